@@ -1,0 +1,5 @@
+//! The devices that ranks may run on.
+
+mod machine;
+
+pub use machine::{Machine, Platform, Slot};

@@ -1,0 +1,23 @@
+//! Quantities in words.
+
+use std::fmt;
+
+/// A size that prints in binary units, as `nvidia-smi` does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Bytes(pub u64);
+
+impl fmt::Display for Bytes {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&match self.0 {
+            bytes @ 0..0x400 => format!("{bytes} B"),
+            bytes @ 0x400..0x10_0000 => format!("{:.0} KiB", bytes as f64 / 1024.0),
+            bytes @ 0x10_0000..0x4000_0000 => format!("{:.0} MiB", bytes as f64 / 1048576.0),
+            bytes => format!("{:.1} GiB", bytes as f64 / 1073741824.0),
+        })
+    }
+}
+
+/// `1 rank`, `3 ranks`.
+pub fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}

@@ -1,0 +1,77 @@
+//! A task as the ranks see it: tokens and numbers, with no text.
+
+use serde::{Deserialize, Serialize};
+
+pub type Token = u32;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Job {
+    pub prompt: Vec<Token>,
+    /// How many sequences continue the prompt.
+    pub rows: usize,
+    pub max_new_tokens: usize,
+    pub seed: u64,
+    pub sampling: Sampling,
+    /// A row ends at any of these.
+    pub end_tokens: Vec<Token>,
+    /// What a row that has ended is filled with until the others end.
+    pub pad_token: Token,
+    /// Whether to hash every step's logits.
+    pub digest: bool,
+}
+
+/// How logits become a token. The fields apply in order, and the default is plain greedy.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Sampling {
+    pub repetition_penalty: Option<f64>,
+    pub rules: TokenRules,
+    /// `None` takes the largest logit.
+    pub draw: Option<Draw>,
+}
+
+/// Bans and forced tokens, which only a model's generation config can ask for.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct TokenRules {
+    /// No run of this many tokens may occur twice, prompt included.
+    pub no_repeat_ngram: Option<usize>,
+    /// The last token of each is banned when the sequence ends with the others.
+    pub bad_words: Vec<Vec<Token>>,
+    /// End tokens are banned while the sequence, prompt included, is shorter than this.
+    pub min_length: usize,
+    /// When the sequence, prompt included, has the given length, only these tokens may follow.
+    pub forced: Vec<(usize, Vec<Token>)>,
+    pub suppressed: Vec<Token>,
+    /// Tokens that are banned when the sequence, prompt included, has the given length.
+    pub suppressed_at: Option<(usize, Vec<Token>)>,
+}
+
+/// The filters before a random draw. One that is `None` is skipped.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Draw {
+    pub temperature: Option<f64>,
+    pub top_k: Option<usize>,
+    pub top_p: Option<f64>,
+    pub min_p: Option<f64>,
+    pub typical_p: Option<f64>,
+}
+
+impl Job {
+    /// One greedy sequence that runs to `max_new_tokens`.
+    pub fn greedy(prompt: Vec<Token>, max_new_tokens: usize) -> Self {
+        Self {
+            prompt,
+            rows: 1,
+            max_new_tokens,
+            seed: 0,
+            sampling: Sampling::default(),
+            end_tokens: Vec::new(),
+            pad_token: 0,
+            digest: false,
+        }
+    }
+
+    /// The most positions that one row caches. The last token is never fed back.
+    pub fn cached_positions(&self) -> usize {
+        self.prompt.len() + self.max_new_tokens - 1
+    }
+}

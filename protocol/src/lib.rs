@@ -1,0 +1,14 @@
+//! What the launcher and its ranks agree on. Nothing here needs libtorch.
+//!
+//! A *rank* is a process, a *shard* its slice of a tensor, a *stage* its run of layers, and a
+//! *group* the ranks of one plan.
+
+pub mod codec;
+pub mod description;
+pub mod failure;
+pub mod job;
+pub mod message;
+pub mod plan;
+pub mod progress;
+pub mod step;
+pub mod weights;

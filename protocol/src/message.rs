@@ -1,0 +1,140 @@
+//! The conversation between the launcher and one rank.
+//!
+//! A rank has three lifetimes. The process owns a device; `Load` and `Unload` own a shard; `Join`
+//! and `Leave` own one generation's communicator, graphs and tasks.
+
+use serde::{Deserialize, Serialize};
+
+use crate::description::Description;
+use crate::failure::Failure;
+use crate::plan::{Mode, Plan};
+use crate::step::{Sampled, Step};
+use crate::weights::Weights;
+
+/// Names the socket on which the launcher waits for a rank.
+pub const SOCKET_VARIABLE: &str = "CRYNUX_RANK_SOCKET";
+/// Names the inherited descriptor of the rank's progress record.
+pub const PROGRESS_VARIABLE: &str = "CRYNUX_RANK_PROGRESS_FD";
+
+/// Counts the times that a group has formed. A message about an older one is ignored.
+pub type Generation = u64;
+
+/// What the ranks of one generation meet under: NCCL's unique id, or a shared-memory segment's.
+pub type GroupId = Vec<u8>;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Device {
+    Cpu {
+        threads: usize,
+    },
+    /// A card, by its `GPU-…` identifier.
+    Cuda {
+        uuid: String,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Command {
+    /// The first command, answered by `Opened`.
+    Open(Device),
+    /// For rank 0, answered by `Id`.
+    MakeId {
+        generation: Generation,
+        world_size: usize,
+    },
+    /// Answered by `Joined`, once every link has carried known values.
+    Join(Membership),
+    /// Aborts whatever the generation is doing, and is answered by `Left`.
+    Leave {
+        generation: Generation,
+    },
+    /// Replaces the shard, and is answered by `Loaded`.
+    Load(Box<Assignment>),
+    Unload,
+    /// Answered by `Stepped`.
+    Step {
+        generation: Generation,
+        step: Step,
+    },
+    /// Answered by `Measured`.
+    Measure,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Membership {
+    pub generation: Generation,
+    pub id: GroupId,
+    pub rank: usize,
+    pub world_size: usize,
+    /// Decides which links are used, and so checked.
+    pub mode: Mode,
+}
+
+/// A model and one rank's place in its plan.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Assignment {
+    /// Tells this load's answer from an earlier one's.
+    pub ticket: u64,
+    pub description: Description,
+    pub weights: Weights,
+    pub plan: Plan,
+    pub rank: usize,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Report {
+    Opened(Runtime),
+    Id {
+        generation: Generation,
+        id: GroupId,
+    },
+    Joined {
+        generation: Generation,
+    },
+    Left {
+        generation: Generation,
+    },
+    Loaded {
+        ticket: u64,
+        weight_bytes: u64,
+    },
+    /// The step has finished on the device.
+    Stepped {
+        generation: Generation,
+        number: u64,
+        sampled: Vec<Sampled>,
+    },
+    Measured(Ceilings),
+    /// A failure in a generation ends it for this rank, which then waits for `Leave`.
+    Failed {
+        during: Activity,
+        failure: Failure,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Activity {
+    Opening,
+    Joining { generation: Generation },
+    Leaving,
+    Loading { ticket: u64 },
+    Step { generation: Generation, number: u64 },
+    Measuring,
+}
+
+/// What a rank found when it opened its device.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Runtime {
+    /// The device that was really opened.
+    pub device: Device,
+    /// The name, version and path of each library that the bits depend on.
+    pub libraries: Vec<String>,
+}
+
+/// The measured limits of a device.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Ceilings {
+    pub memory_bytes_per_s: f64,
+    /// Of a large matrix product in the loaded model's dtype.
+    pub flops_per_s: f64,
+}

@@ -1,0 +1,167 @@
+//! A rank's progress, in memory that it shares with the launcher, so that it can be read even
+//! when the rank is frozen.
+
+use std::fmt;
+use std::fs::File;
+use std::io;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use memmap2::MmapRaw;
+
+/// How often a live process beats, whatever its compute thread is doing.
+pub const HEARTBEAT: Duration = Duration::from_millis(250);
+
+const REMEMBERED: usize = 8;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CollectiveKind {
+    AllReduce,
+    AllGather,
+    Send,
+    Receive,
+}
+
+impl CollectiveKind {
+    const ALL: [Self; 4] = [Self::AllReduce, Self::AllGather, Self::Send, Self::Receive];
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Collective {
+    /// Counts from 1 in each generation.
+    pub number: u64,
+    pub kind: CollectiveKind,
+    pub bytes: u64,
+}
+
+impl fmt::Display for Collective {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let kind = match self.kind {
+            CollectiveKind::AllReduce => "all-reduce",
+            CollectiveKind::AllGather => "all-gather",
+            CollectiveKind::Send => "send",
+            CollectiveKind::Receive => "receive",
+        };
+        write!(f, "collective {} ({kind} of {} bytes)", self.number, self.bytes)
+    }
+}
+
+/// A copy of a record at one moment.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Progress {
+    pub heartbeats: u64,
+    /// Grows with every piece of real work: a block of weights, a layer, a collective.
+    pub ticks: u64,
+    /// The last collectives that the rank entered, oldest first.
+    pub collectives: Vec<Collective>,
+    /// The number of the last collective that is known to have finished.
+    pub finished: u64,
+}
+
+impl Progress {
+    pub fn entered(&self) -> u64 {
+        self.collectives.last().map_or(0, |last| last.number)
+    }
+
+    pub fn is_in_collective(&self) -> bool {
+        self.entered() > self.finished
+    }
+}
+
+#[repr(C)]
+struct Counters {
+    heartbeats: AtomicU64,
+    ticks: AtomicU64,
+    entered: AtomicU64,
+    finished: AtomicU64,
+    /// A collective's size and kind in one word, so that the two never tear.
+    recent: [AtomicU64; REMEMBERED],
+}
+
+/// The shared record. The rank writes it and the launcher reads it.
+pub struct Record(MmapRaw);
+
+impl Record {
+    /// Maps `file`, giving it the size of a record.
+    pub fn map(file: &File) -> io::Result<Self> {
+        file.set_len(size_of::<Counters>() as u64)?;
+        MmapRaw::map_raw(file).map(Self)
+    }
+
+    fn counters(&self) -> &Counters {
+        // SAFETY: the mapping is page-aligned, as large as `Counters` and lives as long as `self`.
+        // Any bits are valid for its atomics, and both processes touch it only through them.
+        unsafe { &*self.0.as_ptr().cast() }
+    }
+
+    pub fn beat(&self) {
+        self.counters().heartbeats.fetch_add(1, Relaxed);
+    }
+
+    pub fn tick(&self) {
+        self.counters().ticks.fetch_add(1, Relaxed);
+    }
+
+    pub fn start_generation(&self) {
+        self.counters().entered.store(0, Relaxed);
+        self.counters().finished.store(0, Relaxed);
+    }
+
+    /// Notes that the rank has arrived at its next collective, and returns that one's number.
+    pub fn enter(&self, kind: CollectiveKind, bytes: u64) -> u64 {
+        let counters = self.counters();
+        let number = self.entered() + 1;
+        counters.recent[number as usize % REMEMBERED].store(bytes << 8 | kind as u64, Relaxed);
+        counters.entered.store(number, Relaxed);
+        self.tick();
+        number
+    }
+
+    pub fn entered(&self) -> u64 {
+        self.counters().entered.load(Relaxed)
+    }
+
+    pub fn finish(&self, number: u64) {
+        self.counters().finished.fetch_max(number, Relaxed);
+    }
+
+    pub fn read(&self) -> Progress {
+        let counters = self.counters();
+        let entered = self.entered();
+        let oldest = entered.saturating_sub(REMEMBERED as u64 - 1).max(1);
+        let collectives = (oldest..=entered).filter_map(|number| {
+            let word = counters.recent[number as usize % REMEMBERED].load(Relaxed);
+            let kind = *CollectiveKind::ALL.get(word as usize & 0xff)?;
+            Some(Collective { number, kind, bytes: word >> 8 })
+        });
+        Progress {
+            heartbeats: counters.heartbeats.load(Relaxed),
+            ticks: counters.ticks.load(Relaxed),
+            collectives: collectives.collect(),
+            finished: counters.finished.load(Relaxed),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn another_mapping_sees_the_last_collectives() {
+        let file = tempfile::tempfile().unwrap();
+        let (rank, launcher) = (Record::map(&file).unwrap(), Record::map(&file).unwrap());
+        for bytes in 1..=20 {
+            let number = rank.enter(CollectiveKind::AllReduce, bytes);
+            rank.finish(number);
+        }
+        rank.enter(CollectiveKind::Receive, 4096);
+
+        let progress = launcher.read();
+        assert!(progress.is_in_collective());
+        assert_eq!(progress.collectives.len(), REMEMBERED);
+        assert_eq!(progress.collectives[0].bytes, 14);
+        let last = progress.collectives.last().unwrap();
+        assert_eq!(last.to_string(), "collective 21 (receive of 4096 bytes)");
+    }
+}

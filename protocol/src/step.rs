@@ -1,0 +1,50 @@
+//! The one stream of numbered steps that every rank of a group executes in order.
+
+use serde::{Deserialize, Serialize};
+
+use crate::job::{Job, Token};
+
+pub type TaskId = u64;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Step {
+    /// Counts from 0 in each generation.
+    pub number: u64,
+    pub work: Work,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Work {
+    /// Takes a task in, runs its prompt and samples its first tokens.
+    Admit { task: TaskId, job: Box<Job> },
+    /// Advances every row of these tasks by one token.
+    Decode(Vec<Feed>),
+    /// Forgets a task, whether it ended or was cancelled.
+    Release(TaskId),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Feed {
+    pub task: TaskId,
+    /// Each row's last token. `None` where every rank samples, and so has them on its device.
+    pub tokens: Option<Vec<Token>>,
+}
+
+/// What a rank that samples made of one task in one step.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Sampled {
+    pub task: TaskId,
+    /// A token a row, or `None` if the probabilities were not finite.
+    pub tokens: Option<Vec<Token>>,
+    /// The SHA-256 of the task's float32 logits up to this step, if the job asked for it.
+    pub digest: Option<[u8; 32]>,
+}
+
+impl Work {
+    pub fn tasks(&self) -> Vec<TaskId> {
+        match self {
+            Self::Admit { task, .. } | Self::Release(task) => vec![*task],
+            Self::Decode(feeds) => feeds.iter().map(|feed| feed.task).collect(),
+        }
+    }
+}
