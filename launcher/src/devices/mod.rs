@@ -1,5 +1,28 @@
 //! The devices that ranks may run on.
+//!
+//! Cards are listed by NVML or by a saved `nvidia-smi` query, narrowed by `CUDA_VISIBLE_DEVICES`
+//! and `--gpus`, and the largest group of one model is selected. From there on a card is known by
+//! its UUID alone.
 
+mod card;
+mod cpu;
+mod cuda_order;
+mod deadline;
+mod error;
 mod machine;
+mod nvml;
+mod options;
+mod platform;
+mod report;
+mod selection;
+mod smi_csv;
+mod survey;
+mod visibility;
 
+pub use card::Card;
+pub use error::DeviceError;
 pub use machine::{Machine, Platform, Slot};
+pub use nvml::{CardHealth, probe_card};
+pub use options::{DeviceKind, DeviceOptions, MAX_RANKS, OtherMachine};
+pub use report::{GpusReport, gpus_report};
+pub use selection::Ignored;

@@ -1,0 +1,40 @@
+use serde::Serialize;
+
+pub(super) const MIB: u64 = 1 << 20;
+
+/// A GPU as `nvidia-smi` lists it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Card {
+    pub index: u32,
+    pub uuid: String,
+    pub name: String,
+    pub total_mib: u64,
+    pub free_mib: u64,
+    #[serde(skip)]
+    pub(super) condition: Condition,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) enum Condition {
+    Usable,
+    /// Divided into MIG instances, between which NCCL does not work.
+    Partitioned,
+    /// NVML counts the card but cannot describe it, so its other fields may be blank.
+    Faulty(String),
+}
+
+#[cfg(test)]
+impl Card {
+    /// Idle cards of the given names and sizes, with the UUIDs `GPU-0a`, `GPU-1a` and so on.
+    pub(super) fn examples(models: &[(&str, u64)]) -> Vec<Card> {
+        let card = |(index, &(name, total_mib)): (u32, &(&str, u64))| Card {
+            index,
+            uuid: format!("GPU-{index}a"),
+            name: name.into(),
+            total_mib,
+            free_mib: total_mib,
+            condition: Condition::Usable,
+        };
+        (0..).zip(models).map(card).collect()
+    }
+}

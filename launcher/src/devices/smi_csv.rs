@@ -1,0 +1,225 @@
+//! Another machine's cards, from a saved `nvidia-smi --query-gpu` table.
+//!
+//! Columns are found by their titles, so the table may have been through a spreadsheet or a chat
+//! window, and may have other columns too.
+
+use std::path::Path;
+
+use super::card::{Card, Condition};
+use crate::text_file::{self, TextError};
+
+const MAX_BYTES: u64 = 1 << 20;
+const MAX_CARDS: usize = 256;
+const SEPARATORS: [char; 3] = [',', ';', '\t'];
+/// The columns of a Crynux node's query, assumed for a table saved with `noheader`.
+const QUERY: &str = "index,uuid,name,utilization.gpu,memory.used,memory.total";
+
+#[derive(Debug, thiserror::Error)]
+pub enum CsvError {
+    #[error("{0}")]
+    Text(TextError),
+    #[error("it lists no GPU; save the output of `nvidia-smi --query-gpu={QUERY} --format=csv`")]
+    NoCards,
+    #[error(
+        "it has no {0} column; save the output of `nvidia-smi --query-gpu={QUERY} --format=csv`"
+    )]
+    NoColumn(&'static str),
+    #[error("it lists more than {MAX_CARDS} GPUs")]
+    TooMany,
+    #[error("line {line} {problem}")]
+    Row { line: usize, problem: String },
+}
+
+pub(super) fn read(path: &Path) -> Result<Vec<Card>, CsvError> {
+    parse(&text_file::read_argument(path, MAX_BYTES).map_err(CsvError::Text)?)
+}
+
+fn parse(text: &str) -> Result<Vec<Card>, CsvError> {
+    let text = text.replace("\r\n", "\n").replace('\u{a0}', " ");
+    let mut layout = None;
+    let mut cards: Vec<Card> = Vec::new();
+    for (line, row) in (1..).zip(text.split(['\n', '\r'])) {
+        let is_blank =
+            row.chars().all(|c| c.is_whitespace() || SEPARATORS.contains(&c) || c == '"');
+        if is_blank || row.starts_with('#') || row.starts_with("```") {
+            continue;
+        }
+        if layout.is_none() {
+            layout = Layout::of_header(row)?;
+            if layout.is_some() {
+                continue;
+            }
+            layout = Layout::of_bare_row(row)?;
+        }
+        // Whatever precedes the table is a title or the command that printed it.
+        let Some(layout) = &layout else { continue };
+        let card =
+            layout.card(row, cards.len()).map_err(|problem| CsvError::Row { line, problem })?;
+        if cards.iter().any(|other| other.index == card.index || other.uuid == card.uuid) {
+            let problem = "repeats an index or a UUID; list each card of one machine once".into();
+            return Err(CsvError::Row { line, problem });
+        } else if cards.len() == MAX_CARDS {
+            return Err(CsvError::TooMany);
+        }
+        cards.push(card);
+    }
+    if cards.is_empty() { Err(CsvError::NoCards) } else { Ok(cards) }
+}
+
+/// Which field of a row holds what.
+struct Layout {
+    separator: char,
+    width: usize,
+    index: Option<usize>,
+    uuid: usize,
+    name: usize,
+    total: usize,
+    used: Option<usize>,
+    free: Option<usize>,
+}
+
+impl Layout {
+    fn of_header(row: &str) -> Result<Option<Layout>, CsvError> {
+        // The command line names the same columns.
+        if row.contains("--query-gpu") {
+            return Ok(None);
+        }
+        for separator in SEPARATORS {
+            let titles: Vec<String> = fields(row, separator).iter().map(|it| key(it)).collect();
+            let find = |title: &str| titles.iter().position(|it| it == &key(title));
+            if ["index", "uuid", "name", "memory.total"].into_iter().filter_map(find).count() < 2 {
+                continue;
+            }
+            let need = |title| find(title).ok_or(CsvError::NoColumn(title));
+            return Ok(Some(Layout {
+                separator,
+                width: titles.len(),
+                index: find("index"),
+                uuid: need("uuid")?,
+                name: need("name")?,
+                total: need("memory.total")?,
+                used: find("memory.used"),
+                free: find("memory.free"),
+            }));
+        }
+        Ok(None)
+    }
+
+    fn of_bare_row(row: &str) -> Result<Option<Layout>, CsvError> {
+        match &fields(row, ',')[..] {
+            [_, uuid, _, _, _, _] if uuid.starts_with("GPU-") => Layout::of_header(QUERY),
+            _ => Ok(None),
+        }
+    }
+
+    fn card(&self, row: &str, position: usize) -> Result<Card, String> {
+        let fields = fields(row, self.separator);
+        if fields.iter().skip(self.width).any(|extra| !extra.is_empty()) {
+            return Err(format!("has {} fields, but the header has {}", fields.len(), self.width));
+        }
+        let text = |column: usize, title: &str| {
+            let field = fields.get(column).filter(|field| !field.is_empty());
+            field.ok_or_else(|| format!("has no {title}"))
+        };
+        let (uuid, name) = (text(self.uuid, "uuid")?.clone(), text(self.name, "name")?.clone());
+        let mib = |column, title| {
+            let field = text(column, title)?;
+            let problem = || format!("has {field:?} for {title}; write whole MiB, as in 24564 MiB");
+            mebibytes(field).map(u64::from).ok_or_else(problem)
+        };
+        let total_mib = mib(self.total, "memory.total")?;
+        let free_mib = match (self.free, self.used) {
+            (Some(free), _) => mib(free, "memory.free")?,
+            (None, Some(used)) => total_mib.saturating_sub(mib(used, "memory.used")?),
+            (None, None) => total_mib,
+        };
+        let index = match self.index {
+            Some(column) => {
+                whole(text(column, "index")?).ok_or("has an index that is no number")?
+            }
+            None => position as u32,
+        };
+        Ok(Card { index, uuid, name, total_mib, free_mib, condition: Condition::Usable })
+    }
+}
+
+/// Splits at the separators that stand outside quotes, and trims.
+fn fields(row: &str, separator: char) -> Vec<String> {
+    let mut quoted = false;
+    let splits = |c: char| {
+        quoted ^= c == '"';
+        c == separator && !quoted
+    };
+    row.split(splits).map(|field| field.trim().trim_matches('"').trim().to_owned()).collect()
+}
+
+/// Makes `memory.total [MiB]` and `Memory Total` the same title.
+fn key(title: &str) -> String {
+    let letters = title.to_ascii_lowercase().replace(|c: char| !c.is_ascii_alphabetic(), "");
+    letters.trim_end_matches("mib").to_owned()
+}
+
+/// A measurement without digits, such as `[N/A]`, is zero to a Crynux node.
+fn mebibytes(field: &str) -> Option<u32> {
+    if !field.contains(|c: char| c.is_ascii_digit()) {
+        return Some(0);
+    }
+    whole(field.to_ascii_lowercase().trim_end_matches("mib").trim_end())
+}
+
+fn whole(number: &str) -> Option<u32> {
+    number.strip_suffix(".0").or(number.strip_suffix(".00")).unwrap_or(number).parse().ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const HEADER: &str =
+        "index, uuid, name, utilization.gpu [%], memory.used [MiB], memory.total [MiB]\n";
+    const ROWS: &str = "0, GPU-0a, RTX 4090, 3 %, 564 MiB, 24564 MiB\n\
+                        1, GPU-1a, RTX 4090, [N/A], [N/A], 24564 MiB\n";
+
+    #[test]
+    fn the_table_is_read_however_it_was_saved() {
+        let mut expected = Card::examples(&[("RTX 4090", 24564); 2]);
+        expected[0].free_mib = 24000;
+        let table = format!("{HEADER}{ROWS}");
+        let each_line = |change: fn(&str) -> String| {
+            table.lines().map(|line| change(line) + "\n").collect::<String>()
+        };
+        for text in [
+            table.clone(),
+            ROWS.into(),
+            table.replace('\n', "\r\n\r\n"),
+            table.replace('\n', "\r"),
+            table.replace(',', ";"),
+            table.replace(", ", "\t"),
+            table.replace(' ', "\u{a0}"),
+            table.replace(" MiB", ""),
+            table.replace("564 MiB", "564.0"),
+            format!("```csv\n$ nvidia-smi --query-gpu={QUERY} --format=csv\n{table},,,,,\n```"),
+            each_line(|line| format!("\"{}\",", line.replace(',', "\",\""))),
+            each_line(|line| line.rsplit(',').collect::<Vec<_>>().join(",")),
+        ] {
+            assert_eq!(parse(&text).unwrap(), expected, "{text}");
+        }
+    }
+
+    #[test]
+    fn a_doubtful_table_is_refused_with_the_place() {
+        for (text, cause) in [
+            (String::new(), "lists no GPU"),
+            (HEADER.into(), "lists no GPU"),
+            ("index, uuid, name\n0, GPU-0a, A".into(), "no memory.total column"),
+            (format!("{HEADER}0, GPU-0a, A, 0 %"), "line 2 has no memory.total"),
+            (format!("{HEADER}0, GPU-0a, A, 0 %, 0, 24 GiB"), "line 2 has \"24 GiB\""),
+            (format!("{HEADER}0, GPU-0a, A, 0 %, 0, 24,564"), "line 2 has 7 fields"),
+            (format!("{HEADER}0, GPU-0a, A, 0 %, 0, 24.000"), "line 2 has \"24.000\""),
+            (format!("{HEADER}{ROWS}{ROWS}"), "line 4 repeats"),
+        ] {
+            let error = parse(&text).unwrap_err().to_string();
+            assert!(error.contains(cause), "{text}: {error}");
+        }
+    }
+}
