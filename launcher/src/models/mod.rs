@@ -1,1 +1,11 @@
+//! Models as they lie on disk: what `config.json` describes, and where the weights are.
 
+mod checkpoint;
+mod config;
+mod families;
+mod fields;
+mod rope;
+
+pub use checkpoint::{CheckpointError, FileProblem};
+pub use config::{ConfigError, ModelConfig};
+pub use fields::{MAX_POSITIONS, Unsupported};

@@ -1,1 +1,18 @@
+//! Decides who holds what: a pure function of the model, the machine and the options.
+//!
+//! The mode and world size come first (`split`), from sizes alone, because they move bits. Memory
+//! (`cost`) then settles the stages, the context and the cache (`placement`), or refuses.
 
+mod cost;
+mod fingerprint;
+mod options;
+mod placement;
+mod plan;
+mod report;
+mod shortfall;
+mod split;
+
+pub use options::{ModeChoice, PlanOptions, TpFallback};
+pub use plan::{PlanError, plan};
+pub use report::{PlanReport, RankReport};
+pub use shortfall::{Remedy, Shortfall};

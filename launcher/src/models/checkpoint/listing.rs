@@ -1,0 +1,112 @@
+//! Which files in a folder are the checkpoint.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::path::{Component, Path, PathBuf};
+
+use crynux_protocol::description::DType;
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::file::{self, FileProblem};
+use super::header::{self, Stored};
+use super::locate::CheckpointError;
+
+const SINGLE_FILE: &str = "model.safetensors";
+const INDEX: &str = "model.safetensors.index.json";
+const INDEX_SUFFIX: &str = ".safetensors.index.json";
+const INDEX_LIMIT: u64 = 64 << 20;
+
+#[derive(Deserialize)]
+struct Index {
+    #[serde(default)]
+    metadata: Value,
+    weight_map: BTreeMap<String, String>,
+}
+
+pub struct Listing {
+    /// The index, or the only file.
+    pub source: PathBuf,
+    /// Absolute, and in the order of their names.
+    pub files: Vec<PathBuf>,
+    /// Each tensor's place in `files`, if there is an index.
+    pub owners: Option<BTreeMap<String, usize>>,
+    declared_dtype: Option<DType>,
+}
+
+impl Listing {
+    /// `named` is the file that the configuration asks for, if it does.
+    pub fn find(folder: &Path, named: Option<&str>) -> Result<Self, CheckpointError> {
+        let folder = std::path::absolute(folder).map_err(CheckpointError::reading(folder))?;
+        let name = match named {
+            Some(name) => name.to_owned(),
+            None => entry_point(&folder)?,
+        };
+        let source = inside(&folder, &name)
+            .map_err(CheckpointError::reading(&folder.join("config.json")))?;
+        if !name.ends_with(INDEX_SUFFIX) {
+            let files = vec![source.clone()];
+            return Ok(Self { source, files, owners: None, declared_dtype: None });
+        }
+        Self::from_index(&folder, &source).map_err(CheckpointError::reading(&source))
+    }
+
+    fn from_index(folder: &Path, path: &Path) -> Result<Self, FileProblem> {
+        let index: Index = file::read_json(path, INDEX_LIMIT)?;
+        let names: BTreeSet<&String> = index.weight_map.values().collect();
+        let places: BTreeMap<&String, usize> = names.iter().copied().zip(0..).collect();
+        let owners = index.weight_map.iter().map(|(tensor, file)| (tensor.clone(), places[file]));
+        Ok(Self {
+            source: path.into(),
+            files: names.iter().map(|name| inside(folder, name)).collect::<Result<_, _>>()?,
+            owners: Some(owners.collect()),
+            declared_dtype: index.metadata["dtype"].as_str().and_then(|name| name.parse().ok()),
+        })
+    }
+
+    /// The index's dtype, else that of the first file's first floating-point tensor by name.
+    pub fn dtype(&self) -> Option<DType> {
+        self.declared_dtype.or_else(|| {
+            header::read(self.files.first()?).ok()?.values().find_map(Stored::supported_dtype)
+        })
+    }
+}
+
+/// As in transformers, a single file wins over an index. A lone index may have any name.
+fn entry_point(folder: &Path) -> Result<String, CheckpointError> {
+    let usual = [SINGLE_FILE, INDEX];
+    if let Some(name) = usual.into_iter().find(|name| folder.join(name).is_file()) {
+        return Ok(name.into());
+    }
+    let entries = fs::read_dir(folder).map_err(CheckpointError::reading(folder))?;
+    let names: BTreeSet<String> =
+        entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok()).collect();
+    // A usual name that is no file is chosen all the same, so that opening it says what it is.
+    if let Some(name) = usual.into_iter().find(|name| names.contains(*name)) {
+        return Ok(name.into());
+    }
+    let indexes: Vec<_> = names.iter().filter(|name| name.ends_with(INDEX_SUFFIX)).collect();
+    if let [index] = indexes[..] {
+        return Ok(index.clone());
+    }
+    let folder = folder.to_owned();
+    let ending = |suffix: &str| names.iter().find(|name| name.ends_with(suffix)).cloned();
+    let is_pickle = |name: &&String| {
+        let pickled = [".bin", ".pt", ".pth"].iter().any(|suffix| name.ends_with(suffix));
+        pickled && *name != "training_args.bin"
+    };
+    Err(match (ending(".safetensors"), names.iter().find(is_pickle)) {
+        (Some(example), _) => CheckpointError::NoIndex { folder, example },
+        (None, Some(example)) => CheckpointError::Pickle { folder, example: example.clone() },
+        (None, None) => CheckpointError::NoWeights(folder),
+    })
+}
+
+fn inside(folder: &Path, name: &str) -> Result<PathBuf, FileProblem> {
+    let descends = |part| matches!(part, Component::Normal(_) | Component::CurDir);
+    if Path::new(name).components().all(descends) {
+        Ok(folder.join(name))
+    } else {
+        Err(FileProblem::Escapes(name.into()))
+    }
+}

@@ -1,0 +1,168 @@
+//! Matches a description's tensors with those in the files.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use crynux_protocol::description::{Description, Part, TensorId, TensorSpec};
+use crynux_protocol::weights::{Checkpoint, Location};
+
+use super::file::FileProblem;
+use super::header::{self, Header};
+use super::listing::Listing;
+use crate::models::families::Names;
+
+#[derive(Debug, thiserror::Error)]
+pub enum CheckpointError {
+    #[error("cannot read {}: {problem}", path.display())]
+    File { path: PathBuf, problem: FileProblem },
+    #[error(
+        "{} has no model.safetensors or model.safetensors.index.json; download the weights",
+        .0.display()
+    )]
+    NoWeights(PathBuf),
+    #[error(
+        "{} has {example} but no model.safetensors.index.json; download the index, or name a \
+         single file model.safetensors",
+        folder.display()
+    )]
+    NoIndex { folder: PathBuf, example: String },
+    #[error(
+        "{} has only pickled weights ({example}), which are not supported; convert them to \
+         safetensors",
+        folder.display()
+    )]
+    Pickle { folder: PathBuf, example: String },
+    #[error(
+        "the tensor {name} is missing from {}; check that config.json belongs to these weights, \
+         or download the model again",
+        path.display()
+    )]
+    MissingTensor { path: PathBuf, name: String },
+    #[error(
+        "the tensor {name} is missing from {}, where the index puts it; download the model again",
+        path.display()
+    )]
+    WrongIndex { path: PathBuf, name: String },
+    #[error(
+        "the tensor {name} in {} has the shape {actual:?}, but config.json implies {expected:?}; \
+         check that config.json belongs to these weights",
+        path.display()
+    )]
+    Shape { path: PathBuf, name: String, actual: Vec<usize>, expected: Vec<usize> },
+    #[error(
+        "the tensor {name} in {} is {dtype}, which is not supported; use a float32, float16 or \
+         bfloat16 checkpoint",
+        path.display()
+    )]
+    DType { path: PathBuf, name: String, dtype: String },
+    #[error(
+        "config.json ties the head to the embedding, but {} holds a different lm_head.weight, \
+         which is not supported; set `tie_word_embeddings` to false in config.json",
+        .0.display()
+    )]
+    HeadDiffers(PathBuf),
+}
+
+impl CheckpointError {
+    pub(super) fn reading<E: Into<FileProblem>>(path: &Path) -> impl FnOnce(E) -> Self {
+        move |problem| Self::File { path: path.into(), problem: problem.into() }
+    }
+}
+
+pub fn locate(
+    model: &Description,
+    names: &Names,
+    listing: Listing,
+) -> Result<Checkpoint, CheckpointError> {
+    let read = |path: &PathBuf| header::read(path).map_err(CheckpointError::reading(path));
+    let headers = listing.files.iter().map(read).collect::<Result<_, _>>()?;
+    let contents = Contents { listing, headers, names };
+
+    let mut tensors = BTreeMap::new();
+    for tensor in model.tensors() {
+        let location = if model.tied_head && tensor.id.part == Part::Embedding {
+            contents.find_tied(&tensor)?
+        } else {
+            contents.find(tensor.id, &tensor.shape)?
+        };
+        let location = location.ok_or_else(|| {
+            let [name, _] = names.spellings(tensor.id);
+            CheckpointError::MissingTensor { path: contents.listing.source.clone(), name }
+        })?;
+        tensors.insert(tensor.id, location);
+    }
+    Ok(Checkpoint { files: contents.listing.files, tensors })
+}
+
+struct Contents<'a> {
+    listing: Listing,
+    /// One for each of the listing's files.
+    headers: Vec<Header>,
+    names: &'a Names,
+}
+
+impl Contents<'_> {
+    fn owner(&self, name: &str) -> Option<usize> {
+        match &self.listing.owners {
+            Some(owners) => owners.get(name).copied(),
+            None => self.headers[0].contains_key(name).then_some(0),
+        }
+    }
+
+    fn find(&self, id: TensorId, shape: &[usize]) -> Result<Option<Location>, CheckpointError> {
+        let mut spellings = self.names.spellings(id).into_iter();
+        let Some((file, name)) = spellings.find_map(|name| Some((self.owner(&name)?, name))) else {
+            return Ok(None);
+        };
+        let path = self.listing.files[file].clone();
+        let Some(stored) = self.headers[file].get(&name) else {
+            return Err(CheckpointError::WrongIndex { path, name });
+        };
+        let Some(dtype) = stored.supported_dtype() else {
+            return Err(CheckpointError::DType { path, name, dtype: stored.dtype.to_string() });
+        };
+        if stored.shape != shape {
+            let (actual, expected) = (stored.shape.clone(), shape.to_vec());
+            return Err(CheckpointError::Shape { path, name, actual, expected });
+        }
+        Ok(Some(Location { file, offset: stored.offset, dtype }))
+    }
+
+    /// A tied matrix may be stored under either name, or both. Where the two differ transformers
+    /// unties them, which the plan, made from the configuration, has not allowed for.
+    fn find_tied(&self, embedding: &TensorSpec) -> Result<Option<Location>, CheckpointError> {
+        let as_embedding = self.find(embedding.id, &embedding.shape)?;
+        let as_head = self.find(TensorId::weight(None, Part::Head), &embedding.shape)?;
+        if let (Some(first), Some(head)) = (as_embedding, as_head) {
+            let path = &self.listing.files[head.file];
+            let equal = self.equal([first, head], embedding.elements());
+            if !equal.map_err(CheckpointError::reading(path))? {
+                return Err(CheckpointError::HeadDiffers(path.clone()));
+            }
+        }
+        Ok(as_embedding.or(as_head))
+    }
+
+    fn equal(&self, [left, right]: [Location; 2], elements: u64) -> io::Result<bool> {
+        const CHUNK: usize = 1 << 20;
+        if left.dtype != right.dtype {
+            return Ok(false);
+        }
+        let length = elements * left.dtype.bytes() as u64;
+        let left_file = File::open(&self.listing.files[left.file])?;
+        let right_file = File::open(&self.listing.files[right.file])?;
+        let (mut left_bytes, mut right_bytes) = (vec![0; CHUNK], vec![0; CHUNK]);
+        for start in (0..length).step_by(CHUNK) {
+            let size = CHUNK.min((length - start) as usize);
+            left_file.read_exact_at(&mut left_bytes[..size], left.offset + start)?;
+            right_file.read_exact_at(&mut right_bytes[..size], right.offset + start)?;
+            if left_bytes[..size] != right_bytes[..size] {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+}

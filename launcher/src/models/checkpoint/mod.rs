@@ -1,0 +1,10 @@
+//! Weight files, checked once before any rank maps them.
+
+mod file;
+mod header;
+mod listing;
+mod locate;
+
+pub use file::{FileProblem, read_json};
+pub use listing::Listing;
+pub use locate::{CheckpointError, locate};

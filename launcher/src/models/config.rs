@@ -1,0 +1,108 @@
+//! A model's `config.json`.
+
+use std::path::{Path, PathBuf};
+
+use crynux_protocol::description::{DType, Description};
+use crynux_protocol::weights::Checkpoint;
+use serde_json::{Map, Value};
+
+use super::checkpoint::{self, CheckpointError, FileProblem};
+use super::families::Family;
+use super::fields::{Fields, Unsupported};
+
+const CONFIG_LIMIT: u64 = 16 << 20;
+
+#[derive(Debug, thiserror::Error)]
+pub enum ConfigError {
+    #[error("cannot read {}: {problem}", path.display())]
+    File { path: PathBuf, problem: FileProblem },
+    #[error("{} has no config.json; name the folder that holds the model's files", .0.display())]
+    Missing(PathBuf),
+    #[error("{} is a diffusers pipeline, and image generation is not supported", .0.display())]
+    Diffusers(PathBuf),
+    #[error("{}: {cause}", path.display())]
+    Unsupported { path: PathBuf, cause: Unsupported },
+}
+
+#[derive(Clone, Debug)]
+pub struct ModelConfig {
+    pub description: Description,
+    /// The dtype that the configuration names, if any.
+    pub dtype: Option<DType>,
+    family: &'static Family,
+    /// The weight file or index that the configuration names in place of the usual ones.
+    weights_file: Option<String>,
+}
+
+impl ModelConfig {
+    pub fn load(folder: &Path) -> Result<Self, ConfigError> {
+        let path = folder.join("config.json");
+        match checkpoint::read_json::<Map<String, Value>>(&path, CONFIG_LIMIT) {
+            Ok(json) => {
+                Self::from_json(&json).map_err(|cause| ConfigError::Unsupported { path, cause })
+            }
+            Err(FileProblem::Missing) if folder.join("model_index.json").exists() => {
+                Err(ConfigError::Diffusers(folder.into()))
+            }
+            Err(FileProblem::Missing) => Err(ConfigError::Missing(folder.into())),
+            Err(problem) => Err(ConfigError::File { path, problem }),
+        }
+    }
+
+    pub fn from_json(json: &Map<String, Value>) -> Result<Self, Unsupported> {
+        let config = Fields(json);
+        let family = Family::of(config)?;
+        refuse_other_arithmetic(config)?;
+        Ok(Self {
+            description: (family.describe)(config)?,
+            dtype: dtype(config)?,
+            family,
+            weights_file: config.optional_text("transformers_weights")?.map(String::from),
+        })
+    }
+
+    /// Finds and checks every tensor. It reads only headers, unless a tied head is stored beside
+    /// the embedding, when it also compares the two.
+    pub fn checkpoint(&self, folder: &Path) -> Result<Checkpoint, CheckpointError> {
+        let files = checkpoint::Listing::find(folder, self.weights_file.as_deref())?;
+        checkpoint::locate(&self.description, &self.family.names, files)
+    }
+
+    /// What `dtype="auto"` means: the configuration's, else the checkpoint's, else float32.
+    pub fn auto_dtype(&self, folder: &Path) -> DType {
+        let stored =
+            || checkpoint::Listing::find(folder, self.weights_file.as_deref()).ok()?.dtype();
+        self.dtype.or_else(stored).unwrap_or(DType::Float32)
+    }
+}
+
+/// Settings with which transformers computes something else, whatever the family.
+fn refuse_other_arithmetic(config: Fields) -> Result<(), Unsupported> {
+    config.forbid(&["quantization_config"], "use a checkpoint that is not quantised")?;
+    config.forbid(&["per_layer_config"], "all layers must have one shape")?;
+    if config.get("add_cross_attention") == Some(&Value::Bool(true)) {
+        return Err(config.refuse("add_cross_attention", "the decoder has no cross attention"));
+    }
+    if !config.flag("is_causal", true)? {
+        return Err(config.refuse("is_causal", "attention is always causal"));
+    }
+    for key in ["attn_implementation", "_attn_implementation"] {
+        if config.optional_text(key)?.is_some_and(|name| name != "sdpa") {
+            return Err(config.refuse(key, "attention is always sdpa"));
+        }
+    }
+    if config.get("auto_map").is_some_and(|map| map.get("AutoModelForCausalLM").is_some()) {
+        return Err(config.refuse("auto_map", "a model's own Python code is never run"));
+    }
+    Ok(())
+}
+
+fn dtype(config: Fields) -> Result<Option<DType>, Unsupported> {
+    let key = if config.get("dtype").is_some() { "dtype" } else { "torch_dtype" };
+    let parse = |name: &str| match name {
+        "float" => Ok(DType::Float32),
+        "half" => Ok(DType::Float16),
+        _ => name.parse::<DType>().map_err(|unknown| config.refuse(key, unknown.to_string())),
+    };
+    config.optional_text(key)?.map(parse).transpose()
+}

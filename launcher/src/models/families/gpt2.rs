@@ -1,0 +1,57 @@
+use crynux_protocol::description::{Biases, Description, Layer, Layout, Norm, NormKind, Positions};
+
+use super::family::{Family, activation, attention_scale, forbid_windows, require_whole_heads};
+use super::names;
+use crate::models::fields::{
+    Fields, MAX_HEADS, MAX_HIDDEN, MAX_INTERMEDIATE, MAX_LAYERS, MAX_POSITIONS, MAX_VOCAB,
+    Unsupported,
+};
+
+pub const GPT2: Family = Family {
+    model_type: "gpt2",
+    architectures: ["GPT2LMHeadModel", "GPT2Model"],
+    describe,
+    names: names::GPT2,
+};
+
+// `reorder_and_upcast_attn` is not read: it only changes eager attention, and this is sdpa.
+fn describe(config: Fields) -> Result<Description, Unsupported> {
+    forbid_windows(config)?;
+    // The names that other families use are aliases here, and win.
+    let size = |own, alias, default, limit| {
+        config.size(if config.has(alias) { alias } else { own }, default, limit)
+    };
+    let hidden = size("n_embd", "hidden_size", 768, MAX_HIDDEN)?;
+    let heads = size("n_head", "num_attention_heads", 12, MAX_HEADS)?;
+    require_whole_heads(hidden, heads)?;
+    let head_dim = hidden / heads;
+
+    let scaled = config.flag("scale_attn_weights", true)?;
+    let scale = if scaled { attention_scale(head_dim) } else { 1.0 };
+    let by_depth = config.flag("scale_attn_by_inverse_layer_idx", false)?;
+    let layers = (1..=size("n_layer", "num_hidden_layers", 12, MAX_LAYERS)?).map(|depth| Layer {
+        window: None,
+        attention_scale: if by_depth { scale / depth as f64 } else { scale },
+    });
+    let epsilon = config.positive("layer_norm_epsilon", Some(1e-5))?;
+    Ok(Description {
+        family: GPT2.model_type.into(),
+        vocab: config.size("vocab_size", 50_257, MAX_VOCAB)?,
+        hidden,
+        intermediate: config.optional_size("n_inner", MAX_INTERMEDIATE)?.unwrap_or(4 * hidden),
+        heads,
+        kv_heads: heads,
+        head_dim,
+        max_positions: size("n_positions", "max_position_embeddings", 1024, MAX_POSITIONS)?,
+        layers: layers.collect(),
+        norm: Norm { kind: NormKind::Layer, epsilon },
+        positions: Positions::Learned,
+        activation: activation(config, "activation_function", "gelu_new")?,
+        gated_mlp: false,
+        layout: Layout::Conv1d,
+        qk_norm: false,
+        biases: Biases { qkv: true, attention_output: true, mlp: true },
+        tied_head: config.flag("tie_word_embeddings", true)?,
+        has_tp_plan: false,
+    })
+}

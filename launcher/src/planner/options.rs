@@ -1,0 +1,53 @@
+//! What a user may ask of the planner.
+
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use crynux_protocol::plan::Numerics;
+
+#[derive(clap::Args, Clone, Debug, Default)]
+pub struct PlanOptions {
+    /// How ranks share the model. The two modes give different bits
+    #[arg(long, env = "CRYNUX_LAUNCH_MODE", value_enum, default_value_t)]
+    pub mode: ModeChoice,
+
+    /// What to do when the number of ranks does not divide the model's sizes
+    #[arg(long, env = "CRYNUX_LAUNCH_TP_FALLBACK", value_enum, default_value_t)]
+    pub tp_fallback: TpFallback,
+
+    /// The most tokens in one sequence, prompt included [default: the model's, or what fits]
+    #[arg(long, env = "CRYNUX_LAUNCH_CONTEXT", value_name = "N")]
+    pub context: Option<usize>,
+
+    /// Which arithmetic to use; reference gives the same bits as transformers [default: reference]
+    #[arg(
+        long,
+        env = "CRYNUX_LAUNCH_NUMERICS",
+        value_parser = PossibleValuesParser::new(["reference"]).map(|_| Numerics::Reference)
+    )]
+    pub numerics: Option<Numerics>,
+}
+
+#[derive(clap::ValueEnum, Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum ModeChoice {
+    /// Tensor parallel where the model and the machine allow it
+    #[default]
+    Auto,
+    /// A slice of every layer on each rank, or an error
+    TensorParallel,
+    /// Whole layers on each rank, with the same bits as one rank
+    DeviceMap,
+}
+
+#[derive(clap::ValueEnum, Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum TpFallback {
+    /// Run a device map on all ranks
+    #[default]
+    DeviceMap,
+    /// Run tensor parallel on the most ranks that do divide
+    ReduceGpus,
+}
+
+impl PlanOptions {
+    pub fn allows_tensor_parallel(&self) -> bool {
+        self.mode != ModeChoice::DeviceMap
+    }
+}

@@ -1,0 +1,172 @@
+//! Puts a split onto slots, within each one's free memory.
+
+use std::cmp::Reverse;
+
+use crynux_protocol::description::{DType, Description};
+use crynux_protocol::plan::RankPlan;
+
+use super::cost::{Costs, Role};
+use super::split::{self, Split};
+use crate::devices::Machine;
+
+/// The cache is capped at this many whole contexts.
+const CONTEXTS_IN_CACHE: usize = 16;
+
+#[derive(Clone, Copy)]
+struct Seat {
+    slot: usize,
+    free: u64,
+    role: Role,
+}
+
+pub struct Placement {
+    pub ranks: Vec<RankPlan>,
+    pub token_capacity: usize,
+}
+
+pub struct Placer<'a> {
+    model: &'a Description,
+    split: Split,
+    costs: Costs,
+    /// The ways to seat the ranks, best first.
+    groups: Vec<Vec<Seat>>,
+}
+
+impl<'a> Placer<'a> {
+    pub fn new(model: &'a Description, dtype: DType, machine: &Machine, split: Split) -> Self {
+        let mut roomiest: Vec<usize> = (0..machine.slots.len()).collect();
+        roomiest.sort_by_key(|&slot| Reverse(machine.slots[slot].free_bytes));
+        let (share, orders) = match split {
+            Split::TensorParallel { world_size } => {
+                (split::share(model, 0, world_size), vec![sorted(&roomiest[..world_size])])
+            }
+            Split::DeviceMap => {
+                roomiest.truncate(model.layers.len());
+                (RankPlan::whole(model), pipelines(&roomiest))
+            }
+        };
+        let seat = |order: Vec<usize>| {
+            let whole = split != Split::DeviceMap;
+            let last = order.len() - 1;
+            let seats = order.into_iter().enumerate().map(|(rank, slot)| {
+                let (embeds, samples) = (whole || rank == 0, whole || rank == last);
+                let role = Role { embeds, samples, has_peers: last > 0 };
+                Seat { slot, free: machine.slots[slot].free_bytes, role }
+            });
+            seats.collect()
+        };
+        let costs = Costs::new(model, dtype, &share, machine.is_cuda());
+        Self { model, split, costs, groups: orders.into_iter().map(seat).collect() }
+    }
+
+    pub fn fits(&self, context: usize) -> bool {
+        self.groups.iter().any(|group| self.holds(group, context))
+    }
+
+    /// The longest context that fits, up to `limit`.
+    pub fn longest_context(&self, limit: usize) -> Option<usize> {
+        let (mut fitting, mut too_long) = (0, limit + 1);
+        while too_long - fitting > 1 {
+            let middle = fitting.midpoint(too_long);
+            if self.fits(middle) { fitting = middle } else { too_long = middle }
+        }
+        (fitting > 0).then_some(fitting)
+    }
+
+    pub fn place(&self, context: usize) -> Option<Placement> {
+        let group = self.groups.iter().find(|group| self.holds(group, context))?;
+        let depths = self.depths(group, context);
+        let spare_tokens = group.iter().zip(&depths).map(|(seat, &depth)| {
+            let spare = seat.free - self.memory(seat, depth, context, context);
+            (spare / (depth as u64 * self.costs.cache_entry)) as usize
+        });
+        let token_capacity =
+            context + spare_tokens.fold((CONTEXTS_IN_CACHE - 1) * context, Ord::min);
+
+        let mut next_layer = 0;
+        let ranks = group.iter().zip(depths).enumerate().map(|(rank, (seat, depth))| {
+            let share = match self.split {
+                Split::TensorParallel { world_size } => split::share(self.model, rank, world_size),
+                Split::DeviceMap => {
+                    next_layer += depth;
+                    let layers = next_layer - depth..next_layer;
+                    RankPlan { layers, ..RankPlan::whole(self.model) }
+                }
+            };
+            let Role { embeds, samples, .. } = seat.role;
+            let memory_bytes = self.memory(seat, depth, context, token_capacity);
+            RankPlan { slot: seat.slot, embeds, samples, memory_bytes, ..share }
+        });
+        Some(Placement { ranks: ranks.collect(), token_capacity })
+    }
+
+    /// The bytes lacking over all ranks, in the seating that comes closest.
+    pub fn missing_bytes(&self, context: usize) -> u64 {
+        let missing = |group: &Vec<Seat>| {
+            let seats = group.iter().zip(self.depths(group, context));
+            seats
+                .map(|(seat, depth)| {
+                    self.memory(seat, depth, context, context).saturating_sub(seat.free)
+                })
+                .fold(0, u64::saturating_add)
+        };
+        self.groups.iter().map(missing).min().unwrap_or_default()
+    }
+
+    fn memory(&self, seat: &Seat, depth: usize, context: usize, cached_tokens: usize) -> u64 {
+        self.costs.fixed(seat.role, context) + depth as u64 * self.costs.layer(cached_tokens)
+    }
+
+    fn holds(&self, group: &[Seat], context: usize) -> bool {
+        let layers = self.model.layers.len() as u64;
+        let least = if self.split == Split::DeviceMap { 1 } else { layers };
+        let total = group.iter().try_fold(0, |total, seat| {
+            let room = seat.free.checked_sub(self.costs.fixed(seat.role, context))?;
+            let depth = room / self.costs.layer(context);
+            (depth >= least).then_some(total + depth.min(layers))
+        });
+        total.is_some_and(|total| total >= layers)
+    }
+
+    /// How many layers each rank holds. In a device map each further layer goes to the stage that
+    /// it leaves least full, so no stage overflows while another has room.
+    fn depths(&self, group: &[Seat], context: usize) -> Vec<usize> {
+        let layers = self.model.layers.len();
+        if self.split != Split::DeviceMap {
+            return vec![layers; group.len()];
+        }
+        let fixed: Vec<u64> =
+            group.iter().map(|seat| self.costs.fixed(seat.role, context)).collect();
+        let layer = self.costs.layer(context);
+        let mut depths = vec![1; group.len()];
+        for _ in group.len()..layers {
+            // Two fractions, compared exactly by cross-multiplying.
+            let weighed = |stage: usize, other: usize| {
+                let bytes = fixed[stage] + (depths[stage] + 1) as u64 * layer;
+                u128::from(bytes) * u128::from(group[other].free)
+            };
+            let emptiest = (0..group.len()).min_by(|&a, &b| weighed(a, b).cmp(&weighed(b, a)));
+            depths[emptiest.expect("a group has a rank")] += 1;
+        }
+        depths
+    }
+}
+
+/// Orders of stages to try: every slot, then ever fewer of the roomiest. Each set goes in slot
+/// order, then with its two roomiest at the ends, which also hold the embedding and the head.
+fn pipelines(roomiest: &[usize]) -> Vec<Vec<usize>> {
+    let mut orders = Vec::new();
+    for stages in (1..=roomiest.len()).rev() {
+        orders.push(sorted(&roomiest[..stages]));
+        if let [last, first, middle @ ..] = &roomiest[..stages] {
+            orders.push([&[*first], sorted(middle).as_slice(), &[*last]].concat());
+        }
+    }
+    orders
+}
+
+fn sorted(slots: &[usize]) -> Vec<usize> {
+    let mut slots = slots.to_vec();
+    slots.sort_unstable();
+    slots
+}

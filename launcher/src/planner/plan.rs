@@ -1,0 +1,80 @@
+//! From a request to a plan or a refusal.
+
+use crynux_protocol::description::{DType, Description, Positions};
+use crynux_protocol::plan::{Numerics, Plan};
+
+use super::fingerprint::fingerprint;
+use super::options::PlanOptions;
+use super::placement::{Placement, Placer};
+use super::shortfall::Shortfall;
+use super::split::{self, Split};
+use crate::devices::Machine;
+use crate::models::MAX_POSITIONS;
+use crate::units::count;
+
+/// The planner shortens the context by itself no further than this.
+const SHORTEST_DEFAULT_CONTEXT: usize = 2048;
+
+#[derive(Debug, thiserror::Error)]
+pub enum PlanError {
+    #[error("cannot run tensor parallel: {0}; use --mode auto or --mode device-map")]
+    NoTensorParallel(String),
+    #[error("--context {0} is out of range; it must be from 1 to {MAX_POSITIONS}")]
+    ContextOutOfRange(usize),
+    #[error("--context {asked} is past the {learned} positions that this model has learned")]
+    ContextPastTable { asked: usize, learned: usize },
+    #[error("{0}")]
+    DoesNotFit(Box<Shortfall>),
+}
+
+pub fn plan(
+    model: &Description,
+    dtype: DType,
+    machine: &Machine,
+    options: &PlanOptions,
+) -> Result<Plan, PlanError> {
+    check_context(model, options)?;
+    let (split, mut reason) = split::choose(model, machine, options)?;
+    let placer = Placer::new(model, dtype, machine, split);
+    let wanted = options.context.unwrap_or(model.max_positions);
+    let context = placer.longest_context(wanted).unwrap_or(0).max(shortest_context(model, options));
+    let Some(Placement { ranks, token_capacity }) = placer.place(context) else {
+        let shortfall = Shortfall::new(model, dtype, machine, options, split);
+        return Err(PlanError::DoesNotFit(Box::new(shortfall)));
+    };
+
+    let (slots, layers) = (machine.slots.len(), model.layers.len());
+    if split == Split::DeviceMap && ranks.len() < slots {
+        let cause = if ranks.len() == layers {
+            format!("the model has only {}", count(layers, "layer"))
+        } else {
+            "the rest have too little free memory".into()
+        };
+        reason +=
+            &format!("; it uses {} of {}, as {cause}", ranks.len(), split::devices(machine, slots));
+    }
+    if context < wanted {
+        reason += &format!("; the context is shortened from {wanted} to {context} tokens to fit");
+    }
+    let (mode, numerics) = (split.mode(), options.numerics.unwrap_or(Numerics::Reference));
+    let fingerprint = fingerprint(model, dtype, numerics, mode, &ranks, machine);
+    Ok(Plan { mode, numerics, dtype, reason, ranks, context, token_capacity, fingerprint })
+}
+
+/// The context that must fit for there to be a plan.
+pub fn shortest_context(model: &Description, options: &PlanOptions) -> usize {
+    options.context.unwrap_or(model.max_positions.min(SHORTEST_DEFAULT_CONTEXT))
+}
+
+fn check_context(model: &Description, options: &PlanOptions) -> Result<(), PlanError> {
+    let learned = model.max_positions;
+    match options.context {
+        Some(asked) if model.positions == Positions::Learned && asked > learned => {
+            Err(PlanError::ContextPastTable { asked, learned })
+        }
+        Some(asked) if !(1..=MAX_POSITIONS).contains(&asked) => {
+            Err(PlanError::ContextOutOfRange(asked))
+        }
+        _ => Ok(()),
+    }
+}

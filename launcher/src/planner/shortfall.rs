@@ -1,0 +1,137 @@
+//! Why a model does not fit, and what would. Every remedy has been tried before it is offered.
+
+use std::fmt;
+
+use crynux_protocol::description::{DType, Description};
+use crynux_protocol::message::Device;
+use crynux_protocol::plan::Mode;
+
+use super::options::{ModeChoice, PlanOptions, TpFallback};
+use super::placement::Placer;
+use super::plan::shortest_context;
+use super::split::{self, Split};
+use crate::devices::{Machine, Slot};
+use crate::units::{Bytes, count};
+
+const MOST_CARDS_SUGGESTED: usize = 32;
+
+#[derive(Debug)]
+pub struct Shortfall {
+    pub mode: Mode,
+    pub dtype: DType,
+    pub context: usize,
+    pub weight_bytes: u64,
+    /// Summed over the ranks that lack memory.
+    pub missing_bytes: u64,
+    /// Each of these is enough by itself.
+    pub remedies: Vec<Remedy>,
+    /// The ranks and their memory, in words.
+    devices: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Remedy {
+    Context(usize),
+    DType(DType),
+    DeviceMap,
+    /// With `--tp-fallback reduce-gpus`, so that it holds for any rank count.
+    TensorParallel,
+    Cards {
+        number: usize,
+        free_bytes: u64,
+    },
+}
+
+impl Shortfall {
+    pub(super) fn new(
+        model: &Description,
+        dtype: DType,
+        machine: &Machine,
+        options: &PlanOptions,
+        split: Split,
+    ) -> Self {
+        let context = shortest_context(model, options);
+        let placer = Placer::new(model, dtype, machine, split);
+        let fits = |dtype, machine: &Machine, options: &PlanOptions| {
+            split::choose(model, machine, options)
+                .is_ok_and(|(split, _)| Placer::new(model, dtype, machine, split).fits(context))
+        };
+
+        let mut remedies = Vec::from_iter(placer.longest_context(context).map(Remedy::Context));
+        if dtype == DType::Float32 && fits(DType::BFloat16, machine, options) {
+            remedies.push(Remedy::DType(DType::BFloat16));
+        }
+        let (other_mode, mode) = match split {
+            Split::TensorParallel { .. } => (Remedy::DeviceMap, ModeChoice::DeviceMap),
+            Split::DeviceMap => (Remedy::TensorParallel, ModeChoice::TensorParallel),
+        };
+        let tp_fallback = TpFallback::ReduceGpus;
+        if fits(dtype, machine, &PlanOptions { mode, tp_fallback, ..options.clone() }) {
+            remedies.push(other_mode);
+        }
+        let free = || machine.slots.iter().map(|slot| slot.free_bytes);
+        let (least, most) = (free().min().unwrap_or_default(), free().max().unwrap_or_default());
+        // More CPU ranks, or more ranks on one card, would bring no more memory.
+        if machine.is_cuda() && !machine.shares_a_card() {
+            let enough = |&number: &usize| fits(dtype, &like(machine, number, most), options);
+            let number = (1..=MOST_CARDS_SUGGESTED).find(enough);
+            remedies.extend(number.map(|number| Remedy::Cards { number, free_bytes: most }));
+        }
+
+        let slots = machine.slots.len();
+        let each = if slots > 1 { " each" } else { "" };
+        let (least, most) = (Bytes(least).to_string(), Bytes(most).to_string());
+        let free = if least == most { most } else { format!("{least} to {most}") };
+        Self {
+            mode: split.mode(),
+            dtype,
+            context,
+            weight_bytes: model.parameters() * dtype.bytes() as u64,
+            missing_bytes: placer.missing_bytes(context),
+            remedies,
+            devices: format!("{} with {free} free{each}", split::devices(machine, slots)),
+        }
+    }
+}
+
+/// The same machine with another number of cards.
+fn like(machine: &Machine, cards: usize, free_bytes: u64) -> Machine {
+    let card = |index: usize| {
+        let device = Device::Cuda { uuid: index.to_string() };
+        Slot { device, free_bytes, ..machine.slots[0].clone() }
+    };
+    Machine { slots: (0..cards).map(card).collect(), ..machine.clone() }
+}
+
+impl fmt::Display for Shortfall {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { mode, dtype, context, devices, .. } = self;
+        let (weights, missing) = (Bytes(self.weight_bytes), Bytes(self.missing_bytes));
+        write!(
+            f,
+            "the model does not fit on {devices} ({mode}): {weights} of {dtype} weights and a \
+             context of {context} tokens leave it {missing} short; "
+        )?;
+        if self.remedies.is_empty() {
+            return f.write_str("free that much memory, or use a smaller model");
+        }
+        let remedies: Vec<_> = self.remedies.iter().map(Remedy::to_string).collect();
+        write!(f, "it would fit with {}", remedies.join(", or with "))
+    }
+}
+
+impl fmt::Display for Remedy {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::Context(tokens) => write!(f, "--context {tokens}"),
+            Self::DType(dtype) => write!(f, "--dtype {dtype} (which gives other bits)"),
+            Self::DeviceMap => f.write_str("--mode device-map (which gives other bits)"),
+            Self::TensorParallel => f.write_str(
+                "--mode tensor-parallel --tp-fallback reduce-gpus (which gives other bits)",
+            ),
+            Self::Cards { number, free_bytes } => {
+                write!(f, "{} of {} free", count(number, "GPU"), Bytes(free_bytes))
+            }
+        }
+    }
+}

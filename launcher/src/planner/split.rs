@@ -1,0 +1,123 @@
+//! The stock worker's rule for the mode and world size. Memory has no say in it.
+
+use crynux_protocol::description::Description;
+use crynux_protocol::plan::{Mode, RankPlan};
+
+use super::options::{ModeChoice, PlanOptions, TpFallback};
+use super::plan::PlanError;
+use crate::devices::{Machine, Platform};
+use crate::units::count;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Split {
+    TensorParallel { world_size: usize },
+    DeviceMap,
+}
+
+impl Split {
+    pub fn mode(self) -> Mode {
+        match self {
+            Self::TensorParallel { .. } => Mode::TensorParallel,
+            Self::DeviceMap => Mode::DeviceMap,
+        }
+    }
+}
+
+/// The split, and the reason for it.
+pub fn choose(
+    model: &Description,
+    machine: &Machine,
+    options: &PlanOptions,
+) -> Result<(Split, String), PlanError> {
+    if options.mode == ModeChoice::DeviceMap {
+        return Ok((Split::DeviceMap, "--mode asks for a device map".into()));
+    }
+    match tensor_parallel(model, machine, options.tp_fallback) {
+        Ok((world_size, reason)) => Ok((Split::TensorParallel { world_size }, reason)),
+        Err(obstacle) if options.mode == ModeChoice::Auto => Ok((Split::DeviceMap, obstacle)),
+        Err(obstacle) => Err(PlanError::NoTensorParallel(obstacle)),
+    }
+}
+
+/// A world size and its reason, or the obstacle to any.
+fn tensor_parallel(
+    model: &Description,
+    machine: &Machine,
+    fallback: TpFallback,
+) -> Result<(usize, String), String> {
+    let slots = machine.slots.len();
+    let all = devices(machine, slots);
+    if slots == 1 {
+        return Err(format!("there is only {all}"));
+    }
+    if machine.platform == Platform::Windows {
+        return Err("Windows has no tensor parallel".into());
+    }
+    if !model.has_tp_plan {
+        return Err(format!("{} models have no tensor-parallel plan", model.family));
+    }
+    let Some(size) = undivided(model, slots) else {
+        let Description { heads, kv_heads, .. } = model;
+        let sizes = format!("{heads} attention heads, {kv_heads} KV heads and all other sizes");
+        return Ok((slots, format!("{all} divide {sizes}")));
+    };
+
+    let obstacle = format!("{all} do not divide {size}");
+    let valid: Vec<usize> =
+        (2..=model.kv_heads).filter(|&ranks| undivided(model, ranks).is_none()).collect();
+    match (fallback, valid.iter().rfind(|&&ranks| ranks < slots)) {
+        (TpFallback::ReduceGpus, Some(&fewer)) => {
+            Ok((fewer, format!("{obstacle}, so tensor parallel uses {fewer} of them")))
+        }
+        _ => Err(format!("{obstacle} ({})", sizes_that_would(&valid))),
+    }
+}
+
+/// The first size that this many ranks cannot share equally, in words.
+fn undivided(model: &Description, ranks: usize) -> Option<String> {
+    let fails = |size: usize| !size.is_multiple_of(ranks);
+    match *model {
+        Description { heads, .. } if fails(heads) => Some(count(heads, "attention head")),
+        Description { kv_heads, .. } if fails(kv_heads) => Some(count(kv_heads, "KV head")),
+        Description { hidden, .. } if fails(hidden) => Some(format!("a hidden size of {hidden}")),
+        Description { intermediate, .. } if fails(intermediate) => {
+            Some(format!("an intermediate size of {intermediate}"))
+        }
+        // The stock worker asks this even of a tied head, which it never splits.
+        Description { vocab, .. } if fails(vocab) => Some(format!("a vocabulary of {vocab}")),
+        _ => None,
+    }
+}
+
+fn sizes_that_would(valid: &[usize]) -> String {
+    match valid {
+        [] => "no number of ranks divides every size".into(),
+        [only] => format!("tensor parallel needs {only}"),
+        [rest @ .., last] => {
+            let rest: Vec<_> = rest.iter().map(usize::to_string).collect();
+            format!("tensor parallel needs {} or {last}", rest.join(", "))
+        }
+    }
+}
+
+/// One rank's equal, contiguous block of every split size.
+pub fn share(model: &Description, rank: usize, world_size: usize) -> RankPlan {
+    let block = |size: usize| size / world_size * rank..size / world_size * (rank + 1);
+    RankPlan {
+        heads: block(model.heads),
+        kv_heads: block(model.kv_heads),
+        intermediate: block(model.intermediate),
+        vocab: if model.tied_head { 0..model.vocab } else { block(model.vocab) },
+        ..RankPlan::whole(model)
+    }
+}
+
+/// `3 GPUs`, `1 CPU rank`.
+pub fn devices(machine: &Machine, number: usize) -> String {
+    let noun = match (machine.is_cuda(), machine.shares_a_card()) {
+        (false, _) => "CPU rank",
+        (true, false) => "GPU",
+        (true, true) => "GPU rank",
+    };
+    count(number, noun)
+}
