@@ -1,0 +1,1 @@
+"""What transformers computes, and how fast, for tests and benchmarks to compare with."""

@@ -1,0 +1,134 @@
+"""One rank of the reference: runs tasks through transformers' own `generate`.
+
+`reference.expected` starts these processes.
+"""
+
+import argparse
+import copy
+import hashlib
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from reference.files import read_json, write_json
+from reference.shapes import Json
+from reference.stock import apply_stock_settings
+
+
+class Reference:
+    """A loaded model, whole or as this rank's shard."""
+
+    def __init__(self, model: str, dtype: str, device: str, tensor_parallel: bool) -> None:
+        self.key = (model, dtype)
+        self.tensor_parallel = tensor_parallel
+        self.tokenizer: Any = AutoTokenizer.from_pretrained(model)
+        plan = "auto" if tensor_parallel else None
+        # Casting after the load would round the rotary frequencies too.
+        self.model: Any = AutoModelForCausalLM.from_pretrained(model, dtype=dtype, tp_plan=plan)
+        if not tensor_parallel:
+            self.model.to(device)
+        if device == "cpu":
+            # The alignment of weights mapped from a file moves float32 bits.
+            for parameter in self.model.parameters():
+                parameter.data = parameter.data.clone()
+
+    def run(self, task: Json) -> Json:
+        prompt = self._prompt(task)
+        torch.manual_seed(task.get("seed", 0))
+        output = self.model.generate(**prompt, generation_config=self._settings(task))
+        prompt_tokens = prompt["input_ids"].shape[1]
+        rows = output.sequences[:, prompt_tokens:].tolist()
+        texts = [self.tokenizer.decode(row, skip_special_tokens=True).strip() for row in rows]
+        completion_tokens = sum(map(len, rows))
+        choices = [
+            {
+                "finish_reason": "stop" if row[-1] == self.tokenizer.eos_token_id else "length",
+                "message": {"role": "assistant", "content": text},
+                "index": index,
+            }
+            for index, (row, text) in enumerate(zip(rows, texts, strict=True))
+        ]
+        usage = {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
+        }
+        return {
+            "tokens": rows,
+            "texts": texts,
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "logits_sha256": self._digest(output.logits),
+            "result": json.dumps({"model": task["model"], "choices": choices, "usage": usage}),
+        }
+
+    def _prompt(self, task: Json) -> dict[str, torch.Tensor]:
+        if self.tokenizer.chat_template:
+            text = self.tokenizer.apply_chat_template(
+                task["messages"], add_generation_prompt=True, tokenize=False
+            )
+        else:
+            text = "\n".join(message["content"] for message in task["messages"])
+        ids = self.tokenizer.encode(text, add_special_tokens=not self.tensor_parallel)
+        tokens = torch.tensor([ids], device=self.model.device)
+        return {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
+
+    def _settings(self, task: Json) -> Any:
+        settings = copy.deepcopy(self.model.generation_config)
+        chosen = {
+            "max_new_tokens": 256,
+            "num_return_sequences": 1,
+            **task.get("generation_config", {}),
+            "return_dict_in_generate": True,
+            "output_logits": True,
+        }
+        for name, value in chosen.items():
+            setattr(settings, name, value)
+        if settings.pad_token_id is None and self.tensor_parallel:
+            settings.pad_token_id = self.tokenizer.eos_token_id
+        return settings
+
+    def _digest(self, steps: tuple[torch.Tensor, ...]) -> str:
+        # Under tensor parallel a tied head yields one copy of the vocabulary per rank.
+        logits = torch.stack(steps)[..., : self.model.config.vocab_size].float().cpu()
+        if not logits.isfinite().all():
+            raise ValueError(f"{self.key} overflows, so equal logits would prove nothing")
+        return hashlib.sha256(logits.numpy().astype("<f4").tobytes()).hexdigest()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tasks", nargs="+", type=Path)
+    parser.add_argument("--device", choices=["cpu", "cuda"], required=True)
+    parser.add_argument("--folder", type=Path, required=True, help="shared by the ranks")
+    args = parser.parse_args()
+    rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+
+    apply_stock_settings()
+    torch.set_num_threads(1)
+    if ranks > 1:
+        backend = "nccl" if args.device == "cuda" else "gloo"
+        store = (args.folder / "store").as_uri()
+        dist.init_process_group(backend, init_method=store, rank=rank, world_size=ranks)
+
+    loaded: Reference | None = None
+    outcomes = []
+    for path in args.tasks:
+        task = read_json(path)
+        key = (task["model"], task.get("dtype", "auto"))
+        if loaded is None or loaded.key != key:
+            loaded = Reference(*key, args.device, tensor_parallel=ranks > 1)
+        outcomes.append({"task": str(path), **loaded.run(task)})
+    if rank == 0:
+        write_json(args.folder / "outcomes.json", outcomes)
+    if ranks > 1:
+        dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,120 @@
+"""What the sections share: places, jobs in the background and the table of verdicts."""
+
+import threading
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
+from pathlib import Path
+
+from reference.expected import expected_outcomes
+from reference.files import write_json
+from reference.processes import ProcessError, module, run
+from reference.product import Product
+from reference.shapes import QWEN3_8B, Json
+
+Outcomes = Future[list[Json]]
+
+_COMPARED = ("prompt_tokens", "logits_sha256", "completion_tokens", "result")
+
+
+class CheckError(Exception):
+    """The product ran, but broke a promise."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    name: str
+    passed: bool
+    detail: str
+
+
+class Harness:
+    def __init__(self, product: Product, out: Path, scratch: Path, timeout: float) -> None:
+        self.product = product
+        self.device = product.device
+        self.out = out
+        self.logs = out / "logs"
+        self.scratch = scratch
+        self.timeout = timeout
+        # On the CPU, which only rehearses the checks, a tiny shape stands in.
+        self.shape = QWEN3_8B if self.device == "cuda" else "qwen3"
+        self.verdicts: list[Verdict] = []
+        self.figures: Json = {}
+        self._started = time.monotonic()
+        self._lock = threading.Lock()
+        self._pool = ThreadPoolExecutor(max_workers=64)
+        self._jobs: list[Outcomes] = []
+
+    def check(self, name: str, body: Callable[..., str], *arguments: object) -> None:
+        """Records a pass with the text that `body` returns, or a failure if it raises."""
+        try:
+            self._record(Verdict(name, True, body(*arguments)))
+        except Exception as error:
+            self.fail(name, error)
+
+    def fail(self, name: str, error: BaseException) -> None:
+        detail = f"{error}"
+        if not isinstance(error, CheckError | ProcessError):
+            detail = f"{error!r}\n{''.join(traceback.format_exception(error))}"
+        self._record(Verdict(name, False, detail))
+
+    def _record(self, verdict: Verdict) -> None:
+        """Prints and saves at once, so a run that is cut short still tells what it found."""
+        with self._lock:
+            self.verdicts.append(verdict)
+            word = "PASS" if verdict.passed else "FAIL"
+            elapsed = time.monotonic() - self._started
+            print(f"[{elapsed:4.0f} s] {word} {verdict.name}: {verdict.detail}", flush=True)
+            verdicts = [vars(each) for each in self.verdicts]
+            write_json(self.out / "results.json", {"verdicts": verdicts, **self.figures})
+
+    def make_models(self, section: str, shapes: Sequence[str], layers: int | None = None) -> Path:
+        """Returns the folder that holds a model folder per shape."""
+        folder = self.scratch / section
+        options = ["--layers", str(layers), "--device", self.device] if layers else []
+        command = module("checkpoint", folder, *shapes, *options)
+        run(command, self.logs / f"{section}-models", self.timeout)
+        return folder
+
+    def transformers(self, name: str, tasks: Sequence[Path], ranks: int) -> Outcomes:
+        """Starts the reference in the background."""
+        log = self.logs / f"{name}-transformers"
+
+        def job() -> list[Json]:
+            outcomes = expected_outcomes(tasks, ranks, self.device, log, self.timeout)
+            write_json(Path(f"{log}.json"), outcomes)
+            return outcomes
+
+        return self._start(job)
+
+    def launch(self, name: str, tasks: Sequence[Path], ranks: int, mode: str) -> list[Json]:
+        return self.product.run_tasks(tasks, ranks, mode, self.logs / name, self.timeout).outcomes
+
+    def start_launch(self, name: str, tasks: Sequence[Path], ranks: int, mode: str) -> Outcomes:
+        return self._start(lambda: self.launch(name, tasks, ranks, mode))
+
+    def _start(self, job: Callable[[], list[Json]]) -> Outcomes:
+        future = self._pool.submit(job)
+        self._jobs.append(future)
+        return future
+
+    def wait_for_jobs(self) -> None:
+        """A failed comparison may have left its other half running."""
+        wait(self._jobs)
+
+
+def same_outcomes(actual: Outcomes, expected: Outcomes) -> str:
+    """Compares every task of `actual` with the same task in `expected`."""
+    outcomes = actual.result()
+    by_task = {outcome["task"]: outcome for outcome in expected.result()}
+    differences = []
+    for outcome in outcomes:
+        keys = [key for key in _COMPARED if outcome[key] != by_task[outcome["task"]][key]]
+        if keys:
+            differences.append(f"  {Path(outcome['task']).stem}: {', '.join(keys)}")
+    if differences:
+        summary = f"{len(differences)} of {len(outcomes)} tasks differ"
+        raise CheckError("\n".join([summary, *differences]))
+    return f"{len(outcomes)} tasks bit-equal"

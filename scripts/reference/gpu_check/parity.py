@@ -1,0 +1,28 @@
+"""A few layers of a real shape, in every mode, bit for bit."""
+
+from reference.gpu_check.harness import Harness, same_outcomes
+from reference.tasks import write_real_shape_tasks
+
+_LAYERS = 3
+
+
+def run(harness: Harness) -> None:
+    models = harness.make_models("parity", [harness.shape], _LAYERS)
+    tasks = write_real_shape_tasks(models / "tasks", models / harness.shape)
+
+    one_rank = harness.start_launch("parity-1", tasks, 1, "device_map")
+    pairs = {
+        "1 rank = transformers": (one_rank, harness.transformers("parity-1", tasks, 1)),
+        "2-stage device map = 1 rank": (
+            harness.start_launch("parity-stages", tasks, 2, "device_map"),
+            one_rank,
+        ),
+    }
+    # Two ranks cannot show a wrong order of summing.
+    for ranks in (2, 4):
+        pairs[f"{ranks}-rank tensor parallel = transformers"] = (
+            harness.start_launch(f"parity-{ranks}", tasks, ranks, "tensor_parallel"),
+            harness.transformers(f"parity-{ranks}", tasks, ranks),
+        )
+    for name, pair in pairs.items():
+        harness.check(f"parity: {name}", same_outcomes, *pair)

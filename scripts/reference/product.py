@@ -1,0 +1,67 @@
+"""Runs tasks through `crynux-launch`."""
+
+import importlib.util
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from reference.files import read_json
+from reference.processes import Command, Process, wait
+from reference.rank_memory import RankMemory
+from reference.shapes import Json
+
+RELEASE_BINARIES = Path(__file__).resolve().parents[2] / "target" / "release"
+
+
+@dataclass(frozen=True)
+class Launch:
+    report: Json
+    # Per task, with the keys that `reference.expected` uses.
+    outcomes: list[Json]
+
+
+@dataclass(frozen=True)
+class Product:
+    binaries: Path
+    device: str
+
+    def start(self, arguments: Command, log: Path) -> Process:
+        """The ranks load the same libtorch as this Python."""
+        torch = importlib.util.find_spec("torch")
+        if torch is None or torch.origin is None:
+            raise ModuleNotFoundError("this Python has no torch")
+        libraries = [str(Path(torch.origin).parent / "lib"), os.environ.get("LD_LIBRARY_PATH")]
+        command = [self.binaries / "crynux-launch", *arguments, "--device", self.device]
+        return Process(command, log, {"LD_LIBRARY_PATH": os.pathsep.join(filter(None, libraries))})
+
+    def run_tasks(
+        self,
+        tasks: Sequence[Path],
+        ranks: int,
+        mode: str,
+        log: Path,
+        timeout: float,
+        memory: RankMemory | None = None,
+    ) -> Launch:
+        """Runs the tasks in one launch. `mode` is spelled as in a report, which must confirm it."""
+        results, report_file = Path(f"{log}-results"), Path(f"{log}-report.json")
+        arguments: list[str | int | Path] = ["run", "--digest", "--report", report_file]
+        arguments += ["--output-dir", results, "--ranks", ranks, "--mode", mode.replace("_", "-")]
+        arguments += [word for task in tasks for word in ("--task", str(task))]
+        if self.device == "cpu":
+            arguments += ["--threads", 1]
+        elif ranks > 1:
+            arguments.append("--share-gpu")
+        process = self.start(arguments, log)
+        wait([process], timeout, lambda: memory.sample(process.child.pid) if memory else None)
+
+        report = read_json(report_file)
+        if (report["mode"], report["world_size"]) != (mode, ranks):
+            raise process.error(f"ran as {report['mode']} on {report['world_size']} ranks")
+        several = len(tasks) > 1
+        outcomes = []
+        for index, figures in enumerate(report["tasks"] if several else [report]):
+            result = results / (f"{index}/0.json" if several else "0.json")
+            outcomes.append({**figures, "task": str(tasks[index]), "result": result.read_text()})
+        return Launch(report, outcomes)

@@ -1,0 +1,128 @@
+"""The configurations of the random models."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+Json = dict[str, Any]
+
+# The tokenizer's special tokens follow its 256 bytes.
+PAD, START, END, STOP = range(256, 260)
+
+SLIDING_WINDOW = 40
+
+
+@dataclass(frozen=True)
+class Shape:
+    config: Json
+    generation: Json = field(default_factory=dict)
+    adds_start_token: bool = False
+
+    @property
+    def has_tp_plan(self) -> bool:
+        return bool(self.config["model_type"] != "gpt2")
+
+    @property
+    def tied(self) -> bool:
+        return bool(self.config["tie_word_embeddings"])
+
+
+def _tiny(family: str, **changes: object) -> Json:
+    return {
+        "architectures": [f"{family}ForCausalLM"],
+        "model_type": family.lower(),
+        "vocab_size": 320,
+        "hidden_size": 128,
+        "intermediate_size": 208,
+        "num_hidden_layers": 3,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 4,
+        "max_position_embeddings": 512,
+        "hidden_act": "silu",
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 10000.0,
+        "tie_word_embeddings": False,
+        "torch_dtype": "float32",
+        "bos_token_id": START,
+        "eos_token_id": END,
+        **changes,
+    }
+
+
+_LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+_YARN_ROPE = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+
+_GPT2 = {
+    "architectures": ["GPT2LMHeadModel"],
+    "model_type": "gpt2",
+    "vocab_size": 320,
+    "n_embd": 128,
+    "n_layer": 3,
+    "n_head": 8,
+    "n_positions": 512,
+    "activation_function": "gelu_new",
+    "layer_norm_epsilon": 1e-5,
+    "tie_word_embeddings": True,
+    "torch_dtype": "float32",
+    "bos_token_id": START,
+    "eos_token_id": END,
+}
+
+# With sixteen letters and three end tokens left to choose from, every rule soon matters.
+_LETTERS = list(range(ord("a"), ord("q")))
+_END_TOKENS = [END, STOP, ord(".")]
+TOKEN_RULES: Json = {
+    "suppress_tokens": [token for token in range(320) if token not in _LETTERS + _END_TOKENS],
+    "begin_suppress_tokens": _LETTERS[:12],
+    "bad_words_ids": [
+        [_LETTERS[3]],
+        *([a, b] for a in _LETTERS for b in _LETTERS if (a + b) % 5 == 0),
+    ],
+    "no_repeat_ngram_size": 2,
+    "min_new_tokens": 10,
+    "forced_eos_token_id": END,
+    "eos_token_id": _END_TOKENS,
+}
+
+TINY = {
+    "llama": Shape(_tiny("Llama")),
+    "llama-tied": Shape(_tiny("Llama", tie_word_embeddings=True)),
+    "llama-llama3-rope": Shape(
+        _tiny("Llama", rope_theta=500000.0, rope_scaling=_LLAMA3_ROPE), adds_start_token=True
+    ),
+    "llama-yarn-rope": Shape(_tiny("Llama", rope_scaling=_YARN_ROPE)),
+    "llama-linear-rope": Shape(_tiny("Llama", rope_scaling={"type": "linear", "factor": 3.0})),
+    "llama-biases": Shape(_tiny("Llama", attention_bias=True, mlp_bias=True)),
+    "llama-ungrouped": Shape(_tiny("Llama", num_key_value_heads=8, torch_dtype="float16")),
+    "llama-token-rules": Shape(_tiny("Llama"), {**TOKEN_RULES, "pad_token_id": PAD}),
+    "mistral": Shape(_tiny("Mistral", sliding_window=SLIDING_WINDOW)),
+    "qwen2": Shape(_tiny("Qwen2", use_sliding_window=False, sliding_window=SLIDING_WINDOW)),
+    "qwen2-sliding": Shape(
+        _tiny("Qwen2", use_sliding_window=True, sliding_window=SLIDING_WINDOW, max_window_layers=1)
+    ),
+    "qwen3": Shape(_tiny("Qwen3", head_dim=32, rms_norm_eps=1e-6, torch_dtype="bfloat16")),
+    "gpt2": Shape(_GPT2),
+}
+
+QWEN3_8B = "qwen3-8b"
+_QWEN3_8B = _tiny(
+    "Qwen3",
+    vocab_size=151936,
+    hidden_size=4096,
+    intermediate_size=12288,
+    num_hidden_layers=36,
+    num_attention_heads=32,
+    num_key_value_heads=8,
+    head_dim=128,
+    max_position_embeddings=40960,
+    rms_norm_eps=1e-6,
+    rope_theta=1000000.0,
+    torch_dtype="bfloat16",
+)
+
+SHAPES = {**TINY, QWEN3_8B: Shape(_QWEN3_8B)}

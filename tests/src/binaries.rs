@@ -1,0 +1,44 @@
+//! Finds the binaries under test, and builds them first.
+
+use std::env;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::OnceLock;
+
+pub fn workspace() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("the crate is inside the workspace")
+}
+
+/// Such as `target/release`, whose `deps` holds the running test.
+pub fn profile_dir() -> PathBuf {
+    let test = env::current_exe().expect("the test's own path");
+    test.ancestors().nth(2).expect("the test is inside a target folder").to_owned()
+}
+
+/// `cargo test` builds no other package's binaries, so this does, unless `CRYNUX_TESTS_PREBUILT`
+/// says that they are up to date.
+pub fn launcher() -> PathBuf {
+    static READY: OnceLock<bool> = OnceLock::new();
+    let ready = READY.get_or_init(|| env::var_os("CRYNUX_TESTS_PREBUILT").is_some() || build());
+    assert!(ready, "cargo could not build the binaries");
+    profile_dir().join("crynux-launch")
+}
+
+fn build() -> bool {
+    let folder = profile_dir();
+    let name = folder.file_name().expect("a profile's folder has a name");
+    let mut cargo = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
+    cargo.current_dir(workspace()).args(["build", "--workspace", "--bins", "--target-dir"]);
+    cargo.arg(folder.parent().expect("a profile is inside a target folder"));
+    if name != "debug" {
+        cargo.arg("--profile").arg(name);
+    }
+    // Build scripts watch some of the variables that cargo gives a test, and would run again.
+    for (variable, _) in env::vars_os() {
+        let text = variable.to_string_lossy();
+        if text.starts_with("CARGO_PKG_") || text.starts_with("CARGO_MANIFEST_") {
+            cargo.env_remove(variable);
+        }
+    }
+    cargo.status().is_ok_and(|status| status.success())
+}

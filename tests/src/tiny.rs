@@ -1,0 +1,89 @@
+//! Tiny random models and what transformers makes of them, from `scripts/reference`.
+
+use std::fs::{self, File};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::OnceLock;
+
+use serde_json::Value;
+use tempfile::TempDir;
+
+use crate::binaries::{profile_dir, workspace};
+use crate::{Mode, Outcome};
+
+pub struct Tiny {
+    folder: PathBuf,
+    expected: Value,
+}
+
+impl Tiny {
+    /// Python makes the fixtures once; they stay under `target` until their sources change.
+    pub fn get() -> &'static Self {
+        static TINY: OnceLock<Result<Tiny, String>> = OnceLock::new();
+        TINY.get_or_init(Self::load).as_ref().unwrap_or_else(|error| panic!("{error}"))
+    }
+
+    pub fn model(&self, name: &str) -> PathBuf {
+        self.folder.join("models").join(name)
+    }
+
+    /// A copy that a test may damage.
+    pub fn copy_of(&self, name: &str) -> TempDir {
+        let copy = tempfile::tempdir().unwrap();
+        for entry in fs::read_dir(self.model(name)).unwrap() {
+            let entry = entry.unwrap();
+            fs::copy(entry.path(), copy.path().join(entry.file_name())).unwrap();
+        }
+        copy
+    }
+
+    /// Task files and their outcomes: on one device for a device map, else on two ranks.
+    pub fn cases(&self, model: &str, mode: Mode) -> (Vec<PathBuf>, Vec<Outcome>) {
+        let cases = self.expected[mode.key()][model].as_array().filter(|cases| !cases.is_empty());
+        let cases = cases.unwrap_or_else(|| panic!("{model} has no tasks for {mode:?}"));
+        let text = |value: &Value| value.as_str().unwrap().to_owned();
+        cases
+            .iter()
+            .map(|case| (text(&case["task"]).into(), Outcome::new(text(&case["result"]), case)))
+            .unzip()
+    }
+
+    fn load() -> Result<Self, String> {
+        let scripts = workspace().join("scripts");
+        let root = profile_dir().with_file_name("tiny-models");
+        let folder = root.join(format!("{:016x}", fingerprint(&scripts, &root)));
+        let expected = folder.join("expected.json");
+
+        fs::create_dir_all(&root).unwrap();
+        let lock = File::create(root.with_extension("lock")).unwrap();
+        lock.lock().unwrap();
+        if !expected.exists() {
+            fs::remove_dir_all(&root).unwrap();
+            let mut python = Command::new(scripts.join("python"));
+            python.current_dir(&scripts).args(["-m", "reference.fixtures"]).arg(&folder);
+            let output = python.output().map_err(|error| format!("{python:?}: {error}"))?;
+            if !output.status.success() {
+                return Err(format!("{python:?}:\n{}", String::from_utf8_lossy(&output.stderr)));
+            }
+        }
+        Ok(Self { folder, expected: serde_json::from_slice(&fs::read(expected).unwrap()).unwrap() })
+    }
+}
+
+/// Covers the sources, the place (tasks name models by path), the libtorch and the processor
+/// (which picks kernels, and so bits).
+fn fingerprint(scripts: &Path, root: &Path) -> u64 {
+    let entries = fs::read_dir(scripts.join("reference")).unwrap();
+    let mut sources: Vec<_> = entries.map(|entry| entry.unwrap().path()).collect();
+    sources.retain(|path| path.extension().is_some_and(|extension| extension == "py"));
+    sources.sort();
+    let sources: Vec<_> = sources.iter().map(|path| fs::read(path).unwrap()).collect();
+    let libtorch = fs::read(workspace().join(".libtorch/version.py")).ok();
+    let processors = fs::read_to_string("/proc/cpuinfo").unwrap();
+    let processor = processors.lines().find(|line| line.starts_with("flags"));
+
+    let mut hasher = DefaultHasher::new();
+    (sources, root, libtorch, processor).hash(&mut hasher);
+    hasher.finish()
+}

@@ -1,0 +1,71 @@
+//! Tiny random models give transformers' logits and results, bit for bit, in every dtype.
+
+use crynux_tests::{Mode, Tiny, run_tasks};
+
+fn assert_equals_transformers(model: &str, ranks: usize, mode: Mode) {
+    let (tasks, expected) = Tiny::get().cases(model, mode);
+    let actual = run_tasks(&tasks, ranks, mode).outcomes;
+    let differences: Vec<_> = (tasks.iter().zip(actual.iter().zip(&expected)))
+        .filter(|(_, (actual, expected))| actual != expected)
+        .map(|(task, (actual, expected))| {
+            format!("{}\n  actual   {actual:?}\n  expected {expected:?}", task.display())
+        })
+        .collect();
+    let (count, listing) = (differences.len(), differences.join("\n"));
+    assert!(differences.is_empty(), "{count} of {} tasks differ:\n{listing}", tasks.len());
+}
+
+macro_rules! with_a_tensor_parallel_plan {
+    ($($model:ident),* $(,)?) => {$(
+        mod $model {
+            use super::*;
+
+            #[test]
+            fn one_rank() {
+                let model = stringify!($model).replace('_', "-");
+                assert_equals_transformers(&model, 1, Mode::DeviceMap);
+            }
+
+            #[test]
+            fn tensor_parallel() {
+                let model = stringify!($model).replace('_', "-");
+                assert_equals_transformers(&model, 2, Mode::TensorParallel);
+            }
+        }
+    )*};
+}
+
+with_a_tensor_parallel_plan!(
+    llama,
+    llama_tied,
+    llama_llama3_rope,
+    llama_yarn_rope,
+    llama_linear_rope,
+    llama_biases,
+    llama_ungrouped,
+    llama_token_rules,
+    mistral,
+    qwen2,
+    qwen2_sliding,
+    qwen3,
+);
+
+#[test]
+fn gpt2_on_one_rank() {
+    assert_equals_transformers("gpt2", 1, Mode::DeviceMap);
+}
+
+#[test]
+fn gpt2_keeps_its_tied_head_across_stages() {
+    assert_equals_transformers("gpt2", 2, Mode::DeviceMap);
+}
+
+#[test]
+fn later_stages_know_which_of_their_layers_slide() {
+    assert_equals_transformers("qwen2-sliding", 3, Mode::DeviceMap);
+}
+
+#[test]
+fn the_last_stage_applies_token_rules_to_the_whole_sequence() {
+    assert_equals_transformers("llama-token-rules", 2, Mode::DeviceMap);
+}
