@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -46,6 +47,9 @@ class Product:
     ) -> Launch:
         """Runs the tasks in one launch. `mode` is spelled as in a report, which must confirm it."""
         results, report_file = Path(f"{log}-results"), Path(f"{log}-report.json")
+        # What an earlier run left must not pass for this one's.
+        shutil.rmtree(results, ignore_errors=True)
+        report_file.unlink(missing_ok=True)
         arguments: list[str | int | Path] = ["run", "--digest", "--report", report_file]
         arguments += ["--output-dir", results, "--ranks", ranks, "--mode", mode.replace("_", "-")]
         arguments += [word for task in tasks for word in ("--task", str(task))]
