@@ -8,6 +8,8 @@ pub mod crynux;
 
 pub mod devices;
 
+pub mod hub;
+
 pub mod models;
 
 pub mod output;

@@ -1,0 +1,132 @@
+//! One model's corner of the cache: `refs/main` names a commit, whose folder under `snapshots/`
+//! holds links into `blobs/`.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::io::{self, Write};
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::path::{Path, PathBuf};
+
+use serde_json::Value;
+use tempfile::Builder;
+
+use super::{HubError, names};
+use crate::text_file;
+
+const JSON_LIMIT: u64 = 64 << 20;
+
+pub(super) type Names = BTreeSet<String>;
+
+pub(super) struct Repo {
+    pub folder: PathBuf,
+    locks: PathBuf,
+}
+
+pub(super) struct Snapshot<'a> {
+    pub repo: &'a Repo,
+    pub commit: String,
+    pub folder: PathBuf,
+}
+
+impl Repo {
+    pub fn new(cache: &Path, id: &str) -> Repo {
+        let name = format!("models--{}", id.replace('/', "--"));
+        Repo { folder: cache.join(&name), locks: cache.join(".locks").join(name) }
+    }
+
+    pub fn main(&self) -> Option<Snapshot<'_>> {
+        let commit = text_file::read(&self.folder.join("refs/main"), 1024).ok()?;
+        names::is_hash(commit.trim()).then(|| self.snapshot(commit.trim()))
+    }
+
+    pub fn snapshot(&self, commit: &str) -> Snapshot<'_> {
+        let folder = self.folder.join("snapshots").join(commit);
+        Snapshot { repo: self, commit: commit.into(), folder }
+    }
+
+    pub fn blob(&self, hash: &str) -> PathBuf {
+        self.folder.join("blobs").join(hash)
+    }
+
+    /// The lock that huggingface_hub takes too.
+    pub fn lock(&self, hash: &str) -> PathBuf {
+        self.locks.join(format!("{hash}.lock"))
+    }
+}
+
+impl Snapshot<'_> {
+    /// False for a link whose blob is gone.
+    pub fn has(&self, name: &str) -> bool {
+        self.folder.join(name).is_file()
+    }
+
+    /// The top-level names, dangling links among them.
+    pub fn entries(&self) -> Names {
+        let entries = fs::read_dir(&self.folder).into_iter().flatten().flatten();
+        entries.filter_map(|entry| entry.file_name().into_string().ok()).collect()
+    }
+
+    pub fn json(&self, name: &str) -> Result<Value, String> {
+        read_json(&self.folder.join(name))
+    }
+
+    /// The commit's files on the hub, if huggingface_hub has saved the list.
+    pub fn saved_listing(&self) -> Option<Names> {
+        let tree = read_json(&self.repo.folder.join(format!("trees/{}.json", self.commit))).ok()?;
+        Some(tree["files"].as_object()?.keys().cloned().collect())
+    }
+
+    pub fn is_marked_absent(&self, name: &str) -> bool {
+        self.marker(name).exists()
+    }
+
+    /// Records that the hub has no such file. It only saves a question, so it may fail.
+    pub fn mark_absent(&self, name: &str) {
+        let marker = self.marker(name);
+        let _ = make_parent(&marker).and_then(|_| fs::write(&marker, ""));
+    }
+
+    fn marker(&self, name: &str) -> PathBuf {
+        self.repo.folder.join(".no_exist").join(&self.commit).join(name)
+    }
+
+    pub fn link(&self, name: &str, hash: &str) -> Result<(), HubError> {
+        let path = self.folder.join(name);
+        let target = format!("{}blobs/{hash}", "../".repeat(name.split('/').count() + 1));
+        let place = || {
+            let parent = make_parent(&path)?;
+            let draft = Builder::new().make_in(parent, |draft| symlink(&target, draft));
+            // Some mounted drives have no symbolic links.
+            let draft = draft.or_else(|_| {
+                Builder::new().make_in(parent, |draft| fs::hard_link(self.repo.blob(hash), draft))
+            });
+            Ok(draft?.persist(&path)?)
+        };
+        place().map_err(HubError::writing(&path))
+    }
+
+    pub fn make_main(&self) -> Result<(), HubError> {
+        let path = self.repo.folder.join("refs/main");
+        let write = || {
+            // Left to the umask, like the blobs, since caches are often shared.
+            let open_to_all = fs::Permissions::from_mode(0o666);
+            make_parent(&path)?;
+            let mut draft =
+                Builder::new().permissions(open_to_all).tempfile_in(&self.repo.folder)?;
+            draft.write_all(self.commit.as_bytes())?;
+            draft.persist(&path)?;
+            Ok(())
+        };
+        write().map_err(HubError::writing(&path))
+    }
+}
+
+pub(super) fn make_parent(path: &Path) -> io::Result<&Path> {
+    let parent = path.parent().unwrap_or(path);
+    fs::create_dir_all(parent).map(|()| parent)
+}
+
+fn read_json(path: &Path) -> Result<Value, String> {
+    let text = text_file::read(path, JSON_LIMIT).map_err(|error| error.to_string())?;
+    serde_json::from_str(&text).map_err(|error| error.to_string())
+}

@@ -1,0 +1,20 @@
+//! Models from a folder or from the hub, kept in the Hugging Face cache's layout.
+
+mod cache;
+mod client;
+mod download;
+mod error;
+mod fetch;
+mod names;
+mod progress;
+mod settings;
+mod wanted;
+
+#[cfg(test)]
+mod stand_in;
+#[cfg(test)]
+mod tests;
+
+pub use error::HubError;
+pub use fetch::{Need, fetch};
+pub use settings::HubOptions;

@@ -1,0 +1,145 @@
+//! A hub on loopback. Like the real one, it redirects small files within itself and weights to a
+//! storage server of another origin.
+
+use std::collections::BTreeMap;
+use std::io::{self, BufRead, BufReader, Write};
+use std::net::{TcpListener, TcpStream};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::thread;
+
+use serde_json::json;
+use sha1::Sha1;
+use sha2::{Digest, Sha256};
+
+pub const MODEL: &str = "owner/tiny";
+
+#[derive(Default)]
+pub struct State {
+    pub main: String,
+    pub files: BTreeMap<String, Vec<u8>>,
+    pub gated: bool,
+    /// How the storage server treats its next requests, the last first.
+    pub faults: Vec<Fault>,
+    pub requests: Vec<Seen>,
+    storage: String,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Fault {
+    CutAfter(usize),
+    Stall,
+    Unavailable,
+    FlipAByte,
+    IgnoreRange,
+}
+
+#[derive(Clone, Debug)]
+pub struct Seen {
+    pub path: String,
+    pub offset: usize,
+    pub has_token: bool,
+}
+
+pub struct Hub {
+    pub endpoint: String,
+    state: Arc<Mutex<State>>,
+}
+
+impl Hub {
+    pub fn start() -> Hub {
+        let state = Arc::new(Mutex::new(State { main: "a".repeat(40), ..State::default() }));
+        let hub = Hub { endpoint: listen(&state), state };
+        hub.state().storage = listen(&hub.state);
+        hub
+    }
+
+    pub fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap()
+    }
+}
+
+fn listen(state: &Arc<Mutex<State>>) -> String {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let (address, state) = (listener.local_addr().unwrap(), Arc::clone(state));
+    thread::spawn(move || {
+        for stream in listener.incoming().flatten() {
+            let state = Arc::clone(&state);
+            thread::spawn(move || serve(stream, &state));
+        }
+    });
+    format!("http://{address}")
+}
+
+fn serve(mut stream: TcpStream, state: &Mutex<State>) -> io::Result<()> {
+    let lines = BufReader::new(&stream).lines().map_while(Result::ok);
+    let lines: Vec<String> = lines.take_while(|line| !line.is_empty()).collect();
+    let header = |name: &str| lines.iter().find_map(|line| line.strip_prefix(name));
+    let seen = Seen {
+        path: lines[0].split(' ').nth(1).unwrap().into(),
+        offset: header("range: bytes=").map_or(0, |it| it.trim_end_matches('-').parse().unwrap()),
+        has_token: header("authorization: Bearer ") == Some("secret"),
+    };
+    let mut state = state.lock().unwrap();
+    state.requests.push(seen.clone());
+    let fault = if seen.path.starts_with("/storage/") { state.faults.pop() } else { None };
+    let (head, body) = state.answer(&seen, fault);
+    drop(state);
+
+    write!(
+        stream,
+        "HTTP/1.1 {head}\r\nconnection: close\r\ncontent-length: {}\r\n\r\n",
+        body.len()
+    )?;
+    match fault {
+        _ if lines[0].starts_with("HEAD") => Ok(()),
+        Some(Fault::CutAfter(bytes)) => stream.write_all(&body[..bytes]),
+        Some(Fault::Stall) => io::copy(&mut stream, &mut io::sink()).map(drop),
+        _ => stream.write_all(&body),
+    }
+}
+
+impl State {
+    fn answer(&self, seen: &Seen, fault: Option<Fault>) -> (String, Vec<u8>) {
+        let bare = |head: &str| (head.to_owned(), Vec::new());
+        if let Some(revision) = seen.path.strip_prefix(&format!("/api/models/{MODEL}/revision/")) {
+            let siblings: Vec<_> =
+                self.files.keys().map(|name| json!({"rfilename": name})).collect();
+            let commit = if revision == "main" { &self.main } else { revision };
+            return (
+                "200 OK".into(),
+                json!({"sha": commit, "siblings": siblings}).to_string().into(),
+            );
+        }
+        if let Some(rest) = seen.path.strip_prefix(&format!("/{MODEL}/resolve/")) {
+            let name = rest.split_once('/').unwrap().1;
+            return match self.files.get(name) {
+                _ if self.gated && !seen.has_token => bare("401 No\r\nx-error-code: GatedRepo"),
+                None => bare("404 No"),
+                Some(bytes) if name.ends_with(".safetensors") => bare(&format!(
+                    "302 Found\r\nlocation: {}/storage/{name}\r\nx-linked-etag: \"{:x}\"\r\n\
+                     x-linked-size: {}",
+                    self.storage,
+                    Sha256::digest(bytes),
+                    bytes.len()
+                )),
+                Some(bytes) => bare(&format!(
+                    "307 Found\r\nlocation: /small/{name}\r\nx-linked-etag: \"{:x}\"",
+                    Sha1::digest([format!("blob {}\0", bytes.len()).as_bytes(), bytes].concat())
+                )),
+            };
+        }
+        let name = seen.path.strip_prefix("/storage/").or(seen.path.strip_prefix("/small/"));
+        let Some(mut bytes) = name.and_then(|name| self.files.get(name).cloned()) else {
+            return bare("401 No");
+        };
+        if fault == Some(Fault::FlipAByte) {
+            *bytes.last_mut().unwrap() ^= 1;
+        }
+        match fault {
+            Some(Fault::Unavailable) => bare("503 Unavailable"),
+            Some(Fault::IgnoreRange) => ("200 OK".into(), bytes),
+            _ if seen.offset > 0 => ("206 Part".into(), bytes[seen.offset..].into()),
+            _ => ("200 OK\r\netag: \"opaque\"".into(), bytes),
+        }
+    }
+}

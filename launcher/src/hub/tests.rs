@@ -1,0 +1,239 @@
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::thread;
+use std::time::Duration;
+
+use serde_json::json;
+
+use super::fetch::fetch_repo;
+use super::settings::Settings;
+use super::stand_in::{Fault, Hub, MODEL};
+use super::{HubError, HubOptions, Need, fetch};
+
+const WEIGHTS: &str = "model.safetensors";
+const INDEX: &str = "model.safetensors.index.json";
+
+struct World {
+    hub: Hub,
+    settings: Settings,
+    _home: tempfile::TempDir,
+}
+
+impl World {
+    fn new() -> World {
+        let (hub, home) = (Hub::start(), tempfile::tempdir().unwrap());
+        let mut settings = Settings::with(&[
+            ("HF_HOME", home.path().to_str().unwrap()),
+            ("HF_ENDPOINT", &hub.endpoint),
+            ("HF_TOKEN", "secret"),
+        ]);
+        settings.patience = Duration::from_secs(5);
+        let world = World { hub, settings, _home: home };
+        for name in ["config.json", "tokenizer.json", "README.md", "pytorch_model.bin"] {
+            world.publish(name, json!({"name": name}).to_string());
+        }
+        world.publish(WEIGHTS, (0..100_000).map(|it| (it % 251) as u8).collect::<Vec<u8>>());
+        world
+    }
+
+    fn publish(&self, name: &str, bytes: impl Into<Vec<u8>>) {
+        self.hub.state().files.insert(name.into(), bytes.into());
+    }
+
+    fn publish_index(&self, files: [&str; 2]) {
+        self.hub.state().files.remove(WEIGHTS);
+        self.publish(INDEX, json!({"weight_map": {"a": files[0], "b": files[1]}}).to_string());
+    }
+
+    fn fetch(&self, need: Need) -> Result<PathBuf, HubError> {
+        fetch_repo(MODEL, need, &self.settings)
+    }
+
+    #[track_caller]
+    fn assert_holds(&self, folder: &Path, names: &[&str]) {
+        let entries = fs::read_dir(folder).unwrap().flatten().filter(|it| !it.path().is_dir());
+        assert_eq!(entries.count(), names.iter().filter(|name| !name.contains('/')).count());
+        for name in names {
+            assert!(
+                fs::read(folder.join(name)).unwrap() == self.hub.state().files[*name],
+                "{name}"
+            );
+        }
+    }
+
+    #[track_caller]
+    fn assert_fetches_the_model(&self) {
+        let folder = self.fetch(Need::Model).unwrap();
+        self.assert_holds(&folder, &["config.json", "tokenizer.json", WEIGHTS]);
+    }
+
+    /// Where each request for weights started.
+    fn offsets(&self) -> Vec<usize> {
+        let requests = self.hub.state().requests.clone();
+        requests.iter().filter(|it| it.path.starts_with("/storage/")).map(|it| it.offset).collect()
+    }
+
+    fn requests_during(&self, action: impl FnOnce()) -> usize {
+        let before = self.hub.state().requests.len();
+        action();
+        self.hub.state().requests.len() - before
+    }
+}
+
+#[test]
+fn the_config_comes_alone_and_pins_the_commit() {
+    let world = World::new();
+    let folder = world.fetch(Need::Config).unwrap();
+    assert!(folder.ends_with(format!("hub/models--owner--tiny/snapshots/{}", "a".repeat(40))));
+    world.assert_holds(&folder, &["config.json"]);
+    assert!(fs::read_link(folder.join("config.json")).unwrap().starts_with("../../blobs"));
+
+    world.hub.state().main = "b".repeat(40);
+    assert_eq!(world.fetch(Need::Model).unwrap(), folder);
+    assert_eq!(world.requests_during(|| world.assert_fetches_the_model()), 0);
+}
+
+#[test]
+fn only_what_the_index_names_is_downloaded() {
+    let world = World::new();
+    let wanted = ["1.safetensors", "2.safetensors", "additional_chat_templates/tools.jinja"];
+    for name in wanted.iter().chain(&["consolidated.safetensors"]) {
+        world.publish(name, *name);
+    }
+    world.publish_index([wanted[0], wanted[1]]);
+    let folder = world.fetch(Need::Model).unwrap();
+    world.assert_holds(&folder, &[&wanted[..], &["config.json", "tokenizer.json", INDEX]].concat());
+}
+
+#[test]
+fn a_download_resumes_within_a_run_and_across_runs() {
+    let mut world = World::new();
+    world.fetch(Need::Config).unwrap();
+    world.settings.patience = Duration::from_secs(1);
+    let mut faults = vec![Fault::Unavailable; 3];
+    faults.extend([Fault::Stall, Fault::CutAfter(2000), Fault::CutAfter(1000)]);
+    world.hub.state().faults = faults;
+    let error = world.fetch(Need::Model).unwrap_err();
+    assert!(error.to_string().contains("503") && !error.is_absent(), "{error}");
+    world.assert_fetches_the_model();
+    assert_eq!(world.offsets(), [0, 1000, 3000, 3000, 3000, 3000, 3000]);
+}
+
+#[test]
+fn a_server_without_ranges_still_gives_the_right_bytes() {
+    let world = World::new();
+    world.hub.state().faults = vec![Fault::IgnoreRange, Fault::CutAfter(1000)];
+    world.assert_fetches_the_model();
+    assert_eq!(world.offsets(), [0, 1000]);
+}
+
+#[test]
+fn wrong_bytes_never_enter_the_cache() {
+    let world = World::new();
+    world.hub.state().faults = vec![Fault::FlipAByte; 3];
+    assert!(matches!(world.fetch(Need::Model), Err(HubError::Corrupt(_))));
+    let folder = world.fetch(Need::Config).unwrap();
+    world.assert_holds(&folder, &["config.json", "tokenizer.json"]);
+    assert_eq!(fs::read_dir(folder.join("../../blobs")).unwrap().count(), 2);
+    world.assert_fetches_the_model();
+}
+
+#[test]
+fn concurrent_launchers_download_once() {
+    let world = World::new();
+    thread::scope(|scope| {
+        for _ in 0..4 {
+            scope.spawn(|| assert!(world.fetch(Need::Model).unwrap().join(WEIGHTS).is_file()));
+        }
+    });
+    world.assert_fetches_the_model();
+    assert_eq!(world.offsets(), [0]);
+}
+
+#[test]
+fn the_token_goes_to_the_hub_and_nowhere_else() {
+    let mut world = World::new();
+    world.hub.state().gated = true;
+    let token = world.settings.token.take();
+    assert!(matches!(world.fetch(Need::Config), Err(HubError::Denied(_))));
+    world.hub.state().requests.clear();
+    world.settings.token = token;
+    world.assert_fetches_the_model();
+    for seen in &world.hub.state().requests {
+        assert_eq!(seen.has_token, !seen.path.starts_with("/storage/"), "{seen:?}");
+    }
+}
+
+#[test]
+fn a_deleted_blob_is_explained_offline_and_replaced_online() {
+    let mut world = World::new();
+    let link = world.fetch(Need::Model).unwrap().join(WEIGHTS);
+    fs::remove_file(link.canonicalize().unwrap()).unwrap();
+    world.settings.offline = true;
+    let requests = world.requests_during(|| {
+        let error = world.fetch(Need::Model).unwrap_err();
+        assert!(error.is_absent() && error.to_string().contains("deleted blob"), "{error}");
+    });
+    assert_eq!(requests, 0);
+    world.settings.offline = false;
+    world.assert_fetches_the_model();
+}
+
+#[test]
+fn another_tool_s_cache_is_trusted_as_far_as_it_proves_itself() {
+    let world = World::new();
+    let folder = world.fetch(Need::Model).unwrap();
+    let repo = folder.join("../..");
+    fs::remove_dir_all(repo.join(".no_exist")).unwrap();
+    fs::create_dir(repo.join("trees")).unwrap();
+    let tree = repo.join(format!("trees/{}.json", "a".repeat(40)));
+    let files = json!({"config.json": {}, "tokenizer.json": {}, WEIGHTS: {}, "README.md": {}});
+    fs::write(&tree, json!({"format_version": 1, "files": files}).to_string()).unwrap();
+    assert_eq!(world.requests_during(|| world.assert_fetches_the_model()), 0);
+
+    fs::remove_file(tree).unwrap();
+    world.publish("generation_config.json", "{}");
+    assert!(world.fetch(Need::Model).unwrap().join("generation_config.json").is_file());
+}
+
+#[test]
+fn names_from_the_server_stay_inside_the_cache() {
+    let world = World::new();
+    world.publish("additional_chat_templates/../../outside.jinja", "text");
+    world.publish_index(["1.safetensors", "../outside.safetensors"]);
+    assert!(matches!(world.fetch(Need::Model), Err(HubError::Index { .. })));
+    assert!(!world.hub.state().requests.iter().any(|seen| seen.path.contains("outside")));
+
+    let world = World::new();
+    world.hub.state().main = "../outside".into();
+    assert!(matches!(world.fetch(Need::Config), Err(HubError::BadAnswer { .. })));
+}
+
+#[test]
+fn other_weight_formats_are_refused_by_name() {
+    let world = World::new();
+    world.hub.state().files.remove(WEIGHTS);
+    let error = world.fetch(Need::Model).unwrap_err();
+    assert!(error.to_string().contains("pytorch_model.bin") && !error.is_absent(), "{error}");
+}
+
+#[test]
+fn unknown_and_malformed_ids_are_absent() {
+    let world = World::new();
+    let fetch = |id| fetch_repo(id, Need::Config, &world.settings).unwrap_err();
+    assert!(matches!(fetch("owner/other"), HubError::NotFound(_)));
+    for id in ["", "a/b/c", "../a", "/a", "a b", "a--b", "a/b?c", "é"] {
+        assert!(matches!(fetch(id), error @ HubError::Malformed(_) if error.is_absent()), "{id}");
+    }
+    assert!(!world.settings.cache.exists());
+}
+
+#[test]
+fn a_folder_is_used_as_it_is() {
+    let folder = tempfile::tempdir().unwrap();
+    let options = HubOptions { offline: true, ..HubOptions::default() };
+    assert_eq!(
+        fetch(folder.path().to_str().unwrap(), Need::Model, &options).unwrap(),
+        folder.path()
+    );
+}

@@ -1,0 +1,114 @@
+//! Which of a repository's files make up the model, and whether a snapshot has them all.
+
+use super::cache::{Names, Snapshot};
+use super::{HubError, names};
+
+pub(super) const CONFIG: &str = "config.json";
+const GENERATION_CONFIG: &str = "generation_config.json";
+const TOKENIZER: &str = "tokenizer.json";
+const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
+const TEMPLATE: &str = "chat_template.jinja";
+const TEMPLATES_FOLDER: &str = "additional_chat_templates/";
+const INDEX_SUFFIX: &str = ".safetensors.index.json";
+
+/// Files that a model need not have, but that change its results when it does.
+pub(super) const OPTIONAL: [&str; 6] = [
+    GENERATION_CONFIG,
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+    TEMPLATE,
+    "special_tokens_map.json",
+    "added_tokens.json",
+];
+/// The older forms of `tokenizer.json`.
+const VOCABULARIES: [&str; 3] = ["vocab.json", "merges.txt", "tokenizer.model"];
+
+pub(super) enum State {
+    Complete,
+    /// It would run, but nothing says whether the hub has this file as well.
+    Unsure(&'static str),
+    Lacks(String),
+}
+
+/// The small files of `listing` that go with the weights.
+pub(super) fn companions(listing: &Names) -> Vec<String> {
+    let is_wanted = |name: &&String| {
+        OPTIONAL.iter().chain(&VOCABULARIES).any(|known| known == name)
+            || name.starts_with(TEMPLATES_FOLDER)
+                && name.ends_with(".jinja")
+                && names::is_file_name(name)
+    };
+    listing.iter().filter(is_wanted).cloned().collect()
+}
+
+/// The single weight file or the index, in transformers' order of preference.
+pub(super) fn weights_entry(snapshot: &Snapshot, listing: &Names) -> Option<String> {
+    let config = snapshot.json(CONFIG).unwrap_or_default();
+    if let Some(name) = config["transformers_weights"].as_str() {
+        return is_weights(name.trim_end_matches(".index.json")).then(|| name.into());
+    }
+    let usual = ["model.safetensors", "model.safetensors.index.json"];
+    let indexes = listing.iter().filter(|name| name.ends_with(INDEX_SUFFIX));
+    let indexes: Vec<_> =
+        indexes.filter(|name| !name.contains('/') && names::is_file_name(name)).collect();
+    match (usual.into_iter().find(|name| listing.contains(*name)), &indexes[..]) {
+        (Some(name), _) => Some(name.into()),
+        (None, [index]) => Some(index.to_string()),
+        (None, _) => None,
+    }
+}
+
+pub(super) fn is_index(name: &str) -> bool {
+    name.ends_with(INDEX_SUFFIX)
+}
+
+fn is_weights(name: &str) -> bool {
+    name.ends_with(".safetensors") && names::is_file_name(name)
+}
+
+/// The weight files that `entry` stands for. An index must be in the snapshot already.
+pub(super) fn weight_files(snapshot: &Snapshot, entry: &str) -> Result<Names, HubError> {
+    if !is_index(entry) {
+        return Ok([entry.into()].into());
+    }
+    let unusable = |problem| HubError::Index { path: snapshot.folder.join(entry), problem };
+    let index = snapshot.json(entry).map_err(unusable)?;
+    let map = index["weight_map"].as_object().filter(|map| !map.is_empty());
+    let file = |value: &serde_json::Value| match value.as_str() {
+        Some(name) if is_weights(name) => Ok(name.to_owned()),
+        _ => Err(unusable(format!("{value} is not a safetensors file in the model's folder"))),
+    };
+    map.ok_or_else(|| unusable("it has no weight_map".into()))?.values().map(file).collect()
+}
+
+/// Judges a snapshot, whoever wrote it, from the disk alone.
+pub(super) fn state(snapshot: &Snapshot) -> Result<State, HubError> {
+    let saved = snapshot.saved_listing();
+    let listing = saved.clone().unwrap_or_else(|| snapshot.entries());
+    let Some(entry) = weights_entry(snapshot, &listing) else {
+        return Ok(State::Lacks("model.safetensors".into()));
+    };
+    if !snapshot.has(&entry) {
+        return Ok(State::Lacks(entry));
+    }
+    let mut needed = companions(&listing);
+    if listing.contains(TOKENIZER) {
+        needed.retain(|name| !VOCABULARIES.contains(&name.as_str()));
+    }
+    needed.extend(weight_files(snapshot, &entry)?);
+    if let Some(name) = needed.into_iter().find(|name| !snapshot.has(name)) {
+        return Ok(State::Lacks(name));
+    }
+
+    let is_settled =
+        |name| saved.is_some() || snapshot.has(name) || snapshot.is_marked_absent(name);
+    if !is_settled(TOKENIZER) && !VOCABULARIES.iter().any(|name| snapshot.has(name)) {
+        return Ok(State::Lacks(TOKENIZER.into()));
+    }
+    let has_inline_template =
+        || snapshot.json(TOKENIZER_CONFIG).is_ok_and(|config| !config["chat_template"].is_null());
+    let unsure = [GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG, TEMPLATE]
+        .into_iter()
+        .find(|&name| !(is_settled(name) || name == TEMPLATE && has_inline_template()));
+    Ok(unsure.map_or(State::Complete, State::Unsure))
+}
