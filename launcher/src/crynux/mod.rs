@@ -1,1 +1,19 @@
+//! A Crynux task, from its JSON to a job and from the job's tokens to the stock worker's bytes.
 
+mod defaults;
+mod error;
+mod fields;
+mod generation;
+mod message;
+mod prepare;
+mod result;
+mod task;
+#[cfg(test)]
+mod tests;
+
+pub use defaults::GenerationDefaults;
+pub use error::{TaskError, TaskErrorKind};
+pub use message::{Block, Content, Message};
+pub use prepare::{Executor, Prepared, prepare, prepare_at};
+pub use result::{Choice, FinishReason, LlmResult, Usage};
+pub use task::{GenerationConfig, LlmTask, MAX_TASK_BYTES, Origin};

@@ -1,0 +1,129 @@
+//! From a task to a job, and from the job's tokens back to a result.
+
+use chrono::{Local, NaiveDateTime};
+use crynux_protocol::job::{Job, Token};
+
+use super::{
+    Choice, FinishReason, GenerationDefaults, LlmResult, LlmTask, Message, Origin, TaskError,
+    Usage, generation,
+};
+use crate::output::answer_text;
+use crate::prompt::{Conversation, Encoded, MAX_PROMPT_BYTES, Tokenizer};
+
+/// Which of the stock worker's executors to match. They tokenise and pad differently.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Executor {
+    /// One card or a device map.
+    Classic,
+    TensorParallel,
+}
+
+#[derive(Clone, Debug)]
+pub struct Prepared {
+    pub job: Job,
+    model: String,
+    /// The prompt without special tokens, where the classic executor would search for it.
+    sought: Option<Vec<Token>>,
+}
+
+pub fn prepare(
+    task: &LlmTask,
+    tokenizer: &Tokenizer,
+    defaults: &GenerationDefaults,
+    executor: Executor,
+) -> Result<Prepared, TaskError> {
+    prepare_at(task, tokenizer, defaults, executor, Local::now().naive_local())
+}
+
+/// Like [`prepare`], with the local time that the chat template sees.
+pub fn prepare_at(
+    task: &LlmTask,
+    tokenizer: &Tokenizer,
+    defaults: &GenerationDefaults,
+    executor: Executor,
+    now: NaiveDateTime,
+) -> Result<Prepared, TaskError> {
+    let text = prompt_text(task, tokenizer, now)?;
+    let Encoded { plain, with_special } = tokenizer.encode(&text).map_err(TaskError::execution)?;
+    if plain.is_empty() {
+        return Err(TaskError::execution("the prompt is empty"));
+    }
+    let (prompt, sought) = match (task.origin, executor) {
+        (Origin::Crynux, Executor::Classic) => (with_special, Some(plain)),
+        (Origin::Prompt, _) if tokenizer.chat_templates().is_none() => (with_special, None),
+        _ => (plain, None),
+    };
+    let fallback_pad = tokenizer.eos_token().filter(|_| executor == Executor::TensorParallel);
+    let job = generation::job(task, defaults, prompt, fallback_pad)?;
+    Ok(Prepared { job, model: task.model.clone(), sought })
+}
+
+fn prompt_text(
+    task: &LlmTask,
+    tokenizer: &Tokenizer,
+    now: NaiveDateTime,
+) -> Result<String, TaskError> {
+    if task.messages.is_empty() {
+        return Err(TaskError::execution("messages is empty"));
+    }
+    if let Some(templates) = tokenizer.chat_templates() {
+        let messages: Vec<_> =
+            task.messages.iter().map(Message::for_template).collect::<Result<_, _>>()?;
+        let (tools, arguments) = (task.tools.as_deref(), &task.template_args);
+        let conversation = Conversation { messages: &messages, tools, arguments, now };
+        return templates.render(&conversation).map_err(TaskError::execution);
+    }
+    let line = |message: &Message| message.text().map(Option::unwrap_or_default);
+    let text = task.messages.iter().map(line).collect::<Result<Vec<_>, _>>()?.join("\n");
+    if text.len() > MAX_PROMPT_BYTES {
+        return Err(TaskError::unsupported(format_args!(
+            "a prompt over {} MiB",
+            MAX_PROMPT_BYTES >> 20
+        )));
+    }
+    Ok(text)
+}
+
+impl Prepared {
+    /// `rows` are the new tokens, all of one length: rows that ended early are filled with the pad token.
+    pub fn result(
+        &self,
+        rows: &[Vec<Token>],
+        tokenizer: &Tokenizer,
+    ) -> Result<LlmResult, TaskError> {
+        let sequence = |row: &[Token]| [&self.job.prompt, row].concat();
+        let first =
+            rows.first().ok_or_else(|| TaskError::execution("the job returned no sequence"))?;
+        let prompt_tokens = match &self.sought {
+            Some(sought) => search_prompt_end(sought, &sequence(first)).unwrap_or(sought.len()),
+            None => self.job.prompt.len(),
+        };
+        let mut choices = Vec::new();
+        let mut completion_tokens = 0;
+        for row in rows {
+            let sequence = sequence(row);
+            let completion = sequence.get(prompt_tokens..).unwrap_or_default();
+            let stopped = row.last().is_some_and(|&last| Some(last) == tokenizer.eos_token());
+            completion_tokens += completion.len();
+            choices.push(Choice {
+                finish_reason: if stopped { FinishReason::Stop } else { FinishReason::Length },
+                content: answer_text(tokenizer, completion).map_err(TaskError::execution)?,
+            });
+        }
+        let usage = Usage {
+            prompt_tokens,
+            completion_tokens,
+            total_tokens: prompt_tokens + completion_tokens,
+        };
+        Ok(LlmResult { model: self.model.clone(), choices, usage })
+    }
+}
+
+/// Where the classic executor believes the prompt ends. It is one token early when a doubled BOS
+/// meets a repeated last token, and the result must show the same mistake.
+fn search_prompt_end(prompt: &[Token], sequence: &[Token]) -> Option<usize> {
+    let start = sequence.iter().position(|token| Some(token) == prompt.first())?;
+    let last =
+        (start + prompt.len() - 1..sequence.len()).find(|&at| sequence.get(at) == prompt.last())?;
+    Some(last + 1)
+}

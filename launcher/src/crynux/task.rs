@@ -1,0 +1,123 @@
+//! The arguments of an LLM task.
+
+use crynux_protocol::description::DType;
+
+use super::fields::{Field, Fields, parse_json};
+use super::{Content, Message, TaskError};
+use crate::prompt::JsonObject;
+
+/// Room for a conversation with many images.
+pub const MAX_TASK_BYTES: u64 = 64 << 20;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct LlmTask {
+    pub model: String,
+    pub messages: Vec<Message>,
+    pub tools: Option<Vec<JsonObject>>,
+    pub generation_config: GenerationConfig,
+    pub template_args: JsonObject,
+    /// Wide, because a seed out of range passes the schema and fails later.
+    pub seed: i128,
+    /// `None` is the checkpoint's dtype.
+    pub dtype: Option<DType>,
+    pub quantize_bits: Option<u8>,
+    pub origin: Origin,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Origin {
+    /// Must match the stock worker, even where that doubles a BOS token.
+    Crynux,
+    /// A user's own prompt, which gets special tokens only if no template has written them.
+    Prompt,
+}
+
+/// What a task may set. A setting that is `None` is left to the model.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct GenerationConfig {
+    pub max_new_tokens: Option<i128>,
+    pub stop_strings: Option<Vec<String>>,
+    pub do_sample: Option<bool>,
+    pub num_beams: Option<i128>,
+    pub temperature: Option<f64>,
+    pub typical_p: Option<f64>,
+    pub top_k: Option<i128>,
+    pub top_p: Option<f64>,
+    pub min_p: Option<f64>,
+    pub repetition_penalty: Option<f64>,
+    pub num_return_sequences: Option<i128>,
+}
+
+impl LlmTask {
+    /// Checks the schema only. [`prepare`](super::prepare()) checks that the values can run.
+    pub fn parse(json: &str) -> Result<Self, TaskError> {
+        if json.len() as u64 > MAX_TASK_BYTES {
+            return Err(TaskError::unsupported(format_args!(
+                "a task over {} MiB",
+                MAX_TASK_BYTES >> 20
+            )));
+        }
+        let mut fields = Fields::of_task(parse_json(json)?)?;
+        let dtype = |name: Field| name.one_of(&["float16", "bfloat16", "float32", "auto"]);
+        // Fields with lenient spellings come last, so that those do not hide an invalid one.
+        Ok(Self {
+            model: fields.required("model")?.non_empty_string()?,
+            messages: fields.required("messages")?.list(Message::read)?,
+            tools: fields.nullable("tools", |tools| tools.list(Field::object))?,
+            template_args: fields.nullable("template_args", Field::object)?.unwrap_or_default(),
+            dtype: fields.optional("dtype", dtype)?.and_then(|name| name.parse().ok()),
+            quantize_bits: fields.nullable("quantize_bits", quantize_bits)?,
+            generation_config: fields
+                .nullable("generation_config", GenerationConfig::read)?
+                .unwrap_or_default(),
+            seed: fields.optional("seed", Field::integer)?.unwrap_or(0),
+            origin: Origin::Crynux,
+        })
+    }
+
+    /// One user message, with the model's own sampling settings.
+    pub fn from_prompt(
+        model: &str,
+        prompt: &str,
+        max_new_tokens: Option<usize>,
+        seed: Option<u64>,
+        dtype: Option<DType>,
+    ) -> Self {
+        let content = Some(Some(Content::Text(prompt.into())));
+        let max_new_tokens = max_new_tokens.map(|count| count as i128);
+        Self {
+            model: model.into(),
+            messages: vec![Message { role: Some("user"), content, ..Message::default() }],
+            tools: None,
+            generation_config: GenerationConfig { max_new_tokens, ..GenerationConfig::default() },
+            template_args: JsonObject::new(),
+            seed: seed.unwrap_or(0).into(),
+            dtype,
+            quantize_bits: None,
+            origin: Origin::Prompt,
+        }
+    }
+}
+
+fn quantize_bits(field: Field) -> Result<u8, TaskError> {
+    [4, 8].into_iter().find(|bits| field.value == *bits).ok_or_else(|| field.expected("4 or 8"))
+}
+
+impl GenerationConfig {
+    fn read(field: Field) -> Result<Self, TaskError> {
+        let mut fields = field.fields()?;
+        Ok(Self {
+            stop_strings: fields.optional("stop_strings", |strings| strings.list(Field::string))?,
+            max_new_tokens: fields.optional("max_new_tokens", Field::integer)?,
+            do_sample: fields.optional("do_sample", Field::boolean)?,
+            num_beams: fields.optional("num_beams", Field::integer)?,
+            temperature: fields.optional("temperature", Field::float)?,
+            typical_p: fields.optional("typical_p", Field::float)?,
+            top_k: fields.optional("top_k", Field::integer)?,
+            top_p: fields.optional("top_p", Field::float)?,
+            min_p: fields.optional("min_p", Field::float)?,
+            repetition_penalty: fields.optional("repetition_penalty", Field::float)?,
+            num_return_sequences: fields.optional("num_return_sequences", Field::integer)?,
+        })
+    }
+}

@@ -1,0 +1,75 @@
+//! Files that appear whole or not at all.
+
+use std::fs::{self, File, Permissions};
+use std::io::{self, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::sync::{Once, RwLock};
+
+/// Writes share this lock, and an exiting process takes it for good.
+static WRITES: RwLock<()> = RwLock::new(());
+
+/// Replaces `path`, or the file that it links to, with `bytes`. A failure leaves nothing behind.
+pub fn write_atomically(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    // A pipe or a device, such as /dev/stdout, is there to be written to and not replaced.
+    if fs::metadata(path).is_ok_and(|existing| !existing.is_file()) {
+        return fs::write(path, bytes);
+    }
+    let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
+    let folder = path.parent().ok_or(io::ErrorKind::InvalidInput)?;
+    let _writing = WRITES.read();
+    // A node hashes every file whose name begins with a digit.
+    let mut file = tempfile::Builder::new()
+        .prefix(".partial-")
+        .permissions(Permissions::from_mode(0o666))
+        .tempfile_in(folder)?;
+    file.write_all(bytes)?;
+    file.as_file().sync_all()?;
+    file.persist(&path)?;
+    // The file is in place by now, and some file systems cannot sync a folder.
+    let _ = File::open(folder).and_then(|folder| folder.sync_all());
+    Ok(())
+}
+
+/// Waits for the writes under way and blocks all later ones, so that exiting leaves no partial file.
+pub fn wait_for_writes() {
+    static CLOSED: Once = Once::new();
+    CLOSED.call_once(|| std::mem::forget(WRITES.write()));
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_is_replaced_and_gets_ordinary_permissions() {
+        let folder = tempfile::tempdir().unwrap();
+        let [path, ordinary] = ["0.json", "ordinary"].map(|name| folder.path().join(name));
+        fs::write(&ordinary, "").unwrap();
+        write_atomically(&path, b"first, and longer").unwrap();
+        write_atomically(&path, b"second").unwrap();
+        assert_eq!(fs::read(&path).unwrap(), b"second");
+        assert_eq!(
+            path.metadata().unwrap().permissions(),
+            ordinary.metadata().unwrap().permissions()
+        );
+        assert_eq!(fs::read_dir(&folder).unwrap().count(), 2);
+    }
+
+    #[test]
+    fn a_link_is_followed() {
+        let folder = tempfile::tempdir().unwrap();
+        let [target, link] = ["target", "link"].map(|name| folder.path().join(name));
+        fs::write(&target, "old").unwrap();
+        std::os::unix::fs::symlink(&target, &link).unwrap();
+        write_atomically(&link, b"new").unwrap();
+        assert_eq!(fs::read(&target).unwrap(), b"new");
+    }
+
+    #[test]
+    fn a_failed_rename_leaves_nothing() {
+        let folder = tempfile::tempdir().unwrap();
+        write_atomically(&folder.path().join("n".repeat(300)), b"text").unwrap_err();
+        assert_eq!(fs::read_dir(&folder).unwrap().count(), 0);
+    }
+}

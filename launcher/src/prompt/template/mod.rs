@@ -1,0 +1,9 @@
+//! Jinja as transformers sets it up, on minijinja.
+
+mod builtins;
+mod render;
+mod rewrite;
+#[cfg(test)]
+mod tests;
+
+pub use render::{ChatTemplate, MAX_PROMPT_BYTES, TemplateError};

@@ -1,0 +1,14 @@
+//! A model's tokenizer files, read as transformers' `AutoTokenizer` reads them.
+
+mod build;
+mod class;
+mod files;
+#[cfg(test)]
+pub(crate) mod fixtures;
+mod loaded;
+mod settings;
+#[cfg(test)]
+mod tests;
+
+pub use files::TokenizerError;
+pub use loaded::{Encoded, Spelling, Tokenizer};
