@@ -118,8 +118,14 @@ impl Layout {
             return Err(format!("has {} fields, but the header has {}", fields.len(), self.width));
         }
         let text = |column: usize, title: &str| {
-            let field = fields.get(column).filter(|field| !field.is_empty());
-            field.ok_or_else(|| format!("has no {title}"))
+            match fields.get(column).filter(|field| !field.is_empty()) {
+                None => Err(format!("has no {title}")),
+                // Unseen in a name, it would put the card in a group of its own.
+                Some(field) if field.contains(char::is_control) => {
+                    Err(format!("has a control character in its {title}, {field:?}; remove it"))
+                }
+                Some(field) => Ok(field),
+            }
         };
         let (uuid, name) = (text(self.uuid, "uuid")?.clone(), text(self.name, "name")?.clone());
         let mib = |column, title| {
@@ -216,6 +222,7 @@ mod tests {
             (format!("{HEADER}0, GPU-0a, A, 0 %, 0, 24 GiB"), "line 2 has \"24 GiB\""),
             (format!("{HEADER}0, GPU-0a, A, 0 %, 0, 24,564"), "line 2 has 7 fields"),
             (format!("{HEADER}0, GPU-0a, A, 0 %, 0, 24.000"), "line 2 has \"24.000\""),
+            (format!("{HEADER}0, GPU-0a, A\0, 0 %, 0, 1"), "line 2 has a control character"),
             (format!("{HEADER}{ROWS}{ROWS}"), "line 4 repeats"),
         ] {
             let error = parse(&text).unwrap_err().to_string();
