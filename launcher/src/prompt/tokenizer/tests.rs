@@ -1,1 +1,94 @@
+use std::path::Path;
 
+use serde_json::{Value, json};
+
+use super::class::Class;
+use super::fixtures::{self, BOS, EOS, SPACED_A, byte_level_file, bytes};
+use super::*;
+
+fn plain(tokenizer: &Tokenizer, text: &str) -> Vec<u32> {
+    tokenizer.encode(text).unwrap().plain
+}
+
+#[test]
+fn the_model_type_can_overrule_the_declared_class() {
+    let choose = |folder: &str, model_type: &str, declared: Value| {
+        let [model, config] =
+            [json!({"model_type": model_type}), json!({"tokenizer_class": declared})];
+        Class::choose(Path::new(folder), model.as_object().unwrap(), config.as_object().unwrap())
+            .ok()
+    };
+    let llama = || json!("LlamaTokenizerFast");
+    assert_eq!(choose("m", "llama", llama()), Some(Class::Llama));
+    assert_eq!(choose("m", "mistral", llama()), Some(Class::AsSaved));
+    assert_eq!(choose("m", "qwen2", llama()), Some(Class::Qwen2));
+    assert_eq!(choose("m", "qwen3", json!("PreTrainedTokenizerFast")), Some(Class::AsSaved));
+    assert_eq!(choose("m", "gpt2", Value::Null), Some(Class::Gpt2));
+    assert_eq!(choose("m", "llama", json!("CodeLlamaTokenizer")), None);
+    let distilled = "models--deepseek-ai--DeepSeek-R1-Distill-Qwen-7B/snapshots/0";
+    assert_eq!(choose(distilled, "qwen2", llama()), Some(Class::AsSaved));
+}
+
+#[test]
+fn each_class_cuts_text_in_its_own_way() {
+    let gpt2 = fixtures::byte_level(json!({}));
+    let qwen2 = fixtures::byte_level(json!({"tokenizer_class": "Qwen2Tokenizer"}));
+    assert_eq!(plain(&gpt2, "12e\u{301}"), [vec![261], bytes("e\u{301}")].concat());
+    assert_eq!(plain(&qwen2, "12e\u{301}"), bytes("12é"));
+    assert_eq!(plain(&fixtures::pieces(json!({})), "a</s>a"), [SPACED_A, EOS, 260]);
+    assert_eq!(
+        plain(&fixtures::pieces(json!({"legacy": true})), "a</s>a"),
+        [SPACED_A, EOS, SPACED_A]
+    );
+}
+
+#[test]
+fn the_saved_post_processor_outranks_add_bos_token() {
+    let encoded = fixtures::byte_level(json!({"add_bos_token": false})).encode("xyz").unwrap();
+    assert_eq!(encoded.with_special, [vec![BOS], bytes("xyz")].concat());
+}
+
+#[test]
+fn the_configuration_adds_tokens_and_makes_the_named_ones_special() {
+    let listed = json!({"263": {"content": "<b>", "lstrip": true}, "262": {"content": "<a>"}});
+    let tokenizer =
+        fixtures::byte_level(json!({"added_tokens_decoder": listed, "eos_token": "<a>"}));
+    assert_eq!(plain(&tokenizer, "<a> <b><|endoftext|>"), [262, 263, 264]);
+    assert_eq!(tokenizer.eos_token(), Some(262));
+    assert_eq!(tokenizer.decode(&[262, 263, 264, 999]).unwrap(), "<b>");
+}
+
+#[test]
+fn the_special_tokens_map_counts_only_without_listed_tokens() {
+    let eos = |config: Value| {
+        let map = json!({"eos_token": {"content": "</s>"}});
+        let files = [
+            ("tokenizer.json", byte_level_file()),
+            ("tokenizer_config.json", config),
+            ("special_tokens_map.json", map),
+        ];
+        fixtures::load(&files).eos_token()
+    };
+    assert_eq!(eos(json!({"eos_token": "<s>"})), Some(EOS));
+    assert_eq!(eos(json!({"eos_token": "<s>", "added_tokens_decoder": {}})), Some(BOS));
+}
+
+#[test]
+fn spaces_are_cleaned_up_except_for_bpe() {
+    assert_eq!(fixtures::words().decode(&[1, 2, 1, 4, 1, 3]).unwrap(), "it's it'it.");
+    assert_eq!(fixtures::byte_level(json!({})).decode(&bytes("it .")).unwrap(), "it .");
+}
+
+#[test]
+fn a_damaged_file_is_named() {
+    let error = |files: &[(&str, Value)]| {
+        Tokenizer::load(fixtures::folder(files).path()).err().unwrap().to_string()
+    };
+    assert!(error(&[]).contains("tokenizer.json is missing"));
+    assert!(error(&[("tokenizer.json", json!("{\"model\": {"))]).contains("tokenizer.json: EOF"));
+    assert!(
+        error(&[("tokenizer.json", json!("version https://git-lfs.github.com"))])
+            .contains("git lfs pull")
+    );
+    assert!(error(&[("tokenizer_config.json", json!([]))]).contains("tokenizer_config.json"));
+}
