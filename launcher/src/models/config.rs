@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use crynux_protocol::description::{DType, Description};
+use crynux_protocol::description::{DType, Description, Part, TensorId};
 use crynux_protocol::weights::Checkpoint;
 use serde_json::{Map, Value};
 
@@ -59,6 +59,22 @@ impl ModelConfig {
             family,
             weights_file: config.optional_text("transformers_weights")?.map(String::from),
         })
+    }
+
+    /// Unties the head if the checkpoint stores it beside the embedding. Call it before planning.
+    ///
+    /// transformers ties two stored matrices only if they are equal, and never under tensor
+    /// parallel, where it compares them after splitting the head. Where it does tie them, a
+    /// separate head gives the same bits. Faults in the files are left to [`Self::checkpoint`].
+    pub fn untie_stored_head(&mut self, folder: &Path) {
+        let stores_both = || {
+            let files = checkpoint::Listing::find(folder, self.weights_file.as_deref()).ok()?;
+            let ids = [Part::Embedding, Part::Head].map(|part| TensorId::weight(None, part));
+            files.stores_all(&ids.map(|id| self.family.names.spellings(id)))
+        };
+        if self.description.tied_head && stores_both() == Some(true) {
+            self.description.tied_head = false;
+        }
     }
 
     /// Finds and checks every tensor. It reads only headers, unless a tied head is stored beside

@@ -16,3 +16,6 @@ pub use options::{ModeChoice, PlanOptions, TpFallback};
 pub use plan::{PlanError, plan};
 pub use report::{PlanReport, RankReport};
 pub use shortfall::{Remedy, Shortfall};
+
+#[cfg(test)]
+mod tests;

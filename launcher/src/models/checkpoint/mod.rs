@@ -8,3 +8,6 @@ mod locate;
 pub use file::{FileProblem, read_json};
 pub use listing::Listing;
 pub use locate::{CheckpointError, locate};
+
+#[cfg(test)]
+mod tests;

@@ -10,3 +10,6 @@ mod rotary;
 
 pub use family::Family;
 pub use names::Names;
+
+#[cfg(test)]
+mod tests;

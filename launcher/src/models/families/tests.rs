@@ -1,0 +1,137 @@
+use crynux_protocol::description::{DType, Description, Positions, Rope, RopeScaling};
+use serde_json::{Value, json};
+
+use crate::models::{ModelConfig, Unsupported};
+
+fn config(family: &str, mut json: Value) -> Result<ModelConfig, Unsupported> {
+    json["model_type"] = family.into();
+    ModelConfig::from_json(json.as_object().unwrap())
+}
+
+fn describe(family: &str, json: Value) -> Description {
+    config(family, json).unwrap().description
+}
+
+fn rope(json: Value) -> Rope {
+    let Positions::Rotary(rope) = describe("llama", json).positions else { panic!("not rotary") };
+    rope
+}
+
+fn windows(family: &str, mut json: Value) -> Vec<Option<usize>> {
+    json["num_hidden_layers"] = 2.into();
+    describe(family, json).layers.iter().map(|layer| layer.window).collect()
+}
+
+#[test]
+fn defaults_and_biases_give_the_parameter_counts_of_transformers() {
+    let biased = json!({"attention_bias": true, "mlp_bias": true});
+    for (family, json, parameters) in [
+        ("llama", json!({}), 6_738_415_616),
+        ("llama", biased.clone(), 6_739_775_488),
+        ("mistral", biased.clone(), 7_241_732_096),
+        ("qwen2", biased.clone(), 12_049_846_272),
+        ("qwen3", json!({}), 12_049_461_248),
+        ("qwen3", biased, 12_049_985_536),
+        ("gpt2", json!({}), 124_439_808),
+    ] {
+        assert_eq!(describe(family, json).parameters(), parameters, "{family}");
+    }
+}
+
+#[test]
+fn absent_and_null_sizes_differ() {
+    assert_eq!(describe("qwen2", json!({"num_attention_heads": 64})).kv_heads, 32);
+    let null = json!({"num_attention_heads": 64, "num_key_value_heads": null});
+    assert_eq!(describe("qwen2", null).kv_heads, 64);
+    assert_eq!(describe("qwen2", json!({"hidden_size": 1024})).head_dim, 32);
+    assert_eq!(describe("qwen3", json!({"hidden_size": 1024})).head_dim, 128);
+    assert_eq!(windows("mistral", json!({})), [Some(4096); 2]);
+    assert_eq!(windows("mistral", json!({"sliding_window": null})), [None; 2]);
+}
+
+#[test]
+fn qwen_slides_only_where_asked() {
+    let mut json = json!({"sliding_window": 8, "max_window_layers": 1});
+    assert_eq!(windows("qwen2", json.clone()), [None, None]);
+    json["use_sliding_window"] = true.into();
+    assert_eq!(windows("qwen2", json.clone()), [None, Some(8)]);
+    json["layer_types"] = json!(["sliding_attention", "full_attention"]);
+    assert_eq!(windows("qwen3", json), [Some(8), None]);
+}
+
+#[test]
+fn attention_scales_are_pythons_to_the_last_bit() {
+    let scale = describe("qwen3", json!({})).layers[0].attention_scale;
+    assert_eq!(scale, 0.08838834764831845);
+    assert_ne!(scale, 1.0 / 128f64.sqrt());
+    let scales = |json| describe("gpt2", json).layers[2].attention_scale;
+    assert_eq!(scales(json!({"scale_attn_by_inverse_layer_idx": true})), 0.125 / 3.0);
+    assert_eq!(scales(json!({"scale_attn_weights": false})), 1.0);
+}
+
+#[test]
+fn older_and_newer_rope_keys_take_their_precedence() {
+    let newer = json!({"rope_type": "default", "rope_theta": 7.0});
+    let plain = rope(json!({"rope_parameters": newer, "rope_theta": 5, "rope_scaling": null}));
+    assert_eq!(plain, Rope { theta: 7.0, scaling: RopeScaling::None });
+    let older = json!({"type": "linear", "factor": 2});
+    let linear = rope(json!({"rope_parameters": newer, "rope_scaling": older}));
+    assert_eq!(linear, Rope { theta: 10_000.0, scaling: RopeScaling::Linear { factor: 2.0 } });
+}
+
+#[test]
+fn yarn_fills_in_its_defaults() {
+    let yarn = |factor, attention_factor, original_positions| RopeScaling::Yarn {
+        factor,
+        attention_factor,
+        beta_fast: 32.0,
+        beta_slow: 1.0,
+        truncate: true,
+        original_positions,
+    };
+    let plain = json!({"rope_scaling": {"type": "yarn", "factor": 4.0, "beta_fast": 0}});
+    assert_eq!(rope(plain).scaling, yarn(4.0, 1.138629436111989, 2048));
+    let implied = json!({
+        "original_max_position_embeddings": 256,
+        "rope_scaling": {"type": "yarn", "factor": null, "mscale": 0.7, "mscale_all_dim": 0.7,
+                         "original_max_position_embeddings": 512},
+    });
+    assert_eq!(rope(implied).scaling, yarn(8.0, 1.0, 256));
+}
+
+#[test]
+fn dtype_wins_over_torch_dtype() {
+    let dtype = |json| config("llama", json).unwrap().dtype;
+    assert_eq!(dtype(json!({"dtype": "float16", "torch_dtype": "float32"})), Some(DType::Float16));
+    assert_eq!(dtype(json!({"dtype": null, "torch_dtype": "bfloat16"})), Some(DType::BFloat16));
+    assert_eq!(dtype(json!({})), None);
+}
+
+#[test]
+fn the_rest_is_refused_by_name() {
+    for (family, json, named) in [
+        ("phi3", json!({}), "phi3"),
+        ("llama", json!({"architectures": ["LlamaForTokenClassification"]}), "TokenClass"),
+        ("llama", json!({"quantization_config": {"quant_method": "awq"}}), "awq"),
+        ("llama", json!({"rope_scaling": {"type": "dynamic", "factor": 2}}), "dynamic"),
+        ("llama", json!({"rope_scaling": {"type": "llama3", "factor": 2}}), "low_freq_factor"),
+        ("llama", json!({"partial_rotary_factor": 0.5}), "partial_rotary_factor"),
+        ("llama", json!({"hidden_act": "relu2"}), "relu2"),
+        ("llama", json!({"num_hidden_layers": 1_000_000_000}), "num_hidden_layers"),
+        ("llama", json!({"vocab_size": u64::MAX}), "vocab_size"),
+        ("llama", json!({"num_attention_heads": 0}), "num_attention_heads"),
+        ("llama", json!({"hidden_size": "4096"}), "hidden_size"),
+        ("llama", json!({"num_key_value_heads": 5}), "5 KV heads"),
+        ("llama", json!({"head_dim": 7}), "head size of 7"),
+        ("llama", json!({"sliding_window": 16}), "sliding_window"),
+        ("llama", json!({"dtype": "float64"}), "float64"),
+        ("llama", json!({"attn_implementation": "eager"}), "eager"),
+        ("mistral", json!({"layer_types": null}), "ministral"),
+        ("qwen2", json!({"layer_types": ["full_attention"]}), "each layer"),
+        ("gpt2", json!({"add_cross_attention": true}), "cross attention"),
+        ("gpt2", json!({"n_head": 7}), "7 attention heads"),
+    ] {
+        let message = config(family, json).unwrap_err().to_string();
+        assert!(message.contains("not supported") && message.contains(named), "{message}");
+    }
+}

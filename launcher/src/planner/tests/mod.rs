@@ -1,0 +1,4 @@
+mod fixtures;
+mod properties;
+mod real_models;
+mod rules;

@@ -1,0 +1,54 @@
+use std::path::Path;
+
+use crynux_protocol::plan::Mode;
+
+use super::fixtures::cards;
+use crate::models::ModelConfig;
+use crate::planner::{PlanOptions, TpFallback, plan};
+
+/// Each model's parameter count, and the numbers of cards up to 8 that run it tensor parallel.
+const SUPPORTED: [(&str, u64, &[usize]); 9] = [
+    ("Qwen--Qwen2.5-72B", 72_706_203_648, &[2, 4, 8]),
+    ("Qwen--Qwen2.5-7B-Instruct", 7_615_616_512, &[2, 4]),
+    ("Qwen--Qwen3-0.6B", 596_049_920, &[2, 4, 8]),
+    ("Qwen--Qwen3-32B", 32_762_123_264, &[2, 4, 8]),
+    ("Qwen--Qwen3-8B", 8_190_735_360, &[2, 4, 8]),
+    ("meta-llama--Llama-3.1-70B-Instruct", 70_553_706_496, &[2, 4, 8]),
+    ("meta-llama--Llama-3.1-8B-Instruct", 8_030_261_248, &[2, 4, 8]),
+    ("meta-llama--Llama-3.2-3B-Instruct", 3_212_749_824, &[2, 4, 8]),
+    ("mistralai--Mistral-7B-v0.1", 7_241_732_096, &[2, 4, 8]),
+];
+
+#[test]
+fn real_configurations_are_planned_or_refused() {
+    let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../shared/model-configs");
+    let Ok(entries) = root.read_dir() else {
+        assert!(std::env::var_os("CI").is_none(), "{} is missing", root.display());
+        println!("skipped: {} is missing", root.display());
+        return;
+    };
+    for folder in entries.map(|entry| entry.unwrap().path()).filter(|path| path.is_dir()) {
+        if !SUPPORTED.iter().any(|(name, ..)| folder.ends_with(name)) {
+            let message = ModelConfig::load(&folder).unwrap_err().to_string();
+            assert!(message.contains("not supported"), "{message}");
+        }
+    }
+    for (name, parameters, sizes) in SUPPORTED {
+        let config = ModelConfig::load(&root.join(name)).unwrap();
+        let (model, dtype) = (&config.description, config.dtype.unwrap());
+        assert_eq!(model.parameters(), parameters, "{name}");
+        for number in 1..=8 {
+            let exact = sizes.iter().find(|&&size| size == number);
+            let reduced = sizes.iter().rfind(|&&size| size <= number);
+            for (tp_fallback, size) in
+                [(TpFallback::DeviceMap, exact), (TpFallback::ReduceGpus, reduced)]
+            {
+                let options = PlanOptions { tp_fallback, ..PlanOptions::default() };
+                let plan = plan(model, dtype, &cards(&vec![180; number]), &options).unwrap();
+                let expected =
+                    size.map_or((Mode::DeviceMap, number), |&size| (Mode::TensorParallel, size));
+                assert_eq!((plan.mode, plan.world_size()), expected, "{name}: {}", plan.reason);
+            }
+        }
+    }
+}

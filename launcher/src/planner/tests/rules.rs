@@ -1,0 +1,149 @@
+use crynux_protocol::description::{DType, Description};
+use crynux_protocol::plan::{Mode, Plan};
+use serde_json::json;
+
+use super::fixtures::{cards, cpu_ranks, describe};
+use crate::devices::{Machine, Platform};
+use crate::planner::{ModeChoice, PlanOptions, PlanReport, TpFallback, plan};
+
+/// 7 billion parameters, with 32 heads and 8 KV heads.
+fn model() -> Description {
+    describe(json!({"model_type": "mistral", "sliding_window": null}))
+}
+
+fn in_mode(mode: ModeChoice) -> PlanOptions {
+    PlanOptions { mode, ..PlanOptions::default() }
+}
+
+fn with_context(tokens: usize) -> PlanOptions {
+    PlanOptions { context: Some(tokens), ..PlanOptions::default() }
+}
+
+fn auto(model: &Description, machine: &Machine) -> Plan {
+    plan(model, DType::BFloat16, machine, &PlanOptions::default()).unwrap()
+}
+
+fn refusal(model: &Description, machine: &Machine, options: &PlanOptions) -> String {
+    plan(model, DType::BFloat16, machine, options).unwrap_err().to_string()
+}
+
+#[test]
+fn a_fallback_gives_its_reason_and_is_an_error_when_the_mode_is_explicit() {
+    let gpt2 = describe(json!({"model_type": "gpt2"}));
+    let windows = Machine { platform: Platform::Windows, ..cards(&[80; 2]) };
+    for (model, machine, reason) in [
+        (model(), cards(&[80; 3]), "3 GPUs do not divide 32 attention heads"),
+        (model(), cards(&[80; 3]), "needs 2, 4 or 8"),
+        (model(), cpu_ranks(16, 1), "16 CPU ranks do not divide 8 KV heads"),
+        (Description { vocab: 32_001, ..model() }, cards(&[80; 2]), "a vocabulary of 32001"),
+        (model(), cards(&[80]), "only 1 GPU"),
+        (model(), windows, "Windows"),
+        (gpt2, cards(&[80; 2]), "no tensor-parallel plan"),
+    ] {
+        let plan = auto(&model, &machine);
+        assert_eq!((plan.mode, plan.world_size()), (Mode::DeviceMap, machine.slots.len()));
+        assert!(plan.reason.contains(reason), "{}", plan.reason);
+        assert!(refusal(&model, &machine, &in_mode(ModeChoice::TensorParallel)).contains(reason));
+    }
+}
+
+#[test]
+fn reducing_keeps_the_roomiest_cards_in_order() {
+    let tp_fallback = TpFallback::ReduceGpus;
+    let options = PlanOptions { tp_fallback, ..in_mode(ModeChoice::TensorParallel) };
+    let plan = plan(&model(), DType::BFloat16, &cards(&[21, 12, 24]), &options).unwrap();
+    assert_eq!(plan.ranks.iter().map(|rank| rank.slot).collect::<Vec<_>>(), [0, 2]);
+}
+
+#[test]
+fn a_tied_head_stays_whole() {
+    let tied = auto(&Description { tied_head: true, ..model() }, &cards(&[80; 2]));
+    assert_eq!(tied.ranks[1].vocab, 0..32_000);
+    assert_eq!(auto(&model(), &cards(&[80; 2])).ranks[1].vocab, 16_000..32_000);
+}
+
+#[test]
+fn stages_follow_free_memory_and_skip_a_full_card() {
+    let model = Description { max_positions: 4096, ..model() };
+    let plan = auto(&model, &cards(&[21, 24, 1, 12, 0]));
+    let stages: Vec<_> = plan.ranks.iter().map(|rank| (rank.slot, rank.layers.len())).collect();
+    let [(0, middling), (1, most), (3, least)] = stages[..] else { panic!("{stages:?}") };
+    assert!(least < middling && middling < most, "{stages:?}");
+    assert!(plan.reason.contains("3 of 5 GPUs"), "{}", plan.reason);
+}
+
+#[test]
+fn a_small_last_card_serves_as_a_middle_stage() {
+    let model = Description { vocab: 500_000, max_positions: 2048, ..model() };
+    let plan = auto(&model, &cards(&[24, 24, 4]));
+    assert_eq!((plan.world_size(), plan.ranks[1].slot), (3, 2));
+}
+
+#[test]
+fn memory_never_changes_the_mode() {
+    let message = refusal(&model(), &cards(&[24, 6]), &PlanOptions::default());
+    assert!(message.contains("short") && message.contains("--mode device-map"), "{message}");
+}
+
+#[test]
+fn the_context_is_the_longest_that_fits_unless_given() {
+    let machine = cards(&[24]);
+    let shortened = auto(&model(), &machine);
+    assert!(shortened.reason.contains("shortened from 131072"), "{}", shortened.reason);
+    let message = refusal(&model(), &machine, &with_context(shortened.context + 1));
+    assert!(message.contains(&format!("--context {}", shortened.context)), "{message}");
+
+    let short = Description { max_positions: 1024, ..model() };
+    assert_eq!(plan(&short, DType::BFloat16, &machine, &with_context(2000)).unwrap().context, 2000);
+    let gpt2 = describe(json!({"model_type": "gpt2"}));
+    assert!(refusal(&gpt2, &machine, &with_context(2000)).contains("1024 positions"));
+    for tokens in [0, usize::MAX] {
+        assert!(refusal(&short, &machine, &with_context(tokens)).contains("out of range"));
+    }
+}
+
+#[test]
+fn the_largest_accepted_sizes_are_refused_without_overflow() {
+    let model = describe(json!({
+        "model_type": "mistral", "num_hidden_layers": 1024, "num_attention_heads": 1024,
+        "num_key_value_heads": 512, "head_dim": 4096, "hidden_size": 1 << 17,
+        "intermediate_size": 1 << 20, "vocab_size": 1 << 22,
+    }));
+    let error = plan(&model, DType::Float32, &cards(&[80; 7]), &with_context(1 << 24)).unwrap_err();
+    assert!(error.to_string().contains("smaller model"), "{error}");
+}
+
+#[test]
+fn fingerprints_change_only_with_the_bits() {
+    let model = model();
+    let print = |machine: &Machine| auto(&model, machine).fingerprint;
+    let single = print(&cards(&[80]));
+    assert_eq!(single, print(&cards(&[24; 3])));
+    assert_eq!(print(&cpu_ranks(1, 2)), print(&cpu_ranks(3, 2)));
+    let mut other_card = cards(&[80]);
+    other_card.slots[0].name = "Another card".into();
+    let half = plan(&model, DType::Float16, &cards(&[80]), &PlanOptions::default()).unwrap();
+    let distinct = std::collections::BTreeSet::from([
+        single,
+        half.fingerprint,
+        auto(&Description { qk_norm: true, ..model.clone() }, &cards(&[80])).fingerprint,
+        print(&other_card),
+        print(&cards(&[80; 2])),
+        print(&cards(&[80; 4])),
+        print(&cpu_ranks(1, 1)),
+        print(&cpu_ranks(1, 2)),
+    ]);
+    assert_eq!(distinct.len(), 8);
+}
+
+#[test]
+fn the_report_serves_scripts_and_people() {
+    let (model, machine) = (model(), cards(&[80]));
+    let report = PlanReport::new(&auto(&model, &machine), &model, &machine);
+    let json = serde_json::to_value(&report).unwrap();
+    assert_eq!((&json["mode"], &json["world_size"]), (&json!("device_map"), &json!(1)));
+    assert_eq!(json["reason"], "there is only 1 GPU");
+    assert_eq!(json["ranks"][0]["weight_bytes"], 2 * 7_241_732_096u64);
+    let text = report.to_string();
+    assert!(text.contains("   0  GPU-00000000    0-31   0-31       0-7  13.5 GiB"), "{text}");
+}
