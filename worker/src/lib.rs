@@ -1,1 +1,20 @@
+//! One rank: a device, its shard of the weights, kernels, collectives and sampling. It knows
+//! nothing of Crynux, HTTP or text.
+//!
+//! The control thread reads the launcher's commands and can abort a generation. The compute
+//! thread executes them in order. The reporter waits for the device, so that the compute thread
+//! can run a step ahead of it.
 
+mod collective;
+mod control;
+mod decoder;
+mod device;
+mod error;
+mod executor;
+mod measure;
+mod numerics;
+mod reporter;
+mod sys;
+mod weights;
+
+pub use control::run;

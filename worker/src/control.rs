@@ -1,0 +1,95 @@
+//! The control thread: it stays responsive whatever the compute thread is doing.
+
+use std::process::ExitCode;
+use std::sync::{Arc, Mutex, PoisonError, mpsc};
+
+use crynux_protocol::codec;
+use crynux_protocol::message::{Command, PROGRESS_VARIABLE, Report, SOCKET_VARIABLE};
+use crynux_protocol::progress::{HEARTBEAT, Record};
+use ipc_channel::ipc::{self, IpcBytesReceiver, IpcBytesSender, IpcSender};
+
+use crate::collective::Lifeline;
+use crate::executor;
+use crate::sys::os;
+
+type Fatal = Box<dyn std::error::Error>;
+
+/// The way to the launcher, for any thread.
+#[derive(Clone)]
+pub struct Outbox(Arc<Mutex<IpcBytesSender>>);
+
+impl Outbox {
+    pub fn send(&self, report: &Report) {
+        let frame = codec::encode(report).expect("a report is far below the frame limit");
+        if self.0.lock().unwrap_or_else(PoisonError::into_inner).send(&frame).is_err() {
+            os::exit_now(0);
+        }
+    }
+}
+
+/// The whole life of a rank process. It ends when the launcher's channel closes.
+pub fn run() -> ExitCode {
+    let Ok(socket) = std::env::var(SOCKET_VARIABLE) else {
+        eprintln!("crynux-rank is started by crynux-launch, and does nothing by itself");
+        return ExitCode::FAILURE;
+    };
+    // The launcher reads the level at the start of each line, and adds the time and the rank.
+    tracing_subscriber::fmt()
+        .with_writer(std::io::stderr)
+        .with_max_level(tracing::Level::DEBUG)
+        .with_ansi(false)
+        .with_target(false)
+        .without_time()
+        .init();
+    // A rank that has lost one of its threads would only look hung.
+    std::panic::set_hook(Box::new(|panic| {
+        tracing::error!("{}", panic.to_string().replace('\n', " "));
+        os::exit_now(101);
+    }));
+    if let Err(error) = serve(socket) {
+        tracing::error!("{error}");
+        os::exit_now(1);
+    }
+    os::exit_now(0)
+}
+
+fn serve(socket: String) -> Result<(), Fatal> {
+    let record = os::inherited_file(std::env::var(PROGRESS_VARIABLE)?.parse()?)?;
+    let progress = Arc::new(Record::map(&record)?);
+    let heart = progress.clone();
+    spawn("heartbeat", move || {
+        loop {
+            heart.beat();
+            std::thread::sleep(HEARTBEAT);
+        }
+    })?;
+
+    let (commands, outbox) = connect(socket)?;
+    let (queue, queued) = mpsc::channel();
+    spawn("compute", move || executor::run(&queued, outbox, progress))?;
+
+    let mut lifeline = Arc::<Lifeline>::default();
+    while let Ok(frame) = commands.recv() {
+        let command = codec::decode(&frame)?;
+        match command {
+            Command::Join(_) => lifeline = Arc::default(),
+            Command::Leave { .. } => lifeline.cut(),
+            _ => {}
+        }
+        queue.send((command, lifeline.clone())).map_err(|_| "the compute thread has ended")?;
+    }
+    Ok(())
+}
+
+/// Hands the launcher its ends of two byte channels.
+fn connect(socket: String) -> Result<(IpcBytesReceiver, Outbox), Fatal> {
+    let (their_commands, commands) = ipc::bytes_channel()?;
+    let (reports, their_reports) = ipc::bytes_channel()?;
+    IpcSender::connect(socket)?.send((their_commands, their_reports))?;
+    Ok((commands, Outbox(Arc::new(Mutex::new(reports)))))
+}
+
+pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
+    // libtorch's kernels expect the stack of a main thread.
+    std::thread::Builder::new().name(name.into()).stack_size(8 << 20).spawn(body).map(drop)
+}

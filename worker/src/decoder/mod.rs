@@ -1,0 +1,11 @@
+//! The one decoder: what a forward pass is, whichever numerics compute its blocks.
+
+mod forward;
+mod model;
+mod rope;
+mod rules;
+
+pub use forward::{Blocks, forward};
+pub use model::{LogitsDigest, Model, Picked};
+pub use rope::Frequencies;
+pub use rules::{Restriction, Rules};

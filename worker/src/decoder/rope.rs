@@ -1,0 +1,90 @@
+//! RoPE's inverse frequencies. They are computed on the CPU, in float32 and in the order of
+//! transformers, since every rounding here reaches the logits.
+
+use std::f64::consts::TAU;
+
+use crynux_protocol::description::{Rope, RopeScaling};
+use tch::{Device, Kind, Tensor};
+
+use crate::error::Result;
+
+pub struct Frequencies {
+    /// Radians a position, for each pair of a head's dimensions.
+    pub inverse: Tensor,
+    /// The factor on cosines and sines.
+    pub amplitude: f64,
+}
+
+const FLOAT: (Kind, Device) = (Kind::Float, Device::Cpu);
+
+impl Frequencies {
+    pub fn new(rope: Rope, head_dim: usize, device: Device) -> Result<Self> {
+        let exponents = Tensor::f_arange_start_step(0, head_dim as i64, 2, FLOAT)?;
+        let periods = Tensor::f_pow_scalar(rope.theta, &exponents.f_div_scalar(head_dim as i64)?)?;
+        let plain = periods.f_reciprocal()?;
+        let mut amplitude = 1.0;
+        let inverse = match rope.scaling {
+            RopeScaling::None => plain,
+            RopeScaling::Linear { factor } => plain.f_div_scalar(factor)?,
+            RopeScaling::Llama3 {
+                factor,
+                low_freq_factor,
+                high_freq_factor,
+                original_positions,
+            } => llama3(
+                &plain,
+                factor,
+                low_freq_factor,
+                high_freq_factor,
+                original_positions as f64,
+            )?,
+            RopeScaling::Yarn {
+                factor,
+                attention_factor,
+                beta_fast,
+                beta_slow,
+                truncate,
+                original_positions,
+            } => {
+                amplitude = attention_factor;
+                // The pair that turns so many times over the original context.
+                let pair = |turns: f64| {
+                    head_dim as f64 * (original_positions as f64 / (turns * TAU)).ln()
+                        / (2.0 * rope.theta.ln())
+                };
+                let (mut first, mut last) = (pair(beta_fast), pair(beta_slow));
+                if truncate {
+                    (first, last) = (first.floor(), last.ceil());
+                }
+                let stretched = periods.f_mul_scalar(factor)?.f_reciprocal()?;
+                yarn(&plain, &stretched, first.max(0.0), last.min(head_dim as f64 - 1.0))?
+            }
+        };
+        Ok(Self { inverse: inverse.f_to(device)?, amplitude })
+    }
+}
+
+/// Long waves are stretched, short ones are kept, and those between are blended.
+fn llama3(plain: &Tensor, factor: f64, low: f64, high: f64, original: f64) -> Result<Tensor> {
+    // Python divides a number by a tensor through the reciprocal.
+    let wavelength = plain.f_reciprocal()?.f_mul_scalar(TAU)?;
+    let turns = wavelength.f_reciprocal()?.f_mul_scalar(original)?;
+    let kept = turns.f_sub_scalar(low)?.f_div_scalar(high - low)?;
+    let blended =
+        one_minus(&kept)?.f_mul(plain)?.f_div_scalar(factor)?.f_add(&kept.f_mul(plain)?)?;
+    let shorter = plain.f_where_self(&wavelength.f_lt(original / high)?, &blended)?;
+    Ok(plain.f_div_scalar(factor)?.f_where_self(&wavelength.f_gt(original / low)?, &shorter)?)
+}
+
+/// Pairs before `first` are kept, those after `last` are stretched, and a ramp joins them.
+fn yarn(plain: &Tensor, stretched: &Tensor, first: f64, last: f64) -> Result<Tensor> {
+    let last = if last == first { last + 0.001 } else { last };
+    let pairs = Tensor::f_arange(plain.numel() as i64, FLOAT)?;
+    let ramp = pairs.f_sub_scalar(first)?.f_div_scalar(last - first)?.f_clamp(0, 1)?;
+    let kept = one_minus(&ramp)?;
+    Ok(stretched.f_mul(&one_minus(&kept)?)?.f_add(&plain.f_mul(&kept)?)?)
+}
+
+fn one_minus(tensor: &Tensor) -> Result<Tensor> {
+    Ok(tensor.f_rsub_scalar(1)?)
+}

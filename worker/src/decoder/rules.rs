@@ -1,0 +1,102 @@
+//! Which tokens a job's [`TokenRules`] allow next.
+
+use crynux_protocol::job::{Job, Token, TokenRules};
+
+#[derive(Debug, Default, PartialEq)]
+pub struct Restriction {
+    /// If there are any, these get the logit 0 and all others are removed.
+    pub forced: Vec<Token>,
+    /// Removed after that.
+    pub banned: Vec<Token>,
+}
+
+pub struct Rules {
+    rules: TokenRules,
+    end_tokens: Vec<Token>,
+    vocab: usize,
+    /// Each row so far, or nothing if no rule reads it.
+    histories: Vec<Vec<Token>>,
+}
+
+impl Rules {
+    /// `None` for the usual job, which has no rules.
+    pub fn of(job: &Job, vocab: usize) -> Option<Self> {
+        let rules = job.sampling.rules.clone();
+        let reads_history = rules.no_repeat_ngram.is_some() || !rules.bad_words.is_empty();
+        let histories = vec![job.prompt.clone(); if reads_history { job.rows } else { 0 }];
+        let end_tokens = job.end_tokens.clone();
+        (rules != TokenRules::default()).then_some(Self { rules, end_tokens, vocab, histories })
+    }
+
+    /// Whether [`Self::push`] must be given every step's tokens, which makes the host wait.
+    pub fn reads_history(&self) -> bool {
+        !self.histories.is_empty()
+    }
+
+    pub fn push(&mut self, tokens: &[i64]) {
+        for (history, &token) in self.histories.iter_mut().zip(tokens) {
+            history.push(token as Token);
+        }
+    }
+
+    /// For a row that holds `length` tokens, prompt included.
+    pub fn next(&self, row: usize, length: usize) -> Restriction {
+        let rules = &self.rules;
+        let forced = rules.forced.iter().rfind(|(at, _)| *at == length);
+        let mut next = Restriction { banned: rules.suppressed.clone(), ..Default::default() };
+        match forced {
+            Some((_, tokens)) => next.forced.clone_from(tokens),
+            None if length < rules.min_length => next.banned.extend(&self.end_tokens),
+            None => {}
+        }
+        if let (None, Some(history)) = (forced, self.histories.get(row)) {
+            let runs =
+                rules.no_repeat_ngram.into_iter().flat_map(|size| history.windows(size.max(1)));
+            let words = rules.bad_words.iter().map(Vec::as_slice);
+            let words = words.filter(|word| word.len() <= history.len());
+            for (last, start) in runs.chain(words).filter_map(<[Token]>::split_last) {
+                if history.ends_with(start) {
+                    next.banned.push(*last);
+                }
+            }
+        }
+        if let Some((_, tokens)) = rules.suppressed_at.as_ref().filter(|(at, _)| *at == length) {
+            next.banned.extend(tokens);
+        }
+        next.forced.retain(|&token| (token as usize) < self.vocab);
+        next.banned.retain(|&token| (token as usize) < self.vocab);
+        next
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn rules(prompt: &[Token], rules: TokenRules) -> Rules {
+        let mut job = Job::greedy(prompt.to_vec(), 8);
+        (job.sampling.rules, job.end_tokens) = (rules, vec![9]);
+        Rules::of(&job, 10).unwrap()
+    }
+
+    #[test]
+    fn history_bans_follow_the_generated_tokens() {
+        let bad_words = vec![vec![1, 5], vec![3, 6], vec![77]];
+        let mut rules = rules(
+            &[1, 2, 3],
+            TokenRules { no_repeat_ngram: Some(2), bad_words, ..Default::default() },
+        );
+        assert_eq!(rules.next(0, 3).banned, [6]);
+        rules.push(&[1]);
+        assert_eq!(rules.next(0, 4).banned, [2, 5]);
+    }
+
+    #[test]
+    fn a_forced_token_outranks_the_minimum_length() {
+        let forced = vec![(4, vec![9])];
+        let rules = rules(&[1], TokenRules { min_length: 6, forced, ..Default::default() });
+        assert_eq!(rules.next(0, 3), Restriction { forced: vec![], banned: vec![9] });
+        assert_eq!(rules.next(0, 4), Restriction { forced: vec![9], banned: vec![] });
+        assert_eq!(rules.next(0, 6), Restriction::default());
+    }
+}

@@ -1,0 +1,153 @@
+//! The compute thread: it executes the launcher's commands in order.
+
+use std::sync::Arc;
+use std::sync::mpsc::Receiver;
+use std::time::Instant;
+
+use crynux_protocol::description::DType;
+use crynux_protocol::message::{Activity, Assignment, Command, Generation, Membership, Report};
+use crynux_protocol::progress::Record;
+use crynux_protocol::step::{Step, Work};
+
+use crate::collective::{Group, Invitation, Lifeline};
+use crate::control::Outbox;
+use crate::decoder::Model;
+use crate::device::Device;
+use crate::error::{Error, Result};
+use crate::reporter::Reporter;
+use crate::weights::Loader;
+use crate::{measure, numerics};
+
+/// A command, with the lifeline of the generation in which it came.
+pub type Order = (Command, Arc<Lifeline>);
+
+pub fn run(orders: &Receiver<Order>, outbox: Outbox, progress: Arc<Record>) {
+    // The mode belongs to the thread.
+    let _no_gradients = tch::no_grad_guard();
+    let mut executor = None;
+    for (command, lifeline) in orders {
+        let during = activity(&command);
+        let outcome = match (&mut executor, command) {
+            (None, Command::Open(wanted)) => Device::open(&wanted).and_then(|(device, runtime)| {
+                executor = Some(Executor::new(device, outbox.clone(), progress.clone())?);
+                Ok(Some(Report::Opened(runtime)))
+            }),
+            (None, _) => Err(Error::fault("the device is not open")),
+            (Some(executor), command) => executor.execute(command, &lifeline),
+        };
+        let in_generation = matches!(during, Activity::Joining { .. } | Activity::Step { .. });
+        match outcome {
+            Ok(report) => report.iter().for_each(|report| outbox.send(report)),
+            Err(error) if in_generation && lifeline.is_cut() => tracing::debug!("aborted: {error}"),
+            Err(Error(failure)) => outbox.send(&Report::Failed { during, failure }),
+        }
+    }
+}
+
+fn activity(command: &Command) -> Activity {
+    match *command {
+        Command::Open(_) => Activity::Opening,
+        Command::MakeId { generation, .. } | Command::Join(Membership { generation, .. }) => {
+            Activity::Joining { generation }
+        }
+        Command::Leave { .. } | Command::Unload => Activity::Leaving,
+        Command::Load(ref assignment) => Activity::Loading { ticket: assignment.ticket },
+        Command::Step { generation, ref step } => {
+            Activity::Step { generation, number: step.number }
+        }
+        Command::Measure => Activity::Measuring,
+    }
+}
+
+struct Executor {
+    device: Device,
+    progress: Arc<Record>,
+    reporter: Reporter,
+    shard: Option<(Box<dyn Model>, DType)>,
+    invitation: Option<Invitation>,
+    /// `None` outside a generation, and after a step has failed in one.
+    group: Option<Group>,
+}
+
+impl Executor {
+    fn new(device: Device, outbox: Outbox, progress: Arc<Record>) -> Result<Self> {
+        let reporter = Reporter::start(device, outbox, progress.clone())?;
+        Ok(Self { device, progress, reporter, shard: None, invitation: None, group: None })
+    }
+
+    fn execute(&mut self, command: Command, lifeline: &Arc<Lifeline>) -> Result<Option<Report>> {
+        Ok(Some(match command {
+            Command::Open(_) => return Err(Error::fault("the device is already open")),
+            Command::MakeId { generation, world_size } => {
+                let invitation = self.invitation.insert(Invitation::new(&self.device, world_size)?);
+                Report::Id { generation, id: invitation.id.clone() }
+            }
+            Command::Join(membership) => {
+                lifeline.check()?;
+                let (lifeline, progress) = (lifeline.clone(), self.progress.clone());
+                self.group = Some(Group::join(&self.device, &membership, lifeline, progress)?);
+                Report::Joined { generation: membership.generation }
+            }
+            Command::Leave { generation } => {
+                self.leave(lifeline)?;
+                Report::Left { generation }
+            }
+            Command::Load(assignment) => self.load(&assignment)?,
+            Command::Unload => return self.unload().map(|()| None),
+            Command::Step { generation, step } => {
+                return self.step(generation, step, lifeline).map(|()| None);
+            }
+            Command::Measure => {
+                let dtype = self.shard.as_ref().map_or(DType::BFloat16, |(_, dtype)| *dtype);
+                Report::Measured(measure::ceilings(&self.device, dtype, &self.progress)?)
+            }
+        }))
+    }
+
+    fn load(&mut self, assignment: &Assignment) -> Result<Report> {
+        self.unload()?;
+        let started = Instant::now();
+        let mut loader = Loader::new(self.device, assignment, &self.progress);
+        let model = numerics::load(self.device, assignment, &mut loader)?;
+        self.device.synchronize()?;
+        self.device.release_cached_memory()?;
+        self.shard = Some((model, assignment.plan.dtype));
+        let weight_bytes = loader.loaded_bytes();
+        tracing::debug!("loaded {weight_bytes} bytes in {:.2?}", started.elapsed());
+        Ok(Report::Loaded { ticket: assignment.ticket, weight_bytes })
+    }
+
+    fn unload(&mut self) -> Result<()> {
+        self.shard = None;
+        self.device.release_cached_memory()
+    }
+
+    fn step(&mut self, generation: Generation, step: Step, lifeline: &Arc<Lifeline>) -> Result<()> {
+        // After a failure the ranks are out of step, so the group is put back only on success.
+        let Some(group) = self.group.take() else { return Ok(()) };
+        group.tick()?;
+        let (model, _) = self.shard.as_mut().ok_or_else(|| Error::fault("no model is loaded"))?;
+        let picked = match &step.work {
+            Work::Admit { task, job } => model.admit(&group, *task, job)?,
+            Work::Decode(feeds) => model.decode(&group, feeds)?,
+            Work::Release(task) => {
+                model.release(*task);
+                Vec::new()
+            }
+        };
+        self.reporter.when_finished(generation, step.number, picked, lifeline.clone())?;
+        self.group = Some(group);
+        Ok(())
+    }
+
+    /// The control thread has cut the lifeline, so whatever is queued on the card will end.
+    fn leave(&mut self, lifeline: &Lifeline) -> Result<()> {
+        self.device.synchronize()?;
+        if let Some((model, _)) = &mut self.shard {
+            model.end_generation();
+        }
+        (self.group, self.invitation) = (None, None);
+        lifeline.close();
+        self.device.release_cached_memory()
+    }
+}

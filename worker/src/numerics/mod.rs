@@ -1,0 +1,21 @@
+//! The ways to compute a decoder's blocks.
+
+mod reference;
+
+use crynux_protocol::message::Assignment;
+use crynux_protocol::plan::Numerics;
+
+use crate::decoder::Model;
+use crate::device::Device;
+use crate::error::Result;
+use crate::weights::Loader;
+
+pub fn load(
+    device: Device,
+    assignment: &Assignment,
+    loader: &mut Loader,
+) -> Result<Box<dyn Model>> {
+    Ok(match assignment.plan.numerics {
+        Numerics::Reference => Box::new(reference::Reference::load(device, assignment, loader)?),
+    })
+}

@@ -1,0 +1,14 @@
+//! The same bits as transformers: libtorch's kernels, in its order and its shapes.
+//!
+//! libtorch picks a kernel, and so an order of summing, by shape and stride. Nothing here may be
+//! regrouped because it is equal on paper: the parity tests are the judge.
+
+mod attention;
+mod graphs;
+mod model;
+mod ops;
+mod pass;
+mod sampler;
+mod stage;
+
+pub use model::Reference;

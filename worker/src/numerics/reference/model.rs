@@ -1,0 +1,122 @@
+//! Tasks in flight under `reference`: interleaved, and never batched with each other.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+
+use crynux_protocol::job::Job;
+use crynux_protocol::message::Assignment;
+use crynux_protocol::step::{Feed, TaskId};
+use tch::{Kind, Tensor};
+
+use super::attention::Cache;
+use super::graphs::Recording;
+use super::pass::{self, Input};
+use super::sampler::Sampler;
+use super::stage::Stage;
+use crate::collective::Group;
+use crate::decoder::{LogitsDigest, Model, Picked};
+use crate::device::Device;
+use crate::error::{Error, Result};
+use crate::weights::Loader;
+
+/// How many row counts keep their graphs once no task uses them.
+const SPARE_RECORDINGS: usize = 4;
+
+pub struct Reference {
+    stage: Stage,
+    tasks: HashMap<TaskId, Task>,
+    /// By number of rows.
+    recordings: HashMap<i64, Recording>,
+}
+
+struct Task {
+    rows: i64,
+    cache: Cache,
+    /// What the next pass starts from, `[rows, positions]`.
+    tokens: Tensor,
+    sampler: Option<Sampler>,
+    digest: Option<LogitsDigest>,
+}
+
+impl Reference {
+    pub fn load(device: Device, assignment: &Assignment, loader: &mut Loader) -> Result<Self> {
+        let stage = Stage::load(device, assignment, loader)?;
+        Ok(Self { stage, tasks: HashMap::new(), recordings: HashMap::new() })
+    }
+
+    fn decode_one(&mut self, group: &Group, feed: &Feed) -> Result<Option<Picked>> {
+        let stage = &self.stage;
+        let task = self.tasks.get_mut(&feed.task);
+        let task = task.ok_or_else(|| Error::fault(format!("task {} is unknown", feed.task)))?;
+        if let Some(tokens) = &feed.tokens {
+            task.tokens = stage.device.upload(tokens.iter().copied())?.f_view([task.rows, 1])?;
+        }
+        let logits = if stage.device.stream().is_some() {
+            let recording = match self.recordings.entry(task.rows) {
+                Entry::Occupied(known) => known.into_mut(),
+                Entry::Vacant(new) => new.insert(Recording::capture(stage, group, task.rows)?),
+            };
+            recording.replay(stage, group, &task.tokens, &task.cache)?
+        } else {
+            task.run_eagerly(stage, group)?
+        };
+        task.advance(feed.task, logits)
+    }
+}
+
+impl Task {
+    fn run_eagerly(&self, stage: &Stage, group: &Group) -> Result<Option<Tensor>> {
+        let (first, count) = (self.cache.length, self.tokens.size2()?.1);
+        let positions =
+            Tensor::f_arange_start(first, first + count, (Kind::Int64, stage.device.torch()))?;
+        let input = Input { tokens: self.tokens.shallow_clone(), positions };
+        pass::run(stage, group, &input, &mut |layer, heads| self.cache.attend(stage, layer, &heads))
+    }
+
+    fn advance(&mut self, task: TaskId, logits: Option<Tensor>) -> Result<Option<Picked>> {
+        self.cache.length += self.tokens.size2()?.1;
+        let (Some(logits), Some(sampler)) = (logits, &mut self.sampler) else { return Ok(None) };
+        let digest = self.digest.as_mut().map(|digest| digest.add(&logits)).transpose()?;
+        let choice = sampler.choose(&logits)?;
+        self.tokens = choice.tokens;
+        let tokens = choice.checked.f_to_device_(tch::Device::Cpu, Kind::Int64, true, true)?;
+        Ok(Some(Picked { task, tokens, digest }))
+    }
+}
+
+impl Model for Reference {
+    fn admit(&mut self, group: &Group, id: TaskId, job: &Job) -> Result<Vec<Picked>> {
+        let (stage, rows) = (&self.stage, job.rows as i64);
+        if self.recordings.len() > SPARE_RECORDINGS {
+            let in_use = |rows: &i64| self.tasks.values().any(|task| task.rows == *rows);
+            self.recordings.retain(|rows, _| in_use(rows));
+        }
+        let sampler =
+            stage.share.samples.then(|| Sampler::new(stage.device, job, stage.model.vocab));
+        let mut task = Task {
+            rows,
+            cache: Cache::new(stage, job)?,
+            // Several sequences are a batch from the prefill on, as in transformers.
+            tokens: stage.device.upload(job.prompt.iter().copied())?.f_repeat([rows, 1])?,
+            sampler: sampler.transpose()?,
+            digest: job.digest.then(LogitsDigest::default),
+        };
+        let logits = task.run_eagerly(stage, group)?;
+        let picked = task.advance(id, logits)?;
+        self.tasks.insert(id, task);
+        Ok(picked.into_iter().collect())
+    }
+
+    fn decode(&mut self, group: &Group, feeds: &[Feed]) -> Result<Vec<Picked>> {
+        feeds.iter().filter_map(|feed| self.decode_one(group, feed).transpose()).collect()
+    }
+
+    fn release(&mut self, task: TaskId) {
+        self.tasks.remove(&task);
+    }
+
+    fn end_generation(&mut self) {
+        self.tasks.clear();
+        self.recordings.clear();
+    }
+}

@@ -1,0 +1,73 @@
+//! Norms, products, activations and rotations, each a fixed sequence of libtorch's operations.
+
+use std::f64::consts::PI;
+
+use crynux_protocol::description::{Activation, Norm, NormKind};
+use tch::{Kind, Tensor};
+
+use super::stage::Affine;
+use crate::decoder::Frequencies;
+use crate::error::Result;
+
+/// `input` is `[tokens, inputs]`.
+pub fn project(input: &Tensor, matrix: &Affine) -> Result<Tensor> {
+    Ok(match &matrix.bias {
+        Some(bias) => bias.f_addmm(input, &matrix.weight)?,
+        None => input.f_mm(&matrix.weight)?,
+    })
+}
+
+/// Over the last dimension.
+pub fn normalize(input: &Tensor, norm: Norm, scale: &Affine) -> Result<Tensor> {
+    let Affine { weight, bias } = scale;
+    if norm.kind == NormKind::Layer {
+        return Ok(input.f_layer_norm(
+            weight.size(),
+            Some(weight),
+            bias.as_ref(),
+            norm.epsilon,
+            true,
+        )?);
+    }
+    let wide = input.f_to_kind(Kind::Float)?;
+    let mean_square = wide.f_pow_tensor_scalar(2)?.f_mean_dim(-1, true, None)?;
+    let unit = wide.f_mul(&mean_square.f_add_scalar(norm.epsilon)?.f_rsqrt()?)?;
+    Ok(weight.f_mul(&unit.f_to_kind(input.kind())?)?)
+}
+
+pub fn activate(input: &Tensor, activation: Activation) -> Result<Tensor> {
+    Ok(match activation {
+        Activation::Silu => input.f_silu()?,
+        Activation::Gelu => input.f_gelu("none")?,
+        Activation::GeluTanh => input.f_gelu("tanh")?,
+        Activation::Relu => input.f_relu()?,
+        Activation::GeluNew => {
+            let cubic = input.f_add(&input.f_pow_tensor_scalar(3.0)?.f_mul_scalar(0.044715)?)?;
+            let step = cubic.f_mul_scalar((2.0 / PI).sqrt())?.f_tanh()?.f_add_scalar(1.0)?;
+            input.f_mul_scalar(0.5)?.f_mul(&step)?
+        }
+    })
+}
+
+/// The cosines and sines of some positions, `[positions, head_dim]`.
+pub struct Rotation {
+    cos: Tensor,
+    sin: Tensor,
+}
+
+impl Rotation {
+    pub fn at(positions: &Tensor, frequencies: &Frequencies, kind: Kind) -> Result<Self> {
+        let angles =
+            positions.f_to_kind(Kind::Float)?.f_unsqueeze(1)?.f_mul(&frequencies.inverse)?;
+        let angles = Tensor::f_cat(&[&angles, &angles], -1)?;
+        let finish = |wave: Tensor| wave.f_mul_scalar(frequencies.amplitude)?.f_to_kind(kind);
+        Ok(Self { cos: finish(angles.f_cos()?)?, sin: finish(angles.f_sin()?)? })
+    }
+
+    /// `heads` is `[rows, heads, positions, head_dim]`.
+    pub fn apply(&self, heads: &Tensor) -> Result<Tensor> {
+        let halves = heads.f_chunk(2, -1)?;
+        let quarter_turn = Tensor::f_cat(&[&halves[1].f_neg()?, &halves[0]], -1)?;
+        Ok(heads.f_mul(&self.cos)?.f_add(&quarter_turn.f_mul(&self.sin)?)?)
+    }
+}

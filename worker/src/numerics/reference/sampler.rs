@@ -1,0 +1,172 @@
+//! Logits to tokens, on the device, without the host waiting for them.
+
+use crynux_protocol::job::{Draw, Job};
+use tch::{Kind, Tensor};
+
+use crate::decoder::{Restriction, Rules};
+use crate::device::Device;
+use crate::error::Result;
+use crate::sys::torch::Generator;
+
+const REMOVED: f64 = f64::NEG_INFINITY;
+
+/// One task's state.
+pub struct Sampler {
+    device: Device,
+    penalty: Option<Penalty>,
+    rules: Option<Rules>,
+    draw: Option<(Draw, Generator)>,
+    /// `None` for a single row, whose end is the task's end.
+    padding: Option<Padding>,
+    /// Tokens in each row so far, prompt included.
+    length: usize,
+}
+
+struct Penalty {
+    factor: f64,
+    /// `[rows, vocab]`
+    seen: Tensor,
+}
+
+struct Padding {
+    end_tokens: Tensor,
+    pad_token: i64,
+    /// `[rows, 1]`
+    ended: Tensor,
+}
+
+/// Both are `[rows, 1]`.
+pub struct Choice {
+    /// Always in the vocabulary.
+    pub tokens: Tensor,
+    /// The same, with -1 for a row whose probabilities were not finite.
+    pub checked: Tensor,
+}
+
+impl Sampler {
+    pub fn new(device: Device, job: &Job, vocab: usize) -> Result<Self> {
+        let rows = job.rows as i64;
+        let penalty = job.sampling.repetition_penalty.map(|factor| -> Result<_> {
+            let mut seen = vec![false; vocab];
+            job.prompt.iter().for_each(|&token| seen[token as usize] = true);
+            let seen = Tensor::f_from_slice(&seen)?.f_to(device.torch())?.f_repeat([rows, 1])?;
+            Ok(Penalty { factor, seen })
+        });
+        let draw = job
+            .sampling
+            .draw
+            .map(|draw| -> Result<_> { Ok((draw, Generator::new(device.torch(), job.seed)?)) });
+        let padding = (rows > 1 && !job.end_tokens.is_empty()).then(|| -> Result<_> {
+            Ok(Padding {
+                end_tokens: device.upload(job.end_tokens.iter().copied())?,
+                pad_token: job.pad_token.into(),
+                ended: Tensor::f_zeros([rows, 1], (Kind::Bool, device.torch()))?,
+            })
+        });
+        Ok(Self {
+            device,
+            penalty: penalty.transpose()?,
+            rules: Rules::of(job, vocab),
+            draw: draw.transpose()?,
+            padding: padding.transpose()?,
+            length: job.prompt.len(),
+        })
+    }
+
+    pub fn choose(&mut self, logits: &Tensor) -> Result<Choice> {
+        let scores = self.restrict(self.penalize(logits)?)?;
+        let (mut tokens, broken) = match &mut self.draw {
+            None => (scores.f_argmax(-1, true)?, None),
+            Some((draw, generator)) => {
+                let probabilities = filter(scores, draw)?.f_softmax(-1, None)?;
+                // `multinomial` spelled out, since its check for NaN is an assert on the card.
+                let mut noise = probabilities.f_empty_like()?;
+                generator.exponential(&mut noise)?;
+                let (best, tokens) = probabilities.f_div(&noise)?.f_max_dim(-1, true)?;
+                (tokens, Some(best.f_isnan()?))
+            }
+        };
+        if let Some(Padding { end_tokens, pad_token, ended }) = &mut self.padding {
+            tokens = tokens.f_masked_fill(ended, *pad_token)?;
+            *ended = ended.f_logical_or(&tokens.f_eq_tensor(end_tokens)?.f_any_dim(1, true)?)?;
+        }
+        self.remember(&tokens)?;
+        let checked = match broken {
+            Some(broken) => tokens.f_masked_fill(&broken, -1)?,
+            None => tokens.shallow_clone(),
+        };
+        Ok(Choice { tokens, checked })
+    }
+
+    fn penalize(&self, scores: &Tensor) -> Result<Tensor> {
+        let Some(Penalty { factor, seen }) = &self.penalty else {
+            return Ok(scores.shallow_clone());
+        };
+        let (multiplied, divided) = (scores.f_mul_scalar(*factor)?, scores.f_div_scalar(*factor)?);
+        Ok(multiplied.f_where_self(&scores.f_lt(0)?, &divided)?.f_where_self(seen, scores)?)
+    }
+
+    fn restrict(&self, scores: Tensor) -> Result<Tensor> {
+        let Some(rules) = &self.rules else { return Ok(scores) };
+        let scores = scores.f_internal_to_copy((Kind::Float, self.device.torch()), false)?;
+        for (index, mut row) in scores.f_unbind(0)?.into_iter().enumerate() {
+            let Restriction { forced, banned } = rules.next(index, self.length);
+            if !forced.is_empty() {
+                let _ = row.f_fill_(REMOVED)?.f_index_fill_(0, &self.device.upload(forced)?, 0)?;
+            }
+            let _ = row.f_index_fill_(0, &self.device.upload(banned)?, REMOVED)?;
+        }
+        Ok(scores)
+    }
+
+    fn remember(&mut self, tokens: &Tensor) -> Result<()> {
+        self.length += 1;
+        if let Some(penalty) = &mut self.penalty {
+            let _ = penalty.seen.f_scatter_value_(1, tokens, 1)?;
+        }
+        if let Some(rules) = self.rules.as_mut().filter(|rules| rules.reads_history()) {
+            rules.push(&Vec::<i64>::try_from(tokens.f_view([-1])?)?);
+        }
+        Ok(())
+    }
+}
+
+fn filter(mut scores: Tensor, draw: &Draw) -> Result<Tensor> {
+    if let Some(temperature) = draw.temperature {
+        scores = scores.f_div_scalar(temperature)?;
+    }
+    if let Some(k) = draw.top_k {
+        let k = (scores.size2()?.1 as usize).min(k) as i64;
+        let smallest_kept = scores.f_topk(k, -1, true, true)?.0.f_narrow(1, k - 1, 1)?;
+        scores = scores.f_masked_fill(&scores.f_lt_tensor(&smallest_kept)?, REMOVED)?;
+    }
+    if let Some(p) = draw.top_p {
+        scores = scores.f_masked_fill(&outside_top_p(&scores, p)?, REMOVED)?;
+    }
+    if let Some(p) = draw.min_p {
+        let probabilities = scores.f_softmax(-1, None)?;
+        let floor = probabilities.f_amax(-1, true)?.f_mul_scalar(p)?;
+        scores = scores.f_masked_fill(&probabilities.f_lt_tensor(&floor)?, REMOVED)?;
+    }
+    if let Some(p) = draw.typical_p {
+        scores = scores.f_masked_fill(&atypical(&scores, p)?, REMOVED)?;
+    }
+    Ok(scores)
+}
+
+fn outside_top_p(scores: &Tensor, p: f64) -> Result<Tensor> {
+    let (ascending, order) = scores.f_sort(-1, false)?;
+    let outside = ascending.f_softmax(-1, None)?.f_cumsum(-1, None)?.f_le(1.0 - p)?;
+    let _ = outside.f_select(1, -1)?.f_fill_(0)?;
+    Ok(outside.f_scatter(1, &order, &outside)?)
+}
+
+fn atypical(scores: &Tensor, p: f64) -> Result<Tensor> {
+    let log_p = scores.f_log_softmax(-1, None)?;
+    let entropy = log_p.f_mul(&log_p.f_exp()?)?.f_nansum(-1, true, None)?.f_neg()?;
+    let distance = log_p.f_neg()?.f_sub(&entropy)?.f_abs()?;
+    let (nearest_first, order) = distance.f_sort(-1, false)?;
+    let mass = scores.f_gather(-1, &order, false)?.f_softmax(-1, None)?.f_cumsum(-1, None)?;
+    let cut = mass.f_lt(p)?.f_sum_dim_intlist(1, true, None)?.f_clamp_max(scores.size2()?.1 - 1)?;
+    Ok(distance.f_gt_tensor(&nearest_first.f_gather(1, &cut, false)?)?)
+}

@@ -1,0 +1,107 @@
+//! Reports each step when the device has finished it, so that the compute thread never waits.
+
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, Sender};
+
+use crynux_protocol::job::Token;
+use crynux_protocol::message::{Activity, Generation, Report};
+use crynux_protocol::progress::Record;
+use crynux_protocol::step::Sampled;
+
+use crate::collective::Lifeline;
+use crate::control::{self, Outbox};
+use crate::decoder::Picked;
+use crate::device::Device;
+use crate::error::{Error, Result};
+use crate::sys::cuda::{Card, Fence};
+use crate::sys::host_memory::bytes;
+
+pub struct Reporter {
+    device: Device,
+    outbox: Outbox,
+    progress: Arc<Record>,
+    queue: Sender<Queued>,
+    /// Freeing pinned memory records an event on the stream, so it is left to the compute thread,
+    /// which knows that it is not capturing.
+    spent: Receiver<Vec<Picked>>,
+}
+
+struct Queued {
+    generation: Generation,
+    number: u64,
+    picked: Vec<Picked>,
+    fence: Option<(Card, Fence)>,
+    last_collective: u64,
+    lifeline: Arc<Lifeline>,
+}
+
+impl Reporter {
+    pub fn start(device: Device, outbox: Outbox, progress: Arc<Record>) -> Result<Self> {
+        let (queue, queued) = mpsc::channel::<Queued>();
+        let (returns, spent) = mpsc::channel();
+        let (their_outbox, their_progress) = (outbox.clone(), progress.clone());
+        let report_all = move || {
+            for step in queued {
+                step.report(&their_outbox, &their_progress);
+                let _ = returns.send(step.picked);
+            }
+        };
+        control::spawn("reporter", report_all).map_err(|error| Error::fault(error.to_string()))?;
+        Ok(Self { device, outbox, progress, queue, spent })
+    }
+
+    pub fn when_finished(
+        &self,
+        generation: Generation,
+        number: u64,
+        picked: Vec<Picked>,
+        lifeline: Arc<Lifeline>,
+    ) -> Result<()> {
+        let last_collective = self.progress.entered();
+        let mut step =
+            Queued { generation, number, picked, fence: None, last_collective, lifeline };
+        let Device::Cuda { card, stream } = self.device else {
+            step.report(&self.outbox, &self.progress);
+            return Ok(());
+        };
+        self.spent.try_iter().for_each(drop);
+        step.fence = Some((card, stream.fence()?));
+        self.queue.send(step).map_err(|_| Error::fault("the reporter has ended"))
+    }
+}
+
+impl Queued {
+    fn report(&self, outbox: &Outbox, progress: &Record) {
+        let Self { generation, number, .. } = *self;
+        let finished = self.wait();
+        // What an aborted collective leaves behind is not a result.
+        if self.lifeline.is_cut() {
+            return;
+        }
+        progress.finish(self.last_collective);
+        outbox.send(&match finished {
+            Ok(()) => Report::Stepped {
+                generation,
+                number,
+                sampled: self.picked.iter().map(read).collect(),
+            },
+            Err(Error(failure)) => {
+                Report::Failed { during: Activity::Step { generation, number }, failure }
+            }
+        });
+    }
+
+    fn wait(&self) -> Result<()> {
+        if let Some((card, fence)) = &self.fence {
+            card.bind()?;
+            fence.wait()?;
+        }
+        self.lifeline.check_results()
+    }
+}
+
+fn read(picked: &Picked) -> Sampled {
+    let (words, _) = bytes(&picked.tokens).as_chunks();
+    let tokens = words.iter().map(|&word| Token::try_from(i64::from_ne_bytes(word)).ok());
+    Sampled { task: picked.task, tokens: tokens.collect(), digest: picked.digest }
+}

@@ -1,0 +1,131 @@
+//! The CUDA driver: the card, streams and fences.
+
+use std::fmt::Write;
+
+use cudarc::driver::result::{self, DriverError};
+use cudarc::driver::sys;
+
+use crate::error::{Error, Result};
+
+/// libtorch's wheels are built for CUDA 13, which came with driver 580.
+const OLDEST_CUDA: i32 = 13_000;
+
+impl From<DriverError> for Error {
+    fn from(error: DriverError) -> Self {
+        let text = error.error_string().map(|text| text.to_string_lossy().into_owned());
+        Self::from_torch(&format!("CUDA error: {} ({:?})", text.unwrap_or_default(), error.0))
+    }
+}
+
+/// The one card that the process sees.
+#[derive(Clone, Copy)]
+pub struct Card {
+    device: sys::CUdevice,
+    context: sys::CUcontext,
+}
+
+// SAFETY: a context may be bound to any number of threads, and this one is never released.
+unsafe impl Send for Card {}
+// SAFETY: as above.
+unsafe impl Sync for Card {}
+
+impl Card {
+    /// Binds the card's primary context, which libtorch and NCCL use too, to this thread.
+    pub fn open() -> Result<Self> {
+        // SAFETY: this only tries to load the driver's library.
+        if !unsafe { sys::is_culib_present() } {
+            return Err(Error::configuration("libcuda.so.1 is missing: install NVIDIA's driver"));
+        }
+        result::init()?;
+        let version = driver_version()?;
+        if version < OLDEST_CUDA {
+            return Err(Error::configuration(format!(
+                "the driver supports CUDA {}.{} and libtorch needs 13.0: install driver 580 or newer",
+                version / 1000,
+                version % 1000 / 10
+            )));
+        }
+        let device = result::device::get(0)?;
+        // SAFETY: the driver has just named this device.
+        let card = Self { device, context: unsafe { result::primary_ctx::retain(device) }? };
+        card.bind()?;
+        Ok(card)
+    }
+
+    pub fn bind(&self) -> Result<()> {
+        // SAFETY: the context is retained for the life of the process.
+        Ok(unsafe { result::ctx::set_current(self.context) }?)
+    }
+
+    /// As NVML spells it.
+    pub fn uuid(&self) -> Result<String> {
+        let mut text = String::from("GPU");
+        for (index, byte) in result::device::get_uuid(self.device)?.bytes.into_iter().enumerate() {
+            let dash = if matches!(index, 0 | 4 | 6 | 8 | 10) { "-" } else { "" };
+            let _ = write!(text, "{dash}{:02x}", byte as u8);
+        }
+        Ok(text)
+    }
+}
+
+fn driver_version() -> Result<i32> {
+    let mut version = 0;
+    // SAFETY: the pointer is valid for the call.
+    unsafe { sys::cuDriverGetVersion(&mut version) }.result()?;
+    Ok(version)
+}
+
+pub fn describe() -> Result<String> {
+    let version = driver_version()?;
+    let path = super::library::loaded_path("libcuda.so").unwrap_or_default();
+    Ok(format!("CUDA driver {}.{} ({})", version / 1000, version % 1000 / 10, path.display()))
+}
+
+/// A stream that lasts as long as the process.
+#[derive(Clone, Copy)]
+pub struct Stream(sys::CUstream);
+
+impl Stream {
+    /// # Safety
+    /// `raw` must be a stream that is never destroyed.
+    pub unsafe fn from_raw(raw: sys::CUstream) -> Self {
+        Self(raw)
+    }
+
+    pub fn raw(self) -> sys::CUstream {
+        self.0
+    }
+
+    pub fn synchronize(self) -> Result<()> {
+        // SAFETY: the stream is live.
+        Ok(unsafe { result::stream::synchronize(self.0) }?)
+    }
+
+    /// Marks the end of the work that is queued so far.
+    pub fn fence(self) -> Result<Fence> {
+        let fence = Fence(result::event::create(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING)?);
+        // SAFETY: the event and the stream are live.
+        unsafe { result::event::record(fence.0, self.0) }?;
+        Ok(fence)
+    }
+}
+
+/// A point in a stream that another thread can wait for.
+pub struct Fence(sys::CUevent);
+
+// SAFETY: the driver's event functions may be called from any thread.
+unsafe impl Send for Fence {}
+
+impl Fence {
+    pub fn wait(&self) -> Result<()> {
+        // SAFETY: the event is live.
+        Ok(unsafe { result::event::synchronize(self.0) }?)
+    }
+}
+
+impl Drop for Fence {
+    fn drop(&mut self) {
+        // SAFETY: the event is live, and nothing else holds it.
+        let _ = unsafe { result::event::destroy(self.0) };
+    }
+}

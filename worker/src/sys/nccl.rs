@@ -1,0 +1,215 @@
+//! NCCL, on cudarc's types and the library that libtorch has loaded.
+//!
+//! cudarc's own `Comm` cannot be aborted from a second thread, which is how a rank survives its
+//! peer.
+
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ptr::null_mut;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::sync::{Once, OnceLock};
+use std::time::{Duration, Instant};
+
+use crynux_protocol::failure::Failure;
+use cudarc::driver::sys::CUstream;
+use cudarc::nccl::sys::{ncclComm_t, ncclDataType_t, ncclRedOp_t, ncclUniqueId};
+use tch::{Kind, Tensor};
+
+use super::cuda::Stream;
+use super::host_memory::byte_size;
+use super::library::{Library, loaded_path};
+use crate::error::{Error, Result};
+
+/// A call that has not returned after this long is waiting for a peer, and only an abort ends it.
+const CALL_GRACE: Duration = Duration::from_millis(300);
+
+type Status = c_int;
+type Buffer = *mut c_void;
+type Kinds = ncclDataType_t;
+type Transfer = unsafe extern "C" fn(Buffer, usize, Kinds, c_int, ncclComm_t, CUstream) -> Status;
+
+struct Api {
+    version: unsafe extern "C" fn(&mut c_int) -> Status,
+    unique_id: unsafe extern "C" fn(&mut ncclUniqueId) -> Status,
+    init_rank: unsafe extern "C" fn(&mut ncclComm_t, c_int, ncclUniqueId, c_int) -> Status,
+    abort: unsafe extern "C" fn(ncclComm_t) -> Status,
+    async_error: unsafe extern "C" fn(ncclComm_t, &mut Status) -> Status,
+    error_string: unsafe extern "C" fn(Status) -> *const c_char,
+    last_error: unsafe extern "C" fn(ncclComm_t) -> *const c_char,
+    all_reduce: unsafe extern "C" fn(
+        Buffer,
+        Buffer,
+        usize,
+        Kinds,
+        ncclRedOp_t,
+        ncclComm_t,
+        CUstream,
+    ) -> Status,
+    all_gather: unsafe extern "C" fn(Buffer, Buffer, usize, Kinds, ncclComm_t, CUstream) -> Status,
+    send: Transfer,
+    receive: Transfer,
+}
+
+impl Api {
+    fn get() -> Result<&'static Self> {
+        static API: OnceLock<std::result::Result<Api, Failure>> = OnceLock::new();
+        let api = API.get_or_init(|| Self::load().map_err(|error| error.0));
+        api.as_ref().map_err(|failure| Error(failure.clone()))
+    }
+
+    fn load() -> Result<Self> {
+        let path = loaded_path("libnccl.so");
+        let path = path.ok_or_else(|| Error::configuration("this libtorch has no NCCL"))?;
+        let library = Library::open(&path)?;
+        // SAFETY: each field has the signature that `nccl.h` gives the function.
+        unsafe {
+            Ok(Self {
+                version: library.function(c"ncclGetVersion")?,
+                unique_id: library.function(c"ncclGetUniqueId")?,
+                init_rank: library.function(c"ncclCommInitRank")?,
+                abort: library.function(c"ncclCommAbort")?,
+                async_error: library.function(c"ncclCommGetAsyncError")?,
+                error_string: library.function(c"ncclGetErrorString")?,
+                last_error: library.function(c"ncclGetLastError")?,
+                all_reduce: library.function(c"ncclAllReduce")?,
+                all_gather: library.function(c"ncclAllGather")?,
+                send: library.function(c"ncclSend")?,
+                receive: library.function(c"ncclRecv")?,
+            })
+        }
+    }
+
+    fn check(&self, status: Status) -> Result<()> {
+        if status == 0 {
+            return Ok(());
+        }
+        // SAFETY: both return static C strings, and the second ignores its argument.
+        let [name, warning] = unsafe {
+            [(self.error_string)(status), (self.last_error)(null_mut())]
+                .map(|text| CStr::from_ptr(text).to_string_lossy())
+        };
+        let name = name.split(" (run with").next().unwrap_or_default();
+        Err(Error::collective(format!("NCCL: {name}: {}", warning.trim())))
+    }
+}
+
+pub fn describe() -> Result<String> {
+    let (api, mut code) = (Api::get()?, 0);
+    // SAFETY: the reference is valid for the call.
+    api.check(unsafe { (api.version)(&mut code) })?;
+    let path = loaded_path("libnccl.so").unwrap_or_default();
+    Ok(format!("NCCL {}.{}.{} ({})", code / 10_000, code / 100 % 100, code % 100, path.display()))
+}
+
+/// Starts a listener in this process, which must live until every rank has joined.
+pub fn unique_id() -> Result<Vec<u8>> {
+    let (api, mut id) = (Api::get()?, ncclUniqueId { internal: [0; 128] });
+    // SAFETY: the reference is valid for the call.
+    api.check(unsafe { (api.unique_id)(&mut id) })?;
+    Ok(id.internal.map(|byte| byte as u8).to_vec())
+}
+
+pub struct Communicator {
+    api: &'static Api,
+    raw: ncclComm_t,
+    world_size: usize,
+    calls_under_way: AtomicUsize,
+    closed: AtomicBool,
+    aborted: Once,
+}
+
+// SAFETY: one thread queues collectives. NCCL lets others poll for errors and abort.
+unsafe impl Send for Communicator {}
+// SAFETY: as above.
+unsafe impl Sync for Communicator {}
+
+impl Communicator {
+    /// Blocks until every rank has called it.
+    pub fn join(id: &[u8], rank: usize, world_size: usize) -> Result<Self> {
+        let id: [u8; 128] = id.try_into().map_err(|_| Error::fault("a malformed NCCL id"))?;
+        let id = ncclUniqueId { internal: id.map(|byte| byte as c_char) };
+        let (api, mut raw) = (Api::get()?, null_mut());
+        // SAFETY: the reference is valid for the call.
+        api.check(unsafe { (api.init_rank)(&mut raw, world_size as c_int, id, rank as c_int) })?;
+        let (calls_under_way, closed) = Default::default();
+        Ok(Self { api, raw, world_size, calls_under_way, closed, aborted: Once::new() })
+    }
+
+    pub fn all_reduce(&self, tensor: &mut Tensor, stream: Stream) -> Result<()> {
+        let kind = match tensor.f_kind()? {
+            Kind::Float => Kinds::ncclFloat32,
+            Kind::Half => Kinds::ncclFloat16,
+            Kind::BFloat16 => Kinds::ncclBfloat16,
+            other => return Err(Error::fault(format!("cannot sum {other:?} across ranks"))),
+        };
+        let (data, count, sum) = (buffer(tensor)?, tensor.numel(), ncclRedOp_t::ncclSum);
+        // SAFETY: the buffer holds `count` elements, and libtorch reuses it in stream order.
+        self.call(|raw| unsafe {
+            (self.api.all_reduce)(data, data, count, kind, sum, raw, stream.raw())
+        })
+    }
+
+    pub fn all_gather(&self, part: &Tensor, whole: &mut Tensor, stream: Stream) -> Result<()> {
+        let (from, to, bytes) = (buffer(part)?, buffer(whole)?, byte_size(part));
+        assert_eq!(byte_size(whole), bytes * self.world_size);
+        // SAFETY: the sizes were just checked, and libtorch reuses the buffers in stream order.
+        self.call(|raw| unsafe {
+            (self.api.all_gather)(from, to, bytes, Kinds::ncclUint8, raw, stream.raw())
+        })
+    }
+
+    pub fn send(&self, tensor: &Tensor, peer: usize, stream: Stream) -> Result<()> {
+        self.transfer(self.api.send, tensor, peer, stream)
+    }
+
+    pub fn receive(&self, tensor: &mut Tensor, peer: usize, stream: Stream) -> Result<()> {
+        self.transfer(self.api.receive, tensor, peer, stream)
+    }
+
+    fn transfer(&self, way: Transfer, tensor: &Tensor, peer: usize, stream: Stream) -> Result<()> {
+        let (data, bytes) = (buffer(tensor)?, byte_size(tensor));
+        // SAFETY: the buffer holds `bytes`, and libtorch reuses it in stream order.
+        self.call(|raw| unsafe {
+            way(data, bytes, Kinds::ncclUint8, peer as c_int, raw, stream.raw())
+        })
+    }
+
+    /// Fails if a collective went wrong after it was queued.
+    pub fn check_health(&self) -> Result<()> {
+        let mut status = 0;
+        // SAFETY: the reference is valid for the call.
+        self.call(|raw| unsafe { (self.api.async_error)(raw, &mut status) })?;
+        self.api.check(status)
+    }
+
+    /// Frees every collective that waits for a peer, and the communicator. It returns, on every
+    /// thread that calls it, only once the graphs that captured the communicator are destroyed.
+    pub fn abort(&self) {
+        self.aborted.call_once(|| {
+            self.closed.store(true, SeqCst);
+            let deadline = Instant::now() + CALL_GRACE;
+            while self.calls_under_way.load(SeqCst) > 0 && Instant::now() < deadline {
+                std::thread::sleep(Duration::from_millis(1));
+            }
+            // SAFETY: this runs once, and no call starts after it. One still under way is blocked
+            // on a peer, where NCCL polls the flag that this sets.
+            let status = unsafe { (self.api.abort)(self.raw) };
+            if let Err(error) = self.api.check(status) {
+                tracing::debug!("aborting the communicator: {error}");
+            }
+        });
+    }
+
+    fn call(&self, function: impl FnOnce(ncclComm_t) -> Status) -> Result<()> {
+        self.calls_under_way.fetch_add(1, SeqCst);
+        let status = (!self.closed.load(SeqCst)).then(|| function(self.raw));
+        self.calls_under_way.fetch_sub(1, SeqCst);
+        self.api.check(status.ok_or_else(|| Error::collective("the communicator was aborted"))?)
+    }
+}
+
+fn buffer(tensor: &Tensor) -> Result<Buffer> {
+    if !tensor.is_contiguous() || !tensor.device().is_cuda() {
+        return Err(Error::fault("NCCL needs a contiguous tensor on the card"));
+    }
+    Ok(tensor.data_ptr())
+}

@@ -1,0 +1,200 @@
+//! Copies a rank's shards to its device.
+//!
+//! A file is mapped one block at a time, so host memory stays small whatever the model's size.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+
+use crynux_protocol::description::{Part, TensorId};
+use crynux_protocol::message::Assignment;
+use crynux_protocol::plan::Shard;
+use crynux_protocol::progress::Record;
+use crynux_protocol::weights::{Checkpoint, Weights};
+use tch::{Kind, Tensor};
+
+use crate::device::{Device, kind_of};
+use crate::error::{Error, Result};
+use crate::sys::host_memory::{byte_size, bytes_mut};
+use crate::sys::os;
+
+/// How much of a file is mapped at once.
+const BLOCK_BYTES: usize = 64 << 20;
+/// Page faults bound a copy from the page cache, and a few threads hide them.
+const MAX_READERS: usize = 8;
+/// Below this a thread costs more than it saves.
+const MIN_READER_BYTES: usize = 2 << 20;
+
+/// Hands out each of a rank's shards once, in the plan's dtype.
+pub struct Loader<'a> {
+    device: Device,
+    kind: Kind,
+    weights: &'a Weights,
+    shards: BTreeMap<TensorId, Shard>,
+    progress: &'a Record,
+    readers: usize,
+    loaded_bytes: u64,
+}
+
+impl<'a> Loader<'a> {
+    pub fn new(device: Device, assignment: &'a Assignment, progress: &'a Record) -> Self {
+        let Assignment { description, weights, plan, rank, .. } = assignment;
+        let shards = plan.ranks[*rank].shards(description);
+        Self {
+            device,
+            kind: kind_of(plan.dtype),
+            weights,
+            shards: shards.into_iter().map(|shard| (shard.tensor.id, shard)).collect(),
+            progress,
+            readers: (Device::cores() / plan.world_size()).clamp(1, MAX_READERS),
+            loaded_bytes: 0,
+        }
+    }
+
+    pub fn loaded_bytes(&self) -> u64 {
+        self.loaded_bytes
+    }
+
+    pub fn weight(&mut self, layer: Option<usize>, part: Part) -> Result<Tensor> {
+        self.take(TensorId::weight(layer, part))?
+            .ok_or_else(|| Error::fault(format!("the plan lacks {part:?} of layer {layer:?}")))
+    }
+
+    /// `None` if the model or this rank has no such tensor.
+    pub fn take(&mut self, id: TensorId) -> Result<Option<Tensor>> {
+        let Some(shard) = self.shards.remove(&id) else { return Ok(None) };
+        let shape = [shard.rows.len() as i64, shard.columns.len() as i64];
+        let mut matrix = Tensor::f_empty(shape, (self.kind, self.device.torch()))?;
+        match self.weights {
+            Weights::Checkpoint(checkpoint) => self.read(checkpoint, &shard, &matrix)?,
+            Weights::Random => {
+                let is_norm = shard.tensor.shape.len() == 1 && !id.bias;
+                let _ = matrix.f_normal_(if is_norm { 1.0 } else { 0.0 }, 0.02)?;
+                self.progress.tick();
+            }
+        }
+        self.loaded_bytes += byte_size(&matrix) as u64;
+        Ok(Some(matrix.f_view(&shape[..shard.tensor.shape.len()])?))
+    }
+
+    fn read(&self, checkpoint: &Checkpoint, shard: &Shard, matrix: &Tensor) -> Result<()> {
+        let id = shard.tensor.id;
+        let location = checkpoint.tensors.get(&id);
+        let location = location.ok_or_else(|| Error::fault(format!("no file holds {id:?}")))?;
+        let path = &checkpoint.files[location.file];
+        let unreadable = |error: io::Error| {
+            Error::configuration(format!("cannot read {}: {error}", path.display()))
+        };
+        let element = location.dtype.bytes();
+        let source = Source {
+            file: File::open(path).map_err(unreadable)?,
+            offset: location.offset,
+            row_bytes: shard.tensor.shape.get(1).unwrap_or(&1) * element,
+            columns: shard.columns.start * element..shard.columns.end * element,
+        };
+        let block_rows = (BLOCK_BYTES / source.row_bytes).max(1);
+        for done in (0..shard.rows.len()).step_by(block_rows) {
+            let rows = block_rows.min(shard.rows.len() - done);
+            let mut target = matrix.f_narrow(0, done as i64, rows as i64)?;
+            let mut staging = self.staging(&target, kind_of(location.dtype))?;
+            source
+                .copy(shard.rows.start + done, bytes_mut(&mut staging), self.readers)
+                .map_err(unreadable)?;
+            if staging.data_ptr() != target.data_ptr() {
+                // The conversion is faster on the card, and rounds as it would on the host.
+                let moved = staging.f_to_device_(target.device(), staging.kind(), true, false)?;
+                target.f_copy_(&moved)?;
+            }
+            self.progress.tick();
+        }
+        Ok(())
+    }
+
+    /// Host memory for a block as the file has it: the target itself where that will do.
+    fn staging(&self, target: &Tensor, stored: Kind) -> Result<Tensor> {
+        match self.device {
+            Device::Cpu { .. } if stored == self.kind => Ok(target.shallow_clone()),
+            Device::Cpu { .. } => Ok(Tensor::f_empty(target.size(), (stored, tch::Device::Cpu))?),
+            // libtorch reuses a pinned block once its copy to the card has ended.
+            Device::Cuda { .. } => crate::sys::torch::pinned(&target.size(), stored),
+        }
+    }
+}
+
+/// Some columns of a matrix in a file. Sizes are in bytes.
+struct Source {
+    file: File,
+    offset: u64,
+    row_bytes: usize,
+    columns: Range<usize>,
+}
+
+impl Source {
+    /// Fills `target` with rows from `first_row` on.
+    fn copy(&self, first_row: usize, target: &mut [u8], readers: usize) -> io::Result<()> {
+        let width = self.columns.len();
+        let readers = readers.min(target.len() / MIN_READER_BYTES);
+        if readers <= 1 {
+            return self.copy_rows(first_row, target);
+        }
+        let rows_each = (target.len() / width).div_ceil(readers);
+        std::thread::scope(|scope| {
+            let pieces = target.chunks_mut(rows_each * width).zip((first_row..).step_by(rows_each));
+            let threads: Vec<_> = pieces
+                .map(|(piece, row)| scope.spawn(move || self.copy_rows(row, piece)))
+                .collect();
+            threads.into_iter().try_for_each(|thread| thread.join().expect("a panic ends the rank"))
+        })
+    }
+
+    fn copy_rows(&self, first_row: usize, target: &mut [u8]) -> io::Result<()> {
+        let width = self.columns.len();
+        let start = self.offset + (first_row * self.row_bytes) as u64;
+        let end = start + (target.len() / width * self.row_bytes) as u64;
+        let mapped = os::map_range(&self.file, start..end)?;
+        if width == self.row_bytes {
+            target.copy_from_slice(&mapped);
+        } else {
+            for (to, from) in target.chunks_mut(width).zip(mapped.chunks(self.row_bytes)) {
+                to.copy_from_slice(&from[self.columns.clone()]);
+            }
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use super::*;
+
+    const ROW_BYTES: usize = 3001;
+
+    fn source(bytes: &[u8], columns: Range<usize>) -> Source {
+        let mut file = tempfile::tempfile().unwrap();
+        file.write_all(&[b"odd", bytes].concat()).unwrap();
+        Source { file, offset: 3, row_bytes: ROW_BYTES, columns }
+    }
+
+    #[test]
+    fn any_number_of_readers_copies_the_same_block() {
+        let bytes: Vec<u8> = (0..ROW_BYTES * 3000).map(|index| (index % 241) as u8).collect();
+        for columns in [0..ROW_BYTES, 7..2900] {
+            let rows = bytes.chunks(ROW_BYTES).skip(11);
+            let expected: Vec<u8> = rows.flat_map(|row| row[columns.clone()].to_vec()).collect();
+            for readers in [1, 3] {
+                let mut block = vec![0; expected.len()];
+                source(&bytes, columns.clone()).copy(11, &mut block, readers).unwrap();
+                assert!(block == expected);
+            }
+        }
+    }
+
+    #[test]
+    fn a_file_that_shrank_is_an_error() {
+        let outcome = source(&[0; ROW_BYTES], 0..ROW_BYTES).copy(1, &mut [0; ROW_BYTES], 1);
+        assert!(outcome.unwrap_err().to_string().contains("shorter"));
+    }
+}
