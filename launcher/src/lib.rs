@@ -1,23 +1,21 @@
 //! Turns a machine's identical GPUs into one inference engine.
 //!
 //! A task flows one way: front end → [`crynux`] task → [`models`] description → [`planner`] →
-//! [`prompt`] tokens → a group of ranks → [`output`] text → result. This crate never links
-//! libtorch and never opens a CUDA context.
+//! [`prompt`] tokens → [`engine`] → [`output`] text → result. This crate never links libtorch and
+//! never opens a CUDA context.
 
+pub mod bench;
+pub mod cli;
 pub mod crynux;
-
 pub mod devices;
-
+pub mod engine;
+pub mod host;
 pub mod hub;
-
+pub mod llm;
 pub mod models;
-
 pub mod output;
-
 pub mod planner;
-
 pub mod prompt;
-
+pub mod supervisor;
 pub mod text_file;
-
 pub mod units;

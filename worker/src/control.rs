@@ -71,12 +71,11 @@ fn serve(socket: String) -> Result<(), Fatal> {
     let mut lifeline = Arc::<Lifeline>::default();
     while let Ok(frame) = commands.recv() {
         let command = codec::decode(&frame)?;
-        match command {
-            Command::Join(_) => lifeline = Arc::default(),
-            Command::Leave { .. } => lifeline.cut(),
-            _ => {}
+        let current = lifeline.clone();
+        if matches!(command, Command::Leave { .. }) {
+            std::mem::take(&mut lifeline).cut();
         }
-        queue.send((command, lifeline.clone())).map_err(|_| "the compute thread has ended")?;
+        queue.send((command, current)).map_err(|_| "the compute thread has ended")?;
     }
     Ok(())
 }

@@ -47,6 +47,10 @@ pub enum TpFallback {
 }
 
 impl PlanOptions {
+    pub fn numerics(&self) -> Numerics {
+        self.numerics.unwrap_or(Numerics::Reference)
+    }
+
     pub fn allows_tensor_parallel(&self) -> bool {
         self.mode != ModeChoice::DeviceMap
     }

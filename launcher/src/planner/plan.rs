@@ -1,7 +1,7 @@
 //! From a request to a plan or a refusal.
 
 use crynux_protocol::description::{DType, Description, Positions};
-use crynux_protocol::plan::{Numerics, Plan};
+use crynux_protocol::plan::Plan;
 
 use super::fingerprint::fingerprint;
 use super::options::PlanOptions;
@@ -56,7 +56,7 @@ pub fn plan(
     if context < wanted {
         reason += &format!("; the context is shortened from {wanted} to {context} tokens to fit");
     }
-    let (mode, numerics) = (split.mode(), options.numerics.unwrap_or(Numerics::Reference));
+    let (mode, numerics) = (split.mode(), options.numerics());
     let fingerprint = fingerprint(model, dtype, numerics, mode, &ranks, machine);
     Ok(Plan { mode, numerics, dtype, reason, ranks, context, token_capacity, fingerprint })
 }

@@ -1,0 +1,51 @@
+//! Exit codes, which tell a service manager whether starting again can help.
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use crate::crynux::TaskError;
+use crate::engine::EngineError;
+use crate::supervisor::Halt;
+
+const FAILED: u8 = 1;
+const RESTARTS_SPENT: u8 = 3;
+const DEVICE_LOST: u8 = 4;
+const BROKEN_LINKS: u8 = 5;
+/// As if SIGPIPE had ended us.
+const READER_LEFT: u8 = 141;
+
+/// An error that carries its exit code.
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct Failure {
+    pub code: u8,
+    pub message: String,
+}
+
+impl Failure {
+    /// With the words that a Crynux node looks for.
+    pub fn of_task(error: EngineError) -> Self {
+        Self { message: TaskError::execution(&error).to_string(), ..error.into() }
+    }
+}
+
+impl From<EngineError> for Failure {
+    fn from(error: EngineError) -> Self {
+        let code = match error {
+            EngineError::Halted(Halt::RestartsSpent(_)) => RESTARTS_SPENT,
+            EngineError::Halted(Halt::DeviceLost(_)) => DEVICE_LOST,
+            EngineError::Halted(Halt::BrokenLinks(_)) => BROKEN_LINKS,
+            _ => FAILED,
+        };
+        Self { code, message: error.to_string() }
+    }
+}
+
+pub fn conclude(outcome: anyhow::Result<()>) -> ExitCode {
+    let Err(error) = outcome else { return ExitCode::SUCCESS };
+    if error.downcast_ref::<io::Error>().is_some_and(|io| io.kind() == io::ErrorKind::BrokenPipe) {
+        return READER_LEFT.into();
+    }
+    let _ = writeln!(io::stderr(), "error: {error:#}");
+    error.downcast_ref::<Failure>().map_or(FAILED, |failure| failure.code).into()
+}

@@ -1,0 +1,13 @@
+//! The command line, with a file for each command. Results go to stdout, and all else to stderr.
+
+mod app;
+mod bench;
+mod download;
+mod exit;
+mod gpus;
+mod logging;
+mod options;
+mod plan;
+mod run;
+
+pub use app::main;

@@ -1,0 +1,93 @@
+//! Options and output that several commands share.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::str::FromStr;
+
+use anyhow::{Context, Result};
+use crynux_protocol::description::{DType, Description};
+use serde::Serialize;
+
+use crate::devices::{DeviceOptions, Machine};
+use crate::engine::{Engine, EngineOptions};
+use crate::hub::{HubOptions, Need};
+use crate::llm;
+use crate::planner::PlanOptions;
+
+const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
+
+/// Everything that decides where and how a model runs.
+#[derive(clap::Args)]
+pub struct Shared {
+    #[command(flatten, next_help_heading = "Devices")]
+    pub devices: DeviceOptions,
+    #[command(flatten, next_help_heading = "Plan")]
+    pub plan: PlanOptions,
+    #[command(flatten, next_help_heading = "Supervision")]
+    pub engine: EngineOptions,
+    #[command(flatten, next_help_heading = "Models")]
+    pub hub: HubOptions,
+}
+
+impl Shared {
+    pub fn start_engine(&self, machine: &Machine) -> Engine {
+        Engine::start(machine.clone(), self.plan.numerics(), &self.engine)
+    }
+}
+
+#[derive(clap::Args)]
+pub struct ModelChoice {
+    /// A hub id or a folder
+    #[arg(long, value_name = "M", default_value = DEFAULT_MODEL)]
+    pub model: String,
+
+    /// float32, float16, bfloat16, or auto for the checkpoint's own
+    #[arg(long, value_name = "D", default_value = "auto")]
+    pub dtype: DTypeChoice,
+}
+
+impl ModelChoice {
+    /// Fetches no weights.
+    pub fn describe(&self, hub: &HubOptions) -> Result<(Description, DType)> {
+        let (folder, config) = llm::describe(&self.model, Need::Config, hub)?;
+        let dtype = self.dtype.0.unwrap_or_else(|| config.auto_dtype(&folder));
+        Ok((config.description, dtype))
+    }
+}
+
+/// `None` is `auto`.
+#[derive(Clone, Copy)]
+pub struct DTypeChoice(pub Option<DType>);
+
+impl FromStr for DTypeChoice {
+    type Err = &'static str;
+
+    fn from_str(name: &str) -> Result<Self, Self::Err> {
+        let dtype = (name != "auto").then(|| name.parse()).transpose();
+        dtype.map(Self).or(Err("it must be float32, float16, bfloat16 or auto"))
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Format {
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+impl Format {
+    pub fn print(&self, report: &(impl Serialize + Display)) -> Result<()> {
+        let text =
+            if self.json { serde_json::to_string_pretty(report)? } else { report.to_string() };
+        print(&(text + "\n"))
+    }
+}
+
+/// Unlike `print!`, it flushes, and a closed pipe is no panic.
+pub fn print(text: &str) -> Result<()> {
+    let mut stdout = io::stdout().lock();
+    stdout
+        .write_all(text.as_bytes())
+        .and_then(|()| stdout.flush())
+        .context("cannot write to stdout")
+}

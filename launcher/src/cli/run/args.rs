@@ -1,0 +1,87 @@
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+
+use super::{prompt, report, tasks};
+use crate::cli::options::{ModelChoice, Shared};
+use crate::devices::Machine;
+use crate::engine::Model;
+use crate::units::count;
+
+#[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("input").required(true))]
+pub struct Args {
+    /// Stream the answer to this text
+    #[arg(long, value_name = "TEXT", group = "input", allow_hyphen_values = true)]
+    pub prompt: Option<String>,
+
+    #[command(flatten)]
+    pub model: ModelChoice,
+
+    /// The longest answer [default: 256]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    pub max_new_tokens: Option<u32>,
+
+    /// The seed, for a model that samples by default [default: 0]
+    #[arg(long, value_name = "N")]
+    pub seed: Option<u32>,
+
+    /// Run a Crynux task (- is stdin); repeat it to run several at once
+    #[arg(
+        long,
+        value_name = "FILE",
+        group = "input",
+        conflicts_with_all = ["model", "dtype", "max_new_tokens", "seed"]
+    )]
+    pub task: Vec<PathBuf>,
+
+    /// Write DIR/0.json, or DIR/0/0.json, DIR/1/0.json… for several tasks [default: stdout]
+    #[arg(long, value_name = "DIR", conflicts_with = "prompt")]
+    pub output_dir: Option<PathBuf>,
+
+    /// Write the plan, the ranks and the speed as JSON
+    #[arg(long, value_name = "FILE")]
+    pub report: Option<PathBuf>,
+
+    /// Add a SHA-256 of every step's logits to the report; this slows decoding
+    #[arg(long, requires = "report")]
+    pub digest: bool,
+
+    #[command(flatten)]
+    pub shared: Shared,
+}
+
+pub fn main(args: &Args) -> Result<()> {
+    if let Some(path) = &args.report {
+        anyhow::ensure!(!path.is_dir(), "the report {} is a folder", path.display());
+        let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty());
+        // The output folder is made, and checked, with the first task.
+        if !path.exists() && (folder.is_none() || folder != args.output_dir.as_deref()) {
+            check_writable(folder.unwrap_or(Path::new(".")))?;
+        }
+    }
+    let finished = match &args.prompt {
+        Some(text) => vec![prompt::run(args, text)?],
+        None => tasks::run(args)?,
+    };
+    args.report.as_ref().map_or(Ok(()), |path| report::write(path, &finished))
+}
+
+/// Finds out before the work, and not after it, that its result could not be kept.
+pub fn check_writable(folder: &Path) -> Result<()> {
+    let probe = tempfile::tempfile_in(folder).map_err(|error| std::io::Error::from(error.kind()));
+    probe.map(drop).with_context(|| format!("cannot write in {}", folder.display()))
+}
+
+/// Says where a model is about to run.
+pub fn announce(model: &Model, machine: &Machine) {
+    let plan = model.plan();
+    let ranks = count(plan.world_size(), if machine.is_cuda() { "GPU rank" } else { "CPU rank" });
+    tracing::info!(
+        "{ranks} ({}), {}, {}: {}",
+        machine.slots[0].name,
+        plan.dtype,
+        plan.mode,
+        plan.reason
+    );
+}

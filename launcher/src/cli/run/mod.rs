@@ -1,0 +1,8 @@
+//! `run`: one prompt, streamed, or Crynux tasks, to files.
+
+mod args;
+mod prompt;
+mod report;
+mod tasks;
+
+pub use args::{Args, main};

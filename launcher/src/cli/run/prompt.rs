@@ -1,0 +1,55 @@
+use anyhow::{Result, anyhow};
+use crynux_protocol::job::Job;
+
+use super::args::{Args, announce};
+use super::report::Finished;
+use crate::cli::exit::Failure;
+use crate::cli::options::print;
+use crate::crynux::{LlmTask, TaskError};
+use crate::devices::Machine;
+use crate::engine::{Finish, TaskEvent};
+use crate::llm::Llm;
+use crate::output::TextStream;
+
+pub fn run(args: &Args, text: &str) -> Result<Finished> {
+    // A person at a terminal needs none of the words that a node looks for.
+    let plainly = |error: TaskError| anyhow!(error.detail);
+    let (name, dtype, shared) = (&args.model.model, args.model.dtype.0, &args.shared);
+    let machine = Machine::discover(&shared.devices)?;
+    let llm = Llm::open(name, dtype, &machine, &shared.plan, &shared.hub)?;
+    let engine = shared.start_engine(&machine);
+    engine.preload(&llm.model);
+
+    let max_new_tokens = args.max_new_tokens.map(|tokens| tokens as usize);
+    let task = LlmTask::from_prompt(name, text, max_new_tokens, args.seed.map(u64::from), dtype);
+    let prepared = llm.prepare(&task).map_err(plainly)?;
+    let tokenizer = llm.tokenizer().map_err(plainly)?;
+    let mut task =
+        engine.submit(&llm.model, Job { digest: args.digest, ..prepared.job.clone() })?;
+    announce(&llm.model, &machine);
+
+    let (mut stream, mut line_is_open) = (TextStream::new(tokenizer), false);
+    let outcome = loop {
+        match task.next_event() {
+            TaskEvent::Tokens(tokens) => {
+                let piece = stream.push(tokens[0])?;
+                line_is_open |= !piece.is_empty();
+                print(&piece)?;
+            }
+            TaskEvent::Ended(outcome) => break outcome,
+        }
+    };
+    if outcome.is_ok() || line_is_open {
+        print(&(stream.finish()? + "\n"))?;
+    }
+    let completion = outcome.map_err(Failure::from)?;
+    match completion.finish {
+        Finish::Context => tracing::warn!("the answer was cut off, since the context is full"),
+        Finish::MaxNewTokens if args.max_new_tokens.is_none() => {
+            tracing::info!("the answer was cut off; --max-new-tokens allows a longer one");
+        }
+        _ => {}
+    }
+    let usage = prepared.result(&completion.rows, tokenizer).map_err(plainly)?.usage;
+    Ok(Finished { usage, completion })
+}

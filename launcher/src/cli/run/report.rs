@@ -1,0 +1,101 @@
+//! What `run --report` writes.
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use crynux_protocol::description::DType;
+use crynux_protocol::message::Device;
+use crynux_protocol::plan::{Mode, Numerics};
+use serde::Serialize;
+
+use crate::crynux::Usage;
+use crate::engine::Completion;
+use crate::output::write_atomically;
+
+const VERSION: u32 = 1;
+
+pub struct Finished {
+    pub usage: Usage,
+    pub completion: Completion,
+}
+
+/// The keys beside `tasks` describe the first task.
+#[derive(Serialize)]
+struct Report<'a> {
+    version: u32,
+    mode: Mode,
+    world_size: usize,
+    numerics: Numerics,
+    dtype: DType,
+    reason: &'a str,
+    fingerprint: &'a str,
+    ranks: Vec<Rank<'a>>,
+    restarts: u32,
+    #[serde(flatten)]
+    first: Figures,
+    tasks: Vec<Figures>,
+}
+
+#[derive(Serialize)]
+struct Rank<'a> {
+    rank: usize,
+    pid: Option<u32>,
+    device: &'a str,
+    weight_bytes: u64,
+    peak_rss_bytes: Option<u64>,
+}
+
+#[derive(Serialize)]
+struct Figures {
+    prompt_tokens: usize,
+    completion_tokens: usize,
+    prefill_ms: f64,
+    decode_tokens_per_s: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    logits_sha256: Option<String>,
+}
+
+impl Figures {
+    fn new(Finished { usage, completion }: &Finished) -> Self {
+        let hex = |digest: [u8; 32]| digest.map(|byte| format!("{byte:02x}")).concat();
+        Self {
+            prompt_tokens: usage.prompt_tokens,
+            completion_tokens: usage.completion_tokens,
+            prefill_ms: completion.prefill_ms(),
+            decode_tokens_per_s: completion.decode_tokens_per_s(),
+            logits_sha256: completion.logits_sha256.map(hex),
+        }
+    }
+}
+
+pub fn write(path: &Path, tasks: &[Finished]) -> Result<()> {
+    let first = tasks.first().context("there is no task to report on")?;
+    let status = &first.completion.status;
+    let plan = &status.deployment.as_ref().context("the task ended with no model loaded")?.plan;
+    let ranks = status.ranks.iter().enumerate().map(|(rank, status)| Rank {
+        rank,
+        pid: status.pid,
+        device: match &status.device {
+            Device::Cpu { .. } => "cpu",
+            Device::Cuda { uuid } => uuid,
+        },
+        weight_bytes: status.weight_bytes,
+        peak_rss_bytes: status.peak_rss_bytes,
+    });
+    let report = Report {
+        version: VERSION,
+        mode: plan.mode,
+        world_size: plan.world_size(),
+        numerics: plan.numerics,
+        dtype: plan.dtype,
+        reason: &plan.reason,
+        fingerprint: &plan.fingerprint,
+        ranks: ranks.collect(),
+        restarts: tasks.iter().map(|task| task.completion.status.restarts).max().unwrap_or(0),
+        first: Figures::new(first),
+        tasks: tasks.iter().map(Figures::new).collect(),
+    };
+    let json = serde_json::to_string_pretty(&report)? + "\n";
+    write_atomically(path, json.as_bytes())
+        .with_context(|| format!("cannot write {}", path.display()))
+}

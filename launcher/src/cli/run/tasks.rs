@@ -1,0 +1,119 @@
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+
+use anyhow::{Context, Result};
+use crynux_protocol::description::DType;
+use crynux_protocol::job::Job;
+
+use super::args::{Args, announce, check_writable};
+use super::report::Finished;
+use crate::cli::exit::Failure;
+use crate::cli::options::print;
+use crate::crynux::{LlmTask, MAX_TASK_BYTES, Prepared, TaskError};
+use crate::devices::Machine;
+use crate::engine::{Engine, Finish, Task};
+use crate::llm::Llm;
+use crate::output::write_atomically;
+use crate::text_file;
+
+/// Runs every task, even if some fail.
+pub fn run(args: &Args) -> Result<Vec<Finished>> {
+    let machine = Machine::discover(&args.shared.devices).map_err(TaskError::execution)?;
+    let engine = args.shared.start_engine(&machine);
+    let mut batch = Batch { args, machine, engine, models: HashMap::new() };
+    let started: Vec<_> = args
+        .task
+        .iter()
+        .enumerate()
+        .map(|(index, path)| batch.start(index, &read(path)?))
+        .collect();
+
+    let (mut finished, mut failures) = (Vec::new(), Vec::new());
+    for (started, path) in started.into_iter().zip(&args.task) {
+        match started.and_then(Started::finish) {
+            Ok(task) => finished.push(task),
+            Err(error) if args.task.len() == 1 => return Err(error),
+            Err(error) => failures.push(error.context(path.display().to_string())),
+        }
+    }
+    let Some(last) = failures.pop() else { return Ok(finished) };
+    failures.iter().for_each(|error| tracing::error!("{error:#}"));
+    Err(last.context(format!("{} of {} tasks failed", failures.len() + 1, args.task.len())))
+}
+
+fn read(path: &Path) -> Result<LlmTask> {
+    let json = text_file::read_argument(path, MAX_TASK_BYTES).map_err(|error| {
+        TaskError::execution(format_args!("cannot read the task {}: {error}", path.display()))
+    })?;
+    Ok(LlmTask::parse(&json)?)
+}
+
+struct Batch<'a> {
+    args: &'a Args,
+    machine: Machine,
+    engine: Engine,
+    models: HashMap<(String, Option<DType>), Rc<Llm>>,
+}
+
+struct Started {
+    llm: Rc<Llm>,
+    prepared: Prepared,
+    task: Task,
+    /// `None` is stdout.
+    folder: Option<PathBuf>,
+}
+
+impl Batch<'_> {
+    fn start(&mut self, index: usize, task: &LlmTask) -> Result<Started> {
+        let Args { shared, output_dir, .. } = self.args;
+        let (llm, is_new) = match self.models.entry((task.model.clone(), task.dtype)) {
+            Entry::Occupied(known) => (known.get().clone(), false),
+            Entry::Vacant(new) => {
+                let llm =
+                    Llm::open(&task.model, task.dtype, &self.machine, &shared.plan, &shared.hub);
+                (new.insert(Rc::new(llm.map_err(TaskError::from)?)).clone(), true)
+            }
+        };
+        self.engine.preload(&llm.model);
+        let prepared = llm.prepare(task)?;
+        let job = Job { digest: self.args.digest, ..prepared.job.clone() };
+        let task = self.engine.submit(&llm.model, job).map_err(Failure::of_task)?;
+
+        let folder = output_dir.as_ref().map(|folder| match self.args.task.len() {
+            1 => folder.clone(),
+            _ => folder.join(index.to_string()),
+        });
+        if let Some(folder) = &folder {
+            fs::create_dir_all(folder)
+                .with_context(|| format!("cannot make the folder {}", folder.display()))?;
+            check_writable(folder)?;
+        }
+        if is_new {
+            announce(&llm.model, &self.machine);
+        }
+        Ok(Started { llm, prepared, task, folder })
+    }
+}
+
+impl Started {
+    fn finish(self) -> Result<Finished> {
+        let completion = self.task.wait().map_err(Failure::of_task)?;
+        if completion.finish == Finish::Context {
+            // The stock worker would have gone on, so these are not its bytes.
+            let tokens = completion.rows[0].len();
+            anyhow::bail!(TaskError::execution(format_args!(
+                "the context was full after {tokens} new tokens; lower max_new_tokens or raise --context"
+            )));
+        }
+        let result = self.prepared.result(&completion.rows, self.llm.tokenizer()?)?;
+        match self.folder.map(|folder| folder.join("0.json")) {
+            Some(path) => write_atomically(&path, result.to_json().as_bytes())
+                .with_context(|| format!("cannot write {}", path.display()))?,
+            None => print(&(result.to_json() + "\n"))?,
+        }
+        Ok(Finished { usage: result.usage, completion })
+    }
+}

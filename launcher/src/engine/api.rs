@@ -1,0 +1,117 @@
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, mpsc};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use crynux_protocol::job::Job;
+use crynux_protocol::message::{Ceilings, Device};
+use crynux_protocol::plan::Numerics;
+
+use super::driver::{Driver, Input, Submission};
+use super::{EngineError, Model, Task};
+use crate::devices::Machine;
+use crate::supervisor::{Deployment, Phase};
+
+#[derive(clap::Args, Clone, Debug)]
+pub struct EngineOptions {
+    /// How long a step may go without progress before its rank is replaced
+    #[arg(
+        long,
+        env = "CRYNUX_LAUNCH_STEP_TIMEOUT",
+        value_name = "SECONDS",
+        default_value = "30",
+        value_parser = parse_seconds
+    )]
+    pub step_timeout: Duration,
+
+    /// How many restarts are allowed; each healthy minute earns one back
+    #[arg(long, env = "CRYNUX_LAUNCH_MAX_RESTARTS", value_name = "N", default_value_t = 10)]
+    pub max_restarts: u32,
+
+    /// The program that ranks run [default: crynux-rank, beside this one]
+    #[arg(long, env = "CRYNUX_LAUNCH_RANK_PROGRAM", value_name = "FILE", hide_short_help = true)]
+    pub rank_program: Option<PathBuf>,
+}
+
+fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
+    let seconds = text.trim().parse().ok().filter(|seconds| (0.1..=86_400.0).contains(seconds));
+    seconds.map(Duration::from_secs_f64).ok_or("it must be a number of seconds from 0.1 to 86400")
+}
+
+#[derive(Clone, Debug)]
+pub struct Status {
+    pub phase: Phase,
+    /// The resident model and its plan.
+    pub deployment: Option<Arc<Deployment>>,
+    /// By rank.
+    pub ranks: Vec<RankStatus>,
+    pub restarts: u32,
+}
+
+#[derive(Clone, Debug)]
+pub struct RankStatus {
+    pub device: Device,
+    /// `None` between two processes.
+    pub pid: Option<u32>,
+    /// As loaded.
+    pub weight_bytes: u64,
+    pub peak_rss_bytes: Option<u64>,
+}
+
+/// Ranks start when a model first needs them, and stay until the engine is dropped.
+pub struct Engine {
+    inputs: mpsc::Sender<Input>,
+    next_task: AtomicU64,
+    driver: Option<JoinHandle<()>>,
+}
+
+impl Engine {
+    /// Every model given to the engine must have been planned for `machine` and `numerics`.
+    pub fn start(machine: Machine, numerics: Numerics, options: &EngineOptions) -> Self {
+        let (inputs, received) = mpsc::channel();
+        let driver = Driver::new(machine, numerics, options, inputs.clone());
+        let driver = std::thread::spawn(move || driver.run(&received));
+        Self { inputs, next_task: AtomicU64::new(0), driver: Some(driver) }
+    }
+
+    /// Starts loading a model ahead of its first task, unless one is resident.
+    pub fn preload(&self, model: &Arc<Model>) {
+        let _ = self.inputs.send(Input::Preload(model.clone()));
+    }
+
+    /// Queues a job. Jobs start in order; one for another model waits until those before it end.
+    pub fn submit(&self, model: &Arc<Model>, mut job: Job) -> Result<Task, EngineError> {
+        let asked_tokens = job.max_new_tokens;
+        model.fit(&mut job)?;
+        let shortened = job.max_new_tokens < asked_tokens;
+        let id = self.next_task.fetch_add(1, Ordering::Relaxed);
+        let (client, events) = tokio::sync::mpsc::unbounded_channel();
+        let submission = Submission { id, model: model.clone(), job, shortened, client };
+        self.inputs.send(Input::Submit(Box::new(submission))).map_err(|_| EngineError::Stopped)?;
+        Ok(Task { id, events, engine: self.inputs.clone() })
+    }
+
+    pub fn status(&self) -> Result<Status, EngineError> {
+        self.ask(Input::Status)
+    }
+
+    /// Measures rank 0's device. A model must be resident, and no task running.
+    pub fn measure(&self) -> Result<Ceilings, EngineError> {
+        self.ask(Input::Measure)?
+    }
+
+    fn ask<T>(&self, question: impl FnOnce(mpsc::Sender<T>) -> Input) -> Result<T, EngineError> {
+        let (reply, answer) = mpsc::channel();
+        self.inputs.send(question(reply)).map_err(|_| EngineError::Stopped)?;
+        answer.recv().map_err(|_| EngineError::Stopped)
+    }
+}
+
+impl Drop for Engine {
+    /// Fails the tasks that are left, and waits until the ranks are gone.
+    fn drop(&mut self) {
+        let _ = self.inputs.send(Input::Stop);
+        let _ = self.driver.take().map(JoinHandle::join);
+    }
+}

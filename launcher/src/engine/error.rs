@@ -1,0 +1,33 @@
+use crate::supervisor::Halt;
+
+/// Why a task has no result. None of these quotes the task's text.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum EngineError {
+    #[error("the prompt has no tokens")]
+    EmptyPrompt,
+    #[error("a task needs at least one sequence and one new token")]
+    NothingToGenerate,
+    #[error("token {token} is outside the model's vocabulary of {vocab}; check its tokenizer")]
+    UnknownToken { token: u32, vocab: usize },
+    #[error("the prompt has {tokens} tokens, which is past the context of {context}")]
+    PromptTooLong { tokens: usize, context: usize },
+    #[error("the task needs a KV cache of {tokens} tokens, and there is room for {capacity}")]
+    OverCapacity { tokens: usize, capacity: usize },
+    #[error("{0} tasks are waiting already")]
+    QueueFull(usize),
+    #[error("the next token's probabilities are not finite; check the temperature and the dtype")]
+    NotFinite,
+    #[error("out of memory: {0}")]
+    OutOfMemory(String),
+    #[error("a rank went down twice under this task: {0}")]
+    Poisoned(String),
+    #[error("the rerun after a fault gave another token at step {0}, so neither can be trusted")]
+    Diverged(usize),
+    #[error("{0}")]
+    Refused(String),
+    /// The engine will run no further task.
+    #[error(transparent)]
+    Halted(#[from] Halt),
+    #[error("the engine has stopped")]
+    Stopped,
+}

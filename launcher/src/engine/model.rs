@@ -1,0 +1,99 @@
+//! A model as the engine takes it: described, planned and checked.
+
+use std::sync::Arc;
+
+use crynux_protocol::description::{DType, Description};
+use crynux_protocol::job::Job;
+use crynux_protocol::plan::{Mode, Plan};
+use crynux_protocol::weights::Weights;
+
+use super::EngineError;
+use crate::devices::Machine;
+use crate::planner::{self, ModeChoice, PlanError, PlanOptions};
+use crate::supervisor::Deployment;
+
+#[derive(Debug)]
+pub struct Model {
+    deployment: Arc<Deployment>,
+    options: PlanOptions,
+}
+
+impl Model {
+    pub fn new(
+        description: Description,
+        weights: Weights,
+        dtype: DType,
+        machine: &Machine,
+        options: &PlanOptions,
+    ) -> Result<Arc<Self>, PlanError> {
+        let plan = planner::plan(&description, dtype, machine, options)?;
+        let deployment = Arc::new(Deployment { description, weights, plan });
+        Ok(Arc::new(Self { deployment, options: options.clone() }))
+    }
+
+    pub fn description(&self) -> &Description {
+        &self.deployment.description
+    }
+
+    pub fn plan(&self) -> &Plan {
+        &self.deployment.plan
+    }
+
+    /// The model on the slots that are not lost, if that gives the same bytes. Otherwise, why not.
+    pub(super) fn place(
+        &self,
+        machine: &Machine,
+        is_lost: impl Fn(usize) -> bool,
+    ) -> Result<Arc<Deployment>, String> {
+        let first = self.plan();
+        if !first.ranks.iter().any(|rank| is_lost(rank.slot)) {
+            return Ok(self.deployment.clone());
+        }
+        let kept: Vec<usize> = (0..machine.slots.len()).filter(|&slot| !is_lost(slot)).collect();
+        if kept.is_empty() {
+            return Err("no other device is left".into());
+        }
+        let slots = kept.iter().map(|&slot| machine.slots[slot].clone()).collect();
+        let mut options = self.options.clone();
+        // Fewer cards may suddenly divide the heads, and tensor parallel would move the bits.
+        if first.mode == Mode::DeviceMap {
+            options.mode = ModeChoice::DeviceMap;
+        }
+        let rest = Machine { slots, ..*machine };
+        let mut plan = planner::plan(self.description(), first.dtype, &rest, &options)
+            .map_err(|error| format!("the other devices cannot take over: {error}"))?;
+        if plan.fingerprint != first.fingerprint {
+            return Err("a plan for the other devices would give other bytes".into());
+        }
+        plan.ranks.iter_mut().for_each(|rank| rank.slot = kept[rank.slot]);
+        Ok(Arc::new(Deployment { plan, ..(*self.deployment).clone() }))
+    }
+
+    /// Refuses what would trip a rank, and shortens the job to the context that there is.
+    pub(super) fn fit(&self, job: &mut Job) -> Result<(), EngineError> {
+        let (vocab, tokens) = (self.description().vocab, job.prompt.len());
+        let Plan { context, token_capacity: capacity, .. } = *self.plan();
+        let padding = (job.rows > 1 && !job.end_tokens.is_empty()).then_some(&job.pad_token);
+        if let Some(&token) = job.prompt.iter().chain(padding).find(|&&id| id as usize >= vocab) {
+            return Err(EngineError::UnknownToken { token, vocab });
+        }
+        if tokens == 0 {
+            return Err(EngineError::EmptyPrompt);
+        }
+        if job.rows == 0 || job.max_new_tokens == 0 {
+            return Err(EngineError::NothingToGenerate);
+        }
+        if tokens > context {
+            return Err(EngineError::PromptTooLong { tokens, context });
+        }
+        let room = context.min(capacity / job.rows);
+        if tokens > room {
+            return Err(EngineError::OverCapacity {
+                tokens: tokens.saturating_mul(job.rows),
+                capacity,
+            });
+        }
+        job.max_new_tokens = job.max_new_tokens.min(room - tokens + 1);
+        Ok(())
+    }
+}

@@ -1,0 +1,83 @@
+//! A task as its front end sees it.
+
+use std::sync::mpsc;
+use std::time::Instant;
+
+use crynux_protocol::job::Token;
+use crynux_protocol::step::TaskId;
+use tokio::sync::mpsc::UnboundedReceiver;
+
+use super::driver::Input;
+use super::{EngineError, Status};
+
+/// Dropping it cancels the task on every rank.
+pub struct Task {
+    pub(super) id: TaskId,
+    /// Bounded by the job's length, so a slow reader holds up nobody.
+    pub(super) events: UnboundedReceiver<TaskEvent>,
+    pub(super) engine: mpsc::Sender<Input>,
+}
+
+#[derive(Debug)]
+pub enum TaskEvent {
+    /// The next token of each row. A fault neither repeats one nor skips one.
+    Tokens(Vec<Token>),
+    /// Always the last event.
+    Ended(Result<Completion, EngineError>),
+}
+
+#[derive(Clone, Debug)]
+pub struct Completion {
+    /// The new tokens, all rows of one length.
+    pub rows: Vec<Vec<Token>>,
+    pub finish: Finish,
+    pub logits_sha256: Option<[u8; 32]>,
+    /// When its prefill went to the ranks.
+    pub admitted: Instant,
+    pub first_token: Instant,
+    pub last_token: Instant,
+    /// The group as the task ended.
+    pub status: Status,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Finish {
+    /// Every row has reached an end token.
+    EndToken,
+    MaxNewTokens,
+    /// The context was full before that.
+    Context,
+}
+
+impl Task {
+    /// Blocks until the next event.
+    pub fn next_event(&mut self) -> TaskEvent {
+        self.events.blocking_recv().unwrap_or(TaskEvent::Ended(Err(EngineError::Stopped)))
+    }
+
+    pub fn wait(mut self) -> Result<Completion, EngineError> {
+        loop {
+            if let TaskEvent::Ended(outcome) = self.next_event() {
+                return outcome;
+            }
+        }
+    }
+}
+
+impl Drop for Task {
+    fn drop(&mut self) {
+        let _ = self.engine.send(Input::Cancel(self.id));
+    }
+}
+
+impl Completion {
+    /// Over all rows. `None` if there was only the prefill.
+    pub fn decode_tokens_per_s(&self) -> Option<f64> {
+        let decoded: usize = self.rows.iter().map(|row| row.len() - 1).sum();
+        (decoded > 0).then(|| decoded as f64 / (self.last_token - self.first_token).as_secs_f64())
+    }
+
+    pub fn prefill_ms(&self) -> f64 {
+        (self.first_token - self.admitted).as_secs_f64() * 1e3
+    }
+}

@@ -1,0 +1,102 @@
+//! The program and the variables that a rank starts with.
+
+use std::path::PathBuf;
+use std::process::Command;
+
+use crynux_protocol::message::Device;
+use crynux_protocol::plan::Numerics;
+
+use crate::units::Bytes;
+
+/// NCCL's shared-memory transport takes tens of megabytes for each pair of ranks.
+const WANTED_SHARED_MEMORY: Bytes = Bytes(512 << 20);
+
+/// What NCCL may use. It reads these once, so a change needs new processes, for every rank alike.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Transport {
+    pub peer_access: bool,
+    pub cumem_host: bool,
+}
+
+impl Default for Transport {
+    fn default() -> Self {
+        Self { peer_access: true, cumem_host: true }
+    }
+}
+
+/// `crynux-rank`, beside the running program.
+pub fn find_rank_program() -> PathBuf {
+    std::env::current_exe().unwrap_or_default().with_file_name("crynux-rank")
+}
+
+pub fn shared_memory_warning() -> Option<String> {
+    warn_if_small(Bytes(super::os::free_bytes(c"/dev/shm")?))
+}
+
+fn warn_if_small(free: Bytes) -> Option<String> {
+    (free < WANTED_SHARED_MEMORY).then(|| {
+        format!(
+            "/dev/shm has only {free} free, which NCCL may exhaust; in Docker, pass --shm-size=1g \
+             (shm_size: 1g in Compose)"
+        )
+    })
+}
+
+pub(super) struct RankSettings<'a> {
+    pub slot: usize,
+    pub device: &'a Device,
+    pub shares_a_card: bool,
+    pub numerics: Numerics,
+    pub transport: Transport,
+}
+
+impl RankSettings<'_> {
+    pub fn apply(&self, command: &mut Command) {
+        let (visible, threads) = match self.device {
+            Device::Cpu { threads } => ("", *threads),
+            Device::Cuda { uuid } => (uuid.as_str(), 1),
+        };
+        command.env("CUDA_VISIBLE_DEVICES", visible);
+        command
+            .envs(["OMP_NUM_THREADS", "MKL_NUM_THREADS"].map(|name| (name, threads.to_string())));
+        // The workspace's size decides which kernels cuBLAS picks.
+        command.env("CUBLAS_WORKSPACE_CONFIG", ":16:8");
+        // One would override the id that rank 0 makes, and the other forbids graphs.
+        command.env_remove("NCCL_COMM_ID").env_remove("CUDA_LAUNCH_BLOCKING");
+
+        // One machine needs no port but on loopback, and no diagnostics listener.
+        let defaults =
+            [("NCCL_SOCKET_IFNAME", "lo"), ("NCCL_IB_DISABLE", "1"), ("NCCL_RAS_ENABLE", "0")];
+        command.envs(defaults.into_iter().filter(|(name, _)| std::env::var_os(name).is_none()));
+        match self.numerics {
+            // These fix the order of an all-reduce's sum.
+            Numerics::Reference => command.envs([
+                ("NCCL_ALGO", "Ring"),
+                ("NCCL_PROTO", "Simple"),
+                ("NCCL_NVLS_ENABLE", "0"),
+            ]),
+        };
+        if self.shares_a_card {
+            // NCCL refuses two ranks on one card unless it takes them for different machines.
+            command.env("NCCL_HOSTID", format!("crynux-slot-{}", self.slot));
+        }
+        if !self.transport.peer_access {
+            command.env("NCCL_P2P_DISABLE", "1");
+        }
+        if !self.transport.cumem_host {
+            command.env("NCCL_CUMEM_HOST_ENABLE", "0");
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn dockers_default_shared_memory_is_named_with_its_fix() {
+        let warning = warn_if_small(Bytes(64 << 20)).unwrap();
+        assert!(warning.contains("64 MiB") && warning.contains("--shm-size=1g"), "{warning}");
+        assert_eq!(warn_if_small(Bytes(1 << 30)), None);
+    }
+}

@@ -1,0 +1,51 @@
+//! How a process ended.
+
+use std::fmt;
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Exit {
+    pub status: ExitStatus,
+    /// Whether the kernel's count of kills for lack of memory rose as it was killed.
+    pub out_of_memory: bool,
+    /// The end of what it printed.
+    pub last_lines: Vec<String>,
+}
+
+impl Exit {
+    /// Whether someone else ended it, so that its work is not to blame.
+    pub fn is_from_outside(&self) -> bool {
+        let sent = [libc::SIGKILL, libc::SIGTERM, libc::SIGINT, libc::SIGHUP, libc::SIGQUIT];
+        !self.out_of_memory && self.status.signal().is_some_and(|signal| sent.contains(&signal))
+    }
+
+    /// As a shell would report it.
+    pub fn code(&self) -> i32 {
+        self.status.code().unwrap_or_else(|| 128 + self.status.signal().unwrap_or(0))
+    }
+
+    /// Its last output, to end a message with. Empty if there was none.
+    pub fn last_words(&self) -> String {
+        match self.last_lines.as_slice() {
+            [] => String::new(),
+            lines => format!(" (its last output: {})", lines.join(" | ")),
+        }
+    }
+}
+
+impl fmt::Display for Exit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Some(signal) = self.status.signal() else {
+            return write!(f, "exited with code {}", self.code());
+        };
+        let name = signal_hook::low_level::signal_name(signal).unwrap_or("a signal");
+        if self.out_of_memory {
+            f.write_str("was killed by the kernel for lack of host memory")
+        } else if self.is_from_outside() {
+            write!(f, "was killed by {name}")
+        } else {
+            write!(f, "crashed with {name}")
+        }
+    }
+}

@@ -1,0 +1,15 @@
+//! The thin layer between the pure supervisor and the machine: processes, links and signals.
+
+mod child;
+mod environment;
+mod exit;
+mod link;
+mod os;
+mod ranks;
+mod signals;
+
+pub use child::{Child, Output};
+pub use environment::{Transport, find_rank_program, shared_memory_warning};
+pub use exit::Exit;
+pub use ranks::{Host, HostEvent, Observation};
+pub use signals::handle_signals;

@@ -1,0 +1,125 @@
+//! Linux system calls.
+
+use std::ffi::CStr;
+use std::fs::File;
+use std::io;
+use std::os::fd::{FromRawFd, RawFd};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+pub type Pid = libc::pid_t;
+
+/// Gives the child its own process group, has the kernel kill it when the spawning *thread* ends,
+/// and leaves it no descriptor beyond the standard three and `keep`.
+pub fn bind_to_this_thread(command: &mut Command, keep: Option<RawFd>) {
+    let parent = std::process::id() as Pid;
+    let prepare = move || {
+        // SAFETY: these calls touch no memory, and are safe between fork and exec.
+        unsafe {
+            if libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL) != 0 {
+                return Err(io::Error::last_os_error());
+            }
+            // The parent may have died before that took effect.
+            if libc::getppid() != parent {
+                libc::_exit(1);
+            }
+            // ipc-channel's accepted sockets are inheritable. Old kernels lack this call.
+            libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC);
+            if keep.is_some_and(|descriptor| libc::fcntl(descriptor, libc::F_SETFD, 0) != 0) {
+                return Err(io::Error::last_os_error());
+            }
+        }
+        Ok(())
+    };
+    // SAFETY: `prepare` neither allocates nor locks.
+    unsafe { command.process_group(0).pre_exec(prepare) };
+}
+
+pub fn signal_group(leader: Pid, signal: i32) {
+    // SAFETY: `kill` touches no memory.
+    unsafe { libc::kill(-leader, signal) };
+}
+
+/// Blocks until the child has exited. It stays a zombie, so that its number is not reused yet.
+pub fn await_exit(pid: Pid) {
+    while peek(libc::P_PID, pid, 0).is_err_and(|error| error.kind() == io::ErrorKind::Interrupted) {
+    }
+}
+
+/// Some child that has exited and is not reaped yet.
+pub fn any_zombie() -> Option<Pid> {
+    peek(libc::P_ALL, 0, libc::WNOHANG).ok().filter(|&pid| pid != 0)
+}
+
+fn peek(kind: libc::idtype_t, pid: Pid, flags: i32) -> io::Result<Pid> {
+    // SAFETY: zeros are a valid `siginfo_t`, and the call fills it in for an exited child.
+    unsafe {
+        let mut info: libc::siginfo_t = std::mem::zeroed();
+        match libc::waitid(kind, pid as _, &mut info, libc::WEXITED | libc::WNOWAIT | flags) {
+            0 => Ok(info.si_pid()),
+            _ => Err(io::Error::last_os_error()),
+        }
+    }
+}
+
+pub fn reap(zombie: Pid) {
+    // SAFETY: a null status pointer is allowed.
+    unsafe { libc::waitpid(zombie, std::ptr::null_mut(), libc::WNOHANG) };
+}
+
+/// Ends the process without waiting for any other thread.
+pub fn exit_now(code: i32) -> ! {
+    // SAFETY: `_exit` has no preconditions.
+    unsafe { libc::_exit(code) }
+}
+
+/// A file in memory with no name in any folder, which ends with the last process that has it.
+pub fn anonymous_file(label: &CStr) -> io::Result<File> {
+    // SAFETY: `label` is a C string, and a new descriptor has no other owner.
+    unsafe {
+        match libc::memfd_create(label.as_ptr(), libc::MFD_CLOEXEC) {
+            -1 => Err(io::Error::last_os_error()),
+            descriptor => Ok(File::from_raw_fd(descriptor)),
+        }
+    }
+}
+
+pub fn free_bytes(folder: &CStr) -> Option<u64> {
+    // SAFETY: `folder` is a C string, and zeros are a valid `statvfs` for the call to fill in.
+    unsafe {
+        let mut volume: libc::statvfs = std::mem::zeroed();
+        (libc::statvfs(folder.as_ptr(), &mut volume) == 0)
+            .then(|| volume.f_bavail * volume.f_frsize)
+    }
+}
+
+/// The value of a line of `/proc/PID/status`, such as `State`.
+pub fn status_field(pid: Pid, name: &str) -> Option<String> {
+    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+    let value = status.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'))?;
+    Some(value.trim().to_owned())
+}
+
+/// How many processes of this memory cgroup, or else of the machine, the kernel has killed for
+/// lack of memory.
+pub fn out_of_memory_kills() -> Option<u64> {
+    let groups = std::fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+    let own = groups.lines().filter_map(|line| match line.splitn(3, ':').collect::<Vec<_>>()[..] {
+        [_, "", path] => Some(format!("/sys/fs/cgroup{path}/memory.events")),
+        [_, "memory", path] => Some(format!("/sys/fs/cgroup/memory{path}/memory.oom_control")),
+        _ => None,
+    });
+    own.chain(["/proc/vmstat".to_owned()]).find_map(|path| {
+        let counters = std::fs::read_to_string(path).ok()?;
+        counters.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok())
+    })
+}
+
+pub fn is_ignored(signal: i32) -> bool {
+    // SAFETY: zeros are a valid `sigaction`, and with no new action the call only fills it in.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal, std::ptr::null(), &mut action) == 0
+            && action.sa_sigaction == libc::SIG_IGN
+    }
+}

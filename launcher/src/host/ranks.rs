@@ -1,0 +1,164 @@
+//! The rank processes of one machine, by slot.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::path::PathBuf;
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+
+use crynux_protocol::message::{Command, Device, PROGRESS_VARIABLE, Report, SOCKET_VARIABLE};
+use crynux_protocol::plan::Numerics;
+use crynux_protocol::progress::{Progress, Record};
+
+use super::environment::RankSettings;
+use super::link::{self, Link};
+use super::{Child, Exit, Transport, os};
+use crate::devices::{self, CardHealth, Machine};
+
+/// A rank on a card that has left the bus may never die.
+const FINAL_WAIT: Duration = Duration::from_secs(4);
+
+/// Something that happened to a slot. `Exited` is the last event of each process.
+#[derive(Clone, Debug)]
+pub enum HostEvent {
+    Report(Report),
+    /// A frame could not be made or read.
+    Garbled(String),
+    Exited(Exit),
+    Probed(CardHealth),
+}
+
+/// What can be seen of a rank without its help.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Observation {
+    pub progress: Progress,
+    pub stopped: bool,
+}
+
+pub struct Host {
+    machine: Machine,
+    program: PathBuf,
+    numerics: Numerics,
+    processes: BTreeMap<usize, RankProcess>,
+    notify: Arc<dyn Fn(usize, HostEvent) + Send + Sync>,
+}
+
+struct RankProcess {
+    child: Child,
+    link: Link,
+    record: Record,
+    /// Disconnects once the process is reaped.
+    gone: mpsc::Receiver<()>,
+}
+
+impl Host {
+    pub fn new(
+        machine: Machine,
+        program: PathBuf,
+        numerics: Numerics,
+        notify: impl Fn(usize, HostEvent) + Send + Sync + 'static,
+    ) -> Self {
+        Self { machine, program, numerics, processes: BTreeMap::new(), notify: Arc::new(notify) }
+    }
+
+    pub fn spawn(&mut self, slot: usize, transport: Transport) -> io::Result<()> {
+        let record_file = os::anonymous_file(c"crynux-progress")?;
+        let record = Record::map(&record_file)?;
+        let notify = self.notify.clone();
+        let (link, listener) = link::open(move |report| {
+            notify(
+                slot,
+                report.map_or_else(|bad| HostEvent::Garbled(bad.to_string()), HostEvent::Report),
+            );
+        })?;
+
+        let mut command = std::process::Command::new(&self.program);
+        // The argument is only for people who read a process list.
+        command.arg(format!("--slot={slot}")).env(SOCKET_VARIABLE, &listener.socket);
+        command.env(PROGRESS_VARIABLE, record_file.as_raw_fd().to_string());
+        let (device, shares_a_card) =
+            (&self.machine.slots[slot].device, self.machine.shares_a_card());
+        RankSettings { slot, device, shares_a_card, numerics: self.numerics, transport }
+            .apply(&mut command);
+
+        let (notify, (alive, gone)) = (self.notify.clone(), mpsc::channel());
+        let on_exit = move |exit: Option<Exit>| {
+            drop(listener);
+            exit.into_iter().for_each(|exit| notify(slot, HostEvent::Exited(exit)));
+            drop(alive);
+        };
+        let on_line = move |_, line: &[u8]| log(slot, &String::from_utf8_lossy(line));
+        let child = Child::spawn(command, Some(record_file.as_raw_fd()), on_line, on_exit)
+            .map_err(|error| {
+                io::Error::new(error.kind(), format!("{}: {error}", self.program.display()))
+            })?;
+        tracing::debug!(rank = slot, pid = child.pid(), "started");
+        self.processes.insert(slot, RankProcess { child, link, record, gone });
+        Ok(())
+    }
+
+    pub fn send(&self, slot: usize, command: &Command) {
+        if let Some(Err(error)) = self.processes.get(&slot).map(|rank| rank.link.send(command)) {
+            (self.notify)(slot, HostEvent::Garbled(error.to_string()));
+        }
+    }
+
+    /// A rank has nothing to save, so it is never asked first.
+    pub fn kill(&self, slot: usize) {
+        self.processes.get(&slot).inspect(|rank| rank.child.kill());
+    }
+
+    /// Lets go of a process whose exit has been reported.
+    pub fn forget(&mut self, slot: usize) {
+        self.processes.remove(&slot);
+    }
+
+    /// Asks NVML about the slot's card, on another thread.
+    pub fn probe(&self, slot: usize) {
+        if let Device::Cuda { uuid } = self.machine.slots[slot].device.clone() {
+            let notify = self.notify.clone();
+            std::thread::spawn(move || notify(slot, HostEvent::Probed(devices::probe_card(&uuid))));
+        }
+    }
+
+    pub fn observe(&self) -> Vec<(usize, Observation)> {
+        let observe = |rank: &RankProcess| Observation {
+            progress: rank.record.read(),
+            stopped: rank.child.is_stopped(),
+        };
+        self.processes.iter().map(|(&slot, rank)| (slot, observe(rank))).collect()
+    }
+
+    pub fn child(&self, slot: usize) -> Option<&Child> {
+        self.processes.get(&slot).map(|rank| &rank.child)
+    }
+
+    /// Kills every rank and waits, for a while, until they are gone.
+    pub fn stop(&mut self) {
+        self.processes.values().for_each(|rank| rank.child.kill());
+        let deadline = std::time::Instant::now() + FINAL_WAIT;
+        for rank in std::mem::take(&mut self.processes).into_values() {
+            let _ = rank
+                .gone
+                .recv_timeout(deadline.saturating_duration_since(std::time::Instant::now()));
+        }
+    }
+}
+
+impl Drop for Host {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}
+
+/// A rank's own lines start with their level. The rest come from its libraries.
+fn log(rank: usize, line: &str) {
+    match line.trim_start().split_once(' ') {
+        Some(("DEBUG", text)) => tracing::debug!(rank, "{text}"),
+        Some(("INFO", text)) => tracing::info!(rank, "{text}"),
+        Some(("WARN" | "ERROR", text)) => tracing::warn!(rank, "{text}"),
+        _ if line.trim().is_empty() => {}
+        _ => tracing::info!(rank, "{line}"),
+    }
+}

@@ -1,0 +1,220 @@
+//! What each kind of failure costs: a process, a task, a card, or the engine.
+
+use crynux_protocol::failure::{Failure, FailureKind};
+use crynux_protocol::message::Activity;
+
+use super::rank::{Process, Seat, Shard};
+use super::{Action, Blame, Halt, Phase, RestartBudget, Supervisor};
+use crate::host::Exit;
+
+/// After this many deaths of its own with no task finished, a slot is given up. Two bad tasks in
+/// a row, at two deaths each, do not reach it.
+const MAX_OWN_DEATHS: u32 = 5;
+
+/// Whose doing a rank's end was.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Suspicion {
+    /// Its own, its card's or its task's.
+    Itself,
+    Outside,
+}
+
+/// Why a generation ended.
+#[derive(Clone, Debug)]
+pub(super) enum Incident {
+    /// The cause is known and has been dealt with.
+    Explained,
+    /// A collective failed. A peer's death usually explains that a moment later.
+    Unexplained { text: String, joining: bool },
+}
+
+impl Supervisor {
+    pub(super) fn on_exit(&mut self, slot: usize, exit: &Exit) {
+        if self.ranks[slot].is_alive() {
+            let suspicion =
+                if exit.is_from_outside() { Suspicion::Outside } else { Suspicion::Itself };
+            let words =
+                if suspicion == Suspicion::Itself { exit.last_words() } else { String::new() };
+            self.retire(slot, &format!("{exit} {}{words}", self.activity(slot)), suspicion);
+        }
+        let rank = &mut self.ranks[slot];
+        if rank.process != Process::Lost {
+            let until = self.now + RestartBudget::back_off(rank.failures);
+            rank.set_process(Process::Down { until }, self.now);
+            rank.vacated = Some(self.now);
+        }
+    }
+
+    pub(super) fn on_garbled(&mut self, slot: usize, why: &str) {
+        self.replace(slot, &format!("broke the protocol: {why}"), Suspicion::Itself);
+    }
+
+    pub(super) fn on_failure(&mut self, slot: usize, during: Activity, failure: &Failure) {
+        let what = format!("failed {}: {failure}", self.activity(slot));
+        let text = format!("{} {what}", self.name(slot));
+        let is_current = match during {
+            Activity::Joining { generation } | Activity::Step { generation, .. } => {
+                generation == self.generation && self.phase != Phase::Empty
+            }
+            Activity::Loading { ticket } => self.ranks[slot].shard == Shard::Loading { ticket },
+            Activity::Opening | Activity::Leaving | Activity::Measuring => true,
+        };
+        match (during, failure.kind) {
+            (Activity::Opening, _) if self.ranks[slot].unseen_by_nvml.is_some() => {
+                let nvml = self.ranks[slot].unseen_by_nvml.take().unwrap_or_default();
+                self.halt(Halt::DeviceLost(format!(
+                    "{text}, and NVML no longer sees the card ({nvml}); a container that has lost \
+                     its GPUs must be recreated"
+                )));
+            }
+            (Activity::Opening, FailureKind::Configuration) => self.halt(Halt::Configuration(text)),
+            (Activity::Opening | Activity::Leaving, _) | (_, FailureKind::Fault) => {
+                self.replace(slot, &what, Suspicion::Itself);
+            }
+            _ if !is_current => {}
+            (Activity::Loading { .. } | Activity::Measuring, _) => {
+                self.withdraw();
+                self.actions.push(Action::Refused(text));
+            }
+            (_, FailureKind::Configuration) => self.halt(Halt::Configuration(text)),
+            (Activity::Step { number, .. }, FailureKind::OutOfMemory) => {
+                self.blame(number, Blame::OutOfMemory, text);
+                self.interrupt();
+                self.incident = Some(Incident::Explained);
+            }
+            (_, FailureKind::Corruption) if self.phase == Phase::Joining => {
+                self.on_broken_links(&text)
+            }
+            _ => self.rejoin_unexplained(text),
+        }
+    }
+
+    /// Kills one rank, so that another takes its place.
+    pub(super) fn replace(&mut self, slot: usize, what: &str, suspicion: Suspicion) {
+        self.actions.push(Action::Kill { slot });
+        self.retire(slot, what, suspicion);
+    }
+
+    /// Accounts for a process that has ended or is about to.
+    fn retire(&mut self, slot: usize, what: &str, suspicion: Suspicion) {
+        let text = format!("{} {what}", self.name(slot));
+        let was_seated = self.ranks[slot].seat != Seat::Out;
+        let rank = &mut self.ranks[slot];
+        rank.set_process(Process::Dying, self.now);
+        rank.failures += 1;
+        if suspicion == Suspicion::Itself {
+            rank.own_deaths += 1;
+            // A rank that has never started will not start the second time either.
+            if !rank.has_opened {
+                return self.halt(Halt::Configuration(text));
+            }
+            if was_seated {
+                self.blame(self.ranks[slot].next_step, Blame::Crash, text.clone());
+            }
+        }
+        if !self.members().contains(&slot) {
+            return self.actions.push(Action::Warn(format!("{text}; no plan needs it now")));
+        }
+        self.interrupt();
+        self.incident = Some(Incident::Explained);
+        if self.ranks[slot].own_deaths >= MAX_OWN_DEATHS {
+            self.lose(
+                slot,
+                &format!("has died {MAX_OWN_DEATHS} times in a row; the last time it {what}"),
+            );
+        } else {
+            self.spend_restart(text, "replacing it");
+        }
+    }
+
+    /// Only the first cause of an incident is laid at a task's door: the rest is its fallout.
+    fn blame(&mut self, number: u64, blame: Blame, cause: String) {
+        let step = self.steps.iter().find(|step| step.number == number && !step.is_release);
+        if let (Some(step), false) = (step, matches!(self.incident, Some(Incident::Explained))) {
+            self.actions.push(Action::Blame { tasks: step.tasks.clone(), blame, cause });
+        }
+    }
+
+    fn spend_restart(&mut self, text: String, remedy: &str) {
+        let first = self.first_failure.get_or_insert_with(|| text.clone()).clone();
+        let limit = self.budget.limit();
+        let Some(attempt) = self.budget.spend(self.now) else {
+            let history = if first == text { first } else { format!("{first}; later, {text}") };
+            return self.halt(Halt::RestartsSpent(format!(
+                "{history}; no restart is left (--max-restarts is {limit})"
+            )));
+        };
+        self.restarts += 1;
+        self.actions.push(Action::Warn(format!("{text}; {remedy}, restart {attempt} of {limit}")));
+    }
+
+    /// Ends the generation for a failure that names no culprit.
+    pub(super) fn rejoin_unexplained(&mut self, text: String) {
+        if self.phase != Phase::Gathering {
+            let joining = matches!(self.phase, Phase::Inviting | Phase::Joining);
+            self.incident = Some(Incident::Unexplained { text, joining });
+            self.interrupt();
+        }
+    }
+
+    /// Every rank has left in good order, so nothing will explain the incident any more.
+    pub(super) fn settle_incident(&mut self) {
+        let Some(Incident::Unexplained { text, joining }) = self.incident.take() else { return };
+        if !joining || self.links_proven {
+            if let Some(oldest) = self.steps.front() {
+                self.blame(oldest.number, Blame::Crash, text.clone());
+            }
+            self.spend_restart(text, "forming the group again");
+        } else if std::mem::replace(&mut self.transport.cumem_host, false) {
+            self.respawn_all(format!("{text}; trying once more with NCCL_CUMEM_HOST_ENABLE=0"));
+        } else {
+            self.halt(Halt::BrokenLinks(format!("{text}; set NCCL_DEBUG=INFO to see more")));
+        }
+    }
+
+    /// The link check hung or carried wrong values.
+    pub(super) fn on_broken_links(&mut self, text: &str) {
+        if std::mem::replace(&mut self.transport.peer_access, false) {
+            self.respawn_all(format!(
+                "{text}; trying once more with peer access off (NCCL_P2P_DISABLE=1), since IOMMU \
+                 or PCIe ACS often breaks it"
+            ));
+        } else {
+            self.halt(Halt::BrokenLinks(format!(
+                "{text}, with peer access off too; check IOMMU and PCIe ACS in the firmware, and the risers"
+            )));
+        }
+    }
+
+    fn respawn_all(&mut self, warning: String) {
+        self.actions.push(Action::Warn(warning));
+        for (slot, rank) in self.ranks.iter_mut().enumerate().filter(|(_, rank)| rank.is_alive()) {
+            rank.set_process(Process::Dying, self.now);
+            self.actions.push(Action::Kill { slot });
+        }
+        self.interrupt();
+        self.incident = None;
+    }
+
+    pub(super) fn lose(&mut self, slot: usize, what: &str) {
+        self.ranks[slot].set_process(Process::Lost, self.now);
+        self.actions.push(Action::SlotLost { slot, cause: format!("{} {what}", self.name(slot)) });
+    }
+
+    pub(super) fn halt(&mut self, halt: Halt) {
+        self.phase = Phase::Halted;
+        self.actions.push(Action::Halt(halt));
+    }
+
+    fn activity(&self, slot: usize) -> String {
+        let rank = &self.ranks[slot];
+        let step = self.steps.iter().find(|step| step.number == rank.next_step);
+        match step.filter(|_| rank.seat == Seat::Joined) {
+            Some(step) if step.prompt_tokens > 0 => {
+                format!("in a prefill of {} tokens", step.prompt_tokens)
+            }
+            Some(_) => "while decoding".to_owned(),
+            None => rank.activity().to_owned(),
+        }
+    }
+}

@@ -1,0 +1,242 @@
+//! The way from no processes to a serving group, and through its steps.
+
+use std::time::Duration;
+
+use crynux_protocol::message::{Assignment, Command, Device, GroupId, Membership, Report, Runtime};
+use crynux_protocol::step::Sampled;
+
+use super::faults::Suspicion;
+use super::rank::{Process, Seat, Shard};
+use super::{Action, Halt, Phase, Supervisor};
+use crate::devices::CardHealth;
+use crate::units::Bytes;
+
+/// How long a dead rank's memory may take to come free before its card is given up.
+const MEMORY_WAIT: Duration = Duration::from_secs(30);
+const PROBE_INTERVAL: Duration = Duration::from_millis(200);
+
+impl Supervisor {
+    /// Takes every step towards serving that the state allows.
+    pub(super) fn advance(&mut self) {
+        let members = self.members();
+        let all = |this: &Self, holds: fn(&super::rank::Rank) -> bool| {
+            members.iter().all(|&slot| holds(&this.ranks[slot]))
+        };
+        if self.phase == Phase::Gathering && all(self, |rank| rank.is_free()) {
+            self.settle_incident();
+        }
+        if self.phase == Phase::Gathering {
+            members.iter().for_each(|&slot| self.start_if_due(slot));
+            if all(self, |rank| rank.is_free()) {
+                self.invite(&members);
+            }
+        }
+        if self.phase == Phase::Joining && all(self, |rank| rank.seat == Seat::Joined) {
+            self.links_proven |= members.len() > 1;
+            self.load(&members);
+        }
+        if self.phase == Phase::Loading
+            && all(self, |rank| matches!(rank.shard, Shard::Loaded { .. }))
+        {
+            self.phase = Phase::Serving;
+            self.first_failure = None;
+            self.budget.mark_healthy(self.now);
+            members.iter().for_each(|&slot| self.ranks[slot].failures = 0);
+        }
+    }
+
+    fn start_if_due(&mut self, slot: usize) {
+        let rank = &mut self.ranks[slot];
+        match rank.process {
+            Process::Down { until } if until <= self.now => {}
+            _ => return,
+        }
+        if rank.vacated.is_some() && matches!(rank.device, Device::Cuda { .. }) {
+            rank.set_process(Process::Probing, self.now);
+            self.actions.push(Action::Probe { slot });
+        } else {
+            self.spawn(slot);
+        }
+    }
+
+    fn spawn(&mut self, slot: usize) {
+        self.ranks[slot].set_process(Process::Starting, self.now);
+        self.actions.push(Action::Spawn { slot, transport: self.transport });
+        self.send(slot, Command::Open(self.ranks[slot].device.clone()));
+    }
+
+    pub(super) fn on_probe(&mut self, slot: usize, health: CardHealth) {
+        if self.ranks[slot].process != Process::Probing {
+            return;
+        }
+        let needed = self.deployment.as_ref().and_then(|deployment| {
+            let rank = self.members().iter().position(|&member| member == slot)?;
+            Some(Bytes(deployment.plan.weight_bytes(&deployment.description, rank)))
+        });
+        let waited = self.ranks[slot].vacated.map_or(Duration::ZERO, |since| self.now - since);
+        self.ranks[slot].unseen_by_nvml = None;
+        match (health, needed) {
+            (CardHealth::Lost(why), _) => self.lose(slot, &format!("has lost its card: {why}")),
+            (CardHealth::Present { free_bytes }, Some(needed)) if Bytes(free_bytes) < needed => {
+                if waited < MEMORY_WAIT {
+                    self.ranks[slot].process = Process::Down { until: self.now + PROBE_INTERVAL };
+                } else {
+                    let free = Bytes(free_bytes);
+                    self.lose(
+                        slot,
+                        &format!(
+                            "needs {needed}, and after {MEMORY_WAIT:?} its card has {free} free"
+                        ),
+                    );
+                }
+            }
+            (CardHealth::Present { .. }, _) => self.spawn(slot),
+            // Losing telemetry alone stops nothing.
+            (CardHealth::Unknown(why), _) => {
+                self.ranks[slot].unseen_by_nvml = Some(why);
+                self.spawn(slot);
+            }
+        }
+    }
+
+    fn invite(&mut self, members: &[usize]) {
+        self.generation += 1;
+        (self.phase, self.next_step) = (Phase::Inviting, 0);
+        self.steps.clear();
+        self.restart_clocks();
+        self.send(
+            members[0],
+            Command::MakeId { generation: self.generation, world_size: members.len() },
+        );
+    }
+
+    fn relay(&mut self, id: &GroupId) {
+        let Some(mode) = self.deployment.as_ref().map(|deployment| deployment.plan.mode) else {
+            return;
+        };
+        let (members, generation) = (self.members(), self.generation);
+        self.phase = Phase::Joining;
+        for (rank, &slot) in members.iter().enumerate() {
+            (self.ranks[slot].seat, self.ranks[slot].next_step) = (Seat::Joining, 0);
+            let (id, world_size) = (id.clone(), members.len());
+            self.send(slot, Command::Join(Membership { generation, id, rank, world_size, mode }));
+        }
+    }
+
+    /// A survivor keeps the shard that it has.
+    fn load(&mut self, members: &[usize]) {
+        let (Some(deployment), ticket) = (self.deployment.clone(), self.ticket) else { return };
+        self.phase = Phase::Loading;
+        self.restart_clocks();
+        for (rank, &slot) in members.iter().enumerate() {
+            if self.ranks[slot].shard == Shard::Empty {
+                self.ranks[slot].shard = Shard::Loading { ticket };
+                let super::Deployment { description, weights, plan } = (*deployment).clone();
+                let assignment = Assignment { ticket, description, weights, plan, rank };
+                self.send(slot, Command::Load(Box::new(assignment)));
+            }
+        }
+    }
+
+    /// Ends the generation. Every rank in it is told to abort what it is doing.
+    pub(super) fn interrupt(&mut self) {
+        if matches!(self.phase, Phase::Empty | Phase::Gathering | Phase::Halted) {
+            return;
+        }
+        (self.phase, self.measuring) = (Phase::Gathering, false);
+        self.actions.push(Action::Interrupted);
+        for slot in self.members() {
+            let rank = &mut self.ranks[slot];
+            if matches!(rank.seat, Seat::Joining | Seat::Joined) {
+                (rank.seat, rank.last_progress) = (Seat::Leaving, self.now);
+                self.send(slot, Command::Leave { generation: self.generation });
+            }
+        }
+    }
+
+    /// Takes the model off the ranks.
+    pub(super) fn withdraw(&mut self) {
+        self.interrupt();
+        for slot in self.members() {
+            if std::mem::replace(&mut self.ranks[slot].shard, Shard::Empty) != Shard::Empty {
+                self.send(slot, Command::Unload);
+            }
+        }
+        (self.deployment, self.phase, self.incident) = (None, Phase::Empty, None);
+        self.steps.clear();
+    }
+
+    pub(super) fn on_report(&mut self, slot: usize, report: Report) {
+        let current = self.generation;
+        let rank = &mut self.ranks[slot];
+        rank.last_progress = self.now;
+        match report {
+            Report::Opened(runtime) if rank.process == Process::Starting => {
+                self.on_opened(slot, &runtime)
+            }
+            Report::Id { generation, id }
+                if generation == current && self.phase == Phase::Inviting =>
+            {
+                self.relay(&id);
+            }
+            Report::Joined { generation }
+                if generation == current && rank.seat == Seat::Joining =>
+            {
+                rank.seat = Seat::Joined;
+            }
+            Report::Left { .. } if rank.seat == Seat::Leaving => rank.seat = Seat::Out,
+            Report::Loaded { ticket, weight_bytes }
+                if rank.shard == (Shard::Loading { ticket }) =>
+            {
+                rank.shard = Shard::Loaded { ticket, bytes: weight_bytes };
+            }
+            Report::Stepped { generation, number, sampled }
+                if generation == current && self.phase == Phase::Serving =>
+            {
+                self.on_stepped(slot, number, sampled);
+            }
+            Report::Measured(ceilings) if self.measuring => {
+                self.measuring = false;
+                self.actions.push(Action::Measured(ceilings));
+            }
+            Report::Failed { during, failure } => self.on_failure(slot, during, &failure),
+            // It is about a generation or a model that has since been replaced.
+            _ => {}
+        }
+    }
+
+    fn on_opened(&mut self, slot: usize, runtime: &Runtime) {
+        if runtime.device != self.ranks[slot].device {
+            let text = format!("{} opened another device: {:?}", self.name(slot), runtime.device);
+            return self.halt(Halt::Configuration(text));
+        }
+        tracing::debug!(rank = slot, "runs on {}", runtime.libraries.join(", "));
+        (self.ranks[slot].process, self.ranks[slot].has_opened) = (Process::Up, true);
+    }
+
+    fn on_stepped(&mut self, slot: usize, number: u64, sampled: Vec<Sampled>) {
+        let expected = self.ranks[slot].next_step;
+        let step = self.steps.iter_mut().find(|step| step.number == number && number == expected);
+        let Some(step) = step else {
+            let what = format!("answered step {number} when step {expected} was due");
+            return self.replace(slot, &what, Suspicion::Itself);
+        };
+        if step.sampled.is_empty() {
+            step.sampled = sampled;
+        } else if !sampled.is_empty() && step.sampled != sampled {
+            let text = format!("{} sampled other tokens than its peers", self.name(slot));
+            return self.rejoin_unexplained(text);
+        }
+        self.ranks[slot].next_step += 1;
+
+        let members = self.members();
+        if members.iter().all(|&slot| self.ranks[slot].next_step > number)
+            && let Some(step) = self.steps.pop_front()
+        {
+            if step.is_release {
+                members.iter().for_each(|&slot| self.ranks[slot].own_deaths = 0);
+            }
+            self.actions.push(Action::Stepped(step.sampled));
+        }
+    }
+}

@@ -1,0 +1,17 @@
+//! Keeps a group of ranks alive. It is a pure state machine: events and the time go in, actions
+//! come out, so every ordering of crashes can be tested with no process and no sleep.
+//!
+//! `forming` moves a group towards serving, `faults` decides what a failure costs, and `watchdog`
+//! finds the ranks that have stopped without saying so.
+
+mod action;
+mod budget;
+mod faults;
+mod forming;
+mod rank;
+mod state;
+mod watchdog;
+
+pub use action::{Action, Blame, Halt};
+pub use budget::RestartBudget;
+pub use state::{Deployment, Limits, Phase, Supervisor};

@@ -1,0 +1,246 @@
+//! The supervisor's state, and the ways in.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use crynux_protocol::description::Description;
+use crynux_protocol::message::{Command, Device, Generation};
+use crynux_protocol::plan::Plan;
+use crynux_protocol::step::{Sampled, Step, TaskId, Work};
+use crynux_protocol::weights::Weights;
+
+use super::faults::Incident;
+use super::rank::{Process, Rank, Shard};
+use super::{Action, Halt, RestartBudget};
+use crate::host::{HostEvent, Observation, Transport};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    /// How long a step may go without progress. Every other deadline is a multiple of it.
+    pub step_timeout: Duration,
+    pub max_restarts: u32,
+}
+
+/// A model, and the plan that places it on the machine's slots.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Deployment {
+    pub description: Description,
+    pub weights: Weights,
+    pub plan: Plan,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Phase {
+    /// There is no model.
+    Empty,
+    /// Waiting until every rank of the plan runs and has left the last generation.
+    Gathering,
+    /// Rank 0 is making the id.
+    Inviting,
+    Joining,
+    Loading,
+    Serving,
+    Halted,
+}
+
+/// A step that some rank has not finished.
+#[derive(Clone, Debug)]
+pub(super) struct Outstanding {
+    pub number: u64,
+    pub tasks: Vec<TaskId>,
+    /// Of a prefill, which gets more time.
+    pub prompt_tokens: usize,
+    pub is_release: bool,
+    /// From the first rank that sampled.
+    pub sampled: Vec<Sampled>,
+}
+
+pub struct Supervisor {
+    pub(super) limits: Limits,
+    /// By slot.
+    pub(super) ranks: Vec<Rank>,
+    pub(super) phase: Phase,
+    pub(super) deployment: Option<Arc<Deployment>>,
+    /// Counts deployments.
+    pub(super) ticket: u64,
+    pub(super) generation: Generation,
+    pub(super) next_step: u64,
+    /// Kept after an interruption, so that a late exit can still be laid at a task's door.
+    pub(super) steps: VecDeque<Outstanding>,
+    pub(super) measuring: bool,
+    /// What ended the last generation, until the next one starts.
+    pub(super) incident: Option<Incident>,
+    pub(super) first_failure: Option<String>,
+    pub(super) transport: Transport,
+    /// Whether a group has ever passed its link check.
+    pub(super) links_proven: bool,
+    pub(super) budget: RestartBudget,
+    pub(super) restarts: u32,
+    pub(super) now: Instant,
+    pub(super) last_tick: Instant,
+    pub(super) actions: Vec<Action>,
+}
+
+impl Supervisor {
+    pub fn new(devices: impl IntoIterator<Item = Device>, limits: Limits, now: Instant) -> Self {
+        Self {
+            limits,
+            ranks: devices.into_iter().map(|device| Rank::new(device, now)).collect(),
+            phase: Phase::Empty,
+            deployment: None,
+            ticket: 0,
+            generation: 0,
+            next_step: 0,
+            steps: VecDeque::new(),
+            measuring: false,
+            incident: None,
+            first_failure: None,
+            transport: Transport::default(),
+            links_proven: false,
+            budget: RestartBudget::new(limits.max_restarts),
+            restarts: 0,
+            now,
+            last_tick: now,
+            actions: Vec::new(),
+        }
+    }
+
+    /// Replaces the model or its plan. No process that is running is respawned for it.
+    pub fn deploy(&mut self, deployment: Arc<Deployment>, now: Instant) -> Vec<Action> {
+        self.transition(now, |this| {
+            this.withdraw();
+            (this.deployment, this.phase) = (Some(deployment), Phase::Gathering);
+            this.ticket += 1;
+        })
+    }
+
+    /// Gives the group its next step. The phase must be [`Phase::Serving`].
+    pub fn step(&mut self, work: Work, now: Instant) -> Vec<Action> {
+        assert_eq!(self.phase, Phase::Serving);
+        self.transition(now, |this| {
+            if this.steps.is_empty() {
+                this.restart_clocks();
+            }
+            let (generation, number) = (this.generation, this.next_step);
+            this.next_step += 1;
+            this.steps.push_back(Outstanding {
+                number,
+                tasks: work.tasks(),
+                prompt_tokens: match &work {
+                    Work::Admit { job, .. } => job.rows * job.prompt.len(),
+                    _ => 0,
+                },
+                is_release: matches!(work, Work::Release(_)),
+                sampled: Vec::new(),
+            });
+            let command = Command::Step { generation, step: Step { number, work } };
+            for slot in this.members() {
+                this.send(slot, command.clone());
+            }
+        })
+    }
+
+    /// Has rank 0 measure its device. The phase must be [`Phase::Serving`].
+    pub fn measure(&mut self, now: Instant) -> Vec<Action> {
+        assert_eq!(self.phase, Phase::Serving);
+        self.transition(now, |this| {
+            if !std::mem::replace(&mut this.measuring, true) {
+                this.restart_clocks();
+                this.send(this.members()[0], Command::Measure);
+            }
+        })
+    }
+
+    pub fn handle(&mut self, slot: usize, event: HostEvent, now: Instant) -> Vec<Action> {
+        self.transition(now, |this| match event {
+            HostEvent::Report(report) if this.ranks[slot].is_alive() => {
+                this.on_report(slot, report)
+            }
+            HostEvent::Garbled(why) if this.ranks[slot].is_alive() => this.on_garbled(slot, &why),
+            HostEvent::Exited(exit) => this.on_exit(slot, &exit),
+            HostEvent::Probed(health) => this.on_probe(slot, health),
+            HostEvent::Report(_) | HostEvent::Garbled(_) => {}
+        })
+    }
+
+    /// Halts for a reason that the supervisor cannot see by itself.
+    pub fn give_up(&mut self, halt: Halt, now: Instant) -> Vec<Action> {
+        self.transition(now, |this| this.halt(halt))
+    }
+
+    /// Checks every deadline. Call it several times a second while [`Self::is_waiting`].
+    pub fn tick(&mut self, seen: Vec<(usize, Observation)>, now: Instant) -> Vec<Action> {
+        self.transition(now, |this| this.watch(seen))
+    }
+
+    /// Whether any deadline is running. An idle group needs no ticks.
+    pub fn is_waiting(&self) -> bool {
+        match self.phase {
+            Phase::Halted => false,
+            Phase::Empty => self.ranks.iter().any(|rank| rank.is_alive() && !rank.is_free()),
+            Phase::Serving => !self.steps.is_empty() || self.measuring,
+            _ => true,
+        }
+    }
+
+    pub fn phase(&self) -> Phase {
+        self.phase
+    }
+
+    pub fn deployment(&self) -> Option<&Arc<Deployment>> {
+        self.deployment.as_ref()
+    }
+
+    pub fn restarts(&self) -> u32 {
+        self.restarts
+    }
+
+    pub fn is_lost(&self, slot: usize) -> bool {
+        self.ranks[slot].process == Process::Lost
+    }
+
+    /// The bytes of weights that the slot's rank holds.
+    pub fn weight_bytes(&self, slot: usize) -> u64 {
+        match self.ranks[slot].shard {
+            Shard::Loaded { bytes, .. } => bytes,
+            _ => 0,
+        }
+    }
+
+    fn transition(&mut self, now: Instant, change: impl FnOnce(&mut Self)) -> Vec<Action> {
+        if self.phase != Phase::Halted {
+            if !self.is_waiting() {
+                self.last_tick = now;
+            }
+            self.now = now;
+            change(self);
+            self.advance();
+        }
+        std::mem::take(&mut self.actions)
+    }
+
+    /// The plan's slots, by rank.
+    pub(super) fn members(&self) -> Vec<usize> {
+        let plans = self.deployment.iter().flat_map(|deployment| &deployment.plan.ranks);
+        plans.map(|plan| plan.slot).collect()
+    }
+
+    pub(super) fn send(&mut self, slot: usize, command: Command) {
+        self.actions.push(Action::Send { slot, command });
+    }
+
+    pub(super) fn restart_clocks(&mut self) {
+        for rank in &mut self.ranks {
+            (rank.last_progress, rank.last_heartbeat) = (self.now, self.now);
+        }
+    }
+
+    /// `rank 2 (GPU-9f3c1a2b)`. A rank is named by its slot, which outlasts any plan.
+    pub(super) fn name(&self, slot: usize) -> String {
+        match &self.ranks[slot].device {
+            Device::Cpu { .. } => format!("rank {slot} (CPU)"),
+            Device::Cuda { uuid } => format!("rank {slot} ({})", uuid.get(..12).unwrap_or(uuid)),
+        }
+    }
+}
