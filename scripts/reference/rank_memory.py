@@ -7,7 +7,7 @@ from pathlib import Path
 _FIELDS = {"status": ("RssAnon", "VmRSS", "VmHWM"), "smaps_rollup": ("Private_Dirty",)}
 
 
-def _children(parent: int) -> list[int]:
+def children_of(parent: int) -> list[int]:
     children = []
     for stat in Path("/proc").glob("[0-9]*/stat"):
         with contextlib.suppress(OSError, IndexError):
@@ -24,7 +24,7 @@ class RankMemory:
         self.peaks: defaultdict[int, dict[str, int]] = defaultdict(dict)
 
     def sample(self, launcher: int) -> None:
-        for pid in _children(launcher):
+        for pid in children_of(launcher):
             for file, fields in _FIELDS.items():
                 # A rank may exit at any moment.
                 with contextlib.suppress(OSError):

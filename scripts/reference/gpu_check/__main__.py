@@ -8,7 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from reference.gpu_check import families, memory, parity, speed
+from reference.gpu_check import families, faults, memory, parity, speed
 from reference.gpu_check.harness import Harness
 from reference.product import RELEASE_BINARIES, Product
 
@@ -16,6 +16,7 @@ _SECTIONS: dict[str, Callable[[Harness], None]] = {
     "parity": parity.run,
     "families": families.run,
     "memory": memory.run,
+    "faults": faults.run,
     "speed": speed.run,
 }
 # These get the card to themselves, after the others have run side by side.

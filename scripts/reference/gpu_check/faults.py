@@ -1,0 +1,80 @@
+"""A rank is killed or stopped in mid-decode, with graphs on, and the bytes must not change."""
+
+import os
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from reference import processes
+from reference.files import read_json
+from reference.gpu_check.harness import CheckError, Harness
+from reference.rank_memory import children_of
+from reference.shapes import Json
+
+_MODES = ("tensor-parallel", "device-map")
+
+
+@dataclass
+class _Fault:
+    """Signals the last rank once the answer has begun, and times the silence that follows."""
+
+    process: processes.Process
+    sent: signal.Signals
+    ranks: list[int] = field(default_factory=list)
+    printed: int = 0
+    printed_at: float = 0.0
+    silence: float = 0.0
+
+    def __call__(self) -> None:
+        printed, now = len(self.process.stdout()), time.monotonic()
+        if printed == self.printed:
+            return
+        if self.ranks:
+            self.silence = max(self.silence, now - self.printed_at)
+        elif printed >= 4:
+            self.ranks = sorted(children_of(self.process.child.pid))
+            os.kill(self.ranks[-1], self.sent)
+        self.printed, self.printed_at = printed, now
+
+
+def _answer(
+    harness: Harness, model: Path, mode: str, sent: signal.Signals | None
+) -> tuple[str, Json, _Fault | None]:
+    log = harness.logs / f"faults-{mode}-{sent.name if sent else 'quiet'}"
+    arguments: list[str | int | Path] = ["run", "--model", model, "--prompt", "Name a river."]
+    # Long enough to be hit, where ranks that take turns on a card are slow at collectives.
+    new_tokens = 60 if (harness.device, mode) == ("cuda", "tensor-parallel") else 400
+    arguments += ["--ranks", 2, "--mode", mode, "--max-new-tokens", new_tokens]
+    arguments += ["--report", f"{log}.json", "--log", "debug", "--step-timeout", 10]
+    arguments += ["--share-gpu"] if harness.device == "cuda" else ["--threads", 1]
+    # A digest makes the host wait for each step, so the kill goes without and meets a run-ahead.
+    arguments += [] if sent == signal.SIGKILL else ["--digest"]
+    process = harness.product.start(arguments, log)
+    fault = _Fault(process, sent) if sent else None
+    processes.wait([process], harness.timeout, fault or (lambda: None))
+    return process.stdout(), read_json(Path(f"{log}.json")), fault
+
+
+def _check_mode(harness: Harness, model: Path, mode: str) -> str:
+    text, quiet, _ = _answer(harness, model, mode, None)
+    silences = []
+    for sent in (signal.SIGKILL, signal.SIGSTOP):
+        again, report, fault = _answer(harness, model, mode, sent)
+        if fault is None or not fault.ranks or report["restarts"] != 1:
+            raise CheckError(f"{sent.name} caused {report['restarts']} restarts")
+        digest = report.get("logits_sha256", quiet["logits_sha256"])
+        if (again, digest) != (text, quiet["logits_sha256"]):
+            raise CheckError(f"other bytes after {sent.name}")
+        if report["ranks"][0]["pid"] != fault.ranks[0]:
+            raise CheckError(f"the survivor of {sent.name} was replaced")
+        silences.append(f"{fault.silence:.1f} s after {sent.name}")
+    return f"same bytes, same survivor; next new token {' and '.join(silences)}"
+
+
+def run(harness: Harness) -> None:
+    model = harness.make_models("faults", ["qwen3"]) / "qwen3"
+    with ThreadPoolExecutor() as pool:
+        for mode in _MODES:
+            pool.submit(harness.check, f"faults: {mode}", _check_mode, harness, model, mode)
