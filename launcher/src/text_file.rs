@@ -26,6 +26,24 @@ pub fn read_argument(path: &Path, limit: u64) -> Result<String, TextError> {
     if path == Path::new("-") { read_from(io::stdin(), limit) } else { read(path, limit) }
 }
 
+/// A byte-order mark, which [`read`] drops and Python does not.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mark {
+    Utf8,
+    Utf16,
+}
+
+/// `None` for a file with no mark, or one that cannot be read.
+pub fn mark(path: &Path) -> Option<Mark> {
+    let mut start = [0; 3];
+    File::open(path).ok()?.read_exact(&mut start).ok()?;
+    match start {
+        [0xEF, 0xBB, 0xBF] => Some(Mark::Utf8),
+        [0xFF, 0xFE, _] | [0xFE, 0xFF, _] => Some(Mark::Utf16),
+        _ => None,
+    }
+}
+
 fn read_from(source: impl Read, limit: u64) -> Result<String, TextError> {
     let mut bytes = Vec::new();
     if source.take(limit + 1).read_to_end(&mut bytes)? as u64 > limit {

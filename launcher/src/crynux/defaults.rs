@@ -6,7 +6,7 @@ use crynux_protocol::job::Token;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use super::TaskError;
+use super::{Origin, TaskError};
 use crate::prompt::JsonObject;
 use crate::text_file;
 
@@ -17,6 +17,8 @@ const MAX_FILE_BYTES: u64 = 16 << 20;
 pub struct GenerationDefaults {
     file: &'static str,
     values: JsonObject,
+    /// transformers cannot parse such a file, and silently goes on without it.
+    is_marked: bool,
 }
 
 impl GenerationDefaults {
@@ -31,7 +33,7 @@ impl GenerationDefaults {
         let text = text_file::read(&path, MAX_FILE_BYTES)
             .map_err(|error| unreadable(error.to_string()))?;
         let values = serde_json::from_str(&text).map_err(|error| unreadable(error.to_string()))?;
-        Ok(Self { file, values })
+        Ok(Self { file, values, is_marked: has_own_file && text_file::mark(&path).is_some() })
     }
 
     fn value(&self, key: &str) -> Option<&Value> {
@@ -78,10 +80,15 @@ impl GenerationDefaults {
     }
 
     /// Refuses the settings that change transformers' result and that a job cannot express.
-    pub(super) fn check_supported(&self, sampling: bool) -> Result<(), TaskError> {
+    pub(super) fn check_supported(&self, sampling: bool, origin: Origin) -> Result<(), TaskError> {
+        if self.is_marked && origin == Origin::Crynux {
+            return Err(TaskError::execution(format_args!(
+                "the model's {} has a byte-order mark, so the stock worker would ignore its \
+                 settings; save it as plain UTF-8",
+                self.file
+            )));
+        }
         let mut harmless_values = vec![
-            ("assistant_early_exit", json!([])),
-            ("cache_implementation", json!(["dynamic", "hybrid"])),
             ("constraints", json!([])),
             ("dola_layers", json!([])),
             ("encoder_no_repeat_ngram_size", json!([0])),
@@ -91,19 +98,26 @@ impl GenerationDefaults {
             ("force_words_ids", json!([])),
             ("guidance_scale", json!([1, 1.0])),
             ("max_time", json!([])),
-            ("output_attentions", json!([false])),
-            ("prefill_chunk_size", json!([])),
-            ("prompt_lookup_num_tokens", json!([])),
             ("remove_invalid_values", json!([false])),
             ("renormalize_logits", json!([false])),
-            ("return_dict_in_generate", json!([false])),
             ("sequence_bias", json!([])),
             ("stop_strings", json!([])),
             ("token_healing", json!([false])),
-            ("use_cache", json!([true])),
-            ("use_mtp", json!([false])),
             ("watermarking_config", json!([])),
         ];
+        if origin == Origin::Crynux {
+            // These choose how transformers computes and not what, so only its exact bytes need them.
+            harmless_values.extend([
+                ("assistant_early_exit", json!([])),
+                ("cache_implementation", json!(["dynamic", "hybrid"])),
+                ("output_attentions", json!([false])),
+                ("prefill_chunk_size", json!([])),
+                ("prompt_lookup_num_tokens", json!([])),
+                ("return_dict_in_generate", json!([false])),
+                ("use_cache", json!([true])),
+                ("use_mtp", json!([false])),
+            ]);
+        }
         let zero = || json!([0, 0.0]);
         if sampling {
             harmless_values.extend([

@@ -75,7 +75,7 @@ fn check_supported(
     if beams != 1 {
         return Err(TaskError::unsupported("num_beams other than 1"));
     }
-    model.check_supported(sampling)
+    model.check_supported(sampling, task.origin)
 }
 
 /// A filter that would remove nothing becomes `None`.

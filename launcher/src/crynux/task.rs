@@ -28,7 +28,8 @@ pub struct LlmTask {
 pub enum Origin {
     /// Must match the stock worker, even where that doubles a BOS token.
     Crynux,
-    /// A user's own prompt, which gets special tokens only if no template has written them.
+    /// A user's own prompt, which gets special tokens only if no template has written them, and
+    /// need not have the stock worker's bytes.
     Prompt,
 }
 

@@ -130,6 +130,30 @@ fn the_model_can_ban_and_force_tokens_but_nothing_is_ignored() {
 }
 
 #[test]
+fn a_prompt_ignores_how_the_model_wants_to_be_computed() {
+    let tokenizer = fixtures::byte_level(json!({}));
+    let own = LlmTask::from_prompt("a/b", "hi", None, None, None);
+    let own_job = |model| prepare(&own, &tokenizer, &defaults(model), Classic).map(|it| it.job);
+    for model in [json!({"use_cache": false}), json!({"cache_implementation": "static"})] {
+        assert_eq!(job(json!({}), model.clone()).unwrap_err().kind, Execution);
+        assert_eq!(own_job(model), own_job(json!({})));
+    }
+    assert!(own_job(json!({"guidance_scale": 2})).unwrap_err().detail.contains("guidance_scale"));
+}
+
+#[test]
+fn a_task_is_refused_settings_that_transformers_would_skip() {
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("generation_config.json");
+    std::fs::write(file, "\u{feff}{\"eos_token_id\": 7}").unwrap();
+    let model = GenerationDefaults::load(folder.path()).unwrap();
+    let job = |task| prepare(&task, &fixtures::byte_level(json!({})), &model, Classic);
+    assert!(job(parse(json!({})).unwrap()).unwrap_err().detail.contains("byte-order mark"));
+    let own = LlmTask::from_prompt("a/b", "hi", None, None, None);
+    assert_eq!(job(own).unwrap().job.end_tokens, [7]);
+}
+
+#[test]
 fn special_and_pad_tokens_follow_the_executor() {
     let tokenizer = with_template("{{ bos_token }}{{ messages[0].content }}");
     let model = defaults(json!({"eos_token_id": [7, EOS]}));

@@ -12,6 +12,7 @@ use super::TokenizerError;
 use super::class::{self, Class};
 use super::files::{read_json, read_text, unreadable};
 use crate::prompt::{ChatTemplates, JsonObject};
+use crate::text_file::{self, Mark};
 
 const CONFIG: &str = "tokenizer_config.json";
 const ROLES: [&str; 7] =
@@ -179,7 +180,12 @@ fn template_files(folder: &Path) -> Result<BTreeMap<String, String>, TokenizerEr
     }
     let mut sources = BTreeMap::new();
     for (name, path) in files {
-        sources.extend(read_text(&path)?.map(|source| (name, source)));
+        let Some(mut source) = read_text(&path)? else { continue };
+        // transformers takes the mark for the template's first character, so it reaches the prompt.
+        if text_file::mark(&path) == Some(Mark::Utf8) {
+            source.insert(0, '\u{feff}');
+        }
+        sources.insert(name, source);
     }
     Ok(sources)
 }
