@@ -6,14 +6,18 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::sync::{Once, RwLock};
 
+const STREAMS: [&str; 4] = ["/dev/stdout", "/dev/stderr", "/dev/fd", "/proc/self/fd"];
+
 /// Writes share this lock, and an exiting process takes it for good.
 static WRITES: RwLock<()> = RwLock::new(());
 
 /// Replaces `path`, or the file that it links to, with `bytes`. A failure leaves nothing behind.
 pub fn write_atomically(path: &Path, bytes: &[u8]) -> io::Result<()> {
-    // A pipe or a device, such as /dev/stdout, is there to be written to and not replaced.
-    if fs::metadata(path).is_ok_and(|existing| !existing.is_file()) {
-        return fs::write(path, bytes);
+    // A pipe, a device or one of our own streams is there to be written to and not replaced, even
+    // if the shell has sent that stream to a file.
+    let is_stream = STREAMS.iter().any(|stream| path.starts_with(stream));
+    if is_stream || fs::metadata(path).is_ok_and(|existing| !existing.is_file()) {
+        return File::options().append(true).open(path)?.write_all(bytes);
     }
     let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
     let folder = path.parent().ok_or(io::ErrorKind::InvalidInput)?;

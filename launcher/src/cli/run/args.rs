@@ -1,8 +1,8 @@
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
-use super::{prompt, report, tasks};
+use super::{destinations, prompt, report, tasks};
 use crate::cli::options::{ModelChoice, Shared};
 use crate::devices::Machine;
 use crate::engine::Model;
@@ -52,25 +52,14 @@ pub struct Args {
 }
 
 pub fn main(args: &Args) -> Result<()> {
-    if let Some(path) = &args.report {
-        anyhow::ensure!(!path.is_dir(), "the report {} is a folder", path.display());
-        let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty());
-        // The output folder is made, and checked, with the first task.
-        if !path.exists() && (folder.is_none() || folder != args.output_dir.as_deref()) {
-            check_writable(folder.unwrap_or(Path::new(".")))?;
-        }
-    }
+    let from_stdin = args.task.iter().filter(|task| task.as_os_str() == "-").count();
+    anyhow::ensure!(from_stdin <= 1, "stdin holds one task; give `--task -` only once");
+    destinations::prepare(args)?;
     let finished = match &args.prompt {
         Some(text) => vec![prompt::run(args, text)?],
         None => tasks::run(args)?,
     };
     args.report.as_ref().map_or(Ok(()), |path| report::write(path, &finished))
-}
-
-/// Finds out before the work, and not after it, that its result could not be kept.
-pub fn check_writable(folder: &Path) -> Result<()> {
-    let probe = tempfile::tempfile_in(folder).map_err(|error| std::io::Error::from(error.kind()));
-    probe.map(drop).with_context(|| format!("cannot write in {}", folder.display()))
 }
 
 /// Says where a model is about to run.

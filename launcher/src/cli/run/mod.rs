@@ -1,6 +1,7 @@
 //! `run`: one prompt, streamed, or Crynux tasks, to files.
 
 mod args;
+mod destinations;
 mod prompt;
 mod report;
 mod tasks;

@@ -1,6 +1,5 @@
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
@@ -8,12 +7,13 @@ use anyhow::{Context, Result};
 use crynux_protocol::description::DType;
 use crynux_protocol::job::Job;
 
-use super::args::{Args, announce, check_writable};
+use super::args::{Args, announce};
+use super::destinations::result_path;
 use super::report::Finished;
 use crate::cli::exit::Failure;
 use crate::cli::options::print;
 use crate::crynux::{LlmTask, MAX_TASK_BYTES, Prepared, TaskError};
-use crate::devices::Machine;
+use crate::devices::{DeviceKind, Machine};
 use crate::engine::{Engine, Finish, Task};
 use crate::llm::Llm;
 use crate::output::write_atomically;
@@ -22,6 +22,12 @@ use crate::text_file;
 /// Runs every task, even if some fail.
 pub fn run(args: &Args) -> Result<Vec<Finished>> {
     let machine = Machine::discover(&args.shared.devices).map_err(TaskError::execution)?;
+    if !machine.is_cuda() && args.shared.devices.device == DeviceKind::Auto {
+        tracing::warn!(
+            "no GPU is available, and the CPU gives other bytes than a Crynux node's cards; \
+             --device cuda makes this an error"
+        );
+    }
     let engine = args.shared.start_engine(&machine);
     let mut batch = Batch { args, machine, engine, models: HashMap::new() };
     let started: Vec<_> = args
@@ -39,6 +45,8 @@ pub fn run(args: &Args) -> Result<Vec<Finished>> {
             Err(error) => failures.push(error.context(path.display().to_string())),
         }
     }
+    // The last one sets the exit code, and a fault of the machine outranks a bad task.
+    failures.sort_by_key(|error| error.downcast_ref::<Failure>().map(|failure| failure.code));
     let Some(last) = failures.pop() else { return Ok(finished) };
     failures.iter().for_each(|error| tracing::error!("{error:#}"));
     Err(last.context(format!("{} of {} tasks failed", failures.len() + 1, args.task.len())))
@@ -63,12 +71,12 @@ struct Started {
     prepared: Prepared,
     task: Task,
     /// `None` is stdout.
-    folder: Option<PathBuf>,
+    path: Option<PathBuf>,
 }
 
 impl Batch<'_> {
     fn start(&mut self, index: usize, task: &LlmTask) -> Result<Started> {
-        let Args { shared, output_dir, .. } = self.args;
+        let shared = &self.args.shared;
         let (llm, is_new) = match self.models.entry((task.model.clone(), task.dtype)) {
             Entry::Occupied(known) => (known.get().clone(), false),
             Entry::Vacant(new) => {
@@ -81,20 +89,10 @@ impl Batch<'_> {
         let prepared = llm.prepare(task)?;
         let job = Job { digest: self.args.digest, ..prepared.job.clone() };
         let task = self.engine.submit(&llm.model, job).map_err(Failure::of_task)?;
-
-        let folder = output_dir.as_ref().map(|folder| match self.args.task.len() {
-            1 => folder.clone(),
-            _ => folder.join(index.to_string()),
-        });
-        if let Some(folder) = &folder {
-            fs::create_dir_all(folder)
-                .with_context(|| format!("cannot make the folder {}", folder.display()))?;
-            check_writable(folder)?;
-        }
         if is_new {
             announce(&llm.model, &self.machine);
         }
-        Ok(Started { llm, prepared, task, folder })
+        Ok(Started { llm, prepared, task, path: result_path(self.args, index) })
     }
 }
 
@@ -109,7 +107,7 @@ impl Started {
             )));
         }
         let result = self.prepared.result(&completion.rows, self.llm.tokenizer()?)?;
-        match self.folder.map(|folder| folder.join("0.json")) {
+        match self.path {
             Some(path) => write_atomically(&path, result.to_json().as_bytes())
                 .with_context(|| format!("cannot write {}", path.display()))?,
             None => print(&(result.to_json() + "\n"))?,
