@@ -57,17 +57,15 @@ impl Supervisor {
                 generation == self.generation && self.phase != Phase::Empty
             }
             Activity::Loading { ticket } => self.ranks[slot].shard == Shard::Loading { ticket },
-            Activity::Opening | Activity::Leaving | Activity::Measuring => true,
+            Activity::Measuring => self.measuring,
+            Activity::Opening | Activity::Leaving => true,
         };
         match (during, failure.kind) {
-            (Activity::Opening, _) if self.ranks[slot].unseen_by_nvml.is_some() => {
-                let nvml = self.ranks[slot].unseen_by_nvml.take().unwrap_or_default();
-                self.halt(Halt::DeviceLost(format!(
-                    "{text}, and NVML no longer sees the card ({nvml}); a container that has lost \
-                     its GPUs must be recreated"
-                )));
+            (Activity::Opening, FailureKind::Configuration)
+                if self.ranks[slot].unseen_by_nvml.is_none() =>
+            {
+                self.halt(Halt::Configuration(text))
             }
-            (Activity::Opening, FailureKind::Configuration) => self.halt(Halt::Configuration(text)),
             (Activity::Opening | Activity::Leaving, _) | (_, FailureKind::Fault) => {
                 self.replace(slot, &what, Suspicion::Itself);
             }
@@ -82,7 +80,8 @@ impl Supervisor {
                 self.interrupt();
                 self.incident = Some(Incident::Explained);
             }
-            (_, FailureKind::Corruption) if self.phase == Phase::Joining => {
+            // A peer may have complained first of the collective that this rank walked out of.
+            (Activity::Joining { .. }, FailureKind::Corruption) if !self.is_explained() => {
                 self.on_broken_links(&text)
             }
             _ => self.rejoin_unexplained(text),
@@ -99,21 +98,29 @@ impl Supervisor {
     fn retire(&mut self, slot: usize, what: &str, suspicion: Suspicion) {
         let text = format!("{} {what}", self.name(slot));
         let was_seated = self.ranks[slot].seat != Seat::Out;
+        // One bad task can bring down every rank at once, and one death can wedge all the others.
+        let is_fallout = was_seated && self.is_explained();
+        let is_own_death = suspicion == Suspicion::Itself && !is_fallout;
         let rank = &mut self.ranks[slot];
         rank.set_process(Process::Dying, self.now);
         rank.failures += 1;
-        if suspicion == Suspicion::Itself {
+        if is_own_death {
             rank.own_deaths += 1;
+            if let Some(nvml) = rank.unseen_by_nvml.take() {
+                return self.halt(Halt::DeviceLost(format!(
+                    "{text}, and NVML no longer sees the card ({nvml}); in a container, recreate it"
+                )));
+            }
             // A rank that has never started will not start the second time either.
             if !rank.has_opened {
                 return self.halt(Halt::Configuration(text));
             }
-            if was_seated {
-                self.blame(self.ranks[slot].next_step, Blame::Crash, text.clone());
-            }
         }
         if !self.members().contains(&slot) {
             return self.actions.push(Action::Warn(format!("{text}; no plan needs it now")));
+        }
+        if is_own_death && was_seated {
+            self.blame(self.ranks[slot].next_step, Blame::Crash, text.clone());
         }
         self.interrupt();
         self.incident = Some(Incident::Explained);
@@ -122,15 +129,26 @@ impl Supervisor {
                 slot,
                 &format!("has died {MAX_OWN_DEATHS} times in a row; the last time it {what}"),
             );
+        } else if is_fallout {
+            self.restarts += 1;
+            self.actions.push(Action::Warn(format!("{text}; replacing it too")));
         } else {
             self.spend_restart(text, "replacing it");
         }
     }
 
+    fn is_explained(&self) -> bool {
+        matches!(self.incident, Some(Incident::Explained))
+    }
+
+    pub(super) fn is_unexplained(&self) -> bool {
+        matches!(self.incident, Some(Incident::Unexplained { .. }))
+    }
+
     /// Only the first cause of an incident is laid at a task's door: the rest is its fallout.
     fn blame(&mut self, number: u64, blame: Blame, cause: String) {
         let step = self.steps.iter().find(|step| step.number == number && !step.is_release);
-        if let (Some(step), false) = (step, matches!(self.incident, Some(Incident::Explained))) {
+        if let Some(step) = step.filter(|_| !self.is_explained()) {
             self.actions.push(Action::Blame { tasks: step.tasks.clone(), blame, cause });
         }
     }
@@ -168,11 +186,11 @@ impl Supervisor {
         } else if std::mem::replace(&mut self.transport.cumem_host, false) {
             self.respawn_all(format!("{text}; trying once more with NCCL_CUMEM_HOST_ENABLE=0"));
         } else {
-            self.halt(Halt::BrokenLinks(format!("{text}; set NCCL_DEBUG=INFO to see more")));
+            self.on_broken_links(&text);
         }
     }
 
-    /// The link check hung or carried wrong values.
+    /// The link check hung, failed or carried wrong values.
     pub(super) fn on_broken_links(&mut self, text: &str) {
         if std::mem::replace(&mut self.transport.peer_access, false) {
             self.respawn_all(format!(
@@ -181,7 +199,8 @@ impl Supervisor {
             ));
         } else {
             self.halt(Halt::BrokenLinks(format!(
-                "{text}, with peer access off too; check IOMMU and PCIe ACS in the firmware, and the risers"
+                "{text}, with peer access off too; check IOMMU and PCIe ACS in the firmware, and \
+                 the risers, or set NCCL_DEBUG=INFO to see more"
             )));
         }
     }
@@ -198,7 +217,12 @@ impl Supervisor {
 
     pub(super) fn lose(&mut self, slot: usize, what: &str) {
         self.ranks[slot].set_process(Process::Lost, self.now);
-        self.actions.push(Action::SlotLost { slot, cause: format!("{} {what}", self.name(slot)) });
+        let cause = format!("{} {what}", self.name(slot));
+        self.actions.push(if self.members().contains(&slot) {
+            Action::SlotLost { slot, cause }
+        } else {
+            Action::Warn(format!("{cause}; no plan needs it now"))
+        });
     }
 
     pub(super) fn halt(&mut self, halt: Halt) {
@@ -206,10 +230,14 @@ impl Supervisor {
         self.actions.push(Action::Halt(halt));
     }
 
-    fn activity(&self, slot: usize) -> String {
+    /// What the rank was doing, for a message.
+    pub(super) fn activity(&self, slot: usize) -> String {
         let rank = &self.ranks[slot];
         let step = self.steps.iter().find(|step| step.number == rank.next_step);
-        match step.filter(|_| rank.seat == Seat::Joined) {
+        // A peer's complaint often ends the generation before its cause is known.
+        let was_stepping =
+            rank.seat == Seat::Joined || (rank.seat == Seat::Leaving && self.is_unexplained());
+        match step.filter(|_| was_stepping) {
             Some(step) if step.prompt_tokens > 0 => {
                 format!("in a prefill of {} tokens", step.prompt_tokens)
             }

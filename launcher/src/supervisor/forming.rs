@@ -9,7 +9,7 @@ use super::faults::Suspicion;
 use super::rank::{Process, Seat, Shard};
 use super::{Action, Halt, Phase, Supervisor};
 use crate::devices::CardHealth;
-use crate::units::Bytes;
+use crate::units::{Bytes, count};
 
 /// How long a dead rank's memory may take to come free before its card is given up.
 const MEMORY_WAIT: Duration = Duration::from_secs(30);
@@ -195,6 +195,12 @@ impl Supervisor {
             {
                 self.on_stepped(slot, number, sampled);
             }
+            // Too late for a result, but this is not the step to blame if the rank has crashed.
+            Report::Stepped { generation, number, .. }
+                if generation == current && number == rank.next_step =>
+            {
+                rank.next_step += 1;
+            }
             Report::Measured(ceilings) if self.measuring => {
                 self.measuring = false;
                 self.actions.push(Action::Measured(ceilings));
@@ -207,20 +213,34 @@ impl Supervisor {
 
     fn on_opened(&mut self, slot: usize, runtime: &Runtime) {
         if runtime.device != self.ranks[slot].device {
-            let text = format!("{} opened another device: {:?}", self.name(slot), runtime.device);
+            let other = match &runtime.device {
+                Device::Cpu { threads } => format!("the CPU with {}", count(*threads, "thread")),
+                Device::Cuda { uuid } => uuid.clone(),
+            };
+            let text = format!("{} opened another device: {other}", self.name(slot));
             return self.halt(Halt::Configuration(text));
         }
         tracing::debug!(rank = slot, "runs on {}", runtime.libraries.join(", "));
-        (self.ranks[slot].process, self.ranks[slot].has_opened) = (Process::Up, true);
+        let rank = &mut self.ranks[slot];
+        (rank.process, rank.has_opened, rank.unseen_by_nvml) = (Process::Up, true, None);
     }
 
     fn on_stepped(&mut self, slot: usize, number: u64, sampled: Vec<Sampled>) {
         let expected = self.ranks[slot].next_step;
+        let mut plans = self.deployment.iter().flat_map(|deployment| &deployment.plan.ranks);
+        let Some(samples) = plans.find(|plan| plan.slot == slot).map(|plan| plan.samples) else {
+            return self.on_garbled(slot, "it answered a step of a group that it is not in");
+        };
         let step = self.steps.iter_mut().find(|step| step.number == number && number == expected);
         let Some(step) = step else {
             let what = format!("answered step {number} when step {expected} was due");
             return self.replace(slot, &what, Suspicion::Itself);
         };
+        // A task that got no token would wait for it under no deadline.
+        let due = if samples && !step.is_release { &step.tasks[..] } else { &[] };
+        if !sampled.iter().map(|sampled| &sampled.task).eq(due) {
+            return self.on_garbled(slot, &format!("it answered step {number} for other tasks"));
+        }
         if step.sampled.is_empty() {
             step.sampled = sampled;
         } else if !sampled.is_empty() && step.sampled != sampled {

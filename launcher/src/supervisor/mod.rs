@@ -15,3 +15,6 @@ mod watchdog;
 pub use action::{Action, Blame, Halt};
 pub use budget::RestartBudget;
 pub use state::{Deployment, Limits, Phase, Supervisor};
+
+#[cfg(test)]
+mod tests;

@@ -52,7 +52,7 @@ pub struct Rank {
     pub has_opened: bool,
     /// Since when the card is being waited for, after a process on it has ended.
     pub vacated: Option<Instant>,
-    /// What NVML said when it last could not tell about the card.
+    /// What NVML said if it could not tell about the card, until a process has opened it again.
     pub unseen_by_nvml: Option<String>,
     /// Processes lost since the group last served.
     pub failures: u32,
@@ -87,11 +87,21 @@ impl Rank {
         self.process == Process::Up && self.seat == Seat::Out
     }
 
+    /// Whether it is starting, leaving or ending, which have deadlines even outside a plan.
+    pub fn is_in_transit(&self) -> bool {
+        matches!(self.process, Process::Probing | Process::Starting | Process::Dying)
+            || self.seat == Seat::Leaving
+    }
+
+    pub fn restart_clocks(&mut self, now: Instant) {
+        (self.last_progress, self.last_heartbeat) = (now, now);
+    }
+
     /// Everything that the process held goes with it.
     pub fn set_process(&mut self, process: Process, now: Instant) {
         (self.process, self.seat, self.shard) = (process, Seat::Out, Shard::Empty);
         self.seen = Observation::default();
-        (self.last_progress, self.last_heartbeat) = (now, now);
+        self.restart_clocks(now);
     }
 
     pub fn observe(&mut self, seen: Observation, now: Instant) {

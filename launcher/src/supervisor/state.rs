@@ -178,8 +178,11 @@ impl Supervisor {
     pub fn is_waiting(&self) -> bool {
         match self.phase {
             Phase::Halted => false,
-            Phase::Empty => self.ranks.iter().any(|rank| rank.is_alive() && !rank.is_free()),
-            Phase::Serving => !self.steps.is_empty() || self.measuring,
+            Phase::Empty | Phase::Serving => {
+                !self.steps.is_empty()
+                    || self.measuring
+                    || self.ranks.iter().any(Rank::is_in_transit)
+            }
             _ => true,
         }
     }
@@ -231,8 +234,8 @@ impl Supervisor {
     }
 
     pub(super) fn restart_clocks(&mut self) {
-        for rank in &mut self.ranks {
-            (rank.last_progress, rank.last_heartbeat) = (self.now, self.now);
+        for slot in self.members() {
+            self.ranks[slot].restart_clocks(self.now);
         }
     }
 

@@ -25,7 +25,7 @@ const LONGEST_TICK: Duration = Duration::from_secs(2);
 impl Supervisor {
     pub(super) fn watch(&mut self, seen: Vec<(usize, Observation)>) {
         if self.now - std::mem::replace(&mut self.last_tick, self.now) > LONGEST_TICK {
-            self.restart_clocks();
+            self.ranks.iter_mut().for_each(|rank| rank.restart_clocks(self.now));
         }
         for (slot, seen) in seen {
             self.ranks[slot].observe(seen, self.now);
@@ -57,11 +57,14 @@ impl Supervisor {
             Process::Probing => self.lose(slot, &format!("got no answer from NVML in {limit:?}")),
             _ => {
                 let (state, suspicion) = self.state_of(rank);
-                let what =
-                    format!("{state} and made no progress for {limit:?} {}", rank.activity());
-                // A survivor that cannot leave was harmed by its peer's death.
-                let suspicion =
-                    if rank.seat == Seat::Leaving { Suspicion::Outside } else { suspicion };
+                let mut what =
+                    format!("{state} and made no progress for {limit:?} {}", self.activity(slot));
+                if rank.process == Process::Starting && suspicion == Suspicion::Itself {
+                    what += " (a larger --step-timeout gives it longer)";
+                }
+                // A rank that cannot leave is a victim, unless nothing else explains the incident.
+                let is_victim = rank.seat == Seat::Leaving && !self.is_unexplained();
+                let suspicion = if is_victim { Suspicion::Outside } else { suspicion };
                 self.replace(slot, &what, suspicion);
             }
         }
@@ -106,7 +109,8 @@ impl Supervisor {
         }
     }
 
-    /// The running rank that is furthest behind, if one stands out.
+    /// The running rank that is furthest behind, if one stands out. If none does, the group is
+    /// told to leave, and the stuck rank is the one that cannot.
     fn laggard(&self, members: &[usize]) -> Option<usize> {
         let oldest = self.steps.front().map(|step| step.number);
         let has_work = |&&slot: &&usize| match self.phase {
@@ -115,6 +119,13 @@ impl Supervisor {
             _ => slot == members[0],
         };
         let busy: Vec<usize> = members.iter().filter(has_work).copied().collect();
+        if let [only] = busy[..] {
+            return Some(only);
+        }
+        // The record of a rank that has not begun to join is still the last generation's.
+        if self.phase == Phase::Joining {
+            return None;
+        }
         let progress = |slot: usize| &self.ranks[slot].seen.progress;
         let behind = busy.iter().copied().min_by_key(|&slot| progress(slot).entered());
         let is_behind_another = |&slot: &usize| {
@@ -122,9 +133,7 @@ impl Supervisor {
         };
         // Only tensor-parallel ranks all go through the same collectives.
         let behind = behind.filter(|_| self.is_tensor_parallel()).filter(is_behind_another);
-        behind
-            .or_else(|| busy.iter().copied().find(|&slot| !progress(slot).is_in_collective()))
-            .or_else(|| busy.first().copied().filter(|_| busy.len() == 1))
+        behind.or_else(|| busy.iter().copied().find(|&slot| !progress(slot).is_in_collective()))
     }
 
     fn verdict(&self, slot: usize, members: &[usize], limit: Duration) -> (String, Suspicion) {
@@ -144,8 +153,9 @@ impl Supervisor {
             Some(last) => format!("it last finished {last}"),
             None => "it has entered no collective".to_owned(),
         };
-        let awaited = awaited.unwrap_or_else(|| "finishes no step".to_owned());
-        (format!("{state} and {awaited} ({place}; no progress for {limit:?})"), suspicion)
+        let awaited = awaited.unwrap_or_else(|| "does not answer".to_owned());
+        let silence = format!("no progress for {limit:?} {}", self.activity(slot));
+        (format!("{state} and {awaited} ({place}; {silence})"), suspicion)
     }
 
     fn state_of(&self, rank: &Rank) -> (&'static str, Suspicion) {

@@ -1,0 +1,5 @@
+mod cards;
+mod process;
+mod properties;
+mod verdicts;
+mod world;

@@ -1,0 +1,135 @@
+//! A simulated rank process, which waits for its peers as a real one does.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use crynux_protocol::failure::FailureKind;
+use crynux_protocol::message::{
+    Activity, Ceilings, Command, Generation, Membership, Report, Runtime,
+};
+use crynux_protocol::plan::Mode;
+use crynux_protocol::progress::{Collective, CollectiveKind, Progress};
+use crynux_protocol::step::{Sampled, Work};
+
+/// How many collectives each rank of each generation has entered, and how many it has finished.
+pub type Meetings = BTreeMap<(Generation, usize), (u64, u64)>;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Condition {
+    #[default]
+    Sound,
+    /// It works, and never finishes.
+    Busy,
+    /// Only its heart beats.
+    Stalled,
+    Stopped,
+}
+
+#[derive(Default)]
+pub struct Process {
+    pub inbox: VecDeque<Command>,
+    pub condition: Condition,
+    pub progress: Progress,
+    /// Whether it samples, once it has a shard.
+    samples: Option<bool>,
+    group: Option<Membership>,
+    /// After a failure in a generation it only waits to leave.
+    has_failed: bool,
+}
+
+impl Process {
+    /// Goes as far with its next command as its peers allow.
+    pub fn work(&mut self, meetings: &mut Meetings) -> Option<Report> {
+        self.progress.heartbeats += u64::from(self.condition != Condition::Stopped);
+        self.progress.ticks += u64::from(self.condition == Condition::Busy);
+        if self.condition != Condition::Sound {
+            return None;
+        }
+        let is_cut = self.inbox.iter().any(|command| matches!(command, Command::Leave { .. }));
+        let command = self.inbox.front()?.clone();
+        let report = match command {
+            Command::Join(_) | Command::Step { .. } if is_cut || self.has_failed => None,
+            Command::Open(device) => Some(Report::Opened(Runtime { device, libraries: vec![] })),
+            Command::MakeId { generation, .. } => Some(Report::Id { generation, id: vec![] }),
+            Command::Join(membership) => {
+                let generation = membership.generation;
+                match self.group.replace(membership) {
+                    Some(group) => assert_eq!(group.generation, generation, "it is in two groups"),
+                    None => (self.progress.collectives, self.progress.finished) = (vec![], 0),
+                }
+                self.meet(meetings, Mode::TensorParallel)?;
+                Some(Report::Joined { generation })
+            }
+            Command::Leave { generation } => {
+                (self.group, self.has_failed) = (None, false);
+                Some(Report::Left { generation })
+            }
+            Command::Load(assignment) => {
+                self.samples = Some(assignment.plan.ranks[assignment.rank].samples);
+                Some(Report::Loaded { ticket: assignment.ticket, weight_bytes: 1 })
+            }
+            Command::Unload => {
+                self.samples = None;
+                None
+            }
+            Command::Step { generation, step } => {
+                let group = self.group.as_ref().expect("a step came outside a group");
+                assert_eq!(group.generation, generation);
+                let samples = self.samples.expect("a step came before a shard");
+                self.meet(meetings, group.mode)?;
+                let mut tasks = step.work.tasks();
+                tasks.retain(|_| samples && !matches!(step.work, Work::Release(_)));
+                let sample = |task| Sampled { task, tokens: Some(vec![7]), digest: None };
+                let sampled = tasks.into_iter().map(sample).collect();
+                Some(Report::Stepped { generation, number: step.number, sampled })
+            }
+            Command::Measure => {
+                Some(Report::Measured(Ceilings { memory_bytes_per_s: 1.0, flops_per_s: 1.0 }))
+            }
+        };
+        self.inbox.pop_front();
+        report
+    }
+
+    /// Enters a collective, and finishes it if the peers that it needs are far enough.
+    fn meet(&mut self, meetings: &mut Meetings, mode: Mode) -> Option<()> {
+        let Membership { generation, rank, world_size, .. } = *self.group.as_ref()?;
+        let number = self.progress.finished + 1;
+        if !self.progress.is_in_collective() {
+            let kind = match mode {
+                Mode::TensorParallel => CollectiveKind::AllReduce,
+                Mode::DeviceMap => CollectiveKind::Receive,
+            };
+            self.progress.collectives.push(Collective { number, kind, bytes: 4096 });
+            self.progress.ticks += 1;
+            meetings.insert((generation, rank), (number, number - 1));
+        }
+        let of = |peer| meetings.get(&(generation, peer)).copied().unwrap_or_default();
+        let is_ready = match mode {
+            Mode::TensorParallel => (0..world_size).all(|peer| of(peer).0 >= number),
+            Mode::DeviceMap => rank == 0 || of(rank - 1).1 >= number,
+        };
+        is_ready.then(|| {
+            self.progress.finished = number;
+            meetings.insert((generation, rank), (number, number));
+        })
+    }
+
+    /// Fails its next command, if it has one that can fail.
+    pub fn fail(&mut self, kind: FailureKind) -> Option<Report> {
+        let during = match *self.inbox.front()? {
+            Command::Open(_) => Activity::Opening,
+            Command::MakeId { generation, .. } | Command::Join(Membership { generation, .. }) => {
+                Activity::Joining { generation }
+            }
+            Command::Leave { .. } | Command::Unload => Activity::Leaving,
+            Command::Load(ref assignment) => Activity::Loading { ticket: assignment.ticket },
+            Command::Step { generation, ref step } => {
+                Activity::Step { generation, number: step.number }
+            }
+            Command::Measure => Activity::Measuring,
+        };
+        let command = self.inbox.pop_front()?;
+        self.has_failed |= matches!(command, Command::Join(_) | Command::Step { .. });
+        Some(Report::Failed { during, failure: kind.because("a simulated failure") })
+    }
+}
