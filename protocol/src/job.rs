@@ -18,6 +18,8 @@ pub struct Job {
     pub pad_token: Token,
     /// Whether to hash every step's logits.
     pub digest: bool,
+    /// Whether to send every step's logits back.
+    pub keep_logits: bool,
 }
 
 /// How logits become a token. The fields apply in order, and the default is plain greedy.
@@ -67,6 +69,7 @@ impl Job {
             end_tokens: Vec::new(),
             pad_token: 0,
             digest: false,
+            keep_logits: false,
         }
     }
 

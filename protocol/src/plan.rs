@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::description::{DType, Description, Part, TensorSpec};
+use crate::description::{DType, Description, Layout, Part, TensorId, TensorSpec};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -30,6 +30,8 @@ impl fmt::Display for Mode {
 pub enum Numerics {
     /// The same bits as transformers.
     Reference,
+    /// The same bits on any number of ranks, in either mode, alone or in a batch.
+    Invariant,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -39,6 +41,8 @@ pub struct Plan {
     pub dtype: DType,
     /// Why this mode and world size, in words.
     pub reason: String,
+    /// Under `invariant` tensor parallel these may be cut down to the first, which then runs with
+    /// its exchanges left out. That times a shard, and computes nothing of use.
     pub ranks: Vec<RankPlan>,
     /// The most tokens in one sequence, prompt included.
     pub context: usize,
@@ -57,6 +61,9 @@ pub struct RankPlan {
     pub heads: Range<usize>,
     pub kv_heads: Range<usize>,
     pub intermediate: Range<usize>,
+    /// The outputs of attention and of the MLP that the rank computes. Under `reference` it
+    /// computes a part of the sum of each.
+    pub hidden: Range<usize>,
     /// The logits that the rank computes, if it holds the head.
     pub vocab: Range<usize>,
     /// Whether the rank turns tokens into embeddings.
@@ -92,7 +99,8 @@ impl Plan {
     }
 
     pub fn weight_bytes(&self, model: &Description, rank: usize) -> u64 {
-        let elements: u64 = self.ranks[rank].shards(model).iter().map(Shard::elements).sum();
+        let elements: u64 =
+            self.ranks[rank].shards(model, self.numerics).iter().map(Shard::elements).sum();
         elements * self.dtype.bytes() as u64
     }
 }
@@ -106,6 +114,7 @@ impl RankPlan {
             heads: 0..model.heads,
             kv_heads: 0..model.kv_heads,
             intermediate: 0..model.intermediate,
+            hidden: 0..model.hidden,
             vocab: 0..model.vocab,
             embeds: true,
             samples: true,
@@ -114,10 +123,10 @@ impl RankPlan {
     }
 
     /// Everything that the rank loads.
-    pub fn shards(&self, model: &Description) -> Vec<Shard> {
+    pub fn shards(&self, model: &Description, numerics: Numerics) -> Vec<Shard> {
         let tensors = model.tensors().into_iter();
         let held = tensors.filter(|tensor| self.holds(model, tensor));
-        held.map(|tensor| self.shard(model, tensor)).collect()
+        held.map(|tensor| self.shard(model, numerics, tensor)).collect()
     }
 
     fn holds(&self, model: &Description, tensor: &TensorSpec) -> bool {
@@ -129,20 +138,28 @@ impl RankPlan {
         }
     }
 
-    fn shard(&self, model: &Description, tensor: TensorSpec) -> Shard {
+    fn shard(&self, model: &Description, numerics: Numerics, tensor: TensorSpec) -> Shard {
         let mut rows = 0..tensor.shape[0];
         let mut columns = 0..tensor.shape.get(1).copied().unwrap_or(1);
+        let TensorId { layer, part, bias } = tensor.id;
+        let (outputs, inputs) = match model.layout {
+            Layout::Conv1d if layer.is_some() && !bias => (&mut columns, &mut rows),
+            _ => (&mut rows, &mut columns),
+        };
         let of_heads =
             |heads: &Range<usize>| heads.start * model.head_dim..heads.end * model.head_dim;
-        match tensor.id.part {
-            _ if !model.has_tp_plan => {}
-            Part::Query => rows = of_heads(&self.heads),
-            Part::Key | Part::Value => rows = of_heads(&self.kv_heads),
-            Part::Gate | Part::Up => rows = self.intermediate.clone(),
-            Part::Head => rows = self.vocab.clone(),
+        match part {
+            Part::Query => *outputs = of_heads(&self.heads),
+            Part::Key | Part::Value => *outputs = of_heads(&self.kv_heads),
+            Part::Gate | Part::Up => *outputs = self.intermediate.clone(),
+            Part::Head => *outputs = self.vocab.clone(),
+            Part::AttentionOutput | Part::Down if numerics == Numerics::Invariant => {
+                *outputs = self.hidden.clone();
+            }
             // These two sum across ranks, and each rank adds the whole bias afterwards.
-            Part::AttentionOutput if !tensor.id.bias => columns = of_heads(&self.heads),
-            Part::Down if !tensor.id.bias => columns = self.intermediate.clone(),
+            Part::AttentionOutput if !bias => *inputs = of_heads(&self.heads),
+            Part::Down if !bias => *inputs = self.intermediate.clone(),
+            // A joined query, key and value matrix is no single block, so it is loaded whole.
             _ => {}
         }
         Shard { tensor, rows, columns }

@@ -6,6 +6,11 @@ use crate::job::{Job, Token};
 
 pub type TaskId = u64;
 
+/// Under `invariant` a row takes cache memory this many positions at a time.
+pub const PAGE_TOKENS: usize = 64;
+/// Under `invariant` this many rows share one pass over the weights. A step may hold more.
+pub const BATCH_ROWS: usize = 16;
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Step {
     /// Counts from 0 in each generation.
@@ -38,6 +43,8 @@ pub struct Sampled {
     pub tokens: Option<Vec<Token>>,
     /// The SHA-256 of the task's float32 logits up to this step, if the job asked for it.
     pub digest: Option<[u8; 32]>,
+    /// This step's logits, `[rows, vocab]` in little-endian float32, if the job asked for them.
+    pub logits: Vec<u8>,
 }
 
 impl Work {

@@ -10,7 +10,7 @@ use crynux_protocol::step::Sampled;
 
 use crate::collective::Lifeline;
 use crate::control::{self, Outbox};
-use crate::decoder::Picked;
+use crate::decoder::{Evidence, Picked};
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::sys::cuda::{Card, Fence};
@@ -103,5 +103,6 @@ impl Queued {
 fn read(picked: &Picked) -> Sampled {
     let (words, _) = bytes(&picked.tokens).as_chunks();
     let tokens = words.iter().map(|&word| Token::try_from(i64::from_ne_bytes(word)).ok());
-    Sampled { task: picked.task, tokens: tokens.collect(), digest: picked.digest }
+    let Evidence { digest, logits } = picked.evidence.clone();
+    Sampled { task: picked.task, tokens: tokens.collect(), digest, logits }
 }

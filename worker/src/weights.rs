@@ -40,7 +40,7 @@ pub struct Loader<'a> {
 impl<'a> Loader<'a> {
     pub fn new(device: Device, assignment: &'a Assignment, progress: &'a Record) -> Self {
         let Assignment { description, weights, plan, rank, .. } = assignment;
-        let shards = plan.ranks[*rank].shards(description);
+        let shards = plan.ranks[*rank].shards(description, plan.numerics);
         Self {
             device,
             kind: kind_of(plan.dtype),

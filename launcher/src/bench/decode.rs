@@ -130,7 +130,7 @@ struct Cost {
 
 impl Cost {
     fn of(model: &Description, plan: &Plan, rank: &RankPlan, prompt: usize, new: usize) -> Self {
-        let shards = rank.shards(model);
+        let shards = rank.shards(model, plan.numerics);
         let layers: u64 = shards
             .iter()
             .filter(|shard| shard.tensor.id.layer.is_some())

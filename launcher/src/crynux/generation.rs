@@ -56,6 +56,7 @@ pub fn job(
         seed,
         end_tokens,
         digest: false,
+        keep_logits: false,
     })
 }
 

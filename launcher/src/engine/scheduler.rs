@@ -158,7 +158,7 @@ impl Scheduler {
         sampled.into_iter().for_each(|sampled| self.advance(sampled));
     }
 
-    fn advance(&mut self, Sampled { task: id, tokens, digest }: Sampled) {
+    fn advance(&mut self, Sampled { task: id, tokens, digest, .. }: Sampled) {
         // A step that ran ahead of a task's end is simply dropped.
         let Some(task) = self.running.iter_mut().find(|task| task.id == id) else { return };
         let Some(tokens) = tokens.filter(|tokens| tokens.len() == task.job.rows) else {

@@ -68,14 +68,14 @@ impl RankSettings<'_> {
         let defaults =
             [("NCCL_SOCKET_IFNAME", "lo"), ("NCCL_IB_DISABLE", "1"), ("NCCL_RAS_ENABLE", "0")];
         command.envs(defaults.into_iter().filter(|(name, _)| std::env::var_os(name).is_none()));
-        match self.numerics {
-            // These fix the order of an all-reduce's sum.
-            Numerics::Reference => command.envs([
+        // These fix the order of an all-reduce's sum. Under `invariant` NCCL only carries bytes.
+        if self.numerics == Numerics::Reference {
+            command.envs([
                 ("NCCL_ALGO", "Ring"),
                 ("NCCL_PROTO", "Simple"),
                 ("NCCL_NVLS_ENABLE", "0"),
-            ]),
-        };
+            ]);
+        }
         if self.shares_a_card {
             // NCCL refuses two ranks on one card unless it takes them for different machines.
             command.env("NCCL_HOSTID", format!("crynux-slot-{}", self.slot));

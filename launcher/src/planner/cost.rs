@@ -48,7 +48,7 @@ impl Costs {
         let everything = RankPlan { layers: 0..1, embeds: true, samples: true, ..share.clone() };
         let (mut layer_weights, mut embedding, mut position_table, mut output_weights) =
             (0, 0, 0, 0);
-        for shard in everything.shards(&one_layer) {
+        for shard in everything.shards(&one_layer, crynux_protocol::plan::Numerics::Reference) {
             let sum = match (shard.tensor.id.layer, shard.tensor.id.part) {
                 (Some(_), _) => &mut layer_weights,
                 (None, Part::Embedding) => &mut embedding,

@@ -21,7 +21,8 @@ pub struct PlanOptions {
     #[arg(
         long,
         env = "CRYNUX_LAUNCH_NUMERICS",
-        value_parser = PossibleValuesParser::new(["reference"]).map(|_| Numerics::Reference)
+        value_parser = PossibleValuesParser::new(["reference", "invariant"])
+            .map(|name| if name == "reference" { Numerics::Reference } else { Numerics::Invariant })
     )]
     pub numerics: Option<Numerics>,
 }

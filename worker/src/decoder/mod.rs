@@ -6,6 +6,6 @@ mod rope;
 mod rules;
 
 pub use forward::{Blocks, forward};
-pub use model::{LogitsDigest, Model, Picked};
+pub use model::{Evidence, Model, Picked, Witness};
 pub use rope::Frequencies;
 pub use rules::{Restriction, Rules};

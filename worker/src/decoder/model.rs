@@ -24,17 +24,42 @@ pub struct Picked {
     /// In host memory once the step has finished. A negative one says that the row's
     /// probabilities were not finite.
     pub tokens: Tensor,
-    pub digest: Option<[u8; 32]>,
+    pub evidence: Evidence,
 }
 
-/// The running hash of a task's logits.
-#[derive(Default)]
-pub struct LogitsDigest(Sha256);
+/// What a job has asked to see of its logits.
+#[derive(Clone, Default)]
+pub struct Evidence {
+    pub digest: Option<[u8; 32]>,
+    pub logits: Vec<u8>,
+}
 
-impl LogitsDigest {
-    /// Adds a step and returns the hash so far. It waits for the device.
-    pub fn add(&mut self, logits: &Tensor) -> Result<[u8; 32]> {
-        self.0.update(bytes(&logits.f_to(Device::Cpu)?.f_contiguous()?));
-        Ok(self.0.clone().finalize().into())
+/// Gathers a task's [`Evidence`].
+pub struct Witness {
+    digest: Option<Sha256>,
+    keeps_logits: bool,
+}
+
+impl Witness {
+    pub fn of(job: &Job) -> Self {
+        Self { digest: job.digest.then(Sha256::new), keeps_logits: job.keep_logits }
+    }
+
+    pub fn is_watching(&self) -> bool {
+        self.digest.is_some() || self.keeps_logits
+    }
+
+    /// Takes in one step. If the job asked for anything, this waits for the device.
+    pub fn see(&mut self, logits: &Tensor) -> Result<Evidence> {
+        if !self.is_watching() {
+            return Ok(Evidence::default());
+        }
+        let logits = logits.f_to(Device::Cpu)?.f_contiguous()?;
+        let digest = self.digest.as_mut().map(|digest| {
+            digest.update(bytes(&logits));
+            digest.clone().finalize().into()
+        });
+        let logits = if self.keeps_logits { bytes(&logits).to_vec() } else { Vec::new() };
+        Ok(Evidence { digest, logits })
     }
 }

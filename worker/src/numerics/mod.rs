@@ -1,5 +1,6 @@
 //! The ways to compute a decoder's blocks.
 
+mod invariant;
 mod reference;
 
 use crynux_protocol::message::Assignment;
@@ -17,5 +18,6 @@ pub fn load(
 ) -> Result<Box<dyn Model>> {
     Ok(match assignment.plan.numerics {
         Numerics::Reference => Box::new(reference::Reference::load(device, assignment, loader)?),
+        Numerics::Invariant => invariant::load(device, assignment, loader)?,
     })
 }

@@ -79,7 +79,7 @@ impl Rig {
         let (job, steps) = self.resident.get_mut(&task).unwrap();
         let tokens = (0..job.rows).map(|row| token(job.seed, row, *steps)).collect();
         *steps += 1;
-        Sampled { task, tokens: Some(tokens), digest: Some([*steps as u8; 32]) }
+        Sampled { task, tokens: Some(tokens), digest: Some([*steps as u8; 32]), logits: Vec::new() }
     }
 
     fn interrupt(&mut self) {

@@ -41,7 +41,8 @@ prop_compose! {
 }
 
 fn assert_every_element_is_owned(model: &Description, plan: &Plan) {
-    let shards: Vec<Shard> = plan.ranks.iter().flat_map(|rank| rank.shards(model)).collect();
+    let shards: Vec<Shard> =
+        plan.ranks.iter().flat_map(|rank| rank.shards(model, plan.numerics)).collect();
     for tensor in model.tensors() {
         let held: Vec<_> = shards.iter().filter(|shard| shard.tensor.id == tensor.id).collect();
         if held.iter().all(|shard| shard.elements() == tensor.elements()) {

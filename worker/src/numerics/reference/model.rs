@@ -14,7 +14,7 @@ use super::pass::{self, Input};
 use super::sampler::Sampler;
 use super::stage::Stage;
 use crate::collective::Group;
-use crate::decoder::{LogitsDigest, Model, Picked};
+use crate::decoder::{Model, Picked, Witness};
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::weights::Loader;
@@ -35,7 +35,7 @@ struct Task {
     /// What the next pass starts from, `[rows, positions]`.
     tokens: Tensor,
     sampler: Option<Sampler>,
-    digest: Option<LogitsDigest>,
+    witness: Witness,
 }
 
 impl Reference {
@@ -76,11 +76,11 @@ impl Task {
     fn advance(&mut self, task: TaskId, logits: Option<Tensor>) -> Result<Option<Picked>> {
         self.cache.length += self.tokens.size2()?.1;
         let (Some(logits), Some(sampler)) = (logits, &mut self.sampler) else { return Ok(None) };
-        let digest = self.digest.as_mut().map(|digest| digest.add(&logits)).transpose()?;
+        let evidence = self.witness.see(&logits)?;
         let choice = sampler.choose(&logits)?;
         self.tokens = choice.tokens;
         let tokens = choice.checked.f_to_device_(tch::Device::Cpu, Kind::Int64, true, true)?;
-        Ok(Some(Picked { task, tokens, digest }))
+        Ok(Some(Picked { task, tokens, evidence }))
     }
 }
 
@@ -99,7 +99,7 @@ impl Model for Reference {
             // Several sequences are a batch from the prefill on, as in transformers.
             tokens: stage.device.upload(job.prompt.iter().copied())?.f_repeat([rows, 1])?,
             sampler: sampler.transpose()?,
-            digest: job.digest.then(LogitsDigest::default),
+            witness: Witness::of(job),
         };
         let logits = task.run_eagerly(stage, group)?;
         let picked = task.advance(id, logits)?;

@@ -1,0 +1,100 @@
+//! What a kind of device must supply.
+
+use std::rc::Rc;
+
+use crynux_protocol::job::{Job, Token};
+use tch::Tensor;
+
+use super::pages::Page;
+use super::stage::{Affine, Stage};
+use crate::collective::Group;
+use crate::decoder::Restriction;
+use crate::error::Result;
+
+/// The arithmetic of one pass. Tensors are contiguous `[tokens, columns]` in the model's dtype.
+///
+/// An output's bits may depend on its own token's inputs, on the model's sizes and on the phase.
+/// They may not depend on the other tokens, on which other outputs the rank computes, or on the
+/// number of threads. A result has `width` columns, of which those past its own are padding.
+pub trait Kernels {
+    /// How many rows the pass's tensors have.
+    fn tokens(&self) -> usize;
+    /// Token embeddings, with the learned positions if the model has them.
+    fn embed(&self) -> Result<Tensor>;
+    fn norm(&self, input: &Tensor, scale: &Affine) -> Result<Tensor>;
+    fn product(&self, input: &Tensor, matrix: &Affine, then: Then, width: usize) -> Result<Tensor>;
+    /// Normalises and rotates the heads, stores the keys and values, and attends.
+    fn attend(&self, layer: usize, qkv: Tensor, width: usize) -> Result<Tensor>;
+    /// The tokens whose logits are wanted: a prompt's last, or all of a decode step.
+    fn last(&self, hidden: Tensor) -> Result<Tensor>;
+}
+
+/// What becomes of a product's outputs, after the bias.
+#[derive(Clone, Copy)]
+pub enum Then<'a> {
+    Keep,
+    /// The model's activation. In a gated MLP, that of the first half times the second half.
+    Activate,
+    /// Added to the residual stream's columns from `first_column` on.
+    AddTo {
+        residual: &'a Tensor,
+        first_column: usize,
+    },
+    /// Left in float32.
+    Logits,
+}
+
+/// One sequence of a task.
+pub struct Row<State> {
+    pub job: Rc<Job>,
+    /// Which of the job's rows it is.
+    pub index: usize,
+    /// Of the last token that the pass takes in. A draw is a function of seed, index and this.
+    pub position: usize,
+    /// Enough for that position. The full pages of a prompt are shared by its rows.
+    pub pages: Vec<Rc<Page>>,
+    /// The token to take in, if the launcher sent it. Otherwise it is the one last sampled.
+    pub fed: Option<Token>,
+    pub restriction: Restriction,
+    pub state: State,
+}
+
+/// What a rank that samples made of some rows. Both may be overwritten by the next pass.
+pub struct Choices {
+    /// `[rows, vocab]` in float32, before any filter.
+    pub logits: Tensor,
+    /// `[rows]` in int64, on the device. -1 marks a draw from probabilities that are not finite.
+    pub tokens: Tensor,
+}
+
+pub trait Backend: Sized {
+    /// What is kept of a row between steps: its last token, whether it has ended (after which it
+    /// gives the pad token), and the tokens that its repetition penalty has seen.
+    type State;
+
+    fn new(stage: &Stage) -> Result<Self>;
+    fn state(&self, stage: &Stage, job: &Job) -> Result<Self::State>;
+    /// Runs the job's prompt into the row's pages. A rank that samples returns `[1, vocab]`.
+    fn prefill(
+        &mut self,
+        stage: &Stage,
+        group: &Group,
+        row: &mut Row<Self::State>,
+    ) -> Result<Option<Tensor>>;
+    /// Samples `[rows, vocab]` logits, for at most `BATCH_ROWS` rows. Returns [`Choices::tokens`].
+    fn sample(
+        &mut self,
+        stage: &Stage,
+        logits: &Tensor,
+        rows: &mut [&mut Row<Self::State>],
+    ) -> Result<Tensor>;
+    /// Advances at most `BATCH_ROWS` rows by a token each.
+    fn decode(
+        &mut self,
+        stage: &Stage,
+        group: &Group,
+        rows: &mut [&mut Row<Self::State>],
+    ) -> Result<Option<Choices>>;
+    /// Forgets whatever holds the generation's communicator.
+    fn end_generation(&mut self) {}
+}

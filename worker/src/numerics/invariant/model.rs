@@ -1,0 +1,196 @@
+//! Tasks in flight under `invariant`: their rows are decoded together.
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+use crynux_protocol::job::Job;
+use crynux_protocol::message::Assignment;
+use crynux_protocol::step::{BATCH_ROWS, Feed, PAGE_TOKENS, TaskId};
+use tch::{Kind, Tensor};
+
+use super::backend::{Backend, Choices, Row};
+use super::pages::Pool;
+use super::stage::Stage;
+use crate::collective::Group;
+use crate::decoder::{Model, Picked, Rules, Witness};
+use crate::device::Device;
+use crate::error::{Error, Result};
+use crate::weights::Loader;
+
+pub fn load(
+    device: Device,
+    assignment: &Assignment,
+    loader: &mut Loader,
+) -> Result<Box<dyn Model>> {
+    let stage = Stage::load(device, assignment, loader)?;
+    match device {
+        Device::Cpu { .. } => Err(Error::configuration("invariant numerics have no CPU kernels")),
+        Device::Cuda { .. } => Err(Error::configuration("invariant numerics have no CUDA kernels")),
+    }
+}
+
+struct Invariant<B: Backend> {
+    stage: Stage,
+    backend: B,
+    pool: Pool,
+    tasks: BTreeMap<TaskId, Task<B>>,
+}
+
+struct Task<B: Backend> {
+    rows: Vec<Row<B::State>>,
+    rules: Option<Rules>,
+    witness: Witness,
+}
+
+impl<B: Backend + 'static> Invariant<B> {
+    fn boxed(stage: Stage) -> Result<Box<dyn Model>> {
+        let (backend, pool, tasks) = (B::new(&stage)?, Pool::default(), BTreeMap::new());
+        Ok(Box::new(Self { stage, backend, pool, tasks }))
+    }
+
+    fn new_row(&self, job: &Rc<Job>, index: usize) -> Result<Row<B::State>> {
+        Ok(Row {
+            job: job.clone(),
+            index,
+            position: job.prompt.len() - 1,
+            pages: Vec::new(),
+            fed: None,
+            restriction: Default::default(),
+            state: self.backend.state(&self.stage, job)?,
+        })
+    }
+
+    fn grow(&self, row: &mut Row<B::State>) -> Result<()> {
+        while row.pages.len() * PAGE_TOKENS <= row.position {
+            row.pages.push(self.pool.take(&self.stage)?);
+        }
+        Ok(())
+    }
+
+    /// Another row of the same prompt. Only the page that is still being written is copied.
+    fn fork(&self, first: &Row<B::State>, index: usize) -> Result<Row<B::State>> {
+        let mut row = self.new_row(&first.job, index)?;
+        let full = first.job.prompt.len() / PAGE_TOKENS;
+        row.pages = first.pages[..full].to_vec();
+        self.grow(&mut row)?;
+        if let (Some(own), Some(source)) = (row.pages.get(full), first.pages.get(full)) {
+            own.tensor.shallow_clone().f_copy_(&source.tensor)?;
+        }
+        Ok(row)
+    }
+
+    /// Takes a task out of the map, with its rows moved on by one position.
+    fn advance(&mut self, feed: &Feed) -> Result<(TaskId, Task<B>)> {
+        let task = self.tasks.remove(&feed.task);
+        let mut task =
+            task.ok_or_else(|| Error::fault(format!("task {} is unknown", feed.task)))?;
+        for row in &mut task.rows {
+            row.position += 1;
+            row.fed = feed.tokens.as_ref().map(|tokens| tokens[row.index]);
+            self.grow(row)?;
+        }
+        Ok((feed.task, task))
+    }
+
+    /// Runs the rows of `tasks` through `pass`, a batch at a time, and keeps the tasks.
+    fn step(
+        &mut self,
+        mut tasks: Vec<(TaskId, Task<B>)>,
+        mut pass: impl FnMut(&mut B, &Stage, &mut [&mut Row<B::State>]) -> Result<Option<Choices>>,
+    ) -> Result<Vec<Picked>> {
+        let is_watched = tasks.iter().any(|(_, task)| task.witness.is_watching());
+        let mut rows: Vec<_> =
+            tasks.iter_mut().flat_map(|(_, task)| task.restricted_rows()).collect();
+        let is_one_batch = rows.len() <= BATCH_ROWS;
+        let (mut tokens, mut logits) = (Vec::new(), Vec::new());
+        for batch in rows.chunks_mut(BATCH_ROWS) {
+            let Some(choices) = pass(&mut self.backend, &self.stage, batch)? else { continue };
+            let kept = |tensor: Tensor| match is_one_batch {
+                true => Ok(tensor),
+                false => tensor.f_to_device_(tensor.device(), tensor.kind(), true, true),
+            };
+            tokens.push(kept(choices.tokens)?);
+            logits.extend(is_watched.then(|| kept(choices.logits)).transpose()?);
+        }
+        let picked = match stack(tokens)? {
+            Some(tokens) => self.share_out(&mut tasks, &tokens, stack(logits)?)?,
+            None => Vec::new(),
+        };
+        self.tasks.extend(tasks);
+        Ok(picked)
+    }
+
+    fn share_out(
+        &self,
+        tasks: &mut [(TaskId, Task<B>)],
+        tokens: &Tensor,
+        logits: Option<Tensor>,
+    ) -> Result<Vec<Picked>> {
+        let on_host = tokens.f_to_device_(tch::Device::Cpu, Kind::Int64, true, true)?;
+        let mut next_row = 0;
+        let pick = |(id, task): &mut (TaskId, Task<B>)| {
+            let (first, count) = (next_row, task.rows.len() as i64);
+            next_row += count;
+            let tokens = on_host.f_narrow(0, first, count)?;
+            if let Some(rules) = task.rules.as_mut().filter(|rules| rules.reads_history()) {
+                self.stage.device.synchronize()?;
+                rules.push(&Vec::<i64>::try_from(&tokens)?);
+            }
+            let evidence = match &logits {
+                Some(logits) => task.witness.see(&logits.f_narrow(0, first, count)?)?,
+                None => Default::default(),
+            };
+            Ok(Picked { task: *id, tokens, evidence })
+        };
+        tasks.iter_mut().map(pick).collect()
+    }
+}
+
+impl<B: Backend> Task<B> {
+    fn restricted_rows(&mut self) -> &mut [Row<B::State>] {
+        if let Some(rules) = &self.rules {
+            for row in &mut self.rows {
+                row.restriction = rules.next(row.index, row.position + 1);
+            }
+        }
+        &mut self.rows
+    }
+}
+
+fn stack(mut parts: Vec<Tensor>) -> Result<Option<Tensor>> {
+    Ok(if parts.len() > 1 { Some(Tensor::f_cat(&parts, 0)?) } else { parts.pop() })
+}
+
+impl<B: Backend + 'static> Model for Invariant<B> {
+    fn admit(&mut self, group: &Group, id: TaskId, job: &Job) -> Result<Vec<Picked>> {
+        let job = Rc::new(job.clone());
+        let mut rows = vec![self.new_row(&job, 0)?];
+        self.grow(&mut rows[0])?;
+        let logits = self.backend.prefill(&self.stage, group, &mut rows[0])?;
+        for index in 1..job.rows {
+            rows.push(self.fork(&rows[0], index)?);
+        }
+        let rules = Rules::of(&job, self.stage.model.vocab).filter(|_| self.stage.share.samples);
+        let task = Task { rows, rules, witness: Witness::of(&job) };
+        self.step(vec![(id, task)], |backend, stage, rows| {
+            let Some(logits) = &logits else { return Ok(None) };
+            let logits = logits.f_expand([rows.len() as i64, -1], false)?.f_contiguous()?;
+            Ok(Some(Choices { tokens: backend.sample(stage, &logits, rows)?, logits }))
+        })
+    }
+
+    fn decode(&mut self, group: &Group, feeds: &[Feed]) -> Result<Vec<Picked>> {
+        let tasks = feeds.iter().map(|feed| self.advance(feed)).collect::<Result<_>>()?;
+        self.step(tasks, |backend, stage, rows| backend.decode(stage, group, rows))
+    }
+
+    fn release(&mut self, task: TaskId) {
+        self.tasks.remove(&task);
+    }
+
+    fn end_generation(&mut self) {
+        self.tasks.clear();
+        self.pool = Pool::default();
+        self.backend.end_generation();
+    }
+}

@@ -1,0 +1,59 @@
+//! The KV cache, taken a page at a time as rows grow.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+
+use crynux_protocol::step::PAGE_TOKENS;
+use tch::Tensor;
+
+use super::stage::Stage;
+use crate::error::Result;
+use crate::sys::host_memory::byte_size;
+
+/// Pages are cut from blocks of about this size, which the allocator does not round up.
+const SLAB_BYTES: usize = 64 << 20;
+const MAX_SLAB_PAGES: usize = 64;
+
+/// `[layers, 2, kv_heads, PAGE_TOKENS, head_dim]`, keys before values. What has not been written
+/// is some other task's, and may not be finite. Dropping it gives it back to the pool.
+pub struct Page {
+    pub tensor: Tensor,
+    free: Rc<RefCell<Vec<Tensor>>>,
+}
+
+impl Drop for Page {
+    fn drop(&mut self) {
+        self.free.borrow_mut().push(self.tensor.shallow_clone());
+    }
+}
+
+#[derive(Default)]
+pub struct Pool {
+    free: Rc<RefCell<Vec<Tensor>>>,
+}
+
+impl Pool {
+    pub fn take(&self, stage: &Stage) -> Result<Rc<Page>> {
+        let mut free = self.free.borrow_mut();
+        loop {
+            if let Some(tensor) = free.pop() {
+                return Ok(Rc::new(Page { tensor, free: self.free.clone() }));
+            }
+            let shape = [
+                stage.layers.len(),
+                2,
+                stage.share.kv_heads.len(),
+                PAGE_TOKENS,
+                stage.model.head_dim,
+            ];
+            let elements: usize = shape.iter().product();
+            let pages =
+                (SLAB_BYTES / (elements * stage.kind.elt_size_in_bytes())).clamp(1, MAX_SLAB_PAGES);
+            let slab = stage.matrix(pages, elements)?;
+            tracing::debug!("the cache grows by {} bytes", byte_size(&slab));
+            for page in slab.f_unbind(0)?.into_iter().rev() {
+                free.push(page.f_view(shape.map(|size| size as i64))?);
+            }
+        }
+    }
+}
