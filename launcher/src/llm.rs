@@ -4,10 +4,11 @@ use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
 use crynux_protocol::description::DType;
-use crynux_protocol::plan::Mode;
+use crynux_protocol::job::Sampling;
+use crynux_protocol::plan::{Mode, Numerics};
 use crynux_protocol::weights::Weights;
 
-use crate::crynux::{self, Executor, GenerationDefaults, LlmTask, Prepared, TaskError};
+use crate::crynux::{self, Executor, GenerationDefaults, LlmTask, Origin, Prepared, TaskError};
 use crate::devices::Machine;
 use crate::engine::Model;
 use crate::hub::{self, HubError, HubOptions, Need};
@@ -83,11 +84,24 @@ impl Llm {
 
     pub fn prepare(&self, task: &LlmTask) -> Result<Prepared, TaskError> {
         let (tokenizer, defaults) = self.text()?;
-        let executor = match self.model.plan().mode {
-            Mode::TensorParallel => Executor::TensorParallel,
-            Mode::DeviceMap => Executor::Classic,
+        let executor = match (self.model.plan().numerics, self.model.plan().mode) {
+            (Numerics::Reference, Mode::TensorParallel) => Executor::TensorParallel,
+            // Under `invariant` the mode must not change the prompt either.
+            _ => Executor::Classic,
         };
-        crynux::prepare(task, tokenizer, defaults, executor)
+        let prepared = crynux::prepare(task, tokenizer, defaults, executor)?;
+        let copies_head =
+            executor == Executor::TensorParallel && self.model.description().tied_head;
+        if copies_head
+            && task.origin == Origin::Crynux
+            && prepared.job.sampling != Sampling::default()
+        {
+            tracing::warn!(
+                "with a tied head under tensor parallel, the stock worker fails or gives other \
+                 bytes for anything but plain greedy; --mode device-map matches it"
+            );
+        }
+        Ok(prepared)
     }
 
     fn text(&self) -> Result<&(Tokenizer, GenerationDefaults), TaskError> {

@@ -33,8 +33,10 @@ pub enum ModeChoice {
     #[default]
     Auto,
     /// A slice of every layer on each rank, or an error
+    #[value(alias = "tensor_parallel")]
     TensorParallel,
     /// Whole layers on each rank, with the same bits as one rank
+    #[value(alias = "device_map")]
     DeviceMap,
 }
 
@@ -42,8 +44,10 @@ pub enum ModeChoice {
 pub enum TpFallback {
     /// Run a device map on all ranks
     #[default]
+    #[value(alias = "device_map")]
     DeviceMap,
     /// Run tensor parallel on the most ranks that do divide
+    #[value(alias = "reduce_gpus")]
     ReduceGpus,
 }
 

@@ -104,9 +104,7 @@ impl fmt::Display for PlanReport {
             number @ 1e6.. => format!("{:.0} million", number / 1e6),
             number => number.to_string(),
         };
-        let numerics = match self.numerics {
-            Numerics::Reference => "reference",
-        };
+        let numerics = self.numerics;
         writeln!(f, "model        {}, {parameters} parameters, {}", self.family, self.dtype)?;
         writeln!(f, "mode         {} on {}", self.mode, count(self.world_size, "rank"))?;
         writeln!(f, "reason       {}", self.reason)?;

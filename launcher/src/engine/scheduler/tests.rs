@@ -100,7 +100,7 @@ impl Rig {
 
 #[derive(Clone, Debug)]
 enum Happening {
-    Submit(Job),
+    Submit(Box<Job>),
     Cancel(TaskId),
     Interrupt,
     Turn,
@@ -108,7 +108,7 @@ enum Happening {
 
 fn happening() -> impl Strategy<Value = Happening> {
     prop_oneof![
-        3 => (0..99u64, 1..3usize, 1..12usize).prop_map(|(seed, rows, tokens)| Happening::Submit(job(seed, rows, tokens))),
+        3 => (0..99u64, 1..3usize, 1..12usize).prop_map(|(seed, rows, tokens)| Happening::Submit(job(seed, rows, tokens).into())),
         1 => (0..20u64).prop_map(Happening::Cancel),
         1 => Just(Happening::Interrupt),
         12 => Just(Happening::Turn),
@@ -129,8 +129,8 @@ proptest! {
         for happening in history {
             match happening {
                 Happening::Submit(job) => {
-                    rig.scheduler.submit(jobs.len() as TaskId, job.clone());
-                    jobs.push(Some(job));
+                    rig.scheduler.submit(jobs.len() as TaskId, *job.clone());
+                    jobs.push(Some(*job));
                 }
                 Happening::Cancel(id) => {
                     rig.scheduler.cancel(id);
