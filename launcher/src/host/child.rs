@@ -1,23 +1,19 @@
 //! Child processes that cannot outlive the launcher, and whose output is always drained.
 
 use std::collections::{BTreeSet, VecDeque};
-use std::io::{self, BufRead, BufReader, Read};
-use std::os::fd::RawFd;
+use std::io::{self, PipeReader, Read};
+use std::os::fd::{AsFd, RawFd};
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, Stdio};
 use std::sync::{Arc, Condvar, LazyLock, Mutex, MutexGuard, PoisonError, mpsc};
-use std::thread;
+use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use super::Exit;
 use super::os::{self, Pid};
+use super::{Exit, lines};
 
-/// A longer line is passed on in pieces.
-const MAX_LINE_BYTES: u64 = 64 << 10;
 const LAST_LINES: usize = 3;
 const LAST_LINE_CHARS: usize = 300;
-/// A descendant that has left the process group may hold the pipes open for ever.
-const DRAIN_TIMEOUT: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Output {
@@ -44,19 +40,25 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 pub struct Child(Pid);
 
 impl Child {
-    /// Starts `command`, with the descriptor `keep` left open in it. `on_line` gets its output
-    /// line by line. `on_exit` runs last, and gets `None` if the launcher itself is ending.
+    /// Starts `command`, with the descriptors `keep` left open in it. `on_line` gets its output
+    /// line by line, endings included; a line that is very long or slow comes in pieces. `on_exit`
+    /// runs last, and gets `None` if the launcher itself is ending.
     pub fn spawn(
         mut command: Command,
-        keep: Option<RawFd>,
+        keep: &[RawFd],
         on_line: impl Fn(Output, &[u8]) + Send + Sync + 'static,
         on_exit: impl FnOnce(Option<Exit>) + Send + 'static,
     ) -> io::Result<Self> {
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
-        os::bind_to_this_thread(&mut command, keep);
+        os::bind_to_this_thread(&mut command, keep.to_vec());
+        let (ended, running) = io::pipe()?;
         let mut registry = lock(&REGISTRY);
         if registry.closing {
-            return Err(io::Error::other("the launcher is ending"));
+            drop(registry);
+            // A signal is ending the launcher, and an error would race it for the exit code.
+            loop {
+                thread::park();
+            }
         }
         let kills_before = os::out_of_memory_kills();
         let mut process = spawn_from_lasting_thread(command)?;
@@ -65,10 +67,11 @@ impl Child {
         registry.watched += 1;
         drop(registry);
 
-        let (draining, drained) = mpsc::channel::<()>();
-        let drain = Arc::new(Drain { on_line, last_lines: Mutex::default() });
-        drain.follow(process.stdout.take(), Output::Stdout, draining.clone());
-        drain.follow(process.stderr.take(), Output::Stderr, draining);
+        let drain = Arc::new(Drain { on_line, ended, last_lines: Mutex::default() });
+        let readers = [
+            process.stdout.take().map(|pipe| drain.follow(pipe, Output::Stdout)),
+            process.stderr.take().map(|pipe| drain.follow(pipe, Output::Stderr)),
+        ];
         thread::spawn(move || {
             os::await_exit(pid);
             let mut registry = lock(&REGISTRY);
@@ -79,7 +82,8 @@ impl Child {
             let closing = registry.closing;
             drop(registry);
 
-            let _ = drained.recv_timeout(DRAIN_TIMEOUT);
+            drop(running);
+            readers.into_iter().flatten().for_each(|reader| drop(reader.join()));
             let out_of_memory =
                 status.signal() == Some(libc::SIGKILL) && os::out_of_memory_kills() > kills_before;
             let last_lines = lock(&drain.last_lines).drain(..).collect();
@@ -140,28 +144,24 @@ fn spawn_from_lasting_thread(command: Command) -> io::Result<std::process::Child
 
 struct Drain<F> {
     on_line: F,
+    /// Closes when the child has exited.
+    ended: PipeReader,
     last_lines: Mutex<VecDeque<String>>,
 }
 
 impl<F: Fn(Output, &[u8]) + Send + Sync + 'static> Drain<F> {
-    /// `draining` is dropped at the end of the pipe.
     fn follow(
         self: &Arc<Self>,
-        pipe: Option<impl Read + Send + 'static>,
+        pipe: impl Read + AsFd + Send + 'static,
         output: Output,
-        draining: mpsc::Sender<()>,
-    ) {
-        let (Some(pipe), drain) = (pipe, self.clone()) else { return };
+    ) -> JoinHandle<()> {
+        let drain = self.clone();
         thread::spawn(move || {
-            let (mut pipe, mut line) = (BufReader::new(pipe), Vec::new());
-            while (&mut pipe).take(MAX_LINE_BYTES).read_until(b'\n', &mut line).unwrap_or(0) > 0 {
-                let text = line.strip_suffix(b"\n").unwrap_or(&line);
-                (drain.on_line)(output, text);
-                drain.remember(String::from_utf8_lossy(text).trim());
-                line.clear();
-            }
-            drop(draining);
-        });
+            lines::follow(pipe, drain.ended.as_fd(), |line| {
+                (drain.on_line)(output, line);
+                drain.remember(String::from_utf8_lossy(line).trim());
+            });
+        })
     }
 
     fn remember(&self, line: &str) {
@@ -200,5 +200,30 @@ pub(super) fn reap_adopted() {
                 thread::sleep(Duration::from_millis(1));
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::path::Path;
+
+    use super::*;
+
+    #[test]
+    fn a_child_outlives_the_thread_that_asked_for_it() {
+        let (exits, exited) = mpsc::channel();
+        let asker = thread::spawn(move || {
+            let mut command = Command::new("sleep");
+            command.arg("600");
+            let child = Child::spawn(command, &[], |_, _| {}, move |exit| drop(exits.send(exit)));
+            (child.unwrap(), Path::new("/proc/thread-self").canonicalize().unwrap())
+        });
+        let (child, asker) = asker.join().unwrap();
+        // The kernel sends the parent-death signal before it forgets the thread.
+        while asker.exists() {
+            thread::yield_now();
+        }
+        child.terminate();
+        assert_eq!(exited.recv().unwrap().unwrap().status.signal(), Some(libc::SIGTERM));
     }
 }

@@ -1,7 +1,7 @@
 //! The channels to one rank. Each direction has a thread, so a frozen rank blocks nobody else.
 
 use std::io;
-use std::sync::{Once, mpsc};
+use std::sync::mpsc;
 use std::thread::{self, JoinHandle};
 
 use crynux_protocol::codec::{self, CodecError};
@@ -9,8 +9,7 @@ use crynux_protocol::message::{Command, Report};
 use ipc_channel::IpcError;
 use ipc_channel::ipc::{IpcBytesReceiver, IpcBytesSender, IpcOneShotServer, IpcSender};
 
-/// A socket's path is silently cut at 107 bytes, and ipc-channel adds 18 to the folder's.
-const MAX_TEMP_FOLDER_BYTES: usize = 80;
+use super::address::{self, Address};
 
 type Channels = (IpcBytesSender, IpcBytesReceiver);
 
@@ -19,22 +18,16 @@ pub struct Link(mpsc::Sender<Vec<u8>>);
 
 /// The reading side, which ends with the rank.
 pub struct Listener {
-    pub socket: String,
+    pub address: Address,
     reader: Option<JoinHandle<()>>,
 }
 
 pub fn open(
     on_report: impl Fn(Result<Report, CodecError>) + Send + 'static,
 ) -> io::Result<(Link, Listener)> {
-    static CHOOSE_FOLDER: Once = Once::new();
-    CHOOSE_FOLDER.call_once(|| {
-        let folder = std::env::temp_dir();
-        let fits = folder.to_str().is_some_and(|path| path.len() <= MAX_TEMP_FOLDER_BYTES);
-        if !fits || !folder.is_dir() {
-            let _ = tempfile::env::override_temp_dir("/tmp".as_ref());
-        }
-    });
+    address::choose_temp_folder();
     let (server, socket) = IpcOneShotServer::<Channels>::new()?;
+    let address = Address::take_over(socket);
     let (queue, frames) = mpsc::channel::<Vec<u8>>();
     let reader = thread::spawn(move || {
         let Ok((_, (commands, reports))) = server.accept() else { return };
@@ -47,7 +40,7 @@ pub fn open(
             }
         }
     });
-    Ok((Link(queue), Listener { socket, reader: Some(reader) }))
+    Ok((Link(queue), Listener { address, reader: Some(reader) }))
 }
 
 impl Link {
@@ -62,7 +55,7 @@ impl Drop for Listener {
     /// Waits for the last reports of a rank that has ended.
     fn drop(&mut self) {
         // If the rank never connected, only a connection gets the reader out of `accept`.
-        drop(IpcSender::<Channels>::connect(self.socket.clone()));
+        drop(IpcSender::<Channels>::connect(self.address.path.clone()));
         if let Some(reader) = self.reader.take() {
             let _ = reader.join();
         }

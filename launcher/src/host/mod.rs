@@ -1,8 +1,10 @@
 //! The thin layer between the pure supervisor and the machine: processes, links and signals.
 
+mod address;
 mod child;
 mod environment;
 mod exit;
+mod lines;
 mod link;
 mod os;
 mod ranks;

@@ -3,15 +3,16 @@
 use std::ffi::CStr;
 use std::fs::File;
 use std::io;
-use std::os::fd::{FromRawFd, RawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, RawFd};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
+use std::time::Duration;
 
 pub type Pid = libc::pid_t;
 
 /// Gives the child its own process group, has the kernel kill it when the spawning *thread* ends,
 /// and leaves it no descriptor beyond the standard three and `keep`.
-pub fn bind_to_this_thread(command: &mut Command, keep: Option<RawFd>) {
+pub fn bind_to_this_thread(command: &mut Command, keep: Vec<RawFd>) {
     let parent = std::process::id() as Pid;
     let prepare = move || {
         // SAFETY: these calls touch no memory, and are safe between fork and exec.
@@ -25,7 +26,7 @@ pub fn bind_to_this_thread(command: &mut Command, keep: Option<RawFd>) {
             }
             // ipc-channel's accepted sockets are inheritable. Old kernels lack this call.
             libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC);
-            if keep.is_some_and(|descriptor| libc::fcntl(descriptor, libc::F_SETFD, 0) != 0) {
+            if keep.iter().any(|&descriptor| libc::fcntl(descriptor, libc::F_SETFD, 0) != 0) {
                 return Err(io::Error::last_os_error());
             }
         }
@@ -65,6 +66,28 @@ fn peek(kind: libc::idtype_t, pid: Pid, flags: i32) -> io::Result<Pid> {
 pub fn reap(zombie: Pid) {
     // SAFETY: a null status pointer is allowed.
     unsafe { libc::waitpid(zombie, std::ptr::null_mut(), libc::WNOHANG) };
+}
+
+/// Waits until some of `pipes` have data or have closed, and says which.
+pub fn await_readable<const N: usize>(
+    pipes: [BorrowedFd<'_>; N],
+    timeout: Option<Duration>,
+) -> io::Result<[bool; N]> {
+    let mut polled =
+        pipes.map(|pipe| libc::pollfd { fd: pipe.as_raw_fd(), events: libc::POLLIN, revents: 0 });
+    let milliseconds = timeout.map_or(-1, |time| time.as_millis().try_into().unwrap_or(i32::MAX));
+    // SAFETY: `polled` has `N` entries.
+    match unsafe { libc::poll(polled.as_mut_ptr(), N as _, milliseconds) } {
+        -1 => Err(io::Error::last_os_error()),
+        _ => Ok(polled.map(|entry| entry.revents != 0)),
+    }
+}
+
+pub fn unread_bytes(pipe: BorrowedFd<'_>) -> u64 {
+    let mut count: libc::c_int = 0;
+    // SAFETY: this request writes one `int`.
+    unsafe { libc::ioctl(pipe.as_raw_fd(), libc::FIONREAD, &mut count) };
+    count as u64
 }
 
 /// Ends the process without waiting for any other thread.

@@ -75,7 +75,9 @@ impl Host {
 
         let mut command = std::process::Command::new(&self.program);
         // The argument is only for people who read a process list.
-        command.arg(format!("--slot={slot}")).env(SOCKET_VARIABLE, &listener.socket);
+        command.arg(format!("--slot={slot}")).env(SOCKET_VARIABLE, &listener.address.path);
+        let keep: Vec<_> =
+            listener.address.descriptor().into_iter().chain([record_file.as_raw_fd()]).collect();
         command.env(PROGRESS_VARIABLE, record_file.as_raw_fd().to_string());
         let (device, shares_a_card) =
             (&self.machine.slots[slot].device, self.machine.shares_a_card());
@@ -88,11 +90,10 @@ impl Host {
             exit.into_iter().for_each(|exit| notify(slot, HostEvent::Exited(exit)));
             drop(alive);
         };
-        let on_line = move |_, line: &[u8]| log(slot, &String::from_utf8_lossy(line));
-        let child = Child::spawn(command, Some(record_file.as_raw_fd()), on_line, on_exit)
-            .map_err(|error| {
-                io::Error::new(error.kind(), format!("{}: {error}", self.program.display()))
-            })?;
+        let on_line = move |_, line: &[u8]| log(slot, String::from_utf8_lossy(line).trim_end());
+        let child = Child::spawn(command, &keep, on_line, on_exit).map_err(|error| {
+            io::Error::new(error.kind(), format!("{}: {error}", self.program.display()))
+        })?;
         tracing::debug!(rank = slot, pid = child.pid(), "started");
         self.processes.insert(slot, RankProcess { child, link, record, gone });
         Ok(())

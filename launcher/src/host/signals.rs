@@ -1,7 +1,7 @@
 //! Ending on a signal, and the duties of a container's first process.
 
 use std::io;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use libc::{SIGCHLD, SIGHUP, SIGINT, SIGKILL, SIGTERM};
 use signal_hook::iterator::Signals;
@@ -11,6 +11,8 @@ use super::{child, os};
 /// With the wait after the kill, this stays under five seconds.
 const GRACE: Duration = Duration::from_secs(3);
 const KILL_WAIT: Duration = Duration::from_secs(1);
+/// `timeout` signals a process and then its group, which is one request and not two.
+const ECHO: Duration = Duration::from_millis(100);
 
 /// From now on SIGTERM, SIGINT and SIGHUP end every child, run `before_exit` and exit with 128
 /// plus the signal's number. A second one exits at once.
@@ -20,18 +22,26 @@ pub fn handle_signals(before_exit: fn()) -> io::Result<()> {
     if !os::is_ignored(SIGHUP) {
         signals.add_signal(SIGHUP)?;
     }
-    if std::process::id() == 1 {
+    let is_init = std::process::id() == 1;
+    if is_init {
         signals.add_signal(SIGCHLD)?;
     }
     std::thread::spawn(move || {
-        let mut ending = false;
+        let mut first: Option<(i32, Instant)> = None;
+        // A shell that made way for the launcher may have left it children that ended earlier.
+        if is_init {
+            child::reap_adopted();
+        }
         for signal in &mut signals {
             if signal == SIGCHLD {
                 child::reap_adopted();
-            } else if std::mem::replace(&mut ending, true) {
-                child::end_all(SIGKILL, Duration::ZERO);
-                os::exit_now(128 + signal);
+            } else if let Some((earlier, at)) = first {
+                if signal != earlier || at.elapsed() > ECHO {
+                    child::end_all(SIGKILL, Duration::ZERO);
+                    os::exit_now(128 + signal);
+                }
             } else {
+                first = Some((signal, Instant::now()));
                 std::thread::spawn(move || {
                     child::end_all(signal, GRACE);
                     child::end_all(SIGKILL, KILL_WAIT);
