@@ -9,6 +9,7 @@ pub mod cli;
 pub mod crynux;
 pub mod devices;
 pub mod engine;
+pub mod exec;
 pub mod host;
 pub mod hub;
 pub mod llm;

@@ -2,7 +2,7 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
-use super::{bench, download, exit, gpus, logging, plan, run};
+use super::{bench, download, exec, exit, gpus, logging, plan, run};
 
 /// Turns a machine's identical GPUs into one inference engine.
 #[derive(Parser)]
@@ -24,6 +24,8 @@ enum Command {
     Gpus(gpus::Args),
     /// Show how a model would be split, from its config.json alone
     Plan(plan::Args),
+    /// Run any program once per selected device, as torchrun does
+    Exec(exec::Args),
     /// Measure this machine
     #[command(subcommand)]
     Bench(bench::Command),
@@ -40,6 +42,7 @@ pub fn main() -> ExitCode {
         Command::Run(args) => run::main(&args),
         Command::Gpus(args) => gpus::main(&args),
         Command::Plan(args) => plan::main(&args),
+        Command::Exec(args) => exec::main(&args),
         Command::Bench(command) => bench::main(&command),
         Command::Download(args) => download::main(&args),
     }))

@@ -5,12 +5,16 @@ use std::process::ExitCode;
 
 use crate::crynux::TaskError;
 use crate::engine::EngineError;
+use crate::exec::ExecError;
 use crate::supervisor::Halt;
 
 const FAILED: u8 = 1;
 const RESTARTS_SPENT: u8 = 3;
 const DEVICE_LOST: u8 = 4;
 const BROKEN_LINKS: u8 = 5;
+/// As a shell reports them.
+const CANNOT_RUN: u8 = 126;
+const NOT_FOUND: u8 = 127;
 /// As if SIGPIPE had ended us.
 const READER_LEFT: u8 = 141;
 
@@ -36,6 +40,18 @@ impl From<EngineError> for Failure {
             EngineError::Halted(Halt::DeviceLost(_)) => DEVICE_LOST,
             EngineError::Halted(Halt::BrokenLinks(_)) => BROKEN_LINKS,
             _ => FAILED,
+        };
+        Self { code, message: error.to_string() }
+    }
+}
+
+impl From<ExecError> for Failure {
+    fn from(error: ExecError) -> Self {
+        let code = match &error {
+            ExecError::Failed(failure) => failure.code.try_into().unwrap_or(FAILED),
+            ExecError::NotFound { .. } => NOT_FOUND,
+            ExecError::CannotRun { .. } => CANNOT_RUN,
+            ExecError::NoPort(_) | ExecError::Stdout(_) => FAILED,
         };
         Self { code, message: error.to_string() }
     }

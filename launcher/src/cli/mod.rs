@@ -3,6 +3,7 @@
 mod app;
 mod bench;
 mod download;
+mod exec;
 mod exit;
 mod gpus;
 mod logging;

@@ -8,6 +8,7 @@ mod action;
 mod budget;
 mod faults;
 mod forming;
+pub mod program;
 mod rank;
 mod state;
 mod watchdog;

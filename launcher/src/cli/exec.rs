@@ -1,0 +1,44 @@
+use std::ffi::OsString;
+use std::io;
+
+use anyhow::{Context, Result};
+
+use super::exit::Failure;
+use crate::devices::{DeviceOptions, Machine};
+use crate::exec::{self, ExecError, Program};
+use crate::host;
+use crate::units::count;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// How many times every rank is started again after one has failed
+    #[arg(long, env = "CRYNUX_LAUNCH_MAX_RESTARTS", value_name = "N", default_value_t = 0)]
+    max_restarts: u32,
+
+    /// The program and its arguments, as in: -- python train.py
+    #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
+    command: Vec<OsString>,
+
+    #[command(flatten, next_help_heading = "Devices")]
+    devices: DeviceOptions,
+}
+
+pub fn main(args: &Args) -> Result<()> {
+    let (name, arguments) = args.command.split_first().context("no program was given")?;
+    let program = Program {
+        name: name.clone(),
+        arguments: arguments.to_vec(),
+        max_restarts: args.max_restarts,
+        threads: args.devices.threads,
+    };
+    let machine = Machine::discover(&args.devices)?;
+    let ranks = count(machine.slots.len(), if machine.is_cuda() { "GPU rank" } else { "CPU rank" });
+    tracing::info!("{ranks} ({})", machine.slots[0].name);
+    if machine.is_cuda() && machine.slots.len() > 1 {
+        host::shared_memory_warning().inspect(|warning| tracing::warn!("{warning}"));
+    }
+    exec::run(&program, &machine).map_err(|error| match error {
+        ExecError::Stdout(error) if error.kind() == io::ErrorKind::BrokenPipe => error.into(),
+        error => Failure::from(error).into(),
+    })
+}

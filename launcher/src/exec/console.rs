@@ -1,0 +1,70 @@
+//! Merges the ranks' output into one stream, in which each line names its rank.
+
+use std::io::{self, Write};
+
+pub struct Console<W> {
+    stream: W,
+    unfinished: Option<Unfinished>,
+}
+
+/// A line that has had no `\n` yet.
+#[derive(Clone, Copy)]
+struct Unfinished {
+    rank: usize,
+    /// Whether it ended in `\r`, so that what follows overwrites the prefix.
+    rewound: bool,
+}
+
+impl<W: Write> Console<W> {
+    pub fn new(stream: W) -> Self {
+        Self { stream, unfinished: None }
+    }
+
+    /// Writes a line, or part of one. Two ranks never share a line.
+    pub fn write(&mut self, rank: usize, piece: &[u8]) -> io::Result<()> {
+        let prefix = match self.unfinished {
+            None => format!("[rank {rank}] "),
+            Some(line) if line.rank != rank => format!("\n[rank {rank}] "),
+            Some(line) if line.rewound && piece != b"\n" => format!("[rank {rank}] "),
+            Some(_) => String::new(),
+        };
+        let rewound = piece.ends_with(b"\r");
+        self.unfinished = (!piece.ends_with(b"\n")).then_some(Unfinished { rank, rewound });
+        self.stream.write_all(&[prefix.as_bytes(), piece].concat())?;
+        self.stream.flush()
+    }
+
+    /// Ends the line that a rank has left unfinished.
+    pub fn finish(&mut self, rank: usize) -> io::Result<()> {
+        match self.unfinished {
+            Some(line) if line.rank == rank => self.write(rank, b"\n"),
+            _ => Ok(()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn merged(pieces: &[(usize, &str)]) -> String {
+        let mut console = Console::new(Vec::new());
+        pieces.iter().for_each(|(rank, piece)| console.write(*rank, piece.as_bytes()).unwrap());
+        (0..2).for_each(|rank| console.finish(rank).unwrap());
+        String::from_utf8(console.stream).unwrap()
+    }
+
+    #[test]
+    fn a_slow_line_is_broken_only_by_another_rank() {
+        assert_eq!(merged(&[(0, "a"), (0, "b\n"), (1, "c")]), "[rank 0] ab\n[rank 1] c\n");
+        assert_eq!(
+            merged(&[(0, "a"), (1, "c\n"), (0, "b\n")]),
+            "[rank 0] a\n[rank 1] c\n[rank 0] b\n"
+        );
+    }
+
+    #[test]
+    fn a_progress_bar_keeps_its_prefix() {
+        assert_eq!(merged(&[(1, "1%\r"), (1, "2%\r"), (1, "\n")]), "[rank 1] 1%\r[rank 1] 2%\r\n");
+    }
+}
