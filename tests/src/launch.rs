@@ -2,26 +2,37 @@
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
-use std::io::{Read, Seek, Write};
+use std::io::{Seek, Write};
+use std::os::unix::fs::FileExt;
 use std::process::{Child, Command, ExitStatus};
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::time::{Duration, Instant};
-use std::{env, process, thread};
+use std::time::Duration;
+use std::{env, process};
 
 use serde_json::Value;
 
-use crate::binaries;
+use crate::{Process, binaries, holds_within};
 
 /// Far above any real run: it only turns a hang into a failure.
 const DEADLINE: Duration = Duration::from_secs(600);
 /// For ranks to notice that their launcher has gone.
 const GRACE: Duration = Duration::from_secs(10);
+const POLL: Duration = Duration::from_millis(10);
 /// Inherited by the ranks, it tells one launch's processes from those of tests running beside it.
 const MARKER: &str = "CRYNUX_TESTS_LAUNCH";
 
 pub struct Launch {
     command: Command,
     stdin: Vec<u8>,
+}
+
+/// Dropping it kills whatever is left of the launch.
+pub struct Running {
+    command: Command,
+    child: Child,
+    id: String,
+    stdout: File,
+    stderr: File,
 }
 
 #[derive(Debug)]
@@ -34,8 +45,13 @@ pub struct Finished {
 impl Launch {
     /// Of the developer's own settings, only those about the model cache apply.
     pub fn new(subcommand: &str) -> Self {
-        let mut command = Command::new(binaries::launcher());
-        command.arg(subcommand).env_remove("CUDA_VISIBLE_DEVICES");
+        Self::of(binaries::launcher()).arg(subcommand)
+    }
+
+    /// For a program that goes on to start the launcher or ranks, such as `unshare`.
+    pub fn of(program: impl AsRef<OsStr>) -> Self {
+        let mut command = Command::new(program);
+        command.env_remove("CUDA_VISIBLE_DEVICES");
         for (variable, _) in env::vars_os() {
             let option = variable.to_str().and_then(|name| name.strip_prefix("CRYNUX_LAUNCH_"));
             if option.is_some_and(|option| !matches!(option, "CACHE_DIR" | "OFFLINE")) {
@@ -47,13 +63,24 @@ impl Launch {
 
     /// `run` on CPU ranks of one thread each, since float32 bits depend on the thread count.
     pub fn run_on_cpu(ranks: usize) -> Self {
-        let launch = Self::new("run").option("--device", "cpu").option("--threads", "1");
-        launch.option("--ranks", ranks.to_string())
+        Self::new("run").on_cpu(ranks)
+    }
+
+    pub fn exec_on_cpu(ranks: usize) -> Self {
+        Self::new("exec").on_cpu(ranks)
+    }
+
+    pub fn on_cpu(self, ranks: usize) -> Self {
+        self.args(["--device", "cpu", "--threads", "1"]).option("--ranks", ranks.to_string())
     }
 
     pub fn arg(mut self, argument: impl AsRef<OsStr>) -> Self {
         self.command.arg(argument);
         self
+    }
+
+    pub fn args(self, arguments: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
+        arguments.into_iter().fold(self, Self::arg)
     }
 
     pub fn option(self, name: &str, value: impl AsRef<OsStr>) -> Self {
@@ -70,8 +97,7 @@ impl Launch {
         self
     }
 
-    /// Runs to the end. A hang, a panic or a process left behind fails the test.
-    pub fn finish(mut self) -> Finished {
+    pub fn start(mut self) -> Running {
         static LAUNCHES: AtomicUsize = AtomicUsize::new(0);
         let id = format!("{}-{}", process::id(), LAUNCHES.fetch_add(1, Ordering::Relaxed));
         // Files, because a process left behind would hold a pipe open.
@@ -81,14 +107,14 @@ impl Launch {
         self.command.env(MARKER, &id).stdin(stdin);
         self.command.stdout(stdout.try_clone().unwrap()).stderr(stderr.try_clone().unwrap());
 
-        let command = &mut self.command;
-        let status = wait(command.spawn().unwrap_or_else(|error| panic!("{command:?}: {error}")));
-        let orphans = end_orphans(&id);
-        let (stdout, stderr) = (read(stdout), read(stderr));
-        let status = status.unwrap_or_else(|| panic!("{command:?} hung:\n{stderr}"));
-        assert!(orphans.is_empty(), "{command:?} left processes {orphans:?}:\n{stderr}");
-        assert!(!stderr.contains("panicked at"), "{command:?} panicked:\n{stderr}");
-        Finished { status, stdout, stderr }
+        let mut command = self.command;
+        let child = command.spawn().unwrap_or_else(|error| panic!("{command:?}: {error}"));
+        Running { command, child, id, stdout, stderr }
+    }
+
+    /// Runs to the end. A hang, a panic or a process left behind fails the test.
+    pub fn finish(self) -> Finished {
+        self.start().finish()
     }
 
     /// Returns stdout.
@@ -122,55 +148,70 @@ impl Launch {
     }
 }
 
-fn holds_within(limit: Duration, mut condition: impl FnMut() -> bool) -> bool {
-    let start = Instant::now();
-    while !condition() {
-        if start.elapsed() > limit {
-            return false;
-        }
-        thread::sleep(Duration::from_millis(10));
+impl Running {
+    /// The process that was started.
+    pub fn process(&self) -> Process {
+        Process(self.child.id())
     }
-    true
-}
 
-/// `None` if the child had to be killed.
-fn wait(mut child: Child) -> Option<ExitStatus> {
-    let ended = holds_within(DEADLINE, || child.try_wait().unwrap().is_some());
-    if !ended {
-        child.kill().unwrap();
+    /// Every living process that it has led to.
+    pub fn descendants(&self) -> Vec<Process> {
+        let entries = fs::read_dir("/proc").unwrap().flatten();
+        let all = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok().map(Process));
+        all.filter(|&process| process != self.process())
+            .filter(|process| process.variable(MARKER).is_some_and(|id| id == self.id))
+            .collect()
     }
-    let status = child.wait().unwrap();
-    ended.then_some(status)
-}
 
-/// Kills and returns the processes of a launch that outlive it.
-fn end_orphans(id: &str) -> Vec<libc::pid_t> {
-    let mut orphans = Vec::new();
-    holds_within(GRACE, || {
-        orphans = processes_of(id);
-        orphans.is_empty()
-    });
-    for &pid in &orphans {
-        // SAFETY: `kill` takes no pointers.
-        unsafe { libc::kill(pid, libc::SIGKILL) };
+    /// So far.
+    pub fn stdout(&self) -> String {
+        String::from_utf8_lossy(&read(&self.stdout)).into_owned()
     }
-    orphans
+
+    /// So far.
+    pub fn stderr(&self) -> String {
+        String::from_utf8_lossy(&read(&self.stderr)).into_owned()
+    }
+
+    /// Fails the test if the launch ends first.
+    #[track_caller]
+    pub fn wait_until(&mut self, mut condition: impl FnMut(&Self) -> bool) {
+        let mut held = false;
+        holds_within(DEADLINE, POLL, || {
+            let ended = self.child.try_wait().unwrap().is_some();
+            held = condition(self);
+            held || ended
+        });
+        assert!(held, "{:?} never got there:\n{}", self.command, self.stderr());
+    }
+
+    /// Waits for the end. A hang, a panic or a process left behind fails the test.
+    pub fn finish(mut self) -> Finished {
+        let ended = holds_within(DEADLINE, POLL, || self.child.try_wait().unwrap().is_some());
+        assert!(ended, "{:?} hung:\n{}", self.command, self.stderr());
+        let status = self.child.wait().unwrap();
+        holds_within(GRACE, POLL, || self.descendants().is_empty());
+
+        let (command, orphans) = (&self.command, self.descendants());
+        let [stdout, stderr] = [&self.stdout, &self.stderr]
+            .map(|file| String::from_utf8(read(file)).expect("the output is UTF-8"));
+        assert!(orphans.is_empty(), "{command:?} left processes {orphans:?}:\n{stderr}");
+        assert!(!stderr.contains("panicked at"), "{command:?} panicked:\n{stderr}");
+        Finished { status, stdout, stderr }
+    }
 }
 
-fn processes_of(id: &str) -> Vec<libc::pid_t> {
-    let marker = format!("{MARKER}={id}");
-    let entries = fs::read_dir("/proc").unwrap().flatten();
-    let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-    pids.filter(|pid| {
-        let environment = fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
-        environment.split(|&byte| byte == 0).any(|variable| variable == marker.as_bytes())
-    })
-    .collect()
+impl Drop for Running {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+        self.descendants().into_iter().for_each(|process| process.signal(libc::SIGKILL));
+    }
 }
 
-fn read(mut file: File) -> String {
-    let mut text = String::new();
-    file.rewind().unwrap();
-    file.read_to_string(&mut text).expect("the output is UTF-8");
-    text
+/// Leaves alone the position that it shares with the writers.
+fn read(file: &File) -> Vec<u8> {
+    let mut bytes = vec![0; file.metadata().unwrap().len() as usize];
+    file.read_exact_at(&mut bytes, 0).unwrap();
+    bytes
 }

@@ -1,12 +1,17 @@
 //! Helpers for tests that go through the real binaries.
 
 mod binaries;
+mod cpu_group;
 mod inputs;
 mod launch;
+mod process;
 mod run;
 mod tiny;
 
+pub use binaries::{launcher, workspace};
+pub use cpu_group::CpuGroup;
 pub use inputs::{DISTILGPT2, SMOLLM2, chat_task, fetch, shared, windows_text};
-pub use launch::{Finished, Launch};
+pub use launch::{Finished, Launch, Running};
+pub use process::{Footprint, Process, holds_within};
 pub use run::{Mode, Outcome, Run, run_tasks};
 pub use tiny::Tiny;

@@ -1,10 +1,15 @@
 //! End-to-end tests through the real binaries, on CPU ranks. One test binary links quickest.
 
 mod bad_input;
+mod chaos;
+mod ddp;
+mod exec;
 mod families;
 mod gpus;
+mod neighbours;
 mod plan;
 mod prompt;
+mod signals;
 mod splits;
 mod stock_cases;
 mod task_files;

@@ -1,0 +1,62 @@
+//! An engine in this process, with real CPU ranks.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use crynux_launch::devices::{DeviceKind, DeviceOptions, Machine};
+use crynux_launch::engine::{Engine, EngineOptions, Status};
+use crynux_launch::hub::HubOptions;
+use crynux_launch::llm::Llm;
+use crynux_launch::planner::{ModeChoice, PlanOptions};
+use crynux_protocol::description::DType;
+
+use crate::{Mode, Process};
+
+pub struct CpuGroup {
+    pub engine: Engine,
+    machine: Machine,
+    plan: PlanOptions,
+}
+
+impl CpuGroup {
+    /// Ranks of one thread each, whose restarts never run out.
+    pub fn start(ranks: usize, mode: Mode, step_timeout: Duration, rank_program: PathBuf) -> Self {
+        let devices = DeviceOptions {
+            device: DeviceKind::Cpu,
+            ranks: Some(ranks),
+            threads: Some(1),
+            ..Default::default()
+        };
+        let machine = Machine::discover(&devices).unwrap();
+        let mode = match mode {
+            Mode::DeviceMap => ModeChoice::DeviceMap,
+            Mode::TensorParallel => ModeChoice::TensorParallel,
+        };
+        let plan = PlanOptions { mode, ..Default::default() };
+        let options = EngineOptions {
+            step_timeout,
+            max_restarts: u32::MAX,
+            rank_program: Some(rank_program),
+        };
+        Self { engine: Engine::start(machine.clone(), plan.numerics(), &options), machine, plan }
+    }
+
+    /// In float32, on every rank.
+    pub fn open(&self, model: &str) -> Llm {
+        let hub = HubOptions::default();
+        let llm = Llm::open(model, Some(DType::Float32), &self.machine, &self.plan, &hub);
+        let llm = llm.unwrap_or_else(|error| panic!("{model}: {error}"));
+        assert_eq!(llm.model.plan().world_size(), self.machine.slots.len());
+        llm
+    }
+
+    pub fn status(&self) -> Status {
+        self.engine.status().unwrap()
+    }
+
+    /// By rank. None may be between two processes.
+    pub fn ranks(&self) -> Vec<Process> {
+        let ranks = self.status().ranks.into_iter();
+        ranks.map(|rank| Process(rank.pid.expect("every rank has a process"))).collect()
+    }
+}
