@@ -11,7 +11,7 @@ use crynux_protocol::plan::Numerics;
 use crynux_protocol::step::{TaskId, Work};
 use tokio::sync::mpsc::UnboundedSender;
 
-use super::scheduler::{Scheduler, Shape, Update};
+use super::scheduler::{Scheduler, Update};
 use super::{Completion, EngineError, EngineOptions, Finish, Model, RankStatus, Status, TaskEvent};
 use crate::devices::Machine;
 use crate::host::{self, Host, HostEvent};
@@ -203,12 +203,7 @@ impl Driver {
                     let ranks = crate::units::count(deployment.plan.world_size(), "rank");
                     tracing::warn!("{loss}; going on with {ranks}, which give the same bytes");
                 }
-                let mut shape = Shape::from(&deployment.plan);
-                // Jobs are fitted to the first plan, so a shorter context must bound them here.
-                if deployment.plan.context < resident.model.plan().context {
-                    shape.token_capacity = deployment.plan.context;
-                }
-                resident.scheduler.reshape(shape);
+                resident.scheduler.reshape((&deployment.plan).into());
                 let actions = self.supervisor.deploy(deployment, Instant::now());
                 self.perform(actions);
             }

@@ -39,7 +39,7 @@ impl Supervisor {
         }
         let rank = &mut self.ranks[slot];
         if rank.process != Process::Lost {
-            let until = self.now + RestartBudget::back_off(rank.failures);
+            let until = self.now + RestartBudget::back_off(rank.failures.max(rank.own_deaths));
             rank.set_process(Process::Down { until }, self.now);
             rank.vacated = Some(self.now);
         }

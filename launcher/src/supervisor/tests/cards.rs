@@ -57,17 +57,19 @@ fn a_rank_that_outlives_sigkill_is_not_awaited_for_ever() {
 
 #[test]
 fn a_rank_that_keeps_dying_backs_off_and_loses_its_card() {
-    let mut world = World::new(DeviceMap, 10);
-    let mut deaths = Vec::new();
-    for _ in 0..5 {
-        world.run_until(|world| {
-            world.supervisor.phase() == Phase::Loading && world.slots[1].process.is_some()
-        });
-        world.end(1, libc::SIGABRT);
-        deaths.push(world.now);
+    for phase in [Phase::Loading, Phase::Serving] {
+        let mut world = World::new(DeviceMap, 10);
+        let mut deaths = Vec::new();
+        for _ in 0..5 {
+            world.run_until(|world| {
+                world.supervisor.phase() == phase && world.slots[1].process.is_some()
+            });
+            world.end(1, libc::SIGABRT);
+            deaths.push(world.now);
+        }
+        assert!(deaths[4] - deaths[3] > deaths[1] - deaths[0]);
+        assert_given_up(world, "has died 5 times in a row; the last time it crashed with SIGABRT");
     }
-    assert!(deaths[4] - deaths[3] > deaths[1] - deaths[0]);
-    assert_given_up(world, "has died 5 times in a row; the last time it crashed with SIGABRT");
 }
 
 #[test]
