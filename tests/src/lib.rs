@@ -2,6 +2,7 @@
 
 mod binaries;
 mod cpu_group;
+pub mod cue;
 mod inputs;
 mod launch;
 mod process;

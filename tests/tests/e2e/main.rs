@@ -5,6 +5,7 @@ mod chaos;
 mod ddp;
 mod exec;
 mod families;
+mod faults;
 mod gpus;
 mod neighbours;
 mod plan;

@@ -1,0 +1,143 @@
+//! The answers to the launcher's commands.
+
+use std::collections::BTreeMap;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::Arc;
+
+use crynux_protocol::codec;
+use crynux_protocol::job::{Job, Token};
+use crynux_protocol::message::{
+    Activity, Assignment, Command, Device, Generation, Report, Runtime,
+};
+use crynux_protocol::progress::{CollectiveKind, Record};
+use crynux_protocol::step::{Sampled, Step, TaskId, Work};
+use crynux_tests::cue::{Act, Moment};
+
+use crate::Result;
+use crate::script::Script;
+
+/// The tokens below it are often end tokens.
+const FIRST_TOKEN: u64 = 3;
+
+pub struct Rank {
+    script: Script,
+    progress: Arc<Record>,
+    shard: Option<Box<Assignment>>,
+    /// With the number of tokens that each has been given.
+    tasks: BTreeMap<TaskId, (Job, usize)>,
+    /// Whether the generation has ended for this rank, which then only waits to leave.
+    is_out: bool,
+}
+
+impl Rank {
+    pub fn new(script: Script, progress: Arc<Record>) -> Self {
+        Self { script, progress, shard: None, tasks: BTreeMap::new(), is_out: false }
+    }
+
+    /// The frame to send, if any.
+    pub fn answer(&mut self, command: Command) -> Result<Option<Vec<u8>>> {
+        let (moment, during, report) = match command {
+            Command::Open(device) => {
+                let libraries = vec!["no libtorch".into()];
+                (Moment::Open, Activity::Opening, Report::Opened(Runtime { device, libraries }))
+            }
+            Command::MakeId { generation, .. } => {
+                return frame(&Report::Id { generation, id: Vec::new() });
+            }
+            Command::Join(membership) => {
+                self.progress.start_generation();
+                let generation = membership.generation;
+                (Moment::Join, Activity::Joining { generation }, Report::Joined { generation })
+            }
+            Command::Leave { generation } => {
+                self.tasks.clear();
+                self.is_out = false;
+                (Moment::Leave, Activity::Leaving, Report::Left { generation })
+            }
+            Command::Load(shard) => {
+                let ticket = shard.ticket;
+                let weight_bytes = shard.plan.weight_bytes(&shard.description, shard.rank);
+                self.shard = Some(shard);
+                let loaded = Report::Loaded { ticket, weight_bytes };
+                (Moment::Load, Activity::Loading { ticket }, loaded)
+            }
+            Command::Unload => {
+                self.shard = None;
+                return Ok(None);
+            }
+            Command::Step { .. } if self.is_out => return Ok(None),
+            Command::Step { generation, step } => return self.step(generation, step),
+            Command::Measure => return Err("a stand-in has no device to measure".into()),
+        };
+        match self.script.play(moment, &[])? {
+            None => frame(&report),
+            Some(act) => self.misbehave(act, during),
+        }
+    }
+
+    fn step(&mut self, generation: Generation, step: Step) -> Result<Option<Vec<u8>>> {
+        let (number, mut tasks) = (step.number, step.work.tasks());
+        match step.work {
+            Work::Admit { task, job } => drop(self.tasks.insert(task, (*job, 0))),
+            Work::Decode(_) => {}
+            Work::Release(task) => {
+                self.tasks.remove(&task).ok_or("an unknown task was released")?;
+                tasks.clear();
+            }
+        }
+        let mut sampled = Vec::new();
+        for task in tasks {
+            let shard = self.shard.as_ref().ok_or("no model is loaded")?;
+            let (job, given) = self.tasks.get_mut(&task).ok_or("an unknown task was fed")?;
+            let shift = match self.script.play(Moment::Token(*given), &job.prompt)? {
+                None => 0,
+                Some(Act::Disagree) => 1,
+                Some(act) => return self.misbehave(act, Activity::Step { generation, number }),
+            };
+            let choices = shard.description.vocab as u64 - FIRST_TOKEN;
+            let token = |row| (FIRST_TOKEN + (draw(job, row, *given) + shift) % choices) as Token;
+            let tokens = Some((0..job.rows).map(token).collect());
+            *given += 1;
+            self.progress.finish(self.enter_collective());
+            if shard.plan.ranks[shard.rank].samples {
+                sampled.push(Sampled { task, tokens, digest: None });
+            }
+        }
+        frame(&Report::Stepped { generation, number, sampled })
+    }
+
+    fn misbehave(&mut self, act: Act, during: Activity) -> Result<Option<Vec<u8>>> {
+        match act {
+            Act::Fail(failure) => {
+                self.is_out = matches!(during, Activity::Joining { .. } | Activity::Step { .. });
+                frame(&Report::Failed { during, failure })
+            }
+            Act::Wait => {
+                self.enter_collective();
+                self.is_out = true;
+                Ok(None)
+            }
+            Act::OpenCard(uuid) => {
+                let device = Device::Cuda { uuid };
+                frame(&Report::Opened(Runtime { device, libraries: Vec::new() }))
+            }
+            Act::Garbage => Ok(Some(vec![codec::VERSION, 0xfe, 0xfe])),
+            Act::Skip => Ok(None),
+            other => Err(format!("{other:?} cannot be acted during {during:?}").into()),
+        }
+    }
+
+    fn enter_collective(&self) -> u64 {
+        self.progress.enter(CollectiveKind::AllReduce, 192)
+    }
+}
+
+fn frame(report: &Report) -> Result<Option<Vec<u8>>> {
+    Ok(Some(codec::encode(report)?))
+}
+
+fn draw(job: &Job, row: usize, position: usize) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    (&job.prompt, job.seed, row, position).hash(&mut hasher);
+    hasher.finish() >> 1
+}

@@ -1,0 +1,73 @@
+//! One slot's cues, and the acts that need no connection.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::path::PathBuf;
+use std::{env, process, thread};
+
+use crynux_protocol::job::Token;
+use crynux_tests::cue::{Act, CARDS_FILE, Cue, JOURNAL_FILE, Moment, SCRIPT_FILE};
+
+use crate::Result;
+
+pub struct Script {
+    folder: PathBuf,
+    slot: usize,
+    cues: Vec<Cue>,
+}
+
+impl Script {
+    pub fn read() -> Result<Self> {
+        let [link, slot] = &env::args().collect::<Vec<_>>()[..] else {
+            return Err("stand-in-rank is started by crynux-launch --rank-program".into());
+        };
+        let folder = PathBuf::from(link).with_file_name("");
+        let cues = serde_json::from_slice(&fs::read(folder.join(SCRIPT_FILE))?)?;
+        Ok(Self { folder, slot: slot.trim_start_matches("--slot=").parse()?, cues })
+    }
+
+    pub fn note(&self, event: &str) -> Result<()> {
+        let path = self.folder.join(JOURNAL_FILE);
+        let mut journal = File::options().create(true).append(true).open(path)?;
+        Ok(journal.write_all(format!("{} {event}\n", self.slot).as_bytes())?)
+    }
+
+    /// Acts the moment's cues, up to the first that changes the rank's answer, which it returns.
+    pub fn play(&self, moment: Moment, prompt: &[Token]) -> Result<Option<Act>> {
+        self.note(&format!("{moment:?}"))?;
+        for (index, cue) in self.cues.iter().enumerate() {
+            let is_set = |(name, value): &(String, String)| env::var(name).as_ref() == Ok(value);
+            let is_first = || File::create_new(self.folder.join(format!("acted-{index}"))).is_ok();
+            let applies = (cue.slot, cue.moment) == (self.slot, moment)
+                && !cue.unless.as_ref().is_some_and(is_set)
+                && cue.under.is_none_or(|token| prompt.contains(&token))
+                && (!cue.once || is_first());
+            match &cue.act {
+                _ if !applies => {}
+                Act::Exit(code) => process::exit(*code),
+                Act::Raise(signal) => raise(*signal),
+                Act::Stall => loop {
+                    thread::park();
+                },
+                Act::Print(line, times) => eprint!("{}", format!("{line}\n").repeat(*times)),
+                Act::SetCards(cards) => {
+                    let draft = self.folder.join("next-cards");
+                    fs::write(&draft, cards)?;
+                    fs::rename(draft, self.folder.join(CARDS_FILE))?;
+                }
+                answer => return Ok(Some(answer.clone())),
+            }
+        }
+        Ok(None)
+    }
+}
+
+/// Leaves no core file.
+fn raise(signal: i32) {
+    // SAFETY: these calls take no pointers, and the default action is always a valid one.
+    unsafe {
+        libc::prctl(libc::PR_SET_DUMPABLE, 0);
+        libc::signal(signal, libc::SIG_DFL);
+        libc::raise(signal);
+    }
+}

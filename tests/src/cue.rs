@@ -1,0 +1,86 @@
+//! The script of `stand-in-rank`, a rank without libtorch that misbehaves on cue.
+//!
+//! The stand-in is started through a link, and keeps its files in the folder of that link.
+
+use crynux_protocol::failure::{Failure, FailureKind};
+use crynux_protocol::job::Token;
+use serde::{Deserialize, Serialize};
+
+/// A JSON list of cues. Those that apply at one moment are acted in order.
+pub const SCRIPT_FILE: &str = "cues.json";
+/// Gets a line `SLOT EVENT` for each thing that a stand-in does.
+pub const JOURNAL_FILE: &str = "journal";
+/// The script of the stub NVML.
+pub const CARDS_FILE: &str = "cards";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Moment {
+    /// Before it connects.
+    Start,
+    Open,
+    Join,
+    Load,
+    /// Before a task's nth new token. The prefill gives token 0.
+    Token(usize),
+    Leave,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Act {
+    Exit(i32),
+    Raise(i32),
+    /// Does nothing more, with its heart still beating.
+    Stall,
+    /// Enters a collective, and stays there until it is told to leave.
+    Wait,
+    Fail(Failure),
+    /// Drops the command without a word.
+    Skip,
+    /// Samples another token than its peers.
+    Disagree,
+    /// Sends a frame that is no message.
+    Garbage,
+    /// Prints a line so many times on stderr.
+    Print(String, usize),
+    /// Claims to have opened this card.
+    OpenCard(String),
+    /// Rewrites what the stub NVML says.
+    SetCards(String),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Cue {
+    pub slot: usize,
+    pub moment: Moment,
+    pub act: Act,
+    /// Only the first time, over all of the slot's processes.
+    pub once: bool,
+    /// Not if this variable has this value.
+    pub unless: Option<(String, String)>,
+    /// Only for a task whose prompt holds this token.
+    pub under: Option<Token>,
+}
+
+impl Act {
+    pub fn fail(kind: FailureKind, message: &str) -> Self {
+        Self::Fail(kind.because(message))
+    }
+}
+
+impl Cue {
+    pub fn always(slot: usize, moment: Moment, act: Act) -> Self {
+        Self { slot, moment, act, once: false, unless: None, under: None }
+    }
+
+    pub fn once(slot: usize, moment: Moment, act: Act) -> Self {
+        Self { once: true, ..Self::always(slot, moment, act) }
+    }
+
+    pub fn unless(self, variable: &str, value: &str) -> Self {
+        Self { unless: Some((variable.into(), value.into())), ..self }
+    }
+
+    pub fn under(self, token: Token) -> Self {
+        Self { under: Some(token), ..self }
+    }
+}

@@ -1,0 +1,103 @@
+//! Cards that go wrong under a running launcher.
+
+use std::time::Duration;
+
+use crynux_protocol::failure::FailureKind;
+use crynux_tests::Mode::{DeviceMap, TensorParallel};
+use crynux_tests::cue::{Act, CARDS_FILE, Cue, Moment};
+
+use super::rig::{Rig, assert_exit, assert_recovered, cards, wait_until};
+
+const SOUND: (&str, u32) = ("ok", 24_000);
+
+/// In mid-task NVML starts to say this, and rank 1 meets a CUDA error.
+fn fault_with(nvml: String) -> Vec<Cue> {
+    let acts = [Act::SetCards(nvml), Act::fail(FailureKind::Fault, "unspecified launch failure")];
+    acts.map(|act| Cue::once(1, Moment::Token(5), act)).into()
+}
+
+#[test]
+fn a_device_map_drops_a_lost_card_and_gives_the_same_bytes() {
+    let rig = Rig::new(&fault_with(cards(&[SOUND, ("lost", 0), SOUND])));
+    let words = ["rank 1 (GPU-b) has lost its card", "off the bus", "going on with 2 ranks"];
+    assert_recovered(&rig.stream(rig.on_cards(DeviceMap)), &words);
+    assert_eq!(rig.count("Start"), [1; 3]);
+
+    let quiet = Rig::new(&[]);
+    quiet.stream(quiet.on_cards(DeviceMap));
+    let report = rig.report();
+    assert_eq!(report["fingerprint"], quiet.report()["fingerprint"]);
+    assert_eq!([0, 1].map(|rank| &report["ranks"][rank]["device"]), ["GPU-a", "GPU-c"]);
+}
+
+#[test]
+fn tensor_parallel_exits_and_never_changes_its_bytes() {
+    let rig = Rig::new(&fault_with(cards(&[SOUND, ("lost", 0), SOUND])));
+    let finished = rig.stream(rig.on_cards(TensorParallel));
+    assert_exit(&finished, 4, &["rank 1 (GPU-b) has lost its card", "would give other bytes"]);
+    assert_eq!(rig.count("Start"), [1; 3]);
+}
+
+#[test]
+fn a_card_whose_rank_keeps_dying_is_dropped() {
+    let rig = Rig::new(&[Cue::always(0, Moment::Load, Act::Raise(libc::SIGBUS))]);
+    let words = ["rank 0 (GPU-a) has died 5 times in a row", "going on with 2 ranks"];
+    assert_recovered(&rig.stream(rig.on_cards(DeviceMap)), &words);
+    assert_eq!(rig.count("Start"), [5, 1, 1]);
+}
+
+#[test]
+fn a_new_rank_waits_for_the_old_ones_memory() {
+    let rig = Rig::new(&fault_with(cards(&[SOUND, ("ok", 0), SOUND])));
+    let launch = rig.on_cards(TensorParallel);
+    std::thread::scope(|scope| {
+        let run = scope.spawn(|| rig.stream(launch));
+        wait_until(|| rig.count("Leave")[0] == 1);
+        std::thread::sleep(Duration::from_millis(700));
+        let starts_while_full = rig.count("Start");
+        rig.write("freed", cards(&[SOUND; 3]));
+        std::fs::rename(rig.path("freed"), rig.path(CARDS_FILE)).unwrap();
+        assert_recovered(&run.join().unwrap(), &["restart 1 of 10"]);
+        assert_eq!((starts_while_full, rig.count("Start")), ([1; 3], [1, 2, 1]));
+    });
+}
+
+#[test]
+fn silence_from_nvml_alone_stops_nothing() {
+    for nvml in ["init unknown", "init block"] {
+        let rig = Rig::new(&fault_with(nvml.into()));
+        assert_recovered(&rig.stream(rig.on_cards(TensorParallel)), &["restart 1 of 10"]);
+        assert_eq!(rig.count("Start"), [1, 2, 1]);
+    }
+}
+
+#[test]
+fn a_container_that_has_lost_its_gpus_must_be_recreated() {
+    let mut cues = fault_with("init unknown".into());
+    // The first process opens the card, and no later one can.
+    cues.push(Cue::once(1, Moment::Open, Act::OpenCard("GPU-b".into())));
+    cues.push(Cue::always(1, Moment::Open, Act::fail(FailureKind::Configuration, "no device")));
+    let rig = Rig::new(&cues);
+    let finished = rig.stream(rig.on_cards(DeviceMap));
+    assert_exit(&finished, 4, &["rank 1 (GPU-b) failed while starting: no device", "recreate"]);
+    assert_eq!(rig.count("CUDA_VISIBLE_DEVICES=GPU-b"), [0, 2, 0]);
+}
+
+#[test]
+fn each_rank_sees_only_its_own_card_by_uuid() {
+    let rig = Rig::new(&[]);
+    let launch = rig.on_cards(DeviceMap).env("CUDA_VISIBLE_DEVICES", "2,1,0");
+    assert_recovered(&rig.stream(launch), &[]);
+    for (slot, events) in rig.journal().iter().enumerate() {
+        let uuid = rig.report()["ranks"][slot]["device"].take();
+        assert!(events.contains(&format!("CUDA_VISIBLE_DEVICES={}", uuid.as_str().unwrap())));
+    }
+}
+
+#[test]
+fn a_rank_that_opens_another_card_is_refused() {
+    let rig = Rig::new(&[Cue::always(2, Moment::Open, Act::OpenCard("GPU-a".into()))]);
+    let finished = rig.stream(rig.on_cards(DeviceMap));
+    assert_exit(&finished, 1, &["rank 2 (GPU-c) opened another device: GPU-a"]);
+    assert_eq!(rig.count("Load"), [0; 3]);
+}

@@ -1,0 +1,177 @@
+//! A folder with a minimal model, a scripted stand-in rank and, if wanted, fake cards.
+
+use std::fs;
+use std::path::PathBuf;
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use crynux_tests::cue::{CARDS_FILE, Cue, JOURNAL_FILE, SCRIPT_FILE};
+use crynux_tests::{Finished, Launch, Mode, chat_task};
+use serde_json::{Map, Value, json};
+use tempfile::TempDir;
+
+pub const MODES: [Mode; 2] = [Mode::TensorParallel, Mode::DeviceMap];
+pub const STAND_IN: &str = env!("CARGO_BIN_EXE_stand-in-rank");
+/// For tests that wait out a hang. A stand-in's step takes microseconds, even on a busy machine.
+pub const SHORT_TIMEOUT: &str = "1.5";
+const VOCAB: usize = 60;
+const WIDTH: usize = 48;
+const LAYERS: usize = 3;
+
+/// Its sizes divide by two ranks and by three.
+pub fn config() -> Value {
+    json!({
+        "model_type": "llama", "vocab_size": VOCAB, "hidden_size": WIDTH,
+        "intermediate_size": WIDTH, "num_hidden_layers": LAYERS, "num_attention_heads": 6,
+        "max_position_embeddings": 1 << 16, "tie_word_embeddings": true, "dtype": "float32",
+    })
+}
+
+/// The stub NVML's script, for cards `GPU-a`, `GPU-b` and so on, each as its state and free MiB.
+pub fn cards(cards: &[(&str, u32)]) -> String {
+    let line = |(&(state, free), id)| format!("card GPU-{id} {state} 24000 {free} NVIDIA Fake\n");
+    cards.iter().zip('a'..).map(line).collect()
+}
+
+pub struct Rig(TempDir);
+
+impl Rig {
+    pub fn new(cues: &[Cue]) -> Self {
+        let rig = Self(tempfile::tempdir().unwrap());
+        std::os::unix::fs::symlink(STAND_IN, rig.path("rank")).unwrap();
+        rig.write(SCRIPT_FILE, serde_json::to_string(cues).unwrap());
+        rig.write("config.json", config().to_string());
+        rig.write("model.safetensors", zero_weights());
+        // The word `w7` is token 7.
+        let vocab: Value = (0..VOCAB).map(|token| (format!("w{token}"), token)).collect();
+        let words = json!({"type": "WordLevel", "vocab": vocab, "unk_token": "w0"});
+        let tokenizer = json!({"model": words, "pre_tokenizer": {"type": "Whitespace"}});
+        rig.write("tokenizer.json", tokenizer.to_string());
+        rig
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    pub fn write(&self, name: &str, content: impl AsRef<[u8]>) {
+        fs::write(self.path(name), content).unwrap();
+    }
+
+    /// `run` on three stand-ins, with no input yet.
+    pub fn on_cpu(&self, mode: Mode) -> Launch {
+        self.with_stand_ins(Launch::run_on_cpu(3), mode)
+    }
+
+    /// The same on three fake cards.
+    pub fn on_cards(&self, mode: Mode) -> Launch {
+        let source = concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures/nvml_stub.c");
+        let mut cc = Command::new("cc");
+        cc.args(["-shared", "-fPIC", source, "-o"]).arg(self.path("libnvidia-ml.so.1"));
+        assert!(cc.status().unwrap().success());
+        self.write(CARDS_FILE, cards(&[("ok", 24_000); 3]));
+        let launch = Launch::new("run").env("LD_LIBRARY_PATH", self.0.path());
+        self.with_stand_ins(launch.env("NVML_STUB_SCRIPT", self.path(CARDS_FILE)), mode)
+    }
+
+    fn with_stand_ins(&self, launch: Launch, mode: Mode) -> Launch {
+        let launch = launch.option("--rank-program", self.path("rank"));
+        launch.option("--mode", mode.key().replace('_', "-")).option("--context", "64")
+    }
+
+    /// Streams twelve tokens.
+    pub fn stream(&self, launch: Launch) -> Finished {
+        let launch = launch.option("--model", self.0.path()).option("--prompt", "w4 w5");
+        launch.option("--max-new-tokens", "12").option("--report", self.path("report")).finish()
+    }
+
+    /// Runs a task for each prompt, all at once. Returns the choices of those that succeed too.
+    pub fn run_tasks(&self, mut launch: Launch, prompts: &[&str]) -> (Finished, Vec<Value>) {
+        for (index, prompt) in prompts.iter().enumerate() {
+            let model = self.0.path().to_str().unwrap();
+            let name = format!("task-{index}.json");
+            self.write(&name, chat_task(model, prompt, json!({"max_new_tokens": 12})).to_string());
+            launch = launch.option("--task", self.path(&name));
+        }
+        let finished = launch.finish();
+        let choices = |line| serde_json::from_str::<Value>(line).unwrap()["choices"].take();
+        let results = finished.stdout.lines().map(choices).collect();
+        (finished, results)
+    }
+
+    pub fn report(&self) -> Value {
+        serde_json::from_slice(&fs::read(self.path("report")).unwrap()).unwrap()
+    }
+
+    /// What each slot's stand-ins have noted.
+    pub fn journal(&self) -> [Vec<String>; 3] {
+        let journal = fs::read_to_string(self.path(JOURNAL_FILE)).unwrap_or_default();
+        ["0 ", "1 ", "2 "].map(|slot| {
+            journal.lines().filter_map(|line| line.strip_prefix(slot)).map(String::from).collect()
+        })
+    }
+
+    /// How often each slot has noted this.
+    pub fn count(&self, event: &str) -> [usize; 3] {
+        self.journal().map(|events| events.iter().filter(|noted| *noted == event).count())
+    }
+}
+
+/// A safetensors file. No stand-in reads it, but the launcher checks its header.
+fn zero_weights() -> Vec<u8> {
+    let mut shapes =
+        vec![("embed_tokens".into(), vec![VOCAB, WIDTH]), ("norm".into(), vec![WIDTH])];
+    for layer in 0..LAYERS {
+        let norms = ["input", "post_attention"].map(|norm| (format!("{norm}_layernorm"), 1));
+        let attention = ["q", "k", "v", "o"].map(|name| (format!("self_attn.{name}_proj"), 2));
+        let mlp = ["gate", "up", "down"].map(|name| (format!("mlp.{name}_proj"), 2));
+        for (module, dimensions) in norms.into_iter().chain(attention).chain(mlp) {
+            shapes.push((format!("layers.{layer}.{module}"), vec![WIDTH; dimensions]));
+        }
+    }
+    let (mut header, mut end) = (Map::new(), 0);
+    for (module, shape) in shapes {
+        let start = end;
+        end += 4 * shape.iter().product::<usize>();
+        let entry = json!({"dtype": "F32", "shape": shape, "data_offsets": [start, end]});
+        header.insert(format!("model.{module}.weight"), entry);
+    }
+    let header = serde_json::to_vec(&header).unwrap();
+    [(header.len() as u64).to_le_bytes().to_vec(), header, vec![0; end]].concat()
+}
+
+/// The stream is that of a run with no fault, and the log says each of these things.
+#[track_caller]
+pub fn assert_recovered(finished: &Finished, words: &[&str]) {
+    static QUIET: std::sync::LazyLock<String> = std::sync::LazyLock::new(|| {
+        let rig = Rig::new(&[]);
+        rig.stream(rig.on_cpu(Mode::DeviceMap)).stdout
+    });
+    assert!(finished.status.success(), "{}", finished.stderr);
+    assert_eq!(QUIET.split_whitespace().count(), 12);
+    assert_eq!(finished.stdout, *QUIET);
+    for word in words {
+        assert!(finished.stderr.contains(word), "no {word:?} in:\n{}", finished.stderr);
+    }
+}
+
+/// The exit code, and one error that says each of these things.
+#[track_caller]
+pub fn assert_exit(finished: &Finished, code: i32, words: &[&str]) {
+    let Finished { status, stderr, .. } = finished;
+    let errors: Vec<_> = stderr.lines().filter(|line| line.starts_with("error: ")).collect();
+    assert_eq!((status.code(), errors.len()), (Some(code), 1), "{stderr}");
+    for word in words {
+        assert!(errors[0].contains(word), "no {word:?} in {}", errors[0]);
+    }
+}
+
+/// The limit only turns a hang into a failure.
+#[track_caller]
+pub fn wait_until(mut condition: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !condition() {
+        assert!(start.elapsed() < Duration::from_secs(60), "it never happened");
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}

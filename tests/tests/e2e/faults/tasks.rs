@@ -1,0 +1,56 @@
+//! A bad task fails alone, and those around it get their bytes.
+
+use crynux_protocol::failure::FailureKind;
+use crynux_tests::Mode;
+use crynux_tests::cue::{Act, Cue, Moment};
+
+use super::rig::{MODES, Rig, assert_exit};
+
+/// Runs a task that sets off `act` on the slots between two that do not.
+#[track_caller]
+fn assert_fails_alone(mode: Mode, slots: &[usize], act: &Act, words: &[&str]) -> Rig {
+    let cue = |&slot: &usize| Cue::always(slot, Moment::Token(4), act.clone()).under(13);
+    let rig = Rig::new(&slots.iter().map(cue).collect::<Vec<_>>());
+    let launch = rig.on_cpu(mode).option("--max-restarts", "2");
+    let (finished, results) = rig.run_tasks(launch, &["w4", "w5 w13", "w6"]);
+    assert_exit(&finished, 1, &[&["1 of 3 tasks failed", "task-1.json"], words].concat());
+
+    let quiet = Rig::new(&[]);
+    assert_eq!(results.len(), 2);
+    assert_eq!(results, quiet.run_tasks(quiet.on_cpu(mode), &["w4", "w6"]).1);
+    rig
+}
+
+#[test]
+fn a_task_that_crashes_a_rank_twice_fails_alone() {
+    for mode in MODES {
+        let words = ["went down twice under this task", "rank 1 (CPU) crashed with SIGABRT"];
+        let rig = assert_fails_alone(mode, &[1], &Act::Raise(libc::SIGABRT), &words);
+        assert_eq!(rig.count("Start"), [1, 3, 1]);
+    }
+}
+
+#[test]
+fn a_task_that_trips_every_rank_at_once_fails_alone() {
+    let assertion = Act::fail(FailureKind::Fault, "device-side assert triggered");
+    assert_fails_alone(Mode::TensorParallel, &[0, 1, 2], &assertion, &["device-side assert"]);
+}
+
+#[test]
+fn out_of_memory_fails_one_task_with_the_amounts_and_no_rank() {
+    let amounts = "Tried to allocate 2.00 GiB, of which 1.25 GiB is free";
+    for mode in MODES {
+        let act = Act::fail(FailureKind::OutOfMemory, amounts);
+        let rig = assert_fails_alone(mode, &[2], &act, &["out of memory", "rank 2", amounts]);
+        assert_eq!((rig.count("Start"), rig.count("Load")), ([1; 3], [1; 3]));
+    }
+}
+
+#[test]
+fn a_rerun_that_gives_another_token_is_no_result() {
+    let kill = Cue::once(0, Moment::Token(5), Act::Raise(libc::SIGKILL));
+    let rig = Rig::new(&[Cue::once(2, Moment::Token(2), Act::Disagree), kill]);
+    let (finished, results) = rig.run_tasks(rig.on_cpu(Mode::DeviceMap), &["w4"]);
+    assert_exit(&finished, 1, &["gave another token at step 3"]);
+    assert!(results.is_empty());
+}
