@@ -78,7 +78,12 @@ impl Process {
                 self.meet(meetings, group.mode)?;
                 let mut tasks = step.work.tasks();
                 tasks.retain(|_| samples && !matches!(step.work, Work::Release(_)));
-                let sample = |task| Sampled { task, tokens: Some(vec![7]), digest: None };
+                let sample = |task| Sampled {
+                    task,
+                    tokens: Some(vec![7]),
+                    digest: None,
+                    logits: Vec::new(),
+                };
                 let sampled = tasks.into_iter().map(sample).collect();
                 Some(Report::Stepped { generation, number: step.number, sampled })
             }
