@@ -4,6 +4,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io;
 use std::ops::Range;
 
@@ -69,6 +70,10 @@ impl<'a> Loader<'a> {
         match self.weights {
             Weights::Checkpoint(checkpoint) => self.read(checkpoint, &shard, &matrix)?,
             Weights::Random => {
+                // Every rank that holds a block, now or after a restart, must draw the same one.
+                let mut block = DefaultHasher::new();
+                (id, &shard.rows, &shard.columns).hash(&mut block);
+                tch::manual_seed(block.finish() as i64);
                 let is_norm = shard.tensor.shape.len() == 1 && !id.bias;
                 let _ = matrix.f_normal_(if is_norm { 1.0 } else { 0.0 }, 0.02)?;
                 self.progress.tick();
