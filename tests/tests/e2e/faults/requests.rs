@@ -1,6 +1,5 @@
 //! Careless clients, through the engine's API and two real ranks.
 
-use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,9 +11,9 @@ use crynux_protocol::description::DType;
 use crynux_protocol::job::{Draw, Job, Token};
 use crynux_protocol::plan::Numerics;
 use crynux_protocol::weights::Weights;
-use crynux_tests::Launch;
+use crynux_tests::launcher;
 
-use super::rig::{STAND_IN, config, wait_until};
+use super::rig::{config, wait_until};
 
 /// A task of this many tokens takes far longer than any test waits.
 const CONTEXT: usize = 1 << 16;
@@ -26,8 +25,6 @@ struct Service {
 
 impl Service {
     fn start() -> Self {
-        // For its side effect, which is to build the binaries.
-        Launch::new("run");
         let (ranks, threads) = (Some(2), Some(1));
         let devices =
             DeviceOptions { device: DeviceKind::Cpu, ranks, threads, ..Default::default() };
@@ -36,7 +33,7 @@ impl Service {
             step_timeout: Duration::from_secs(60),
             // A rank that went down would halt the engine, and so fail the test.
             max_restarts: 0,
-            rank_program: Some(Path::new(STAND_IN).with_file_name("crynux-rank")),
+            rank_program: Some(launcher().with_file_name("crynux-rank")),
         };
         Self { engine: Engine::start(machine.clone(), Numerics::Reference, &options), machine }
     }

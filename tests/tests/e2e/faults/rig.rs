@@ -3,15 +3,15 @@
 use std::fs;
 use std::path::PathBuf;
 use std::process::Command;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use crynux_tests::cue::{CARDS_FILE, Cue, JOURNAL_FILE, SCRIPT_FILE};
-use crynux_tests::{Finished, Launch, Mode, chat_task};
+use crynux_tests::{Finished, Launch, Mode, chat_task, holds_within};
 use serde_json::{Map, Value, json};
 use tempfile::TempDir;
 
 pub const MODES: [Mode; 2] = [Mode::TensorParallel, Mode::DeviceMap];
-pub const STAND_IN: &str = env!("CARGO_BIN_EXE_stand-in-rank");
+const STAND_IN: &str = env!("CARGO_BIN_EXE_stand-in-rank");
 /// For tests that wait out a hang. A stand-in's step takes microseconds, even on a busy machine.
 pub const SHORT_TIMEOUT: &str = "1.5";
 const VOCAB: usize = 60;
@@ -168,10 +168,7 @@ pub fn assert_exit(finished: &Finished, code: i32, words: &[&str]) {
 
 /// The limit only turns a hang into a failure.
 #[track_caller]
-pub fn wait_until(mut condition: impl FnMut() -> bool) {
-    let start = Instant::now();
-    while !condition() {
-        assert!(start.elapsed() < Duration::from_secs(60), "it never happened");
-        std::thread::sleep(Duration::from_millis(10));
-    }
+pub fn wait_until(condition: impl FnMut() -> bool) {
+    let (limit, interval) = (Duration::from_secs(60), Duration::from_millis(10));
+    assert!(holds_within(limit, interval, condition), "it never happened");
 }
