@@ -18,13 +18,14 @@ pub fn fingerprint(
     machine: &Machine,
 ) -> String {
     let arithmetic = Description { family: String::new(), ..model.clone() };
+    let split_matters = numerics == Numerics::Reference;
     // A device map of any size computes what one rank does.
-    let summed_over = if mode == Mode::TensorParallel { ranks.len() } else { 1 };
+    let summed_over = if split_matters && mode == Mode::TensorParallel { ranks.len() } else { 1 };
     let devices: BTreeSet<_> = ranks
         .iter()
         .map(|rank| &machine.slots[rank.slot])
         .map(|slot| match slot.device {
-            Device::Cpu { threads } => (&slot.name, Some(threads)),
+            Device::Cpu { threads } => (&slot.name, split_matters.then_some(threads)),
             Device::Cuda { .. } => (&slot.name, None),
         })
         .collect();

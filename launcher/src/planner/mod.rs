@@ -1,7 +1,8 @@
 //! Decides who holds what: a pure function of the model, the machine and the options.
 //!
-//! The mode and world size come first (`split`), from sizes alone, because they move bits. Memory
-//! (`cost`) then settles the stages, the context and the cache (`placement`), or refuses.
+//! The mode and world size come first (`split`), from sizes alone, because they may move bits, and
+//! with them each rank's slice of a layer (`shares`). Memory (`cost`) then settles the stages, the
+//! context and the cache (`placement`), or refuses.
 
 mod cost;
 mod fingerprint;
@@ -9,6 +10,7 @@ mod options;
 mod placement;
 mod plan;
 mod report;
+mod shares;
 mod shortfall;
 mod split;
 

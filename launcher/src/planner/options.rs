@@ -5,11 +5,11 @@ use crynux_protocol::plan::Numerics;
 
 #[derive(clap::Args, Clone, Debug, Default)]
 pub struct PlanOptions {
-    /// How ranks share the model. The two modes give different bits
+    /// How ranks share the model. Under reference numerics the two modes give different bits
     #[arg(long, env = "CRYNUX_LAUNCH_MODE", value_enum, default_value_t)]
     pub mode: ModeChoice,
 
-    /// What to do when the number of ranks does not divide the model's sizes
+    /// What reference numerics do when the number of ranks does not divide the model's sizes
     #[arg(long, env = "CRYNUX_LAUNCH_TP_FALLBACK", value_enum, default_value_t)]
     pub tp_fallback: TpFallback,
 
@@ -17,7 +17,8 @@ pub struct PlanOptions {
     #[arg(long, env = "CRYNUX_LAUNCH_CONTEXT", value_name = "N")]
     pub context: Option<usize>,
 
-    /// Which arithmetic to use; reference gives the same bits as transformers [default: reference]
+    /// reference gives the same bits as transformers; invariant is faster, and gives the same bits
+    /// on any number of ranks [default: reference]
     #[arg(
         long,
         env = "CRYNUX_LAUNCH_NUMERICS",

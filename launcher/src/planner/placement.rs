@@ -3,10 +3,11 @@
 use std::cmp::Reverse;
 
 use crynux_protocol::description::{DType, Description};
-use crynux_protocol::plan::RankPlan;
+use crynux_protocol::plan::{Numerics, RankPlan};
 
-use super::cost::{Costs, Role};
-use super::split::{self, Split};
+use super::cost::{Costs, Role, paged};
+use super::shares::shares;
+use super::split::Split;
 use crate::devices::Machine;
 
 /// The cache is capped at this many whole contexts.
@@ -17,6 +18,8 @@ struct Seat {
     slot: usize,
     free: u64,
     role: Role,
+    /// Which of the shares it holds of each of its layers.
+    share: usize,
 }
 
 pub struct Placement {
@@ -27,22 +30,32 @@ pub struct Placement {
 pub struct Placer<'a> {
     model: &'a Description,
     split: Split,
-    costs: Costs,
+    numerics: Numerics,
+    /// One for each tensor-parallel rank, or the whole layer that every stage holds.
+    shares: Vec<RankPlan>,
+    /// By share.
+    costs: Vec<Costs>,
     /// The ways to seat the ranks, best first.
     groups: Vec<Vec<Seat>>,
 }
 
 impl<'a> Placer<'a> {
-    pub fn new(model: &'a Description, dtype: DType, machine: &Machine, split: Split) -> Self {
+    pub fn new(
+        model: &'a Description,
+        dtype: DType,
+        numerics: Numerics,
+        machine: &Machine,
+        split: Split,
+    ) -> Self {
         let mut roomiest: Vec<usize> = (0..machine.slots.len()).collect();
         roomiest.sort_by_key(|&slot| Reverse(machine.slots[slot].free_bytes));
-        let (share, orders) = match split {
+        let (shares, orders) = match split {
             Split::TensorParallel { world_size } => {
-                (split::share(model, 0, world_size), vec![sorted(&roomiest[..world_size])])
+                (shares(model, numerics, world_size), vec![sorted(&roomiest[..world_size])])
             }
             Split::DeviceMap => {
                 roomiest.truncate(model.layers.len());
-                (RankPlan::whole(model), pipelines(&roomiest))
+                (vec![RankPlan::whole(model)], pipelines(&roomiest))
             }
         };
         let seat = |order: Vec<usize>| {
@@ -51,12 +64,15 @@ impl<'a> Placer<'a> {
             let seats = order.into_iter().enumerate().map(|(rank, slot)| {
                 let (embeds, samples) = (whole || rank == 0, whole || rank == last);
                 let role = Role { embeds, samples, has_peers: last > 0 };
-                Seat { slot, free: machine.slots[slot].free_bytes, role }
+                let share = if whole { rank } else { 0 };
+                Seat { slot, free: machine.slots[slot].free_bytes, role, share }
             });
             seats.collect()
         };
-        let costs = Costs::new(model, dtype, &share, machine.is_cuda());
-        Self { model, split, costs, groups: orders.into_iter().map(seat).collect() }
+        let costs = |rank| Costs::new(model, dtype, numerics, &shares, rank, machine.is_cuda());
+        let costs = (0..shares.len()).map(costs).collect();
+        let groups = orders.into_iter().map(seat).collect();
+        Self { model, split, numerics, shares, costs, groups }
     }
 
     pub fn fits(&self, context: usize) -> bool {
@@ -78,21 +94,19 @@ impl<'a> Placer<'a> {
         let depths = self.depths(group, context);
         let spare_tokens = group.iter().zip(&depths).map(|(seat, &depth)| {
             let spare = seat.free - self.memory(seat, depth, context, context);
-            (spare / (depth as u64 * self.costs.cache_entry)) as usize
+            (spare / (depth as u64 * self.costs[seat.share].cache_entry)) as usize
         });
-        let token_capacity =
-            context + spare_tokens.fold((CONTEXTS_IN_CACHE - 1) * context, Ord::min);
+        let (sequence, page) = (paged(self.numerics, context), paged(self.numerics, 1));
+        let spare_tokens = spare_tokens.fold((CONTEXTS_IN_CACHE - 1) * sequence, Ord::min);
+        let token_capacity = sequence + spare_tokens / page * page;
 
         let mut next_layer = 0;
-        let ranks = group.iter().zip(depths).enumerate().map(|(rank, (seat, depth))| {
-            let share = match self.split {
-                Split::TensorParallel { world_size } => split::share(self.model, rank, world_size),
-                Split::DeviceMap => {
-                    next_layer += depth;
-                    let layers = next_layer - depth..next_layer;
-                    RankPlan { layers, ..RankPlan::whole(self.model) }
-                }
-            };
+        let ranks = group.iter().zip(depths).map(|(seat, depth)| {
+            let mut share = self.shares[seat.share].clone();
+            if self.split == Split::DeviceMap {
+                share.layers = next_layer..next_layer + depth;
+                next_layer += depth;
+            }
             let Role { embeds, samples, .. } = seat.role;
             let memory_bytes = self.memory(seat, depth, context, token_capacity);
             RankPlan { slot: seat.slot, embeds, samples, memory_bytes, ..share }
@@ -114,15 +128,17 @@ impl<'a> Placer<'a> {
     }
 
     fn memory(&self, seat: &Seat, depth: usize, context: usize, cached_tokens: usize) -> u64 {
-        self.costs.fixed(seat.role, context) + depth as u64 * self.costs.layer(cached_tokens)
+        let costs = &self.costs[seat.share];
+        costs.fixed(seat.role, context) + depth as u64 * costs.layer(cached_tokens)
     }
 
     fn holds(&self, group: &[Seat], context: usize) -> bool {
         let layers = self.model.layers.len() as u64;
         let least = if self.split == Split::DeviceMap { 1 } else { layers };
         let total = group.iter().try_fold(0, |total, seat| {
-            let room = seat.free.checked_sub(self.costs.fixed(seat.role, context))?;
-            let depth = room / self.costs.layer(context);
+            let costs = &self.costs[seat.share];
+            let room = seat.free.checked_sub(costs.fixed(seat.role, context))?;
+            let depth = room / costs.layer(context);
             (depth >= least).then_some(total + depth.min(layers))
         });
         total.is_some_and(|total| total >= layers)
@@ -135,9 +151,9 @@ impl<'a> Placer<'a> {
         if self.split != Split::DeviceMap {
             return vec![layers; group.len()];
         }
-        let fixed: Vec<u64> =
-            group.iter().map(|seat| self.costs.fixed(seat.role, context)).collect();
-        let layer = self.costs.layer(context);
+        let costs = &self.costs[0];
+        let fixed: Vec<u64> = group.iter().map(|seat| costs.fixed(seat.role, context)).collect();
+        let layer = costs.layer(context);
         let mut depths = vec![1; group.len()];
         for _ in group.len()..layers {
             // Two fractions, compared exactly by cross-multiplying.

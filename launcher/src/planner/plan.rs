@@ -35,7 +35,7 @@ pub fn plan(
 ) -> Result<Plan, PlanError> {
     check_context(model, options)?;
     let (split, mut reason) = split::choose(model, machine, options)?;
-    let placer = Placer::new(model, dtype, machine, split);
+    let placer = Placer::new(model, dtype, options.numerics(), machine, split);
     let wanted = options.context.unwrap_or(model.max_positions);
     let context = placer.longest_context(wanted).unwrap_or(0).max(shortest_context(model, options));
     let Some(Placement { ranks, token_capacity }) = placer.place(context) else {

@@ -4,7 +4,7 @@ use std::fmt;
 
 use crynux_protocol::description::{DType, Description};
 use crynux_protocol::message::Device;
-use crynux_protocol::plan::Mode;
+use crynux_protocol::plan::{Mode, Numerics};
 
 use super::options::{ModeChoice, PlanOptions, TpFallback};
 use super::placement::Placer;
@@ -18,6 +18,7 @@ const MOST_CARDS_SUGGESTED: usize = 32;
 #[derive(Debug)]
 pub struct Shortfall {
     pub mode: Mode,
+    pub numerics: Numerics,
     pub dtype: DType,
     pub context: usize,
     pub weight_bytes: u64,
@@ -50,11 +51,12 @@ impl Shortfall {
         options: &PlanOptions,
         split: Split,
     ) -> Self {
-        let context = shortest_context(model, options);
-        let placer = Placer::new(model, dtype, machine, split);
+        let (context, numerics) = (shortest_context(model, options), options.numerics());
+        let placer = Placer::new(model, dtype, numerics, machine, split);
         let fits = |dtype, machine: &Machine, options: &PlanOptions| {
-            split::choose(model, machine, options)
-                .is_ok_and(|(split, _)| Placer::new(model, dtype, machine, split).fits(context))
+            split::choose(model, machine, options).is_ok_and(|(split, _)| {
+                Placer::new(model, dtype, numerics, machine, split).fits(context)
+            })
         };
 
         let mut remedies = Vec::from_iter(placer.longest_context(context).map(Remedy::Context));
@@ -84,6 +86,7 @@ impl Shortfall {
         let free = if least == most { most } else { format!("{least} to {most}") };
         Self {
             mode: split.mode(),
+            numerics,
             dtype,
             context,
             weight_bytes: model.parameters() * dtype.bytes() as u64,
@@ -115,22 +118,25 @@ impl fmt::Display for Shortfall {
         if self.remedies.is_empty() {
             return f.write_str("free that much memory, or use a smaller model");
         }
-        let remedies: Vec<_> = self.remedies.iter().map(Remedy::to_string).collect();
+        let remedies: Vec<_> =
+            self.remedies.iter().map(|remedy| remedy.words(self.numerics)).collect();
         write!(f, "it would fit with {}", remedies.join(", or with "))
     }
 }
 
-impl fmt::Display for Remedy {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match *self {
-            Self::Context(tokens) => write!(f, "--context {tokens}"),
-            Self::DType(dtype) => write!(f, "--dtype {dtype} (which gives other bits)"),
-            Self::DeviceMap => f.write_str("--mode device-map (which gives other bits)"),
-            Self::TensorParallel => f.write_str(
-                "--mode tensor-parallel --tp-fallback reduce-gpus (which gives other bits)",
-            ),
-            Self::Cards { number, free_bytes } => {
-                write!(f, "{} of {} free", count(number, "GPU"), Bytes(free_bytes))
+impl Remedy {
+    fn words(self, numerics: Numerics) -> String {
+        match (self, numerics) {
+            (Self::Context(tokens), _) => format!("--context {tokens}"),
+            (Self::DType(dtype), _) => format!("--dtype {dtype} (which gives other bits)"),
+            (Self::DeviceMap, Numerics::Invariant) => "--mode device-map".into(),
+            (Self::TensorParallel, Numerics::Invariant) => "--mode tensor-parallel".into(),
+            (Self::DeviceMap, _) => "--mode device-map (which gives other bits)".into(),
+            (Self::TensorParallel, _) => {
+                "--mode tensor-parallel --tp-fallback reduce-gpus (which gives other bits)".into()
+            }
+            (Self::Cards { number, free_bytes }, _) => {
+                format!("{} of {} free", count(number, "GPU"), Bytes(free_bytes))
             }
         }
     }

@@ -1,7 +1,7 @@
-//! The stock worker's rule for the mode and world size. Memory has no say in it.
+//! The mode and world size, by the stock worker's rule under `reference`. Memory has no say in it.
 
 use crynux_protocol::description::Description;
-use crynux_protocol::plan::{Mode, RankPlan};
+use crynux_protocol::plan::{Mode, Numerics};
 
 use super::options::{ModeChoice, PlanOptions, TpFallback};
 use super::plan::PlanError;
@@ -32,7 +32,7 @@ pub fn choose(
     if options.mode == ModeChoice::DeviceMap {
         return Ok((Split::DeviceMap, "--mode asks for a device map".into()));
     }
-    match tensor_parallel(model, machine, options.tp_fallback) {
+    match tensor_parallel(model, machine, options) {
         Ok((world_size, reason)) => Ok((Split::TensorParallel { world_size }, reason)),
         Err(obstacle) if options.mode == ModeChoice::Auto => Ok((Split::DeviceMap, obstacle)),
         Err(obstacle) => Err(PlanError::NoTensorParallel(obstacle)),
@@ -43,7 +43,7 @@ pub fn choose(
 fn tensor_parallel(
     model: &Description,
     machine: &Machine,
-    fallback: TpFallback,
+    options: &PlanOptions,
 ) -> Result<(usize, String), String> {
     let slots = machine.slots.len();
     let all = devices(machine, slots);
@@ -52,6 +52,9 @@ fn tensor_parallel(
     }
     if machine.platform == Platform::Windows {
         return Err("Windows has no tensor parallel".into());
+    }
+    if options.numerics() == Numerics::Invariant {
+        return by_outputs(model, slots, &all);
     }
     if !model.has_tp_plan {
         return Err(format!("{} models have no tensor-parallel plan", model.family));
@@ -65,11 +68,28 @@ fn tensor_parallel(
     let obstacle = format!("{all} do not divide {size}");
     let valid: Vec<usize> =
         (2..=model.kv_heads).filter(|&ranks| undivided(model, ranks).is_none()).collect();
-    match (fallback, valid.iter().rfind(|&&ranks| ranks < slots)) {
+    match (options.tp_fallback, valid.iter().rfind(|&&ranks| ranks < slots)) {
         (TpFallback::ReduceGpus, Some(&fewer)) => {
             Ok((fewer, format!("{obstacle}, so tensor parallel uses {fewer} of them")))
         }
         _ => Err(format!("{obstacle} ({})", sizes_that_would(&valid))),
+    }
+}
+
+/// Under `invariant` a rank needs only one head, and one row of each matrix.
+fn by_outputs(model: &Description, slots: usize, all: &str) -> Result<(usize, String), String> {
+    let rows = model.hidden.min(model.intermediate).min(model.vocab);
+    let (most, limit) = if rows < model.heads {
+        (rows, format!("a matrix of only {}", count(rows, "row")))
+    } else {
+        (model.heads, format!("only {}", count(model.heads, "attention head")))
+    };
+    match most {
+        1 => Err(format!("the model has {limit}")),
+        _ if most < slots => {
+            Ok((most, format!("the model has {limit}, so tensor parallel uses {most} of {all}")))
+        }
+        _ => Ok((slots, format!("{all} share every matrix by its outputs, which moves no bit"))),
     }
 }
 
@@ -97,18 +117,6 @@ fn sizes_that_would(valid: &[usize]) -> String {
             let rest: Vec<_> = rest.iter().map(usize::to_string).collect();
             format!("tensor parallel needs {} or {last}", rest.join(", "))
         }
-    }
-}
-
-/// One rank's equal, contiguous block of every split size.
-pub fn share(model: &Description, rank: usize, world_size: usize) -> RankPlan {
-    let block = |size: usize| size / world_size * rank..size / world_size * (rank + 1);
-    RankPlan {
-        heads: block(model.heads),
-        kv_heads: block(model.kv_heads),
-        intermediate: block(model.intermediate),
-        vocab: if model.tied_head { 0..model.vocab } else { block(model.vocab) },
-        ..RankPlan::whole(model)
     }
 }
 

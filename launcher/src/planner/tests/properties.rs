@@ -1,11 +1,14 @@
+use std::ops::Range;
+
 use crynux_protocol::description::{DType, Description, Part};
-use crynux_protocol::plan::{Mode, Plan, Shard};
+use crynux_protocol::plan::{Mode, Numerics, Plan, RankPlan, Shard};
+use crynux_protocol::step::PAGE_TOKENS;
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::RngSeed;
 use serde_json::json;
 
-use super::fixtures::{GIB, cards, describe};
+use super::fixtures::{GIB, cards, cpu_ranks, describe};
 use crate::devices::Machine;
 use crate::planner::{ModeChoice, PlanError, PlanOptions, Remedy, TpFallback, plan};
 
@@ -35,8 +38,9 @@ prop_compose! {
         mode in select(vec![ModeChoice::Auto, ModeChoice::DeviceMap]),
         tp_fallback in select(vec![TpFallback::DeviceMap, TpFallback::ReduceGpus]),
         context in proptest::option::of(1..100_000usize),
+        numerics in select(vec![Numerics::Reference, Numerics::Invariant]),
     ) -> PlanOptions {
-        PlanOptions { mode, tp_fallback, context, numerics: None }
+        PlanOptions { mode, tp_fallback, context, numerics: Some(numerics) }
     }
 }
 
@@ -44,6 +48,11 @@ fn assert_every_element_is_owned(model: &Description, plan: &Plan) {
     let shards: Vec<Shard> =
         plan.ranks.iter().flat_map(|rank| rank.shards(model, plan.numerics)).collect();
     for tensor in model.tensors() {
+        // These follow the query heads, which `assert_within_budget` checks.
+        if plan.numerics == Numerics::Invariant && matches!(tensor.id.part, Part::Key | Part::Value)
+        {
+            continue;
+        }
         let held: Vec<_> = shards.iter().filter(|shard| shard.tensor.id == tensor.id).collect();
         if held.iter().all(|shard| shard.elements() == tensor.elements()) {
             let copies = match plan.mode {
@@ -58,7 +67,10 @@ fn assert_every_element_is_owned(model: &Description, plan: &Plan) {
         }
         let by_rows = held[0].rows.len() < tensor.shape[0];
         let of_heads = [Part::Query, Part::Key, Part::Value, Part::AttentionOutput];
-        let unit = if of_heads.contains(&tensor.id.part) { model.head_dim } else { 1 };
+        let is_output = tensor.id.part == Part::AttentionOutput;
+        let by_heads = of_heads.contains(&tensor.id.part)
+            && !(is_output && plan.numerics == Numerics::Invariant);
+        let unit = if by_heads { model.head_dim } else { 1 };
         let mut next = 0;
         for shard in &held {
             let block = if by_rows { &shard.rows } else { &shard.columns };
@@ -71,11 +83,14 @@ fn assert_every_element_is_owned(model: &Description, plan: &Plan) {
 }
 
 fn assert_within_budget(model: &Description, machine: &Machine, plan: &Plan) {
-    assert!((plan.context..=16 * plan.context).contains(&plan.token_capacity));
+    let page = if plan.numerics == Numerics::Invariant { PAGE_TOKENS } else { 1 };
+    let sequence = plan.context.next_multiple_of(page);
+    assert!((sequence..=16 * sequence).contains(&plan.token_capacity));
+    assert!(plan.token_capacity.is_multiple_of(page));
     for (rank, share) in plan.ranks.iter().enumerate() {
         assert!(!share.layers.is_empty());
-        assert_eq!(share.heads.start, share.kv_heads.start * model.heads_per_kv());
-        assert_eq!(share.heads.end, share.kv_heads.end * model.heads_per_kv());
+        let used = |head: usize| head / model.heads_per_kv();
+        assert_eq!(share.kv_heads, used(share.heads.start)..used(share.heads.end - 1) + 1);
         assert!(plan.ranks[..rank].iter().all(|other| other.slot != share.slot));
         let entry = 2 * share.kv_heads.len() * model.head_dim * plan.dtype.bytes();
         let cache = (share.layers.len() * entry * plan.token_capacity) as u64;
@@ -89,6 +104,36 @@ fn assert_within_budget(model: &Description, machine: &Machine, plan: &Plan) {
     }
 }
 
+/// The blocks cover `size` in order, and none is wider than it must be. Returns their widths.
+fn assert_tiled(
+    plan: &Plan,
+    block: fn(&RankPlan) -> &Range<usize>,
+    size: usize,
+    unit: usize,
+) -> Vec<usize> {
+    let widest = size.div_ceil(unit).div_ceil(plan.world_size()) * unit;
+    let mut next = 0;
+    for block in plan.ranks.iter().map(block) {
+        assert_eq!((block.start, block.start % unit), (next, 0));
+        assert!((1..=widest).contains(&block.len()), "{block:?} of {size}");
+        next = block.end;
+    }
+    assert_eq!(next, size);
+    plan.ranks.iter().map(|rank| block(rank).len()).collect()
+}
+
+/// The fewest KV heads that all ranks hold together, by trying every even split of the heads.
+fn fewest_kv_heads(model: &Description, ranks: usize) -> usize {
+    let (least, sharing) = (model.heads / ranks, model.heads_per_kv());
+    let held = |wider: u32| {
+        let before = |rank: usize| rank * least + (wider % (1 << rank)).count_ones() as usize;
+        (0..ranks).map(|rank| before(rank + 1).div_ceil(sharing) - before(rank) / sharing).sum()
+    };
+    let splits =
+        (0..1u32 << ranks).filter(|wider| wider.count_ones() as usize == model.heads % ranks);
+    splits.map(held).min().unwrap()
+}
+
 proptest! {
     #![proptest_config(ProptestConfig {
         cases: 1000,
@@ -96,6 +141,44 @@ proptest! {
         failure_persistence: None,
         ..ProptestConfig::default()
     })]
+
+    #[test]
+    fn invariant_shares_are_balanced_and_move_no_bit(
+        model in models(),
+        intermediate in 12..300usize,
+        ranks in 2..12usize,
+        threads in 1..9usize,
+    ) {
+        let model = Description { intermediate, vocab: model.vocab.min(60_000), ..model };
+        let numerics = Some(Numerics::Invariant);
+        let on = |ranks, threads, mode| {
+            let options = PlanOptions { mode, numerics, context: Some(100), ..Default::default() };
+            plan(&model, DType::BFloat16, &cpu_ranks(ranks, threads), &options).unwrap()
+        };
+        let planned = on(ranks, threads, ModeChoice::Auto);
+        prop_assert_eq!(&planned.fingerprint, &on(1, 1, ModeChoice::Auto).fingerprint);
+        prop_assert_eq!(&planned.fingerprint, &on(ranks, 1, ModeChoice::DeviceMap).fingerprint);
+        prop_assert_eq!(planned.reason.contains("attention head"), ranks > model.heads);
+        if model.heads == 1 {
+            prop_assert_eq!(planned.mode, Mode::DeviceMap);
+            return Ok(());
+        }
+        let ranks = ranks.min(model.heads);
+        prop_assert_eq!((planned.mode, planned.world_size()), (Mode::TensorParallel, ranks));
+
+        let heads = assert_tiled(&planned, |rank| &rank.heads, model.heads, 1);
+        prop_assert!(heads.iter().all(|&heads| heads >= model.heads / ranks));
+        let kv_heads: usize = planned.ranks.iter().map(|rank| rank.kv_heads.len()).sum();
+        prop_assert_eq!(kv_heads, fewest_kv_heads(&model, ranks));
+        let unit = if intermediate.div_ceil(16) < ranks { 1 } else { 16 };
+        for widths in [
+            assert_tiled(&planned, |rank| &rank.intermediate, intermediate, unit),
+            assert_tiled(&planned, |rank| &rank.hidden, model.hidden, 16),
+            assert_tiled(&planned, |rank| &rank.vocab, model.vocab, 16),
+        ] {
+            prop_assert!(widths.iter().rev().is_sorted(), "{:?}", widths);
+        }
+    }
 
     #[test]
     fn plans_are_whole_and_within_budget_and_remedies_fit(
