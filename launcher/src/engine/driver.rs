@@ -287,13 +287,14 @@ impl Driver {
             let event = match update {
                 Update::Tokens(tokens) => TaskEvent::Tokens(tokens),
                 Update::Failed(error) => TaskEvent::Ended(Err(error)),
-                Update::Done { rows, finish, digest } => TaskEvent::Ended(Ok(Completion {
+                Update::Done { rows, finish, digest, logits } => TaskEvent::Ended(Ok(Completion {
                     rows,
                     finish: match finish {
                         Finish::MaxNewTokens if client.shortened => Finish::Context,
                         finish => finish,
                     },
                     logits_sha256: digest,
+                    logits,
                     admitted: client.admitted.unwrap_or(first_token),
                     first_token,
                     last_token: now,

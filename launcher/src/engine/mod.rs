@@ -14,4 +14,5 @@ mod transcript;
 pub use api::{Engine, EngineOptions, RankStatus, Status};
 pub use error::EngineError;
 pub use model::Model;
+pub use scheduler::Shape;
 pub use task::{Completion, Finish, Task, TaskEvent};

@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use crynux_protocol::description::{DType, Description};
 use crynux_protocol::job::Job;
-use crynux_protocol::plan::{Mode, Plan};
+use crynux_protocol::plan::{Mode, Numerics, Plan};
 use crynux_protocol::weights::Weights;
 
-use super::EngineError;
+use super::{EngineError, Shape};
 use crate::devices::Machine;
 use crate::planner::{self, ModeChoice, PlanError, PlanOptions};
 use crate::supervisor::Deployment;
@@ -29,6 +29,13 @@ impl Model {
         let plan = planner::plan(&description, dtype, machine, options)?;
         let deployment = Arc::new(Deployment { description, weights, plan });
         Ok(Arc::new(Self { deployment, options: options.clone() }))
+    }
+
+    /// Only the first rank of an `invariant` tensor-parallel plan, to time it without exchanges.
+    pub fn first_shard(&self) -> Arc<Self> {
+        let mut deployment = (*self.deployment).clone();
+        deployment.plan.ranks.truncate(1);
+        Arc::new(Self { deployment: Arc::new(deployment), options: self.options.clone() })
     }
 
     pub fn description(&self) -> &Description {
@@ -58,6 +65,8 @@ impl Model {
         // Fewer cards may suddenly divide the heads, and tensor parallel would move the bits.
         if first.mode == Mode::DeviceMap {
             options.mode = ModeChoice::DeviceMap;
+        } else if first.numerics == Numerics::Invariant {
+            options.mode = ModeChoice::Auto;
         }
         let rest = Machine { slots, ..*machine };
         let mut plan = planner::plan(self.description(), first.dtype, &rest, &options)
@@ -86,10 +95,11 @@ impl Model {
         if tokens > context {
             return Err(EngineError::PromptTooLong { tokens, context });
         }
-        let room = context.min(capacity / job.rows);
+        let page = Shape::from(self.plan()).page_tokens();
+        let room = context.min(capacity / job.rows / page * page);
         if tokens > room {
             return Err(EngineError::OverCapacity {
-                tokens: tokens.saturating_mul(job.rows),
+                tokens: tokens.next_multiple_of(page).saturating_mul(job.rows),
                 capacity,
             });
         }

@@ -1,62 +1,20 @@
 //! Decides a group's next step. It is pure, and the one place where a task ends: an end token, a
 //! failure and a cancel are all just a release.
 
+mod shape;
+mod task;
+
 use std::collections::VecDeque;
 
-use crynux_protocol::job::{Job, Token};
-use crynux_protocol::plan::Plan;
+use crynux_protocol::job::Job;
 use crynux_protocol::step::{Feed, Sampled, TaskId, Work};
 
-use super::transcript::{Entry, Transcript};
-use super::{EngineError, Finish};
+use self::task::Task;
+pub use self::{shape::Shape, task::Update};
+use super::EngineError;
 use crate::supervisor::Blame;
 
 const MAX_RUNNING: usize = 16;
-/// A single stage keeps its tokens on the device, so a second step can wait behind the first.
-const STEPS_AHEAD: usize = 2;
-
-#[derive(Clone, Copy, Debug)]
-pub struct Shape {
-    pub pipelined: bool,
-    pub token_capacity: usize,
-}
-
-impl From<&Plan> for Shape {
-    fn from(plan: &Plan) -> Self {
-        Self { pipelined: plan.is_pipelined(), token_capacity: plan.token_capacity }
-    }
-}
-
-#[derive(Debug, PartialEq)]
-pub enum Update {
-    Tokens(Vec<Token>),
-    Done { rows: Vec<Vec<Token>>, finish: Finish, digest: Option<[u8; 32]> },
-    Failed(EngineError),
-}
-
-struct Task {
-    id: TaskId,
-    job: Job,
-    transcript: Transcript,
-    /// For each row, whether it has reached an end token.
-    ended: Vec<bool>,
-    /// Steps sent in this run, the admission included.
-    issued: usize,
-    /// Whether another task has been running beside it in this run.
-    accompanied: bool,
-    /// How a rank last failed under it. It then runs alone, so that a second failure is its own.
-    blamed: Option<Blame>,
-}
-
-impl Task {
-    fn cached_tokens(&self) -> usize {
-        self.job.rows * self.job.cached_positions()
-    }
-
-    fn steps_in_flight(&self) -> usize {
-        self.issued - self.transcript.steps_in_this_run()
-    }
-}
 
 pub struct Scheduler {
     shape: Shape,
@@ -64,14 +22,15 @@ pub struct Scheduler {
     /// The one that has waited longest for a step is first.
     running: VecDeque<Task>,
     releases: VecDeque<TaskId>,
-    steps_in_flight: usize,
+    /// For each step in flight, whether it computes, as a release does not.
+    in_flight: VecDeque<bool>,
     updates: Vec<(TaskId, Update)>,
 }
 
 impl Scheduler {
     pub fn new(shape: Shape) -> Self {
-        let (waiting, running, releases, updates) = Default::default();
-        Self { shape, waiting, running, releases, steps_in_flight: 0, updates }
+        let (waiting, running, releases, in_flight, updates) = Default::default();
+        Self { shape, waiting, running, releases, in_flight, updates }
     }
 
     /// For another plan of the same model. No task may be running.
@@ -80,15 +39,12 @@ impl Scheduler {
     }
 
     pub fn submit(&mut self, id: TaskId, job: Job) {
-        let (transcript, ended) = (Transcript::default(), vec![false; job.rows]);
-        let task = Task { id, job, transcript, ended, issued: 0, accompanied: false, blamed: None };
-        self.waiting.push_back(task);
+        self.waiting.push_back(Task::new(id, job));
     }
 
     /// Forgets a task, and has the ranks release it if they hold it.
     pub fn cancel(&mut self, id: TaskId) {
-        if let Some(index) = self.running.iter().position(|task| task.id == id) {
-            self.running.remove(index);
+        if self.take_running(id).is_some() {
             self.releases.push_back(id);
         } else if let Some(index) = self.waiting.iter().position(|task| task.id == id) {
             self.waiting.remove(index);
@@ -98,7 +54,7 @@ impl Scheduler {
     /// Whether there is no task, and the ranks have nothing left to do.
     pub fn is_idle(&self) -> bool {
         let no_tasks = self.waiting.is_empty() && self.running.is_empty();
-        no_tasks && self.releases.is_empty() && self.steps_in_flight == 0
+        no_tasks && self.releases.is_empty() && self.in_flight.is_empty()
     }
 
     /// What has happened to tasks since the last call.
@@ -109,27 +65,33 @@ impl Scheduler {
     /// The next step, if one can go out now. Each must be answered by [`Self::stepped`] in order,
     /// or all by [`Self::interrupted`].
     pub fn next_work(&mut self) -> Option<Work> {
-        let release = self.releases.pop_front().map(Work::Release);
-        let has_room = self.shape.pipelined || self.steps_in_flight < STEPS_AHEAD;
-        let work =
-            release.or_else(|| has_room.then(|| self.admit().or_else(|| self.decode()))?)?;
-        self.steps_in_flight += 1;
+        let has_room =
+            self.in_flight.iter().filter(|&&computes| computes).count() < self.shape.depth();
+        let work = self
+            .releases
+            .pop_front()
+            .map(Work::Release)
+            .or_else(|| has_room.then(|| self.admit().or_else(|| self.decode()))?)?;
+        self.in_flight.push_back(!matches!(work, Work::Release(_)));
         Some(work)
     }
 
     fn admit(&mut self) -> Option<Work> {
-        let capacity = self.shape.token_capacity;
-        while let Some(task) = self.waiting.front().filter(|task| task.cached_tokens() > capacity) {
+        let shape = self.shape;
+        while let Some(task) = self.waiting.front()
+            && let Some(tokens) = shape.excess(&task.job)
+        {
             self.fail(
                 task.id,
-                EngineError::OverCapacity { tokens: task.cached_tokens(), capacity },
+                EngineError::OverCapacity { tokens, capacity: shape.token_capacity },
             );
         }
         let next = self.waiting.front()?;
-        let taken: usize = self.running.iter().map(Task::cached_tokens).sum();
-        let must_be_alone = self.running.iter().chain([next]).any(|task| task.blamed.is_some());
-        let limit = if must_be_alone { 1 } else { MAX_RUNNING };
-        if self.running.len() >= limit || taken + next.cached_tokens() > capacity {
+        let together = || self.running.iter().chain([next]);
+        let limit = if together().any(|task| task.blamed.is_some()) { 1 } else { MAX_RUNNING };
+        // With less room than this, a task would be evicted before it had given anything new.
+        let wanted = together().map(|task| shape.held(&task.job, task.steps_to_progress()));
+        if self.running.len() >= limit || wanted.sum::<usize>() > shape.capacity() {
             return None;
         }
         let mut task = self.waiting.pop_front()?;
@@ -140,66 +102,88 @@ impl Scheduler {
         Some(work)
     }
 
+    /// A step for the tasks that have waited longest, or the release that makes room for it.
     fn decode(&mut self) -> Option<Work> {
-        let depth = if self.shape.pipelined { 1 } else { STEPS_AHEAD };
-        let is_due =
-            |task: &Task| task.issued < task.job.max_new_tokens && task.steps_in_flight() < depth;
-        let mut task = self.running.remove(self.running.iter().position(is_due)?)?;
-        task.issued += 1;
-        let tokens =
-            task.transcript.latest().filter(|_| self.shape.pipelined).map(<[Token]>::to_vec);
-        let feed = Feed { task: task.id, tokens };
-        self.running.push_back(task);
-        Some(Work::Decode(vec![feed]))
+        let shape = self.shape;
+        let held = |task: &Task, steps| shape.held(&task.job, task.issued + steps);
+        let taken: usize = self.running.iter().map(|task| held(task, 0)).sum();
+        let mut free = shape.capacity() - taken;
+        let most_rows = shape.batch_rows(self.running.iter().map(|task| task.job.rows).sum());
+        let youngest = self.running.iter().max_by_key(|task| task.id)?;
+
+        let (mut feeds, mut rows) = (Vec::new(), 0);
+        for task in &self.running {
+            let lacks_tokens = shape.is_pipelined() && task.steps_in_flight() > 0;
+            let overflows = rows > 0 && rows + task.job.rows > most_rows;
+            if !task.has_steps_left() || lacks_tokens || overflows {
+                continue;
+            }
+            match free.checked_sub(held(task, 1) - held(task, 0)) {
+                Some(left) => free = left,
+                // The youngest waits for room, and one whose last step is out is about to leave.
+                None if task.id == youngest.id || !youngest.has_steps_left() => continue,
+                None => return self.evict(youngest.id),
+            }
+            rows += task.job.rows;
+            let tokens = shape.is_pipelined().then(|| task.latest_tokens()).flatten();
+            feeds.push(Feed { task: task.id, tokens });
+        }
+        for feed in &feeds {
+            let mut task = self.take_running(feed.task)?;
+            task.issued += 1;
+            self.running.push_back(task);
+        }
+        (!feeds.is_empty()).then_some(Work::Decode(feeds))
+    }
+
+    /// Takes a task's cache back. It runs again from its seed, before any task that is waiting.
+    fn evict(&mut self, id: TaskId) -> Option<Work> {
+        tracing::debug!(task = id, "the cache is full, so this task will be replayed");
+        let mut task = self.take_running(id)?;
+        task.rewind();
+        self.waiting.push_front(task);
+        Some(Work::Release(id))
+    }
+
+    fn take_running(&mut self, id: TaskId) -> Option<Task> {
+        self.running.remove(self.running.iter().position(|task| task.id == id)?)
+    }
+
+    fn find(&mut self, id: TaskId) -> Option<&mut Task> {
+        self.running.iter_mut().chain(&mut self.waiting).find(|task| task.id == id)
     }
 
     pub fn stepped(&mut self, sampled: Vec<Sampled>) {
-        self.steps_in_flight -= 1;
-        sampled.into_iter().for_each(|sampled| self.advance(sampled));
-    }
-
-    fn advance(&mut self, Sampled { task: id, tokens, digest, .. }: Sampled) {
-        // A step that ran ahead of a task's end is simply dropped.
-        let Some(task) = self.running.iter_mut().find(|task| task.id == id) else { return };
-        let Some(tokens) = tokens.filter(|tokens| tokens.len() == task.job.rows) else {
-            return self.fail(id, EngineError::NotFinite);
-        };
-        let entry = task.transcript.enter(&tokens);
-        let steps = task.transcript.steps_in_this_run();
-        match entry {
-            Entry::Replayed => return,
-            Entry::Diverged => return self.fail(id, EngineError::Diverged(steps)),
-            Entry::New => {}
+        self.in_flight.pop_front();
+        for sampled in sampled {
+            let id = sampled.task;
+            // A step that ran ahead of a task's end is simply dropped.
+            let Some(task) = self.find(id) else { continue };
+            for update in task.advance(sampled) {
+                if !matches!(update, Update::Tokens(_)) {
+                    self.cancel(id);
+                }
+                self.updates.push((id, update));
+            }
         }
-        for (ended, token) in task.ended.iter_mut().zip(&tokens) {
-            *ended |= task.job.end_tokens.contains(token);
-        }
-        self.updates.push((id, Update::Tokens(tokens)));
-        let finish = match steps {
-            _ if task.ended.iter().all(|&ended| ended) => Finish::EndToken,
-            steps if steps == task.job.max_new_tokens => Finish::MaxNewTokens,
-            _ => return,
-        };
-        self.updates.push((id, Update::Done { rows: task.transcript.rows(), finish, digest }));
-        self.cancel(id);
     }
 
     /// The ranks have forgotten every task, so those that were running go first, from the start.
     pub fn interrupted(&mut self) {
         self.running.make_contiguous().sort_by_key(|task| task.id);
         while let Some(mut task) = self.running.pop_back() {
-            task.transcript.rewind();
+            task.rewind();
             self.waiting.push_front(task);
         }
         self.releases.clear();
-        self.steps_in_flight = 0;
+        self.in_flight.clear();
+        self.waiting.iter_mut().for_each(|task| task.stale = 0);
     }
 
     /// Fails a task that is known to be at fault, and has the others of the step run alone.
     pub fn blame(&mut self, tasks: &[TaskId], blame: Blame, cause: &str) {
         for &id in tasks {
-            let mut all = self.running.iter_mut().chain(&mut self.waiting);
-            let Some(task) = all.find(|task| task.id == id) else { continue };
+            let Some(task) = self.find(id) else { continue };
             match (blame, task.blamed.replace(blame)) {
                 (Blame::Crash, Some(Blame::Crash)) => {
                     self.fail(id, EngineError::Poisoned(cause.into()))

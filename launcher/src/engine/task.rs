@@ -32,6 +32,8 @@ pub struct Completion {
     pub rows: Vec<Vec<Token>>,
     pub finish: Finish,
     pub logits_sha256: Option<[u8; 32]>,
+    /// `[steps, rows, vocab]` in little-endian float32, if the job asked to keep them.
+    pub logits: Vec<u8>,
     /// When its prefill went to the ranks.
     pub admitted: Instant,
     pub first_token: Instant,

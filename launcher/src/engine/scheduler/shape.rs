@@ -1,0 +1,78 @@
+//! What a plan allows of steps and of the cache.
+
+use crynux_protocol::job::Job;
+use crynux_protocol::plan::{Numerics, Plan};
+use crynux_protocol::step::{BATCH_ROWS, PAGE_TOKENS};
+
+/// A single stage keeps its tokens on the device, so a second step can wait behind the first.
+const STEPS_AHEAD: usize = 2;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Shape {
+    pub numerics: Numerics,
+    /// How many ranks a step passes in turn.
+    pub stages: usize,
+    pub token_capacity: usize,
+}
+
+impl From<&Plan> for Shape {
+    fn from(plan: &Plan) -> Self {
+        let stages = if plan.is_pipelined() { plan.world_size() } else { 1 };
+        Self { numerics: plan.numerics, stages, token_capacity: plan.token_capacity }
+    }
+}
+
+impl Shape {
+    pub fn is_pipelined(&self) -> bool {
+        self.stages > 1
+    }
+
+    /// How many steps that compute may be in flight.
+    pub fn depth(&self) -> usize {
+        match self.numerics {
+            _ if !self.is_pipelined() => STEPS_AHEAD,
+            Numerics::Reference => usize::MAX,
+            // Tasks gather into batches while they wait for a place.
+            Numerics::Invariant => self.stages,
+        }
+    }
+
+    /// The rows past which a step takes no further task, when this many are running.
+    pub fn batch_rows(&self, running_rows: usize) -> usize {
+        match self.numerics {
+            Numerics::Reference => 1,
+            Numerics::Invariant => running_rows.div_ceil(self.stages).min(BATCH_ROWS),
+        }
+    }
+
+    /// The cache is handed out this many positions at a time.
+    pub fn page_tokens(&self) -> usize {
+        match self.numerics {
+            Numerics::Reference => 1,
+            Numerics::Invariant => PAGE_TOKENS,
+        }
+    }
+
+    /// The cache's size. The planner budgets whole pages.
+    pub fn capacity(&self) -> usize {
+        self.token_capacity.next_multiple_of(self.page_tokens())
+    }
+
+    /// How much of the cache a job holds once it has run this many steps, its prefill included.
+    pub fn held(&self, job: &Job, steps: usize) -> usize {
+        match self.numerics {
+            Numerics::Reference => job.rows * job.cached_positions(),
+            Numerics::Invariant => {
+                let positions = job.prompt.len() + steps.min(job.max_new_tokens) - 1;
+                let shared = job.prompt.len() / PAGE_TOKENS;
+                (shared + job.rows * (positions.div_ceil(PAGE_TOKENS) - shared)) * PAGE_TOKENS
+            }
+        }
+    }
+
+    /// What a job would need, if it cannot finish even alone.
+    pub fn excess(&self, job: &Job) -> Option<usize> {
+        let needed = self.held(job, job.max_new_tokens);
+        (needed > self.capacity() || job.cached_positions() > self.token_capacity).then_some(needed)
+    }
+}
