@@ -2,7 +2,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
-use super::{destinations, prompt, report, tasks};
+use super::{destinations, logits, prompt, report, tasks};
 use crate::cli::options::{ModelChoice, Shared};
 use crate::devices::Machine;
 use crate::engine::Model;
@@ -47,6 +47,10 @@ pub struct Args {
     #[arg(long, requires = "report")]
     pub digest: bool,
 
+    /// Write every step's raw logits for one task, as float32 [steps, rows, vocabulary]; up to 2 GiB
+    #[arg(long, value_name = "FILE")]
+    pub logits: Option<PathBuf>,
+
     #[command(flatten)]
     pub shared: Shared,
 }
@@ -54,11 +58,19 @@ pub struct Args {
 pub fn main(args: &Args) -> Result<()> {
     let from_stdin = args.task.iter().filter(|task| task.as_os_str() == "-").count();
     anyhow::ensure!(from_stdin <= 1, "stdin holds one task; give `--task -` only once");
+    anyhow::ensure!(
+        args.logits.is_none() || args.task.len() <= 1,
+        "--logits takes one task, and {} were given",
+        args.task.len()
+    );
     destinations::prepare(args)?;
     let finished = match &args.prompt {
         Some(text) => vec![prompt::run(args, text)?],
         None => tasks::run(args)?,
     };
+    if let Some(path) = &args.logits {
+        logits::write(path, &finished[0])?;
+    }
     args.report.as_ref().map_or(Ok(()), |path| report::write(path, &finished))
 }
 
@@ -67,9 +79,10 @@ pub fn announce(model: &Model, machine: &Machine) {
     let plan = model.plan();
     let ranks = count(plan.world_size(), if machine.is_cuda() { "GPU rank" } else { "CPU rank" });
     tracing::info!(
-        "{ranks} ({}), {}, {}: {}",
+        "{ranks} ({}), {}, {} numerics, {}: {}",
         machine.slots[0].name,
         plan.dtype,
+        plan.numerics,
         plan.mode,
         plan.reason
     );

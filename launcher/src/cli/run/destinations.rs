@@ -33,7 +33,8 @@ pub fn prepare(args: &Args) -> Result<()> {
     let mut taken: Vec<_> = tasks.map(|task| (resolve(task), "a task")).collect();
     let outputs = || {
         let results = results.iter().map(|path| (path, "a result"));
-        results.chain(args.report.iter().map(|path| (path, "the report")))
+        let report = args.report.iter().map(|path| (path, "the report"));
+        results.chain(report).chain(args.logits.iter().map(|path| (path, "the logits")))
     };
     for (path, what) in outputs() {
         let file = resolve(path);

@@ -2,6 +2,7 @@
 
 mod args;
 mod destinations;
+mod logits;
 mod prompt;
 mod report;
 mod tasks;

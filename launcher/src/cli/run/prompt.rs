@@ -1,7 +1,7 @@
 use anyhow::{Result, anyhow};
-use crynux_protocol::job::Job;
 
 use super::args::{Args, announce};
+use super::logits::watched;
 use super::report::Finished;
 use crate::cli::exit::Failure;
 use crate::cli::options::print;
@@ -24,8 +24,7 @@ pub fn run(args: &Args, text: &str) -> Result<Finished> {
     let task = LlmTask::from_prompt(name, text, max_new_tokens, args.seed.map(u64::from), dtype);
     let prepared = llm.prepare(&task).map_err(plainly)?;
     let tokenizer = llm.tokenizer().map_err(plainly)?;
-    let mut task =
-        engine.submit(&llm.model, Job { digest: args.digest, ..prepared.job.clone() })?;
+    let mut task = engine.submit(&llm.model, watched(args, &prepared.job, &llm.model)?)?;
     announce(&llm.model, &machine);
 
     let (mut stream, mut line_is_open) = (TextStream::new(tokenizer), false);
@@ -51,5 +50,5 @@ pub fn run(args: &Args, text: &str) -> Result<Finished> {
         _ => {}
     }
     let usage = prepared.result(&completion.rows, tokenizer).map_err(plainly)?.usage;
-    Ok(Finished { usage, completion })
+    Ok(Finished { prompt: prepared.job.prompt, usage, completion })
 }

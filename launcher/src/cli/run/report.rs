@@ -4,6 +4,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use crynux_protocol::description::DType;
+use crynux_protocol::job::Token;
 use crynux_protocol::message::Device;
 use crynux_protocol::plan::{Mode, Numerics};
 use serde::Serialize;
@@ -15,6 +16,7 @@ use crate::output::write_atomically;
 const VERSION: u32 = 1;
 
 pub struct Finished {
+    pub prompt: Vec<Token>,
     pub usage: Usage,
     pub completion: Completion,
 }
@@ -34,6 +36,15 @@ struct Report<'a> {
     #[serde(flatten)]
     first: Figures,
     tasks: Vec<Figures>,
+    #[serde(flatten)]
+    tokens: Option<Tokens<'a>>,
+}
+
+/// What kept logits follow from.
+#[derive(Serialize)]
+struct Tokens<'a> {
+    prompt_ids: &'a [Token],
+    completion_ids: &'a [Vec<Token>],
 }
 
 #[derive(Serialize)]
@@ -56,7 +67,7 @@ struct Figures {
 }
 
 impl Figures {
-    fn new(Finished { usage, completion }: &Finished) -> Self {
+    fn new(Finished { usage, completion, .. }: &Finished) -> Self {
         let hex = |digest: [u8; 32]| digest.map(|byte| format!("{byte:02x}")).concat();
         Self {
             prompt_tokens: usage.prompt_tokens,
@@ -94,6 +105,10 @@ pub fn write(path: &Path, tasks: &[Finished]) -> Result<()> {
         restarts: tasks.iter().map(|task| task.completion.status.restarts).max().unwrap_or(0),
         first: Figures::new(first),
         tasks: tasks.iter().map(Figures::new).collect(),
+        tokens: (!first.completion.logits.is_empty()).then_some(Tokens {
+            prompt_ids: &first.prompt,
+            completion_ids: &first.completion.rows,
+        }),
     };
     let json = serde_json::to_string_pretty(&report)? + "\n";
     write_atomically(path, json.as_bytes())

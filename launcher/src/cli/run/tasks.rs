@@ -5,10 +5,10 @@ use std::rc::Rc;
 
 use anyhow::{Context, Result};
 use crynux_protocol::description::DType;
-use crynux_protocol::job::Job;
 
 use super::args::{Args, announce};
 use super::destinations::result_path;
+use super::logits::watched;
 use super::report::Finished;
 use crate::cli::exit::Failure;
 use crate::cli::options::print;
@@ -87,7 +87,7 @@ impl Batch<'_> {
         };
         self.engine.preload(&llm.model);
         let prepared = llm.prepare(task)?;
-        let job = Job { digest: self.args.digest, ..prepared.job.clone() };
+        let job = watched(self.args, &prepared.job, &llm.model)?;
         let task = self.engine.submit(&llm.model, job).map_err(Failure::of_task)?;
         if is_new {
             announce(&llm.model, &self.machine);
@@ -112,6 +112,6 @@ impl Started {
                 .with_context(|| format!("cannot write {}", path.display()))?,
             None => print(&(result.to_json() + "\n"))?,
         }
-        Ok(Finished { usage: result.usage, completion })
+        Ok(Finished { prompt: self.prepared.job.prompt, usage: result.usage, completion })
     }
 }

@@ -1,0 +1,142 @@
+//! The tasks that a benchmark runs, and how they are timed.
+
+use std::sync::Arc;
+use std::thread;
+use std::time::Instant;
+
+use crynux_protocol::job::{Job, Token};
+use serde::Serialize;
+
+use crate::engine::{Engine, EngineError, Model, Shape, Task, TaskEvent};
+
+#[derive(clap::Args, Clone, Copy, Debug, Serialize)]
+pub struct Workload {
+    /// The length of each prompt
+    #[arg(long, value_name = "N", default_value_t = 512, value_parser = clap::value_parser!(u32).range(1..=1 << 22))]
+    pub prompt_tokens: u32,
+
+    /// How many tokens each task generates
+    #[arg(long, value_name = "N", default_value_t = 128, value_parser = clap::value_parser!(u32).range(2..=1 << 22))]
+    pub new_tokens: u32,
+
+    /// How many tasks run at once
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=16))]
+    pub tasks: u32,
+
+    /// How many timed runs the median is taken of, after one to warm up
+    #[arg(long, value_name = "N", default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..=1000))]
+    pub runs: u32,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum BenchError {
+    #[error(
+        "--prompt-tokens {prompt} and --new-tokens {new} need a context of {}, and it is \
+         {context}; lower them or raise --context",
+        prompt + new - 1
+    )]
+    PastContext { prompt: usize, new: usize, context: usize },
+    #[error(
+        "--tasks {tasks} need a KV cache of {tokens} tokens to run at once, and there is room for \
+         {capacity}; use fewer or shorter tasks"
+    )]
+    PastCache { tasks: u32, tokens: usize, capacity: usize },
+    #[error("a task ended before the last had begun to decode; raise --new-tokens")]
+    NoOverlap,
+    #[error(transparent)]
+    Engine(#[from] EngineError),
+}
+
+pub struct Timing {
+    pub prefill_ms: f64,
+    pub tokens_per_s: f64,
+}
+
+impl Workload {
+    /// Refuses tasks that would be cut short, or take turns in the cache.
+    pub fn check(self, model: &Model) -> Result<(), BenchError> {
+        let (prompt, new) = (self.prompt_tokens as usize, self.new_tokens as usize);
+        let (context, shape) = (model.plan().context, Shape::from(model.plan()));
+        if prompt + new - 1 > context {
+            return Err(BenchError::PastContext { prompt, new, context });
+        }
+        let tokens = self.tasks as usize * shape.held(&self.job(model, 0), new);
+        if tokens > shape.capacity() {
+            return Err(BenchError::PastCache {
+                tasks: self.tasks,
+                tokens,
+                capacity: shape.capacity(),
+            });
+        }
+        Ok(())
+    }
+
+    fn job(self, model: &Model, task: u32) -> Job {
+        let vocab = model.description().vocab as u64;
+        let spread = |index: u32| ((u64::from(index) * 7919 + u64::from(task)) % vocab) as Token;
+        Job::greedy((0..self.prompt_tokens).map(spread).collect(), self.new_tokens as usize)
+    }
+
+    pub(super) fn run(self, engine: &Engine, model: &Arc<Model>) -> Result<Timing, BenchError> {
+        let jobs: Vec<_> = (0..self.tasks).map(|task| self.job(model, task)).collect();
+        let tasks = jobs.into_iter().map(|job| engine.submit(model, job));
+        let tasks = tasks.collect::<Result<Vec<_>, _>>()?;
+        let (prefills, arrivals): (Vec<_>, Vec<_>) = thread::scope(|scope| {
+            let clocks: Vec<_> =
+                tasks.into_iter().map(|task| scope.spawn(|| clock(task))).collect();
+            let clocks =
+                clocks.into_iter().map(|clock| clock.join().expect("a clock cannot panic"));
+            clocks.collect::<Result<_, _>>()
+        })?;
+        let tokens_per_s = steady_rate(&arrivals).ok_or(BenchError::NoOverlap)?;
+        Ok(Timing { prefill_ms: prefills[0], tokens_per_s })
+    }
+}
+
+/// A task's prefill in milliseconds, and when each of its tokens came.
+fn clock(mut task: Task) -> Result<(f64, Vec<Instant>), EngineError> {
+    let mut arrivals = Vec::new();
+    loop {
+        match task.next_event() {
+            TaskEvent::Tokens(_) => arrivals.push(Instant::now()),
+            TaskEvent::Ended(outcome) => {
+                // The engine's own times do not wait for this thread to wake.
+                let (done, last) = (outcome?, arrivals.len() - 1);
+                arrivals.iter_mut().for_each(|arrival| *arrival = done.last_token.min(*arrival));
+                (arrivals[0], arrivals[last]) = (done.first_token, done.last_token);
+                return Ok((done.prefill_ms(), arrivals));
+            }
+        }
+    }
+}
+
+/// The sum of the tasks' rates while all of them were decoding.
+fn steady_rate(tasks: &[Vec<Instant>]) -> Option<f64> {
+    let start = tasks.iter().filter_map(|arrivals| arrivals.first()).max()?;
+    let end = tasks.iter().filter_map(|arrivals| arrivals.last()).min()?;
+    let rate = |arrivals: &Vec<Instant>| {
+        let steady: Vec<_> = arrivals.iter().filter(|time| (start..=end).contains(time)).collect();
+        let seconds = (**steady.last()? - *steady[0]).as_secs_f64();
+        (seconds > 0.0).then(|| (steady.len() - 1) as f64 / seconds)
+    };
+    tasks.iter().map(rate).sum()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    #[test]
+    fn only_the_time_when_all_tasks_decode_counts() {
+        let start = Instant::now();
+        let at =
+            |seconds: &[u64]| seconds.iter().map(|&s| start + Duration::from_secs(s)).collect();
+        // Each runs twice as fast while the other is not there.
+        let (early, late) = (at(&[0, 1, 2, 6, 8, 10]), at(&[4, 6, 8, 10, 11, 12]));
+        assert_eq!(steady_rate(&[early, late]), Some(1.0));
+        assert_eq!(steady_rate(&[at(&[0, 1, 2])]), Some(1.0));
+        assert_eq!(steady_rate(&[at(&[0, 1]), at(&[2, 3])]), None);
+    }
+}

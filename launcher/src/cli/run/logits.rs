@@ -1,0 +1,43 @@
+//! What `run` keeps of a task's logits.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use crynux_protocol::codec::MAX_FRAME_BYTES;
+use crynux_protocol::job::Job;
+
+use super::args::Args;
+use super::report::Finished;
+use crate::engine::Model;
+use crate::output::write_atomically;
+use crate::units::Bytes;
+
+/// They stay in memory until the task ends.
+const MAX_BYTES: Bytes = Bytes(2 << 30);
+/// A step's logits travel in one frame.
+const MAX_STEP_BYTES: Bytes = Bytes(MAX_FRAME_BYTES as u64 / 2);
+
+/// The job, with the digest and the logits that the options ask for.
+pub fn watched(args: &Args, job: &Job, model: &Model) -> Result<Job> {
+    let keep_logits = args.logits.is_some();
+    let row_bytes = (model.description().vocab * size_of::<f32>()) as u64;
+    let step = Bytes(row_bytes.saturating_mul(job.rows as u64));
+    let total = Bytes(step.0.saturating_mul(job.max_new_tokens as u64));
+    ensure!(
+        !keep_logits || step <= MAX_STEP_BYTES,
+        "--logits keeps at most {MAX_STEP_BYTES} a step, and {} sequences make {step}; ask for fewer",
+        job.rows
+    );
+    ensure!(
+        !keep_logits || total <= MAX_BYTES,
+        "--logits keeps at most {MAX_BYTES}, and {} new tokens make {total}; ask for {} or fewer",
+        job.max_new_tokens,
+        MAX_BYTES.0 / step.0
+    );
+    Ok(Job { digest: args.digest, keep_logits, ..job.clone() })
+}
+
+pub fn write(path: &Path, task: &Finished) -> Result<()> {
+    write_atomically(path, &task.completion.logits)
+        .with_context(|| format!("cannot write {}", path.display()))
+}
