@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::io::{self, Write};
+use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
@@ -17,8 +18,7 @@ enum Moment {
     Decode,
 }
 
-/// Starts a long answer with `launch`, and returns once its ranks are frozen at `moment`. Frozen,
-/// they can neither move on nor see for themselves that the launcher has gone.
+/// Starts a long answer with `launch`, and returns once its ranks are frozen at `moment`.
 fn frozen_at(moment: Moment, launch: impl Fn() -> Launch) -> (Running, Vec<Process>) {
     fetch(SMOLLM2);
     let is_loading = |rank: &Process| rank.files().iter().any(|file| is_weights(file));
@@ -85,6 +85,15 @@ fn a_killed_launcher_leaves_no_rank_and_no_file() {
         let left: Vec<_> = fs::read_dir(temp.path()).unwrap().collect();
         assert!(left.is_empty(), "at {moment:?}: {left:?}");
     }
+}
+
+#[test]
+fn a_killed_launcher_takes_even_a_program_that_knows_nothing_of_it() {
+    let mut run =
+        Launch::exec_on_cpu(2).args(["--", "sh", "-c", "echo up; exec sleep 900"]).start();
+    run.wait_until(|run| run.stdout().matches("up").count() == 2);
+    run.process().signal(SIGKILL);
+    assert_eq!(run.finish().status.signal(), Some(SIGKILL));
 }
 
 #[test]
