@@ -6,9 +6,12 @@ use std::time::Duration;
 use crynux_launch::units::Bytes;
 use crynux_tests::{Footprint, Process, holds_within};
 
+use crate::heap;
+
 /// For the small blocks that the allocator keeps.
-const LAUNCHER_SLACK: u64 = 2 << 20;
-const RANK_SLACK: u64 = 8 << 20;
+const RESIDENT_SLACK: u64 = 8 << 20;
+/// For queues that have grown, and the last failure's text.
+const HEAP_SLACK: u64 = 64 << 10;
 /// Threads end a moment after their work is done.
 const SETTLING: Duration = Duration::from_secs(20);
 
@@ -17,23 +20,26 @@ const SETTLING: Duration = Duration::from_secs(20);
 pub struct Leaks {
     before: Vec<Footprint>,
     latest: Vec<Footprint>,
+    heap_before: u64,
+    heap_latest: u64,
 }
 
 impl Leaks {
     pub fn new(processes: &[Process]) -> Self {
         std::thread::sleep(Duration::from_millis(200));
-        Self { before: measure(processes), latest: Vec::new() }
+        Self { before: measure(processes), heap_before: heap::live_bytes(), ..Self::default() }
     }
 
     pub fn check(&mut self, processes: &[Process]) {
         let is_flat = holds_within(SETTLING, Duration::from_millis(20), || {
-            self.latest = measure(processes);
-            self.before.iter().zip(&self.latest).enumerate().all(|(index, (before, now))| {
-                let slack = if index == 0 { LAUNCHER_SLACK } else { RANK_SLACK };
+            (self.latest, self.heap_latest) = (measure(processes), heap::live_bytes());
+            let is_flat = |(before, now): (&Footprint, &Footprint)| {
                 now.descriptors <= before.descriptors
                     && now.threads <= before.threads
-                    && now.memory_bytes <= before.memory_bytes + slack
-            })
+                    && now.memory_bytes <= before.memory_bytes + RESIDENT_SLACK
+            };
+            self.before.iter().zip(&self.latest).all(is_flat)
+                && self.heap_latest <= self.heap_before + HEAP_SLACK
         });
         assert!(is_flat, "something leaks:\n{self}");
     }
@@ -59,6 +65,7 @@ impl fmt::Display for Leaks {
                 Bytes(now.memory_bytes),
             )?;
         }
-        Ok(())
+        let (before, now) = (self.heap_before >> 10, self.heap_latest >> 10);
+        writeln!(f, "  launcher  live heap {before} KiB -> {now} KiB")
     }
 }

@@ -6,6 +6,7 @@
 mod arena;
 mod batch;
 mod faults;
+mod heap;
 mod leaks;
 mod model;
 mod random;
