@@ -4,7 +4,7 @@ import importlib.util
 import os
 import shutil
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from reference.files import read_json
@@ -26,6 +26,12 @@ class Launch:
 class Product:
     binaries: Path
     device: str
+    # What comes before and after every command line.
+    wrapper: Command = ()
+    options: Command = ()
+
+    def with_options(self, *options: str | int | Path) -> "Product":
+        return replace(self, options=[*self.options, *options])
 
     def start(self, arguments: Command, log: Path) -> Process:
         """The ranks load the same libtorch as this Python."""
@@ -33,7 +39,8 @@ class Product:
         if torch is None or torch.origin is None:
             raise ModuleNotFoundError("this Python has no torch")
         libraries = [str(Path(torch.origin).parent / "lib"), os.environ.get("LD_LIBRARY_PATH")]
-        command = [self.binaries / "crynux-launch", *arguments, "--device", self.device]
+        command = [*self.wrapper, self.binaries / "crynux-launch", *arguments, *self.options]
+        command += ["--device", self.device]
         return Process(command, log, {"LD_LIBRARY_PATH": os.pathsep.join(filter(None, libraries))})
 
     def run_tasks(

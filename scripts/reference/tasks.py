@@ -12,7 +12,7 @@ _SHORT = "Name a river."
 _LONG = "The tide tables for the northern harbour list two floods a day, an hour later each day. "
 
 # Each of these removes some tokens that those before it keep.
-_FILTERS = {
+FILTERS = {
     "do_sample": True,
     "repetition_penalty": 1.3,
     "temperature": 1.4,
@@ -23,6 +23,11 @@ _FILTERS = {
 }
 
 PLAIN_GREEDY = ("greedy", "greedy-long")
+
+
+def text_of(length: int) -> str:
+    """A prompt of so many tokens, before the chat template adds its own."""
+    return (_LONG * (length // len(_LONG) + 1))[:length]
 
 
 def task(model: Path, dtype: str, prompt: str, seed: int = 0, **generation: object) -> Json:
@@ -39,14 +44,14 @@ def _tiny_tasks(model: Path, dtype: str) -> dict[str, Json]:
     return {
         "greedy": task(model, dtype, _SHORT, max_new_tokens=20),
         "greedy-long": task(model, dtype, _LONG, max_new_tokens=6),
-        "sampled": task(model, dtype, _SHORT, 7, max_new_tokens=12, **_FILTERS),
+        "sampled": task(model, dtype, _SHORT, 7, max_new_tokens=12, **FILTERS),
         "sampled-rows": task(
-            model, dtype, _SHORT, 8, max_new_tokens=16, num_return_sequences=3, **_FILTERS
+            model, dtype, _SHORT, 8, max_new_tokens=16, num_return_sequences=3, **FILTERS
         ),
     }
 
 
-def _write(folder: Path, tasks: dict[str, Json]) -> list[Path]:
+def write_tasks(folder: Path, tasks: dict[str, Json]) -> list[Path]:
     for name, content in tasks.items():
         write_json(folder / f"{name}.json", content)
     return [folder / f"{name}.json" for name in tasks]
@@ -65,7 +70,7 @@ def write_tiny_tasks(folder: Path, model: Path, tensor_parallel: bool = False) -
         for name, content in _tiny_tasks(model, dtype).items()
         if name in PLAIN_GREEDY or not greedy_only
     }
-    return _write(folder / model.name, tasks)
+    return write_tasks(folder / model.name, tasks)
 
 
 def write_real_shape_tasks(folder: Path, model: Path) -> list[Path]:
@@ -73,9 +78,9 @@ def write_real_shape_tasks(folder: Path, model: Path) -> list[Path]:
     prompt, dtype = _LONG * 3, "bfloat16"
     tasks = {
         "greedy": task(model, dtype, prompt, max_new_tokens=8),
-        "sampled": task(model, dtype, prompt, 7, max_new_tokens=6, **_FILTERS),
+        "sampled": task(model, dtype, prompt, 7, max_new_tokens=6, **FILTERS),
         "sampled-rows": task(
-            model, dtype, prompt, 8, max_new_tokens=6, num_return_sequences=3, **_FILTERS
+            model, dtype, prompt, 8, max_new_tokens=6, num_return_sequences=3, **FILTERS
         ),
     }
-    return _write(folder, tasks)
+    return write_tasks(folder, tasks)

@@ -1,4 +1,4 @@
-"""Checks prebuilt binaries on one GPU: the same bits as transformers, speed and host memory."""
+"""Checks prebuilt binaries on one GPU: bits, accuracy, recovery, host memory and speed."""
 
 import argparse
 import os
@@ -6,21 +6,36 @@ import sys
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
-from reference.gpu_check import families, faults, memory, parity, speed
+from reference.gpu_check import (
+    accuracy,
+    families,
+    faults,
+    invariant,
+    memory,
+    parity,
+    peers,
+    sanitizer,
+    speed,
+)
 from reference.gpu_check.harness import Harness
 from reference.product import RELEASE_BINARIES, Product
 
-_SECTIONS: dict[str, Callable[[Harness], None]] = {
+_UNTIMED: dict[str, Callable[[Harness], None]] = {
     "parity": parity.run,
     "families": families.run,
     "memory": memory.run,
     "faults": faults.run,
-    "speed": speed.run,
+    "invariant": invariant.run,
+    "accuracy": accuracy.run,
+    "sanitizer": sanitizer.run,
 }
-# These get the card to themselves, after the others have run side by side.
-_TIMED = {"speed"}
+# The last two prepare beside other work, and are then timed with the machine to themselves.
+_SECTIONS = [*_UNTIMED, "speed", "peers"]
+# Beside `parity`, these would not fit a card of 80 GB.
+_AFTER_PARITY = {"invariant", "accuracy"}
 
 
 def _arguments() -> argparse.Namespace:
@@ -42,29 +57,48 @@ def _arguments() -> argparse.Namespace:
     return args
 
 
-def _run_section(name: str, harness: Harness) -> None:
+def _attempt(name: str, harness: Harness, part: Callable[[], object]) -> None:
     try:
-        _SECTIONS[name](harness)
+        part()
     except Exception as error:
         harness.fail(name, error)
+
+
+def _run_side_by_side(names: list[str], harness: Harness) -> None:
+    with ThreadPoolExecutor(len(_UNTIMED)) as pool:
+        for name in names:
+            pool.submit(_attempt, name, harness, partial(_UNTIMED[name], harness))
+    harness.wait_for_jobs()
+
+
+def _run(chosen: list[str], harness: Harness) -> None:
+    untimed = [name for name in chosen if name in _UNTIMED]
+    later = [name for name in untimed if name in _AFTER_PARITY and "parity" in chosen]
+    prepared = {}
+    with ThreadPoolExecutor() as pool:
+        if "speed" in chosen:
+            prepared["speed"] = pool.submit(speed.prepare, harness)
+        _run_side_by_side([name for name in untimed if name not in later], harness)
+        _run_side_by_side(later, harness)
+        # torch.compile times kernels to choose among them, so it needs a quiet card too.
+        if "peers" in chosen:
+            prepared["peers"] = pool.submit(peers.prepare, harness)
+    for name, timed in prepared.items():
+        if error := timed.exception():
+            harness.fail(name, error)
+        else:
+            _attempt(name, harness, timed.result())
 
 
 def main() -> None:
     args = _arguments()
     chosen = [name for name in _SECTIONS if name in args.sections or not args.sections]
     os.environ["HF_HUB_OFFLINE"] = "1"
-    # The checkpoints take 13 GB, and /tmp may be memory itself.
+    # The checkpoints take 30 GB, and /tmp may be memory itself.
     with tempfile.TemporaryDirectory(dir=os.environ.get("TMPDIR", "/var/tmp")) as scratch:
         product = Product(args.bin.resolve(), args.device)
         harness = Harness(product, args.out.resolve(), Path(scratch), args.timeout)
-        with ThreadPoolExecutor(len(chosen)) as pool:
-            for name in chosen:
-                if name not in _TIMED:
-                    pool.submit(_run_section, name, harness)
-        harness.wait_for_jobs()
-        for name in chosen:
-            if name in _TIMED:
-                _run_section(name, harness)
+        _run(chosen, harness)
 
     print()
     width = max(len(verdict.name) for verdict in harness.verdicts)

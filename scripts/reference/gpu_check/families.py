@@ -13,8 +13,8 @@ _LAUNCHES_AT_ONCE = 4
 
 def run(harness: Harness) -> None:
     names = list(TINY)
-    models = harness.make_models("families", names)
-    tasks = {name: write_tiny_tasks(models / "tasks", models / name) for name in names}
+    folder = harness.scratch / "families"
+    tasks = {name: write_tiny_tasks(folder, harness.models.tiny(name)) for name in names}
 
     expected: dict[str, Outcomes] = {}
     for index in range(_REFERENCE_PROCESSES):

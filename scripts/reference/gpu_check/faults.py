@@ -5,15 +5,18 @@ import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from itertools import product
 from pathlib import Path
 
 from reference import processes
 from reference.files import read_json
 from reference.gpu_check.harness import CheckError, Harness
+from reference.gpu_check.models import endless
 from reference.rank_memory import children_of
 from reference.shapes import Json
 
 _MODES = ("tensor-parallel", "device-map")
+_NUMERICS = ("reference", "invariant")
 
 
 @dataclass
@@ -40,13 +43,14 @@ class _Fault:
 
 
 def _answer(
-    harness: Harness, model: Path, mode: str, sent: signal.Signals | None
+    harness: Harness, model: Path, numerics: str, mode: str, sent: signal.Signals | None
 ) -> tuple[str, Json, _Fault | None]:
-    log = harness.logs / f"faults-{mode}-{sent.name if sent else 'quiet'}"
+    log = harness.logs / f"faults-{numerics}-{mode}-{sent.name if sent else 'quiet'}"
     arguments: list[str | int | Path] = ["run", "--model", model, "--prompt", "Name a river."]
     # Long enough to be hit, where ranks that take turns on a card are slow at collectives.
     new_tokens = 60 if (harness.device, mode) == ("cuda", "tensor-parallel") else 400
     arguments += ["--ranks", 2, "--mode", mode, "--max-new-tokens", new_tokens]
+    arguments += ["--numerics", numerics]
     arguments += ["--report", f"{log}.json", "--log", "debug", "--step-timeout", 10]
     arguments += ["--share-gpu"] if harness.device == "cuda" else ["--threads", 1]
     # A digest makes the host wait for each step, so the kill goes without and meets a run-ahead.
@@ -57,11 +61,11 @@ def _answer(
     return process.stdout(), read_json(Path(f"{log}.json")), fault
 
 
-def _check_mode(harness: Harness, model: Path, mode: str) -> str:
-    text, quiet, _ = _answer(harness, model, mode, None)
+def _check_mode(harness: Harness, model: Path, numerics: str, mode: str) -> str:
+    text, quiet, _ = _answer(harness, model, numerics, mode, None)
     silences = []
     for sent in (signal.SIGKILL, signal.SIGSTOP):
-        again, report, fault = _answer(harness, model, mode, sent)
+        again, report, fault = _answer(harness, model, numerics, mode, sent)
         if fault is None or not fault.ranks or report["restarts"] != 1:
             raise CheckError(f"{sent.name} caused {report['restarts']} restarts")
         digest = report.get("logits_sha256", quiet["logits_sha256"])
@@ -74,7 +78,8 @@ def _check_mode(harness: Harness, model: Path, mode: str) -> str:
 
 
 def run(harness: Harness) -> None:
-    model = harness.make_models("faults", ["qwen3"]) / "qwen3"
+    model = endless(harness.models.tiny("qwen3"), harness.scratch / "faults")
     with ThreadPoolExecutor() as pool:
-        for mode in _MODES:
-            pool.submit(harness.check, f"faults: {mode}", _check_mode, harness, model, mode)
+        for numerics, mode in product(_NUMERICS, _MODES):
+            name = f"faults: {numerics}, {mode}"
+            pool.submit(harness.check, name, _check_mode, harness, model, numerics, mode)

@@ -10,9 +10,10 @@ from pathlib import Path
 
 from reference.expected import expected_outcomes
 from reference.files import write_json
-from reference.processes import ProcessError, module, run
+from reference.gpu_check.models import Models
+from reference.processes import ProcessError
 from reference.product import Product
-from reference.shapes import QWEN3_8B, Json
+from reference.shapes import Json
 
 Outcomes = Future[list[Json]]
 
@@ -38,8 +39,7 @@ class Harness:
         self.logs = out / "logs"
         self.scratch = scratch
         self.timeout = timeout
-        # On the CPU, which only rehearses the checks, a tiny shape stands in.
-        self.shape = QWEN3_8B if self.device == "cuda" else "qwen3"
+        self.models = Models(scratch, self.logs, self.device, timeout)
         self.verdicts: list[Verdict] = []
         self.figures: Json = {}
         self._started = time.monotonic()
@@ -70,13 +70,9 @@ class Harness:
             verdicts = [vars(each) for each in self.verdicts]
             write_json(self.out / "results.json", {"verdicts": verdicts, **self.figures})
 
-    def make_models(self, section: str, shapes: Sequence[str], layers: int | None = None) -> Path:
-        """Returns the folder that holds a model folder per shape."""
-        folder = self.scratch / section
-        options = ["--layers", str(layers), "--device", self.device] if layers else []
-        command = module("checkpoint", folder, *shapes, *options)
-        run(command, self.logs / f"{section}-models", self.timeout)
-        return folder
+    def product_for(self, numerics: str, step_timeout: int = 120) -> Product:
+        """For runs that share the card with many others, and so may be slow."""
+        return self.product.with_options("--numerics", numerics, "--step-timeout", step_timeout)
 
     def transformers(self, name: str, tasks: Sequence[Path], ranks: int) -> Outcomes:
         """Starts the reference in the background."""
@@ -89,11 +85,19 @@ class Harness:
 
         return self._start(job)
 
-    def launch(self, name: str, tasks: Sequence[Path], ranks: int, mode: str) -> list[Json]:
-        return self.product.run_tasks(tasks, ranks, mode, self.logs / name, self.timeout).outcomes
+    def launch(
+        self, name: str, tasks: Sequence[Path], ranks: int, mode: str, numerics: str = "reference"
+    ) -> list[Json]:
+        product = self.product_for(numerics)
+        launch = product.run_tasks(tasks, ranks, mode, self.logs / name, self.timeout)
+        if launch.report["restarts"]:
+            raise CheckError(f"{name} took {launch.report['restarts']} restarts")
+        return launch.outcomes
 
-    def start_launch(self, name: str, tasks: Sequence[Path], ranks: int, mode: str) -> Outcomes:
-        return self._start(lambda: self.launch(name, tasks, ranks, mode))
+    def start_launch(
+        self, name: str, tasks: Sequence[Path], ranks: int, mode: str, numerics: str = "reference"
+    ) -> Outcomes:
+        return self._start(lambda: self.launch(name, tasks, ranks, mode, numerics))
 
     def _start(self, job: Callable[[], list[Json]]) -> Outcomes:
         future = self._pool.submit(job)

@@ -17,7 +17,7 @@ def _within_limit(peak: int, checkpoint: int) -> str:
 
 
 def run(harness: Harness) -> None:
-    model = harness.make_models("memory", [harness.shape], _LAYERS) / harness.shape
+    model = harness.models.real(_LAYERS)
     [rank] = measure_loading(harness.product, model, 1, harness.logs / "memory", harness.timeout)
     harness.figures["memory"] = rank
     for kind, key in (("private", "private_bytes"), ("resident", "peak_rss_bytes")):

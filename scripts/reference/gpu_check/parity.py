@@ -3,12 +3,9 @@
 from reference.gpu_check.harness import Harness, same_outcomes
 from reference.tasks import write_real_shape_tasks
 
-_LAYERS = 3
-
 
 def run(harness: Harness) -> None:
-    models = harness.make_models("parity", [harness.shape], _LAYERS)
-    tasks = write_real_shape_tasks(models / "tasks", models / harness.shape)
+    tasks = write_real_shape_tasks(harness.scratch / "parity", harness.models.real())
 
     one_rank = harness.start_launch("parity-1", tasks, 1, "device_map")
     pairs = {

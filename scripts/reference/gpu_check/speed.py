@@ -1,52 +1,140 @@
-"""Decode speed on the full shape, beside transformers on the same card."""
+"""Prefill, decode and start-up on the full shape, each against its target."""
 
 import json
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
 
 from reference import processes
 from reference.files import write_json
 from reference.gpu_check.harness import CheckError, Harness
 from reference.shapes import SHAPES, Json
+from reference.tasks import text_of
 
-# How many times faster than each peer the product must decode.
-_TARGETS = {"stock": 8.0, "compiled": 1.0}
-# A stock run takes over ten seconds, a compiled one about one.
-_RUNS = {"stock": 1, "compiled": 3}
-
-
-def _describe(figures: Json) -> str:
-    return f"{figures['decode_tokens_per_s']:.1f} tokens/s, prefill {figures['prefill_ms']:.0f} ms"
+_SHARDS = (2, 3, 4, 8)
+_START_UP_SECONDS = 10
 
 
-def run(harness: Harness) -> None:
+def workload(harness: Harness, prompt_tokens: int = 512, new_tokens: int = 128) -> list[str]:
+    """The options that `bench decode` and the peers share."""
     model = harness.scratch / "speed"
-    write_json(model / "config.json", SHAPES[harness.shape].config)
-    prompt_tokens, new_tokens = (512, 128) if harness.device == "cuda" else (32, 16)
-    workload = ["--model", str(model), "--dtype", "bfloat16"]
-    workload += ["--prompt-tokens", str(prompt_tokens), "--new-tokens", str(new_tokens)]
-    measured: Json = {}
-    harness.figures["speed"] = measured
+    if not (model / "config.json").exists():
+        write_json(model / "config.json", SHAPES[harness.models.shape].config)
+    if harness.device == "cpu":
+        prompt_tokens, new_tokens = prompt_tokens // 32, min(new_tokens, 32)
+    lengths = ["--prompt-tokens", str(prompt_tokens), "--new-tokens", str(new_tokens)]
+    return ["--model", str(model), "--dtype", "bfloat16", *lengths]
 
-    def product() -> str:
-        arguments = ["bench", "decode", *workload, "--json"]
-        process = harness.product.start(arguments, harness.logs / "speed-product")
+
+def _options(harness: Harness, name: str) -> list[str]:
+    return {
+        "reference": workload(harness),
+        "invariant": workload(harness),
+        # The context is 8,192 tokens on average.
+        "long-context": [*workload(harness, 8192 - 64), "--runs", "1"],
+        "batch": [*workload(harness), "--tasks", "16", "--runs", "1"],
+        "long-prompt": workload(harness, 4096, 2),
+        **{f"shard-of-{n}": [*workload(harness), "--shard-of", str(n)] for n in _SHARDS},
+    }[name]
+
+
+def bench(harness: Harness, name: str) -> Json:
+    """Each benchmark runs once, whichever section asks first."""
+    measured: dict[str, Json] = harness.figures.setdefault("speed", {})
+    if name not in measured:
+        numerics = "reference" if name == "reference" else "invariant"
+        arguments = ["bench", "decode", *_options(harness, name), "--numerics", numerics, "--json"]
+        process = harness.product.start(arguments, harness.logs / f"speed-{name}")
         processes.wait([process], harness.timeout)
-        figures = measured["product"] = json.loads(process.stdout())
-        floor = f"{figures['share_of_floor']:.0%} of the floor, {figures['floor_tokens_per_s']:.0f}"
-        return f"{_describe(figures)}, {floor}"
+        measured[name] = json.loads(process.stdout())
+    return measured[name]
 
-    def against(peer: str) -> str:
-        options = ["--device", harness.device, "--runs", str(_RUNS[peer])]
-        command = processes.module("peers", peer, *workload, *options)
-        output = processes.run(command, harness.logs / f"speed-{peer}", 2 * harness.timeout)
-        figures = measured[peer] = json.loads(output.splitlines()[-1])
-        if "product" not in measured:
-            raise CheckError(f"nothing to compare with its {_describe(figures)}")
-        ratio = measured["product"]["decode_tokens_per_s"] / figures["decode_tokens_per_s"]
-        detail = f"{ratio:.2f}x its {_describe(figures)}"
-        if ratio < _TARGETS[peer]:
-            raise CheckError(detail)
-        return detail
 
-    harness.check("speed: bench decode", product)
-    for peer, target in _TARGETS.items():
-        harness.check(f"speed: over {target:.0f}x {peer} transformers", against, peer)
+def against_target(harness: Harness, is_met: bool, detail: str) -> str:
+    if harness.device == "cpu":
+        return f"{detail} (a rehearsal, with no target)"
+    if not is_met:
+        raise CheckError(detail)
+    return detail
+
+
+def _rate(figures: Json) -> str:
+    share, floor = figures["share_of_floor"], figures["floor_tokens_per_s"]
+    return f"{figures['decode_tokens_per_s']:.1f} tokens/s, {share:.1%} of the floor of {floor:.0f}"
+
+
+def _prefill(figures: Json) -> str:
+    share, rate = figures["prefill_share_of_matrix_rate"], figures["matrix_flops_per_s"] / 1e12
+    return f"{figures['prefill_ms']:.1f} ms, {share:.1%} of {rate:.0f} TFLOP/s"
+
+
+def _decode(harness: Harness, name: str, share: float) -> str:
+    figures = bench(harness, name)
+    return against_target(harness, figures["share_of_floor"] >= share, _rate(figures))
+
+
+def _batch(harness: Harness, times: float) -> str:
+    figures = bench(harness, "batch")
+    ratio = figures["decode_tokens_per_s"] / bench(harness, "invariant")["decode_tokens_per_s"]
+    return against_target(harness, ratio >= times, f"{ratio:.2f}x: {_rate(figures)}")
+
+
+def _short_prompt(harness: Harness, milliseconds: float) -> str:
+    figures = bench(harness, "invariant")
+    return against_target(harness, figures["prefill_ms"] <= milliseconds, _prefill(figures))
+
+
+def _long_prompt(harness: Harness, share: float) -> str:
+    figures = bench(harness, "long-prompt")
+    is_met = figures["prefill_share_of_matrix_rate"] >= share
+    return against_target(harness, is_met, _prefill(figures))
+
+
+def _shard(harness: Harness, ranks: int) -> str:
+    figures = bench(harness, f"shard-of-{ranks}")
+    megabytes = figures["gathered_bytes_per_token"] / 1e6
+    left_out = f"{figures['collectives_per_token']} all-gathers a token, of {megabytes:.2f} MB"
+    return f"{_rate(figures)}, prefill {figures['prefill_ms']:.1f} ms; without {left_out}"
+
+
+def _start_up(harness: Harness, model: Path, numerics: str) -> str:
+    arguments: list[str | int | Path] = ["run", "--model", model, "--prompt", text_of(480)]
+    arguments += ["--max-new-tokens", 1, "--numerics", numerics, "--log", "debug"]
+    started, answered = time.monotonic(), []
+    process = harness.product.start(arguments, harness.logs / f"speed-start-up-{numerics}")
+
+    def watch() -> None:
+        if process.stdout():
+            answered.append(time.monotonic())
+
+    processes.wait([process], harness.timeout, watch)
+    seconds = min(answered, default=time.monotonic()) - started
+    harness.figures.setdefault("first_token_s", {})[numerics] = seconds
+    return against_target(harness, seconds < _START_UP_SECONDS, f"{seconds:.1f} s")
+
+
+def _run(harness: Harness, model: Path) -> None:
+    def check(name: str, body: Callable[..., str], *arguments: object) -> None:
+        harness.check(f"speed: {name}", body, harness, *arguments)
+
+    check("invariant decode at 80% of the floor", _decode, "invariant", 0.8)
+    check("invariant prefill of 512 tokens in 25 ms", _short_prompt, 25)
+    check("invariant decode at 8,192 tokens at 70% of the floor", _decode, "long-context", 0.7)
+    check("invariant, 16 tasks at 9x one", _batch, 9)
+    check("invariant prefill of 4,096 tokens at half the matrix rate", _long_prompt, 0.5)
+    check("reference decode at 55% of the floor", _decode, "reference", 0.55)
+    for ranks in _SHARDS:
+        check(f"one rank's shard of {ranks}", _shard, ranks)
+    for numerics in ("invariant", "reference"):
+        check(f"{numerics} launch to first token in 10 s", _start_up, model, numerics)
+
+
+def prepare(harness: Harness) -> Callable[[], None]:
+    """Puts the whole checkpoint into the page cache, and returns the part that is timed."""
+    model = harness.models.real(SHAPES[harness.models.shape].config["num_hidden_layers"], "cpu")
+    # Or the kernel would be writing it out during the timings.
+    for path in model.glob("*.safetensors"):
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+    return lambda: _run(harness, model)

@@ -1,0 +1,48 @@
+"""The random models that the sections run, each made once."""
+
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+
+from reference.files import read_json, write_json
+from reference.processes import module, run
+from reference.shapes import QWEN3_8B, TINY
+
+_FEW_LAYERS = 3
+_CONFIGS = ("config.json", "generation_config.json")
+
+
+class Models:
+    def __init__(self, scratch: Path, logs: Path, device: str, timeout: float) -> None:
+        self._scratch, self._logs, self._device, self._timeout = scratch, logs, device, timeout
+        # On the CPU, which only rehearses the checks, a tiny shape stands in.
+        self.shape = QWEN3_8B if device == "cuda" else "qwen3"
+        self._locks: dict[str, threading.Lock] = {}
+        self._made: set[str] = set()
+
+    def tiny(self, name: str) -> Path:
+        return self._make("tiny", list(TINY)) / name
+
+    def real(self, layers: int = _FEW_LAYERS, drawn_on: str | None = None) -> Path:
+        options = ["--layers", str(layers), "--device", drawn_on or self._device]
+        return self._make(f"{layers}-layers", [self.shape, *options]) / self.shape
+
+    def _make(self, name: str, arguments: Sequence[str]) -> Path:
+        folder = self._scratch / name
+        with self._locks.setdefault(name, threading.Lock()):
+            if name not in self._made:
+                command = module("checkpoint", folder, *arguments)
+                run(command, self._logs / f"models-{name}", self._timeout)
+                self._made.add(name)
+        return folder
+
+
+def endless(model: Path, copy: Path) -> Path:
+    """The same model with no end token, so that every answer runs to its full length."""
+    copy.mkdir(parents=True)
+    for path in model.iterdir():
+        if path.name in _CONFIGS:
+            write_json(copy / path.name, {**read_json(path), "eos_token_id": None})
+        else:
+            (copy / path.name).symlink_to(path)
+    return copy
