@@ -5,6 +5,7 @@
 //! kernels, and `model` the tasks in flight.
 
 mod backend;
+mod cpu;
 mod model;
 mod pages;
 mod pass;

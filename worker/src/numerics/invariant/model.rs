@@ -9,6 +9,7 @@ use crynux_protocol::step::{BATCH_ROWS, Feed, PAGE_TOKENS, TaskId};
 use tch::{Kind, Tensor};
 
 use super::backend::{Backend, Choices, Row};
+use super::cpu::Cpu;
 use super::pages::Pool;
 use super::stage::Stage;
 use crate::collective::Group;
@@ -24,7 +25,7 @@ pub fn load(
 ) -> Result<Box<dyn Model>> {
     let stage = Stage::load(device, assignment, loader)?;
     match device {
-        Device::Cpu { .. } => Err(Error::configuration("invariant numerics have no CPU kernels")),
+        Device::Cpu { .. } => Invariant::<Cpu>::boxed(stage),
         Device::Cuda { .. } => Err(Error::configuration("invariant numerics have no CUDA kernels")),
     }
 }

@@ -1,0 +1,126 @@
+//! Prompts and decode steps as passes, in the instruction set that the processor has.
+
+use crynux_protocol::job::{Job, Token};
+use half::{bf16, f16};
+use tch::{Kind, Tensor};
+
+use super::super::backend::{Backend, Choices, Row};
+use super::super::pass;
+use super::super::stage::Stage;
+use super::avx2::Avx2;
+use super::element::elements;
+use super::kernels::{CpuKernels, Input, Span};
+use super::sampler::{Sampler, Turn};
+use super::simd::{Portable, Simd};
+use super::threads::Threads;
+use crate::collective::Group;
+use crate::device::Device;
+use crate::error::Result;
+
+/// A prompt is run so many tokens at a time. That moves no bit, bounds the memory and the time
+/// between signs of progress, and lets the stages of a device map work at once.
+const PASS_TOKENS: usize = 512;
+
+pub struct Cpu {
+    avx2: Option<Avx2>,
+    threads: Threads,
+    cores: usize,
+}
+
+impl Cpu {
+    fn run(&self, stage: &Stage, group: &Group, input: &Input) -> Result<Option<Tensor>> {
+        self.threads.allow_spinning(group.world_size() * self.threads.count() <= self.cores);
+        match self.avx2 {
+            Some(avx2) => self.run_in(avx2, stage, group, input),
+            None => self.run_in(Portable, stage, group, input),
+        }
+    }
+
+    fn run_in<S: Simd>(
+        &self,
+        simd: S,
+        stage: &Stage,
+        group: &Group,
+        input: &Input,
+    ) -> Result<Option<Tensor>> {
+        let threads = &self.threads;
+        match stage.kind {
+            Kind::BFloat16 => {
+                pass::run(stage, group, &CpuKernels::<S, bf16>::new(simd, threads, stage, input))
+            }
+            Kind::Half => {
+                pass::run(stage, group, &CpuKernels::<S, f16>::new(simd, threads, stage, input))
+            }
+            _ => pass::run(stage, group, &CpuKernels::<S, f32>::new(simd, threads, stage, input)),
+        }
+    }
+}
+
+impl Backend for Cpu {
+    type State = Sampler;
+
+    fn new(stage: &Stage) -> Result<Self> {
+        let avx2 = Avx2::detect();
+        if avx2.is_none() {
+            tracing::warn!("without AVX2, FMA and F16C, invariant numerics are slow");
+        }
+        Ok(Self { avx2, threads: Threads::new(stage.device.threads())?, cores: Device::cores() })
+    }
+
+    fn state(&self, stage: &Stage, job: &Job) -> Result<Sampler> {
+        Ok(Sampler::new(job, stage.model.vocab))
+    }
+
+    fn prefill(
+        &mut self,
+        stage: &Stage,
+        group: &Group,
+        row: &mut Row<Sampler>,
+    ) -> Result<Option<Tensor>> {
+        let mut logits = None;
+        for (tokens, first) in row.job.prompt.chunks(PASS_TOKENS).zip((0..).step_by(PASS_TOKENS)) {
+            let spans = &[Span { positions: first..first + tokens.len(), pages: &row.pages }];
+            logits = self.run(stage, group, &Input { is_prompt: true, tokens, spans })?;
+        }
+        Ok(logits)
+    }
+
+    fn sample(
+        &mut self,
+        stage: &Stage,
+        logits: &Tensor,
+        rows: &mut [&mut Row<Sampler>],
+    ) -> Result<Tensor> {
+        let logits = elements::<f32>(logits).chunks(stage.model.vocab);
+        let turns = rows.iter_mut().zip(logits).map(|(row, logits)| {
+            let Row { job, index, position, restriction, state, .. } = &mut **row;
+            (state, Turn { job, row: *index, position: *position, restriction, logits }, None)
+        });
+        let mut turns: Vec<_> = turns.collect();
+        self.threads.for_each_mut(&mut turns, |(sampler, turn, token)| {
+            *token = match self.avx2 {
+                Some(avx2) => sampler.choose(avx2, turn),
+                None => sampler.choose(Portable, turn),
+            };
+        });
+        stage.device.upload(turns.iter().map(|(_, _, token)| token.map_or(-1, i64::from)))
+    }
+
+    fn decode(
+        &mut self,
+        stage: &Stage,
+        group: &Group,
+        rows: &mut [&mut Row<Sampler>],
+    ) -> Result<Option<Choices>> {
+        // A pad token need not be in the vocabulary, and nobody reads what follows it.
+        let last_known = stage.model.vocab as Token - 1;
+        let tokens = rows.iter().map(|row| row.fed.unwrap_or(row.state.last()).min(last_known));
+        let spans = rows
+            .iter()
+            .map(|row| Span { positions: row.position..row.position + 1, pages: &row.pages });
+        let (tokens, spans): (Vec<_>, Vec<_>) = tokens.zip(spans).unzip();
+        let input = Input { is_prompt: false, tokens: &tokens, spans: &spans };
+        let Some(logits) = self.run(stage, group, &input)? else { return Ok(None) };
+        Ok(Some(Choices { tokens: self.sample(stage, &logits, rows)?, logits }))
+    }
+}

@@ -1,0 +1,31 @@
+//! A matrix that several threads fill at once.
+
+use std::marker::PhantomData;
+use std::ops::Range;
+
+pub struct Grid<'a, T> {
+    start: *mut T,
+    rows: usize,
+    width: usize,
+    borrow: PhantomData<&'a mut [T]>,
+}
+
+// SAFETY: threads reach the values only through `part`, whose callers keep them apart.
+unsafe impl<T: Send> Sync for Grid<'_, T> {}
+
+impl<'a, T> Grid<'a, T> {
+    pub fn new(values: &'a mut [T], width: usize) -> Self {
+        let rows = values.len().checked_div(width).unwrap_or(0);
+        Self { start: values.as_mut_ptr(), rows, width, borrow: PhantomData }
+    }
+
+    /// # Safety
+    /// No other part that is in use may overlap this one.
+    #[inline(always)]
+    pub unsafe fn part(&self, row: usize, columns: Range<usize>) -> &'a mut [T] {
+        assert!(row < self.rows && columns.start <= columns.end && columns.end <= self.width);
+        let offset = row * self.width + columns.start;
+        // SAFETY: it lies within the borrowed values, and the caller has it to itself.
+        unsafe { std::slice::from_raw_parts_mut(self.start.add(offset), columns.len()) }
+    }
+}

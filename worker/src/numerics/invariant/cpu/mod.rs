@@ -1,0 +1,21 @@
+//! The kernels for processors.
+//!
+//! Arithmetic is in float32, on eight lanes whose meaning `simd` fixes for every instruction set.
+//! Threads share out outputs and never the terms of a sum, so their number moves no bit.
+
+mod attention;
+mod avx2;
+mod backend;
+mod dots;
+mod element;
+mod filters;
+mod grid;
+mod kernels;
+mod math;
+mod panels;
+mod product;
+mod sampler;
+mod simd;
+mod threads;
+
+pub use backend::Cpu;

@@ -1,0 +1,169 @@
+//! A matrix product and what follows it, cut into blocks of outputs for the threads.
+
+use std::ops::Range;
+
+use crynux_protocol::description::Activation;
+
+use super::element::{Element, Floats, add_to, narrow, widen};
+use super::grid::Grid;
+use super::simd::{LANES, Simd};
+use super::threads::Threads;
+use super::{dots, math, panels};
+
+/// The order of a product's sums.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Order {
+    Dots,
+    Panels,
+}
+
+impl Order {
+    /// The tokens and columns of a block. A panel's inputs must stay in the second-level cache.
+    fn block(self) -> (usize, usize) {
+        match self {
+            Self::Dots => (48, 32),
+            Self::Panels => (44 * panels::TILE_INPUTS, 64),
+        }
+    }
+
+    fn padded_tokens(self, tokens: usize) -> usize {
+        match self {
+            Self::Dots => tokens,
+            Self::Panels => tokens.next_multiple_of(panels::TILE_INPUTS),
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub enum Finish<'a, E> {
+    Keep,
+    Activate(Activation),
+    /// The activation of the first half of the outputs, times the second half.
+    Gate(Activation),
+    /// Adds rows that lie `stride` apart.
+    Add {
+        residual: &'a [E],
+        stride: usize,
+    },
+}
+
+pub struct Product<'a, E> {
+    pub order: Order,
+    /// `[tokens, length]`
+    pub input: &'a [E],
+    /// `[outputs, length]`
+    pub weights: &'a [E],
+    pub length: usize,
+    pub bias: Option<&'a [E]>,
+    pub finish: Finish<'a, E>,
+}
+
+impl<E: Element> Product<'_, E> {
+    /// Fills `result`, which is `[tokens, width]`. Its padding becomes zero.
+    pub fn compute<S: Simd, R: Element>(&self, simd: S, threads: &Threads, result: &mut [R]) {
+        let tokens = self.input.len() / self.length;
+        let (width, columns) = (result.len() / tokens, self.columns());
+        for token in 0..tokens {
+            result[token * width..][columns..width].fill(R::default());
+        }
+        let (wide, result) = (self.widen_input(simd, threads), Grid::new(result, width));
+        let (block_tokens, block_columns) = self.order.block();
+        let across = columns.div_ceil(block_columns);
+        threads.for_each(tokens.div_ceil(block_tokens) * across, &|block| {
+            let tokens = nth_run(block / across, block_tokens, tokens);
+            let columns = nth_run(block % across, block_columns, columns);
+            simd.vectorize(
+                #[inline(always)]
+                || {
+                    let sums = self.block(simd, &wide, &tokens, &columns);
+                    for (token, sums) in tokens.zip(sums.chunks(block_columns)) {
+                        // SAFETY: blocks do not overlap.
+                        narrow(simd, sums, unsafe { result.part(token, columns.clone()) });
+                    }
+                },
+            );
+        });
+    }
+
+    fn columns(&self) -> usize {
+        let outputs = self.weights.len() / self.length;
+        if matches!(self.finish, Finish::Gate(_)) { outputs / 2 } else { outputs }
+    }
+
+    fn widen_input<S: Simd>(&self, simd: S, threads: &Threads) -> Floats {
+        let (tokens, stride) =
+            (self.input.len() / self.length, self.length.next_multiple_of(LANES));
+        let mut wide = Floats::zeros(self.order.padded_tokens(tokens) * stride);
+        threads.for_rows(&mut wide[..tokens * stride], stride, |tokens, wide| {
+            simd.vectorize(
+                #[inline(always)]
+                || {
+                    for (token, wide) in tokens.zip(wide.chunks_mut(stride)) {
+                        widen(simd, &self.input[token * self.length..][..self.length], wide);
+                    }
+                },
+            );
+        });
+        wide
+    }
+
+    #[inline(always)]
+    fn block<S: Simd>(
+        &self,
+        simd: S,
+        wide: &[f32],
+        tokens: &Range<usize>,
+        columns: &Range<usize>,
+    ) -> Floats {
+        let mut sums = self.sums(simd, wide, tokens, columns);
+        match self.finish {
+            Finish::Keep => {}
+            Finish::Activate(activation) => math::activate(activation, &mut sums),
+            Finish::Gate(activation) => {
+                math::activate(activation, &mut sums);
+                let second_half = columns.start + self.columns()..columns.end + self.columns();
+                let factors = self.sums(simd, wide, tokens, &second_half);
+                for (sum, factor) in sums.iter_mut().zip(factors.iter()) {
+                    *sum *= factor;
+                }
+            }
+            Finish::Add { residual, stride } => {
+                for (token, sums) in tokens.clone().zip(sums.chunks_mut(self.order.block().1)) {
+                    add_to(simd, &residual[token * stride..][columns.clone()], sums);
+                }
+            }
+        }
+        sums
+    }
+
+    /// With the bias, in rows as wide as a whole block.
+    #[inline(always)]
+    fn sums<S: Simd>(
+        &self,
+        simd: S,
+        wide: &[f32],
+        tokens: &Range<usize>,
+        outputs: &Range<usize>,
+    ) -> Floats {
+        let Self { order, length, .. } = *self;
+        let (count, stride) = (order.padded_tokens(tokens.len()), order.block().1);
+        let input_stride = length.next_multiple_of(LANES);
+        let inputs = &wide[tokens.start * input_stride..][..count * input_stride];
+        let rows = &self.weights[outputs.start * length..outputs.end * length];
+        let mut sums = Floats::zeros(count * stride);
+        match order {
+            Order::Dots => dots::dots(simd, rows, length, inputs, &mut sums, stride),
+            Order::Panels => panels::add_products(simd, rows, length, inputs, &mut sums, stride),
+        }
+        if let Some(bias) = self.bias {
+            for sums in sums.chunks_mut(stride) {
+                add_to(simd, &bias[outputs.clone()], sums);
+            }
+        }
+        sums
+    }
+}
+
+fn nth_run(index: usize, size: usize, total: usize) -> Range<usize> {
+    index * size..total.min((index + 1) * size)
+}

@@ -1,0 +1,109 @@
+//! One row's logits to its next token.
+
+use std::borrow::Cow;
+
+use crynux_protocol::job::{Job, Token};
+
+use super::filters::Candidates;
+use super::math;
+use super::simd::Simd;
+use crate::decoder::Restriction;
+
+/// What is kept of a row between steps.
+pub struct Sampler {
+    last: Token,
+    has_ended: bool,
+    /// The row's distinct tokens in order, if the job has a repetition penalty.
+    seen: Vec<Token>,
+}
+
+/// One step of one row.
+pub struct Turn<'a> {
+    pub job: &'a Job,
+    pub row: usize,
+    pub position: usize,
+    pub restriction: &'a Restriction,
+    pub logits: &'a [f32],
+}
+
+impl Sampler {
+    pub fn new(job: &Job, vocab: usize) -> Self {
+        let mut seen = job.sampling.repetition_penalty.map_or(Vec::new(), |_| job.prompt.clone());
+        seen.retain(|&token| (token as usize) < vocab);
+        seen.sort_unstable();
+        seen.dedup();
+        Self { last: 0, has_ended: false, seen }
+    }
+
+    pub fn last(&self) -> Token {
+        self.last
+    }
+
+    /// `None` for a draw from probabilities that are not finite.
+    pub fn choose<S: Simd>(&mut self, simd: S, turn: &Turn) -> Option<Token> {
+        let job = turn.job;
+        if self.has_ended {
+            self.last = job.pad_token;
+            return Some(self.last);
+        }
+        let scores = self.scores(turn);
+        self.last = simd.vectorize(
+            #[inline(always)]
+            || match &job.sampling.draw {
+                None => Some(greedy(&scores)),
+                Some(draw) => {
+                    let random = random(job.seed, turn.row, turn.position);
+                    Some(Candidates::filtered(scores.into_owned(), draw)?.pick(random))
+                }
+            },
+        )?;
+        self.has_ended = job.end_tokens.contains(&self.last);
+        if job.sampling.repetition_penalty.is_some()
+            && let Err(place) = self.seen.binary_search(&self.last)
+        {
+            self.seen.insert(place, self.last);
+        }
+        Some(self.last)
+    }
+
+    fn scores<'a>(&self, turn: &Turn<'a>) -> Cow<'a, [f32]> {
+        let mut scores = Cow::from(turn.logits);
+        if let Some(penalty) = turn.job.sampling.repetition_penalty {
+            for &token in &self.seen {
+                let score = &mut scores.to_mut()[token as usize];
+                *score =
+                    if *score < 0.0 { *score * penalty as f32 } else { *score / penalty as f32 };
+            }
+        }
+        let Restriction { forced, banned } = turn.restriction;
+        if !forced.is_empty() {
+            scores = vec![f32::NEG_INFINITY; scores.len()].into();
+        }
+        forced.iter().for_each(|&token| scores.to_mut()[token as usize] = 0.0);
+        banned.iter().for_each(|&token| scores.to_mut()[token as usize] = f32::NEG_INFINITY);
+        scores
+    }
+}
+
+/// The first of the largest. As in libtorch, NaN is larger than any number.
+#[inline(always)]
+fn greedy(scores: &[f32]) -> Token {
+    let best = match math::has_nan(scores) {
+        true => scores.iter().position(|score| score.is_nan()),
+        false => {
+            let largest = math::largest(scores);
+            scores.iter().position(|&score| score == largest)
+        }
+    };
+    best.unwrap_or(0) as Token
+}
+
+/// A hash of the three, each taken in by a round of SplitMix64.
+fn random(seed: u64, row: usize, position: usize) -> u64 {
+    [seed, row as u64, position as u64].into_iter().fold(0, |state: u64, word| {
+        let bits = state.wrapping_add(word.wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15));
+        let bits = (bits ^ bits >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        let bits = (bits ^ bits >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+        bits ^ bits >> 31
+    })
+}

@@ -1,0 +1,178 @@
+//! A pool for work that lasts microseconds, in which the calling thread takes part.
+
+use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::{Arc, PoisonError, RwLock};
+use std::thread::{self, JoinHandle, Thread};
+use std::time::{Duration, Instant};
+
+use super::grid::Grid;
+use crate::error::{Error, Result};
+
+/// Longer than the gaps within a step, which are far shorter than a sleep and a wake.
+const SPIN: Duration = Duration::from_micros(300);
+/// Fewer values than this are not worth handing to another thread.
+const MIN_VALUES: usize = 16 << 10;
+
+pub struct Threads {
+    board: Arc<Board>,
+    helpers: Vec<JoinHandle<()>>,
+}
+
+#[derive(Default)]
+struct Board {
+    batch: RwLock<Option<Arc<Batch>>>,
+    /// How many times `batch` has changed. A change to `None` ends the helpers.
+    changes: AtomicUsize,
+    may_spin: AtomicBool,
+}
+
+type Work<'a> = dyn Fn(usize) + Sync + 'a;
+
+struct Batch {
+    /// Dangles once no item is unfinished.
+    work: *const Work<'static>,
+    /// A run of items for each thread, so that each reads memory in order.
+    runs: Vec<Run>,
+    unfinished: AtomicUsize,
+    caller: Thread,
+}
+
+// SAFETY: `work` points to something that is `Sync`, and all else is `Send`.
+unsafe impl Send for Batch {}
+// SAFETY: `work` points to something that is `Sync`, as all else is.
+unsafe impl Sync for Batch {}
+
+#[repr(align(128))]
+struct Run {
+    next: AtomicUsize,
+    end: usize,
+}
+
+impl Threads {
+    pub fn new(count: usize) -> Result<Self> {
+        let mut threads = Self { board: Arc::default(), helpers: Vec::new() };
+        for index in 1..count {
+            let board = threads.board.clone();
+            let helper = thread::Builder::new().name(format!("kernels-{index}"));
+            threads.helpers.push(helper.spawn(move || board.help(index)).map_err(|error| {
+                Error::configuration(format!(
+                    "cannot start {count} threads: {error}; ask for fewer with --threads"
+                ))
+            })?);
+        }
+        Ok(threads)
+    }
+
+    pub fn count(&self) -> usize {
+        self.helpers.len() + 1
+    }
+
+    /// Spinning is only for threads that have a core each.
+    pub fn allow_spinning(&self, may_spin: bool) {
+        self.board.may_spin.store(may_spin, Relaxed);
+    }
+
+    /// Calls `work` once for each of `0..items`. A thread that is late is not waited for.
+    pub fn for_each(&self, items: usize, work: &Work) {
+        if items <= 1 || self.helpers.is_empty() {
+            return (0..items).for_each(work);
+        }
+        let start = |thread: usize| thread * items / self.count();
+        let run = |thread| Run { next: start(thread).into(), end: start(thread + 1) };
+        let batch = Arc::new(Batch {
+            // SAFETY: only the lifetime changes, and this call outlasts every use.
+            work: unsafe { std::mem::transmute::<*const Work, *const Work<'static>>(work) },
+            runs: (0..self.count()).map(run).collect(),
+            unfinished: items.into(),
+            caller: thread::current(),
+        });
+        self.post(Some(batch.clone()), items - 1);
+        batch.take_part(0);
+        self.board.wait_until(|| batch.unfinished.load(Acquire) == 0);
+    }
+
+    pub fn for_each_mut<T: Send>(&self, items: &mut [T], work: impl Fn(&mut T) + Sync) {
+        let (count, grid) = (items.len(), Grid::new(items, 1));
+        // SAFETY: each item is taken once.
+        self.for_each(count, &|item| work(&mut unsafe { grid.part(item, 0..1) }[0]));
+    }
+
+    /// Calls `work` with some rows of `values` at a time, and their numbers.
+    pub fn for_rows<T: Send>(
+        &self,
+        values: &mut [T],
+        width: usize,
+        work: impl Fn(Range<usize>, &mut [T]) + Sync,
+    ) {
+        let (rows, each) = (values.len() / width, MIN_VALUES.div_ceil(width));
+        let grid = Grid::new(values, rows * width);
+        self.for_each(rows.div_ceil(each), &|item| {
+            let own = item * each..rows.min((item + 1) * each);
+            // SAFETY: each item has rows of its own.
+            work(own.clone(), unsafe { grid.part(0, own.start * width..own.end * width) });
+        });
+    }
+
+    fn post(&self, batch: Option<Arc<Batch>>, wanted_helpers: usize) {
+        *self.board.batch.write().unwrap_or_else(PoisonError::into_inner) = batch;
+        self.board.changes.fetch_add(1, Release);
+        self.helpers.iter().take(wanted_helpers).for_each(|helper| helper.thread().unpark());
+    }
+}
+
+impl Drop for Threads {
+    fn drop(&mut self) {
+        self.post(None, self.helpers.len());
+        self.helpers.drain(..).for_each(|helper| drop(helper.join()));
+    }
+}
+
+impl Board {
+    fn help(&self, thread: usize) {
+        let mut seen = 0;
+        loop {
+            self.wait_until(|| self.changes.load(Acquire) != seen);
+            seen = self.changes.load(Acquire);
+            let batch = self.batch.read().unwrap_or_else(PoisonError::into_inner).clone();
+            let Some(batch) = batch else { return };
+            batch.take_part(thread);
+        }
+    }
+
+    fn wait_until(&self, is_over: impl Fn() -> bool) {
+        let spin_until = self.may_spin.load(Relaxed).then(|| Instant::now() + SPIN);
+        while !is_over() {
+            match spin_until {
+                Some(end) if Instant::now() < end => std::hint::spin_loop(),
+                _ => thread::park(),
+            }
+        }
+    }
+}
+
+impl Batch {
+    /// Works through the thread's own run, and then through what is left of the others.
+    fn take_part(&self, thread: usize) {
+        let mut finished = 0;
+        for run in self.runs[thread..].iter().chain(&self.runs[..thread]) {
+            while run.next.load(Relaxed) < run.end
+                && let item = run.next.fetch_add(1, Relaxed)
+                && item < run.end
+            {
+                // SAFETY: this item is unfinished, so the caller is still in `for_each`.
+                let work = unsafe { &*self.work };
+                // Unwinding would free what the other threads are using.
+                if catch_unwind(AssertUnwindSafe(|| work(item))).is_err() {
+                    std::process::abort();
+                }
+                finished += 1;
+            }
+        }
+        if finished > 0 && self.unfinished.fetch_sub(finished, AcqRel) == finished && thread > 0 {
+            self.caller.unpark();
+        }
+    }
+}
