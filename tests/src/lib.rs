@@ -14,5 +14,5 @@ pub use cpu_group::CpuGroup;
 pub use inputs::{DISTILGPT2, SMOLLM2, chat_task, fetch, shared, windows_text};
 pub use launch::{Finished, Launch, Running};
 pub use process::{Footprint, Process, holds_within};
-pub use run::{Mode, Outcome, Run, run_tasks};
+pub use run::{Mode, Outcome, Run, run_tasks, run_tasks_in};
 pub use tiny::Tiny;

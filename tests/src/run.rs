@@ -5,7 +5,7 @@ use std::path::Path;
 
 use serde_json::Value;
 
-use crate::Launch;
+use crate::{Finished, Launch};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mode {
@@ -27,6 +27,7 @@ pub struct Run {
     pub report: Value,
     /// In the order of the tasks.
     pub outcomes: Vec<Outcome>,
+    pub log: String,
 }
 
 impl Mode {
@@ -58,12 +59,18 @@ impl Outcome {
 
 /// Runs the tasks together in one launch on CPU ranks, and checks that the split was as asked.
 pub fn run_tasks(tasks: &[impl AsRef<Path>], ranks: usize, mode: Mode) -> Run {
+    run_tasks_in(Launch::run_on_cpu(ranks), tasks, ranks, mode)
+}
+
+/// The same, for a `run` that already has its ranks and any other options.
+pub fn run_tasks_in(launch: Launch, tasks: &[impl AsRef<Path>], ranks: usize, mode: Mode) -> Run {
     let folder = tempfile::tempdir().unwrap();
     let (results, report) = (folder.path().join("results"), folder.path().join("report.json"));
-    let launch = Launch::run_on_cpu(ranks).option("--mode", mode.key().replace('_', "-"));
+    let launch = launch.option("--mode", mode.key().replace('_', "-"));
     let launch = launch.option("--output-dir", &results).option("--report", &report);
     let launch = tasks.iter().fold(launch, |launch, task| launch.option("--task", task.as_ref()));
-    launch.arg("--digest").succeeds();
+    let Finished { status, stderr: log, .. } = launch.arg("--digest").finish();
+    assert!(status.success(), "{status}:\n{log}");
 
     let report: Value = serde_json::from_slice(&fs::read(report).unwrap()).unwrap();
     assert_eq!(report["mode"], mode.key(), "{report:#}");
@@ -76,7 +83,7 @@ pub fn run_tasks(tasks: &[impl AsRef<Path>], ranks: usize, mode: Mode) -> Run {
             })
             .collect(),
     };
-    Run { report, outcomes }
+    Run { report, outcomes, log }
 }
 
 /// A node hashes what it finds in the folder, so nothing else may be there.

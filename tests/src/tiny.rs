@@ -24,6 +24,10 @@ impl Tiny {
         TINY.get_or_init(Self::load).as_ref().unwrap_or_else(|error| panic!("{error}"))
     }
 
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.expected[Mode::DeviceMap.key()].as_object().unwrap().keys().map(String::as_str)
+    }
+
     pub fn model(&self, name: &str) -> PathBuf {
         self.folder.join("models").join(name)
     }

@@ -7,6 +7,7 @@ mod exec;
 mod families;
 mod faults;
 mod gpus;
+mod invariant;
 mod neighbours;
 mod plan;
 mod prompt;

@@ -1,0 +1,74 @@
+//! Against float64, `invariant` logits are at most 1.5 times as far off as `reference` logits.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use crynux_tests::{Launch, SMOLLM2, Tiny, workspace};
+use serde_json::Value;
+
+const STEPS: u64 = 24;
+/// Two runs that are both wrong could have any ratio, so the error is bounded by itself too.
+const LARGEST_RELATIVE_ERROR: [(&str, f64); 3] =
+    [("bfloat16", 1e-1), ("float16", 1e-2), ("float32", 1e-4)];
+
+/// A name, a model's folder, and a dtype with its bound.
+type Case<'a> = (&'a str, &'a Path, (&'a str, f64));
+
+fn assert_accurate(cases: &[Case]) {
+    let (folder, scripts) = (tempfile::tempdir().unwrap(), workspace().join("scripts"));
+    let mut python = Command::new(scripts.join("python"));
+    python.current_dir(&scripts).args(["-m", "reference.float64"]);
+    for (name, model, (dtype, _)) in cases {
+        for numerics in ["invariant", "reference"] {
+            let [report, logits] = ["json", "f32"]
+                .map(|kind| folder.path().join(format!("{name}-{dtype}-{numerics}.{kind}")));
+            let launch = Launch::run_on_cpu(1).args(["--numerics", numerics, "--dtype", dtype]);
+            let launch =
+                launch.option("--model", model).option("--max-new-tokens", STEPS.to_string());
+            let launch = launch.option("--prompt", "Tell a long story about a ship.");
+            launch.option("--report", &report).option("--logits", &logits).succeeds();
+            python.arg("--run").arg(model).args([report, logits]);
+        }
+    }
+    let output = python.output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    let errors: Vec<Value> = serde_json::from_slice(&output.stdout).unwrap();
+    assert_eq!(errors.len(), 2 * cases.len());
+
+    let mut too_far = Vec::new();
+    for ((name, _, (dtype, bound)), pair) in cases.iter().zip(errors.chunks(2)) {
+        assert!(pair.iter().all(|errors| errors["steps"] == STEPS), "{pair:?}");
+        let [ours, theirs, logits] = [&pair[0]["rms"], &pair[1]["rms"], &pair[1]["logits_rms"]]
+            .map(|number| number.as_f64().unwrap());
+        println!("{name} in {dtype}: {ours:.2e} against {theirs:.2e}, {:.2}x", ours / theirs);
+        if ours > 1.5 * theirs || theirs > bound * logits {
+            too_far.push((name, dtype));
+        }
+    }
+    assert!(too_far.is_empty(), "{too_far:?}");
+}
+
+#[test]
+fn on_real_weights() {
+    let folder = Launch::new("download").arg(SMOLLM2).succeeds();
+    let model = Path::new(folder.trim_end());
+    assert_accurate(&LARGEST_RELATIVE_ERROR.map(|dtype| ("SmolLM2", model, dtype)));
+}
+
+#[test]
+fn on_every_family() {
+    let tiny = Tiny::get();
+    let models: Vec<_> = tiny.names().map(|name| (name, tiny.copy_of(name))).collect();
+    let mut cases = Vec::new();
+    for (name, model) in &models {
+        // With no end token, every run has all its steps.
+        fs::write(model.path().join("generation_config.json"), r#"{"eos_token_id": null}"#)
+            .unwrap();
+        let dtypes =
+            if ["llama-biases", "mistral", "qwen3", "gpt2"].contains(name) { 3 } else { 1 };
+        let dtypes = LARGEST_RELATIVE_ERROR.into_iter().take(dtypes);
+        cases.extend(dtypes.map(|dtype| (*name, model.path(), dtype)));
+    }
+    assert_accurate(&cases);
+}

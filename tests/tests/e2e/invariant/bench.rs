@@ -1,0 +1,36 @@
+//! What `bench decode` counts. Its speeds are not judged.
+
+use crynux_tests::{Launch, Tiny};
+
+/// The model has 3 layers of hidden size 128, with 8 heads on 4 KV heads of size 16, in float32.
+fn bench(numerics: &str, prompt_tokens: &str) -> Launch {
+    let launch = Launch::new("bench").arg("decode").on_cpu(1).option("--numerics", numerics);
+    let launch = launch.option("--model", Tiny::get().model("llama"));
+    launch.args(["--prompt-tokens", prompt_tokens, "--new-tokens", "200", "--runs", "1"])
+}
+
+#[test]
+fn a_batch_reads_the_weights_once_and_every_task_its_cache() {
+    let bytes = |tasks| {
+        let report = bench("invariant", "20").option("--tasks", tasks).json();
+        report["bytes_per_step"].as_u64().unwrap()
+    };
+    let cache = 3 * 2 * 4 * 16 * (20 + 100) * 4;
+    assert_eq!(bytes("16") - bytes("1"), 15 * cache);
+}
+
+#[test]
+fn a_shard_is_reported_with_what_it_leaves_out() {
+    let report = bench("invariant", "20").option("--shard-of", "3").json();
+    assert_eq!([&report["shard_of"], &report["world_size"]], [3, 1]);
+    assert_eq!(report["collectives_per_token"], 3 * 4 + 1);
+    // Three parts as wide as the widest: 48 of 128 columns, 80 of 208 and 112 of 320 logits.
+    assert_eq!(report["gathered_bytes_per_token"], 3 * (3 * (3 * 48 + 80) + 112) * 4);
+}
+
+#[test]
+fn what_cannot_be_timed_is_refused() {
+    bench("reference", "20").option("--shard-of", "2").fails_with(&["--numerics invariant"]);
+    bench("invariant", "20").option("--shard-of", "9").fails_with(&["only 8 attention heads"]);
+    bench("invariant", "400").fails_with(&["--prompt-tokens 400", "--new-tokens 200", "512"]);
+}

@@ -1,0 +1,8 @@
+//! `--numerics invariant`: the same bits on any split and in any batch, and as close to the truth.
+
+mod accuracy;
+mod bench;
+mod families;
+mod logits;
+mod real_weights;
+mod rig;
