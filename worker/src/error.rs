@@ -4,7 +4,7 @@ use crynux_protocol::failure::{Failure, FailureKind};
 
 pub type Result<T> = std::result::Result<T, Error>;
 
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 #[error(transparent)]
 pub struct Error(#[from] pub Failure);
 

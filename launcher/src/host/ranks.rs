@@ -160,6 +160,8 @@ fn log(rank: usize, line: &str) {
         Some(("INFO", text)) => tracing::info!(rank, "{text}"),
         Some(("WARN" | "ERROR", text)) => tracing::warn!(rank, "{text}"),
         _ if line.trim().is_empty() => {}
+        // libtorch remarks on the stock worker's small workspace, which the bits depend on.
+        _ if line.contains("unified CUBLASLT workspace") => tracing::debug!(rank, "{line}"),
         _ => tracing::info!(rank, "{line}"),
     }
 }

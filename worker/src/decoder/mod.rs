@@ -8,4 +8,4 @@ mod rules;
 pub use forward::{Blocks, forward};
 pub use model::{Evidence, Model, Picked, Witness};
 pub use rope::Frequencies;
-pub use rules::{Restriction, Rules};
+pub use rules::{Restriction, Rules, seen_in};

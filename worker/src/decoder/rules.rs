@@ -1,6 +1,10 @@
 //! Which tokens a job's [`TokenRules`] allow next.
 
 use crynux_protocol::job::{Job, Token, TokenRules};
+use tch::Tensor;
+
+use crate::device::Device;
+use crate::error::Result;
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Restriction {
@@ -67,6 +71,13 @@ impl Rules {
         next.banned.retain(|&token| (token as usize) < self.vocab);
         next
     }
+}
+
+/// For each token of the vocabulary, whether a prompt holds it. A repetition penalty starts here.
+pub fn seen_in(prompt: &[Token], vocab: usize, device: Device) -> Result<Tensor> {
+    let mut seen = vec![false; vocab];
+    prompt.iter().for_each(|&token| seen[token as usize] = true);
+    Ok(Tensor::f_from_slice(&seen)?.f_to(device.torch())?)
 }
 
 #[cfg(test)]

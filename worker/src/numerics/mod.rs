@@ -1,5 +1,6 @@
 //! The ways to compute a decoder's blocks.
 
+mod compile;
 mod invariant;
 mod reference;
 

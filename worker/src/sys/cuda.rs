@@ -4,7 +4,9 @@ use std::fmt::Write;
 
 use cudarc::driver::result::{self, DriverError};
 use cudarc::driver::sys;
+use tch::Tensor;
 
+use super::host_memory::byte_size;
 use crate::error::{Error, Result};
 
 /// libtorch's wheels are built for CUDA 13, which came with driver 580.
@@ -57,6 +59,17 @@ impl Card {
         Ok(unsafe { result::ctx::set_current(self.context) }?)
     }
 
+    /// Its compute capability, as in `sm_90`.
+    pub fn architecture(&self) -> Result<u32> {
+        use sys::CUdevice_attribute::{
+            CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR as MAJOR,
+            CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR as MINOR,
+        };
+        // SAFETY: the driver has named this device.
+        let get = |attribute| unsafe { result::device::get_attribute(self.device, attribute) };
+        Ok((get(MAJOR)? * 10 + get(MINOR)?) as u32)
+    }
+
     /// As NVML spells it.
     pub fn uuid(&self) -> Result<String> {
         let mut text = String::from("GPU");
@@ -99,6 +112,24 @@ impl Stream {
     pub fn synchronize(self) -> Result<()> {
         // SAFETY: the stream is live.
         Ok(unsafe { result::stream::synchronize(self.0) }?)
+    }
+
+    /// Queues a copy of `values` into a contiguous tensor on the card, `skip` of them from its start.
+    pub fn write<T: Copy>(self, tensor: &Tensor, skip: usize, values: &[T]) -> Result<()> {
+        assert!((skip + values.len()) * size_of::<T>() <= byte_size(tensor));
+        if values.is_empty() {
+            return Ok(());
+        }
+        let target = tensor.data_ptr() as u64 + (skip * size_of::<T>()) as u64;
+        // SAFETY: the target is in bounds, and the driver has taken pageable values when it returns.
+        Ok(unsafe { result::memcpy_htod_async(target, values, self.0) }?)
+    }
+
+    /// Makes what is queued here from now on wait for what is queued on `other` so far.
+    pub fn follow(self, other: Self) -> Result<()> {
+        let (fence, flags) = (other.fence()?, sys::CUevent_wait_flags::CU_EVENT_WAIT_DEFAULT);
+        // SAFETY: the stream and the event are live.
+        Ok(unsafe { result::stream::wait_event(self.0, fence.0, flags) }?)
     }
 
     /// Marks the end of the work that is queued so far.

@@ -43,3 +43,13 @@ impl Library {
         Ok(unsafe { std::mem::transmute_copy(&address) })
     }
 }
+
+/// Evaluates a fallible block once for the process, and gives a reference to its result.
+macro_rules! once {
+    ($kind:ty, $load:block) => {{
+        static LOADED: std::sync::OnceLock<$crate::error::Result<$kind>> =
+            std::sync::OnceLock::new();
+        LOADED.get_or_init(|| $load).as_ref().map_err(Clone::clone)
+    }};
+}
+pub(super) use once;

@@ -1,9 +1,13 @@
-//! Thin wrappers over everything foreign: the C++ shim, the CUDA driver, NCCL and Linux.
+//! Thin wrappers over everything foreign: the C++ shim, the CUDA driver, NVIDIA's libraries
+//! and Linux.
 
+pub mod blas;
 pub mod cuda;
 pub mod host_memory;
+pub mod kernel;
 mod library;
 pub mod nccl;
+pub mod nvrtc;
 pub mod os;
 pub mod segment;
 pub mod torch;

@@ -5,18 +5,17 @@
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr::null_mut;
+use std::sync::Once;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
-use std::sync::{Once, OnceLock};
 use std::time::{Duration, Instant};
 
-use crynux_protocol::failure::Failure;
 use cudarc::driver::sys::CUstream;
 use cudarc::nccl::sys::{ncclComm_t, ncclDataType_t, ncclRedOp_t, ncclUniqueId};
 use tch::{Kind, Tensor};
 
 use super::cuda::Stream;
 use super::host_memory::byte_size;
-use super::library::{Library, loaded_path};
+use super::library::{Library, loaded_path, once};
 use crate::error::{Error, Result};
 
 /// A call that has not returned after this long is waiting for a peer, and only an abort ends it.
@@ -51,9 +50,7 @@ struct Api {
 
 impl Api {
     fn get() -> Result<&'static Self> {
-        static API: OnceLock<std::result::Result<Api, Failure>> = OnceLock::new();
-        let api = API.get_or_init(|| Self::load().map_err(|error| error.0));
-        api.as_ref().map_err(|failure| Error(failure.clone()))
+        once!(Api, { Self::load() })
     }
 
     fn load() -> Result<Self> {

@@ -61,6 +61,13 @@ pub fn new_stream() -> Result<Stream> {
     Ok(unsafe { Stream::from_raw(stream.cast()) })
 }
 
+/// The same two streams every time. The pool hands its few out in a ring, so a rank that kept
+/// asking would be given its main stream again.
+pub fn side_streams() -> Result<[Stream; 2]> {
+    thread_local!(static STREAMS: Result<[Stream; 2]> = new_stream().and_then(|first| Ok([first, new_stream()?])));
+    STREAMS.with(Clone::clone)
+}
+
 /// Makes this thread's tensor operations run on `stream`.
 pub fn use_stream(stream: Stream) -> Result<()> {
     // SAFETY: a `Stream` is valid for the life of the process.

@@ -6,6 +6,7 @@
 
 mod backend;
 mod cpu;
+mod cuda;
 mod model;
 mod pages;
 mod pass;

@@ -10,6 +10,7 @@ use tch::{Kind, Tensor};
 
 use super::backend::{Backend, Choices, Row};
 use super::cpu::Cpu;
+use super::cuda::Cuda;
 use super::pages::Pool;
 use super::stage::Stage;
 use crate::collective::Group;
@@ -26,7 +27,7 @@ pub fn load(
     let stage = Stage::load(device, assignment, loader)?;
     match device {
         Device::Cpu { .. } => Invariant::<Cpu>::boxed(stage),
-        Device::Cuda { .. } => Err(Error::configuration("invariant numerics have no CUDA kernels")),
+        Device::Cuda { .. } => Invariant::<Cuda>::boxed(stage),
     }
 }
 

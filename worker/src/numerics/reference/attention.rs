@@ -6,46 +6,53 @@ use tch::{Kind, Tensor};
 
 use super::stage::Stage;
 use crate::error::Result;
+use crate::sys::kernel::Address;
 
 /// Above this width transformers repeats the KV heads itself.
 const WIDEST_GROUPED_HEAD: usize = 256;
 
-/// One layer's new queries, keys and values, each `[rows, heads, positions, head_dim]`.
+/// One layer's new heads, each `[rows, heads, positions, head_dim]`.
 pub struct Heads {
     pub query: Tensor,
-    pub key: Tensor,
-    pub value: Tensor,
+    /// Keys and values, unless a kernel has already put them in the cache.
+    pub unstored: Option<[Tensor; 2]>,
 }
 
 /// One task's keys and values, with room for all that it may generate.
 pub struct Cache {
-    /// For each layer, keys and values of `[rows, kv_heads, positions, head_dim]`.
-    layers: Vec<[Tensor; 2]>,
+    /// For each layer, keys and values of `[rows, kv_heads, positions, head_dim]`. They are
+    /// neighbours in one block.
+    halves: Vec<Tensor>,
+    room: i64,
     /// How many positions every layer holds.
     pub length: i64,
 }
 
 impl Cache {
     pub fn new(stage: &Stage, job: &Job) -> Result<Self> {
-        let kv_heads = stage.share.kv_heads.len();
-        let shape = [job.rows, kv_heads, job.cached_positions(), stage.model.head_dim];
-        let half = || Tensor::f_empty(shape.map(|size| size as i64), stage.options());
-        let layers = stage.layers.iter().map(|_| Ok([half()?, half()?]));
-        Ok(Self { layers: layers.collect::<Result<_>>()?, length: 0 })
+        let (layers, room) = (stage.layers.len(), job.cached_positions());
+        let shape = [2 * layers, job.rows, stage.share.kv_heads.len(), room, stage.model.head_dim];
+        let block = Tensor::f_empty(shape.map(|size| size as i64), stage.options())?;
+        Ok(Self { halves: block.f_unbind(0)?, room: room as i64, length: 0 })
     }
 
-    /// Stores the new keys and values and attends. The result has the shape of the queries.
+    /// Where the next keys and values go, as the fused kernel reads it.
+    pub fn place(&self) -> [i64; 3] {
+        [self.length, Address::of(&self.halves[0]).into(), self.room]
+    }
+
+    /// The result has the shape of the queries.
     pub fn attend(&self, stage: &Stage, layer: usize, heads: &Heads) -> Result<Tensor> {
         let settings = stage.model.layers[stage.share.layers.start + layer];
         let (rows, _, new, _) = heads.query.size4()?;
+        let halves = &self.halves[2 * layer..][..2];
+        for (half, fresh) in halves.iter().zip(heads.unstored.iter().flatten()) {
+            half.f_narrow(2, self.length, new)?.f_copy_(fresh)?;
+        }
         let window = settings.window.map_or(i64::MAX, |window| window as i64);
         let visible = self.length.min(window - 1) + new;
-        let append = |cache: &Tensor, fresh: &Tensor| {
-            cache.f_narrow(2, self.length, new)?.f_copy_(fresh)?;
-            cache.f_narrow(2, self.length + new - visible, visible)
-        };
-        let [keys, values] = &self.layers[layer];
-        let (mut keys, mut values) = (append(keys, &heads.key)?, append(values, &heads.value)?);
+        let seen = |half: &Tensor| half.f_narrow(2, self.length + new - visible, visible);
+        let (mut keys, mut values) = (seen(&halves[0])?, seen(&halves[1])?);
 
         // A full window brings a mask even where it hides nothing, and the mask another kernel.
         let mask = (visible >= window).then(|| window_mask(stage, rows, new, visible, window));

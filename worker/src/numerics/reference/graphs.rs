@@ -9,6 +9,7 @@ use super::pass::{self, Input};
 use super::stage::Stage;
 use crate::collective::{Group, Traffic};
 use crate::error::Result;
+use crate::sys::cuda::Stream;
 use crate::sys::torch::{Capture, Graph};
 
 pub struct Recording {
@@ -29,10 +30,9 @@ impl Recording {
     /// Runs nothing on the card.
     pub fn capture(stage: &Stage, group: &Group, rows: i64) -> Result<Self> {
         let indices = (Kind::Int64, stage.device.torch());
-        let input = Input {
-            tokens: Tensor::f_zeros([rows, 1], indices)?,
-            positions: Tensor::f_zeros([1], indices)?,
-        };
+        let (tokens, place) =
+            (Tensor::f_zeros([rows, 1], indices)?, Tensor::f_zeros([3], indices)?);
+        let input = Input { tokens, positions: place.f_narrow(0, 0, 1)?, place, may_branch: true };
         let mut recorder = Recorder { group, segments: Vec::new(), open: None };
         let mut gaps = Vec::new();
         recorder.begin()?;
@@ -51,6 +51,7 @@ impl Recording {
     pub fn replay(
         &mut self,
         stage: &Stage,
+        stream: Stream,
         group: &Group,
         tokens: &Tensor,
         cache: &Cache,
@@ -58,7 +59,7 @@ impl Recording {
         if stage.share.embeds {
             self.input.tokens.f_copy_(tokens)?;
         }
-        let _ = self.input.positions.f_fill_(cache.length)?;
+        stream.write(&self.input.place, 0, &cache.place())?;
         for (layer, (graph, traffic)) in self.segments.iter().enumerate() {
             group.before_replay(traffic)?;
             graph.replay()?;

@@ -4,6 +4,9 @@
 //! regrouped because it is equal on paper: the parity tests are the judge.
 
 mod attention;
+mod branches;
+mod fused;
+mod fused_check;
 mod graphs;
 mod model;
 mod ops;

@@ -51,12 +51,12 @@ impl Reference {
         if let Some(tokens) = &feed.tokens {
             task.tokens = stage.device.upload(tokens.iter().copied())?.f_view([task.rows, 1])?;
         }
-        let logits = if stage.device.stream().is_some() {
+        let logits = if let Some(stream) = stage.device.stream() {
             let recording = match self.recordings.entry(task.rows) {
                 Entry::Occupied(known) => known.into_mut(),
                 Entry::Vacant(new) => new.insert(Recording::capture(stage, group, task.rows)?),
             };
-            recording.replay(stage, group, &task.tokens, &task.cache)?
+            recording.replay(stage, stream, group, &task.tokens, &task.cache)?
         } else {
             task.run_eagerly(stage, group)?
         };
@@ -69,7 +69,9 @@ impl Task {
         let (first, count) = (self.cache.length, self.tokens.size2()?.1);
         let positions =
             Tensor::f_arange_start(first, first + count, (Kind::Int64, stage.device.torch()))?;
-        let input = Input { tokens: self.tokens.shallow_clone(), positions };
+        let place = stage.device.upload(self.cache.place())?;
+        let input =
+            Input { tokens: self.tokens.shallow_clone(), positions, place, may_branch: false };
         pass::run(stage, group, &input, &mut |layer, heads| self.cache.attend(stage, layer, &heads))
     }
 
@@ -87,9 +89,8 @@ impl Task {
 impl Model for Reference {
     fn admit(&mut self, group: &Group, id: TaskId, job: &Job) -> Result<Vec<Picked>> {
         let (stage, rows) = (&self.stage, job.rows as i64);
-        if self.recordings.len() > SPARE_RECORDINGS {
-            let in_use = |rows: &i64| self.tasks.values().any(|task| task.rows == *rows);
-            self.recordings.retain(|rows, _| in_use(rows));
+        if self.tasks.is_empty() && self.recordings.len() > SPARE_RECORDINGS {
+            self.recordings.clear();
         }
         let sampler =
             stage.share.samples.then(|| Sampler::new(stage.device, job, stage.model.vocab));

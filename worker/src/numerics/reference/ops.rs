@@ -30,9 +30,12 @@ pub fn normalize(input: &Tensor, norm: Norm, scale: &Affine) -> Result<Tensor> {
         )?);
     }
     let wide = input.f_to_kind(Kind::Float)?;
-    let mean_square = wide.f_pow_tensor_scalar(2)?.f_mean_dim(-1, true, None)?;
-    let unit = wide.f_mul(&mean_square.f_add_scalar(norm.epsilon)?.f_rsqrt()?)?;
+    let unit = wide.f_mul(&mean_square(&wide)?.f_add_scalar(norm.epsilon)?.f_rsqrt()?)?;
     Ok(weight.f_mul(&unit.f_to_kind(input.kind())?)?)
+}
+
+pub fn mean_square(wide: &Tensor) -> Result<Tensor> {
+    Ok(wide.f_pow_tensor_scalar(2)?.f_mean_dim(-1, true, None)?)
 }
 
 pub fn activate(input: &Tensor, activation: Activation) -> Result<Tensor> {
@@ -51,8 +54,8 @@ pub fn activate(input: &Tensor, activation: Activation) -> Result<Tensor> {
 
 /// The cosines and sines of some positions, `[positions, head_dim]`.
 pub struct Rotation {
-    cos: Tensor,
-    sin: Tensor,
+    pub cos: Tensor,
+    pub sin: Tensor,
 }
 
 impl Rotation {

@@ -3,6 +3,7 @@
 use tch::{Kind, Tensor};
 
 use super::attention::Heads;
+use super::fused::{NORMED_HEAD_DIM, Normalized};
 use super::ops::{Rotation, activate, normalize, project};
 use super::stage::{Affine, Qkv, Stage};
 use crate::collective::Group;
@@ -14,6 +15,10 @@ pub struct Input {
     /// `[rows, positions]`. Only the first stage reads the values.
     pub tokens: Tensor,
     pub positions: Tensor,
+    /// The task's [`super::attention::Cache::place`].
+    pub place: Tensor,
+    /// Whether the pass is being captured, where a fork costs the host nothing.
+    pub may_branch: bool,
 }
 
 /// Attends for a layer, or in a capture leaves a gap for that.
@@ -38,32 +43,81 @@ struct Pass<'a, 'b> {
     attend: Attend<'b>,
 }
 
+/// `[rows × positions, hidden]`. The last block's output is added with the next norm.
+struct Hidden {
+    residual: Tensor,
+    delta: Option<Tensor>,
+}
+
+impl Hidden {
+    fn sum(self) -> Result<Tensor> {
+        Ok(match &self.delta {
+            Some(delta) => self.residual.f_add(delta)?,
+            None => self.residual,
+        })
+    }
+}
+
 impl Pass<'_, '_> {
-    fn heads(&self, layer: usize, input: &Tensor) -> Result<Heads> {
-        let (model, layer) = (&self.stage.model, &self.stage.layers[layer]);
-        let [query, key, value] = match &layer.qkv {
-            Qkv::Separate([query, key, value]) => {
-                [project(input, query)?, project(input, key)?, project(input, value)?]
+    fn normalize(&self, hidden: Hidden, scale: &Affine) -> Result<Normalized> {
+        if let Some(fused) = &self.stage.fused
+            && let Some(done) =
+                fused.add_and_normalize(&hidden.residual, &hidden.delta, &scale.weight, &None)?
+        {
+            return Ok(done);
+        }
+        let sum = hidden.sum()?;
+        Ok(Normalized { output: normalize(&sum, self.stage.model.norm, scale)?, sum })
+    }
+
+    fn project_each<const N: usize>(
+        &self,
+        input: &Tensor,
+        matrices: [&Affine; N],
+    ) -> Result<[Tensor; N]> {
+        exactly(match self.stage.branches.as_ref().filter(|_| self.input.may_branch) {
+            Some(branches) => branches.project(input, matrices)?,
+            None => {
+                matrices.into_iter().map(|matrix| project(input, matrix)).collect::<Result<_>>()?
             }
-            Qkv::Joined(all) => {
-                let thirds = project(input, all)?.f_chunk(3, 1)?;
-                thirds.try_into().map_err(|_| Error::fault("a joined matrix has no thirds"))?
-            }
+        })
+    }
+
+    fn heads(&self, index: usize, input: &Tensor) -> Result<Heads> {
+        let (model, layer) = (&self.stage.model, &self.stage.layers[index]);
+        let mut qkv = match &layer.qkv {
+            Qkv::Separate(matrices) => self.project_each(input, matrices.each_ref())?,
+            Qkv::Joined(all) => exactly(project(input, all)?.f_chunk(3, 1)?)?,
         };
-        let split = |flat: Tensor| flat.f_view([self.rows, self.length, -1, model.head_dim as i64]);
-        let prepare = |flat: Tensor, which: usize| {
-            let mut heads = split(flat)?;
-            if let Some(norms) = &layer.head_norms {
-                heads = normalize(&heads, model.norm, &norms[which])?;
+        for flat in &mut qkv {
+            *flat = flat.f_view([self.rows, self.length, -1, model.head_dim as i64])?;
+        }
+        let fused = self.stage.fused.as_ref().zip(self.rotation.as_ref());
+        let mut norms = layer.head_norms.as_ref();
+        if fused.is_none() || model.head_dim != NORMED_HEAD_DIM {
+            for (heads, scale) in qkv.iter_mut().zip(norms.take().into_iter().flatten()) {
+                *heads = normalize(heads, model.norm, scale)?;
             }
-            let heads = heads.f_transpose(1, 2)?;
-            match &self.rotation {
-                Some(rotation) => rotation.apply(&heads),
-                None => Ok(heads),
-            }
+        }
+        if let Some((fused, rotation)) = fused {
+            let scales = norms.map(|norms| norms.each_ref().map(|norm| &norm.weight));
+            fused.rotate_and_store(&qkv, scales, rotation, &self.input.place, index)?;
+            return Ok(Heads { query: qkv[0].f_transpose(1, 2)?, unstored: None });
+        }
+        let rotated = |heads: &Tensor| match &self.rotation {
+            Some(rotation) => rotation.apply(&heads.f_transpose(1, 2)?),
+            None => Ok(heads.f_transpose(1, 2)?),
         };
-        let value = split(value)?.f_transpose(1, 2)?;
-        Ok(Heads { query: prepare(query, 0)?, key: prepare(key, 1)?, value })
+        let unstored = Some([rotated(&qkv[1])?, qkv[2].f_transpose(1, 2)?]);
+        Ok(Heads { query: rotated(&qkv[0])?, unstored })
+    }
+
+    fn gated(&self, input: &Tensor, gate: &Affine, up: &Affine) -> Result<Tensor> {
+        let [mut gate, up] = self.project_each(input, [gate, up])?;
+        match &self.stage.fused {
+            Some(fused) if fused.gate_by_silu(&mut gate, &up)? => Ok(gate),
+            _ => Ok(activate(&gate, self.stage.model.activation)?.f_mul(&up)?),
+        }
     }
 
     /// A product whose inputs are spread over the ranks, if the layer is.
@@ -80,11 +134,14 @@ impl Pass<'_, '_> {
     }
 }
 
-impl Blocks for Pass<'_, '_> {
-    /// `[rows × positions, hidden]`
-    type Hidden = Tensor;
+fn exactly<const N: usize>(tensors: Vec<Tensor>) -> Result<[Tensor; N]> {
+    tensors.try_into().map_err(|_| Error::fault(format!("expected {N} tensors")))
+}
 
-    fn embed(&mut self) -> Result<Tensor> {
+impl Blocks for Pass<'_, '_> {
+    type Hidden = Hidden;
+
+    fn embed(&mut self) -> Result<Hidden> {
         let look_up = |table, indices| Tensor::f_embedding(table, indices, -1, false, false);
         let table = self.stage.embedding.as_ref();
         let table = table.ok_or_else(|| Error::fault("the first stage has no embedding"))?;
@@ -92,45 +149,44 @@ impl Blocks for Pass<'_, '_> {
         if let Some(table) = &self.stage.position_embedding {
             hidden = hidden.f_add(&look_up(table, &self.input.positions)?)?;
         }
-        Ok(hidden.f_flatten(0, 1)?)
+        Ok(Hidden { residual: hidden.f_flatten(0, 1)?, delta: None })
     }
 
-    fn receive(&mut self, from: usize) -> Result<Tensor> {
+    fn receive(&mut self, from: usize) -> Result<Hidden> {
         let shape = [self.rows * self.length, self.stage.model.hidden as i64];
-        let mut hidden = Tensor::f_empty(shape, self.stage.options())?;
-        self.group.receive(&mut hidden, from)?;
-        Ok(hidden)
+        let mut residual = Tensor::f_empty(shape, self.stage.options())?;
+        self.group.receive(&mut residual, from)?;
+        Ok(Hidden { residual, delta: None })
     }
 
-    fn attention(&mut self, index: usize, hidden: Tensor) -> Result<Tensor> {
+    fn attention(&mut self, index: usize, hidden: Hidden) -> Result<Hidden> {
         let layer = &self.stage.layers[index];
-        let input = normalize(&hidden, self.stage.model.norm, &layer.attention_norm)?;
-        let heads = self.heads(index, &input)?;
+        let Normalized { sum, output } = self.normalize(hidden, &layer.attention_norm)?;
+        let heads = self.heads(index, &output)?;
         let attended = (self.attend)(index, heads)?.f_transpose(1, 2)?.f_contiguous()?;
         let attended = attended.f_view([self.rows * self.length, -1])?;
-        Ok(hidden.f_add(&self.project_and_sum(&attended, &layer.output)?)?)
+        Ok(Hidden { residual: sum, delta: Some(self.project_and_sum(&attended, &layer.output)?) })
     }
 
-    fn mlp(&mut self, index: usize, hidden: Tensor) -> Result<Tensor> {
-        let (model, layer) = (&self.stage.model, &self.stage.layers[index]);
-        let input = normalize(&hidden, model.norm, &layer.mlp_norm)?;
-        let up = project(&input, &layer.up)?;
+    fn mlp(&mut self, index: usize, hidden: Hidden) -> Result<Hidden> {
+        let layer = &self.stage.layers[index];
+        let Normalized { sum, output } = self.normalize(hidden, &layer.mlp_norm)?;
         let inner = match &layer.gate {
-            Some(gate) => activate(&project(&input, gate)?, model.activation)?.f_mul(&up)?,
-            None => activate(&up, model.activation)?,
+            Some(gate) => self.gated(&output, gate, &layer.up)?,
+            None => activate(&project(&output, &layer.up)?, self.stage.model.activation)?,
         };
-        Ok(hidden.f_add(&self.project_and_sum(&inner, &layer.down)?)?)
+        Ok(Hidden { residual: sum, delta: Some(self.project_and_sum(&inner, &layer.down)?) })
     }
 
-    fn send(&mut self, hidden: Tensor, to: usize) -> Result<()> {
-        self.group.send(&hidden, to)
+    fn send(&mut self, hidden: Hidden, to: usize) -> Result<()> {
+        self.group.send(&hidden.sum()?, to)
     }
 
-    fn head(&mut self, hidden: Tensor) -> Result<Tensor> {
+    fn head(&mut self, hidden: Hidden) -> Result<Tensor> {
         let head = self.stage.head.as_ref();
         let head = head.ok_or_else(|| Error::fault("the last stage has no head"))?;
         // All positions, although one is used: on a card a mean's order depends on their number.
-        let all = normalize(&hidden, self.stage.model.norm, &head.norm)?;
+        let all = self.normalize(hidden, &head.norm)?.output;
         let last = all.f_view([self.rows, self.length, -1])?.f_select(1, self.length - 1)?;
         let mut logits = project(&last, &head.projection)?;
         if self.stage.share.vocab.len() < self.stage.model.vocab {

@@ -3,7 +3,7 @@
 use crynux_protocol::job::{Draw, Job};
 use tch::{Kind, Tensor};
 
-use crate::decoder::{Restriction, Rules};
+use crate::decoder::{Restriction, Rules, seen_in};
 use crate::device::Device;
 use crate::error::Result;
 use crate::sys::torch::Generator;
@@ -47,10 +47,7 @@ impl Sampler {
     pub fn new(device: Device, job: &Job, vocab: usize) -> Result<Self> {
         let rows = job.rows as i64;
         let penalty = job.sampling.repetition_penalty.map(|factor| -> Result<_> {
-            let mut seen = vec![false; vocab];
-            job.prompt.iter().for_each(|&token| seen[token as usize] = true);
-            let seen = Tensor::f_from_slice(&seen)?.f_to(device.torch())?.f_repeat([rows, 1])?;
-            Ok(Penalty { factor, seen })
+            Ok(Penalty { factor, seen: seen_in(&job.prompt, vocab, device)?.f_repeat([rows, 1])? })
         });
         let draw = job
             .sampling

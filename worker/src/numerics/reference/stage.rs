@@ -5,9 +5,12 @@ use crynux_protocol::message::Assignment;
 use crynux_protocol::plan::{Mode, RankPlan};
 use tch::{Kind, Tensor};
 
+use super::branches::Branches;
+use super::fused::Fused;
+use super::fused_check;
 use crate::decoder::Frequencies;
 use crate::device::{Device, kind_of};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::weights::Loader;
 
 pub struct Stage {
@@ -22,6 +25,9 @@ pub struct Stage {
     pub frequencies: Option<Frequencies>,
     pub layers: Vec<Layer>,
     pub head: Option<Head>,
+    /// These two are for a card, and move no bit.
+    pub fused: Option<Fused>,
+    pub branches: Option<Branches>,
 }
 
 pub struct Layer {
@@ -67,7 +73,7 @@ impl Stage {
             }
             Positions::Learned => None,
         };
-        Ok(Self {
+        let mut stage = Self {
             device,
             kind: kind_of(plan.dtype),
             model: model.clone(),
@@ -78,7 +84,27 @@ impl Stage {
             position_embedding,
             frequencies,
             layers,
-        })
+            fused: None,
+            branches: None,
+        };
+        stage.fused = stage.checked_fusions();
+        let branches = stage.device.stream().map(|stream| Branches::new(stream, stage.options()));
+        stage.branches = branches.transpose()?;
+        Ok(stage)
+    }
+
+    /// Without them the same bits only come more slowly.
+    fn checked_fusions(&self) -> Option<Fused> {
+        let checked =
+            Fused::load(self.device, &self.model, self.kind).and_then(|fused| match fused {
+                Some(fused) if !fused_check::agrees(&fused, self)? => {
+                    Err(Error::fault("they differ from this libtorch's"))
+                }
+                fused => Ok(fused),
+            });
+        checked
+            .inspect_err(|error| tracing::warn!("running without fused kernels: {error}"))
+            .ok()?
     }
 
     pub fn options(&self) -> (Kind, tch::Device) {

@@ -1,0 +1,149 @@
+//! Compiles kernels for the card and the model at hand, and keeps them on disk.
+//!
+//! A cached file is named by a hash of all that went into it, and starts with a hash of its own
+//! contents. One that is missing, damaged or cannot be written only costs a compilation.
+
+use std::fmt::Display;
+use std::fs;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use sha2::{Digest, Sha256};
+use tch::Kind;
+
+use crate::error::{Error, Result};
+use crate::sys::cuda::Card;
+use crate::sys::kernel::Module;
+use crate::sys::nvrtc;
+pub use crate::sys::nvrtc::Source;
+
+const COMMON: Source = Source { name: "common.cuh", text: include_str!("common.cuh") };
+/// The kernels use Ampere's tensor-core and copy instructions.
+const OLDEST_ARCHITECTURE: u32 = 80;
+
+pub struct Build {
+    headers: Vec<Source>,
+    options: Vec<String>,
+}
+
+impl Build {
+    pub fn new(kind: Kind, headers: &[Source]) -> Self {
+        let dtype = match kind {
+            Kind::Half => "FLOAT16",
+            Kind::BFloat16 => "BFLOAT16",
+            _ => "FLOAT32",
+        };
+        // Only a spelled-out `fmaf` fuses, so the compiler cannot round two copies of a line apart.
+        let options = ["--std=c++17", "--fmad=false", "--device-as-default-execution-space"]
+            .map(String::from)
+            .to_vec();
+        Self { headers: [&[COMMON], headers].concat(), options }.define("DTYPE", dtype)
+    }
+
+    pub fn define(mut self, name: &str, value: impl Display) -> Self {
+        self.options.push(format!("-D{name}={value}"));
+        self
+    }
+
+    /// Compiles the sources side by side.
+    pub fn load<const N: usize>(&self, card: Card, sources: [Source; N]) -> Result<[Module; N]> {
+        let architecture = card.architecture()?;
+        if architecture < OLDEST_ARCHITECTURE {
+            return Err(Error::configuration(format!(
+                "our kernels need an RTX 30-series card or newer (sm_80), and this one is sm_{architecture}"
+            )));
+        }
+        let folder = cache_folder();
+        let binaries = std::thread::scope(|scope| {
+            let folder = folder.as_deref();
+            let threads = sources
+                .map(|source| scope.spawn(move || self.binary(source, architecture, folder)));
+            threads.map(|thread| thread.join().expect("a panic ends the rank"))
+        });
+        let modules = binaries.into_iter().map(|binary| Module::load(card, &binary?));
+        let modules = modules.collect::<Result<Vec<_>>>()?;
+        Ok(modules.try_into().unwrap_or_else(|_| unreachable!("there is a module for each source")))
+    }
+
+    pub fn binary(
+        &self,
+        source: Source,
+        architecture: u32,
+        cache: Option<&Path>,
+    ) -> Result<Vec<u8>> {
+        let options =
+            [&self.options[..], &[format!("--gpu-architecture=sm_{architecture}")]].concat();
+        let inputs = format!("{:?}", (nvrtc::version()?, source, &self.headers, &options));
+        let path = cache.map(|folder| folder.join(format!("{:x}.cubin", Sha256::digest(inputs))));
+        if let Some(binary) = path.as_deref().and_then(read_cached) {
+            return Ok(binary);
+        }
+        let binary = nvrtc::compile(source, &self.headers, &options)?;
+        if let Some(Err(error)) = path.map(|path| write_cached(&path, &binary)) {
+            tracing::debug!("cannot cache {}: {error}", source.name);
+        }
+        Ok(binary)
+    }
+}
+
+fn cache_folder() -> Option<PathBuf> {
+    let variable =
+        |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+    let user_cache =
+        || variable("XDG_CACHE_HOME").or_else(|| Some(variable("HOME")?.join(".cache")));
+    let home = variable("CRYNUX_LAUNCH_HOME").or_else(|| Some(user_cache()?.join("crynux-launch")));
+    Some(home?.join("kernels-v1"))
+}
+
+fn read_cached(path: &Path) -> Option<Vec<u8>> {
+    let file = fs::read(path).ok()?;
+    let (hash, binary) = file.split_at_checked(32)?;
+    (Sha256::digest(binary)[..] == *hash).then(|| binary.to_vec())
+}
+
+/// Ranks may write one file at the same time.
+fn write_cached(path: &Path, binary: &[u8]) -> std::io::Result<()> {
+    let folder = path.parent().unwrap_or(path);
+    fs::create_dir_all(folder)?;
+    let mut file = tempfile::NamedTempFile::new_in(folder)?;
+    file.write_all(&[&Sha256::digest(binary)[..], binary].concat())?;
+    file.persist(path)?;
+    Ok(())
+}
+
+/// RTX 3090 is 86, 4090 is 89 and 5090 is 120; A100 is 80, and H100 and H200 are 90.
+#[cfg(test)]
+pub const ARCHITECTURES: [u32; 5] = [80, 86, 89, 90, 120];
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SOURCE: Source =
+        Source { name: "set.cu", text: "__global__ void set(int* x) { *x = N; }" };
+
+    #[test]
+    fn the_cache_is_used_until_it_is_damaged_or_an_input_changes() {
+        let folder = tempfile::tempdir().unwrap();
+        let compile = |n: i32| {
+            Build::new(Kind::Float, &[])
+                .define("N", n)
+                .binary(SOURCE, 80, Some(folder.path()))
+                .unwrap()
+        };
+        let binary = compile(1);
+        let path = fs::read_dir(&folder).unwrap().next().unwrap().unwrap().path();
+
+        write_cached(&path, b"planted").unwrap();
+        assert_eq!(compile(1), b"planted");
+        assert!(compile(2).starts_with(b"\x7fELF"));
+        fs::write(&path, [0; 99]).unwrap();
+        assert_eq!(compile(1), binary);
+    }
+
+    #[test]
+    fn a_mistake_is_reported_with_its_place() {
+        let error = Build::new(Kind::Float, &[]).binary(SOURCE, 80, None).unwrap_err().to_string();
+        assert!(error.contains("set.cu(1)") && error.contains("\"N\" is undefined"), "{error}");
+    }
+}

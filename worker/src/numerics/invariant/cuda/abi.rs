@@ -1,0 +1,69 @@
+//! The structures of `sequence.cuh` and `epilogue.cuh`, field for field. The meanings are there.
+
+use crate::sys::kernel::{Address, Argument};
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Sequence {
+    pub pages: Address,
+    pub state: Address,
+    pub seen: Address,
+    pub restricted: Address,
+    pub seed: u64,
+    pub position: i32,
+    pub index: i32,
+    pub fed: i32,
+    pub pad_token: i32,
+    pub end_count: i32,
+    pub forced_count: i32,
+    pub banned_count: i32,
+    pub draws: i32,
+    pub top_k: i32,
+    pub penalty: f32,
+    pub temperature: f32,
+    pub top_p: f32,
+    pub min_p: f32,
+    pub typical_p: f32,
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Batch {
+    pub sequences: Address,
+    pub prompt: Address,
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Heads {
+    pub layer: i32,
+    pub count: i32,
+    pub kv_count: i32,
+    pub phase: i32,
+    pub window: i32,
+    pub scale: f32,
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Epilogue {
+    pub bias: Address,
+    pub residual: Address,
+    pub result: Address,
+    pub outputs: i32,
+    pub width: i32,
+    pub then: Then,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(i32)]
+pub enum Then {
+    Keep,
+    Activate,
+    AddToResidual,
+    Logits,
+}
+
+impl Argument for Batch {}
+impl Argument for Heads {}
+impl Argument for Epilogue {}

@@ -1,0 +1,12 @@
+//! The `invariant` backend for a card: our own kernels, with each decode step as one graph.
+
+mod abi;
+mod backend;
+mod pass;
+mod programs;
+mod prompt_product;
+mod rows;
+#[cfg(test)]
+mod tests;
+
+pub use backend::Cuda;

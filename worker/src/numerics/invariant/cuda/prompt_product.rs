@@ -1,0 +1,87 @@
+//! Products of a prompt, by cuBLASLt wherever that gives the bits of our own kernel.
+//!
+//! Ruling split-K out is not enough, since some of its kernels cut the depth in other ways. So
+//! each shape's kernel is tried once on the card, on random values.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+
+use tch::{Kind, Tensor};
+
+use crate::error::Result;
+use crate::sys::blas::{Blas, Product, Shape};
+use crate::sys::cuda::Stream;
+use crate::sys::kernel::{Address, Kernel};
+
+const TILE_TOKENS: usize = 64;
+const TILE_OUTPUTS: usize = 128;
+
+pub struct PromptProducts {
+    blas: Blas,
+    stream: Stream,
+    /// `None` where none of cuBLASLt's kernels agreed.
+    chosen: RefCell<HashMap<Shape, Option<Product>>>,
+}
+
+impl PromptProducts {
+    pub fn new(stream: Stream) -> Result<Self> {
+        Ok(Self { blas: Blas::new()?, stream, chosen: RefCell::default() })
+    }
+
+    /// `input` times the transpose of `matrix`, rounded once.
+    pub fn multiply(&self, own: &Kernel, input: &Tensor, matrix: &Tensor) -> Result<Tensor> {
+        let ((tokens, depth), (outputs, _)) = (input.size2()?, matrix.size2()?);
+        let shape = Shape { tokens, outputs, depth, kind: input.f_kind()? };
+        let mut chosen = self.chosen.borrow_mut();
+        let product = match chosen.entry(shape) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(new) => new.insert(self.choose(own, shape, input, matrix)?),
+        };
+        match product {
+            Some(product) => self.blas.multiply(product, input, matrix, self.stream),
+            None => self.multiply_by(own, input, matrix),
+        }
+    }
+
+    fn choose(
+        &self,
+        own: &Kernel,
+        shape: Shape,
+        like: &Tensor,
+        matrix: &Tensor,
+    ) -> Result<Option<Product>> {
+        let input = like.f_randn_like()?;
+        let expected = self.multiply_by(own, &input, matrix)?.f_view_dtype(Kind::Int16)?;
+        for (place, product) in self.blas.unsplit_products(shape)?.into_iter().enumerate() {
+            let sums = self.blas.multiply(&product, &input, matrix, self.stream)?;
+            if sums.f_view_dtype(Kind::Int16)?.f_equal(&expected)? {
+                tracing::debug!("{shape:?} runs on cuBLASLt's choice {}", place + 1);
+                return Ok(Some(product));
+            }
+        }
+        tracing::debug!(
+            "{shape:?} runs on our own kernel, since none of cuBLASLt's gives its bits"
+        );
+        Ok(None)
+    }
+
+    pub(super) fn multiply_by(
+        &self,
+        own: &Kernel,
+        input: &Tensor,
+        matrix: &Tensor,
+    ) -> Result<Tensor> {
+        let ((tokens, depth), (outputs, _)) = (input.size2()?, matrix.size2()?);
+        let sums = Tensor::f_empty([tokens, outputs], (input.f_kind()?, input.device()))?;
+        let grid = [tokens as usize / TILE_TOKENS, (outputs as usize).div_ceil(TILE_OUTPUTS), 1];
+        let [input, matrix, result] = [input, matrix, &sums].map(Address::of);
+        own.launch(
+            self.stream,
+            grid,
+            128,
+            &[&input, &matrix, &result, &(outputs as i32), &(depth as i32)],
+        )?;
+        Ok(sums)
+    }
+}

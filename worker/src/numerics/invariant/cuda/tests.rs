@@ -1,0 +1,322 @@
+//! Compiling needs no card. The other tests do, and run with `--ignored`.
+
+use std::rc::Rc;
+
+use crynux_protocol::description::*;
+use crynux_protocol::job::{Draw, Job};
+use crynux_protocol::message;
+use crynux_protocol::plan::RankPlan;
+use crynux_protocol::step::PAGE_TOKENS;
+use tch::{Kind, Tensor};
+
+use super::rows::State;
+use super::{Cuda, programs};
+use crate::decoder::{Frequencies, Restriction};
+use crate::device::Device;
+use crate::numerics::compile::ARCHITECTURES;
+use crate::numerics::invariant::backend::{Backend, Kernels, Row, Then};
+use crate::numerics::invariant::pages::Pool;
+use crate::numerics::invariant::stage::{self, Affine, Stage};
+
+const KINDS: [Kind; 3] = [Kind::BFloat16, Kind::Half, Kind::Float];
+const ROPE: Rope = Rope { theta: 1e4, scaling: RopeScaling::None };
+
+fn model(window: Option<usize>) -> Description {
+    Description {
+        family: "test".into(),
+        vocab: 3001,
+        hidden: 1304,
+        intermediate: 520,
+        heads: 6,
+        kv_heads: 2,
+        head_dim: 128,
+        max_positions: 4096,
+        layers: vec![Layer { window, attention_scale: 0.09 }],
+        norm: Norm { kind: NormKind::Rms, epsilon: 1e-6 },
+        positions: Positions::Rotary(ROPE),
+        activation: Activation::Silu,
+        gated_mlp: true,
+        layout: Layout::Linear,
+        qk_norm: true,
+        biases: Biases::default(),
+        tied_head: false,
+        has_tp_plan: true,
+    }
+}
+
+#[test]
+fn every_kernel_compiles_for_every_card() {
+    let odd = Description {
+        hidden: 50,
+        head_dim: 10,
+        gated_mlp: false,
+        activation: Activation::GeluNew,
+        ..model(None)
+    };
+    let builds = ARCHITECTURES.map(|architecture| (model(None), Kind::BFloat16, architecture));
+    let others =
+        [(model(None), Kind::Half, 86), (model(None), Kind::Float, 120), (odd, Kind::Half, 89)];
+    for (model, kind, architecture) in builds.into_iter().chain(others) {
+        for source in programs::SOURCES {
+            let binary = programs::build(&model, kind).binary(source, architecture, None);
+            assert!(binary.unwrap_or_else(|error| panic!("{error}")).starts_with(b"\x7fELF"));
+        }
+    }
+}
+
+/// A stage with no matrices, on the card.
+struct Rig {
+    stage: Stage,
+    cuda: Cuda,
+    pool: Pool,
+}
+
+impl Rig {
+    fn new(model: Description, kind: Kind, share: RankPlan) -> Self {
+        // Opening it again would move the thread's tensor operations to another stream.
+        thread_local!(static CARD: Device = Device::open(&message::Device::Cuda { uuid: String::new() }).unwrap().0);
+        let device = CARD.with(|card| *card);
+        let ramp =
+            |from, to| Tensor::linspace(from, to, model.head_dim as i64, (kind, device.torch()));
+        let none = || Affine { weight: Tensor::new(), bias: None };
+        let layer = stage::Layer {
+            attention_norm: none(),
+            qkv: none(),
+            head_norms: Some([ramp(0.5, 1.5), ramp(2.0, 1.0)]),
+            output: none(),
+            mlp_norm: none(),
+            up: none(),
+            down: none(),
+        };
+        let stage = Stage {
+            device,
+            kind,
+            frequencies: Some(Frequencies::new(ROPE, model.head_dim, device.torch()).unwrap()),
+            model,
+            partners: vec![share.clone()],
+            share,
+            embedding: None,
+            position_embedding: None,
+            layers: vec![layer],
+            head: None,
+        };
+        Self { cuda: Cuda::new(&stage).unwrap(), stage, pool: Pool::default() }
+    }
+
+    fn whole(kind: Kind) -> Self {
+        Self::new(model(None), kind, RankPlan::whole(&model(None)))
+    }
+
+    fn random(&self, shape: &[i64]) -> Tensor {
+        let values = Tensor::randn(shape, (self.stage.kind, self.stage.device.torch()));
+        // Weights are read early, as if no kernel ever wrote them.
+        self.stage.device.synchronize().unwrap();
+        values
+    }
+
+    fn row(&self, job: &Job, index: usize, position: usize) -> Row<State> {
+        let pages = (0..=position / PAGE_TOKENS).map(|_| self.pool.take(&self.stage).unwrap());
+        let pages: Vec<_> = pages.collect();
+        pages.iter().for_each(|page| drop(page.tensor.shallow_clone().fill_(f64::NAN)));
+        let (state, restriction) =
+            (self.cuda.state(&self.stage, job).unwrap(), Restriction::default());
+        Row { job: Rc::new(job.clone()), index, position, pages, fed: None, restriction, state }
+    }
+
+    #[track_caller]
+    fn assert_close(&self, what: &str, actual: &Tensor, exact: &Tensor) {
+        let error = ((wide(actual) - exact).norm() / exact.norm()).double_value(&[]);
+        let bound = match self.stage.kind {
+            Kind::BFloat16 => 1e-2,
+            Kind::Half => 1.5e-3,
+            _ => 1e-5,
+        };
+        assert!(error < bound, "{what} in {:?} is off by {error}", self.stage.kind);
+    }
+}
+
+fn wide(tensor: &Tensor) -> Tensor {
+    tensor.to_kind(Kind::Double)
+}
+
+fn rms_norm(input: &Tensor, scale: &Tensor) -> Tensor {
+    input * (input.square().mean_dim(-1, true, None) + 1e-6).rsqrt() * wide(scale)
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn products_are_right_and_ignore_other_tokens_and_rows() {
+    for (kind, depth) in KINDS.into_iter().flat_map(|kind| [(kind, 4104), (kind, 75)]) {
+        let rig = Rig::whole(kind);
+        let matrix =
+            Affine { weight: rig.random(&[1040, depth]) / 32, bias: Some(rig.random(&[1040])) };
+        let slice = Affine {
+            weight: matrix.weight.narrow(0, 5, 43).copy(),
+            bias: matrix.bias.as_ref().map(|bias| bias.narrow(0, 5, 43)),
+        };
+        let prompt = Tensor::from_slice(&[0; 128]);
+        for (tokens, few, prompt) in [(13, 1, None), (128, 64, Some(&prompt))] {
+            let (input, residual) = (rig.random(&[tokens, depth]), rig.random(&[tokens, 1304]));
+            let exact = wide(&input).linear(&wide(&matrix.weight), matrix.bias.as_ref().map(wide));
+            let product = |tokens: i64, matrix, then, width| {
+                let pass = rig.cuda.pass(&rig.stage, tokens as usize, prompt);
+                pass.product(&input.narrow(0, 0, tokens), matrix, then, width).unwrap()
+            };
+            let add_from = |first_column| Then::AddTo { residual: &residual, first_column };
+            let added = product(tokens, &matrix, add_from(0), 1040);
+            rig.assert_close("a sum", &added, &(&exact + residual.narrow(1, 0, 1040)));
+            let gated = exact.narrow(1, 0, 520).silu() * exact.narrow(1, 520, 520);
+            rig.assert_close(
+                "a gate",
+                &product(tokens, &matrix, Then::Activate, 528).narrow(1, 0, 520),
+                &gated,
+            );
+            let part = product(few, &slice, add_from(5), 48).narrow(1, 0, 43);
+            assert!(
+                part.equal(&added.narrow(0, 0, few).narrow(1, 5, 43)),
+                "{kind:?}, {tokens} tokens"
+            );
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn norms_are_right() {
+    for rig in KINDS.map(Rig::whole) {
+        let (input, pass) = (rig.random(&[3, 1304]) + 0.5, rig.cuda.pass(&rig.stage, 3, None));
+        let mut scale = Affine { weight: rig.random(&[1304]), bias: None };
+        rig.assert_close(
+            "an RMS norm",
+            &pass.norm(&input, &scale).unwrap(),
+            &rms_norm(&wide(&input), &scale.weight),
+        );
+        scale.bias = Some(rig.random(&[1304]));
+        let exact = wide(&input).layer_norm(
+            [1304],
+            Some(wide(&scale.weight)),
+            scale.bias.as_ref().map(wide),
+            1e-6,
+            false,
+        );
+        rig.assert_close("a layer norm", &pass.norm(&input, &scale).unwrap(), &exact);
+    }
+}
+
+/// `[positions, heads × head_dim]`, from the queries, keys and values of a whole sequence.
+fn exact_attention(stage: &Stage, qkv: &Tensor, window: i64) -> Tensor {
+    let length = qkv.size()[0];
+    let heads = wide(qkv).view([length, 10, 128]).transpose(0, 1).split_with_sizes([6, 2, 2], 0);
+    let angles = Tensor::arange(length, (Kind::Float, qkv.device()))
+        .outer(&stage.frequencies.as_ref().unwrap().inverse);
+    let (cos, sin) = (wide(&angles).cos(), wide(&angles).sin());
+    let [query, key] = [0, 1].map(|which| {
+        let halves = rms_norm(&heads[which], &stage.layers[0].head_norms.as_ref().unwrap()[which])
+            .chunk(2, -1);
+        Tensor::cat(
+            &[&halves[0] * &cos - &halves[1] * &sin, &halves[1] * &cos + &halves[0] * &sin],
+            -1,
+        )
+    });
+    let mask = Tensor::ones([length, length], (Kind::Bool, qkv.device())).tril(0).triu(1 - window);
+    let attended = Tensor::scaled_dot_product_attention(
+        &query,
+        &key,
+        &heads[2],
+        Some(mask),
+        0.0,
+        false,
+        0.09,
+        true,
+    );
+    attended.transpose(0, 1).flatten(1, 2)
+}
+
+/// The last position is a decode step, and all before it are the prompt.
+fn attention(rig: &Rig, qkv: &Tensor) -> Tensor {
+    let (prompt_tokens, width) = (qkv.size()[0] - 1, rig.stage.share.heads.len() * 128);
+    let job = Job::greedy(vec![0; prompt_tokens as usize], 2);
+    let mut row = rig.row(&job, 0, prompt_tokens as usize);
+    let padded = (prompt_tokens as usize).next_multiple_of(PAGE_TOKENS);
+    let input =
+        qkv.narrow(0, 0, prompt_tokens).constant_pad_nd([0, 0, 0, padded as i64 - prompt_tokens]);
+    let (prompt, step_input) = (Tensor::from_slice(&[0]), qkv.narrow(0, prompt_tokens, 1).copy());
+    row.position -= 1;
+    rig.cuda.table.write(&mut [&mut row]).unwrap();
+    let prefill = rig.cuda.pass(&rig.stage, padded, Some(&prompt)).attend(0, input, width).unwrap();
+    row.position += 1;
+    rig.cuda.table.write(&mut [&mut row]).unwrap();
+    let step = rig.cuda.pass(&rig.stage, 1, None).attend(0, step_input, width).unwrap();
+    Tensor::cat(&[prefill.narrow(0, 0, prompt_tokens), step], 0)
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn attention_is_right_and_ignores_other_heads() {
+    for (kind, window) in KINDS.into_iter().flat_map(|kind| [(kind, None), (kind, Some(70))]) {
+        let model = model(window);
+        let whole = Rig::new(model.clone(), kind, RankPlan::whole(&model));
+        let part =
+            Rig::new(model.clone(), kind, RankPlan { heads: 2..4, ..RankPlan::whole(&model) });
+        for length in [2, 65, 200, 2300] {
+            let qkv = whole.random(&[length, 1280]);
+            let exact =
+                exact_attention(&whole.stage, &qkv, window.map_or(length, |window| window as i64));
+            let attended = attention(&whole, &qkv);
+            whole.assert_close("a prefill", &attended, &exact);
+            whole.assert_close("a step", &attended.get(length - 1), &exact.get(length - 1));
+            let own = Tensor::cat(&[qkv.narrow(1, 256, 256), qkv.narrow(1, 768, 512)], 1);
+            assert!(attention(&part, &own).equal(&attended.narrow(1, 256, 256)));
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn draws_follow_the_filtered_distribution() {
+    let mut rig = Rig::whole(Kind::BFloat16);
+    let (ids, odds) = ([2900, 7, 1500, 64, 3000], [0.4, 0.25, 0.2, 0.1, 0.05]);
+    let mut logits = vec![-40.0f32; 3001];
+    ids.iter().zip(odds).for_each(|(&id, odds): (_, f32)| logits[id] = odds.ln() + 2.0);
+    let logits = Tensor::from_slice(&logits).to(rig.stage.device.torch()).repeat([16, 1]);
+    let mut shares = |draw: Option<Draw>, penalty: Option<f64>, banned: &[u32]| {
+        let mut counts = [0.0; 5];
+        for seed in 0..128 {
+            let mut job = Job { seed, ..Job::greedy(vec![2900], 1) };
+            (job.sampling.draw, job.sampling.repetition_penalty) = (draw, penalty);
+            let mut rows: Vec<_> = (0..16).map(|index| rig.row(&job, index, 0)).collect();
+            rows.iter_mut().for_each(|row| row.restriction.banned = banned.to_vec());
+            let tokens =
+                rig.cuda.sample(&rig.stage, &logits, &mut Vec::from_iter(&mut rows)).unwrap();
+            for token in Vec::<i64>::try_from(tokens).unwrap() {
+                ids.iter()
+                    .position(|&id| id as i64 == token)
+                    .into_iter()
+                    .for_each(|place| counts[place] += 1.0 / 2048.0);
+            }
+        }
+        counts
+    };
+    let all = Draw::default();
+    for (draw, penalty, banned, weights) in [
+        (None, None, &[][..], [1.0, 0.0, 0.0, 0.0, 0.0]),
+        (None, Some(3.0), &[], [0.0, 1.0, 0.0, 0.0, 0.0]),
+        (Some(all), None, &[], odds),
+        (Some(Draw { temperature: Some(0.5), ..all }), None, &[], odds.map(|odds| odds * odds)),
+        (Some(Draw { top_k: Some(2), ..all }), None, &[7], [0.4, 0.0, 0.2, 0.0, 0.0]),
+        (Some(Draw { top_p: Some(0.7), ..all }), None, &[], [0.4, 0.25, 0.2, 0.0, 0.0]),
+        (Some(Draw { min_p: Some(0.2), ..all }), None, &[], [0.4, 0.25, 0.2, 0.1, 0.0]),
+        (Some(Draw { typical_p: Some(0.4), ..all }), None, &[], [0.0, 0.25, 0.2, 0.0, 0.0]),
+    ] {
+        let (seen, total) = (shares(draw, penalty, banned), weights.iter().sum::<f32>());
+        for (seen, weight) in seen.into_iter().zip(weights) {
+            let slack = if weight == 0.0 { 0.0 } else { 0.04f32 };
+            assert!(
+                (seen - weight / total).abs() <= slack,
+                "{draw:?}: {seen} for {}",
+                weight / total
+            );
+        }
+    }
+    assert_eq!(shares(Some(Draw { temperature: Some(1e-45), ..all }), None, &[]), [0.0; 5]);
+}

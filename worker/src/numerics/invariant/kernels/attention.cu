@@ -1,0 +1,312 @@
+// Attention over the paged cache. How a query's keys are split up depends on its position alone.
+#include "sequence.cuh"
+#include "tensor_core.cuh"
+
+constexpr float LOG2_E = 1.44269504f;
+
+#if TENSOR_CORE_HEADS
+// Blocks have four warps, and a page's keys and values in shared memory.
+constexpr int PITCH = HEAD_DIM + 8;
+constexpr int SLICES = HEAD_DIM / 16;
+extern __shared__ __align__(16) unsigned char shared[];
+
+// A running softmax, in powers of two, of a warp's 16 queries. Lane 4g + t has queries g and g + 8.
+struct Queries {
+    u32 fragments[SLICES][4];
+    int positions[2];
+    float largest[2];
+    // This lane's share of the sum of weights, until `join_totals`.
+    float totals[2];
+    float sums[2 * SLICES][4];
+
+    __device__ Queries(const Value* upper, const Value* lower, int upper_position, int lower_position)
+        : positions{upper_position, lower_position}, largest{-INFINITE, -INFINITE}, totals{}, sums{} {
+#pragma unroll
+        for (int i = 0; i < 4 * SLICES; i++) {
+            const int dimension = i / 2 * 8 + threadIdx.x % 4 * 2;
+            fragments[i / 4][i % 4] = *(const u32*)((i % 2 ? lower : upper) + dimension);
+        }
+    }
+
+    template <int KEYS>
+    __device__ void score(float (&scores)[KEYS / 8][4], const Value* keys) const {
+#pragma unroll
+        for (int slice = 0; slice < SLICES; slice++) {
+#pragma unroll
+            for (int key = 0; key < KEYS; key += 16) {
+                u32 b[4];
+                load_b_from_columns(b, keys + key * PITCH + slice * 16, PITCH);
+                multiply_add(scores[key / 8], fragments[slice], b[0], b[1]);
+                multiply_add(scores[key / 8 + 1], fragments[slice], b[2], b[3]);
+            }
+        }
+    }
+
+    // Turns scores into weights, and scales what has been summed so far to match.
+    template <int KEYS>
+    __device__ void weigh(float (&scores)[KEYS / 8][4], int first_key, const Heads& heads) {
+#pragma unroll
+        for (int row = 0; row < 2; row++) {
+            const int age = positions[row] - first_key - threadIdx.x % 4 * 2;
+            float top = largest[row];
+#pragma unroll
+            for (int i = 0; i < KEYS / 4; i++) {
+                float& score = scores[i / 2][2 * row + i % 2];
+                const bool visible = (u32)(age - i / 2 * 8 - i % 2) < (u32)heads.window;
+                score = visible ? score * (heads.scale * LOG2_E) : -INFINITE;
+                top = fmaxf(top, score);
+            }
+            top = fmaxf(top, __shfl_xor_sync(ALL_LANES, top, 1));
+            top = fmaxf(top, __shfl_xor_sync(ALL_LANES, top, 2));
+            const float base = top == -INFINITE ? 0.f : top, shrink = power_of_two(largest[row] - base);
+            largest[row] = top;
+            totals[row] *= shrink;
+#pragma unroll
+            for (int i = 0; i < KEYS / 4; i++) {
+                float& score = scores[i / 2][2 * row + i % 2];
+                score = power_of_two(score - base);
+                totals[row] += score;
+            }
+#pragma unroll
+            for (int i = 0; i < 4 * SLICES; i++) sums[i / 2][2 * row + i % 2] *= shrink;
+        }
+    }
+
+    template <int KEYS>
+    __device__ void add(const float (&weights)[KEYS / 8][4], const Value* values) {
+#pragma unroll
+        for (int key = 0; key < KEYS; key += 16) {
+            const auto &left = weights[key / 8], &right = weights[key / 8 + 1];
+            const u32 a[4] = {narrow_pair(left[0], left[1]), narrow_pair(left[2], left[3]),
+                              narrow_pair(right[0], right[1]), narrow_pair(right[2], right[3])};
+#pragma unroll
+            for (int slice = 0; slice < SLICES; slice++) {
+                u32 b[4];
+                load_b_from_rows(b, values + key * PITCH + slice * 16, PITCH);
+                multiply_add(sums[2 * slice], a, b[0], b[1]);
+                multiply_add(sums[2 * slice + 1], a, b[2], b[3]);
+            }
+        }
+    }
+
+    __device__ void join_totals() {
+        for (float& total : totals) {
+            total += __shfl_xor_sync(ALL_LANES, total, 1);
+            total += __shfl_xor_sync(ALL_LANES, total, 2);
+        }
+    }
+
+    __device__ static float power_of_two(float exponent) {
+        float power;
+        asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));
+        return power;
+    }
+};
+
+// Some pages of one KV head.
+struct Pages {
+    const Sequence& sequence;
+    const Heads& heads;
+    int kv_head, first, last, step;
+
+    // What lies past the sequence's end is another task's, and is read as zeros.
+    __device__ void fetch(Value* tile, int page, size_t offset) const {
+        if (page <= last) {
+            const Value* from = sequence.pages[page] + offset;
+            const int written = sequence.position + 1 - page * PAGE_TOKENS;
+#pragma unroll
+            for (int i = 0; i < PAGE_TOKENS * HEAD_DIM; i += 128 * 8) {
+                const int element = i + threadIdx.x * 8, key = element / HEAD_DIM;
+                start_copy(tile + key * PITCH + element % HEAD_DIM, from + element, key < written);
+            }
+        }
+        close_copy_group();
+    }
+
+    __device__ Value* keys() const { return (Value*)shared; }
+    __device__ Value* values() const { return keys() + PAGE_TOKENS * PITCH; }
+
+    __device__ void begin() const {
+        fetch(keys(), first, heads.keys_at(kv_head));
+        fetch(values(), first, heads.values_at(kv_head));
+    }
+
+    // The warp attends to KEYS keys of each page, from `offset` on.
+    template <int KEYS>
+    __device__ void attend(Queries& queries, int offset) const {
+        for (int page = first; page <= last; page += step) {
+            float scores[KEYS / 8][4] = {};
+            await_copies<1>();
+            queries.score<KEYS>(scores, keys() + offset * PITCH);
+            __syncthreads();
+            fetch(keys(), page + step, heads.keys_at(kv_head));
+            queries.weigh<KEYS>(scores, page * PAGE_TOKENS + offset, heads);
+            await_copies<1>();
+            queries.add<KEYS>(scores, values() + offset * PITCH);
+            __syncthreads();
+            fetch(values(), page + step, heads.values_at(kv_head));
+        }
+        queries.join_totals();
+    }
+};
+
+// A block takes one head of a page of the prompt's tokens, the last and longest first.
+extern "C" __global__ void __launch_bounds__(128)
+attend_prompt(Batch batch, Heads heads, const Value* qkv, Value* attended, int width) {
+    let_next_kernel_start();
+    await_inputs();
+    const int head = blockIdx.x, page = gridDim.y - 1 - blockIdx.y;
+    const int first_page = heads.first_visible(page * PAGE_TOKENS) / PAGE_TOKENS;
+    const Pages pages = {*batch.sequences, heads, heads.kv_of(head), first_page, page, 1};
+    pages.begin();
+
+    const int token = page * PAGE_TOKENS + threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
+    const Value* upper = qkv + (size_t)token * heads.qkv_width() + head * HEAD_DIM;
+    Queries queries(upper, upper + 8 * heads.qkv_width(), token, token + 8);
+    pages.attend<PAGE_TOKENS>(queries, 0);
+
+#pragma unroll
+    for (int row = 0; row < 2; row++) {
+        Value* result = attended + (size_t)(token + 8 * row) * width + head * HEAD_DIM + threadIdx.x % 4 * 2;
+        const float scale = 1.f / queries.totals[row];
+#pragma unroll
+        for (int i = 0; i < 2 * SLICES; i++) {
+            *(u32*)(result + 8 * i) =
+                narrow_pair(queries.sums[i][2 * row] * scale, queries.sums[i][2 * row + 1] * scale);
+        }
+    }
+}
+
+// One head's softmax over some of its keys.
+struct Partial {
+    float sums[HEAD_DIM];
+    float largest;
+    float total;
+};
+
+struct Merged {
+    float sum, largest, total;
+};
+
+// One dimension of the softmax over all the keys of `count` partials, added in their order.
+__device__ inline Merged merge(const Partial* partials, int count, int dimension) {
+    Merged all = {0.f, -INFINITE, 0.f};
+#pragma unroll 8
+    for (int i = 0; i < count; i++) all.largest = fmaxf(all.largest, partials[i].largest);
+#pragma unroll 8
+    for (int i = 0; i < count; i++) {
+        const float weight = Queries::power_of_two(partials[i].largest - all.largest);
+        all.sum = fmaf(weight, partials[i].sums[dimension], all.sum);
+        all.total = fmaf(weight, partials[i].total, all.total);
+    }
+    return all;
+}
+
+constexpr int TILES_PER_KV = (HEADS_PER_KV + 15) / 16;
+
+// In a decode step the visible pages are dealt out to SPLITS blocks in turn. A block's queries are
+// the heads that share a KV head, and its warps take a quarter of each page.
+// `partials` is [tokens, heads, SPLITS].
+extern "C" __global__ void __launch_bounds__(128, HEAD_DIM <= 128 ? 3 : 1)
+attend_step(Batch batch, Heads heads, const Value* qkv, Partial* partials) {
+    let_next_kernel_start();
+    const int kv_head = blockIdx.x / TILES_PER_KV, token = blockIdx.y, split = blockIdx.z;
+    const Sequence& sequence = batch.sequence(token);
+    const int position = sequence.position, first_page = heads.first_visible(position) / PAGE_TOKENS;
+    const Pages pages = {sequence, heads, kv_head, first_page + split, position / PAGE_TOKENS, SPLITS};
+    if (pages.first > pages.last) return;
+    // Only the last page is still being written.
+    if (pages.first < pages.last) {
+        pages.begin();
+        await_inputs();
+    } else {
+        for (int element = threadIdx.x * 32; element < PAGE_TOKENS * HEAD_DIM; element += 128 * 32) {
+            prefetch(sequence.pages[pages.first] + heads.keys_at(kv_head) + element);
+            prefetch(sequence.pages[pages.first] + heads.values_at(kv_head) + element);
+        }
+        await_inputs();
+        pages.begin();
+    }
+
+    const int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+    const int group = kv_head * HEADS_PER_KV - heads.phase;
+    const int first_head = max(group, 0) + blockIdx.x % TILES_PER_KV * 16;
+    const int count = min(min(group + HEADS_PER_KV, heads.count) - first_head, 16);
+    auto query = [&](int row) {
+        return qkv + token * heads.qkv_width() + min(first_head + row, heads.count - 1) * HEAD_DIM;
+    };
+    Queries queries(query(g), query(g + 8), position, position);
+    pages.attend<16>(queries, warp * 16);
+
+    // [16 queries, 4 warps], over the tiles.
+    Partial* of_warps = (Partial*)shared;
+#pragma unroll
+    for (int row = 0; row < 2; row++) {
+        if (g + 8 * row >= count) continue;
+        Partial& own = of_warps[(g + 8 * row) * 4 + warp];
+#pragma unroll
+        for (int i = 0; i < 4 * SLICES; i++) own.sums[i / 2 * 8 + 2 * t + i % 2] = queries.sums[i / 2][2 * row + i % 2];
+        if (t == 0) {
+            own.largest = queries.largest[row];
+            own.total = queries.totals[row];
+        }
+    }
+    __syncthreads();
+    for (int i = threadIdx.x; i < count * HEAD_DIM; i += 128) {
+        const Merged merged = merge(of_warps + i / HEAD_DIM * 4, 4, i % HEAD_DIM);
+        Partial& result = partials[(token * heads.count + first_head + i / HEAD_DIM) * SPLITS + split];
+        result.sums[i % HEAD_DIM] = merged.sum;
+        if (i % HEAD_DIM == 0) {
+            result.largest = merged.largest;
+            result.total = merged.total;
+        }
+    }
+}
+
+// A block a head of a token, and a thread a dimension.
+extern "C" __global__ void
+merge_splits(Batch batch, Heads heads, const Partial* partials, Value* attended, int width) {
+    let_next_kernel_start();
+    const int head = blockIdx.x, token = blockIdx.y, position = batch.position(token);
+    const int pages = position / PAGE_TOKENS - heads.first_visible(position) / PAGE_TOKENS + 1;
+    await_inputs();
+    const Merged merged = merge(partials + (token * heads.count + head) * SPLITS, min(pages, SPLITS), threadIdx.x);
+    attended[token * width + head * HEAD_DIM + threadIdx.x] = narrow(merged.sum / merged.total);
+}
+#else
+constexpr int OWN = (HEAD_DIM + 31) / 32;
+
+// For float32, and for heads that tensor cores cannot take. A warp takes a head of a token, and
+// goes through its keys in order.
+extern "C" __global__ void
+plain_attend(Batch batch, Heads heads, const Value* qkv, Value* attended, int width) {
+    await_inputs();
+    const int token = blockIdx.x, head = blockIdx.y, position = batch.position(token);
+    auto load = [](const Value* vector, int i) {
+        return i * 32 + threadIdx.x < HEAD_DIM ? widen(vector[i * 32 + threadIdx.x]) : 0.f;
+    };
+    float query[OWN], sums[OWN] = {}, largest = -INFINITE, total = 0.f;
+#pragma unroll
+    for (int i = 0; i < OWN; i++) query[i] = load(qkv + (size_t)token * heads.qkv_width() + head * HEAD_DIM, i);
+
+    for (int key = heads.first_visible(position); key <= position; key++) {
+        const Value* slot = batch.sequence(token).pages[key / PAGE_TOKENS] + key % PAGE_TOKENS * HEAD_DIM;
+        float score = 0.f;
+#pragma unroll
+        for (int i = 0; i < OWN; i++) score = fmaf(query[i], load(slot + heads.keys_at(heads.kv_of(head)), i), score);
+        score = warp_sum(score) * heads.scale;
+        const float top = fmaxf(largest, score), shrink = expf(largest - top), weight = expf(score - top);
+        largest = top;
+        total = fmaf(total, shrink, weight);
+#pragma unroll
+        for (int i = 0; i < OWN; i++) {
+            sums[i] = fmaf(sums[i], shrink, weight * load(slot + heads.values_at(heads.kv_of(head)), i));
+        }
+    }
+#pragma unroll
+    for (int i = 0; i < OWN; i++) {
+        const int dimension = i * 32 + threadIdx.x;
+        if (dimension < HEAD_DIM) attended[(size_t)token * width + head * HEAD_DIM + dimension] = narrow(sums[i] / total);
+    }
+}
+#endif

@@ -1,0 +1,59 @@
+// What becomes of a product's sums.
+#pragma once
+#include "common.cuh"
+
+#define SILU 0
+#define GELU 1
+#define GELU_TANH 2
+#define RELU 3
+
+enum Then { KEEP, ACTIVATE, ADD_TO_RESIDUAL, LOGITS };
+
+struct Epilogue {
+    const Value* bias;
+    // At the rank's first column, with rows of HIDDEN.
+    const Value* residual;
+    void* result;
+    int outputs;
+    int width;
+    int then;
+
+    // Whether output n is made of matrix rows n and `outputs` + n.
+    __device__ bool is_paired() const { return GATED && then == ACTIVATE; }
+};
+
+__device__ inline float activate(float x) {
+#if ACTIVATION == SILU
+    return x / (1.f + expf(-x));
+#elif ACTIVATION == GELU
+    return 0.5f * x * (1.f + erff(x * 0.70710678f));
+#elif ACTIVATION == GELU_TANH
+    return 0.5f * x * (1.f + tanhf(0.79788456f * fmaf(0.044715f * x * x, x, x)));
+#else
+    return fmaxf(x, 0.f);
+#endif
+}
+
+// Stores COUNT neighbouring outputs of a token. `second` is read only if the product is paired.
+template <int COUNT>
+__device__ inline void finish(const Epilogue& epilogue, int token, int column,
+                              const float (&first)[COUNT], const float (&second)[COUNT]) {
+    const size_t place = (size_t)token * epilogue.width + column;
+    Pack<COUNT> residual = {}, result;
+    if (epilogue.then == ADD_TO_RESIDUAL) {
+        residual = Pack<COUNT>::at(epilogue.residual + (size_t)token * HIDDEN + column);
+    }
+#pragma unroll
+    for (int i = 0; i < COUNT; i++) {
+        auto biased = [&](float sum, int row) {
+            return epilogue.bias ? __fadd_rn(sum, widen(epilogue.bias[row + i])) : sum;
+        };
+        float value = biased(first[i], column);
+        if (epilogue.then == ACTIVATE) value = activate(value);
+        if (epilogue.is_paired()) value = __fmul_rn(value, biased(second[i], epilogue.outputs + column));
+        if (epilogue.then == ADD_TO_RESIDUAL) value = __fadd_rn(value, residual[i]);
+        if (epilogue.then == LOGITS) ((float*)epilogue.result)[place + i] = value;
+        result.values[i] = narrow(value);
+    }
+    if (epilogue.then != LOGITS) result.store((Value*)epilogue.result + place);
+}

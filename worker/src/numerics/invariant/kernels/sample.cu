@@ -1,0 +1,199 @@
+// Logits to a token, a block of 1024 threads a row, with no sort.
+//
+// Top-k, top-p and min-p each come down to a floor under the scores, which a radix selection
+// finds. It adds probabilities as integers, so the order of its atomics moves no bit.
+#include "sequence.cuh"
+
+constexpr int THREADS = 1024;
+constexpr float WHOLE_MASS = 2147483648.f;
+
+template <typename Body>
+__device__ inline void for_each_score(const float* scores, Body body) {
+    constexpr int AT_ONCE = 8;
+    for (int first = threadIdx.x; first < VOCAB; first += AT_ONCE * THREADS) {
+        float loaded[AT_ONCE];
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; i++) loaded[i] = scores[min(first + i * THREADS, VOCAB - 1)];
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; i++) {
+            if (first + i * THREADS < VOCAB) body(first + i * THREADS, loaded[i]);
+        }
+    }
+}
+
+// Integers in the order of the floats, with one zero.
+__device__ inline u32 rank_of(float value) {
+    const u32 bits = __float_as_uint(__fadd_rn(value, 0.f));
+    return bits >> 31 ? ~bits : bits | 0x80000000u;
+}
+
+__device__ inline float value_of(u32 rank) { return __uint_as_float(rank >> 31 ? rank << 1 >> 1 : ~rank); }
+
+struct Best {
+    float value;
+    int token;
+};
+
+// The largest value, and of its tokens the lowest. NaN never wins.
+template <typename Worth>
+__device__ inline Best best_of(const float* scores, Worth worth) {
+    Best own = {-INFINITE, 0};
+    for_each_score(scores, [&](int token, float score) {
+        const float value = worth(token, score);
+        if (value > own.value) own = {value, token};
+    });
+    auto of_warp = [](u64 key) {
+        for (int distance = 16; distance > 0; distance /= 2) key = max(key, __shfl_xor_sync(ALL_LANES, key, distance));
+        return key;
+    };
+    __shared__ u64 keys[32];
+    const u64 key = of_warp((u64)rank_of(own.value) << 32 | (u32)~own.token);
+    __syncthreads();
+    if (threadIdx.x % 32 == 0) keys[threadIdx.x / 32] = key;
+    __syncthreads();
+    const u64 best = of_warp(keys[threadIdx.x % 32]);
+    return {value_of(best >> 32), (int)~(u32)best};
+}
+
+struct Entry {
+    u32 rank;
+    u32 weight;
+};
+
+// A count for each lane, so that a warp's atomics never meet.
+__shared__ u32 counts[256][32];
+
+// The highest rank at which the entries of that rank and above weigh `needed(total)` or more.
+template <typename Describe, typename Needed>
+__device__ inline u32 select(const float* scores, Describe describe, Needed needed) {
+    __shared__ u32 weights[256], found, missing;
+    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+    u32 prefix = 0;
+    for (int shift = 24; shift >= 0; shift -= 8) {
+        for (int digit = warp; digit < 256; digit += 32) counts[digit][lane] = 0;
+        __syncthreads();
+        for_each_score(scores, [&](int, float score) {
+            const Entry entry = describe(score);
+            if (entry.weight && (entry.rank ^ prefix) >> shift >> 8 == 0) {
+                atomicAdd(&counts[entry.rank >> shift & 255][lane], entry.weight);
+            }
+        });
+        __syncthreads();
+        for (int digit = warp; digit < 256; digit += 32) {
+            const u32 weight = __reduce_add_sync(ALL_LANES, counts[digit][lane]);
+            if (lane == 0) weights[digit] = weight;
+        }
+        __syncthreads();
+        if (threadIdx.x == 0) {
+            u32 total = 0;
+            for (int digit = 0; shift == 24 && digit < 256; digit++) total += weights[digit];
+            u32 left = shift == 24 ? min(max(needed(total), 1u), total) : missing;
+            int digit = 255;
+            while (digit > 0 && weights[digit] < left) left -= weights[digit--];
+            found = digit;
+            missing = left;
+        }
+        __syncthreads();
+        prefix |= found << shift;
+    }
+    return prefix;
+}
+
+__device__ inline u64 mix(u64 bits) {
+    bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9ull;
+    bits = (bits ^ bits >> 27) * 0x94d049bb133111ebull;
+    return bits ^ bits >> 31;
+}
+
+// The token with the largest score plus this noise is a draw from the softmax.
+__device__ inline float gumbel_noise(u64 stream, int token) {
+    const float uniform = ((mix(stream + 0x9e3779b97f4a7c15ull * (token + 1)) >> 41) + 0.5f) / (1 << 23);
+    return -logf(-logf(uniform));
+}
+
+// Returns -1 if the probabilities are not finite.
+__device__ inline int draw(const Sequence& sequence, const float* scores) {
+    const float cooling = 1.f / sequence.temperature;
+    bool broken = false;
+    const float largest = best_of(scores, [&](int, float score) {
+        broken |= isnan(score * cooling);
+        return score;
+    }).value;
+    if (__syncthreads_or(broken) || isinf(largest * cooling)) return -1;
+
+    float floor = -INFINITE;
+    auto log_odds = [&](float score) { return score < floor ? -INFINITE : (score - largest) * cooling; };
+    auto sum_of = [&](auto term) {
+        float sum = 0.f;
+        for_each_score(scores, [&](int, float score) {
+            if (log_odds(score) > -INFINITE) sum += term(log_odds(score));
+        });
+        return block_sum(sum);
+    };
+    auto odds = [](float log) { return __expf(log); };
+    auto mass = [&](float score, float total) { return __float2uint_rn(odds(log_odds(score)) * (WHOLE_MASS / total)); };
+    auto share = [](float part) { return [part](u32 total) { return __double2uint_ru((double)part * total); }; };
+
+    if (const u32 k = sequence.top_k; k > 0 && k < VOCAB) {
+        floor = value_of(select(scores, [](float score) { return Entry{rank_of(score), 1}; }, [k](u32) { return k; }));
+    }
+    if (sequence.top_p < 1.f) {
+        const float total = sum_of(odds);
+        auto describe = [&](float score) { return Entry{rank_of(score), mass(score, total)}; };
+        floor = value_of(select(scores, describe, share(sequence.top_p)));
+    }
+    if (sequence.min_p > 0.f) floor = fmaxf(floor, largest + logf(sequence.min_p) * sequence.temperature);
+
+    // A token's surprise less the entropy is its log odds' distance from their mean.
+    float mean = 0.f;
+    u32 least_typical = 0;
+    auto typicality = [&](float score) { return rank_of(-fabsf(__fsub_rn(log_odds(score), mean))); };
+    if (sequence.typical_p < 1.f) {
+        const float total = sum_of(odds);
+        mean = sum_of([&](float log) { return odds(log) * log; }) / total;
+        auto describe = [&](float score) { return Entry{typicality(score), mass(score, total)}; };
+        least_typical = select(scores, describe, share(sequence.typical_p));
+    }
+
+    const u64 stream = mix(mix(sequence.seed + 1) + ((u64)sequence.index << 32 | sequence.position));
+    return best_of(scores, [&](int token, float score) {
+        const bool kept = score >= floor && typicality(score) >= least_typical;
+        return kept ? log_odds(score) + gumbel_noise(stream, token) : -INFINITE;
+    }).token;
+}
+
+// Applies the penalty and the restriction to a copy, and returns where the scores are.
+__device__ inline const float* restrict_scores(const Sequence& sequence, const float* logits, float* copy) {
+    const int forced = sequence.forced_count, banned = sequence.banned_count;
+    if (!sequence.seen && forced + banned == 0) return logits;
+    const bool* seen = sequence.seen;
+    const float penalty = sequence.penalty;
+    for_each_score(logits, [&](int token, float score) {
+        if (seen && seen[token]) score = score < 0.f ? score * penalty : score / penalty;
+        copy[token] = forced > 0 ? -INFINITE : score;
+    });
+    __syncthreads();
+    for (int i = threadIdx.x; i < forced; i += THREADS) copy[sequence.restricted[i]] = 0.f;
+    __syncthreads();
+    for (int i = threadIdx.x; i < banned; i += THREADS) copy[sequence.restricted[forced + i]] = -INFINITE;
+    __syncthreads();
+    return copy;
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+sample(const Sequence* sequences, const float* logits, float* scratch, i64* tokens) {
+    const Sequence sequence = sequences[blockIdx.x];
+    await_inputs();
+    const size_t row = (size_t)blockIdx.x * VOCAB;
+    const float* scores = restrict_scores(sequence, logits + row, scratch + row);
+    int token = sequence.draws ? draw(sequence, scores) : best_of(scores, [](int, float score) { return score; }).token;
+    if (threadIdx.x > 0) return;
+
+    i64* state = sequence.state;
+    if (state[1]) token = sequence.pad_token;
+    for (int i = 0; i < sequence.end_count; i++) state[1] |= token == state[2 + i];
+    tokens[blockIdx.x] = token;
+    // The next step may already be queued, and must find a token of the vocabulary.
+    state[0] = max(token, 0);
+    if (sequence.seen) sequence.seen[max(token, 0)] = true;
+}

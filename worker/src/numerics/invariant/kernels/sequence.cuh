@@ -1,0 +1,65 @@
+// What a pass knows of its rows. `cuda/abi.rs` has the same structures.
+#pragma once
+#include "common.cuh"
+
+struct Sequence {
+    // A page is [layers, 2, kv_heads, PAGE_TOKENS, HEAD_DIM], keys before values.
+    Value* const* pages;
+    // The last token, whether the row has ended, and then the end tokens.
+    i64* state;
+    // For each token of the vocabulary, whether the row holds it. Null without a penalty.
+    bool* seen;
+    // The forced tokens, and then the banned ones.
+    const i64* restricted;
+    u64 seed;
+    // Of the last token that the pass takes in.
+    int position;
+    int index;
+    // The token to take in, or -1 for the one in `state`.
+    int fed;
+    int pad_token;
+    int end_count;
+    int forced_count;
+    int banned_count;
+    int draws;
+    // A filter that is off has the value 0, or for `top_p` and `typical_p` 1.
+    int top_k;
+    float penalty;
+    float temperature;
+    float top_p;
+    float min_p;
+    float typical_p;
+};
+
+// A prefill is one sequence's positions, padded to whole pages. A decode step is one position of
+// each sequence.
+struct Batch {
+    const Sequence* sequences;
+    // Null in a decode step.
+    const i64* prompt;
+
+    __device__ const Sequence& sequence(int token) const { return sequences[prompt ? 0 : token]; }
+    __device__ bool is_padding(int token) const { return prompt && token > sequences->position; }
+    __device__ int position(int token) const {
+        return prompt ? min(token, sequences->position) : sequences[token].position;
+    }
+};
+
+// The heads that this rank holds, in one layer.
+struct Heads {
+    int layer;
+    int count;
+    int kv_count;
+    // Where the first query head stands among those that share its KV head.
+    int phase;
+    int window;
+    float scale;
+
+    __device__ int qkv_width() const { return (count + 2 * kv_count) * HEAD_DIM; }
+    __device__ int kv_of(int head) const { return (head + phase) / HEADS_PER_KV; }
+    __device__ size_t keys_at(int kv_head) const {
+        return (size_t)(2 * layer * kv_count + kv_head) * PAGE_TOKENS * HEAD_DIM;
+    }
+    __device__ size_t values_at(int kv_head) const { return keys_at(kv_count + kv_head); }
+    __device__ int first_visible(int position) const { return max(position - window + 1, 0); }
+};

@@ -1,0 +1,112 @@
+// What is done to each token by itself: embedding, norms, and RoPE with the cache write.
+#include "sequence.cuh"
+
+// A block a token.
+extern "C" __global__ void embed(Batch batch, const Value* table, const Value* positions, Value* hidden) {
+    let_next_kernel_start();
+    await_inputs();
+    const int token = blockIdx.x, position = batch.position(token);
+    const Sequence& sequence = batch.sequence(token);
+    const i64 id = batch.prompt ? batch.prompt[position] : sequence.fed >= 0 ? sequence.fed : sequence.state[0];
+#pragma unroll 4
+    for (int column = threadIdx.x; column < HIDDEN; column += blockDim.x) {
+        float value = widen(table[id * HIDDEN + column]);
+        if (positions) value += widen(positions[(size_t)position * HIDDEN + column]);
+        hidden[(size_t)token * HIDDEN + column] = narrow(value);
+    }
+}
+
+constexpr int PACKED = HIDDEN % 8 == 0 ? 16 / sizeof(Value) : 1;
+constexpr int PACKS = (HIDDEN / PACKED + NORM_THREADS - 1) / NORM_THREADS;
+
+// A block a token. With a bias it is a layer norm, and otherwise an RMS norm.
+extern "C" __global__ void __launch_bounds__(NORM_THREADS)
+normalize(const Value* input, const Value* scale, const Value* bias, Value* output, float epsilon) {
+    let_next_kernel_start();
+    auto each = [](auto body) {
+#pragma unroll
+        for (int pack = 0; pack < PACKS; pack++) {
+            const int column = (pack * NORM_THREADS + threadIdx.x) * PACKED;
+            if (column < HIDDEN) body(pack, column);
+        }
+    };
+    Pack<PACKED> scales[PACKS], values[PACKS];
+    each([&](int pack, int column) { scales[pack] = Pack<PACKED>::at(scale + column); });
+    await_inputs();
+    const size_t row = (size_t)blockIdx.x * HIDDEN;
+    each([&](int pack, int column) { values[pack] = Pack<PACKED>::at(input + row + column); });
+
+    float mean = 0.f, squares = 0.f;
+    if (bias) {
+        each([&](int pack, int) {
+            for (int i = 0; i < PACKED; i++) mean += values[pack][i];
+        });
+        mean = block_sum(mean) / HIDDEN;
+    }
+    each([&](int pack, int) {
+        for (int i = 0; i < PACKED; i++) squares = fmaf(values[pack][i] - mean, values[pack][i] - mean, squares);
+    });
+    const float factor = rsqrtf(block_sum(squares) / HIDDEN + epsilon);
+    each([&](int pack, int column) {
+        Pack<PACKED> result;
+        for (int i = 0; i < PACKED; i++) {
+            const float shift = bias ? widen(bias[column + i]) : 0.f;
+            result.values[i] = narrow(fmaf((values[pack][i] - mean) * factor, scales[pack][i], shift));
+        }
+        result.store(output + row + column);
+    });
+}
+
+// RoPE pairs each dimension with the one half a head further on.
+constexpr int HALF = (HEAD_DIM + 1) / 2;
+constexpr int PAIRS = (HALF + 31) / 32;
+
+// A warp a head of a token. Queries stay in `qkv`, and keys and values go to the cache.
+extern "C" __global__ void place_heads(Batch batch, Heads heads, Value* qkv, const Value* query_scale,
+                                       const Value* key_scale, const float* frequencies,
+                                       float amplitude, float epsilon) {
+    let_next_kernel_start();
+    const int token = blockIdx.x, lane = threadIdx.x % 32;
+    const int head = (blockIdx.y * blockDim.x + threadIdx.x) / 32, kv_head = head - heads.count;
+    if (kv_head >= 2 * heads.kv_count || batch.is_padding(token)) return;
+    const bool is_value = kv_head >= heads.kv_count;
+    const Value* scale = is_value ? nullptr : kv_head < 0 ? query_scale : key_scale;
+    const int position = batch.position(token);
+    Value* source = qkv + (size_t)token * heads.qkv_width() + head * HEAD_DIM;
+    Value* target = source;
+    if (kv_head >= 0) {
+        Value* page = batch.sequence(token).pages[position / PAGE_TOKENS];
+        target = page + heads.keys_at(kv_head) + position % PAGE_TOKENS * HEAD_DIM;
+    }
+
+    float scales[PAIRS][2], cosines[PAIRS], sines[PAIRS], values[PAIRS][2], squares = 0.f;
+    auto each = [&](auto body) {
+#pragma unroll
+        for (int i = 0; i < 2 * PAIRS; i++) {
+            const int pair = i / 2 * 32 + lane, dimension = pair + i % 2 * HALF;
+            body(i / 2, i % 2, dimension, pair < HALF && dimension < HEAD_DIM);
+        }
+    };
+    each([&](int pair, int side, int dimension, bool exists) {
+        scales[pair][side] = scale && exists ? widen(scale[dimension]) : 1.f;
+        if (side == 0 && frequencies && !is_value) {
+            sincosf(exists ? position * frequencies[dimension] : 0.f, &sines[pair], &cosines[pair]);
+        }
+    });
+    await_inputs();
+
+    each([&](int pair, int side, int dimension, bool exists) {
+        values[pair][side] = exists ? widen(source[dimension]) : 0.f;
+        squares = fmaf(values[pair][side], values[pair][side], squares);
+    });
+    const float factor = scale ? rsqrtf(warp_sum(squares) / HEAD_DIM + epsilon) : 1.f;
+    each([&](int pair, int side, int, bool) { values[pair][side] *= factor * scales[pair][side]; });
+    each([&](int pair, int side, int dimension, bool exists) {
+        float value = values[pair][side];
+        if (frequencies && !is_value) {
+            const float other = side == 0 ? -values[pair][1] : values[pair][0];
+            value = amplitude * fmaf(value, cosines[pair], other * sines[pair]);
+        }
+        if (exists) target[dimension] = narrow(value);
+    });
+}

@@ -1,0 +1,198 @@
+//! Our own kernels for the small operations between a card's products.
+//!
+//! Each repeats libtorch's roundings and its order of summing. They are used only for sizes where
+//! that order is known, and only once `fused_check` has seen them agree on this card.
+
+use crynux_protocol::description::{Activation, Description, NormKind, Positions};
+use tch::{Kind, Tensor};
+
+use super::ops::Rotation;
+use crate::device::Device;
+use crate::error::Result;
+use crate::numerics::compile::{Build, Source};
+use crate::sys::cuda::Stream;
+use crate::sys::kernel::{Address, Argument, Kernel};
+
+const SOURCE: Source = Source { name: "fused.cu", text: include_str!("kernels/fused.cu") };
+const NORM_THREADS: usize = 512;
+const THREADS: usize = 256;
+/// A row must fit in shared memory.
+const WIDEST_ROW: usize = 16_384;
+/// libtorch takes the mean of a head of this width in one warp, however many heads there are.
+pub const NORMED_HEAD_DIM: usize = 128;
+
+pub struct Fused {
+    stream: Stream,
+    epsilon: f32,
+    head_dim: usize,
+    add_and_normalize: Kernel,
+    rotate_and_store: Kernel,
+    gate_by_silu: Kernel,
+}
+
+/// As in `fused.cu`.
+#[repr(C)]
+struct Heads {
+    qkv: [Address; 3],
+    scales: [Address; 2],
+    waves: [Address; 2],
+    place: Address,
+    layer: i32,
+    count: i32,
+    kv_count: i32,
+    epsilon: f32,
+}
+
+impl Argument for Heads {}
+
+pub struct Normalized {
+    /// The residual stream, with the delta added.
+    pub sum: Tensor,
+    pub output: Tensor,
+}
+
+fn build(model: &Description, kind: Kind) -> Build {
+    Build::new(kind, &[]).define("HIDDEN", model.hidden).define("HEAD_DIM", model.head_dim)
+}
+
+/// How many threads libtorch spreads the mean of one of `count` float32 rows over. `None` where it
+/// goes about it in another way.
+pub fn mean_lanes(count: usize, width: usize) -> Option<usize> {
+    let power_of_two_in = |number: usize| 1usize << number.ilog2();
+    let rows_a_block = power_of_two_in(count).min(16);
+    let lanes = power_of_two_in((width / 4).max(1)).min(NORM_THREADS / rows_a_block);
+    let values_a_lane = width.div_ceil(lanes);
+    let limit = if rows_a_block == 1 { 256 } else { 16 * rows_a_block };
+    (width >= 128 && values_a_lane < limit).then_some(lanes)
+}
+
+impl Fused {
+    /// `None` on the CPU, and for models that these kernels were not written for.
+    pub fn load(device: Device, model: &Description, kind: Kind) -> Result<Option<Self>> {
+        let Device::Cuda { card, stream } = device else { return Ok(None) };
+        let is_llama_like = model.norm.kind == NormKind::Rms
+            && matches!(model.positions, Positions::Rotary(_))
+            && (model.gated_mlp, model.activation) == (true, Activation::Silu);
+        let sizes_fit = model.hidden <= WIDEST_ROW
+            && model.hidden.is_multiple_of(8)
+            && model.head_dim.is_multiple_of(4);
+        if kind == Kind::Float || !is_llama_like || !sizes_fit {
+            return Ok(None);
+        }
+        let [module] = build(model, kind).load(card, [SOURCE])?;
+        Ok(Some(Self {
+            stream,
+            epsilon: model.norm.epsilon as f32,
+            head_dim: model.head_dim,
+            add_and_normalize: module.kernel("add_and_normalize")?,
+            rotate_and_store: module.kernel("rotate_and_store")?,
+            gate_by_silu: module.kernel("gate_by_silu")?,
+        }))
+    }
+
+    /// `None` where libtorch's order for this many rows is not the kernel's. `means` gets each
+    /// row's mean square.
+    pub fn add_and_normalize(
+        &self,
+        residual: &Tensor,
+        delta: &Option<Tensor>,
+        scale: &Tensor,
+        means: &Option<Tensor>,
+    ) -> Result<Option<Normalized>> {
+        let (count, width) = residual.size2()?;
+        let Some(lanes) = mean_lanes(count as usize, width as usize) else { return Ok(None) };
+        let sum = if delta.is_some() { residual.f_empty_like()? } else { residual.shallow_clone() };
+        let output = residual.f_empty_like()?;
+        let [residual, scale, sums, outputs] = [residual, scale, &sum, &output].map(Address::of);
+        let [delta, means] = [delta, means].map(Address::or_null);
+        let inverse_width = count as f32 / (count * width) as f32;
+        self.add_and_normalize.launch(
+            self.stream,
+            [count as usize, 1, 1],
+            NORM_THREADS,
+            &[
+                &residual,
+                &delta,
+                &scale,
+                &sums,
+                &outputs,
+                &means,
+                &(lanes as i32),
+                &inverse_width,
+                &self.epsilon,
+            ],
+        )?;
+        Ok(Some(Normalized { sum, output }))
+    }
+
+    /// `qkv` are contiguous `[rows, positions, heads, head_dim]`. The queries are rotated in place,
+    /// and the keys and values go where `place` says. `scales` need heads of [`NORMED_HEAD_DIM`].
+    pub fn rotate_and_store(
+        &self,
+        qkv: &[Tensor; 3],
+        scales: Option<[&Tensor; 2]>,
+        rotation: &Rotation,
+        place: &Tensor,
+        layer: usize,
+    ) -> Result<()> {
+        assert!(scales.is_none() || self.head_dim == NORMED_HEAD_DIM);
+        let ((rows, positions, count, _), (_, _, kv_count, _)) = (qkv[0].size4()?, qkv[1].size4()?);
+        let heads = Heads {
+            qkv: qkv.each_ref().map(Address::of),
+            scales: scales.map_or([Address::NULL; 2], |scales| scales.map(Address::of)),
+            waves: [&rotation.cos, &rotation.sin].map(Address::of),
+            place: Address::of(place),
+            layer: layer as i32,
+            count: count as i32,
+            kv_count: kv_count as i32,
+            epsilon: self.epsilon,
+        };
+        let blocks = ((count + 2 * kv_count) as usize).div_ceil(THREADS / 32);
+        self.rotate_and_store.launch(
+            self.stream,
+            [positions as usize, blocks, rows as usize],
+            THREADS,
+            &[&heads],
+        )
+    }
+
+    /// Overwrites `gate`. Returns false, having done nothing, for a size that it cannot take.
+    pub fn gate_by_silu(&self, gate: &mut Tensor, up: &Tensor) -> Result<bool> {
+        let (Ok(fours), 0) = (i32::try_from(gate.numel() / 4), gate.numel() % 4) else {
+            return Ok(false);
+        };
+        let grid = [(fours as usize).div_ceil(THREADS), 1, 1];
+        self.gate_by_silu.launch(
+            self.stream,
+            grid,
+            THREADS,
+            &[&Address::of(gate), &Address::of(up), &fours],
+        )?;
+        Ok(true)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::numerics::compile::ARCHITECTURES;
+
+    #[test]
+    fn the_kernels_compile_for_every_card() {
+        for (architecture, kind) in
+            ARCHITECTURES.into_iter().zip([Kind::BFloat16, Kind::Half].into_iter().cycle())
+        {
+            let build = Build::new(kind, &[]).define("HIDDEN", 5120).define("HEAD_DIM", 128);
+            let binary = build.binary(SOURCE, architecture, None);
+            assert!(binary.unwrap_or_else(|error| panic!("{error}")).starts_with(b"\x7fELF"));
+        }
+    }
+
+    #[test]
+    fn more_rows_get_fewer_lanes_until_a_row_needs_several_warps() {
+        let lanes = [1, 3, 16, 512].map(|count| mean_lanes(count, 4096));
+        assert_eq!(lanes, [512, 256, 32, 32].map(Some));
+        assert_eq!((mean_lanes(1, 576), mean_lanes(1, 64)), (Some(128), None));
+        assert_eq!((mean_lanes(1, 8192), mean_lanes(512, 8192)), (Some(512), None));
+    }
+}
