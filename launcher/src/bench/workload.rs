@@ -1,13 +1,12 @@
 //! The tasks that a benchmark runs, and how they are timed.
 
 use std::sync::Arc;
-use std::thread;
 use std::time::Instant;
 
 use crynux_protocol::job::{Job, Token};
 use serde::Serialize;
 
-use crate::engine::{Engine, EngineError, Model, Shape, Task, TaskEvent};
+use crate::engine::{Engine, EngineError, Model, Shape, Task};
 
 #[derive(clap::Args, Clone, Copy, Debug, Serialize)]
 pub struct Workload {
@@ -81,32 +80,13 @@ impl Workload {
         let jobs: Vec<_> = (0..self.tasks).map(|task| self.job(model, task)).collect();
         let tasks = jobs.into_iter().map(|job| engine.submit(model, job));
         let tasks = tasks.collect::<Result<Vec<_>, _>>()?;
-        let (prefills, arrivals): (Vec<_>, Vec<_>) = thread::scope(|scope| {
-            let clocks: Vec<_> =
-                tasks.into_iter().map(|task| scope.spawn(|| clock(task))).collect();
-            let clocks =
-                clocks.into_iter().map(|clock| clock.join().expect("a clock cannot panic"));
-            clocks.collect::<Result<_, _>>()
-        })?;
-        let tokens_per_s = steady_rate(&arrivals).ok_or(BenchError::NoOverlap)?;
-        Ok(Timing { prefill_ms: prefills[0], tokens_per_s })
-    }
-}
-
-/// A task's prefill in milliseconds, and when each of its tokens came.
-fn clock(mut task: Task) -> Result<(f64, Vec<Instant>), EngineError> {
-    let mut arrivals = Vec::new();
-    loop {
-        match task.next_event() {
-            TaskEvent::Tokens(_) => arrivals.push(Instant::now()),
-            TaskEvent::Ended(outcome) => {
-                // The engine's own times do not wait for this thread to wake.
-                let (done, last) = (outcome?, arrivals.len() - 1);
-                arrivals.iter_mut().for_each(|arrival| *arrival = done.last_token.min(*arrival));
-                (arrivals[0], arrivals[last]) = (done.first_token, done.last_token);
-                return Ok((done.prefill_ms(), arrivals));
-            }
-        }
+        let done = tasks.into_iter().map(Task::wait).collect::<Result<Vec<_>, _>>()?;
+        let prefill_ms = done[0].prefill_ms();
+        let arrivals: Vec<_> = done.into_iter().map(|task| task.token_times).collect();
+        Ok(Timing {
+            prefill_ms,
+            tokens_per_s: steady_rate(&arrivals).ok_or(BenchError::NoOverlap)?,
+        })
     }
 }
 

@@ -43,7 +43,7 @@ struct Client {
     events: UnboundedSender<TaskEvent>,
     shortened: bool,
     admitted: Option<Instant>,
-    first_token: Option<Instant>,
+    token_times: Vec<Instant>,
 }
 
 /// The model that the ranks hold, and its tasks.
@@ -147,7 +147,8 @@ impl Driver {
         if let Some(refusal) = self.halted.clone().map(EngineError::Halted).or(full) {
             return drop(events.send(TaskEvent::Ended(Err(refusal))));
         }
-        self.clients.insert(id, Client { events, shortened, admitted: None, first_token: None });
+        self.clients
+            .insert(id, Client { events, shortened, admitted: None, token_times: Vec::new() });
         self.queue.push_back((id, model, job));
     }
 
@@ -283,9 +284,11 @@ impl Driver {
         for (id, update) in self.with_scheduler(Scheduler::take_updates).unwrap_or_default() {
             let Some(mut client) = self.clients.remove(&id) else { continue };
             let now = Instant::now();
-            let first_token = *client.first_token.get_or_insert(now);
             let event = match update {
-                Update::Tokens(tokens) => TaskEvent::Tokens(tokens),
+                Update::Tokens(tokens) => {
+                    client.token_times.push(now);
+                    TaskEvent::Tokens(tokens)
+                }
                 Update::Failed(error) => TaskEvent::Ended(Err(error)),
                 Update::Done { rows, finish, digest, logits } => TaskEvent::Ended(Ok(Completion {
                     rows,
@@ -295,9 +298,8 @@ impl Driver {
                     },
                     logits_sha256: digest,
                     logits,
-                    admitted: client.admitted.unwrap_or(first_token),
-                    first_token,
-                    last_token: now,
+                    admitted: client.admitted.unwrap_or(now),
+                    token_times: std::mem::take(&mut client.token_times),
                     status: self.status(),
                 })),
             };

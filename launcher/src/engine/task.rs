@@ -36,8 +36,8 @@ pub struct Completion {
     pub logits: Vec<u8>,
     /// When its prefill went to the ranks.
     pub admitted: Instant,
-    pub first_token: Instant,
-    pub last_token: Instant,
+    /// When each step's tokens first came back. There is at least one.
+    pub token_times: Vec<Instant>,
     /// The group as the task ended.
     pub status: Status,
 }
@@ -76,10 +76,11 @@ impl Completion {
     /// Over all rows. `None` if there was only the prefill.
     pub fn decode_tokens_per_s(&self) -> Option<f64> {
         let decoded: usize = self.rows.iter().map(|row| row.len() - 1).sum();
-        (decoded > 0).then(|| decoded as f64 / (self.last_token - self.first_token).as_secs_f64())
+        let [first, .., last] = self.token_times[..] else { return None };
+        Some(decoded as f64 / (last - first).as_secs_f64())
     }
 
     pub fn prefill_ms(&self) -> f64 {
-        (self.first_token - self.admitted).as_secs_f64() * 1e3
+        (self.token_times[0] - self.admitted).as_secs_f64() * 1e3
     }
 }
