@@ -6,7 +6,7 @@ use std::time::Instant;
 use crynux_protocol::description::DType;
 use crynux_protocol::message::Ceilings;
 use crynux_protocol::progress::Record;
-use tch::Tensor;
+use tch::{Kind, Tensor};
 
 use crate::device::{Device, kind_of};
 use crate::error::Result;
@@ -30,35 +30,65 @@ pub fn ceilings(device: &Device, dtype: DType, progress: &Record) -> Result<Ceil
         Ok(times[1 + TRIALS / 2])
     };
 
-    let (memory_bytes_per_s, side, repeats) = match *device {
+    let matrix_rate = |kind: Kind, side: i64, repeats: usize| -> Result<f64> {
+        let square = || Tensor::f_randn([side, side], (kind, device.torch()));
+        let (left, right) = (square()?, square()?.f_tr()?);
+        let product = seconds(repeats, &mut || Ok(left.f_mm(&right).map(drop)?))?;
+        Ok(2.0 * (side as f64).powi(3) / product)
+    };
+
+    let (memory_bytes_per_s, flops_per_s) = match *device {
         // A card's rate counts the bytes that a copy reads and those that it writes.
         Device::Cuda { .. } => {
             let bytes = 1 << 30;
             let from = random(&[bytes / dtype.bytes() as i64])?;
             let mut to = from.f_empty_like()?;
-            (2.0 * bytes as f64 / seconds(20, &mut || Ok(to.f_copy_(&from)?))?, 8192, 5)
+            let copy = seconds(20, &mut || Ok(to.f_copy_(&from)?))?;
+            drop((from, to));
+            (2.0 * bytes as f64 / copy, matrix_rate(kind_of(dtype), 8192, 5)?)
         }
-        // A processor writes far more slowly than it reads, and decoding only reads.
+        // A processor writes far more slowly than it reads, and decoding only reads. Unless it has
+        // instructions for the dtype, its best is to compute in float32.
         Device::Cpu { threads } => {
-            let words: Vec<u64> = (0..64 << 20).collect();
-            let mut read = || {
-                read_all(&words, threads);
-                Ok(())
-            };
-            (size_of_val(words.as_slice()) as f64 / seconds(1, &mut read)?, 256, 1)
+            let native = matrix_rate(kind_of(dtype), 512, 1)?;
+            (read_rate(threads, progress), native.max(matrix_rate(Kind::Float, 1024, 1)?))
         }
     };
-    let (left, right) = (random(&[side, side])?, random(&[side, side])?.f_tr()?);
-    let product = seconds(repeats, &mut || Ok(left.f_mm(&right).map(drop)?))?;
-    drop((left, right));
     device.release_cached_memory()?;
-    Ok(Ceilings { memory_bytes_per_s, flops_per_s: 2.0 * (side as f64).powi(3) / product })
+    Ok(Ceilings { memory_bytes_per_s, flops_per_s })
 }
 
-fn read_all(words: &[u64], threads: usize) {
-    std::thread::scope(|scope| {
-        for share in words.chunks(words.len().div_ceil(threads)) {
-            scope.spawn(move || black_box(share.iter().fold(0, |sum, word| sum ^ word)));
-        }
+/// The words of a cache line.
+type Line = [u64; 8];
+
+/// The best of all trials, since nothing may beat a ceiling. A core can read several streams at
+/// once almost twice as fast as one, and processors differ in the number that suits them.
+fn read_rate(threads: usize, progress: &Record) -> f64 {
+    let lines: Vec<Line> = (0..8 << 20).map(|line| [line; 8]).collect();
+    let readers = [read::<1>, read::<4>, read::<8>];
+    let trials = readers.iter().cycle().take(readers.len() * TRIALS).map(|read| {
+        let started = Instant::now();
+        std::thread::scope(|scope| {
+            let mut shares = lines.chunks(lines.len().div_ceil(threads));
+            let own = shares.next();
+            shares.for_each(|share| drop(scope.spawn(|| read(share))));
+            own.into_iter().for_each(read);
+        });
+        progress.tick();
+        size_of_val(lines.as_slice()) as f64 / started.elapsed().as_secs_f64()
     });
+    trials.fold(0.0, f64::max)
+}
+
+/// One word brings in its whole line, so the width of the processor's vectors does not matter.
+fn read<const STREAMS: usize>(lines: &[Line]) {
+    // An odd length keeps the streams out of each other's sets in the cache.
+    let length = lines.len().div_ceil(STREAMS) | 1;
+    let mut sum = 0;
+    for index in 0..length {
+        for stream in 0..STREAMS {
+            sum ^= lines.get(stream * length + index).map_or(0, |line| line[0]);
+        }
+    }
+    black_box(sum);
 }
