@@ -1,25 +1,22 @@
 //! Attention over paged keys and values.
 //!
-//! A query's scores are [`dots`]. Its values are summed a page at a time, each page in order of
+//! A query's scores are [`Dots`]. Its values are summed a page at a time, each page in order of
 //! position. Queries that share a KV head are taken together, so that it is read once.
 
-use std::array::from_fn;
 use std::ops::Range;
 
 use crynux_protocol::step::PAGE_TOKENS;
 
-use super::dots::{PREFETCH_BYTES, TILE_ROWS, dots};
-use super::element::{Element, Floats, narrow, padded};
+use super::dots::{Dots, Reading, TILE_ROWS};
+use super::element::{Element, Floats, narrow};
 use super::grid::Grid;
 use super::math;
 use super::simd::{LANES, Simd};
 use super::threads::Threads;
+use super::weighted::Weighted;
 
 /// How many of a prompt's tokens share one reading of the cache.
 const BLOCK_TOKENS: usize = 8;
-/// A tile's twelve sums and its operands fill the sixteen registers.
-const TILE_QUERIES: usize = 3;
-const TILE_VECTORS: usize = 4;
 
 pub struct Attention<'a> {
     /// The rank's share of the model's heads.
@@ -100,6 +97,22 @@ impl Attention<'_> {
         self.window.map_or(0, |window| (position + 1).saturating_sub(window))
     }
 
+    /// Each page's `visible` keys (half 0) or values (half 1), and where their scores start.
+    fn cached<'a, E>(
+        &self,
+        block: &Block<'a, E>,
+        half: usize,
+        visible: &Range<usize>,
+    ) -> impl Iterator<Item = (&'a [E], usize)> {
+        let head = (half * self.kv_heads.len() + block.kv_head) * PAGE_TOKENS;
+        (visible.start / PAGE_TOKENS..visible.end.div_ceil(PAGE_TOKENS)).map(move |page| {
+            let start = visible.start.max(page * PAGE_TOKENS);
+            let end = visible.end.min((page + 1) * PAGE_TOKENS);
+            let rows = &block.pages[page][(head + start % PAGE_TOKENS) * self.head_dim..];
+            (&rows[..(end - start) * self.head_dim], start - visible.start)
+        })
+    }
+
     #[inline(always)]
     fn attend<S: Simd, E: Element>(&self, simd: S, block: &Block<E>, result: &Grid<E>) {
         let (head_dim, padded_dim) = (self.head_dim, self.head_dim.next_multiple_of(LANES));
@@ -109,16 +122,10 @@ impl Attention<'_> {
             (block.first_token + query / heads, column..column + head_dim)
         };
         let visible = self.first_visible(block.positions.start)..block.positions.end;
-        // Each page's visible keys or values, and where their scores start.
-        let cached = |half: usize| {
-            let head = (half * self.kv_heads.len() + block.kv_head) * PAGE_TOKENS;
-            (visible.start / PAGE_TOKENS..visible.end.div_ceil(PAGE_TOKENS)).map(move |page| {
-                let start = visible.start.max(page * PAGE_TOKENS);
-                let end = visible.end.min((page + 1) * PAGE_TOKENS);
-                let rows = &block.pages[page][(head + start % PAGE_TOKENS) * head_dim..];
-                (&rows[..(end - start) * head_dim], start - visible.start)
-            })
-        };
+        let parts: Vec<_> =
+            self.cached(block, 0, &visible).chain(self.cached(block, 1, &visible)).collect();
+        let (keys, values) = parts.split_at(parts.len() / 2);
+        let mut upcoming = parts[1..].iter().map(|&(rows, _)| rows);
 
         let mut queries = Floats::zeros(count * padded_dim);
         for (query, values) in queries.chunks_mut(padded_dim).enumerate() {
@@ -127,8 +134,10 @@ impl Attention<'_> {
         }
         let stride = (visible.len() + TILE_ROWS).next_multiple_of(LANES);
         let mut scores = Floats::zeros(count * stride);
-        for (keys, first) in cached(0) {
-            dots(simd, keys, head_dim, &queries, &mut scores[first..], stride);
+        for &(rows, first) in keys {
+            let reading = Reading::Page { next: upcoming.next().unwrap_or_default() };
+            let dots = Dots { rows, length: head_dim, reading, inputs: &queries };
+            dots.compute(simd, &mut scores[first..], stride);
         }
 
         let mut divisors = Vec::with_capacity(count);
@@ -145,8 +154,9 @@ impl Attention<'_> {
 
         let mut sums = queries;
         sums.fill(0.0);
-        for (values, first) in cached(1) {
-            add_weighted(simd, values, head_dim, &scores[first..], stride, &mut sums);
+        for &(values, first) in values {
+            let (weights, next) = (&scores[first..], upcoming.next().unwrap_or_default());
+            Weighted { values, head_dim, weights, stride, next }.add_to(simd, &mut sums);
         }
         for (query, (sums, divisor)) in sums.chunks_mut(padded_dim).zip(divisors).enumerate() {
             for sum in &mut *sums {
@@ -161,84 +171,4 @@ impl Attention<'_> {
 
 fn runs(range: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> {
     range.clone().step_by(size).map(move |start| start..range.end.min(start + size))
-}
-
-/// Adds the rows of `values` to each query's sums, with the weights from `weights[query * stride]`.
-fn add_weighted<S: Simd, E: Element>(
-    simd: S,
-    values: &[E],
-    head_dim: usize,
-    weights: &[f32],
-    stride: usize,
-    sums: &mut [f32],
-) {
-    simd.vectorize(
-        #[inline(always)]
-        || {
-            let padded_dim = head_dim.next_multiple_of(LANES);
-            for (index, sums) in sums.chunks_mut(TILE_QUERIES * padded_dim).enumerate() {
-                let weights = &weights[index * TILE_QUERIES * stride..];
-                let page = Weighted { values, head_dim, weights, stride };
-                match sums.len() / padded_dim {
-                    1 => page.add_to::<S, 1>(simd, sums),
-                    2 => page.add_to::<S, 2>(simd, sums),
-                    _ => page.add_to::<S, TILE_QUERIES>(simd, sums),
-                }
-            }
-        },
-    );
-}
-
-struct Weighted<'a, E> {
-    values: &'a [E],
-    head_dim: usize,
-    weights: &'a [f32],
-    stride: usize,
-}
-
-impl<E: Element> Weighted<'_, E> {
-    #[inline(always)]
-    fn add_to<S: Simd, const QUERIES: usize>(&self, simd: S, sums: &mut [f32]) {
-        let tiled = self.head_dim - self.head_dim % (TILE_VECTORS * LANES);
-        for column in (0..tiled).step_by(TILE_VECTORS * LANES) {
-            self.tile::<S, QUERIES, TILE_VECTORS>(simd, column, sums);
-        }
-        for column in (tiled..self.head_dim).step_by(LANES) {
-            self.tile::<S, QUERIES, 1>(simd, column, sums);
-        }
-    }
-
-    /// Only a tile of one vector may reach past the end of a row.
-    #[inline(always)]
-    #[expect(clippy::needless_range_loop, reason = "the indices name registers")]
-    fn tile<S: Simd, const QUERIES: usize, const VECTORS: usize>(
-        &self,
-        simd: S,
-        column: usize,
-        sums: &mut [f32],
-    ) {
-        let count = self.values.len() / self.head_dim;
-        let weights: [_; QUERIES] = from_fn(|query| &self.weights[query * self.stride..][..count]);
-        let mut page = [[simd.splat(0.0); VECTORS]; QUERIES];
-        for (position, row) in (0..count).zip(self.values.chunks_exact(self.head_dim)) {
-            let row = &row[column..];
-            simd.prefetch(row.as_ptr().cast::<u8>().wrapping_add(PREFETCH_BYTES));
-            let row = if VECTORS == 1 { &padded(row) } else { &row[..VECTORS * LANES] };
-            for vector in 0..VECTORS {
-                let values = E::load(simd, &row.as_chunks().0[vector]);
-                for query in 0..QUERIES {
-                    let weight = simd.splat(weights[query][position]);
-                    page[query][vector] = simd.mul_add(values, weight, page[query][vector]);
-                }
-            }
-        }
-        let padded_dim = self.head_dim.next_multiple_of(LANES);
-        for query in 0..QUERIES {
-            let sums = sums[query * padded_dim + column..][..VECTORS * LANES].as_chunks_mut().0;
-            for vector in 0..VECTORS {
-                let sum = simd.add(simd.load_f32(&sums[vector]), page[query][vector]);
-                sums[vector] = simd.to_f32(sum);
-            }
-        }
-    }
 }

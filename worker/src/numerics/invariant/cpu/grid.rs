@@ -1,8 +1,9 @@
-//! A matrix that several threads fill at once.
+//! Views of matrices that the borrow checker or the optimiser cannot work out alone.
 
 use std::marker::PhantomData;
 use std::ops::Range;
 
+/// A matrix that several threads fill at once.
 pub struct Grid<'a, T> {
     start: *mut T,
     rows: usize,
@@ -27,5 +28,30 @@ impl<'a, T> Grid<'a, T> {
         let offset = row * self.width + columns.start;
         // SAFETY: it lies within the borrowed values, and the caller has it to itself.
         unsafe { std::slice::from_raw_parts_mut(self.start.add(offset), columns.len()) }
+    }
+}
+
+/// Rows that an inner loop reads side by side, with one check of the index for all of them.
+pub struct Abreast<'a, T, const ROWS: usize> {
+    rows: [&'a [T]; ROWS],
+    length: usize,
+}
+
+impl<'a, T, const ROWS: usize> Abreast<'a, T, ROWS> {
+    /// The first `length` values of each row.
+    #[inline(always)]
+    pub fn new(length: usize, row: impl Fn(usize) -> &'a [T]) -> Self {
+        let mut rows = [[].as_slice(); ROWS];
+        for (index, slot) in rows.iter_mut().enumerate() {
+            *slot = &row(index)[..length];
+        }
+        Self { rows, length }
+    }
+
+    #[inline(always)]
+    pub fn at(&self, row: usize, index: usize) -> &'a T {
+        assert!(index < self.length);
+        // SAFETY: every row has that length.
+        unsafe { self.rows[row].get_unchecked(index) }
     }
 }

@@ -17,5 +17,6 @@ mod product;
 mod sampler;
 mod simd;
 mod threads;
+mod weighted;
 
 pub use backend::Cpu;

@@ -5,12 +5,13 @@
 use std::array::from_fn;
 
 use super::element::{Element, padded};
+use super::grid::Abreast;
 use super::simd::{LANES, Simd};
 
 /// A tile's twelve sums and its operands fill the sixteen registers.
 pub const TILE_INPUTS: usize = 6;
 const TILE_VECTORS: usize = 2;
-const PANEL_ROWS: usize = TILE_VECTORS * LANES;
+pub const PANEL_ROWS: usize = TILE_VECTORS * LANES;
 const DEPTH: usize = 128;
 
 /// For each term, the weights of [`PANEL_ROWS`] rows.
@@ -83,11 +84,12 @@ fn tile<S: Simd>(
     sums: &mut [f32],
     stride: usize,
 ) {
-    let inputs: [_; TILE_INPUTS] = from_fn(|input| &inputs[input * input_stride..][..panel.len()]);
+    let inputs =
+        Abreast::<_, TILE_INPUTS>::new(panel.len(), |input| &inputs[input * input_stride..]);
     let mut run = [[simd.splat(0.0); TILE_VECTORS]; TILE_INPUTS];
     for term in 0..panel.len() {
         for input in 0..TILE_INPUTS {
-            let value = simd.splat(inputs[input][term]);
+            let value = simd.splat(*inputs.at(input, term));
             for vector in 0..TILE_VECTORS {
                 run[input][vector] = simd.mul_add(panel[term][vector], value, run[input][vector]);
             }

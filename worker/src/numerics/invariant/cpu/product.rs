@@ -4,11 +4,19 @@ use std::ops::Range;
 
 use crynux_protocol::description::Activation;
 
+use super::dots::{Dots, Reading, TILE_ROWS};
 use super::element::{Element, Floats, add_to, narrow, widen};
 use super::grid::Grid;
+use super::math;
+use super::panels::{self, PANEL_ROWS};
 use super::simd::{LANES, Simd};
 use super::threads::Threads;
-use super::{dots, math, panels};
+
+/// Long enough for streams to reach their speed, and short enough to even out the threads.
+const STREAMED_BYTES: usize = 1 << 20;
+/// A run of terms of so many tokens stays in the second-level cache, beside their sums.
+const BLOCK_TOKENS: usize = 44 * panels::TILE_INPUTS;
+const PANEL_COLUMNS: usize = 4 * PANEL_ROWS;
 
 /// The order of a product's sums.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -18,14 +26,6 @@ pub enum Order {
 }
 
 impl Order {
-    /// The tokens and columns of a block. A panel's inputs must stay in the second-level cache.
-    fn block(self) -> (usize, usize) {
-        match self {
-            Self::Dots => (48, 32),
-            Self::Panels => (44 * panels::TILE_INPUTS, 64),
-        }
-    }
-
     fn padded_tokens(self, tokens: usize) -> usize {
         match self {
             Self::Dots => tokens,
@@ -67,16 +67,16 @@ impl<E: Element> Product<'_, E> {
             result[token * width..][columns..width].fill(R::default());
         }
         let (wide, result) = (self.widen_input(simd, threads), Grid::new(result, width));
-        let (block_tokens, block_columns) = self.order.block();
+        let block_columns = self.block_columns(threads.count());
         let across = columns.div_ceil(block_columns);
-        threads.for_each(tokens.div_ceil(block_tokens) * across, &|block| {
-            let tokens = nth_run(block / across, block_tokens, tokens);
+        threads.for_each(tokens.div_ceil(BLOCK_TOKENS) * across, &|block| {
+            let tokens = nth_run(block / across, BLOCK_TOKENS, tokens);
             let columns = nth_run(block % across, block_columns, columns);
             simd.vectorize(
                 #[inline(always)]
                 || {
                     let sums = self.block(simd, &wide, &tokens, &columns);
-                    for (token, sums) in tokens.zip(sums.chunks(block_columns)) {
+                    for (token, sums) in tokens.zip(sums.chunks(stride_of(&columns))) {
                         // SAFETY: blocks do not overlap.
                         narrow(simd, sums, unsafe { result.part(token, columns.clone()) });
                     }
@@ -88,6 +88,15 @@ impl<E: Element> Product<'_, E> {
     fn columns(&self) -> usize {
         let outputs = self.weights.len() / self.length;
         if matches!(self.finish, Finish::Gate(_)) { outputs / 2 } else { outputs }
+    }
+
+    fn block_columns(&self, threads: usize) -> usize {
+        let blocks = (self.columns() * self.length * size_of::<E>()).div_ceil(STREAMED_BYTES);
+        let even = self.columns().div_ceil(blocks.max(1).next_multiple_of(threads)).max(1);
+        match self.order {
+            Order::Dots => even.next_multiple_of(TILE_ROWS),
+            Order::Panels => even.next_multiple_of(PANEL_ROWS).min(PANEL_COLUMNS),
+        }
     }
 
     fn widen_input<S: Simd>(&self, simd: S, threads: &Threads) -> Floats {
@@ -128,7 +137,7 @@ impl<E: Element> Product<'_, E> {
                 }
             }
             Finish::Add { residual, stride } => {
-                for (token, sums) in tokens.clone().zip(sums.chunks_mut(self.order.block().1)) {
+                for (token, sums) in tokens.clone().zip(sums.chunks_mut(stride_of(columns))) {
                     add_to(simd, &residual[token * stride..][columns.clone()], sums);
                 }
             }
@@ -136,7 +145,7 @@ impl<E: Element> Product<'_, E> {
         sums
     }
 
-    /// With the bias, in rows as wide as a whole block.
+    /// With the bias, in rows that lie [`stride_of`] apart.
     #[inline(always)]
     fn sums<S: Simd>(
         &self,
@@ -146,13 +155,14 @@ impl<E: Element> Product<'_, E> {
         outputs: &Range<usize>,
     ) -> Floats {
         let Self { order, length, .. } = *self;
-        let (count, stride) = (order.padded_tokens(tokens.len()), order.block().1);
+        let (count, stride) = (order.padded_tokens(tokens.len()), stride_of(outputs));
         let input_stride = length.next_multiple_of(LANES);
         let inputs = &wide[tokens.start * input_stride..][..count * input_stride];
         let rows = &self.weights[outputs.start * length..outputs.end * length];
         let mut sums = Floats::zeros(count * stride);
         match order {
-            Order::Dots => dots::dots(simd, rows, length, inputs, &mut sums, stride),
+            Order::Dots => Dots { rows, length, reading: Reading::Streams, inputs }
+                .compute(simd, &mut sums, stride),
             Order::Panels => panels::add_products(simd, rows, length, inputs, &mut sums, stride),
         }
         if let Some(bias) = self.bias {
@@ -162,6 +172,11 @@ impl<E: Element> Product<'_, E> {
         }
         sums
     }
+}
+
+/// Leaves room for the junk that either order writes after a row of sums.
+fn stride_of(columns: &Range<usize>) -> usize {
+    columns.len().next_multiple_of(PANEL_ROWS)
 }
 
 fn nth_run(index: usize, size: usize, total: usize) -> Range<usize> {
