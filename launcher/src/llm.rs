@@ -4,17 +4,17 @@ use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
 use crynux_protocol::description::DType;
-use crynux_protocol::job::Sampling;
 use crynux_protocol::plan::{Mode, Numerics};
 use crynux_protocol::weights::Weights;
 
-use crate::crynux::{self, Executor, GenerationDefaults, LlmTask, Origin, Prepared, TaskError};
+use crate::crynux::{self, Executor, GenerationDefaults, LlmResult, LlmTask, Prepared, TaskError};
 use crate::devices::Machine;
-use crate::engine::Model;
+use crate::engine::{Completion, Engine, EngineError, Finish, Model, Task};
 use crate::hub::{self, HubError, HubOptions, Need};
 use crate::models::{CheckpointError, ConfigError, ModelConfig};
 use crate::planner::{self, PlanError, PlanOptions};
 use crate::prompt::Tokenizer;
+use crate::supervisor::Halt;
 
 #[derive(Debug, thiserror::Error)]
 pub enum OpenError {
@@ -33,6 +33,35 @@ impl From<OpenError> for TaskError {
         match error {
             OpenError::Hub(error) if error.is_absent() => Self::model_not_downloaded(error),
             error => Self::execution(error),
+        }
+    }
+}
+
+/// Why a task has no result. Either way it reads as a [`TaskError`].
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum RunError {
+    /// The engine can take the next task.
+    #[error(transparent)]
+    Task(#[from] TaskError),
+    /// The engine will run no further task.
+    #[error("{}", TaskError::execution(.0))]
+    Halted(Halt),
+}
+
+impl From<EngineError> for RunError {
+    fn from(error: EngineError) -> Self {
+        match error {
+            EngineError::Halted(halt) => Self::Halted(halt),
+            error => Self::Task(TaskError::execution(error)),
+        }
+    }
+}
+
+impl From<RunError> for TaskError {
+    fn from(error: RunError) -> Self {
+        match error {
+            RunError::Task(error) => error,
+            RunError::Halted(halt) => Self::execution(halt),
         }
     }
 }
@@ -84,24 +113,43 @@ impl Llm {
 
     pub fn prepare(&self, task: &LlmTask) -> Result<Prepared, TaskError> {
         let (tokenizer, defaults) = self.text()?;
-        let executor = match (self.model.plan().numerics, self.model.plan().mode) {
+        crynux::prepare(task, tokenizer, defaults, self.executor())
+    }
+
+    /// Queues a task. The model loads while its prompt is made.
+    pub fn start(&self, engine: &Engine, task: &LlmTask) -> Result<Running, RunError> {
+        engine.preload(&self.model);
+        self.submit(engine, self.prepare(task)?)
+    }
+
+    /// The second half of [`Self::start`], for a caller that adjusts the job.
+    pub fn submit(&self, engine: &Engine, prepared: Prepared) -> Result<Running, RunError> {
+        let tokenizer = self.tokenizer()?.clone();
+        let task = engine.submit(&self.model, prepared.job.clone())?;
+        Ok(Running { prepared, tokenizer, task })
+    }
+
+    /// Why a task that we can run would not get the stock worker's bytes, if that is known.
+    /// It costs no more than reading the model's tokenizer once.
+    pub fn differs_from_stock(&self, task: &LlmTask) -> Option<&'static str> {
+        let (_, defaults) = self.text().ok()?;
+        if task.generation_config.stop_strings.is_some() {
+            return Some("the stock worker fails on stop_strings");
+        }
+        let copies_head =
+            self.executor() == Executor::TensorParallel && self.model.description().tied_head;
+        (copies_head && !crynux::is_plain_greedy(task, defaults)).then_some(
+            "with a tied head under tensor parallel, the stock worker fails or gives other bytes \
+             for anything but plain greedy; --mode device-map matches it",
+        )
+    }
+
+    fn executor(&self) -> Executor {
+        match (self.model.plan().numerics, self.model.plan().mode) {
             (Numerics::Reference, Mode::TensorParallel) => Executor::TensorParallel,
             // Under `invariant` the mode must not change the prompt either.
             _ => Executor::Classic,
-        };
-        let prepared = crynux::prepare(task, tokenizer, defaults, executor)?;
-        let copies_head =
-            executor == Executor::TensorParallel && self.model.description().tied_head;
-        if copies_head
-            && task.origin == Origin::Crynux
-            && prepared.job.sampling != Sampling::default()
-        {
-            tracing::warn!(
-                "with a tied head under tensor parallel, the stock worker fails or gives other \
-                 bytes for anything but plain greedy; --mode device-map matches it"
-            );
         }
-        Ok(prepared)
     }
 
     fn text(&self) -> Result<&(Tokenizer, GenerationDefaults), TaskError> {
@@ -110,5 +158,31 @@ impl Llm {
             Ok((tokenizer, GenerationDefaults::load(&self.folder)?))
         };
         self.text.get_or_init(load).as_ref().map_err(Clone::clone)
+    }
+}
+
+/// A task on the engine. Dropping it cancels the task.
+pub struct Running {
+    prepared: Prepared,
+    tokenizer: Tokenizer,
+    task: Task,
+}
+
+impl Running {
+    pub fn prepared(&self) -> &Prepared {
+        &self.prepared
+    }
+
+    /// Blocks until the task ends, so it must not be called from async code.
+    pub fn finish(self) -> Result<(LlmResult, Completion), RunError> {
+        let completion = self.task.wait()?;
+        if completion.finish == Finish::Context {
+            // The stock worker would have gone on, so these are not its bytes.
+            let tokens = completion.rows[0].len();
+            return Err(RunError::Task(TaskError::execution(format_args!(
+                "the context was full after {tokens} new tokens; lower max_new_tokens or raise --context"
+            ))));
+        }
+        Ok((self.prepared.result(&completion.rows, &self.tokenizer)?, completion))
     }
 }

@@ -3,9 +3,9 @@
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use crate::crynux::TaskError;
 use crate::engine::EngineError;
 use crate::exec::ExecError;
+use crate::llm::RunError;
 use crate::supervisor::Halt;
 
 const FAILED: u8 = 1;
@@ -26,10 +26,13 @@ pub struct Failure {
     pub message: String,
 }
 
-impl Failure {
-    /// With the words that a Crynux node looks for.
-    pub fn of_task(error: EngineError) -> Self {
-        Self { message: TaskError::execution(&error).to_string(), ..error.into() }
+impl From<RunError> for Failure {
+    fn from(error: RunError) -> Self {
+        let message = error.to_string();
+        match error {
+            RunError::Task(_) => Self { code: FAILED, message },
+            RunError::Halted(halt) => Self { message, ..EngineError::Halted(halt).into() },
+        }
     }
 }
 

@@ -30,6 +30,11 @@ impl TaskError {
         Self::new(TaskErrorKind::ModelNotDownloaded, detail)
     }
 
+    /// The text for a node, which finds this kind's words in it and no other kind's.
+    pub fn traceback(&self) -> String {
+        Self::new(self.kind, &self.detail).to_string()
+    }
+
     pub(super) fn invalid(detail: impl Display) -> Self {
         Self::new(TaskErrorKind::ArgsInvalid, detail)
     }

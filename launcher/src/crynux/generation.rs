@@ -60,6 +60,15 @@ pub fn job(
     })
 }
 
+/// Whether every token is simply the largest logit's, whatever the prompt.
+pub fn is_plain_greedy(task: &LlmTask, model: &GenerationDefaults) -> bool {
+    let has_beams = model.under(task.generation_config.num_beams, "num_beams");
+    let has_beams = has_beams.is_ok_and(|beams| beams.is_some_and(|beams| beams != 1));
+    // The shortest prompt brings out every rule.
+    !has_beams
+        && job(task, model, vec![0], None).is_ok_and(|job| job.sampling == Sampling::default())
+}
+
 fn check_supported(
     task: &LlmTask,
     model: &GenerationDefaults,

@@ -12,10 +12,10 @@ use super::logits::watched;
 use super::report::Finished;
 use crate::cli::exit::Failure;
 use crate::cli::options::print;
-use crate::crynux::{LlmTask, MAX_TASK_BYTES, Prepared, TaskError};
+use crate::crynux::{LlmTask, MAX_TASK_BYTES, TaskError};
 use crate::devices::{DeviceKind, Machine};
-use crate::engine::{Engine, Finish, Task};
-use crate::llm::Llm;
+use crate::engine::Engine;
+use crate::llm::{Llm, Running};
 use crate::output::write_atomically;
 use crate::text_file;
 
@@ -67,9 +67,7 @@ struct Batch<'a> {
 }
 
 struct Started {
-    llm: Rc<Llm>,
-    prepared: Prepared,
-    task: Task,
+    running: Running,
     /// `None` is stdout.
     path: Option<PathBuf>,
 }
@@ -86,32 +84,28 @@ impl Batch<'_> {
             }
         };
         self.engine.preload(&llm.model);
-        let prepared = llm.prepare(task)?;
-        let job = watched(self.args, &prepared.job, &llm.model)?;
-        let task = self.engine.submit(&llm.model, job).map_err(Failure::of_task)?;
+        let mut prepared = llm.prepare(task)?;
+        prepared.job = watched(self.args, &prepared.job, &llm.model)?;
+        let running = llm.submit(&self.engine, prepared).map_err(Failure::from)?;
+        if let Some(reason) = llm.differs_from_stock(task) {
+            tracing::warn!("{reason}");
+        }
         if is_new {
             announce(&llm.model, &self.machine);
         }
-        Ok(Started { llm, prepared, task, path: result_path(self.args, index) })
+        Ok(Started { running, path: result_path(self.args, index) })
     }
 }
 
 impl Started {
     fn finish(self) -> Result<Finished> {
-        let completion = self.task.wait().map_err(Failure::of_task)?;
-        if completion.finish == Finish::Context {
-            // The stock worker would have gone on, so these are not its bytes.
-            let tokens = completion.rows[0].len();
-            anyhow::bail!(TaskError::execution(format_args!(
-                "the context was full after {tokens} new tokens; lower max_new_tokens or raise --context"
-            )));
-        }
-        let result = self.prepared.result(&completion.rows, self.llm.tokenizer()?)?;
+        let prompt = self.running.prepared().job.prompt.clone();
+        let (result, completion) = self.running.finish().map_err(Failure::from)?;
         match self.path {
             Some(path) => write_atomically(&path, result.to_json().as_bytes())
                 .with_context(|| format!("cannot write {}", path.display()))?,
             None => print(&(result.to_json() + "\n"))?,
         }
-        Ok(Finished { prompt: self.prepared.job.prompt, usage: result.usage, completion })
+        Ok(Finished { prompt, usage: result.usage, completion })
     }
 }
