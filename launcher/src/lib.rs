@@ -7,6 +7,7 @@
 pub mod bench;
 pub mod cli;
 pub mod crynux;
+pub mod delegate;
 pub mod devices;
 pub mod engine;
 pub mod exec;
@@ -14,6 +15,7 @@ pub mod host;
 pub mod hub;
 pub mod llm;
 pub mod models;
+pub mod node;
 pub mod output;
 pub mod planner;
 pub mod prompt;

@@ -1,0 +1,11 @@
+//! The stock worker, run as a child whose node we are.
+
+mod client;
+mod error;
+mod group;
+mod listener;
+mod settings;
+
+pub use client::Delegate;
+pub use error::DelegateError;
+pub use settings::DelegateSettings;

@@ -1,0 +1,181 @@
+//! What a node and its worker say to each other.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+const LLM: u64 = 1;
+
+/// It never quotes the frame, which may hold a task's text.
+#[derive(Debug, thiserror::Error)]
+#[error("a malformed {0} frame ({1})")]
+pub struct Malformed(&'static str, String);
+
+fn parse<T: DeserializeOwned>(kind: &'static str, text: &str) -> Result<T, Malformed> {
+    serde_json::from_str(text).map_err(|error| {
+        let fault = if error.is_data() { "a missing or wrong field" } else { "broken JSON" };
+        Malformed(kind, format!("{fault} at column {} of {} bytes", error.column(), text.len()))
+    })
+}
+
+/// A worker's role, and the name of the tasks that it takes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Role {
+    #[default]
+    Inference,
+    Download,
+}
+
+impl fmt::Display for Role {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Inference => "inference",
+            Self::Download => "download",
+        })
+    }
+}
+
+/// The worker's first frame.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Hello {
+    pub version: String,
+    #[serde(default)]
+    pub role: Role,
+}
+
+impl Hello {
+    pub fn parse(text: &str) -> Result<Self, Malformed> {
+        parse("greeting", text)
+    }
+}
+
+/// The node's first frame.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Welcome {
+    pub worker_id: i64,
+}
+
+impl Welcome {
+    pub fn parse(text: &str) -> Result<Self, Malformed> {
+        parse("welcome", text)
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Task {
+    pub id: String,
+    pub work: Work,
+    /// As it came, so that the delegate also gets the fields that we do not know.
+    frame: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Work {
+    Llm {
+        args: String,
+        output_dir: PathBuf,
+    },
+    /// Images, fine-tuning, and any type that is newer than this program.
+    OtherInference {
+        output_dir: PathBuf,
+    },
+    LlmDownload {
+        model: String,
+    },
+    OtherDownload,
+}
+
+#[derive(Deserialize)]
+struct Envelope {
+    task: Fields,
+}
+
+#[derive(Deserialize)]
+#[serde(tag = "task_name", rename_all = "lowercase")]
+enum Fields {
+    Inference { task_type: u64, task_id: String, task_args: String, output_dir: PathBuf },
+    Download { task_type: u64, task_id: String, model: ModelName },
+}
+
+#[derive(Deserialize)]
+struct ModelName {
+    id: String,
+}
+
+impl Task {
+    pub fn parse(frame: String) -> Result<Self, Malformed> {
+        let (id, work) = match parse::<Envelope>("task", &frame)?.task {
+            Fields::Inference { task_type: LLM, task_id, task_args, output_dir } => {
+                (task_id, Work::Llm { args: task_args, output_dir })
+            }
+            Fields::Inference { task_id, output_dir, .. } => {
+                (task_id, Work::OtherInference { output_dir })
+            }
+            Fields::Download { task_type: LLM, task_id, model } => {
+                (task_id, Work::LlmDownload { model: model.id })
+            }
+            Fields::Download { task_id, .. } => (task_id, Work::OtherDownload),
+        };
+        Ok(Self { id, work, frame })
+    }
+
+    /// An LLM task as a node would send it. `output_dir` must exist.
+    pub fn llm(id: &str, args: &str, output_dir: &Path) -> Self {
+        let frame = json!({"task": {
+            "task_name": Role::Inference,
+            "task_type": LLM,
+            "task_id": id,
+            "models": [],
+            "task_args": args,
+            "output_dir": output_dir.to_string_lossy(),
+        }});
+        let work = Work::Llm { args: args.into(), output_dir: output_dir.into() };
+        Self { id: id.into(), work, frame: frame.to_string() }
+    }
+
+    pub fn frame(&self) -> &str {
+        &self.frame
+    }
+
+    pub fn role(&self) -> Role {
+        if self.output_dir().is_some() { Role::Inference } else { Role::Download }
+    }
+
+    pub fn output_dir(&self) -> Option<&Path> {
+        match &self.work {
+            Work::Llm { output_dir, .. } | Work::OtherInference { output_dir } => Some(output_dir),
+            Work::LlmDownload { .. } | Work::OtherDownload => None,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "status", rename_all = "lowercase")]
+pub enum Outcome {
+    Success,
+    Error {
+        /// The node searches all of it for the words of a verdict.
+        traceback: String,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        gpu_count: Option<usize>,
+    },
+}
+
+/// The worker's answer to a task.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Reply {
+    pub task_name: Role,
+    #[serde(rename = "task_id_commitment")]
+    pub task_id: String,
+    pub result: Outcome,
+}
+
+impl Reply {
+    pub fn parse(text: &str) -> Result<Self, Malformed> {
+        parse("result", text)
+    }
+}

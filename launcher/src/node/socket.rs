@@ -1,0 +1,166 @@
+//! A WebSocket in two halves, so that one thread can go on reading while another works.
+
+use std::io::{self, Read, Write};
+use std::net::{Shutdown, TcpStream, ToSocketAddrs};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use serde::Serialize;
+use tungstenite::client::IntoClientRequest;
+use tungstenite::error::{CapacityError, ProtocolError};
+use tungstenite::protocol::{Role, WebSocketConfig};
+use tungstenite::{Message, WebSocket};
+
+/// Room for the largest task after a second round of JSON escapes.
+pub const MAX_FRAME_BYTES: usize = 256 << 20;
+/// For connecting, for the greetings, and for the other end to take what is sent.
+const PATIENCE: Duration = Duration::from_secs(30);
+
+#[derive(Debug, thiserror::Error)]
+pub enum SocketError {
+    #[error("the socket was closed")]
+    Closed,
+    #[error("the other end was silent for {} s", PATIENCE.as_secs())]
+    Silent,
+    #[error("a frame is binary, and the protocol has only text")]
+    Binary,
+    #[error("a frame is over the limit of {} MiB", MAX_FRAME_BYTES >> 20)]
+    TooLarge,
+    #[error("{0}")]
+    Other(String),
+}
+
+impl From<io::Error> for SocketError {
+    fn from(error: io::Error) -> Self {
+        match error.kind() {
+            io::ErrorKind::WouldBlock | io::ErrorKind::TimedOut => Self::Silent,
+            io::ErrorKind::ConnectionReset | io::ErrorKind::BrokenPipe => Self::Closed,
+            _ => Self::Other(error.to_string()),
+        }
+    }
+}
+
+impl From<tungstenite::Error> for SocketError {
+    fn from(error: tungstenite::Error) -> Self {
+        use tungstenite::Error::{AlreadyClosed, Capacity, ConnectionClosed, Io, Protocol};
+        match error {
+            Io(error) => error.into(),
+            ConnectionClosed | AlreadyClosed => Self::Closed,
+            Protocol(ProtocolError::ResetWithoutClosingHandshake) => Self::Closed,
+            Capacity(CapacityError::MessageTooLong { .. }) => Self::TooLarge,
+            error => Self::Other(error.to_string()),
+        }
+    }
+}
+
+/// Both halves write, since the reader answers pings. Each write goes out whole.
+#[derive(Clone)]
+struct Wire {
+    stream: Arc<TcpStream>,
+    writing: Arc<Mutex<()>>,
+}
+
+impl Wire {
+    fn new(stream: TcpStream) -> io::Result<Self> {
+        stream.set_nodelay(true)?;
+        stream.set_read_timeout(Some(PATIENCE))?;
+        stream.set_write_timeout(Some(PATIENCE))?;
+        Ok(Self { stream: Arc::new(stream), writing: Arc::default() })
+    }
+}
+
+impl Read for Wire {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        loop {
+            match (&*self.stream).read(buffer) {
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                read => return read,
+            }
+        }
+    }
+}
+
+impl Write for Wire {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let _writing = self.writing.lock().unwrap_or_else(PoisonError::into_inner);
+        (&*self.stream).write_all(bytes).map(|()| bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// Dropping it closes the socket, which also wakes the reader.
+pub struct Writer(WebSocket<Wire>);
+
+/// Until [`Reader::wait_for_ever`], a long silence is an error.
+pub struct Reader(WebSocket<Wire>);
+
+fn limits() -> Option<WebSocketConfig> {
+    let limit = Some(MAX_FRAME_BYTES);
+    Some(WebSocketConfig::default().max_message_size(limit).max_frame_size(limit))
+}
+
+fn split(socket: WebSocket<Wire>, role: Role) -> (Reader, Writer) {
+    let writer = WebSocket::from_raw_socket(socket.get_ref().clone(), role, None);
+    (Reader(socket), Writer(writer))
+}
+
+/// `url` is `ws://…`. No proxy applies.
+pub fn connect(url: &str) -> Result<(Reader, Writer), SocketError> {
+    let request = url.into_client_request()?;
+    let host = request.uri().host().unwrap_or_default().trim_matches(['[', ']']);
+    let mut stream = Err(io::ErrorKind::AddrNotAvailable.into());
+    for address in (host, request.uri().port_u16().unwrap_or(80)).to_socket_addrs()? {
+        stream = stream.or_else(|_| TcpStream::connect_timeout(&address, PATIENCE));
+    }
+    let (socket, _) =
+        tungstenite::client::client_with_config(request, Wire::new(stream?)?, limits())
+            .map_err(|error| SocketError::Other(error.to_string()))?;
+    Ok(split(socket, Role::Client))
+}
+
+pub fn accept(stream: TcpStream) -> Result<(Reader, Writer), SocketError> {
+    let socket = tungstenite::accept_with_config(Wire::new(stream)?, limits())
+        .map_err(|error| SocketError::Other(error.to_string()))?;
+    Ok(split(socket, Role::Server))
+}
+
+impl Reader {
+    /// The next text. Empty frames only show that the other end is there, and are skipped.
+    pub fn read(&mut self) -> Result<String, SocketError> {
+        loop {
+            match self.0.read()? {
+                Message::Text(text) if !text.is_empty() => return Ok(text.as_str().to_owned()),
+                Message::Binary(_) => return Err(SocketError::Binary),
+                Message::Close(_) => return Err(SocketError::Closed),
+                _ => {}
+            }
+        }
+    }
+
+    pub fn wait_for_ever(&self) -> Result<(), SocketError> {
+        Ok(self.0.get_ref().stream.set_read_timeout(None)?)
+    }
+}
+
+impl Writer {
+    pub fn send_text(&mut self, text: &str) -> Result<(), SocketError> {
+        Ok(self.0.send(Message::text(text))?)
+    }
+
+    pub fn send(&mut self, frame: &impl Serialize) -> Result<(), SocketError> {
+        self.send_text(&serde_json::to_string(frame).map_err(io::Error::other)?)
+    }
+}
+
+impl Drop for Writer {
+    fn drop(&mut self) {
+        let stream = self.0.get_ref().stream.clone();
+        // The farewell is not worth waiting for an end that has stopped reading.
+        let _ = stream.set_write_timeout(Some(Duration::from_millis(100)));
+        let _ = self.0.close(None);
+        let _ = stream.shutdown(Shutdown::Both);
+    }
+}
