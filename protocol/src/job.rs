@@ -7,7 +7,7 @@ pub type Token = u32;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Job {
     pub prompt: Vec<Token>,
-    /// How many sequences continue the prompt.
+    /// How many sequences continue the prompt. In a beam search, these are the beams.
     pub rows: usize,
     pub max_new_tokens: usize,
     pub seed: u64,
@@ -29,6 +29,30 @@ pub struct Sampling {
     pub rules: TokenRules,
     /// `None` takes the largest logit.
     pub draw: Option<Draw>,
+    /// With beams the fields above apply to log-probabilities, and the rows compete.
+    pub beams: Option<Beams>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Beams {
+    /// How many of the best answers are wanted.
+    pub answers: usize,
+    /// An answer scores its log-probability, divided by its length to this power.
+    pub length_penalty: f64,
+    pub early_stopping: EarlyStopping,
+}
+
+/// When a search ends, once it has as many answers as beams.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum EarlyStopping {
+    WhenFull,
+    /// When the best beam, at its present length, is no better than the worst answer.
+    WhenBehind,
+    /// When it could not be better at any length up to `longest`. That is the length that was asked
+    /// for, even if the job is shortened to fit.
+    Never {
+        longest: usize,
+    },
 }
 
 /// Bans and forced tokens, which only a model's generation config can ask for.
@@ -71,6 +95,16 @@ impl Job {
             digest: false,
             keep_logits: false,
         }
+    }
+
+    /// Whether a row that has ended runs on with the pad token.
+    pub fn feeds_padding(&self) -> bool {
+        self.rows > 1 && !self.end_tokens.is_empty() && self.sampling.beams.is_none()
+    }
+
+    /// How many tokens the filters must leave to a row. A beam needs one that does not end it.
+    pub fn fewest_choices(&self) -> usize {
+        self.sampling.beams.map_or(1, |_| self.end_tokens.len().max(1) + 1)
     }
 
     /// The most positions that one row caches. The last token is never fed back.

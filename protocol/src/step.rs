@@ -33,6 +33,8 @@ pub struct Feed {
     pub task: TaskId,
     /// Each row's last token. `None` where every rank samples, and so has them on its device.
     pub tokens: Option<Vec<Token>>,
+    /// With the tokens of a beam search, the row that each one continues.
+    pub parents: Option<Vec<u32>>,
 }
 
 /// What a rank that samples made of one task in one step.
@@ -41,10 +43,28 @@ pub struct Sampled {
     pub task: TaskId,
     /// A token a row, or `None` if the probabilities were not finite.
     pub tokens: Option<Vec<Token>>,
+    pub beams: Option<BeamStep>,
     /// The SHA-256 of the task's float32 logits up to this step, if the job asked for it.
     pub digest: Option<[u8; 32]>,
     /// This step's logits, `[rows, vocab]` in little-endian float32, if the job asked for them.
     pub logits: Vec<u8>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct BeamStep {
+    /// For each token, the row of the step before that it continues.
+    pub parents: Vec<u32>,
+    /// Best first, once the search is over.
+    pub answers: Option<Vec<Answer>>,
+}
+
+/// The last step of a sequence, from which the rest can be traced back.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Answer {
+    /// In new tokens. It is 0 where the search found too few answers.
+    pub length: u32,
+    pub parent: u32,
+    pub token: Token,
 }
 
 impl Work {

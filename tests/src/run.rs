@@ -41,7 +41,7 @@ impl Mode {
 }
 
 impl Outcome {
-    pub(crate) fn new(result: String, figures: &Value) -> Self {
+    pub fn new(result: String, figures: &Value) -> Self {
         Self {
             result,
             logits_sha256: figures["logits_sha256"].as_str().expect("a digest").to_owned(),

@@ -6,7 +6,8 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use crynux_protocol::job::Token;
 use crynux_protocol::message::{Activity, Generation, Report};
 use crynux_protocol::progress::Record;
-use crynux_protocol::step::Sampled;
+use crynux_protocol::step::{Answer, BeamStep, Sampled};
+use tch::Tensor;
 
 use crate::collective::Lifeline;
 use crate::control::{self, Outbox};
@@ -101,8 +102,23 @@ impl Queued {
 }
 
 fn read(picked: &Picked) -> Sampled {
-    let (words, _) = bytes(&picked.tokens).as_chunks();
-    let tokens = words.iter().map(|&word| Token::try_from(i64::from_ne_bytes(word)).ok());
+    let tokens = numbers(&picked.tokens).map(|token| Token::try_from(token).ok());
+    let beams = picked.beams.as_ref().map(read_beams);
     let Evidence { digest, logits } = picked.evidence.clone();
-    Sampled { task: picked.task, tokens: tokens.collect(), digest, logits }
+    Sampled { task: picked.task, tokens: tokens.collect(), beams, digest, logits }
+}
+
+fn read_beams(record: &Tensor) -> BeamStep {
+    let record: Vec<u32> = numbers(record).map(|number| number as u32).collect();
+    let (rows, _) = record.as_chunks::<5>();
+    let is_over = rows.iter().all(|&[_, is_over, ..]| is_over != 0);
+    let answers = rows.iter().map(|&[.., length, parent, token]| Answer { length, parent, token });
+    BeamStep {
+        parents: rows.iter().map(|&[parent, ..]| parent).collect(),
+        answers: is_over.then(|| answers.collect()),
+    }
+}
+
+fn numbers(tensor: &Tensor) -> impl Iterator<Item = i64> {
+    bytes(tensor).as_chunks().0.iter().map(|&word| i64::from_ne_bytes(word))
 }

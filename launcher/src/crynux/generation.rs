@@ -1,6 +1,7 @@
 //! Merges a task's settings over the model's and transformers' own, into a job.
 
-use crynux_protocol::job::{Draw, Job, Sampling, Token, TokenRules};
+use crynux_protocol::job::{Beams, Draw, EarlyStopping, Job, Sampling, Token, TokenRules};
+use serde_json::Value;
 
 use super::{GenerationConfig, GenerationDefaults, LlmTask, TaskError};
 
@@ -30,8 +31,13 @@ pub fn job(
     let rows =
         within("num_return_sequences", config.num_return_sequences.unwrap_or(1), 0, MAX_ROWS)?
             .max(1);
-    if rows > 1 && !sampling {
-        return Err(TaskError::execution("num_return_sequences above 1 needs do_sample"));
+    let width = model.under(config.num_beams, "num_beams")?.unwrap_or(1);
+    let width = within("num_beams", width, 1, MAX_ROWS)?;
+    let beams = (width > 1).then(|| beams(model, width, rows, max_new_tokens)).transpose()?;
+    if rows > 1 && !sampling && beams.is_none() {
+        return Err(TaskError::execution(
+            "num_return_sequences above 1 needs do_sample or num_beams",
+        ));
     }
     let end_tokens = model.tokens("eos_token_id")?;
     let pad_token = match model.get("pad_token_id") {
@@ -40,6 +46,8 @@ pub fn job(
         pad_token => pad_token?,
     };
     let penalty = model.factor_under(config.repetition_penalty, "repetition_penalty")?;
+    // A beam search takes a pad token of 0 for none.
+    let pad_token = pad_token.or(fallback_pad).filter(|&token| token != 0 || beams.is_none());
     Ok(Job {
         sampling: Sampling {
             repetition_penalty: positive(
@@ -48,10 +56,11 @@ pub fn job(
             )?,
             rules: rules(model, &end_tokens, prompt.len(), max_new_tokens)?,
             draw: sampling.then(|| draw(config, model)).transpose()?,
+            beams,
         },
-        pad_token: pad_token.or(fallback_pad).or(end_tokens.first().copied()).unwrap_or(0),
+        pad_token: pad_token.or(end_tokens.first().copied()).unwrap_or(0),
         prompt,
-        rows,
+        rows: rows.max(width),
         max_new_tokens,
         seed,
         end_tokens,
@@ -81,11 +90,37 @@ fn check_supported(
     if config.stop_strings.is_some() {
         return Err(TaskError::unsupported("stop_strings, on which the stock worker also fails,"));
     }
-    let beams = model.under(config.num_beams, "num_beams")?.unwrap_or(1);
-    if beams != 1 {
-        return Err(TaskError::unsupported("num_beams other than 1"));
-    }
     model.check_supported(sampling, task.origin)
+}
+
+fn beams(
+    model: &GenerationDefaults,
+    width: usize,
+    answers: usize,
+    max_new_tokens: usize,
+) -> Result<Beams, TaskError> {
+    if answers > width {
+        return Err(TaskError::execution(format_args!(
+            "num_return_sequences is {answers}, which is more than the {width} of num_beams"
+        )));
+    }
+    if model.get::<i64>("num_beam_groups")?.is_some_and(|groups| groups != 1) {
+        return Err(TaskError::unsupported("the model's num_beam_groups"));
+    }
+    if model.get("low_memory")? == Some(true) {
+        return Err(TaskError::unsupported("the model's low_memory"));
+    }
+    let early_stopping = match model.get("early_stopping")? {
+        None | Some(Value::Bool(false)) => EarlyStopping::WhenBehind,
+        Some(Value::Bool(true)) => EarlyStopping::WhenFull,
+        Some(word) if word == "never" => EarlyStopping::Never { longest: max_new_tokens },
+        Some(_) => return Err(model.malformed("early_stopping")),
+    };
+    Ok(Beams {
+        answers,
+        length_penalty: model.get("length_penalty")?.unwrap_or(1.0),
+        early_stopping,
+    })
 }
 
 /// A filter that would remove nothing becomes `None`.

@@ -289,6 +289,11 @@ impl Driver {
                     client.token_times.push(now);
                     TaskEvent::Tokens(tokens)
                 }
+                Update::Searched => {
+                    client.token_times.push(now);
+                    self.clients.insert(id, client);
+                    continue;
+                }
                 Update::Failed(error) => TaskEvent::Ended(Err(error)),
                 Update::Done { rows, finish, digest, logits } => TaskEvent::Ended(Ok(Completion {
                     rows,

@@ -13,6 +13,14 @@ pub enum EngineError {
     PromptTooLong { tokens: usize, context: usize },
     #[error("the task needs a KV cache of {tokens} tokens, and there is room for {capacity}")]
     OverCapacity { tokens: usize, capacity: usize },
+    #[error(
+        "num_beams above 1 is not supported under invariant numerics; use --numerics reference"
+    )]
+    InvariantBeams,
+    #[error("{beams} beams cannot be searched in a vocabulary of {vocab}; lower num_beams")]
+    TooManyBeams { beams: usize, vocab: usize },
+    #[error("the ranks ended a beam search with answers that its steps do not lead to")]
+    Untraceable,
     #[error("{0} tasks are waiting already")]
     QueueFull(usize),
     #[error("the next token's probabilities are not finite; check the temperature and the dtype")]

@@ -12,6 +12,9 @@ use crate::devices::Machine;
 use crate::planner::{self, ModeChoice, PlanError, PlanOptions};
 use crate::supervisor::Deployment;
 
+/// The most tokens, over all beams, that libtorch's `multinomial` draws from.
+const MAX_DRAWN_FROM: usize = 1 << 24;
+
 #[derive(Debug)]
 pub struct Model {
     deployment: Arc<Deployment>,
@@ -82,7 +85,7 @@ impl Model {
     pub(super) fn fit(&self, job: &mut Job) -> Result<(), EngineError> {
         let (vocab, tokens) = (self.description().vocab, job.prompt.len());
         let Plan { context, token_capacity: capacity, .. } = *self.plan();
-        let padding = (job.rows > 1 && !job.end_tokens.is_empty()).then_some(&job.pad_token);
+        let padding = job.feeds_padding().then_some(&job.pad_token);
         if let Some(&token) = job.prompt.iter().chain(padding).find(|&&id| id as usize >= vocab) {
             return Err(EngineError::UnknownToken { token, vocab });
         }
@@ -91,6 +94,15 @@ impl Model {
         }
         if job.rows == 0 || job.max_new_tokens == 0 {
             return Err(EngineError::NothingToGenerate);
+        }
+        if job.sampling.beams.is_some() {
+            if self.plan().numerics == Numerics::Invariant {
+                return Err(EngineError::InvariantBeams);
+            }
+            let drawn_from = job.sampling.draw.map_or(0, |_| job.rows.saturating_mul(vocab));
+            if job.fewest_choices() > vocab || drawn_from > MAX_DRAWN_FROM {
+                return Err(EngineError::TooManyBeams { beams: job.rows, vocab });
+            }
         }
         if tokens > context {
             return Err(EngineError::PromptTooLong { tokens, context });

@@ -7,7 +7,7 @@ mod task;
 use std::collections::VecDeque;
 
 use crynux_protocol::job::Job;
-use crynux_protocol::step::{Feed, Sampled, TaskId, Work};
+use crynux_protocol::step::{Sampled, TaskId, Work};
 
 use self::task::Task;
 pub use self::{shape::Shape, task::Update};
@@ -125,8 +125,7 @@ impl Scheduler {
                 None => return self.evict(youngest.id),
             }
             rows += task.job.rows;
-            let tokens = shape.is_pipelined().then(|| task.latest_tokens()).flatten();
-            feeds.push(Feed { task: task.id, tokens });
+            feeds.push(task.feed(shape.is_pipelined()));
         }
         for feed in &feeds {
             let mut task = self.take_running(feed.task)?;
@@ -160,7 +159,7 @@ impl Scheduler {
             // A step that ran ahead of a task's end is simply dropped.
             let Some(task) = self.find(id) else { continue };
             for update in task.advance(sampled) {
-                if !matches!(update, Update::Tokens(_)) {
+                if matches!(update, Update::Done { .. } | Update::Failed(_)) {
                     self.cancel(id);
                 }
                 self.updates.push((id, update));

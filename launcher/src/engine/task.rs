@@ -20,7 +20,8 @@ pub struct Task {
 
 #[derive(Debug)]
 pub enum TaskEvent {
-    /// The next token of each row. A fault neither repeats one nor skips one.
+    /// The next token of each row. A fault neither repeats one nor skips one. A beam search
+    /// has none, since its rows are known only at the end.
     Tokens(Vec<Token>),
     /// Always the last event.
     Ended(Result<Completion, EngineError>),
@@ -44,7 +45,7 @@ pub struct Completion {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Finish {
-    /// Every row has reached an end token.
+    /// Every row has reached an end token, or a beam search expects no better answer.
     EndToken,
     MaxNewTokens,
     /// The context was full before that.
@@ -75,7 +76,7 @@ impl Drop for Task {
 impl Completion {
     /// Over all rows. `None` if there was only the prefill.
     pub fn decode_tokens_per_s(&self) -> Option<f64> {
-        let decoded: usize = self.rows.iter().map(|row| row.len() - 1).sum();
+        let decoded: usize = self.rows.iter().map(|row| row.len().saturating_sub(1)).sum();
         let [first, .., last] = self.token_times[..] else { return None };
         Some(decoded as f64 / (last - first).as_secs_f64())
     }

@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+from reference.beams.cases import write_beam_tasks
 from reference.gpu_check.harness import Harness, Outcomes, same_outcomes
 from reference.shapes import TINY
 from reference.tasks import write_tiny_tasks
@@ -15,6 +16,8 @@ def run(harness: Harness) -> None:
     names = list(TINY)
     folder = harness.scratch / "families"
     tasks = {name: write_tiny_tasks(folder, harness.models.tiny(name)) for name in names}
+    tasks["beams"] = write_beam_tasks(folder / "beams")
+    names.append("beams")
 
     expected: dict[str, Outcomes] = {}
     for index in range(_REFERENCE_PROCESSES):

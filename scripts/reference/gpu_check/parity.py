@@ -1,11 +1,15 @@
 """A few layers of a real shape, in every mode, bit for bit."""
 
+from reference.beams.cases import write_real_shape_beam_tasks
 from reference.gpu_check.harness import Harness, same_outcomes
-from reference.tasks import write_real_shape_tasks
+from reference.tasks import text_of, write_real_shape_tasks
 
 
 def run(harness: Harness) -> None:
-    tasks = write_real_shape_tasks(harness.scratch / "parity", harness.models.real())
+    folder, model = harness.scratch / "parity", harness.models.real()
+    tasks = write_real_shape_tasks(folder, model)
+    # Long enough that the cache is reordered in several parts.
+    tasks += write_real_shape_beam_tasks(folder, model, text_of(800))
 
     one_rank = harness.start_launch("parity-1", tasks, 1, "device_map")
     pairs = {

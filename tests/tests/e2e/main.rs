@@ -1,6 +1,7 @@
 //! End-to-end tests through the real binaries, on CPU ranks. One test binary links quickest.
 
 mod bad_input;
+mod beams;
 mod chaos;
 mod ddp;
 mod exec;

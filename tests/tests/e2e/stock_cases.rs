@@ -12,6 +12,7 @@ const SMOLLM2_CASES: &[&str] = &[
     "content-blocks",
     "repetition-penalty",
     "return-sequences",
+    "beams",
     "sample-min-p",
     "sample-temperature",
     "sample-top-k",

@@ -24,6 +24,9 @@ pub struct Picked {
     /// In host memory once the step has finished. A negative one says that the row's
     /// probabilities were not finite.
     pub tokens: Tensor,
+    /// Of a beam search, and likewise in host memory. For each row: its parent, whether the search
+    /// is over, and the three numbers of an answer.
+    pub beams: Option<Tensor>,
     pub evidence: Evidence,
 }
 

@@ -43,6 +43,11 @@ impl Rules {
         }
     }
 
+    /// Each row takes over the history of its parent.
+    pub fn reorder(&mut self, parents: &[i64]) {
+        self.histories = parents.iter().map(|&row| self.histories[row as usize].clone()).collect();
+    }
+
     /// For a row that holds `length` tokens, prompt included.
     pub fn next(&self, row: usize, length: usize) -> Restriction {
         let rules = &self.rules;

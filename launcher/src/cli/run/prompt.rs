@@ -38,6 +38,11 @@ pub fn run(args: &Args, text: &str) -> Result<Finished> {
             TaskEvent::Ended(outcome) => break outcome,
         }
     };
+    if let (Ok(completion), Some(_)) = (&outcome, prepared.job.sampling.beams) {
+        for &token in &completion.rows[0] {
+            print(&stream.push(token)?)?;
+        }
+    }
     if outcome.is_ok() || line_is_open {
         print(&(stream.finish()? + "\n"))?;
     }

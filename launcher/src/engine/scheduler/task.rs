@@ -1,16 +1,23 @@
 //! How far one task has come, over all its runs.
 
 use crynux_protocol::job::{Job, Token};
-use crynux_protocol::step::{Sampled, TaskId};
+use crynux_protocol::step::{Answer, Feed, Sampled, TaskId};
 
-use crate::engine::transcript::{Entry, Transcript};
+use crate::engine::transcript::{Entry, Line, Transcript};
 use crate::engine::{EngineError, Finish};
 use crate::supervisor::Blame;
 
 #[derive(Debug, PartialEq)]
 pub enum Update {
     Tokens(Vec<Token>),
-    Done { rows: Vec<Vec<Token>>, finish: Finish, digest: Option<[u8; 32]>, logits: Vec<u8> },
+    /// A step of a beam search, whose tokens may belong to no answer.
+    Searched,
+    Done {
+        rows: Vec<Vec<Token>>,
+        finish: Finish,
+        digest: Option<[u8; 32]>,
+        logits: Vec<u8>,
+    },
     Failed(EngineError),
 }
 
@@ -63,8 +70,11 @@ impl Task {
         self.reached.max(self.issued) + 1
     }
 
-    pub fn latest_tokens(&self) -> Option<Vec<Token>> {
-        self.transcript.latest().map(<[Token]>::to_vec)
+    /// The task's next step. Ranks that do not sample must be told what the last one gave.
+    pub fn feed(&self, with_latest: bool) -> Feed {
+        let latest = self.transcript.latest().filter(|_| with_latest).cloned();
+        let (tokens, parents) = latest.map(|line| (line.tokens, line.parents)).unzip();
+        Feed { task: self.id, tokens, parents: parents.flatten() }
     }
 
     /// Abandons this run. The next starts from the seed.
@@ -74,8 +84,11 @@ impl Task {
         self.transcript.rewind();
     }
 
-    /// What the client is to learn of a step's answer. Anything but tokens ends the task.
-    pub fn advance(&mut self, Sampled { tokens, digest, logits, .. }: Sampled) -> Vec<Update> {
+    /// What the client is to learn of a step's answer.
+    pub fn advance(
+        &mut self,
+        Sampled { tokens, beams, digest, logits, .. }: Sampled,
+    ) -> Vec<Update> {
         if self.stale > 0 {
             self.stale -= 1;
             return Vec::new();
@@ -83,12 +96,20 @@ impl Task {
         let Some(tokens) = tokens.filter(|tokens| tokens.len() == self.job.rows) else {
             return vec![Update::Failed(EngineError::NotFinite)];
         };
-        let entry = self.transcript.enter(&tokens);
+        let (parents, answers) = beams.map(|step| (step.parents, step.answers)).unzip();
+        let entry = self.transcript.enter(Line { tokens: tokens.clone(), parents });
         let steps = self.transcript.steps_in_this_run();
         match entry {
             Entry::Replayed => return Vec::new(),
             Entry::Diverged => return vec![Update::Failed(EngineError::Diverged(steps))],
             Entry::New => self.logits.extend(logits),
+        }
+        if let Some(beams) = self.job.sampling.beams {
+            let mut answers = answers.flatten();
+            answers.iter_mut().for_each(|answers| answers.truncate(beams.answers));
+            let end = (answers.is_some() || steps == self.job.max_new_tokens)
+                .then(|| self.end_search(&answers.unwrap_or_default(), digest));
+            return [Update::Searched].into_iter().chain(end).collect();
         }
         for (ended, token) in self.ended.iter_mut().zip(&tokens) {
             *ended |= self.job.end_tokens.contains(token);
@@ -100,5 +121,14 @@ impl Task {
         };
         let (rows, logits) = (self.transcript.rows(), std::mem::take(&mut self.logits));
         vec![Update::Tokens(tokens), Update::Done { rows, finish, digest, logits }]
+    }
+
+    fn end_search(&mut self, answers: &[Answer], digest: Option<[u8; 32]>) -> Update {
+        let Some(rows) = self.transcript.trace(answers, self.job.pad_token) else {
+            return Update::Failed(EngineError::Untraceable);
+        };
+        let is_cut_short = self.transcript.steps_in_this_run() == self.job.max_new_tokens;
+        let finish = if is_cut_short { Finish::MaxNewTokens } else { Finish::EndToken };
+        Update::Done { rows, finish, digest, logits: std::mem::take(&mut self.logits) }
     }
 }

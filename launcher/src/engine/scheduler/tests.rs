@@ -2,7 +2,7 @@ use std::collections::BTreeMap;
 
 use crynux_protocol::job::Token;
 use crynux_protocol::plan::Numerics;
-use crynux_protocol::step::{BATCH_ROWS, PAGE_TOKENS};
+use crynux_protocol::step::{BATCH_ROWS, Feed, PAGE_TOKENS};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -112,6 +112,7 @@ impl Rig {
         Sampled {
             task,
             tokens: Some(tokens),
+            beams: None,
             digest: Some([*steps as u8; 32]),
             logits: vec![*steps as u8],
         }

@@ -79,6 +79,7 @@ impl Process {
                 let mut tasks = step.work.tasks();
                 tasks.retain(|_| samples && !matches!(step.work, Work::Release(_)));
                 let sample = |task| Sampled {
+                    beams: None,
                     task,
                     tokens: Some(vec![7]),
                     digest: None,

@@ -187,7 +187,7 @@ impl World {
         self.next_task += 1;
         self.outstanding.push_back(task);
         let work = match prompt_tokens {
-            0 => Work::Decode(vec![Feed { task, tokens: None }]),
+            0 => Work::Decode(vec![Feed { task, tokens: None, parents: None }]),
             _ => Work::Admit { task, job: Box::new(Job::greedy(vec![0; prompt_tokens], 1)) },
         };
         self.call(|supervisor, now| supervisor.step(work, now));

@@ -100,7 +100,13 @@ impl Rank {
             *given += 1;
             self.progress.finish(self.enter_collective());
             if shard.plan.ranks[shard.rank].samples {
-                sampled.push(Sampled { task, tokens, digest: None, logits: Vec::new() });
+                sampled.push(Sampled {
+                    task,
+                    tokens,
+                    beams: None,
+                    digest: None,
+                    logits: Vec::new(),
+                });
             }
         }
         frame(&Report::Stepped { generation, number, sampled })

@@ -142,7 +142,7 @@ impl<B: Backend + 'static> Invariant<B> {
                 Some(logits) => task.witness.see(&logits.f_narrow(0, first, count)?)?,
                 None => Default::default(),
             };
-            Ok(Picked { task: *id, tokens, evidence })
+            Ok(Picked { task: *id, tokens, beams: None, evidence })
         };
         tasks.iter_mut().map(pick).collect()
     }

@@ -10,6 +10,8 @@ use crate::sys::kernel::Address;
 
 /// Above this width transformers repeats the KV heads itself.
 const WIDEST_GROUPED_HEAD: usize = 256;
+/// How much of a cache is copied aside at once to reorder it. The planner's reserve covers this.
+const REORDERED_BYTES: usize = 32 << 20;
 
 /// One layer's new heads, each `[rows, heads, positions, head_dim]`.
 pub struct Heads {
@@ -20,8 +22,9 @@ pub struct Heads {
 
 /// One task's keys and values, with room for all that it may generate.
 pub struct Cache {
-    /// For each layer, keys and values of `[rows, kv_heads, positions, head_dim]`. They are
-    /// neighbours in one block.
+    /// `[2 × layers, rows, kv_heads, positions, head_dim]`
+    block: Tensor,
+    /// The block's keys and values, for each layer.
     halves: Vec<Tensor>,
     room: i64,
     /// How many positions every layer holds.
@@ -33,12 +36,23 @@ impl Cache {
         let (layers, room) = (stage.layers.len(), job.cached_positions());
         let shape = [2 * layers, job.rows, stage.share.kv_heads.len(), room, stage.model.head_dim];
         let block = Tensor::f_empty(shape.map(|size| size as i64), stage.options())?;
-        Ok(Self { halves: block.f_unbind(0)?, room: room as i64, length: 0 })
+        Ok(Self { halves: block.f_unbind(0)?, block, room: room as i64, length: 0 })
     }
 
     /// Where the next keys and values go, as the fused kernel reads it.
     pub fn place(&self) -> [i64; 3] {
         [self.length, Address::of(&self.halves[0]).into(), self.room]
+    }
+
+    /// Gives each row the past of its parent, in place. The prompt moves too, since the rows of a
+    /// prefill need not agree in every bit.
+    pub fn reorder(&self, parents: &Tensor) -> Result<()> {
+        let bytes = self.block.numel() * self.block.kind().elt_size_in_bytes();
+        let positions = (REORDERED_BYTES * self.room as usize / bytes.max(1)).max(1);
+        for mut part in self.block.f_narrow(3, 0, self.length)?.f_split(positions as i64, 3)? {
+            part.f_copy_(&part.f_index_select(1, parents)?)?;
+        }
+        Ok(())
     }
 
     /// The result has the shape of the queries.

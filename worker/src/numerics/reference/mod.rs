@@ -4,6 +4,7 @@
 //! regrouped because it is equal on paper: the parity tests are the judge.
 
 mod attention;
+mod beams;
 mod branches;
 mod fused;
 mod fused_check;

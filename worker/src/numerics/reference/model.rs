@@ -9,6 +9,7 @@ use crynux_protocol::step::{Feed, TaskId};
 use tch::{Kind, Tensor};
 
 use super::attention::Cache;
+use super::beams::Search;
 use super::graphs::Recording;
 use super::pass::{self, Input};
 use super::sampler::Sampler;
@@ -34,7 +35,10 @@ struct Task {
     cache: Cache,
     /// What the next pass starts from, `[rows, positions]`.
     tokens: Tensor,
+    /// In a beam search, the row that each of them continues.
+    parents: Option<Tensor>,
     sampler: Option<Sampler>,
+    search: Option<Search>,
     witness: Witness,
 }
 
@@ -50,6 +54,12 @@ impl Reference {
         let task = task.ok_or_else(|| Error::fault(format!("task {} is unknown", feed.task)))?;
         if let Some(tokens) = &feed.tokens {
             task.tokens = stage.device.upload(tokens.iter().copied())?.f_view([task.rows, 1])?;
+        }
+        if let Some(parents) = &feed.parents {
+            task.parents = Some(stage.device.upload(parents.iter().copied())?);
+        }
+        if let Some(parents) = task.parents.take() {
+            task.cache.reorder(&parents)?;
         }
         let logits = if let Some(stream) = stage.device.stream() {
             let recording = match self.recordings.entry(task.rows) {
@@ -79,10 +89,18 @@ impl Task {
         self.cache.length += self.tokens.size2()?.1;
         let (Some(logits), Some(sampler)) = (logits, &mut self.sampler) else { return Ok(None) };
         let evidence = self.witness.see(&logits)?;
-        let choice = sampler.choose(&logits)?;
+        let to_host =
+            |numbers: &Tensor| numbers.f_to_device_(tch::Device::Cpu, Kind::Int64, true, true);
+        let (choice, beams) = match &mut self.search {
+            Some(search) => {
+                let (choice, record) = search.step(sampler, &logits)?;
+                self.parents = Some(record.f_select(1, 0)?.f_contiguous()?);
+                (choice, Some(to_host(&record)?))
+            }
+            None => (sampler.choose(&logits)?, None),
+        };
         self.tokens = choice.tokens;
-        let tokens = choice.checked.f_to_device_(tch::Device::Cpu, Kind::Int64, true, true)?;
-        Ok(Some(Picked { task, tokens, evidence }))
+        Ok(Some(Picked { task, tokens: to_host(&choice.checked)?, beams, evidence }))
     }
 }
 
@@ -94,12 +112,15 @@ impl Model for Reference {
         }
         let sampler =
             stage.share.samples.then(|| Sampler::new(stage.device, job, stage.model.vocab));
+        let beams = job.sampling.beams.filter(|_| stage.share.samples);
         let mut task = Task {
             rows,
             cache: Cache::new(stage, job)?,
             // Several sequences are a batch from the prefill on, as in transformers.
             tokens: stage.device.upload(job.prompt.iter().copied())?.f_repeat([rows, 1])?,
+            parents: None,
             sampler: sampler.transpose()?,
+            search: beams.map(|beams| Search::new(stage.device, job, beams)).transpose()?,
             witness: Witness::of(job),
         };
         let logits = task.run_eagerly(stage, group)?;

@@ -16,7 +16,8 @@ pub struct Sampler {
     penalty: Option<Penalty>,
     rules: Option<Rules>,
     draw: Option<(Draw, Generator)>,
-    /// `None` for a single row, whose end is the task's end.
+    fewest_choices: i64,
+    /// `None` for beams, and for a single row, whose end is the task's end.
     padding: Option<Padding>,
     /// Tokens in each row so far, prompt included.
     length: usize,
@@ -53,7 +54,7 @@ impl Sampler {
             .sampling
             .draw
             .map(|draw| -> Result<_> { Ok((draw, Generator::new(device.torch(), job.seed)?)) });
-        let padding = (rows > 1 && !job.end_tokens.is_empty()).then(|| -> Result<_> {
+        let padding = job.feeds_padding().then(|| -> Result<_> {
             Ok(Padding {
                 end_tokens: device.upload(job.end_tokens.iter().copied())?,
                 pad_token: job.pad_token.into(),
@@ -65,21 +66,18 @@ impl Sampler {
             penalty: penalty.transpose()?,
             rules: Rules::of(job, vocab),
             draw: draw.transpose()?,
+            fewest_choices: job.fewest_choices() as i64,
             padding: padding.transpose()?,
             length: job.prompt.len(),
         })
     }
 
     pub fn choose(&mut self, logits: &Tensor) -> Result<Choice> {
-        let scores = self.restrict(self.penalize(logits)?)?;
-        let (mut tokens, broken) = match &mut self.draw {
+        let scores = self.process(logits)?;
+        let (mut tokens, broken) = match self.race(&scores)? {
             None => (scores.f_argmax(-1, true)?, None),
-            Some((draw, generator)) => {
-                let probabilities = filter(scores, draw)?.f_softmax(-1, None)?;
-                // `multinomial` spelled out, since its check for NaN is an assert on the card.
-                let mut noise = probabilities.f_empty_like()?;
-                generator.exponential(&mut noise)?;
-                let (best, tokens) = probabilities.f_div(&noise)?.f_max_dim(-1, true)?;
+            Some(ranking) => {
+                let (best, tokens) = ranking.f_max_dim(-1, true)?;
                 (tokens, Some(best.f_isnan()?))
             }
         };
@@ -93,6 +91,36 @@ impl Sampler {
             None => tokens.shallow_clone(),
         };
         Ok(Choice { tokens, checked })
+    }
+
+    /// The penalty, the rules and the filters.
+    pub fn process(&self, scores: &Tensor) -> Result<Tensor> {
+        let scores = self.restrict(self.penalize(scores)?)?;
+        match &self.draw {
+            Some((draw, _)) => filter(scores, draw, self.fewest_choices),
+            None => Ok(scores),
+        }
+    }
+
+    /// If the task samples, numbers whose largest are a draw without replacement. This is
+    /// `multinomial` spelled out, since its check for NaN is an assert on the card.
+    pub fn race(&mut self, scores: &Tensor) -> Result<Option<Tensor>> {
+        let Some((_, generator)) = &mut self.draw else { return Ok(None) };
+        let probabilities = scores.f_softmax(-1, None)?;
+        let mut noise = probabilities.f_empty_like()?;
+        generator.exponential(&mut noise)?;
+        Ok(Some(probabilities.f_div(&noise)?))
+    }
+
+    /// Each row takes over what its parent has seen.
+    pub fn reorder(&mut self, parents: &Tensor) -> Result<()> {
+        if let Some(penalty) = &mut self.penalty {
+            penalty.seen = penalty.seen.f_index_select(0, parents)?;
+        }
+        if let Some(rules) = self.rules.as_mut().filter(|rules| rules.reads_history()) {
+            rules.reorder(&Vec::<i64>::try_from(parents)?);
+        }
+        Ok(())
     }
 
     fn penalize(&self, scores: &Tensor) -> Result<Tensor> {
@@ -116,7 +144,7 @@ impl Sampler {
         Ok(scores)
     }
 
-    fn remember(&mut self, tokens: &Tensor) -> Result<()> {
+    pub fn remember(&mut self, tokens: &Tensor) -> Result<()> {
         self.length += 1;
         if let Some(penalty) = &mut self.penalty {
             let _ = penalty.seen.f_scatter_value_(1, tokens, 1)?;
@@ -128,42 +156,52 @@ impl Sampler {
     }
 }
 
-fn filter(mut scores: Tensor, draw: &Draw) -> Result<Tensor> {
+/// Each filter leaves at least `fewest` tokens.
+fn filter(mut scores: Tensor, draw: &Draw, fewest: i64) -> Result<Tensor> {
     if let Some(temperature) = draw.temperature {
         scores = scores.f_div_scalar(temperature)?;
     }
     if let Some(k) = draw.top_k {
-        let k = (scores.size2()?.1 as usize).min(k) as i64;
+        let k = (k as i64).max(fewest).min(scores.size2()?.1);
         let smallest_kept = scores.f_topk(k, -1, true, true)?.0.f_narrow(1, k - 1, 1)?;
         scores = scores.f_masked_fill(&scores.f_lt_tensor(&smallest_kept)?, REMOVED)?;
     }
     if let Some(p) = draw.top_p {
-        scores = scores.f_masked_fill(&outside_top_p(&scores, p)?, REMOVED)?;
+        scores = scores.f_masked_fill(&outside_top_p(&scores, p, fewest)?, REMOVED)?;
     }
     if let Some(p) = draw.min_p {
         let probabilities = scores.f_softmax(-1, None)?;
         let floor = probabilities.f_amax(-1, true)?.f_mul_scalar(p)?;
-        scores = scores.f_masked_fill(&probabilities.f_lt_tensor(&floor)?, REMOVED)?;
+        let mut unlikely = probabilities.f_lt_tensor(&floor)?;
+        if fewest > 1 {
+            let likeliest = probabilities.f_topk(fewest, -1, true, true)?.1;
+            let _ = unlikely.f_scatter_value_(1, &likeliest, 0)?;
+        }
+        scores = scores.f_masked_fill(&unlikely, REMOVED)?;
     }
     if let Some(p) = draw.typical_p {
-        scores = scores.f_masked_fill(&atypical(&scores, p)?, REMOVED)?;
+        scores = scores.f_masked_fill(&atypical(&scores, p, fewest)?, REMOVED)?;
     }
     Ok(scores)
 }
 
-fn outside_top_p(scores: &Tensor, p: f64) -> Result<Tensor> {
+fn outside_top_p(scores: &Tensor, p: f64, fewest: i64) -> Result<Tensor> {
     let (ascending, order) = scores.f_sort(-1, false)?;
     let outside = ascending.f_softmax(-1, None)?.f_cumsum(-1, None)?.f_le(1.0 - p)?;
-    let _ = outside.f_select(1, -1)?.f_fill_(0)?;
+    let _ = outside.f_narrow(1, -fewest, fewest)?.f_fill_(0)?;
     Ok(outside.f_scatter(1, &order, &outside)?)
 }
 
-fn atypical(scores: &Tensor, p: f64) -> Result<Tensor> {
+fn atypical(scores: &Tensor, p: f64, fewest: i64) -> Result<Tensor> {
     let log_p = scores.f_log_softmax(-1, None)?;
     let entropy = log_p.f_mul(&log_p.f_exp()?)?.f_nansum(-1, true, None)?.f_neg()?;
     let distance = log_p.f_neg()?.f_sub(&entropy)?.f_abs()?;
     let (nearest_first, order) = distance.f_sort(-1, false)?;
     let mass = scores.f_gather(-1, &order, false)?.f_softmax(-1, None)?.f_cumsum(-1, None)?;
     let cut = mass.f_lt(p)?.f_sum_dim_intlist(1, true, None)?.f_clamp_max(scores.size2()?.1 - 1)?;
-    Ok(distance.f_gt_tensor(&nearest_first.f_gather(1, &cut, false)?)?)
+    let mut too_far = distance.f_gt_tensor(&nearest_first.f_gather(1, &cut, false)?)?;
+    if fewest > 1 {
+        let _ = too_far.f_scatter_value_(1, &order.f_narrow(1, 0, fewest)?, 0)?;
+    }
+    Ok(too_far)
 }

@@ -1,0 +1,1 @@
+"""Beam searches on tiny models whose generation configs exercise every setting."""
