@@ -22,3 +22,4 @@ pub mod prompt;
 pub mod supervisor;
 pub mod text_file;
 pub mod units;
+pub mod verify;

@@ -1,6 +1,6 @@
 //! A language model by name: its files, its plan and its text side, ready for tasks.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use crynux_protocol::description::DType;
@@ -105,6 +105,10 @@ impl Llm {
         let dtype = dtype.unwrap_or_else(|| config.auto_dtype(&folder));
         let model = Model::new(config.description, weights, dtype, machine, options)?;
         Ok(Self { model, folder, text: OnceLock::new() })
+    }
+
+    pub fn folder(&self) -> &Path {
+        &self.folder
     }
 
     pub fn tokenizer(&self) -> Result<&Tokenizer, TaskError> {

@@ -45,6 +45,10 @@ impl Model {
         &self.deployment.description
     }
 
+    pub fn weights(&self) -> &Weights {
+        &self.deployment.weights
+    }
+
     pub fn plan(&self) -> &Plan {
         &self.deployment.plan
     }

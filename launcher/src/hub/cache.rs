@@ -7,9 +7,10 @@ use std::io::{self, Write};
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
-use serde_json::Value;
+use serde_json::{Map, Value, json};
 use tempfile::Builder;
 
+use super::client::Listed;
 use super::{HubError, names};
 use crate::text_file;
 
@@ -70,10 +71,33 @@ impl Snapshot<'_> {
         read_json(&self.folder.join(name))
     }
 
-    /// The commit's files on the hub, if huggingface_hub has saved the list.
+    /// The commit's files on the hub, if the list has been saved.
     pub fn saved_listing(&self) -> Option<Names> {
-        let tree = read_json(&self.repo.folder.join(format!("trees/{}.json", self.commit))).ok()?;
+        let tree = read_json(&self.listing_path()).ok()?;
         Some(tree["files"].as_object()?.keys().cloned().collect())
+    }
+
+    /// Saves the list as huggingface_hub does, if the hub has said all that its format needs.
+    pub fn save_listing(&self, files: &[Listed]) -> Result<(), HubError> {
+        let entry = |file: &Listed| {
+            let mut entry = json!({"size": file.size?, "blob_id": file.blob_id.as_ref()?});
+            if let Some(large) = &file.lfs {
+                entry["lfs_sha256"] = large.sha256.clone()?.into();
+                entry["lfs_size"] = file.size.into();
+            }
+            Some((file.name.clone(), entry))
+        };
+        match files.iter().map(entry).collect::<Option<Map<_, _>>>() {
+            Some(files) if self.saved_listing().is_none() => {
+                let tree = json!({"format_version": 1, "files": files});
+                self.write(&self.listing_path(), &tree.to_string())
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn listing_path(&self) -> PathBuf {
+        self.repo.folder.join(format!("trees/{}.json", self.commit))
     }
 
     pub fn is_marked_absent(&self, name: &str) -> bool {
@@ -106,18 +130,21 @@ impl Snapshot<'_> {
     }
 
     pub fn make_main(&self) -> Result<(), HubError> {
-        let path = self.repo.folder.join("refs/main");
+        self.write(&self.repo.folder.join("refs/main"), &self.commit)
+    }
+
+    fn write(&self, path: &Path, text: &str) -> Result<(), HubError> {
         let write = || {
             // Left to the umask, like the blobs, since caches are often shared.
             let open_to_all = fs::Permissions::from_mode(0o666);
-            make_parent(&path)?;
+            make_parent(path)?;
             let mut draft =
                 Builder::new().permissions(open_to_all).tempfile_in(&self.repo.folder)?;
-            draft.write_all(self.commit.as_bytes())?;
-            draft.persist(&path)?;
+            draft.write_all(text.as_bytes())?;
+            draft.persist(path)?;
             Ok(())
         };
-        write().map_err(HubError::writing(&path))
+        write().map_err(HubError::writing(path))
     }
 }
 

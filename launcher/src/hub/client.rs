@@ -27,6 +27,23 @@ pub(super) struct Client<'a> {
 pub(super) struct Listing {
     pub commit: String,
     pub names: Names,
+    pub files: Vec<Listed>,
+}
+
+/// A mirror may give nothing but the name.
+#[derive(Deserialize)]
+pub(super) struct Listed {
+    #[serde(rename = "rfilename")]
+    pub name: String,
+    pub size: Option<u64>,
+    #[serde(rename = "blobId")]
+    pub blob_id: Option<String>,
+    pub lfs: Option<LargeFile>,
+}
+
+#[derive(Deserialize)]
+pub(super) struct LargeFile {
+    pub sha256: Option<String>,
 }
 
 pub(super) struct RemoteFile {
@@ -81,14 +98,10 @@ impl<'a> Client<'a> {
         #[derive(Deserialize)]
         struct Info {
             sha: String,
-            siblings: Vec<Sibling>,
-        }
-        #[derive(Deserialize)]
-        struct Sibling {
-            rfilename: String,
+            siblings: Vec<Listed>,
         }
 
-        let path = format!("/api/models/{}/revision/{revision}", self.model);
+        let path = format!("/api/models/{}/revision/{revision}?blobs=true", self.model);
         let json = self.retrying(self.model, || {
             let body = self.request(Method::GET, &path, 0, None)?.into_body();
             body.into_with_config().limit(LISTING_LIMIT).read_to_vec().map_err(passing)
@@ -96,7 +109,8 @@ impl<'a> Client<'a> {
         match serde_json::from_slice::<Info>(&json) {
             Ok(Info { sha, siblings }) if names::is_hash(&sha) => Ok(Listing {
                 commit: sha,
-                names: siblings.into_iter().map(|sibling| sibling.rfilename).collect(),
+                names: siblings.iter().map(|file| file.name.clone()).collect(),
+                files: siblings,
             }),
             _ => {
                 Err(HubError::BadAnswer { what: self.model.into(), problem: "is no list of files" })

@@ -37,9 +37,7 @@ pub(super) fn fetch_repo(
     need: Need,
     settings: &Settings,
 ) -> Result<PathBuf, HubError> {
-    if !names::is_repo_id(model) {
-        return Err(HubError::Malformed(model.chars().take(300).collect()));
-    }
+    names::check_repo_id(model)?;
     let repo = Repo::new(&settings.cache, model);
     let cached = repo.main().filter(|snapshot| snapshot.has(CONFIG));
     let state = match &cached {
@@ -75,7 +73,7 @@ fn complete(
     pinned: Option<&Snapshot>,
     need: Need,
 ) -> Result<PathBuf, HubError> {
-    let Listing { commit, names } = match pinned {
+    let Listing { commit, names, .. } = match pinned {
         None => client.list("main")?,
         Some(snapshot) => client.list(&snapshot.commit).map_err(|error| match error {
             HubError::NotFound(model) => {
@@ -113,7 +111,7 @@ fn bring_model(client: &Client, snapshot: &Snapshot, listing: &Names) -> Result<
 }
 
 /// Downloads those of `names` that the snapshot lacks.
-fn bring(
+pub(super) fn bring(
     client: &Client,
     snapshot: &Snapshot,
     names: impl IntoIterator<Item = String>,

@@ -1,5 +1,6 @@
 //! Models from a folder or from the hub, kept in the Hugging Face cache's layout.
 
+mod as_stock;
 mod cache;
 mod client;
 mod download;
@@ -15,6 +16,8 @@ mod stand_in;
 #[cfg(test)]
 mod tests;
 
+pub use as_stock::download_as_stock;
 pub use error::HubError;
 pub use fetch::{Need, fetch};
 pub use settings::HubOptions;
+pub use wanted::settings_files;

@@ -1,7 +1,13 @@
 //! Checks on every name that becomes part of a path or a URL.
 
+use super::HubError;
+
+pub(super) fn check_repo_id(id: &str) -> Result<(), HubError> {
+    if is_repo_id(id) { Ok(()) } else { Err(HubError::Malformed(id.chars().take(300).collect())) }
+}
+
 /// The hub's rule for `name` and `owner/name`.
-pub(super) fn is_repo_id(id: &str) -> bool {
+fn is_repo_id(id: &str) -> bool {
     let is_part = |part: &str| {
         (1..=96).contains(&part.len())
             && part.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))

@@ -19,6 +19,10 @@ pub struct HubOptions {
     /// Use only folders and the cache (as does HF_HUB_OFFLINE=1)
     #[arg(long, env = "CRYNUX_LAUNCH_OFFLINE", value_parser = BoolishValueParser::new())]
     pub offline: bool,
+
+    /// A proxy that outranks the environment's, as `[http://][USER[:PASSWORD]@]HOST:PORT`.
+    #[arg(skip)]
+    pub proxy: Option<String>,
 }
 
 /// Not `Debug`, since it holds the token.
@@ -71,6 +75,7 @@ impl Settings {
         let is_on = |value: String| matches!(&*value.to_lowercase(), "1" | "on" | "yes" | "true");
         let endpoint = text(&["HF_ENDPOINT"]).unwrap_or("https://huggingface.co".into());
         let seconds = text(&["HF_HUB_DOWNLOAD_TIMEOUT"]).and_then(|value| value.parse().ok());
+        let proxy = |names: &[&str]| options.proxy.clone().or_else(|| text(names));
 
         Ok(Settings {
             cache: std::path::absolute(&cache).unwrap_or(cache),
@@ -78,8 +83,8 @@ impl Settings {
             endpoint: endpoint.trim_end_matches('/').into(),
             token: token.filter(|token| !token.is_empty()),
             proxies: Proxies {
-                http: text(&["http_proxy", "HTTP_PROXY", "all_proxy", "ALL_PROXY"]),
-                https: text(&["https_proxy", "HTTPS_PROXY", "all_proxy", "ALL_PROXY"]),
+                http: proxy(&["http_proxy", "HTTP_PROXY", "all_proxy", "ALL_PROXY"]),
+                https: proxy(&["https_proxy", "HTTPS_PROXY", "all_proxy", "ALL_PROXY"]),
                 exempt: text(&["no_proxy", "NO_PROXY"]).unwrap_or_default().to_lowercase(),
             },
             patience: Duration::from_secs(seconds.unwrap_or(30).clamp(1, 3600)),
@@ -146,5 +151,14 @@ mod tests {
         assert_eq!(proxies.serving("https", "plan"), Some("secure"));
         assert_eq!(proxies.serving("http", "plan"), Some("any"));
         assert_eq!(proxies.serving("https", "mirror.lan"), None);
+    }
+
+    #[test]
+    fn a_given_proxy_outranks_the_environment() {
+        let options = HubOptions { proxy: Some("given:1".into()), ..HubOptions::default() };
+        let variable = |name: &str| matches!(name, "HF_HOME" | "https_proxy").then(|| "/x".into());
+        let Settings { proxies, .. } = Settings::new(&options, variable).unwrap();
+        assert_eq!(proxies.serving("https", "hub"), Some("given:1"));
+        assert_eq!(proxies.serving("http", "hub"), Some("given:1"));
     }
 }

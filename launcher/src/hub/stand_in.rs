@@ -7,17 +7,20 @@ use std::net::{TcpListener, TcpStream};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread;
 
-use serde_json::json;
+use serde_json::{Value, json};
 use sha1::Sha1;
 use sha2::{Digest, Sha256};
 
 pub const MODEL: &str = "owner/tiny";
+/// Redirected to [`MODEL`], as the hub does with a former name or another letter case.
+pub const OLD_NAME: &str = "owner/former";
 
 #[derive(Default)]
 pub struct State {
     pub main: String,
     pub files: BTreeMap<String, Vec<u8>>,
     pub gated: bool,
+    pub lists_hashes: bool,
     /// How the storage server treats its next requests, the last first.
     pub faults: Vec<Fault>,
     pub requests: Vec<Seen>,
@@ -98,12 +101,28 @@ fn serve(mut stream: TcpStream, state: &Mutex<State>) -> io::Result<()> {
     }
 }
 
+fn blob_id(bytes: &[u8]) -> String {
+    format!("{:x}", Sha1::digest([format!("blob {}\0", bytes.len()).as_bytes(), bytes].concat()))
+}
+
 impl State {
+    fn listed(&self, (name, bytes): (&String, &Vec<u8>)) -> Value {
+        if !self.lists_hashes {
+            return json!({"rfilename": name});
+        }
+        let large = json!({"sha256": format!("{:x}", Sha256::digest(bytes))});
+        let lfs = name.ends_with(".safetensors").then_some(large);
+        json!({"rfilename": name, "size": bytes.len(), "blobId": blob_id(bytes), "lfs": lfs})
+    }
+
     fn answer(&self, seen: &Seen, fault: Option<Fault>) -> (String, Vec<u8>) {
         let bare = |head: &str| (head.to_owned(), Vec::new());
+        if seen.path.contains(OLD_NAME) {
+            return bare(&format!("307 Moved\r\nlocation: {}", seen.path.replace(OLD_NAME, MODEL)));
+        }
         if let Some(revision) = seen.path.strip_prefix(&format!("/api/models/{MODEL}/revision/")) {
-            let siblings: Vec<_> =
-                self.files.keys().map(|name| json!({"rfilename": name})).collect();
+            let revision = revision.trim_end_matches("?blobs=true");
+            let siblings: Vec<_> = self.files.iter().map(|file| self.listed(file)).collect();
             let commit = if revision == "main" { &self.main } else { revision };
             return (
                 "200 OK".into(),
@@ -123,8 +142,8 @@ impl State {
                     bytes.len()
                 )),
                 Some(bytes) => bare(&format!(
-                    "307 Found\r\nlocation: /small/{name}\r\nx-linked-etag: \"{:x}\"",
-                    Sha1::digest([format!("blob {}\0", bytes.len()).as_bytes(), bytes].concat())
+                    "307 Found\r\nlocation: /small/{name}\r\nx-linked-etag: \"{}\"",
+                    blob_id(bytes)
                 )),
             };
         }

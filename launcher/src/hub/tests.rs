@@ -5,9 +5,10 @@ use std::time::Duration;
 
 use serde_json::json;
 
+use super::as_stock::download_repo;
 use super::fetch::fetch_repo;
 use super::settings::Settings;
-use super::stand_in::{Fault, Hub, MODEL};
+use super::stand_in::{Fault, Hub, MODEL, OLD_NAME};
 use super::{HubError, HubOptions, Need, fetch};
 
 const WEIGHTS: &str = "model.safetensors";
@@ -236,4 +237,50 @@ fn a_folder_is_used_as_it_is() {
         fetch(folder.path().to_str().unwrap(), Need::Model, &options).unwrap(),
         folder.path()
     );
+}
+
+#[test]
+fn a_stock_download_is_filed_under_the_id_asked_for_and_runs_offline() {
+    for lists_hashes in [false, true] {
+        let mut world = World::new();
+        world.hub.state().lists_hashes = lists_hashes;
+        world.publish("onnx/model.onnx", "other");
+        world.publish("empty", "");
+        let folder = download_repo(OLD_NAME, &world.settings).unwrap();
+        let repo = world.settings.cache.join("models--owner--former");
+        assert_eq!(folder, repo.join("snapshots").join("a".repeat(40)));
+        let expected = ["config.json", "tokenizer.json", "README.md", "empty", WEIGHTS];
+        world.assert_holds(&folder, &expected);
+        assert!(!folder.join("onnx").exists());
+
+        let tree = fs::read(repo.join(format!("trees/{}.json", "a".repeat(40))));
+        assert_eq!(tree.is_ok(), lists_hashes);
+        if let Ok(tree) = tree {
+            let tree: serde_json::Value = serde_json::from_slice(&tree).unwrap();
+            let hash = tree["files"][WEIGHTS]["lfs_sha256"].as_str().unwrap();
+            assert!(fs::read_link(folder.join(WEIGHTS)).unwrap().ends_with(hash));
+        }
+        let fetch =
+            || assert_eq!(fetch_repo(OLD_NAME, Need::Model, &world.settings).unwrap(), folder);
+        assert_eq!(world.requests_during(fetch), 0);
+        world.settings.offline = true;
+        download_repo(OLD_NAME, &world.settings).unwrap_err();
+    }
+}
+
+#[test]
+fn a_stock_download_moves_to_a_new_commit_only_once_that_is_whole() {
+    let world = World::new();
+    let old = download_repo(MODEL, &world.settings).unwrap();
+    world.hub.state().main = "b".repeat(40);
+    world.publish(WEIGHTS, vec![7; 5000]);
+    world.hub.state().faults = vec![Fault::FlipAByte; 2];
+    assert!(matches!(download_repo(MODEL, &world.settings), Err(HubError::Corrupt(_))));
+    assert_eq!(world.fetch(Need::Model).unwrap(), old);
+
+    world.hub.state().faults = vec![Fault::CutAfter(1200)];
+    let new = download_repo(MODEL, &world.settings).unwrap();
+    assert_eq!(world.offsets().last(), Some(&1200));
+    assert_eq!(fs::read(new.join(WEIGHTS)).unwrap(), vec![7; 5000]);
+    assert_eq!(world.fetch(Need::Model).unwrap(), new);
 }

@@ -1,5 +1,8 @@
 //! Which of a repository's files make up the model, and whether a snapshot has them all.
 
+use std::fs;
+use std::path::{Path, PathBuf};
+
 use super::cache::{Names, Snapshot};
 use super::{HubError, names};
 
@@ -28,6 +31,16 @@ pub(super) enum State {
     /// It would run, but nothing says whether the hub has this file as well.
     Unsure(&'static str),
     Lacks(String),
+}
+
+/// The files in a model's folder, other than weights, that can change its results.
+pub fn settings_files(folder: &Path) -> Vec<PathBuf> {
+    let known = [CONFIG].into_iter().chain(OPTIONAL).chain(VOCABULARIES);
+    let templates = fs::read_dir(folder.join(TEMPLATES_FOLDER)).into_iter().flatten().flatten();
+    let paths = known.map(|name| folder.join(name)).chain(templates.map(|entry| entry.path()));
+    let mut files: Vec<_> = paths.filter(|path| path.is_file()).collect();
+    files.sort();
+    files
 }
 
 /// The small files of `listing` that go with the weights.

@@ -1,0 +1,126 @@
+//! Everything but the task that decides whether our bytes are the stock worker's.
+
+use std::path::Path;
+
+use crynux_protocol::message::Device;
+use crynux_protocol::plan::{Mode, Plan};
+use crynux_protocol::weights::Weights;
+use serde::{Deserialize, Serialize};
+
+use super::digests::{self, UnreadableFile};
+use super::installation;
+use crate::devices::{Machine, Slot};
+use crate::engine::EngineOptions;
+use crate::llm::Llm;
+use crate::planner::{PlanOptions, TpFallback};
+use crate::{host, hub};
+
+/// A pass holds for exactly these. They are words, so that a person can read the records.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Conditions {
+    /// In lower case, as the network names it.
+    pub model: String,
+    pub files: String,
+    pub dtype: String,
+    /// What the stock worker is told to prefer.
+    pub executor: String,
+    /// What we make of that for this model.
+    pub mode: String,
+    /// In order, since NCCL's ring follows it.
+    pub cards: String,
+    pub driver: String,
+    /// NCCL's, cuBLAS's and libtorch's variables and files.
+    pub settings: String,
+    pub libtorch: String,
+    pub build: String,
+    pub stock_version: String,
+}
+
+/// Where and how models run, and beside which stock worker.
+#[derive(Clone, Copy)]
+pub struct Setting<'a> {
+    pub machine: &'a Machine,
+    pub plan: &'a PlanOptions,
+    pub engine: &'a EngineOptions,
+    pub stock_version: &'a str,
+}
+
+impl Conditions {
+    /// Those under which `llm`, opened as `model`, would run now. It touches no GPU, and after the
+    /// first call reads only files that have changed.
+    pub fn observe(model: &str, llm: &Llm, setting: Setting) -> Result<Self, UnreadableFile> {
+        let Setting { machine, plan, engine, stock_version } = setting;
+        let rank_program = engine.rank_program.clone().unwrap_or_else(host::find_rank_program);
+        Ok(Self {
+            model: model.to_lowercase(),
+            files: files(llm.folder(), llm.model.weights())?,
+            dtype: llm.model.plan().dtype.to_string(),
+            executor: executor(plan, machine).into(),
+            mode: mode(llm.model.plan()),
+            cards: machine.slots.iter().map(card).collect::<Vec<_>>().join(", "),
+            driver: if machine.is_cuda() { installation::driver()? } else { "none".into() },
+            settings: installation::library_settings()?,
+            libtorch: installation::libtorch(&rank_program)?,
+            build: installation::build(&rank_program)?,
+            stock_version: stock_version.into(),
+        })
+    }
+
+    /// Each with its name in words.
+    pub(super) fn list(&self) -> [(&'static str, &str); 11] {
+        [
+            ("model", &self.model),
+            ("model files", &self.files),
+            ("dtype", &self.dtype),
+            ("executor", &self.executor),
+            ("mode", &self.mode),
+            ("cards", &self.cards),
+            ("driver", &self.driver),
+            ("library settings", &self.settings),
+            ("libtorch", &self.libtorch),
+            ("build", &self.build),
+            ("stock version", &self.stock_version),
+        ]
+    }
+
+    /// How these differ from `earlier`.
+    pub(super) fn changes_since(&self, earlier: &Self) -> Vec<String> {
+        let pairs = self.list().into_iter().zip(earlier.list());
+        let changed = pairs.filter(|(now, then)| now != then);
+        changed.map(|((name, now), (_, then))| format!("{name} {then}, now {now}")).collect()
+    }
+}
+
+fn files(folder: &Path, weights: &Weights) -> Result<String, UnreadableFile> {
+    let weight_files = match weights {
+        Weights::Checkpoint(checkpoint) => &checkpoint.files[..],
+        Weights::Random => &[],
+    };
+    let weights = digests::of_all(weight_files, digests::of_weights)?;
+    let settings = digests::of_all(&hub::settings_files(folder), digests::of_contents)?;
+    Ok(format!("(weights {weights}, others {settings})"))
+}
+
+fn executor(options: &PlanOptions, machine: &Machine) -> &'static str {
+    match options.tp_fallback {
+        _ if !options.allows_tensor_parallel() || machine.slots.len() == 1 => "classic",
+        TpFallback::DeviceMap => "tensor_parallel or device_map",
+        TpFallback::ReduceGpus => "tensor_parallel or reduce_gpus",
+    }
+}
+
+fn mode(plan: &Plan) -> String {
+    match plan.mode {
+        // Its bits do not depend on how many cards the free memory calls for.
+        Mode::DeviceMap => format!("{} {}", plan.numerics, plan.mode),
+        Mode::TensorParallel => format!("{} {} on {}", plan.numerics, plan.mode, plan.world_size()),
+    }
+}
+
+fn card(slot: &Slot) -> String {
+    match &slot.device {
+        Device::Cpu { threads } => format!("{} (threads: {threads})", slot.name),
+        Device::Cuda { uuid } => format!("{} ({uuid})", slot.name),
+    }
+}

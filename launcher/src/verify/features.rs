@@ -1,0 +1,90 @@
+//! What a task exercises, so that a pass vouches only for what was compared.
+
+use std::collections::BTreeSet;
+use std::fmt;
+
+use crynux_protocol::job::{Draw, Job, Sampling};
+use serde::{Deserialize, Serialize};
+
+use crate::crynux::{Block, Content, LlmTask, Message};
+
+/// From about here, attention and matrix products are given to other kernels.
+pub(super) const LONG_PROMPT_TOKENS: usize = 512;
+
+/// By name, so that builds that know different ones can share a file of records.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Features(BTreeSet<String>);
+
+impl Features {
+    /// `job` is the task's own, in which the model's defaults are merged.
+    pub fn of(task: &LlmTask, job: &Job) -> Self {
+        // Spelt out, so that no new way to choose tokens can pass for one that was compared.
+        // The rules come from the model's files, which are among the conditions.
+        let Job {
+            prompt,
+            rows,
+            sampling: Sampling { repetition_penalty, rules: _, draw },
+            max_new_tokens: _,
+            seed: _,
+            end_tokens: _,
+            pad_token: _,
+            digest: _,
+            keep_logits: _,
+        } = job;
+        let Draw { temperature, top_k, top_p, min_p, typical_p } = draw.unwrap_or_default();
+        let has_beams = task.generation_config.num_beams.is_some_and(|beams| beams > 1);
+        let features = [
+            ("greedy", !has_beams && draw.is_none()),
+            ("sampling", !has_beams && draw.is_some()),
+            ("beams", has_beams && draw.is_none()),
+            ("sampled beams", has_beams && draw.is_some()),
+            ("several sequences", *rows > 1),
+            ("temperature", temperature.is_some()),
+            ("top_k", top_k.is_some()),
+            ("top_p", top_p.is_some()),
+            ("min_p", min_p.is_some()),
+            ("typical_p", typical_p.is_some()),
+            ("repetition_penalty", repetition_penalty.is_some()),
+            ("stop_strings", task.generation_config.stop_strings.is_some()),
+            ("long prompt", prompt.len() >= LONG_PROMPT_TOKENS),
+            ("template_args", !task.template_args.is_empty()),
+            ("tools", task.tools.as_ref().is_some_and(|tools| !tools.is_empty())),
+            ("tool calls", task.messages.iter().any(is_tool_use)),
+            ("images", task.messages.iter().any(has_image)),
+        ];
+        features.into_iter().filter_map(|(name, is_used)| is_used.then_some(name)).collect()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub(super) fn add(&mut self, other: &Self) {
+        self.0.extend(other.0.iter().cloned());
+    }
+
+    pub(super) fn without(&self, other: &Self) -> Self {
+        Self(&self.0 - &other.0)
+    }
+}
+
+impl<'a> FromIterator<&'a str> for Features {
+    fn from_iter<T: IntoIterator<Item = &'a str>>(names: T) -> Self {
+        Self(names.into_iter().map(String::from).collect())
+    }
+}
+
+impl fmt::Display for Features {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.iter().map(String::as_str).collect::<Vec<_>>().join(", "))
+    }
+}
+
+fn is_tool_use(message: &Message) -> bool {
+    message.role == Some("tool") || matches!(message.tool_calls, Some(Some(_)))
+}
+
+fn has_image(message: &Message) -> bool {
+    let Some(Some(Content::Blocks(blocks))) = &message.content else { return false };
+    blocks.iter().any(|block| matches!(block, Block::Image { .. }))
+}

@@ -1,0 +1,102 @@
+//! The software that ranks run on, identified without starting one.
+
+use std::env;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::sync::OnceLock;
+
+use nvml_wrapper::Nvml;
+
+use super::digests::{self, Memo, UnreadableFile};
+
+/// libtorch, and NVIDIA's libraries that come with it.
+const LIBRARIES: [&str; 6] = ["libtorch", "libc10", "libcu", "libnccl", "libnv", "libgomp"];
+/// Variables that choose kernels, or the order of a sum across cards.
+const VARIABLES: [&str; 7] =
+    ["NCCL_", "CUBLAS", "CUDNN_", "TORCH_", "NVIDIA_TF32_", "ATEN_", "MKL_CBWR"];
+/// Those among them that only choose what is logged or where.
+const HARMLESS: [&str; 4] = ["NCCL_DEBUG", "TORCH_CPP_LOG", "TORCH_HOME", "TORCH_SHOW_"];
+
+/// Both programs. The launcher is the one that is running, even if its file has been replaced.
+pub(super) fn build(rank_program: &Path) -> Result<String, UnreadableFile> {
+    let launcher = digests::of_contents(Path::new("/proc/self/exe"))?;
+    let rank = digests::of_contents(rank_program)?;
+    Ok(format!("{} ({launcher}, {rank})", env!("CARGO_PKG_VERSION")))
+}
+
+/// The version that the rank program would load, and a hash of its libraries.
+pub(super) fn libtorch(rank_program: &Path) -> Result<String, UnreadableFile> {
+    static LINKED: Memo<Vec<PathBuf>> = Memo::new();
+    let libraries = LINKED.get(rank_program, || {
+        // As `ldd` does: the loader lists what it finds, and runs nothing.
+        let mut loader = Command::new(rank_program);
+        let listing = loader.env("LD_TRACE_LOADED_OBJECTS", "1").stdin(Stdio::null()).output()?;
+        Ok(torch_libraries(&String::from_utf8_lossy(&listing.stdout)))
+    })?;
+    let version = libraries.iter().find_map(|library| torch_version(library));
+    let hash = digests::of_all(&libraries, digests::of_head)?;
+    Ok(format!("{} ({hash})", version.as_deref().unwrap_or("unnamed")))
+}
+
+fn torch_libraries(listing: &str) -> Vec<PathBuf> {
+    let path = |line: &str| {
+        let (name, rest) = line.trim().split_once(" => ")?;
+        let (path, _address) = rest.rsplit_once(" (0x")?;
+        LIBRARIES.iter().any(|start| name.starts_with(start)).then(|| PathBuf::from(path))
+    };
+    listing.lines().filter_map(path).collect()
+}
+
+fn torch_version(library: &Path) -> Option<String> {
+    let source = fs::read_to_string(library.parent()?.with_file_name("version.py")).ok()?;
+    let version = source.lines().find_map(|line| line.strip_prefix("__version__ = "))?;
+    Some(version.trim_matches(['\'', '"']).into())
+}
+
+pub(super) fn driver() -> Result<String, UnreadableFile> {
+    // WSL has no kernel module to ask.
+    static FROM_NVML: OnceLock<Option<String>> = OnceLock::new();
+    let ask_nvml = || {
+        let nvml = Nvml::builder().lib_path("libnvidia-ml.so.1".as_ref()).init().ok()?;
+        nvml.sys_driver_version().ok()
+    };
+    let module = Path::new("/sys/module/nvidia/version");
+    match fs::read_to_string(module) {
+        Ok(version) => Ok(version.trim().into()),
+        Err(cause) => {
+            FROM_NVML.get_or_init(ask_nvml).clone().ok_or(UnreadableFile::at(module)(cause))
+        }
+    }
+}
+
+/// What the operator has told NCCL and the other libraries. Both sides inherit it.
+pub(super) fn library_settings() -> Result<String, UnreadableFile> {
+    let variables =
+        env::vars_os().map(|(name, value)| format!("{}={}", name.display(), value.display()));
+    let mut settings: Vec<_> = variables.filter(|variable| moves_bits(variable)).collect();
+    settings.sort();
+    let named = env::var_os("NCCL_CONF_FILE").map(PathBuf::from);
+    let personal = named.or_else(|| Some(env::home_dir()?.join(".nccl.conf")));
+    for file in personal.into_iter().chain(["/etc/nccl.conf".into()]).filter(|it| it.is_file()) {
+        settings.push(format!("{} ({})", file.display(), digests::of_contents(&file)?));
+    }
+    Ok(if settings.is_empty() { "none".into() } else { settings.join(" ") })
+}
+
+fn moves_bits(variable: &str) -> bool {
+    let is_among = |starts: &[&str]| starts.iter().any(|start| variable.starts_with(start));
+    is_among(&VARIABLES) && !is_among(&HARMLESS)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_torchs_libraries_are_taken_from_the_loaders_list() {
+        let listing = "\tlinux-vdso.so.1 (0x7ffc)\n\tlibc.so.6 => /lib/libc.so.6 (0x7f10)\n\
+            \tlibc10.so => /my (new) torch/lib/libc10.so (0x7f20)\n\tlibnccl.so.2 => not found\n";
+        assert_eq!(torch_libraries(listing), [Path::new("/my (new) torch/lib/libc10.so")]);
+    }
+}
