@@ -8,10 +8,12 @@ fn main() {
     let torch_lib = torch_lib.expect("libtorch is missing: run scripts/setup");
     let torch = torch_lib.parent().expect("lib/ lies in the wheel's folder");
     let cuda_headers = torch.with_file_name("nvidia").join("cu13/include");
+    // What `scripts/setup` links for a torch that it did not install itself.
+    let more_headers = PathBuf::from("../.cuda-headers");
 
     println!("cargo::rerun-if-changed=src/sys/shim.cpp");
     let mut shim = cc::Build::new();
-    for headers in [torch.join("include"), cuda_headers] {
+    for headers in [torch.join("include"), cuda_headers, more_headers] {
         shim.flag("-isystem").flag(headers);
     }
     shim.cpp(true).std("c++20").opt_level(1).file("src/sys/shim.cpp").compile("crynux_shim");
