@@ -23,7 +23,7 @@ impl Features {
         let Job {
             prompt,
             rows,
-            sampling: Sampling { repetition_penalty, rules: _, draw },
+            sampling: Sampling { repetition_penalty, rules: _, draw, beams },
             max_new_tokens: _,
             seed: _,
             end_tokens: _,
@@ -32,13 +32,13 @@ impl Features {
             keep_logits: _,
         } = job;
         let Draw { temperature, top_k, top_p, min_p, typical_p } = draw.unwrap_or_default();
-        let has_beams = task.generation_config.num_beams.is_some_and(|beams| beams > 1);
+        let has_beams = beams.is_some();
         let features = [
             ("greedy", !has_beams && draw.is_none()),
             ("sampling", !has_beams && draw.is_some()),
             ("beams", has_beams && draw.is_none()),
             ("sampled beams", has_beams && draw.is_some()),
-            ("several sequences", *rows > 1),
+            ("several sequences", beams.map_or(*rows, |beams| beams.answers) > 1),
             ("temperature", temperature.is_some()),
             ("top_k", top_k.is_some()),
             ("top_p", top_p.is_some()),
