@@ -2,7 +2,7 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
-use super::{bench, download, exec, exit, gpus, logging, plan, run};
+use super::{bench, download, exec, exit, gpus, logging, plan, run, setup, verify};
 
 /// Turns a machine's identical GPUs into one inference engine.
 #[derive(Parser)]
@@ -26,11 +26,15 @@ enum Command {
     Plan(plan::Args),
     /// Run any program once per selected device, as torchrun does
     Exec(exec::Args),
+    /// Compare results with the stock Crynux worker's, and record a pass for node
+    Verify(verify::Args),
     /// Measure this machine
     #[command(subcommand)]
     Bench(bench::Command),
     /// Fetch a model into the cache
     Download(download::Args),
+    /// Choose the libtorch to build against, and show the one in use
+    Setup(setup::Args),
 }
 
 pub fn main() -> ExitCode {
@@ -43,8 +47,10 @@ pub fn main() -> ExitCode {
         Command::Gpus(args) => gpus::main(&args),
         Command::Plan(args) => plan::main(&args),
         Command::Exec(args) => exec::main(&args),
+        Command::Verify(args) => verify::main(&args),
         Command::Bench(command) => bench::main(&command),
         Command::Download(args) => download::main(&args),
+        Command::Setup(args) => setup::main(&args),
     }))
 }
 

@@ -10,5 +10,7 @@ mod logging;
 mod options;
 mod plan;
 mod run;
+mod setup;
+mod verify;
 
 pub use app::main;

@@ -25,6 +25,13 @@ pub struct HubOptions {
     pub proxy: Option<String>,
 }
 
+impl HubOptions {
+    /// The cache that these options and the environment choose.
+    pub fn cache(&self) -> Result<PathBuf, HubError> {
+        Ok(Settings::new(self, |name| env::var_os(name))?.cache)
+    }
+}
+
 /// Not `Debug`, since it holds the token.
 pub(super) struct Settings {
     pub cache: PathBuf,

@@ -8,7 +8,7 @@ use crynux_protocol::weights::Weights;
 use serde::{Deserialize, Serialize};
 
 use super::digests::{self, UnreadableFile};
-use super::installation;
+use super::installation::{self, Libtorch};
 use crate::devices::{Machine, Slot};
 use crate::engine::EngineOptions;
 use crate::llm::Llm;
@@ -61,7 +61,7 @@ impl Conditions {
             cards: machine.slots.iter().map(card).collect::<Vec<_>>().join(", "),
             driver: if machine.is_cuda() { installation::driver()? } else { "none".into() },
             settings: installation::library_settings()?,
-            libtorch: installation::libtorch(&rank_program)?,
+            libtorch: Libtorch::loaded_by(&rank_program)?.identity()?,
             build: installation::build(&rank_program)?,
             stock_version: stock_version.into(),
         })

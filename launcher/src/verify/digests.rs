@@ -26,7 +26,7 @@ impl UnreadableFile {
 }
 
 /// Changes with every write to a file: its device, inode, size and time of change.
-pub(super) type Stamp = (u64, u64, u64, i64, i64);
+type Stamp = (u64, u64, u64, i64, i64);
 
 /// What has been worked out from files, kept for as long as each stays as it was.
 pub(super) struct Memo<T>(Mutex<BTreeMap<PathBuf, (Stamp, T)>>);

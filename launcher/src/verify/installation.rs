@@ -10,7 +10,6 @@ use nvml_wrapper::Nvml;
 
 use super::digests::{self, Memo, UnreadableFile};
 
-/// libtorch, and NVIDIA's libraries that come with it.
 const LIBRARIES: [&str; 6] = ["libtorch", "libc10", "libcu", "libnccl", "libnv", "libgomp"];
 /// Variables that choose kernels, or the order of a sum across cards.
 const VARIABLES: [&str; 7] =
@@ -25,18 +24,37 @@ pub(super) fn build(rank_program: &Path) -> Result<String, UnreadableFile> {
     Ok(format!("{} ({launcher}, {rank})", env!("CARGO_PKG_VERSION")))
 }
 
-/// The version that the rank program would load, and a hash of its libraries.
-pub(super) fn libtorch(rank_program: &Path) -> Result<String, UnreadableFile> {
-    static LINKED: Memo<Vec<PathBuf>> = Memo::new();
-    let libraries = LINKED.get(rank_program, || {
-        // As `ldd` does: the loader lists what it finds, and runs nothing.
-        let mut loader = Command::new(rank_program);
-        let listing = loader.env("LD_TRACE_LOADED_OBJECTS", "1").stdin(Stdio::null()).output()?;
-        Ok(torch_libraries(&String::from_utf8_lossy(&listing.stdout)))
-    })?;
-    let version = libraries.iter().find_map(|library| torch_version(library));
-    let hash = digests::of_all(&libraries, digests::of_head)?;
-    Ok(format!("{} ({hash})", version.as_deref().unwrap_or("unnamed")))
+/// libtorch and NVIDIA's libraries, as the loader finds them.
+pub struct Libtorch(Vec<PathBuf>);
+
+impl Libtorch {
+    pub fn loaded_by(rank_program: &Path) -> Result<Self, UnreadableFile> {
+        static LINKED: Memo<Vec<PathBuf>> = Memo::new();
+        let list = || {
+            // As `ldd` does: the loader lists what it finds, and runs nothing.
+            let mut loader = Command::new(rank_program);
+            loader.env("LD_TRACE_LOADED_OBJECTS", "1").stdin(Stdio::null());
+            Ok(torch_libraries(&String::from_utf8_lossy(&loader.output()?.stdout)))
+        };
+        LINKED.get(rank_program, list).map(Self)
+    }
+
+    /// The wheel's `torch` folder.
+    pub fn folder(&self) -> Option<&Path> {
+        self.0.iter().find(|library| library.ends_with("libtorch_cpu.so"))?.parent()?.parent()
+    }
+
+    /// Such as `2.12.0+cu130`.
+    pub fn version(&self) -> String {
+        let source = self.folder().and_then(|it| fs::read_to_string(it.join("version.py")).ok());
+        let source = source.unwrap_or_default();
+        let version = source.lines().find_map(|line| line.strip_prefix("__version__ = "));
+        version.map_or("unknown", |quoted| quoted.trim_matches(['\'', '"'])).into()
+    }
+
+    pub(super) fn identity(&self) -> Result<String, UnreadableFile> {
+        Ok(format!("{} ({})", self.version(), digests::of_all(&self.0, digests::of_head)?))
+    }
 }
 
 fn torch_libraries(listing: &str) -> Vec<PathBuf> {
@@ -46,12 +64,6 @@ fn torch_libraries(listing: &str) -> Vec<PathBuf> {
         LIBRARIES.iter().any(|start| name.starts_with(start)).then(|| PathBuf::from(path))
     };
     listing.lines().filter_map(path).collect()
-}
-
-fn torch_version(library: &Path) -> Option<String> {
-    let source = fs::read_to_string(library.parent()?.with_file_name("version.py")).ok()?;
-    let version = source.lines().find_map(|line| line.strip_prefix("__version__ = "))?;
-    Some(version.trim_matches(['\'', '"']).into())
 }
 
 pub(super) fn driver() -> Result<String, UnreadableFile> {

@@ -1,12 +1,19 @@
 //! Proof that this machine gives the stock worker's bytes, and the records of it that `node` obeys.
 
+mod comparison;
 mod conditions;
 mod digests;
 mod features;
 mod installation;
 mod records;
+mod report;
+mod trials;
 
+pub use comparison::{Comparison, VerifyError};
 pub use conditions::{Conditions, Setting};
 pub use digests::UnreadableFile;
 pub use features::Features;
+pub use installation::Libtorch;
 pub use records::{Records, RecordsError, RecordsOption, Uncovered};
+pub use report::Report;
+pub use trials::{Tasks, Trial};

@@ -1,0 +1,144 @@
+use std::env;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use crynux_protocol::message::Device;
+use crynux_protocol::plan::Numerics;
+
+use super::options::{DTypeChoice, Format, Shared};
+use crate::crynux::MAX_TASK_BYTES;
+use crate::delegate::DelegateSettings;
+use crate::devices::Machine;
+use crate::hub::{self, HubError, HubOptions, Need};
+use crate::planner::{ModeChoice, PlanOptions, TpFallback};
+use crate::text_file;
+use crate::verify::{Comparison, RecordsOption, Tasks, Trial};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The shell command line that starts the stock worker
+    #[arg(long, env = "CRYNUX_LAUNCH_DELEGATE", value_name = "CMD")]
+    delegate: String,
+
+    /// A hub id or a folder
+    #[arg(long, value_name = "M")]
+    model: String,
+
+    /// Task files to run on that model [default: a built-in spread]
+    #[arg(value_name = "TASK")]
+    tasks: Vec<PathBuf>,
+
+    /// The built-in tasks' dtype: float32, float16, bfloat16, or auto for the checkpoint's own
+    #[arg(long, value_name = "D", default_value = "auto", conflicts_with = "tasks")]
+    dtype: DTypeChoice,
+
+    /// How long the stock worker may take over one task
+    #[arg(long, value_name = "SECONDS", default_value_t = 1800)]
+    timeout: u64,
+
+    #[command(flatten)]
+    records: RecordsOption,
+    #[command(flatten)]
+    format: Format,
+    #[command(flatten)]
+    shared: Shared,
+}
+
+pub fn main(args: &Args) -> Result<()> {
+    let Shared { devices, plan, engine, hub } = &args.shared;
+    ensure!(
+        plan.numerics() == Numerics::Reference,
+        "invariant numerics never give the stock worker's bytes; drop --numerics"
+    );
+    let machine = Machine::discover(devices)?;
+    let plan = as_a_node_decides(plan, &machine);
+    let of_node = env::var_os("cw_data_dir__models__huggingface").map(PathBuf::from);
+    let hub = HubOptions { cache_dir: hub.cache_dir.clone().or(of_node), ..hub.clone() };
+    let model = &cached_spelling(&args.model, &hub);
+    let tasks = match &args.tasks[..] {
+        [] => Tasks::BuiltIn(args.dtype.0),
+        paths => Tasks::Given(paths.iter().map(|path| read(path, model)).collect::<Result<_>>()?),
+    };
+
+    let variables = stock_variables(&plan, &machine);
+    let comparison = Comparison {
+        model,
+        machine: &machine,
+        plan: &plan,
+        engine,
+        hub: &hub,
+        command: &args.delegate,
+        delegate: &DelegateSettings {
+            cache_dir: Some(hub.cache()?),
+            variables,
+            ..Default::default()
+        },
+        patience: Duration::from_secs(args.timeout),
+        records: &args.records.path(),
+    };
+    let report = comparison.run(tasks)?;
+    args.format.print(&report)?;
+    ensure!(report.passed, report.failure());
+    Ok(())
+}
+
+fn read(path: &Path, model: &str) -> Result<Trial> {
+    let name = path.display().to_string();
+    let args = text_file::read_argument(path, MAX_TASK_BYTES)
+        .with_context(|| format!("cannot read the task {name}"))?;
+    Trial::new(&name, &args, model).context(name)
+}
+
+/// A node's cache has the model in lower case, and a pass holds for either spelling.
+fn cached_spelling(model: &str, hub: &HubOptions) -> String {
+    let offline = HubOptions { offline: true, ..hub.clone() };
+    let look_up = |model| hub::fetch(model, Need::Model, &offline);
+    let lower = model.to_lowercase();
+    let is_missing = matches!(look_up(model), Err(HubError::NotCached { .. }));
+    if is_missing && look_up(&lower).is_ok() { lower.clone() } else { model.into() }
+}
+
+/// The plan that `node` makes from the node's variables. In a shell that has none, it follows the
+/// node's own rule, unless `--mode` says otherwise.
+fn as_a_node_decides(options: &PlanOptions, machine: &Machine) -> PlanOptions {
+    let is_tensor_parallel = match (env::var_os("GPT_EXECUTOR"), options.mode) {
+        (Some(executor), _) => executor == "tensor_parallel",
+        (None, ModeChoice::Auto) => machine.is_cuda() && machine.slots.len() > 1,
+        (None, mode) => mode == ModeChoice::TensorParallel,
+    };
+    let tp_fallback = match env::var_os("GPT_TP_FALLBACK") {
+        Some(fallback) if fallback == "reduce_gpus" => TpFallback::ReduceGpus,
+        Some(_) => TpFallback::DeviceMap,
+        None => options.tp_fallback,
+    };
+    let mode = if is_tensor_parallel { ModeChoice::Auto } else { ModeChoice::DeviceMap };
+    PlanOptions { mode, tp_fallback, ..options.clone() }
+}
+
+fn stock_variables(plan: &PlanOptions, machine: &Machine) -> Vec<(String, Option<OsString>)> {
+    let uuids = machine.slots.iter().filter_map(|slot| match &slot.device {
+        Device::Cuda { uuid } => Some(uuid.as_str()),
+        Device::Cpu { .. } => None,
+    });
+    let mut uuids: Vec<_> = uuids.collect();
+    uuids.dedup();
+    let fallback = match plan.tp_fallback {
+        TpFallback::DeviceMap => "device_map",
+        TpFallback::ReduceGpus => "reduce_gpus",
+    };
+    let if_parallel = |value: &str| plan.allows_tensor_parallel().then(|| value.to_owned());
+    let mut variables = vec![
+        ("CUDA_VISIBLE_DEVICES", Some(uuids.join(","))),
+        ("GPT_EXECUTOR", if_parallel("tensor_parallel")),
+        ("GPT_TP_FALLBACK", if_parallel(fallback)),
+        // No address, so that it stays the version that we record, and leaves updates to the node's.
+        ("CRYNUX_WORKER_PATCH_URL", Some(String::new())),
+    ];
+    if let Device::Cpu { threads } = machine.slots[0].device {
+        let names = ["OMP_NUM_THREADS", "MKL_NUM_THREADS"];
+        variables.extend(names.map(|name| (name, Some(threads.to_string()))));
+    }
+    variables.into_iter().map(|(name, value)| (name.into(), value.map(OsString::from))).collect()
+}
