@@ -1,10 +1,12 @@
 //! A short hash of everything that moves bits.
 
 use std::collections::BTreeSet;
+use std::iter::repeat_n;
 
 use crynux_protocol::description::{DType, Description};
 use crynux_protocol::message::Device;
 use crynux_protocol::plan::{Mode, Numerics, RankPlan};
+use serde::Serialize;
 use sha2::{Digest, Sha256};
 
 use crate::devices::Machine;
@@ -21,15 +23,28 @@ pub fn fingerprint(
     let split_matters = numerics == Numerics::Reference;
     // A device map of any size computes what one rank does.
     let summed_over = if split_matters && mode == Mode::TensorParallel { ranks.len() } else { 1 };
-    let devices: BTreeSet<_> = ranks
-        .iter()
-        .map(|rank| &machine.slots[rank.slot])
-        .map(|slot| match slot.device {
+    let kind = |rank: &RankPlan| {
+        let slot = &machine.slots[rank.slot];
+        match slot.device {
             Device::Cpu { threads } => (&slot.name, split_matters.then_some(threads)),
             Device::Cuda { .. } => (&slot.name, None),
-        })
-        .collect();
-    let inputs = (env!("CARGO_PKG_VERSION"), arithmetic, dtype, numerics, summed_over, devices);
-    let encoded = serde_json::to_vec(&inputs).expect("plain data serialises");
-    Sha256::digest(encoded)[..8].iter().map(|byte| format!("{byte:02x}")).collect()
+        }
+    };
+    let devices: BTreeSet<_> = ranks.iter().map(kind).collect();
+    let inputs = (env!("CARGO_PKG_VERSION"), arithmetic, dtype, numerics, summed_over, &devices);
+    let mut hash = Sha256::new_with_prefix(encode(&inputs));
+    // Unlike cards round differently, so it matters which of them computes what.
+    if devices.len() > 1 {
+        let parts = |rank: &RankPlan| match mode {
+            Mode::TensorParallel => 1,
+            Mode::DeviceMap => rank.layers.len() + usize::from(rank.samples),
+        };
+        let owners = ranks.iter().flat_map(|rank| repeat_n(kind(rank), parts(rank)));
+        hash.update(encode(&(mode, owners.collect::<Vec<_>>())));
+    }
+    hash.finalize()[..8].iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+fn encode(value: &impl Serialize) -> Vec<u8> {
+    serde_json::to_vec(value).expect("plain data serialises")
 }

@@ -1,5 +1,5 @@
 use crynux_protocol::description::{DType, Description};
-use crynux_protocol::plan::{Mode, Plan};
+use crynux_protocol::plan::{Mode, Numerics, Plan};
 use serde_json::json;
 
 use super::fixtures::{cards, cpu_ranks, describe};
@@ -134,6 +134,24 @@ fn fingerprints_change_only_with_the_bits() {
         print(&cpu_ranks(1, 2)),
     ]);
     assert_eq!(distinct.len(), 8);
+}
+
+#[test]
+fn on_unlike_cards_the_fingerprint_says_which_computes_what() {
+    let print = |free_gib: &[u64], numerics, mode| {
+        let mut machine = cards(free_gib);
+        machine.slots[0].name = "Another card".into();
+        let options = PlanOptions { numerics: Some(numerics), ..in_mode(mode) };
+        plan(&model(), DType::BFloat16, &machine, &options).unwrap().fingerprint
+    };
+    for numerics in [Numerics::Reference, Numerics::Invariant] {
+        let staged = |free_gib| print(free_gib, numerics, ModeChoice::DeviceMap);
+        assert_ne!(staged(&[24, 24, 24]), staged(&[24, 24]), "a lost card moves layers");
+        assert_ne!(staged(&[24, 12]), staged(&[24, 24]), "so does free memory");
+    }
+    let shared = |free_gib| print(free_gib, Numerics::Invariant, ModeChoice::TensorParallel);
+    assert_ne!(shared(&[24, 24, 24]), shared(&[24, 24]));
+    assert_eq!(shared(&[24, 20]), shared(&[24, 24]));
 }
 
 #[test]
