@@ -128,10 +128,14 @@ fn explain(program: &Program, error: &io::Error) -> ExecError {
     let program = program.name.clone();
     let (is_file, is_path) =
         (Path::new(&program).is_file(), program.as_encoded_bytes().contains(&b'/'));
+    let is_command_line = program.as_encoded_bytes().contains(&b' ');
     match error.kind() {
         io::ErrorKind::NotFound => {
             let why = match (is_path, is_file) {
                 (true, true) => "its interpreter is missing; check its #! line and line endings",
+                (_, false) if is_command_line => {
+                    "there is no such program; give its arguments as separate words, or use sh -c"
+                }
                 (true, false) => "there is no such file",
                 (false, true) => "it is not on PATH; put ./ or an interpreter (python) before it",
                 (false, false) => "it is not on PATH",
@@ -141,6 +145,9 @@ fn explain(program: &Program, error: &io::Error) -> ExecError {
         io::ErrorKind::PermissionDenied if is_file => {
             let why = "it is not executable; put an interpreter (python) before it".into();
             ExecError::CannotRun { program, why }
+        }
+        io::ErrorKind::PermissionDenied if Path::new(&program).is_dir() => {
+            ExecError::CannotRun { program, why: "it is a folder".into() }
         }
         _ => ExecError::CannotRun { program, why: error.to_string() },
     }

@@ -10,6 +10,7 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use super::os::{self, Pid};
+use super::out_of_memory::Ledger;
 use super::{Exit, lines};
 
 const LAST_LINES: usize = 3;
@@ -27,10 +28,15 @@ struct Registry {
     /// Children whose exit is still being attended to.
     watched: usize,
     closing: bool,
+    memory_kills: Ledger,
 }
 
-static REGISTRY: Mutex<Registry> =
-    Mutex::new(Registry { living: BTreeSet::new(), watched: 0, closing: false });
+static REGISTRY: Mutex<Registry> = Mutex::new(Registry {
+    living: BTreeSet::new(),
+    watched: 0,
+    closing: false,
+    memory_kills: Ledger::new(),
+});
 static CHILD_ENDED: Condvar = Condvar::new();
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -60,7 +66,7 @@ impl Child {
                 thread::park();
             }
         }
-        let kills_before = os::out_of_memory_kills();
+        let kills_before = os::out_of_memory_kills().unwrap_or(0);
         let mut process = spawn_from_lasting_thread(command)?;
         let pid = process.id() as Pid;
         registry.living.insert(pid);
@@ -80,12 +86,13 @@ impl Child {
             let status = process.wait().unwrap_or_else(|_| ExitStatusExt::from_raw(libc::SIGKILL));
             registry.living.remove(&pid);
             let closing = registry.closing;
+            let out_of_memory = status.signal() == Some(libc::SIGKILL)
+                && os::out_of_memory_kills()
+                    .is_some_and(|kills| registry.memory_kills.claim(kills_before, kills));
             drop(registry);
 
             drop(running);
             readers.into_iter().flatten().for_each(|reader| drop(reader.join()));
-            let out_of_memory =
-                status.signal() == Some(libc::SIGKILL) && os::out_of_memory_kills() > kills_before;
             let last_lines = lock(&drain.last_lines).drain(..).collect();
             on_exit((!closing).then_some(Exit { status, out_of_memory, last_lines }));
             lock(&REGISTRY).watched -= 1;

@@ -16,7 +16,8 @@ pub struct Exit {
 impl Exit {
     /// Whether someone else ended it, so that its work is not to blame.
     pub fn is_from_outside(&self) -> bool {
-        let sent = [libc::SIGKILL, libc::SIGTERM, libc::SIGINT, libc::SIGHUP, libc::SIGQUIT];
+        use libc::{SIGHUP, SIGINT, SIGKILL, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
+        let sent = [SIGKILL, SIGTERM, SIGINT, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2];
         !self.out_of_memory && self.status.signal().is_some_and(|signal| sent.contains(&signal))
     }
 

@@ -7,6 +7,7 @@ mod exit;
 mod lines;
 mod link;
 mod os;
+mod out_of_memory;
 mod ranks;
 mod signals;
 

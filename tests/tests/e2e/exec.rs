@@ -120,9 +120,12 @@ fn the_first_failure_is_the_cause_and_gives_the_exit_code() {
 
 #[test]
 fn nothing_is_restarted_unasked() {
-    let run = shell(Launch::exec_on_cpu(1), "echo once; kill -KILL $$").finish();
-    assert_eq!((run.status.code(), run.stdout.as_str()), (Some(137), "[rank 0] once\n"));
-    assert!(run.stderr.ends_with("error: rank 0 was killed by SIGKILL\n"), "{}", run.stderr);
+    for (signal, code) in [("KILL", 137), ("USR1", 138)] {
+        let run = shell(Launch::exec_on_cpu(1), &format!("echo once; kill -{signal} $$")).finish();
+        assert_eq!((run.status.code(), run.stdout.as_str()), (Some(code), "[rank 0] once\n"));
+        let verdict = format!("error: rank 0 was killed by SIG{signal}\n");
+        assert!(run.stderr.ends_with(&verdict), "{}", run.stderr);
+    }
 }
 
 #[test]
@@ -134,6 +137,8 @@ fn a_program_that_cannot_start_is_not_retried() {
     fs::set_permissions(&windows, Permissions::from_mode(0o755)).unwrap();
     for (program, code, cause) in [
         ("no-such-program".into(), 127, "\"no-such-program\": it is not on PATH"),
+        ("python train.py".into(), 127, "give its arguments as separate words"),
+        (folder.path().into(), 126, "it is a folder"),
         (plain, 126, "train.py\": it is not executable"),
         (windows, 127, "train.sh\": its interpreter is missing"),
     ] {
