@@ -39,6 +39,15 @@ fn tensor_parallel_exits_and_never_changes_its_bytes() {
 }
 
 #[test]
+fn invariant_tensor_parallel_goes_on_with_fewer_cards() {
+    let rig = Rig::new(&fault_with(cards(&[SOUND, ("lost", 0), SOUND])));
+    let finished = rig.stream(rig.on_cards(TensorParallel).option("--numerics", "invariant"));
+    assert_recovered(&finished, &["rank 1 (GPU-b) has lost its card", "going on with 2 ranks"]);
+    assert_eq!(rig.report()["mode"], "tensor_parallel");
+    assert_eq!(rig.count("Start"), [1; 3]);
+}
+
+#[test]
 fn a_card_whose_rank_keeps_dying_is_dropped() {
     let rig = Rig::new(&[Cue::always(0, Moment::Load, Act::Raise(libc::SIGBUS))]);
     let words = ["rank 0 (GPU-a) has died 5 times in a row", "going on with 2 ranks"];

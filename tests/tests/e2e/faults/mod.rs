@@ -1,7 +1,9 @@
-//! Faults through the real launcher. All but `requests` use stand-in ranks that misbehave on cue.
+//! Faults through the real launcher. All but `real_ranks` and `requests` use stand-in ranks that
+//! misbehave on cue.
 
 mod cards;
 mod links;
+mod real_ranks;
 mod recovery;
 mod requests;
 mod rig;
