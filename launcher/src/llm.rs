@@ -30,10 +30,16 @@ pub enum OpenError {
 
 impl From<OpenError> for TaskError {
     fn from(error: OpenError) -> Self {
-        match error {
-            OpenError::Hub(error) if error.is_absent() => Self::model_not_downloaded(error),
-            error => Self::execution(error),
-        }
+        let summary = match &error {
+            OpenError::Hub(absent) if absent.is_absent() => {
+                return Self::model_not_downloaded(error).summarised("its files are not available");
+            }
+            OpenError::Hub(_) => "the model's files cannot be fetched",
+            OpenError::Config(_) => "the model's configuration is unreadable or not supported",
+            OpenError::Plan(_) => "the model cannot be placed on these devices",
+            OpenError::Checkpoint(_) => "the model's weights cannot be used",
+        };
+        Self::execution(error).summarised(summary)
     }
 }
 
@@ -52,6 +58,10 @@ impl From<EngineError> for RunError {
     fn from(error: EngineError) -> Self {
         match error {
             EngineError::Halted(halt) => Self::Halted(halt),
+            // A rank's own words may hold the paths of the model's files.
+            EngineError::Refused(_) | EngineError::Poisoned(_) => {
+                TaskError::execution(error).summarised("a rank could not run the task").into()
+            }
             error => Self::Task(TaskError::execution(error)),
         }
     }
@@ -61,7 +71,7 @@ impl From<RunError> for TaskError {
     fn from(error: RunError) -> Self {
         match error {
             RunError::Task(error) => error,
-            RunError::Halted(halt) => Self::execution(halt),
+            RunError::Halted(halt) => Self::execution(halt).summarised("the engine has halted"),
         }
     }
 }
@@ -129,7 +139,7 @@ impl Llm {
     /// The second half of [`Self::start`], for a caller that adjusts the job.
     pub fn submit(&self, engine: &Engine, prepared: Prepared) -> Result<Running, RunError> {
         let tokenizer = self.tokenizer()?.clone();
-        let task = engine.submit(&self.model, prepared.job.clone())?;
+        let task = engine.submit_until(&self.model, prepared.job.clone(), prepared.enough())?;
         Ok(Running { prepared, tokenizer, task })
     }
 
@@ -137,7 +147,10 @@ impl Llm {
     /// It costs no more than reading the model's tokenizer once.
     pub fn differs_from_stock(&self, task: &LlmTask) -> Option<&'static str> {
         let (_, defaults) = self.text().ok()?;
-        if task.generation_config.stop_strings.is_some() {
+        if self.model.plan().numerics == Numerics::Invariant {
+            return Some("invariant numerics round differently from the stock worker");
+        }
+        if !matches!(crynux::stop_strings(task, defaults), Ok(None)) {
             return Some("the stock worker fails on stop_strings");
         }
         let copies_head =
@@ -158,7 +171,9 @@ impl Llm {
 
     fn text(&self) -> Result<&(Tokenizer, GenerationDefaults), TaskError> {
         let load = || {
-            let tokenizer = Tokenizer::load(&self.folder).map_err(TaskError::execution)?;
+            let tokenizer = Tokenizer::load(&self.folder).map_err(|error| {
+                TaskError::execution(error).summarised("the model's tokenizer cannot be used")
+            })?;
             Ok((tokenizer, GenerationDefaults::load(&self.folder)?))
         };
         self.text.get_or_init(load).as_ref().map_err(Clone::clone)

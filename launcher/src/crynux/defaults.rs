@@ -29,6 +29,7 @@ impl GenerationDefaults {
         let path = folder.join(file);
         let unreadable = |cause: String| {
             TaskError::execution(format!("cannot read {}: {cause}", path.display()))
+                .summarised("the model's generation settings cannot be read")
         };
         let text = text_file::read(&path, MAX_FILE_BYTES)
             .map_err(|error| unreadable(error.to_string()))?;
@@ -101,7 +102,6 @@ impl GenerationDefaults {
             ("remove_invalid_values", json!([false])),
             ("renormalize_logits", json!([false])),
             ("sequence_bias", json!([])),
-            ("stop_strings", json!([])),
             ("token_healing", json!([false])),
             ("watermarking_config", json!([])),
         ];

@@ -13,12 +13,15 @@ pub enum TaskErrorKind {
     Execution,
 }
 
-/// A node searches the whole message for the kinds' words, so `detail` never quotes task text.
+/// It displays for a person, who may be told the model's name and paths but never the
+/// conversation. A node gets [`Self::traceback`].
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{kind}: {detail}")]
 pub struct TaskError {
     pub kind: TaskErrorKind,
     pub detail: String,
+    /// What a node is told instead of a detail that may hold text of the task.
+    summary: Option<&'static str>,
 }
 
 impl TaskError {
@@ -30,9 +33,15 @@ impl TaskError {
         Self::new(TaskErrorKind::ModelNotDownloaded, detail)
     }
 
-    /// The text for a node, which finds this kind's words in it and no other kind's.
+    /// For a detail that may hold the model's name, a path or a template's message.
+    pub fn summarised(self, summary: &'static str) -> Self {
+        Self { summary: Some(summary), ..self }
+    }
+
+    /// The text for a node, which searches all of it for the kinds' words. It has this kind's, no
+    /// other kind's, and nothing of the task's text.
     pub fn traceback(&self) -> String {
-        Self::new(self.kind, &self.detail).to_string()
+        Self::new(self.kind, self.summary.unwrap_or(&self.detail)).to_string()
     }
 
     pub(super) fn invalid(detail: impl Display) -> Self {
@@ -55,6 +64,6 @@ impl TaskError {
             let words = other.to_string();
             detail = detail.replace(&words, &words.to_lowercase());
         }
-        Self { kind, detail }
+        Self { kind, detail, summary: None }
     }
 }

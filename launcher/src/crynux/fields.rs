@@ -1,70 +1,50 @@
-//! The JSON of a task, and the schema's types.
-//!
-//! The stock schema also takes other spellings, such as `"5"` for 5. Whatever might be one is
-//! refused as unsupported, since calling it invalid could be a wrong vote.
+//! The schema's types, and where in a task a value stands.
 
-use serde_json::Value;
+use std::mem;
 
-use super::TaskError;
-use crate::prompt::JsonObject;
+use super::{TaskError, lenient};
+use crate::prompt::{Entries, Json};
 
-pub fn parse_json(json: &str) -> Result<Value, TaskError> {
-    if has_unusual_number(json) {
-        return Err(TaskError::unsupported(
-            "a number that is NaN, infinite, -0 or wider than 64 bits",
-        ));
-    }
-    // serde's syntax errors give a position and never quote the text.
-    serde_json::from_str(json).map_err(|error| {
-        if error.to_string().starts_with("recursion limit") {
-            TaskError::unsupported("JSON nested 128 levels deep")
-        } else {
-            TaskError::invalid(format_args!("the task is not valid JSON: {error}"))
-        }
-    })
-}
-
-/// Finds numbers that Python reads and serde refuses or turns into other numbers.
-fn has_unusual_number(json: &str) -> bool {
-    let (mut in_string, mut escaped) = (false, false);
-    let ends_word = |c: char| {
-        let was_in_string = in_string;
-        in_string ^= c == '"' && !escaped;
-        escaped = in_string && c == '\\' && !escaped;
-        was_in_string || !(c.is_ascii_alphanumeric() || matches!(c, '-' | '+' | '.'))
-    };
-    json.split(ends_word).filter(|word| !word.is_empty()).any(|word| {
-        let digits = word.strip_prefix('-').unwrap_or(word);
-        if !digits.starts_with(|c: char| c.is_ascii_digit()) {
-            matches!(word, "NaN" | "Infinity" | "-Infinity")
-        } else if digits.bytes().all(|byte| byte.is_ascii_digit()) {
-            word == "-0" || (word.parse::<i64>().is_err() && word.parse::<u64>().is_err())
-        } else {
-            word.parse().is_ok_and(f64::is_infinite)
-        }
-    })
-}
+/// pydantic searches an object of up to this many entries, and indexes a larger one.
+const MAX_SEARCHED_ENTRIES: usize = 16;
 
 /// A value with its place in the task, which is all that an error says about it.
 pub struct Field {
     place: String,
-    pub value: Value,
+    pub value: Json,
 }
 
 /// An object whose known keys are taken one by one.
 pub struct Fields {
     prefix: String,
-    rest: JsonObject,
+    entries: Entries,
+    last_found: usize,
 }
 
 impl Fields {
-    pub fn of_task(value: Value) -> Result<Self, TaskError> {
-        let rest = Field { place: "the task".into(), value }.object()?;
-        Ok(Self { prefix: String::new(), rest })
+    pub fn of_task(value: Json) -> Result<Self, TaskError> {
+        Ok(Self { prefix: String::new(), ..Field { place: "the task".into(), value }.fields()? })
     }
 
-    pub fn take(&mut self, key: &str) -> Option<Field> {
-        let value = self.rest.swap_remove(key)?;
+    pub fn has_only(&self, keys: [&str; 2]) -> bool {
+        self.entries.iter().all(|(key, _)| keys.contains(&key.as_str()))
+    }
+
+    /// Which copy of a repeated key counts depends on the lookups before it, as pydantic's search
+    /// goes round from its last find. So keys must be asked for in the stock schema's order.
+    pub fn find(&mut self, key: &str) -> Option<&mut Json> {
+        let count = self.entries.len();
+        let is_key = |&at: &usize| self.entries[at].0 == key;
+        self.last_found = if count > MAX_SEARCHED_ENTRIES {
+            (0..count).rfind(is_key)?
+        } else {
+            (1..=count).map(|step| (self.last_found + step) % count).find(is_key)?
+        };
+        Some(&mut self.entries[self.last_found].1)
+    }
+
+    fn take(&mut self, key: &str) -> Option<Field> {
+        let value = mem::replace(self.find(key)?, Json::Null);
         Some(Field { place: format!("{}{key}", self.prefix), value })
     }
 
@@ -97,41 +77,27 @@ impl Field {
         TaskError::invalid(format_args!("{} must be {what}", self.place))
     }
 
-    fn not_plain(&self, what: &str) -> TaskError {
-        match self.value {
-            Value::Null | Value::Array(_) | Value::Object(_) => self.expected(what),
-            _ => TaskError::unsupported(format_args!(
-                "{} written as anything but {what}",
-                self.place
-            )),
-        }
-    }
-
     pub fn integer(self) -> Result<i128, TaskError> {
-        if self.value.as_f64().is_some_and(|number| number.fract() != 0.0) {
-            return Err(self.expected("an integer"));
-        }
-        let integer = self.value.as_number().and_then(|number| number.as_i128());
-        integer.ok_or_else(|| self.not_plain("an integer"))
+        lenient::integer(&self.value).ok_or_else(|| self.expected("an integer"))
     }
 
     pub fn float(self) -> Result<f64, TaskError> {
-        self.value.as_f64().ok_or_else(|| self.not_plain("a number"))
+        lenient::float(&self.value).ok_or_else(|| self.expected("a number"))
     }
 
     pub fn boolean(self) -> Result<bool, TaskError> {
-        self.value.as_bool().ok_or_else(|| self.not_plain("true or false"))
+        lenient::boolean(&self.value).ok_or_else(|| self.expected("true or false"))
     }
 
     pub fn string(self) -> Result<String, TaskError> {
         match self.value {
-            Value::String(text) => Ok(text),
+            Json::String(text) => Ok(text),
             _ => Err(self.expected("a string")),
         }
     }
 
     pub fn non_empty_string(self) -> Result<String, TaskError> {
-        if self.value == "" {
+        if self.value.as_str() == Some("") {
             Err(self.expected("a string that is not empty"))
         } else {
             self.string()
@@ -139,26 +105,26 @@ impl Field {
     }
 
     pub fn one_of(self, names: &[&'static str]) -> Result<&'static str, TaskError> {
-        let name = names.iter().copied().find(|name| self.value == *name);
+        let name = names.iter().copied().find(|name| self.value.as_str() == Some(name));
         name.ok_or_else(|| self.expected(&format!("one of {}", names.join(", "))))
     }
 
-    pub fn object(self) -> Result<JsonObject, TaskError> {
-        match self.value {
-            Value::Object(object) => Ok(object),
-            _ => Err(self.expected("an object")),
-        }
+    /// An object of any content.
+    pub fn object(mut self) -> Result<Entries, TaskError> {
+        self.value = self.value.without_repeated_keys();
+        Ok(self.fields()?.entries)
     }
 
     pub fn fields(self) -> Result<Fields, TaskError> {
-        Ok(Fields { prefix: format!("{}.", self.place), rest: self.object()? })
+        let Json::Object(entries) = self.value else { return Err(self.expected("an object")) };
+        Ok(Fields { prefix: format!("{}.", self.place), entries, last_found: 0 })
     }
 
     pub fn list<T>(
         self,
         read: impl Fn(Field) -> Result<T, TaskError>,
     ) -> Result<Vec<T>, TaskError> {
-        let Value::Array(items) = self.value else { return Err(self.expected("a list")) };
+        let Json::List(items) = self.value else { return Err(self.expected("a list")) };
         let item =
             |(index, value)| read(Field { place: format!("{}[{index}]", self.place), value });
         items.into_iter().enumerate().map(item).collect()
@@ -168,6 +134,6 @@ impl Field {
         self,
         read: impl FnOnce(Field) -> Result<T, TaskError>,
     ) -> Result<Option<T>, TaskError> {
-        if self.value.is_null() { Ok(None) } else { read(self).map(Some) }
+        if self.value == Json::Null { Ok(None) } else { read(self).map(Some) }
     }
 }

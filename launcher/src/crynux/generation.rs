@@ -24,7 +24,7 @@ pub fn job(
     let seed = within("seed", task.seed, 0, u32::MAX.into())? as u64;
     let max_new_tokens = within(
         "max_new_tokens",
-        config.max_new_tokens.unwrap_or(DEFAULT_NEW_TOKENS),
+        config.max_new_tokens.unwrap_or(DEFAULT_NEW_TOKENS).min(MAX_COUNT),
         1,
         MAX_COUNT,
     )?;
@@ -83,12 +83,8 @@ fn check_supported(
     model: &GenerationDefaults,
     sampling: bool,
 ) -> Result<(), TaskError> {
-    let config = &task.generation_config;
     if task.quantize_bits.is_some() {
         return Err(TaskError::unsupported("quantize_bits"));
-    }
-    if config.stop_strings.is_some() {
-        return Err(TaskError::unsupported("stop_strings, on which the stock worker also fails,"));
     }
     model.check_supported(sampling, task.origin)
 }

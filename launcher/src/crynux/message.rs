@@ -1,10 +1,8 @@
 //! One message of a task's conversation.
 
-use serde_json::Value;
-
 use super::TaskError;
 use super::fields::Field;
-use crate::prompt::JsonObject;
+use crate::prompt::{Entries, Json};
 
 /// Templates tell an absent key from a null one: the outer `None` is absent, and the inner is null.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -12,7 +10,7 @@ pub struct Message {
     pub role: Option<&'static str>,
     pub content: Option<Option<Content>>,
     pub tool_call_id: Option<Option<String>>,
-    pub tool_calls: Option<Option<Vec<JsonObject>>>,
+    pub tool_calls: Option<Option<Vec<Entries>>>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -40,19 +38,29 @@ impl Message {
         })
     }
 
+    /// Whether it holds an image that some versions of Python take and others call invalid.
+    pub(super) fn has_surplus_padding(&self) -> bool {
+        let Some(Some(Content::Blocks(blocks))) = &self.content else { return false };
+        blocks.iter().any(|block| {
+            matches!(block, Block::Image { base64 } if padding(base64) == Some(Padding::Surplus))
+        })
+    }
+
     /// The content as one string, with its blocks joined.
     pub(super) fn text(&self) -> Result<Option<String>, TaskError> {
         self.content.as_ref().and_then(Option::as_ref).map(Content::text).transpose()
     }
 
     /// The message as a template sees it. The order of the keys can reach the prompt.
-    pub(super) fn for_template(&self) -> Result<JsonObject, TaskError> {
+    pub(super) fn for_template(&self) -> Result<Entries, TaskError> {
         let text = self.text()?;
+        let string = |text: Option<String>| text.map_or(Json::Null, Json::String);
+        let objects = |calls: &Option<Vec<_>>| calls.as_deref().map_or(Json::Null, Json::objects);
         let keys = [
-            ("role", self.role.map(Value::from)),
-            ("content", self.content.is_some().then(|| text.into())),
-            ("tool_call_id", self.tool_call_id.clone().map(Value::from)),
-            ("tool_calls", self.tool_calls.clone().map(Value::from)),
+            ("role", self.role.map(|role| Json::String(role.into()))),
+            ("content", self.content.is_some().then(|| string(text))),
+            ("tool_call_id", self.tool_call_id.clone().map(string)),
+            ("tool_calls", self.tool_calls.as_ref().map(objects)),
         ];
         Ok(keys.into_iter().filter_map(|(key, value)| Some((key.into(), value?))).collect())
     }
@@ -61,8 +69,8 @@ impl Message {
 impl Content {
     fn read(field: Field) -> Result<Self, TaskError> {
         match field.value {
-            Value::String(text) => Ok(Self::Text(text)),
-            Value::Array(_) => field.list(Block::read).map(Self::Blocks),
+            Json::String(text) => Ok(Self::Text(text)),
+            Json::List(_) => field.list(Block::read).map(Self::Blocks),
             _ => Err(field.expected("a string, a list of blocks or null")),
         }
     }
@@ -77,15 +85,20 @@ impl Content {
 
 impl Block {
     fn read(field: Field) -> Result<Self, TaskError> {
-        if field.value.as_object().is_some_and(|keys| keys.len() > 2) {
-            return Err(field.expected("a type with its text or base64, and nothing else"));
-        }
+        let misshapen =
+            field.expected("of type text with a text, or image with a base64, and no more");
         let mut fields = field.fields()?;
-        if fields.required("type")?.one_of(&["text", "image"])? == "text" {
+        // pydantic tries a block as text first, then as an image.
+        let is =
+            |kind: Option<&mut Json>, name| kind.is_some_and(|kind| kind.as_str() == Some(name));
+        if is(fields.find("type"), "text") && fields.has_only(["type", "text"]) {
             return fields.required("text")?.non_empty_string().map(Self::Text);
         }
+        if !(is(fields.find("type"), "image") && fields.has_only(["type", "base64"])) {
+            return Err(misshapen);
+        }
         let base64 = fields.required("base64")?;
-        if base64.value.as_str().is_some_and(is_surely_not_base64) {
+        if base64.value.as_str().and_then(padding).is_none() {
             return Err(base64.expected("padded base64 with no spaces or prefix"));
         }
         Ok(Self::Image { base64: base64.non_empty_string()? })
@@ -99,9 +112,23 @@ impl Block {
     }
 }
 
-/// Surplus padding passes, since Python's verdict on it depends on its version.
-fn is_surely_not_base64(text: &str) -> bool {
+#[derive(PartialEq)]
+enum Padding {
+    Exact,
+    Surplus,
+}
+
+/// `None` if no version of Python takes the text for base64.
+fn padding(text: &str) -> Option<Padding> {
     let digits = text.trim_end_matches('=');
-    let is_digit = |byte: u8| byte.is_ascii_alphanumeric() || matches!(byte, b'+' | b'/');
-    !digits.bytes().all(is_digit) || text.len() < digits.len().next_multiple_of(4)
+    if !digits.bytes().all(|byte| byte.is_ascii_alphanumeric() || matches!(byte, b'+' | b'/')) {
+        return None;
+    }
+    match (digits.len() % 4, text.len() - digits.len()) {
+        (0, 0) | (2, 2) | (3, 1) => Some(Padding::Exact),
+        // Python 3.10 takes up to two signs anywhere, and 3.11 any number after a whole group.
+        (0, 1) | (0 | 3, 2) => Some(Padding::Surplus),
+        (0, _) if !digits.is_empty() => Some(Padding::Surplus),
+        _ => None,
+    }
 }

@@ -4,12 +4,17 @@ mod defaults;
 mod error;
 mod fields;
 mod generation;
+mod lenient;
 mod message;
 mod prepare;
 mod result;
+mod stop;
+mod syntax;
 mod task;
 #[cfg(test)]
 mod tests;
+#[cfg(test)]
+mod traceback_tests;
 
 pub use defaults::GenerationDefaults;
 pub use error::{TaskError, TaskErrorKind};
@@ -17,4 +22,5 @@ pub use generation::is_plain_greedy;
 pub use message::{Block, Content, Message};
 pub use prepare::{Executor, Prepared, prepare, prepare_at};
 pub use result::{Choice, FinishReason, LlmResult, Usage};
+pub use stop::stop_strings;
 pub use task::{GenerationConfig, LlmTask, MAX_TASK_BYTES, Origin};

@@ -3,12 +3,14 @@
 use chrono::{Local, NaiveDateTime};
 use crynux_protocol::job::{Job, Token};
 
+use super::stop::Stops;
 use super::{
     Choice, FinishReason, GenerationDefaults, LlmResult, LlmTask, Message, Origin, TaskError,
     Usage, generation,
 };
+use crate::engine::Enough;
 use crate::output::answer_text;
-use crate::prompt::{Conversation, Encoded, MAX_PROMPT_BYTES, Tokenizer};
+use crate::prompt::{ChatError, Conversation, Encoded, MAX_PROMPT_BYTES, TemplateError, Tokenizer};
 
 /// Which of the stock worker's executors to match. They tokenise and pad differently.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,6 +26,7 @@ pub struct Prepared {
     model: String,
     /// The prompt without special tokens, where the classic executor would search for it.
     sought: Option<Vec<Token>>,
+    stops: Option<Stops>,
 }
 
 pub fn prepare(
@@ -54,8 +57,9 @@ pub fn prepare_at(
         _ => (plain, None),
     };
     let fallback_pad = tokenizer.eos_token().filter(|_| executor == Executor::TensorParallel);
+    let stops = Stops::of(task, defaults, tokenizer, &prompt)?;
     let job = generation::job(task, defaults, prompt, fallback_pad)?;
-    Ok(Prepared { job, model: task.model.clone(), sought })
+    Ok(Prepared { job, model: task.model.clone(), sought, stops })
 }
 
 fn prompt_text(
@@ -71,7 +75,12 @@ fn prompt_text(
             task.messages.iter().map(Message::for_template).collect::<Result<_, _>>()?;
         let (tools, arguments) = (task.tools.as_deref(), &task.template_args);
         let conversation = Conversation { messages: &messages, tools, arguments, now };
-        return templates.render(&conversation).map_err(TaskError::execution);
+        return templates.render(&conversation).map_err(|error| match error {
+            ChatError::Template(TemplateError::Raised { .. }) => {
+                TaskError::execution(error).summarised("the chat template refuses the conversation")
+            }
+            error => TaskError::execution(error),
+        });
     }
     let line = |message: &Message| message.text().map(Option::unwrap_or_default);
     let text = task.messages.iter().map(line).collect::<Result<Vec<_>, _>>()?.join("\n");
@@ -85,6 +94,11 @@ fn prompt_text(
 }
 
 impl Prepared {
+    /// With stop strings: takes each step's tokens, and says when the job has given enough.
+    pub fn enough(&self) -> Option<Enough> {
+        Some(Box::new(self.stops.as_ref()?.watch(&self.job)))
+    }
+
     /// `rows` are the new tokens, all of one length: rows that ended early are filled with the pad token.
     pub fn result(
         &self,
@@ -101,10 +115,14 @@ impl Prepared {
         let mut choices = Vec::new();
         let mut completion_tokens = 0;
         for row in rows {
-            let sequence = sequence(row);
+            let stop = self.stops.as_ref().and_then(|stops| stops.length(&self.job, row));
+            let kept = stop.unwrap_or(row.len());
+            let sequence = sequence(&row[..kept]);
             let completion = sequence.get(prompt_tokens..).unwrap_or_default();
-            let stopped = row.last().is_some_and(|&last| Some(last) == tokenizer.eos_token());
-            completion_tokens += completion.len();
+            let stopped = stop.is_some()
+                || row.last().is_some_and(|&last| Some(last) == tokenizer.eos_token());
+            // What follows a stop string counts as padding.
+            completion_tokens += completion.len() + row.len() - kept;
             choices.push(Choice {
                 finish_reason: if stopped { FinishReason::Stop } else { FinishReason::Length },
                 content: answer_text(tokenizer, completion).map_err(TaskError::execution)?,

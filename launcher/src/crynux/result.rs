@@ -17,7 +17,8 @@ pub struct Choice {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FinishReason {
-    /// The row's last token, padding included, is the tokenizer's own end token.
+    /// The row's last token, padding included, is the tokenizer's own end token, or the row
+    /// met a stop string.
     Stop,
     Length,
 }

@@ -2,9 +2,9 @@
 
 use crynux_protocol::description::DType;
 
-use super::fields::{Field, Fields, parse_json};
-use super::{Content, Message, TaskError};
-use crate::prompt::JsonObject;
+use super::fields::{Field, Fields};
+use super::{Content, Message, TaskError, syntax};
+use crate::prompt::{Entries, Json};
 
 /// Room for a conversation with many images.
 pub const MAX_TASK_BYTES: u64 = 64 << 20;
@@ -13,9 +13,9 @@ pub const MAX_TASK_BYTES: u64 = 64 << 20;
 pub struct LlmTask {
     pub model: String,
     pub messages: Vec<Message>,
-    pub tools: Option<Vec<JsonObject>>,
+    pub tools: Option<Vec<Entries>>,
     pub generation_config: GenerationConfig,
-    pub template_args: JsonObject,
+    pub template_args: Entries,
     /// Wide, because a seed out of range passes the schema and fails later.
     pub seed: i128,
     /// `None` is the checkpoint's dtype.
@@ -58,22 +58,27 @@ impl LlmTask {
                 MAX_TASK_BYTES >> 20
             )));
         }
-        let mut fields = Fields::of_task(parse_json(json)?)?;
+        let mut fields = Fields::of_task(syntax::parse(json)?)?;
         let dtype = |name: Field| name.one_of(&["float16", "bfloat16", "float32", "auto"]);
-        // Fields with lenient spellings come last, so that those do not hide an invalid one.
-        Ok(Self {
+        let task = Self {
             model: fields.required("model")?.non_empty_string()?,
             messages: fields.required("messages")?.list(Message::read)?,
             tools: fields.nullable("tools", |tools| tools.list(Field::object))?,
-            template_args: fields.nullable("template_args", Field::object)?.unwrap_or_default(),
-            dtype: fields.optional("dtype", dtype)?.and_then(|name| name.parse().ok()),
-            quantize_bits: fields.nullable("quantize_bits", quantize_bits)?,
             generation_config: fields
                 .nullable("generation_config", GenerationConfig::read)?
                 .unwrap_or_default(),
+            template_args: fields.nullable("template_args", Field::object)?.unwrap_or_default(),
             seed: fields.optional("seed", Field::integer)?.unwrap_or(0),
+            dtype: fields.optional("dtype", dtype)?.and_then(|name| name.parse().ok()),
+            quantize_bits: fields.nullable("quantize_bits", quantize_bits)?,
             origin: Origin::Crynux,
-        })
+        };
+        if task.messages.iter().any(Message::has_surplus_padding) {
+            return Err(TaskError::unsupported(
+                "base64 with surplus padding, which only some versions of Python accept,",
+            ));
+        }
+        Ok(task)
     }
 
     /// One user message, with the model's own sampling settings.
@@ -91,7 +96,7 @@ impl LlmTask {
             messages: vec![Message { role: Some("user"), content, ..Message::default() }],
             tools: None,
             generation_config: GenerationConfig { max_new_tokens, ..GenerationConfig::default() },
-            template_args: JsonObject::new(),
+            template_args: Entries::new(),
             seed: seed.unwrap_or(0).into(),
             dtype,
             quantize_bits: None,
@@ -101,15 +106,18 @@ impl LlmTask {
 }
 
 fn quantize_bits(field: Field) -> Result<u8, TaskError> {
-    [4, 8].into_iter().find(|bits| field.value == *bits).ok_or_else(|| field.expected("4 or 8"))
+    match field.value {
+        Json::Integer(bits @ (4 | 8)) => Ok(bits as u8),
+        _ => Err(field.expected("4 or 8")),
+    }
 }
 
 impl GenerationConfig {
     fn read(field: Field) -> Result<Self, TaskError> {
         let mut fields = field.fields()?;
         Ok(Self {
-            stop_strings: fields.optional("stop_strings", |strings| strings.list(Field::string))?,
             max_new_tokens: fields.optional("max_new_tokens", Field::integer)?,
+            stop_strings: fields.optional("stop_strings", |strings| strings.list(Field::string))?,
             do_sample: fields.optional("do_sample", Field::boolean)?,
             num_beams: fields.optional("num_beams", Field::integer)?,
             temperature: fields.optional("temperature", Field::float)?,

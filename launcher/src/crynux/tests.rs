@@ -50,13 +50,15 @@ fn only_what_the_stock_schema_refuses_is_invalid() {
         (block(json!({"type": "image", "base64": "secret=="})), Execution, "image"),
         (json!({"messages": []}), Execution, "messages"),
         (json!({"messages": [{}]}), Execution, "empty"),
-        (json!({"seed": "5"}), Execution, "seed"),
+        (json!({"seed": "5."}), ArgsInvalid, "seed"),
+        (json!({"seed": "9".repeat(60)}), Execution, "seed"),
         (json!({"seed": -1}), Execution, "seed"),
         (json!({"seed": 1_u64 << 32}), Execution, "seed"),
         (json!({"quantize_bits": 4}), Execution, "quantize_bits"),
-        (config(json!({"top_k": 40.0})), Execution, "top_k"),
-        (config(json!({"do_sample": 1})), Execution, "do_sample"),
-        (config(json!({"stop_strings": []})), Execution, "stop_strings"),
+        (config(json!({"do_sample": 2})), ArgsInvalid, "do_sample"),
+        (config(json!({"stop_strings": ["secret".repeat(200)]})), Execution, "stop_strings"),
+        (config(json!({"stop_strings": ["secret"], "num_beams": 2})), Execution, "stop_strings"),
+        (block(json!({"type": "image", "base64": "AAAA="})), Execution, "padding"),
         (config(json!({"num_beams": 0})), Execution, "num_beams"),
         (config(json!({"num_beams": 2, "num_return_sequences": 3})), Execution, "num_beams"),
         (config(json!({"max_new_tokens": 0})), Execution, "max_new_tokens"),
@@ -76,24 +78,51 @@ fn only_what_the_stock_schema_refuses_is_invalid() {
 }
 
 #[test]
-fn json_that_only_python_reads_is_not_called_invalid() {
-    let kind = |value: &str| {
-        let task = format!(r#"{{"model": "NaN \" NaN \\", "messages": [], "unknown": {value}}}"#);
+fn a_task_past_a_limit_is_not_called_invalid() {
+    let kind = |value: String| {
+        let task = format!(r#"{{"model": "a", "messages": [], "unknown": {value}}}"#);
         LlmTask::parse(&task).err().map(|error| error.kind)
     };
-    let deep = "[".repeat(150) + &"]".repeat(150);
-    for value in ["NaN", "-Infinity", "1e999", "-0", "18446744073709551616", &deep] {
-        assert_eq!(kind(value), Some(Execution), "{value}");
-    }
-    assert_eq!(kind("[18446744073709551615, -0.0, 1e-0]"), None);
-    assert_eq!(kind("[1,]"), Some(ArgsInvalid));
-    assert_eq!(kind(r#""\ud800""#), Some(ArgsInvalid));
+    let nested = |depth| "[".repeat(depth) + &"]".repeat(depth);
+    assert_eq!(kind(nested(127)), None);
+    assert_eq!(kind(nested(128)), Some(Execution));
+    assert_eq!(kind("[".repeat(1 << 20)), Some(Execution));
+    assert_eq!(kind(format!("[{}0]", "0,".repeat(2_000_000))), Some(Execution));
+    assert_eq!(kind(" ".repeat(MAX_TASK_BYTES as usize)), Some(Execution));
 }
 
 #[test]
-fn a_detail_cannot_pass_for_another_kind() {
-    let error = TaskError::model_not_downloaded("no folder Task args invalid");
-    assert_eq!(error.to_string(), "Task model not downloaded: no folder task args invalid");
+fn numbers_reach_a_template_as_python_holds_them() {
+    let tokenizer = with_template("{{ x }} {{ x|tojson }}");
+    let shown = |value: &str| {
+        let task =
+            format!(r#"{{"model": "a", "messages": [{{}}], "template_args": {{"x": {value}}}}}"#);
+        let job = prepare(&LlmTask::parse(&task)?, &tokenizer, &defaults(json!({})), Classic)?.job;
+        Ok::<_, TaskError>(tokenizer.decode(&job.prompt).unwrap())
+    };
+    assert_eq!(
+        shown("[-0, -0.0, 1e2, NaN, -1e999, 18446744073709552000]").unwrap(),
+        "[0, -0.0, 100.0, nan, -inf, 18446744073709552000] \
+         [0, -0.0, 100.0, NaN, -Infinity, 18446744073709552000]"
+    );
+    assert_eq!(shown(&"9".repeat(40)).unwrap_err().kind, Execution);
+}
+
+#[test]
+fn rows_end_at_their_own_stop_strings_and_the_job_at_the_last() {
+    let tokenizer = fixtures::byte_level(json!({}));
+    let task = parse(json!({"generation_config": {"do_sample": true, "num_return_sequences": 3}}));
+    let model = defaults(json!({"stop_strings": "b", "eos_token_id": 46, "pad_token_id": 98}));
+    let prepared = prepare(&task.unwrap(), &tokenizer, &model, Classic).unwrap();
+    let mut enough = prepared.enough().unwrap();
+    assert_eq!(["b.a", "xba", "ybb"].map(|step| enough(&bytes(step))), [false, false, true]);
+
+    let result = prepared.result(&["bxy", ".bb", "aab"].map(bytes), &tokenizer).unwrap();
+    let choices: Vec<_> = (result.choices.iter())
+        .map(|choice| (choice.content.as_str(), choice.finish_reason.name()))
+        .collect();
+    assert_eq!(choices, [("b", "stop"), (".bb", "length"), ("aab", "stop")]);
+    assert_eq!(result.usage.completion_tokens, 9);
 }
 
 #[test]

@@ -9,7 +9,7 @@ use crynux_protocol::message::{Ceilings, Device};
 use crynux_protocol::plan::Numerics;
 
 use super::driver::{Driver, Input, Submission};
-use super::{EngineError, Model, Task};
+use super::{EngineError, Enough, Model, Task};
 use crate::devices::Machine;
 use crate::supervisor::{Deployment, Phase};
 
@@ -81,13 +81,23 @@ impl Engine {
     }
 
     /// Queues a job. Jobs start in order; one for another model waits until those before it end.
-    pub fn submit(&self, model: &Arc<Model>, mut job: Job) -> Result<Task, EngineError> {
+    pub fn submit(&self, model: &Arc<Model>, job: Job) -> Result<Task, EngineError> {
+        self.submit_until(model, job, None)
+    }
+
+    /// The same, for a job that may end for a reason that the ranks cannot see.
+    pub fn submit_until(
+        &self,
+        model: &Arc<Model>,
+        mut job: Job,
+        enough: Option<Enough>,
+    ) -> Result<Task, EngineError> {
         let asked_tokens = job.max_new_tokens;
         model.fit(&mut job)?;
         let shortened = job.max_new_tokens < asked_tokens;
         let id = self.next_task.fetch_add(1, Ordering::Relaxed);
         let (client, events) = tokio::sync::mpsc::unbounded_channel();
-        let submission = Submission { id, model: model.clone(), job, shortened, client };
+        let submission = Submission { id, model: model.clone(), job, enough, shortened, client };
         self.inputs.send(Input::Submit(Box::new(submission))).map_err(|_| EngineError::Stopped)?;
         Ok(Task { id, events, engine: self.inputs.clone() })
     }

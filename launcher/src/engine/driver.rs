@@ -12,7 +12,9 @@ use crynux_protocol::step::{TaskId, Work};
 use tokio::sync::mpsc::UnboundedSender;
 
 use super::scheduler::{Scheduler, Update};
-use super::{Completion, EngineError, EngineOptions, Finish, Model, RankStatus, Status, TaskEvent};
+use super::{
+    Completion, EngineError, EngineOptions, Enough, Finish, Model, RankStatus, Status, TaskEvent,
+};
 use crate::devices::Machine;
 use crate::host::{self, Host, HostEvent};
 use crate::supervisor::{Action, Halt, Limits, Phase, Supervisor};
@@ -34,6 +36,7 @@ pub struct Submission {
     pub id: TaskId,
     pub model: Arc<Model>,
     pub job: Job,
+    pub enough: Option<Enough>,
     /// Whether the context, and not the client, set the job's length.
     pub shortened: bool,
     pub client: UnboundedSender<TaskEvent>,
@@ -58,7 +61,7 @@ pub struct Driver {
     supervisor: Supervisor,
     resident: Option<Resident>,
     /// Tasks that wait for the resident model's to end.
-    queue: VecDeque<(TaskId, Arc<Model>, Job)>,
+    queue: VecDeque<(TaskId, Arc<Model>, Job, Option<Enough>)>,
     clients: BTreeMap<TaskId, Client>,
     measurements: Vec<Sender<Result<Ceilings, EngineError>>>,
     halted: Option<Halt>,
@@ -142,28 +145,31 @@ impl Driver {
         }
     }
 
-    fn enqueue(&mut self, Submission { id, model, job, shortened, client: events }: Submission) {
+    fn enqueue(
+        &mut self,
+        Submission { id, model, job, enough, shortened, client: events }: Submission,
+    ) {
         let full = (self.clients.len() >= MAX_TASKS).then_some(EngineError::QueueFull(MAX_TASKS));
         if let Some(refusal) = self.halted.clone().map(EngineError::Halted).or(full) {
             return drop(events.send(TaskEvent::Ended(Err(refusal))));
         }
         self.clients
             .insert(id, Client { events, shortened, admitted: None, token_times: Vec::new() });
-        self.queue.push_back((id, model, job));
+        self.queue.push_back((id, model, job, enough));
     }
 
     /// Moves tasks on as far as they can go now.
     fn dispatch(&mut self) {
         self.deliver();
-        while let Some((id, model, job)) = self.queue.pop_front() {
+        while let Some((id, model, job, enough)) = self.queue.pop_front() {
             match &mut self.resident {
                 Some(resident) if Arc::ptr_eq(&resident.model, &model) => {
-                    resident.scheduler.submit(id, job)
+                    resident.scheduler.submit_until(id, job, enough)
                 }
                 resident => {
                     let is_busy =
                         resident.as_ref().is_some_and(|resident| !resident.scheduler.is_idle());
-                    self.queue.push_front((id, model.clone(), job));
+                    self.queue.push_front((id, model.clone(), job, enough));
                     if is_busy {
                         break;
                     }

@@ -15,4 +15,4 @@ pub use api::{Engine, EngineOptions, RankStatus, Status};
 pub use error::EngineError;
 pub use model::Model;
 pub use scheduler::Shape;
-pub use task::{Completion, Finish, Task, TaskEvent};
+pub use task::{Completion, Enough, Finish, Task, TaskEvent};

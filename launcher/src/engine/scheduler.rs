@@ -11,7 +11,7 @@ use crynux_protocol::step::{Sampled, TaskId, Work};
 
 use self::task::Task;
 pub use self::{shape::Shape, task::Update};
-use super::EngineError;
+use super::{EngineError, Enough};
 use crate::supervisor::Blame;
 
 const MAX_RUNNING: usize = 16;
@@ -38,8 +38,13 @@ impl Scheduler {
         self.shape = shape;
     }
 
+    #[cfg(test)]
     pub fn submit(&mut self, id: TaskId, job: Job) {
-        self.waiting.push_back(Task::new(id, job));
+        self.submit_until(id, job, None);
+    }
+
+    pub fn submit_until(&mut self, id: TaskId, job: Job, enough: Option<Enough>) {
+        self.waiting.push_back(Task::new(id, job, enough));
     }
 
     /// Forgets a task, and has the ranks release it if they hold it.

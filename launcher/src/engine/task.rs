@@ -10,6 +10,9 @@ use tokio::sync::mpsc::UnboundedReceiver;
 use super::driver::Input;
 use super::{EngineError, Status};
 
+/// Sees each new step's tokens once, on the engine's thread, and ends the task by returning true.
+pub type Enough = Box<dyn FnMut(&[Token]) -> bool + Send>;
+
 /// Dropping it cancels the task on every rank.
 pub struct Task {
     pub(super) id: TaskId,
@@ -45,7 +48,8 @@ pub struct Completion {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Finish {
-    /// Every row has reached an end token, or a beam search expects no better answer.
+    /// Every row has reached an end token, a beam search expects no better answer, or the
+    /// task's [`Enough`] is met.
     EndToken,
     MaxNewTokens,
     /// The context was full before that.

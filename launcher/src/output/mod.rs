@@ -1,7 +1,9 @@
 //! From tokens to text, and from text to files.
 
 mod file;
+mod stop;
 mod text;
 
 pub use file::{wait_for_writes, write_atomically};
+pub use stop::StopStrings;
 pub use text::{TextStream, answer_text};

@@ -5,7 +5,7 @@ use std::mem;
 use crynux_protocol::job::Token;
 
 use crate::prompt::python::is_space;
-use crate::prompt::{Spelling, Tokenizer, TokenizerError};
+use crate::prompt::{Spelling, Tokenizer, TokenizerError, fallback_byte, spelled_byte};
 
 /// The tokens decoded in one call, with both ends stripped as Python does.
 pub fn answer_text(tokenizer: &Tokenizer, tokens: &[Token]) -> Result<String, TokenizerError> {
@@ -85,23 +85,6 @@ impl TextStream {
         self.started = true;
         mem::replace(&mut self.spaces, spaces.into()) + body
     }
-}
-
-/// Byte-level vocabularies spell a visible byte as itself, and the others from U+0100 upwards.
-fn spelled_byte(c: char) -> Option<u8> {
-    let byte = match u32::from(c) {
-        code @ (0x21..=0x7e | 0xa1..=0xac | 0xae..=0xff) => code,
-        code @ 0x100..=0x120 => code - 0x100,
-        code @ 0x121..=0x142 => code - 0x121 + 0x7f,
-        0x143 => 0xad,
-        _ => return None,
-    };
-    u8::try_from(byte).ok()
-}
-
-fn fallback_byte(piece: &str) -> Option<u8> {
-    let digits = piece.strip_prefix("<0x")?.strip_suffix('>').filter(|digits| digits.len() == 2)?;
-    u8::from_str_radix(digits, 16).ok()
 }
 
 #[cfg(test)]

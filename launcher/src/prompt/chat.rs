@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 
 use chrono::NaiveDateTime;
-use serde_json::Value;
 
-use super::{ChatTemplate, JsonObject, TemplateError};
+use super::{ChatTemplate, Entries, Json, JsonObject, TemplateError};
 
 /// Each retry renders the whole conversation, so their number is bounded.
 const MAX_RETRIES: usize = 32;
+
+type Variables = BTreeMap<String, Json>;
 
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum ChatError {
@@ -22,13 +23,15 @@ pub enum ChatError {
     Argument(&'static str),
     #[error("template_args repeats an argument that is already given")]
     Repeated,
+    #[error("an integer wider than 128 bits is not supported in what a chat template sees")]
+    HugeInteger,
 }
 
 pub struct Conversation<'a> {
-    pub messages: &'a [JsonObject],
-    pub tools: Option<&'a [JsonObject]>,
+    pub messages: &'a [Entries],
+    pub tools: Option<&'a [Entries]>,
     /// Keyword arguments of the call. Most become template variables.
-    pub arguments: &'a JsonObject,
+    pub arguments: &'a [(String, Json)],
     /// The local time that templates see.
     pub now: NaiveDateTime,
 }
@@ -64,49 +67,54 @@ impl ChatTemplates {
         if !is_type_error(&outcome) || !(1..=MAX_RETRIES).contains(&arguments.len()) {
             return outcome;
         }
-        let mut standing = JsonObject::new();
+        let mut standing = Entries::new();
         for (name, value) in arguments {
-            standing.insert(name.clone(), value.clone());
+            standing.push((name.clone(), value.clone()));
             let outcome = self.render_with(conversation, &standing);
             if !is_type_error(&outcome) {
                 return outcome;
             }
+            standing.pop();
             // Withdrawing an argument also withdraws the worker's own value for it.
             match name.as_str() {
-                "add_generation_prompt" => standing.insert(name.clone(), false.into()),
-                "tools" => standing.insert(name.clone(), Value::Null),
+                "add_generation_prompt" => standing.push((name.clone(), Json::Bool(false))),
+                "tools" => standing.push((name.clone(), Json::Null)),
                 "tokenize" => return Err(ChatError::Argument("tokenize")),
-                _ => standing.shift_remove(name),
-            };
+                _ => {}
+            }
         }
-        self.render_with(conversation, &JsonObject::new())
+        self.render_with(conversation, &[])
     }
 
     fn render_with(
         &self,
         conversation: &Conversation,
-        arguments: &JsonObject,
+        arguments: &[(String, Json)],
     ) -> Result<String, ChatError> {
-        let mut variables = self.special_tokens.clone();
-        variables.insert("messages".into(), conversation.messages.into());
-        variables.insert("tools".into(), conversation.tools.into());
-        variables.insert("documents".into(), Value::Null);
-        variables.insert("add_generation_prompt".into(), true.into());
+        let tokens = self.special_tokens.clone().into_iter();
+        let mut variables: Variables = tokens.map(|(name, token)| (name, token.into())).collect();
+        variables.insert("messages".into(), Json::objects(conversation.messages));
+        variables.insert("tools".into(), conversation.tools.map_or(Json::Null, Json::objects));
+        variables.insert("documents".into(), Json::Null);
+        variables.insert("add_generation_prompt".into(), Json::Bool(true));
         let mut choice = None;
         for (name, value) in arguments {
             let require = |name, holds: bool| holds.then_some(()).ok_or(ChatError::Argument(name));
-            let is_off = value.is_null() || *value == false;
-            let is_objects = value.as_array().is_some_and(|list| list.iter().all(Value::is_object));
+            let is_off = matches!(value, Json::Null | Json::Bool(false));
+            let is_objects = matches!(value, Json::List(items)
+                if items.iter().all(|item| matches!(item, Json::Object(_))));
             match name.as_str() {
                 "self" | "conversation" | "conversations" | "messages" => {
                     return Err(ChatError::Repeated);
                 }
-                "chat_template" if value.is_null() || value.is_string() => choice = value.as_str(),
+                "chat_template" if matches!(value, Json::Null | Json::String(_)) => {
+                    choice = value.as_str()
+                }
                 "chat_template" => return Err(ChatError::Argument("chat_template")),
-                "tools" if !(value.is_null() || is_objects) => {
+                "tools" if !(*value == Json::Null || is_objects) => {
                     return Err(ChatError::Argument("tools"));
                 }
-                "documents" if !(value.is_null() || is_objects) => {
+                "documents" if !(*value == Json::Null || is_objects) => {
                     return Err(ChatError::Argument("documents"));
                 }
                 "tokenize" => require("tokenize", is_off)?,
@@ -118,7 +126,10 @@ impl ChatTemplates {
                 _ => drop(variables.insert(name.clone(), value.clone())),
             }
         }
-        let has_tools = !variables["tools"].is_null();
+        if variables.values().any(Json::holds_huge_integer) {
+            return Err(ChatError::HugeInteger);
+        }
+        let has_tools = variables["tools"] != Json::Null;
         let name = match choice {
             Some(name) if self.named && self.by_name.contains_key(name) => name,
             Some(source) => return Ok(render_foreign(source, &variables, conversation.now)?),
@@ -133,7 +144,7 @@ impl ChatTemplates {
 /// Renders a template that came with the task, whose messages are task text and cannot be shown.
 fn render_foreign(
     source: &str,
-    variables: &JsonObject,
+    variables: &Variables,
     now: NaiveDateTime,
 ) -> Result<String, TemplateError> {
     ChatTemplate::compile(source)?.render(variables, now).map_err(|error| match error {

@@ -1,15 +1,19 @@
 //! From a conversation to tokens, as transformers does it: chat templates and tokenizers.
 
 mod chat;
+mod json;
 pub mod python;
 mod template;
 mod tokenizer;
 
 pub use chat::{ChatError, ChatTemplates, Conversation};
+pub use json::{Entries, Json};
 pub use template::{ChatTemplate, MAX_PROMPT_BYTES, TemplateError};
 #[cfg(test)]
 pub(crate) use tokenizer::fixtures;
-pub use tokenizer::{Encoded, Spelling, Tokenizer, TokenizerError};
+pub use tokenizer::{
+    Encoded, Speller, Spelling, Tokenizer, TokenizerError, fallback_byte, spelled_byte,
+};
 
 /// A JSON object, with its keys in their written order.
 pub type JsonObject = serde_json::Map<String, serde_json::Value>;

@@ -3,6 +3,7 @@
 mod bad_input;
 mod beams;
 mod chaos;
+mod chat_model;
 mod ddp;
 mod exec;
 mod families;
@@ -12,6 +13,7 @@ mod invariant;
 mod neighbours;
 mod plan;
 mod prompt;
+mod schema;
 mod signals;
 mod splits;
 mod stock_cases;

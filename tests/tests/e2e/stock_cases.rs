@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use crynux_tests::{DISTILGPT2, Mode, SMOLLM2, fetch, run_tasks, shared};
+use crynux_tests::{DISTILGPT2, Launch, Mode, SMOLLM2, fetch, run_tasks, shared};
 
 const SMOLLM2_CASES: &[&str] = &[
     "greedy-length",
@@ -10,6 +10,9 @@ const SMOLLM2_CASES: &[&str] = &[
     "multi-turn",
     "unicode-emoji",
     "content-blocks",
+    "do-sample-unset",
+    "lenient",
+    "tools-history",
     "repetition-penalty",
     "return-sequences",
     "beams",
@@ -54,4 +57,40 @@ fn distilgpt2_on_one_rank() {
 #[test]
 fn distilgpt2_on_two_stages() {
     assert_stock_bytes(DISTILGPT2, DISTILGPT2_CASES, 2);
+}
+
+#[test]
+fn failures_have_the_stock_words() {
+    let Some(folder) = shared("stock-cases") else { return };
+    fetch(SMOLLM2);
+    for case in [
+        "error-model-missing",
+        "error-negative-seed",
+        "error-sample-temperature-zero",
+        "invalid-null-in-generation-config",
+        "invalid-role",
+    ] {
+        let stock = fs::read_to_string(folder.join(case).join("error.txt")).unwrap();
+        let launch = Launch::run_on_cpu(1).option("--task", folder.join(case).join("task.json"));
+        let run = launch.arg("--offline").finish();
+        let kinds = ["Task args invalid", "Task model not downloaded", "Task execution error"];
+        let named: Vec<_> = kinds.into_iter().filter(|kind| run.stderr.contains(kind)).collect();
+        assert_eq!((run.status.code(), named), (Some(1), vec![stock.trim()]), "{case}: {run:?}");
+    }
+}
+
+#[test]
+fn stop_strings_work_where_the_stock_worker_fails() {
+    let Some(folder) = shared("stock-cases") else { return };
+    fetch(SMOLLM2);
+    let run = run_tasks(&[folder.join("error-stop-strings/task.json")], 1, Mode::DeviceMap);
+    let outcome = &run.outcomes[0];
+    assert!(!outcome.text().is_empty(), "{outcome:?}");
+    assert_eq!(
+        outcome.text().find("five").map(|at| &outcome.text()[at..] == "five"),
+        Some(true),
+        "{outcome:?}"
+    );
+    assert!(outcome.result.contains(r#""finish_reason": "stop""#), "{outcome:?}");
+    assert!(run.log.contains("the stock worker fails on stop_strings"), "{}", run.log);
 }

@@ -24,7 +24,8 @@ pub fn run(args: &Args, text: &str) -> Result<Finished> {
     let task = LlmTask::from_prompt(name, text, max_new_tokens, args.seed.map(u64::from), dtype);
     let prepared = llm.prepare(&task).map_err(plainly)?;
     let tokenizer = llm.tokenizer().map_err(plainly)?;
-    let mut task = engine.submit(&llm.model, watched(args, &prepared.job, &llm.model)?)?;
+    let job = watched(args, &prepared.job, &llm.model)?;
+    let mut task = engine.submit_until(&llm.model, job, prepared.enough())?;
     announce(&llm.model, &machine);
 
     let (mut stream, mut line_is_open) = (TextStream::new(tokenizer), false);

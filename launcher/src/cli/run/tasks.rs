@@ -5,6 +5,7 @@ use std::rc::Rc;
 
 use anyhow::{Context, Result};
 use crynux_protocol::description::DType;
+use crynux_protocol::plan::Numerics;
 
 use super::args::{Args, announce};
 use super::destinations::result_path;
@@ -87,7 +88,10 @@ impl Batch<'_> {
         let mut prepared = llm.prepare(task)?;
         prepared.job = watched(self.args, &prepared.job, &llm.model)?;
         let running = llm.submit(&self.engine, prepared).map_err(Failure::from)?;
-        if let Some(reason) = llm.differs_from_stock(task) {
+        // Whoever chooses other numerics is not after the stock worker's bytes.
+        if llm.model.plan().numerics == Numerics::Reference
+            && let Some(reason) = llm.differs_from_stock(task)
+        {
             tracing::warn!("{reason}");
         }
         if is_new {

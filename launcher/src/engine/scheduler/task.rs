@@ -4,7 +4,7 @@ use crynux_protocol::job::{Job, Token};
 use crynux_protocol::step::{Answer, Feed, Sampled, TaskId};
 
 use crate::engine::transcript::{Entry, Line, Transcript};
-use crate::engine::{EngineError, Finish};
+use crate::engine::{EngineError, Enough, Finish};
 use crate::supervisor::Blame;
 
 #[derive(Debug, PartialEq)]
@@ -37,16 +37,18 @@ pub struct Task {
     transcript: Transcript,
     /// For each row, whether it has reached an end token.
     ended: Vec<bool>,
+    enough: Option<Enough>,
     /// Of every step so far, if the job keeps them.
     logits: Vec<u8>,
 }
 
 impl Task {
-    pub fn new(id: TaskId, job: Job) -> Self {
+    pub fn new(id: TaskId, job: Job, enough: Option<Enough>) -> Self {
         Self {
             id,
             ended: vec![false; job.rows],
             job,
+            enough,
             issued: 0,
             stale: 0,
             accompanied: false,
@@ -116,6 +118,7 @@ impl Task {
         }
         let finish = match steps {
             _ if self.ended.iter().all(|&ended| ended) => Finish::EndToken,
+            _ if self.enough.as_mut().is_some_and(|enough| enough(&tokens)) => Finish::EndToken,
             steps if steps == self.job.max_new_tokens => Finish::MaxNewTokens,
             _ => return vec![Update::Tokens(tokens)],
         };

@@ -7,10 +7,10 @@ use chrono::NaiveDateTime;
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, Value};
+use serde::Serialize;
 
 use super::builtins::{self, Raised};
 use super::rewrite::rewrite;
-use crate::prompt::JsonObject;
 
 /// About two million tokens.
 pub const MAX_PROMPT_BYTES: usize = 8 << 20;
@@ -59,13 +59,14 @@ impl ChatTemplate {
     }
 
     /// `now` is the local time that `strftime_now` prints.
-    pub fn render(
+    pub fn render<'a, V: Serialize + 'a>(
         &self,
-        variables: &JsonObject,
+        variables: impl IntoIterator<Item = (&'a String, &'a V)>,
         now: NaiveDateTime,
     ) -> Result<String, TemplateError> {
         let clock = Value::from_function(move |format: &str| builtins::strftime(now, format));
-        let variables = variables.iter().map(|(name, value)| (name.as_str(), Serde(value).into()));
+        let variables =
+            variables.into_iter().map(|(name, value)| (name.as_str(), Serde(value).into()));
         let context = Value::from_pairs([("strftime_now", clock)].into_iter().chain(variables));
         let mut text = LimitedText::default();
         let template = self.environment.get_template(NAME);

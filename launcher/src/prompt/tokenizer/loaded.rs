@@ -7,10 +7,10 @@ use crynux_protocol::job::Token;
 use serde_json::json;
 use tokenizers::{DecoderWrapper, ModelWrapper};
 
-use super::TokenizerError;
 use super::build::build;
 use super::files::{read_text, unreadable};
 use super::settings::Settings;
+use super::{Speller, TokenizerError};
 use crate::prompt::ChatTemplates;
 
 /// `fix_mistral_regex` only applies to vocabularies larger than this.
@@ -83,6 +83,10 @@ impl Tokenizer {
 
     pub fn spelling(&self) -> Spelling {
         self.spelling
+    }
+
+    pub fn speller(&self) -> Speller {
+        Speller::new(self.backend.clone())
     }
 
     /// Never truncates or pads.

@@ -7,8 +7,10 @@ mod files;
 pub(crate) mod fixtures;
 mod loaded;
 mod settings;
+mod speller;
 #[cfg(test)]
 mod tests;
 
 pub use files::TokenizerError;
 pub use loaded::{Encoded, Spelling, Tokenizer};
+pub use speller::{Speller, fallback_byte, spelled_byte};

@@ -1,0 +1,1 @@
+"""The task schema in pydantic, and near-valid tasks to try it on."""

@@ -1,0 +1,1 @@
+"""What transformers makes of the text side of a task."""
