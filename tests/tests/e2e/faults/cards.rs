@@ -110,3 +110,11 @@ fn a_rank_that_opens_another_card_is_refused() {
     assert_exit(&finished, 1, &["rank 2 (GPU-c) opened another device: GPU-a"]);
     assert_eq!(rig.count("Load"), [0; 3]);
 }
+
+#[test]
+fn invariant_tensor_parallel_goes_on_without_a_lost_card() {
+    let rig = Rig::new(&fault_with(cards(&[SOUND, ("lost", 0), SOUND])));
+    let launch = rig.on_cards(TensorParallel).option("--numerics", "invariant");
+    assert_recovered(&rig.stream(launch), &["has lost its card", "going on with 2 ranks"]);
+    assert_eq!(rig.report()["mode"], "tensor_parallel");
+}
