@@ -16,11 +16,13 @@ use crate::sys::kernel::{Address, Kernel};
 
 const TILE_TOKENS: usize = 64;
 const TILE_OUTPUTS: usize = 128;
+/// Another order shows in only a few rounded sums in ten thousand, so fewer could agree by luck.
+const FEWEST_SUMS: i64 = 1 << 18;
 
 pub struct PromptProducts {
     blas: Blas,
     stream: Stream,
-    /// `None` where none of cuBLASLt's kernels agreed.
+    /// `None` where none of cuBLASLt's kernels was seen to agree.
     chosen: RefCell<HashMap<Shape, Option<Product>>>,
 }
 
@@ -51,6 +53,9 @@ impl PromptProducts {
         like: &Tensor,
         matrix: &Tensor,
     ) -> Result<Option<Product>> {
+        if shape.tokens * shape.outputs < FEWEST_SUMS {
+            return Ok(None);
+        }
         let input = like.f_randn_like()?;
         let expected = self.multiply_by(own, &input, matrix)?.f_view_dtype(Kind::Int16)?;
         for (place, product) in self.blas.unsplit_products(shape)?.into_iter().enumerate() {
