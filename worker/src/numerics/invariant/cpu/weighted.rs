@@ -4,9 +4,8 @@ use super::element::{Element, padded};
 use super::grid::Abreast;
 use super::simd::{LANES, Simd};
 
-/// A tile's twelve sums and its operands fill the sixteen registers.
-const TILE_QUERIES: usize = 3;
-const TILE_VECTORS: usize = 4;
+/// A tile has at most eight sums, which keeps both multipliers busy and spills no register.
+const TILE_QUERIES: usize = 4;
 
 #[derive(Clone, Copy)]
 pub struct Weighted<'a, E> {
@@ -31,9 +30,10 @@ impl<E: Element> Weighted<'_, E> {
                     let weights = &self.weights[index * TILE_QUERIES * self.stride..];
                     let page = Self { weights, ..self };
                     match sums.len() / padded_dim {
-                        1 => page.tiles::<S, 1>(simd, sums),
-                        2 => page.tiles::<S, 2>(simd, sums),
-                        _ => page.tiles::<S, TILE_QUERIES>(simd, sums),
+                        1 => page.tiles::<S, 1, 4>(simd, sums),
+                        2 => page.tiles::<S, 2, 4>(simd, sums),
+                        3 => page.tiles::<S, 3, 2>(simd, sums),
+                        _ => page.tiles::<S, TILE_QUERIES, 2>(simd, sums),
                     }
                 }
             },
@@ -41,10 +41,14 @@ impl<E: Element> Weighted<'_, E> {
     }
 
     #[inline(always)]
-    fn tiles<S: Simd, const QUERIES: usize>(&self, simd: S, sums: &mut [f32]) {
-        let tiled = self.head_dim - self.head_dim % (TILE_VECTORS * LANES);
-        for column in (0..tiled).step_by(TILE_VECTORS * LANES) {
-            self.tile::<S, QUERIES, TILE_VECTORS>(simd, column, sums);
+    fn tiles<S: Simd, const QUERIES: usize, const VECTORS: usize>(
+        &self,
+        simd: S,
+        sums: &mut [f32],
+    ) {
+        let tiled = self.head_dim - self.head_dim % (VECTORS * LANES);
+        for column in (0..tiled).step_by(VECTORS * LANES) {
+            self.tile::<S, QUERIES, VECTORS>(simd, column, sums);
         }
         for column in (tiled..self.head_dim).step_by(LANES) {
             self.tile::<S, QUERIES, 1>(simd, column, sums);
