@@ -16,6 +16,8 @@ mod panels;
 mod product;
 mod sampler;
 mod simd;
+#[cfg(test)]
+mod tests;
 mod threads;
 mod weighted;
 

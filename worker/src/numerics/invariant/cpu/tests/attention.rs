@@ -1,0 +1,154 @@
+use std::ops::Range;
+
+use crynux_protocol::step::PAGE_TOKENS;
+use half::{bf16, f16};
+use proptest::prelude::*;
+use tch::Tensor;
+
+use super::super::attention::{Attention, Sequence};
+use super::super::element::{Element, elements, elements_mut};
+use super::super::simd::{Portable, Simd};
+use super::super::threads::Threads;
+use super::support::*;
+
+const SCALE: f32 = 0.75;
+
+#[derive(Clone, Debug)]
+struct Case {
+    kv_heads: usize,
+    heads_per_kv: usize,
+    head_dim: usize,
+    window: Option<usize>,
+    length: usize,
+}
+
+fn cases() -> impl Strategy<Value = Case> {
+    let windows = prop::option::of(1..100usize);
+    (1..3usize, 1..6usize, 1..75usize, windows, 1..150usize).prop_map(
+        |(kv_heads, heads_per_kv, head_dim, window, length)| Case {
+            kv_heads,
+            heads_per_kv,
+            head_dim,
+            window,
+            length,
+        },
+    )
+}
+
+impl Case {
+    fn heads(&self) -> Range<usize> {
+        0..self.kv_heads * self.heads_per_kv
+    }
+
+    fn queries(&self) -> Tensor {
+        noise::<f32>(1, &[self.length, self.heads().len(), self.head_dim])
+    }
+
+    fn cache<E: Element>(&self) -> Tensor {
+        noise::<E>(2, &[2, self.kv_heads, self.length, self.head_dim])
+    }
+
+    /// Pages that are written up to `length`.
+    fn pages<E: Element>(&self, kv_heads: &Range<usize>, length: usize) -> Vec<Tensor> {
+        let written = cut(&cut(&self.cache::<E>(), 1, kv_heads), 2, &(0..length));
+        let rest = unwritten::<E>(&[2, kv_heads.len(), PAGE_TOKENS, self.head_dim]);
+        let pages = Tensor::cat(&[written, rest], 2).split(PAGE_TOKENS as i64, 2);
+        pages.iter().map(Tensor::contiguous).collect()
+    }
+
+    /// `[tokens, heads, head_dim]` of a batch with a row for each of `spans`.
+    fn part<E: Element>(
+        &self,
+        simd: impl Simd,
+        threads: usize,
+        spans: &[Range<usize>],
+        heads: &Range<usize>,
+    ) -> Tensor {
+        let Self { heads_per_kv, head_dim, window, .. } = *self;
+        let kv_heads = heads.start / heads_per_kv..heads.end.div_ceil(heads_per_kv);
+        let pages = Vec::from_iter(spans.iter().map(|span| self.pages::<E>(&kv_heads, span.end)));
+        let sequences = Vec::from_iter(spans.iter().zip(&pages).map(|(span, pages)| Sequence {
+            positions: span.clone(),
+            pages: pages.iter().map(elements::<E>).collect(),
+        }));
+        let queries = select(&self.queries(), spans, heads);
+        let attention = Attention {
+            heads: heads.clone(),
+            kv_heads,
+            heads_per_kv,
+            head_dim,
+            window,
+            scale: SCALE,
+            queries: elements(&queries),
+            stride: heads.len() * head_dim,
+        };
+        let tokens = spans.iter().map(Range::len).sum();
+        let mut padded = unwritten::<E>(&[tokens, heads.len() + 1, head_dim]);
+        let threads = Threads::new(threads).unwrap();
+        attention.compute(simd, &threads, &sequences, elements_mut(&mut padded));
+        assert_eq!(padded.select(1, -1).count_nonzero(None).int64_value(&[]), 0);
+        cut(&padded, 1, &(0..heads.len()))
+    }
+
+    fn whole<E: Element>(&self, simd: impl Simd) -> Tensor {
+        self.part::<E>(simd, 1, std::slice::from_ref(&(0..self.length)), &self.heads())
+    }
+
+    fn check_against_float64<E: Element>(&self) {
+        let cache = exact(&self.cache::<E>());
+        let cache = cache.repeat_interleave_self_int(self.heads_per_kv as i64, 1, None);
+        let scores = exact(&self.queries()).transpose(0, 1).matmul(&cache.get(0).transpose(1, 2));
+        let visible = scores.ones_like().tril(0).triu(1 - self.window.unwrap_or(1000) as i64);
+        let weights = (scores * f64::from(SCALE) + visible.log()).softmax(-1, None);
+        let expected = weights.matmul(&cache.get(1)).transpose(0, 1);
+        assert_close(&with_best_simd!(|simd| self.whole::<E>(simd)), &expected, 2e-6);
+    }
+
+    fn check_part<E: Element>(&self, threads: usize, spans: &[Range<usize>], heads: &Range<usize>) {
+        with_best_simd!(|simd| assert_same_bits(
+            &self.part::<E>(simd, threads, spans, heads),
+            &select(&self.whole::<E>(simd), spans, heads)
+        ));
+    }
+
+    fn check_portable<E: Element>(&self) {
+        let best = with_best_simd!(|simd| self.whole::<E>(simd));
+        assert_same_bits(&self.whole::<E>(Portable), &best);
+    }
+}
+
+fn select(all: &Tensor, spans: &[Range<usize>], heads: &Range<usize>) -> Tensor {
+    cut(&Tensor::cat(&Vec::from_iter(spans.iter().map(|span| cut(all, 0, span))), 0), 1, heads)
+}
+
+proptest! {
+    #![proptest_config(seeded(40))]
+
+    #[test]
+    fn attention_agrees_with_float64(case in cases()) {
+        case.check_against_float64::<f32>();
+        case.check_against_float64::<f16>();
+        case.check_against_float64::<bf16>();
+    }
+
+    #[test]
+    fn threads_other_tokens_and_other_heads_move_no_bit(
+        case in cases(),
+        threads in 1..6usize,
+        ends: [prop::sample::Index; 5],
+    ) {
+        let heads = some_of(case.heads().len(), ends[0], ends[1]);
+        let spans = [some_of(case.length, ends[2], ends[2]), some_of(case.length, ends[3], ends[4])];
+        case.check_part::<f32>(threads, &spans[..1], &heads);
+        case.check_part::<f32>(threads, &spans, &heads);
+        case.check_part::<f16>(threads, &spans, &heads);
+        case.check_part::<bf16>(threads, &spans, &heads);
+    }
+
+    #[test]
+    fn the_portable_attention_has_the_same_bits(case in cases()) {
+        case.check_portable::<f32>();
+        case.check_portable::<f16>();
+        case.check_portable::<bf16>();
+    }
+}

@@ -1,0 +1,6 @@
+mod attention;
+mod math;
+mod product;
+mod sampler;
+mod support;
+mod threads;

@@ -1,0 +1,188 @@
+use std::collections::BTreeSet;
+
+use crynux_protocol::job::{Draw, Job, Token};
+use proptest::prelude::*;
+
+use super::super::filters::Candidates;
+use super::super::sampler::{Sampler, Turn};
+use super::super::simd::Portable;
+use super::support::*;
+use crate::decoder::Restriction;
+
+const PLAIN: Draw =
+    Draw { temperature: None, top_k: None, top_p: None, min_p: None, typical_p: None };
+const FREE: &Restriction = &Restriction { forced: Vec::new(), banned: Vec::new() };
+
+/// Every token that some draw gives, if none is rarer than one in a thousand.
+fn survivors(weights: &[f32], draw: Draw) -> Vec<Token> {
+    let logits = weights.iter().map(|weight| weight.ln()).collect();
+    let candidates = Candidates::filtered(logits, &draw).unwrap();
+    let draws = (0..=1000).map(|step| candidates.pick(u64::MAX / 1000 * step));
+    BTreeSet::from_iter(draws).into_iter().collect()
+}
+
+fn job(draw: Option<Draw>) -> Job {
+    let mut job = Job::greedy(vec![0, 1, 1], 8);
+    job.sampling.draw = draw;
+    job
+}
+
+fn turn<'a>(job: &'a Job, logits: &'a [f32]) -> Turn<'a> {
+    Turn { job, row: 0, position: 2, restriction: FREE, logits }
+}
+
+fn first_choice(turn: &Turn) -> Option<Token> {
+    with_best_simd!(|simd| Sampler::new(turn.job, turn.logits.len()).choose(simd, turn))
+}
+
+#[test]
+fn top_k_keeps_ties() {
+    let top = |k| survivors(&[1.0, 3.0, 2.0, 4.0, 2.0, 0.0], Draw { top_k: Some(k), ..PLAIN });
+    assert_eq!(top(1), [3]);
+    assert_eq!(top(2), [1, 3]);
+    assert_eq!(top(3), [1, 2, 3, 4]);
+    assert_eq!(top(99), [0, 1, 2, 3, 4]);
+}
+
+#[test]
+fn top_p_keeps_the_token_that_reaches_it_and_its_ties() {
+    let top = |p| survivors(&[0.1, 0.5, 0.05, 0.25, 0.1], Draw { top_p: Some(p), ..PLAIN });
+    assert_eq!(top(0.0), [1]);
+    assert_eq!(top(0.49), [1]);
+    assert_eq!(top(0.51), [1, 3]);
+    assert_eq!(top(0.76), [0, 1, 3, 4]);
+    assert_eq!(top(0.96), [0, 1, 2, 3, 4]);
+}
+
+#[test]
+fn min_p_is_a_share_of_the_largest() {
+    let above = |p| survivors(&[0.4, 0.1, 0.4, 0.06, 0.04], Draw { min_p: Some(p), ..PLAIN });
+    assert_eq!(above(1.0), [0, 2]);
+    assert_eq!(above(0.2), [0, 1, 2]);
+    assert_eq!(above(0.0), [0, 1, 2, 3, 4]);
+}
+
+#[test]
+fn typical_p_may_drop_the_likeliest() {
+    // The entropy is 1.47, and the surprises are 0.92, 1.61, 1.61, 2.30 and 2.30.
+    let near = |p| survivors(&[0.4, 0.2, 0.2, 0.1, 0.1], Draw { typical_p: Some(p), ..PLAIN });
+    assert_eq!(near(0.1), [1, 2]);
+    assert_eq!(near(0.5), [0, 1, 2]);
+    assert_eq!(near(0.85), [0, 1, 2, 3, 4]);
+}
+
+#[test]
+fn each_filter_sees_what_the_one_before_left() {
+    let (weights, top_p) = ([0.4, 0.3, 0.2, 0.1], Some(0.5));
+    assert_eq!(survivors(&weights, Draw { top_p, ..PLAIN }), [0, 1]);
+    assert_eq!(survivors(&weights, Draw { top_k: Some(2), top_p, ..PLAIN }), [0]);
+    assert_eq!(survivors(&weights, Draw { temperature: Some(0.5), top_p, ..PLAIN }), [0]);
+}
+
+proptest! {
+    #![proptest_config(seeded(200))]
+
+    #[test]
+    fn selection_cuts_where_a_sort_would(
+        weights in prop::collection::vec(1..9u16, 1..100),
+        k in 1..100usize,
+        p in 0.0..1.0f64,
+    ) {
+        let mut sorted = weights.clone();
+        sorted.sort_by(|a, b| b.cmp(a));
+        let least = sorted[k.min(sorted.len()) - 1];
+        sorted.retain(|&weight| weight >= least);
+        let mut wanted = p * f64::from(sorted.iter().sum::<u16>());
+        let least = sorted.iter().find(|&&weight| {
+            wanted -= f64::from(weight);
+            wanted <= 0.0
+        });
+        let expected = (0..).zip(&weights).filter(|&(_, weight)| Some(weight) >= least);
+        let expected = Vec::from_iter(expected.map(|(token, _)| token));
+        let weights = Vec::from_iter(weights.iter().map(|&weight| f32::from(weight)));
+        assert_eq!(survivors(&weights, Draw { top_k: Some(k), top_p: Some(p), ..PLAIN }), expected);
+    }
+}
+
+#[test]
+fn draws_follow_the_probabilities_over_seeds_rows_and_positions() {
+    const DRAWS: usize = 20_000;
+    let probabilities = [0.05f32, 0.5, 0.15, 0.3];
+    let logits = probabilities.map(|probability| 2.0 * probability.ln());
+    let mut job = job(Some(Draw { temperature: Some(2.0), ..PLAIN }));
+    for [seed, row, position] in [[1, 0, 0], [0, 1, 0], [0, 0, 1]] {
+        let mut draw = |index: usize| {
+            job.seed = (seed * index) as u64;
+            let turn = Turn { row: row * index, position: position * index, ..turn(&job, &logits) };
+            first_choice(&turn).unwrap() as usize
+        };
+        // Counting pairs also shows whether neighbouring draws are independent.
+        let mut counts = [0.0; 16];
+        (0..DRAWS).for_each(|pair| counts[4 * draw(2 * pair) + draw(2 * pair + 1)] += 1.0);
+        let terms = counts.iter().enumerate().map(|(pair, count)| {
+            let expected = DRAWS as f32 * probabilities[pair / 4] * probabilities[pair % 4];
+            (count - expected).powi(2) / expected
+        });
+        // Chance exceeds this once in a thousand times, at 15 degrees of freedom.
+        assert!(terms.sum::<f32>() < 37.7, "{counts:?}");
+    }
+}
+
+#[test]
+fn a_draw_depends_neither_on_earlier_ones_nor_on_the_instruction_set() {
+    let (job, logits) = (job(Some(PLAIN)), Vec::from_iter((0..99).map(|id| (id as f32).sin())));
+    let mut sampler = Sampler::new(&job, logits.len());
+    for position in 0..50 {
+        let turn = Turn { position, ..turn(&job, &logits) };
+        assert_eq!(sampler.choose(Portable, &turn), first_choice(&turn));
+    }
+}
+
+#[test]
+fn greedy_takes_the_lowest_id_of_a_tie() {
+    let mut logits = [-1.0; 21];
+    (logits[11], logits[17], logits[20]) = (-0.0, 0.0, 0.0);
+    assert_eq!(first_choice(&turn(&job(None), &logits)), Some(11));
+}
+
+#[test]
+fn the_penalty_applies_once_to_each_token_of_prompt_and_output() {
+    let mut job = job(None);
+    job.sampling.repetition_penalty = Some(2.0);
+    let mut sampler = Sampler::new(&job, 4);
+    let mut choose = |logits: [f32; 4]| sampler.choose(Portable, &turn(&job, &logits));
+    assert_eq!(choose([0.0, 5.0, 2.0, 0.0]), Some(1));
+    assert_eq!(choose([-1.0, -9.0, -1.5, -9.0]), Some(2));
+    assert_eq!(choose([0.0, 0.0, 3.0, 2.0]), Some(3));
+}
+
+#[test]
+fn bans_apply_after_forced_tokens() {
+    for job in [job(None), job(Some(Draw { top_k: Some(1), ..PLAIN }))] {
+        let choose = |forced: &[Token], banned: &[Token]| {
+            let restriction = &Restriction { forced: forced.to_vec(), banned: banned.to_vec() };
+            first_choice(&Turn { restriction, ..turn(&job, &[4.0, 3.0, 2.0, 1.0]) })
+        };
+        assert_eq!(choose(&[], &[0]), Some(1));
+        assert_eq!(choose(&[2, 3], &[2]), Some(3));
+    }
+}
+
+#[test]
+fn a_row_that_has_ended_gives_the_pad_token() {
+    let job = Job { end_tokens: vec![2], pad_token: 7, ..job(None) };
+    let mut sampler = Sampler::new(&job, 3);
+    let steps = [[0.0, 1.0, 0.0], [0.0, 0.0, 1.0], [1.0, 0.0, 0.0], [1.0, 0.0, 0.0]];
+    let tokens = steps.map(|logits| sampler.choose(Portable, &turn(&job, &logits)));
+    assert_eq!(tokens, [1, 2, 7, 7].map(Some));
+}
+
+#[test]
+fn probabilities_that_are_not_finite_give_no_token() {
+    let job = job(Some(Draw { temperature: Some(0.5), top_k: Some(1), ..PLAIN }));
+    for logits in [[0.0, f32::NAN], [0.0, f32::MAX], [f32::NEG_INFINITY; 2]] {
+        let mut sampler = Sampler::new(&job, 2);
+        assert_eq!(sampler.choose(Portable, &turn(&job, &logits)), None);
+        assert!(sampler.last() < 2);
+    }
+}
