@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use crynux_protocol::step::PAGE_TOKENS;
 
-use super::dots::{Dots, Reading, TILE_ROWS};
+use super::dots::{Dots, Reading};
 use super::element::{Element, Floats, narrow};
 use super::grid::Grid;
 use super::math;
@@ -132,7 +132,8 @@ impl Attention<'_> {
             let (token, columns) = place(query);
             values[..head_dim].copy_from_slice(&self.queries[token * self.stride..][columns]);
         }
-        let stride = (visible.len() + TILE_ROWS).next_multiple_of(LANES);
+        // With room for the junk after a tile, and for padding to whole vectors.
+        let stride = (visible.len() + LANES).next_multiple_of(LANES);
         let mut scores = Floats::zeros(count * stride);
         for &(rows, first) in keys {
             let reading = Reading::Page { next: upcoming.next().unwrap_or_default() };
@@ -144,12 +145,14 @@ impl Attention<'_> {
         for (query, scores) in scores.chunks_mut(stride).enumerate() {
             let position = block.positions.start + query / heads;
             let own = self.first_visible(position) - visible.start..position + 1 - visible.start;
-            scores[..own.start].fill(0.0);
-            scores[own.end..].fill(0.0);
             for score in &mut scores[own.clone()] {
                 *score *= self.scale;
             }
-            divisors.push(math::exponentiate(&mut scores[own]));
+            let whole_vectors = own.start..own.start + own.len().next_multiple_of(LANES);
+            scores[..own.start].fill(0.0);
+            scores[own.end..whole_vectors.end].fill(f32::NEG_INFINITY);
+            scores[whole_vectors.end..].fill(0.0);
+            divisors.push(math::exponentiate(simd, &mut scores[whole_vectors]));
         }
 
         let mut sums = queries;

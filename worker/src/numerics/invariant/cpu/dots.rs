@@ -6,9 +6,9 @@ use super::element::{Element, padded};
 use super::grid::Abreast;
 use super::simd::{LANES, Simd};
 
-/// A tile's twelve sums and its operands fill the sixteen registers.
+/// A tile has at most eight sums, which keeps both multipliers busy and spills no register.
 pub const TILE_ROWS: usize = 4;
-const TILE_INPUTS: usize = 3;
+const TILE_INPUTS: usize = 2;
 
 /// How rows are brought in from memory. It moves no bit.
 #[derive(Clone, Copy)]
@@ -57,7 +57,7 @@ impl<E: Element> Dots<'_, E> {
                         let sums = &mut sums[first * stride + first_row..];
                         match input_count - first {
                             1 => tile.compute::<S, 1>(simd, inputs, sums),
-                            2 => tile.compute::<S, 2>(simd, inputs, sums),
+
                             _ => tile.compute::<S, TILE_INPUTS>(simd, inputs, sums),
                         }
                     }

@@ -4,6 +4,7 @@
 use crynux_protocol::job::{Draw, Token};
 
 use super::math;
+use super::simd::Simd;
 
 /// The mass of the likeliest token. Masses are whole numbers, so their sums have no order.
 const FULL_MASS: f32 = (1u64 << 40) as f32;
@@ -22,13 +23,13 @@ struct Candidate {
 impl Candidates {
     /// `None` if the probabilities are not finite.
     #[inline(always)]
-    pub fn filtered(mut scores: Vec<f32>, draw: &Draw) -> Option<Self> {
+    pub fn filtered<S: Simd>(simd: S, mut scores: Vec<f32>, draw: &Draw) -> Option<Self> {
         if let Some(temperature) = draw.temperature {
             for score in &mut scores {
                 *score /= temperature as f32;
             }
         }
-        let largest = math::largest(&scores);
+        let largest = math::largest(simd, &scores);
         if !largest.is_finite() || math::has_nan(&scores) {
             return None;
         }

@@ -82,7 +82,12 @@ impl<'a, S: Simd, E: Element> CpuKernels<'a, S, E> {
                     for (token, row) in tokens.zip(rows.chunks_mut(width)) {
                         for (index, head) in (0..queries + keys).zip(row.chunks_mut(head_dim)) {
                             if let Some(scales) = &scales {
-                                math::normalize(norm, &scales[usize::from(index >= queries)], head);
+                                math::normalize(
+                                    simd,
+                                    norm,
+                                    &scales[usize::from(index >= queries)],
+                                    head,
+                                );
                             }
                             if let Some(turns) = turns {
                                 math::rotate(&turns[token * head_dim..][..head_dim], head);
@@ -168,7 +173,7 @@ impl<S: Simd, E: Element> Kernels for CpuKernels<'_, S, E> {
                 || {
                     for (token, row) in tokens.zip(rows.chunks_mut(hidden)) {
                         widen(simd, &input[token * hidden..][..hidden], &mut wide);
-                        math::normalize(norm, &scale, &mut wide);
+                        math::normalize(simd, norm, &scale, &mut wide);
                         if let Some(bias) = bias {
                             add_to(simd, bias, &mut wide);
                         }

@@ -1,11 +1,12 @@
-//! Functions of float32 rows. None calls the C library, whose bits vary between machines, and
-//! none branches on a value, so the compiler vectorises them.
+//! Functions of float32 rows. They use only operations that IEEE 754 fixes to the bit, and do not
+//! branch on a value, so the compiler vectorises them.
 
 use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LOG2_E};
 
 use crynux_protocol::description::{Activation, Norm, NormKind};
 
-use super::simd::{LANES, total};
+use super::element::padded;
+use super::simd::{Simd, total};
 
 /// Within two units in the last place, but 0 below -87 and infinite above 88.
 #[inline(always)]
@@ -18,9 +19,9 @@ pub fn exp(x: f32) -> f32 {
         [1.0, 1.0, 1.0 / 2.0, 1.0 / 6.0, 1.0 / 24.0, 1.0 / 120.0, 1.0 / 720.0, 1.0 / 5040.0];
 
     let within = x.clamp(-87.0, 88.0);
-    let shifted = within * LOG2_E + ROUNDER;
+    let shifted = within.mul_add(LOG2_E, ROUNDER);
     let doublings = shifted - ROUNDER;
-    let rest = within - doublings * LN_2[0] - doublings * LN_2[1];
+    let rest = doublings.mul_add(-LN_2[1], doublings.mul_add(-LN_2[0], within));
     let power = f32::from_bits(shifted.to_bits().wrapping_add(127) << 23);
     let value = polynomial(TAYLOR, rest) * power;
     let value = if x < -87.0 { 0.0 } else { value };
@@ -32,7 +33,7 @@ pub fn exp(x: f32) -> f32 {
 fn polynomial<const N: usize>(coefficients: [f32; N], x: f32) -> f32 {
     let mut value = coefficients[N - 1];
     for power in (0..N - 1).rev() {
-        value = value * x + coefficients[power];
+        value = value.mul_add(x, coefficients[power]);
     }
     value
 }
@@ -75,27 +76,16 @@ pub fn activate(activation: Activation, values: &mut [f32]) {
     }
 }
 
-/// Folds value `i` into lane `i % LANES`.
-#[inline(always)]
-fn fold_lanes(values: &[f32], start: f32, fold: impl Fn(f32, f32) -> f32) -> [f32; LANES] {
-    let (vectors, rest) = values.as_chunks::<LANES>();
-    let mut lanes = [start; LANES];
-    for vector in vectors {
-        for lane in 0..LANES {
-            lanes[lane] = fold(lanes[lane], vector[lane]);
-        }
-    }
-    for (lane, &value) in lanes.iter_mut().zip(rest) {
-        *lane = fold(*lane, value);
-    }
-    lanes
-}
-
 /// Passes over NaN.
 #[inline(always)]
-pub fn largest(values: &[f32]) -> f32 {
-    let larger = |a: f32, b: f32| if b > a { b } else { a };
-    fold_lanes(values, f32::NEG_INFINITY, larger).into_iter().fold(f32::NEG_INFINITY, larger)
+pub fn largest<S: Simd>(simd: S, values: &[f32]) -> f32 {
+    let (vectors, rest) = values.as_chunks();
+    let mut lanes = simd.splat(f32::NEG_INFINITY);
+    for vector in vectors {
+        lanes = simd.max(simd.load_f32(vector), lanes);
+    }
+    let larger = |best: f32, &value: &f32| if value > best { value } else { best };
+    rest.iter().fold(simd.to_f32(lanes).iter().fold(f32::NEG_INFINITY, larger), larger)
 }
 
 #[inline(always)]
@@ -107,31 +97,39 @@ pub fn has_nan(values: &[f32]) -> bool {
     found
 }
 
+/// The sum of the values or of their squares. Value `i` goes to lane `i % LANES`.
 #[inline(always)]
-fn sum(values: &[f32]) -> f32 {
-    total(fold_lanes(values, 0.0, |sum, value| sum + value))
+fn sum<S: Simd, const OF_SQUARES: bool>(simd: S, values: &[f32]) -> f32 {
+    let (vectors, rest) = values.as_chunks();
+    let mut lanes = simd.splat(0.0);
+    for vector in vectors.iter().chain([&padded(rest)]) {
+        let vector = simd.load_f32(vector);
+        lanes =
+            if OF_SQUARES { simd.mul_add(vector, vector, lanes) } else { simd.add(vector, lanes) };
+    }
+    total(simd.to_f32(lanes))
 }
 
 /// A softmax but for its division. Returns the divisor.
 #[inline(always)]
-pub fn exponentiate(scores: &mut [f32]) -> f32 {
-    let largest = largest(scores);
+pub fn exponentiate<S: Simd>(simd: S, scores: &mut [f32]) -> f32 {
+    let largest = largest(simd, scores);
     for score in &mut *scores {
         *score = exp(*score - largest);
     }
-    sum(scores)
+    sum::<S, false>(simd, scores)
 }
 
 #[inline(always)]
-pub fn normalize(norm: Norm, scale: &[f32], values: &mut [f32]) {
+pub fn normalize<S: Simd>(simd: S, norm: Norm, scale: &[f32], values: &mut [f32]) {
     let count = values.len() as f32;
     if norm.kind == NormKind::Layer {
-        let mean = sum(values) / count;
+        let mean = sum::<S, false>(simd, values) / count;
         for value in &mut *values {
             *value -= mean;
         }
     }
-    let squares = total(fold_lanes(values, 0.0, |sum, value| sum + value * value));
+    let squares = sum::<S, true>(simd, values);
     let factor = 1.0 / (squares / count + norm.epsilon as f32).sqrt();
     for (value, scale) in values.iter_mut().zip(scale) {
         *value = *value * factor * scale;

@@ -50,10 +50,10 @@ impl Sampler {
         self.last = simd.vectorize(
             #[inline(always)]
             || match &job.sampling.draw {
-                None => Some(greedy(&scores)),
+                None => Some(greedy(simd, &scores)),
                 Some(draw) => {
                     let random = random(job.seed, turn.row, turn.position);
-                    Some(Candidates::filtered(scores.into_owned(), draw)?.pick(random))
+                    Some(Candidates::filtered(simd, scores.into_owned(), draw)?.pick(random))
                 }
             },
         )?;
@@ -87,11 +87,11 @@ impl Sampler {
 
 /// The first of the largest. As in libtorch, NaN is larger than any number.
 #[inline(always)]
-fn greedy(scores: &[f32]) -> Token {
+fn greedy<S: Simd>(simd: S, scores: &[f32]) -> Token {
     let best = match math::has_nan(scores) {
         true => scores.iter().position(|score| score.is_nan()),
         false => {
-            let largest = math::largest(scores);
+            let largest = math::largest(simd, scores);
             scores.iter().position(|&score| score == largest)
         }
     };

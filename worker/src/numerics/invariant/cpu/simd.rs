@@ -21,6 +21,8 @@ pub trait Simd: Copy + Send + Sync {
     fn to_f32(self, vector: Self::Vector) -> [f32; LANES];
     fn to_f16(self, vector: Self::Vector) -> [f16; LANES];
     fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// `b` if either is NaN.
+    fn max(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     /// `a * b + c`, rounded once.
     fn mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
     /// The [`total`] of each vector.
@@ -82,6 +84,10 @@ impl Simd for Portable {
 
     fn mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector {
         from_fn(|lane| a[lane].mul_add(b[lane], c[lane]))
+    }
+
+    fn max(self, a: Self::Vector, b: Self::Vector) -> Self::Vector {
+        from_fn(|lane| if a[lane] > b[lane] { a[lane] } else { b[lane] })
     }
 
     fn totals(self, vectors: [Self::Vector; 4]) -> [f32; 4] {

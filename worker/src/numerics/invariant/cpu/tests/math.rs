@@ -7,16 +7,20 @@ use super::super::math;
 use super::super::simd::{Portable, Simd};
 use super::support::*;
 
-/// What `work` makes of `input`, which must be the same in each instruction set.
-fn apply(input: &Tensor, work: impl Fn(&mut [f32])) -> Tensor {
-    let (mut portable, mut best) = (input.copy(), input.copy());
-    work(elements_mut(&mut portable));
-    with_best_simd!(|simd| simd.vectorize(
-        #[inline(always)]
-        || work(elements_mut(&mut best))
-    ));
-    assert_same_bits(&portable, &best);
-    best
+/// What `$work` makes of `$input`, which must be the same in each instruction set.
+macro_rules! apply {
+    ($input:expr, |$simd:ident, $values:ident| $work:expr) => {{
+        let (mut portable, mut best) = ($input.copy(), $input.copy());
+        let ($simd, $values) = (Portable, elements_mut::<f32>(&mut portable));
+        $work;
+        let $values = elements_mut::<f32>(&mut best);
+        with_best_simd!(|$simd| $simd.vectorize(
+            #[inline(always)]
+            || $work
+        ));
+        assert_same_bits(&portable, &best);
+        best
+    }};
 }
 
 #[test]
@@ -40,11 +44,7 @@ fn activations_agree_with_float64() {
         (Activation::GeluTanh, exact(&input).gelu("tanh")),
         (Activation::Relu, exact(&input).relu()),
     ] {
-        let found = apply(
-            &input,
-            #[inline(always)]
-            |values| math::activate(activation, values),
-        );
+        let found = apply!(input, |_simd, values| math::activate(activation, values));
         assert_close(&found, &expected, 5e-7);
     }
 }
@@ -58,11 +58,8 @@ fn norms_agree_with_float64() {
             (NormKind::Rms, &x * (x.square().mean(None) + epsilon).rsqrt() * &weight),
             (NormKind::Layer, x.layer_norm([size as i64], Some(&weight), None, epsilon, false)),
         ] {
-            let found = apply(
-                &input,
-                #[inline(always)]
-                |values| math::normalize(Norm { kind, epsilon }, elements(&scale), values),
-            );
+            let (norm, scale) = (Norm { kind, epsilon }, elements(&scale));
+            let found = apply!(input, |simd, values| math::normalize(simd, norm, scale, values));
             assert_close(&found, &expected, 2e-7);
         }
     }

@@ -16,7 +16,7 @@ const FREE: &Restriction = &Restriction { forced: Vec::new(), banned: Vec::new()
 /// Every token that some draw gives, if none is rarer than one in a thousand.
 fn survivors(weights: &[f32], draw: Draw) -> Vec<Token> {
     let logits = weights.iter().map(|weight| weight.ln()).collect();
-    let candidates = Candidates::filtered(logits, &draw).unwrap();
+    let candidates = Candidates::filtered(Portable, logits, &draw).unwrap();
     let draws = (0..=1000).map(|step| candidates.pick(u64::MAX / 1000 * step));
     BTreeSet::from_iter(draws).into_iter().collect()
 }
