@@ -1,13 +1,13 @@
 //! Attention over paged keys and values.
 //!
-//! A query's scores are [`Dots`]. Its values are summed a page at a time, each page in order of
-//! position. Queries that share a KV head are taken together, so that it is read once.
+//! A query attends to fixed segments of positions one by one, and the results are merged in order.
+//! Queries that share a KV head are taken together, so that it is read once. In a page a head's
+//! keys are transposed, which makes scores the same kind of sum as values: see [`Weighted`].
 
 use std::ops::Range;
 
 use crynux_protocol::step::PAGE_TOKENS;
 
-use super::dots::{Dots, Reading};
 use super::element::{Element, Floats, narrow};
 use super::grid::Grid;
 use super::math;
@@ -15,8 +15,11 @@ use super::simd::{LANES, Simd};
 use super::threads::Threads;
 use super::weighted::Weighted;
 
+const SEGMENT_TOKENS: usize = 4 * PAGE_TOKENS;
 /// How many of a prompt's tokens share one reading of the cache.
 const BLOCK_TOKENS: usize = 8;
+/// With fewer blocks than this for each thread, the threads share out segments instead.
+const ENOUGH_BLOCKS: usize = 4;
 
 pub struct Attention<'a> {
     /// The rank's share of the model's heads.
@@ -34,7 +37,7 @@ pub struct Attention<'a> {
 /// Consecutive tokens of one row, whose keys and values are in the cache already.
 pub struct Sequence<'a, E> {
     pub positions: Range<usize>,
-    /// One layer's `[2, kv_heads, PAGE_TOKENS, head_dim]` of each page.
+    /// One layer of each page, as [`store`] fills it.
     pub pages: Vec<&'a [E]>,
 }
 
@@ -45,6 +48,37 @@ struct Block<'a, E> {
     positions: Range<usize>,
     kv_head: usize,
     heads: Range<usize>,
+}
+
+/// What a block's queries have made of some segments.
+struct Partial {
+    /// Each query's largest score, which its weights are relative to, and their sum.
+    softmaxes: Vec<(f32, f32)>,
+    /// Each query's weighted values, padded to whole vectors.
+    sums: Floats,
+}
+
+/// Writes a token's key heads and then its value heads, all in `fresh`, to one layer of its page.
+#[inline(always)]
+pub fn store<S: Simd, E: Element>(
+    simd: S,
+    fresh: &[f32],
+    head_dim: usize,
+    position: usize,
+    page: &mut [E],
+) {
+    let (keys, values) = fresh.split_at(fresh.len() / 2);
+    let (cached_keys, cached_values) = page.split_at_mut(page.len() / 2);
+    let (slot, mut rounded) = (position % PAGE_TOKENS, vec![E::default(); keys.len()]);
+    narrow(simd, keys, &mut rounded);
+    for (key, cached) in rounded.into_iter().zip(cached_keys.chunks_exact_mut(PAGE_TOKENS)) {
+        cached[slot] = key;
+    }
+    for (head, cached) in
+        values.chunks(head_dim).zip(cached_values.chunks_mut(PAGE_TOKENS * head_dim))
+    {
+        narrow(simd, head, &mut cached[slot * head_dim..][..head_dim]);
+    }
 }
 
 impl Attention<'_> {
@@ -61,32 +95,39 @@ impl Attention<'_> {
         for token in 0..tokens {
             result[token * width..][self.heads.len() * self.head_dim..width].fill(E::default());
         }
-        let mut blocks = self.blocks(sequences, self.heads_per_kv);
-        if blocks.len() < threads.count() {
-            blocks = self.blocks(sequences, 1);
+        let (blocks, result) = (self.blocks(sequences), Grid::new(result, width));
+        if blocks.len() >= ENOUGH_BLOCKS * threads.count() {
+            return threads.for_each(blocks.len(), &|block| {
+                let block = &blocks[block];
+                let partials =
+                    self.segments(block).map(|segment| self.attend(simd, block, segment));
+                self.finish(simd, block, partials, &result);
+            });
         }
-        let result = Grid::new(result, width);
-        threads.for_each(blocks.len(), &|block| {
-            simd.vectorize(
-                #[inline(always)]
-                || self.attend(simd, &blocks[block], &result),
-            );
+        let pieces = blocks
+            .iter()
+            .flat_map(|block| self.segments(block).map(move |segment| (block, segment, None)));
+        let mut pieces: Vec<_> = pieces.collect();
+        threads.for_each_mut(&mut pieces, |(block, segment, partial)| {
+            *partial = Some(self.attend(simd, block, segment.clone()));
         });
+        let mut partials = pieces.into_iter().filter_map(|(_, _, partial)| partial);
+        for block in &blocks {
+            self.finish(simd, block, partials.by_ref().take(self.segments(block).count()), &result);
+        }
     }
 
-    fn blocks<'a, E>(&self, sequences: &'a [Sequence<E>], max_heads: usize) -> Vec<Block<'a, E>> {
+    fn blocks<'a, E>(&self, sequences: &'a [Sequence<E>]) -> Vec<Block<'a, E>> {
         let mut blocks = Vec::new();
         for (kv_head, in_model) in self.kv_heads.clone().enumerate() {
             let own = |head: usize| head.clamp(self.heads.start, self.heads.end) - self.heads.start;
-            let group = own(in_model * self.heads_per_kv)..own((in_model + 1) * self.heads_per_kv);
-            for heads in runs(group, max_heads) {
-                let mut first_token = 0;
-                for Sequence { positions, pages } in sequences {
-                    for positions in runs(positions.clone(), BLOCK_TOKENS) {
-                        let (tokens, heads) = (positions.len(), heads.clone());
-                        blocks.push(Block { pages, first_token, positions, kv_head, heads });
-                        first_token += tokens;
-                    }
+            let heads = own(in_model * self.heads_per_kv)..own((in_model + 1) * self.heads_per_kv);
+            let mut first_token = 0;
+            for Sequence { positions, pages } in sequences {
+                for positions in cut_at_multiples(positions.clone(), BLOCK_TOKENS) {
+                    let (tokens, heads) = (positions.len(), heads.clone());
+                    blocks.push(Block { pages, first_token, positions, kv_head, heads });
+                    first_token += tokens;
                 }
             }
         }
@@ -97,81 +138,136 @@ impl Attention<'_> {
         self.window.map_or(0, |window| (position + 1).saturating_sub(window))
     }
 
-    /// Each page's `visible` keys (half 0) or values (half 1), and where their scores start.
-    fn cached<'a, E>(
-        &self,
-        block: &Block<'a, E>,
-        half: usize,
-        visible: &Range<usize>,
-    ) -> impl Iterator<Item = (&'a [E], usize)> {
-        let head = (half * self.kv_heads.len() + block.kv_head) * PAGE_TOKENS;
-        (visible.start / PAGE_TOKENS..visible.end.div_ceil(PAGE_TOKENS)).map(move |page| {
-            let start = visible.start.max(page * PAGE_TOKENS);
-            let end = visible.end.min((page + 1) * PAGE_TOKENS);
-            let rows = &block.pages[page][(head + start % PAGE_TOKENS) * self.head_dim..];
-            (&rows[..(end - start) * self.head_dim], start - visible.start)
-        })
+    /// The positions that some query of the block sees.
+    fn segments<E>(&self, block: &Block<E>) -> impl Iterator<Item = Range<usize>> {
+        cut_at_multiples(
+            self.first_visible(block.positions.start)..block.positions.end,
+            SEGMENT_TOKENS,
+        )
     }
 
-    #[inline(always)]
-    fn attend<S: Simd, E: Element>(&self, simd: S, block: &Block<E>, result: &Grid<E>) {
-        let (head_dim, padded_dim) = (self.head_dim, self.head_dim.next_multiple_of(LANES));
-        let (heads, count) = (block.heads.len(), block.heads.len() * block.positions.len());
-        let place = |query: usize| {
-            let column = (block.heads.start + query % heads) * head_dim;
-            (block.first_token + query / heads, column..column + head_dim)
+    /// The token and the columns of one of the block's queries.
+    fn place<E>(&self, block: &Block<E>, query: usize) -> (usize, Range<usize>) {
+        let column = (block.heads.start + query % block.heads.len()) * self.head_dim;
+        (block.first_token + query / block.heads.len(), column..column + self.head_dim)
+    }
+
+    fn attend<S: Simd, E: Element>(
+        &self,
+        simd: S,
+        block: &Block<E>,
+        segment: Range<usize>,
+    ) -> Partial {
+        let (head_dim, count) = (self.head_dim, block.heads.len() * block.positions.len());
+        let head = |half: usize, position: usize| {
+            let (size, index) =
+                (PAGE_TOKENS * head_dim, half * self.kv_heads.len() + block.kv_head);
+            &block.pages[position / PAGE_TOKENS][index * size..][..size]
         };
-        let visible = self.first_visible(block.positions.start)..block.positions.end;
-        let parts: Vec<_> =
-            self.cached(block, 0, &visible).chain(self.cached(block, 1, &visible)).collect();
-        let (keys, values) = parts.split_at(parts.len() / 2);
-        let mut upcoming = parts[1..].iter().map(|&(rows, _)| rows);
+        let pages = || cut_at_multiples(segment.clone(), PAGE_TOKENS);
+        let keys_then_values =
+            (0..2).flat_map(|half| pages().map(move |page| head(half, page.start)));
+        let mut upcoming = keys_then_values.skip(1);
 
-        let mut queries = Floats::zeros(count * padded_dim);
-        for (query, values) in queries.chunks_mut(padded_dim).enumerate() {
-            let (token, columns) = place(query);
-            values[..head_dim].copy_from_slice(&self.queries[token * self.stride..][columns]);
+        let mut queries = Vec::with_capacity(count * head_dim);
+        for (token, columns) in (0..count).map(|query| self.place(block, query)) {
+            queries.extend_from_slice(&self.queries[token * self.stride..][columns]);
         }
-        // With room for the junk after a tile, and for padding to whole vectors.
-        let stride = (visible.len() + LANES).next_multiple_of(LANES);
-        let mut scores = Floats::zeros(count * stride);
-        for &(rows, first) in keys {
-            let reading = Reading::Page { next: upcoming.next().unwrap_or_default() };
-            let dots = Dots { rows, length: head_dim, reading, inputs: &queries };
-            dots.compute(simd, &mut scores[first..], stride);
+        let mut scores = Floats::zeros(count * SEGMENT_TOKENS);
+        for page in pages() {
+            let (rows, next) = (head(0, page.start), upcoming.next());
+            let first = page.start % SEGMENT_TOKENS / PAGE_TOKENS * PAGE_TOKENS;
+            let keys =
+                Weighted { rows, width: PAGE_TOKENS, weights: &queries, stride: head_dim, next };
+            keys.add_to(simd, &mut scores[first..], SEGMENT_TOKENS);
         }
+        let softmaxes = self.weigh(simd, block, &segment, &mut scores);
+        let mut sums = Floats::zeros(count * head_dim.next_multiple_of(LANES));
+        for page in pages() {
+            let rows = &head(1, page.start)[page.start % PAGE_TOKENS * head_dim..]
+                [..page.len() * head_dim];
+            let (weights, next) = (&scores[page.start % SEGMENT_TOKENS..], upcoming.next());
+            let values = Weighted { rows, width: head_dim, weights, stride: SEGMENT_TOKENS, next };
+            values.add_to(simd, &mut sums, head_dim.next_multiple_of(LANES));
+        }
+        Partial { softmaxes, sums }
+    }
 
-        let mut divisors = Vec::with_capacity(count);
-        for (query, scores) in scores.chunks_mut(stride).enumerate() {
-            let position = block.positions.start + query / heads;
-            let own = self.first_visible(position) - visible.start..position + 1 - visible.start;
-            for score in &mut scores[own.clone()] {
-                *score *= self.scale;
+    /// Turns scores into weights, which are zero where a query does not see.
+    fn weigh<S: Simd, E>(
+        &self,
+        simd: S,
+        block: &Block<E>,
+        segment: &Range<usize>,
+        scores: &mut [f32],
+    ) -> Vec<(f32, f32)> {
+        let origin = segment.start - segment.start % SEGMENT_TOKENS;
+        let within = |position: usize| position.clamp(segment.start, segment.end) - origin;
+        let softmaxes = scores.chunks_mut(SEGMENT_TOKENS).enumerate().map(|(query, scores)| {
+            let position = block.positions.start + query / block.heads.len();
+            let seen = within(self.first_visible(position))..within(position + 1);
+            let scores = &mut scores[..within(segment.end).next_multiple_of(LANES)];
+            simd.vectorize(
+                #[inline(always)]
+                || {
+                    for score in &mut *scores {
+                        *score *= self.scale;
+                    }
+                    scores[..seen.start].fill(f32::NEG_INFINITY);
+                    scores[seen.end..].fill(f32::NEG_INFINITY);
+                    math::exponentiate(simd, scores)
+                },
+            )
+        });
+        softmaxes.collect()
+    }
+
+    fn finish<S: Simd, E: Element>(
+        &self,
+        simd: S,
+        block: &Block<E>,
+        mut partials: impl Iterator<Item = Partial>,
+        result: &Grid<E>,
+    ) {
+        let Some(mut all) = partials.next() else { return };
+        let padded_dim = self.head_dim.next_multiple_of(LANES);
+        simd.vectorize(
+            #[inline(always)]
+            || {
+                for partial in partials {
+                    all.merge(&partial, padded_dim);
+                }
+                for (query, sums) in all.sums.chunks_mut(padded_dim).enumerate() {
+                    let ((token, columns), (_, total)) =
+                        (self.place(block, query), all.softmaxes[query]);
+                    for sum in &mut *sums {
+                        *sum /= total;
+                    }
+                    // SAFETY: a token's head is in one block.
+                    narrow(simd, sums, unsafe { result.part(token, columns) });
+                }
+            },
+        );
+    }
+}
+
+impl Partial {
+    #[inline(always)]
+    fn merge(&mut self, later: &Self, width: usize) {
+        for (query, (largest, total)) in self.softmaxes.iter_mut().enumerate() {
+            let (later_largest, later_total) = later.softmaxes[query];
+            let overall = largest.max(later_largest);
+            let (own, other) = (math::exp(*largest - overall), math::exp(later_largest - overall));
+            (*largest, *total) = (overall, *total * own + later_total * other);
+            let sums = self.sums[query * width..][..width].iter_mut();
+            for (sum, later) in sums.zip(&later.sums[query * width..]) {
+                *sum = *sum * own + later * other;
             }
-            let whole_vectors = own.start..own.start + own.len().next_multiple_of(LANES);
-            scores[..own.start].fill(0.0);
-            scores[own.end..whole_vectors.end].fill(f32::NEG_INFINITY);
-            scores[whole_vectors.end..].fill(0.0);
-            divisors.push(math::exponentiate(simd, &mut scores[whole_vectors]));
-        }
-
-        let mut sums = queries;
-        sums.fill(0.0);
-        for &(values, first) in values {
-            let (weights, next) = (&scores[first..], upcoming.next().unwrap_or_default());
-            Weighted { values, head_dim, weights, stride, next }.add_to(simd, &mut sums);
-        }
-        for (query, (sums, divisor)) in sums.chunks_mut(padded_dim).zip(divisors).enumerate() {
-            for sum in &mut *sums {
-                *sum /= divisor;
-            }
-            let (token, columns) = place(query);
-            // SAFETY: a token's head is in one block.
-            narrow(simd, sums, unsafe { result.part(token, columns) });
         }
     }
 }
 
-fn runs(range: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> {
-    range.clone().step_by(size).map(move |start| start..range.end.min(start + size))
+fn cut_at_multiples(range: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> {
+    let pieces = range.start / size..range.end.div_ceil(size);
+    pieces.map(move |piece| range.start.max(piece * size)..range.end.min((piece + 1) * size))
 }

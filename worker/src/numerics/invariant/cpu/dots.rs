@@ -10,61 +10,40 @@ use super::simd::{LANES, Simd};
 pub const TILE_ROWS: usize = 4;
 const TILE_INPUTS: usize = 2;
 
-/// How rows are brought in from memory. It moves no bit.
-#[derive(Clone, Copy)]
-pub enum Reading<'a, E> {
-    /// A tile takes a row from each quarter. One core reads four long streams almost twice as
-    /// fast as it reads one.
-    Streams,
-    /// Too short for the processor to see a stream, so the next page is asked for meanwhile.
-    Page { next: &'a [E] },
-}
-
-pub struct Dots<'a, E> {
-    /// `[rows, length]`
-    pub rows: &'a [E],
-    pub length: usize,
-    pub reading: Reading<'a, E>,
-    /// `[inputs, length]`, each padded with zeros to whole vectors.
-    pub inputs: &'a [f32],
-}
-
-impl<E: Element> Dots<'_, E> {
-    /// Input `i`'s sums start at `sums[i * stride]`, and are followed by junk up to a whole tile.
-    pub fn compute<S: Simd>(&self, simd: S, sums: &mut [f32], stride: usize) {
-        let Self { rows, length, reading, inputs } = *self;
-        let (inputs, vectors) = (inputs.as_chunks().0, length.div_ceil(LANES));
-        let (row_count, input_count) = (rows.len() / length, inputs.len() / vectors);
-        let tiles = row_count.div_ceil(TILE_ROWS);
-        simd.vectorize(
-            #[inline(always)]
-            || {
-                for index in 0..tiles {
-                    let (first_row, apart) = match reading {
-                        Reading::Streams => (index, tiles),
-                        Reading::Page { next } => {
-                            let next = next.get(index * TILE_ROWS * length..).unwrap_or_default();
-                            simd.prefetch_all(&next[..next.len().min(TILE_ROWS * length)]);
-                            (index * TILE_ROWS, 1)
-                        }
-                    };
-                    let row = |row: usize| {
-                        &rows[(first_row + row * apart).min(row_count - 1) * length..][..length]
-                    };
-                    let tile = Tile { rows: [row(0), row(1), row(2), row(3)], apart, stride };
-                    for first in (0..input_count).step_by(TILE_INPUTS) {
-                        let inputs = &inputs[first * vectors..];
-                        let sums = &mut sums[first * stride + first_row..];
-                        match input_count - first {
-                            1 => tile.compute::<S, 1>(simd, inputs, sums),
-
-                            _ => tile.compute::<S, TILE_INPUTS>(simd, inputs, sums),
-                        }
+/// `rows` has `length` columns, and `inputs` has them padded with zeros to whole vectors. Input
+/// `i`'s sums start at `sums[i * stride]`, and are followed by junk up to a whole tile.
+pub fn dots<S: Simd, E: Element>(
+    simd: S,
+    rows: &[E],
+    length: usize,
+    inputs: &[f32],
+    sums: &mut [f32],
+    stride: usize,
+) {
+    let (inputs, vectors) = (inputs.as_chunks().0, length.div_ceil(LANES));
+    let (row_count, input_count) = (rows.len() / length, inputs.len() / vectors);
+    // A tile takes a row from each quarter, since a core reads four long streams almost twice as
+    // fast as it reads one.
+    let apart = row_count.div_ceil(TILE_ROWS);
+    simd.vectorize(
+        #[inline(always)]
+        || {
+            for first_row in 0..apart {
+                let row = |row: usize| {
+                    &rows[(first_row + row * apart).min(row_count - 1) * length..][..length]
+                };
+                let tile = Tile { rows: [row(0), row(1), row(2), row(3)], apart, stride };
+                for first in (0..input_count).step_by(TILE_INPUTS) {
+                    let inputs = &inputs[first * vectors..];
+                    let sums = &mut sums[first * stride + first_row..];
+                    match input_count - first {
+                        1 => tile.compute::<S, 1>(simd, inputs, sums),
+                        _ => tile.compute::<S, TILE_INPUTS>(simd, inputs, sums),
                     }
                 }
-            },
-        );
-    }
+            }
+        },
+    );
 }
 
 struct Tile<'a, E> {
@@ -107,11 +86,8 @@ impl<E: Element> Tile<'_, E> {
             }
         }
         for input in 0..INPUTS {
-            let (totals, sums) = (simd.totals(lanes[input]), &mut sums[input * self.stride..]);
-            if self.apart == 1 {
-                sums[..TILE_ROWS].copy_from_slice(&totals);
-            } else {
-                (0..TILE_ROWS).for_each(|row| sums[row * self.apart] = totals[row]);
+            for (row, total) in simd.totals(lanes[input]).into_iter().enumerate() {
+                sums[input * self.stride + row * self.apart] = total;
             }
         }
     }

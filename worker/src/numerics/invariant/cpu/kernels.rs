@@ -11,7 +11,7 @@ use tch::{Device, Kind, Tensor};
 use super::super::backend::{Kernels, Then};
 use super::super::pages::Page;
 use super::super::stage::{Affine, Stage};
-use super::attention::{Attention, Sequence};
+use super::attention::{Attention, Sequence, store};
 use super::element::{Element, Floats, add_to, elements, elements_mut, narrow, widen};
 use super::math;
 use super::product::{Finish, Order, Product};
@@ -113,15 +113,10 @@ impl<'a, S: Simd, E: Element> CpuKernels<'a, S, E> {
             for (position, row) in positions.clone().zip(&mut rows) {
                 let mut page = pages[position / PAGE_TOKENS].tensor.shallow_clone();
                 let page = &mut elements_mut::<E>(&mut page)[self.in_page(layer)];
-                let fresh = row.chunks(head_dim).skip(self.stage.share.heads.len());
-                let slot = position % PAGE_TOKENS * head_dim;
+                let fresh = &row[self.stage.share.heads.len() * head_dim..];
                 simd.vectorize(
                     #[inline(always)]
-                    || {
-                        for (fresh, cached) in fresh.zip(page.chunks_mut(PAGE_TOKENS * head_dim)) {
-                            narrow(simd, fresh, &mut cached[slot..][..head_dim]);
-                        }
-                    },
+                    || store(simd, fresh, head_dim, position, page),
                 );
             }
         }

@@ -110,14 +110,15 @@ fn sum<S: Simd, const OF_SQUARES: bool>(simd: S, values: &[f32]) -> f32 {
     total(simd.to_f32(lanes))
 }
 
-/// A softmax but for its division. Returns the divisor.
+/// A softmax but for its division. Returns the score that became 1, and the divisor.
 #[inline(always)]
-pub fn exponentiate<S: Simd>(simd: S, scores: &mut [f32]) -> f32 {
-    let largest = largest(simd, scores);
+pub fn exponentiate<S: Simd>(simd: S, scores: &mut [f32]) -> (f32, f32) {
+    // Finite, so that scores which are all masked become zeros.
+    let largest = largest(simd, scores).max(f32::MIN);
     for score in &mut *scores {
         *score = exp(*score - largest);
     }
-    sum::<S, false>(simd, scores)
+    (largest, sum::<S, false>(simd, scores))
 }
 
 #[inline(always)]

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use crynux_protocol::description::Activation;
 
-use super::dots::{Dots, Reading, TILE_ROWS};
+use super::dots::{TILE_ROWS, dots};
 use super::element::{Element, Floats, add_to, narrow, widen};
 use super::grid::Grid;
 use super::math;
@@ -161,8 +161,7 @@ impl<E: Element> Product<'_, E> {
         let rows = &self.weights[outputs.start * length..outputs.end * length];
         let mut sums = Floats::zeros(count * stride);
         match order {
-            Order::Dots => Dots { rows, length, reading: Reading::Streams, inputs }
-                .compute(simd, &mut sums, stride),
+            Order::Dots => dots(simd, rows, length, inputs, &mut sums, stride),
             Order::Panels => panels::add_products(simd, rows, length, inputs, &mut sums, stride),
         }
         if let Some(bias) = self.bias {

@@ -30,13 +30,6 @@ pub trait Simd: Copy + Send + Sync {
     fn transpose(self, rows: [Self::Vector; LANES]) -> [Self::Vector; LANES];
     /// Only a hint, so any address will do.
     fn prefetch(self, _address: *const u8) {}
-
-    #[inline(always)]
-    fn prefetch_all<T>(self, values: &[T]) {
-        for line in values.chunks(CACHE_LINE / size_of::<T>()) {
-            self.prefetch(line.as_ptr().cast());
-        }
-    }
 }
 
 #[inline(always)]

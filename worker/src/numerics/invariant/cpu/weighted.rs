@@ -1,39 +1,39 @@
-//! Weighted sums of a page's values, for a few queries at a time.
+//! Weighted sums of the rows of one head's keys or values in a page, for a few queries at a time.
+//!
+//! A page's rows are summed in order, and that is added to the sum so far.
 
 use super::element::{Element, padded};
 use super::grid::Abreast;
 use super::simd::{LANES, Simd};
 
-/// A tile has at most eight sums, which keeps both multipliers busy and spills no register.
+/// A tile has about eight sums, which keeps both multipliers busy and spills no register.
 const TILE_QUERIES: usize = 4;
 
 #[derive(Clone, Copy)]
 pub struct Weighted<'a, E> {
-    /// `[positions, head_dim]`
-    pub values: &'a [E],
-    pub head_dim: usize,
-    /// A query's weights start every `stride`.
+    pub rows: &'a [E],
+    pub width: usize,
+    /// A query's weights, one for each row, start every `stride`.
     pub weights: &'a [f32],
     pub stride: usize,
-    /// The next page, which is asked for meanwhile.
-    pub next: &'a [E],
+    /// The next rows, which are asked for meanwhile, since a page is too short to be streamed.
+    pub next: Option<&'a [E]>,
 }
 
 impl<E: Element> Weighted<'_, E> {
-    /// `sums` is `[queries, head_dim]`, each padded to whole vectors.
-    pub fn add_to<S: Simd>(self, simd: S, sums: &mut [f32]) {
-        let padded_dim = self.head_dim.next_multiple_of(LANES);
+    /// A query's sums start every `stride`, and are padded to whole vectors.
+    pub fn add_to<S: Simd>(self, simd: S, sums: &mut [f32], stride: usize) {
         simd.vectorize(
             #[inline(always)]
             || {
-                for (index, sums) in sums.chunks_mut(TILE_QUERIES * padded_dim).enumerate() {
+                for (index, sums) in sums.chunks_mut(TILE_QUERIES * stride).enumerate() {
                     let weights = &self.weights[index * TILE_QUERIES * self.stride..];
                     let page = Self { weights, ..self };
-                    match sums.len() / padded_dim {
-                        1 => page.tiles::<S, 1, 4>(simd, sums),
-                        2 => page.tiles::<S, 2, 4>(simd, sums),
-                        3 => page.tiles::<S, 3, 2>(simd, sums),
-                        _ => page.tiles::<S, TILE_QUERIES, 2>(simd, sums),
+                    match sums.len().div_ceil(stride) {
+                        1 => page.tiles::<S, 1, 4>(simd, sums, stride),
+                        2 => page.tiles::<S, 2, 4>(simd, sums, stride),
+                        3 => page.tiles::<S, 3, 2>(simd, sums, stride),
+                        _ => page.tiles::<S, TILE_QUERIES, 2>(simd, sums, stride),
                     }
                 }
             },
@@ -45,13 +45,14 @@ impl<E: Element> Weighted<'_, E> {
         &self,
         simd: S,
         sums: &mut [f32],
+        stride: usize,
     ) {
-        let tiled = self.head_dim - self.head_dim % (VECTORS * LANES);
+        let tiled = self.width - self.width % (VECTORS * LANES);
         for column in (0..tiled).step_by(VECTORS * LANES) {
-            self.tile::<S, QUERIES, VECTORS>(simd, column, sums);
+            self.tile::<S, QUERIES, VECTORS>(simd, column, sums, stride);
         }
-        for column in (tiled..self.head_dim).step_by(LANES) {
-            self.tile::<S, QUERIES, 1>(simd, column, sums);
+        for column in (tiled..self.width).step_by(LANES) {
+            self.tile::<S, QUERIES, 1>(simd, column, sums, stride);
         }
     }
 
@@ -63,27 +64,28 @@ impl<E: Element> Weighted<'_, E> {
         simd: S,
         column: usize,
         sums: &mut [f32],
+        stride: usize,
     ) {
-        let Self { values, head_dim, weights, stride, next } = *self;
-        let count = values.len() / head_dim;
-        let weights = Abreast::<_, QUERIES>::new(count, |query| &weights[query * stride..]);
-        let next = if next.is_empty() { values } else { next };
+        let count = self.rows.len() / self.width;
+        let weights =
+            Abreast::<_, QUERIES>::new(count, |query| &self.weights[query * self.stride..]);
+        // The tiles between them ask for the next rows in order, at the pace of their own reading.
+        let next = self.next.unwrap_or(self.rows).as_ptr().wrapping_add(column * count);
         let mut page = [[simd.splat(0.0); VECTORS]; QUERIES];
-        for (position, row) in (0..count).zip(values.chunks_exact(head_dim)) {
-            simd.prefetch(next.as_ptr().wrapping_add(position * head_dim + column).cast());
+        for (index, row) in (0..count).zip(self.rows.chunks_exact(self.width)) {
+            simd.prefetch(next.wrapping_add(index * VECTORS * LANES).cast());
             let row = &row[column..];
             let row = if VECTORS == 1 { &padded(row) } else { &row[..VECTORS * LANES] };
             for vector in 0..VECTORS {
                 let values = E::load(simd, &row.as_chunks().0[vector]);
                 for query in 0..QUERIES {
-                    let weight = simd.splat(*weights.at(query, position));
+                    let weight = simd.splat(*weights.at(query, index));
                     page[query][vector] = simd.mul_add(values, weight, page[query][vector]);
                 }
             }
         }
-        let padded_dim = head_dim.next_multiple_of(LANES);
         for query in 0..QUERIES {
-            let sums = sums[query * padded_dim + column..][..VECTORS * LANES].as_chunks_mut().0;
+            let sums = sums[query * stride + column..][..VECTORS * LANES].as_chunks_mut().0;
             for vector in 0..VECTORS {
                 let sum = simd.add(simd.load_f32(&sums[vector]), page[query][vector]);
                 sums[vector] = simd.to_f32(sum);

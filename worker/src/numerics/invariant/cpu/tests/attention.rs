@@ -5,7 +5,7 @@ use half::{bf16, f16};
 use proptest::prelude::*;
 use tch::Tensor;
 
-use super::super::attention::{Attention, Sequence};
+use super::super::attention::{Attention, Sequence, store};
 use super::super::element::{Element, elements, elements_mut};
 use super::super::simd::{Portable, Simd};
 use super::super::threads::Threads;
@@ -23,16 +23,15 @@ struct Case {
 }
 
 fn cases() -> impl Strategy<Value = Case> {
-    let windows = prop::option::of(1..100usize);
-    (1..3usize, 1..6usize, 1..75usize, windows, 1..150usize).prop_map(
-        |(kv_heads, heads_per_kv, head_dim, window, length)| Case {
+    let windows = prop::option::of(1..300usize);
+    (1..3usize, 1..6usize, 1..75usize, windows, prop_oneof![3 => 1..100usize, 1 => 250..530usize])
+        .prop_map(|(kv_heads, heads_per_kv, head_dim, window, length)| Case {
             kv_heads,
             heads_per_kv,
             head_dim,
             window,
             length,
-        },
-    )
+        })
 }
 
 impl Case {
@@ -50,10 +49,16 @@ impl Case {
 
     /// Pages that are written up to `length`.
     fn pages<E: Element>(&self, kv_heads: &Range<usize>, length: usize) -> Vec<Tensor> {
-        let written = cut(&cut(&self.cache::<E>(), 1, kv_heads), 2, &(0..length));
-        let rest = unwritten::<E>(&[2, kv_heads.len(), PAGE_TOKENS, self.head_dim]);
-        let pages = Tensor::cat(&[written, rest], 2).split(PAGE_TOKENS as i64, 2);
-        pages.iter().map(Tensor::contiguous).collect()
+        let fresh = cut(&self.cache::<E>(), 1, kv_heads).permute([2, 0, 1, 3]);
+        let fresh = fresh.to_kind(f32::KIND).contiguous();
+        let size = 2 * kv_heads.len() * self.head_dim;
+        let pages = (0..length.div_ceil(PAGE_TOKENS)).map(|_| unwritten::<E>(&[size, PAGE_TOKENS]));
+        let mut pages: Vec<_> = pages.collect();
+        for (position, fresh) in (0..length).zip(elements(&fresh).chunks(size)) {
+            let page = elements_mut::<E>(&mut pages[position / PAGE_TOKENS]);
+            store(Portable, fresh, self.head_dim, position, page);
+        }
+        pages
     }
 
     /// `[tokens, heads, head_dim]` of a batch with a row for each of `spans`.
@@ -122,7 +127,7 @@ fn select(all: &Tensor, spans: &[Range<usize>], heads: &Range<usize>) -> Tensor 
 }
 
 proptest! {
-    #![proptest_config(seeded(40))]
+    #![proptest_config(seeded(32))]
 
     #[test]
     fn attention_agrees_with_float64(case in cases()) {
