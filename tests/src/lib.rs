@@ -7,6 +7,7 @@ mod inputs;
 mod launch;
 mod process;
 mod run;
+pub mod stand_in_node;
 mod tiny;
 
 pub use binaries::{launcher, workspace};

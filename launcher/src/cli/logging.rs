@@ -1,30 +1,76 @@
-use std::io::{self, IsTerminal};
+use std::fmt::Display;
+use std::io::{self, IsTerminal, Write};
+use std::sync::{Mutex, OnceLock, PoisonError};
 
-use tracing::level_filters::LevelFilter;
+use chrono::{SecondsFormat, Utc};
 
-#[derive(clap::ValueEnum, Clone, Copy, Debug, Default, PartialEq, Eq)]
+use super::log_file::LogFile;
+use crate::node::LogSettings;
+
+static FILE: OnceLock<Mutex<LogFile>> = OnceLock::new();
+
+#[derive(clap::ValueEnum, Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Level {
     Error,
+    #[value(alias = "warning")]
     Warn,
-    #[default]
     Info,
     Debug,
 }
 
-pub fn start(level: Level) {
-    let filter = match level {
-        Level::Error => LevelFilter::ERROR,
-        Level::Warn => LevelFilter::WARN,
-        Level::Info => LevelFilter::INFO,
-        Level::Debug => LevelFilter::DEBUG,
+/// `file` gets a copy of the log, and sets the level unless `level` does.
+pub fn start(level: Option<Level>, file: Option<&LogSettings>) {
+    let level = match level {
+        Some(Level::Error) => tracing::Level::ERROR,
+        Some(Level::Warn) => tracing::Level::WARN,
+        Some(Level::Info) => tracing::Level::INFO,
+        Some(Level::Debug) => tracing::Level::DEBUG,
+        None => file.map_or(tracing::Level::INFO, |file| file.level),
     };
-    let on_terminal = io::stderr().is_terminal();
+    let for_a_person = io::stderr().is_terminal() && file.is_none();
     let logger = tracing_subscriber::fmt()
-        .with_writer(io::stderr)
-        .with_max_level(filter)
+        .with_writer(|| Log)
+        .with_max_level(level)
         .with_target(false)
-        .with_ansi(on_terminal && std::env::var_os("NO_COLOR").is_none())
+        .with_ansi(for_a_person && std::env::var_os("NO_COLOR").is_none())
         // Its default is to report a closed stderr on stderr, with a panic.
         .log_internal_errors(false);
-    if on_terminal && level != Level::Debug { logger.without_time().init() } else { logger.init() }
+    if for_a_person && level != tracing::Level::DEBUG {
+        logger.without_time().init();
+    } else {
+        logger.init();
+    }
+    if let Some(path) = file.map(|file| file.dir.join(&file.filename)) {
+        match LogFile::open(&path) {
+            Ok(file) => drop(FILE.set(Mutex::new(file))),
+            Err(error) => tracing::warn!("cannot keep a log in {}: {error}", path.display()),
+        }
+    }
+}
+
+/// For the error that ends the process, which stderr gets in any case.
+pub fn to_file_only(error: impl Display) {
+    let now = Utc::now().to_rfc3339_opts(SecondsFormat::Micros, true);
+    append(format!("{now} ERROR {error}\n").as_bytes());
+}
+
+fn append(line: &[u8]) {
+    if let Some(file) = FILE.get() {
+        // A full disk must not keep the line from stderr.
+        let _ = file.lock().unwrap_or_else(PoisonError::into_inner).append(line);
+    }
+}
+
+/// Each write is one whole line.
+struct Log;
+
+impl Write for Log {
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        append(line);
+        io::stderr().write_all(line).map(|()| line.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
 }

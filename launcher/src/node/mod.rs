@@ -1,5 +1,16 @@
 //! The worker that a Crynux node starts: it takes tasks from the node's WebSocket, and runs each
 //! one here or on the [`delegate`](crate::delegate).
 
+mod dispatch;
 pub mod frames;
+mod life_cycle;
+mod native;
+mod relay;
+mod results;
+mod route;
+mod session;
+mod settings;
 pub mod socket;
+
+pub use life_cycle::{NodeError, NodeOptions, before_exit, serve};
+pub use settings::{LogSettings, Settings};

@@ -11,6 +11,7 @@ mod faults;
 mod gpus;
 mod invariant;
 mod neighbours;
+mod node;
 mod plan;
 mod prompt;
 mod schema;

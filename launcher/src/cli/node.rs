@@ -1,0 +1,42 @@
+use anyhow::{Result, bail};
+
+use super::logging::{self, Level};
+use super::options::Shared;
+use crate::node::{self, NodeOptions, Settings};
+use crate::verify::RecordsOption;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The stock worker's command line, which gets every task that `verify` has not covered
+    #[arg(long, env = "CRYNUX_LAUNCH_DELEGATE", value_name = "CMD")]
+    delegate: Option<String>,
+
+    /// Run without the stock worker. Bytes that differ from its own can cost the node's stake
+    #[arg(long, conflicts_with = "delegate")]
+    unverified: bool,
+
+    #[command(flatten)]
+    records: RecordsOption,
+
+    #[command(flatten)]
+    shared: Shared,
+}
+
+/// Starts the log itself, since the node says where that goes.
+pub fn main(args: Args, level: Option<Level>) -> Result<()> {
+    let Args { delegate, unverified, records, shared } = args;
+    let delegate = delegate.filter(|command| !command.trim().is_empty());
+    if delegate.is_none() && !unverified {
+        bail!(
+            "node needs --delegate CMD, the stock worker that takes whatever is not verified; \
+             --unverified runs without it, at the risk of the node's stake"
+        );
+    }
+    let settings = Settings::from_environment()?;
+    logging::start(level, settings.log.as_ref());
+    let Shared { devices, plan, engine, hub } = shared;
+    let options = NodeOptions { delegate, records: records.path(), devices, plan, engine, hub };
+    let Err(error) = node::serve(&settings, options);
+    logging::to_file_only(&error);
+    Err(error.into())
+}

@@ -1,0 +1,106 @@
+//! A Crynux node on loopback. It shares no code with the launcher's own idea of the protocol.
+
+use std::io::ErrorKind;
+use std::net::{TcpListener, TcpStream};
+use std::path::Path;
+use std::time::Duration;
+
+use serde_json::{Value, json};
+use tungstenite::{Message, WebSocket};
+
+use crate::Running;
+
+/// Far above any real wait: it only turns a hang into a failure.
+const DEADLINE: Duration = Duration::from_secs(300);
+
+pub struct Node(TcpListener);
+
+/// A connected worker. Dropping it drops the socket.
+pub struct Worker {
+    pub hello: Value,
+    socket: WebSocket<TcpStream>,
+}
+
+impl Node {
+    pub fn listen() -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        listener.set_nonblocking(true).unwrap();
+        Self(listener)
+    }
+
+    pub fn url(&self) -> String {
+        format!("ws://{}/manager/v1/worker/", self.0.local_addr().unwrap())
+    }
+
+    /// Fails the test if `launch` ends first.
+    #[track_caller]
+    pub fn accept(&self, launch: &mut Running) -> Worker {
+        let mut accepted = None;
+        launch.wait_until(|_| {
+            accepted = self.0.accept().ok();
+            accepted.is_some()
+        });
+        let (stream, _) = accepted.unwrap();
+        stream.set_read_timeout(Some(DEADLINE)).unwrap();
+        let mut worker =
+            Worker { hello: Value::Null, socket: tungstenite::accept(stream).unwrap() };
+        worker.hello = worker.read().expect("a greeting");
+        worker.send(json!({"worker_id": 7}).to_string());
+        worker
+    }
+}
+
+impl Worker {
+    /// Text or, from bytes, a binary frame. The node's empty frames go before it.
+    pub fn send(&mut self, frame: impl Into<Message>) {
+        self.socket.send(Message::text("")).unwrap();
+        self.socket.send(frame.into()).unwrap();
+    }
+
+    pub fn send_inference(&mut self, id: &str, task_type: u8, args: &str, output_dir: &Path) {
+        let task = json!({
+            "task_name": "inference", "task_type": task_type, "task_id": id, "models": [],
+            "task_args": args, "output_dir": output_dir,
+        });
+        self.send(json!({"task": task}).to_string());
+    }
+
+    pub fn send_download(&mut self, id: &str, task_type: u8, model: &str) {
+        let model = json!({"id": model, "type": "base", "variant": null});
+        let task =
+            json!({"task_name": "download", "task_type": task_type, "task_id": id, "model": model});
+        self.send(json!({"task": task}).to_string());
+    }
+
+    /// Returns once the worker has answered a ping, which must come before any other frame.
+    pub fn ping(&mut self) {
+        self.socket.send(Message::Ping("there?".into())).unwrap();
+        assert_eq!(self.socket.read().unwrap(), Message::Pong("there?".into()));
+    }
+
+    /// `None` once the worker has closed the socket.
+    pub fn read(&mut self) -> Option<Value> {
+        match self.socket.read() {
+            Ok(Message::Text(text)) => Some(serde_json::from_str(&text).unwrap()),
+            Ok(Message::Close(_)) => None,
+            Ok(other) => panic!("the worker sent {other:?}"),
+            Err(tungstenite::Error::Io(error)) if error.kind() == ErrorKind::WouldBlock => {
+                panic!("the worker is silent")
+            }
+            Err(_) => None,
+        }
+    }
+
+    /// The next frame must answer the task `id`. An error is its traceback.
+    #[track_caller]
+    pub fn outcome(&mut self, id: &str) -> Result<(), String> {
+        let reply = self.read().expect("a result");
+        assert_eq!(reply["task_name"], self.hello["role"]);
+        assert_eq!(reply["task_id_commitment"], id);
+        if reply["result"] == json!({"status": "success"}) {
+            return Ok(());
+        }
+        assert_eq!(reply["result"]["status"], "error");
+        Err(reply["result"]["traceback"].as_str().unwrap().to_owned())
+    }
+}

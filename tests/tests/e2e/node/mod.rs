@@ -1,0 +1,8 @@
+//! `node`, between a stand-in node and a stand-in for the stock worker.
+
+mod alone;
+mod delegated;
+mod downloads;
+mod life_cycle;
+mod rig;
+mod web;
