@@ -19,3 +19,4 @@ mod signals;
 mod splits;
 mod stock_cases;
 mod task_files;
+mod verify;

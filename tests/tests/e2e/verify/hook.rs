@@ -1,0 +1,130 @@
+//! `deploy/hook.py`, on made-up nodes whose programs only say how they were started.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use crynux_tests::{Launch, windows_text, workspace};
+use tempfile::TempDir;
+
+const NODE_URL: &str = "ws://127.0.0.1:7412/manager/v1/worker/";
+const FROZEN: &str = "crynux_worker_process/crynux_worker_process";
+/// Runs the delegate as the real one does.
+const LAUNCHER: &str = r#"#!/bin/sh
+echo "ours $1 $6 [$GPT_EXECUTOR,$GPT_TP_FALLBACK,$NCCL_P2P_DISABLE]"
+cw_node_url=ws://127.0.0.1:1/other/ exec sh -c "$3"
+"#;
+
+struct Node {
+    folder: PathBuf,
+    /// What the node runs.
+    worker: Vec<PathBuf>,
+    _root: TempDir,
+}
+
+fn write_program(path: &Path, text: &str) {
+    fs::create_dir_all(path.parent().unwrap()).unwrap();
+    let _ = fs::remove_file(path);
+    fs::write(path, text).unwrap();
+    fs::set_permissions(path, Permissions::from_mode(0o755)).unwrap();
+}
+
+impl Node {
+    fn new(worker: &[&str]) -> Self {
+        let root = tempfile::tempdir().unwrap();
+        let folder = root.path().join("Zoë's $node");
+        write_program(&folder.join("ours/crynux-launch"), LAUNCHER);
+        write_program(&folder.join("ours/crynux-rank"), "");
+        Self { worker: worker.iter().map(|name| folder.join(name)).collect(), folder, _root: root }
+    }
+
+    fn source() -> Self {
+        let node = Self::new(&["worker/venv/bin/python", "worker/crynux_worker_process.py"]);
+        let venv = Launch::of("python3").args(["-m", "venv", "--without-pip"]);
+        venv.arg(node.folder.join("worker/venv")).succeeds();
+        fs::write(&node.worker[1], "print('stock 1')").unwrap();
+        node
+    }
+
+    fn frozen() -> Self {
+        let node = Self::new(&[FROZEN]);
+        write_program(&node.worker[0], "#!/bin/sh\necho stock 1");
+        node
+    }
+
+    fn hook(&self, action: &str) -> Launch {
+        let hook = Launch::of(workspace().join("deploy/hook.py"));
+        hook.option("--launcher", self.folder.join("ours/crynux-launch"))
+            .option(action, &self.folder)
+    }
+
+    fn start_worker(&self) -> String {
+        Launch::of("env").args(&self.worker).env("cw_node_url", NODE_URL).succeeds()
+    }
+
+    fn contents(&self) -> String {
+        let script = r#"find "$0" -type f -exec sha256sum {} + | sort"#;
+        Launch::of("sh").option("-c", script).arg(&self.folder).succeeds()
+    }
+}
+
+#[test]
+fn the_hook_starts_us_with_stock_as_the_delegate_and_leaves_no_trace() {
+    for node in [Node::source(), Node::frozen()] {
+        let before = node.contents();
+        for _ in 0..2 {
+            node.hook("install").arg("--offline").succeeds();
+            assert_eq!(node.start_worker(), "ours node --offline [,,]\nstock 1\n");
+        }
+        assert!(node.hook("status").succeeds().contains("runs crynux-launch"));
+        for _ in 0..2 {
+            assert!(node.hook("remove").succeeds().contains("runs the stock worker"));
+            assert_eq!(node.start_worker(), "stock 1\n");
+        }
+        assert_eq!(node.contents(), before);
+    }
+}
+
+#[test]
+fn without_the_launcher_the_stock_worker_starts() {
+    for node in [Node::source(), Node::frozen()] {
+        node.hook("install").succeeds();
+        fs::remove_dir_all(node.folder.join("ours")).unwrap();
+        assert_eq!(node.start_worker(), "stock 1\n");
+        node.hook("install").fails_with(&["crynux-launch setup"]);
+    }
+}
+
+#[test]
+fn an_upgraded_frozen_worker_is_never_replaced_by_the_old_one() {
+    for actions in [&["remove"][..], &["install", "remove"]] {
+        let node = Node::frozen();
+        node.hook("install").succeeds();
+        write_program(&node.worker[0], "#!/bin/sh\necho stock 2");
+        for action in actions {
+            node.hook(action).succeeds();
+            assert!(node.start_worker().ends_with("stock 2\n"));
+        }
+    }
+}
+
+#[test]
+fn verify_gets_the_nodes_settings_with_or_without_the_hook() {
+    for node in [Node::source(), Node::frozen()] {
+        let config = node.folder.join("config");
+        fs::create_dir(&config).unwrap();
+        let variables = "WORKER_GPT_EXECUTOR='classic'\nWORKER_NCCL_P2P_DISABLE=1 # slow\n";
+        fs::write(config.join(".env"), windows_text(variables)).unwrap();
+        fs::write(config.join("config.yml"), "task_config:\n  tp_fallback: reduce_gpus\n").unwrap();
+        for _ in 0..2 {
+            let said = node.hook("verify").arg("--json").succeeds();
+            assert_eq!(said, "ours verify --json [classic,reduce_gpus,1]\nstock 1\n");
+            node.hook("install").succeeds();
+        }
+    }
+}
+
+#[test]
+fn a_folder_without_a_node_is_refused() {
+    Node::new(&[]).hook("install").fails_with(&["the folder that the node runs in"]);
+}

@@ -1,0 +1,5 @@
+//! `verify`, and what puts the launcher into a Crynux node.
+
+mod comparison;
+mod hook;
+mod setup;
