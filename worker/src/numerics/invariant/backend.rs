@@ -63,7 +63,8 @@ pub struct Row<State> {
 pub struct Choices {
     /// `[rows, vocab]` in float32, before any filter.
     pub logits: Tensor,
-    /// `[rows]` in int64, on the device. -1 marks a draw from probabilities that are not finite.
+    /// `[rows]` in int64, on the device. -1 marks NaN logits, or a draw from probabilities that
+    /// are not finite.
     pub tokens: Tensor,
 }
 

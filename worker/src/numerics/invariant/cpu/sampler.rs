@@ -39,7 +39,7 @@ impl Sampler {
         self.last
     }
 
-    /// `None` for a draw from probabilities that are not finite.
+    /// `None` for NaN logits, or a draw from probabilities that are not finite.
     pub fn choose<S: Simd>(&mut self, simd: S, turn: &Turn) -> Option<Token> {
         let job = turn.job;
         if self.has_ended {
@@ -50,7 +50,7 @@ impl Sampler {
         self.last = simd.vectorize(
             #[inline(always)]
             || match &job.sampling.draw {
-                None => Some(greedy(simd, &scores)),
+                None => greedy(simd, &scores),
                 Some(draw) => {
                     let random = random(job.seed, turn.row, turn.position);
                     Some(Candidates::filtered(simd, scores.into_owned(), draw)?.pick(random))
@@ -85,17 +85,11 @@ impl Sampler {
     }
 }
 
-/// The first of the largest. As in libtorch, NaN is larger than any number.
+/// The first of the largest, or `None` if any score is NaN.
 #[inline(always)]
-fn greedy<S: Simd>(simd: S, scores: &[f32]) -> Token {
-    let best = match math::has_nan(scores) {
-        true => scores.iter().position(|score| score.is_nan()),
-        false => {
-            let largest = math::largest(simd, scores);
-            scores.iter().position(|&score| score == largest)
-        }
-    };
-    best.unwrap_or(0) as Token
+fn greedy<S: Simd>(simd: S, scores: &[f32]) -> Option<Token> {
+    let largest = (!math::has_nan(scores)).then(|| math::largest(simd, scores))?;
+    scores.iter().position(|&score| score == largest).map(|best| best as Token)
 }
 
 /// A hash of the three, each taken in by a round of SplitMix64.

@@ -320,3 +320,15 @@ fn draws_follow_the_filtered_distribution() {
     }
     assert_eq!(shares(Some(Draw { temperature: Some(1e-45), ..all }), None, &[]), [0.0; 5]);
 }
+
+#[test]
+#[ignore = "needs a GPU"]
+fn greedy_marks_nan_and_takes_the_lowest_of_a_tie() {
+    let mut rig = Rig::whole(Kind::BFloat16);
+    let mut logits = vec![0.0f32; 2 * 3001];
+    (logits[40], logits[2100], logits[3001 + 5]) = (1.0, 1.0, f32::NAN);
+    let logits = Tensor::from_slice(&logits).to(rig.stage.device.torch()).view([2, 3001]);
+    let mut rows = [0, 1].map(|_| rig.row(&Job::greedy(vec![0], 1), 0, 0));
+    let tokens = rig.cuda.sample(&rig.stage, &logits, &mut rows.each_mut()).unwrap();
+    assert_eq!(Vec::<i64>::try_from(tokens).unwrap(), [40, -1]);
+}

@@ -111,15 +111,18 @@ __device__ inline float gumbel_noise(u64 stream, int token) {
     return -logf(-logf(uniform));
 }
 
-// Returns -1 if the probabilities are not finite.
-__device__ inline int draw(const Sequence& sequence, const float* scores) {
+// Returns -1 for NaN, and for a draw from probabilities that are not finite.
+__device__ inline int choose(const Sequence& sequence, const float* scores) {
     const float cooling = 1.f / sequence.temperature;
     bool broken = false;
-    const float largest = best_of(scores, [&](int, float score) {
+    const Best best = best_of(scores, [&](int, float score) {
         broken |= isnan(score * cooling);
         return score;
-    }).value;
-    if (__syncthreads_or(broken) || isinf(largest * cooling)) return -1;
+    });
+    if (__syncthreads_or(broken)) return -1;
+    if (!sequence.draws) return best.token;
+    const float largest = best.value;
+    if (isinf(largest * cooling)) return -1;
 
     float floor = -INFINITE;
     auto log_odds = [&](float score) { return score < floor ? -INFINITE : (score - largest) * cooling; };
@@ -186,7 +189,7 @@ sample(const Sequence* sequences, const float* logits, float* scratch, i64* toke
     await_inputs();
     const size_t row = (size_t)blockIdx.x * VOCAB;
     const float* scores = restrict_scores(sequence, logits + row, scratch + row);
-    int token = sequence.draws ? draw(sequence, scores) : best_of(scores, [](int, float score) { return score; }).token;
+    int token = choose(sequence, scores);
     if (threadIdx.x > 0) return;
 
     i64* state = sequence.state;

@@ -185,4 +185,6 @@ fn probabilities_that_are_not_finite_give_no_token() {
         assert_eq!(sampler.choose(Portable, &turn(&job, &logits)), None);
         assert!(sampler.last() < 2);
     }
+    let greedy = self::job(None);
+    assert_eq!(Sampler::new(&greedy, 2).choose(Portable, &turn(&greedy, &[0.0, f32::NAN])), None);
 }
