@@ -24,9 +24,11 @@ pub fn end_orphans(leader: u32) -> Result<(), DelegateError> {
         let members = members(leader);
         let is_member = |pid| members.iter().any(|member| member.pid == pid);
         let orphans = members.iter().filter(|it| it.pid != leader && !is_member(it.parent));
-        let Some(last) = orphans.inspect(|orphan| kill(orphan.pid)).last() else { return Ok(()) };
+        let orphans: Vec<_> = orphans.map(|orphan| orphan.pid).collect();
+        let Some(&first) = orphans.first() else { return Ok(()) };
+        orphans.into_iter().for_each(kill);
         if Instant::now() > deadline {
-            return Err(DelegateError::Lingering(last.pid));
+            return Err(DelegateError::Lingering(first));
         }
         thread::sleep(Duration::from_millis(5));
     }
