@@ -143,7 +143,8 @@ proptest! {
         ends: [prop::sample::Index; 5],
     ) {
         let heads = some_of(case.heads().len(), ends[0], ends[1]);
-        let spans = [some_of(case.length, ends[2], ends[2]), some_of(case.length, ends[3], ends[4])];
+        let token = some_of(case.length, ends[2], ends[2]);
+        let spans = [token, some_of(case.length, ends[3], ends[4])];
         case.check_part::<f32>(threads, &spans[..1], &heads);
         case.check_part::<f32>(threads, &spans, &heads);
         case.check_part::<f16>(threads, &spans, &heads);
