@@ -11,6 +11,7 @@ use crynux_protocol::plan::Numerics;
 use super::driver::{Driver, Input, Submission};
 use super::{EngineError, Enough, Model, Task};
 use crate::devices::Machine;
+use crate::host::Transport;
 use crate::supervisor::{Deployment, Phase};
 
 #[derive(clap::Args, Clone, Debug)]
@@ -47,6 +48,8 @@ pub struct Status {
     /// By rank.
     pub ranks: Vec<RankStatus>,
     pub restarts: u32,
+    /// Not the default once a link check has had to fall back.
+    pub transport: Transport,
 }
 
 #[derive(Clone, Debug)]

@@ -339,6 +339,7 @@ impl Driver {
             deployment,
             ranks,
             restarts: self.supervisor.restarts(),
+            transport: self.supervisor.transport(),
         }
     }
 }

@@ -14,6 +14,7 @@ use super::route::Standing;
 use crate::crynux::{LlmTask, Prepared, TaskError};
 use crate::devices::Machine;
 use crate::engine::Engine;
+use crate::host::Transport;
 use crate::hub::{self, HubOptions};
 use crate::llm::{Llm, RunError};
 use crate::supervisor::Halt;
@@ -33,6 +34,8 @@ pub struct Native {
     model: Option<(String, Option<DType>, Llm)>,
     engine: Option<Engine>,
     halt: Option<Halt>,
+    /// As of the task that was examined last.
+    has_delegate: bool,
 }
 
 impl Native {
@@ -48,6 +51,7 @@ impl Native {
             model: None,
             engine: None,
             halt: None,
+            has_delegate: false,
         }
     }
 
@@ -82,6 +86,7 @@ impl Native {
         args: &str,
         stock_version: Option<&str>,
     ) -> Result<(Standing, Prepared), TaskError> {
+        self.has_delegate = stock_version.is_some();
         if let (Some(halt), Some(_)) = (&self.halt, stock_version) {
             return Err(TaskError::execution(format_args!("the engine has halted: {halt}")));
         }
@@ -128,6 +133,10 @@ impl Native {
         let (_, _, llm) = self.model.as_ref().ok_or(TaskError::execution("no model is open"))?;
         let running = llm.submit(started(&mut self.engine, &machine, &self.options), prepared);
         let outcome = running.and_then(|running| unless(cancelled, || running.finish())?);
+        let outcome = outcome.and_then(|done| match self.has_delegate {
+            true => as_verified(llm.model.plan().mode, done.1.status.transport).map(|()| done),
+            false => Ok(done),
+        });
         if let Err(RunError::Halted(halt)) = &outcome {
             self.halt = Some(halt.clone());
         }
@@ -154,6 +163,15 @@ fn started<'a>(
 ) -> &'a Engine {
     engine
         .get_or_insert_with(|| Engine::start(machine.clone(), Numerics::Reference, &options.engine))
+}
+
+/// Another transport may give NCCL other rings, and so another order of summing than was verified.
+fn as_verified(mode: Mode, transport: Transport) -> Result<(), RunError> {
+    if mode == Mode::DeviceMap || transport == Transport::default() {
+        return Ok(());
+    }
+    let why = "the links work only with NCCL settings that were not verified";
+    Err(RunError::Halted(Halt::BrokenLinks(why.into())))
 }
 
 /// The records are read for each task, so that a new or withdrawn pass needs no restart.
@@ -197,4 +215,17 @@ fn unless<T: Send + 'static>(
 
 pub fn panicked() -> TaskError {
     TaskError::execution("the launcher met an internal error, which stderr shows")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_sums_across_ranks_depend_on_the_transport() {
+        let fallback = Transport { peer_access: false, ..Transport::default() };
+        assert_eq!(as_verified(Mode::DeviceMap, fallback), Ok(()));
+        assert_eq!(as_verified(Mode::TensorParallel, Transport::default()), Ok(()));
+        assert!(matches!(as_verified(Mode::TensorParallel, fallback), Err(RunError::Halted(_))));
+    }
 }

@@ -199,6 +199,10 @@ impl Supervisor {
         self.restarts
     }
 
+    pub fn transport(&self) -> Transport {
+        self.transport
+    }
+
     pub fn is_lost(&self, slot: usize) -> bool {
         self.ranks[slot].process == Process::Lost
     }

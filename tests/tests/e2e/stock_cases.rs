@@ -83,14 +83,15 @@ fn failures_have_the_stock_words() {
 fn stop_strings_work_where_the_stock_worker_fails() {
     let Some(folder) = shared("stock-cases") else { return };
     fetch(SMOLLM2);
-    let run = run_tasks(&[folder.join("error-stop-strings/task.json")], 1, Mode::DeviceMap);
-    let outcome = &run.outcomes[0];
-    assert!(!outcome.text().is_empty(), "{outcome:?}");
-    assert_eq!(
-        outcome.text().find("five").map(|at| &outcome.text()[at..] == "five"),
-        Some(true),
-        "{outcome:?}"
-    );
-    assert!(outcome.result.contains(r#""finish_reason": "stop""#), "{outcome:?}");
+    let recorded = folder.join("error-stop-strings/task.json");
+    // The model never writes the recorded task's "five", so a copy stops at a word that it does.
+    let stopping = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&stopping, fs::read_to_string(&recorded).unwrap().replace("five", "confusion"))
+        .unwrap();
+    let run = run_tasks(&[recorded.as_path(), stopping.path()], 1, Mode::DeviceMap);
+    let (whole, stopped) = (run.outcomes[0].text(), &run.outcomes[1]);
+    assert_eq!(Some(&*stopped.text()), whole.split_inclusive("confusion").next());
+    assert!(stopped.text().len() < whole.len(), "{whole}");
+    assert!(stopped.result.contains(r#""finish_reason": "stop""#), "{stopped:?}");
     assert!(run.log.contains("the stock worker fails on stop_strings"), "{}", run.log);
 }
