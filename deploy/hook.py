@@ -10,6 +10,7 @@ import argparse
 import os
 import re
 import shlex
+import subprocess
 import sys
 from pathlib import Path
 
@@ -134,6 +135,16 @@ def worker_environment(folder: Path) -> dict[str, str]:
     return variables
 
 
+def check_options(command: list[str]) -> None:
+    """Options that the launcher refuses would leave the node with no worker at all."""
+    variables = {name: value for name, value in os.environ.items() if name[:3].lower() != "cw_"}
+    trial = subprocess.run(command, env=variables, capture_output=True, text=True, check=False)
+    # Without a node's variables, this is as far as good options get.
+    if "cw_node_url" not in trial.stderr:
+        said = trial.stderr.partition("\n")[0].removeprefix("error: ") or "it only prints help"
+        raise HookError(f"crynux-launch would not start with these options: {said}")
+
+
 def act(action: str, folder: Path, launcher: Path | None, options: list[str]) -> None:
     node = find_node(folder)
 
@@ -147,6 +158,7 @@ def act(action: str, folder: Path, launcher: Path | None, options: list[str]) ->
         os.execve(program, [program, *arguments("verify")], worker_environment(folder))
     elif action == "install":
         program = find_launcher(launcher)
+        check_options([program, *arguments("node")])
         if isinstance(node, FrozenNode):
             node.set_stock_aside()
         node.install(program, arguments("node"))

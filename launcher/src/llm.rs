@@ -153,6 +153,11 @@ impl Llm {
         if !matches!(crynux::stop_strings(task, defaults), Ok(None)) {
             return Some("the stock worker fails on stop_strings");
         }
+        if task.template_args.iter().any(|(name, _)| name == "chat_template") {
+            return Some(
+                "a task's own template may render differently from the stock worker's Jinja",
+            );
+        }
         let copies_head =
             self.executor() == Executor::TensorParallel && self.model.description().tied_head;
         (copies_head && !crynux::is_plain_greedy(task, defaults)).then_some(

@@ -155,7 +155,8 @@ fn stay_connected(
             Ok(session) => {
                 let opened = Instant::now();
                 relay.inspect(|relay| relay.join(&session.hello.version));
-                tracing::warn!("connecting to the node again: {}", session.serve(&mut dispatcher));
+                let ended = session.serve(&mut dispatcher);
+                tracing::warn!("connecting to the node again: {ended}");
                 relay.inspect(|relay| relay.leave(Duration::ZERO));
                 (last_contact, has_warned) = (Instant::now(), false);
                 if opened.elapsed() > LONGEST_PAUSE {

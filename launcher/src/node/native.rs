@@ -14,11 +14,10 @@ use super::route::Standing;
 use crate::crynux::{LlmTask, Prepared, TaskError};
 use crate::devices::Machine;
 use crate::engine::Engine;
-use crate::host::Transport;
-use crate::hub::{self, HubOptions};
+use crate::hub::{self, HubOptions, Need};
 use crate::llm::{Llm, RunError};
 use crate::supervisor::Halt;
-use crate::verify::{Conditions, Features, Records, Setting};
+use crate::verify::{Conditions, Features, Records, Setting, as_verified};
 
 const CANCEL_POLL: Duration = Duration::from_millis(20);
 
@@ -95,8 +94,11 @@ impl Native {
             self.survey();
         }
         let (machine, options) = (self.machine()?.clone(), &self.options);
+        // A download may have moved the model's name to another revision.
+        let folder = hub::fetch(&task.model, Need::Config, &options.hub).ok();
+        let wanted = (&task.model, task.dtype, folder.as_deref());
         let llm = match &mut self.model {
-            Some((name, dtype, llm)) if (&*name, *dtype) == (&task.model, task.dtype) => &*llm,
+            Some((name, dtype, llm)) if (&*name, *dtype, Some(llm.folder())) == wanted => &*llm,
             slot => {
                 let llm =
                     Llm::open(&task.model, task.dtype, &machine, &options.plan, &options.hub)?;
@@ -165,15 +167,6 @@ fn started<'a>(
         .get_or_insert_with(|| Engine::start(machine.clone(), Numerics::Reference, &options.engine))
 }
 
-/// Another transport may give NCCL other rings, and so another order of summing than was verified.
-fn as_verified(mode: Mode, transport: Transport) -> Result<(), RunError> {
-    if mode == Mode::DeviceMap || transport == Transport::default() {
-        return Ok(());
-    }
-    let why = "the links work only with NCCL settings that were not verified";
-    Err(RunError::Halted(Halt::BrokenLinks(why.into())))
-}
-
 /// The records are read for each task, so that a new or withdrawn pass needs no restart.
 fn by_the_records(path: &Path, task: &LlmTask, job: &Job, llm: &Llm, setting: Setting) -> Standing {
     let covered = Conditions::observe(&task.model, llm, setting)
@@ -215,17 +208,4 @@ fn unless<T: Send + 'static>(
 
 pub fn panicked() -> TaskError {
     TaskError::execution("the launcher met an internal error, which stderr shows")
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_sums_across_ranks_depend_on_the_transport() {
-        let fallback = Transport { peer_access: false, ..Transport::default() };
-        assert_eq!(as_verified(Mode::DeviceMap, fallback), Ok(()));
-        assert_eq!(as_verified(Mode::TensorParallel, Transport::default()), Ok(()));
-        assert!(matches!(as_verified(Mode::TensorParallel, fallback), Err(RunError::Halted(_))));
-    }
 }

@@ -8,7 +8,7 @@ use crynux_protocol::description::DType;
 
 use super::report::{Answer, Outcome, Report, Row, Section, Verdict};
 use super::trials::{self, Tasks, Trial};
-use super::{Conditions, Features, Records, RecordsError, Setting, UnreadableFile};
+use super::{Conditions, Features, Records, RecordsError, Setting, UnreadableFile, as_verified};
 use crate::crynux::TaskError;
 use crate::delegate::{Delegate, DelegateError, DelegateSettings};
 use crate::devices::Machine;
@@ -115,7 +115,10 @@ impl Comparison<'_> {
             // At once, since whoever sees a difference may well interrupt the rest.
             if is_bad(row) {
                 tracing::warn!("{}: {}", row.name, row.detail.as_deref().unwrap_or_default());
-                withdrawn |= Records::withdraw(self.records, &conditions)?;
+                withdrawn |= match row.verdict {
+                    Verdict::Different => Records::add_difference(self.records, &conditions)?,
+                    _ => Records::withdraw(self.records, &conditions)?,
+                };
             }
         }
 
@@ -186,8 +189,10 @@ fn run_here(llm: &Llm, engine: &Engine, trial: &Trial) -> Row {
         Err(RunError::Task(refusal)) => return skipped(refusal.detail),
         Err(error) => (Features::default(), Err(error)),
     };
-    match result {
-        Ok((result, _)) => {
+    let mode = llm.model.plan().mode;
+    match result.and_then(|done| as_verified(mode, done.1.status.transport).map(|()| done)) {
+        Ok((result, completion)) => {
+            let features = features.after(completion.rows.first().map_or(0, Vec::len));
             let answer = Answer::new(result.to_json().into(), started.elapsed());
             row(Verdict::Failed, features, Some(answer), None)
         }

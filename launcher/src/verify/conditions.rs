@@ -11,8 +11,10 @@ use super::digests::{self, UnreadableFile};
 use super::installation::{self, Libtorch};
 use crate::devices::{Machine, Slot};
 use crate::engine::EngineOptions;
-use crate::llm::Llm;
+use crate::host::Transport;
+use crate::llm::{Llm, RunError};
 use crate::planner::{PlanOptions, TpFallback};
+use crate::supervisor::Halt;
 use crate::{host, hub};
 
 /// A pass holds for exactly these. They are words, so that a person can read the records.
@@ -92,6 +94,15 @@ impl Conditions {
     }
 }
 
+/// Another transport may give NCCL other rings, and so another order of summing than was verified.
+pub fn as_verified(mode: Mode, transport: Transport) -> Result<(), RunError> {
+    if mode == Mode::DeviceMap || transport == Transport::default() {
+        return Ok(());
+    }
+    let why = "the links work only with NCCL settings that were not verified";
+    Err(RunError::Halted(Halt::BrokenLinks(why.into())))
+}
+
 fn files(folder: &Path, weights: &Weights) -> Result<String, UnreadableFile> {
     let weight_files = match weights {
         Weights::Checkpoint(checkpoint) => &checkpoint.files[..],
@@ -122,5 +133,18 @@ fn card(slot: &Slot) -> String {
     match &slot.device {
         Device::Cpu { threads } => format!("{} (threads: {threads})", slot.name),
         Device::Cuda { uuid } => format!("{} ({uuid})", slot.name),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_sums_across_ranks_depend_on_the_transport() {
+        let fallback = Transport { peer_access: false, ..Transport::default() };
+        assert_eq!(as_verified(Mode::DeviceMap, fallback), Ok(()));
+        assert_eq!(as_verified(Mode::TensorParallel, Transport::default()), Ok(()));
+        assert!(matches!(as_verified(Mode::TensorParallel, fallback), Err(RunError::Halted(_))));
     }
 }

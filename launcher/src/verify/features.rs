@@ -10,6 +10,9 @@ use crate::crynux::{Block, Content, LlmTask, Message};
 
 /// From about here, attention and matrix products are given to other kernels.
 pub(super) const LONG_PROMPT_TOKENS: usize = 512;
+/// So few steps say little about decoding, and vouch only for answers that are as short.
+const SHORT_ANSWER_TOKENS: usize = 16;
+const LONG_ANSWER: &str = "long answer";
 
 /// By name, so that builds that know different ones can share a file of records.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -24,7 +27,7 @@ impl Features {
             prompt,
             rows,
             sampling: Sampling { repetition_penalty, rules: _, draw, beams },
-            max_new_tokens: _,
+            max_new_tokens,
             seed: _,
             end_tokens: _,
             pad_token: _,
@@ -47,12 +50,23 @@ impl Features {
             ("repetition_penalty", repetition_penalty.is_some()),
             ("stop_strings", task.generation_config.stop_strings.is_some()),
             ("long prompt", prompt.len() >= LONG_PROMPT_TOKENS),
-            ("template_args", !task.template_args.is_empty()),
+            (LONG_ANSWER, *max_new_tokens > SHORT_ANSWER_TOKENS),
             ("tools", task.tools.as_ref().is_some_and(|tools| !tools.is_empty())),
             ("tool calls", task.messages.iter().any(is_tool_use)),
             ("images", task.messages.iter().any(has_image)),
         ];
-        features.into_iter().filter_map(|(name, is_used)| is_used.then_some(name)).collect()
+        let used = features.into_iter().filter_map(|(name, is_used)| is_used.then_some(name));
+        // Each argument can open another branch of the template.
+        let arguments = task.template_args.iter().map(|(name, _)| format!("template_args.{name}"));
+        Self(used.map(String::from).chain(arguments).collect())
+    }
+
+    /// Those that a task really exercised, given how many tokens it came to.
+    pub(super) fn after(mut self, new_tokens: usize) -> Self {
+        if new_tokens <= SHORT_ANSWER_TOKENS {
+            self.0.remove(LONG_ANSWER);
+        }
+        self
     }
 
     pub fn is_empty(&self) -> bool {

@@ -43,6 +43,11 @@ pub enum RecordsError {
     Version { path: PathBuf, found: u64 },
     #[error("cannot write the records {}: {cause}; --records chooses another file", path.display())]
     Write { path: PathBuf, cause: String },
+    #[error(
+        "no pass is recorded, since other bytes were seen under these conditions on {date}; once \
+         the cause is mended, delete that entry from \"differences\" in {}", path.display()
+    )]
+    Differed { path: PathBuf, date: String },
 }
 
 /// Why a task may not run natively.
@@ -63,6 +68,14 @@ struct Contents {
     version: u64,
     /// The latest last.
     passes: Vec<Pass>,
+    /// A task that agrees later does not undo one that did not.
+    differences: Vec<Difference>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Difference {
+    date: String,
+    conditions: Conditions,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -86,7 +99,7 @@ impl Records {
 
     /// Quick enough for every task, so that a new or withdrawn pass counts at once.
     pub fn load(path: &Path) -> Self {
-        Self(read(path))
+        Self(read(path).map(|contents| contents.passes))
     }
 
     pub fn covers(&self, conditions: &Conditions, features: &Features) -> Result<(), Uncovered> {
@@ -114,31 +127,56 @@ impl Records {
         conditions: &Conditions,
         features: &Features,
     ) -> Result<Features, RecordsError> {
-        update(path, |passes| {
+        update(path, |Contents { passes, differences, .. }| {
+            if let Some(seen) = differences.iter().find(|seen| seen.conditions == *conditions) {
+                return Err(RecordsError::Differed { path: path.into(), date: seen.date.clone() });
+            }
             let mut features = features.clone();
             for earlier in passes.extract_if(.., |pass| pass.conditions == *conditions) {
                 features.add(&earlier.features);
             }
-            let date = chrono::Utc::now().to_rfc3339_opts(chrono::SecondsFormat::Secs, true);
-            passes.push(Pass { date, conditions: conditions.clone(), features: features.clone() });
+            passes.push(Pass {
+                date: now(),
+                conditions: conditions.clone(),
+                features: features.clone(),
+            });
             passes.drain(..passes.len().saturating_sub(MOST_PASSES));
-            features
-        })
+            Ok(features)
+        })?
     }
 
     /// Removes the pass under `conditions`, and says whether there was one.
     pub fn withdraw(path: &Path, conditions: &Conditions) -> Result<bool, RecordsError> {
-        update(path, |passes| {
-            passes.extract_if(.., |pass| pass.conditions == *conditions).count() > 0
+        update(path, |contents| contents.withdraw(conditions))
+    }
+
+    /// Like [`Self::withdraw`], and no later pass is taken under `conditions`.
+    pub fn add_difference(path: &Path, conditions: &Conditions) -> Result<bool, RecordsError> {
+        update(path, |contents| {
+            contents.differences.retain(|seen| seen.conditions != *conditions);
+            contents.differences.push(Difference { date: now(), conditions: conditions.clone() });
+            contents.withdraw(conditions)
         })
     }
 }
 
-fn read(path: &Path) -> Result<Vec<Pass>, RecordsError> {
+impl Contents {
+    fn withdraw(&mut self, conditions: &Conditions) -> bool {
+        self.passes.extract_if(.., |pass| pass.conditions == *conditions).count() > 0
+    }
+}
+
+fn now() -> String {
+    chrono::Utc::now().to_rfc3339_opts(chrono::SecondsFormat::Secs, true)
+}
+
+fn read(path: &Path) -> Result<Contents, RecordsError> {
     let damaged = |cause: String| RecordsError::Damaged { path: path.into(), cause };
     let text = match text_file::read(path, FILE_LIMIT) {
         Ok(text) => text,
-        Err(TextError::Io(cause)) if cause.kind() == io::ErrorKind::NotFound => return Ok(vec![]),
+        Err(TextError::Io(cause)) if cause.kind() == io::ErrorKind::NotFound => {
+            return Ok(Contents { version: VERSION, passes: vec![], differences: vec![] });
+        }
         Err(TextError::Io(cause)) => {
             return Err(RecordsError::Read { path: path.into(), cause: cause.to_string() });
         }
@@ -148,16 +186,16 @@ fn read(path: &Path) -> Result<Vec<Pass>, RecordsError> {
     if let Some(found) = json["version"].as_u64().filter(|&found| found != VERSION) {
         return Err(RecordsError::Version { path: path.into(), found });
     }
-    Ok(Contents::deserialize(json).map_err(|error| damaged(error.to_string()))?.passes)
+    Contents::deserialize(json).map_err(|error| damaged(error.to_string()))
 }
 
-fn update<T>(path: &Path, change: impl FnOnce(&mut Vec<Pass>) -> T) -> Result<T, RecordsError> {
+fn update<T>(path: &Path, change: impl FnOnce(&mut Contents) -> T) -> Result<T, RecordsError> {
     let failed =
         |cause: io::Error| RecordsError::Write { path: path.into(), cause: cause.to_string() };
     let _lock = lock(path).map_err(failed)?;
-    let mut passes = read(path)?;
-    let outcome = change(&mut passes);
-    let json = serde_json::to_string_pretty(&Contents { version: VERSION, passes });
+    let mut contents = read(path)?;
+    let outcome = change(&mut contents);
+    let json = serde_json::to_string_pretty(&contents);
     let json = json.expect("plain data serialises") + "\n";
     write_atomically(path, json.as_bytes()).map_err(failed)?;
     Ok(outcome)

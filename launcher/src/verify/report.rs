@@ -136,7 +136,7 @@ impl fmt::Display for Section {
             Outcome::Failed { withdrawn: true } => {
                 writeln!(f, "Failed. The earlier pass is withdrawn.")
             }
-            Outcome::Failed { withdrawn: false } => writeln!(f, "Failed. Nothing is recorded."),
+            Outcome::Failed { withdrawn: false } => writeln!(f, "Failed. No pass is recorded."),
             Outcome::NothingCompared => writeln!(f, "Nothing was compared, or recorded."),
         }
     }

@@ -35,6 +35,16 @@ fn every_text_case_gets_the_stock_answer() {
 }
 
 #[test]
+fn a_worker_that_logs_only_errors_still_works() {
+    fetch(SMOLLM2);
+    let rig = Rig::new();
+    let log = json!({"dir": rig.path("logs"), "level": "ERROR", "filename": "worker.log"});
+    let (launch, mut worker) = rig.start(rig.alone("inference").env("cw_log", log.to_string()));
+    assert!(rig.run(&mut worker, "short", &short_task()).is_ok());
+    stop(launch);
+}
+
+#[test]
 fn what_would_differ_from_stock_is_an_execution_error() {
     fetch(SMOLLM2);
     let rig = Rig::new();

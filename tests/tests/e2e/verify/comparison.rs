@@ -59,7 +59,15 @@ fn the_built_in_tasks_cover_every_way_to_choose_tokens() {
     let [pass] = &bench.passes()[..] else { panic!("{report:#}") };
     assert_eq!(pass["conditions"], report["comparisons"][0]["conditions"]);
     assert!(pass["conditions"]["libtorch"].as_str().unwrap().starts_with("2."), "{pass}");
-    for feature in ["greedy", "sampling", "beams", "sampled beams", "several sequences", "min_p"] {
+    for feature in [
+        "greedy",
+        "sampling",
+        "beams",
+        "sampled beams",
+        "several sequences",
+        "min_p",
+        "long answer",
+    ] {
         assert!(pass["features"].as_array().unwrap().contains(&feature.into()), "{report:#}");
     }
 }
@@ -77,6 +85,23 @@ fn a_difference_fails_and_withdraws_the_earlier_pass() {
     assert!(failed.stdout.contains("DIFFERENT: from byte"), "{}", failed.stdout);
     assert!(failed.stdout.contains("The earlier pass is withdrawn"), "{}", failed.stdout);
     assert!(bench.passes().is_empty());
+
+    bench.verify(1, "").arg(&task).fails_with(&["other bytes were seen"]);
+    assert!(bench.passes().is_empty());
+}
+
+#[test]
+fn a_pass_vouches_for_each_template_argument_and_never_for_a_tasks_own_template() {
+    let bench = Bench::new("llama");
+    let tasks = [("tone", "dry"), ("chat_template", "Hi")].map(|(name, value)| {
+        let mut task = chat_task("a/b", "Hello", json!({"max_new_tokens": 2}));
+        task["template_args"] = json!({name: value});
+        fs::write(bench.path(name), task.to_string()).unwrap();
+        bench.path(name)
+    });
+    let report = bench.verify(1, "").args(&tasks).json();
+    assert_eq!(names_with(&report, "skipped").len(), 1, "{report:#}");
+    assert_eq!(bench.passes()[0]["features"], json!(["greedy", "template_args.tone"]));
 }
 
 #[test]

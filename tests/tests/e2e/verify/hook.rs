@@ -11,6 +11,8 @@ const NODE_URL: &str = "ws://127.0.0.1:7412/manager/v1/worker/";
 const FROZEN: &str = "crynux_worker_process/crynux_worker_process";
 /// Runs the delegate as the real one does.
 const LAUNCHER: &str = r#"#!/bin/sh
+[ "$6" != --typo ] || { echo "error: unexpected argument '$6'" >&2; exit 2; }
+[ "$1" != node ] || [ -n "$cw_node_url" ] || { echo "error: cw_node_url is not set" >&2; exit 1; }
 echo "ours $1 $6 [$GPT_EXECUTOR,$GPT_TP_FALLBACK,$NCCL_P2P_DISABLE]"
 cw_node_url=ws://127.0.0.1:1/other/ exec sh -c "$3"
 "#;
@@ -83,6 +85,14 @@ fn the_hook_starts_us_with_stock_as_the_delegate_and_leaves_no_trace() {
         }
         assert_eq!(node.contents(), before);
     }
+}
+
+#[test]
+fn options_that_the_launcher_refuses_are_never_installed() {
+    let node = Node::frozen();
+    let before = node.contents();
+    node.hook("install").arg("--typo").fails_with(&["--typo"]);
+    assert_eq!(node.contents(), before);
 }
 
 #[test]
