@@ -1,9 +1,11 @@
 //! From tokens to text, and from text to files.
 
 mod file;
+mod reply;
 mod stop;
 mod text;
 
 pub use file::{wait_for_writes, write_atomically};
+pub use reply::{Piece, ReplyParser};
 pub use stop::StopStrings;
 pub use text::{TextStream, answer_text};

@@ -1,0 +1,204 @@
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use serde_json::{Value, json};
+
+use super::*;
+
+const PROMPT: &str = "<|im_start|>assistant\n";
+const THINKING_PROMPT: &str = "<|im_start|>assistant\n<think>\n";
+const HERMES: &str = "<tool_call>\n{\"name\": \"f\", \"arguments\": {\"count\": 1}}\n</tool_call>";
+const XML: &str =
+    "<tool_call>\n<function=f>\n<parameter=count>\n1\n</parameter>\n</function>\n</tool_call>";
+
+fn tools() -> Vec<Value> {
+    let parameters = json!({
+        "properties": {
+            "text": {"type": "string"},
+            "count": {"type": "integer"},
+            "flag": {"type": "boolean"},
+            "list": {"type": ["array", "null"]},
+            "maybe": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+            "code": {"$ref": "#/$defs/code"},
+        },
+        "$defs": {"code": {"oneOf": [{"enum": ["1", "2"]}, {"$ref": "#/$defs/code"}]}},
+    });
+    vec![json!({"type": "function", "function": {"name": "f", "parameters": parameters}})]
+}
+
+/// The pieces of an answer that comes in `parts`, with neighbours of one kind joined.
+fn joined(mut parser: ReplyParser, parts: &[&str]) -> Vec<Piece> {
+    let mut pieces: Vec<_> = parts.iter().flat_map(|part| parser.push(part)).collect();
+    pieces.extend(parser.finish());
+    pieces.dedup_by(|next, last| match (last, next) {
+        (Piece::Reasoning(last), Piece::Reasoning(next))
+        | (Piece::Content(last), Piece::Content(next)) => {
+            last.push_str(next);
+            true
+        }
+        _ => false,
+    });
+    pieces
+}
+
+fn split(prompt: &str, text: &str) -> Vec<Piece> {
+    joined(ReplyParser::new(prompt, &tools()), &[text])
+}
+
+fn reasoning(text: &str) -> Piece {
+    Piece::Reasoning(text.into())
+}
+
+fn content(text: &str) -> Piece {
+    Piece::Content(text.into())
+}
+
+fn call(arguments: &str) -> Piece {
+    Piece::Call { name: "f".into(), arguments: arguments.into() }
+}
+
+fn counted() -> Piece {
+    call(r#"{"count": 1}"#)
+}
+
+#[test]
+fn thinking_is_opened_by_the_answer_or_the_prompt() {
+    let both = [reasoning("a\n\nb"), content("c \n")];
+    assert_eq!(split(PROMPT, "\n<think>\na\n\nb\n</think>\n\nc \n"), both);
+    assert_eq!(split(THINKING_PROMPT, "a\n\nb\n</think>\n\nc \n"), both);
+    assert_eq!(split(PROMPT, "<think>\n\n</think>\n\nc"), [content("c")]);
+    assert_eq!(split("<think>\n\n</think>\n\n", "c"), [content("c")]);
+}
+
+#[test]
+fn thinking_that_never_ends_is_all_reasoning() {
+    let text = format!("a {HERMES} </thi");
+    assert_eq!(split(THINKING_PROMPT, &text), [reasoning(&text)]);
+}
+
+#[test]
+fn tags_out_of_place_are_content() {
+    for text in [" a <think>b</think> ", "</think>a", "a </tool_call>", "<thin", " \n"] {
+        assert_eq!(split(PROMPT, text), [content(text)]);
+    }
+    assert_eq!(joined(ReplyParser::new(PROMPT, &[]), &[HERMES]), [content(HERMES)]);
+}
+
+#[test]
+fn calls_lose_the_whitespace_around_them() {
+    assert_eq!(split(PROMPT, &format!("\n{HERMES}\n{XML}\n")), [counted(), counted()]);
+    assert_eq!(
+        split(THINKING_PROMPT, &format!("a</think>\n\nb\n\n{XML}\nc")),
+        [reasoning("a"), content("b"), counted(), content("\nc")]
+    );
+    assert_eq!(split(PROMPT, &format!("{HERMES}\nc")), [counted(), content("c")]);
+}
+
+#[test]
+fn hermes_arguments_keep_their_spelling() {
+    let spelt = r#"{ "text":"\\\"</tool_call><tool_call>é", "count": 123456789012345678901234 }"#;
+    for (body, arguments) in [
+        (format!(r#"{{"id": 7,"arguments" : {spelt} , "name": "f"}}"#), spelt),
+        (r#"{"name": "f", "arguments": "{\"count\": 1}"}"#.into(), r#"{"count": 1}"#),
+        (r#"{"name": "f"}"#.into(), "{}"),
+    ] {
+        assert_eq!(split(PROMPT, &format!("<tool_call>{body}</tool_call>")), [call(arguments)]);
+    }
+}
+
+#[test]
+fn xml_values_are_typed_by_the_schema() {
+    for (key, text, value) in [
+        ("text", "7", json!("7")),
+        ("text", "  \"a\"\n</tool_call>\n", json!("  \"a\"\n</tool_call>\n")),
+        ("text", "", json!("")),
+        ("count", "7", json!(7)),
+        ("count", "seven", json!("seven")),
+        ("flag", "True", json!(true)),
+        ("flag", "false", json!(false)),
+        ("list", "[1, \"a\"]", json!([1, "a"])),
+        ("maybe", "None", json!(null)),
+        ("maybe", "7", json!("7")),
+        ("code", "1", json!("1")),
+        ("unknown", "{\"a\": 1}", json!({"a": 1})),
+    ] {
+        let answer = XML.replace("count>\n1", &format!("{key}>\n{text}"));
+        let pieces = split(PROMPT, &answer);
+        let [Piece::Call { arguments, .. }] = &pieces[..] else { panic!("{pieces:?}") };
+        assert_eq!(serde_json::from_str::<Value>(arguments).unwrap(), json!({key: value}));
+    }
+}
+
+#[test]
+fn a_malformed_call_is_content_and_spares_the_next() {
+    for broken in [
+        "a <tool_call> b",
+        "a\n<tool_call>\n{\"name\": \"f\"\n</tool_call>",
+        "<tool_call>\n{\"name\": \"f}\n</tool_call>",
+        "<tool_call>\n{\"name\": \"f\"}",
+        "<tool_call>{\"name\": \"f\", \"arguments\": [1]}</tool_call>",
+        "<tool_call>{\"name\": \"f\", \"parameters\": {\"count\": 1}}</tool_call>",
+        "<tool_call><function=f>a</function></tool_call>",
+        "<tool_call><function=></function></tool_call>",
+        "<tool_call></tool_call>",
+    ] {
+        assert_eq!(split(PROMPT, &format!("{broken}\n{HERMES}")), [content(broken), counted()]);
+    }
+}
+
+#[test]
+fn a_call_that_is_cut_off_is_content() {
+    for whole in [HERMES, XML] {
+        for end in 0..whole.len() {
+            let text = format!("a\n{}", &whole[..end]);
+            assert_eq!(split(PROMPT, &text), [content(&text)]);
+        }
+    }
+}
+
+#[test]
+fn only_what_a_tag_could_claim_is_held_back() {
+    let mut parser = ReplyParser::new(PROMPT, &tools());
+    assert_eq!(parser.push("<think>a </th"), [reasoning("a")]);
+    assert_eq!(parser.push("e"), [reasoning(" </the")]);
+    assert_eq!(parser.push("</think>b <"), [content("b")]);
+    assert_eq!(parser.push("tool_call> c"), [content(" <tool_call> c")]);
+    assert_eq!(parser.push(HERMES), [counted()]);
+    assert_eq!(ReplyParser::new(PROMPT, &[]).push("a <tool "), [content("a <tool ")]);
+}
+
+fn answers() -> impl Strategy<Value = String> {
+    let tags = "<think>|</think>|<tool_call>|</tool_call>|<function=f>|</function>|</parameter>";
+    let scraps = "<parameter=text>|{\"name\": \"f\"}|<|</t|{|\"|\\| |\n|a|é";
+    let parts = tags.split('|').chain(scraps.split('|')).chain([HERMES, XML]);
+    let part = prop::sample::select(parts.collect::<Vec<_>>());
+    prop::collection::vec(part, 0..16).prop_map(|parts| parts.concat())
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        cases: 2000,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn it_does_not_matter_where_the_text_is_cut(
+        text in answers(),
+        prompt in prop::sample::select(vec![PROMPT, THINKING_PROMPT]),
+        cuts in prop::collection::vec(any::<bool>(), 1..20),
+    ) {
+        let mut cuts = cuts.into_iter().cycle();
+        let parts: Vec<_> = text.split_inclusive(|_| cuts.next().unwrap()).collect();
+        prop_assert_eq!(joined(ReplyParser::new(prompt, &tools()), &parts), split(prompt, &text));
+    }
+
+    #[test]
+    fn an_answer_without_thinking_or_calls_comes_out_whole(text in answers()) {
+        let text = format!("a{text}");
+        let pieces = split(PROMPT, &text);
+        if !pieces.iter().any(|piece| matches!(piece, Piece::Call { .. })) {
+            prop_assert_eq!(pieces, [content(&text)]);
+        }
+    }
+}
