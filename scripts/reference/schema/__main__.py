@@ -5,7 +5,7 @@ import json
 import math
 import struct
 import sys
-from importlib.util import find_spec
+from importlib.metadata import version
 from typing import Any
 
 from reference.schema.near_valid import NearValid
@@ -40,7 +40,7 @@ def main() -> None:
     parser.add_argument("count", type=int)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
-    if find_spec("pydantic") is None:
+    if version("pydantic") != "2.7.4":
         sys.exit(_UNAVAILABLE)
     from pydantic import ValidationError
 
