@@ -12,6 +12,7 @@ pub mod devices;
 pub mod engine;
 pub mod exec;
 pub mod host;
+pub mod http;
 pub mod hub;
 pub mod llm;
 pub mod models;
