@@ -20,6 +20,7 @@ pub mod node;
 pub mod output;
 pub mod planner;
 pub mod prompt;
+pub mod status;
 pub mod supervisor;
 pub mod text_file;
 pub mod units;

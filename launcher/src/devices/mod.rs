@@ -16,7 +16,10 @@ mod platform;
 mod report;
 mod selection;
 mod smi_csv;
+#[cfg(test)]
+mod stub;
 mod survey;
+mod telemetry;
 mod visibility;
 
 pub use card::Card;
@@ -26,3 +29,4 @@ pub use nvml::{CardHealth, probe_card};
 pub use options::{DeviceKind, DeviceOptions, MAX_RANKS, OtherMachine};
 pub use report::{GpusReport, gpus_report};
 pub use selection::Ignored;
+pub use telemetry::{Reading, Telemetry};

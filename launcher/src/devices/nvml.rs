@@ -10,7 +10,7 @@ use nvml_wrapper::error::NvmlError;
 use super::card::{Card, Condition, MIB};
 use super::deadline::within;
 
-const LIBRARY: &str = "libnvidia-ml.so.1";
+pub(super) const LIBRARY: &str = "libnvidia-ml.so.1";
 /// Without persistence mode the driver takes a second or two to wake each card.
 const LISTING_DEADLINE: Duration = Duration::from_secs(30);
 const PROBE_DEADLINE: Duration = Duration::from_secs(3);
@@ -90,7 +90,7 @@ fn probe_through(library: PathBuf, uuid: String, deadline: Duration) -> CardHeal
         .unwrap_or_else(|| CardHealth::Unknown(DriverError::Blocked(deadline).to_string()))
 }
 
-fn open(library: &OsStr) -> Result<Nvml, NvmlError> {
+pub(super) fn open(library: &OsStr) -> Result<Nvml, NvmlError> {
     Nvml::builder().lib_path(library).init()
 }
 
@@ -130,7 +130,7 @@ fn fill_in(nvml: &Nvml, card: &mut Card) -> Result<(), NvmlError> {
     Ok(())
 }
 
-fn explain(error: &NvmlError) -> String {
+pub(super) fn explain(error: &NvmlError) -> String {
     let known = match error {
         NvmlError::DriverNotLoaded => {
             "its kernel module is not loaded; run `sudo modprobe nvidia`, or reboot"
@@ -161,31 +161,12 @@ fn explain(error: &NvmlError) -> String {
 mod tests {
     use std::ffi::CString;
     use std::fs;
-    use std::process::Command;
 
     use super::*;
     use crate::devices::cuda_order;
+    use crate::devices::stub::Stub;
 
     const PATIENT: Duration = Duration::from_secs(60);
-
-    struct Stub(tempfile::TempDir);
-
-    impl Stub {
-        fn new() -> Stub {
-            let stub = Stub(tempfile::tempdir().unwrap());
-            let source = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/fixtures/nvml_stub.c");
-            let script = format!("-DDEFAULT_SCRIPT=\"{}/script\"", stub.0.path().display());
-            let mut cc = Command::new("cc");
-            cc.args(["-shared", "-fPIC", &script, source, "-o"]).arg(stub.0.path().join(LIBRARY));
-            assert!(cc.status().unwrap().success());
-            stub
-        }
-
-        fn playing(&self, script: &str) -> PathBuf {
-            fs::write(self.0.path().join("script"), script).unwrap();
-            self.0.path().join(LIBRARY)
-        }
-    }
 
     #[test]
     fn cards_are_listed_with_their_condition() {

@@ -12,7 +12,7 @@ use super::driver::{Driver, Input, Submission};
 use super::{EngineError, Enough, Model, Task};
 use crate::devices::Machine;
 use crate::host::Transport;
-use crate::supervisor::{Deployment, Phase};
+use crate::supervisor::{Deployment, GroupState, Phase, RankState};
 
 #[derive(clap::Args, Clone, Debug)]
 pub struct EngineOptions {
@@ -43,6 +43,9 @@ fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
 #[derive(Clone, Debug)]
 pub struct Status {
     pub phase: Phase,
+    pub state: GroupState,
+    /// The supervisor's latest warning, or why it halted.
+    pub last_fault: Option<Arc<str>>,
     /// The resident model and its plan.
     pub deployment: Option<Arc<Deployment>>,
     /// By rank.
@@ -55,11 +58,35 @@ pub struct Status {
 #[derive(Clone, Debug)]
 pub struct RankStatus {
     pub device: Device,
+    pub state: RankState,
+    /// How often its slot's process has been replaced.
+    pub restarts: u32,
     /// `None` between two processes.
     pub pid: Option<u32>,
     /// As loaded.
     pub weight_bytes: u64,
     pub peak_rss_bytes: Option<u64>,
+}
+
+/// Asks after an engine from any thread, without keeping it alive.
+#[derive(Clone)]
+pub struct Watcher(mpsc::Sender<Input>);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Unanswered {
+    Stopped,
+    Late,
+}
+
+impl Watcher {
+    pub fn status(&self, patience: Duration) -> Result<Status, Unanswered> {
+        let (reply, answer) = mpsc::channel();
+        self.0.send(Input::Status(reply)).map_err(|_| Unanswered::Stopped)?;
+        answer.recv_timeout(patience).map_err(|error| match error {
+            mpsc::RecvTimeoutError::Timeout => Unanswered::Late,
+            mpsc::RecvTimeoutError::Disconnected => Unanswered::Stopped,
+        })
+    }
 }
 
 /// Ranks start when a model first needs them, and stay until the engine is dropped.
@@ -107,6 +134,10 @@ impl Engine {
 
     pub fn status(&self) -> Result<Status, EngineError> {
         self.ask(Input::Status)
+    }
+
+    pub fn watcher(&self) -> Watcher {
+        Watcher(self.inputs.clone())
     }
 
     /// Measures rank 0's device. A model must be resident, and no task running.

@@ -328,6 +328,8 @@ impl Driver {
             let child = self.host.child(rank.slot);
             RankStatus {
                 device: self.machine.slots[rank.slot].device.clone(),
+                state: self.supervisor.rank_state(rank.slot),
+                restarts: self.supervisor.rank_restarts(rank.slot),
                 pid: child.map(host::Child::pid),
                 weight_bytes: self.supervisor.weight_bytes(rank.slot),
                 peak_rss_bytes: child.and_then(host::Child::peak_resident_bytes),
@@ -336,6 +338,8 @@ impl Driver {
         let ranks = ranks.collect();
         Status {
             phase: self.supervisor.phase(),
+            state: self.supervisor.state(),
+            last_fault: self.supervisor.last_fault(),
             deployment,
             ranks,
             restarts: self.supervisor.restarts(),

@@ -61,6 +61,7 @@ impl Supervisor {
 
     fn spawn(&mut self, slot: usize) {
         self.ranks[slot].set_process(Process::Starting, self.now);
+        self.ranks[slot].spawned += 1;
         self.actions.push(Action::Spawn { slot, transport: self.transport });
         self.send(slot, Command::Open(self.ranks[slot].device.clone()));
     }

@@ -10,11 +10,13 @@ mod faults;
 mod forming;
 pub mod program;
 mod rank;
+mod standing;
 mod state;
 mod watchdog;
 
 pub use action::{Action, Blame, Halt};
 pub use budget::RestartBudget;
+pub use standing::{GroupState, RankState};
 pub use state::{Deployment, Limits, Phase, Supervisor};
 
 #[cfg(test)]

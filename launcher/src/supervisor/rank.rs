@@ -58,6 +58,8 @@ pub struct Rank {
     pub failures: u32,
     /// Processes that died by themselves since the slot last saw a task to its end.
     pub own_deaths: u32,
+    /// Processes ever started.
+    pub spawned: u32,
 }
 
 impl Rank {
@@ -76,6 +78,7 @@ impl Rank {
             unseen_by_nvml: None,
             failures: 0,
             own_deaths: 0,
+            spawned: 0,
         }
     }
 

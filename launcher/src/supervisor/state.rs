@@ -12,6 +12,7 @@ use crynux_protocol::weights::Weights;
 
 use super::faults::Incident;
 use super::rank::{Process, Rank, Shard};
+use super::standing::History;
 use super::{Action, Halt, RestartBudget};
 use crate::host::{HostEvent, Observation, Transport};
 
@@ -77,6 +78,7 @@ pub struct Supervisor {
     pub(super) links_proven: bool,
     pub(super) budget: RestartBudget,
     pub(super) restarts: u32,
+    pub(super) history: History,
     pub(super) now: Instant,
     pub(super) last_tick: Instant,
     pub(super) actions: Vec<Action>,
@@ -100,6 +102,7 @@ impl Supervisor {
             links_proven: false,
             budget: RestartBudget::new(limits.max_restarts),
             restarts: 0,
+            history: History::default(),
             now,
             last_tick: now,
             actions: Vec::new(),
@@ -222,7 +225,10 @@ impl Supervisor {
             }
             self.now = now;
             change(self);
+            // Before `advance`, which may settle an incident at once.
+            self.history.is_recovering |= self.incident.is_some();
             self.advance();
+            self.history.note(self.phase, &self.actions);
         }
         std::mem::take(&mut self.actions)
     }

@@ -1,0 +1,260 @@
+//! Counts tasks and remembers the latest. It holds none of their text.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use serde::Serialize;
+
+use super::histogram::Histogram;
+use super::lock;
+
+/// Of running tasks that are listed, and of ended ones that are kept.
+pub(super) const LISTED_TASKS: usize = 20;
+pub(super) const LONGEST_TEXT: usize = 300;
+const RATE_SECONDS: u64 = 60;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Outcome {
+    Succeeded,
+    Failed,
+    Cancelled,
+}
+
+impl Outcome {
+    const ALL: [Self; 3] = [Self::Succeeded, Self::Failed, Self::Cancelled];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Succeeded => "succeeded",
+            Self::Failed => "failed",
+            Self::Cancelled => "cancelled",
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Totals {
+    /// By kind and outcome. Never by model, of which a node meets any number.
+    pub ended: BTreeMap<(&'static str, Outcome), u64>,
+    /// By HTTP status.
+    pub refused: BTreeMap<u16, u64>,
+    pub prompt_tokens: u64,
+    pub tokens: u64,
+    pub first_token: Histogram,
+    /// Of tasks that succeeded.
+    pub duration: Histogram,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub(super) struct TaskView {
+    id: u64,
+    model: String,
+    kind: &'static str,
+    /// `running`, or an outcome.
+    state: &'static str,
+    error: Option<String>,
+    delegated: bool,
+    /// In milliseconds since 1970.
+    started_at: i64,
+    seconds: f64,
+    prompt_tokens: Option<usize>,
+    tokens: usize,
+    first_token_seconds: Option<f64>,
+    /// Of the tokens after the first.
+    tokens_per_s: Option<f64>,
+}
+
+#[derive(Debug, Serialize)]
+pub(super) struct TasksView {
+    pub in_flight: usize,
+    succeeded: u64,
+    failed: u64,
+    cancelled: u64,
+    refused: u64,
+    /// Made in each of the last whole seconds, oldest first.
+    tokens_by_second: Vec<u64>,
+    /// Running ones, then ended ones, each newest first.
+    recent: Vec<TaskView>,
+    #[serde(skip)]
+    pub totals: Totals,
+}
+
+struct Running {
+    view: TaskView,
+    started: Instant,
+    /// When the first tokens came, and how many.
+    first: Option<(Instant, usize)>,
+}
+
+impl Running {
+    fn view(&self) -> TaskView {
+        TaskView { seconds: self.started.elapsed().as_secs_f64(), ..self.view.clone() }
+    }
+}
+
+pub(super) struct Ledger {
+    opened: Instant,
+    last_id: u64,
+    running: BTreeMap<u64, Running>,
+    ended: VecDeque<TaskView>,
+    /// By second since `opened`.
+    tokens_by_second: BTreeMap<u64, u64>,
+    totals: Totals,
+}
+
+impl Ledger {
+    pub fn new() -> Self {
+        Self {
+            opened: Instant::now(),
+            last_id: 0,
+            running: BTreeMap::new(),
+            ended: VecDeque::new(),
+            tokens_by_second: BTreeMap::new(),
+            totals: Totals::default(),
+        }
+    }
+
+    pub fn refused(&mut self, status: u16) {
+        *self.totals.refused.entry(status).or_default() += 1;
+    }
+
+    pub fn view(&self) -> TasksView {
+        let count = |outcome| {
+            self.totals.ended.iter().filter(|(key, _)| key.1 == outcome).map(|(_, n)| n).sum()
+        };
+        let now = self.opened.elapsed().as_secs();
+        let made = |ago| self.tokens_by_second.get(&now.checked_sub(ago)?).copied();
+        let running = self.running.values().rev().take(LISTED_TASKS).map(Running::view);
+        TasksView {
+            in_flight: self.running.len(),
+            succeeded: count(Outcome::Succeeded),
+            failed: count(Outcome::Failed),
+            cancelled: count(Outcome::Cancelled),
+            refused: self.totals.refused.values().sum(),
+            tokens_by_second: (1..=RATE_SECONDS).rev().map(|ago| made(ago).unwrap_or(0)).collect(),
+            recent: running.chain(self.ended.iter().cloned()).collect(),
+            totals: self.totals.clone(),
+        }
+    }
+
+    fn begin(&mut self, model: &str, kind: &'static str) -> u64 {
+        // Prometheus sees a counter's first step only if it has seen the zero before it.
+        for outcome in Outcome::ALL {
+            self.totals.ended.entry((kind, outcome)).or_default();
+        }
+        self.last_id += 1;
+        let view = TaskView {
+            id: self.last_id,
+            model: shortened(model),
+            kind,
+            state: "running",
+            error: None,
+            delegated: false,
+            started_at: chrono::Utc::now().timestamp_millis(),
+            seconds: 0.0,
+            prompt_tokens: None,
+            tokens: 0,
+            first_token_seconds: None,
+            tokens_per_s: None,
+        };
+        self.running.insert(self.last_id, Running { view, started: Instant::now(), first: None });
+        self.last_id
+    }
+
+    fn add_tokens(&mut self, id: u64, count: usize, at: Instant) {
+        let Some(task) = self.running.get_mut(&id) else { return };
+        task.view.tokens += count;
+        match task.first {
+            None => {
+                let wait = at - task.started;
+                task.first = Some((at, count));
+                task.view.first_token_seconds = Some(wait.as_secs_f64());
+                self.totals.first_token.observe(wait);
+            }
+            Some((first, early)) if at > first => {
+                let later = (task.view.tokens - early) as f64;
+                task.view.tokens_per_s = Some(later / (at - first).as_secs_f64());
+            }
+            Some(_) => {}
+        }
+        self.totals.tokens += count as u64;
+        *self.tokens_by_second.entry((at - self.opened).as_secs()).or_default() += count as u64;
+        // The second under way is kept too.
+        if self.tokens_by_second.len() as u64 > RATE_SECONDS + 1 {
+            self.tokens_by_second.pop_first();
+        }
+    }
+
+    fn end(&mut self, id: u64, outcome: Outcome, error: Option<&str>) {
+        let Some(task) = self.running.remove(&id) else { return };
+        let view = TaskView { state: outcome.name(), error: error.map(shortened), ..task.view() };
+        *self.totals.ended.entry((view.kind, outcome)).or_default() += 1;
+        if outcome == Outcome::Succeeded {
+            self.totals.duration.observe(Duration::from_secs_f64(view.seconds));
+        }
+        self.ended.push_front(view);
+        self.ended.truncate(LISTED_TASKS);
+    }
+}
+
+pub(super) fn shortened(text: &str) -> String {
+    match text.char_indices().nth(LONGEST_TEXT) {
+        Some((end, _)) => format!("{}…", &text[..end]),
+        None => text.into(),
+    }
+}
+
+/// One task on the board. If it is dropped before it has ended, it counts as cancelled.
+pub struct Entry {
+    ledger: Arc<Mutex<Ledger>>,
+    id: u64,
+}
+
+impl Entry {
+    pub(super) fn begin(ledger: &Arc<Mutex<Ledger>>, model: &str, kind: &'static str) -> Self {
+        Self { id: lock(ledger).begin(model, kind), ledger: ledger.clone() }
+    }
+
+    /// `count` more tokens have arrived. The first call marks the first token.
+    pub fn tokens(&self, count: usize) {
+        self.tokens_at(count, Instant::now());
+    }
+
+    /// The same, for a caller that hears of them later.
+    pub fn tokens_at(&self, count: usize, at: Instant) {
+        lock(&self.ledger).add_tokens(self.id, count, at);
+    }
+
+    /// Adds to the task's prompt tokens.
+    pub fn prompt_tokens(&self, count: usize) {
+        lock(&self.ledger).totals.prompt_tokens += count as u64;
+        self.amend(|view| *view.prompt_tokens.get_or_insert(0) += count);
+    }
+
+    /// The stock worker runs it, so its tokens are not counted.
+    pub fn delegated(&self) {
+        self.amend(|view| view.delegated = true);
+    }
+
+    pub fn succeed(self) {
+        lock(&self.ledger).end(self.id, Outcome::Succeeded, None);
+    }
+
+    /// `why` is shown on the page, so it must not quote the task.
+    pub fn fail(self, why: &str) {
+        lock(&self.ledger).end(self.id, Outcome::Failed, Some(why));
+    }
+
+    fn amend(&self, change: impl FnOnce(&mut TaskView)) {
+        if let Some(task) = lock(&self.ledger).running.get_mut(&self.id) {
+            change(&mut task.view);
+        }
+    }
+}
+
+impl Drop for Entry {
+    fn drop(&mut self) {
+        lock(&self.ledger).end(self.id, Outcome::Cancelled, None);
+    }
+}

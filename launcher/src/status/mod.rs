@@ -1,0 +1,23 @@
+//! What an operator sees: the page, its JSON, the probes and the metrics.
+//!
+//! A front end tells a [`Board`] of its engine and its tasks, and [`routes`] serves it.
+
+mod board;
+mod hardware;
+mod histogram;
+mod ledger;
+mod metrics;
+mod routes;
+mod snapshot;
+
+pub use board::Board;
+pub use ledger::Entry;
+pub use routes::routes;
+
+#[cfg(test)]
+mod tests;
+
+/// A panic elsewhere must not take the page down: its figures are then at worst one update off.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

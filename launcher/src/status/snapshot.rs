@@ -1,0 +1,126 @@
+//! The board at one moment. `/status` is its JSON.
+
+use std::ops::Range;
+
+use crynux_protocol::description::DType;
+use crynux_protocol::message::Device;
+use crynux_protocol::plan::{Mode, Numerics};
+use serde::Serialize;
+
+use super::hardware::MachineView;
+use super::ledger::TasksView;
+use crate::engine::{Status, Unanswered};
+use crate::supervisor::{Deployment, GroupState, RankState};
+
+#[derive(Debug, Serialize)]
+pub(super) struct Snapshot {
+    pub version: &'static str,
+    pub uptime_seconds: u64,
+    pub state: State,
+    pub ready: bool,
+    pub restarts: u32,
+    pub last_fault: Option<String>,
+    /// What the try-it box offers.
+    pub models: Vec<String>,
+    pub machine: MachineView,
+    pub plan: Option<PlanView>,
+    pub tasks: TasksView,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum State {
+    Idle,
+    Starting,
+    Serving,
+    Swapping,
+    Vacant,
+    Recovering,
+    Draining,
+    Unresponsive,
+    Halted,
+}
+
+impl State {
+    pub fn of(group: Result<GroupState, Unanswered>, is_draining: bool) -> Self {
+        match group {
+            Ok(GroupState::Halted) => Self::Halted,
+            _ if is_draining => Self::Draining,
+            Err(Unanswered::Late) => Self::Unresponsive,
+            Err(Unanswered::Stopped) | Ok(GroupState::Unused) => Self::Idle,
+            Ok(GroupState::Starting) => Self::Starting,
+            Ok(GroupState::Serving) => Self::Serving,
+            Ok(GroupState::Swapping) => Self::Swapping,
+            Ok(GroupState::Vacant) => Self::Vacant,
+            Ok(GroupState::Recovering) => Self::Recovering,
+        }
+    }
+
+    /// A swap is ordinary work, and one request for another model must not take the server out
+    /// of its service. Nor may a swap that failed, since only a request loads a model again.
+    pub fn is_ready(self) -> bool {
+        matches!(self, Self::Serving | Self::Swapping | Self::Vacant)
+    }
+}
+
+#[derive(Debug, Serialize)]
+pub(super) struct PlanView {
+    model: Option<String>,
+    family: String,
+    parameters: u64,
+    layers: usize,
+    heads: usize,
+    mode: Mode,
+    numerics: Numerics,
+    dtype: DType,
+    context: usize,
+    reason: String,
+    pub ranks: Vec<RankView>,
+}
+
+#[derive(Debug, Serialize)]
+pub(super) struct RankView {
+    pub rank: usize,
+    /// A card's UUID, or `cpu`.
+    device: String,
+    pub state: RankState,
+    pid: Option<u32>,
+    restarts: u32,
+    layers: Range<usize>,
+    heads: Range<usize>,
+    /// As planned.
+    weight_bytes: u64,
+}
+
+impl PlanView {
+    pub fn new(status: &Status, deployment: &Deployment, model: Option<String>) -> Self {
+        let Deployment { description, plan, .. } = deployment;
+        let ranks = plan.ranks.iter().zip(&status.ranks).enumerate();
+        let ranks = ranks.map(|(rank, (share, status))| RankView {
+            rank,
+            device: match &status.device {
+                Device::Cpu { .. } => "cpu".into(),
+                Device::Cuda { uuid } => uuid.clone(),
+            },
+            state: status.state,
+            pid: status.pid,
+            restarts: status.restarts,
+            layers: share.layers.clone(),
+            heads: share.heads.clone(),
+            weight_bytes: plan.weight_bytes(description, rank),
+        });
+        Self {
+            model,
+            family: description.family.clone(),
+            parameters: description.parameters(),
+            layers: description.layers.len(),
+            heads: description.heads,
+            mode: plan.mode,
+            numerics: plan.numerics,
+            dtype: plan.dtype,
+            context: plan.context,
+            reason: plan.reason.clone(),
+            ranks: ranks.collect(),
+        }
+    }
+}
