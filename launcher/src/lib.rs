@@ -21,6 +21,7 @@ pub mod output;
 pub mod planner;
 pub mod prompt;
 pub mod status;
+pub mod serve;
 pub mod supervisor;
 pub mod text_file;
 pub mod units;

@@ -2,14 +2,16 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
+use std::task::{Context, Poll};
 
 use crynux_protocol::description::DType;
+use crynux_protocol::job::{Job, Token};
 use crynux_protocol::plan::{Mode, Numerics};
 use crynux_protocol::weights::Weights;
 
-use crate::crynux::{self, Executor, GenerationDefaults, LlmResult, LlmTask, Prepared, TaskError};
+use crate::crynux::{self, Executor, GenerationConfig, GenerationDefaults, LlmResult, LlmTask, Prepared, TaskError};
 use crate::devices::Machine;
-use crate::engine::{Completion, Engine, EngineError, Finish, Model, Task};
+use crate::engine::{Completion, Engine, EngineError, Finish, Model, Task, TaskEvent};
 use crate::hub::{self, HubError, HubOptions, Need};
 use crate::models::{CheckpointError, ConfigError, ModelConfig};
 use crate::planner::{self, PlanError, PlanOptions};
@@ -130,6 +132,15 @@ impl Llm {
         crynux::prepare(task, tokenizer, defaults, self.executor())
     }
 
+    /// See [`crynux::sampling_job`].
+    pub fn sampling_job(
+        &self,
+        config: GenerationConfig,
+        prompt: Vec<Token>,
+    ) -> Result<Job, TaskError> {
+        crynux::sampling_job(config, &self.text()?.1, prompt)
+    }
+
     /// Queues a task. The model loads while its prompt is made.
     pub fn start(&self, engine: &Engine, task: &LlmTask) -> Result<Running, RunError> {
         engine.preload(&self.model);
@@ -197,9 +208,26 @@ impl Running {
         &self.prepared
     }
 
+    pub fn poll_event(&mut self, context: &mut Context) -> Poll<TaskEvent> {
+        self.task.poll_event(context)
+    }
+
     /// Blocks until the task ends, so it must not be called from async code.
     pub fn finish(self) -> Result<(LlmResult, Completion), RunError> {
         let completion = self.task.wait()?;
+        Ok((result(&self.prepared, &self.tokenizer, &completion)?, completion))
+    }
+
+    pub fn result(&self, completion: &Completion) -> Result<LlmResult, RunError> {
+        result(&self.prepared, &self.tokenizer, completion)
+    }
+}
+
+fn result(
+    prepared: &Prepared,
+    tokenizer: &Tokenizer,
+    completion: &Completion,
+) -> Result<LlmResult, RunError> {
         if completion.finish == Finish::Context {
             // The stock worker would have gone on, so these are not its bytes.
             let tokens = completion.rows[0].len();
@@ -207,6 +235,5 @@ impl Running {
                 "the context was full after {tokens} new tokens; lower max_new_tokens or raise --context"
             ))));
         }
-        Ok((self.prepared.result(&completion.rows, &self.tokenizer)?, completion))
-    }
+        Ok(prepared.result(&completion.rows, tokenizer)?)
 }

@@ -49,6 +49,10 @@ fn read_from(source: impl Read, limit: u64) -> Result<String, TextError> {
     if source.take(limit + 1).read_to_end(&mut bytes)? as u64 > limit {
         return Err(TextError::TooLarge(Bytes(limit)));
     }
+    decode(bytes)
+}
+
+pub fn decode(bytes: Vec<u8>) -> Result<String, TextError> {
     let text = match bytes.as_slice() {
         [0xEF, 0xBB, 0xBF, rest @ ..] => String::from_utf8(rest.to_vec()).ok(),
         [0xFF, 0xFE, rest @ ..] => from_utf16(rest, u16::from_le_bytes),

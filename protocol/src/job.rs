@@ -20,6 +20,8 @@ pub struct Job {
     pub digest: bool,
     /// Whether to send every step's logits back.
     pub keep_logits: bool,
+    /// Asks for each token's log-probability, and for this many of the likeliest with theirs.
+    pub logprobs: Option<usize>,
 }
 
 /// How logits become a token. The fields apply in order, and the default is plain greedy.
@@ -94,6 +96,7 @@ impl Job {
             pad_token: 0,
             digest: false,
             keep_logits: false,
+            logprobs: None,
         }
     }
 

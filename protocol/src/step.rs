@@ -38,7 +38,7 @@ pub struct Feed {
 }
 
 /// What a rank that samples made of one task in one step.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Sampled {
     pub task: TaskId,
     /// A token a row, or `None` if the probabilities were not finite.
@@ -48,6 +48,16 @@ pub struct Sampled {
     pub digest: Option<[u8; 32]>,
     /// This step's logits, `[rows, vocab]` in little-endian float32, if the job asked for them.
     pub logits: Vec<u8>,
+    /// For each row, if the job asked for them.
+    pub odds: Vec<Odds>,
+}
+
+/// Log-probabilities as the model gave them, before any penalty, temperature or filter.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Odds {
+    pub chosen: f32,
+    /// Most likely first.
+    pub likeliest: Vec<(Token, f32)>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -7,6 +7,7 @@ mod inputs;
 mod launch;
 mod process;
 mod run;
+mod served;
 pub mod stand_in_node;
 mod tiny;
 
@@ -16,4 +17,5 @@ pub use inputs::{DISTILGPT2, SMOLLM2, chat_task, fetch, shared, windows_text};
 pub use launch::{Finished, Launch, Running};
 pub use process::{Footprint, Process, holds_within};
 pub use run::{Mode, Outcome, Run, run_tasks, run_tasks_in};
+pub use served::{Reply, Served};
 pub use tiny::Tiny;

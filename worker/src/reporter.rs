@@ -104,8 +104,11 @@ impl Queued {
 fn read(picked: &Picked) -> Sampled {
     let tokens = numbers(&picked.tokens).map(|token| Token::try_from(token).ok());
     let beams = picked.beams.as_ref().map(read_beams);
-    let Evidence { digest, logits } = picked.evidence.clone();
-    Sampled { task: picked.task, tokens: tokens.collect(), beams, digest, logits }
+    let Evidence { digest, logits, distributions } = &picked.evidence;
+    let tokens: Option<Vec<Token>> = tokens.collect();
+    let rows = distributions.iter().zip(tokens.iter().flatten());
+    let odds = rows.map(|(distribution, &token)| distribution.odds(token)).collect();
+    Sampled { task: picked.task, tokens, beams, digest: *digest, logits: logits.clone(), odds }
 }
 
 fn read_beams(record: &Tensor) -> BeamStep {

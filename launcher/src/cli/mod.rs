@@ -12,6 +12,7 @@ mod node;
 mod options;
 mod plan;
 mod run;
+mod serve;
 mod setup;
 mod verify;
 

@@ -14,7 +14,7 @@ use crate::hub::{HubOptions, Need};
 use crate::llm;
 use crate::planner::PlanOptions;
 
-const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
+pub const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 
 /// Everything that decides where and how a model runs.
 #[derive(clap::Args)]

@@ -66,7 +66,23 @@ pub fn job(
         end_tokens,
         digest: false,
         keep_logits: false,
+        logprobs: None,
     })
+}
+
+/// A job for a caller that is not bound to transformers' defaults: it samples unless the
+/// temperature is 0, never searches, and filters only as it or the model asks.
+pub fn sampling_job(
+    mut config: GenerationConfig,
+    model: &GenerationDefaults,
+    prompt: Vec<Token>,
+) -> Result<Job, TaskError> {
+    config.temperature = model.under(config.temperature, "temperature")?;
+    config.do_sample = Some(config.temperature != Some(0.0));
+    config.top_k = model.under(config.top_k, "top_k")?.or(Some(0));
+    config.num_beams = Some(1);
+    let task = LlmTask::from_prompt("", "", None, None, None);
+    job(&LlmTask { generation_config: config, ..task }, model, prompt, None)
 }
 
 /// Whether every token is simply the largest logit's, whatever the prompt.

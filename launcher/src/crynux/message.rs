@@ -46,6 +46,14 @@ impl Message {
         })
     }
 
+    pub(super) fn text_bytes(&self) -> usize {
+        match &self.content {
+            Some(Some(Content::Text(text))) => text.len(),
+            Some(Some(Content::Blocks(blocks))) => blocks.iter().flat_map(Block::text).map(str::len).sum(),
+            _ => 0,
+        }
+    }
+
     /// The content as one string, with its blocks joined.
     pub(super) fn text(&self) -> Result<Option<String>, TaskError> {
         self.content.as_ref().and_then(Option::as_ref).map(Content::text).transpose()

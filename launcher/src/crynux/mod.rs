@@ -18,7 +18,7 @@ mod traceback_tests;
 
 pub use defaults::GenerationDefaults;
 pub use error::{TaskError, TaskErrorKind};
-pub use generation::is_plain_greedy;
+pub use generation::{is_plain_greedy, sampling_job};
 pub use message::{Block, Content, Message};
 pub use prepare::{Executor, Prepared, prepare, prepare_at};
 pub use result::{Choice, FinishReason, LlmResult, Usage};

@@ -81,6 +81,11 @@ impl LlmTask {
         Ok(task)
     }
 
+    /// How much text its messages hold.
+    pub fn text_bytes(&self) -> usize {
+        self.messages.iter().map(Message::text_bytes).sum()
+    }
+
     /// One user message, with the model's own sampling settings.
     pub fn from_prompt(
         model: &str,

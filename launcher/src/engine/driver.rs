@@ -28,6 +28,7 @@ pub enum Input {
     Cancel(TaskId),
     Status(Sender<Status>),
     Measure(Sender<Result<Ceilings, EngineError>>),
+    AwaitHalt(Sender<Halt>),
     Host(usize, HostEvent),
     Stop,
 }
@@ -65,6 +66,7 @@ pub struct Driver {
     clients: BTreeMap<TaskId, Client>,
     measurements: Vec<Sender<Result<Ceilings, EngineError>>>,
     halted: Option<Halt>,
+    halt_watchers: Vec<Sender<Halt>>,
 }
 
 impl Driver {
@@ -91,6 +93,7 @@ impl Driver {
             clients: BTreeMap::new(),
             measurements: Vec::new(),
             halted: None,
+            halt_watchers: Vec::new(),
         }
     }
 
@@ -135,6 +138,10 @@ impl Driver {
             Input::Measure(reply) => {
                 drop(reply.send(Err(EngineError::Refused("no model is loaded".into()))))
             }
+            Input::AwaitHalt(reply) => match &self.halted {
+                Some(halt) => drop(reply.send(halt.clone())),
+                None => self.halt_watchers.push(reply),
+            },
             Input::Host(slot, event) => {
                 if matches!(event, HostEvent::Exited(_)) {
                     self.host.forget(slot);
@@ -246,7 +253,12 @@ impl Driver {
                     self.with_scheduler(|scheduler| scheduler.blame(&tasks, blame, &cause));
                 }
                 Action::Measured(ceilings) => self.answer_measurements(&Ok(ceilings)),
-                Action::Refused(why) => self.evict(&EngineError::Refused(why)),
+                Action::Refused(why) => {
+                    if self.clients.is_empty() {
+                        tracing::warn!("the model cannot be loaded: {why}");
+                    }
+                    self.evict(&EngineError::Refused(why));
+                }
                 Action::SlotLost { cause, .. } => losses.push(cause),
                 Action::Warn(text) => tracing::warn!("{text}"),
                 Action::Halt(halt) => self.halt(halt),
@@ -278,12 +290,14 @@ impl Driver {
 
     fn halt(&mut self, halt: Halt) {
         self.host.stop();
-        let error = EngineError::Halted(self.halted.get_or_insert(halt).clone());
+        let halt = self.halted.get_or_insert(halt).clone();
+        let error = EngineError::Halted(halt.clone());
         self.evict(&error);
         self.queue.clear();
         for client in std::mem::take(&mut self.clients).into_values() {
             let _ = client.events.send(TaskEvent::Ended(Err(error.clone())));
         }
+        self.halt_watchers.drain(..).for_each(|watcher| drop(watcher.send(halt.clone())));
     }
 
     fn deliver(&mut self) {
@@ -291,6 +305,7 @@ impl Driver {
             let Some(mut client) = self.clients.remove(&id) else { continue };
             let now = Instant::now();
             let event = match update {
+                Update::Odds(odds) => TaskEvent::Odds(odds),
                 Update::Tokens(tokens) => {
                     client.token_times.push(now);
                     TaskEvent::Tokens(tokens)
@@ -314,7 +329,7 @@ impl Driver {
                     status: self.status(),
                 })),
             };
-            let goes_on = matches!(event, TaskEvent::Tokens(_));
+            let goes_on = !matches!(event, TaskEvent::Ended(_));
             let _ = client.events.send(event);
             if goes_on {
                 self.clients.insert(id, client);

@@ -1,10 +1,11 @@
 //! A task as its front end sees it.
 
 use std::sync::mpsc;
+use std::task::{Context, Poll};
 use std::time::Instant;
 
 use crynux_protocol::job::Token;
-use crynux_protocol::step::TaskId;
+use crynux_protocol::step::{Odds, TaskId};
 use tokio::sync::mpsc::UnboundedReceiver;
 
 use super::driver::Input;
@@ -12,6 +13,8 @@ use super::{EngineError, Status};
 
 /// Sees each new step's tokens once, on the engine's thread, and ends the task by returning true.
 pub type Enough = Box<dyn FnMut(&[Token]) -> bool + Send>;
+
+const STOPPED: TaskEvent = TaskEvent::Ended(Err(EngineError::Stopped));
 
 /// Dropping it cancels the task on every rank.
 pub struct Task {
@@ -23,6 +26,8 @@ pub struct Task {
 
 #[derive(Debug)]
 pub enum TaskEvent {
+    /// Of the tokens that come next, if the job asked for log-probabilities.
+    Odds(Vec<Odds>),
     /// The next token of each row. A fault neither repeats one nor skips one. A beam search
     /// has none, since its rows are known only at the end.
     Tokens(Vec<Token>),
@@ -59,7 +64,11 @@ pub enum Finish {
 impl Task {
     /// Blocks until the next event.
     pub fn next_event(&mut self) -> TaskEvent {
-        self.events.blocking_recv().unwrap_or(TaskEvent::Ended(Err(EngineError::Stopped)))
+        self.events.blocking_recv().unwrap_or(STOPPED)
+    }
+
+    pub fn poll_event(&mut self, context: &mut Context) -> Poll<TaskEvent> {
+        self.events.poll_recv(context).map(|event| event.unwrap_or(STOPPED))
     }
 
     pub fn wait(mut self) -> Result<Completion, EngineError> {

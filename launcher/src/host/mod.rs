@@ -15,4 +15,4 @@ pub use child::{Child, Output};
 pub use environment::{Transport, find_rank_program, shared_memory_warning};
 pub use exit::Exit;
 pub use ranks::{Host, HostEvent, Observation};
-pub use signals::handle_signals;
+pub use signals::{drain_on_sigterm, handle_signals};

@@ -1,6 +1,7 @@
 //! Ending on a signal, and the duties of a container's first process.
 
 use std::io;
+use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 use libc::{SIGCHLD, SIGHUP, SIGINT, SIGKILL, SIGTERM};
@@ -13,6 +14,13 @@ const GRACE: Duration = Duration::from_secs(3);
 const KILL_WAIT: Duration = Duration::from_secs(1);
 /// `timeout` signals a process and then its group, which is one request and not two.
 const ECHO: Duration = Duration::from_millis(100);
+
+static DRAIN: OnceLock<Box<dyn Fn() + Send + Sync>> = OnceLock::new();
+
+/// From now on SIGTERM first runs `drain`, while the children live, and then exits with 0.
+pub fn drain_on_sigterm(drain: impl Fn() + Send + Sync + 'static) {
+    let _ = DRAIN.set(Box::new(drain));
+}
 
 /// From now on SIGTERM, SIGINT and SIGHUP end every child, run `before_exit` and exit with 128
 /// plus the signal's number. A second one exits at once.
@@ -43,10 +51,12 @@ pub fn handle_signals(before_exit: fn()) -> io::Result<()> {
             } else {
                 first = Some((signal, Instant::now()));
                 std::thread::spawn(move || {
+                    let drain = DRAIN.get().filter(|_| signal == SIGTERM);
+                    drain.inspect(|drain| drain());
                     child::end_all(signal, GRACE);
                     child::end_all(SIGKILL, KILL_WAIT);
                     before_exit();
-                    os::exit_now(128 + signal);
+                    os::exit_now(if drain.is_some() { 0 } else { 128 + signal });
                 });
             }
         }

@@ -22,12 +22,18 @@ pub struct TextStream {
     /// Spaces that are dropped if nothing follows them.
     spaces: String,
     started: bool,
+    is_verbatim: bool,
 }
 
 impl TextStream {
     pub fn new(tokenizer: &Tokenizer) -> Self {
         let (bytes, tokens, spaces) = Default::default();
-        Self { tokenizer: tokenizer.clone(), bytes, tokens, spaces, started: false }
+        Self { tokenizer: tokenizer.clone(), bytes, tokens, spaces, started: false, is_verbatim: false }
+    }
+
+    /// Keeps the spaces at both ends.
+    pub fn verbatim(tokenizer: &Tokenizer) -> Self {
+        Self { is_verbatim: true, ..Self::new(tokenizer) }
     }
 
     /// Returns the text that is now certain, which is often none.
@@ -76,6 +82,9 @@ impl TextStream {
     }
 
     fn strip(&mut self, text: &str) -> String {
+        if self.is_verbatim {
+            return text.into();
+        }
         let text = if self.started { text } else { text.trim_start_matches(is_space) };
         let (body, spaces) = text.split_at(text.trim_end_matches(is_space).len());
         if body.is_empty() {

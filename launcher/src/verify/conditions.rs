@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use crynux_protocol::message::Device;
-use crynux_protocol::plan::{Mode, Plan};
+use crynux_protocol::plan::{Mode, Numerics, Plan};
 use crynux_protocol::weights::Weights;
 use serde::{Deserialize, Serialize};
 
@@ -92,6 +92,26 @@ impl Conditions {
         let changed = pairs.filter(|(now, then)| now != then);
         changed.map(|((name, now), (_, then))| format!("{name} {then}, now {now}")).collect()
     }
+}
+
+/// What the bits depend on besides the plan and our own code: files and libraries.
+pub fn surroundings(
+    llm: &Llm,
+    machine: &Machine,
+    engine: &EngineOptions,
+) -> Result<Vec<String>, UnreadableFile> {
+    let (plan, is_cuda) = (llm.model.plan(), machine.is_cuda());
+    let rank_program = engine.rank_program.clone().unwrap_or_else(host::find_rank_program);
+    let mut parts = vec![
+        files(llm.folder(), llm.model.weights())?,
+        Libtorch::loaded_by(&rank_program)?.identity()?,
+    ];
+    // Under `invariant` the libraries choose no kernel and no order of a sum.
+    if plan.numerics == Numerics::Reference {
+        parts.push(installation::library_settings()?);
+    }
+    parts.extend(is_cuda.then(installation::driver).transpose()?);
+    Ok(parts)
 }
 
 /// Another transport may give NCCL other rings, and so another order of summing than was verified.

@@ -33,6 +33,7 @@ impl Features {
             pad_token: _,
             digest: _,
             keep_logits: _,
+            logprobs: _,
         } = job;
         let Draw { temperature, top_k, top_p, min_p, typical_p } = draw.unwrap_or_default();
         let has_beams = beams.is_some();

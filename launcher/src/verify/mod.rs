@@ -10,7 +10,7 @@ mod report;
 mod trials;
 
 pub use comparison::{Comparison, VerifyError};
-pub use conditions::{Conditions, Setting, as_verified};
+pub use conditions::{Conditions, Setting, as_verified, surroundings};
 pub use digests::UnreadableFile;
 pub use features::Features;
 pub use installation::Libtorch;

@@ -15,6 +15,7 @@ mod node;
 mod plan;
 mod prompt;
 mod schema;
+mod serve;
 mod signals;
 mod splits;
 mod stock_cases;

@@ -2,6 +2,7 @@
 
 mod forward;
 mod model;
+mod odds;
 mod rope;
 mod rules;
 

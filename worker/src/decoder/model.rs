@@ -5,6 +5,7 @@ use crynux_protocol::step::{Feed, TaskId};
 use sha2::{Digest, Sha256};
 use tch::{Device, Tensor};
 
+use super::odds::Distribution;
 use crate::collective::Group;
 use crate::error::Result;
 use crate::sys::host_memory::bytes;
@@ -35,21 +36,25 @@ pub struct Picked {
 pub struct Evidence {
     pub digest: Option<[u8; 32]>,
     pub logits: Vec<u8>,
+    /// For each row, if the job wants log-probabilities.
+    pub distributions: Vec<Distribution>,
 }
 
 /// Gathers a task's [`Evidence`].
 pub struct Witness {
     digest: Option<Sha256>,
     keeps_logits: bool,
+    logprobs: Option<usize>,
 }
 
 impl Witness {
     pub fn of(job: &Job) -> Self {
-        Self { digest: job.digest.then(Sha256::new), keeps_logits: job.keep_logits }
+        let digest = job.digest.then(Sha256::new);
+        Self { digest, keeps_logits: job.keep_logits, logprobs: job.logprobs }
     }
 
     pub fn is_watching(&self) -> bool {
-        self.digest.is_some() || self.keeps_logits
+        self.digest.is_some() || self.keeps_logits || self.logprobs.is_some()
     }
 
     /// Takes in one step. If the job asked for anything, this waits for the device.
@@ -62,7 +67,13 @@ impl Witness {
             digest.update(bytes(&logits));
             digest.clone().finalize().into()
         });
+        let mut distributions = Vec::new();
+        if let Some(alternatives) = self.logprobs {
+            for row in logits.f_unbind(0)? {
+                distributions.push(Distribution::new(row.try_into()?, alternatives));
+            }
+        }
         let logits = if self.keeps_logits { bytes(&logits).to_vec() } else { Vec::new() };
-        Ok(Evidence { digest, logits })
+        Ok(Evidence { digest, logits, distributions })
     }
 }

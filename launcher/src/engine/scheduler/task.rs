@@ -1,7 +1,7 @@
 //! How far one task has come, over all its runs.
 
 use crynux_protocol::job::{Job, Token};
-use crynux_protocol::step::{Answer, Feed, Sampled, TaskId};
+use crynux_protocol::step::{Answer, Feed, Odds, Sampled, TaskId};
 
 use crate::engine::transcript::{Entry, Line, Transcript};
 use crate::engine::{EngineError, Enough, Finish};
@@ -9,6 +9,7 @@ use crate::supervisor::Blame;
 
 #[derive(Debug, PartialEq)]
 pub enum Update {
+    Odds(Vec<Odds>),
     Tokens(Vec<Token>),
     /// A step of a beam search, whose tokens may belong to no answer.
     Searched,
@@ -89,7 +90,7 @@ impl Task {
     /// What the client is to learn of a step's answer.
     pub fn advance(
         &mut self,
-        Sampled { tokens, beams, digest, logits, .. }: Sampled,
+        Sampled { tokens, beams, digest, logits, odds, .. }: Sampled,
     ) -> Vec<Update> {
         if self.stale > 0 {
             self.stale -= 1;
@@ -116,14 +117,18 @@ impl Task {
         for (ended, token) in self.ended.iter_mut().zip(&tokens) {
             *ended |= self.job.end_tokens.contains(token);
         }
+        let mut updates = Vec::from_iter((!odds.is_empty()).then_some(Update::Odds(odds)));
         let finish = match steps {
-            _ if self.ended.iter().all(|&ended| ended) => Finish::EndToken,
-            _ if self.enough.as_mut().is_some_and(|enough| enough(&tokens)) => Finish::EndToken,
-            steps if steps == self.job.max_new_tokens => Finish::MaxNewTokens,
-            _ => return vec![Update::Tokens(tokens)],
+            _ if self.ended.iter().all(|&ended| ended) => Some(Finish::EndToken),
+            _ if self.enough.as_mut().is_some_and(|is_met| is_met(&tokens)) => Some(Finish::EndToken),
+            steps => (steps == self.job.max_new_tokens).then_some(Finish::MaxNewTokens),
         };
-        let (rows, logits) = (self.transcript.rows(), std::mem::take(&mut self.logits));
-        vec![Update::Tokens(tokens), Update::Done { rows, finish, digest, logits }]
+        updates.push(Update::Tokens(tokens));
+        if let Some(finish) = finish {
+            let (rows, logits) = (self.transcript.rows(), std::mem::take(&mut self.logits));
+            updates.push(Update::Done { rows, finish, digest, logits });
+        }
+        updates
     }
 
     fn end_search(&mut self, answers: &[Answer], digest: Option<[u8; 32]>) -> Update {

@@ -115,6 +115,7 @@ impl Rig {
             beams: None,
             digest: Some([*steps as u8; 32]),
             logits: vec![*steps as u8],
+            odds: Vec::new(),
         }
     }
 

@@ -84,6 +84,7 @@ impl Process {
                     tokens: Some(vec![7]),
                     digest: None,
                     logits: Vec::new(),
+                    odds: Vec::new(),
                 };
                 let sampled = tasks.into_iter().map(sample).collect();
                 Some(Report::Stepped { generation, number: step.number, sampled })

@@ -106,6 +106,7 @@ impl Rank {
                     beams: None,
                     digest: None,
                     logits: Vec::new(),
+                    odds: Vec::new(),
                 });
             }
         }

@@ -1,0 +1,53 @@
+use anyhow::Result;
+use crynux_protocol::plan::Numerics;
+
+use super::exit::Failure;
+use super::options::{DEFAULT_MODEL, DTypeChoice, Shared};
+use crate::engine::EngineError;
+use crate::http::Access;
+use crate::serve::{self, Limits, ServeOptions};
+
+const EXAMPLES: &str = "Examples:
+  crynux-launch serve
+  crynux-launch serve --model Qwen/Qwen3-8B --model ./my-model
+  CRYNUX_LAUNCH_API_KEY=secret crynux-launch serve --listen 0.0.0.0:8000";
+
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    /// A hub id or a folder that requests may name. Repeat it for more; the first is loaded first
+    #[arg(
+        long = "model",
+        env = "CRYNUX_LAUNCH_MODEL",
+        value_name = "M",
+        value_delimiter = ',',
+        default_value = DEFAULT_MODEL
+    )]
+    models: Vec<String>,
+
+    /// float32, float16, bfloat16, or auto for each checkpoint's own
+    #[arg(long, env = "CRYNUX_LAUNCH_DTYPE", value_name = "D", default_value = "auto")]
+    dtype: DTypeChoice,
+
+    /// Where to listen. 0.0.0.0:8000 lets other machines in
+    #[arg(long, env = "CRYNUX_LAUNCH_LISTEN", value_name = "ADDR", default_value = "127.0.0.1:8000")]
+    listen: String,
+
+    #[command(flatten)]
+    access: Access,
+
+    #[command(flatten, next_help_heading = "Limits")]
+    limits: Limits,
+
+    #[command(flatten)]
+    shared: Shared,
+}
+
+pub fn main(args: Args) -> Result<()> {
+    let Args { models, dtype: DTypeChoice(dtype), listen, access, limits, shared } = args;
+    let Shared { devices, mut plan, engine, hub } = shared;
+    plan.numerics.get_or_insert(Numerics::Invariant);
+    let options = ServeOptions { models, dtype, limits, devices, plan, engine, hub };
+    let halt = serve::serve(&listen, &access, options)?;
+    Err(Failure::from(EngineError::Halted(halt)).into())
+}

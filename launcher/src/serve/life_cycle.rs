@@ -1,0 +1,80 @@
+//! Starting, draining and halting.
+
+use std::collections::BTreeSet;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use tokio::sync::SetOnce;
+
+use super::ServeOptions;
+use super::catalog::Catalog;
+use super::gate::Gate;
+use super::routes::{self, Service};
+use crate::devices::Machine;
+use crate::engine::Engine;
+use crate::http::{Access, Server};
+use crate::status::{self, Board};
+use crate::supervisor::Halt;
+use crate::{host, units};
+
+/// For the last answers and errors to reach their clients.
+const FAREWELL: Duration = Duration::from_secs(1);
+
+/// Returns only if the engine halts. Probes and the page are answered from the start, while the
+/// models are still being fetched.
+pub fn serve(address: &str, access: &Access, mut options: ServeOptions) -> anyhow::Result<Halt> {
+    let mut seen = BTreeSet::new();
+    options.models.iter_mut().for_each(|name| *name = name.trim().into());
+    options.models.retain(|name| !name.is_empty() && seen.insert(name.clone()));
+    anyhow::ensure!(!options.models.is_empty(), "--model names no model");
+
+    let server = Server::bind(address, access)?;
+    let machine = Machine::discover(&options.devices)?;
+    let engine = Engine::start(machine.clone(), options.plan.numerics(), &options.engine);
+    let board = Board::new(&options.devices, &machine, options.models.clone());
+    board.watch(&engine);
+    let service = Arc::new(Service {
+        gate: Gate::new(options.limits.max_queue),
+        catalog: SetOnce::new(),
+        limits: options.limits,
+        models: options.models.clone(),
+        started: chrono::Utc::now().timestamp(),
+        board: board.clone(),
+        engine,
+    });
+    let router = routes::api(service.clone()).merge(status::routes(board.clone()));
+    let running = Arc::new(Mutex::new(Some(server.spawn(router))));
+    let close = move |patience| {
+        let running = running.lock().unwrap_or_else(PoisonError::into_inner).take();
+        running.into_iter().for_each(|running| running.close(patience));
+    };
+    host::drain_on_sigterm({
+        let (service, close) = (service.clone(), close.clone());
+        move || close(drain(&service))
+    });
+
+    let outcome = Catalog::open(options, machine, board).and_then(|catalog| {
+        service.engine.preload(&catalog.first().llm.model);
+        let _ = service.catalog.set(catalog);
+        Ok(service.engine.await_halt()?)
+    });
+    // A halted engine has told its own tasks why.
+    if outcome.is_err() {
+        service.gate.abandon();
+    }
+    close(FAREWELL);
+    outcome
+}
+
+/// Returns how long clients may still take to read.
+fn drain(service: &Service) -> Duration {
+    let deadline = Instant::now() + service.limits.drain_timeout;
+    service.board.set_draining();
+    tracing::info!("draining {}", units::count(service.gate.close(), "request"));
+    let left = service.gate.drain(deadline);
+    if left > 0 {
+        tracing::warn!("--drain-timeout has passed; ending {}", units::count(left, "request"));
+    }
+    service.gate.abandon();
+    deadline.saturating_duration_since(Instant::now()).max(FAREWELL)
+}

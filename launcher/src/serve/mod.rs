@@ -1,0 +1,23 @@
+//! The OpenAI-compatible server.
+//!
+//! A request passes the `gate`, becomes an `order` (by `chat` or `completions`), is put on the
+//! engine and followed by a `generation`, and goes back in its dialect's words through `respond`.
+
+mod catalog;
+mod chat;
+mod choice;
+mod completions;
+mod conversation;
+mod gate;
+mod generation;
+mod life_cycle;
+mod options;
+mod order;
+mod params;
+mod respond;
+mod routes;
+mod stop;
+mod tasks;
+
+pub use life_cycle::serve;
+pub use options::{Limits, ServeOptions};

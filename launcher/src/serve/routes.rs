@@ -1,0 +1,149 @@
+//! The API's routes, and the steps that every request for work takes.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Router;
+use axum::body::{Body, HttpBody};
+use axum::extract::rejection::PathRejection;
+use axum::extract::{Path, State};
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
+use axum::routing::{get, post};
+use futures_util::StreamExt;
+use serde_json::{Value, json};
+use tokio::sync::SetOnce;
+
+use super::catalog::{self, Catalog};
+use super::chat::Chat;
+use super::completions::Completions;
+use super::gate::{Gate, Ticket};
+use super::generation::Generation;
+use super::order::Delivery;
+use super::params::Params;
+use super::respond::{self, Dialect, Heading};
+use super::{Limits, tasks};
+use crate::engine::Engine;
+use crate::http::{self, ApiError};
+use crate::status::Board;
+
+/// A body holds a place in the queue while it arrives.
+const BODY_TIMEOUT: Duration = Duration::from_secs(60);
+/// How long a body that will not be used is still read.
+const DISCARD_TIMEOUT: Duration = Duration::from_secs(2);
+
+pub struct Service {
+    pub gate: Gate,
+    /// Set once the models are fetched and planned. Requests wait for that.
+    pub catalog: SetOnce<Catalog>,
+    pub models: Vec<String>,
+    pub limits: Limits,
+    pub engine: Engine,
+    pub board: Board,
+    pub started: i64,
+}
+
+type Shared = State<Arc<Service>>;
+
+pub fn api(service: Arc<Service>) -> Router {
+    Router::new()
+        .route("/v1/chat/completions", post(generate::<Chat>))
+        .route("/v1/completions", post(generate::<Completions>))
+        .route("/v1/tasks", post(task))
+        .route("/v1/models", get(models))
+        .route("/v1/models/{*name}", get(model))
+        .with_state(service)
+}
+
+async fn generate<D: Dialect>(State(service): Shared, body: Body) -> Result<Response, ApiError> {
+    let submit = |body: &str, catalog: &Catalog, service: &Service| {
+        let order = D::read(Params::of_body(body)?, catalog, &service.limits)?;
+        let (served, delivery) = (&order.served, order.delivery);
+        let heading = Heading::new(served.name.clone(), served.fingerprint(&service.engine));
+        Ok((heading, delivery, Generation::submit(order, &service.engine)?))
+    };
+    let (ticket, (heading, delivery, generation)) = admit(&service, body, submit).await?;
+    let events = generation.follow(ticket, service.board.begin(&heading.model, D::KIND));
+    match delivery {
+        Delivery::Whole => respond::whole::<D>(heading, events).await,
+        Delivery::Stream { with_usage } => Ok(respond::stream::<D>(heading, events, with_usage)),
+    }
+}
+
+async fn task(State(service): Shared, body: Body) -> Result<Response, ApiError> {
+    let (ticket, submitted) = admit(&service, body, tasks::submit).await?;
+    Ok(submitted.answer(ticket).await)
+}
+
+/// Takes a place in the queue, reads the body, and runs `submit` where it may block.
+async fn admit<T: Send + 'static>(
+    service: &Arc<Service>,
+    mut body: Body,
+    submit: fn(&str, &Catalog, &Service) -> Result<T, ApiError>,
+) -> Result<(Ticket, T), ApiError> {
+    let admitted = async {
+        let ticket = service.gate.enter()?;
+        let text = ticket.unless_abandoned(read(&mut body, &service.limits)).await??;
+        ticket.unless_abandoned(service.catalog.wait()).await?;
+        let service = service.clone();
+        // The ticket goes along, so that a client cannot pile up work by leaving.
+        let work = move || {
+            let catalog = service.catalog.get().expect("it was waited for");
+            submit(&text, catalog, &service).map(|submitted| (ticket, submitted))
+        };
+        tokio::task::spawn_blocking(work).await.map_err(ApiError::internal)?
+    };
+    let outcome = admitted.await;
+    if let Err(refusal) = &outcome {
+        service.board.refused(refusal.status.as_u16());
+        // A client that is still sending would see a reset, and not the refusal.
+        let mut rest = body.into_data_stream();
+        let discard = async { while let Some(Ok(_)) = rest.next().await {} };
+        let _ = tokio::time::timeout(DISCARD_TIMEOUT, discard).await;
+    }
+    outcome
+}
+
+async fn read(body: &mut Body, limits: &Limits) -> Result<String, ApiError> {
+    let refuse = |status, why: String| ApiError::new(status, "invalid_body", why);
+    let mut bytes = Vec::new();
+    let deadline = tokio::time::Instant::now() + BODY_TIMEOUT;
+    loop {
+        if bytes.len() as u64 + body.size_hint().lower() > (limits.max_body_mib as u64) << 20 {
+            let why = format!("the body is over {} MiB (--max-body-mib)", limits.max_body_mib);
+            return Err(refuse(StatusCode::PAYLOAD_TOO_LARGE, why));
+        }
+        let next = std::future::poll_fn(|context| std::pin::Pin::new(&mut *body).poll_frame(context));
+        let frame = tokio::time::timeout_at(deadline, next).await.map_err(|_| {
+            refuse(StatusCode::REQUEST_TIMEOUT, "the body took over a minute to arrive".into())
+        })?;
+        let Some(frame) = frame else { break };
+        let frame = frame.map_err(|error| refuse(StatusCode::BAD_REQUEST, format!("the body is cut short: {error}")))?;
+        bytes.extend_from_slice(frame.data_ref().map_or(&[], |data| data));
+    }
+    // curl sends a file as it was saved, which on Windows may be with a byte-order mark.
+    crate::text_file::decode(bytes).map_err(|error| refuse(StatusCode::BAD_REQUEST, format!("cannot read the body: {error}")))
+}
+
+async fn models(State(service): Shared) -> Response {
+    let all = (0..service.models.len()).map(|index| describe(&service, index));
+    http::json(&json!({"object": "list", "data": all.collect::<Value>()}))
+}
+
+async fn model(State(service): Shared, name: Result<Path<String>, PathRejection>) -> Response {
+    let name = name.map(|Path(name)| name).unwrap_or_default();
+    let index = catalog::position(&service.models, &name);
+    index.map(|index| http::json(&describe(&service, index))).into_response()
+}
+
+fn describe(service: &Service, index: usize) -> Value {
+    let name = &service.models[index];
+    let served = service.catalog.get().and_then(|catalog| catalog.find(Some(name)).ok());
+    json!({
+        "id": name,
+        "object": "model",
+        "created": service.started,
+        "owned_by": "crynux-launch",
+        "max_model_len": served.map(|served| served.llm.model.plan().context),
+    })
+}

@@ -1,0 +1,74 @@
+//! Stop strings as OpenAI means them: the text ends before the first one to be completed.
+
+use std::sync::Arc;
+
+pub struct StopFilter {
+    strings: Arc<[String]>,
+    /// Text that may still turn out to begin one.
+    held: String,
+    is_stopped: bool,
+}
+
+impl StopFilter {
+    pub fn new(strings: Arc<[String]>) -> Self {
+        Self { strings, held: String::new(), is_stopped: false }
+    }
+
+    pub fn is_stopped(&self) -> bool {
+        self.is_stopped
+    }
+
+    /// Returns the text that is certain to come before any stop.
+    pub fn push(&mut self, text: &str) -> String {
+        if self.is_stopped {
+            return String::new();
+        }
+        self.held.push_str(text);
+        let found = |string: &String| self.held.find(string).map(|at| (at + string.len(), at));
+        if let Some((_, start)) = self.strings.iter().filter_map(found).min() {
+            self.is_stopped = true;
+            self.held.truncate(start);
+            return self.finish();
+        }
+        let may_begin = |&at: &usize| self.strings.iter().any(|it| it.starts_with(&self.held[at..]));
+        let doubtful = self.held.char_indices().map(|(at, _)| at).find(may_begin);
+        self.held.drain(..doubtful.unwrap_or(self.held.len())).collect()
+    }
+
+    /// Returns what was held back.
+    pub fn finish(&mut self) -> String {
+        std::mem::take(&mut self.held)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    #[test]
+    fn only_what_may_begin_a_stop_is_held_back() {
+        let mut filter = StopFilter::new(["END".to_owned()].into());
+        let given = ["aE", "Nb", "EN", "Dc", "d"].map(|text| filter.push(text));
+        assert_eq!(given, ["a", "ENb", "", "", ""]);
+        assert!(filter.is_stopped());
+    }
+
+    #[test]
+    fn the_cut_does_not_depend_on_the_pieces() {
+        let config = ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() };
+        let strings = prop::collection::vec("[abé]{1,4}", 0..3);
+        proptest!(config, |(strings in strings, pieces in prop::collection::vec("[abé]{0,3}", 0..8))| {
+            let text = pieces.concat();
+            let ends = (0..=text.len()).filter(|&end| text.is_char_boundary(end));
+            let cut = |end| strings.iter().filter_map(|it| text[..end].strip_suffix(it)).min();
+            let expected = ends.filter_map(cut).next().unwrap_or(&text);
+
+            let mut filter = StopFilter::new(strings.clone().into());
+            let given: String = pieces.iter().map(|piece| filter.push(piece)).collect();
+            prop_assert_eq!(given + &filter.finish(), expected);
+        });
+    }
+}

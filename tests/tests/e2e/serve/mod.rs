@@ -1,0 +1,6 @@
+//! `serve`, over plain HTTP.
+
+mod answers;
+mod refusals;
+mod rig;
+mod routing;

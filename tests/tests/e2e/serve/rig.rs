@@ -1,0 +1,52 @@
+use crynux_tests::{Launch, Served, Tiny};
+use serde_json::{Value, json};
+
+pub const CHAT: &str = "/v1/chat/completions";
+pub const COMPLETIONS: &str = "/v1/completions";
+
+pub fn name(model: &str) -> String {
+    Tiny::get().model(model).to_str().unwrap().into()
+}
+
+pub fn launch(model: &str, ranks: usize) -> Launch {
+    Launch::new("serve").on_cpu(ranks).option("--model", name(model))
+}
+
+pub fn serve(model: &str) -> Served {
+    Served::start(launch(model, 1))
+}
+
+/// A seeded chat request of 24 tokens, with some keys changed.
+pub fn chat(changes: Value) -> Value {
+    let mut request = json!({
+        "messages": [{"role": "user", "content": "Hello"}],
+        "seed": 7,
+        "max_tokens": 24,
+        "ignore_eos": true,
+    });
+    request.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+    request
+}
+
+#[track_caller]
+pub fn answer(served: &Served, path: &str, request: &Value) -> Value {
+    let reply = served.post(path, request);
+    let (status, body) = (reply.status, reply.json());
+    assert_eq!(status, 200, "{body}");
+    body
+}
+
+pub fn content(answer: &Value) -> &str {
+    answer["choices"][0]["message"]["content"].as_str().unwrap()
+}
+
+/// What a stream's chunks say at `pointer` of one choice.
+pub fn gathered<'a>(events: &'a [Value], index: usize, pointer: &str) -> Vec<&'a Value> {
+    let choices = events.iter().map(|event| &event["choices"][0]);
+    let own = choices.filter(|choice| choice["index"] == index);
+    own.filter_map(|choice| choice.pointer(pointer)).filter(|value| !value.is_null()).collect()
+}
+
+pub fn joined(events: &[Value], index: usize) -> String {
+    gathered(events, index, "/delta/content").iter().map(|text| text.as_str().unwrap()).collect()
+}
