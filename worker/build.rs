@@ -20,5 +20,9 @@ fn main() {
 
     // Without `--no-as-needed` the linker drops these, and CUDA then seems to be absent.
     println!("cargo::rustc-link-arg=-Wl,--no-as-needed,-ltorch_cuda,-lc10_cuda");
-    println!("cargo::rustc-link-arg=-Wl,-rpath,{}", torch_lib.display());
+    // A rank that is installed away from its checkout has a link to libtorch beside it.
+    println!("cargo::rerun-if-env-changed=CRYNUX_RANK_RELOCATABLE");
+    let relocatable = std::env::var_os("CRYNUX_RANK_RELOCATABLE").is_some();
+    let libraries = if relocatable { "$ORIGIN/libtorch/lib".into() } else { torch_lib };
+    println!("cargo::rustc-link-arg=-Wl,-rpath,{}", libraries.display());
 }

@@ -5,7 +5,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 /// The first byte of every frame. It changes whenever a message does.
-pub const VERSION: u8 = 1;
+pub const VERSION: u8 = 2;
 
 /// Far above the largest real frame, a prompt of a few million tokens.
 pub const MAX_FRAME_BYTES: usize = 256 << 20;

@@ -3,9 +3,11 @@
 use std::process::ExitCode;
 use std::sync::{Arc, Mutex, PoisonError, mpsc};
 
-use crynux_protocol::codec;
-use crynux_protocol::message::{Command, PROGRESS_VARIABLE, Report, SOCKET_VARIABLE};
+use crynux_protocol::message::{
+    BUILD_VARIABLE, Command, PROGRESS_VARIABLE, Report, SOCKET_VARIABLE,
+};
 use crynux_protocol::progress::{HEARTBEAT, Record};
+use crynux_protocol::{BUILD, VERSION, codec};
 use ipc_channel::ipc::{self, IpcBytesReceiver, IpcBytesSender, IpcSender};
 
 use crate::collective::Lifeline;
@@ -29,6 +31,10 @@ impl Outbox {
 
 /// The whole life of a rank process. It ends when the launcher's channel closes.
 pub fn run() -> ExitCode {
+    if std::env::args_os().nth(1).is_some_and(|argument| argument == "--version") {
+        println!("crynux-rank {VERSION}");
+        return ExitCode::SUCCESS;
+    }
     let Ok(socket) = std::env::var(SOCKET_VARIABLE) else {
         eprintln!("crynux-rank is started by crynux-launch, and does nothing by itself");
         return ExitCode::FAILURE;
@@ -54,6 +60,16 @@ pub fn run() -> ExitCode {
 }
 
 fn serve(socket: String) -> Result<(), Fatal> {
+    let theirs = std::env::var(BUILD_VARIABLE).unwrap_or_else(|_| "unknown".into());
+    if theirs != BUILD {
+        let program = std::env::current_exe()?;
+        return Err(format!(
+            "{} is of build {BUILD}, but the launcher of build {theirs}; build both again, or \
+             remove it and run `crynux-launch setup`",
+            program.display()
+        )
+        .into());
+    }
     let record = os::inherited_file(std::env::var(PROGRESS_VARIABLE)?.parse()?)?;
     let progress = Arc::new(Record::map(&record)?);
     let heart = progress.clone();

@@ -7,7 +7,9 @@ use std::path::PathBuf;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
-use crynux_protocol::message::{Command, Device, PROGRESS_VARIABLE, Report, SOCKET_VARIABLE};
+use crynux_protocol::message::{
+    BUILD_VARIABLE, Command, Device, PROGRESS_VARIABLE, Report, SOCKET_VARIABLE,
+};
 use crynux_protocol::plan::Numerics;
 use crynux_protocol::progress::{Progress, Record};
 
@@ -15,6 +17,7 @@ use super::environment::RankSettings;
 use super::link::{self, Link};
 use super::{Child, Exit, Transport, os};
 use crate::devices::{self, CardHealth, Machine};
+use crate::install;
 
 /// A rank on a card that has left the bus may never die.
 const FINAL_WAIT: Duration = Duration::from_secs(4);
@@ -79,6 +82,7 @@ impl Host {
         let keep: Vec<_> =
             listener.address.descriptor().into_iter().chain([record_file.as_raw_fd()]).collect();
         command.env(PROGRESS_VARIABLE, record_file.as_raw_fd().to_string());
+        command.env(BUILD_VARIABLE, install::BUILD);
         let (device, shares_a_card) =
             (&self.machine.slots[slot].device, self.machine.shares_a_card());
         RankSettings { slot, device, shares_a_card, numerics: self.numerics, transport }

@@ -1,0 +1,3 @@
+//! Which build this is, and where its rank is.
+
+pub use crynux_protocol::BUILD;
