@@ -9,7 +9,9 @@ use crynux_protocol::job::{Job, Token};
 use crynux_protocol::plan::{Mode, Numerics};
 use crynux_protocol::weights::Weights;
 
-use crate::crynux::{self, Executor, GenerationConfig, GenerationDefaults, LlmResult, LlmTask, Prepared, TaskError};
+use crate::crynux::{
+    self, Executor, GenerationConfig, GenerationDefaults, LlmResult, LlmTask, Prepared, TaskError,
+};
 use crate::devices::Machine;
 use crate::engine::{Completion, Engine, EngineError, Finish, Model, Task, TaskEvent};
 use crate::hub::{self, HubError, HubOptions, Need};
@@ -228,12 +230,12 @@ fn result(
     tokenizer: &Tokenizer,
     completion: &Completion,
 ) -> Result<LlmResult, RunError> {
-        if completion.finish == Finish::Context {
-            // The stock worker would have gone on, so these are not its bytes.
-            let tokens = completion.rows[0].len();
-            return Err(RunError::Task(TaskError::execution(format_args!(
-                "the context was full after {tokens} new tokens; lower max_new_tokens or raise --context"
-            ))));
-        }
-        Ok(prepared.result(&completion.rows, tokenizer)?)
+    if completion.finish == Finish::Context {
+        // The stock worker would have gone on, so these are not its bytes.
+        let tokens = completion.rows[0].len();
+        return Err(RunError::Task(TaskError::execution(format_args!(
+            "the context was full after {tokens} new tokens; lower max_new_tokens or raise --context"
+        ))));
+    }
+    Ok(prepared.result(&completion.rows, tokenizer)?)
 }

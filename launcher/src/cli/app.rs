@@ -3,7 +3,7 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
-use super::{bench, download, exec, exit, gpus, logging, node, plan, run, setup, verify};
+use super::{bench, download, exec, exit, gpus, logging, node, plan, run, serve, setup, verify};
 
 /// Turns a machine's identical GPUs into one inference engine.
 #[derive(Parser)]
@@ -21,6 +21,8 @@ struct Cli {
 enum Command {
     /// Answer a prompt, or run Crynux tasks
     Run(run::Args),
+    /// Serve an OpenAI-compatible API and a status page
+    Serve(serve::Args),
     /// Be the worker of a Crynux node
     Node(node::Args),
     /// Show which GPUs are selected, and why
@@ -53,6 +55,7 @@ pub fn main() -> ExitCode {
     }
     exit::conclude(handled.map_err(Into::into).and_then(|()| match cli.command {
         Command::Run(args) => run::main(&args),
+        Command::Serve(args) => serve::main(args),
         Command::Node(args) => node::main(args, cli.log),
         Command::Gpus(args) => gpus::main(&args),
         Command::Plan(args) => plan::main(&args),

@@ -30,7 +30,12 @@ pub struct Args {
     dtype: DTypeChoice,
 
     /// Where to listen. 0.0.0.0:8000 lets other machines in
-    #[arg(long, env = "CRYNUX_LAUNCH_LISTEN", value_name = "ADDR", default_value = "127.0.0.1:8000")]
+    #[arg(
+        long,
+        env = "CRYNUX_LAUNCH_LISTEN",
+        value_name = "ADDR",
+        default_value = "127.0.0.1:8000"
+    )]
     listen: String,
 
     #[command(flatten)]

@@ -49,7 +49,9 @@ impl Message {
     pub(super) fn text_bytes(&self) -> usize {
         match &self.content {
             Some(Some(Content::Text(text))) => text.len(),
-            Some(Some(Content::Blocks(blocks))) => blocks.iter().flat_map(Block::text).map(str::len).sum(),
+            Some(Some(Content::Blocks(blocks))) => {
+                blocks.iter().flat_map(Block::text).map(str::len).sum()
+            }
             _ => 0,
         }
     }

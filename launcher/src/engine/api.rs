@@ -12,7 +12,7 @@ use super::driver::{Driver, Input, Submission};
 use super::{EngineError, Enough, Model, Task};
 use crate::devices::Machine;
 use crate::host::Transport;
-use crate::supervisor::{Deployment, GroupState, Phase, RankState};
+use crate::supervisor::{Deployment, GroupState, Halt, Phase, RankState};
 
 #[derive(clap::Args, Clone, Debug)]
 pub struct EngineOptions {
@@ -35,7 +35,7 @@ pub struct EngineOptions {
     pub rank_program: Option<PathBuf>,
 }
 
-fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
+pub fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
     let seconds = text.trim().parse().ok().filter(|seconds| (0.1..=86_400.0).contains(seconds));
     seconds.map(Duration::from_secs_f64).ok_or("it must be a number of seconds from 0.1 to 86400")
 }
@@ -138,6 +138,11 @@ impl Engine {
 
     pub fn watcher(&self) -> Watcher {
         Watcher(self.inputs.clone())
+    }
+
+    /// Blocks until the engine can run no further task.
+    pub fn await_halt(&self) -> Result<Halt, EngineError> {
+        self.ask(Input::AwaitHalt)
     }
 
     /// Measures rank 0's device. A model must be resident, and no task running.

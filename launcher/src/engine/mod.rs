@@ -11,7 +11,7 @@ mod scheduler;
 mod task;
 mod transcript;
 
-pub use api::{Engine, EngineOptions, RankStatus, Status, Unanswered, Watcher};
+pub use api::{Engine, EngineOptions, RankStatus, Status, Unanswered, Watcher, parse_seconds};
 pub use error::EngineError;
 pub use model::Model;
 pub use scheduler::Shape;

@@ -28,7 +28,14 @@ pub struct TextStream {
 impl TextStream {
     pub fn new(tokenizer: &Tokenizer) -> Self {
         let (bytes, tokens, spaces) = Default::default();
-        Self { tokenizer: tokenizer.clone(), bytes, tokens, spaces, started: false, is_verbatim: false }
+        Self {
+            tokenizer: tokenizer.clone(),
+            bytes,
+            tokens,
+            spaces,
+            started: false,
+            is_verbatim: false,
+        }
     }
 
     /// Keeps the spaces at both ends.

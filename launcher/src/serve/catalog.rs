@@ -48,23 +48,36 @@ pub fn position(models: &[String], name: &str) -> Result<usize, ApiError> {
 impl Catalog {
     /// Fetches, plans and checks every model, so that none can fail its first request.
     pub fn open(options: ServeOptions, machine: Machine, board: Board) -> anyhow::Result<Self> {
-        let mut catalog = Self { options, machine, board, served: vec![], retyped: Mutex::default() };
+        let mut catalog =
+            Self { options, machine, board, served: vec![], retyped: Mutex::default() };
         for name in &catalog.options.models {
             let served = catalog.open_one(name, name, catalog.options.dtype)?;
             let plan = served.llm.model.plan();
-            tracing::info!("{name}: {} {} numerics, {}: {}", plan.dtype, plan.numerics, plan.mode, plan.reason);
+            tracing::info!(
+                "{name}: {} {} numerics, {}: {}",
+                plan.dtype,
+                plan.numerics,
+                plan.mode,
+                plan.reason
+            );
             catalog.served.push(served);
         }
         Ok(catalog)
     }
 
-    fn open_one(&self, name: &str, source: &str, dtype: Option<DType>) -> anyhow::Result<Arc<Served>> {
+    fn open_one(
+        &self,
+        name: &str,
+        source: &str,
+        dtype: Option<DType>,
+    ) -> anyhow::Result<Arc<Served>> {
         let ServeOptions { plan, hub, engine, .. } = &self.options;
         let open = || {
             let llm = Llm::open(source, dtype, &self.machine, plan, hub)?;
             llm.tokenizer().map_err(|error| anyhow!(error.detail))?;
             let surroundings = verify::surroundings(&llm, &self.machine, engine)?;
-            let identity = format!("{} {} {surroundings:?}", llm.model.plan().fingerprint, install::BUILD);
+            let identity =
+                format!("{} {} {surroundings:?}", llm.model.plan().fingerprint, install::BUILD);
             self.board.name_model(&llm.model, name);
             anyhow::Ok(Arc::new(Served { name: name.into(), llm, identity }))
         };
@@ -87,13 +100,16 @@ impl Catalog {
 
     pub fn in_dtype(&self, served: Arc<Served>, dtype: DType) -> Result<Arc<Served>, ApiError> {
         let mut retyped = self.retyped.lock().unwrap_or_else(PoisonError::into_inner);
-        let is_it = |it: &&Arc<Served>| it.name == served.name && it.llm.model.plan().dtype == dtype;
+        let is_it =
+            |it: &&Arc<Served>| it.name == served.name && it.llm.model.plan().dtype == dtype;
         if let Some(known) = retyped.iter().chain([&served]).find(is_it) {
             return Ok(known.clone());
         }
         // By its folder, so that the hub is not asked.
-        let opened = self.open_one(&served.name, &served.llm.folder().to_string_lossy(), Some(dtype));
-        let opened = opened.map_err(|error| ApiError::invalid("dtype", format!("fails: {error:#}")))?;
+        let opened =
+            self.open_one(&served.name, &served.llm.folder().to_string_lossy(), Some(dtype));
+        let opened =
+            opened.map_err(|error| ApiError::invalid("dtype", format!("fails: {error:#}")))?;
         retyped.push(opened.clone());
         Ok(opened)
     }

@@ -51,7 +51,9 @@ impl Dialect for Chat {
             arguments: &arguments,
             now: chrono::Local::now().naive_local(),
         });
-        let text = text.map_err(|error| ApiError::invalid("messages", format!("cannot be rendered: {error}")))?;
+        let text = text.map_err(|error| {
+            ApiError::invalid("messages", format!("cannot be rendered: {error}"))
+        })?;
         if !tools.is_empty() && !text.contains(CALL_TAG) {
             let why = "are not supported for this model, whose template has neither the Hermes \
                        nor the Qwen format";
@@ -111,9 +113,7 @@ fn add_extras(message: &mut Value, delta: &Delta, id: &str, is_chunk: bool) {
 }
 
 fn scores(delta: &Delta) -> Value {
-    let spell = |scored: &Scored| {
-        json!({"token": scored.text(), "logprob": scored.logprob, "bytes": scored.bytes})
-    };
+    let spell = |scored: &Scored| json!({"token": scored.text(), "logprob": scored.logprob, "bytes": scored.bytes});
     let Some(tokens) = &delta.tokens else { return Value::Null };
     let content = tokens.iter().map(|token| {
         let mut written = spell(&token.chosen);

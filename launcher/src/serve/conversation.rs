@@ -24,7 +24,11 @@ fn message(params: &mut Params) -> Result<Entries, ApiError> {
         "user" => "user",
         "assistant" => "assistant",
         "tool" => "tool",
-        _ => return Err(params.invalid("role", "must be system, developer, user, assistant or tool")),
+        _ => {
+            return Err(
+                params.invalid("role", "must be system, developer, user, assistant or tool")
+            );
+        }
     };
     let content = match content(params)? {
         None if role != "assistant" => return Err(params.invalid("content", "is required")),
@@ -70,7 +74,8 @@ fn call(params: &mut Params) -> Result<Value, ApiError> {
         other => other.or(Some(json!({}))),
     };
     let arguments = arguments.filter(Value::is_object);
-    let arguments = arguments.ok_or_else(|| function.invalid("arguments", "must hold a JSON object"))?;
+    let arguments =
+        arguments.ok_or_else(|| function.invalid("arguments", "must hold a JSON object"))?;
     function.skip(&["parsed_arguments"]);
     function.finish()?;
     Ok(json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}))
@@ -83,7 +88,9 @@ pub fn tools(params: &mut Params) -> Result<Vec<Value>, ApiError> {
         None => Ok(tools),
         Some(choice) if choice == "auto" => Ok(tools),
         Some(choice) if choice == "none" => Ok(Vec::new()),
-        Some(_) => Err(ApiError::unsupported("tool_choice", r#"is supported only as "auto" or "none""#)),
+        Some(_) => {
+            Err(ApiError::unsupported("tool_choice", r#"is supported only as "auto" or "none""#))
+        }
     }
 }
 

@@ -55,12 +55,12 @@ impl Generation {
     }
 
     /// What waits to be read is bounded by the answer's length. Dropping the receiver cancels.
-    pub fn follow(mut self, ticket: Ticket, mut entry: Entry) -> UnboundedReceiver<Event> {
+    pub fn follow(mut self, ticket: Ticket, entry: Entry) -> UnboundedReceiver<Event> {
         let (events, receiver) = mpsc::unbounded_channel();
         entry.prompt_tokens(self.prompt_tokens);
         tokio::spawn(async move {
             let outcome = tokio::select! {
-                outcome = ticket.unless_abandoned(self.relay(&events, &mut entry)) => outcome.flatten(),
+                outcome = ticket.unless_abandoned(self.relay(&events, &entry)) => outcome.flatten(),
                 () = events.closed() => return,
             };
             // Before the client hears of the end, so that its next request finds the place free.
@@ -77,7 +77,7 @@ impl Generation {
     async fn relay(
         &mut self,
         events: &UnboundedSender<Event>,
-        entry: &mut Entry,
+        entry: &Entry,
     ) -> Result<Usage, ApiError> {
         while !self.parts.is_empty() {
             let (index, event) = self.next_event().await;
@@ -91,7 +91,8 @@ impl Generation {
                 TaskEvent::Tokens(tokens) => {
                     entry.tokens(choices.iter().filter(|choice| !choice.has_ended()).count());
                     let rows = choices.iter_mut().zip(tokens).enumerate();
-                    rows.map(|(row, (choice, token))| choice.push(token, part.odds.get(row))).collect()
+                    rows.map(|(row, (choice, token))| choice.push(token, part.odds.get(row)))
+                        .collect()
                 }
                 TaskEvent::Ended(outcome) => {
                     outcome?;
@@ -129,8 +130,13 @@ impl From<EngineError> for ApiError {
     fn from(error: EngineError) -> Self {
         use EngineError::*;
         let (status, code) = match error {
-            PromptTooLong { .. } | OverCapacity { .. } => return order::too_long(error.to_string()),
-            EmptyPrompt | NothingToGenerate | UnknownToken { .. } | InvariantBeams
+            PromptTooLong { .. } | OverCapacity { .. } => {
+                return order::too_long(error.to_string());
+            }
+            EmptyPrompt
+            | NothingToGenerate
+            | UnknownToken { .. }
+            | InvariantBeams
             | TooManyBeams { .. } => (StatusCode::BAD_REQUEST, "invalid_value"),
             QueueFull(_) => (StatusCode::TOO_MANY_REQUESTS, "queue_full"),
             Halted(_) | Stopped => (StatusCode::SERVICE_UNAVAILABLE, "engine_halted"),

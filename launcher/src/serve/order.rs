@@ -110,7 +110,7 @@ impl Settings {
             job.pad_token = job.end_tokens.first().copied().unwrap_or(0);
             Ok(Job { rows: self.choices, seed: self.seed, logprobs: self.logprobs, ..job })
         };
-        let jobs = prompts.into_iter().map(job).collect::<Result<_, _>>()?;
+        let jobs = prompts.into_iter().map(job).collect::<Result<_, ApiError>>()?;
         let (stops, delivery) = (self.stops.into(), self.delivery);
         Ok(Order { served, tokenizer, jobs, stops, parser: None, is_one_call: false, delivery })
     }
@@ -129,7 +129,9 @@ pub fn encode(text: &str, served: &Served, limits: &Limits) -> Result<Encoded, A
 pub fn check_text(bytes: usize, served: &Served, limits: &Limits) -> Result<(), ApiError> {
     let most = longest_prompt(served, limits);
     match bytes / MAX_BYTES_PER_TOKEN > most {
-        true => Err(too_long(format!("the prompt has {bytes} bytes, far past the limit of {most} tokens"))),
+        true => Err(too_long(format!(
+            "the prompt has {bytes} bytes, far past the limit of {most} tokens"
+        ))),
         false => Ok(()),
     }
 }

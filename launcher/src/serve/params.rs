@@ -67,17 +67,29 @@ impl Params {
         self.optional(name, "true or false")
     }
 
-    pub fn number(&mut self, name: &str, range: RangeInclusive<f64>) -> Result<Option<f64>, ApiError> {
+    pub fn number(
+        &mut self,
+        name: &str,
+        range: RangeInclusive<f64>,
+    ) -> Result<Option<f64>, ApiError> {
         let kind = format!("a number from {} to {}", range.start(), range.end());
         match self.optional(name, &kind)? {
-            Some(number) if !range.contains(&number) => Err(self.invalid(name, format!("must be {kind}"))),
+            Some(number) if !range.contains(&number) => {
+                Err(self.invalid(name, format!("must be {kind}")))
+            }
             number => Ok(number),
         }
     }
 
-    pub fn count(&mut self, name: &str, range: RangeInclusive<usize>) -> Result<Option<usize>, ApiError> {
+    pub fn count(
+        &mut self,
+        name: &str,
+        range: RangeInclusive<usize>,
+    ) -> Result<Option<usize>, ApiError> {
         match self.number(name, *range.start() as f64..=*range.end() as f64)? {
-            Some(number) if number.fract() != 0.0 => Err(self.invalid(name, "must be a whole number")),
+            Some(number) if number.fract() != 0.0 => {
+                Err(self.invalid(name, "must be a whole number"))
+            }
             number => Ok(number.map(|number| number as usize)),
         }
     }
@@ -103,12 +115,14 @@ impl Params {
 
     /// For a feature that we lack, and whose `neutral` value asks for nothing.
     pub fn only(&mut self, name: &str, neutral: Value) -> Result<(), ApiError> {
-        let is_neutral =
-            |value: &Value| *value == neutral || value.as_f64().is_some_and(|it| Some(it) == neutral.as_f64());
+        let is_neutral = |value: &Value| {
+            *value == neutral || value.as_f64().is_some_and(|it| Some(it) == neutral.as_f64())
+        };
         match self.value(name) {
-            Some(value) if !is_neutral(&value) => {
-                Err(ApiError::unsupported(&self.path(name), format!("is supported only as {neutral}")))
-            }
+            Some(value) if !is_neutral(&value) => Err(ApiError::unsupported(
+                &self.path(name),
+                format!("is supported only as {neutral}"),
+            )),
             _ => Ok(()),
         }
     }

@@ -112,8 +112,12 @@ fn frames<D: Dialect>(heading: &Heading, event: &Event, with_usage: bool) -> Str
         format!("data: {chunk}\n\n")
     };
     match event {
-        Event::Gained(part) => chunk(vec![numbered(D::chunk(part, &heading.id), part)], Value::Null),
-        Event::Ended(Ok(used)) if with_usage => chunk(Vec::new(), usage(*used)) + "data: [DONE]\n\n",
+        Event::Gained(part) => {
+            chunk(vec![numbered(D::chunk(part, &heading.id), part)], Value::Null)
+        }
+        Event::Ended(Ok(used)) if with_usage => {
+            chunk(Vec::new(), usage(*used)) + "data: [DONE]\n\n"
+        }
         Event::Ended(Ok(_)) => "data: [DONE]\n\n".into(),
         Event::Ended(Err(error)) => format!("data: {}\n\n", error.body()),
     }

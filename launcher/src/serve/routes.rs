@@ -113,16 +113,20 @@ async fn read(body: &mut Body, limits: &Limits) -> Result<String, ApiError> {
             let why = format!("the body is over {} MiB (--max-body-mib)", limits.max_body_mib);
             return Err(refuse(StatusCode::PAYLOAD_TOO_LARGE, why));
         }
-        let next = std::future::poll_fn(|context| std::pin::Pin::new(&mut *body).poll_frame(context));
+        let next =
+            std::future::poll_fn(|context| std::pin::Pin::new(&mut *body).poll_frame(context));
         let frame = tokio::time::timeout_at(deadline, next).await.map_err(|_| {
             refuse(StatusCode::REQUEST_TIMEOUT, "the body took over a minute to arrive".into())
         })?;
         let Some(frame) = frame else { break };
-        let frame = frame.map_err(|error| refuse(StatusCode::BAD_REQUEST, format!("the body is cut short: {error}")))?;
+        let frame = frame.map_err(|error| {
+            refuse(StatusCode::BAD_REQUEST, format!("the body is cut short: {error}"))
+        })?;
         bytes.extend_from_slice(frame.data_ref().map_or(&[], |data| data));
     }
     // curl sends a file as it was saved, which on Windows may be with a byte-order mark.
-    crate::text_file::decode(bytes).map_err(|error| refuse(StatusCode::BAD_REQUEST, format!("cannot read the body: {error}")))
+    crate::text_file::decode(bytes)
+        .map_err(|error| refuse(StatusCode::BAD_REQUEST, format!("cannot read the body: {error}")))
 }
 
 async fn models(State(service): Shared) -> Response {

@@ -30,7 +30,8 @@ impl StopFilter {
             self.held.truncate(start);
             return self.finish();
         }
-        let may_begin = |&at: &usize| self.strings.iter().any(|it| it.starts_with(&self.held[at..]));
+        let may_begin =
+            |&at: &usize| self.strings.iter().any(|it| it.starts_with(&self.held[at..]));
         let doubtful = self.held.char_indices().map(|(at, _)| at).find(may_begin);
         self.held.drain(..doubtful.unwrap_or(self.held.len())).collect()
     }

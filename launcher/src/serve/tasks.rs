@@ -48,14 +48,14 @@ pub fn submit(body: &str, catalog: &Catalog, service: &Service) -> Result<Submit
         ("x-numerics", served.llm.model.plan().numerics.to_string()),
     ];
     let running = served.llm.submit(engine, prepared)?;
-    let mut entry = board.begin(&served.name, "task");
+    let entry = board.begin(&served.name, "task");
     entry.prompt_tokens(prompt_tokens);
     Ok(Submitted { running, entry, headers })
 }
 
 impl Submitted {
     pub async fn answer(self, ticket: Ticket) -> Response {
-        let Self { mut running, mut entry, headers } = self;
+        let Self { mut running, entry, headers } = self;
         let result = async {
             loop {
                 match poll_fn(|context| running.poll_event(context)).await {
@@ -100,7 +100,9 @@ impl From<RunError> for ApiError {
     fn from(error: RunError) -> Self {
         match error {
             RunError::Task(error) => error.into(),
-            RunError::Halted(_) => Self::new(StatusCode::SERVICE_UNAVAILABLE, "engine_halted", error),
+            RunError::Halted(_) => {
+                Self::new(StatusCode::SERVICE_UNAVAILABLE, "engine_halted", error)
+            }
         }
     }
 }

@@ -19,8 +19,7 @@ impl Distribution {
         let largest = self.logits.iter().copied().fold(f32::MIN, f32::max);
         let total: f64 = self.logits.iter().map(|logit| f64::from((logit - largest).exp())).sum();
         // JSON has no infinity, and ranks compare their answers for equality.
-        let logprob =
-            |logit: f32| ((f64::from(logit - largest) - total.ln()) as f32).max(f32::MIN);
+        let logprob = |logit: f32| ((f64::from(logit - largest) - total.ln()) as f32).max(f32::MIN);
 
         let mut likeliest = Vec::<(Token, f32)>::with_capacity(self.alternatives + 1);
         for (token, &logit) in (0..).zip(&self.logits) {

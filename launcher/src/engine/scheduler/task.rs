@@ -120,7 +120,9 @@ impl Task {
         let mut updates = Vec::from_iter((!odds.is_empty()).then_some(Update::Odds(odds)));
         let finish = match steps {
             _ if self.ended.iter().all(|&ended| ended) => Some(Finish::EndToken),
-            _ if self.enough.as_mut().is_some_and(|is_met| is_met(&tokens)) => Some(Finish::EndToken),
+            _ if self.enough.as_mut().is_some_and(|is_met| is_met(&tokens)) => {
+                Some(Finish::EndToken)
+            }
             steps => (steps == self.job.max_new_tokens).then_some(Finish::MaxNewTokens),
         };
         updates.push(Update::Tokens(tokens));

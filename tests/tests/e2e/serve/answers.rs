@@ -33,7 +33,8 @@ fn a_stream_says_what_the_whole_answer_says() {
 fn a_stop_string_cuts_the_text_and_ends_the_task() {
     let served = serve("llama");
     let free = answer(&served, CHAT, &chat(json!({"max_tokens": 200})));
-    let stop = content(&free).split(' ').find(|word| word.starts_with('w')).unwrap()[..3].to_owned();
+    let stop =
+        content(&free).split(' ').find(|word| word.starts_with('w')).unwrap()[..3].to_owned();
     let stopped = answer(&served, CHAT, &chat(json!({"max_tokens": 200, "stop": ["never", stop]})));
     assert_eq!(content(&stopped), content(&free).split(&stop).next().unwrap());
     assert_eq!(free["choices"][0]["finish_reason"], "length");

@@ -33,7 +33,11 @@ fn what_cannot_be_honoured_is_refused_by_name() {
         ("stop", json!([""]), "stop"),
         ("top_logprobs", json!(3), "top_logprobs"),
         ("stream_options", json!({"other": 1}), "stream_options.other"),
-        ("chat_template_kwargs", json!({"chat_template": "x"}), "chat_template_kwargs.chat_template"),
+        (
+            "chat_template_kwargs",
+            json!({"chat_template": "x"}),
+            "chat_template_kwargs.chat_template",
+        ),
         ("messages", json!([]), "messages"),
         ("messages", json!([{"role": "wizard", "content": ""}]), "messages[0].role"),
         ("messages", user(json!([{"type": "input_audio"}])), "messages[0].content[0].type"),
@@ -57,7 +61,8 @@ fn what_cannot_be_honoured_is_refused_by_name() {
 #[test]
 fn a_request_can_name_only_the_models_given() {
     let served = serve("llama");
-    for model in [name("qwen3"), "HuggingFaceTB/SmolLM2-135M-Instruct".into(), name("llama") + "/."] {
+    for model in [name("qwen3"), "HuggingFaceTB/SmolLM2-135M-Instruct".into(), name("llama") + "/."]
+    {
         let task = json!({"model": model, "messages": [{"role": "user", "content": "Hi"}]});
         for path in [CHAT, "/v1/tasks"] {
             let (status, error) = refusal(served.post(path, &task));

@@ -64,7 +64,8 @@ fn is_queued(served: &Served, stream: &TcpStream) -> bool {
 fn a_client_that_does_not_read_holds_up_nobody() {
     let served = Served::start(launch("llama", 1).args(["--max-queue", "1"]));
     // Some megabytes, which is more than the sockets hold.
-    let bulky = json!({"stream": true, "n": 16, "max_tokens": 400, "logprobs": true, "top_logprobs": 20});
+    let bulky =
+        json!({"stream": true, "n": 16, "max_tokens": 400, "logprobs": true, "top_logprobs": 20});
     let unread = served.post(CHAT, &chat(bulky));
     while served.post(CHAT, &chat(json!({}))).status == 429 {
         std::thread::sleep(std::time::Duration::from_millis(50));
