@@ -1,4 +1,4 @@
-//! `deploy/hook.py`, on made-up nodes whose programs only say how they were started.
+//! `deploy/node/hook.py`, on made-up nodes whose programs only say how they were started.
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
@@ -55,7 +55,7 @@ impl Node {
     }
 
     fn hook(&self, action: &str) -> Launch {
-        let hook = Launch::of(workspace().join("deploy/hook.py"));
+        let hook = Launch::of(workspace().join("deploy/node/hook.py"));
         hook.option("--launcher", self.folder.join("ours/crynux-launch"))
             .option(action, &self.folder)
     }

@@ -16,7 +16,9 @@ from pathlib import Path
 
 # The node kills a leftover worker only if its command line has this.
 WORKER = "crynux_worker_process"
-MARK = "# Written by crynux-launch's deploy/hook.py, which also removes it."
+# Hooks that are installed already are known by this, so it must not change.
+SIGNATURE = "# Written by crynux-launch's "
+MARK = f"{SIGNATURE}deploy/node/hook.py, which also removes it."
 # The stock worker that we run as a delegate is given another address.
 NODE_PATH = "/manager/v1/worker/"
 
@@ -42,7 +44,7 @@ def is_ours(path: Path) -> bool:
     if not path.is_file():
         return False
     with path.open("rb") as file:
-        return MARK.encode() in file.read(256)
+        return SIGNATURE.encode() in file.read(256)
 
 
 class SourceNode:
@@ -107,7 +109,7 @@ def find_node(folder: Path) -> SourceNode | FrozenNode:
 
 
 def find_launcher(given: Path | None) -> str:
-    checkout = Path(__file__).resolve().parent.parent
+    checkout = Path(__file__).resolve().parents[2]
     built = Path(os.environ.get("CARGO_TARGET_DIR", checkout / "target")) / "release"
     launcher = (given or built / "crynux-launch").resolve()
     for program in (launcher, launcher.with_name("crynux-rank")):

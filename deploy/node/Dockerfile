@@ -1,5 +1,5 @@
 # A Crynux node whose worker is crynux-launch. From the checkout's root:
-#   docker build --file deploy/Dockerfile --tag crynux-node-launch .
+#   docker build --file deploy/node/Dockerfile --tag crynux-node-launch .
 ARG NODE_IMAGE=ghcr.io/crynux-network/crynux-node:3.5.0
 
 FROM rust:1.95-slim-bookworm AS rust
@@ -23,6 +23,6 @@ RUN scripts/crynux-launch setup --torch /app
 FROM ${NODE_IMAGE}
 COPY --from=build /src/target/release/crynux-launch /src/target/release/crynux-rank \
     /opt/crynux-launch/target/release/
-COPY deploy/hook.py /opt/crynux-launch/deploy/
+COPY deploy/node/hook.py /opt/crynux-launch/deploy/node/
 RUN /opt/crynux-launch/target/release/crynux-launch setup --torch /app \
-    && /opt/crynux-launch/deploy/hook.py install /app
+    && /opt/crynux-launch/deploy/node/hook.py install /app
