@@ -1,13 +1,17 @@
 use std::env;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
-use super::{bench, download, exec, exit, gpus, logging, node, plan, run, serve, setup, verify};
+use super::{
+    bench, completions, download, examples, exec, exit, gpus, logging, node, plan, run, serve,
+    setup, verify,
+};
 
 /// Turns a machine's identical GPUs into one inference engine.
 #[derive(Parser)]
-#[command(name = "crynux-launch", version, max_term_width = 100)]
+#[command(name = "crynux-launch", version = crate::install::VERSION, max_term_width = 100)]
+#[command(after_help = examples::FIRST_STEPS)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -20,26 +24,37 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Answer a prompt, or run Crynux tasks
+    #[command(after_help = examples::RUN)]
     Run(run::Args),
     /// Serve an OpenAI-compatible API and a status page
     Serve(serve::Args),
     /// Be the worker of a Crynux node
+    #[command(after_help = examples::NODE)]
     Node(node::Args),
     /// Show which GPUs are selected, and why
+    #[command(after_help = examples::GPUS)]
     Gpus(gpus::Args),
     /// Show how a model would be split, from its config.json alone
+    #[command(after_help = examples::PLAN)]
     Plan(plan::Args),
     /// Run any program once per selected device, as torchrun does
+    #[command(after_help = examples::EXEC)]
     Exec(exec::Args),
     /// Compare results with the stock Crynux worker's, and record a pass for node
+    #[command(after_help = examples::VERIFY)]
     Verify(verify::Args),
     /// Measure this machine
-    #[command(subcommand)]
+    #[command(subcommand, after_help = examples::BENCH)]
     Bench(bench::Command),
     /// Fetch a model into the cache
+    #[command(after_help = examples::DOWNLOAD)]
     Download(download::Args),
-    /// Choose the libtorch to build against, and show the one in use
+    /// Install libtorch and the rank program, and show the libtorch in use
+    #[command(after_help = examples::SETUP)]
     Setup(setup::Args),
+    /// Print a script that completes commands and options
+    #[command(after_help = examples::COMPLETIONS)]
+    Completions(completions::Args),
 }
 
 pub fn main() -> ExitCode {
@@ -64,6 +79,7 @@ pub fn main() -> ExitCode {
         Command::Bench(command) => bench::main(&command),
         Command::Download(args) => download::main(&args),
         Command::Setup(args) => setup::main(&args),
+        Command::Completions(args) => completions::main(&args, Cli::command()),
     }))
 }
 
@@ -79,12 +95,36 @@ fn forget_empty_variables() {
 
 #[cfg(test)]
 mod tests {
-    use clap::CommandFactory;
+    use clap::error::ErrorKind;
 
     use super::*;
 
     #[test]
     fn no_two_options_clash() {
         Cli::command().debug_assert();
+    }
+
+    /// As a shell splits it, up to any redirection.
+    fn words(line: &str) -> Vec<&str> {
+        let pieces = line.split(" > ").next().unwrap().split('"').enumerate();
+        pieces
+            .flat_map(|(i, it)| if i % 2 == 1 { vec![it] } else { it.split_whitespace().collect() })
+            .collect()
+    }
+
+    #[test]
+    fn every_command_has_examples_that_parse() {
+        let mut commands = vec![Cli::command()];
+        while let Some(command) = commands.pop() {
+            let help = command.get_after_help().or(command.get_after_long_help());
+            let help = help.map(ToString::to_string).unwrap_or_default();
+            let lines = help.lines().map(str::trim).filter(|it| it.starts_with("crynux-launch "));
+            let refusals: Vec<_> = lines.map(|it| Cli::try_parse_from(words(it)).err()).collect();
+            assert!(!refusals.is_empty(), "{} has no example", command.get_name());
+            for refusal in refusals.into_iter().flatten() {
+                assert_eq!(refusal.kind(), ErrorKind::DisplayHelp, "{refusal}");
+            }
+            commands.extend(command.get_subcommands().cloned());
+        }
     }
 }

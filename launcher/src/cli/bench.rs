@@ -12,6 +12,7 @@ use crate::planner::ModeChoice;
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Time a model's shape on random weights, beside the device's measured floor
+    #[command(after_help = super::examples::BENCH)]
     Decode(Decode),
 }
 

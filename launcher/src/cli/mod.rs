@@ -2,7 +2,9 @@
 
 mod app;
 mod bench;
+mod completions;
 mod download;
+mod examples;
 mod exec;
 mod exit;
 mod gpus;

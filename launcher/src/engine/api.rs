@@ -30,7 +30,7 @@ pub struct EngineOptions {
     #[arg(long, env = "CRYNUX_LAUNCH_MAX_RESTARTS", value_name = "N", default_value_t = 10)]
     pub max_restarts: u32,
 
-    /// The program that ranks run [default: crynux-rank, beside this one]
+    /// The program that ranks run [default: crynux-rank, beside this one or from `setup`]
     #[arg(long, env = "CRYNUX_LAUNCH_RANK_PROGRAM", value_name = "FILE", hide_short_help = true)]
     pub rank_program: Option<PathBuf>,
 }

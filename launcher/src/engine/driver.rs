@@ -79,7 +79,8 @@ impl Driver {
         if machine.is_cuda() && machine.slots.len() > 1 {
             host::shared_memory_warning().inspect(|warning| tracing::warn!("{warning}"));
         }
-        let program = options.rank_program.clone().unwrap_or_else(host::find_rank_program);
+        let program =
+            options.rank_program.clone().unwrap_or_else(crate::install::find_rank_program);
         let notify = move |slot, event| drop(inputs.send(Input::Host(slot, event)));
         let limits =
             Limits { step_timeout: options.step_timeout, max_restarts: options.max_restarts };

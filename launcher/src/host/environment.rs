@@ -1,6 +1,5 @@
-//! The program and the variables that a rank starts with.
+//! The variables that a rank starts with.
 
-use std::path::PathBuf;
 use std::process::Command;
 
 use crynux_protocol::message::Device;
@@ -22,11 +21,6 @@ impl Default for Transport {
     fn default() -> Self {
         Self { peer_access: true, cumem_host: true }
     }
-}
-
-/// `crynux-rank`, beside the running program.
-pub fn find_rank_program() -> PathBuf {
-    std::env::current_exe().unwrap_or_default().with_file_name("crynux-rank")
 }
 
 pub fn shared_memory_warning() -> Option<String> {

@@ -12,7 +12,7 @@ mod ranks;
 mod signals;
 
 pub use child::{Child, Output};
-pub use environment::{Transport, find_rank_program, shared_memory_warning};
+pub use environment::{Transport, shared_memory_warning};
 pub use exit::Exit;
 pub use ranks::{Host, HostEvent, Observation};
 pub use signals::{drain_on_sigterm, handle_signals};

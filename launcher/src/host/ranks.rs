@@ -91,12 +91,16 @@ impl Host {
         let (notify, (alive, gone)) = (self.notify.clone(), mpsc::channel());
         let on_exit = move |exit: Option<Exit>| {
             drop(listener);
-            exit.into_iter().for_each(|exit| notify(slot, HostEvent::Exited(exit)));
+            exit.into_iter().for_each(|exit| notify(slot, HostEvent::Exited(with_remedy(exit))));
             drop(alive);
         };
         let on_line = move |_, line: &[u8]| log(slot, String::from_utf8_lossy(line).trim_end());
         let child = Child::spawn(command, &keep, on_line, on_exit).map_err(|error| {
-            io::Error::new(error.kind(), format!("{}: {error}", self.program.display()))
+            let mut text = format!("{}: {error}", self.program.display());
+            if error.kind() == io::ErrorKind::NotFound {
+                text = format!("{text}; {}", install::REMEDY);
+            }
+            io::Error::new(error.kind(), text)
         })?;
         tracing::debug!(rank = slot, pid = child.pid(), "started");
         self.processes.insert(slot, RankProcess { child, link, record, gone });
@@ -155,6 +159,15 @@ impl Drop for Host {
     fn drop(&mut self) {
         self.stop();
     }
+}
+
+/// The loader names a library that it cannot find, but not how to get it.
+fn with_remedy(mut exit: Exit) -> Exit {
+    let is_loaders = |line: &&mut String| line.contains("error while loading shared libraries");
+    if let Some(line) = exit.last_lines.last_mut().filter(is_loaders) {
+        *line = format!("{line}; {}", install::REMEDY);
+    }
+    exit
 }
 
 /// A rank's own lines start with their level. The rest come from its libraries.

@@ -15,7 +15,7 @@ use crate::host::Transport;
 use crate::llm::{Llm, RunError};
 use crate::planner::{PlanOptions, TpFallback};
 use crate::supervisor::Halt;
-use crate::{host, hub};
+use crate::{hub, install};
 
 /// A pass holds for exactly these. They are words, so that a person can read the records.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -53,7 +53,7 @@ impl Conditions {
     /// first call reads only files that have changed.
     pub fn observe(model: &str, llm: &Llm, setting: Setting) -> Result<Self, UnreadableFile> {
         let Setting { machine, plan, engine, stock_version } = setting;
-        let rank_program = engine.rank_program.clone().unwrap_or_else(host::find_rank_program);
+        let rank_program = engine.rank_program.clone().unwrap_or_else(install::find_rank_program);
         Ok(Self {
             model: model.to_lowercase(),
             files: files(llm.folder(), llm.model.weights())?,
@@ -101,7 +101,7 @@ pub fn surroundings(
     engine: &EngineOptions,
 ) -> Result<Vec<String>, UnreadableFile> {
     let (plan, is_cuda) = (llm.model.plan(), machine.is_cuda());
-    let rank_program = engine.rank_program.clone().unwrap_or_else(host::find_rank_program);
+    let rank_program = engine.rank_program.clone().unwrap_or_else(install::find_rank_program);
     let mut parts = vec![
         files(llm.folder(), llm.model.weights())?,
         Libtorch::loaded_by(&rank_program)?.identity()?,

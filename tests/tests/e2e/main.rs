@@ -9,6 +9,7 @@ mod exec;
 mod families;
 mod faults;
 mod gpus;
+mod install;
 mod invariant;
 mod neighbours;
 mod node;

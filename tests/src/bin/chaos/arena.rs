@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use crynux_launch::host::find_rank_program;
+use crynux_launch::install::find_rank_program;
 use crynux_launch::llm::Llm;
 use crynux_launch::supervisor::Phase;
 use crynux_protocol::job::Job;

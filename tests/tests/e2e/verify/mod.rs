@@ -2,4 +2,3 @@
 
 mod comparison;
 mod hook;
-mod setup;

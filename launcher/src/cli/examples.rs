@@ -1,0 +1,59 @@
+//! What each command's `--help` ends with.
+
+pub const FIRST_STEPS: &str = r#"Examples:
+  crynux-launch setup
+  crynux-launch run --prompt "What is the capital of France?"
+  crynux-launch help run"#;
+
+pub const RUN: &str = r#"Examples:
+  # Ask the small default model, on the GPUs or else the CPU
+  crynux-launch run --prompt "What is the capital of France?"
+  # Get the same bytes on any number of GPUs
+  crynux-launch run --model Qwen/Qwen3-8B --numerics invariant --seed 7 --prompt "Name a bird."
+  # Run a Crynux task into results/0.json
+  crynux-launch run --task task.json --output-dir results"#;
+
+pub const NODE: &str = r#"Examples:
+  # As a node starts it, with its cw_ variables; deploy/node/hook.py arranges that
+  crynux-launch node --delegate "worker/venv/bin/python worker/crynux_worker_process.py""#;
+
+pub const GPUS: &str = "Examples:
+  crynux-launch gpus
+  crynux-launch gpus --gpus 0,1 --json";
+
+pub const PLAN: &str = "Examples:
+  crynux-launch plan --model Qwen/Qwen3-8B
+  # See a split on a machine that has no GPU
+  crynux-launch plan --device cpu --ranks 3 --json";
+
+pub const EXEC: &str = "Examples:
+  crynux-launch exec -- python train.py --epochs 3
+  # Start every rank again after a failure, at most twice
+  crynux-launch exec --max-restarts 2 -- python train.py";
+
+pub const VERIFY: &str = r#"Examples:
+  # Compare the built-in tasks
+  crynux-launch verify --model qwen/qwen3-8b --delegate "python crynux_worker_process.py"
+  # Compare a task of your own
+  crynux-launch verify --model qwen/qwen3-8b --delegate "python crynux_worker_process.py" task.json"#;
+
+pub const BENCH: &str = "Examples:
+  crynux-launch bench decode --model Qwen/Qwen3-8B
+  # Sixteen tasks at once
+  crynux-launch bench decode --model Qwen/Qwen3-8B --numerics invariant --tasks 16 --json";
+
+pub const DOWNLOAD: &str = "Examples:
+  crynux-launch download Qwen/Qwen3-8B
+  crynux-launch download Qwen/Qwen3-8B --cache-dir /data/models";
+
+pub const SETUP: &str = "Examples:
+  # Once after installing or upgrading; the first time, it downloads 2.5 GB
+  crynux-launch setup
+  # Use the torch that a virtual environment has already
+  crynux-launch setup --torch /opt/venv";
+
+pub const COMPLETIONS: &str = "Examples:
+  crynux-launch completions bash > ~/.local/share/bash-completion/completions/crynux-launch
+  crynux-launch completions fish > ~/.config/fish/completions/crynux-launch.fish
+  # Into a folder of zsh's $fpath
+  crynux-launch completions zsh > ~/.zfunc/_crynux-launch";

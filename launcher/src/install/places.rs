@@ -1,0 +1,42 @@
+//! Where the rank may be.
+
+use std::env;
+use std::path::{self, PathBuf};
+
+use super::BUILD;
+
+const RANK: &str = "crynux-rank";
+
+/// It may not exist yet.
+pub fn find_rank_program() -> PathBuf {
+    let installed = || Some(rank_folder(&cache()?).join(RANK));
+    rank_beside_launcher().or_else(installed).unwrap_or_else(|| launcher().with_file_name(RANK))
+}
+
+pub fn rank_beside_launcher() -> Option<PathBuf> {
+    Some(launcher().with_file_name(RANK)).filter(|rank| rank.is_file())
+}
+
+/// The folder in which the release archive brings a rank.
+pub(super) fn packaged() -> Option<PathBuf> {
+    let folder = launcher().parent()?.parent()?.join("libexec/crynux-launch");
+    folder.join(RANK).is_file().then_some(folder)
+}
+
+/// By the same rule as `scripts/setup`.
+pub(super) fn cache() -> Option<PathBuf> {
+    let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+    let user_cache =
+        || variable("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")));
+    let chosen = variable("CRYNUX_LAUNCH_HOME");
+    path::absolute(chosen.or_else(|| Some(user_cache()?.join("crynux-launch")))?).ok()
+}
+
+/// One for each build, so that an upgrade leaves a running launcher its rank.
+pub(super) fn rank_folder(cache: &path::Path) -> PathBuf {
+    cache.join(format!("rank-{BUILD}"))
+}
+
+fn launcher() -> PathBuf {
+    env::current_exe().unwrap_or_default()
+}

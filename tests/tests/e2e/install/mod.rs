@@ -1,0 +1,5 @@
+//! Getting a rank and libtorch. `scripts/install-check` does it with real release builds.
+
+mod checkout;
+mod completions;
+mod installed;
