@@ -2,6 +2,7 @@ use anyhow::{Result, bail};
 
 use super::logging::{self, Level};
 use super::options::Shared;
+use crate::http::Access;
 use crate::node::{self, NodeOptions, Settings};
 use crate::verify::RecordsOption;
 
@@ -15,6 +16,13 @@ pub struct Args {
     #[arg(long, conflicts_with = "delegate")]
     unverified: bool,
 
+    /// Offer a read-only status page, probes and metrics at this address or loopback port
+    #[arg(long, env = "CRYNUX_LAUNCH_LISTEN", value_name = "ADDR")]
+    listen: Option<String>,
+
+    #[command(flatten)]
+    access: Access,
+
     #[command(flatten)]
     records: RecordsOption,
 
@@ -24,7 +32,7 @@ pub struct Args {
 
 /// Starts the log itself, since the node says where that goes.
 pub fn main(args: Args, level: Option<Level>) -> Result<()> {
-    let Args { delegate, unverified, records, shared } = args;
+    let Args { delegate, unverified, listen, access, records, shared } = args;
     let delegate = delegate.filter(|command| !command.trim().is_empty());
     if delegate.is_none() && !unverified {
         bail!(
@@ -35,7 +43,16 @@ pub fn main(args: Args, level: Option<Level>) -> Result<()> {
     let settings = Settings::from_environment()?;
     logging::start(level, settings.log.as_ref());
     let Shared { devices, plan, engine, hub } = shared;
-    let options = NodeOptions { delegate, records: records.path(), devices, plan, engine, hub };
+    let options = NodeOptions {
+        delegate,
+        records: records.path(),
+        listen,
+        access,
+        devices,
+        plan,
+        engine,
+        hub,
+    };
     let Err(error) = node::serve(&settings, options);
     logging::to_file_only(&error);
     Err(error.into())

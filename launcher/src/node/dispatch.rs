@@ -4,11 +4,13 @@ use std::panic::{self, AssertUnwindSafe};
 
 use super::frames::{Outcome, Task, Work};
 use super::native::{self, Native};
+use super::page::{self, Page};
 use super::results;
 use super::route::{Route, Standing, route};
 use crate::crynux::{Prepared, TaskError};
 use crate::delegate::{Delegate, DelegateError};
 use crate::hub::HubOptions;
+use crate::status::Entry;
 
 /// The release of the stock worker whose behaviour we follow.
 const FOLLOWED_VERSION: &str = "3.5.0";
@@ -17,12 +19,20 @@ pub struct Dispatcher {
     /// `None` in the download role, which leaves the devices alone.
     native: Option<Native>,
     delegate: Option<Delegate>,
+    page: Option<Page>,
+    /// The running task's place on the page.
+    entry: Option<Entry>,
     hub: HubOptions,
 }
 
 impl Dispatcher {
-    pub fn new(native: Option<Native>, delegate: Option<Delegate>, hub: HubOptions) -> Self {
-        Self { native, delegate, hub }
+    pub fn new(
+        native: Option<Native>,
+        delegate: Option<Delegate>,
+        page: Option<Page>,
+        hub: HubOptions,
+    ) -> Self {
+        Self { native, delegate, page, entry: None, hub }
     }
 
     /// What the node should be told now. This also keeps the delegate alive.
@@ -40,7 +50,12 @@ impl Dispatcher {
 
     /// `None` if the task was cancelled. Only a success leaves results in the task's folder.
     pub fn run(&mut self, task: &Task, cancelled: &dyn Fn() -> bool) -> Option<Outcome> {
-        let outcome = self.attempt(task, cancelled).unwrap_or_else(|error| Outcome::Error {
+        self.entry = self.page.as_ref().map(|page| page.begin(task));
+        let attempt = self.attempt(task, cancelled);
+        if let Some(entry) = self.entry.take().filter(|_| !cancelled()) {
+            page::conclude(entry, &attempt);
+        }
+        let outcome = attempt.unwrap_or_else(|error| Outcome::Error {
             traceback: error.traceback(),
             gpu_count: Some(self.native.as_ref().map_or(0, Native::gpu_count)),
         });
@@ -123,7 +138,7 @@ impl Dispatcher {
         match (&task.work, &mut self.native, prepared) {
             (Work::LlmDownload { model }, ..) => native::download(model, &self.hub, cancelled),
             (Work::Llm { output_dir, .. }, Some(native), Some(prepared)) => {
-                results::write(output_dir, &native.run(prepared, cancelled)?)
+                results::write(output_dir, &native.run(prepared, self.entry.as_ref(), cancelled)?)
             }
             _ => unreachable!("only examined tasks are routed here"),
         }
@@ -135,6 +150,7 @@ impl Dispatcher {
         cancelled: &dyn Fn() -> bool,
     ) -> Result<Outcome, TaskError> {
         self.let_go();
+        self.entry.iter().for_each(Entry::delegated);
         let delegate = self.delegate.as_mut().expect("the route has checked for one");
         // A self-update interrupts it as a crash does, and neither is the task's fault.
         let mut retries = 1;

@@ -13,11 +13,13 @@ use super::Settings;
 use super::dispatch::Dispatcher;
 use super::frames::{Hello, Role};
 use super::native::Native;
+use super::page::Page;
 use super::relay::Relay;
 use super::session::{Ended, Session};
 use crate::delegate::{Delegate, DelegateError, DelegateSettings};
 use crate::devices::{DeviceKind, DeviceOptions};
 use crate::engine::EngineOptions;
+use crate::http::Access;
 use crate::hub::HubOptions;
 use crate::output::write_atomically;
 use crate::planner::{ModeChoice, PlanOptions, TpFallback};
@@ -48,6 +50,9 @@ pub struct NodeOptions {
     pub delegate: Option<String>,
     /// The file that `verify` writes.
     pub records: PathBuf,
+    /// Where the inference role offers its status page.
+    pub listen: Option<String>,
+    pub access: Access,
     pub devices: DeviceOptions,
     pub plan: PlanOptions,
     pub engine: EngineOptions,
@@ -131,7 +136,7 @@ fn start(settings: &Settings, options: NodeOptions) -> Result<Dispatcher, NodeEr
     };
     let start_delegate = |command| Delegate::start(command, settings.role, &for_delegate);
     let delegate = options.delegate.as_deref().map(start_delegate).transpose()?;
-    let native = (settings.role == Role::Inference).then(|| Native::new(options.clone()));
+    let mut native = (settings.role == Role::Inference).then(|| Native::new(options.clone()));
     match native.as_ref().map(Native::machine) {
         Some(Err(error)) if delegate.is_none() => return Err(NodeError::Devices(error.detail)),
         Some(Err(error)) => tracing::warn!("every task will go to the delegate: {}", error.detail),
@@ -140,7 +145,9 @@ fn start(settings: &Settings, options: NodeOptions) -> Result<Dispatcher, NodeEr
         }
         _ => {}
     }
-    Ok(Dispatcher::new(native, delegate, options.hub))
+    // A node gives both roles one command line, and only one of them can have the port.
+    let page = native.as_mut().and_then(|native| Page::open(&options, native));
+    Ok(Dispatcher::new(native, delegate, page, options.hub))
 }
 
 fn stay_connected(

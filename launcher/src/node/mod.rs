@@ -5,6 +5,7 @@ mod dispatch;
 pub mod frames;
 mod life_cycle;
 mod native;
+mod page;
 mod relay;
 mod results;
 mod route;

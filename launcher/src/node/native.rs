@@ -16,6 +16,7 @@ use crate::devices::Machine;
 use crate::engine::Engine;
 use crate::hub::{self, HubOptions, Need};
 use crate::llm::{Llm, RunError};
+use crate::status::{Board, Entry};
 use crate::supervisor::Halt;
 use crate::verify::{Conditions, Features, Records, Setting, as_verified};
 
@@ -32,6 +33,7 @@ pub struct Native {
     has_devices: bool,
     model: Option<(String, Option<DType>, Llm)>,
     engine: Option<Engine>,
+    board: Option<Board>,
     halt: Option<Halt>,
     /// As of the task that was examined last.
     has_delegate: bool,
@@ -49,6 +51,7 @@ impl Native {
             has_devices: true,
             model: None,
             engine: None,
+            board: None,
             halt: None,
             has_delegate: false,
         }
@@ -56,6 +59,11 @@ impl Native {
 
     pub fn machine(&self) -> Result<&Machine, TaskError> {
         self.machine.as_ref().map_err(Clone::clone)
+    }
+
+    /// Has the board show every engine and model from now on.
+    pub fn show_on(&mut self, board: Board) {
+        self.board = Some(board);
     }
 
     pub fn has_devices(&self) -> bool {
@@ -102,12 +110,13 @@ impl Native {
             slot => {
                 let llm =
                     Llm::open(&task.model, task.dtype, &machine, &options.plan, &options.hub)?;
+                self.board.iter().for_each(|board| board.name_model(&llm.model, &task.model));
                 &slot.insert((task.model.clone(), task.dtype, llm)).2
             }
         };
         if stock_version.is_none() {
             // No one else needs the memory, so the model can load while its prompt is made.
-            started(&mut self.engine, &machine, options).preload(&llm.model);
+            started(&mut self.engine, &machine, options, self.board.as_ref()).preload(&llm.model);
         }
         let prepared = llm.prepare(&task)?;
         let beyond_stock = llm.differs_from_stock(&task);
@@ -129,16 +138,22 @@ impl Native {
     pub fn run(
         &mut self,
         prepared: Prepared,
+        entry: Option<&Entry>,
         cancelled: &dyn Fn() -> bool,
     ) -> Result<String, TaskError> {
         let machine = self.machine()?.clone();
         let (_, _, llm) = self.model.as_ref().ok_or(TaskError::execution("no model is open"))?;
-        let running = llm.submit(started(&mut self.engine, &machine, &self.options), prepared);
+        entry.inspect(|entry| entry.prompt_tokens(prepared.job.prompt.len()));
+        let engine = started(&mut self.engine, &machine, &self.options, self.board.as_ref());
+        let running = llm.submit(engine, prepared);
         let outcome = running.and_then(|running| unless(cancelled, || running.finish())?);
         let outcome = outcome.and_then(|done| match self.has_delegate {
             true => as_verified(llm.model.plan().mode, done.1.status.transport).map(|()| done),
             false => Ok(done),
         });
+        if let (Ok((_, done)), Some(entry)) = (&outcome, entry) {
+            done.token_times.iter().for_each(|&time| entry.tokens_at(done.rows.len(), time));
+        }
         if let Err(RunError::Halted(halt)) = &outcome {
             self.halt = Some(halt.clone());
         }
@@ -162,9 +177,13 @@ fn started<'a>(
     engine: &'a mut Option<Engine>,
     machine: &Machine,
     options: &NodeOptions,
+    board: Option<&Board>,
 ) -> &'a Engine {
-    engine
-        .get_or_insert_with(|| Engine::start(machine.clone(), Numerics::Reference, &options.engine))
+    engine.get_or_insert_with(|| {
+        let engine = Engine::start(machine.clone(), Numerics::Reference, &options.engine);
+        board.inspect(|board| board.watch(&engine));
+        engine
+    })
 }
 
 /// The records are read for each task, so that a new or withdrawn pass needs no restart.

@@ -17,6 +17,7 @@ const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; i
 
 const JSON: &str = "application/json";
 const SCRIPT: &str = "text/javascript; charset=utf-8";
+const STYLE: &str = "text/css; charset=utf-8";
 
 macro_rules! asset {
     ($name:literal, $type:expr) => {
@@ -27,7 +28,8 @@ macro_rules! asset {
 const FILES: &[(&str, &str, &str)] = &[
     ("/", "text/html; charset=utf-8", include_str!("page/index.html")),
     asset!("icon.svg", "image/svg+xml"),
-    asset!("page.css", "text/css; charset=utf-8"),
+    asset!("page.css", STYLE),
+    asset!("panels.css", STYLE),
     asset!("api.js", SCRIPT),
     asset!("dom.js", SCRIPT),
     asset!("format.js", SCRIPT),

@@ -19,6 +19,7 @@ mod schema;
 mod serve;
 mod signals;
 mod splits;
+mod status_page;
 mod stock_cases;
 mod task_files;
 mod verify;

@@ -1,0 +1,99 @@
+// The resident model: which rank holds what, and how each rank is.
+
+import { badge, byId, fill, make, styled, table, write } from "./dom.js";
+import { capital, count, NONE, parameters, percent, size, span, whole } from "./format.js";
+
+const COLOURS = [
+  "#4f7cf7",
+  "#14a89a",
+  "#a56bf0",
+  "#e8963a",
+  "#e5609b",
+  "#3aa9dd",
+  "#83ab35",
+  "#8a8fa8",
+];
+// With more, the lines between them would blur.
+const MOST_RULED_HEADS = 32;
+const TONES = { serving: "good", waiting: "", down: "bad", lost: "bad" };
+
+export function showPlan({ plan, machine, restarts, last_fault: fault }) {
+  const serving = plan?.ranks.filter((rank) => rank.state === "serving").length;
+  write("restarts", whole(restarts));
+  write(
+    "ranks-up",
+    plan ? `${serving} of ${count(plan.ranks.length, "rank")} serving` : "no ranks",
+  );
+  write("fault", fault ? `Last fault: ${fault}` : "");
+  byId("fault").hidden = !fault;
+  if (plan) fill("plan", description(plan), picture(plan), ranks(plan, machine.cards));
+  else fill("plan", make("p.quiet", "No model is loaded."));
+}
+
+function description(plan) {
+  const facts = [
+    plan.mode.replace("_", " "),
+    `${plan.numerics} numerics`,
+    plan.dtype,
+    `${parameters(plan.parameters)} parameters`,
+    `context ${whole(plan.context)}`,
+  ];
+  return make(
+    "div",
+    make("h3", plan.model ?? plan.family),
+    make("ul.facts", ...facts.map((fact) => make("li", fact))),
+    make("p.quiet", capital(plan.reason)),
+  );
+}
+
+const coloured = (element, rank) => styled(element, { "--rank": COLOURS[rank % COLOURS.length] });
+
+/** Layers run across and heads down, so a device map is columns and tensor parallel is bands. */
+function picture(plan) {
+  const share = ({ rank, state, layers, heads }) => {
+    const label = make("span", make("span.word", "Rank "), rank);
+    const block = make(
+      ["serving", "waiting"].includes(state) ? "div.share" : "div.share.absent",
+      label,
+    );
+    block.title = `Rank ${rank}: layers ${span(layers)}, heads ${span(heads)}`;
+    return styled(coloured(block, rank), {
+      left: percent(layers.start, plan.layers),
+      width: percent(layers.end - layers.start, plan.layers),
+      top: percent(heads.start, plan.heads),
+      height: percent(heads.end - heads.start, plan.heads),
+      "--layers": layers.end - layers.start,
+      "--rows": plan.heads > MOST_RULED_HEADS ? 1 : heads.end - heads.start,
+    });
+  };
+  const axis = (spec, name, length) =>
+    make(spec, make("span", "0"), make("span", name), make("span", length - 1));
+  const bands = plan.mode === "tensor_parallel" ? plan.ranks.length : 1;
+  const figure = make(
+    "div.picture",
+    axis("div.axis.down", "attention heads", plan.heads),
+    styled(make("div.grid", ...plan.ranks.map(share)), { "--bands": bands }),
+    axis("div.axis", "layers", plan.layers),
+  );
+  // The table below it says the same in words.
+  figure.ariaHidden = "true";
+  return figure;
+}
+
+function ranks(plan, cards) {
+  const device = (uuid) => {
+    const card = cards.find((it) => it.uuid === uuid);
+    return card ? `GPU ${card.index}` : uuid.slice(0, 12).toUpperCase();
+  };
+  const columns = {
+    Rank: ({ rank }) => coloured(make("span.rank", `Rank ${rank}`), rank),
+    State: ({ state }) => badge(capital(state), TONES[state] ?? "wary"),
+    Device: (rank) => device(rank.device),
+    Layers: (rank) => span(rank.layers),
+    Heads: (rank) => span(rank.heads),
+    Weights: (rank) => size(rank.weight_bytes),
+    PID: (rank) => rank.pid ?? NONE,
+    Restarts: (rank) => rank.restarts,
+  };
+  return table(columns, plan.ranks);
+}

@@ -1,0 +1,81 @@
+// Sends one message to the chat API, and shows the answer as it streams.
+
+import { events, request } from "./api.js";
+import { byId, fill, make, write } from "./dom.js";
+import { capital, count, duration } from "./format.js";
+
+let running = null;
+
+export function offer(models) {
+  byId("try").hidden = models.length === 0;
+  // Without a value of its own, an option's white space would be collapsed.
+  fill("model", ...models.map((value) => Object.assign(make("option", value), { value })));
+}
+
+function setRunning(controller) {
+  running = controller;
+  byId("send").hidden = running !== null;
+  byId("stop").hidden = running === null;
+}
+
+function showOutcome(text, style = "quiet") {
+  write("outcome", text);
+  byId("outcome").className = style;
+}
+
+/** Follows the end of the text, unless the reader has scrolled away from it. */
+function extend(id, text) {
+  if (!text) return;
+  const box = byId(id);
+  const follows = box.scrollHeight - box.scrollTop - box.clientHeight < 4;
+  box.append(text);
+  if (follows) box.scrollTop = box.scrollHeight;
+}
+
+/** Returns a line about how it went. */
+async function chat(signal) {
+  const started = performance.now();
+  const response = await request("v1/chat/completions", signal, {
+    model: byId("model").value,
+    messages: [{ role: "user", content: byId("prompt").value }],
+    stream: true,
+    stream_options: { include_usage: true },
+  });
+  let made = "Done";
+  let wasCut = false;
+  for await (const { choices, usage, error } of events(response)) {
+    if (error) throw new Error(error.message);
+    const { delta, finish_reason: finish } = choices?.[0] ?? {};
+    if (delta?.reasoning_content) byId("thinking").hidden = false;
+    extend("reasoning", delta?.reasoning_content);
+    extend("answer", delta?.content);
+    wasCut ||= finish === "length";
+    if (usage) made = count(usage.completion_tokens, "token");
+  }
+  const time = duration((performance.now() - started) / 1000);
+  return `${made} in ${time}${wasCut ? ", cut off at the limit" : ""}`;
+}
+
+byId("try").addEventListener("submit", async (event) => {
+  event.preventDefault();
+  if (running) return;
+  write("answer", "");
+  write("reasoning", "");
+  byId("thinking").hidden = true;
+  showOutcome("Running…");
+  setRunning(new AbortController());
+  try {
+    showOutcome(await chat(running.signal));
+  } catch (error) {
+    if (running.signal.aborted) showOutcome("Stopped");
+    else showOutcome(capital(error.message), "error");
+  }
+  running.abort();
+  setRunning(null);
+});
+
+byId("stop").addEventListener("click", () => running?.abort());
+
+byId("prompt").addEventListener("keydown", (event) => {
+  if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) byId("try").requestSubmit();
+});

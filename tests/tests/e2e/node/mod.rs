@@ -4,5 +4,5 @@ mod alone;
 mod delegated;
 mod downloads;
 mod life_cycle;
-mod rig;
+pub mod rig;
 mod web;

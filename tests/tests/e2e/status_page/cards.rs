@@ -1,0 +1,81 @@
+//! Cards that a stand-in for NVML describes, behind an API key.
+
+use std::fs;
+use std::process::Command;
+
+use crynux_tests::stand_in_node::Node;
+use crynux_tests::{Launch, Reply, Served};
+
+use super::browser::Browser;
+
+fn cards(state: &str, sensors: &str) -> String {
+    format!(
+        "card GPU-aaaa ok 12288 12000 <b>RTX 3060\n\
+         card GPU-bbbb ok 24576 4096 RTX 4090\nsensors GPU-bbbb {sensors}\n\
+         card GPU-cccc {state} 24576 24576 RTX 4090\n"
+    )
+}
+
+#[test]
+fn cards_are_shown_live_to_whoever_has_the_key() {
+    let Some(mut browser) = Browser::start() else { return };
+    let (folder, node) = (tempfile::tempdir().unwrap(), Node::listen());
+    let path = |name| folder.path().join(name);
+    let play = |script: String| {
+        fs::write(path("draft"), script).unwrap();
+        fs::rename(path("draft"), path("cards")).unwrap();
+    };
+    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures/nvml_stub.c");
+    let mut cc = Command::new("cc");
+    cc.args(["-shared", "-fPIC", source, "-o"]).arg(path("libnvidia-ml.so.1"));
+    assert!(cc.status().unwrap().success());
+    play(cards("ok", "97 71"));
+    let mut served = Served::start(
+        (Launch::new("node").arg("--unverified").option("--api-key", "sesame"))
+            .env("LD_LIBRARY_PATH", folder.path())
+            .env("NVML_STUB_SCRIPT", path("cards"))
+            .env("cw_worker_role", "inference")
+            .env("cw_node_url", node.url())
+            .env("cw_pid_file", path("pid"))
+            .env("GPT_EXECUTOR", "classic"),
+    );
+    let _worker = node.accept(&mut served.launch);
+
+    browser.open(&served.url);
+    for (hint, key) in [("--api-key", "sésame"), ("wrong", "sesame")] {
+        browser.wait_for("#key-hint", hint);
+        assert_eq!(browser.text("#board"), "");
+        browser.type_into("#key", key);
+        browser.click("#unlock button");
+    }
+    browser.wait_for("#summary", "48 GB of VRAM · the Crynux network sees “2x RTX 4090+");
+    browser.wait_for(".device", "Memory 20.0 of 24.0 GiB Load 97% Temp. 71 °C");
+    browser.wait_for(".ignored", "<b>RTX 3060");
+    browser.wait_for(".ignored", "Another model, with 1 card against 2");
+    browser.assert_no_markup();
+    browser.assert_fits_every_screen();
+    let backgrounds = ["light", "dark"].map(|scheme| {
+        browser.prefer(scheme);
+        browser.on("body", "getComputedStyle(it).backgroundColor")
+    });
+    assert_ne!(backgrounds[0], backgrounds[1]);
+
+    play(cards("lost", "3 40"));
+    browser.wait_for(".device", "Load 3% Temp. 40 °C");
+    browser.wait_for("#devices", "fallen off the bus");
+    assert_eq!(served.get("/metrics").status, 401);
+    let metrics = Reply::from(served.send("GET /metrics", &["Authorization: Bearer sesame"], b""));
+    let metrics = metrics.text();
+    for sample in [
+        r#"gpu_temperature_celsius{gpu="1",uuid="GPU-bbbb",name="RTX 4090"} 40"#,
+        r#"gpu_answering{gpu="2",uuid="GPU-cccc",name="RTX 4090"} 0"#,
+        r#"gpu_selected{gpu="0",uuid="GPU-aaaa",name="<b>RTX 3060"} 0"#,
+    ] {
+        assert!(metrics.contains(sample), "no {sample}: {metrics}");
+    }
+
+    // The page goes on answering.
+    play(cards("block", "3 40"));
+    browser.wait_for("#devices", "the NVIDIA driver did not answer");
+    assert_eq!(browser.text("#state"), "Idle");
+}

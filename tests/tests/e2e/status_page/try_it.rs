@@ -1,0 +1,79 @@
+//! The try-it box, against a chat API that says what no small model can be made to say.
+
+use std::convert::Infallible;
+use std::time::Duration;
+
+use axum::body::Body;
+use axum::extract::State;
+use axum::http::StatusCode;
+use axum::routing::post;
+use crynux_launch::devices::{DeviceKind, DeviceOptions, Machine};
+use crynux_launch::http::{Access, ApiError, Server};
+use crynux_launch::status::{self, Board};
+use futures_util::{StreamExt, stream};
+use serde_json::{Value, json};
+
+use super::HOSTILE;
+use super::browser::Browser;
+
+/// Reasons with the model's name and answers with the prompt, unless the prompt is a cue.
+async fn chat(State(board): State<Board>, body: String) -> Result<Body, ApiError> {
+    let request: Value = serde_json::from_str(&body).unwrap();
+    let (model, prompt) = (&request["model"], request["messages"][0]["content"].as_str().unwrap());
+    let event = |data: Value| format!("data: {data}\n\n");
+    let delta = |delta| event(json!({"choices": [{"delta": delta}]}));
+    let ending = match prompt {
+        "refuse" => return Err(ApiError::new(StatusCode::TOO_MANY_REQUESTS, "full", HOSTILE)),
+        "fail" => event(ApiError::internal("a rank went down").body()),
+        "stall" | "break" => String::new(),
+        _ => event(json!({"choices": [], "usage": {"completion_tokens": 2}})) + "data: [DONE]\n\n",
+    };
+    let text = delta(json!({"reasoning_content": model})) + &delta(json!({"content": prompt}));
+    // A byte at a time, which splits lines and characters.
+    let bytes = stream::iter((text + &ending).into_bytes());
+    let bytes = bytes.chain(stream::pending().take(usize::from(prompt == "stall")));
+    let entry = board.begin(model.as_str().unwrap(), "chat");
+    Ok(Body::from_stream(bytes.map(move |byte| {
+        entry.tokens(1);
+        Ok::<_, Infallible>(vec![byte])
+    })))
+}
+
+#[test]
+fn answers_stream_as_text_and_can_be_stopped() {
+    let Some(mut browser) = Browser::start() else { return };
+    let devices = DeviceOptions { device: DeviceKind::Cpu, ..Default::default() };
+    let board = Board::new(&devices, &Machine::discover(&devices).unwrap(), vec![HOSTILE.into()]);
+    let server = Server::bind("127.0.0.1:0", &Access::default()).unwrap();
+    let url = format!("http://{}", server.address());
+    let chat = post(chat).with_state(board.clone());
+    let server = server.spawn(status::routes(board).route("/v1/chat/completions", chat));
+    browser.open(&url);
+    browser.wait_for("#try", "Try a prompt");
+    let ask = |browser: &mut Browser, prompt: &str, outcome: &str| {
+        browser.type_into("#prompt", prompt);
+        browser.click("#send");
+        browser.wait_for("#outcome", outcome);
+    };
+
+    ask(&mut browser, "stall", "Running");
+    browser.wait_for("#answer", "stall");
+    browser.wait_for("#in-flight", "1");
+    browser.click("#stop");
+    browser.wait_for("#outcome", "Stopped");
+    browser.wait_for("#unfinished", "1 cancelled");
+
+    let prompt = format!("灯台 🌊\n  {HOSTILE}");
+    ask(&mut browser, &prompt, "2 tokens in");
+    browser.click("#thinking summary");
+    assert_eq!(browser.on("#answer", "it.innerText"), prompt);
+    assert_eq!(browser.text("#reasoning"), HOSTILE);
+    browser.assert_no_markup();
+    browser.assert_fits_every_screen();
+
+    ask(&mut browser, "refuse", HOSTILE);
+    browser.assert_no_markup();
+    ask(&mut browser, "fail", "A rank went down");
+    ask(&mut browser, "break", "The answer broke off");
+    server.close(Duration::ZERO);
+}
