@@ -38,6 +38,7 @@ async function chat(signal) {
   const response = await request("v1/chat/completions", signal, {
     model: byId("model").value,
     messages: [{ role: "user", content: byId("prompt").value }],
+    temperature: 0,
     stream: true,
     stream_options: { include_usage: true },
   });

@@ -1,4 +1,4 @@
-//! The try-it box, against a chat API that says what no small model can be made to say.
+//! The try-it box, against `serve` and against a chat API that says what no small model would.
 
 use std::convert::Infallible;
 use std::time::Duration;
@@ -10,6 +10,7 @@ use axum::routing::post;
 use crynux_launch::devices::{DeviceKind, DeviceOptions, Machine};
 use crynux_launch::http::{Access, ApiError, Server};
 use crynux_launch::status::{self, Board};
+use crynux_tests::{Launch, SMOLLM2, Served, fetch};
 use futures_util::{StreamExt, stream};
 use serde_json::{Value, json};
 
@@ -76,4 +77,25 @@ fn answers_stream_as_text_and_can_be_stopped() {
     ask(&mut browser, "fail", "A rank went down");
     ask(&mut browser, "break", "The answer broke off");
     server.close(Duration::ZERO);
+}
+
+#[test]
+fn a_real_model_answers_and_its_heads_are_drawn() {
+    let Some(mut browser) = Browser::start() else { return };
+    fetch(SMOLLM2);
+    let served = Served::start(
+        (Launch::new("serve").on_cpu(3).option("--model", SMOLLM2))
+            .option("--mode", "tensor-parallel")
+            .option("--max-output-tokens", "16"),
+    );
+    browser.open(&served.url);
+    browser.wait_for("#state", "Serving");
+    browser.type_into("#prompt", "What is the capital of France?");
+    browser.click("#send");
+    browser.wait_for("#outcome", "8 tokens in");
+    assert_eq!(browser.text("#answer"), "The capital of France is Paris.");
+    browser.wait_for("#tasks", "Succeeded");
+    assert_eq!(browser.text("#plan h3"), SMOLLM2);
+    let bands = "[...it.children].map(({style}) => [parseInt(style.top), style.width])";
+    assert_eq!(browser.on(".grid", bands), json!([[0, "100%"], [33, "100%"], [66, "100%"]]));
 }
