@@ -6,7 +6,7 @@ use std::process::Command;
 
 use super::nvml::LIBRARY;
 
-pub struct Stub(tempfile::TempDir);
+pub struct Stub(pub tempfile::TempDir);
 
 impl Stub {
     pub fn new() -> Stub {
