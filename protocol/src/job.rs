@@ -2,11 +2,17 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::images::Images;
+
 pub type Token = u32;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Job {
     pub prompt: Vec<Token>,
+    /// What the prompt's image tokens stand for.
+    pub images: Option<Images>,
+    /// Whether [`crate::description::RopeScaling::Long`] takes its long factors.
+    pub is_long: bool,
     /// How many sequences continue the prompt. In a beam search, these are the beams.
     pub rows: usize,
     pub max_new_tokens: usize,
@@ -88,6 +94,8 @@ impl Job {
     pub fn greedy(prompt: Vec<Token>, max_new_tokens: usize) -> Self {
         Self {
             prompt,
+            images: None,
+            is_long: false,
             rows: 1,
             max_new_tokens,
             seed: 0,
@@ -97,6 +105,18 @@ impl Job {
             digest: false,
             keep_logits: false,
             logprobs: None,
+        }
+    }
+
+    /// The time, row and column by which the token at `index` of a row is rotated. Text goes on
+    /// from the largest position of the prompt.
+    pub fn positions_at(&self, index: usize) -> [u32; 3] {
+        match self.images.as_ref().and_then(|images| images.positions.as_ref()) {
+            None => [index as u32; 3],
+            Some(positions) => match positions.prompt.get(index) {
+                Some(&position) => position,
+                None => [positions.next + (index - positions.prompt.len()) as u32; 3],
+            },
         }
     }
 

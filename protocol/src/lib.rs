@@ -6,6 +6,7 @@
 pub mod codec;
 pub mod description;
 pub mod failure;
+pub mod images;
 pub mod job;
 pub mod message;
 pub mod plan;

@@ -1,10 +1,12 @@
 //! Tiny random models and what transformers makes of them, from `scripts/reference`.
 
+use std::collections::BTreeMap;
+use std::env;
 use std::fs::{self, File};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::OnceLock;
+use std::sync::{Mutex, OnceLock};
 
 use serde_json::Value;
 use tempfile::TempDir;
@@ -12,16 +14,31 @@ use tempfile::TempDir;
 use crate::binaries::{profile_dir, workspace};
 use crate::{Mode, Outcome};
 
+/// Names a folder in which several checkouts keep their fixtures, in place of `target`.
+const SHARED_ROOT: &str = "CRYNUX_TESTS_FIXTURES";
+
 pub struct Tiny {
     folder: PathBuf,
     expected: Value,
 }
 
 impl Tiny {
-    /// Python makes the fixtures once; they stay under `target` until their sources change.
+    /// The plain decoders.
     pub fn get() -> &'static Self {
-        static TINY: OnceLock<Result<Tiny, String>> = OnceLock::new();
-        TINY.get_or_init(Self::load).as_ref().unwrap_or_else(|error| panic!("{error}"))
+        Self::made_by("fixtures")
+    }
+
+    /// Experts, linear attention, Gemma and Phi.
+    pub fn modern() -> &'static Self {
+        Self::made_by("modern")
+    }
+
+    /// Python's `reference.<maker>` makes them once, and they stay until their sources change.
+    pub fn made_by(maker: &'static str) -> &'static Self {
+        type Slot = OnceLock<Result<Tiny, String>>;
+        static MADE: Mutex<BTreeMap<&str, &Slot>> = Mutex::new(BTreeMap::new());
+        let slot = *MADE.lock().unwrap().entry(maker).or_insert_with(|| Box::leak(Box::default()));
+        slot.get_or_init(|| Self::load(maker)).as_ref().unwrap_or_else(|error| panic!("{error}"))
     }
 
     pub fn names(&self) -> impl Iterator<Item = &str> {
@@ -53,19 +70,21 @@ impl Tiny {
             .unzip()
     }
 
-    fn load() -> Result<Self, String> {
+    fn load(maker: &str) -> Result<Self, String> {
         let scripts = workspace().join("scripts");
-        let root = profile_dir().with_file_name("tiny-models");
-        let folder = root.join(format!("{:016x}", fingerprint(&scripts, &root)));
+        let shared_root = env::var_os(SHARED_ROOT).map(PathBuf::from);
+        let own_root = || profile_dir().with_file_name("tiny-models");
+        let root = shared_root.clone().unwrap_or_else(own_root).join(maker);
+        let folder = root.join(format!("{:016x}", fingerprint(&scripts, maker, &root)));
         let expected = folder.join("expected.json");
 
         fs::create_dir_all(&root).unwrap();
         let lock = File::create(root.with_extension("lock")).unwrap();
         lock.lock().unwrap();
         if !expected.exists() {
-            fs::remove_dir_all(&root).unwrap();
+            let _ = fs::remove_dir_all(if shared_root.is_some() { &folder } else { &root });
             let mut python = Command::new(scripts.join("python"));
-            python.current_dir(&scripts).args(["-m", "reference.fixtures"]).arg(&folder);
+            python.current_dir(&scripts).args(["-m", &format!("reference.{maker}")]).arg(&folder);
             let output = python.output().map_err(|error| format!("{python:?}: {error}"))?;
             if !output.status.success() {
                 return Err(format!("{python:?}:\n{}", String::from_utf8_lossy(&output.stderr)));
@@ -77,8 +96,10 @@ impl Tiny {
 
 /// Covers the sources, the place (tasks name models by path), the libtorch and the processor
 /// (which picks kernels, and so bits).
-fn fingerprint(scripts: &Path, root: &Path) -> u64 {
-    let entries = fs::read_dir(scripts.join("reference")).unwrap();
+fn fingerprint(scripts: &Path, maker: &str, root: &Path) -> u64 {
+    let package = scripts.join("reference");
+    let own = fs::read_dir(package.join(maker)).into_iter().flatten();
+    let entries = fs::read_dir(package).unwrap().chain(own);
     let mut sources: Vec<_> = entries.map(|entry| entry.unwrap().path()).collect();
     sources.retain(|path| path.extension().is_some_and(|extension| extension == "py"));
     sources.sort();

@@ -128,7 +128,7 @@ impl Executor {
         group.tick()?;
         let (model, _) = self.shard.as_mut().ok_or_else(|| Error::fault("no model is loaded"))?;
         let picked = match &step.work {
-            Work::Admit { task, job } => model.admit(&group, *task, job)?,
+            Work::Admit { task, job } => model.admit(&group, *task, job, None)?,
             Work::Decode(feeds) => model.decode(&group, feeds)?,
             Work::Release(task) => {
                 model.release(*task);

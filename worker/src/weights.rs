@@ -65,10 +65,40 @@ impl<'a> Loader<'a> {
     /// `None` if the model or this rank has no such tensor.
     pub fn take(&mut self, id: TensorId) -> Result<Option<Tensor>> {
         let Some(shard) = self.shards.remove(&id) else { return Ok(None) };
-        let shape = [shard.rows.len() as i64, shard.columns.len() as i64];
-        let mut matrix = Tensor::f_empty(shape, (self.kind, self.device.torch()))?;
+        let matrix = self.empty(shard.rows.len(), shard.columns.len())?;
+        self.fill(&shard, matrix.shallow_clone())?;
+        let shape: Vec<_> = shard.tensor.shape.iter().map(|&size| size as i64).collect();
+        Ok(Some(match shape.len() {
+            1 => matrix.f_view([-1])?,
+            2 => matrix,
+            _ => matrix.f_view(shape)?,
+        }))
+    }
+
+    /// Shards of one width as one matrix, each below the one before, with no copy held twice.
+    pub fn stacked(&mut self, ids: impl IntoIterator<Item = TensorId>) -> Result<Tensor> {
+        let take = |id| {
+            self.shards.remove(&id).ok_or_else(|| Error::fault(format!("the plan lacks {id:?}")))
+        };
+        let shards = ids.into_iter().map(take).collect::<Result<Vec<_>>>()?;
+        let rows = shards.iter().map(|shard| shard.rows.len()).sum();
+        let matrix = self.empty(rows, shards.first().map_or(0, |shard| shard.columns.len()))?;
+        let mut first = 0;
+        for shard in &shards {
+            self.fill(shard, matrix.f_narrow(0, first, shard.rows.len() as i64)?)?;
+            first += shard.rows.len() as i64;
+        }
+        Ok(matrix)
+    }
+
+    fn empty(&self, rows: usize, columns: usize) -> Result<Tensor> {
+        Ok(Tensor::f_empty([rows as i64, columns as i64], (self.kind, self.device.torch()))?)
+    }
+
+    fn fill(&mut self, shard: &Shard, mut matrix: Tensor) -> Result<()> {
+        let id = shard.tensor.id;
         match self.weights {
-            Weights::Checkpoint(checkpoint) => self.read(checkpoint, &shard, &matrix)?,
+            Weights::Checkpoint(checkpoint) => self.read(checkpoint, shard, &matrix)?,
             Weights::Random => {
                 // Every rank that holds a block, now or after a restart, must draw the same one.
                 let mut block = DefaultHasher::new();
@@ -80,7 +110,7 @@ impl<'a> Loader<'a> {
             }
         }
         self.loaded_bytes += byte_size(&matrix) as u64;
-        Ok(Some(matrix.f_view(&shape[..shard.tensor.shape.len()])?))
+        Ok(())
     }
 
     fn read(&self, checkpoint: &Checkpoint, shard: &Shard, matrix: &Tensor) -> Result<()> {
@@ -95,7 +125,7 @@ impl<'a> Loader<'a> {
         let source = Source {
             file: File::open(path).map_err(unreadable)?,
             offset: location.offset,
-            row_bytes: shard.tensor.shape.get(1).unwrap_or(&1) * element,
+            row_bytes: shard.tensor.columns() * element,
             columns: shard.columns.start * element..shard.columns.end * element,
         };
         let block_rows = (BLOCK_BYTES / source.row_bytes).max(1);

@@ -60,6 +60,8 @@ pub fn job(
         },
         pad_token: pad_token.or(end_tokens.first().copied()).unwrap_or(0),
         prompt,
+        images: None,
+        is_long: false,
         rows: rows.max(width),
         max_new_tokens,
         seed,

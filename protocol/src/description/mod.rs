@@ -1,12 +1,16 @@
 //! A decoder as the ranks need to know it. A model family is a way to fill this in.
 
 mod dtype;
+mod positions;
 mod tensors;
+mod vision;
 
 use serde::{Deserialize, Serialize};
 
 pub use dtype::DType;
+pub use positions::{Positions, Rope, RopeScaling};
 pub use tensors::{Part, TensorId, TensorSpec};
+pub use vision::*;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Description {
@@ -14,6 +18,7 @@ pub struct Description {
     pub family: String,
     pub vocab: usize,
     pub hidden: usize,
+    /// Of a dense MLP or a shared expert. In a model with neither, that of the experts.
     pub intermediate: usize,
     pub heads: usize,
     pub kv_heads: usize,
@@ -22,14 +27,25 @@ pub struct Description {
     pub max_positions: usize,
     pub layers: Vec<Layer>,
     pub norm: Norm,
+    /// Whether each block's result is normalised too, before it joins the residual stream.
+    pub result_norms: bool,
+    /// The factor on token embeddings. It is rounded to the model's dtype first.
+    pub embedding_scale: Option<f64>,
     pub positions: Positions,
+    /// What layers with a window rotate by, where that differs.
+    pub window_rope: Option<Rope>,
     pub activation: Activation,
     /// Whether the MLP multiplies its activation by a second projection.
     pub gated_mlp: bool,
     pub layout: Layout,
     /// Whether each query and key head is RMS-normalised before its rotation.
     pub qk_norm: bool,
+    /// Whether each query head is followed by as many gates, whose sigmoid scales its result.
+    pub gated_attention: bool,
     pub biases: Biases,
+    pub linear_attention: Option<LinearAttention>,
+    pub experts: Option<Experts>,
+    pub vision: Option<Vision>,
     /// Whether the head is the embedding matrix.
     pub tied_head: bool,
     /// Whether transformers has a tensor-parallel plan for the family.
@@ -42,6 +58,37 @@ pub struct Layer {
     pub window: Option<usize>,
     /// The factor on query-key products.
     pub attention_scale: f64,
+    /// Whether it has [`LinearAttention`] in place of attention over a cache.
+    pub is_linear: bool,
+    /// Whether it has [`Experts`] in place of one MLP.
+    pub is_sparse: bool,
+}
+
+/// The gated delta rule, after a causal convolution. A row keeps a state of fixed size: for each
+/// value head a float32 matrix, and for each channel its latest inputs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LinearAttention {
+    /// There are as many query heads. Neighbouring value heads share one of each.
+    pub key_heads: usize,
+    pub value_heads: usize,
+    pub key_dim: usize,
+    pub value_dim: usize,
+    /// How many positions the convolution spans.
+    pub taps: usize,
+}
+
+/// Gated MLPs, of which a router's softmax picks some for each token.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Experts {
+    pub count: usize,
+    pub active: usize,
+    pub intermediate: usize,
+    /// Whether the chosen probabilities are scaled to a sum of 1.
+    pub renormalizes: bool,
+    /// Whether they stay in float32, and are not rounded to the model's dtype.
+    pub wide_weights: bool,
+    /// Whether every token also takes the layer's dense MLP, scaled by a sigmoid gate.
+    pub has_shared: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -53,44 +100,10 @@ pub struct Norm {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum NormKind {
     Rms,
+    /// The scale is one more than the stored weight, and applies before any rounding.
+    RmsFromOne,
     /// Mean and variance, with a bias.
     Layer,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Positions {
-    Rotary(Rope),
-    /// A table of `max_positions` rows, added to the embeddings.
-    Learned,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Rope {
-    pub theta: f64,
-    pub scaling: RopeScaling,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub enum RopeScaling {
-    None,
-    Linear {
-        factor: f64,
-    },
-    Llama3 {
-        factor: f64,
-        low_freq_factor: f64,
-        high_freq_factor: f64,
-        original_positions: usize,
-    },
-    Yarn {
-        factor: f64,
-        /// The factor on cosines and sines, with the configuration's defaults already applied.
-        attention_factor: f64,
-        beta_fast: f64,
-        beta_slow: f64,
-        truncate: bool,
-        original_positions: usize,
-    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -109,6 +122,9 @@ pub enum Activation {
 pub enum Layout {
     /// `[outputs, inputs]`, with separate query, key and value matrices.
     Linear,
+    /// The same, but one product computes queries, keys and values, and one the gate and `up`.
+    /// They are still described, located and loaded as separate tensors.
+    Joined,
     /// GPT-2's `[inputs, outputs]`, with query, key and value in one matrix.
     Conv1d,
 }
@@ -124,5 +140,24 @@ impl Description {
     /// How many query heads share one KV head.
     pub fn heads_per_kv(&self) -> usize {
         self.heads / self.kv_heads
+    }
+
+    pub fn rope(&self) -> Option<&Rope> {
+        match &self.positions {
+            Positions::Rotary(rope) => Some(rope),
+            Positions::Learned => None,
+        }
+    }
+
+    /// Whether a layer has the matrices of a dense MLP.
+    pub fn has_dense_mlp(&self, layer: usize) -> bool {
+        !self.layers[layer].is_sparse || self.experts.is_some_and(|experts| experts.has_shared)
+    }
+}
+
+impl LinearAttention {
+    /// How many value heads share one key head.
+    pub fn values_per_key(&self) -> usize {
+        self.value_heads / self.key_heads
     }
 }

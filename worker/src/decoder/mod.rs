@@ -7,6 +7,6 @@ mod rope;
 mod rules;
 
 pub use forward::{Blocks, forward};
-pub use model::{Evidence, Model, Picked, Witness};
+pub use model::{Evidence, Features, Model, Picked, Witness};
 pub use rope::Frequencies;
 pub use rules::{Restriction, Rules, seen_in};

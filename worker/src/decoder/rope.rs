@@ -9,7 +9,7 @@ use tch::{Device, Kind, Tensor};
 use crate::error::Result;
 
 pub struct Frequencies {
-    /// Radians a position, for each pair of a head's dimensions.
+    /// Radians a position, for each pair of the dimensions that rotate.
     pub inverse: Tensor,
     /// The factor on cosines and sines.
     pub amplitude: f64,
@@ -18,9 +18,11 @@ pub struct Frequencies {
 const FLOAT: (Kind, Device) = (Kind::Float, Device::Cpu);
 
 impl Frequencies {
-    pub fn new(rope: Rope, head_dim: usize, device: Device) -> Result<Self> {
-        let exponents = Tensor::f_arange_start_step(0, head_dim as i64, 2, FLOAT)?;
-        let periods = Tensor::f_pow_scalar(rope.theta, &exponents.f_div_scalar(head_dim as i64)?)?;
+    /// `is_long` is the job's.
+    pub fn new(rope: &Rope, is_long: bool, device: Device) -> Result<Self> {
+        let dimensions = rope.dimensions;
+        let exponents = Tensor::f_arange_start_step(0, dimensions as i64, 2, FLOAT)?;
+        let periods = Tensor::f_pow_scalar(rope.theta, &exponents.f_div_scalar(dimensions as i64)?)?;
         let plain = periods.f_reciprocal()?;
         let mut amplitude = 1.0;
         let inverse = match rope.scaling {
@@ -38,6 +40,11 @@ impl Frequencies {
                 high_freq_factor,
                 original_positions as f64,
             )?,
+            RopeScaling::Long { ref short, ref long, attention_factor, .. } => {
+                amplitude = attention_factor;
+                let factors = Tensor::f_from_slice(if is_long { long } else { short })?;
+                factors.f_to_kind(Kind::Float)?.f_mul(&periods)?.f_reciprocal()?
+            }
             RopeScaling::Yarn {
                 factor,
                 attention_factor,
@@ -49,7 +56,7 @@ impl Frequencies {
                 amplitude = attention_factor;
                 // The pair that turns so many times over the original context.
                 let pair = |turns: f64| {
-                    head_dim as f64 * (original_positions as f64 / (turns * TAU)).ln()
+                    dimensions as f64 * (original_positions as f64 / (turns * TAU)).ln()
                         / (2.0 * rope.theta.ln())
                 };
                 let (mut first, mut last) = (pair(beta_fast), pair(beta_slow));
@@ -57,7 +64,7 @@ impl Frequencies {
                     (first, last) = (first.floor(), last.ceil());
                 }
                 let stretched = periods.f_mul_scalar(factor)?.f_reciprocal()?;
-                yarn(&plain, &stretched, first.max(0.0), last.min(head_dim as f64 - 1.0))?
+                yarn(&plain, &stretched, first.max(0.0), last.min(dimensions as f64 - 1.0))?
             }
         };
         Ok(Self { inverse: inverse.f_to(device)?, amplitude })

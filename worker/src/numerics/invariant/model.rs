@@ -14,7 +14,7 @@ use super::cuda::Cuda;
 use super::pages::Pool;
 use super::stage::Stage;
 use crate::collective::Group;
-use crate::decoder::{Model, Picked, Rules, Witness};
+use crate::decoder::{Features, Model, Picked, Rules, Witness};
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::weights::Loader;
@@ -164,7 +164,7 @@ fn stack(mut parts: Vec<Tensor>) -> Result<Option<Tensor>> {
 }
 
 impl<B: Backend + 'static> Model for Invariant<B> {
-    fn admit(&mut self, group: &Group, id: TaskId, job: &Job) -> Result<Vec<Picked>> {
+    fn admit(&mut self, group: &Group, id: TaskId, job: &Job, _features: Option<&Features>) -> Result<Vec<Picked>> {
         let job = Rc::new(job.clone());
         let mut rows = vec![self.new_row(&job, 0)?];
         self.grow(&mut rows[0])?;

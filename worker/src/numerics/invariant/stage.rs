@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crynux_protocol::description::{Description, Layout, Part, Positions, TensorId};
+use crynux_protocol::description::{Description, Layout, Part, TensorId};
 use crynux_protocol::message::Assignment;
 use crynux_protocol::plan::{Mode, RankPlan};
 use tch::{Kind, Tensor};
@@ -68,12 +68,8 @@ impl Stage {
                 projection,
             })
         });
-        let frequencies = match model.positions {
-            Positions::Rotary(rope) => {
-                Some(Frequencies::new(rope, model.head_dim, device.torch())?)
-            }
-            Positions::Learned => None,
-        };
+        let frequencies = model.rope().map(|rope| Frequencies::new(rope, false, device.torch()));
+        let frequencies = frequencies.transpose()?;
         Ok(Self {
             device,
             kind: kind_of(plan.dtype),
@@ -111,7 +107,7 @@ impl Layer {
     ) -> Result<Self> {
         let mut load = |part| Affine::load(model.layout, Some(layer), part, loader);
         let qkv = match model.layout {
-            Layout::Linear => [load(Part::Query)?, load(Part::Key)?, load(Part::Value)?],
+            Layout::Linear | Layout::Joined => [load(Part::Query)?, load(Part::Key)?, load(Part::Value)?],
             Layout::Conv1d => {
                 let all = load(Part::QueryKeyValue)?;
                 let heads = |first: usize, own: &Range<usize>| {

@@ -15,7 +15,7 @@ use super::pass::{self, Input};
 use super::sampler::Sampler;
 use super::stage::Stage;
 use crate::collective::Group;
-use crate::decoder::{Model, Picked, Witness};
+use crate::decoder::{Features, Model, Picked, Witness};
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::weights::Loader;
@@ -105,7 +105,7 @@ impl Task {
 }
 
 impl Model for Reference {
-    fn admit(&mut self, group: &Group, id: TaskId, job: &Job) -> Result<Vec<Picked>> {
+    fn admit(&mut self, group: &Group, id: TaskId, job: &Job, _features: Option<&Features>) -> Result<Vec<Picked>> {
         let (stage, rows) = (&self.stage, job.rows as i64);
         if self.tasks.is_empty() && self.recordings.len() > SPARE_RECORDINGS {
             self.recordings.clear();

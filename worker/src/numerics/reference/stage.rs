@@ -1,6 +1,6 @@
 //! A rank's weights, in the layout of the checkpoint.
 
-use crynux_protocol::description::{Description, Layout, Part, Positions, TensorId};
+use crynux_protocol::description::{Description, Layout, Part, TensorId};
 use crynux_protocol::message::Assignment;
 use crynux_protocol::plan::{Mode, RankPlan};
 use tch::{Kind, Tensor};
@@ -67,12 +67,8 @@ impl Stage {
         let layers = share.layers.clone().map(|layer| Layer::load(model, layer, loader));
         let layers = layers.collect::<Result<_>>()?;
         let head = share.samples.then(|| Head::load(model, embedding.as_ref(), loader));
-        let frequencies = match model.positions {
-            Positions::Rotary(rope) => {
-                Some(Frequencies::new(rope, model.head_dim, device.torch())?)
-            }
-            Positions::Learned => None,
-        };
+        let frequencies = model.rope().map(|rope| Frequencies::new(rope, false, device.torch()));
+        let frequencies = frequencies.transpose()?;
         let mut stage = Self {
             device,
             kind: kind_of(plan.dtype),
@@ -118,7 +114,7 @@ impl Layer {
         Ok(Self {
             attention_norm: load(Part::AttentionNorm)?,
             qkv: match model.layout {
-                Layout::Linear => {
+                Layout::Linear | Layout::Joined => {
                     Qkv::Separate([load(Part::Query)?, load(Part::Key)?, load(Part::Value)?])
                 }
                 Layout::Conv1d => Qkv::Joined(load(Part::QueryKeyValue)?),

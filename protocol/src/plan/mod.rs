@@ -1,11 +1,14 @@
 //! Who holds what. The launcher's planner writes a plan, and each rank loads its share of it.
 
+mod shards;
+
 use std::fmt;
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::description::{DType, Description, Layout, Part, TensorId, TensorSpec};
+pub use self::shards::Shard;
+use crate::description::{DType, Description};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -69,13 +72,23 @@ pub struct RankPlan {
     pub layers: Range<usize>,
     pub heads: Range<usize>,
     pub kv_heads: Range<usize>,
+    /// The value heads of linear attention, and the key heads that they need.
+    pub linear_heads: Range<usize>,
+    pub linear_key_heads: Range<usize>,
     pub intermediate: Range<usize>,
+    /// The same of each expert. Every rank holds a slice of all of them.
+    pub expert_intermediate: Range<usize>,
     /// The outputs of attention and of the MLP that the rank computes. Under `reference` it
     /// computes a part of the sum of each.
     pub hidden: Range<usize>,
     /// The logits that the rank computes, if it holds the head.
     pub vocab: Range<usize>,
-    /// Whether the rank turns tokens into embeddings.
+    /// Under `reference` tensor parallel, the rank's block of the inputs of every product that is
+    /// summed, and of the outputs of those that transformers cuts with no regard to heads and then
+    /// gathers: the joined ones, and all of linear attention's. The heads and the intermediate
+    /// range that follow a gathered product are whole.
+    pub block: Block,
+    /// Whether the rank turns tokens and images into embeddings.
     pub embeds: bool,
     /// Whether the rank holds the final norm and the head, and samples.
     pub samples: bool,
@@ -83,17 +96,18 @@ pub struct RankPlan {
     pub memory_bytes: u64,
 }
 
-/// The block of a tensor that one rank holds. A vector is a matrix of one column.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Shard {
-    pub tensor: TensorSpec,
-    pub rows: Range<usize>,
-    pub columns: Range<usize>,
+/// One of some equal parts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Block {
+    pub index: usize,
+    pub count: usize,
 }
 
-impl Shard {
-    pub fn elements(&self) -> u64 {
-        self.rows.len() as u64 * self.columns.len() as u64
+impl Block {
+    pub const WHOLE: Self = Self { index: 0, count: 1 };
+
+    pub fn of(self, size: usize) -> Range<usize> {
+        size / self.count * self.index..size / self.count * (self.index + 1)
     }
 }
 
@@ -122,55 +136,16 @@ impl RankPlan {
             layers: 0..model.layers.len(),
             heads: 0..model.heads,
             kv_heads: 0..model.kv_heads,
+            linear_heads: 0..model.linear_attention.map_or(0, |linear| linear.value_heads),
+            linear_key_heads: 0..model.linear_attention.map_or(0, |linear| linear.key_heads),
             intermediate: 0..model.intermediate,
+            expert_intermediate: 0..model.experts.map_or(0, |experts| experts.intermediate),
             hidden: 0..model.hidden,
             vocab: 0..model.vocab,
+            block: Block::WHOLE,
             embeds: true,
             samples: true,
             memory_bytes: 0,
         }
-    }
-
-    /// Everything that the rank loads.
-    pub fn shards(&self, model: &Description, numerics: Numerics) -> Vec<Shard> {
-        let tensors = model.tensors().into_iter();
-        let held = tensors.filter(|tensor| self.holds(model, tensor));
-        held.map(|tensor| self.shard(model, numerics, tensor)).collect()
-    }
-
-    fn holds(&self, model: &Description, tensor: &TensorSpec) -> bool {
-        match (tensor.id.layer, tensor.id.part) {
-            (Some(layer), _) => self.layers.contains(&layer),
-            (None, Part::Embedding) => self.embeds || (self.samples && model.tied_head),
-            (None, Part::PositionEmbedding) => self.embeds,
-            (None, _) => self.samples,
-        }
-    }
-
-    fn shard(&self, model: &Description, numerics: Numerics, tensor: TensorSpec) -> Shard {
-        let mut rows = 0..tensor.shape[0];
-        let mut columns = 0..tensor.shape.get(1).copied().unwrap_or(1);
-        let TensorId { layer, part, bias } = tensor.id;
-        let (outputs, inputs) = match model.layout {
-            Layout::Conv1d if layer.is_some() && !bias => (&mut columns, &mut rows),
-            _ => (&mut rows, &mut columns),
-        };
-        let of_heads =
-            |heads: &Range<usize>| heads.start * model.head_dim..heads.end * model.head_dim;
-        match part {
-            Part::Query => *outputs = of_heads(&self.heads),
-            Part::Key | Part::Value => *outputs = of_heads(&self.kv_heads),
-            Part::Gate | Part::Up => *outputs = self.intermediate.clone(),
-            Part::Head => *outputs = self.vocab.clone(),
-            Part::AttentionOutput | Part::Down if numerics == Numerics::Invariant => {
-                *outputs = self.hidden.clone();
-            }
-            // These two sum across ranks, and each rank adds the whole bias afterwards.
-            Part::AttentionOutput if !bias => *inputs = of_heads(&self.heads),
-            Part::Down if !bias => *inputs = self.intermediate.clone(),
-            // A joined query, key and value matrix is no single block, so it is loaded whole.
-            _ => {}
-        }
-        Shard { tensor, rows, columns }
     }
 }

@@ -1,0 +1,29 @@
+//! A task's images as the ranks see them: decoded, resized and tiled.
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Images {
+    /// In the order of the prompt's image tokens. An image that is tiled gives several.
+    pub pictures: Vec<Picture>,
+    /// For red, green and blue, the 256 values that a byte has once rescaled and normalised.
+    pub levels: [Vec<f32>; 3],
+    /// For a model whose rotation has axes.
+    pub positions: Option<Placement>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Picture {
+    pub height: usize,
+    pub width: usize,
+    /// `[height, width, 3]`. Empty for a rank that has no tower.
+    pub rgb: Vec<u8>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Placement {
+    /// Each token's time, row and column.
+    pub prompt: Vec<[u32; 3]>,
+    /// The position of the first new token, on all three axes.
+    pub next: u32,
+}
