@@ -95,6 +95,7 @@ pub fn describe(
 pub struct Llm {
     pub model: Arc<Model>,
     folder: PathBuf,
+    has_own_code: bool,
     /// Read on first use, by when the ranks are already starting.
     text: OnceLock<Result<(Tokenizer, GenerationDefaults), TaskError>>,
 }
@@ -118,7 +119,7 @@ impl Llm {
         let weights = Weights::Checkpoint(config.checkpoint(&folder)?);
         let dtype = dtype.unwrap_or_else(|| config.auto_dtype(&folder));
         let model = Model::new(config.description, weights, dtype, machine, options)?;
-        Ok(Self { model, folder, text: OnceLock::new() })
+        Ok(Self { model, folder, has_own_code: config.has_own_code, text: OnceLock::new() })
     }
 
     pub fn folder(&self) -> &Path {
@@ -162,6 +163,9 @@ impl Llm {
         let (_, defaults) = self.text().ok()?;
         if self.model.plan().numerics == Numerics::Invariant {
             return Some("invariant numerics round differently from the stock worker");
+        }
+        if self.has_own_code {
+            return Some("the stock worker runs the model's own Python code");
         }
         if !matches!(crynux::stop_strings(task, defaults), Ok(None)) {
             return Some("the stock worker fails on stop_strings");

@@ -71,7 +71,7 @@ impl<'a> Loader<'a> {
         Ok(Some(match shape.len() {
             1 => matrix.f_view([-1])?,
             2 => matrix,
-            _ => matrix.f_view(shape)?,
+            _ => matrix.f_view(&shape[..])?,
         }))
     }
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crynux_protocol::description::{DType, Description};
+use crynux_protocol::description::{DType, Description, RopeScaling};
 use crynux_protocol::job::Job;
 use crynux_protocol::plan::{Mode, Numerics, Plan};
 use crynux_protocol::weights::Weights;
@@ -119,7 +119,23 @@ impl Model {
                 capacity,
             });
         }
+        let room = room.min(self.choose_rotation(job).unwrap_or(room));
         job.max_new_tokens = job.max_new_tokens.min(room - tokens + 1);
         Ok(())
+    }
+
+    /// A task keeps one set of factors for life. Returns the positions that it may then fill.
+    fn choose_rotation(&self, job: &mut Job) -> Option<usize> {
+        let RopeScaling::Long { original_positions, .. } = self.description().rope()?.scaling
+        else {
+            return None;
+        };
+        let reach = match self.plan().numerics {
+            // transformers changes over in the middle of an answer, where ours then ends.
+            Numerics::Reference => job.prompt.len(),
+            Numerics::Invariant => job.cached_positions(),
+        };
+        job.is_long = reach > original_positions;
+        (!job.is_long).then_some(original_positions)
     }
 }

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use crynux_protocol::description::{DType, Description, Part, TensorId};
+use crynux_protocol::description::{DType, Description, Part, TensorId, TensorSpec};
 use crynux_protocol::weights::Checkpoint;
 use serde_json::{Map, Value};
 
@@ -11,6 +11,7 @@ use super::families::Family;
 use super::fields::{Fields, Unsupported};
 
 const CONFIG_LIMIT: u64 = 16 << 20;
+const CODE_CLASSES: [&str; 2] = ["AutoModelForCausalLM", "AutoModelForImageTextToText"];
 
 #[derive(Debug, thiserror::Error)]
 pub enum ConfigError {
@@ -29,6 +30,8 @@ pub struct ModelConfig {
     pub description: Description,
     /// The dtype that the configuration names, if any.
     pub dtype: Option<DType>,
+    /// Whether it names Python code, which the stock worker runs and we do not.
+    pub has_own_code: bool,
     family: &'static Family,
     /// The weight file or index that the configuration names in place of the usual ones.
     weights_file: Option<String>,
@@ -53,9 +56,19 @@ impl ModelConfig {
         let config = Fields(json);
         let family = Family::of(config)?;
         refuse_other_arithmetic(config)?;
+        if let Some(text) = config.optional_object("text_config")? {
+            refuse_other_arithmetic(text)?;
+        }
+        let names_code = |map: &Value| CODE_CLASSES.iter().any(|class| map.get(class).is_some());
+        let has_own_code = config.get("auto_map").is_some_and(names_code);
+        // Phi-3's checkpoints still bring the code that transformers has since taken in.
+        if has_own_code && family.model_type != "phi3" {
+            return Err(config.refuse("auto_map", "a model's own Python code is never run"));
+        }
         Ok(Self {
             description: (family.describe)(config)?,
             dtype: dtype(config)?,
+            has_own_code,
             family,
             weights_file: config.optional_text("transformers_weights")?.map(String::from),
         })
@@ -69,8 +82,11 @@ impl ModelConfig {
     pub fn untie_stored_head(&mut self, folder: &Path) {
         let stores_both = || {
             let files = checkpoint::Listing::find(folder, self.weights_file.as_deref()).ok()?;
-            let ids = [Part::Embedding, Part::Head].map(|part| TensorId::weight(None, part));
-            files.stores_all(&ids.map(|id| self.family.names.spellings(id)))
+            files.stores_all(&[Part::Embedding, Part::Head].map(|part| {
+                let tensor = TensorSpec { id: TensorId::weight(None, part), shape: vec![0] };
+                let places = self.family.names.places(&self.description, &tensor);
+                places.into_iter().map(|place| place.name).collect()
+            }))
         };
         if self.description.tied_head && stores_both() == Some(true) {
             self.description.tied_head = false;
@@ -106,9 +122,6 @@ fn refuse_other_arithmetic(config: Fields) -> Result<(), Unsupported> {
         if config.optional_text(key)?.is_some_and(|name| name != "sdpa") {
             return Err(config.refuse(key, "attention is always sdpa"));
         }
-    }
-    if config.get("auto_map").is_some_and(|map| map.get("AutoModelForCausalLM").is_some()) {
-        return Err(config.refuse("auto_map", "a model's own Python code is never run"));
     }
     Ok(())
 }

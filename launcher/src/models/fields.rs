@@ -1,11 +1,13 @@
 //! Typed reading of a configuration, in which an absent key and a null one may differ.
 
+use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 // The limits lie far above any real model, and keep every byte count within 64 bits.
 pub const MAX_LAYERS: usize = 1 << 10;
 pub const MAX_HEADS: usize = 1 << 10;
 pub const MAX_HEAD_DIM: usize = 1 << 12;
+pub const MAX_EXPERTS: usize = 1 << 10;
 pub const MAX_HIDDEN: usize = 1 << 17;
 pub const MAX_INTERMEDIATE: usize = 1 << 20;
 pub const MAX_VOCAB: usize = 1 << 22;
@@ -38,6 +40,13 @@ impl<'a> Fields<'a> {
     /// The key's value, unless it is absent or null.
     pub fn get(self, key: &str) -> Option<&'a Value> {
         self.0.get(key).filter(|value| !value.is_null())
+    }
+
+    /// A copy in which absent keys have the values that the object `defaults` gives them.
+    pub fn with_defaults(self, defaults: Value) -> Map<String, Value> {
+        let Value::Object(mut filled) = defaults else { return self.0.clone() };
+        filled.extend(self.0.clone());
+        filled
     }
 
     /// A refusal that quotes the key and the start of its value.
@@ -112,6 +121,18 @@ impl<'a> Fields<'a> {
 
     pub fn optional_object(self, key: &str) -> Result<Option<Fields<'a>>, Unsupported> {
         let read = |_| self.read(key, None, Value::as_object, "an object").map(Fields);
+        self.get(key).map(read).transpose()
+    }
+
+    /// `items` says what the list must hold.
+    pub fn list<T: DeserializeOwned>(
+        self,
+        key: &str,
+        items: &str,
+    ) -> Result<Option<Vec<T>>, Unsupported> {
+        let expected = format!("a list of {items}");
+        let read =
+            |_| self.read(key, None, |value| serde_json::from_value(value.clone()).ok(), &expected);
         self.get(key).map(read).transpose()
     }
 

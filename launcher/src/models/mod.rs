@@ -5,6 +5,7 @@ mod config;
 mod families;
 mod fields;
 mod rope;
+mod vision;
 
 pub use checkpoint::{CheckpointError, FileProblem};
 pub use config::{ConfigError, ModelConfig};

@@ -1,24 +1,32 @@
 //! Rotary positions, from `rope_parameters` or the older `rope_scaling` and `rope_theta`.
 
-use crynux_protocol::description::{Rope, RopeScaling};
-use serde_json::Map;
+use std::iter::repeat_n;
+use std::sync::LazyLock;
+
+use crynux_protocol::description::{Description, Positions, Rope, RopeScaling};
+use serde_json::{Map, Value};
 
 use super::fields::{Fields, MAX_POSITIONS, Unsupported};
 
 const DEFAULT_THETA: f64 = 10_000.0;
 
-pub fn read(config: Fields, max_positions: usize) -> Result<Rope, Unsupported> {
-    let none = Map::new();
-    // The older key wins, and replaces the newer one whole.
-    let rope = match config.optional_object("rope_scaling")? {
+/// The older key wins, and replaces the newer one whole.
+fn parameters(config: Fields<'_>) -> Result<Fields<'_>, Unsupported> {
+    static NONE: LazyLock<Map<String, Value>> = LazyLock::new(Map::new);
+    Ok(match config.optional_object("rope_scaling")? {
         Some(older) if !older.0.is_empty() => older,
-        _ => config.optional_object("rope_parameters")?.unwrap_or(Fields(&none)),
-    };
+        _ => config.optional_object("rope_parameters")?.unwrap_or(Fields(&NONE)),
+    })
+}
+
+pub fn read(config: Fields, max_positions: usize, head_dim: usize) -> Result<Rope, Unsupported> {
+    let rope = parameters(config)?;
     rope.forbid(&["full_attention", "sliding_attention"], "all layers must share one rotation")?;
-    for fields in [config, rope] {
-        if fields.optional_positive("partial_rotary_factor")?.is_some_and(|part| part != 1.0) {
-            return Err(fields.refuse("partial_rotary_factor", "whole heads must rotate"));
-        }
+    let key = "partial_rotary_factor";
+    let source = if rope.has(key) { rope } else { config };
+    let dimensions = (head_dim as f64 * source.optional_positive(key)?.unwrap_or(1.0)) as usize;
+    if !(2..=head_dim).contains(&dimensions) || !dimensions.is_multiple_of(2) {
+        return Err(source.refuse(key, "an even number of a head's dimensions must rotate"));
     }
 
     let theta_source = if rope.has("rope_theta") { rope } else { config };
@@ -31,6 +39,7 @@ pub fn read(config: Fields, max_positions: usize) -> Result<Rope, Unsupported> {
     let type_key = if rope.has("rope_type") { "rope_type" } else { "type" };
     let scaling = match rope.text(type_key, Some("default"))? {
         "default" => RopeScaling::None,
+        "mrope" if rope.has("mrope_section") => RopeScaling::None,
         "linear" => RopeScaling::Linear { factor: rope.positive("factor", None)? },
         "llama3" => RopeScaling::Llama3 {
             factor: rope.positive("factor", None)?,
@@ -39,11 +48,68 @@ pub fn read(config: Fields, max_positions: usize) -> Result<Rope, Unsupported> {
             original_positions: original_positions()?,
         },
         "yarn" => yarn(rope, max_positions, original_positions()?)?,
+        "longrope" => long(rope, max_positions, original_positions()?, dimensions / 2)?,
         _ => {
-            return Err(rope.refuse(type_key, "the rope types are default, linear, llama3, yarn"));
+            let why = "the rope types are default, linear, llama3, yarn, longrope";
+            return Err(rope.refuse(type_key, why));
         }
     };
-    Ok(Rope { theta, scaling })
+    Ok(Rope { theta, scaling, dimensions, axes: Vec::new() })
+}
+
+/// The pairs follow time, then the row, then the column, in runs.
+pub fn section_axes(config: Fields, model: &mut Description) -> Result<(), Unsupported> {
+    let Positions::Rotary(rope) = &mut model.positions else { return Ok(()) };
+    let sections =
+        sections(config)?.filter(|sizes| sizes.iter().sum::<usize>() == rope.dimensions / 2);
+    let why = "it must be three numbers that add up to half a head";
+    let sections = sections.ok_or(parameters(config)?.refuse("mrope_section", why))?;
+    rope.axes = (0..).zip(sections).flat_map(|(axis, size)| repeat_n(axis, size)).collect();
+    Ok(())
+}
+
+/// The pairs take the axes in turn until the row and the column have their shares, and then time.
+pub fn interleave_axes(
+    config: Fields,
+    default: [usize; 3],
+    model: &mut Description,
+) -> Result<(), Unsupported> {
+    let Positions::Rotary(rope) = &mut model.positions else { return Ok(()) };
+    let sections = sections(config)?.unwrap_or(default);
+    let axis = |pair: usize| if pair / 3 < sections[pair % 3] { (pair % 3) as u8 } else { 0 };
+    rope.axes = (0..rope.dimensions / 2).map(axis).collect();
+    Ok(())
+}
+
+fn sections(config: Fields) -> Result<Option<[usize; 3]>, Unsupported> {
+    let rope = parameters(config)?;
+    let three = |sizes: Vec<u16>| match sizes[..] {
+        [time, rows, columns] => Ok([time, rows, columns].map(usize::from)),
+        _ => Err(rope.refuse("mrope_section", "it must be three numbers")),
+    };
+    rope.list("mrope_section", "small whole numbers")?.map(three).transpose()
+}
+
+fn long(
+    rope: Fields,
+    max_positions: usize,
+    original_positions: usize,
+    pairs: usize,
+) -> Result<RopeScaling, Unsupported> {
+    let factors = |key| {
+        let fits = |list: &Vec<f64>| list.len() == pairs && list.iter().all(|&it| it > 0.0);
+        let list = rope.list(key, "numbers")?.filter(fits);
+        list.ok_or_else(|| rope.refuse(key, format!("it must list {pairs} numbers above 0")))
+    };
+    let original = original_positions as f64;
+    let factor = rope.optional_positive("factor")?.unwrap_or(max_positions as f64 / original);
+    let implied = if factor <= 1.0 { 1.0 } else { (1.0 + factor.ln() / original.ln()).sqrt() };
+    Ok(RopeScaling::Long {
+        short: factors("short_factor")?,
+        long: factors("long_factor")?,
+        attention_factor: rope.optional_positive("attention_factor")?.unwrap_or(implied),
+        original_positions,
+    })
 }
 
 fn yarn(

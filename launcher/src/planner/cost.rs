@@ -1,8 +1,13 @@
 //! How much memory a rank takes. Everything is arithmetic on a few sums made once.
 
-use crynux_protocol::description::{Activation, DType, Description, Part};
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use crynux_protocol::description::{DType, Description, Part, TensorId, Vision};
 use crynux_protocol::plan::{Numerics, RankPlan};
 use crynux_protocol::step::PAGE_TOKENS;
+
+use super::activations;
 
 const MIB: u64 = 1 << 20;
 /// The CUDA context, loaded kernels, cuBLAS workspaces and graph pools.
@@ -12,10 +17,12 @@ const NCCL_RESERVE: u64 = 512 * MIB;
 const CPU_RESERVE: u64 = 256 * MIB;
 /// A paged cache grows by slabs of this size, so the last may be almost empty.
 const CACHE_SLAB: u64 = 64 * MIB;
-const FLOAT32: u64 = 4;
+pub const FLOAT32: u64 = 4;
 /// The logits, their filtered copies, and a sort's values, indices and scratch space.
 const SAMPLING_BYTES_PER_LOGIT: u64 = 48;
-const SAMPLED_ROWS: u64 = 16;
+/// How many rows in flight are given room to sample, and for their linear attention.
+const BUDGETED_ROWS: u64 = 16;
+const EXPERTS: [Part; 3] = [Part::ExpertGate, Part::ExpertUp, Part::ExpertDown];
 
 /// A rank's place in its group.
 #[derive(Clone, Copy, Debug)]
@@ -30,18 +37,31 @@ pub struct Costs {
     is_cuda: bool,
     numerics: Numerics,
     tied_head: bool,
-    layer_weights: u64,
+    /// By number of layers, the most that any run of so many takes.
+    runs: Vec<Run>,
+    vision: Option<Vision>,
+    element: u64,
+    tower_weights: u64,
+    /// What `invariant` holds twice while it loads a layer.
+    stacked_weights: u64,
     embedding: u64,
     position_table: u64,
     /// The final norm, and the head unless it is tied.
     output_weights: u64,
     sampling: u64,
     /// For one token in one layer.
-    pub cache_entry: u64,
+    cache_entry: u64,
     activations_per_token: u64,
     scores_per_pair: u64,
     mask_per_pair: u64,
     narrowest_window: Option<usize>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Run {
+    /// Weights, and the rows' states of linear attention.
+    bytes: u64,
+    cached_layers: u64,
 }
 
 impl Costs {
@@ -56,37 +76,50 @@ impl Costs {
     ) -> Self {
         let share = &group[rank];
         let element = dtype.bytes() as u64;
-        let one_layer = Description { layers: model.layers[..1].to_vec(), ..model.clone() };
-        let everything = RankPlan { layers: 0..1, embeds: true, samples: true, ..share.clone() };
-        let (mut layer_weights, mut embedding, mut position_table, mut output_weights) =
-            (0, 0, 0, 0);
-        for shard in everything.shards(&one_layer, numerics) {
-            let sum = match (shard.tensor.id.layer, shard.tensor.id.part) {
-                (Some(_), _) => &mut layer_weights,
-                (None, Part::Embedding) => &mut embedding,
-                (None, Part::PositionEmbedding) => &mut position_table,
-                (None, _) => &mut output_weights,
-            };
-            *sum += shard.elements() * element;
-        }
+        let bytes_of = |layers: Range<usize>, is_counted: &dyn Fn(TensorId) -> bool| {
+            let shards = RankPlan { layers, ..share.clone() }.shards(model, numerics).into_iter();
+            let counted = shards.filter(|shard| is_counted(shard.tensor.id));
+            counted.map(|shard| shard.elements() * element).sum::<u64>()
+        };
+        let outer = |parts: &[Part]| bytes_of(0..0, &|id| parts.contains(&id.part));
+        let mut by_kind = BTreeMap::new();
+        let layers = model.layers.iter().enumerate().map(|(index, layer)| {
+            let weights = || bytes_of(index..index + 1, &|id| id.layer.is_some());
+            let weights =
+                *by_kind.entry((layer.is_linear, layer.is_sparse)).or_insert_with(weights);
+            match layer.is_linear {
+                true => Run {
+                    bytes: weights + BUDGETED_ROWS * linear_state(model, share),
+                    cached_layers: 0,
+                },
+                false => Run { bytes: weights, cached_layers: 1 },
+            }
+        });
+        let runs = largest_runs(&layers.collect::<Vec<_>>());
 
         // No fused CUDA kernel takes float32 with grouped KV heads. The plain one holds the
         // scores, their softmax and a masked copy of that.
         let holds_scores = is_cuda && dtype == DType::Float32 && model.heads_per_kv() > 1;
         let scores_per_pair = if holds_scores { 3 * FLOAT32 * share.heads.len() as u64 } else { 0 };
         let activations = match numerics {
-            Numerics::Reference => reference_activations(model, share, element),
-            Numerics::Invariant => invariant_activations(model, group, share, element),
+            Numerics::Reference => activations::reference(model, share, element),
+            Numerics::Invariant => activations::invariant(model, group, share, element),
         };
         Self {
             is_cuda,
             numerics,
             tied_head: model.tied_head,
-            layer_weights,
-            embedding,
-            position_table,
-            output_weights,
-            sampling: SAMPLED_ROWS * SAMPLING_BYTES_PER_LOGIT * model.vocab as u64,
+            runs,
+            vision: model.vision.clone(),
+            element,
+            stacked_weights: bytes_of(0..1, &|id| {
+                id.layer.is_some() && !EXPERTS.contains(&id.part)
+            }),
+            tower_weights: outer(&[Part::Vision]),
+            embedding: outer(&[Part::Embedding]),
+            position_table: outer(&[Part::PositionEmbedding]),
+            output_weights: outer(&[Part::FinalNorm, Part::Head]),
+            sampling: BUDGETED_ROWS * SAMPLING_BYTES_PER_LOGIT * model.vocab as u64,
             cache_entry: 2 * (share.kv_heads.len() * model.head_dim) as u64 * element,
             // A quarter more, for the blocks that the allocator caches but cannot reuse.
             activations_per_token: activations * 5 / 4,
@@ -97,9 +130,20 @@ impl Costs {
         }
     }
 
-    /// What a layer adds to a rank whose cache holds this many tokens.
-    pub fn layer(&self, tokens: usize) -> u64 {
-        self.layer_weights + self.cache_entry * paged(self.numerics, tokens) as u64
+    /// What so many layers add to a rank whose cache holds this many tokens, wherever they start.
+    pub fn layers(&self, depth: usize, tokens: usize) -> u64 {
+        self.runs[depth].bytes + self.per_token(depth) * paged(self.numerics, tokens) as u64
+    }
+
+    /// What a token takes in the cache of so many layers.
+    pub fn per_token(&self, depth: usize) -> u64 {
+        self.runs[depth].cached_layers * self.cache_entry
+    }
+
+    /// The most layers that fit in `room`.
+    pub fn deepest(&self, room: u64, tokens: usize) -> usize {
+        let entry = self.cache_entry * paged(self.numerics, tokens) as u64;
+        self.runs.partition_point(|run| run.bytes + run.cached_layers * entry <= room) - 1
     }
 
     /// What a rank takes however few layers it holds.
@@ -111,10 +155,16 @@ impl Costs {
             CPU_RESERVE
         };
         when(role.embeds || (role.samples && self.tied_head), self.embedding)
-            + when(role.embeds, self.position_table)
+            + when(role.embeds, self.position_table + self.tower(context))
             + when(role.samples, self.output_weights + self.sampling)
             + self.scratch(context)
             + reserve
+    }
+
+    /// Its scratch is free again before the prefill, but the allocator may not be able to reuse it.
+    fn tower(&self, context: usize) -> u64 {
+        let scratch = |vision: &Vision| vision.scratch_bytes(context, self.element);
+        self.tower_weights + self.vision.as_ref().map_or(0, scratch)
     }
 
     /// What comes and goes beside the weights and the cache.
@@ -127,8 +177,7 @@ impl Costs {
                 let per_pair = self.scores_per_pair + if masked { self.mask_per_pair } else { 0 };
                 activations + tokens * tokens * per_pair
             }
-            // Loading holds a layer twice while it stacks the matrices.
-            Numerics::Invariant => activations.max(self.layer_weights) + CACHE_SLAB,
+            Numerics::Invariant => activations.max(self.stacked_weights) + CACHE_SLAB,
         }
     }
 }
@@ -141,45 +190,24 @@ pub fn paged(numerics: Numerics, tokens: usize) -> usize {
     }
 }
 
-/// A prefill's peak for each token: what lives through a layer, and its hungriest block.
-fn reference_activations(model: &Description, share: &RankPlan, element: u64) -> u64 {
-    let hidden = model.hidden as u64;
-    let queries = (share.heads.len() * model.head_dim) as u64;
-    let keys = (share.kv_heads.len() * model.head_dim) as u64;
-
-    // The stage's input, the residual, a block's input and its output; cosines and sines.
-    let resident = 4 * hidden * element + 2 * model.head_dim as u64 * FLOAT32;
-    let norm = 3 * hidden * FLOAT32;
-    // Rotation holds its input, two products and their sum. A mask makes KV heads repeat.
-    let head_norm = if model.qk_norm { 2 * queries * FLOAT32 } else { 0 };
-    let attention = (4 * queries + 3 * keys) * element + head_norm.max(2 * queries * element);
-    let copies = 3 + u64::from(model.activation == Activation::GeluNew);
-    let mlp = copies * share.intermediate.len() as u64 * element;
-
-    resident + norm.max(attention).max(mlp)
+/// One row's state in one layer, with the convolution's inputs at their widest.
+fn linear_state(model: &Description, share: &RankPlan) -> u64 {
+    let Some(linear) = model.linear_attention else { return 0 };
+    let values = share.linear_heads.len() * linear.value_dim;
+    let channels = 2 * share.linear_key_heads.len() * linear.key_dim + values;
+    (values * linear.key_dim + channels * linear.taps) as u64 * FLOAT32
 }
 
-/// The same under `invariant`, where every rank holds each block's whole result.
-fn invariant_activations(
-    model: &Description,
-    group: &[RankPlan],
-    share: &RankPlan,
-    element: u64,
-) -> u64 {
-    // The rank's part, all parts padded to the widest, and their copy without the padding.
-    let joined = |columns: &dyn Fn(&RankPlan) -> usize| {
-        let widest = group.iter().map(columns).max().unwrap_or_default();
-        let total: usize = group.iter().map(columns).sum();
-        let gathered = if group.len() > 1 { (group.len() + 1) * widest } else { 0 };
-        (gathered + total) as u64 * element
-    };
-    // A product may be held in float32 before it is rounded.
-    let sums = |columns: usize| columns as u64 * (FLOAT32 + element);
-
-    let resident = 3 * model.hidden as u64 * element + joined(&|rank| rank.hidden.len());
-    let attention = sums((share.heads.len() + 2 * share.kv_heads.len()) * model.head_dim)
-        + joined(&|rank| rank.heads.len() * model.head_dim);
-    let mlp = sums((1 + usize::from(model.gated_mlp)) * share.intermediate.len())
-        + joined(&|rank| rank.intermediate.len());
-    resident + attention.max(mlp)
+fn largest_runs(layers: &[Run]) -> Vec<Run> {
+    let mut largest = vec![Run::default(); layers.len() + 1];
+    for first in 0..layers.len() {
+        let mut run = Run::default();
+        for (layer, largest) in layers[first..].iter().zip(&mut largest[1..]) {
+            run.bytes += layer.bytes;
+            run.cached_layers += layer.cached_layers;
+            largest.bytes = largest.bytes.max(run.bytes);
+            largest.cached_layers = largest.cached_layers.max(run.cached_layers);
+        }
+    }
+    largest
 }

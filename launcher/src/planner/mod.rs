@@ -4,6 +4,7 @@
 //! with them each rank's slice of a layer (`shares`). Memory (`cost`) then settles the stages, the
 //! context and the cache (`placement`), or refuses.
 
+mod activations;
 mod cost;
 mod fingerprint;
 mod options;

@@ -20,6 +20,8 @@ struct Seat {
     role: Role,
     /// Which of the shares it holds of each of its layers.
     share: usize,
+    /// The fewest layers that it may hold.
+    least: usize,
 }
 
 pub struct Placement {
@@ -54,7 +56,7 @@ impl<'a> Placer<'a> {
                 (shares(model, numerics, world_size), vec![sorted(&roomiest[..world_size])])
             }
             Split::DeviceMap => {
-                roomiest.truncate(model.layers.len());
+                roomiest.truncate(most_stages(model));
                 (vec![RankPlan::whole(model)], pipelines(&roomiest))
             }
         };
@@ -65,7 +67,12 @@ impl<'a> Placer<'a> {
                 let (embeds, samples) = (whole || rank == 0, whole || rank == last);
                 let role = Role { embeds, samples, has_peers: last > 0 };
                 let share = if whole { rank } else { 0 };
-                Seat { slot, free: machine.slots[slot].free_bytes, role, share }
+                let least = match rank {
+                    _ if whole => model.layers.len(),
+                    0 => first_stage(model),
+                    _ => 1,
+                };
+                Seat { slot, free: machine.slots[slot].free_bytes, role, share, least }
             });
             seats.collect()
         };
@@ -94,7 +101,7 @@ impl<'a> Placer<'a> {
         let depths = self.depths(group, context);
         let spare_tokens = group.iter().zip(&depths).map(|(seat, &depth)| {
             let spare = seat.free - self.memory(seat, depth, context, context);
-            (spare / (depth as u64 * self.costs[seat.share].cache_entry)) as usize
+            spare.checked_div(self.costs[seat.share].per_token(depth)).unwrap_or(u64::MAX) as usize
         });
         let (sequence, page) = (paged(self.numerics, context), paged(self.numerics, 1));
         let spare_tokens = spare_tokens.fold((CONTEXTS_IN_CACHE - 1) * sequence, Ord::min);
@@ -129,36 +136,30 @@ impl<'a> Placer<'a> {
 
     fn memory(&self, seat: &Seat, depth: usize, context: usize, cached_tokens: usize) -> u64 {
         let costs = &self.costs[seat.share];
-        costs.fixed(seat.role, context) + depth as u64 * costs.layer(cached_tokens)
+        costs.fixed(seat.role, context) + costs.layers(depth, cached_tokens)
     }
 
     fn holds(&self, group: &[Seat], context: usize) -> bool {
-        let layers = self.model.layers.len() as u64;
-        let least = if self.split == Split::DeviceMap { 1 } else { layers };
         let total = group.iter().try_fold(0, |total, seat| {
             let costs = &self.costs[seat.share];
             let room = seat.free.checked_sub(costs.fixed(seat.role, context))?;
-            let depth = room / costs.layer(context);
-            (depth >= least).then_some(total + depth.min(layers))
+            let depth = costs.deepest(room, context);
+            (depth >= seat.least).then_some(total + depth)
         });
-        total.is_some_and(|total| total >= layers)
+        total.is_some_and(|total| total >= self.model.layers.len())
     }
 
     /// How many layers each rank holds. In a device map each further layer goes to the stage that
     /// it leaves least full, so no stage overflows while another has room.
     fn depths(&self, group: &[Seat], context: usize) -> Vec<usize> {
         let layers = self.model.layers.len();
-        if self.split != Split::DeviceMap {
-            return vec![layers; group.len()];
-        }
         let costs = &self.costs[0];
         let fixed: Vec<u64> = group.iter().map(|seat| costs.fixed(seat.role, context)).collect();
-        let layer = costs.layer(context);
-        let mut depths = vec![1; group.len()];
-        for _ in group.len()..layers {
+        let mut depths: Vec<usize> = group.iter().map(|seat| seat.least).collect();
+        for _ in depths.iter().sum()..layers {
             // Two fractions, compared exactly by cross-multiplying.
             let weighed = |stage: usize, other: usize| {
-                let bytes = fixed[stage] + (depths[stage] + 1) as u64 * layer;
+                let bytes = fixed[stage] + costs.layers(depths[stage] + 1, context);
                 u128::from(bytes) * u128::from(group[other].free)
             };
             let emptiest = (0..group.len()).min_by(|&a, &b| weighed(a, b).cmp(&weighed(b, a)));
@@ -166,6 +167,15 @@ impl<'a> Placer<'a> {
         }
         depths
     }
+}
+
+/// The stage that holds a vision tower also holds the layers that take its features.
+fn first_stage(model: &Description) -> usize {
+    model.vision.as_ref().map_or(1, |vision| vision.deep_layers().clamp(1, model.layers.len()))
+}
+
+pub fn most_stages(model: &Description) -> usize {
+    model.layers.len() + 1 - first_stage(model)
 }
 
 /// Orders of stages to try: every slot, then ever fewer of the roomiest. Each set goes in slot

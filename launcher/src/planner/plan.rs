@@ -5,7 +5,7 @@ use crynux_protocol::plan::Plan;
 
 use super::fingerprint::fingerprint;
 use super::options::PlanOptions;
-use super::placement::{Placement, Placer};
+use super::placement::{Placement, Placer, most_stages};
 use super::shortfall::Shortfall;
 use super::split::{self, Split};
 use crate::devices::Machine;
@@ -45,7 +45,7 @@ pub fn plan(
 
     let (slots, layers) = (machine.slots.len(), model.layers.len());
     if split == Split::DeviceMap && ranks.len() < slots {
-        let cause = if ranks.len() == layers {
+        let cause = if ranks.len() == most_stages(model) {
             format!("the model has only {}", count(layers, "layer"))
         } else {
             "the rest have too little free memory".into()

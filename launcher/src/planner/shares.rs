@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use crynux_protocol::description::Description;
-use crynux_protocol::plan::{Numerics, RankPlan};
+use crynux_protocol::description::{Description, Layout};
+use crynux_protocol::plan::{Block, Numerics, RankPlan};
 
 /// The product kernels take this many of a matrix's rows at a time.
 const ROW_TILE: usize = 16;
@@ -17,27 +17,41 @@ pub fn shares(model: &Description, numerics: Numerics, world_size: usize) -> Vec
 }
 
 fn equal(model: &Description, rank: usize, world_size: usize) -> RankPlan {
-    let block = |size: usize| size / world_size * rank..size / world_size * (rank + 1);
+    let block = Block { index: rank, count: world_size };
+    let whole = RankPlan::whole(model);
+    let unless_gathered = if model.layout == Layout::Joined { Block::WHOLE } else { block };
     RankPlan {
-        heads: block(model.heads),
-        kv_heads: block(model.kv_heads),
-        intermediate: block(model.intermediate),
-        vocab: if model.tied_head { 0..model.vocab } else { block(model.vocab) },
-        ..RankPlan::whole(model)
+        heads: unless_gathered.of(model.heads),
+        kv_heads: unless_gathered.of(model.kv_heads),
+        intermediate: unless_gathered.of(model.intermediate),
+        expert_intermediate: block.of(whole.expert_intermediate.end),
+        vocab: if model.tied_head { 0..model.vocab } else { block.of(model.vocab) },
+        block,
+        ..whole
     }
 }
 
 fn uneven(model: &Description, world_size: usize) -> Vec<RankPlan> {
-    let sharing = model.heads_per_kv();
-    let share = |(rank, heads): (usize, Range<usize>)| RankPlan {
-        kv_heads: heads.start / sharing..heads.end.div_ceil(sharing),
-        heads,
-        intermediate: rows(model.intermediate, rank, world_size),
-        hidden: rows(model.hidden, rank, world_size),
-        vocab: rows(model.vocab, rank, world_size),
-        ..RankPlan::whole(model)
+    let attention = heads(model.heads, model.heads_per_kv(), world_size);
+    let linear = model.linear_attention;
+    let linear = linear.map(|it| heads(it.value_heads, it.values_per_key(), world_size));
+    let share = |(rank, [heads, kv_heads]): (usize, [Range<usize>; 2])| {
+        let [linear_heads, linear_key_heads] =
+            linear.as_ref().map(|all| all[rank].clone()).unwrap_or_default();
+        let of_experts = model.experts.map(|it| rows(it.intermediate, rank, world_size));
+        RankPlan {
+            heads,
+            kv_heads,
+            linear_heads,
+            linear_key_heads,
+            intermediate: rows(model.intermediate, rank, world_size),
+            expert_intermediate: of_experts.unwrap_or_default(),
+            hidden: rows(model.hidden, rank, world_size),
+            vocab: rows(model.vocab, rank, world_size),
+            ..RankPlan::whole(model)
+        }
     };
-    heads(model, world_size).into_iter().enumerate().map(share).collect()
+    attention.into_iter().enumerate().map(share).collect()
 }
 
 /// The widest block sets the pace, so the early ranks all take that width and the last take what
@@ -52,8 +66,9 @@ fn rows(size: usize, rank: usize, world_size: usize) -> Range<usize> {
 
 /// Some ranks take one head more than the others. They are chosen so that the fewest cuts fall
 /// among heads that share a KV head, since both sides of such a cut must hold it.
-fn heads(model: &Description, world_size: usize) -> Vec<Range<usize>> {
-    let (least, spare) = (model.heads / world_size, model.heads % world_size);
+/// Each rank gets its heads, and the KV heads that they need.
+fn heads(count: usize, sharing: usize, world_size: usize) -> Vec<[Range<usize>; 2]> {
+    let (least, spare) = (count / world_size, count % world_size);
     let start = |rank: usize, given: usize| rank * least + given;
 
     // The fewest copies from a rank on, by how many spare heads the ranks before it took.
@@ -61,7 +76,7 @@ fn heads(model: &Description, world_size: usize) -> Vec<Range<usize>> {
     copies[world_size][spare] = 0;
     for rank in (0..world_size).rev() {
         for given in 0..=spare {
-            let copied = !start(rank, given).is_multiple_of(model.heads_per_kv());
+            let copied = !start(rank, given).is_multiple_of(sharing);
             let later = copies[rank + 1][given].min(copies[rank + 1][given + 1]);
             copies[rank][given] = later.saturating_add(copied.into());
         }
@@ -71,7 +86,8 @@ fn heads(model: &Description, world_size: usize) -> Vec<Range<usize>> {
     let block = |rank: usize| {
         let first = start(rank, given);
         given += usize::from(copies[rank + 1][given + 1] <= copies[rank + 1][given]);
-        first..start(rank + 1, given)
+        let end = start(rank + 1, given);
+        [first..end, first / sharing..end.div_ceil(sharing)]
     };
     (0..world_size).map(block).collect()
 }

@@ -78,11 +78,13 @@ fn tensor_parallel(
 
 /// Under `invariant` a rank needs only one head, and one row of each matrix.
 fn by_outputs(model: &Description, slots: usize, all: &str) -> Result<(usize, String), String> {
-    let rows = model.hidden.min(model.intermediate).min(model.vocab);
-    let (most, limit) = if rows < model.heads {
+    let of_experts = model.experts.map_or(usize::MAX, |experts| experts.intermediate);
+    let rows = model.hidden.min(model.intermediate).min(model.vocab).min(of_experts);
+    let heads = model.heads.min(model.linear_attention.map_or(usize::MAX, |it| it.value_heads));
+    let (most, limit) = if rows < heads {
         (rows, format!("a matrix of only {}", count(rows, "row")))
     } else {
-        (model.heads, format!("only {}", count(model.heads, "attention head")))
+        (heads, format!("only {}", count(heads, "attention head")))
     };
     match most {
         1 => Err(format!("the model has {limit}")),
@@ -105,6 +107,14 @@ fn undivided(model: &Description, ranks: usize) -> Option<String> {
         }
         // The stock worker asks this even of a tied head, which it never splits.
         Description { vocab, .. } if fails(vocab) => Some(format!("a vocabulary of {vocab}")),
+        Description { experts: Some(experts), .. } if fails(experts.intermediate) => {
+            Some(format!("experts of size {}", experts.intermediate))
+        }
+        Description { linear_attention: Some(linear), .. }
+            if fails(linear.value_heads) || fails(2 * linear.key_heads * linear.key_dim) =>
+        {
+            Some(format!("linear attention with {}", count(linear.value_heads, "head")))
+        }
         _ => None,
     }
 }

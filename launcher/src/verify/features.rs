@@ -26,7 +26,7 @@ impl Features {
         let Job {
             prompt,
             images: _,
-            is_long,
+            is_long: _,
             rows,
             sampling: Sampling { repetition_penalty, rules: _, draw, beams },
             max_new_tokens,
@@ -52,7 +52,6 @@ impl Features {
             ("typical_p", typical_p.is_some()),
             ("repetition_penalty", repetition_penalty.is_some()),
             ("stop_strings", task.generation_config.stop_strings.is_some()),
-            ("long rotation", *is_long),
             ("long prompt", prompt.len() >= LONG_PROMPT_TOKENS),
             (LONG_ANSWER, *max_new_tokens > SHORT_ANSWER_TOKENS),
             ("tools", task.tools.as_ref().is_some_and(|tools| !tools.is_empty())),

@@ -155,6 +155,13 @@ impl Description {
     }
 }
 
+impl Layer {
+    /// Attention to every position, and one MLP.
+    pub fn plain(attention_scale: f64) -> Self {
+        Self { window: None, attention_scale, is_linear: false, is_sparse: false }
+    }
+}
+
 impl LinearAttention {
     /// How many value heads share one key head.
     pub fn values_per_key(&self) -> usize {

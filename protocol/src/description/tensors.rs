@@ -157,7 +157,8 @@ impl TensorList<'_> {
 
     fn linear_attention(&mut self, linear: LinearAttention) {
         let LinearAttention { key_heads, value_heads, key_dim, value_dim, taps } = linear;
-        let (hidden, keys, values) = (self.model.hidden, key_heads * key_dim, value_heads * value_dim);
+        let (hidden, keys, values) =
+            (self.model.hidden, key_heads * key_dim, value_heads * value_dim);
         for (projection, convolution, channels) in [
             (Part::LinearQuery, Part::QueryTaps, keys),
             (Part::LinearKey, Part::KeyTaps, keys),
@@ -182,8 +183,11 @@ impl TensorList<'_> {
             self.weight(Part::SharedGate, &[1, hidden]);
         }
         let (widening, narrowing) = ([intermediate, hidden], [hidden, intermediate]);
-        let parts =
-            [(Part::ExpertGate, widening), (Part::ExpertUp, widening), (Part::ExpertDown, narrowing)];
+        let parts = [
+            (Part::ExpertGate, widening),
+            (Part::ExpertUp, widening),
+            (Part::ExpertDown, narrowing),
+        ];
         for expert in 0..count {
             self.tensors.extend(parts.map(|(part, shape)| TensorSpec {
                 id: TensorId::item(layer, part, expert),
@@ -198,7 +202,9 @@ impl TensorList<'_> {
         let keys = model.kv_heads * model.head_dim;
         let gated = queries * (1 + usize::from(model.gated_attention));
         let projections: &[_] = match model.layout {
-            Layout::Linear | Layout::Joined => &[(Part::Query, gated), (Part::Key, keys), (Part::Value, keys)],
+            Layout::Linear | Layout::Joined => {
+                &[(Part::Query, gated), (Part::Key, keys), (Part::Value, keys)]
+            }
             Layout::Conv1d => &[(Part::QueryKeyValue, queries + 2 * keys)],
         };
         for &(part, outputs) in projections {

@@ -65,7 +65,9 @@ impl RankPlan {
         let of = |heads: &Range<usize>, width: usize| heads.start * width..heads.end * width;
         let linear = model.linear_attention;
         Some(match part {
-            Part::Query => of(&self.heads, model.head_dim * (1 + usize::from(model.gated_attention))),
+            Part::Query => {
+                of(&self.heads, model.head_dim * (1 + usize::from(model.gated_attention)))
+            }
             Part::Key | Part::Value => of(&self.kv_heads, model.head_dim),
             Part::LinearQuery | Part::LinearKey | Part::QueryTaps | Part::KeyTaps => {
                 of(&self.linear_key_heads, linear?.key_dim)
@@ -89,7 +91,12 @@ impl RankPlan {
     }
 
     /// What falls to a part of `size` outputs from the rank's block of the product that holds it.
-    fn gathered_outputs(&self, model: &Description, part: Part, size: usize) -> Option<Range<usize>> {
+    fn gathered_outputs(
+        &self,
+        model: &Description,
+        part: Part,
+        size: usize,
+    ) -> Option<Range<usize>> {
         let (queries, keys) = (model.heads * model.head_dim, model.kv_heads * model.head_dim);
         let (linear_keys, linear_values) = model.linear_attention.map_or((0, 0), |linear| {
             (linear.key_heads * linear.key_dim, linear.value_heads * linear.value_dim)

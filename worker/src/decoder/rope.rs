@@ -22,7 +22,8 @@ impl Frequencies {
     pub fn new(rope: &Rope, is_long: bool, device: Device) -> Result<Self> {
         let dimensions = rope.dimensions;
         let exponents = Tensor::f_arange_start_step(0, dimensions as i64, 2, FLOAT)?;
-        let periods = Tensor::f_pow_scalar(rope.theta, &exponents.f_div_scalar(dimensions as i64)?)?;
+        let periods =
+            Tensor::f_pow_scalar(rope.theta, &exponents.f_div_scalar(dimensions as i64)?)?;
         let plain = periods.f_reciprocal()?;
         let mut amplitude = 1.0;
         let inverse = match rope.scaling {

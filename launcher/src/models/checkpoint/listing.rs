@@ -65,7 +65,7 @@ impl Listing {
     }
 
     /// Whether each tensor is stored under one of its names. `None` if the file cannot be read.
-    pub fn stores_all(&self, tensors: &[[String; 2]]) -> Option<bool> {
+    pub fn stores_all(&self, tensors: &[Vec<String>]) -> Option<bool> {
         let all =
             |stored: &dyn Fn(&String) -> bool| tensors.iter().all(|names| names.iter().any(stored));
         Some(match &self.owners {

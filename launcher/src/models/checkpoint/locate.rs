@@ -12,7 +12,7 @@ use crynux_protocol::weights::{Checkpoint, Location};
 use super::file::FileProblem;
 use super::header::{self, Header};
 use super::listing::Listing;
-use crate::models::families::Names;
+use crate::models::families::{Names, Place};
 
 #[derive(Debug, thiserror::Error)]
 pub enum CheckpointError {
@@ -79,17 +79,17 @@ pub fn locate(
 ) -> Result<Checkpoint, CheckpointError> {
     let read = |path: &PathBuf| header::read(path).map_err(CheckpointError::reading(path));
     let headers = listing.files.iter().map(read).collect::<Result<_, _>>()?;
-    let contents = Contents { listing, headers, names };
+    let contents = Contents { listing, headers, names, model };
 
     let mut tensors = BTreeMap::new();
     for tensor in model.tensors() {
         let location = if model.tied_head && tensor.id.part == Part::Embedding {
             contents.find_tied(&tensor)?
         } else {
-            contents.find(tensor.id, &tensor.shape)?
+            contents.find(&tensor)?
         };
         let location = location.ok_or_else(|| {
-            let [name, _] = names.spellings(tensor.id);
+            let name = names.places(model, &tensor).swap_remove(0).name;
             CheckpointError::MissingTensor { path: contents.listing.source.clone(), name }
         })?;
         tensors.insert(tensor.id, location);
@@ -102,6 +102,7 @@ struct Contents<'a> {
     /// One for each of the listing's files.
     headers: Vec<Header>,
     names: &'a Names,
+    model: &'a Description,
 }
 
 impl Contents<'_> {
@@ -112,9 +113,10 @@ impl Contents<'_> {
         }
     }
 
-    fn find(&self, id: TensorId, shape: &[usize]) -> Result<Option<Location>, CheckpointError> {
-        let mut spellings = self.names.spellings(id).into_iter();
-        let Some((file, name)) = spellings.find_map(|name| Some((self.owner(&name)?, name))) else {
+    fn find(&self, tensor: &TensorSpec) -> Result<Option<Location>, CheckpointError> {
+        let mut places = self.names.places(self.model, tensor).into_iter();
+        let found = places.find_map(|place| Some((self.owner(&place.name)?, place)));
+        let Some((file, Place { name, shape, skipped })) = found else {
             return Ok(None);
         };
         let path = self.listing.files[file].clone();
@@ -125,17 +127,18 @@ impl Contents<'_> {
             return Err(CheckpointError::DType { path, name, dtype: stored.dtype.to_string() });
         };
         if stored.shape != shape {
-            let (actual, expected) = (stored.shape.clone(), shape.to_vec());
+            let (actual, expected) = (stored.shape.clone(), shape);
             return Err(CheckpointError::Shape { path, name, actual, expected });
         }
-        Ok(Some(Location { file, offset: stored.offset, dtype }))
+        Ok(Some(Location { file, offset: stored.offset + skipped * dtype.bytes() as u64, dtype }))
     }
 
     /// A tied matrix may be stored under either name, or both. Where the two differ transformers
     /// unties them, which the plan, made from the configuration, has not allowed for.
     fn find_tied(&self, embedding: &TensorSpec) -> Result<Option<Location>, CheckpointError> {
-        let as_embedding = self.find(embedding.id, &embedding.shape)?;
-        let as_head = self.find(TensorId::weight(None, Part::Head), &embedding.shape)?;
+        let as_embedding = self.find(embedding)?;
+        let as_head =
+            self.find(&TensorSpec { id: TensorId::weight(None, Part::Head), ..embedding.clone() })?;
         if let (Some(first), Some(head)) = (as_embedding, as_head) {
             let path = &self.listing.files[head.file];
             let equal = self.equal([first, head], embedding.elements());

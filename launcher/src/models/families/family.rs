@@ -3,11 +3,29 @@
 use crynux_protocol::description::{Activation, Description};
 use serde_json::Value;
 
-use super::{Names, gpt2, llama, mistral, qwen};
+use super::{Names, experts, gemma, gpt2, llama, mistral, phi, qwen, qwen3_5, vision_language};
 use crate::models::fields::{Fields, Unsupported};
 
-static FAMILIES: [Family; 5] =
-    [llama::LLAMA, mistral::MISTRAL, qwen::QWEN2, qwen::QWEN3, gpt2::GPT2];
+static FAMILIES: &[Family] = &[
+    llama::LLAMA,
+    mistral::MISTRAL,
+    qwen::QWEN2,
+    qwen::QWEN3,
+    gpt2::GPT2,
+    gemma::GEMMA3,
+    gemma::GEMMA3_TEXT,
+    phi::PHI3,
+    experts::MIXTRAL,
+    experts::QWEN3_MOE,
+    qwen3_5::DENSE,
+    qwen3_5::DENSE_TEXT,
+    qwen3_5::SPARSE,
+    qwen3_5::SPARSE_TEXT,
+    vision_language::IDEFICS3,
+    vision_language::SMOLVLM,
+    vision_language::QWEN2_5_VL,
+    vision_language::QWEN3_VL,
+];
 
 #[derive(Debug)]
 pub struct Family {
@@ -38,6 +56,44 @@ impl Family {
         }
         Ok(family)
     }
+}
+
+/// The language model in `text_config`. The top level says whether its head is tied.
+pub fn nested(
+    config: Fields,
+    tied_by_default: bool,
+    describe: impl FnOnce(Fields) -> Result<Description, Unsupported>,
+) -> Result<Description, Unsupported> {
+    let text = config.optional_object("text_config")?;
+    let text =
+        text.ok_or_else(|| config.refuse("text_config", "it describes the language model"))?;
+    Ok(Description {
+        family: config.text("model_type", None)?.into(),
+        tied_head: config.flag("tie_word_embeddings", tied_by_default)?,
+        ..describe(text)?
+    })
+}
+
+/// For each layer, whether it is of the type `other` and not full attention. Without a list, only
+/// the last of every `period` is full.
+pub fn layer_types(
+    config: Fields,
+    layers: usize,
+    other: &str,
+    period: usize,
+) -> Result<Vec<bool>, Unsupported> {
+    let Some(types) = config.list::<String>("layer_types", "strings")? else {
+        return Ok((1..=layers).map(|depth| depth % period != 0).collect());
+    };
+    if types.len() != layers {
+        return Err(config.refuse("layer_types", "it must list one type for each layer"));
+    }
+    if types.iter().any(|kind| kind != other && kind != "full_attention") {
+        return Err(
+            config.refuse("layer_types", format!("the types are full_attention and {other}"))
+        );
+    }
+    Ok(types.iter().map(|kind| kind == other).collect())
 }
 
 pub fn activation(

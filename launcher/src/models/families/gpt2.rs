@@ -29,10 +29,8 @@ fn describe(config: Fields) -> Result<Description, Unsupported> {
     let scaled = config.flag("scale_attn_weights", true)?;
     let scale = if scaled { attention_scale(head_dim) } else { 1.0 };
     let by_depth = config.flag("scale_attn_by_inverse_layer_idx", false)?;
-    let layers = (1..=size("n_layer", "num_hidden_layers", 12, MAX_LAYERS)?).map(|depth| Layer {
-        window: None,
-        attention_scale: if by_depth { scale / depth as f64 } else { scale },
-    });
+    let layers = (1..=size("n_layer", "num_hidden_layers", 12, MAX_LAYERS)?)
+        .map(|depth| Layer::plain(if by_depth { scale / depth as f64 } else { scale }));
     let epsilon = config.positive("layer_norm_epsilon", Some(1e-5))?;
     Ok(Description {
         family: GPT2.model_type.into(),
@@ -45,12 +43,19 @@ fn describe(config: Fields) -> Result<Description, Unsupported> {
         max_positions: size("n_positions", "max_position_embeddings", 1024, MAX_POSITIONS)?,
         layers: layers.collect(),
         norm: Norm { kind: NormKind::Layer, epsilon },
+        result_norms: false,
+        embedding_scale: None,
         positions: Positions::Learned,
+        window_rope: None,
         activation: activation(config, "activation_function", "gelu_new")?,
         gated_mlp: false,
         layout: Layout::Conv1d,
         qk_norm: false,
         biases: Biases { qkv: true, attention_output: true, mlp: true },
+        gated_attention: false,
+        linear_attention: None,
+        experts: None,
+        vision: None,
         tied_head: config.flag("tie_word_embeddings", true)?,
         has_tp_plan: false,
     })

@@ -1,8 +1,8 @@
 use crynux_protocol::description::Description;
+use serde_json::json;
 
 use super::family::Family;
-use super::names;
-use super::rotary::{self, Defaults};
+use super::{names, rotary};
 use crate::models::fields::{Fields, Unsupported};
 
 pub const MISTRAL: Family = Family {
@@ -12,22 +12,13 @@ pub const MISTRAL: Family = Family {
     names: names::LLAMA,
 };
 
-const DEFAULTS: Defaults = Defaults {
-    vocab: 32_000,
-    intermediate: 14_336,
-    max_positions: 131_072,
-    kv_heads: Some(8),
-    head_dim: None,
-};
-
 fn describe(config: Fields) -> Result<Description, Unsupported> {
     if config.has("layer_types") {
         return Err(config.refuse("layer_types", "it makes this a ministral model"));
     }
-    let mut model = rotary::describe(config, &DEFAULTS)?;
-    let window = rotary::sliding_window(config)?;
-    for layer in &mut model.layers {
-        layer.window = window;
-    }
-    Ok(model)
+    let filled = config.with_defaults(json!({
+        "intermediate_size": 14_336, "num_key_value_heads": 8,
+        "max_position_embeddings": 131_072, "sliding_window": 4096,
+    }));
+    rotary::with_one_window(Fields(&filled), rotary::describe(Fields(&filled))?)
 }

@@ -1,17 +1,27 @@
-//! What checkpoints call each tensor.
+//! What checkpoints call each tensor, and where it lies if they store it within a larger one.
 
-use crynux_protocol::description::{Part, TensorId};
+use crynux_protocol::description::{Description, Layout, Part, TensorId, TensorSpec};
 
 #[derive(Debug)]
 pub struct Names {
-    /// What a model with a head puts before every name but the head's.
-    prefix: &'static str,
+    /// What may stand before every name but the head's, the usual one first.
+    prefixes: &'static [&'static str],
     layers: &'static str,
+    /// The usual name of a part first. `#` stands for an expert's number.
     parts: &'static [(Part, &'static str)],
 }
 
+/// One way in which a tensor may be stored.
+pub struct Place {
+    pub name: String,
+    /// Of all that is stored under the name.
+    pub shape: Vec<usize>,
+    /// How many elements of that come before the tensor.
+    pub skipped: u64,
+}
+
 pub const LLAMA: Names = Names {
-    prefix: "model",
+    prefixes: &["model.", ""],
     layers: "layers",
     parts: &[
         (Part::Embedding, "embed_tokens"),
@@ -22,17 +32,46 @@ pub const LLAMA: Names = Names {
         (Part::QueryNorm, "self_attn.q_norm"),
         (Part::KeyNorm, "self_attn.k_norm"),
         (Part::AttentionOutput, "self_attn.o_proj"),
+        (Part::LinearGate, "linear_attn.in_proj_z"),
+        (Part::Strength, "linear_attn.in_proj_b"),
+        (Part::TimeStep, "linear_attn.in_proj_a"),
+        (Part::TimeStepBias, "linear_attn.dt_bias"),
+        (Part::Decay, "linear_attn.A_log"),
+        (Part::LinearNorm, "linear_attn.norm"),
+        (Part::LinearOutput, "linear_attn.out_proj"),
+        (Part::AttentionResultNorm, "post_attention_layernorm"),
         (Part::MlpNorm, "post_attention_layernorm"),
         (Part::Gate, "mlp.gate_proj"),
         (Part::Up, "mlp.up_proj"),
         (Part::Down, "mlp.down_proj"),
+        (Part::Router, "mlp.gate"),
+        (Part::Router, "block_sparse_moe.gate"),
+        (Part::ExpertGate, "mlp.experts.#.gate_proj"),
+        (Part::ExpertGate, "block_sparse_moe.experts.#.w1"),
+        (Part::ExpertUp, "mlp.experts.#.up_proj"),
+        (Part::ExpertUp, "block_sparse_moe.experts.#.w3"),
+        (Part::ExpertDown, "mlp.experts.#.down_proj"),
+        (Part::ExpertDown, "block_sparse_moe.experts.#.w2"),
+        (Part::SharedGate, "mlp.shared_expert_gate"),
+        (Part::MlpResultNorm, "post_feedforward_layernorm"),
         (Part::FinalNorm, "norm"),
-        (Part::Head, "lm_head"),
     ],
 };
 
+/// A language model within a vision-language one.
+pub const NESTED: Names = Names {
+    prefixes: &[
+        "model.language_model.",
+        "language_model.model.",
+        "model.text_model.",
+        "model.",
+        "",
+    ],
+    ..LLAMA
+};
+
 pub const GPT2: Names = Names {
-    prefix: "transformer",
+    prefixes: &["transformer.", ""],
     layers: "h",
     parts: &[
         (Part::Embedding, "wte"),
@@ -44,21 +83,97 @@ pub const GPT2: Names = Names {
         (Part::Up, "mlp.c_fc"),
         (Part::Down, "mlp.c_proj"),
         (Part::FinalNorm, "ln_f"),
-        (Part::Head, "lm_head"),
     ],
 };
 
 impl Names {
-    /// The tensor's usual name, then the other that transformers accepts for it.
-    pub fn spellings(&self, id: TensorId) -> [String; 2] {
-        let named = self.parts.iter().find(|(part, _)| *part == id.part);
-        let (_, part) = named.expect("a family names every part that it describes");
-        let kind = if id.bias { "bias" } else { "weight" };
-        let bare = match id.layer {
-            Some(layer) => format!("{}.{layer}.{part}.{kind}", self.layers),
-            None => format!("{part}.{kind}"),
+    /// Every place that transformers accepts, the usual one first. There is at least one.
+    pub fn places(&self, model: &Description, tensor: &TensorSpec) -> Vec<Place> {
+        let TensorId { layer, part, item, .. } = tensor.id;
+        let whole = |name: String| Place { name, shape: tensor.shape.clone(), skipped: 0 };
+        let (prefixes, places) = match part {
+            Part::Head => {
+                let prefixes = vec!["", self.prefixes[0], "language_model."];
+                (prefixes, vec![whole("lm_head.weight".into())])
+            }
+            Part::Vision => {
+                let tower = model.vision.iter().flat_map(|vision| vision.tensors()).nth(item);
+                (vec!["model.", ""], tower.map(|(name, _)| whole(name)).into_iter().collect())
+            }
+            _ => {
+                let own = self.own_names(model, tensor.id).map(whole);
+                let places = match (joined(model, tensor), part) {
+                    (Some(stack), Part::ExpertGate | Part::ExpertUp | Part::ExpertDown) => {
+                        own.chain([stack]).collect()
+                    }
+                    (Some(joined), _) => vec![joined],
+                    (None, _) => own.collect(),
+                };
+                (self.prefixes.to_vec(), places)
+            }
         };
-        let prefixed = format!("{}.{bare}", self.prefix);
-        if id.part == Part::Head { [bare, prefixed] } else { [prefixed, bare] }
+        let layer = layer.map_or(String::new(), |layer| format!("{}.{layer}.", self.layers));
+        let under = |prefix| {
+            let layer = &layer;
+            places.iter().map(move |Place { name, shape, skipped }| Place {
+                name: format!("{prefix}{layer}{name}"),
+                shape: shape.clone(),
+                skipped: *skipped,
+            })
+        };
+        prefixes.into_iter().flat_map(under).collect()
     }
+
+    fn own_names(&self, model: &Description, id: TensorId) -> impl Iterator<Item = String> {
+        let is_shared = id.layer.is_some_and(|layer| model.layers[layer].is_sparse);
+        let has_result_norms = model.result_norms;
+        let kind = if id.bias { "bias" } else { "weight" };
+        let names = self.parts.iter().filter(move |(part, _)| *part == id.part);
+        names.map(move |&(part, name)| match part {
+            Part::TimeStepBias | Part::Decay => name.into(),
+            Part::MlpNorm if has_result_norms => "pre_feedforward_layernorm.weight".into(),
+            Part::Gate | Part::Up | Part::Down if is_shared => {
+                format!("{}.{kind}", name.replace("mlp.", "mlp.shared_expert."))
+            }
+            _ => format!("{}.{kind}", name.replace('#', &id.item.to_string())),
+        })
+    }
+}
+
+/// The tensor as some rows of a larger one.
+fn joined(model: &Description, tensor: &TensorSpec) -> Option<Place> {
+    use Part::*;
+    let (part, rows, columns) = (tensor.id.part, tensor.shape[0], tensor.columns());
+    let (queries, keys) = (model.heads * model.head_dim, model.kv_heads * model.head_dim);
+    let channels = model.linear_attention.map_or([0; 3], |linear| {
+        let keys = linear.key_heads * linear.key_dim;
+        [keys, keys, linear.value_heads * linear.value_dim]
+    });
+    let is_joined = model.layout == Layout::Joined;
+    let (name, parts, sizes): (_, &[_], &[_]) = match part {
+        Query | Key | Value if is_joined => {
+            ("self_attn.qkv_proj.weight", &[Query, Key, Value], &[queries, keys, keys])
+        }
+        Gate | Up if is_joined => ("mlp.gate_up_proj.weight", &[Gate, Up], &[rows, rows]),
+        LinearQuery | LinearKey | LinearValue => {
+            ("linear_attn.in_proj_qkv.weight", &[LinearQuery, LinearKey, LinearValue], &channels)
+        }
+        QueryTaps | KeyTaps | ValueTaps => {
+            ("linear_attn.conv1d.weight", &[QueryTaps, KeyTaps, ValueTaps], &channels)
+        }
+        ExpertGate | ExpertUp => {
+            ("mlp.experts.gate_up_proj", &[ExpertGate, ExpertUp], &[rows, rows])
+        }
+        ExpertDown => ("mlp.experts.down_proj", &[ExpertDown], &[rows]),
+        _ => return None,
+    };
+    let total: usize = sizes.iter().sum();
+    let before: usize = sizes[..parts.iter().position(|&other| other == part)?].iter().sum();
+    let shape = match part {
+        QueryTaps | KeyTaps | ValueTaps => vec![total, 1, columns],
+        ExpertGate | ExpertUp | ExpertDown => vec![model.experts?.count, total, columns],
+        _ => vec![total, columns],
+    };
+    let skipped = (tensor.id.item * total + before) as u64 * columns as u64;
+    Some(Place { name: name.into(), shape, skipped })
 }

@@ -1,9 +1,9 @@
 use crynux_protocol::description::{Biases, Description};
+use serde_json::json;
 
-use super::family::Family;
-use super::names;
-use super::rotary::{self, Defaults};
-use crate::models::fields::{Fields, Unsupported};
+use super::family::{Family, layer_types};
+use super::{names, rotary};
+use crate::models::fields::{Fields, MAX_POSITIONS, Unsupported};
 
 pub const QWEN2: Family = Family {
     model_type: "qwen2",
@@ -19,21 +19,20 @@ pub const QWEN3: Family = Family {
     names: names::LLAMA,
 };
 
-const DEFAULTS: Defaults = Defaults {
-    vocab: 151_936,
-    intermediate: 22_016,
-    max_positions: 32_768,
-    kv_heads: Some(32),
-    head_dim: None,
-};
+fn describe_plain(config: Fields) -> Result<Description, Unsupported> {
+    rotary::describe(Fields(&config.with_defaults(json!({
+        "vocab_size": 151_936, "intermediate_size": 22_016, "num_key_value_heads": 32,
+        "max_position_embeddings": 32_768,
+    }))))
+}
 
 fn describe_qwen2(config: Fields) -> Result<Description, Unsupported> {
     let biases = Biases { qkv: true, ..Biases::default() };
-    with_windows(config, Description { biases, ..rotary::describe(config, &DEFAULTS)? })
+    with_windows(config, Description { biases, ..describe_plain(config)? })
 }
 
 fn describe_qwen3(config: Fields) -> Result<Description, Unsupported> {
-    let model = rotary::describe(config, &Defaults { head_dim: Some(128), ..DEFAULTS })?;
+    let model = describe_plain(Fields(&config.with_defaults(json!({"head_dim": 128}))))?;
     let biases = rotary::attention_biases(config)?;
     with_windows(config, Description { biases, qk_norm: true, ..model })
 }
@@ -41,27 +40,19 @@ fn describe_qwen3(config: Fields) -> Result<Description, Unsupported> {
 /// `layer_types` says which layers slide. Without it, those from `max_window_layers` on do.
 fn with_windows(config: Fields, mut model: Description) -> Result<Description, Unsupported> {
     let enabled = config.flag("use_sliding_window", false)?;
-    let window = if enabled { rotary::sliding_window(config)? } else { None };
-    let Some(types) = config.get("layer_types") else {
-        let first = config.integer("max_window_layers", 28)?.max(0) as usize;
-        for layer in model.layers.iter_mut().skip(first) {
-            layer.window = window;
-        }
-        return Ok(model);
+    let window =
+        if enabled { config.nullable_size("sliding_window", 4096, MAX_POSITIONS)? } else { None };
+    let first = config.integer("max_window_layers", 28)?.max(0) as usize;
+    let slides = match config.get("layer_types") {
+        None => (0..model.layers.len()).map(|layer| layer >= first && window.is_some()).collect(),
+        Some(_) => layer_types(config, model.layers.len(), "sliding_attention", 1)?,
     };
-
-    let refuse = |why: &str| config.refuse("layer_types", why);
-    let types = types.as_array().filter(|types| types.len() == model.layers.len());
-    let types = types.ok_or_else(|| refuse("it must list one type for each layer"))?;
-    for (layer, kind) in model.layers.iter_mut().zip(types) {
-        layer.window = match kind.as_str() {
-            Some("full_attention") => None,
-            Some("sliding_attention") if window.is_some() => window,
-            Some("sliding_attention") => {
-                return Err(refuse("sliding needs `use_sliding_window` and `sliding_window`"));
-            }
-            _ => return Err(refuse("the types are full_attention and sliding_attention")),
-        };
+    if window.is_none() && slides.contains(&true) {
+        let why = "sliding needs `use_sliding_window` and `sliding_window`";
+        return Err(config.refuse("layer_types", why));
+    }
+    for (layer, slides) in model.layers.iter_mut().zip(slides) {
+        layer.window = window.filter(|_| slides);
     }
     Ok(model)
 }

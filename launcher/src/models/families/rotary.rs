@@ -1,4 +1,4 @@
-//! The decoder that Llama, Mistral and Qwen share: RMS norms, rotary positions and a gated MLP.
+//! The decoder that most families share: RMS norms, rotary positions and a gated MLP.
 
 use crynux_protocol::description::{Biases, Description, Layer, Layout, Norm, NormKind, Positions};
 
@@ -9,52 +9,58 @@ use crate::models::fields::{
 };
 use crate::models::rope;
 
-/// What absent keys mean, where the families differ. `None` follows from the other sizes.
-pub struct Defaults {
-    pub vocab: usize,
-    pub intermediate: usize,
-    pub max_positions: usize,
-    pub kv_heads: Option<usize>,
-    pub head_dim: Option<usize>,
+/// The description before a family adds its biases, windows and head norms. Absent keys mean what
+/// they do for Llama, so a family first fills in its own defaults.
+pub fn describe(config: Fields) -> Result<Description, Unsupported> {
+    let model = describe_partly_rotated(config)?;
+    match model.rope() {
+        Some(rope) if rope.dimensions < model.head_dim => {
+            Err(Unsupported::new("a `partial_rotary_factor` below 1", "whole heads must rotate"))
+        }
+        _ => Ok(model),
+    }
 }
 
-/// The description before a family adds its biases, windows and head norms.
-pub fn describe(config: Fields, defaults: &Defaults) -> Result<Description, Unsupported> {
+pub fn describe_partly_rotated(config: Fields) -> Result<Description, Unsupported> {
     let hidden = config.size("hidden_size", 4096, MAX_HIDDEN)?;
     let heads = config.size("num_attention_heads", 32, MAX_HEADS)?;
-    let kv_heads = config
-        .nullable_size("num_key_value_heads", defaults.kv_heads.unwrap_or(heads), MAX_HEADS)?
-        .unwrap_or(heads);
+    let kv_heads = config.nullable_size("num_key_value_heads", heads, MAX_HEADS)?.unwrap_or(heads);
     if !heads.is_multiple_of(kv_heads) {
         let what = format!("sharing {kv_heads} KV heads among {heads} attention heads");
         return Err(Unsupported::new(what, "`num_key_value_heads` must divide the heads"));
     }
     let head_dim = config.optional_size("head_dim", MAX_HEAD_DIM)?;
-    let head_dim = head_dim.or(defaults.head_dim).unwrap_or(hidden / heads);
+    let head_dim = head_dim.unwrap_or(hidden / heads);
     if !(2..=MAX_HEAD_DIM).contains(&head_dim) || !head_dim.is_multiple_of(2) {
         let why = format!("it must be an even number from 2 to {MAX_HEAD_DIM}");
         return Err(Unsupported::new(format!("a head size of {head_dim}"), why));
     }
-    let max_positions =
-        config.size("max_position_embeddings", defaults.max_positions, MAX_POSITIONS)?;
-    let layer = Layer { window: None, attention_scale: attention_scale(head_dim) };
+    let max_positions = config.size("max_position_embeddings", 2048, MAX_POSITIONS)?;
+    let layer = Layer::plain(attention_scale(head_dim));
     Ok(Description {
-        family: config.text("model_type", None)?.into(),
-        vocab: config.size("vocab_size", defaults.vocab, MAX_VOCAB)?,
+        family: config.text("model_type", Some(""))?.into(),
+        vocab: config.size("vocab_size", 32_000, MAX_VOCAB)?,
         hidden,
-        intermediate: config.size("intermediate_size", defaults.intermediate, MAX_INTERMEDIATE)?,
+        intermediate: config.size("intermediate_size", 11_008, MAX_INTERMEDIATE)?,
         heads,
         kv_heads,
         head_dim,
         max_positions,
         layers: vec![layer; config.size("num_hidden_layers", 32, MAX_LAYERS)?],
         norm: Norm { kind: NormKind::Rms, epsilon: config.positive("rms_norm_eps", Some(1e-6))? },
-        positions: Positions::Rotary(rope::read(config, max_positions)?),
+        result_norms: false,
+        embedding_scale: None,
+        positions: Positions::Rotary(rope::read(config, max_positions, head_dim)?),
+        window_rope: None,
         activation: activation(config, "hidden_act", "silu")?,
         gated_mlp: true,
         layout: Layout::Linear,
         qk_norm: false,
+        gated_attention: false,
         biases: Biases::default(),
+        linear_attention: None,
+        experts: None,
+        vision: None,
         tied_head: config.flag("tie_word_embeddings", false)?,
         has_tp_plan: true,
     })
@@ -66,6 +72,10 @@ pub fn attention_biases(config: Fields) -> Result<Biases, Unsupported> {
     Ok(Biases { qkv: biased, attention_output: biased, mlp: false })
 }
 
-pub fn sliding_window(config: Fields) -> Result<Option<usize>, Unsupported> {
-    config.nullable_size("sliding_window", 4096, MAX_POSITIONS)
+/// For families whose layers all slide, or none.
+pub fn with_one_window(config: Fields, mut model: Description) -> Result<Description, Unsupported> {
+    config.forbid(&["layer_types"], "all layers of this model type are alike")?;
+    let window = config.optional_size("sliding_window", MAX_POSITIONS)?;
+    model.layers.iter_mut().for_each(|layer| layer.window = window);
+    Ok(model)
 }

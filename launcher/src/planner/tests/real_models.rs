@@ -7,7 +7,7 @@ use crate::models::ModelConfig;
 use crate::planner::{PlanOptions, TpFallback, plan};
 
 /// Each model's parameter count, and the numbers of cards up to 8 that run it tensor parallel.
-const SUPPORTED: [(&str, u64, &[usize]); 9] = [
+const SUPPORTED: &[(&str, u64, &[usize])] = &[
     ("Qwen--Qwen2.5-72B", 72_706_203_648, &[2, 4, 8]),
     ("Qwen--Qwen2.5-7B-Instruct", 7_615_616_512, &[2, 4]),
     ("Qwen--Qwen3-0.6B", 596_049_920, &[2, 4, 8]),
@@ -33,7 +33,7 @@ fn real_configurations_are_planned_or_refused() {
             assert!(message.contains("not supported"), "{message}");
         }
     }
-    for (name, parameters, sizes) in SUPPORTED {
+    for (name, parameters, sizes) in SUPPORTED.iter().copied() {
         let config = ModelConfig::load(&root.join(name)).unwrap();
         let (model, dtype) = (&config.description, config.dtype.unwrap());
         assert_eq!(model.parameters(), parameters, "{name}");

@@ -164,7 +164,13 @@ fn stack(mut parts: Vec<Tensor>) -> Result<Option<Tensor>> {
 }
 
 impl<B: Backend + 'static> Model for Invariant<B> {
-    fn admit(&mut self, group: &Group, id: TaskId, job: &Job, _features: Option<&Features>) -> Result<Vec<Picked>> {
+    fn admit(
+        &mut self,
+        group: &Group,
+        id: TaskId,
+        job: &Job,
+        _features: Option<&Features>,
+    ) -> Result<Vec<Picked>> {
         let job = Rc::new(job.clone());
         let mut rows = vec![self.new_row(&job, 0)?];
         self.grow(&mut rows[0])?;

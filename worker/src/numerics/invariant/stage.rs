@@ -107,7 +107,9 @@ impl Layer {
     ) -> Result<Self> {
         let mut load = |part| Affine::load(model.layout, Some(layer), part, loader);
         let qkv = match model.layout {
-            Layout::Linear | Layout::Joined => [load(Part::Query)?, load(Part::Key)?, load(Part::Value)?],
+            Layout::Linear | Layout::Joined => {
+                [load(Part::Query)?, load(Part::Key)?, load(Part::Value)?]
+            }
             Layout::Conv1d => {
                 let all = load(Part::QueryKeyValue)?;
                 let heads = |first: usize, own: &Range<usize>| {

@@ -105,7 +105,13 @@ impl Task {
 }
 
 impl Model for Reference {
-    fn admit(&mut self, group: &Group, id: TaskId, job: &Job, _features: Option<&Features>) -> Result<Vec<Picked>> {
+    fn admit(
+        &mut self,
+        group: &Group,
+        id: TaskId,
+        job: &Job,
+        _features: Option<&Features>,
+    ) -> Result<Vec<Picked>> {
         let (stage, rows) = (&self.stage, job.rows as i64);
         if self.tasks.is_empty() && self.recordings.len() > SPARE_RECORDINGS {
             self.recordings.clear();

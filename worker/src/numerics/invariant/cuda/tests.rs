@@ -19,7 +19,8 @@ use crate::numerics::invariant::pages::Pool;
 use crate::numerics::invariant::stage::{self, Affine, Stage};
 
 const KINDS: [Kind; 3] = [Kind::BFloat16, Kind::Half, Kind::Float];
-const ROPE: Rope = Rope { theta: 1e4, scaling: RopeScaling::None };
+const ROPE: Rope =
+    Rope { theta: 1e4, scaling: RopeScaling::None, dimensions: 128, axes: Vec::new() };
 
 fn model(window: Option<usize>) -> Description {
     Description {
@@ -31,11 +32,18 @@ fn model(window: Option<usize>) -> Description {
         kv_heads: 2,
         head_dim: 128,
         max_positions: 4096,
-        layers: vec![Layer { window, attention_scale: 0.09 }],
+        layers: vec![Layer { window, ..Layer::plain(0.09) }],
         norm: Norm { kind: NormKind::Rms, epsilon: 1e-6 },
         positions: Positions::Rotary(ROPE),
         activation: Activation::Silu,
         gated_mlp: true,
+        result_norms: false,
+        embedding_scale: None,
+        window_rope: None,
+        gated_attention: false,
+        linear_attention: None,
+        experts: None,
+        vision: None,
         layout: Layout::Linear,
         qk_norm: true,
         biases: Biases::default(),

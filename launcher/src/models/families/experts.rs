@@ -1,0 +1,84 @@
+//! Mixtures of experts.
+
+use crynux_protocol::description::{Description, Experts};
+use serde_json::json;
+
+use super::family::Family;
+use super::{names, rotary};
+use crate::models::fields::{Fields, MAX_EXPERTS, MAX_INTERMEDIATE, MAX_LAYERS, Unsupported};
+
+pub const MIXTRAL: Family = Family {
+    model_type: "mixtral",
+    architectures: ["MixtralForCausalLM", "MixtralModel"],
+    describe: describe_mixtral,
+    names: names::LLAMA,
+};
+
+pub const QWEN3_MOE: Family = Family {
+    model_type: "qwen3_moe",
+    architectures: ["Qwen3MoeForCausalLM", "Qwen3MoeModel"],
+    describe: describe_qwen3_moe,
+    names: names::LLAMA,
+};
+
+fn describe_mixtral(config: Fields) -> Result<Description, Unsupported> {
+    let filled = config.with_defaults(json!({
+        "vocab_size": 32_000, "intermediate_size": 14_336, "num_key_value_heads": 8,
+        "max_position_embeddings": 131_072, "rms_norm_eps": 1e-5, "rope_theta": 1e6,
+    }));
+    let config = Fields(&filled);
+    let model = rotary::with_one_window(config, rotary::describe(config)?)?;
+    let experts = Experts { wide_weights: true, ..read(config, 8, 2, model.intermediate)? };
+    Ok(with_experts(model, experts, |_| true))
+}
+
+fn describe_qwen3_moe(config: Fields) -> Result<Description, Unsupported> {
+    let mut filled = config.with_defaults(json!({
+        "vocab_size": 151_936, "hidden_size": 2048, "intermediate_size": 6144,
+        "num_hidden_layers": 24, "num_key_value_heads": 4, "max_position_embeddings": 32_768,
+        "sliding_window": 4096,
+    }));
+    if !config.flag("use_sliding_window", false)? {
+        filled.remove("sliding_window");
+    }
+    let config = Fields(&filled);
+    let model = rotary::with_one_window(config, rotary::describe(config)?)?;
+    let model = Description { biases: rotary::attention_biases(config)?, qk_norm: true, ..model };
+
+    let intermediate = config.size("moe_intermediate_size", 768, MAX_INTERMEDIATE)?;
+    let renormalizes = config.flag("norm_topk_prob", false)?;
+    let experts = Experts { renormalizes, ..read(config, 128, 8, intermediate)? };
+    let dense = config.list::<usize>("mlp_only_layers", "layer numbers")?.unwrap_or_default();
+    let step = config.size("decoder_sparse_step", 1, MAX_LAYERS)?;
+    Ok(with_experts(model, experts, |layer| !dense.contains(&layer) && (layer + 1) % step == 0))
+}
+
+/// `count` and `active` are the family's defaults.
+pub fn read(
+    config: Fields,
+    count: usize,
+    active: usize,
+    intermediate: usize,
+) -> Result<Experts, Unsupported> {
+    config.forbid(&["experts_implementation"], "transformers' own choice is followed")?;
+    let key = if config.has("num_experts") { "num_experts" } else { "num_local_experts" };
+    let count = config.size(key, count, MAX_EXPERTS)?;
+    let active = config.size("num_experts_per_tok", active, count)?;
+    let (renormalizes, wide_weights, has_shared) = (true, false, false);
+    Ok(Experts { count, active, intermediate, renormalizes, wide_weights, has_shared })
+}
+
+pub fn with_experts(
+    mut model: Description,
+    experts: Experts,
+    is_sparse: impl Fn(usize) -> bool,
+) -> Description {
+    for (index, layer) in model.layers.iter_mut().enumerate() {
+        layer.is_sparse = is_sparse(index);
+    }
+    model.experts = model.layers.iter().any(|layer| layer.is_sparse).then_some(experts);
+    if !(0..model.layers.len()).any(|layer| model.has_dense_mlp(layer)) {
+        model.intermediate = experts.intermediate;
+    }
+    model
+}

@@ -1,0 +1,86 @@
+//! Gemma 3, without its vision tower.
+
+use crynux_protocol::description::{Description, Norm, NormKind, Rope};
+use serde_json::{Map, Value, json};
+
+use super::family::{
+    Family, activation, attention_scale, layer_types, nested, require_whole_heads,
+};
+use super::{names, rotary};
+use crate::models::fields::{Fields, MAX_LAYERS, MAX_POSITIONS, Unsupported};
+use crate::models::rope;
+
+pub const GEMMA3_TEXT: Family = Family {
+    model_type: "gemma3_text",
+    architectures: ["Gemma3ForCausalLM", "Gemma3TextModel"],
+    describe,
+    names: names::LLAMA,
+};
+
+pub const GEMMA3: Family = Family {
+    model_type: "gemma3",
+    architectures: ["Gemma3ForConditionalGeneration", "Gemma3Model"],
+    describe: |config| nested(config, true, describe),
+    names: names::NESTED,
+};
+
+fn describe(config: Fields) -> Result<Description, Unsupported> {
+    config.forbid(&["final_logit_softcapping", "attn_logit_softcapping"], "nothing is capped")?;
+    if config.get("use_bidirectional_attention") == Some(&Value::Bool(true)) {
+        return Err(config.refuse("use_bidirectional_attention", "attention is always causal"));
+    }
+    let filled = config.with_defaults(json!({
+        "vocab_size": 262_208, "hidden_size": 2304, "intermediate_size": 9216,
+        "num_hidden_layers": 26, "num_attention_heads": 8, "num_key_value_heads": 4,
+        "head_dim": 256, "max_position_embeddings": 131_072, "tie_word_embeddings": true,
+        "rope_theta": 1e6, "rope_local_base_freq": 1e4,
+    }));
+    let mut global = filled.clone();
+    global.extend(rotation(Fields(&filled), "full_attention", "rope_theta", "rope_scaling")?);
+    let config = Fields(&global);
+    let mut model = rotary::describe(config)?;
+    require_whole_heads(model.hidden, model.heads)?;
+
+    let window = config.size("sliding_window", 4096, MAX_POSITIONS)?;
+    let scale = attention_scale(config.size("query_pre_attn_scalar", 256, MAX_POSITIONS)?);
+    let period = config.size("sliding_window_pattern", 6, MAX_LAYERS)?;
+    let slides = layer_types(config, model.layers.len(), "sliding_attention", period)?;
+    for (layer, slides) in model.layers.iter_mut().zip(slides) {
+        (layer.window, layer.attention_scale) = (slides.then_some(window), scale);
+    }
+    Ok(Description {
+        norm: Norm { kind: NormKind::RmsFromOne, ..model.norm },
+        result_norms: true,
+        embedding_scale: Some((model.hidden as f64).sqrt()),
+        window_rope: Some(local_rope(Fields(&filled), &model)?),
+        activation: activation(config, "hidden_activation", "gelu_pytorch_tanh")?,
+        qk_norm: true,
+        biases: rotary::attention_biases(config)?,
+        ..model
+    })
+}
+
+fn local_rope(config: Fields, model: &Description) -> Result<Rope, Unsupported> {
+    let keys = rotation(config, "sliding_attention", "rope_local_base_freq", "")?;
+    rope::read(Fields(&keys), model.max_positions, model.head_dim)
+}
+
+/// The keys that would give a model with one rotation that of the layers of this type.
+fn rotation(
+    config: Fields,
+    layer_type: &str,
+    theta_key: &str,
+    scaling_key: &str,
+) -> Result<Map<String, Value>, Unsupported> {
+    let by_type = config.optional_object("rope_parameters")?;
+    let own = by_type.map(|all| all.optional_object(layer_type)).transpose()?.flatten();
+    let sources = own.into_iter().chain(config.optional_object(scaling_key)?);
+    let parameters: Map<_, _> = sources.flat_map(|source| source.0.clone()).collect();
+    let theta = config.positive(theta_key, None)?;
+    let keys = [
+        ("rope_parameters", parameters.into()),
+        ("rope_scaling", Value::Null),
+        ("rope_theta", theta.into()),
+    ];
+    Ok(keys.into_iter().map(|(key, value)| (key.into(), value)).collect())
+}

@@ -1,0 +1,33 @@
+use crynux_protocol::description::{Description, Layout};
+use serde_json::json;
+
+use super::family::Family;
+use super::{names, rotary};
+use crate::models::fields::{Fields, Unsupported};
+
+pub const PHI3: Family = Family {
+    model_type: "phi3",
+    architectures: ["Phi3ForCausalLM", "Phi3Model"],
+    describe,
+    names: names::LLAMA,
+};
+
+fn describe(config: Fields) -> Result<Description, Unsupported> {
+    let mut filled = config.with_defaults(json!({
+        "vocab_size": 32_064, "hidden_size": 3072, "intermediate_size": 8192,
+        "max_position_embeddings": 4096, "original_max_position_embeddings": 4096,
+        "rms_norm_eps": 1e-5,
+    }));
+    // The first checkpoints have other names for it.
+    for key in ["rope_scaling", "rope_parameters"] {
+        let rope = filled.get_mut(key).and_then(|rope| rope.as_object_mut());
+        for kind in rope.into_iter().flat_map(|rope| rope.values_mut()) {
+            if kind == "su" || kind == "yarn" {
+                *kind = "longrope".into();
+            }
+        }
+    }
+    let config = Fields(&filled);
+    let model = rotary::with_one_window(config, rotary::describe_partly_rotated(config)?)?;
+    Ok(Description { layout: Layout::Joined, ..model })
+}

@@ -1,0 +1,106 @@
+//! Qwen3.5, in which most layers have linear attention.
+
+use crynux_protocol::description::{Description, Experts, LinearAttention, Norm, NormKind};
+use serde_json::json;
+
+use super::family::{Family, layer_types, nested};
+use super::{experts, names, rotary};
+use crate::models::fields::{
+    Fields, MAX_HEAD_DIM, MAX_HEADS, MAX_INTERMEDIATE, MAX_LAYERS, Unsupported,
+};
+use crate::models::{rope, vision};
+
+const MAX_TAPS: usize = 16;
+
+pub const DENSE: Family = Family {
+    model_type: "qwen3_5",
+    architectures: ["Qwen3_5ForConditionalGeneration", "Qwen3_5Model"],
+    describe: |config| with_tower(config, dense),
+    names: names::NESTED,
+};
+
+pub const SPARSE: Family = Family {
+    model_type: "qwen3_5_moe",
+    architectures: ["Qwen3_5MoeForConditionalGeneration", "Qwen3_5MoeModel"],
+    describe: |config| with_tower(config, sparse),
+    names: names::NESTED,
+};
+
+pub const DENSE_TEXT: Family = Family {
+    model_type: "qwen3_5_text",
+    architectures: ["Qwen3_5ForCausalLM", "Qwen3_5TextModel"],
+    describe: dense,
+    names: names::NESTED,
+};
+
+pub const SPARSE_TEXT: Family = Family {
+    model_type: "qwen3_5_moe_text",
+    architectures: ["Qwen3_5MoeForCausalLM", "Qwen3_5MoeTextModel"],
+    describe: sparse,
+    names: names::NESTED,
+};
+
+fn with_tower(
+    config: Fields,
+    text: fn(Fields) -> Result<Description, Unsupported>,
+) -> Result<Description, Unsupported> {
+    let model = nested(config, false, text)?;
+    Ok(Description { vision: Some(vision::qwen3_vl(config, &model)?), ..model })
+}
+
+fn dense(config: Fields) -> Result<Description, Unsupported> {
+    hybrid(Fields(
+        &config.with_defaults(json!({"intermediate_size": 12_288, "num_key_value_heads": 4})),
+    ))
+}
+
+fn sparse(config: Fields) -> Result<Description, Unsupported> {
+    let mut filled = config.with_defaults(json!({
+        "hidden_size": 2048, "num_hidden_layers": 40, "num_key_value_heads": 2,
+    }));
+    let shared = config.size("shared_expert_intermediate_size", 512, MAX_INTERMEDIATE)?;
+    filled.insert("intermediate_size".into(), shared.into());
+    let intermediate = config.size("moe_intermediate_size", 512, MAX_INTERMEDIATE)?;
+    let experts = Experts { has_shared: true, ..experts::read(config, 256, 8, intermediate)? };
+    Ok(experts::with_experts(hybrid(Fields(&filled))?, experts, |_| true))
+}
+
+fn hybrid(config: Fields) -> Result<Description, Unsupported> {
+    let filled = config.with_defaults(json!({
+        "vocab_size": 248_320, "num_attention_heads": 16, "head_dim": 256,
+        "max_position_embeddings": 32_768, "partial_rotary_factor": 0.25,
+    }));
+    let config = Fields(&filled);
+    if config.text("hidden_act", Some("silu"))? != "silu" {
+        return Err(config.refuse("hidden_act", "linear attention is activated by silu"));
+    }
+    let mut model = rotary::describe_partly_rotated(config)?;
+    rope::interleave_axes(config, [11, 11, 10], &mut model)?;
+    let period = config.size("full_attention_interval", 4, MAX_LAYERS)?;
+    let kinds = layer_types(config, model.layers.len(), "linear_attention", period)?;
+    model.layers.iter_mut().zip(kinds).for_each(|(layer, is_linear)| layer.is_linear = is_linear);
+    let has_linear = model.layers.iter().any(|layer| layer.is_linear);
+    Ok(Description {
+        norm: Norm { kind: NormKind::RmsFromOne, ..model.norm },
+        qk_norm: true,
+        gated_attention: true,
+        biases: rotary::attention_biases(config)?,
+        linear_attention: has_linear.then(|| linear_attention(config)).transpose()?,
+        ..model
+    })
+}
+
+fn linear_attention(config: Fields) -> Result<LinearAttention, Unsupported> {
+    let key_heads = config.size("linear_num_key_heads", 16, MAX_HEADS)?;
+    let value_heads = config.size("linear_num_value_heads", 32, MAX_HEADS)?;
+    if !value_heads.is_multiple_of(key_heads) {
+        return Err(config.refuse("linear_num_key_heads", "it must divide the value heads"));
+    }
+    Ok(LinearAttention {
+        key_heads,
+        value_heads,
+        key_dim: config.size("linear_key_head_dim", 128, MAX_HEAD_DIM)?,
+        value_dim: config.size("linear_value_head_dim", 128, MAX_HEAD_DIM)?,
+        taps: config.size("linear_conv_kernel_dim", 4, MAX_TAPS)?,
+    })
+}
