@@ -33,10 +33,13 @@ def _mean_and_deviation(name: str, size: torch.Size) -> tuple[float, float]:
     """Keeps activations near 1, so float16 cannot overflow, and logits near 2."""
     if name.endswith(".bias"):
         return 0.0, 0.1
+    # A slow decay, so that linear attention remembers the whole prompt.
+    if name.endswith("A_log"):
+        return -3.0, 1.0
     if len(size) == 1:
         return 1.0, 0.2
     gain = 2.0 if any(part in name for part in ("embed_tokens", "wte", "lm_head")) else 1.0
-    return 0.0, gain / math.sqrt(size[1])
+    return 0.0, gain / math.sqrt(size[-1])
 
 
 def _random_tensor(name: str, size: torch.Size, dtype: torch.dtype, device: str) -> torch.Tensor:

@@ -4,6 +4,7 @@
 """
 
 import argparse
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from pathlib import Path
 
@@ -24,7 +25,7 @@ def _tasks_without_each_rule(folder: Path) -> list[Path]:
         generation = {key: value for key, value in shape.generation.items() if key != rule}
         model = folder / f"without-{rule}" / _RULES_MODEL
         write_model(model, replace(shape, generation={"eos_token_id": END, **generation}))
-        written = write_tiny_tasks(model.parent / "tasks", model)
+        written = write_tiny_tasks(model.parent / "tasks", model, shape)
         tasks += [path for path in written if path.name.startswith("float32")]
     return tasks
 
@@ -53,29 +54,41 @@ def _check_that_the_tasks_bite(outcomes: list[Json], folder: Path) -> None:
             raise ValueError(f"the tasks of {model} do not pass its window in both phases")
 
 
+def write_expected(
+    folder: Path,
+    names: Collection[str],
+    whole: list[Path],
+    sharded: list[Path],
+    check: Callable[[list[Json], Path], None] | None = None,
+) -> None:
+    """Runs tasks on one rank and on two. Those of each model are in `tasks/NAME`."""
+    one_rank = expected_outcomes(whole, 1, "cpu", folder / "logs" / "one-rank", _TIMEOUT)
+    if check:
+        check(one_rank, folder)
+    two_ranks = expected_outcomes(sharded, 2, "cpu", folder / "logs" / "two-ranks", _TIMEOUT)
+    modes = {"device_map": one_rank, "tensor_parallel": two_ranks}
+    expected = {
+        mode: {name: _under(outcomes, folder / "tasks" / name) for name in names}
+        for mode, outcomes in modes.items()
+    }
+    write_json(folder / "expected.json", expected)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     folder = parser.parse_args().folder.resolve()
-    tasks, logs = folder / "tasks", folder / "logs"
+    tasks = folder / "tasks"
 
     whole, sharded = [], []
     for name, shape in TINY.items():
         model = folder / "models" / name
         write_model(model, shape)
-        whole += write_tiny_tasks(tasks, model)
-        sharded += write_tiny_tasks(tasks, model, tensor_parallel=True)
+        whole += write_tiny_tasks(tasks, model, shape)
+        sharded += write_tiny_tasks(tasks, model, shape, tensor_parallel=True)
     whole += _tasks_without_each_rule(folder)
 
-    one_rank = expected_outcomes(whole, 1, "cpu", logs / "one-rank", _TIMEOUT)
-    _check_that_the_tasks_bite(one_rank, folder)
-    two_ranks = expected_outcomes(sharded, 2, "cpu", logs / "two-ranks", _TIMEOUT)
-    modes = {"device_map": one_rank, "tensor_parallel": two_ranks}
-    expected = {
-        mode: {name: _under(outcomes, tasks / name) for name in TINY}
-        for mode, outcomes in modes.items()
-    }
-    write_json(folder / "expected.json", expected)
+    write_expected(folder, TINY, whole, sharded, _check_that_the_tasks_bite)
 
 
 if __name__ == "__main__":

@@ -26,7 +26,7 @@ class Shape:
         return bool(self.config["tie_word_embeddings"])
 
 
-def _tiny(family: str, **changes: object) -> Json:
+def tiny(family: str, **changes: object) -> Json:
     return {
         "architectures": [f"{family}ForCausalLM"],
         "model_type": family.lower(),
@@ -90,27 +90,27 @@ TOKEN_RULES: Json = {
 }
 
 TINY = {
-    "llama": Shape(_tiny("Llama")),
-    "llama-tied": Shape(_tiny("Llama", tie_word_embeddings=True)),
+    "llama": Shape(tiny("Llama")),
+    "llama-tied": Shape(tiny("Llama", tie_word_embeddings=True)),
     "llama-llama3-rope": Shape(
-        _tiny("Llama", rope_theta=500000.0, rope_scaling=_LLAMA3_ROPE), adds_start_token=True
+        tiny("Llama", rope_theta=500000.0, rope_scaling=_LLAMA3_ROPE), adds_start_token=True
     ),
-    "llama-yarn-rope": Shape(_tiny("Llama", rope_scaling=_YARN_ROPE)),
-    "llama-linear-rope": Shape(_tiny("Llama", rope_scaling={"type": "linear", "factor": 3.0})),
-    "llama-biases": Shape(_tiny("Llama", attention_bias=True, mlp_bias=True)),
-    "llama-ungrouped": Shape(_tiny("Llama", num_key_value_heads=8, torch_dtype="float16")),
-    "llama-token-rules": Shape(_tiny("Llama"), {**TOKEN_RULES, "pad_token_id": PAD}),
-    "mistral": Shape(_tiny("Mistral", sliding_window=SLIDING_WINDOW)),
-    "qwen2": Shape(_tiny("Qwen2", use_sliding_window=False, sliding_window=SLIDING_WINDOW)),
+    "llama-yarn-rope": Shape(tiny("Llama", rope_scaling=_YARN_ROPE)),
+    "llama-linear-rope": Shape(tiny("Llama", rope_scaling={"type": "linear", "factor": 3.0})),
+    "llama-biases": Shape(tiny("Llama", attention_bias=True, mlp_bias=True)),
+    "llama-ungrouped": Shape(tiny("Llama", num_key_value_heads=8, torch_dtype="float16")),
+    "llama-token-rules": Shape(tiny("Llama"), {**TOKEN_RULES, "pad_token_id": PAD}),
+    "mistral": Shape(tiny("Mistral", sliding_window=SLIDING_WINDOW)),
+    "qwen2": Shape(tiny("Qwen2", use_sliding_window=False, sliding_window=SLIDING_WINDOW)),
     "qwen2-sliding": Shape(
-        _tiny("Qwen2", use_sliding_window=True, sliding_window=SLIDING_WINDOW, max_window_layers=1)
+        tiny("Qwen2", use_sliding_window=True, sliding_window=SLIDING_WINDOW, max_window_layers=1)
     ),
-    "qwen3": Shape(_tiny("Qwen3", head_dim=32, rms_norm_eps=1e-6, torch_dtype="bfloat16")),
+    "qwen3": Shape(tiny("Qwen3", head_dim=32, rms_norm_eps=1e-6, torch_dtype="bfloat16")),
     "gpt2": Shape(_GPT2),
 }
 
 QWEN3_8B = "qwen3-8b"
-_QWEN3_8B = _tiny(
+_QWEN3_8B = tiny(
     "Qwen3",
     vocab_size=151936,
     hidden_size=4096,

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from reference.files import write_json
-from reference.shapes import TINY, Json
+from reference.shapes import Json, Shape
 
 DTYPES = ("float32", "float16", "bfloat16")
 
@@ -57,9 +57,10 @@ def write_tasks(folder: Path, tasks: dict[str, Json]) -> list[Path]:
     return [folder / f"{name}.json" for name in tasks]
 
 
-def write_tiny_tasks(folder: Path, model: Path, tensor_parallel: bool = False) -> list[Path]:
+def write_tiny_tasks(
+    folder: Path, model: Path, shape: Shape, tensor_parallel: bool = False
+) -> list[Path]:
     """The tasks of a tiny model in every dtype, as far as transformers can run them."""
-    shape = TINY[model.name]
     if tensor_parallel and not shape.has_tp_plan:
         return []
     # transformers gathers a whole tied head from every rank, which only plain greedy survives.

@@ -22,7 +22,6 @@ pub const FLOAT32: u64 = 4;
 const SAMPLING_BYTES_PER_LOGIT: u64 = 48;
 /// How many rows in flight are given room to sample, and for their linear attention.
 const BUDGETED_ROWS: u64 = 16;
-const EXPERTS: [Part; 3] = [Part::ExpertGate, Part::ExpertUp, Part::ExpertDown];
 
 /// A rank's place in its group.
 #[derive(Clone, Copy, Debug)]
@@ -112,9 +111,7 @@ impl Costs {
             runs,
             vision: model.vision.clone(),
             element,
-            stacked_weights: bytes_of(0..1, &|id| {
-                id.layer.is_some() && !EXPERTS.contains(&id.part)
-            }),
+            stacked_weights: bytes_of(0..1, &|id| id.layer.is_some() && !id.part.is_of_expert()),
             tower_weights: outer(&[Part::Vision]),
             embedding: outer(&[Part::Embedding]),
             position_table: outer(&[Part::PositionEmbedding]),

@@ -65,6 +65,12 @@ pub struct TensorId {
     pub item: usize,
 }
 
+impl Part {
+    pub fn is_of_expert(self) -> bool {
+        matches!(self, Self::ExpertGate | Self::ExpertUp | Self::ExpertDown)
+    }
+}
+
 impl TensorId {
     pub fn weight(layer: Option<usize>, part: Part) -> Self {
         Self { layer, part, bias: false, item: 0 }

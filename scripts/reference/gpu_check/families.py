@@ -15,7 +15,9 @@ _LAUNCHES_AT_ONCE = 4
 def run(harness: Harness) -> None:
     names = list(TINY)
     folder = harness.scratch / "families"
-    tasks = {name: write_tiny_tasks(folder, harness.models.tiny(name)) for name in names}
+    tasks = {
+        name: write_tiny_tasks(folder, harness.models.tiny(name), TINY[name]) for name in names
+    }
     tasks["beams"] = write_beam_tasks(folder / "beams")
     names.append("beams")
 

@@ -1,4 +1,4 @@
-"""Makes the models, their tasks and transformers' outcomes, laid out as `reference.fixtures` does."""
+"""Makes the models, their tasks and their outcomes, laid out as `reference.fixtures` does."""
 
 import argparse
 from pathlib import Path

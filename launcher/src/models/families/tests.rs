@@ -73,10 +73,10 @@ fn attention_scales_are_pythons_to_the_last_bit() {
 fn older_and_newer_rope_keys_take_their_precedence() {
     let newer = json!({"rope_type": "default", "rope_theta": 7.0});
     let plain = rope(json!({"rope_parameters": newer, "rope_theta": 5, "rope_scaling": null}));
-    assert_eq!(plain, Rope { theta: 7.0, scaling: RopeScaling::None });
+    assert_eq!((plain.theta, plain.scaling), (7.0, RopeScaling::None));
     let older = json!({"type": "linear", "factor": 2});
     let linear = rope(json!({"rope_parameters": newer, "rope_scaling": older}));
-    assert_eq!(linear, Rope { theta: 10_000.0, scaling: RopeScaling::Linear { factor: 2.0 } });
+    assert_eq!((linear.theta, linear.scaling), (10_000.0, RopeScaling::Linear { factor: 2.0 }));
 }
 
 #[test]

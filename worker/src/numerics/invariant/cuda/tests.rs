@@ -99,7 +99,9 @@ impl Rig {
         let stage = Stage {
             device,
             kind,
-            frequencies: Some(Frequencies::new(ROPE, model.head_dim, device.torch()).unwrap()),
+            frequencies: Some(
+                Frequencies::new(model.rope().unwrap(), false, device.torch()).unwrap(),
+            ),
             model,
             partners: vec![share.clone()],
             share,
