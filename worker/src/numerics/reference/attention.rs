@@ -1,10 +1,12 @@
 //! Attention over a task's cache. Its kernel depends on the exact length, so it stays outside
 //! the graphs.
 
+use crynux_protocol::description::Layer;
 use crynux_protocol::job::Job;
 use tch::{Kind, Tensor};
 
 use super::stage::Stage;
+use super::states::States;
 use crate::error::Result;
 use crate::sys::kernel::Address;
 
@@ -12,54 +14,71 @@ use crate::sys::kernel::Address;
 const WIDEST_GROUPED_HEAD: usize = 256;
 /// How much of a cache is copied aside at once to reorder it. The planner's reserve covers this.
 const REORDERED_BYTES: usize = 32 << 20;
+/// How many numbers a [`Cache::place`] has.
+pub const PLACE_NUMBERS: usize = 4;
 
 /// One layer's new heads, each `[rows, heads, positions, head_dim]`.
 pub struct Heads {
+    pub settings: Layer,
+    /// Which of the cache's layers they belong to.
+    pub slot: usize,
     pub query: Tensor,
     /// Keys and values, unless a kernel has already put them in the cache.
     pub unstored: Option<[Tensor; 2]>,
 }
 
-/// One task's keys and values, with room for all that it may generate.
+/// One task's past, with room for all that it may generate.
 pub struct Cache {
-    /// `[2 × layers, rows, kv_heads, positions, head_dim]`
+    /// `[2 × layers, rows, kv_heads, positions, head_dim]`. Linear layers have no part in it.
     block: Tensor,
     /// The block's keys and values, for each layer.
     halves: Vec<Tensor>,
     room: i64,
     /// How many positions every layer holds.
     pub length: i64,
+    /// How far a new token's position is past its place in the cache. Images make this negative.
+    shift: i64,
+    pub states: States,
 }
 
 impl Cache {
     pub fn new(stage: &Stage, job: &Job) -> Result<Self> {
-        let (layers, room) = (stage.layers.len(), job.cached_positions());
+        let layers = stage.layers.len() - stage.linear_layers().count();
+        let (prompt, room) = (job.prompt.len(), job.cached_positions());
         let shape = [2 * layers, job.rows, stage.share.kv_heads.len(), room, stage.model.head_dim];
         let block = Tensor::f_empty(shape.map(|size| size as i64), stage.options())?;
-        Ok(Self { halves: block.f_unbind(0)?, block, room: room as i64, length: 0 })
+        Ok(Self {
+            halves: block.f_unbind(0)?,
+            block,
+            room: room as i64,
+            length: 0,
+            shift: i64::from(job.positions_at(prompt)[0]) - prompt as i64,
+            states: States::new(stage, job.rows)?,
+        })
     }
 
-    /// Where the next keys and values go, as the fused kernel reads it.
-    pub fn place(&self) -> [i64; 3] {
-        [self.length, Address::of(&self.halves[0]).into(), self.room]
+    /// Where the next keys and values go, as the fused kernel reads it, and then the position of
+    /// a token that follows the prompt.
+    pub fn place(&self) -> [i64; PLACE_NUMBERS] {
+        [self.length, Address::of(&self.block).into(), self.room, self.length + self.shift]
     }
 
     /// Gives each row the past of its parent, in place. The prompt moves too, since the rows of a
     /// prefill need not agree in every bit.
-    pub fn reorder(&self, parents: &Tensor) -> Result<()> {
+    pub fn reorder(&mut self, parents: &Tensor) -> Result<()> {
         let bytes = self.block.numel() * self.block.kind().elt_size_in_bytes();
         let positions = (REORDERED_BYTES * self.room as usize / bytes.max(1)).max(1);
         for mut part in self.block.f_narrow(3, 0, self.length)?.f_split(positions as i64, 3)? {
             part.f_copy_(&part.f_index_select(1, parents)?)?;
         }
-        Ok(())
+        self.states.reorder(parents)
     }
 
     /// The result has the shape of the queries.
-    pub fn attend(&self, stage: &Stage, layer: usize, heads: &Heads) -> Result<Tensor> {
-        let settings = stage.model.layers[stage.share.layers.start + layer];
+    pub fn attend(&self, stage: &Stage, heads: &Heads) -> Result<Tensor> {
+        let settings = heads.settings;
         let (rows, _, new, _) = heads.query.size4()?;
-        let halves = &self.halves[2 * layer..][..2];
+        let halves = &self.halves[2 * heads.slot..][..2];
         for (half, fresh) in halves.iter().zip(heads.unstored.iter().flatten()) {
             half.f_narrow(2, self.length, new)?.f_copy_(fresh)?;
         }

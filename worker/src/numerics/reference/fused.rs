@@ -3,7 +3,7 @@
 //! Each repeats libtorch's roundings and its order of summing. They are used only for sizes where
 //! that order is known, and only once `fused_check` has seen them agree on this card.
 
-use crynux_protocol::description::{Activation, Description, NormKind, Positions};
+use crynux_protocol::description::{Activation, Description, Layout, NormKind};
 use tch::{Kind, Tensor};
 
 use super::ops::Rotation;
@@ -71,7 +71,11 @@ impl Fused {
     pub fn load(device: Device, model: &Description, kind: Kind) -> Result<Option<Self>> {
         let Device::Cuda { card, stream } = device else { return Ok(None) };
         let is_llama_like = model.norm.kind == NormKind::Rms
-            && matches!(model.positions, Positions::Rotary(_))
+            && model.rope().is_some_and(|rope| rope.dimensions == model.head_dim)
+            && model.window_rope.is_none()
+            && model.layout == Layout::Linear
+            && !model.gated_attention
+            && model.linear_attention.is_none()
             && (model.gated_mlp, model.activation) == (true, Activation::Silu);
         let sizes_fit = model.hidden <= WIDEST_ROW
             && model.hidden.is_multiple_of(8)

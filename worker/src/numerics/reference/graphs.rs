@@ -1,16 +1,25 @@
-//! A decode step as CUDA graphs, with a gap for each layer's attention.
+//! A decode step as CUDA graphs, with a gap for each attention over the cache.
 //!
-//! The graphs hold no task's address, so every task with the same number of rows replays them.
+//! The graphs hold no task's address, so every task of one [`Shape`] replays them.
+//! Linear layers run inside them, on states that a task copies in and out.
 
 use tch::{Kind, Tensor};
 
-use super::attention::{Cache, Heads};
-use super::pass::{self, Input};
+use super::attention::{Cache, Heads, PLACE_NUMBERS};
+use super::pass::{self, Input, Phase};
 use super::stage::Stage;
+use super::states::States;
 use crate::collective::{Group, Traffic};
 use crate::error::Result;
 use crate::sys::cuda::Stream;
 use crate::sys::torch::{Capture, Graph};
+
+/// What tasks must have in common to replay the same graphs.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Shape {
+    pub rows: i64,
+    pub is_long: bool,
+}
 
 pub struct Recording {
     input: Input,
@@ -27,16 +36,24 @@ struct Gap {
 }
 
 impl Recording {
-    /// Runs nothing on the card.
-    pub fn capture(stage: &Stage, group: &Group, rows: i64) -> Result<Self> {
+    /// Runs no step on the card.
+    pub fn capture(stage: &Stage, group: &Group, shape: Shape) -> Result<Self> {
         let indices = (Kind::Int64, stage.device.torch());
-        let (tokens, place) =
-            (Tensor::f_zeros([rows, 1], indices)?, Tensor::f_zeros([3], indices)?);
-        let input = Input { tokens, positions: place.f_narrow(0, 0, 1)?, place, may_branch: true };
+        let tokens = Tensor::f_zeros([shape.rows, 1], indices)?;
+        let place = Tensor::f_zeros([PLACE_NUMBERS as i64], indices)?;
+        let states = States::new(stage, shape.rows as usize)?;
+        if let Some(linear) = stage.linear_layers().next() {
+            linear.rehearse(&states)?;
+        }
+        if stage.model.experts.is_some() {
+            // Gathered experts are large, and a capture cannot reclaim what a prefill left cached.
+            stage.device.release_cached_memory()?;
+        }
+        let input = Input::step(Phase::Captured, tokens, place, shape.is_long, states)?;
         let mut recorder = Recorder { group, segments: Vec::new(), open: None };
         let mut gaps = Vec::new();
         recorder.begin()?;
-        let logits = pass::run(stage, group, &input, &mut |_, heads| {
+        let logits = pass::run(stage, group, &input, &mut |heads| {
             recorder.end()?;
             let attended = Tensor::f_empty(heads.query.size(), stage.options())?;
             gaps.push(Gap { heads, attended: attended.shallow_clone() });
@@ -54,19 +71,21 @@ impl Recording {
         stream: Stream,
         group: &Group,
         tokens: &Tensor,
-        cache: &Cache,
+        cache: &mut Cache,
     ) -> Result<Option<Tensor>> {
         if stage.share.embeds {
             self.input.tokens.f_copy_(tokens)?;
         }
         stream.write(&self.input.place, 0, &cache.place())?;
-        for (layer, (graph, traffic)) in self.segments.iter().enumerate() {
+        self.input.states.copy_from(&cache.states)?;
+        for (index, (graph, traffic)) in self.segments.iter().enumerate() {
             group.before_replay(traffic)?;
             graph.replay()?;
-            if let Some(gap) = self.gaps.get_mut(layer) {
-                gap.attended.f_copy_(&cache.attend(stage, layer, &gap.heads)?)?;
+            if let Some(gap) = self.gaps.get_mut(index) {
+                gap.attended.f_copy_(&cache.attend(stage, &gap.heads)?)?;
             }
         }
+        cache.states.copy_from(&self.input.states)?;
         Ok(self.logits.as_ref().map(Tensor::shallow_clone))
     }
 }

@@ -6,13 +6,23 @@
 mod attention;
 mod beams;
 mod branches;
+mod delta_rule;
+mod experts;
 mod fused;
 mod fused_check;
 mod graphs;
+mod heads;
+mod images;
+mod layer;
+mod linear;
+mod mlp;
 mod model;
 mod ops;
 mod pass;
+mod products;
+mod rotary;
 mod sampler;
 mod stage;
+mod states;
 
 pub use model::Reference;

@@ -10,8 +10,9 @@ use tch::{Kind, Tensor};
 
 use super::attention::Cache;
 use super::beams::Search;
-use super::graphs::Recording;
-use super::pass::{self, Input};
+use super::graphs::{Recording, Shape};
+use super::images::Images;
+use super::pass::{self, Input, Phase};
 use super::sampler::Sampler;
 use super::stage::Stage;
 use crate::collective::Group;
@@ -20,18 +21,19 @@ use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::weights::Loader;
 
-/// How many row counts keep their graphs once no task uses them.
+/// How many shapes keep their graphs once no task uses them.
 const SPARE_RECORDINGS: usize = 4;
 
 pub struct Reference {
     stage: Stage,
     tasks: HashMap<TaskId, Task>,
-    /// By number of rows.
-    recordings: HashMap<i64, Recording>,
+    recordings: HashMap<Shape, Recording>,
 }
 
 struct Task {
-    rows: i64,
+    shape: Shape,
+    /// Whether it decodes by replaying graphs.
+    replays: bool,
     cache: Cache,
     /// What the next pass starts from, `[rows, positions]`.
     tokens: Tensor,
@@ -53,7 +55,8 @@ impl Reference {
         let task = self.tasks.get_mut(&feed.task);
         let task = task.ok_or_else(|| Error::fault(format!("task {} is unknown", feed.task)))?;
         if let Some(tokens) = &feed.tokens {
-            task.tokens = stage.device.upload(tokens.iter().copied())?.f_view([task.rows, 1])?;
+            task.tokens =
+                stage.device.upload(tokens.iter().copied())?.f_view([task.shape.rows, 1])?;
         }
         if let Some(parents) = &feed.parents {
             task.parents = Some(stage.device.upload(parents.iter().copied())?);
@@ -61,28 +64,51 @@ impl Reference {
         if let Some(parents) = task.parents.take() {
             task.cache.reorder(&parents)?;
         }
-        let logits = if let Some(stream) = stage.device.stream() {
-            let recording = match self.recordings.entry(task.rows) {
+        let logits = if let Some(stream) = stage.device.stream().filter(|_| task.replays) {
+            let recording = match self.recordings.entry(task.shape) {
                 Entry::Occupied(known) => known.into_mut(),
-                Entry::Vacant(new) => new.insert(Recording::capture(stage, group, task.rows)?),
+                Entry::Vacant(new) => new.insert(Recording::capture(stage, group, task.shape)?),
             };
-            recording.replay(stage, stream, group, &task.tokens, &task.cache)?
+            recording.replay(stage, stream, group, &task.tokens, &mut task.cache)?
         } else {
-            task.run_eagerly(stage, group)?
+            task.run_eagerly(stage, group, &task.next_input(stage)?)?
         };
         task.advance(feed.task, logits)
+    }
+
+    /// Graphs that hold gathered experts or linear states are too large to keep in reserve.
+    fn drop_spare_recordings(&mut self, wanted: Shape) {
+        let model = &self.stage.model;
+        if model.experts.is_some() || model.linear_attention.is_some() {
+            let in_use = |shape| self.tasks.values().any(|task| task.shape == shape);
+            self.recordings.retain(|&shape, _| shape == wanted || in_use(shape));
+        } else if self.tasks.is_empty() && self.recordings.len() > SPARE_RECORDINGS {
+            self.recordings.clear();
+        }
     }
 }
 
 impl Task {
-    fn run_eagerly(&self, stage: &Stage, group: &Group) -> Result<Option<Tensor>> {
-        let (first, count) = (self.cache.length, self.tokens.size2()?.1);
-        let positions =
-            Tensor::f_arange_start(first, first + count, (Kind::Int64, stage.device.torch()))?;
-        let place = stage.device.upload(self.cache.place())?;
-        let input =
-            Input { tokens: self.tokens.shallow_clone(), positions, place, may_branch: false };
-        pass::run(stage, group, &input, &mut |layer, heads| self.cache.attend(stage, layer, &heads))
+    fn prefill(
+        &self,
+        stage: &Stage,
+        group: &Group,
+        images: Option<Images>,
+    ) -> Result<Option<Tensor>> {
+        let indices = (Kind::Int64, stage.device.torch());
+        let positions = Tensor::f_arange(self.tokens.size2()?.1, indices)?;
+        let input = Input { phase: Phase::Prefill, positions, images, ..self.next_input(stage)? };
+        self.run_eagerly(stage, group, &input)
+    }
+
+    fn next_input(&self, stage: &Stage) -> Result<Input> {
+        let (tokens, place) =
+            (self.tokens.shallow_clone(), stage.device.upload(self.cache.place())?);
+        Input::step(Phase::Decode, tokens, place, self.shape.is_long, self.cache.states.share())
+    }
+
+    fn run_eagerly(&self, stage: &Stage, group: &Group, input: &Input) -> Result<Option<Tensor>> {
+        pass::run(stage, group, input, &mut |heads| self.cache.attend(stage, &heads))
     }
 
     fn advance(&mut self, task: TaskId, logits: Option<Tensor>) -> Result<Option<Picked>> {
@@ -110,26 +136,27 @@ impl Model for Reference {
         group: &Group,
         id: TaskId,
         job: &Job,
-        _features: Option<&Features>,
+        features: Option<&Features>,
     ) -> Result<Vec<Picked>> {
-        let (stage, rows) = (&self.stage, job.rows as i64);
-        if self.tasks.is_empty() && self.recordings.len() > SPARE_RECORDINGS {
-            self.recordings.clear();
-        }
+        let shape = Shape { rows: job.rows as i64, is_long: job.is_long };
+        self.drop_spare_recordings(shape);
+        let stage = &self.stage;
         let sampler =
             stage.share.samples.then(|| Sampler::new(stage.device, job, stage.model.vocab));
         let beams = job.sampling.beams.filter(|_| stage.share.samples);
         let mut task = Task {
-            rows,
+            shape,
+            // In a beam search transformers keeps to grouped experts, which may wait for the card.
+            replays: stage.model.experts.is_none() || job.sampling.beams.is_none(),
             cache: Cache::new(stage, job)?,
             // Several sequences are a batch from the prefill on, as in transformers.
-            tokens: stage.device.upload(job.prompt.iter().copied())?.f_repeat([rows, 1])?,
+            tokens: stage.device.upload(job.prompt.iter().copied())?.f_repeat([shape.rows, 1])?,
             parents: None,
             sampler: sampler.transpose()?,
             search: beams.map(|beams| Search::new(stage.device, job, beams)).transpose()?,
             witness: Witness::of(job),
         };
-        let logits = task.run_eagerly(stage, group)?;
+        let logits = task.prefill(stage, group, Images::of(stage.device, job, features)?)?;
         let picked = task.advance(id, logits)?;
         self.tasks.insert(id, task);
         Ok(picked.into_iter().collect())

@@ -2,44 +2,89 @@
 
 use tch::{Kind, Tensor};
 
-use super::attention::Heads;
-use super::fused::{NORMED_HEAD_DIM, Normalized};
-use super::ops::{Rotation, activate, normalize, project};
-use super::stage::{Affine, Qkv, Stage};
+use super::attention::{Heads, PLACE_NUMBERS};
+use super::fused::Normalized;
+use super::images::Images;
+use super::layer::{FeedForward, Mixer};
+use super::ops::{Rotation, normalize, project};
+use super::products::Products;
+use super::rotary::Rotary;
+use super::stage::{Affine, Stage};
+use super::states::States;
 use crate::collective::Group;
 use crate::decoder::{Blocks, forward};
 use crate::error::{Error, Result};
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Phase {
+    Prefill,
+    Decode,
+    /// A decode step that is being captured. The host may read nothing that it computes.
+    Captured,
+}
+
 /// The tokens of a pass. Every row is at the same positions.
 pub struct Input {
+    pub phase: Phase,
     /// `[rows, positions]`. Only the first stage reads the values.
     pub tokens: Tensor,
     pub positions: Tensor,
     /// The task's [`super::attention::Cache::place`].
     pub place: Tensor,
-    /// Whether the pass is being captured, where a fork costs the host nothing.
-    pub may_branch: bool,
+    /// The job's choice of rotation.
+    pub is_long: bool,
+    /// The pass moves these on, in place.
+    pub states: States,
+    pub images: Option<Images>,
+}
+
+impl Input {
+    /// For one token a row, at the position that ends `place`.
+    pub fn step(
+        phase: Phase,
+        tokens: Tensor,
+        place: Tensor,
+        is_long: bool,
+        states: States,
+    ) -> Result<Self> {
+        let positions = place.f_narrow(0, PLACE_NUMBERS as i64 - 1, 1)?;
+        Ok(Self { phase, tokens, positions, place, is_long, states, images: None })
+    }
 }
 
 /// Attends for a layer, or in a capture leaves a gap for that.
-pub type Attend<'a> = &'a mut dyn FnMut(usize, Heads) -> Result<Tensor>;
+pub type Attend<'a> = &'a mut dyn FnMut(Heads) -> Result<Tensor>;
 
 /// Returns the logits, on a rank that samples.
 pub fn run(stage: &Stage, group: &Group, input: &Input, attend: Attend) -> Result<Option<Tensor>> {
     let (rows, length) = input.tokens.size2()?;
-    let rotation = stage.frequencies.as_ref();
-    let rotation = rotation.map(|known| Rotation::at(&input.positions, known, stage.kind));
-    let rotation = rotation.transpose()?;
-    forward(&mut Pass { stage, group, input, rows, length, rotation, attend }, &stage.share, group)
+    let branches = stage.branches.as_ref().filter(|_| input.phase == Phase::Captured);
+    let rotation = |rotary: &Option<Rotary>| {
+        rotary.as_ref().map(|rotary| rotary.at(input, stage.kind)).transpose()
+    };
+    let mut pass = Pass {
+        stage,
+        group,
+        products: Products { stage, group, branches },
+        input,
+        rows,
+        length,
+        rotation: rotation(&stage.rotary)?,
+        window_rotation: rotation(&stage.window_rotary)?,
+        attend,
+    };
+    forward(&mut pass, &stage.share, group)
 }
 
 struct Pass<'a, 'b> {
     stage: &'a Stage,
     group: &'a Group,
+    products: Products<'a>,
     input: &'a Input,
     rows: i64,
     length: i64,
     rotation: Option<Rotation>,
+    window_rotation: Option<Rotation>,
     attend: Attend<'b>,
 }
 
@@ -70,72 +115,21 @@ impl Pass<'_, '_> {
         Ok(Normalized { output: normalize(&sum, self.stage.model.norm, scale)?, sum })
     }
 
-    fn project_each<const N: usize>(
-        &self,
-        input: &Tensor,
-        matrices: [&Affine; N],
-    ) -> Result<[Tensor; N]> {
-        exactly(match self.stage.branches.as_ref().filter(|_| self.input.may_branch) {
-            Some(branches) => branches.project(input, matrices)?,
-            None => {
-                matrices.into_iter().map(|matrix| project(input, matrix)).collect::<Result<_>>()?
-            }
-        })
-    }
-
-    fn heads(&self, index: usize, input: &Tensor) -> Result<Heads> {
-        let (model, layer) = (&self.stage.model, &self.stage.layers[index]);
-        let mut qkv = match &layer.qkv {
-            Qkv::Separate(matrices) => self.project_each(input, matrices.each_ref())?,
-            Qkv::Joined(all) => exactly(project(input, all)?.f_chunk(3, 1)?)?,
+    fn join(&self, residual: Tensor, result: Tensor, norm: &Option<Affine>) -> Result<Hidden> {
+        let delta = match norm {
+            Some(scale) => normalize(&result, self.stage.model.norm, scale)?,
+            None => result,
         };
-        for flat in &mut qkv {
-            *flat = flat.f_view([self.rows, self.length, -1, model.head_dim as i64])?;
-        }
-        let fused = self.stage.fused.as_ref().zip(self.rotation.as_ref());
-        let mut norms = layer.head_norms.as_ref();
-        if fused.is_none() || model.head_dim != NORMED_HEAD_DIM {
-            for (heads, scale) in qkv.iter_mut().zip(norms.take().into_iter().flatten()) {
-                *heads = normalize(heads, model.norm, scale)?;
-            }
-        }
-        if let Some((fused, rotation)) = fused {
-            let scales = norms.map(|norms| norms.each_ref().map(|norm| &norm.weight));
-            fused.rotate_and_store(&qkv, scales, rotation, &self.input.place, index)?;
-            return Ok(Heads { query: qkv[0].f_transpose(1, 2)?, unstored: None });
-        }
-        let rotated = |heads: &Tensor| match &self.rotation {
-            Some(rotation) => rotation.apply(&heads.f_transpose(1, 2)?),
-            None => Ok(heads.f_transpose(1, 2)?),
-        };
-        let unstored = Some([rotated(&qkv[1])?, qkv[2].f_transpose(1, 2)?]);
-        Ok(Heads { query: rotated(&qkv[0])?, unstored })
+        Ok(Hidden { residual, delta: Some(delta) })
     }
 
-    fn gated(&self, input: &Tensor, gate: &Affine, up: &Affine) -> Result<Tensor> {
-        let [mut gate, up] = self.project_each(input, [gate, up])?;
-        match &self.stage.fused {
-            Some(fused) if fused.gate_by_silu(&mut gate, &up)? => Ok(gate),
-            _ => Ok(activate(&gate, self.stage.model.activation)?.f_mul(&up)?),
-        }
+    fn add_deep_features(&self, layer: usize, hidden: Hidden) -> Result<Hidden> {
+        let deep = self.input.images.as_ref().and_then(|images| images.deep(layer));
+        let Some((tokens, features)) = deep else { return Ok(hidden) };
+        let sum = hidden.sum()?;
+        let enriched = sum.f_index_select(0, tokens)?.f_add(features)?;
+        Ok(Hidden { residual: sum.f_index_copy(0, tokens, &enriched)?, delta: None })
     }
-
-    /// A product whose inputs are spread over the ranks, if the layer is.
-    fn project_and_sum(&self, input: &Tensor, matrix: &Affine) -> Result<Tensor> {
-        if !self.stage.sharded {
-            return project(input, matrix);
-        }
-        let mut sum = input.f_mm(&matrix.weight)?;
-        self.group.all_reduce(&mut sum)?;
-        Ok(match &matrix.bias {
-            Some(bias) => sum.f_add(bias)?,
-            None => sum,
-        })
-    }
-}
-
-fn exactly<const N: usize>(tensors: Vec<Tensor>) -> Result<[Tensor; N]> {
-    tensors.try_into().map_err(|_| Error::fault(format!("expected {N} tensors")))
 }
 
 impl Blocks for Pass<'_, '_> {
@@ -146,6 +140,12 @@ impl Blocks for Pass<'_, '_> {
         let table = self.stage.embedding.as_ref();
         let table = table.ok_or_else(|| Error::fault("the first stage has no embedding"))?;
         let mut hidden = look_up(table, &self.input.tokens)?;
+        if let Some(scale) = &self.stage.embedding_scale {
+            hidden = hidden.f_mul(scale)?;
+        }
+        if let Some(images) = &self.input.images {
+            images.embed(&mut hidden.f_view([self.rows * self.length, -1])?)?;
+        }
         if let Some(table) = &self.stage.position_embedding {
             hidden = hidden.f_add(&look_up(table, &self.input.positions)?)?;
         }
@@ -162,20 +162,27 @@ impl Blocks for Pass<'_, '_> {
     fn attention(&mut self, index: usize, hidden: Hidden) -> Result<Hidden> {
         let layer = &self.stage.layers[index];
         let Normalized { sum, output } = self.normalize(hidden, &layer.attention_norm)?;
-        let heads = self.heads(index, &output)?;
-        let attended = (self.attend)(index, heads)?.f_transpose(1, 2)?.f_contiguous()?;
-        let attended = attended.f_view([self.rows * self.length, -1])?;
-        Ok(Hidden { residual: sum, delta: Some(self.project_and_sum(&attended, &layer.output)?) })
+        let result = match &layer.mixer {
+            Mixer::Linear(linear) => linear.run(&self.products, self.input, &output)?,
+            Mixer::Attention(attention) => {
+                let windowed = attention.settings.window.and(self.window_rotation.as_ref());
+                let rotation = windowed.or(self.rotation.as_ref());
+                attention.run(&self.products, self.input, rotation, self.attend, &output)?
+            }
+        };
+        self.join(sum, result, &layer.attention_result_norm)
     }
 
     fn mlp(&mut self, index: usize, hidden: Hidden) -> Result<Hidden> {
         let layer = &self.stage.layers[index];
         let Normalized { sum, output } = self.normalize(hidden, &layer.mlp_norm)?;
-        let inner = match &layer.gate {
-            Some(gate) => self.gated(&output, gate, &layer.up)?,
-            None => activate(&project(&output, &layer.up)?, self.stage.model.activation)?,
+        let result = match &layer.feed_forward {
+            FeedForward::Dense(mlp) => mlp.run(&self.products, &output)?,
+            FeedForward::Sparse(experts) => {
+                experts.run(&self.products, self.input.phase, &output)?
+            }
         };
-        Ok(Hidden { residual: sum, delta: Some(self.project_and_sum(&inner, &layer.down)?) })
+        self.add_deep_features(index, self.join(sum, result, &layer.mlp_result_norm)?)
     }
 
     fn send(&mut self, hidden: Hidden, to: usize) -> Result<()> {
@@ -190,7 +197,7 @@ impl Blocks for Pass<'_, '_> {
         let last = all.f_view([self.rows, self.length, -1])?.f_select(1, self.length - 1)?;
         let mut logits = project(&last, &head.projection)?;
         if self.stage.share.vocab.len() < self.stage.model.vocab {
-            logits = self.group.all_gather(&logits)?.f_transpose(0, 1)?.f_flatten(1, 2)?;
+            logits = self.products.gather(&logits)?;
         }
         Ok(logits.f_to_kind(Kind::Float)?)
     }

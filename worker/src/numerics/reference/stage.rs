@@ -1,6 +1,6 @@
-//! A rank's weights, in the layout of the checkpoint.
+//! A rank's weights.
 
-use crynux_protocol::description::{Description, Layout, Part, TensorId};
+use crynux_protocol::description::{Description, Part, TensorId};
 use crynux_protocol::message::Assignment;
 use crynux_protocol::plan::{Mode, RankPlan};
 use tch::{Kind, Tensor};
@@ -8,7 +8,9 @@ use tch::{Kind, Tensor};
 use super::branches::Branches;
 use super::fused::Fused;
 use super::fused_check;
-use crate::decoder::Frequencies;
+use super::layer::{Layer, Mixer, Parts};
+use super::linear::Linear;
+use super::rotary::Rotary;
 use crate::device::{Device, kind_of};
 use crate::error::{Error, Result};
 use crate::weights::Loader;
@@ -21,30 +23,17 @@ pub struct Stage {
     /// Whether each layer is spread over the ranks, whose partial results are then summed.
     pub sharded: bool,
     pub embedding: Option<Tensor>,
+    /// A single number in the model's dtype.
+    pub embedding_scale: Option<Tensor>,
     pub position_embedding: Option<Tensor>,
-    pub frequencies: Option<Frequencies>,
+    pub rotary: Option<Rotary>,
+    /// For layers with a window, where that differs.
+    pub window_rotary: Option<Rotary>,
     pub layers: Vec<Layer>,
     pub head: Option<Head>,
     /// These two are for a card, and move no bit.
     pub fused: Option<Fused>,
     pub branches: Option<Branches>,
-}
-
-pub struct Layer {
-    pub attention_norm: Affine,
-    pub qkv: Qkv,
-    /// For queries and for keys.
-    pub head_norms: Option<[Affine; 2]>,
-    pub output: Affine,
-    pub mlp_norm: Affine,
-    pub gate: Option<Affine>,
-    pub up: Affine,
-    pub down: Affine,
-}
-
-pub enum Qkv {
-    Separate([Affine; 3]),
-    Joined(Affine),
 }
 
 pub struct Head {
@@ -64,21 +53,30 @@ impl Stage {
         let share = plan.ranks[*rank].clone();
         let embedding = loader.take(TensorId::weight(None, Part::Embedding))?;
         let position_embedding = loader.take(TensorId::weight(None, Part::PositionEmbedding))?;
-        let layers = share.layers.clone().map(|layer| Layer::load(model, layer, loader));
+        let layers = share.layers.clone().map(|index| {
+            let earlier = model.layers[share.layers.start..index].iter();
+            let slot = earlier.filter(|layer| layer.is_linear == model.layers[index].is_linear);
+            Layer::load(model, index, slot.count(), loader)
+        });
         let layers = layers.collect::<Result<_>>()?;
         let head = share.samples.then(|| Head::load(model, embedding.as_ref(), loader));
-        let frequencies = model.rope().map(|rope| Frequencies::new(rope, false, device.torch()));
-        let frequencies = frequencies.transpose()?;
+        let kind = kind_of(plan.dtype);
+        let embedding_scale = model.embedding_scale.map(|scale| {
+            Tensor::f_scalar_tensor(scale, (Kind::Float, device.torch()))?.f_to_kind(kind)
+        });
+        let rotary = |rope: Option<_>| rope.map(|rope| Rotary::new(rope, device)).transpose();
         let mut stage = Self {
             device,
-            kind: kind_of(plan.dtype),
+            kind,
             model: model.clone(),
             sharded: plan.mode == Mode::TensorParallel && plan.world_size() > 1,
             head: head.transpose()?,
             share,
             embedding,
             position_embedding,
-            frequencies,
+            embedding_scale: embedding_scale.transpose()?,
+            rotary: rotary(model.rope())?,
+            window_rotary: rotary(model.window_rope.as_ref())?,
             layers,
             fused: None,
             branches: None,
@@ -103,51 +101,27 @@ impl Stage {
             .ok()?
     }
 
+    pub fn linear_layers(&self) -> impl Iterator<Item = &Linear> {
+        self.layers.iter().filter_map(|layer| match &layer.mixer {
+            Mixer::Linear(linear) => Some(linear),
+            Mixer::Attention(_) => None,
+        })
+    }
+
     pub fn options(&self) -> (Kind, tch::Device) {
         (self.kind, self.device.torch())
     }
 }
 
-impl Layer {
-    fn load(model: &Description, layer: usize, loader: &mut Loader) -> Result<Self> {
-        let mut load = |part| Affine::load(model.layout, Some(layer), part, loader);
-        Ok(Self {
-            attention_norm: load(Part::AttentionNorm)?,
-            qkv: match model.layout {
-                Layout::Linear | Layout::Joined => {
-                    Qkv::Separate([load(Part::Query)?, load(Part::Key)?, load(Part::Value)?])
-                }
-                Layout::Conv1d => Qkv::Joined(load(Part::QueryKeyValue)?),
-            },
-            head_norms: match model.qk_norm {
-                true => Some([load(Part::QueryNorm)?, load(Part::KeyNorm)?]),
-                false => None,
-            },
-            output: load(Part::AttentionOutput)?,
-            mlp_norm: load(Part::MlpNorm)?,
-            gate: model.gated_mlp.then(|| load(Part::Gate)).transpose()?,
-            up: load(Part::Up)?,
-            down: load(Part::Down)?,
-        })
-    }
-}
-
 impl Head {
     fn load(model: &Description, embedding: Option<&Tensor>, loader: &mut Loader) -> Result<Self> {
+        let mut parts = Parts { model, layer: None, loader };
         Ok(Self {
-            norm: Affine::load(Layout::Linear, None, Part::FinalNorm, loader)?,
+            norm: parts.norm(Part::FinalNorm)?,
             projection: match embedding.filter(|_| model.tied_head) {
                 Some(embedding) => Affine { weight: embedding.f_tr()?, bias: None },
-                None => Affine::load(Layout::Linear, None, Part::Head, loader)?,
+                None => parts.matrix(Part::Head)?,
             },
         })
-    }
-}
-
-impl Affine {
-    fn load(layout: Layout, layer: Option<usize>, part: Part, loader: &mut Loader) -> Result<Self> {
-        let stored = loader.weight(layer, part)?;
-        let weight = if layout == Layout::Linear { stored.f_tr()? } else { stored };
-        Ok(Self { weight, bias: loader.take(TensorId::bias(layer, part))? })
     }
 }

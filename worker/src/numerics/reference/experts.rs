@@ -1,0 +1,149 @@
+//! A mixture of experts. The host never learns what the router chose, except inside libtorch's
+//! grouped product.
+
+use crynux_protocol::description::{self, Activation, Part, TensorId};
+use tch::{Kind, Tensor};
+
+use super::layer::Parts;
+use super::mlp::Mlp;
+use super::ops::{gate_halves, project};
+use super::pass::Phase;
+use super::products::Products;
+use super::stage::Affine;
+use crate::error::Result;
+
+pub struct Experts {
+    routing: description::Experts,
+    activation: Activation,
+    router: Affine,
+    /// `[experts, 2 × intermediate, hidden]`: the gate, and `up` below it.
+    widening: Tensor,
+    /// `[experts, hidden, intermediate]`
+    down: Tensor,
+    /// The MLP that every token takes, and its gate.
+    shared: Option<(Mlp, Affine)>,
+}
+
+/// Each token's experts in turn. Both are `[tokens × active]`.
+struct Routes {
+    experts: Tensor,
+    weights: Tensor,
+}
+
+impl Experts {
+    pub fn load(parts: &mut Parts, routing: description::Experts) -> Result<Self> {
+        let layer = parts.layer;
+        let mut stack = |of: &[Part]| -> Result<Tensor> {
+            let ids = |expert| of.iter().map(move |&part| TensorId::item(layer, part, expert));
+            let matrix = parts.loader.stacked((0..routing.count).flat_map(ids))?;
+            Ok(matrix.f_view([routing.count as i64, -1, matrix.size2()?.1])?)
+        };
+        Ok(Self {
+            routing,
+            widening: stack(&[Part::ExpertGate, Part::ExpertUp])?,
+            down: stack(&[Part::ExpertDown])?,
+            activation: parts.model.activation,
+            router: parts.matrix(Part::Router)?,
+            shared: match routing.has_shared {
+                true => Some((Mlp::load(parts)?, parts.matrix(Part::SharedGate)?)),
+                false => None,
+            },
+        })
+    }
+
+    pub fn run(&self, products: &Products, phase: Phase, input: &Tensor) -> Result<Tensor> {
+        let mixed = products.sum(self.mix(phase, input)?)?;
+        let Some((mlp, gate)) = &self.shared else { return Ok(mixed) };
+        let shared = project(input, gate)?.f_sigmoid()?.f_mul(&mlp.run(products, input)?)?;
+        Ok(mixed.f_add(&shared)?)
+    }
+
+    /// transformers gathers where we capture: in decoding on a card, unless it is a beam search.
+    fn mix(&self, phase: Phase, input: &Tensor) -> Result<Tensor> {
+        let routes = self.route(input)?;
+        let weighted = match phase {
+            Phase::Captured => self.gathered(input, &routes)?,
+            Phase::Prefill | Phase::Decode => self.grouped(input, &routes)?,
+        };
+        let (tokens, hidden) = input.size2()?;
+        let sums = weighted.f_view([tokens, -1, hidden])?.f_sum_dim_intlist(1, false, None)?;
+        Ok(sums.f_to_kind(input.kind())?)
+    }
+
+    fn route(&self, input: &Tensor) -> Result<Routes> {
+        let odds = project(input, &self.router)?.f_softmax(-1, Kind::Float)?;
+        let (mut weights, experts) = odds.f_topk(self.routing.active as i64, -1, true, true)?;
+        if self.routing.renormalizes {
+            weights = weights.f_div(&weights.f_sum_dim_intlist(-1, true, None)?)?;
+        }
+        if !self.routing.wide_weights {
+            weights = weights.f_to_kind(input.kind())?;
+        }
+        Ok(Routes { experts: experts.f_reshape([-1])?, weights: weights.f_reshape([-1])? })
+    }
+
+    /// One product for each expert, over the routes that lead to it.
+    fn grouped(&self, input: &Tensor, routes: &Routes) -> Result<Tensor> {
+        let (sorted, order) = routes.experts.f_sort(-1, false)?;
+        let every = Tensor::f_arange(self.routing.count as i64, (Kind::Int64, input.device()))?;
+        let ends = every.f_bucketize(&sorted, true, true)?;
+        let product = |input: Tensor, matrices: &Tensor| {
+            input.f_internal_grouped_mm(&matrices.f_transpose(1, 2)?, Some(&ends), None, None)
+        };
+        let tokens = order.f_floor_divide_scalar(self.routing.active as i64)?;
+        let inner = gate_halves(&product(pick(input, &tokens)?, &self.widening)?, self.activation)?;
+        let results = pick(&product(inner, &self.down)?, &order.f_argsort(-1, false)?)?;
+        Ok(results.f_mul(&routes.weights.f_unsqueeze(1)?)?)
+    }
+
+    /// One product for each route, with its own copy of the expert. No shape depends on the routes.
+    fn gathered(&self, input: &Tensor, routes: &Routes) -> Result<Tensor> {
+        let product = |input: Tensor, matrices: &Tensor| -> Result<Tensor> {
+            let columns = pick(matrices, &routes.experts)?.f_bmm(&input.f_unsqueeze(2)?)?;
+            Ok(columns.f_squeeze_dim(2)?)
+        };
+        let repeated = input.f_repeat_interleave_self_int(self.routing.active as i64, 0, None)?;
+        let inner = gate_halves(&product(repeated, &self.widening)?, self.activation)?;
+        Ok(product(inner, &self.down)?.f_mul(&routes.weights.f_unsqueeze(1)?)?)
+    }
+}
+
+fn pick(all: &Tensor, indices: &Tensor) -> Result<Tensor> {
+    Ok(all.f_index(&[Some(indices)])?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Only a card gathers, so no comparison with transformers on the CPU reaches that code.
+    #[test]
+    fn gathering_and_grouping_differ_only_by_rounding() {
+        let random = |shape: &[i64]| {
+            let steps = Tensor::arange(shape.iter().product::<i64>(), tch::kind::FLOAT_CPU);
+            (steps.square() * 0.37).sin().view(shape)
+        };
+        let experts = Experts {
+            routing: description::Experts {
+                count: 6,
+                active: 3,
+                intermediate: 8,
+                renormalizes: true,
+                wide_weights: false,
+                has_shared: false,
+            },
+            activation: Activation::Silu,
+            router: Affine { weight: random(&[16, 6]), bias: None },
+            widening: random(&[6, 16, 16]),
+            down: random(&[6, 16, 8]),
+            shared: None,
+        };
+        for tokens in [1, 5] {
+            let input = random(&[tokens, 16]);
+            let [gathered, grouped] =
+                [Phase::Captured, Phase::Decode].map(|phase| experts.mix(phase, &input).unwrap());
+            assert!(grouped.abs().mean(None).double_value(&[]) > 0.1);
+            assert!(gathered.allclose(&grouped, 1e-4, 1e-4, false));
+        }
+    }
+}

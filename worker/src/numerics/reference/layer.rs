@@ -1,0 +1,108 @@
+//! One layer's weights, in the layout of the checkpoint.
+
+use crynux_protocol::description::{Description, Layout, NormKind, Part, TensorId};
+use tch::{Kind, Tensor};
+
+use super::experts::Experts;
+use super::heads::Attention;
+use super::linear::Linear;
+use super::mlp::Mlp;
+use super::stage::Affine;
+use crate::error::Result;
+use crate::weights::Loader;
+
+pub struct Layer {
+    pub attention_norm: Affine,
+    pub mixer: Mixer,
+    pub attention_result_norm: Option<Affine>,
+    pub mlp_norm: Affine,
+    pub feed_forward: FeedForward,
+    pub mlp_result_norm: Option<Affine>,
+}
+
+pub enum Mixer {
+    Attention(Attention),
+    Linear(Linear),
+}
+
+pub enum FeedForward {
+    Dense(Mlp),
+    Sparse(Experts),
+}
+
+impl Layer {
+    /// `slot` is its place among the stage's layers that attend in the same way.
+    pub fn load(
+        model: &Description,
+        index: usize,
+        slot: usize,
+        loader: &mut Loader,
+    ) -> Result<Self> {
+        let settings = model.layers[index];
+        let parts = &mut Parts { model, layer: Some(index), loader };
+        Ok(Self {
+            attention_norm: parts.norm(Part::AttentionNorm)?,
+            mixer: match model.linear_attention.filter(|_| settings.is_linear) {
+                Some(sizes) => Mixer::Linear(Linear::load(parts, sizes, slot)?),
+                None => Mixer::Attention(Attention::load(parts, settings, slot)?),
+            },
+            attention_result_norm: parts.result_norm(Part::AttentionResultNorm)?,
+            mlp_norm: parts.norm(Part::MlpNorm)?,
+            feed_forward: match model.experts.filter(|_| settings.is_sparse) {
+                Some(routing) => FeedForward::Sparse(Experts::load(parts, routing)?),
+                None => FeedForward::Dense(Mlp::load(parts)?),
+            },
+            mlp_result_norm: parts.result_norm(Part::MlpResultNorm)?,
+        })
+    }
+}
+
+/// Loads the tensors of one layer, or those that belong to none.
+pub struct Parts<'a, 'b> {
+    pub model: &'a Description,
+    pub layer: Option<usize>,
+    pub loader: &'a mut Loader<'b>,
+}
+
+impl Parts<'_, '_> {
+    pub fn weight(&mut self, part: Part) -> Result<Tensor> {
+        self.loader.weight(self.layer, part)
+    }
+
+    pub fn matrix(&mut self, part: Part) -> Result<Affine> {
+        let stored = self.weight(part)?;
+        let is_turned = self.model.layout == Layout::Conv1d && self.layer.is_some();
+        let weight = if is_turned { stored } else { stored.f_tr()? };
+        Ok(Affine { weight, bias: self.bias(part)? })
+    }
+
+    /// Several matrices as one, with their outputs side by side.
+    pub fn joined(&mut self, parts: &[Part]) -> Result<Affine> {
+        let weight = self.stacked(parts)?.f_tr()?;
+        let biases = parts.iter().filter_map(|&part| self.bias(part).transpose());
+        let biases = biases.collect::<Result<Vec<_>>>()?;
+        let bias = (!biases.is_empty()).then(|| Tensor::f_cat(&biases, 0));
+        Ok(Affine { weight, bias: bias.transpose()? })
+    }
+
+    pub fn stacked(&mut self, parts: &[Part]) -> Result<Tensor> {
+        self.loader.stacked(parts.iter().map(|&part| TensorId::weight(self.layer, part)))
+    }
+
+    /// A norm of the model's kind, with the scale that [`super::ops::normalize`] multiplies by.
+    pub fn norm(&mut self, part: Part) -> Result<Affine> {
+        let mut weight = self.weight(part)?;
+        if self.model.norm.kind == NormKind::RmsFromOne {
+            weight = weight.f_to_kind(Kind::Float)?.f_add_scalar(1.0)?;
+        }
+        Ok(Affine { weight, bias: self.bias(part)? })
+    }
+
+    fn result_norm(&mut self, part: Part) -> Result<Option<Affine>> {
+        self.model.result_norms.then(|| self.norm(part)).transpose()
+    }
+
+    fn bias(&mut self, part: Part) -> Result<Option<Tensor>> {
+        self.loader.take(TensorId::bias(self.layer, part))
+    }
+}

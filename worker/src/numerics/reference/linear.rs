@@ -1,0 +1,119 @@
+//! Linear attention: a short convolution, the delta rule and a gated norm.
+
+use crynux_protocol::description::{LinearAttention, Norm, NormKind, Part};
+use tch::{Kind, Tensor};
+
+use super::delta_rule::Sequence;
+use super::layer::Parts;
+use super::ops::normalize;
+use super::pass::{Input, Phase};
+use super::products::{Products, exactly};
+use super::stage::Affine;
+use super::states::{State, States};
+use crate::error::Result;
+
+pub struct Linear {
+    sizes: LinearAttention,
+    /// Which of a task's states is this layer's.
+    slot: usize,
+    qkv: Affine,
+    /// `[channels, 1, taps]`
+    taps: Tensor,
+    gate: Affine,
+    strength: Affine,
+    time_step: Affine,
+    time_step_bias: Tensor,
+    /// For each head, the logarithm of what a unit of time leaves of its memory.
+    fading: Tensor,
+    norm: Affine,
+    output: Affine,
+}
+
+impl Linear {
+    pub fn load(parts: &mut Parts, sizes: LinearAttention, slot: usize) -> Result<Self> {
+        let taps = parts.stacked(&[Part::QueryTaps, Part::KeyTaps, Part::ValueTaps])?;
+        Ok(Self {
+            sizes,
+            slot,
+            qkv: parts.joined(&[Part::LinearQuery, Part::LinearKey, Part::LinearValue])?,
+            taps: taps.f_unsqueeze(1)?,
+            gate: parts.matrix(Part::LinearGate)?,
+            strength: parts.matrix(Part::Strength)?,
+            time_step: parts.matrix(Part::TimeStep)?,
+            time_step_bias: parts.weight(Part::TimeStepBias)?,
+            fading: parts.weight(Part::Decay)?.f_to_kind(Kind::Float)?.f_exp()?.f_neg()?,
+            norm: Affine { weight: parts.weight(Part::LinearNorm)?, bias: None },
+            output: parts.matrix(Part::LinearOutput)?,
+        })
+    }
+
+    /// Moves the layer's state on. Under tensor parallel every rank holds all of it.
+    pub fn run(&self, products: &Products, input: &Input, normed: &Tensor) -> Result<Tensor> {
+        let (rows, length) = input.tokens.size2()?;
+        let project = |matrix| -> Result<Tensor> {
+            Ok(products.gathered(normed, matrix)?.f_view([rows, length, -1])?)
+        };
+        let State { mut inputs, mut memory } = input.states.of(self.slot);
+        let channels = project(&self.qkv)?.f_transpose(1, 2)?;
+        let channels = match input.phase {
+            Phase::Prefill => self.convolve_prompt(channels, &mut inputs)?,
+            Phase::Decode | Phase::Captured => self.convolve_token(&channels, &mut inputs)?,
+        };
+        let [queries, keys, values] = self.heads(channels)?;
+        let time = project(&self.time_step)?.f_to_kind(Kind::Float)?.f_add(&self.time_step_bias)?;
+        let decays = self.fading.f_mul(&time.f_softplus()?)?;
+        let strengths = project(&self.strength)?.f_sigmoid()?;
+        let sequence = Sequence::new([queries, keys, values], strengths, decays)?;
+        let read = match input.phase {
+            Phase::Prefill => sequence.start(&mut memory)?,
+            Phase::Decode | Phase::Captured => sequence.step(&mut memory)?,
+        };
+
+        let each_head = [-1, self.sizes.value_dim as i64];
+        let read = read.f_transpose(1, 2)?.f_contiguous()?.f_to_kind(normed.kind())?;
+        let norm = Norm { kind: NormKind::Rms, ..products.stage.model.norm };
+        let read = normalize(&read.f_view(each_head)?, norm, &self.norm)?;
+        let gate = project(&self.gate)?.f_view(each_head)?.f_to_kind(Kind::Float)?.f_silu()?;
+        let gated = read.f_mul(&gate)?.f_to_kind(normed.kind())?;
+        products.gathered(&gated.f_view([rows * length, -1])?, &self.output)
+    }
+
+    /// cuDNN plans a convolution when it first meets its shape, which should not be in a capture.
+    pub fn rehearse(&self, scratch: &States) -> Result<()> {
+        let mut inputs = scratch.of(self.slot).inputs;
+        self.convolve_token(&inputs.f_narrow(2, 0, 1)?, &mut inputs).map(drop)
+    }
+
+    /// `channels` and the result are `[rows, channels, positions]`.
+    fn convolve_prompt(&self, channels: Tensor, latest: &mut Tensor) -> Result<Tensor> {
+        let (length, taps) = (channels.size3()?.2, self.sizes.taps as i64);
+        latest.f_copy_(&channels.f_constant_pad_nd([taps - length, 0])?)?;
+        Ok(self.convolve(&channels, taps - 1)?.f_narrow(2, 0, length)?.f_silu()?)
+    }
+
+    fn convolve_token(&self, channels: &Tensor, latest: &mut Tensor) -> Result<Tensor> {
+        let all = Tensor::f_cat(&[latest, channels], 2)?;
+        latest.f_copy_(&all.f_narrow(2, 1, self.sizes.taps as i64)?)?;
+        Ok(self.convolve(&all, 0)?.f_narrow(2, 1, 1)?.f_silu()?)
+    }
+
+    fn convolve(&self, channels: &Tensor, padding: i64) -> Result<Tensor> {
+        Ok(channels.f_conv1d(&self.taps, None::<Tensor>, 1, padding, 1, channels.size3()?.1)?)
+    }
+
+    /// Queries, keys and values, each `[rows, positions, value_heads, width]`.
+    fn heads(&self, channels: Tensor) -> Result<[Tensor; 3]> {
+        let LinearAttention { key_heads, value_heads, key_dim, value_dim, .. } = self.sizes;
+        let (rows, _, length) = channels.size3()?;
+        let shapes = [(key_heads, key_dim), (key_heads, key_dim), (value_heads, value_dim)];
+        let widths = shapes.map(|(heads, width)| (heads * width) as i64);
+        let mut qkv = exactly(channels.f_transpose(1, 2)?.f_split_with_sizes(widths, 2)?)?;
+        for (flat, (heads, width)) in qkv.iter_mut().zip(shapes) {
+            *flat = flat.f_reshape([rows, length, -1, width as i64])?;
+            if heads < value_heads {
+                *flat = flat.f_repeat_interleave_self_int((value_heads / heads) as i64, 2, None)?;
+            }
+        }
+        Ok(qkv)
+    }
+}

@@ -1,0 +1,68 @@
+//! What a stage's linear layers remember of some rows.
+
+use tch::{Kind, Tensor};
+
+use super::stage::Stage;
+use crate::error::Result;
+
+/// One block of each kind, so that all layers are copied at once. Empty without linear layers.
+pub struct States {
+    blocks: Vec<Tensor>,
+    layers: Vec<State>,
+}
+
+/// One layer's views of the blocks.
+pub struct State {
+    /// `[rows, channels, taps]`: the convolution's latest inputs.
+    pub inputs: Tensor,
+    /// `[rows, value_heads, key_dim, value_dim]`, in float32.
+    pub memory: Tensor,
+}
+
+impl States {
+    /// The state before any token.
+    pub fn new(stage: &Stage, rows: usize) -> Result<Self> {
+        let layers = stage.linear_layers().count();
+        let Some(sizes) = stage.model.linear_attention.filter(|_| layers > 0) else {
+            return Ok(Self { blocks: Vec::new(), layers: Vec::new() });
+        };
+        let zeros = |shape: &[usize], kind| {
+            let shape = [layers, rows].into_iter().chain(shape.iter().copied());
+            let shape: Vec<_> = shape.map(|size| size as i64).collect();
+            Tensor::f_zeros(shape, (kind, stage.device.torch()))
+        };
+        let channels = 2 * sizes.key_heads * sizes.key_dim + sizes.value_heads * sizes.value_dim;
+        let inputs = zeros(&[channels, sizes.taps], stage.kind)?;
+        let memory = zeros(&[sizes.value_heads, sizes.key_dim, sizes.value_dim], Kind::Float)?;
+        let layers = inputs.f_unbind(0)?.into_iter().zip(memory.f_unbind(0)?);
+        let layers = layers.map(|(inputs, memory)| State { inputs, memory }).collect();
+        Ok(Self { blocks: vec![inputs, memory], layers })
+    }
+
+    pub fn of(&self, slot: usize) -> State {
+        let State { inputs, memory } = &self.layers[slot];
+        State { inputs: inputs.shallow_clone(), memory: memory.shallow_clone() }
+    }
+
+    /// The same memory.
+    pub fn share(&self) -> Self {
+        Self {
+            blocks: self.blocks.iter().map(Tensor::shallow_clone).collect(),
+            layers: (0..self.layers.len()).map(|slot| self.of(slot)).collect(),
+        }
+    }
+
+    pub fn copy_from(&mut self, source: &Self) -> Result<()> {
+        let mut pairs = self.blocks.iter_mut().zip(&source.blocks);
+        Ok(pairs.try_for_each(|(block, source)| block.f_copy_(source))?)
+    }
+
+    /// Gives each row the state of its parent, a layer at a time so that little is copied aside.
+    pub fn reorder(&mut self, parents: &Tensor) -> Result<()> {
+        for part in self.layers.iter_mut().flat_map(|state| [&mut state.inputs, &mut state.memory])
+        {
+            part.f_copy_(&part.f_index_select(0, parents)?)?;
+        }
+        Ok(())
+    }
+}
