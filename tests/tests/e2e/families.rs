@@ -2,8 +2,8 @@
 
 use crynux_tests::{Mode, Tiny, run_tasks};
 
-fn assert_equals_transformers(model: &str, ranks: usize, mode: Mode) {
-    let (tasks, expected) = Tiny::get().cases(model, mode);
+fn assert_equals_transformers(tiny: &Tiny, model: &str, ranks: usize, mode: Mode) {
+    let (tasks, expected) = tiny.cases(model, mode);
     let actual = run_tasks(&tasks, ranks, mode).outcomes;
     let differences: Vec<_> = (tasks.iter().zip(actual.iter().zip(&expected)))
         .filter(|(_, (actual, expected))| actual != expected)
@@ -16,26 +16,27 @@ fn assert_equals_transformers(model: &str, ranks: usize, mode: Mode) {
 }
 
 macro_rules! with_a_tensor_parallel_plan {
-    ($($model:ident),* $(,)?) => {$(
+    ($tiny:expr; $($model:ident),* $(,)?) => {$(
         mod $model {
             use super::*;
 
             #[test]
             fn one_rank() {
                 let model = stringify!($model).replace('_', "-");
-                assert_equals_transformers(&model, 1, Mode::DeviceMap);
+                assert_equals_transformers($tiny, &model, 1, Mode::DeviceMap);
             }
 
             #[test]
             fn tensor_parallel() {
                 let model = stringify!($model).replace('_', "-");
-                assert_equals_transformers(&model, 2, Mode::TensorParallel);
+                assert_equals_transformers($tiny, &model, 2, Mode::TensorParallel);
             }
         }
     )*};
 }
 
 with_a_tensor_parallel_plan!(
+    Tiny::get();
     llama,
     llama_tied,
     llama_llama3_rope,
@@ -50,22 +51,45 @@ with_a_tensor_parallel_plan!(
     qwen3,
 );
 
+with_a_tensor_parallel_plan!(
+    Tiny::modern();
+    mixtral,
+    qwen3_moe,
+    qwen3_5,
+    qwen3_5_moe,
+    gemma3,
+    phi3,
+    phi3_long,
+);
+
+#[test]
+fn a_device_map_of_any_modern_family_equals_one_rank() {
+    for model in Tiny::modern().names() {
+        assert_equals_transformers(Tiny::modern(), model, 2, Mode::DeviceMap);
+    }
+}
+
+#[test]
+fn a_stage_may_have_only_linear_layers() {
+    assert_equals_transformers(Tiny::modern(), "qwen3-5", 3, Mode::DeviceMap);
+}
+
 #[test]
 fn gpt2_on_one_rank() {
-    assert_equals_transformers("gpt2", 1, Mode::DeviceMap);
+    assert_equals_transformers(Tiny::get(), "gpt2", 1, Mode::DeviceMap);
 }
 
 #[test]
 fn gpt2_keeps_its_tied_head_across_stages() {
-    assert_equals_transformers("gpt2", 2, Mode::DeviceMap);
+    assert_equals_transformers(Tiny::get(), "gpt2", 2, Mode::DeviceMap);
 }
 
 #[test]
 fn later_stages_know_which_of_their_layers_slide() {
-    assert_equals_transformers("qwen2-sliding", 3, Mode::DeviceMap);
+    assert_equals_transformers(Tiny::get(), "qwen2-sliding", 3, Mode::DeviceMap);
 }
 
 #[test]
 fn the_last_stage_applies_token_rules_to_the_whole_sequence() {
-    assert_equals_transformers("llama-token-rules", 2, Mode::DeviceMap);
+    assert_equals_transformers(Tiny::get(), "llama-token-rules", 2, Mode::DeviceMap);
 }
