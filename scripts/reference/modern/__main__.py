@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from reference.checkpoint import write_model
 from reference.fixtures import write_expected
 from reference.modern.shapes import MODERN
-from reference.tasks import write_tiny_tasks
+from reference.tasks import DTYPES, task, write_tasks, write_tiny_tasks
 
 # These families are published with a tensor for each expert: the block's name, then gate, up, down.
 _SEPARATE_EXPERTS = {
@@ -28,6 +28,13 @@ def _separate_experts(path: Path, block: str, parts: tuple[str, str, str]) -> No
     save_file(renamed, path, metadata={"format": "pt"})
 
 
+def _write_searches(folder: Path, model: Path) -> list[Path]:
+    """Beams swap rows, and the states of linear attention must follow."""
+    search = {"num_beams": 3, "num_return_sequences": 3, "max_new_tokens": 10}
+    tasks = {f"{dtype}-beams": task(model, dtype, "Name a river.", 0, **search) for dtype in DTYPES}
+    return write_tasks(folder / model.name, tasks)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
@@ -41,6 +48,9 @@ def main() -> None:
             _separate_experts(model / "model.safetensors", *_SEPARATE_EXPERTS[name])
         whole += write_tiny_tasks(folder / "tasks", model, shape)
         sharded += write_tiny_tasks(folder / "tasks", model, shape, tensor_parallel=True)
+    searches = _write_searches(folder / "tasks", folder / "models" / "qwen3-5-moe")
+    whole += searches
+    sharded += searches
     write_expected(folder, MODERN, whole, sharded)
 
 
