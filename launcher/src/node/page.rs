@@ -21,7 +21,7 @@ impl Page {
             .inspect_err(|error| tracing::warn!("going on without a status page: {error}"))
             .ok()?;
         let machine = native.machine().ok();
-        let board = Board::for_plan(&options.devices, &options.plan, machine, Vec::new());
+        let board = Board::new(&options.devices, &options.plan, machine, Vec::new());
         native.show_on(board.clone());
         Some(Self { _server: server.spawn(status::routes(board.clone())), board })
     }

@@ -31,7 +31,7 @@ pub fn serve(address: &str, access: &Access, mut options: ServeOptions) -> anyho
     let server = Server::bind(address, access)?;
     let machine = Machine::discover(&options.devices)?;
     let engine = Engine::start(machine.clone(), options.plan.numerics(), &options.engine);
-    let board = Board::new(&options.devices, &machine, options.models.clone());
+    let board = Board::new(&options.devices, &options.plan, Some(&machine), options.models.clone());
     board.watch(&engine);
     let service = Arc::new(Service {
         gate: Gate::new(options.limits.max_queue),

@@ -44,12 +44,7 @@ struct Answer {
 
 impl Board {
     /// `models` are what the try-it box offers. With none the page is read-only.
-    pub fn new(devices: &DeviceOptions, machine: &Machine, models: Vec<String>) -> Self {
-        Self::for_plan(devices, &PlanOptions::default(), Some(machine), models)
-    }
-
-    /// The same where `--mode` may be given, which is part of the cards' aggregated name.
-    pub fn for_plan(
+    pub fn new(
         devices: &DeviceOptions,
         plan: &PlanOptions,
         machine: Option<&Machine>,

@@ -11,7 +11,12 @@ use crate::supervisor::GroupState;
 
 fn board() -> Board {
     let devices = DeviceOptions { device: DeviceKind::Cpu, ..Default::default() };
-    Board::new(&devices, &Machine::discover(&devices).unwrap(), Vec::new())
+    Board::new(
+        &devices,
+        &Default::default(),
+        Some(&Machine::discover(&devices).unwrap()),
+        Vec::new(),
+    )
 }
 
 fn tasks(board: &Board) -> Value {

@@ -33,6 +33,12 @@ fn defaults_and_biases_give_the_parameter_counts_of_transformers() {
         ("qwen3", json!({}), 12_049_461_248),
         ("qwen3", biased, 12_049_985_536),
         ("gpt2", json!({}), 124_439_808),
+        ("mixtral", json!({}), 46_702_792_704),
+        ("qwen3_moe", json!({}), 15_350_731_776),
+        ("qwen3_5_text", json!({}), 8_953_803_264),
+        ("qwen3_5_moe_text", json!({}), 34_660_610_688),
+        ("gemma3_text", json!({}), 2_628_658_432),
+        ("phi3", json!({}), 3_821_079_552),
     ] {
         assert_eq!(describe(family, json).parameters(), parameters, "{family}");
     }
@@ -100,6 +106,20 @@ fn yarn_fills_in_its_defaults() {
 }
 
 #[test]
+fn gemma_reads_its_two_rotations_from_older_and_newer_keys() {
+    let older = json!({"rope_scaling": {"rope_type": "linear", "factor": 8}, "rope_theta": 5});
+    let newer = json!({"rope_parameters": {
+        "full_attention": {"rope_type": "linear", "factor": 8, "rope_theta": 5},
+        "sliding_attention": {"rope_type": "default"},
+    }});
+    for model in [older, newer].map(|json| describe("gemma3_text", json)) {
+        let (global, local) = (model.rope().unwrap(), model.window_rope.as_ref().unwrap());
+        assert_eq!((global.theta, &global.scaling), (5.0, &RopeScaling::Linear { factor: 8.0 }));
+        assert_eq!((local.theta, &local.scaling), (10_000.0, &RopeScaling::None));
+    }
+}
+
+#[test]
 fn dtype_wins_over_torch_dtype() {
     let dtype = |json| config("llama", json).unwrap().dtype;
     assert_eq!(dtype(json!({"dtype": "float16", "torch_dtype": "float32"})), Some(DType::Float16));
@@ -110,7 +130,17 @@ fn dtype_wins_over_torch_dtype() {
 #[test]
 fn the_rest_is_refused_by_name() {
     for (family, json, named) in [
-        ("phi3", json!({}), "phi3"),
+        ("deepseek_v3", json!({}), "deepseek_v3"),
+        ("gemma3", json!({"text_config": {"quantization_config": {"bits": 4}}}), "quantization"),
+        ("gemma3", json!({}), "text_config"),
+        ("gemma3_text", json!({"final_logit_softcapping": 30}), "final_logit_softcapping"),
+        ("idefics3", json!({"text_config": {"model_type": "opt"}}), "opt"),
+        ("mixtral", json!({"num_experts_per_tok": 9}), "num_experts_per_tok"),
+        ("phi3", json!({"rope_scaling": {"type": "su", "short_factor": [1]}}), "short_factor"),
+        ("qwen2_5_vl", json!({"rope_scaling": {"mrope_section": [1, 2, 3]}}), "mrope_section"),
+        ("qwen3_5_text", json!({"linear_num_key_heads": 5}), "linear_num_key_heads"),
+        ("qwen3_5_text", json!({"num_hidden_layers": 1, "layer_types": ["mamba"]}), "mamba"),
+        ("qwen3_moe", json!({"auto_map": {"AutoModelForCausalLM": "a.B"}}), "auto_map"),
         ("llama", json!({"architectures": ["LlamaForTokenClassification"]}), "TokenClass"),
         ("llama", json!({"quantization_config": {"quant_method": "awq"}}), "awq"),
         ("llama", json!({"rope_scaling": {"type": "dynamic", "factor": 2}}), "dynamic"),

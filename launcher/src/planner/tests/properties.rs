@@ -1,6 +1,7 @@
+use std::collections::BTreeMap;
 use std::ops::Range;
 
-use crynux_protocol::description::{DType, Description, Part};
+use crynux_protocol::description::{DType, Description, Layout, Part};
 use crynux_protocol::plan::{Mode, Numerics, Plan, RankPlan, Shard};
 use crynux_protocol::step::PAGE_TOKENS;
 use proptest::prelude::*;
@@ -12,9 +13,23 @@ use super::fixtures::{GIB, cards, cpu_ranks, describe};
 use crate::devices::Machine;
 use crate::planner::{ModeChoice, PlanError, PlanOptions, Remedy, TpFallback, plan};
 
+const FAMILIES: &[&str] = &[
+    "llama",
+    "mistral",
+    "qwen2",
+    "qwen3",
+    "gpt2",
+    "phi3",
+    "gemma3_text",
+    "mixtral",
+    "qwen3_moe",
+    "qwen3_5_text",
+    "qwen3_5_moe_text",
+];
+
 prop_compose! {
     fn models()(
-        family in select(vec!["llama", "mistral", "qwen2", "qwen3", "gpt2"]),
+        family in select(FAMILIES),
         layers in 1..12,
         kv_heads in select(vec![1, 2, 3, 4, 8, 24]),
         sharing in 1..5,
@@ -29,6 +44,8 @@ prop_compose! {
             "num_attention_heads": kv_heads * sharing, "hidden_size": kv_heads * sharing * 128,
             "intermediate_size": intermediate, "vocab_size": vocab, "tie_word_embeddings": tied,
             "max_position_embeddings": positions, "attention_bias": biased, "mlp_bias": biased,
+            "num_experts": 8, "num_experts_per_tok": 2, "mlp_only_layers": [0, 3],
+            "linear_num_key_heads": kv_heads, "linear_num_value_heads": kv_heads * sharing,
         }))
     }
 }
@@ -45,34 +62,36 @@ prop_compose! {
 }
 
 fn assert_every_element_is_owned(model: &Description, plan: &Plan) {
-    let shards: Vec<Shard> =
-        plan.ranks.iter().flat_map(|rank| rank.shards(model, plan.numerics)).collect();
+    let mut held = BTreeMap::<_, Vec<Shard>>::new();
+    for shard in plan.ranks.iter().flat_map(|rank| rank.shards(model, plan.numerics)) {
+        held.entry(shard.tensor.id).or_default().push(shard);
+    }
     for tensor in model.tensors() {
-        // These follow the query heads, which `assert_within_budget` checks.
-        if plan.numerics == Numerics::Invariant && matches!(tensor.id.part, Part::Key | Part::Value)
-        {
+        use Part::*;
+        let (part, held) = (tensor.id.part, &held[&tensor.id]);
+        // These follow the query or value heads, which `assert_within_budget` checks.
+        let is_shared = matches!(part, Key | Value | LinearQuery | LinearKey | QueryTaps | KeyTaps);
+        if plan.numerics == Numerics::Invariant && is_shared {
             continue;
         }
-        let held: Vec<_> = shards.iter().filter(|shard| shard.tensor.id == tensor.id).collect();
         if held.iter().all(|shard| shard.elements() == tensor.elements()) {
             let copies = match plan.mode {
                 Mode::TensorParallel => plan.world_size(),
-                _ if tensor.id.part == Part::Embedding && model.tied_head => {
-                    plan.world_size().min(2)
-                }
+                _ if part == Embedding && model.tied_head => plan.world_size().min(2),
                 _ => 1,
             };
             assert_eq!(held.len(), copies, "{tensor:?}");
             continue;
         }
-        let by_rows = held[0].rows.len() < tensor.shape[0];
-        let of_heads = [Part::Query, Part::Key, Part::Value, Part::AttentionOutput];
-        let is_output = tensor.id.part == Part::AttentionOutput;
-        let by_heads = of_heads.contains(&tensor.id.part)
-            && !(is_output && plan.numerics == Numerics::Invariant);
+        let by_rows = held.iter().any(|shard| shard.rows.len() < tensor.shape[0]);
+        let by_heads = match plan.numerics {
+            Numerics::Invariant => part == Query,
+            Numerics::Reference if model.layout == Layout::Joined => false,
+            Numerics::Reference => matches!(part, Query | Key | Value | AttentionOutput),
+        };
         let unit = if by_heads { model.head_dim } else { 1 };
         let mut next = 0;
-        for shard in &held {
+        for shard in held {
             let block = if by_rows { &shard.rows } else { &shard.columns };
             assert_eq!((block.start, block.end % unit), (next, 0), "{shard:?}");
             next = block.end;
@@ -93,7 +112,12 @@ fn assert_within_budget(model: &Description, machine: &Machine, plan: &Plan) {
         assert_eq!(share.kv_heads, used(share.heads.start)..used(share.heads.end - 1) + 1);
         assert!(plan.ranks[..rank].iter().all(|other| other.slot != share.slot));
         let entry = 2 * share.kv_heads.len() * model.head_dim * plan.dtype.bytes();
-        let cache = (share.layers.len() * entry * plan.token_capacity) as u64;
+        let cached = model.layers[share.layers.clone()].iter().filter(|layer| !layer.is_linear);
+        let cache = (cached.count() * entry * plan.token_capacity) as u64;
+        if let Some(linear) = model.linear_attention {
+            let (heads, sharing) = (&share.linear_heads, linear.values_per_key());
+            assert_eq!(share.linear_key_heads, heads.start / sharing..heads.end.div_ceil(sharing));
+        }
         assert!(plan.weight_bytes(model, rank) + cache + GIB < share.memory_bytes);
         assert!(share.memory_bytes <= machine.slots[share.slot].free_bytes);
     }

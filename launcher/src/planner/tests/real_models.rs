@@ -1,5 +1,6 @@
 use std::path::Path;
 
+use crynux_protocol::description::DType;
 use crynux_protocol::plan::Mode;
 
 use super::fixtures::cards;
@@ -10,6 +11,16 @@ use crate::planner::{PlanOptions, TpFallback, plan};
 const SUPPORTED: &[(&str, u64, &[usize])] = &[
     ("Qwen--Qwen2.5-72B", 72_706_203_648, &[2, 4, 8]),
     ("Qwen--Qwen2.5-7B-Instruct", 7_615_616_512, &[2, 4]),
+    ("Qwen--Qwen2.5-VL-7B-Instruct", 8_292_166_656, &[2, 4]),
+    ("Qwen--Qwen3-30B-A3B", 30_532_122_624, &[2, 4]),
+    ("Qwen--Qwen3-VL-4B-Instruct", 4_437_815_808, &[]),
+    ("Qwen--Qwen3.5-27B", 27_356_728_560, &[2, 4]),
+    ("Qwen--Qwen3.5-35B-A3B", 35_107_181_936, &[2]),
+    // Without their vision towers.
+    ("google--gemma-3-27b-it", 27_009_346_304, &[2, 4, 8]),
+    ("google--gemma-3-4b-it", 3_880_263_168, &[2, 4]),
+    ("microsoft--Phi-3-mini-128k-instruct", 3_821_079_552, &[2, 4, 8]),
+    ("mistralai--Mixtral-8x7B-v0.1", 46_702_792_704, &[2, 4, 8]),
     ("Qwen--Qwen3-0.6B", 596_049_920, &[2, 4, 8]),
     ("Qwen--Qwen3-32B", 32_762_123_264, &[2, 4, 8]),
     ("Qwen--Qwen3-8B", 8_190_735_360, &[2, 4, 8]),
@@ -30,12 +41,12 @@ fn real_configurations_are_planned_or_refused() {
     for folder in entries.map(|entry| entry.unwrap().path()).filter(|path| path.is_dir()) {
         if !SUPPORTED.iter().any(|(name, ..)| folder.ends_with(name)) {
             let message = ModelConfig::load(&folder).unwrap_err().to_string();
-            assert!(message.contains("not supported"), "{message}");
+            assert!(message.contains("diffusers"), "{message}");
         }
     }
     for (name, parameters, sizes) in SUPPORTED.iter().copied() {
         let config = ModelConfig::load(&root.join(name)).unwrap();
-        let (model, dtype) = (&config.description, config.dtype.unwrap());
+        let (model, dtype) = (&config.description, config.dtype.unwrap_or(DType::BFloat16));
         assert_eq!(model.parameters(), parameters, "{name}");
         for number in 1..=8 {
             let exact = sizes.iter().find(|&&size| size == number);
