@@ -15,7 +15,7 @@ use crate::host::Transport;
 use crate::http::ApiError;
 use crate::llm::Llm;
 use crate::status::Board;
-use crate::{install, verify};
+use crate::verify;
 
 pub struct Catalog {
     options: ServeOptions,
@@ -76,8 +76,7 @@ impl Catalog {
             let llm = Llm::open(source, dtype, &self.machine, plan, hub)?;
             llm.tokenizer().map_err(|error| anyhow!(error.detail))?;
             let surroundings = verify::surroundings(&llm, &self.machine, engine)?;
-            let identity =
-                format!("{} {} {surroundings:?}", llm.model.plan().fingerprint, install::BUILD);
+            let identity = format!("{} {surroundings:?}", llm.model.plan().fingerprint);
             self.board.name_model(&llm.model, name);
             anyhow::Ok(Arc::new(Served { name: name.into(), llm, identity }))
         };

@@ -94,7 +94,7 @@ impl Conditions {
     }
 }
 
-/// What the bits depend on besides the plan and our own code: files and libraries.
+/// What the bits depend on besides the plan: files, libraries and both of our programs.
 pub fn surroundings(
     llm: &Llm,
     machine: &Machine,
@@ -105,6 +105,7 @@ pub fn surroundings(
     let mut parts = vec![
         files(llm.folder(), llm.model.weights())?,
         Libtorch::loaded_by(&rank_program)?.identity()?,
+        installation::build(&rank_program)?,
     ];
     // Under `invariant` the libraries choose no kernel and no order of a sum.
     if plan.numerics == Numerics::Reference {

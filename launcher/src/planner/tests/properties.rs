@@ -1,7 +1,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use crynux_protocol::description::{DType, Description, Layout, Part};
+use crynux_protocol::description::{DType, Description, Experts, Layout, Part};
 use crynux_protocol::plan::{Mode, Numerics, Plan, RankPlan, Shard};
 use crynux_protocol::step::PAGE_TOKENS;
 use proptest::prelude::*;
@@ -173,7 +173,8 @@ proptest! {
         ranks in 2..12usize,
         threads in 1..9usize,
     ) {
-        let model = Description { intermediate, vocab: model.vocab.min(60_000), ..model };
+        let experts = model.experts.map(|experts| Experts { intermediate, ..experts });
+        let model = Description { intermediate, experts, vocab: model.vocab.min(60_000), ..model };
         let numerics = Some(Numerics::Invariant);
         let on = |ranks, threads, mode| {
             let options = PlanOptions { mode, numerics, context: Some(100), ..Default::default() };
