@@ -5,10 +5,11 @@ use std::rc::Rc;
 use crynux_protocol::job::{Job, Token};
 use tch::Tensor;
 
+use super::layer::Affine;
 use super::pages::Page;
-use super::stage::{Affine, Stage};
+use super::stage::Stage;
 use crate::collective::Group;
-use crate::decoder::Restriction;
+use crate::decoder::{Features, Restriction};
 use crate::error::Result;
 
 /// The arithmetic of one pass. Tensors are contiguous `[tokens, columns]` in the model's dtype.
@@ -17,14 +18,42 @@ use crate::error::Result;
 /// They may not depend on the other tokens, on which other outputs the rank computes, or on the
 /// number of threads. A result has `width` columns, of which those past its own are padding.
 pub trait Kernels {
+    /// Each token's picks, which are its experts from the likeliest down, and their weights.
+    type Routes;
+
     /// How many rows the pass's tensors have.
     fn tokens(&self) -> usize;
-    /// Token embeddings, with the learned positions if the model has them.
+    /// Token embeddings, with the scale or the learned positions if the model has them.
     fn embed(&self) -> Result<Tensor>;
     fn norm(&self, input: &Tensor, scale: &Affine) -> Result<Tensor>;
+    /// `residual` plus the norm of `input`.
+    fn add_norm(&self, residual: &Tensor, input: &Tensor, scale: &Affine) -> Result<Tensor>;
     fn product(&self, input: &Tensor, matrix: &Affine, then: Then, width: usize) -> Result<Tensor>;
-    /// Normalises and rotates the heads, stores the keys and values, and attends.
+    /// Normalises and rotates the heads, stores the keys and values, attends, and gates.
     fn attend(&self, layer: usize, qkv: Tensor, width: usize) -> Result<Tensor>;
+    /// Linear attention, from the convolution to the gated norm. It advances the rows' memories.
+    fn recur(&self, layer: usize, qkv: Tensor, width: usize) -> Result<Tensor>;
+    fn route(&self, logits: &Tensor) -> Result<Self::Routes>;
+    /// A row for each pick, token by token, by its expert's matrix. `input` has a row for each
+    /// token or for each pick. If `is_gated`, the outputs are paired as in a gated MLP.
+    fn expert_product(
+        &self,
+        routes: &Self::Routes,
+        input: &Tensor,
+        matrices: &Tensor,
+        is_gated: bool,
+        width: usize,
+    ) -> Result<Tensor>;
+    /// Each token's weighted sum of its picks' rows in order, and then of its row of `shared`.
+    /// Neither has padding. `then` keeps it or adds it.
+    fn mix(
+        &self,
+        routes: &Self::Routes,
+        picks: &Tensor,
+        shared: Option<&Tensor>,
+        then: Then,
+        width: usize,
+    ) -> Result<Tensor>;
     /// The tokens whose logits are wanted: a prompt's last, or all of a decode step.
     fn last(&self, hidden: Tensor) -> Result<Tensor>;
 }
@@ -53,6 +82,8 @@ pub struct Row<State> {
     pub position: usize,
     /// Enough for that position. The full pages of a prompt are shared by its rows.
     pub pages: Vec<Rc<Page>>,
+    /// What linear attention keeps of the row, if the stage has any.
+    pub memory: Option<Tensor>,
     /// The token to take in, if the launcher sent it. Otherwise it is the one last sampled.
     pub fed: Option<Token>,
     pub restriction: Restriction,
@@ -75,12 +106,13 @@ pub trait Backend: Sized {
 
     fn new(stage: &Stage) -> Result<Self>;
     fn state(&self, stage: &Stage, job: &Job) -> Result<Self::State>;
-    /// Runs the job's prompt into the row's pages. A rank that samples returns `[1, vocab]`.
+    /// Runs the job's prompt into the row. A rank that samples returns `[1, vocab]`.
     fn prefill(
         &mut self,
         stage: &Stage,
         group: &Group,
         row: &mut Row<Self::State>,
+        features: Option<&Features>,
     ) -> Result<Option<Tensor>>;
     /// Samples `[rows, vocab]` logits, for at most `BATCH_ROWS` rows. Returns [`Choices::tokens`].
     fn sample(

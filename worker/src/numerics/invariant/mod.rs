@@ -7,9 +7,13 @@
 mod backend;
 mod cpu;
 mod cuda;
+mod images;
+mod layer;
+mod linear;
 mod model;
 mod pages;
 mod pass;
+mod rotation;
 mod stage;
 
 pub use model::load;

@@ -56,6 +56,7 @@ impl<B: Backend + 'static> Invariant<B> {
             index,
             position: job.prompt.len() - 1,
             pages: Vec::new(),
+            memory: self.stage.blank_memory()?,
             fed: None,
             restriction: Default::default(),
             state: self.backend.state(&self.stage, job)?,
@@ -63,20 +64,23 @@ impl<B: Backend + 'static> Invariant<B> {
     }
 
     fn grow(&self, row: &mut Row<B::State>) -> Result<()> {
-        while row.pages.len() * PAGE_TOKENS <= row.position {
+        while self.stage.paged_layers() > 0 && row.pages.len() * PAGE_TOKENS <= row.position {
             row.pages.push(self.pool.take(&self.stage)?);
         }
         Ok(())
     }
 
-    /// Another row of the same prompt. Only the page that is still being written is copied.
+    /// Another row of the same prompt. Of the pages, only the one still being written is copied.
     fn fork(&self, first: &Row<B::State>, index: usize) -> Result<Row<B::State>> {
         let mut row = self.new_row(&first.job, index)?;
         let full = first.job.prompt.len() / PAGE_TOKENS;
-        row.pages = first.pages[..full].to_vec();
+        row.pages = first.pages.iter().take(full).cloned().collect();
         self.grow(&mut row)?;
         if let (Some(own), Some(source)) = (row.pages.get(full), first.pages.get(full)) {
             own.tensor.shallow_clone().f_copy_(&source.tensor)?;
+        }
+        if let (Some(own), Some(source)) = (&mut row.memory, &first.memory) {
+            own.f_copy_(source)?;
         }
         Ok(row)
     }
@@ -169,12 +173,12 @@ impl<B: Backend + 'static> Model for Invariant<B> {
         group: &Group,
         id: TaskId,
         job: &Job,
-        _features: Option<&Features>,
+        features: Option<&Features>,
     ) -> Result<Vec<Picked>> {
         let job = Rc::new(job.clone());
         let mut rows = vec![self.new_row(&job, 0)?];
         self.grow(&mut rows[0])?;
-        let logits = self.backend.prefill(&self.stage, group, &mut rows[0])?;
+        let logits = self.backend.prefill(&self.stage, group, &mut rows[0], features)?;
         for index in 1..job.rows {
             rows.push(self.fork(&rows[0], index)?);
         }

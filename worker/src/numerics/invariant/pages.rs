@@ -14,7 +14,7 @@ use crate::sys::host_memory::byte_size;
 const SLAB_BYTES: usize = 64 << 20;
 const MAX_SLAB_PAGES: usize = 64;
 
-/// `[layers, 2, kv_heads, PAGE_TOKENS, head_dim]`, keys before values, and on the CPU each head's
+/// `[paged layers, 2, kv_heads, PAGE_TOKENS, head_dim]`, keys before values, and on the CPU each head's
 /// keys are transposed. What has not been written is some other task's, and may not be finite.
 /// Dropping it gives it back to the pool.
 pub struct Page {
@@ -41,7 +41,7 @@ impl Pool {
                 return Ok(Rc::new(Page { tensor, free: self.free.clone() }));
             }
             let shape = [
-                stage.layers.len(),
+                stage.paged_layers(),
                 2,
                 stage.share.kv_heads.len(),
                 PAGE_TOKENS,

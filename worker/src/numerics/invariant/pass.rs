@@ -4,20 +4,28 @@ use crynux_protocol::plan::RankPlan;
 use tch::Tensor;
 
 use super::backend::{Kernels, Then};
-use super::stage::{Affine, Stage};
+use super::images::Images;
+use super::layer::{Affine, Experts, Mlp};
+use super::stage::Stage;
 use crate::collective::Group;
 use crate::decoder::{Blocks, forward};
 use crate::error::{Error, Result};
 
 /// Returns the logits, on a rank that samples.
-pub fn run(stage: &Stage, group: &Group, kernels: &impl Kernels) -> Result<Option<Tensor>> {
-    forward(&mut Pass { stage, group, kernels }, &stage.share, group)
+pub fn run(
+    stage: &Stage,
+    group: &Group,
+    kernels: &impl Kernels,
+    images: Option<Images>,
+) -> Result<Option<Tensor>> {
+    forward(&mut Pass { stage, group, kernels, images }, &stage.share, group)
 }
 
 struct Pass<'a, K> {
     stage: &'a Stage,
     group: &'a Group,
     kernels: &'a K,
+    images: Option<Images<'a>>,
 }
 
 impl<K: Kernels> Pass<'_, K> {
@@ -52,10 +60,72 @@ impl<K: Kernels> Pass<'_, K> {
         Ok(Tensor::f_cat(&parts.collect::<Result<Vec<_>>>()?, 1)?)
     }
 
-    fn add_product(&self, residual: &Tensor, input: &Tensor, matrix: &Affine) -> Result<Tensor> {
-        let then = Then::AddTo { residual, first_column: self.stage.share.hidden.start };
-        let product = |width| self.kernels.product(input, matrix, then, width);
-        self.joined(self.stage.model.hidden, |rank| rank.hidden.len(), product)
+    /// Ends a block, whose last step `compute` takes for the rank's columns.
+    fn add_result(
+        &self,
+        residual: &Tensor,
+        norm: Option<&Affine>,
+        compute: impl FnOnce(Then, usize) -> Result<Tensor>,
+    ) -> Result<Tensor> {
+        let joined = |then| {
+            self.joined(
+                self.stage.model.hidden,
+                |rank| rank.hidden.len(),
+                |width| compute(then, width),
+            )
+        };
+        match norm {
+            Some(norm) => self.kernels.add_norm(residual, &joined(Then::Keep)?, norm),
+            None => joined(Then::AddTo { residual, first_column: self.stage.share.hidden.start }),
+        }
+    }
+
+    /// A product that stays on the rank.
+    fn project(&self, input: &Tensor, matrix: &Affine) -> Result<Tensor> {
+        self.kernels.product(input, matrix, Then::Keep, matrix.weight.size2()?.0 as usize)
+    }
+
+    fn attend(&self, index: usize, input: &Tensor) -> Result<Tensor> {
+        let Stage { model, layers, .. } = self.stage;
+        let qkv = || self.project(input, &layers[index].qkv);
+        let Some(linear) = self.stage.linear().filter(|_| layers[index].recurrence.is_some())
+        else {
+            return self.joined(
+                model.heads * model.head_dim,
+                |rank| rank.heads.len() * model.head_dim,
+                |width| self.kernels.attend(index, qkv()?, width),
+            );
+        };
+        self.joined(
+            linear.model.value_heads * linear.model.value_dim,
+            |rank| rank.linear_heads.len() * linear.model.value_dim,
+            |width| match linear.value_heads {
+                0 => self.stage.matrix(self.kernels.tokens(), width),
+                _ => self.kernels.recur(index, qkv()?, width),
+            },
+        )
+    }
+
+    fn activations(&self, input: &Tensor, mlp: &Mlp) -> Result<Tensor> {
+        self.joined(
+            self.stage.model.intermediate,
+            |rank| rank.intermediate.len(),
+            |width| self.kernels.product(input, &mlp.up, Then::Activate, width),
+        )
+    }
+
+    /// The routes, and each pick's outputs in the rank's columns.
+    fn consult(&self, input: &Tensor, experts: &Experts) -> Result<(K::Routes, Tensor)> {
+        let Self { stage, kernels, .. } = self;
+        let routes = kernels.route(&self.project(input, &experts.router)?)?;
+        let inner = self.joined(
+            experts.down.size3()?.2 as usize,
+            |rank| rank.expert_intermediate.len(),
+            |width| kernels.expert_product(&routes, input, &experts.up, true, width),
+        )?;
+        let columns = stage.share.hidden.len();
+        let picks = kernels.expert_product(&routes, &inner, &experts.down, false, columns)?;
+        Ok((routes, picks))
     }
 }
 
@@ -63,7 +133,9 @@ impl<K: Kernels> Blocks for Pass<'_, K> {
     type Hidden = Tensor;
 
     fn embed(&mut self) -> Result<Tensor> {
-        self.kernels.embed()
+        let hidden = self.kernels.embed()?;
+        self.images.map_or(Ok(()), |images| images.replace_embeddings(&hidden))?;
+        Ok(hidden)
     }
 
     fn receive(&mut self, from: usize) -> Result<Tensor> {
@@ -73,27 +145,38 @@ impl<K: Kernels> Blocks for Pass<'_, K> {
     }
 
     fn attention(&mut self, index: usize, hidden: Tensor) -> Result<Tensor> {
-        let (model, layer) = (&self.stage.model, &self.stage.layers[index]);
-        let input = self.kernels.norm(&hidden, &layer.attention_norm)?;
-        let outputs = layer.qkv.weight.size2()?.0 as usize;
-        let qkv = self.kernels.product(&input, &layer.qkv, Then::Keep, outputs)?;
-        let attended = self.joined(
-            model.heads * model.head_dim,
-            |rank| rank.heads.len() * model.head_dim,
-            |width| self.kernels.attend(index, qkv, width),
-        )?;
-        self.add_product(&hidden, &attended, &layer.output)
+        let layer = &self.stage.layers[index];
+        let attended = self.attend(index, &self.kernels.norm(&hidden, &layer.attention_norm)?)?;
+        self.add_result(&hidden, layer.result_norms[0].as_ref(), |then, width| {
+            self.kernels.product(&attended, &layer.output, then, width)
+        })
     }
 
     fn mlp(&mut self, index: usize, hidden: Tensor) -> Result<Tensor> {
         let layer = &self.stage.layers[index];
         let input = self.kernels.norm(&hidden, &layer.mlp_norm)?;
-        let inner = self.joined(
-            self.stage.model.intermediate,
-            |rank| rank.intermediate.len(),
-            |width| self.kernels.product(&input, &layer.up, Then::Activate, width),
-        )?;
-        self.add_product(&hidden, &inner, &layer.down)
+        let norm = layer.result_norms[1].as_ref();
+        let hidden = match (&layer.experts, &layer.mlp) {
+            (Some(experts), shared) => {
+                let shared = shared.as_ref();
+                let shared =
+                    shared.map(|mlp| self.project(&self.activations(&input, mlp)?, &mlp.down));
+                let (shared, (routes, picks)) =
+                    (shared.transpose()?, self.consult(&input, experts)?);
+                self.add_result(&hidden, norm, |then, width| {
+                    self.kernels.mix(&routes, &picks, shared.as_ref(), then, width)
+                })?
+            }
+            (None, Some(mlp)) => {
+                let inner = self.activations(&input, mlp)?;
+                self.add_result(&hidden, norm, |then, width| {
+                    self.kernels.product(&inner, &mlp.down, then, width)
+                })?
+            }
+            (None, None) => return Err(Error::fault("a layer has neither experts nor an MLP")),
+        };
+        self.images.map_or(Ok(()), |images| images.add_after(index, &hidden))?;
+        Ok(hidden)
     }
 
     fn send(&mut self, hidden: Tensor, to: usize) -> Result<()> {

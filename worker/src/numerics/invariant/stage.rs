@@ -1,17 +1,18 @@
-//! A rank's weights: matrices as `[outputs, inputs]`, with those that share an input stacked.
+//! A rank's weights.
 
-use std::ops::Range;
-
-use crynux_protocol::description::{Description, Layout, Part, TensorId};
+use crynux_protocol::description::{Description, Experts, Layout, Part, Rope, TensorId};
 use crynux_protocol::message::Assignment;
 use crynux_protocol::plan::{Mode, RankPlan};
 use tch::{Kind, Tensor};
 
-use crate::decoder::Frequencies;
+use super::layer::{Affine, Layer, Recurrence};
+use super::linear::LinearShare;
+use super::rotation::Rotation;
 use crate::device::{Device, kind_of};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::weights::Loader;
 
+/// Layers count from the first of the stage.
 pub struct Stage {
     pub device: Device,
     pub kind: Kind,
@@ -21,33 +22,15 @@ pub struct Stage {
     pub partners: Vec<RankPlan>,
     pub embedding: Option<Tensor>,
     pub position_embedding: Option<Tensor>,
-    pub frequencies: Option<Frequencies>,
+    /// The model's, and then that of layers with a window, if they have their own.
+    pub rotations: Vec<Rotation>,
     pub layers: Vec<Layer>,
     pub head: Option<Head>,
-}
-
-pub struct Layer {
-    pub attention_norm: Affine,
-    /// The rank's query heads, then its key heads, then its value heads.
-    pub qkv: Affine,
-    /// For queries and for keys.
-    pub head_norms: Option<[Tensor; 2]>,
-    pub output: Affine,
-    pub mlp_norm: Affine,
-    /// In a gated MLP, the gate's rows and then as many of `up`.
-    pub up: Affine,
-    pub down: Affine,
 }
 
 pub struct Head {
     pub norm: Affine,
     pub projection: Affine,
-}
-
-/// A contiguous matrix or a norm's scale, with its bias.
-pub struct Affine {
-    pub weight: Tensor,
-    pub bias: Option<Tensor>,
 }
 
 impl Stage {
@@ -60,7 +43,9 @@ impl Stage {
         let layers = layers.collect::<Result<_>>()?;
         let head = share.samples.then(|| -> Result<_> {
             let projection = match embedding.as_ref().filter(|_| model.tied_head) {
-                Some(embedding) => Affine { weight: rows(embedding, &share.vocab)?, bias: None },
+                Some(all) => {
+                    Affine { weight: all.shallow_clone(), bias: None }.rows(&share.vocab)?
+                }
                 None => Affine::load(Layout::Linear, None, Part::Head, loader)?,
             };
             Ok(Head {
@@ -68,8 +53,7 @@ impl Stage {
                 projection,
             })
         });
-        let frequencies = model.rope().map(|rope| Frequencies::new(rope, false, device.torch()));
-        let frequencies = frequencies.transpose()?;
+        let rotations = ropes(model).map(|rope| Rotation::new(rope, device.torch()));
         Ok(Self {
             device,
             kind: kind_of(plan.dtype),
@@ -82,7 +66,7 @@ impl Stage {
             share,
             embedding,
             position_embedding,
-            frequencies,
+            rotations: rotations.collect::<Result<_>>()?,
             layers,
         })
     }
@@ -92,77 +76,49 @@ impl Stage {
         Ok(Tensor::f_empty([rows as i64, columns as i64], (self.kind, self.device.torch()))?)
     }
 
-    /// `layer` counts from the first of the stage.
     pub fn settings(&self, layer: usize) -> crynux_protocol::description::Layer {
         self.model.layers[self.share.layers.start + layer]
     }
-}
 
-impl Layer {
-    fn load(
-        model: &Description,
-        share: &RankPlan,
-        layer: usize,
-        loader: &mut Loader,
-    ) -> Result<Self> {
-        let mut load = |part| Affine::load(model.layout, Some(layer), part, loader);
-        let qkv = match model.layout {
-            Layout::Linear | Layout::Joined => {
-                [load(Part::Query)?, load(Part::Key)?, load(Part::Value)?]
-            }
-            Layout::Conv1d => {
-                let all = load(Part::QueryKeyValue)?;
-                let heads = |first: usize, own: &Range<usize>| {
-                    all.rows(
-                        &((first + own.start) * model.head_dim..(first + own.end) * model.head_dim),
-                    )
-                };
-                let (keys, values) = (model.heads, model.heads + model.kv_heads);
-                [
-                    heads(0, &share.heads)?,
-                    heads(keys, &share.kv_heads)?,
-                    heads(values, &share.kv_heads)?,
-                ]
-            }
-        };
-        Ok(Self {
-            attention_norm: load(Part::AttentionNorm)?,
-            qkv: Affine::stack(&qkv)?,
-            head_norms: match model.qk_norm {
-                true => Some([load(Part::QueryNorm)?.weight, load(Part::KeyNorm)?.weight]),
-                false => None,
-            },
-            output: load(Part::AttentionOutput)?,
-            mlp_norm: load(Part::MlpNorm)?,
-            up: match model.gated_mlp {
-                true => Affine::stack(&[load(Part::Gate)?, load(Part::Up)?])?,
-                false => load(Part::Up)?,
-            },
-            down: load(Part::Down)?,
-        })
+    /// Which of `rotations` a layer takes, if there are any.
+    pub fn rotation_of(&self, layer: usize) -> usize {
+        usize::from(self.rotations.len() > 1 && self.settings(layer).window.is_some())
+    }
+
+    pub fn linear(&self) -> Option<LinearShare> {
+        LinearShare::of(&self.model, &self.share)
+    }
+
+    pub fn recurrence(&self, layer: usize) -> Result<(LinearShare, &Recurrence)> {
+        let both = self.linear().zip(self.layers[layer].recurrence.as_ref());
+        both.ok_or_else(|| Error::fault("the layer has no linear attention"))
+    }
+
+    pub fn experts(&self) -> Result<Experts> {
+        self.model.experts.ok_or_else(|| Error::fault("the model has no experts"))
+    }
+
+    /// A layer's place in a page, or for linear attention in a row's memory.
+    pub fn slot(&self, layer: usize) -> usize {
+        let is_linear = self.settings(layer).is_linear;
+        (0..layer).filter(|&earlier| self.settings(earlier).is_linear == is_linear).count()
+    }
+
+    /// How many layers keep keys and values.
+    pub fn paged_layers(&self) -> usize {
+        self.layers.iter().filter(|layer| layer.recurrence.is_none()).count()
+    }
+
+    /// What linear attention keeps of a row that has taken in nothing: `[layers, memory]`.
+    pub fn blank_memory(&self) -> Result<Option<Tensor>> {
+        let layers = self.layers.len() - self.paged_layers();
+        let Some(linear) = self.linear().filter(|_| layers > 0) else { return Ok(None) };
+        let shape = [layers as i64, linear.memory() as i64];
+        Ok(Some(Tensor::f_zeros(shape, (Kind::Float, self.device.torch()))?))
     }
 }
 
-impl Affine {
-    fn load(layout: Layout, layer: Option<usize>, part: Part, loader: &mut Loader) -> Result<Self> {
-        let stored = loader.weight(layer, part)?;
-        let weight = if layout == Layout::Conv1d { stored.f_tr()?.f_contiguous()? } else { stored };
-        Ok(Self { weight, bias: loader.take(TensorId::bias(layer, part))? })
-    }
-
-    fn rows(&self, range: &Range<usize>) -> Result<Self> {
-        let bias = self.bias.as_ref().map(|bias| rows(bias, range)).transpose()?;
-        Ok(Self { weight: rows(&self.weight, range)?, bias })
-    }
-
-    fn stack(parts: &[Self]) -> Result<Self> {
-        let weights: Vec<_> = parts.iter().map(|part| &part.weight).collect();
-        let biases: Option<Vec<_>> = parts.iter().map(|part| part.bias.as_ref()).collect();
-        let bias = biases.map(|biases| Tensor::f_cat(&biases, 0)).transpose()?;
-        Ok(Self { weight: Tensor::f_cat(&weights, 0)?, bias })
-    }
-}
-
-fn rows(tensor: &Tensor, range: &Range<usize>) -> Result<Tensor> {
-    Ok(tensor.f_narrow(0, range.start as i64, range.len() as i64)?)
+/// In the order of [`Stage::rotations`].
+pub fn ropes(model: &Description) -> impl Iterator<Item = &Rope> {
+    model.rope().into_iter().chain(&model.window_rope)
 }

@@ -5,15 +5,18 @@ use half::{bf16, f16};
 use tch::{Kind, Tensor};
 
 use super::super::backend::{Backend, Choices, Row};
+use super::super::images::Images;
 use super::super::pass;
 use super::super::stage::Stage;
 use super::avx2::Avx2;
 use super::element::elements;
-use super::kernels::{CpuKernels, Input, Span};
+use super::input::{Input, Span};
+use super::kernels::CpuKernels;
 use super::sampler::{Sampler, Turn};
 use super::simd::{Portable, Simd};
 use super::threads::Threads;
 use crate::collective::Group;
+use crate::decoder::Features;
 use crate::device::Device;
 use crate::error::Result;
 
@@ -45,13 +48,24 @@ impl Cpu {
     ) -> Result<Option<Tensor>> {
         let threads = &self.threads;
         match stage.kind {
-            Kind::BFloat16 => {
-                pass::run(stage, group, &CpuKernels::<S, bf16>::new(simd, threads, stage, input))
-            }
-            Kind::Half => {
-                pass::run(stage, group, &CpuKernels::<S, f16>::new(simd, threads, stage, input))
-            }
-            _ => pass::run(stage, group, &CpuKernels::<S, f32>::new(simd, threads, stage, input)),
+            Kind::BFloat16 => pass::run(
+                stage,
+                group,
+                &CpuKernels::<S, bf16>::new(simd, threads, stage, input),
+                input.images,
+            ),
+            Kind::Half => pass::run(
+                stage,
+                group,
+                &CpuKernels::<S, f16>::new(simd, threads, stage, input),
+                input.images,
+            ),
+            _ => pass::run(
+                stage,
+                group,
+                &CpuKernels::<S, f32>::new(simd, threads, stage, input),
+                input.images,
+            ),
         }
     }
 }
@@ -76,11 +90,13 @@ impl Backend for Cpu {
         stage: &Stage,
         group: &Group,
         row: &mut Row<Sampler>,
+        features: Option<&Features>,
     ) -> Result<Option<Tensor>> {
         let mut logits = None;
         for (tokens, first) in row.job.prompt.chunks(PASS_TOKENS).zip((0..).step_by(PASS_TOKENS)) {
-            let spans = &[Span { positions: first..first + tokens.len(), pages: &row.pages }];
-            logits = self.run(stage, group, &Input { is_prompt: true, tokens, spans })?;
+            let spans = &[Span::of(row, first..first + tokens.len())];
+            let images = features.map(|features| Images { features, first });
+            logits = self.run(stage, group, &Input { is_prompt: true, tokens, spans, images })?;
         }
         Ok(logits)
     }
@@ -115,11 +131,9 @@ impl Backend for Cpu {
         // A pad token need not be in the vocabulary, and nobody reads what follows it.
         let last_known = stage.model.vocab as Token - 1;
         let tokens = rows.iter().map(|row| row.fed.unwrap_or(row.state.last()).min(last_known));
-        let spans = rows
-            .iter()
-            .map(|row| Span { positions: row.position..row.position + 1, pages: &row.pages });
+        let spans = rows.iter().map(|row| Span::of(row, row.position..row.position + 1));
         let (tokens, spans): (Vec<_>, Vec<_>) = tokens.zip(spans).unzip();
-        let input = Input { is_prompt: false, tokens: &tokens, spans: &spans };
+        let input = Input { is_prompt: false, tokens: &tokens, spans: &spans, images: None };
         let Some(logits) = self.run(stage, group, &input)? else { return Ok(None) };
         Ok(Some(Choices { tokens: self.sample(stage, &logits, rows)?, logits }))
     }

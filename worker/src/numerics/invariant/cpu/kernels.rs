@@ -1,57 +1,36 @@
 //! One pass's [`Kernels`]: from tensors to slices, and the steps that take a token at a time.
 
 use std::marker::PhantomData;
-use std::ops::Range;
-use std::rc::Rc;
 
-use crynux_protocol::job::Token;
-use crynux_protocol::step::PAGE_TOKENS;
+use crynux_protocol::description::NormKind;
 use tch::{Device, Kind, Tensor};
 
 use super::super::backend::{Kernels, Then};
-use super::super::pages::Page;
-use super::super::stage::{Affine, Stage};
-use super::attention::{Attention, Sequence, store};
+use super::super::layer::Affine;
+use super::super::stage::Stage;
 use super::element::{Element, Floats, add_to, elements, elements_mut, narrow, widen};
+use super::experts::Routes;
+use super::input::Input;
+use super::linear::DeltaRule;
 use super::math;
 use super::product::{Finish, Order, Product};
-use super::simd::Simd;
+use super::simd::{LANES, Simd};
 use super::threads::Threads;
-use crate::decoder::Frequencies;
 use crate::error::{Error, Result};
 
-/// The tokens of a pass.
-pub struct Input<'a> {
-    pub is_prompt: bool,
-    pub tokens: &'a [Token],
-    /// The rows that the tokens belong to, in order.
-    pub spans: &'a [Span<'a>],
-}
-
-pub struct Span<'a> {
-    pub positions: Range<usize>,
-    pub pages: &'a [Rc<Page>],
-}
-
-impl Input<'_> {
-    fn positions(&self) -> impl Iterator<Item = usize> {
-        self.spans.iter().flat_map(|span| span.positions.clone())
-    }
-}
-
 pub struct CpuKernels<'a, S, E> {
-    simd: S,
-    threads: &'a Threads,
-    stage: &'a Stage,
-    input: &'a Input<'a>,
-    /// Each token's cosines and then its sines, if the model rotates its heads.
-    turns: Option<Vec<f32>>,
+    pub(super) simd: S,
+    pub(super) threads: &'a Threads,
+    pub(super) stage: &'a Stage,
+    pub(super) input: &'a Input<'a>,
+    /// For each of the stage's rotations.
+    pub(super) turns: Vec<Vec<f32>>,
     element: PhantomData<E>,
 }
 
 impl<'a, S: Simd, E: Element> CpuKernels<'a, S, E> {
     pub fn new(simd: S, threads: &'a Threads, stage: &'a Stage, input: &'a Input) -> Self {
-        let turns = stage.frequencies.as_ref().map(|known| turns(known, input.positions()));
+        let turns = stage.rotations.iter().map(|rotation| input.turns(rotation)).collect();
         Self { simd, threads, stage, input, turns, element: PhantomData }
     }
 
@@ -65,65 +44,55 @@ impl<'a, S: Simd, E: Element> CpuKernels<'a, S, E> {
         wide
     }
 
-    /// All of `qkv` in float32, with the queries and keys normalised and rotated.
-    fn prepare_heads(&self, layer: usize, qkv: &[E]) -> Floats {
-        let Stage { model, share, layers, .. } = self.stage;
-        let (simd, norm, head_dim) = (self.simd, model.norm, model.head_dim);
-        let (queries, keys) = (share.heads.len(), share.kv_heads.len());
-        let scales = layers[layer].head_norms.as_ref();
-        let scales = scales.map(|scales| scales.each_ref().map(|scale| self.widened(scale)));
-        let (turns, width) = (self.turns.as_deref(), qkv.len() / self.tokens());
-        let mut heads = Floats::zeros(qkv.len());
-        self.threads.for_rows(&mut heads, width, |tokens, rows| {
+    /// A norm's factors.
+    pub(super) fn scale(&self, weight: &Tensor) -> Floats {
+        let mut scale = self.widened(weight);
+        if self.stage.model.norm.kind == NormKind::RmsFromOne {
+            scale.iter_mut().for_each(|factor| *factor += 1.0);
+        }
+        scale
+    }
+
+    fn order(&self) -> Order {
+        if self.input.is_prompt { Order::Panels } else { Order::Dots }
+    }
+
+    fn normalize(
+        &self,
+        input: &Tensor,
+        scale: &Affine,
+        residual: Option<&Tensor>,
+    ) -> Result<Tensor> {
+        let (simd, norm, hidden) = (self.simd, self.stage.model.norm, self.stage.model.hidden);
+        let (input, bias) = (elements::<E>(input), scale.bias.as_ref().map(elements::<E>));
+        let (scale, residual) = (self.scale(&scale.weight), residual.map(elements::<E>));
+        let mut result = self.stage.matrix(input.len() / hidden, hidden)?;
+        self.threads.for_rows(elements_mut::<E>(&mut result), hidden, |tokens, rows| {
+            let mut wide = Floats::zeros(hidden);
             simd.vectorize(
                 #[inline(always)]
                 || {
-                    widen(simd, &qkv[tokens.start * width..tokens.end * width], rows);
-                    for (token, row) in tokens.zip(rows.chunks_mut(width)) {
-                        for (index, head) in (0..queries + keys).zip(row.chunks_mut(head_dim)) {
-                            if let Some(scales) = &scales {
-                                math::normalize(
-                                    simd,
-                                    norm,
-                                    &scales[usize::from(index >= queries)],
-                                    head,
-                                );
-                            }
-                            if let Some(turns) = turns {
-                                math::rotate(&turns[token * head_dim..][..head_dim], head);
-                            }
+                    for (token, row) in tokens.zip(rows.chunks_mut(hidden)) {
+                        widen(simd, &input[token * hidden..][..hidden], &mut wide);
+                        math::normalize(simd, norm, &scale, &mut wide);
+                        if let Some(bias) = bias {
+                            add_to(simd, bias, &mut wide);
                         }
+                        if let Some(residual) = residual {
+                            add_to(simd, &residual[token * hidden..][..hidden], &mut wide);
+                        }
+                        narrow(simd, &wide, row);
                     }
                 },
             );
         });
-        heads
-    }
-
-    /// Where a layer lies in a page.
-    fn in_page(&self, layer: usize) -> Range<usize> {
-        let size = 2 * self.stage.share.kv_heads.len() * PAGE_TOKENS * self.stage.model.head_dim;
-        layer * size..(layer + 1) * size
-    }
-
-    fn store_keys_and_values(&self, layer: usize, heads: &[f32]) {
-        let (simd, head_dim) = (self.simd, self.stage.model.head_dim);
-        let mut rows = heads.chunks(heads.len() / self.tokens());
-        for Span { positions, pages } in self.input.spans {
-            for (position, row) in positions.clone().zip(&mut rows) {
-                let mut page = pages[position / PAGE_TOKENS].tensor.shallow_clone();
-                let page = &mut elements_mut::<E>(&mut page)[self.in_page(layer)];
-                let fresh = &row[self.stage.share.heads.len() * head_dim..];
-                simd.vectorize(
-                    #[inline(always)]
-                    || store(simd, fresh, head_dim, position, page),
-                );
-            }
-        }
+        Ok(result)
     }
 }
 
 impl<S: Simd, E: Element> Kernels for CpuKernels<'_, S, E> {
+    type Routes = Routes;
+
     fn tokens(&self) -> usize {
         self.input.tokens.len()
     }
@@ -137,47 +106,35 @@ impl<S: Simd, E: Element> Kernels for CpuKernels<'_, S, E> {
         let table = self.stage.embedding.as_ref();
         let table = table.ok_or_else(|| Error::fault("the first stage has no embedding"))?;
         let mut result = self.stage.matrix(self.tokens(), hidden)?;
+        let scale =
+            E::round(simd, &[self.stage.model.embedding_scale.unwrap_or(1.0) as f32; LANES]);
+        let (scale, mut wide) = (simd.to_f32(E::load(simd, &scale))[0], Floats::zeros(hidden));
         let rows = elements_mut::<E>(&mut result).chunks_mut(hidden);
         for ((row, &token), position) in rows.zip(self.input.tokens).zip(self.input.positions()) {
-            row.copy_from_slice(look_up(table, token as usize, "token")?);
-            if let Some(table) = &self.stage.position_embedding {
-                let (learned, mut sums) =
-                    (look_up(table, position, "position")?, vec![0.0; hidden]);
-                simd.vectorize(
-                    #[inline(always)]
-                    || {
-                        widen(simd, row, &mut sums);
-                        add_to(simd, learned, &mut sums);
-                        narrow(simd, &sums, row);
-                    },
-                );
-            }
+            let embedding = look_up(table, token as usize, "token")?;
+            let learned = self.stage.position_embedding.as_ref();
+            let learned = learned.map(|table| look_up(table, position, "position")).transpose()?;
+            simd.vectorize(
+                #[inline(always)]
+                || {
+                    widen(simd, embedding, &mut wide);
+                    wide.iter_mut().for_each(|value| *value *= scale);
+                    if let Some(learned) = learned {
+                        add_to(simd, learned, &mut wide);
+                    }
+                    narrow(simd, &wide, row);
+                },
+            );
         }
         Ok(result)
     }
 
     fn norm(&self, input: &Tensor, scale: &Affine) -> Result<Tensor> {
-        let (simd, norm, hidden) = (self.simd, self.stage.model.norm, self.stage.model.hidden);
-        let (input, bias) = (elements::<E>(input), scale.bias.as_ref().map(elements::<E>));
-        let scale = self.widened(&scale.weight);
-        let mut result = self.stage.matrix(input.len() / hidden, hidden)?;
-        self.threads.for_rows(elements_mut::<E>(&mut result), hidden, |tokens, rows| {
-            let mut wide = Floats::zeros(hidden);
-            simd.vectorize(
-                #[inline(always)]
-                || {
-                    for (token, row) in tokens.zip(rows.chunks_mut(hidden)) {
-                        widen(simd, &input[token * hidden..][..hidden], &mut wide);
-                        math::normalize(simd, norm, &scale, &mut wide);
-                        if let Some(bias) = bias {
-                            add_to(simd, bias, &mut wide);
-                        }
-                        narrow(simd, &wide, row);
-                    }
-                },
-            );
-        });
-        Ok(result)
+        self.normalize(input, scale, None)
+    }
+
+    fn add_norm(&self, residual: &Tensor, input: &Tensor, scale: &Affine) -> Result<Tensor> {
+        self.normalize(input, scale, Some(residual))
     }
 
     fn product(&self, input: &Tensor, matrix: &Affine, then: Then, width: usize) -> Result<Tensor> {
@@ -186,7 +143,7 @@ impl<S: Simd, E: Element> Kernels for CpuKernels<'_, S, E> {
         let is_head = matches!(then, Then::Logits);
         let product = Product {
             // The head sees only one token of a prompt.
-            order: if self.input.is_prompt && !is_head { Order::Panels } else { Order::Dots },
+            order: if is_head { Order::Dots } else { self.order() },
             input: elements::<E>(input),
             weights: elements(&matrix.weight),
             length: length as usize,
@@ -211,47 +168,88 @@ impl<S: Simd, E: Element> Kernels for CpuKernels<'_, S, E> {
     }
 
     fn attend(&self, layer: usize, qkv: Tensor, width: usize) -> Result<Tensor> {
-        let Stage { model, share, .. } = self.stage;
-        if share.heads.is_empty() {
-            return Ok(self.stage.matrix(self.tokens(), width)?.f_zero_()?);
+        self.attend_to_pages(layer, &qkv, width)
+    }
+
+    fn recur(&self, layer: usize, qkv: Tensor, width: usize) -> Result<Tensor> {
+        let (share, weights) = self.stage.recurrence(layer)?;
+        let rule = DeltaRule {
+            share,
+            taps: self.widened(&weights.taps),
+            time_step_bias: self.widened(&weights.time_step_bias),
+            decay: self.widened(&weights.decay),
+            norm: self.widened(&weights.norm),
+            epsilon: self.stage.model.norm.epsilon,
+        };
+        let (result, mut first) = (self.stage.matrix(self.tokens(), width)?.f_zero_()?, 0);
+        for span in self.input.spans {
+            let memory = span.memory.ok_or_else(|| Error::fault("a row has no memory"))?;
+            let mut memory = memory.f_select(0, self.stage.slot(layer) as i64)?;
+            let count = span.positions.len() as i64;
+            let own = self.widened(&qkv.f_narrow(0, first, count)?);
+            let mut rows = result.f_narrow(0, first, count)?;
+            let (memory, rows) = (elements_mut(&mut memory), elements_mut::<E>(&mut rows));
+            rule.advance(self.simd, self.threads, &own, memory, rows, width);
+            first += count;
         }
-        let heads = self.prepare_heads(layer, elements(&qkv));
-        self.store_keys_and_values(layer, &heads);
-        let sequences = self.input.spans.iter().map(|Span { positions, pages }| {
-            let pages = pages.iter().map(|page| &elements::<E>(&page.tensor)[self.in_page(layer)]);
-            Sequence { positions: positions.clone(), pages: pages.collect() }
-        });
-        let settings = self.stage.settings(layer);
-        let attention = Attention {
-            heads: share.heads.clone(),
-            kv_heads: share.kv_heads.clone(),
-            heads_per_kv: model.heads_per_kv(),
-            head_dim: model.head_dim,
-            window: settings.window,
-            scale: settings.attention_scale as f32,
-            queries: &heads,
-            stride: heads.len() / self.tokens(),
+        Ok(result)
+    }
+
+    fn route(&self, logits: &Tensor) -> Result<Routes> {
+        Ok(Routes::new(self.simd, self.stage.experts()?, &mut self.widened(logits)))
+    }
+
+    fn expert_product(
+        &self,
+        routes: &Routes,
+        input: &Tensor,
+        matrices: &Tensor,
+        is_gated: bool,
+        width: usize,
+    ) -> Result<Tensor> {
+        let all = Product {
+            order: self.order(),
+            input: elements::<E>(input),
+            weights: elements(matrices),
+            length: input.size2()?.1 as usize,
+            bias: None,
+            finish: if is_gated { Finish::Gate(self.stage.model.activation) } else { Finish::Keep },
+        };
+        let mut result = self.stage.matrix(routes.picks(), width)?;
+        routes.multiply(self.simd, self.threads, &all, elements_mut(&mut result));
+        Ok(result)
+    }
+
+    fn mix(
+        &self,
+        routes: &Routes,
+        picks: &Tensor,
+        shared: Option<&Tensor>,
+        then: Then,
+        width: usize,
+    ) -> Result<Tensor> {
+        let (simd, hidden) = (self.simd, self.stage.model.hidden);
+        let terms = (elements::<E>(picks), shared.map(elements));
+        let residual = match then {
+            Then::AddTo { residual, first_column } => Some(&elements(residual)[first_column..]),
+            _ => None,
         };
         let mut result = self.stage.matrix(self.tokens(), width)?;
-        let sequences: Vec<_> = sequences.collect();
-        attention.compute(self.simd, self.threads, &sequences, elements_mut(&mut result));
+        self.threads.for_rows(elements_mut(&mut result), width, |tokens, rows| {
+            simd.vectorize(
+                #[inline(always)]
+                || {
+                    for (token, row) in tokens.zip(rows.chunks_mut(width)) {
+                        let residual = residual.map(|residual| &residual[token * hidden..]);
+                        routes.mix(simd, token, terms, residual, row);
+                    }
+                },
+            );
+        });
         Ok(result)
     }
 
     fn last(&self, hidden: Tensor) -> Result<Tensor> {
         Ok(if self.input.is_prompt { hidden.f_narrow(0, -1, 1)? } else { hidden })
     }
-}
-
-/// An angle is rounded to float32, as it was when the model was trained.
-fn turns(frequencies: &Frequencies, positions: impl Iterator<Item = usize>) -> Vec<f32> {
-    let inverse = elements::<f32>(&frequencies.inverse);
-    let mut turns = Vec::new();
-    for position in positions {
-        for wave in [f64::cos, f64::sin] {
-            let angles = inverse.iter().map(|inverse| f64::from(position as f32 * inverse));
-            turns.extend(angles.map(|angle| (wave(angle) * frequencies.amplitude) as f32));
-        }
-    }
-    turns
 }

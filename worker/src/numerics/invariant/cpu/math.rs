@@ -49,6 +49,24 @@ fn normal_below(x: f32) -> f32 {
 }
 
 #[inline(always)]
+pub fn sigmoid(x: f32) -> f32 {
+    1.0 / (1.0 + exp(-x))
+}
+
+/// The one function here that calls the maths library, in float64, and is not for whole rows.
+pub fn softplus(x: f32) -> f32 {
+    let x = f64::from(x);
+    (x.max(0.0) + (-x.abs()).exp().ln_1p()) as f32
+}
+
+#[inline(always)]
+pub fn add_scaled(factor: f32, values: &[f32], sums: &mut [f32]) {
+    for (sum, value) in sums.iter_mut().zip(values) {
+        *sum = factor.mul_add(*value, *sum);
+    }
+}
+
+#[inline(always)]
 pub fn activate(activation: Activation, values: &mut [f32]) {
     match activation {
         Activation::Silu => {
@@ -137,8 +155,16 @@ pub fn normalize<S: Simd>(simd: S, norm: Norm, scale: &[f32], values: &mut [f32]
     }
 }
 
-/// Turns each value of a head's first half with its partner in the second. `turn` has the
-/// cosines and then the sines.
+#[inline(always)]
+pub fn to_unit_length<S: Simd>(simd: S, epsilon: f32, values: &mut [f32]) {
+    let factor = 1.0 / (sum::<S, true>(simd, values) + epsilon).sqrt();
+    for value in values {
+        *value *= factor;
+    }
+}
+
+/// Turns as many of a head's first values as `turn` has, each of their first half with its partner
+/// in the second. `turn` has the cosines and then the sines.
 #[inline(always)]
 pub fn rotate(turn: &[f32], head: &mut [f32]) {
     let (cosines, sines) = turn.split_at(turn.len() / 2);

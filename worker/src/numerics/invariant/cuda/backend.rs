@@ -9,9 +9,11 @@ use super::programs::Programs;
 use super::prompt_product::PromptProducts;
 use super::rows::{State, Table};
 use crate::collective::{Group, Traffic};
+use crate::decoder::Features;
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::numerics::invariant::backend::{Backend, Choices, Row};
+use crate::numerics::invariant::images::Images;
 use crate::numerics::invariant::pass;
 use crate::numerics::invariant::stage::Stage;
 use crate::sys::cuda::Stream;
@@ -56,7 +58,7 @@ impl Cuda {
         let kernels = self.pass(stage, rows, None);
         let capture = Capture::begin(self.steps.values().next().map(|step| &step.graph))?;
         group.begin_capture();
-        let choices = match pass::run(stage, group, &kernels)? {
+        let choices = match pass::run(stage, group, &kernels, None)? {
             Some(logits) => Some(Choices { tokens: kernels.sample(&logits)?, logits }),
             None => None,
         };
@@ -71,6 +73,18 @@ impl Backend for Cuda {
         let Device::Cuda { card, stream } = stage.device else {
             return Err(Error::fault("CUDA kernels need a card"));
         };
+        let model = &stage.model;
+        let is_plain = |rope: &crynux_protocol::description::Rope| {
+            let is_long =
+                matches!(rope.scaling, crynux_protocol::description::RopeScaling::Long { .. });
+            rope.axes.is_empty() && rope.dimensions == model.head_dim && !is_long
+        };
+        if model.experts.is_some()
+            || model.norm.kind == crynux_protocol::description::NormKind::RmsFromOne
+            || !model.rope().is_none_or(is_plain)
+        {
+            return Err(super::pass::unsupported());
+        }
         Ok(Self {
             steps: BTreeMap::new(),
             stream,
@@ -89,11 +103,13 @@ impl Backend for Cuda {
         stage: &Stage,
         group: &Group,
         row: &mut Row<State>,
+        features: Option<&Features>,
     ) -> Result<Option<Tensor>> {
         let prompt = stage.device.upload(row.job.prompt.iter().copied())?;
         let tokens = row.job.prompt.len().next_multiple_of(PAGE_TOKENS);
         self.table.write(&mut [row])?;
-        pass::run(stage, group, &self.pass(stage, tokens, Some(&prompt)))
+        let images = features.map(|features| Images { features, first: 0 });
+        pass::run(stage, group, &self.pass(stage, tokens, Some(&prompt)), images)
     }
 
     fn sample(

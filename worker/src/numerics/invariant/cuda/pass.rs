@@ -7,7 +7,8 @@ use super::programs::{Attention, NORM_THREADS, PRODUCT_WARPS, Products, Programs
 use super::prompt_product::PromptProducts;
 use crate::error::Result;
 use crate::numerics::invariant::backend::{Kernels, Then};
-use crate::numerics::invariant::stage::{Affine, Stage};
+use crate::numerics::invariant::layer::Affine;
+use crate::numerics::invariant::stage::Stage;
 use crate::sys::cuda::Stream;
 use crate::sys::kernel::{Address, Argument};
 
@@ -63,10 +64,9 @@ impl Pass<'_> {
         let norms = self.stage.layers[layer].head_norms.as_ref();
         let [query_scale, key_scale] =
             norms.map_or([Address::NULL; 2], |norms| norms.each_ref().map(Address::of));
-        let rope = self.stage.frequencies.as_ref();
-        let (frequencies, amplitude) = rope.map_or((Address::NULL, 1.0), |rope| {
-            (Address::of(&rope.inverse), rope.amplitude as f32)
-        });
+        let rope = self.stage.rotations.get(self.stage.rotation_of(layer));
+        let (frequencies, amplitude) = rope
+            .map_or((Address::NULL, 1.0), |rope| (Address::of(&rope.table), rope.amplitude as f32));
         let epsilon = self.stage.model.norm.epsilon as f32;
         let grid = [self.tokens, ((heads.count + 2 * heads.kv_count) as usize).div_ceil(WARPS), 1];
         self.programs.place_heads.launch(
@@ -87,7 +87,29 @@ impl Pass<'_> {
     }
 }
 
+pub fn unsupported() -> crate::error::Error {
+    crate::error::Error::configuration("invariant numerics run this model on the CPU only")
+}
+
 impl Kernels for Pass<'_> {
+    type Routes = ();
+
+    fn add_norm(&self, _: &Tensor, _: &Tensor, _: &Affine) -> Result<Tensor> {
+        Err(unsupported())
+    }
+    fn recur(&self, _: usize, _: Tensor, _: usize) -> Result<Tensor> {
+        Err(unsupported())
+    }
+    fn route(&self, _: &Tensor) -> Result<()> {
+        Err(unsupported())
+    }
+    fn expert_product(&self, _: &(), _: &Tensor, _: &Tensor, _: bool, _: usize) -> Result<Tensor> {
+        Err(unsupported())
+    }
+    fn mix(&self, _: &(), _: &Tensor, _: Option<&Tensor>, _: Then, _: usize) -> Result<Tensor> {
+        Err(unsupported())
+    }
+
     fn tokens(&self) -> usize {
         self.tokens
     }
@@ -181,7 +203,7 @@ impl Kernels for Pass<'_> {
         let (Stage { model, share, .. }, settings) = (self.stage, self.stage.settings(layer));
         let (count, kv_count) = (share.heads.len(), share.kv_heads.len());
         let heads = Heads {
-            layer: layer as i32,
+            layer: self.stage.slot(layer) as i32,
             count: count as i32,
             kv_count: kv_count as i32,
             phase: (share.heads.start % model.heads_per_kv()) as i32,

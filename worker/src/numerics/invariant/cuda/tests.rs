@@ -11,12 +11,14 @@ use tch::{Kind, Tensor};
 
 use super::rows::State;
 use super::{Cuda, programs};
-use crate::decoder::{Frequencies, Restriction};
+use crate::decoder::Restriction;
 use crate::device::Device;
 use crate::numerics::compile::ARCHITECTURES;
 use crate::numerics::invariant::backend::{Backend, Kernels, Row, Then};
+use crate::numerics::invariant::layer::{self, Affine};
 use crate::numerics::invariant::pages::Pool;
-use crate::numerics::invariant::stage::{self, Affine, Stage};
+use crate::numerics::invariant::rotation::Rotation;
+use crate::numerics::invariant::stage::Stage;
 
 const KINDS: [Kind; 3] = [Kind::BFloat16, Kind::Half, Kind::Float];
 const ROPE: Rope =
@@ -87,21 +89,21 @@ impl Rig {
         let ramp =
             |from, to| Tensor::linspace(from, to, model.head_dim as i64, (kind, device.torch()));
         let none = || Affine { weight: Tensor::new(), bias: None };
-        let layer = stage::Layer {
+        let layer = layer::Layer {
             attention_norm: none(),
             qkv: none(),
             head_norms: Some([ramp(0.5, 1.5), ramp(2.0, 1.0)]),
             output: none(),
             mlp_norm: none(),
-            up: none(),
-            down: none(),
+            recurrence: None,
+            mlp: None,
+            experts: None,
+            result_norms: [None, None],
         };
         let stage = Stage {
             device,
             kind,
-            frequencies: Some(
-                Frequencies::new(model.rope().unwrap(), false, device.torch()).unwrap(),
-            ),
+            rotations: vec![Rotation::new(model.rope().unwrap(), device.torch()).unwrap()],
             model,
             partners: vec![share.clone()],
             share,
@@ -130,7 +132,16 @@ impl Rig {
         pages.iter().for_each(|page| drop(page.tensor.shallow_clone().fill_(f64::NAN)));
         let (state, restriction) =
             (self.cuda.state(&self.stage, job).unwrap(), Restriction::default());
-        Row { job: Rc::new(job.clone()), index, position, pages, fed: None, restriction, state }
+        Row {
+            job: Rc::new(job.clone()),
+            index,
+            position,
+            pages,
+            memory: None,
+            fed: None,
+            restriction,
+            state,
+        }
     }
 
     #[track_caller]
@@ -217,8 +228,8 @@ fn norms_are_right() {
 fn exact_attention(stage: &Stage, qkv: &Tensor, window: i64) -> Tensor {
     let length = qkv.size()[0];
     let heads = wide(qkv).view([length, 10, 128]).transpose(0, 1).split_with_sizes([6, 2, 2], 0);
-    let angles = Tensor::arange(length, (Kind::Float, qkv.device()))
-        .outer(&stage.frequencies.as_ref().unwrap().inverse);
+    let angles =
+        Tensor::arange(length, (Kind::Float, qkv.device())).outer(&stage.rotations[0].table.get(0));
     let (cos, sin) = (wide(&angles).cos(), wide(&angles).sin());
     let [query, key] = [0, 1].map(|which| {
         let halves = rms_norm(&heads[which], &stage.layers[0].head_norms.as_ref().unwrap()[which])

@@ -1,0 +1,136 @@
+//! The steps around attention over the cache: norms, rotation, the cache write, and gates.
+
+use std::ops::Range;
+
+use crynux_protocol::step::PAGE_TOKENS;
+use tch::Tensor;
+
+use super::super::backend::Kernels;
+use super::super::stage::Stage;
+use super::attention::{Attention, Sequence, store};
+use super::element::{Element, Floats, elements, elements_mut, narrow, widen};
+use super::input::Span;
+use super::kernels::CpuKernels;
+use super::math;
+use super::simd::Simd;
+use crate::error::Result;
+
+impl<S: Simd, E: Element> CpuKernels<'_, S, E> {
+    pub(super) fn attend_to_pages(
+        &self,
+        layer: usize,
+        qkv: &Tensor,
+        width: usize,
+    ) -> Result<Tensor> {
+        let Stage { model, share, .. } = self.stage;
+        if share.heads.is_empty() {
+            return Ok(self.stage.matrix(self.tokens(), width)?.f_zero_()?);
+        }
+        let heads = self.prepare_heads(layer, elements(qkv));
+        self.store_keys_and_values(layer, &heads);
+        let sequences = self.input.spans.iter().map(|Span { positions, pages, .. }| {
+            let in_page = self.in_page(layer);
+            let pages = pages.iter().map(|page| &elements::<E>(&page.tensor)[in_page.clone()]);
+            Sequence { positions: positions.clone(), pages: pages.collect() }
+        });
+        let settings = self.stage.settings(layer);
+        let attention = Attention {
+            heads: share.heads.clone(),
+            kv_heads: share.kv_heads.clone(),
+            heads_per_kv: model.heads_per_kv(),
+            head_dim: model.head_dim,
+            window: settings.window,
+            scale: settings.attention_scale as f32,
+            queries: &heads,
+            stride: heads.len() / self.tokens(),
+        };
+        let mut result = self.stage.matrix(self.tokens(), width)?;
+        let sequences: Vec<_> = sequences.collect();
+        attention.compute(self.simd, self.threads, &sequences, elements_mut(&mut result));
+        if model.gated_attention {
+            self.gate(&heads, elements_mut(&mut result));
+        }
+        Ok(result)
+    }
+
+    /// All of `qkv` in float32, with the queries and keys normalised and rotated.
+    fn prepare_heads(&self, layer: usize, qkv: &[E]) -> Floats {
+        let Stage { model, share, layers, .. } = self.stage;
+        let (simd, norm, head_dim) = (self.simd, model.norm, model.head_dim);
+        let (queries, keys) = (share.heads.len(), share.kv_heads.len());
+        let scales = layers[layer].head_norms.as_ref();
+        let scales = scales.map(|scales| scales.each_ref().map(|scale| self.scale(scale)));
+        let turns = self.turns.get(self.stage.rotation_of(layer));
+        let turns = turns.map(|turns| Vec::from_iter(turns.chunks(turns.len() / self.tokens())));
+        let width = qkv.len() / self.tokens();
+        let mut heads = Floats::zeros(qkv.len());
+        self.threads.for_rows(&mut heads, width, |tokens, rows| {
+            simd.vectorize(
+                #[inline(always)]
+                || {
+                    widen(simd, &qkv[tokens.start * width..tokens.end * width], rows);
+                    for (token, row) in tokens.zip(rows.chunks_mut(width)) {
+                        for (index, head) in (0..queries + keys).zip(row.chunks_mut(head_dim)) {
+                            if let Some(scales) = &scales {
+                                math::normalize(
+                                    simd,
+                                    norm,
+                                    &scales[usize::from(index >= queries)],
+                                    head,
+                                );
+                            }
+                            if let Some(turns) = &turns {
+                                math::rotate(turns[token], head);
+                            }
+                        }
+                    }
+                },
+            );
+        });
+        heads
+    }
+
+    /// Where a layer lies in a page.
+    fn in_page(&self, layer: usize) -> Range<usize> {
+        let size = 2 * self.stage.share.kv_heads.len() * PAGE_TOKENS * self.stage.model.head_dim;
+        let slot = self.stage.slot(layer);
+        slot * size..(slot + 1) * size
+    }
+
+    fn store_keys_and_values(&self, layer: usize, heads: &[f32]) {
+        let (simd, head_dim) = (self.simd, self.stage.model.head_dim);
+        let (share, in_page) = (&self.stage.share, self.in_page(layer));
+        let mut rows = heads.chunks(heads.len() / self.tokens());
+        for Span { positions, pages, .. } in self.input.spans {
+            for (position, row) in positions.clone().zip(&mut rows) {
+                let mut page = pages[position / PAGE_TOKENS].tensor.shallow_clone();
+                let page = &mut elements_mut::<E>(&mut page)[in_page.clone()];
+                let fresh =
+                    &row[share.heads.len() * head_dim..][..2 * share.kv_heads.len() * head_dim];
+                simd.vectorize(
+                    #[inline(always)]
+                    || store(simd, fresh, head_dim, position, page),
+                );
+            }
+        }
+    }
+
+    /// The gates are the last columns of `heads`.
+    fn gate(&self, heads: &[f32], attended: &mut [E]) {
+        let (simd, columns) = (self.simd, self.stage.share.heads.len() * self.stage.model.head_dim);
+        let rows = attended.chunks_mut(attended.len() / self.tokens());
+        let mut wide = Floats::zeros(columns);
+        simd.vectorize(
+            #[inline(always)]
+            || {
+                for (row, heads) in rows.zip(heads.chunks(heads.len() / self.tokens())) {
+                    widen(simd, &row[..columns], &mut wide);
+                    for (value, &gate) in wide.iter_mut().zip(&heads[heads.len() - columns..]) {
+                        *value *= math::sigmoid(gate);
+                    }
+                    narrow(simd, &wide, &mut row[..columns]);
+                }
+            },
+        );
+    }
+}

@@ -1,0 +1,43 @@
+//! Puts a vision tower's features in the places of a prompt's image tokens.
+
+use tch::Tensor;
+
+use crate::decoder::Features;
+use crate::error::Result;
+
+/// A prompt's features, for a pass that starts at position `first`.
+#[derive(Clone, Copy)]
+pub struct Images<'a> {
+    pub features: &'a Features,
+    pub first: usize,
+}
+
+impl Images<'_> {
+    pub fn replace_embeddings(&self, hidden: &Tensor) -> Result<()> {
+        self.for_runs(hidden, &self.features.embeddings, |run, features| Ok(run.f_copy_(features)?))
+    }
+
+    /// One rounded sum an element, which has the same bits however libtorch shares it out.
+    pub fn add_after(&self, layer: usize, hidden: &Tensor) -> Result<()> {
+        let Some(deep) = self.features.deep.get(layer) else { return Ok(()) };
+        self.for_runs(hidden, deep, |run, features| Ok(run.f_add_(features).map(drop)?))
+    }
+
+    /// Calls `apply` with each run of neighbouring image tokens in the pass, and their features.
+    fn for_runs(
+        &self,
+        hidden: &Tensor,
+        features: &Tensor,
+        apply: impl Fn(&mut Tensor, &Tensor) -> Result<()>,
+    ) -> Result<()> {
+        let places = &self.features.places;
+        let [mut done, end] = [self.first, self.first + hidden.size2()?.0 as usize]
+            .map(|position| places.partition_point(|&place| place < position));
+        for run in places[done..end].chunk_by(|place, next| place + 1 == *next) {
+            let mut tokens = hidden.f_narrow(0, (run[0] - self.first) as i64, run.len() as i64)?;
+            apply(&mut tokens, &features.f_narrow(0, done as i64, run.len() as i64)?)?;
+            done += run.len();
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,46 @@
+//! A rank's share of linear attention, and the memory that it keeps for a row.
+
+use crynux_protocol::description::{Description, LinearAttention};
+use crynux_protocol::plan::RankPlan;
+
+/// What the squares of a query or a key are padded with, before it is scaled to a length of 1.
+pub const LENGTH_EPSILON: f32 = 1e-6;
+
+#[derive(Clone, Copy)]
+pub struct LinearShare {
+    pub model: LinearAttention,
+    pub key_heads: usize,
+    pub value_heads: usize,
+    /// Where the first value head stands among those that share its key head.
+    pub phase: usize,
+}
+
+impl LinearShare {
+    pub fn of(model: &Description, share: &RankPlan) -> Option<Self> {
+        model.linear_attention.map(|model| Self {
+            model,
+            key_heads: share.linear_key_heads.len(),
+            value_heads: share.linear_heads.len(),
+            phase: share.linear_heads.start % model.values_per_key(),
+        })
+    }
+
+    pub fn keys(&self) -> usize {
+        self.key_heads * self.model.key_dim
+    }
+
+    pub fn values(&self) -> usize {
+        self.value_heads * self.model.value_dim
+    }
+
+    /// The queries, keys and values, which are convolved.
+    pub fn channels(&self) -> usize {
+        2 * self.keys() + self.values()
+    }
+
+    /// A layer's memory, in float32, is each value head's matrix, and then the channels of the
+    /// `taps - 1` latest positions, the oldest first.
+    pub fn memory(&self) -> usize {
+        self.values() * self.model.key_dim + (self.model.taps - 1) * self.channels()
+    }
+}
