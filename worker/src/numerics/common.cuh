@@ -72,6 +72,8 @@ __device__ inline void prefetch(const void* address) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+__device__ inline float sigmoid(float x) { return 1.f / (1.f + expf(-x)); }
+
 __device__ inline float warp_sum(float value) {
     for (int distance = 16; distance > 0; distance /= 2) {
         value += __shfl_xor_sync(ALL_LANES, value, distance);

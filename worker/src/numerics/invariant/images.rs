@@ -41,3 +41,29 @@ impl Images<'_> {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn features_reach_their_places_however_a_prompt_is_cut() {
+        let column = |values: &[f32]| Tensor::from_slice(values).view([-1, 1]);
+        let features = Features {
+            places: vec![1, 2, 3, 6],
+            embeddings: column(&[1.0, 2.0, 3.0, 4.0]),
+            deep: vec![column(&[10.0, 20.0, 30.0, 40.0])],
+        };
+        for pass_tokens in 1..=8 {
+            let hidden = column(&[9.0; 8]);
+            for (pass, first) in
+                hidden.split(pass_tokens, 0).iter().zip((0..).step_by(pass_tokens as usize))
+            {
+                let images = Images { features: &features, first };
+                images.replace_embeddings(pass).unwrap();
+                (0..2).for_each(|layer| images.add_after(layer, pass).unwrap());
+            }
+            assert!(hidden.equal(&column(&[9.0, 11.0, 22.0, 33.0, 9.0, 9.0, 44.0, 9.0])));
+        }
+    }
+}

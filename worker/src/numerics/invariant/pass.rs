@@ -99,10 +99,7 @@ impl<K: Kernels> Pass<'_, K> {
         self.joined(
             linear.model.value_heads * linear.model.value_dim,
             |rank| rank.linear_heads.len() * linear.model.value_dim,
-            |width| match linear.value_heads {
-                0 => self.stage.matrix(self.kernels.tokens(), width),
-                _ => self.kernels.recur(index, qkv()?, width),
-            },
+            |width| self.kernels.recur(index, qkv()?, width),
         )
     }
 

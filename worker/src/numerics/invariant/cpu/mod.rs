@@ -26,3 +26,8 @@ mod threads;
 mod weighted;
 
 pub use backend::Cpu;
+#[cfg(test)]
+pub use {
+    element::Element, input::Input, input::Span, kernels::CpuKernels, simd::Portable,
+    threads::Threads,
+};

@@ -1,4 +1,4 @@
-//! The structures of `sequence.cuh` and `epilogue.cuh`, field for field. The meanings are there.
+//! The structures that kernels take, field for field. The meanings are in their sources.
 
 use crate::sys::kernel::{Address, Argument};
 
@@ -24,6 +24,10 @@ pub struct Sequence {
     pub top_p: f32,
     pub min_p: f32,
     pub typical_p: f32,
+    pub memory: Address,
+    pub placement: Address,
+    pub step_place: i32,
+    pub is_long: i32,
 }
 
 #[derive(Clone, Copy)]
@@ -42,6 +46,25 @@ pub struct Heads {
     pub phase: i32,
     pub window: i32,
     pub scale: f32,
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct LinearHeads {
+    pub offset: i32,
+    pub key_count: i32,
+    pub value_count: i32,
+    pub phase: i32,
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Operands {
+    pub input: Address,
+    pub matrices: Address,
+    pub rows: i32,
+    pub depth: i32,
+    pub picks_per_input: i32,
 }
 
 #[derive(Clone, Copy)]
@@ -66,4 +89,6 @@ pub enum Then {
 
 impl Argument for Batch {}
 impl Argument for Heads {}
+impl Argument for LinearHeads {}
+impl Argument for Operands {}
 impl Argument for Epilogue {}

@@ -73,18 +73,6 @@ impl Backend for Cuda {
         let Device::Cuda { card, stream } = stage.device else {
             return Err(Error::fault("CUDA kernels need a card"));
         };
-        let model = &stage.model;
-        let is_plain = |rope: &crynux_protocol::description::Rope| {
-            let is_long =
-                matches!(rope.scaling, crynux_protocol::description::RopeScaling::Long { .. });
-            rope.axes.is_empty() && rope.dimensions == model.head_dim && !is_long
-        };
-        if model.experts.is_some()
-            || model.norm.kind == crynux_protocol::description::NormKind::RmsFromOne
-            || !model.rope().is_none_or(is_plain)
-        {
-            return Err(super::pass::unsupported());
-        }
         Ok(Self {
             steps: BTreeMap::new(),
             stream,

@@ -1,7 +1,10 @@
 //! The `invariant` backend for a card: our own kernels, with each decode step as one graph.
 
 mod abi;
+mod attention;
 mod backend;
+mod experts;
+mod linear;
 mod pass;
 mod programs;
 mod prompt_product;

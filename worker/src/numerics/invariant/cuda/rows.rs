@@ -19,6 +19,7 @@ pub struct State {
     page_table: Tensor,
     listed_pages: usize,
     restricted: Option<Tensor>,
+    placement: Option<Tensor>,
 }
 
 impl State {
@@ -28,12 +29,16 @@ impl State {
             .repetition_penalty
             .map(|_| crate::decoder::seen_in(&job.prompt, vocab, device));
         let pages = job.cached_positions().div_ceil(PAGE_TOKENS) as i64;
+        let placement = job.images.as_ref().and_then(|images| images.positions.as_ref());
+        let placement =
+            placement.map(|all| device.upload(all.prompt.as_flattened().iter().copied()));
         Ok(Self {
             words: device.upload([0, 0].iter().chain(end_tokens(job)).copied())?,
             seen: seen.transpose()?,
             page_table: Tensor::f_empty([pages], (Kind::Int64, device.torch()))?,
             listed_pages: 0,
             restricted: None,
+            placement: placement.transpose()?,
         })
     }
 }
@@ -102,6 +107,10 @@ impl Table {
             top_p: draw.top_p.unwrap_or(1.0) as f32,
             min_p: draw.min_p.unwrap_or(0.0) as f32,
             typical_p: draw.typical_p.unwrap_or(1.0) as f32,
+            memory: Address::or_null(&row.memory),
+            placement: Address::or_null(&state.placement),
+            step_place: job.positions_at(row.position)[0] as i32,
+            is_long: job.is_long.into(),
         })
     }
 }

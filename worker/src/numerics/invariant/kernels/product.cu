@@ -1,107 +1,21 @@
-// Products of a few tokens with a matrix of [outputs, depth], which is read once at memory speed.
-//
-// The order of every sum depends on `depth` alone: not on the other tokens, and not on which
-// other rows of the matrix this rank holds.
-#include "epilogue.cuh"
-#include "tensor_core.cuh"
+// Products of a decode step's tokens with one matrix, and the plain product.
+#include "product.cuh"
 
 #if DTYPE != FLOAT32
-// A block takes 16 rows. Its warps take turns at runs of 64 columns, and keep two runs in flight.
-constexpr int WARPS = PRODUCT_WARPS;
-constexpr int RUN = 64;
-constexpr int TURN = WARPS * RUN;
-constexpr int RUNS_AHEAD = 2;
-constexpr int RUNS_PREFETCHED = 2;
-
-// Weights are used once, so they pass by the L1 cache and leave it to the tokens.
-__device__ inline uint4 stream_weights(const Value* address, bool wanted) {
-    uint4 values = {};
-    if (wanted) {
-        asm volatile("ld.global.nc.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
-                     : "=r"(values.x), "=r"(values.y), "=r"(values.z), "=r"(values.w)
-                     : "l"(address));
-    }
-    return values;
-}
-
-// GROUPS is the number of tokens in eights. `depth` must be a multiple of 8.
-template <int GROUPS>
-__device__ inline void product(const Value* input, const Value* matrix, int tokens, int depth,
-                               const Epilogue& epilogue) {
-    let_next_kernel_start();
-    const int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
-    const bool paired = epilogue.is_paired();
-    const int first_output = blockIdx.x * (paired ? 8 : 16), last_output = epilogue.outputs - 1;
-    const int upper_row = min(first_output + g, last_output);
-    const int lower_row = paired ? upper_row + epilogue.outputs : min(upper_row + 8, last_output);
-    const Value* upper = matrix + (size_t)upper_row * depth;
-    const Value* lower = matrix + (size_t)lower_row * depth;
-
-    // A lane loads 8 neighbouring columns, of the matrix and of its token alike. Which place of
-    // the tensor core's 16 each column takes does not matter, as long as both sides agree.
-    const int start = warp * RUN + t * 8;
-    uint4 weights[RUNS_AHEAD][2][2];
-    auto fetch = [&](int run, int half, int column) {
-        weights[run][half][0] = stream_weights(upper + column, column < depth);
-        weights[run][half][1] = stream_weights(lower + column, column < depth);
-    };
-#pragma unroll
-    for (int run = 0; run < RUNS_AHEAD; run++) {
-        fetch(run, 0, start + run * TURN);
-        fetch(run, 1, start + run * TURN + 32);
-    }
-    // While the kernel before this one ends, the memory bus would otherwise be idle.
-#pragma unroll
-    for (int run = RUNS_AHEAD; run < RUNS_AHEAD + RUNS_PREFETCHED; run++) {
-        const int column = warp * RUN + run * TURN + t % 2 * 32;
-        if (column < depth) prefetch((t < 2 ? upper : lower) + column);
-    }
-    await_inputs();
-
-    float sums[GROUPS][4] = {};
-    for (int turn = 0; turn < depth; turn += RUNS_AHEAD * TURN) {
-#pragma unroll
-        for (int piece = 0; piece < 2 * RUNS_AHEAD; piece++) {
-            const int run = piece / 2, half = piece % 2;
-            const int column = start + turn + run * TURN + half * 32;
-            const uint4 up = weights[run][half][0], low = weights[run][half][1];
-#pragma unroll
-            for (int group = 0; group < GROUPS; group++) {
-                const int token = group * 8 + g;
-                uint4 x = {};
-                if (token < tokens && column < depth) x = *(const uint4*)(input + token * depth + column);
-                multiply_add(sums[group], {up.x, low.x, up.y, low.y}, x.x, x.y);
-                multiply_add(sums[group], {up.z, low.z, up.w, low.w}, x.z, x.w);
-            }
-            fetch(run, half, column + RUNS_AHEAD * TURN);
-        }
-    }
-
-    __shared__ float partial[WARPS][GROUPS * 8][16];
-#pragma unroll
-    for (int i = 0; i < GROUPS * 4; i++) {
-        partial[warp][i / 4 * 8 + 2 * t + i % 2][g + i / 2 % 2 * 8] = sums[i / 4][i % 4];
-    }
-    __syncthreads();
-    const int token = threadIdx.x / 16, row = threadIdx.x % 16;
-    if (token >= tokens || (paired && row >= 8) || first_output + row > last_output) return;
-    float first = 0.f, second = 0.f;
-#pragma unroll
-    for (int each = 0; each < WARPS; each++) {
-        first += partial[each][token][row];
-        second += partial[each][token][row | 8];
-    }
-    finish<1>(epilogue, token, first_output + row, {first}, {second});
-}
+struct AllTokens {
+    __device__ bool has(int) const { return true; }
+    __device__ int input_row(int place) const { return place; }
+    __device__ int result_row(int place) const { return place; }
+};
 
 extern "C" __global__ void __launch_bounds__(WARPS * 32, 2)
 product_of_8(const Value* input, const Value* matrix, int tokens, int depth, Epilogue epilogue) {
-    product<1>(input, matrix, tokens, depth, epilogue);
+    product<1>(input, matrix, AllTokens{}, tokens, depth, epilogue);
 }
 
 extern "C" __global__ void __launch_bounds__(WARPS * 32, 2)
 product_of_16(const Value* input, const Value* matrix, int tokens, int depth, Epilogue epilogue) {
-    product<2>(input, matrix, tokens, depth, epilogue);
+    product<2>(input, matrix, AllTokens{}, tokens, depth, epilogue);
 }
 #endif
 

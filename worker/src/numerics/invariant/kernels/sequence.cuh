@@ -3,7 +3,7 @@
 #include "common.cuh"
 
 struct Sequence {
-    // A page is [layers, 2, kv_heads, PAGE_TOKENS, HEAD_DIM], keys before values.
+    // A page is [paged layers, 2, kv_heads, PAGE_TOKENS, HEAD_DIM], keys before values.
     Value* const* pages;
     // The last token, whether the row has ended, and then the end tokens.
     i64* state;
@@ -29,6 +29,14 @@ struct Sequence {
     float top_p;
     float min_p;
     float typical_p;
+    // What linear attention keeps of the row.
+    float* memory;
+    // The time, row and column of each of the prompt's tokens. Null where they are its position.
+    const i64* placement;
+    // What a decode step rotates by, on every axis.
+    int step_place;
+    // Whether RoPE takes its long frequencies.
+    int is_long;
 };
 
 // A prefill is one sequence's positions, padded to whole pages. A decode step is one position of
@@ -43,10 +51,15 @@ struct Batch {
     __device__ int position(int token) const {
         return prompt ? min(token, sequences->position) : sequences[token].position;
     }
+    __device__ int place(int token, int axis) const {
+        if (!prompt) return sequences[token].step_place;
+        return sequences->placement ? (int)sequences->placement[3 * position(token) + axis] : position(token);
+    }
 };
 
 // The heads that this rank holds, in one layer.
 struct Heads {
+    // Among the paged ones.
     int layer;
     int count;
     int kv_count;
@@ -55,7 +68,7 @@ struct Heads {
     int window;
     float scale;
 
-    __device__ int qkv_width() const { return (count + 2 * kv_count) * HEAD_DIM; }
+    __device__ int qkv_width() const { return ((1 + GATED_ATTENTION) * count + 2 * kv_count) * HEAD_DIM; }
     __device__ int kv_of(int head) const { return (head + phase) / HEADS_PER_KV; }
     __device__ size_t keys_at(int kv_head) const {
         return (size_t)(2 * layer * kv_count + kv_head) * PAGE_TOKENS * HEAD_DIM;

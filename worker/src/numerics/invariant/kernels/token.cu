@@ -1,4 +1,4 @@
-// What is done to each token by itself: embedding, norms, and RoPE with the cache write.
+// What is done to each token by itself: embedding, norms, RoPE with the cache write, and gates.
 #include "sequence.cuh"
 
 // A block a token.
@@ -11,17 +11,23 @@ extern "C" __global__ void embed(Batch batch, const Value* table, const Value* p
 #pragma unroll 4
     for (int column = threadIdx.x; column < HIDDEN; column += blockDim.x) {
         float value = widen(table[id * HIDDEN + column]);
+#ifdef EMBEDDING_SCALE
+        value *= widen(narrow(EMBEDDING_SCALE));
+#endif
         if (positions) value += widen(positions[(size_t)position * HIDDEN + column]);
         hidden[(size_t)token * HIDDEN + column] = narrow(value);
     }
 }
 
+__device__ inline float norm_factor(float weight) { return NORM_FROM_ONE ? 1.f + weight : weight; }
+
 constexpr int PACKED = HIDDEN % 8 == 0 ? 16 / sizeof(Value) : 1;
 constexpr int PACKS = (HIDDEN / PACKED + NORM_THREADS - 1) / NORM_THREADS;
 
 // A block a token. With a bias it is a layer norm, and otherwise an RMS norm.
-extern "C" __global__ void __launch_bounds__(NORM_THREADS)
-normalize(const Value* input, const Value* scale, const Value* bias, Value* output, float epsilon) {
+template <bool ADDS>
+__device__ inline void normalize_row(const Value* input, const Value* scale, const Value* bias,
+                                     const Value* residual, Value* output, float epsilon) {
     let_next_kernel_start();
     auto each = [](auto body) {
 #pragma unroll
@@ -49,17 +55,45 @@ normalize(const Value* input, const Value* scale, const Value* bias, Value* outp
     const float factor = rsqrtf(block_sum(squares) / HIDDEN + epsilon);
     each([&](int pack, int column) {
         Pack<PACKED> result;
+        if (ADDS) result = Pack<PACKED>::at(residual + row + column);
         for (int i = 0; i < PACKED; i++) {
             const float shift = bias ? widen(bias[column + i]) : 0.f;
-            result.values[i] = narrow(fmaf((values[pack][i] - mean) * factor, scales[pack][i], shift));
+            const float value = fmaf((values[pack][i] - mean) * factor, norm_factor(scales[pack][i]), shift);
+            result.values[i] = narrow(ADDS ? value + result[i] : value);
         }
         result.store(output + row + column);
     });
 }
 
-// RoPE pairs each dimension with the one half a head further on.
+extern "C" __global__ void __launch_bounds__(NORM_THREADS)
+normalize(const Value* input, const Value* scale, const Value* bias, Value* output, float epsilon) {
+    normalize_row<false>(input, scale, bias, nullptr, output, epsilon);
+}
+
+#if RESULT_NORMS
+extern "C" __global__ void __launch_bounds__(NORM_THREADS)
+add_normalized(const Value* input, const Value* scale, const Value* bias, Value* output, float epsilon,
+               const Value* residual) {
+    normalize_row<true>(input, scale, bias, residual, output, epsilon);
+}
+#endif
+
+// RoPE turns TURNING_PAIRS pairs, each of a dimension and the one that many further on. The rest of
+// a head is paired in the same way, and passes.
 constexpr int HALF = (HEAD_DIM + 1) / 2;
 constexpr int PAIRS = (HALF + 31) / 32;
+
+__device__ inline bool turns(int pair) { return TURNING_PAIRS == HALF || pair < TURNING_PAIRS; }
+
+__device__ inline int dimension_of(int pair, int side) {
+    return turns(pair) ? pair + side * TURNING_PAIRS : pair + (side ? HALF : TURNING_PAIRS);
+}
+
+// `frequencies` is [3, TURNING_PAIRS]: radians a position, the same for a long row, and the axes.
+__device__ inline float angle_of(const Batch& batch, int token, int position, const float* frequencies, int pair) {
+    const int place = ROPE_AXES ? batch.place(token, (int)frequencies[2 * TURNING_PAIRS + pair]) : position;
+    return place * frequencies[LONG_ROPE && batch.sequence(token).is_long ? TURNING_PAIRS + pair : pair];
+}
 
 // A warp a head of a token. Queries stay in `qkv`, and keys and values go to the cache.
 extern "C" __global__ void place_heads(Batch batch, Heads heads, Value* qkv, const Value* query_scale,
@@ -83,14 +117,15 @@ extern "C" __global__ void place_heads(Batch batch, Heads heads, Value* qkv, con
     auto each = [&](auto body) {
 #pragma unroll
         for (int i = 0; i < 2 * PAIRS; i++) {
-            const int pair = i / 2 * 32 + lane, dimension = pair + i % 2 * HALF;
+            const int pair = i / 2 * 32 + lane, dimension = dimension_of(pair, i % 2);
             body(i / 2, i % 2, dimension, pair < HALF && dimension < HEAD_DIM);
         }
     };
     each([&](int pair, int side, int dimension, bool exists) {
-        scales[pair][side] = scale && exists ? widen(scale[dimension]) : 1.f;
-        if (side == 0 && frequencies && !is_value) {
-            sincosf(exists ? position * frequencies[dimension] : 0.f, &sines[pair], &cosines[pair]);
+        scales[pair][side] = scale && exists ? norm_factor(widen(scale[dimension])) : 1.f;
+        if (side == 0 && frequencies && !is_value && turns(pair * 32 + lane)) {
+            const float angle = exists ? angle_of(batch, token, position, frequencies, dimension) : 0.f;
+            sincosf(angle, &sines[pair], &cosines[pair]);
         }
     });
     await_inputs();
@@ -103,10 +138,23 @@ extern "C" __global__ void place_heads(Batch batch, Heads heads, Value* qkv, con
     each([&](int pair, int side, int, bool) { values[pair][side] *= factor * scales[pair][side]; });
     each([&](int pair, int side, int dimension, bool exists) {
         float value = values[pair][side];
-        if (frequencies && !is_value) {
+        if (frequencies && !is_value && turns(pair * 32 + lane)) {
             const float other = side == 0 ? -values[pair][1] : values[pair][0];
             value = amplitude * fmaf(value, cosines[pair], other * sines[pair]);
         }
         if (exists) target[dimension] = narrow(value);
     });
 }
+
+#if GATED_ATTENTION
+// A thread a dimension of a token's heads. Their gates follow the values in `qkv`.
+extern "C" __global__ void gate_heads(Heads heads, const Value* qkv, Value* attended, int width) {
+    let_next_kernel_start();
+    await_inputs();
+    const int token = blockIdx.x, column = blockIdx.y * blockDim.x + threadIdx.x;
+    if (column >= heads.count * HEAD_DIM) return;
+    const Value* gates = qkv + (size_t)token * heads.qkv_width() + (heads.count + 2 * heads.kv_count) * HEAD_DIM;
+    Value& value = attended[(size_t)token * width + column];
+    value = narrow(widen(value) * sigmoid(widen(gates[column])));
+}
+#endif

@@ -1,5 +1,7 @@
 //! Compiling needs no card. The other tests do, and run with `--ignored`.
 
+mod against_cpu;
+
 use std::rc::Rc;
 
 use crynux_protocol::description::*;
@@ -13,7 +15,7 @@ use super::rows::State;
 use super::{Cuda, programs};
 use crate::decoder::Restriction;
 use crate::device::Device;
-use crate::numerics::compile::ARCHITECTURES;
+use crate::numerics::compile::{ARCHITECTURES, Source};
 use crate::numerics::invariant::backend::{Backend, Kernels, Row, Then};
 use crate::numerics::invariant::layer::{self, Affine};
 use crate::numerics::invariant::pages::Pool;
@@ -59,6 +61,7 @@ fn every_kernel_compiles_for_every_card() {
     let odd = Description {
         hidden: 50,
         head_dim: 10,
+        positions: Positions::Learned,
         gated_mlp: false,
         activation: Activation::GeluNew,
         ..model(None)
@@ -67,10 +70,25 @@ fn every_kernel_compiles_for_every_card() {
     let others =
         [(model(None), Kind::Half, 86), (model(None), Kind::Float, 120), (odd, Kind::Half, 89)];
     for (model, kind, architecture) in builds.into_iter().chain(others) {
-        for source in programs::SOURCES {
-            let binary = programs::build(&model, kind).binary(source, architecture, None);
-            assert!(binary.unwrap_or_else(|error| panic!("{error}")).starts_with(b"\x7fELF"));
-        }
+        assert_compiles(&model, kind, architecture, &programs::SOURCES);
+    }
+}
+
+#[test]
+fn the_newer_blocks_compile_for_every_card() {
+    let [token, _, _, attention, _] = programs::SOURCES;
+    let sources = [token, attention, programs::EXPERTS[0], programs::LINEAR[0]];
+    for architecture in ARCHITECTURES {
+        assert_compiles(&against_cpu::modern(), Kind::BFloat16, architecture, &sources);
+    }
+    assert_compiles(&against_cpu::uneven(), Kind::Half, 86, &sources);
+    assert_compiles(&against_cpu::modern(), Kind::Float, 120, &sources);
+}
+
+fn assert_compiles(model: &Description, kind: Kind, architecture: u32, sources: &[Source]) {
+    for &source in sources {
+        let binary = programs::build(model, kind).binary(source, architecture, None);
+        assert!(binary.unwrap_or_else(|error| panic!("{error}")).starts_with(b"\x7fELF"));
     }
 }
 
@@ -83,9 +101,7 @@ struct Rig {
 
 impl Rig {
     fn new(model: Description, kind: Kind, share: RankPlan) -> Self {
-        // Opening it again would move the thread's tensor operations to another stream.
-        thread_local!(static CARD: Device = Device::open(&message::Device::Cuda { uuid: String::new() }).unwrap().0);
-        let device = CARD.with(|card| *card);
+        let device = card();
         let ramp =
             |from, to| Tensor::linspace(from, to, model.head_dim as i64, (kind, device.torch()));
         let none = || Affine { weight: Tensor::new(), bias: None };
@@ -143,17 +159,23 @@ impl Rig {
             state,
         }
     }
+}
 
-    #[track_caller]
-    fn assert_close(&self, what: &str, actual: &Tensor, exact: &Tensor) {
-        let error = ((wide(actual) - exact).norm() / exact.norm()).double_value(&[]);
-        let bound = match self.stage.kind {
-            Kind::BFloat16 => 1e-2,
-            Kind::Half => 1.5e-3,
-            _ => 1e-5,
-        };
-        assert!(error < bound, "{what} in {:?} is off by {error}", self.stage.kind);
-    }
+fn card() -> Device {
+    // Opening it again would move the thread's tensor operations to another stream.
+    thread_local!(static CARD: Device = Device::open(&message::Device::Cuda { uuid: String::new() }).unwrap().0);
+    CARD.with(|card| *card)
+}
+
+#[track_caller]
+fn assert_close(what: &str, actual: &Tensor, exact: &Tensor) {
+    let error = ((wide(actual) - exact).norm() / exact.norm()).double_value(&[]);
+    let bound = match actual.kind() {
+        Kind::BFloat16 => 1e-2,
+        Kind::Half => 1.5e-3,
+        _ => 1e-5,
+    };
+    assert!(error < bound, "{what} in {:?} is off by {error}", actual.kind());
 }
 
 fn wide(tensor: &Tensor) -> Tensor {
@@ -185,9 +207,9 @@ fn products_are_right_and_ignore_other_tokens_and_rows() {
             };
             let add_from = |first_column| Then::AddTo { residual: &residual, first_column };
             let added = product(tokens, &matrix, add_from(0), 1040);
-            rig.assert_close("a sum", &added, &(&exact + residual.narrow(1, 0, 1040)));
+            assert_close("a sum", &added, &(&exact + residual.narrow(1, 0, 1040)));
             let gated = exact.narrow(1, 0, 520).silu() * exact.narrow(1, 520, 520);
-            rig.assert_close(
+            assert_close(
                 "a gate",
                 &product(tokens, &matrix, Then::Activate, 528).narrow(1, 0, 520),
                 &gated,
@@ -207,7 +229,7 @@ fn norms_are_right() {
     for rig in KINDS.map(Rig::whole) {
         let (input, pass) = (rig.random(&[3, 1304]) + 0.5, rig.cuda.pass(&rig.stage, 3, None));
         let mut scale = Affine { weight: rig.random(&[1304]), bias: None };
-        rig.assert_close(
+        assert_close(
             "an RMS norm",
             &pass.norm(&input, &scale).unwrap(),
             &rms_norm(&wide(&input), &scale.weight),
@@ -220,7 +242,7 @@ fn norms_are_right() {
             1e-6,
             false,
         );
-        rig.assert_close("a layer norm", &pass.norm(&input, &scale).unwrap(), &exact);
+        assert_close("a layer norm", &pass.norm(&input, &scale).unwrap(), &exact);
     }
 }
 
@@ -284,8 +306,8 @@ fn attention_is_right_and_ignores_other_heads() {
             let exact =
                 exact_attention(&whole.stage, &qkv, window.map_or(length, |window| window as i64));
             let attended = attention(&whole, &qkv);
-            whole.assert_close("a prefill", &attended, &exact);
-            whole.assert_close("a step", &attended.get(length - 1), &exact.get(length - 1));
+            assert_close("a prefill", &attended, &exact);
+            assert_close("a step", &attended.get(length - 1), &exact.get(length - 1));
             let own = Tensor::cat(&[qkv.narrow(1, 256, 256), qkv.narrow(1, 768, 512)], 1);
             assert!(attention(&part, &own).equal(&attended.narrow(1, 256, 256)));
         }

@@ -1,0 +1,131 @@
+//! Launches the kernels of `experts.cu`. Routes never leave the card.
+
+use crynux_protocol::description::Experts;
+use tch::{Kind, Tensor};
+
+use super::abi::Operands;
+use super::pass::{Pass, THREADS, WARPS, epilogue_of};
+use super::programs::{ExpertKernels, PRODUCT_WARPS};
+use crate::error::{Error, Result};
+use crate::numerics::invariant::backend::Then;
+use crate::sys::kernel::{Address, Argument};
+
+const TILE_PICKS: usize = 64;
+const TILE_OUTPUTS: usize = 128;
+
+pub struct Routes {
+    /// For each pick.
+    experts: Tensor,
+    weights: Tensor,
+    /// The picks by expert. A decode step on tensor cores does without.
+    tiles: Option<Tensor>,
+}
+
+impl Pass<'_> {
+    fn expert_kernels(&self) -> Result<&ExpertKernels> {
+        self.programs.experts.as_ref().ok_or_else(|| Error::fault("the model has no experts"))
+    }
+
+    pub(super) fn choose_experts(&self, logits: &Tensor) -> Result<Routes> {
+        let Experts { count, active, has_shared, .. } = self.stage.experts()?;
+        let (kernels, picks) = (self.expert_kernels()?, self.tokens * active);
+        let experts = self.empty(Kind::Int, picks, 1)?;
+        let weights = self.empty(Kind::Float, self.tokens, active + usize::from(has_shared))?;
+        let [logits, chosen, odds] = [logits, &experts, &weights].map(Address::of);
+        let arguments: &[&dyn Argument] = &[&logits, &(self.tokens as i32), &chosen, &odds];
+        kernels.route.launch(
+            self.stream,
+            [self.tokens.div_ceil(WARPS), 1, 1],
+            THREADS,
+            arguments,
+        )?;
+        if self.prompt.is_none() && kernels.products.is_some() {
+            return Ok(Routes { experts, weights, tiles: None });
+        }
+        // Each expert leaves at most one tile partly filled.
+        let most = picks / TILE_PICKS + count.min(picks);
+        let tiles = self.empty(Kind::Int, most, 1 + TILE_PICKS)?;
+        let arguments: &[&dyn Argument] =
+            &[&chosen, &(picks as i32), &Address::of(&tiles), &(most as i32)];
+        kernels.sort_picks.launch(self.stream, [1, 1, 1], 1024, arguments)?;
+        Ok(Routes { experts, weights, tiles: Some(tiles) })
+    }
+
+    pub(super) fn multiply_by_experts(
+        &self,
+        routes: &Routes,
+        input: &Tensor,
+        matrices: &Tensor,
+        is_gated: bool,
+        width: usize,
+    ) -> Result<Tensor> {
+        let (kernels, picks) = (self.expert_kernels()?, routes.experts.numel());
+        let (_, rows, depth) = matrices.size3()?;
+        let operands = Operands {
+            input: Address::of(input),
+            matrices: Address::of(matrices),
+            rows: rows as i32,
+            depth: depth as i32,
+            picks_per_input: (picks / input.size2()?.0 as usize) as i32,
+        };
+        let rows = rows as usize;
+        let (then, outputs) =
+            if is_gated { (Then::Activate, rows / 2) } else { (Then::Keep, rows) };
+        let result = self.stage.matrix(picks, width)?;
+        let epilogue = epilogue_of(then, &result, outputs, width);
+        let tiles =
+            routes.tiles.as_ref().map(|tiles| (Address::of(tiles), tiles.size()[0] as usize));
+        match (kernels.products.as_ref().zip(self.programs.products.as_ref()), tiles) {
+            (Some((products, _)), None) => {
+                let kernel = if self.tokens <= 8 { &products.of_8 } else { &products.of_16 };
+                let arguments: &[&dyn Argument] =
+                    &[&operands, &Address::of(&routes.experts), &epilogue];
+                kernel.launch(
+                    self.stream,
+                    [rows.div_ceil(16), picks, 1],
+                    PRODUCT_WARPS * 32,
+                    arguments,
+                )?;
+            }
+            (Some((products, dense)), Some((tiles, count))) => {
+                let sums = (width != rows || is_gated).then(|| self.stage.matrix(picks, rows));
+                let sums = sums.transpose()?;
+                let target = Address::of(sums.as_ref().unwrap_or(&result));
+                let grid = [count, rows.div_ceil(TILE_OUTPUTS), 1];
+                products.prompt.launch(self.stream, grid, 128, &[&operands, &tiles, &target])?;
+                sums.map_or(Ok(()), |sums| self.finish(dense, &sums, &epilogue))?;
+            }
+            (None, Some((tiles, count))) => {
+                let grid = [count, outputs.div_ceil(WARPS), 1];
+                kernels.plain_product.launch(
+                    self.stream,
+                    grid,
+                    THREADS,
+                    &[&operands, &tiles, &epilogue],
+                )?;
+            }
+            (None, None) => return Err(Error::fault("the picks were not sorted")),
+        }
+        Ok(result)
+    }
+
+    pub(super) fn mix_experts(
+        &self,
+        routes: &Routes,
+        picks: &Tensor,
+        shared: Option<&Tensor>,
+        then: Then,
+        width: usize,
+    ) -> Result<Tensor> {
+        let (outputs, result) = (picks.size2()?.1 as usize, self.stage.matrix(self.tokens, width)?);
+        let epilogue = epilogue_of(then, &result, outputs, width);
+        let shared = shared.map_or(Address::NULL, Address::of);
+        self.expert_kernels()?.mix.launch(
+            self.stream,
+            [self.tokens, outputs.div_ceil(THREADS), 1],
+            THREADS,
+            &[&Address::of(picks), &shared, &Address::of(&routes.weights), &epilogue],
+        )?;
+        Ok(result)
+    }
+}

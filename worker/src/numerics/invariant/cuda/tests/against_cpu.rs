@@ -1,0 +1,287 @@
+//! The blocks of the newer families on a card, beside the CPU's on the same weights and inputs.
+
+use std::rc::Rc;
+
+use crynux_protocol::description::*;
+use crynux_protocol::images::{Images, Placement};
+use crynux_protocol::job::Job;
+use crynux_protocol::plan::RankPlan;
+use crynux_protocol::step::PAGE_TOKENS;
+use half::{bf16, f16};
+use tch::Tensor;
+
+use super::super::Cuda;
+use super::{ROPE, assert_close, card, model, wide};
+use crate::device::Device;
+use crate::numerics::invariant::backend::{Backend, Kernels, Row, Then};
+use crate::numerics::invariant::cpu::{CpuKernels, Element, Input, Portable, Span, Threads};
+use crate::numerics::invariant::layer::{self, Affine, Recurrence};
+use crate::numerics::invariant::linear::LinearShare;
+use crate::numerics::invariant::pages::Pool;
+use crate::numerics::invariant::rotation::Rotation;
+use crate::numerics::invariant::stage::{Stage, ropes};
+
+/// Shorter than the convolution, around a page's end, and enough rows for the wider products.
+const PROMPTS: [usize; 10] = [150, 1, 2, 64, 65, 3, 63, 5, 4, 7];
+/// How many of the rows each decode step takes.
+const STEPS: [usize; 3] = [10, 1, 5];
+/// Columns past a result's own, as a narrower rank has.
+const PADDING: usize = 8;
+
+/// Every option at once. Its layers are linear, full, linear, and windowed.
+pub fn modern() -> Description {
+    let stretch = |by: f64| Vec::from_iter((0..32).map(|pair| 1.0 + by * f64::from(pair)));
+    let (short, long) = (stretch(0.1), stretch(2.0));
+    let scaling = RopeScaling::Long { short, long, attention_factor: 1.2, original_positions: 64 };
+    let axes = (0..32).map(|pair| pair % 3).collect();
+    let full = Layer { is_sparse: true, ..Layer::plain(0.06) };
+    let linear = Layer { is_linear: true, ..full };
+    Description {
+        vocab: 7,
+        hidden: 200,
+        head_dim: 256,
+        layers: vec![linear, full, linear, Layer { window: Some(40), ..full }],
+        norm: Norm { kind: NormKind::RmsFromOne, epsilon: 1e-6 },
+        result_norms: true,
+        embedding_scale: Some(14.14),
+        positions: Positions::Rotary(Rope { scaling, dimensions: 64, axes, ..ROPE }),
+        window_rope: Some(Rope { theta: 100.0, dimensions: 64, ..ROPE }),
+        gated_attention: true,
+        linear_attention: Some(LinearAttention {
+            key_heads: 2,
+            value_heads: 4,
+            key_dim: 128,
+            value_dim: 64,
+            taps: 4,
+        }),
+        experts: Some(Experts {
+            count: 40,
+            active: 3,
+            intermediate: 72,
+            renormalizes: true,
+            wide_weights: false,
+            has_shared: true,
+        }),
+        ..model(None)
+    }
+}
+
+/// The other side of each choice, with sizes that fit no vector.
+pub fn uneven() -> Description {
+    Description {
+        head_dim: 96,
+        positions: Positions::Rotary(Rope { dimensions: 96, ..ROPE }),
+        window_rope: None,
+        gated_attention: false,
+        linear_attention: Some(LinearAttention {
+            key_heads: 2,
+            value_heads: 4,
+            key_dim: 10,
+            value_dim: 35,
+            taps: 2,
+        }),
+        experts: Some(Experts {
+            count: 3,
+            active: 2,
+            intermediate: 21,
+            renormalizes: false,
+            wide_weights: true,
+            has_shared: false,
+        }),
+        ..modern()
+    }
+}
+
+/// The same values on any device.
+fn random(stage: &Stage, seed: usize, shape: &[usize]) -> Tensor {
+    let shape = Vec::from_iter(shape.iter().map(|&size| size as i64));
+    let places =
+        Tensor::arange(shape.iter().product::<i64>(), tch::kind::DOUBLE_CPU) + seed as f64 / 8.0;
+    let values = ((places + 1.0).sin() * 1e4).frac().view(&shape[..]);
+    let values = values.to_kind(stage.kind).to(stage.device.torch());
+    // Weights are read early, as if no kernel ever wrote them.
+    stage.device.synchronize().unwrap();
+    values
+}
+
+/// A share that starts in the middle of a KV head and of a key head, with no dense matrices.
+fn stage(device: Device, model: &Description, kind: tch::Kind) -> Stage {
+    let share =
+        RankPlan { heads: 2..5, linear_heads: 1..4, hidden: 16..147, ..RankPlan::whole(model) };
+    let mut stage = Stage {
+        device,
+        kind,
+        model: model.clone(),
+        partners: vec![share.clone()],
+        share,
+        embedding: None,
+        position_embedding: None,
+        rotations: ropes(model).map(|rope| Rotation::new(rope, device.torch()).unwrap()).collect(),
+        layers: Vec::new(),
+        head: None,
+    };
+    let (linear, none) = (stage.linear().unwrap(), || Affine { weight: Tensor::new(), bias: None });
+    let layers = model.layers.iter().map(|settings| layer::Layer {
+        attention_norm: none(),
+        qkv: none(),
+        head_norms: Some([1, 2].map(|seed| random(&stage, seed, &[model.head_dim]))),
+        recurrence: settings.is_linear.then(|| Recurrence {
+            taps: random(&stage, 3, &[linear.model.taps, linear.channels()]),
+            time_step_bias: random(&stage, 4, &[linear.value_heads]) - 2,
+            decay: random(&stage, 5, &[linear.value_heads]),
+            norm: random(&stage, 6, &[linear.model.value_dim]),
+        }),
+        output: none(),
+        mlp_norm: none(),
+        mlp: None,
+        experts: None,
+        result_norms: [None, None],
+    });
+    stage.layers = layers.collect();
+    stage.embedding = Some(random(&stage, 7, &[model.vocab, model.hidden]));
+    stage
+}
+
+/// Every other row is long, and every third has a picture.
+fn row<State>(
+    stage: &Stage,
+    pool: &Pool,
+    index: usize,
+    state: impl Fn(&Job) -> State,
+) -> Row<State> {
+    let length = PROMPTS[index] as u32;
+    let mut job = Job::greedy((0..length).map(|place| place % 7).collect(), 1 + STEPS.len());
+    job.is_long = index.is_multiple_of(2);
+    if index.is_multiple_of(3) && !stage.model.rope().unwrap().axes.is_empty() {
+        let prompt = (0..length).map(|place| [place / 9, place / 3, place % 3]).collect();
+        let positions = Some(Placement { prompt, next: length / 3 + 3 });
+        job.images = Some(Images { pictures: Vec::new(), levels: Default::default(), positions });
+    }
+    let pages =
+        (0..job.cached_positions().div_ceil(PAGE_TOKENS)).map(|_| pool.take(stage).unwrap());
+    let pages: Vec<_> = pages.collect();
+    pages.iter().for_each(|page| drop(page.tensor.shallow_clone().fill_(f64::NAN)));
+    Row {
+        state: state(&job),
+        job: Rc::new(job),
+        index: 0,
+        position: PROMPTS[index] - 1,
+        pages,
+        memory: stage.blank_memory().unwrap(),
+        fed: Some(index as u32 % 7),
+        restriction: Default::default(),
+    }
+}
+
+/// What each kernel makes of random inputs, for the first `tokens` of a pass.
+fn results(
+    stage: &Stage,
+    kernels: &impl Kernels,
+    tokens: usize,
+    seed: usize,
+) -> Vec<(&'static str, Tensor)> {
+    let Stage { model, share, .. } = stage;
+    let input = |offset, columns| random(stage, seed + offset, &[kernels.tokens(), columns]);
+    let mut results = Vec::new();
+    let mut keep = |name, result: crate::error::Result<Tensor>, columns: usize| {
+        let own = result.unwrap().narrow(0, 0, tokens as i64).narrow(1, 0, columns as i64);
+        results.push((name, own.to(tch::Device::Cpu)));
+    };
+    let (hidden, residual) = (input(0, model.hidden), input(1, model.hidden));
+    let scale = Affine { weight: random(stage, 8, &[model.hidden]), bias: None };
+    keep("an embedding", kernels.embed(), model.hidden);
+    keep("a norm", kernels.norm(&hidden, &scale), model.hidden);
+    keep("an added norm", kernels.add_norm(&residual, &hidden, &scale), model.hidden);
+
+    let linear @ LinearShare { value_heads, .. } = stage.linear().unwrap();
+    for (layer, settings) in model.layers.iter().enumerate() {
+        if settings.is_linear {
+            let qkv = input(layer, linear.channels() + linear.values() + 2 * value_heads);
+            keep(
+                "linear attention",
+                kernels.recur(layer, qkv, linear.values() + PADDING),
+                linear.values(),
+            );
+        } else {
+            let own = share.heads.len() * model.head_dim;
+            let keys = share.kv_heads.len() * model.head_dim;
+            let qkv = input(layer, own * (1 + usize::from(model.gated_attention)) + 2 * keys);
+            keep("attention", kernels.attend(layer, qkv, own + PADDING), own);
+        }
+    }
+
+    let Experts { count, intermediate, has_shared, .. } = stage.experts().unwrap();
+    let columns = share.hidden.len();
+    let up = random(stage, 9, &[count, 2 * intermediate, model.hidden]) / 4;
+    let down = random(stage, 10, &[count, columns, intermediate]) / 4;
+    let routes = kernels.route(&(input(2, count + usize::from(has_shared)) * 2)).unwrap();
+    let inner =
+        kernels.expert_product(&routes, &hidden, &up, true, intermediate + PADDING).unwrap();
+    let inner = inner.narrow(1, 0, intermediate as i64).contiguous();
+    let picks = kernels.expert_product(&routes, &inner, &down, false, columns).unwrap();
+    let shared = has_shared.then(|| input(3, columns));
+    for then in [Then::Keep, Then::AddTo { residual: &residual, first_column: share.hidden.start }]
+    {
+        keep(
+            "experts",
+            kernels.mix(&routes, &picks, shared.as_ref(), then, columns + PADDING),
+            columns,
+        );
+    }
+    results
+}
+
+fn compare<E: Element>(model: &Description) {
+    let (host, threads) =
+        (stage(Device::Cpu { threads: 1 }, model, E::KIND), Threads::new(1).unwrap());
+    let stage = stage(card(), model, E::KIND);
+    let (cuda, pools) = (Cuda::new(&stage).unwrap(), [Pool::default(), Pool::default()]);
+    let both = |index| {
+        let state = |job: &Job| cuda.state(&stage, job).unwrap();
+        (row(&host, &pools[0], index, |_| ()), row(&stage, &pools[1], index, state))
+    };
+    let (mut host_rows, mut rows): (Vec<_>, Vec<_>) = (0..PROMPTS.len()).map(both).unzip();
+    let check = |input: &Input, padded: usize, prompt: Option<&Tensor>, seed: usize| {
+        let (tokens, cpu) =
+            (input.tokens.len(), CpuKernels::<_, E>::new(Portable, &threads, &host, input));
+        let actual = results(&stage, &cuda.pass(&stage, padded, prompt), tokens, seed);
+        for ((name, actual), (_, expected)) in actual.iter().zip(results(&host, &cpu, tokens, seed))
+        {
+            let what = format!("{name} of {tokens} tokens (a prompt: {})", input.is_prompt);
+            assert_close(&what, actual, &wide(&expected));
+        }
+    };
+
+    for (index, (host_row, row)) in host_rows.iter().zip(&mut rows).enumerate() {
+        let tokens = &host_row.job.prompt;
+        let prompt = stage.device.upload(tokens.iter().copied()).unwrap();
+        cuda.table.write(&mut [row]).unwrap();
+        let spans = &[Span::of(host_row, 0..tokens.len())];
+        let input = Input { is_prompt: true, tokens, spans, images: None };
+        check(&input, tokens.len().next_multiple_of(PAGE_TOKENS), Some(&prompt), 10 * index);
+    }
+    for count in STEPS {
+        host_rows[..count].iter_mut().for_each(|row| row.position += 1);
+        rows[..count].iter_mut().for_each(|row| row.position += 1);
+        cuda.table.write(&mut Vec::from_iter(&mut rows[..count])).unwrap();
+        let own = host_rows[..count].iter();
+        let own = own.map(|row| (row.fed.unwrap(), Span::of(row, row.position..row.position + 1)));
+        let (tokens, spans): (Vec<_>, Vec<_>) = own.unzip();
+        check(
+            &Input { is_prompt: false, tokens: &tokens, spans: &spans, images: None },
+            count,
+            None,
+            100 * count,
+        );
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn the_newer_blocks_agree_with_the_cpu() {
+    for model in [modern(), uneven()] {
+        compare::<f32>(&model);
+        compare::<bf16>(&model);
+        compare::<f16>(&model);
+    }
+}

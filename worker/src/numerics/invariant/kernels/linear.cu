@@ -1,0 +1,195 @@
+// Linear attention: a causal convolution, the gated delta rule, and a gated norm, all in float32.
+// No sum crosses heads or rows.
+#include "sequence.cuh"
+
+// The heads that this rank holds, in one layer.
+struct LinearHeads {
+    // Where the layer starts in a row's memory.
+    int offset;
+    int key_count;
+    int value_count;
+    // Where the first value head stands among those that share its key head.
+    int phase;
+
+    __device__ int keys() const { return key_count * KEY_DIM; }
+    __device__ int values() const { return value_count * VALUE_DIM; }
+    // The queries, keys and values.
+    __device__ int channels() const { return 2 * keys() + values(); }
+    // After the channels come the gates, each head's strength, and each head's time step.
+    __device__ int qkv_width() const { return channels() + values() + 2 * value_count; }
+    // [values, KEY_DIM]
+    __device__ float* matrices(const Sequence& sequence) const { return sequence.memory + offset; }
+    // [TAPS - 1, channels], the oldest position first.
+    __device__ float* history(const Sequence& sequence) const { return matrices(sequence) + values() * KEY_DIM; }
+};
+
+// What a token does to a head's matrix.
+struct alignas(8) Rates {
+    float kept;
+    float strength;
+};
+
+constexpr int OWN = ((KEY_DIM > VALUE_DIM ? KEY_DIM : VALUE_DIM) + 31) / 32;
+
+// A warp a query, key or value head of a token. `mixed` is [tokens, channels], and `rates` is
+// [tokens, value heads]. A prompt starts at position 0, so it only writes the history.
+extern "C" __global__ void convolve(Batch batch, LinearHeads heads, const Value* qkv, const Value* taps,
+                                    const Value* time_step_bias, const Value* decay, float* mixed, Rates* rates) {
+    let_next_kernel_start();
+    await_inputs();
+    const int token = blockIdx.x, lane = threadIdx.x % 32, channels = heads.channels();
+    const int head = (blockIdx.y * blockDim.x + threadIdx.x) / 32, value_head = head - 2 * heads.key_count;
+    if (value_head >= heads.value_count || batch.is_padding(token)) return;
+    const bool is_value = value_head >= 0;
+    const int first = is_value ? 2 * heads.keys() + value_head * VALUE_DIM : head * KEY_DIM;
+    auto each = [&](auto body) {
+#pragma unroll
+        for (int i = 0; i < OWN; i++) {
+            if (i * 32 + lane < (is_value ? VALUE_DIM : KEY_DIM)) body(i, first + i * 32 + lane);
+        }
+    };
+
+    float* history = heads.history(batch.sequence(token));
+    float inputs[OWN][TAPS], values[OWN], squares = 0.f;
+    each([&](int i, int channel) {
+        float sum = 0.f;
+#pragma unroll
+        for (int tap = 0; tap < TAPS; tap++) {
+            const int source = token - (TAPS - 1) + tap;
+            if (!batch.prompt && source < token) {
+                inputs[i][tap] = history[tap * channels + channel];
+            } else {
+                inputs[i][tap] = source < 0 ? 0.f : widen(qkv[(size_t)source * heads.qkv_width() + channel]);
+            }
+            sum = fmaf(widen(taps[tap * channels + channel]), inputs[i][tap], sum);
+        }
+        values[i] = sum * sigmoid(sum);
+        squares = fmaf(values[i], values[i], squares);
+    });
+    float factor = is_value ? 1.f : rsqrtf(warp_sum(squares) + LENGTH_EPSILON);
+    if (head < heads.key_count) factor *= rsqrtf((float)KEY_DIM);
+    const bool is_last = !batch.prompt || batch.is_padding(token + 1);
+    each([&](int i, int channel) {
+        mixed[(size_t)token * channels + channel] = values[i] * factor;
+#pragma unroll
+        for (int tap = 1; tap < TAPS; tap++) {
+            if (is_last) history[(tap - 1) * channels + channel] = inputs[i][tap];
+        }
+    });
+
+    if (!is_value || lane > 0) return;
+    const Value* scalars = qkv + (size_t)token * heads.qkv_width() + channels + heads.values();
+    const float raw = widen(scalars[heads.value_count + value_head]) + widen(time_step_bias[value_head]);
+    const float time_step = fmaxf(raw, 0.f) + log1pf(expf(-fabsf(raw)));
+    rates[(size_t)token * heads.value_count + value_head] = {
+        expf(-expf(widen(decay[value_head])) * time_step), sigmoid(widen(scalars[value_head]))};
+}
+
+// Each value has KEY_DIM cells of the matrix, which no other value reads. A team of TEAM lanes
+// keeps them in registers, and its members take turns at runs of RUN.
+constexpr int RUN = KEY_DIM % 4 == 0 && VALUE_DIM % 4 == 0 ? 4 : 1;
+constexpr int RUNS = (KEY_DIM / RUN + TEAM - 1) / TEAM;
+
+// A member's share of KEY_DIM floats, with zeros past their end.
+struct Share {
+    struct alignas(4 * RUN) Run {
+        float values[RUN];
+    } runs[RUNS];
+
+    __device__ static int place(int run) { return run * TEAM + threadIdx.x % TEAM; }
+
+    __device__ static Share at(const float* all) {
+        Share share = {};
+#pragma unroll
+        for (int run = 0; run < RUNS; run++) {
+            if (place(run) < KEY_DIM / RUN) share.runs[run] = ((const Run*)all)[place(run)];
+        }
+        return share;
+    }
+
+    __device__ void store(float* all) const {
+#pragma unroll
+        for (int run = 0; run < RUNS; run++) {
+            if (place(run) < KEY_DIM / RUN) ((Run*)all)[place(run)] = runs[run];
+        }
+    }
+
+    __device__ float& operator[](int i) { return runs[i / RUN].values[i % RUN]; }
+
+    // The whole team gets the same sum.
+    __device__ float dot(Share& other) {
+        float sum = 0.f;
+#pragma unroll
+        for (int i = 0; i < RUNS * RUN; i++) sum = fmaf((*this)[i], other[i], sum);
+        for (int distance = TEAM / 2; distance > 0; distance /= 2) {
+            sum += __shfl_xor_sync(ALL_LANES, sum, distance);
+        }
+        return sum;
+    }
+};
+
+// A row of blocks takes a sequence's tokens in order. `read` is [tokens, values].
+extern "C" __global__ void __launch_bounds__(128)
+delta_rule(Batch batch, LinearHeads heads, const float* mixed, const Rates* rates, float* read) {
+    let_next_kernel_start();
+    const int team = (blockIdx.x * blockDim.x + threadIdx.x) / TEAM;
+    // A team too many stays for the shuffles, and writes nothing.
+    const bool exists = team < heads.values();
+    const int column = exists ? team : 0, head = column / VALUE_DIM;
+    const int key_head = (head + heads.phase) / VALUES_PER_KEY;
+    const int first = blockIdx.y, last = batch.prompt ? batch.sequences->position : first;
+    float* kept_cells = heads.matrices(batch.sequence(first)) + (size_t)column * KEY_DIM;
+    for (int cell = threadIdx.x % TEAM * 16; cell < KEY_DIM; cell += TEAM * 16) prefetch(kept_cells + cell);
+    await_inputs();
+
+    struct Token {
+        Share query, key;
+        float value;
+        Rates rates;
+    };
+    auto fetch = [&](int token) {
+        const float* own = mixed + (size_t)token * heads.channels();
+        return Token{Share::at(own + key_head * KEY_DIM), Share::at(own + heads.keys() + key_head * KEY_DIM),
+                     own[2 * heads.keys() + column], rates[(size_t)token * heads.value_count + head]};
+    };
+    Share cells = Share::at(kept_cells);
+    Token next = fetch(first);
+    for (int token = first; token <= last; token++) {
+        // The next token's loads run beside this one's sums.
+        Token now = next;
+        if (token < last) next = fetch(token + 1);
+        const float change = (now.value - now.rates.kept * cells.dot(now.key)) * now.rates.strength;
+#pragma unroll
+        for (int i = 0; i < RUNS * RUN; i++) cells[i] = fmaf(now.key[i], change, now.rates.kept * cells[i]);
+        const float result = cells.dot(now.query);
+        if (exists && threadIdx.x % TEAM == 0) read[(size_t)token * heads.values() + column] = result;
+    }
+    if (exists) cells.store(kept_cells);
+}
+
+// A warp a value head of a token. Padding, which the kernels above pass over, becomes zeros.
+extern "C" __global__ void gated_norm(Batch batch, LinearHeads heads, const Value* qkv, const float* read,
+                                      const Value* scale, float epsilon, Value* attended, int width) {
+    let_next_kernel_start();
+    await_inputs();
+    const int token = blockIdx.x, lane = threadIdx.x % 32, head = (blockIdx.y * blockDim.x + threadIdx.x) / 32;
+    if (head >= heads.value_count) return;
+    read += (size_t)token * heads.values() + head * VALUE_DIM;
+    const Value* gates = qkv + (size_t)token * heads.qkv_width() + heads.channels() + head * VALUE_DIM;
+
+    float gated[OWN] = {}, squares = 0.f;
+#pragma unroll
+    for (int i = 0; i < OWN; i++) {
+        const int dimension = i * 32 + lane;
+        if (dimension >= VALUE_DIM || batch.is_padding(token)) continue;
+        const float value = read[dimension], gate = widen(gates[dimension]);
+        squares = fmaf(value, value, squares);
+        gated[i] = value * widen(scale[dimension]) * (gate * sigmoid(gate));
+    }
+    const float factor = rsqrtf(warp_sum(squares) / VALUE_DIM + epsilon);
+#pragma unroll
+    for (int i = 0; i < OWN; i++) {
+        const int dimension = i * 32 + lane;
+        if (dimension < VALUE_DIM) attended[(size_t)token * width + head * VALUE_DIM + dimension] = narrow(gated[i] * factor);
+    }
+}
