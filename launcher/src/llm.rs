@@ -175,8 +175,9 @@ impl Llm {
                 "a task's own template may render differently from the stock worker's Jinja",
             );
         }
+        let model = self.model.description();
         let copies_head =
-            self.executor() == Executor::TensorParallel && self.model.description().tied_head;
+            self.executor() == Executor::TensorParallel && model.tied_head && model.head_in_tp_plan;
         (copies_head && !crynux::is_plain_greedy(task, defaults)).then_some(
             "with a tied head under tensor parallel, the stock worker fails or gives other bytes \
              for anything but plain greedy; --mode device-map matches it",

@@ -20,12 +20,13 @@ fn equal(model: &Description, rank: usize, world_size: usize) -> RankPlan {
     let block = Block { index: rank, count: world_size };
     let whole = RankPlan::whole(model);
     let unless_gathered = if model.layout == Layout::Joined { Block::WHOLE } else { block };
+    let splits_head = model.head_in_tp_plan && !model.tied_head;
     RankPlan {
         heads: unless_gathered.of(model.heads),
         kv_heads: unless_gathered.of(model.kv_heads),
         intermediate: unless_gathered.of(model.intermediate),
         expert_intermediate: block.of(whole.expert_intermediate.end),
-        vocab: if model.tied_head { 0..model.vocab } else { block.of(model.vocab) },
+        vocab: if splits_head { block.of(model.vocab) } else { 0..model.vocab },
         block,
         ..whole
     }

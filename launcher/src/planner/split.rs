@@ -106,7 +106,9 @@ fn undivided(model: &Description, ranks: usize) -> Option<String> {
             Some(format!("an intermediate size of {intermediate}"))
         }
         // The stock worker asks this even of a tied head, which it never splits.
-        Description { vocab, .. } if fails(vocab) => Some(format!("a vocabulary of {vocab}")),
+        Description { vocab, head_in_tp_plan: true, .. } if fails(vocab) => {
+            Some(format!("a vocabulary of {vocab}"))
+        }
         Description { experts: Some(experts), .. } if fails(experts.intermediate) => {
             Some(format!("experts of size {}", experts.intermediate))
         }

@@ -50,6 +50,8 @@ pub struct Description {
     pub tied_head: bool,
     /// Whether transformers has a tensor-parallel plan for the family.
     pub has_tp_plan: bool,
+    /// Whether that plan names the head. Most vision-language models' do not, and keep it whole.
+    pub head_in_tp_plan: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

@@ -70,6 +70,7 @@ pub fn nested(
     Ok(Description {
         family: config.text("model_type", None)?.into(),
         tied_head: config.flag("tie_word_embeddings", tied_by_default)?,
+        head_in_tp_plan: false,
         ..describe(text)?
     })
 }

@@ -58,5 +58,6 @@ fn describe(config: Fields) -> Result<Description, Unsupported> {
         vision: None,
         tied_head: config.flag("tie_word_embeddings", true)?,
         has_tp_plan: false,
+        head_in_tp_plan: false,
     })
 }

@@ -22,7 +22,7 @@ pub const DENSE: Family = Family {
 pub const SPARSE: Family = Family {
     model_type: "qwen3_5_moe",
     architectures: ["Qwen3_5MoeForConditionalGeneration", "Qwen3_5MoeModel"],
-    describe: |config| with_tower(config, sparse),
+    describe: |config| Ok(Description { head_in_tp_plan: true, ..with_tower(config, sparse)? }),
     names: names::NESTED,
 };
 

@@ -63,6 +63,7 @@ pub fn describe_partly_rotated(config: Fields) -> Result<Description, Unsupporte
         vision: None,
         tied_head: config.flag("tie_word_embeddings", false)?,
         has_tp_plan: true,
+        head_in_tp_plan: true,
     })
 }
 

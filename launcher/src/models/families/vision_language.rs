@@ -47,7 +47,7 @@ fn describe_qwen2_5_vl(config: Fields) -> Result<Description, Unsupported> {
     // The first checkpoints keep the language model's keys at the top.
     let model = match config.get("text_config") {
         Some(_) => nested(config, false, qwen2_5_text)?,
-        None => qwen2_5_text(config)?,
+        None => Description { head_in_tp_plan: false, ..qwen2_5_text(config)? },
     };
     Ok(Description { vision: Some(vision::qwen2_5_vl(config, &model)?), ..model })
 }

@@ -63,6 +63,13 @@ fn a_tied_head_stays_whole() {
 }
 
 #[test]
+fn a_head_outside_the_plan_stays_whole_and_need_not_divide() {
+    let model = Description { head_in_tp_plan: false, vocab: 32_001, ..model() };
+    let plan = auto(&model, &cards(&[80; 2]));
+    assert_eq!((plan.mode, &plan.ranks[1].vocab), (Mode::TensorParallel, &(0..32_001)));
+}
+
+#[test]
 fn stages_follow_free_memory_and_skip_a_full_card() {
     let model = Description { max_positions: 4096, ..model() };
     let plan = auto(&model, &cards(&[21, 24, 1, 12, 0]));

@@ -53,6 +53,7 @@ fn model(window: Option<usize>) -> Description {
         biases: Biases::default(),
         tied_head: false,
         has_tp_plan: true,
+        head_in_tp_plan: true,
     }
 }
 
