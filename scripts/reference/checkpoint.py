@@ -39,10 +39,11 @@ def _mean_and_deviation(name: str, size: torch.Size) -> tuple[float, float]:
     if len(size) == 1:
         return 1.0, 0.2
     gain = 2.0 if any(part in name for part in ("embed_tokens", "wte", "lm_head")) else 1.0
-    return 0.0, gain / math.sqrt(size[-1])
+    is_convolution = len(size) > 3
+    return 0.0, gain / math.sqrt(size[1:].numel() if is_convolution else size[-1])
 
 
-def _random_tensor(name: str, size: torch.Size, dtype: torch.dtype, device: str) -> torch.Tensor:
+def random_tensor(name: str, size: torch.Size, dtype: torch.dtype, device: str) -> torch.Tensor:
     generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
     count = size.numel()
     draws = min(count, _CPU_DRAWS) if device == "cpu" else count
@@ -69,7 +70,7 @@ def _write_weights(folder: Path, dtype: torch.dtype, device: str) -> None:
     for number, held in enumerate(files, start=1):
         part = f"-{number:05}-of-{len(files):05}" if len(files) > 1 else ""
         path = folder / f"model{part}.safetensors"
-        tensors = {name: _random_tensor(name, size, dtype, device) for name, size in held.items()}
+        tensors = {name: random_tensor(name, size, dtype, device) for name, size in held.items()}
         save_file(tensors, path, metadata={"format": "pt"})
         weight_map |= dict.fromkeys(held, path.name)
     if len(files) > 1:

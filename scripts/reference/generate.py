@@ -8,16 +8,30 @@ import copy
 import hashlib
 import json
 import os
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import (
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoProcessor,
+    AutoTokenizer,
+)
 
 from reference.files import read_json, write_json
 from reference.shapes import Json
 from reference.stock import apply_stock_settings
+
+
+def _has_images(task: Json) -> bool:
+    contents = [message["content"] for message in task["messages"]]
+    blocks = [block for content in contents if isinstance(content, list) for block in content]
+    return any(block["type"] == "image" for block in blocks)
 
 
 class Reference:
@@ -28,8 +42,10 @@ class Reference:
         self.tensor_parallel = tensor_parallel
         self.tokenizer: Any = AutoTokenizer.from_pretrained(model)
         plan = "auto" if tensor_parallel else None
+        sees = type(AutoConfig.from_pretrained(model)) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        loader: Any = AutoModelForImageTextToText if sees else AutoModelForCausalLM
         # Casting after the load would round the rotary frequencies too.
-        self.model: Any = AutoModelForCausalLM.from_pretrained(model, dtype=dtype, tp_plan=plan)
+        self.model: Any = loader.from_pretrained(model, dtype=dtype, tp_plan=plan)
         if not tensor_parallel:
             self.model.to(device)
         if device == "cpu":
@@ -37,8 +53,13 @@ class Reference:
             for parameter in self.model.parameters():
                 parameter.data = parameter.data.clone()
 
+    @cached_property
+    def processor(self) -> Any:
+        loader: Any = AutoProcessor
+        return loader.from_pretrained(self.key[0])
+
     def run(self, task: Json) -> Json:
-        prompt = self._prompt(task)
+        prompt = self._prompt_with_images(task) if _has_images(task) else self._prompt(task)
         torch.manual_seed(task.get("seed", 0))
         output = self.model.generate(**prompt, generation_config=self._settings(task))
         prompt_tokens = prompt["input_ids"].shape[1]
@@ -78,6 +99,16 @@ class Reference:
         tokens = torch.tensor([ids], device=self.model.device)
         return {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
 
+    def _prompt_with_images(self, task: Json) -> dict[str, torch.Tensor]:
+        encoded = self.processor.apply_chat_template(
+            task["messages"],
+            add_generation_prompt=True,
+            tokenize=True,
+            return_dict=True,
+            return_tensors="pt",
+        )
+        return dict(encoded.to(self.model.device))
+
     def _settings(self, task: Json) -> Any:
         settings = copy.deepcopy(self.model.generation_config)
         chosen = {
@@ -89,13 +120,14 @@ class Reference:
         }
         for name, value in chosen.items():
             setattr(settings, name, value)
-        if settings.pad_token_id is None and self.tensor_parallel:
+        if settings.pad_token_id is None and (self.tensor_parallel or _has_images(task)):
             settings.pad_token_id = self.tokenizer.eos_token_id
         return settings
 
     def _digest(self, steps: tuple[torch.Tensor, ...]) -> str:
         # Under tensor parallel a tied head yields one copy of the vocabulary per rank.
-        logits = torch.stack(steps)[..., : self.model.config.vocab_size].float().cpu()
+        vocab = self.model.config.get_text_config().vocab_size
+        logits = torch.stack(steps)[..., :vocab].float().cpu()
         if not logits.isfinite().all():
             raise ValueError(f"{self.key} overflows, so equal logits would prove nothing")
         return hashlib.sha256(logits.numpy().astype("<f4").tobytes()).hexdigest()

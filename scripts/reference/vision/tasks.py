@@ -1,0 +1,50 @@
+"""The tasks that the models are compared on."""
+
+import base64
+import io
+import random
+from pathlib import Path
+
+from PIL import Image
+
+from reference.shapes import Json
+from reference.tasks import DTYPES, FILTERS, task, write_tasks
+
+
+def _image(width: int, height: int) -> Json:
+    """Noise, in which no patch can stand in for another."""
+    pixels = random.Random(width).randbytes(3 * width * height)
+    file = io.BytesIO()
+    Image.frombytes("RGB", (width, height), pixels).save(file, "PNG")
+    return {"type": "image", "base64": base64.b64encode(file.getvalue()).decode()}
+
+
+def _text(text: str) -> Json:
+    return {"type": "text", "text": text}
+
+
+# Neither fills whole windows. The wide one makes one row of tiles, and the tall one two.
+_WIDE, _TALL = _image(86, 40), _image(57, 75)
+_ONE = [_WIDE, _text("What is it?")]
+_TWO = [_text("Is "), _TALL, _text(" like "), _WIDE, _text("?")]
+_DRAW: Json = {**FILTERS, "num_return_sequences": 2}
+
+_TASKS: dict[str, tuple[str | list[Json], Json]] = {
+    "greedy-text": ("Name a river.", {}),
+    "greedy-one-image": (_ONE, {}),
+    "greedy-two-images": (_TWO, {}),
+    "sampled-rows": (_TWO, _DRAW),
+    "beams": (_ONE, {"num_beams": 2}),
+}
+
+
+def write_model_tasks(folder: Path, model: Path) -> list[Path]:
+    tasks = {
+        f"{dtype}-{name}": {
+            **task(model, dtype, "", 7, max_new_tokens=5, **generation),
+            "messages": [{"role": "user", "content": content}],
+        }
+        for dtype in DTYPES
+        for name, (content, generation) in _TASKS.items()
+    }
+    return write_tasks(folder, tasks)
