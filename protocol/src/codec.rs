@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 /// The first byte of every frame. It changes whenever a message does.
 pub const VERSION: u8 = 2;
 
-/// Far above the largest real frame, a prompt of a few million tokens.
+/// Above the largest real frame: a job with [`crate::images::MAX_JOB_PIXELS`].
 pub const MAX_FRAME_BYTES: usize = 256 << 20;
 
 #[derive(Debug, thiserror::Error)]
@@ -56,6 +56,7 @@ mod tests {
     use proptest::test_runner::RngSeed;
 
     use super::*;
+    use crate::images::{Images, MAX_JOB_PIXELS, Picture, Placement};
     use crate::job::Job;
     use crate::message::{Command, Report};
     use crate::step::{Step, Work};
@@ -70,6 +71,20 @@ mod tests {
         let mut frame = encode(&Command::Unload).unwrap();
         frame[0] = VERSION + 1;
         assert!(matches!(decode::<Command>(&frame), Err(CodecError::Version(v)) if v == frame[0]));
+    }
+
+    #[test]
+    fn the_largest_job_fits_a_frame() {
+        let tokens = 3_000_000;
+        let picture =
+            Picture { height: 1, width: MAX_JOB_PIXELS, rgb: vec![9; 3 * MAX_JOB_PIXELS] };
+        let images = Images {
+            pictures: vec![picture],
+            levels: [(); 3].map(|()| vec![0.5; 256]),
+            positions: Some(Placement { prompt: vec![[u32::MAX; 3]; tokens], next: 0 }),
+        };
+        let job = Job { images: Some(images), ..Job::greedy(vec![u32::MAX; tokens], 1) };
+        assert!(decode::<Job>(&encode(&job).unwrap()).unwrap() == job);
     }
 
     proptest! {

@@ -2,6 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 
+/// The most pixels in all of a job's pictures. They take three quarters of a frame, and leave room
+/// for a prompt of three million tokens with their positions.
+pub const MAX_JOB_PIXELS: usize = 1 << 26;
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Images {
     /// In the order of the prompt's image tokens. An image that is tiled gives several.
@@ -17,6 +21,7 @@ pub struct Picture {
     pub height: usize,
     pub width: usize,
     /// `[height, width, 3]`. Empty for a rank that has no tower.
+    #[serde(with = "serde_bytes")]
     pub rgb: Vec<u8>,
 }
 

@@ -78,6 +78,16 @@ pub struct Answer {
 }
 
 impl Work {
+    /// A copy for a rank that has no vision tower.
+    pub fn without_pixels(&self) -> Self {
+        let mut work = self.clone();
+        if let Self::Admit { job, .. } = &mut work {
+            let pictures = job.images.iter_mut().flat_map(|images| &mut images.pictures);
+            pictures.for_each(|picture| picture.rgb = Vec::new());
+        }
+        work
+    }
+
     pub fn tasks(&self) -> Vec<TaskId> {
         match self {
             Self::Admit { task, .. } | Self::Release(task) => vec![*task],

@@ -15,6 +15,7 @@ use crate::decoder::Model;
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::reporter::Reporter;
+use crate::vision::Tower;
 use crate::weights::Loader;
 use crate::{measure, numerics};
 
@@ -59,11 +60,17 @@ fn activity(command: &Command) -> Activity {
     }
 }
 
+struct Shard {
+    model: Box<dyn Model>,
+    tower: Option<Tower>,
+    dtype: DType,
+}
+
 struct Executor {
     device: Device,
     progress: Arc<Record>,
     reporter: Reporter,
-    shard: Option<(Box<dyn Model>, DType)>,
+    shard: Option<Shard>,
     invitation: Option<Invitation>,
     /// `None` outside a generation, and after a step has failed in one.
     group: Option<Group>,
@@ -98,7 +105,7 @@ impl Executor {
                 return self.step(generation, step, lifeline).map(|()| None);
             }
             Command::Measure => {
-                let dtype = self.shard.as_ref().map_or(DType::BFloat16, |(_, dtype)| *dtype);
+                let dtype = self.shard.as_ref().map_or(DType::BFloat16, |shard| shard.dtype);
                 Report::Measured(measure::ceilings(&self.device, dtype, &self.progress)?)
             }
         }))
@@ -109,9 +116,10 @@ impl Executor {
         let started = Instant::now();
         let mut loader = Loader::new(self.device, assignment, &self.progress);
         let model = numerics::load(self.device, assignment, &mut loader)?;
+        let tower = Tower::load(self.device, assignment, &mut loader)?;
         self.device.synchronize()?;
         self.device.release_cached_memory()?;
-        self.shard = Some((model, assignment.plan.dtype));
+        self.shard = Some(Shard { model, tower, dtype: assignment.plan.dtype });
         let weight_bytes = loader.loaded_bytes();
         tracing::debug!("loaded {weight_bytes} bytes in {:.2?}", started.elapsed());
         Ok(Report::Loaded { ticket: assignment.ticket, weight_bytes })
@@ -126,9 +134,14 @@ impl Executor {
         // After a failure the ranks are out of step, so the group is put back only on success.
         let Some(group) = self.group.take() else { return Ok(()) };
         group.tick()?;
-        let (model, _) = self.shard.as_mut().ok_or_else(|| Error::fault("no model is loaded"))?;
+        let Shard { model, tower, .. } =
+            self.shard.as_mut().ok_or_else(|| Error::fault("no model is loaded"))?;
         let picked = match &step.work {
-            Work::Admit { task, job } => model.admit(&group, *task, job, None)?,
+            Work::Admit { task, job } => {
+                let seen = tower.as_ref().zip(job.images.as_ref());
+                let features = seen.map(|(tower, images)| tower.encode(&group, job, images));
+                model.admit(&group, *task, job, features.transpose()?.as_ref())?
+            }
             Work::Decode(feeds) => model.decode(&group, feeds)?,
             Work::Release(task) => {
                 model.release(*task);
@@ -143,8 +156,8 @@ impl Executor {
     /// The control thread has cut the lifeline, so whatever is queued on the card will end.
     fn leave(&mut self, lifeline: &Lifeline) -> Result<()> {
         self.device.synchronize()?;
-        if let Some((model, _)) = &mut self.shard {
-            model.end_generation();
+        if let Some(shard) = &mut self.shard {
+            shard.model.end_generation();
         }
         (self.group, self.invitation) = (None, None);
         lifeline.close();

@@ -15,6 +15,7 @@ mod measure;
 mod numerics;
 mod reporter;
 mod sys;
+mod vision;
 mod weights;
 
 pub use control::run;

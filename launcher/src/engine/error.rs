@@ -1,3 +1,5 @@
+use crynux_protocol::description::Mismatch;
+
 use crate::supervisor::Halt;
 
 /// Why a task has no result. None of these quotes the task's text.
@@ -9,6 +11,8 @@ pub enum EngineError {
     NothingToGenerate,
     #[error("token {token} is outside the model's vocabulary of {vocab}; check its tokenizer")]
     UnknownToken { token: u32, vocab: usize },
+    #[error(transparent)]
+    Images(#[from] Mismatch),
     #[error("the prompt has {tokens} tokens, which is past the context of {context}")]
     PromptTooLong { tokens: usize, context: usize },
     #[error("the task needs a KV cache of {tokens} tokens, and there is room for {capacity}")]

@@ -99,6 +99,9 @@ impl Model {
         if job.rows == 0 || job.max_new_tokens == 0 {
             return Err(EngineError::NothingToGenerate);
         }
+        if let (Some(vision), Some(images)) = (&self.description().vision, &job.images) {
+            vision.places(&job.prompt, &images.pictures)?;
+        }
         if job.sampling.beams.is_some() {
             if self.plan().numerics == Numerics::Invariant {
                 return Err(EngineError::InvariantBeams);

@@ -25,6 +25,11 @@ impl Unsupported {
     pub(super) fn new(what: impl Into<String>, why: impl Into<String>) -> Self {
         Self { what: what.into(), why: why.into() }
     }
+
+    /// Names the object in which the key lies.
+    pub(super) fn within(self, key: &str) -> Self {
+        Self { what: format!("{} in `{key}`", self.what), ..self }
+    }
 }
 
 /// A JSON object. Readers that take a default use it only for an absent key, and refuse a null;

@@ -136,6 +136,7 @@ impl From<EngineError> for ApiError {
             EmptyPrompt
             | NothingToGenerate
             | UnknownToken { .. }
+            | Images(_)
             | InvariantBeams
             | TooManyBeams { .. } => (StatusCode::BAD_REQUEST, "invalid_value"),
             QueueFull(_) => (StatusCode::TOO_MANY_REQUESTS, "queue_full"),

@@ -137,9 +137,10 @@ impl Supervisor {
                 is_release: matches!(work, Work::Release(_)),
                 sampled: Vec::new(),
             });
-            let command = Command::Step { generation, step: Step { number, work } };
-            for slot in this.members() {
-                this.send(slot, command.clone());
+            let plans = this.deployment.iter().flat_map(|deployment| &deployment.plan.ranks);
+            for (slot, embeds) in plans.map(|plan| (plan.slot, plan.embeds)).collect::<Vec<_>>() {
+                let work = if embeds { work.clone() } else { work.without_pixels() };
+                this.send(slot, Command::Step { generation, step: Step { number, work } });
             }
         })
     }

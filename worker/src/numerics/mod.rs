@@ -7,6 +7,7 @@ mod reference;
 use crynux_protocol::message::Assignment;
 use crynux_protocol::plan::Numerics;
 
+pub use self::reference::{Affine, activate, normalize, project};
 use crate::decoder::Model;
 use crate::device::Device;
 use crate::error::Result;

@@ -13,7 +13,7 @@ mod qwen3_5;
 mod rotary;
 mod vision_language;
 
-pub use family::Family;
+pub use family::{Family, activation, attention_scale};
 pub use names::{Names, Place};
 
 #[cfg(test)]

@@ -1,4 +1,5 @@
 mod cards;
+mod pixels;
 mod process;
 mod properties;
 mod verdicts;

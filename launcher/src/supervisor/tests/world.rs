@@ -103,12 +103,13 @@ impl World {
         let description = ModelConfig::from_json(config.as_object().unwrap()).unwrap().description;
         let slots: Vec<_> =
             (0..SLOTS).filter(|&slot| !self.supervisor.is_lost(slot)).take(ranks).collect();
-        let Some(&last) = slots.last() else {
+        let Some((&first, &last)) = slots.first().zip(slots.last()) else {
             let halt = Halt::DeviceLost("no slot is left".into());
             return self.call(|supervisor, now| supervisor.give_up(halt, now));
         };
         let share = |slot| RankPlan {
             slot,
+            embeds: slot == first || self.mode == Mode::TensorParallel,
             samples: slot == last || self.mode == Mode::TensorParallel,
             ..RankPlan::whole(&description)
         };

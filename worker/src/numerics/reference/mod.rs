@@ -26,3 +26,5 @@ mod stage;
 mod states;
 
 pub use model::Reference;
+pub use ops::{activate, normalize, project};
+pub use stage::Affine;

@@ -1,0 +1,84 @@
+//! A vision tower: what turns pictures into embeddings.
+//!
+//! Every tower cuts pictures into patches, runs them through blocks of attention and an MLP, and
+//! merges each square of patches into one of the decoder's tokens.
+
+mod modules;
+mod places;
+mod scratch;
+
+use serde::{Deserialize, Serialize};
+
+pub use self::modules::{Module, Place, Role};
+pub use self::places::Mismatch;
+use super::{Activation, Norm};
+use crate::images::Picture;
+use crate::job::Token;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Vision {
+    /// The token whose places in a prompt take the tower's embeddings.
+    pub image_token: Token,
+    /// The side of a patch, in pixels.
+    pub patch: usize,
+    /// The side of the square of patches that makes one token.
+    pub merge: usize,
+    /// How many video frames a patch spans. A picture is repeated to fill them.
+    pub frames: usize,
+    pub depth: usize,
+    pub hidden: usize,
+    pub intermediate: usize,
+    pub heads: usize,
+    /// The factor on query-key products.
+    pub attention_scale: f64,
+    pub norm: Norm,
+    pub activation: Activation,
+    /// The width of an embedding, which is the decoder's hidden size.
+    pub output: usize,
+    pub design: Design,
+}
+
+/// A `side` is that of a square table of learned positions.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Design {
+    /// Idefics3's and SmolVLM's. Pictures are squares of one size, and a patch takes the nearest
+    /// learned position.
+    Tiled { side: usize },
+    /// Qwen2.5-VL's. Heads rotate by row and column, and the MLP is gated.
+    Windowed {
+        /// The side of the squares that attention stays within, in tokens.
+        window: usize,
+        /// The blocks that attend to a whole picture instead.
+        global: Vec<usize>,
+    },
+    /// Qwen3-VL's and Qwen3.5's. Heads rotate, and a patch blends four learned positions.
+    Interpolated {
+        side: usize,
+        /// The blocks whose results are merged too, for the decoder's first layers. Ascending.
+        deep: Vec<usize>,
+    },
+}
+
+impl Vision {
+    pub fn head_dim(&self) -> usize {
+        self.hidden / self.heads
+    }
+
+    /// The rows and columns of a picture's patches. Pixels that fill no patch are left out.
+    pub fn grid(&self, picture: &Picture) -> [usize; 2] {
+        [picture.height / self.patch, picture.width / self.patch]
+    }
+
+    pub fn deep_blocks(&self) -> &[usize] {
+        match &self.design {
+            Design::Interpolated { deep, .. } => deep,
+            Design::Tiled { .. } | Design::Windowed { .. } => &[],
+        }
+    }
+
+    /// How many of the decoder's first layers have more of the tower's features added after them.
+    /// The stage that holds the tower holds these too.
+    pub fn deep_layers(&self) -> usize {
+        self.deep_blocks().len()
+    }
+}

@@ -1,0 +1,92 @@
+//! Attention among the patches of a picture, or of a window, in both directions.
+
+use crynux_protocol::description::{Design, Rope, RopeScaling, Vision};
+use tch::{Kind, Tensor};
+
+use super::Tower;
+use super::layout::Layout;
+use crate::collective::Group;
+use crate::decoder::Frequencies;
+use crate::error::Result;
+
+const THETA: f64 = 10_000.0;
+
+pub struct Attention<'a> {
+    vision: &'a Vision,
+    layout: &'a Layout,
+    /// Tiles have none.
+    rotation: Option<Rotation>,
+}
+
+/// `[patches, 1, head_dim]` in float32. Half of a head's pairs follow the row, and half the column.
+struct Rotation {
+    cos: Tensor,
+    sin: Tensor,
+}
+
+impl<'a> Attention<'a> {
+    pub fn new(tower: &'a Tower, layout: &'a Layout) -> Result<Self> {
+        let rotates = !matches!(tower.vision.design, Design::Tiled { .. });
+        let rotation = rotates.then(|| Rotation::new(tower, layout)).transpose()?;
+        Ok(Self { vision: &tower.vision, layout, rotation })
+    }
+
+    /// Queries, keys, values and the result are `[patches, hidden]`.
+    pub fn attend(&self, group: &Group, block: usize, qkv: &[Tensor]) -> Result<Tensor> {
+        let Vision { heads, hidden, .. } = *self.vision;
+        let (heads, width) = (heads as i64, self.vision.head_dim() as i64);
+        let Some(rotation) = &self.rotation else {
+            let shape = [self.layout.grids.len() as i64, -1, heads, width];
+            let [query, key, value] = [0, 1, 2].map(|part| qkv[part].f_view(shape));
+            return Ok(self.among(&query?, &key?, &value?)?.f_reshape([-1, hidden as i64])?);
+        };
+        let lengths = match (&self.vision.design, &self.layout.windows) {
+            (Design::Windowed { global, .. }, Some(windows)) if !global.contains(&block) => {
+                windows.lengths.clone()
+            }
+            _ => self.layout.lengths(),
+        };
+        let [query, key, value] = [0, 1, 2].map(|part| qkv[part].f_view([-1, heads, width]));
+        let runs = |heads: Tensor| heads.f_unsqueeze(0)?.f_split_with_sizes(&lengths, 1);
+        let queries = runs(rotation.apply(&query?)?)?;
+        let (keys, values) = (runs(rotation.apply(&key?)?)?, runs(value?)?);
+        // One call for all runs of a length would be faster, and on a card may sum otherwise.
+        let results = queries.iter().zip(&keys).zip(&values).map(|((query, key), value)| {
+            group.tick()?;
+            self.among(query, key, value)
+        });
+        let results = results.collect::<Result<Vec<_>>>()?;
+        Ok(Tensor::f_cat(&results, 1)?.f_reshape([-1, hidden as i64])?)
+    }
+
+    /// All are `[batch, patches, heads, head_dim]`.
+    fn among(&self, query: &Tensor, key: &Tensor, value: &Tensor) -> Result<Tensor> {
+        let [query, key, value] = [query, key, value].map(|heads| heads.f_transpose(1, 2));
+        let (attend, scale) = (Tensor::f_scaled_dot_product_attention, self.vision.attention_scale);
+        let result = attend(&query?, &key?, &value?, None::<Tensor>, 0.0, false, scale, false)?;
+        Ok(result.f_transpose(1, 2)?)
+    }
+}
+
+impl Rotation {
+    fn new(tower: &Tower, layout: &Layout) -> Result<Self> {
+        let dimensions = tower.vision.head_dim() / 2;
+        let rope = Rope { theta: THETA, scaling: RopeScaling::None, dimensions, axes: Vec::new() };
+        let frequencies = Frequencies::new(&rope, false, tower.device.torch())?;
+        let coordinates = layout.grids.iter().flat_map(|&grid| layout.coordinates(grid));
+        let coordinates = tower.device.upload(coordinates.flatten())?.f_view([-1, 2])?;
+        let coordinates = tower.in_window_order(coordinates, layout)?.f_unsqueeze(2)?;
+        let angles = coordinates.f_mul(&frequencies.inverse)?.f_view([-1, 1, dimensions as i64])?;
+        let angles = Tensor::f_cat(&[&angles, &angles], -1)?;
+        Ok(Self { cos: angles.f_cos()?, sin: angles.f_sin()? })
+    }
+
+    /// Unlike the decoder's, it works in float32 and rounds once.
+    fn apply(&self, heads: &Tensor) -> Result<Tensor> {
+        let wide = heads.f_to_kind(Kind::Float)?;
+        let halves = wide.f_chunk(2, -1)?;
+        let mut quarter_turn = Tensor::f_cat(&[&halves[1].f_neg()?, &halves[0]], -1)?;
+        let turned = wide.f_mul(&self.cos)?.f_add_(&quarter_turn.f_mul_(&self.sin)?)?;
+        Ok(turned.f_to_kind(heads.kind())?)
+    }
+}

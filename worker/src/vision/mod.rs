@@ -1,0 +1,13 @@
+//! The vision tower, which every rank that embeds holds whole.
+//!
+//! Both numerics run it on libtorch's kernels, in transformers' order and shapes: all of a job's
+//! pictures pass through each product together.
+
+mod attention;
+mod blocks;
+mod input;
+mod layout;
+mod positions;
+mod tower;
+
+pub use tower::Tower;

@@ -1,0 +1,96 @@
+//! A tower's weights, and the way from a job's pictures to its features.
+
+use std::collections::BTreeMap;
+
+use crynux_protocol::description::{Part, Place, Role, TensorId, Vision};
+use crynux_protocol::images::Images;
+use crynux_protocol::job::Job;
+use crynux_protocol::message::Assignment;
+use crynux_protocol::plan::Numerics;
+use tch::{Kind, Tensor};
+
+use super::attention::Attention;
+use super::layout::Layout;
+use crate::collective::Group;
+use crate::decoder::Features;
+use crate::device::{Device, kind_of};
+use crate::error::{Error, Result};
+use crate::numerics::Affine;
+use crate::weights::Loader;
+
+pub struct Tower {
+    pub(super) vision: Vision,
+    pub(super) device: Device,
+    pub(super) kind: Kind,
+    numerics: Numerics,
+    modules: BTreeMap<(Place, Role), Affine>,
+}
+
+impl Tower {
+    /// `None` if the model has no tower, or the rank does not embed.
+    pub fn load(
+        device: Device,
+        assignment: &Assignment,
+        loader: &mut Loader,
+    ) -> Result<Option<Self>> {
+        let Assignment { description, plan, rank, .. } = assignment;
+        let vision = description.vision.clone().filter(|_| plan.ranks[*rank].embeds);
+        let Some(vision) = vision else { return Ok(None) };
+        let mut ids = (0..).map(|item| TensorId::item(None, Part::Vision, item));
+        let mut next = || {
+            let tensor = ids.next().map(|id| loader.take(id)).transpose()?.flatten();
+            tensor.ok_or_else(|| Error::fault("the plan lacks a tensor of the vision tower"))
+        };
+        let mut modules = BTreeMap::new();
+        for module in vision.modules() {
+            let weight = next()?;
+            let is_product = weight.dim() == 2 && module.place != Place::Input;
+            let weight = if is_product { weight.f_tr()? } else { weight };
+            let bias = module.has_bias.then(&mut next).transpose()?;
+            modules.insert((module.place, module.role), Affine { weight, bias });
+        }
+        let (kind, numerics) = (kind_of(plan.dtype), plan.numerics);
+        Ok(Some(Self { vision, device, kind, numerics, modules }))
+    }
+
+    /// `images` are the job's, which the launcher has checked against its prompt.
+    pub fn encode(&self, group: &Group, job: &Job, images: &Images) -> Result<Features> {
+        let places = self.vision.places(&job.prompt, &images.pictures);
+        let places = places.map_err(|mismatch| Error::fault(mismatch.to_string()))?;
+        let (embeddings, deep) = match self.numerics {
+            Numerics::Reference => self.run(group, images, job.rows)?,
+            // libtorch's sums depend on how many threads share them.
+            Numerics::Invariant => {
+                tch::set_num_threads(1);
+                let outcome = self.run(group, images, 1);
+                tch::set_num_threads(self.device.threads() as i32);
+                outcome?
+            }
+        };
+        Ok(Features { places, embeddings, deep })
+    }
+
+    fn run(&self, group: &Group, images: &Images, rows: usize) -> Result<(Tensor, Vec<Tensor>)> {
+        let pictures: Vec<_> = (0..rows).flat_map(|_| &images.pictures).collect();
+        let layout = Layout::new(&self.vision, &pictures);
+        let mut hidden = self.embed(group, &pictures, &images.levels, &layout)?;
+        let attention = Attention::new(self, &layout)?;
+        let mut deep = Vec::new();
+        for block in 0..self.vision.depth {
+            self.run_block(group, block, &attention, &mut hidden)?;
+            if self.vision.deep_blocks().contains(&block) {
+                deep.push(self.merge(group, Place::Deep(deep.len()), &hidden, &layout)?);
+            }
+        }
+        Ok((self.merge(group, Place::Output, &hidden, &layout)?, deep))
+    }
+
+    pub(super) fn has(&self, place: Place, role: Role) -> bool {
+        self.modules.contains_key(&(place, role))
+    }
+
+    pub(super) fn module(&self, place: Place, role: Role) -> Result<&Affine> {
+        let module = self.modules.get(&(place, role));
+        module.ok_or_else(|| Error::fault(format!("the tower has no {role:?} at {place:?}")))
+    }
+}
