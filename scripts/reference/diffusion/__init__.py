@@ -1,0 +1,1 @@
+"""Image generation by diffusers and compel, driven as the stock worker drives them."""

@@ -1,0 +1,46 @@
+"""Writes tiny random pipelines, tasks for them, and what diffusers paints for each.
+
+FOLDER gets models/, tasks/NAME.json and painted/NAME/, which holds 0.png and so on, and
+tensors.safetensors with the prompts' embeddings and the final latents. expected.json comes last.
+"""
+
+import argparse
+import warnings
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+from reference.diffusion import cases, stock
+from reference.diffusion.shapes import Config
+from reference.files import write_json
+
+
+def _paint(task: Config, folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    pipeline = stock.load(task)
+    embeddings = stock.embeddings(pipeline, task["prompt"], task.get("negative_prompt", ""))
+    tensors = {name: tensor.clone() for name, tensor in embeddings.items()}
+    for index, painting in enumerate(stock.paint(pipeline, task)):
+        painting.image.save(folder / f"{index}.png")
+        tensors[f"latents.{index}"] = painting.latents.contiguous()
+    save_file(tensors, folder / "tensors.safetensors")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    folder = parser.parse_args().folder.resolve()
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+
+    cases.write_models(folder / "models")
+    tasks = cases.tasks(folder / "models")
+    for name, task in tasks.items():
+        write_json(folder / "tasks" / f"{name}.json", task)
+        _paint(task, folder / "painted" / name)
+    write_json(folder / "expected.json", {"tasks": list(tasks)})
+
+
+if __name__ == "__main__":
+    main()
