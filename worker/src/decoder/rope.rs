@@ -21,9 +21,12 @@ impl Frequencies {
     /// `is_long` is the job's.
     pub fn new(rope: &Rope, is_long: bool, device: Device) -> Result<Self> {
         let dimensions = rope.dimensions;
-        let exponents = Tensor::f_arange_start_step(0, dimensions as i64, 2, FLOAT)?;
-        let periods =
-            Tensor::f_pow_scalar(rope.theta, &exponents.f_div_scalar(dimensions as i64)?)?;
+        let periods_on = |device| {
+            let pairs =
+                Tensor::f_arange_start_step(0, dimensions as i64, 2, (Kind::Float, device))?;
+            Tensor::f_pow_scalar(rope.theta, &pairs.f_div_scalar(dimensions as i64)?)
+        };
+        let periods = periods_on(Device::Cpu)?;
         let plain = periods.f_reciprocal()?;
         let mut amplitude = 1.0;
         let inverse = match rope.scaling {
@@ -43,8 +46,10 @@ impl Frequencies {
             )?,
             RopeScaling::Long { ref short, ref long, attention_factor, .. } => {
                 amplitude = attention_factor;
-                let factors = Tensor::f_from_slice(if is_long { long } else { short })?;
-                factors.f_to_kind(Kind::Float)?.f_mul(&periods)?.f_reciprocal()?
+                // transformers computes the long ones during a pass, and so on the device.
+                let (factors, place) = if is_long { (long, device) } else { (short, Device::Cpu) };
+                let factors = Tensor::f_from_slice(factors)?.f_to_kind(Kind::Float)?.f_to(place)?;
+                factors.f_mul(&periods_on(place)?)?.f_reciprocal()?
             }
             RopeScaling::Yarn {
                 factor,
