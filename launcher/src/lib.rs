@@ -14,6 +14,7 @@ pub mod exec;
 pub mod host;
 pub mod http;
 pub mod hub;
+pub mod images;
 pub mod install;
 pub mod llm;
 pub mod models;

@@ -10,11 +10,13 @@ use crynux_protocol::plan::{Mode, Numerics};
 use crynux_protocol::weights::Weights;
 
 use crate::crynux::{
-    self, Executor, GenerationConfig, GenerationDefaults, LlmResult, LlmTask, Prepared, TaskError,
+    self, Executor, GenerationConfig, GenerationDefaults, LlmResult, LlmTask, Origin, Prepared,
+    TaskError,
 };
 use crate::devices::Machine;
 use crate::engine::{Completion, Engine, EngineError, Finish, Model, Task, TaskEvent};
 use crate::hub::{self, HubError, HubOptions, Need};
+use crate::images::Processor;
 use crate::models::{CheckpointError, ConfigError, ModelConfig};
 use crate::planner::{self, PlanError, PlanOptions};
 use crate::prompt::Tokenizer;
@@ -98,6 +100,7 @@ pub struct Llm {
     has_own_code: bool,
     /// Read on first use, by when the ranks are already starting.
     text: OnceLock<Result<(Tokenizer, GenerationDefaults), TaskError>>,
+    processor: OnceLock<Result<Processor, TaskError>>,
 }
 
 impl Llm {
@@ -119,7 +122,13 @@ impl Llm {
         let weights = Weights::Checkpoint(config.checkpoint(&folder)?);
         let dtype = dtype.unwrap_or_else(|| config.auto_dtype(&folder));
         let model = Model::new(config.description, weights, dtype, machine, options)?;
-        Ok(Self { model, folder, has_own_code: config.has_own_code, text: OnceLock::new() })
+        Ok(Self {
+            model,
+            folder,
+            has_own_code: config.has_own_code,
+            text: OnceLock::new(),
+            processor: OnceLock::new(),
+        })
     }
 
     pub fn folder(&self) -> &Path {
@@ -130,9 +139,37 @@ impl Llm {
         Ok(&self.text()?.0)
     }
 
+    /// `None` for a model that reads only text.
+    pub fn processor(&self) -> Option<Result<&Processor, TaskError>> {
+        let description = self.model.description();
+        let vision = description.vision.as_ref()?;
+        let load =
+            || Ok(Processor::load(&self.folder, &description.family, vision, self.tokenizer()?)?);
+        Some(self.processor.get_or_init(load).as_ref().map_err(Clone::clone))
+    }
+
+    /// The processor, if a conversation of the user's own should go through it even without images:
+    /// a vision model's tokenizer may have no template, or one that drops plain text.
+    pub fn chat_processor(&self) -> Option<&Processor> {
+        self.processor()?.ok().filter(|processor| processor.chat_templates().is_some())
+    }
+
     pub fn prepare(&self, task: &LlmTask) -> Result<Prepared, TaskError> {
         let (tokenizer, defaults) = self.text()?;
-        crynux::prepare(task, tokenizer, defaults, self.executor())
+        let processor = match (task.has_images(), task.origin) {
+            (true, _) => self.processor().transpose()?,
+            (false, Origin::Prompt) => self.chat_processor(),
+            (false, Origin::Crynux) => None,
+        };
+        if let Some(processor) = processor {
+            let context = self.model.plan().context;
+            return crynux::prepare_with_processor(task, tokenizer, defaults, processor, context);
+        }
+        let prepared = crynux::prepare(task, tokenizer, defaults, self.executor())?;
+        match &self.model.description().vision {
+            Some(vision) => prepared.on_vision_model(vision.image_token),
+            None => Ok(prepared),
+        }
     }
 
     /// See [`crynux::sampling_job`].
@@ -158,7 +195,7 @@ impl Llm {
     }
 
     /// Why a task that we can run would not get the stock worker's bytes, if that is known.
-    /// It costs no more than reading the model's tokenizer once.
+    /// It costs no more than reading the model's tokenizer once, and the images' headers.
     pub fn differs_from_stock(&self, task: &LlmTask) -> Option<&'static str> {
         let (_, defaults) = self.text().ok()?;
         if self.model.plan().numerics == Numerics::Invariant {
@@ -174,6 +211,9 @@ impl Llm {
             return Some(
                 "a task's own template may render differently from the stock worker's Jinja",
             );
+        }
+        if let Some(why) = crynux::images_differ_from_stock(task) {
+            return Some(why);
         }
         let model = self.model.description();
         let copies_head =

@@ -41,6 +41,11 @@ impl Tiny {
         slot.get_or_init(|| Self::load(maker)).as_ref().unwrap_or_else(|error| panic!("{error}"))
     }
 
+    /// All that the maker recorded.
+    pub fn expected(&self) -> &Value {
+        &self.expected
+    }
+
     pub fn names(&self) -> impl Iterator<Item = &str> {
         self.expected[Mode::DeviceMap.key()].as_object().unwrap().keys().map(String::as_str)
     }

@@ -1,7 +1,7 @@
 //! One message of a task's conversation.
 
-use super::TaskError;
 use super::fields::Field;
+use super::{Origin, TaskError};
 use crate::prompt::{Entries, Json};
 
 /// Templates tell an absent key from a null one: the outer `None` is absent, and the inner is null.
@@ -40,9 +40,18 @@ impl Message {
 
     /// Whether it holds an image that some versions of Python take and others call invalid.
     pub(super) fn has_surplus_padding(&self) -> bool {
-        let Some(Some(Content::Blocks(blocks))) = &self.content else { return false };
-        blocks.iter().any(|block| {
-            matches!(block, Block::Image { base64 } if padding(base64) == Some(Padding::Surplus))
+        self.images().any(|base64| padding(base64) == Some(Padding::Surplus))
+    }
+
+    /// As base64.
+    pub(super) fn images(&self) -> impl Iterator<Item = &str> {
+        let blocks = match &self.content {
+            Some(Some(Content::Blocks(blocks))) => &blocks[..],
+            _ => &[],
+        };
+        blocks.iter().filter_map(|block| match block {
+            Block::Image { base64 } => Some(base64.as_str()),
+            Block::Text(_) => None,
         })
     }
 
@@ -61,18 +70,34 @@ impl Message {
         self.content.as_ref().and_then(Option::as_ref).map(Content::text).transpose()
     }
 
-    /// The message as a template sees it. The order of the keys can reach the prompt.
+    /// The message as a tokenizer's template sees it.
     pub(super) fn for_template(&self) -> Result<Entries, TaskError> {
-        let text = self.text()?;
+        Ok(self.entries(self.text()?.map_or(Json::Null, Json::String)))
+    }
+
+    /// The message as a processor's template sees it. Some read only blocks, so a user's own text
+    /// becomes one.
+    pub(super) fn for_processor(&self, origin: Origin) -> Entries {
+        let list = |blocks: &[Block]| Json::List(blocks.iter().map(Block::for_processor).collect());
+        self.entries(match (self.content.as_ref().and_then(Option::as_ref), origin) {
+            (None, _) => Json::Null,
+            (Some(Content::Text(text)), Origin::Crynux) => Json::String(text.clone()),
+            (Some(Content::Text(text)), Origin::Prompt) => list(&[Block::Text(text.clone())]),
+            (Some(Content::Blocks(blocks)), _) => list(blocks),
+        })
+    }
+
+    /// The order of the keys can reach the prompt.
+    fn entries(&self, content: Json) -> Entries {
         let string = |text: Option<String>| text.map_or(Json::Null, Json::String);
         let objects = |calls: &Option<Vec<_>>| calls.as_deref().map_or(Json::Null, Json::objects);
         let keys = [
             ("role", self.role.map(|role| Json::String(role.into()))),
-            ("content", self.content.is_some().then(|| string(text))),
+            ("content", self.content.is_some().then_some(content)),
             ("tool_call_id", self.tool_call_id.clone().map(string)),
             ("tool_calls", self.tool_calls.as_ref().map(objects)),
         ];
-        Ok(keys.into_iter().filter_map(|(key, value)| Some((key.into(), value?))).collect())
+        keys.into_iter().filter_map(|(key, value)| Some((key.into(), value?))).collect()
     }
 }
 
@@ -117,8 +142,20 @@ impl Block {
     fn text(&self) -> Result<&str, TaskError> {
         match self {
             Self::Text(text) => Ok(text),
-            Self::Image { .. } => Err(TaskError::unsupported("an image in messages")),
+            Self::Image { .. } => {
+                Err(TaskError::execution("this model reads only text, and takes no image"))
+            }
         }
+    }
+
+    /// An image's data is left out: no template prints it, and it would use up their budget.
+    fn for_processor(&self) -> Json {
+        let (kind, key, value) = match self {
+            Self::Text(text) => ("text", "text", text.as_str()),
+            Self::Image { .. } => ("image", "base64", ""),
+        };
+        let entry = |(key, value): (&str, &str)| (key.into(), Json::String(value.into()));
+        Json::Object([("type", kind), (key, value)].map(entry).into())
     }
 }
 

@@ -6,11 +6,15 @@ use crynux_protocol::job::{Job, Token};
 use super::stop::Stops;
 use super::{
     Choice, FinishReason, GenerationDefaults, LlmResult, LlmTask, Message, Origin, TaskError,
-    Usage, generation,
+    Usage, generation, images,
 };
 use crate::engine::Enough;
+use crate::images::{Processor, PromptError};
 use crate::output::answer_text;
-use crate::prompt::{ChatError, Conversation, Encoded, MAX_PROMPT_BYTES, TemplateError, Tokenizer};
+use crate::prompt::{
+    ChatError, ChatTemplates, Conversation, Encoded, Entries, MAX_PROMPT_BYTES, TemplateError,
+    Tokenizer,
+};
 
 /// Which of the stock worker's executors to match. They tokenise and pad differently.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,6 +31,8 @@ pub struct Prepared {
     /// The prompt without special tokens, where the classic executor would search for it.
     sought: Option<Vec<Token>>,
     stops: Option<Stops>,
+    /// How many rows the result shows.
+    shown: usize,
 }
 
 pub fn prepare(
@@ -59,7 +65,44 @@ pub fn prepare_at(
     let fallback_pad = tokenizer.eos_token().filter(|_| executor == Executor::TensorParallel);
     let stops = Stops::of(task, defaults, tokenizer, &prompt)?;
     let job = generation::job(task, defaults, prompt, fallback_pad)?;
-    Ok(Prepared { job, model: task.model.clone(), sought, stops })
+    Ok(Prepared { job, model: task.model.clone(), sought, stops, shown: usize::MAX })
+}
+
+/// For a task with images, which both executors treat alike. A prompt over `most_tokens` is refused
+/// before they are decoded.
+pub fn prepare_with_processor(
+    task: &LlmTask,
+    tokenizer: &Tokenizer,
+    defaults: &GenerationDefaults,
+    processor: &Processor,
+    most_tokens: usize,
+) -> Result<Prepared, TaskError> {
+    let templates = processor.chat_templates();
+    let templates = templates
+        .ok_or_else(|| TaskError::execution("the model's processor has no chat template"))?;
+    let files = images::files(task)?;
+    let messages: Vec<_> = task.messages.iter().map(|it| it.for_processor(task.origin)).collect();
+    let text = render(templates, task, &messages, Local::now().naive_local())?;
+    let (prompt, images) = processor.prompt(&text, &files, most_tokens)?;
+    let stops = Stops::of(task, defaults, tokenizer, &prompt)?;
+    let job = Job { images, ..generation::job(task, defaults, prompt, tokenizer.eos_token())? };
+    Ok(Prepared { job, model: task.model.clone(), sought: None, stops, shown: usize::MAX })
+}
+
+fn render(
+    templates: &ChatTemplates,
+    task: &LlmTask,
+    messages: &[Entries],
+    now: NaiveDateTime,
+) -> Result<String, TaskError> {
+    let (tools, arguments) = (task.tools.as_deref(), &task.template_args);
+    templates.render(&Conversation { messages, tools, arguments, now }).map_err(|error| match error
+    {
+        ChatError::Template(TemplateError::Raised { .. }) => {
+            TaskError::execution(error).summarised("the chat template refuses the conversation")
+        }
+        error => TaskError::execution(error),
+    })
 }
 
 fn prompt_text(
@@ -73,14 +116,7 @@ fn prompt_text(
     if let Some(templates) = tokenizer.chat_templates() {
         let messages: Vec<_> =
             task.messages.iter().map(Message::for_template).collect::<Result<_, _>>()?;
-        let (tools, arguments) = (task.tools.as_deref(), &task.template_args);
-        let conversation = Conversation { messages: &messages, tools, arguments, now };
-        return templates.render(&conversation).map_err(|error| match error {
-            ChatError::Template(TemplateError::Raised { .. }) => {
-                TaskError::execution(error).summarised("the chat template refuses the conversation")
-            }
-            error => TaskError::execution(error),
-        });
+        return render(templates, task, &messages, now);
     }
     let line = |message: &Message| message.text().map(Option::unwrap_or_default);
     let text = task.messages.iter().map(line).collect::<Result<Vec<_>, _>>()?.join("\n");
@@ -94,6 +130,15 @@ fn prompt_text(
 }
 
 impl Prepared {
+    /// For a task without images on a vision model, where the classic executor's pipeline drops
+    /// every row but the first.
+    pub fn on_vision_model(self, image_token: Token) -> Result<Self, TaskError> {
+        match self.job.prompt.iter().filter(|&&token| token == image_token).count() {
+            0 => Ok(Self { shown: if self.sought.is_some() { 1 } else { self.shown }, ..self }),
+            tokens => Err(PromptError::Unmatched { tokens, images: 0 }.into()),
+        }
+    }
+
     /// With stop strings: takes each step's tokens, and says when the job has given enough.
     pub fn enough(&self) -> Option<Enough> {
         Some(Box::new(self.stops.as_ref()?.watch(&self.job)))
@@ -114,7 +159,7 @@ impl Prepared {
         };
         let mut choices = Vec::new();
         let mut completion_tokens = 0;
-        for row in rows {
+        for row in rows.iter().take(self.shown) {
             let stop = self.stops.as_ref().and_then(|stops| stops.length(&self.job, row));
             let kept = stop.unwrap_or(row.len());
             let sequence = sequence(&row[..kept]);

@@ -3,7 +3,8 @@
 use crynux_protocol::description::DType;
 
 use super::fields::{Field, Fields};
-use super::{Content, Message, TaskError, syntax};
+use super::{Block, Content, Message, TaskError, syntax};
+use crate::images::ImageFile;
 use crate::prompt::{Entries, Json};
 
 /// Room for a conversation with many images.
@@ -84,6 +85,21 @@ impl LlmTask {
     /// How much text its messages hold.
     pub fn text_bytes(&self) -> usize {
         self.messages.iter().map(Message::text_bytes).sum()
+    }
+
+    pub fn has_images(&self) -> bool {
+        self.messages.iter().any(|message| message.images().next().is_some())
+    }
+
+    /// Puts images before the text of a task [from a prompt](Self::from_prompt).
+    pub fn with_images(mut self, files: &[ImageFile]) -> Self {
+        if let ([_, ..], Some(Some(content))) = (files, &mut self.messages[0].content)
+            && let Content::Text(text) = content
+        {
+            let images = files.iter().map(|file| Block::Image { base64: file.to_base64() });
+            *content = Content::Blocks(images.chain([Block::Text(text.clone())]).collect());
+        }
+        self
     }
 
     /// One user message, with the model's own sampling settings.

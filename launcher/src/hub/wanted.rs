@@ -11,17 +11,23 @@ const GENERATION_CONFIG: &str = "generation_config.json";
 const TOKENIZER: &str = "tokenizer.json";
 const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 const TEMPLATE: &str = "chat_template.jinja";
+const PROCESSOR_CONFIG: &str = "processor_config.json";
+const IMAGE_CONFIG: &str = "preprocessor_config.json";
+const PROCESSOR_TEMPLATE: &str = "chat_template.json";
 const TEMPLATES_FOLDER: &str = "additional_chat_templates/";
 const INDEX_SUFFIX: &str = ".safetensors.index.json";
 
 /// Files that a model need not have, but that change its results when it does.
-pub(super) const OPTIONAL: [&str; 6] = [
+pub(super) const OPTIONAL: [&str; 9] = [
     GENERATION_CONFIG,
     TOKENIZER,
     TOKENIZER_CONFIG,
     TEMPLATE,
     "special_tokens_map.json",
     "added_tokens.json",
+    PROCESSOR_CONFIG,
+    IMAGE_CONFIG,
+    PROCESSOR_TEMPLATE,
 ];
 /// The older forms of `tokenizer.json`.
 const VOCABULARIES: [&str; 3] = ["vocab.json", "merges.txt", "tokenizer.model"];
@@ -120,8 +126,10 @@ pub(super) fn state(snapshot: &Snapshot) -> Result<State, HubError> {
     }
     let has_inline_template =
         || snapshot.json(TOKENIZER_CONFIG).is_ok_and(|config| !config["chat_template"].is_null());
+    let sees = snapshot.json(CONFIG).is_ok_and(|config| config["vision_config"].is_object());
     let unsure = [GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG, TEMPLATE]
         .into_iter()
+        .chain([PROCESSOR_CONFIG, IMAGE_CONFIG, PROCESSOR_TEMPLATE].into_iter().filter(|_| sees))
         .find(|&name| !(is_settled(name) || name == TEMPLATE && has_inline_template()));
     Ok(unsure.map_or(State::Complete, State::Unsure))
 }

@@ -11,6 +11,7 @@ pub use json::{Entries, Json};
 pub use template::{ChatTemplate, MAX_PROMPT_BYTES, TemplateError};
 #[cfg(test)]
 pub(crate) use tokenizer::fixtures;
+pub(crate) use tokenizer::read_json;
 pub use tokenizer::{
     Encoded, Speller, Spelling, Tokenizer, TokenizerError, fallback_byte, spelled_byte,
 };

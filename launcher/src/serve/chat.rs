@@ -10,6 +10,7 @@ use super::order::{self, MAX_ALTERNATIVES, Order, Settings};
 use super::params::Params;
 use super::respond::Dialect;
 use crate::http::ApiError;
+use crate::images::Processor;
 use crate::output::ReplyParser;
 use crate::prompt::Conversation;
 
@@ -30,7 +31,8 @@ impl Dialect for Chat {
         let most = params.count("max_completion_tokens", 1..=limits.max_output_tokens)?;
         settings.max_tokens = most.into_iter().chain(settings.max_tokens).min();
         settings.logprobs = logprobs(&mut params)?;
-        let messages = conversation::messages(&mut params)?;
+        let (processor, mut files) = (served.llm.chat_processor(), Vec::new());
+        let messages = conversation::messages(&mut params, processor.map(|_| &mut files))?;
         let tools = conversation::tools(&mut params)?;
         let arguments = conversation::template_arguments(&mut params)?;
         let is_one_call = params.flag("parallel_tool_calls")? == Some(false);
@@ -40,7 +42,8 @@ impl Dialect for Chat {
         params.only("store", json!(false))?;
         params.finish()?;
 
-        let templates = served.llm.tokenizer().map_err(ApiError::internal)?.chat_templates();
+        let tokenizer = served.llm.tokenizer().map_err(ApiError::internal)?;
+        let templates = processor.map_or(tokenizer.chat_templates(), Processor::chat_templates);
         let templates = templates.ok_or_else(|| {
             ApiError::invalid("model", "has no chat template; use /v1/completions")
         })?;
@@ -59,8 +62,13 @@ impl Dialect for Chat {
                        nor the Qwen format";
             return Err(ApiError::unsupported("tools", why));
         }
-        let prompt = order::encode(&text, &served, limits).map_err(|it| it.about("messages"))?;
-        let order = settings.order(served, vec![prompt.plain], "messages", limits)?;
+        let prompt = match processor {
+            Some(processor) => order::encode_with(processor, &text, &files, &served, limits),
+            None => order::encode(&text, &served, limits).map(|prompt| (prompt.plain, None)),
+        };
+        let (prompt, images) = prompt.map_err(|it| it.about("messages"))?;
+        let mut order = settings.order(served, vec![prompt], "messages", limits)?;
+        order.jobs[0].images = images;
         Ok(Order { parser: Some(ReplyParser::new(&text, &tools)), is_one_call, ..order })
     }
 

@@ -4,21 +4,30 @@ use serde_json::{Value, json};
 
 use super::params::Params;
 use crate::http::ApiError;
+use crate::images::{ImageFile, Reading};
 use crate::prompt::{Entries, Json, JsonObject};
 
 /// These steer `apply_chat_template` itself, and a template of the client's own would be code.
 const RESERVED_ARGUMENTS: [&str; 6] =
     ["chat_template", "conversation", "conversations", "messages", "self", "tools"];
 
-pub fn messages(params: &mut Params) -> Result<Vec<Entries>, ApiError> {
-    let messages = params.each("messages", message)?;
+/// With `images`, the messages are for a processor's template, and their images are put there.
+/// Without, they are for a tokenizer's, and may hold only text.
+pub fn messages(
+    params: &mut Params,
+    mut images: Option<&mut Vec<ImageFile>>,
+) -> Result<Vec<Entries>, ApiError> {
+    let messages = params.each("messages", |params| message(params, images.as_deref_mut()))?;
     if messages.is_empty() {
         return Err(params.invalid("messages", "must hold a message"));
     }
     Ok(messages)
 }
 
-fn message(params: &mut Params) -> Result<Entries, ApiError> {
+fn message(
+    params: &mut Params,
+    mut images: Option<&mut Vec<ImageFile>>,
+) -> Result<Entries, ApiError> {
     let role = match params.required::<String>("role", "a string")?.as_str() {
         "system" | "developer" => "system",
         "user" => "user",
@@ -30,10 +39,14 @@ fn message(params: &mut Params) -> Result<Entries, ApiError> {
             );
         }
     };
-    let content = match content(params)? {
+    let parts = match content(params, images.as_deref_mut())? {
         None if role != "assistant" => return Err(params.invalid("content", "is required")),
         // Templates search and join it even beside tool calls.
-        content => content.unwrap_or_default(),
+        parts => parts.unwrap_or_default(),
+    };
+    let content = match images {
+        Some(_) => parts.into_iter().map(Part::into_block).collect(),
+        None => Value::from(parts.into_iter().filter_map(Part::into_text).collect::<String>()),
     };
     let mut message = json!({"role": role, "content": content});
     for name in ["name", "tool_call_id", "reasoning_content"] {
@@ -49,16 +62,72 @@ fn message(params: &mut Params) -> Result<Entries, ApiError> {
     Ok(entries(message))
 }
 
-fn content(params: &mut Params) -> Result<Option<String>, ApiError> {
-    if params.is_list("content") {
-        return params.each("content", part).map(|parts| Some(parts.join("\n")));
-    }
-    params.optional("content", "a string or a list of parts")
+enum Part {
+    Text(String),
+    Image,
 }
 
-fn part(params: &mut Params) -> Result<String, ApiError> {
-    params.only("type", json!("text"))?;
-    params.required("text", "a string")
+impl Part {
+    fn into_text(self) -> Option<String> {
+        match self {
+            Self::Text(text) => Some(text),
+            Self::Image => None,
+        }
+    }
+
+    fn into_block(self) -> Value {
+        self.into_text()
+            .map_or(json!({"type": "image"}), |text| json!({"type": "text", "text": text}))
+    }
+}
+
+/// Texts that follow each other become lines of one.
+fn content(
+    params: &mut Params,
+    mut images: Option<&mut Vec<ImageFile>>,
+) -> Result<Option<Vec<Part>>, ApiError> {
+    if !params.is_list("content") {
+        let text = params.optional("content", "a string or a list of parts")?;
+        return Ok(text.map(|text| vec![Part::Text(text)]));
+    }
+    let mut parts = Vec::new();
+    for part in params.each("content", |params| part(params, images.as_deref_mut()))? {
+        match (parts.last_mut(), part) {
+            (Some(Part::Text(lines)), Part::Text(line)) => lines.extend(["\n", &line]),
+            (_, part) => parts.push(part),
+        }
+    }
+    Ok(Some(parts))
+}
+
+fn part(params: &mut Params, images: Option<&mut Vec<ImageFile>>) -> Result<Part, ApiError> {
+    let why = match (params.optional::<String>("type", "a string")?.as_deref(), images) {
+        (None | Some("text"), _) => return params.required("text", "a string").map(Part::Text),
+        (Some("image_url"), Some(images)) => {
+            images.push(image(params)?);
+            return Ok(Part::Image);
+        }
+        (Some("image_url"), None) => "is image_url, but this model reads only text",
+        _ => r#"is supported only as "text" or "image_url""#,
+    };
+    Err(ApiError::unsupported(&params.path("type"), why))
+}
+
+/// The file's own bytes say what it is, whatever media type the URL gives.
+fn image(params: &mut Params) -> Result<ImageFile, ApiError> {
+    let image = params.object("image_url")?;
+    let mut image = image.ok_or_else(|| params.invalid("image_url", "is required"))?;
+    let url: String = image.required("url", "a string")?;
+    image.only("detail", json!("auto"))?;
+    let data = url.strip_prefix("data:").and_then(|rest| rest.split_once(";base64,"));
+    let (_, base64) = data.ok_or_else(|| {
+        let why = "must be a data URL, as in data:image/png;base64,…; nothing is fetched";
+        ApiError::unsupported(&image.path("url"), why)
+    })?;
+    // The base64 command breaks its output into lines.
+    let file = ImageFile::from_base64(&base64.replace(['\r', '\n'], ""), Reading::Upright);
+    let file = file.map_err(|error| image.invalid("url", error))?;
+    image.finish().map(|()| file)
 }
 
 fn call(params: &mut Params) -> Result<Value, ApiError> {

@@ -4,6 +4,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 
 use axum::http::StatusCode;
+use crynux_protocol::images::Images;
 use crynux_protocol::job::{Job, Token};
 use serde_json::{Value, json};
 
@@ -12,6 +13,7 @@ use super::options::{Limits, MAX_CHOICES};
 use super::params::Params;
 use crate::crynux::GenerationConfig;
 use crate::http::ApiError;
+use crate::images::{ImageFile, Processor, PromptError};
 use crate::output::ReplyParser;
 use crate::prompt::{Encoded, Tokenizer};
 
@@ -124,6 +126,21 @@ pub fn encode(text: &str, served: &Served, limits: &Limits) -> Result<Encoded, A
     check_text(text.len(), served, limits)?;
     let tokenizer = served.llm.tokenizer().map_err(ApiError::internal)?;
     tokenizer.encode(text).map_err(ApiError::internal)
+}
+
+pub fn encode_with(
+    processor: &Processor,
+    text: &str,
+    files: &[ImageFile],
+    served: &Served,
+    limits: &Limits,
+) -> Result<(Vec<Token>, Option<Images>), ApiError> {
+    check_text(text.len(), served, limits)?;
+    processor.prompt(text, files, longest_prompt(served, limits)).map_err(|error| match error {
+        PromptError::TooLong { .. } => too_long(error.to_string()),
+        PromptError::Settings(_) | PromptError::Tokenizer(_) => ApiError::internal(error),
+        _ => ApiError::invalid("messages", format!("cannot be used: {error}")),
+    })
 }
 
 pub fn check_text(bytes: usize, served: &Served, limits: &Limits) -> Result<(), ApiError> {

@@ -6,7 +6,7 @@ use std::fmt;
 use crynux_protocol::job::{Draw, Job, Sampling};
 use serde::{Deserialize, Serialize};
 
-use crate::crynux::{Block, Content, LlmTask, Message};
+use crate::crynux::{LlmTask, Message};
 
 /// From about here, attention and matrix products are given to other kernels.
 pub(super) const LONG_PROMPT_TOKENS: usize = 512;
@@ -25,7 +25,7 @@ impl Features {
         // The rules come from the model's files, which are among the conditions.
         let Job {
             prompt,
-            images: _,
+            images,
             is_long: _,
             rows,
             sampling: Sampling { repetition_penalty, rules: _, draw, beams },
@@ -56,7 +56,7 @@ impl Features {
             (LONG_ANSWER, *max_new_tokens > SHORT_ANSWER_TOKENS),
             ("tools", task.tools.as_ref().is_some_and(|tools| !tools.is_empty())),
             ("tool calls", task.messages.iter().any(is_tool_use)),
-            ("images", task.messages.iter().any(has_image)),
+            ("images", images.is_some()),
         ];
         let used = features.into_iter().filter_map(|(name, is_used)| is_used.then_some(name));
         // Each argument can open another branch of the template.
@@ -99,9 +99,4 @@ impl fmt::Display for Features {
 
 fn is_tool_use(message: &Message) -> bool {
     message.role == Some("tool") || matches!(message.tool_calls, Some(Some(_)))
-}
-
-fn has_image(message: &Message) -> bool {
-    let Some(Some(Content::Blocks(blocks))) = &message.content else { return false };
-    blocks.iter().any(|block| matches!(block, Block::Image { .. }))
 }

@@ -1,5 +1,6 @@
 //! The tasks that both sides run.
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use crynux_protocol::description::DType;
 use serde_json::{Value, json};
 
@@ -80,6 +81,8 @@ pub(super) fn built_in(
             greedy(),
         ),
     ];
+    let sees = llm.model.description().vision.is_some();
+    let images = sees.then(|| ("images", json!({"messages": two_images()}), greedy()));
     let trial = |(seed, (name, mut task, mut settings)): (u32, (&str, Value, Value))| {
         if settings["max_new_tokens"].is_null() {
             settings["max_new_tokens"] = NEW_TOKENS.into();
@@ -90,7 +93,7 @@ pub(super) fn built_in(
         task["seed"] = seed.into();
         Trial::new(name, &task.to_string(), model)
     };
-    (1..).zip(tasks).map(trial).collect()
+    (1..).zip(tasks.into_iter().chain(images)).map(trial).collect()
 }
 
 fn conversation() -> Value {
@@ -102,6 +105,30 @@ fn conversation() -> Value {
             {"type": "text", "text": "each with a \"reason\"."},
         ]},
     ])
+}
+
+/// One is narrow enough to need few tiles, and neither has a size that any model leaves alone.
+fn two_images() -> Value {
+    let image = |width, height| json!({"type": "image", "base64": test_card(width, height)});
+    json!([{"role": "user", "content": [
+        image(333, 77),
+        {"type": "text", "text": "Describe this picture, and then the next one."},
+        image(45, 190),
+    ]}])
+}
+
+/// A PNG of slopes and sharp edges, as base64.
+fn test_card(width: u32, height: u32) -> String {
+    let colour = |at: u32| {
+        let (x, y) = (at % width, at / width);
+        [x * 255 / width, y * 255 / height, (x / 16 + y / 16) % 2 * 255].map(|level| level as u8)
+    };
+    let (rgb, mut file) = ((0..width * height).flat_map(colour).collect::<Vec<_>>(), Vec::new());
+    let mut encoder = png::Encoder::new(&mut file, width, height);
+    encoder.set_color(png::ColorType::Rgb);
+    let written = encoder.write_header().and_then(|mut writer| writer.write_image_data(&rgb));
+    written.expect("the pixels fill the picture");
+    BASE64_STANDARD.encode(file)
 }
 
 fn tool_use() -> Value {

@@ -23,3 +23,4 @@ mod status_page;
 mod stock_cases;
 mod task_files;
 mod verify;
+mod vision;

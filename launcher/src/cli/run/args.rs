@@ -15,6 +15,10 @@ pub struct Args {
     #[arg(long, value_name = "TEXT", group = "input", allow_hyphen_values = true)]
     pub prompt: Option<String>,
 
+    /// Show a vision model this PNG, JPEG, WebP or GIF before the prompt; repeat it for several
+    #[arg(long, value_name = "FILE", conflicts_with = "task")]
+    pub image: Vec<PathBuf>,
+
     #[command(flatten)]
     pub model: ModelChoice,
 

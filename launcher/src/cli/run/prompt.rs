@@ -1,4 +1,8 @@
-use anyhow::{Result, anyhow};
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, ensure};
 
 use super::args::{Args, announce};
 use super::logits::watched;
@@ -8,13 +12,24 @@ use crate::cli::options::print;
 use crate::crynux::{LlmTask, TaskError};
 use crate::devices::Machine;
 use crate::engine::{Finish, TaskEvent};
-use crate::llm::Llm;
+use crate::hub::Need;
+use crate::images::{ImageFile, MAX_FILE_BYTES, MAX_IMAGES, PromptError, Reading};
+use crate::llm::{self, Llm};
 use crate::output::TextStream;
+
+const SMALL_VISION_MODEL: &str = "HuggingFaceTB/SmolVLM-256M-Instruct";
 
 pub fn run(args: &Args, text: &str) -> Result<Finished> {
     // A person at a terminal needs none of the words that a node looks for.
     let plainly = |error: TaskError| anyhow!(error.detail);
     let (name, dtype, shared) = (&args.model.model, args.model.dtype.0, &args.shared);
+    ensure!(args.image.len() <= MAX_IMAGES, PromptError::TooManyImages(args.image.len()));
+    let images = args.image.iter().map(|path| read_image(path)).collect::<Result<Vec<_>>>()?;
+    ensure!(
+        images.is_empty()
+            || llm::describe(name, Need::Config, &shared.hub)?.1.description.vision.is_some(),
+        "{name} reads only text; --image needs a --model that sees, such as {SMALL_VISION_MODEL}"
+    );
     let machine = Machine::discover(&shared.devices)?;
     let llm = Llm::open(name, dtype, &machine, &shared.plan, &shared.hub)?;
     let engine = shared.start_engine(&machine);
@@ -22,7 +37,7 @@ pub fn run(args: &Args, text: &str) -> Result<Finished> {
 
     let max_new_tokens = args.max_new_tokens.map(|tokens| tokens as usize);
     let task = LlmTask::from_prompt(name, text, max_new_tokens, args.seed.map(u64::from), dtype);
-    let prepared = llm.prepare(&task).map_err(plainly)?;
+    let prepared = llm.prepare(&task.with_images(&images)).map_err(plainly)?;
     let tokenizer = llm.tokenizer().map_err(plainly)?;
     let job = watched(args, &prepared.job, &llm.model)?;
     let mut task = engine.submit_until(&llm.model, job, prepared.enough())?;
@@ -58,4 +73,12 @@ pub fn run(args: &Args, text: &str) -> Result<Finished> {
     }
     let usage = prepared.result(&completion.rows, tokenizer).map_err(plainly)?.usage;
     Ok(Finished { prompt: prepared.job.prompt, usage, completion })
+}
+
+fn read_image(path: &Path) -> Result<ImageFile> {
+    let mut bytes = Vec::new();
+    File::open(path)
+        .and_then(|file| file.take(MAX_FILE_BYTES as u64 + 1).read_to_end(&mut bytes))
+        .with_context(|| format!("cannot read {}", path.display()))?;
+    ImageFile::open(bytes, Reading::Upright).map_err(|error| anyhow!("{} {error}", path.display()))
 }

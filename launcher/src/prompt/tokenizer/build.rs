@@ -18,6 +18,8 @@ use super::settings::Settings;
 
 /// How `Qwen2Tokenizer` cuts text into words, whatever the file says.
 const QWEN2_WORDS: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+/// `Qwen3_5Tokenizer` keeps combining marks in their word.
+const QWEN35_WORDS: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 
 #[derive(Deserialize)]
 struct Saved<Model> {
@@ -102,8 +104,9 @@ fn class_stages(settings: &Settings) -> Option<[Value; 3]> {
     Some(match settings.class {
         Class::AsSaved => return None,
         Class::Gpt2 => [Value::Null, byte_level(true), byte_level(true)],
-        Class::Qwen2 => {
-            let words = json!({"type": "Split", "pattern": {"Regex": QWEN2_WORDS}, "behavior": "Isolated", "invert": false});
+        Class::Qwen2 | Class::Qwen35 => {
+            let pattern = if settings.class == Class::Qwen2 { QWEN2_WORDS } else { QWEN35_WORDS };
+            let words = json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false});
             let stages = json!({"type": "Sequence", "pretokenizers": [words, byte_level(false)]});
             [json!({"type": "NFC"}), stages, byte_level(true)]
         }
@@ -149,7 +152,7 @@ impl SavedBpe {
         let merges = self.merges.into_iter().map(|Merge(left, right)| (left, right)).collect();
         let mut builder = BPE::builder().vocab_and_merges(self.vocab, merges);
         match class {
-            Class::Gpt2 | Class::Qwen2 => {}
+            Class::Gpt2 | Class::Qwen2 | Class::Qwen35 => {}
             Class::Llama => builder = builder.fuse_unk(true).byte_fallback(true),
             Class::AsSaved => {
                 builder = builder

@@ -18,6 +18,7 @@ pub enum Class {
     AsSaved,
     Gpt2,
     Qwen2,
+    Qwen35,
     Llama,
 }
 
@@ -38,8 +39,11 @@ impl Class {
         let declared = text(config, "tokenizer_class").or(text(model, "tokenizer_class"));
         let declared = declared.map(|name| name.trim_end_matches("Fast"));
         Ok(match (text(model, "model_type"), declared) {
-            (Some("mistral"), _) => Self::AsSaved,
-            (Some("qwen2"), _) | (Some("qwen3"), None) | (_, Some("Qwen2Tokenizer")) => Self::Qwen2,
+            (Some("mistral" | "phi3" | "smolvlm"), _) => Self::AsSaved,
+            (Some("qwen2"), _)
+            | (Some("qwen3" | "qwen3_moe" | "qwen2_5_vl" | "qwen3_vl"), None)
+            | (_, Some("Qwen2Tokenizer")) => Self::Qwen2,
+            (Some("qwen3_5" | "qwen3_5_moe"), None) | (_, Some("Qwen3_5Tokenizer")) => Self::Qwen35,
             (Some("gpt2"), None) | (_, Some("GPT2Tokenizer")) => Self::Gpt2,
             (_, Some("LlamaTokenizer")) => Self::Llama,
             (_, None | Some("TokenizersBackend" | "PreTrainedTokenizer" | "BloomTokenizer")) => {
@@ -60,7 +64,7 @@ impl Class {
                 ("eos_token", END_OF_TEXT),
                 ("unk_token", END_OF_TEXT),
             ],
-            Self::Qwen2 => &[
+            Self::Qwen2 | Self::Qwen35 => &[
                 ("eos_token", END_OF_TEXT),
                 ("unk_token", END_OF_TEXT),
                 ("pad_token", END_OF_TEXT),

@@ -9,9 +9,9 @@ use tokenizers::{DecoderWrapper, ModelWrapper};
 
 use super::build::build;
 use super::files::{read_text, unreadable};
-use super::settings::Settings;
+use super::settings::{Settings, processor_template};
 use super::{Speller, TokenizerError};
-use crate::prompt::ChatTemplates;
+use crate::prompt::{ChatTemplates, JsonObject};
 
 /// `fix_mistral_regex` only applies to vocabularies larger than this.
 const PATCHED_VOCABULARY: usize = 100_000;
@@ -26,6 +26,7 @@ const CLEANED_UP: [&str; 10] =
 pub struct Tokenizer {
     backend: Arc<tokenizers::Tokenizer>,
     templates: Option<Arc<ChatTemplates>>,
+    named_tokens: Arc<JsonObject>,
     eos_token: Option<Token>,
     cleans_up: bool,
     spelling: Spelling,
@@ -62,6 +63,7 @@ impl Tokenizer {
         let cleans_up = !is_bpe || settings.flag(FORCE_CLEAN_UP) == Some(true);
         Ok(Self {
             templates: settings.chat_templates(folder)?.map(Arc::new),
+            named_tokens: Arc::new(settings.named_texts()),
             eos_token: eos.and_then(|(_, token)| backend.token_to_id(&token.content)),
             cleans_up,
             spelling: backend
@@ -74,6 +76,21 @@ impl Tokenizer {
 
     pub fn chat_templates(&self) -> Option<&ChatTemplates> {
         self.templates.as_deref()
+    }
+
+    /// Those of the vision model's processor in `folder`.
+    pub fn processor_templates(
+        &self,
+        folder: &Path,
+    ) -> Result<Option<ChatTemplates>, TokenizerError> {
+        let lone = |source| {
+            ChatTemplates::new(
+                [("default".into(), source)].into(),
+                false,
+                (*self.named_tokens).clone(),
+            )
+        };
+        Ok(processor_template(folder)?.map(lone))
     }
 
     /// The tokenizer's one end token. A model's generation config may list others.
@@ -98,6 +115,13 @@ impl Tokenizer {
         Ok(Encoded { plain, with_special: encoding.get_ids().to_vec() })
     }
 
+    /// With special tokens, unless the text already starts with BOS.
+    pub fn encode_once(&self, text: &str) -> Result<Vec<Token>, TokenizerError> {
+        let bos = self.named_tokens.get("bos_token").and_then(|bos| bos.as_str());
+        let Encoded { plain, with_special } = self.encode(text)?;
+        Ok(if bos.is_some_and(|bos| text.starts_with(bos)) { plain } else { with_special })
+    }
+
     /// Skips special tokens and unknown ids. Broken UTF-8 becomes U+FFFD.
     pub fn decode(&self, tokens: &[Token]) -> Result<String, TokenizerError> {
         let mut text =
@@ -110,10 +134,14 @@ impl Tokenizer {
         Ok(text)
     }
 
+    pub fn entry(&self, token: Token) -> Option<String> {
+        self.backend.id_to_token(token)
+    }
+
     /// A token's entry in the vocabulary, unless decoding skips it.
     pub fn piece(&self, token: Token) -> Option<String> {
         let added = self.backend.get_added_vocabulary();
-        self.backend.id_to_token(token).filter(|piece| !added.is_special_token(piece))
+        self.entry(token).filter(|piece| !added.is_special_token(piece))
     }
 }
 

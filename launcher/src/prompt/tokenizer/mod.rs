@@ -11,6 +11,6 @@ mod speller;
 #[cfg(test)]
 mod tests;
 
-pub use files::TokenizerError;
+pub use files::{TokenizerError, read_json};
 pub use loaded::{Encoded, Spelling, Tokenizer};
 pub use speller::{Speller, fallback_byte, spelled_byte};

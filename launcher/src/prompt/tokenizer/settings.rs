@@ -93,10 +93,29 @@ impl Settings {
             sources = configured_templates(configured)
                 .ok_or_else(|| unreadable(&folder.join(CONFIG), "chat_template is malformed"))?;
         }
-        let tokens =
-            self.named.iter().map(|(name, token)| (name.clone(), token.content.as_str().into()));
-        Ok(Some(ChatTemplates::new(sources, named, tokens.collect())))
+        Ok(Some(ChatTemplates::new(sources, named, self.named_texts())))
     }
+
+    /// The named tokens, as templates see them.
+    pub fn named_texts(&self) -> JsonObject {
+        self.named
+            .iter()
+            .map(|(name, token)| (name.clone(), token.content.as_str().into()))
+            .collect()
+    }
+}
+
+/// A processor looks in files of its own, never in the tokenizer's, and takes only the default.
+pub fn processor_template(folder: &Path) -> Result<Option<String>, TokenizerError> {
+    for name in ["processor_config.json", "chat_template.json"] {
+        let path = folder.join(name);
+        match read_json::<JsonObject>(&path)?.shift_remove("chat_template") {
+            None | Some(Value::Null) => {}
+            Some(Value::String(source)) => return Ok(Some(source)),
+            Some(_) => return Err(unreadable(&path, "chat_template is malformed")),
+        }
+    }
+    Ok(template_files(folder)?.remove("default"))
 }
 
 /// Extra tokens that come as an object are named tokens.

@@ -1,0 +1,36 @@
+//! The file formats. Alpha is dropped, and colour profiles are ignored, as in transformers.
+
+mod gif;
+mod jpeg;
+mod libjpeg;
+mod png;
+mod webp;
+
+use super::{Reading, Size};
+
+/// Why a file cannot be read.
+type Cause = String;
+
+pub struct Format {
+    pub name: &'static str,
+    pub header: fn(&[u8]) -> Result<Header<'_>, Cause>,
+    /// Gives `[height, width, 3]` for the header's size.
+    pub decode: fn(&[u8], Size, Reading) -> Result<Vec<u8>, Cause>,
+}
+
+pub struct Header<'a> {
+    pub size: Size,
+    pub exif: Option<&'a [u8]>,
+    /// Why the stock worker would see other pixels, or none.
+    pub doubt: Option<&'static str>,
+}
+
+pub fn of(bytes: &[u8]) -> Option<&'static Format> {
+    match bytes {
+        [0x89, b'P', b'N', b'G', ..] => Some(&png::FORMAT),
+        [0xff, 0xd8, 0xff, ..] => Some(&jpeg::FORMAT),
+        [b'G', b'I', b'F', b'8', ..] => Some(&gif::FORMAT),
+        [b'R', b'I', b'F', b'F', _, _, _, _, b'W', b'E', b'B', b'P', ..] => Some(&webp::FORMAT),
+        _ => None,
+    }
+}

@@ -1,0 +1,1 @@
+"""Image files, and the pixels, tokens and positions that transformers makes of them."""

@@ -1,0 +1,3 @@
+//! Vision-language models.
+
+mod inputs;
