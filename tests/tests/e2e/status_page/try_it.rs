@@ -44,7 +44,8 @@ async fn chat(State(board): State<Board>, body: String) -> Result<Body, ApiError
 fn answers_stream_as_text_and_can_be_stopped() {
     let Some(mut browser) = Browser::start() else { return };
     let devices = DeviceOptions { device: DeviceKind::Cpu, ..Default::default() };
-    let board = Board::new(&devices, &Machine::discover(&devices).unwrap(), vec![HOSTILE.into()]);
+    let machine = Machine::discover(&devices).unwrap();
+    let board = Board::new(&devices, &Default::default(), Some(&machine), vec![HOSTILE.into()]);
     let server = Server::bind("127.0.0.1:0", &Access::default()).unwrap();
     let url = format!("http://{}", server.address());
     let chat = post(chat).with_state(board.clone());
