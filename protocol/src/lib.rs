@@ -5,6 +5,7 @@
 
 pub mod codec;
 pub mod description;
+pub mod diffusion;
 pub mod failure;
 pub mod images;
 pub mod job;

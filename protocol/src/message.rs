@@ -6,6 +6,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::description::Description;
+use crate::diffusion::Pipeline;
 use crate::failure::Failure;
 use crate::plan::{Mode, Plan};
 use crate::step::{Sampled, Step};
@@ -52,6 +53,7 @@ pub enum Command {
     },
     /// Replaces the shard, and is answered by `Loaded`.
     Load(Box<Assignment>),
+    LoadPipeline(Box<Assignment<Pipeline>>),
     Unload,
     /// Answered by `Stepped`.
     Step {
@@ -74,10 +76,10 @@ pub struct Membership {
 
 /// A model and one rank's place in its plan.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Assignment {
+pub struct Assignment<D = Description> {
     /// Tells this load's answer from an earlier one's.
     pub ticket: u64,
-    pub description: Description,
+    pub description: D,
     pub weights: Weights,
     pub plan: Plan,
     pub rank: usize,

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::diffusion::{Painted, Stroke};
 use crate::job::{Job, Token};
 
 pub type TaskId = u64;
@@ -24,6 +25,8 @@ pub enum Work {
     Admit { task: TaskId, job: Box<Job> },
     /// Advances every row of these tasks by one token.
     Decode(Vec<Feed>),
+    /// Advances an image task.
+    Paint { task: TaskId, stroke: Stroke },
     /// Forgets a task, whether it ended or was cancelled.
     Release(TaskId),
 }
@@ -50,6 +53,8 @@ pub struct Sampled {
     pub logits: Vec<u8>,
     /// For each row, if the job asked for them.
     pub odds: Vec<Odds>,
+    /// In place of all the above, for a stroke. A rank with nothing to show answers with nothing.
+    pub painted: Option<Painted>,
 }
 
 /// Log-probabilities as the model gave them, before any penalty, temperature or filter.
@@ -90,7 +95,9 @@ impl Work {
 
     pub fn tasks(&self) -> Vec<TaskId> {
         match self {
-            Self::Admit { task, .. } | Self::Release(task) => vec![*task],
+            Self::Admit { task, .. } | Self::Paint { task, .. } | Self::Release(task) => {
+                vec![*task]
+            }
             Self::Decode(feeds) => feeds.iter().map(|feed| feed.task).collect(),
         }
     }

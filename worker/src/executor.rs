@@ -53,6 +53,7 @@ fn activity(command: &Command) -> Activity {
         }
         Command::Leave { .. } | Command::Unload => Activity::Leaving,
         Command::Load(ref assignment) => Activity::Loading { ticket: assignment.ticket },
+        Command::LoadPipeline(ref assignment) => Activity::Loading { ticket: assignment.ticket },
         Command::Step { generation, ref step } => {
             Activity::Step { generation, number: step.number }
         }
@@ -100,6 +101,9 @@ impl Executor {
                 Report::Left { generation }
             }
             Command::Load(assignment) => self.load(&assignment)?,
+            Command::LoadPipeline(_) => {
+                return Err(Error::configuration("this rank paints no images"));
+            }
             Command::Unload => return self.unload().map(|()| None),
             Command::Step { generation, step } => {
                 return self.step(generation, step, lifeline).map(|()| None);
@@ -143,6 +147,7 @@ impl Executor {
                 model.admit(&group, *task, job, features.transpose()?.as_ref())?
             }
             Work::Decode(feeds) => model.decode(&group, feeds)?,
+            Work::Paint { .. } => return Err(Error::fault("a decoder cannot paint")),
             Work::Release(task) => {
                 model.release(*task);
                 Vec::new()

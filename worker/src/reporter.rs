@@ -108,7 +108,15 @@ fn read(picked: &Picked) -> Sampled {
     let tokens: Option<Vec<Token>> = tokens.collect();
     let rows = distributions.iter().zip(tokens.iter().flatten());
     let odds = rows.map(|(distribution, &token)| distribution.odds(token)).collect();
-    Sampled { task: picked.task, tokens, beams, digest: *digest, logits: logits.clone(), odds }
+    Sampled {
+        task: picked.task,
+        tokens,
+        beams,
+        digest: *digest,
+        logits: logits.clone(),
+        odds,
+        painted: None,
+    }
 }
 
 fn read_beams(record: &Tensor) -> BeamStep {

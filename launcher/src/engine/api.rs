@@ -4,12 +4,14 @@ use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
+use crynux_protocol::diffusion::{ImageJob, Pipeline};
 use crynux_protocol::job::Job;
 use crynux_protocol::message::{Ceilings, Device};
 use crynux_protocol::plan::Numerics;
 
 use super::driver::{Driver, Input, Submission};
-use super::{EngineError, Enough, Model, Task};
+use super::schedule::Order;
+use super::{EngineError, Enough, Model, Seating, Task};
 use crate::devices::Machine;
 use crate::host::Transport;
 use crate::supervisor::{Deployment, GroupState, Halt, Phase, RankState};
@@ -106,8 +108,8 @@ impl Engine {
     }
 
     /// Starts loading a model ahead of its first task, unless one is resident.
-    pub fn preload(&self, model: &Arc<Model>) {
-        let _ = self.inputs.send(Input::Preload(model.clone()));
+    pub fn preload<D>(&self, model: &Arc<Model<D>>) {
+        let _ = self.inputs.send(Input::Preload(model.seating().clone()));
     }
 
     /// Queues a job. Jobs start in order; one for another model waits until those before it end.
@@ -125,9 +127,26 @@ impl Engine {
         let asked_tokens = job.max_new_tokens;
         model.fit(&mut job)?;
         let shortened = job.max_new_tokens < asked_tokens;
+        self.order(model.seating(), Order::Text(job, enough), shortened)
+    }
+
+    /// Queues an image job in the same line.
+    pub fn paint(&self, model: &Arc<Model<Pipeline>>, job: ImageJob) -> Result<Task, EngineError> {
+        if job.images == 0 || job.strides.is_empty() {
+            return Err(EngineError::NothingToGenerate);
+        }
+        self.order(model.seating(), Order::Images(job), false)
+    }
+
+    fn order(
+        &self,
+        model: &Arc<Seating>,
+        order: Order,
+        shortened: bool,
+    ) -> Result<Task, EngineError> {
         let id = self.next_task.fetch_add(1, Ordering::Relaxed);
         let (client, events) = tokio::sync::mpsc::unbounded_channel();
-        let submission = Submission { id, model: model.clone(), job, enough, shortened, client };
+        let submission = Submission { id, model: model.clone(), order, shortened, client };
         self.inputs.send(Input::Submit(Box::new(submission))).map_err(|_| EngineError::Stopped)?;
         Ok(Task { id, events, engine: self.inputs.clone() })
     }

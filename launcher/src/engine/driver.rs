@@ -5,15 +5,14 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender};
 use std::time::{Duration, Instant};
 
-use crynux_protocol::job::Job;
 use crynux_protocol::message::Ceilings;
 use crynux_protocol::plan::Numerics;
 use crynux_protocol::step::{TaskId, Work};
 use tokio::sync::mpsc::UnboundedSender;
 
-use super::scheduler::{Scheduler, Update};
+use super::schedule::{self, Order, Schedule, Update};
 use super::{
-    Completion, EngineError, EngineOptions, Enough, Finish, Model, RankStatus, Status, TaskEvent,
+    Completion, EngineError, EngineOptions, Finish, RankStatus, Seating, Status, TaskEvent,
 };
 use crate::devices::Machine;
 use crate::host::{self, Host, HostEvent};
@@ -23,7 +22,7 @@ const TICK: Duration = Duration::from_millis(50);
 const MAX_TASKS: usize = 4096;
 
 pub enum Input {
-    Preload(Arc<Model>),
+    Preload(Arc<Seating>),
     Submit(Box<Submission>),
     Cancel(TaskId),
     Status(Sender<Status>),
@@ -35,9 +34,8 @@ pub enum Input {
 
 pub struct Submission {
     pub id: TaskId,
-    pub model: Arc<Model>,
-    pub job: Job,
-    pub enough: Option<Enough>,
+    pub model: Arc<Seating>,
+    pub order: Order,
     /// Whether the context, and not the client, set the job's length.
     pub shortened: bool,
     pub client: UnboundedSender<TaskEvent>,
@@ -52,8 +50,8 @@ struct Client {
 
 /// The model that the ranks hold, and its tasks.
 struct Resident {
-    model: Arc<Model>,
-    scheduler: Scheduler,
+    model: Arc<Seating>,
+    scheduler: Box<dyn Schedule>,
 }
 
 pub struct Driver {
@@ -62,7 +60,7 @@ pub struct Driver {
     supervisor: Supervisor,
     resident: Option<Resident>,
     /// Tasks that wait for the resident model's to end.
-    queue: VecDeque<(TaskId, Arc<Model>, Job, Option<Enough>)>,
+    queue: VecDeque<(TaskId, Arc<Seating>, Order)>,
     clients: BTreeMap<TaskId, Client>,
     measurements: Vec<Sender<Result<Ceilings, EngineError>>>,
     halted: Option<Halt>,
@@ -153,31 +151,28 @@ impl Driver {
         }
     }
 
-    fn enqueue(
-        &mut self,
-        Submission { id, model, job, enough, shortened, client: events }: Submission,
-    ) {
+    fn enqueue(&mut self, Submission { id, model, order, shortened, client: events }: Submission) {
         let full = (self.clients.len() >= MAX_TASKS).then_some(EngineError::QueueFull(MAX_TASKS));
         if let Some(refusal) = self.halted.clone().map(EngineError::Halted).or(full) {
             return drop(events.send(TaskEvent::Ended(Err(refusal))));
         }
         self.clients
             .insert(id, Client { events, shortened, admitted: None, token_times: Vec::new() });
-        self.queue.push_back((id, model, job, enough));
+        self.queue.push_back((id, model, order));
     }
 
     /// Moves tasks on as far as they can go now.
     fn dispatch(&mut self) {
         self.deliver();
-        while let Some((id, model, job, enough)) = self.queue.pop_front() {
+        while let Some((id, model, order)) = self.queue.pop_front() {
             match &mut self.resident {
                 Some(resident) if Arc::ptr_eq(&resident.model, &model) => {
-                    resident.scheduler.submit_until(id, job, enough)
+                    resident.scheduler.take(id, order)
                 }
                 resident => {
                     let is_busy =
                         resident.as_ref().is_some_and(|resident| !resident.scheduler.is_idle());
-                    self.queue.push_front((id, model.clone(), job, enough));
+                    self.queue.push_front((id, model.clone(), order));
                     if is_busy {
                         break;
                     }
@@ -186,9 +181,9 @@ impl Driver {
             }
         }
         while self.supervisor.phase() == Phase::Serving
-            && let Some(work) = self.with_scheduler(Scheduler::next_work).flatten()
+            && let Some(work) = self.with_scheduler(|it| it.next_work()).flatten()
         {
-            if let Work::Admit { task, .. } = &work
+            if let Work::Admit { task, .. } | Work::Paint { task, .. } = &work
                 && let Some(client) = self.clients.get_mut(task)
             {
                 client.admitted.get_or_insert_with(Instant::now);
@@ -203,8 +198,8 @@ impl Driver {
         self.deliver();
     }
 
-    fn make_resident(&mut self, model: Arc<Model>) {
-        let scheduler = Scheduler::new(model.plan().into());
+    fn make_resident(&mut self, model: Arc<Seating>) {
+        let scheduler = schedule::for_deployment(&model.deployment);
         self.resident = Some(Resident { model, scheduler });
         self.deploy("a device that the plan needs was lost");
     }
@@ -214,11 +209,11 @@ impl Driver {
         let Some(resident) = &mut self.resident else { return };
         match resident.model.place(&self.machine, |slot| self.supervisor.is_lost(slot)) {
             Ok(deployment) => {
-                if deployment.plan != *resident.model.plan() {
+                if deployment.plan != resident.model.deployment.plan {
                     let ranks = crate::units::count(deployment.plan.world_size(), "rank");
                     tracing::warn!("{loss}; going on with {ranks}, which give the same bytes");
                 }
-                resident.scheduler.reshape((&deployment.plan).into());
+                resident.scheduler.replan(&deployment);
                 let actions = self.supervisor.deploy(deployment, Instant::now());
                 self.perform(actions);
             }
@@ -248,7 +243,7 @@ impl Driver {
                     self.with_scheduler(|scheduler| scheduler.stepped(sampled));
                 }
                 Action::Interrupted => {
-                    self.with_scheduler(Scheduler::interrupted);
+                    self.with_scheduler(|it| it.interrupted());
                 }
                 Action::Blame { tasks, blame, cause } => {
                     self.with_scheduler(|scheduler| scheduler.blame(&tasks, blame, &cause));
@@ -273,8 +268,8 @@ impl Driver {
         }
     }
 
-    fn with_scheduler<T>(&mut self, action: impl FnOnce(&mut Scheduler) -> T) -> Option<T> {
-        self.resident.as_mut().map(|resident| action(&mut resident.scheduler))
+    fn with_scheduler<T>(&mut self, action: impl FnOnce(&mut dyn Schedule) -> T) -> Option<T> {
+        self.resident.as_mut().map(|resident| action(&mut *resident.scheduler))
     }
 
     fn answer_measurements(&mut self, answer: &Result<Ceilings, EngineError>) {
@@ -302,7 +297,7 @@ impl Driver {
     }
 
     fn deliver(&mut self) {
-        for (id, update) in self.with_scheduler(Scheduler::take_updates).unwrap_or_default() {
+        for (id, update) in self.with_scheduler(|it| it.take_updates()).unwrap_or_default() {
             let Some(mut client) = self.clients.remove(&id) else { continue };
             let now = Instant::now();
             let event = match update {
@@ -317,6 +312,13 @@ impl Driver {
                     continue;
                 }
                 Update::Failed(error) => TaskEvent::Ended(Err(error)),
+                Update::Denoised(strides) => {
+                    client.token_times.push(now);
+                    TaskEvent::Denoised(strides)
+                }
+                Update::Painted(images) => {
+                    TaskEvent::Ended(Ok(Completion { images, ..self.completion(&mut client) }))
+                }
                 Update::Done { rows, finish, digest, logits } => TaskEvent::Ended(Ok(Completion {
                     rows,
                     finish: match finish {
@@ -325,9 +327,7 @@ impl Driver {
                     },
                     logits_sha256: digest,
                     logits,
-                    admitted: client.admitted.unwrap_or(now),
-                    token_times: std::mem::take(&mut client.token_times),
-                    status: self.status(),
+                    ..self.completion(&mut client)
                 })),
             };
             let goes_on = !matches!(event, TaskEvent::Ended(_));
@@ -335,6 +335,20 @@ impl Driver {
             if goes_on {
                 self.clients.insert(id, client);
             }
+        }
+    }
+
+    /// With the task's times, and nothing that it made.
+    fn completion(&self, client: &mut Client) -> Completion {
+        Completion {
+            images: Vec::new(),
+            rows: Vec::new(),
+            finish: Finish::EndToken,
+            logits_sha256: None,
+            logits: Vec::new(),
+            admitted: client.admitted.unwrap_or_else(Instant::now),
+            token_times: std::mem::take(&mut client.token_times),
+            status: self.status(),
         }
     }
 

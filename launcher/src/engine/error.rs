@@ -29,6 +29,8 @@ pub enum EngineError {
     QueueFull(usize),
     #[error("the next token's probabilities are not finite; check the temperature and the dtype")]
     NotFinite,
+    #[error("the image is not finite; check the weights, the guidance and the dtype")]
+    ImageNotFinite,
     #[error("out of memory: {0}")]
     OutOfMemory(String),
     #[error("a rank went down twice under this task: {0}")]

@@ -5,9 +5,12 @@
 
 mod api;
 mod driver;
+mod easel;
 mod error;
 mod model;
+mod schedule;
 mod scheduler;
+mod seating;
 mod task;
 mod transcript;
 
@@ -15,4 +18,5 @@ pub use api::{Engine, EngineOptions, RankStatus, Status, Unanswered, Watcher, pa
 pub use error::EngineError;
 pub use model::Model;
 pub use scheduler::Shape;
+pub use seating::Seating;
 pub use task::{Completion, Enough, Finish, Task, TaskEvent};

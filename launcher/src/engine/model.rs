@@ -3,22 +3,63 @@
 use std::sync::Arc;
 
 use crynux_protocol::description::{DType, Description, RopeScaling};
+use crynux_protocol::diffusion::Pipeline;
 use crynux_protocol::job::Job;
-use crynux_protocol::plan::{Mode, Numerics, Plan};
+use crynux_protocol::plan::{Numerics, Plan};
 use crynux_protocol::weights::Weights;
 
-use super::{EngineError, Shape};
+use super::{EngineError, Seating, Shape};
 use crate::devices::Machine;
-use crate::planner::{self, ModeChoice, PlanError, PlanOptions};
-use crate::supervisor::Deployment;
+use crate::planner::{self, PlanError, PlanOptions};
+use crate::supervisor::{Blueprint, Deployment};
 
 /// The most tokens, over all beams, that libtorch's `multinomial` draws from.
 const MAX_DRAWN_FROM: usize = 1 << 24;
 
 #[derive(Debug)]
-pub struct Model {
-    deployment: Arc<Deployment>,
-    options: PlanOptions,
+pub struct Model<D = Description> {
+    description: D,
+    seating: Arc<Seating>,
+}
+
+impl<D> Model<D> {
+    fn seated(description: D, deployment: Deployment, options: &PlanOptions) -> Arc<Self> {
+        let seating = Seating { deployment: Arc::new(deployment), options: options.clone() };
+        Arc::new(Self { description, seating: Arc::new(seating) })
+    }
+
+    pub fn description(&self) -> &D {
+        &self.description
+    }
+
+    pub fn weights(&self) -> &Weights {
+        &self.seating.deployment.weights
+    }
+
+    pub fn plan(&self) -> &Plan {
+        &self.seating.deployment.plan
+    }
+
+    /// The engine tells models apart by this.
+    pub fn seating(&self) -> &Arc<Seating> {
+        &self.seating
+    }
+}
+
+impl Model<Pipeline> {
+    /// `pixels` is the largest image that it is to have room for.
+    pub fn of_pipeline(
+        pipeline: Pipeline,
+        weights: Weights,
+        dtype: DType,
+        pixels: usize,
+        machine: &Machine,
+        options: &PlanOptions,
+    ) -> Result<Arc<Self>, PlanError> {
+        let plan = planner::plan_pipeline(&pipeline, dtype, pixels, machine, options)?;
+        let blueprint = Blueprint::Pipeline(pipeline.clone().into());
+        Ok(Self::seated(pipeline, Deployment { blueprint, weights, plan }, options))
+    }
 }
 
 impl Model {
@@ -30,59 +71,15 @@ impl Model {
         options: &PlanOptions,
     ) -> Result<Arc<Self>, PlanError> {
         let plan = planner::plan(&description, dtype, machine, options)?;
-        let deployment = Arc::new(Deployment { description, weights, plan });
-        Ok(Arc::new(Self { deployment, options: options.clone() }))
+        let blueprint = Blueprint::Decoder(description.clone().into());
+        Ok(Self::seated(description, Deployment { blueprint, weights, plan }, options))
     }
 
     /// Only the first rank of an `invariant` tensor-parallel plan, to time it without exchanges.
     pub fn first_shard(&self) -> Arc<Self> {
-        let mut deployment = (*self.deployment).clone();
+        let mut deployment = (*self.seating.deployment).clone();
         deployment.plan.ranks.truncate(1);
-        Arc::new(Self { deployment: Arc::new(deployment), options: self.options.clone() })
-    }
-
-    pub fn description(&self) -> &Description {
-        &self.deployment.description
-    }
-
-    pub fn weights(&self) -> &Weights {
-        &self.deployment.weights
-    }
-
-    pub fn plan(&self) -> &Plan {
-        &self.deployment.plan
-    }
-
-    /// The model on the slots that are not lost, if that gives the same bytes. Otherwise, why not.
-    pub(super) fn place(
-        &self,
-        machine: &Machine,
-        is_lost: impl Fn(usize) -> bool,
-    ) -> Result<Arc<Deployment>, String> {
-        let first = self.plan();
-        if !first.ranks.iter().any(|rank| is_lost(rank.slot)) {
-            return Ok(self.deployment.clone());
-        }
-        let kept: Vec<usize> = (0..machine.slots.len()).filter(|&slot| !is_lost(slot)).collect();
-        if kept.is_empty() {
-            return Err("no other device is left".into());
-        }
-        let slots = kept.iter().map(|&slot| machine.slots[slot].clone()).collect();
-        let mut options = self.options.clone();
-        // Fewer cards may suddenly divide the heads, and tensor parallel would move the bits.
-        if first.mode == Mode::DeviceMap {
-            options.mode = ModeChoice::DeviceMap;
-        } else if first.numerics == Numerics::Invariant {
-            options.mode = ModeChoice::Auto;
-        }
-        let rest = Machine { slots, ..*machine };
-        let mut plan = planner::plan(self.description(), first.dtype, &rest, &options)
-            .map_err(|error| format!("the other devices cannot take over: {error}"))?;
-        if plan.fingerprint != first.fingerprint {
-            return Err("a plan for the other devices would give other bytes".into());
-        }
-        plan.ranks.iter_mut().for_each(|rank| rank.slot = kept[rank.slot]);
-        Ok(Arc::new(Deployment { plan, ..(*self.deployment).clone() }))
+        Self::seated(self.description.clone(), deployment, &self.seating.options)
     }
 
     /// Refuses what would trip a rank, and shortens the job to the context that there is.

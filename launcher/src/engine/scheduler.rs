@@ -1,18 +1,17 @@
-//! Decides a group's next step. It is pure, and the one place where a task ends: an end token, a
-//! failure and a cancel are all just a release.
+//! The scheduler of text tasks. An end token, a failure and a cancel are all just a release.
 
 mod shape;
 mod task;
 
 use std::collections::VecDeque;
 
-use crynux_protocol::job::Job;
 use crynux_protocol::step::{Sampled, TaskId, Work};
 
+pub use self::shape::Shape;
 use self::task::Task;
-pub use self::{shape::Shape, task::Update};
-use super::{EngineError, Enough};
-use crate::supervisor::Blame;
+use super::EngineError;
+use super::schedule::{Order, Schedule, Update};
+use crate::supervisor::{Blame, Deployment};
 
 const MAX_RUNNING: usize = 16;
 
@@ -33,52 +32,9 @@ impl Scheduler {
         Self { shape, waiting, running, releases, in_flight, updates }
     }
 
-    /// For another plan of the same model. No task may be running.
-    pub fn reshape(&mut self, shape: Shape) {
-        self.shape = shape;
-    }
-
     #[cfg(test)]
-    pub fn submit(&mut self, id: TaskId, job: Job) {
-        self.submit_until(id, job, None);
-    }
-
-    pub fn submit_until(&mut self, id: TaskId, job: Job, enough: Option<Enough>) {
-        self.waiting.push_back(Task::new(id, job, enough));
-    }
-
-    /// Forgets a task, and has the ranks release it if they hold it.
-    pub fn cancel(&mut self, id: TaskId) {
-        if self.take_running(id).is_some() {
-            self.releases.push_back(id);
-        } else if let Some(index) = self.waiting.iter().position(|task| task.id == id) {
-            self.waiting.remove(index);
-        }
-    }
-
-    /// Whether there is no task, and the ranks have nothing left to do.
-    pub fn is_idle(&self) -> bool {
-        let no_tasks = self.waiting.is_empty() && self.running.is_empty();
-        no_tasks && self.releases.is_empty() && self.in_flight.is_empty()
-    }
-
-    /// What has happened to tasks since the last call.
-    pub fn take_updates(&mut self) -> Vec<(TaskId, Update)> {
-        std::mem::take(&mut self.updates)
-    }
-
-    /// The next step, if one can go out now. Each must be answered by [`Self::stepped`] in order,
-    /// or all by [`Self::interrupted`].
-    pub fn next_work(&mut self) -> Option<Work> {
-        let has_room =
-            self.in_flight.iter().filter(|&&computes| computes).count() < self.shape.depth();
-        let work = self
-            .releases
-            .pop_front()
-            .map(Work::Release)
-            .or_else(|| has_room.then(|| self.admit().or_else(|| self.decode()))?)?;
-        self.in_flight.push_back(!matches!(work, Work::Release(_)));
-        Some(work)
+    pub fn submit(&mut self, id: TaskId, job: crynux_protocol::job::Job) {
+        self.take(id, Order::Text(job, None));
     }
 
     fn admit(&mut self) -> Option<Work> {
@@ -157,7 +113,52 @@ impl Scheduler {
         self.running.iter_mut().chain(&mut self.waiting).find(|task| task.id == id)
     }
 
-    pub fn stepped(&mut self, sampled: Vec<Sampled>) {
+    fn fail(&mut self, id: TaskId, error: EngineError) {
+        self.updates.push((id, Update::Failed(error)));
+        self.cancel(id);
+    }
+}
+
+impl Schedule for Scheduler {
+    fn replan(&mut self, deployment: &Deployment) {
+        self.shape = (&deployment.plan).into();
+    }
+
+    fn take(&mut self, id: TaskId, order: Order) {
+        let Order::Text(job, enough) = order else { unreachable!("a decoder is given only text") };
+        self.waiting.push_back(Task::new(id, job, enough));
+    }
+
+    fn cancel(&mut self, id: TaskId) {
+        if self.take_running(id).is_some() {
+            self.releases.push_back(id);
+        } else if let Some(index) = self.waiting.iter().position(|task| task.id == id) {
+            self.waiting.remove(index);
+        }
+    }
+
+    fn is_idle(&self) -> bool {
+        let no_tasks = self.waiting.is_empty() && self.running.is_empty();
+        no_tasks && self.releases.is_empty() && self.in_flight.is_empty()
+    }
+
+    fn take_updates(&mut self) -> Vec<(TaskId, Update)> {
+        std::mem::take(&mut self.updates)
+    }
+
+    fn next_work(&mut self) -> Option<Work> {
+        let has_room =
+            self.in_flight.iter().filter(|&&computes| computes).count() < self.shape.depth();
+        let work = self
+            .releases
+            .pop_front()
+            .map(Work::Release)
+            .or_else(|| has_room.then(|| self.admit().or_else(|| self.decode()))?)?;
+        self.in_flight.push_back(!matches!(work, Work::Release(_)));
+        Some(work)
+    }
+
+    fn stepped(&mut self, sampled: Vec<Sampled>) {
         self.in_flight.pop_front();
         for sampled in sampled {
             let id = sampled.task;
@@ -172,8 +173,7 @@ impl Scheduler {
         }
     }
 
-    /// The ranks have forgotten every task, so those that were running go first, from the start.
-    pub fn interrupted(&mut self) {
+    fn interrupted(&mut self) {
         self.running.make_contiguous().sort_by_key(|task| task.id);
         while let Some(mut task) = self.running.pop_back() {
             task.rewind();
@@ -184,8 +184,7 @@ impl Scheduler {
         self.waiting.iter_mut().for_each(|task| task.stale = 0);
     }
 
-    /// Fails a task that is known to be at fault, and has the others of the step run alone.
-    pub fn blame(&mut self, tasks: &[TaskId], blame: Blame, cause: &str) {
+    fn blame(&mut self, tasks: &[TaskId], blame: Blame, cause: &str) {
         for &id in tasks {
             let Some(task) = self.find(id) else { continue };
             match (blame, task.blamed.replace(blame)) {
@@ -200,15 +199,10 @@ impl Scheduler {
         }
     }
 
-    pub fn fail_all(&mut self, error: &EngineError) {
+    fn fail_all(&mut self, error: &EngineError) {
         self.interrupted();
         let failures = self.waiting.drain(..).map(|task| (task.id, Update::Failed(error.clone())));
         self.updates.extend(failures);
-    }
-
-    fn fail(&mut self, id: TaskId, error: EngineError) {
-        self.updates.push((id, Update::Failed(error)));
-        self.cancel(id);
     }
 }
 

@@ -4,6 +4,7 @@ use std::sync::mpsc;
 use std::task::{Context, Poll};
 use std::time::Instant;
 
+use crynux_protocol::diffusion::Image;
 use crynux_protocol::job::Token;
 use crynux_protocol::step::{Odds, TaskId};
 use tokio::sync::mpsc::UnboundedReceiver;
@@ -31,12 +32,16 @@ pub enum TaskEvent {
     /// The next token of each row. A fault neither repeats one nor skips one. A beam search
     /// has none, since its rows are known only at the end.
     Tokens(Vec<Token>),
+    /// How many strides an image task has taken, over all its images. It only grows.
+    Denoised(usize),
     /// Always the last event.
     Ended(Result<Completion, EngineError>),
 }
 
 #[derive(Clone, Debug)]
 pub struct Completion {
+    /// An image task has these, in order, and no rows.
+    pub images: Vec<Image>,
     /// The new tokens, all rows of one length.
     pub rows: Vec<Vec<Token>>,
     pub finish: Finish,
@@ -45,7 +50,7 @@ pub struct Completion {
     pub logits: Vec<u8>,
     /// When its prefill went to the ranks.
     pub admitted: Instant,
-    /// When each step's tokens first came back. There is at least one.
+    /// When each step's tokens, or each stride, first came back. There is at least one.
     pub token_times: Vec<Instant>,
     /// The group as the task ended.
     pub status: Status,

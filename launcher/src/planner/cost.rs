@@ -146,16 +146,11 @@ impl Costs {
     /// What a rank takes however few layers it holds.
     pub fn fixed(&self, role: Role, context: usize) -> u64 {
         let when = |condition: bool, bytes: u64| if condition { bytes } else { 0 };
-        let reserve = if self.is_cuda {
-            CUDA_RESERVE + when(role.has_peers, NCCL_RESERVE)
-        } else {
-            CPU_RESERVE
-        };
         when(role.embeds || (role.samples && self.tied_head), self.embedding)
             + when(role.embeds, self.position_table + self.tower(context))
             + when(role.samples, self.output_weights + self.sampling)
             + self.scratch(context)
-            + reserve
+            + reserve(self.is_cuda, role.has_peers)
     }
 
     /// Its scratch is free again before the prefill, but the allocator may not be able to reuse it.
@@ -176,6 +171,15 @@ impl Costs {
             }
             Numerics::Invariant => activations.max(self.stacked_weights) + CACHE_SLAB,
         }
+    }
+}
+
+/// What a rank takes before it holds anything.
+pub fn reserve(is_cuda: bool, has_peers: bool) -> u64 {
+    match (is_cuda, has_peers) {
+        (true, true) => CUDA_RESERVE + NCCL_RESERVE,
+        (true, false) => CUDA_RESERVE,
+        (false, _) => CPU_RESERVE,
     }
 }
 

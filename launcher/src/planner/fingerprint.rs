@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::iter::repeat_n;
 
 use crynux_protocol::description::{DType, Description};
+use crynux_protocol::diffusion::Pipeline;
 use crynux_protocol::message::Device;
 use crynux_protocol::plan::{Mode, Numerics, RankPlan};
 use serde::Serialize;
@@ -42,7 +43,21 @@ pub fn fingerprint(
         let owners = ranks.iter().flat_map(|rank| repeat_n(kind(rank), parts(rank)));
         hash.update(encode(&(mode, owners.collect::<Vec<_>>())));
     }
-    hash.finalize()[..8].iter().map(|byte| format!("{byte:02x}")).collect()
+    format!("{:.16x}", hash.finalize())
+}
+
+/// The pixels depend on neither the ranks nor their threads, so long as the cards are alike.
+pub fn pipeline_fingerprint(
+    pipeline: &Pipeline,
+    dtype: DType,
+    ranks: &[RankPlan],
+    machine: &Machine,
+) -> String {
+    let name = |rank: &RankPlan| &machine.slots[rank.slot].name;
+    let devices: BTreeSet<_> = ranks.iter().map(name).collect();
+    let owners = ranks.iter().filter(|_| devices.len() > 1).map(|rank| (name(rank), &rank.layers));
+    let inputs = (env!("CARGO_PKG_VERSION"), pipeline, dtype, &devices, owners.collect::<Vec<_>>());
+    format!("{:.16x}", Sha256::digest(encode(&inputs)))
 }
 
 fn encode(value: &impl Serialize) -> Vec<u8> {

@@ -8,6 +8,7 @@ mod activations;
 mod cost;
 mod fingerprint;
 mod options;
+mod pipeline;
 mod placement;
 mod plan;
 mod report;
@@ -16,6 +17,7 @@ mod shortfall;
 mod split;
 
 pub use options::{ModeChoice, PlanOptions, TpFallback};
+pub use pipeline::plan_pipeline;
 pub use plan::{PlanError, plan};
 pub use report::{PlanReport, RankReport};
 pub use shortfall::{Remedy, Shortfall};

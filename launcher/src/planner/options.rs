@@ -26,6 +26,10 @@ pub struct PlanOptions {
             .map(|name| if name == "reference" { Numerics::Reference } else { Numerics::Invariant })
     )]
     pub numerics: Option<Numerics>,
+
+    /// Split an image pipeline over all ranks even where each could hold a copy, to save memory
+    #[arg(long, env = "CRYNUX_LAUNCH_SPLIT_PIPELINE", hide_short_help = true)]
+    pub split_pipeline: bool,
 }
 
 #[derive(clap::ValueEnum, Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -25,6 +25,8 @@ pub enum PlanError {
     ContextPastTable { asked: usize, learned: usize },
     #[error("{0}")]
     DoesNotFit(Box<Shortfall>),
+    #[error("{0}")]
+    PipelineDoesNotFit(String),
 }
 
 pub fn plan(

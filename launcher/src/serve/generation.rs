@@ -88,6 +88,7 @@ impl Generation {
                     part.odds = odds;
                     continue;
                 }
+                TaskEvent::Denoised(_) => continue,
                 TaskEvent::Tokens(tokens) => {
                     entry.tokens(choices.iter().filter(|choice| !choice.has_ended()).count());
                     let rows = choices.iter_mut().zip(tokens).enumerate();
@@ -142,7 +143,7 @@ impl From<EngineError> for ApiError {
             QueueFull(_) => (StatusCode::TOO_MANY_REQUESTS, "queue_full"),
             Halted(_) | Stopped => (StatusCode::SERVICE_UNAVAILABLE, "engine_halted"),
             OutOfMemory(_) => (StatusCode::INTERNAL_SERVER_ERROR, "out_of_memory"),
-            Untraceable | NotFinite | Poisoned(_) | Diverged(_) | Refused(_) => {
+            Untraceable | ImageNotFinite | NotFinite | Poisoned(_) | Diverged(_) | Refused(_) => {
                 (StatusCode::INTERNAL_SERVER_ERROR, "task_failed")
             }
         };

@@ -9,7 +9,7 @@ use super::ledger::{Ledger, shortened};
 use super::snapshot::{PlanView, Snapshot, State};
 use super::{Entry, lock};
 use crate::devices::{DeviceOptions, Machine};
-use crate::engine::{Engine, Model, Status, Unanswered, Watcher};
+use crate::engine::{Engine, Model, Seating, Status, Unanswered, Watcher};
 use crate::planner::PlanOptions;
 use crate::supervisor::Deployment;
 
@@ -25,7 +25,7 @@ struct Shared {
     hardware: Hardware,
     offered: Vec<String>,
     is_draining: AtomicBool,
-    names: Mutex<Vec<(Weak<Model>, String)>>,
+    names: Mutex<Vec<(Weak<Seating>, String)>>,
     watcher: Mutex<Option<(u64, Watcher)>>,
     /// Held while the engine is asked, so that it gets one question at a time.
     answer: Mutex<Answer>,
@@ -73,8 +73,8 @@ impl Board {
     }
 
     /// What to call the model while it is resident.
-    pub fn name_model(&self, model: &Arc<Model>, name: &str) {
-        let (mut names, model) = (lock(&self.0.names), Arc::downgrade(model));
+    pub fn name_model<D>(&self, model: &Model<D>, name: &str) {
+        let (mut names, model) = (lock(&self.0.names), Arc::downgrade(model.seating()));
         names.retain(|(other, _)| other.strong_count() > 0 && !other.ptr_eq(&model));
         names.push((model, shortened(name)));
     }
@@ -144,12 +144,14 @@ impl Board {
 
     fn name_of(&self, deployment: &Deployment) -> Option<String> {
         let names = lock(&self.0.names);
-        let find = |matches: &dyn Fn(&Model) -> bool| {
-            names.iter().find(|(model, _)| model.upgrade().is_some_and(|model| matches(&model)))
+        let find = |matches: &dyn Fn(&Deployment) -> bool| {
+            names
+                .iter()
+                .find(|(model, _)| model.upgrade().is_some_and(|model| matches(&model.deployment)))
         };
         // After the loss of a card the plan is no longer the model's own.
-        let found = find(&|model| std::ptr::eq(model.plan(), &deployment.plan))
-            .or_else(|| find(&|model| *model.weights() == deployment.weights));
+        let found = find(&|model| std::ptr::eq(model, deployment))
+            .or_else(|| find(&|model| model.weights == deployment.weights));
         found.map(|(_, name)| name.clone())
     }
 }

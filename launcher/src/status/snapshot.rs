@@ -10,7 +10,7 @@ use serde::Serialize;
 use super::hardware::MachineView;
 use super::ledger::TasksView;
 use crate::engine::{Status, Unanswered};
-use crate::supervisor::{Deployment, GroupState, RankState};
+use crate::supervisor::{Blueprint, Deployment, GroupState, RankState};
 
 #[derive(Debug, Serialize)]
 pub(super) struct Snapshot {
@@ -94,7 +94,14 @@ pub(super) struct RankView {
 
 impl PlanView {
     pub fn new(status: &Status, deployment: &Deployment, model: Option<String>) -> Self {
-        let Deployment { description, plan, .. } = deployment;
+        let Deployment { blueprint, plan, .. } = deployment;
+        let (family, parameters, layers, heads) = match blueprint {
+            Blueprint::Decoder(it) => (&it.family, it.parameters(), it.layers.len(), it.heads),
+            Blueprint::Pipeline(pipeline) => {
+                let units = pipeline.units(plan.dtype, plan.context);
+                (&pipeline.family, units.iter().map(|unit| unit.parameters).sum(), units.len(), 0)
+            }
+        };
         let ranks = plan.ranks.iter().zip(&status.ranks).enumerate();
         let ranks = ranks.map(|(rank, (share, status))| RankView {
             rank,
@@ -107,14 +114,14 @@ impl PlanView {
             restarts: status.restarts,
             layers: share.layers.clone(),
             heads: share.heads.clone(),
-            weight_bytes: plan.weight_bytes(description, rank),
+            weight_bytes: deployment.weight_bytes(rank),
         });
         Self {
             model,
-            family: description.family.clone(),
-            parameters: description.parameters(),
-            layers: description.layers.len(),
-            heads: description.heads,
+            family: family.clone(),
+            parameters,
+            layers,
+            heads,
             mode: plan.mode,
             numerics: plan.numerics,
             dtype: plan.dtype,

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crynux_protocol::message::{Assignment, Command, Device, GroupId, Membership, Report, Runtime};
+use crynux_protocol::message::{Command, Device, GroupId, Membership, Report, Runtime};
 use crynux_protocol::step::Sampled;
 
 use super::faults::Suspicion;
@@ -72,7 +72,7 @@ impl Supervisor {
         }
         let needed = self.deployment.as_ref().and_then(|deployment| {
             let rank = self.members().iter().position(|&member| member == slot)?;
-            Some(Bytes(deployment.plan.weight_bytes(&deployment.description, rank)))
+            Some(Bytes(deployment.weight_bytes(rank)))
         });
         let waited = self.ranks[slot].vacated.map_or(Duration::ZERO, |since| self.now - since);
         self.ranks[slot].unseen_by_nvml = None;
@@ -132,9 +132,7 @@ impl Supervisor {
         for (rank, &slot) in members.iter().enumerate() {
             if self.ranks[slot].shard == Shard::Empty {
                 self.ranks[slot].shard = Shard::Loading { ticket };
-                let super::Deployment { description, weights, plan } = (*deployment).clone();
-                let assignment = Assignment { ticket, description, weights, plan, rank };
-                self.send(slot, Command::Load(Box::new(assignment)));
+                self.send(slot, deployment.load(ticket, rank));
             }
         }
     }
@@ -238,12 +236,14 @@ impl Supervisor {
             return self.replace(slot, &what, Suspicion::Itself);
         };
         // A task that got no token would wait for it under no deadline.
-        let due = if samples && !step.is_release { &step.tasks[..] } else { &[] };
+        let answers =
+            if step.is_stroke { !sampled.is_empty() } else { samples && !step.is_release };
+        let due = if answers { &step.tasks[..] } else { &[] };
         if !sampled.iter().map(|sampled| &sampled.task).eq(due) {
             return self.on_garbled(slot, &format!("it answered step {number} for other tasks"));
         }
-        if step.sampled.is_empty() {
-            step.sampled = sampled;
+        if step.sampled.is_empty() || step.is_stroke {
+            step.sampled.extend(sampled);
         } else if !sampled.is_empty() && step.sampled != sampled {
             let text = format!("{} sampled other tokens than its peers", self.name(slot));
             return self.rejoin_unexplained(text);

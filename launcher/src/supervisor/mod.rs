@@ -6,6 +6,7 @@
 
 mod action;
 mod budget;
+mod deployment;
 mod faults;
 mod forming;
 pub mod program;
@@ -16,8 +17,9 @@ mod watchdog;
 
 pub use action::{Action, Blame, Halt};
 pub use budget::RestartBudget;
+pub use deployment::{Blueprint, Deployment};
 pub use standing::{GroupState, RankState};
-pub use state::{Deployment, Limits, Phase, Supervisor};
+pub use state::{Limits, Phase, Supervisor};
 
 #[cfg(test)]
 mod tests;

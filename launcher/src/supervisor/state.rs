@@ -4,16 +4,13 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crynux_protocol::description::Description;
 use crynux_protocol::message::{Command, Device, Generation};
-use crynux_protocol::plan::Plan;
 use crynux_protocol::step::{Sampled, Step, TaskId, Work};
-use crynux_protocol::weights::Weights;
 
 use super::faults::Incident;
 use super::rank::{Process, Rank, Shard};
 use super::standing::History;
-use super::{Action, Halt, RestartBudget};
+use super::{Action, Deployment, Halt, RestartBudget};
 use crate::host::{HostEvent, Observation, Transport};
 
 #[derive(Clone, Copy, Debug)]
@@ -21,14 +18,6 @@ pub struct Limits {
     /// How long a step may go without progress. Every other deadline is a multiple of it.
     pub step_timeout: Duration,
     pub max_restarts: u32,
-}
-
-/// A model, and the plan that places it on the machine's slots.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Deployment {
-    pub description: Description,
-    pub weights: Weights,
-    pub plan: Plan,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,6 +42,8 @@ pub(super) struct Outstanding {
     /// Of a prefill, which gets more time.
     pub prompt_tokens: usize,
     pub is_release: bool,
+    /// Whether any rank may answer with something, or with nothing.
+    pub is_stroke: bool,
     /// From the first rank that sampled.
     pub sampled: Vec<Sampled>,
 }
@@ -134,6 +125,7 @@ impl Supervisor {
                     Work::Admit { job, .. } => job.rows * job.prompt.len(),
                     _ => 0,
                 },
+                is_stroke: matches!(work, Work::Paint { .. }),
                 is_release: matches!(work, Work::Release(_)),
                 sampled: Vec::new(),
             });

@@ -65,7 +65,7 @@ pub struct Plan {
 }
 
 /// One rank's share. Under a device map every range but `layers` is whole.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct RankPlan {
     /// The index of the rank's device among those that the planner was given.
     pub slot: usize,
@@ -103,6 +103,12 @@ pub struct Block {
     pub count: usize,
 }
 
+impl Default for Block {
+    fn default() -> Self {
+        Self::WHOLE
+    }
+}
+
 impl Block {
     pub const WHOLE: Self = Self { index: 0, count: 1 };
 
@@ -119,6 +125,11 @@ impl Plan {
     /// Whether a step passes from rank to rank, so that tokens return through the launcher.
     pub fn is_pipelined(&self) -> bool {
         self.mode == Mode::DeviceMap && self.world_size() > 1
+    }
+
+    /// Whether every rank holds a whole image pipeline, and paints images of its own.
+    pub fn is_dealt_out(&self) -> bool {
+        self.mode == Mode::DeviceMap && self.ranks.iter().all(|rank| rank.embeds && rank.samples)
     }
 
     pub fn weight_bytes(&self, model: &Description, rank: usize) -> u64 {

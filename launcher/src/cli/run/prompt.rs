@@ -51,7 +51,7 @@ pub fn run(args: &Args, text: &str) -> Result<Finished> {
                 line_is_open |= !piece.is_empty();
                 print(&piece)?;
             }
-            TaskEvent::Odds(_) => {}
+            TaskEvent::Odds(_) | TaskEvent::Denoised(_) => {}
             TaskEvent::Ended(outcome) => break outcome,
         }
     };

@@ -1,26 +1,12 @@
 //! How far one task has come, over all its runs.
 
-use crynux_protocol::job::{Job, Token};
-use crynux_protocol::step::{Answer, Feed, Odds, Sampled, TaskId};
+use crynux_protocol::job::Job;
+use crynux_protocol::step::{Answer, Feed, Sampled, TaskId};
 
+use crate::engine::schedule::Update;
 use crate::engine::transcript::{Entry, Line, Transcript};
 use crate::engine::{EngineError, Enough, Finish};
 use crate::supervisor::Blame;
-
-#[derive(Debug, PartialEq)]
-pub enum Update {
-    Odds(Vec<Odds>),
-    Tokens(Vec<Token>),
-    /// A step of a beam search, whose tokens may belong to no answer.
-    Searched,
-    Done {
-        rows: Vec<Vec<Token>>,
-        finish: Finish,
-        digest: Option<[u8; 32]>,
-        logits: Vec<u8>,
-    },
-    Failed(EngineError),
-}
 
 pub struct Task {
     pub id: TaskId,

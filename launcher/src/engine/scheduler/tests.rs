@@ -1,6 +1,6 @@
 use std::collections::BTreeMap;
 
-use crynux_protocol::job::Token;
+use crynux_protocol::job::{Job, Token};
 use crynux_protocol::plan::Numerics;
 use crynux_protocol::step::{BATCH_ROWS, Feed, PAGE_TOKENS};
 use proptest::prelude::*;
@@ -83,6 +83,7 @@ impl Rig {
                 );
                 Some(feeds.iter().map(|feed| self.feed(feed)).collect())
             }
+            Some(Work::Paint { .. }) => unreachable!("text is not painted"),
             Some(Work::Release(task)) => {
                 Some(self.resident.remove(task).map(|_| Vec::new()).unwrap())
             }
@@ -116,6 +117,7 @@ impl Rig {
             digest: Some([*steps as u8; 32]),
             logits: vec![*steps as u8],
             odds: Vec::new(),
+            painted: None,
         }
     }
 

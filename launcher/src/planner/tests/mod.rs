@@ -1,4 +1,4 @@
-mod fixtures;
+pub mod fixtures;
 mod properties;
 mod real_models;
 mod rules;

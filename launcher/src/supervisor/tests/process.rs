@@ -67,6 +67,7 @@ impl Process {
                 self.samples = Some(assignment.plan.ranks[assignment.rank].samples);
                 Some(Report::Loaded { ticket: assignment.ticket, weight_bytes: 1 })
             }
+            Command::LoadPipeline(_) => unreachable!("these ranks hold decoders"),
             Command::Unload => {
                 self.samples = None;
                 None
@@ -85,6 +86,7 @@ impl Process {
                     digest: None,
                     logits: Vec::new(),
                     odds: Vec::new(),
+                    painted: None,
                 };
                 let sampled = tasks.into_iter().map(sample).collect();
                 Some(Report::Stepped { generation, number: step.number, sampled })
@@ -129,6 +131,9 @@ impl Process {
                 Activity::Joining { generation }
             }
             Command::Leave { .. } | Command::Unload => Activity::Leaving,
+            Command::LoadPipeline(ref assignment) => {
+                Activity::Loading { ticket: assignment.ticket }
+            }
             Command::Load(ref assignment) => Activity::Loading { ticket: assignment.ticket },
             Command::Step { generation, ref step } => {
                 Activity::Step { generation, number: step.number }

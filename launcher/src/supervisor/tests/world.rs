@@ -123,7 +123,11 @@ impl World {
             token_capacity: 1 << 16,
             fingerprint: String::new(),
         };
-        let deployment = Arc::new(Deployment { description, weights: Weights::Random, plan });
+        let deployment = Arc::new(Deployment {
+            blueprint: crate::supervisor::Blueprint::Decoder(description.into()),
+            weights: Weights::Random,
+            plan,
+        });
         self.call(|supervisor, now| supervisor.deploy(deployment, now));
     }
 

@@ -67,6 +67,7 @@ impl Rank {
             }
             Command::Step { .. } if self.is_out => return Ok(None),
             Command::Step { generation, step } => return self.step(generation, step),
+            Command::LoadPipeline(_) => return Err("a stand-in cannot paint".into()),
             Command::Measure => return Err("a stand-in has no device to measure".into()),
         };
         match self.script.play(moment, &[])? {
@@ -79,7 +80,7 @@ impl Rank {
         let (number, mut tasks) = (step.number, step.work.tasks());
         match step.work {
             Work::Admit { task, job } => drop(self.tasks.insert(task, (*job, 0))),
-            Work::Decode(_) => {}
+            Work::Decode(_) | Work::Paint { .. } => {}
             Work::Release(task) => {
                 self.tasks.remove(&task).ok_or("an unknown task was released")?;
                 tasks.clear();
@@ -107,6 +108,7 @@ impl Rank {
                     digest: None,
                     logits: Vec::new(),
                     odds: Vec::new(),
+                    painted: None,
                 });
             }
         }

@@ -1,0 +1,182 @@
+//! Places an image pipeline: a copy on every card that has room for one, or else one run of its
+//! units on each of as few cards as will do.
+
+use std::cmp::Reverse;
+use std::ops::Range;
+
+use crynux_protocol::description::DType;
+use crynux_protocol::diffusion::{Pipeline, Unit};
+use crynux_protocol::plan::{Mode, Numerics, Plan, RankPlan};
+
+use super::cost::reserve;
+use super::fingerprint::pipeline_fingerprint;
+use super::options::PlanOptions;
+use super::plan::PlanError;
+use super::split::devices;
+use crate::devices::Machine;
+use crate::units::Bytes;
+
+/// `pixels` is the largest image that the plan has room for.
+pub fn plan_pipeline(
+    pipeline: &Pipeline,
+    dtype: DType,
+    pixels: usize,
+    machine: &Machine,
+    options: &PlanOptions,
+) -> Result<Plan, PlanError> {
+    let (runs, reason) = place(&pipeline.units(dtype, pixels), machine, options.split_pipeline)?;
+    let fingerprint = pipeline_fingerprint(pipeline, dtype, &runs, machine);
+    let (mode, numerics) = (Mode::DeviceMap, Numerics::Reference);
+    Ok(Plan {
+        mode,
+        numerics,
+        dtype,
+        reason,
+        ranks: runs,
+        context: pixels,
+        token_capacity: pixels,
+        fingerprint,
+    })
+}
+
+fn place(
+    units: &[Unit],
+    machine: &Machine,
+    must_split: bool,
+) -> Result<(Vec<RankPlan>, String), PlanError> {
+    let reserve = reserve(machine.is_cuda(), machine.slots.len() > 1);
+    let memory = |run: &Range<usize>| {
+        // What earlier stages keep passes through this one.
+        let kept: u64 = units[..run.end].iter().map(|unit| unit.kept_bytes).sum();
+        let own = &units[run.clone()];
+        let weights: u64 = own.iter().map(|unit| unit.weight_bytes).sum();
+        reserve + weights + kept + own.iter().map(|unit| unit.scratch_bytes).max().unwrap_or(0)
+    };
+    let rank = |slot: usize, run: Range<usize>| RankPlan {
+        slot,
+        embeds: run.start == 0,
+        samples: run.end == units.len(),
+        memory_bytes: memory(&run),
+        layers: run,
+        ..RankPlan::default()
+    };
+    let free = |slot: usize| machine.slots[slot].free_bytes;
+    let (all, whole) = (0..machine.slots.len(), 0..units.len());
+
+    let copies = all.clone().filter(|&slot| memory(&whole) <= free(slot));
+    let copies: Vec<_> = copies.map(|slot| rank(slot, whole.clone())).collect();
+    if !copies.is_empty() && !(must_split && all.len() > 1) {
+        let reason = match copies.len() {
+            1 => format!("the pipeline fits on {}", devices(machine, 1)),
+            many => format!(
+                "{} each hold the pipeline, and take images in turn",
+                devices(machine, many)
+            ),
+        };
+        return Ok((copies, reason));
+    }
+
+    let mut roomiest: Vec<usize> = all.collect();
+    roomiest.sort_by_key(|&slot| Reverse(free(slot)));
+    roomiest.truncate(units.len());
+    let fewest = if must_split { roomiest.len() } else { 2 };
+    for stages in fewest..=roomiest.len() {
+        // The last stage decodes, which takes the most room.
+        let mut slots = roomiest[..stages].to_vec();
+        slots.reverse();
+        let fullness =
+            |stage: usize, run: &Range<usize>| memory(run) as f64 / free(slots[stage]) as f64;
+        let runs = evenest_runs(units.len(), stages, fullness);
+        if runs.iter().zip(&slots).all(|(run, &slot)| memory(run) <= free(slot)) {
+            let cause =
+                if must_split { "--split-pipeline asks for it" } else { "it fits on none alone" };
+            let reason =
+                format!("the pipeline is split over {}, as {cause}", devices(machine, stages));
+            return Ok((
+                slots.into_iter().zip(runs).map(|(slot, run)| rank(slot, run)).collect(),
+                reason,
+            ));
+        }
+    }
+    let largest = (0..units.len()).max_by_key(|&unit| memory(&(unit..unit + 1))).unwrap_or(0);
+    Err(PlanError::PipelineDoesNotFit(format!(
+        "the pipeline does not fit on {}, of which the roomiest has {} free: at this size it takes {} \
+         on one, and its {} alone {}; use a smaller image, float16, or more memory",
+        devices(machine, machine.slots.len()),
+        Bytes(free(roomiest[0])),
+        Bytes(memory(&whole)),
+        units[largest].name,
+        Bytes(memory(&(largest..largest + 1))),
+    )))
+}
+
+/// Cuts `count` units into a run for each stage, so that the fullest stage is as empty as can be.
+fn evenest_runs(
+    count: usize,
+    stages: usize,
+    fullness: impl Fn(usize, &Range<usize>) -> f64,
+) -> Vec<Range<usize>> {
+    // By the number of units placed on the stages so far.
+    let mut best: Vec<Option<(f64, Vec<Range<usize>>)>> = vec![None; count + 1];
+    best[0] = Some((0.0, Vec::new()));
+    for stage in 0..stages {
+        let extended = |end: usize| {
+            let ways = best[..end].iter().enumerate().filter_map(|(start, before)| {
+                let (worst, runs) = before.as_ref()?;
+                Some((worst.max(fullness(stage, &(start..end))), runs, start))
+            });
+            let (worst, runs, start) = ways.min_by(|a, b| a.0.total_cmp(&b.0))?;
+            Some((worst, runs.iter().cloned().chain(std::iter::once(start..end)).collect()))
+        };
+        best = (0..=count).map(extended).collect();
+    }
+    best.pop().flatten().map(|(_, runs)| runs).unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+    use crate::planner::tests::fixtures::{GIB, cards};
+
+    fn units(sizes: &[(u64, u64)]) -> Vec<Unit> {
+        let unit = |&(weights, scratch): &(u64, u64)| Unit {
+            name: "unit".into(),
+            is_of_unet: true,
+            parameters: 0,
+            weight_bytes: weights * GIB,
+            kept_bytes: 0,
+            scratch_bytes: scratch * GIB,
+        };
+        sizes.iter().map(unit).collect()
+    }
+
+    #[test]
+    fn copies_come_first_and_then_the_fewest_stages() {
+        let placed = |free: &[u64]| {
+            let (ranks, _) =
+                place(&units(&[(2, 1), (2, 1), (2, 1), (0, 4)]), &cards(free), false).ok()?;
+            Some(ranks.into_iter().map(|rank| (rank.slot, rank.layers)).collect::<Vec<_>>())
+        };
+        assert_eq!(placed(&[12, 8, 12]), Some(vec![(0, 0..4), (2, 0..4)]));
+        assert_eq!(placed(&[9, 3, 8]), Some(vec![(2, 0..2), (0, 2..4)]));
+        assert_eq!(placed(&[5; 8]), None);
+    }
+
+    #[test]
+    fn every_unit_has_an_owner_and_no_card_is_over_budget() {
+        let config = ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() };
+        let sizes = prop::collection::vec((0..4u64, 0..4u64), 1..10);
+        proptest!(config, |(sizes in sizes, free in prop::collection::vec(0..16u64, 1..6), split: bool)| {
+            let Ok((ranks, _)) = place(&units(&sizes), &cards(&free), split) else { return Ok(()) };
+            let is_split = ranks.iter().flat_map(|rank| rank.layers.clone()).eq(0..sizes.len());
+            prop_assert!(is_split || ranks.iter().all(|rank| rank.layers == (0..sizes.len())));
+            for rank in ranks {
+                let weights: u64 = sizes[rank.layers].iter().map(|(weights, _)| weights * GIB).sum();
+                prop_assert!(weights < rank.memory_bytes && rank.memory_bytes <= free[rank.slot] * GIB);
+            }
+        });
+    }
+}

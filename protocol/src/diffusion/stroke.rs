@@ -1,0 +1,44 @@
+//! The steps of an image task.
+//!
+//! Images are painted in rounds. Where every rank holds the whole pipeline, rank `r` takes image
+//! `first + r` of a round, if the job has so many. Where the pipeline is split, a round is one image.
+
+use serde::{Deserialize, Serialize};
+
+use super::ImageJob;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Stroke {
+    /// Takes the task in, and encodes its prompts.
+    Begin(Box<ImageJob>),
+    /// Takes one stride. Stride 0 starts a round, whichever came before it.
+    Denoise {
+        first: usize,
+        stride: usize,
+        /// What the stride before gave as [`Painted::Latents`], if it gave any.
+        latents: Option<Vec<u8>>,
+    },
+    /// Decodes the round's images.
+    Finish { first: usize },
+}
+
+/// What a rank has to show for a stroke.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Painted {
+    /// From the last of the ranks that the UNet is split over, for the first of them.
+    Latents(Vec<u8>),
+    Image(Image),
+    /// In place of an image whose latents or pixels were not finite.
+    NotFinite,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Image {
+    pub index: usize,
+    /// `[height, width, 3]`, all black if it is flagged.
+    pub rgb: Vec<u8>,
+    /// By the safety checker.
+    pub is_flagged: bool,
+    /// What it was decoded from, in little-endian float32.
+    pub latents: Vec<u8>,
+}
