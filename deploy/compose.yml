@@ -8,11 +8,12 @@ services:
     build:
       context: ..
       dockerfile: deploy/Dockerfile
+    # Add any other CRYNUX_LAUNCH_ variable here.
     environment:
       CRYNUX_LAUNCH_MODEL: ${CRYNUX_LAUNCH_MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
       CRYNUX_LAUNCH_API_KEY: ${CRYNUX_LAUNCH_API_KEY:-}
       # The name by which other services reach it.
-      CRYNUX_LAUNCH_ALLOW_HOST: crynux-launch
+      CRYNUX_LAUNCH_ALLOW_HOST: ${CRYNUX_LAUNCH_ALLOW_HOST:-crynux-launch}
       HF_TOKEN: ${HF_TOKEN:-}
     ports:
       # Set an API key before you publish this beyond loopback.
@@ -34,6 +35,7 @@ services:
     security_opt: ["no-new-privileges:true"]
     # Longer than the drain's 25 s and the end of the ranks.
     stop_grace_period: 35s
+    # Unlike the systemd unit, this also tries again after wrong options or a lost card.
     restart: unless-stopped
 
 volumes:

@@ -207,7 +207,7 @@ impl Llm {
         if !matches!(crynux::stop_strings(task, defaults), Ok(None)) {
             return Some("the stock worker fails on stop_strings");
         }
-        if task.template_args.iter().any(|(name, _)| name == "chat_template") {
+        if task.has_own_template() {
             return Some(
                 "a task's own template may render differently from the stock worker's Jinja",
             );

@@ -82,6 +82,10 @@ impl LlmTask {
         Ok(task)
     }
 
+    pub fn has_own_template(&self) -> bool {
+        self.template_args.iter().any(|(name, _)| name == "chat_template")
+    }
+
     /// How much text its messages hold.
     pub fn text_bytes(&self) -> usize {
         self.messages.iter().map(Message::text_bytes).sum()

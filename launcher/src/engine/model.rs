@@ -111,11 +111,11 @@ impl Model {
         if tokens > context {
             return Err(EngineError::PromptTooLong { tokens, context });
         }
-        let page = Shape::from(self.plan()).page_tokens();
-        let room = context.min(capacity / job.rows / page * page);
+        let shape = Shape::from(self.plan());
+        let room = context.min(shape.room(job));
         if tokens > room {
             return Err(EngineError::OverCapacity {
-                tokens: tokens.next_multiple_of(page).saturating_mul(job.rows),
+                tokens: shape.held(&Job { max_new_tokens: 1, ..job.clone() }, 1),
                 capacity,
             });
         }

@@ -118,6 +118,12 @@ impl Native {
             // No one else needs the memory, so the model can load while its prompt is made.
             started(&mut self.engine, &machine, options, self.board.as_ref()).preload(&llm.model);
         }
+        // It is a stranger's code, and its task would go to the delegate in any case.
+        if let Some(why) =
+            llm.differs_from_stock(&task).filter(|_| task.has_own_template() && self.has_delegate)
+        {
+            return Err(TaskError::execution(why));
+        }
         let prepared = llm.prepare(&task)?;
         let beyond_stock = llm.differs_from_stock(&task);
         task.generation_config.stop_strings = None;

@@ -18,7 +18,7 @@ pub struct PlanOptions {
     pub context: Option<usize>,
 
     /// reference gives the same bits as transformers; invariant is faster, and gives the same bits
-    /// on any number of ranks [default: reference]
+    /// on any number of ranks [default: invariant for serve, else reference]
     #[arg(
         long,
         env = "CRYNUX_LAUNCH_NUMERICS",

@@ -1,6 +1,7 @@
 //! `apply_chat_template`: which template runs, and with what variables.
 
 use std::collections::BTreeMap;
+use std::thread;
 
 use chrono::NaiveDateTime;
 
@@ -8,6 +9,11 @@ use super::{ChatTemplate, Entries, Json, JsonObject, TemplateError};
 
 /// Each retry renders the whole conversation, so their number is bounded.
 const MAX_RETRIES: usize = 32;
+
+/// A template nests as deeply as it is long, and minijinja recurses. Real ones have under 20 KiB.
+const MAX_FOREIGN_BYTES: usize = 64 << 10;
+/// Only the pages that are touched are taken.
+const FOREIGN_STACK_BYTES: usize = 1 << 30;
 
 type Variables = BTreeMap<String, Json>;
 
@@ -147,8 +153,31 @@ fn render_foreign(
     variables: &Variables,
     now: NaiveDateTime,
 ) -> Result<String, TemplateError> {
-    ChatTemplate::compile(source)?.render(variables, now).map_err(|error| match error {
+    if source.len() > MAX_FOREIGN_BYTES {
+        return Err(TemplateError::Limit);
+    }
+    let rendered = thread::scope(|scope| {
+        let render = || ChatTemplate::compile(source)?.render(variables, now);
+        let deep = thread::Builder::new().stack_size(FOREIGN_STACK_BYTES);
+        deep.spawn_scoped(scope, render).ok()?.join().ok()
+    });
+    rendered.unwrap_or(Err(TemplateError::Limit)).map_err(|error| match error {
         TemplateError::Raised { line, .. } => TemplateError::Raised { line, message: None },
         other => other,
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_foreign_template_cannot_overflow_the_stack() {
+        let sum = |terms| {
+            let source = format!("{{{{ 1{} }}}}", "+1".repeat(terms));
+            render_foreign(&source, &Variables::new(), NaiveDateTime::default())
+        };
+        assert_eq!(sum(200_000), Err(TemplateError::Limit));
+        assert_eq!(sum(10_000).as_deref(), Ok("10001"));
+    }
 }

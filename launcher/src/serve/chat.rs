@@ -12,7 +12,7 @@ use super::respond::Dialect;
 use crate::http::ApiError;
 use crate::images::Processor;
 use crate::output::ReplyParser;
-use crate::prompt::Conversation;
+use crate::prompt::{ChatTemplates, Conversation};
 
 /// A template that teaches the model one of the formats that we parse writes this.
 const CALL_TAG: &str = "<tool_call>";
@@ -57,7 +57,7 @@ impl Dialect for Chat {
         let text = text.map_err(|error| {
             ApiError::invalid("messages", format!("cannot be rendered: {error}"))
         })?;
-        if !tools.is_empty() && !text.contains(CALL_TAG) {
+        if !tools.is_empty() && !teaches_calls(templates) {
             let why = "are not supported for this model, whose template has neither the Hermes \
                        nor the Qwen format";
             return Err(ApiError::unsupported("tools", why));
@@ -90,6 +90,19 @@ impl Dialect for Chat {
         add_extras(&mut delta, part, id, true);
         json!({"delta": delta, "logprobs": scores(part)})
     }
+}
+
+/// Asked with no text of the client's, which could hold the tag.
+fn teaches_calls(templates: &ChatTemplates) -> bool {
+    let parameters = json!({"type": "object", "properties": {}});
+    let function = json!({"name": "f", "description": "", "parameters": parameters});
+    let text = templates.render(&Conversation {
+        messages: &[conversation::entries(json!({"role": "user", "content": "Hello"}))],
+        tools: Some(&[conversation::entries(json!({"type": "function", "function": function}))]),
+        arguments: &[],
+        now: Default::default(),
+    });
+    text.is_ok_and(|text| text.contains(CALL_TAG))
 }
 
 fn logprobs(params: &mut Params) -> Result<Option<usize>, ApiError> {

@@ -1,7 +1,6 @@
 //! `/v1/completions`.
 
 use crynux_protocol::job::Token;
-use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::catalog::Catalog;
@@ -18,18 +17,9 @@ const DEFAULT_MAX_TOKENS: usize = 16;
 
 pub struct Completions;
 
-#[derive(Deserialize)]
-#[serde(untagged)]
 enum Prompt {
     Text(String),
     Tokens(Vec<Token>),
-}
-
-#[derive(Deserialize)]
-#[serde(untagged)]
-enum Prompts {
-    One(Prompt),
-    Several(Vec<Prompt>),
 }
 
 impl Dialect for Completions {
@@ -43,13 +33,7 @@ impl Dialect for Completions {
         let mut settings = Settings::read(&mut params, limits)?;
         settings.max_tokens.get_or_insert(DEFAULT_MAX_TOKENS.min(limits.max_output_tokens));
         settings.logprobs = params.count("logprobs", 0..=MAX_ALTERNATIVES)?;
-        let prompts = match params.required("prompt", "a string, token ids, or a list of either")? {
-            Prompts::One(prompt) => vec![prompt],
-            Prompts::Several(prompts) if prompts.len() <= MAX_CHOICES => prompts,
-            Prompts::Several(_) => {
-                return Err(params.invalid("prompt", format!("may list {MAX_CHOICES} at most")));
-            }
-        };
+        let prompts = prompts(&mut params)?;
         params.only("echo", json!(false))?;
         params.only("best_of", json!(1))?;
         params.only("suffix", json!(""))?;
@@ -70,6 +54,23 @@ impl Dialect for Completions {
     fn chunk(part: &Delta, id: &str) -> Value {
         Self::whole(part, id)
     }
+}
+
+fn prompts(params: &mut Params) -> Result<Vec<Prompt>, ApiError> {
+    let all = match params.value("prompt").ok_or_else(|| params.invalid("prompt", "is required"))? {
+        Value::Array(items) if items.first().is_some_and(|first| !first.is_number()) => items,
+        only => vec![only],
+    };
+    if all.len() > MAX_CHOICES {
+        return Err(params.invalid("prompt", format!("may list {MAX_CHOICES} at most")));
+    }
+    let read = |prompt| match prompt {
+        Value::String(text) => Some(Prompt::Text(text)),
+        tokens => serde_json::from_value(tokens).ok().map(Prompt::Tokens),
+    };
+    let prompts: Option<_> = all.into_iter().map(read).collect();
+    prompts
+        .ok_or_else(|| params.invalid("prompt", "must be a string, token ids, or a list of either"))
 }
 
 fn scores(tokens: &[TokenOdds]) -> Value {

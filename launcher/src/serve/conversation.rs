@@ -8,8 +8,23 @@ use crate::images::{ImageFile, Reading};
 use crate::prompt::{Entries, Json, JsonObject};
 
 /// These steer `apply_chat_template` itself, and a template of the client's own would be code.
-const RESERVED_ARGUMENTS: [&str; 6] =
-    ["chat_template", "conversation", "conversations", "messages", "self", "tools"];
+const RESERVED_ARGUMENTS: &[&str] = &[
+    "chat_template",
+    "continue_final_message",
+    "conversation",
+    "conversations",
+    "max_length",
+    "messages",
+    "padding",
+    "return_assistant_tokens_mask",
+    "return_dict",
+    "return_tensors",
+    "self",
+    "tokenize",
+    "tokenizer_kwargs",
+    "tools",
+    "truncation",
+];
 
 /// With `images`, the messages are for a processor's template, and their images are put there.
 /// Without, they are for a tokenizer's, and may hold only text.
@@ -21,13 +36,30 @@ pub fn messages(
     if messages.is_empty() {
         return Err(params.invalid("messages", "must hold a message"));
     }
-    Ok(messages)
+    Ok(with_one_system_prompt(messages).into_iter().map(entries).collect())
+}
+
+/// Templates allow only the first message to be the system's, and clients often send two.
+fn with_one_system_prompt(mut messages: Vec<Value>) -> Vec<Value> {
+    let leading = messages.iter().take_while(|message| message["role"] == "system").count();
+    if leading > 1 {
+        let contents = messages.drain(..leading).map(|mut message| message["content"].take());
+        let contents: Vec<_> = contents.collect();
+        let content = match contents.iter().map(Value::as_str).collect::<Option<Vec<_>>>() {
+            Some(texts) => texts.join("\n\n").into(),
+            None => {
+                contents.iter().filter_map(Value::as_array).flatten().cloned().collect::<Value>()
+            }
+        };
+        messages.insert(0, json!({"role": "system", "content": content}));
+    }
+    messages
 }
 
 fn message(
     params: &mut Params,
     mut images: Option<&mut Vec<ImageFile>>,
-) -> Result<Entries, ApiError> {
+) -> Result<Value, ApiError> {
     let role = match params.required::<String>("role", "a string")?.as_str() {
         "system" | "developer" => "system",
         "user" => "user",
@@ -49,6 +81,10 @@ fn message(
         None => Value::from(parts.into_iter().filter_map(Part::into_text).collect::<String>()),
     };
     let mut message = json!({"role": role, "content": content});
+    // Other servers answer with this name, and their clients send it back.
+    if let Some(text) = params.optional::<String>("reasoning", "a string")? {
+        message["reasoning_content"] = text.into();
+    }
     for name in ["name", "tool_call_id", "reasoning_content"] {
         if let Some(text) = params.optional::<String>(name, "a string")? {
             message[name] = text.into();
@@ -59,7 +95,8 @@ fn message(
         message["tool_calls"] = calls.into();
     }
     params.only("annotations", json!([]))?;
-    Ok(entries(message))
+    params.skip(&["cache_control", "provider_specific_fields"]);
+    Ok(message)
 }
 
 enum Part {
@@ -101,6 +138,7 @@ fn content(
 }
 
 fn part(params: &mut Params, images: Option<&mut Vec<ImageFile>>) -> Result<Part, ApiError> {
+    params.skip(&["cache_control"]);
     let why = match (params.optional::<String>("type", "a string")?.as_deref(), images) {
         (None | Some("text"), _) => return params.required("text", "a string").map(Part::Text),
         (Some("image_url"), Some(images)) => {
@@ -138,13 +176,11 @@ fn call(params: &mut Params) -> Result<Value, ApiError> {
     let mut function = function.ok_or_else(|| params.invalid("function", "is required"))?;
     let name: String = function.required("name", "a string")?;
     let arguments = match function.value("arguments") {
-        Some(Value::String(text)) if text.trim().is_empty() => Some(json!({})),
-        Some(Value::String(text)) => serde_json::from_str(&text).ok(),
-        other => other.or(Some(json!({}))),
+        Some(Value::String(text)) if text.trim().is_empty() => json!({}),
+        // A model's own mistake stays in the history, as it was written.
+        Some(Value::String(text)) => serde_json::from_str(&text).unwrap_or(text.into()),
+        other => other.unwrap_or(json!({})),
     };
-    let arguments = arguments.filter(Value::is_object);
-    let arguments =
-        arguments.ok_or_else(|| function.invalid("arguments", "must hold a JSON object"))?;
     function.skip(&["parsed_arguments"]);
     function.finish()?;
     Ok(json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}))
@@ -168,8 +204,10 @@ fn tool(params: &mut Params) -> Result<Value, ApiError> {
     let function: JsonObject = params.required("function", "an object")?;
     let mut checked = Params::of(&params.path("function"), function.clone().into())?;
     checked.required::<String>("name", "a string")?;
-    // Nothing holds the model to the schema.
-    checked.only("strict", json!(false))?;
+    if checked.flag("strict")? == Some(true) {
+        let why = "is not supported, as nothing holds the model to the schema; set it to false";
+        return Err(ApiError::unsupported(&checked.path("strict"), why));
+    }
     Ok(json!({"type": "function", "function": function}))
 }
 

@@ -14,7 +14,7 @@ use crate::devices::Machine;
 use crate::engine::Engine;
 use crate::http::{Access, Server};
 use crate::status::{self, Board};
-use crate::supervisor::Halt;
+use crate::supervisor::{Halt, Phase};
 use crate::{host, units};
 
 /// For the last answers and errors to reach their clients.
@@ -44,13 +44,20 @@ pub fn serve(address: &str, access: &Access, mut options: ServeOptions) -> anyho
     });
     let router = routes::api(service.clone()).merge(status::routes(board.clone()));
     let running = Arc::new(Mutex::new(Some(server.spawn(router))));
+    // Both a drain and a halt may come here, and the second must wait for the first.
     let close = move |patience| {
-        let running = running.lock().unwrap_or_else(PoisonError::into_inner).take();
-        running.into_iter().for_each(|running| running.close(patience));
+        let mut running = running.lock().unwrap_or_else(PoisonError::into_inner);
+        running.take().into_iter().for_each(|running| running.close(patience));
     };
     host::drain_on_sigterm({
         let (service, close) = (service.clone(), close.clone());
-        move || close(drain(&service))
+        move || {
+            close(drain(&service));
+            // The main thread is then on its way out, with the halt's exit code.
+            while service.engine.status().is_ok_and(|status| status.phase == Phase::Halted) {
+                std::thread::park();
+            }
+        }
     });
 
     let outcome = Catalog::open(options, machine, board).and_then(|catalog| {
@@ -76,5 +83,5 @@ fn drain(service: &Service) -> Duration {
         tracing::warn!("--drain-timeout has passed; ending {}", units::count(left, "request"));
     }
     service.gate.abandon();
-    deadline.saturating_duration_since(Instant::now()).max(FAREWELL)
+    deadline.saturating_duration_since(Instant::now()).clamp(FAREWELL, 5 * FAREWELL)
 }

@@ -3,6 +3,7 @@
 //! A request passes the `gate`, becomes an `order` (by `chat` or `completions`), is put on the
 //! engine and followed by a `generation`, and goes back in its dialect's words through `respond`.
 
+mod body;
 mod catalog;
 mod chat;
 mod choice;
@@ -11,6 +12,7 @@ mod conversation;
 mod gate;
 mod generation;
 mod life_cycle;
+mod offload;
 mod options;
 mod order;
 mod params;

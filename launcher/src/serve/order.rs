@@ -18,6 +18,8 @@ use crate::output::ReplyParser;
 use crate::prompt::{Encoded, Tokenizer};
 
 pub const MAX_ALTERNATIVES: usize = 20;
+/// The most log-probabilities in one answer, each of which takes a kilobyte or two to write.
+const MAX_SCORES: usize = 1 << 18;
 const MAX_STOPS: usize = 16;
 const MAX_STOP_BYTES: usize = 256;
 /// Far above any real text's average, so that a prompt past it need not be tokenised.
@@ -65,17 +67,17 @@ impl Settings {
         params.only("logit_bias", json!({}))?;
         let temperature = params.number("temperature", 0.0..=2.0)?;
         // Other servers take -1 for "all".
-        let top_k = params.number("top_k", -1.0..=u32::MAX.into())?;
+        let top_k = params.integer("top_k", -1..=u32::MAX.into())?;
         let config = GenerationConfig {
             temperature: temperature.map(|it| if it < LEAST_TEMPERATURE { 0.0 } else { it }),
-            top_k: top_k.map(|count| count.max(0.0) as i128),
+            top_k: top_k.map(|count| count.max(0)),
             top_p: params.number("top_p", 0.0..=1.0)?,
             min_p: params.number("min_p", 0.0..=1.0)?,
             typical_p: params.number("typical_p", 0.001..=1.0)?,
             repetition_penalty: params.number("repetition_penalty", 0.01..=100.0)?,
             ..GenerationConfig::default()
         };
-        let seed = params.optional::<i128>("seed", "a whole number of 64 bits")?;
+        let seed = params.integer("seed", i64::MIN.into()..=u64::MAX.into())?;
         Ok(Self {
             config,
             choices: params.count("n", 1..=MAX_CHOICES)?.unwrap_or(1),
@@ -100,7 +102,14 @@ impl Settings {
             return Err(ApiError::invalid(param, format!("and n make over {MAX_CHOICES} choices")));
         }
         let tokenizer = served.llm.tokenizer().map_err(ApiError::internal)?.clone();
-        let max_new_tokens = Some(self.max_tokens.unwrap_or(limits.max_output_tokens) as i128);
+        let scores = self.logprobs.map(|likeliest| prompts.len() * self.choices * (1 + likeliest));
+        let most = scores.map_or(usize::MAX, |scores| MAX_SCORES / scores.max(1));
+        if self.max_tokens.is_some_and(|asked| asked > most) {
+            let rule = format!("must be at most {most} with so many choices and log-probabilities");
+            return Err(ApiError::invalid("max_tokens", rule));
+        }
+        let max_new_tokens =
+            Some(self.max_tokens.unwrap_or(limits.max_output_tokens.min(most)) as i128);
         let config = GenerationConfig { max_new_tokens, ..self.config };
         let job = |prompt: Vec<Token>| {
             check_length(prompt.len(), &served, limits).map_err(|error| error.about(param))?;

@@ -20,7 +20,11 @@ pub struct Params {
 impl Params {
     pub fn of_body(body: &str) -> Result<Self, ApiError> {
         let values = serde_json::from_str(body).map_err(|error| {
-            let why = format!("the body is not a JSON object: {error}");
+            let is_half_pair =
+                ["hex escape", "surrogate"].iter().any(|it| error.to_string().contains(it));
+            let hint =
+                if is_half_pair { "; a string may have been cut inside an emoji" } else { "" };
+            let why = format!("the body is not a JSON object: {error}{hint}");
             ApiError::new(StatusCode::BAD_REQUEST, "invalid_json", why)
         })?;
         Ok(Self { prefix: String::new(), values })
@@ -81,17 +85,26 @@ impl Params {
         }
     }
 
+    /// JSON does not tell 1.0 from 1, so neither does this.
+    pub fn integer(
+        &mut self,
+        name: &str,
+        range: RangeInclusive<i128>,
+    ) -> Result<Option<i128>, ApiError> {
+        let Some(value) = self.value(name) else { return Ok(None) };
+        let rounded = || value.as_f64().filter(|it| it.fract() == 0.0).map(|it| it as i128);
+        let whole = value.as_number().and_then(|number| number.as_i128()).or_else(rounded);
+        let rule = || format!("must be a whole number from {} to {}", range.start(), range.end());
+        whole.filter(|it| range.contains(it)).map(Some).ok_or_else(|| self.invalid(name, rule()))
+    }
+
     pub fn count(
         &mut self,
         name: &str,
         range: RangeInclusive<usize>,
     ) -> Result<Option<usize>, ApiError> {
-        match self.number(name, *range.start() as f64..=*range.end() as f64)? {
-            Some(number) if number.fract() != 0.0 => {
-                Err(self.invalid(name, "must be a whole number"))
-            }
-            number => Ok(number.map(|number| number as usize)),
-        }
+        let count = self.integer(name, *range.start() as i128..=*range.end() as i128)?;
+        Ok(count.map(|count| count as usize))
     }
 
     pub fn object(&mut self, name: &str) -> Result<Option<Self>, ApiError> {

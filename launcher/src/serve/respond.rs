@@ -13,6 +13,7 @@ use tokio::sync::mpsc::UnboundedReceiver;
 use super::catalog::Catalog;
 use super::choice::Delta;
 use super::generation::{Event, Usage};
+use super::offload::offload;
 use super::options::Limits;
 use super::order::{self, Order};
 use super::params::Params;
@@ -20,6 +21,9 @@ use crate::http::{self, ApiError};
 
 /// Proxies close a stream that is silent for long, as one in the queue is.
 const KEEP_ALIVE: Duration = Duration::from_secs(15);
+
+/// About what one log-probability takes in JSON.
+const SCORE_BYTES: usize = 64;
 
 /// An endpoint's way to ask and to be answered.
 pub trait Dialect: 'static {
@@ -73,14 +77,15 @@ pub async fn whole<D: Dialect>(
             Event::Ended(outcome) => break outcome?,
         }
     };
-    // With log-probabilities this is megabytes of JSON, which other streams must not wait for.
+    let tokens = choices.values().flat_map(|all| all.tokens.iter().flatten());
+    let scores: usize = tokens.map(|token| 1 + token.likeliest.len()).sum();
     let write = move || {
         let choices = choices.values().map(|all| numbered(D::whole(all, &heading.id), all));
         let mut answer = heading.around::<D>(D::WHOLE, choices.collect());
         answer["usage"] = usage(used);
         http::json(&answer)
     };
-    tokio::task::spawn_blocking(write).await.map_err(ApiError::internal)
+    offload(scores * SCORE_BYTES, write).await
 }
 
 pub fn stream<D: Dialect>(

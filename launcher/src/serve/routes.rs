@@ -1,24 +1,22 @@
 //! The API's routes, and the steps that every request for work takes.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use axum::Router;
-use axum::body::{Body, HttpBody};
 use axum::extract::rejection::PathRejection;
-use axum::extract::{Path, State};
-use axum::http::StatusCode;
+use axum::extract::{Path, Request, State};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
-use futures_util::StreamExt;
 use serde_json::{Value, json};
 use tokio::sync::SetOnce;
 
+use super::body::Upload;
 use super::catalog::{self, Catalog};
 use super::chat::Chat;
 use super::completions::Completions;
 use super::gate::{Gate, Ticket};
 use super::generation::Generation;
+use super::offload::offload;
 use super::order::Delivery;
 use super::params::Params;
 use super::respond::{self, Dialect, Heading};
@@ -26,11 +24,6 @@ use super::{Limits, tasks};
 use crate::engine::Engine;
 use crate::http::{self, ApiError};
 use crate::status::Board;
-
-/// A body holds a place in the queue while it arrives.
-const BODY_TIMEOUT: Duration = Duration::from_secs(60);
-/// How long a body that will not be used is still read.
-const DISCARD_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct Service {
     pub gate: Gate,
@@ -55,14 +48,17 @@ pub fn api(service: Arc<Service>) -> Router {
         .with_state(service)
 }
 
-async fn generate<D: Dialect>(State(service): Shared, body: Body) -> Result<Response, ApiError> {
+async fn generate<D: Dialect>(
+    State(service): Shared,
+    request: Request,
+) -> Result<Response, ApiError> {
     let submit = |body: &str, catalog: &Catalog, service: &Service| {
         let order = D::read(Params::of_body(body)?, catalog, &service.limits)?;
         let (served, delivery) = (&order.served, order.delivery);
         let heading = Heading::new(served.name.clone(), served.fingerprint(&service.engine));
         Ok((heading, delivery, Generation::submit(order, &service.engine)?))
     };
-    let (ticket, (heading, delivery, generation)) = admit(&service, body, submit).await?;
+    let (ticket, (heading, delivery, generation)) = admit(&service, request, submit).await?;
     let events = generation.follow(ticket, service.board.begin(&heading.model, D::KIND));
     match delivery {
         Delivery::Whole => respond::whole::<D>(heading, events).await,
@@ -70,63 +66,36 @@ async fn generate<D: Dialect>(State(service): Shared, body: Body) -> Result<Resp
     }
 }
 
-async fn task(State(service): Shared, body: Body) -> Result<Response, ApiError> {
-    let (ticket, submitted) = admit(&service, body, tasks::submit).await?;
+async fn task(State(service): Shared, request: Request) -> Result<Response, ApiError> {
+    let (ticket, submitted) = admit(&service, request, tasks::submit).await?;
     Ok(submitted.answer(ticket).await)
 }
 
 /// Takes a place in the queue, reads the body, and runs `submit` where it may block.
 async fn admit<T: Send + 'static>(
     service: &Arc<Service>,
-    mut body: Body,
+    request: Request,
     submit: fn(&str, &Catalog, &Service) -> Result<T, ApiError>,
 ) -> Result<(Ticket, T), ApiError> {
+    let mut upload = Upload::of(request);
     let admitted = async {
         let ticket = service.gate.enter()?;
-        let text = ticket.unless_abandoned(read(&mut body, &service.limits)).await??;
+        let text = ticket.unless_abandoned(upload.read(&service.limits)).await??;
         ticket.unless_abandoned(service.catalog.wait()).await?;
-        let service = service.clone();
+        let (service, bytes) = (service.clone(), text.len());
         // The ticket goes along, so that a client cannot pile up work by leaving.
         let work = move || {
             let catalog = service.catalog.get().expect("it was waited for");
             submit(&text, catalog, &service).map(|submitted| (ticket, submitted))
         };
-        tokio::task::spawn_blocking(work).await.map_err(ApiError::internal)?
+        offload(bytes, work).await?
     };
     let outcome = admitted.await;
     if let Err(refusal) = &outcome {
         service.board.refused(refusal.status.as_u16());
-        // A client that is still sending would see a reset, and not the refusal.
-        let mut rest = body.into_data_stream();
-        let discard = async { while let Some(Ok(_)) = rest.next().await {} };
-        let _ = tokio::time::timeout(DISCARD_TIMEOUT, discard).await;
+        upload.discard().await;
     }
     outcome
-}
-
-async fn read(body: &mut Body, limits: &Limits) -> Result<String, ApiError> {
-    let refuse = |status, why: String| ApiError::new(status, "invalid_body", why);
-    let mut bytes = Vec::new();
-    let deadline = tokio::time::Instant::now() + BODY_TIMEOUT;
-    loop {
-        if bytes.len() as u64 + body.size_hint().lower() > (limits.max_body_mib as u64) << 20 {
-            let why = format!("the body is over {} MiB (--max-body-mib)", limits.max_body_mib);
-            return Err(refuse(StatusCode::PAYLOAD_TOO_LARGE, why));
-        }
-        let next =
-            std::future::poll_fn(|context| std::pin::Pin::new(&mut *body).poll_frame(context));
-        let frame = tokio::time::timeout_at(deadline, next).await.map_err(|_| {
-            refuse(StatusCode::REQUEST_TIMEOUT, "the body took over a minute to arrive".into())
-        })?;
-        let Some(frame) = frame else { break };
-        let frame = frame.map_err(|error| {
-            refuse(StatusCode::BAD_REQUEST, format!("the body is cut short: {error}"))
-        })?;
-        bytes.extend_from_slice(frame.data_ref().map_or(&[], |data| data));
-    }
-    // curl sends a file as it was saved, which on Windows may be with a byte-order mark.
-    crate::text_file::decode(bytes)
-        .map_err(|error| refuse(StatusCode::BAD_REQUEST, format!("cannot read the body: {error}")))
 }
 
 async fn models(State(service): Shared) -> Response {

@@ -26,6 +26,9 @@ pub struct Submitted {
 pub fn submit(body: &str, catalog: &Catalog, service: &Service) -> Result<Submitted, ApiError> {
     let Service { limits, engine, board, .. } = service;
     let task = LlmTask::parse(body)?;
+    if task.has_own_template() {
+        return Err(ApiError::unsupported("template_args.chat_template", "is not supported"));
+    }
     let mut served = catalog.find(Some(&task.model))?;
     if let Some(dtype) = task.dtype {
         served = catalog.in_dtype(served, dtype)?;

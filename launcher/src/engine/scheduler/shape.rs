@@ -70,6 +70,17 @@ impl Shape {
         }
     }
 
+    /// The most positions that each row of a job could reach, if it had the cache to itself.
+    pub fn room(&self, job: &Job) -> usize {
+        let page = self.page_tokens();
+        let pages = self.token_capacity / page;
+        let shared = match self.numerics {
+            Numerics::Reference => 0,
+            Numerics::Invariant => pages.min(job.prompt.len() / page),
+        };
+        (shared + (pages - shared) / job.rows) * page
+    }
+
     /// What a job would need, if it cannot finish even alone.
     pub fn excess(&self, job: &Job) -> Option<usize> {
         let needed = self.held(job, job.max_new_tokens);

@@ -298,3 +298,17 @@ fn a_task_that_no_longer_fits_fails_and_blocks_nobody() {
     );
     assert!(matches!(rig.last_update(1), Update::Done { .. }));
 }
+
+#[test]
+fn a_jobs_room_is_the_most_that_its_rows_can_hold() {
+    for numerics in [Numerics::Reference, Numerics::Invariant] {
+        let shape = Shape { numerics, stages: 1, token_capacity: 64 * PAGE_TOKENS };
+        for (rows, prompt) in [(1, 1), (3, 100), (8, 500)] {
+            let mut job = Job { rows, ..Job::greedy(vec![0; prompt], 1) };
+            job.max_new_tokens = shape.room(&job) - prompt + 1;
+            assert_eq!(shape.excess(&job), None);
+            job.max_new_tokens += 1;
+            assert!(shape.excess(&job).is_some());
+        }
+    }
+}

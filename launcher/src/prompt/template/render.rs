@@ -31,7 +31,7 @@ pub enum TemplateError {
     Type { line: usize },
     #[error("the chat template failed on line {line}: {kind}")]
     Failed { line: usize, kind: ErrorKind },
-    #[error("the chat template ran past {FUEL} steps or {} MiB of text", MAX_PROMPT_BYTES >> 20)]
+    #[error("the chat template is too long, or ran past {FUEL} steps or {} MiB of text", MAX_PROMPT_BYTES >> 20)]
     Limit,
 }
 

@@ -88,6 +88,22 @@ fn each_prompt_of_a_list_is_completed_as_it_is_alone() {
 }
 
 #[test]
+fn a_history_as_agent_frameworks_send_it_means_what_the_plain_one_does() {
+    let served = serve("llama");
+    let said =
+        |messages| content(&answer(&served, CHAT, &chat(json!({"messages": messages})))).to_owned();
+    let call = json!({"id": "1", "type": "function", "function": {"name": "f", "arguments": "{"}});
+    let decorated = json!([
+        {"role": "system", "content": [{"type": "text", "text": "a", "cache_control": {}}]},
+        {"role": "developer", "content": "b"},
+        {"role": "assistant", "reasoning": "c", "provider_specific_fields": {}, "tool_calls": [call]},
+    ]);
+    let plain =
+        json!([{"role": "system", "content": "a\n\nb"}, {"role": "assistant", "content": ""}]);
+    assert_eq!(said(decorated), said(plain));
+}
+
+#[test]
 fn a_crynux_task_gets_the_stock_workers_bytes() {
     let served = Served::start(launch("llama", 1).args(["--numerics", "reference"]));
     let (tasks, expected) = Tiny::get().cases("llama", Mode::DeviceMap);

@@ -29,6 +29,8 @@ fn what_cannot_be_honoured_is_refused_by_name() {
         ("temperature", json!("hot"), "temperature"),
         ("n", json!(17), "n"),
         ("n", json!(1.5), "n"),
+        ("top_k", json!(0.5), "top_k"),
+        ("chat_template_kwargs", json!({"truncation": true}), "chat_template_kwargs.truncation"),
         ("max_tokens", json!(51), "max_tokens"),
         ("stop", json!([""]), "stop"),
         ("top_logprobs", json!(3), "top_logprobs"),
@@ -50,12 +52,26 @@ fn what_cannot_be_honoured_is_refused_by_name() {
     let neutral = json!({"frequency_penalty": 0.0, "stop": null, "user": "me", "audio": null});
     answer(&served, CHAT, &chat(neutral));
 
+    let tagged =
+        json!({"messages": user("<tool_call>".into()), "tools": tool(json!({"name": "f"}))});
+    assert_eq!(refusal(served.post(CHAT, &chat(tagged))).1["param"], "tools");
+    let own = json!({"chat_template": "{{ 1 }}"});
+    let task = json!({"model": name("llama"), "messages": user("Hi".into()), "template_args": own});
+    assert_eq!(refusal(served.post("/v1/tasks", &task)).1["param"], "template_args.chat_template");
+
     for prompt in [json!(""), json!([320]), json!([-1]), json!({})] {
         assert_eq!(refusal(served.post(COMPLETIONS, &json!({"prompt": prompt}))).0, 400);
     }
     let task = json!({"model": name("llama"), "messages": [{"role": "wizard"}]});
     let (status, error) = refusal(served.post("/v1/tasks", &task));
     assert_eq!((status, &error["code"]), (400, &json!("task_args_invalid")));
+}
+
+#[test]
+fn an_answer_has_a_limited_number_of_logprobs() {
+    let request = json!({"n": 16, "logprobs": true, "top_logprobs": 20, "max_tokens": 781});
+    let (status, error) = refusal(serve("llama").post(CHAT, &chat(request)));
+    assert_eq!((status, &error["param"]), (400, &json!("max_tokens")));
 }
 
 #[test]

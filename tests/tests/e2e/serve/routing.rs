@@ -132,3 +132,15 @@ fn a_halted_engine_tells_its_clients_and_exits_with_its_code() {
     assert_eq!(last_error(reply), "engine_halted");
     assert_eq!(served.launch.finish().status.code(), Some(3));
 }
+
+#[test]
+fn a_halt_during_the_drain_is_still_a_halt() {
+    let mut served =
+        frozen(launch("llama", 1).args(["--max-restarts", "0", "--drain-timeout", "600"]));
+    let reply = served.post(CHAT, &streamed());
+    served.launch.process().signal(libc::SIGTERM);
+    wait_for_log(&mut served, "draining 1 request", 1);
+    served.ranks()[0].signal(libc::SIGKILL);
+    assert_eq!(last_error(reply), "engine_halted");
+    assert_eq!(served.launch.finish().status.code(), Some(3));
+}
