@@ -48,6 +48,8 @@ pub struct Costs {
     /// The final norm, and the head unless it is tied.
     output_weights: u64,
     sampling: u64,
+    /// On a card, `reference` decodes with a copy of each row's experts. One row is budgeted.
+    gathered_experts: u64,
     /// For one token in one layer.
     cache_entry: u64,
     activations_per_token: u64,
@@ -116,6 +118,10 @@ impl Costs {
             embedding: outer(&[Part::Embedding]),
             position_table: outer(&[Part::PositionEmbedding]),
             output_weights: outer(&[Part::FinalNorm, Part::Head]),
+            gathered_experts: model.experts.filter(|_| is_cuda).map_or(0, |experts| {
+                (3 * experts.active * share.expert_intermediate.len() * model.hidden) as u64
+                    * element
+            }),
             sampling: BUDGETED_ROWS * SAMPLING_BYTES_PER_LOGIT * model.vocab as u64,
             cache_entry: 2 * (share.kv_heads.len() * model.head_dim) as u64 * element,
             // A quarter more, for the blocks that the allocator caches but cannot reuse.
@@ -167,7 +173,7 @@ impl Costs {
             Numerics::Reference => {
                 let masked = self.narrowest_window.is_some_and(|window| context >= window);
                 let per_pair = self.scores_per_pair + if masked { self.mask_per_pair } else { 0 };
-                activations + tokens * tokens * per_pair
+                activations + tokens * tokens * per_pair + self.gathered_experts
             }
             Numerics::Invariant => activations.max(self.stacked_weights) + CACHE_SLAB,
         }
