@@ -22,7 +22,7 @@ _BYTE_LEVEL = {
 }
 
 
-def _byte_symbols() -> list[str]:
+def byte_symbols() -> list[str]:
     """The byte-level alphabet: a printable byte is itself, the others move past U+00FF."""
     hidden = [byte for byte in range(256) if byte == 32 or not chr(byte).isprintable()]
     return [chr(256 + hidden.index(byte) if byte in hidden else byte) for byte in range(256)]
@@ -42,7 +42,7 @@ def _start_token_adder() -> Json:
 
 
 def write_tokenizer(folder: Path, vocab_size: int, adds_start_token: bool) -> None:
-    symbols = _byte_symbols()
+    symbols = byte_symbols()
     vocab = {symbol: byte for byte, symbol in enumerate(symbols)} | _SPECIAL
     # No text encodes to the remaining ids, but each decodes to a word of its own.
     vocab |= {f"{symbols[32]}w{token}": token for token in range(len(vocab), vocab_size)}

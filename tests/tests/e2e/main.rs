@@ -13,6 +13,7 @@ mod install;
 mod invariant;
 mod neighbours;
 mod node;
+mod openai_client;
 mod plan;
 mod prompt;
 mod schema;

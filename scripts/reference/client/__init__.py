@@ -1,0 +1,1 @@
+"""The official OpenAI client as the judge of `serve`."""

@@ -1,0 +1,28 @@
+//! The official `openai` package drives `serve`. Its cases are in `scripts/reference/client`.
+
+use crynux_tests::{Finished, Launch, Served, Tiny, workspace};
+
+const KEY: &str = "sesame";
+
+fn python_module(name: &str) -> Launch {
+    let scripts = workspace().join("scripts");
+    Launch::of("env").option("--chdir", &scripts).arg(scripts.join("python")).option("-m", name)
+}
+
+#[test]
+fn the_official_client_passes() {
+    let (random, reciter) = (Tiny::get().model("llama"), tempfile::tempdir().unwrap());
+    python_module("reference.client.reciter").arg(reciter.path()).succeeds();
+    let serve = Launch::new("serve").on_cpu(2).option("--api-key", KEY);
+    let served = Served::start(serve.option("--model", &random).option("--model", reciter.path()));
+
+    let Finished { status, stderr, .. } = python_module("unittest")
+        .args(["discover", "--start-directory", "reference/client", "--top-level-directory", "."])
+        .env("SERVER_URL", &served.url)
+        .env("SERVER_KEY", KEY)
+        .env("RANDOM_MODEL", &random)
+        .env("RECITER", reciter.path())
+        .finish();
+    let has_passed = status.success() && !stderr.contains("Ran 0 tests");
+    assert!(has_passed, "{stderr}\n{}", served.launch.stderr());
+}
