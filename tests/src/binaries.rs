@@ -9,10 +9,11 @@ pub fn workspace() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("the crate is inside the workspace")
 }
 
-/// Such as `target/release`, whose `deps` holds the running test.
+/// Such as `target/release`, which holds the running program, or the running test in its `deps`.
 pub fn profile_dir() -> PathBuf {
-    let test = env::current_exe().expect("the test's own path");
-    test.ancestors().nth(2).expect("the test is inside a target folder").to_owned()
+    let program = env::current_exe().expect("the program's own path");
+    let profile = program.ancestors().skip(1).find(|folder| !folder.ends_with("deps"));
+    profile.expect("the program is inside a target folder").to_owned()
 }
 
 /// `cargo test` builds no other package's binaries, so this does, unless `CRYNUX_TESTS_PREBUILT`

@@ -11,6 +11,7 @@ mod faults;
 mod gpus;
 mod install;
 mod invariant;
+mod load;
 mod neighbours;
 mod node;
 mod openai_client;

@@ -7,11 +7,10 @@ use crynux_launch::install::find_rank_program;
 use crynux_launch::llm::Llm;
 use crynux_launch::supervisor::Phase;
 use crynux_protocol::job::Job;
-use crynux_tests::{CpuGroup, Mode, Process, holds_within};
+use crynux_tests::{CpuGroup, Mode, Process, Random, holds_within};
 
 use crate::batch::{self, Answer, Batch};
 use crate::leaks::Leaks;
-use crate::random::Random;
 
 /// Far above any real wait: it only turns a hang into a failure.
 const DEADLINE: Duration = Duration::from_secs(300);

@@ -6,9 +6,9 @@ use std::thread::{self, JoinHandle};
 
 use crynux_launch::engine::{Engine, Model, Task, TaskEvent};
 use crynux_protocol::job::{Draw, Job, Token};
+use crynux_tests::Random;
 
 use crate::model::VOCAB;
-use crate::random::Random;
 
 pub const NEW_TOKENS: usize = 24;
 

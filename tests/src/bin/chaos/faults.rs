@@ -7,12 +7,11 @@ use std::thread;
 use std::time::Duration;
 
 use crynux_launch::supervisor::Phase;
-use crynux_tests::Process;
+use crynux_tests::{Process, Random};
 use libc::{SIGCONT, SIGKILL};
 
 use crate::arena::Arena;
 use crate::batch::{Batch, NEW_TOKENS};
-use crate::random::Random;
 use crate::tally::Tally;
 
 /// For what a victim sent before it froze to arrive.

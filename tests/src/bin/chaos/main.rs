@@ -9,17 +9,15 @@ mod faults;
 mod heap;
 mod leaks;
 mod model;
-mod random;
 mod tally;
 
 use std::time::{Duration, Instant};
 
 use clap::Parser;
-use crynux_tests::Mode;
+use crynux_tests::{Mode, Random};
 
 use arena::Arena;
 use faults::{Kind, Moment};
-use random::Random;
 use tally::Tally;
 
 const GROUPS: [(Mode, usize); 4] = [

@@ -2,10 +2,9 @@
 
 use std::fs;
 
+use crynux_tests::Random;
 use serde_json::{Map, json};
 use tempfile::TempDir;
-
-use crate::random::Random;
 
 pub const VOCAB: usize = 384;
 const HIDDEN: usize = 192;
