@@ -40,8 +40,11 @@ class Process:
     def stdout(self) -> str:
         return self._stdout.read_text(encoding="utf-8", errors="replace")
 
+    def stderr(self) -> str:
+        return self._stderr.read_text(encoding="utf-8", errors="replace")
+
     def error(self, what: str) -> ProcessError:
-        lines = self._stderr.read_text(encoding="utf-8", errors="replace").splitlines()
+        lines = self.stderr().splitlines()
         return ProcessError("\n".join([f"{self._log.name} {what}", *lines[-_TAIL_LINES:]]))
 
     def kill(self) -> None:

@@ -125,4 +125,17 @@ _QWEN3_8B = tiny(
     torch_dtype="bfloat16",
 )
 
-SHAPES = {**TINY, QWEN3_8B: Shape(_QWEN3_8B)}
+# For timing CPU ranks: 140 million weights, of which the head has 3%.
+SMALL = "small"
+_SMALL = tiny(
+    "Llama",
+    vocab_size=4096,
+    hidden_size=1024,
+    intermediate_size=2816,
+    num_hidden_layers=12,
+    num_attention_heads=16,
+    num_key_value_heads=4,
+    max_position_embeddings=2048,
+)
+
+SHAPES = {**TINY, SMALL: Shape(_SMALL), QWEN3_8B: Shape(_QWEN3_8B)}

@@ -13,6 +13,7 @@ from reference.gpu_check import (
     accuracy,
     families,
     faults,
+    http,
     invariant,
     memory,
     parity,
@@ -32,8 +33,8 @@ _UNTIMED: dict[str, Callable[[Harness], None]] = {
     "accuracy": accuracy.run,
     "sanitizer": sanitizer.run,
 }
-# The last two prepare beside other work, and are then timed with the machine to themselves.
-_SECTIONS = [*_UNTIMED, "speed", "peers"]
+# The last three prepare beside other work, and are then timed with the machine to themselves.
+_SECTIONS = [*_UNTIMED, "speed", "http", "peers"]
 # Beside `parity`, these would not fit a card of 80 GB.
 _AFTER_PARITY = {"invariant", "accuracy"}
 
@@ -78,6 +79,8 @@ def _run(chosen: list[str], harness: Harness) -> None:
     with ThreadPoolExecutor() as pool:
         if "speed" in chosen:
             prepared["speed"] = pool.submit(speed.prepare, harness)
+        if "http" in chosen:
+            prepared["http"] = pool.submit(http.prepare, harness)
         _run_side_by_side([name for name in untimed if name not in later], harness)
         _run_side_by_side(later, harness)
         # torch.compile times kernels to choose among them, so it needs a quiet card too.

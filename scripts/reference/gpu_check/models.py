@@ -1,12 +1,13 @@
 """The random models that the sections run, each made once."""
 
+import os
 import threading
 from collections.abc import Sequence
 from pathlib import Path
 
 from reference.files import read_json, write_json
 from reference.processes import module, run
-from reference.shapes import QWEN3_8B, TINY
+from reference.shapes import QWEN3_8B, SHAPES, SMALL, TINY
 
 _FEW_LAYERS = 3
 _CONFIGS = ("config.json", "generation_config.json")
@@ -26,6 +27,17 @@ class Models:
     def real(self, layers: int = _FEW_LAYERS, drawn_on: str | None = None) -> Path:
         options = ["--layers", str(layers), "--device", drawn_on or self._device]
         return self._make(f"{layers}-layers", [self.shape, *options]) / self.shape
+
+    def small(self) -> Path:
+        return self._make(SMALL, [SMALL]) / SMALL
+
+    def whole(self) -> Path:
+        """With every layer, and on disk: the kernel must not be writing it out during timings."""
+        model = self.real(SHAPES[self.shape].config["num_hidden_layers"], "cpu")
+        for path in model.glob("*.safetensors"):
+            with path.open("rb") as file:
+                os.fsync(file.fileno())
+        return model
 
     def _make(self, name: str, arguments: Sequence[str]) -> Path:
         folder = self._scratch / name

@@ -1,7 +1,6 @@
 """Prefill, decode and start-up on the full shape, each against its target."""
 
 import json
-import os
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -132,9 +131,5 @@ def _run(harness: Harness, model: Path) -> None:
 
 def prepare(harness: Harness) -> Callable[[], None]:
     """Puts the whole checkpoint into the page cache, and returns the part that is timed."""
-    model = harness.models.real(SHAPES[harness.models.shape].config["num_hidden_layers"], "cpu")
-    # Or the kernel would be writing it out during the timings.
-    for path in model.glob("*.safetensors"):
-        with path.open("rb") as file:
-            os.fsync(file.fileno())
+    model = harness.models.whole()
     return lambda: _run(harness, model)
