@@ -9,6 +9,7 @@ pub mod cli;
 pub mod crynux;
 pub mod delegate;
 pub mod devices;
+pub mod diffusion;
 pub mod engine;
 pub mod exec;
 pub mod host;
