@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from reference.diffusion import cases, stock
+from reference.diffusion import cases, prompts, schedulers, stock
 from reference.diffusion.shapes import Config
 from reference.files import write_json
 
@@ -30,7 +30,9 @@ def _paint(task: Config, folder: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    folder = parser.parse_args().folder.resolve()
+    parser.add_argument("--random-cases", type=int, default=300, help="of prompts and schedulers")
+    args = parser.parse_args()
+    folder = args.folder.resolve()
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
 
@@ -39,7 +41,12 @@ def main() -> None:
     for name, task in tasks.items():
         write_json(folder / "tasks" / f"{name}.json", task)
         _paint(task, folder / "painted" / name)
-    write_json(folder / "expected.json", {"tasks": list(tasks)})
+    expected = {
+        "tasks": list(tasks),
+        "prompts": prompts.cases(folder / "models", args.random_cases // 5),
+        "schedulers": schedulers.cases(folder / "models", args.random_cases),
+    }
+    write_json(folder / "expected.json", expected)
 
 
 if __name__ == "__main__":

@@ -23,6 +23,7 @@ def write_models(models: Path) -> None:
         # Other weights than the plain files', so that it shows which were read.
         pipelines.write_pipeline(models / name, shape, seed=2, variant="fp16")
         pipeline = pipelines.write_pipeline(models / name, shape, seed=1)
+        pipelines.name_as_published(models / name / "text_encoder")
         pipelines.write_lora(models / f"{name}-peft", pipeline, is_kohya=False)
         pipelines.write_lora(models / f"{name}-kohya", pipeline, is_kohya=True)
     pipelines.write_pipeline(models / "sd15-flagging", TINY["sd15"], seed=1, flags=True)

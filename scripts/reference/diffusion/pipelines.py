@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from reference.diffusion import vocabulary
 from reference.diffusion.libraries import diffusers, transformers
@@ -88,6 +88,13 @@ def write_pipeline(
     scheduler["_class_name"] = type(parts["scheduler"]).__name__
     write_json(folder / "scheduler" / "scheduler_config.json", scheduler)
     return pipeline
+
+
+def name_as_published(encoder: Path) -> None:
+    """transformers no longer writes the prefix that the published text encoders have."""
+    path = encoder / "model.safetensors"
+    tensors = {f"text_model.{name}": tensor.clone() for name, tensor in load_file(path).items()}
+    save_file(tensors, path, {"format": "pt"})
 
 
 def write_lora(folder: Path, pipeline: Any, is_kohya: bool) -> None:

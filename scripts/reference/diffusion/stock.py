@@ -66,7 +66,7 @@ def embeddings(pipeline: Any, prompt: str, negative: str) -> dict[str, torch.Ten
     return {"prompt_embeds": wanted, "negative_prompt_embeds": unwanted}
 
 
-def paint(pipeline: Any, task: Config) -> list[Painting]:
+def paint(pipeline: Any, task: Config, noise: torch.Tensor | None = None) -> list[Painting]:
     config = task["task_config"]
     latest: Config = {}
 
@@ -81,6 +81,7 @@ def paint(pipeline: Any, task: Config) -> list[Painting]:
         "num_inference_steps": config["steps"],
         "guidance_scale": config["cfg"],
         "generator": torch.Generator("cpu").manual_seed(config["seed"]),
+        "latents": noise,
         "callback_on_step_end": keep,
     }
     return [

@@ -1,0 +1,65 @@
+"""Writes a random pipeline, or paints a task with diffusers and prints the seconds that it took."""
+
+import argparse
+import statistics
+import time
+from pathlib import Path
+
+import torch
+
+from reference.diffusion import pipelines, shapes, stock
+from reference.files import read_json
+
+_TIMED_RUNS = 3
+
+
+def _write(args: argparse.Namespace) -> None:
+    shape = (shapes.TINY if args.device == "cpu" else shapes.FULL)[args.name]
+    with torch.device(args.device):
+        pipelines.write_pipeline(args.folder, shape, seed=1, variant="fp16")
+
+
+def _paint(args: argparse.Namespace) -> None:
+    if args.settings != "plain":
+        torch.use_deterministic_algorithms(True)
+        torch.backends.cudnn.deterministic = True
+        torch.backends.cudnn.allow_tf32 = False
+    task = read_json(args.task)
+    is_wide = args.settings == "float32"
+    pipeline = stock.load(task, args.device, torch.float32 if is_wide else None)
+    # The generator gives other numbers in float32, so the others' noise is drawn and widened.
+    config = task["task_config"]
+    size = (1, 4, config["image_height"] // 8, config["image_width"] // 8)
+    generator = torch.Generator().manual_seed(config["seed"])
+    noise = torch.randn(size, generator=generator, dtype=torch.float16).float() if is_wide else None
+
+    seconds = []
+    for _ in range(1 if is_wide else 1 + _TIMED_RUNS):
+        start = time.perf_counter()
+        (painting,) = stock.paint(pipeline, task, noise)
+        seconds.append(time.perf_counter() - start)
+    painting.latents.numpy().tofile(args.latents)
+    print(statistics.median(seconds[-_TIMED_RUNS:]))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=["cuda", "cpu"], required=True)
+    commands = parser.add_subparsers(required=True)
+    write = commands.add_parser("write", help="at full size, or tiny on the CPU")
+    write.add_argument("name", choices=shapes.FULL)
+    write.add_argument("folder", type=Path)
+    write.set_defaults(run=_write)
+    paint = commands.add_parser("paint")
+    paint.add_argument("settings", choices=["float32", "stock", "plain"])
+    paint.add_argument("task", type=Path)
+    paint.add_argument("latents", type=Path, help="gets the final ones, as float32")
+    paint.set_defaults(run=_paint)
+    args = parser.parse_args()
+    if args.device == "cpu":
+        torch.set_num_threads(1)
+    args.run(args)
+
+
+if __name__ == "__main__":
+    main()
