@@ -107,7 +107,7 @@ def write_lora(folder: Path, pipeline: Any, is_kohya: bool) -> None:
         networks |= {"text_encoder": "te1", "text_encoder_2": "te2"}
     if is_kohya:
         names += ("proj_in", "proj_out", "conv1", "conv2")
-    tensors = {}
+    tensors: dict[str, torch.Tensor] = {}
     for network, short in networks.items():
         for name, layer in getattr(pipeline, network).named_modules():
             if not name.endswith(names):

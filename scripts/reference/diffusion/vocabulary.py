@@ -3,7 +3,7 @@
 from itertools import pairwise
 from pathlib import Path
 
-from tokenizers.pre_tokenizers import ByteLevel
+from tokenizers.pre_tokenizers import ByteLevel  # type: ignore[import-untyped]
 
 from reference.files import write_json
 
