@@ -2,6 +2,7 @@
 
 mod checkpoint;
 mod config;
+pub mod diffusion;
 mod families;
 mod fields;
 mod rope;

@@ -53,6 +53,8 @@ pub enum Part {
     Head,
     /// One of [`super::Vision::tensors`].
     Vision,
+    /// One of [`crate::diffusion::Pipeline::tensors`], whose unit is the layer.
+    Pipeline,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]

@@ -1,9 +1,11 @@
 //! A pipeline as a row of units, of which each rank holds a run.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
+use super::{Checker, TextEncoder, Unet, UnetBlock, Vae};
 use crate::description::DType;
 use crate::plan::Plan;
 
@@ -11,32 +13,81 @@ use crate::plan::Plan;
 pub struct Pipeline {
     /// For messages: no arithmetic depends on it.
     pub family: String,
+    pub encoders: Vec<TextEncoder>,
+    pub unet: Unet,
+    pub vae: Vae,
+    pub checker: Option<Checker>,
+    /// A LoRA, by the network and module that each part changes, as in `unet.conv_in`.
+    pub adapters: BTreeMap<String, Adapter>,
 }
 
-/// The smallest piece that is placed: a text encoder, a block of the UNet, the VAE or the checker.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Unit {
-    pub name: String,
-    pub is_of_unet: bool,
-    pub parameters: u64,
-    pub weight_bytes: u64,
-    /// What it keeps until the rank's last unit has run, such as skip connections.
-    pub kept_bytes: u64,
-    /// Its peak while it runs.
-    pub scratch_bytes: u64,
+/// A rank adds the product of two thin matrices to a weight as it loads it.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Adapter {
+    pub rank: usize,
+    pub scale: f64,
+}
+
+/// What a unit is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Piece {
+    Encoder(usize),
+    Unet(UnetBlock),
+    Vae,
+    Checker,
+}
+
+impl Piece {
+    /// Its network's name, which is also that of its folder.
+    pub fn network(self) -> &'static str {
+        match self {
+            Self::Encoder(0) => "text_encoder",
+            Self::Encoder(_) => "text_encoder_2",
+            Self::Unet(_) => "unet",
+            Self::Vae => "vae",
+            Self::Checker => "safety_checker",
+        }
+    }
 }
 
 impl Pipeline {
-    /// In the order in which they run, with their costs for one image of so many pixels.
-    pub fn units(&self, _dtype: DType, _pixels: usize) -> Vec<Unit> {
-        Vec::new()
+    pub fn is_xl(&self) -> bool {
+        self.unet.addition.is_some()
+    }
+
+    pub fn has_checker(&self) -> bool {
+        self.checker.is_some()
+    }
+
+    /// Along one edge.
+    pub fn pixels_per_latent(&self) -> usize {
+        1 << (self.vae.widths.len() - 1)
+    }
+
+    /// Whether the UNet is told the guidance scale, and so needs no negative prompt.
+    pub fn takes_guidance_embedding(&self) -> bool {
+        self.unet.guidance_width.is_some()
+    }
+
+    /// One for each unit, in the order in which they run.
+    pub fn pieces(&self) -> Vec<Piece> {
+        let encoders = (0..self.encoders.len()).map(Piece::Encoder);
+        let checker = self.checker.as_ref().map(|_| Piece::Checker);
+        let blocks = self.unet.blocks().map(Piece::Unet);
+        encoders.chain(blocks).chain([Piece::Vae]).chain(checker).collect()
     }
 
     /// Where the UNet is among the units.
     pub fn unet_units(&self) -> Range<usize> {
-        let units = self.units(DType::Float32, 0);
-        let first = units.iter().take_while(|unit| !unit.is_of_unet).count();
-        first..first + units.iter().filter(|unit| unit.is_of_unet).count()
+        self.encoders.len()..self.encoders.len() + self.unet.blocks().count()
+    }
+
+    /// What a piece computes in, when the pipeline is asked for `dtype`.
+    pub fn dtype_of(&self, piece: Piece, dtype: DType) -> DType {
+        match (piece, dtype) {
+            (Piece::Vae, DType::Float16) if self.vae.upcasts => DType::Float32,
+            _ => dtype,
+        }
     }
 
     /// In a pipeline's plan, a rank's `layers` are its units, and the context is in pixels.

@@ -1,6 +1,6 @@
 //! The table of contents at the start of a safetensors file.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::io::Read;
 use std::path::Path;
 
@@ -37,6 +37,11 @@ impl Stored {
 
 /// Reads the header, and checks that its tensors fill the rest of the file exactly.
 pub fn read(path: &Path) -> Result<Header, FileProblem> {
+    read_noted(path).map(|(header, _)| header)
+}
+
+/// The header, and the notes that the file's writer left in it.
+pub fn read_noted(path: &Path) -> Result<(Header, HashMap<String, String>), FileProblem> {
     let mut file = file::open(path)?;
     let actual = file.metadata()?.len();
     let require = |expected| {
@@ -67,5 +72,5 @@ pub fn read(path: &Path) -> Result<Header, FileProblem> {
         let offset = data_start + info.data_offsets.0 as u64;
         (name, Stored { dtype: info.dtype, shape: info.shape.clone(), offset })
     });
-    Ok(tensors.collect())
+    Ok((tensors.collect(), metadata.metadata().clone().unwrap_or_default()))
 }

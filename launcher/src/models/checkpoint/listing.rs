@@ -51,7 +51,7 @@ impl Listing {
         Self::from_index(&folder, &source).map_err(CheckpointError::reading(&source))
     }
 
-    fn from_index(folder: &Path, path: &Path) -> Result<Self, FileProblem> {
+    pub fn from_index(folder: &Path, path: &Path) -> Result<Self, FileProblem> {
         let index: Index = file::read_json(path, INDEX_LIMIT)?;
         let names: BTreeSet<&String> = index.weight_map.values().collect();
         let places: BTreeMap<&String, usize> = names.iter().copied().zip(0..).collect();

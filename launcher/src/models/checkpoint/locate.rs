@@ -64,10 +64,14 @@ pub enum CheckpointError {
         .0.display()
     )]
     HeadDiffers(PathBuf),
+    #[error("{} has no {name}; {advice}", folder.display())]
+    NoFile { folder: PathBuf, name: String, advice: String },
+    #[error("cannot use the LoRA {}: {problem}", path.display())]
+    Lora { path: PathBuf, problem: String },
 }
 
 impl CheckpointError {
-    pub(super) fn reading<E: Into<FileProblem>>(path: &Path) -> impl FnOnce(E) -> Self {
+    pub(in crate::models) fn reading<E: Into<FileProblem>>(path: &Path) -> impl FnOnce(E) -> Self {
         move |problem| Self::File { path: path.into(), problem: problem.into() }
     }
 }

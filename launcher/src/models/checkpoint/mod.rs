@@ -1,7 +1,7 @@
 //! Weight files, checked once before any rank maps them.
 
 mod file;
-mod header;
+pub mod header;
 mod listing;
 mod locate;
 

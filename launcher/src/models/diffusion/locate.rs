@@ -1,0 +1,113 @@
+//! Matches a pipeline's tensors with those in its files.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use crynux_protocol::diffusion::{Piece, Pipeline};
+use crynux_protocol::weights::{Checkpoint, Location, Weights};
+
+use super::lora::Lora;
+use super::{Sources, files};
+use crate::models::CheckpointError;
+use crate::models::checkpoint::header::{self, Header};
+
+/// What the VAE's attention was called before diffusers 0.17.
+const OLDER_NAMES: [(&str, &str); 4] = [
+    (".to_q.", ".query."),
+    (".to_k.", ".key."),
+    (".to_v.", ".value."),
+    (".to_out.0.", ".proj_attn."),
+];
+
+/// Finds and checks every tensor, and enters a LoRA's adapters in the pipeline.
+pub fn locate(pipeline: &mut Pipeline, sources: &Sources) -> Result<Weights, CheckpointError> {
+    let mut checkpoint = Checkpoint::default();
+    let mut adapting = BTreeMap::new();
+    pipeline.adapters.clear();
+    if let Some((place, strength)) = &sources.lora {
+        // The LoRA is the checkpoint's first file.
+        checkpoint.files.push(files::of_lora(place)?);
+        let lora = Lora::read(&checkpoint.files[0], pipeline, *strength)?;
+        (pipeline.adapters, adapting) = (lora.adapters, lora.matrices);
+    }
+    let mut network = Network::default();
+    for (unit, piece) in pipeline.pieces().into_iter().enumerate() {
+        if network.name != piece.network() {
+            network = Network::open(sources, piece.network(), &mut checkpoint.files)?;
+        }
+        for (name, tensor) in pipeline.tensors(unit) {
+            let location = match adapting.get(&format!("{}.{name}", network.name)) {
+                Some(&(offset, dtype)) => Location { file: 0, offset, dtype },
+                None => network.find(&spellings(piece, &name), tensor.shape, &checkpoint.files)?,
+            };
+            checkpoint.tensors.insert(tensor.id, location);
+        }
+    }
+    Ok(Weights::Checkpoint(checkpoint))
+}
+
+/// The names that a tensor may be stored under, the most usual first.
+fn spellings(piece: Piece, name: &str) -> Vec<String> {
+    let under = |prefixes: &[&str]| prefixes.iter().map(|it| format!("{it}{name}")).collect();
+    match piece {
+        Piece::Encoder(_) => under(&["text_model.", ""]),
+        Piece::Checker => under(&["vision_model.vision_model.", "vision_model.", ""]),
+        Piece::Unet(_) => vec![name.into()],
+        Piece::Vae => {
+            let older =
+                OLDER_NAMES.iter().fold(name.to_owned(), |it, (new, old)| it.replace(new, old));
+            vec![name.into(), older]
+        }
+    }
+}
+
+/// A shape without the trailing ones, since a matrix and a bank of 1×1 filters are the same bytes.
+pub fn squeezed(shape: &[usize]) -> &[usize] {
+    &shape[..shape.iter().rposition(|&size| size != 1).map_or(0, |last| last + 1)]
+}
+
+#[derive(Default)]
+struct Network {
+    name: &'static str,
+    /// Where its files start among the checkpoint's.
+    first_file: usize,
+    headers: Vec<Header>,
+}
+
+impl Network {
+    fn open(
+        sources: &Sources,
+        name: &'static str,
+        all: &mut Vec<PathBuf>,
+    ) -> Result<Self, CheckpointError> {
+        let (first_file, own) = (all.len(), files::of_network(sources, name)?);
+        let read = |path: &PathBuf| header::read(path).map_err(CheckpointError::reading(path));
+        let headers = own.iter().map(read).collect::<Result<_, _>>()?;
+        all.extend(own);
+        Ok(Self { name, first_file, headers })
+    }
+
+    fn find(
+        &self,
+        names: &[String],
+        expected: Vec<usize>,
+        files: &[PathBuf],
+    ) -> Result<Location, CheckpointError> {
+        let found = self.headers.iter().zip(self.first_file..).find_map(|(header, file)| {
+            Some((file, names.iter().find_map(|name| header.get_key_value(name))?))
+        });
+        let Some((file, (name, stored))) = found else {
+            let path = files.get(self.first_file).cloned().unwrap_or_else(|| self.name.into());
+            return Err(CheckpointError::MissingTensor { path, name: names[0].clone() });
+        };
+        let (path, name) = (files[file].clone(), name.clone());
+        let Some(dtype) = stored.supported_dtype() else {
+            return Err(CheckpointError::DType { path, name, dtype: stored.dtype.to_string() });
+        };
+        if squeezed(&stored.shape) != squeezed(&expected) {
+            let actual = stored.shape.clone();
+            return Err(CheckpointError::Shape { path, name, actual, expected });
+        }
+        Ok(Location { file, offset: stored.offset, dtype })
+    }
+}

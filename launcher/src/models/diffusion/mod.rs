@@ -1,0 +1,38 @@
+//! Stable Diffusion pipelines as diffusers stores them: a folder for each network.
+
+mod describe;
+mod files;
+mod locate;
+mod lora;
+mod lora_keys;
+mod networks;
+
+use std::path::{Path, PathBuf};
+
+pub use describe::describe;
+pub use locate::locate;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Sources {
+    /// The folder that holds `model_index.json`.
+    pub base: PathBuf,
+    pub variant: Option<String>,
+    /// In place of the base's: a folder with a `config.json`, or a file of weights.
+    pub unet: Option<PathBuf>,
+    pub vae: Option<PathBuf>,
+    /// A file or its folder, and the strength.
+    pub lora: Option<(PathBuf, f64)>,
+}
+
+impl Sources {
+    fn replacement(&self, network: &str) -> Option<&Path> {
+        match network {
+            "unet" => self.unet.as_deref(),
+            "vae" => self.vae.as_deref(),
+            _ => None,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests;

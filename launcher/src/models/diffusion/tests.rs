@@ -1,0 +1,1 @@
+//! Pipelines as they lie on disk.
