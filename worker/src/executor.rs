@@ -5,6 +5,7 @@ use std::sync::mpsc::Receiver;
 use std::time::Instant;
 
 use crynux_protocol::description::DType;
+use crynux_protocol::diffusion::Pipeline;
 use crynux_protocol::message::{Activity, Assignment, Command, Generation, Membership, Report};
 use crynux_protocol::progress::Record;
 use crynux_protocol::step::{Step, Work};
@@ -13,8 +14,9 @@ use crate::collective::{Group, Invitation, Lifeline};
 use crate::control::Outbox;
 use crate::decoder::Model;
 use crate::device::Device;
+use crate::diffusion::Studio;
 use crate::error::{Error, Result};
-use crate::reporter::Reporter;
+use crate::reporter::{Outcome, Reporter};
 use crate::vision::Tower;
 use crate::weights::Loader;
 use crate::{measure, numerics};
@@ -62,9 +64,47 @@ fn activity(command: &Command) -> Activity {
 }
 
 struct Shard {
-    model: Box<dyn Model>,
-    tower: Option<Tower>,
+    networks: Networks,
     dtype: DType,
+}
+
+enum Networks {
+    Decoder(Box<dyn Model>, Option<Box<Tower>>),
+    Pipeline(Box<Studio>),
+}
+
+impl Networks {
+    fn run(&mut self, group: &Group, work: &Work) -> Result<Outcome> {
+        Ok(match (self, work) {
+            (Self::Decoder(model, tower), Work::Admit { task, job }) => {
+                let seen = tower.as_ref().zip(job.images.as_ref());
+                let features = seen.map(|(tower, images)| tower.encode(group, job, images));
+                Outcome::Picked(model.admit(group, *task, job, features.transpose()?.as_ref())?)
+            }
+            (Self::Decoder(model, _), Work::Decode(feeds)) => {
+                Outcome::Picked(model.decode(group, feeds)?)
+            }
+            (Self::Decoder(model, _), Work::Release(task)) => {
+                model.release(*task);
+                Outcome::Picked(Vec::new())
+            }
+            (Self::Pipeline(studio), Work::Paint { task, stroke }) => {
+                Outcome::Painted(*task, studio.paint(group, *task, stroke)?)
+            }
+            (Self::Pipeline(studio), Work::Release(task)) => {
+                studio.release(*task)?;
+                Outcome::Painted(*task, None)
+            }
+            _ => return Err(Error::fault("the step is for another kind of model")),
+        })
+    }
+
+    fn end_generation(&mut self) {
+        match self {
+            Self::Decoder(model, _) => model.end_generation(),
+            Self::Pipeline(studio) => studio.end_generation(),
+        }
+    }
 }
 
 struct Executor {
@@ -101,9 +141,7 @@ impl Executor {
                 Report::Left { generation }
             }
             Command::Load(assignment) => self.load(&assignment)?,
-            Command::LoadPipeline(_) => {
-                return Err(Error::configuration("this rank paints no images"));
-            }
+            Command::LoadPipeline(assignment) => self.load_pipeline(&assignment)?,
             Command::Unload => return self.unload().map(|()| None),
             Command::Step { generation, step } => {
                 return self.step(generation, step, lifeline).map(|()| None);
@@ -121,10 +159,28 @@ impl Executor {
         let mut loader = Loader::new(self.device, assignment, &self.progress);
         let model = numerics::load(self.device, assignment, &mut loader)?;
         let tower = Tower::load(self.device, assignment, &mut loader)?;
+        let weight_bytes = loader.loaded_bytes();
+        self.hold(Networks::Decoder(model, tower.map(Box::new)), assignment, weight_bytes, started)
+    }
+
+    fn load_pipeline(&mut self, assignment: &Assignment<Pipeline>) -> Result<Report> {
+        self.unload()?;
+        let started = Instant::now();
+        let studio = Studio::load(self.device, assignment, &self.progress)?;
+        let weight_bytes = studio.weight_bytes();
+        self.hold(Networks::Pipeline(Box::new(studio)), assignment, weight_bytes, started)
+    }
+
+    fn hold<D>(
+        &mut self,
+        networks: Networks,
+        assignment: &Assignment<D>,
+        weight_bytes: u64,
+        started: Instant,
+    ) -> Result<Report> {
         self.device.synchronize()?;
         self.device.release_cached_memory()?;
-        self.shard = Some(Shard { model, tower, dtype: assignment.plan.dtype });
-        let weight_bytes = loader.loaded_bytes();
+        self.shard = Some(Shard { networks, dtype: assignment.plan.dtype });
         tracing::debug!("loaded {weight_bytes} bytes in {:.2?}", started.elapsed());
         Ok(Report::Loaded { ticket: assignment.ticket, weight_bytes })
     }
@@ -138,22 +194,9 @@ impl Executor {
         // After a failure the ranks are out of step, so the group is put back only on success.
         let Some(group) = self.group.take() else { return Ok(()) };
         group.tick()?;
-        let Shard { model, tower, .. } =
-            self.shard.as_mut().ok_or_else(|| Error::fault("no model is loaded"))?;
-        let picked = match &step.work {
-            Work::Admit { task, job } => {
-                let seen = tower.as_ref().zip(job.images.as_ref());
-                let features = seen.map(|(tower, images)| tower.encode(&group, job, images));
-                model.admit(&group, *task, job, features.transpose()?.as_ref())?
-            }
-            Work::Decode(feeds) => model.decode(&group, feeds)?,
-            Work::Paint { .. } => return Err(Error::fault("a decoder cannot paint")),
-            Work::Release(task) => {
-                model.release(*task);
-                Vec::new()
-            }
-        };
-        self.reporter.when_finished(generation, step.number, picked, lifeline.clone())?;
+        let shard = self.shard.as_mut().ok_or_else(|| Error::fault("no model is loaded"))?;
+        let outcome = shard.networks.run(&group, &step.work)?;
+        self.reporter.when_finished(generation, step.number, outcome, lifeline.clone())?;
         self.group = Some(group);
         Ok(())
     }
@@ -162,7 +205,7 @@ impl Executor {
     fn leave(&mut self, lifeline: &Lifeline) -> Result<()> {
         self.device.synchronize()?;
         if let Some(shard) = &mut self.shard {
-            shard.model.end_generation();
+            shard.networks.end_generation();
         }
         (self.group, self.invitation) = (None, None);
         lifeline.close();

@@ -9,6 +9,7 @@ mod collective;
 mod control;
 mod decoder;
 mod device;
+mod diffusion;
 mod error;
 mod executor;
 mod measure;

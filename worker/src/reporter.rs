@@ -3,10 +3,11 @@
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
 
+use crynux_protocol::diffusion::Painted;
 use crynux_protocol::job::Token;
 use crynux_protocol::message::{Activity, Generation, Report};
 use crynux_protocol::progress::Record;
-use crynux_protocol::step::{Answer, BeamStep, Sampled};
+use crynux_protocol::step::{Answer, BeamStep, Sampled, TaskId};
 use tch::Tensor;
 
 use crate::collective::Lifeline;
@@ -17,6 +18,12 @@ use crate::error::{Error, Result};
 use crate::sys::cuda::{Card, Fence};
 use crate::sys::host_memory::bytes;
 
+/// What a step has to show.
+pub enum Outcome {
+    Picked(Vec<Picked>),
+    Painted(TaskId, Option<Painted>),
+}
+
 pub struct Reporter {
     device: Device,
     outbox: Outbox,
@@ -24,13 +31,13 @@ pub struct Reporter {
     queue: Sender<Queued>,
     /// Freeing pinned memory records an event on the stream, so it is left to the compute thread,
     /// which knows that it is not capturing.
-    spent: Receiver<Vec<Picked>>,
+    spent: Receiver<Outcome>,
 }
 
 struct Queued {
     generation: Generation,
     number: u64,
-    picked: Vec<Picked>,
+    outcome: Outcome,
     fence: Option<(Card, Fence)>,
     last_collective: u64,
     lifeline: Arc<Lifeline>,
@@ -42,9 +49,9 @@ impl Reporter {
         let (returns, spent) = mpsc::channel();
         let (their_outbox, their_progress) = (outbox.clone(), progress.clone());
         let report_all = move || {
-            for step in queued {
+            for mut step in queued {
                 step.report(&their_outbox, &their_progress);
-                let _ = returns.send(step.picked);
+                let _ = returns.send(step.outcome);
             }
         };
         control::spawn("reporter", report_all).map_err(|error| Error::fault(error.to_string()))?;
@@ -55,12 +62,12 @@ impl Reporter {
         &self,
         generation: Generation,
         number: u64,
-        picked: Vec<Picked>,
+        outcome: Outcome,
         lifeline: Arc<Lifeline>,
     ) -> Result<()> {
         let last_collective = self.progress.entered();
         let mut step =
-            Queued { generation, number, picked, fence: None, last_collective, lifeline };
+            Queued { generation, number, outcome, fence: None, last_collective, lifeline };
         let Device::Cuda { card, stream } = self.device else {
             step.report(&self.outbox, &self.progress);
             return Ok(());
@@ -72,7 +79,7 @@ impl Reporter {
 }
 
 impl Queued {
-    fn report(&self, outbox: &Outbox, progress: &Record) {
+    fn report(&mut self, outbox: &Outbox, progress: &Record) {
         let Self { generation, number, .. } = *self;
         let finished = self.wait();
         // What an aborted collective leaves behind is not a result.
@@ -81,11 +88,7 @@ impl Queued {
         }
         progress.finish(self.last_collective);
         outbox.send(&match finished {
-            Ok(()) => Report::Stepped {
-                generation,
-                number,
-                sampled: self.picked.iter().map(read).collect(),
-            },
+            Ok(()) => Report::Stepped { generation, number, sampled: self.outcome.read() },
             Err(Error(failure)) => {
                 Report::Failed { during: Activity::Step { generation, number }, failure }
             }
@@ -98,6 +101,18 @@ impl Queued {
             fence.wait()?;
         }
         self.lifeline.check_results()
+    }
+}
+
+impl Outcome {
+    fn read(&mut self) -> Vec<Sampled> {
+        match self {
+            Self::Picked(picked) => picked.iter().map(read).collect(),
+            Self::Painted(_, None) => Vec::new(),
+            Self::Painted(task, painted) => {
+                vec![Sampled { task: *task, painted: painted.take(), ..Sampled::default() }]
+            }
+        }
     }
 }
 

@@ -8,7 +8,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io;
 use std::ops::Range;
 
-use crynux_protocol::description::{Part, TensorId};
+use crynux_protocol::description::{DType, Part, TensorId, TensorSpec};
 use crynux_protocol::message::Assignment;
 use crynux_protocol::plan::Shard;
 use crynux_protocol::progress::Record;
@@ -40,11 +40,37 @@ pub struct Loader<'a> {
 
 impl<'a> Loader<'a> {
     pub fn new(device: Device, assignment: &'a Assignment, progress: &'a Record) -> Self {
-        let Assignment { description, weights, plan, rank, .. } = assignment;
+        let Assignment { description, plan, rank, .. } = assignment;
         let shards = plan.ranks[*rank].shards(description, plan.numerics);
+        Self::of(device, assignment, plan.dtype, shards, progress)
+    }
+
+    /// For tensors that are not divided among ranks.
+    pub fn of_whole<D>(
+        device: Device,
+        assignment: &'a Assignment<D>,
+        dtype: DType,
+        tensors: impl Iterator<Item = TensorSpec>,
+        progress: &'a Record,
+    ) -> Self {
+        let whole = |tensor: TensorSpec| Shard {
+            rows: 0..tensor.shape[0],
+            columns: 0..tensor.columns(),
+            tensor,
+        };
+        Self::of(device, assignment, dtype, tensors.map(whole).collect(), progress)
+    }
+
+    fn of<D>(
+        device: Device,
+        Assignment { weights, plan, .. }: &'a Assignment<D>,
+        dtype: DType,
+        shards: Vec<Shard>,
+        progress: &'a Record,
+    ) -> Self {
         Self {
             device,
-            kind: kind_of(plan.dtype),
+            kind: kind_of(dtype),
             weights,
             shards: shards.into_iter().map(|shard| (shard.tensor.id, shard)).collect(),
             progress,

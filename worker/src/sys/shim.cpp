@@ -85,6 +85,10 @@ const char* crynux_generator_exponential(at::Generator* generator, const at::Ten
     return caught([&] { tensor->exponential_(1, *generator); });
 }
 
+const char* crynux_generator_normal(at::Generator* generator, const at::Tensor* tensor) {
+    return caught([&] { tensor->normal_(0, 1, *generator); });
+}
+
 void crynux_generator_free(at::Generator* generator) { delete generator; }
 
 // Starts a capture that shares the memory pool of `sibling`, or has its own if that is null.

@@ -23,6 +23,7 @@ unsafe extern "C" {
     safe fn crynux_pinned_bytes(size: i64, tensor: &mut *mut C_tensor) -> Caught;
     safe fn crynux_generator_new(cuda: bool, seed: u64, generator: &mut *mut c_void) -> Caught;
     fn crynux_generator_exponential(generator: *mut c_void, tensor: *const C_tensor) -> Caught;
+    fn crynux_generator_normal(generator: *mut c_void, tensor: *const C_tensor) -> Caught;
     fn crynux_generator_free(generator: *mut c_void);
     fn crynux_graph_begin(sibling: *mut c_void, graph: &mut *mut c_void) -> Caught;
     fn crynux_graph_end(graph: *mut c_void) -> Caught;
@@ -102,6 +103,12 @@ impl Generator {
     pub fn exponential(&mut self, tensor: &mut Tensor) -> Result<()> {
         // SAFETY: both pointers are live, and a `C_tensor` is an `at::Tensor`.
         unsafe { crynux_generator_exponential(self.0, tensor.as_ptr()) }.check()
+    }
+
+    /// Fills `tensor` as `torch.randn` would.
+    pub fn normal(&mut self, tensor: &mut Tensor) -> Result<()> {
+        // SAFETY: both pointers are live, and a `C_tensor` is an `at::Tensor`.
+        unsafe { crynux_generator_normal(self.0, tensor.as_ptr()) }.check()
     }
 }
 

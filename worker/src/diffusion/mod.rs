@@ -1,0 +1,19 @@
+//! Image generation: CLIP, the UNet, a scheduler's strides, the VAE and the safety checker.
+//!
+//! An image's activations are contiguous `[batch, height, width, channels]`. That is the layout of
+//! the fastest convolutions, a transformer's too, and the one in which tensors travel, so a cut
+//! between two ranks changes no kernel. Only latents are `[1, channels, height, width]`.
+
+mod checker;
+mod clip;
+mod graph;
+mod module;
+mod noise;
+mod prompts;
+mod stage;
+mod strides;
+mod studio;
+mod unet;
+mod vae;
+
+pub use studio::Studio;

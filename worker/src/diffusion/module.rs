@@ -1,0 +1,136 @@
+//! A unit's weights by name, and the layers that every network is made of.
+
+use std::collections::HashMap;
+use std::fmt::Display;
+
+use tch::Tensor;
+
+use crate::collective::Group;
+use crate::error::{Error, Result};
+
+pub type Tensors = HashMap<String, Tensor>;
+
+/// The weights whose names start alike.
+pub struct Module<'a> {
+    tensors: &'a Tensors,
+    group: &'a Group,
+    prefix: String,
+}
+
+/// The settings of a group norm.
+#[derive(Clone, Copy)]
+pub struct Groups {
+    pub count: usize,
+    pub epsilon: f64,
+}
+
+impl<'a> Module<'a> {
+    pub fn root(tensors: &'a Tensors, group: &'a Group) -> Self {
+        Self { tensors, group, prefix: String::new() }
+    }
+
+    pub fn at(&self, name: impl Display) -> Self {
+        Self { prefix: format!("{}{name}.", self.prefix), ..*self }
+    }
+
+    /// The child of that name, if the description gave it a weight.
+    pub fn optional(&self, name: impl Display) -> Option<Self> {
+        Some(self.at(name)).filter(|child| child.find("weight").is_some())
+    }
+
+    fn find(&self, name: &str) -> Option<&'a Tensor> {
+        self.tensors.get(&format!("{}{name}", self.prefix))
+    }
+
+    /// Each use of a weight counts as progress, since a whole step can take a CPU minutes.
+    pub fn tensor(&self, name: &str) -> Result<&'a Tensor> {
+        self.group.tick()?;
+        self.find(name).ok_or_else(|| Error::fault(format!("{}{name} is not loaded", self.prefix)))
+    }
+
+    pub fn linear(&self, input: &Tensor) -> Result<Tensor> {
+        Ok(input.f_linear(self.tensor("weight")?, self.find("bias"))?)
+    }
+
+    /// A 3×3 convolution that keeps the size.
+    pub fn convolve(&self, input: &Tensor) -> Result<Tensor> {
+        self.convolve_by(input, 1, 1)
+    }
+
+    pub fn convolve_by(&self, input: &Tensor, stride: i64, padding: i64) -> Result<Tensor> {
+        let (filters, bias) = (self.tensor("weight")?, self.find("bias"));
+        let input = channels_first(input)?;
+        channels_last(&input.f_conv2d(filters, bias, [stride; 2], [padding; 2], [1; 2], 1)?)
+    }
+
+    pub fn layer_norm(&self, input: &Tensor, epsilon: f64) -> Result<Tensor> {
+        let weight = self.tensor("weight")?;
+        Ok(input.f_layer_norm(weight.size(), Some(weight), self.find("bias"), epsilon, true)?)
+    }
+
+    /// libtorch has no channels-last kernel for a card, and the CPU's loses digits on large images.
+    pub fn group_norm(&self, input: &Tensor, groups: Groups) -> Result<Tensor> {
+        let (weight, bias) = (Some(self.tensor("weight")?), self.find("bias"));
+        let planes = channels_first(input)?.f_contiguous()?;
+        let normal =
+            planes.f_group_norm(groups.count as i64, weight, bias, groups.epsilon, true)?;
+        drop(planes);
+        channels_last(&normal)
+    }
+
+    pub fn norm_and_activate(&self, input: &Tensor, groups: Groups) -> Result<Tensor> {
+        Ok(self.group_norm(input, groups)?.f_silu_()?)
+    }
+
+    /// Two convolutions beside a shortcut. `time` is `[batch, width]`, and already activated.
+    pub fn residual(
+        &self,
+        input: &Tensor,
+        time: Option<&Tensor>,
+        groups: Groups,
+    ) -> Result<Tensor> {
+        let mut hidden = self.at("norm1").norm_and_activate(input, groups)?;
+        hidden = self.at("conv1").convolve(&hidden)?;
+        if let Some(time) = time {
+            let shift = self.at("time_emb_proj").linear(time)?;
+            hidden = hidden.f_add_(&shift.f_unsqueeze(1)?.f_unsqueeze(1)?)?;
+        }
+        hidden = self.at("norm2").norm_and_activate(&hidden, groups)?;
+        hidden = self.at("conv2").convolve(&hidden)?;
+        Ok(match self.optional("conv_shortcut") {
+            Some(shortcut) => hidden.f_add_(&shortcut.linear(input)?)?,
+            None => hidden.f_add_(input)?,
+        })
+    }
+
+    /// Repeats pixels up to a height and width, and convolves them.
+    pub fn enlarge(&self, input: &Tensor, size: [i64; 2]) -> Result<Tensor> {
+        let large = channels_first(input)?.f_upsample_nearest2d(size, None, None)?;
+        self.convolve(&channels_last(&large)?)
+    }
+}
+
+/// A view in the order of dimensions that libtorch's image operations expect.
+pub fn channels_first(image: &Tensor) -> Result<Tensor> {
+    Ok(image.f_permute([0, 3, 1, 2])?)
+}
+
+pub fn channels_last(image: &Tensor) -> Result<Tensor> {
+    Ok(image.f_permute([0, 2, 3, 1])?.f_contiguous()?)
+}
+
+/// Fused attention. The query, key and value are `[batch, positions, heads × head_dim]`.
+pub fn attend(parts: [&Tensor; 3], heads: usize, mask: Option<&Tensor>) -> Result<Tensor> {
+    let [query, key, value] =
+        parts.map(|part| part.f_unflatten(-1, [heads as i64, -1])?.f_transpose(1, 2));
+    let attended = Tensor::f_scaled_dot_product_attention(
+        &query?, &key?, &value?, mask, 0.0, false, None, false,
+    )?;
+    Ok(attended.f_transpose(1, 2)?.f_flatten(2, 3)?.f_contiguous()?)
+}
+
+/// Attention among the positions of one projection, which holds all three parts side by side.
+pub fn attend_within(stacked: &Tensor, heads: usize, mask: Option<&Tensor>) -> Result<Tensor> {
+    let parts = stacked.f_chunk(3, -1)?;
+    attend([&parts[0], &parts[1], &parts[2]], heads, mask)
+}

@@ -1,0 +1,132 @@
+//! The run of a pipeline's units that one rank holds.
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+use crynux_protocol::description::TensorId;
+use crynux_protocol::diffusion::{ADAPTER_DOWN, ADAPTER_UP, Piece, Pipeline};
+use crynux_protocol::message::Assignment;
+use crynux_protocol::progress::Record;
+use tch::{Kind, Tensor};
+
+use super::module::{Module, Tensors, channels_first, channels_last};
+use crate::collective::Group;
+use crate::device::{Device, kind_of};
+use crate::error::{Error, Result};
+use crate::sys::host_memory::byte_size;
+use crate::weights::Loader;
+
+/// Projections of one input become one product: in which module, which ones, and their new name.
+const STACKS: [(&str, &[&str], &str); 4] = [
+    ("self_attn.", &["q_proj", "k_proj", "v_proj"], "qkv"),
+    ("attn1.", &["to_q", "to_k", "to_v"], "qkv"),
+    ("attn2.", &["to_k", "to_v"], "kv"),
+    ("decoder.mid_block.attentions.0.", &["to_q", "to_k", "to_v"], "qkv"),
+];
+
+pub struct Stage {
+    pub device: Device,
+    pub kind: Kind,
+    pub pipeline: Pipeline,
+    pub units: Range<usize>,
+    held: Vec<(Piece, Tensors)>,
+}
+
+impl Stage {
+    pub fn load(
+        device: Device,
+        assignment: &Assignment<Pipeline>,
+        progress: &Record,
+    ) -> Result<Self> {
+        let Assignment { description: pipeline, plan, rank, .. } = assignment;
+        let (units, pieces) = (plan.ranks[*rank].layers.clone(), pipeline.pieces());
+        let load = |unit: usize| Ok((pieces[unit], load_unit(device, assignment, unit, progress)?));
+        let held = units.clone().map(load).collect::<Result<_>>()?;
+        Ok(Self { device, kind: kind_of(plan.dtype), pipeline: pipeline.clone(), units, held })
+    }
+
+    pub fn weight_bytes(&self) -> u64 {
+        self.held.iter().flat_map(|(_, tensors)| tensors.values()).map(byte_size).sum::<usize>()
+            as u64
+    }
+
+    pub fn modules<'a>(&'a self, group: &'a Group) -> impl Iterator<Item = (Piece, Module<'a>)> {
+        self.held.iter().map(move |(piece, tensors)| (*piece, Module::root(tensors, group)))
+    }
+
+    pub fn module<'a>(&'a self, group: &'a Group, wanted: Piece) -> Option<Module<'a>> {
+        self.modules(group).find(|(piece, _)| *piece == wanted).map(|(_, module)| module)
+    }
+
+    pub fn holds(&self, unit: usize) -> bool {
+        self.units.contains(&unit)
+    }
+
+    /// Takes a tensor from the rank before.
+    pub fn receive(&self, group: &Group, shape: &[i64], kind: Kind) -> Result<Tensor> {
+        let mut tensor = Tensor::f_empty(shape, (kind, self.device.torch()))?;
+        group.receive(&mut tensor, group.rank() - 1)?;
+        Ok(tensor)
+    }
+
+    /// Gives a tensor to the rank after.
+    pub fn send(&self, group: &Group, tensor: &Tensor) -> Result<()> {
+        group.send(&tensor.f_contiguous()?, group.rank() + 1)
+    }
+}
+
+fn load_unit(
+    device: Device,
+    assignment: &Assignment<Pipeline>,
+    unit: usize,
+    progress: &Record,
+) -> Result<Tensors> {
+    let pipeline = &assignment.description;
+    let piece = pipeline.pieces()[unit];
+    let listed = pipeline.tensors(unit);
+    let ids: HashMap<&str, TensorId> =
+        listed.iter().map(|(name, tensor)| (name.as_str(), tensor.id)).collect();
+    let dtype = pipeline.dtype_of(piece, assignment.plan.dtype);
+    let whole = listed.iter().map(|(_, tensor)| tensor.clone());
+    let mut loader = Loader::of_whole(device, assignment, dtype, whole, progress);
+    let mut take = |name: &str| {
+        let tensor = ids.get(name).map(|&id| loader.take(id)).transpose()?.flatten();
+        tensor.ok_or_else(|| Error::fault(format!("the plan lacks {name}")))
+    };
+
+    let mut tensors = Tensors::new();
+    for parameter in pipeline.parameters(piece) {
+        let mut tensor = take(&parameter.name)?;
+        if let Some(module) = parameter.module()
+            && let Some(adapter) = pipeline.adapters.get(&format!("{}.{module}", piece.network()))
+        {
+            let up = take(&format!("{module}.{ADAPTER_UP}"))?.f_to_kind(Kind::Float)?;
+            let down = take(&format!("{module}.{ADAPTER_DOWN}"))?.f_to_kind(Kind::Float)?;
+            let mut change = up.f_mm(&down)?.f_mul_scalar_(adapter.scale)?.f_view_as(&tensor)?;
+            tensor.f_copy_(&change.f_add_(&tensor)?)?;
+        }
+        let tensor = match parameter.shape[..] {
+            // The checker's patches are cut by a convolution, whatever their size.
+            [outputs, _, 1, 1] if piece != Piece::Checker => tensor.f_view([outputs as i64, -1])?,
+            [_, _, _, _] => channels_first(&channels_last(&tensor)?)?,
+            _ => tensor,
+        };
+        tensors.insert(parameter.name.clone(), tensor);
+        stack_if_complete(&mut tensors, &parameter.name)?;
+    }
+    Ok(tensors)
+}
+
+/// Stacks at once, so that the parts' memory serves the next ones.
+fn stack_if_complete(tensors: &mut Tensors, newest: &str) -> Result<()> {
+    let Some((module, leaf)) = newest.rsplit_once('.') else { return Ok(()) };
+    for (owner, parts, stacked) in STACKS {
+        let at = parts.last().and_then(|last| module.strip_suffix(last));
+        if let Some(at) = at.filter(|at| at.ends_with(owner)) {
+            let remove = |part| tensors.remove(&format!("{at}{part}.{leaf}"));
+            let parts: Vec<Tensor> = parts.iter().filter_map(remove).collect();
+            tensors.insert(format!("{at}{stacked}.{leaf}"), Tensor::f_cat(&parts, 0)?);
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,73 @@
+//! One image on its way from noise to its last latents. This is in float32, whatever the UNet is in.
+
+use std::collections::VecDeque;
+
+use crynux_protocol::diffusion::{ImageJob, Limit, Stride};
+use tch::Tensor;
+
+use crate::error::{Error, Result};
+
+pub struct Sketch {
+    pub latents: Tensor,
+    /// The newest first.
+    estimates: VecDeque<Tensor>,
+    /// How many of them any stride looks at.
+    memory: usize,
+    guidance: f64,
+}
+
+impl Sketch {
+    pub fn new(job: &ImageJob, noise: &Tensor) -> Result<Self> {
+        Ok(Self {
+            latents: noise.f_mul_scalar(job.initial_sigma)?,
+            estimates: VecDeque::new(),
+            memory: job.strides.iter().map(|stride| stride.from_estimates.len()).max().unwrap_or(0),
+            guidance: job.guidance,
+        })
+    }
+
+    /// `predictions` has a row for each prompt, and `noise` is there if the stride has any.
+    pub fn advance(
+        &mut self,
+        stride: &Stride,
+        predictions: &Tensor,
+        noise: Option<Tensor>,
+    ) -> Result<()> {
+        let prediction = match &predictions.f_split(1, 0)?[..] {
+            [negative, positive] => add(negative, &positive.f_sub(negative)?, self.guidance)?,
+            _ => predictions.shallow_clone(),
+        };
+        let [of_latents, of_prediction] = stride.estimate;
+        let estimate = add(&self.latents.f_mul_scalar(of_latents)?, &prediction, of_prediction)?;
+        self.estimates.push_front(bounded(estimate, stride.limit)?);
+        self.estimates.truncate(self.memory);
+
+        let mut next = self.latents.f_mul_scalar(stride.kept)?;
+        for (age, &factor) in stride.from_estimates.iter().enumerate() {
+            let estimate = self.estimates.get(age);
+            let estimate = estimate.ok_or_else(|| Error::fault("a stride looks back too far"))?;
+            next = add(&next, estimate, factor)?;
+        }
+        if let Some((noise, wanted)) = noise.zip(stride.noise) {
+            next = add(&next, &noise, wanted.factor)?;
+        }
+        self.latents = next;
+        Ok(())
+    }
+}
+
+fn add(sum: &Tensor, term: &Tensor, factor: f64) -> Result<Tensor> {
+    Ok(sum.f_add(&term.f_mul_scalar(factor)?)?)
+}
+
+fn bounded(estimate: Tensor, limit: Option<Limit>) -> Result<Tensor> {
+    Ok(match limit {
+        None => estimate,
+        Some(Limit::Clip(most)) => estimate.f_clamp(-most, most)?,
+        Some(Limit::Threshold { quantile, most }) => {
+            let bound = estimate.f_abs()?.f_quantile_scalar(quantile, None, false, "linear")?;
+            let bound = bound.f_clamp(1.0, most)?;
+            estimate.f_clamp_tensor(Some(&bound.f_neg()?), Some(&bound))?.f_div(&bound)?
+        }
+    })
+}

@@ -1,0 +1,240 @@
+//! A rank's share of a pipeline, and the tasks that it is painting.
+
+use std::collections::HashMap;
+
+use crynux_protocol::diffusion::{Image, ImageJob, Painted, Piece, Pipeline, Stroke};
+use crynux_protocol::message::Assignment;
+use crynux_protocol::progress::Record;
+use crynux_protocol::step::TaskId;
+use tch::{Kind, Tensor};
+
+use super::graph::Replayer;
+use super::noise::Draws;
+use super::prompts::{self, Prompts};
+use super::stage::Stage;
+use super::strides::Sketch;
+use super::unet::Inputs;
+use super::{checker, vae};
+use crate::collective::Group;
+use crate::device::Device;
+use crate::error::{Error, Result};
+use crate::sys::host_memory::{bytes, bytes_mut};
+
+pub struct Studio {
+    /// Before `stage`, so that no graph outlasts the weights that it reads.
+    replayer: Replayer,
+    stage: Stage,
+    /// Which image of each round is this rank's.
+    seat: usize,
+    tasks: HashMap<TaskId, Task>,
+    _one_thread: OneThread,
+}
+
+struct Task {
+    job: ImageJob,
+    /// Of the latents.
+    shape: [i64; 4],
+    /// On a rank that holds some of the UNet.
+    denoising: Option<Denoising>,
+}
+
+struct Denoising {
+    prompts: Prompts,
+    /// [`Inputs::numbers`]
+    numbers: Tensor,
+    draws: Draws,
+    /// Only the rank with the UNet's last block advances it.
+    sketch: Option<Sketch>,
+}
+
+/// libtorch's CPU kernels divide their sums among threads, and a rank's threads depend on how many
+/// ranks there are. With one, the pixels do not.
+struct OneThread(Device);
+
+impl OneThread {
+    fn on(device: Device) -> Self {
+        tch::set_num_threads(1);
+        Self(device)
+    }
+}
+
+impl Drop for OneThread {
+    fn drop(&mut self) {
+        tch::set_num_threads(self.0.threads() as i32);
+    }
+}
+
+impl Studio {
+    pub fn load(
+        device: Device,
+        assignment: &Assignment<Pipeline>,
+        progress: &Record,
+    ) -> Result<Self> {
+        Ok(Self {
+            _one_thread: OneThread::on(device),
+            replayer: Replayer::default(),
+            stage: Stage::load(device, assignment, progress)?,
+            seat: if assignment.plan.is_dealt_out() { assignment.rank } else { 0 },
+            tasks: HashMap::new(),
+        })
+    }
+
+    pub fn weight_bytes(&self) -> u64 {
+        self.stage.weight_bytes()
+    }
+
+    /// It waits for the device only if it has something to show.
+    pub fn paint(&mut self, group: &Group, id: TaskId, stroke: &Stroke) -> Result<Option<Painted>> {
+        let (first, stride) = match stroke {
+            Stroke::Begin(job) => {
+                self.tasks.insert(id, Task::begin(&self.stage, group, job)?);
+                return Ok(None);
+            }
+            Stroke::Denoise { first, stride, latents } => (first, Some((*stride, latents))),
+            Stroke::Finish { first } => (first, None),
+        };
+        let task = self.tasks.get_mut(&id).ok_or_else(|| Error::fault("the task has not begun"))?;
+        let image = first + self.seat;
+        match stride {
+            _ if image >= task.job.images => Ok(None),
+            Some((stride, latents)) => {
+                if stride == 0 {
+                    task.start(&self.stage, group, image)?;
+                }
+                task.denoise(&self.stage, group, &mut self.replayer, stride, latents.as_deref())
+            }
+            None => task.finish(&self.stage, group, image),
+        }
+    }
+
+    pub fn release(&mut self, task: TaskId) -> Result<()> {
+        self.tasks.remove(&task);
+        self.stage.device.release_cached_memory()
+    }
+
+    /// Forgets every task and graph, and keeps the weights.
+    pub fn end_generation(&mut self) {
+        self.tasks.clear();
+        self.replayer = Replayer::default();
+    }
+}
+
+impl Task {
+    fn begin(stage: &Stage, group: &Group, job: &ImageJob) -> Result<Self> {
+        let pipeline = &stage.pipeline;
+        let [rows, columns] = [job.height, job.width].map(|it| it / pipeline.pixels_per_latent());
+        let shape = [1, pipeline.unet.latent_channels, rows, columns].map(|size| size as i64);
+        let denoising = |prompts| -> Result<Denoising> {
+            let (height, width) = (job.height as f32, job.width as f32);
+            let guidance = (job.guidance - 1.0) as f32 * 1000.0;
+            // The sizes are the original's, the corner of the crop, and the target's.
+            let numbers = [0.0, guidance, height, width, 0.0, 0.0, height, width];
+            let numbers = Tensor::f_from_slice(&numbers)?.f_to(stage.device.torch())?;
+            Ok(Denoising {
+                prompts,
+                numbers,
+                draws: Draws::new(job, shape, stage.kind)?,
+                sketch: None,
+            })
+        };
+        let denoising = prompts::encode(stage, group, job)?.map(denoising).transpose()?;
+        Ok(Self { job: job.clone(), shape, denoising })
+    }
+
+    fn start(&mut self, stage: &Stage, group: &Group, image: usize) -> Result<()> {
+        if let Some(Denoising { draws, sketch, .. }) = &mut self.denoising {
+            draws.seek(group, image)?;
+            *sketch = Some(Sketch::new(&self.job, &draws.next(stage.device)?)?);
+        }
+        Ok(())
+    }
+
+    fn denoise(
+        &mut self,
+        stage: &Stage,
+        group: &Group,
+        replayer: &mut Replayer,
+        index: usize,
+        returned: Option<&[u8]>,
+    ) -> Result<Option<Painted>> {
+        let Some(Denoising { prompts, numbers, draws, sketch }) = &mut self.denoising else {
+            return Ok(None);
+        };
+        let both = sketch.as_mut().zip(self.job.strides.get(index));
+        let (sketch, stride) = both.ok_or_else(|| Error::fault("a stride is out of turn"))?;
+        let has_first_block = stage.holds(stage.pipeline.unet_units().start);
+        if let Some(returned) = returned.filter(|_| has_first_block) {
+            sketch.latents = from_bytes(returned, self.shape)?.f_to(stage.device.torch())?;
+        }
+        let _ = numbers.f_narrow(0, 0, 1)?.f_fill_(stride.timestep)?;
+        let inputs = Inputs {
+            latents: sketch.latents.f_mul_scalar(stride.input_scale)?,
+            numbers: numbers.shallow_clone(),
+            context: prompts.context.shallow_clone(),
+            pooled: prompts.pooled.as_ref().map(Tensor::shallow_clone),
+        };
+        let Some(predictions) = replayer.run(stage, group, &inputs)? else { return Ok(None) };
+        let noise = stride.noise.map(|_| draws.next(stage.device)).transpose()?;
+        sketch.advance(stride, &predictions, noise)?;
+        if has_first_block || index + 1 == self.job.strides.len() {
+            return Ok(None);
+        }
+        Ok(Some(Painted::Latents(to_bytes(&sketch.latents)?)))
+    }
+
+    fn finish(&mut self, stage: &Stage, group: &Group, index: usize) -> Result<Option<Painted>> {
+        let (pipeline, vae_unit) = (&stage.pipeline, stage.pipeline.unet_units().end);
+        let sketch = self.denoising.as_mut().and_then(|denoising| denoising.sketch.take());
+        let latents = match sketch {
+            _ if stage.units.end < vae_unit => return Ok(None),
+            _ if stage.units.start >= vae_unit => stage.receive(group, &self.shape, Kind::Float)?,
+            Some(sketch) => sketch.latents,
+            None => return Err(Error::fault("no image is there to finish")),
+        };
+        let decoded = match stage.module(group, Piece::Vae) {
+            Some(root) => vae::decode(&root, &pipeline.vae, &latents)?,
+            None if stage.units.end == vae_unit => {
+                return stage.send(group, &latents).map(|()| None);
+            }
+            None => {
+                let edges = [2, 3].map(|at| self.shape[at] * pipeline.pixels_per_latent() as i64);
+                stage.receive(group, &[1, edges[0], edges[1], 3], Kind::Float)?
+            }
+        };
+        let checker = stage.module(group, Piece::Checker).zip(pipeline.checker.as_ref());
+        if pipeline.has_checker() && checker.is_none() {
+            stage.send(group, &latents)?;
+            return stage.send(group, &decoded).map(|()| None);
+        }
+
+        if !is_finite(&latents)? || !is_finite(&decoded)? {
+            return Ok(Some(Painted::NotFinite));
+        }
+        let pixels = vae::quantise(&decoded)?;
+        let verdict = match checker.filter(|_| self.job.checks_safety) {
+            Some((root, checker)) => checker::flags(&root, checker, &pixels)?,
+            None => Some(false),
+        };
+        let Some(is_flagged) = verdict else { return Ok(Some(Painted::NotFinite)) };
+        let rgb = if is_flagged { vec![0; pixels.numel()] } else { bytes(&pixels).to_vec() };
+        Ok(Some(Painted::Image(Image { index, rgb, is_flagged, latents: to_bytes(&latents)? })))
+    }
+}
+
+fn is_finite(tensor: &Tensor) -> Result<bool> {
+    Ok(tensor.f_isfinite()?.f_all()?.f_int64_value(&[])? != 0)
+}
+
+fn to_bytes(latents: &Tensor) -> Result<Vec<u8>> {
+    Ok(bytes(&latents.f_to(tch::Device::Cpu)?.f_contiguous()?).to_vec())
+}
+
+fn from_bytes(given: &[u8], shape: [i64; 4]) -> Result<Tensor> {
+    let mut latents = Tensor::f_empty(shape, (Kind::Float, tch::Device::Cpu))?;
+    let target = bytes_mut(&mut latents);
+    if target.len() != given.len() {
+        return Err(Error::fault("the latents are of another size"));
+    }
+    target.copy_from_slice(given);
+    Ok(latents)
+}

@@ -1,0 +1,192 @@
+//! A rank's blocks of the UNet. Nothing here waits for the device, so a graph can capture it all.
+
+use crynux_protocol::diffusion::{Map, Piece, Unet, UnetBlock};
+use tch::{Kind, Tensor};
+
+use super::module::{Groups, Module, attend, attend_within, channels_first, channels_last};
+use super::stage::Stage;
+use crate::collective::Group;
+use crate::error::{Error, Result};
+
+const LAYER_NORM_EPSILON: f64 = 1e-5;
+const TRANSFORMER_EPSILON: f64 = 1e-6;
+const LONGEST_PERIOD: f64 = 10_000.0;
+
+/// All that a step depends on.
+pub struct Inputs {
+    /// In float32, scaled for this step. A rank without the first block takes only their shape.
+    pub latents: Tensor,
+    /// In float32: the timestep, the guidance that an embedding is made of, and SDXL's six sizes.
+    pub numbers: Tensor,
+    pub context: Tensor,
+    pub pooled: Option<Tensor>,
+}
+
+/// What passes from block to block.
+struct Flow {
+    hidden: Tensor,
+    /// The time's embedding, activated.
+    time: Tensor,
+    skips: Vec<Tensor>,
+}
+
+/// The predictions, in float32 and in the latents' layout, if this rank has the last block.
+pub fn run(stage: &Stage, group: &Group, inputs: &Inputs) -> Result<Option<Tensor>> {
+    let unet = &stage.pipeline.unet;
+    let mut flow = None;
+    for (piece, root) in stage.modules(group) {
+        let Piece::Unet(block) = piece else { continue };
+        let mut current = match flow {
+            Some(flow) => flow,
+            None if block == UnetBlock::Down(0) => enter(&root, unet, inputs, stage.kind)?,
+            None => receive(stage, group, block, inputs)?,
+        };
+        Block { module: root.at(unet.name(block)), unet, block, inputs }.run(&mut current)?;
+        if block == UnetBlock::Up(0) {
+            let active =
+                root.at("conv_norm_out").norm_and_activate(&current.hidden, groups(unet))?;
+            let predictions = channels_first(&root.at("conv_out").convolve(&active)?)?;
+            return Ok(Some(predictions.f_contiguous()?.f_to_kind(Kind::Float)?));
+        }
+        flow = Some(current);
+    }
+    if let Some(Flow { hidden, time, skips }) = &flow {
+        [hidden, time].into_iter().chain(skips).try_for_each(|tensor| stage.send(group, tensor))?;
+    }
+    Ok(None)
+}
+
+fn groups(unet: &Unet) -> Groups {
+    Groups { count: unet.groups, epsilon: unet.epsilon }
+}
+
+fn receive(stage: &Stage, group: &Group, block: UnetBlock, inputs: &Inputs) -> Result<Flow> {
+    let (unet, batch) = (&stage.pipeline.unet, inputs.context.size3()?.0);
+    let (_, _, height, width) = inputs.latents.size4()?;
+    let map = |Map { level, channels }| {
+        let shrunk = |edge: i64| (edge as u64).div_ceil(1 << level) as i64;
+        stage.receive(group, &[batch, shrunk(height), shrunk(width), channels as i64], stage.kind)
+    };
+    Ok(Flow {
+        hidden: map(unet.input(block))?,
+        time: stage.receive(group, &[batch, unet.time_width as i64], stage.kind)?,
+        skips: unet.skips(block).into_iter().map(map).collect::<Result<_>>()?,
+    })
+}
+
+fn enter(root: &Module, unet: &Unet, inputs: &Inputs, kind: Kind) -> Result<Flow> {
+    let batch = inputs.context.size3()?.0;
+    let numbers = inputs.numbers.f_split_with_sizes([1, 1, 6], 0)?;
+    let usual_waves = |numbers: &Tensor, width| -> Result<Tensor> {
+        Ok(waves(numbers, width, unet.frequency_shift, unet.cosines_first)?.f_to_kind(kind)?)
+    };
+    let embed = |name, input: &Tensor| {
+        let hidden = root.at(name).at("linear_1").linear(input)?.f_silu()?;
+        root.at(name).at("linear_2").linear(&hidden)
+    };
+    let mut time = usual_waves(&numbers[0], unet.levels[0].width)?;
+    if let Some(width) = unet.guidance_width {
+        let guidance = waves(&numbers[1], width, 1.0, false)?.f_to_kind(kind)?;
+        time = time.f_add(&root.at("time_embedding.cond_proj").linear(&guidance)?)?;
+    }
+    let mut time = embed("time_embedding", &time.f_repeat([batch, 1])?)?;
+    if let Some((addition, pooled)) = unet.addition.zip(inputs.pooled.as_ref()) {
+        // diffusers holds the sizes in the pipeline's dtype, which may round them.
+        let sizes = numbers[2].f_to_kind(kind)?.f_to_kind(Kind::Float)?;
+        let sizes = usual_waves(&sizes, addition.number_width)?.f_view([1, -1])?;
+        let both = Tensor::f_cat(&[pooled, &sizes.f_repeat([batch, 1])?], 1)?;
+        time = time.f_add(&embed("add_embedding", &both)?)?;
+    }
+    let sample = channels_last(&inputs.latents.f_to_kind(kind)?.f_repeat([batch, 1, 1, 1])?)?;
+    let hidden = root.at("conv_in").convolve(&sample)?;
+    Ok(Flow { skips: vec![hidden.shallow_clone()], hidden, time: time.f_silu()? })
+}
+
+/// For each number a row of sines and cosines, at frequencies that fall geometrically.
+fn waves(numbers: &Tensor, width: usize, shift: f64, cosines_first: bool) -> Result<Tensor> {
+    let half = width as i64 / 2;
+    let steps = Tensor::f_arange(half, (Kind::Float, numbers.device()))?;
+    let exponents = steps.f_mul_scalar(-LONGEST_PERIOD.ln())?.f_div_scalar(half as f64 - shift)?;
+    let angles = numbers.f_outer(&exponents.f_exp()?)?;
+    let mut halves = [angles.f_sin()?, angles.f_cos()?];
+    if cosines_first {
+        halves.reverse();
+    }
+    Ok(Tensor::f_cat(&halves, 1)?.f_constant_pad_nd([0, width as i64 % 2])?)
+}
+
+struct Block<'a> {
+    module: Module<'a>,
+    unet: &'a Unet,
+    block: UnetBlock,
+    inputs: &'a Inputs,
+}
+
+impl Block<'_> {
+    fn run(&self, flow: &mut Flow) -> Result<()> {
+        match self.block {
+            UnetBlock::Down(level) => {
+                for layer in 0..self.unet.layers {
+                    self.layer(layer, self.unet.levels[level].attends_down, flow)?;
+                    flow.skips.push(flow.hidden.shallow_clone());
+                }
+                if let Some(shrink) = self.module.optional("downsamplers.0.conv") {
+                    flow.hidden = shrink.convolve_by(&flow.hidden, 2, 1)?;
+                    flow.skips.push(flow.hidden.shallow_clone());
+                }
+            }
+            UnetBlock::Middle => {
+                self.layer(0, true, flow)?;
+                self.layer(1, false, flow)?;
+            }
+            UnetBlock::Up(level) => {
+                for layer in 0..=self.unet.layers {
+                    let skip = flow.skips.pop().ok_or_else(|| Error::fault("a skip is missing"))?;
+                    flow.hidden = Tensor::f_cat(&[&flow.hidden, &skip], 3)?;
+                    self.layer(layer, self.unet.levels[level].attends_up, flow)?;
+                }
+                // An odd edge was rounded up on the way down, so it does not simply double.
+                if let Some(next) = flow.skips.last() {
+                    let (_, height, width, _) = next.size4()?;
+                    let grow = self.module.at("upsamplers.0.conv");
+                    flow.hidden = grow.enlarge(&flow.hidden, [height, width])?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn layer(&self, index: usize, attends: bool, flow: &mut Flow) -> Result<()> {
+        let residual = self.module.at("resnets").at(index);
+        flow.hidden = residual.residual(&flow.hidden, Some(&flow.time), groups(self.unet))?;
+        if attends {
+            flow.hidden = self.transform(&self.module.at("attentions").at(index), &flow.hidden)?;
+        }
+        Ok(())
+    }
+
+    fn transform(&self, module: &Module, input: &Tensor) -> Result<Tensor> {
+        let level = self.unet.levels[self.unet.input(self.block).level];
+        let groups = Groups { epsilon: TRANSFORMER_EPSILON, ..groups(self.unet) };
+        let mut hidden = module.at("norm").group_norm(input, groups)?.f_flatten(1, 2)?;
+        hidden = module.at("proj_in").linear(&hidden)?;
+        for layer in 0..level.depth {
+            let layer = module.at("transformer_blocks").at(layer);
+            let project = |norm, name, hidden: &Tensor| {
+                layer.at(name).linear(&layer.at(norm).layer_norm(hidden, LAYER_NORM_EPSILON)?)
+            };
+            let own = attend_within(&project("norm1", "attn1.qkv", &hidden)?, level.heads, None)?;
+            hidden = hidden.f_add_(&layer.at("attn1.to_out.0").linear(&own)?)?;
+
+            let query = project("norm2", "attn2.to_q", &hidden)?;
+            let prompt = layer.at("attn2.kv").linear(&self.inputs.context)?.f_chunk(2, -1)?;
+            let read = attend([&query, &prompt[0], &prompt[1]], level.heads, None)?;
+            hidden = hidden.f_add_(&layer.at("attn2.to_out.0").linear(&read)?)?;
+
+            let halves = project("norm3", "ff.net.0.proj", &hidden)?.f_chunk(2, -1)?;
+            let gated = halves[1].f_gelu("none")?.f_mul_(&halves[0])?;
+            hidden = hidden.f_add_(&layer.at("ff.net.2").linear(&gated)?)?;
+        }
+        Ok(module.at("proj_out").linear(&hidden)?.f_view_as(input)?.f_add_(input)?)
+    }
+}
