@@ -25,13 +25,26 @@ impl Exchanges {
             plan.world_size() * plan.ranks.iter().map(columns).max().unwrap_or_default()
         };
         let hidden = gathered(|rank| rank.hidden.len());
-        let attended = gathered(|rank| rank.heads.len()) * model.head_dim;
-        let layer = [attended, hidden, gathered(|rank| rank.intermediate.len()), hidden];
-        let layers = model.layers.len() * layer.iter().sum::<usize>() * plan.dtype.bytes();
+        let mut widths = Vec::new();
+        for (index, layer) in model.layers.iter().enumerate() {
+            let attended = match model.linear_attention.filter(|_| layer.is_linear) {
+                Some(linear) => gathered(|rank| rank.linear_heads.len()) * linear.value_dim,
+                None => gathered(|rank| rank.heads.len()) * model.head_dim,
+            };
+            widths.extend([attended, hidden, hidden]);
+            widths.extend(
+                model.has_dense_mlp(index).then(|| gathered(|rank| rank.intermediate.len())),
+            );
+            let experts = model.experts.filter(|_| layer.is_sparse);
+            widths.extend(
+                experts.map(|it| it.active * gathered(|rank| rank.expert_intermediate.len())),
+            );
+        }
+        let layers = widths.iter().sum::<usize>() * plan.dtype.bytes();
         let logits = gathered(|rank| rank.vocab.len()) * size_of::<f32>();
         Self {
             shard_of: plan.world_size(),
-            collectives_per_token: model.layers.len() * layer.len() + 1,
+            collectives_per_token: widths.len() + 1,
             gathered_bytes_per_token: (layers + logits) as u64,
         }
     }

@@ -16,6 +16,7 @@ from reference.gpu_check import (
     http,
     invariant,
     memory,
+    modern,
     parity,
     peers,
     sanitizer,
@@ -27,6 +28,7 @@ from reference.product import RELEASE_BINARIES, Product
 _UNTIMED: dict[str, Callable[[Harness], None]] = {
     "parity": parity.run,
     "families": families.run,
+    "modern": modern.run,
     "memory": memory.run,
     "faults": faults.run,
     "invariant": invariant.run,
