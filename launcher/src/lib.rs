@@ -21,6 +21,7 @@ pub mod llm;
 pub mod models;
 pub mod node;
 pub mod output;
+pub mod painter;
 pub mod planner;
 pub mod prompt;
 pub mod serve;

@@ -4,8 +4,8 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use super::{
-    bench, completions, download, examples, exec, exit, gpus, logging, node, plan, run, serve,
-    setup, verify,
+    bench, completions, download, examples, exec, exit, gpus, image, logging, node, plan, run,
+    serve, setup, verify,
 };
 
 /// Turns a machine's identical GPUs into one inference engine.
@@ -26,6 +26,9 @@ enum Command {
     /// Answer a prompt, or run Crynux tasks
     #[command(after_help = examples::RUN)]
     Run(run::Args),
+    /// Draw a prompt with Stable Diffusion
+    #[command(after_help = examples::IMAGE)]
+    Image(image::Args),
     /// Serve an OpenAI-compatible API and a status page
     Serve(serve::Args),
     /// Be the worker of a Crynux node
@@ -34,7 +37,7 @@ enum Command {
     /// Show which GPUs are selected, and why
     #[command(after_help = examples::GPUS)]
     Gpus(gpus::Args),
-    /// Show how a model would be split, from its config.json alone
+    /// Show how a model would be split, from its configuration alone
     #[command(after_help = examples::PLAN)]
     Plan(plan::Args),
     /// Run any program once per selected device, as torchrun does
@@ -70,6 +73,7 @@ pub fn main() -> ExitCode {
     }
     exit::conclude(handled.map_err(Into::into).and_then(|()| match cli.command {
         Command::Run(args) => run::main(&args),
+        Command::Image(args) => image::main(&args),
         Command::Serve(args) => serve::main(args),
         Command::Node(args) => node::main(args, cli.log),
         Command::Gpus(args) => gpus::main(&args),

@@ -1,14 +1,19 @@
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use super::options::print;
+use crate::crynux::image_task::Recipe;
 use crate::hub::{self, HubOptions, Need};
 use crate::llm;
+use crate::painter::Outline;
 
 #[derive(clap::Args)]
 pub struct Args {
     /// A hub id
     #[arg(value_name = "M")]
     model: String,
+    /// Which of an image pipeline's weights to fetch, such as fp16
+    #[arg(long, value_name = "V")]
+    variant: Option<String>,
     #[command(flatten)]
     hub: HubOptions,
 }
@@ -16,6 +21,13 @@ pub struct Args {
 /// Prints the folder that holds the model.
 pub fn main(args: &Args) -> Result<()> {
     // What cannot run is refused before its weights are fetched.
-    llm::describe(&args.model, Need::Config, &args.hub)?;
-    print(&format!("{}\n", hub::fetch(&args.model, Need::Model, &args.hub)?.display()))
+    let folder = if hub::is_pipeline(&args.model, &args.hub)? {
+        let recipe = Recipe::as_stock(&args.model, args.variant.clone(), None);
+        Outline::fetch(&recipe, &args.hub)?.complete(&args.hub)?.sources.base
+    } else {
+        llm::describe(&args.model, Need::Config, &args.hub)?;
+        ensure!(args.variant.is_none(), "--variant is only for image pipelines");
+        hub::fetch(&args.model, Need::Model, &args.hub)?
+    };
+    print(&format!("{}\n", folder.display()))
 }

@@ -10,8 +10,13 @@ pub const RUN: &str = r#"Examples:
   crynux-launch run --prompt "What is the capital of France?"
   # Get the same bytes on any number of GPUs
   crynux-launch run --model Qwen/Qwen3-8B --numerics invariant --seed 7 --prompt "Name a bird."
-  # Run a Crynux task into results/0.json
+  # Run a Crynux task into results/0.json, or results/0.png and so on
   crynux-launch run --task task.json --output-dir results"#;
+
+pub const IMAGE: &str = r#"Examples:
+  crynux-launch image --model stabilityai/sdxl-turbo --prompt "a lighthouse at dusk"
+  # Four images, with more weight on one word
+  crynux-launch image --model ./sd15 --prompt "a red++ kite" --images 4 --size 768x512 -o kite.png"#;
 
 pub const NODE: &str = r#"Examples:
   # As a node starts it, with its cw_ variables; deploy/node/hook.py arranges that
@@ -34,6 +39,8 @@ pub const EXEC: &str = "Examples:
 pub const VERIFY: &str = r#"Examples:
   # Compare the built-in tasks
   crynux-launch verify --model qwen/qwen3-8b --delegate "python crynux_worker_process.py"
+  # Compare an image pipeline, by perceptual hash
+  crynux-launch verify --model ./sd15 --variant fp16 --delegate "python crynux_worker_process.py"
   # Compare a task of your own
   crynux-launch verify --model qwen/qwen3-8b --delegate "python crynux_worker_process.py" task.json"#;
 
@@ -44,7 +51,8 @@ pub const BENCH: &str = "Examples:
 
 pub const DOWNLOAD: &str = "Examples:
   crynux-launch download Qwen/Qwen3-8B
-  crynux-launch download Qwen/Qwen3-8B --cache-dir /data/models";
+  crynux-launch download Qwen/Qwen3-8B --cache-dir /data/models
+  crynux-launch download stabilityai/sdxl-turbo --variant fp16";
 
 pub const SETUP: &str = "Examples:
   # Once after installing or upgrading; the first time, it downloads 2.5 GB

@@ -1,14 +1,19 @@
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use super::options::{Format, ModelChoice};
+use crate::crynux::image_task::{ImageSize, Recipe};
 use crate::devices::{DeviceOptions, Machine, OtherMachine};
-use crate::hub::HubOptions;
+use crate::hub::{self, HubOptions};
+use crate::painter::Outline;
 use crate::planner::{self, PlanOptions, PlanReport};
 
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
     model: ModelChoice,
+    /// For an image pipeline, the largest image [default: what the model was trained on]
+    #[arg(long, value_name = "WxH")]
+    size: Option<ImageSize>,
     #[command(flatten)]
     format: Format,
     #[command(flatten, next_help_heading = "Devices")]
@@ -23,7 +28,15 @@ pub struct Args {
 
 pub fn main(args: &Args) -> Result<()> {
     let machine = Machine::describe(&args.devices, &args.other)?;
+    if hub::is_pipeline(&args.model.model, &args.hub)? {
+        let recipe = Recipe::plain(&args.model.model, args.model.dtype.0, machine.is_cuda());
+        let outline = Outline::fetch(&recipe, &args.hub)?;
+        let size = args.size.unwrap_or_else(|| outline.habits().size);
+        let plan = outline.plan(size, &machine, &args.plan)?;
+        return args.format.print(&PlanReport::of_pipeline(&plan, &outline.pipeline, &machine));
+    }
     let (description, dtype) = args.model.describe(&args.hub)?;
+    ensure!(args.size.is_none(), "--size is only for image pipelines");
     let plan = planner::plan(&description, dtype, &machine, &args.plan)?;
     args.format.print(&PlanReport::new(&plan, &description, &machine))
 }

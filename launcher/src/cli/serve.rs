@@ -15,7 +15,8 @@ const EXAMPLES: &str = "Examples:
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
-    /// A hub id or a folder that requests may name. Repeat it for more; the first is loaded first
+    /// A language model or image pipeline (hub id or folder) that requests may name.
+    /// Repeat it for more; the first is loaded first
     #[arg(
         long = "model",
         env = "CRYNUX_LAUNCH_MODEL",

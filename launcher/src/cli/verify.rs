@@ -34,6 +34,10 @@ pub struct Args {
     #[arg(long, value_name = "D", default_value = "auto", conflicts_with = "tasks")]
     dtype: DTypeChoice,
 
+    /// The built-in tasks' variant of an image pipeline. fp16 also means float16
+    #[arg(long, value_name = "V", conflicts_with = "tasks")]
+    variant: Option<String>,
+
     /// How long the stock worker may take over one task
     #[arg(long, value_name = "SECONDS", default_value_t = 1800)]
     timeout: u64,
@@ -58,7 +62,7 @@ pub fn main(args: &Args) -> Result<()> {
     let hub = HubOptions { cache_dir: hub.cache_dir.clone().or(of_node), ..hub.clone() };
     let model = &cached_spelling(&args.model, &hub);
     let tasks = match &args.tasks[..] {
-        [] => Tasks::BuiltIn(args.dtype.0),
+        [] => Tasks::BuiltIn { dtype: args.dtype.0, variant: args.variant.clone() },
         paths => Tasks::Given(paths.iter().map(|path| read(path, model)).collect::<Result<_>>()?),
     };
 
@@ -97,7 +101,9 @@ fn cached_spelling(model: &str, hub: &HubOptions) -> String {
     let look_up = |model| hub::fetch(model, Need::Model, &offline);
     let lower = model.to_lowercase();
     let is_missing = matches!(look_up(model), Err(HubError::NotCached { .. }));
-    if is_missing && look_up(&lower).is_ok() { lower.clone() } else { model.into() }
+    let is_pipeline = |model| hub::is_pipeline(model, &offline).unwrap_or(false);
+    let is_there = look_up(&lower).is_ok() || is_pipeline(&lower);
+    if is_missing && is_there && !is_pipeline(model) { lower.clone() } else { model.into() }
 }
 
 /// The plan that `node` makes from the node's variables. In a shell that has none, it follows the

@@ -4,6 +4,7 @@ mod defaults;
 mod error;
 mod fields;
 mod generation;
+pub mod image_task;
 mod images;
 mod lenient;
 mod message;

@@ -23,7 +23,7 @@ pub enum FinishReason {
     Length,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Usage {
     pub prompt_tokens: usize,
     /// Counts every row, with its end token and padding.

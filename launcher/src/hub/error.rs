@@ -32,6 +32,10 @@ pub enum HubError {
     NotCached { model: String, cache: PathBuf, lack: String },
     #[error("{model} has no safetensors weights{found}; no other format is supported")]
     NoSafetensors { model: String, found: String },
+    #[error("{0} has several LoRA files, such as {1:?}; name the one to use")]
+    SeveralLoras(String, String),
+    #[error("weights are not fetched from a web address; download the file and give its path")]
+    Address,
     #[error("cannot use {}: {problem}", path.display())]
     Index { path: PathBuf, problem: String },
     #[error(
@@ -62,6 +66,7 @@ impl HubError {
             self,
             Malformed(_)
                 | NotAFolder(_)
+                | Address
                 | NotFound(_)
                 | Denied(_)
                 | CommitGone { .. }

@@ -7,10 +7,14 @@ mod download;
 mod error;
 mod fetch;
 mod names;
+mod parts;
+mod pipeline;
 mod progress;
 mod settings;
 mod wanted;
 
+#[cfg(test)]
+mod pipeline_tests;
 #[cfg(test)]
 mod stand_in;
 #[cfg(test)]
@@ -19,5 +23,7 @@ mod tests;
 pub use as_stock::download_as_stock;
 pub use error::HubError;
 pub use fetch::{Need, fetch};
+pub use parts::{Part, pipeline_settings_files};
+pub use pipeline::{download_part, fetch_part, is_pipeline};
 pub use settings::HubOptions;
 pub use wanted::settings_files;

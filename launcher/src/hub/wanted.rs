@@ -78,7 +78,8 @@ pub(super) fn weights_entry(snapshot: &Snapshot, listing: &Names) -> Option<Stri
 }
 
 pub(super) fn is_index(name: &str) -> bool {
-    name.ends_with(INDEX_SUFFIX)
+    // diffusers puts a variant between the two.
+    name.contains(".safetensors.index.") && name.ends_with(".json")
 }
 
 fn is_weights(name: &str) -> bool {

@@ -19,7 +19,7 @@ pub enum ConfigError {
     File { path: PathBuf, problem: FileProblem },
     #[error("{} has no config.json; name the folder that holds the model's files", .0.display())]
     Missing(PathBuf),
-    #[error("{} is a diffusers pipeline, and image generation is not supported", .0.display())]
+    #[error("{} is a diffusers pipeline and no language model; `crynux-launch image` runs it", .0.display())]
     Diffusers(PathBuf),
     #[error("{}: {cause}", path.display())]
     Unsupported { path: PathBuf, cause: Unsupported },

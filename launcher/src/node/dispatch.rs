@@ -10,10 +10,17 @@ use super::route::{Route, Standing, route};
 use crate::crynux::{Prepared, TaskError};
 use crate::delegate::{Delegate, DelegateError};
 use crate::hub::HubOptions;
+use crate::painter::Commission;
 use crate::status::Entry;
 
 /// The release of the stock worker whose behaviour we follow.
 const FOLLOWED_VERSION: &str = "3.5.0";
+
+/// What examining a task has made of it.
+enum Ready {
+    Text(Box<Prepared>),
+    Images(Box<Commission>),
+}
 
 pub struct Dispatcher {
     /// `None` in the download role, which leaves the devices alone.
@@ -106,15 +113,24 @@ impl Dispatcher {
         route(standing, self.delegate.is_some())
     }
 
-    fn examine(&mut self, task: &Task) -> (Standing, Option<Prepared>) {
+    fn examine(&mut self, task: &Task) -> (Standing, Option<Ready>) {
         self.delegate.iter_mut().for_each(Delegate::tend);
         let stock_version = self.delegate.as_ref().map(Delegate::version);
         let examined = match (&task.work, &mut self.native) {
             (Work::LlmDownload { .. }, _) => return (Standing::Download, None),
             (Work::Llm { args, .. }, Some(native)) => {
                 guarded(|| native.examine(args, stock_version))
+                    .map(|(standing, prepared)| (standing, Ready::Text(prepared.into())))
             }
-            _ => Err(TaskError::execution("only the stock worker takes tasks for images")),
+            (Work::Images { args, .. }, Some(native)) => {
+                guarded(|| native.examine_images(args, stock_version))
+                    .map(|(standing, commission)| (standing, Ready::Images(commission.into())))
+            }
+            // We fetch only what we read, and the stock worker may need more.
+            (Work::ImageDownload(_), _) => {
+                return (Standing::Unverified("it downloads an image model".into()), None);
+            }
+            _ => Err(TaskError::execution("only the stock worker takes tasks of this type")),
         };
         match examined {
             Ok((standing, prepared)) => (standing, Some(prepared)),
@@ -132,13 +148,19 @@ impl Dispatcher {
     fn run_here(
         &mut self,
         task: &Task,
-        prepared: Option<Prepared>,
+        prepared: Option<Ready>,
         cancelled: &dyn Fn() -> bool,
     ) -> Result<(), TaskError> {
         match (&task.work, &mut self.native, prepared) {
             (Work::LlmDownload { model }, ..) => native::download(model, &self.hub, cancelled),
-            (Work::Llm { output_dir, .. }, Some(native), Some(prepared)) => {
-                results::write(output_dir, &native.run(prepared, self.entry.as_ref(), cancelled)?)
+            (Work::ImageDownload(model), ..) => {
+                native::download_images(model, &self.hub, cancelled)
+            }
+            (Work::Llm { output_dir, .. }, Some(native), Some(Ready::Text(prepared))) => {
+                results::write(output_dir, &native.run(*prepared, self.entry.as_ref(), cancelled)?)
+            }
+            (Work::Images { output_dir, .. }, Some(native), Some(Ready::Images(commission))) => {
+                results::write_images(output_dir, &native.paint(*commission, cancelled)?)
             }
             _ => unreachable!("only examined tasks are routed here"),
         }

@@ -5,8 +5,9 @@ use std::path::{Path, PathBuf};
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use serde_json::json;
+use serde_json::{Value, json};
 
+const IMAGES: u64 = 0;
 const LLM: u64 = 1;
 
 /// It never quotes the frame, which may hold a task's text.
@@ -79,14 +80,27 @@ pub enum Work {
         args: String,
         output_dir: PathBuf,
     },
-    /// Images, fine-tuning, and any type that is newer than this program.
+    Images {
+        args: String,
+        output_dir: PathBuf,
+    },
+    /// Fine-tuning, and any type that is newer than this program.
     OtherInference {
         output_dir: PathBuf,
     },
     LlmDownload {
         model: String,
     },
+    ImageDownload(ImageModel),
     OtherDownload,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ImageModel {
+    pub id: String,
+    /// `base`, `lora` or `controlnet`.
+    pub kind: String,
+    pub variant: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -104,6 +118,11 @@ enum Fields {
 #[derive(Deserialize)]
 struct ModelName {
     id: String,
+    /// These two may be anything for a language model.
+    #[serde(default, rename = "type")]
+    kind: Value,
+    #[serde(default)]
+    variant: Value,
 }
 
 impl Task {
@@ -112,11 +131,20 @@ impl Task {
             Fields::Inference { task_type: LLM, task_id, task_args, output_dir } => {
                 (task_id, Work::Llm { args: task_args, output_dir })
             }
+            Fields::Inference { task_type: IMAGES, task_id, task_args, output_dir } => {
+                (task_id, Work::Images { args: task_args, output_dir })
+            }
             Fields::Inference { task_id, output_dir, .. } => {
                 (task_id, Work::OtherInference { output_dir })
             }
             Fields::Download { task_type: LLM, task_id, model } => {
                 (task_id, Work::LlmDownload { model: model.id })
+            }
+            Fields::Download { task_type: IMAGES, task_id, model } => {
+                let text =
+                    |value: Value| value.as_str().filter(|it| !it.is_empty()).map(String::from);
+                let (kind, variant) = (text(model.kind).unwrap_or_default(), text(model.variant));
+                (task_id, Work::ImageDownload(ImageModel { id: model.id, kind, variant }))
             }
             Fields::Download { task_id, .. } => (task_id, Work::OtherDownload),
         };
@@ -125,15 +153,25 @@ impl Task {
 
     /// An LLM task as a node would send it. `output_dir` must exist.
     pub fn llm(id: &str, args: &str, output_dir: &Path) -> Self {
+        let work = Work::Llm { args: args.into(), output_dir: output_dir.into() };
+        Self::inference(LLM, id, args, output_dir, work)
+    }
+
+    /// The same for an image task.
+    pub fn images(id: &str, args: &str, output_dir: &Path) -> Self {
+        let work = Work::Images { args: args.into(), output_dir: output_dir.into() };
+        Self::inference(IMAGES, id, args, output_dir, work)
+    }
+
+    fn inference(task_type: u64, id: &str, args: &str, output_dir: &Path, work: Work) -> Self {
         let frame = json!({"task": {
             "task_name": Role::Inference,
-            "task_type": LLM,
+            "task_type": task_type,
             "task_id": id,
             "models": [],
             "task_args": args,
             "output_dir": output_dir.to_string_lossy(),
         }});
-        let work = Work::Llm { args: args.into(), output_dir: output_dir.into() };
         Self { id: id.into(), work, frame: frame.to_string() }
     }
 
@@ -147,8 +185,10 @@ impl Task {
 
     pub fn output_dir(&self) -> Option<&Path> {
         match &self.work {
-            Work::Llm { output_dir, .. } | Work::OtherInference { output_dir } => Some(output_dir),
-            Work::LlmDownload { .. } | Work::OtherDownload => None,
+            Work::Llm { output_dir, .. }
+            | Work::Images { output_dir, .. }
+            | Work::OtherInference { output_dir } => Some(output_dir),
+            Work::LlmDownload { .. } | Work::ImageDownload(_) | Work::OtherDownload => None,
         }
     }
 }

@@ -1,13 +1,16 @@
 //! Our side: the engine, which holds memory only until the delegate needs it.
 
+mod images;
+
 use std::path::Path;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
 use std::time::Duration;
 
 use crynux_protocol::description::DType;
-use crynux_protocol::job::Job;
 use crynux_protocol::plan::{Mode, Numerics};
+
+pub use images::download_images;
 
 use super::NodeOptions;
 use super::route::Standing;
@@ -16,9 +19,10 @@ use crate::devices::Machine;
 use crate::engine::Engine;
 use crate::hub::{self, HubOptions, Need};
 use crate::llm::{Llm, RunError};
+use crate::painter::Painter;
 use crate::status::{Board, Entry};
 use crate::supervisor::Halt;
-use crate::verify::{Conditions, Features, Records, Setting, as_verified};
+use crate::verify::{Conditions, Features, Records, Setting, UnreadableFile, as_verified};
 
 const CANCEL_POLL: Duration = Duration::from_millis(20);
 
@@ -32,6 +36,7 @@ pub struct Native {
     /// Whether the devices have been ours since they were surveyed.
     has_devices: bool,
     model: Option<(String, Option<DType>, Llm)>,
+    painter: Option<Painter>,
     engine: Option<Engine>,
     board: Option<Board>,
     halt: Option<Halt>,
@@ -50,6 +55,7 @@ impl Native {
             roomiest,
             has_devices: true,
             model: None,
+            painter: None,
             engine: None,
             board: None,
             halt: None,
@@ -72,7 +78,7 @@ impl Native {
 
     /// Measures free memory again. Neither side may hold any.
     pub fn survey(&mut self) {
-        (self.model, self.has_devices) = (None, true);
+        (self.model, self.painter, self.has_devices) = (None, None, true);
         self.machine = Machine::discover(&self.options.devices).map_err(TaskError::execution);
         let free = |machine: &Machine| machine.slots.iter().map(|it| it.free_bytes).sum::<u64>();
         self.roomiest =
@@ -83,7 +89,7 @@ impl Native {
     pub fn let_go(&mut self) {
         (self.engine, self.has_devices) = (None, false);
         if let Some(roomiest) = self.roomiest.clone().filter(|it| self.machine.as_ref() != Ok(it)) {
-            (self.machine, self.model) = (Ok(roomiest), None);
+            (self.machine, self.model, self.painter) = (Ok(roomiest), None, None);
         }
     }
 
@@ -93,15 +99,9 @@ impl Native {
         args: &str,
         stock_version: Option<&str>,
     ) -> Result<(Standing, Prepared), TaskError> {
-        self.has_delegate = stock_version.is_some();
-        if let (Some(halt), Some(_)) = (&self.halt, stock_version) {
-            return Err(TaskError::execution(format_args!("the engine has halted: {halt}")));
-        }
+        self.take_up(stock_version)?;
         let mut task = LlmTask::parse(args)?;
-        if stock_version.is_none() && !self.has_devices {
-            self.survey();
-        }
-        let (machine, options) = (self.machine()?.clone(), &self.options);
+        let (machine, options) = (self.machine_for_task()?, &self.options);
         // A download may have moved the model's name to another revision.
         let folder = hub::fetch(&task.model, Need::Config, &options.hub).ok();
         let wanted = (&task.model, task.dtype, folder.as_deref());
@@ -134,10 +134,26 @@ impl Native {
             (None, None, Some(stock_version)) => {
                 let NodeOptions { plan, engine, records, .. } = options;
                 let setting = Setting { machine: &machine, plan, engine, stock_version };
-                by_the_records(records, &task, &prepared.job, llm, setting)
+                let conditions = Conditions::observe(&task.model, llm, setting);
+                by_the_records(records, conditions, &Features::of(&task, &prepared.job))
             }
         };
         Ok((standing, prepared))
+    }
+
+    fn take_up(&mut self, stock_version: Option<&str>) -> Result<(), TaskError> {
+        self.has_delegate = stock_version.is_some();
+        match self.halt.as_ref().filter(|_| self.has_delegate) {
+            Some(halt) => Err(TaskError::execution(format_args!("the engine has halted: {halt}"))),
+            None => Ok(()),
+        }
+    }
+
+    fn machine_for_task(&mut self) -> Result<Machine, TaskError> {
+        if !self.has_delegate && !self.has_devices {
+            self.survey();
+        }
+        self.machine().cloned()
     }
 
     /// Runs the task that was examined last, and gives the result's JSON.
@@ -160,6 +176,14 @@ impl Native {
         if let (Ok((_, done)), Some(entry)) = (&outcome, entry) {
             done.token_times.iter().for_each(|&time| entry.tokens_at(done.rows.len(), time));
         }
+        Ok(self.conclude(outcome, cancelled)?.0.to_json())
+    }
+
+    fn conclude<T>(
+        &mut self,
+        outcome: Result<T, RunError>,
+        cancelled: &dyn Fn() -> bool,
+    ) -> Result<T, TaskError> {
         if let Err(RunError::Halted(halt)) = &outcome {
             self.halt = Some(halt.clone());
         }
@@ -167,7 +191,7 @@ impl Native {
         if cancelled() || matches!(outcome, Err(RunError::Halted(_))) {
             self.let_go();
         }
-        Ok(outcome?.0.to_json())
+        Ok(outcome?)
     }
 
     /// The cards that a failed task has used.
@@ -193,10 +217,12 @@ fn started<'a>(
 }
 
 /// The records are read for each task, so that a new or withdrawn pass needs no restart.
-fn by_the_records(path: &Path, task: &LlmTask, job: &Job, llm: &Llm, setting: Setting) -> Standing {
-    let covered = Conditions::observe(&task.model, llm, setting)
-        .map(|conditions| Records::load(path).covers(&conditions, &Features::of(task, job)));
-    match covered {
+fn by_the_records(
+    path: &Path,
+    conditions: Result<Conditions, UnreadableFile>,
+    features: &Features,
+) -> Standing {
+    match conditions.map(|conditions| Records::load(path).covers(&conditions, features)) {
         Ok(Ok(())) => Standing::Verified,
         Ok(Err(uncovered)) => Standing::Unverified(uncovered.to_string()),
         Err(unreadable) => Standing::Unverified(unreadable.to_string()),

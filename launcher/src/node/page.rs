@@ -1,6 +1,7 @@
 //! The read-only status page of `node --listen`.
 
 use serde::Deserialize;
+use serde_json::Value;
 
 use super::NodeOptions;
 use super::frames::{Outcome, Task, Work};
@@ -35,6 +36,11 @@ impl Page {
             Work::Llm { args, .. } => {
                 let model = serde_json::from_str(args).map(|Named { model }| model);
                 self.board.begin(&model.unwrap_or_default(), "llm")
+            }
+            Work::Images { args, .. } => {
+                let task: Value = serde_json::from_str(args).unwrap_or_default();
+                let model = task["base_model"].as_str().or(task["base_model"]["name"].as_str());
+                self.board.begin(model.unwrap_or_default(), "image")
             }
             _ => self.board.begin("", "other"),
         }

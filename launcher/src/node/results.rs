@@ -6,6 +6,7 @@ use std::path::Path;
 
 use crate::crynux::TaskError;
 use crate::output::write_atomically;
+use crate::painter::Pictures;
 
 /// Leaves `0.json` as the folder's only result.
 pub fn write(folder: &Path, json: &str) -> Result<(), TaskError> {
@@ -13,6 +14,14 @@ pub fn write(folder: &Path, json: &str) -> Result<(), TaskError> {
     let path = folder.join("0.json");
     write_atomically(&path, json.as_bytes()).map_err(|error| {
         TaskError::execution(format_args!("cannot write {}: {error}", path.display()))
+    })
+}
+
+/// Leaves `0.png` and so on as the folder's only results.
+pub fn write_images(folder: &Path, pictures: &Pictures) -> Result<(), TaskError> {
+    clear(folder)?;
+    pictures.write(|index| Pictures::numbered(folder, index)).map(drop).map_err(|error| {
+        TaskError::execution(format_args!("cannot write in {}: {error}", folder.display()))
     })
 }
 

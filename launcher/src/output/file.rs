@@ -3,8 +3,10 @@
 use std::fs::{self, File, Permissions};
 use std::io::{self, Write};
 use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::{Once, RwLock};
+
+use tempfile::NamedTempFile;
 
 const STREAMS: [&str; 4] = ["/dev/stdout", "/dev/stderr", "/dev/fd", "/proc/self/fd"];
 
@@ -19,20 +21,45 @@ pub fn write_atomically(path: &Path, bytes: &[u8]) -> io::Result<()> {
     if is_stream || fs::metadata(path).is_ok_and(|existing| !existing.is_file()) {
         return File::options().append(true).open(path)?.write_all(bytes);
     }
-    let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
-    let folder = path.parent().ok_or(io::ErrorKind::InvalidInput)?;
     let _writing = WRITES.read();
-    // A node hashes every file whose name begins with a digit.
-    let mut file = tempfile::Builder::new()
-        .prefix(".partial-")
-        .permissions(Permissions::from_mode(0o666))
-        .tempfile_in(folder)?;
-    file.write_all(bytes)?;
-    file.as_file().sync_all()?;
-    file.persist(&path)?;
-    // The file is in place by now, and some file systems cannot sync a folder.
-    let _ = File::open(folder).and_then(|folder| folder.sync_all());
-    Ok(())
+    Draft::write(path, bytes)?.place().map(drop)
+}
+
+/// The same for plain files, of which all appear or none.
+pub fn write_together(files: &[(PathBuf, Vec<u8>)]) -> io::Result<()> {
+    let _writing = WRITES.read();
+    let drafts = files.iter().map(|(path, bytes)| Draft::write(path, bytes));
+    let mut placed = Vec::new();
+    let outcome = (drafts.collect::<io::Result<Vec<_>>>()?.into_iter())
+        .try_for_each(|draft| draft.place().map(|path| placed.push(path)));
+    outcome.inspect_err(|_| placed.iter().for_each(|path| drop(fs::remove_file(path))))
+}
+
+/// A whole file beside its place. Dropping it removes it.
+struct Draft {
+    file: NamedTempFile,
+    path: PathBuf,
+}
+
+impl Draft {
+    fn write(path: &Path, bytes: &[u8]) -> io::Result<Self> {
+        let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
+        // A node hashes every file whose name begins with a digit.
+        let mut file = tempfile::Builder::new()
+            .prefix(".partial-")
+            .permissions(Permissions::from_mode(0o666))
+            .tempfile_in(path.parent().ok_or(io::ErrorKind::InvalidInput)?)?;
+        file.write_all(bytes)?;
+        file.as_file().sync_all()?;
+        Ok(Self { file, path })
+    }
+
+    fn place(self) -> io::Result<PathBuf> {
+        self.file.persist(&self.path)?;
+        // The file is in place by now, and some file systems cannot sync a folder.
+        let _ = self.path.parent().map(|folder| File::open(folder)?.sync_all());
+        Ok(self.path)
+    }
 }
 
 /// Waits for the writes under way and blocks all later ones, so that exiting leaves no partial file.
@@ -68,6 +95,18 @@ mod tests {
         std::os::unix::fs::symlink(&target, &link).unwrap();
         write_atomically(&link, b"new").unwrap();
         assert_eq!(fs::read(&target).unwrap(), b"new");
+    }
+
+    #[test]
+    fn files_written_together_appear_all_or_not_at_all() {
+        let folder = tempfile::tempdir().unwrap();
+        let files = ["0.png", "1.png"].map(|name| (folder.path().join(name), vec![7]));
+        fs::create_dir(&files[1].0).unwrap();
+        write_together(&files).unwrap_err();
+        assert_eq!(fs::read_dir(&folder).unwrap().count(), 1);
+        fs::remove_dir(&files[1].0).unwrap();
+        write_together(&files).unwrap();
+        assert!(files.iter().all(|(path, bytes)| fs::read(path).unwrap() == *bytes));
     }
 
     #[test]

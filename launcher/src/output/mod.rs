@@ -5,7 +5,7 @@ mod reply;
 mod stop;
 mod text;
 
-pub use file::{wait_for_writes, write_atomically};
+pub use file::{wait_for_writes, write_atomically, write_together};
 pub use reply::{Piece, ReplyParser};
 pub use stop::StopStrings;
 pub use text::{TextStream, answer_text};

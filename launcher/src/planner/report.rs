@@ -4,6 +4,7 @@ use std::fmt;
 use std::ops::Range;
 
 use crynux_protocol::description::{DType, Description};
+use crynux_protocol::diffusion::Pipeline;
 use crynux_protocol::message::Device;
 use crynux_protocol::plan::{Mode, Numerics, Plan};
 use serde::Serialize;
@@ -24,6 +25,9 @@ pub struct PlanReport {
     pub token_capacity: usize,
     pub fingerprint: String,
     pub ranks: Vec<RankReport>,
+    /// An image pipeline's parts, which its ranks' `layers` count. Its context is in pixels.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub units: Vec<String>,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -41,6 +45,25 @@ pub struct RankReport {
 
 impl PlanReport {
     pub fn new(plan: &Plan, model: &Description, machine: &Machine) -> Self {
+        let weight_bytes = |rank| plan.weight_bytes(model, rank);
+        Self::of(plan, &model.family, model.parameters(), weight_bytes, machine)
+    }
+
+    pub fn of_pipeline(plan: &Plan, pipeline: &Pipeline, machine: &Machine) -> Self {
+        let units = pipeline.units(plan.dtype, plan.context);
+        let parameters = units.iter().map(|unit| unit.parameters).sum();
+        let weight_bytes = |rank| pipeline.weight_bytes(plan, rank);
+        let report = Self::of(plan, &pipeline.family, parameters, weight_bytes, machine);
+        Self { units: units.into_iter().map(|unit| unit.name).collect(), ..report }
+    }
+
+    fn of(
+        plan: &Plan,
+        family: &str,
+        parameters: u64,
+        weight_bytes: impl Fn(usize) -> u64,
+        machine: &Machine,
+    ) -> Self {
         let ranks = plan.ranks.iter().enumerate().map(|(rank, share)| {
             let slot = &machine.slots[share.slot];
             RankReport {
@@ -52,7 +75,7 @@ impl PlanReport {
                 layers: share.layers.clone(),
                 heads: share.heads.clone(),
                 kv_heads: share.kv_heads.clone(),
-                weight_bytes: plan.weight_bytes(model, rank),
+                weight_bytes: weight_bytes(rank),
                 memory_bytes: share.memory_bytes,
                 free_bytes: slot.free_bytes,
             }
@@ -61,38 +84,44 @@ impl PlanReport {
             mode: plan.mode,
             world_size: plan.world_size(),
             reason: plan.reason.clone(),
-            family: model.family.clone(),
-            parameters: model.parameters(),
+            family: family.into(),
+            parameters,
             dtype: plan.dtype,
             numerics: plan.numerics,
             context: plan.context,
             token_capacity: plan.token_capacity,
             fingerprint: plan.fingerprint.clone(),
             ranks: ranks.collect(),
+            units: Vec::new(),
         }
     }
 }
 
-const HEADINGS: [&str; 8] =
-    ["rank", "device", "layers", "heads", "KV heads", "weights", "budget", "free"];
-
 impl RankReport {
-    fn cells(&self) -> [String; HEADINGS.len()] {
+    /// Each under its heading.
+    fn cells(&self, units: &[String]) -> Vec<(&'static str, String)> {
         let span = |range: &Range<usize>| match range.len() {
             1 => range.start.to_string(),
             _ => format!("{}-{}", range.start, range.end - 1),
         };
-        [
-            self.rank.to_string(),
-            // `GPU-` and a UUID's first group tell cards apart.
-            self.device.chars().take(12).collect(),
-            span(&self.layers),
-            span(&self.heads),
-            span(&self.kv_heads),
-            Bytes(self.weight_bytes).to_string(),
-            Bytes(self.memory_bytes).to_string(),
-            Bytes(self.free_bytes).to_string(),
-        ]
+        // `GPU-` and a UUID's first group tell cards apart.
+        let device = self.device.chars().take(12).collect();
+        let mut cells = vec![("rank", self.rank.to_string()), ("device", device)];
+        match units.get(self.layers.clone()) {
+            Some([only]) => cells.push(("parts", only.clone())),
+            Some([first, .., last]) => cells.push(("parts", format!("{first} to {last}"))),
+            _ => cells.extend([
+                ("layers", span(&self.layers)),
+                ("heads", span(&self.heads)),
+                ("KV heads", span(&self.kv_heads)),
+            ]),
+        }
+        cells.extend([
+            ("weights", Bytes(self.weight_bytes).to_string()),
+            ("budget", Bytes(self.memory_bytes).to_string()),
+            ("free", Bytes(self.free_bytes).to_string()),
+        ]);
+        cells
     }
 }
 
@@ -108,22 +137,21 @@ impl fmt::Display for PlanReport {
         writeln!(f, "model        {}, {parameters} parameters, {}", self.family, self.dtype)?;
         writeln!(f, "mode         {} on {}", self.mode, count(self.world_size, "rank"))?;
         writeln!(f, "reason       {}", self.reason)?;
-        writeln!(
-            f,
-            "context      {} tokens; the cache holds {}",
-            self.context, self.token_capacity
-        )?;
+        let Self { context, token_capacity, .. } = self;
+        match self.units.is_empty() {
+            true => writeln!(f, "context      {context} tokens; the cache holds {token_capacity}")?,
+            false => writeln!(f, "images       up to {context} pixels")?,
+        }
         writeln!(f, "numerics     {numerics}")?;
         writeln!(f, "fingerprint  {}", self.fingerprint)?;
 
-        let mut rows = vec![HEADINGS.map(String::from)];
-        rows.extend(self.ranks.iter().map(RankReport::cells));
-        let widths: [usize; HEADINGS.len()] = std::array::from_fn(|column| {
-            rows.iter().map(|row| row[column].len()).fold(0, Ord::max)
-        });
+        let ranks: Vec<_> = self.ranks.iter().map(|rank| rank.cells(&self.units)).collect();
+        let mut rows: Vec<Vec<&str>> = vec![ranks[0].iter().map(|cell| cell.0).collect()];
+        rows.extend(ranks.iter().map(|cells| cells.iter().map(|cell| &*cell.1).collect()));
+        let width = |column: usize| rows.iter().map(|row| row[column].len()).fold(0, Ord::max);
         for row in &rows {
-            let cells: Vec<_> =
-                row.iter().zip(widths).map(|(cell, width)| format!("{cell:>width$}")).collect();
+            let cell = |(column, cell): (usize, &&str)| format!("{cell:>0$}", width(column));
+            let cells: Vec<_> = row.iter().enumerate().map(cell).collect();
             write!(f, "\n{}", cells.join("  "))?;
         }
         Ok(())

@@ -9,13 +9,15 @@ use crynux_protocol::plan::{Mode, Numerics};
 use sha2::{Digest, Sha256};
 
 use super::ServeOptions;
+use crate::crynux::image_task::Recipe;
 use crate::devices::Machine;
 use crate::engine::Engine;
 use crate::host::Transport;
 use crate::http::ApiError;
 use crate::llm::Llm;
+use crate::painter::{Habits, Outline, Painter};
 use crate::status::Board;
-use crate::verify;
+use crate::{hub, verify};
 
 pub struct Catalog {
     options: ServeOptions,
@@ -23,9 +25,21 @@ pub struct Catalog {
     machine: Machine,
     board: Board,
     /// In the order of `options.models`.
-    served: Vec<Arc<Served>>,
+    offers: Vec<Offer>,
     /// The same models in the other dtypes that Crynux tasks have asked for.
     retyped: Mutex<Vec<Arc<Served>>>,
+}
+
+enum Offer {
+    Text(Arc<Served>),
+    Images(Box<Studio>),
+}
+
+/// An image pipeline that is served.
+pub struct Studio {
+    pub name: String,
+    pub painter: Painter,
+    pub habits: Habits,
 }
 
 pub struct Served {
@@ -49,10 +63,19 @@ impl Catalog {
     /// Fetches, plans and checks every model, so that none can fail its first request.
     pub fn open(options: ServeOptions, machine: Machine, board: Board) -> anyhow::Result<Self> {
         let mut catalog =
-            Self { options, machine, board, served: vec![], retyped: Mutex::default() };
+            Self { options, machine, board, offers: vec![], retyped: Mutex::default() };
         for name in &catalog.options.models {
-            let served = catalog.open_one(name, name, catalog.options.dtype)?;
-            let plan = served.llm.model.plan();
+            let cannot_serve = || format!("cannot serve {name}");
+            let offer =
+                if hub::is_pipeline(name, &catalog.options.hub).with_context(cannot_serve)? {
+                    Offer::Images(catalog.open_studio(name).with_context(cannot_serve)?.into())
+                } else {
+                    Offer::Text(catalog.open_one(name, name, catalog.options.dtype)?)
+                };
+            let plan = match &offer {
+                Offer::Text(served) => served.llm.model.plan(),
+                Offer::Images(studio) => studio.painter.model.plan(),
+            };
             tracing::info!(
                 "{name}: {} {} numerics, {}: {}",
                 plan.dtype,
@@ -60,7 +83,7 @@ impl Catalog {
                 plan.mode,
                 plan.reason
             );
-            catalog.served.push(served);
+            catalog.offers.push(offer);
         }
         Ok(catalog)
     }
@@ -83,18 +106,54 @@ impl Catalog {
         open().with_context(|| format!("cannot serve {name}"))
     }
 
-    pub fn first(&self) -> &Served {
-        &self.served[0]
+    fn open_studio(&self, name: &str) -> anyhow::Result<Studio> {
+        let ServeOptions { dtype, plan, hub, .. } = &self.options;
+        let outline = Outline::fetch(&Recipe::plain(name, *dtype, self.machine.is_cuda()), hub)?;
+        let habits = outline.habits();
+        let painter = Painter::open(&outline, habits.size, &self.machine, plan, hub)?;
+        painter.prompter().map_err(|error| anyhow!(error.detail))?;
+        self.board.name_model(&painter.model, name);
+        self.board.offer_images(name);
+        Ok(Studio { name: name.into(), painter, habits })
     }
 
-    /// A request may leave the name out where there is no choice.
+    pub fn preload_first(&self, engine: &Engine) {
+        match &self.offers[0] {
+            Offer::Text(served) => engine.preload(&served.llm.model),
+            Offer::Images(studio) => engine.preload(&studio.painter.model),
+        }
+    }
+
     pub fn find(&self, name: Option<&str>) -> Result<Arc<Served>, ApiError> {
-        let index = match name {
-            Some(name) => position(&self.options.models, name)?,
-            None if self.served.len() == 1 => 0,
-            None => return Err(ApiError::invalid("model", "is required")),
+        self.choose(name, "draws images; use /v1/images/generations", |offer| match offer {
+            Offer::Text(served) => Some(served.clone()),
+            Offer::Images(_) => None,
+        })
+    }
+
+    pub fn find_studio(&self, name: Option<&str>) -> Result<&Studio, ApiError> {
+        self.choose(name, "is a language model, which draws no images", |offer| match offer {
+            Offer::Images(studio) => Some(&**studio),
+            Offer::Text(_) => None,
+        })
+    }
+
+    /// A request may leave the name out where only one model is of the kind that it needs.
+    fn choose<'a, T>(
+        &'a self,
+        name: Option<&str>,
+        otherwise: &str,
+        of_kind: impl Fn(&'a Offer) -> Option<T>,
+    ) -> Result<T, ApiError> {
+        let mut all = self.offers.iter().filter_map(&of_kind);
+        let chosen = match name {
+            Some(name) => of_kind(&self.offers[position(&self.options.models, name)?]),
+            None => match (all.next(), all.next()) {
+                (_, Some(_)) => return Err(ApiError::invalid("model", "is required")),
+                (only, None) => only,
+            },
         };
-        Ok(self.served[index].clone())
+        chosen.ok_or_else(|| ApiError::invalid("model", otherwise))
     }
 
     pub fn in_dtype(&self, served: Arc<Served>, dtype: DType) -> Result<Arc<Served>, ApiError> {

@@ -61,7 +61,7 @@ pub fn serve(address: &str, access: &Access, mut options: ServeOptions) -> anyho
     });
 
     let outcome = Catalog::open(options, machine, board).and_then(|catalog| {
-        service.engine.preload(&catalog.first().llm.model);
+        catalog.preload_first(&service.engine);
         let _ = service.catalog.set(catalog);
         Ok(service.engine.await_halt()?)
     });

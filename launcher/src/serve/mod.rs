@@ -11,6 +11,7 @@ mod completions;
 mod conversation;
 mod gate;
 mod generation;
+mod images;
 mod life_cycle;
 mod offload;
 mod options;

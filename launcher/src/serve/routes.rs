@@ -20,7 +20,7 @@ use super::offload::offload;
 use super::order::Delivery;
 use super::params::Params;
 use super::respond::{self, Dialect, Heading};
-use super::{Limits, tasks};
+use super::{Limits, images, tasks};
 use crate::engine::Engine;
 use crate::http::{self, ApiError};
 use crate::status::Board;
@@ -42,6 +42,7 @@ pub fn api(service: Arc<Service>) -> Router {
     Router::new()
         .route("/v1/chat/completions", post(generate::<Chat>))
         .route("/v1/completions", post(generate::<Completions>))
+        .route("/v1/images/generations", post(paint))
         .route("/v1/tasks", post(task))
         .route("/v1/models", get(models))
         .route("/v1/models/{*name}", get(model))
@@ -64,6 +65,11 @@ async fn generate<D: Dialect>(
         Delivery::Whole => respond::whole::<D>(heading, events).await,
         Delivery::Stream { with_usage } => Ok(respond::stream::<D>(heading, events, with_usage)),
     }
+}
+
+async fn paint(State(service): Shared, request: Request) -> Result<Response, ApiError> {
+    let (ticket, submitted) = admit(&service, request, images::submit).await?;
+    submitted.answer(ticket).await
 }
 
 async fn task(State(service): Shared, request: Request) -> Result<Response, ApiError> {

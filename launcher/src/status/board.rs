@@ -24,6 +24,7 @@ struct Shared {
     opened: Instant,
     hardware: Hardware,
     offered: Vec<String>,
+    pipelines: Mutex<Vec<String>>,
     is_draining: AtomicBool,
     names: Mutex<Vec<(Weak<Seating>, String)>>,
     watcher: Mutex<Option<(u64, Watcher)>>,
@@ -57,6 +58,7 @@ impl Board {
             opened,
             hardware: Hardware::survey(devices, machine, plan.allows_tensor_parallel()),
             offered: models,
+            pipelines: Mutex::default(),
             is_draining: AtomicBool::new(false),
             names: Mutex::default(),
             watcher: Mutex::default(),
@@ -77,6 +79,11 @@ impl Board {
         let (mut names, model) = (lock(&self.0.names), Arc::downgrade(model.seating()));
         names.retain(|(other, _)| other.strong_count() > 0 && !other.ptr_eq(&model));
         names.push((model, shortened(name)));
+    }
+
+    /// Marks one of the offered models as an image pipeline.
+    pub fn offer_images(&self, model: &str) {
+        lock(&self.0.pipelines).push(model.into());
     }
 
     pub fn set_draining(&self) {
@@ -114,6 +121,7 @@ impl Board {
             restarts: answer.restarts,
             last_fault: status.and_then(|status| status.last_fault.as_deref()).map(shortened),
             models: self.0.offered.clone(),
+            image_models: lock(&self.0.pipelines).clone(),
             machine: self.0.hardware.view(),
             plan,
             tasks: lock(&self.0.ledger).view(),

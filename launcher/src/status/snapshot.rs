@@ -22,6 +22,8 @@ pub(super) struct Snapshot {
     pub last_fault: Option<String>,
     /// What the try-it box offers.
     pub models: Vec<String>,
+    /// Those of them that draw.
+    pub image_models: Vec<String>,
     pub machine: MachineView,
     pub plan: Option<PlanView>,
     pub tasks: TasksView,
@@ -70,6 +72,8 @@ pub(super) struct PlanView {
     parameters: u64,
     layers: usize,
     heads: usize,
+    /// An image pipeline's parts, which stand in for layers. Its context is in pixels.
+    units: Option<Vec<String>>,
     mode: Mode,
     numerics: Numerics,
     dtype: DType,
@@ -95,10 +99,12 @@ pub(super) struct RankView {
 impl PlanView {
     pub fn new(status: &Status, deployment: &Deployment, model: Option<String>) -> Self {
         let Deployment { blueprint, plan, .. } = deployment;
+        let mut names = None;
         let (family, parameters, layers, heads) = match blueprint {
             Blueprint::Decoder(it) => (&it.family, it.parameters(), it.layers.len(), it.heads),
             Blueprint::Pipeline(pipeline) => {
                 let units = pipeline.units(plan.dtype, plan.context);
+                names = Some(units.iter().map(|unit| unit.name.clone()).collect());
                 (&pipeline.family, units.iter().map(|unit| unit.parameters).sum(), units.len(), 0)
             }
         };
@@ -122,6 +128,7 @@ impl PlanView {
             parameters,
             layers,
             heads,
+            units: names,
             mode: plan.mode,
             numerics: plan.numerics,
             dtype: plan.dtype,

@@ -6,16 +6,20 @@ use std::{fs, io};
 
 use crynux_protocol::description::DType;
 
+use super::native::{Subject, run_here};
+use super::pictures;
 use super::report::{Answer, Outcome, Report, Row, Section, Verdict};
-use super::trials::{self, Tasks, Trial};
-use super::{Conditions, Features, Records, RecordsError, Setting, UnreadableFile, as_verified};
+use super::trials::{self, Parsed, Tasks, Trial};
+use super::{Conditions, Features, Records, RecordsError, Setting, UnreadableFile};
 use crate::crynux::TaskError;
+use crate::crynux::image_task::Recipe;
 use crate::delegate::{Delegate, DelegateError, DelegateSettings};
 use crate::devices::Machine;
 use crate::engine::{Engine, EngineOptions};
-use crate::hub::HubOptions;
-use crate::llm::{Llm, OpenError, RunError};
+use crate::hub::{self, HubOptions};
+use crate::llm::{Llm, OpenError};
 use crate::node::frames::{self, Role};
+use crate::painter::{Outline, Painter};
 use crate::planner::PlanOptions;
 
 #[derive(Debug, thiserror::Error)]
@@ -34,6 +38,8 @@ pub enum VerifyError {
     Scratch(io::Error),
     #[error("the stock worker went from version {0} to {1} during the run; verify again")]
     Updated(String, String),
+    #[error("--variant is only for image pipelines")]
+    Variant,
 }
 
 pub struct Comparison<'a> {
@@ -50,9 +56,9 @@ pub struct Comparison<'a> {
     pub records: &'a Path,
 }
 
-/// Trials that come to one dtype, and so share their conditions.
+/// Trials that come to the same weights in one dtype, and so share their conditions.
 struct Group {
-    llm: Llm,
+    subject: Subject,
     trials: Vec<Trial>,
 }
 
@@ -74,41 +80,72 @@ impl Comparison<'_> {
     }
 
     fn group(&self, tasks: Tasks) -> Result<Vec<Group>, VerifyError> {
-        let open =
-            |dtype: Option<DType>| Llm::open(self.model, dtype, self.machine, self.plan, self.hub);
         let given = match tasks {
-            Tasks::BuiltIn(dtype) => {
-                let llm = open(dtype)?;
-                return Ok(vec![Group { trials: trials::built_in(self.model, dtype, &llm)?, llm }]);
-            }
+            Tasks::BuiltIn { dtype, variant } => return Ok(vec![self.built_in(dtype, variant)?]),
             Tasks::Given(given) => given,
         };
         let mut groups: Vec<Group> = Vec::new();
         for trial in given {
-            let llm = open(trial.task.dtype)?;
-            let dtype = llm.model.plan().dtype;
-            match groups.iter_mut().find(|group| group.llm.model.plan().dtype == dtype) {
+            let subject = match &trial.task {
+                Parsed::Text(task) => Subject::Llm(self.open(task.dtype)?.into()),
+                Parsed::Images(task) => Subject::Painter(
+                    Painter::for_task(task, self.machine, self.plan, self.hub)?.into(),
+                ),
+            };
+            match groups.iter_mut().find(|group| group.subject.is_like(&subject)) {
                 Some(group) => group.trials.push(trial),
-                None => groups.push(Group { llm, trials: vec![trial] }),
+                None => groups.push(Group { subject, trials: vec![trial] }),
             }
         }
         Ok(groups)
     }
 
+    fn open(&self, dtype: Option<DType>) -> Result<Llm, OpenError> {
+        Llm::open(self.model, dtype, self.machine, self.plan, self.hub)
+    }
+
+    fn built_in(
+        &self,
+        dtype: Option<DType>,
+        variant: Option<String>,
+    ) -> Result<Group, VerifyError> {
+        if hub::is_pipeline(self.model, self.hub).map_err(OpenError::from)? {
+            let outline = Outline::fetch(&Recipe::as_stock(self.model, variant, dtype), self.hub)?;
+            let habits = outline.habits();
+            let painter = Painter::open(&outline, habits.size, self.machine, self.plan, self.hub)?;
+            let trials = pictures::built_in(&outline.recipe, &habits)?;
+            return Ok(Group { subject: Subject::Painter(painter.into()), trials });
+        } else if variant.is_some() {
+            return Err(VerifyError::Variant);
+        }
+        let llm = self.open(dtype)?;
+        let trials = trials::built_in(self.model, dtype, &llm)?;
+        Ok(Group { subject: Subject::Llm(llm.into()), trials })
+    }
+
     fn compare(&self, group: &Group, stock: &mut Delegate) -> Result<Section, VerifyError> {
         let (machine, plan, stock_version) = (self.machine, self.plan, stock.version());
         let setting = Setting { machine, plan, engine: self.engine, stock_version };
-        let conditions = Conditions::observe(self.model, &group.llm, setting)?;
+        let conditions = match &group.subject {
+            Subject::Llm(llm) => Conditions::observe(self.model, llm, setting)?,
+            Subject::Painter(painter) => Conditions::of_pipeline(painter, setting)?,
+        };
 
         let engine = Engine::start(machine.clone(), plan.numerics(), self.engine);
         let mut rows: Vec<_> =
-            group.trials.iter().map(|trial| run_here(&group.llm, &engine, trial)).collect();
+            group.trials.iter().map(|trial| run_here(&group.subject, &engine, trial)).collect();
         // This waits until the ranks have let go of the cards.
         drop(engine);
 
-        let mut withdrawn = false;
+        let (mut withdrawn, mut loaded_with) = (false, None);
         for (row, trial) in rows.iter_mut().zip(&group.trials) {
             if row.ours.is_some() {
+                // A warm stock worker would keep the scheduler that it was loaded with.
+                if let Parsed::Images(task) = &trial.task
+                    && loaded_with.replace(&task.scheduler) != Some(&task.scheduler)
+                {
+                    stock.release()?;
+                }
                 let folder = tempfile::tempdir().map_err(VerifyError::Scratch)?;
                 judge(row, self.run_on_stock(stock, trial, folder.path()));
             }
@@ -145,12 +182,13 @@ impl Comparison<'_> {
     ) -> Result<Answer, String> {
         tracing::info!("stock: {}", trial.name);
         let started = Instant::now();
-        let task = frames::Task::llm(&folder.to_string_lossy(), &trial.args, folder);
+        let (id, args) = (folder.to_string_lossy(), &trial.args);
+        let task = match trial.task {
+            Parsed::Text(_) => frames::Task::llm(&id, args, folder),
+            Parsed::Images(_) => frames::Task::images(&id, args, folder),
+        };
         match stock.run_unless(&task, &|| started.elapsed() > self.patience) {
-            Ok(frames::Outcome::Success) => match fs::read(folder.join("0.json")) {
-                Ok(bytes) => Ok(Answer::new(bytes, started.elapsed())),
-                Err(error) => Err(format!("the stock worker left no 0.json: {error}")),
-            },
+            Ok(frames::Outcome::Success) => read_answer(trial, folder, started.elapsed()),
             Ok(frames::Outcome::Error { traceback, .. }) => {
                 tracing::warn!("the stock worker's error:\n{}", traceback.trim_end());
                 let last_line = traceback.trim_end().lines().last().unwrap_or_default();
@@ -168,35 +206,15 @@ impl Comparison<'_> {
     }
 }
 
-/// The verdict is final only if there is no answer of ours.
-fn run_here(llm: &Llm, engine: &Engine, trial: &Trial) -> Row {
-    let row = |verdict, features, ours, detail| Row {
-        name: trial.name.clone(),
-        verdict,
-        features,
-        ours,
-        stock: None,
-        detail,
-    };
-    let skipped = |why: String| row(Verdict::Skipped, Features::default(), None, Some(why));
-    if let Some(why) = llm.differs_from_stock(&trial.task) {
-        return skipped(why.into());
-    }
-    tracing::info!("ours: {}", trial.name);
-    let started = Instant::now();
-    let (features, result) = match llm.start(engine, &trial.task) {
-        Ok(running) => (Features::of(&trial.task, &running.prepared().job), running.finish()),
-        Err(RunError::Task(refusal)) => return skipped(refusal.detail),
-        Err(error) => (Features::default(), Err(error)),
-    };
-    let mode = llm.model.plan().mode;
-    match result.and_then(|done| as_verified(mode, done.1.status.transport).map(|()| done)) {
-        Ok((result, completion)) => {
-            let features = features.after(completion.rows.first().map_or(0, Vec::len));
-            let answer = Answer::new(result.to_json().into(), started.elapsed());
-            row(Verdict::Failed, features, Some(answer), None)
+fn read_answer(trial: &Trial, folder: &Path, time: Duration) -> Result<Answer, String> {
+    match &trial.task {
+        Parsed::Text(_) => match fs::read(folder.join("0.json")) {
+            Ok(bytes) => Ok(Answer::new(bytes, time)),
+            Err(error) => Err(format!("the stock worker left no 0.json: {error}")),
+        },
+        Parsed::Images(task) => {
+            Ok(Answer::of_images(pictures::hashes_in(folder, task.images)?, time))
         }
-        Err(error) => row(Verdict::Failed, features, None, Some(error.to_string())),
     }
 }
 
@@ -205,6 +223,11 @@ fn judge(row: &mut Row, stock: Result<Answer, String>) {
         (Ok(stock), Some(ours)) => {
             row.detail = ours.difference(&stock);
             row.verdict = if row.detail.is_none() { Verdict::Same } else { Verdict::Different };
+            if ours.is_blank() && stock.is_blank() {
+                row.verdict = Verdict::Skipped;
+                row.detail =
+                    Some("every image is black on both sides, which proves nothing".into());
+            }
             row.stock = Some(stock);
         }
         (stock, _) => row.detail = stock.err(),

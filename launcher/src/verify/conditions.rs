@@ -1,6 +1,6 @@
 //! Everything but the task that decides whether our bytes are the stock worker's.
 
-use std::path::Path;
+use std::path::PathBuf;
 
 use crynux_protocol::message::Device;
 use crynux_protocol::plan::{Mode, Numerics, Plan};
@@ -13,6 +13,7 @@ use crate::devices::{Machine, Slot};
 use crate::engine::EngineOptions;
 use crate::host::Transport;
 use crate::llm::{Llm, RunError};
+use crate::painter::Painter;
 use crate::planner::{PlanOptions, TpFallback};
 use crate::supervisor::Halt;
 use crate::{hub, install};
@@ -52,14 +53,34 @@ impl Conditions {
     /// Those under which `llm`, opened as `model`, would run now. It touches no GPU, and after the
     /// first call reads only files that have changed.
     pub fn observe(model: &str, llm: &Llm, setting: Setting) -> Result<Self, UnreadableFile> {
-        let Setting { machine, plan, engine, stock_version } = setting;
+        let files = files(&hub::settings_files(llm.folder()), llm.model.weights())?;
+        Self::new(model, files, llm.model.plan(), executor(setting.plan, setting.machine), setting)
+    }
+
+    /// The same for an image pipeline, which the stock worker runs alike under either executor.
+    pub fn of_pipeline(painter: &Painter, setting: Setting) -> Result<Self, UnreadableFile> {
+        let (sources, model) = (&painter.outline.sources, &painter.model);
+        let mut settings = hub::pipeline_settings_files(&sources.base);
+        settings.extend(sources.unet.iter().chain(&sources.vae).map(|it| it.join("config.json")));
+        settings.retain(|path| path.is_file());
+        let files = files(&settings, model.weights())?;
+        Self::new(&painter.outline.recipe.base, files, model.plan(), "classic", setting)
+    }
+
+    fn new(
+        model: &str,
+        files: String,
+        plan: &Plan,
+        executor: &str,
+        Setting { machine, engine, stock_version, .. }: Setting,
+    ) -> Result<Self, UnreadableFile> {
         let rank_program = engine.rank_program.clone().unwrap_or_else(install::find_rank_program);
         Ok(Self {
             model: model.to_lowercase(),
-            files: files(llm.folder(), llm.model.weights())?,
-            dtype: llm.model.plan().dtype.to_string(),
-            executor: executor(plan, machine).into(),
-            mode: mode(llm.model.plan()),
+            files,
+            dtype: plan.dtype.to_string(),
+            executor: executor.into(),
+            mode: mode(plan),
             cards: machine.slots.iter().map(card).collect::<Vec<_>>().join(", "),
             driver: if machine.is_cuda() { installation::driver()? } else { "none".into() },
             settings: installation::library_settings()?,
@@ -103,7 +124,7 @@ pub fn surroundings(
     let (plan, is_cuda) = (llm.model.plan(), machine.is_cuda());
     let rank_program = engine.rank_program.clone().unwrap_or_else(install::find_rank_program);
     let mut parts = vec![
-        files(llm.folder(), llm.model.weights())?,
+        files(&hub::settings_files(llm.folder()), llm.model.weights())?,
         Libtorch::loaded_by(&rank_program)?.identity()?,
         installation::build(&rank_program)?,
     ];
@@ -124,13 +145,13 @@ pub fn as_verified(mode: Mode, transport: Transport) -> Result<(), RunError> {
     Err(RunError::Halted(Halt::BrokenLinks(why.into())))
 }
 
-fn files(folder: &Path, weights: &Weights) -> Result<String, UnreadableFile> {
+fn files(settings: &[PathBuf], weights: &Weights) -> Result<String, UnreadableFile> {
     let weight_files = match weights {
         Weights::Checkpoint(checkpoint) => &checkpoint.files[..],
         Weights::Random => &[],
     };
     let weights = digests::of_all(weight_files, digests::of_weights)?;
-    let settings = digests::of_all(&hub::settings_files(folder), digests::of_contents)?;
+    let settings = digests::of_all(settings, digests::of_contents)?;
     Ok(format!("(weights {weights}, others {settings})"))
 }
 

@@ -3,9 +3,11 @@
 use std::collections::BTreeSet;
 use std::fmt;
 
+use crynux_protocol::diffusion::ImageJob;
 use crynux_protocol::job::{Draw, Job, Sampling};
 use serde::{Deserialize, Serialize};
 
+use crate::crynux::image_task::ImageTask;
 use crate::crynux::{LlmTask, Message};
 
 /// From about here, attention and matrix products are given to other kernels.
@@ -13,6 +15,10 @@ pub(super) const LONG_PROMPT_TOKENS: usize = 512;
 /// So few steps say little about decoding, and vouch only for answers that are as short.
 const SHORT_ANSWER_TOKENS: usize = 16;
 const LONG_ANSWER: &str = "long answer";
+/// Rounding adds up over a schedule, so one that is no longer vouches only for its like.
+const FEW_STEPS: usize = 10;
+/// With another side, a UNet's way up must be told the sizes of its way down.
+const EVEN_GRAIN: usize = 64;
 
 /// By name, so that builds that know different ones can share a file of records.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -62,6 +68,27 @@ impl Features {
         // Each argument can open another branch of the template.
         let arguments = task.template_args.iter().map(|(name, _)| format!("template_args.{name}"));
         Self(used.map(String::from).chain(arguments).collect())
+    }
+
+    /// The same for an image task, whose UNet, VAE and LoRA are among the conditions.
+    pub fn of_images(task: &ImageTask, job: &ImageJob) -> Self {
+        let chunks =
+            || job.prompt.encoders.iter().chain(job.negative.iter().flat_map(|it| &it.encoders));
+        let is_weighted = |factors: &[f32]| factors.iter().any(|&factor| factor != 1.0);
+        let mut terms = chunks().flatten().flatten();
+        let features = [
+            (task.scheduler.name(), true),
+            (if job.negative.is_some() { "guidance" } else { "no guidance" }, true),
+            ("several images", job.images > 1),
+            ("many steps", task.steps > FEW_STEPS),
+            ("odd size", [job.width, job.height].iter().any(|it| !it.is_multiple_of(EVEN_GRAIN))),
+            ("safety checker", job.checks_safety),
+            ("long prompt", chunks().any(|chunks| chunks.len() > 1)),
+            ("weighted prompt", terms.any(|term| is_weighted(&term.factors))),
+        ];
+        let used = features.into_iter().filter_map(|(name, is_used)| is_used.then_some(name));
+        let argument = |(name, value)| format!("{}.{name}={value}", task.scheduler.name());
+        Self(used.map(String::from).chain(task.scheduler.args.iter().map(argument)).collect())
     }
 
     /// Those that a task really exercised, given how many tokens it came to.

@@ -5,6 +5,8 @@ mod conditions;
 mod digests;
 mod features;
 mod installation;
+mod native;
+mod pictures;
 mod records;
 mod report;
 mod trials;

@@ -7,7 +7,8 @@ use std::time::Duration;
 use serde::Serialize;
 use sha2::{Digest, Sha256};
 
-use super::{Conditions, Features};
+use super::{Conditions, Features, pictures};
+use crate::crynux::image_task::PerceptionHash;
 
 const EXCERPT_BYTES: usize = 48;
 
@@ -15,7 +16,7 @@ const EXCERPT_BYTES: usize = 48;
 pub struct Report {
     pub passed: bool,
     pub(super) records: PathBuf,
-    /// One for each dtype among the tasks.
+    /// One for each dtype among the tasks, or for each set of a pipeline's weights.
     pub(super) comparisons: Vec<Section>,
 }
 
@@ -58,29 +59,65 @@ pub(super) enum Verdict {
 
 #[derive(Serialize)]
 pub(super) struct Answer {
-    /// The task's score on the network.
-    sha256: String,
+    #[serde(flatten)]
+    score: Score,
     seconds: f64,
-    #[serde(skip)]
-    bytes: Vec<u8>,
+}
+
+/// The task's score on the network.
+#[derive(Serialize)]
+#[serde(untagged)]
+enum Score {
+    Text {
+        sha256: String,
+        #[serde(skip)]
+        bytes: Vec<u8>,
+    },
+    Images {
+        phash: Vec<String>,
+        #[serde(skip)]
+        hashes: Vec<PerceptionHash>,
+    },
 }
 
 impl Answer {
     pub fn new(bytes: Vec<u8>, time: Duration) -> Self {
-        Self { sha256: format!("{:x}", Sha256::digest(&bytes)), seconds: time.as_secs_f64(), bytes }
+        let sha256 = format!("{:x}", Sha256::digest(&bytes));
+        Self { score: Score::Text { sha256, bytes }, seconds: time.as_secs_f64() }
     }
 
-    /// Where these bytes part from the stock worker's, if they do.
-    pub fn difference(&self, stock: &Self) -> Option<String> {
-        let at = self.bytes.iter().zip(&stock.bytes).take_while(|(a, b)| a == b).count();
-        let excerpt = |bytes: &[u8]| {
-            let shown = &bytes[at..bytes.len().min(at + EXCERPT_BYTES)];
-            String::from_utf8_lossy(shown).replace(char::is_control, "\u{fffd}")
-        };
-        let (ours, theirs) = (excerpt(&self.bytes), excerpt(&stock.bytes));
-        (self.bytes != stock.bytes)
-            .then(|| format!("from byte {at}, ours `{ours}`, stock `{theirs}`"))
+    pub fn of_images(hashes: Vec<PerceptionHash>, time: Duration) -> Self {
+        let phash = hashes.iter().map(ToString::to_string).collect();
+        Self { score: Score::Images { phash, hashes }, seconds: time.as_secs_f64() }
     }
+
+    /// Black images agree whatever was computed.
+    pub fn is_blank(&self) -> bool {
+        matches!(&self.score, Score::Images { hashes, .. } if hashes.iter().all(|it| it.is_blank()))
+    }
+
+    /// How this parts from the stock worker's, if it does.
+    pub fn difference(&self, stock: &Self) -> Option<String> {
+        match (&self.score, &stock.score) {
+            (Score::Text { bytes: ours, .. }, Score::Text { bytes: stock, .. }) => {
+                first_difference(ours, stock)
+            }
+            (Score::Images { hashes: ours, .. }, Score::Images { hashes: stock, .. }) => {
+                pictures::difference(ours, stock)
+            }
+            _ => unreachable!("both answer one task"),
+        }
+    }
+}
+
+fn first_difference(ours: &[u8], stock: &[u8]) -> Option<String> {
+    let at = ours.iter().zip(stock).take_while(|(a, b)| a == b).count();
+    let excerpt = |bytes: &[u8]| {
+        let shown = &bytes[at..bytes.len().min(at + EXCERPT_BYTES)];
+        String::from_utf8_lossy(shown).replace(char::is_control, "\u{fffd}")
+    };
+    (ours != stock)
+        .then(|| format!("from byte {at}, ours `{}`, stock `{}`", excerpt(ours), excerpt(stock)))
 }
 
 impl Report {
@@ -112,7 +149,13 @@ impl fmt::Display for Section {
         let width = self.tasks.iter().map(|row| row.name.chars().count()).fold(4, usize::max);
         writeln!(f, "\n{:<width$}  {:<22}  {:<22}  verdict", "task", "ours", "stock")?;
         let cell = |answer: &Option<Answer>| match answer {
-            Some(Answer { sha256, seconds, .. }) => format!("{sha256:.12} {seconds:>7.2} s"),
+            Some(Answer { score, seconds }) => {
+                let hash = match score {
+                    Score::Text { sha256, .. } => sha256,
+                    Score::Images { phash, .. } => &phash[0],
+                };
+                format!("{hash:.12} {seconds:>7.2} s")
+            }
             None => "-".into(),
         };
         for Row { name, verdict, ours, stock, detail, .. } in &self.tasks {

@@ -5,6 +5,7 @@ use crynux_protocol::description::DType;
 use serde_json::{Value, json};
 
 use super::features::LONG_PROMPT_TOKENS;
+use crate::crynux::image_task::ImageTask;
 use crate::crynux::{LlmTask, TaskError};
 use crate::llm::Llm;
 
@@ -15,8 +16,11 @@ const LONGEST_PROMPT_TOKENS: usize = 4 * LONG_PROMPT_TOKENS;
 const SPARE_TOKENS: usize = 128;
 
 pub enum Tasks {
-    /// A spread over every feature. `None` is the checkpoint's own dtype.
-    BuiltIn(Option<DType>),
+    /// A spread over every feature. No dtype is a task's `auto`, and a variant is for pipelines.
+    BuiltIn {
+        dtype: Option<DType>,
+        variant: Option<String>,
+    },
     Given(Vec<Trial>),
 }
 
@@ -25,18 +29,33 @@ pub struct Trial {
     pub(super) name: String,
     /// What the stock worker is sent.
     pub(super) args: String,
-    pub(super) task: LlmTask,
+    pub(super) task: Parsed,
+}
+
+#[derive(Clone)]
+pub(super) enum Parsed {
+    Text(Box<LlmTask>),
+    Images(Box<ImageTask>),
 }
 
 impl Trial {
     /// The task in `args`, for `model` whichever one it names.
     pub fn new(name: &str, args: &str, model: &str) -> Result<Self, TaskError> {
-        let task = LlmTask::parse(args)?;
-        if task.model == model {
+        let (task, named, key) = if ImageTask::is_one(args) {
+            let task = ImageTask::parse(args)?;
+            (Parsed::Images(task.clone().into()), task.recipe.base, "base_model")
+        } else {
+            let task = LlmTask::parse(args)?;
+            (Parsed::Text(task.clone().into()), task.model, "model")
+        };
+        if named == model {
             return Ok(Self { name: name.into(), args: args.into(), task });
         }
         let mut fields: Value = serde_json::from_str(args).map_err(TaskError::execution)?;
-        fields["model"] = model.into();
+        match &mut fields[key] {
+            Value::Object(with_variant) => with_variant["name"] = model.into(),
+            name => *name = model.into(),
+        }
         Self::new(name, &fields.to_string(), model)
     }
 }

@@ -30,7 +30,7 @@ pub struct Args {
     #[arg(long, value_name = "N")]
     pub seed: Option<u32>,
 
-    /// Run a Crynux task (- is stdin); repeat it to run several at once
+    /// Run a Crynux LLM or image task (- is stdin); repeat it to run several at once
     #[arg(
         long,
         value_name = "FILE",
@@ -39,7 +39,8 @@ pub struct Args {
     )]
     pub task: Vec<PathBuf>,
 
-    /// Write DIR/0.json, or DIR/0/0.json, DIR/1/0.json… for several tasks [default: stdout]
+    /// Write 0.json or 0.png… in DIR, or in DIR/0, DIR/1… for several tasks [default: stdout for
+    /// text, and the current folder for images]
     #[arg(long, value_name = "DIR", conflicts_with = "prompt")]
     pub output_dir: Option<PathBuf>,
 
@@ -55,6 +56,10 @@ pub struct Args {
     #[arg(long, value_name = "FILE")]
     pub logits: Option<PathBuf>,
 
+    /// Write one image task's final latents, as float32 [images, channels, height, width]
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["prompt", "logits"])]
+    pub latents: Option<PathBuf>,
+
     #[command(flatten)]
     pub shared: Shared,
 }
@@ -62,11 +67,13 @@ pub struct Args {
 pub fn main(args: &Args) -> Result<()> {
     let from_stdin = args.task.iter().filter(|task| task.as_os_str() == "-").count();
     anyhow::ensure!(from_stdin <= 1, "stdin holds one task; give `--task -` only once");
-    anyhow::ensure!(
-        args.logits.is_none() || args.task.len() <= 1,
-        "--logits takes one task, and {} were given",
-        args.task.len()
-    );
+    for (option, path) in [("--logits", &args.logits), ("--latents", &args.latents)] {
+        let tasks = args.task.len();
+        anyhow::ensure!(
+            path.is_none() || tasks <= 1,
+            "{option} takes one task, and {tasks} were given"
+        );
+    }
     destinations::prepare(args)?;
     let finished = match &args.prompt {
         Some(text) => vec![prompt::run(args, text)?],
@@ -75,11 +82,14 @@ pub fn main(args: &Args) -> Result<()> {
     if let Some(path) = &args.logits {
         logits::write(path, &finished[0])?;
     }
+    if let Some(path) = &args.latents {
+        logits::write_latents(path, &finished[0])?;
+    }
     args.report.as_ref().map_or(Ok(()), |path| report::write(path, &finished))
 }
 
 /// Says where a model is about to run.
-pub fn announce(model: &Model, machine: &Machine) {
+pub fn announce<D>(model: &Model<D>, machine: &Machine) {
     let plan = model.plan();
     let ranks = count(plan.world_size(), if machine.is_cuda() { "GPU rank" } else { "CPU rank" });
     tracing::info!(

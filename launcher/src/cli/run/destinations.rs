@@ -7,16 +7,42 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 
 use super::args::Args;
+use crate::crynux::image_task::MAX_IMAGES;
+use crate::painter::Pictures;
 
 const RESULT: &str = "0.json";
 
 /// The file for a task's result. `None` is stdout.
 pub fn result_path(args: &Args, index: usize) -> Option<PathBuf> {
-    let folder = args.output_dir.as_ref()?;
-    Some(match args.task.len() {
-        1 => folder.join(RESULT),
-        _ => folder.join(index.to_string()).join(RESULT),
-    })
+    args.output_dir.as_ref().map(|root| task_folder(args, root, index).join(RESULT))
+}
+
+fn task_folder(args: &Args, root: &Path, index: usize) -> PathBuf {
+    if args.task.len() == 1 { root.into() } else { root.join(index.to_string()) }
+}
+
+/// The folder for a task that has turned out to make images. An earlier run's are removed from
+/// one that was named, where they would pass for this run's.
+pub fn prepare_for_images(args: &Args, index: usize) -> Result<PathBuf> {
+    let folder = task_folder(args, args.output_dir.as_deref().unwrap_or(Path::new(".")), index);
+    fs::create_dir_all(&folder)
+        .with_context(|| format!("cannot make the folder {}", folder.display()))?;
+    for path in (0..MAX_IMAGES).map(|image| Pictures::numbered(&folder, image)) {
+        check(&path, "an image")?;
+        if args.output_dir.is_some() && is_plain_file(&path) {
+            fs::remove_file(&path).with_context(|| format!("cannot replace {}", path.display()))?;
+        }
+    }
+    Ok(folder)
+}
+
+/// Whether `what` could be written to `path`.
+pub fn check(path: &Path, what: &str) -> Result<()> {
+    ensure!(!path.is_dir(), "cannot write {what} to {}: it is a folder", path.display());
+    if !path.exists() || is_plain_file(path) {
+        check_writable(folder_of(path))?;
+    }
+    Ok(())
 }
 
 /// Makes the folders, and removes what an earlier run wrote: after a failure it would pass for
@@ -34,7 +60,9 @@ pub fn prepare(args: &Args) -> Result<()> {
     let outputs = || {
         let results = results.iter().map(|path| (path, "a result"));
         let report = args.report.iter().map(|path| (path, "the report"));
-        results.chain(report).chain(args.logits.iter().map(|path| (path, "the logits")))
+        let logits = args.logits.iter().map(|path| (path, "the logits"));
+        let latents = args.latents.iter().map(|path| (path, "the latents"));
+        results.chain(report).chain(logits).chain(latents)
     };
     for (path, what) in outputs() {
         let file = resolve(path);
@@ -42,10 +70,7 @@ pub fn prepare(args: &Args) -> Result<()> {
             bail!("{} would be both {other} and {what}; give them different paths", path.display());
         }
         taken.push((file, what));
-        ensure!(!path.is_dir(), "cannot write {what} to {}: it is a folder", path.display());
-        if !path.exists() || is_plain_file(path) {
-            check_writable(folder_of(path))?;
-        }
+        check(path, what)?;
     }
     for (path, _) in outputs().filter(|(path, _)| is_plain_file(path)) {
         fs::remove_file(path).with_context(|| format!("cannot replace {}", path.display()))?;

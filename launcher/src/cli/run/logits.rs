@@ -1,4 +1,4 @@
-//! What `run` keeps of a task's logits.
+//! What `run` keeps of a task's logits or latents.
 
 use std::path::Path;
 
@@ -39,5 +39,11 @@ pub fn watched(args: &Args, job: &Job, model: &Model) -> Result<Job> {
 
 pub fn write(path: &Path, task: &Finished) -> Result<()> {
     write_atomically(path, &task.completion.logits)
+        .with_context(|| format!("cannot write {}", path.display()))
+}
+
+pub fn write_latents(path: &Path, task: &Finished) -> Result<()> {
+    let latents: Vec<_> = task.completion.images.iter().map(|image| &image.latents[..]).collect();
+    write_atomically(path, &latents.concat())
         .with_context(|| format!("cannot write {}", path.display()))
 }

@@ -7,4 +7,5 @@ mod prompt;
 mod report;
 mod tasks;
 
-pub use args::{Args, main};
+pub use args::{Args, announce, main};
+pub use destinations::check as check_destination;

@@ -64,17 +64,41 @@ struct Figures {
     decode_tokens_per_s: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     logits_sha256: Option<String>,
+    #[serde(flatten)]
+    images: Option<Images>,
+}
+
+#[derive(Serialize)]
+struct Images {
+    images: usize,
+    /// Those that the safety checker has turned black.
+    flagged: Vec<usize>,
+    /// From the task's first step to its last stride.
+    denoise_ms: f64,
+}
+
+impl Images {
+    fn new(Completion { images, admitted, token_times, .. }: &Completion) -> Option<Self> {
+        let last = token_times.last().filter(|_| !images.is_empty())?;
+        Some(Self {
+            images: images.len(),
+            flagged: images.iter().filter(|it| it.is_flagged).map(|it| it.index).collect(),
+            denoise_ms: (*last - *admitted).as_secs_f64() * 1e3,
+        })
+    }
 }
 
 impl Figures {
     fn new(Finished { usage, completion, .. }: &Finished) -> Self {
         let hex = |digest: [u8; 32]| digest.map(|byte| format!("{byte:02x}")).concat();
+        let images = Images::new(completion);
         Self {
             prompt_tokens: usage.prompt_tokens,
             completion_tokens: usage.completion_tokens,
             prefill_ms: completion.prefill_ms(),
-            decode_tokens_per_s: completion.decode_tokens_per_s(),
+            decode_tokens_per_s: completion.decode_tokens_per_s().filter(|_| images.is_none()),
             logits_sha256: completion.logits_sha256.map(hex),
+            images,
         }
     }
 }

@@ -3,21 +3,24 @@ use std::collections::hash_map::Entry;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use crynux_protocol::description::DType;
 use crynux_protocol::plan::Numerics;
 
 use super::args::{Args, announce};
-use super::destinations::result_path;
+use super::destinations::{prepare_for_images, result_path};
 use super::logits::watched;
 use super::report::Finished;
 use crate::cli::exit::Failure;
 use crate::cli::options::print;
-use crate::crynux::{LlmTask, MAX_TASK_BYTES, TaskError};
+use crate::cli::progress;
+use crate::crynux::image_task::ImageTask;
+use crate::crynux::{LlmTask, MAX_TASK_BYTES, TaskError, Usage};
 use crate::devices::{DeviceKind, Machine};
 use crate::engine::Engine;
-use crate::llm::{Llm, Running};
+use crate::llm::{Llm, RunError, Running};
 use crate::output::write_atomically;
+use crate::painter::{Painter, Painting, Pictures};
 use crate::text_file;
 
 /// Runs every task, even if some fail.
@@ -30,7 +33,7 @@ pub fn run(args: &Args) -> Result<Vec<Finished>> {
         );
     }
     let engine = args.shared.start_engine(&machine);
-    let mut batch = Batch { args, machine, engine, models: HashMap::new() };
+    let mut batch = Batch { args, machine, engine, models: HashMap::new(), painters: Vec::new() };
     let started: Vec<_> = args
         .task
         .iter()
@@ -40,7 +43,7 @@ pub fn run(args: &Args) -> Result<Vec<Finished>> {
 
     let (mut finished, mut failures) = (Vec::new(), Vec::new());
     for (started, path) in started.into_iter().zip(&args.task) {
-        match started.and_then(Started::finish) {
+        match started.and_then(|started| started.finish(args)) {
             Ok(task) => finished.push(task),
             Err(error) if args.task.len() == 1 => return Err(error),
             Err(error) => failures.push(error.context(path.display().to_string())),
@@ -53,11 +56,11 @@ pub fn run(args: &Args) -> Result<Vec<Finished>> {
     Err(last.context(format!("{} of {} tasks failed", failures.len() + 1, args.task.len())))
 }
 
-fn read(path: &Path) -> Result<LlmTask> {
+fn read(path: &Path) -> Result<String> {
     let json = text_file::read_argument(path, MAX_TASK_BYTES).map_err(|error| {
         TaskError::execution(format_args!("cannot read the task {}: {error}", path.display()))
     })?;
-    Ok(LlmTask::parse(&json)?)
+    Ok(json)
 }
 
 struct Batch<'a> {
@@ -65,16 +68,59 @@ struct Batch<'a> {
     machine: Machine,
     engine: Engine,
     models: HashMap<(String, Option<DType>), Rc<Llm>>,
+    painters: Vec<Painter>,
 }
 
-struct Started {
-    running: Running,
-    /// `None` is stdout.
-    path: Option<PathBuf>,
+enum Started {
+    /// With no path the result goes to stdout.
+    Text {
+        running: Box<Running>,
+        path: Option<PathBuf>,
+    },
+    Images {
+        painting: Painting,
+        folder: PathBuf,
+    },
 }
 
 impl Batch<'_> {
-    fn start(&mut self, index: usize, task: &LlmTask) -> Result<Started> {
+    fn start(&mut self, index: usize, json: &str) -> Result<Started> {
+        if ImageTask::is_one(json) {
+            let folder = prepare_for_images(self.args, index)?;
+            let painting = self.start_images(&ImageTask::parse(json)?)?;
+            return Ok(Started::Images { painting, folder });
+        }
+        let running = self.start_text(&LlmTask::parse(json)?)?.into();
+        Ok(Started::Text { running, path: result_path(self.args, index) })
+    }
+
+    fn start_images(&mut self, task: &ImageTask) -> Result<Painting> {
+        let Args { logits, digest, shared, .. } = self.args;
+        ensure!(
+            logits.is_none() && !digest,
+            "an image task has no logits; --latents keeps its latents"
+        );
+        let known = self.painters.iter().position(|it| it.outline.recipe == task.recipe);
+        if known.is_none() {
+            self.painters.push(Painter::for_task(task, &self.machine, &shared.plan, &shared.hub)?);
+        }
+        let painter = &self.painters[known.unwrap_or(self.painters.len() - 1)];
+        self.engine.preload(&painter.model);
+        let painting = painter.prepare(task)?.submit(&self.engine).map_err(Failure::from)?;
+        for field in &task.idle_fields {
+            tracing::warn!("{field} has no effect on the stock worker, and so has none here");
+        }
+        if known.is_none() {
+            announce(&painter.model, &self.machine);
+        }
+        Ok(painting)
+    }
+
+    fn start_text(&mut self, task: &LlmTask) -> Result<Running> {
+        ensure!(
+            self.args.latents.is_none(),
+            "an LLM task has no latents; --logits keeps its logits"
+        );
         let shared = &self.args.shared;
         let (llm, is_new) = match self.models.entry((task.model.clone(), task.dtype)) {
             Entry::Occupied(known) => (known.get().clone(), false),
@@ -97,19 +143,37 @@ impl Batch<'_> {
         if is_new {
             announce(&llm.model, &self.machine);
         }
-        Ok(Started { running, path: result_path(self.args, index) })
+        Ok(running)
     }
 }
 
 impl Started {
-    fn finish(self) -> Result<Finished> {
-        let prompt = self.running.prepared().job.prompt.clone();
-        let (result, completion) = self.running.finish().map_err(Failure::from)?;
-        match self.path {
-            Some(path) => write_atomically(&path, result.to_json().as_bytes())
-                .with_context(|| format!("cannot write {}", path.display()))?,
-            None => print(&(result.to_json() + "\n"))?,
+    fn finish(self, args: &Args) -> Result<Finished> {
+        match self {
+            Self::Text { running, path } => finish_text(*running, path),
+            Self::Images { painting, folder } => finish_images(painting, &folder, args),
         }
-        Ok(Finished { prompt, usage: result.usage, completion })
     }
+}
+
+fn finish_text(running: Running, path: Option<PathBuf>) -> Result<Finished> {
+    let prompt = running.prepared().job.prompt.clone();
+    let (result, completion) = running.finish().map_err(Failure::from)?;
+    match path {
+        Some(path) => write_atomically(&path, result.to_json().as_bytes())
+            .with_context(|| format!("cannot write {}", path.display()))?,
+        None => print(&(result.to_json() + "\n"))?,
+    }
+    Ok(Finished { prompt, usage: result.usage, completion })
+}
+
+fn finish_images(painting: Painting, folder: &Path, args: &Args) -> Result<Finished> {
+    let pictures =
+        progress::follow(painting).map_err(|error| Failure::from(RunError::from(error)))?;
+    let paths = (pictures.write(|index| Pictures::numbered(folder, index)))
+        .with_context(|| format!("cannot write the images in {}", folder.display()))?;
+    if args.output_dir.is_none() {
+        paths.iter().try_for_each(|path| print(&format!("{}\n", path.display())))?;
+    }
+    Ok(Finished { prompt: Vec::new(), usage: Usage::default(), completion: pictures.completion })
 }

@@ -38,7 +38,7 @@ function show(status) {
   showMachine(status);
   showPlan(status);
   showTasks(status.tasks);
-  offer(status.models);
+  offer(status.models, status.image_models);
   byId("board").hidden = false;
 }
 

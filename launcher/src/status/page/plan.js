@@ -36,7 +36,7 @@ function description(plan) {
     `${plan.numerics} numerics`,
     plan.dtype,
     `${parameters(plan.parameters)} parameters`,
-    `context ${whole(plan.context)}`,
+    plan.units ? `up to ${whole(plan.context)} pixels` : `context ${whole(plan.context)}`,
   ];
   return make(
     "div",
@@ -48,32 +48,45 @@ function description(plan) {
 
 const coloured = (element, rank) => styled(element, { "--rank": COLOURS[rank % COLOURS.length] });
 
-/** Layers run across and heads down, so a device map is columns and tensor parallel is bands. */
+function parts({ units }, { start, end }) {
+  return end - start === 1 ? units[start] : `${units[start]} to ${units[end - 1]}`;
+}
+
+/**
+ * Layers run across and heads down, so a device map is columns and tensor parallel is bands.
+ * A pipeline's parts run across, and its copies down.
+ */
 function picture(plan) {
+  const hasCopies = plan.units && plan.ranks.every((rank) => rank.layers.start === 0);
+  const bands = hasCopies || plan.mode === "tensor_parallel" ? plan.ranks.length : 1;
+  const rows = plan.units ? bands : plan.heads;
   const share = ({ rank, state, layers, heads }) => {
     const label = make("span", make("span.word", "Rank "), rank);
     const block = make(
       ["serving", "waiting"].includes(state) ? "div.share" : "div.share.absent",
       label,
     );
-    block.title = `Rank ${rank}: layers ${span(layers)}, heads ${span(heads)}`;
+    const held = plan.units ? parts(plan, layers) : `layers ${span(layers)}, heads ${span(heads)}`;
+    block.title = `Rank ${rank}: ${held}`;
+    const copy = hasCopies ? rank : 0;
+    const { start, end } = plan.units ? { start: copy, end: copy + 1 } : heads;
     return styled(coloured(block, rank), {
       left: percent(layers.start, plan.layers),
       width: percent(layers.end - layers.start, plan.layers),
-      top: percent(heads.start, plan.heads),
-      height: percent(heads.end - heads.start, plan.heads),
+      top: percent(start, rows),
+      height: percent(end - start, rows),
       "--layers": layers.end - layers.start,
-      "--rows": plan.heads > MOST_RULED_HEADS ? 1 : heads.end - heads.start,
+      "--rows": rows > MOST_RULED_HEADS ? 1 : end - start,
     });
   };
-  const axis = (spec, name, length) =>
-    make(spec, make("span", "0"), make("span", name), make("span", length - 1));
-  const bands = plan.mode === "tensor_parallel" ? plan.ranks.length : 1;
+  const axis = (spec, ...labels) => make(spec, ...labels.map((label) => make("span", label)));
+  const down = plan.units ? ["", count(rows, "image"), ""] : [0, "attention heads", rows - 1];
+  const across = plan.units ? [plan.units[0], plan.units.at(-1)] : [0, "layers", plan.layers - 1];
   const figure = make(
     "div.picture",
-    axis("div.axis.down", "attention heads", plan.heads),
+    axis("div.axis.down", ...down),
     styled(make("div.grid", ...plan.ranks.map(share)), { "--bands": bands }),
-    axis("div.axis", "layers", plan.layers),
+    axis("div.axis", ...across),
   );
   // The table below it says the same in words.
   figure.ariaHidden = "true";
@@ -89,8 +102,9 @@ function ranks(plan, cards) {
     Rank: ({ rank }) => coloured(make("span.rank", `Rank ${rank}`), rank),
     State: ({ state }) => badge(capital(state), TONES[state] ?? "wary"),
     Device: (rank) => device(rank.device),
-    Layers: (rank) => span(rank.layers),
-    Heads: (rank) => span(rank.heads),
+    ...(plan.units
+      ? { Parts: (rank) => parts(plan, rank.layers) }
+      : { Layers: (rank) => span(rank.layers), Heads: (rank) => span(rank.heads) }),
     Weights: (rank) => size(rank.weight_bytes),
     PID: (rank) => rank.pid ?? NONE,
     Restarts: (rank) => rank.restarts,

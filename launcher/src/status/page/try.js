@@ -1,15 +1,26 @@
-// Sends one message to the chat API, and shows the answer as it streams.
+// Sends one prompt to the chat API or the image API, and shows what comes of it.
 
 import { events, request } from "./api.js";
 import { byId, fill, make, write } from "./dom.js";
 import { capital, count, duration } from "./format.js";
 
-let running = null;
+const EXAMPLES = { chat: "What is the capital of France?", draw: "A lighthouse at dusk" };
 
-export function offer(models) {
+let running = null;
+let pipelines = [];
+
+const draws = () => pipelines.includes(byId("model").value);
+
+function showExample() {
+  byId("prompt").placeholder = draws() ? EXAMPLES.draw : EXAMPLES.chat;
+}
+
+export function offer(models, imageModels) {
+  pipelines = imageModels;
   byId("try").hidden = models.length === 0;
   // Without a value of its own, an option's white space would be collapsed.
   fill("model", ...models.map((value) => Object.assign(make("option", value), { value })));
+  showExample();
 }
 
 function setRunning(controller) {
@@ -57,16 +68,32 @@ async function chat(signal) {
   return `${made} in ${time}${wasCut ? ", cut off at the limit" : ""}`;
 }
 
+/** The same for an image. */
+async function draw(signal) {
+  const started = performance.now();
+  const prompt = byId("prompt").value;
+  const body = { model: byId("model").value, prompt };
+  const { data, size, seed } = await (await request("v1/images/generations", signal, body)).json();
+  const src = `data:image/png;base64,${data[0].b64_json}`;
+  fill("drawn", Object.assign(make("img"), { src, alt: prompt }));
+  const time = duration((performance.now() - started) / 1000);
+  const note = data[0].flagged ? ", blacked out by the safety checker" : "";
+  return `${size.replace("x", "×")} from seed ${seed} in ${time}${note}`;
+}
+
+byId("model").addEventListener("change", showExample);
+
 byId("try").addEventListener("submit", async (event) => {
   event.preventDefault();
   if (running) return;
   write("answer", "");
   write("reasoning", "");
+  fill("drawn");
   byId("thinking").hidden = true;
   showOutcome("Running…");
   setRunning(new AbortController());
   try {
-    showOutcome(await chat(running.signal));
+    showOutcome(await (draws() ? draw : chat)(running.signal));
   } catch (error) {
     if (running.signal.aborted) showOutcome("Stopped");
     else showOutcome(capital(error.message), "error");

@@ -1,0 +1,178 @@
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use clap::builder::{PossibleValuesParser, RangedU64ValueParser};
+
+use super::exit::Failure;
+use super::options::{DTypeChoice, Shared, print};
+use super::{progress, run};
+use crate::crynux::TaskError;
+use crate::crynux::image_task::{
+    ImageSize, ImageTask, Lora, MAX_GUIDANCE, MAX_IMAGES, MAX_SEED, MAX_STEPS, Recipe, Scheduler,
+};
+use crate::devices::Machine;
+use crate::painter::{Outline, Painter};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A Stable Diffusion 1.x or XL pipeline: a hub id or a diffusers folder
+    #[arg(long, value_name = "M")]
+    model: String,
+
+    /// What to draw. `word+`, `word-` and `(some words)1.3` weigh its parts
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    prompt: String,
+
+    /// What to steer away from
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    negative_prompt: Option<String>,
+
+    /// The PNG to write. Several images are numbered, as in image-0.png
+    #[arg(long, short, value_name = "FILE", default_value = "image.png")]
+    output: PathBuf,
+
+    /// How many images to draw
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = between(1, MAX_IMAGES))]
+    images: usize,
+
+    /// Such as 768x512 [default: what the model was trained on]
+    #[arg(long, value_name = "WxH")]
+    size: Option<ImageSize>,
+
+    /// [default: 25, or 4 for a turbo or LCM model]
+    #[arg(long, value_name = "N", value_parser = between(1, MAX_STEPS))]
+    steps: Option<usize>,
+
+    /// How closely to follow the prompt, up to 20 [default: 7.5, 5 for XL, none for a turbo model]
+    #[arg(long, value_name = "X", value_parser = guidance)]
+    guidance: Option<f64>,
+
+    /// [default: the model's own if it is one of these, or else dpm-solver]
+    #[arg(long, value_name = "NAME", value_parser = PossibleValuesParser::new(Scheduler::SHORT_NAMES))]
+    scheduler: Option<String>,
+
+    /// The same seed gives the same images
+    #[arg(long, value_name = "N", default_value_t = 0, value_parser = between(0, MAX_SEED))]
+    seed: usize,
+
+    /// Keep an image that the model's safety checker would turn black
+    #[arg(long)]
+    no_safety_checker: bool,
+
+    #[command(flatten, next_help_heading = "Weights")]
+    weights: Weights,
+
+    #[command(flatten)]
+    shared: Shared,
+}
+
+#[derive(clap::Args)]
+struct Weights {
+    /// float32, float16, bfloat16, or auto for float16 on GPUs and float32 on the CPU
+    #[arg(long, value_name = "D", default_value = "auto")]
+    dtype: DTypeChoice,
+
+    /// Which files to load, where the model has them [default: fp16 for float16]
+    #[arg(long, value_name = "V")]
+    variant: Option<String>,
+
+    /// Another UNet: a hub id, a folder or a safetensors file
+    #[arg(long, value_name = "M")]
+    unet: Option<String>,
+
+    /// Another VAE, likewise
+    #[arg(long, value_name = "M")]
+    vae: Option<String>,
+
+    /// A LoRA: a hub id, a folder or a safetensors file
+    #[arg(long, value_name = "M")]
+    lora: Option<String>,
+
+    /// Which of the LoRA's files, if it has several
+    #[arg(long, value_name = "NAME", requires = "lora")]
+    lora_file: Option<String>,
+
+    /// The LoRA's strength [default: 1]
+    #[arg(long, value_name = "X", requires = "lora", allow_negative_numbers = true)]
+    lora_strength: Option<f64>,
+}
+
+fn between(least: usize, most: usize) -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(least as u64..=most as u64)
+}
+
+fn guidance(text: &str) -> Result<f64, String> {
+    let number = text.parse().ok().filter(|number| (0.0..=MAX_GUIDANCE).contains(number));
+    number.ok_or(format!("it must be a number from 0 to {MAX_GUIDANCE}"))
+}
+
+/// Prints the files' paths.
+pub fn main(args: &Args) -> Result<()> {
+    // A person at a terminal needs none of the words that a node looks for.
+    let plainly = |error: TaskError| anyhow!(error.detail);
+    let shared = &args.shared;
+    let is_png = args.output.extension().is_some_and(|it| it.eq_ignore_ascii_case("png"));
+    ensure!(is_png, "images are written as PNG, so --output must end in .png");
+    (0..args.images).try_for_each(|index| run::check_destination(&args.path(index), "an image"))?;
+
+    let machine = Machine::discover(&shared.devices)?;
+    let outline = Outline::fetch(&args.weights.recipe(&args.model, &machine)?, &shared.hub)?;
+    let task = args.task(&outline);
+    let painter = Painter::open(&outline, task.size, &machine, &shared.plan, &shared.hub)?;
+    let engine = shared.start_engine(&machine);
+    engine.preload(&painter.model);
+    let commission = painter.prepare(&task).map_err(plainly)?;
+    if args.negative_prompt.is_some() && commission.job.negative.is_none() {
+        tracing::warn!("--negative-prompt has no effect with this model and guidance");
+    }
+    let painting = commission.submit(&engine).map_err(Failure::from)?;
+    run::announce(&painter.model, &machine);
+
+    let pictures = progress::follow(painting).map_err(Failure::from)?;
+    let paths = pictures.write(|index| args.path(index));
+    let paths = paths.with_context(|| format!("cannot write {}", args.output.display()))?;
+    paths.iter().try_for_each(|path| print(&format!("{}\n", path.display())))
+}
+
+impl Args {
+    fn task(&self, outline: &Outline) -> ImageTask {
+        let (recipe, seed) = (outline.recipe.clone(), self.seed as u64);
+        let usual = outline.habits().task(recipe, self.prompt.clone(), seed);
+        let scheduler = self.scheduler.as_deref().and_then(Scheduler::named);
+        ImageTask {
+            negative_prompt: self.negative_prompt.clone().unwrap_or_default(),
+            size: self.size.unwrap_or(usual.size),
+            steps: self.steps.unwrap_or(usual.steps),
+            images: self.images,
+            checks_safety: !self.no_safety_checker,
+            guidance: self.guidance.unwrap_or(usual.guidance),
+            scheduler: scheduler.unwrap_or(usual.scheduler),
+            ..usual
+        }
+    }
+
+    fn path(&self, index: usize) -> PathBuf {
+        if self.images == 1 {
+            return self.output.clone();
+        }
+        let mut name = self.output.file_stem().unwrap_or_default().to_owned();
+        name.push(format!("-{index}.png"));
+        self.output.with_file_name(name)
+    }
+}
+
+impl Weights {
+    fn recipe(&self, model: &str, machine: &Machine) -> Result<Recipe> {
+        let strength = self.lora_strength.unwrap_or(1.0);
+        ensure!(strength.is_finite(), "--lora-strength must be a finite number");
+        let lora = |model| Lora { model, file: self.lora_file.clone(), strength };
+        let plain = Recipe::plain(model, self.dtype.0, machine.is_cuda());
+        Ok(Recipe {
+            variant: self.variant.clone().or(plain.variant),
+            unet: self.unet.clone(),
+            vae: self.vae.clone(),
+            lora: self.lora.clone().map(lora),
+            ..plain
+        })
+    }
+}

@@ -1,0 +1,151 @@
+//! The files of an image pipeline, and of the parts that a task may put into one.
+
+use std::path::{Path, PathBuf};
+use std::{env, fs};
+
+use sha2::{Digest, Sha256};
+
+use super::cache::{Names, Repo};
+use super::client::Client;
+use super::fetch::bring;
+use super::parts::{MODEL_INDEX, Part, Source};
+use super::settings::Settings;
+use super::wanted::CONFIG;
+use super::{HubError, HubOptions, Need, names};
+
+/// Whether `model` is a diffusers pipeline. The hub is asked only if the cache cannot tell.
+pub fn is_pipeline(model: &str, options: &HubOptions) -> Result<bool, HubError> {
+    if Path::new(model).exists() || names::check_repo_id(model).is_err() {
+        return Ok(Path::new(model).join(MODEL_INDEX).exists());
+    }
+    let settings = settings(options)?;
+    match Repo::new(&settings.cache, model).main() {
+        Some(cached) if cached.has(MODEL_INDEX) || cached.has(CONFIG) => {
+            Ok(cached.has(MODEL_INDEX))
+        }
+        _ if settings.offline => Ok(false),
+        _ => Ok(Client::new(&settings, model)?.list("main")?.names.contains(MODEL_INDEX)),
+    }
+}
+
+/// The local folder of `model`, or its file if it is one, as a LoRA is. A cached model stays on its commit.
+pub fn fetch_part(
+    model: &str,
+    part: Part,
+    need: Need,
+    options: &HubOptions,
+) -> Result<PathBuf, HubError> {
+    let (path, is_lora) = (Path::new(model), matches!(part, Part::Lora { .. }));
+    match part {
+        Part::Lora { file } if path.is_dir() => {
+            Ok(path.join(Source { model, listing: &files_in(path) }.lora(file)?))
+        }
+        Part::Pipeline { .. } if path.is_file() => Err(HubError::NotAFolder(model.into())),
+        _ if path.exists() => Ok(path.into()),
+        _ if is_address(model) && is_lora => saved_by_stock(model, &settings(options)?),
+        _ if is_address(model) => Err(HubError::Address),
+        _ => fetch_repo_part(model, part, need, &settings(options)?),
+    }
+}
+
+/// Brings the head of `main`, as a node's download task does. The cache stays on the earlier
+/// commit until the new one is whole.
+pub fn download_part(model: &str, part: Part, options: &HubOptions) -> Result<PathBuf, HubError> {
+    let settings = settings(options)?;
+    if is_address(model) || settings.offline {
+        return fetch_part(model, part, Need::Model, options);
+    }
+    names::check_repo_id(model)?;
+    download(model, "main", part, Need::Model, &settings)
+}
+
+fn settings(options: &HubOptions) -> Result<Settings, HubError> {
+    Settings::new(options, |name| env::var_os(name))
+}
+
+pub(super) fn fetch_repo_part(
+    model: &str,
+    part: Part,
+    need: Need,
+    settings: &Settings,
+) -> Result<PathBuf, HubError> {
+    names::check_repo_id(model)?;
+    let not_cached = |name: &str| HubError::NotCached {
+        model: model.into(),
+        cache: settings.cache.clone(),
+        lack: format!("{name} is missing"),
+    };
+    let repo = Repo::new(&settings.cache, model);
+    let Some(snapshot) = repo.main() else {
+        return match settings.offline {
+            true => Err(not_cached("every file")),
+            false => download(model, "main", part, need, settings),
+        };
+    };
+
+    let saved = snapshot.saved_listing();
+    let listing = saved.clone().unwrap_or_else(|| files_in(&snapshot.folder));
+    let source = Source { model, listing: &listing };
+    let look_up = |names: Vec<String>| match names.iter().find(|name| !snapshot.has(name)) {
+        Some(name) => Err(not_cached(name)),
+        None => Ok(()),
+    };
+    // Without the hub's list, plain weights may only be what happened to be fetched.
+    let is_sure = saved.is_some() || need == Need::Config || source.has_variant_of(part);
+    match source.gather(part, need, &snapshot, look_up) {
+        Ok(path) if is_sure || settings.offline => Ok(path),
+        Err(HubError::NoSafetensors { found, .. }) if settings.offline && found.is_empty() => {
+            Err(not_cached("a file of weights"))
+        }
+        Err(error) if settings.offline => Err(error),
+        cached => download(model, &snapshot.commit, part, need, settings).or_else(|error| {
+            let Ok(path) = cached else { return Err(error) };
+            tracing::warn!("using the cached {model} without its variant: {error}");
+            Ok(path)
+        }),
+    }
+}
+
+fn download(
+    model: &str,
+    revision: &str,
+    part: Part,
+    need: Need,
+    settings: &Settings,
+) -> Result<PathBuf, HubError> {
+    let (client, repo) = (Client::new(settings, model)?, Repo::new(&settings.cache, model));
+    let mut listing = client.list(revision)?;
+    listing.names.retain(|name| names::is_file_name(name));
+    let snapshot = repo.snapshot(&listing.commit);
+    let source = Source { model, listing: &listing.names };
+    let path = source.gather(part, need, &snapshot, |names| bring(&client, &snapshot, names))?;
+    snapshot.save_listing(&listing.files)?;
+    snapshot.make_main()?;
+    Ok(path)
+}
+
+fn is_address(model: &str) -> bool {
+    model.starts_with("http://") || model.starts_with("https://")
+}
+
+/// The stock worker keeps what it fetches from an address in a folder beside the cache.
+fn saved_by_stock(address: &str, settings: &Settings) -> Result<PathBuf, HubError> {
+    let name = format!("{:x}/model.safetensors", Sha256::digest(address));
+    let file = settings.cache.with_file_name("external").join(name);
+    if file.is_file() { Ok(file) } else { Err(HubError::Address) }
+}
+
+/// The files of a folder and of the folders in it, named as the hub names them.
+pub(super) fn files_in(folder: &Path) -> Names {
+    let entries = |folder: &Path| {
+        let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+        entries.filter_map(|entry| entry.file_name().into_string().ok()).collect::<Vec<_>>()
+    };
+    let within = |name: String| match folder.join(&name) {
+        inner if inner.is_dir() => {
+            entries(&inner).iter().map(|it| format!("{name}/{it}")).collect()
+        }
+        _ => vec![name],
+    };
+    entries(folder).into_iter().flat_map(within).collect()
+}
