@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use crynux_tests::{Launch, SMOLLM2, Tiny, workspace};
+use crynux_tests::{Launch, Mode, SMOLLM2, Tiny, workspace};
 use serde_json::Value;
 
 const STEPS: u64 = 24;
@@ -71,4 +71,26 @@ fn on_every_family() {
         cases.extend(dtypes.map(|dtype| (*name, model.path(), dtype)));
     }
     assert_accurate(&cases);
+}
+
+/// Here `reference` stands in for float64: it has transformers' bits, and a tiny model's choices
+/// would hide a small mistake.
+#[test]
+fn modern_families_have_the_float32_logits_of_reference() {
+    let (tiny, file) = (Tiny::modern(), tempfile::NamedTempFile::new().unwrap());
+    for name in tiny.names() {
+        let tasks = tiny.cases(name, Mode::DeviceMap).0;
+        let task = tasks.iter().find(|task| task.ends_with("float32-greedy-long.json")).unwrap();
+        let [ours, theirs] = ["invariant", "reference"].map(|numerics| {
+            let launch = Launch::run_on_cpu(1).args(["--numerics", numerics]);
+            launch.option("--task", task).option("--logits", file.path()).succeeds();
+            let bytes = fs::read(&file).unwrap();
+            Vec::from_iter(bytes.as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes)))
+        });
+        assert_eq!(ours.len(), theirs.len(), "{name}");
+        let errors: f32 = ours.iter().zip(&theirs).map(|(a, b)| (a - b).powi(2)).sum();
+        let error = (errors / theirs.iter().map(|logit| logit * logit).sum::<f32>()).sqrt();
+        println!("{name}: {error:.1e}");
+        assert!(error < 2e-5, "{name} is off by {error}");
+    }
 }

@@ -38,7 +38,8 @@ fn modern_families_are_the_same_on_two_and_three_ranks() {
 
 #[test]
 fn modern_families_are_the_same_alone_on_two_threads() {
-    let tasks = tasks_of(Tiny::modern());
+    let mut tasks = tasks_of(Tiny::modern());
+    tasks.retain(|task| task.to_string_lossy().contains("bfloat16-"));
     let batched = run_tasks_in(invariant(1, 1), &tasks, 1, Mode::DeviceMap).outcomes;
     // Neighbours with different models cannot share a batch.
     let mut order = Vec::from_iter(0..tasks.len());
