@@ -14,6 +14,7 @@ from reference.gpu_check import (
     families,
     faults,
     http,
+    images,
     invariant,
     memory,
     modern,
@@ -35,8 +36,8 @@ _UNTIMED: dict[str, Callable[[Harness], None]] = {
     "accuracy": accuracy.run,
     "sanitizer": sanitizer.run,
 }
-# The last three prepare beside other work, and are then timed with the machine to themselves.
-_SECTIONS = [*_UNTIMED, "speed", "http", "peers"]
+# The last four are timed with the machine to themselves. Three prepare beside other work.
+_SECTIONS = [*_UNTIMED, "speed", "http", "peers", "images"]
 # Beside `parity`, these would not fit a card of 80 GB.
 _AFTER_PARITY = {"invariant", "accuracy"}
 
@@ -93,6 +94,8 @@ def _run(chosen: list[str], harness: Harness) -> None:
             harness.fail(name, error)
         else:
             _attempt(name, harness, timed.result())
+    if "images" in chosen:
+        _attempt("images", harness, partial(images.run, harness))
 
 
 def main() -> None:

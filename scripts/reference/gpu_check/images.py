@@ -1,0 +1,101 @@
+"""Image generation in fp16 with random weights, beside diffusers on the same card."""
+
+import shutil
+import statistics
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+
+from reference import processes
+from reference.files import write_json
+from reference.gpu_check.harness import CheckError, Harness
+from reference.gpu_check.speed import against_target
+
+# The side and the steps. The first is the node's start-up task.
+_WORK = {"sd15": (512, 40), "sdxl": (1024, 30)}
+_REHEARSAL = (64, 3)
+# How many times faster than a peer a task must be.
+_TARGETS = {"sd15": {"stock": 3.0, "plain": 1.0}, "sdxl": {"stock": 1.5, "plain": 1.0}}
+_MOST_ERROR_RATIO = 1.5
+_TIMED_RUNS = 3
+_WORKSPACE = {"CUBLAS_WORKSPACE_CONFIG": ":16:8"}
+_PEERS = {"float32": _WORKSPACE, "stock": {**_WORKSPACE, "CUDA_LAUNCH_BLOCKING": "1"}, "plain": {}}
+
+
+class _Contest:
+    def __init__(self, harness: Harness, name: str) -> None:
+        self.harness, self.name = harness, name
+        self.folder = harness.scratch / f"images-{name}"
+        self.task = self.folder / "task.json"
+        self.seconds: dict[str, float] = {}
+
+    def run(self) -> None:
+        side, steps = _REHEARSAL if self.harness.device == "cpu" else _WORK[self.name]
+        config = {"image_width": side, "image_height": side, "steps": steps, "num_images": 1}
+        task = {
+            "base_model": {"name": str(self.folder / "model"), "variant": "fp16"},
+            "prompt": "a red cat on the old boat",
+            "negative_prompt": "blurry",
+            "task_config": {**config, "seed": 99975892, "cfg": 7, "safety_checker": False},
+        }
+        write_json(self.task, task)
+        self._diffusers("write", ["write", self.name, self.folder / "model"])
+        for peer in _PEERS:
+            printed = self._diffusers(peer, ["paint", peer, self.task, self.folder / peer])
+            self.seconds[peer] = float(printed.splitlines()[-1])
+        self._launch("latents", 1, "--latents", self.folder / "ours")
+        # Tasks take turns, so the time between two files is one whole task on a warm engine.
+        results = self._launch("timed", 1 + _TIMED_RUNS)
+        ends = sorted(image.stat().st_mtime for image in results.glob("*/0.png"))
+        self.seconds["ours"] = statistics.median(end - start for start, end in pairwise(ends))
+        self.harness.figures.setdefault("images", {})[self.name] = {"seconds": self.seconds}
+
+    def _log(self, what: str) -> Path:
+        return self.harness.logs / f"images-{self.name}-{what}"
+
+    def _diffusers(self, what: str, arguments: processes.Command) -> str:
+        command = processes.module("diffusion.peer", "--device", self.harness.device, *arguments)
+        return processes.run(command, self._log(what), self.harness.timeout, _PEERS.get(what))
+
+    def _launch(self, what: str, repeats: int, *options: str | Path) -> Path:
+        results = self.folder / what
+        arguments: list[str | int | Path] = ["run", "--ranks", 1, "--output-dir", results, *options]
+        arguments += ["--task", str(self.task)] * repeats
+        if self.harness.device == "cpu":
+            arguments += ["--threads", 1]
+        process = self.harness.product.start(arguments, self._log(what))
+        processes.wait([process], self.harness.timeout)
+        return results
+
+    def accuracy(self) -> str:
+        wide, stock, ours = (
+            np.fromfile(self.folder / name, np.float32) for name in ("float32", "stock", "ours")
+        )
+        theirs, own = (
+            float(np.linalg.norm(each - wide) / np.linalg.norm(wide)) for each in (stock, ours)
+        )
+        detail = f"{own:.2e} from float32, and diffusers' fp16 {theirs:.2e}"
+        if not own <= _MOST_ERROR_RATIO * theirs:
+            raise CheckError(detail)
+        return detail
+
+    def speed(self, peer: str) -> str:
+        ours, target = self.seconds["ours"], _TARGETS[self.name][peer]
+        ratio = self.seconds[peer] / ours
+        detail = f"{ratio:.2f}x at {ours:.2f} s, for a target of {target}x"
+        return against_target(self.harness, ratio >= target, detail)
+
+
+def run(harness: Harness) -> None:
+    for name, targets in _TARGETS.items():
+        contest = _Contest(harness, name)
+        try:
+            contest.run()
+        except processes.ProcessError as error:
+            harness.fail(f"images/{name}", error)
+        else:
+            harness.check(f"images/{name}/latents", contest.accuracy)
+            for peer in targets:
+                harness.check(f"images/{name}/{peer}", contest.speed, peer)
+        shutil.rmtree(contest.folder)
