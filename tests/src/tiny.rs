@@ -50,6 +50,15 @@ impl Tiny {
         self.expected[Mode::DeviceMap.key()].as_object().unwrap().keys().map(String::as_str)
     }
 
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+
+    /// All of `expected.json`.
+    pub fn expected(&self) -> &Value {
+        &self.expected
+    }
+
     pub fn model(&self, name: &str) -> PathBuf {
         self.folder.join("models").join(name)
     }

@@ -9,6 +9,7 @@ mod exec;
 mod families;
 mod faults;
 mod gpus;
+mod images;
 mod install;
 mod invariant;
 mod load;
