@@ -155,6 +155,13 @@ impl Llm {
     }
 
     pub fn prepare(&self, task: &LlmTask) -> Result<Prepared, TaskError> {
+        let mut prepared = self.encode(task)?;
+        // The engine would choose the same, but `verify` must know first.
+        self.model.choose_rotation(&mut prepared.job);
+        Ok(prepared)
+    }
+
+    fn encode(&self, task: &LlmTask) -> Result<Prepared, TaskError> {
         let (tokenizer, defaults) = self.text()?;
         let processor = match (task.has_images(), task.origin) {
             (true, _) => self.processor().transpose()?,
@@ -216,6 +223,11 @@ impl Llm {
             return Some(why);
         }
         let model = self.model.description();
+        if model.family == "gemma3" && self.executor() == Executor::Classic {
+            return Some(
+                "on a device map the stock worker masks Gemma 3's attention as for images",
+            );
+        }
         let copies_head =
             self.executor() == Executor::TensorParallel && model.tied_head && model.head_in_tp_plan;
         (copies_head && !crynux::is_plain_greedy(task, defaults)).then_some(

@@ -125,7 +125,7 @@ impl Model {
     }
 
     /// A task keeps one set of factors for life. Returns the positions that it may then fill.
-    fn choose_rotation(&self, job: &mut Job) -> Option<usize> {
+    pub fn choose_rotation(&self, job: &mut Job) -> Option<usize> {
         let RopeScaling::Long { original_positions, .. } = self.description().rope()?.scaling
         else {
             return None;

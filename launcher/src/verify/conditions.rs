@@ -128,8 +128,8 @@ pub fn surroundings(
         Libtorch::loaded_by(&rank_program)?.identity()?,
         installation::build(&rank_program)?,
     ];
-    // Under `invariant` the libraries choose no kernel and no order of a sum.
-    if plan.numerics == Numerics::Reference {
+    // Under `invariant` the libraries choose no kernel and no order of a sum, but in a tower.
+    if plan.numerics == Numerics::Reference || llm.model.description().vision.is_some() {
         parts.push(installation::library_settings()?);
     }
     parts.extend(is_cuda.then(installation::driver).transpose()?);

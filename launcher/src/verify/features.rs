@@ -14,6 +14,8 @@ use crate::crynux::{LlmTask, Message};
 pub(super) const LONG_PROMPT_TOKENS: usize = 512;
 /// So few steps say little about decoding, and vouch only for answers that are as short.
 const SHORT_ANSWER_TOKENS: usize = 16;
+/// Past this, a tower's products may take other kernels.
+const SMALL_PIXELS: usize = 512 * 512;
 const LONG_ANSWER: &str = "long answer";
 /// Rounding adds up over a schedule, so one that is no longer vouches only for its like.
 const FEW_STEPS: usize = 10;
@@ -32,7 +34,7 @@ impl Features {
         let Job {
             prompt,
             images,
-            is_long: _,
+            is_long,
             rows,
             sampling: Sampling { repetition_penalty, rules: _, draw, beams },
             max_new_tokens,
@@ -44,6 +46,7 @@ impl Features {
             logprobs: _,
         } = job;
         let Draw { temperature, top_k, top_p, min_p, typical_p } = draw.unwrap_or_default();
+        let pictures = images.iter().flat_map(|images| &images.pictures);
         let has_beams = beams.is_some();
         let features = [
             ("greedy", !has_beams && draw.is_none()),
@@ -63,6 +66,9 @@ impl Features {
             ("tools", task.tools.as_ref().is_some_and(|tools| !tools.is_empty())),
             ("tool calls", task.messages.iter().any(is_tool_use)),
             ("images", images.is_some()),
+            ("images in several rows", images.is_some() && *rows > 1),
+            ("large images", pictures.map(|it| it.height * it.width).sum::<usize>() > SMALL_PIXELS),
+            ("long rotation", *is_long),
         ];
         let used = features.into_iter().filter_map(|(name, is_used)| is_used.then_some(name));
         // Each argument can open another branch of the template.

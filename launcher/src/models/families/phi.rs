@@ -1,9 +1,9 @@
-use crynux_protocol::description::{Description, Layout};
+use crynux_protocol::description::{Description, Layout, RopeScaling};
 use serde_json::json;
 
 use super::family::Family;
 use super::{names, rotary};
-use crate::models::fields::{Fields, Unsupported};
+use crate::models::fields::{Fields, MAX_POSITIONS, Unsupported};
 
 pub const PHI3: Family = Family {
     model_type: "phi3",
@@ -29,5 +29,11 @@ fn describe(config: Fields) -> Result<Description, Unsupported> {
     }
     let config = Fields(&filled);
     let model = rotary::with_one_window(config, rotary::describe_partly_rotated(config)?)?;
-    Ok(Description { layout: Layout::Joined, ..model })
+    // Whatever the rotation, transformers drops its cache when an answer passes this length.
+    let original = config.size("original_max_position_embeddings", 0, MAX_POSITIONS)?;
+    let max_positions = match model.rope().map(|rope| &rope.scaling) {
+        Some(RopeScaling::Long { .. }) => model.max_positions,
+        _ => model.max_positions.min(original),
+    };
+    Ok(Description { layout: Layout::Joined, max_positions, ..model })
 }
