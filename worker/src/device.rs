@@ -6,7 +6,7 @@ use tch::{Kind, Tensor};
 
 use crate::error::{Error, Result};
 use crate::sys::cuda::{self, Card, Stream};
-use crate::sys::{nccl, torch};
+use crate::sys::{nccl, os, torch};
 
 #[derive(Clone, Copy)]
 pub enum Device {
@@ -88,7 +88,11 @@ impl Device {
     }
 
     pub fn release_cached_memory(&self) -> Result<()> {
-        self.stream().map_or(Ok(()), |_| torch::release_cached_memory())
+        if self.stream().is_some() {
+            return torch::release_cached_memory();
+        }
+        os::trim_heap();
+        Ok(())
     }
 }
 

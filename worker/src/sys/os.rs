@@ -60,3 +60,9 @@ pub fn futex_wake_all(word: &AtomicU32) {
     // SAFETY: the pointer is valid for the call.
     unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), libc::FUTEX_WAKE, i32::MAX) };
 }
+
+/// Gives the heap's unused pages back to the system. glibc would keep them for this process.
+pub fn trim_heap() {
+    // SAFETY: it only touches memory that has been freed.
+    unsafe { libc::malloc_trim(0) };
+}
