@@ -175,6 +175,7 @@ extern "C" __global__ void gated_norm(Batch batch, LinearHeads heads, const Valu
     const int token = blockIdx.x, lane = threadIdx.x % 32, head = (blockIdx.y * blockDim.x + threadIdx.x) / 32;
     if (head >= heads.value_count) return;
     read += (size_t)token * heads.values() + head * VALUE_DIM;
+    attended += (size_t)token * width + head * VALUE_DIM;
     const Value* gates = qkv + (size_t)token * heads.qkv_width() + heads.channels() + head * VALUE_DIM;
 
     float gated[OWN] = {}, squares = 0.f;
@@ -190,6 +191,6 @@ extern "C" __global__ void gated_norm(Batch batch, LinearHeads heads, const Valu
 #pragma unroll
     for (int i = 0; i < OWN; i++) {
         const int dimension = i * 32 + lane;
-        if (dimension < VALUE_DIM) attended[(size_t)token * width + head * VALUE_DIM + dimension] = narrow(gated[i] * factor);
+        if (dimension < VALUE_DIM) attended[dimension] = narrow(gated[i] * factor);
     }
 }

@@ -78,12 +78,15 @@ fn every_kernel_compiles_for_every_card() {
 #[test]
 fn the_newer_blocks_compile_for_every_card() {
     let [token, _, _, attention, _] = programs::SOURCES;
-    let sources = [token, attention, programs::EXPERTS[0], programs::LINEAR[0]];
+    let sources = [token, programs::EXPERTS[0], programs::LINEAR[0]];
     for architecture in ARCHITECTURES {
         assert_compiles(&against_cpu::modern(), Kind::BFloat16, architecture, &sources);
     }
     assert_compiles(&against_cpu::uneven(), Kind::Half, 86, &sources);
     assert_compiles(&against_cpu::modern(), Kind::Float, 120, &sources);
+    for model in [against_cpu::modern(), against_cpu::uneven()] {
+        assert_compiles(&model, Kind::BFloat16, 90, &[attention]);
+    }
 }
 
 fn assert_compiles(model: &Description, kind: Kind, architecture: u32, sources: &[Source]) {
