@@ -127,7 +127,7 @@ impl Engine {
         let asked_tokens = job.max_new_tokens;
         model.fit(&mut job)?;
         let shortened = job.max_new_tokens < asked_tokens;
-        self.order(model.seating(), Order::Text(job, enough), shortened)
+        self.order(model.seating(), Order::Text(job.into(), enough), shortened)
     }
 
     /// Queues an image job in the same line.

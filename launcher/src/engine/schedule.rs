@@ -10,7 +10,7 @@ use super::{EngineError, Enough, Finish};
 use crate::supervisor::{Blame, Blueprint, Deployment};
 
 pub enum Order {
-    Text(Job, Option<Enough>),
+    Text(Box<Job>, Option<Enough>),
     Images(ImageJob),
 }
 

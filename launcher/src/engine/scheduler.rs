@@ -34,7 +34,7 @@ impl Scheduler {
 
     #[cfg(test)]
     pub fn submit(&mut self, id: TaskId, job: crynux_protocol::job::Job) {
-        self.take(id, Order::Text(job, None));
+        self.take(id, Order::Text(job.into(), None));
     }
 
     fn admit(&mut self) -> Option<Work> {
@@ -126,7 +126,7 @@ impl Schedule for Scheduler {
 
     fn take(&mut self, id: TaskId, order: Order) {
         let Order::Text(job, enough) = order else { unreachable!("a decoder is given only text") };
-        self.waiting.push_back(Task::new(id, job, enough));
+        self.waiting.push_back(Task::new(id, *job, enough));
     }
 
     fn cancel(&mut self, id: TaskId) {

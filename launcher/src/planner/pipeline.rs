@@ -65,7 +65,8 @@ fn place(
 
     let copies = all.clone().filter(|&slot| memory(&whole) <= free(slot));
     let copies: Vec<_> = copies.map(|slot| rank(slot, whole.clone())).collect();
-    if !copies.is_empty() && !(must_split && all.len() > 1) {
+    let must_split = must_split && all.len() > 1;
+    if !copies.is_empty() && !must_split {
         let reason = match copies.len() {
             1 => format!("the pipeline fits on {}", devices(machine, 1)),
             many => format!(

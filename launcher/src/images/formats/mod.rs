@@ -10,12 +10,13 @@ use super::{Reading, Size};
 
 /// Why a file cannot be read.
 type Cause = String;
+/// Gives `[height, width, 3]` for the header's size.
+type Decode = fn(&[u8], Size, Reading) -> Result<Vec<u8>, Cause>;
 
 pub struct Format {
     pub name: &'static str,
     pub header: fn(&[u8]) -> Result<Header<'_>, Cause>,
-    /// Gives `[height, width, 3]` for the header's size.
-    pub decode: fn(&[u8], Size, Reading) -> Result<Vec<u8>, Cause>,
+    pub decode: Decode,
 }
 
 pub struct Header<'a> {
