@@ -54,11 +54,6 @@ impl Tiny {
         &self.folder
     }
 
-    /// All of `expected.json`.
-    pub fn expected(&self) -> &Value {
-        &self.expected
-    }
-
     pub fn model(&self, name: &str) -> PathBuf {
         self.folder.join("models").join(name)
     }
