@@ -10,6 +10,8 @@ use crate::decoder::Frequencies;
 use crate::error::Result;
 
 const THETA: f64 = 10_000.0;
+/// Above this many patches, attention on the CPU can outlast a step's deadline.
+const LONG_RUN: i64 = 4096;
 
 pub struct Attention<'a> {
     vision: &'a Vision,
@@ -51,12 +53,25 @@ impl<'a> Attention<'a> {
         let queries = runs(rotation.apply(&query?)?)?;
         let (keys, values) = (runs(rotation.apply(&key?)?)?, runs(value?)?);
         // One call for all runs of a length would be faster, and on a card may sum otherwise.
-        let results = queries.iter().zip(&keys).zip(&values).map(|((query, key), value)| {
-            group.tick()?;
-            self.among(query, key, value)
-        });
+        let results = queries.iter().zip(&keys).zip(&values);
+        let results = results.map(|((query, key), value)| self.in_run(group, [query, key, value]));
         let results = results.collect::<Result<Vec<_>>>()?;
         Ok(Tensor::f_cat(&results, 1)?.f_reshape([-1, hidden as i64])?)
+    }
+
+    /// The CPU's kernel treats each head by itself, so taking them in turn moves no bit.
+    fn in_run(&self, group: &Group, qkv: [&Tensor; 3]) -> Result<Tensor> {
+        let (_, patches, heads, _) = qkv[0].size4()?;
+        let some_heads = |first, count| {
+            group.tick()?;
+            let [query, key, value] = qkv.map(|part| part.f_narrow(2, first, count));
+            self.among(&query?, &key?, &value?)
+        };
+        if patches <= LONG_RUN || qkv[0].device().is_cuda() {
+            return some_heads(0, heads);
+        }
+        let results = (0..heads).map(|head| some_heads(head, 1)).collect::<Result<Vec<_>>>()?;
+        Ok(Tensor::f_cat(&results, 2)?)
     }
 
     /// All are `[batch, patches, heads, head_dim]`.

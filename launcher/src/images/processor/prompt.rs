@@ -16,7 +16,7 @@ pub const MAX_IMAGES: usize = 64;
 /// Of a prompt's images as they are stored. It bounds the time that decoding takes.
 pub const MAX_PIXELS_IN_ALL: usize = 1 << 28;
 /// Of its pictures as the ranks get them, which must fit one frame.
-pub const MAX_RESIZED_PIXELS: usize = 1 << 26;
+pub const MAX_RESIZED_PIXELS: usize = crynux_protocol::images::MAX_JOB_PIXELS;
 
 /// It would make transformers look for a video.
 const VIDEO_TOKEN: &str = "<|video_pad|>";
