@@ -14,9 +14,11 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from PIL.Image import Resampling
 from transformers import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoConfig,
+    AutoImageProcessor,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     AutoProcessor,
@@ -55,8 +57,14 @@ class Reference:
 
     @cached_property
     def processor(self) -> Any:
-        loader: Any = AutoProcessor
-        return loader.from_pretrained(self.key[0])
+        loaders: Any = AutoProcessor, AutoImageProcessor
+        processor = loaders[0].from_pretrained(self.key[0])
+        # The stock worker resizes through torchvision. Before 0.27 that has no Lanczos filter, and
+        # transformers gives Idefics3 to Pillow even if it asks for another.
+        if processor.image_processor.resample != Resampling.LANCZOS:
+            resizer = loaders[1].from_pretrained(self.key[0], backend="torchvision")
+            processor.image_processor = resizer
+        return processor
 
     def run(self, task: Json) -> Json:
         prompt = self._prompt_with_images(task) if _has_images(task) else self._prompt(task)

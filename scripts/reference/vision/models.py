@@ -27,7 +27,7 @@ _TEXT: Json = {
     "num_hidden_layers": 4,
     "num_attention_heads": 8,
     "num_key_value_heads": 4,
-    "max_position_embeddings": 512,
+    "max_position_embeddings": 2048,
     "rms_norm_eps": 1e-6,
     "bos_token_id": START,
     "eos_token_id": END,
@@ -60,6 +60,8 @@ def _tiled(family: str, tile: int, merge: int, **vision: object) -> Model:
         "processor_class": f"{family}Processor",
         "size": {"longest_edge": 2 * tile},
         "max_image_size": {"longest_edge": tile},
+        # Bicubic, since the pinned torchvision lacks the usual Lanczos filter.
+        "resample": 3,
         **_COLOURS,
     }
     tokens = ["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"]
@@ -97,7 +99,7 @@ def _qwen(
     image_processor = {
         "image_processor_type": "Qwen2VLImageProcessor",
         "processor_class": "Qwen2_5_VLProcessor" if family == "Qwen2_5_VL" else "Qwen3VLProcessor",
-        "size": {"shortest_edge": 24 * 24, "longest_edge": 96 * 96},
+        "size": {"shortest_edge": 24 * 24, "longest_edge": 400 * 400},
         "patch_size": patch,
         "temporal_patch_size": 2,
         "merge_size": 2,

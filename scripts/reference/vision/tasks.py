@@ -29,7 +29,8 @@ _ONE = [_WIDE, _text("What is it?")]
 _TWO = [_text("Is "), _TALL, _text(" like "), _WIDE, _text("?")]
 _DRAW: Json = {**FILTERS, "num_return_sequences": 2}
 
-_TASKS: dict[str, tuple[str | list[Json], Json]] = {
+_Tasks = dict[str, tuple[str | list[Json], Json]]
+_TASKS: _Tasks = {
     "greedy-text": ("Name a river.", {}),
     "greedy-one-image": (_ONE, {}),
     "greedy-two-images": (_TWO, {}),
@@ -37,14 +38,18 @@ _TASKS: dict[str, tuple[str | list[Json], Json]] = {
     "beams": (_ONE, {"num_beams": 2}),
 }
 
+# With over 4,096 patches, whose heads a CPU rank takes in turn. It is slow, so one model has it.
+_LARGE: _Tasks = {"greedy-large-image": ([_image(396, 384)], {})}
+
 
 def write_model_tasks(folder: Path, model: Path) -> list[Path]:
+    chosen = _TASKS | (_LARGE if model.name == "qwen3-vl" else {})
     tasks = {
         f"{dtype}-{name}": {
             **task(model, dtype, "", 7, max_new_tokens=5, **generation),
             "messages": [{"role": "user", "content": content}],
         }
         for dtype in DTYPES
-        for name, (content, generation) in _TASKS.items()
+        for name, (content, generation) in chosen.items()
     }
     return write_tasks(folder, tasks)

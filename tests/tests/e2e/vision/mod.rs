@@ -1,3 +1,4 @@
 //! Vision-language models.
 
 mod inputs;
+mod towers;

@@ -1,0 +1,113 @@
+//! Every vision tower gives transformers' bits, however its language model is split.
+
+use std::fs;
+use std::path::PathBuf;
+
+use crynux_tests::{Launch, Mode, Outcome, Tiny, fetch, run_tasks, run_tasks_in, shared};
+
+const SMOLVLM: &str = "HuggingFaceTB/SmolVLM-256M-Instruct";
+
+/// Text alone, one image, two, two sampled rows and two beams, in every dtype.
+fn cases(model: &str, mode: Mode) -> (Vec<PathBuf>, Vec<Outcome>) {
+    Tiny::made_by("vision").cases(model, mode)
+}
+
+fn assert_all_equal(tasks: &[PathBuf], actual: &[Outcome], expected: &[Outcome]) {
+    let differences: Vec<_> = (tasks.iter().zip(actual.iter().zip(expected)))
+        .filter(|(_, (actual, expected))| actual != expected)
+        .map(|(task, (actual, expected))| {
+            format!("{}\n  actual   {actual:?}\n  expected {expected:?}", task.display())
+        })
+        .collect();
+    let (count, listing) = (differences.len(), differences.join("\n"));
+    assert!(differences.is_empty(), "{count} of {} tasks differ:\n{listing}", tasks.len());
+}
+
+fn assert_equals_transformers(model: &str, ranks: usize, mode: Mode) {
+    let (tasks, expected) = cases(model, mode);
+    assert_all_equal(&tasks, &run_tasks(&tasks, ranks, mode).outcomes, &expected);
+}
+
+fn assert_invariant(model: &str) {
+    let (tasks, expected) = cases(model, Mode::DeviceMap);
+    let name = |task: &PathBuf| task.file_name().unwrap().to_string_lossy().into_owned();
+    let (tasks, expected): (Vec<_>, Vec<_>) =
+        tasks.into_iter().zip(expected).filter(|(task, _)| !name(task).contains("beams")).unzip();
+    let run = |ranks: usize, threads: &str, mode| {
+        let launch = Launch::new("run").args(["--device", "cpu", "--numerics", "invariant"]);
+        let launch = launch.option("--ranks", ranks.to_string()).option("--threads", threads);
+        run_tasks_in(launch, &tasks, ranks, mode).outcomes
+    };
+    let whole = run(1, "2", Mode::DeviceMap);
+    assert_all_equal(&tasks, &run(2, "1", Mode::DeviceMap), &whole);
+    assert_all_equal(&tasks, &run(3, "1", Mode::TensorParallel), &whole);
+    // Rounding is too small in float32 to turn these choices, so a difference is a wrong rule.
+    for (task, (actual, expected)) in tasks.iter().zip(whole.iter().zip(&expected)) {
+        if name(task).starts_with("float32-greedy") {
+            assert_eq!(actual.result, expected.result, "{}", task.display());
+        }
+    }
+}
+
+macro_rules! towers {
+    ($($model:ident $(+ $sharded:ident)?),* $(,)?) => {$(
+        mod $model {
+            use super::*;
+
+            fn name() -> String {
+                stringify!($model).replace('_', "-")
+            }
+
+            #[test]
+            fn one_rank_and_a_device_map() {
+                assert_equals_transformers(&name(), 1, Mode::DeviceMap);
+                assert_equals_transformers(&name(), 2, Mode::DeviceMap);
+            }
+
+            $(#[test]
+            fn $sharded() {
+                assert_equals_transformers(&name(), 2, Mode::TensorParallel);
+            })?
+
+            #[test]
+            fn invariant_on_any_ranks_and_threads() {
+                assert_invariant(&name());
+            }
+        }
+    )*};
+}
+
+towers!(
+    idefics3 + tensor_parallel,
+    smolvlm + tensor_parallel,
+    qwen2_5_vl + tensor_parallel,
+    qwen3_vl,
+    qwen3_5 + tensor_parallel,
+    qwen3_5_moe + tensor_parallel,
+);
+
+fn assert_stock_bytes(cases: &[&str], ranks: usize, mode: Mode) {
+    let Some(folder) = shared("stock-cases") else { return };
+    fetch(SMOLVLM);
+    let tasks: Vec<_> = cases.iter().map(|case| folder.join(case).join("task.json")).collect();
+    for (case, outcome) in cases.iter().zip(run_tasks(&tasks, ranks, mode).outcomes) {
+        let stock = fs::read_to_string(folder.join(case).join("0.json")).unwrap();
+        assert_eq!(outcome.result, stock, "{case}");
+    }
+}
+
+#[test]
+fn real_weights_on_one_rank() {
+    assert_stock_bytes(&["vlm-png", "vlm-jpeg"], 1, Mode::DeviceMap);
+}
+
+#[test]
+fn real_weights_on_two_stages() {
+    assert_stock_bytes(&["vlm-png", "vlm-jpeg"], 2, Mode::DeviceMap);
+}
+
+/// Every rank runs the tower, which on two cores makes a second case slow.
+#[test]
+fn real_weights_on_three_tensor_parallel_ranks() {
+    assert_stock_bytes(&["vlm-png"], 3, Mode::TensorParallel);
+}
