@@ -1,9 +1,12 @@
 //! Image generation, on tiny random pipelines.
 
+mod commands;
+mod node;
 mod parity;
 mod prompts;
 pub mod rig;
 mod schedulers;
+mod serve;
 
 use crynux_tests::Tiny;
 use serde_json::Value;

@@ -55,8 +55,8 @@ fn what_would_differ_from_stock_is_an_execution_error() {
     assert_eq!(verdicts(&tied), [EXECUTION]);
     assert!(tied.unwrap_err().contains("tied head"));
 
-    worker.send_inference("image", 0, "{}", &rig.output("image"));
-    assert_eq!(verdicts(&worker.outcome("image")), [EXECUTION]);
+    worker.send_inference("fine-tune", 2, "{}", &rig.output("fine-tune"));
+    assert_eq!(verdicts(&worker.outcome("fine-tune")), [EXECUTION]);
     let huge = chat_task(SMOLLM2, &"x".repeat(65 << 20), json!({})).to_string();
     assert_eq!(verdicts(&rig.run(&mut worker, "huge", &huge)), [EXECUTION]);
     stop(launch);

@@ -16,6 +16,7 @@ use serde_json::{Value, json};
 
 use super::HOSTILE;
 use super::browser::Browser;
+use crate::images::rig::small;
 
 /// Reasons with the model's name and answers with the prompt, unless the prompt is a cue.
 async fn chat(State(board): State<Board>, body: String) -> Result<Body, ApiError> {
@@ -99,4 +100,21 @@ fn a_real_model_answers_and_its_heads_are_drawn() {
     assert_eq!(browser.text("#plan h3"), SMOLLM2);
     let bands = "[...it.children].map(({style}) => [parseInt(style.top), style.width])";
     assert_eq!(browser.on(".grid", bands), json!([[0, "100%"], [33, "100%"], [66, "100%"]]));
+}
+
+#[test]
+fn a_pipeline_draws_and_its_copies_are_shown() {
+    let Some(mut browser) = Browser::start() else { return };
+    let model = small("sd15");
+    let served = Served::start(Launch::new("serve").on_cpu(2).option("--model", model.path()));
+    browser.open(&served.url);
+    browser.wait_for("#state", "Serving");
+    browser.type_into("#prompt", "a red cat");
+    browser.click("#send");
+    browser.wait_for("#outcome", "64×64 from seed");
+    browser.wait_for("#tasks", "Succeeded");
+    assert_eq!(browser.on("#drawn img", "it.naturalWidth"), 64);
+    let bands = "[...it.children].map(({style}) => [parseInt(style.top), style.width])";
+    assert_eq!(browser.on(".grid", bands), json!([[0, "100%"], [50, "100%"]]));
+    browser.assert_fits_every_screen();
 }
