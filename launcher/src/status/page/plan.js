@@ -103,7 +103,7 @@ function ranks(plan, cards) {
     State: ({ state }) => badge(capital(state), TONES[state] ?? "wary"),
     Device: (rank) => device(rank.device),
     ...(plan.units
-      ? { Parts: (rank) => parts(plan, rank.layers) }
+      ? { Parts: (rank) => make("span.parts", parts(plan, rank.layers)) }
       : { Layers: (rank) => span(rank.layers), Heads: (rank) => span(rank.heads) }),
     Weights: (rank) => size(rank.weight_bytes),
     PID: (rank) => rank.pid ?? NONE,
