@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 import transformers
-from transformers.utils import is_torchvision_greater_or_equal
+from transformers.utils.import_utils import is_torchvision_greater_or_equal
 
 from reference.files import write_json
 from reference.images.files import picture, saved
@@ -24,14 +24,17 @@ _TEMPLATE = (
     "{% endfor %}{% endif %}{{ eos_token }}{% endfor %}assistant:"
 )
 _IDEFICS = {"size": {"longest_edge": 150}, "max_image_size": {"longest_edge": 64}}
+# transformers keeps the last `max_pixels` as its default, so these cannot leave their size out.
+_QWEN3 = {"patch_size": 16, "size": {"shortest_edge": 4096, "longest_edge": 100_000}}
 _PROCESSORS: dict[str, tuple[str, Json]] = {
     "lanczos": ("idefics3", _IDEFICS),
     "bicubic": ("idefics3", _IDEFICS | {"resample": 3, "image_mean": [0.3, 0.45, 0.6]}),
     "uncut": ("idefics3", _IDEFICS | {"resample": 2, "do_image_splitting": False}),
     "qwen2.5": ("qwen2_5_vl", {"min_pixels": 3136, "max_pixels": 40_000}),
-    "qwen3": ("qwen3_vl", {"patch_size": 16, "image_mean": 0.5, "image_std": 0.5}),
-    "qwen3.5": ("qwen3_5", {"patch_size": 16, "do_normalize": False}),
+    "qwen3": ("qwen3_vl", _QWEN3 | {"image_mean": 0.5, "image_std": 0.5}),
+    "qwen3.5": ("qwen3_5", _QWEN3 | {"do_normalize": False}),
 }
+_SECTIONS = {"qwen2_5_vl": [16, 24, 24], "qwen3_vl": [24, 20, 20], "qwen3_5": [11, 11, 10]}
 # Widths and heights of each task's images.
 _SIZES = [[(1, 1)], [(150, 150)], [(70, 98), (333, 41)], [(5, 700), (224, 224), (431, 302)]]
 # From torchvision 0.27.0, the stock worker's. Earlier ones have no Lanczos filter.
@@ -60,6 +63,8 @@ def _write(folder: Path, family: str, settings: Json) -> tuple[Any, Any]:
         write_json(folder / "preprocessor_config.json", settings)
         write_json(folder / "processor_config.json", {"image_seq_len": 4})
     else:
+        config.vision_config.out_hidden_size = config.text_config.hidden_size
+        config.text_config.rope_parameters["mrope_section"] = _SECTIONS[family]
         image = "<|vision_start|><|image_pad|><|vision_end|>"
         template = _TEMPLATE.replace("OPENING", "").replace("IMAGE", image)
         (folder / "chat_template.jinja").write_text(template)

@@ -2,3 +2,4 @@
 
 mod inputs;
 mod towers;
+mod ways_in;
