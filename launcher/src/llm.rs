@@ -98,6 +98,7 @@ pub struct Llm {
     pub model: Arc<Model>,
     folder: PathBuf,
     has_own_code: bool,
+    is_on_cards: bool,
     /// Read on first use, by when the ranks are already starting.
     text: OnceLock<Result<(Tokenizer, GenerationDefaults), TaskError>>,
     processor: OnceLock<Result<Processor, TaskError>>,
@@ -126,6 +127,7 @@ impl Llm {
             model,
             folder,
             has_own_code: config.has_own_code,
+            is_on_cards: machine.is_cuda(),
             text: OnceLock::new(),
             processor: OnceLock::new(),
         })
@@ -226,6 +228,14 @@ impl Llm {
         if model.family == "gemma3" && self.executor() == Executor::Classic {
             return Some(
                 "on a device map the stock worker masks Gemma 3's attention as for images",
+            );
+        }
+        // Stock leaves these prompts' ids on the CPU, and transformers moves the logits to them.
+        let samples_on_host = self.executor() == Executor::TensorParallel || task.has_images();
+        if self.is_on_cards && samples_on_host && !crynux::is_plain_greedy(task, defaults) {
+            return Some(
+                "under tensor parallel or with images, the stock worker chooses tokens on the CPU, \
+                 which gives other bytes for anything but plain greedy",
             );
         }
         let copies_head =

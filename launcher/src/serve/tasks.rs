@@ -11,7 +11,7 @@ use super::gate::Ticket;
 use super::options::MAX_CHOICES;
 use super::order;
 use super::routes::Service;
-use crate::crynux::{LlmTask, TaskError, TaskErrorKind};
+use crate::crynux::{ImageTask, LlmTask, TaskError, TaskErrorKind};
 use crate::engine::TaskEvent;
 use crate::http::ApiError;
 use crate::llm::{RunError, Running};
@@ -25,7 +25,13 @@ pub struct Submitted {
 
 pub fn submit(body: &str, catalog: &Catalog, service: &Service) -> Result<Submitted, ApiError> {
     let Service { limits, engine, board, .. } = service;
-    let task = LlmTask::parse(body)?;
+    let task = LlmTask::parse(body).map_err(|error| match ImageTask::is_one(body) {
+        true => ApiError::unsupported(
+            "base_model",
+            "makes it an image task; use /v1/images/generations",
+        ),
+        false => error.into(),
+    })?;
     if task.has_own_template() {
         return Err(ApiError::unsupported("template_args.chat_template", "is not supported"));
     }
