@@ -139,7 +139,7 @@ fn what_cannot_run_is_refused_before_decoding() {
         ("qwen3", vec![claiming(9000, 9000)], "?", "image 1 is 9000×9000 pixels"),
         ("qwen3", vec![claiming(8000, 8000); 5], "?", "320000000 pixels in all"),
         ("qwen3", vec![small(); MAX_IMAGES + 1], "?", "there are 65 images"),
-        ("qwen3", vec![claiming(2000, 2000); 5], "?", "tokens, and the limit is 4096"),
+        ("qwen3", vec![claiming(2000, 2000); 60], "?", "tokens, and the limit is 4096"),
         ("qwen3", vec![small()], &"long ".repeat(CONTEXT), "tokens, and the limit is 4096"),
         ("qwen3", vec![small(), claiming(2010, 10)], "?", "image 2 is 2010×10 pixels"),
         ("qwen3", vec![small()], "<|image_pad|>", "image tokens (2) do not match its images (1)"),
