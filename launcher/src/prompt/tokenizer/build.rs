@@ -110,6 +110,13 @@ fn class_stages(settings: &Settings) -> Option<[Value; 3]> {
             let stages = json!({"type": "Sequence", "pretokenizers": [words, byte_level(false)]});
             [json!({"type": "NFC"}), stages, byte_level(true)]
         }
+        Class::Gemma => {
+            let replace =
+                |from, to| json!({"type": "Replace", "pattern": {"String": from}, "content": to});
+            let words = json!({"type": "Split", "pattern": {"String": " "}, "behavior": "MergedWithPrevious", "invert": false});
+            let decoders = json!([replace("▁", " "), {"type": "ByteFallback"}, {"type": "Fuse"}]);
+            [replace(" ", "▁"), words, json!({"type": "Sequence", "decoders": decoders})]
+        }
         Class::Llama => {
             let scheme = match (prefix_space, settings.flag("legacy")) {
                 (false, _) => "never",
@@ -154,6 +161,9 @@ impl SavedBpe {
         match class {
             Class::Gpt2 | Class::Qwen2 | Class::Qwen35 => {}
             Class::Llama => builder = builder.fuse_unk(true).byte_fallback(true),
+            Class::Gemma => {
+                builder = builder.fuse_unk(true).byte_fallback(true).unk_token("<unk>".into());
+            }
             Class::AsSaved => {
                 builder = builder
                     .fuse_unk(self.fuse_unk == Some(true))

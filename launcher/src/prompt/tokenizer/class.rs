@@ -20,6 +20,7 @@ pub enum Class {
     Qwen2,
     Qwen35,
     Llama,
+    Gemma,
 }
 
 impl Class {
@@ -45,6 +46,7 @@ impl Class {
             | (_, Some("Qwen2Tokenizer")) => Self::Qwen2,
             (Some("qwen3_5" | "qwen3_5_moe"), None) | (_, Some("Qwen3_5Tokenizer")) => Self::Qwen35,
             (Some("gpt2"), None) | (_, Some("GPT2Tokenizer")) => Self::Gpt2,
+            (Some("gemma3" | "gemma3_text"), None) | (_, Some("GemmaTokenizer")) => Self::Gemma,
             (_, Some("LlamaTokenizer")) => Self::Llama,
             (_, None | Some("TokenizersBackend" | "PreTrainedTokenizer" | "BloomTokenizer")) => {
                 Self::AsSaved
@@ -68,6 +70,13 @@ impl Class {
                 ("eos_token", END_OF_TEXT),
                 ("unk_token", END_OF_TEXT),
                 ("pad_token", END_OF_TEXT),
+            ],
+            Self::Gemma => &[
+                ("bos_token", "<bos>"),
+                ("eos_token", "<eos>"),
+                ("unk_token", "<unk>"),
+                ("pad_token", "<pad>"),
+                ("mask_token", "<mask>"),
             ],
             Self::Llama => &[("bos_token", "<s>"), ("eos_token", "</s>"), ("unk_token", "<unk>")],
         }

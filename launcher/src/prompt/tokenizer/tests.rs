@@ -35,6 +35,12 @@ fn each_class_cuts_text_in_its_own_way() {
     let qwen2 = fixtures::byte_level(json!({"tokenizer_class": "Qwen2Tokenizer"}));
     assert_eq!(plain(&gpt2, "12e\u{301}"), [vec![261], bytes("e\u{301}")].concat());
     assert_eq!(plain(&qwen2, "12e\u{301}"), bytes("12é"));
+    let gemma = fixtures::pieces(json!({"tokenizer_class": "GemmaTokenizer"}));
+    assert_eq!(plain(&gemma, "a aé"), [260, SPACED_A, 0xc3, 0xa9]);
+    assert_eq!(
+        (gemma.decode(&[SPACED_A]).unwrap().as_str(), gemma.spelling()),
+        (" a", Spelling::Pieces)
+    );
     assert_eq!(plain(&fixtures::pieces(json!({})), "a</s>a"), [SPACED_A, EOS, 260]);
     assert_eq!(
         plain(&fixtures::pieces(json!({"legacy": true})), "a</s>a"),
