@@ -8,7 +8,9 @@ use super::rig::invariant;
 
 /// A model's tasks come together, and those of one dtype are decoded as a batch.
 fn tasks_of(tiny: &Tiny) -> Vec<PathBuf> {
-    tiny.names().flat_map(|name| tiny.cases(name, Mode::DeviceMap).0).collect()
+    let tasks = tiny.names().flat_map(|name| tiny.cases(name, Mode::DeviceMap).0);
+    // These numerics refuse a beam search.
+    tasks.filter(|task| !task.to_string_lossy().ends_with("-beams.json")).collect()
 }
 
 fn assert_splits_equal_one_rank(tiny: &Tiny, rank_counts: &[usize]) {
