@@ -82,17 +82,24 @@ fn text_and_images_alternate_without_the_ranks_growing() {
         }
         served.ranks().into_iter().map(|rank| (rank, rank.footprint())).collect::<Vec<_>>()
     };
-    let (before, after) = (alternate(3), alternate(ROUNDS));
+    let first = alternate(3);
     let weights =
         served.get("/status").json()["plan"]["ranks"][0]["weight_bytes"].as_u64().unwrap();
-    assert_eq!(before.len(), 2);
-    for ((rank, before), (same, after)) in before.into_iter().zip(after) {
-        assert_eq!((rank, before.descriptors), (same, after.descriptors));
-        // Half of what keeping each round's pipeline would add.
-        let most = before.memory_bytes + ROUNDS * weights / 2;
-        assert!(
-            after.memory_bytes < most,
-            "{before:?} to {after:?}, with {weights} bytes of weights"
-        );
+    assert_eq!(first.len(), 2);
+    // One reading may catch a task's scratch before its release. A leak shows in every stretch.
+    let mut readings = vec![first];
+    for _ in 0..4 {
+        let after = alternate(ROUNDS);
+        let mut ranks = readings.last().unwrap().iter().zip(&after);
+        let is_flat = ranks.all(|((rank, before), (same, after))| {
+            assert_eq!((rank, before.descriptors), (same, after.descriptors));
+            // Half of what keeping each round's pipeline would add.
+            after.memory_bytes < before.memory_bytes + ROUNDS * weights / 2
+        });
+        if is_flat {
+            return;
+        }
+        readings.push(after);
     }
+    panic!("the ranks keep growing, with {weights} bytes of weights: {readings:?}");
 }
