@@ -6,6 +6,7 @@ from pathlib import Path
 from safetensors.torch import load_file, save_file
 
 from reference.checkpoint import write_model
+from reference.files import write_json
 from reference.fixtures import write_expected
 from reference.modern.shapes import MODERN
 from reference.tasks import DTYPES, task, write_tasks, write_tiny_tasks
@@ -38,7 +39,9 @@ def _write_searches(folder: Path, model: Path) -> list[Path]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    folder = parser.parse_args().folder.resolve()
+    parser.add_argument("--tasks-only", action="store_true", help="list the tasks, and run none")
+    args = parser.parse_args()
+    folder = args.folder.resolve()
 
     whole, sharded = [], []
     for name, shape in MODERN.items():
@@ -51,7 +54,10 @@ def main() -> None:
     searches = _write_searches(folder / "tasks", folder / "models" / "qwen3-5-moe")
     whole += searches
     sharded += searches
-    write_expected(folder, MODERN, whole, sharded)
+    if args.tasks_only:
+        write_json(folder / "tasks.json", [list(map(str, tasks)) for tasks in (whole, sharded)])
+    else:
+        write_expected(folder, MODERN, whole, sharded)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+from reference.files import write_json
 from reference.fixtures import write_expected
 from reference.vision.folder import write_model
 from reference.vision.models import MODELS
@@ -12,7 +13,9 @@ from reference.vision.tasks import write_model_tasks
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    folder = parser.parse_args().folder.resolve()
+    parser.add_argument("--tasks-only", action="store_true", help="list the tasks, and run none")
+    args = parser.parse_args()
+    folder = args.folder.resolve()
 
     whole, sharded = [], []
     for name, model in MODELS.items():
@@ -21,7 +24,10 @@ def main() -> None:
         whole += tasks
         sharded += tasks if model.has_tp_plan else []
 
-    write_expected(folder, MODELS, whole, sharded)
+    if args.tasks_only:
+        write_json(folder / "tasks.json", [list(map(str, tasks)) for tasks in (whole, sharded)])
+    else:
+        write_expected(folder, MODELS, whole, sharded)
 
 
 if __name__ == "__main__":
