@@ -10,6 +10,7 @@ pub mod crynux;
 pub mod delegate;
 pub mod devices;
 pub mod diffusion;
+pub mod doctor;
 pub mod engine;
 pub mod exec;
 pub mod host;

@@ -35,6 +35,9 @@ pub fn run() -> ExitCode {
         println!("crynux-rank {VERSION}");
         return ExitCode::SUCCESS;
     }
+    if std::env::args_os().nth(1).is_some_and(|argument| argument == crate::peer_copy::ARGUMENT) {
+        crate::peer_copy::run();
+    }
     let Ok(socket) = std::env::var(SOCKET_VARIABLE) else {
         eprintln!("crynux-rank is started by crynux-launch, and does nothing by itself");
         return ExitCode::FAILURE;

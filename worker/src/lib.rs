@@ -14,6 +14,7 @@ mod error;
 mod executor;
 mod measure;
 mod numerics;
+mod peer_copy;
 mod reporter;
 mod sys;
 mod vision;

@@ -4,8 +4,8 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use super::{
-    bench, completions, download, examples, exec, exit, gpus, image, logging, node, plan, run,
-    serve, setup, verify,
+    bench, completions, doctor, download, examples, exec, exit, gpus, image, logging, node, plan,
+    run, serve, setup, verify,
 };
 
 /// Turns a machine's identical GPUs into one inference engine.
@@ -37,6 +37,9 @@ enum Command {
     /// Show which GPUs are selected, and why
     #[command(after_help = examples::GPUS)]
     Gpus(gpus::Args),
+    /// Check the driver, libraries, cards and links, and say how to fix what is wrong
+    #[command(after_help = examples::DOCTOR)]
+    Doctor(doctor::Args),
     /// Show how a model would be split, from its configuration alone
     #[command(after_help = examples::PLAN)]
     Plan(plan::Args),
@@ -77,6 +80,7 @@ pub fn main() -> ExitCode {
         Command::Serve(args) => serve::main(args),
         Command::Node(args) => node::main(args, cli.log),
         Command::Gpus(args) => gpus::main(&args),
+        Command::Doctor(args) => doctor::main(&args),
         Command::Plan(args) => plan::main(&args),
         Command::Exec(args) => exec::main(&args),
         Command::Verify(args) => verify::main(&args),

@@ -26,6 +26,11 @@ pub const GPUS: &str = "Examples:
   crynux-launch gpus
   crynux-launch gpus --gpus 0,1 --json";
 
+pub const DOCTOR: &str = "Examples:
+  crynux-launch doctor
+  # Two of the cards, for a script
+  crynux-launch doctor --gpus 0,1 --json";
+
 pub const PLAN: &str = "Examples:
   crynux-launch plan --model Qwen/Qwen3-8B
   # See a split on a machine that has no GPU

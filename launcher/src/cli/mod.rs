@@ -3,6 +3,7 @@
 mod app;
 mod bench;
 mod completions;
+mod doctor;
 mod download;
 mod examples;
 mod exec;

@@ -9,10 +9,11 @@ use nvml_wrapper::error::NvmlError;
 
 use super::card::{Card, Condition, MIB};
 use super::deadline::within;
+use super::numa;
 
 pub(super) const LIBRARY: &str = "libnvidia-ml.so.1";
 /// Without persistence mode the driver takes a second or two to wake each card.
-const LISTING_DEADLINE: Duration = Duration::from_secs(30);
+pub(super) const LISTING_DEADLINE: Duration = Duration::from_secs(30);
 const PROBE_DEADLINE: Duration = Duration::from_secs(3);
 
 #[derive(Debug, thiserror::Error)]
@@ -127,6 +128,7 @@ fn fill_in(nvml: &Nvml, card: &mut Card) -> Result<(), NvmlError> {
     }
     let memory = device.memory_info()?;
     (card.total_mib, card.free_mib) = (memory.total / MIB, memory.free / MIB);
+    numa::note(&card.uuid, &device);
     Ok(())
 }
 

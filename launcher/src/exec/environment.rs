@@ -39,6 +39,7 @@ impl<'a> Environment<'a> {
         command.args(&self.program.arguments).envs(self.variables(rank));
         let is_unset = |(name, _): &(&str, String)| std::env::var_os(name).is_none();
         command.envs(self.defaults().into_iter().filter(is_unset));
+        crate::host::pin_near(&self.machine.slots[rank].device, &mut command);
         command
     }
 

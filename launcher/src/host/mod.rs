@@ -1,6 +1,7 @@
 //! The thin layer between the pure supervisor and the machine: processes, links and signals.
 
 mod address;
+mod affinity;
 mod child;
 mod environment;
 mod exit;
@@ -11,8 +12,10 @@ mod out_of_memory;
 mod ranks;
 mod signals;
 
+pub use affinity::{allowed_cpus, pin_near, pinning};
 pub use child::{Child, Output};
 pub use environment::{Transport, shared_memory_warning};
 pub use exit::Exit;
+pub use os::free_bytes;
 pub use ranks::{Host, HostEvent, Observation};
 pub use signals::{drain_on_sigterm, handle_signals};

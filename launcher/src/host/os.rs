@@ -8,6 +8,8 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::time::Duration;
 
+use crate::devices::Mask;
+
 pub type Pid = libc::pid_t;
 
 /// Gives the child its own process group, has the kernel kill it when the spawning *thread* ends,
@@ -34,6 +36,25 @@ pub fn bind_to_this_thread(command: &mut Command, keep: Vec<RawFd>) {
     };
     // SAFETY: `prepare` neither allocates nor locks.
     unsafe { command.process_group(0).pre_exec(prepare) };
+}
+
+/// The CPUs that this process's first thread may run on. `None` if they do not fit the mask.
+pub fn affinity() -> Option<Mask> {
+    let (pid, mut mask) = (std::process::id() as Pid, Mask::default());
+    // SAFETY: the call writes no more than the size given, and a `cpu_set_t` is such words.
+    (unsafe { libc::sched_getaffinity(pid, size_of::<Mask>(), mask.as_mut_ptr().cast()) } == 0)
+        .then_some(mask)
+}
+
+/// Confines the child to these CPUs. If the kernel refuses, it runs where it would have.
+pub fn run_on(command: &mut Command, cpus: Mask) {
+    let prepare = move || {
+        // SAFETY: the call reads no more than the size given, and is safe between fork and exec.
+        unsafe { libc::sched_setaffinity(0, size_of::<Mask>(), cpus.as_ptr().cast()) };
+        Ok(())
+    };
+    // SAFETY: `prepare` neither allocates nor locks.
+    unsafe { command.pre_exec(prepare) };
 }
 
 pub fn signal_group(leader: Pid, signal: i32) {

@@ -87,6 +87,7 @@ impl Host {
             (&self.machine.slots[slot].device, self.machine.shares_a_card());
         RankSettings { slot, device, shares_a_card, numerics: self.numerics, transport }
             .apply(&mut command);
+        super::pin_near(device, &mut command);
 
         let (notify, (alive, gone)) = (self.notify.clone(), mpsc::channel());
         let on_exit = move |exit: Option<Exit>| {

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from reference.gpu_check import (
     accuracy,
+    doctor,
     families,
     faults,
     http,
@@ -27,6 +28,7 @@ from reference.gpu_check.harness import Harness
 from reference.product import RELEASE_BINARIES, Product
 
 _UNTIMED: dict[str, Callable[[Harness], None]] = {
+    "doctor": doctor.run,
     "parity": parity.run,
     "families": families.run,
     "modern": modern.run,

@@ -5,6 +5,7 @@ mod beams;
 mod chaos;
 mod chat_model;
 mod ddp;
+mod doctor;
 mod exec;
 mod families;
 mod faults;

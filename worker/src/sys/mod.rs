@@ -9,5 +9,6 @@ mod library;
 pub mod nccl;
 pub mod nvrtc;
 pub mod os;
+pub mod peer;
 pub mod segment;
 pub mod torch;

@@ -1,0 +1,129 @@
+//! What was seen, with no opinion of it.
+
+use std::time::Duration;
+
+use serde::{Serialize, Serializer};
+
+use crate::devices::{CardDetails, Cpus, Driver, Link};
+
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Facts {
+    pub selection: Selection,
+    pub driver: Option<Driver>,
+    /// Why the selected cards have no details.
+    pub nvml_error: Option<String>,
+    pub rank_program: String,
+    pub libraries: Vec<Library>,
+    pub cards: Vec<CardDetails>,
+    /// One for each slot. If no card has run a kernel, the last is on the CPU.
+    pub ranks: Vec<Trial>,
+    pub pairs: Vec<Pair>,
+    /// Whether the environment has turned NCCL's peer access off.
+    pub peer_access_disabled: bool,
+    /// Those that the launcher may run on.
+    pub allowed_cpus: Option<Cpus>,
+    pub shm_free_bytes: Option<u64>,
+    /// What a launch on several cards would say of `/dev/shm`.
+    #[serde(skip)]
+    pub shm_warning: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[serde(tag = "device", content = "reason", rename_all = "snake_case")]
+pub enum Selection {
+    #[default]
+    Cuda,
+    /// With the reason, unless it was asked for.
+    Cpu(Option<String>),
+    /// Every command would fail with this error.
+    None(String),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Library {
+    pub name: String,
+    pub version: String,
+    pub path: String,
+}
+
+/// A rank that was started and told to run a kernel.
+#[derive(Clone, Debug, Serialize)]
+pub struct Trial {
+    /// `None` is the CPU.
+    pub uuid: Option<String>,
+    pub pinned_to: Option<Cpus>,
+    #[serde(flatten)]
+    pub kernel: Kernel,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[serde(tag = "kernel", content = "detail", rename_all = "snake_case")]
+pub enum Kernel {
+    Ran,
+    NotStarted(String),
+    /// How the process ended, and its last output.
+    Died(String),
+    OutOfMemory(String),
+    Failed(String),
+    Hung(#[serde(serialize_with = "as_text")] Duration),
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Pair {
+    #[serde(flatten)]
+    pub link: Link,
+    #[serde(flatten)]
+    pub copy: PeerCopy,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[serde(tag = "copy", content = "detail", rename_all = "snake_case")]
+pub enum PeerCopy {
+    Intact,
+    /// CUDA offers no direct access.
+    Unavailable,
+    Corrupt(String),
+    Failed(String),
+    Hung(#[serde(serialize_with = "as_text")] Duration),
+    /// A card of the pair ran no kernel, or an earlier copy hung.
+    Untested,
+}
+
+fn as_text<S: Serializer>(limit: &Duration, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_str(&format_args!("no answer in {limit:?}"))
+}
+
+impl Facts {
+    pub fn card_of(&self, trial: &Trial) -> Option<&CardDetails> {
+        self.cards.iter().find(|card| trial.uuid.as_ref() == Some(&card.uuid))
+    }
+
+    /// `GPU 2`, or `the CPU`.
+    pub fn place_of(&self, trial: &Trial) -> String {
+        match self.card_of(trial) {
+            Some(card) => format!("GPU {}", card.index),
+            None => trial.uuid.clone().unwrap_or_else(|| "the CPU".into()),
+        }
+    }
+}
+
+impl Library {
+    /// From a rank's `CUDA driver 13.0 (/usr/lib/libcuda.so.1)`.
+    pub fn parse(line: &str) -> Option<Self> {
+        let (title, path) = line.strip_suffix(')')?.split_once(" (")?;
+        let (name, version) = title.rsplit_once(' ')?;
+        Some(Self { name: name.into(), version: version.into(), path: path.into() })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_librarys_name_and_path_may_hold_spaces() {
+        let Library { name, version, path } =
+            Library::parse("CUDA driver 13.0 (/my (new) lib/libcuda.so.1)").unwrap();
+        assert_eq!([name, version, path], ["CUDA driver", "13.0", "/my (new) lib/libcuda.so.1"]);
+    }
+}

@@ -1,0 +1,98 @@
+//! From facts to findings. Nothing here looks at the machine.
+
+mod cards;
+mod links;
+mod ranks;
+#[cfg(test)]
+mod tests;
+
+use serde::Serialize;
+
+use super::facts::{Facts, Selection};
+
+const NEW_DRIVER: &str = "install NVIDIA's driver 580 or later";
+const ASK_THE_DRIVER: &str = "see what `nvidia-smi` and `sudo dmesg` say";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Level {
+    /// Tasks will not run.
+    Error,
+    /// They will run, but slower or less surely than this machine allows.
+    Warning,
+    Note,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Finding {
+    pub level: Level,
+    /// A stable name, for scripts.
+    pub check: &'static str,
+    pub problem: String,
+    pub fix: String,
+}
+
+/// The worst come first.
+pub fn judge(facts: &Facts) -> Vec<Finding> {
+    let mut findings = selection(facts);
+    findings.extend(ranks::judge(facts));
+    findings.extend(links::judge(facts));
+    findings.extend(facts.cards.iter().flat_map(|card| cards::judge(card, facts)));
+    findings.sort_by_key(|finding| finding.level);
+    findings
+}
+
+fn selection(facts: &Facts) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    match &facts.selection {
+        Selection::None(error) => {
+            let fix =
+                format!("check --device, --gpus and CUDA_VISIBLE_DEVICES, or {ASK_THE_DRIVER}");
+            findings.push(Level::Error.of_message("devices", error, &fix));
+        }
+        Selection::Cpu(Some(reason)) => {
+            let fix = format!(
+                "to use GPUs, {NEW_DRIVER}, leave CUDA_VISIBLE_DEVICES unset, and start a \
+                 container with `--gpus all`"
+            );
+            findings.push(Level::Note.of("devices", reason, fix));
+        }
+        Selection::Cpu(None) | Selection::Cuda => {}
+    }
+    if let Some(error) = &facts.nvml_error {
+        let error = format!("the cards and their links were not examined, since {error}");
+        findings.push(Level::Warning.of_message("devices", &error, ASK_THE_DRIVER));
+    }
+    if let Some(driver) = facts.driver.as_ref().filter(|it| it.cards > facts.cards.len()) {
+        let (selected, all) = (facts.cards.len(), driver.cards);
+        let problem = format!("the selection has {selected} of {all} GPUs; no other was examined");
+        let fix = "`crynux-launch gpus` says why, and --gpus chooses others";
+        findings.push(Level::Note.of("devices", problem, fix));
+    }
+    findings
+}
+
+impl Level {
+    fn of(
+        self,
+        check: &'static str,
+        problem: impl Into<String>,
+        fix: impl Into<String>,
+    ) -> Finding {
+        Finding { level: self, check, problem: problem.into(), fix: fix.into() }
+    }
+
+    /// The launcher's messages give their remedy after a semicolon, if they have one.
+    fn of_message(self, check: &'static str, message: &str, otherwise: &str) -> Finding {
+        let (problem, fix) = message.split_once("; ").unwrap_or((message, otherwise));
+        self.of(check, problem, fix)
+    }
+}
+
+/// `a, b and c`.
+fn listed(items: &[String]) -> String {
+    match items {
+        [most @ .., last] if !most.is_empty() => format!("{} and {last}", most.join(", ")),
+        _ => items.concat(),
+    }
+}

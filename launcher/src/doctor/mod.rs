@@ -1,0 +1,13 @@
+//! `doctor`: what would stop or slow tasks on this machine, and how to fix it.
+//!
+//! Facts are gathered first, each under a deadline. A pure function then judges them.
+
+mod facts;
+mod gather;
+mod judge;
+mod peer_copy;
+mod ranks;
+mod report;
+
+pub use gather::examine;
+pub use report::Report;
