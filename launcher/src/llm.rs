@@ -1,5 +1,7 @@
 //! A language model by name: its files, its plan and its text side, ready for tasks.
 
+mod differences;
+
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll};
@@ -17,7 +19,7 @@ use crate::devices::Machine;
 use crate::engine::{Completion, Engine, EngineError, Finish, Model, Task, TaskEvent};
 use crate::hub::{self, HubError, HubOptions, Need};
 use crate::images::Processor;
-use crate::models::{CheckpointError, ConfigError, ModelConfig};
+use crate::models::{CheckpointError, ConfigError, ModelConfig, Quirks};
 use crate::planner::{self, PlanError, PlanOptions};
 use crate::prompt::Tokenizer;
 use crate::supervisor::Halt;
@@ -98,6 +100,7 @@ pub struct Llm {
     pub model: Arc<Model>,
     folder: PathBuf,
     has_own_code: bool,
+    quirks: Quirks,
     is_on_cards: bool,
     /// Read on first use, by when the ranks are already starting.
     text: OnceLock<Result<(Tokenizer, GenerationDefaults), TaskError>>,
@@ -122,11 +125,22 @@ impl Llm {
         config.untie_stored_head(&folder);
         let weights = Weights::Checkpoint(config.checkpoint(&folder)?);
         let dtype = dtype.unwrap_or_else(|| config.auto_dtype(&folder));
-        let model = Model::new(config.description, weights, dtype, machine, options)?;
+        Self::new(folder, config, weights, dtype, machine, options)
+    }
+
+    fn new(
+        folder: PathBuf,
+        config: ModelConfig,
+        weights: Weights,
+        dtype: DType,
+        machine: &Machine,
+        options: &PlanOptions,
+    ) -> Result<Self, OpenError> {
         Ok(Self {
-            model,
             folder,
             has_own_code: config.has_own_code,
+            quirks: config.quirks(),
+            model: Model::new(config.description, weights, dtype, machine, options)?,
             is_on_cards: machine.is_cuda(),
             text: OnceLock::new(),
             processor: OnceLock::new(),
@@ -201,49 +215,6 @@ impl Llm {
         let tokenizer = self.tokenizer()?.clone();
         let task = engine.submit_until(&self.model, prepared.job.clone(), prepared.enough())?;
         Ok(Running { prepared, tokenizer, task })
-    }
-
-    /// Why a task that we can run would not get the stock worker's bytes, if that is known.
-    /// It costs no more than reading the model's tokenizer once, and the images' headers.
-    pub fn differs_from_stock(&self, task: &LlmTask) -> Option<&'static str> {
-        let (_, defaults) = self.text().ok()?;
-        if self.model.plan().numerics == Numerics::Invariant {
-            return Some("invariant numerics round differently from the stock worker");
-        }
-        if self.has_own_code {
-            return Some("the stock worker runs the model's own Python code");
-        }
-        if !matches!(crynux::stop_strings(task, defaults), Ok(None)) {
-            return Some("the stock worker fails on stop_strings");
-        }
-        if task.has_own_template() {
-            return Some(
-                "a task's own template may render differently from the stock worker's Jinja",
-            );
-        }
-        if let Some(why) = crynux::images_differ_from_stock(task) {
-            return Some(why);
-        }
-        let model = self.model.description();
-        if model.family == "gemma3" && self.executor() == Executor::Classic {
-            return Some(
-                "on a device map the stock worker masks Gemma 3's attention as for images",
-            );
-        }
-        // Stock leaves these prompts' ids on the CPU, and transformers moves the logits to them.
-        let samples_on_host = self.executor() == Executor::TensorParallel || task.has_images();
-        if self.is_on_cards && samples_on_host && !crynux::is_plain_greedy(task, defaults) {
-            return Some(
-                "under tensor parallel or with images, the stock worker chooses tokens on the CPU, \
-                 which gives other bytes for anything but plain greedy",
-            );
-        }
-        let copies_head =
-            self.executor() == Executor::TensorParallel && model.tied_head && model.head_in_tp_plan;
-        (copies_head && !crynux::is_plain_greedy(task, defaults)).then_some(
-            "with a tied head under tensor parallel, the stock worker fails or gives other bytes \
-             for anything but plain greedy; --mode device-map matches it",
-        )
     }
 
     fn executor(&self) -> Executor {

@@ -7,7 +7,7 @@ use crynux_protocol::weights::Checkpoint;
 use serde_json::{Map, Value};
 
 use super::checkpoint::{self, CheckpointError, FileProblem};
-use super::families::Family;
+use super::families::{Family, Quirks};
 use super::fields::{Fields, Unsupported};
 
 const CONFIG_LIMIT: u64 = 16 << 20;
@@ -61,8 +61,7 @@ impl ModelConfig {
         }
         let names_code = |map: &Value| CODE_CLASSES.iter().any(|class| map.get(class).is_some());
         let has_own_code = config.get("auto_map").is_some_and(names_code);
-        // Phi-3's checkpoints still bring the code that transformers has since taken in.
-        if has_own_code && family.model_type != "phi3" {
+        if has_own_code && !family.quirks.names_adopted_code {
             return Err(config.refuse("auto_map", "a model's own Python code is never run"));
         }
         Ok(Self {
@@ -74,6 +73,10 @@ impl ModelConfig {
         })
     }
 
+    pub fn quirks(&self) -> Quirks {
+        self.family.quirks
+    }
+
     /// Unties the head if the checkpoint stores it beside the embedding. Call it before planning.
     ///
     /// transformers ties two stored matrices only if they are equal, and never under tensor
@@ -82,10 +85,10 @@ impl ModelConfig {
     pub fn untie_stored_head(&mut self, folder: &Path) {
         let stores_both = || {
             let files = checkpoint::Listing::find(folder, self.weights_file.as_deref()).ok()?;
+            let naming = self.family.names.of(&self.description);
             files.stores_all(&[Part::Embedding, Part::Head].map(|part| {
                 let tensor = TensorSpec { id: TensorId::weight(None, part), shape: vec![0] };
-                let places = self.family.names.places(&self.description, &tensor);
-                places.into_iter().map(|place| place.name).collect()
+                naming.places(&tensor).into_iter().map(|place| place.name).collect()
             }))
         };
         if self.description.tied_head && stores_both() == Some(true) {

@@ -10,4 +10,5 @@ mod vision;
 
 pub use checkpoint::{CheckpointError, FileProblem};
 pub use config::{ConfigError, ModelConfig};
+pub use families::Quirks;
 pub use fields::{MAX_POSITIONS, Unsupported};

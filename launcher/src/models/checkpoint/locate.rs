@@ -12,7 +12,7 @@ use crynux_protocol::weights::{Checkpoint, Location};
 use super::file::FileProblem;
 use super::header::{self, Header};
 use super::listing::Listing;
-use crate::models::families::{Names, Place};
+use crate::models::families::{Names, Naming, Place};
 
 #[derive(Debug, thiserror::Error)]
 pub enum CheckpointError {
@@ -83,7 +83,7 @@ pub fn locate(
 ) -> Result<Checkpoint, CheckpointError> {
     let read = |path: &PathBuf| header::read(path).map_err(CheckpointError::reading(path));
     let headers = listing.files.iter().map(read).collect::<Result<_, _>>()?;
-    let contents = Contents { listing, headers, names, model };
+    let contents = Contents { listing, headers, naming: names.of(model) };
 
     let mut tensors = BTreeMap::new();
     for tensor in model.tensors() {
@@ -93,7 +93,7 @@ pub fn locate(
             contents.find(&tensor)?
         };
         let location = location.ok_or_else(|| {
-            let name = names.places(model, &tensor).swap_remove(0).name;
+            let name = contents.naming.places(&tensor).swap_remove(0).name;
             CheckpointError::MissingTensor { path: contents.listing.source.clone(), name }
         })?;
         tensors.insert(tensor.id, location);
@@ -105,8 +105,7 @@ struct Contents<'a> {
     listing: Listing,
     /// One for each of the listing's files.
     headers: Vec<Header>,
-    names: &'a Names,
-    model: &'a Description,
+    naming: Naming<'a>,
 }
 
 impl Contents<'_> {
@@ -118,7 +117,7 @@ impl Contents<'_> {
     }
 
     fn find(&self, tensor: &TensorSpec) -> Result<Option<Location>, CheckpointError> {
-        let mut places = self.names.places(self.model, tensor).into_iter();
+        let mut places = self.naming.places(tensor).into_iter();
         let found = places.find_map(|place| Some((self.owner(&place.name)?, place)));
         let Some((file, Place { name, shape, skipped })) = found else {
             return Ok(None);

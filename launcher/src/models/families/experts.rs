@@ -3,7 +3,7 @@
 use crynux_protocol::description::{Description, Experts};
 use serde_json::json;
 
-use super::family::Family;
+use super::family::{Family, Quirks};
 use super::{names, rotary};
 use crate::models::fields::{Fields, MAX_EXPERTS, MAX_INTERMEDIATE, MAX_LAYERS, Unsupported};
 
@@ -12,6 +12,7 @@ pub const MIXTRAL: Family = Family {
     architectures: ["MixtralForCausalLM", "MixtralModel"],
     describe: describe_mixtral,
     names: names::LLAMA,
+    quirks: Quirks::NONE,
 };
 
 pub const QWEN3_MOE: Family = Family {
@@ -19,6 +20,7 @@ pub const QWEN3_MOE: Family = Family {
     architectures: ["Qwen3MoeForCausalLM", "Qwen3MoeModel"],
     describe: describe_qwen3_moe,
     names: names::LLAMA,
+    quirks: Quirks::NONE,
 };
 
 fn describe_mixtral(config: Fields) -> Result<Description, Unsupported> {

@@ -34,6 +34,20 @@ pub struct Family {
     pub architectures: [&'static str; 2],
     pub describe: fn(Fields) -> Result<Description, Unsupported>,
     pub names: Names,
+    pub quirks: Quirks,
+}
+
+/// What sets a family apart other than its arithmetic.
+#[derive(Clone, Copy, Debug)]
+pub struct Quirks {
+    /// Its checkpoints still name Python code that transformers has since taken in.
+    pub names_adopted_code: bool,
+    /// Why the stock worker gives other bytes outside tensor parallel.
+    pub differs_on_device_map: Option<&'static str>,
+}
+
+impl Quirks {
+    pub const NONE: Self = Self { names_adopted_code: false, differs_on_device_map: None };
 }
 
 impl Family {

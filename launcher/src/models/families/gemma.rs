@@ -4,7 +4,7 @@ use crynux_protocol::description::{Description, Norm, NormKind, Rope};
 use serde_json::{Map, Value, json};
 
 use super::family::{
-    Family, activation, attention_scale, layer_types, nested, require_whole_heads,
+    Family, Quirks, activation, attention_scale, layer_types, nested, require_whole_heads,
 };
 use super::{names, rotary};
 use crate::models::fields::{Fields, MAX_LAYERS, MAX_POSITIONS, Unsupported};
@@ -15,6 +15,7 @@ pub const GEMMA3_TEXT: Family = Family {
     architectures: ["Gemma3ForCausalLM", "Gemma3TextModel"],
     describe,
     names: names::LLAMA,
+    quirks: Quirks::NONE,
 };
 
 pub const GEMMA3: Family = Family {
@@ -22,6 +23,12 @@ pub const GEMMA3: Family = Family {
     architectures: ["Gemma3ForConditionalGeneration", "Gemma3Model"],
     describe: |config| nested(config, true, describe),
     names: names::NESTED,
+    quirks: Quirks {
+        differs_on_device_map: Some(
+            "on a device map the stock worker masks Gemma 3's attention as for images",
+        ),
+        ..Quirks::NONE
+    },
 };
 
 fn describe(config: Fields) -> Result<Description, Unsupported> {

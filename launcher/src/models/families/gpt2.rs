@@ -1,6 +1,8 @@
 use crynux_protocol::description::{Biases, Description, Layer, Layout, Norm, NormKind, Positions};
 
-use super::family::{Family, activation, attention_scale, forbid_windows, require_whole_heads};
+use super::family::{
+    Family, Quirks, activation, attention_scale, forbid_windows, require_whole_heads,
+};
 use super::names;
 use crate::models::fields::{
     Fields, MAX_HEADS, MAX_HIDDEN, MAX_INTERMEDIATE, MAX_LAYERS, MAX_POSITIONS, MAX_VOCAB,
@@ -12,6 +14,7 @@ pub const GPT2: Family = Family {
     architectures: ["GPT2LMHeadModel", "GPT2Model"],
     describe,
     names: names::GPT2,
+    quirks: Quirks::NONE,
 };
 
 // `reorder_and_upcast_attn` is not read: it only changes eager attention, and this is sdpa.

@@ -1,6 +1,6 @@
 use crynux_protocol::description::{Biases, Description};
 
-use super::family::{Family, forbid_windows, require_whole_heads};
+use super::family::{Family, Quirks, forbid_windows, require_whole_heads};
 use super::{names, rotary};
 use crate::models::fields::{Fields, Unsupported};
 
@@ -9,6 +9,7 @@ pub const LLAMA: Family = Family {
     architectures: ["LlamaForCausalLM", "LlamaModel"],
     describe,
     names: names::LLAMA,
+    quirks: Quirks::NONE,
 };
 
 fn describe(config: Fields) -> Result<Description, Unsupported> {

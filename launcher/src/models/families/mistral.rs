@@ -1,7 +1,7 @@
 use crynux_protocol::description::Description;
 use serde_json::json;
 
-use super::family::Family;
+use super::family::{Family, Quirks};
 use super::{names, rotary};
 use crate::models::fields::{Fields, Unsupported};
 
@@ -10,6 +10,7 @@ pub const MISTRAL: Family = Family {
     architectures: ["MistralForCausalLM", "MistralModel"],
     describe,
     names: names::LLAMA,
+    quirks: Quirks::NONE,
 };
 
 fn describe(config: Fields) -> Result<Description, Unsupported> {

@@ -13,8 +13,8 @@ mod qwen3_5;
 mod rotary;
 mod vision_language;
 
-pub use family::{Family, activation, attention_scale};
-pub use names::{Names, Place};
+pub use family::{Family, Quirks, activation, attention_scale};
+pub use names::{Names, Naming, Place};
 
 #[cfg(test)]
 mod tests;

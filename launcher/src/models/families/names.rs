@@ -11,6 +11,14 @@ pub struct Names {
     parts: &'static [(Part, &'static str)],
 }
 
+/// A family's names, applied to one model.
+pub struct Naming<'a> {
+    names: &'a Names,
+    model: &'a Description,
+    /// By item.
+    tower: Vec<String>,
+}
+
 /// One way in which a tensor may be stored.
 pub struct Place {
     pub name: String,
@@ -87,21 +95,26 @@ pub const GPT2: Names = Names {
 };
 
 impl Names {
+    pub fn of<'a>(&'a self, model: &'a Description) -> Naming<'a> {
+        let tower = model.vision.iter().flat_map(|vision| vision.tensors());
+        Naming { names: self, model, tower: tower.map(|(name, _)| name).collect() }
+    }
+}
+
+impl Naming<'_> {
     /// Every place that transformers accepts, the usual one first. There is at least one.
-    pub fn places(&self, model: &Description, tensor: &TensorSpec) -> Vec<Place> {
+    pub fn places(&self, tensor: &TensorSpec) -> Vec<Place> {
+        let Self { names, model, tower } = self;
         let TensorId { layer, part, item, .. } = tensor.id;
         let whole = |name: String| Place { name, shape: tensor.shape.clone(), skipped: 0 };
         let (prefixes, places) = match part {
             Part::Head => {
-                let prefixes = vec!["", self.prefixes[0], "language_model."];
+                let prefixes = vec!["", names.prefixes[0], "language_model."];
                 (prefixes, vec![whole("lm_head.weight".into())])
             }
-            Part::Vision => {
-                let tower = model.vision.iter().flat_map(|vision| vision.tensors()).nth(item);
-                (vec!["model.", ""], tower.map(|(name, _)| whole(name)).into_iter().collect())
-            }
+            Part::Vision => (vec!["model.", ""], vec![whole(tower[item].clone())]),
             _ => {
-                let own = self.own_names(model, tensor.id).map(whole);
+                let own = self.own_names(tensor.id).map(whole);
                 let places = match (joined(model, tensor), part) {
                     (Some(stack), Part::ExpertGate | Part::ExpertUp | Part::ExpertDown) => {
                         own.chain([stack]).collect()
@@ -109,10 +122,10 @@ impl Names {
                     (Some(joined), _) => vec![joined],
                     (None, _) => own.collect(),
                 };
-                (self.prefixes.to_vec(), places)
+                (names.prefixes.to_vec(), places)
             }
         };
-        let layer = layer.map_or(String::new(), |layer| format!("{}.{layer}.", self.layers));
+        let layer = layer.map_or(String::new(), |layer| format!("{}.{layer}.", names.layers));
         let under = |prefix| {
             let layer = &layer;
             places.iter().map(move |Place { name, shape, skipped }| Place {
@@ -124,11 +137,12 @@ impl Names {
         prefixes.into_iter().flat_map(under).collect()
     }
 
-    fn own_names(&self, model: &Description, id: TensorId) -> impl Iterator<Item = String> {
+    fn own_names(&self, id: TensorId) -> impl Iterator<Item = String> {
+        let model = self.model;
         let is_shared = id.layer.is_some_and(|layer| model.layers[layer].is_sparse);
         let has_result_norms = model.result_norms;
         let kind = if id.bias { "bias" } else { "weight" };
-        let names = self.parts.iter().filter(move |(part, _)| *part == id.part);
+        let names = self.names.parts.iter().filter(move |(part, _)| *part == id.part);
         names.map(move |&(part, name)| match part {
             Part::TimeStepBias | Part::Decay => name.into(),
             Part::MlpNorm if has_result_norms => "pre_feedforward_layernorm.weight".into(),

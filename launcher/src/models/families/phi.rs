@@ -1,7 +1,7 @@
 use crynux_protocol::description::{Description, Layout, RopeScaling};
 use serde_json::json;
 
-use super::family::Family;
+use super::family::{Family, Quirks};
 use super::{names, rotary};
 use crate::models::fields::{Fields, MAX_POSITIONS, Unsupported};
 
@@ -10,6 +10,7 @@ pub const PHI3: Family = Family {
     architectures: ["Phi3ForCausalLM", "Phi3Model"],
     describe,
     names: names::LLAMA,
+    quirks: Quirks { names_adopted_code: true, ..Quirks::NONE },
 };
 
 fn describe(config: Fields) -> Result<Description, Unsupported> {

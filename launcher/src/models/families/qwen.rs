@@ -1,7 +1,7 @@
 use crynux_protocol::description::{Biases, Description};
 use serde_json::json;
 
-use super::family::{Family, layer_types};
+use super::family::{Family, Quirks, layer_types};
 use super::{names, rotary};
 use crate::models::fields::{Fields, MAX_POSITIONS, Unsupported};
 
@@ -10,6 +10,7 @@ pub const QWEN2: Family = Family {
     architectures: ["Qwen2ForCausalLM", "Qwen2Model"],
     describe: describe_qwen2,
     names: names::LLAMA,
+    quirks: Quirks::NONE,
 };
 
 pub const QWEN3: Family = Family {
@@ -17,6 +18,7 @@ pub const QWEN3: Family = Family {
     architectures: ["Qwen3ForCausalLM", "Qwen3Model"],
     describe: describe_qwen3,
     names: names::LLAMA,
+    quirks: Quirks::NONE,
 };
 
 fn describe_plain(config: Fields) -> Result<Description, Unsupported> {

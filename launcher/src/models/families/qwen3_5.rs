@@ -3,7 +3,7 @@
 use crynux_protocol::description::{Description, Experts, LinearAttention, Norm, NormKind};
 use serde_json::json;
 
-use super::family::{Family, layer_types, nested};
+use super::family::{Family, Quirks, layer_types, nested};
 use super::{experts, names, rotary};
 use crate::models::fields::{
     Fields, MAX_HEAD_DIM, MAX_HEADS, MAX_INTERMEDIATE, MAX_LAYERS, Unsupported,
@@ -17,6 +17,7 @@ pub const DENSE: Family = Family {
     architectures: ["Qwen3_5ForConditionalGeneration", "Qwen3_5Model"],
     describe: |config| with_tower(config, dense),
     names: names::NESTED,
+    quirks: Quirks::NONE,
 };
 
 pub const SPARSE: Family = Family {
@@ -24,6 +25,7 @@ pub const SPARSE: Family = Family {
     architectures: ["Qwen3_5MoeForConditionalGeneration", "Qwen3_5MoeModel"],
     describe: |config| Ok(Description { head_in_tp_plan: true, ..with_tower(config, sparse)? }),
     names: names::NESTED,
+    quirks: Quirks::NONE,
 };
 
 pub const DENSE_TEXT: Family = Family {
@@ -31,6 +33,7 @@ pub const DENSE_TEXT: Family = Family {
     architectures: ["Qwen3_5ForCausalLM", "Qwen3_5TextModel"],
     describe: dense,
     names: names::NESTED,
+    quirks: Quirks::NONE,
 };
 
 pub const SPARSE_TEXT: Family = Family {
@@ -38,6 +41,7 @@ pub const SPARSE_TEXT: Family = Family {
     architectures: ["Qwen3_5MoeForCausalLM", "Qwen3_5MoeTextModel"],
     describe: sparse,
     names: names::NESTED,
+    quirks: Quirks::NONE,
 };
 
 fn with_tower(

@@ -3,7 +3,7 @@
 use crynux_protocol::description::Description;
 use serde_json::json;
 
-use super::family::{Family, nested};
+use super::family::{Family, Quirks, nested};
 use super::{llama, names, qwen, rotary};
 use crate::models::fields::{Fields, Unsupported};
 use crate::models::{rope, vision};
@@ -13,6 +13,7 @@ pub const IDEFICS3: Family = Family {
     architectures: ["Idefics3ForConditionalGeneration", "Idefics3Model"],
     describe: describe_idefics3,
     names: names::NESTED,
+    quirks: Quirks::NONE,
 };
 
 pub const SMOLVLM: Family = Family {
@@ -26,6 +27,7 @@ pub const QWEN2_5_VL: Family = Family {
     architectures: ["Qwen2_5_VLForConditionalGeneration", "Qwen2_5_VLModel"],
     describe: describe_qwen2_5_vl,
     names: names::NESTED,
+    quirks: Quirks::NONE,
 };
 
 pub const QWEN3_VL: Family = Family {
@@ -33,6 +35,7 @@ pub const QWEN3_VL: Family = Family {
     architectures: ["Qwen3VLForConditionalGeneration", "Qwen3VLModel"],
     describe: describe_qwen3_vl,
     names: names::NESTED,
+    quirks: Quirks::NONE,
 };
 
 fn describe_idefics3(config: Fields) -> Result<Description, Unsupported> {
