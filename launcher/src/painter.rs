@@ -43,6 +43,14 @@ impl Outline {
         Ok(Self { recipe: recipe.clone(), pipeline: describe(&sources)?, sources })
     }
 
+    /// For a complete outline whose variant a person has typed, and so may have misspelt.
+    pub fn warn_of_absent_variant(&self) {
+        let (Recipe { base, variant, .. }, folder) = (&self.recipe, &self.sources.base);
+        if let Some(variant) = variant.as_ref().filter(|it| !hub::has_variant(folder, it)) {
+            tracing::warn!("{base} has no variant {variant:?}, so its plain weights are used");
+        }
+    }
+
     pub fn habits(&self) -> Habits {
         Habits::of(self)
     }

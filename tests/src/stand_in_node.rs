@@ -66,7 +66,10 @@ impl Worker {
     }
 
     pub fn send_download(&mut self, id: &str, task_type: u8, model: &str) {
-        let model = json!({"id": model, "type": "base", "variant": null});
+        self.send_download_of(id, task_type, json!({"id": model, "type": "base", "variant": null}));
+    }
+
+    pub fn send_download_of(&mut self, id: &str, task_type: u8, model: Value) {
         let task =
             json!({"task_name": "download", "task_type": task_type, "task_id": id, "model": model});
         self.send(json!({"task": task}).to_string());

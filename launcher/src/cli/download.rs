@@ -23,7 +23,9 @@ pub fn main(args: &Args) -> Result<()> {
     // What cannot run is refused before its weights are fetched.
     let folder = if hub::is_pipeline(&args.model, &args.hub)? {
         let recipe = Recipe::as_stock(&args.model, args.variant.clone(), None);
-        Outline::fetch(&recipe, &args.hub)?.complete(&args.hub)?.sources.base
+        let outline = Outline::fetch(&recipe, &args.hub)?.complete(&args.hub)?;
+        outline.warn_of_absent_variant();
+        outline.sources.base
     } else {
         llm::describe(&args.model, Need::Config, &args.hub)?;
         ensure!(args.variant.is_none(), "--variant is only for image pipelines");

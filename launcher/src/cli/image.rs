@@ -119,6 +119,9 @@ pub fn main(args: &Args) -> Result<()> {
     let outline = Outline::fetch(&args.weights.recipe(&args.model, &machine)?, &shared.hub)?;
     let task = args.task(&outline);
     let painter = Painter::open(&outline, task.size, &machine, &shared.plan, &shared.hub)?;
+    if args.weights.variant.is_some() {
+        painter.outline.warn_of_absent_variant();
+    }
     let engine = shared.start_engine(&machine);
     engine.preload(&painter.model);
     let commission = painter.prepare(&task).map_err(plainly)?;

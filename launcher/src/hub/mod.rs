@@ -24,6 +24,6 @@ pub use as_stock::download_as_stock;
 pub use error::HubError;
 pub use fetch::{Need, fetch};
 pub use parts::{Part, pipeline_settings_files};
-pub use pipeline::{download_part, fetch_part, is_pipeline};
+pub use pipeline::{download_part, fetch_part, has_variant, is_pipeline};
 pub use settings::HubOptions;
 pub use wanted::settings_files;

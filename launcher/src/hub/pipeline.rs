@@ -28,6 +28,12 @@ pub fn is_pipeline(model: &str, options: &HubOptions) -> Result<bool, HubError> 
     }
 }
 
+/// Whether any network in a pipeline's folder has weights of this variant.
+pub fn has_variant(folder: &Path, variant: &str) -> bool {
+    let source = Source { model: "", listing: &files_in(folder) };
+    source.has_variant_of(Part::Pipeline { variant: Some(variant) })
+}
+
 /// The local folder of `model`, or its file if it is one, as a LoRA is. A cached model stays on its commit.
 pub fn fetch_part(
     model: &str,
@@ -70,15 +76,12 @@ pub(super) fn fetch_repo_part(
     settings: &Settings,
 ) -> Result<PathBuf, HubError> {
     names::check_repo_id(model)?;
-    let not_cached = |name: &str| HubError::NotCached {
-        model: model.into(),
-        cache: settings.cache.clone(),
-        lack: format!("{name} is missing"),
-    };
+    let not_cached =
+        |lack| HubError::NotCached { model: model.into(), cache: settings.cache.clone(), lack };
     let repo = Repo::new(&settings.cache, model);
     let Some(snapshot) = repo.main() else {
         return match settings.offline {
-            true => Err(not_cached("every file")),
+            true => Err(not_cached("every file is missing".into())),
             false => download(model, "main", part, need, settings),
         };
     };
@@ -87,7 +90,7 @@ pub(super) fn fetch_repo_part(
     let listing = saved.clone().unwrap_or_else(|| files_in(&snapshot.folder));
     let source = Source { model, listing: &listing };
     let look_up = |names: Vec<String>| match names.iter().find(|name| !snapshot.has(name)) {
-        Some(name) => Err(not_cached(name)),
+        Some(name) => Err(not_cached(lack_of(name, &snapshot.folder))),
         None => Ok(()),
     };
     // Without the hub's list, plain weights may only be what happened to be fetched.
@@ -95,7 +98,7 @@ pub(super) fn fetch_repo_part(
     match source.gather(part, need, &snapshot, look_up) {
         Ok(path) if is_sure || settings.offline => Ok(path),
         Err(HubError::NoSafetensors { found, .. }) if settings.offline && found.is_empty() => {
-            Err(not_cached("a file of weights"))
+            Err(not_cached("a file of weights is missing".into()))
         }
         Err(error) if settings.offline => Err(error),
         cached => download(model, &snapshot.commit, part, need, settings).or_else(|error| {
@@ -103,6 +106,15 @@ pub(super) fn fetch_repo_part(
             tracing::warn!("using the cached {model} without its variant: {error}");
             Ok(path)
         }),
+    }
+}
+
+/// `download --variant fp16` does not serve a later run in float32, which is easily overlooked.
+fn lack_of(name: &str, snapshot: &Path) -> String {
+    let in_half = name.strip_suffix(".safetensors").map(|stem| format!("{stem}.fp16.safetensors"));
+    match in_half.is_some_and(|in_half| snapshot.join(in_half).is_file()) {
+        true => format!("{name} is missing, and only its fp16 variant is there"),
+        false => format!("{name} is missing"),
     }
 }
 

@@ -17,6 +17,7 @@ from reference.gpu_check import (
     http,
     images,
     invariant,
+    large,
     memory,
     modern,
     parity,
@@ -38,8 +39,10 @@ _UNTIMED: dict[str, Callable[[Harness], None]] = {
     "accuracy": accuracy.run,
     "sanitizer": sanitizer.run,
 }
-# The last four are timed with the machine to themselves. Three prepare beside other work.
-_SECTIONS = [*_UNTIMED, "speed", "http", "peers", "images"]
+# These need the whole card from their start.
+_ALONE: dict[str, Callable[[Harness], None]] = {"large": large.run, "images": images.run}
+# The three between prepare beside other work, and are timed with the machine to themselves.
+_SECTIONS = [*_UNTIMED, "speed", "http", "peers", *_ALONE]
 # Beside `parity`, these would not fit a card of 80 GB.
 _AFTER_PARITY = {"invariant", "accuracy"}
 
@@ -55,6 +58,13 @@ def _arguments() -> argparse.Namespace:
         "--device", choices=["cuda", "cpu"], default="cuda", help="cpu rehearses with a tiny shape"
     )
     parser.add_argument("--timeout", type=float, default=150, help="seconds for each subprocess")
+    parser.add_argument(
+        "--only",
+        action="append",
+        default=[],
+        metavar="MODEL",
+        help="of the models in modern, large and images, a name as in a verdict or a pattern",
+    )
     args = parser.parse_args()
     if unknown := [name for name in args.sections if name not in _SECTIONS]:
         parser.error(f"no section is called {unknown[0]}; there are {', '.join(_SECTIONS)}")
@@ -96,8 +106,9 @@ def _run(chosen: list[str], harness: Harness) -> None:
             harness.fail(name, error)
         else:
             _attempt(name, harness, timed.result())
-    if "images" in chosen:
-        _attempt("images", harness, partial(images.run, harness))
+    for name in chosen:
+        if name in _ALONE:
+            _attempt(name, harness, partial(_ALONE[name], harness))
 
 
 def main() -> None:
@@ -107,9 +118,11 @@ def main() -> None:
     # The checkpoints take 30 GB, and /tmp may be memory itself.
     with tempfile.TemporaryDirectory(dir=os.environ.get("TMPDIR", "/var/tmp")) as scratch:
         product = Product(args.bin.resolve(), args.device)
-        harness = Harness(product, args.out.resolve(), Path(scratch), args.timeout)
+        harness = Harness(product, args.out.resolve(), Path(scratch), args.timeout, args.only)
         _run(chosen, harness)
 
+    if not harness.verdicts:
+        sys.exit("error: --only matches no model of these sections")
     print()
     width = max(len(verdict.name) for verdict in harness.verdicts)
     for verdict in sorted(harness.verdicts, key=lambda verdict: verdict.name):

@@ -6,6 +6,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
+from fnmatch import fnmatch
 from pathlib import Path
 
 from reference.expected import expected_outcomes
@@ -32,7 +33,9 @@ class Verdict:
 
 
 class Harness:
-    def __init__(self, product: Product, out: Path, scratch: Path, timeout: float) -> None:
+    def __init__(
+        self, product: Product, out: Path, scratch: Path, timeout: float, only: Sequence[str]
+    ) -> None:
         self.product = product
         self.device = product.device
         self.out = out
@@ -42,10 +45,14 @@ class Harness:
         self.models = Models(scratch, self.logs, self.device, timeout)
         self.verdicts: list[Verdict] = []
         self.figures: Json = {}
+        self._only = only
         self._started = time.monotonic()
         self._lock = threading.Lock()
         self._pool = ThreadPoolExecutor(max_workers=64)
         self._jobs: list[Outcomes] = []
+
+    def wants(self, model: str) -> bool:
+        return not self._only or any(fnmatch(model, pattern) for pattern in self._only)
 
     def check(self, name: str, body: Callable[..., str], *arguments: object) -> None:
         """Records a pass with the text that `body` returns, or a failure if it raises."""

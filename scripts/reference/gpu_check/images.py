@@ -30,7 +30,7 @@ class _Contest:
         self.task = self.folder / "task.json"
         self.seconds: dict[str, float] = {}
 
-    def run(self) -> None:
+    def run_ours(self) -> str:
         side, steps = _REHEARSAL if self.harness.device == "cpu" else _WORK[self.name]
         config = {"image_width": side, "image_height": side, "steps": steps, "num_images": 1}
         task = {
@@ -41,15 +41,18 @@ class _Contest:
         }
         write_json(self.task, task)
         self._diffusers("write", ["write", self.name, self.folder / "model"])
-        for peer in _PEERS:
-            printed = self._diffusers(peer, ["paint", peer, self.task, self.folder / peer])
-            self.seconds[peer] = float(printed.splitlines()[-1])
+        self.harness.figures.setdefault("images", {})[self.name] = {"seconds": self.seconds}
         self._launch("latents", 1, "--latents", self.folder / "ours")
         # Tasks take turns, so the time between two files is one whole task on a warm engine.
         results = self._launch("timed", 1 + _TIMED_RUNS)
         ends = sorted(image.stat().st_mtime for image in results.glob("*/0.png"))
         self.seconds["ours"] = statistics.median(end - start for start, end in pairwise(ends))
-        self.harness.figures.setdefault("images", {})[self.name] = {"seconds": self.seconds}
+        return f"{self.seconds['ours']:.2f} s"
+
+    def run_peer(self, peer: str) -> str:
+        printed = self._diffusers(peer, ["paint", peer, self.task, self.folder / peer])
+        self.seconds[peer] = float(printed.splitlines()[-1])
+        return f"{self.seconds[peer]:.2f} s"
 
     def _log(self, what: str) -> Path:
         return self.harness.logs / f"images-{self.name}-{what}"
@@ -87,15 +90,23 @@ class _Contest:
         return against_target(self.harness, ratio >= target, detail)
 
 
+def _judge(harness: Harness, contest: _Contest) -> None:
+    """Ours goes first, since the peers' minutes are wasted if it fails."""
+    name, seconds = f"images: {contest.name}", contest.seconds
+    harness.check(f"{name}, ours", contest.run_ours)
+    if "ours" not in seconds:
+        return
+    for peer in _PEERS:
+        harness.check(f"{name}, {peer} diffusers", contest.run_peer, peer)
+    if {"float32", "stock"} <= seconds.keys():
+        harness.check(f"{name}, latents", contest.accuracy)
+    for peer in _TARGETS[contest.name]:
+        if peer in seconds:
+            harness.check(f"{name}, ours over {peer}", contest.speed, peer)
+
+
 def run(harness: Harness) -> None:
-    for name, targets in _TARGETS.items():
+    for name in filter(harness.wants, _TARGETS):
         contest = _Contest(harness, name)
-        try:
-            contest.run()
-        except processes.ProcessError as error:
-            harness.fail(f"images/{name}", error)
-        else:
-            harness.check(f"images/{name}/latents", contest.accuracy)
-            for peer in targets:
-                harness.check(f"images/{name}/{peer}", contest.speed, peer)
+        _judge(harness, contest)
         shutil.rmtree(contest.folder)

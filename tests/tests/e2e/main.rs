@@ -26,5 +26,6 @@ mod splits;
 mod status_page;
 mod stock_cases;
 mod task_files;
+mod tiny_hub;
 mod verify;
 mod vision;

@@ -1,6 +1,7 @@
 //! Image generation, on tiny random pipelines.
 
 mod commands;
+mod downloads;
 mod node;
 mod parity;
 mod prompts;

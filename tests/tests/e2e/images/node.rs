@@ -11,7 +11,12 @@ use serde_json::{Value, json};
 use super::rig::{model, painted, pngs, small, task};
 use crate::node::rig::{EXECUTION, INVALID, NOT_DOWNLOADED, Rig, stop, verdicts};
 
-fn paint(rig: &Rig, worker: &mut Worker, id: &str, task: &Value) -> Result<Vec<Vec<u8>>, String> {
+pub fn paint(
+    rig: &Rig,
+    worker: &mut Worker,
+    id: &str,
+    task: &Value,
+) -> Result<Vec<Vec<u8>>, String> {
     worker.send_inference(id, 0, &task.to_string(), &rig.output(id));
     let (outcome, images) = (worker.outcome(id), pngs(&rig.output(id)));
     assert_eq!(images.is_empty(), outcome.is_err());

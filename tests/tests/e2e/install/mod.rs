@@ -3,3 +3,4 @@
 mod checkout;
 mod completions;
 mod installed;
+mod notices;

@@ -5,4 +5,4 @@ mod delegated;
 mod downloads;
 mod life_cycle;
 pub mod rig;
-mod web;
+pub mod web;

@@ -1,5 +1,6 @@
 //! Vision-language models.
 
+mod downloads;
 mod inputs;
 mod towers;
 mod ways_in;
