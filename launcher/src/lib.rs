@@ -6,10 +6,12 @@
 
 pub mod bench;
 pub mod cli;
+pub mod cluster;
 pub mod crynux;
 pub mod delegate;
 pub mod devices;
 pub mod diffusion;
+pub mod digests;
 pub mod doctor;
 pub mod engine;
 pub mod exec;

@@ -9,6 +9,7 @@ pub mod diffusion;
 pub mod failure;
 pub mod images;
 pub mod job;
+pub mod measure;
 pub mod message;
 pub mod plan;
 pub mod progress;

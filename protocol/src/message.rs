@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::description::Description;
 use crate::diffusion::Pipeline;
 use crate::failure::Failure;
+use crate::measure::{Measurement, Question, Timeline};
 use crate::plan::{Mode, Plan};
 use crate::step::{Sampled, Step};
 use crate::weights::Weights;
@@ -61,7 +62,7 @@ pub enum Command {
         step: Step,
     },
     /// Answered by `Measured`.
-    Measure,
+    Measure(Question),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -72,6 +73,8 @@ pub struct Membership {
     pub world_size: usize,
     /// Decides which links are used, and so checked.
     pub mode: Mode,
+    /// Whether each step is reported with its timeline.
+    pub is_timed: bool,
 }
 
 /// A model and one rank's place in its plan.
@@ -108,7 +111,9 @@ pub enum Report {
         number: u64,
         sampled: Vec<Sampled>,
     },
-    Measured(Ceilings),
+    /// Comes just before the `Stepped` of a timed generation.
+    Timed(Timeline),
+    Measured(Measurement),
     /// A failure in a generation ends it for this rank, which then waits for `Leave`.
     Failed {
         during: Activity,
@@ -133,12 +138,4 @@ pub struct Runtime {
     pub device: Device,
     /// The name, version and path of each library that the bits depend on.
     pub libraries: Vec<String>,
-}
-
-/// The measured limits of a device.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Ceilings {
-    pub memory_bytes_per_s: f64,
-    /// Of a large matrix product in the loaded model's dtype.
-    pub flops_per_s: f64,
 }

@@ -8,25 +8,54 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use memmap2::MmapRaw;
+use serde::{Deserialize, Serialize};
 
 /// How often a live process beats, whatever its compute thread is doing.
 pub const HEARTBEAT: Duration = Duration::from_millis(250);
 
 const REMEMBERED: usize = 8;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum CollectiveKind {
     AllReduce,
+    Reduce,
+    Broadcast,
     AllGather,
+    ReduceScatter,
+    AllToAll,
     Send,
     Receive,
+    SendReceive,
 }
 
 impl CollectiveKind {
-    const ALL: [Self; 4] = [Self::AllReduce, Self::AllGather, Self::Send, Self::Receive];
+    const NAMED: [(Self, &str); 9] = [
+        (Self::AllReduce, "all-reduce"),
+        (Self::Reduce, "reduce"),
+        (Self::Broadcast, "broadcast"),
+        (Self::AllGather, "all-gather"),
+        (Self::ReduceScatter, "reduce-scatter"),
+        (Self::AllToAll, "all-to-all"),
+        (Self::Send, "send"),
+        (Self::Receive, "receive"),
+        (Self::SendReceive, "send-receive"),
+    ];
+
+    pub fn name(self) -> &'static str {
+        Self::NAMED[self as usize].1
+    }
+
+    /// The kind and a size in one word, so that the two never tear.
+    pub fn label(self, bytes: u64) -> u64 {
+        bytes << 8 | self as u64
+    }
+
+    pub fn of_label(label: u64) -> Option<(Self, u64)> {
+        Some((Self::NAMED.get(label as usize & 0xff)?.0, label >> 8))
+    }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Collective {
     /// Counts from 1 in each generation.
     pub number: u64,
@@ -36,18 +65,13 @@ pub struct Collective {
 
 impl fmt::Display for Collective {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let kind = match self.kind {
-            CollectiveKind::AllReduce => "all-reduce",
-            CollectiveKind::AllGather => "all-gather",
-            CollectiveKind::Send => "send",
-            CollectiveKind::Receive => "receive",
-        };
+        let kind = self.kind.name();
         write!(f, "collective {} ({kind} of {} bytes)", self.number, self.bytes)
     }
 }
 
 /// A copy of a record at one moment.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Progress {
     pub heartbeats: u64,
     /// Grows with every piece of real work: a block of weights, a layer, a collective.
@@ -74,7 +98,7 @@ struct Counters {
     ticks: AtomicU64,
     entered: AtomicU64,
     finished: AtomicU64,
-    /// A collective's size and kind in one word, so that the two never tear.
+    /// Their labels.
     recent: [AtomicU64; REMEMBERED],
 }
 
@@ -111,7 +135,7 @@ impl Record {
     pub fn enter(&self, kind: CollectiveKind, bytes: u64) -> u64 {
         let counters = self.counters();
         let number = self.entered() + 1;
-        counters.recent[number as usize % REMEMBERED].store(bytes << 8 | kind as u64, Relaxed);
+        counters.recent[number as usize % REMEMBERED].store(kind.label(bytes), Relaxed);
         counters.entered.store(number, Relaxed);
         self.tick();
         number
@@ -131,8 +155,8 @@ impl Record {
         let oldest = entered.saturating_sub(REMEMBERED as u64 - 1).max(1);
         let collectives = (oldest..=entered).filter_map(|number| {
             let word = counters.recent[number as usize % REMEMBERED].load(Relaxed);
-            let kind = *CollectiveKind::ALL.get(word as usize & 0xff)?;
-            Some(Collective { number, kind, bytes: word >> 8 })
+            let (kind, bytes) = CollectiveKind::of_label(word)?;
+            Some(Collective { number, kind, bytes })
         });
         Progress {
             heartbeats: counters.heartbeats.load(Relaxed),

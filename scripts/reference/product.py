@@ -51,14 +51,19 @@ class Product:
         log: Path,
         timeout: float,
         memory: RankMemory | None = None,
+        devices: int | None = None,
     ) -> Launch:
-        """Runs the tasks in one launch. `mode` is spelled as in a report, which must confirm it."""
+        """Runs the tasks in one launch. `mode` is spelled as in a report, which must confirm it.
+
+        `devices` is a launcher's number of them, where that is not a group's `ranks`.
+        """
         results, report_file = Path(f"{log}-results"), Path(f"{log}-report.json")
         # What an earlier run left must not pass for this one's.
         shutil.rmtree(results, ignore_errors=True)
         report_file.unlink(missing_ok=True)
         arguments: list[str | int | Path] = ["run", "--digest", "--report", report_file]
-        arguments += ["--output-dir", results, "--ranks", ranks, "--mode", mode.replace("_", "-")]
+        arguments += ["--output-dir", results, "--ranks", devices or ranks]
+        arguments += ["--mode", mode.replace("_", "-")]
         arguments += [word for task in tasks for word in ("--task", str(task))]
         if self.device == "cpu":
             arguments += ["--threads", 1]

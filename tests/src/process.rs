@@ -44,6 +44,10 @@ impl Process {
         field(&self.read("status"), name).map(str::to_owned)
     }
 
+    pub fn arguments(self) -> Vec<String> {
+        self.read("cmdline").split_terminator('\0').map(String::from).collect()
+    }
+
     /// As it started.
     pub fn variable(self, name: &str) -> Option<String> {
         let variables = self.read("environ");

@@ -6,17 +6,19 @@ use std::time::Instant;
 
 use crynux_protocol::description::DType;
 use crynux_protocol::diffusion::Pipeline;
+use crynux_protocol::measure::{Measurement, Question, StepKind};
 use crynux_protocol::message::{Activity, Assignment, Command, Generation, Membership, Report};
 use crynux_protocol::progress::Record;
 use crynux_protocol::step::{Step, Work};
 
-use crate::collective::{Group, Invitation, Lifeline};
+use crate::collective::{Group, Invitation, Lifeline, trial};
 use crate::control::Outbox;
 use crate::decoder::Model;
 use crate::device::Device;
 use crate::diffusion::Studio;
 use crate::error::{Error, Result};
 use crate::reporter::{Outcome, Reporter};
+use crate::stopwatch::Stopwatch;
 use crate::vision::Tower;
 use crate::weights::Loader;
 use crate::{measure, numerics};
@@ -59,7 +61,7 @@ fn activity(command: &Command) -> Activity {
         Command::Step { generation, ref step } => {
             Activity::Step { generation, number: step.number }
         }
-        Command::Measure => Activity::Measuring,
+        Command::Measure(_) => Activity::Measuring,
     }
 }
 
@@ -146,11 +148,21 @@ impl Executor {
             Command::Step { generation, step } => {
                 return self.step(generation, step, lifeline).map(|()| None);
             }
-            Command::Measure => {
-                let dtype = self.shard.as_ref().map_or(DType::BFloat16, |shard| shard.dtype);
-                Report::Measured(measure::ceilings(&self.device, dtype, &self.progress)?)
-            }
+            Command::Measure(question) => Report::Measured(self.measure(question)?),
         }))
+    }
+
+    fn measure(&self, question: Question) -> Result<Measurement> {
+        match question {
+            Question::Ceilings => {
+                let dtype = self.shard.as_ref().map_or(DType::BFloat16, |shard| shard.dtype);
+                measure::ceilings(&self.device, dtype, &self.progress).map(Measurement::Ceilings)
+            }
+            Question::Trial(wanted) => {
+                let group = self.group.as_ref().ok_or_else(|| Error::collective("no group"))?;
+                trial::run(group, &self.device, wanted).map(Measurement::Trial)
+            }
+        }
     }
 
     fn load(&mut self, assignment: &Assignment) -> Result<Report> {
@@ -195,8 +207,11 @@ impl Executor {
         let Some(group) = self.group.take() else { return Ok(()) };
         group.tick()?;
         let shard = self.shard.as_mut().ok_or_else(|| Error::fault("no model is loaded"))?;
+        group.stopwatch().map(Stopwatch::begin).transpose()?;
         let outcome = shard.networks.run(&group, &step.work)?;
-        self.reporter.when_finished(generation, step.number, outcome, lifeline.clone())?;
+        let lap = group.stopwatch().map(Stopwatch::end).transpose()?;
+        let lap = lap.map(|lap| (StepKind::from(&step.work), lap));
+        self.reporter.when_finished(generation, step.number, outcome, lap, lifeline.clone())?;
         self.group = Some(group);
         Ok(())
     }

@@ -16,6 +16,7 @@ mod measure;
 mod numerics;
 mod peer_copy;
 mod reporter;
+mod stopwatch;
 mod sys;
 mod vision;
 mod weights;

@@ -4,7 +4,7 @@ use std::hint::black_box;
 use std::time::Instant;
 
 use crynux_protocol::description::DType;
-use crynux_protocol::message::Ceilings;
+use crynux_protocol::measure::Ceilings;
 use crynux_protocol::progress::Record;
 use tch::{Kind, Tensor};
 

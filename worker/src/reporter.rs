@@ -5,6 +5,7 @@ use std::sync::mpsc::{self, Receiver, Sender};
 
 use crynux_protocol::diffusion::Painted;
 use crynux_protocol::job::Token;
+use crynux_protocol::measure::{StepKind, Timeline};
 use crynux_protocol::message::{Activity, Generation, Report};
 use crynux_protocol::progress::Record;
 use crynux_protocol::step::{Answer, BeamStep, Sampled, TaskId};
@@ -15,8 +16,9 @@ use crate::control::{self, Outbox};
 use crate::decoder::{Evidence, Picked};
 use crate::device::Device;
 use crate::error::{Error, Result};
+use crate::stopwatch::Lap;
 use crate::sys::cuda::{Card, Fence};
-use crate::sys::host_memory::bytes;
+use crate::sys::host_memory::numbers;
 
 /// What a step has to show.
 pub enum Outcome {
@@ -31,13 +33,14 @@ pub struct Reporter {
     queue: Sender<Queued>,
     /// Freeing pinned memory records an event on the stream, so it is left to the compute thread,
     /// which knows that it is not capturing.
-    spent: Receiver<Outcome>,
+    spent: Receiver<(Outcome, Option<(StepKind, Lap)>)>,
 }
 
 struct Queued {
     generation: Generation,
     number: u64,
     outcome: Outcome,
+    lap: Option<(StepKind, Lap)>,
     fence: Option<(Card, Fence)>,
     last_collective: u64,
     lifeline: Arc<Lifeline>,
@@ -51,7 +54,7 @@ impl Reporter {
         let report_all = move || {
             for mut step in queued {
                 step.report(&their_outbox, &their_progress);
-                let _ = returns.send(step.outcome);
+                let _ = returns.send((step.outcome, step.lap));
             }
         };
         control::spawn("reporter", report_all).map_err(|error| Error::fault(error.to_string()))?;
@@ -63,11 +66,12 @@ impl Reporter {
         generation: Generation,
         number: u64,
         outcome: Outcome,
+        lap: Option<(StepKind, Lap)>,
         lifeline: Arc<Lifeline>,
     ) -> Result<()> {
         let last_collective = self.progress.entered();
         let mut step =
-            Queued { generation, number, outcome, fence: None, last_collective, lifeline };
+            Queued { generation, number, outcome, lap, fence: None, last_collective, lifeline };
         let Device::Cuda { card, stream } = self.device else {
             step.report(&self.outbox, &self.progress);
             return Ok(());
@@ -87,6 +91,10 @@ impl Queued {
             return;
         }
         progress.finish(self.last_collective);
+        if let (Ok(()), Some((kind, lap))) = (&finished, &self.lap) {
+            let (kind, (span, exchanges)) = (*kind, lap.read());
+            outbox.send(&Report::Timed(Timeline { generation, number, kind, span, exchanges }));
+        }
         outbox.send(&match finished {
             Ok(()) => Report::Stepped { generation, number, sampled: self.outcome.read() },
             Err(Error(failure)) => {
@@ -143,8 +151,4 @@ fn read_beams(record: &Tensor) -> BeamStep {
         parents: rows.iter().map(|&[parent, ..]| parent).collect(),
         answers: is_over.then(|| answers.collect()),
     }
-}
-
-fn numbers(tensor: &Tensor) -> impl Iterator<Item = i64> {
-    bytes(tensor).as_chunks().0.iter().map(|&word| i64::from_ne_bytes(word))
 }

@@ -6,7 +6,8 @@ use std::time::Instant;
 use crynux_protocol::job::{Job, Token};
 use serde::Serialize;
 
-use crate::engine::{Engine, EngineError, Model, Shape, Task};
+use super::BenchError;
+use crate::engine::{Completion, Engine, Model, Shape, Task};
 
 #[derive(clap::Args, Clone, Copy, Debug, Serialize)]
 pub struct Workload {
@@ -25,25 +26,6 @@ pub struct Workload {
     /// How many timed runs the median is taken of, after one to warm up
     #[arg(long, value_name = "N", default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..=1000))]
     pub runs: u32,
-}
-
-#[derive(Debug, thiserror::Error)]
-pub enum BenchError {
-    #[error(
-        "--prompt-tokens {prompt} and --new-tokens {new} need a context of {}, and it is \
-         {context}; lower them or raise --context",
-        prompt + new - 1
-    )]
-    PastContext { prompt: usize, new: usize, context: usize },
-    #[error(
-        "--tasks {tasks} need a KV cache of {tokens} tokens to run at once, and there is room for \
-         {capacity}; use fewer or shorter tasks"
-    )]
-    PastCache { tasks: u32, tokens: usize, capacity: usize },
-    #[error("a task ended before the last had begun to decode; raise --new-tokens")]
-    NoOverlap,
-    #[error(transparent)]
-    Engine(#[from] EngineError),
 }
 
 pub struct Timing {
@@ -77,16 +59,39 @@ impl Workload {
     }
 
     pub(super) fn run(self, engine: &Engine, model: &Arc<Model>) -> Result<Timing, BenchError> {
+        let mut done = self.complete(engine, model)?;
+        let prefill_ms = done[0].prefill_ms();
+        done.sort_by_key(|task| task.status.replica);
+        let replicas = done.chunk_by(|one, other| one.status.replica == other.status.replica);
+        let rates = replicas.map(|tasks| {
+            steady_rate(&Vec::from_iter(tasks.iter().map(|task| task.token_times.clone())))
+        });
+        Ok(Timing {
+            prefill_ms,
+            tokens_per_s: rates.sum::<Option<_>>().ok_or(BenchError::NoOverlap)?,
+        })
+    }
+
+    /// Prompt tokens a second in a stream of prefills, timed from the end of the first round,
+    /// which fills a device map's stages.
+    pub(super) fn prefill_rate(
+        self,
+        engine: &Engine,
+        model: &Arc<Model>,
+    ) -> Result<f64, BenchError> {
+        let stream = Self { tasks: self.tasks * (self.runs + 1), new_tokens: 1, ..self };
+        let done = stream.complete(engine, model)?;
+        let mut ends: Vec<_> = done.iter().map(|task| task.token_times[0]).collect();
+        ends.sort();
+        let seconds = (ends[ends.len() - 1] - ends[self.tasks as usize - 1]).as_secs_f64();
+        Ok(f64::from(self.tasks * self.runs) * f64::from(self.prompt_tokens) / seconds)
+    }
+
+    fn complete(self, engine: &Engine, model: &Arc<Model>) -> Result<Vec<Completion>, BenchError> {
         let jobs: Vec<_> = (0..self.tasks).map(|task| self.job(model, task)).collect();
         let tasks = jobs.into_iter().map(|job| engine.submit(model, job));
         let tasks = tasks.collect::<Result<Vec<_>, _>>()?;
-        let done = tasks.into_iter().map(Task::wait).collect::<Result<Vec<_>, _>>()?;
-        let prefill_ms = done[0].prefill_ms();
-        let arrivals: Vec<_> = done.into_iter().map(|task| task.token_times).collect();
-        Ok(Timing {
-            prefill_ms,
-            tokens_per_s: steady_rate(&arrivals).ok_or(BenchError::NoOverlap)?,
-        })
+        Ok(tasks.into_iter().map(Task::wait).collect::<Result<_, _>>()?)
     }
 }
 

@@ -69,6 +69,7 @@ pub fn main() -> ExitCode {
     let handled = crate::host::handle_signals(|| {
         crate::output::wait_for_writes();
         crate::node::before_exit();
+        crate::cluster::dismiss(None);
     });
     let cli = Cli::parse();
     if !matches!(cli.command, Command::Node(_)) {

@@ -39,7 +39,9 @@ pub const PLAN: &str = "Examples:
 pub const EXEC: &str = "Examples:
   crynux-launch exec -- python train.py --epochs 3
   # Start every rank again after a failure, at most twice
-  crynux-launch exec --max-restarts 2 -- python train.py";
+  crynux-launch exec --max-restarts 2 -- python train.py
+  # The second of two machines, both with CRYNUX_LAUNCH_SECRET set
+  crynux-launch exec --nnodes 2 --node-rank 1 --rendezvous gpu0 -- python train.py";
 
 pub const VERIFY: &str = r#"Examples:
   # Compare the built-in tasks
@@ -50,6 +52,23 @@ pub const VERIFY: &str = r#"Examples:
   crynux-launch verify --model qwen/qwen3-8b --delegate "python crynux_worker_process.py" task.json"#;
 
 pub const BENCH: &str = "Examples:
+  crynux-launch bench decode --model Qwen/Qwen3-8B
+  crynux-launch bench collectives
+  crynux-launch bench scaling --model Qwen/Qwen3-8B";
+
+pub const BENCH_COLLECTIVES: &str = "Examples:
+  crynux-launch bench collectives
+  # What tensor parallel exchanges for one token and for a long prompt
+  crynux-launch bench collectives --operations all-reduce,all-gather --sizes 8K,32M --json";
+
+pub const BENCH_SCALING: &str = "Examples:
+  crynux-launch bench scaling --model Qwen/Qwen3-8B
+  # As serve would run it, under load
+  crynux-launch bench scaling --model Qwen/Qwen3-8B --numerics invariant --tasks 4
+  # Without a GPU
+  crynux-launch bench scaling --device cpu --ranks 2 --threads 1 --new-tokens 16";
+
+pub const BENCH_DECODE: &str = "Examples:
   crynux-launch bench decode --model Qwen/Qwen3-8B
   # Sixteen tasks at once
   crynux-launch bench decode --model Qwen/Qwen3-8B --numerics invariant --tasks 16 --json";

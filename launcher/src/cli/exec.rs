@@ -4,8 +4,9 @@ use std::io;
 use anyhow::{Context, Result};
 
 use super::exit::Failure;
+use crate::cluster::{self, ClusterOptions, Hello, Leader, Purpose, Roster};
 use crate::devices::{DeviceOptions, Machine};
-use crate::exec::{self, ExecError, Program};
+use crate::exec::{self, ExecError, Program, ProgramDuty};
 use crate::host;
 use crate::units::count;
 
@@ -21,6 +22,9 @@ pub struct Args {
 
     #[command(flatten, next_help_heading = "Devices")]
     devices: DeviceOptions,
+
+    #[command(flatten, next_help_heading = "Several machines")]
+    cluster: ClusterOptions,
 }
 
 pub fn main(args: &Args) -> Result<()> {
@@ -31,13 +35,27 @@ pub fn main(args: &Args) -> Result<()> {
         max_restarts: args.max_restarts,
         threads: args.devices.threads,
     };
+    let place = args.cluster.place().map_err(Failure::from)?;
     let machine = Machine::discover(&args.devices)?;
     let ranks = count(machine.slots.len(), if machine.is_cuda() { "GPU rank" } else { "CPU rank" });
     tracing::info!("{ranks} ({})", machine.slots[0].name);
     if machine.is_cuda() && machine.slots.len() > 1 {
         host::shared_memory_warning().inspect(|warning| tracing::warn!("{warning}"));
     }
-    exec::run(&program, &machine).map_err(|error| match error {
+    let outcome = match &place {
+        None => exec::run(&program, Roster::alone(&machine), None),
+        Some(place) => {
+            let hello = Hello::new(Purpose::Program, place, &machine, args.devices.share_gpu);
+            if place.number > 0 {
+                let begin =
+                    |roster, leader, post| ProgramDuty::new(&program, place, roster, leader, post);
+                return Ok(cluster::follow(place, &hello, begin).map_err(Failure::from)?);
+            }
+            let leader = Leader::gather(place, hello).map_err(Failure::from)?;
+            exec::run(&program, leader.roster(), Some(&leader))
+        }
+    };
+    outcome.map_err(|error| match error {
         ExecError::Stdout(error) if error.kind() == io::ErrorKind::BrokenPipe => error.into(),
         error => Failure::from(error).into(),
     })

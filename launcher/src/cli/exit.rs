@@ -3,6 +3,7 @@
 use std::io::{self, Write};
 use std::process::ExitCode;
 
+use crate::cluster::{self, ClusterError};
 use crate::engine::EngineError;
 use crate::exec::ExecError;
 use crate::llm::RunError;
@@ -40,7 +41,7 @@ impl From<EngineError> for Failure {
     fn from(error: EngineError) -> Self {
         let code = match error {
             EngineError::Halted(Halt::RestartsSpent(_)) => RESTARTS_SPENT,
-            EngineError::Halted(Halt::DeviceLost(_)) => DEVICE_LOST,
+            EngineError::Halted(Halt::DeviceLost(_)) | EngineError::MachineLost(_) => DEVICE_LOST,
             EngineError::Halted(Halt::BrokenLinks(_)) => BROKEN_LINKS,
             _ => FAILED,
         };
@@ -54,17 +55,32 @@ impl From<ExecError> for Failure {
             ExecError::Failed(failure) => failure.code.try_into().unwrap_or(FAILED),
             ExecError::NotFound { .. } => NOT_FOUND,
             ExecError::CannotRun { .. } => CANNOT_RUN,
-            ExecError::NoPort(_) | ExecError::Stdout(_) => FAILED,
+            ExecError::NoPort(_) | ExecError::Stdout(_) | ExecError::Elsewhere(_) => FAILED,
+            ExecError::MachineLost(_) => DEVICE_LOST,
         };
         Self { code, message: error.to_string() }
     }
 }
 
+impl From<ClusterError> for Failure {
+    fn from(error: ClusterError) -> Self {
+        let code = if let ClusterError::LeaderFailed(code, _) = error { code } else { FAILED };
+        Self { code, message: error.to_string() }
+    }
+}
+
+/// Any other machines end with the same code.
 pub fn conclude(outcome: anyhow::Result<()>) -> ExitCode {
-    let Err(error) = outcome else { return ExitCode::SUCCESS };
+    let Err(error) = outcome else {
+        cluster::dismiss(None);
+        return ExitCode::SUCCESS;
+    };
     if error.downcast_ref::<io::Error>().is_some_and(|io| io.kind() == io::ErrorKind::BrokenPipe) {
+        cluster::dismiss(None);
         return READER_LEFT.into();
     }
     let _ = writeln!(io::stderr(), "error: {error:#}");
-    error.downcast_ref::<Failure>().map_or(FAILED, |failure| failure.code).into()
+    let code = error.downcast_ref::<Failure>().map_or(FAILED, |failure| failure.code);
+    cluster::dismiss(Some((code, format!("{error:#}"))));
+    code.into()
 }

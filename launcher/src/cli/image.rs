@@ -6,11 +6,12 @@ use clap::builder::{PossibleValuesParser, RangedU64ValueParser};
 use super::exit::Failure;
 use super::options::{DTypeChoice, Shared, print};
 use super::{progress, run};
+use crate::cluster::ClusterOptions;
 use crate::crynux::TaskError;
 use crate::crynux::image_task::{
     ImageSize, ImageTask, Lora, MAX_GUIDANCE, MAX_IMAGES, MAX_SEED, MAX_STEPS, Recipe, Scheduler,
 };
-use crate::devices::Machine;
+use crate::devices::{Machine, Replicas};
 use crate::painter::{Outline, Painter};
 
 #[derive(clap::Args)]
@@ -64,6 +65,9 @@ pub struct Args {
 
     #[command(flatten)]
     shared: Shared,
+
+    #[command(flatten, next_help_heading = "Several machines")]
+    cluster: ClusterOptions,
 }
 
 #[derive(clap::Args)]
@@ -111,25 +115,29 @@ pub fn main(args: &Args) -> Result<()> {
     // A person at a terminal needs none of the words that a node looks for.
     let plainly = |error: TaskError| anyhow!(error.detail);
     let shared = &args.shared;
+    let Some(seat) = shared.take_seat(&args.cluster, vec![args.model.clone()])? else {
+        return Ok(());
+    };
     let is_png = args.output.extension().is_some_and(|it| it.eq_ignore_ascii_case("png"));
     ensure!(is_png, "images are written as PNG, so --output must end in .png");
     (0..args.images).try_for_each(|index| run::check_destination(&args.path(index), "an image"))?;
 
-    let machine = Machine::discover(&shared.devices)?;
-    let outline = Outline::fetch(&args.weights.recipe(&args.model, &machine)?, &shared.hub)?;
+    let site = seat.open(Replicas::ONE)?;
+    let machine = &site.machine;
+    let outline = Outline::fetch(&args.weights.recipe(&args.model, machine)?, &shared.hub)?;
     let task = args.task(&outline);
-    let painter = Painter::open(&outline, task.size, &machine, &shared.plan, &shared.hub)?;
+    let painter = Painter::open(&outline, task.size, machine, &shared.plan, &shared.hub)?;
     if args.weights.variant.is_some() {
         painter.outline.warn_of_absent_variant();
     }
-    let engine = shared.start_engine(&machine);
+    let engine = shared.start_engine(&site);
     engine.preload(&painter.model);
     let commission = painter.prepare(&task).map_err(plainly)?;
     if args.negative_prompt.is_some() && commission.job.negative.is_none() {
         tracing::warn!("--negative-prompt has no effect with this model and guidance");
     }
     let painting = commission.submit(&engine).map_err(Failure::from)?;
-    run::announce(&painter.model, &machine);
+    run::announce(&painter.model, machine);
 
     let pictures = progress::follow(painting).map_err(Failure::from)?;
     let paths = pictures.write(|index| args.path(index));

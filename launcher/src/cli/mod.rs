@@ -17,6 +17,7 @@ mod options;
 mod plan;
 mod progress;
 mod run;
+mod seat;
 mod serve;
 mod setup;
 mod verify;

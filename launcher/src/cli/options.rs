@@ -8,8 +8,10 @@ use anyhow::{Context, Result};
 use crynux_protocol::description::{DType, Description};
 use serde::Serialize;
 
-use crate::devices::{DeviceOptions, Machine};
-use crate::engine::{Engine, EngineOptions};
+use super::seat::Seat;
+use crate::cluster::{ClusterOptions, RankSetup};
+use crate::devices::DeviceOptions;
+use crate::engine::{Engine, EngineOptions, Site};
 use crate::hub::{HubOptions, Need};
 use crate::llm;
 use crate::planner::PlanOptions;
@@ -30,8 +32,15 @@ pub struct Shared {
 }
 
 impl Shared {
-    pub fn start_engine(&self, machine: &Machine) -> Engine {
-        Engine::start(machine.clone(), self.plan.numerics(), &self.engine)
+    /// As [`Seat::take`]. `models` are what this machine calls them.
+    pub fn take_seat(&self, cluster: &ClusterOptions, models: Vec<String>) -> Result<Option<Seat>> {
+        let setup =
+            RankSetup { program: self.engine.rank_program(), hub: self.hub.clone(), models };
+        Seat::take(cluster, &self.devices, setup)
+    }
+
+    pub fn start_engine(&self, site: &Site) -> Engine {
+        Engine::start(site.clone(), self.plan.numerics(), &self.engine)
     }
 }
 

@@ -2,7 +2,7 @@ use anyhow::{Result, ensure};
 
 use super::options::{Format, ModelChoice};
 use crate::crynux::image_task::{ImageSize, Recipe};
-use crate::devices::{DeviceOptions, Machine, OtherMachine};
+use crate::devices::{DeviceOptions, OtherMachine, Replicas};
 use crate::hub::{self, HubOptions};
 use crate::painter::Outline;
 use crate::planner::{self, PlanOptions, PlanReport};
@@ -20,6 +20,8 @@ pub struct Args {
     devices: DeviceOptions,
     #[command(flatten)]
     other: OtherMachine,
+    #[command(flatten)]
+    replicas: Replicas,
     #[command(flatten, next_help_heading = "Plan")]
     plan: PlanOptions,
     #[command(flatten, next_help_heading = "Models")]
@@ -27,7 +29,7 @@ pub struct Args {
 }
 
 pub fn main(args: &Args) -> Result<()> {
-    let machine = Machine::describe(&args.devices, &args.other)?;
+    let machine = args.replicas.divide(args.replicas.survey(&args.devices, &args.other)?)?;
     if hub::is_pipeline(&args.model.model, &args.hub)? {
         let recipe = Recipe::plain(&args.model.model, args.model.dtype.0, machine.is_cuda());
         let outline = Outline::fetch(&recipe, &args.hub)?;

@@ -3,13 +3,16 @@ use crynux_protocol::plan::Numerics;
 
 use super::exit::Failure;
 use super::options::{DEFAULT_MODEL, DTypeChoice, Shared};
-use crate::engine::EngineError;
+use crate::cluster::ClusterOptions;
+use crate::devices::Replicas;
+use crate::engine::{EngineError, TraceOption};
 use crate::http::Access;
 use crate::serve::{self, Limits, ServeOptions};
 
 const EXAMPLES: &str = "Examples:
   crynux-launch serve
   crynux-launch serve --model Qwen/Qwen3-8B --model ./my-model
+  crynux-launch serve --model Qwen/Qwen3-8B --replicas 2
   CRYNUX_LAUNCH_API_KEY=secret crynux-launch serve --listen 0.0.0.0:8000";
 
 #[derive(clap::Args)]
@@ -42,18 +45,38 @@ pub struct Args {
     #[command(flatten)]
     access: Access,
 
+    #[command(flatten)]
+    trace: TraceOption,
+
     #[command(flatten, next_help_heading = "Limits")]
     limits: Limits,
 
     #[command(flatten)]
     shared: Shared,
+
+    #[command(flatten, next_help_heading = "Devices")]
+    replicas: Replicas,
+
+    #[command(flatten, next_help_heading = "Several machines")]
+    cluster: ClusterOptions,
 }
 
 pub fn main(args: Args) -> Result<()> {
-    let Args { models, dtype: DTypeChoice(dtype), listen, access, limits, shared } = args;
+    let Args {
+        models,
+        dtype: DTypeChoice(dtype),
+        listen,
+        access,
+        trace,
+        limits,
+        shared,
+        replicas,
+        cluster,
+    } = args;
+    let Some(seat) = shared.take_seat(&cluster, models.clone())? else { return Ok(()) };
     let Shared { devices, mut plan, engine, hub } = shared;
     plan.numerics.get_or_insert(Numerics::Invariant);
-    let options = ServeOptions { models, dtype, limits, devices, plan, engine, hub };
-    let halt = serve::serve(&listen, &access, options)?;
+    let options = ServeOptions { models, dtype, limits, devices, plan, engine, hub, trace };
+    let halt = serve::serve(&listen, &access, options, || seat.open(replicas))?;
     Err(Failure::from(EngineError::Halted(halt)).into())
 }

@@ -1,4 +1,7 @@
+use std::ops::Range;
+
 use crynux_protocol::message::Device;
+use serde::{Deserialize, Serialize};
 
 /// What the planner and the engine know of the machine.
 #[derive(Clone, Debug, PartialEq)]
@@ -6,10 +9,12 @@ pub struct Machine {
     /// At least one, and all of one kind.
     pub slots: Vec<Slot>,
     pub platform: Platform,
+    /// How many equal groups the slots form, in order.
+    pub replicas: usize,
 }
 
 /// A place for one rank. Slots may name the same card, and then split its memory.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Slot {
     pub device: Device,
     /// The card's or the processor's model name.
@@ -25,6 +30,21 @@ pub enum Platform {
 }
 
 impl Machine {
+    pub fn slots_of(&self, replica: usize) -> Range<usize> {
+        let size = self.slots.len() / self.replicas;
+        replica * size..(replica + 1) * size
+    }
+
+    /// The first replica, with only the memory that every replica has in the same place.
+    pub fn one_replica(&self) -> Self {
+        let size = self.slots_of(0).len();
+        let least = |index: usize| {
+            let free = self.slots[index..].iter().step_by(size).map(|slot| slot.free_bytes).min();
+            Slot { free_bytes: free.unwrap_or_default(), ..self.slots[index].clone() }
+        };
+        Self { slots: (0..size).map(least).collect(), replicas: 1, ..*self }
+    }
+
     pub fn is_cuda(&self) -> bool {
         self.slots.iter().any(|slot| matches!(slot.device, Device::Cuda { .. }))
     }

@@ -34,7 +34,7 @@ pub enum DriverError {
     NoCards,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum CardHealth {
     Present {
         free_bytes: u64,

@@ -54,6 +54,6 @@ pub struct OtherMachine {
     pub platform: Option<Platform>,
 }
 
-fn up_to(limit: usize) -> RangedU64ValueParser<usize> {
+pub(super) fn up_to(limit: usize) -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(1..=limit as u64)
 }

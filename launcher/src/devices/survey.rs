@@ -27,7 +27,11 @@ impl Machine {
             Survey::Cpu { .. } => cpu::slots(options),
             Survey::Cuda(selection) => cuda_slots(&selection.selected, options),
         };
-        Ok(Machine { slots, platform: other.platform.unwrap_or_else(Platform::detect) })
+        Ok(Machine {
+            slots,
+            platform: other.platform.unwrap_or_else(Platform::detect),
+            replicas: 1,
+        })
     }
 }
 

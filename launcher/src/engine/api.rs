@@ -6,15 +6,19 @@ use std::time::Duration;
 
 use crynux_protocol::diffusion::{ImageJob, Pipeline};
 use crynux_protocol::job::Job;
-use crynux_protocol::message::{Ceilings, Device};
+use crynux_protocol::measure::{Ceilings, Measurement, Question, Timeline, Trial, TrialResult};
 use crynux_protocol::plan::Numerics;
+use crynux_protocol::step::TaskId;
 
 use super::driver::{Driver, Input, Submission};
+use super::easel::Canvas;
 use super::schedule::Order;
-use super::{EngineError, Enough, Model, Seating, Task};
+use super::{EngineError, Enough, Model, Seating, Status, Task, scheduler};
+use crate::cluster::Leader;
 use crate::devices::Machine;
-use crate::host::Transport;
-use crate::supervisor::{Deployment, GroupState, Halt, Phase, RankState};
+use crate::supervisor::Halt;
+
+const OTHER_ANSWER: &str = "a rank measured something else than it was asked to";
 
 #[derive(clap::Args, Clone, Debug)]
 pub struct EngineOptions {
@@ -37,38 +41,33 @@ pub struct EngineOptions {
     pub rank_program: Option<PathBuf>,
 }
 
+impl EngineOptions {
+    pub fn rank_program(&self) -> PathBuf {
+        self.rank_program.clone().unwrap_or_else(crate::install::find_rank_program)
+    }
+}
+
 pub fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
     let seconds = text.trim().parse().ok().filter(|seconds| (0.1..=86_400.0).contains(seconds));
     seconds.map(Duration::from_secs_f64).ok_or("it must be a number of seconds from 0.1 to 86400")
 }
 
-#[derive(Clone, Debug)]
-pub struct Status {
-    pub phase: Phase,
-    pub state: GroupState,
-    /// The supervisor's latest warning, or why it halted.
-    pub last_fault: Option<Arc<str>>,
-    /// The resident model and its plan.
-    pub deployment: Option<Arc<Deployment>>,
-    /// By rank.
-    pub ranks: Vec<RankStatus>,
-    pub restarts: u32,
-    /// Not the default once a link check has had to fall back.
-    pub transport: Transport,
+/// The devices that an engine runs on.
+#[derive(Clone)]
+pub struct Site {
+    /// With the slots of any other machines too.
+    pub machine: Machine,
+    pub leader: Option<Arc<Leader>>,
 }
 
-#[derive(Clone, Debug)]
-pub struct RankStatus {
-    pub device: Device,
-    pub state: RankState,
-    /// How often its slot's process has been replaced.
-    pub restarts: u32,
-    /// `None` between two processes.
-    pub pid: Option<u32>,
-    /// As loaded.
-    pub weight_bytes: u64,
-    pub peak_rss_bytes: Option<u64>,
+impl From<Machine> for Site {
+    fn from(machine: Machine) -> Self {
+        Self { machine, leader: None }
+    }
 }
+
+/// Gets each rank's timeline of each step, with its slot, on the engine's thread.
+pub type Observer = Box<dyn FnMut(usize, Timeline) + Send>;
 
 /// Asks after an engine from any thread, without keeping it alive.
 #[derive(Clone)]
@@ -99,15 +98,15 @@ pub struct Engine {
 }
 
 impl Engine {
-    /// Every model given to the engine must have been planned for `machine` and `numerics`.
-    pub fn start(machine: Machine, numerics: Numerics, options: &EngineOptions) -> Self {
+    /// Every model given to the engine must have been planned for the site's machine and `numerics`.
+    pub fn start(site: impl Into<Site>, numerics: Numerics, options: &EngineOptions) -> Self {
         let (inputs, received) = mpsc::channel();
-        let driver = Driver::new(machine, numerics, options, inputs.clone());
+        let driver = Driver::new(site.into(), numerics, options, inputs.clone());
         let driver = std::thread::spawn(move || driver.run(&received));
         Self { inputs, next_task: AtomicU64::new(0), driver: Some(driver) }
     }
 
-    /// Starts loading a model ahead of its first task, unless one is resident.
+    /// Starts loading a model ahead of its first task, in each group that has none.
     pub fn preload<D>(&self, model: &Arc<Model<D>>) {
         let _ = self.inputs.send(Input::Preload(model.seating().clone()));
     }
@@ -127,7 +126,8 @@ impl Engine {
         let asked_tokens = job.max_new_tokens;
         model.fit(&mut job)?;
         let shortened = job.max_new_tokens < asked_tokens;
-        self.order(model.seating(), Order::Text(job.into(), enough), shortened)
+        let order = |id| Order::Text(scheduler::Task::new(id, job, enough).into());
+        self.order(model.seating(), order, shortened)
     }
 
     /// Queues an image job in the same line.
@@ -135,18 +135,18 @@ impl Engine {
         if job.images == 0 || job.strides.is_empty() {
             return Err(EngineError::NothingToGenerate);
         }
-        self.order(model.seating(), Order::Images(job), false)
+        self.order(model.seating(), |id| Order::Images(Canvas::new(id, job).into()), false)
     }
 
     fn order(
         &self,
         model: &Arc<Seating>,
-        order: Order,
+        order: impl FnOnce(TaskId) -> Order,
         shortened: bool,
     ) -> Result<Task, EngineError> {
         let id = self.next_task.fetch_add(1, Ordering::Relaxed);
         let (client, events) = tokio::sync::mpsc::unbounded_channel();
-        let submission = Submission { id, model: model.clone(), order, shortened, client };
+        let submission = Submission { model: model.clone(), order: order(id), shortened, client };
         self.inputs.send(Input::Submit(Box::new(submission))).map_err(|_| EngineError::Stopped)?;
         Ok(Task { id, events, engine: self.inputs.clone() })
     }
@@ -166,7 +166,25 @@ impl Engine {
 
     /// Measures rank 0's device. A model must be resident, and no task running.
     pub fn measure(&self) -> Result<Ceilings, EngineError> {
-        self.ask(Input::Measure)?
+        match self.ask(|answer| Input::Measure(Question::Ceilings, answer))??[..] {
+            [Measurement::Ceilings(ceilings)] => Ok(ceilings),
+            _ => Err(EngineError::Refused(OTHER_ANSWER.into())),
+        }
+    }
+
+    /// Has the first group run a trial, and returns each rank's result. The same holds here.
+    pub fn try_links(&self, trial: Trial) -> Result<Vec<TrialResult>, EngineError> {
+        let answers = self.ask(|answer| Input::Measure(Question::Trial(trial), answer))??;
+        let result = |answer| match answer {
+            Measurement::Trial(result) => Ok(result),
+            Measurement::Ceilings(_) => Err(EngineError::Refused(OTHER_ANSWER.into())),
+        };
+        answers.into_iter().map(result).collect()
+    }
+
+    /// Starts or stops timing steps. Groups then form anew, and replay the tasks in flight.
+    pub fn observe(&self, observer: Option<Observer>) {
+        let _ = self.inputs.send(Input::Observe(observer));
     }
 
     fn ask<T>(&self, question: impl FnOnce(mpsc::Sender<T>) -> Input) -> Result<T, EngineError> {

@@ -29,8 +29,8 @@ pub struct Easel {
     updates: Vec<(TaskId, Update)>,
 }
 
-struct Canvas {
-    id: TaskId,
+pub struct Canvas {
+    pub id: TaskId,
     job: ImageJob,
     images: Vec<Image>,
     /// The next stroke to send. `None` before the ranks have been given the task.
@@ -72,6 +72,11 @@ impl Easel {
 }
 
 impl Canvas {
+    pub fn new(id: TaskId, job: ImageJob) -> Self {
+        let (images, next, latents, reported, has_crashed) = Default::default();
+        Self { id, job, images, next, latents, reported, has_crashed }
+    }
+
     fn next_stroke(&mut self, copies: usize) -> Option<(Stroke, Option<Place>)> {
         let Some(place @ Place { first, stride }) = self.next else {
             self.next = Some(Place { first: self.images.len(), stride: 0 });
@@ -123,10 +128,17 @@ impl Schedule for Easel {
         self.fit(&deployment.plan);
     }
 
-    fn take(&mut self, id: TaskId, order: Order) {
-        let Order::Images(job) = order else { unreachable!("a pipeline is given only images") };
-        let (images, next, latents, reported, has_crashed) = Default::default();
-        self.tasks.push_back(Canvas { id, job, images, next, latents, reported, has_crashed });
+    fn take(&mut self, order: Order) {
+        let Order::Images(task) = order else { unreachable!("a pipeline is given only images") };
+        self.tasks.push_back(*task);
+    }
+
+    fn tasks(&self) -> usize {
+        self.tasks.len()
+    }
+
+    fn has_room(&self) -> bool {
+        self.tasks.is_empty()
     }
 
     fn cancel(&mut self, id: TaskId) {
@@ -192,10 +204,9 @@ impl Schedule for Easel {
         self.end(id, Update::Failed(error));
     }
 
-    fn fail_all(&mut self, error: &EngineError) {
+    fn take_back(&mut self) -> Vec<Order> {
         self.interrupted();
-        self.updates
-            .extend(self.tasks.drain(..).map(|task| (task.id, Update::Failed(error.clone()))));
+        self.tasks.drain(..).map(|task| Order::Images(task.into())).collect()
     }
 }
 
@@ -275,7 +286,7 @@ mod tests {
         proptest!(config, |(images in 1..8usize, strides in 1..4usize, faults in faults)| {
             let (tasks, releases, in_flight, updates) = Default::default();
             let mut easel = Easel { unet: 0..1, copies: 3, depth: 2, tasks, releases, in_flight, updates };
-            (0..2).for_each(|id| easel.take(id, Order::Images(job(images, strides))));
+            (0..2).for_each(|id| easel.take(Order::Images(Canvas::new(id, job(images, strides)).into())));
             let (mut ranks, mut sent, mut turn) = (Ranks::default(), VecDeque::new(), 0);
             while !easel.is_idle() {
                 sent.extend(std::iter::from_fn(|| easel.next_work()));

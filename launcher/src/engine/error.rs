@@ -39,6 +39,8 @@ pub enum EngineError {
     Diverged(usize),
     #[error("{0}")]
     Refused(String),
+    #[error("{0}; the group will form again when it is back")]
+    MachineLost(String),
     /// The engine will run no further task.
     #[error(transparent)]
     Halted(#[from] Halt),

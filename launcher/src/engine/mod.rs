@@ -1,22 +1,29 @@
 //! The one API that every front end uses: give it a model and a job, and get tokens back.
 //!
-//! One thread (`driver`) joins three parts: the `scheduler`, which decides the next step, the
-//! supervisor, which keeps the ranks alive, and the host, which does as the supervisor says.
+//! One thread (`driver`) deals tasks to the groups. A group (`replica`) joins three parts: the
+//! `scheduler`, which decides the next step, the supervisor, which keeps the ranks alive, and the
+//! hosts, which do as the supervisor says.
 
 mod api;
+mod clients;
 mod driver;
 mod easel;
 mod error;
 mod model;
+mod replica;
 mod schedule;
 mod scheduler;
 mod seating;
+mod status;
 mod task;
+mod trace;
 mod transcript;
 
-pub use api::{Engine, EngineOptions, RankStatus, Status, Unanswered, Watcher, parse_seconds};
+pub use api::{Engine, EngineOptions, Observer, Site, Unanswered, Watcher, parse_seconds};
 pub use error::EngineError;
 pub use model::Model;
-pub use scheduler::Shape;
+pub use scheduler::{MAX_RUNNING, Shape};
 pub use seating::Seating;
+pub use status::{RankStatus, Status};
 pub use task::{Completion, Enough, Finish, Task, TaskEvent};
+pub use trace::{TraceError, TraceOption};

@@ -46,6 +46,15 @@ impl<D> Model<D> {
     }
 }
 
+impl Model<()> {
+    /// Nothing, on every slot: a group that is there for its links.
+    pub fn of_nothing(machine: &Machine, numerics: Numerics) -> Arc<Self> {
+        let (blueprint, plan) = (Blueprint::Nothing, planner::plan_links(machine, numerics));
+        let deployment = Deployment { blueprint, weights: Weights::Random, plan };
+        Self::seated((), deployment, &PlanOptions::default())
+    }
+}
+
 impl Model<Pipeline> {
     /// `pixels` is the largest image that it is to have room for.
     pub fn of_pipeline(

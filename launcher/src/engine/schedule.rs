@@ -1,17 +1,27 @@
 //! What the driver asks of a scheduler, whether of text or of images.
 
-use crynux_protocol::diffusion::{Image, ImageJob};
-use crynux_protocol::job::{Job, Token};
+use crynux_protocol::diffusion::Image;
+use crynux_protocol::job::Token;
 use crynux_protocol::step::{Odds, Sampled, TaskId, Work};
 
-use super::easel::Easel;
-use super::scheduler::Scheduler;
-use super::{EngineError, Enough, Finish};
+use super::easel::{Canvas, Easel};
+use super::scheduler::{self, Scheduler};
+use super::{EngineError, Finish};
 use crate::supervisor::{Blame, Blueprint, Deployment};
 
+/// A task and how far it has come, which no group is running.
 pub enum Order {
-    Text(Box<Job>, Option<Enough>),
-    Images(ImageJob),
+    Text(Box<scheduler::Task>),
+    Images(Box<Canvas>),
+}
+
+impl Order {
+    pub fn id(&self) -> TaskId {
+        match self {
+            Self::Text(task) => task.id,
+            Self::Images(canvas) => canvas.id,
+        }
+    }
 }
 
 #[derive(Debug, PartialEq)]
@@ -36,7 +46,10 @@ pub enum Update {
 pub trait Schedule: Send {
     /// For another plan of the same model. No task may be running.
     fn replan(&mut self, deployment: &Deployment);
-    fn take(&mut self, id: TaskId, order: Order);
+    fn take(&mut self, order: Order);
+    fn tasks(&self) -> usize;
+    /// Whether one more task could start beside those that it has.
+    fn has_room(&self) -> bool;
     /// Forgets a task, and has the ranks release it if they hold it.
     fn cancel(&mut self, id: TaskId);
     /// Whether there is no task, and the ranks have nothing left to do.
@@ -51,12 +64,15 @@ pub trait Schedule: Send {
     fn interrupted(&mut self);
     /// Fails a task that is known to be at fault, and has the others of the step run alone.
     fn blame(&mut self, tasks: &[TaskId], blame: Blame, cause: &str);
-    fn fail_all(&mut self, error: &EngineError);
+    /// Gives up every task, oldest first. The ranks must have forgotten them.
+    fn take_back(&mut self) -> Vec<Order>;
 }
 
 pub fn for_deployment(deployment: &Deployment) -> Box<dyn Schedule> {
     match &deployment.blueprint {
-        Blueprint::Decoder(_) => Box::new(Scheduler::new((&deployment.plan).into())),
+        Blueprint::Decoder(_) | Blueprint::Nothing => {
+            Box::new(Scheduler::new((&deployment.plan).into()))
+        }
         Blueprint::Pipeline(pipeline) => {
             Box::new(Easel::new(pipeline.unet_units(), &deployment.plan))
         }

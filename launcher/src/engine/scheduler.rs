@@ -8,12 +8,13 @@ use std::collections::VecDeque;
 use crynux_protocol::step::{Sampled, TaskId, Work};
 
 pub use self::shape::Shape;
-use self::task::Task;
+pub(super) use self::task::Task;
 use super::EngineError;
 use super::schedule::{Order, Schedule, Update};
 use crate::supervisor::{Blame, Deployment};
 
-const MAX_RUNNING: usize = 16;
+/// The most tasks that one group runs at once.
+pub const MAX_RUNNING: usize = 16;
 
 pub struct Scheduler {
     shape: Shape,
@@ -34,7 +35,7 @@ impl Scheduler {
 
     #[cfg(test)]
     pub fn submit(&mut self, id: TaskId, job: crynux_protocol::job::Job) {
-        self.take(id, Order::Text(job.into(), None));
+        self.take(Order::Text(Task::new(id, job, None).into()));
     }
 
     fn admit(&mut self) -> Option<Work> {
@@ -124,9 +125,17 @@ impl Schedule for Scheduler {
         self.shape = (&deployment.plan).into();
     }
 
-    fn take(&mut self, id: TaskId, order: Order) {
-        let Order::Text(job, enough) = order else { unreachable!("a decoder is given only text") };
-        self.waiting.push_back(Task::new(id, *job, enough));
+    fn take(&mut self, order: Order) {
+        let Order::Text(task) = order else { unreachable!("a decoder is given only text") };
+        self.waiting.push_back(*task);
+    }
+
+    fn tasks(&self) -> usize {
+        self.waiting.len() + self.running.len()
+    }
+
+    fn has_room(&self) -> bool {
+        self.tasks() < MAX_RUNNING
     }
 
     fn cancel(&mut self, id: TaskId) {
@@ -199,10 +208,9 @@ impl Schedule for Scheduler {
         }
     }
 
-    fn fail_all(&mut self, error: &EngineError) {
+    fn take_back(&mut self) -> Vec<Order> {
         self.interrupted();
-        let failures = self.waiting.drain(..).map(|task| (task.id, Update::Failed(error.clone())));
-        self.updates.extend(failures);
+        self.waiting.drain(..).map(|task| Order::Text(task.into())).collect()
     }
 }
 

@@ -1,67 +1,61 @@
 //! The variables that tell a process its place in the group.
 
-use std::hash::{BuildHasher, RandomState};
-use std::io;
-use std::net::{Ipv4Addr, TcpListener};
+use std::ffi::OsString;
 use std::process::Command;
 
 use crynux_protocol::message::Device;
 
-use super::Program;
-use crate::devices::Machine;
+use crate::cluster::{Attempt, Place, Roster};
 
-pub struct Environment<'a> {
-    program: &'a Program,
-    machine: &'a Machine,
-    /// The same in every attempt.
-    run_id: String,
-    restarts: u32,
-    port: u16,
+pub struct Program {
+    pub name: OsString,
+    pub arguments: Vec<OsString>,
+    pub max_restarts: u32,
+    /// For each rank, where the user has chosen.
+    pub threads: Option<usize>,
 }
 
-impl<'a> Environment<'a> {
-    pub fn new(program: &'a Program, machine: &'a Machine) -> Self {
-        let run_id = format!("{:016x}", RandomState::new().hash_one(std::process::id()));
-        Self { program, machine, run_id, restarts: 0, port: 0 }
-    }
+pub struct Environment<'a> {
+    pub program: &'a Program,
+    pub roster: Roster,
+    /// `None` on a machine that works alone.
+    pub place: Option<&'a Place>,
+}
 
-    /// Picks a free port other than the last, to which a stray process may still be connecting.
-    pub fn start_attempt(&mut self, restarts: u32) -> io::Result<()> {
-        let bind = || TcpListener::bind((Ipv4Addr::LOCALHOST, 0));
-        let first = bind()?;
-        let listener = if first.local_addr()?.port() == self.port { bind()? } else { first };
-        (self.restarts, self.port) = (restarts, listener.local_addr()?.port());
-        Ok(())
-    }
-
-    pub fn command(&self, rank: usize) -> Command {
+impl Environment<'_> {
+    pub fn command(&self, rank: usize, attempt: &Attempt) -> Command {
         let mut command = Command::new(&self.program.name);
-        command.args(&self.program.arguments).envs(self.variables(rank));
+        command.args(&self.program.arguments).envs(self.variables(rank, attempt));
         let is_unset = |(name, _): &(&str, String)| std::env::var_os(name).is_none();
         command.envs(self.defaults().into_iter().filter(is_unset));
-        crate::host::pin_near(&self.machine.slots[rank].device, &mut command);
+        crate::host::pin_near(&self.roster.slots[rank].device, &mut command);
         command
     }
 
-    fn variables(&self, rank: usize) -> Vec<(&'static str, String)> {
-        let (world_size, shares_a_card) = (self.machine.slots.len(), self.machine.shares_a_card());
+    fn variables(&self, rank: usize, attempt: &Attempt) -> Vec<(&'static str, String)> {
+        let (world_size, own) = (self.roster.slots.len(), &self.roster.own);
+        let shares_a_card = self.roster.machine().shares_a_card();
+        let (machine, machines, first) = match self.place {
+            Some(place) => (place.number, place.machines, place.rendezvous.host.as_str()),
+            None => (0, 1, "127.0.0.1"),
+        };
         let mut variables = vec![
             ("RANK", rank.to_string()),
             // Scripts take it for the number of their card among the visible ones.
-            ("LOCAL_RANK", if shares_a_card { 0 } else { rank }.to_string()),
+            ("LOCAL_RANK", if shares_a_card { 0 } else { rank - own.start }.to_string()),
             ("CUDA_VISIBLE_DEVICES", self.cards().join(",")),
             ("WORLD_SIZE", world_size.to_string()),
-            ("LOCAL_WORLD_SIZE", world_size.to_string()),
-            ("GROUP_RANK", "0".into()),
-            ("GROUP_WORLD_SIZE", "1".into()),
+            ("LOCAL_WORLD_SIZE", own.len().to_string()),
+            ("GROUP_RANK", machine.to_string()),
+            ("GROUP_WORLD_SIZE", machines.to_string()),
             ("ROLE_NAME", "default".into()),
             ("ROLE_RANK", rank.to_string()),
             ("ROLE_WORLD_SIZE", world_size.to_string()),
-            ("MASTER_ADDR", Ipv4Addr::LOCALHOST.to_string()),
-            ("MASTER_PORT", self.port.to_string()),
-            ("TORCHELASTIC_RESTART_COUNT", self.restarts.to_string()),
+            ("MASTER_ADDR", first.into()),
+            ("MASTER_PORT", attempt.port.to_string()),
+            ("TORCHELASTIC_RESTART_COUNT", attempt.restarts.to_string()),
             ("TORCHELASTIC_MAX_RESTARTS", self.program.max_restarts.to_string()),
-            ("TORCHELASTIC_RUN_ID", self.run_id.clone()),
+            ("TORCHELASTIC_RUN_ID", attempt.run_id.clone()),
             // Rank 0 must host the store, since the launcher does not.
             ("TORCHELASTIC_USE_AGENT_STORE", "False".into()),
         ];
@@ -77,23 +71,29 @@ impl<'a> Environment<'a> {
     }
 
     /// The user's own values win over these.
-    fn defaults(&self) -> [(&'static str, String); 5] {
+    fn defaults(&self) -> Vec<(&'static str, String)> {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        [
-            ("OMP_NUM_THREADS", (cores / self.machine.slots.len()).max(1).to_string()),
+        let mut defaults = vec![
+            ("OMP_NUM_THREADS", (cores / self.roster.own.len()).max(1).to_string()),
             // Python holds back what it prints to a pipe, and a killed rank would lose it.
             ("PYTHONUNBUFFERED", "1".into()),
             ("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1".into()),
-            ("NCCL_SOCKET_IFNAME", "lo".into()),
-            ("GLOO_SOCKET_IFNAME", "lo".into()),
-        ]
+        ];
+        if !self.roster.is_networked {
+            defaults
+                .extend(["NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"].map(|it| (it, "lo".into())));
+        }
+        defaults
     }
 
     fn cards(&self) -> Vec<&str> {
-        let cards = self.machine.slots.iter().filter_map(|slot| match &slot.device {
-            Device::Cuda { uuid } => Some(uuid.as_str()),
-            Device::Cpu { .. } => None,
-        });
+        let cards =
+            self.roster.slots[self.roster.own.clone()].iter().filter_map(|slot| {
+                match &slot.device {
+                    Device::Cuda { uuid } => Some(uuid.as_str()),
+                    Device::Cpu { .. } => None,
+                }
+            });
         let mut cards: Vec<_> = cards.collect();
         cards.dedup();
         cards
@@ -105,25 +105,33 @@ mod tests {
     use std::collections::BTreeMap;
 
     use super::*;
-    use crate::devices::{Platform, Slot};
+    use crate::devices::Slot;
 
-    fn second_rank_on(cards: [&str; 2]) -> BTreeMap<&'static str, String> {
+    fn second_rank_on(
+        cards: [&str; 2],
+        own: std::ops::Range<usize>,
+    ) -> BTreeMap<&'static str, String> {
         let device = |uuid: &str| Device::Cuda { uuid: uuid.into() };
         let slots =
             cards.map(|uuid| Slot { device: device(uuid), name: "A".into(), free_bytes: 1 });
-        let machine = Machine { slots: slots.into(), platform: Platform::Linux };
+        let roster = Roster { slots: slots.into(), own, models: Vec::new(), is_networked: false };
         let program =
             Program { name: "true".into(), arguments: Vec::new(), max_restarts: 0, threads: None };
-        Environment::new(&program, &machine).variables(1).into_iter().collect()
+        Environment { program: &program, roster, place: None }
+            .variables(1, &Attempt::default())
+            .into_iter()
+            .collect()
     }
 
     #[test]
     fn the_local_rank_is_the_number_of_a_visible_card() {
-        let own = second_rank_on(["GPU-b", "GPU-a"]);
+        let own = second_rank_on(["GPU-b", "GPU-a"], 0..2);
         assert_eq!([&own["CUDA_VISIBLE_DEVICES"], &own["LOCAL_RANK"]], ["GPU-b,GPU-a", "1"]);
         assert!(!own.contains_key("NCCL_HOSTID"));
+        let apart = second_rank_on(["GPU-b", "GPU-a"], 1..2);
+        assert_eq!([&apart["CUDA_VISIBLE_DEVICES"], &apart["LOCAL_RANK"]], ["GPU-a", "0"]);
 
-        let shared = second_rank_on(["GPU-b", "GPU-b"]);
+        let shared = second_rank_on(["GPU-b", "GPU-b"], 0..2);
         assert_eq!([&shared["CUDA_VISIBLE_DEVICES"], &shared["LOCAL_RANK"]], ["GPU-b", "0"]);
         assert_eq!([&shared["RANK"], &shared["NCCL_HOSTID"]], ["1", "crynux-slot-1"]);
     }

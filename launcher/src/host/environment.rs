@@ -4,6 +4,7 @@ use std::process::Command;
 
 use crynux_protocol::message::Device;
 use crynux_protocol::plan::Numerics;
+use serde::{Deserialize, Serialize};
 
 use crate::units::Bytes;
 
@@ -11,7 +12,7 @@ use crate::units::Bytes;
 const WANTED_SHARED_MEMORY: Bytes = Bytes(512 << 20);
 
 /// What NCCL may use. It reads these once, so a change needs new processes, for every rank alike.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Transport {
     pub peer_access: bool,
     pub cumem_host: bool,
@@ -21,6 +22,12 @@ impl Default for Transport {
     fn default() -> Self {
         Self { peer_access: true, cumem_host: true }
     }
+}
+
+/// This machine's name, and an id of its running kernel.
+pub fn identity() -> (String, String) {
+    let read = |name| std::fs::read_to_string(format!("/proc/sys/kernel/{name}"));
+    ["hostname", "random/boot_id"].map(|name| read(name).unwrap_or_default().trim().into()).into()
 }
 
 pub fn shared_memory_warning() -> Option<String> {
@@ -42,6 +49,7 @@ pub(super) struct RankSettings<'a> {
     pub shares_a_card: bool,
     pub numerics: Numerics,
     pub transport: Transport,
+    pub is_networked: bool,
 }
 
 impl RankSettings<'_> {
@@ -58,10 +66,14 @@ impl RankSettings<'_> {
         // One would override the id that rank 0 makes, and the other forbids graphs.
         command.env_remove("NCCL_COMM_ID").env_remove("CUDA_LAUNCH_BLOCKING");
 
-        // One machine needs no port but on loopback, and no diagnostics listener.
-        let defaults =
-            [("NCCL_SOCKET_IFNAME", "lo"), ("NCCL_IB_DISABLE", "1"), ("NCCL_RAS_ENABLE", "0")];
-        command.envs(defaults.into_iter().filter(|(name, _)| std::env::var_os(name).is_none()));
+        // Nothing needs NCCL's diagnostics listener, and one machine no port but on loopback.
+        let local = [("NCCL_SOCKET_IFNAME", "lo"), ("NCCL_IB_DISABLE", "1")];
+        let local = local.into_iter().filter(|_| !self.is_networked);
+        command.envs(
+            local
+                .chain([("NCCL_RAS_ENABLE", "0")])
+                .filter(|(name, _)| std::env::var_os(name).is_none()),
+        );
         // These fix the order of an all-reduce's sum. Under `invariant` NCCL only carries bytes.
         if self.numerics == Numerics::Reference {
             command.envs([

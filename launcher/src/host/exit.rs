@@ -4,13 +4,24 @@ use std::fmt;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Exit {
+    #[serde(serialize_with = "write_status", deserialize_with = "read_status")]
     pub status: ExitStatus,
     /// Whether the kernel's count of kills for lack of memory rose as it was killed.
     pub out_of_memory: bool,
     /// The end of what it printed.
     pub last_lines: Vec<String>,
+}
+
+fn write_status<S: Serializer>(status: &ExitStatus, serializer: S) -> Result<S::Ok, S::Error> {
+    status.into_raw().serialize(serializer)
+}
+
+fn read_status<'a, D: Deserializer<'a>>(deserializer: D) -> Result<ExitStatus, D::Error> {
+    i32::deserialize(deserializer).map(ExitStatus::from_raw)
 }
 
 impl Exit {

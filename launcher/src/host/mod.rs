@@ -14,8 +14,8 @@ mod signals;
 
 pub use affinity::{allowed_cpus, pin_near, pinning};
 pub use child::{Child, Output};
-pub use environment::{Transport, shared_memory_warning};
+pub use environment::{Transport, identity, shared_memory_warning};
 pub use exit::Exit;
 pub use os::free_bytes;
-pub use ranks::{Host, HostEvent, Observation};
-pub use signals::{drain_on_sigterm, handle_signals};
+pub use ranks::{Host, HostEvent, Observation, Sighting};
+pub use signals::{drain_on_sigterm, handle_signals, linger_on_sigterm};

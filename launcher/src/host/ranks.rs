@@ -12,6 +12,7 @@ use crynux_protocol::message::{
 };
 use crynux_protocol::plan::Numerics;
 use crynux_protocol::progress::{Progress, Record};
+use serde::{Deserialize, Serialize};
 
 use super::environment::RankSettings;
 use super::link::{self, Link};
@@ -23,26 +24,41 @@ use crate::install;
 const FINAL_WAIT: Duration = Duration::from_secs(4);
 
 /// Something that happened to a slot. `Exited` is the last event of each process.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum HostEvent {
     Report(Report),
     /// A frame could not be made or read.
     Garbled(String),
     Exited(Exit),
     Probed(CardHealth),
+    /// Its machine is lost, with whatever ran there.
+    Departed(String),
+    Returned {
+        device: Device,
+        machine: String,
+    },
 }
 
 /// What can be seen of a rank without its help.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Observation {
     pub progress: Progress,
     pub stopped: bool,
+}
+
+/// The same, with what only people want to know.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Sighting {
+    pub observation: Observation,
+    pub pid: u32,
+    pub peak_resident_bytes: Option<u64>,
 }
 
 pub struct Host {
     machine: Machine,
     program: PathBuf,
     numerics: Numerics,
+    is_networked: bool,
     processes: BTreeMap<usize, RankProcess>,
     notify: Arc<dyn Fn(usize, HostEvent) + Send + Sync>,
 }
@@ -55,6 +71,12 @@ struct RankProcess {
     gone: mpsc::Receiver<()>,
 }
 
+impl RankProcess {
+    fn observe(&self) -> Observation {
+        Observation { progress: self.record.read(), stopped: self.child.is_stopped() }
+    }
+}
+
 impl Host {
     pub fn new(
         machine: Machine,
@@ -62,7 +84,14 @@ impl Host {
         numerics: Numerics,
         notify: impl Fn(usize, HostEvent) + Send + Sync + 'static,
     ) -> Self {
-        Self { machine, program, numerics, processes: BTreeMap::new(), notify: Arc::new(notify) }
+        let (is_networked, processes, notify) = (false, BTreeMap::new(), Arc::new(notify));
+        Self { machine, program, numerics, is_networked, processes, notify }
+    }
+
+    /// Whether its ranks must meet those of other machines.
+    pub fn networked(mut self, is_networked: bool) -> Self {
+        self.is_networked = is_networked;
+        self
     }
 
     pub fn spawn(&mut self, slot: usize, transport: Transport) -> io::Result<()> {
@@ -85,8 +114,15 @@ impl Host {
         command.env(BUILD_VARIABLE, install::BUILD);
         let (device, shares_a_card) =
             (&self.machine.slots[slot].device, self.machine.shares_a_card());
-        RankSettings { slot, device, shares_a_card, numerics: self.numerics, transport }
-            .apply(&mut command);
+        RankSettings {
+            slot,
+            device,
+            shares_a_card,
+            numerics: self.numerics,
+            transport,
+            is_networked: self.is_networked,
+        }
+        .apply(&mut command);
         super::pin_near(device, &mut command);
 
         let (notify, (alive, gone)) = (self.notify.clone(), mpsc::channel());
@@ -133,15 +169,15 @@ impl Host {
     }
 
     pub fn observe(&self) -> Vec<(usize, Observation)> {
-        let observe = |rank: &RankProcess| Observation {
-            progress: rank.record.read(),
-            stopped: rank.child.is_stopped(),
-        };
-        self.processes.iter().map(|(&slot, rank)| (slot, observe(rank))).collect()
+        self.processes.iter().map(|(&slot, rank)| (slot, rank.observe())).collect()
     }
 
-    pub fn child(&self, slot: usize) -> Option<&Child> {
-        self.processes.get(&slot).map(|rank| &rank.child)
+    pub fn sight(&self, slot: usize) -> Option<Sighting> {
+        self.processes.get(&slot).map(|rank| Sighting {
+            observation: rank.observe(),
+            pid: rank.child.pid(),
+            peak_resident_bytes: rank.child.peak_resident_bytes(),
+        })
     }
 
     /// Kills every rank and waits, for a while, until they are gone.

@@ -15,11 +15,17 @@ const KILL_WAIT: Duration = Duration::from_secs(1);
 /// `timeout` signals a process and then its group, which is one request and not two.
 const ECHO: Duration = Duration::from_millis(100);
 
-static DRAIN: OnceLock<Box<dyn Fn() + Send + Sync>> = OnceLock::new();
+/// With the exit code that follows it.
+static DRAIN: OnceLock<(Box<dyn Fn() + Send + Sync>, i32)> = OnceLock::new();
 
 /// From now on SIGTERM first runs `drain`, while the children live, and then exits with 0.
 pub fn drain_on_sigterm(drain: impl Fn() + Send + Sync + 'static) {
-    let _ = DRAIN.set(Box::new(drain));
+    let _ = DRAIN.set((Box::new(drain), 0));
+}
+
+/// The same, but the exit is still that of a signal.
+pub fn linger_on_sigterm(wait: impl Fn() + Send + Sync + 'static) {
+    let _ = DRAIN.set((Box::new(wait), 128 + SIGTERM));
 }
 
 /// From now on SIGTERM, SIGINT and SIGHUP end every child, run `before_exit` and exit with 128
@@ -52,11 +58,11 @@ pub fn handle_signals(before_exit: fn()) -> io::Result<()> {
                 first = Some((signal, Instant::now()));
                 std::thread::spawn(move || {
                     let drain = DRAIN.get().filter(|_| signal == SIGTERM);
-                    drain.inspect(|drain| drain());
+                    drain.inspect(|(drain, _)| drain());
                     child::end_all(signal, GRACE);
                     child::end_all(SIGKILL, KILL_WAIT);
                     before_exit();
-                    os::exit_now(if drain.is_some() { 0 } else { 128 + signal });
+                    os::exit_now(drain.map_or(128 + signal, |&(_, code)| code));
                 });
             }
         }

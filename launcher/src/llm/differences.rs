@@ -75,7 +75,11 @@ mod tests {
 
     fn machine(devices: impl IntoIterator<Item = Device>) -> Machine {
         let slot = |device| Slot { device, name: "A device".into(), free_bytes: 1 << 36 };
-        Machine { slots: devices.into_iter().map(slot).collect(), platform: Platform::Linux }
+        Machine {
+            slots: devices.into_iter().map(slot).collect(),
+            platform: Platform::Linux,
+            replicas: 1,
+        }
     }
 
     /// Two ranks divide it, and three do not.

@@ -16,13 +16,14 @@ use super::NodeOptions;
 use super::route::Standing;
 use crate::crynux::{LlmTask, Prepared, TaskError};
 use crate::devices::Machine;
+use crate::digests::UnreadableFile;
 use crate::engine::Engine;
 use crate::hub::{self, HubOptions, Need};
 use crate::llm::{Llm, RunError};
 use crate::painter::Painter;
 use crate::status::{Board, Entry};
 use crate::supervisor::Halt;
-use crate::verify::{Conditions, Features, Records, Setting, UnreadableFile, as_verified};
+use crate::verify::{Conditions, Features, Records, Setting, as_verified};
 
 const CANCEL_POLL: Duration = Duration::from_millis(20);
 

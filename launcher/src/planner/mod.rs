@@ -16,9 +16,9 @@ mod shares;
 mod shortfall;
 mod split;
 
-pub use options::{ModeChoice, PlanOptions, TpFallback};
+pub use options::{ModeChoice, PlanOptions, TpFallback, numerics_by_name};
 pub use pipeline::plan_pipeline;
-pub use plan::{PlanError, plan};
+pub use plan::{PlanError, plan, plan_links};
 pub use report::{PlanReport, RankReport};
 pub use shortfall::{Remedy, Shortfall};
 

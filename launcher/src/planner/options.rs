@@ -22,8 +22,7 @@ pub struct PlanOptions {
     #[arg(
         long,
         env = "CRYNUX_LAUNCH_NUMERICS",
-        value_parser = PossibleValuesParser::new(["reference", "invariant"])
-            .map(|name| if name == "reference" { Numerics::Reference } else { Numerics::Invariant })
+        value_parser = numerics_by_name()
     )]
     pub numerics: Option<Numerics>,
 
@@ -54,6 +53,11 @@ pub enum TpFallback {
     /// Run tensor parallel on the most ranks that do divide
     #[value(alias = "reduce_gpus")]
     ReduceGpus,
+}
+
+pub fn numerics_by_name() -> impl TypedValueParser<Value = Numerics> {
+    PossibleValuesParser::new(["reference", "invariant"])
+        .map(|name| if name == "reference" { Numerics::Reference } else { Numerics::Invariant })
 }
 
 impl PlanOptions {

@@ -11,7 +11,7 @@ use crynux_protocol::plan::{Mode, Numerics, Plan, RankPlan};
 use super::cost::reserve;
 use super::fingerprint::pipeline_fingerprint;
 use super::options::PlanOptions;
-use super::plan::PlanError;
+use super::plan::{PlanError, replicas_note};
 use super::split::devices;
 use crate::devices::Machine;
 use crate::units::Bytes;
@@ -24,7 +24,9 @@ pub fn plan_pipeline(
     machine: &Machine,
     options: &PlanOptions,
 ) -> Result<Plan, PlanError> {
+    let (note, machine) = (replicas_note(machine), &machine.one_replica());
     let (runs, reason) = place(&pipeline.units(dtype, pixels), machine, options.split_pipeline)?;
+    let reason = reason + &note;
     let fingerprint = pipeline_fingerprint(pipeline, dtype, &runs, machine);
     let (mode, numerics) = (Mode::DeviceMap, Numerics::Reference);
     Ok(Plan {

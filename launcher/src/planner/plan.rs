@@ -1,7 +1,7 @@
 //! From a request to a plan or a refusal.
 
 use crynux_protocol::description::{DType, Description, Positions};
-use crynux_protocol::plan::Plan;
+use crynux_protocol::plan::{Mode, Numerics, Plan, RankPlan};
 
 use super::fingerprint::fingerprint;
 use super::options::PlanOptions;
@@ -27,9 +27,53 @@ pub enum PlanError {
     DoesNotFit(Box<Shortfall>),
     #[error("{0}")]
     PipelineDoesNotFit(String),
+    #[error(
+        "each replica would sum over {0} cards in the order of its own links, so their bytes \
+         could differ; use --numerics invariant or --mode device-map"
+    )]
+    UnlikeReplicas(usize),
 }
 
+/// A plan for the first of the machine's replicas, which fits each of them.
 pub fn plan(
+    model: &Description,
+    dtype: DType,
+    machine: &Machine,
+    options: &PlanOptions,
+) -> Result<Plan, PlanError> {
+    let mut plan = plan_group(model, dtype, &machine.one_replica(), options)?;
+    let sums = (plan.numerics, plan.mode) == (Numerics::Reference, Mode::TensorParallel);
+    // The sum of two terms has only one order.
+    if machine.replicas > 1 && machine.is_cuda() && sums && plan.world_size() > 2 {
+        return Err(PlanError::UnlikeReplicas(plan.world_size()));
+    }
+    plan.reason += &replicas_note(machine);
+    Ok(plan)
+}
+
+pub(super) fn replicas_note(machine: &Machine) -> String {
+    match machine.replicas {
+        1 => String::new(),
+        replicas => format!("; there are {replicas} such replicas"),
+    }
+}
+
+/// A rank on every slot, holding nothing.
+pub fn plan_links(machine: &Machine, numerics: Numerics) -> Plan {
+    let ranks = (0..machine.slots.len()).map(|slot| RankPlan { slot, ..RankPlan::default() });
+    Plan {
+        mode: Mode::TensorParallel,
+        numerics,
+        dtype: DType::Float32,
+        reason: "every link is measured".into(),
+        ranks: ranks.collect(),
+        context: 0,
+        token_capacity: 0,
+        fingerprint: format!("{} links", machine.slots.len()),
+    }
+}
+
+fn plan_group(
     model: &Description,
     dtype: DType,
     machine: &Machine,

@@ -16,6 +16,8 @@ use crate::units::{Bytes, count};
 pub struct PlanReport {
     pub mode: Mode,
     pub world_size: usize,
+    /// How many such groups there are.
+    pub replicas: usize,
     pub reason: String,
     pub family: String,
     pub parameters: u64,
@@ -83,6 +85,7 @@ impl PlanReport {
         Self {
             mode: plan.mode,
             world_size: plan.world_size(),
+            replicas: machine.replicas,
             reason: plan.reason.clone(),
             family: family.into(),
             parameters,

@@ -142,6 +142,7 @@ impl From<EngineError> for ApiError {
             | TooManyBeams { .. } => (StatusCode::BAD_REQUEST, "invalid_value"),
             QueueFull(_) => (StatusCode::TOO_MANY_REQUESTS, "queue_full"),
             Halted(_) | Stopped => (StatusCode::SERVICE_UNAVAILABLE, "engine_halted"),
+            MachineLost(_) => (StatusCode::SERVICE_UNAVAILABLE, "machine_lost"),
             OutOfMemory(_) => (StatusCode::INTERNAL_SERVER_ERROR, "out_of_memory"),
             Untraceable | ImageNotFinite | NotFinite | Poisoned(_) | Diverged(_) | Refused(_) => {
                 (StatusCode::INTERNAL_SERVER_ERROR, "task_failed")

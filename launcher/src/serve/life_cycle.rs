@@ -10,27 +10,33 @@ use super::ServeOptions;
 use super::catalog::Catalog;
 use super::gate::Gate;
 use super::routes::{self, Service};
-use crate::devices::Machine;
-use crate::engine::Engine;
+use crate::engine::{Engine, Site};
 use crate::http::{Access, Server};
 use crate::status::{self, Board};
 use crate::supervisor::{Halt, Phase};
-use crate::{host, units};
+use crate::{cluster, host, units};
 
 /// For the last answers and errors to reach their clients.
 const FAREWELL: Duration = Duration::from_secs(1);
 
-/// Returns only if the engine halts. Probes and the page are answered from the start, while the
-/// models are still being fetched.
-pub fn serve(address: &str, access: &Access, mut options: ServeOptions) -> anyhow::Result<Halt> {
+/// Returns only if the engine halts. Probes and the page are answered once the site is open,
+/// while the models are still being fetched.
+pub fn serve(
+    address: &str,
+    access: &Access,
+    mut options: ServeOptions,
+    open_site: impl FnOnce() -> anyhow::Result<Site>,
+) -> anyhow::Result<Halt> {
     let mut seen = BTreeSet::new();
     options.models.iter_mut().for_each(|name| *name = name.trim().into());
     options.models.retain(|name| !name.is_empty() && seen.insert(name.clone()));
     anyhow::ensure!(!options.models.is_empty(), "--model names no model");
 
     let server = Server::bind(address, access)?;
-    let machine = Machine::discover(&options.devices)?;
-    let engine = Engine::start(machine.clone(), options.plan.numerics(), &options.engine);
+    let (observer, site) = (options.trace.start()?, open_site()?);
+    let machine = site.machine.clone();
+    let engine = Engine::start(site, options.plan.numerics(), &options.engine);
+    engine.observe(observer);
     let board = Board::new(&options.devices, &options.plan, Some(&machine), options.models.clone());
     board.watch(&engine);
     let service = Arc::new(Service {
@@ -77,6 +83,7 @@ pub fn serve(address: &str, access: &Access, mut options: ServeOptions) -> anyho
 fn drain(service: &Service) -> Duration {
     let deadline = Instant::now() + service.limits.drain_timeout;
     service.board.set_draining();
+    cluster::announce_drain();
     tracing::info!("draining {}", units::count(service.gate.close(), "request"));
     let left = service.gate.drain(deadline);
     if left > 0 {

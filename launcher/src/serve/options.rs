@@ -4,7 +4,7 @@ use clap::builder::RangedU64ValueParser;
 use crynux_protocol::description::DType;
 
 use crate::devices::DeviceOptions;
-use crate::engine::EngineOptions;
+use crate::engine::{EngineOptions, TraceOption};
 use crate::hub::HubOptions;
 use crate::planner::PlanOptions;
 
@@ -19,6 +19,7 @@ pub struct ServeOptions {
     pub plan: PlanOptions,
     pub engine: EngineOptions,
     pub hub: HubOptions,
+    pub trace: TraceOption,
 }
 
 #[derive(clap::Args, Clone, Copy)]

@@ -85,6 +85,9 @@ pub(super) struct PlanView {
 #[derive(Debug, Serialize)]
 pub(super) struct RankView {
     pub rank: usize,
+    replica: usize,
+    /// `None` for this one.
+    machine: Option<String>,
     /// A card's UUID, or `cpu`.
     device: String,
     pub state: RankState,
@@ -107,10 +110,12 @@ impl PlanView {
                 names = Some(units.iter().map(|unit| unit.name.clone()).collect());
                 (&pipeline.family, units.iter().map(|unit| unit.parameters).sum(), units.len(), 0)
             }
+            Blueprint::Nothing => (&String::new(), 0, 0, 0),
         };
-        let ranks = plan.ranks.iter().zip(&status.ranks).enumerate();
-        let ranks = ranks.map(|(rank, (share, status))| RankView {
+        let ranks = status.ranks.iter().enumerate().map(|(rank, status)| RankView {
             rank,
+            replica: status.replica,
+            machine: status.machine.clone(),
             device: match &status.device {
                 Device::Cpu { .. } => "cpu".into(),
                 Device::Cuda { uuid } => uuid.clone(),
@@ -118,9 +123,9 @@ impl PlanView {
             state: status.state,
             pid: status.pid,
             restarts: status.restarts,
-            layers: share.layers.clone(),
-            heads: share.heads.clone(),
-            weight_bytes: deployment.weight_bytes(rank),
+            layers: status.share.layers.clone(),
+            heads: status.share.heads.clone(),
+            weight_bytes: status.planned_bytes,
         });
         Self {
             model,

@@ -1,6 +1,7 @@
 //! What the supervisor asks of the host, and what it tells the engine.
 
-use crynux_protocol::message::{Ceilings, Command};
+use crynux_protocol::measure::Measurement;
+use crynux_protocol::message::Command;
 use crynux_protocol::step::{Sampled, TaskId};
 
 use crate::host::Transport;
@@ -24,7 +25,8 @@ pub enum Action {
 
     /// Every rank has finished the oldest outstanding step.
     Stepped(Vec<Sampled>),
-    Measured(Ceilings),
+    /// From each rank that was asked, in order.
+    Measured(Vec<Measurement>),
     /// The generation has ended, and the ranks have forgotten their tasks.
     Interrupted,
     /// These tasks were running when something went wrong that they may have caused.

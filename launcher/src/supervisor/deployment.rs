@@ -18,6 +18,8 @@ pub struct Deployment {
 pub enum Blueprint {
     Decoder(Box<Description>),
     Pipeline(Box<Pipeline>),
+    /// For a group that only measures its links.
+    Nothing,
 }
 
 impl Deployment {
@@ -25,12 +27,13 @@ impl Deployment {
         match &self.blueprint {
             Blueprint::Decoder(model) => self.plan.weight_bytes(model, rank),
             Blueprint::Pipeline(pipeline) => pipeline.weight_bytes(&self.plan, rank),
+            Blueprint::Nothing => 0,
         }
     }
 
-    pub(super) fn load(&self, ticket: u64, rank: usize) -> Command {
+    pub(super) fn load(&self, ticket: u64, rank: usize) -> Option<Command> {
         let Self { blueprint, weights, plan } = self.clone();
-        match blueprint {
+        Some(match blueprint {
             Blueprint::Decoder(model) => Command::Load(Box::new(Assignment {
                 ticket,
                 description: *model,
@@ -42,6 +45,7 @@ impl Deployment {
                 let assignment = Assignment { ticket, description: *pipeline, weights, plan, rank };
                 Command::LoadPipeline(Box::new(assignment))
             }
-        }
+            Blueprint::Nothing => return None,
+        })
     }
 }

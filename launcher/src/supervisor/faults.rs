@@ -57,7 +57,7 @@ impl Supervisor {
                 generation == self.generation && self.phase != Phase::Empty
             }
             Activity::Loading { ticket } => self.ranks[slot].shard == Shard::Loading { ticket },
-            Activity::Measuring => self.measuring,
+            Activity::Measuring => self.is_measuring(),
             Activity::Opening | Activity::Leaving => true,
         };
         match (during, failure.kind) {
@@ -70,6 +70,7 @@ impl Supervisor {
                 self.replace(slot, &what, Suspicion::Itself);
             }
             _ if !is_current => {}
+            (Activity::Measuring, FailureKind::Collective) => self.rejoin_unexplained(text),
             (Activity::Loading { .. } | Activity::Measuring, _) => {
                 self.withdraw();
                 self.actions.push(Action::Refused(text));
@@ -242,6 +243,7 @@ impl Supervisor {
                 format!("in a prefill of {} tokens", step.prompt_tokens)
             }
             Some(_) => "while decoding".to_owned(),
+            None if self.is_measuring() => "while measuring".to_owned(),
             None => rank.activity().to_owned(),
         }
     }

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use crynux_protocol::measure::Measurement;
 use crynux_protocol::message::{Command, Device, GroupId, Membership, Report, Runtime};
 use crynux_protocol::step::Sampled;
 
@@ -119,8 +120,9 @@ impl Supervisor {
         self.phase = Phase::Joining;
         for (rank, &slot) in members.iter().enumerate() {
             (self.ranks[slot].seat, self.ranks[slot].next_step) = (Seat::Joining, 0);
-            let (id, world_size) = (id.clone(), members.len());
-            self.send(slot, Command::Join(Membership { generation, id, rank, world_size, mode }));
+            let (id, world_size, is_timed) = (id.clone(), members.len(), self.is_timed);
+            let membership = Membership { generation, id, rank, world_size, mode, is_timed };
+            self.send(slot, Command::Join(membership));
         }
     }
 
@@ -130,10 +132,16 @@ impl Supervisor {
         self.phase = Phase::Loading;
         self.restart_clocks();
         for (rank, &slot) in members.iter().enumerate() {
-            if self.ranks[slot].shard == Shard::Empty {
-                self.ranks[slot].shard = Shard::Loading { ticket };
-                self.send(slot, deployment.load(ticket, rank));
+            if self.ranks[slot].shard != Shard::Empty {
+                continue;
             }
+            self.ranks[slot].shard = match deployment.load(ticket, rank) {
+                Some(load) => {
+                    self.send(slot, load);
+                    Shard::Loading { ticket }
+                }
+                None => Shard::Loaded { ticket, bytes: 0 },
+            };
         }
     }
 
@@ -142,7 +150,7 @@ impl Supervisor {
         if matches!(self.phase, Phase::Empty | Phase::Gathering | Phase::Halted) {
             return;
         }
-        (self.phase, self.measuring) = (Phase::Gathering, false);
+        (self.phase, self.measuring) = (Phase::Gathering, Vec::new());
         self.actions.push(Action::Interrupted);
         for slot in self.members() {
             let rank = &mut self.ranks[slot];
@@ -200,10 +208,7 @@ impl Supervisor {
             {
                 rank.next_step += 1;
             }
-            Report::Measured(ceilings) if self.measuring => {
-                self.measuring = false;
-                self.actions.push(Action::Measured(ceilings));
-            }
+            Report::Measured(measurement) => self.on_measured(slot, measurement),
             Report::Failed { during, failure } => self.on_failure(slot, during, &failure),
             // It is about a generation or a model that has since been replaced.
             _ => {}
@@ -222,6 +227,16 @@ impl Supervisor {
         tracing::debug!(rank = slot, "runs on {}", runtime.libraries.join(", "));
         let rank = &mut self.ranks[slot];
         (rank.process, rank.has_opened, rank.unseen_by_nvml) = (Process::Up, true, None);
+        self.compare_libraries(slot, runtime);
+    }
+
+    fn on_measured(&mut self, slot: usize, measurement: Measurement) {
+        let Some(own) = self.measuring.iter_mut().find(|(asked, _)| *asked == slot) else { return };
+        own.1 = Some(measurement);
+        if let Some(all) = self.measuring.iter().map(|(_, answer)| *answer).collect() {
+            self.measuring.clear();
+            self.actions.push(Action::Measured(all));
+        }
     }
 
     fn on_stepped(&mut self, slot: usize, number: u64, sampled: Vec<Sampled>) {

@@ -2,13 +2,14 @@
 //! come out, so every ordering of crashes can be tested with no process and no sleep.
 //!
 //! `forming` moves a group towards serving, `faults` decides what a failure costs, and `watchdog`
-//! finds the ranks that have stopped without saying so.
+//! finds the ranks that have stopped without saying so. `machines` has what only several can do.
 
 mod action;
 mod budget;
 mod deployment;
 mod faults;
 mod forming;
+mod machines;
 pub mod program;
 mod rank;
 mod standing;

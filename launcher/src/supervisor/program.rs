@@ -2,6 +2,7 @@
 //! restarts them all. Like the supervisor of ranks, it is pure: exits and the time go in.
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use super::RestartBudget;
@@ -13,6 +14,8 @@ const GRACE: Duration = Duration::from_secs(5);
 const KILL_WAIT: Duration = Duration::from_secs(30);
 /// A failure after this long starts the back-off afresh.
 const STABLE: Duration = Duration::from_secs(60);
+/// The exit code of every command that has lost a device.
+const MACHINE_LOST: i32 = 4;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Action {
@@ -100,10 +103,39 @@ impl Group {
     pub fn exited(&mut self, rank: usize, exit: &Exit, now: Instant) -> Vec<Action> {
         self.living.remove(&rank);
         // Only an attempt's first failure is a cause. The rest are its fallout.
-        let mut actions = match self.state {
-            State::Running { since } if !exit.status.success() => self.fail(rank, exit, since, now),
+        let actions = match self.state {
+            State::Running { since } if !exit.status.success() => {
+                let mut cause = format!("rank {rank} {exit}");
+                if exit.is_from_outside() {
+                    // A program that always fails after an hour must not earn its own restarts.
+                    self.budget.mark_healthy(since);
+                } else {
+                    cause += &exit.last_words();
+                }
+                self.fail(cause, exit.code(), since, now)
+            }
             _ => Vec::new(),
         };
+        self.settle(actions, now)
+    }
+
+    /// The machine of these ranks is lost, and no more will be heard of them.
+    pub fn lost(&mut self, ranks: Range<usize>, cause: &str, now: Instant) -> Vec<Action> {
+        if self.living.extract_if(ranks, |_| true).count() == 0 {
+            return Vec::new();
+        }
+        let actions = match self.state {
+            State::Running { since } => {
+                self.budget.mark_healthy(since);
+                self.fail(cause.into(), MACHINE_LOST, since, now)
+            }
+            _ => Vec::new(),
+        };
+        self.settle(actions, now)
+    }
+
+    /// Adds what follows once the attempt's last process has gone.
+    fn settle(&mut self, mut actions: Vec<Action>, now: Instant) -> Vec<Action> {
         match &self.state {
             _ if !self.living.is_empty() => {}
             State::Running { .. } => actions.push(self.end(Ok(()))),
@@ -118,14 +150,7 @@ impl Group {
         actions
     }
 
-    fn fail(&mut self, rank: usize, exit: &Exit, since: Instant, now: Instant) -> Vec<Action> {
-        let mut cause = format!("rank {rank} {exit}");
-        if exit.is_from_outside() {
-            // A program that always fails after an hour must not earn its own restarts.
-            self.budget.mark_healthy(since);
-        } else {
-            cause += &exit.last_words();
-        }
+    fn fail(&mut self, mut cause: String, code: i32, since: Instant, now: Instant) -> Vec<Action> {
         let streak = self.streak.take().filter(|_| now - since < STABLE);
         let (first, failures) = streak.unwrap_or_else(|| (cause.clone(), 0));
         self.streak = Some((first.clone(), failures + 1));
@@ -140,7 +165,7 @@ impl Group {
             cause = format!("{history}; no restart is left (--max-restarts is {limit})");
         }
         actions.push(Action::Terminate);
-        let (failure, restart) = (Failure { cause, code: exit.code() }, attempt.is_some());
+        let (failure, restart) = (Failure { cause, code }, attempt.is_some());
         self.state = State::Stopping { until: now + GRACE, killed: false, failure, restart };
         actions
     }

@@ -18,6 +18,8 @@ pub enum Process {
     Up,
     /// It has been killed, and has not exited yet.
     Dying,
+    /// Its machine is lost, and may return.
+    Away,
     Lost,
 }
 
@@ -39,6 +41,12 @@ pub enum Shard {
 #[derive(Clone, Debug)]
 pub struct Rank {
     pub device: Device,
+    /// `None` on the launcher's own.
+    pub machine: Option<String>,
+    /// Why its machine is lost, while it is.
+    pub absence: Option<String>,
+    /// The versions of the libraries that compute, once it has opened its device.
+    pub libraries: Vec<String>,
     pub process: Process,
     pub seat: Seat,
     pub shard: Shard,
@@ -66,6 +74,9 @@ impl Rank {
     pub fn new(device: Device, now: Instant) -> Self {
         Self {
             device,
+            machine: None,
+            absence: None,
+            libraries: Vec::new(),
             process: Process::Down { until: now },
             seat: Seat::Out,
             shard: Shard::Empty,

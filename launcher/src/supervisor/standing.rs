@@ -77,7 +77,9 @@ impl Supervisor {
         match (rank.process, rank.seat, rank.shard) {
             (Process::Lost, ..) => RankState::Lost,
             _ if self.phase == Phase::Halted => RankState::Down,
-            (Process::Down { .. } | Process::Probing | Process::Dying, ..) => RankState::Down,
+            (Process::Down { .. } | Process::Probing | Process::Dying | Process::Away, ..) => {
+                RankState::Down
+            }
             (Process::Starting, ..) => RankState::Starting,
             (_, _, Shard::Loading { .. }) => RankState::Loading,
             (_, Seat::Joining, _) => RankState::Joining,

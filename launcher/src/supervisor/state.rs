@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use crynux_protocol::measure::{Measurement, Question};
 use crynux_protocol::message::{Command, Device, Generation};
 use crynux_protocol::step::{Sampled, Step, TaskId, Work};
 
@@ -60,7 +61,9 @@ pub struct Supervisor {
     pub(super) next_step: u64,
     /// Kept after an interruption, so that a late exit can still be laid at a task's door.
     pub(super) steps: VecDeque<Outstanding>,
-    pub(super) measuring: bool,
+    /// The slots that have been asked to measure something, with their answers so far.
+    pub(super) measuring: Vec<(usize, Option<Measurement>)>,
+    pub(super) is_timed: bool,
     /// What ended the last generation, until the next one starts.
     pub(super) incident: Option<Incident>,
     pub(super) first_failure: Option<String>,
@@ -86,7 +89,8 @@ impl Supervisor {
             generation: 0,
             next_step: 0,
             steps: VecDeque::new(),
-            measuring: false,
+            measuring: Vec::new(),
+            is_timed: false,
             incident: None,
             first_failure: None,
             transport: Transport::default(),
@@ -137,15 +141,34 @@ impl Supervisor {
         })
     }
 
-    /// Has rank 0 measure its device. The phase must be [`Phase::Serving`].
-    pub fn measure(&mut self, now: Instant) -> Vec<Action> {
+    /// Asks the ranks, unless they are measuring already. The phase must be [`Phase::Serving`].
+    pub fn measure(&mut self, question: Question, now: Instant) -> Vec<Action> {
         assert_eq!(self.phase, Phase::Serving);
         self.transition(now, |this| {
-            if !std::mem::replace(&mut this.measuring, true) {
-                this.restart_clocks();
-                this.send(this.members()[0], Command::Measure);
+            if this.is_measuring() {
+                return;
+            }
+            this.restart_clocks();
+            let asked = if question == Question::Ceilings { 1 } else { usize::MAX };
+            for slot in this.members().into_iter().take(asked) {
+                this.measuring.push((slot, None));
+                this.send(slot, Command::Measure(question));
             }
         })
+    }
+
+    /// A generation's graphs hold its stopwatch, so a change takes a new one.
+    pub fn set_timed(&mut self, is_timed: bool, now: Instant) -> Vec<Action> {
+        self.transition(now, |this| {
+            if std::mem::replace(&mut this.is_timed, is_timed) != is_timed {
+                this.interrupt();
+            }
+        })
+    }
+
+    /// Names the machine that a slot is on, if that is not the launcher's.
+    pub fn locate(&mut self, slot: usize, machine: Option<String>) {
+        self.ranks[slot].machine = machine;
     }
 
     pub fn handle(&mut self, slot: usize, event: HostEvent, now: Instant) -> Vec<Action> {
@@ -156,6 +179,8 @@ impl Supervisor {
             HostEvent::Garbled(why) if this.ranks[slot].is_alive() => this.on_garbled(slot, &why),
             HostEvent::Exited(exit) => this.on_exit(slot, &exit),
             HostEvent::Probed(health) => this.on_probe(slot, health),
+            HostEvent::Departed(why) => this.on_departure(slot, why),
+            HostEvent::Returned { device, machine } => this.on_return(slot, device, machine),
             HostEvent::Report(_) | HostEvent::Garbled(_) => {}
         })
     }
@@ -176,7 +201,7 @@ impl Supervisor {
             Phase::Halted => false,
             Phase::Empty | Phase::Serving => {
                 !self.steps.is_empty()
-                    || self.measuring
+                    || self.is_measuring()
                     || self.ranks.iter().any(Rank::is_in_transit)
             }
             _ => true,
@@ -226,6 +251,10 @@ impl Supervisor {
         std::mem::take(&mut self.actions)
     }
 
+    pub(super) fn is_measuring(&self) -> bool {
+        !self.measuring.is_empty()
+    }
+
     /// The plan's slots, by rank.
     pub(super) fn members(&self) -> Vec<usize> {
         let plans = self.deployment.iter().flat_map(|deployment| &deployment.plan.ranks);
@@ -244,9 +273,12 @@ impl Supervisor {
 
     /// `rank 2 (GPU-9f3c1a2b)`. A rank is named by its slot, which outlasts any plan.
     pub(super) fn name(&self, slot: usize) -> String {
-        match &self.ranks[slot].device {
-            Device::Cpu { .. } => format!("rank {slot} (CPU)"),
-            Device::Cuda { uuid } => format!("rank {slot} ({})", uuid.get(..12).unwrap_or(uuid)),
-        }
+        let Rank { device, machine, .. } = &self.ranks[slot];
+        let device = match device {
+            Device::Cpu { .. } => "CPU",
+            Device::Cuda { uuid } => uuid.get(..12).unwrap_or(uuid),
+        };
+        let machine = machine.as_ref().map(|name| format!(" on {name}")).unwrap_or_default();
+        format!("rank {slot} ({device}){machine}")
     }
 }

@@ -75,7 +75,7 @@ impl Supervisor {
         let prompt_tokens = self.steps.iter().map(|step| step.prompt_tokens).max();
         let timeouts = match (self.phase, prompt_tokens) {
             (Phase::Inviting | Phase::Joining, _) => SLOW_TIMEOUTS,
-            (Phase::Serving, _) if self.measuring => SLOW_TIMEOUTS,
+            (Phase::Serving, _) if self.is_measuring() => SLOW_TIMEOUTS,
             (Phase::Serving, Some(tokens)) => 1 + (tokens / PREFILL_TOKENS) as u32,
             _ => return,
         };
@@ -116,6 +116,7 @@ impl Supervisor {
         let has_work = |&&slot: &&usize| match self.phase {
             Phase::Joining => self.ranks[slot].seat == Seat::Joining,
             Phase::Serving if oldest.is_some() => Some(self.ranks[slot].next_step) == oldest,
+            Phase::Serving => self.measuring.contains(&(slot, None)),
             _ => slot == members[0],
         };
         let busy: Vec<usize> = members.iter().filter(has_work).copied().collect();

@@ -7,9 +7,9 @@ use crynux_protocol::plan::{Mode, Numerics, Plan};
 use crynux_protocol::weights::Weights;
 use serde::{Deserialize, Serialize};
 
-use super::digests::{self, UnreadableFile};
 use super::installation::{self, Libtorch};
 use crate::devices::{Machine, Slot};
+use crate::digests::{self, UnreadableFile};
 use crate::engine::EngineOptions;
 use crate::host::Transport;
 use crate::llm::{Llm, RunError};

@@ -8,7 +8,7 @@ use std::sync::OnceLock;
 
 use nvml_wrapper::Nvml;
 
-use super::digests::{self, Memo, UnreadableFile};
+use crate::digests::{self, Memo, UnreadableFile};
 
 const LIBRARIES: [&str; 6] = ["libtorch", "libc10", "libcu", "libnccl", "libnv", "libgomp"];
 /// Variables that choose kernels, or the order of a sum across cards.

@@ -2,7 +2,6 @@
 
 mod comparison;
 mod conditions;
-mod digests;
 mod features;
 mod installation;
 mod native;
@@ -13,7 +12,6 @@ mod trials;
 
 pub use comparison::{Comparison, VerifyError};
 pub use conditions::{Conditions, Setting, as_verified, surroundings};
-pub use digests::UnreadableFile;
 pub use features::Features;
 pub use installation::Libtorch;
 pub use records::{Records, RecordsError, RecordsOption, Uncovered};

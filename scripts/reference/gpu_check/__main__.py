@@ -23,6 +23,7 @@ from reference.gpu_check import (
     parity,
     peers,
     sanitizer,
+    scaling,
     speed,
 )
 from reference.gpu_check.harness import Harness
@@ -35,6 +36,7 @@ _UNTIMED: dict[str, Callable[[Harness], None]] = {
     "modern": modern.run,
     "memory": memory.run,
     "faults": faults.run,
+    "scaling": scaling.run,
     "invariant": invariant.run,
     "accuracy": accuracy.run,
     "sanitizer": sanitizer.run,

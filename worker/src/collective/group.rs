@@ -5,25 +5,21 @@ use std::fs::File;
 use std::sync::Arc;
 
 use crynux_protocol::message::{GroupId, Membership};
-use crynux_protocol::progress::{CollectiveKind, Record};
+use crynux_protocol::progress::CollectiveKind::{
+    self, AllGather, AllReduce, AllToAll, Broadcast, Receive, Reduce, ReduceScatter, SendReceive,
+};
+use crynux_protocol::progress::Record;
 use tch::Tensor;
 
+use super::mailboxes::Mailboxes;
 use super::nccl::Nccl;
 use super::shared_memory::SharedMemory;
+use super::transport::{Alone, Transport};
 use super::{Lifeline, link_check};
 use crate::device::Device;
-use crate::error::{Error, Result};
+use crate::error::Result;
+use crate::stopwatch::Stopwatch;
 use crate::sys::host_memory::byte_size;
-
-/// A way to move contiguous tensors between ranks. On a card each call only queues its work.
-pub(super) trait Transport {
-    /// Replaces `tensor` by the sum over all ranks, with the same bits on each.
-    fn all_reduce(&self, tensor: &mut Tensor) -> Result<()>;
-    /// Fills `whole`, whose first dimension is the rank, with every rank's `part`.
-    fn all_gather(&self, part: &Tensor, whole: &mut Tensor) -> Result<()>;
-    fn send(&self, tensor: &Tensor, peer: usize) -> Result<()>;
-    fn receive(&self, tensor: &mut Tensor, peer: usize) -> Result<()>;
-}
 
 /// The id that rank 0 makes for a generation. It must be kept until every rank has joined.
 pub struct Invitation {
@@ -36,7 +32,7 @@ impl Invitation {
         let (id, _segment) = match device.stream() {
             _ if world_size == 1 => (Vec::new(), None),
             Some(_) => (crate::sys::nccl::unique_id()?, None),
-            None => SharedMemory::create().map(|(id, file)| (id, Some(file)))?,
+            None => Mailboxes::create().map(|(id, file)| (id, Some(file)))?,
         };
         Ok(Self { id, _segment })
     }
@@ -49,11 +45,12 @@ pub struct Traffic(Vec<(CollectiveKind, u64)>);
 pub struct Group {
     rank: usize,
     world_size: usize,
-    /// `None` in a group of one.
-    transport: Option<Box<dyn Transport>>,
+    is_on_a_card: bool,
+    transport: Box<dyn Transport>,
     lifeline: Arc<Lifeline>,
     progress: Arc<Record>,
     captured: RefCell<Option<Traffic>>,
+    stopwatch: Option<Stopwatch>,
 }
 
 impl Group {
@@ -66,24 +63,29 @@ impl Group {
     ) -> Result<Self> {
         let Membership { rank, world_size, ref id, .. } = *membership;
         progress.start_generation();
-        let transport: Option<Box<dyn Transport>> = match device.stream() {
-            _ if world_size == 1 => None,
-            Some(stream) => Some(Box::new(Nccl::join(id, rank, world_size, stream, &lifeline)?)),
+        let transport: Box<dyn Transport> = match device.stream() {
+            _ if world_size == 1 => Box::new(Alone),
+            Some(stream) => Box::new(Nccl::join(id, rank, world_size, stream, &lifeline)?),
             None => {
                 let may_spin = world_size * device.threads() <= Device::cores();
-                Some(Box::new(SharedMemory::join(
-                    id,
-                    rank,
-                    world_size,
-                    may_spin,
-                    lifeline.clone(),
-                )?))
+                let mail = Mailboxes::open(id, rank, world_size, may_spin, lifeline.clone())?;
+                Box::new(SharedMemory(mail))
             }
         };
-        let captured = RefCell::default();
-        let group = Self { rank, world_size, transport, lifeline, progress, captured };
+        let (is_on_a_card, (captured, stopwatch)) = (device.stream().is_some(), Default::default());
+        let mut group = Self {
+            rank,
+            world_size,
+            is_on_a_card,
+            transport,
+            lifeline,
+            progress,
+            captured,
+            stopwatch,
+        };
         link_check::run(&group, device, membership.mode)?;
         group.progress.finish(group.progress.entered());
+        group.stopwatch = membership.is_timed.then(|| Stopwatch::new(device)).transpose()?;
         Ok(group)
     }
 
@@ -101,32 +103,63 @@ impl Group {
         self.lifeline.check()
     }
 
+    /// Present in a timed generation.
+    pub fn stopwatch(&self) -> Option<&Stopwatch> {
+        self.stopwatch.as_ref()
+    }
+
+    /// For work that no reporter follows, once the device has finished it.
+    pub fn conclude(&self) -> Result<()> {
+        self.progress.finish(self.progress.entered());
+        self.lifeline.check_results()
+    }
+
     pub fn all_reduce(&self, tensor: &mut Tensor) -> Result<()> {
-        self.exchange(CollectiveKind::AllReduce, byte_size(tensor), tensor.device(), |transport| {
-            transport.all_reduce(tensor)
-        })
+        self.exchange(AllReduce, byte_size(tensor), |link| link.all_reduce(tensor))
+    }
+
+    pub fn reduce(&self, tensor: &mut Tensor, root: usize) -> Result<()> {
+        self.exchange(Reduce, byte_size(tensor), |link| link.reduce(tensor, root))
+    }
+
+    pub fn broadcast(&self, tensor: &mut Tensor, root: usize) -> Result<()> {
+        self.exchange(Broadcast, byte_size(tensor), |link| link.broadcast(tensor, root))
     }
 
     /// Every rank's `part`, stacked along a new first dimension.
     pub fn all_gather(&self, part: &Tensor) -> Result<Tensor> {
         let shape = [vec![self.world_size as i64], part.size()].concat();
         let mut whole = Tensor::f_empty(shape, (part.kind(), part.device()))?;
-        self.exchange(CollectiveKind::AllGather, byte_size(part), part.device(), |transport| {
-            transport.all_gather(part, &mut whole)
-        })?;
+        self.all_gather_into(part, &mut whole)?;
         Ok(whole)
     }
 
+    pub fn all_gather_into(&self, part: &Tensor, whole: &mut Tensor) -> Result<()> {
+        self.exchange(AllGather, byte_size(part), |link| link.all_gather(part, whole))
+    }
+
+    pub fn reduce_scatter(&self, whole: &Tensor, part: &mut Tensor) -> Result<()> {
+        self.exchange(ReduceScatter, byte_size(whole), |link| link.reduce_scatter(whole, part))
+    }
+
+    pub fn all_to_all(&self, outgoing: &Tensor, incoming: &mut Tensor) -> Result<()> {
+        self.exchange(AllToAll, byte_size(outgoing), |link| link.all_to_all(outgoing, incoming))
+    }
+
     pub fn send(&self, tensor: &Tensor, peer: usize) -> Result<()> {
-        self.exchange(CollectiveKind::Send, byte_size(tensor), tensor.device(), |transport| {
-            transport.send(tensor, peer)
-        })
+        self.exchange(CollectiveKind::Send, byte_size(tensor), |link| link.send(tensor, peer))
     }
 
     pub fn receive(&self, tensor: &mut Tensor, peer: usize) -> Result<()> {
-        self.exchange(CollectiveKind::Receive, byte_size(tensor), tensor.device(), |transport| {
-            transport.receive(tensor, peer)
-        })
+        self.exchange(Receive, byte_size(tensor), |link| link.receive(tensor, peer))
+    }
+
+    pub fn send_receive(
+        &self,
+        send: (&Tensor, usize),
+        receive: (&mut Tensor, usize),
+    ) -> Result<()> {
+        self.exchange(SendReceive, byte_size(send.0), |link| link.send_receive(send, receive))
     }
 
     /// Until [`Self::end_capture`], collectives are listed and not recorded as progress.
@@ -150,19 +183,21 @@ impl Group {
         &self,
         kind: CollectiveKind,
         bytes: usize,
-        device: tch::Device,
         call: impl FnOnce(&dyn Transport) -> Result<()>,
     ) -> Result<()> {
-        let transport = self.transport.as_deref();
-        let transport = transport.ok_or_else(|| Error::fault("a collective in a group of one"))?;
+        let bytes = bytes as u64;
+        let call = || match &self.stopwatch {
+            Some(stopwatch) => stopwatch.time(kind, bytes, || call(&*self.transport)),
+            None => call(&*self.transport),
+        };
         if let Some(traffic) = self.captured.borrow_mut().as_mut() {
-            traffic.0.push((kind, bytes as u64));
-            return call(transport);
+            traffic.0.push((kind, bytes));
+            return call();
         }
-        let number = self.progress.enter(kind, bytes as u64);
-        call(transport)?;
+        let number = self.progress.enter(kind, bytes);
+        call()?;
         // On a card it has only been queued, and the reporter sees it end.
-        if !device.is_cuda() {
+        if !self.is_on_a_card {
             self.progress.finish(number);
         }
         Ok(())
@@ -174,7 +209,7 @@ impl Group {
     /// A group over a transport of the test's own, with no link check.
     pub(super) fn over(transport: Box<dyn Transport>, rank: usize, world_size: usize) -> Self {
         let progress = Arc::new(Record::map(&tempfile::tempfile().unwrap()).unwrap());
-        let (lifeline, captured) = Default::default();
-        Self { rank, world_size, transport: Some(transport), lifeline, progress, captured }
+        let (is_on_a_card, lifeline, captured, stopwatch) = Default::default();
+        Self { rank, world_size, is_on_a_card, transport, lifeline, progress, captured, stopwatch }
     }
 }

@@ -63,40 +63,9 @@ pub fn run(group: &Group, device: &Device, mode: Mode) -> Result<()> {
 
 #[cfg(test)]
 mod tests {
-    use super::super::group::Transport;
-    use super::super::shared_memory::SharedMemory;
+    use super::super::faulty::Faulty;
     use super::super::shared_memory::tests::on_ranks;
     use super::*;
-    use crate::sys::host_memory::bytes_mut;
-
-    /// Flips one bit of whatever arrives, if that is over a size.
-    struct Faulty(SharedMemory, usize);
-
-    impl Faulty {
-        fn spoil(&self, tensor: &mut Tensor) {
-            if let Some(byte) = bytes_mut(tensor).get_mut(self.1) {
-                *byte ^= 1;
-            }
-        }
-    }
-
-    impl Transport for Faulty {
-        fn all_reduce(&self, tensor: &mut Tensor) -> Result<()> {
-            self.0.all_reduce(tensor).map(|()| self.spoil(tensor))
-        }
-
-        fn all_gather(&self, part: &Tensor, whole: &mut Tensor) -> Result<()> {
-            self.0.all_gather(part, whole).map(|()| self.spoil(whole))
-        }
-
-        fn send(&self, tensor: &Tensor, peer: usize) -> Result<()> {
-            self.0.send(tensor, peer)
-        }
-
-        fn receive(&self, tensor: &mut Tensor, peer: usize) -> Result<()> {
-            self.0.receive(tensor, peer).map(|()| self.spoil(tensor))
-        }
-    }
 
     fn last_ranks_verdict(mode: Mode, spoiled_byte: usize) -> Option<FailureKind> {
         let verdicts = on_ranks(2, |link| {

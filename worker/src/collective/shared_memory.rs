@@ -1,214 +1,176 @@
-//! Collectives between CPU ranks.
-//!
-//! There is a mailbox for each ordered pair of ranks, and a rank's mailbox to itself is read by
-//! all. The segment has no name in `/dev/shm`, so nothing remains of it however the ranks end.
+//! Collectives between CPU ranks, a letter at a time. Sums run in rank order, so that every rank
+//! rounds alike.
 
-use std::fs::File;
-use std::os::fd::AsRawFd;
-use std::os::unix::fs::MetadataExt;
-use std::sync::Arc;
-use std::sync::atomic::Ordering::SeqCst;
-use std::time::{Duration, Instant};
-
-use crynux_protocol::message::GroupId;
-use crynux_protocol::progress::CollectiveKind;
+use crynux_protocol::progress::CollectiveKind::{
+    self, AllGather, AllReduce, AllToAll, Broadcast, Reduce, ReduceScatter, SendReceive,
+};
 use tch::Tensor;
 
-use super::Lifeline;
-use super::group::Transport;
-use crate::error::{Error, Result};
-use crate::sys::host_memory::{bytes, bytes_mut};
-use crate::sys::os;
-use crate::sys::segment::{Counter, LETTER_BYTES, Segment};
+use super::mailboxes::Mailboxes;
+use super::transport::Transport;
+use crate::error::Result;
+use crate::sys::host_memory::{byte_size, bytes, bytes_mut};
+use crate::sys::segment::LETTER_BYTES;
 
-/// How long a rank with a core of its own polls before it sleeps.
-const SPIN: Duration = Duration::from_micros(200);
-/// How often a sleeping rank looks whether the generation has ended.
-const NAP: Duration = Duration::from_millis(20);
+pub struct SharedMemory(pub Mailboxes);
 
-pub struct SharedMemory {
-    segment: Segment,
-    rank: usize,
-    world_size: usize,
-    /// With more ranks than cores, polling would only keep the awaited rank from running.
-    may_spin: bool,
-    lifeline: Arc<Lifeline>,
+fn label(kind: CollectiveKind, tensor: &Tensor) -> u64 {
+    kind.label(byte_size(tensor) as u64)
+}
+
+/// Views of the last dimension, of a letter each.
+fn letters(tensor: &Tensor) -> Result<Vec<Tensor>> {
+    Ok(tensor.f_split((LETTER_BYTES / tensor.kind().elt_size_in_bytes()) as i64, -1)?)
 }
 
 impl SharedMemory {
-    /// A new segment, which others can open while the file is held.
-    pub fn create() -> Result<(GroupId, File)> {
-        let create = || {
-            let file = os::anonymous_file(c"crynux-collectives")?;
-            // This is the process's number in the `/proc` that is mounted, unlike `getpid`.
-            let process = std::fs::read_link("/proc/self")?;
-            let (inode, descriptor) = (file.metadata()?.ino(), file.as_raw_fd());
-            Ok((format!("{inode} /proc/{}/fd/{descriptor}", process.display()).into_bytes(), file))
-        };
-        create().map_err(|error: std::io::Error| {
-            Error::configuration(format!("cannot make shared memory: {error}"))
-        })
+    /// Every other rank, starting with the next, so that no rank is everyone's first.
+    fn peers(&self) -> impl Iterator<Item = usize> {
+        let Mailboxes { rank, world_size, .. } = self.0;
+        (1..world_size).map(move |offset| (rank + offset) % world_size)
     }
 
-    pub fn join(
-        id: &[u8],
-        rank: usize,
-        world_size: usize,
-        may_spin: bool,
-        lifeline: Arc<Lifeline>,
-    ) -> Result<Self> {
-        let id = String::from_utf8_lossy(id);
-        let (inode, path) = id.split_once(' ').unwrap_or_default();
-        let open = || {
-            let file = File::options().read(true).write(true).open(path)?;
-            // Rank 0 may have moved on, and used the descriptor for something else.
-            if file.metadata()?.ino().to_string() != inode {
-                return Err(std::io::ErrorKind::NotFound.into());
-            }
-            Segment::map(&file, world_size * world_size)
-        };
-        let segment = open().map_err(|error| {
-            Error::collective(format!("cannot open rank 0's shared memory at {path}: {error}"))
-        })?;
-        Ok(Self { segment, rank, world_size, may_spin, lifeline })
-    }
-
-    fn mailbox(&self, from: usize, to: usize) -> usize {
-        from * self.world_size + to
-    }
-
-    fn gather(&self, kind: CollectiveKind, part: &[u8], whole: &mut [u8]) -> Result<()> {
-        let label = label(kind, part.len());
-        for (index, letter) in part.chunks(LETTER_BYTES).enumerate() {
-            // Every peer has posted the last letter, and so has read the one that this replaces.
-            let number = self.post(self.mailbox(self.rank, self.rank), label, letter);
-            for (peer, theirs) in whole.chunks_mut(part.len()).enumerate() {
-                let target = &mut theirs[index * LETTER_BYTES..][..letter.len()];
-                self.collect(peer, peer, number, label, target)?;
-            }
+    /// Sets `sum` to that of a term from each rank, which `fill` puts into the row of that rank.
+    fn add_up(&self, sum: &mut Tensor, fill: impl FnOnce(&mut [u8]) -> Result<()>) -> Result<()> {
+        let shape = [self.0.world_size as i64, sum.numel() as i64];
+        let mut terms = Tensor::f_empty(shape, (sum.kind(), sum.device()))?;
+        fill(bytes_mut(&mut terms))?;
+        sum.f_copy_(&terms.f_get(0)?)?;
+        for peer in 1..shape[0] {
+            let _ = sum.f_add_(&terms.f_get(peer)?)?;
         }
         Ok(())
     }
 
-    fn post(&self, mailbox: usize, label: u64, letter: &[u8]) -> u32 {
-        let header = self.segment.header(mailbox);
-        let number = header.posted.value.load(SeqCst).wrapping_add(1);
-        self.segment.write(mailbox, number, letter);
-        header.labels[number as usize % 2].store(label, SeqCst);
-        publish(&header.posted, number);
-        number
-    }
-
-    fn collect(
+    /// Fills each of `rows` with its rank's letter, which is `own` for this rank.
+    fn take_rows<'a>(
         &self,
-        from: usize,
-        to: usize,
-        number: u32,
         label: u64,
-        into: &mut [u8],
+        own: &[u8],
+        rows: impl Iterator<Item = &'a mut [u8]>,
     ) -> Result<()> {
-        let mailbox = self.mailbox(from, to);
-        let header = self.segment.header(mailbox);
-        self.wait(&header.posted, number)?;
-        if header.labels[number as usize % 2].load(SeqCst) != label {
-            return Err(Error::collective(format!("rank {from} is in another collective")));
+        for (peer, row) in rows.enumerate() {
+            match peer == self.0.rank {
+                true => row.copy_from_slice(own),
+                false => self.0.take(label, row, peer)?,
+            }
         }
-        self.segment.read(mailbox, number, into);
         Ok(())
     }
 
-    /// Waits until `counter`, which may wrap, has reached `target`.
-    fn wait(&self, counter: &Counter, target: u32) -> Result<()> {
-        let mut spin_until = None;
-        loop {
-            let value = counter.value.load(SeqCst);
-            if value.wrapping_sub(target) as i32 >= 0 {
-                return Ok(());
-            }
-            self.lifeline.check()?;
-            let now = Instant::now();
-            if self.may_spin && now < *spin_until.get_or_insert(now + SPIN) {
-                std::hint::spin_loop();
-            } else {
-                counter.sleepers.fetch_add(1, SeqCst);
-                os::futex_wait(&counter.value, value, NAP);
-                counter.sleepers.fetch_sub(1, SeqCst);
-            }
-        }
-    }
-}
-
-fn label(kind: CollectiveKind, size: usize) -> u64 {
-    (size as u64) << 8 | kind as u64
-}
-
-fn publish(counter: &Counter, value: u32) {
-    counter.value.store(value, SeqCst);
-    if counter.sleepers.load(SeqCst) > 0 {
-        os::futex_wake_all(&counter.value);
+    /// Sends each peer one letter of its piece of `whole`, and returns that of this rank's.
+    fn deal<'a>(&self, label: u64, whole: &'a [u8], index: usize) -> Result<&'a [u8]> {
+        let piece = whole.len() / self.0.world_size;
+        let (start, end) = (index * LETTER_BYTES, piece.min((index + 1) * LETTER_BYTES));
+        let letter = |rank: usize| &whole[rank * piece..][start..end];
+        self.peers().try_for_each(|peer| self.0.put(label, letter(peer), peer))?;
+        Ok(letter(self.0.rank))
     }
 }
 
 impl Transport for SharedMemory {
     fn all_reduce(&self, tensor: &mut Tensor) -> Result<()> {
-        let flat = tensor.f_view([-1])?;
-        let letter_elements = LETTER_BYTES / tensor.kind().elt_size_in_bytes();
-        for mut piece in flat.f_split(letter_elements as i64, 0)? {
-            let shape = [self.world_size as i64, piece.numel() as i64];
-            let mut parts = Tensor::f_empty(shape, (piece.kind(), piece.device()))?;
-            self.gather(CollectiveKind::AllReduce, bytes(&piece), bytes_mut(&mut parts))?;
-            // In rank order, so that every rank rounds alike.
-            piece.f_copy_(&parts.f_get(0)?)?;
-            for peer in 1..self.world_size as i64 {
-                let _ = piece.f_add_(&parts.f_get(peer)?)?;
+        let label = label(AllReduce, tensor);
+        for mut sum in letters(&tensor.f_view([-1])?)? {
+            let own = sum.shallow_clone();
+            self.add_up(&mut sum, |terms| self.0.gather(label, bytes(&own), terms))?;
+        }
+        Ok(())
+    }
+
+    fn reduce(&self, tensor: &mut Tensor, root: usize) -> Result<()> {
+        let label = label(Reduce, tensor);
+        for mut sum in letters(&tensor.f_view([-1])?)? {
+            let own = sum.shallow_clone();
+            let size = byte_size(&own);
+            match self.0.rank == root {
+                true => self.add_up(&mut sum, |terms| {
+                    self.take_rows(label, bytes(&own), terms.chunks_mut(size))
+                })?,
+                false => self.0.put(label, bytes(&own), root)?,
             }
         }
         Ok(())
     }
 
+    fn broadcast(&self, tensor: &mut Tensor, root: usize) -> Result<()> {
+        let label = label(Broadcast, tensor);
+        bytes_mut(tensor).chunks_mut(LETTER_BYTES).try_for_each(|letter| {
+            match self.0.rank == root {
+                true => self.peers().try_for_each(|peer| self.0.put(label, letter, peer)),
+                false => self.0.take(label, letter, root),
+            }
+        })
+    }
+
     fn all_gather(&self, part: &Tensor, whole: &mut Tensor) -> Result<()> {
-        self.gather(CollectiveKind::AllGather, bytes(part), bytes_mut(whole))
+        self.0.gather(label(AllGather, part), bytes(part), bytes_mut(whole))
+    }
+
+    fn reduce_scatter(&self, whole: &Tensor, part: &mut Tensor) -> Result<()> {
+        let label = label(ReduceScatter, whole);
+        for (index, mut sum) in letters(&part.f_view([-1])?)?.into_iter().enumerate() {
+            let own = self.deal(label, bytes(whole), index)?;
+            self.add_up(&mut sum, |terms| self.take_rows(label, own, terms.chunks_mut(own.len())))?;
+        }
+        Ok(())
+    }
+
+    fn all_to_all(&self, outgoing: &Tensor, incoming: &mut Tensor) -> Result<()> {
+        let (label, piece) = (label(AllToAll, outgoing), byte_size(outgoing) / self.0.world_size);
+        for index in 0..piece.div_ceil(LETTER_BYTES) {
+            let own = self.deal(label, bytes(outgoing), index)?;
+            let pieces = bytes_mut(incoming).chunks_mut(piece);
+            let rows = pieces.map(|piece| &mut piece[index * LETTER_BYTES..][..own.len()]);
+            self.take_rows(label, own, rows)?;
+        }
+        Ok(())
     }
 
     fn send(&self, tensor: &Tensor, peer: usize) -> Result<()> {
-        let (mailbox, data) = (self.mailbox(self.rank, peer), bytes(tensor));
-        let header = self.segment.header(mailbox);
-        for letter in data.chunks(LETTER_BYTES) {
-            self.wait(&header.taken, header.posted.value.load(SeqCst).wrapping_sub(1))?;
-            self.post(mailbox, label(CollectiveKind::Send, data.len()), letter);
-        }
-        Ok(())
+        let label = label(CollectiveKind::Send, tensor);
+        bytes(tensor).chunks(LETTER_BYTES).try_for_each(|letter| self.0.put(label, letter, peer))
     }
 
     fn receive(&self, tensor: &mut Tensor, peer: usize) -> Result<()> {
-        let (header, data) =
-            (self.segment.header(self.mailbox(peer, self.rank)), bytes_mut(tensor));
-        let label = label(CollectiveKind::Send, data.len());
-        for letter in data.chunks_mut(LETTER_BYTES) {
-            let number = header.taken.value.load(SeqCst).wrapping_add(1);
-            self.collect(peer, self.rank, number, label, letter)?;
-            publish(&header.taken, number);
+        let label = label(CollectiveKind::Send, tensor);
+        let mut letters = bytes_mut(tensor).chunks_mut(LETTER_BYTES);
+        letters.try_for_each(|letter| self.0.take(label, letter, peer))
+    }
+
+    fn send_receive(&self, send: (&Tensor, usize), receive: (&mut Tensor, usize)) -> Result<()> {
+        let ((outgoing, to), (incoming, from)) = (send, receive);
+        let labels = [outgoing, incoming].map(|tensor| label(SendReceive, tensor));
+        let mut outgoing = bytes(outgoing).chunks(LETTER_BYTES);
+        for letter in bytes_mut(incoming).chunks_mut(LETTER_BYTES) {
+            outgoing.next().map_or(Ok(()), |letter| self.0.put(labels[0], letter, to))?;
+            self.0.take(labels[1], letter, from)?;
         }
-        Ok(())
+        outgoing.try_for_each(|letter| self.0.put(labels[0], letter, to))
     }
 }
 
 #[cfg(test)]
 pub(super) mod tests {
+    use std::sync::Arc;
+
     use tch::{Device, Kind};
 
     use super::*;
+    use crate::collective::Lifeline;
 
     impl SharedMemory {
         pub fn rank(&self) -> usize {
-            self.rank
+            self.0.rank
         }
     }
 
     /// Runs `body` on a thread a rank, and returns what each gave.
     pub fn on_ranks<T: Send>(world_size: usize, body: impl Fn(SharedMemory) -> T + Sync) -> Vec<T> {
-        let (id, _file) = SharedMemory::create().unwrap();
-        let join = |rank| SharedMemory::join(&id, rank, world_size, false, Arc::default()).unwrap();
+        let (id, _file) = Mailboxes::create().unwrap();
+        let join = |rank| {
+            SharedMemory(Mailboxes::open(&id, rank, world_size, false, Arc::default()).unwrap())
+        };
         std::thread::scope(|scope| {
             let (join, body) = (&join, &body);
             let ranks: Vec<_> =
@@ -229,14 +191,14 @@ pub(super) mod tests {
             on_ranks(world_size, |link| {
                 for size in SIZES {
                     let all: Vec<_> = (0..world_size).map(|rank| values(rank, size)).collect();
-                    let mut sum = values(link.rank, size);
+                    let mut sum = values(link.rank(), size);
                     link.all_reduce(&mut sum).unwrap();
                     assert!(
                         sum.equal(&all[1..].iter().fold(all[0].copy(), |sum, next| sum + next))
                     );
 
                     let mut whole = Tensor::stack(&all, 0).zeros_like();
-                    link.all_gather(&all[link.rank], &mut whole).unwrap();
+                    link.all_gather(&all[link.rank()], &mut whole).unwrap();
                     assert!(whole.equal(&Tensor::stack(&all, 0)));
                 }
             });
@@ -247,12 +209,12 @@ pub(super) mod tests {
     fn a_chain_hands_tensors_forward() {
         on_ranks(3, |link| {
             for size in SIZES {
-                let mut tensor = values(link.rank, size);
-                if link.rank > 0 {
-                    link.receive(&mut tensor, link.rank - 1).unwrap();
+                let mut tensor = values(link.rank(), size);
+                if link.rank() > 0 {
+                    link.receive(&mut tensor, link.rank() - 1).unwrap();
                 }
-                if link.rank < 2 {
-                    link.send(&tensor, link.rank + 1).unwrap();
+                if link.rank() < 2 {
+                    link.send(&tensor, link.rank() + 1).unwrap();
                 }
                 assert!(tensor.equal(&values(0, size)));
             }
@@ -261,7 +223,7 @@ pub(super) mod tests {
 
     #[test]
     fn ranks_out_of_step_fail_and_do_not_mix_their_data() {
-        let outcomes = on_ranks(2, |link| link.all_reduce(&mut values(0, 4 + link.rank as i64)));
+        let outcomes = on_ranks(2, |link| link.all_reduce(&mut values(0, 4 + link.rank() as i64)));
         for outcome in outcomes {
             assert!(outcome.unwrap_err().to_string().contains("is in another collective"));
         }
@@ -269,9 +231,9 @@ pub(super) mod tests {
 
     #[test]
     fn cutting_the_lifeline_frees_a_rank_whose_peer_never_comes() {
-        let (id, _file) = SharedMemory::create().unwrap();
+        let (id, _file) = Mailboxes::create().unwrap();
         let lifeline = Arc::<Lifeline>::default();
-        let link = SharedMemory::join(&id, 0, 2, false, lifeline.clone()).unwrap();
+        let link = SharedMemory(Mailboxes::open(&id, 0, 2, false, lifeline.clone()).unwrap());
         let waiting = std::thread::spawn(move || link.all_reduce(&mut values(0, 4)));
         lifeline.cut();
         assert!(waiting.join().unwrap().is_err());

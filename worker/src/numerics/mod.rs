@@ -1,6 +1,6 @@
 //! The ways to compute a decoder's blocks.
 
-mod compile;
+pub mod compile;
 mod invariant;
 mod reference;
 

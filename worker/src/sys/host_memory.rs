@@ -21,6 +21,11 @@ pub fn bytes(tensor: &Tensor) -> &[u8] {
     unsafe { std::slice::from_raw_parts(start, size) }
 }
 
+/// The elements of a contiguous CPU tensor of 64-bit integers, read without a call to libtorch.
+pub fn numbers(tensor: &Tensor) -> impl Iterator<Item = i64> {
+    bytes(tensor).as_chunks().0.iter().map(|&word| i64::from_ne_bytes(word))
+}
+
 /// The memory of a contiguous CPU tensor. Do not use a view of it meanwhile.
 pub fn bytes_mut(tensor: &mut Tensor) -> &mut [u8] {
     let (start, size) = span(tensor);

@@ -20,6 +20,7 @@ const OVERLAPPING_ARCHITECTURE: u32 = 90;
 pub trait Argument {}
 
 impl Argument for i32 {}
+impl Argument for i64 {}
 impl Argument for f32 {}
 impl Argument for Address {}
 

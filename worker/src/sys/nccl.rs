@@ -21,9 +21,13 @@ use crate::error::{Error, Result};
 /// A call that has not returned after this long is waiting for a peer, and only an abort ends it.
 const CALL_GRACE: Duration = Duration::from_millis(300);
 
+const SUM: ncclRedOp_t = ncclRedOp_t::ncclSum;
+
 type Status = c_int;
 type Buffer = *mut c_void;
 type Kinds = ncclDataType_t;
+type Sum =
+    unsafe extern "C" fn(Buffer, Buffer, usize, Kinds, ncclRedOp_t, ncclComm_t, CUstream) -> Status;
 type Transfer = unsafe extern "C" fn(Buffer, usize, Kinds, c_int, ncclComm_t, CUstream) -> Status;
 
 struct Api {
@@ -34,15 +38,22 @@ struct Api {
     async_error: unsafe extern "C" fn(ncclComm_t, &mut Status) -> Status,
     error_string: unsafe extern "C" fn(Status) -> *const c_char,
     last_error: unsafe extern "C" fn(ncclComm_t) -> *const c_char,
-    all_reduce: unsafe extern "C" fn(
+    group_start: unsafe extern "C" fn() -> Status,
+    group_end: unsafe extern "C" fn() -> Status,
+    all_reduce: Sum,
+    reduce_scatter: Sum,
+    reduce: unsafe extern "C" fn(
         Buffer,
         Buffer,
         usize,
         Kinds,
         ncclRedOp_t,
+        c_int,
         ncclComm_t,
         CUstream,
     ) -> Status,
+    broadcast:
+        unsafe extern "C" fn(Buffer, Buffer, usize, Kinds, c_int, ncclComm_t, CUstream) -> Status,
     all_gather: unsafe extern "C" fn(Buffer, Buffer, usize, Kinds, ncclComm_t, CUstream) -> Status,
     send: Transfer,
     receive: Transfer,
@@ -67,7 +78,12 @@ impl Api {
                 async_error: library.function(c"ncclCommGetAsyncError")?,
                 error_string: library.function(c"ncclGetErrorString")?,
                 last_error: library.function(c"ncclGetLastError")?,
+                group_start: library.function(c"ncclGroupStart")?,
+                group_end: library.function(c"ncclGroupEnd")?,
                 all_reduce: library.function(c"ncclAllReduce")?,
+                reduce_scatter: library.function(c"ncclReduceScatter")?,
+                reduce: library.function(c"ncclReduce")?,
+                broadcast: library.function(c"ncclBroadcast")?,
                 all_gather: library.function(c"ncclAllGather")?,
                 send: library.function(c"ncclSend")?,
                 receive: library.function(c"ncclRecv")?,
@@ -132,16 +148,36 @@ impl Communicator {
     }
 
     pub fn all_reduce(&self, tensor: &mut Tensor, stream: Stream) -> Result<()> {
-        let kind = match tensor.f_kind()? {
-            Kind::Float => Kinds::ncclFloat32,
-            Kind::Half => Kinds::ncclFloat16,
-            Kind::BFloat16 => Kinds::ncclBfloat16,
-            other => return Err(Error::fault(format!("cannot sum {other:?} across ranks"))),
-        };
-        let (data, count, sum) = (buffer(tensor)?, tensor.numel(), ncclRedOp_t::ncclSum);
+        let (data, count, kind) = (buffer(tensor)?, tensor.numel(), summable(tensor)?);
         // SAFETY: the buffer holds `count` elements, and libtorch reuses it in stream order.
         self.call(|raw| unsafe {
-            (self.api.all_reduce)(data, data, count, kind, sum, raw, stream.raw())
+            (self.api.all_reduce)(data, data, count, kind, SUM, raw, stream.raw())
+        })
+    }
+
+    pub fn reduce(&self, tensor: &mut Tensor, root: usize, stream: Stream) -> Result<()> {
+        let (data, count, kind) = (buffer(tensor)?, tensor.numel(), summable(tensor)?);
+        // SAFETY: the buffer holds `count` elements, and libtorch reuses it in stream order.
+        self.call(|raw| unsafe {
+            (self.api.reduce)(data, data, count, kind, SUM, root as c_int, raw, stream.raw())
+        })
+    }
+
+    pub fn broadcast(&self, tensor: &mut Tensor, root: usize, stream: Stream) -> Result<()> {
+        let (data, bytes, root) = (buffer(tensor)?, byte_size(tensor), root as c_int);
+        // SAFETY: the buffer holds `bytes`, and libtorch reuses it in stream order.
+        self.call(|raw| unsafe {
+            (self.api.broadcast)(data, data, bytes, Kinds::ncclUint8, root, raw, stream.raw())
+        })
+    }
+
+    pub fn reduce_scatter(&self, whole: &Tensor, part: &mut Tensor, stream: Stream) -> Result<()> {
+        let (from, to, count, kind) =
+            (buffer(whole)?, buffer(part)?, part.numel(), summable(part)?);
+        assert_eq!(byte_size(whole), byte_size(part) * self.world_size);
+        // SAFETY: the sizes were just checked, and libtorch reuses the buffers in stream order.
+        self.call(|raw| unsafe {
+            (self.api.reduce_scatter)(from, to, count, kind, SUM, raw, stream.raw())
         })
     }
 
@@ -160,6 +196,22 @@ impl Communicator {
 
     pub fn receive(&self, tensor: &mut Tensor, peer: usize, stream: Stream) -> Result<()> {
         self.transfer(self.api.receive, tensor, peer, stream)
+    }
+
+    /// Starts the sends and receives of `calls` as one, so that none waits for another.
+    pub fn together(&self, calls: impl FnOnce() -> Result<()>) -> Result<()> {
+        let mut queued = Ok(());
+        // SAFETY: neither takes an argument, and a group that has begun is always ended.
+        self.call(|_| unsafe {
+            match (self.api.group_start)() {
+                0 => {
+                    queued = calls();
+                    (self.api.group_end)()
+                }
+                refusal => refusal,
+            }
+        })
+        .and(queued)
     }
 
     fn transfer(&self, way: Transfer, tensor: &Tensor, peer: usize, stream: Stream) -> Result<()> {
@@ -201,6 +253,15 @@ impl Communicator {
         let status = (!self.closed.load(SeqCst)).then(|| function(self.raw));
         self.calls_under_way.fetch_sub(1, SeqCst);
         self.api.check(status.ok_or_else(|| Error::collective("the communicator was aborted"))?)
+    }
+}
+
+fn summable(tensor: &Tensor) -> Result<Kinds> {
+    match tensor.f_kind()? {
+        Kind::Float => Ok(Kinds::ncclFloat32),
+        Kind::Half => Ok(Kinds::ncclFloat16),
+        Kind::BFloat16 => Ok(Kinds::ncclBfloat16),
+        other => Err(Error::fault(format!("cannot sum {other:?} across ranks"))),
     }
 }
 

@@ -4,8 +4,9 @@ use anyhow::Result;
 
 use super::{destinations, logits, prompt, report, tasks};
 use crate::cli::options::{ModelChoice, Shared};
-use crate::devices::Machine;
-use crate::engine::Model;
+use crate::cluster::ClusterOptions;
+use crate::devices::{Machine, Replicas};
+use crate::engine::{Engine, Model, Site, TraceOption};
 use crate::units::count;
 
 #[derive(clap::Args)]
@@ -61,10 +62,29 @@ pub struct Args {
     pub latents: Option<PathBuf>,
 
     #[command(flatten)]
+    pub trace: TraceOption,
+
+    #[command(flatten)]
     pub shared: Shared,
+
+    #[command(flatten, next_help_heading = "Devices")]
+    pub replicas: Replicas,
+
+    #[command(flatten, next_help_heading = "Several machines")]
+    pub cluster: ClusterOptions,
+}
+
+impl Args {
+    pub fn start_engine(&self, site: &Site) -> Result<Engine> {
+        let engine = self.shared.start_engine(site);
+        engine.observe(self.trace.start()?);
+        Ok(engine)
+    }
 }
 
 pub fn main(args: &Args) -> Result<()> {
+    let models = args.prompt.iter().map(|_| args.model.model.clone()).collect();
+    let Some(seat) = args.shared.take_seat(&args.cluster, models)? else { return Ok(()) };
     let from_stdin = args.task.iter().filter(|task| task.as_os_str() == "-").count();
     anyhow::ensure!(from_stdin <= 1, "stdin holds one task; give `--task -` only once");
     for (option, path) in [("--logits", &args.logits), ("--latents", &args.latents)] {
@@ -76,8 +96,8 @@ pub fn main(args: &Args) -> Result<()> {
     }
     destinations::prepare(args)?;
     let finished = match &args.prompt {
-        Some(text) => vec![prompt::run(args, text)?],
-        None => tasks::run(args)?,
+        Some(text) => vec![prompt::run(args, &seat, text)?],
+        None => tasks::run(args, &seat)?,
     };
     if let Some(path) = &args.logits {
         logits::write(path, &finished[0])?;

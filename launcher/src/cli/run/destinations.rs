@@ -62,7 +62,8 @@ pub fn prepare(args: &Args) -> Result<()> {
         let report = args.report.iter().map(|path| (path, "the report"));
         let logits = args.logits.iter().map(|path| (path, "the logits"));
         let latents = args.latents.iter().map(|path| (path, "the latents"));
-        results.chain(report).chain(logits).chain(latents)
+        let trace = args.trace.trace.iter().map(|path| (path, "the trace"));
+        results.chain(report).chain(logits).chain(latents).chain(trace)
     };
     for (path, what) in outputs() {
         let file = resolve(path);

@@ -9,8 +9,8 @@ use super::logits::watched;
 use super::report::Finished;
 use crate::cli::exit::Failure;
 use crate::cli::options::print;
+use crate::cli::seat::Seat;
 use crate::crynux::{LlmTask, TaskError};
-use crate::devices::Machine;
 use crate::engine::{Finish, TaskEvent};
 use crate::hub::Need;
 use crate::images::{ImageFile, MAX_FILE_BYTES, MAX_IMAGES, PromptError, Reading};
@@ -19,10 +19,11 @@ use crate::output::TextStream;
 
 const SMALL_VISION_MODEL: &str = "HuggingFaceTB/SmolVLM-256M-Instruct";
 
-pub fn run(args: &Args, text: &str) -> Result<Finished> {
+pub fn run(args: &Args, seat: &Seat, text: &str) -> Result<Finished> {
     // A person at a terminal needs none of the words that a node looks for.
     let plainly = |error: TaskError| anyhow!(error.detail);
     let (name, dtype, shared) = (&args.model.model, args.model.dtype.0, &args.shared);
+    let site = seat.open(args.replicas)?;
     ensure!(args.image.len() <= MAX_IMAGES, PromptError::TooManyImages(args.image.len()));
     let images = args.image.iter().map(|path| read_image(path)).collect::<Result<Vec<_>>>()?;
     ensure!(
@@ -30,9 +31,8 @@ pub fn run(args: &Args, text: &str) -> Result<Finished> {
             || llm::describe(name, Need::Config, &shared.hub)?.1.description.vision.is_some(),
         "{name} reads only text; --image needs a --model that sees, such as {SMALL_VISION_MODEL}"
     );
-    let machine = Machine::discover(&shared.devices)?;
-    let llm = Llm::open(name, dtype, &machine, &shared.plan, &shared.hub)?;
-    let engine = shared.start_engine(&machine);
+    let llm = Llm::open(name, dtype, &site.machine, &shared.plan, &shared.hub)?;
+    let engine = args.start_engine(&site)?;
     engine.preload(&llm.model);
 
     let max_new_tokens = args.max_new_tokens.map(|tokens| tokens as usize);
@@ -41,7 +41,7 @@ pub fn run(args: &Args, text: &str) -> Result<Finished> {
     let tokenizer = llm.tokenizer().map_err(plainly)?;
     let job = watched(args, &prepared.job, &llm.model)?;
     let mut task = engine.submit_until(&llm.model, job, prepared.enough())?;
-    announce(&llm.model, &machine);
+    announce(&llm.model, &site.machine);
 
     let (mut stream, mut line_is_open) = (TextStream::new(tokenizer), false);
     let outcome = loop {

@@ -51,6 +51,9 @@ struct Tokens<'a> {
 struct Rank<'a> {
     rank: usize,
     pid: Option<u32>,
+    /// Absent for the first.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    machine: Option<&'a str>,
     device: &'a str,
     weight_bytes: u64,
     peak_rss_bytes: Option<u64>,
@@ -58,6 +61,8 @@ struct Rank<'a> {
 
 #[derive(Serialize)]
 struct Figures {
+    /// The group that finished it.
+    replica: usize,
     prompt_tokens: usize,
     completion_tokens: usize,
     prefill_ms: f64,
@@ -93,6 +98,7 @@ impl Figures {
         let hex = |digest: [u8; 32]| digest.map(|byte| format!("{byte:02x}")).concat();
         let images = Images::new(completion);
         Self {
+            replica: completion.status.replica,
             prompt_tokens: usage.prompt_tokens,
             completion_tokens: usage.completion_tokens,
             prefill_ms: completion.prefill_ms(),
@@ -110,6 +116,7 @@ pub fn write(path: &Path, tasks: &[Finished]) -> Result<()> {
     let ranks = status.ranks.iter().enumerate().map(|(rank, status)| Rank {
         rank,
         pid: status.pid,
+        machine: status.machine.as_deref(),
         device: match &status.device {
             Device::Cpu { .. } => "cpu",
             Device::Cuda { uuid } => uuid,

@@ -14,6 +14,7 @@ use super::report::Finished;
 use crate::cli::exit::Failure;
 use crate::cli::options::print;
 use crate::cli::progress;
+use crate::cli::seat::Seat;
 use crate::crynux::image_task::ImageTask;
 use crate::crynux::{LlmTask, MAX_TASK_BYTES, TaskError, Usage};
 use crate::devices::{DeviceKind, Machine};
@@ -24,15 +25,15 @@ use crate::painter::{Painter, Painting, Pictures};
 use crate::text_file;
 
 /// Runs every task, even if some fail.
-pub fn run(args: &Args) -> Result<Vec<Finished>> {
-    let machine = Machine::discover(&args.shared.devices).map_err(TaskError::execution)?;
-    if !machine.is_cuda() && args.shared.devices.device == DeviceKind::Auto {
+pub fn run(args: &Args, seat: &Seat) -> Result<Vec<Finished>> {
+    let site = seat.open(args.replicas).map_err(TaskError::execution)?;
+    if !site.machine.is_cuda() && args.shared.devices.device == DeviceKind::Auto {
         tracing::warn!(
             "no GPU is available, and the CPU gives other bytes than a Crynux node's cards; \
              --device cuda makes this an error"
         );
     }
-    let engine = args.shared.start_engine(&machine);
+    let (engine, machine) = (args.start_engine(&site)?, site.machine);
     let mut batch = Batch { args, machine, engine, models: HashMap::new(), painters: Vec::new() };
     let started: Vec<_> = args
         .task

@@ -17,10 +17,10 @@ pub fn cards(free_gib: &[u64]) -> Machine {
         name: "A card".into(),
         free_bytes: gib * GIB,
     });
-    Machine { slots: slots.collect(), platform: Platform::Linux }
+    Machine { slots: slots.collect(), platform: Platform::Linux, replicas: 1 }
 }
 
 pub fn cpu_ranks(ranks: usize, threads: usize) -> Machine {
     let slot = Slot { device: Device::Cpu { threads }, name: "A CPU".into(), free_bytes: 64 * GIB };
-    Machine { slots: vec![slot; ranks], platform: Platform::Linux }
+    Machine { slots: vec![slot; ranks], platform: Platform::Linux, replicas: 1 }
 }

@@ -26,9 +26,14 @@ export function showPlan({ plan, machine, restarts, last_fault: fault }) {
   );
   write("fault", fault ? `Last fault: ${fault}` : "");
   byId("fault").hidden = !fault;
-  if (plan) fill("plan", description(plan), picture(plan), ranks(plan, machine.cards));
+  if (plan) fill("plan", description(plan), picture(oneReplica(plan)), ranks(plan, machine.cards));
   else fill("plan", make("p.quiet", "No model is loaded."));
 }
+
+const oneReplica = (plan) => ({
+  ...plan,
+  ranks: plan.ranks.filter((rank) => rank.replica === plan.ranks[0].replica),
+});
 
 function description(plan) {
   const facts = [
@@ -68,7 +73,7 @@ function picture(plan) {
     );
     const held = plan.units ? parts(plan, layers) : `layers ${span(layers)}, heads ${span(heads)}`;
     block.title = `Rank ${rank}: ${held}`;
-    const copy = hasCopies ? rank : 0;
+    const copy = hasCopies ? rank - plan.ranks[0].rank : 0;
     const { start, end } = plan.units ? { start: copy, end: copy + 1 } : heads;
     return styled(coloured(block, rank), {
       left: percent(layers.start, plan.layers),
@@ -101,6 +106,10 @@ function ranks(plan, cards) {
   const columns = {
     Rank: ({ rank }) => coloured(make("span.rank", `Rank ${rank}`), rank),
     State: ({ state }) => badge(capital(state), TONES[state] ?? "wary"),
+    ...(plan.ranks.some((rank) => rank.replica) && { Replica: (rank) => rank.replica }),
+    ...(plan.ranks.some((rank) => rank.machine) && {
+      Machine: (rank) => rank.machine ?? "this one",
+    }),
     Device: (rank) => device(rank.device),
     ...(plan.units
       ? { Parts: (rank) => make("span.parts", parts(plan, rank.layers)) }

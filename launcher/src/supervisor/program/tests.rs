@@ -48,6 +48,16 @@ fn survivors_are_asked_then_killed_then_given_up() {
 }
 
 #[test]
+fn a_lost_machine_fails_the_attempt_unless_its_ranks_had_finished() {
+    let (mut group, now) = started(4, 0);
+    assert_eq!(group.exited(3, &with_code(0), now), []);
+    assert_eq!(group.lost(3..4, "the last is lost", now), []);
+    assert_eq!(group.lost(1..3, "the second is lost", now), [Action::Terminate]);
+    let end = Action::End(Err(Failure { cause: "the second is lost".into(), code: MACHINE_LOST }));
+    assert_eq!(group.exited(0, &with_status(libc::SIGTERM), now), [end]);
+}
+
+#[test]
 fn quick_failures_back_off() {
     assert_eq!(delays(&with_code(1), Duration::ZERO, 4), [0, 100, 200, 400]);
 }

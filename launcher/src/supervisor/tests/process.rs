@@ -3,9 +3,8 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use crynux_protocol::failure::FailureKind;
-use crynux_protocol::message::{
-    Activity, Ceilings, Command, Generation, Membership, Report, Runtime,
-};
+use crynux_protocol::measure::{Ceilings, Measurement};
+use crynux_protocol::message::{Activity, Command, Generation, Membership, Report, Runtime};
 use crynux_protocol::plan::Mode;
 use crynux_protocol::progress::{Collective, CollectiveKind, Progress};
 use crynux_protocol::step::{Sampled, Work};
@@ -91,8 +90,9 @@ impl Process {
                 let sampled = tasks.into_iter().map(sample).collect();
                 Some(Report::Stepped { generation, number: step.number, sampled })
             }
-            Command::Measure => {
-                Some(Report::Measured(Ceilings { memory_bytes_per_s: 1.0, flops_per_s: 1.0 }))
+            Command::Measure(_) => {
+                let ceilings = Ceilings { memory_bytes_per_s: 1.0, flops_per_s: 1.0 };
+                Some(Report::Measured(Measurement::Ceilings(ceilings)))
             }
         };
         self.inbox.pop_front();
@@ -138,7 +138,7 @@ impl Process {
             Command::Step { generation, ref step } => {
                 Activity::Step { generation, number: step.number }
             }
-            Command::Measure => Activity::Measuring,
+            Command::Measure(_) => Activity::Measuring,
         };
         let command = self.inbox.pop_front()?;
         self.has_failed |= matches!(command, Command::Join(_) | Command::Step { .. });

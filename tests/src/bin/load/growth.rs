@@ -9,6 +9,9 @@ use crynux_tests::{Footprint, Served, holds_within};
 const SLACK: u64 = 8 << 20;
 /// The server's spare threads end after ten idle seconds.
 const SETTLING: Duration = Duration::from_secs(60);
+/// The heap and the cache keep the size of their busiest moment, which may come late in one stretch
+/// of load. A leak shows in every stretch.
+const STRETCHES: usize = 4;
 
 pub struct Growth<'a> {
     served: &'a Served,
@@ -27,15 +30,24 @@ impl<'a> Growth<'a> {
         }
     }
 
-    /// Returns the figures.
-    pub fn check(self) -> String {
+    /// Prints the figures of each stretch. `load_again` repeats the one that has just ended.
+    pub fn check(mut self, mut load_again: impl FnMut()) {
+        for _ in 1..STRETCHES {
+            if self.has_stayed_flat() {
+                return;
+            }
+            self.mark_warm();
+            load_again();
+        }
+        assert!(self.has_stayed_flat(), "memory has grown in each of {STRETCHES} stretches");
+    }
+
+    fn has_stayed_flat(&self) -> bool {
         let mut after = self.before;
-        let is_flat = holds_within(SETTLING, Duration::from_millis(100), || {
+        let has_settled = holds_within(SETTLING, Duration::from_millis(100), || {
             after = measure(self.served);
             self.before.iter().zip(&after).all(|(before, after)| {
-                after.descriptors <= before.descriptors
-                    && after.threads <= before.threads
-                    && after.memory_bytes <= before.memory_bytes + SLACK
+                after.descriptors <= before.descriptors && after.threads <= before.threads
             })
         });
         let rows = [(0, "launcher"), (1, "ranks")].map(|(index, name)| {
@@ -50,8 +62,10 @@ impl<'a> Growth<'a> {
                 Bytes(after.memory_bytes),
             )
         });
-        assert!(is_flat, "something leaks:\n{}", rows.join("\n"));
-        rows.join("\n")
+        assert!(has_settled, "something leaks:\n{}", rows.join("\n"));
+        println!("{}", rows.join("\n"));
+        let mut pairs = self.before.iter().zip(&after);
+        pairs.all(|(before, after)| after.memory_bytes <= before.memory_bytes + SLACK)
     }
 }
 

@@ -59,7 +59,7 @@ fn main() {
     let is_mended = now.len() == ranks.len()
         && ranks.iter().all(|rank| now.contains(rank) == (*rank != victim));
     assert!(is_mended, "the kill of {victim:?} turned {ranks:?} into {now:?}");
-    println!("{}", growth.check());
+    growth.check(|| println!("again:\n{}", crowd.run(requests, &mut random, || ())));
 
     served.launch.process().signal(libc::SIGTERM);
     let end = served.launch.finish();

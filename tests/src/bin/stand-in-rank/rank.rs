@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use crynux_protocol::codec;
 use crynux_protocol::job::{Job, Token};
+use crynux_protocol::measure::{Measurement, Question, TrialResult};
 use crynux_protocol::message::{
     Activity, Assignment, Command, Device, Generation, Report, Runtime,
 };
@@ -68,7 +69,14 @@ impl Rank {
             Command::Step { .. } if self.is_out => return Ok(None),
             Command::Step { generation, step } => return self.step(generation, step),
             Command::LoadPipeline(_) => return Err("a stand-in cannot paint".into()),
-            Command::Measure => return Err("a stand-in has no device to measure".into()),
+            Command::Measure(Question::Ceilings) => {
+                return Err("a stand-in has no device to measure".into());
+            }
+            Command::Measure(Question::Trial(_)) => {
+                // It exchanges nothing, so nothing that it should get is right.
+                let result = TrialResult { seconds: 1.0, wrong_elements: 1 };
+                return frame(&Report::Measured(Measurement::Trial(result)));
+            }
         };
         match self.script.play(moment, &[])? {
             None => frame(&report),

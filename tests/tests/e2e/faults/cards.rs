@@ -6,7 +6,7 @@ use crynux_protocol::failure::FailureKind;
 use crynux_tests::Mode::{DeviceMap, TensorParallel};
 use crynux_tests::cue::{Act, CARDS_FILE, Cue, Moment};
 
-use super::rig::{Rig, assert_exit, assert_recovered, cards, wait_until};
+use crate::stand_ins::{Rig, assert_exit, assert_recovered, cards, wait_until};
 
 const SOUND: (&str, u32) = ("ok", 24_000);
 

@@ -4,7 +4,7 @@ use crynux_protocol::failure::FailureKind;
 use crynux_tests::Mode::TensorParallel;
 use crynux_tests::cue::{Act, Cue, Moment};
 
-use super::rig::{Rig, SHORT_TIMEOUT, assert_exit, assert_recovered};
+use crate::stand_ins::{Rig, SHORT_TIMEOUT, assert_exit, assert_recovered};
 
 fn wrong_values() -> Cue {
     let failure = Act::fail(FailureKind::Corruption, "an all-reduce gave wrong values");

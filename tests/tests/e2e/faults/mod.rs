@@ -6,6 +6,5 @@ mod links;
 mod real_ranks;
 mod recovery;
 mod requests;
-mod rig;
 mod start_up;
 mod tasks;

@@ -4,7 +4,7 @@ use crynux_protocol::failure::FailureKind;
 use crynux_tests::Mode;
 use crynux_tests::cue::{Act, Cue, Moment};
 
-use super::rig::{MODES, Rig, SHORT_TIMEOUT, assert_exit, assert_recovered};
+use crate::stand_ins::{MODES, Rig, SHORT_TIMEOUT, assert_exit, assert_recovered};
 
 const KILL: Act = Act::Raise(libc::SIGKILL);
 const MID_TASK: Moment = Moment::Token(5);

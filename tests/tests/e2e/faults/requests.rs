@@ -13,7 +13,7 @@ use crynux_protocol::plan::Numerics;
 use crynux_protocol::weights::Weights;
 use crynux_tests::launcher;
 
-use super::rig::{config, wait_until};
+use crate::stand_ins::{config, wait_until};
 
 /// A task of this many tokens takes far longer than any test waits.
 const CONTEXT: usize = 1 << 16;

@@ -4,7 +4,7 @@ use crynux_protocol::failure::FailureKind;
 use crynux_tests::cue::{Act, Cue, Moment};
 use crynux_tests::{Launch, Mode};
 
-use super::rig::{Rig, assert_exit, assert_recovered};
+use crate::stand_ins::{Rig, assert_exit, assert_recovered};
 
 #[test]
 fn an_exit_before_connecting_is_reported_with_the_last_of_a_flood() {

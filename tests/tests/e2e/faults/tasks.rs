@@ -4,7 +4,7 @@ use crynux_protocol::failure::FailureKind;
 use crynux_tests::Mode;
 use crynux_tests::cue::{Act, Cue, Moment};
 
-use super::rig::{MODES, Rig, assert_exit};
+use crate::stand_ins::{MODES, Rig, assert_exit};
 
 /// Runs a task that sets off `act` on the slots between two that do not.
 #[track_caller]

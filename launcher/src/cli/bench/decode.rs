@@ -2,22 +2,15 @@ use anyhow::{Result, ensure};
 use crynux_protocol::plan::Numerics;
 use crynux_protocol::weights::Weights;
 
-use super::exit::Failure;
-use super::options::{Format, ModelChoice, Shared};
-use crate::bench::{self, BenchError, Exchanges, Workload};
-use crate::devices::Machine;
-use crate::engine::Model;
+use crate::bench::{self, Exchanges, Workload};
+use crate::cli::options::{Format, ModelChoice, Shared};
+use crate::cluster::ClusterOptions;
+use crate::devices::Replicas;
+use crate::engine::{Model, Site};
 use crate::planner::ModeChoice;
 
-#[derive(clap::Subcommand)]
-pub enum Command {
-    /// Time a model's shape on random weights, beside the device's measured floor
-    #[command(after_help = super::examples::BENCH)]
-    Decode(Decode),
-}
-
 #[derive(clap::Args)]
-pub struct Decode {
+pub struct Args {
     #[command(flatten)]
     model: ModelChoice,
     #[command(flatten)]
@@ -29,11 +22,14 @@ pub struct Decode {
     format: Format,
     #[command(flatten)]
     shared: Shared,
+    #[command(flatten, next_help_heading = "Several machines")]
+    cluster: ClusterOptions,
 }
 
-pub fn main(Command::Decode(args): &Command) -> Result<()> {
-    let (mut machine, mut options) =
-        (Machine::discover(&args.shared.devices)?, args.shared.plan.clone());
+pub fn main(args: &Args) -> Result<()> {
+    let Some(seat) = args.shared.take_seat(&args.cluster, Vec::new())? else { return Ok(()) };
+    let Site { mut machine, leader } = seat.open(Replicas::ONE)?;
+    let mut options = args.shared.plan.clone();
     if let Some(ranks) = args.shard_of {
         ensure!(options.numerics() == Numerics::Invariant, "--shard-of needs --numerics invariant");
         ensure!(options.allows_tensor_parallel(), "--shard-of cannot time --mode device-map");
@@ -53,10 +49,8 @@ pub fn main(Command::Decode(args): &Command) -> Result<()> {
         model = model.first_shard();
         machine.slots.truncate(1);
     }
-    let engine = args.shared.start_engine(&machine);
-    match bench::decode(&engine, &machine, &model, args.workload, left_out) {
-        Ok(report) => args.format.print(&report),
-        Err(BenchError::Engine(error)) => Err(Failure::from(error).into()),
-        Err(refusal) => Err(refusal.into()),
-    }
+    let site = Site { machine, leader };
+    let engine = args.shared.start_engine(&site);
+    let report = bench::decode(&engine, &site.machine, &model, args.workload, left_out);
+    args.format.print(&report.map_err(super::explain)?)
 }

@@ -20,7 +20,7 @@ pub struct UnreadableFile {
 }
 
 impl UnreadableFile {
-    pub(super) fn at(path: &Path) -> impl Fn(io::Error) -> Self + Copy {
+    pub(crate) fn at(path: &Path) -> impl Fn(io::Error) -> Self + Copy {
         move |cause| Self { path: path.into(), cause }
     }
 }
@@ -29,7 +29,7 @@ impl UnreadableFile {
 type Stamp = (u64, u64, u64, i64, i64);
 
 /// What has been worked out from files, kept for as long as each stays as it was.
-pub(super) struct Memo<T>(Mutex<BTreeMap<PathBuf, (Stamp, T)>>);
+pub(crate) struct Memo<T>(Mutex<BTreeMap<PathBuf, (Stamp, T)>>);
 
 impl<T: Clone> Memo<T> {
     pub const fn new() -> Self {
@@ -53,13 +53,13 @@ impl<T: Clone> Memo<T> {
     }
 }
 
-pub(super) fn of_contents(path: &Path) -> Result<String, UnreadableFile> {
+pub(crate) fn of_contents(path: &Path) -> Result<String, UnreadableFile> {
     static KNOWN: Memo<String> = Memo::new();
     KNOWN.get(path, || hash(File::open(path)?))
 }
 
 /// For a file too large to read: its size and its first bytes.
-pub(super) fn of_head(path: &Path) -> Result<String, UnreadableFile> {
+pub(crate) fn of_head(path: &Path) -> Result<String, UnreadableFile> {
     static KNOWN: Memo<String> = Memo::new();
     KNOWN.get(path, || {
         let file = File::open(path)?;
@@ -68,7 +68,7 @@ pub(super) fn of_head(path: &Path) -> Result<String, UnreadableFile> {
 }
 
 /// A file in the hub's cache links to a blob named for its checksum. Any other has only its date.
-pub(super) fn of_weights(path: &Path) -> Result<String, UnreadableFile> {
+pub(crate) fn of_weights(path: &Path) -> Result<String, UnreadableFile> {
     let unreadable = UnreadableFile::at(path);
     let real = path.canonicalize().map_err(unreadable)?;
     let version = if real.parent().is_some_and(|folder| folder.ends_with("blobs")) {
@@ -80,8 +80,20 @@ pub(super) fn of_weights(path: &Path) -> Result<String, UnreadableFile> {
     Ok(format!("{version} {}", of_head(path)?))
 }
 
+/// The same for equal files on any machine. The hub's cache names a large file for its checksum.
+pub(crate) fn portable(path: &Path) -> Result<String, UnreadableFile> {
+    let real = path.canonicalize().map_err(UnreadableFile::at(path))?;
+    let is_blob = real.parent().is_some_and(|folder| folder.ends_with("blobs"));
+    let checksum = real.file_name().and_then(|name| name.to_str()).filter(|it| it.len() == 64);
+    let contents = match checksum.and_then(|it| it.get(..16)).filter(|_| is_blob) {
+        Some(short) => short.into(),
+        None => of_contents(path)?,
+    };
+    Ok(format!("{contents} {}", of_head(path)?))
+}
+
 /// One hash of the files' names and of what `digest` says of each.
-pub(super) fn of_all(
+pub(crate) fn of_all(
     paths: &[PathBuf],
     digest: fn(&Path) -> Result<String, UnreadableFile>,
 ) -> Result<String, UnreadableFile> {

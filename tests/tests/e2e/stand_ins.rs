@@ -74,15 +74,23 @@ impl Rig {
         self.with_stand_ins(launch.env("NVML_STUB_SCRIPT", self.path(CARDS_FILE)), mode)
     }
 
-    fn with_stand_ins(&self, launch: Launch, mode: Mode) -> Launch {
+    pub fn with_stand_ins(&self, launch: Launch, mode: Mode) -> Launch {
         let launch = launch.option("--rank-program", self.path("rank"));
         launch.option("--mode", mode.key().replace('_', "-")).option("--context", "64")
     }
 
-    /// Streams twelve tokens.
+    pub fn with_model(&self, launch: Launch) -> Launch {
+        launch.option("--model", self.0.path())
+    }
+
+    /// Has `run` stream twelve tokens.
+    pub fn streaming(&self, launch: Launch) -> Launch {
+        let launch = self.with_model(launch).option("--prompt", "w4 w5");
+        launch.option("--max-new-tokens", "12").option("--report", self.path("report"))
+    }
+
     pub fn stream(&self, launch: Launch) -> Finished {
-        let launch = launch.option("--model", self.0.path()).option("--prompt", "w4 w5");
-        launch.option("--max-new-tokens", "12").option("--report", self.path("report")).finish()
+        self.streaming(launch).finish()
     }
 
     /// Runs a task for each prompt, all at once. Returns the choices of those that succeed too.

@@ -1,0 +1,116 @@
+//! From the ranks' timelines to compute, communication and waiting.
+//!
+//! The last rank to reach an exchange waits for nobody, so the shortest time that any rank spent
+//! in it is communication, and the rest of each rank's is waiting. So is the time between steps.
+//! No two ranks' clocks are compared.
+
+use std::collections::HashMap;
+
+use crynux_protocol::measure::{StepKind, TimedExchange, Timeline};
+use crynux_protocol::progress::CollectiveKind;
+
+use super::report::TimeSplit;
+
+/// What the ranks in one exchange have in common.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Meeting {
+    step: (u64, u64),
+    /// `None` if the whole group takes part.
+    sending_stage: Option<usize>,
+    /// Among those of the step with the same ranks.
+    number: usize,
+}
+
+/// The mean step of a `kind` for each rank of one group, from each rank's steps in order.
+pub fn split(group: &[Vec<Timeline>], kind: StepKind) -> Vec<TimeSplit> {
+    let mut shortest = HashMap::new();
+    for (rank, steps) in group.iter().enumerate() {
+        for (meeting, time) in steps.iter().flat_map(|step| meetings(rank, step)) {
+            shortest.entry(meeting).and_modify(|it| *it = time.min(*it)).or_insert(time);
+        }
+    }
+    let of_rank = |(rank, steps): (usize, &Vec<Timeline>)| {
+        let (mut compute, mut communication, mut waiting, mut count) = (0, 0, 0, 0);
+        let runs = steps.chunk_by(|one, next| one.kind == next.kind);
+        for run in runs.filter(|run| run[0].kind == kind) {
+            for step in run {
+                let mut exchanging = 0;
+                for (meeting, time) in meetings(rank, step) {
+                    exchanging += time;
+                    communication += shortest[&meeting];
+                    waiting += time - shortest[&meeting];
+                }
+                compute += step.span.nanoseconds().saturating_sub(exchanging);
+            }
+            let gaps = run.windows(2).map(|it| it[1].span.start.saturating_sub(it[0].span.end));
+            waiting += gaps.sum::<u64>();
+            count += run.len();
+        }
+        let mean = |nanoseconds: u64| nanoseconds as f64 / 1e6 / count.max(1) as f64;
+        TimeSplit {
+            compute_ms: mean(compute),
+            communication_ms: mean(communication),
+            waiting_ms: mean(waiting),
+        }
+    };
+    group.iter().enumerate().map(of_rank).collect()
+}
+
+fn meetings(rank: usize, step: &Timeline) -> impl Iterator<Item = (Meeting, u64)> {
+    let mut counts = HashMap::new();
+    step.exchanges.iter().map(move |&TimedExchange { kind, span, .. }| {
+        let sending_stage = match kind {
+            CollectiveKind::Send => Some(rank),
+            CollectiveKind::Receive => rank.checked_sub(1),
+            _ => None,
+        };
+        let number = *counts.entry(sending_stage).and_modify(|it| *it += 1).or_insert(0);
+        let meeting = Meeting { step: (step.generation, step.number), sending_stage, number };
+        (meeting, span.nanoseconds())
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use CollectiveKind::{AllReduce, Receive, Send};
+    use crynux_protocol::measure::Span;
+
+    use super::*;
+
+    /// In milliseconds.
+    fn step(number: u64, [start, end]: [u64; 2], exchanges: &[(CollectiveKind, u64)]) -> Timeline {
+        let span = |start, end| Span { start: start * 1_000_000, end: end * 1_000_000 };
+        let timed =
+            |&(kind, time)| TimedExchange { kind, bytes: 4, span: span(start, start + time) };
+        let exchanges = exchanges.iter().map(timed).collect();
+        Timeline {
+            generation: 1,
+            number,
+            kind: StepKind::Decode,
+            span: span(start, end),
+            exchanges,
+        }
+    }
+
+    fn decoding(group: &[Vec<Timeline>]) -> Vec<[f64; 3]> {
+        let parts = |it: TimeSplit| [it.compute_ms, it.communication_ms, it.waiting_ms];
+        split(group, StepKind::Decode).into_iter().map(parts).collect()
+    }
+
+    #[test]
+    fn whoever_comes_early_waits_whatever_its_clock_says() {
+        let early = vec![step(0, [0, 20], &[(AllReduce, 9), (AllReduce, 2)])];
+        let late = vec![step(0, [500, 520], &[(AllReduce, 1), (AllReduce, 3)])];
+        assert_eq!(decoding(&[early, late]), [[9.0, 3.0, 8.0], [16.0, 3.0, 1.0]]);
+    }
+
+    #[test]
+    fn stages_meet_in_pairs_and_wait_between_steps() {
+        let first = vec![step(0, [0, 6], &[(Send, 1)]), step(1, [10, 16], &[(Send, 1)])];
+        let middle = |n, span| step(n, span, &[(Receive, 6), (Send, 2)]);
+        let middle = vec![middle(0, [0, 10]), middle(1, [10, 20])];
+        let last = vec![step(0, [0, 12], &[(Receive, 10)]), step(1, [12, 22], &[(Receive, 8)])];
+        let wanted = [[5.0, 1.0, 2.0], [2.0, 3.0, 5.0], [2.0, 2.0, 7.0]];
+        assert_eq!(decoding(&[first, middle, last]), wanted);
+    }
+}

@@ -1,0 +1,50 @@
+use anyhow::Result;
+use crynux_protocol::plan::Numerics;
+
+use crate::bench::{self, Sweep};
+use crate::cli::exit::Failure;
+use crate::cli::options::Format;
+use crate::cli::seat::Seat;
+use crate::cluster::{ClusterOptions, RankSetup};
+use crate::devices::{DeviceOptions, Replicas};
+use crate::engine::{Engine, EngineError, EngineOptions};
+use crate::hub::HubOptions;
+use crate::planner::numerics_by_name;
+use crate::supervisor::Halt;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    sweep: Sweep,
+    /// reference pins NCCL to its ring, as it does for a model; invariant lets NCCL choose
+    #[arg(
+        long,
+        env = "CRYNUX_LAUNCH_NUMERICS",
+        default_value = "reference",
+        value_parser = numerics_by_name()
+    )]
+    numerics: Numerics,
+    #[command(flatten)]
+    format: Format,
+    #[command(flatten, next_help_heading = "Devices")]
+    devices: DeviceOptions,
+    #[command(flatten, next_help_heading = "Supervision")]
+    engine: EngineOptions,
+    #[command(flatten, next_help_heading = "Several machines")]
+    cluster: ClusterOptions,
+}
+
+pub fn main(args: &Args) -> Result<()> {
+    let (program, hub) = (args.engine.rank_program(), HubOptions::default());
+    let setup = RankSetup { program, hub, models: Vec::new() };
+    let Some(seat) = Seat::take(&args.cluster, &args.devices, setup)? else { return Ok(()) };
+    let site = seat.open(Replicas::ONE)?;
+    let engine = Engine::start(site.clone(), args.numerics, &args.engine);
+    let report = bench::collectives(&engine, &site.machine, args.numerics, &args.sweep);
+    let report = report.map_err(super::explain)?;
+    args.format.print(&report)?;
+    match report.damage() {
+        Some(damage) => Err(Failure::from(EngineError::Halted(Halt::BrokenLinks(damage))).into()),
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,55 @@
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::bench::{Arrangement, Study, Workload};
+use crate::cli::options::{Format, ModelChoice, Shared};
+use crate::cli::run::check_destination;
+use crate::cluster::ClusterOptions;
+use crate::devices::Replicas;
+use crate::output::write_atomically;
+use crate::planner::ModeChoice;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    model: ModelChoice,
+    #[command(flatten)]
+    workload: Workload,
+    /// Which ways to use several ranks [default: all]
+    #[arg(long, value_name = "LIST", value_enum, value_delimiter = ',')]
+    modes: Vec<Arrangement>,
+    /// Where the report with the curves goes
+    #[arg(long, value_name = "FILE", default_value = "scaling.html")]
+    html: PathBuf,
+    #[command(flatten)]
+    format: Format,
+    #[command(flatten)]
+    shared: Shared,
+    #[command(flatten, next_help_heading = "Several machines")]
+    cluster: ClusterOptions,
+}
+
+pub fn main(args: &Args) -> Result<()> {
+    let Args { model, workload, modes, html, format, shared, cluster } = args;
+    let Some(seat) = shared.take_seat(cluster, Vec::new())? else { return Ok(()) };
+    ensure!(shared.plan.mode == ModeChoice::Auto, "--modes chooses what is measured, not --mode");
+    check_destination(html, "the report")?;
+    let site = seat.open(Replicas::ONE)?;
+    let (description, dtype) = model.describe(&shared.hub)?;
+    let study = Study {
+        name: &model.model,
+        description,
+        dtype,
+        site,
+        workload: *workload,
+        plan: &shared.plan,
+        engine: &shared.engine,
+    };
+    let report = study.run(modes).map_err(super::explain)?;
+    let written = write_atomically(html, report.to_html().as_bytes());
+    format.print(&report)?;
+    written.with_context(|| format!("cannot write {}", html.display()))?;
+    tracing::info!("the curves are in {}", html.display());
+    Ok(())
+}

@@ -1,0 +1,55 @@
+//! This launcher's part among the machines that run a command.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+
+use super::exit::Failure;
+use crate::cluster::{self, ClusterOptions, Hello, Leader, Place, Purpose, RankDuty, RankSetup};
+use crate::devices::{DeviceOptions, Machine, OtherMachine, Replicas};
+use crate::engine::Site;
+
+/// That of a launcher which runs the command itself: it is alone, or the first.
+pub struct Seat {
+    place: Option<Place>,
+    devices: DeviceOptions,
+    models: Vec<String>,
+}
+
+impl Seat {
+    /// Any other machine lends its devices until the first has ended, and then gets `None`.
+    pub fn take(
+        cluster: &ClusterOptions,
+        devices: &DeviceOptions,
+        setup: RankSetup,
+    ) -> Result<Option<Self>> {
+        let place = cluster.place().map_err(Failure::from)?;
+        let seat = Self { place, devices: devices.clone(), models: setup.models.clone() };
+        let Some(place) = seat.place.as_ref().filter(|place| place.number > 0) else {
+            return Ok(Some(seat));
+        };
+        let begin = |roster, leader, post| RankDuty::new(setup.clone(), roster, leader, post);
+        cluster::follow(place, &seat.hello(place)?, begin).map_err(Failure::from)?;
+        Ok(None)
+    }
+
+    /// Finds the devices, which means waiting for any other machines.
+    pub fn open(&self, replicas: Replicas) -> Result<Site> {
+        let leader = self.place.as_ref().map(|place| self.gather(place)).transpose()?;
+        let machine = match &leader {
+            Some(leader) => leader.roster().machine(),
+            None => replicas.survey(&self.devices, &OtherMachine::default())?,
+        };
+        Ok(Site { machine: replicas.divide(machine)?, leader })
+    }
+
+    fn gather(&self, place: &Place) -> Result<Arc<Leader>> {
+        Ok(Leader::gather(place, self.hello(place)?).map_err(Failure::from)?)
+    }
+
+    fn hello(&self, place: &Place) -> Result<Hello> {
+        let machine = Machine::discover(&self.devices)?;
+        let hello = Hello::new(Purpose::Ranks, place, &machine, self.devices.share_gpu);
+        Ok(Hello { models: self.models.clone(), ..hello })
+    }
+}

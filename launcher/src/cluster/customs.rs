@@ -1,0 +1,55 @@
+//! Holds a load back, and whatever follows it, until both machines' files are known to be equal.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::path::PathBuf;
+
+use crynux_protocol::message::Command;
+
+use super::files;
+
+/// This machine's files, and their digests.
+pub type Copies = Result<(Vec<PathBuf>, Vec<String>), String>;
+
+/// For one slot.
+#[derive(Default)]
+pub struct Customs {
+    queue: VecDeque<Command>,
+    /// By the load's ticket, as is the next.
+    pub own: BTreeMap<u64, Copies>,
+    pub leaders: BTreeMap<u64, Result<Vec<String>, String>>,
+}
+
+impl Customs {
+    pub fn push(&mut self, command: Command) {
+        self.queue.push_back(command);
+    }
+
+    pub fn is_holding(&self) -> bool {
+        !self.queue.is_empty()
+    }
+
+    /// The next command that may go to the rank, or the ticket of a load that may not, and why.
+    pub fn release(&mut self) -> Option<Result<Command, (u64, String)>> {
+        if let Some((ticket, files)) = files::of_load(self.queue.front_mut()?) {
+            if !self.own.contains_key(&ticket) || !self.leaders.contains_key(&ticket) {
+                return None;
+            }
+            match compare(self.own.remove(&ticket)?, self.leaders.remove(&ticket)?) {
+                Ok(own) => *files = own,
+                Err(why) => return self.queue.pop_front().map(|_| Err((ticket, why))),
+            }
+        }
+        self.queue.pop_front().map(Ok)
+    }
+}
+
+fn compare(own: Copies, leaders: Result<Vec<String>, String>) -> Result<Vec<PathBuf>, String> {
+    let leaders = leaders.map_err(|why| format!("the first machine {why}"))?;
+    let (files, digests) = own?;
+    match (0..files.len()).find(|&index| digests.get(index) != leaders.get(index)) {
+        Some(index) => {
+            Err(format!("its {} differs from the first machine's", files[index].display()))
+        }
+        None => Ok(files),
+    }
+}

@@ -1,0 +1,38 @@
+//! Several machines as one. The first launcher *leads*: it plans, supervises and serves. Each of
+//! the others *follows*: it starts and watches processes as it is told, and decides nothing.
+//!
+//! Whatever started the launchers, such as `mpirun` or Kubernetes, has placed them already.
+
+mod admission;
+mod customs;
+mod files;
+mod follower;
+mod hosts;
+mod leader;
+mod message;
+mod place;
+mod ranks;
+mod wire;
+
+pub use follower::{Duty, Post, follow};
+pub use hosts::Hosts;
+pub use leader::{Leader, Member, Tidings, announce_drain, dismiss};
+pub use message::{Attempt, Hello, News, Order, Purpose, Roster};
+pub use place::{ClusterOptions, Place, SECRET_VARIABLE};
+pub use ranks::{RankDuty, RankSetup};
+pub use wire::Sender;
+
+#[derive(Debug, thiserror::Error)]
+pub enum ClusterError {
+    #[error("{0}")]
+    Options(String),
+    #[error("cannot wait for the other machines on {address}: {cause}")]
+    Listen { address: String, cause: std::io::Error },
+    #[error("{0}")]
+    Refused(String),
+    #[error("{0}; --rendezvous-timeout sets how long to wait")]
+    Late(String),
+    /// With the leader's exit code.
+    #[error("the first machine has failed: {1}")]
+    LeaderFailed(u8, String),
+}

@@ -1,0 +1,269 @@
+//! One group of ranks with its supervisor, its model and the tasks that it has been given.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::mpsc::Sender;
+use std::time::Instant;
+
+use crynux_protocol::measure::{Measurement, Question};
+use crynux_protocol::step::{TaskId, Work};
+
+use super::schedule::{self, Order, Schedule, Update};
+use super::{EngineError, RankStatus, Seating, Status};
+use crate::cluster::Hosts;
+use crate::devices::Machine;
+use crate::supervisor::{Action, GroupState, Halt, Limits, Phase, Supervisor};
+
+pub type Answer = Sender<Result<Vec<Measurement>, EngineError>>;
+
+/// What the groups share.
+pub struct Floor {
+    pub machine: Machine,
+    pub hosts: Hosts,
+}
+
+/// The model that the ranks hold, and its tasks.
+struct Resident {
+    model: Arc<Seating>,
+    scheduler: Box<dyn Schedule>,
+}
+
+pub struct Replica {
+    index: usize,
+    pub slots: Range<usize>,
+    /// It knows every slot of the machine, and is only given plans for this group's.
+    pub supervisor: Supervisor,
+    resident: Option<Resident>,
+    /// The first is being measured.
+    questions: VecDeque<(Question, Answer)>,
+    halt: Option<Halt>,
+    /// Of tasks whose model has gone.
+    last_updates: Vec<(TaskId, Update)>,
+}
+
+impl Replica {
+    pub fn new(index: usize, floor: &Floor, limits: Limits) -> Self {
+        let slots = floor.machine.slots_of(index);
+        let devices = floor.machine.slots.iter().map(|slot| slot.device.clone());
+        let mut supervisor = Supervisor::new(devices, limits, Instant::now());
+        for slot in slots.clone() {
+            supervisor.locate(slot, floor.hosts.machine_of(slot).map(|it| it.name.clone()));
+        }
+        let (resident, questions, halt, last_updates) = Default::default();
+        Self { index, slots, supervisor, resident, questions, halt, last_updates }
+    }
+
+    pub fn halt(&self) -> Option<&Halt> {
+        self.halt.as_ref()
+    }
+
+    /// Why it can run nothing, for now or for good.
+    pub fn outage(&self) -> Option<EngineError> {
+        let absence = || Some(EngineError::MachineLost(self.supervisor.absence()?.into()));
+        self.halt.clone().map(EngineError::Halted).or_else(absence)
+    }
+
+    pub fn has_model(&self) -> bool {
+        self.resident.is_some()
+    }
+
+    /// How ill a task for `model` would be placed here, or `None` if it cannot be now.
+    pub fn reluctance(&self, model: &Arc<Seating>) -> Option<impl Ord + use<>> {
+        let (tasks, must_swap) = match &self.resident {
+            _ if self.outage().is_some() => return None,
+            Some(it) if Arc::ptr_eq(&it.model, model) => {
+                it.scheduler.has_room().then(|| (it.scheduler.tasks(), false))?
+            }
+            Some(it) if !it.scheduler.is_idle() => return None,
+            _ => (0, true),
+        };
+        Some((self.supervisor.state() == GroupState::Recovering, tasks, must_swap))
+    }
+
+    /// For a model that [`Self::reluctance`] has allowed.
+    pub fn take(&mut self, floor: &mut Floor, model: Arc<Seating>, order: Order) {
+        match &mut self.resident {
+            Some(resident) if Arc::ptr_eq(&resident.model, &model) => {
+                resident.scheduler.take(order)
+            }
+            _ => self.make_resident(floor, model, Some(order)),
+        }
+    }
+
+    pub fn make_resident(&mut self, floor: &mut Floor, model: Arc<Seating>, first: Option<Order>) {
+        let mut scheduler = schedule::for_deployment(&model.deployment);
+        first.into_iter().for_each(|order| scheduler.take(order));
+        self.resident = Some(Resident { model, scheduler });
+        self.deploy(floor, "a device that the plan needs was lost");
+    }
+
+    pub fn cancel(&mut self, id: TaskId) {
+        self.with_scheduler(|scheduler| scheduler.cancel(id));
+    }
+
+    pub fn ask(&mut self, question: Question, answer: Answer) {
+        match self.resident {
+            Some(_) => self.questions.push_back((question, answer)),
+            None => drop(answer.send(Err(EngineError::Refused("no model is loaded".into())))),
+        }
+    }
+
+    /// Sends the ranks all that they can take now. `on_start` hears of each task that they begin.
+    pub fn advance(&mut self, floor: &mut Floor, mut on_start: impl FnMut(TaskId)) {
+        while self.supervisor.phase() == Phase::Serving
+            && let Some(work) = self.with_scheduler(|it| it.next_work()).flatten()
+        {
+            if let Work::Admit { task, .. } | Work::Paint { task, .. } = &work {
+                on_start(*task);
+            }
+            self.apply(floor, |supervisor, now| supervisor.step(work, now));
+        }
+        if self.supervisor.phase() == Phase::Serving
+            && let Some(&(question, _)) = self.questions.front()
+        {
+            self.apply(floor, |supervisor, now| supervisor.measure(question, now));
+        }
+    }
+
+    pub fn take_updates(&mut self) -> Vec<(TaskId, Update)> {
+        let mut updates = std::mem::take(&mut self.last_updates);
+        updates.extend(self.with_scheduler(|it| it.take_updates()).unwrap_or_default());
+        updates
+    }
+
+    /// In an outage, its tasks as far as they have come, for another group to go on with.
+    pub fn evacuate(&mut self) -> Vec<(Arc<Seating>, Order)> {
+        let Some(outage) = self.outage() else { return Vec::new() };
+        self.fail_questions(&outage);
+        let Some(Resident { model, scheduler }) = &mut self.resident else { return Vec::new() };
+        scheduler.take_back().into_iter().map(|order| (model.clone(), order)).collect()
+    }
+
+    /// Has the supervisor take something in, and carries out what it decides.
+    pub fn apply(
+        &mut self,
+        floor: &mut Floor,
+        change: impl FnOnce(&mut Supervisor, Instant) -> Vec<Action>,
+    ) {
+        let actions = change(&mut self.supervisor, Instant::now());
+        self.carry_out(floor, actions);
+    }
+
+    fn carry_out(&mut self, floor: &mut Floor, actions: Vec<Action>) {
+        // What changes the supervisor waits until the rest of its actions are carried out.
+        let (mut losses, mut halt) = (Vec::new(), None);
+        for action in actions {
+            match action {
+                Action::Spawn { slot, transport } => {
+                    let failure = floor.hosts.spawn(slot, transport).err();
+                    halt =
+                        halt.or(failure.map(|error| format!("cannot start rank {slot}: {error}")));
+                }
+                Action::Send { slot, command } => floor.hosts.send(slot, command),
+                Action::Kill { slot } => floor.hosts.kill(slot),
+                Action::Probe { slot } => floor.hosts.probe(slot),
+                Action::Stepped(sampled) => {
+                    self.with_scheduler(|scheduler| scheduler.stepped(sampled));
+                }
+                Action::Interrupted => {
+                    self.with_scheduler(|it| it.interrupted());
+                }
+                Action::Blame { tasks, blame, cause } => {
+                    self.with_scheduler(|scheduler| scheduler.blame(&tasks, blame, &cause));
+                }
+                Action::Measured(measurements) => {
+                    let asked = self.questions.pop_front();
+                    let _ = asked.map(|(_, answer)| answer.send(Ok(measurements)));
+                }
+                Action::Refused(why) => self.evict(why),
+                Action::SlotLost { cause, .. } => losses.push(cause),
+                Action::Warn(text) => tracing::warn!("{text}"),
+                Action::Halt(why) => {
+                    self.slots.clone().for_each(|slot| floor.hosts.kill(slot));
+                    if floor.machine.replicas > 1 {
+                        tracing::warn!("replica {} has stopped for good: {why}", self.index);
+                    }
+                    self.halt.get_or_insert(why);
+                }
+            }
+        }
+        if let Some(why) = halt {
+            self.apply(floor, |supervisor, now| supervisor.give_up(Halt::Configuration(why), now));
+        } else if !losses.is_empty() {
+            self.deploy(floor, &losses.join("; "));
+        }
+    }
+
+    /// Places the resident model on the slots that are left. `loss` says why some may not be.
+    fn deploy(&mut self, floor: &mut Floor, loss: &str) {
+        let Some(Resident { model, scheduler }) = &mut self.resident else { return };
+        let is_lost = |slot| self.supervisor.is_lost(slot);
+        let is_whole = model.slots(&self.slots).all(|slot| !is_lost(slot));
+        match model.place(&floor.machine, self.slots.clone(), is_lost) {
+            Ok(deployment) => {
+                if !is_whole {
+                    let ranks = crate::units::count(deployment.plan.world_size(), "rank");
+                    tracing::warn!("{loss}; going on with {ranks}, which give the same bytes");
+                }
+                scheduler.replan(&deployment);
+                self.apply(floor, |supervisor, now| supervisor.deploy(deployment, now));
+            }
+            Err(why) => {
+                let halt = Halt::DeviceLost(format!("{loss}; {why}"));
+                self.apply(floor, |supervisor, now| supervisor.give_up(halt, now));
+            }
+        }
+    }
+
+    fn with_scheduler<T>(&mut self, action: impl FnOnce(&mut dyn Schedule) -> T) -> Option<T> {
+        self.resident.as_mut().map(|resident| action(&mut *resident.scheduler))
+    }
+
+    fn fail_questions(&mut self, error: &EngineError) {
+        self.questions.drain(..).for_each(|(_, answer)| drop(answer.send(Err(error.clone()))));
+    }
+
+    /// Fails the tasks of a model that cannot be loaded, and forgets it.
+    fn evict(&mut self, why: String) {
+        let Some(Resident { mut scheduler, .. }) = self.resident.take() else { return };
+        if scheduler.tasks() == 0 && self.questions.is_empty() {
+            tracing::warn!("the model cannot be loaded: {why}");
+        }
+        let error = EngineError::Refused(why);
+        self.fail_questions(&error);
+        self.last_updates.extend(scheduler.take_updates());
+        let failure = |order: Order| (order.id(), Update::Failed(error.clone()));
+        self.last_updates.extend(scheduler.take_back().into_iter().map(failure));
+    }
+
+    pub fn status(&self, floor: &Floor) -> Status {
+        let (supervisor, deployment) = (&self.supervisor, self.supervisor.deployment());
+        let shares = deployment.iter().flat_map(|it| it.plan.ranks.iter().enumerate());
+        let ranks = shares.map(|(rank, share)| {
+            let (slot, seen) = (share.slot, floor.hosts.sight(share.slot));
+            RankStatus {
+                replica: self.index,
+                machine: floor.hosts.machine_of(slot).map(|member| member.name.clone()),
+                device: floor.machine.slots[slot].device.clone(),
+                share: share.clone(),
+                state: supervisor.rank_state(slot),
+                restarts: supervisor.rank_restarts(slot),
+                pid: seen.as_ref().map(|seen| seen.pid),
+                planned_bytes: deployment.map_or(0, |it| it.weight_bytes(rank)),
+                weight_bytes: supervisor.weight_bytes(slot),
+                peak_rss_bytes: seen.and_then(|seen| seen.peak_resident_bytes),
+            }
+        });
+        Status {
+            replica: self.index,
+            phase: supervisor.phase(),
+            state: supervisor.state(),
+            last_fault: supervisor.last_fault(),
+            ranks: ranks.collect(),
+            deployment: deployment.cloned(),
+            restarts: supervisor.restarts(),
+            transport: supervisor.transport(),
+        }
+    }
+}

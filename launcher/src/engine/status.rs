@@ -1,0 +1,66 @@
+//! The engine at one moment.
+
+use std::sync::Arc;
+
+use crynux_protocol::message::Device;
+use crynux_protocol::plan::RankPlan;
+
+use crate::host::Transport;
+use crate::supervisor::{Deployment, GroupState, Phase, RankState};
+
+/// Of one group, or of the whole engine as its best group has it.
+#[derive(Clone, Debug)]
+pub struct Status {
+    pub replica: usize,
+    pub phase: Phase,
+    pub state: GroupState,
+    /// The supervisor's latest warning, or why it halted.
+    pub last_fault: Option<Arc<str>>,
+    /// The resident model and its plan.
+    pub deployment: Option<Arc<Deployment>>,
+    /// By rank. The engine's are those of every group that holds this model.
+    pub ranks: Vec<RankStatus>,
+    pub restarts: u32,
+    /// Not the default once a link check has had to fall back.
+    pub transport: Transport,
+}
+
+#[derive(Clone, Debug)]
+pub struct RankStatus {
+    pub replica: usize,
+    /// `None` for this one.
+    pub machine: Option<String>,
+    pub device: Device,
+    pub share: RankPlan,
+    pub state: RankState,
+    /// How often its slot's process has been replaced.
+    pub restarts: u32,
+    /// `None` between two processes.
+    pub pid: Option<u32>,
+    pub planned_bytes: u64,
+    /// As loaded.
+    pub weight_bytes: u64,
+    pub peak_rss_bytes: Option<u64>,
+}
+
+impl Status {
+    /// The engine is as ready as its readiest group, and its fault is that of the least ready.
+    pub(super) fn of_all(groups: Vec<Self>) -> Self {
+        use GroupState::{Halted, Recovering, Serving, Starting, Swapping, Unused, Vacant};
+        const BEST_FIRST: [GroupState; 7] =
+            [Serving, Swapping, Vacant, Recovering, Starting, Unused, Halted];
+        let unreadiness = |group: &&Self| BEST_FIRST.iter().position(|&state| state == group.state);
+        let best = groups.iter().min_by_key(unreadiness).expect("an engine has a group");
+        let faulty = groups.iter().filter(|group| group.last_fault.is_some());
+        let holds_the_same = |group: &&Self| match (&group.deployment, &best.deployment) {
+            (Some(own), Some(best)) => Arc::ptr_eq(own, best) || own.weights == best.weights,
+            _ => false,
+        };
+        Self {
+            last_fault: faulty.max_by_key(unreadiness).and_then(|it| it.last_fault.clone()),
+            ranks: groups.iter().filter(holds_the_same).flat_map(|it| it.ranks.clone()).collect(),
+            restarts: groups.iter().map(|group| group.restarts).sum(),
+            ..best.clone()
+        }
+    }
+}

@@ -1,0 +1,149 @@
+//! What ranks measure: their devices, their links, and where a step's time goes.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::progress::CollectiveKind;
+use crate::step::Work;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Question {
+    /// For rank 0 alone, since CPU ranks would take each other's bandwidth.
+    Ceilings,
+    /// For every rank.
+    Trial(Trial),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Measurement {
+    Ceilings(Ceilings),
+    Trial(TrialResult),
+}
+
+/// The measured limits of a device.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Ceilings {
+    pub memory_bytes_per_s: f64,
+    /// Of a large matrix product in the loaded model's dtype.
+    pub flops_per_s: f64,
+}
+
+/// One operation on known float32 values, checked and timed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Trial {
+    pub operation: Operation,
+    /// Of a rank's largest buffer. The ranks divide it, if the operation is in pieces.
+    pub elements: u64,
+    pub repeats: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct TrialResult {
+    /// Of one repeat.
+    pub seconds: f64,
+    pub wrong_elements: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Operation {
+    AllReduce,
+    Reduce,
+    Broadcast,
+    AllGather,
+    ReduceScatter,
+    AllToAll,
+    /// Each rank sends to the next while it receives from the one before.
+    SendReceive,
+    /// An all-reduce in its two halves.
+    ReduceScatterAllGather,
+}
+
+impl Operation {
+    pub const ALL: [Self; 8] = [
+        Self::AllReduce,
+        Self::Reduce,
+        Self::Broadcast,
+        Self::AllGather,
+        Self::ReduceScatter,
+        Self::AllToAll,
+        Self::SendReceive,
+        Self::ReduceScatterAllGather,
+    ];
+
+    /// Whether a buffer has an equal piece for each rank.
+    pub fn is_in_pieces(self) -> bool {
+        !matches!(self, Self::AllReduce | Self::Reduce | Self::Broadcast | Self::SendReceive)
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::AllReduce => "all-reduce",
+            Self::Reduce => "reduce",
+            Self::Broadcast => "broadcast",
+            Self::AllGather => "all-gather",
+            Self::ReduceScatter => "reduce-scatter",
+            Self::AllToAll => "all-to-all",
+            Self::SendReceive => "send-receive",
+            Self::ReduceScatterAllGather => "reduce-scatter+all-gather",
+        }
+    }
+}
+
+impl fmt::Display for Operation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+/// A stretch of a device's time, in nanoseconds since 1970 by its machine's clock.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Span {
+    pub start: u64,
+    pub end: u64,
+}
+
+impl Span {
+    pub fn nanoseconds(self) -> u64 {
+        self.end.saturating_sub(self.start)
+    }
+}
+
+/// How one rank spent one step. Outside its exchanges it computed.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Timeline {
+    pub generation: u64,
+    pub number: u64,
+    pub kind: StepKind,
+    pub span: Span,
+    pub exchanges: Vec<TimedExchange>,
+}
+
+/// From a rank's arrival at a collective to its leaving, so with any wait for the others.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TimedExchange {
+    pub kind: CollectiveKind,
+    pub bytes: u64,
+    pub span: Span,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum StepKind {
+    Prefill,
+    Decode,
+    Paint,
+    Release,
+}
+
+impl From<&Work> for StepKind {
+    fn from(work: &Work) -> Self {
+        match work {
+            Work::Admit { .. } => Self::Prefill,
+            Work::Decode(_) => Self::Decode,
+            Work::Paint { .. } => Self::Paint,
+            Work::Release(_) => Self::Release,
+        }
+    }
+}

@@ -1,0 +1,66 @@
+use std::fs;
+
+use crynux_tests::cue::CARDS_FILE;
+use crynux_tests::{Finished, Launch, Mode};
+
+use super::rendezvous::{Rendezvous, SECRET};
+use crate::stand_ins::{Rig, assert_exit, assert_recovered};
+
+fn run(rig: &Rig) -> Launch {
+    rig.with_stand_ins(Launch::run_on_cpu(1), Mode::TensorParallel)
+}
+
+fn both([first, second]: [(&Rig, Launch); 2]) -> [Finished; 2] {
+    let rendezvous = Rendezvous::new();
+    let second = second.0.streaming(rendezvous.machine(1, second.1)).start();
+    [first.0.stream(rendezvous.machine(0, first.1)), second.finish()]
+}
+
+#[test]
+fn a_wrong_secret_is_refused_and_stops_nobody_else() {
+    let (rig, rendezvous) = (Rig::new(&[]), Rendezvous::new());
+    let machine = |number| rig.streaming(rendezvous.machine(number, run(&rig)));
+    let first = machine(0).start();
+    let stranger = machine(1).env(SECRET.0, "some other long secret").finish();
+    assert_exit(&stranger, 1, &["cannot join", "another secret"]);
+    assert_eq!(rig.count("Start"), [0; 3]);
+
+    assert_eq!(machine(1).succeeds(), "");
+    assert_recovered(&first.finish(), &["refused 127.0.0.1: it has another secret"]);
+}
+
+#[test]
+fn a_copy_of_the_model_may_lie_elsewhere_but_not_differ() {
+    let (ours, theirs) = (Rig::new(&[]), Rig::new(&[]));
+    let launch = || both([(&ours, run(&ours)), (&theirs, run(&theirs))]);
+    assert_recovered(&launch()[0], &[]);
+
+    let weights = theirs.path("model.safetensors");
+    let mut bytes = fs::read(&weights).unwrap();
+    *bytes.last_mut().unwrap() = 1;
+    fs::write(&weights, bytes).unwrap();
+    for finished in launch() {
+        assert_exit(&finished, 1, &["machine 1 (", weights.to_str().unwrap(), "differs"]);
+        assert_eq!(finished.stdout, "");
+    }
+    assert_eq!(theirs.count("Load"), [0, 1, 0]);
+}
+
+#[test]
+fn other_cards_are_refused_by_name() {
+    let (ours, theirs) = (Rig::new(&[]), Rig::new(&[]));
+    let launches = [&ours, &theirs].map(|rig| (rig, rig.on_cards(Mode::DeviceMap)));
+    theirs.write(CARDS_FILE, "card GPU-z ok 24000 24000 NVIDIA Other\n");
+    for finished in both(launches) {
+        assert_exit(&finished, 1, &["machine 1 (", "has NVIDIA Other", "has NVIDIA Fake"]);
+    }
+}
+
+#[test]
+fn a_machine_that_never_comes_is_named() {
+    let rig = Rig::new(&[]);
+    for (number, words) in [(0, "no machine with --node-rank 1 has come"), (1, "cannot reach")] {
+        let launch = Rendezvous::new().machine(number, run(&rig));
+        assert_exit(&rig.stream(launch.option("--rendezvous-timeout", "0.5")), 1, &[words]);
+    }
+}

@@ -1,0 +1,6 @@
+//! The benchmarks that show where the time goes, traces, and replicas.
+
+mod collectives;
+mod replicas;
+mod study;
+mod trace;

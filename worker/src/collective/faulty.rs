@@ -1,0 +1,56 @@
+//! A link that flips one bit of whatever arrives, if that reaches a given byte.
+
+use tch::Tensor;
+
+use super::shared_memory::SharedMemory;
+use super::transport::Transport;
+use crate::error::Result;
+use crate::sys::host_memory::bytes_mut;
+
+pub struct Faulty(pub SharedMemory, pub usize);
+
+impl Faulty {
+    fn spoil(&self, tensor: &mut Tensor) {
+        if let Some(byte) = bytes_mut(tensor).get_mut(self.1) {
+            *byte ^= 1;
+        }
+    }
+}
+
+impl Transport for Faulty {
+    fn all_reduce(&self, tensor: &mut Tensor) -> Result<()> {
+        self.0.all_reduce(tensor).map(|()| self.spoil(tensor))
+    }
+
+    fn reduce(&self, tensor: &mut Tensor, root: usize) -> Result<()> {
+        self.0.reduce(tensor, root).map(|()| self.spoil(tensor))
+    }
+
+    fn broadcast(&self, tensor: &mut Tensor, root: usize) -> Result<()> {
+        self.0.broadcast(tensor, root).map(|()| self.spoil(tensor))
+    }
+
+    fn all_gather(&self, part: &Tensor, whole: &mut Tensor) -> Result<()> {
+        self.0.all_gather(part, whole).map(|()| self.spoil(whole))
+    }
+
+    fn reduce_scatter(&self, whole: &Tensor, part: &mut Tensor) -> Result<()> {
+        self.0.reduce_scatter(whole, part).map(|()| self.spoil(part))
+    }
+
+    fn all_to_all(&self, outgoing: &Tensor, incoming: &mut Tensor) -> Result<()> {
+        self.0.all_to_all(outgoing, incoming).map(|()| self.spoil(incoming))
+    }
+
+    fn send(&self, tensor: &Tensor, peer: usize) -> Result<()> {
+        self.0.send(tensor, peer)
+    }
+
+    fn receive(&self, tensor: &mut Tensor, peer: usize) -> Result<()> {
+        self.0.receive(tensor, peer).map(|()| self.spoil(tensor))
+    }
+
+    fn send_receive(&self, send: (&Tensor, usize), receive: (&mut Tensor, usize)) -> Result<()> {
+        self.0.send_receive(send, (receive.0, receive.1)).map(|()| self.spoil(receive.0))
+    }
+}

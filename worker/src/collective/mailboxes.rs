@@ -1,0 +1,160 @@
+//! Bytes between CPU ranks.
+//!
+//! There is a mailbox for each ordered pair of ranks, and a rank's mailbox to itself is read by
+//! all. The segment has no name in `/dev/shm`, so nothing remains of it however the ranks end.
+
+use std::fs::File;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::MetadataExt;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, Instant};
+
+use crynux_protocol::message::GroupId;
+
+use super::Lifeline;
+use crate::error::{Error, Result};
+use crate::sys::os;
+use crate::sys::segment::{Counter, LETTER_BYTES, Segment};
+
+/// How long a rank with a core of its own polls before it sleeps.
+const SPIN: Duration = Duration::from_micros(200);
+/// How often a sleeping rank looks whether the generation has ended.
+const NAP: Duration = Duration::from_millis(20);
+
+pub struct Mailboxes {
+    segment: Segment,
+    pub rank: usize,
+    pub world_size: usize,
+    /// With more ranks than cores, polling would only keep the awaited rank from running.
+    may_spin: bool,
+    lifeline: Arc<Lifeline>,
+}
+
+impl Mailboxes {
+    /// A new segment, which others can open while the file is held.
+    pub fn create() -> Result<(GroupId, File)> {
+        let create = || {
+            let file = os::anonymous_file(c"crynux-collectives")?;
+            // This is the process's number in the `/proc` that is mounted, unlike `getpid`.
+            let process = std::fs::read_link("/proc/self")?;
+            let (inode, descriptor) = (file.metadata()?.ino(), file.as_raw_fd());
+            Ok((format!("{inode} /proc/{}/fd/{descriptor}", process.display()).into_bytes(), file))
+        };
+        create().map_err(|error: std::io::Error| {
+            Error::configuration(format!("cannot make shared memory: {error}"))
+        })
+    }
+
+    pub fn open(
+        id: &[u8],
+        rank: usize,
+        world_size: usize,
+        may_spin: bool,
+        lifeline: Arc<Lifeline>,
+    ) -> Result<Self> {
+        let id = String::from_utf8_lossy(id);
+        let (inode, path) = id.split_once(' ').unwrap_or_default();
+        let open = || {
+            let file = File::options().read(true).write(true).open(path)?;
+            // Rank 0 may have moved on, and used the descriptor for something else.
+            if file.metadata()?.ino().to_string() != inode {
+                return Err(std::io::ErrorKind::NotFound.into());
+            }
+            Segment::map(&file, world_size * world_size)
+        };
+        let segment = open().map_err(|error| {
+            Error::collective(format!("cannot open rank 0's shared memory at {path}: {error}"))
+        })?;
+        Ok(Self { segment, rank, world_size, may_spin, lifeline })
+    }
+
+    fn mailbox(&self, from: usize, to: usize) -> usize {
+        from * self.world_size + to
+    }
+
+    /// Fills `whole` with every rank's `part`. `label` must be the same on all.
+    pub fn gather(&self, label: u64, part: &[u8], whole: &mut [u8]) -> Result<()> {
+        for (index, letter) in part.chunks(LETTER_BYTES).enumerate() {
+            // Every peer has posted the last letter, and so has read the one that this replaces.
+            let number = self.post(self.mailbox(self.rank, self.rank), label, letter);
+            for (peer, theirs) in whole.chunks_mut(part.len()).enumerate() {
+                let target = &mut theirs[index * LETTER_BYTES..][..letter.len()];
+                self.collect(peer, peer, number, label, target)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Sends at most a letter. It waits only if `peer` has two still to take.
+    pub fn put(&self, label: u64, letter: &[u8], peer: usize) -> Result<()> {
+        let mailbox = self.mailbox(self.rank, peer);
+        let header = self.segment.header(mailbox);
+        self.wait(&header.taken, header.posted.value.load(SeqCst).wrapping_sub(1))?;
+        self.post(mailbox, label, letter);
+        Ok(())
+    }
+
+    /// Receives what `peer` has put.
+    pub fn take(&self, label: u64, letter: &mut [u8], peer: usize) -> Result<()> {
+        let header = self.segment.header(self.mailbox(peer, self.rank));
+        let number = header.taken.value.load(SeqCst).wrapping_add(1);
+        self.collect(peer, self.rank, number, label, letter)?;
+        publish(&header.taken, number);
+        Ok(())
+    }
+
+    fn post(&self, mailbox: usize, label: u64, letter: &[u8]) -> u32 {
+        let header = self.segment.header(mailbox);
+        let number = header.posted.value.load(SeqCst).wrapping_add(1);
+        self.segment.write(mailbox, number, letter);
+        header.labels[number as usize % 2].store(label, SeqCst);
+        publish(&header.posted, number);
+        number
+    }
+
+    fn collect(
+        &self,
+        from: usize,
+        to: usize,
+        number: u32,
+        label: u64,
+        into: &mut [u8],
+    ) -> Result<()> {
+        let mailbox = self.mailbox(from, to);
+        let header = self.segment.header(mailbox);
+        self.wait(&header.posted, number)?;
+        if header.labels[number as usize % 2].load(SeqCst) != label {
+            return Err(Error::collective(format!("rank {from} is in another collective")));
+        }
+        self.segment.read(mailbox, number, into);
+        Ok(())
+    }
+
+    /// Waits until `counter`, which may wrap, has reached `target`.
+    fn wait(&self, counter: &Counter, target: u32) -> Result<()> {
+        let mut spin_until = None;
+        loop {
+            let value = counter.value.load(SeqCst);
+            if value.wrapping_sub(target) as i32 >= 0 {
+                return Ok(());
+            }
+            self.lifeline.check()?;
+            let now = Instant::now();
+            if self.may_spin && now < *spin_until.get_or_insert(now + SPIN) {
+                std::hint::spin_loop();
+            } else {
+                counter.sleepers.fetch_add(1, SeqCst);
+                os::futex_wait(&counter.value, value, NAP);
+                counter.sleepers.fetch_sub(1, SeqCst);
+            }
+        }
+    }
+}
+
+fn publish(counter: &Counter, value: u32) {
+    counter.value.store(value, SeqCst);
+    if counter.sleepers.load(SeqCst) > 0 {
+        os::futex_wake_all(&counter.value);
+    }
+}

@@ -1,0 +1,150 @@
+//! Runs one operation on known values, counts the wrong ones, and times it.
+
+use std::time::Instant;
+
+use crynux_protocol::measure::{Operation, Trial, TrialResult};
+use tch::{Kind, Tensor};
+
+use super::Group;
+use crate::device::Device;
+use crate::error::Result;
+
+/// A prime, so that a misplaced piece of any round size shows.
+const PERIOD: i64 = 1021;
+
+pub fn run(group: &Group, device: &Device, trial: Trial) -> Result<TrialResult> {
+    let case = Case::new(group, device, trial);
+    // The first run also makes NCCL connect the peers.
+    let mut wrong_elements = case.check()?;
+    let (input, mut scratch, mut output) = case.buffers()?;
+    case.perform(&input, &mut scratch, &mut output)?;
+    // No rank's clock starts before all are ready.
+    group.all_reduce(&mut Tensor::f_zeros([1], (Kind::Float, device.torch()))?)?;
+    device.synchronize()?;
+    let started = Instant::now();
+    for _ in 0..trial.repeats {
+        case.perform(&input, &mut scratch, &mut output)?;
+    }
+    device.synchronize()?;
+    let seconds = started.elapsed().as_secs_f64() / f64::from(trial.repeats.max(1));
+    drop((input, scratch, output));
+    wrong_elements += case.check()?;
+    group.conclude()?;
+    Ok(TrialResult { seconds, wrong_elements })
+}
+
+struct Case<'a> {
+    group: &'a Group,
+    device: tch::Device,
+    operation: Operation,
+    elements: i64,
+    piece: i64,
+    /// It moves with the size, so that a sweep tries several.
+    root: usize,
+}
+
+impl<'a> Case<'a> {
+    fn new(group: &'a Group, device: &Device, Trial { operation, elements, .. }: Trial) -> Self {
+        let (elements, ranks) = (elements as i64, group.world_size());
+        let (piece, root) = (elements / ranks as i64, elements.max(1).ilog2() as usize % ranks);
+        Self { group, device: device.torch(), operation, elements, piece, root }
+    }
+
+    /// Small whole numbers, whose sums are exact in any order.
+    fn values(&self, rank: usize, first: i64, count: i64) -> Result<Tensor> {
+        let start = first + 17 * rank as i64;
+        let indices = Tensor::f_arange_start(start, start + count, (Kind::Int, self.device))?;
+        Ok(indices.f_remainder(PERIOD)?.f_add_scalar(rank as i64 + 1)?.f_to_kind(Kind::Float)?)
+    }
+
+    /// The input, a piece, and the output, which starts as the input where that is replaced.
+    fn buffers(&self) -> Result<(Tensor, Tensor, Tensor)> {
+        let own = |count| self.values(self.group.rank(), 0, count);
+        let blank = |count| Tensor::f_zeros([count], (Kind::Float, self.device));
+        let (input, output) = match self.operation {
+            Operation::AllReduce | Operation::Reduce | Operation::Broadcast => {
+                (blank(0)?, own(self.elements)?)
+            }
+            Operation::AllGather => (own(self.piece)?, blank(self.elements)?),
+            Operation::ReduceScatter => (own(self.elements)?, blank(self.piece)?),
+            _ => (own(self.elements)?, blank(self.elements)?),
+        };
+        Ok((input, blank(self.piece)?, output))
+    }
+
+    fn perform(&self, input: &Tensor, piece: &mut Tensor, output: &mut Tensor) -> Result<()> {
+        let group = self.group;
+        match self.operation {
+            Operation::AllReduce => group.all_reduce(output),
+            Operation::Reduce => group.reduce(output, self.root),
+            Operation::Broadcast => group.broadcast(output, self.root),
+            Operation::AllGather => group.all_gather_into(input, output),
+            Operation::ReduceScatter => group.reduce_scatter(input, output),
+            Operation::AllToAll => group.all_to_all(input, output),
+            Operation::SendReceive => {
+                let next = (group.rank() + 1) % group.world_size();
+                group.send_receive((input, next), (output, self.previous()))
+            }
+            Operation::ReduceScatterAllGather => {
+                group.reduce_scatter(input, piece)?;
+                group.all_gather_into(piece, output)
+            }
+        }
+    }
+
+    fn previous(&self) -> usize {
+        (self.group.rank() + self.group.world_size() - 1) % self.group.world_size()
+    }
+
+    fn expected(&self) -> Result<Tensor> {
+        let (rank, ranks) = (self.group.rank(), 0..self.group.world_size());
+        let sum = |first, count| {
+            let add = |sum: Tensor, peer| Ok(sum.f_add(&self.values(peer, first, count)?)?);
+            ranks.clone().skip(1).try_fold(self.values(0, first, count)?, add)
+        };
+        let pieces = |first| {
+            let pieces = ranks.clone().map(|peer| self.values(peer, first, self.piece));
+            Ok(Tensor::f_cat(&pieces.collect::<Result<Vec<_>>>()?, 0)?)
+        };
+        match self.operation {
+            Operation::Reduce if rank != self.root => self.values(rank, 0, self.elements),
+            Operation::AllReduce | Operation::Reduce | Operation::ReduceScatterAllGather => {
+                sum(0, self.elements)
+            }
+            Operation::Broadcast => self.values(self.root, 0, self.elements),
+            Operation::AllGather => pieces(0),
+            Operation::ReduceScatter => sum(rank as i64 * self.piece, self.piece),
+            Operation::AllToAll => pieces(rank as i64 * self.piece),
+            Operation::SendReceive => self.values(self.previous(), 0, self.elements),
+        }
+    }
+
+    fn check(&self) -> Result<u64> {
+        let (input, mut piece, mut output) = self.buffers()?;
+        self.perform(&input, &mut piece, &mut output)?;
+        Ok(output.f_ne_tensor(&self.expected()?)?.f_sum(Kind::Int64)?.f_int64_value(&[])? as u64)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::faulty::Faulty;
+    use super::super::shared_memory::tests::on_ranks;
+    use super::*;
+
+    #[test]
+    fn a_spoiled_element_is_counted_in_every_operation() {
+        for operation in Operation::ALL {
+            let wrong = |spoiled_byte| {
+                on_ranks(3, |link| {
+                    let rank = link.rank();
+                    let group = Group::over(Box::new(Faulty(link, spoiled_byte)), rank, 3);
+                    let trial = Trial { operation, elements: 3 * 37, repeats: 1 };
+                    run(&group, &Device::Cpu { threads: 1 }, trial).unwrap().wrong_elements
+                })
+            };
+            assert_eq!(wrong(usize::MAX), [0; 3], "{operation}");
+            assert!(wrong(42).iter().all(|&count| count > 0), "{operation}");
+        }
+    }
+}
