@@ -69,7 +69,7 @@ impl From<ClusterError> for Failure {
     }
 }
 
-/// Any other machines end with the same code.
+/// Any other machines repeat the error, with its code.
 pub fn conclude(outcome: anyhow::Result<()>) -> ExitCode {
     let Err(error) = outcome else {
         cluster::dismiss(None);

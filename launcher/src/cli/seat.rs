@@ -1,5 +1,6 @@
 //! This launcher's part among the machines that run a command.
 
+use std::path::{self, Path};
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -24,7 +25,8 @@ impl Seat {
         setup: RankSetup,
     ) -> Result<Option<Self>> {
         let place = cluster.place().map_err(Failure::from)?;
-        let seat = Self { place, devices: devices.clone(), models: setup.models.clone() };
+        let models = setup.models.iter().map(|name| as_in_loads(name)).collect();
+        let seat = Self { place, devices: devices.clone(), models };
         let Some(place) = seat.place.as_ref().filter(|place| place.number > 0) else {
             return Ok(Some(seat));
         };
@@ -52,4 +54,10 @@ impl Seat {
         let hello = Hello::new(Purpose::Ranks, place, &machine, self.devices.share_gpu);
         Ok(Hello { models: self.models.clone(), ..hello })
     }
+}
+
+/// A load names a folder's files by their absolute paths.
+fn as_in_loads(model: &str) -> String {
+    let folder = path::absolute(model).ok().filter(|_| Path::new(model).is_dir());
+    folder.map_or(model.into(), |folder| folder.to_string_lossy().into_owned())
 }

@@ -36,7 +36,8 @@ impl Finder {
     /// In this machine's `--model` folder or cache, else at the same path, else from the hub.
     pub fn find(&self, theirs: &Path) -> Result<PathBuf, String> {
         let renamed = self.names.iter().find_map(|(their_name, own_name)| {
-            Some(Path::new(own_name).join(theirs.strip_prefix(their_name).ok()?))
+            let folder = Some(Path::new(own_name)).filter(|it| it.is_dir())?;
+            Some(folder.join(theirs.strip_prefix(their_name).ok()?))
         });
         if let Some(own) = renamed {
             return Ok(own);
@@ -76,10 +77,11 @@ mod tests {
         let cached = "models--org--llm/snapshots/abc/model.safetensors";
         std::fs::create_dir_all(cache.path().join(cached)).unwrap();
         let hub = HubOptions { cache_dir: Some(cache.path().into()), offline: true, proxy: None };
-        let finder = Finder { names: vec![("/data/llm".into(), "/mnt/copy".into())], hub };
+        let names = [("/data/llm", cache.path().to_str().unwrap()), ("/data/llm2", "org/llm")];
+        let finder = Finder { names: names.map(|it| (it.0.into(), it.1.into())).into(), hub };
         let find = |path: &str| finder.find(Path::new(path));
 
-        assert_eq!(find("/data/llm/a.safetensors"), Ok("/mnt/copy/a.safetensors".into()));
+        assert_eq!(find("/data/llm/a.safetensors"), Ok(cache.path().join("a.safetensors")));
         assert_eq!(find("/data/llm2/a.safetensors"), Ok("/data/llm2/a.safetensors".into()));
         assert_eq!(find(&format!("/elsewhere/hub/{cached}")), Ok(cache.path().join(cached)));
         let lacking = find("/elsewhere/models--org--other/snapshots/abc/x").unwrap_err();

@@ -199,9 +199,13 @@ impl Supervisor {
                  or PCIe ACS often breaks it"
             ));
         } else {
+            let suspects = match self.ranks.iter().any(|rank| rank.machine.is_some()) {
+                true => "NCCL_SOCKET_IFNAME and the firewalls between the machines",
+                false => "IOMMU and PCIe ACS in the firmware, and the risers",
+            };
             self.halt(Halt::BrokenLinks(format!(
-                "{text}, with peer access off too; check IOMMU and PCIe ACS in the firmware, and \
-                 the risers, or set NCCL_DEBUG=INFO to see more"
+                "{text}, with peer access off too; check {suspects}, or set NCCL_DEBUG=INFO to see \
+                 more"
             )));
         }
     }

@@ -175,10 +175,8 @@ impl Study<'_> {
             Mode::DeviceMap => "--mode device-map",
         };
         let options = [
-            Some(match self.site.leader {
-                Some(_) => format!("{} in all", count(ranks, "device")),
-                None => format!("--ranks {ranks}"),
-            }),
+            // On several machines it would count each one's devices.
+            self.site.leader.is_none().then(|| format!("--ranks {ranks}")),
             (machine.replicas > 1).then(|| format!("--replicas {}", machine.replicas)),
             (plan.world_size() > 1).then(|| mode.into()),
         ];
@@ -200,13 +198,15 @@ impl Study<'_> {
 }
 
 impl Layout {
-    /// Each slot's steps in one more run. The rates are taken without this, which has a cost.
+    /// Each slot's steps in further runs. The rates are taken without this, which has a cost.
     fn timelines(&self, engine: &Engine) -> Result<Vec<Vec<Timeline>>, BenchError> {
         let (sender, steps) = mpsc::channel();
         engine.observe(Some(Box::new(move |slot, step| drop(sender.send((slot, step))))));
         // The groups form anew, so they are cold again.
         self.workload.run(engine, &self.model)?;
         steps.try_iter().for_each(drop);
+        // One prefill alone is too few to tell a slow rank from an unlucky one.
+        self.workload.prefill_rate(engine, &self.model)?;
         self.workload.run(engine, &self.model)?;
         let mut timelines = vec![Vec::new(); self.machine.slots.len()];
         steps.try_iter().for_each(|(slot, step)| timelines[slot].push(step));

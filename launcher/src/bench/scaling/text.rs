@@ -47,7 +47,9 @@ impl ScalingReport {
                 true => "nothing else was clearly faster".into(),
                 false => format!("{speed_up:.1} times as fast as {}", count(first.ranks, "rank")),
             };
-            format!("For {aim}, use {options} ({gain}).")
+            let options =
+                if options.is_empty() { String::new() } else { format!(" with {options}") };
+            format!("For {aim}, use {}{options} ({gain}).", count(*ranks, "rank"))
         };
         [
             advise("one task at a time", &self.recommended.for_one_task),

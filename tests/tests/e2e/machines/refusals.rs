@@ -47,6 +47,19 @@ fn a_copy_of_the_model_may_lie_elsewhere_but_not_differ() {
 }
 
 #[test]
+fn a_relative_folder_is_each_machines_own() {
+    let (rendezvous, rigs) = (Rendezvous::new(), [Rig::new(&[]), Rig::new(&[])]);
+    rigs[1].write("model.safetensors", "another file");
+    let machines = [0, 1].map(|number| {
+        let launch = rendezvous.machine(number, run(&rigs[number])).within(rigs[number].path(""));
+        launch.args(["--model", ".", "--prompt", "w4", "--max-new-tokens", "2"]).start()
+    });
+    for machine in machines {
+        assert_exit(&machine.finish(), 1, &["machine 1 (", "differs"]);
+    }
+}
+
+#[test]
 fn other_cards_are_refused_by_name() {
     let (ours, theirs) = (Rig::new(&[]), Rig::new(&[]));
     let launches = [&ours, &theirs].map(|rig| (rig, rig.on_cards(Mode::DeviceMap)));

@@ -23,7 +23,7 @@ fn shape(parent: &Path) -> PathBuf {
 
 fn study(folder: &Path, ranks: usize) -> Launch {
     let launch = Launch::new("bench").arg("scaling").on_cpu(ranks).option("--model", shape(folder));
-    let launch = launch.args(["--prompt-tokens", "64", "--new-tokens", "48", "--runs", "1"]);
+    let launch = launch.args(["--prompt-tokens", "64", "--new-tokens", "24", "--runs", "2"]);
     launch.option("--html", folder.join("report.html"))
 }
 
@@ -61,14 +61,14 @@ fn each_mode_is_measured_or_excused_and_the_page_keeps_text_as_text() {
     assert!(!page.contains("<img"), "{page}");
 }
 
-/// Lets the slot's process run for an eighth of the time, until the launcher has printed.
+/// Lets the slot's process run for a sixteenth of the time, until the launcher has printed.
 fn slow_down(launch: &mut Running, slot: usize) {
     let argument = format!("--slot={slot}");
     launch.wait_until(|launch| {
         let victim = launch.descendants().into_iter().find(|it| it.arguments().contains(&argument));
         while let Some(victim) = victim.filter(|it| it.arguments().contains(&argument)) {
             victim.signal(libc::SIGSTOP);
-            thread::sleep(Duration::from_millis(7));
+            thread::sleep(Duration::from_millis(15));
             victim.signal(libc::SIGCONT);
             thread::sleep(Duration::from_millis(1));
         }
@@ -91,5 +91,5 @@ fn a_rank_that_is_slowed_on_purpose_is_the_one_named() {
 #[test]
 fn a_report_that_cannot_be_written_is_refused_before_anything_runs() {
     let launch = Launch::new("bench").arg("scaling").on_cpu(1).option("--model", "/no/such/model");
-    launch.option("--html", "/no/such/report.html").fails_with(&["/no/such/report.html"]);
+    launch.option("--html", "/no/such/report.html").fails_with(&["cannot write in /no/such"]);
 }

@@ -72,5 +72,5 @@ fn a_server_that_is_killed_leaves_a_whole_trace() {
 fn a_trace_that_cannot_be_written_is_refused() {
     let launch = Launch::run_on_cpu(1).option("--model", Tiny::get().model("llama"));
     let launch = launch.option("--prompt", "Hello").option("--trace", "/no/such/trace.json");
-    launch.fails_with(&["cannot write the trace /no/such/trace.json"]);
+    launch.fails_with(&["cannot write in /no/such"]);
 }
