@@ -161,6 +161,7 @@ impl Figures {
 fn bus_factor(operation: Operation, ranks: usize) -> f64 {
     let of_others = (ranks - 1) as f64 / ranks as f64;
     match operation {
+        _ if ranks == 1 => 0.0,
         Operation::AllReduce | Operation::ReduceScatterAllGather => 2.0 * of_others,
         Operation::AllGather | Operation::ReduceScatter | Operation::AllToAll => of_others,
         Operation::Reduce | Operation::Broadcast | Operation::SendReceive => 1.0,

@@ -66,10 +66,13 @@ enum Command {
 pub fn main() -> ExitCode {
     forget_empty_variables();
     // Early, since the first process of a container ignores signals that it does not handle.
-    let handled = crate::host::handle_signals(|| {
-        crate::output::wait_for_writes();
-        crate::node::before_exit();
-        crate::cluster::dismiss(None);
+    let handled = crate::host::handle_signals(crate::host::SignalHooks {
+        pass_on: crate::cluster::pass_on,
+        before_exit: || {
+            crate::output::wait_for_writes();
+            crate::node::before_exit();
+            crate::cluster::dismiss(None);
+        },
     });
     let cli = Cli::parse();
     if !matches!(cli.command, Command::Node(_)) {

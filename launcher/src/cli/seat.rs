@@ -1,7 +1,9 @@
 //! This launcher's part among the machines that run a command.
 
+use std::cell::Cell;
 use std::path::{self, Path};
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Result;
 
@@ -10,11 +12,15 @@ use crate::cluster::{self, ClusterOptions, Hello, Leader, Place, Purpose, RankDu
 use crate::devices::{DeviceOptions, Machine, OtherMachine, Replicas};
 use crate::engine::Site;
 
+/// Launchers are started at about the same time.
+const LAST_CALL: Duration = Duration::from_secs(3);
+
 /// That of a launcher which runs the command itself: it is alone, or the first.
 pub struct Seat {
     place: Option<Place>,
     devices: DeviceOptions,
     models: Vec<String>,
+    was_opened: Cell<bool>,
 }
 
 impl Seat {
@@ -26,7 +32,7 @@ impl Seat {
     ) -> Result<Option<Self>> {
         let place = cluster.place().map_err(Failure::from)?;
         let models = setup.models.iter().map(|name| as_in_loads(name)).collect();
-        let seat = Self { place, devices: devices.clone(), models };
+        let seat = Self { place, devices: devices.clone(), models, was_opened: false.into() };
         let Some(place) = seat.place.as_ref().filter(|place| place.number > 0) else {
             return Ok(Some(seat));
         };
@@ -37,6 +43,7 @@ impl Seat {
 
     /// Finds the devices, which means waiting for any other machines.
     pub fn open(&self, replicas: Replicas) -> Result<Site> {
+        self.was_opened.set(true);
         let leader = self.place.as_ref().map(|place| self.gather(place)).transpose()?;
         let machine = match &leader {
             Some(leader) => leader.roster().machine(),
@@ -53,6 +60,17 @@ impl Seat {
         let machine = Machine::discover(&self.devices)?;
         let hello = Hello::new(Purpose::Ranks, place, &machine, self.devices.share_gpu);
         Ok(Hello { models: self.models.clone(), ..hello })
+    }
+}
+
+/// A leader that fails before it has met the others calls them, so that they learn why.
+impl Drop for Seat {
+    fn drop(&mut self) {
+        let is_unmet = |place: &mut Place| place.number == 0 && !self.was_opened.get();
+        if let Some(mut place) = self.place.take_if(is_unmet) {
+            place.patience = place.patience.min(LAST_CALL);
+            let _ = self.gather(&place);
+        }
     }
 }
 

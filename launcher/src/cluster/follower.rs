@@ -7,7 +7,7 @@ use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use super::wire::{self, Reader, Sender, Side, WireError, Writer};
-use super::{ClusterError, Hello, Order, Place, Roster};
+use super::{ClusterError, Hello, Order, Place, Purpose, Roster};
 use crate::host;
 
 const REDIAL: Duration = Duration::from_millis(250);
@@ -41,15 +41,15 @@ pub fn follow<D: Duty>(
     begin: impl Fn(Roster, Sender, Post<D::Event>) -> D,
 ) -> Result<(), ClusterError> {
     let is_draining = Arc::new(AtomicBool::new(false));
-    host::linger_on_sigterm({
+    if hello.purpose == Purpose::Ranks {
         let is_draining = is_draining.clone();
-        move || {
+        host::linger_on_sigterm(move || {
             std::thread::sleep(DRAIN_NOTICE);
             while is_draining.load(SeqCst) {
                 std::thread::sleep(TICK);
             }
-        }
-    });
+        });
+    }
     loop {
         let (writer, reader) = find_leader(place, hello)?;
         tracing::info!("{} has joined {}", hello.name(), place.rendezvous);

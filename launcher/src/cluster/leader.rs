@@ -10,7 +10,7 @@ use std::time::Duration;
 use crynux_protocol::message::Device;
 
 use super::wire::{self, Reader, Sender, Side, WireError, Writer};
-use super::{ClusterError, Hello, News, Order, Place, Roster, admission};
+use super::{ClusterError, Hello, News, Order, Place, Purpose, Roster, admission};
 use crate::devices::Slot;
 
 /// Connections beyond one a machine, which have yet to prove the secret.
@@ -249,10 +249,11 @@ impl Leader {
     }
 
     fn lose(&self, state: &mut State, number: usize, connection: u64, why: &str) {
-        let is_ending = state.is_ending;
+        // Once there is a group, whoever listens says what the loss means for it.
+        let is_news = !state.is_formed && !state.is_ending;
         if let Some(seat) = state.seats.get_mut(&number).filter(|it| it.connection == connection) {
             let text = format!("{} is lost: {why}", seat.hello.name());
-            if !is_ending {
+            if is_news {
                 tracing::warn!("{text}");
             }
             seat.link = Err(text);
@@ -275,6 +276,14 @@ fn listen(place: &Place) -> io::Result<TcpListener> {
 /// Has any followers keep their ranks through a SIGTERM of their own.
 pub fn announce_drain() {
     LEADER.get().inspect(|leader| leader.tell_all(&Order::Draining));
+}
+
+/// A program's processes on every machine must get the signal, to save their work together.
+pub fn pass_on(signal: i32) {
+    if let Some(leader) = LEADER.get().filter(|it| it.hello.purpose == Purpose::Program) {
+        leader.lock().is_ending = true;
+        leader.tell_all(&Order::Signal(signal));
+    }
 }
 
 /// Lets any followers go, with this process's exit code and error if it has failed.

@@ -112,10 +112,12 @@ pub enum Order {
     /// Ends every rank, and is answered by [`News::Stopped`].
     Stop,
 
-    /// Of `exec`, as are the two that follow.
+    /// Of `exec`, as are those that follow.
     Start(Attempt),
     TerminateAll,
     KillAll,
+    /// The leader has had this signal, and the follower is to end as if it had too.
+    Signal(i32),
 }
 
 /// One start of all of a program's processes.

@@ -9,6 +9,7 @@ mod files;
 mod follower;
 mod hosts;
 mod leader;
+mod libraries;
 mod message;
 mod place;
 mod ranks;
@@ -16,7 +17,8 @@ mod wire;
 
 pub use follower::{Duty, Post, follow};
 pub use hosts::Hosts;
-pub use leader::{Leader, Member, Tidings, announce_drain, dismiss};
+pub use leader::{Leader, Member, Tidings, announce_drain, dismiss, pass_on};
+pub use libraries::Libraries;
 pub use message::{Attempt, Hello, News, Order, Purpose, Roster};
 pub use place::{ClusterOptions, Place, SECRET_VARIABLE};
 pub use ranks::{RankDuty, RankSetup};

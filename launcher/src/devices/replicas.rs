@@ -34,10 +34,13 @@ impl Replicas {
         other: &OtherMachine,
     ) -> Result<Machine, DeviceError> {
         let machine = Machine::describe(options, other)?;
-        if machine.is_cuda() || options.ranks.is_some() || self.replicas == 1 {
+        if machine.is_cuda()
+            || options.ranks.is_some()
+            || !(2..=super::MAX_RANKS).contains(&self.replicas)
+        {
             return Ok(machine);
         }
-        let ranks = Some(self.replicas.min(super::MAX_RANKS));
+        let ranks = Some(self.replicas);
         Machine::describe(&DeviceOptions { ranks, ..options.clone() }, other)
     }
 

@@ -45,7 +45,9 @@ impl Clients {
     }
 
     pub fn fail(&mut self, id: TaskId, error: EngineError) {
-        let _ = self.0.remove(&id).map(|client| client.events.send(TaskEvent::Ended(Err(error))));
+        if let Some(client) = self.0.remove(&id) {
+            let _ = client.events.send(TaskEvent::Ended(Err(error)));
+        }
     }
 
     /// `status` is of the group that runs the task.
@@ -93,7 +95,7 @@ impl Client {
             logits: Vec::new(),
             admitted: self.admitted.unwrap_or_else(Instant::now),
             token_times: std::mem::take(&mut self.token_times),
-            status,
+            status: Box::new(status),
         }
     }
 }

@@ -6,16 +6,16 @@ use std::sync::mpsc::{Receiver, Sender};
 use std::time::{Duration, Instant};
 
 use crynux_protocol::measure::Question;
-use crynux_protocol::message::Report;
+use crynux_protocol::message::{Report, Runtime};
 use crynux_protocol::plan::Numerics;
 use crynux_protocol::step::TaskId;
 use tokio::sync::mpsc::UnboundedSender;
 
 use super::clients::Clients;
-use super::replica::{Answer, Floor, Replica};
+use super::replica::{Answer, Eviction, Floor, Replica};
 use super::schedule::Order;
 use super::{EngineError, EngineOptions, Observer, Seating, Site, Status, TaskEvent};
-use crate::cluster::{Hosts, Tidings};
+use crate::cluster::{Hosts, Libraries, Tidings};
 use crate::host::{self, HostEvent};
 use crate::supervisor::{Halt, Limits};
 
@@ -48,6 +48,7 @@ pub struct Driver {
     /// Tasks for which no group has room, or the model.
     queue: VecDeque<(Arc<Seating>, Order)>,
     clients: Clients,
+    libraries: Libraries,
     observer: Option<Observer>,
     /// Once every group has halted.
     halted: Option<Halt>,
@@ -79,8 +80,8 @@ impl Driver {
             Limits { step_timeout: options.step_timeout, max_restarts: options.max_restarts };
         let replicas = (0..floor.machine.replicas).map(|it| Replica::new(it, &floor, limits));
         let replicas = replicas.collect();
-        let (queue, clients, observer, halted, halt_watchers) = Default::default();
-        Self { floor, replicas, queue, clients, observer, halted, halt_watchers }
+        let (queue, clients, libraries, observer, halted, halt_watchers) = Default::default();
+        Self { floor, replicas, queue, clients, libraries, observer, halted, halt_watchers }
     }
 
     pub fn run(mut self, inputs: &Receiver<Input>) {
@@ -158,6 +159,9 @@ impl Driver {
     }
 
     fn on_event(&mut self, slot: usize, event: HostEvent) {
+        if let HostEvent::Report(Report::Opened(runtime)) = &event {
+            self.check_libraries(slot, runtime);
+        }
         // A benchmark's engine may leave some of a follower's slots out.
         let Some(replica) = self.replicas.iter_mut().find(|it| it.slots.contains(&slot)) else {
             return;
@@ -169,10 +173,20 @@ impl Driver {
             HostEvent::Exited(_) => self.floor.hosts.forget(slot),
             HostEvent::Returned { ref device, .. } => {
                 self.floor.machine.slots[slot].device = device.clone();
+                replica.refusals = Default::default();
             }
             _ => {}
         }
         replica.apply(&mut self.floor, |supervisor, now| supervisor.handle(slot, event, now));
+    }
+
+    fn check_libraries(&mut self, slot: usize, runtime: &Runtime) {
+        let machine = self.floor.hosts.machine_of(slot).map_or("the first machine", |it| &it.name);
+        let Err(why) = self.libraries.check(machine, runtime) else { return };
+        for replica in self.replicas.iter_mut().filter(|it| it.halt().is_none()) {
+            let halt = Halt::Configuration(why.clone());
+            replica.apply(&mut self.floor, |supervisor, now| supervisor.give_up(halt, now));
+        }
     }
 
     /// Moves tasks on as far as they can go now.
@@ -204,13 +218,32 @@ impl Driver {
                 has_changed = true;
             }
         }
+        for eviction in Vec::from_iter(self.replicas.iter_mut().flat_map(Replica::take_evictions)) {
+            self.rehouse(eviction);
+            has_changed = true;
+        }
         has_changed
+    }
+
+    /// The tasks fail only if no other group is left to try. The next task then starts afresh.
+    fn rehouse(&mut self, Eviction { model, error, orders }: Eviction) {
+        if self.replicas.iter().any(|replica| replica.may_load(&model)) {
+            return orders
+                .into_iter()
+                .rev()
+                .for_each(|it| self.queue.push_front((model.clone(), it)));
+        }
+        self.replicas.iter_mut().for_each(|replica| replica.refusals.forget(&model));
+        orders.iter().for_each(|order| self.clients.fail(order.id(), error.clone()));
     }
 
     /// Tasks start in order, each in the least busy group that can take it.
     fn deal(&mut self) {
         while let Some((model, _)) = self.queue.front() {
-            let able = self.replicas.iter_mut().filter_map(|it| Some((it.reluctance(model)?, it)));
+            let has_choice = self.replicas.iter().any(|replica| replica.may_load(model));
+            let willing =
+                self.replicas.iter_mut().filter(|it| !(has_choice && it.refusals.is_fresh(model)));
+            let able = willing.filter_map(|it| Some((it.reluctance(model)?, it)));
             let Some((_, replica)) = able.min_by(|one, other| one.0.cmp(&other.0)) else { return };
             let Some((model, order)) = self.queue.pop_front() else { return };
             replica.take(&mut self.floor, model, order);

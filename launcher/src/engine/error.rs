@@ -39,7 +39,7 @@ pub enum EngineError {
     Diverged(usize),
     #[error("{0}")]
     Refused(String),
-    #[error("{0}; the group will form again when it is back")]
+    #[error("{0}")]
     MachineLost(String),
     /// The engine will run no further task.
     #[error(transparent)]

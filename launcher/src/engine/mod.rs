@@ -10,6 +10,7 @@ mod driver;
 mod easel;
 mod error;
 mod model;
+mod refusals;
 mod replica;
 mod schedule;
 mod scheduler;

@@ -9,6 +9,7 @@ use std::time::Instant;
 use crynux_protocol::measure::{Measurement, Question};
 use crynux_protocol::step::{TaskId, Work};
 
+use super::refusals::Refusals;
 use super::schedule::{self, Order, Schedule, Update};
 use super::{EngineError, RankStatus, Seating, Status};
 use crate::cluster::Hosts;
@@ -29,6 +30,13 @@ struct Resident {
     scheduler: Box<dyn Schedule>,
 }
 
+/// The tasks of a model that a group could not load.
+pub struct Eviction {
+    pub model: Arc<Seating>,
+    pub error: EngineError,
+    pub orders: Vec<Order>,
+}
+
 pub struct Replica {
     index: usize,
     pub slots: Range<usize>,
@@ -40,6 +48,8 @@ pub struct Replica {
     halt: Option<Halt>,
     /// Of tasks whose model has gone.
     last_updates: Vec<(TaskId, Update)>,
+    evictions: Vec<Eviction>,
+    pub refusals: Refusals,
 }
 
 impl Replica {
@@ -50,8 +60,18 @@ impl Replica {
         for slot in slots.clone() {
             supervisor.locate(slot, floor.hosts.machine_of(slot).map(|it| it.name.clone()));
         }
-        let (resident, questions, halt, last_updates) = Default::default();
-        Self { index, slots, supervisor, resident, questions, halt, last_updates }
+        let (resident, questions, halt, last_updates, evictions, refusals) = Default::default();
+        Self {
+            index,
+            slots,
+            supervisor,
+            resident,
+            questions,
+            halt,
+            last_updates,
+            evictions,
+            refusals,
+        }
     }
 
     pub fn halt(&self) -> Option<&Halt> {
@@ -66,6 +86,10 @@ impl Replica {
 
     pub fn has_model(&self) -> bool {
         self.resident.is_some()
+    }
+
+    pub fn may_load(&self, model: &Arc<Seating>) -> bool {
+        self.outage().is_none() && !self.refusals.has(model)
     }
 
     /// How ill a task for `model` would be placed here, or `None` if it cannot be now.
@@ -111,6 +135,9 @@ impl Replica {
 
     /// Sends the ranks all that they can take now. `on_start` hears of each task that they begin.
     pub fn advance(&mut self, floor: &mut Floor, mut on_start: impl FnMut(TaskId)) {
+        if let (Phase::Serving, Some(resident)) = (self.supervisor.phase(), &self.resident) {
+            self.refusals.forget(&resident.model);
+        }
         while self.supervisor.phase() == Phase::Serving
             && let Some(work) = self.with_scheduler(|it| it.next_work()).flatten()
         {
@@ -130,6 +157,10 @@ impl Replica {
         let mut updates = std::mem::take(&mut self.last_updates);
         updates.extend(self.with_scheduler(|it| it.take_updates()).unwrap_or_default());
         updates
+    }
+
+    pub fn take_evictions(&mut self) -> Vec<Eviction> {
+        std::mem::take(&mut self.evictions)
     }
 
     /// In an outage, its tasks as far as they have come, for another group to go on with.
@@ -176,7 +207,7 @@ impl Replica {
                     let asked = self.questions.pop_front();
                     let _ = asked.map(|(_, answer)| answer.send(Ok(measurements)));
                 }
-                Action::Refused(why) => self.evict(why),
+                Action::Refused(why) => self.evict(floor, why),
                 Action::SlotLost { cause, .. } => losses.push(cause),
                 Action::Warn(text) => tracing::warn!("{text}"),
                 Action::Halt(why) => {
@@ -224,17 +255,19 @@ impl Replica {
         self.questions.drain(..).for_each(|(_, answer)| drop(answer.send(Err(error.clone()))));
     }
 
-    /// Fails the tasks of a model that cannot be loaded, and forgets it.
-    fn evict(&mut self, why: String) {
-        let Some(Resident { mut scheduler, .. }) = self.resident.take() else { return };
-        if scheduler.tasks() == 0 && self.questions.is_empty() {
+    /// Gives up a model that cannot be loaded, and its tasks.
+    fn evict(&mut self, floor: &Floor, why: String) {
+        let Some(Resident { model, mut scheduler }) = self.resident.take() else { return };
+        if floor.machine.replicas > 1 {
+            tracing::warn!("replica {} cannot load the model: {why}", self.index);
+        } else if scheduler.tasks() == 0 && self.questions.is_empty() {
             tracing::warn!("the model cannot be loaded: {why}");
         }
         let error = EngineError::Refused(why);
         self.fail_questions(&error);
         self.last_updates.extend(scheduler.take_updates());
-        let failure = |order: Order| (order.id(), Update::Failed(error.clone()));
-        self.last_updates.extend(scheduler.take_back().into_iter().map(failure));
+        self.refusals.note(&model);
+        self.evictions.push(Eviction { model, error, orders: scheduler.take_back() });
     }
 
     pub fn status(&self, floor: &Floor) -> Status {
@@ -243,6 +276,7 @@ impl Replica {
         let ranks = shares.map(|(rank, share)| {
             let (slot, seen) = (share.slot, floor.hosts.sight(share.slot));
             RankStatus {
+                number: self.slots.start + rank,
                 replica: self.index,
                 machine: floor.hosts.machine_of(slot).map(|member| member.name.clone()),
                 device: floor.machine.slots[slot].device.clone(),
@@ -261,6 +295,7 @@ impl Replica {
             state: supervisor.state(),
             last_fault: supervisor.last_fault(),
             ranks: ranks.collect(),
+            groups: vec![supervisor.state()],
             deployment: deployment.cloned(),
             restarts: supervisor.restarts(),
             transport: supervisor.transport(),

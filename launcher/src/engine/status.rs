@@ -20,6 +20,8 @@ pub struct Status {
     pub deployment: Option<Arc<Deployment>>,
     /// By rank. The engine's are those of every group that holds this model.
     pub ranks: Vec<RankStatus>,
+    /// By replica, whatever each holds.
+    pub groups: Vec<GroupState>,
     pub restarts: u32,
     /// Not the default once a link check has had to fall back.
     pub transport: Transport,
@@ -27,6 +29,8 @@ pub struct Status {
 
 #[derive(Clone, Debug)]
 pub struct RankStatus {
+    /// Among the ranks of all groups.
+    pub number: usize,
     pub replica: usize,
     /// `None` for this one.
     pub machine: Option<String>,
@@ -59,6 +63,7 @@ impl Status {
         Self {
             last_fault: faulty.max_by_key(unreadiness).and_then(|it| it.last_fault.clone()),
             ranks: groups.iter().filter(holds_the_same).flat_map(|it| it.ranks.clone()).collect(),
+            groups: groups.iter().map(|group| group.state).collect(),
             restarts: groups.iter().map(|group| group.restarts).sum(),
             ..best.clone()
         }

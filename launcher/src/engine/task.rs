@@ -53,7 +53,7 @@ pub struct Completion {
     /// When each step's tokens, or each stride, first came back. There is at least one.
     pub token_times: Vec<Instant>,
     /// The group as the task ended.
-    pub status: Status,
+    pub status: Box<Status>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

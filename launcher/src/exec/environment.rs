@@ -6,6 +6,7 @@ use std::process::Command;
 use crynux_protocol::message::Device;
 
 use crate::cluster::{Attempt, Place, Roster};
+use crate::host;
 
 pub struct Program {
     pub name: OsString,
@@ -27,8 +28,8 @@ impl Environment<'_> {
         let mut command = Command::new(&self.program.name);
         command.args(&self.program.arguments).envs(self.variables(rank, attempt));
         let is_unset = |(name, _): &(&str, String)| std::env::var_os(name).is_none();
-        command.envs(self.defaults().into_iter().filter(is_unset));
-        crate::host::pin_near(&self.roster.slots[rank].device, &mut command);
+        command.envs(self.defaults(rank).into_iter().filter(is_unset));
+        host::pin_near(&self.roster.slots[rank].device, &mut command);
         command
     }
 
@@ -56,6 +57,9 @@ impl Environment<'_> {
             ("TORCHELASTIC_RESTART_COUNT", attempt.restarts.to_string()),
             ("TORCHELASTIC_MAX_RESTARTS", self.program.max_restarts.to_string()),
             ("TORCHELASTIC_RUN_ID", attempt.run_id.clone()),
+            // A launcher among the processes would take these variables for torchrun's.
+            ("CRYNUX_LAUNCH_NNODES", "1".into()),
+            ("CRYNUX_LAUNCH_NODE_RANK", "0".into()),
             // Rank 0 must host the store, since the launcher does not.
             ("TORCHELASTIC_USE_AGENT_STORE", "False".into()),
         ];
@@ -71,10 +75,9 @@ impl Environment<'_> {
     }
 
     /// The user's own values win over these.
-    fn defaults(&self) -> Vec<(&'static str, String)> {
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    fn defaults(&self, rank: usize) -> Vec<(&'static str, String)> {
         let mut defaults = vec![
-            ("OMP_NUM_THREADS", (cores / self.roster.own.len()).max(1).to_string()),
+            ("OMP_NUM_THREADS", self.share_of_cores(rank).to_string()),
             // Python holds back what it prints to a pipe, and a killed rank would lose it.
             ("PYTHONUNBUFFERED", "1".into()),
             ("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1".into()),
@@ -84,6 +87,17 @@ impl Environment<'_> {
                 .extend(["NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"].map(|it| (it, "lo".into())));
         }
         defaults
+    }
+
+    fn share_of_cores(&self, rank: usize) -> usize {
+        let (own, pinning) =
+            (&self.roster.own, |rank: usize| host::pinning(&self.roster.slots[rank].device));
+        let of_all = std::thread::available_parallelism().map_or(1, usize::from) / own.len();
+        let of_its_node = pinning(rank).map(|cpus| {
+            cpus.0.len()
+                / own.clone().filter(|&it| pinning(it).as_ref() == Some(&cpus)).count().max(1)
+        });
+        of_all.min(of_its_node.unwrap_or(of_all)).max(1)
     }
 
     fn cards(&self) -> Vec<&str> {

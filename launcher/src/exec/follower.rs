@@ -35,6 +35,7 @@ impl Duty for ProgramDuty<'_> {
             }
             Order::TerminateAll => self.processes.terminate(),
             Order::KillAll => self.processes.kill(),
+            Order::Signal(signal) => crate::host::end_on(signal),
             other => tracing::warn!("{other:?} is not for a program"),
         }
     }

@@ -3,20 +3,21 @@
 use std::io::{self, Stderr, Stdout};
 use std::process::Command;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Instant;
 
 use super::ExecError;
 use super::console::Console;
 use super::environment::Environment;
 use super::error::explain;
 use crate::cluster::{Attempt, Post};
-use crate::host::{Child, Exit, Output};
+use crate::host::{Child, Exit, GRACE, Output};
 
 pub enum Event {
     Exited(usize, Exit),
     StdoutFailed(io::Error),
 }
 
-/// Dropping it takes their process groups with it.
+/// Dropping it ends their process groups as SIGTERM would.
 pub struct Processes<'a> {
     environment: Environment<'a>,
     relay: Arc<Relay>,
@@ -50,6 +51,9 @@ impl<'a> Processes<'a> {
 
 impl Drop for Processes<'_> {
     fn drop(&mut self) {
+        self.terminate();
+        let deadline = Instant::now() + GRACE;
+        self.children.iter().for_each(|child| child.await_exit(deadline));
         self.kill();
     }
 }

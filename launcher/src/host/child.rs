@@ -7,7 +7,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, Stdio};
 use std::sync::{Arc, Condvar, LazyLock, Mutex, MutexGuard, PoisonError, mpsc};
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::os::{self, Pid};
 use super::out_of_memory::Ledger;
@@ -114,6 +114,12 @@ impl Child {
 
     pub fn kill(&self) {
         self.signal(libc::SIGKILL);
+    }
+
+    pub fn await_exit(&self, deadline: Instant) {
+        let patience = deadline.saturating_duration_since(Instant::now());
+        let is_living = |registry: &mut Registry| registry.living.contains(&self.0);
+        drop(CHILD_ENDED.wait_timeout_while(lock(&REGISTRY), patience, is_living));
     }
 
     fn signal(&self, signal: i32) {

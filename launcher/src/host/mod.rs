@@ -18,4 +18,6 @@ pub use environment::{Transport, identity, shared_memory_warning};
 pub use exit::Exit;
 pub use os::free_bytes;
 pub use ranks::{Host, HostEvent, Observation, Sighting};
-pub use signals::{drain_on_sigterm, handle_signals, linger_on_sigterm};
+pub use signals::{
+    GRACE, SignalHooks, drain_on_sigterm, end_on, handle_signals, linger_on_sigterm,
+};

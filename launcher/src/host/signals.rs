@@ -1,7 +1,7 @@
 //! Ending on a signal, and the duties of a container's first process.
 
 use std::io;
-use std::sync::OnceLock;
+use std::sync::{Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use libc::{SIGCHLD, SIGHUP, SIGINT, SIGKILL, SIGTERM};
@@ -10,13 +10,21 @@ use signal_hook::iterator::Signals;
 use super::{child, os};
 
 /// With the wait after the kill, this stays under five seconds.
-const GRACE: Duration = Duration::from_secs(3);
+pub const GRACE: Duration = Duration::from_secs(3);
 const KILL_WAIT: Duration = Duration::from_secs(1);
 /// `timeout` signals a process and then its group, which is one request and not two.
 const ECHO: Duration = Duration::from_millis(100);
 
 /// With the exit code that follows it.
 static DRAIN: OnceLock<(Box<dyn Fn() + Send + Sync>, i32)> = OnceLock::new();
+
+static HOOKS: OnceLock<SignalHooks> = OnceLock::new();
+
+pub struct SignalHooks {
+    /// Runs just before the children get the signal.
+    pub pass_on: fn(i32),
+    pub before_exit: fn(),
+}
 
 /// From now on SIGTERM first runs `drain`, while the children live, and then exits with 0.
 pub fn drain_on_sigterm(drain: impl Fn() + Send + Sync + 'static) {
@@ -28,9 +36,10 @@ pub fn linger_on_sigterm(wait: impl Fn() + Send + Sync + 'static) {
     let _ = DRAIN.set((Box::new(wait), 128 + SIGTERM));
 }
 
-/// From now on SIGTERM, SIGINT and SIGHUP end every child, run `before_exit` and exit with 128
-/// plus the signal's number. A second one exits at once.
-pub fn handle_signals(before_exit: fn()) -> io::Result<()> {
+/// From now on SIGTERM, SIGINT and SIGHUP end every child and exit with 128 plus the signal's
+/// number. A second one exits at once.
+pub fn handle_signals(hooks: SignalHooks) -> io::Result<()> {
+    let _ = HOOKS.set(hooks);
     let mut signals = Signals::new([SIGTERM, SIGINT])?;
     // `nohup` has asked for it to be ignored.
     if !os::is_ignored(SIGHUP) {
@@ -56,16 +65,22 @@ pub fn handle_signals(before_exit: fn()) -> io::Result<()> {
                 }
             } else {
                 first = Some((signal, Instant::now()));
-                std::thread::spawn(move || {
-                    let drain = DRAIN.get().filter(|_| signal == SIGTERM);
-                    drain.inspect(|(drain, _)| drain());
-                    child::end_all(signal, GRACE);
-                    child::end_all(SIGKILL, KILL_WAIT);
-                    before_exit();
-                    os::exit_now(drain.map_or(128 + signal, |&(_, code)| code));
-                });
+                std::thread::spawn(move || end_on(signal));
             }
         }
     });
     Ok(())
+}
+
+/// Ends the process as a first `signal` does. If one has come already, it waits for that end.
+pub fn end_on(signal: i32) -> ! {
+    static ENDING: Mutex<()> = Mutex::new(());
+    let _only_one = ENDING.lock();
+    let drain = DRAIN.get().filter(|_| signal == SIGTERM);
+    drain.inspect(|(drain, _)| drain());
+    HOOKS.get().inspect(|hooks| (hooks.pass_on)(signal));
+    child::end_all(signal, GRACE);
+    child::end_all(SIGKILL, KILL_WAIT);
+    HOOKS.get().inspect(|hooks| (hooks.before_exit)());
+    os::exit_now(drain.map_or(128 + signal, |&(_, code)| code))
 }

@@ -113,6 +113,7 @@ impl Board {
             let deployment = status.deployment.as_ref()?;
             Some(PlanView::new(status, deployment, self.name_of(deployment)))
         });
+        let groups = status.iter().flat_map(|status| &status.groups);
         Snapshot {
             version: env!("CARGO_PKG_VERSION"),
             uptime_seconds: self.0.opened.elapsed().as_secs(),
@@ -124,6 +125,7 @@ impl Board {
             image_models: lock(&self.0.pipelines).clone(),
             machine: self.0.hardware.view(),
             plan,
+            replicas: groups.map(|&group| State::of(Ok(group), false)).collect(),
             tasks: lock(&self.0.ledger).view(),
         }
     }

@@ -4,7 +4,7 @@ use std::fmt::Display;
 
 use super::hardware::CardView;
 use super::histogram::Histogram;
-use super::snapshot::Snapshot;
+use super::snapshot::{Snapshot, State};
 use crate::devices::Reading;
 use crate::supervisor::RankState;
 
@@ -28,6 +28,10 @@ fn engine(text: &mut Text, snapshot: &Snapshot) {
     let mut serving = text.family("rank_serving", "gauge", "Whether a rank of the plan serves.");
     for rank in snapshot.plan.iter().flat_map(|plan| &plan.ranks) {
         serving.sample(&[("rank", &rank.rank)], u8::from(rank.state == RankState::Serving));
+    }
+    let mut serving = text.family("replica_serving", "gauge", "Whether a replica serves a model.");
+    for (replica, state) in snapshot.replicas.iter().enumerate() {
+        serving.sample(&[("replica", &replica)], u8::from(*state == State::Serving));
     }
 }
 

@@ -26,6 +26,8 @@ pub(super) struct Snapshot {
     pub image_models: Vec<String>,
     pub machine: MachineView,
     pub plan: Option<PlanView>,
+    /// Each one's state.
+    pub replicas: Vec<State>,
     pub tasks: TasksView,
 }
 
@@ -112,8 +114,8 @@ impl PlanView {
             }
             Blueprint::Nothing => (&String::new(), 0, 0, 0),
         };
-        let ranks = status.ranks.iter().enumerate().map(|(rank, status)| RankView {
-            rank,
+        let ranks = status.ranks.iter().map(|status| RankView {
+            rank: status.number,
             replica: status.replica,
             machine: status.machine.clone(),
             device: match &status.device {

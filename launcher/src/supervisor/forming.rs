@@ -227,7 +227,6 @@ impl Supervisor {
         tracing::debug!(rank = slot, "runs on {}", runtime.libraries.join(", "));
         let rank = &mut self.ranks[slot];
         (rank.process, rank.has_opened, rank.unseen_by_nvml) = (Process::Up, true, None);
-        self.compare_libraries(slot, runtime);
     }
 
     fn on_measured(&mut self, slot: usize, measurement: Measurement) {

@@ -1,10 +1,10 @@
-//! Ranks on other machines, which may be lost all at once, return, or have other libraries.
+//! Ranks on other machines, which may be lost all at once, and return.
 
-use crynux_protocol::message::{Device, Runtime};
+use crynux_protocol::message::Device;
 
 use super::faults::Incident;
 use super::rank::{Process, Rank};
-use super::{Action, Halt, Supervisor};
+use super::{Action, Supervisor};
 
 impl Supervisor {
     /// Why the group cannot form, if it waits for a machine.
@@ -25,7 +25,7 @@ impl Supervisor {
             self.interrupt();
             self.incident = Some(Incident::Explained);
             if is_news {
-                self.actions.push(Action::Warn(format!("{why}; the group waits for it")));
+                self.actions.push(Action::Warn(why));
             }
         }
     }
@@ -36,25 +36,6 @@ impl Supervisor {
         if rank.process == Process::Away {
             let (machine, spawned) = (Some(machine), rank.spawned);
             *rank = Rank { machine, spawned, ..Rank::new(device, self.now) };
-        }
-    }
-
-    /// Their paths may differ, and so may the driver, which does no arithmetic.
-    pub(super) fn compare_libraries(&mut self, slot: usize, runtime: &Runtime) {
-        let computing = runtime.libraries.iter().filter(|it| !it.starts_with("CUDA driver"));
-        let versions = computing.map(|it| it.split(" (").next().unwrap_or(it).to_owned());
-        self.ranks[slot].libraries = versions.collect();
-        let own = &self.ranks[slot];
-        let differs = |other: &Rank| {
-            other.process == Process::Up
-                && other.machine != own.machine
-                && other.libraries != own.libraries
-        };
-        if let Some(other) = self.ranks.iter().position(differs) {
-            let [own, other] = [slot, other].map(|slot| {
-                format!("{} has {}", self.name(slot), self.ranks[slot].libraries.join(" and "))
-            });
-            self.halt(Halt::Configuration(format!("{own}, but {other}; they must be the same")));
         }
     }
 }

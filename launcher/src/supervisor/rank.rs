@@ -45,8 +45,6 @@ pub struct Rank {
     pub machine: Option<String>,
     /// Why its machine is lost, while it is.
     pub absence: Option<String>,
-    /// The versions of the libraries that compute, once it has opened its device.
-    pub libraries: Vec<String>,
     pub process: Process,
     pub seat: Seat,
     pub shard: Shard,
@@ -76,7 +74,6 @@ impl Rank {
             device,
             machine: None,
             absence: None,
-            libraries: Vec::new(),
             process: Process::Down { until: now },
             seat: Seat::Out,
             shard: Shard::Empty,

@@ -36,7 +36,8 @@ def _keep(harness: Harness, model: Path, side: str, figures: Json) -> str:
 
 
 def _ours(harness: Harness, model: Path, numerics: str) -> str:
-    arguments = ["bench", "decode", "--model", model, "--dtype", "bfloat16", "--ranks", 1, "--json"]
+    arguments: list[str | int | Path] = ["bench", "decode", "--model", model, "--json"]
+    arguments += ["--dtype", "bfloat16", "--ranks", 1]
     process = harness.product.start(
         [*arguments, *_lengths(harness), "--numerics", numerics],
         harness.logs / f"large-{model.name}-{numerics}",

@@ -11,6 +11,9 @@ use crate::error::Result;
 
 /// A prime, so that a misplaced piece of any round size shows.
 const PERIOD: i64 = 1021;
+/// A card only queues its runs, and waiting for all of them at once could pass for a hang. Beside
+/// this many elements, a wait's own cost does not show.
+const QUEUED_ELEMENTS: u64 = 64 << 20;
 
 pub fn run(group: &Group, device: &Device, trial: Trial) -> Result<TrialResult> {
     let case = Case::new(group, device, trial);
@@ -22,8 +25,13 @@ pub fn run(group: &Group, device: &Device, trial: Trial) -> Result<TrialResult> 
     group.all_reduce(&mut Tensor::f_zeros([1], (Kind::Float, device.torch()))?)?;
     device.synchronize()?;
     let started = Instant::now();
-    for _ in 0..trial.repeats {
+    let most_queued = (QUEUED_ELEMENTS / trial.elements.max(1)).max(1);
+    for repeat in 1..=u64::from(trial.repeats) {
         case.perform(&input, &mut scratch, &mut output)?;
+        if repeat.is_multiple_of(most_queued) {
+            device.synchronize()?;
+            group.tick()?;
+        }
     }
     device.synchronize()?;
     let seconds = started.elapsed().as_secs_f64() / f64::from(trial.repeats.max(1));

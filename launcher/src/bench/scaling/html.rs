@@ -41,7 +41,7 @@ impl ScalingReport {
 <figure><figcaption>Decode, tokens a second</figcaption>{decode}</figure>
 </div>
 <div class="scroll"><table>
-<tr><th><th>Tasks<th>Prefill tokens/s<th>Efficiency<th>Decode tokens/s<th>Efficiency
+<tr><th><th>Tasks<th>Prefill tokens/s<th>Effi&shy;ciency<th>Decode tokens/s<th>Effi&shy;ciency
 {rates}</table></div>
 <h2>Each rank's time</h2>
 <p class="key">{parts}</p>

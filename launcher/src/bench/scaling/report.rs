@@ -6,7 +6,7 @@ use crynux_protocol::description::DType;
 use crynux_protocol::plan::Numerics;
 use serde::Serialize;
 
-use crate::bench::Workload;
+use crate::bench::{BenchError, Workload};
 
 pub const VERSION: u32 = 1;
 
@@ -33,6 +33,9 @@ pub struct ScalingReport {
     pub points: Vec<Point>,
     pub skipped: Vec<Skipped>,
     pub recommended: Recommended,
+    /// Of the first point that was begun and not finished. It is among the skipped.
+    #[serde(skip)]
+    pub failure: Option<BenchError>,
 }
 
 #[derive(Clone, Debug, Serialize)]

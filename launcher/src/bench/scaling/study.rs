@@ -49,7 +49,7 @@ impl Study<'_> {
         let is_wanted = |mode: &Arrangement| modes.is_empty() || modes.contains(mode);
         let all = self.site.machine.slots.len();
         let is_measured = |&n: &usize| n <= EVERY_COUNT_UP_TO || n.is_power_of_two() || n == all;
-        let (mut points, mut skipped) = (Vec::<Point>::new(), Vec::new());
+        let (mut points, mut skipped, mut failure) = (Vec::<Point>::new(), Vec::new(), None);
         for ranks in (1..=all).filter(is_measured) {
             let modes: Vec<_> = match (ranks, points.is_empty()) {
                 (1, _) => vec![Arrangement::DeviceMap],
@@ -57,15 +57,21 @@ impl Study<'_> {
                 _ => Arrangement::value_variants().iter().copied().filter(is_wanted).collect(),
             };
             for mode in modes {
-                match self.lay_out(mode, ranks, points.first()) {
-                    Ok(layout) => {
-                        tracing::info!("measuring {}: {mode}", count(ranks, "rank"));
-                        let mut point = self.measure(&layout)?;
-                        let first = points.first().unwrap_or(&point).clone();
-                        verdict::judge(&mut point, &first, self.crowding(&layout).as_deref());
-                        points.push(point);
-                    }
+                let outcome = self.lay_out(mode, ranks, points.first()).and_then(|layout| {
+                    tracing::info!("measuring {}: {mode}", count(ranks, "rank"));
+                    self.measure(&layout, points.first()).map_err(|error| {
+                        let reason = format!("it failed: {error}");
+                        failure.get_or_insert(error);
+                        reason
+                    })
+                });
+                match outcome {
+                    Ok(point) => points.push(point),
                     Err(reason) => skipped.push(Skipped { mode, ranks, reason }),
+                }
+                // With no first point there is nothing to save.
+                if let Some(error) = failure.take_if(|_| points.is_empty()) {
+                    return Err(error);
                 }
             }
         }
@@ -84,6 +90,7 @@ impl Study<'_> {
             recommended: verdict::recommend(&points, self.workload),
             points,
             skipped,
+            failure,
         })
     }
 
@@ -121,7 +128,7 @@ impl Study<'_> {
         Ok(Layout { mode, machine, model, workload })
     }
 
-    fn measure(&self, layout: &Layout) -> Result<Point, BenchError> {
+    fn measure(&self, layout: &Layout, first: Option<&Point>) -> Result<Point, BenchError> {
         let Layout { mode, machine, model, workload } = layout;
         let site = Site { machine: machine.clone(), leader: self.site.leader.clone() };
         let engine = Engine::start(site, self.plan.numerics(), self.engine);
@@ -131,30 +138,33 @@ impl Study<'_> {
         let rates = (0..workload.runs).map(|_| Ok(workload.run(&engine, model)?.tokens_per_s));
         let decode_rate = median(rates.collect::<Result<_, BenchError>>()?);
 
-        let timelines = layout.timelines(&engine)?;
-        let pace = |tokens_per_s, kind| {
-            let groups = timelines.chunks(model.plan().world_size());
-            let ranks = groups.flat_map(|group| split::split(group, kind)).collect();
-            Pace { tokens_per_s, ranks, ..Pace::default() }
+        let split_time = || -> Result<_, BenchError> {
+            let timelines = layout.timelines(&engine)?;
+            let pace = |tokens_per_s, kind| {
+                let groups = timelines.chunks(model.plan().world_size());
+                let ranks = groups.flat_map(|group| split::split(group, kind)).collect();
+                Pace { tokens_per_s, ranks, ..Pace::default() }
+            };
+            let paces =
+                [pace(prefill_rate, StepKind::Prefill), pace(decode_rate, StepKind::Decode)];
+            Ok((verdict::straggler(paces.each_ref(), &self.costs(layout)), paces))
         };
-        let (prefill, decode) =
-            (pace(prefill_rate, StepKind::Prefill), pace(decode_rate, StepKind::Decode));
+        let (mut slowest, mut paces) = split_time()?;
+        // A busy machine can hold any rank up once.
+        if let Some((suspect, _)) = slowest {
+            (slowest, paces) = split_time()?;
+            slowest = slowest.filter(|&(rank, _)| rank == suspect);
+        }
         let ranks = engine.status()?.ranks;
-        let straggler = verdict::straggler([&prefill, &decode], &self.costs(layout)).and_then(
-            |(rank, slowdown)| {
-                Some(Straggler { rank, device: device_of(ranks.get(rank)?), slowdown })
-            },
-        );
+        let straggler = slowest.and_then(|(rank, slowdown)| {
+            Some(Straggler { rank, device: device_of(ranks.get(rank)?), slowdown })
+        });
+        let ([prefill, decode], options) = (paces, self.options(layout));
         let (ranks, tasks) = (machine.slots.len(), workload.tasks as usize);
-        Ok(Point {
-            mode: *mode,
-            ranks,
-            tasks,
-            options: self.options(layout),
-            prefill,
-            decode,
-            straggler,
-        })
+        let mut point = Point { mode: *mode, ranks, tasks, options, prefill, decode, straggler };
+        let first = first.unwrap_or(&point).clone();
+        verdict::judge(&mut point, &first, self.crowding(layout).as_deref());
+        Ok(point)
     }
 
     /// Each rank's planned work in a prefill and in a decode step.

@@ -10,16 +10,15 @@ const STRAGGLING: f64 = 1.3;
 const WORTHWHILE: f64 = 1.05;
 
 /// The rank that is slower than the others' median in both phases, and by how much. `costs` has
-/// each rank's planned work in a step of each phase.
+/// each rank's planned work in a step of each phase: more of it excuses a rank, and less does not
+/// count against one, since a step also has fixed costs.
 pub fn straggler(phases: [&Pace; 2], costs: &[[f64; 2]]) -> Option<(usize, f64)> {
     let slowdown_in = |phase: usize, rank: usize| {
-        let slowness = |rank: usize| phases[phase].ranks[rank].compute_ms / costs[rank][phase];
-        let others: Vec<_> = (0..costs.len()).filter(|&it| it != rank).map(slowness).collect();
-        if others.contains(&0.0) || others.is_empty() {
-            1.0
-        } else {
-            slowness(rank) / median(others)
-        }
+        let time = |rank: usize| phases[phase].ranks[rank].compute_ms;
+        let allowance =
+            |other: usize| time(other) * (costs[rank][phase] / costs[other][phase]).max(1.0);
+        let others: Vec<_> = (0..costs.len()).filter(|&it| it != rank).map(allowance).collect();
+        if others.contains(&0.0) || others.is_empty() { 1.0 } else { time(rank) / median(others) }
     };
     let slowdowns = (0..costs.len()).map(|it| (it, slowdown_in(0, it).min(slowdown_in(1, it))));
     slowdowns.max_by(|one, other| one.1.total_cmp(&other.1)).filter(|it| it.1 >= STRAGGLING)
@@ -86,10 +85,13 @@ pub fn recommend(points: &[Point], workload: Workload) -> Recommended {
         let speed_up = speed(best) / speed(&points[0]);
         Choice { mode: best.mode, ranks: best.ranks, options: best.options.clone(), speed_up }
     };
-    Recommended {
-        for_one_task: best_by(&|it| tasks_per_s(it) / it.tasks as f64),
-        for_many_tasks: best_by(&tasks_per_s),
-    }
+    // The other modes cannot make one task faster, so any gain of theirs is noise.
+    let alone =
+        |it: &Point| match it.mode == Arrangement::TensorParallel || std::ptr::eq(it, &points[0]) {
+            true => tasks_per_s(it) / it.tasks as f64,
+            false => 0.0,
+        };
+    Recommended { for_one_task: best_by(&alone), for_many_tasks: best_by(&tasks_per_s) }
 }
 
 #[cfg(test)]
@@ -125,6 +127,7 @@ mod tests {
         assert_eq!(straggler([&uneven, &uneven], &equal), Some((1, 2.0)));
         assert_eq!(straggler([&uneven, &uneven], &weighted), None);
         assert_eq!(straggler([&uneven, &even], &equal), None);
+        assert_eq!(straggler([&even, &even], &weighted), None);
     }
 
     #[test]
@@ -159,6 +162,7 @@ mod tests {
             [for_one_task, for_many_tasks].map(|choice| (choice.mode, choice.ranks))
         };
         assert_eq!(advice(150.0, 190.0), [(TensorParallel, 2), (Replicas, 2)]);
+        assert_eq!(advice(90.0, 230.0), [(DeviceMap, 1), (Replicas, 2)]);
         assert_eq!(advice(103.0, 104.0), [(DeviceMap, 1); 2]);
     }
 }

@@ -11,6 +11,7 @@ use crate::output::write_atomically;
 use crate::planner::ModeChoice;
 
 #[derive(clap::Args)]
+#[command(mut_arg("mode", |it| it.hide(true)), mut_arg("tp_fallback", |it| it.hide(true)))]
 pub struct Args {
     #[command(flatten)]
     model: ModelChoice,
@@ -32,8 +33,8 @@ pub struct Args {
 
 pub fn main(args: &Args) -> Result<()> {
     let Args { model, workload, modes, html, format, shared, cluster } = args;
-    let Some(seat) = shared.take_seat(cluster, Vec::new())? else { return Ok(()) };
     ensure!(shared.plan.mode == ModeChoice::Auto, "--modes chooses what is measured, not --mode");
+    let Some(seat) = shared.take_seat(cluster, Vec::new())? else { return Ok(()) };
     check_destination(html, "the report")?;
     let site = seat.open(Replicas::ONE)?;
     let (description, dtype) = model.describe(&shared.hub)?;
@@ -51,5 +52,5 @@ pub fn main(args: &Args) -> Result<()> {
     format.print(&report)?;
     written.with_context(|| format!("cannot write {}", html.display()))?;
     tracing::info!("the curves are in {}", html.display());
-    Ok(())
+    report.failure.map_or(Ok(()), |error| Err(super::explain(error)))
 }

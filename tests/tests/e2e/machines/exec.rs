@@ -32,6 +32,24 @@ fn a_failure_on_one_machine_ends_all_with_its_code() {
 }
 
 #[test]
+fn every_rank_gets_one_signal_and_time_to_save_its_work() {
+    let script =
+        "trap 'sleep 0.$RANK; echo saved; exit' TERM; echo ready; while :; do sleep 0.1; done";
+    for (signal, signalled) in [(libc::SIGTERM, 1), (libc::SIGTERM, 2), (libc::SIGKILL, 1)] {
+        let rendezvous = Rendezvous::new();
+        let mut machines = [0, 1].map(|it| start(&rendezvous, it, 0, script));
+        for (number, machine) in machines.iter_mut().enumerate() {
+            machine.wait_until(|it| it.stdout().matches("ready").count() == number + 1);
+        }
+        machines[..signalled].iter().for_each(|machine| machine.process().signal(signal));
+        machines[1].wait_until(|it| it.stdout().matches("saved").count() == 2);
+        if signal == libc::SIGTERM {
+            assert_eq!(machines.map(|it| it.finish().status.code()), [Some(143); 2]);
+        }
+    }
+}
+
+#[test]
 fn all_start_again_when_a_lost_machine_is_back() {
     let script = "echo attempt $TORCHELASTIC_RESTART_COUNT; [ $TORCHELASTIC_RESTART_COUNT = 1 ] || exec sleep 900";
     let rendezvous = Rendezvous::new();

@@ -70,6 +70,31 @@ fn other_cards_are_refused_by_name() {
 }
 
 #[test]
+fn other_libraries_are_refused_even_in_another_replica() {
+    let (rig, rendezvous) = (Rig::new(&[]), Rendezvous::new());
+    let serve = || rig.with_model(Launch::new("serve").on_cpu(1).option("--listen", "127.0.0.1:0"));
+    let stand_in = rig.with_stand_ins(serve(), Mode::DeviceMap).option("--replicas", "2");
+    for machine in [rendezvous.machine(0, stand_in).start(), rendezvous.machine(1, serve()).start()]
+    {
+        assert_exit(&machine.finish(), 1, &["machine 1 (", "no libtorch", "must be the same"]);
+    }
+}
+
+#[test]
+fn a_follower_learns_why_the_leader_could_not_begin() {
+    let (rig, rendezvous) = (Rig::new(&[]), Rendezvous::new());
+    let machine = |number| {
+        let launch = rig.with_model(rendezvous.machine(number, run(&rig))).option("--prompt", "w4");
+        launch.option("--report", "/no/such/report.json").start()
+    };
+    let mut second = machine(1);
+    second.wait_until(|it| it.stderr().contains("waiting for the first machine"));
+    for machine in [machine(0), second] {
+        assert_exit(&machine.finish(), 1, &["cannot write in /no/such"]);
+    }
+}
+
+#[test]
 fn a_machine_that_never_comes_is_named() {
     let rig = Rig::new(&[]);
     for (number, words) in [(0, "no machine with --node-rank 1 has come"), (1, "cannot reach")] {

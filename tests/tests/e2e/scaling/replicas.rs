@@ -1,6 +1,7 @@
 use std::collections::BTreeSet;
 use std::fs;
 
+use crynux_protocol::failure::FailureKind;
 use crynux_tests::cue::{Act, Cue, Moment};
 use crynux_tests::{Launch, Mode, Reply, Served, Tiny, run_tasks_in};
 use serde_json::{Value, json};
@@ -77,6 +78,32 @@ fn the_tasks_of_a_group_that_has_stopped_for_good_go_to_the_others() {
     assert_eq!(results, quiet_results(), "{}", finished.stderr);
     assert!(finished.stderr.contains("replica 0 has stopped for good"), "{}", finished.stderr);
     assert!(!replicas_used(&rig.report()).contains(&0));
+}
+
+#[test]
+fn tasks_fail_only_if_no_group_can_load_their_model() {
+    let refusing =
+        |slot| Cue::always(slot, Moment::Load, Act::fail(FailureKind::Configuration, "torn"));
+    let rig = Rig::new(&[0, 2].map(refusing));
+    let (finished, results) = rig.run_tasks(three_replicas(&rig), &PROMPTS);
+    assert_eq!(results, quiet_results(), "{}", finished.stderr);
+    assert_eq!((replicas_used(&rig.report()), rig.count("Load")[0]), (vec![1; 6], 1));
+
+    let rig = Rig::new(&[0, 1, 2].map(refusing));
+    assert_exit(&rig.stream(rig.on_cpu(Mode::DeviceMap).option("--replicas", "3")), 1, &["torn"]);
+    assert_eq!(rig.count("Load"), [1; 3]);
+}
+
+#[test]
+fn the_metrics_show_which_group_is_out() {
+    let rig = Rig::new(&[Cue::always(0, Moment::Load, Act::Raise(libc::SIGKILL))]);
+    let serve = Launch::new("serve").on_cpu(2).args(["--replicas", "2", "--max-restarts", "0"]);
+    let mut served = Served::start(rig.with_model(rig.with_stand_ins(serve, Mode::DeviceMap)));
+    served.wait_until_ready();
+    let metrics = served.get("/metrics").text();
+    for line in [r#"{replica="0"} 0"#, r#"{replica="1"} 1"#, r#"rank_serving{rank="1"} 1"#] {
+        assert!(metrics.contains(line), "{metrics}");
+    }
 }
 
 #[test]

@@ -3,8 +3,11 @@ use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::Duration;
 
+use crynux_tests::cue::{Act, Cue, Moment};
 use crynux_tests::{Launch, Running};
 use serde_json::{Value, json};
+
+use crate::stand_ins::{Rig, assert_exit};
 
 const MARKUP: &str = "<img src=x>&";
 
@@ -86,6 +89,19 @@ fn a_rank_that_is_slowed_on_purpose_is_the_one_named() {
     assert_eq!(report["points"][1]["straggler"]["rank"], 1, "{report:#}");
     let page = fs::read_to_string(folder.path().join("report.html")).unwrap();
     assert!(page.contains("rank 1 (cpu) is a straggler"), "{page}");
+}
+
+#[test]
+fn a_point_that_fails_leaves_the_others_in_the_report() {
+    let rig = Rig::new(&[Cue::always(1, Moment::Load, Act::Raise(libc::SIGKILL))]);
+    let launch = rig.with_model(Launch::new("bench").arg("scaling").on_cpu(2));
+    let launch = launch.option("--rank-program", rig.path("rank")).option("--max-restarts", "0");
+    let launch = launch.args(["--modes", "tensor-parallel", "--prompt-tokens", "4", "--json"]);
+    let finished = launch.option("--html", rig.path("report.html")).finish();
+    assert_exit(&finished, 3, &["SIGKILL"]);
+    let report: Value = serde_json::from_str(&finished.stdout).unwrap();
+    assert_eq!(report["points"].as_array().unwrap().len(), 1);
+    assert!(fs::read_to_string(rig.path("report.html")).unwrap().contains("it failed: "));
 }
 
 #[test]

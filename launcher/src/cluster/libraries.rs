@@ -1,0 +1,42 @@
+//! Whether all machines compute with the same libraries, which only their ranks can tell.
+
+use crynux_protocol::message::Runtime;
+
+/// Those of the first rank to open its device. They hold for every replica, and for a machine
+/// that takes a lost one's place.
+#[derive(Default)]
+pub struct Libraries(Option<(String, Vec<String>)>);
+
+impl Libraries {
+    /// Their paths may differ, and so may the driver, which does no arithmetic.
+    pub fn check(&mut self, machine: &str, runtime: &Runtime) -> Result<(), String> {
+        let computing = runtime.libraries.iter().filter(|it| !it.starts_with("CUDA driver"));
+        let own = Vec::from_iter(computing.map(|it| it.split(" (").next().unwrap_or(it).into()));
+        let (first, wanted) = self.0.get_or_insert_with(|| (machine.into(), own.clone()));
+        if first == machine || *wanted == own {
+            return Ok(());
+        }
+        let [own, wanted] = [&own, wanted].map(|versions| versions.join(" and "));
+        Err(format!("{machine} has {own}, but {first} has {wanted}; they must be the same"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crynux_protocol::message::Device;
+
+    use super::*;
+
+    #[test]
+    fn only_versions_that_compute_must_be_equal() {
+        let mut libraries = Libraries::default();
+        let mut check = |machine, lines: [&str; 2]| {
+            let (device, lines) = (Device::Cpu { threads: 1 }, lines.map(String::from).into());
+            libraries.check(machine, &Runtime { device, libraries: lines })
+        };
+        assert_eq!(check("a", ["NCCL 2.28 (/here)", "CUDA driver 13.0"]), Ok(()));
+        assert_eq!(check("b", ["NCCL 2.28 (/there)", "CUDA driver 13.1"]), Ok(()));
+        let refusal = check("c", ["NCCL 2.29 (/here)", "CUDA driver 13.0"]).unwrap_err();
+        assert_eq!(refusal, "c has NCCL 2.29, but a has NCCL 2.28; they must be the same");
+    }
+}
