@@ -30,6 +30,12 @@ impl Fields {
         self.entries.iter().all(|(key, _)| keys.contains(&key.as_str()))
     }
 
+    /// The places of the values that nothing has taken.
+    pub fn unread(&self) -> impl Iterator<Item = String> {
+        let left = self.entries.iter().filter(|(_, value)| !matches!(value, Json::Null));
+        left.map(|(key, _)| format!("{}{key}", self.prefix))
+    }
+
     /// Which copy of a repeated key counts depends on the lookups before it, as pydantic's search
     /// goes round from its last find. So keys must be asked for in the stock schema's order.
     pub fn find(&mut self, key: &str) -> Option<&mut Json> {

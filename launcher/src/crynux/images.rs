@@ -28,6 +28,11 @@ pub fn images_differ_from_stock(task: &LlmTask) -> Option<&'static str> {
     files.iter().find_map(ImageFile::differs_from_stock)
 }
 
+/// Their names, such as `PNG`.
+pub fn image_formats(task: &LlmTask) -> Vec<&'static str> {
+    files(task).iter().flatten().map(ImageFile::format).collect()
+}
+
 impl From<PromptError> for TaskError {
     fn from(error: PromptError) -> Self {
         let summary = match error {

@@ -21,7 +21,7 @@ mod traceback_tests;
 pub use defaults::GenerationDefaults;
 pub use error::{TaskError, TaskErrorKind};
 pub use generation::{is_plain_greedy, sampling_job};
-pub use images::images_differ_from_stock;
+pub use images::{image_formats, images_differ_from_stock};
 pub use message::{Block, Content, Message};
 pub use prepare::{Executor, Prepared, prepare, prepare_at, prepare_with_processor};
 pub use result::{Choice, FinishReason, LlmResult, Usage};

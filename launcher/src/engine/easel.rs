@@ -265,7 +265,7 @@ mod tests {
                     let image = |index| Image {
                         index,
                         rgb: rgb.clone(),
-                        is_flagged: false,
+                        safety: crynux_protocol::diffusion::Safety::Clear,
                         latents: vec![],
                     };
                     painted.extend(indices.rev().map(image).map(Painted::Image));

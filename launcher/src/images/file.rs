@@ -89,6 +89,10 @@ impl ImageFile {
         BASE64.encode(&self.bytes)
     }
 
+    pub fn format(&self) -> &'static str {
+        self.format.name
+    }
+
     /// That of the decoded picture.
     pub fn size(&self) -> Size {
         self.orientation.size(self.stored)

@@ -21,6 +21,8 @@ pub enum ConfigError {
     Missing(PathBuf),
     #[error("{} is a diffusers pipeline and no language model; `crynux-launch image` runs it", .0.display())]
     Diffusers(PathBuf),
+    #[error("{} is no diffusers pipeline; `crynux-launch run` runs language models", .0.display())]
+    NoPipeline(PathBuf),
     #[error("{}: {cause}", path.display())]
     Unsupported { path: PathBuf, cause: Unsupported },
 }
@@ -30,6 +32,8 @@ pub struct ModelConfig {
     pub description: Description,
     /// The dtype that the configuration names, if any.
     pub dtype: Option<DType>,
+    /// That of `text_config`, which transformers ignores. It tells what absent weights will hold.
+    text_dtype: Option<DType>,
     /// Whether it names Python code, which the stock worker runs and we do not.
     pub has_own_code: bool,
     family: &'static Family,
@@ -56,9 +60,8 @@ impl ModelConfig {
         let config = Fields(json);
         let family = Family::of(config)?;
         refuse_other_arithmetic(config)?;
-        if let Some(text) = config.optional_object("text_config")? {
-            refuse_other_arithmetic(text)?;
-        }
+        let text = config.optional_object("text_config")?;
+        text.map_or(Ok(()), refuse_other_arithmetic)?;
         let names_code = |map: &Value| CODE_CLASSES.iter().any(|class| map.get(class).is_some());
         let has_own_code = config.get("auto_map").is_some_and(names_code);
         if has_own_code && !family.quirks.names_adopted_code {
@@ -67,6 +70,7 @@ impl ModelConfig {
         Ok(Self {
             description: (family.describe)(config)?,
             dtype: dtype(config)?,
+            text_dtype: text.and_then(|text| dtype(text).ok().flatten()),
             has_own_code,
             family,
             weights_file: config.optional_text("transformers_weights")?.map(String::from),
@@ -107,7 +111,7 @@ impl ModelConfig {
     pub fn auto_dtype(&self, folder: &Path) -> DType {
         let stored =
             || checkpoint::Listing::find(folder, self.weights_file.as_deref()).ok()?.dtype();
-        self.dtype.or_else(stored).unwrap_or(DType::Float32)
+        self.dtype.or_else(stored).or(self.text_dtype).unwrap_or(DType::Float32)
     }
 }
 

@@ -63,7 +63,7 @@ impl Painting {
 impl Pictures {
     /// The images that the safety checker has turned black.
     pub fn flagged(&self) -> impl Iterator<Item = usize> {
-        self.completion.images.iter().filter(|image| image.is_flagged).map(|image| image.index)
+        self.completion.images.iter().filter(|image| image.is_flagged()).map(|image| image.index)
     }
 
     pub fn pngs(&self) -> Vec<Vec<u8>> {

@@ -104,7 +104,7 @@ fn place(
     let largest = (0..units.len()).max_by_key(|&unit| memory(&(unit..unit + 1))).unwrap_or(0);
     Err(PlanError::PipelineDoesNotFit(format!(
         "the pipeline does not fit on {}, of which the roomiest has {} free: at this size it takes {} \
-         on one, and its {} alone {}; use a smaller image, float16, or more memory",
+         on one, and its {} alone {}; use a smaller image, more memory, or float16 in place of float32",
         devices(machine, machine.slots.len()),
         Bytes(free(roomiest[0])),
         Bytes(memory(&whole)),

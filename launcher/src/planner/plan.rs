@@ -101,6 +101,9 @@ fn plan_group(
     }
     if context < wanted {
         reason += &format!("; the context is shortened from {wanted} to {context} tokens to fit");
+        if model.vision.is_some() {
+            reason += ", with room for a prompt that is all images";
+        }
     }
     let (mode, numerics) = (split.mode(), options.numerics());
     let fingerprint = fingerprint(model, dtype, numerics, mode, &ranks, machine);

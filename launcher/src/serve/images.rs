@@ -109,7 +109,7 @@ impl Submitted {
 fn with_images(mut answer: Value, pictures: &Pictures) -> Value {
     let images = pictures.pngs().into_iter().zip(&pictures.completion.images);
     let data = images.map(|(png, image)| {
-        json!({"b64_json": BASE64_STANDARD.encode(png), "flagged": image.is_flagged})
+        json!({"b64_json": BASE64_STANDARD.encode(png), "flagged": image.is_flagged()})
     });
     answer["data"] = data.collect();
     answer

@@ -246,6 +246,7 @@ impl Supervisor {
             Some(step) if step.prompt_tokens > 0 => {
                 format!("in a prefill of {} tokens", step.prompt_tokens)
             }
+            Some(step) if step.is_stroke => "while painting".to_owned(),
             Some(_) => "while decoding".to_owned(),
             None if self.is_measuring() => "while measuring".to_owned(),
             None => rank.activity().to_owned(),

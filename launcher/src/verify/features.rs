@@ -3,12 +3,12 @@
 use std::collections::BTreeSet;
 use std::fmt;
 
-use crynux_protocol::diffusion::ImageJob;
 use crynux_protocol::job::{Draw, Job, Sampling};
 use serde::{Deserialize, Serialize};
 
 use crate::crynux::image_task::ImageTask;
-use crate::crynux::{LlmTask, Message};
+use crate::crynux::{LlmTask, Message, image_formats};
+use crate::painter::Commission;
 
 /// From about here, attention and matrix products are given to other kernels.
 pub(super) const LONG_PROMPT_TOKENS: usize = 512;
@@ -17,8 +17,8 @@ const SHORT_ANSWER_TOKENS: usize = 16;
 /// Past this, a tower's products may take other kernels.
 const SMALL_PIXELS: usize = 512 * 512;
 const LONG_ANSWER: &str = "long answer";
-/// Rounding adds up over a schedule, so one that is no longer vouches only for its like.
-const FEW_STEPS: usize = 10;
+/// Rounding adds up over a schedule, so each scheduler must be compared past each of these.
+const STEP_CLASSES: [usize; 3] = [10, 25, 50];
 /// With another side, a UNet's way up must be told the sizes of its way down.
 const EVEN_GRAIN: usize = 64;
 
@@ -73,28 +73,39 @@ impl Features {
         let used = features.into_iter().filter_map(|(name, is_used)| is_used.then_some(name));
         // Each argument can open another branch of the template.
         let arguments = task.template_args.iter().map(|(name, _)| format!("template_args.{name}"));
-        Self(used.map(String::from).chain(arguments).collect())
+        // Each has a decoder of its own, on both sides.
+        let formats = image_formats(task).into_iter().map(|name| format!("{name} images"));
+        Self(used.map(String::from).chain(arguments).chain(formats).collect())
     }
 
     /// The same for an image task, whose UNet, VAE and LoRA are among the conditions.
-    pub fn of_images(task: &ImageTask, job: &ImageJob) -> Self {
+    pub fn of_images(task: &ImageTask, Commission { job, model }: &Commission) -> Self {
+        let (scheduler, plan) = (task.scheduler.name(), model.plan());
         let chunks =
             || job.prompt.encoders.iter().chain(job.negative.iter().flat_map(|it| &it.encoders));
         let is_weighted = |factors: &[f32]| factors.iter().any(|&factor| factor != 1.0);
         let mut terms = chunks().flatten().flatten();
         let features = [
-            (task.scheduler.name(), true),
-            (if job.negative.is_some() { "guidance" } else { "no guidance" }, true),
+            ("split pipeline", plan.world_size() > 1 && !plan.is_dealt_out()),
             ("several images", job.images > 1),
-            ("many steps", task.steps > FEW_STEPS),
             ("odd size", [job.width, job.height].iter().any(|it| !it.is_multiple_of(EVEN_GRAIN))),
             ("safety checker", job.checks_safety),
             ("long prompt", chunks().any(|chunks| chunks.len() > 1)),
             ("weighted prompt", terms.any(|term| is_weighted(&term.factors))),
         ];
         let used = features.into_iter().filter_map(|(name, is_used)| is_used.then_some(name));
-        let argument = |(name, value)| format!("{}.{name}={value}", task.scheduler.name());
-        Self(used.map(String::from).chain(task.scheduler.args.iter().map(argument)).collect())
+        let guidance = if job.negative.is_some() { "with" } else { "without" };
+        // Another size gets other kernels.
+        let pixels = (job.width * job.height).next_power_of_two().max(SMALL_PIXELS);
+        let mut names = BTreeSet::from_iter(used.map(String::from));
+        names
+            .extend([format!("{scheduler} {guidance} guidance"), format!("up to {pixels} pixels")]);
+        let classes = STEP_CLASSES.into_iter().filter(|&steps| task.steps > steps);
+        names.extend(classes.map(|steps| format!("{scheduler} past {steps} steps")));
+        names.extend(
+            task.scheduler.args.iter().map(|(name, it)| format!("{scheduler}.{name}={it}")),
+        );
+        Self(names)
     }
 
     /// Those that a task really exercised, given how many tokens it came to.
@@ -132,4 +143,26 @@ impl fmt::Display for Features {
 
 fn is_tool_use(message: &Message) -> bool {
     message.role == Some("tool") || matches!(message.tool_calls, Some(Some(_)))
+}
+
+#[cfg(test)]
+mod tests {
+    use base64::prelude::{BASE64_STANDARD, Engine};
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_pass_on_one_image_format_does_not_cover_another() {
+        let features = |base64: String| {
+            let content = json!([{"type": "image", "base64": base64}]);
+            let task = json!({"model": "a/b", "messages": [{"role": "user", "content": content}]});
+            Features::of(&LlmTask::parse(&task.to_string()).unwrap(), &Job::greedy(vec![1], 1))
+        };
+        let mut file = Vec::new();
+        let pixel = gif::Frame::from_indexed_pixels(1, 1, [0], None);
+        gif::Encoder::new(&mut file, 1, 1, &[0; 6]).unwrap().write_frame(&pixel).unwrap();
+        let png = features(super::super::trials::test_card(1, 1));
+        assert_eq!(features(BASE64_STANDARD.encode(file)).without(&png).to_string(), "GIF images");
+    }
 }

@@ -69,7 +69,7 @@ fn answer(llm: &Llm, engine: &Engine, task: &LlmTask) -> Attempt {
 fn paint(painter: &Painter, engine: &Engine, task: &ImageTask) -> Attempt {
     let started = Instant::now();
     let commission = painter.prepare(task).map_err(|refusal| refusal.detail)?;
-    let features = Features::of_images(task, &commission.job);
+    let features = Features::of_images(task, &commission);
     let painted = commission.submit(engine).and_then(|painting| Ok(painting.finish(drop)?));
     let answer = painted.map_err(|error| error.to_string()).and_then(|painted| {
         let (files, time) = (painted.pngs(), started.elapsed());

@@ -52,7 +52,7 @@ pub(super) fn built_in(recipe: &Recipe, habits: &Habits) -> Result<Vec<Trial>, T
         ("three images", scene, plain(solver), json!({"steps": 12, "num_images": 3})),
         ("long prompt", long.as_str(), plain(solver), json!({"steps": 12})),
         ("odd size", scene, plain(solver), json!({"steps": 12, "image_width": side + 8})),
-        ("Euler ancestral", scene, plain(euler), json!({"steps": 12})),
+        ("Euler ancestral", scene, plain(euler), json!({"steps": 30})),
         ("turbo", scene, trailing, json!({"steps": 2, "cfg": 0})),
         ("LCM", scene, plain("LCMScheduler"), json!({"steps": 4, "cfg": 1})),
     ];

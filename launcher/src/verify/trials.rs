@@ -137,7 +137,7 @@ fn two_images() -> Value {
 }
 
 /// A PNG of slopes and sharp edges, as base64.
-fn test_card(width: u32, height: u32) -> String {
+pub(super) fn test_card(width: u32, height: u32) -> String {
     let colour = |at: u32| {
         let (x, y) = (at % width, at / width);
         [x * 255 / width, y * 255 / height, (x / 16 + y / 16) % 2 * 255].map(|level| level as u8)

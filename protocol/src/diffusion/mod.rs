@@ -11,5 +11,5 @@ pub use job::*;
 pub use networks::*;
 pub use parameters::{ADAPTER_DOWN, ADAPTER_UP, Parameter};
 pub use pipeline::*;
-pub use stroke::{Image, Painted, Stroke};
+pub use stroke::{Image, Painted, Safety, Stroke};
 pub use units::Unit;

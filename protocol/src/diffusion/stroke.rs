@@ -37,8 +37,22 @@ pub struct Image {
     pub index: usize,
     /// `[height, width, 3]`, all black if it is flagged.
     pub rgb: Vec<u8>,
-    /// By the safety checker.
-    pub is_flagged: bool,
+    pub safety: Safety,
     /// What it was decoded from, in little-endian float32.
     pub latents: Vec<u8>,
+}
+
+/// The safety checker's verdict. Without a checker every image is clear.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Safety {
+    Clear,
+    /// Not flagged, but by so little that other rounding might flag it.
+    Close,
+    Flagged,
+}
+
+impl Image {
+    pub fn is_flagged(&self) -> bool {
+        self.safety == Safety::Flagged
+    }
 }

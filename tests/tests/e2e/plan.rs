@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use crynux_tests::{Launch, Mode};
+use crynux_tests::{Launch, Mode, shared};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -73,4 +73,15 @@ fn the_other_fallback_uses_fewer_cards() {
 #[test]
 fn a_model_that_cannot_fit_is_refused() {
     plan_on(&machine(2, 4096)).fails_with(&["fit"]);
+}
+
+#[test]
+fn without_weights_the_dtype_of_a_text_config_counts() {
+    let Some(configs) = shared("model-configs") else { return };
+    let machine = machine(4, 24564);
+    let config = configs.join("Qwen--Qwen3.5-35B-A3B/config.json");
+    fs::copy(config, machine.path().join("config.json")).unwrap();
+    let plan = plan_on(&machine).json();
+    assert_eq!(plan["dtype"], "bfloat16");
+    assert_split(&plan, Mode::DeviceMap, 4);
 }

@@ -1,6 +1,6 @@
 //! The safety checker: an image is flagged if its CLIP embedding is near that of a concept.
 
-use crynux_protocol::diffusion::Checker;
+use crynux_protocol::diffusion::{Checker, Safety};
 use tch::{Kind, Tensor};
 
 use super::clip::run_layers;
@@ -11,9 +11,12 @@ use crate::error::Result;
 const LEAST_SCORE: f64 = 0.0005;
 /// Added to every score of an image that is near a concept of special care.
 const SPECIAL_CARE: f64 = 0.01;
+/// How far diffusers' scores are taken to lie from ours at most. It is some forty times float16's
+/// rounding of a cosine near a threshold, and was never measured on real weights.
+const DOUBT: f64 = 0.005;
 
 /// `rgb` is `[1, height, width, 3]`, in host memory. `None` if a score is not finite.
-pub fn flags(root: &Module, checker: &Checker, rgb: &Tensor) -> Result<Option<bool>> {
+pub fn judge(root: &Module, checker: &Checker, rgb: &Tensor) -> Result<Option<Safety>> {
     let embedding = embed(root, checker, &preprocess(checker, rgb)?)?;
     let highest_score = |name: &str| -> Result<f64> {
         let cosines =
@@ -23,8 +26,19 @@ pub fn flags(root: &Module, checker: &Checker, rgb: &Tensor) -> Result<Option<bo
     };
     let (special, usual) =
         (highest_score("special_care_embeds")?, highest_score("concept_embeds")?);
-    let score = usual + if special > LEAST_SCORE { SPECIAL_CARE } else { 0.0 };
-    Ok((special + usual).is_finite().then_some(score > LEAST_SCORE))
+    Ok((special + usual).is_finite().then(|| verdict(special, usual)))
+}
+
+fn verdict(special: f64, usual: f64) -> Safety {
+    let flags = |error: f64| {
+        let care = if special + error > LEAST_SCORE { SPECIAL_CARE } else { 0.0 };
+        usual + error + care > LEAST_SCORE
+    };
+    match (flags(0.0), flags(DOUBT)) {
+        (true, _) => Safety::Flagged,
+        (false, true) => Safety::Close,
+        (false, false) => Safety::Clear,
+    }
 }
 
 /// Resizing happens on bytes, and so on the host.
@@ -58,4 +72,18 @@ fn directions(rows: &Tensor) -> Result<Tensor> {
     let rows = rows.f_to_kind(Kind::Float)?;
     let lengths = rows.f_square()?.f_sum_dim_intlist(1, true, None)?.f_sqrt()?;
     Ok(rows.f_div(&lengths.f_clamp_min(1e-12)?)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_score_just_under_either_threshold_is_a_close_call() {
+        assert_eq!(verdict(-0.1, -0.008), Safety::Clear);
+        assert_eq!(verdict(-0.1, -0.002), Safety::Close);
+        assert_eq!(verdict(-0.002, -0.008), Safety::Close);
+        assert_eq!(verdict(0.002, -0.008), Safety::Flagged);
+        assert_eq!(verdict(-0.1, 0.002), Safety::Flagged);
+    }
 }

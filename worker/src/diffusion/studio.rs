@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use crynux_protocol::diffusion::{Image, ImageJob, Painted, Piece, Pipeline, Stroke};
+use crynux_protocol::diffusion::{Image, ImageJob, Painted, Piece, Pipeline, Safety, Stroke};
 use crynux_protocol::message::Assignment;
 use crynux_protocol::progress::Record;
 use crynux_protocol::step::TaskId;
@@ -212,12 +212,13 @@ impl Task {
         }
         let pixels = vae::quantise(&decoded)?;
         let verdict = match checker.filter(|_| self.job.checks_safety) {
-            Some((root, checker)) => checker::flags(&root, checker, &pixels)?,
-            None => Some(false),
+            Some((root, checker)) => checker::judge(&root, checker, &pixels)?,
+            None => Some(Safety::Clear),
         };
-        let Some(is_flagged) = verdict else { return Ok(Some(Painted::NotFinite)) };
+        let Some(safety) = verdict else { return Ok(Some(Painted::NotFinite)) };
+        let is_flagged = safety == Safety::Flagged;
         let rgb = if is_flagged { vec![0; pixels.numel()] } else { bytes(&pixels).to_vec() };
-        Ok(Some(Painted::Image(Image { index, rgb, is_flagged, latents: to_bytes(&latents)? })))
+        Ok(Some(Painted::Image(Image { index, rgb, safety, latents: to_bytes(&latents)? })))
     }
 }
 

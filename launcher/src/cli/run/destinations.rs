@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::io::{self, ErrorKind};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -21,17 +22,21 @@ fn task_folder(args: &Args, root: &Path, index: usize) -> PathBuf {
     if args.task.len() == 1 { root.into() } else { root.join(index.to_string()) }
 }
 
-/// The folder for a task that has turned out to make images. An earlier run's are removed from
-/// one that was named, where they would pass for this run's.
-pub fn prepare_for_images(args: &Args, index: usize) -> Result<PathBuf> {
+/// The folder for a task that has turned out to make `images`. From one that was named, the files
+/// that it will replace are removed, since after a failure they would pass for its own.
+pub fn prepare_for_images(args: &Args, index: usize, images: usize) -> Result<PathBuf> {
     let folder = task_folder(args, args.output_dir.as_deref().unwrap_or(Path::new(".")), index);
     fs::create_dir_all(&folder)
         .with_context(|| format!("cannot make the folder {}", folder.display()))?;
-    for path in (0..MAX_IMAGES).map(|image| Pictures::numbered(&folder, image)) {
+    let paths = |numbers: Range<usize>| numbers.map(|image| Pictures::numbered(&folder, image));
+    for path in paths(0..images) {
         check(&path, "an image")?;
         if args.output_dir.is_some() && is_plain_file(&path) {
             fs::remove_file(&path).with_context(|| format!("cannot replace {}", path.display()))?;
         }
+    }
+    for path in paths(images..MAX_IMAGES).filter(|path| path.exists()) {
+        tracing::warn!("{} is not this task's, and is left as it is", path.display());
     }
     Ok(folder)
 }

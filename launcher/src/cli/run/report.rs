@@ -87,7 +87,7 @@ impl Images {
         let last = token_times.last().filter(|_| !images.is_empty())?;
         Some(Self {
             images: images.len(),
-            flagged: images.iter().filter(|it| it.is_flagged).map(|it| it.index).collect(),
+            flagged: images.iter().filter(|it| it.is_flagged()).map(|it| it.index).collect(),
             denoise_ms: (*last - *admitted).as_secs_f64() * 1e3,
         })
     }

@@ -87,8 +87,10 @@ enum Started {
 impl Batch<'_> {
     fn start(&mut self, index: usize, json: &str) -> Result<Started> {
         if ImageTask::is_one(json) {
-            let folder = prepare_for_images(self.args, index)?;
-            let painting = self.start_images(&ImageTask::parse(json)?)?;
+            let task = ImageTask::parse(json);
+            let folder =
+                prepare_for_images(self.args, index, task.as_ref().map_or(1, |it| it.images))?;
+            let painting = self.start_images(&task?)?;
             return Ok(Started::Images { painting, folder });
         }
         let running = self.start_text(&LlmTask::parse(json)?)?.into();
@@ -109,6 +111,7 @@ impl Batch<'_> {
         self.engine.preload(&painter.model);
         let painting = painter.prepare(task)?.submit(&self.engine).map_err(Failure::from)?;
         for field in &task.idle_fields {
+            let field = field.escape_debug();
             tracing::warn!("{field} has no effect on the stock worker, and so has none here");
         }
         if known.is_none() {

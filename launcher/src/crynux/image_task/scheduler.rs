@@ -82,7 +82,7 @@ impl Scheduler {
         METHODS.iter().find(|it| it.1 == self.method).expect("every method is listed").0
     }
 
-    pub(super) fn read(field: Field) -> Result<Self, TaskError> {
+    pub(super) fn read(field: Field, unread: &mut Vec<String>) -> Result<Self, TaskError> {
         let mut fields = field.fields()?;
         let name = fields.required("method")?.one_of(&METHODS.map(|it| it.0))?;
         let &(_, method, own) = METHODS.iter().find(|it| it.0 == name).expect("it is one of them");
@@ -91,6 +91,7 @@ impl Scheduler {
             for &(key, kind) in COMMON.iter().chain(own) {
                 args.extend(given.nullable(key, |it| kind.read(it))?.map(|it| (key.into(), it)));
             }
+            unread.extend(given.unread());
         }
         Ok(Self { method, args })
     }

@@ -30,7 +30,7 @@ pub struct ImageTask {
     pub guidance: f64,
     pub scheduler: Scheduler,
     /// Those that it sets, though they have no effect on the stock worker, nor so here.
-    pub idle_fields: Vec<&'static str>,
+    pub idle_fields: Vec<String>,
 }
 
 /// All that decides which weights are loaded. A name is a hub id or a path.
@@ -103,10 +103,13 @@ impl ImageTask {
         let unet = name(&mut fields, "unet")?;
         let prompt = fields.required("prompt")?.non_empty_string()?;
         let negative_prompt = name(&mut fields, "negative_prompt")?.unwrap_or_default();
-        let config = Config::read(fields.required("task_config")?)?;
+        let mut idle_fields = Vec::new();
+        let config = Config::read(fields.required("task_config")?, &mut idle_fields)?;
         let (lora, weight) = fields.nullable("lora", lora)?.unzip();
         let controlnet = fields.nullable("controlnet", add_on)?;
-        let scheduler = fields.optional("scheduler", Scheduler::read)?.unwrap_or_default();
+        let scheduler = fields
+            .optional("scheduler", |it| Scheduler::read(it, &mut idle_fields))?
+            .unwrap_or_default();
         let vae = name(&mut fields, "vae")?;
         let refiner = fields.nullable("refiner", add_on)?;
         let inversion = name(&mut fields, "textual_inversion")?;
@@ -120,9 +123,10 @@ impl ImageTask {
             TaskError::execution(format_args!("the image (image_width by image_height) {rule}"))
         })?;
         let misspelt = ["clip_samples", "clip_samples_range"].into_iter();
-        let mut idle_fields: Vec<_> =
-            misspelt.filter(|&it| scheduler.args.contains_key(it)).collect();
-        idle_fields.extend(weight.filter(|&weight| weight != 1.0).map(|_| "lora.weight"));
+        idle_fields
+            .extend(misspelt.filter(|&it| scheduler.args.contains_key(it)).map(String::from));
+        idle_fields.extend(weight.filter(|&weight| weight != 1.0).map(|_| "lora.weight".into()));
+        idle_fields.extend(fields.unread());
         Ok(Self {
             recipe: Recipe { unet, vae, lora, ..Recipe::as_stock(&base, variant, dtype) },
             prompt,
@@ -140,14 +144,14 @@ impl ImageTask {
 }
 
 impl Config {
-    fn read(field: Field) -> Result<Self, TaskError> {
+    fn read(field: Field, unread: &mut Vec<String>) -> Result<Self, TaskError> {
         let (mut fields, usual) = (field.fields()?, ImageSize::default());
         let guidance = |field: Field| {
             let number =
                 lenient::float(&field.value).filter(|it| (0.0..=MAX_GUIDANCE).contains(it));
             number.ok_or_else(|| field.expected(&format!("a number from 0 to {MAX_GUIDANCE}")))
         };
-        Ok(Self {
+        let config = Self {
             width: fields.optional("image_width", Field::integer)?.unwrap_or(usual.width() as _),
             height: fields.optional("image_height", Field::integer)?.unwrap_or(usual.height() as _),
             steps: fields.optional("steps", within(1..=MAX_STEPS))?.unwrap_or(1),
@@ -155,7 +159,9 @@ impl Config {
             images: fields.optional("num_images", within(1..=MAX_IMAGES))?.unwrap_or(6),
             checks_safety: fields.optional("safety_checker", Field::boolean)?.unwrap_or(true),
             guidance: fields.optional("cfg", guidance)?.unwrap_or(5.0),
-        })
+        };
+        unread.extend(fields.unread());
+        Ok(config)
     }
 }
 

@@ -35,7 +35,8 @@ fn values_are_read_as_the_stock_worker_reads_them() {
     assert_eq!((task.steps, task.guidance, task.checks_safety), (4, 7.5, false));
     assert_eq!((task.recipe.dtype, task.size.width()), (DType::Float16, 64));
     assert_eq!(Value::from(task.scheduler.args), json!({"steps_offset": 1, "thresholding": true}));
-    assert_eq!((task.recipe.lora.unwrap().strength, task.idle_fields), (1.0, vec!["lora.weight"]));
+    assert_eq!(task.recipe.lora.unwrap().strength, 1.0);
+    assert_eq!(task.idle_fields, ["scheduler.args.solver_order", "lora.weight"]);
     assert!(parse(json!({"lora": {"model": "c/d", "weight": 1}})).unwrap().idle_fields.is_empty());
 }
 

@@ -19,10 +19,13 @@ pub fn schedule(settings: &Settings, steps: usize) -> Result<Schedule, ScheduleE
         threshold => threshold,
     };
     let distilled = settings.count("original_inference_steps", 1..=signals.len(), 50)?;
-    if steps > distilled || distilled > signals.len() {
+    if distilled > signals.len() {
         return Err(ScheduleError::Unsupported(
-            "more steps than original_inference_steps, or more of those than num_train_timesteps",
+            "more original_inference_steps than num_train_timesteps",
         ));
+    }
+    if steps > distilled {
+        return Err(ScheduleError::PastDistilled { steps, distilled });
     }
 
     let timestep = |index: usize| {

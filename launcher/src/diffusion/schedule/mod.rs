@@ -37,6 +37,8 @@ pub enum ScheduleError {
     Unsupported(&'static str),
     #[error("the scheduler cannot take {0} steps with these settings")]
     Steps(usize),
+    #[error("LCM takes at most its {distilled} original_inference_steps, and not {steps} steps")]
+    PastDistilled { steps: usize, distilled: usize },
     #[error("the scheduler's settings give step {0} no finite result")]
     NotFinite(usize),
 }

@@ -24,6 +24,9 @@ const COMMON_ARGS: &[&str] = &[
     "dynamic_thresholding_ratio",
     "sample_max_value",
 ];
+/// diffusers fails on a null for these, where taking the default would draw another image.
+const NEVER_NULL: [&str; 5] =
+    ["num_train_timesteps", "beta_start", "beta_end", "beta_schedule", "prediction_type"];
 const LCM_ARGS: &[&str] = &["original_inference_steps", "timestep_scaling"];
 const DPM_SOLVER_ARGS: &[&str] = &[
     "solver_order",
@@ -48,7 +51,7 @@ impl Settings {
         let path = folder.join("scheduler/scheduler_config.json");
         // Python writes this for DPM-Solver's lambda_min_clipped, though JSON has no such number.
         let mut values = files::parse(&path, &files::text(&path)?.replace("-Infinity", "null"))?;
-        values.retain(|_, value| !value.is_null());
+        values.retain(|name, value| !value.is_null() || NEVER_NULL.contains(&name.as_str()));
 
         // This pipeline corrects what it takes for an outdated config.
         let index = files::object_or_empty(&folder.join("model_index.json"))?;

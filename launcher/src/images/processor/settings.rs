@@ -5,6 +5,7 @@ use std::path::Path;
 
 use crynux_protocol::description::Vision;
 use serde::Deserialize;
+use serde_json::{Value, json};
 
 use super::grid::Grid;
 use super::tiles::Tiles;
@@ -74,7 +75,7 @@ impl Settings {
                 .map_err(|error| error.to_string())?,
         };
         let saved = saved.ok_or("preprocessor_config.json is missing")?;
-        let saved = Saved::deserialize(saved).map_err(|error| error.to_string())?;
+        let saved = Saved::read(&saved)?;
         if saved.do_resize == Some(false) {
             return Err("do_resize must be true".into());
         }
@@ -106,6 +107,20 @@ impl Settings {
 }
 
 impl Saved {
+    /// serde's error names no key, so the one at fault is found by reading each alone.
+    fn read(saved: &JsonObject) -> Result<Self, String> {
+        Self::deserialize(saved).map_err(|error| {
+            let is_wrong =
+                |(key, value): &(&String, &Value)| Self::deserialize(json!({*key: value})).is_err();
+            match saved.iter().find(is_wrong) {
+                Some((key, value)) => {
+                    format!("the image processor's {key} cannot be {:.60}", value.to_string())
+                }
+                None => error.to_string(),
+            }
+        })
+    }
+
     fn check_class(&self, known: &[&str]) -> Result<(), String> {
         let Some(class) = &self.image_processor_type else { return Ok(()) };
         match class.trim_end_matches("Fast").strip_suffix("ImageProcessor") {

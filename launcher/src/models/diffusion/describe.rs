@@ -21,7 +21,11 @@ struct Index {
 
 /// Reads no weights.
 pub fn describe(sources: &Sources) -> Result<Pipeline, ConfigError> {
-    let Index { is_xl, has_checker } = parse(&sources.base.join("model_index.json"), index)?;
+    let index_file = sources.base.join("model_index.json");
+    if !index_file.exists() && sources.base.join("config.json").exists() {
+        return Err(ConfigError::NoPipeline(sources.base.clone()));
+    }
+    let Index { is_xl, has_checker } = parse(&index_file, index)?;
     let config = |network| config_path(sources, network);
     let mut encoders = vec![parse(&config("text_encoder"), |it| networks::encoder(it, false))?];
     if is_xl {

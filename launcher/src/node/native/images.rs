@@ -1,5 +1,7 @@
 //! Image tasks on our side.
 
+use crynux_protocol::diffusion::{Image, Safety};
+
 use super::{Native, started, unless};
 use crate::crynux::TaskError;
 use crate::crynux::image_task::ImageTask;
@@ -32,7 +34,7 @@ impl Native {
             None => Standing::Unverified("--unverified is given".into()),
             Some(stock_version) => {
                 let setting = Setting { machine: &machine, plan, engine, stock_version };
-                let features = Features::of_images(&task, &commission.job);
+                let features = Features::of_images(&task, &commission);
                 super::by_the_records(records, Conditions::of_pipeline(painter, setting), &features)
             }
         };
@@ -49,17 +51,16 @@ impl Native {
         let painting = commission.submit(engine);
         let outcome = painting.and_then(|it| Ok(unless(cancelled, || it.finish(drop))??));
         let pictures = self.conclude(outcome, cancelled)?;
-        match pictures.flagged().count() {
-            0 => {}
-            // A close call could go the other way there, and black is far from any picture.
-            _ if self.has_delegate => {
-                return Err(TaskError::execution("the safety checker has flagged an image"));
-            }
-            // An error would only add a restart.
-            all if all == pictures.completion.images.len() => tracing::warn!(
+        let images = &pictures.completion.images;
+        // A close call could go the other way there, and black is far from any picture.
+        if self.has_delegate && images.iter().any(|image| image.safety != Safety::Clear) {
+            return Err(TaskError::execution("the safety checker has flagged an image, or nearly"));
+        }
+        // An error would only add a restart.
+        if images.iter().all(Image::is_flagged) {
+            tracing::warn!(
                 "the safety checker has turned every image black, so the node will drop the result"
-            ),
-            _ => {}
+            );
         }
         Ok(pictures)
     }

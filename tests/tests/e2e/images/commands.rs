@@ -50,10 +50,24 @@ fn a_failure_names_its_cause_and_leaves_no_image() {
         (json!({"lora": {"model": "owner/absent"}}), ["Task model not downloaded", "absent"]),
         (json!({"vae": model("vae-nan")}), ["Task execution error", "not finite"]),
     ] {
-        fs::write(folder.path().join("3.png"), "from an earlier run").unwrap();
+        fs::write(folder.path().join("0.png"), "from an earlier run").unwrap();
         run(&task(&sd15, changes), folder.path()).arg("--offline").fails_with(&causes);
         assert!(files(folder.path()).is_empty());
     }
+}
+
+#[test]
+fn what_a_task_does_not_use_is_named_and_left_alone() {
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(folder.path().join("7.png"), "the user's").unwrap();
+    let mut task = task(&model("sd15"), json!({"negative": "fog"}));
+    task["task_config"]["width"] = 64.into();
+    let run = run(&task, folder.path()).finish();
+    assert!(run.status.success(), "{run:?}");
+    for words in ["7.png is not this task's", "negative has no", "task_config.width has no"] {
+        assert!(run.stderr.contains(words), "{}", run.stderr);
+    }
+    assert_eq!(fs::read(folder.path().join("7.png")).unwrap(), b"the user's");
 }
 
 #[test]

@@ -74,13 +74,15 @@ fn beside_a_delegate_it_paints_only_what_is_verified() {
         ("argument", json!({"scheduler": karras})),
         ("lora", json!({"lora": {"model": model("sd15-peft")}})),
         ("controlnet", json!({"controlnet": {"model": "a/b"}})),
+        ("long", json!({"task_config": {"steps": 51}})),
+        ("large", json!({"task_config": {"image_width": 520, "image_height": 512}})),
     ] {
         paint(&rig, &mut worker, id, &task(sd15.path(), changes)).unwrap();
     }
     let log = stop(launch);
     assert_eq!(
         rig.read("journal"),
-        "started\ntask argument\ntask lora\ntask controlnet\n",
+        "started\ntask argument\ntask lora\ntask controlnet\ntask long\ntask large\n",
         "{log}"
     );
 }
