@@ -37,6 +37,21 @@ pub enum Device {
     },
 }
 
+impl Device {
+    /// `None` is the CPU.
+    pub fn uuid(&self) -> Option<&str> {
+        match self {
+            Self::Cpu { .. } => None,
+            Self::Cuda { uuid } => Some(uuid),
+        }
+    }
+
+    /// As reports name it: a card's UUID, or `cpu`.
+    pub fn label(&self) -> &str {
+        self.uuid().unwrap_or("cpu")
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Command {
     /// The first command, answered by `Opened`.

@@ -36,7 +36,7 @@ impl CpuGroup {
         let options = EngineOptions {
             step_timeout,
             max_restarts: u32::MAX,
-            rank_program: Some(rank_program),
+            rank_program: rank_program.into(),
         };
         Self { engine: Engine::start(machine.clone(), plan.numerics(), &options), machine, plan }
     }

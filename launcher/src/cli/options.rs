@@ -35,7 +35,7 @@ impl Shared {
     /// As [`Seat::take`]. `models` are what this machine calls them.
     pub fn take_seat(&self, cluster: &ClusterOptions, models: Vec<String>) -> Result<Option<Seat>> {
         let setup =
-            RankSetup { program: self.engine.rank_program(), hub: self.hub.clone(), models };
+            RankSetup { program: self.engine.rank_program.path(), hub: self.hub.clone(), models };
         Seat::take(cluster, &self.devices, setup)
     }
 

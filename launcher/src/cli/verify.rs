@@ -124,10 +124,7 @@ fn as_a_node_decides(options: &PlanOptions, machine: &Machine) -> PlanOptions {
 }
 
 fn stock_variables(plan: &PlanOptions, machine: &Machine) -> Vec<(String, Option<OsString>)> {
-    let uuids = machine.slots.iter().filter_map(|slot| match &slot.device {
-        Device::Cuda { uuid } => Some(uuid.as_str()),
-        Device::Cpu { .. } => None,
-    });
+    let uuids = machine.slots.iter().filter_map(|slot| slot.device.uuid());
     let mut uuids: Vec<_> = uuids.collect();
     uuids.dedup();
     let fallback = match plan.tp_fallback {

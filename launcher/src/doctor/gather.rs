@@ -4,8 +4,6 @@ use std::env;
 use std::path::Path;
 use std::time::Duration;
 
-use crynux_protocol::message::Device;
-
 use super::facts::{Facts, Kernel, Library, Pair, PeerCopy, Selection, Trial};
 use super::{Report, peer_copy, ranks};
 use crate::devices::{self, DeviceError, DeviceKind, DeviceOptions, Link, Machine, OtherMachine};
@@ -57,15 +55,9 @@ fn why_no_cards(options: &DeviceOptions) -> Option<String> {
     report.filter(|_| options.device != DeviceKind::Cpu).map(|report| report.reason)
 }
 
-fn uuid_of(device: &Device) -> Option<String> {
-    match device {
-        Device::Cuda { uuid } => Some(uuid.clone()),
-        Device::Cpu { .. } => None,
-    }
-}
-
 fn inspect_cards(facts: &mut Facts, machine: &Machine) -> Vec<Link> {
-    let mut uuids: Vec<_> = machine.slots.iter().filter_map(|it| uuid_of(&it.device)).collect();
+    let mut uuids: Vec<_> =
+        machine.slots.iter().filter_map(|it| it.device.uuid()).map(String::from).collect();
     uuids.dedup();
     match devices::inspect(uuids) {
         Ok(inspection) => {
@@ -88,7 +80,7 @@ fn try_ranks(facts: &mut Facts, machine: &Machine, program: &Path, step_timeout:
             }
         }
         facts.ranks.push(Trial {
-            uuid: uuid_of(&slot.device),
+            uuid: slot.device.uuid().map(String::from),
             pinned_to: host::pinning(&slot.device),
             kernel: outcome.err().unwrap_or(Kernel::Ran),
         });

@@ -36,13 +36,25 @@ pub struct EngineOptions {
     #[arg(long, env = "CRYNUX_LAUNCH_MAX_RESTARTS", value_name = "N", default_value_t = 10)]
     pub max_restarts: u32,
 
-    /// The program that ranks run [default: crynux-rank, beside this one or from `setup`]
-    #[arg(long, env = "CRYNUX_LAUNCH_RANK_PROGRAM", value_name = "FILE", hide_short_help = true)]
-    pub rank_program: Option<PathBuf>,
+    #[command(flatten)]
+    pub rank_program: RankProgram,
 }
 
-impl EngineOptions {
-    pub fn rank_program(&self) -> PathBuf {
+#[derive(clap::Args, Clone, Debug)]
+pub struct RankProgram {
+    /// The program that ranks run [default: crynux-rank, beside this one or from `setup`]
+    #[arg(long, env = "CRYNUX_LAUNCH_RANK_PROGRAM", value_name = "FILE", hide_short_help = true)]
+    rank_program: Option<PathBuf>,
+}
+
+impl From<PathBuf> for RankProgram {
+    fn from(path: PathBuf) -> Self {
+        Self { rank_program: Some(path) }
+    }
+}
+
+impl RankProgram {
+    pub fn path(&self) -> PathBuf {
         self.rank_program.clone().unwrap_or_else(crate::install::find_rank_program)
     }
 }

@@ -51,7 +51,7 @@ pub struct Driver {
     libraries: Libraries,
     observer: Option<Observer>,
     /// Once every group has halted.
-    halted: Option<Halt>,
+    has_halted: bool,
     halt_watchers: Vec<Sender<Halt>>,
 }
 
@@ -70,7 +70,7 @@ impl Driver {
         let hosts = Hosts::new(
             machine.clone(),
             leader.as_deref(),
-            options.rank_program(),
+            options.rank_program.path(),
             numerics,
             move |slot, event| drop(events.send(Input::Host(slot, event))),
             move |number, tidings| drop(inputs.send(Input::Follower(number, tidings))),
@@ -80,8 +80,8 @@ impl Driver {
             Limits { step_timeout: options.step_timeout, max_restarts: options.max_restarts };
         let replicas = (0..floor.machine.replicas).map(|it| Replica::new(it, &floor, limits));
         let replicas = replicas.collect();
-        let (queue, clients, libraries, observer, halted, halt_watchers) = Default::default();
-        Self { floor, replicas, queue, clients, libraries, observer, halted, halt_watchers }
+        let (queue, clients, libraries, observer, has_halted, halt_watchers) = Default::default();
+        Self { floor, replicas, queue, clients, libraries, observer, has_halted, halt_watchers }
     }
 
     pub fn run(mut self, inputs: &Receiver<Input>) {
@@ -256,7 +256,7 @@ impl Driver {
         let is_final = |outage: &EngineError| matches!(outage, EngineError::Halted(_));
         let Some(outage) = outages.into_iter().flatten().min_by_key(is_final) else { return };
         if let EngineError::Halted(halt) = &outage {
-            if self.halted.replace(halt.clone()).is_none() {
+            if !std::mem::replace(&mut self.has_halted, true) {
                 self.floor.hosts.stop();
             }
             self.halt_watchers.drain(..).for_each(|watcher| drop(watcher.send(halt.clone())));

@@ -20,7 +20,9 @@ mod task;
 mod trace;
 mod transcript;
 
-pub use api::{Engine, EngineOptions, Observer, Site, Unanswered, Watcher, parse_seconds};
+pub use api::{
+    Engine, EngineOptions, Observer, RankProgram, Site, Unanswered, Watcher, parse_seconds,
+};
 pub use error::EngineError;
 pub use model::Model;
 pub use scheduler::{MAX_RUNNING, Shape};

@@ -3,8 +3,6 @@
 use std::ffi::OsString;
 use std::process::Command;
 
-use crynux_protocol::message::Device;
-
 use crate::cluster::{Attempt, Place, Roster};
 use crate::host;
 
@@ -101,14 +99,8 @@ impl Environment<'_> {
     }
 
     fn cards(&self) -> Vec<&str> {
-        let cards =
-            self.roster.slots[self.roster.own.clone()].iter().filter_map(|slot| {
-                match &slot.device {
-                    Device::Cuda { uuid } => Some(uuid.as_str()),
-                    Device::Cpu { .. } => None,
-                }
-            });
-        let mut cards: Vec<_> = cards.collect();
+        let own = &self.roster.slots[self.roster.own.clone()];
+        let mut cards: Vec<_> = own.iter().filter_map(|slot| slot.device.uuid()).collect();
         cards.dedup();
         cards
     }
@@ -117,6 +109,8 @@ impl Environment<'_> {
 #[cfg(test)]
 mod tests {
     use std::collections::BTreeMap;
+
+    use crynux_protocol::message::Device;
 
     use super::*;
     use crate::devices::Slot;

@@ -5,7 +5,6 @@ use std::ops::Range;
 
 use crynux_protocol::description::{DType, Description};
 use crynux_protocol::diffusion::Pipeline;
-use crynux_protocol::message::Device;
 use crynux_protocol::plan::{Mode, Numerics, Plan};
 use serde::Serialize;
 
@@ -70,10 +69,7 @@ impl PlanReport {
             let slot = &machine.slots[share.slot];
             RankReport {
                 rank,
-                device: match &slot.device {
-                    Device::Cpu { .. } => "cpu".into(),
-                    Device::Cuda { uuid } => uuid.clone(),
-                },
+                device: slot.device.label().into(),
                 layers: share.layers.clone(),
                 heads: share.heads.clone(),
                 kv_heads: share.kv_heads.clone(),

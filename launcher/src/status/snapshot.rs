@@ -3,7 +3,6 @@
 use std::ops::Range;
 
 use crynux_protocol::description::DType;
-use crynux_protocol::message::Device;
 use crynux_protocol::plan::{Mode, Numerics};
 use serde::Serialize;
 
@@ -118,10 +117,7 @@ impl PlanView {
             rank: status.number,
             replica: status.replica,
             machine: status.machine.clone(),
-            device: match &status.device {
-                Device::Cpu { .. } => "cpu".into(),
-                Device::Cuda { uuid } => uuid.clone(),
-            },
+            device: status.device.label().into(),
             state: status.state,
             pid: status.pid,
             restarts: status.restarts,

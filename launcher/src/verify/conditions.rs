@@ -12,11 +12,11 @@ use crate::devices::{Machine, Slot};
 use crate::digests::{self, UnreadableFile};
 use crate::engine::EngineOptions;
 use crate::host::Transport;
+use crate::hub;
 use crate::llm::{Llm, RunError};
 use crate::painter::Painter;
 use crate::planner::{PlanOptions, TpFallback};
 use crate::supervisor::Halt;
-use crate::{hub, install};
 
 /// A pass holds for exactly these. They are words, so that a person can read the records.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -74,7 +74,7 @@ impl Conditions {
         executor: &str,
         Setting { machine, engine, stock_version, .. }: Setting,
     ) -> Result<Self, UnreadableFile> {
-        let rank_program = engine.rank_program.clone().unwrap_or_else(install::find_rank_program);
+        let rank_program = engine.rank_program.path();
         Ok(Self {
             model: model.to_lowercase(),
             files,
@@ -122,7 +122,7 @@ pub fn surroundings(
     engine: &EngineOptions,
 ) -> Result<Vec<String>, UnreadableFile> {
     let (plan, is_cuda) = (llm.model.plan(), machine.is_cuda());
-    let rank_program = engine.rank_program.clone().unwrap_or_else(install::find_rank_program);
+    let rank_program = engine.rank_program.path();
     let mut parts = vec![
         files(&hub::settings_files(llm.folder()), llm.model.weights())?,
         Libtorch::loaded_by(&rank_program)?.identity()?,

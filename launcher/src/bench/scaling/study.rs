@@ -57,21 +57,26 @@ impl Study<'_> {
                 _ => Arrangement::value_variants().iter().copied().filter(is_wanted).collect(),
             };
             for mode in modes {
-                let outcome = self.lay_out(mode, ranks, points.first()).and_then(|layout| {
-                    tracing::info!("measuring {}: {mode}", count(ranks, "rank"));
-                    self.measure(&layout, points.first()).map_err(|error| {
-                        let reason = format!("it failed: {error}");
-                        failure.get_or_insert(error);
-                        reason
-                    })
-                });
-                match outcome {
+                let layout = match self.lay_out(mode, ranks, points.first()) {
+                    Ok(layout) => layout,
+                    Err(reason) => {
+                        skipped.push(Skipped { mode, ranks, reason });
+                        continue;
+                    }
+                };
+                tracing::info!("measuring {}: {mode}", count(ranks, "rank"));
+                match self.measure(&layout, points.first()) {
                     Ok(point) => points.push(point),
-                    Err(reason) => skipped.push(Skipped { mode, ranks, reason }),
-                }
-                // With no first point there is nothing to save.
-                if let Some(error) = failure.take_if(|_| points.is_empty()) {
-                    return Err(error);
+                    // With no first point there is nothing to save.
+                    Err(error) if points.is_empty() => return Err(error),
+                    Err(error) => {
+                        skipped.push(Skipped {
+                            mode,
+                            ranks,
+                            reason: format!("it failed: {error}"),
+                        });
+                        failure.get_or_insert(error);
+                    }
                 }
             }
         }
@@ -225,9 +230,6 @@ impl Layout {
 }
 
 fn device_of(RankStatus { device, machine, .. }: &RankStatus) -> String {
-    let device = match device {
-        Device::Cpu { .. } => "cpu",
-        Device::Cuda { uuid } => uuid,
-    };
+    let device = device.label();
     machine.as_ref().map_or(device.into(), |machine| format!("{device} on {machine}"))
 }

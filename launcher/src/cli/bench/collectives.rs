@@ -35,7 +35,7 @@ pub struct Args {
 }
 
 pub fn main(args: &Args) -> Result<()> {
-    let (program, hub) = (args.engine.rank_program(), HubOptions::default());
+    let (program, hub) = (args.engine.rank_program.path(), HubOptions::default());
     let setup = RankSetup { program, hub, models: Vec::new() };
     let Some(seat) = Seat::take(&args.cluster, &args.devices, setup)? else { return Ok(()) };
     let site = seat.open(Replicas::ONE)?;

@@ -5,7 +5,6 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use crynux_protocol::description::DType;
 use crynux_protocol::job::Token;
-use crynux_protocol::message::Device;
 use crynux_protocol::plan::{Mode, Numerics};
 use serde::Serialize;
 
@@ -117,10 +116,7 @@ pub fn write(path: &Path, tasks: &[Finished]) -> Result<()> {
         rank,
         pid: status.pid,
         machine: status.machine.as_deref(),
-        device: match &status.device {
-            Device::Cpu { .. } => "cpu",
-            Device::Cuda { uuid } => uuid,
-        },
+        device: status.device.label(),
         weight_bytes: status.weight_bytes,
         peak_rss_bytes: status.peak_rss_bytes,
     });
