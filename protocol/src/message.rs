@@ -3,6 +3,8 @@
 //! A rank has three lifetimes. The process owns a device; `Load` and `Unload` own a shard; `Join`
 //! and `Leave` own one generation's communicator, graphs and tasks.
 
+use std::fmt;
+
 use serde::{Deserialize, Serialize};
 
 use crate::description::Description;
@@ -151,6 +153,24 @@ pub enum Activity {
 pub struct Runtime {
     /// The device that was really opened.
     pub device: Device,
-    /// The name, version and path of each library that the bits depend on.
-    pub libraries: Vec<String>,
+    pub libraries: Vec<LoadedLibrary>,
+}
+
+/// libtorch, the CUDA driver or NCCL, as a rank found it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LoadedLibrary {
+    pub name: String,
+    pub version: String,
+    pub path: String,
+}
+
+impl LoadedLibrary {
+    /// The name of the one that does no arithmetic.
+    pub const DRIVER: &str = "CUDA driver";
+}
+
+impl fmt::Display for LoadedLibrary {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {} ({})", self.name, self.version, self.path)
+    }
 }

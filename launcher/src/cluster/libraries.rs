@@ -1,6 +1,6 @@
 //! Whether all machines compute with the same libraries, which only their ranks can tell.
 
-use crynux_protocol::message::Runtime;
+use crynux_protocol::message::{LoadedLibrary, Runtime};
 
 /// Those of the first rank to open its device. They hold for every replica, and for a machine
 /// that takes a lost one's place.
@@ -10,8 +10,8 @@ pub struct Libraries(Option<(String, Vec<String>)>);
 impl Libraries {
     /// Their paths may differ, and so may the driver, which does no arithmetic.
     pub fn check(&mut self, machine: &str, runtime: &Runtime) -> Result<(), String> {
-        let computing = runtime.libraries.iter().filter(|it| !it.starts_with("CUDA driver"));
-        let own = Vec::from_iter(computing.map(|it| it.split(" (").next().unwrap_or(it).into()));
+        let computing = runtime.libraries.iter().filter(|it| it.name != LoadedLibrary::DRIVER);
+        let own = Vec::from_iter(computing.map(|it| format!("{} {}", it.name, it.version)));
         let (first, wanted) = self.0.get_or_insert_with(|| (machine.into(), own.clone()));
         if first == machine || *wanted == own {
             return Ok(());
@@ -30,13 +30,19 @@ mod tests {
     #[test]
     fn only_versions_that_compute_must_be_equal() {
         let mut libraries = Libraries::default();
-        let mut check = |machine, lines: [&str; 2]| {
-            let (device, lines) = (Device::Cpu { threads: 1 }, lines.map(String::from).into());
-            libraries.check(machine, &Runtime { device, libraries: lines })
+        let mut check = |machine, nccl, driver, path: &str| {
+            let library = |(name, version): (&str, &str)| LoadedLibrary {
+                name: name.into(),
+                version: version.into(),
+                path: path.into(),
+            };
+            let loaded = [("NCCL", nccl), (LoadedLibrary::DRIVER, driver)].map(library).into();
+            libraries
+                .check(machine, &Runtime { device: Device::Cpu { threads: 1 }, libraries: loaded })
         };
-        assert_eq!(check("a", ["NCCL 2.28 (/here)", "CUDA driver 13.0"]), Ok(()));
-        assert_eq!(check("b", ["NCCL 2.28 (/there)", "CUDA driver 13.1"]), Ok(()));
-        let refusal = check("c", ["NCCL 2.29 (/here)", "CUDA driver 13.0"]).unwrap_err();
+        assert_eq!(check("a", "2.28", "13.0", "/here"), Ok(()));
+        assert_eq!(check("b", "2.28", "13.1", "/there"), Ok(()));
+        let refusal = check("c", "2.29", "13.0", "/here").unwrap_err();
         assert_eq!(refusal, "c has NCCL 2.29, but a has NCCL 2.28; they must be the same");
     }
 }

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use crynux_protocol::message::LoadedLibrary;
 use serde::{Serialize, Serializer};
 
 use crate::devices::{CardDetails, Cpus, Driver, Link};
@@ -13,7 +14,7 @@ pub struct Facts {
     /// Why the selected cards have no details.
     pub nvml_error: Option<String>,
     pub rank_program: String,
-    pub libraries: Vec<Library>,
+    pub libraries: Vec<LoadedLibrary>,
     pub cards: Vec<CardDetails>,
     /// One for each slot. If no card has run a kernel, the last is on the CPU.
     pub ranks: Vec<Trial>,
@@ -37,13 +38,6 @@ pub enum Selection {
     Cpu(Option<String>),
     /// Every command would fail with this error.
     None(String),
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-pub struct Library {
-    pub name: String,
-    pub version: String,
-    pub path: String,
 }
 
 /// A rank that was started and told to run a kernel.
@@ -104,26 +98,5 @@ impl Facts {
             Some(card) => format!("GPU {}", card.index),
             None => trial.uuid.clone().unwrap_or_else(|| "the CPU".into()),
         }
-    }
-}
-
-impl Library {
-    /// From a rank's `CUDA driver 13.0 (/usr/lib/libcuda.so.1)`.
-    pub fn parse(line: &str) -> Option<Self> {
-        let (title, path) = line.strip_suffix(')')?.split_once(" (")?;
-        let (name, version) = title.rsplit_once(' ')?;
-        Some(Self { name: name.into(), version: version.into(), path: path.into() })
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_librarys_name_and_path_may_hold_spaces() {
-        let Library { name, version, path } =
-            Library::parse("CUDA driver 13.0 (/my (new) lib/libcuda.so.1)").unwrap();
-        assert_eq!([name, version, path], ["CUDA driver", "13.0", "/my (new) lib/libcuda.so.1"]);
     }
 }

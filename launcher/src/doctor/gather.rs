@@ -4,7 +4,7 @@ use std::env;
 use std::path::Path;
 use std::time::Duration;
 
-use super::facts::{Facts, Kernel, Library, Pair, PeerCopy, Selection, Trial};
+use super::facts::{Facts, Kernel, Pair, PeerCopy, Selection, Trial};
 use super::{Report, peer_copy, ranks};
 use crate::devices::{self, DeviceError, DeviceKind, DeviceOptions, Link, Machine, OtherMachine};
 use crate::host;
@@ -74,9 +74,9 @@ fn inspect_cards(facts: &mut Facts, machine: &Machine) -> Vec<Link> {
 fn try_ranks(facts: &mut Facts, machine: &Machine, program: &Path, step_timeout: Duration) {
     let outcomes = ranks::open_all(machine, program, step_timeout * START_LIMIT);
     for (slot, outcome) in machine.slots.iter().zip(outcomes) {
-        for library in outcome.iter().flatten().filter_map(|line| Library::parse(line)) {
-            if !facts.libraries.contains(&library) {
-                facts.libraries.push(library);
+        for library in outcome.iter().flatten() {
+            if !facts.libraries.contains(library) {
+                facts.libraries.push(library.clone());
             }
         }
         facts.ranks.push(Trial {

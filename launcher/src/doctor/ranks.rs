@@ -5,7 +5,7 @@ use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
 use crynux_protocol::failure::FailureKind;
-use crynux_protocol::message::{Command, Device, Report};
+use crynux_protocol::message::{Command, Device, LoadedLibrary, Report};
 use crynux_protocol::plan::Numerics;
 
 use super::facts::Kernel;
@@ -13,7 +13,7 @@ use crate::devices::Machine;
 use crate::host::{Host, HostEvent, Transport};
 
 /// The libraries that a rank ran its kernel on, or why it ran none.
-pub type Outcome = Result<Vec<String>, Kernel>;
+pub type Outcome = Result<Vec<LoadedLibrary>, Kernel>;
 
 /// By slot. The ranks have been stopped when it returns.
 pub fn open_all(machine: &Machine, program: &Path, limit: Duration) -> Vec<Outcome> {

@@ -224,7 +224,9 @@ impl Supervisor {
             let text = format!("{} opened another device: {other}", self.name(slot));
             return self.halt(Halt::Configuration(text));
         }
-        tracing::debug!(rank = slot, "runs on {}", runtime.libraries.join(", "));
+        for library in &runtime.libraries {
+            tracing::debug!(rank = slot, "runs on {library}");
+        }
         let rank = &mut self.ranks[slot];
         (rank.process, rank.has_opened, rank.unseen_by_nvml) = (Process::Up, true, None);
     }

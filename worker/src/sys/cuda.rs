@@ -2,6 +2,7 @@
 
 use std::fmt::Write;
 
+use crynux_protocol::message::LoadedLibrary;
 use cudarc::driver::result::{self, DriverError};
 use cudarc::driver::sys;
 use tch::Tensor;
@@ -88,10 +89,10 @@ fn driver_version() -> Result<i32> {
     Ok(version)
 }
 
-pub fn describe() -> Result<String> {
-    let version = driver_version()?;
-    let path = super::library::loaded_path("libcuda.so").unwrap_or_default();
-    Ok(format!("CUDA driver {}.{} ({})", version / 1000, version % 1000 / 10, path.display()))
+pub fn describe() -> Result<LoadedLibrary> {
+    let code = driver_version()?;
+    let version = format!("{}.{}", code / 1000, code % 1000 / 10);
+    Ok(super::library::describe(LoadedLibrary::DRIVER, version, "libcuda.so"))
 }
 
 /// A stream that lasts as long as the process.

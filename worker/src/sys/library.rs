@@ -7,6 +7,8 @@ use std::ffi::{CStr, CString, c_void};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use crynux_protocol::message::LoadedLibrary;
+
 use crate::error::{Error, Result};
 
 /// Where the process has mapped the library of this file name from.
@@ -17,6 +19,11 @@ pub fn loaded_path(name: &str) -> Option<PathBuf> {
         path.file_name().is_some_and(|file| file.as_bytes().starts_with(name.as_bytes()))
     };
     paths.find(is_named).map(Path::to_path_buf)
+}
+
+pub fn describe(name: &str, version: String, file_name: &str) -> LoadedLibrary {
+    let path = loaded_path(file_name).unwrap_or_default().display().to_string();
+    LoadedLibrary { name: name.into(), version, path }
 }
 
 /// A library that stays loaded for the life of the process.

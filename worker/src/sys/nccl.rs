@@ -9,6 +9,7 @@ use std::sync::Once;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
+use crynux_protocol::message::LoadedLibrary;
 use cudarc::driver::sys::CUstream;
 use cudarc::nccl::sys::{ncclComm_t, ncclDataType_t, ncclRedOp_t, ncclUniqueId};
 use tch::{Kind, Tensor};
@@ -105,12 +106,12 @@ impl Api {
     }
 }
 
-pub fn describe() -> Result<String> {
+pub fn describe() -> Result<LoadedLibrary> {
     let (api, mut code) = (Api::get()?, 0);
     // SAFETY: the reference is valid for the call.
     api.check(unsafe { (api.version)(&mut code) })?;
-    let path = loaded_path("libnccl.so").unwrap_or_default();
-    Ok(format!("NCCL {}.{}.{} ({})", code / 10_000, code / 100 % 100, code % 100, path.display()))
+    let version = format!("{}.{}.{}", code / 10_000, code / 100 % 100, code % 100);
+    Ok(super::library::describe("NCCL", version, "libnccl.so"))
 }
 
 /// Starts a listener in this process, which must live until every rank has joined.

@@ -3,6 +3,7 @@
 use std::ffi::{CStr, c_char, c_void};
 use std::ptr::null_mut;
 
+use crynux_protocol::message::LoadedLibrary;
 use tch::{Kind, Tensor};
 use torch_sys::C_tensor;
 
@@ -42,11 +43,10 @@ impl Caught {
 }
 
 /// The version that the rank was built against, and the library that it runs on.
-pub fn describe() -> String {
+pub fn describe() -> LoadedLibrary {
     // SAFETY: the shim returns a string literal.
     let version = unsafe { CStr::from_ptr(crynux_torch_version()) }.to_string_lossy();
-    let path = super::library::loaded_path("libtorch_cpu.so").unwrap_or_default();
-    format!("libtorch {version} ({})", path.display())
+    super::library::describe("libtorch", version.into(), "libtorch_cpu.so")
 }
 
 /// Sets the switches that the stock worker sets, for the whole process.

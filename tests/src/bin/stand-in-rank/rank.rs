@@ -8,7 +8,7 @@ use crynux_protocol::codec;
 use crynux_protocol::job::{Job, Token};
 use crynux_protocol::measure::{Measurement, Question, TrialResult};
 use crynux_protocol::message::{
-    Activity, Assignment, Command, Device, Generation, Report, Runtime,
+    Activity, Assignment, Command, Device, Generation, LoadedLibrary, Report, Runtime,
 };
 use crynux_protocol::progress::{CollectiveKind, Record};
 use crynux_protocol::step::{Sampled, Step, TaskId, Work};
@@ -39,7 +39,8 @@ impl Rank {
     pub fn answer(&mut self, command: Command) -> Result<Option<Vec<u8>>> {
         let (moment, during, report) = match command {
             Command::Open(device) => {
-                let libraries = vec!["no libtorch".into()];
+                let [name, version, path] = ["libtorch", "0.0", "nowhere"].map(String::from);
+                let libraries = vec![LoadedLibrary { name, version, path }];
                 (Moment::Open, Activity::Opening, Report::Opened(Runtime { device, libraries }))
             }
             Command::MakeId { generation, .. } => {

@@ -67,7 +67,8 @@ fn a_missing_rank_program_is_named() {
 fn the_libraries_of_each_rank_are_logged() {
     let rig = Rig::new(&[]);
     let finished = rig.stream(rig.on_cpu(Mode::DeviceMap).option("--log", "debug"));
-    assert_recovered(&finished, &["runs on no libtorch rank=0", "runs on no libtorch rank=2"]);
+    let [first, last] = [0, 2].map(|rank| format!("runs on libtorch 0.0 (nowhere) rank={rank}"));
+    assert_recovered(&finished, &[&first, &last]);
 }
 
 #[test]

@@ -76,7 +76,7 @@ fn other_libraries_are_refused_even_in_another_replica() {
     let stand_in = rig.with_stand_ins(serve(), Mode::DeviceMap).option("--replicas", "2");
     for machine in [rendezvous.machine(0, stand_in).start(), rendezvous.machine(1, serve()).start()]
     {
-        assert_exit(&machine.finish(), 1, &["machine 1 (", "no libtorch", "must be the same"]);
+        assert_exit(&machine.finish(), 1, &["machine 1 (", "libtorch 0.0", "must be the same"]);
     }
 }
 
