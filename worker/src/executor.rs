@@ -136,6 +136,8 @@ impl Executor {
                 lifeline.check()?;
                 let (lifeline, progress) = (lifeline.clone(), self.progress.clone());
                 self.group = Some(Group::join(&self.device, &membership, lifeline, progress)?);
+                // The link check's tensors, which a survivor would keep until it next unloads.
+                self.device.release_cached_memory()?;
                 Report::Joined { generation: membership.generation }
             }
             Command::Leave { generation } => {
