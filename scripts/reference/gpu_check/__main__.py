@@ -45,8 +45,9 @@ _UNTIMED: dict[str, Callable[[Harness], None]] = {
 _ALONE: dict[str, Callable[[Harness], None]] = {"large": large.run, "images": images.run}
 # The three between prepare beside other work, and are timed with the machine to themselves.
 _SECTIONS = [*_UNTIMED, "speed", "http", "peers", *_ALONE]
-# Beside `parity`, these would not fit a card of 80 GB.
-_AFTER_PARITY = {"invariant", "accuracy"}
+# Each process takes a context's memory, and all at once would not fit a card of 80 GB. These wait
+# for the sections of earlier turns. The others have turn 0.
+_TURNS = {"invariant": 1, "accuracy": 1, "modern": 2, "scaling": 3, "doctor": 3}
 
 
 def _arguments() -> argparse.Namespace:
@@ -90,16 +91,15 @@ def _run_side_by_side(names: list[str], harness: Harness) -> None:
 
 
 def _run(chosen: list[str], harness: Harness) -> None:
-    untimed = [name for name in chosen if name in _UNTIMED]
-    later = [name for name in untimed if name in _AFTER_PARITY and "parity" in chosen]
+    turns = {name: _TURNS.get(name, 0) for name in chosen if name in _UNTIMED}
     prepared = {}
     with ThreadPoolExecutor() as pool:
         if "speed" in chosen:
             prepared["speed"] = pool.submit(speed.prepare, harness)
         if "http" in chosen:
             prepared["http"] = pool.submit(http.prepare, harness)
-        _run_side_by_side([name for name in untimed if name not in later], harness)
-        _run_side_by_side(later, harness)
+        for turn in sorted(set(turns.values())):
+            _run_side_by_side([name for name in turns if turns[name] == turn], harness)
         # torch.compile times kernels to choose among them, so it needs a quiet card too.
         if "peers" in chosen:
             prepared["peers"] = pool.submit(peers.prepare, harness)
