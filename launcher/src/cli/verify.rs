@@ -10,7 +10,7 @@ use crynux_protocol::plan::Numerics;
 use super::options::{DTypeChoice, Format, Shared};
 use crate::crynux::MAX_TASK_BYTES;
 use crate::delegate::DelegateSettings;
-use crate::devices::Machine;
+use crate::devices::{Machine, card_uuids};
 use crate::hub::{self, HubError, HubOptions, Need};
 use crate::planner::{ModeChoice, PlanOptions, TpFallback};
 use crate::text_file;
@@ -124,9 +124,7 @@ fn as_a_node_decides(options: &PlanOptions, machine: &Machine) -> PlanOptions {
 }
 
 fn stock_variables(plan: &PlanOptions, machine: &Machine) -> Vec<(String, Option<OsString>)> {
-    let uuids = machine.slots.iter().filter_map(|slot| slot.device.uuid());
-    let mut uuids: Vec<_> = uuids.collect();
-    uuids.dedup();
+    let uuids = card_uuids(&machine.slots);
     let fallback = match plan.tp_fallback {
         TpFallback::DeviceMap => "device_map",
         TpFallback::ReduceGpus => "reduce_gpus",

@@ -29,6 +29,13 @@ pub enum Platform {
     Windows,
 }
 
+/// Each card once. Slots that share a card are neighbours.
+pub fn card_uuids(slots: &[Slot]) -> Vec<&str> {
+    let mut uuids: Vec<_> = slots.iter().filter_map(|slot| slot.device.uuid()).collect();
+    uuids.dedup();
+    uuids
+}
+
 impl Machine {
     pub fn slots_of(&self, replica: usize) -> Range<usize> {
         let size = self.slots.len() / self.replicas;

@@ -56,9 +56,7 @@ fn why_no_cards(options: &DeviceOptions) -> Option<String> {
 }
 
 fn inspect_cards(facts: &mut Facts, machine: &Machine) -> Vec<Link> {
-    let mut uuids: Vec<_> =
-        machine.slots.iter().filter_map(|it| it.device.uuid()).map(String::from).collect();
-    uuids.dedup();
+    let uuids = devices::card_uuids(&machine.slots).into_iter().map(String::from).collect();
     match devices::inspect(uuids) {
         Ok(inspection) => {
             (facts.driver, facts.cards) = (Some(inspection.driver), inspection.cards);

@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::process::Command;
 
 use crate::cluster::{Attempt, Place, Roster};
+use crate::devices::card_uuids;
 use crate::host;
 
 pub struct Program {
@@ -99,10 +100,7 @@ impl Environment<'_> {
     }
 
     fn cards(&self) -> Vec<&str> {
-        let own = &self.roster.slots[self.roster.own.clone()];
-        let mut cards: Vec<_> = own.iter().filter_map(|slot| slot.device.uuid()).collect();
-        cards.dedup();
-        cards
+        card_uuids(&self.roster.slots[self.roster.own.clone()])
     }
 }
 
