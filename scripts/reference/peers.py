@@ -16,6 +16,7 @@ import torch
 from transformers import StaticCache
 
 from reference.checkpoint import build_model
+from reference.gate import wait_at
 from reference.stock import apply_stock_settings
 
 # After the prefill, a compiled step runs once plainly, is recorded, and is then replayed.
@@ -91,12 +92,6 @@ def _time(generate: Generate, new_tokens: int, device: str) -> tuple[float, floa
     return prefilled - start, end - prefilled
 
 
-def _wait_at(gate: Path, parent: int) -> None:
-    gate.touch()
-    while gate.exists() and os.getppid() == parent:
-        time.sleep(0.1)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peer", choices=["stock", "compiled"])
@@ -107,7 +102,7 @@ def main() -> None:
     parser.add_argument("--new-tokens", type=int, default=128)
     parser.add_argument("--runs", type=int, default=3, help="the best one counts")
     parser.add_argument("--gate", type=Path, help="made once warm; timing waits for its removal")
-    args, parent = parser.parse_args(), os.getppid()
+    args = parser.parse_args()
 
     if args.peer == "stock":
         os.environ["CUDA_LAUNCH_BLOCKING"] = "1"
@@ -120,7 +115,7 @@ def main() -> None:
         generate = _stock(model, prompt) if stock else _compiled(model, prompt, args.new_tokens)
         warm_up = _time(generate, min(_WARM_UP_TOKENS[args.peer], args.new_tokens), args.device)
         if args.gate:
-            _wait_at(args.gate, parent)
+            wait_at(args.gate)
         runs = [_time(generate, args.new_tokens, args.device) for _ in range(args.runs)]
     figures = {
         "peer": args.peer,

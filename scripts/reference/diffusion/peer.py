@@ -1,14 +1,15 @@
-"""Writes a random pipeline, or paints a task with diffusers and prints the seconds that it took."""
+"""Writes a random pipeline, or paints a task with diffusers and prints how long that takes."""
 
 import argparse
 import statistics
-import time
+import timeit
 from pathlib import Path
 
 import torch
 
 from reference.diffusion import pipelines, shapes, stock
 from reference.files import read_json
+from reference.gate import wait_at
 
 _TIMED_RUNS = 3
 
@@ -33,13 +34,12 @@ def _paint(args: argparse.Namespace) -> None:
     generator = torch.Generator().manual_seed(config["seed"])
     noise = torch.randn(size, generator=generator, dtype=torch.float16).float() if is_wide else None
 
-    seconds = []
-    for _ in range(1 if is_wide else 1 + _TIMED_RUNS):
-        start = time.perf_counter()
-        (painting,) = stock.paint(pipeline, task, noise)
-        seconds.append(time.perf_counter() - start)
+    (painting,) = stock.paint(pipeline, task, noise)
     painting.latents.numpy().tofile(args.latents)
-    print(statistics.median(seconds[-_TIMED_RUNS:]))
+    if args.gate:
+        wait_at(args.gate)
+        times = timeit.repeat(lambda: stock.paint(pipeline, task), number=1, repeat=_TIMED_RUNS)
+        print(statistics.median(times))
 
 
 def main() -> None:
@@ -54,6 +54,7 @@ def main() -> None:
     paint.add_argument("settings", choices=["float32", "stock", "plain"])
     paint.add_argument("task", type=Path)
     paint.add_argument("latents", type=Path, help="gets the final ones, as float32")
+    paint.add_argument("--gate", type=Path, help="time more runs, once this file is removed")
     paint.set_defaults(run=_paint)
     args = parser.parse_args()
     if args.device == "cpu":

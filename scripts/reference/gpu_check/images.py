@@ -1,7 +1,7 @@
 """Image generation in fp16 with random weights, beside diffusers on the same card."""
 
-import shutil
 import statistics
+from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from pathlib import Path
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from reference import processes
 from reference.files import write_json
+from reference.gate import Gated
 from reference.gpu_check.harness import CheckError, Harness
 from reference.gpu_check.speed import against_target
 
@@ -20,7 +21,7 @@ _TARGETS = {"sd15": {"stock": 3.0, "plain": 1.0}, "sdxl": {"stock": 1.5, "plain"
 _MOST_ERROR_RATIO = 1.5
 _TIMED_RUNS = 3
 _WORKSPACE = {"CUBLAS_WORKSPACE_CONFIG": ":16:8"}
-_PEERS = {"float32": _WORKSPACE, "stock": {**_WORKSPACE, "CUDA_LAUNCH_BLOCKING": "1"}, "plain": {}}
+_TIMED_PEERS = {"stock": {**_WORKSPACE, "CUDA_LAUNCH_BLOCKING": "1"}, "plain": {}}
 
 
 class _Contest:
@@ -29,8 +30,38 @@ class _Contest:
         self.folder = harness.scratch / f"images-{name}"
         self.task = self.folder / "task.json"
         self.seconds: dict[str, float] = {}
+        self.peers: dict[str, Gated] = {}
 
-    def run_ours(self) -> str:
+    def prepare(self) -> str:
+        """All that is not timed: every side's latents, and the peers' warming up."""
+        self._write_task()
+        timeout = self.harness.timeout
+        write = self._diffusers("write", self.name, self.folder / "model")
+        processes.run(write, self._log("write"), timeout)
+        for peer, settings in _TIMED_PEERS.items():
+            gate = self.folder / f"{peer}-is-warm"
+            self.peers[peer] = Gated(self._paint(peer), gate, self._log(peer), settings)
+        wide = processes.Process(self._paint("float32"), self._log("float32"), _WORKSPACE)
+        try:
+            self._launch("latents", 1, "--latents", self.folder / "ours")
+        finally:
+            for warming in self.peers.values():
+                warming.wait_until_warm(timeout)
+            processes.wait([wide], timeout)
+        return self._accuracy()
+
+    def time_ours(self) -> str:
+        # Tasks take turns, so the time between two files is one whole task on a warm engine.
+        results = self._launch("timed", 1 + _TIMED_RUNS)
+        ends = sorted(image.stat().st_mtime for image in results.glob("*/0.png"))
+        self.seconds["ours"] = statistics.median(end - start for start, end in pairwise(ends))
+        return f"{self.seconds['ours']:.2f} s"
+
+    def time_peer(self, peer: str) -> str:
+        self.seconds[peer] = float(self.peers[peer].finish(self.harness.timeout))
+        return f"{self.seconds[peer]:.2f} s"
+
+    def _write_task(self) -> None:
         side, steps = _REHEARSAL if self.harness.device == "cpu" else _WORK[self.name]
         config = {"image_width": side, "image_height": side, "steps": steps, "num_images": 1}
         task = {
@@ -40,26 +71,15 @@ class _Contest:
             "task_config": {**config, "seed": 99975892, "cfg": 7, "safety_checker": False},
         }
         write_json(self.task, task)
-        self._diffusers("write", ["write", self.name, self.folder / "model"])
-        self.harness.figures.setdefault("images", {})[self.name] = {"seconds": self.seconds}
-        self._launch("latents", 1, "--latents", self.folder / "ours")
-        # Tasks take turns, so the time between two files is one whole task on a warm engine.
-        results = self._launch("timed", 1 + _TIMED_RUNS)
-        ends = sorted(image.stat().st_mtime for image in results.glob("*/0.png"))
-        self.seconds["ours"] = statistics.median(end - start for start, end in pairwise(ends))
-        return f"{self.seconds['ours']:.2f} s"
-
-    def run_peer(self, peer: str) -> str:
-        printed = self._diffusers(peer, ["paint", peer, self.task, self.folder / peer])
-        self.seconds[peer] = float(printed.splitlines()[-1])
-        return f"{self.seconds[peer]:.2f} s"
 
     def _log(self, what: str) -> Path:
         return self.harness.logs / f"images-{self.name}-{what}"
 
-    def _diffusers(self, what: str, arguments: processes.Command) -> str:
-        command = processes.module("diffusion.peer", "--device", self.harness.device, *arguments)
-        return processes.run(command, self._log(what), self.harness.timeout, _PEERS.get(what))
+    def _diffusers(self, *arguments: str | Path) -> processes.Command:
+        return processes.module("diffusion.peer", "--device", self.harness.device, *arguments)
+
+    def _paint(self, peer: str) -> processes.Command:
+        return self._diffusers("paint", peer, self.task, self.folder / peer)
 
     def _launch(self, what: str, repeats: int, *options: str | Path) -> Path:
         results = self.folder / what
@@ -71,7 +91,7 @@ class _Contest:
         processes.wait([process], self.harness.timeout)
         return results
 
-    def accuracy(self) -> str:
+    def _accuracy(self) -> str:
         wide, stock, ours = (
             np.fromfile(self.folder / name, np.float32) for name in ("float32", "stock", "ours")
         )
@@ -90,23 +110,20 @@ class _Contest:
         return against_target(self.harness, ratio >= target, detail)
 
 
-def _judge(harness: Harness, contest: _Contest) -> None:
-    """Ours goes first, since the peers' minutes are wasted if it fails."""
+def _time(harness: Harness, contest: _Contest) -> None:
     name, seconds = f"images: {contest.name}", contest.seconds
-    harness.check(f"{name}, ours", contest.run_ours)
-    if "ours" not in seconds:
-        return
-    for peer in _PEERS:
-        harness.check(f"{name}, {peer} diffusers", contest.run_peer, peer)
-    if {"float32", "stock"} <= seconds.keys():
-        harness.check(f"{name}, latents", contest.accuracy)
-    for peer in _TARGETS[contest.name]:
-        if peer in seconds:
+    harness.figures.setdefault("images", {})[contest.name] = {"seconds": seconds}
+    harness.check(f"{name}, ours", contest.time_ours)
+    for peer in contest.peers:
+        harness.check(f"{name}, {peer} diffusers", contest.time_peer, peer)
+        if {"ours", peer} <= seconds.keys():
             harness.check(f"{name}, ours over {peer}", contest.speed, peer)
 
 
 def run(harness: Harness) -> None:
-    for name in filter(harness.wants, _TARGETS):
-        contest = _Contest(harness, name)
-        _judge(harness, contest)
-        shutil.rmtree(contest.folder)
+    contests = [_Contest(harness, name) for name in _TARGETS if harness.wants(name)]
+    with ThreadPoolExecutor() as pool:
+        for contest in contests:
+            pool.submit(harness.check, f"images: {contest.name}, latents", contest.prepare)
+    for contest in contests:
+        _time(harness, contest)

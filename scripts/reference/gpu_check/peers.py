@@ -1,11 +1,11 @@
 """Decode speed on the full shape, beside transformers on the same card."""
 
 import json
-import time
 from collections.abc import Callable
 from pathlib import Path
 
 from reference import processes
+from reference.gate import Gated
 from reference.gpu_check.harness import Harness
 from reference.gpu_check.speed import against_target, bench, workload
 
@@ -20,31 +20,15 @@ _TARGETS = {
 _ON_AN_H100 = {**_TARGETS, ("invariant", "compiled"): 1.7}
 
 
-class _Peer:
-    """A process that warms up, makes a file, and runs its timings once that file is removed."""
+def _start(harness: Harness, name: str) -> Gated:
+    options: list[str | int | Path] = [*workload(harness), "--device", harness.device]
+    command = processes.module("peers", name, *options, "--runs", _RUNS[name])
+    return Gated(command, harness.scratch / f"{name}-is-warm", harness.logs / f"peers-{name}")
 
-    def __init__(self, harness: Harness, name: str) -> None:
-        self.harness, self.name = harness, name
-        self.gate = harness.scratch / f"{name}-is-warm"
-        options: list[str | int | Path] = [*workload(harness), "--device", harness.device]
-        command = processes.module("peers", name, *options, "--runs", _RUNS[name])
-        log = harness.logs / f"peers-{name}"
-        self.process = processes.Process([*command, "--gate", self.gate], log)
 
-    def wait_until_warm(self) -> None:
-        deadline = time.monotonic() + 2 * self.harness.timeout
-        while not self.gate.exists() and self.process.child.poll() is None:
-            if time.monotonic() > deadline:
-                self.process.kill()
-            time.sleep(0.05)
-
-    def measure(self) -> str:
-        self.gate.unlink(missing_ok=True)
-        processes.wait([self.process], self.harness.timeout)
-        figures = json.loads(self.process.stdout().splitlines()[-1])
-        self.harness.figures["peers"][self.name] = figures
-        rate, prefill = figures["decode_tokens_per_s"], figures["prefill_ms"]
-        return f"{rate:.1f} tokens/s, prefill {prefill:.0f} ms"
+def _measure(harness: Harness, name: str, peer: Gated) -> str:
+    figures = harness.figures["peers"][name] = json.loads(peer.finish(harness.timeout))
+    return f"{figures['decode_tokens_per_s']:.1f} tokens/s, prefill {figures['prefill_ms']:.0f} ms"
 
 
 def _ratio(harness: Harness, numerics: str, peer: str) -> str:
@@ -56,10 +40,10 @@ def _ratio(harness: Harness, numerics: str, peer: str) -> str:
     return against_target(harness, ratio >= target, detail)
 
 
-def _run(harness: Harness, peers: list[_Peer]) -> None:
+def _run(harness: Harness, peers: dict[str, Gated]) -> None:
     measured = harness.figures.setdefault("peers", {})
-    for peer in peers:
-        harness.check(f"peers: {peer.name} transformers", peer.measure)
+    for name, peer in peers.items():
+        harness.check(f"peers: {name} transformers", _measure, harness, name, peer)
     for numerics, name in _TARGETS:
         if name in measured:
             harness.check(f"peers: {numerics} over {name}", _ratio, harness, numerics, name)
@@ -67,7 +51,7 @@ def _run(harness: Harness, peers: list[_Peer]) -> None:
 
 def prepare(harness: Harness) -> Callable[[], None]:
     """Warms both peers up side by side, and returns the part that is timed."""
-    peers = [_Peer(harness, name) for name in _RUNS]
-    for peer in peers:
-        peer.wait_until_warm()
+    peers = {name: _start(harness, name) for name in _RUNS}
+    for peer in peers.values():
+        peer.wait_until_warm(2 * harness.timeout)
     return lambda: _run(harness, peers)
