@@ -9,6 +9,7 @@ mod clip;
 mod graph;
 mod module;
 mod noise;
+mod ops;
 mod prompts;
 mod stage;
 mod strides;

@@ -5,6 +5,7 @@ use std::fmt::Display;
 
 use tch::Tensor;
 
+use super::ops::{GroupNorm, Norm, Ops};
 use crate::collective::Group;
 use crate::error::{Error, Result};
 
@@ -14,6 +15,7 @@ pub type Tensors = HashMap<String, Tensor>;
 pub struct Module<'a> {
     tensors: &'a Tensors,
     group: &'a Group,
+    pub ops: &'a dyn Ops,
     prefix: String,
 }
 
@@ -25,8 +27,8 @@ pub struct Groups {
 }
 
 impl<'a> Module<'a> {
-    pub fn root(tensors: &'a Tensors, group: &'a Group) -> Self {
-        Self { tensors, group, prefix: String::new() }
+    pub fn root(tensors: &'a Tensors, group: &'a Group, ops: &'a dyn Ops) -> Self {
+        Self { tensors, group, ops, prefix: String::new() }
     }
 
     pub fn at(&self, name: impl Display) -> Self {
@@ -58,28 +60,51 @@ impl<'a> Module<'a> {
     }
 
     pub fn convolve_by(&self, input: &Tensor, stride: i64, padding: i64) -> Result<Tensor> {
-        let (filters, bias) = (self.tensor("weight")?, self.find("bias"));
-        let input = channels_first(input)?;
-        channels_last(&input.f_conv2d(filters, bias, [stride; 2], [padding; 2], [1; 2], 1)?)
+        let filtered = self.filter(input, stride, padding)?;
+        match self.find("bias") {
+            Some(bias) => self.ops.add_bias(filtered, bias, None),
+            None => Ok(filtered),
+        }
+    }
+
+    /// A convolution without its bias, which on a card would take a pass of its own.
+    fn filter(&self, input: &Tensor, stride: i64, padding: i64) -> Result<Tensor> {
+        let (input, filters) = (channels_first(input)?, self.tensor("weight")?);
+        channels_last(&input.f_conv2d(
+            filters,
+            None::<&Tensor>,
+            [stride; 2],
+            [padding; 2],
+            [1; 2],
+            1,
+        )?)
+    }
+
+    pub fn norm(&self, epsilon: f64) -> Result<Norm<'a>> {
+        Ok(Norm { weight: self.tensor("weight")?, bias: self.tensor("bias")?, epsilon })
     }
 
     pub fn layer_norm(&self, input: &Tensor, epsilon: f64) -> Result<Tensor> {
-        let weight = self.tensor("weight")?;
-        Ok(input.f_layer_norm(weight.size(), Some(weight), self.find("bias"), epsilon, true)?)
+        self.ops.add_and_layer_norm(&mut input.f_contiguous()?, None, &self.norm(epsilon)?)
     }
 
-    /// libtorch has no channels-last kernel for a card, and the CPU's loses digits on large images.
     pub fn group_norm(&self, input: &Tensor, groups: Groups) -> Result<Tensor> {
-        let (weight, bias) = (Some(self.tensor("weight")?), self.find("bias"));
-        let planes = channels_first(input)?.f_contiguous()?;
-        let normal =
-            planes.f_group_norm(groups.count as i64, weight, bias, groups.epsilon, true)?;
-        drop(planes);
-        channels_last(&normal)
+        let norm = self.norm(groups.epsilon)?;
+        self.ops.group_norm(
+            input,
+            &GroupNorm { norm, groups: groups.count, shift: None, then_silu: false },
+        )
     }
 
-    pub fn norm_and_activate(&self, input: &Tensor, groups: Groups) -> Result<Tensor> {
-        Ok(self.group_norm(input, groups)?.f_silu_()?)
+    pub fn norm_and_activate(
+        &self,
+        input: &Tensor,
+        shift: Option<&Tensor>,
+        groups: Groups,
+    ) -> Result<Tensor> {
+        let norm = self.norm(groups.epsilon)?;
+        self.ops
+            .group_norm(input, &GroupNorm { norm, groups: groups.count, shift, then_silu: true })
     }
 
     /// Two convolutions beside a shortcut. `time` is `[batch, width]`, and already activated.
@@ -89,18 +114,17 @@ impl<'a> Module<'a> {
         time: Option<&Tensor>,
         groups: Groups,
     ) -> Result<Tensor> {
-        let mut hidden = self.at("norm1").norm_and_activate(input, groups)?;
-        hidden = self.at("conv1").convolve(&hidden)?;
-        if let Some(time) = time {
-            let shift = self.at("time_emb_proj").linear(time)?;
-            hidden = hidden.f_add_(&shift.f_unsqueeze(1)?.f_unsqueeze(1)?)?;
-        }
-        hidden = self.at("norm2").norm_and_activate(&hidden, groups)?;
-        hidden = self.at("conv2").convolve(&hidden)?;
-        Ok(match self.optional("conv_shortcut") {
-            Some(shortcut) => hidden.f_add_(&shortcut.linear(input)?)?,
-            None => hidden.f_add_(input)?,
-        })
+        let (first, second) = (self.at("conv1"), self.at("conv2"));
+        let mut hidden = self.at("norm1").norm_and_activate(input, None, groups)?;
+        hidden = first.filter(&hidden, 1, 1)?;
+        let shift = match time {
+            Some(time) => self.at("time_emb_proj").linear(time)?.f_add_(first.tensor("bias")?)?,
+            None => first.tensor("bias")?.shallow_clone(),
+        };
+        hidden = self.at("norm2").norm_and_activate(&hidden, Some(&shift), groups)?;
+        hidden = second.filter(&hidden, 1, 1)?;
+        let projected = self.optional("conv_shortcut").map(|it| it.linear(input)).transpose()?;
+        self.ops.add_bias(hidden, second.tensor("bias")?, projected.as_ref().or(Some(input)))
     }
 
     /// Repeats pixels up to a height and width, and convolves them.

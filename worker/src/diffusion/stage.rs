@@ -10,6 +10,7 @@ use crynux_protocol::progress::Record;
 use tch::{Kind, Tensor};
 
 use super::module::{Module, Tensors, channels_first, channels_last};
+use super::ops::{self, Ops};
 use crate::collective::Group;
 use crate::device::{Device, kind_of};
 use crate::error::{Error, Result};
@@ -29,7 +30,13 @@ pub struct Stage {
     pub kind: Kind,
     pub pipeline: Pipeline,
     pub units: Range<usize>,
-    held: Vec<(Piece, Tensors)>,
+    held: Vec<Unit>,
+}
+
+struct Unit {
+    piece: Piece,
+    tensors: Tensors,
+    ops: Box<dyn Ops>,
 }
 
 impl Stage {
@@ -40,18 +47,23 @@ impl Stage {
     ) -> Result<Self> {
         let Assignment { description: pipeline, plan, rank, .. } = assignment;
         let (units, pieces) = (plan.ranks[*rank].layers.clone(), pipeline.pieces());
-        let load = |unit: usize| Ok((pieces[unit], load_unit(device, assignment, unit, progress)?));
+        let load = |unit: usize| {
+            let piece = pieces[unit];
+            let ops = ops::load(device, kind_of(pipeline.dtype_of(piece, plan.dtype)))?;
+            Ok(Unit { piece, ops, tensors: load_unit(device, assignment, unit, progress)? })
+        };
         let held = units.clone().map(load).collect::<Result<_>>()?;
         Ok(Self { device, kind: kind_of(plan.dtype), pipeline: pipeline.clone(), units, held })
     }
 
     pub fn weight_bytes(&self) -> u64 {
-        self.held.iter().flat_map(|(_, tensors)| tensors.values()).map(byte_size).sum::<usize>()
-            as u64
+        self.held.iter().flat_map(|unit| unit.tensors.values()).map(byte_size).sum::<usize>() as u64
     }
 
     pub fn modules<'a>(&'a self, group: &'a Group) -> impl Iterator<Item = (Piece, Module<'a>)> {
-        self.held.iter().map(move |(piece, tensors)| (*piece, Module::root(tensors, group)))
+        self.held
+            .iter()
+            .map(move |unit| (unit.piece, Module::root(&unit.tensors, group, unit.ops.as_ref())))
     }
 
     pub fn module<'a>(&'a self, group: &'a Group, wanted: Piece) -> Option<Module<'a>> {

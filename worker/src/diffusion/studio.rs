@@ -19,6 +19,7 @@ use crate::collective::Group;
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::sys::host_memory::{bytes, bytes_mut};
+use crate::sys::torch::with_tf32_convolutions;
 
 pub struct Studio {
     /// Before `stage`, so that no graph outlasts the weights that it reads.
@@ -192,6 +193,10 @@ impl Task {
             None => return Err(Error::fault("no image is there to finish")),
         };
         let decoded = match stage.module(group, Piece::Vae) {
+            // A float16 pipeline widens its VAE for the range, and TF32 has all of float16's digits.
+            Some(root) if stage.kind == Kind::Half && pipeline.vae.upcasts => {
+                with_tf32_convolutions(|| vae::decode(&root, &pipeline.vae, &latents))?
+            }
             Some(root) => vae::decode(&root, &pipeline.vae, &latents)?,
             None if stage.units.end == vae_unit => {
                 return stage.send(group, &latents).map(|()| None);

@@ -44,7 +44,7 @@ pub fn run(stage: &Stage, group: &Group, inputs: &Inputs) -> Result<Option<Tenso
         Block { module: root.at(unet.name(block)), unet, block, inputs }.run(&mut current)?;
         if block == UnetBlock::Up(0) {
             let active =
-                root.at("conv_norm_out").norm_and_activate(&current.hidden, groups(unet))?;
+                root.at("conv_norm_out").norm_and_activate(&current.hidden, None, groups(unet))?;
             let predictions = channels_first(&root.at("conv_out").convolve(&active)?)?;
             return Ok(Some(predictions.f_contiguous()?.f_to_kind(Kind::Float)?));
         }
@@ -170,22 +170,31 @@ impl Block<'_> {
         let groups = Groups { epsilon: TRANSFORMER_EPSILON, ..groups(self.unet) };
         let mut hidden = module.at("norm").group_norm(input, groups)?.f_flatten(1, 2)?;
         hidden = module.at("proj_in").linear(&hidden)?;
+        // What the last branch gave. The next norm adds it, as it reads `hidden` anyway.
+        let mut delta = None;
         for layer in 0..level.depth {
             let layer = module.at("transformer_blocks").at(layer);
-            let project = |norm, name, hidden: &Tensor| {
-                layer.at(name).linear(&layer.at(norm).layer_norm(hidden, LAYER_NORM_EPSILON)?)
+            let mut project = |norm, name, delta: Option<Tensor>| {
+                let norm = layer.at(norm).norm(LAYER_NORM_EPSILON)?;
+                layer.at(name).linear(&layer.ops.add_and_layer_norm(
+                    &mut hidden,
+                    delta.as_ref(),
+                    &norm,
+                )?)
             };
-            let own = attend_within(&project("norm1", "attn1.qkv", &hidden)?, level.heads, None)?;
-            hidden = hidden.f_add_(&layer.at("attn1.to_out.0").linear(&own)?)?;
+            let own = attend_within(&project("norm1", "attn1.qkv", delta)?, level.heads, None)?;
+            delta = Some(layer.at("attn1.to_out.0").linear(&own)?);
 
-            let query = project("norm2", "attn2.to_q", &hidden)?;
+            let query = project("norm2", "attn2.to_q", delta)?;
             let prompt = layer.at("attn2.kv").linear(&self.inputs.context)?.f_chunk(2, -1)?;
             let read = attend([&query, &prompt[0], &prompt[1]], level.heads, None)?;
-            hidden = hidden.f_add_(&layer.at("attn2.to_out.0").linear(&read)?)?;
+            delta = Some(layer.at("attn2.to_out.0").linear(&read)?);
 
-            let halves = project("norm3", "ff.net.0.proj", &hidden)?.f_chunk(2, -1)?;
-            let gated = halves[1].f_gelu("none")?.f_mul_(&halves[0])?;
-            hidden = hidden.f_add_(&layer.at("ff.net.2").linear(&gated)?)?;
+            let gated = layer.ops.gate_by_gelu(&project("norm3", "ff.net.0.proj", delta)?)?;
+            delta = Some(layer.at("ff.net.2").linear(&gated)?);
+        }
+        if let Some(delta) = delta {
+            hidden = hidden.f_add_(&delta)?;
         }
         Ok(module.at("proj_out").linear(&hidden)?.f_view_as(input)?.f_add_(input)?)
     }

@@ -32,7 +32,7 @@ pub fn decode(root: &Module, vae: &Vae, latents: &Tensor) -> Result<Tensor> {
             hidden = grow.enlarge(&hidden, [2 * height, 2 * width])?;
         }
     }
-    hidden = decoder.at("conv_norm_out").norm_and_activate(&hidden, groups)?;
+    hidden = decoder.at("conv_norm_out").norm_and_activate(&hidden, None, groups)?;
     Ok(decoder.at("conv_out").convolve(&hidden)?.f_to_kind(Kind::Float)?)
 }
 

@@ -21,6 +21,10 @@ const COMMON: Source = Source { name: "common.cuh", text: include_str!("common.c
 /// The kernels use Ampere's tensor-core and copy instructions.
 const OLDEST_ARCHITECTURE: u32 = 80;
 
+pub fn supports(card: Card) -> Result<bool> {
+    Ok(card.architecture()? >= OLDEST_ARCHITECTURE)
+}
+
 pub struct Build {
     headers: Vec<Source>,
     options: Vec<String>,
@@ -48,7 +52,7 @@ impl Build {
     /// Compiles the sources side by side.
     pub fn load<const N: usize>(&self, card: Card, sources: [Source; N]) -> Result<[Module; N]> {
         let architecture = card.architecture()?;
-        if architecture < OLDEST_ARCHITECTURE {
+        if !supports(card)? {
             return Err(Error::configuration(format!(
                 "our kernels need an RTX 30-series card or newer (sm_80), and this one is sm_{architecture}"
             )));

@@ -1,5 +1,7 @@
 //! The ways to compute a decoder's blocks.
 
+#[cfg(test)]
+pub mod card_tests;
 pub mod compile;
 mod invariant;
 mod reference;

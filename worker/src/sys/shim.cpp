@@ -51,6 +51,10 @@ const char* crynux_use_stock_settings() {
     });
 }
 
+const char* crynux_allow_tf32_convolutions(bool allow) {
+    return caught([&] { at::globalContext().setAllowTF32CuDNN(allow); });
+}
+
 const char* crynux_stream_new(void** stream) {
     return caught([&] {
         at::globalContext().lazyInitDevice(at::kCUDA);

@@ -18,6 +18,7 @@ struct Caught(*const c_char);
 unsafe extern "C" {
     safe fn crynux_torch_version() -> *const c_char;
     safe fn crynux_use_stock_settings() -> Caught;
+    safe fn crynux_allow_tf32_convolutions(allow: bool) -> Caught;
     safe fn crynux_stream_new(stream: &mut *mut c_void) -> Caught;
     fn crynux_stream_use(stream: *mut c_void) -> Caught;
     safe fn crynux_release_cached_memory() -> Caught;
@@ -52,6 +53,13 @@ pub fn describe() -> LoadedLibrary {
 /// Sets the switches that the stock worker sets, for the whole process.
 pub fn use_stock_settings() -> Result<()> {
     crynux_use_stock_settings().check()
+}
+
+/// Lets the float32 convolutions that `body` queues multiply on tensor cores.
+pub fn with_tf32_convolutions<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
+    crynux_allow_tf32_convolutions(true).check()?;
+    let outcome = body();
+    crynux_allow_tf32_convolutions(false).check().and(outcome)
 }
 
 /// A stream of libtorch's pool, which lasts as long as the process.

@@ -6,7 +6,6 @@ use std::rc::Rc;
 
 use crynux_protocol::description::*;
 use crynux_protocol::job::{Draw, Job};
-use crynux_protocol::message;
 use crynux_protocol::plan::RankPlan;
 use crynux_protocol::step::PAGE_TOKENS;
 use tch::{Kind, Tensor};
@@ -14,7 +13,7 @@ use tch::{Kind, Tensor};
 use super::rows::State;
 use super::{Cuda, programs};
 use crate::decoder::Restriction;
-use crate::device::Device;
+use crate::numerics::card_tests::{assert_close, card, wide};
 use crate::numerics::compile::{ARCHITECTURES, Source};
 use crate::numerics::invariant::backend::{Backend, Kernels, Row, Then};
 use crate::numerics::invariant::layer::{self, Affine};
@@ -163,27 +162,6 @@ impl Rig {
             state,
         }
     }
-}
-
-fn card() -> Device {
-    // Opening it again would move the thread's tensor operations to another stream.
-    thread_local!(static CARD: Device = Device::open(&message::Device::Cuda { uuid: String::new() }).unwrap().0);
-    CARD.with(|card| *card)
-}
-
-#[track_caller]
-fn assert_close(what: &str, actual: &Tensor, exact: &Tensor) {
-    let error = ((wide(actual) - exact).norm() / exact.norm()).double_value(&[]);
-    let bound = match actual.kind() {
-        Kind::BFloat16 => 1e-2,
-        Kind::Half => 1.5e-3,
-        _ => 1e-5,
-    };
-    assert!(error < bound, "{what} in {:?} is off by {error}", actual.kind());
-}
-
-fn wide(tensor: &Tensor) -> Tensor {
-    tensor.to_kind(Kind::Double)
 }
 
 fn rms_norm(input: &Tensor, scale: &Tensor) -> Tensor {

@@ -1,0 +1,57 @@
+//! The operations between a network's products, which move much memory and compute little.
+
+mod fused;
+mod libtorch;
+#[cfg(test)]
+mod tests;
+
+use tch::{Kind, Tensor};
+
+use crate::device::Device;
+use crate::error::Result;
+use crate::numerics::compile;
+
+pub struct Norm<'a> {
+    pub weight: &'a Tensor,
+    pub bias: &'a Tensor,
+    pub epsilon: f64,
+}
+
+pub struct GroupNorm<'a> {
+    pub norm: Norm<'a>,
+    pub groups: usize,
+    /// Added first. It is `[channels]`, or `[batch, channels]`.
+    pub shift: Option<&'a Tensor>,
+    pub then_silu: bool,
+}
+
+/// Every tensor is contiguous, with its channels last.
+pub trait Ops {
+    /// `image` is `[batch, height, width, channels]`.
+    fn group_norm(&self, image: &Tensor, norm: &GroupNorm) -> Result<Tensor>;
+
+    /// Adds `delta` to `hidden`, and gives the norm of the sum.
+    fn add_and_layer_norm(
+        &self,
+        hidden: &mut Tensor,
+        delta: Option<&Tensor>,
+        norm: &Norm,
+    ) -> Result<Tensor>;
+
+    /// The first half of each row, times the GELU of its second half.
+    fn gate_by_gelu(&self, halves: &Tensor) -> Result<Tensor>;
+
+    /// `bias` is `[channels]`, and `shortcut` has the shape of `hidden`.
+    fn add_bias(&self, hidden: Tensor, bias: &Tensor, shortcut: Option<&Tensor>) -> Result<Tensor>;
+}
+
+/// The two kinds round differently, so only the device chooses. A rank that fell back after an
+/// error would paint other pixels than its neighbours.
+pub fn load(device: Device, kind: Kind) -> Result<Box<dyn Ops>> {
+    Ok(match device {
+        Device::Cuda { card, stream } if compile::supports(card)? => {
+            Box::new(fused::Fused::load(card, stream, kind)?)
+        }
+        _ => Box::new(libtorch::Libtorch),
+    })
+}
