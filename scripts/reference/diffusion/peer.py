@@ -36,6 +36,7 @@ def _paint(args: argparse.Namespace) -> None:
 
     (painting,) = stock.paint(pipeline, task, noise)
     painting.latents.numpy().tofile(args.latents)
+    painting.image.save(args.latents.with_suffix(".png"))
     if args.gate:
         wait_at(args.gate)
         times = timeit.repeat(lambda: stock.paint(pipeline, task), number=1, repeat=_TIMED_RUNS)
@@ -53,7 +54,7 @@ def main() -> None:
     paint = commands.add_parser("paint")
     paint.add_argument("settings", choices=["float32", "stock", "plain"])
     paint.add_argument("task", type=Path)
-    paint.add_argument("latents", type=Path, help="gets the final ones, as float32")
+    paint.add_argument("latents", type=Path, help="gets them as float32, and a PNG beside it")
     paint.add_argument("--gate", type=Path, help="time more runs, once this file is removed")
     paint.set_defaults(run=_paint)
     args = parser.parse_args()

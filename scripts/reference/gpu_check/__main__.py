@@ -22,6 +22,7 @@ from reference.gpu_check import (
     modern,
     parity,
     peers,
+    pipelines,
     sanitizer,
     scaling,
     speed,
@@ -34,6 +35,7 @@ _UNTIMED: dict[str, Callable[[Harness], None]] = {
     "parity": parity.run,
     "families": families.run,
     "modern": modern.run,
+    "pipelines": pipelines.run,
     "memory": memory.run,
     "faults": faults.run,
     "scaling": scaling.run,
@@ -47,7 +49,7 @@ _ALONE: dict[str, Callable[[Harness], None]] = {"large": large.run, "images": im
 _SECTIONS = [*_UNTIMED, "speed", "http", "peers", *_ALONE]
 # Each process takes a context's memory, and all at once would not fit a card of 80 GB. These wait
 # for the sections of earlier turns. The others have turn 0.
-_TURNS = {"invariant": 1, "accuracy": 1, "modern": 2, "scaling": 3, "doctor": 3}
+_TURNS = {"invariant": 1, "accuracy": 1, "modern": 2, "pipelines": 3, "scaling": 3, "doctor": 3}
 
 
 def _arguments() -> argparse.Namespace:

@@ -11,6 +11,7 @@ from reference import processes
 from reference.files import write_json
 from reference.gate import Gated
 from reference.gpu_check.harness import CheckError, Harness
+from reference.gpu_check.pipelines import levels
 from reference.gpu_check.speed import against_target
 
 # The side and the steps. The first is the node's start-up task.
@@ -22,6 +23,14 @@ _MOST_ERROR_RATIO = 1.5
 _TIMED_RUNS = 3
 _WORKSPACE = {"CUBLAS_WORKSPACE_CONFIG": ":16:8"}
 _TIMED_PEERS = {"stock": {**_WORKSPACE, "CUDA_LAUNCH_BLOCKING": "1"}, "plain": {}}
+
+
+def _accuracy(wide: np.ndarray, stock: np.ndarray, ours: np.ndarray) -> str:
+    theirs, own = (np.linalg.norm(each - wide) / np.linalg.norm(wide) for each in (stock, ours))
+    detail = f"{own:.2e} from float32, and diffusers' fp16 {theirs:.2e}"
+    if not own <= _MOST_ERROR_RATIO * theirs:
+        raise CheckError(detail)
+    return detail
 
 
 class _Contest:
@@ -48,7 +57,13 @@ class _Contest:
             for warming in self.peers.values():
                 warming.wait_until_warm(timeout)
             processes.wait([wide], timeout)
-        return self._accuracy()
+        sides = ("float32", "stock", "ours")
+        return _accuracy(*(np.fromfile(self.folder / side, np.float32) for side in sides))
+
+    def pixels(self) -> str:
+        """The latents say nothing of the VAE."""
+        files = ("float32.png", "stock.png", "latents/0.png")
+        return _accuracy(*(levels(self.folder / file) for file in files))
 
     def time_ours(self) -> str:
         # Tasks take turns, so the time between two files is one whole task on a warm engine.
@@ -91,18 +106,6 @@ class _Contest:
         processes.wait([process], self.harness.timeout)
         return results
 
-    def _accuracy(self) -> str:
-        wide, stock, ours = (
-            np.fromfile(self.folder / name, np.float32) for name in ("float32", "stock", "ours")
-        )
-        theirs, own = (
-            float(np.linalg.norm(each - wide) / np.linalg.norm(wide)) for each in (stock, ours)
-        )
-        detail = f"{own:.2e} from float32, and diffusers' fp16 {theirs:.2e}"
-        if not own <= _MOST_ERROR_RATIO * theirs:
-            raise CheckError(detail)
-        return detail
-
     def speed(self, peer: str) -> str:
         ours, target = self.seconds["ours"], _TARGETS[self.name][peer]
         ratio = self.seconds[peer] / ours
@@ -126,4 +129,5 @@ def run(harness: Harness) -> None:
         for contest in contests:
             pool.submit(harness.check, f"images: {contest.name}, latents", contest.prepare)
     for contest in contests:
+        harness.check(f"images: {contest.name}, pixels", contest.pixels)
         _time(harness, contest)
