@@ -55,9 +55,11 @@ fn group_norms_are_right_for_any_slicing_and_far_from_zero() {
                     ops.group_norm(&convert(&image), &norm).unwrap()
                 };
                 let actual = run(ops, Tensor::copy);
-                // libtorch, which takes the odd width, rounds the shifted image.
-                if channels % 8 == 0 || shift.is_none() {
+                if channels % 8 == 0 {
                     assert_close(&format!("{shape:?}"), &actual, &run(&Libtorch, wide));
+                } else {
+                    // libtorch takes the odd width, and in 16 bits loses digits this far from zero.
+                    assert!(actual.equal(&run(&Libtorch, Tensor::copy)));
                 }
                 assert!(actual.equal(&run(ops, Tensor::copy)));
             }
