@@ -1,4 +1,4 @@
-//! Independent products side by side. One token's products are too small to fill a card alone.
+//! Independent work side by side. One token's operations are too small to fill a card alone.
 
 use tch::{Device, Kind, Tensor};
 
@@ -7,6 +7,14 @@ use super::stage::Affine;
 use crate::error::Result;
 use crate::sys::cuda::Stream;
 use crate::sys::torch;
+
+/// A fork inside another needs the other stream. libtorch hands a stream its freed memory again at
+/// once, when the main stream may not have read the inner fork's results yet.
+#[derive(Clone, Copy)]
+pub enum Fork {
+    Outer,
+    Inner,
+}
 
 pub struct Branches {
     main: Stream,
@@ -40,5 +48,23 @@ impl Branches {
         torch::use_stream(self.main)?;
         sides.iter().try_for_each(|&side| self.main.follow(side))?;
         products
+    }
+
+    /// `aside` may read only what was there before, and what outlives this call.
+    pub fn fork<A, B>(
+        &self,
+        fork: Fork,
+        main: impl FnOnce() -> Result<A>,
+        aside: impl FnOnce() -> Result<B>,
+    ) -> Result<(A, B)> {
+        let side = self.sides[fork as usize];
+        side.follow(self.main)?;
+        let both = main().and_then(|first| {
+            torch::use_stream(side)?;
+            Ok((first, aside()?))
+        });
+        torch::use_stream(self.main)?;
+        self.main.follow(side)?;
+        both
     }
 }

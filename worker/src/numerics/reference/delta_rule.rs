@@ -9,57 +9,63 @@ use crate::error::Result;
 const CHUNK: i64 = 64;
 const LENGTH_EPSILON: f64 = 1e-6;
 
-/// Some tokens in float32. Vectors are `[rows, heads, positions, width]`, and the rest lack the
-/// last dimension. What is read has the shape of the values.
-pub struct Sequence {
+/// Some tokens in float32, each `[rows, heads, positions, width]`. What is read has the shape of
+/// the values.
+pub struct Vectors {
     queries: Tensor,
     keys: Tensor,
     values: Tensor,
+}
+
+impl Vectors {
+    /// The arguments have their positions before their heads.
+    pub fn new([queries, keys, values]: [Tensor; 3]) -> Result<Self> {
+        let scale = 1.0 / (queries.size4()?.3 as f64).sqrt();
+        Ok(Self {
+            queries: by_head(unit_length(queries)?)?.f_mul_scalar(scale)?,
+            keys: by_head(unit_length(keys)?)?,
+            values: by_head(values)?,
+        })
+    }
+}
+
+/// In float32, each `[rows, heads, positions]`.
+pub struct Rates {
     /// How much of each correction is made.
     strengths: Tensor,
     /// The logarithm of what each token leaves of the memory.
     decays: Tensor,
 }
 
-impl Sequence {
+impl Rates {
     /// The arguments have their positions before their heads.
-    pub fn new(qkv: [Tensor; 3], strengths: Tensor, decays: Tensor) -> Result<Self> {
-        let [queries, keys, values] = qkv;
-        let by_head = |part: Tensor| part.f_transpose(1, 2)?.f_contiguous()?.f_to_kind(Kind::Float);
-        let scale = 1.0 / (queries.size4()?.3 as f64).sqrt();
-        Ok(Self {
-            queries: by_head(unit_length(queries)?)?.f_mul_scalar(scale)?,
-            keys: by_head(unit_length(keys)?)?,
-            values: by_head(values)?,
-            strengths: by_head(strengths)?,
-            decays: by_head(decays)?,
-        })
+    pub fn new(strengths: Tensor, decays: Tensor) -> Result<Self> {
+        Ok(Self { strengths: by_head(strengths)?, decays: by_head(decays)? })
     }
+}
 
-    /// For one position.
-    pub fn step(self, memory: &mut Tensor) -> Result<Tensor> {
-        let column = |vectors: &Tensor| vectors.f_select(2, 0)?.f_unsqueeze(3);
-        let read =
-            |memory: &Tensor, by: &Tensor| memory.f_mul(by)?.f_sum_dim_intlist(2, true, None);
-        let key = column(&self.keys)?;
-        let _ = memory.f_mul_(&self.decays.f_exp()?.f_unsqueeze(3)?)?;
-        let error = self.values.f_sub(&read(memory, &key)?)?;
-        let _ = memory.f_add_(&key.f_mul(&error.f_mul(&self.strengths.f_unsqueeze(3)?)?)?)?;
-        Ok(read(memory, &column(&self.queries)?)?)
-    }
+/// For one position.
+pub fn step(vectors: &Vectors, rates: &Rates, memory: &mut Tensor) -> Result<Tensor> {
+    let column = |vectors: &Tensor| vectors.f_select(2, 0)?.f_unsqueeze(3);
+    let read = |memory: &Tensor, by: &Tensor| memory.f_mul(by)?.f_sum_dim_intlist(2, true, None);
+    let key = column(&vectors.keys)?;
+    let _ = memory.f_mul_(&rates.decays.f_exp()?.f_unsqueeze(3)?)?;
+    let error = vectors.values.f_sub(&read(memory, &key)?)?;
+    let _ = memory.f_add_(&key.f_mul(&error.f_mul(&rates.strengths.f_unsqueeze(3)?)?)?)?;
+    Ok(read(memory, &column(&vectors.queries)?)?)
+}
 
-    /// For a prompt, chunk by chunk. `memory` is overwritten.
-    pub fn start(self, memory: &mut Tensor) -> Result<Tensor> {
-        let length = self.keys.size4()?.2;
-        let chunks = Chunks::new(self)?;
-        let reads = chunks.values.f_empty_like()?;
-        let mut carried = memory.f_zeros_like()?;
-        for index in 0..reads.size()[2] {
-            carried = chunks.pass(index, &carried, &mut reads.f_select(2, index)?)?;
-        }
-        memory.f_copy_(&carried)?;
-        Ok(reads.f_flatten(2, 3)?.f_narrow(2, 0, length)?)
+/// For a prompt, chunk by chunk. `memory` is overwritten.
+pub fn start(vectors: Vectors, rates: Rates, memory: &mut Tensor) -> Result<Tensor> {
+    let length = vectors.keys.size4()?.2;
+    let chunks = Chunks::new(vectors, rates)?;
+    let reads = chunks.values.f_empty_like()?;
+    let mut carried = memory.f_zeros_like()?;
+    for index in 0..reads.size()[2] {
+        carried = chunks.pass(index, &carried, &mut reads.f_select(2, index)?)?;
     }
+    memory.f_copy_(&carried)?;
+    Ok(reads.f_flatten(2, 3)?.f_narrow(2, 0, length)?)
 }
 
 /// All that does not depend on the memory. Shapes start with `[rows, heads, chunks, CHUNK]`.
@@ -77,22 +83,22 @@ struct Chunks {
 }
 
 impl Chunks {
-    fn new(sequence: Sequence) -> Result<Self> {
-        let padding = (-sequence.keys.size4()?.2).rem_euclid(CHUNK);
+    fn new(vectors: Vectors, rates: Rates) -> Result<Self> {
+        let padding = (-vectors.keys.size4()?.2).rem_euclid(CHUNK);
         let cut = |part: Tensor| {
             let sides = [0, 0, 0, padding];
             part.f_constant_pad_nd(&sides[2 * (4 - part.dim())..])?.f_unflatten(2, [-1, CHUNK])
         };
-        let (queries, keys) = (cut(sequence.queries)?, cut(sequence.keys)?);
-        let strengths = cut(sequence.strengths)?.f_unsqueeze(4)?;
-        let decays = cut(sequence.decays)?.f_cumsum(3, None)?;
+        let (queries, keys) = (cut(vectors.queries)?, cut(vectors.keys)?);
+        let strengths = cut(rates.strengths)?.f_unsqueeze(4)?;
+        let decays = cut(rates.decays)?.f_cumsum(3, None)?;
         let spans = decays.f_unsqueeze(4)?.f_sub(&decays.f_unsqueeze(3)?)?;
         let remains = spans.f_tril(0)?.f_exp()?.f_tril(0)?;
         drop(spans);
 
         let strong_keys = keys.f_mul(&strengths)?;
         let mixing = untangle(strong_keys.f_matmul(&keys.f_transpose(3, 4)?)?.f_mul(&remains)?)?;
-        let values = mixing.f_matmul(&cut(sequence.values)?.f_mul(&strengths)?)?;
+        let values = mixing.f_matmul(&cut(vectors.values)?.f_mul(&strengths)?)?;
         let probes = mixing.f_matmul(&strong_keys.f_mul(&decays.f_exp()?.f_unsqueeze(4)?)?)?;
         Ok(Self { queries, keys, values, probes, decays, remains })
     }
@@ -128,6 +134,10 @@ fn untangle(overlaps: Tensor) -> Result<Tensor> {
         target.f_copy_(&row.f_add(&indirect)?)?;
     }
     Ok(inverse.f_add(&Tensor::f_eye(CHUNK, (Kind::Float, device))?)?)
+}
+
+fn by_head(part: Tensor) -> Result<Tensor> {
+    Ok(part.f_transpose(1, 2)?.f_contiguous()?.f_to_kind(Kind::Float)?)
 }
 
 /// In the model's dtype.

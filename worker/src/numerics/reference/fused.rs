@@ -3,7 +3,7 @@
 //! Each repeats libtorch's roundings and its order of summing. They are used only for sizes where
 //! that order is known, and only once `fused_check` has seen them agree on this card.
 
-use crynux_protocol::description::{Activation, Description, Layout, NormKind};
+use crynux_protocol::description::{Description, Layout, NormKind};
 use tch::{Kind, Tensor};
 
 use super::ops::Rotation;
@@ -25,6 +25,8 @@ pub struct Fused {
     stream: Stream,
     epsilon: f32,
     head_dim: usize,
+    /// Whether [`Self::rotate_and_store`] was written for this model's heads.
+    pub rotates: bool,
     add_and_normalize: Kernel,
     rotate_and_store: Kernel,
     gate_by_silu: Kernel,
@@ -51,8 +53,20 @@ pub struct Normalized {
     pub output: Tensor,
 }
 
-fn build(model: &Description, kind: Kind) -> Build {
-    Build::new(kind, &[]).define("HIDDEN", model.hidden).define("HEAD_DIM", model.head_dim)
+fn build(kind: Kind, norm: NormKind, hidden: usize, head_dim: usize) -> Build {
+    Build::new(kind, &[])
+        .define("SCALES_FROM_ONE", u8::from(norm == NormKind::RmsFromOne))
+        .define("HIDDEN", hidden)
+        .define("HEAD_DIM", head_dim)
+}
+
+fn has_plain_heads(model: &Description) -> bool {
+    model.norm.kind == NormKind::Rms
+        && model.rope().is_some_and(|rope| rope.dimensions == model.head_dim)
+        && model.window_rope.is_none()
+        && model.layout == Layout::Linear
+        && !model.gated_attention
+        && model.head_dim.is_multiple_of(4)
 }
 
 /// How many threads libtorch spreads the mean of one of `count` float32 rows over. `None` where it
@@ -70,24 +84,17 @@ impl Fused {
     /// `None` on the CPU, and for models that these kernels were not written for.
     pub fn load(device: Device, model: &Description, kind: Kind) -> Result<Option<Self>> {
         let Device::Cuda { card, stream } = device else { return Ok(None) };
-        let is_llama_like = model.norm.kind == NormKind::Rms
-            && model.rope().is_some_and(|rope| rope.dimensions == model.head_dim)
-            && model.window_rope.is_none()
-            && model.layout == Layout::Linear
-            && !model.gated_attention
-            && model.linear_attention.is_none()
-            && (model.gated_mlp, model.activation) == (true, Activation::Silu);
-        let sizes_fit = model.hidden <= WIDEST_ROW
-            && model.hidden.is_multiple_of(8)
-            && model.head_dim.is_multiple_of(4);
-        if kind == Kind::Float || !is_llama_like || !sizes_fit {
+        let rows_fit = model.hidden <= WIDEST_ROW && model.hidden.is_multiple_of(8);
+        if kind == Kind::Float || model.norm.kind == NormKind::Layer || !rows_fit {
             return Ok(None);
         }
-        let [module] = build(model, kind).load(card, [SOURCE])?;
+        let build = build(kind, model.norm.kind, model.hidden, model.head_dim);
+        let [module] = build.load(card, [SOURCE])?;
         Ok(Some(Self {
             stream,
             epsilon: model.norm.epsilon as f32,
             head_dim: model.head_dim,
+            rotates: has_plain_heads(model),
             add_and_normalize: module.kernel("add_and_normalize")?,
             rotate_and_store: module.kernel("rotate_and_store")?,
             gate_by_silu: module.kernel("gate_by_silu")?,
@@ -139,7 +146,7 @@ impl Fused {
         place: &Tensor,
         layer: usize,
     ) -> Result<()> {
-        assert!(scales.is_none() || self.head_dim == NORMED_HEAD_DIM);
+        assert!(self.rotates && (scales.is_none() || self.head_dim == NORMED_HEAD_DIM));
         let ((rows, positions, count, _), (_, _, kv_count, _)) = (qkv[0].size4()?, qkv[1].size4()?);
         let heads = Heads {
             qkv: qkv.each_ref().map(Address::of),
@@ -186,9 +193,10 @@ mod tests {
         for (architecture, kind) in
             ARCHITECTURES.into_iter().zip([Kind::BFloat16, Kind::Half].into_iter().cycle())
         {
-            let build = Build::new(kind, &[]).define("HIDDEN", 5120).define("HEAD_DIM", 128);
-            let binary = build.binary(SOURCE, architecture, None);
-            assert!(binary.unwrap_or_else(|error| panic!("{error}")).starts_with(b"\x7fELF"));
+            for (norm, head_dim) in [(NormKind::Rms, 128), (NormKind::RmsFromOne, 256)] {
+                let binary = build(kind, norm, 5120, head_dim).binary(SOURCE, architecture, None);
+                assert!(binary.unwrap_or_else(|error| panic!("{error}")).starts_with(b"\x7fELF"));
+            }
         }
     }
 

@@ -1,7 +1,7 @@
 //! Compares the fused kernels with libtorch's on this card, before any task depends on them.
 //! Another libtorch may sum in another order, and then they are not used.
 
-use crynux_protocol::description::Activation;
+use crynux_protocol::description::{Activation, NormKind};
 use tch::{Kind, Tensor};
 
 use super::fused::{Fused, NORMED_HEAD_DIM};
@@ -18,11 +18,14 @@ const MEANS: i64 = 48;
 const HEAD_POSITIONS: i64 = 2048;
 
 pub fn agrees(fused: &Fused, stage: &Stage) -> Result<bool> {
-    Ok(norms_agree(fused, stage)? && heads_agree(fused, stage)? && gates_agree(fused, stage)?)
+    Ok(norms_agree(fused, stage)?
+        && (!fused.rotates || heads_agree(fused, stage)?)
+        && gates_agree(fused, stage)?)
 }
 
 fn random_scale(stage: &Stage, width: usize) -> Result<Affine> {
-    let weight = Tensor::f_randn([width as i64], stage.options())?;
+    let kind = if stage.model.norm.kind == NormKind::RmsFromOne { Kind::Float } else { stage.kind };
+    let weight = Tensor::f_randn([width as i64], (kind, stage.device.torch()))?;
     // The kernels read weights early, as if nothing could still be writing them.
     stage.device.synchronize()?;
     Ok(Affine { weight, bias: None })

@@ -98,7 +98,7 @@ impl Attention {
     ) -> Result<Heads> {
         let (model, Self { settings, slot, .. }) = (&products.stage.model, self);
         let heads = |query, unstored| Heads { settings: *settings, slot: *slot, query, unstored };
-        let fused = products.stage.fused.as_ref().zip(rotation);
+        let fused = products.stage.fused.as_ref().filter(|fused| fused.rotates).zip(rotation);
         let mut norms = self.head_norms.as_ref();
         if fused.is_none() || model.head_dim != NORMED_HEAD_DIM {
             for (heads, scale) in qkv.iter_mut().zip(norms.take().into_iter().flatten()) {

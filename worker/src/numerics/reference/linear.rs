@@ -3,7 +3,8 @@
 use crynux_protocol::description::{LinearAttention, Norm, NormKind, Part};
 use tch::{Kind, Tensor};
 
-use super::delta_rule::Sequence;
+use super::branches::Fork;
+use super::delta_rule::{self, Rates, Vectors};
 use super::layer::Parts;
 use super::ops::normalize;
 use super::pass::{Input, Phase};
@@ -50,32 +51,48 @@ impl Linear {
     /// Moves the layer's state on. Under tensor parallel every rank holds all of it.
     pub fn run(&self, products: &Products, input: &Input, normed: &Tensor) -> Result<Tensor> {
         let (rows, length) = input.tokens.size2()?;
-        let project = |matrix| -> Result<Tensor> {
+        let project = |matrix: &Affine| -> Result<Tensor> {
             Ok(products.gathered(normed, matrix)?.f_view([rows, length, -1])?)
         };
-        let State { mut inputs, mut memory } = input.states.of(self.slot);
-        let channels = project(&self.qkv)?.f_transpose(1, 2)?;
-        let channels = match input.phase {
-            Phase::Prefill => self.convolve_prompt(channels, &mut inputs)?,
-            Phase::Decode | Phase::Captured => self.convolve_token(&channels, &mut inputs)?,
-        };
-        let [queries, keys, values] = self.heads(channels)?;
-        let time = project(&self.time_step)?.f_to_kind(Kind::Float)?.f_add(&self.time_step_bias)?;
-        let decays = self.fading.f_mul(&time.f_softplus()?)?;
-        let strengths = project(&self.strength)?.f_sigmoid()?;
-        let sequence = Sequence::new([queries, keys, values], strengths, decays)?;
-        let read = match input.phase {
-            Phase::Prefill => sequence.start(&mut memory)?,
-            Phase::Decode | Phase::Captured => sequence.step(&mut memory)?,
-        };
-
         let each_head = [-1, self.sizes.value_dim as i64];
-        let read = read.f_transpose(1, 2)?.f_contiguous()?.f_to_kind(normed.kind())?;
-        let norm = Norm { kind: NormKind::Rms, ..products.stage.model.norm };
-        let read = normalize(&read.f_view(each_head)?, norm, &self.norm)?;
-        let gate = project(&self.gate)?.f_view(each_head)?.f_to_kind(Kind::Float)?.f_silu()?;
+        let channels = project(&self.qkv)?.f_transpose(1, 2)?;
+        let read = || {
+            let read = self.read(products, input, channels, &project)?.f_transpose(1, 2)?;
+            let read = read.f_contiguous()?.f_to_kind(normed.kind())?.f_view(each_head)?;
+            normalize(&read, Norm { kind: NormKind::Rms, ..products.stage.model.norm }, &self.norm)
+        };
+        let gate =
+            || Ok(project(&self.gate)?.f_view(each_head)?.f_to_kind(Kind::Float)?.f_silu()?);
+        let (read, gate) = products.both(Fork::Outer, read, gate)?;
         let gated = read.f_mul(&gate)?.f_to_kind(normed.kind())?;
         products.gathered(&gated.f_view([rows * length, -1])?, &self.output)
+    }
+
+    /// Writes the tokens into the state, and returns what they read from it.
+    fn read(
+        &self,
+        products: &Products,
+        input: &Input,
+        channels: Tensor,
+        project: &dyn Fn(&Affine) -> Result<Tensor>,
+    ) -> Result<Tensor> {
+        let State { mut inputs, mut memory } = input.states.of(self.slot);
+        let vectors = || {
+            Vectors::new(self.heads(match input.phase {
+                Phase::Prefill => self.convolve_prompt(channels, &mut inputs)?,
+                Phase::Decode | Phase::Captured => self.convolve_token(&channels, &mut inputs)?,
+            })?)
+        };
+        let rates = || {
+            let time = project(&self.time_step)?.f_to_kind(Kind::Float)?;
+            let decays = self.fading.f_mul(&time.f_add(&self.time_step_bias)?.f_softplus()?)?;
+            Rates::new(project(&self.strength)?.f_sigmoid()?, decays)
+        };
+        let (vectors, rates) = products.both(Fork::Inner, vectors, rates)?;
+        match input.phase {
+            Phase::Prefill => delta_rule::start(vectors, rates, &mut memory),
+            Phase::Decode | Phase::Captured => delta_rule::step(&vectors, &rates, &mut memory),
+        }
     }
 
     /// cuDNN plans a convolution when it first meets its shape, which should not be in a capture.

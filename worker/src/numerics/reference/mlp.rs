@@ -1,6 +1,6 @@
 //! A dense MLP.
 
-use crynux_protocol::description::{Layout, Part};
+use crynux_protocol::description::{Activation, Layout, Part};
 use tch::Tensor;
 
 use super::layer::Parts;
@@ -43,7 +43,7 @@ impl Mlp {
             Widening::Joined(both) => gate_halves(&products.gathered(input, both)?, activation),
             Widening::Gated(matrices) => {
                 let [mut gate, up] = products.each(input, matrices.each_ref())?;
-                match &products.stage.fused {
+                match products.stage.fused.as_ref().filter(|_| activation == Activation::Silu) {
                     Some(fused) if fused.gate_by_silu(&mut gate, &up)? => Ok(gate),
                     _ => Ok(activate(&gate, activation)?.f_mul(&up)?),
                 }

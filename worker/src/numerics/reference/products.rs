@@ -2,7 +2,7 @@
 
 use tch::Tensor;
 
-use super::branches::Branches;
+use super::branches::{Branches, Fork};
 use super::ops::project;
 use super::stage::{Affine, Stage};
 use crate::collective::Group;
@@ -28,6 +28,19 @@ impl Products<'_> {
                 matrices.into_iter().map(|matrix| project(input, matrix)).collect::<Result<_>>()?
             }
         })
+    }
+
+    /// Runs both, at once where it can. Shards cannot, since their collectives keep one order.
+    pub fn both<A, B>(
+        &self,
+        fork: Fork,
+        first: impl FnOnce() -> Result<A>,
+        second: impl FnOnce() -> Result<B>,
+    ) -> Result<(A, B)> {
+        match self.branches.filter(|_| !self.stage.sharded) {
+            Some(branches) => branches.fork(fork, first, second),
+            None => Ok((first()?, second()?)),
+        }
     }
 
     /// A product whose outputs are spread over the ranks, if the layer is.

@@ -15,8 +15,20 @@ __device__ inline float lane_squares(const Value* row, int width, int lane, int 
     return sums[0] + sums[1] + sums[2] + sums[3];
 }
 
+// A norm whose scale counts from one has it in float32, and rounds only the product.
+#if SCALES_FROM_ONE
+struct alignas(16) Scales {
+    float values[8];
+
+    __device__ float operator[](int index) const { return values[index]; }
+};
+#else
+typedef Pack<8> Scales;
+#endif
+
 __device__ inline float scaled(float value, float mean_square, float epsilon, float scale) {
-    return rounded(scale * rounded(value * rsqrtf(mean_square + epsilon)));
+    const float unit = value * rsqrtf(mean_square + epsilon);
+    return rounded(scale * (SCALES_FROM_ONE ? unit : rounded(unit)));
 }
 
 constexpr int NORM_THREADS = 512;
@@ -25,7 +37,7 @@ constexpr int PACKS = (HIDDEN / 8 + NORM_THREADS - 1) / NORM_THREADS;
 // A block a token: `sum` = `residual` + `delta`, and `output` is its RMS norm. Without `delta`
 // there is no sum. `means` is only for checking the order.
 extern "C" __global__ void __launch_bounds__(NORM_THREADS)
-add_and_normalize(const Value* residual, const Value* delta, const Value* scale, Value* sum,
+add_and_normalize(const Value* residual, const Value* delta, const Scales* scale, Value* sum,
                   Value* output, float* means, int lanes, float inverse_width, float epsilon) {
     let_next_kernel_start();
     __shared__ __align__(16) Value row[HIDDEN];
@@ -37,8 +49,9 @@ add_and_normalize(const Value* residual, const Value* delta, const Value* scale,
             if (column < HIDDEN) body(pack, column, (size_t)blockIdx.x * HIDDEN + column);
         }
     };
-    Pack<8> scales[PACKS], values[PACKS];
-    each([&](int pack, int column, size_t) { scales[pack] = Pack<8>::at(scale + column); });
+    Scales scales[PACKS];
+    Pack<8> values[PACKS];
+    each([&](int pack, int column, size_t) { scales[pack] = scale[column / 8]; });
     await_inputs();
     each([&](int pack, int column, size_t place) {
         values[pack] = Pack<8>::at(residual + place);
