@@ -72,6 +72,9 @@ class Product:
         process = self.start(arguments, log)
         wait([process], timeout, lambda: memory.sample(process.child.pid) if memory else None)
 
+        # The bits would be right, and the kernels unchecked.
+        if "without fused kernels" in process.stderr():
+            raise process.error("ran without its fused kernels")
         report = read_json(report_file)
         if (report["mode"], report["world_size"]) != (mode, ranks):
             raise process.error(f"ran as {report['mode']} on {report['world_size']} ranks")

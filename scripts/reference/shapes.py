@@ -125,6 +125,27 @@ _QWEN3_8B = tiny(
     torch_dtype="bfloat16",
 )
 
+# Four layers of Qwen3.5-27B, with a small vocabulary.
+HYBRID_LAYERS = "qwen3-5-27b-layers"
+_HYBRID_LAYERS = tiny(
+    "Qwen3_5",
+    model_type="qwen3_5_text",
+    vocab_size=4096,
+    hidden_size=5120,
+    intermediate_size=17408,
+    num_hidden_layers=4,
+    layer_types=["linear_attention"] * 3 + ["full_attention"],
+    num_attention_heads=24,
+    head_dim=256,
+    linear_num_key_heads=16,
+    linear_num_value_heads=48,
+    linear_key_head_dim=128,
+    linear_value_head_dim=128,
+    partial_rotary_factor=0.25,
+    max_position_embeddings=4096,
+    torch_dtype="bfloat16",
+)
+
 # For timing CPU ranks: 140 million weights, of which the head has 3%.
 SMALL = "small"
 _SMALL = tiny(
@@ -138,4 +159,9 @@ _SMALL = tiny(
     max_position_embeddings=2048,
 )
 
-SHAPES = {**TINY, SMALL: Shape(_SMALL), QWEN3_8B: Shape(_QWEN3_8B)}
+SHAPES = {
+    **TINY,
+    SMALL: Shape(_SMALL),
+    QWEN3_8B: Shape(_QWEN3_8B),
+    HYBRID_LAYERS: Shape(_HYBRID_LAYERS),
+}

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from reference.files import read_json, write_json
 from reference.processes import module, run
-from reference.shapes import QWEN3_8B, SHAPES, SMALL, TINY
+from reference.shapes import HYBRID_LAYERS, QWEN3_8B, SHAPES, SMALL, TINY
 
 _FEW_LAYERS = 3
 _CONFIGS = ("config.json", "generation_config.json")
@@ -27,6 +27,10 @@ class Models:
     def real(self, layers: int = _FEW_LAYERS, drawn_on: str | None = None) -> Path:
         options = ["--layers", str(layers), "--device", drawn_on or self._device]
         return self._make(f"{layers}-layers", [self.shape, *options]) / self.shape
+
+    def hybrid(self) -> Path:
+        shape = HYBRID_LAYERS if self._device == "cuda" else self.shape
+        return self._make(HYBRID_LAYERS, [shape, "--device", self._device]) / shape
 
     def small(self) -> Path:
         return self._make(SMALL, [SMALL]) / SMALL

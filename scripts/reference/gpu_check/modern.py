@@ -1,4 +1,4 @@
-"""The tiny models with experts, linear attention, newer blocks and vision towers, on the card."""
+"""The models with experts, linear attention, newer blocks and vision towers, on the card."""
 
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -6,6 +6,8 @@ from pathlib import Path
 from reference import processes
 from reference.files import read_json
 from reference.gpu_check.harness import Harness, Outcomes, same_outcomes
+from reference.shapes import HYBRID_LAYERS
+from reference.tasks import write_real_shape_tasks
 
 _MAKERS = ("modern", "vision")
 # A model takes twelve processes. More at once would hide their start no better.
@@ -41,6 +43,12 @@ def _check(harness: Harness, name: str, whole: list[Path], sharded: list[Path]) 
         harness.check(f"modern: {name}, {label}", same_outcomes, *pair)
 
 
+def _check_real_widths(harness: Harness) -> None:
+    """libtorch picks other kernels for them, and work that runs side by side overlaps more."""
+    tasks = write_real_shape_tasks(harness.scratch / "hybrid-tasks", harness.models.hybrid())
+    _check(harness, HYBRID_LAYERS, tasks, tasks)
+
+
 def _tasks(harness: Harness, maker: str) -> dict[str, list[list[Path]]]:
     """By model, its tasks for one rank and those that transformers can run tensor parallel."""
     folder, log = harness.scratch / maker, harness.logs / f"models-{maker}"
@@ -65,5 +73,7 @@ def run(harness: Harness) -> None:
             for name, tasks in models.result().items()
             if harness.wants(name)
         ]
+        if harness.wants(HYBRID_LAYERS):
+            checks.append(pool.submit(_check_real_widths, harness))
     for check in checks:
         check.result()
