@@ -50,7 +50,8 @@ impl Branches {
         products
     }
 
-    /// `aside` may read only what was there before, and what outlives this call.
+    /// `aside` may read only what was there before and outlives this call, and may not fork. Neither
+    /// closure may call [`Self::project`], which takes the same streams.
     pub fn fork<A, B>(
         &self,
         fork: Fork,

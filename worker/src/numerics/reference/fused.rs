@@ -102,7 +102,7 @@ impl Fused {
     }
 
     /// `None` where libtorch's order for this many rows is not the kernel's. `means` gets each
-    /// row's mean square.
+    /// row's mean square. All are contiguous, and a `scale` that counts from one is float32.
     pub fn add_and_normalize(
         &self,
         residual: &Tensor,
