@@ -1,5 +1,6 @@
 """A rank is killed or stopped in mid-decode, with graphs on, and the bytes must not change."""
 
+import json
 import os
 import signal
 import time
@@ -12,6 +13,7 @@ from reference import processes
 from reference.files import read_json
 from reference.gpu_check.harness import CheckError, Harness
 from reference.gpu_check.models import endless
+from reference.gpu_check.server import Server, on_ranks, serve
 from reference.rank_memory import children_of
 from reference.shapes import Json
 
@@ -77,9 +79,42 @@ def _check_mode(harness: Harness, model: Path, numerics: str, mode: str) -> str:
     return f"same bytes, same survivor; next new token {' and '.join(silences)}"
 
 
+def _complete(server: Server) -> tuple[str, Json]:
+    request = {"prompt": "Name a river.", "max_tokens": 8, "seed": 1, "logprobs": 2}
+    answer = json.load(server.post("/v1/completions", request))
+    return answer["system_fingerprint"], answer["choices"][0]
+
+
+def _check_changed_weights(harness: Harness) -> str:
+    """The rank that replaces a killed one must not load other weights than its peer holds."""
+    model = endless(harness.models.tiny("qwen3"), harness.scratch / "faults-changed")
+    weights = min(model.glob("*.safetensors"))
+    other = bytearray(weights.read_bytes())
+    # A bit of the fraction, in every dtype.
+    start = 8 + int.from_bytes(other[:8], "little") + 2
+    other[start::4] = bytes(byte ^ 0x10 for byte in other[start::4])
+
+    with serve(harness, "faults-changed", ["--model", model, *on_ranks(harness, 2)]) as server:
+        before = _complete(server)
+        weights.unlink()
+        weights.write_bytes(other)
+        os.kill(max(children_of(server.process.child.pid)), signal.SIGKILL)
+        deadline = time.monotonic() + harness.timeout
+        while "has changed since the model was opened" not in server.process.stderr():
+            if time.monotonic() > deadline:
+                raise server.process.error("never noticed the change")
+            time.sleep(0.05)
+        after = _complete(server)
+    with serve(harness, "faults-fresh", ["--model", model, *on_ranks(harness, 1)]) as server:
+        if after != _complete(server) or after[0] == before[0] or after[1] == before[1]:
+            raise CheckError("the answer is not that of the new weights alone")
+    return "every rank loads the new ones, under a new fingerprint"
+
+
 def run(harness: Harness) -> None:
     model = endless(harness.models.tiny("qwen3"), harness.scratch / "faults")
     with ThreadPoolExecutor() as pool:
+        pool.submit(harness.check, "faults: replaced weights", _check_changed_weights, harness)
         for numerics, mode in product(_NUMERICS, _MODES):
             name = f"faults: {numerics}, {mode}"
             pool.submit(harness.check, name, _check_mode, harness, model, numerics, mode)

@@ -3,15 +3,14 @@
 import json
 import re
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from http.client import HTTPConnection
+from collections.abc import Callable
 from pathlib import Path
 from statistics import median
 
 from reference import processes
 from reference.gpu_check.harness import CheckError, Harness
 from reference.gpu_check.models import endless
+from reference.gpu_check.server import Server, serve
 from reference.gpu_check.speed import against_target
 from reference.processes import Command
 from reference.tasks import text_of
@@ -34,24 +33,7 @@ def _bench_rate(harness: Harness, model: Path) -> float:
     return float(json.loads(process.stdout())["decode_tokens_per_s"])
 
 
-@contextmanager
-def _server(harness: Harness, model: Path) -> Iterator[HTTPConnection]:
-    arguments = ["serve", *_options(model), "--listen", "127.0.0.1:0"]
-    process = harness.product.start(arguments, harness.logs / "http-serve")
-    deadline = time.monotonic() + harness.timeout
-    try:
-        while not (address := re.search(r"listening on http://([\d.:]+)\s", process.stderr())):
-            if process.child.poll() is not None or time.monotonic() > deadline:
-                raise process.error("never listened")
-            time.sleep(0.02)
-        yield HTTPConnection(address[1], timeout=harness.timeout)
-        process.child.terminate()
-        process.child.wait(harness.timeout)
-    finally:
-        process.kill()
-
-
-def _streamed_rate(connection: HTTPConnection, model: Path) -> float:
+def _streamed_rate(server: Server, model: Path) -> float:
     """Tokens a second from the first text to the last, as `bench decode` leaves out the prefill."""
     request = {
         "model": str(model),
@@ -61,11 +43,7 @@ def _streamed_rate(connection: HTTPConnection, model: Path) -> float:
         "stream": True,
         "stream_options": {"include_usage": True},
     }
-    headers = {"Content-Type": "application/json"}
-    connection.request("POST", "/v1/completions", json.dumps(request), headers)
-    response = connection.getresponse()
-    if response.status != 200:
-        raise CheckError(f"serve answered {response.status}: {response.read().decode()}")
+    response = server.post("/v1/completions", request)
     lines = [(time.monotonic(), line) for line in response if line.startswith(b"data: {")]
     chunks = [(at, json.loads(line.removeprefix(b"data: "))) for at, line in lines]
     if chunks[-1][1].get("usage", {}).get("completion_tokens") != _NEW_TOKENS:
@@ -82,9 +60,9 @@ def _compare(harness: Harness, model: Path) -> str:
     benched, streamed = [], []
     for _ in range(_ROUNDS):
         benched.append(_bench_rate(harness, model))
-        with _server(harness, model) as connection:
-            _streamed_rate(connection, model)
-            streamed.append(median(_streamed_rate(connection, model) for _ in range(_RUNS)))
+        with serve(harness, "http-serve", _options(model)) as server:
+            _streamed_rate(server, model)
+            streamed.append(median(_streamed_rate(server, model) for _ in range(_RUNS)))
     harness.figures["http"] = {"bench_tokens_per_s": benched, "streamed_tokens_per_s": streamed}
     share = median(streamed) / median(benched)
     detail = f"{median(streamed):.1f} tokens/s, {share:.1%} of {median(benched):.1f}"
