@@ -7,6 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 
+use crynux_protocol::weights::Stamp;
 use sha2::{Digest, Sha256};
 
 /// Of a library, this holds the linker's build id; of weights, the start of the tensor table.
@@ -25,9 +26,6 @@ impl UnreadableFile {
     }
 }
 
-/// Changes with every write to a file: its device, inode, size and time of change.
-type Stamp = (u64, u64, u64, i64, i64);
-
 /// What has been worked out from files, kept for as long as each stays as it was.
 pub(crate) struct Memo<T>(Mutex<BTreeMap<PathBuf, (Stamp, T)>>);
 
@@ -41,8 +39,7 @@ impl<T: Clone> Memo<T> {
         path: &Path,
         work_out: impl FnOnce() -> io::Result<T>,
     ) -> Result<T, UnreadableFile> {
-        let file = fs::metadata(path).map_err(UnreadableFile::at(path))?;
-        let stamp = (file.dev(), file.ino(), file.size(), file.ctime(), file.ctime_nsec());
+        let stamp = Stamp::from(&fs::metadata(path).map_err(UnreadableFile::at(path))?);
         let mut known = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some((_, value)) = known.get(path).filter(|(seen, _)| *seen == stamp) {
             return Ok(value.clone());
@@ -67,7 +64,8 @@ pub(crate) fn of_head(path: &Path) -> Result<String, UnreadableFile> {
     })
 }
 
-/// A file in the hub's cache links to a blob named for its checksum. Any other has only its date.
+/// A file in the hub's cache links to a blob named for its checksum. Any other has only the
+/// time of its last change, which unlike its date cannot be copied from another file.
 pub(crate) fn of_weights(path: &Path) -> Result<String, UnreadableFile> {
     let unreadable = UnreadableFile::at(path);
     let real = path.canonicalize().map_err(unreadable)?;
@@ -75,7 +73,7 @@ pub(crate) fn of_weights(path: &Path) -> Result<String, UnreadableFile> {
         real.file_name().unwrap_or_default().to_string_lossy().into_owned()
     } else {
         let file = real.metadata().map_err(unreadable)?;
-        format!("{}.{}", file.mtime(), file.mtime_nsec())
+        format!("{}.{}", file.ctime(), file.ctime_nsec())
     };
     Ok(format!("{version} {}", of_head(path)?))
 }

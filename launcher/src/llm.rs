@@ -1,9 +1,10 @@
 //! A language model by name: its files, its plan and its text side, ready for tasks.
 
 mod differences;
+mod text;
 
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use crynux_protocol::description::DType;
@@ -11,15 +12,15 @@ use crynux_protocol::job::{Job, Token};
 use crynux_protocol::plan::{Mode, Numerics};
 use crynux_protocol::weights::Weights;
 
+use self::text::{TextSide, TextSides};
 use crate::crynux::{
-    self, Executor, GenerationConfig, GenerationDefaults, LlmResult, LlmTask, Origin, Prepared,
-    TaskError,
+    self, Executor, GenerationConfig, LlmResult, LlmTask, Origin, Prepared, TaskError,
 };
 use crate::devices::Machine;
+use crate::digests::UnreadableFile;
 use crate::engine::{Completion, Engine, EngineError, Finish, Model, Task, TaskEvent};
 use crate::hub::{self, HubError, HubOptions, Need};
-use crate::images::Processor;
-use crate::models::{CheckpointError, ConfigError, ModelConfig, Quirks};
+use crate::models::{CheckpointError, ConfigError, FileSet, ModelConfig, Quirks};
 use crate::planner::{self, PlanError, PlanOptions};
 use crate::prompt::Tokenizer;
 use crate::supervisor::Halt;
@@ -34,6 +35,8 @@ pub enum OpenError {
     Plan(#[from] PlanError),
     #[error(transparent)]
     Checkpoint(#[from] CheckpointError),
+    #[error(transparent)]
+    Changed(#[from] UnreadableFile),
 }
 
 impl From<OpenError> for TaskError {
@@ -46,6 +49,7 @@ impl From<OpenError> for TaskError {
             OpenError::Config(_) => "the model's configuration is unreadable or not supported",
             OpenError::Plan(_) => "the model cannot be placed on these devices",
             OpenError::Checkpoint(_) => "the model's weights cannot be used",
+            OpenError::Changed(_) => "the model's files have changed",
         };
         Self::execution(error).summarised(summary)
     }
@@ -67,7 +71,7 @@ impl From<EngineError> for RunError {
         match error {
             EngineError::Halted(halt) => Self::Halted(halt),
             // A rank's own words may hold the paths of the model's files.
-            EngineError::Refused(_) | EngineError::Poisoned(_) => {
+            EngineError::Refused(_) | EngineError::FilesChanged(_) | EngineError::Poisoned(_) => {
                 TaskError::execution(error).summarised("a rank could not run the task").into()
             }
             error => Self::Task(TaskError::execution(error)),
@@ -91,20 +95,26 @@ pub fn describe(
     hub: &HubOptions,
 ) -> Result<(PathBuf, ModelConfig), OpenError> {
     let folder = hub::fetch(name, need, hub)?;
-    let mut config = ModelConfig::load(&folder)?;
-    config.untie_stored_head(&folder);
+    let config = read_config(&folder)?;
     Ok((folder, config))
+}
+
+fn read_config(folder: &Path) -> Result<ModelConfig, OpenError> {
+    let mut config = ModelConfig::load(folder)?;
+    config.untie_stored_head(folder);
+    Ok(config)
 }
 
 pub struct Llm {
     pub model: Arc<Model>,
+    pub files: FileSet,
+    /// The checkpoint's own, which `auto` stands for.
+    pub auto_dtype: DType,
     folder: PathBuf,
     has_own_code: bool,
     quirks: Quirks,
     is_on_cards: bool,
-    /// Read on first use, by when the ranks are already starting.
-    text: OnceLock<Result<(Tokenizer, GenerationDefaults), TaskError>>,
-    processor: OnceLock<Result<Processor, TaskError>>,
+    text: TextSides,
 }
 
 impl Llm {
@@ -117,33 +127,39 @@ impl Llm {
         hub: &HubOptions,
     ) -> Result<Self, OpenError> {
         // What is not supported or cannot fit is refused before any weights are downloaded.
-        let (_, mut config) = describe(name, Need::Config, hub)?;
+        let (_, config) = describe(name, Need::Config, hub)?;
         let likely = dtype.or(config.dtype).unwrap_or(DType::Float16);
         planner::plan(&config.description, likely, machine, options)?;
 
         let folder = hub::fetch(name, Need::Model, hub)?;
-        config.untie_stored_head(&folder);
+        let listed = folder.clone();
+        let files = FileSet::of_settings(move || hub::settings_files(&listed));
+        // Again, since the download may have brought another revision.
+        let config = read_config(&folder)?;
         let weights = Weights::Checkpoint(config.checkpoint(&folder)?);
-        let dtype = dtype.unwrap_or_else(|| config.auto_dtype(&folder));
-        Self::new(folder, config, weights, dtype, machine, options)
+        Self::new(folder, files, config, weights, dtype, machine, options)
     }
 
     fn new(
         folder: PathBuf,
+        settings: FileSet,
         config: ModelConfig,
         weights: Weights,
-        dtype: DType,
+        dtype: Option<DType>,
         machine: &Machine,
         options: &PlanOptions,
     ) -> Result<Self, OpenError> {
+        let auto_dtype = config.auto_dtype(&folder);
+        let dtype = dtype.unwrap_or(auto_dtype);
         Ok(Self {
+            files: settings.with_weights(&weights),
+            auto_dtype,
             folder,
             has_own_code: config.has_own_code,
             quirks: config.quirks(),
             model: Model::new(config.description, weights, dtype, machine, options)?,
             is_on_cards: machine.is_cuda(),
-            text: OnceLock::new(),
-            processor: OnceLock::new(),
+            text: TextSides::default(),
         })
     }
 
@@ -151,48 +167,36 @@ impl Llm {
         &self.folder
     }
 
-    pub fn tokenizer(&self) -> Result<&Tokenizer, TaskError> {
-        Ok(&self.text()?.0)
-    }
-
-    /// `None` for a model that reads only text.
-    pub fn processor(&self) -> Option<Result<&Processor, TaskError>> {
-        let description = self.model.description();
-        let vision = description.vision.as_ref()?;
-        let load =
-            || Ok(Processor::load(&self.folder, &description.family, vision, self.tokenizer()?)?);
-        Some(self.processor.get_or_init(load).as_ref().map_err(Clone::clone))
-    }
-
-    /// The processor, if a conversation of the user's own should go through it even without images:
-    /// a vision model's tokenizer may have no template, or one that drops plain text.
-    pub fn chat_processor(&self) -> Option<&Processor> {
-        self.processor()?.ok().filter(|processor| processor.chat_templates().is_some())
-    }
-
+    /// For a task that runs at once.
     pub fn prepare(&self, task: &LlmTask) -> Result<Prepared, TaskError> {
-        let mut prepared = self.encode(task)?;
-        // The engine would choose the same, but `verify` must know first.
-        self.model.choose_rotation(&mut prepared.job);
-        Ok(prepared)
+        self.encode(task)?.with_decoded_images()
+    }
+
+    /// For a task that may wait behind others.
+    pub fn prepare_for_queue(&self, task: &LlmTask) -> Result<Prepared, TaskError> {
+        self.encode(task)?.with_checked_images()
     }
 
     fn encode(&self, task: &LlmTask) -> Result<Prepared, TaskError> {
-        let (tokenizer, defaults) = self.text()?;
+        let TextSide { tokenizer, defaults, .. } = self.text(task.origin)?;
         let processor = match (task.has_images(), task.origin) {
-            (true, _) => self.processor().transpose()?,
+            (true, origin) => self.processor(origin)?,
             (false, Origin::Prompt) => self.chat_processor(),
             (false, Origin::Crynux) => None,
         };
-        if let Some(processor) = processor {
+        let mut prepared = if let Some(processor) = processor {
             let context = self.model.plan().context;
-            return crynux::prepare_with_processor(task, tokenizer, defaults, processor, context);
-        }
-        let prepared = crynux::prepare(task, tokenizer, defaults, self.executor())?;
-        match &self.model.description().vision {
-            Some(vision) => prepared.on_vision_model(vision.image_token),
-            None => Ok(prepared),
-        }
+            crynux::prepare_with_processor(task, tokenizer, defaults, processor, context)?
+        } else {
+            let prepared = crynux::prepare(task, tokenizer, defaults, self.executor())?;
+            match &self.model.description().vision {
+                Some(vision) => prepared.on_vision_model(vision.image_token)?,
+                None => prepared,
+            }
+        };
+        // The engine would choose the same, but `verify` must know first.
+        self.model.choose_rotation(&mut prepared.job);
+        Ok(prepared)
     }
 
     /// See [`crynux::sampling_job`].
@@ -201,7 +205,7 @@ impl Llm {
         config: GenerationConfig,
         prompt: Vec<Token>,
     ) -> Result<Job, TaskError> {
-        crynux::sampling_job(config, &self.text()?.1, prompt)
+        crynux::sampling_job(config, &self.text(Origin::Prompt)?.defaults, prompt)
     }
 
     /// Queues a task. The model loads while its prompt is made.
@@ -211,9 +215,9 @@ impl Llm {
     }
 
     /// The second half of [`Self::start`], for a caller that adjusts the job.
-    pub fn submit(&self, engine: &Engine, prepared: Prepared) -> Result<Running, RunError> {
-        let tokenizer = self.tokenizer()?.clone();
-        let task = engine.submit_until(&self.model, prepared.job.clone(), prepared.enough())?;
+    pub fn submit(&self, engine: &Engine, mut prepared: Prepared) -> Result<Running, RunError> {
+        let tokenizer = self.tokenizer(prepared.origin)?.clone();
+        let task = engine.submit(&self.model, prepared.take_request())?;
         Ok(Running { prepared, tokenizer, task })
     }
 
@@ -223,16 +227,6 @@ impl Llm {
             // Under `invariant` the mode must not change the prompt either.
             _ => Executor::Classic,
         }
-    }
-
-    fn text(&self) -> Result<&(Tokenizer, GenerationDefaults), TaskError> {
-        let load = || {
-            let tokenizer = Tokenizer::load(&self.folder).map_err(|error| {
-                TaskError::execution(error).summarised("the model's tokenizer cannot be used")
-            })?;
-            Ok((tokenizer, GenerationDefaults::load(&self.folder)?))
-        };
-        self.text.get_or_init(load).as_ref().map_err(Clone::clone)
     }
 }
 

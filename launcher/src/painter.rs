@@ -3,6 +3,7 @@
 mod habits;
 mod painting;
 
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use crynux_protocol::diffusion::{ImageJob, Pipeline};
@@ -18,6 +19,7 @@ use crate::diffusion::{self, Prompter, Schedule};
 use crate::engine::{Engine, Model};
 use crate::hub::{self, HubError, HubOptions, Need, Part};
 use crate::llm::{OpenError, RunError};
+use crate::models::FileSet;
 use crate::models::diffusion::{Sources, describe, locate};
 use crate::planner::{self, PlanError, PlanOptions};
 
@@ -26,6 +28,7 @@ pub struct Outline {
     pub recipe: Recipe,
     pub sources: Sources,
     pub pipeline: Pipeline,
+    settings: FileSet,
 }
 
 impl Outline {
@@ -40,7 +43,9 @@ impl Outline {
 
     fn with(recipe: &Recipe, need: Need, hub: &HubOptions) -> Result<Self, OpenError> {
         let sources = sources(recipe, need, hub)?;
-        Ok(Self { recipe: recipe.clone(), pipeline: describe(&sources)?, sources })
+        let listed = sources.clone();
+        let settings = FileSet::of_settings(move || settings_files(&listed));
+        Ok(Self { recipe: recipe.clone(), pipeline: describe(&sources)?, sources, settings })
     }
 
     /// For a complete outline whose variant a person has typed, and so may have misspelt.
@@ -81,6 +86,13 @@ impl Outline {
     }
 }
 
+fn settings_files(sources: &Sources) -> Vec<PathBuf> {
+    let mut files = hub::pipeline_settings_files(&sources.base);
+    files.extend(sources.unet.iter().chain(&sources.vae).map(|it| it.join("config.json")));
+    files.retain(|path| path.is_file());
+    files
+}
+
 fn sources(recipe: &Recipe, need: Need, hub: &HubOptions) -> Result<Sources, HubError> {
     let Recipe { base, variant, dtype: _, unet, vae, lora } = recipe;
     let fetch = |model: &str, part: Part<'_>| hub::fetch_part(model, part, need, hub);
@@ -103,6 +115,7 @@ fn sources(recipe: &Recipe, need: Need, hub: &HubOptions) -> Result<Sources, Hub
 
 pub struct Painter {
     pub outline: Outline,
+    pub files: FileSet,
     /// It has room for the size that it was opened with.
     pub model: Arc<Model<Pipeline>>,
     /// The latest plan for a larger image, which may need a split that others should not pay for.
@@ -134,6 +147,7 @@ impl Painter {
         let weights = locate(&mut outline.pipeline, &outline.sources)?;
         let (pipeline, dtype) = (outline.pipeline.clone(), outline.recipe.dtype);
         Ok(Self {
+            files: outline.settings.clone().with_weights(&weights),
             model: Model::of_pipeline(pipeline, weights, dtype, size.pixels(), machine, options)?,
             outline,
             larger: Mutex::default(),
@@ -159,6 +173,7 @@ impl Painter {
     pub fn follows(&self, recipe: &Recipe, hub: &HubOptions) -> bool {
         self.outline.recipe == *recipe
             && sources(recipe, Need::Model, hub).is_ok_and(|now| now == self.outline.sources)
+            && self.files.check().is_ok()
     }
 
     pub fn prompter(&self) -> Result<&Prompter, TaskError> {
@@ -191,6 +206,8 @@ impl Painter {
             strides,
             checks_safety: task.checks_safety && pipeline.has_checker(),
         };
+        // The tokenizers and the scheduler's settings have been read only now.
+        self.files.check_settings().map_err(OpenError::from)?;
         Ok(Commission { job, model })
     }
 

@@ -1,11 +1,12 @@
 //! Messages as frames of bytes. No frame holds a descriptor, so any byte stream can carry them.
 
 use bincode::config::{self, Config};
+use bincode::enc::write::SizeWriter;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 /// The first byte of every frame. It changes whenever a message does.
-pub const VERSION: u8 = 4;
+pub const VERSION: u8 = 5;
 
 /// Above the largest real frame: a job with [`crate::images::MAX_JOB_PIXELS`].
 pub const MAX_FRAME_BYTES: usize = 256 << 20;
@@ -27,12 +28,16 @@ fn settings() -> impl Config {
 }
 
 pub fn encode<T: Serialize>(message: &T) -> Result<Vec<u8>, CodecError> {
-    let mut frame = vec![VERSION];
-    bincode::serde::encode_into_std_write(message, &mut frame, settings())
-        .map_err(|error| CodecError::Malformed(error.to_string()))?;
-    if frame.len() > MAX_FRAME_BYTES {
-        return Err(CodecError::TooLarge(frame.len()));
+    let malformed = |error: bincode::error::EncodeError| CodecError::Malformed(error.to_string());
+    // Measured first, since a frame that grows by doubling may take twice its size.
+    let mut size = SizeWriter { bytes_written: size_of_val(&VERSION) };
+    bincode::serde::encode_into_writer(message, &mut size, settings()).map_err(malformed)?;
+    if size.bytes_written > MAX_FRAME_BYTES {
+        return Err(CodecError::TooLarge(size.bytes_written));
     }
+    let mut frame = Vec::with_capacity(size.bytes_written);
+    frame.push(VERSION);
+    bincode::serde::encode_into_std_write(message, &mut frame, settings()).map_err(malformed)?;
     Ok(frame)
 }
 
@@ -62,7 +67,7 @@ mod tests {
     use crate::step::{Step, Work};
 
     fn admit(prompt: Vec<u32>) -> Command {
-        let work = Work::Admit { task: 7, job: Box::new(Job::greedy(prompt, 3)) };
+        let work = Work::Admit { task: 7, job: Job::greedy(prompt, 3).into() };
         Command::Step { generation: 2, step: Step { number: 9, work } }
     }
 

@@ -20,9 +20,16 @@ pub struct Images {
 pub struct Picture {
     pub height: usize,
     pub width: usize,
-    /// `[height, width, 3]`. Empty for a rank that has no tower.
+    /// `[height, width, 3]`. Empty while the task waits, and for a rank that has no tower.
     #[serde(with = "serde_bytes")]
     pub rgb: Vec<u8>,
+}
+
+impl Picture {
+    /// One that has only its size.
+    pub fn blank(height: usize, width: usize) -> Self {
+        Self { height, width, rgb: Vec::new() }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

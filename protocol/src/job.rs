@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::images::Images;
+use crate::images::{Images, Picture};
 
 pub type Token = u32;
 
@@ -105,6 +105,28 @@ impl Job {
             digest: false,
             keep_logits: false,
             logprobs: None,
+        }
+    }
+
+    /// Of all its pictures, whether or not it holds their bytes.
+    pub fn pixels(&self) -> usize {
+        let pictures = self.images.iter().flat_map(|images| &images.pictures);
+        pictures.map(|picture| picture.height * picture.width).sum()
+    }
+
+    /// A copy whose pictures have only their sizes.
+    pub fn without_pixels(&self) -> Self {
+        let images = self.images.as_ref().map(|Images { pictures, levels, positions }| {
+            let blank = |&Picture { height, width, .. }: &Picture| Picture::blank(height, width);
+            let pictures = pictures.iter().map(blank).collect();
+            Images { pictures, levels: levels.clone(), positions: positions.clone() }
+        });
+        Self {
+            images,
+            prompt: self.prompt.clone(),
+            sampling: self.sampling.clone(),
+            end_tokens: self.end_tokens.clone(),
+            ..*self
         }
     }
 

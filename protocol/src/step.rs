@@ -1,6 +1,8 @@
 //! The one stream of numbered steps that every rank of a group executes in order.
 
-use serde::{Deserialize, Serialize};
+use std::sync::Arc;
+
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::diffusion::{Painted, Stroke};
 use crate::job::{Job, Token};
@@ -22,13 +24,26 @@ pub struct Step {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Work {
     /// Takes a task in, runs its prompt and samples its first tokens.
-    Admit { task: TaskId, job: Box<Job> },
+    Admit {
+        task: TaskId,
+        /// Shared by the copies for all ranks, since its pixels may take 200 MB.
+        #[serde(serialize_with = "write_job", deserialize_with = "read_job")]
+        job: Arc<Job>,
+    },
     /// Advances every row of these tasks by one token.
     Decode(Vec<Feed>),
     /// Advances an image task.
     Paint { task: TaskId, stroke: Stroke },
     /// Forgets a task, whether it ended or was cancelled.
     Release(TaskId),
+}
+
+fn write_job<S: Serializer>(job: &Job, serializer: S) -> Result<S::Ok, S::Error> {
+    job.serialize(serializer)
+}
+
+fn read_job<'a, D: Deserializer<'a>>(deserializer: D) -> Result<Arc<Job>, D::Error> {
+    Job::deserialize(deserializer).map(Arc::new)
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -85,12 +100,12 @@ pub struct Answer {
 impl Work {
     /// A copy for a rank that has no vision tower.
     pub fn without_pixels(&self) -> Self {
-        let mut work = self.clone();
-        if let Self::Admit { job, .. } = &mut work {
-            let pictures = job.images.iter_mut().flat_map(|images| &mut images.pictures);
-            pictures.for_each(|picture| picture.rgb = Vec::new());
+        match self {
+            Self::Admit { task, job } if job.images.is_some() => {
+                Self::Admit { task: *task, job: job.without_pixels().into() }
+            }
+            other => other.clone(),
         }
-        work
     }
 
     pub fn tasks(&self) -> Vec<TaskId> {

@@ -1,6 +1,9 @@
 //! Where a model's weights come from. The launcher has checked the files; ranks only copy.
 
 use std::collections::BTreeMap;
+use std::fs::{self, File, Metadata};
+use std::io;
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
@@ -16,8 +19,63 @@ pub enum Weights {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Checkpoint {
-    pub files: Vec<PathBuf>,
+    pub files: Vec<StampedFile>,
     pub tensors: BTreeMap<TensorId, Location>,
+}
+
+impl Weights {
+    pub fn files(&self) -> &[StampedFile] {
+        match self {
+            Self::Checkpoint(checkpoint) => &checkpoint.files,
+            Self::Random => &[],
+        }
+    }
+}
+
+/// Changes whenever a file is written to or replaced. Unlike its date, no program can set it back.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Stamp {
+    inode: u64,
+    size: u64,
+    changed: (i64, i64),
+}
+
+impl From<&Metadata> for Stamp {
+    fn from(file: &Metadata) -> Self {
+        Self { inode: file.ino(), size: file.size(), changed: (file.ctime(), file.ctime_nsec()) }
+    }
+}
+
+/// One version of a file. Ranks load at different times, and must all read that version.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct StampedFile {
+    pub path: PathBuf,
+    stamp: Stamp,
+}
+
+impl StampedFile {
+    /// Call it before anything is read from the file.
+    pub fn now(path: impl Into<PathBuf>) -> io::Result<Self> {
+        let path = path.into();
+        Ok(Self { stamp: Stamp::from(&fs::metadata(&path)?), path })
+    }
+
+    /// Whether the path still leads to this version.
+    pub fn check(&self) -> io::Result<()> {
+        self.compare(&fs::metadata(&self.path)?)
+    }
+
+    /// Whether all that has been read from `opened` so far was of this version.
+    pub fn check_opened(&self, opened: &File) -> io::Result<()> {
+        self.compare(&opened.metadata()?)
+    }
+
+    fn compare(&self, file: &Metadata) -> io::Result<()> {
+        match Stamp::from(file) == self.stamp {
+            true => Ok(()),
+            false => Err(io::Error::other("it has changed since the model was opened")),
+        }
+    }
 }
 
 /// Where a tensor lies, row-major and little-endian, in the shape that the description gives it.

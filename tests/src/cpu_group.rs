@@ -38,7 +38,7 @@ impl CpuGroup {
             max_restarts: u32::MAX,
             rank_program: rank_program.into(),
         };
-        Self { engine: Engine::start(machine.clone(), plan.numerics(), &options), machine, plan }
+        Self { engine: Engine::start(machine.clone(), &options), machine, plan }
     }
 
     /// In float32, on every rank.

@@ -90,6 +90,7 @@ fn serve(socket: String) -> Result<(), Fatal> {
     let mut lifeline = Arc::<Lifeline>::default();
     while let Ok(frame) = commands.recv() {
         let command = codec::decode(&frame)?;
+        drop(frame);
         let current = lifeline.clone();
         if matches!(command, Command::Leave { .. }) {
             std::mem::take(&mut lifeline).cut();

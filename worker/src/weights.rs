@@ -143,13 +143,13 @@ impl<'a> Loader<'a> {
         let id = shard.tensor.id;
         let location = checkpoint.tensors.get(&id);
         let location = location.ok_or_else(|| Error::fault(format!("no file holds {id:?}")))?;
-        let path = &checkpoint.files[location.file];
+        let file = &checkpoint.files[location.file];
         let unreadable = |error: io::Error| {
-            Error::configuration(format!("cannot read {}: {error}", path.display()))
+            Error::configuration(format!("cannot read {}: {error}", file.path.display()))
         };
         let element = location.dtype.bytes();
         let source = Source {
-            file: File::open(path).map_err(unreadable)?,
+            file: File::open(&file.path).map_err(unreadable)?,
             offset: location.offset,
             row_bytes: shard.tensor.columns() * element,
             columns: shard.columns.start * element..shard.columns.end * element,
@@ -169,7 +169,8 @@ impl<'a> Loader<'a> {
             }
             self.progress.tick();
         }
-        Ok(())
+        // Afterwards, so that a write during the copy is noticed too.
+        file.check_opened(&source.file).map_err(unreadable)
     }
 
     /// Host memory for a block as the file has it: the target itself where that will do.

@@ -40,7 +40,7 @@ impl Shared {
     }
 
     pub fn start_engine(&self, site: &Site) -> Engine {
-        Engine::start(site.clone(), self.plan.numerics(), &self.engine)
+        Engine::start(site.clone(), &self.engine)
     }
 }
 

@@ -1,14 +1,14 @@
 //! Holds a load back, and whatever follows it, until both machines' files are known to be equal.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::path::PathBuf;
 
 use crynux_protocol::message::Command;
+use crynux_protocol::weights::StampedFile;
 
 use super::files;
 
 /// This machine's files, and their digests.
-pub type Copies = Result<(Vec<PathBuf>, Vec<String>), String>;
+pub type Copies = Result<(Vec<StampedFile>, Vec<String>), String>;
 
 /// For one slot.
 #[derive(Default)]
@@ -43,12 +43,12 @@ impl Customs {
     }
 }
 
-fn compare(own: Copies, leaders: Result<Vec<String>, String>) -> Result<Vec<PathBuf>, String> {
+fn compare(own: Copies, leaders: Result<Vec<String>, String>) -> Result<Vec<StampedFile>, String> {
     let leaders = leaders.map_err(|why| format!("the first machine {why}"))?;
     let (files, digests) = own?;
     match (0..files.len()).find(|&index| digests.get(index) != leaders.get(index)) {
         Some(index) => {
-            Err(format!("its {} differs from the first machine's", files[index].display()))
+            Err(format!("its {} differs from the first machine's", files[index].path.display()))
         }
         None => Ok(files),
     }

@@ -3,13 +3,13 @@
 use std::path::{Path, PathBuf};
 
 use crynux_protocol::message::Command;
-use crynux_protocol::weights::Weights;
+use crynux_protocol::weights::{StampedFile, Weights};
 
-use crate::digests;
+use crate::digests::{self, UnreadableFile};
 use crate::hub::{self, HubOptions, Need};
 
 /// The ticket and the files of a load that reads any.
-pub fn of_load(command: &mut Command) -> Option<(u64, &mut Vec<PathBuf>)> {
+pub fn of_load(command: &mut Command) -> Option<(u64, &mut Vec<StampedFile>)> {
     let (ticket, weights) = match command {
         Command::Load(assignment) => (assignment.ticket, &mut assignment.weights),
         Command::LoadPipeline(assignment) => (assignment.ticket, &mut assignment.weights),
@@ -21,8 +21,13 @@ pub fn of_load(command: &mut Command) -> Option<(u64, &mut Vec<PathBuf>)> {
     }
 }
 
-pub fn digests(files: &[PathBuf]) -> Result<Vec<String>, String> {
-    files.iter().map(|file| digests::portable(file).map_err(|error| error.to_string())).collect()
+/// It fails for a file that has changed, since ranks may hold what it was before.
+pub fn digests(files: &[StampedFile]) -> Result<Vec<String>, String> {
+    let digest = |file: &StampedFile| {
+        let digest = digests::portable(&file.path)?;
+        file.check().map(|()| digest).map_err(UnreadableFile::at(&file.path))
+    };
+    files.iter().map(|file| digest(file).map_err(|error| error.to_string())).collect()
 }
 
 #[derive(Clone)]
@@ -33,8 +38,13 @@ pub struct Finder {
 }
 
 impl Finder {
+    pub fn copy_of(&self, theirs: &StampedFile) -> Result<StampedFile, String> {
+        let path = self.find(&theirs.path)?;
+        StampedFile::now(&path).map_err(|error| UnreadableFile::at(&path)(error).to_string())
+    }
+
     /// In this machine's `--model` folder or cache, else at the same path, else from the hub.
-    pub fn find(&self, theirs: &Path) -> Result<PathBuf, String> {
+    fn find(&self, theirs: &Path) -> Result<PathBuf, String> {
         let renamed = self.names.iter().find_map(|(their_name, own_name)| {
             let folder = Some(Path::new(own_name)).filter(|it| it.is_dir())?;
             Some(folder.join(theirs.strip_prefix(their_name).ok()?))

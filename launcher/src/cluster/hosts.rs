@@ -18,7 +18,6 @@ const FINAL_WAIT: Duration = Duration::from_secs(5);
 
 pub struct Hosts {
     local: Host,
-    numerics: Numerics,
     /// As the engine has heard of them, so that no order for a lost machine reaches its successor.
     members: BTreeMap<usize, Member>,
     /// The latest of each remote rank.
@@ -34,7 +33,6 @@ impl Hosts {
         machine: Machine,
         leader: Option<&Leader>,
         program: PathBuf,
-        numerics: Numerics,
         on_event: impl Fn(usize, HostEvent) + Clone + Send + Sync + 'static,
         on_tidings: impl Fn(usize, Tidings) + Send + 'static,
     ) -> Self {
@@ -47,10 +45,10 @@ impl Hosts {
         for member in members.values().filter(|member| member.link.is_err()) {
             events_of(member).for_each(|(slot, event)| on_event(slot, event));
         }
-        let local = Host::new(machine, program, numerics, on_event.clone())
+        let local = Host::new(machine, program, on_event.clone())
             .networked(leader.is_some_and(|leader| leader.roster().is_networked));
         let (sightings, notify) = (BTreeMap::new(), Arc::new(on_event));
-        Self { local, numerics, members, sightings, stopped, notify }
+        Self { local, members, sightings, stopped, notify }
     }
 
     /// What a follower's tidings mean for its slots.
@@ -86,10 +84,15 @@ impl Hosts {
         link.is_some()
     }
 
-    pub fn spawn(&mut self, slot: usize, transport: Transport) -> io::Result<()> {
-        match self.forward(slot, &Order::Spawn { slot, numerics: self.numerics, transport }) {
+    pub fn spawn(
+        &mut self,
+        slot: usize,
+        numerics: Numerics,
+        transport: Transport,
+    ) -> io::Result<()> {
+        match self.forward(slot, &Order::Spawn { slot, numerics, transport }) {
             true => Ok(()),
-            false => self.local.spawn(slot, transport),
+            false => self.local.spawn(slot, numerics, transport),
         }
     }
 
@@ -111,7 +114,7 @@ impl Hosts {
     }
 
     pub fn probe(&self, slot: usize) {
-        if !self.forward(slot, &Order::Probe { slot, numerics: self.numerics }) {
+        if !self.forward(slot, &Order::Probe { slot }) {
             self.local.probe(slot);
         }
     }

@@ -107,7 +107,6 @@ pub enum Order {
     },
     Probe {
         slot: usize,
-        numerics: Numerics,
     },
     /// Ends every rank, and is answered by [`News::Stopped`].
     Stop,

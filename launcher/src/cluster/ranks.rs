@@ -5,7 +5,6 @@ use std::path::PathBuf;
 
 use crynux_protocol::failure::FailureKind;
 use crynux_protocol::message::{Activity, Command, Report};
-use crynux_protocol::plan::Numerics;
 
 use super::customs::{Copies, Customs};
 use super::files::{self, Finder};
@@ -48,11 +47,11 @@ impl RankDuty {
         Self { roster, program, finder, leader, post, host, stops, customs, checking }
     }
 
-    fn host(&mut self, numerics: Numerics) -> &mut Host {
+    fn host(&mut self) -> &mut Host {
         let (post, stops) = (self.post.clone(), self.stops);
         let notify = move |slot, event| post(Event::Host { stops, slot, event });
         self.host.get_or_insert_with(|| {
-            Host::new(self.roster.machine(), self.program.clone(), numerics, notify)
+            Host::new(self.roster.machine(), self.program.clone(), notify)
                 .networked(self.roster.is_networked)
         })
     }
@@ -61,7 +60,8 @@ impl RankDuty {
         if let Some((ticket, theirs)) = files::of_load(&mut command) {
             let (theirs, finder, post) = (theirs.clone(), self.finder.clone(), self.post.clone());
             std::thread::spawn(move || {
-                let own: Result<Vec<_>, _> = theirs.iter().map(|file| finder.find(file)).collect();
+                let own: Result<Vec<_>, _> =
+                    theirs.iter().map(|file| finder.copy_of(file)).collect();
                 let copies = own.and_then(|own| files::digests(&own).map(|digests| (own, digests)));
                 post(Event::Found { slot, ticket, copies });
             });
@@ -94,7 +94,7 @@ impl Duty for RankDuty {
     fn obey(&mut self, order: Order) {
         match order {
             Order::Spawn { slot, numerics, transport } => {
-                if let Err(error) = self.host(numerics).spawn(slot, transport) {
+                if let Err(error) = self.host().spawn(slot, numerics, transport) {
                     self.refuse(slot, Activity::Opening, error.to_string());
                 }
             }
@@ -103,7 +103,7 @@ impl Duty for RankDuty {
                 self.pass(slot, |customs| drop(customs.leaders.insert(ticket, digests)));
             }
             Order::Kill { slot } => self.host.iter().for_each(|host| host.kill(slot)),
-            Order::Probe { slot, numerics } => self.host(numerics).probe(slot),
+            Order::Probe { slot } => self.host().probe(slot),
             Order::Stop => {
                 (self.host, self.customs, self.stops) = (None, BTreeMap::new(), self.stops + 1);
                 self.leader.send(&News::Stopped);

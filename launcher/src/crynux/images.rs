@@ -2,6 +2,7 @@
 
 use super::{LlmTask, Message, Origin, TaskError};
 use crate::images::{ImageFile, PromptError, Reading};
+use crate::prompt::TokenizerError;
 
 /// A processor takes any argument that its template does not use as a setting of its own, such as
 /// `max_pixels`. These are known to be none.
@@ -11,7 +12,7 @@ const TEMPLATE_ONLY: [&str; 4] =
 pub(super) fn files(task: &LlmTask) -> Result<Vec<ImageFile>, PromptError> {
     let reading = match task.origin {
         Origin::Crynux => Reading::Stock,
-        Origin::Prompt => Reading::Upright,
+        Origin::Prompt => Reading::Displayed,
     };
     let open = |(number, base64)| {
         ImageFile::from_base64(base64, reading).map_err(|error| PromptError::Image(number, error))
@@ -36,6 +37,7 @@ pub fn image_formats(task: &LlmTask) -> Vec<&'static str> {
 impl From<PromptError> for TaskError {
     fn from(error: PromptError) -> Self {
         let summary = match error {
+            PromptError::Tokenizer(TokenizerError::TooLong(_)) => return Self::execution(error),
             PromptError::Settings(_) | PromptError::Tokenizer(_) => {
                 "the model's processor cannot be used"
             }

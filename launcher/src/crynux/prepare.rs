@@ -1,5 +1,7 @@
 //! From a task to a job, and from the job's tokens back to a result.
 
+use std::sync::Arc;
+
 use chrono::{Local, NaiveDateTime};
 use crynux_protocol::job::{Job, Token};
 
@@ -8,8 +10,8 @@ use super::{
     Choice, FinishReason, GenerationDefaults, LlmResult, LlmTask, Message, Origin, TaskError,
     Usage, generation, images,
 };
-use crate::engine::Enough;
-use crate::images::{Processor, PromptError};
+use crate::engine::{Enough, Request};
+use crate::images::{PendingImages, Processor, PromptError};
 use crate::output::answer_text;
 use crate::prompt::{
     ChatError, ChatTemplates, Conversation, Encoded, Entries, MAX_PROMPT_BYTES, TemplateError,
@@ -27,6 +29,9 @@ pub enum Executor {
 #[derive(Clone, Debug)]
 pub struct Prepared {
     pub job: Job,
+    pub origin: Origin,
+    /// While the job has only the sizes of its pictures.
+    pending: Option<Arc<PendingImages>>,
     model: String,
     /// The prompt without special tokens, where the classic executor would search for it.
     sought: Option<Vec<Token>>,
@@ -64,12 +69,20 @@ pub fn prepare_at(
     };
     let fallback_pad = tokenizer.eos_token().filter(|_| executor == Executor::TensorParallel);
     let stops = Stops::of(task, defaults, tokenizer, &prompt)?;
-    let job = generation::job(task, defaults, prompt, fallback_pad)?;
-    Ok(Prepared { job, model: task.model.clone(), sought, stops, shown: usize::MAX })
+    let mut job = generation::job(task, defaults, prompt, fallback_pad)?;
+    end_turns(&mut job, task, tokenizer);
+    Ok(Prepared {
+        job,
+        origin: task.origin,
+        pending: None,
+        model: task.model.clone(),
+        sought,
+        stops,
+        shown: usize::MAX,
+    })
 }
 
-/// For a task with images, which both executors treat alike. A prompt over `most_tokens` is refused
-/// before they are decoded.
+/// For a task with images, which both executors treat alike. They are not decoded yet.
 pub fn prepare_with_processor(
     task: &LlmTask,
     tokenizer: &Tokenizer,
@@ -83,10 +96,27 @@ pub fn prepare_with_processor(
     let files = images::files(task)?;
     let messages: Vec<_> = task.messages.iter().map(|it| it.for_processor(task.origin)).collect();
     let text = render(templates, task, &messages, Local::now().naive_local())?;
-    let (prompt, images) = processor.prompt(&text, &files, most_tokens)?;
+    let (prompt, images) = processor.prompt(&text, files, most_tokens)?;
+    let (images, pending) = images.map(|(images, pending)| (images, pending.into())).unzip();
     let stops = Stops::of(task, defaults, tokenizer, &prompt)?;
-    let job = Job { images, ..generation::job(task, defaults, prompt, tokenizer.eos_token())? };
-    Ok(Prepared { job, model: task.model.clone(), sought: None, stops, shown: usize::MAX })
+    let mut job = Job { images, ..generation::job(task, defaults, prompt, tokenizer.eos_token())? };
+    end_turns(&mut job, task, tokenizer);
+    Ok(Prepared {
+        job,
+        origin: task.origin,
+        pending,
+        model: task.model.clone(),
+        sought: None,
+        stops,
+        shown: usize::MAX,
+    })
+}
+
+/// A chat template ends a turn with the tokenizer's end token, whatever the generation config
+/// lists. The stock worker runs past it.
+fn end_turns(job: &mut Job, task: &LlmTask, tokenizer: &Tokenizer) {
+    let token = tokenizer.eos_token().filter(|_| task.origin == Origin::Prompt);
+    job.end_tokens.extend(token.filter(|token| !job.end_tokens.contains(token)));
 }
 
 fn render(
@@ -137,6 +167,27 @@ impl Prepared {
             0 => Ok(Self { shown: if self.sought.is_some() { 1 } else { self.shown }, ..self }),
             tokens => Err(PromptError::Unmatched { tokens, images: 0 }.into()),
         }
+    }
+
+    /// For a task that runs at once.
+    pub fn with_decoded_images(mut self) -> Result<Self, TaskError> {
+        if let (Some(pending), Some(images)) = (self.pending.take(), &mut self.job.images) {
+            images.pictures = pending.decode()?;
+        }
+        Ok(self)
+    }
+
+    /// For one that may wait, whose images stay encoded until its turn.
+    pub fn with_checked_images(self) -> Result<Self, TaskError> {
+        self.pending.iter().try_for_each(|pending| pending.check())?;
+        Ok(self)
+    }
+
+    /// What the engine needs. The pixels go with it, so this is called once.
+    pub fn take_request(&mut self) -> Request {
+        let (enough, kept) = (self.enough(), self.job.without_pixels());
+        let pictures = self.pending.take().map(PendingImages::into_source);
+        Request { job: std::mem::replace(&mut self.job, kept), enough, pictures }
     }
 
     /// With stop strings: takes each step's tokens, and says when the job has given enough.

@@ -19,10 +19,10 @@ pub type Outcome = Result<Vec<LoadedLibrary>, Kernel>;
 pub fn open_all(machine: &Machine, program: &Path, limit: Duration) -> Vec<Outcome> {
     let (sender, events) = mpsc::channel();
     let notify = move |slot, event| drop(sender.send((slot, event)));
-    let mut host = Host::new(machine.clone(), program.into(), Numerics::Reference, notify);
+    let mut host = Host::new(machine.clone(), program.into(), notify);
     let mut outcomes = vec![None; machine.slots.len()];
     for (slot, outcome) in outcomes.iter_mut().enumerate() {
-        match host.spawn(slot, Transport::default()) {
+        match host.spawn(slot, Numerics::Reference, Transport::default()) {
             Ok(()) => host.send(slot, &Command::Open(machine.slots[slot].device.clone())),
             Err(error) => *outcome = Some(Err(Kernel::NotStarted(error.to_string()))),
         }

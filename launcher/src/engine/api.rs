@@ -7,13 +7,12 @@ use std::time::Duration;
 use crynux_protocol::diffusion::{ImageJob, Pipeline};
 use crynux_protocol::job::Job;
 use crynux_protocol::measure::{Ceilings, Measurement, Question, Timeline, Trial, TrialResult};
-use crynux_protocol::plan::Numerics;
 use crynux_protocol::step::TaskId;
 
 use super::driver::{Driver, Input, Submission};
 use super::easel::Canvas;
 use super::schedule::Order;
-use super::{EngineError, Enough, Model, Seating, Status, Task, scheduler};
+use super::{EngineError, Enough, Model, PictureSource, Seating, Status, Task, scheduler};
 use crate::cluster::Leader;
 use crate::devices::Machine;
 use crate::supervisor::Halt;
@@ -81,6 +80,38 @@ impl From<Machine> for Site {
 /// Gets each rank's timeline of each step, with its slot, on the engine's thread.
 pub type Observer = Box<dyn FnMut(usize, Timeline) + Send>;
 
+/// A job, with the parts of its task that stay in the launcher.
+pub struct Request {
+    pub job: Job,
+    /// For a job that may end for a reason that the ranks cannot see.
+    pub enough: Option<Enough>,
+    pub pictures: Option<PictureSource>,
+}
+
+impl From<Job> for Request {
+    fn from(job: Job) -> Self {
+        Self { job, enough: None, pictures: None }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub enum EngineEvent {
+    /// A group serves, where none did.
+    Serving,
+    /// This model could not be loaded, which leaves the engine with none.
+    Vacated(Arc<Seating>),
+    /// The engine will run no further task.
+    Halted(Halt),
+}
+
+/// Which of the working groups have a model's weights loaded.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Residency {
+    None,
+    Some,
+    All,
+}
+
 /// Asks after an engine from any thread, without keeping it alive.
 #[derive(Clone)]
 pub struct Watcher(mpsc::Sender<Input>);
@@ -92,6 +123,12 @@ pub enum Unanswered {
 }
 
 impl Watcher {
+    pub fn residency(&self, model: &Arc<Seating>) -> Residency {
+        let (reply, answer) = mpsc::channel();
+        let _ = self.0.send(Input::Residency(model.clone(), reply));
+        answer.recv().unwrap_or(Residency::None)
+    }
+
     pub fn status(&self, patience: Duration) -> Result<Status, Unanswered> {
         let (reply, answer) = mpsc::channel();
         self.0.send(Input::Status(reply)).map_err(|_| Unanswered::Stopped)?;
@@ -110,10 +147,10 @@ pub struct Engine {
 }
 
 impl Engine {
-    /// Every model given to the engine must have been planned for the site's machine and `numerics`.
-    pub fn start(site: impl Into<Site>, numerics: Numerics, options: &EngineOptions) -> Self {
+    /// Every model given to the engine must have been planned for the site's machine.
+    pub fn start(site: impl Into<Site>, options: &EngineOptions) -> Self {
         let (inputs, received) = mpsc::channel();
-        let driver = Driver::new(site.into(), numerics, options, inputs.clone());
+        let driver = Driver::new(site.into(), options, inputs.clone());
         let driver = std::thread::spawn(move || driver.run(&received));
         Self { inputs, next_task: AtomicU64::new(0), driver: Some(driver) }
     }
@@ -124,21 +161,17 @@ impl Engine {
     }
 
     /// Queues a job. Jobs start in order; one for another model waits until those before it end.
-    pub fn submit(&self, model: &Arc<Model>, job: Job) -> Result<Task, EngineError> {
-        self.submit_until(model, job, None)
-    }
-
-    /// The same, for a job that may end for a reason that the ranks cannot see.
-    pub fn submit_until(
+    pub fn submit(
         &self,
         model: &Arc<Model>,
-        mut job: Job,
-        enough: Option<Enough>,
+        request: impl Into<Request>,
     ) -> Result<Task, EngineError> {
+        let mut request = request.into();
+        let job = &mut request.job;
         let asked_tokens = job.max_new_tokens;
-        model.fit(&mut job)?;
+        model.fit(job)?;
         let shortened = job.max_new_tokens < asked_tokens;
-        let order = |id| Order::Text(scheduler::Task::new(id, job, enough).into());
+        let order = |id| Order::Text(scheduler::Task::new(id, request).into());
         self.order(model.seating(), order, shortened)
     }
 
@@ -171,9 +204,11 @@ impl Engine {
         Watcher(self.inputs.clone())
     }
 
-    /// Blocks until the engine can run no further task.
-    pub fn await_halt(&self) -> Result<Halt, EngineError> {
-        self.ask(Input::AwaitHalt)
+    /// Those from now on, and a halt that has come already.
+    pub fn events(&self) -> mpsc::Receiver<EngineEvent> {
+        let (events, receiver) = mpsc::channel();
+        let _ = self.inputs.send(Input::Subscribe(events));
+        receiver
     }
 
     /// Measures rank 0's device. A model must be resident, and no task running.

@@ -7,17 +7,19 @@ use std::time::{Duration, Instant};
 
 use crynux_protocol::measure::Question;
 use crynux_protocol::message::{Report, Runtime};
-use crynux_protocol::plan::Numerics;
 use crynux_protocol::step::TaskId;
 use tokio::sync::mpsc::UnboundedSender;
 
 use super::clients::Clients;
+use super::pictures::{self, Decoded};
 use super::replica::{Answer, Eviction, Floor, Replica};
 use super::schedule::Order;
-use super::{EngineError, EngineOptions, Observer, Seating, Site, Status, TaskEvent};
+use super::{
+    EngineError, EngineEvent, EngineOptions, Observer, Residency, Seating, Site, Status, TaskEvent,
+};
 use crate::cluster::{Hosts, Libraries, Tidings};
 use crate::host::{self, HostEvent};
-use crate::supervisor::{Halt, Limits};
+use crate::supervisor::{Halt, Limits, Phase};
 
 const TICK: Duration = Duration::from_millis(50);
 
@@ -28,7 +30,9 @@ pub enum Input {
     Status(Sender<Status>),
     Measure(Question, Answer),
     Observe(Option<Observer>),
-    AwaitHalt(Sender<Halt>),
+    Subscribe(Sender<EngineEvent>),
+    Residency(Arc<Seating>, Sender<Residency>),
+    Decoded(TaskId, Decoded),
     Host(usize, HostEvent),
     Follower(usize, Tidings),
     Stop,
@@ -52,36 +56,45 @@ pub struct Driver {
     observer: Option<Observer>,
     /// Once every group has halted.
     has_halted: bool,
-    halt_watchers: Vec<Sender<Halt>>,
+    /// Whether any group was serving when subscribers were last told.
+    is_serving: bool,
+    subscribers: Vec<Sender<EngineEvent>>,
+    inputs: Sender<Input>,
 }
 
 impl Driver {
-    pub fn new(
-        site: Site,
-        numerics: Numerics,
-        options: &EngineOptions,
-        inputs: Sender<Input>,
-    ) -> Self {
+    pub fn new(site: Site, options: &EngineOptions, inputs: Sender<Input>) -> Self {
         let Site { machine, leader } = site;
         if machine.is_cuda() && machine.slots_of(0).len() > 1 {
             host::shared_memory_warning().inspect(|warning| tracing::warn!("{warning}"));
         }
-        let events = inputs.clone();
+        let (events, news) = (inputs.clone(), inputs.clone());
         let hosts = Hosts::new(
             machine.clone(),
             leader.as_deref(),
             options.rank_program.path(),
-            numerics,
             move |slot, event| drop(events.send(Input::Host(slot, event))),
-            move |number, tidings| drop(inputs.send(Input::Follower(number, tidings))),
+            move |number, tidings| drop(news.send(Input::Follower(number, tidings))),
         );
         let floor = Floor { machine, hosts };
         let limits =
             Limits { step_timeout: options.step_timeout, max_restarts: options.max_restarts };
         let replicas = (0..floor.machine.replicas).map(|it| Replica::new(it, &floor, limits));
         let replicas = replicas.collect();
-        let (queue, clients, libraries, observer, has_halted, halt_watchers) = Default::default();
-        Self { floor, replicas, queue, clients, libraries, observer, has_halted, halt_watchers }
+        let (queue, clients, libraries, observer, has_halted, is_serving, subscribers) =
+            Default::default();
+        Self {
+            floor,
+            replicas,
+            queue,
+            clients,
+            libraries,
+            observer,
+            has_halted,
+            is_serving,
+            subscribers,
+            inputs,
+        }
     }
 
     pub fn run(mut self, inputs: &Receiver<Input>) {
@@ -148,7 +161,12 @@ impl Driver {
                     replica.apply(&mut self.floor, |it, now| it.set_timed(is_timed, now));
                 }
             }
-            Input::AwaitHalt(reply) => self.halt_watchers.push(reply),
+            Input::Subscribe(events) => self.subscribers.push(events),
+            Input::Residency(model, reply) => drop(reply.send(self.residency(&model))),
+            Input::Decoded(id, decoded) => {
+                let mut decoded = Some(decoded);
+                self.replicas.iter_mut().for_each(|it| it.supply_pictures(id, &mut decoded));
+            }
             Input::Host(slot, event) => self.on_event(slot, event),
             Input::Follower(number, tidings) => {
                 for (slot, event) in self.floor.hosts.hear(number, tidings) {
@@ -196,12 +214,32 @@ impl Driver {
             self.deal();
             for replica in &mut self.replicas {
                 replica.advance(&mut self.floor, |id| self.clients.mark_admitted(id));
+                while let Some((id, source)) = replica.next_to_decode() {
+                    pictures::decode(id, source, &self.inputs);
+                }
             }
             if !self.collect() {
                 break;
             }
         }
+        let is_serving = self.replicas.iter().any(|it| it.supervisor.phase() == Phase::Serving);
+        if !std::mem::replace(&mut self.is_serving, is_serving) && is_serving {
+            self.announce(&EngineEvent::Serving);
+        }
         self.give_up_if_all_are_out();
+    }
+
+    fn announce(&mut self, event: &EngineEvent) {
+        self.subscribers.retain(|subscriber| subscriber.send(event.clone()).is_ok());
+    }
+
+    fn residency(&self, model: &Arc<Seating>) -> Residency {
+        let mut working = self.replicas.iter().filter(|replica| replica.outage().is_none());
+        match working.clone().any(|replica| replica.has_loaded(model)) {
+            true if working.all(|replica| replica.has_loaded(model)) => Residency::All,
+            true => Residency::Some,
+            false => Residency::None,
+        }
     }
 
     /// Passes updates on, and takes back the tasks of groups that are out. Returns whether there
@@ -209,7 +247,7 @@ impl Driver {
     fn collect(&mut self) -> bool {
         let mut has_changed = false;
         for replica in &mut self.replicas {
-            for (id, update) in replica.take_updates() {
+            for (id, update) in replica.take_updates(&mut self.floor) {
                 self.clients.deliver(id, update, || replica.status(&self.floor));
                 has_changed = true;
             }
@@ -227,6 +265,9 @@ impl Driver {
 
     /// The tasks fail only if no other group is left to try. The next task then starts afresh.
     fn rehouse(&mut self, Eviction { model, error, orders }: Eviction) {
+        if !self.replicas.iter().any(|replica| replica.has_model() && replica.outage().is_none()) {
+            self.announce(&EngineEvent::Vacated(model.clone()));
+        }
         if self.replicas.iter().any(|replica| replica.may_load(&model)) {
             return orders
                 .into_iter()
@@ -259,7 +300,8 @@ impl Driver {
             if !std::mem::replace(&mut self.has_halted, true) {
                 self.floor.hosts.stop();
             }
-            self.halt_watchers.drain(..).for_each(|watcher| drop(watcher.send(halt.clone())));
+            self.announce(&EngineEvent::Halted(halt.clone()));
+            self.subscribers.clear();
         }
         self.queue.drain(..).for_each(|(_, order)| self.clients.fail(order.id(), outage.clone()));
     }

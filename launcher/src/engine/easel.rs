@@ -11,10 +11,12 @@ use crynux_protocol::step::{Sampled, TaskId, Work};
 
 use super::EngineError;
 use super::schedule::{Order, Schedule, Update};
-use crate::supervisor::{Blame, Deployment};
+use crate::supervisor::{Blame, Deployment, SELF_TEST};
 
 /// With a second stroke queued behind the first, the card never waits for the launcher.
 const STROKES_AHEAD: usize = 2;
+/// A multiple of every VAE's scale.
+const SELF_TEST_SIDE: usize = 64;
 
 pub struct Easel {
     unet: Range<usize>,
@@ -27,6 +29,8 @@ pub struct Easel {
     releases: VecDeque<TaskId>,
     in_flight: VecDeque<Option<(TaskId, Place)>>,
     updates: Vec<(TaskId, Update)>,
+    /// The latest job under which a rank went down. A self-test is cut from it.
+    suspect: Option<ImageJob>,
 }
 
 pub struct Canvas {
@@ -50,8 +54,9 @@ struct Place {
 
 impl Easel {
     pub fn new(unet: Range<usize>, plan: &Plan) -> Self {
-        let (tasks, releases, in_flight, updates) = Default::default();
-        let mut easel = Self { unet, copies: 1, depth: 1, tasks, releases, in_flight, updates };
+        let (tasks, releases, in_flight, updates, suspect) = Default::default();
+        let mut easel =
+            Self { unet, copies: 1, depth: 1, tasks, releases, in_flight, updates, suspect };
         easel.fit(plan);
         easel
     }
@@ -195,7 +200,9 @@ impl Schedule for Easel {
         let Some(task) = self.tasks.front_mut().filter(|task| tasks.contains(&task.id)) else {
             return;
         };
+        self.suspect = Some(task.job.clone());
         let error = match blame {
+            Blame::Crash if task.id == SELF_TEST => return,
             Blame::OutOfMemory => EngineError::OutOfMemory(cause.into()),
             Blame::Crash if task.has_crashed => EngineError::Poisoned(cause.into()),
             Blame::Crash => return task.has_crashed = true,
@@ -204,8 +211,20 @@ impl Schedule for Easel {
         self.end(id, Update::Failed(error));
     }
 
+    fn queue_self_test(&mut self) {
+        let Some(mut job) = self.suspect.take() else { return };
+        (job.width, job.height, job.images) = (SELF_TEST_SIDE, SELF_TEST_SIDE, 1);
+        job.strides.truncate(1);
+        for prompt in [&mut job.prompt].into_iter().chain(&mut job.negative) {
+            prompt.encoders.iter_mut().for_each(|chunks| chunks.truncate(1));
+        }
+        // The suspect has just left, so no task has begun.
+        self.tasks.push_front(Canvas::new(SELF_TEST, job));
+    }
+
     fn take_back(&mut self) -> Vec<Order> {
         self.interrupted();
+        self.tasks.retain(|task| task.id != SELF_TEST);
         self.tasks.drain(..).map(|task| Order::Images(task.into())).collect()
     }
 }
@@ -285,7 +304,7 @@ mod tests {
         let faults = prop::collection::btree_map(0..60usize, 1..4usize, 0..5);
         proptest!(config, |(images in 1..8usize, strides in 1..4usize, faults in faults)| {
             let (tasks, releases, in_flight, updates) = Default::default();
-            let mut easel = Easel { unet: 0..1, copies: 3, depth: 2, tasks, releases, in_flight, updates };
+            let mut easel = Easel { unet: 0..1, copies: 3, depth: 2, tasks, releases, in_flight, updates, suspect: None };
             (0..2).for_each(|id| easel.take(Order::Images(Canvas::new(id, job(images, strides)).into())));
             let (mut ranks, mut sent, mut turn) = (Ranks::default(), VecDeque::new(), 0);
             while !easel.is_idle() {

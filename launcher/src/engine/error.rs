@@ -13,6 +13,8 @@ pub enum EngineError {
     UnknownToken { token: u32, vocab: usize },
     #[error(transparent)]
     Images(#[from] Mismatch),
+    #[error("the images cannot be decoded: {0}")]
+    Undecodable(String),
     #[error("the prompt has {tokens} tokens, which is past the context of {context}")]
     PromptTooLong { tokens: usize, context: usize },
     #[error("the task needs a KV cache of {tokens} tokens, and there is room for {capacity}")]
@@ -39,6 +41,9 @@ pub enum EngineError {
     Diverged(usize),
     #[error("{0}")]
     Refused(String),
+    /// The model must be opened again before it can be loaded.
+    #[error("{0}")]
+    FilesChanged(String),
     #[error("{0}")]
     MachineLost(String),
     /// The engine will run no further task.

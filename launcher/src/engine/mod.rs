@@ -10,6 +10,7 @@ mod driver;
 mod easel;
 mod error;
 mod model;
+mod pictures;
 mod refusals;
 mod replica;
 mod schedule;
@@ -21,10 +22,12 @@ mod trace;
 mod transcript;
 
 pub use api::{
-    Engine, EngineOptions, Observer, RankProgram, Site, Unanswered, Watcher, parse_seconds,
+    Engine, EngineEvent, EngineOptions, Observer, RankProgram, Request, Residency, Site,
+    Unanswered, Watcher, parse_seconds,
 };
 pub use error::EngineError;
 pub use model::Model;
+pub use pictures::PictureSource;
 pub use scheduler::{MAX_RUNNING, Shape};
 pub use seating::Seating;
 pub use status::{RankStatus, Status};

@@ -124,7 +124,7 @@ impl Model {
         let room = context.min(shape.room(job));
         if tokens > room {
             return Err(EngineError::OverCapacity {
-                tokens: shape.held(&Job { max_new_tokens: 1, ..job.clone() }, 1),
+                tokens: shape.held(&Job { max_new_tokens: 1, ..job.without_pixels() }, 1),
                 capacity,
             });
         }

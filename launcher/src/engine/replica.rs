@@ -9,6 +9,7 @@ use std::time::Instant;
 use crynux_protocol::measure::{Measurement, Question};
 use crynux_protocol::step::{TaskId, Work};
 
+use super::pictures::{Decoded, PictureSource};
 use super::refusals::Refusals;
 use super::schedule::{self, Order, Schedule, Update};
 use super::{EngineError, RankStatus, Seating, Status};
@@ -88,6 +89,11 @@ impl Replica {
         self.resident.is_some()
     }
 
+    pub fn has_loaded(&self, model: &Arc<Seating>) -> bool {
+        self.supervisor.phase() == Phase::Serving
+            && self.resident.as_ref().is_some_and(|it| Arc::ptr_eq(&it.model, model))
+    }
+
     pub fn may_load(&self, model: &Arc<Seating>) -> bool {
         self.outage().is_none() && !self.refusals.has(model)
     }
@@ -124,6 +130,21 @@ impl Replica {
 
     pub fn cancel(&mut self, id: TaskId) {
         self.with_scheduler(|scheduler| scheduler.cancel(id));
+        self.on_dropped(id);
+    }
+
+    fn on_dropped(&mut self, id: TaskId) {
+        if self.supervisor.task_dropped(id) {
+            self.with_scheduler(|scheduler| scheduler.queue_self_test());
+        }
+    }
+
+    pub fn next_to_decode(&mut self) -> Option<(TaskId, PictureSource)> {
+        self.with_scheduler(|scheduler| scheduler.next_to_decode())?
+    }
+
+    pub fn supply_pictures(&mut self, id: TaskId, decoded: &mut Option<Decoded>) {
+        self.with_scheduler(|scheduler| scheduler.supply_pictures(id, decoded));
     }
 
     pub fn ask(&mut self, question: Question, answer: Answer) {
@@ -153,9 +174,18 @@ impl Replica {
         }
     }
 
-    pub fn take_updates(&mut self) -> Vec<(TaskId, Update)> {
+    pub fn take_updates(&mut self, floor: &mut Floor) -> Vec<(TaskId, Update)> {
         let mut updates = std::mem::take(&mut self.last_updates);
         updates.extend(self.with_scheduler(|it| it.take_updates()).unwrap_or_default());
+        for (id, update) in &updates {
+            match update {
+                Update::Done { .. } | Update::Painted(_) => {
+                    self.apply(floor, |supervisor, now| supervisor.task_finished(*id, now));
+                }
+                Update::Failed(_) => self.on_dropped(*id),
+                _ => {}
+            }
+        }
         updates
     }
 
@@ -186,8 +216,8 @@ impl Replica {
         let (mut losses, mut halt) = (Vec::new(), None);
         for action in actions {
             match action {
-                Action::Spawn { slot, transport } => {
-                    let failure = floor.hosts.spawn(slot, transport).err();
+                Action::Spawn { slot, numerics, transport } => {
+                    let failure = floor.hosts.spawn(slot, numerics, transport).err();
                     halt =
                         halt.or(failure.map(|error| format!("cannot start rank {slot}: {error}")));
                 }
@@ -263,7 +293,10 @@ impl Replica {
         } else if scheduler.tasks() == 0 && self.questions.is_empty() {
             tracing::warn!("the model cannot be loaded: {why}");
         }
-        let error = EngineError::Refused(why);
+        let error = match model.deployment.weights.files().iter().all(|it| it.check().is_ok()) {
+            true => EngineError::Refused(why),
+            false => EngineError::FilesChanged(why),
+        };
         self.fail_questions(&error);
         self.last_updates.extend(scheduler.take_updates());
         self.refusals.note(&model);

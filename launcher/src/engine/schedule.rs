@@ -5,6 +5,7 @@ use crynux_protocol::job::Token;
 use crynux_protocol::step::{Odds, Sampled, TaskId, Work};
 
 use super::easel::{Canvas, Easel};
+use super::pictures::{Decoded, PictureSource};
 use super::scheduler::{self, Scheduler};
 use super::{EngineError, Finish};
 use crate::supervisor::{Blame, Blueprint, Deployment};
@@ -64,6 +65,15 @@ pub trait Schedule: Send {
     fn interrupted(&mut self);
     /// Fails a task that is known to be at fault, and has the others of the step run alone.
     fn blame(&mut self, tasks: &[TaskId], blame: Blame, cause: &str);
+    /// Puts a small job first, with the id [`crate::supervisor::SELF_TEST`]. It runs alone, and
+    /// again after every crash.
+    fn queue_self_test(&mut self);
+    /// A waiting task whose images should be decoded now.
+    fn next_to_decode(&mut self) -> Option<(TaskId, PictureSource)> {
+        None
+    }
+    /// Takes what came of that, if the task is still here and waits for it.
+    fn supply_pictures(&mut self, _id: TaskId, _decoded: &mut Option<Decoded>) {}
     /// Gives up every task, oldest first. The ranks must have forgotten them.
     fn take_back(&mut self) -> Vec<Order>;
 }

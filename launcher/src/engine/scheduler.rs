@@ -5,16 +5,23 @@ mod task;
 
 use std::collections::VecDeque;
 
+use crynux_protocol::job::Job;
 use crynux_protocol::step::{Sampled, TaskId, Work};
 
 pub use self::shape::Shape;
+use self::task::Pixels;
 pub(super) use self::task::Task;
 use super::EngineError;
+use super::pictures::{Decoded, PictureSource};
 use super::schedule::{Order, Schedule, Update};
-use crate::supervisor::{Blame, Deployment};
+use crate::supervisor::{Blame, Deployment, SELF_TEST};
 
 /// The most tasks that one group runs at once.
 pub const MAX_RUNNING: usize = 16;
+/// The most pixels that are decoded ahead of their prefill. The next task's may be more.
+const PIXELS_AHEAD: usize = 1 << 24;
+/// A prefill, and enough decode steps that graphs are captured and replayed.
+const SELF_TEST_TOKENS: usize = 8;
 
 pub struct Scheduler {
     shape: Shape,
@@ -22,9 +29,15 @@ pub struct Scheduler {
     /// The one that has waited longest for a step is first.
     running: VecDeque<Task>,
     releases: VecDeque<TaskId>,
-    /// For each step in flight, whether it computes, as a release does not.
-    in_flight: VecDeque<bool>,
+    in_flight: VecDeque<InFlight>,
     updates: Vec<(TaskId, Update)>,
+}
+
+/// A step that the ranks have not finished.
+struct InFlight {
+    /// As a release does not.
+    computes: bool,
+    pixels: usize,
 }
 
 impl Scheduler {
@@ -34,8 +47,8 @@ impl Scheduler {
     }
 
     #[cfg(test)]
-    pub fn submit(&mut self, id: TaskId, job: crynux_protocol::job::Job) {
-        self.take(Order::Text(Task::new(id, job, None).into()));
+    pub fn submit(&mut self, id: TaskId, job: Job) {
+        self.take(Order::Text(Task::new(id, job.into()).into()));
     }
 
     fn admit(&mut self) -> Option<Work> {
@@ -53,13 +66,18 @@ impl Scheduler {
         let limit = if together().any(|task| task.blamed.is_some()) { 1 } else { MAX_RUNNING };
         // With less room than this, a task would be evicted before it had given anything new.
         let wanted = together().map(|task| shape.held(&task.job, task.steps_to_progress()));
-        if self.running.len() >= limit || wanted.sum::<usize>() > shape.capacity() {
+        // A task with more rows than were planned for runs alone, and fails alone if it must.
+        let rows: usize = together().map(|task| task.job.rows).sum();
+        let lacks_state =
+            !self.running.is_empty() && shape.row_capacity.is_some_and(|most| rows > most);
+        if self.running.len() >= limit || wanted.sum::<usize>() > shape.capacity() || lacks_state {
             return None;
         }
+        let job = self.waiting.front_mut()?.take_job()?;
         let mut task = self.waiting.pop_front()?;
         (task.issued, task.accompanied) = (1, !self.running.is_empty());
         self.running.iter_mut().for_each(|other| other.accompanied = true);
-        let work = Work::Admit { task: task.id, job: Box::new(task.job.clone()) };
+        let work = Work::Admit { task: task.id, job: job.into() };
         self.running.push_back(task);
         Some(work)
     }
@@ -157,13 +175,14 @@ impl Schedule for Scheduler {
 
     fn next_work(&mut self) -> Option<Work> {
         let has_room =
-            self.in_flight.iter().filter(|&&computes| computes).count() < self.shape.depth();
+            self.in_flight.iter().filter(|step| step.computes).count() < self.shape.depth();
         let work = self
             .releases
             .pop_front()
             .map(Work::Release)
             .or_else(|| has_room.then(|| self.admit().or_else(|| self.decode()))?)?;
-        self.in_flight.push_back(!matches!(work, Work::Release(_)));
+        let pixels = if let Work::Admit { job, .. } = &work { job.pixels() } else { 0 };
+        self.in_flight.push_back(InFlight { computes: !matches!(work, Work::Release(_)), pixels });
         Some(work)
     }
 
@@ -197,7 +216,7 @@ impl Schedule for Scheduler {
         for &id in tasks {
             let Some(task) = self.find(id) else { continue };
             match (blame, task.blamed.replace(blame)) {
-                (Blame::Crash, Some(Blame::Crash)) => {
+                (Blame::Crash, Some(Blame::Crash)) if id != SELF_TEST => {
                     self.fail(id, EngineError::Poisoned(cause.into()))
                 }
                 (Blame::OutOfMemory, _) if !task.accompanied => {
@@ -208,8 +227,41 @@ impl Schedule for Scheduler {
         }
     }
 
+    fn queue_self_test(&mut self) {
+        if self.find(SELF_TEST).is_none() {
+            let mut task = Task::new(SELF_TEST, Job::greedy(vec![0], SELF_TEST_TOKENS).into());
+            task.blamed = Some(Blame::Crash);
+            self.waiting.push_front(task);
+        }
+    }
+
+    fn next_to_decode(&mut self) -> Option<(TaskId, PictureSource)> {
+        let sent: usize = self.in_flight.iter().map(|step| step.pixels).sum();
+        let begun = self.waiting.iter().filter(|task| !matches!(task.pixels, Pixels::Encoded));
+        let ahead = sent + begun.map(|task| task.job.pixels()).sum::<usize>();
+        let index = self.waiting.iter().position(|task| task.encoded().is_some())?;
+        let task = &mut self.waiting[index];
+        if (index, sent) != (0, 0) && ahead + task.job.pixels() > PIXELS_AHEAD {
+            return None;
+        }
+        let source = task.encoded()?.clone();
+        task.pixels = Pixels::Decoding;
+        Some((task.id, source))
+    }
+
+    fn supply_pictures(&mut self, id: TaskId, decoded: &mut Option<Decoded>) {
+        let task = self.find(id).filter(|task| matches!(task.pixels, Pixels::Decoding));
+        match task.and_then(|task| Some((task, decoded.take()?))) {
+            Some((task, Ok(pictures))) => task.pixels = Pixels::Decoded(pictures),
+            Some((_, Err(why))) => self.fail(id, EngineError::Undecodable(why)),
+            None => {}
+        }
+    }
+
     fn take_back(&mut self) -> Vec<Order> {
         self.interrupted();
+        self.waiting.retain(|task| task.id != SELF_TEST);
+        self.waiting.iter_mut().for_each(|task| task.pixels = Pixels::Encoded);
         self.waiting.drain(..).map(|task| Order::Text(task.into())).collect()
     }
 }

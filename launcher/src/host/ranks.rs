@@ -57,7 +57,6 @@ pub struct Sighting {
 pub struct Host {
     machine: Machine,
     program: PathBuf,
-    numerics: Numerics,
     is_networked: bool,
     processes: BTreeMap<usize, RankProcess>,
     notify: Arc<dyn Fn(usize, HostEvent) + Send + Sync>,
@@ -81,11 +80,10 @@ impl Host {
     pub fn new(
         machine: Machine,
         program: PathBuf,
-        numerics: Numerics,
         notify: impl Fn(usize, HostEvent) + Send + Sync + 'static,
     ) -> Self {
         let (is_networked, processes, notify) = (false, BTreeMap::new(), Arc::new(notify));
-        Self { machine, program, numerics, is_networked, processes, notify }
+        Self { machine, program, is_networked, processes, notify }
     }
 
     /// Whether its ranks must meet those of other machines.
@@ -94,7 +92,12 @@ impl Host {
         self
     }
 
-    pub fn spawn(&mut self, slot: usize, transport: Transport) -> io::Result<()> {
+    pub fn spawn(
+        &mut self,
+        slot: usize,
+        numerics: Numerics,
+        transport: Transport,
+    ) -> io::Result<()> {
         let record_file = os::anonymous_file(c"crynux-progress")?;
         let record = Record::map(&record_file)?;
         let notify = self.notify.clone();
@@ -118,7 +121,7 @@ impl Host {
             slot,
             device,
             shares_a_card,
-            numerics: self.numerics,
+            numerics,
             transport,
             is_networked: self.is_networked,
         }

@@ -3,9 +3,12 @@
 use std::fmt::Display;
 
 use axum::http::header::{CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
-use axum::http::{HeaderValue, StatusCode};
+use axum::http::{HeaderName, HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
+
+/// OpenAI's and Anthropic's clients obey it.
+const SHOULD_RETRY: HeaderName = HeaderName::from_static("x-should-retry");
 
 pub fn json(value: &Value) -> Response {
     ([(CONTENT_TYPE, "application/json")], value.to_string()).into_response()
@@ -19,11 +22,13 @@ pub struct ApiError {
     pub message: String,
     /// The parameter at fault.
     pub param: Option<String>,
+    /// Whether clients are told not to try again, as they would after an error of the server's.
+    pub is_final: bool,
 }
 
 impl ApiError {
     pub fn new(status: StatusCode, code: &'static str, message: impl Display) -> Self {
-        Self { status, code, message: message.to_string(), param: None }
+        Self { status, code, message: message.to_string(), param: None, is_final: false }
     }
 
     /// `complaint` follows the parameter's name, as in "must be a number".
@@ -61,6 +66,7 @@ impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         let mut response = (self.status, json(&self.body())).into_response();
         let (name, value) = match self.status {
+            _ if self.is_final => (SHOULD_RETRY, "false"),
             StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => (RETRY_AFTER, "1"),
             StatusCode::UNAUTHORIZED => (WWW_AUTHENTICATE, "Bearer"),
             _ => return response,

@@ -24,13 +24,22 @@ const BASE64: GeneralPurpose = GeneralPurpose::new(
         .with_decode_padding_mode(DecodePaddingMode::Indifferent),
 );
 
-/// transformers has two readers, and they disagree on some files.
+/// How a file becomes pixels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reading {
-    /// torchvision's `decode_image`, which a processor uses for base64. It ignores EXIF.
+    /// torchvision's `decode_image`, which a processor uses for base64. It ignores EXIF, and
+    /// drops alpha, which leaves the colour beneath it.
     Stock,
-    /// `load_image`: Pillow, turning the picture as its EXIF says.
-    Upright,
+    /// As a viewer shows it: turned as its EXIF says, and on white where it is transparent.
+    Displayed,
+}
+
+impl Reading {
+    pub(super) fn opaque(self, [red, green, blue, alpha]: [u8; 4]) -> [u8; 3] {
+        let cover = u32::from(if self == Self::Stock { u8::MAX } else { alpha });
+        let on_white = |value: u8| (u32::from(value) * cover + 255 * (255 - cover) + 127) / 255;
+        [red, green, blue].map(|value| on_white(value) as u8)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -76,7 +85,7 @@ impl ImageFile {
         if stored.pixels() > MAX_PIXELS || stored.height.max(stored.width) > MAX_SIDE {
             return Err(ImageError::TooManyPixels(stored));
         }
-        let exif = header.exif.filter(|_| reading == Reading::Upright);
+        let exif = header.exif.filter(|_| reading == Reading::Displayed);
         let orientation = exif.and_then(Orientation::of_exif).unwrap_or_default();
         Ok(Self { bytes, format, reading, stored, orientation, doubt })
     }

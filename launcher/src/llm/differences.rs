@@ -9,7 +9,7 @@ impl Llm {
     /// Why a task that we can run would not get the stock worker's bytes, if that is known.
     /// It costs no more than reading the model's tokenizer once, and the images' headers.
     pub fn differs_from_stock(&self, task: &LlmTask) -> Option<&'static str> {
-        let (_, defaults) = self.text().ok()?;
+        let defaults = &self.text(task.origin).ok()?.defaults;
         if self.model.plan().numerics == Numerics::Invariant {
             return Some("invariant numerics round differently from the stock worker");
         }
@@ -60,7 +60,7 @@ mod tests {
 
     use super::*;
     use crate::devices::{Machine, Platform, Slot};
-    use crate::models::ModelConfig;
+    use crate::models::{FileSet, ModelConfig};
     use crate::planner::PlanOptions;
 
     const ON_THE_CPU: &str = "chooses tokens on the CPU";
@@ -112,9 +112,9 @@ mod tests {
         fs::write(folder.path().join("generation_config.json"), generation.to_string()).unwrap();
         let config = ModelConfig::from_json(config.as_object().unwrap()).unwrap();
         let (path, options) = (folder.path().into(), PlanOptions::default());
-        let llm =
-            Llm::new(path, config, Weights::Random, DType::BFloat16, machine, &options).unwrap();
-        llm.tokenizer().unwrap();
+        let (files, dtype) = (FileSet::of_settings(Vec::new), Some(DType::BFloat16));
+        let llm = Llm::new(path, files, config, Weights::Random, dtype, machine, &options).unwrap();
+        llm.tokenizer(task.origin).unwrap();
         llm.differs_from_stock(task).unwrap_or_default()
     }
 

@@ -5,6 +5,7 @@ mod config;
 pub mod diffusion;
 mod families;
 mod fields;
+mod file_set;
 mod rope;
 mod vision;
 
@@ -12,3 +13,4 @@ pub use checkpoint::{CheckpointError, FileProblem};
 pub use config::{ConfigError, ModelConfig};
 pub use families::Quirks;
 pub use fields::{MAX_POSITIONS, Unsupported};
+pub use file_set::FileSet;

@@ -8,7 +8,7 @@ use std::thread;
 use std::time::Duration;
 
 use crynux_protocol::description::DType;
-use crynux_protocol::plan::{Mode, Numerics};
+use crynux_protocol::plan::Mode;
 
 pub use images::download_images;
 
@@ -103,11 +103,15 @@ impl Native {
         self.take_up(stock_version)?;
         let mut task = LlmTask::parse(args)?;
         let (machine, options) = (self.machine_for_task()?, &self.options);
-        // A download may have moved the model's name to another revision.
+        // A download may have moved the model's name to another revision, or replaced a file.
         let folder = hub::fetch(&task.model, Need::Config, &options.hub).ok();
         let wanted = (&task.model, task.dtype, folder.as_deref());
         let llm = match &mut self.model {
-            Some((name, dtype, llm)) if (&*name, *dtype, Some(llm.folder())) == wanted => &*llm,
+            Some((name, dtype, llm))
+                if (&*name, *dtype, Some(llm.folder())) == wanted && llm.files.check().is_ok() =>
+            {
+                &*llm
+            }
             slot => {
                 let llm =
                     Llm::open(&task.model, task.dtype, &machine, &options.plan, &options.hub)?;
@@ -211,7 +215,7 @@ fn started<'a>(
     board: Option<&Board>,
 ) -> &'a Engine {
     engine.get_or_insert_with(|| {
-        let engine = Engine::start(machine.clone(), Numerics::Reference, &options.engine);
+        let engine = Engine::start(machine.clone(), &options.engine);
         board.inspect(|board| board.watch(&engine));
         engine
     })

@@ -21,7 +21,7 @@ pub const FLOAT32: u64 = 4;
 /// The logits, their filtered copies, and a sort's values, indices and scratch space.
 const SAMPLING_BYTES_PER_LOGIT: u64 = 48;
 /// How many rows in flight are given room to sample, and for their linear attention.
-const BUDGETED_ROWS: u64 = 16;
+pub const BUDGETED_ROWS: u64 = 16;
 
 /// A rank's place in its group.
 #[derive(Clone, Copy, Debug)]

@@ -37,6 +37,7 @@ pub fn plan_pipeline(
         ranks: runs,
         context: pixels,
         token_capacity: pixels,
+        row_capacity: None,
         fingerprint,
     })
 }

@@ -3,6 +3,7 @@
 use crynux_protocol::description::{DType, Description, Positions};
 use crynux_protocol::plan::{Mode, Numerics, Plan, RankPlan};
 
+use super::cost::BUDGETED_ROWS;
 use super::fingerprint::fingerprint;
 use super::options::PlanOptions;
 use super::placement::{Placement, Placer, most_stages};
@@ -69,6 +70,7 @@ pub fn plan_links(machine: &Machine, numerics: Numerics) -> Plan {
         ranks: ranks.collect(),
         context: 0,
         token_capacity: 0,
+        row_capacity: None,
         fingerprint: format!("{} links", machine.slots.len()),
     }
 }
@@ -107,7 +109,18 @@ fn plan_group(
     }
     let (mode, numerics) = (split.mode(), options.numerics());
     let fingerprint = fingerprint(model, dtype, numerics, mode, &ranks, machine);
-    Ok(Plan { mode, numerics, dtype, reason, ranks, context, token_capacity, fingerprint })
+    let row_capacity = model.linear_attention.map(|_| BUDGETED_ROWS as usize);
+    Ok(Plan {
+        mode,
+        numerics,
+        dtype,
+        reason,
+        ranks,
+        context,
+        token_capacity,
+        row_capacity,
+        fingerprint,
+    })
 }
 
 /// The context that must fit for there to be a plan.

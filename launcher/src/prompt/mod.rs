@@ -13,7 +13,7 @@ pub use template::{ChatTemplate, MAX_PROMPT_BYTES, TemplateError};
 pub(crate) use tokenizer::fixtures;
 pub(crate) use tokenizer::read_json;
 pub use tokenizer::{
-    Encoded, Speller, Spelling, Tokenizer, TokenizerError, fallback_byte, spelled_byte,
+    Encoded, Speller, Spelling, Tokenizer, TokenizerError, Trust, fallback_byte, spelled_byte,
 };
 
 /// A JSON object, with its keys in their written order.

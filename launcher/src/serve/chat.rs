@@ -42,7 +42,7 @@ impl Dialect for Chat {
         params.only("store", json!(false))?;
         params.finish()?;
 
-        let tokenizer = served.llm.tokenizer().map_err(ApiError::internal)?;
+        let tokenizer = served.tokenizer()?;
         let templates = processor.map_or(tokenizer.chat_templates(), Processor::chat_templates);
         let templates = templates.ok_or_else(|| {
             ApiError::invalid("model", "has no chat template; use /v1/completions")
@@ -63,12 +63,12 @@ impl Dialect for Chat {
             return Err(ApiError::unsupported("tools", why));
         }
         let prompt = match processor {
-            Some(processor) => order::encode_with(processor, &text, &files, &served, limits),
+            Some(processor) => order::encode_with(processor, &text, files, &served, limits),
             None => order::encode(&text, &served, limits).map(|prompt| (prompt.plain, None)),
         };
         let (prompt, images) = prompt.map_err(|it| it.about("messages"))?;
         let mut order = settings.order(served, vec![prompt], "messages", limits)?;
-        order.jobs[0].images = images;
+        (order.jobs[0].images, order.pictures) = images.unzip();
         Ok(Order { parser: Some(ReplyParser::new(&text, &tools)), is_one_call, ..order })
     }
 

@@ -163,7 +163,7 @@ fn image(params: &mut Params) -> Result<ImageFile, ApiError> {
         ApiError::unsupported(&image.path("url"), why)
     })?;
     // The base64 command breaks its output into lines.
-    let file = ImageFile::from_base64(&base64.replace(['\r', '\n'], ""), Reading::Upright);
+    let file = ImageFile::from_base64(&base64.replace(['\r', '\n'], ""), Reading::Displayed);
     let file = file.map_err(|error| image.invalid("url", error))?;
     image.finish().map(|()| file)
 }

@@ -11,7 +11,7 @@ use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use super::choice::{Choice, Delta};
 use super::gate::Ticket;
 use super::order::{self, Order};
-use crate::engine::{Engine, EngineError, Task, TaskEvent};
+use crate::engine::{Engine, EngineError, Request, Task, TaskEvent};
 use crate::http::ApiError;
 use crate::status::Entry;
 
@@ -48,7 +48,8 @@ impl Generation {
         let mut parts = Vec::new();
         for (index, job) in order.jobs.into_iter().enumerate() {
             let choices = index * job.rows..(index + 1) * job.rows;
-            let task = engine.submit(&order.served.llm.model, job)?;
+            let request = Request { pictures: order.pictures.clone(), ..job.into() };
+            let task = engine.submit(&order.served.llm.model, request)?;
             parts.push(Part { task, choices, odds: Vec::new() });
         }
         Ok(Self { parts, choices, prompt_tokens })
@@ -138,16 +139,20 @@ impl From<EngineError> for ApiError {
             | NothingToGenerate
             | UnknownToken { .. }
             | Images(_)
+            | Undecodable(_)
             | InvariantBeams
             | TooManyBeams { .. } => (StatusCode::BAD_REQUEST, "invalid_value"),
             QueueFull(_) => (StatusCode::TOO_MANY_REQUESTS, "queue_full"),
             Halted(_) | Stopped => (StatusCode::SERVICE_UNAVAILABLE, "engine_halted"),
             MachineLost(_) => (StatusCode::SERVICE_UNAVAILABLE, "machine_lost"),
+            FilesChanged(_) => (StatusCode::SERVICE_UNAVAILABLE, "model_changed"),
             OutOfMemory(_) => (StatusCode::INTERNAL_SERVER_ERROR, "out_of_memory"),
             Untraceable | ImageNotFinite | NotFinite | Poisoned(_) | Diverged(_) | Refused(_) => {
                 (StatusCode::INTERNAL_SERVER_ERROR, "task_failed")
             }
         };
-        Self::new(status, code, error)
+        // Each of these has failed alone, and would only hold the others up again.
+        let is_final = matches!(error, OutOfMemory(_) | Poisoned(_));
+        Self { is_final, ..Self::new(status, code, error) }
     }
 }

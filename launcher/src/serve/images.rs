@@ -27,7 +27,7 @@ pub struct Submitted {
 pub fn submit(body: &str, catalog: &Catalog, service: &Service) -> Result<Submitted, ApiError> {
     let mut params = Params::of_body(body)?;
     let studio = catalog.find_studio(params.optional::<String>("model", "a string")?.as_deref())?;
-    let task = read(params, studio)?;
+    let task = read(params, &studio)?;
     let commission = studio
         .painter
         .prepare(&task)

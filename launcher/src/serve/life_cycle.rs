@@ -9,6 +9,7 @@ use tokio::sync::SetOnce;
 use super::ServeOptions;
 use super::catalog::Catalog;
 use super::gate::Gate;
+use super::reload::keep_a_model_loaded;
 use super::routes::{self, Service};
 use crate::engine::{Engine, Site};
 use crate::http::{Access, Server};
@@ -35,7 +36,7 @@ pub fn serve(
     let server = Server::bind(address, access)?;
     let (observer, site) = (options.trace.start()?, open_site()?);
     let machine = site.machine.clone();
-    let engine = Engine::start(site, options.plan.numerics(), &options.engine);
+    let engine = Engine::start(site, &options.engine);
     engine.observe(observer);
     let board = Board::new(&options.devices, &options.plan, Some(&machine), options.models.clone());
     board.watch(&engine);
@@ -66,10 +67,10 @@ pub fn serve(
         }
     });
 
-    let outcome = Catalog::open(options, machine, board).and_then(|catalog| {
-        catalog.preload_first(&service.engine);
+    let catalog = Catalog::open(options, machine, board, service.engine.watcher());
+    let outcome = catalog.and_then(|catalog| {
         let _ = service.catalog.set(catalog);
-        Ok(service.engine.await_halt()?)
+        Ok(keep_a_model_loaded(&service, service.catalog.get().expect("it has just been set"))?)
     });
     // A halted engine has told its own tasks why.
     if outcome.is_err() {

@@ -12,10 +12,11 @@ use super::catalog::Served;
 use super::options::{Limits, MAX_CHOICES};
 use super::params::Params;
 use crate::crynux::GenerationConfig;
+use crate::engine::PictureSource;
 use crate::http::ApiError;
-use crate::images::{ImageFile, Processor, PromptError};
+use crate::images::{ImageFile, PendingImages, Processor, PromptError};
 use crate::output::ReplyParser;
-use crate::prompt::{Encoded, Tokenizer};
+use crate::prompt::{Encoded, Tokenizer, TokenizerError};
 
 pub const MAX_ALTERNATIVES: usize = 20;
 /// The most log-probabilities in one answer, each of which takes a kilobyte or two to write.
@@ -33,6 +34,8 @@ pub struct Order {
     pub tokenizer: Tokenizer,
     /// One for each prompt, with a row for each of its choices.
     pub jobs: Vec<Job>,
+    /// Of a chat's one job.
+    pub pictures: Option<PictureSource>,
     pub stops: Arc<[String]>,
     /// Only a chat has one.
     pub parser: Option<ReplyParser>,
@@ -101,7 +104,7 @@ impl Settings {
         if prompts.len() * self.choices > MAX_CHOICES {
             return Err(ApiError::invalid(param, format!("and n make over {MAX_CHOICES} choices")));
         }
-        let tokenizer = served.llm.tokenizer().map_err(ApiError::internal)?.clone();
+        let tokenizer = served.tokenizer()?.clone();
         let scores = self.logprobs.map(|likeliest| prompts.len() * self.choices * (1 + likeliest));
         let most = scores.map_or(usize::MAX, |scores| MAX_SCORES / scores.max(1));
         if self.max_tokens.is_some_and(|asked| asked > most) {
@@ -123,7 +126,16 @@ impl Settings {
         };
         let jobs = prompts.into_iter().map(job).collect::<Result<_, ApiError>>()?;
         let (stops, delivery) = (self.stops.into(), self.delivery);
-        Ok(Order { served, tokenizer, jobs, stops, parser: None, is_one_call: false, delivery })
+        Ok(Order {
+            served,
+            tokenizer,
+            jobs,
+            pictures: None,
+            stops,
+            parser: None,
+            is_one_call: false,
+            delivery,
+        })
     }
 }
 
@@ -133,23 +145,37 @@ pub fn random() -> u64 {
 
 pub fn encode(text: &str, served: &Served, limits: &Limits) -> Result<Encoded, ApiError> {
     check_text(text.len(), served, limits)?;
-    let tokenizer = served.llm.tokenizer().map_err(ApiError::internal)?;
-    tokenizer.encode(text).map_err(ApiError::internal)
+    served.tokenizer()?.encode(text).map_err(unencodable)
 }
+
+fn unencodable(error: TokenizerError) -> ApiError {
+    match error {
+        TokenizerError::TooLong(_) => too_long(error.to_string()),
+        _ => ApiError::internal(error),
+    }
+}
+
+/// The tokens, and any pictures' sizes with the source of their pixels.
+type Prompt = (Vec<Token>, Option<(Images, PictureSource)>);
 
 pub fn encode_with(
     processor: &Processor,
     text: &str,
-    files: &[ImageFile],
+    files: Vec<ImageFile>,
     served: &Served,
     limits: &Limits,
-) -> Result<(Vec<Token>, Option<Images>), ApiError> {
+) -> Result<Prompt, ApiError> {
     check_text(text.len(), served, limits)?;
-    processor.prompt(text, files, longest_prompt(served, limits)).map_err(|error| match error {
+    let unusable = |error| match error {
         PromptError::TooLong { .. } => too_long(error.to_string()),
-        PromptError::Settings(_) | PromptError::Tokenizer(_) => ApiError::internal(error),
+        PromptError::Tokenizer(error) => unencodable(error),
+        PromptError::Settings(_) => ApiError::internal(error),
         _ => ApiError::invalid("messages", format!("cannot be used: {error}")),
-    })
+    };
+    let (prompt, images) =
+        processor.prompt(text, files, longest_prompt(served, limits)).map_err(unusable)?;
+    images.iter().try_for_each(|(_, pending)| pending.check()).map_err(unusable)?;
+    Ok((prompt, images.map(|(sizes, pending)| (sizes, PendingImages::into_source(pending.into())))))
 }
 
 pub fn check_text(bytes: usize, served: &Served, limits: &Limits) -> Result<(), ApiError> {

@@ -20,7 +20,7 @@ use super::offload::offload;
 use super::order::Delivery;
 use super::params::Params;
 use super::respond::{self, Dialect, Heading};
-use super::{Limits, images, tasks};
+use super::{Limits, images, json_size, tasks};
 use crate::engine::Engine;
 use crate::http::{self, ApiError};
 use crate::status::Board;
@@ -91,6 +91,7 @@ async fn admit<T: Send + 'static>(
         let (service, bytes) = (service.clone(), text.len());
         // The ticket goes along, so that a client cannot pile up work by leaving.
         let work = move || {
+            json_size::check(&text)?;
             let catalog = service.catalog.get().expect("it was waited for");
             submit(&text, catalog, &service).map(|submitted| (ticket, submitted))
         };
@@ -116,13 +117,11 @@ async fn model(State(service): Shared, name: Result<Path<String>, PathRejection>
 }
 
 fn describe(service: &Service, index: usize) -> Value {
-    let name = &service.models[index];
-    let served = service.catalog.get().and_then(|catalog| catalog.find(Some(name)).ok());
     json!({
-        "id": name,
+        "id": service.models[index],
         "object": "model",
         "created": service.started,
         "owned_by": "crynux-launch",
-        "max_model_len": served.map(|served| served.llm.model.plan().context),
+        "max_model_len": service.catalog.get().and_then(|catalog| catalog.context(index)),
     })
 }

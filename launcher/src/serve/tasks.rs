@@ -26,7 +26,7 @@ pub struct Submitted {
 
 pub fn submit(body: &str, catalog: &Catalog, service: &Service) -> Result<Submitted, ApiError> {
     let Service { limits, engine, board, .. } = service;
-    let task = LlmTask::parse(body).map_err(|error| match ImageTask::is_one(body) {
+    let mut task = LlmTask::parse(body).map_err(|error| match ImageTask::is_one(body) {
         true => ApiError::unsupported(
             "base_model",
             "makes it an image task; use /v1/images/generations",
@@ -36,12 +36,14 @@ pub fn submit(body: &str, catalog: &Catalog, service: &Service) -> Result<Submit
     if task.has_own_template() {
         return Err(ApiError::unsupported("template_args.chat_template", "is not supported"));
     }
-    let mut served = catalog.find(Some(&task.model))?;
-    if let Some(dtype) = task.dtype {
-        served = catalog.in_dtype(served, dtype)?;
-    }
+    let served = catalog.find_for_task(&task.model, task.dtype)?;
     order::check_text(task.text_bytes(), &served, limits)?;
-    let prepared = served.llm.prepare(&task)?;
+    let prepared = served.llm.prepare_for_queue(&task)?;
+    // The stock worker only fails on these, so it has no bytes to differ from.
+    task.generation_config.stop_strings = None;
+    if let Some(why) = served.llm.differs_from_stock(&task) {
+        return Err(TaskError::execution(why).into());
+    }
     let job = &prepared.job;
     order::check_length(job.prompt.len(), &served, limits)?;
     if job.max_new_tokens > limits.max_output_tokens {

@@ -26,6 +26,7 @@ struct Shared {
     offered: Vec<String>,
     pipelines: Mutex<Vec<String>>,
     is_draining: AtomicBool,
+    is_failing: AtomicBool,
     names: Mutex<Vec<(Weak<Seating>, String)>>,
     watcher: Mutex<Option<(u64, Watcher)>>,
     /// Held while the engine is asked, so that it gets one question at a time.
@@ -60,6 +61,7 @@ impl Board {
             offered: models,
             pipelines: Mutex::default(),
             is_draining: AtomicBool::new(false),
+            is_failing: AtomicBool::new(false),
             names: Mutex::default(),
             watcher: Mutex::default(),
             answer: Mutex::new(answer),
@@ -83,11 +85,19 @@ impl Board {
 
     /// Marks one of the offered models as an image pipeline.
     pub fn offer_images(&self, model: &str) {
-        lock(&self.0.pipelines).push(model.into());
+        let mut pipelines = lock(&self.0.pipelines);
+        if !pipelines.iter().any(|known| known == model) {
+            pipelines.push(model.into());
+        }
     }
 
     pub fn set_draining(&self) {
         self.0.is_draining.store(true, Ordering::Relaxed);
+    }
+
+    /// Whether every offered model has failed to load since one was last served.
+    pub fn set_failing(&self, is_failing: bool) {
+        self.0.is_failing.store(is_failing, Ordering::Relaxed);
     }
 
     /// Counts a request that never became a task, by its HTTP status.
@@ -132,7 +142,14 @@ impl Board {
 
     fn state_of(&self, answer: &Answer) -> State {
         let group = answer.status.as_ref().map(|status| status.state).map_err(|&why| why);
-        State::of(group, self.0.is_draining.load(Ordering::Relaxed))
+        match State::of(group, self.0.is_draining.load(Ordering::Relaxed)) {
+            State::Idle | State::Starting | State::Swapping | State::Vacant
+                if self.0.is_failing.load(Ordering::Relaxed) =>
+            {
+                State::Failing
+            }
+            state => state,
+        }
     }
 
     /// Callers that wait together share the next answer, which is still newer than their call.

@@ -38,6 +38,8 @@ pub(super) enum State {
     Serving,
     Swapping,
     Vacant,
+    /// No offered model can be loaded.
+    Failing,
     Recovering,
     Draining,
     Unresponsive,
@@ -60,7 +62,7 @@ impl State {
     }
 
     /// A swap is ordinary work, and one request for another model must not take the server out
-    /// of its service. Nor may a swap that failed, since only a request loads a model again.
+    /// of its service. Nor may a swap that failed, while another model can be loaded.
     pub fn is_ready(self) -> bool {
         matches!(self, Self::Serving | Self::Swapping | Self::Vacant)
     }

@@ -2,6 +2,7 @@
 
 use crynux_protocol::measure::Measurement;
 use crynux_protocol::message::Command;
+use crynux_protocol::plan::Numerics;
 use crynux_protocol::step::{Sampled, TaskId};
 
 use crate::host::Transport;
@@ -10,6 +11,7 @@ use crate::host::Transport;
 pub enum Action {
     Spawn {
         slot: usize,
+        numerics: Numerics,
         transport: Transport,
     },
     Send {

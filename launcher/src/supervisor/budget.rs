@@ -28,10 +28,15 @@ impl RestartBudget {
         self.healthy_since.get_or_insert(now);
     }
 
+    /// How many restarts count at this time.
+    pub fn spent(&self, now: Instant) -> u32 {
+        let healthy = self.healthy_since.map_or(Duration::ZERO, |since| now - since);
+        self.spent.saturating_sub(healthy.div_duration_f64(REFILL) as u32)
+    }
+
     /// Takes one restart and returns its number, or `None` if there is none left.
     pub fn spend(&mut self, now: Instant) -> Option<u32> {
-        let healthy = self.healthy_since.take().map_or(Duration::ZERO, |since| now - since);
-        self.spent = self.spent.saturating_sub(healthy.div_duration_f64(REFILL) as u32);
+        (self.spent, self.healthy_since) = (self.spent(now), None);
         (self.spent < self.limit).then(|| {
             self.spent += 1;
             self.spent

@@ -2,13 +2,15 @@
 
 use crynux_protocol::failure::{Failure, FailureKind};
 use crynux_protocol::message::Activity;
+use crynux_protocol::step::TaskId;
 
 use super::rank::{Process, Seat, Shard};
-use super::{Action, Blame, Halt, Phase, RestartBudget, Supervisor};
+use super::state::Outstanding;
+use super::{Action, Blame, Halt, Phase, RestartBudget, SELF_TEST, Supervisor};
 use crate::host::Exit;
 
-/// After this many deaths of its own with no task finished, a slot is given up. Two bad tasks in
-/// a row, at two deaths each, do not reach it.
+/// After this many deaths of its own with no task finished, a slot is given up. A death under a
+/// client's task is not one of them.
 const MAX_OWN_DEATHS: u32 = 5;
 
 /// Whose doing a rank's end was.
@@ -106,7 +108,6 @@ impl Supervisor {
         rank.set_process(Process::Dying, self.now);
         rank.failures += 1;
         if is_own_death {
-            rank.own_deaths += 1;
             if let Some(nvml) = rank.unseen_by_nvml.take() {
                 return self.halt(Halt::DeviceLost(format!(
                     "{text}, and NVML no longer sees the card ({nvml}); in a container, recreate it"
@@ -120,9 +121,11 @@ impl Supervisor {
         if !self.members().contains(&slot) {
             return self.actions.push(Action::Warn(format!("{text}; no plan needs it now")));
         }
-        if is_own_death && was_seated {
-            self.blame(self.ranks[slot].next_step, Blame::Crash, text.clone());
-        }
+        let suspects = match is_own_death && was_seated {
+            true => self.blame(self.ranks[slot].next_step, Blame::Crash, text.clone()),
+            false => Vec::new(),
+        };
+        self.ranks[slot].own_deaths += u32::from(is_own_death && suspects.is_empty());
         self.interrupt();
         self.incident = Some(Incident::Explained);
         if self.ranks[slot].own_deaths >= MAX_OWN_DEATHS {
@@ -134,7 +137,7 @@ impl Supervisor {
             self.restarts += 1;
             self.actions.push(Action::Warn(format!("{text}; replacing it too")));
         } else {
-            self.spend_restart(text, "replacing it");
+            self.restart(text, "replacing it", suspects);
         }
     }
 
@@ -147,24 +150,19 @@ impl Supervisor {
     }
 
     /// Only the first cause of an incident is laid at a task's door: the rest is its fallout.
-    fn blame(&mut self, number: u64, blame: Blame, cause: String) {
-        let step = self.steps.iter().find(|step| step.number == number && !step.is_release);
-        if let Some(step) = step.filter(|_| !self.is_explained()) {
-            self.actions.push(Action::Blame { tasks: step.tasks.clone(), blame, cause });
-        }
-    }
-
-    fn spend_restart(&mut self, text: String, remedy: &str) {
-        let first = self.first_failure.get_or_insert_with(|| text.clone()).clone();
-        let limit = self.budget.limit();
-        let Some(attempt) = self.budget.spend(self.now) else {
-            let history = if first == text { first } else { format!("{first}; later, {text}") };
-            return self.halt(Halt::RestartsSpent(format!(
-                "{history}; no restart is left (--max-restarts is {limit})"
-            )));
+    /// Returns the clients' tasks that are blamed.
+    fn blame(&mut self, number: u64, blame: Blame, cause: String) -> Vec<TaskId> {
+        let is_suspect = |step: &&Outstanding| match step.number == number {
+            true => !step.is_release,
+            false => step.number > number && step.has_pixels && blame == Blame::Crash,
         };
-        self.restarts += 1;
-        self.actions.push(Action::Warn(format!("{text}; {remedy}, restart {attempt} of {limit}")));
+        let steps = self.steps.iter().filter(is_suspect).filter(|_| !self.is_explained());
+        let mut tasks: Vec<_> = steps.flat_map(|step| step.tasks.clone()).collect();
+        if !tasks.is_empty() {
+            self.actions.push(Action::Blame { tasks: tasks.clone(), blame, cause });
+        }
+        tasks.retain(|&task| task != SELF_TEST);
+        tasks
     }
 
     /// Ends the generation for a failure that names no culprit.
@@ -180,10 +178,9 @@ impl Supervisor {
     pub(super) fn settle_incident(&mut self) {
         let Some(Incident::Unexplained { text, joining }) = self.incident.take() else { return };
         if !joining || self.links_proven {
-            if let Some(oldest) = self.steps.front() {
-                self.blame(oldest.number, Blame::Crash, text.clone());
-            }
-            self.spend_restart(text, "forming the group again");
+            let oldest = self.steps.front().map(|step| step.number);
+            let suspects = oldest.map(|number| self.blame(number, Blame::Crash, text.clone()));
+            self.restart(text, "forming the group again", suspects.unwrap_or_default());
         } else if std::mem::replace(&mut self.transport.cumem_host, false) {
             self.respawn_all(format!("{text}; trying once more with NCCL_CUMEM_HOST_ENABLE=0"));
         } else {

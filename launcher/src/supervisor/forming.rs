@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use crynux_protocol::measure::Measurement;
 use crynux_protocol::message::{Command, Device, GroupId, Membership, Report, Runtime};
+use crynux_protocol::plan::Plan;
 use crynux_protocol::step::Sampled;
 
 use super::faults::Suspicion;
@@ -61,10 +62,26 @@ impl Supervisor {
     }
 
     fn spawn(&mut self, slot: usize) {
-        self.ranks[slot].set_process(Process::Starting, self.now);
-        self.ranks[slot].spawned += 1;
-        self.actions.push(Action::Spawn { slot, transport: self.transport });
+        let rank = &mut self.ranks[slot];
+        rank.set_process(Process::Starting, self.now);
+        rank.spawned += 1;
+        rank.numerics = self.deployment.as_ref().map_or(rank.numerics, |it| it.plan.numerics);
+        let (numerics, transport) = (rank.numerics, self.transport);
+        self.actions.push(Action::Spawn { slot, numerics, transport });
         self.send(slot, Command::Open(self.ranks[slot].device.clone()));
+    }
+
+    /// NCCL reads its variables once, and under `reference` they fix the order of its sums. So
+    /// cards that exchange anything get new processes for other numerics.
+    pub(super) fn end_ranks_of_other_numerics(&mut self, plan: &Plan) {
+        for slot in plan.ranks.iter().map(|rank| rank.slot).filter(|_| plan.world_size() > 1) {
+            let rank = &mut self.ranks[slot];
+            if rank.is_alive() && rank.device.uuid().is_some() && rank.numerics != plan.numerics {
+                rank.set_process(Process::Dying, self.now);
+                rank.spawned -= 1;
+                self.actions.push(Action::Kill { slot });
+            }
+        }
     }
 
     pub(super) fn on_probe(&mut self, slot: usize, health: CardHealth) {
@@ -171,6 +188,7 @@ impl Supervisor {
         }
         (self.deployment, self.phase, self.incident) = (None, Phase::Empty, None);
         self.steps.clear();
+        self.pending_restarts.clear();
     }
 
     pub(super) fn on_report(&mut self, slot: usize, report: Report) {

@@ -1,8 +1,9 @@
 //! Keeps a group of ranks alive. It is a pure state machine: events and the time go in, actions
 //! come out, so every ordering of crashes can be tested with no process and no sleep.
 //!
-//! `forming` moves a group towards serving, `faults` decides what a failure costs, and `watchdog`
-//! finds the ranks that have stopped without saying so. `machines` has what only several can do.
+//! `forming` moves a group towards serving, `faults` decides what a failure costs, `restarts`
+//! whether it counts against the budget, and `watchdog` finds the ranks that have stopped without
+//! saying so. `machines` has what only several can do.
 
 mod action;
 mod budget;
@@ -12,6 +13,7 @@ mod forming;
 mod machines;
 pub mod program;
 mod rank;
+mod restarts;
 mod standing;
 mod state;
 mod watchdog;
@@ -19,6 +21,7 @@ mod watchdog;
 pub use action::{Action, Blame, Halt};
 pub use budget::RestartBudget;
 pub use deployment::{Blueprint, Deployment};
+pub use restarts::SELF_TEST;
 pub use standing::{GroupState, RankState};
 pub use state::{Limits, Phase, Supervisor};
 

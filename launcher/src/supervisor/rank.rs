@@ -3,6 +3,7 @@
 use std::time::Instant;
 
 use crynux_protocol::message::Device;
+use crynux_protocol::plan::Numerics;
 
 use crate::host::Observation;
 
@@ -46,6 +47,8 @@ pub struct Rank {
     /// Why its machine is lost, while it is.
     pub absence: Option<String>,
     pub process: Process,
+    /// Those that its latest process was started for, which set NCCL's variables.
+    pub numerics: Numerics,
     pub seat: Seat,
     pub shard: Shard,
     /// The first step of the generation that it has not finished.
@@ -62,9 +65,9 @@ pub struct Rank {
     pub unseen_by_nvml: Option<String>,
     /// Processes lost since the group last served.
     pub failures: u32,
-    /// Processes that died by themselves since the slot last saw a task to its end.
+    /// Processes that died by themselves, under no client's task, since the slot last saw a task to its end.
     pub own_deaths: u32,
-    /// Processes ever started.
+    /// Processes ever started, but for those that only changed the numerics.
     pub spawned: u32,
 }
 
@@ -75,6 +78,7 @@ impl Rank {
             machine: None,
             absence: None,
             process: Process::Down { until: now },
+            numerics: Numerics::Reference,
             seat: Seat::Out,
             shard: Shard::Empty,
             next_step: 0,

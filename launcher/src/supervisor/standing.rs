@@ -63,6 +63,7 @@ impl Supervisor {
         match self.phase {
             Phase::Halted => GroupState::Halted,
             Phase::Serving => GroupState::Serving,
+            _ if self.ranks.iter().any(|rank| rank.absence.is_some()) => GroupState::Recovering,
             Phase::Empty if self.history.has_served => GroupState::Vacant,
             Phase::Empty => GroupState::Unused,
             _ if self.history.is_recovering => GroupState::Recovering,

@@ -10,6 +10,7 @@ use crynux_protocol::step::{Sampled, Step, TaskId, Work};
 
 use super::faults::Incident;
 use super::rank::{Process, Rank, Shard};
+use super::restarts::PendingRestart;
 use super::standing::History;
 use super::{Action, Deployment, Halt, RestartBudget};
 use crate::host::{HostEvent, Observation, Transport};
@@ -43,6 +44,8 @@ pub(super) struct Outstanding {
     /// Of a prefill, which gets more time.
     pub prompt_tokens: usize,
     pub is_release: bool,
+    /// A rank takes these in as they come, while it still runs earlier steps.
+    pub has_pixels: bool,
     /// Whether any rank may answer with something, or with nothing.
     pub is_stroke: bool,
     /// From the first rank that sampled.
@@ -71,6 +74,7 @@ pub struct Supervisor {
     /// Whether a group has ever passed its link check.
     pub(super) links_proven: bool,
     pub(super) budget: RestartBudget,
+    pub(super) pending_restarts: Vec<PendingRestart>,
     pub(super) restarts: u32,
     pub(super) history: History,
     pub(super) now: Instant,
@@ -96,6 +100,7 @@ impl Supervisor {
             transport: Transport::default(),
             links_proven: false,
             budget: RestartBudget::new(limits.max_restarts),
+            pending_restarts: Vec::new(),
             restarts: 0,
             history: History::default(),
             now,
@@ -104,10 +109,11 @@ impl Supervisor {
         }
     }
 
-    /// Replaces the model or its plan. No process that is running is respawned for it.
+    /// Replaces the model or its plan. Only other numerics may need new processes.
     pub fn deploy(&mut self, deployment: Arc<Deployment>, now: Instant) -> Vec<Action> {
         self.transition(now, |this| {
             this.withdraw();
+            this.end_ranks_of_other_numerics(&deployment.plan);
             (this.deployment, this.phase) = (Some(deployment), Phase::Gathering);
             this.ticket += 1;
         })
@@ -129,6 +135,7 @@ impl Supervisor {
                     Work::Admit { job, .. } => job.rows * job.prompt.len(),
                     _ => 0,
                 },
+                has_pixels: matches!(&work, Work::Admit { job, .. } if job.images.is_some()),
                 is_stroke: matches!(work, Work::Paint { .. }),
                 is_release: matches!(work, Work::Release(_)),
                 sampled: Vec::new(),
@@ -236,7 +243,11 @@ impl Supervisor {
         }
     }
 
-    fn transition(&mut self, now: Instant, change: impl FnOnce(&mut Self)) -> Vec<Action> {
+    pub(super) fn transition(
+        &mut self,
+        now: Instant,
+        change: impl FnOnce(&mut Self),
+    ) -> Vec<Action> {
         if self.phase != Phase::Halted {
             if !self.is_waiting() {
                 self.last_tick = now;

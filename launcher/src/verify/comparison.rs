@@ -132,7 +132,7 @@ impl Comparison<'_> {
             Subject::Painter(painter) => Conditions::of_pipeline(painter, setting)?,
         };
 
-        let engine = Engine::start(machine.clone(), plan.numerics(), self.engine);
+        let engine = Engine::start(machine.clone(), self.engine);
         let mut rows: Vec<_> =
             group.trials.iter().map(|trial| run_here(&group.subject, &engine, trial)).collect();
         // This waits until the ranks have let go of the cards.
@@ -160,6 +160,8 @@ impl Comparison<'_> {
             }
         }
 
+        // The stock worker has read the files later than we did.
+        group.subject.files().check()?;
         let mut features = Features::default();
         let same = rows.iter().filter(|row| row.verdict == Verdict::Same);
         same.for_each(|row| features.add(&row.features));

@@ -1,18 +1,14 @@
 //! Everything but the task that decides whether our bytes are the stock worker's.
 
-use std::path::PathBuf;
-
 use crynux_protocol::message::Device;
 use crynux_protocol::plan::{Mode, Numerics, Plan};
-use crynux_protocol::weights::Weights;
 use serde::{Deserialize, Serialize};
 
 use super::installation::{self, Libtorch};
 use crate::devices::{Machine, Slot};
-use crate::digests::{self, UnreadableFile};
+use crate::digests::UnreadableFile;
 use crate::engine::EngineOptions;
 use crate::host::Transport;
-use crate::hub;
 use crate::llm::{Llm, RunError};
 use crate::painter::Painter;
 use crate::planner::{PlanOptions, TpFallback};
@@ -53,17 +49,13 @@ impl Conditions {
     /// Those under which `llm`, opened as `model`, would run now. It touches no GPU, and after the
     /// first call reads only files that have changed.
     pub fn observe(model: &str, llm: &Llm, setting: Setting) -> Result<Self, UnreadableFile> {
-        let files = files(&hub::settings_files(llm.folder()), llm.model.weights())?;
+        let files = llm.files.digest()?;
         Self::new(model, files, llm.model.plan(), executor(setting.plan, setting.machine), setting)
     }
 
     /// The same for an image pipeline, which the stock worker runs alike under either executor.
     pub fn of_pipeline(painter: &Painter, setting: Setting) -> Result<Self, UnreadableFile> {
-        let (sources, model) = (&painter.outline.sources, &painter.model);
-        let mut settings = hub::pipeline_settings_files(&sources.base);
-        settings.extend(sources.unet.iter().chain(&sources.vae).map(|it| it.join("config.json")));
-        settings.retain(|path| path.is_file());
-        let files = files(&settings, model.weights())?;
+        let (files, model) = (painter.files.digest()?, &painter.model);
         Self::new(&painter.outline.recipe.base, files, model.plan(), "classic", setting)
     }
 
@@ -124,7 +116,7 @@ pub fn surroundings(
     let (plan, is_cuda) = (llm.model.plan(), machine.is_cuda());
     let rank_program = engine.rank_program.path();
     let mut parts = vec![
-        files(&hub::settings_files(llm.folder()), llm.model.weights())?,
+        llm.files.digest()?,
         Libtorch::loaded_by(&rank_program)?.identity()?,
         installation::build(&rank_program)?,
     ];
@@ -143,16 +135,6 @@ pub fn as_verified(mode: Mode, transport: Transport) -> Result<(), RunError> {
     }
     let why = "the links work only with NCCL settings that were not verified";
     Err(RunError::Halted(Halt::BrokenLinks(why.into())))
-}
-
-fn files(settings: &[PathBuf], weights: &Weights) -> Result<String, UnreadableFile> {
-    let weight_files = match weights {
-        Weights::Checkpoint(checkpoint) => &checkpoint.files[..],
-        Weights::Random => &[],
-    };
-    let weights = digests::of_all(weight_files, digests::of_weights)?;
-    let settings = digests::of_all(settings, digests::of_contents)?;
-    Ok(format!("(weights {weights}, others {settings})"))
 }
 
 fn executor(options: &PlanOptions, machine: &Machine) -> &'static str {

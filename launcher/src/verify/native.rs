@@ -9,6 +9,7 @@ use crate::crynux::LlmTask;
 use crate::crynux::image_task::ImageTask;
 use crate::engine::Engine;
 use crate::llm::{Llm, RunError};
+use crate::models::FileSet;
 use crate::painter::Painter;
 
 pub(super) enum Subject {
@@ -17,6 +18,13 @@ pub(super) enum Subject {
 }
 
 impl Subject {
+    pub fn files(&self) -> &FileSet {
+        match self {
+            Self::Llm(llm) => &llm.files,
+            Self::Painter(painter) => &painter.files,
+        }
+    }
+
     /// Of two that were opened by one name, whether they share their conditions.
     pub fn is_like(&self, other: &Self) -> bool {
         match (self, other) {

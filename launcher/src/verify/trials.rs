@@ -172,7 +172,7 @@ fn tool_use() -> Value {
 
 /// As long as the model's context allows, within reason.
 fn long_prompt(llm: &Llm) -> Result<String, TaskError> {
-    let tokenizer = llm.tokenizer()?;
+    let tokenizer = llm.tokenizer(crate::crynux::Origin::Crynux)?;
     let room = llm.model.plan().context.saturating_sub(NEW_TOKENS + SPARE_TOKENS);
     let (mut text, mut tokens) = (String::new(), 0);
     for day in 1..=LONGEST_PROMPT_TOKENS {

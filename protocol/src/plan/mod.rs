@@ -60,6 +60,8 @@ pub struct Plan {
     pub context: usize,
     /// The most tokens that the KV cache holds, over all tasks in flight. At least `context`.
     pub token_capacity: usize,
+    /// With linear attention, how many rows have room for their state, over all tasks in flight.
+    pub row_capacity: Option<usize>,
     /// A hash of everything that moves bits. Plans with one fingerprint give the same bytes.
     pub fingerprint: String,
 }

@@ -6,7 +6,7 @@ from pathlib import Path
 from reference.files import write_json
 from reference.fixtures import write_expected
 from reference.vision.folder import write_model
-from reference.vision.models import MODELS
+from reference.vision.models import FULL_TILES, MODELS
 from reference.vision.tasks import write_model_tasks
 
 
@@ -23,6 +23,8 @@ def main() -> None:
         tasks = write_model_tasks(folder / "tasks" / name, folder / "models" / name)
         whole += tasks
         sharded += tasks if model.has_tp_plan else []
+
+    write_model(folder / "models" / "full-tiles", FULL_TILES)
 
     if args.tasks_only:
         write_json(folder / "tasks.json", [list(map(str, tasks)) for tasks in (whole, sharded)])

@@ -35,8 +35,10 @@ _TEXT: Json = {
 _COLOURS = {"image_mean": [0.48, 0.45, 0.41], "image_std": [0.27, 0.26, 0.28]}
 
 
-def _tiled(family: str, tile: int, merge: int, **vision: object) -> Model:
-    patch = 4
+def _tiled(
+    family: str, tile: int, merge: int, patch: int = 4, across: int = 2, **vision: object
+) -> Model:
+    """`across` is how many tiles an image's longer side becomes."""
     config = {
         "architectures": [f"{family}ForConditionalGeneration"],
         "model_type": family.lower(),
@@ -58,14 +60,15 @@ def _tiled(family: str, tile: int, merge: int, **vision: object) -> Model:
     image_processor = {
         "image_processor_type": f"{family}ImageProcessor",
         "processor_class": f"{family}Processor",
-        "size": {"longest_edge": 2 * tile},
+        "size": {"longest_edge": across * tile},
         "max_image_size": {"longest_edge": tile},
         # Bicubic, since the pinned torchvision lacks the usual Lanczos filter.
         "resample": 3,
         **_COLOURS,
     }
+    places = range(1, across + 1)
     tokens = ["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"]
-    tokens += [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
+    tokens += [f"<row_{row}_col_{column}>" for row in places for column in places]
     processor = {
         "processor_class": f"{family}Processor",
         "image_seq_len": (tile // patch // merge) ** 2,
@@ -165,3 +168,6 @@ MODELS = {
         "qwen3_5_moe", "Qwen3_5Moe", {"text_config": _SPARSE}, {"num_position_embeddings": 36}
     ),
 }
+
+# Its pictures are as large as SmolVLM's own, for the tests of memory. It has no tasks.
+FULL_TILES = _tiled("SmolVLM", tile=512, merge=4, patch=64, across=4)

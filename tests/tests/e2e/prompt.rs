@@ -1,6 +1,9 @@
 //! `run --prompt` streams the text that the same task would hold.
 
-use crynux_tests::{Launch, SMOLLM2, Tiny, chat_task, fetch};
+use std::fs;
+use std::path::Path;
+
+use crynux_tests::{Launch, SMOLLM2, Served, Tiny, chat_task, fetch};
 use serde_json::{Value, json};
 
 /// Returns the text.
@@ -31,4 +34,54 @@ fn characters_of_several_tokens_stay_whole() {
     let model = Tiny::get().model("llama");
     let text = assert_streams_the_task_text(model.to_str().unwrap(), "Name a river.", 200);
     assert!(text.chars().any(|c| !c.is_ascii() && c != char::REPLACEMENT_CHARACTER), "{text}");
+}
+
+fn edit(path: &Path, change: impl FnOnce(&mut Value)) {
+    let mut json = serde_json::from_slice(&fs::read(path).unwrap_or("{}".into())).unwrap();
+    change(&mut json);
+    fs::write(path, json.to_string()).unwrap();
+}
+
+/// What `run --prompt`, a chat and a Crynux task give.
+fn answers(model: &Path) -> [String; 3] {
+    const PROMPT: &str = "Name a long river.";
+    let launch = Launch::run_on_cpu(1).option("--model", model).option("--prompt", PROMPT);
+    let printed = launch.args(["--max-new-tokens", "40", "--dtype", "float32"]).succeeds();
+    let launch =
+        Launch::new("serve").on_cpu(1).args(["--numerics", "reference", "--dtype", "float32"]);
+    let served = Served::start(launch.option("--model", model));
+    let task = chat_task(model.to_str().unwrap(), PROMPT, json!({"max_new_tokens": 40}));
+    let chat = json!({"messages": task["messages"], "max_tokens": 40, "temperature": 0});
+    let content = |path, request| {
+        let answer = served.post(path, request).json();
+        answer["choices"][0]["message"]["content"].as_str().unwrap().trim().to_owned()
+    };
+    [printed.trim().into(), content("/v1/chat/completions", &chat), content("/v1/tasks", &task)]
+}
+
+#[test]
+fn only_a_crynux_task_believes_a_wrong_tokenizer_class() {
+    let model = Tiny::get().copy_of("llama");
+    let [right, ..] = answers(model.path());
+    edit(&model.path().join("tokenizer_config.json"), |config| {
+        config["tokenizer_class"] = "LlamaTokenizerFast".into();
+    });
+    let [printed, chat, task] = answers(model.path());
+    assert_eq!([&printed, &chat], [&right; 2]);
+    assert_ne!(task, right);
+}
+
+#[test]
+fn only_a_crynux_task_runs_past_the_tokenizers_end_token() {
+    let model = Tiny::get().copy_of("llama");
+    let [whole, ..] = answers(model.path());
+    // A word of the answer becomes the end token, which the generation config does not list.
+    let word = whole.split(' ').skip(1).find(|word| word.starts_with('w')).unwrap();
+    let word: String = word.chars().take_while(char::is_ascii_alphanumeric).take(4).collect();
+    edit(&model.path().join("tokenizer_config.json"), |config| {
+        config["eos_token"] = format!("Ġ{word}").into();
+    });
+    let [printed, chat, task] = answers(model.path());
+    assert_eq!([&*printed, &chat], [whole.split(&format!(" {word}")).next().unwrap().trim(); 2]);
+    assert!(task.len() > printed.len(), "{task:?}");
 }

@@ -65,12 +65,16 @@ impl Rig {
 
     /// The same on three fake cards.
     pub fn on_cards(&self, mode: Mode) -> Launch {
+        self.command_on_cards("run", mode)
+    }
+
+    pub fn command_on_cards(&self, command: &str, mode: Mode) -> Launch {
         let source = concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures/nvml_stub.c");
         let mut cc = Command::new("cc");
         cc.args(["-shared", "-fPIC", source, "-o"]).arg(self.path("libnvidia-ml.so.1"));
         assert!(cc.status().unwrap().success());
         self.write(CARDS_FILE, cards(&[("ok", 24_000); 3]));
-        let launch = Launch::new("run").env("LD_LIBRARY_PATH", self.0.path());
+        let launch = Launch::new(command).env("LD_LIBRARY_PATH", self.0.path());
         self.with_stand_ins(launch.env("NVML_STUB_SCRIPT", self.path(CARDS_FILE)), mode)
     }
 

@@ -44,7 +44,7 @@ pub fn map_range(file: &File, bytes: Range<u64>) -> io::Result<Mmap> {
     }
     let mut options = MmapOptions::new();
     options.offset(bytes.start).len((bytes.end - bytes.start) as usize).populate();
-    // SAFETY: the mapping is only copied from, so a file that changes gives wrong weights at worst.
+    // SAFETY: the mapping is only copied from, and the copy is dropped if the file has changed.
     unsafe { options.map(file) }
 }
 

@@ -2,6 +2,7 @@
 
 use crynux_protocol::description::{Design, Place, Role};
 use crynux_protocol::images::Picture;
+use crynux_protocol::plan::Numerics;
 use tch::{Kind, Tensor};
 
 use super::Tower;
@@ -20,7 +21,15 @@ impl Tower {
         levels: &[Vec<f32>; 3],
         layout: &Layout,
     ) -> Result<Tensor> {
-        let hidden = self.convolve(&self.pixels(pictures, levels)?)?;
+        let convolve = |pictures: &[&Picture]| self.convolve(&self.pixels(pictures, levels)?);
+        let hidden = match self.numerics {
+            // transformers' bits depend on the size of the batch.
+            Numerics::Reference => convolve(pictures)?,
+            // As floats, all the pixels would take four times what was sent, and that twice.
+            Numerics::Invariant => {
+                Tensor::f_cat(&pictures.chunks(1).map(convolve).collect::<Result<Vec<_>>>()?, 0)?
+            }
+        };
         group.tick()?;
         let table = || self.module(Place::Input, Role::Positions).map(|table| &table.weight);
         match self.vision.design {

@@ -22,7 +22,7 @@ pub struct Tower {
     pub(super) vision: Vision,
     pub(super) device: Device,
     pub(super) kind: Kind,
-    numerics: Numerics,
+    pub(super) numerics: Numerics,
     modules: BTreeMap<(Place, Role), Affine>,
 }
 

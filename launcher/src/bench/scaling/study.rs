@@ -136,7 +136,7 @@ impl Study<'_> {
     fn measure(&self, layout: &Layout, first: Option<&Point>) -> Result<Point, BenchError> {
         let Layout { mode, machine, model, workload } = layout;
         let site = Site { machine: machine.clone(), leader: self.site.leader.clone() };
-        let engine = Engine::start(site, self.plan.numerics(), self.engine);
+        let engine = Engine::start(site, self.engine);
         engine.preload(model);
         workload.run(&engine, model)?;
         let prefill_rate = workload.prefill_rate(&engine, model)?;

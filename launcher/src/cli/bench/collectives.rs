@@ -39,7 +39,7 @@ pub fn main(args: &Args) -> Result<()> {
     let setup = RankSetup { program, hub, models: Vec::new() };
     let Some(seat) = Seat::take(&args.cluster, &args.devices, setup)? else { return Ok(()) };
     let site = seat.open(Replicas::ONE)?;
-    let engine = Engine::start(site.clone(), args.numerics, &args.engine);
+    let engine = Engine::start(site.clone(), &args.engine);
     let report = bench::collectives(&engine, &site.machine, args.numerics, &args.sweep);
     let report = report.map_err(super::explain)?;
     args.format.print(&report)?;

@@ -37,10 +37,10 @@ pub fn run(args: &Args, seat: &Seat, text: &str) -> Result<Finished> {
 
     let max_new_tokens = args.max_new_tokens.map(|tokens| tokens as usize);
     let task = LlmTask::from_prompt(name, text, max_new_tokens, args.seed.map(u64::from), dtype);
-    let prepared = llm.prepare(&task.with_images(&images)).map_err(plainly)?;
-    let tokenizer = llm.tokenizer().map_err(plainly)?;
-    let job = watched(args, &prepared.job, &llm.model)?;
-    let mut task = engine.submit_until(&llm.model, job, prepared.enough())?;
+    let mut prepared = llm.prepare(&task.with_images(&images)).map_err(plainly)?;
+    let tokenizer = llm.tokenizer(prepared.origin).map_err(plainly)?;
+    prepared.job = watched(args, prepared.job, &llm.model)?;
+    let mut task = engine.submit(&llm.model, prepared.take_request())?;
     announce(&llm.model, &site.machine);
 
     let (mut stream, mut line_is_open) = (TextStream::new(tokenizer), false);
@@ -80,5 +80,6 @@ fn read_image(path: &Path) -> Result<ImageFile> {
     File::open(path)
         .and_then(|file| file.take(MAX_FILE_BYTES as u64 + 1).read_to_end(&mut bytes))
         .with_context(|| format!("cannot read {}", path.display()))?;
-    ImageFile::open(bytes, Reading::Upright).map_err(|error| anyhow!("{} {error}", path.display()))
+    ImageFile::open(bytes, Reading::Displayed)
+        .map_err(|error| anyhow!("{} {error}", path.display()))
 }

@@ -135,8 +135,8 @@ impl Batch<'_> {
             }
         };
         self.engine.preload(&llm.model);
-        let mut prepared = llm.prepare(task)?;
-        prepared.job = watched(self.args, &prepared.job, &llm.model)?;
+        let mut prepared = llm.prepare_for_queue(task)?;
+        prepared.job = watched(self.args, prepared.job, &llm.model)?;
         let running = llm.submit(&self.engine, prepared).map_err(Failure::from)?;
         // Whoever chooses other numerics is not after the stock worker's bytes.
         if llm.model.plan().numerics == Numerics::Reference

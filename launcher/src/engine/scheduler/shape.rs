@@ -13,12 +13,14 @@ pub struct Shape {
     /// How many ranks a step passes in turn.
     pub stages: usize,
     pub token_capacity: usize,
+    pub row_capacity: Option<usize>,
 }
 
 impl From<&Plan> for Shape {
     fn from(plan: &Plan) -> Self {
         let stages = if plan.is_pipelined() { plan.world_size() } else { 1 };
-        Self { numerics: plan.numerics, stages, token_capacity: plan.token_capacity }
+        let Plan { numerics, token_capacity, row_capacity, .. } = *plan;
+        Self { numerics, stages, token_capacity, row_capacity }
     }
 }
 

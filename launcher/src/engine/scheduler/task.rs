@@ -1,11 +1,12 @@
 //! How far one task has come, over all its runs.
 
+use crynux_protocol::images::Picture;
 use crynux_protocol::job::Job;
 use crynux_protocol::step::{Answer, Feed, Sampled, TaskId};
 
 use crate::engine::schedule::Update;
 use crate::engine::transcript::{Entry, Line, Transcript};
-use crate::engine::{EngineError, Enough, Finish};
+use crate::engine::{EngineError, Enough, Finish, PictureSource, Request};
 use crate::supervisor::Blame;
 
 pub struct Task {
@@ -27,10 +28,20 @@ pub struct Task {
     enough: Option<Enough>,
     /// Of every step so far, if the job keeps them.
     logits: Vec<u8>,
+    /// If the job has only the sizes of its pictures.
+    source: Option<PictureSource>,
+    pub pixels: Pixels,
+}
+
+/// Those of a task with a [`PictureSource`]. They are dropped once they are sent.
+pub enum Pixels {
+    Encoded,
+    Decoding,
+    Decoded(Vec<Picture>),
 }
 
 impl Task {
-    pub fn new(id: TaskId, job: Job, enough: Option<Enough>) -> Self {
+    pub fn new(id: TaskId, Request { job, enough, pictures }: Request) -> Self {
         Self {
             id,
             ended: vec![false; job.rows],
@@ -43,7 +54,27 @@ impl Task {
             reached: 0,
             transcript: Transcript::default(),
             logits: Vec::new(),
+            source: pictures,
+            pixels: Pixels::Encoded,
         }
+    }
+
+    /// Its source, if that has yet to be called.
+    pub fn encoded(&self) -> Option<&PictureSource> {
+        self.source.as_ref().filter(|_| matches!(self.pixels, Pixels::Encoded))
+    }
+
+    /// The job as the ranks get it, or `None` until its pictures are decoded.
+    pub fn take_job(&mut self) -> Option<Job> {
+        let pictures = match (&self.source, &mut self.pixels) {
+            (None, _) => return Some(self.job.clone()),
+            (_, Pixels::Decoded(pictures)) => std::mem::take(pictures),
+            _ => return None,
+        };
+        self.pixels = Pixels::Encoded;
+        let mut job = self.job.clone();
+        job.images.as_mut()?.pictures = pictures;
+        Some(job)
     }
 
     pub fn steps_in_flight(&self) -> usize {

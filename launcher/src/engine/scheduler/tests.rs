@@ -1,3 +1,5 @@
+mod admission;
+
 use std::collections::BTreeMap;
 
 use crynux_protocol::job::{Job, Token};
@@ -50,7 +52,7 @@ struct Rig {
 
 impl Rig {
     fn new(numerics: Numerics, stages: usize, token_capacity: usize) -> Self {
-        let shape = Shape { numerics, stages, token_capacity };
+        let shape = Shape { numerics, stages, token_capacity, row_capacity: None };
         let (sent, resident, delivered, executed) = Default::default();
         Self { scheduler: Scheduler::new(shape), shape, sent, resident, delivered, executed }
     }
@@ -73,7 +75,7 @@ impl Rig {
         let work = self.sent.pop_front();
         let sampled = match &work {
             Some(Work::Admit { task, job }) => {
-                assert!(self.resident.insert(*task, (*job.clone(), 0)).is_none());
+                assert!(self.resident.insert(*task, (Job::clone(job), 0)).is_none());
                 Some(vec![self.sample(*task)])
             }
             Some(Work::Decode(feeds)) => {
@@ -302,7 +304,8 @@ fn a_task_that_no_longer_fits_fails_and_blocks_nobody() {
 #[test]
 fn a_jobs_room_is_the_most_that_its_rows_can_hold() {
     for numerics in [Numerics::Reference, Numerics::Invariant] {
-        let shape = Shape { numerics, stages: 1, token_capacity: 64 * PAGE_TOKENS };
+        let shape =
+            Shape { numerics, stages: 1, token_capacity: 64 * PAGE_TOKENS, row_capacity: None };
         for (rows, prompt) in [(1, 1), (3, 100), (8, 500)] {
             let mut job = Job { rows, ..Job::greedy(vec![0; prompt], 1) };
             job.max_new_tokens = shape.room(&job) - prompt + 1;

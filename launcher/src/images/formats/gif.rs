@@ -7,6 +7,8 @@ use crate::images::{Reading, Size};
 
 pub const FORMAT: Format = Format { name: "GIF", header, decode };
 
+const WHITE: [u8; 3] = [u8::MAX; 3];
+
 /// Stops before the first frame's pixels.
 fn open(bytes: &[u8], options: DecodeOptions) -> Result<(Decoder<&[u8]>, Frame<'static>), Cause> {
     let mut decoder = options.read_info(bytes).map_err(cause)?;
@@ -46,10 +48,9 @@ fn background(decoder: &Decoder<&[u8]>) -> Option<[u8; 3]> {
 fn decode(bytes: &[u8], size: Size, reading: Reading) -> Result<Vec<u8>, Cause> {
     let (mut decoder, frame) = open(bytes, DecodeOptions::new())?;
     let mut palette = decoder.palette().map_err(cause)?.as_chunks::<3>().0.to_vec();
-    // torchvision shows the background through, and Pillow the palette's own colour.
-    if let (Reading::Stock, Some(index), Some(colour)) =
-        (reading, frame.transparent, background(&decoder))
-    {
+    // torchvision shows the background through.
+    let beneath = if reading == Reading::Stock { background(&decoder) } else { Some(WHITE) };
+    if let Some((index, colour)) = frame.transparent.zip(beneath) {
         palette.resize(palette.len().max(usize::from(index) + 1), [0; 3]);
         palette[usize::from(index)] = colour;
     }

@@ -1,4 +1,4 @@
-//! The file formats. Alpha is dropped, and colour profiles are ignored, as in transformers.
+//! The file formats. Colour profiles are ignored, as in transformers.
 
 mod gif;
 mod jpeg;

@@ -52,9 +52,9 @@ fn chunks(bytes: &[u8]) -> impl Iterator<Item = (&[u8; 4], &[u8])> {
     })
 }
 
-fn decode(bytes: &[u8], size: Size, _: Reading) -> Result<Vec<u8>, Cause> {
+fn decode(bytes: &[u8], size: Size, reading: Reading) -> Result<Vec<u8>, Cause> {
     let mut reader = open(bytes)?;
-    let is_plain_grey = reader.info().color_type == ColorType::Grayscale;
+    let clips = reading == Reading::Stock && reader.info().color_type == ColorType::Grayscale;
     let mut samples = vec![0; reader.output_buffer_size().ok_or("it is too large")?];
     let frame = reader.next_frame(&mut samples).map_err(cause)?;
     if (frame.height as usize, frame.width as usize) != (size.height, size.width) {
@@ -65,11 +65,25 @@ fn decode(bytes: &[u8], size: Size, _: Reading) -> Result<Vec<u8>, Cause> {
     if (channels, step) == (3, 1) {
         return Ok(samples);
     }
-    let colour = |pixel: &[u8]| match channels {
-        // Pillow clips deep grey, where it keeps the high byte of everything else.
-        _ if is_deep && is_plain_grey => [if pixel[0] == 0 { pixel[1] } else { u8::MAX }; 3],
-        1 | 2 => [pixel[0]; 3],
-        _ => [pixel[0], pixel[step], pixel[2 * step]],
+    // A deep sample gives its high byte.
+    let colour = |pixel: &[u8]| match (channels, |channel: usize| pixel[channel * step]) {
+        // The stock worker leaves deep grey unscaled, so all but the darkest is white to it.
+        _ if is_deep && clips => [if pixel[0] == 0 { pixel[1] } else { u8::MAX }; 3],
+        (1, sample) => [sample(0); 3],
+        (2, sample) => reading.opaque([0, 0, 0, 1].map(sample)),
+        (3, sample) => [0, 1, 2].map(sample),
+        (_, sample) => reading.opaque([0, 1, 2, 3].map(sample)),
     };
-    Ok(samples.chunks_exact(channels * step).flat_map(colour).collect())
+    let stride = channels * step;
+    if stride < 3 {
+        return Ok(samples.chunks_exact(stride).flat_map(colour).collect());
+    }
+    // In place, since the largest picture's samples take 512 MiB.
+    for index in 0..size.pixels() {
+        let rgb = colour(&samples[index * stride..][..stride]);
+        samples[index * 3..][..3].copy_from_slice(&rgb);
+    }
+    samples.truncate(size.pixels() * 3);
+    samples.shrink_to_fit();
+    Ok(samples)
 }

@@ -38,7 +38,7 @@ fn chunks(bytes: &[u8]) -> impl Iterator<Item = (&[u8; 4], &[u8])> {
 }
 
 /// The decoder of animations takes still pictures too, and Pillow uses it for both.
-fn decode(bytes: &[u8], size: Size, _: Reading) -> Result<Vec<u8>, Cause> {
+fn decode(bytes: &[u8], size: Size, reading: Reading) -> Result<Vec<u8>, Cause> {
     let data = ffi::WebPData { bytes: bytes.as_ptr(), size: bytes.len() };
     let (mut info, mut canvas, mut time) = (ffi::WebPAnimInfo::default(), ptr::null_mut(), 0);
     // SAFETY: The decoder borrows `bytes` and owns the canvas, which with default options is RGBA
@@ -54,7 +54,7 @@ fn decode(bytes: &[u8], size: Size, _: Reading) -> Result<Vec<u8>, Cause> {
             && ffi::WebPAnimDecoderGetNext(decoder, &mut canvas, &mut time) != 0;
         let rgb = is_drawn.then(|| {
             let pixels = slice::from_raw_parts(canvas.cast::<[u8; 4]>(), size.pixels());
-            pixels.iter().flat_map(|&[red, green, blue, _]| [red, green, blue]).collect()
+            pixels.iter().flat_map(|&pixel| reading.opaque(pixel)).collect()
         });
         ffi::WebPAnimDecoderDelete(decoder);
         rgb.ok_or_else(|| DAMAGED.into())

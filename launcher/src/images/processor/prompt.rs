@@ -1,14 +1,14 @@
 //! From a rendered conversation and its images to tokens and pictures.
 
 use std::path::Path;
+use std::sync::Arc;
 
 use crynux_protocol::description::Vision;
 use crynux_protocol::images::{Images, Picture};
 use crynux_protocol::job::Token;
 
 use super::settings::{Layout, Settings};
-use super::{grid, tiles};
-use crate::images::resize::resize;
+use super::{PendingImages, grid, tiles};
 use crate::images::{ImageError, ImageFile, Size};
 use crate::prompt::{ChatTemplates, Tokenizer, TokenizerError};
 
@@ -48,7 +48,7 @@ pub enum PromptError {
 }
 
 pub struct Processor {
-    settings: Settings,
+    settings: Arc<Settings>,
     tokenizer: Tokenizer,
     templates: Option<ChatTemplates>,
     image_token: Token,
@@ -80,7 +80,7 @@ impl Processor {
             return Err(lacks(tiles::FENCE));
         }
         Ok(Self {
-            settings,
+            settings: settings.into(),
             templates: tokenizer.processor_templates(folder)?,
             image_token: vision.image_token,
             placeholder: tokenizer
@@ -95,19 +95,19 @@ impl Processor {
         self.templates.as_ref()
     }
 
-    /// `text` has one image token for each file. Whatever can be refused without pixels is refused
-    /// before any is decoded.
+    /// `text` has one image token for each file. No file is decoded, so the pictures have only
+    /// their sizes.
     pub fn prompt(
         &self,
         text: &str,
-        files: &[ImageFile],
+        files: Vec<ImageFile>,
         most_tokens: usize,
-    ) -> Result<(Vec<Token>, Option<Images>), PromptError> {
+    ) -> Result<(Vec<Token>, Option<(Images, PendingImages)>), PromptError> {
         let within = |tokens: usize| match tokens > most_tokens {
             true => Err(PromptError::TooLong { tokens, most: most_tokens }),
             false => Ok(()),
         };
-        let shares = self.shares(files)?;
+        let shares = self.shares(&files)?;
         let image_tokens = shares.iter().map(|share| share.tokens).sum();
         within(image_tokens)?;
         let prompt = self.tokenizer.encode_once(&self.expand(text, &shares)?)?;
@@ -127,12 +127,11 @@ impl Processor {
                 Some(placed.filter(|_| !text.contains(VIDEO_TOKEN)).ok_or(PromptError::Misplaced)?)
             }
         };
-        let mut pictures = Vec::new();
-        for (number, (file, share)) in (1..).zip(files.iter().zip(&shares)) {
-            let picture = file.decode().map_err(|error| PromptError::Image(number, error))?;
-            pictures.extend(self.pictures(picture, share));
-        }
-        Ok((prompt, Some(Images { pictures, levels: self.settings.levels.clone(), positions })))
+        let pictures = shares.iter().flat_map(|share| self.pictures(share)).collect();
+        let images = Images { pictures, levels: self.settings.levels.clone(), positions };
+        let resized_pixels = shares.iter().map(|share| share.pixels).sum();
+        let pending = PendingImages { files, settings: self.settings.clone(), resized_pixels };
+        Ok((prompt, Some((images, pending))))
     }
 
     fn shares(&self, files: &[ImageFile]) -> Result<Vec<Share>, PromptError> {
@@ -184,11 +183,12 @@ impl Processor {
         Ok(text.split(&self.placeholder).map(with_image).collect())
     }
 
-    fn pictures(&self, picture: Picture, share: &Share) -> Vec<Picture> {
-        let Settings { layout, filter, .. } = &self.settings;
-        match layout {
-            Layout::Tiles(tiles) => tiles.pictures(picture, *filter),
-            Layout::Grid(grid) => vec![resize(picture, grid.resized(share.shape), *filter)],
-        }
+    /// With only their sizes.
+    fn pictures(&self, share: &Share) -> Vec<Picture> {
+        let (Size { height, width }, count) = match &self.settings.layout {
+            Layout::Tiles(tiles) => (tiles.tile(), tiles.count(share.shape)),
+            Layout::Grid(grid) => (grid.resized(share.shape), 1),
+        };
+        vec![Picture::blank(height, width); count]
     }
 }

@@ -42,7 +42,7 @@ impl Tiles {
         }
     }
 
-    fn tile(&self) -> Size {
+    pub fn tile(&self) -> Size {
         Size { height: self.side, width: self.side }
     }
 

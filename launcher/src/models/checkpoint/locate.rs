@@ -7,9 +7,9 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use crynux_protocol::description::{Description, Part, TensorId, TensorSpec};
-use crynux_protocol::weights::{Checkpoint, Location};
+use crynux_protocol::weights::{Checkpoint, Location, StampedFile};
 
-use super::file::FileProblem;
+use super::file::{self, FileProblem};
 use super::header::{self, Header};
 use super::listing::Listing;
 use crate::models::families::{Names, Naming, Place};
@@ -81,8 +81,8 @@ pub fn locate(
     names: &Names,
     listing: Listing,
 ) -> Result<Checkpoint, CheckpointError> {
-    let read = |path: &PathBuf| header::read(path).map_err(CheckpointError::reading(path));
-    let headers = listing.files.iter().map(read).collect::<Result<_, _>>()?;
+    let opened = listing.files.iter().map(|path| open_weights(path));
+    let (files, headers) = opened.collect::<Result<_, _>>()?;
     let contents = Contents { listing, headers, naming: names.of(model) };
 
     let mut tensors = BTreeMap::new();
@@ -98,7 +98,19 @@ pub fn locate(
         })?;
         tensors.insert(tensor.id, location);
     }
-    Ok(Checkpoint { files: contents.listing.files, tensors })
+    Ok(Checkpoint { files, tensors })
+}
+
+/// A file's header, and the version of the file that it belongs to.
+pub fn open_weights(path: &Path) -> Result<(StampedFile, Header), CheckpointError> {
+    let file = stamp_weights(path)?;
+    Ok((file, header::read(path).map_err(CheckpointError::reading(path))?))
+}
+
+pub fn stamp_weights(path: &Path) -> Result<StampedFile, CheckpointError> {
+    // Opening it says best what is wrong with it.
+    let stamped = file::open(path).and_then(|_| Ok(StampedFile::now(path)?));
+    stamped.map_err(CheckpointError::reading(path))
 }
 
 struct Contents<'a> {

@@ -7,7 +7,7 @@ mod locate;
 
 pub use file::{FileProblem, read_json};
 pub use listing::Listing;
-pub use locate::{CheckpointError, locate};
+pub use locate::{CheckpointError, locate, open_weights, stamp_weights};
 
 #[cfg(test)]
 mod tests;

@@ -97,7 +97,7 @@ impl Folder {
         assert!(!checkpoint.tensors.contains_key(&TensorId::weight(None, Part::Head)));
         for (tensor, fill) in config.description.tensors().iter().zip(0..) {
             let location = checkpoint.tensors[&tensor.id];
-            let file = fs::read(&checkpoint.files[location.file]).unwrap();
+            let file = fs::read(&checkpoint.files[location.file].path).unwrap();
             let size = tensor.elements() as usize * location.dtype.bytes();
             assert_eq!(file[location.offset as usize..][..size], vec![fill; size], "{tensor:?}");
         }

@@ -1,15 +1,15 @@
 //! Matches a pipeline's tensors with those in its files.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
 
 use crynux_protocol::diffusion::{Piece, Pipeline};
-use crynux_protocol::weights::{Checkpoint, Location, Weights};
+use crynux_protocol::weights::{Checkpoint, Location, StampedFile, Weights};
 
 use super::lora::Lora;
 use super::{Sources, files};
 use crate::models::CheckpointError;
-use crate::models::checkpoint::header::{self, Header};
+use crate::models::checkpoint::header::Header;
+use crate::models::checkpoint::{open_weights, stamp_weights};
 
 /// What the VAE's attention was called before diffusers 0.17.
 const OLDER_NAMES: [(&str, &str); 4] = [
@@ -26,8 +26,8 @@ pub fn locate(pipeline: &mut Pipeline, sources: &Sources) -> Result<Weights, Che
     pipeline.adapters.clear();
     if let Some((place, strength)) = &sources.lora {
         // The LoRA is the checkpoint's first file.
-        checkpoint.files.push(files::of_lora(place)?);
-        let lora = Lora::read(&checkpoint.files[0], pipeline, *strength)?;
+        checkpoint.files.push(stamp_weights(&files::of_lora(place)?)?);
+        let lora = Lora::read(&checkpoint.files[0].path, pipeline, *strength)?;
         (pipeline.adapters, adapting) = (lora.adapters, lora.matrices);
     }
     let mut network = Network::default();
@@ -78,11 +78,11 @@ impl Network {
     fn open(
         sources: &Sources,
         name: &'static str,
-        all: &mut Vec<PathBuf>,
+        all: &mut Vec<StampedFile>,
     ) -> Result<Self, CheckpointError> {
         let (first_file, own) = (all.len(), files::of_network(sources, name)?);
-        let read = |path: &PathBuf| header::read(path).map_err(CheckpointError::reading(path));
-        let headers = own.iter().map(read).collect::<Result<_, _>>()?;
+        let (own, headers): (Vec<_>, _) =
+            own.iter().map(|path| open_weights(path)).collect::<Result<_, _>>()?;
         all.extend(own);
         Ok(Self { name, first_file, headers })
     }
@@ -91,16 +91,16 @@ impl Network {
         &self,
         names: &[String],
         expected: Vec<usize>,
-        files: &[PathBuf],
+        files: &[StampedFile],
     ) -> Result<Location, CheckpointError> {
         let found = self.headers.iter().zip(self.first_file..).find_map(|(header, file)| {
             Some((file, names.iter().find_map(|name| header.get_key_value(name))?))
         });
         let Some((file, (name, stored))) = found else {
-            let path = files.get(self.first_file).cloned().unwrap_or_else(|| self.name.into());
+            let path = files.get(self.first_file).map_or(self.name.into(), |it| it.path.clone());
             return Err(CheckpointError::MissingTensor { path, name: names[0].clone() });
         };
-        let (path, name) = (files[file].clone(), name.clone());
+        let (path, name) = (files[file].path.clone(), name.clone());
         let Some(dtype) = stored.supported_dtype() else {
             return Err(CheckpointError::DType { path, name, dtype: stored.dtype.to_string() });
         };

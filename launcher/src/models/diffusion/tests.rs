@@ -86,7 +86,9 @@ impl Folder {
     fn located(&self) -> Result<(Pipeline, Vec<PathBuf>), String> {
         let mut pipeline = describe(&self.sources).map_err(|error| error.to_string())?;
         match locate(&mut pipeline, &self.sources).map_err(|error| error.to_string())? {
-            Weights::Checkpoint(checkpoint) => Ok((pipeline, checkpoint.files)),
+            Weights::Checkpoint(checkpoint) => {
+                Ok((pipeline, checkpoint.files.into_iter().map(|file| file.path).collect()))
+            }
             Weights::Random => unreachable!(),
         }
     }

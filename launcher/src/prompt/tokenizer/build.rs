@@ -92,6 +92,7 @@ fn assemble<Model>(
     if let Some(token) = saved.padding["pad_token"].as_str() {
         settings.default_pad_token(token);
     }
+    settings.name_fallback_tokens(|token| tokenizer.token_to_id(token).is_some());
     add_tokens(&mut tokenizer, settings);
     tokenizer.set_encode_special_tokens(settings.flag("split_special_tokens") == Some(true));
     Ok(tokenizer)

@@ -12,6 +12,15 @@ const TRUSTED_REPOSITORIES: [&str; 2] =
     ["models--deepseek-ai--deepseek-r1-distill-", "models--deepseek-ai--deepseek-coder-"];
 const END_OF_TEXT: &str = "<|endoftext|>";
 
+/// What decides how text is cut and joined, where the two disagree.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Trust {
+    /// The class that the configuration names, as in transformers. Some models name a wrong one.
+    Class,
+    /// `tokenizer.json`.
+    File,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Class {
     /// `TokenizersBackend`: the file as it is.

@@ -19,6 +19,8 @@ pub enum TokenizerError {
     Unreadable { path: PathBuf, cause: String },
     #[error("the model's tokenizer needs {0}, which is not supported")]
     Unsupported(String),
+    #[error("the prompt has over {0} tokens, which is past the context")]
+    TooLong(usize),
     #[error("the tokenizer cannot {0} this text")]
     Failed(&'static str),
 }

@@ -10,7 +10,7 @@ use tokenizers::{DecoderWrapper, ModelWrapper};
 use super::build::build;
 use super::files::{read_text, unreadable};
 use super::settings::{Settings, processor_template};
-use super::{Speller, TokenizerError};
+use super::{Speller, TokenizerError, Trust};
 use crate::prompt::{ChatTemplates, JsonObject};
 
 /// `fix_mistral_regex` only applies to vocabularies larger than this.
@@ -20,6 +20,10 @@ const FORCE_CLEAN_UP: &str =
 /// Text that loses its spaces in transformers' clean-up, in the order it is applied.
 const CLEANED_UP: [&str; 10] =
     [" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're"];
+/// Encoding takes hundreds of bytes for each of the text's, so a long one is first counted in pieces.
+const PIECE_BYTES: usize = 64 << 10;
+/// Far more tokens than a cut adds.
+const TOKENS_PER_CUT: usize = 64;
 
 /// Clones share one vocabulary.
 #[derive(Clone)]
@@ -30,6 +34,7 @@ pub struct Tokenizer {
     eos_token: Option<Token>,
     cleans_up: bool,
     spelling: Spelling,
+    context: usize,
 }
 
 /// How tokens spell text, which decides how early a stream can show it.
@@ -50,8 +55,8 @@ pub struct Encoded {
 }
 
 impl Tokenizer {
-    pub fn load(folder: &Path) -> Result<Self, TokenizerError> {
-        let mut settings = Settings::load(folder)?;
+    pub fn load(folder: &Path, trust: Trust) -> Result<Self, TokenizerError> {
+        let mut settings = Settings::load(folder, trust)?;
         let path = folder.join("tokenizer.json");
         let json = read_text(&path)?.ok_or_else(|| TokenizerError::Missing(path.clone()))?;
         let backend = build(&json, &mut settings).map_err(|error| unreadable(&path, error))?;
@@ -71,7 +76,13 @@ impl Tokenizer {
                 .filter(|_| !cleans_up)
                 .map_or(Spelling::Other, spelling),
             backend: Arc::new(backend),
+            context: usize::MAX,
         })
+    }
+
+    /// Has it refuse, cheaply, a text that is surely longer than this many tokens.
+    pub fn with_context(self, context: usize) -> Self {
+        Self { context, ..self }
     }
 
     pub fn chat_templates(&self) -> Option<&ChatTemplates> {
@@ -109,6 +120,18 @@ impl Tokenizer {
     /// Never truncates or pads.
     pub fn encode(&self, text: &str) -> Result<Encoded, TokenizerError> {
         let failed = |_| TokenizerError::Failed("encode");
+        if text.len() > PIECE_BYTES && text.len() / 2 > self.context {
+            let (mut rest, mut at_least) = (text, 0);
+            while !rest.is_empty() {
+                let piece;
+                (piece, rest) = rest.split_at(rest.floor_char_boundary(PIECE_BYTES));
+                let tokens = self.backend.encode_fast(piece, false).map_err(failed)?.len();
+                at_least += tokens.saturating_sub(TOKENS_PER_CUT);
+                if at_least > self.context {
+                    return Err(TokenizerError::TooLong(self.context));
+                }
+            }
+        }
         let encoding = self.backend.encode_fast(text, false).map_err(failed)?;
         let plain = encoding.get_ids().to_vec();
         let encoding = self.backend.post_process(encoding, None, true).map_err(failed)?;

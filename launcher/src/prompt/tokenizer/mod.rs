@@ -1,4 +1,4 @@
-//! A model's tokenizer files, read as transformers' `AutoTokenizer` reads them.
+//! A model's tokenizer files, read as they are saved or as transformers' `AutoTokenizer` reads them.
 
 mod build;
 mod class;
@@ -11,6 +11,7 @@ mod speller;
 #[cfg(test)]
 mod tests;
 
+pub use class::Trust;
 pub use files::{TokenizerError, read_json};
 pub use loaded::{Encoded, Spelling, Tokenizer};
 pub use speller::{Speller, fallback_byte, spelled_byte};

@@ -9,7 +9,7 @@ use serde_json::Value;
 use tokenizers::AddedToken;
 
 use super::TokenizerError;
-use super::class::{self, Class};
+use super::class::{self, Class, Trust};
 use super::files::{read_json, read_text, unreadable};
 use crate::prompt::{ChatTemplates, JsonObject};
 use crate::text_file::{self, Mark};
@@ -31,14 +31,19 @@ pub struct Settings {
     pub named: Vec<(String, AddedToken)>,
     pub extra: Vec<AddedToken>,
     pub patches_regex: bool,
+    /// The special tokens of a class that is not used, for a vocabulary that has them.
+    fallback_tokens: &'static [(&'static str, &'static str)],
     config: JsonObject,
 }
 
 impl Settings {
-    pub fn load(folder: &Path) -> Result<Self, TokenizerError> {
+    pub fn load(folder: &Path, trust: Trust) -> Result<Self, TokenizerError> {
         let model: JsonObject = read_json(&folder.join("config.json"))?;
         let mut config: JsonObject = read_json(&folder.join(CONFIG))?;
-        let class = Class::choose(folder, &model, &config)?;
+        let (class, fallback_tokens) = match (trust, Class::choose(folder, &model, &config)) {
+            (Trust::Class, class) => (class?, &[][..]),
+            (Trust::File, class) => (Class::AsSaved, class.map_or(&[][..], Class::default_tokens)),
+        };
         if let Some(tokens) = config.shift_remove(ADDITIONAL) {
             config.entry(EXTRA).or_insert(tokens);
         }
@@ -64,6 +69,7 @@ impl Settings {
             extra: extra_tokens(&config),
             patches_regex: config.get("fix_mistral_regex") == Some(&Value::Bool(true))
                 && class::may_patch_regex(&model),
+            fallback_tokens,
             config,
         })
     }
@@ -78,6 +84,13 @@ impl Settings {
             self.config.entry("pad_token").or_insert(token.into());
             self.named = named_tokens(&self.config);
         }
+    }
+
+    pub fn name_fallback_tokens(&mut self, is_known: impl Fn(&str) -> bool) {
+        for &(role, token) in self.fallback_tokens.iter().filter(|(_, token)| is_known(token)) {
+            self.config.entry(role).or_insert(token.into());
+        }
+        self.named = named_tokens(&self.config);
     }
 
     /// Template files outrank the configuration.

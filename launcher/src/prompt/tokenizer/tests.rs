@@ -88,7 +88,10 @@ fn spaces_are_cleaned_up_except_for_bpe() {
 #[test]
 fn a_damaged_file_is_named() {
     let error = |files: &[(&str, Value)]| {
-        Tokenizer::load(fixtures::folder(files).path()).err().unwrap().to_string()
+        Tokenizer::load(fixtures::folder(files).path(), super::Trust::Class)
+            .err()
+            .unwrap()
+            .to_string()
     };
     assert!(error(&[]).contains("tokenizer.json is missing"));
     assert!(error(&[("tokenizer.json", json!("{\"model\": {"))]).contains("tokenizer.json: EOF"));
@@ -97,4 +100,14 @@ fn a_damaged_file_is_named() {
             .contains("git lfs pull")
     );
     assert!(error(&[("tokenizer_config.json", json!([]))]).contains("tokenizer_config.json"));
+}
+
+#[test]
+fn only_a_text_that_is_surely_past_the_context_is_refused_unread() {
+    use super::TokenizerError::TooLong;
+    // Each pair is one token, and a piece may end inside one.
+    let (text, tokens) = (format!("é{}", " a".repeat(100_000)), 100_002);
+    let encode = |context| fixtures::byte_level(json!({})).with_context(context).encode(&text);
+    assert!(matches!(encode(1000), Err(TooLong(1000))));
+    assert_eq!(encode(tokens - 2).unwrap().plain.len(), tokens);
 }

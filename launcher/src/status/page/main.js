@@ -17,6 +17,7 @@ const STATES = {
   serving: ["Serving", "good"],
   swapping: ["Changing model", "busy"],
   vacant: ["No model", "wary"],
+  failing: ["No model can be loaded", "bad"],
   recovering: ["Recovering", "wary"],
   draining: ["Draining", "wary"],
   unresponsive: ["Not answering", "bad"],

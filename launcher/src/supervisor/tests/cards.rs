@@ -67,6 +67,8 @@ fn a_rank_that_keeps_dying_backs_off_and_loses_its_card() {
             world.end(1, libc::SIGABRT);
             deaths.push(world.now);
         }
+        // Before a task comes, under which the last death would not count.
+        world.run_until(|world| world.slots[1].events.is_empty());
         assert!(deaths[4] - deaths[3] > deaths[1] - deaths[0]);
         assert_given_up(world, "has died 5 times in a row; the last time it crashed with SIGABRT");
     }

@@ -13,14 +13,14 @@ use crate::supervisor::Action;
 fn received(mode: Mode) -> Vec<(usize, usize)> {
     let pictures = vec![Picture { height: 1, width: 2, rgb: vec![7; 6] }];
     let images = Images { pictures, levels: Default::default(), positions: None };
-    let job = Box::new(Job { images: Some(images), ..Job::greedy(vec![0], 1) });
+    let job = Job { images: Some(images), ..Job::greedy(vec![0], 1) }.into();
     let mut world = World::serving(mode);
     let actions = world.supervisor.step(Work::Admit { task: 9, job }, world.now);
     let pictures = actions.into_iter().filter_map(|action| match action {
         Action::Send {
             command: Command::Step { step: Step { work: Work::Admit { job, .. }, .. }, .. },
             ..
-        } => job.images?.pictures.pop(),
+        } => job.images.clone()?.pictures.pop(),
         _ => None,
     });
     pictures.map(|picture| (picture.width, picture.rgb.len())).collect()

@@ -121,6 +121,7 @@ impl World {
             ranks: slots.into_iter().map(share).collect(),
             context: 1 << 16,
             token_capacity: 1 << 16,
+            row_capacity: None,
             fingerprint: String::new(),
         };
         let deployment = Arc::new(Deployment {
@@ -193,7 +194,7 @@ impl World {
         self.outstanding.push_back(task);
         let work = match prompt_tokens {
             0 => Work::Decode(vec![Feed { task, tokens: None, parents: None }]),
-            _ => Work::Admit { task, job: Box::new(Job::greedy(vec![0; prompt_tokens], 1)) },
+            _ => Work::Admit { task, job: Job::greedy(vec![0; prompt_tokens], 1).into() },
         };
         self.call(|supervisor, now| supervisor.step(work, now));
         Some(task)

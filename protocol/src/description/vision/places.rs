@@ -68,7 +68,7 @@ mod tests {
             output: 8,
             design,
         };
-        let picture = |&[height, width]: &[usize; 2]| Picture { height, width, rgb: Vec::new() };
+        let picture = |&[height, width]: &[usize; 2]| Picture::blank(height, width);
         vision.places(prompt, &sizes.iter().map(picture).collect::<Vec<_>>())
     }
 

@@ -88,7 +88,9 @@ impl Rank {
     fn step(&mut self, generation: Generation, step: Step) -> Result<Option<Vec<u8>>> {
         let (number, mut tasks) = (step.number, step.work.tasks());
         match step.work {
-            Work::Admit { task, job } => drop(self.tasks.insert(task, (*job, 0))),
+            Work::Admit { task, job } => {
+                drop(self.tasks.insert(task, (Arc::unwrap_or_clone(job), 0)))
+            }
             Work::Decode(_) | Work::Paint { .. } => {}
             Work::Release(task) => {
                 self.tasks.remove(&task).ok_or("an unknown task was released")?;

@@ -1,7 +1,8 @@
-//! Faults through the real launcher. All but `real_ranks` and `requests` use stand-in ranks that
-//! misbehave on cue.
+//! Faults through the real launcher. All but `changed_files`, `real_ranks` and `requests` use
+//! stand-in ranks that misbehave on cue.
 
 mod cards;
+pub mod changed_files;
 mod links;
 mod real_ranks;
 mod recovery;

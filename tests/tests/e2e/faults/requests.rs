@@ -9,7 +9,6 @@ use crynux_launch::models::ModelConfig;
 use crynux_launch::planner::{ModeChoice, PlanOptions};
 use crynux_protocol::description::DType;
 use crynux_protocol::job::{Draw, Job, Token};
-use crynux_protocol::plan::Numerics;
 use crynux_protocol::weights::Weights;
 use crynux_tests::launcher;
 
@@ -35,7 +34,7 @@ impl Service {
             max_restarts: 0,
             rank_program: launcher().with_file_name("crynux-rank").into(),
         };
-        Self { engine: Engine::start(machine.clone(), Numerics::Reference, &options), machine }
+        Self { engine: Engine::start(machine.clone(), &options), machine }
     }
 
     fn model(&self, mode: ModeChoice) -> Arc<Model> {

@@ -1,8 +1,9 @@
 //! A bad task fails alone, and those around it get their bytes.
 
 use crynux_protocol::failure::FailureKind;
-use crynux_tests::Mode;
 use crynux_tests::cue::{Act, Cue, Moment};
+use crynux_tests::{Launch, Mode, Served};
+use serde_json::json;
 
 use crate::stand_ins::{MODES, Rig, assert_exit};
 
@@ -28,6 +29,30 @@ fn a_task_that_crashes_a_rank_twice_fails_alone() {
         let rig = assert_fails_alone(mode, &[1], &Act::Raise(libc::SIGABRT), &words);
         assert_eq!(rig.count("Start"), [1, 3, 1]);
     }
+}
+
+#[test]
+fn no_number_of_bad_requests_ends_the_server_or_is_tried_again() {
+    let rig = Rig::new(&[Cue::always(1, Moment::Token(0), Act::Raise(libc::SIGABRT)).under(13)]);
+    let launch = rig.with_stand_ins(Launch::new("serve").on_cpu(3), Mode::TensorParallel);
+    let served = Served::start(rig.with_model(launch).option("--max-restarts", "1"));
+    let complete = |prompt| served.post("/v1/completions", &json!({"prompt": prompt, "seed": 1}));
+    let before = complete("w4").json();
+    for _ in 0..6 {
+        let reply = complete("w13");
+        assert_eq!((reply.status, reply.header("x-should-retry")), (500, Some("false")));
+    }
+    assert_eq!(complete("w4").json()["choices"], before["choices"]);
+    assert_eq!(rig.count("Start"), [1, 13, 1]);
+}
+
+#[test]
+fn a_card_that_crashes_under_any_task_is_given_up_and_costs_one_task() {
+    let rig = Rig::new(&[Cue::always(1, Moment::Token(4), Act::Raise(libc::SIGABRT))]);
+    let (finished, results) = rig.run_tasks(rig.on_cards(Mode::DeviceMap), &["w4", "w5", "w6"]);
+    assert_exit(&finished, 1, &["1 of 3 tasks failed", "went down twice"]);
+    assert!(finished.stderr.contains("has died 5 times in a row"), "{}", finished.stderr);
+    assert_eq!((results.len(), rig.count("Start")), (2, [1, 7, 1]));
 }
 
 #[test]

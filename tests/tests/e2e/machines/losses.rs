@@ -1,4 +1,5 @@
-use crynux_tests::cue::{Act, Cue, Moment};
+use crynux_protocol::failure::FailureKind;
+use crynux_tests::cue::{Act, Cue, Moment, SCRIPT_FILE};
 use crynux_tests::{Launch, Mode, Served};
 use serde_json::{Value, json};
 
@@ -76,4 +77,28 @@ fn a_follower_waits_for_a_leader_that_was_killed() {
     wait_until(|| second.descendants().is_empty());
     let after = complete(&Served::start(serve(0)));
     assert_eq!((after.0, &after.1["choices"]), (200, &before.1["choices"]));
+}
+
+#[test]
+fn a_server_is_not_ready_when_a_machine_is_lost_after_a_failed_load() {
+    let refusal = Act::fail(FailureKind::OutOfMemory, "no room");
+    let (rig, rendezvous) = (Rig::new(&[]), Rendezvous::new());
+    let serve = |number| rig.with_model(machine(&rig, &rendezvous, number, "serve"));
+    let second = serve(1).start();
+    let mut served = Served::start(serve(0));
+    served.wait_until_ready();
+
+    // Only a new process reads the script.
+    rig.write(SCRIPT_FILE, json!([Cue::always(1, Moment::Load, refusal)]).to_string());
+    second.descendants()[0].signal(libc::SIGKILL);
+    served.launch.wait_until(|launch| launch.stderr().contains("no room"));
+    second.process().signal(libc::SIGKILL);
+    second.finish();
+    wait_until(|| complete(&served).1["error"]["code"] == "machine_lost");
+    assert_eq!(served.get("/ready").status, 503);
+
+    rig.write(SCRIPT_FILE, "[]");
+    let _second = serve(1).start();
+    served.wait_until_ready();
+    assert_eq!(complete(&served).0, 200);
 }

@@ -165,3 +165,19 @@ fn a_full_or_read_only_disk_is_an_execution_error() {
     assert_eq!(rig.run(&mut worker, "roomy", &short_task()).as_ref(), Ok(&*SHORT_RESULT));
     assert!(stop(launch).contains("No space left"));
 }
+
+#[test]
+fn a_task_runs_on_the_files_as_they_are_when_it_comes() {
+    let model = crynux_tests::Tiny::get().copy_of("llama");
+    let task = chat_task(model.path().to_str().unwrap(), "Hi", json!({"max_new_tokens": 40}));
+    let rig = Rig::new();
+    let (launch, mut worker) = rig.start(rig.alone("inference"));
+    let before = rig.run(&mut worker, "before", &task.to_string());
+
+    crate::faults::changed_files::retrain(model.path(), true);
+    let fresh = Launch::run_on_cpu(1).option("--task", "-").stdin(task.to_string()).succeeds();
+    let after = rig.run(&mut worker, "after", &task.to_string());
+    assert_eq!(after.as_deref(), Ok(fresh.trim_end()));
+    assert!(before.is_ok() && before != after);
+    stop(launch);
+}

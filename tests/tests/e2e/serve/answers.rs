@@ -1,6 +1,6 @@
 use std::fs;
 
-use crynux_tests::{Launch, Mode, Reply, Served, Tiny};
+use crynux_tests::{Launch, Served, Tiny};
 use serde_json::{Value, json};
 
 use super::rig::*;
@@ -101,17 +101,6 @@ fn a_history_as_agent_frameworks_send_it_means_what_the_plain_one_does() {
     let plain =
         json!([{"role": "system", "content": "a\n\nb"}, {"role": "assistant", "content": ""}]);
     assert_eq!(said(decorated), said(plain));
-}
-
-#[test]
-fn a_crynux_task_gets_the_stock_workers_bytes() {
-    let served = Served::start(launch("llama", 1).args(["--numerics", "reference"]));
-    let (tasks, expected) = Tiny::get().cases("llama", Mode::DeviceMap);
-    for (task, expected) in tasks.iter().zip(expected) {
-        let reply = Reply::from(served.send("POST /v1/tasks", &[], &fs::read(task).unwrap()));
-        assert_eq!(reply.header("x-numerics"), Some("reference"), "{task:?}");
-        assert_eq!(reply.text(), expected.result, "{task:?}");
-    }
 }
 
 #[test]

@@ -1,6 +1,8 @@
 //! `serve`, over plain HTTP.
 
 mod answers;
+mod memory;
 mod refusals;
 mod rig;
 mod routing;
+mod tasks;

@@ -175,7 +175,7 @@ impl<B: Backend + 'static> Model for Invariant<B> {
         job: &Job,
         features: Option<&Features>,
     ) -> Result<Vec<Picked>> {
-        let job = Rc::new(job.clone());
+        let job = Rc::new(job.without_pixels());
         let mut rows = vec![self.new_row(&job, 0)?];
         self.grow(&mut rows[0])?;
         let logits = self.backend.prefill(&self.stage, group, &mut rows[0], features)?;
