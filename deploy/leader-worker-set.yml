@@ -1,7 +1,7 @@
 # One server on the cards of several pods. Needs LeaderWorkerSet 0.8 or later, NVIDIA's device
 # plugin, the image in a registry of yours, a key, and the secret that the pods share:
 #   kubectl create secret generic crynux-launch-group \
-#       --from-literal=api-key=KEY --from-literal=secret="$(openssl rand -hex 16)"
+#       --from-literal=api-key=KEY --from-literal=secret="$(openssl rand -hex 32)"
 apiVersion: leaderworkerset.x-k8s.io/v1
 kind: LeaderWorkerSet
 metadata:

@@ -18,7 +18,7 @@ fi
 # A new secret for each job, in a file that only you can read.
 CRYNUX_LAUNCH_SECRET_FILE=$(mktemp "$HOME/.crynux-launch-secret.XXXXXX")
 trap 'rm -f "$CRYNUX_LAUNCH_SECRET_FILE"' EXIT
-head --bytes 24 /dev/urandom | base64 >"$CRYNUX_LAUNCH_SECRET_FILE"
+head --bytes 32 /dev/urandom | base64 >"$CRYNUX_LAUNCH_SECRET_FILE"
 # srun names the first machine. The port follows the job, since two jobs may share that machine.
 : "${CRYNUX_LAUNCH_RENDEZVOUS:=:$((20000 + SLURM_JOB_ID % 9000))}"
 export CRYNUX_LAUNCH_SECRET_FILE CRYNUX_LAUNCH_RENDEZVOUS

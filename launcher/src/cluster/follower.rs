@@ -6,7 +6,8 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
-use super::wire::{self, Reader, Sender, Side, WireError, Writer};
+use super::handshake::Side;
+use super::wire::{self, Reader, Sender, WireError, Writer};
 use super::{ClusterError, Hello, Order, Place, Purpose, Roster};
 use crate::host;
 
@@ -93,7 +94,7 @@ fn greet(place: &Place, hello: &Hello) -> Result<Result<(Writer, Reader), String
     if stream.local_addr()? == stream.peer_addr()? {
         return Err(WireError::Closed);
     }
-    let (mut writer, mut reader) = wire::open(stream, Side::Follower, &place.secret)?;
+    let (mut writer, mut reader) = wire::open(stream.into(), Side::Follower, &place.key)?;
     writer.write(&serde_json::to_vec(hello).map_err(io::Error::from)?)?;
     let verdict: Result<(), String> =
         serde_json::from_slice(&reader.read()?).map_err(|_| WireError::Stranger)?;

@@ -9,7 +9,9 @@ use std::time::Duration;
 
 use crynux_protocol::message::Device;
 
-use super::wire::{self, Reader, Sender, Side, WireError, Writer};
+use super::handshake::Side;
+use super::strangers::Strangers;
+use super::wire::{self, Reader, Sender, WireError, Writer};
 use super::{ClusterError, Hello, News, Order, Place, Purpose, Roster, admission};
 use crate::devices::Slot;
 
@@ -165,44 +167,41 @@ impl Leader {
     }
 
     fn accept_all(self: Arc<Self>, listener: &TcpListener) {
-        let open = Arc::new(());
+        let strangers = Arc::new(Strangers::new(self.place.machines + MAX_STRANGERS));
         loop {
             let Ok((stream, peer)) = listener.accept() else {
                 std::thread::sleep(Duration::from_millis(100));
                 continue;
             };
-            if Arc::strong_count(&open) <= self.place.machines + MAX_STRANGERS {
-                let (leader, open) = (self.clone(), open.clone());
-                std::thread::spawn(move || {
-                    match leader.attend(stream) {
-                        // A probe of the port says nothing, and is no news.
-                        Ok(()) | Err(WireError::Closed) => {}
-                        Err(error) => {
-                            tracing::warn!("refused {}: {error}", peer.ip().to_canonical())
-                        }
-                    }
-                    drop(open);
-                });
-            }
+            let (leader, strangers, stream) = (self.clone(), strangers.clone(), Arc::new(stream));
+            strangers.add(&stream);
+            std::thread::spawn(move || match leader.attend(stream, &strangers) {
+                // A probe of the port says nothing, and is no news.
+                Ok(()) | Err(WireError::Closed) => {}
+                Err(error) => tracing::warn!("refused {}: {error}", peer.ip().to_canonical()),
+            });
         }
     }
 
     /// One connection's whole life.
-    fn attend(&self, stream: TcpStream) -> Result<(), WireError> {
-        let (writer, mut reader) = wire::open(stream, Side::Leader, &self.place.secret)?;
-        if let Some((number, connection)) = self.seat(&reader.read()?, writer)? {
+    fn attend(&self, stream: Arc<TcpStream>, strangers: &Strangers) -> Result<(), WireError> {
+        let opened = wire::open(stream.clone(), Side::Leader, &self.place.key)
+            .and_then(|(writer, mut reader)| Ok((reader.read()?, writer, reader)));
+        strangers.remove(&stream);
+        let (greeting, writer, reader) = opened?;
+        if let Some((number, connection)) = self.seat(&greeting, writer)? {
             self.relay(number, connection, reader);
         }
         Ok(())
     }
 
-    fn seat(&self, greeting: &[u8], mut writer: Writer) -> io::Result<Option<(usize, u64)>> {
+    fn seat(&self, greeting: &[u8], mut writer: Writer) -> Result<Option<(usize, u64)>, WireError> {
         let mut state = self.lock();
         let verdict = admission::read_hello(greeting, &self.hello).and_then(|hello| {
             let others: Vec<_> = self.hellos(&state).collect();
             admission::check(&hello, &others, state.is_formed).map(|()| hello)
         });
-        writer.write(&serde_json::to_vec(&verdict.as_ref().map(drop))?)?;
+        writer.write(&serde_json::to_vec(&verdict.as_ref().map(drop)).map_err(io::Error::from)?)?;
         let hello = match verdict {
             Ok(hello) => hello,
             Err(why) if state.is_formed => {

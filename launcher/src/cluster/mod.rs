@@ -7,12 +7,14 @@ mod admission;
 mod customs;
 mod files;
 mod follower;
+mod handshake;
 mod hosts;
 mod leader;
 mod libraries;
 mod message;
 mod place;
 mod ranks;
+mod strangers;
 mod wire;
 
 pub use follower::{Duty, Post, follow};

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use super::ClusterError;
+use super::handshake::PresharedKey;
 use crate::text_file;
 
 /// It has no option, which any user of the machine could read in the process list.
@@ -46,14 +47,13 @@ pub struct ClusterOptions {
     rendezvous_timeout: Duration,
 }
 
-/// Not `Debug`, since it holds the secret.
 #[derive(Clone)]
 pub struct Place {
     pub machines: usize,
     pub number: usize,
     pub rendezvous: Rendezvous,
     pub patience: Duration,
-    pub(super) secret: String,
+    pub(super) key: PresharedKey,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -137,8 +137,8 @@ impl ClusterOptions {
             });
         let rendezvous = Rendezvous::parse(self.rendezvous.as_deref().unwrap_or(""), known_host)
             .map_err(explained)?;
-        let secret = self.secret(variable(SECRET_VARIABLE)).map_err(explained)?;
-        Ok(Some(Place { machines, number, rendezvous, patience: self.rendezvous_timeout, secret }))
+        let key = PresharedKey::derive(&self.secret(variable(SECRET_VARIABLE)).map_err(explained)?);
+        Ok(Some(Place { machines, number, rendezvous, patience: self.rendezvous_timeout, key }))
     }
 
     fn secret(&self, from_variable: Option<String>) -> Result<String, String> {
@@ -151,7 +151,7 @@ impl ClusterOptions {
         if secret.trim().len() < SHORTEST_SECRET {
             return Err(format!(
                 "the machines need one secret of at least {SHORTEST_SECRET} characters, in \
-                 {SECRET_VARIABLE} or --secret-file; `openssl rand -hex 16` makes one"
+                 {SECRET_VARIABLE} or --secret-file; `openssl rand -hex 32` makes one"
             ));
         }
         Ok(secret.trim().into())

@@ -1,32 +1,29 @@
-//! Frames over TCP between two launchers that share a secret.
+//! Encrypted frames over TCP between two launchers that share a secret.
 //!
-//! Each side sends [`GREETING`] and 32 random bytes. The follower proves the secret first, so a
-//! stranger gets nothing to guess it by. From then on a frame is its length, its bytes and an
-//! HMAC-SHA-256 of its number and bytes. Frames are not encrypted, and neither is what NCCL carries.
+//! After the [`handshake`], a frame is one Noise message that holds its length, and then its bytes
+//! in as many more as they need. No length is sent in clear, so a changed one is noticed at once.
 
-use std::io::{self, ErrorKind, Read, Write};
+use std::io::{self, BufWriter, ErrorKind, Read, Write};
 use std::net::{Shutdown, TcpStream};
+use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
 use crynux_protocol::codec::{self, CodecError, MAX_FRAME_BYTES};
-use ring::hmac::{self, HMAC_SHA256, Key};
-use ring::rand::{SecureRandom, SystemRandom};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use snow::StatelessTransportState;
 
-/// Its number is the version of all that follows.
-const GREETING: &[u8; 16] = b"crynux-launch 1\n";
+use super::handshake::{self, PresharedKey, Side};
+
+/// Noise's limit on a message, which includes its tag.
+const MESSAGE_BYTES: usize = 65_535;
+const TAG_BYTES: usize = 16;
+const PAYLOAD_BYTES: usize = MESSAGE_BYTES - TAG_BYTES;
 /// A side with nothing to say sends an empty frame this often.
 const HEARTBEAT: Duration = Duration::from_secs(1);
 /// After this the other machine counts as lost.
 const SILENCE: Duration = Duration::from_secs(10);
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Side {
-    Leader,
-    Follower,
-}
 
 #[derive(Debug, thiserror::Error)]
 pub enum WireError {
@@ -40,10 +37,18 @@ pub enum WireError {
     Closed,
     #[error("it has been silent for {SILENCE:?}")]
     Silent,
+    #[error("cannot encrypt: {0}")]
+    Noise(snow::Error),
     #[error(transparent)]
     Codec(#[from] CodecError),
     #[error(transparent)]
     Io(io::Error),
+}
+
+impl From<snow::Error> for WireError {
+    fn from(error: snow::Error) -> Self {
+        Self::Noise(error)
+    }
 }
 
 impl From<io::Error> for WireError {
@@ -58,11 +63,12 @@ impl From<io::Error> for WireError {
     }
 }
 
-/// One direction of a connection.
+/// One direction of a connection. Each has its own key and counts its own nonces.
 struct Lane {
-    stream: TcpStream,
-    key: Key,
-    frames: u64,
+    stream: Arc<TcpStream>,
+    noise: Arc<StatelessTransportState>,
+    nonce: u64,
+    message: Vec<u8>,
 }
 
 pub struct Writer(Lane);
@@ -71,68 +77,34 @@ pub struct Writer(Lane);
 pub struct Reader(Lane);
 
 pub fn open(
-    mut stream: TcpStream,
+    stream: Arc<TcpStream>,
     side: Side,
-    secret: &str,
+    key: &PresharedKey,
 ) -> Result<(Writer, Reader), WireError> {
     stream.set_nodelay(true)?;
     stream.set_read_timeout(Some(SILENCE))?;
-    let mut own = [0; 32];
-    SystemRandom::new().fill(&mut own).map_err(|_| io::Error::other("no random numbers"))?;
-    stream.write_all(&[&GREETING[..], &own].concat())?;
-    if read_array(&mut stream)? != *GREETING {
-        return Err(WireError::Stranger);
-    }
-    let theirs: [u8; 32] = read_array(&mut stream)?;
-    let nonces = if side == Side::Leader { [own, theirs] } else { [theirs, own] }.concat();
-    let secret = Key::new(HMAC_SHA256, secret.as_bytes());
-    let text = |purpose: &str| [&nonces, purpose.as_bytes()].concat();
-    let sign = |purpose| hmac::sign(&secret, &text(purpose));
-    let expect = |stream: &mut TcpStream, purpose| {
-        let proof: [u8; 32] = read_array(stream)?;
-        hmac::verify(&secret, &text(purpose), &proof).map_err(|_| WireError::WrongSecret)
+    let noise = Arc::new(handshake::perform(&stream, side, key)?);
+    let lane = || Lane {
+        stream: stream.clone(),
+        noise: noise.clone(),
+        nonce: 0,
+        message: vec![0; MESSAGE_BYTES],
     };
-    let (sent, received) = match side {
-        Side::Follower => {
-            stream.write_all(sign("follower").as_ref())?;
-            expect(&mut stream, "leader")?;
-            ("news", "orders")
-        }
-        Side::Leader => {
-            // A wrong proof is answered with a wrong one, so that the follower knows why.
-            expect(&mut stream, "follower").inspect_err(|_| drop(stream.write_all(&[0; 32])))?;
-            stream.write_all(sign("leader").as_ref())?;
-            ("orders", "news")
-        }
-    };
-    let lane = |stream, purpose| Lane {
-        stream,
-        key: Key::new(HMAC_SHA256, sign(purpose).as_ref()),
-        frames: 0,
-    };
-    Ok((Writer(lane(stream.try_clone()?, sent)), Reader(lane(stream, received))))
-}
-
-fn read_array<const N: usize>(stream: &mut TcpStream) -> io::Result<[u8; N]> {
-    let mut bytes = [0; N];
-    stream.read_exact(&mut bytes).map(|()| bytes)
-}
-
-impl Lane {
-    /// What the next frame's tag is made of begins with this.
-    fn next_number(&mut self) -> [u8; 8] {
-        self.frames += 1;
-        self.frames.to_be_bytes()
-    }
+    Ok((Writer(lane()), Reader(lane())))
 }
 
 impl Writer {
-    pub fn write(&mut self, frame: &[u8]) -> io::Result<()> {
-        let mut tag = hmac::Context::with_key(&self.0.key);
-        tag.update(&self.0.next_number());
-        tag.update(frame);
+    pub fn write(&mut self, frame: &[u8]) -> Result<(), WireError> {
+        let Lane { stream, noise, nonce, message } = &mut self.0;
+        // A short frame leaves in one packet.
+        let mut stream = BufWriter::new(&**stream);
         let length = (frame.len() as u32).to_be_bytes();
-        self.0.stream.write_all(&[&length, frame, tag.sign().as_ref()].concat())
+        for payload in [&length[..]].into_iter().chain(frame.chunks(PAYLOAD_BYTES)) {
+            let size = noise.write_message(*nonce, payload, message)?;
+            *nonce += 1;
+            stream.write_all(&message[..size])?;
+        }
+        Ok(stream.flush()?)
     }
 
     /// From here on a thread writes, so that a stalled machine blocks nobody.
@@ -175,20 +147,28 @@ impl Reader {
     /// The next frame that is not a heartbeat.
     pub fn read(&mut self) -> Result<Vec<u8>, WireError> {
         loop {
-            let length = u32::from_be_bytes(read_array(&mut self.0.stream)?) as usize;
+            let mut length = [0; 4];
+            self.decrypt(&mut length)?;
+            let length = u32::from_be_bytes(length) as usize;
             if length > MAX_FRAME_BYTES {
-                return Err(WireError::Forged);
+                return Err(CodecError::TooLarge(length).into());
             }
-            let mut signed = self.0.next_number().to_vec();
-            let start = signed.len();
-            signed.resize(start + length, 0);
-            self.0.stream.read_exact(&mut signed[start..])?;
-            let tag: [u8; 32] = read_array(&mut self.0.stream)?;
-            hmac::verify(&self.0.key, &signed, &tag).map_err(|_| WireError::Forged)?;
+            let mut frame = vec![0; length];
+            frame.chunks_mut(PAYLOAD_BYTES).try_for_each(|payload| self.decrypt(payload))?;
             if length > 0 {
-                return Ok(signed.split_off(start));
+                return Ok(frame);
             }
         }
+    }
+
+    /// Fills `payload` from the next message.
+    fn decrypt(&mut self, payload: &mut [u8]) -> Result<(), WireError> {
+        let Lane { stream, noise, nonce, message } = &mut self.0;
+        let message = &mut message[..payload.len() + TAG_BYTES];
+        (&**stream).read_exact(message)?;
+        noise.read_message(*nonce, message, payload).map_err(|_| WireError::Forged)?;
+        *nonce += 1;
+        Ok(())
     }
 
     pub fn receive<T: DeserializeOwned>(&mut self) -> Result<T, WireError> {
@@ -205,35 +185,101 @@ impl Drop for Reader {
 #[cfg(test)]
 mod tests {
     use std::net::TcpListener;
+    use std::sync::LazyLock;
+    use std::thread;
 
     use super::*;
 
     type End = Result<(Writer, Reader), WireError>;
 
-    fn connect(leaders_secret: &'static str, followers_secret: &str) -> (End, End) {
+    static KEY: LazyLock<PresharedKey> = LazyLock::new(|| PresharedKey::derive("one"));
+
+    fn sockets() -> (TcpStream, TcpStream) {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let stream = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
-        let accept = move || open(listener.accept().unwrap().0, Side::Leader, leaders_secret);
-        let leader = std::thread::spawn(accept);
-        let follower = open(stream, Side::Follower, followers_secret);
+        let dialled = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        (listener.accept().unwrap().0, dialled)
+    }
+
+    fn connect(followers_key: &PresharedKey) -> (End, End) {
+        let (accepted, dialled) = sockets();
+        let leader = thread::spawn(|| open(accepted.into(), Side::Leader, &KEY));
+        let follower = open(dialled.into(), Side::Follower, followers_key);
         (leader.join().unwrap(), follower)
+    }
+
+    /// What the leader sends for the frame `hello`, and the follower's reader.
+    fn record() -> (Vec<u8>, Reader) {
+        let (leader, follower) = connect(&KEY);
+        let ((mut writer, open), (_, reader)) = (leader.unwrap(), follower.unwrap());
+        writer.write(b"hello").unwrap();
+        drop(open);
+        let mut sent = Vec::new();
+        (&*reader.0.stream).read_to_end(&mut sent).unwrap();
+        (sent, reader)
+    }
+
+    /// Has `reader` get these bytes, and then the end of the stream.
+    fn feed(reader: &mut Reader, bytes: &[u8]) {
+        let (accepted, mut dialled) = sockets();
+        dialled.write_all(bytes).unwrap();
+        reader.0.stream = accepted.into();
     }
 
     #[test]
     fn both_sides_learn_that_the_secrets_differ() {
-        let (leader, follower) = connect("one", "two");
+        let (leader, follower) = connect(&PresharedKey::derive("two"));
         assert!(matches!(leader, Err(WireError::WrongSecret)));
         assert!(matches!(follower, Err(WireError::WrongSecret)));
     }
 
     #[test]
-    fn frames_arrive_and_a_repeated_one_is_refused() {
-        let (leader, follower) = connect("one", "one");
+    fn another_version_of_the_wire_is_named_on_either_side() {
+        for side in [Side::Leader, Side::Follower] {
+            let (ours, mut theirs) = sockets();
+            theirs.write_all(b"crynux-launch 1\n").unwrap();
+            assert!(matches!(open(ours.into(), side, &KEY), Err(WireError::Stranger)));
+        }
+    }
+
+    #[test]
+    fn frames_of_every_size_arrive_whole() {
+        let (leader, follower) = connect(&KEY);
         let ((mut writer, _open), (_, mut reader)) = (leader.unwrap(), follower.unwrap());
-        [&b"first"[..], b"", b"second"].iter().for_each(|frame| writer.write(frame).unwrap());
-        writer.0.frames -= 1;
-        writer.write(b"second").unwrap();
-        assert_eq!([reader.read().unwrap(), reader.read().unwrap()], [&b"first"[..], b"second"]);
+        let sizes = [1, PAYLOAD_BYTES - 1, PAYLOAD_BYTES, PAYLOAD_BYTES + 1, MAX_FRAME_BYTES];
+        let bytes = Vec::from_iter(0..251).repeat(MAX_FRAME_BYTES / 250);
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                for size in sizes {
+                    writer.write(b"").unwrap();
+                    writer.write(&bytes[..size]).unwrap();
+                }
+            });
+            for size in sizes {
+                assert!(reader.read().unwrap() == bytes[..size], "{size}");
+            }
+        });
+    }
+
+    #[test]
+    fn a_change_to_any_byte_of_a_frame_is_noticed() {
+        let (sent, mut reader) = record();
+        assert_eq!(sent.len(), 4 + 5 + 2 * TAG_BYTES);
+        for index in 0..sent.len() {
+            let mut changed = sent.clone();
+            changed[index] ^= 1;
+            reader.0.nonce = 0;
+            feed(&mut reader, &changed);
+            assert!(matches!(reader.read(), Err(WireError::Forged)), "{index}");
+        }
+    }
+
+    #[test]
+    fn a_frame_counts_once_and_only_on_its_own_connection() {
+        let ((sent, mut reader), (_, mut other)) = (record(), record());
+        feed(&mut reader, &sent.repeat(2));
+        assert_eq!(reader.read().unwrap(), b"hello");
         assert!(matches!(reader.read(), Err(WireError::Forged)));
+        feed(&mut other, &sent);
+        assert!(matches!(other.read(), Err(WireError::Forged)));
     }
 }

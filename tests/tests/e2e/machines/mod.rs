@@ -2,6 +2,7 @@
 
 mod exec;
 mod losses;
+mod network;
 mod refusals;
-mod rendezvous;
+pub mod rendezvous;
 mod starters;
