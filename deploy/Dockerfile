@@ -28,6 +28,7 @@ RUN apt-get update \
 # The rank looks for libtorch where it was built against it.
 COPY --from=build /opt/crynux-launch /opt/crynux-launch
 COPY --from=build /src/target/release/crynux-launch /src/target/release/crynux-rank /usr/local/bin/
+# On this address the server starts only with CRYNUX_LAUNCH_API_KEY, a key file or --no-api-key.
 ENV CRYNUX_LAUNCH_LISTEN=0.0.0.0:8000 \
     HF_HOME=/data/huggingface \
     XDG_CACHE_HOME=/data/cache \

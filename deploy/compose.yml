@@ -1,3 +1,4 @@
+# export CRYNUX_LAUNCH_API_KEY=$(openssl rand -hex 32)
 # CRYNUX_LAUNCH_MODEL=Qwen/Qwen3-8B docker compose --file deploy/compose.yml up --detach
 name: crynux-launch
 
@@ -11,12 +12,13 @@ services:
     # Add any other CRYNUX_LAUNCH_ variable here.
     environment:
       CRYNUX_LAUNCH_MODEL: ${CRYNUX_LAUNCH_MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
-      CRYNUX_LAUNCH_API_KEY: ${CRYNUX_LAUNCH_API_KEY:-}
+      # Other containers can reach the port, wherever it is published.
+      CRYNUX_LAUNCH_API_KEY: ${CRYNUX_LAUNCH_API_KEY:?set it to the key that clients must send}
       # The name by which other services reach it.
       CRYNUX_LAUNCH_ALLOW_HOST: ${CRYNUX_LAUNCH_ALLOW_HOST:-crynux-launch}
       HF_TOKEN: ${HF_TOKEN:-}
     ports:
-      # Set an API key before you publish this beyond loopback.
+      # 8000:8000 lets other machines in.
       - 127.0.0.1:8000:8000
     volumes:
       - models:/data

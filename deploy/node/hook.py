@@ -12,6 +12,7 @@ import re
 import shlex
 import subprocess
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 
 # The node kills a leftover worker only if its command line has this.
@@ -122,9 +123,9 @@ def read_config(path: Path) -> str:
     return path.read_text(encoding="utf-8-sig", errors="replace") if path.is_file() else ""
 
 
-def worker_environment(folder: Path) -> dict[str, str]:
+def worker_environment(folder: Path, inherited: Mapping[str, str]) -> dict[str, str]:
     """What the node gives its worker, as far as that bears on results."""
-    variables = {name: value for name, value in os.environ.items() if not name.startswith("GPT_")}
+    variables = {name: value for name, value in inherited.items() if not name.startswith("GPT_")}
     variables["cw_data_dir__models__huggingface"] = str(folder / "tmp/huggingface")
     variables["cw_data_dir__models__external"] = str(folder / "tmp/external")
     setting = r"""\s*(?:export\s+)?WORKER_(\w+)\s*=\s*(?:"(.*?)"|'(.*?)'|(.*?))\s*(?:\s#.*)?"""
@@ -137,10 +138,15 @@ def worker_environment(folder: Path) -> dict[str, str]:
     return variables
 
 
-def check_options(command: list[str]) -> None:
+def check_options(command: list[str], folder: Path) -> None:
     """Options that the launcher refuses would leave the node with no worker at all."""
-    variables = {name: value for name, value in os.environ.items() if name[:3].lower() != "cw_"}
-    trial = subprocess.run(command, env=variables, capture_output=True, text=True, check=False)
+    # The node has its own variables and folder, so a key in this shell's would not reach it.
+    inherited = {name: value for name, value in os.environ.items() if "_API_KEY" not in name}
+    given = worker_environment(folder, inherited)
+    variables = {name: value for name, value in given.items() if name[:3].lower() != "cw_"}
+    trial = subprocess.run(
+        command, cwd=folder, env=variables, capture_output=True, text=True, check=False
+    )
     # Without a node's variables, this is as far as good options get.
     if "cw_node_url" not in trial.stderr:
         said = trial.stderr.partition("\n")[0].removeprefix("error: ") or "it only prints help"
@@ -157,10 +163,10 @@ def act(action: str, folder: Path, launcher: Path | None, options: list[str]) ->
 
     if action == "verify":
         program = find_launcher(launcher)
-        os.execve(program, [program, *arguments("verify")], worker_environment(folder))
+        os.execve(program, [program, *arguments("verify")], worker_environment(folder, os.environ))
     elif action == "install":
         program = find_launcher(launcher)
-        check_options([program, *arguments("node")])
+        check_options([program, *arguments("node")], folder)
         if isinstance(node, FrozenNode):
             node.set_stock_aside()
         node.install(program, arguments("node"))

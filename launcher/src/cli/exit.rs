@@ -6,10 +6,13 @@ use std::process::ExitCode;
 use crate::cluster::{self, ClusterError};
 use crate::engine::EngineError;
 use crate::exec::ExecError;
+use crate::http::AccessError;
 use crate::llm::RunError;
 use crate::supervisor::Halt;
 
 const FAILED: u8 = 1;
+/// As clap reports them.
+const WRONG_OPTIONS: u8 = 2;
 const RESTARTS_SPENT: u8 = 3;
 const DEVICE_LOST: u8 = 4;
 const BROKEN_LINKS: u8 = 5;
@@ -59,6 +62,12 @@ impl From<ExecError> for Failure {
             ExecError::MachineLost(_) => DEVICE_LOST,
         };
         Self { code, message: error.to_string() }
+    }
+}
+
+impl From<AccessError> for Failure {
+    fn from(error: AccessError) -> Self {
+        Self { code: WRONG_OPTIONS, message: error.to_string() }
     }
 }
 

@@ -1,8 +1,9 @@
 use anyhow::{Result, bail};
 
+use super::exit::Failure;
 use super::logging::{self, Level};
 use super::options::Shared;
-use crate::http::Access;
+use crate::http::AccessOptions;
 use crate::node::{self, NodeOptions, Settings};
 use crate::verify::RecordsOption;
 
@@ -16,12 +17,13 @@ pub struct Args {
     #[arg(long, conflicts_with = "delegate")]
     unverified: bool,
 
-    /// Offer a read-only status page, probes and metrics at this address or loopback port
+    /// Offer a read-only status page, probes and metrics at this address or loopback port.
+    /// Beyond loopback it needs --api-key
     #[arg(long, env = "CRYNUX_LAUNCH_LISTEN", value_name = "ADDR")]
     listen: Option<String>,
 
     #[command(flatten)]
-    access: Access,
+    access: AccessOptions,
 
     #[command(flatten)]
     records: RecordsOption,
@@ -40,8 +42,12 @@ pub fn main(args: Args, level: Option<Level>) -> Result<()> {
              --unverified runs without it, at the risk of the node's stake"
         );
     }
-    let settings = Settings::from_environment()?;
-    logging::start(level, settings.log.as_ref());
+    let settings = Settings::from_environment();
+    logging::start(level, settings.as_ref().ok().and_then(|settings| settings.log.as_ref()));
+    // Ahead of the settings' errors, since the hook tries its options without a node's variables.
+    let access = listen.as_deref().map(|listen| access.for_listener(listen)).transpose();
+    let access = access.inspect_err(|error| logging::to_file_only(error)).map_err(Failure::from)?;
+    let (access, settings) = (access.unwrap_or_default(), settings?);
     let Shared { devices, plan, engine, hub } = shared;
     let options = NodeOptions {
         delegate,

@@ -6,14 +6,14 @@ use super::options::{DEFAULT_MODEL, DTypeChoice, Shared};
 use crate::cluster::ClusterOptions;
 use crate::devices::Replicas;
 use crate::engine::{EngineError, TraceOption};
-use crate::http::Access;
+use crate::http::AccessOptions;
 use crate::serve::{self, Limits, ServeOptions};
 
 const EXAMPLES: &str = "Examples:
   crynux-launch serve
   crynux-launch serve --model Qwen/Qwen3-8B --model ./my-model
   crynux-launch serve --model Qwen/Qwen3-8B --replicas 2
-  CRYNUX_LAUNCH_API_KEY=secret crynux-launch serve --listen 0.0.0.0:8000";
+  crynux-launch serve --listen 0.0.0.0:8000 --api-key-file key.txt";
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
@@ -33,7 +33,7 @@ pub struct Args {
     #[arg(long, env = "CRYNUX_LAUNCH_DTYPE", value_name = "D", default_value = "auto")]
     dtype: DTypeChoice,
 
-    /// Where to listen. 0.0.0.0:8000 lets other machines in
+    /// Where to listen. 0.0.0.0:8000 lets other machines in, and needs --api-key
     #[arg(
         long,
         env = "CRYNUX_LAUNCH_LISTEN",
@@ -43,7 +43,7 @@ pub struct Args {
     listen: String,
 
     #[command(flatten)]
-    access: Access,
+    access: AccessOptions,
 
     #[command(flatten)]
     trace: TraceOption,
@@ -74,6 +74,8 @@ pub fn main(args: Args) -> Result<()> {
         cluster,
     } = args;
     let Some(seat) = shared.take_seat(&cluster, models.clone())? else { return Ok(()) };
+    // Only the first machine listens, so only it needs the key.
+    let access = access.for_listener(&listen).map_err(Failure::from)?;
     let Shared { devices, mut plan, engine, hub } = shared;
     plan.numerics.get_or_insert(Numerics::Invariant);
     let options = ServeOptions { models, dtype, limits, devices, plan, engine, hub, trace };

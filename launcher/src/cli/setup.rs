@@ -44,7 +44,8 @@ fn check(wanted: Option<&str>) -> Result<String> {
         );
     }
 
-    let answer = Command::new(&program).arg("--version").output()?;
+    let answer =
+        crate::host::withhold_secrets(&mut Command::new(&program)).arg("--version").output()?;
     let said = String::from_utf8_lossy(&[answer.stdout, answer.stderr].concat()).into_owned();
     ensure!(
         said.contains(VERSION),

@@ -137,6 +137,14 @@ pub fn free_bytes(folder: &CStr) -> Option<u64> {
     }
 }
 
+/// How many files this process may have open.
+pub fn descriptor_limit() -> u64 {
+    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: the call writes one `rlimit`. It fails only for a bad resource or pointer.
+    unsafe { libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit) };
+    limit.rlim_cur
+}
+
 /// The value of a line of `/proc/PID/status`, such as `State`.
 pub fn status_field(pid: Pid, name: &str) -> Option<String> {
     let status = std::fs::read_to_string(format!("/proc/{pid}/status")).ok()?;

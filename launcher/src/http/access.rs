@@ -1,37 +1,78 @@
 //! Who may ask. A page in a browser can send requests to any address, loopback included.
 
-use std::net::IpAddr;
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, ToSocketAddrs};
 
 use axum::http::header::{AUTHORIZATION, HOST, ORIGIN};
 use axum::http::{HeaderMap, StatusCode};
-use sha2::{Digest, Sha256};
 
 use super::ApiError;
+use super::key::{ApiKey, KeyError, KeyOptions};
 
-#[derive(clap::Args, Clone, Default)]
-pub struct Access {
-    /// Require "Authorization: Bearer KEY". The variable keeps it out of the process list
-    #[arg(
-        long,
-        env = "CRYNUX_LAUNCH_API_KEY",
-        value_name = "KEY",
-        hide_env_values = true,
-        value_parser = parse_key
-    )]
-    pub api_key: Option<String>,
+#[derive(clap::Args, Clone)]
+pub struct AccessOptions {
+    #[command(flatten)]
+    key: KeyOptions,
+
+    /// Listen beyond loopback without a key, for anyone who can reach the port
+    #[arg(long, env = "CRYNUX_LAUNCH_NO_API_KEY")]
+    no_api_key: bool,
 
     /// A name that clients or a proxy reach this server by, besides localhost and IP addresses
     #[arg(long, env = "CRYNUX_LAUNCH_ALLOW_HOST", value_name = "NAME", value_delimiter = ',')]
-    pub allow_host: Vec<String>,
+    allow_host: Vec<String>,
 }
 
-/// A key that comes from a file often ends in a newline.
-fn parse_key(text: &str) -> Result<String, &'static str> {
-    let key = Some(text.trim()).filter(|key| !key.is_empty());
-    key.map(Into::into).ok_or("it must not be empty")
+#[derive(Debug, thiserror::Error)]
+pub enum AccessError {
+    #[error(transparent)]
+    Key(#[from] KeyError),
+    #[error(
+        "other machines can reach {0}, so it needs a key: give --api-key, CRYNUX_LAUNCH_API_KEY \
+         or --api-key-file, or --no-api-key to serve anyone"
+    )]
+    NoKey(SocketAddr),
+}
+
+/// By default there is no key, and so no address but loopback.
+#[derive(Clone, Default)]
+pub struct Access {
+    key: Option<ApiKey>,
+    no_api_key: bool,
+    allow_host: Vec<String>,
+}
+
+impl AccessOptions {
+    /// Reads the key, and refuses an address that lacks one before any work is done. An address
+    /// that does not resolve is for [`super::Server::bind`] to report.
+    pub fn for_listener(self, listen: &str) -> Result<Access, AccessError> {
+        let Self { key, no_api_key, allow_host } = self;
+        let access = Access { key: key.read()?, no_api_key, allow_host };
+        access.may_listen_on(&resolve(listen).unwrap_or_default())?;
+        Ok(access)
+    }
+}
+
+/// A port alone is on loopback.
+pub(super) fn resolve(listen: &str) -> io::Result<Vec<SocketAddr>> {
+    match listen.parse::<u16>() {
+        Ok(port) => Ok(vec![(Ipv4Addr::LOCALHOST, port).into()]),
+        Err(_) => listen.to_socket_addrs().map(Iterator::collect),
+    }
 }
 
 impl Access {
+    pub(super) fn may_listen_on(&self, addresses: &[SocketAddr]) -> Result<(), AccessError> {
+        match addresses.iter().find(|&&address| self.serves_anyone_on(address)) {
+            Some(&address) if !self.no_api_key => Err(AccessError::NoKey(address)),
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) fn serves_anyone_on(&self, address: SocketAddr) -> bool {
+        self.key.is_none() && !address.ip().to_canonical().is_loopback()
+    }
+
     pub(super) fn check(&self, path: &str, headers: &HeaderMap) -> Result<(), ApiError> {
         let text = |name| headers.get(name).map(|value| value.to_str().unwrap_or("?"));
         let host = text(HOST).unwrap_or("localhost");
@@ -46,7 +87,7 @@ impl Access {
         if matches!(path, "/" | "/health" | "/ready") || path.starts_with("/assets/") {
             return Ok(());
         }
-        match &self.api_key {
+        match &self.key {
             Some(key) => check_key(key, text(AUTHORIZATION)),
             // Whoever owns a name can point it at this machine, and is then the same origin.
             None if is_unforgeable(name_in(host)) || self.lists(host) => Ok(()),
@@ -67,12 +108,11 @@ impl Access {
     }
 }
 
-fn check_key(key: &str, header: Option<&str>) -> Result<(), ApiError> {
+fn check_key(key: &ApiKey, header: Option<&str>) -> Result<(), ApiError> {
     let given = header.and_then(|header| header.split_once(' '));
     let given = given.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
     let why = match given {
-        // How long two hashes take to compare tells nothing of the key.
-        Some((_, given)) if Sha256::digest(given.trim()) == Sha256::digest(key) => return Ok(()),
+        Some((_, given)) if key.is(given) => return Ok(()),
         Some(_) => "the API key is wrong",
         None => "this server needs its API key, as \"Authorization: Bearer KEY\"",
     };
@@ -102,8 +142,33 @@ mod tests {
     }
 
     #[test]
+    fn only_loopback_goes_without_a_key() {
+        let keyed = Access { key: ApiKey::parse("secret").ok(), ..Access::default() };
+        let waived = Access { no_api_key: true, ..Access::default() };
+        let allows =
+            |access: &Access, listen| access.may_listen_on(&resolve(listen).unwrap()).is_ok();
+        for listen in ["80", "localhost:80", "127.8.0.1:80", "[::1]:80", "[::ffff:127.0.0.1]:80"] {
+            assert!(allows(&Access::default(), listen), "{listen}");
+        }
+        for listen in [
+            "0.0.0.0:80",
+            "0:80",
+            "[::]:80",
+            "192.0.2.1:80",
+            "[2001:db8::1]:80",
+            "[::ffff:0.0.0.0]:80",
+            "[::ffff:192.0.2.1]:80",
+        ] {
+            let verdicts = [&Access::default(), &keyed, &waived].map(|it| allows(it, listen));
+            assert_eq!(verdicts, [false, true, true], "{listen}");
+        }
+        let mixed = ["127.0.0.1:80", "192.0.2.1:80"].map(|it| it.parse().unwrap());
+        assert!(Access::default().may_listen_on(&mixed).is_err());
+    }
+
+    #[test]
     fn only_our_own_page_may_ask() {
-        let access = Access { api_key: None, allow_host: vec!["llm.example".into()] };
+        let access = Access { allow_host: vec!["llm.example".into()], ..Access::default() };
         for (host, origin, expected) in [
             ("localhost:8000", "http://localhost:8000", "allowed"),
             ("[::1]:8000", "http://[::1]:8000", "allowed"),
@@ -121,7 +186,7 @@ mod tests {
 
     #[test]
     fn a_key_guards_all_but_the_probes_and_the_empty_page() {
-        let access = Access { api_key: Some("secret".into()), allow_host: Vec::new() };
+        let access = Access { key: ApiKey::parse("secret").ok(), ..Access::default() };
         for path in ["/", "/health", "/ready", "/assets/page.js"] {
             assert_eq!(verdict(&access, path, &[]), "allowed");
         }

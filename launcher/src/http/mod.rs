@@ -1,9 +1,16 @@
 //! An HTTP server with the limits and guards that every listener of ours has.
 
 mod access;
+mod connections;
 mod error;
+mod in_hand;
+mod key;
+mod read_ahead;
 mod server;
+#[cfg(test)]
+mod tests;
 
-pub use access::Access;
+pub use access::{Access, AccessError, AccessOptions};
 pub use error::{ApiError, json};
+pub use key::KEY_VARIABLE;
 pub use server::{BindError, Running, Server};

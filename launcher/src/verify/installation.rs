@@ -9,6 +9,7 @@ use std::sync::OnceLock;
 use nvml_wrapper::Nvml;
 
 use crate::digests::{self, Memo, UnreadableFile};
+use crate::host;
 
 const LIBRARIES: [&str; 6] = ["libtorch", "libc10", "libcu", "libnccl", "libnv", "libgomp"];
 /// Variables that choose kernels, or the order of a sum across cards.
@@ -33,7 +34,9 @@ impl Libtorch {
         let list = || {
             // As `ldd` does: the loader lists what it finds, and runs nothing.
             let mut loader = Command::new(rank_program);
-            loader.env("LD_TRACE_LOADED_OBJECTS", "1").stdin(Stdio::null());
+            host::withhold_secrets(&mut loader)
+                .env("LD_TRACE_LOADED_OBJECTS", "1")
+                .stdin(Stdio::null());
             Ok(torch_libraries(&String::from_utf8_lossy(&loader.output()?.stdout)))
         };
         LINKED.get(rank_program, list).map(Self)

@@ -1,6 +1,8 @@
 //! `serve`, over plain HTTP.
 
 mod answers;
+mod connections;
+mod keys;
 mod memory;
 mod refusals;
 mod rig;

@@ -4,7 +4,7 @@ use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use crynux_tests::{Launch, windows_text, workspace};
+use crynux_tests::{Launch, launcher, windows_text, workspace};
 use tempfile::TempDir;
 
 const NODE_URL: &str = "ws://127.0.0.1:7412/manager/v1/worker/";
@@ -85,6 +85,22 @@ fn the_hook_starts_us_with_stock_as_the_delegate_and_leaves_no_trace() {
         }
         assert_eq!(node.contents(), before);
     }
+}
+
+#[test]
+fn a_page_beyond_loopback_is_installed_only_with_a_key_that_the_node_has() {
+    let node = Node::frozen();
+    let install = || {
+        let hook = Launch::of(workspace().join("deploy/node/hook.py"));
+        let hook = hook.option("--launcher", launcher()).option("install", &node.folder);
+        hook.option("--listen", "0.0.0.0:0")
+    };
+    install().env("CRYNUX_LAUNCH_API_KEY", "this shell's").fails_with(&["--api-key"]);
+    fs::write(node.folder.join("key"), "sesame\n").unwrap();
+    install().option("--api-key-file", "key").succeeds();
+    fs::create_dir(node.folder.join("config")).unwrap();
+    fs::write(node.folder.join("config/.env"), "WORKER_CRYNUX_LAUNCH_API_KEY=sesame\n").unwrap();
+    install().succeeds();
 }
 
 #[test]

@@ -1,0 +1,70 @@
+//! Reads the start of a body before its handler runs, so a stalled client takes no place in a queue.
+
+use std::pin::Pin;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use axum::body::{Body, Bytes, HttpBody};
+use axum::extract::Request;
+use axum::http::StatusCode;
+use axum::http::header::EXPECT;
+use hyper::body::{Frame, SizeHint};
+use tokio::time::{Instant, timeout_at};
+
+use super::ApiError;
+
+/// Every connection may hold this much.
+const START_BYTES: usize = 64 << 10;
+/// A handler may refuse a larger body unread.
+const ALWAYS_ALLOWED_BYTES: u64 = 1 << 20;
+const TIMEOUT: Duration = Duration::from_secs(60);
+const SILENCE: Duration = Duration::from_secs(10);
+
+pub async fn read_ahead(mut request: Request) -> Result<Request, ApiError> {
+    // With `Expect`, the client wants the handler's verdict before it sends anything.
+    if request.headers().contains_key(EXPECT)
+        || request.body().size_hint().lower() > ALWAYS_ALLOWED_BYTES
+    {
+        return Ok(request);
+    }
+    let refuse = |status, why: &str| ApiError::new(status, "invalid_body", why);
+    let (mut start, deadline) = (Vec::new(), Instant::now() + TIMEOUT);
+    while start.len() < START_BYTES {
+        let next = std::future::poll_fn(|context| Pin::new(request.body_mut()).poll_frame(context));
+        let frame = timeout_at(deadline.min(Instant::now() + SILENCE), next).await;
+        match frame.map_err(|_| refuse(StatusCode::REQUEST_TIMEOUT, "the body came too slowly"))? {
+            Some(Ok(frame)) => start.extend_from_slice(&frame.into_data().unwrap_or_default()),
+            Some(Err(error)) => {
+                let why = format!("the body is cut short: {error}");
+                return Err(refuse(StatusCode::BAD_REQUEST, &why));
+            }
+            None => return Ok(request.map(|_| start.into())),
+        }
+    }
+    Ok(request.map(|rest| Body::new(Resumed { start: start.into(), rest })))
+}
+
+struct Resumed {
+    start: Bytes,
+    rest: Body,
+}
+
+impl HttpBody for Resumed {
+    type Data = Bytes;
+    type Error = axum::Error;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, Self::Error>>> {
+        match std::mem::take(&mut self.start) {
+            start if start.is_empty() => Pin::new(&mut self.rest).poll_frame(context),
+            start => Poll::Ready(Some(Ok(Frame::data(start)))),
+        }
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        let exact = self.rest.size_hint().exact().map(|rest| rest + self.start.len() as u64);
+        exact.map(SizeHint::with_exact).unwrap_or_default()
+    }
+}
