@@ -3,7 +3,7 @@
 use crynux_protocol::message::Device;
 
 use super::{Hello, Purpose};
-use crate::devices::Slot;
+use crate::devices::{Slot, card_uuids};
 use crate::units::count;
 
 /// The build comes first, since another's greeting may have any other fields.
@@ -60,6 +60,21 @@ pub fn check(new: &Hello, others: &[&Hello], is_formed: bool) -> Result<(), Stri
         }
     }
     Ok(())
+}
+
+/// For a machine that is back, once a plan's bits depend on which cards it has.
+pub fn check_cards(new: &Hello, others: &[&Hello]) -> Result<(), String> {
+    let cards = |hello: &Hello| card_uuids(&hello.slots).join(", ");
+    match others.iter().find(|old| old.number == new.number && cards(old) != cards(new)) {
+        None => Ok(()),
+        Some(old) => Err(format!(
+            "{} is back with {}, and had {}; under reference numerics other cards would give \
+             other bytes, so give it those or start all machines again",
+            new.name(),
+            cards(new),
+            cards(old)
+        )),
+    }
 }
 
 /// All that moves bits.

@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 use crynux_protocol::message::Command;
 use crynux_protocol::plan::Numerics;
 
-use super::{Leader, Member, News, Order, Sender, Tidings, files};
-use crate::devices::Machine;
+use super::{Leader, Member, News, Order, Sender, Tidings, files, leader};
+use crate::devices::{Machine, ring_moves_bits};
 use crate::host::{Host, HostEvent, Observation, Sighting, Transport};
 
 /// A little longer than a follower waits for its own ranks.
@@ -98,6 +98,11 @@ impl Hosts {
 
     pub fn send(&self, slot: usize, mut command: Command) {
         let Some(member) = self.machine_of(slot) else { return self.local.send(slot, &command) };
+        if let Command::Load(shard) = &command
+            && ring_moves_bits(shard.plan.numerics, shard.plan.mode, shard.plan.world_size())
+        {
+            leader::fix_cards();
+        }
         let load = files::of_load(&mut command).map(|(ticket, files)| (ticket, files.clone()));
         self.forward(slot, &Order::Send { slot, command });
         if let (Some((ticket, files)), Ok(link)) = (load, member.link.clone()) {

@@ -37,6 +37,8 @@ struct State {
     connections: u64,
     is_formed: bool,
     is_ending: bool,
+    /// Whether a machine must come back with the cards that it had.
+    are_cards_fixed: bool,
     /// Of a machine that knew the secret, before the group had formed.
     refusal: Option<String>,
     listener: Option<Box<dyn Fn(usize, Tidings) + Send>>,
@@ -199,7 +201,11 @@ impl Leader {
         let mut state = self.lock();
         let verdict = admission::read_hello(greeting, &self.hello).and_then(|hello| {
             let others: Vec<_> = self.hellos(&state).collect();
-            admission::check(&hello, &others, state.is_formed).map(|()| hello)
+            admission::check(&hello, &others, state.is_formed)?;
+            if state.are_cards_fixed {
+                admission::check_cards(&hello, &others)?;
+            }
+            Ok(hello)
         });
         writer.write(&serde_json::to_vec(&verdict.as_ref().map(drop)).map_err(io::Error::from)?)?;
         let hello = match verdict {
@@ -270,6 +276,11 @@ fn listen(place: &Place) -> io::Result<TcpListener> {
     let addresses: Vec<_> =
         addresses.map(|ip| SocketAddr::new(ip, place.rendezvous.port)).collect();
     TcpListener::bind(&addresses[..])
+}
+
+/// From now on, refuses a machine that comes back with other cards.
+pub(super) fn fix_cards() {
+    LEADER.get().inspect(|leader| leader.lock().are_cards_fixed = true);
 }
 
 /// Has any followers keep their ranks through a SIGTERM of their own.

@@ -17,6 +17,7 @@ mod options;
 mod platform;
 mod replicas;
 mod report;
+mod ring;
 mod selection;
 mod smi_csv;
 #[cfg(test)]
@@ -35,6 +36,7 @@ pub use nvml::{CardHealth, probe_card};
 pub use options::{DeviceKind, DeviceOptions, MAX_RANKS, OtherMachine};
 pub use replicas::{Replicas, UnevenReplicas};
 pub use report::{GpusReport, gpus_report};
+pub use ring::ring_moves_bits;
 pub use selection::Ignored;
 pub use telemetry::{Reading, Telemetry};
 pub use topology::{Link, PciePath};

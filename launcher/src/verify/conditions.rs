@@ -24,7 +24,7 @@ pub struct Conditions {
     pub dtype: String,
     /// What the stock worker is told to prefer.
     pub executor: String,
-    /// What we make of that for this model.
+    /// What we make of that for this model, with the cards where their ring moves bits.
     pub mode: String,
     /// In order, since NCCL's ring follows it.
     pub cards: String,
@@ -72,7 +72,7 @@ impl Conditions {
             files,
             dtype: plan.dtype.to_string(),
             executor: executor.into(),
-            mode: mode(plan),
+            mode: mode(plan, machine),
             cards: machine.slots.iter().map(card).collect::<Vec<_>>().join(", "),
             driver: if machine.is_cuda() { installation::driver()? } else { "none".into() },
             settings: installation::library_settings()?,
@@ -145,11 +145,15 @@ fn executor(options: &PlanOptions, machine: &Machine) -> &'static str {
     }
 }
 
-fn mode(plan: &Plan) -> String {
+fn mode(plan: &Plan, machine: &Machine) -> String {
+    let ring = machine.ring_cards(plan.numerics, plan.mode, &plan.ranks);
+    let cards = if ring.is_empty() { String::new() } else { format!(" ({})", ring.join(", ")) };
     match plan.mode {
         // Its bits do not depend on how many cards the free memory calls for.
         Mode::DeviceMap => format!("{} {}", plan.numerics, plan.mode),
-        Mode::TensorParallel => format!("{} {} on {}", plan.numerics, plan.mode, plan.world_size()),
+        Mode::TensorParallel => {
+            format!("{} {} on {}{cards}", plan.numerics, plan.mode, plan.world_size())
+        }
     }
 }
 

@@ -246,6 +246,24 @@ mod tests {
     }
 
     #[test]
+    fn a_file_of_release_0_1_0_is_kept_whole_beside_a_new_pass() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("records");
+        let released = include_str!("../../../tests/fixtures/verified-0.1.0.json");
+        fs::write(&path, released).unwrap();
+        Records::check_writable(&path).unwrap();
+        assert_eq!(fs::read_to_string(&path).unwrap(), released);
+
+        let old = read(&path).unwrap().passes.remove(0).conditions;
+        let new = Conditions { mode: format!("{} (GPU-a, GPU-b, GPU-c)", old.mode), ..old.clone() };
+        assert!(refusal(&path, &new, &["greedy"]).unwrap().contains("other conditions: mode"));
+        Records::add(&path, &new, &Features::from_iter(["greedy"])).unwrap();
+        assert_eq!([&old, &new].map(|it| refusal(&path, it, &["greedy"])), [None, None]);
+        let differed = read(&path).unwrap().differences.remove(0).conditions;
+        Records::add(&path, &differed, &Features::default()).unwrap_err();
+    }
+
+    #[test]
     fn every_condition_counts() {
         let all = serde_json::to_value(Conditions::default()).unwrap();
         for key in all.as_object().unwrap().keys() {
