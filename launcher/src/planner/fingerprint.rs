@@ -34,6 +34,7 @@ pub fn fingerprint(
     let devices: BTreeSet<_> = ranks.iter().map(kind).collect();
     let inputs = (env!("CARGO_PKG_VERSION"), arithmetic, dtype, numerics, summed_over, &devices);
     let mut hash = Sha256::new_with_prefix(encode(&inputs));
+    machine.ring_cards(numerics, mode, ranks).iter().for_each(|uuid| hash.update(encode(uuid)));
     // Unlike cards round differently, so it matters which of them computes what.
     if devices.len() > 1 {
         let parts = |rank: &RankPlan| match mode {

@@ -52,6 +52,10 @@ impl<'a> Placer<'a> {
         let mut roomiest: Vec<usize> = (0..machine.slots.len()).collect();
         roomiest.sort_by_key(|&slot| Reverse(machine.slots[slot].free_bytes));
         let (shares, orders) = match split {
+            // The stock worker's rank r takes the rth card, whatever its memory.
+            Split::TensorParallel { world_size } if numerics == Numerics::Reference => {
+                (shares(model, numerics, world_size), vec![(0..world_size).collect()])
+            }
             Split::TensorParallel { world_size } => {
                 (shares(model, numerics, world_size), vec![sorted(&roomiest[..world_size])])
             }

@@ -48,11 +48,12 @@ fn a_fallback_gives_its_reason_and_is_an_error_when_the_mode_is_explicit() {
 }
 
 #[test]
-fn reducing_keeps_the_roomiest_cards_in_order() {
+fn reducing_takes_the_first_cards_as_stock_does() {
     let tp_fallback = TpFallback::ReduceGpus;
     let options = PlanOptions { tp_fallback, ..in_mode(ModeChoice::TensorParallel) };
     let plan = plan(&model(), DType::BFloat16, &cards(&[21, 12, 24]), &options).unwrap();
-    assert_eq!(plan.ranks.iter().map(|rank| rank.slot).collect::<Vec<_>>(), [0, 2]);
+    assert_eq!(plan.ranks.iter().map(|rank| rank.slot).collect::<Vec<_>>(), [0, 1]);
+    assert!(refusal(&model(), &cards(&[24, 1, 24]), &options).contains("does not fit"));
 }
 
 #[test]
