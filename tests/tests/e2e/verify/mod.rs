@@ -1,4 +1,5 @@
 //! `verify`, and what puts the launcher into a Crynux node.
 
+mod cards;
 mod comparison;
 mod hook;
