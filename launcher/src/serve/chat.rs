@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+use super::call_format::teaches_calls;
 use super::catalog::Catalog;
 use super::choice::{Delta, Scored};
 use super::conversation;
@@ -12,10 +13,7 @@ use super::respond::Dialect;
 use crate::http::ApiError;
 use crate::images::Processor;
 use crate::output::ReplyParser;
-use crate::prompt::{ChatTemplates, Conversation};
-
-/// A template that teaches the model one of the formats that we parse writes this.
-const CALL_TAG: &str = "<tool_call>";
+use crate::prompt::Conversation;
 
 pub struct Chat;
 
@@ -90,19 +88,6 @@ impl Dialect for Chat {
         add_extras(&mut delta, part, id, true);
         json!({"delta": delta, "logprobs": scores(part)})
     }
-}
-
-/// Asked with no text of the client's, which could hold the tag.
-fn teaches_calls(templates: &ChatTemplates) -> bool {
-    let parameters = json!({"type": "object", "properties": {}});
-    let function = json!({"name": "f", "description": "", "parameters": parameters});
-    let text = templates.render(&Conversation {
-        messages: &[conversation::entries(json!({"role": "user", "content": "Hello"}))],
-        tools: Some(&[conversation::entries(json!({"type": "function", "function": function}))]),
-        arguments: &[],
-        now: Default::default(),
-    });
-    text.is_ok_and(|text| text.contains(CALL_TAG))
 }
 
 fn logprobs(params: &mut Params) -> Result<Option<usize>, ApiError> {

@@ -4,8 +4,7 @@ use crynux_protocol::job::Token;
 use crynux_protocol::step::Odds;
 
 use super::order::Order;
-use super::stop::StopFilter;
-use crate::output::{Piece, ReplyParser, TextStream};
+use crate::output::{Ending, Piece, ReplyParser, TextStream};
 use crate::prompt::{Speller, Spelling, Tokenizer, TokenizerError};
 
 /// Some tokenizers call these special, and the text would then go without them.
@@ -78,8 +77,8 @@ pub struct Choice {
     end_tokens: Vec<Token>,
     /// `None` once the choice has ended.
     text: Option<TextStream>,
-    stops: StopFilter,
-    parser: Option<ReplyParser>,
+    parser: ReplyParser,
+    is_chat: bool,
     most_calls: usize,
     calls: usize,
     /// A vocabulary of pieces puts a space before a reply's first word.
@@ -99,8 +98,8 @@ impl Choice {
             speller: speller.clone(),
             end_tokens: job.end_tokens.clone(),
             text: Some(TextStream::verbatim(tokenizer)),
-            stops: StopFilter::new(order.stops.clone()),
-            parser: order.parser.clone(),
+            parser: order.parser.clone().unwrap_or_default().with_stops(order.stops.clone()),
+            is_chat: order.parser.is_some(),
             most_calls: if order.is_one_call { 1 } else { usize::MAX },
             calls: 0,
             drops_space: order.parser.is_some() && tokenizer.spelling() == Spelling::Pieces,
@@ -121,37 +120,35 @@ impl Choice {
         (delta.is_first, self.tokens) = (self.tokens == 0, self.tokens + 1);
         delta.tokens = odds.map(|_| Vec::new());
         if self.end_tokens.contains(&token) {
-            return self.end(delta, "stop");
+            return self.end(delta, Ending::EndToken);
         }
         let mut text = stream.push(token)?;
-        if self.parser.is_some() && self.tokenizer.piece(token).is_none() {
+        if self.is_chat && self.tokenizer.piece(token).is_none() {
             let name = self.speller.bytes(token);
             text.extend(TAGS.into_iter().find(|tag| tag.as_bytes() == name));
         }
         delta.tokens = odds.map(|odds| vec![self.score(token, odds)]);
         self.take(&text, &mut delta);
-        match self.stops.is_stopped() || self.calls == self.most_calls {
-            true => self.end(delta, "stop"),
+        match self.parser.is_stopped() || self.calls == self.most_calls {
+            true => self.end(delta, Ending::StopString),
             false => Ok(delta),
         }
     }
 
     /// For when the task has run out of tokens.
     pub fn cut_off(&mut self) -> Result<Delta, TokenizerError> {
-        self.end(Delta { index: self.index, ..Delta::default() }, "length")
+        self.end(Delta { index: self.index, ..Delta::default() }, Ending::Length)
     }
 
-    fn end(&mut self, mut delta: Delta, reason: &'static str) -> Result<Delta, TokenizerError> {
+    fn end(&mut self, mut delta: Delta, ending: Ending) -> Result<Delta, TokenizerError> {
         let Some(stream) = self.text.take() else { return Ok(delta) };
         self.take(&stream.finish()?, &mut delta);
-        let held = self.stops.finish();
-        self.parse(&held, &mut delta);
-        let rest = self.parser.take().map(ReplyParser::finish);
-        self.sort(rest.unwrap_or_default(), &mut delta);
-        delta.finish_reason = Some(match reason == "stop" || self.stops.is_stopped() {
+        let rest = self.parser.finish(ending);
+        self.sort(rest, &mut delta);
+        delta.finish_reason = Some(match ending != Ending::Length || self.parser.is_stopped() {
             true if self.calls > 0 => "tool_calls",
             true => "stop",
-            false => reason,
+            false => "length",
         });
         Ok(delta)
     }
@@ -161,15 +158,8 @@ impl Choice {
             text = text.strip_prefix(' ').unwrap_or(text);
         }
         self.characters += text.chars().count();
-        let certain = self.stops.push(text);
-        self.parse(&certain, delta);
-    }
-
-    fn parse(&mut self, text: &str, delta: &mut Delta) {
-        match self.parser.as_mut().map(|parser| parser.push(text)) {
-            Some(pieces) => self.sort(pieces, delta),
-            None => delta.content += text,
-        }
+        let pieces = self.parser.push(text);
+        self.sort(pieces, delta);
     }
 
     fn sort(&mut self, pieces: Vec<Piece>, delta: &mut Delta) {

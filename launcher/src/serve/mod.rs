@@ -4,6 +4,7 @@
 //! engine and followed by a `generation`, and goes back in its dialect's words through `respond`.
 
 mod body;
+mod call_format;
 mod catalog;
 mod chat;
 mod choice;
@@ -21,7 +22,6 @@ mod params;
 mod reload;
 mod respond;
 mod routes;
-mod stop;
 mod tasks;
 
 pub use life_cycle::serve;

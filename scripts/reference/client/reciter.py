@@ -84,6 +84,12 @@ _TEMPLATE = """
 {%- else %}T
 {%- endif %}"""
 
+# For a model with one script, which the prompt's final line break cues.
+_ONE_SCRIPT_TEMPLATE = """
+{%- if tools %}Write each call in <tool_call>.{% endif %}
+{%- for message in messages %}<|start|>{{ message.role }} {{ message.content }}<|end|>{% endfor %}
+{{- '<think>\\n' if open_thinking else '\\n' }}"""
+
 # Of the vocabulary and of the hidden state, in which each token has a direction of its own.
 _SIZE = 512
 
@@ -117,12 +123,12 @@ def _write_weights(folder: Path, successors: dict[int, int]) -> None:
     save_file({f"{name}.weight": t for name, t in tensors.items()}, folder / "model.safetensors")
 
 
-def write_reciter(folder: Path) -> None:
+def write_reciter(folder: Path, scripts: dict[str, str], template: str) -> None:
     symbols = byte_symbols()
     taken: set[bytes] = set()
     spellings: dict[str, int] = {}
     successors: dict[int, int] = {}
-    for cue, script in _SCRIPTS.items():
+    for cue, script in scripts.items():
         pieces = ["".join(symbols[byte] for byte in each) for each in _cut(script.encode(), taken)]
         tokens = [spellings.setdefault(piece, STOP + 1 + len(spellings)) for piece in pieces]
         successors |= pairwise([ord(cue), *tokens])
@@ -132,7 +138,7 @@ def write_reciter(folder: Path) -> None:
     tokenizer["model"]["vocab"] |= spellings
     write_json(folder / "tokenizer.json", tokenizer)
     settings = read_json(folder / "tokenizer_config.json")
-    write_json(folder / "tokenizer_config.json", {**settings, "chat_template": _TEMPLATE})
+    write_json(folder / "tokenizer_config.json", {**settings, "chat_template": template})
     sizes = dict.fromkeys(["vocab_size", "hidden_size", "intermediate_size"], _SIZE)
     sizes |= {"num_hidden_layers": 1, "num_key_value_heads": 8}
     write_json(folder / "config.json", {**TINY["llama"].config, **sizes})
@@ -142,4 +148,12 @@ def write_reciter(folder: Path) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    write_reciter(parser.parse_args().folder)
+    parser.add_argument(
+        "--says", action="append", help="instead, write FOLDER/0, FOLDER/1…, each to say one text"
+    )
+    options = parser.parse_args()
+    for index, text in enumerate(options.says or []):
+        (options.folder / str(index)).mkdir()
+        write_reciter(options.folder / str(index), {"\n": text}, _ONE_SCRIPT_TEMPLATE)
+    if not options.says:
+        write_reciter(options.folder, _SCRIPTS, _TEMPLATE)

@@ -20,6 +20,7 @@ mod node;
 mod openai_client;
 mod plan;
 mod prompt;
+mod replies;
 mod scaling;
 mod schema;
 mod serve;

@@ -1,64 +1,28 @@
-//! The text between a call's tags, followed just closely enough to know where it ends.
+//! What the readers of both call formats have in common.
 
 use serde_json::Value;
 
-use super::{Piece, hermes, xml};
-
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-enum Place {
-    #[default]
-    Blank,
-    Json,
-    JsonString,
-    JsonEscape,
-    Xml,
-    XmlValue,
-    Malformed,
+#[derive(Clone, Debug)]
+pub(super) struct Call {
+    pub name: String,
+    /// The text of a JSON object.
+    pub arguments: String,
 }
 
-#[derive(Clone, Debug, Default)]
-pub(super) struct CallBody {
-    text: String,
-    place: Place,
+/// What the first `length` bytes of a possible call have turned out to be. The rest is read again.
+pub(super) struct Verdict {
+    /// `None` is plain text.
+    pub call: Option<Call>,
+    pub length: usize,
 }
 
-impl CallBody {
-    pub fn push(&mut self, character: char) {
-        self.text.push(character);
-        self.place = match (self.place, character) {
-            (Place::Blank, '{') => Place::Json,
-            (Place::Blank, '<') => Place::Xml,
-            (Place::Blank, _) if !character.is_whitespace() => Place::Malformed,
-            (Place::Json, '"') | (Place::JsonEscape, _) => Place::JsonString,
-            (Place::JsonString, '"') => Place::Json,
-            (Place::JsonString, '\\') => Place::JsonEscape,
-            // JSON forbids it, so a missing quote does not swallow the calls that follow.
-            (Place::JsonString, '\n') => Place::Malformed,
-            (Place::Xml, _) if self.text.ends_with(xml::PARAMETER) => Place::XmlValue,
-            (Place::XmlValue, _) if self.text.ends_with(xml::PARAMETER_END) => Place::Xml,
-            (place, _) => place,
-        };
+impl Verdict {
+    pub fn text(length: usize) -> Self {
+        Self { call: None, length }
     }
+}
 
-    pub fn text(&self) -> &str {
-        &self.text
-    }
-
-    /// Inside an argument, the call's own tags are text.
-    pub fn is_in_value(&self) -> bool {
-        matches!(self.place, Place::JsonString | Place::JsonEscape | Place::XmlValue)
-    }
-
-    pub fn is_malformed(&self) -> bool {
-        self.place == Place::Malformed
-    }
-
-    pub fn parse(&self, tools: &[Value]) -> Option<Piece> {
-        let (name, arguments) = match self.place {
-            Place::Json => hermes::parse(self.text.trim())?,
-            Place::Xml => xml::parse(self.text.trim(), tools)?,
-            _ => return None,
-        };
-        (!name.is_empty()).then_some(Piece::Call { name, arguments })
-    }
+/// The `function` of that name among OpenAI's tool objects.
+pub(super) fn offered<'a>(tools: &'a [Value], name: &str) -> Option<&'a Value> {
+    tools.iter().map(|tool| &tool["function"]).find(|function| function["name"] == name)
 }

@@ -1,16 +1,15 @@
-//! Reads one character at a time, so that it cannot matter where the text was cut.
+//! One reply's way from text to pieces.
 
-use std::mem::{replace, take};
 use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::call::CallBody;
-
-const THINK: &str = "<think>";
-const THINK_END: &str = "</think>";
-const CALL: &str = "<tool_call>";
-const CALL_END: &str = "</tool_call>";
+use super::call::Call;
+use super::lexer::{Lexeme, Lexer};
+use super::scanner::{Scanner, Segment};
+use super::spacing::Spacing;
+use super::thinking::{Split, Thinking};
+use crate::output::stop_filter::StopFilter;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Piece {
@@ -23,174 +22,121 @@ pub enum Piece {
     },
 }
 
-#[derive(Clone, Debug)]
-enum Place {
-    /// Before anything but whitespace, where thinking may still begin.
-    Start,
-    Reasoning,
-    Content,
-    Call(CallBody),
+/// Why a reply has ended. Only one that ended by itself has left its missing tags out for good.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ending {
+    EndToken,
+    StopString,
+    Length,
 }
 
-/// Follows one answer. Whitespace that only sets its parts apart is dropped, and whatever fails to
-/// be a call is content.
-#[derive(Clone, Debug)]
+/// Follows one reply. Whitespace that only sets its parts apart is dropped, and whatever fails to
+/// be a call is content. The default takes all for content, as a plain completion needs.
+#[derive(Clone, Debug, Default)]
 pub struct ReplyParser {
-    tools: Arc<[Value]>,
-    place: Place,
-    /// What may be the start of a tag.
-    tag: String,
-    /// Whitespace, held until it is known whether a tag follows.
-    gap: String,
-    /// The gap opens the reasoning or the content, after a tag.
-    gap_leads: bool,
-    gap_follows_call: bool,
-    has_content: bool,
-    pieces: Vec<Piece>,
+    thinking: Option<Thinking>,
+    stops: StopFilter,
+    lexer: Lexer,
+    /// `None` without tools.
+    scanner: Option<Scanner>,
+    spacing: Spacing,
 }
 
 impl ReplyParser {
     /// `prompt` is the rendered prompt, whose template may have opened the thinking. `tools` are
     /// OpenAI's tool objects; without any, no call is looked for.
     pub fn new(prompt: &str, tools: &[Value]) -> Self {
-        let is_thinking = prompt.trim_end().ends_with(THINK);
+        let tools: Arc<[Value]> = tools.into();
         Self {
-            tools: tools.into(),
-            place: if is_thinking { Place::Reasoning } else { Place::Start },
-            tag: String::new(),
-            gap: String::new(),
-            gap_leads: is_thinking,
-            gap_follows_call: false,
-            has_content: false,
-            pieces: Vec::new(),
+            scanner: (!tools.is_empty()).then(|| Scanner::new(tools.clone())),
+            thinking: Some(Thinking::after(prompt, tools)),
+            ..Self::default()
         }
+    }
+
+    /// They are sought in what follows the thinking.
+    pub fn with_stops(self, strings: Arc<[String]>) -> Self {
+        Self { stops: StopFilter::new(strings), ..self }
+    }
+
+    pub fn is_stopped(&self) -> bool {
+        self.stops.is_stopped()
     }
 
     /// The pieces that `text` settles.
     pub fn push(&mut self, text: &str) -> Vec<Piece> {
-        text.chars().for_each(|character| self.read(character));
-        take(&mut self.pieces)
+        let split = match &mut self.thinking {
+            Some(thinking) => thinking.push(text),
+            None => Split { answer: text.into(), ..Split::default() },
+        };
+        self.read(split)
     }
 
-    /// What was held back, now that the answer has ended.
-    pub fn finish(mut self) -> Vec<Piece> {
-        self.give_up_tag();
-        self.give_up_call();
-        if !self.gap_follows_call {
-            self.write("");
+    /// What was held back, now that the reply has ended. A stop string outranks `ending`.
+    pub fn finish(&mut self, ending: Ending) -> Vec<Piece> {
+        let split = self.thinking.take().map(|mut thinking| thinking.finish(ending));
+        let mut pieces = self.read(split.unwrap_or_default());
+        let held = self.stops.finish();
+        self.read_answer(&held, &mut pieces);
+        let lexemes = self.lexer.finish();
+        self.scan(&lexemes, &mut pieces);
+        if let Some(mut scanner) = self.scanner.take() {
+            let mut segments = Vec::new();
+            scanner
+                .finish(if self.is_stopped() { Ending::StopString } else { ending }, &mut segments);
+            self.sort(segments, &mut pieces);
         }
-        self.pieces
+        add_content(&mut pieces, self.spacing.finish());
+        pieces
     }
 
-    /// The tags that mean something here.
-    fn tags(&self) -> &'static [&'static str] {
-        match (&self.place, self.tools.is_empty()) {
-            (Place::Start, true) => &[THINK],
-            (Place::Start, false) => &[THINK, CALL],
-            (Place::Reasoning, _) => &[THINK_END],
-            (Place::Content, true) => &[],
-            (Place::Content, false) => &[CALL],
-            (Place::Call(body), _) if body.is_in_value() => &[],
-            (Place::Call(_), _) => &[CALL, CALL_END],
-        }
+    fn read(&mut self, Split { reasoning, calls, answer }: Split) -> Vec<Piece> {
+        let reasoning = (!reasoning.is_empty()).then_some(Piece::Reasoning(reasoning));
+        let mut pieces = reasoning.into_iter().chain(calls.into_iter().map(Piece::from)).collect();
+        let certain = self.stops.push(&answer);
+        self.read_answer(&certain, &mut pieces);
+        pieces
     }
 
-    fn read(&mut self, character: char) {
-        if character == '<' {
-            self.give_up_tag();
+    fn read_answer(&mut self, text: &str, pieces: &mut Vec<Piece>) {
+        if self.scanner.is_none() {
+            return add_content(pieces, text.into());
         }
-        self.tag.push(character);
-        match self.tags().iter().find(|tag| tag.starts_with(&self.tag)) {
-            Some(&tag) if tag == self.tag => {
-                self.tag.clear();
-                self.read_tag(tag);
+        let lexemes = self.lexer.push(text);
+        self.scan(&lexemes, pieces);
+    }
+
+    fn scan(&mut self, lexemes: &[Lexeme], pieces: &mut Vec<Piece>) {
+        let mut segments = Vec::new();
+        if let Some(scanner) = &mut self.scanner {
+            lexemes.iter().for_each(|lexeme| scanner.read(lexeme, &mut segments));
+        }
+        self.sort(segments, pieces);
+    }
+
+    fn sort(&mut self, segments: Vec<Segment>, pieces: &mut Vec<Piece>) {
+        for segment in segments {
+            match segment {
+                Segment::Text(text) => add_content(pieces, self.spacing.push(&text)),
+                Segment::Markup(_, call) => {
+                    self.spacing.pass_tag();
+                    pieces.extend(call.map(Piece::from));
+                }
             }
-            Some(_) => {}
-            None => self.give_up_tag(),
         }
     }
+}
 
-    fn give_up_tag(&mut self) {
-        take(&mut self.tag).chars().for_each(|character| self.read_text(character));
+impl From<Call> for Piece {
+    fn from(Call { name, arguments }: Call) -> Self {
+        Self::Call { name, arguments }
     }
+}
 
-    fn read_text(&mut self, character: char) {
-        if let Place::Call(body) = &mut self.place {
-            body.push(character);
-            if body.is_malformed() {
-                self.give_up_call();
-            }
-        } else if character.is_whitespace() && (self.gap_leads || !self.tags().is_empty()) {
-            self.gap.push(character);
-        } else {
-            self.write(character.encode_utf8(&mut [0; 4]));
-        }
-    }
-
-    fn read_tag(&mut self, tag: &str) {
-        match tag {
-            THINK | THINK_END => {
-                self.place = if tag == THINK { Place::Reasoning } else { Place::Content };
-                self.gap_leads = true;
-            }
-            CALL => {
-                self.give_up_call();
-                self.place = Place::Call(CallBody::default());
-            }
-            _ => self.end_call(),
-        }
-    }
-
-    fn end_call(&mut self) {
-        if let Place::Call(body) = &self.place
-            && let Some(call) = body.parse(&self.tools)
-        {
-            self.pieces.push(call);
-            self.place = Place::Content;
-            self.gap.clear();
-            // Content on both sides of a call must not run together.
-            self.gap_leads = !self.has_content;
-            self.gap_follows_call = true;
-        } else {
-            self.give_up_call();
-            self.write(CALL_END);
-        }
-    }
-
-    fn give_up_call(&mut self) {
-        match replace(&mut self.place, Place::Content) {
-            Place::Call(body) => {
-                let text = body.text().trim_end();
-                self.write(CALL);
-                self.write(text);
-                self.gap.push_str(&body.text()[text.len()..]);
-            }
-            other => self.place = other,
-        }
-    }
-
-    /// Adds the gap and `text` to the reasoning or the content.
-    fn write(&mut self, text: &str) {
-        let mut written = take(&mut self.gap);
-        if take(&mut self.gap_leads) {
-            written.clear();
-        }
-        written.push_str(text);
-        self.gap_follows_call = false;
-        if written.is_empty() {
-            return;
-        }
-        let is_reasoning = matches!(self.place, Place::Reasoning);
-        if !is_reasoning {
-            self.place = Place::Content;
-            self.has_content = true;
-        }
-        match (self.pieces.last_mut(), is_reasoning) {
-            (Some(Piece::Reasoning(last)), true) | (Some(Piece::Content(last)), false) => {
-                last.push_str(&written);
-            }
-            (_, true) => self.pieces.push(Piece::Reasoning(written)),
-            (_, false) => self.pieces.push(Piece::Content(written)),
-        }
+fn add_content(pieces: &mut Vec<Piece>, text: String) {
+    match pieces.last_mut() {
+        _ if text.is_empty() => {}
+        Some(Piece::Content(last)) => last.push_str(&text),
+        _ => pieces.push(Piece::Content(text)),
     }
 }

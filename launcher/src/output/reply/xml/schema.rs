@@ -1,38 +1,12 @@
-//! `<function=NAME><parameter=KEY>VALUE</parameter></function>`, the call of Qwen3-Coder and Qwen3.5.
-//!
 //! Values are not quoted, so only the tool's schema tells the number 7 from the string "7".
 
 use std::collections::HashSet;
 
 use serde_json::Value;
 
-pub(super) const PARAMETER: &str = "<parameter=";
-pub(super) const PARAMETER_END: &str = "</parameter>";
-
-/// The call's name, and its arguments as JSON.
-pub(super) fn parse(body: &str, tools: &[Value]) -> Option<(String, String)> {
-    let function = body.strip_prefix("<function=")?.strip_suffix("</function>")?;
-    let (name, mut rest) = split_off_name(function)?;
-    let tool = tools.iter().map(|tool| &tool["function"]).find(|tool| tool["name"] == name);
-    let parameters = tool.map_or(&Value::Null, |tool| &tool["parameters"]);
-
-    let mut members = Vec::new();
-    while !rest.trim_start().is_empty() {
-        let (key, after_key) = split_off_name(rest.trim_start().strip_prefix(PARAMETER)?)?;
-        let (text, after_value) = after_key.split_once(PARAMETER_END)?;
-        // The template puts a value on lines of its own; any other whitespace belongs to it.
-        let text = text.strip_prefix('\n').unwrap_or(text);
-        let text = text.strip_suffix('\n').unwrap_or(text);
-        let value = as_json(text, &types_of(&parameters["properties"][key], parameters));
-        members.push(format!("{}: {value}", Value::from(key)));
-        rest = after_value;
-    }
-    Some((name.into(), format!("{{{}}}", members.join(", "))))
-}
-
-fn split_off_name(text: &str) -> Option<(&str, &str)> {
-    let (name, rest) = text.split_once('>')?;
-    (!name.contains(['<', '\n'])).then_some((name.trim(), rest))
+/// The JSON for the text of a parameter of the tool whose parameters `schema` describes.
+pub(super) fn typed(key: &str, text: &str, schema: &Value) -> String {
+    as_json(text, &types_of(&schema["properties"][key], schema))
 }
 
 /// A value is a string unless it reads as another of `types`, or as any other if none is known.

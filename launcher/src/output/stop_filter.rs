@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+#[derive(Clone, Debug, Default)]
 pub struct StopFilter {
     strings: Arc<[String]>,
     /// Text that may still turn out to begin one.

@@ -1,5 +1,6 @@
-use proptest::prelude::*;
-use proptest::test_runner::RngSeed;
+mod properties;
+mod repairs;
+
 use serde_json::{Value, json};
 
 use super::*;
@@ -26,9 +27,9 @@ fn tools() -> Vec<Value> {
 }
 
 /// The pieces of an answer that comes in `parts`, with neighbours of one kind joined.
-fn joined(mut parser: ReplyParser, parts: &[&str]) -> Vec<Piece> {
+fn joined(mut parser: ReplyParser, parts: &[&str], ending: Ending) -> Vec<Piece> {
     let mut pieces: Vec<_> = parts.iter().flat_map(|part| parser.push(part)).collect();
-    pieces.extend(parser.finish());
+    pieces.extend(parser.finish(ending));
     pieces.dedup_by(|next, last| match (last, next) {
         (Piece::Reasoning(last), Piece::Reasoning(next))
         | (Piece::Content(last), Piece::Content(next)) => {
@@ -41,7 +42,16 @@ fn joined(mut parser: ReplyParser, parts: &[&str]) -> Vec<Piece> {
 }
 
 fn split(prompt: &str, text: &str) -> Vec<Piece> {
-    joined(ReplyParser::new(prompt, &tools()), &[text])
+    joined(ReplyParser::new(prompt, &tools()), &[text], Ending::EndToken)
+}
+
+fn cut_off(prompt: &str, text: &str) -> Vec<Piece> {
+    joined(ReplyParser::new(prompt, &tools()), &[text], Ending::Length)
+}
+
+fn stopped(prompt: &str, text: &str, stop: &str) -> Vec<Piece> {
+    let parser = ReplyParser::new(prompt, &tools()).with_stops([stop.to_owned()].into());
+    joined(parser, &[text], Ending::EndToken)
 }
 
 fn reasoning(text: &str) -> Piece {
@@ -76,11 +86,92 @@ fn thinking_that_never_ends_is_all_reasoning() {
 }
 
 #[test]
+fn doubled_thinking_tags_are_dropped() {
+    let text = "<think>\na\n</think>\n</think>\n\nb";
+    assert_eq!(split(THINKING_PROMPT, text), [reasoning("a"), content("b")]);
+}
+
+#[test]
+fn calls_that_end_unclosed_thinking_are_calls() {
+    for whole in [HERMES, XML] {
+        let text = format!("a\n\n{whole}\n{whole}\n");
+        assert_eq!(split(THINKING_PROMPT, &text), [reasoning("a"), counted(), counted()]);
+        assert_eq!(split(PROMPT, &format!("<think>{whole}")), [counted()]);
+        assert_eq!(cut_off(THINKING_PROMPT, &text), [reasoning(&text)]);
+
+        let draft = format!("a\n{whole}\nNo, again.");
+        let text = format!("{draft}\n{whole}");
+        assert_eq!(split(THINKING_PROMPT, &text), [reasoning(&draft), counted()]);
+    }
+}
+
+#[test]
+fn a_call_in_thinking_that_closes_is_only_mentioned() {
+    for whole in [HERMES, XML] {
+        for mention in (1..=whole.len()).map(|end| whole[..end].trim_end()) {
+            for close in ["\n</think>\n\n", "</think>"] {
+                let text = format!("{mention}{close}b");
+                let expected = [reasoning(mention), content("b")];
+                assert_eq!(split(THINKING_PROMPT, &text), expected, "{text}");
+                let text = format!("{mention}{close}\n{whole}");
+                assert_eq!(
+                    split(THINKING_PROMPT, &text),
+                    [reasoning(mention), counted()],
+                    "{text}"
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn an_argument_in_unclosed_thinking_may_name_its_tag() {
+    let hermes = HERMES.replace("\"count\": 1", "\"text\": \"a </think> b\"");
+    for text in [hermes, XML.replace("count>\n1", "text>\na </think> b")] {
+        assert_eq!(split(THINKING_PROMPT, &text), [call(r#"{"text": "a </think> b"}"#)]);
+    }
+}
+
+#[test]
+fn stop_strings_apply_to_the_answer_alone() {
+    let text = "a\n\nb\n</think>\n\nc\n\nd";
+    let expected = [reasoning("a\n\nb"), content("c")];
+    assert_eq!(stopped(THINKING_PROMPT, text, "\n\n"), expected);
+    assert_eq!(stopped(PROMPT, &format!("\n\n<think>\n\n{text}"), "\n\n"), expected);
+    assert_eq!(stopped(THINKING_PROMPT, "a</think>bc", "ab"), [reasoning("a"), content("bc")]);
+    assert_eq!(stopped(THINKING_PROMPT, &format!("a\n{XML}"), "\n"), [reasoning("a"), counted()]);
+
+    let mut parser = ReplyParser::new(THINKING_PROMPT, &[]).with_stops(["b".to_owned()].into());
+    for (text, is_stopped) in [("ab", false), ("</think>a", false), ("b", true)] {
+        parser.push(text);
+        assert_eq!(parser.is_stopped(), is_stopped);
+    }
+}
+
+#[test]
+fn a_plain_completion_has_no_thinking() {
+    let parser = ReplyParser::default().with_stops(["b".to_owned()].into());
+    assert_eq!(joined(parser, &[" <think>a b"], Ending::Length), [content(" <think>a ")]);
+}
+
+#[test]
+fn a_stop_string_leaves_a_whole_call_or_none() {
+    for whole in [HERMES, XML] {
+        assert_eq!(stopped(PROMPT, whole, "</tool_call>"), [counted()]);
+        assert_eq!(stopped(PROMPT, &format!("{whole}\n\n{whole}"), "\n\n"), [counted()]);
+        assert_eq!(stopped(PROMPT, whole, "1"), [content(whole.split('1').next().unwrap())]);
+    }
+    let start = "<tool_call>\n<function=f>\n<parameter=text>\n<function>\n</function>";
+    assert_eq!(stopped(PROMPT, &format!("{start}\n\nmore"), "\n\n"), [content(start)]);
+}
+
+#[test]
 fn tags_out_of_place_are_content() {
     for text in [" a <think>b</think> ", "</think>a", "a </tool_call>", "<thin", " \n"] {
         assert_eq!(split(PROMPT, text), [content(text)]);
     }
-    assert_eq!(joined(ReplyParser::new(PROMPT, &[]), &[HERMES]), [content(HERMES)]);
+    let without_tools = ReplyParser::new(PROMPT, &[]);
+    assert_eq!(joined(without_tools, &[HERMES], Ending::EndToken), [content(HERMES)]);
 }
 
 #[test]
@@ -134,7 +225,6 @@ fn a_malformed_call_is_content_and_spares_the_next() {
         "a <tool_call> b",
         "a\n<tool_call>\n{\"name\": \"f\"\n</tool_call>",
         "<tool_call>\n{\"name\": \"f}\n</tool_call>",
-        "<tool_call>\n{\"name\": \"f\"}",
         "<tool_call>{\"name\": \"f\", \"arguments\": [1]}</tool_call>",
         "<tool_call>{\"name\": \"f\", \"parameters\": {\"count\": 1}}</tool_call>",
         "<tool_call><function=f>a</function></tool_call>",
@@ -150,7 +240,7 @@ fn a_call_that_is_cut_off_is_content() {
     for whole in [HERMES, XML] {
         for end in 0..whole.len() {
             let text = format!("a\n{}", &whole[..end]);
-            assert_eq!(split(PROMPT, &text), [content(&text)]);
+            assert_eq!(cut_off(PROMPT, &text), [content(&text)]);
         }
     }
 }
@@ -163,42 +253,6 @@ fn only_what_a_tag_could_claim_is_held_back() {
     assert_eq!(parser.push("</think>b <"), [content("b")]);
     assert_eq!(parser.push("tool_call> c"), [content(" <tool_call> c")]);
     assert_eq!(parser.push(HERMES), [counted()]);
+    assert_eq!(parser.push(r#"{"a": "#), [content(r#"{"a":"#)]);
     assert_eq!(ReplyParser::new(PROMPT, &[]).push("a <tool "), [content("a <tool ")]);
-}
-
-fn answers() -> impl Strategy<Value = String> {
-    let tags = "<think>|</think>|<tool_call>|</tool_call>|<function=f>|</function>|</parameter>";
-    let scraps = "<parameter=text>|{\"name\": \"f\"}|<|</t|{|\"|\\| |\n|a|é";
-    let parts = tags.split('|').chain(scraps.split('|')).chain([HERMES, XML]);
-    let part = prop::sample::select(parts.collect::<Vec<_>>());
-    prop::collection::vec(part, 0..16).prop_map(|parts| parts.concat())
-}
-
-proptest! {
-    #![proptest_config(ProptestConfig {
-        cases: 2000,
-        rng_seed: RngSeed::Fixed(1),
-        failure_persistence: None,
-        ..ProptestConfig::default()
-    })]
-
-    #[test]
-    fn it_does_not_matter_where_the_text_is_cut(
-        text in answers(),
-        prompt in prop::sample::select(vec![PROMPT, THINKING_PROMPT]),
-        cuts in prop::collection::vec(any::<bool>(), 1..20),
-    ) {
-        let mut cuts = cuts.into_iter().cycle();
-        let parts: Vec<_> = text.split_inclusive(|_| cuts.next().unwrap()).collect();
-        prop_assert_eq!(joined(ReplyParser::new(prompt, &tools()), &parts), split(prompt, &text));
-    }
-
-    #[test]
-    fn an_answer_without_thinking_or_calls_comes_out_whole(text in answers()) {
-        let text = format!("a{text}");
-        let pieces = split(PROMPT, &text);
-        if !pieces.iter().any(|piece| matches!(piece, Piece::Call { .. })) {
-            prop_assert_eq!(pieces, [content(&text)]);
-        }
-    }
 }

@@ -1,0 +1,80 @@
+use proptest::prelude::*;
+use proptest::sample::select;
+use proptest::test_runner::RngSeed;
+
+use super::repairs::xml;
+use super::*;
+
+fn answers() -> impl Strategy<Value = String> {
+    let tags = "<think>|</think>|<tool_call>|</tool_call>|<function=f>|</function>|</parameter>";
+    let scraps =
+        "<parameter=text>|<parameter=count>\n|{\"name\": \"f\"}|<|</t|{|}|\"|\\| |\n|\n|a|é";
+    let calls = [HERMES, XML, &XML[..45], &XML[12..], &XML[44..], &HERMES[..35]];
+    let part = select(tags.split('|').chain(scraps.split('|')).chain(calls).collect::<Vec<_>>());
+    prop::collection::vec(part, 0..16).prop_map(|parts| parts.concat())
+}
+
+fn endings() -> impl Strategy<Value = Ending> {
+    select(vec![Ending::EndToken, Ending::Length])
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        cases: 3000,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn it_does_not_matter_where_the_text_is_cut(
+        text in answers(),
+        prompt in select(vec![PROMPT, THINKING_PROMPT]),
+        stops in prop::collection::vec(select(vec!["\n\n", "é", "a<", "</tool_call>"]), 0..2),
+        ending in endings(),
+        cuts in prop::collection::vec(any::<bool>(), 1..20),
+    ) {
+        let stops = stops.into_iter().map(String::from).collect();
+        let parser = ReplyParser::new(prompt, &tools()).with_stops(stops);
+        let mut cuts = cuts.into_iter().cycle();
+        let parts: Vec<_> = text.split_inclusive(|_| cuts.next().unwrap()).collect();
+        prop_assert_eq!(joined(parser.clone(), &parts, ending), joined(parser, &[&text], ending));
+    }
+
+    #[test]
+    fn an_answer_without_thinking_or_calls_comes_out_whole(text in answers()) {
+        let text = format!("a{text}");
+        let pieces = split(PROMPT, &text);
+        if !pieces.iter().any(|piece| matches!(piece, Piece::Call { .. })) {
+            prop_assert_eq!(pieces, [content(&text)]);
+        }
+    }
+
+    #[test]
+    fn thinking_that_closes_is_all_reasoning(text in answers()) {
+        let thought = format!("a{}", text.replace("</think>", ""));
+        let pieces = split(THINKING_PROMPT, &format!("{thought}\n</think>\n\nb"));
+        prop_assert_eq!(pieces, [reasoning(thought.trim_end()), content("b")]);
+    }
+
+    /// Each tag but a name is written from none to two times, and the reply may end anywhere.
+    #[test]
+    fn no_call_has_the_text_of_another(
+        repeats in prop::collection::vec(select(vec![0, 1, 1, 1, 1, 2]), 15),
+        kept in 1..45_usize,
+        ending in endings(),
+    ) {
+        let mut repeats = repeats.into_iter();
+        let whole = "[ ( text= a ; maybe= b ; ) ] [ ( text= c ; maybe= d ; ) ] [ ( text= e ; maybe= f ; ) ]";
+        let words = whole.split(' ').flat_map(|word| {
+            vec![word; if "[;)]".contains(word) { repeats.next().unwrap() } else { 1 }]
+        });
+        let text = xml(&words.take(kept).collect::<Vec<_>>().join(" "));
+        let meant = [("a", "b"), ("c", "d"), ("e", "f")].map(|(text, maybe)| json!({"text": text, "maybe": maybe}));
+        for piece in joined(ReplyParser::new(PROMPT, &tools()), &[&text], ending) {
+            if let Piece::Call { arguments, .. } = piece {
+                prop_assert!(meant.contains(&serde_json::from_str(&arguments).unwrap()), "{arguments} in {text}");
+            }
+        }
+    }
+}

@@ -1,0 +1,10 @@
+//! `<function=NAME><parameter=KEY>VALUE</parameter></function>`, the call of Qwen3-Coder and Qwen3.5.
+//!
+//! Nothing in a value is escaped, and models drop and repeat tags, so a tag is judged by what is
+//! around it. `reader` finds where a call ends, and `parameters` then divides it.
+
+mod parameters;
+mod reader;
+mod schema;
+
+pub(super) use reader::XmlReader;
