@@ -4,14 +4,16 @@ use std::fs::{self, File, Permissions};
 use std::io::{self, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Once, RwLock};
+use std::sync::{Mutex, Once, PoisonError, RwLock};
 
-use tempfile::NamedTempFile;
+use tempfile::{NamedTempFile, TempPath};
 
 const STREAMS: [&str; 4] = ["/dev/stdout", "/dev/stderr", "/dev/fd", "/proc/self/fd"];
 
 /// Writes share this lock, and an exiting process takes it for good.
 static WRITES: RwLock<()> = RwLock::new(());
+/// The files of [`Replacement`]s, which an exiting process removes.
+static REPLACEMENTS: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
 
 /// Replaces `path`, or the file that it links to, with `bytes`. A failure leaves nothing behind.
 pub fn write_atomically(path: &Path, bytes: &[u8]) -> io::Result<()> {
@@ -35,6 +37,68 @@ pub fn write_together(files: &[(PathBuf, Vec<u8>)]) -> io::Result<()> {
     outcome.inspect_err(|_| placed.iter().for_each(|path| drop(fs::remove_file(path))))
 }
 
+/// Writes each file under the first of `names` in `folder` that is free, even while other processes
+/// do the same. All appear or none.
+pub fn write_new(
+    folder: &Path,
+    mut names: impl Iterator<Item = String>,
+    files: &[Vec<u8>],
+) -> io::Result<Vec<PathBuf>> {
+    let _writing = WRITES.read();
+    let drafts = files.iter().map(|bytes| partial_file(&folder.join("."), bytes));
+    let mut placed = Vec::new();
+    let place = |mut draft: NamedTempFile| {
+        for path in names.by_ref().map(|name| folder.join(name)) {
+            match draft.persist_noclobber(&path) {
+                Ok(_) => {
+                    placed.push(path);
+                    return Ok(());
+                }
+                Err(taken) if taken.error.kind() == io::ErrorKind::AlreadyExists => {
+                    draft = taken.file
+                }
+                Err(failure) => return Err(failure.error),
+            }
+        }
+        Err(io::Error::from(io::ErrorKind::AlreadyExists))
+    };
+    let outcome = drafts.collect::<io::Result<Vec<_>>>()?.into_iter().try_for_each(place);
+    outcome.inspect_err(|_| placed.iter().for_each(|path| drop(fs::remove_file(path))))?;
+    Ok(placed)
+}
+
+/// A file that is written bit by bit, and may take another's place while still open. Dropping it
+/// before that removes it.
+pub struct Replacement(TempPath);
+
+impl Replacement {
+    pub fn beside(path: &Path) -> io::Result<Self> {
+        let _writing = WRITES.read();
+        let file = partial_file(path.parent().ok_or(io::ErrorKind::InvalidInput)?, &[])?;
+        REPLACEMENTS.lock().unwrap_or_else(PoisonError::into_inner).push(file.path().into());
+        Ok(Self(file.into_temp_path()))
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.0
+    }
+
+    pub fn replace(self, path: &Path) -> io::Result<()> {
+        Ok(self.0.persist(path)?)
+    }
+}
+
+fn partial_file(folder: &Path, bytes: &[u8]) -> io::Result<NamedTempFile> {
+    // A node hashes every file whose name begins with a digit.
+    let mut file = tempfile::Builder::new()
+        .prefix(".partial-")
+        .permissions(Permissions::from_mode(0o666))
+        .tempfile_in(folder)?;
+    file.write_all(bytes)?;
+    file.as_file().sync_all()?;
+    Ok(file)
+}
+
 /// A whole file beside its place. Dropping it removes it.
 struct Draft {
     file: NamedTempFile,
@@ -44,13 +108,7 @@ struct Draft {
 impl Draft {
     fn write(path: &Path, bytes: &[u8]) -> io::Result<Self> {
         let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
-        // A node hashes every file whose name begins with a digit.
-        let mut file = tempfile::Builder::new()
-            .prefix(".partial-")
-            .permissions(Permissions::from_mode(0o666))
-            .tempfile_in(path.parent().ok_or(io::ErrorKind::InvalidInput)?)?;
-        file.write_all(bytes)?;
-        file.as_file().sync_all()?;
+        let file = partial_file(path.parent().ok_or(io::ErrorKind::InvalidInput)?, bytes)?;
         Ok(Self { file, path })
     }
 
@@ -66,6 +124,8 @@ impl Draft {
 pub fn wait_for_writes() {
     static CLOSED: Once = Once::new();
     CLOSED.call_once(|| std::mem::forget(WRITES.write()));
+    let replacements = REPLACEMENTS.lock().unwrap_or_else(PoisonError::into_inner);
+    replacements.iter().for_each(|path| drop(fs::remove_file(path)));
 }
 
 #[cfg(test)]
@@ -107,6 +167,26 @@ mod tests {
         fs::remove_dir(&files[1].0).unwrap();
         write_together(&files).unwrap();
         assert!(files.iter().all(|(path, bytes)| fs::read(path).unwrap() == *bytes));
+    }
+
+    #[test]
+    fn writers_at_the_same_time_take_different_names() {
+        let folder = tempfile::tempdir().unwrap();
+        fs::write(folder.path().join("1"), "kept").unwrap();
+        let start = std::sync::Barrier::new(8);
+        let write = |writer: u8| {
+            start.wait();
+            let files = [vec![writer, 0], vec![writer, 1]];
+            let paths = write_new(folder.path(), (0_u32..).map(|it| it.to_string()), &files);
+            paths.unwrap().into_iter().zip(files).collect::<Vec<_>>()
+        };
+        let written: Vec<_> = std::thread::scope(|scope| {
+            let writers: Vec<_> = (0..8).map(|writer| scope.spawn(move || write(writer))).collect();
+            writers.into_iter().flat_map(|writer| writer.join().unwrap()).collect()
+        });
+        assert!(written.iter().all(|(path, bytes)| fs::read(path).unwrap() == *bytes));
+        assert_eq!(fs::read(folder.path().join("1")).unwrap(), b"kept");
+        assert_eq!(fs::read_dir(&folder).unwrap().count(), 17);
     }
 
     #[test]
