@@ -7,7 +7,7 @@ use std::sync::Arc;
 use crynux_protocol::diffusion::{Image, ImageJob, Pipeline};
 
 use crate::engine::{Completion, Engine, EngineError, Model, Task, TaskEvent};
-use crate::output::write_together;
+use crate::output::{encode_png, write_together};
 
 /// Dropping it cancels the task.
 pub struct Painting {
@@ -83,13 +83,6 @@ impl Pictures {
     }
 
     fn png(&self, image: &Image) -> Vec<u8> {
-        let mut file = Vec::new();
-        let mut encoder = png::Encoder::new(&mut file, self.width as u32, self.height as u32);
-        encoder.set_color(png::ColorType::Rgb);
-        // A node is paid for being first, and harder work would gain little on such pictures.
-        encoder.set_compression(png::Compression::Fast);
-        let written = encoder.write_header().and_then(|mut it| it.write_image_data(&image.rgb));
-        written.expect("the pixels fill the picture");
-        file
+        encode_png(self.width as u32, self.height as u32, &image.rgb)
     }
 }
