@@ -19,6 +19,8 @@ pub struct Fields {
     prefix: String,
     entries: Entries,
     last_found: usize,
+    /// Indices of entries.
+    taken: Vec<usize>,
 }
 
 impl Fields {
@@ -30,10 +32,13 @@ impl Fields {
         self.entries.iter().all(|(key, _)| keys.contains(&key.as_str()))
     }
 
-    /// The places of the values that nothing has taken.
+    /// The places of the keys that nothing has taken.
     pub fn unread(&self) -> impl Iterator<Item = String> {
-        let left = self.entries.iter().filter(|(_, value)| !matches!(value, Json::Null));
-        left.map(|(key, _)| format!("{}{key}", self.prefix))
+        let left = self.entries.iter().enumerate().filter(|(at, _)| !self.taken.contains(at));
+        left.map(|(_, (key, _))| {
+            let is_repeat = self.taken.iter().any(|&at| self.entries[at].0 == *key);
+            format!("{}{}{key}", if is_repeat { "a repeated " } else { "" }, self.prefix)
+        })
     }
 
     /// Which copy of a repeated key counts depends on the lookups before it, as pydantic's search
@@ -51,6 +56,7 @@ impl Fields {
 
     fn take(&mut self, key: &str) -> Option<Field> {
         let value = mem::replace(self.find(key)?, Json::Null);
+        self.taken.push(self.last_found);
         Some(Field { place: format!("{}{key}", self.prefix), value })
     }
 
@@ -123,12 +129,12 @@ impl Field {
 
     pub fn fields(self) -> Result<Fields, TaskError> {
         let Json::Object(entries) = self.value else { return Err(self.expected("an object")) };
-        Ok(Fields { prefix: format!("{}.", self.place), entries, last_found: 0 })
+        Ok(Fields { prefix: format!("{}.", self.place), entries, last_found: 0, taken: Vec::new() })
     }
 
     pub fn list<T>(
         self,
-        read: impl Fn(Field) -> Result<T, TaskError>,
+        mut read: impl FnMut(Field) -> Result<T, TaskError>,
     ) -> Result<Vec<T>, TaskError> {
         let Json::List(items) = self.value else { return Err(self.expected("a list")) };
         let item =

@@ -26,16 +26,18 @@ pub enum Block {
 }
 
 impl Message {
-    pub(super) fn read(field: Field) -> Result<Self, TaskError> {
+    pub(super) fn read(field: Field, ignored: &mut dyn FnMut(String)) -> Result<Self, TaskError> {
         let mut fields = field.fields()?;
-        Ok(Self {
+        let message = Self {
             role: fields
                 .optional("role", |role| role.one_of(&["system", "user", "assistant", "tool"]))?,
             content: fields.optional("content", |content| content.or_null(Content::read))?,
             tool_call_id: fields.optional("tool_call_id", |id| id.or_null(Field::string))?,
             tool_calls: fields
                 .optional("tool_calls", |calls| calls.or_null(|calls| calls.list(Field::object)))?,
-        })
+        };
+        fields.unread().for_each(ignored);
+        Ok(message)
     }
 
     /// Whether it holds an image that some versions of Python take and others call invalid.

@@ -53,6 +53,11 @@ pub struct GenerationConfig {
 impl LlmTask {
     /// Checks the schema only. [`prepare`](super::prepare()) checks that the values can run.
     pub fn parse(json: &str) -> Result<Self, TaskError> {
+        Self::parse_naming(json, &mut drop)
+    }
+
+    /// The same, and tells `ignored` the place of each key that the stock schema drops.
+    pub fn parse_naming(json: &str, ignored: &mut dyn FnMut(String)) -> Result<Self, TaskError> {
         if json.len() as u64 > MAX_TASK_BYTES {
             return Err(TaskError::unsupported(format_args!(
                 "a task over {} MiB",
@@ -63,10 +68,10 @@ impl LlmTask {
         let dtype = |name: Field| name.one_of(&["float16", "bfloat16", "float32", "auto"]);
         let task = Self {
             model: fields.required("model")?.non_empty_string()?,
-            messages: fields.required("messages")?.list(Message::read)?,
+            messages: fields.required("messages")?.list(|it| Message::read(it, ignored))?,
             tools: fields.nullable("tools", |tools| tools.list(Field::object))?,
             generation_config: fields
-                .nullable("generation_config", GenerationConfig::read)?
+                .nullable("generation_config", |it| GenerationConfig::read(it, ignored))?
                 .unwrap_or_default(),
             template_args: fields.nullable("template_args", Field::object)?.unwrap_or_default(),
             seed: fields.optional("seed", Field::integer)?.unwrap_or(0),
@@ -74,6 +79,7 @@ impl LlmTask {
             quantize_bits: fields.nullable("quantize_bits", quantize_bits)?,
             origin: Origin::Crynux,
         };
+        fields.unread().for_each(ignored);
         if task.messages.iter().any(Message::has_surplus_padding) {
             return Err(TaskError::unsupported(
                 "base64 with surplus padding, which only some versions of Python accept,",
@@ -138,9 +144,9 @@ fn quantize_bits(field: Field) -> Result<u8, TaskError> {
 }
 
 impl GenerationConfig {
-    fn read(field: Field) -> Result<Self, TaskError> {
+    fn read(field: Field, ignored: &mut dyn FnMut(String)) -> Result<Self, TaskError> {
         let mut fields = field.fields()?;
-        Ok(Self {
+        let config = Self {
             max_new_tokens: fields.optional("max_new_tokens", Field::integer)?,
             stop_strings: fields.optional("stop_strings", |strings| strings.list(Field::string))?,
             do_sample: fields.optional("do_sample", Field::boolean)?,
@@ -152,6 +158,8 @@ impl GenerationConfig {
             min_p: fields.optional("min_p", Field::float)?,
             repetition_penalty: fields.optional("repetition_penalty", Field::float)?,
             num_return_sequences: fields.optional("num_return_sequences", Field::integer)?,
-        })
+        };
+        fields.unread().for_each(ignored);
+        Ok(config)
     }
 }

@@ -33,6 +33,14 @@ fn prompt(tokenizer: &Tokenizer, fields: Value) -> Result<String, TaskError> {
 }
 
 #[test]
+fn the_unused_copy_of_a_repeated_key_is_named() {
+    let task = r#"{"model": "a/b", "messages": [], "seed": 1, "seed": 2, "tools": [{"a": 1}]}"#;
+    let mut ignored = Vec::new();
+    LlmTask::parse_naming(task, &mut |key| ignored.push(key)).unwrap();
+    assert_eq!(ignored, ["a repeated seed"]);
+}
+
+#[test]
 fn only_what_the_stock_schema_refuses_is_invalid() {
     let block = |block: Value| json!({"messages": [{"content": [block]}]});
     let config = |config: Value| json!({"generation_config": config});

@@ -93,6 +93,7 @@ impl Scheduler {
             }
             unread.extend(given.unread());
         }
+        unread.extend(fields.unread());
         Ok(Self { method, args })
     }
 }

@@ -4,7 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 
 const MAX_SIDE: usize = 4096;
-const MAX_PIXELS: usize = 2048 * 2048;
+pub const MAX_PIXELS: usize = 2048 * 2048;
 /// diffusers refuses any other side, whatever the VAE.
 const GRAIN: usize = 8;
 

@@ -97,15 +97,15 @@ impl ImageTask {
         }
         let mut fields = Fields::of_task(syntax::parse(json)?)?;
         fields.optional("version", |version| version.one_of(&VERSIONS))?;
-        let (base, variant) = base_model(fields.required("base_model")?)?;
+        let mut idle_fields = Vec::new();
+        let (base, variant) = base_model(fields.required("base_model")?, &mut idle_fields)?;
         let dtype = |name: Field| name.one_of(&["float16", "bfloat16", "float32", "auto"]);
         let dtype = fields.optional("dtype", dtype)?.and_then(|name| name.parse().ok());
         let unet = name(&mut fields, "unet")?;
         let prompt = fields.required("prompt")?.non_empty_string()?;
         let negative_prompt = name(&mut fields, "negative_prompt")?.unwrap_or_default();
-        let mut idle_fields = Vec::new();
         let config = Config::read(fields.required("task_config")?, &mut idle_fields)?;
-        let (lora, weight) = fields.nullable("lora", lora)?.unzip();
+        let (lora, weight) = fields.nullable("lora", |it| lora(it, &mut idle_fields))?.unzip();
         let controlnet = fields.nullable("controlnet", add_on)?;
         let scheduler = fields
             .optional("scheduler", |it| Scheduler::read(it, &mut idle_fields))?
@@ -179,24 +179,31 @@ fn name(fields: &mut Fields, key: &str) -> Result<Option<String>, TaskError> {
     Ok(fields.optional(key, Field::string)?.filter(|name| !name.is_empty()))
 }
 
-fn base_model(field: Field) -> Result<(String, Option<String>), TaskError> {
+fn base_model(
+    field: Field,
+    unread: &mut Vec<String>,
+) -> Result<(String, Option<String>), TaskError> {
     match field.value {
         Json::String(_) => Ok((field.non_empty_string()?, None)),
         Json::Object(_) => {
             let mut fields = field.fields()?;
             let name = fields.required("name")?.non_empty_string()?;
-            Ok((name, fields.nullable("variant", Field::string)?))
+            let variant = fields.nullable("variant", Field::string)?;
+            unread.extend(fields.unread());
+            Ok((name, variant))
         }
         _ => Err(field.expected("a name, or an object with a name and a variant")),
     }
 }
 
 /// At full strength, as on the stock worker, and the weight that the task asks for.
-fn lora(field: Field) -> Result<(Lora, f64), TaskError> {
+fn lora(field: Field, unread: &mut Vec<String>) -> Result<(Lora, f64), TaskError> {
     let mut fields = field.fields()?;
     let model = fields.required("model")?.non_empty_string()?;
     let file = name(&mut fields, "weight_file_name")?;
-    Ok((Lora { model, file, strength: 1.0 }, fields.optional("weight", percent)?.unwrap_or(1.0)))
+    let weight = fields.optional("weight", percent)?.unwrap_or(1.0);
+    unread.extend(fields.unread());
+    Ok((Lora { model, file, strength: 1.0 }, weight))
 }
 
 /// Up to 1 it is a fraction already.

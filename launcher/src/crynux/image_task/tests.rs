@@ -41,6 +41,20 @@ fn values_are_read_as_the_stock_worker_reads_them() {
 }
 
 #[test]
+fn an_unknown_key_is_named_at_every_level() {
+    let task = parse(json!({
+        "base_model": {"name": "a/b", "varient": "fp16"},
+        "task_config": {"step": 4},
+        "lora": {"model": "c/d", "file": "e"},
+        "scheduler": {"method": "LCMScheduler", "args": {"beta": 1}, "arguments": {}},
+        "negative": null,
+    }));
+    let places = "base_model.varient task_config.step lora.file scheduler.args.beta \
+                  scheduler.arguments negative";
+    assert_eq!(task.unwrap().idle_fields.join(" "), places);
+}
+
+#[test]
 fn only_the_schema_s_failures_are_invalid_and_each_refusal_names_its_field() {
     use TaskErrorKind::{ArgsInvalid, Execution};
     let model = json!({"model": "c/d"});
