@@ -1,18 +1,19 @@
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::builder::{PossibleValuesParser, RangedU64ValueParser};
 
 use super::exit::Failure;
 use super::options::{DTypeChoice, Shared, print};
-use super::{progress, run};
+use super::{progress, run, stdin};
 use crate::cluster::ClusterOptions;
 use crate::crynux::TaskError;
 use crate::crynux::image_task::{
     ImageSize, ImageTask, Lora, MAX_GUIDANCE, MAX_IMAGES, MAX_SEED, MAX_STEPS, Recipe, Scheduler,
 };
 use crate::devices::{Machine, Replicas};
-use crate::painter::{Outline, Painter};
+use crate::output::write_new;
+use crate::painter::{Outline, Painter, Pictures};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -20,17 +21,18 @@ pub struct Args {
     #[arg(long, value_name = "M")]
     model: String,
 
-    /// What to draw. `word+`, `word-` and `(some words)1.3` weigh its parts
+    /// What to draw (- is stdin). `word+`, `word-` and `(some words)1.3` weigh its parts
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     prompt: String,
 
-    /// What to steer away from
+    /// What to steer away from (- is stdin)
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     negative_prompt: Option<String>,
 
-    /// The PNG to write. Several images are numbered, as in image-0.png
-    #[arg(long, short, value_name = "FILE", default_value = "image.png")]
-    output: PathBuf,
+    /// The PNG to write. Several images are numbered, as in cat-0.png [default: the first free
+    /// name of image.png, image-1.png…]
+    #[arg(long, short, value_name = "FILE")]
+    output: Option<PathBuf>,
 
     /// How many images to draw
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = between(1, MAX_IMAGES))]
@@ -118,14 +120,18 @@ pub fn main(args: &Args) -> Result<()> {
     let Some(seat) = shared.take_seat(&args.cluster, vec![args.model.clone()])? else {
         return Ok(());
     };
-    let is_png = args.output.extension().is_some_and(|it| it.eq_ignore_ascii_case("png"));
-    ensure!(is_png, "images are written as PNG, so --output must end in .png");
-    (0..args.images).try_for_each(|index| run::check_destination(&args.path(index), "an image"))?;
+    args.check_output()?;
+    let negative_prompt = args.negative_prompt.as_deref().unwrap_or_default();
+    let texts =
+        [("--prompt", args.prompt.as_ref()), ("--negative-prompt", negative_prompt.as_ref())];
+    stdin::check_one_reader(texts)?;
+    let prompt = stdin::prompt(&args.prompt)?;
+    let negative_prompt = stdin::text_of("--negative-prompt", negative_prompt)?;
 
     let site = seat.open(Replicas::ONE)?;
     let machine = &site.machine;
     let outline = Outline::fetch(&args.weights.recipe(&args.model, machine)?, &shared.hub)?;
-    let task = args.task(&outline);
+    let task = args.task(&outline, prompt, negative_prompt);
     let painter = Painter::open(&outline, task.size, machine, &shared.plan, &shared.hub)?;
     if args.weights.variant.is_some() {
         painter.outline.warn_of_absent_variant();
@@ -140,18 +146,17 @@ pub fn main(args: &Args) -> Result<()> {
     run::announce(&painter.model, machine);
 
     let pictures = progress::follow(painting).map_err(Failure::from)?;
-    let paths = pictures.write(|index| args.path(index));
-    let paths = paths.with_context(|| format!("cannot write {}", args.output.display()))?;
+    let paths = args.write(&pictures)?;
     paths.iter().try_for_each(|path| print(&format!("{}\n", path.display())))
 }
 
 impl Args {
-    fn task(&self, outline: &Outline) -> ImageTask {
+    fn task(&self, outline: &Outline, prompt: String, negative_prompt: String) -> ImageTask {
         let (recipe, seed) = (outline.recipe.clone(), self.seed as u64);
-        let usual = outline.habits().task(recipe, self.prompt.clone(), seed);
+        let usual = outline.habits().task(recipe, prompt, seed);
         let scheduler = self.scheduler.as_deref().and_then(Scheduler::named);
         ImageTask {
-            negative_prompt: self.negative_prompt.clone().unwrap_or_default(),
+            negative_prompt,
             size: self.size.unwrap_or(usual.size),
             steps: self.steps.unwrap_or(usual.steps),
             images: self.images,
@@ -162,13 +167,33 @@ impl Args {
         }
     }
 
-    fn path(&self, index: usize) -> PathBuf {
-        if self.images == 1 {
-            return self.output.clone();
+    fn check_output(&self) -> Result<()> {
+        let Some(output) = &self.output else { return run::check_writable(Path::new(".")) };
+        let is_png = output.extension().is_some_and(|it| it.eq_ignore_ascii_case("png"));
+        ensure!(is_png, "images are written as PNG, so --output must end in .png");
+        let mut paths = (0..self.images).map(|index| self.path(output, index));
+        paths.try_for_each(|path| run::check_destination(&path, "an image"))
+    }
+
+    fn write(&self, pictures: &Pictures) -> Result<Vec<PathBuf>> {
+        if let Some(output) = &self.output {
+            let paths = pictures.write(|index| self.path(output, index));
+            return paths.with_context(|| format!("cannot write {}", output.display()));
         }
-        let mut name = self.output.file_stem().unwrap_or_default().to_owned();
+        let names = (0_u64..).map(|number| match (number, self.images) {
+            (0, 1) => "image.png".into(),
+            _ => format!("image-{number}.png"),
+        });
+        write_new(Path::new(""), names, &pictures.pngs()).context("cannot write in this folder")
+    }
+
+    fn path(&self, output: &Path, index: usize) -> PathBuf {
+        if self.images == 1 {
+            return output.into();
+        }
+        let mut name = output.file_stem().unwrap_or_default().to_owned();
         name.push(format!("-{index}.png"));
-        self.output.with_file_name(name)
+        output.with_file_name(name)
     }
 }
 

@@ -20,6 +20,7 @@ mod run;
 mod seat;
 mod serve;
 mod setup;
+mod stdin;
 mod verify;
 
 pub use app::main;

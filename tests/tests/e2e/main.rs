@@ -6,6 +6,7 @@ mod chaos;
 mod chat_model;
 mod ddp;
 mod doctor;
+mod earlier_results;
 mod exec;
 mod families;
 mod faults;

@@ -85,3 +85,18 @@ fn only_a_crynux_task_runs_past_the_tokenizers_end_token() {
     assert_eq!([&*printed, &chat], [whole.split(&format!(" {word}")).next().unwrap().trim(); 2]);
     assert!(task.len() > printed.len(), "{task:?}");
 }
+
+#[test]
+fn a_dash_reads_the_prompt_from_stdin() {
+    let run = |prompt: &str, stdin: &str| {
+        let launch = Launch::run_on_cpu(1).option("--model", Tiny::get().model("llama"));
+        launch.option("--max-new-tokens", "16").option("--prompt", prompt).stdin(stdin)
+    };
+    let expected = run("Name a\nriver.", "unread").succeeds();
+    for stdin in ["Name a\nriver.", "Name a\nriver.\n", "\u{feff}Name a\nriver.\r\n"] {
+        assert_eq!(run("-", stdin).succeeds(), expected, "{stdin:?}");
+    }
+    run("-", "\n").fails_with(&["--prompt -", "empty"]);
+    run("-", "").stdin(b"caf\xe9").fails_with(&["stdin", "UTF-8"]);
+    run("-", "Hi").option("--image", "-").fails_with(&["only once", "--prompt -", "--image -"]);
+}

@@ -38,15 +38,25 @@ fn a_report_on_stdout_follows_the_result() {
 }
 
 #[test]
-fn a_failure_leaves_no_earlier_result() {
-    let folder = tempfile::tempdir().unwrap();
-    let files = ["0.json", "report.json", "1.json"].map(|name| folder.path().join(name));
-    files.iter().for_each(|file| fs::write(file, "earlier").unwrap());
-    let launch = Launch::run_on_cpu(1).option("--task", "-").stdin("{");
-    let run = launch.option("--output-dir", folder.path()).option("--report", &files[1]).finish();
-    assert_eq!(run.status.code(), Some(1));
-    assert_eq!(files.map(|file| file.exists()), [false, false, true]);
-    assert!(run.stderr.contains("1.json with the result"), "{}", run.stderr);
+fn ignored_keys_are_named_and_change_no_byte() {
+    let (tasks, expected) = Tiny::get().cases("llama", Mode::DeviceMap);
+    let mut task: Value = serde_json::from_slice(&fs::read(&tasks[0]).unwrap()).unwrap();
+    let run = |task: &Value| {
+        let run = Launch::run_on_cpu(1).option("--task", "-").stdin(task.to_string()).finish();
+        let named = run.stderr.lines().filter_map(|line| line.split_once(" has no effect"));
+        let named: Vec<_> = named.map(|(start, _)| start.rsplit(' ').next().unwrap()).collect();
+        (named.join(" "), run.stdout.trim_end().to_owned())
+    };
+    assert_eq!(run(&task), (String::new(), expected[0].result.clone()));
+
+    task["generation_config"]["temprature"] = 2.into();
+    task["messages"][0]["contents"] = "Hi".into();
+    task["sead"] = Value::Null;
+    let named = "messages[0].contents generation_config.temprature sead";
+    assert_eq!(run(&task), (named.into(), expected[0].result.clone()));
+
+    task["messages"][0].as_object_mut().unwrap().remove("content");
+    assert_eq!(run(&task), (named.into(), String::new()));
 }
 
 #[test]

@@ -4,19 +4,20 @@ use anyhow::Result;
 
 use super::{destinations, logits, prompt, report, tasks};
 use crate::cli::options::{ModelChoice, Shared};
+use crate::cli::stdin;
 use crate::cluster::ClusterOptions;
 use crate::devices::{Machine, Replicas};
-use crate::engine::{Engine, Model, Site, TraceOption};
+use crate::engine::{Model, TraceOption};
 use crate::units::count;
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("input").required(true))]
 pub struct Args {
-    /// Stream the answer to this text
+    /// Stream the answer to this text (- is stdin)
     #[arg(long, value_name = "TEXT", group = "input", allow_hyphen_values = true)]
     pub prompt: Option<String>,
 
-    /// Show a vision model this PNG, JPEG, WebP or GIF before the prompt; repeat it for several
+    /// Show a vision model this PNG, JPEG, WebP or GIF before the prompt (- is stdin); repeat it for several
     #[arg(long, value_name = "FILE", conflicts_with = "task")]
     pub image: Vec<PathBuf>,
 
@@ -74,19 +75,13 @@ pub struct Args {
     pub cluster: ClusterOptions,
 }
 
-impl Args {
-    pub fn start_engine(&self, site: &Site) -> Result<Engine> {
-        let engine = self.shared.start_engine(site);
-        engine.observe(self.trace.start()?);
-        Ok(engine)
-    }
-}
-
 pub fn main(args: &Args) -> Result<()> {
     let models = args.prompt.iter().map(|_| args.model.model.clone()).collect();
     let Some(seat) = args.shared.take_seat(&args.cluster, models)? else { return Ok(()) };
-    let from_stdin = args.task.iter().filter(|task| task.as_os_str() == "-").count();
-    anyhow::ensure!(from_stdin <= 1, "stdin holds one task; give `--task -` only once");
+    let prompt = args.prompt.iter().map(|text| ("--prompt", text.as_ref()));
+    let images = args.image.iter().map(|path| ("--image", path.as_os_str()));
+    let tasks = args.task.iter().map(|path| ("--task", path.as_os_str()));
+    stdin::check_one_reader(prompt.chain(images).chain(tasks))?;
     for (option, path) in [("--logits", &args.logits), ("--latents", &args.latents)] {
         let tasks = args.task.len();
         anyhow::ensure!(
@@ -96,7 +91,7 @@ pub fn main(args: &Args) -> Result<()> {
     }
     destinations::prepare(args)?;
     let finished = match &args.prompt {
-        Some(text) => vec![prompt::run(args, &seat, text)?],
+        Some(text) => vec![prompt::run(args, &seat, &stdin::prompt(text)?)?],
         None => tasks::run(args, &seat)?,
     };
     if let Some(path) = &args.logits {

@@ -2,43 +2,49 @@
 
 use std::fs;
 use std::io::{self, ErrorKind};
-use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
 use super::args::Args;
+use super::earlier::is_our_image;
+use crate::cli::stdin::is_stdin;
 use crate::crynux::image_task::MAX_IMAGES;
 use crate::painter::Pictures;
 
-const RESULT: &str = "0.json";
+pub const RESULT: &str = "0.json";
 
 /// The file for a task's result. `None` is stdout.
 pub fn result_path(args: &Args, index: usize) -> Option<PathBuf> {
-    args.output_dir.as_ref().map(|root| task_folder(args, root, index).join(RESULT))
+    args.output_dir.as_ref().map(|_| task_folder(args, index).join(RESULT))
 }
 
-fn task_folder(args: &Args, root: &Path, index: usize) -> PathBuf {
+pub fn task_folder(args: &Args, index: usize) -> PathBuf {
+    let root = args.output_dir.as_deref().unwrap_or(Path::new("."));
     if args.task.len() == 1 { root.into() } else { root.join(index.to_string()) }
 }
 
-/// The folder for a task that has turned out to make `images`. From one that was named, the files
-/// that it will replace are removed, since after a failure they would pass for its own.
+/// The folder for a task that has turned out to make `images`.
 pub fn prepare_for_images(args: &Args, index: usize, images: usize) -> Result<PathBuf> {
-    let folder = task_folder(args, args.output_dir.as_deref().unwrap_or(Path::new(".")), index);
+    let folder = task_folder(args, index);
     fs::create_dir_all(&folder)
         .with_context(|| format!("cannot make the folder {}", folder.display()))?;
-    let paths = |numbers: Range<usize>| numbers.map(|image| Pictures::numbered(&folder, image));
-    for path in paths(0..images) {
+    for path in (0..images).map(|image| Pictures::numbered(&folder, image)) {
         check(&path, "an image")?;
-        if args.output_dir.is_some() && is_plain_file(&path) {
-            fs::remove_file(&path).with_context(|| format!("cannot replace {}", path.display()))?;
-        }
-    }
-    for path in paths(images..MAX_IMAGES).filter(|path| path.exists()) {
-        tracing::warn!("{} is not this task's, and is left as it is", path.display());
+        ensure!(
+            args.output_dir.is_some() || !path.exists() || is_our_image(&path),
+            "{} is not an earlier task's image, and would be replaced; give --output-dir",
+            path.display()
+        );
     }
     Ok(folder)
+}
+
+pub fn warn_of_other_images(folder: &Path, images: usize) {
+    let paths = (images..MAX_IMAGES).map(|image| Pictures::numbered(folder, image));
+    for path in paths.filter(|path| path.exists()) {
+        tracing::warn!("{} is not this task's, and is left as it is", path.display());
+    }
 }
 
 /// Whether `what` could be written to `path`.
@@ -50,8 +56,7 @@ pub fn check(path: &Path, what: &str) -> Result<()> {
     Ok(())
 }
 
-/// Makes the folders, and removes what an earlier run wrote: after a failure it would pass for
-/// this run's result.
+/// Makes the folders, and checks that each file could be written.
 pub fn prepare(args: &Args) -> Result<()> {
     let results: Vec<_> =
         (0..args.task.len()).filter_map(|index| result_path(args, index)).collect();
@@ -60,26 +65,22 @@ pub fn prepare(args: &Args) -> Result<()> {
             .with_context(|| format!("cannot make the folder {}", folder.display()))?;
     }
 
-    let tasks = args.task.iter().filter(|task| *task != Path::new("-"));
-    let mut taken: Vec<_> = tasks.map(|task| (resolve(task), "a task")).collect();
-    let outputs = || {
-        let results = results.iter().map(|path| (path, "a result"));
-        let report = args.report.iter().map(|path| (path, "the report"));
-        let logits = args.logits.iter().map(|path| (path, "the logits"));
-        let latents = args.latents.iter().map(|path| (path, "the latents"));
-        let trace = args.trace.trace.iter().map(|path| (path, "the trace"));
-        results.chain(report).chain(logits).chain(latents).chain(trace)
-    };
-    for (path, what) in outputs() {
+    let tasks = args.task.iter().map(|path| (path, "a task"));
+    let inputs = tasks.chain(args.image.iter().map(|path| (path, "an image to show")));
+    let inputs = inputs.filter(|(path, _)| !is_stdin(path));
+    let mut taken: Vec<_> = inputs.map(|(path, what)| (resolve(path), what)).collect();
+    let outputs = (results.iter().map(|path| (path, "a result")))
+        .chain(args.report.iter().map(|path| (path, "the report")))
+        .chain(args.logits.iter().map(|path| (path, "the logits")))
+        .chain(args.latents.iter().map(|path| (path, "the latents")))
+        .chain(args.trace.trace.iter().map(|path| (path, "the trace")));
+    for (path, what) in outputs {
         let file = resolve(path);
         if let Some((_, other)) = taken.iter().find(|(known, _)| *known == file) {
             bail!("{} would be both {other} and {what}; give them different paths", path.display());
         }
         taken.push((file, what));
         check(path, what)?;
-    }
-    for (path, _) in outputs().filter(|(path, _)| is_plain_file(path)) {
-        fs::remove_file(path).with_context(|| format!("cannot replace {}", path.display()))?;
     }
     results.iter().for_each(|path| warn_of_strays(folder_of(path)));
     Ok(())
@@ -90,7 +91,7 @@ fn folder_of(path: &Path) -> &Path {
 }
 
 /// Links, pipes and devices are written through, and never removed.
-fn is_plain_file(path: &Path) -> bool {
+pub fn is_plain_file(path: &Path) -> bool {
     path.symlink_metadata().is_ok_and(|metadata| metadata.is_file())
 }
 
@@ -102,7 +103,7 @@ fn resolve(path: &Path) -> PathBuf {
     path.canonicalize().or_else(in_folder).unwrap_or_else(|_| path.into())
 }
 
-fn check_writable(folder: &Path) -> Result<()> {
+pub fn check_writable(folder: &Path) -> Result<()> {
     // The error's own text would name the probe's file.
     let cause = match tempfile::tempfile_in(folder).map_err(|error| error.kind()) {
         Ok(_) => return Ok(()),

@@ -1,5 +1,5 @@
 use std::fs::File;
-use std::io::Read;
+use std::io::{self, Read};
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -7,9 +7,11 @@ use anyhow::{Context, Result, anyhow, ensure};
 use super::args::{Args, announce};
 use super::logits::watched;
 use super::report::Finished;
+use super::trace::Trace;
 use crate::cli::exit::Failure;
 use crate::cli::options::print;
 use crate::cli::seat::Seat;
+use crate::cli::stdin::is_stdin;
 use crate::crynux::{LlmTask, TaskError};
 use crate::engine::{Finish, TaskEvent};
 use crate::hub::Need;
@@ -32,7 +34,7 @@ pub fn run(args: &Args, seat: &Seat, text: &str) -> Result<Finished> {
         "{name} reads only text; --image needs a --model that sees, such as {SMALL_VISION_MODEL}"
     );
     let llm = Llm::open(name, dtype, &site.machine, &shared.plan, &shared.hub)?;
-    let engine = args.start_engine(&site)?;
+    let (engine, trace) = Trace::start_engine(args, &site)?;
     engine.preload(&llm.model);
 
     let max_new_tokens = args.max_new_tokens.map(|tokens| tokens as usize);
@@ -41,6 +43,7 @@ pub fn run(args: &Args, seat: &Seat, text: &str) -> Result<Finished> {
     let tokenizer = llm.tokenizer(prepared.origin).map_err(plainly)?;
     prepared.job = watched(args, prepared.job, &llm.model)?;
     let mut task = engine.submit(&llm.model, prepared.take_request())?;
+    trace.keep()?;
     announce(&llm.model, &site.machine);
 
     let (mut stream, mut line_is_open) = (TextStream::new(tokenizer), false);
@@ -77,9 +80,12 @@ pub fn run(args: &Args, seat: &Seat, text: &str) -> Result<Finished> {
 
 fn read_image(path: &Path) -> Result<ImageFile> {
     let mut bytes = Vec::new();
-    File::open(path)
-        .and_then(|file| file.take(MAX_FILE_BYTES as u64 + 1).read_to_end(&mut bytes))
-        .with_context(|| format!("cannot read {}", path.display()))?;
-    ImageFile::open(bytes, Reading::Displayed)
-        .map_err(|error| anyhow!("{} {error}", path.display()))
+    let mut read =
+        |source: &mut dyn Read| source.take(MAX_FILE_BYTES as u64 + 1).read_to_end(&mut bytes);
+    let (name, outcome) = match is_stdin(path) {
+        true => ("stdin".into(), read(&mut io::stdin())),
+        false => (path.to_string_lossy(), File::open(path).and_then(|mut file| read(&mut file))),
+    };
+    outcome.with_context(|| format!("cannot read {name}"))?;
+    ImageFile::open(bytes, Reading::Displayed).map_err(|error| anyhow!("{name} {error}"))
 }

@@ -8,9 +8,11 @@ use crynux_protocol::description::DType;
 use crynux_protocol::plan::Numerics;
 
 use super::args::{Args, announce};
-use super::destinations::{prepare_for_images, result_path};
+use super::destinations::{prepare_for_images, result_path, task_folder, warn_of_other_images};
+use super::earlier::Earlier;
 use super::logits::watched;
 use super::report::Finished;
+use super::trace::Trace;
 use crate::cli::exit::Failure;
 use crate::cli::options::print;
 use crate::cli::progress;
@@ -24,7 +26,7 @@ use crate::output::write_atomically;
 use crate::painter::{Painter, Painting, Pictures};
 use crate::text_file;
 
-/// Runs every task, even if some fail.
+/// Runs every task, even if some fail, unless that would cost earlier results.
 pub fn run(args: &Args, seat: &Seat) -> Result<Vec<Finished>> {
     let site = seat.open(args.replicas).map_err(TaskError::execution)?;
     if !site.machine.is_cuda() && args.shared.devices.device == DeviceKind::Auto {
@@ -33,18 +35,23 @@ pub fn run(args: &Args, seat: &Seat) -> Result<Vec<Finished>> {
              --device cuda makes this an error"
         );
     }
-    let (engine, machine) = (args.start_engine(&site)?, site.machine);
+    let tasks: Vec<_> = args.task.iter().map(|path| read(args, path)).collect();
+    let is_images = |&index: &usize| matches!(tasks[index], Ok(AnyTask::Images(_)));
+    let mut earlier = Earlier::find(args, (0..tasks.len()).filter(is_images));
+    let at_risk = file_at_risk(args, &tasks, &earlier);
+    let tasks = unless_files_would_go(args, at_risk.as_deref(), tasks)?;
+
+    let ((engine, trace), machine) = (Trace::start_engine(args, &site)?, site.machine);
     let mut batch = Batch { args, machine, engine, models: HashMap::new(), painters: Vec::new() };
-    let started: Vec<_> = args
-        .task
-        .iter()
-        .enumerate()
-        .map(|(index, path)| batch.start(index, &read(path)?))
-        .collect();
+    let started = tasks.into_iter().enumerate().map(|(index, task)| batch.start(index, &task?));
+    let started = unless_files_would_go(args, at_risk.as_deref(), started)?;
+    if started.iter().any(Result::is_ok) {
+        trace.keep()?;
+    }
 
     let (mut finished, mut failures) = (Vec::new(), Vec::new());
     for (started, path) in started.into_iter().zip(&args.task) {
-        match started.and_then(|started| started.finish(args)) {
+        match started.and_then(|started| started.finish(args, &mut earlier)) {
             Ok(task) => finished.push(task),
             Err(error) if args.task.len() == 1 => return Err(error),
             Err(error) => failures.push(error.context(path.display().to_string())),
@@ -57,11 +64,56 @@ pub fn run(args: &Args, seat: &Seat) -> Result<Vec<Finished>> {
     Err(last.context(format!("{} of {} tasks failed", failures.len() + 1, args.task.len())))
 }
 
-fn read(path: &Path) -> Result<String> {
+/// One of the files that a result would replace or remove.
+fn file_at_risk(args: &Args, tasks: &[Result<AnyTask>], earlier: &Earlier) -> Option<PathBuf> {
+    let results = tasks.iter().enumerate().flat_map(|(index, task)| match task {
+        Ok(AnyTask::Images(task)) => {
+            let folder = task_folder(args, index);
+            (0..task.images).map(|image| Pictures::numbered(&folder, image)).collect()
+        }
+        _ => Vec::from_iter(result_path(args, index)),
+    });
+    let mut replaced = results.chain(args.trace.trace.clone());
+    earlier.first().map(PathBuf::from).or_else(|| replaced.find(|path| path.is_file()))
+}
+
+/// A refused task stops the others only if their results would cost the user a file.
+fn unless_files_would_go<T>(
+    args: &Args,
+    at_risk: Option<&Path>,
+    tasks: impl IntoIterator<Item = Result<T>>,
+) -> Result<Vec<Result<T>>> {
+    let check = |(task, path): (Result<T>, &PathBuf)| match (task, at_risk) {
+        (Err(error), Some(file)) if args.task.len() > 1 => {
+            let kept = format!("no result was written, so that {} is kept", file.display());
+            Err(error.context(path.display().to_string()).context(kept))
+        }
+        (task, _) => Ok(task),
+    };
+    tasks.into_iter().zip(&args.task).map(check).collect()
+}
+
+enum AnyTask {
+    Text(Box<LlmTask>),
+    Images(Box<ImageTask>),
+}
+
+/// Names the ignored keys at once, since a misspelt one may be why the task then fails.
+fn read(args: &Args, path: &Path) -> Result<AnyTask> {
     let json = text_file::read_argument(path, MAX_TASK_BYTES).map_err(|error| {
         TaskError::execution(format_args!("cannot read the task {}: {error}", path.display()))
     })?;
-    Ok(json)
+    let file = if args.task.len() > 1 { format!("{}: ", path.display()) } else { String::new() };
+    let mut warn = |key: String| {
+        let key = key.escape_debug();
+        tracing::warn!("{file}{key} has no effect on the stock worker, and so has none here");
+    };
+    if !ImageTask::is_one(&json) {
+        return Ok(AnyTask::Text(LlmTask::parse_naming(&json, &mut warn)?.into()));
+    }
+    let task = ImageTask::parse(&json)?;
+    task.idle_fields.iter().cloned().for_each(warn);
+    Ok(AnyTask::Images(task.into()))
 }
 
 struct Batch<'a> {
@@ -85,16 +137,17 @@ enum Started {
 }
 
 impl Batch<'_> {
-    fn start(&mut self, index: usize, json: &str) -> Result<Started> {
-        if ImageTask::is_one(json) {
-            let task = ImageTask::parse(json);
-            let folder =
-                prepare_for_images(self.args, index, task.as_ref().map_or(1, |it| it.images))?;
-            let painting = self.start_images(&task?)?;
-            return Ok(Started::Images { painting, folder });
-        }
-        let running = self.start_text(&LlmTask::parse(json)?)?.into();
-        Ok(Started::Text { running, path: result_path(self.args, index) })
+    fn start(&mut self, index: usize, task: &AnyTask) -> Result<Started> {
+        Ok(match task {
+            AnyTask::Text(task) => {
+                let running = self.start_text(task)?.into();
+                Started::Text { running, path: result_path(self.args, index) }
+            }
+            AnyTask::Images(task) => {
+                let folder = prepare_for_images(self.args, index, task.images)?;
+                Started::Images { painting: self.start_images(task)?, folder }
+            }
+        })
     }
 
     fn start_images(&mut self, task: &ImageTask) -> Result<Painting> {
@@ -110,10 +163,6 @@ impl Batch<'_> {
         let painter = &self.painters[known.unwrap_or(self.painters.len() - 1)];
         self.engine.preload(&painter.model);
         let painting = painter.prepare(task)?.submit(&self.engine).map_err(Failure::from)?;
-        for field in &task.idle_fields {
-            let field = field.escape_debug();
-            tracing::warn!("{field} has no effect on the stock worker, and so has none here");
-        }
         if known.is_none() {
             announce(&painter.model, &self.machine);
         }
@@ -152,30 +201,38 @@ impl Batch<'_> {
 }
 
 impl Started {
-    fn finish(self, args: &Args) -> Result<Finished> {
+    fn finish(self, args: &Args, earlier: &mut Earlier) -> Result<Finished> {
         match self {
-            Self::Text { running, path } => finish_text(*running, path),
-            Self::Images { painting, folder } => finish_images(painting, &folder, args),
+            Self::Text { running, path } => finish_text(*running, path, earlier),
+            Self::Images { painting, folder } => finish_images(painting, &folder, args, earlier),
         }
     }
 }
 
-fn finish_text(running: Running, path: Option<PathBuf>) -> Result<Finished> {
+fn finish_text(running: Running, path: Option<PathBuf>, earlier: &mut Earlier) -> Result<Finished> {
     let prompt = running.prepared().job.prompt.clone();
     let (result, completion) = running.finish().map_err(Failure::from)?;
-    match path {
-        Some(path) => write_atomically(&path, result.to_json().as_bytes())
+    match &path {
+        Some(path) => write_atomically(path, result.to_json().as_bytes())
             .with_context(|| format!("cannot write {}", path.display()))?,
         None => print(&(result.to_json() + "\n"))?,
     }
+    earlier.remove(path.as_slice())?;
     Ok(Finished { prompt, usage: result.usage, completion })
 }
 
-fn finish_images(painting: Painting, folder: &Path, args: &Args) -> Result<Finished> {
+fn finish_images(
+    painting: Painting,
+    folder: &Path,
+    args: &Args,
+    earlier: &mut Earlier,
+) -> Result<Finished> {
     let pictures =
         progress::follow(painting).map_err(|error| Failure::from(RunError::from(error)))?;
     let paths = (pictures.write(|index| Pictures::numbered(folder, index)))
         .with_context(|| format!("cannot write the images in {}", folder.display()))?;
+    earlier.remove(&paths)?;
+    warn_of_other_images(folder, paths.len());
     if args.output_dir.is_none() {
         paths.iter().try_for_each(|path| print(&format!("{}\n", path.display())))?;
     }

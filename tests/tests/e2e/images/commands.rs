@@ -1,6 +1,7 @@
 //! `run`, `image` and `plan`.
 
 use std::fs;
+use std::path::Path;
 
 use crynux_tests::{Launch, Tiny, chat_task};
 use serde_json::{Value, json};
@@ -18,6 +19,65 @@ fn image_draws_what_the_same_task_draws() {
     assert_eq!(files(folder.path()), ["cat-0.png", "cat-1.png"]);
     let drawn: Vec<_> = printed.lines().map(|path| fs::read(path).unwrap()).collect();
     assert!(drawn == painted(&task(&sd15, json!({}))) && drawn[0] != drawn[1]);
+}
+
+fn image_in(folder: &Path) -> Launch {
+    let launch = Launch::new("image").on_cpu(1).option("--model", model("sd15")).within(folder);
+    launch.args(["--size", "64x40", "--steps", "2"])
+}
+
+#[test]
+fn without_an_output_image_takes_the_next_free_name() {
+    let folder = tempfile::tempdir().unwrap();
+    let image = |prompt| image_in(folder.path()).option("--prompt", prompt);
+    let read = |name: &str| fs::read(folder.path().join(name.trim_end())).unwrap();
+    assert_eq!(image("a cat").succeeds(), "image.png\n");
+    let cat = read("image.png");
+    let [dog, fox] = ["a dog", "a fox"].map(|it| image(it).start()).map(|it| it.finish().stdout);
+    assert_eq!(files(folder.path()), ["image-1.png", "image-2.png", "image.png"]);
+    assert!(read(&dog) != read(&fox));
+    assert_eq!(image("a hen").args(["--images", "2"]).succeeds(), "image-0.png\nimage-3.png\n");
+    assert!(read("image.png") == cat);
+}
+
+#[test]
+fn a_dash_reads_either_prompt_from_stdin() {
+    let folder = tempfile::tempdir().unwrap();
+    let image = |prompt, negative, stdin: &str| {
+        image_in(folder.path())
+            .args(["--prompt", prompt, "--negative-prompt", negative])
+            .stdin(stdin)
+    };
+    let drawn =
+        |launch: Launch| fs::read(folder.path().join(launch.succeeds().trim_end())).unwrap();
+    let expected = drawn(image("a cat", "fog", ""));
+    assert!(drawn(image("-", "fog", "a cat\n")) == expected);
+    assert!(drawn(image("a cat", "-", "fog\n")) == expected);
+    image("-", "-", "a cat").fails_with(&["only once"]);
+}
+
+#[test]
+fn fewer_images_leave_no_earlier_one() {
+    let (folder, sd15) = (tempfile::tempdir().unwrap(), model("sd15"));
+    let drawing = |images: usize| {
+        let mut task = task(&sd15, json!({}));
+        task["task_config"]["num_images"] = images.into();
+        task
+    };
+    run(&drawing(4), folder.path()).succeeds();
+    fs::write(folder.path().join("2.png"), "the user's").unwrap();
+    run(&drawing(1), folder.path()).succeeds();
+    assert_eq!(files(folder.path()), ["0.png", "2.png"]);
+
+    let here = |images| {
+        let launch = Launch::run_on_cpu(1).within(folder.path()).args(["--task", "-"]);
+        launch.stdin(drawing(images).to_string())
+    };
+    here(2).succeeds();
+    here(3).fails_with(&["2.png", "--output-dir"]);
+    here(1).succeeds();
+    assert_eq!(files(folder.path()), ["0.png", "2.png"]);
+    assert_eq!(fs::read(folder.path().join("2.png")).unwrap(), b"the user's");
 }
 
 #[test]
@@ -40,7 +100,7 @@ fn tasks_of_both_kinds_alternate_in_one_run() {
 }
 
 #[test]
-fn a_failure_names_its_cause_and_leaves_no_image() {
+fn a_failure_names_its_cause_and_changes_no_file() {
     let (folder, sd15) = (tempfile::tempdir().unwrap(), model("sd15"));
     let solver = json!({"method": "DPMSolverMultistepScheduler", "args": {"solver_order": 9}});
     for (changes, causes) in [
@@ -52,7 +112,7 @@ fn a_failure_names_its_cause_and_leaves_no_image() {
     ] {
         fs::write(folder.path().join("0.png"), "from an earlier run").unwrap();
         run(&task(&sd15, changes), folder.path()).arg("--offline").fails_with(&causes);
-        assert!(files(folder.path()).is_empty());
+        assert_eq!(pngs(folder.path()), [b"from an earlier run"]);
     }
 }
 

@@ -1,0 +1,83 @@
+//! What earlier runs have left where this one writes. It stays until there is a new result.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use serde_json::Value;
+
+use super::args::Args;
+use super::destinations::{RESULT, is_plain_file, task_folder};
+use crate::crynux::MAX_TASK_BYTES;
+use crate::crynux::image_task::{MAX_IMAGES, MAX_PIXELS};
+use crate::output::is_our_png;
+use crate::painter::Pictures;
+
+pub struct Earlier {
+    /// Those that would pass for this run's.
+    files: Vec<PathBuf>,
+    /// The folders of tasks that this run does not have.
+    folders: Vec<PathBuf>,
+}
+
+impl Earlier {
+    /// `image_tasks` are indices.
+    pub fn find(args: &Args, image_tasks: impl Iterator<Item = usize>) -> Self {
+        let named = [&args.report, &args.logits, &args.latents].into_iter().flatten();
+        let mut files: Vec<_> = named.filter(|path| is_plain_file(path)).cloned().collect();
+        let Some(root) = &args.output_dir else {
+            files.extend(image_tasks.flat_map(|index| our_images(&task_folder(args, index))));
+            return Self { files, folders: Vec::new() };
+        };
+        let is_folder = |path: &PathBuf| path.symlink_metadata().is_ok_and(|it| it.is_dir());
+        let numbered = (0_usize..).map(|index| root.join(index.to_string()));
+        let own = if args.task.len() > 1 { args.task.len() } else { 0 };
+        let mut folders: Vec<_> = numbered.clone().skip(own).take_while(is_folder).collect();
+        // Several tasks make two folders or more.
+        if own + folders.len() == 1 {
+            folders.clear();
+        }
+        for folder in numbered.take(own).chain(folders.clone()).chain([root.clone()]) {
+            files.extend(Some(folder.join(RESULT)).filter(|path| is_our_result(path)));
+            files.extend(our_images(&folder));
+        }
+        Self { files, folders }
+    }
+
+    pub fn first(&self) -> Option<&Path> {
+        self.files.first().map(PathBuf::as_path)
+    }
+
+    /// Removes it all, but for what has just been `written` over.
+    pub fn remove(&mut self, written: &[PathBuf]) -> Result<()> {
+        for path in self.files.drain(..).filter(|it| !written.contains(it) && is_plain_file(it)) {
+            fs::remove_file(&path)
+                .with_context(|| format!("cannot remove the earlier {}", path.display()))?;
+        }
+        // One that holds anything else stays.
+        self.folders.drain(..).for_each(|folder| drop(fs::remove_dir(folder)));
+        Ok(())
+    }
+}
+
+/// A task's images are numbered from 0, with no gap.
+fn our_images(folder: &Path) -> Vec<PathBuf> {
+    let paths = (0..MAX_IMAGES).map(|index| Pictures::numbered(folder, index));
+    paths.take_while(|path| path.exists()).filter(|path| is_our_image(path)).collect()
+}
+
+pub fn is_our_image(path: &Path) -> bool {
+    read(path).is_some_and(|bytes| is_our_png(&bytes, MAX_PIXELS))
+}
+
+fn is_our_result(path: &Path) -> bool {
+    let bytes = read(path).filter(|it| it.starts_with(br#"{"model": ""#) && it.ends_with(b"}}"));
+    let result = bytes.and_then(|bytes| serde_json::from_slice::<Value>(&bytes).ok());
+    let keys = result.as_ref().and_then(Value::as_object).map(|result| result.keys());
+    keys.is_some_and(|keys| keys.eq(["model", "choices", "usage"]))
+}
+
+fn read(path: &Path) -> Option<Vec<u8>> {
+    let metadata = path.symlink_metadata().ok()?;
+    (metadata.is_file() && metadata.len() <= MAX_TASK_BYTES).then(|| fs::read(path).ok())?
+}

@@ -1,0 +1,41 @@
+//! `run --trace`. Ranks are timed from their start, which is before the input has been checked.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+
+use super::args::Args;
+use super::destinations::is_plain_file;
+use crate::engine::{Engine, Site, TraceOption};
+use crate::output::Replacement;
+
+/// Holds the new trace beside an earlier one. Dropping it leaves the earlier one.
+pub struct Trace(Option<(Replacement, PathBuf)>);
+
+impl Trace {
+    pub fn start_engine(args: &Args, site: &Site) -> Result<(Engine, Self)> {
+        let earlier = args.trace.trace.as_ref().and_then(|path| path.canonicalize().ok());
+        let beside = |path: PathBuf| {
+            let draft = Replacement::beside(&path).with_context(|| cannot_write(&path))?;
+            anyhow::Ok((draft, path))
+        };
+        let draft = earlier.filter(|path| is_plain_file(path)).map(beside).transpose()?;
+        let option = match &draft {
+            Some((draft, _)) => TraceOption { trace: Some(draft.path().into()) },
+            None => args.trace.clone(),
+        };
+        let engine = args.shared.start_engine(site);
+        engine.observe(option.start()?);
+        Ok((engine, Self(draft)))
+    }
+
+    /// For when the input has been accepted.
+    pub fn keep(self) -> Result<()> {
+        let Some((draft, path)) = self.0 else { return Ok(()) };
+        draft.replace(&path).with_context(|| cannot_write(&path))
+    }
+}
+
+fn cannot_write(path: &Path) -> String {
+    format!("cannot write the trace {}", path.display())
+}
