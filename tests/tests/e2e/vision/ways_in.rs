@@ -58,6 +58,9 @@ fn only_a_task_ignores_the_orientation() {
     let (plain, turned) = (run("turned-1.png"), run("turned-6.png"));
     assert_eq!(plain, (outcomes[0].text(), json!(outcomes[0].logits_sha256)));
     assert_ne!(plain.0, turned.0);
+    let piped = Launch::run_on_cpu(1).option("--model", &model).option("--prompt", QUESTION);
+    let piped = piped.args(["--max-new-tokens", "12", "--image", "-"]).stdin(file("turned-6.png"));
+    assert_eq!(piped.succeeds().trim(), turned.0);
 
     let launch = Launch::new("serve").on_cpu(1).option("--numerics", "reference");
     let served = Served::start(launch.option("--model", &model));
