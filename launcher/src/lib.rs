@@ -27,6 +27,7 @@ pub mod output;
 pub mod painter;
 pub mod planner;
 pub mod prompt;
+pub mod python_json;
 pub mod serve;
 pub mod status;
 pub mod supervisor;

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use crynux_protocol::description::DType;
+use crynux_protocol::description::{DType, Vision};
 use crynux_protocol::job::{Job, Token};
 use crynux_protocol::plan::{Mode, Numerics};
 use crynux_protocol::weights::Weights;
@@ -20,7 +20,7 @@ use crate::devices::Machine;
 use crate::digests::UnreadableFile;
 use crate::engine::{Completion, Engine, EngineError, Finish, Model, Task, TaskEvent};
 use crate::hub::{self, HubError, HubOptions, Need};
-use crate::models::{CheckpointError, ConfigError, FileSet, ModelConfig, Quirks};
+use crate::models::{AbsentTower, CheckpointError, ConfigError, FileSet, ModelConfig, Quirks};
 use crate::planner::{self, PlanError, PlanOptions};
 use crate::prompt::Tokenizer;
 use crate::supervisor::Halt;
@@ -42,6 +42,9 @@ pub enum OpenError {
 impl From<OpenError> for TaskError {
     fn from(error: OpenError) -> Self {
         let summary = match &error {
+            OpenError::Hub(HubError::Damaged { .. }) => {
+                return Self::damaged_model(error).summarised("its files are damaged");
+            }
             OpenError::Hub(absent) if absent.is_absent() => {
                 return Self::model_not_downloaded(error).summarised("its files are not available");
             }
@@ -101,7 +104,7 @@ pub fn describe(
 
 fn read_config(folder: &Path) -> Result<ModelConfig, OpenError> {
     let mut config = ModelConfig::load(folder)?;
-    config.untie_stored_head(folder);
+    config.fit_to_checkpoint(folder);
     Ok(config)
 }
 
@@ -110,6 +113,7 @@ pub struct Llm {
     pub files: FileSet,
     /// The checkpoint's own, which `auto` stands for.
     pub auto_dtype: DType,
+    pub absent_tower: Option<AbsentTower>,
     folder: PathBuf,
     has_own_code: bool,
     quirks: Quirks,
@@ -157,6 +161,7 @@ impl Llm {
             folder,
             has_own_code: config.has_own_code,
             quirks: config.quirks(),
+            absent_tower: config.absent_tower,
             model: Model::new(config.description, weights, dtype, machine, options)?,
             is_on_cards: machine.is_cuda(),
             text: TextSides::default(),
@@ -165,6 +170,12 @@ impl Llm {
 
     pub fn folder(&self) -> &Path {
         &self.folder
+    }
+
+    /// What the configuration describes, whether or not the checkpoint has it.
+    fn vision(&self) -> Option<&Vision> {
+        let absent = self.absent_tower.as_ref().map(|tower| &tower.vision);
+        self.model.description().vision.as_ref().or(absent)
     }
 
     /// For a task that runs at once.
@@ -178,6 +189,9 @@ impl Llm {
     }
 
     fn encode(&self, task: &LlmTask) -> Result<Prepared, TaskError> {
+        if let Some(tower) = self.absent_tower.as_ref().filter(|_| task.has_images()) {
+            return Err(TaskError::execution(tower));
+        }
         let TextSide { tokenizer, defaults, .. } = self.text(task.origin)?;
         let processor = match (task.has_images(), task.origin) {
             (true, origin) => self.processor(origin)?,
@@ -189,7 +203,7 @@ impl Llm {
             crynux::prepare_with_processor(task, tokenizer, defaults, processor, context)?
         } else {
             let prepared = crynux::prepare(task, tokenizer, defaults, self.executor())?;
-            match &self.model.description().vision {
+            match self.vision() {
                 Some(vision) => prepared.on_vision_model(vision.image_token)?,
                 None => prepared,
             }

@@ -18,18 +18,19 @@ pub struct Args {
     hub: HubOptions,
 }
 
-/// Prints the folder that holds the model.
+/// Prints the folder that holds the model, all of whose files have been hashed by then.
 pub fn main(args: &Args) -> Result<()> {
+    let options = &args.hub.rehashing();
     // What cannot run is refused before its weights are fetched.
-    let folder = if hub::is_pipeline(&args.model, &args.hub)? {
+    let folder = if hub::is_pipeline(&args.model, options)? {
         let recipe = Recipe::as_stock(&args.model, args.variant.clone(), None);
-        let outline = Outline::fetch(&recipe, &args.hub)?.complete(&args.hub)?;
+        let outline = Outline::fetch(&recipe, options)?.complete(options)?;
         outline.warn_of_absent_variant();
         outline.sources.base
     } else {
-        llm::describe(&args.model, Need::Config, &args.hub)?;
+        llm::describe(&args.model, Need::Config, options)?;
         ensure!(args.variant.is_none(), "--variant is only for image pipelines");
-        hub::fetch(&args.model, Need::Model, &args.hub)?
+        hub::fetch(&args.model, Need::Model, options)?
     };
     print(&format!("{}\n", folder.display()))
 }

@@ -40,6 +40,7 @@ pub struct Finder {
 impl Finder {
     pub fn copy_of(&self, theirs: &StampedFile) -> Result<StampedFile, String> {
         let path = self.find(&theirs.path)?;
+        hub::check_file(&path, &self.hub).map_err(|error| error.to_string())?;
         StampedFile::now(&path).map_err(|error| UnreadableFile::at(&path)(error).to_string())
     }
 
@@ -86,7 +87,11 @@ mod tests {
         let cache = tempfile::tempdir().unwrap();
         let cached = "models--org--llm/snapshots/abc/model.safetensors";
         std::fs::create_dir_all(cache.path().join(cached)).unwrap();
-        let hub = HubOptions { cache_dir: Some(cache.path().into()), offline: true, proxy: None };
+        let hub = HubOptions {
+            cache_dir: Some(cache.path().into()),
+            offline: true,
+            ..Default::default()
+        };
         let names = [("/data/llm", cache.path().to_str().unwrap()), ("/data/llm2", "org/llm")];
         let finder = Finder { names: names.map(|it| (it.0.into(), it.1.into())).into(), hub };
         let find = |path: &str| finder.find(Path::new(path));

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::{Origin, TaskError};
 use crate::prompt::JsonObject;
-use crate::text_file;
+use crate::{python_json, text_file};
 
 const MAX_FILE_BYTES: u64 = 16 << 20;
 
@@ -33,7 +33,12 @@ impl GenerationDefaults {
         };
         let text = text_file::read(&path, MAX_FILE_BYTES)
             .map_err(|error| unreadable(error.to_string()))?;
-        let values = serde_json::from_str(&text).map_err(|error| unreadable(error.to_string()))?;
+        let mut values: JsonObject =
+            python_json::parse(&text).map_err(|error| unreadable(error.to_string()))?;
+        // A limit that is never reached is none.
+        if values.get("max_time").and_then(python_json::non_finite) == Some(python_json::INFINITY) {
+            values.shift_remove("max_time");
+        }
         Ok(Self { file, values, is_marked: has_own_file && text_file::mark(&path).is_some() })
     }
 

@@ -20,6 +20,8 @@ pub enum TaskErrorKind {
 pub struct TaskError {
     pub kind: TaskErrorKind,
     pub detail: String,
+    /// The model's files are damaged, which the stock worker would not notice.
+    pub is_damage: bool,
     /// What a node is told instead of a detail that may hold text of the task.
     summary: Option<&'static str>,
 }
@@ -31,6 +33,10 @@ impl TaskError {
 
     pub fn model_not_downloaded(detail: impl Display) -> Self {
         Self::new(TaskErrorKind::ModelNotDownloaded, detail)
+    }
+
+    pub fn damaged_model(detail: impl Display) -> Self {
+        Self { is_damage: true, ..Self::model_not_downloaded(detail) }
     }
 
     /// For a detail that may hold the model's name, a path or a template's message.
@@ -64,6 +70,6 @@ impl TaskError {
             let words = other.to_string();
             detail = detail.replace(&words, &words.to_lowercase());
         }
-        Self { kind, detail, summary: None }
+        Self { kind, detail, is_damage: false, summary: None }
     }
 }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Map, Value};
 
-use crate::text_file;
+use crate::{python_json, text_file};
 
 const MAX_BYTES: u64 = 32 << 20;
 
@@ -28,12 +28,8 @@ pub fn text(path: &Path) -> Result<String, FileError> {
     text_file::read(path, MAX_BYTES).map_err(|error| FileError::new(path, error))
 }
 
-pub fn parse(path: &Path, text: &str) -> Result<Object, FileError> {
-    serde_json::from_str(text).map_err(|error| FileError::new(path, error))
-}
-
 pub fn object(path: &Path) -> Result<Object, FileError> {
-    parse(path, &text(path)?)
+    python_json::parse(&text(path)?).map_err(|error| FileError::new(path, error))
 }
 
 pub fn object_or_empty(path: &Path) -> Result<Object, FileError> {

@@ -5,8 +5,8 @@ use std::path::PathBuf;
 
 use super::cache::{Names, Repo};
 use super::client::Client;
-use super::fetch::bring;
 use super::settings::Settings;
+use super::transfer::bring;
 use super::{HubError, HubOptions, names, wanted};
 
 /// Best first. A name is of a format if it has that text anywhere.
@@ -14,9 +14,10 @@ const WEIGHT_FORMATS: [&str; 6] = [".safetensors", ".bin", ".msgpack", ".h5", ".
 
 /// Brings the head of `main` into the cache, whether or not we can run it, and returns its folder.
 ///
-/// The cache stays on the model's earlier commit until the new one is whole.
+/// The cache stays on the model's earlier commit until the new one is whole. Files that are there
+/// already are hashed again.
 pub fn download_as_stock(model: &str, options: &HubOptions) -> Result<PathBuf, HubError> {
-    download_repo(model, &Settings::new(options, |name| env::var_os(name))?)
+    download_repo(model, &Settings::new(&options.rehashing(), |name| env::var_os(name))?)
 }
 
 pub(super) fn download_repo(model: &str, settings: &Settings) -> Result<PathBuf, HubError> {

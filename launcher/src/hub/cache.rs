@@ -12,15 +12,16 @@ use tempfile::Builder;
 
 use super::client::Listed;
 use super::{HubError, names};
-use crate::text_file;
+use crate::{python_json, text_file};
 
 const JSON_LIMIT: u64 = 64 << 20;
 
 pub(super) type Names = BTreeSet<String>;
 
 pub(super) struct Repo {
+    pub id: String,
     pub folder: PathBuf,
-    locks: PathBuf,
+    cache: PathBuf,
 }
 
 pub(super) struct Snapshot<'a> {
@@ -31,8 +32,24 @@ pub(super) struct Snapshot<'a> {
 
 impl Repo {
     pub fn new(cache: &Path, id: &str) -> Repo {
-        let name = format!("models--{}", id.replace('/', "--"));
-        Repo { folder: cache.join(&name), locks: cache.join(".locks").join(name) }
+        Repo { id: id.into(), folder: cache.join(folder_name(id)), cache: cache.into() }
+    }
+
+    /// `None` for a folder that is not named as a model's is.
+    pub fn at(folder: &Path) -> Option<Repo> {
+        let id = folder.file_name()?.to_str()?.strip_prefix("models--")?.replace("--", "/");
+        names::check_repo_id(&id).ok()?;
+        Some(Repo::new(folder.parent()?, &id))
+    }
+
+    /// For what is no part of Hugging Face's layout. Its tools pass over it.
+    pub fn own_folder(&self) -> PathBuf {
+        self.folder.join(".crynux-launch")
+    }
+
+    pub fn not_cached(&self, lack: String) -> HubError {
+        let lack = if self.folder.exists() { lack } else { "and there is no such folder".into() };
+        HubError::NotCached { model: self.id.clone(), cache: self.cache.clone(), lack }
     }
 
     pub fn main(&self) -> Option<Snapshot<'_>> {
@@ -51,7 +68,7 @@ impl Repo {
 
     /// The lock that huggingface_hub takes too.
     pub fn lock(&self, hash: &str) -> PathBuf {
-        self.locks.join(format!("{hash}.lock"))
+        self.cache.join(".locks").join(folder_name(&self.id)).join(format!("{hash}.lock"))
     }
 }
 
@@ -61,10 +78,11 @@ impl Snapshot<'_> {
         self.folder.join(name).is_file()
     }
 
-    /// The top-level names, dangling links among them.
-    pub fn entries(&self) -> Names {
-        let entries = fs::read_dir(&self.folder).into_iter().flatten().flatten();
-        entries.filter_map(|entry| entry.file_name().into_string().ok()).collect()
+    /// Whether most of its files are links. They are not on a drive without symbolic links, or in a
+    /// copy that followed them.
+    pub fn uses_links(&self) -> bool {
+        let names = files_in(&self.folder);
+        2 * names.iter().filter(|name| self.folder.join(name).is_symlink()).count() > names.len()
     }
 
     pub fn json(&self, name: &str) -> Result<Value, String> {
@@ -75,6 +93,12 @@ impl Snapshot<'_> {
     pub fn saved_listing(&self) -> Option<Names> {
         let tree = read_json(&self.listing_path()).ok()?;
         Some(tree["files"].as_object()?.keys().cloned().collect())
+    }
+
+    pub fn listed_hash(&self, name: &str) -> Option<String> {
+        let tree = read_json(&self.listing_path()).ok()?;
+        let file = &tree["files"][name];
+        file["lfs_sha256"].as_str().or(file["blob_id"].as_str()).map(String::from)
     }
 
     /// Saves the list as huggingface_hub does, if the hub has said all that its format needs.
@@ -90,7 +114,7 @@ impl Snapshot<'_> {
         match files.iter().map(entry).collect::<Option<Map<_, _>>>() {
             Some(files) if self.saved_listing().is_none() => {
                 let tree = json!({"format_version": 1, "files": files});
-                self.write(&self.listing_path(), &tree.to_string())
+                write(&self.listing_path(), &tree.to_string())
             }
             _ => Ok(()),
         }
@@ -130,22 +154,47 @@ impl Snapshot<'_> {
     }
 
     pub fn make_main(&self) -> Result<(), HubError> {
-        self.write(&self.repo.folder.join("refs/main"), &self.commit)
+        // huggingface_hub would take a stray draft in `refs` for a branch.
+        write_through(&self.repo.folder, &self.repo.folder.join("refs/main"), &self.commit)
     }
+}
 
-    fn write(&self, path: &Path, text: &str) -> Result<(), HubError> {
-        let write = || {
-            // Left to the umask, like the blobs, since caches are often shared.
-            let open_to_all = fs::Permissions::from_mode(0o666);
-            make_parent(path)?;
-            let mut draft =
-                Builder::new().permissions(open_to_all).tempfile_in(&self.repo.folder)?;
-            draft.write_all(text.as_bytes())?;
-            draft.persist(path)?;
-            Ok(())
-        };
-        write().map_err(HubError::writing(path))
-    }
+fn folder_name(id: &str) -> String {
+    format!("models--{}", id.replace('/', "--"))
+}
+
+/// The top-level names, dangling links among them.
+pub(super) fn entries(folder: &Path) -> Names {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().into_string().ok()).collect()
+}
+
+/// The files of a folder and of the folders in it, named as the hub names them.
+pub(super) fn files_in(folder: &Path) -> Names {
+    let within = |name: String| match folder.join(&name) {
+        inner if inner.is_dir() => {
+            entries(&inner).iter().map(|it| format!("{name}/{it}")).collect()
+        }
+        _ => vec![name],
+    };
+    entries(folder).into_iter().flat_map(within).collect()
+}
+
+pub(super) fn write(path: &Path, text: &str) -> Result<(), HubError> {
+    write_through(path.parent().unwrap_or(path), path, text)
+}
+
+fn write_through(drafts: &Path, path: &Path, text: &str) -> Result<(), HubError> {
+    let write = || {
+        // Left to the umask, like the blobs, since caches are often shared.
+        let open_to_all = fs::Permissions::from_mode(0o666);
+        make_parent(path)?;
+        let mut draft = Builder::new().permissions(open_to_all).tempfile_in(drafts)?;
+        draft.write_all(text.as_bytes())?;
+        draft.persist(path)?;
+        Ok(())
+    };
+    write().map_err(HubError::writing(path))
 }
 
 pub(super) fn make_parent(path: &Path) -> io::Result<&Path> {
@@ -153,7 +202,7 @@ pub(super) fn make_parent(path: &Path) -> io::Result<&Path> {
     fs::create_dir_all(parent).map(|()| parent)
 }
 
-fn read_json(path: &Path) -> Result<Value, String> {
+pub(super) fn read_json(path: &Path) -> Result<Value, String> {
     let text = text_file::read(path, JSON_LIMIT).map_err(|error| error.to_string())?;
-    serde_json::from_str(&text).map_err(|error| error.to_string())
+    python_json::parse(&text).map_err(|error| error.to_string())
 }

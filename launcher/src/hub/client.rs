@@ -1,8 +1,8 @@
 //! The three questions that we ask the hub: a commit's files, a file's hash, and its bytes.
 
 use std::io::Read;
+use std::path::Path;
 use std::sync::Arc;
-use std::thread;
 use std::time::Duration;
 
 use serde::Deserialize;
@@ -11,16 +11,17 @@ use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body, Proxy, ProxyProtocol};
 
 use super::cache::Names;
+use super::retry::{Failure, Retries, passing};
 use super::settings::Settings;
 use super::{HubError, names};
 
 const MAX_REDIRECTS: usize = 10;
 const LISTING_LIMIT: u64 = 64 << 20;
-const ATTEMPTS: u32 = 4;
 
 pub(super) struct Client<'a> {
     agent: Agent,
-    settings: &'a Settings,
+    pub retries: Retries<'a>,
+    pub settings: &'a Settings,
     pub model: &'a str,
 }
 
@@ -54,24 +55,12 @@ pub(super) struct RemoteFile {
     path: String,
 }
 
-/// Why one attempt failed.
-pub(super) enum Failure {
-    /// Another attempt may succeed.
-    Passing(String),
-    Final(HubError),
-}
-
-impl From<HubError> for Failure {
-    fn from(error: HubError) -> Failure {
-        Failure::Final(error)
-    }
-}
-
 impl<'a> Client<'a> {
     pub fn new(settings: &'a Settings, model: &'a str) -> Result<Client<'a>, HubError> {
-        if origin(&settings.endpoint).is_none() {
+        let Some(endpoint) = origin(&settings.endpoint) else {
             return Err(HubError::Setting("HF_ENDPOINT must be an http:// or https:// address"));
-        } else if settings.token.iter().any(|token| !token.bytes().all(|b| b.is_ascii_graphic())) {
+        };
+        if settings.token.iter().any(|token| !token.bytes().all(|b| b.is_ascii_graphic())) {
             return Err(HubError::Setting("the Hugging Face token has spaces or odd characters"));
         }
         #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but builds quickly")]
@@ -91,7 +80,8 @@ impl<'a> Client<'a> {
             .timeout_send_request(patience)
             .timeout_recv_response(patience)
             .timeout_per_read(patience);
-        Ok(Client { agent: config.build().new_agent(), settings, model })
+        let retries = Retries::new(settings, endpoint);
+        Ok(Client { agent: config.build().new_agent(), retries, settings, model })
     }
 
     pub fn list(&self, revision: &str) -> Result<Listing, HubError> {
@@ -102,7 +92,7 @@ impl<'a> Client<'a> {
         }
 
         let path = format!("/api/models/{}/revision/{revision}?blobs=true", self.model);
-        let json = self.retrying(self.model, || {
+        let json = self.retries.run(self.model, || {
             let body = self.request(Method::GET, &path, 0, None)?.into_body();
             body.into_with_config().limit(LISTING_LIMIT).read_to_vec().map_err(passing)
         })?;
@@ -121,7 +111,8 @@ impl<'a> Client<'a> {
     pub fn describe(&self, commit: &str, name: &str) -> Result<RemoteFile, HubError> {
         let path = format!("/{}/resolve/{commit}/{}", self.model, names::url_path(name));
         let what = self.naming(name);
-        let answer = self.retrying(&what, || self.request(Method::HEAD, &path, 0, Some(name)))?;
+        let answer =
+            self.retries.run(&what, || self.request(Method::HEAD, &path, 0, Some(name)))?;
         let either = |linked, plain| header(&answer, linked).or(header(&answer, plain));
         let hash = either("x-linked-etag", "etag")
             .map(|tag| tag.trim_start_matches("W/").trim_matches('"'));
@@ -143,30 +134,6 @@ impl<'a> Client<'a> {
 
     pub fn naming(&self, file: &str) -> String {
         format!("{file} of {}", self.model)
-    }
-
-    pub fn retrying<T>(
-        &self,
-        what: &str,
-        mut attempt: impl FnMut() -> Result<T, Failure>,
-    ) -> Result<T, HubError> {
-        let mut failures = 0;
-        loop {
-            match attempt() {
-                Ok(value) => return Ok(value),
-                Err(Failure::Final(error)) => return Err(error),
-                Err(Failure::Passing(cause)) if failures + 1 == ATTEMPTS => {
-                    let endpoint = origin(&self.settings.endpoint).unwrap_or_default();
-                    return Err(HubError::Network { what: what.into(), endpoint, cause });
-                }
-                Err(Failure::Passing(cause)) => tracing::debug!("retrying {what}: {cause}"),
-            }
-            // A quarter of a second, then one, then four.
-            thread::sleep(
-                self.settings.patience.min(Duration::from_secs(1)) / 4 * 4u32.pow(failures),
-            );
-            failures += 1;
-        }
     }
 
     /// A request about one `file`, or about the model as a whole.
@@ -193,15 +160,35 @@ impl<'a> Client<'a> {
                 (300..=399, ..) if is_described => return Ok(answer),
                 (300..=399, Some(location), _) => url = redirected(&url, location),
                 // The hub answers 401 for a model that does not exist, as for a private one.
-                (401 | 404, _, None) if code != Some("GatedRepo") => {
-                    Err(HubError::NotFound(model))?
+                // A mirror may answer 403.
+                (status @ (401 | 403 | 404), _, None) if code != Some("GatedRepo") => {
+                    Err(HubError::NotFound { model, status, advice: self.advice_if_unknown() })?
                 }
-                (401 | 403, ..) if self.is_hub(&url) => Err(HubError::Denied(model))?,
+                (401 | 403, ..) if self.is_hub(&url) => {
+                    Err(HubError::Denied(model, self.settings.token_advice()))?
+                }
                 (404, _, Some(file)) => Err(HubError::NoFile { model, file: file.into() })?,
-                _ => return Err(passing(format!("it answered {}", answer.status()))),
+                _ => return Err(Failure::of_answer(answer.status(), answer.headers())),
             }
         }
         Err(passing("too many redirects"))
+    }
+
+    /// A token is brought up only for a name that looks like a private model's: it has an owner, and
+    /// that is no folder here.
+    fn advice_if_unknown(&self) -> String {
+        match self.model.split_once('/') {
+            None => "check the spelling, and the folder that this runs in".into(),
+            Some((owner, name)) if Path::new(owner).is_dir() => {
+                format!("check the spelling, since the folder {owner} has no {name}")
+            }
+            Some(_) => {
+                format!(
+                    "check the spelling; only for a private model, {}",
+                    self.settings.token_advice()
+                )
+            }
+        }
     }
 
     fn send(
@@ -244,10 +231,6 @@ impl<'a> Client<'a> {
             )),
         }
     }
-}
-
-pub(super) fn passing(cause: impl ToString) -> Failure {
-    Failure::Passing(cause.to_string())
 }
 
 fn header<'a>(answer: &'a Response<Body>, name: &str) -> Option<&'a str> {

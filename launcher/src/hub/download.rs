@@ -7,47 +7,75 @@ use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use sha1::Sha1;
-use sha2::Sha256;
-use sha2::digest::DynDigest;
-
 use super::HubError;
-use super::cache::{Repo, make_parent};
-use super::client::{Client, Failure, RemoteFile, passing};
+use super::blob::Blob;
+use super::cache::{Repo, Snapshot, make_parent};
+use super::checksum::{BUFFER, Checksum};
+use super::client::{Client, RemoteFile};
 use super::progress::Share;
+use super::retry::{Failure, passing};
 
-const BUFFER: usize = 1 << 20;
 /// How long another process may hold a blob's lock without the download growing.
 const LOCK_PATIENCE: Duration = Duration::from_secs(600);
 
 pub(super) fn download(
     client: &Client,
-    repo: &Repo,
+    snapshot: &Snapshot,
     file: &RemoteFile,
     progress: &mut Share,
 ) -> Result<(), HubError> {
-    let blob = repo.blob(&file.hash);
-    make_parent(&blob).map_err(HubError::writing(&blob))?;
-    let _lock = lock(repo, file, progress)?;
-    if blob.metadata().is_ok_and(|blob| blob.len() == file.size) {
-        progress.set(file.size);
-        return Ok(());
+    let blob = blob_of(client, snapshot.repo, file);
+    make_parent(&blob.path).map_err(HubError::writing(&blob.path))?;
+    let _lock = lock(snapshot.repo, file, progress)?;
+    if !blob.is_intact(|length| progress.set(length.min(file.size)))? {
+        receive(client, &blob.path, file, progress)?;
     }
+    progress.set(file.size);
+    // A hard link changes the file's stamp, so the link comes first.
+    snapshot.link(&file.name, &file.hash)?;
+    blob.note_intact();
+    Ok(())
+}
 
-    let path = blob.with_extension("incomplete");
+/// How much more of the disk the file will take.
+pub(super) fn bytes_lacking(
+    client: &Client,
+    repo: &Repo,
+    file: &RemoteFile,
+) -> Result<u64, HubError> {
+    let blob = blob_of(client, repo, file);
+    let received = partial_path(&blob.path).metadata().map_or(0, |partial| partial.len());
+    Ok(if blob.is_intact(drop)? { 0 } else { file.size.saturating_sub(received) })
+}
+
+fn blob_of<'a>(client: &'a Client, repo: &'a Repo, file: &'a RemoteFile) -> Blob<'a> {
+    Blob { repo, hash: &file.hash, path: repo.blob(&file.hash), settings: client.settings }
+}
+
+fn partial_path(blob: &Path) -> PathBuf {
+    blob.with_extension("incomplete")
+}
+
+fn receive(
+    client: &Client,
+    blob: &Path,
+    file: &RemoteFile,
+    progress: &mut Share,
+) -> Result<(), HubError> {
+    let path = partial_path(blob);
     let (what, failed) = (client.naming(&file.name), HubError::writing(&path));
     // The first mismatch may be the fault of what an earlier run left.
     for _ in 0..2 {
         let mut partial = Partial::resume(path.clone(), file).map_err(failed)?;
         progress.set(partial.length);
         while partial.length < file.size {
-            client.retrying(&what, || partial.extend(client, progress))?;
+            client.retries.run(&what, || partial.extend(client, progress))?;
         }
-        if partial.is_intact() {
+        if partial.checksum.matches() {
             return partial
                 .handle
                 .sync_all()
-                .and_then(|()| fs::rename(&path, &blob))
+                .and_then(|()| fs::rename(&path, blob))
                 .map_err(failed);
         }
         fs::remove_file(&path).map_err(failed)?;
@@ -61,23 +89,15 @@ struct Partial<'a> {
     path: PathBuf,
     handle: File,
     length: u64,
-    hasher: Box<dyn DynDigest>,
+    checksum: Checksum<'a>,
 }
 
 impl<'a> Partial<'a> {
     fn resume(path: PathBuf, file: &'a RemoteFile) -> io::Result<Partial<'a>> {
         let handle = open(&path)?;
-        let mut hasher: Box<dyn DynDigest> = Box::new(Sha256::default());
-        if file.hash.len() == 40 {
-            hasher = Box::new(Sha1::default());
-            hasher.update(format!("blob {}\0", file.size).as_bytes());
-        }
-        let (mut length, mut buffer) = (0, vec![0; BUFFER]);
-        while let count @ 1.. = handle.read_at(&mut buffer, length)? {
-            hasher.update(&buffer[..count]);
-            length += count as u64;
-        }
-        Ok(Partial { file, path, handle, length, hasher })
+        let mut checksum = Checksum::new(&file.hash, file.size);
+        let length = checksum.read(&handle, drop)?;
+        Ok(Partial { file, path, handle, length, checksum })
     }
 
     /// Succeeds if it gained anything, so that only failures in a row use up the retries.
@@ -92,7 +112,7 @@ impl<'a> Partial<'a> {
                 Ok(count @ 1..) => {
                     let written = self.handle.write_all_at(&buffer[..count], self.length);
                     written.map_err(HubError::writing(&self.path))?;
-                    self.hasher.update(&buffer[..count]);
+                    self.checksum.update(&buffer[..count]);
                     self.length += count as u64;
                     progress.set(self.length);
                 }
@@ -102,11 +122,6 @@ impl<'a> Partial<'a> {
                 Err(error) => return Err(passing(error)),
             }
         }
-    }
-
-    fn is_intact(&mut self) -> bool {
-        let hash = self.hasher.finalize_reset();
-        hash.iter().map(|byte| format!("{byte:02x}")).collect::<String>() == self.file.hash
     }
 }
 

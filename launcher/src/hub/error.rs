@@ -1,22 +1,20 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
+use ureq::http::StatusCode;
+
+use crate::units::Bytes;
+
 #[derive(Debug, thiserror::Error)]
 pub enum HubError {
     #[error("the model {0:?} is neither a folder nor a hub id such as Qwen/Qwen3-8B")]
     Malformed(String),
     #[error("the model {0:?} is a file; give the folder that holds config.json and the weights")]
     NotAFolder(String),
-    #[error(
-        "there is no folder {0} and no such model on the hub; check the spelling, and set \
-         HF_TOKEN if it is private"
-    )]
-    NotFound(String),
-    #[error(
-        "the hub denies access to {0}; check the spelling, accept the model's terms on its page, \
-         and set HF_TOKEN"
-    )]
-    Denied(String),
+    #[error("there is no folder {model}, and the hub shows no such model ({status}); {advice}")]
+    NotFound { model: String, status: u16, advice: String },
+    #[error("the hub denies access to {0}; accept the model's terms on its page, and {1}")]
+    Denied(String, &'static str),
     #[error(
         "the hub no longer has {model} at commit {commit}; delete {} to get the current one",
         folder.display()
@@ -43,12 +41,24 @@ pub enum HubError {
          run again (downloads resume)"
     )]
     Network { what: String, endpoint: String, cause: String },
+    #[error("cannot get {what} from {endpoint}, which answers {status}; {advice}")]
+    Busy { what: String, endpoint: String, status: StatusCode, advice: String },
     #[error("the hub's answer about {what} {problem}; check HF_ENDPOINT and any proxy")]
     BadAnswer { what: String, problem: &'static str },
     #[error(
         "{0} arrived with the wrong checksum twice and was discarded; check any proxy or mirror"
     )]
     Corrupt(String),
+    #[error("{} is damaged (its checksum is not the hub's), and {remedy}", path.display())]
+    Damaged { path: PathBuf, remedy: String },
+    #[error("cannot read {}: {cause}", path.display())]
+    Read { path: PathBuf, cause: io::Error },
+    #[error(
+        "{model} needs {needed} more, but the disk of {} has {free} free; make room, or choose \
+         another cache with --cache-dir",
+        folder.display()
+    )]
+    NoRoom { model: String, folder: PathBuf, needed: Bytes, free: Bytes },
     #[error("another process holds {} but has stopped downloading; end it", .0.display())]
     Locked(PathBuf),
     #[error("cannot write {}: {cause}; --cache-dir chooses another cache", path.display())]
@@ -67,8 +77,8 @@ impl HubError {
             Malformed(_)
                 | NotAFolder(_)
                 | Address
-                | NotFound(_)
-                | Denied(_)
+                | NotFound { .. }
+                | Denied(..)
                 | CommitGone { .. }
                 | NoFile { .. }
                 | NotCached { .. }

@@ -1,20 +1,17 @@
+use std::env;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, OnceLock};
-use std::{env, thread};
 
-use super::cache::{Names, Repo, Snapshot};
+use super::cache::{self, Names, Repo, Snapshot};
 use super::client::{Client, Listing};
-use super::download::download;
-use super::progress::Progress;
 use super::settings::Settings;
+use super::transfer::bring;
 use super::wanted::{self, CONFIG, State};
-use super::{HubError, HubOptions, names};
-
-const CONNECTIONS: usize = 4;
+use super::{HubError, HubOptions, integrity, names};
+use crate::models::QUANTISATION_FILES;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Need {
-    /// `config.json` alone: enough to plan, or to refuse before any weights arrive.
+    /// `config.json`, the weights' index and a quantiser's settings: enough to plan, or to refuse before any weights arrive.
     Config,
     /// The tokenizer, the chat templates, the generation settings and the weights as well.
     Model,
@@ -22,10 +19,12 @@ pub enum Need {
 
 /// The local folder of `model`, which is a folder or a hub id.
 ///
-/// Once a model's `config.json` is cached, the model stays on that commit.
+/// Once a model's `config.json` is cached, the model stays on that commit. Files in a cache are
+/// checked, however they are named.
 pub fn fetch(model: &str, need: Need, options: &HubOptions) -> Result<PathBuf, HubError> {
     if Path::new(model).is_dir() {
-        return Ok(model.into());
+        return check_folder(Path::new(model), need, &Settings::for_paths(options)?)
+            .map(|()| model.into());
     } else if Path::new(model).is_file() {
         return Err(HubError::NotAFolder(model.into()));
     }
@@ -40,9 +39,10 @@ pub(super) fn fetch_repo(
     names::check_repo_id(model)?;
     let repo = Repo::new(&settings.cache, model);
     let cached = repo.main().filter(|snapshot| snapshot.has(CONFIG));
+    cached.iter().try_for_each(|snapshot| check_folder(&snapshot.folder, need, settings))?;
     let state = match &cached {
         None => State::Lacks(CONFIG.into()),
-        Some(_) if need == Need::Config => State::Complete,
+        Some(snapshot) if need == Need::Config => wanted::state_of_config(snapshot),
         Some(snapshot) => wanted::state(snapshot)?,
     };
     match (state, &cached) {
@@ -51,19 +51,39 @@ pub(super) fn fetch_repo(
         (State::Lacks(name), _) if settings.offline => {
             let is_dangling = cached.as_ref().is_some_and(|it| it.folder.join(&name).is_symlink());
             let problem = if is_dangling { "links to a deleted blob" } else { "is missing" };
-            let (cache, lack) = (settings.cache.clone(), format!("{name} {problem}"));
-            Err(HubError::NotCached { model: model.into(), cache, lack })
+            Err(repo.not_cached(format!("{name} {problem}")))
         }
         (State::Unsure(name), Some(snapshot)) => {
             let client = Client::new(settings, model)?;
+            let go_without = |error: HubError| {
+                tracing::warn!("using the cached {model} without {name}: {error}")
+            };
             match client.list(&snapshot.commit) {
-                Ok(listing) => bring_model(&client, snapshot, &listing.names)?,
-                Err(error) => tracing::warn!("using the cached {model} without {name}: {error}"),
+                // A cache that holds only the configuration may be read-only.
+                Ok(listing) if need == Need::Config => {
+                    bring_needed(&client, snapshot, &listing, need).unwrap_or_else(go_without);
+                }
+                Ok(listing) => bring_needed(&client, snapshot, &listing, need)?,
+                Err(error) => go_without(error),
             }
             Ok(snapshot.folder.clone())
         }
         (_, pinned) => complete(&Client::new(settings, model)?, &repo, pinned.as_ref(), need),
     }
+}
+
+/// Checks those of the needed files that are there, each before it is read for the names of others.
+fn check_folder(folder: &Path, need: Need, settings: &Settings) -> Result<(), HubError> {
+    let check = |names: Names| integrity::check(names.iter().map(|it| folder.join(it)), settings);
+    let entries = cache::entries(folder);
+    check([CONFIG.into()].into())?;
+    check(wanted::descriptions(folder, &entries))?;
+    if need == Need::Config {
+        return Ok(());
+    }
+    integrity::check(wanted::settings_files(folder), settings)?;
+    let entry = wanted::weights_entry(folder, &entries);
+    check(entry.and_then(|entry| wanted::weight_files(folder, &entry).ok()).unwrap_or_default())
 }
 
 /// Downloads what the `pinned` snapshot lacks, or else the head of `main`.
@@ -73,29 +93,45 @@ fn complete(
     pinned: Option<&Snapshot>,
     need: Need,
 ) -> Result<PathBuf, HubError> {
-    let Listing { commit, names, .. } = match pinned {
+    let listing = match pinned {
         None => client.list("main")?,
         Some(snapshot) => client.list(&snapshot.commit).map_err(|error| match error {
-            HubError::NotFound(model) => {
+            HubError::NotFound { model, status: 401 | 404, .. } => {
                 let (commit, folder) = (snapshot.commit.clone(), repo.folder.clone());
                 HubError::CommitGone { model, commit, folder }
             }
             other => other,
         })?,
     };
-    let snapshot = repo.snapshot(&commit);
+    let snapshot = repo.snapshot(&listing.commit);
     if pinned.is_none() {
         bring(client, &snapshot, [CONFIG.into()])?;
         snapshot.make_main()?;
     }
-    if need == Need::Model {
-        bring_model(client, &snapshot, &names)?;
-    }
+    bring_needed(client, &snapshot, &listing, need)?;
     Ok(snapshot.folder)
 }
 
+fn bring_needed(
+    client: &Client,
+    snapshot: &Snapshot,
+    listing: &Listing,
+    need: Need,
+) -> Result<(), HubError> {
+    let Listing { names, files, .. } = listing;
+    if !snapshot.uses_links() {
+        // Nothing else would say which checksums the files must have.
+        snapshot.save_listing(files)?;
+    }
+    bring(client, snapshot, wanted::descriptions(&snapshot.folder, names))?;
+    for name in QUANTISATION_FILES.into_iter().filter(|name| !names.contains(*name)) {
+        snapshot.mark_absent(name);
+    }
+    if need == Need::Model { bring_model(client, snapshot, names) } else { Ok(()) }
+}
+
 fn bring_model(client: &Client, snapshot: &Snapshot, listing: &Names) -> Result<(), HubError> {
-    let Some(entry) = wanted::weights_entry(snapshot, listing) else {
+    let Some(entry) = wanted::weights_entry(&snapshot.folder, listing) else {
         let is_other_format = |name: &&String| name.ends_with(".bin") || name.ends_with(".gguf");
         let found = listing.iter().find(is_other_format).map(|name| format!(", only {name:?}"));
         let found = found.unwrap_or(" under a usual name".into());
@@ -105,44 +141,6 @@ fn bring_model(client: &Client, snapshot: &Snapshot, listing: &Names) -> Result<
         snapshot.mark_absent(name);
     }
     // The weights come last, so that a snapshot that has them has everything.
-    let index = wanted::is_index(&entry).then(|| entry.clone());
-    bring(client, snapshot, wanted::companions(listing).into_iter().chain(index))?;
-    bring(client, snapshot, wanted::weight_files(snapshot, &entry)?)
-}
-
-/// Downloads those of `names` that the snapshot lacks.
-pub(super) fn bring(
-    client: &Client,
-    snapshot: &Snapshot,
-    names: impl IntoIterator<Item = String>,
-) -> Result<(), HubError> {
-    let missing: Vec<String> = names.into_iter().filter(|name| !snapshot.has(name)).collect();
-    let files = in_parallel(&missing, |name| client.describe(&snapshot.commit, name))?;
-    let total = files.iter().map(|file| file.size).fold(0, u64::saturating_add);
-    let progress = Progress::new(client.model, total);
-    in_parallel(&files, |file| {
-        download(client, snapshot.repo, file, &mut progress.share())?;
-        snapshot.link(&file.name, &file.hash)
-    })?;
-    Ok(())
-}
-
-/// The results of `work`, in any order. Nothing new starts after the first error.
-fn in_parallel<T: Sync, U: Send>(
-    items: &[T],
-    work: impl Fn(&T) -> Result<U, HubError> + Sync,
-) -> Result<Vec<U>, HubError> {
-    let (queue, failure) = (Mutex::new(items.iter()), OnceLock::new());
-    let next = || queue.lock().ok()?.next().filter(|_| failure.get().is_none());
-    let drain = || {
-        let done = std::iter::from_fn(next).map(&work);
-        done.filter_map(|result| result.map_err(|error| failure.set(error)).ok())
-            .collect::<Vec<U>>()
-    };
-    let results = thread::scope(|scope| {
-        let workers: Vec<_> =
-            (0..CONNECTIONS.min(items.len())).map(|_| scope.spawn(drain)).collect();
-        workers.into_iter().flat_map(|worker| worker.join().expect("a download panicked")).collect()
-    });
-    failure.into_inner().map_or(Ok(results), Err)
+    bring(client, snapshot, wanted::companions(listing))?;
+    bring(client, snapshot, wanted::weight_files(&snapshot.folder, &entry)?)
 }

@@ -2,8 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use super::cache::{Names, Snapshot};
-use super::pipeline::files_in;
+use super::cache::{self, Names, files_in};
 use super::wanted::{self, CONFIG};
 use super::{HubError, Need};
 
@@ -57,13 +56,13 @@ impl Source<'_> {
         &self,
         part: Part,
         need: Need,
-        snapshot: &Snapshot,
+        root: &Path,
         get: impl Fn(Vec<String>) -> Result<(), HubError>,
     ) -> Result<PathBuf, HubError> {
         let (folders, variant) = match part {
             Part::Lora { file } => {
                 let name = self.lora(file)?;
-                return get(vec![name.clone()]).map(|()| snapshot.folder.join(name));
+                return get(vec![name.clone()]).map(|()| root.join(name));
             }
             Part::Network { variant } => {
                 get(vec![self.listed(CONFIG)?])?;
@@ -74,7 +73,7 @@ impl Source<'_> {
                 let index = self.listed(MODEL_INDEX)?;
                 get(self.listing.iter().filter(|name| is_setting(name)).cloned().collect())?;
                 get(vec![index])?;
-                let index = snapshot.json(MODEL_INDEX).unwrap_or_default();
+                let index = cache::read_json(&root.join(MODEL_INDEX)).unwrap_or_default();
                 let used = NETWORKS.iter().filter(|&&network| index[network][1].is_string());
                 (used.map(|network| format!("{network}/")).collect(), variant)
             }
@@ -86,12 +85,12 @@ impl Source<'_> {
             let mut files = Vec::new();
             for (folder, entry) in folders.iter().zip(&entries) {
                 let prefix = if wanted::is_index(entry) { folder.as_str() } else { "" };
-                let names = wanted::weight_files(snapshot, entry)?;
+                let names = wanted::weight_files(root, entry)?;
                 files.extend(names.iter().map(|name| format!("{prefix}{name}")));
             }
             get(files)?;
         }
-        Ok(snapshot.folder.clone())
+        Ok(root.into())
     }
 
     /// True too if the part names no variant.

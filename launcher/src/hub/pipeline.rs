@@ -1,17 +1,17 @@
 //! The files of an image pipeline, and of the parts that a task may put into one.
 
+use std::env;
 use std::path::{Path, PathBuf};
-use std::{env, fs};
 
 use sha2::{Digest, Sha256};
 
-use super::cache::{Names, Repo};
+use super::cache::{Repo, files_in};
 use super::client::Client;
-use super::fetch::bring;
 use super::parts::{MODEL_INDEX, Part, Source};
 use super::settings::Settings;
+use super::transfer::bring;
 use super::wanted::CONFIG;
-use super::{HubError, HubOptions, Need, names};
+use super::{HubError, HubOptions, Need, integrity, names};
 
 /// Whether `model` is a diffusers pipeline. The hub is asked only if the cache cannot tell.
 pub fn is_pipeline(model: &str, options: &HubOptions) -> Result<bool, HubError> {
@@ -44,19 +44,45 @@ pub fn fetch_part(
     let (path, is_lora) = (Path::new(model), matches!(part, Part::Lora { .. }));
     match part {
         Part::Lora { file } if path.is_dir() => {
-            Ok(path.join(Source { model, listing: &files_in(path) }.lora(file)?))
+            let file = path.join(Source { model, listing: &files_in(path) }.lora(file)?);
+            integrity::check_file(&file, options).map(|()| file)
         }
         Part::Pipeline { .. } if path.is_file() => Err(HubError::NotAFolder(model.into())),
-        _ if path.exists() => Ok(path.into()),
+        _ if path.exists() => {
+            check_local(path, part, need, &Settings::for_paths(options)?).map(|()| path.into())
+        }
         _ if is_address(model) && is_lora => saved_by_stock(model, &settings(options)?),
         _ if is_address(model) => Err(HubError::Address),
         _ => fetch_repo_part(model, part, need, &settings(options)?),
     }
 }
 
+/// A folder or a file that is named by its path may still lie in a cache.
+fn check_local(path: &Path, part: Part, need: Need, settings: &Settings) -> Result<(), HubError> {
+    if path.is_file() {
+        let weights = (need == Need::Model).then(|| path.into());
+        return integrity::check(
+            [path.with_file_name(CONFIG)].into_iter().chain(weights),
+            settings,
+        );
+    }
+    let check =
+        |names: Vec<String>| integrity::check(names.iter().map(|it| path.join(it)), settings);
+    let listing = files_in(path);
+    match (Source { model: "", listing: &listing }).gather(part, need, path, check) {
+        Err(error @ (HubError::Damaged { .. } | HubError::Read { .. })) => Err(error),
+        // The loader takes more names from a folder than are fetched from the hub.
+        Err(HubError::NoSafetensors { .. }) => {
+            check(listing.into_iter().filter(|name| name.contains(".safetensors")).collect())
+        }
+        _ => Ok(()),
+    }
+}
+
 /// Brings the head of `main`, as a node's download task does. The cache stays on the earlier
 /// commit until the new one is whole.
 pub fn download_part(model: &str, part: Part, options: &HubOptions) -> Result<PathBuf, HubError> {
+    let options = &options.rehashing();
     let settings = settings(options)?;
     if is_address(model) || settings.offline {
         return fetch_part(model, part, Need::Model, options);
@@ -76,9 +102,8 @@ pub(super) fn fetch_repo_part(
     settings: &Settings,
 ) -> Result<PathBuf, HubError> {
     names::check_repo_id(model)?;
-    let not_cached =
-        |lack| HubError::NotCached { model: model.into(), cache: settings.cache.clone(), lack };
     let repo = Repo::new(&settings.cache, model);
+    let not_cached = |lack| repo.not_cached(lack);
     let Some(snapshot) = repo.main() else {
         return match settings.offline {
             true => Err(not_cached("every file is missing".into())),
@@ -91,16 +116,16 @@ pub(super) fn fetch_repo_part(
     let source = Source { model, listing: &listing };
     let look_up = |names: Vec<String>| match names.iter().find(|name| !snapshot.has(name)) {
         Some(name) => Err(not_cached(lack_of(name, &snapshot.folder))),
-        None => Ok(()),
+        None => integrity::check(names.iter().map(|name| snapshot.folder.join(name)), settings),
     };
     // Without the hub's list, plain weights may only be what happened to be fetched.
     let is_sure = saved.is_some() || need == Need::Config || source.has_variant_of(part);
-    match source.gather(part, need, &snapshot, look_up) {
+    match source.gather(part, need, &snapshot.folder, look_up) {
         Ok(path) if is_sure || settings.offline => Ok(path),
         Err(HubError::NoSafetensors { found, .. }) if settings.offline && found.is_empty() => {
             Err(not_cached("a file of weights is missing".into()))
         }
-        Err(error) if settings.offline => Err(error),
+        Err(error) if settings.offline || matches!(error, HubError::Damaged { .. }) => Err(error),
         cached => download(model, &snapshot.commit, part, need, settings).or_else(|error| {
             let Ok(path) = cached else { return Err(error) };
             tracing::warn!("using the cached {model} without its variant: {error}");
@@ -130,7 +155,8 @@ fn download(
     listing.names.retain(|name| names::is_file_name(name));
     let snapshot = repo.snapshot(&listing.commit);
     let source = Source { model, listing: &listing.names };
-    let path = source.gather(part, need, &snapshot, |names| bring(&client, &snapshot, names))?;
+    let path =
+        source.gather(part, need, &snapshot.folder, |names| bring(&client, &snapshot, names))?;
     snapshot.save_listing(&listing.files)?;
     snapshot.make_main()?;
     Ok(path)
@@ -145,19 +171,4 @@ fn saved_by_stock(address: &str, settings: &Settings) -> Result<PathBuf, HubErro
     let name = format!("{:x}/model.safetensors", Sha256::digest(address));
     let file = settings.cache.with_file_name("external").join(name);
     if file.is_file() { Ok(file) } else { Err(HubError::Address) }
-}
-
-/// The files of a folder and of the folders in it, named as the hub names them.
-pub(super) fn files_in(folder: &Path) -> Names {
-    let entries = |folder: &Path| {
-        let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-        entries.filter_map(|entry| entry.file_name().into_string().ok()).collect::<Vec<_>>()
-    };
-    let within = |name: String| match folder.join(&name) {
-        inner if inner.is_dir() => {
-            entries(&inner).iter().map(|it| format!("{name}/{it}")).collect()
-        }
-        _ => vec![name],
-    };
-    entries(folder).into_iter().flat_map(within).collect()
 }

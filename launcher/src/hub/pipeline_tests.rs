@@ -2,7 +2,8 @@ use std::path::PathBuf;
 
 use serde_json::json;
 
-use super::pipeline::{fetch_repo_part, files_in};
+use super::cache::files_in;
+use super::pipeline::fetch_repo_part;
 use super::settings::Settings;
 use super::stand_in::{Hub, MODEL};
 use super::{HubError, Need, Part};

@@ -1,4 +1,4 @@
-//! Download progress on stderr: a bar on a terminal, a line now and then in a log.
+//! The progress of a download or a check, on stderr: a bar on a terminal, a line now and then in a log.
 
 use std::io::{IsTerminal, stderr};
 use std::sync::Mutex;
@@ -13,7 +13,15 @@ const QUIET_BELOW: u64 = 16 << 20;
 const LINE_INTERVAL: Duration = Duration::from_secs(5);
 const BAR: &str = "{wide_bar} {bytes}/{total_bytes}  {bytes_per_sec}  {eta} left";
 
+#[derive(Clone, Copy)]
+pub(super) enum Activity {
+    Download,
+    Check,
+}
+
 pub(super) struct Progress {
+    /// The verb for what is done.
+    done: &'static str,
     bar: ProgressBar,
     total: u64,
     /// When the last line was logged, if lines stand in for the bar.
@@ -27,12 +35,16 @@ pub(super) struct Share<'a> {
 }
 
 impl Progress {
-    pub fn new(model: &str, total: u64) -> Progress {
-        let mut progress = Progress { bar: ProgressBar::hidden(), total, last_line: None };
+    pub fn new(activity: Activity, model: &str, total: u64) -> Progress {
+        let (doing, done) = match activity {
+            Activity::Download => ("downloading", "downloaded"),
+            Activity::Check => ("checking the cached", "checked"),
+        };
+        let mut progress = Progress { done, bar: ProgressBar::hidden(), total, last_line: None };
         if total < QUIET_BELOW {
             return progress;
         }
-        tracing::info!("downloading {model} ({})", Bytes(total));
+        tracing::info!("{doing} {model} ({})", Bytes(total));
         if stderr().is_terminal() {
             let style = ProgressStyle::with_template(BAR).expect("the template is valid");
             progress.bar =
@@ -50,7 +62,7 @@ impl Progress {
 
 impl Share<'_> {
     pub fn set(&mut self, bytes: u64) {
-        let Progress { bar, total, last_line } = self.progress;
+        let Progress { done, bar, total, last_line } = self.progress;
         match bytes.checked_sub(self.counted) {
             Some(gain) => bar.inc(gain),
             None => bar.dec(self.counted - bytes),
@@ -60,7 +72,7 @@ impl Share<'_> {
             && last_line.elapsed() >= LINE_INTERVAL
         {
             *last_line = Instant::now();
-            tracing::info!("downloaded {} of {}", Bytes(bar.position()), Bytes(*total));
+            tracing::info!("{done} {} of {}", Bytes(bar.position()), Bytes(*total));
         }
     }
 }

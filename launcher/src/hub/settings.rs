@@ -3,12 +3,12 @@
 use std::env;
 use std::ffi::OsString;
 use std::path::PathBuf;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use clap::builder::BoolishValueParser;
 
 use super::HubError;
-use crate::text_file;
+use crate::{install, text_file};
 
 #[derive(clap::Args, Clone, Debug, Default)]
 pub struct HubOptions {
@@ -23,9 +23,18 @@ pub struct HubOptions {
     /// A proxy that outranks the environment's, as `[http://][USER[:PASSWORD]@]HOST:PORT`.
     #[arg(skip)]
     pub proxy: Option<String>,
+
+    /// Cached files that were hashed before this are hashed again, even if they seem unchanged.
+    #[arg(skip)]
+    pub rehash_before: Option<Instant>,
 }
 
 impl HubOptions {
+    /// For a download, which also finds the damage that leaves a file's dates alone.
+    pub fn rehashing(&self) -> Self {
+        Self { rehash_before: Some(Instant::now()), ..self.clone() }
+    }
+
     /// The cache that these options and the environment choose.
     pub fn cache(&self) -> Result<PathBuf, HubError> {
         Ok(Settings::new(self, |name| env::var_os(name))?.cache)
@@ -35,13 +44,18 @@ impl HubOptions {
 /// Not `Debug`, since it holds the token.
 pub(super) struct Settings {
     pub cache: PathBuf,
+    pub launcher_cache: Option<PathBuf>,
+    pub rehash_before: Option<Instant>,
     pub offline: bool,
     /// Without a final slash.
     pub endpoint: String,
     pub token: Option<String>,
+    is_token_disabled: bool,
     pub proxies: Proxies,
     /// The longest silence in any one network wait.
     pub patience: Duration,
+    /// Pauses between attempts are multiples of this.
+    pub retry_unit: Duration,
 }
 
 pub(super) struct Proxies {
@@ -80,22 +94,41 @@ impl Settings {
             Some(text_file::read(&file, 1 << 16).ok()?.trim().to_owned())
         });
         let is_on = |value: String| matches!(&*value.to_lowercase(), "1" | "on" | "yes" | "true");
+        let is_token_disabled = text(&["HF_HUB_DISABLE_IMPLICIT_TOKEN"]).is_some_and(is_on);
         let endpoint = text(&["HF_ENDPOINT"]).unwrap_or("https://huggingface.co".into());
         let seconds = text(&["HF_HUB_DOWNLOAD_TIMEOUT"]).and_then(|value| value.parse().ok());
         let proxy = |names: &[&str]| options.proxy.clone().or_else(|| text(names));
 
         Ok(Settings {
             cache: std::path::absolute(&cache).unwrap_or(cache),
+            launcher_cache: install::cache(),
+            rehash_before: options.rehash_before,
             offline: options.offline || text(&["HF_HUB_OFFLINE"]).is_some_and(is_on),
             endpoint: endpoint.trim_end_matches('/').into(),
-            token: token.filter(|token| !token.is_empty()),
+            token: token.filter(|token| !token.is_empty() && !is_token_disabled),
+            is_token_disabled,
             proxies: Proxies {
                 http: proxy(&["http_proxy", "HTTP_PROXY", "all_proxy", "ALL_PROXY"]),
                 https: proxy(&["https_proxy", "HTTPS_PROXY", "all_proxy", "ALL_PROXY"]),
                 exempt: text(&["no_proxy", "NO_PROXY"]).unwrap_or_default().to_lowercase(),
             },
             patience: Duration::from_secs(seconds.unwrap_or(30).clamp(1, 3600)),
+            retry_unit: Duration::from_secs(1),
         })
+    }
+
+    /// For files that are named by their paths, which must work for a user who has no cache.
+    pub fn for_paths(options: &HubOptions) -> Result<Settings, HubError> {
+        let options = HubOptions { cache_dir: Some(".".into()), ..options.clone() };
+        Settings::new(&options, |name| env::var_os(name))
+    }
+
+    pub fn token_advice(&self) -> &'static str {
+        match (&self.token, self.is_token_disabled) {
+            (Some(_), _) => "check that the token may read it",
+            (None, true) => "set HF_TOKEN and unset HF_HUB_DISABLE_IMPLICIT_TOKEN",
+            (None, false) => "set HF_TOKEN",
+        }
     }
 }
 
@@ -145,6 +178,20 @@ mod tests {
         let home = ("HF_HOME", folder.path().to_str().unwrap());
         assert_eq!(Settings::with(&[home]).token.unwrap(), "saved");
         assert_eq!(Settings::with(&[home, ("HF_TOKEN", "given")]).token.unwrap(), "given");
+    }
+
+    #[test]
+    fn no_token_is_sent_where_implicit_ones_are_disabled() {
+        let folder = tempfile::tempdir().unwrap();
+        std::fs::write(folder.path().join("token"), "saved").unwrap();
+        let home = ("HF_HOME", folder.path().to_str().unwrap());
+        for (value, is_sent) in [("1", false), ("True", false), ("0", true), ("", true)] {
+            for given in ["", "given"] {
+                let variables =
+                    [home, ("HF_TOKEN", given), ("HF_HUB_DISABLE_IMPLICIT_TOKEN", value)];
+                assert_eq!(Settings::with(&variables).token.is_some(), is_sent, "{variables:?}");
+            }
+        }
     }
 
     #[test]

@@ -23,6 +23,10 @@ pub struct State {
     pub lists_hashes: bool,
     /// How the storage server treats its next requests, the last first.
     pub faults: Vec<Fault>,
+    /// The status and headers that the next requests for such a path get, the last first.
+    pub refusals: Vec<(&'static str, &'static str)>,
+    /// What the hub adds to the size of a file of weights.
+    pub exaggeration: u64,
     pub requests: Vec<Seen>,
     storage: String,
 }
@@ -85,7 +89,10 @@ fn serve(mut stream: TcpStream, state: &Mutex<State>) -> io::Result<()> {
     let mut state = state.lock().unwrap();
     state.requests.push(seen.clone());
     let fault = if seen.path.starts_with("/storage/") { state.faults.pop() } else { None };
-    let (head, body) = state.answer(&seen, fault);
+    let (head, body) = match state.refusals.pop_if(|(path, _)| seen.path.contains(*path)) {
+        Some((_, head)) => (head.into(), Vec::new()),
+        None => state.answer(&seen, fault),
+    };
     drop(state);
 
     write!(
@@ -139,7 +146,7 @@ impl State {
                      x-linked-size: {}",
                     self.storage,
                     Sha256::digest(bytes),
-                    bytes.len()
+                    bytes.len() as u64 + self.exaggeration
                 )),
                 Some(bytes) => bare(&format!(
                     "307 Found\r\nlocation: /small/{name}\r\nx-linked-etag: \"{}\"",

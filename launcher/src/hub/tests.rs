@@ -1,5 +1,4 @@
 use std::fs;
-use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::Duration;
 
@@ -7,79 +6,9 @@ use serde_json::json;
 
 use super::as_stock::download_repo;
 use super::fetch::fetch_repo;
-use super::settings::Settings;
-use super::stand_in::{Fault, Hub, MODEL, OLD_NAME};
+use super::stand_in::{Fault, MODEL, OLD_NAME};
+use super::test_world::{INDEX, WEIGHTS, World};
 use super::{HubError, HubOptions, Need, fetch};
-
-const WEIGHTS: &str = "model.safetensors";
-const INDEX: &str = "model.safetensors.index.json";
-
-struct World {
-    hub: Hub,
-    settings: Settings,
-    _home: tempfile::TempDir,
-}
-
-impl World {
-    fn new() -> World {
-        let (hub, home) = (Hub::start(), tempfile::tempdir().unwrap());
-        let mut settings = Settings::with(&[
-            ("HF_HOME", home.path().to_str().unwrap()),
-            ("HF_ENDPOINT", &hub.endpoint),
-            ("HF_TOKEN", "secret"),
-        ]);
-        settings.patience = Duration::from_secs(5);
-        let world = World { hub, settings, _home: home };
-        for name in ["config.json", "tokenizer.json", "README.md", "pytorch_model.bin"] {
-            world.publish(name, json!({"name": name}).to_string());
-        }
-        world.publish(WEIGHTS, (0..100_000).map(|it| (it % 251) as u8).collect::<Vec<u8>>());
-        world
-    }
-
-    fn publish(&self, name: &str, bytes: impl Into<Vec<u8>>) {
-        self.hub.state().files.insert(name.into(), bytes.into());
-    }
-
-    fn publish_index(&self, files: [&str; 2]) {
-        self.hub.state().files.remove(WEIGHTS);
-        self.publish(INDEX, json!({"weight_map": {"a": files[0], "b": files[1]}}).to_string());
-    }
-
-    fn fetch(&self, need: Need) -> Result<PathBuf, HubError> {
-        fetch_repo(MODEL, need, &self.settings)
-    }
-
-    #[track_caller]
-    fn assert_holds(&self, folder: &Path, names: &[&str]) {
-        let entries = fs::read_dir(folder).unwrap().flatten().filter(|it| !it.path().is_dir());
-        assert_eq!(entries.count(), names.iter().filter(|name| !name.contains('/')).count());
-        for name in names {
-            assert!(
-                fs::read(folder.join(name)).unwrap() == self.hub.state().files[*name],
-                "{name}"
-            );
-        }
-    }
-
-    #[track_caller]
-    fn assert_fetches_the_model(&self) {
-        let folder = self.fetch(Need::Model).unwrap();
-        self.assert_holds(&folder, &["config.json", "tokenizer.json", WEIGHTS]);
-    }
-
-    /// Where each request for weights started.
-    fn offsets(&self) -> Vec<usize> {
-        let requests = self.hub.state().requests.clone();
-        requests.iter().filter(|it| it.path.starts_with("/storage/")).map(|it| it.offset).collect()
-    }
-
-    fn requests_during(&self, action: impl FnOnce()) -> usize {
-        let before = self.hub.state().requests.len();
-        action();
-        self.hub.state().requests.len() - before
-    }
-}
 
 #[test]
 fn the_config_comes_alone_and_pins_the_commit() {
@@ -92,6 +21,22 @@ fn the_config_comes_alone_and_pins_the_commit() {
     world.hub.state().main = "b".repeat(40);
     assert_eq!(world.fetch(Need::Model).unwrap(), folder);
     assert_eq!(world.requests_during(|| world.assert_fetches_the_model()), 0);
+}
+
+#[test]
+fn a_quantiser_s_file_and_the_index_come_before_any_weights() {
+    const SETTINGS: &str = "hf_quant_config.json";
+    let world = World::new();
+    world.publish(SETTINGS, "{}");
+    world.publish_index(["1.safetensors", "2.safetensors"]);
+    let folder = world.fetch(Need::Config).unwrap();
+    world.assert_holds(&folder, &["config.json", SETTINGS, INDEX]);
+
+    // As another tool may leave it.
+    fs::remove_file(folder.join(SETTINGS)).unwrap();
+    fs::remove_dir_all(folder.join("../../.no_exist")).unwrap();
+    world.assert_holds(&world.fetch(Need::Config).unwrap(), &["config.json", SETTINGS, INDEX]);
+    assert_eq!(world.requests_during(|| drop(world.fetch(Need::Config).unwrap())), 0);
 }
 
 #[test]
@@ -156,7 +101,7 @@ fn the_token_goes_to_the_hub_and_nowhere_else() {
     let mut world = World::new();
     world.hub.state().gated = true;
     let token = world.settings.token.take();
-    assert!(matches!(world.fetch(Need::Config), Err(HubError::Denied(_))));
+    assert!(matches!(world.fetch(Need::Config), Err(HubError::Denied(..))));
     world.hub.state().requests.clear();
     world.settings.token = token;
     world.assert_fetches_the_model();
@@ -186,6 +131,7 @@ fn another_tool_s_cache_is_trusted_as_far_as_it_proves_itself() {
     let folder = world.fetch(Need::Model).unwrap();
     let repo = folder.join("../..");
     fs::remove_dir_all(repo.join(".no_exist")).unwrap();
+    assert_eq!(world.requests_during(|| drop(world.fetch(Need::Config).unwrap())), 0);
     fs::create_dir(repo.join("trees")).unwrap();
     let tree = repo.join(format!("trees/{}.json", "a".repeat(40)));
     let files = json!({"config.json": {}, "tokenizer.json": {}, WEIGHTS: {}, "README.md": {}});
@@ -222,7 +168,7 @@ fn other_weight_formats_are_refused_by_name() {
 fn unknown_and_malformed_ids_are_absent() {
     let world = World::new();
     let fetch = |id| fetch_repo(id, Need::Config, &world.settings).unwrap_err();
-    assert!(matches!(fetch("owner/other"), HubError::NotFound(_)));
+    assert!(matches!(fetch("owner/other"), HubError::NotFound { .. }));
     for id in ["", "a/b/c", "../a", "/a", "a b", "a--b", "a/b?c", "é"] {
         assert!(matches!(fetch(id), error @ HubError::Malformed(_) if error.is_absent()), "{id}");
     }

@@ -3,8 +3,9 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use super::cache::{Names, Snapshot};
+use super::cache::{self, Names, Snapshot};
 use super::{HubError, names};
+use crate::models::QUANTISATION_FILES;
 
 pub(super) const CONFIG: &str = "config.json";
 const GENERATION_CONFIG: &str = "generation_config.json";
@@ -49,6 +50,13 @@ pub fn settings_files(folder: &Path) -> Vec<PathBuf> {
     files
 }
 
+/// The files of `listing` beside `config.json` that say what the weights hold.
+pub(super) fn descriptions(folder: &Path, listing: &Names) -> Names {
+    let index = weights_entry(folder, listing).filter(|entry| is_index(entry));
+    let names = QUANTISATION_FILES.into_iter().map(String::from);
+    names.filter(|name| listing.contains(name)).chain(index).collect()
+}
+
 /// The small files of `listing` that go with the weights.
 pub(super) fn companions(listing: &Names) -> Vec<String> {
     let is_wanted = |name: &&String| {
@@ -61,8 +69,8 @@ pub(super) fn companions(listing: &Names) -> Vec<String> {
 }
 
 /// The single weight file or the index, in transformers' order of preference.
-pub(super) fn weights_entry(snapshot: &Snapshot, listing: &Names) -> Option<String> {
-    let config = snapshot.json(CONFIG).unwrap_or_default();
+pub(super) fn weights_entry(folder: &Path, listing: &Names) -> Option<String> {
+    let config = cache::read_json(&folder.join(CONFIG)).unwrap_or_default();
     if let Some(name) = config["transformers_weights"].as_str() {
         return is_weights(name.trim_end_matches(".index.json")).then(|| name.into());
     }
@@ -86,13 +94,13 @@ fn is_weights(name: &str) -> bool {
     name.ends_with(".safetensors") && names::is_file_name(name)
 }
 
-/// The weight files that `entry` stands for. An index must be in the snapshot already.
-pub(super) fn weight_files(snapshot: &Snapshot, entry: &str) -> Result<Names, HubError> {
+/// The weight files that `entry` stands for. An index must be in the folder already.
+pub(super) fn weight_files(folder: &Path, entry: &str) -> Result<Names, HubError> {
     if !is_index(entry) {
         return Ok([entry.into()].into());
     }
-    let unusable = |problem| HubError::Index { path: snapshot.folder.join(entry), problem };
-    let index = snapshot.json(entry).map_err(unusable)?;
+    let unusable = |problem| HubError::Index { path: folder.join(entry), problem };
+    let index = cache::read_json(&folder.join(entry)).map_err(unusable)?;
     let map = index["weight_map"].as_object().filter(|map| !map.is_empty());
     let file = |value: &serde_json::Value| match value.as_str() {
         Some(name) if is_weights(name) => Ok(name.to_owned()),
@@ -101,11 +109,23 @@ pub(super) fn weight_files(snapshot: &Snapshot, entry: &str) -> Result<Names, Hu
     map.ok_or_else(|| unusable("it has no weight_map".into()))?.values().map(file).collect()
 }
 
+/// Whether a snapshot that has `config.json` is enough to plan from. Weights speak for themselves.
+pub(super) fn state_of_config(snapshot: &Snapshot) -> State {
+    let is_open = |name: &&str| !snapshot.has(name) && !snapshot.is_marked_absent(name);
+    let mut open = QUANTISATION_FILES.into_iter().filter(is_open).peekable();
+    if open.peek().is_none() || matches!(state(snapshot), Ok(State::Complete | State::Unsure(_))) {
+        return State::Complete;
+    }
+    let saved = snapshot.saved_listing();
+    let unsure = open.find(|name| saved.as_ref().is_none_or(|saved| saved.contains(*name)));
+    unsure.map_or(State::Complete, State::Unsure)
+}
+
 /// Judges a snapshot, whoever wrote it, from the disk alone.
 pub(super) fn state(snapshot: &Snapshot) -> Result<State, HubError> {
     let saved = snapshot.saved_listing();
-    let listing = saved.clone().unwrap_or_else(|| snapshot.entries());
-    let Some(entry) = weights_entry(snapshot, &listing) else {
+    let listing = saved.clone().unwrap_or_else(|| cache::entries(&snapshot.folder));
+    let Some(entry) = weights_entry(&snapshot.folder, &listing) else {
         return Ok(State::Lacks("model.safetensors".into()));
     };
     if !snapshot.has(&entry) {
@@ -115,7 +135,7 @@ pub(super) fn state(snapshot: &Snapshot) -> Result<State, HubError> {
     if listing.contains(TOKENIZER) {
         needed.retain(|name| !VOCABULARIES.contains(&name.as_str()));
     }
-    needed.extend(weight_files(snapshot, &entry)?);
+    needed.extend(weight_files(&snapshot.folder, &entry)?);
     if let Some(name) = needed.into_iter().find(|name| !snapshot.has(name)) {
         return Ok(State::Lacks(name));
     }

@@ -8,7 +8,7 @@ mod rank;
 mod sources;
 
 pub use crynux_protocol::{BUILD, VERSION};
-pub use places::{find_rank_program, rank_beside_launcher};
+pub use places::{cache, find_rank_program, rank_beside_launcher};
 pub use rank::install_rank;
 
 /// For when the rank or its libtorch is missing.

@@ -24,7 +24,7 @@ pub(super) fn packaged() -> Option<PathBuf> {
 }
 
 /// By the same rule as `scripts/setup`.
-pub(super) fn cache() -> Option<PathBuf> {
+pub fn cache() -> Option<PathBuf> {
     let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
     let user_cache =
         || variable("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")));

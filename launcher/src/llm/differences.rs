@@ -31,6 +31,9 @@ impl Llm {
         {
             return Some(why);
         }
+        if self.absent_tower.is_some() && !crynux::is_plain_greedy(task, defaults) {
+            return Some("the stock worker spends the task's random draws on the missing tower");
+        }
         // Stock leaves these prompts' ids on the CPU, and transformers moves the logits to them.
         let samples_on_host = self.executor() == Executor::TensorParallel || task.has_images();
         if self.is_on_cards && samples_on_host && !crynux::is_plain_greedy(task, defaults) {

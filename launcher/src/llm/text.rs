@@ -28,7 +28,7 @@ impl Llm {
     /// `None` for a model that reads only text.
     pub fn processor(&self, origin: Origin) -> Result<Option<&Processor>, TaskError> {
         let description = self.model.description();
-        let Some(vision) = &description.vision else { return Ok(None) };
+        let Some(vision) = self.vision() else { return Ok(None) };
         let TextSide { tokenizer, processor, .. } = self.text(origin)?;
         let load = || Ok(Processor::load(&self.folder, &description.family, vision, tokenizer)?);
         processor.get_or_init(|| self.if_unchanged(load())).as_ref().map(Some).map_err(Clone::clone)

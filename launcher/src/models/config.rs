@@ -2,15 +2,16 @@
 
 use std::path::{Path, PathBuf};
 
-use crynux_protocol::description::{DType, Description, Part, TensorId, TensorSpec};
+use crynux_protocol::description::{DType, Description, Vision};
 use crynux_protocol::weights::Checkpoint;
 use serde_json::{Map, Value};
 
-use super::checkpoint::{self, CheckpointError, FileProblem};
+use super::checkpoint::{self, CheckpointError, FileProblem, Survey};
 use super::families::{Family, Quirks};
 use super::fields::{Fields, Unsupported};
+use super::quantisation;
 
-const CONFIG_LIMIT: u64 = 16 << 20;
+pub(super) const CONFIG_LIMIT: u64 = 16 << 20;
 const CODE_CLASSES: [&str; 2] = ["AutoModelForCausalLM", "AutoModelForImageTextToText"];
 
 #[derive(Debug, thiserror::Error)]
@@ -27,9 +28,20 @@ pub enum ConfigError {
     Unsupported { path: PathBuf, cause: Unsupported },
 }
 
+/// A vision tower that the configuration describes and the checkpoint lacks. It displays as the
+/// refusal of an image.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("this model reads only text, since its checkpoint lacks the vision tensor {tensor}")]
+pub struct AbsentTower {
+    /// A prompt is still made as for a vision model.
+    pub vision: Vision,
+    tensor: String,
+}
+
 #[derive(Clone, Debug)]
 pub struct ModelConfig {
     pub description: Description,
+    pub absent_tower: Option<AbsentTower>,
     /// The dtype that the configuration names, if any.
     pub dtype: Option<DType>,
     /// That of `text_config`, which transformers ignores. It tells what absent weights will hold.
@@ -46,7 +58,9 @@ impl ModelConfig {
         let path = folder.join("config.json");
         match checkpoint::read_json::<Map<String, Value>>(&path, CONFIG_LIMIT) {
             Ok(json) => {
-                Self::from_json(&json).map_err(|cause| ConfigError::Unsupported { path, cause })
+                let config = Self::from_json(&json)
+                    .map_err(|cause| ConfigError::Unsupported { path, cause })?;
+                config.refuse_quantised(folder, Fields(&json)).map(|()| config)
             }
             Err(FileProblem::Missing) if folder.join("model_index.json").exists() => {
                 Err(ConfigError::Diffusers(folder.into()))
@@ -69,6 +83,7 @@ impl ModelConfig {
         }
         Ok(Self {
             description: (family.describe)(config)?,
+            absent_tower: None,
             dtype: dtype(config)?,
             text_dtype: text.and_then(|text| dtype(text).ok().flatten()),
             has_own_code,
@@ -81,23 +96,49 @@ impl ModelConfig {
         self.family.quirks
     }
 
-    /// Unties the head if the checkpoint stores it beside the embedding. Call it before planning.
-    ///
-    /// transformers ties two stored matrices only if they are equal, and never under tensor
-    /// parallel, where it compares them after splitting the head. Where it does tie them, a
-    /// separate head gives the same bits. Faults in the files are left to [`Self::checkpoint`].
-    pub fn untie_stored_head(&mut self, folder: &Path) {
-        let stores_both = || {
-            let files = checkpoint::Listing::find(folder, self.weights_file.as_deref()).ok()?;
-            let naming = self.family.names.of(&self.description);
-            files.stores_all(&[Part::Embedding, Part::Head].map(|part| {
-                let tensor = TensorSpec { id: TensorId::weight(None, part), shape: vec![0] };
-                naming.places(&tensor).into_iter().map(|place| place.name).collect()
-            }))
+    /// Weights that are there have the last word, since a dequantised checkpoint may keep the
+    /// quantiser's files, and a quantised one may have lost them.
+    fn refuse_quantised(&self, folder: &Path, json: Fields) -> Result<(), ConfigError> {
+        let survey = self.survey(folder);
+        let Some(matrix) = survey.as_ref().and_then(Survey::typical_matrix) else {
+            return quantisation::refuse_declared(folder, json);
         };
-        if self.description.tied_head && stores_both() == Some(true) {
-            self.description.tied_head = false;
+        if matrix.supported_dtype().is_some() {
+            return Ok(());
         }
+        quantisation::refuse_declared(folder, json)?;
+        let what = format!("a checkpoint with {} matrices", matrix.dtype);
+        let cause = Unsupported::new(what, quantisation::ADVICE);
+        Err(ConfigError::Unsupported { path: folder.into(), cause })
+    }
+
+    /// Adapts the description to what the checkpoint stores. Call it before planning. Faults in the
+    /// files are left to [`Self::checkpoint`].
+    ///
+    /// A head that is stored beside the embedding is untied. transformers ties two stored matrices
+    /// only if they are equal, and never under tensor parallel, where it compares them after
+    /// splitting the head. Where it does tie them, a separate head gives the same bits.
+    ///
+    /// A vision tower that lacks tensors is left out. transformers fills it with random numbers,
+    /// which no text passes through.
+    pub fn fit_to_checkpoint(&mut self, folder: &Path) {
+        let Description { tied_head, vision, .. } = &self.description;
+        if !tied_head && vision.is_none() {
+            return;
+        }
+        let Some(survey) = self.survey(folder) else { return };
+        let is_tied = *tied_head && !survey.has_head_and_embedding();
+        let missing = survey.missing_from_tower();
+        self.description.tied_head = is_tied;
+        if let Some(tensor) = missing {
+            let vision = self.description.vision.take();
+            self.absent_tower = vision.map(|vision| AbsentTower { vision, tensor });
+        }
+    }
+
+    fn survey(&self, folder: &Path) -> Option<Survey<'_>> {
+        let files = checkpoint::Listing::find(folder, self.weights_file.as_deref()).ok()?;
+        Some(Survey::new(&self.description, &self.family.names, files))
     }
 
     /// Finds and checks every tensor. It reads only headers, unless a tied head is stored beside
@@ -117,7 +158,7 @@ impl ModelConfig {
 
 /// Settings with which transformers computes something else, whatever the family.
 fn refuse_other_arithmetic(config: Fields) -> Result<(), Unsupported> {
-    config.forbid(&["quantization_config"], "use a checkpoint that is not quantised")?;
+    config.forbid(&["quantization_config"], quantisation::ADVICE)?;
     config.forbid(&["per_layer_config"], "all layers must have one shape")?;
     if config.get("add_cross_attention") == Some(&Value::Bool(true)) {
         return Err(config.refuse("add_cross_attention", "the decoder has no cross attention"));

@@ -3,6 +3,8 @@
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
+use crate::python_json;
+
 // The limits lie far above any real model, and keep every byte count within 64 bits.
 pub const MAX_LAYERS: usize = 1 << 10;
 pub const MAX_HEADS: usize = 1 << 10;
@@ -59,7 +61,7 @@ impl<'a> Fields<'a> {
         let Some(value) = self.0.get(key) else {
             return Unsupported::new(format!("leaving out `{key}`"), why);
         };
-        let mut shown = value.to_string();
+        let mut shown = python_json::spelling(value);
         if let Some((cut, _)) = shown.char_indices().nth(60) {
             shown.replace_range(cut.., "…");
         }

@@ -6,11 +6,13 @@ pub mod diffusion;
 mod families;
 mod fields;
 mod file_set;
+mod quantisation;
 mod rope;
 mod vision;
 
 pub use checkpoint::{CheckpointError, FileProblem};
-pub use config::{ConfigError, ModelConfig};
+pub use config::{AbsentTower, ConfigError, ModelConfig};
 pub use families::Quirks;
 pub use fields::{MAX_POSITIONS, Unsupported};
 pub use file_set::FileSet;
+pub use quantisation::QUANTISATION_FILES;

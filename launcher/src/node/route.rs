@@ -31,6 +31,7 @@ pub enum Route {
 pub fn route(standing: &Standing, has_delegate: bool) -> Route {
     match standing {
         Standing::Verified | Standing::Download => Route::Native,
+        Standing::Failing(error) if error.is_damage => Route::Refuse(error.clone()),
         _ if has_delegate => Route::Delegate,
         Standing::Unverified(_) | Standing::BeyondStock(_) => Route::Native,
         Standing::Differs(why) => Route::Refuse(TaskError::execution(why)),
@@ -66,6 +67,7 @@ mod tests {
 
     #[test]
     fn every_standing_has_its_route() {
+        let damaged = TaskError::damaged_model("damaged");
         let absent = TaskError::model_not_downloaded("absent");
         for (standing, with_delegate, alone) in [
             (Standing::Verified, Route::Native, Route::Native),
@@ -78,6 +80,11 @@ mod tests {
                 Route::Refuse(TaskError::execution("tied")),
             ),
             (Standing::Failing(absent.clone()), Route::Delegate, Route::Refuse(absent)),
+            (
+                Standing::Failing(damaged.clone()),
+                Route::Refuse(damaged.clone()),
+                Route::Refuse(damaged),
+            ),
         ] {
             assert_eq!((route(&standing, true), route(&standing, false)), (with_delegate, alone));
         }

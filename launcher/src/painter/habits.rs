@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use super::Outline;
 use crate::crynux::image_task::{ImageSize, ImageTask, Recipe, Scheduler};
-use crate::text_file;
+use crate::{python_json, text_file};
 
 const CONFIG_LIMIT: u64 = 16 << 20;
 
@@ -65,6 +65,5 @@ impl Habits {
 /// What is wrong with a file is told by whoever needs it.
 fn json(path: &Path) -> Value {
     let text = text_file::read(path, CONFIG_LIMIT).unwrap_or_default();
-    // Python writes this for a bound that is off, and JSON has no such word.
-    serde_json::from_str(&text.replace("-Infinity", "null")).unwrap_or_default()
+    python_json::parse(&text).unwrap_or_default()
 }

@@ -31,6 +31,9 @@ impl Dialect for Chat {
         settings.logprobs = logprobs(&mut params)?;
         let (processor, mut files) = (served.llm.chat_processor(), Vec::new());
         let messages = conversation::messages(&mut params, processor.map(|_| &mut files))?;
+        if let Some(tower) = served.llm.absent_tower.as_ref().filter(|_| !files.is_empty()) {
+            return Err(ApiError::invalid("messages", format!("hold an image, but {tower}")));
+        }
         let tools = conversation::tools(&mut params)?;
         let arguments = conversation::template_arguments(&mut params)?;
         let is_one_call = params.flag("parallel_tool_calls")? == Some(false);

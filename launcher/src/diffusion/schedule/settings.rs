@@ -8,6 +8,7 @@ use serde_json::Value;
 
 use super::{Method, ScheduleError};
 use crate::diffusion::files::{self, Object};
+use crate::python_json::{MINUS_INFINITY, non_finite};
 
 /// What a task may set. Stock's schema drops other names, and diffusers drops the schema's
 /// `clip_samples` and `clip_samples_range`, which it knows in the singular.
@@ -49,8 +50,11 @@ pub struct Settings {
 impl Settings {
     pub fn load(folder: &Path, method: Method, args: &Object) -> Result<Self, ScheduleError> {
         let path = folder.join("scheduler/scheduler_config.json");
-        // Python writes this for DPM-Solver's lambda_min_clipped, though JSON has no such number.
-        let mut values = files::parse(&path, &files::text(&path)?.replace("-Infinity", "null"))?;
+        let mut values = files::object(&path)?;
+        // It is the default of DPM-Solver's lambda_min_clipped.
+        values.retain(|name, value| {
+            name != "lambda_min_clipped" || non_finite(value) != Some(MINUS_INFINITY)
+        });
         values.retain(|name, value| !value.is_null() || NEVER_NULL.contains(&name.as_str()));
 
         // This pipeline corrects what it takes for an outdated config.

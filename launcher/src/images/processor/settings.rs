@@ -12,6 +12,7 @@ use super::tiles::Tiles;
 use crate::images::MAX_SIDE;
 use crate::images::resize::Filter;
 use crate::prompt::{JsonObject, read_json};
+use crate::python_json;
 
 const CLIP_MEAN: [f64; 3] = [0.48145466, 0.4578275, 0.40821073];
 const CLIP_DEVIATION: [f64; 3] = [0.26862954, 0.26130258, 0.27577711];
@@ -74,7 +75,9 @@ impl Settings {
             None => read_json(&folder.join("preprocessor_config.json"))
                 .map_err(|error| error.to_string())?,
         };
-        let saved = saved.ok_or("preprocessor_config.json is missing")?;
+        let mut saved = saved.ok_or("preprocessor_config.json is missing")?;
+        lift_infinite_limit(saved.get_mut("max_pixels"));
+        lift_infinite_limit(saved.get_mut("size").and_then(|size| size.get_mut("longest_edge")));
         let saved = Saved::read(&saved)?;
         if saved.do_resize == Some(false) {
             return Err("do_resize must be true".into());
@@ -106,6 +109,14 @@ impl Settings {
     }
 }
 
+fn lift_infinite_limit(limit: Option<&mut Value>) {
+    if let Some(limit) = limit
+        && python_json::non_finite(limit) == Some(python_json::INFINITY)
+    {
+        *limit = usize::MAX.into();
+    }
+}
+
 impl Saved {
     /// serde's error names no key, so the one at fault is found by reading each alone.
     fn read(saved: &JsonObject) -> Result<Self, String> {
@@ -114,7 +125,10 @@ impl Saved {
                 |(key, value): &(&String, &Value)| Self::deserialize(json!({*key: value})).is_err();
             match saved.iter().find(is_wrong) {
                 Some((key, value)) => {
-                    format!("the image processor's {key} cannot be {:.60}", value.to_string())
+                    format!(
+                        "the image processor's {key} cannot be {:.60}",
+                        python_json::spelling(value)
+                    )
                 }
                 None => error.to_string(),
             }

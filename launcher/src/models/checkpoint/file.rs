@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use serde::de::DeserializeOwned;
 
+use crate::python_json;
 use crate::text_file::{self, TextError};
 
 const LFS_POINTER: &[u8] = b"version https://git-lfs";
@@ -64,5 +65,5 @@ pub fn open(path: &Path) -> Result<File, FileProblem> {
 
 pub fn read_json<T: DeserializeOwned>(path: &Path, limit: u64) -> Result<T, FileProblem> {
     open(path)?;
-    serde_json::from_str(&text_file::read(path, limit)?).map_err(FileProblem::Json)
+    python_json::parse(&text_file::read(path, limit)?).map_err(FileProblem::Json)
 }

@@ -64,19 +64,6 @@ impl Listing {
         })
     }
 
-    /// Whether each tensor is stored under one of its names. `None` if the file cannot be read.
-    pub fn stores_all(&self, tensors: &[Vec<String>]) -> Option<bool> {
-        let all =
-            |stored: &dyn Fn(&String) -> bool| tensors.iter().all(|names| names.iter().any(stored));
-        Some(match &self.owners {
-            Some(owners) => all(&|name| owners.contains_key(name)),
-            None => {
-                let header = header::read(&self.source).ok()?;
-                all(&|name| header.contains_key(name))
-            }
-        })
-    }
-
     /// The index's dtype, else that of the first file's first floating-point tensor by name.
     pub fn dtype(&self) -> Option<DType> {
         self.declared_dtype.or_else(|| {

@@ -161,7 +161,7 @@ fn only_a_head_stored_beside_the_embedding_is_untied() {
     {
         let folder = Folder::holding(tensors);
         let mut config = folder.config();
-        config.untie_stored_head(folder.0.path());
+        config.fit_to_checkpoint(folder.0.path());
         let found = config.checkpoint(folder.0.path()).unwrap().tensors;
         assert_eq!(found.contains_key(&TensorId::weight(None, Part::Head)), untied);
     }

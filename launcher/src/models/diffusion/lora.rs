@@ -14,6 +14,7 @@ use super::locate::squeezed;
 use super::lora_keys::{Role, Target, Targets};
 use crate::models::CheckpointError;
 use crate::models::checkpoint::header::{self, Stored};
+use crate::python_json;
 
 /// Under this key diffusers notes peft's settings, as JSON with keys such as `unet.lora_alpha`.
 const SETTINGS_NOTE: &str = "lora_adapter_metadata";
@@ -32,7 +33,7 @@ impl Lora {
     pub fn read(path: &Path, pipeline: &Pipeline, strength: f64) -> Result<Self, CheckpointError> {
         let (header, notes) = header::read_noted(path).map_err(CheckpointError::reading(path))?;
         let file = File::open(path).map_err(CheckpointError::reading(path))?;
-        let settings = notes.get(SETTINGS_NOTE).map(|json| serde_json::from_str(json)).transpose();
+        let settings = notes.get(SETTINGS_NOTE).map(|json| python_json::parse(json)).transpose();
         settings
             .map_err(|error| format!("its {SETTINGS_NOTE} is broken ({error})"))
             .and_then(|settings| {

@@ -41,8 +41,9 @@ pub fn describe(
         let why = format!("the vocabulary has {} tokens", text.vocab);
         return Err(config.refuse("image_token_id", why));
     };
-    let empty = Map::new();
-    let tower = config.optional_object(SECTION)?.unwrap_or(Fields(&empty));
+    // A checkpoint that was stripped of its tower may have lost the section too.
+    let unstated = Map::from_iter([("out_hidden_size".into(), text.hidden.into())]);
+    let tower = config.optional_object(SECTION)?.unwrap_or(Fields(&unstated));
     let tower = Fields(&tower.with_defaults(spelling.defaults));
     let vision = common(tower, spelling.keys, image_token, text.hidden).and_then(|mut vision| {
         vision.design = finish(tower, &mut vision)?;

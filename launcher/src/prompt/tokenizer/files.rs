@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use serde::de::DeserializeOwned;
 
+use crate::python_json;
 use crate::text_file::{self, TextError};
 
 /// The largest tokenizers in use are about 35 MB.
@@ -46,5 +47,5 @@ pub fn read_text(path: &Path) -> Result<Option<String>, TokenizerError> {
 /// The default stands in for a file that is absent.
 pub fn read_json<T: DeserializeOwned + Default>(path: &Path) -> Result<T, TokenizerError> {
     let Some(text) = read_text(path)? else { return Ok(T::default()) };
-    serde_json::from_str(&text).map_err(|error| unreadable(path, error))
+    python_json::parse(&text).map_err(|error| unreadable(path, error))
 }

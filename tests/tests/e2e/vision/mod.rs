@@ -2,5 +2,6 @@
 
 mod downloads;
 mod inputs;
+mod stripped;
 mod towers;
 mod ways_in;
