@@ -73,7 +73,7 @@ impl Rig {
         let mut cc = Command::new("cc");
         cc.args(["-shared", "-fPIC", source, "-o"]).arg(self.path("libnvidia-ml.so.1"));
         assert!(cc.status().unwrap().success());
-        self.write(CARDS_FILE, cards(&[("ok", 24_000); 3]));
+        self.write(CARDS_FILE, cards(&[("ok", 24_000); 3]) + "driver 580.95.05 13000\n");
         let launch = Launch::new(command).env("LD_LIBRARY_PATH", self.0.path());
         self.with_stand_ins(launch.env("NVML_STUB_SCRIPT", self.path(CARDS_FILE)), mode)
     }
