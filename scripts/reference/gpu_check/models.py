@@ -10,7 +10,11 @@ from reference.processes import module, run
 from reference.shapes import HYBRID_LAYERS, QWEN3_8B, SHAPES, SMALL, TINY
 
 _FEW_LAYERS = 3
-_CONFIGS = ("config.json", "generation_config.json")
+_END_TOKEN_KEYS = {
+    "config.json": "eos_token_id",
+    "generation_config.json": "eos_token_id",
+    "tokenizer_config.json": "eos_token",
+}
 
 
 class Models:
@@ -57,8 +61,8 @@ def endless(model: Path, copy: Path) -> Path:
     """The same model with no end token, so that every answer runs to its full length."""
     copy.mkdir(parents=True)
     for path in model.iterdir():
-        if path.name in _CONFIGS:
-            write_json(copy / path.name, {**read_json(path), "eos_token_id": None})
+        if key := _END_TOKEN_KEYS.get(path.name):
+            write_json(copy / path.name, {**read_json(path), key: None})
         else:
             (copy / path.name).symlink_to(path)
     return copy

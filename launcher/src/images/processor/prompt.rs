@@ -56,6 +56,9 @@ pub struct Processor {
     placeholder: String,
 }
 
+/// The tokens, and any pictures' sizes with the files that they come from.
+type Prompt = (Vec<Token>, Option<(Images, PendingImages)>);
+
 /// What an image becomes, as far as its size alone tells.
 struct Share {
     tokens: usize,
@@ -102,7 +105,7 @@ impl Processor {
         text: &str,
         files: Vec<ImageFile>,
         most_tokens: usize,
-    ) -> Result<(Vec<Token>, Option<(Images, PendingImages)>), PromptError> {
+    ) -> Result<Prompt, PromptError> {
         let within = |tokens: usize| match tokens > most_tokens {
             true => Err(PromptError::TooLong { tokens, most: most_tokens }),
             false => Ok(()),
