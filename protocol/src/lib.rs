@@ -7,6 +7,7 @@ pub mod codec;
 pub mod description;
 pub mod diffusion;
 pub mod failure;
+pub mod frames;
 pub mod images;
 pub mod job;
 pub mod measure;

@@ -7,7 +7,7 @@ use crynux_protocol::message::{
     BUILD_VARIABLE, Command, PROGRESS_VARIABLE, Report, SOCKET_VARIABLE,
 };
 use crynux_protocol::progress::{HEARTBEAT, Record};
-use crynux_protocol::{BUILD, VERSION, codec};
+use crynux_protocol::{BUILD, VERSION, codec, frames};
 use ipc_channel::ipc::{self, IpcBytesReceiver, IpcBytesSender, IpcSender};
 
 use crate::collective::Lifeline;
@@ -88,9 +88,7 @@ fn serve(socket: String) -> Result<(), Fatal> {
     spawn("compute", move || executor::run(&queued, outbox, progress))?;
 
     let mut lifeline = Arc::<Lifeline>::default();
-    while let Ok(frame) = commands.recv() {
-        let command = codec::decode(&frame)?;
-        drop(frame);
+    while let Some(command) = frames::receive(|| commands.recv().ok())? {
         let current = lifeline.clone();
         if matches!(command, Command::Leave { .. }) {
             std::mem::take(&mut lifeline).cut();

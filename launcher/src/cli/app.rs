@@ -65,6 +65,7 @@ enum Command {
 
 pub fn main() -> ExitCode {
     forget_empty_variables();
+    crate::host::return_freed_memory();
     // Early, since the first process of a container ignores signals that it does not handle.
     let handled = crate::host::handle_signals(crate::host::SignalHooks {
         pass_on: crate::cluster::pass_on,

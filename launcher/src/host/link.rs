@@ -5,6 +5,7 @@ use std::sync::mpsc;
 use std::thread::{self, JoinHandle};
 
 use crynux_protocol::codec::{self, CodecError};
+use crynux_protocol::frames::Frames;
 use crynux_protocol::message::{Command, Report};
 use ipc_channel::IpcError;
 use ipc_channel::ipc::{IpcBytesReceiver, IpcBytesSender, IpcOneShotServer, IpcSender};
@@ -14,7 +15,7 @@ use super::address::{self, Address};
 type Channels = (IpcBytesSender, IpcBytesReceiver);
 
 /// Commands wait here until the rank has connected.
-pub struct Link(mpsc::Sender<Vec<u8>>);
+pub struct Link(mpsc::Sender<Frames>);
 
 /// The reading side, which ends with the rank.
 pub struct Listener {
@@ -28,10 +29,11 @@ pub fn open(
     address::choose_temp_folder();
     let (server, socket) = IpcOneShotServer::<Channels>::new()?;
     let address = Address::take_over(socket);
-    let (queue, frames) = mpsc::channel::<Vec<u8>>();
+    let (queue, queued) = mpsc::channel::<Frames>();
     let reader = thread::spawn(move || {
         let Ok((_, (commands, reports))) = server.accept() else { return };
-        thread::spawn(move || frames.into_iter().try_for_each(|frame| commands.send(&frame)));
+        let send = move |frames: Frames| frames.pieces().try_for_each(|piece| commands.send(piece));
+        thread::spawn(move || queued.into_iter().try_for_each(send));
         loop {
             match reports.recv() {
                 Ok(frame) => on_report(codec::decode(&frame)),
@@ -46,7 +48,7 @@ pub fn open(
 impl Link {
     /// A rank that has died gets nothing, and its exit tells the supervisor.
     pub fn send(&self, command: &Command) -> Result<(), CodecError> {
-        let _ = self.0.send(codec::encode(command)?);
+        let _ = self.0.send(Frames::of(command)?);
         Ok(())
     }
 }

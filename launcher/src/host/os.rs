@@ -175,3 +175,13 @@ pub fn is_ignored(signal: i32) -> bool {
             && action.sa_sigaction == libc::SIG_IGN
     }
 }
+
+/// Keeps glibc from holding on to freed memory. By default each thread may get an arena, and each
+/// arena keeps room for the most that it has ever held.
+pub fn return_freed_memory() {
+    // SAFETY: `mallopt` takes no pointers, and may be called at any time.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 256 << 10);
+        libc::mallopt(libc::M_ARENA_MAX, 4);
+    }
+}

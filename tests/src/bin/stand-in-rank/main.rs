@@ -8,7 +8,7 @@ use std::env;
 use std::fs::File;
 use std::sync::Arc;
 
-use crynux_protocol::codec;
+use crynux_protocol::frames;
 use crynux_protocol::message::{PROGRESS_VARIABLE, SOCKET_VARIABLE};
 use crynux_protocol::progress::{HEARTBEAT, Record};
 use crynux_tests::cue::Moment;
@@ -42,8 +42,8 @@ fn main() -> Result<()> {
     let (reports, their_reports) = ipc::bytes_channel()?;
     IpcSender::connect(env::var(SOCKET_VARIABLE)?)?.send((their_commands, their_reports))?;
     let mut rank = Rank::new(script, progress);
-    while let Ok(frame) = commands.recv() {
-        if let Some(answer) = rank.answer(codec::decode(&frame)?)? {
+    while let Some(command) = frames::receive(|| commands.recv().ok())? {
+        if let Some(answer) = rank.answer(command)? {
             reports.send(&answer)?;
         }
     }

@@ -5,6 +5,7 @@ use crynux_tests::{Launch, Reply, Served, Tiny, chat_task, launcher};
 use serde_json::{Value, json};
 
 use super::rig::*;
+use crate::stand_ins::wait_until;
 
 fn capped(command: &str) -> Launch {
     Launch::of("prlimit").arg("--data=1000000000").arg(launcher()).arg(command).on_cpu(1)
@@ -40,12 +41,28 @@ fn queued_images_stay_encoded_until_their_turn() {
     let mut queued = Vec::from_iter((0..30).map(|_| served.post(CHAT, &request)));
     assert!(queued.iter().all(|reply| reply.status == 200));
 
-    queued.truncate(2);
+    queued.truncate(6);
     ranks[0].signal(libc::SIGCONT);
     for reply in queued {
         assert_eq!(reply.events().last().unwrap(), "[DONE]");
     }
     assert_eq!(served.ranks(), ranks);
+}
+
+#[test]
+fn ranks_that_die_while_pixels_are_on_their_way_leave_none_in_the_launcher() {
+    let launch = capped("serve").option("--model", Tiny::made_by("vision").model("full-tiles"));
+    let mut served = Served::start(launch.args(["--step-timeout", "5"]));
+    served.wait_until_ready();
+    let launcher = served.launch.process();
+    let (quiet, job_bytes) = (launcher.footprint().memory_bytes, 90 << 20);
+    let holds_a_job = || launcher.footprint().memory_bytes > quiet + job_bytes / 2;
+
+    // It is killed for being stopped, with the pixels waiting to be read.
+    served.ranks()[0].freeze();
+    let reply = served.post(CHAT, &chat_with_pictures(json!({"stream": true, "max_tokens": 2})));
+    assert_eq!(reply.events().last().unwrap(), "[DONE]");
+    wait_until(|| !holds_a_job());
 }
 
 #[test]
