@@ -55,6 +55,12 @@ fn several_tags_may_be_missing() {
 }
 
 #[test]
+fn an_unclosed_value_may_end_with_a_tag_that_it_has_opened() {
+    let text = xml("[ ( text= a ; maybe= <p> b </p> ) ]");
+    assert_eq!(split(PROMPT, &text), [pair("a", "<p>\nb\n</p>")]);
+}
+
+#[test]
 fn words_around_a_repaired_call_are_content() {
     for words in
         ["( text= a ; maybe= b ; ) ]", "[ ( text= a maybe= b ) ]", "[ ( text= a maybe= b ; )"]
@@ -78,7 +84,10 @@ fn a_call_may_be_written_in_one_line() {
 fn tags_inside_a_value_stay_there() {
     let lines = ["x ) y", "x ] y", "x ) ] y", "x ; ) y", "x ; ) ] y", "x ] [ y", "x [", "x )", ";"];
     let quotes = ["x other= y ; z", "[ ( other= y ; ) ] [ ( ) ] z", "[ ( text= y ; maybe= z ; ) ]"];
+    let told = ["x ) ] y [ z", "x ) ] [ z", "x ) ] y [ <function=NAME>", "x <function=NAME> y"];
     let others = [
+        "s = '<function=f><parameter=a>'",
+        "a = f\"<function={name}>\"\nb = f\"<parameter={k}>{v}</parameter>\"\nc = \"</function>\"",
         "Close with </parameter> or </parameter></function></tool_call>, then stop.",
         "Open with <tool_call>, <function=f> and <parameter=text>, in that order.",
         "It ends with </parameter>",
@@ -86,7 +95,9 @@ fn tags_inside_a_value_stay_there() {
         "<parameter name=\"h\">\n</parameter>",
         &format!("{HERMES}\n{HERMES}"),
     ];
-    for value in lines.into_iter().chain(quotes).map(xml).chain(others.map(String::from)) {
+    for value in
+        lines.into_iter().chain(quotes).chain(told).map(xml).chain(others.map(String::from))
+    {
         for (text, maybe) in [(value.as_str(), "b"), ("a", value.as_str())] {
             let reply =
                 xml("[ ( text= 1st ; maybe= 2nd ; ) ]").replace("1st", text).replace("2nd", maybe);
@@ -107,6 +118,11 @@ fn what_could_be_read_in_two_ways_is_content() {
         xml("[ ( text= a<parameter=maybe> b ; ) ]"),
         xml("[ ( text= a ; <parameter:maybe> b ; ) ]"),
         xml("[ ( text= a ;"),
+        xml("[ ( text= a </text> maybe= b </maybe> ) ]"),
+        xml("[ ( text= a ; maybe= b </parameters> ) ]"),
+        xml("[ ( text= a </parameter=text> maybe= b ; ) ]"),
+        xml("[ ( text= a </parameter maybe= b ; ) ]"),
+        xml("[ ( text= a @ b ; ) ]").replace('@', "<parameter name=\"maybe\">"),
         xml("``` ( text= a ; ) ```"),
         xml("<function=g> text= a ; ) ]"),
     ] {

@@ -142,10 +142,18 @@ fn is_repaired(parameters: &[Parameter], schema: &Value) -> bool {
             .any(|mark| mark.starts_line || (!it.is_closed && mark.tag == Tag::ParameterEnd))
     };
     parameters.windows(2).all(|pair| pair[0].is_closed || is_known(pair[1].key))
-        && !parameters.iter().any(has_stray_tag)
+        && !parameters.iter().any(|it| has_stray_tag(it) || it.has_misspelt_end())
 }
 
 impl Parameter<'_> {
+    /// Whether it lacks `</parameter>`, and ends by closing something that it has not opened.
+    fn has_misspelt_end(&self) -> bool {
+        let Some((before, tag)) = self.value.trim_end().rsplit_once("</") else { return false };
+        let name = tag.split(|c: char| !c.is_alphanumeric()).next().unwrap_or_default();
+        let is_last = !tag.trim_end_matches('>').contains(['>', '\n']);
+        !self.is_closed && is_last && !before.contains(&format!("<{name}"))
+    }
+
     /// `is_absent` tells the tool's parameters that the call does not give.
     fn may_hold_another(
         &self,
@@ -156,17 +164,23 @@ impl Parameter<'_> {
         if self.marks.iter().any(|mark| mark.tag == Tag::Parameter && is_absent(mark.name(text))) {
             return true;
         }
+        let lacks_one = || {
+            let declared = schema["properties"].as_object().into_iter().flat_map(|all| all.keys());
+            let later = declared.map(String::as_str).skip_while(|&key| key != self.key);
+            let required =
+                schema["required"].as_array().into_iter().flatten().filter_map(Value::as_str);
+            later.chain(required).any(&is_absent)
+        };
+        let Some((before, after)) = self.value.split_once(PARAMETER_END) else {
+            // The next opening tag may be misspelt, and then its closing tag was taken for ours.
+            return self.value.lines().any(|line| line.starts_with(ANY_OPENER)) && lacks_one();
+        };
         // After a closing tag that closes nothing, an opening tag may be missing or misspelt.
-        let Some((before, after)) = self.value.split_once(PARAMETER_END) else { return false };
         let is_outside_prose = before.ends_with('\n') || after.starts_with('\n');
         let is_followed = !after.trim().is_empty() && !after.trim_start().starts_with("</");
         if !is_outside_prose || before.contains(ANY_OPENER) || !is_followed {
             return false;
         }
-        let declared = schema["properties"].as_object().into_iter().flat_map(|all| all.keys());
-        let later = declared.map(String::as_str).skip_while(|&key| key != self.key);
-        let required =
-            schema["required"].as_array().into_iter().flatten().filter_map(Value::as_str);
-        after.trim_start().starts_with(ANY_OPENER) || later.chain(required).any(is_absent)
+        after.trim_start().starts_with(ANY_OPENER) || lacks_one()
     }
 }

@@ -88,7 +88,15 @@ impl XmlReader {
             self.has_line_break |= text.ends_with('\n');
             return None;
         }
-        let tag = lexeme.tag().filter(|tag| !matches!(tag, Tag::Think | Tag::ThinkEnd));
+        let is_offered = || offered(tools, name_in(&text[start..])).is_some();
+        let tag = lexeme.tag().filter(|tag| match tag {
+            Tag::Think | Tag::ThinkEnd => false,
+            // After a value's words, only a tool's name outside prose may begin a call.
+            Tag::Function if self.last_tag.is_none() && !self.marks.is_empty() => {
+                is_offered() && (self.has_line_break || self.is_inline(text))
+            }
+            _ => true,
+        });
         let (last_tag, starts_line) =
             (replace(&mut self.last_tag, tag), take(&mut self.has_line_break));
         let follows_tag = last_tag.is_some();
@@ -110,7 +118,10 @@ impl XmlReader {
         };
         let end = match mark.tag {
             Tag::Call | Tag::Function | Tag::Parameter => {
-                self.read_opener(&mark, before_call_tag, text)
+                // Without `</parameter>`, a value may only be telling of these tags.
+                let is_sure =
+                    |end: &Closers| end.parameter || (mark.tag == Tag::Function && is_offered());
+                self.read_opener(&mark, before_call_tag, text).filter(is_sure)
             }
             _ => {
                 self.read_closer(&mark, text);
