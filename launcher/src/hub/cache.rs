@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use serde_json::{Map, Value, json};
 use tempfile::Builder;
 
-use super::client::Listed;
+use super::client::{Listed, RemoteFile};
 use super::{HubError, names};
 use crate::{python_json, text_file};
 
@@ -96,9 +96,32 @@ impl Snapshot<'_> {
     }
 
     pub fn listed_hash(&self, name: &str) -> Option<String> {
-        let tree = read_json(&self.listing_path()).ok()?;
-        let file = &tree["files"][name];
-        file["lfs_sha256"].as_str().or(file["blob_id"].as_str()).map(String::from)
+        let tree = read_json(&self.listing_path()).unwrap_or_default();
+        let (file, noted) = (&tree["files"][name], self.noted_hashes());
+        [&file["lfs_sha256"], &file["blob_id"], &noted["files"][name]]
+            .into_iter()
+            .find_map(Value::as_str)
+            .map(String::from)
+    }
+
+    /// For a hub whose list of files has no hashes.
+    pub fn note_hashes(&self, files: &[RemoteFile]) -> Result<(), HubError> {
+        if files.is_empty() {
+            return Ok(());
+        }
+        let mut noted = self.noted_hashes();
+        files.iter().for_each(|file| noted["files"][&file.name] = file.hash.as_str().into());
+        write(&self.noted_hashes_path(), &noted.to_string())
+    }
+
+    fn noted_hashes(&self) -> Value {
+        let is_known = |noted: &Value| noted["format_version"] == 1 && noted["files"].is_object();
+        let noted = read_json(&self.noted_hashes_path()).ok().filter(is_known);
+        noted.unwrap_or_else(|| json!({"format_version": 1, "files": {}}))
+    }
+
+    fn noted_hashes_path(&self) -> PathBuf {
+        self.repo.own_folder().join(format!("checksums/{}.json", self.commit))
     }
 
     /// Saves the list as huggingface_hub does, if the hub has said all that its format needs.

@@ -1,6 +1,7 @@
 //! Checks cached files before they are read, and has the damaged ones downloaded again.
 
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use super::cache::make_parent;
@@ -27,7 +28,7 @@ pub(super) fn check(
         |a: &CachedFile, b: &CachedFile| (&a.repo.folder, &a.commit) == (&b.repo.folder, &b.commit);
     for files in files.chunk_by(same_snapshot) {
         if settings.rehash_before.is_some() && !settings.offline {
-            learn_checksums(&files[0], settings)?;
+            learn_checksums(files, settings)?;
         }
         repair(&damaged(files, settings)?, settings)?;
     }
@@ -35,12 +36,19 @@ pub(super) fn check(
 }
 
 /// Only the hub knows them for a snapshot that has neither links nor a saved list of files.
-fn learn_checksums(file: &CachedFile, settings: &Settings) -> Result<(), HubError> {
-    let snapshot = file.snapshot();
+fn learn_checksums(files: &[CachedFile], settings: &Settings) -> Result<(), HubError> {
+    let snapshot = files[0].snapshot();
     if snapshot.uses_links() || snapshot.saved_listing().is_some() {
         return Ok(());
     }
-    snapshot.save_listing(&Client::new(settings, &file.repo.id)?.list(&file.commit)?.files)
+    let client = Client::new(settings, &snapshot.repo.id)?;
+    let listing = client.list(&snapshot.commit)?;
+    snapshot.save_listing(&listing.files)?;
+    // A mirror may list only names.
+    let is_unknown =
+        |file: &&CachedFile| file.checksum().is_none() && listing.names.contains(&file.name);
+    let unknown = Vec::from_iter(files.iter().filter(is_unknown));
+    snapshot.note_hashes(&in_parallel(&unknown, |file| client.describe(&file.commit, &file.name))?)
 }
 
 /// `files` are of one snapshot, and there is at least one.
@@ -91,11 +99,17 @@ fn repair(damaged: &[&CachedFile], settings: &Settings) -> Result<(), HubError> 
         .map_err(|error| failure(format!("it cannot be replaced: {error}")))
 }
 
-/// What looks like damage to a settings file may be someone's edit.
+/// What looks like damage may be someone's edit or fine-tune, written through the link.
 fn keep_copy(file: &CachedFile) -> Option<PathBuf> {
-    if !file.name.ends_with(".json") && !file.name.ends_with(".jinja") {
-        return None;
-    }
-    let copy = file.repo.own_folder().join("replaced").join(&file.name);
-    make_parent(&copy).and_then(|_| fs::copy(file.path(), &copy)).ok().map(|_| copy)
+    let (blob, first) = (
+        file.path().canonicalize().ok()?,
+        file.repo.own_folder().join("replaced").join(&file.name),
+    );
+    let inode = blob.metadata().ok()?.ino();
+    let later = (2..).map(|number: u32| first.with_added_extension(number.to_string()));
+    let mut copies = [first.clone()].into_iter().chain(later);
+    // An earlier repair that failed may have kept this very file.
+    let copy = copies.find(|copy| !copy.metadata().is_ok_and(|kept| kept.ino() != inode))?;
+    let keep = || fs::hard_link(&blob, &copy).or_else(|_| fs::copy(&blob, &copy).map(drop));
+    (copy.exists() || make_parent(&copy).and_then(|_| keep()).is_ok()).then_some(copy)
 }

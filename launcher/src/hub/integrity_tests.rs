@@ -142,20 +142,35 @@ fn an_edited_blob_is_kept_aside_and_a_user_s_own_file_is_left_alone() {
 }
 
 #[test]
-fn a_cache_without_links_is_checked_by_the_hub_s_list() {
-    let mut world = World::new();
-    world.hub.state().lists_hashes = true;
-    let folder = world.fetch(Need::Model).unwrap();
-    for link in fs::read_dir(&folder).unwrap().map(|entry| entry.unwrap().path()) {
-        fs::rename(link.canonicalize().unwrap(), link).unwrap();
-    }
-    overwrite(&folder.join(WEIGHTS));
-    world.settings.rehash_before = Some(Instant::now());
-    world.assert_fetches_the_model();
+fn a_cache_without_links_is_checked_by_what_the_hub_says() {
+    for lists_hashes in [true, false] {
+        let mut world = World::new();
+        world.hub.state().lists_hashes = lists_hashes;
+        let folder = world.fetch(Need::Model).unwrap();
+        for link in fs::read_dir(&folder).unwrap().map(|entry| entry.unwrap().path()) {
+            fs::rename(link.canonicalize().unwrap(), link).unwrap();
+        }
+        overwrite(&folder.join(WEIGHTS));
+        world.settings.rehash_before = Some(Instant::now());
+        world.assert_fetches_the_model();
 
-    world.settings.rehash_before = None;
-    truncate(&folder.join("tokenizer.json"));
-    world.assert_fetches_the_model();
+        world.settings.rehash_before = None;
+        truncate(&folder.join("tokenizer.json"));
+        world.assert_fetches_the_model();
+    }
+}
+
+#[test]
+fn weights_that_were_written_through_their_link_are_all_kept() {
+    let world = World::new();
+    let link = world.fetch(Need::Model).unwrap().join(WEIGHTS);
+    for tuned in ["first", "second"] {
+        fs::write(&link, tuned).unwrap();
+        world.assert_fetches_the_model();
+    }
+    let kept = link.ancestors().nth(3).unwrap().join(".crynux-launch/replaced").join(WEIGHTS);
+    let both = [kept.clone(), kept.with_added_extension("2")].map(|it| fs::read(it).unwrap());
+    assert_eq!(both, [&b"first"[..], b"second"]);
 }
 
 #[test]
