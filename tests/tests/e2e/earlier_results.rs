@@ -98,15 +98,23 @@ fn one_refused_task_stops_the_others_only_to_keep_earlier_results() {
 }
 
 #[test]
-fn no_earlier_result_stays_beside_new_ones() {
+fn no_earlier_result_passes_for_one_of_a_smaller_batch() {
     let rig = Rig::new();
-    rig.run(&["first"]).succeeds();
     rig.run(&["first"; 3]).succeeds();
     assert_eq!(rig.names(), "0 0/0.json 1 1/0.json 2 2/0.json");
     rig.run(&["second"; 2]).succeeds();
     assert_eq!(rig.names(), "0 0/0.json 1 1/0.json");
-    rig.run(&["first"]).succeeds();
-    assert_eq!(rig.names(), "0.json");
+}
+
+#[test]
+fn results_of_another_layout_or_kind_stay() {
+    let rig = Rig::new();
+    rig.run(&["first"; 2]).succeeds();
+    fs::write(rig.path("out/0.png"), crynux_launch::output::encode_png(1, 1, &[0; 3])).unwrap();
+    for tasks in [1, 2] {
+        rig.run(&vec!["second"; tasks]).succeeds();
+        assert_eq!(rig.names(), "0 0.json 0.png 0/0.json 1 1/0.json");
+    }
 }
 
 #[test]

@@ -21,25 +21,26 @@ pub struct Earlier {
 }
 
 impl Earlier {
-    /// `image_tasks` are indices.
-    pub fn find(args: &Args, image_tasks: impl Iterator<Item = usize>) -> Self {
+    /// `image_tasks` are indices. Results of another kind or layout are other runs' work.
+    pub fn find(args: &Args, image_tasks: &[usize]) -> Self {
         let named = [&args.report, &args.logits, &args.latents].into_iter().flatten();
         let mut files: Vec<_> = named.filter(|path| is_plain_file(path)).cloned().collect();
         let Some(root) = &args.output_dir else {
-            files.extend(image_tasks.flat_map(|index| our_images(&task_folder(args, index))));
+            files.extend(image_tasks.iter().flat_map(|&it| our_images(&task_folder(args, it))));
             return Self { files, folders: Vec::new() };
         };
-        let is_folder = |path: &PathBuf| path.symlink_metadata().is_ok_and(|it| it.is_dir());
-        let numbered = (0_usize..).map(|index| root.join(index.to_string()));
-        let own = if args.task.len() > 1 { args.task.len() } else { 0 };
-        let mut folders: Vec<_> = numbered.clone().skip(own).take_while(is_folder).collect();
-        // Several tasks make two folders or more.
-        if own + folders.len() == 1 {
-            folders.clear();
-        }
-        for folder in numbered.take(own).chain(folders.clone()).chain([root.clone()]) {
-            files.extend(Some(folder.join(RESULT)).filter(|path| is_our_result(path)));
-            files.extend(our_images(&folder));
+        let tasks = args.task.len();
+        let is_surplus =
+            |path: &PathBuf| tasks > 1 && path.symlink_metadata().is_ok_and(|it| it.is_dir());
+        let later = (tasks..).map(|index| root.join(index.to_string()));
+        let folders: Vec<_> = later.take_while(is_surplus).collect();
+        for folder in (0..tasks).map(|index| task_folder(args, index)).chain(folders.clone()) {
+            if image_tasks.len() < tasks {
+                files.extend(Some(folder.join(RESULT)).filter(|path| is_our_result(path)));
+            }
+            if !image_tasks.is_empty() {
+                files.extend(our_images(&folder));
+            }
         }
         Self { files, folders }
     }
@@ -53,6 +54,9 @@ impl Earlier {
         for path in self.files.drain(..).filter(|it| !written.contains(it) && is_plain_file(it)) {
             fs::remove_file(&path)
                 .with_context(|| format!("cannot remove the earlier {}", path.display()))?;
+            if self.folders.iter().any(|folder| path.starts_with(folder)) {
+                tracing::info!("removed {}, which an earlier, larger batch left", path.display());
+            }
         }
         // One that holds anything else stays.
         self.folders.drain(..).for_each(|folder| drop(fs::remove_dir(folder)));

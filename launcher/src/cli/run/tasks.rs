@@ -37,7 +37,7 @@ pub fn run(args: &Args, seat: &Seat) -> Result<Vec<Finished>> {
     }
     let tasks: Vec<_> = args.task.iter().map(|path| read(args, path)).collect();
     let is_images = |&index: &usize| matches!(tasks[index], Ok(AnyTask::Images(_)));
-    let mut earlier = Earlier::find(args, (0..tasks.len()).filter(is_images));
+    let mut earlier = Earlier::find(args, &Vec::from_iter((0..tasks.len()).filter(is_images)));
     let at_risk = file_at_risk(args, &tasks, &earlier);
     let tasks = unless_files_would_go(args, at_risk.as_deref(), tasks)?;
 
