@@ -30,6 +30,8 @@ pub struct Scheduler {
     running: VecDeque<Task>,
     releases: VecDeque<TaskId>,
     in_flight: VecDeque<InFlight>,
+    /// The tasks whose pictures are being decoded, with their pixels. A cancel does not stop that.
+    decoding: Vec<(TaskId, usize)>,
     updates: Vec<(TaskId, Update)>,
 }
 
@@ -42,8 +44,8 @@ struct InFlight {
 
 impl Scheduler {
     pub fn new(shape: Shape) -> Self {
-        let (waiting, running, releases, in_flight, updates) = Default::default();
-        Self { shape, waiting, running, releases, in_flight, updates }
+        let (waiting, running, releases, in_flight, decoding, updates) = Default::default();
+        Self { shape, waiting, running, releases, in_flight, decoding, updates }
     }
 
     #[cfg(test)]
@@ -236,20 +238,23 @@ impl Schedule for Scheduler {
     }
 
     fn next_to_decode(&mut self) -> Option<(TaskId, PictureSource)> {
-        let sent: usize = self.in_flight.iter().map(|step| step.pixels).sum();
-        let begun = self.waiting.iter().filter(|task| !matches!(task.pixels, Pixels::Encoded));
-        let ahead = sent + begun.map(|task| task.job.pixels()).sum::<usize>();
+        let sent = self.in_flight.iter().map(|step| step.pixels);
+        let busy: usize = sent.chain(self.decoding.iter().map(|&(_, pixels)| pixels)).sum();
+        let decoded = self.waiting.iter().filter(|task| matches!(task.pixels, Pixels::Decoded(_)));
+        let ahead = busy + decoded.map(|task| task.job.pixels()).sum::<usize>();
         let index = self.waiting.iter().position(|task| task.encoded().is_some())?;
         let task = &mut self.waiting[index];
-        if (index, sent) != (0, 0) && ahead + task.job.pixels() > PIXELS_AHEAD {
+        if (index, busy) != (0, 0) && ahead + task.job.pixels() > PIXELS_AHEAD {
             return None;
         }
         let source = task.encoded()?.clone();
         task.pixels = Pixels::Decoding;
+        self.decoding.push((task.id, task.job.pixels()));
         Some((task.id, source))
     }
 
     fn supply_pictures(&mut self, id: TaskId, decoded: &mut Option<Decoded>) {
+        self.decoding.retain(|&(task, _)| task != id);
         let task = self.find(id).filter(|task| matches!(task.pixels, Pixels::Decoding));
         match task.and_then(|task| Some((task, decoded.take()?))) {
             Some((task, Ok(pictures))) => task.pixels = Pixels::Decoded(pictures),

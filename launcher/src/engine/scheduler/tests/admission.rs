@@ -76,6 +76,17 @@ fn pictures_are_decoded_at_their_turn_and_again_for_a_rerun() {
 }
 
 #[test]
+fn a_cancelled_tasks_pixels_count_until_their_decoding_ends() {
+    let mut rig = Rig::new(INVARIANT, 1, 1 << 20);
+    (0..2).for_each(|id| submit_with_picture(&mut rig, id, PIXELS_AHEAD));
+    let (id, source) = rig.scheduler.next_to_decode().unwrap();
+    rig.scheduler.cancel(id);
+    assert!(decode_what_is_due(&mut rig).is_empty());
+    rig.scheduler.supply_pictures(id, &mut Some(source()));
+    assert_eq!(decode_what_is_due(&mut rig), [1]);
+}
+
+#[test]
 fn pictures_that_cannot_be_decoded_fail_their_task_alone() {
     let mut rig = Rig::new(INVARIANT, 1, 1 << 20);
     submit_with_picture(&mut rig, 0, 1);
