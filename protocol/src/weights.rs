@@ -73,7 +73,9 @@ impl StampedFile {
     fn compare(&self, file: &Metadata) -> io::Result<()> {
         match Stamp::from(file) == self.stamp {
             true => Ok(()),
-            false => Err(io::Error::other("it has changed since the model was opened")),
+            false => Err(io::Error::other(
+                "it has changed since the model was opened (a new owner, mode or hard link counts too)",
+            )),
         }
     }
 }

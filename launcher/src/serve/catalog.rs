@@ -70,6 +70,18 @@ impl Catalog {
         Ok(())
     }
 
+    /// One that is loaded, or whose files are as they were, or that can be opened again.
+    pub fn has_usable_model(&self) -> bool {
+        let offers = lock(&self.offers).clone();
+        let is_usable_as_it_is = |offer: &Offer| {
+            offer.files().check().is_ok()
+                || (!offer.is_pipeline()
+                    && self.engine.residency(offer.seating()) != Residency::None)
+        };
+        offers.iter().any(is_usable_as_it_is)
+            || (0..offers.len()).any(|index| self.renew(index, Offer::folder).is_ok())
+    }
+
     pub fn index_of(&self, model: &Arc<Seating>) -> Option<usize> {
         lock(&self.offers).iter().position(|offer| Arc::ptr_eq(offer.seating(), model))
     }

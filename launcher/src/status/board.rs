@@ -95,7 +95,7 @@ impl Board {
         self.0.is_draining.store(true, Ordering::Relaxed);
     }
 
-    /// Whether every offered model has failed to load since one was last served.
+    /// Whether none of the offered models can be loaded.
     pub fn set_failing(&self, is_failing: bool) {
         self.0.is_failing.store(is_failing, Ordering::Relaxed);
     }
@@ -143,7 +143,7 @@ impl Board {
     fn state_of(&self, answer: &Answer) -> State {
         let group = answer.status.as_ref().map(|status| status.state).map_err(|&why| why);
         match State::of(group, self.0.is_draining.load(Ordering::Relaxed)) {
-            State::Idle | State::Starting | State::Swapping | State::Vacant
+            State::Idle | State::Starting | State::Serving | State::Swapping | State::Vacant
                 if self.0.is_failing.load(Ordering::Relaxed) =>
             {
                 State::Failing

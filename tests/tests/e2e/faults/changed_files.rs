@@ -132,3 +132,18 @@ fn a_server_is_ready_only_while_some_model_can_be_loaded() {
     served.wait_until_ready();
     assert_eq!(ask(&served, first).1, expected);
 }
+
+#[test]
+fn a_server_that_holds_only_a_tasks_copy_of_a_deleted_model_is_not_ready() {
+    let folder = Tiny::get().copy_of("llama");
+    let (model, weights) = (folder.path(), folder.path().join("model.safetensors"));
+    let mut served = serve(&[model], 1);
+    let task = chat_task(model.to_str().unwrap(), "Hi", json!({"max_new_tokens": 2}));
+    assert_eq!(served.post("/v1/tasks", &task).status, 200);
+
+    fs::rename(&weights, model.join("x")).unwrap();
+    wait_until(|| served.get("/ready").status == 503);
+    fs::rename(model.join("x"), weights).unwrap();
+    served.wait_until_ready();
+    ask(&served, model);
+}
