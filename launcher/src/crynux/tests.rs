@@ -188,7 +188,7 @@ fn a_task_is_refused_settings_that_transformers_would_skip() {
     let job = |task| prepare(&task, &fixtures::byte_level(json!({})), &model, Classic);
     assert!(job(parse(json!({})).unwrap()).unwrap_err().detail.contains("byte-order mark"));
     let own = LlmTask::from_prompt("a/b", "hi", None, None, None);
-    assert_eq!(job(own).unwrap().job.end_tokens, [7]);
+    assert_eq!(job(own).unwrap().job.end_tokens, [7, fixtures::EOS]);
 }
 
 #[test]
