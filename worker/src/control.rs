@@ -11,7 +11,7 @@ use crynux_protocol::{BUILD, VERSION, codec, frames};
 use ipc_channel::ipc::{self, IpcBytesReceiver, IpcBytesSender, IpcSender};
 
 use crate::collective::Lifeline;
-use crate::executor;
+use crate::executor::{self, Order};
 use crate::sys::os;
 
 type Fatal = Box<dyn std::error::Error>;
@@ -55,7 +55,11 @@ pub fn run() -> ExitCode {
         tracing::error!("{}", panic.to_string().replace('\n', " "));
         os::exit_now(101);
     }));
-    if let Err(error) = serve(socket) {
+    exit(serve(socket))
+}
+
+fn exit(outcome: Result<(), Fatal>) -> ! {
+    if let Err(error) = outcome {
         tracing::error!("{error}");
         os::exit_now(1);
     }
@@ -85,8 +89,13 @@ fn serve(socket: String) -> Result<(), Fatal> {
 
     let (commands, outbox) = connect(socket)?;
     let (queue, queued) = mpsc::channel();
-    spawn("compute", move || executor::run(&queued, outbox, progress))?;
+    spawn("control", move || exit(pass_on(&commands, &queue)))?;
+    // On the main thread, since glibc can give back all that is free only of that thread's heap.
+    executor::run(&queued, outbox, progress);
+    Ok(())
+}
 
+fn pass_on(commands: &IpcBytesReceiver, queue: &mpsc::Sender<Order>) -> Result<(), Fatal> {
     let mut lifeline = Arc::<Lifeline>::default();
     while let Some(command) = frames::receive(|| commands.recv().ok())? {
         let current = lifeline.clone();
