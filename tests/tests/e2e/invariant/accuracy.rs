@@ -65,6 +65,10 @@ fn on_every_family() {
         // With no end token, every run has all its steps.
         fs::write(model.path().join("generation_config.json"), r#"{"eos_token_id": null}"#)
             .unwrap();
+        let settings = model.path().join("tokenizer_config.json");
+        let mut tokenizer: Value = serde_json::from_slice(&fs::read(&settings).unwrap()).unwrap();
+        tokenizer["eos_token"] = Value::Null;
+        fs::write(settings, tokenizer.to_string()).unwrap();
         let dtypes =
             if ["llama-biases", "mistral", "qwen3", "gpt2"].contains(name) { 3 } else { 1 };
         let dtypes = LARGEST_RELATIVE_ERROR.into_iter().take(dtypes);

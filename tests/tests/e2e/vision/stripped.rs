@@ -120,5 +120,8 @@ fn every_way_in_refuses_an_image_and_takes_text_as_for_a_vision_model() {
     let mut task = ask("Hi".into());
     task["generation_config"] =
         json!({"max_new_tokens": 2, "do_sample": true, "num_return_sequences": 2});
-    assert_eq!(served.post("/v1/tasks", &task).json()["choices"].as_array().unwrap().len(), 1);
+    let result = Launch::run_on_cpu(1).option("--task", "-").stdin(task.to_string()).succeeds();
+    let result: Value = serde_json::from_str(&result).unwrap();
+    assert_eq!(result["choices"].as_array().unwrap().len(), 1);
+    assert!(served.post("/v1/tasks", &task).text().contains("draws on the missing tower"));
 }
