@@ -1,6 +1,7 @@
 //! An HTTP server with the limits and guards that every listener of ours has.
 
 mod access;
+mod body_deadline;
 mod connections;
 mod error;
 mod in_hand;
@@ -11,6 +12,7 @@ mod server;
 mod tests;
 
 pub use access::{Access, AccessError, AccessOptions};
+pub use body_deadline::BodyDeadline;
 pub use error::{ApiError, json};
 pub use key::KEY_VARIABLE;
 pub use server::{BindError, Running, Server};

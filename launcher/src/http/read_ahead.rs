@@ -2,23 +2,18 @@
 
 use std::pin::Pin;
 use std::task::{Context, Poll};
-use std::time::Duration;
 
 use axum::body::{Body, Bytes, HttpBody};
 use axum::extract::Request;
-use axum::http::StatusCode;
 use axum::http::header::EXPECT;
 use hyper::body::{Frame, SizeHint};
-use tokio::time::{Instant, timeout_at};
 
-use super::ApiError;
+use super::{ApiError, BodyDeadline};
 
 /// Every connection may hold this much.
 const START_BYTES: usize = 64 << 10;
 /// A handler may refuse a larger body unread.
 const ALWAYS_ALLOWED_BYTES: u64 = 1 << 20;
-const TIMEOUT: Duration = Duration::from_secs(60);
-const SILENCE: Duration = Duration::from_secs(10);
 
 pub async fn read_ahead(mut request: Request) -> Result<Request, ApiError> {
     // With `Expect`, the client wants the handler's verdict before it sends anything.
@@ -27,17 +22,11 @@ pub async fn read_ahead(mut request: Request) -> Result<Request, ApiError> {
     {
         return Ok(request);
     }
-    let refuse = |status, why: &str| ApiError::new(status, "invalid_body", why);
-    let (mut start, deadline) = (Vec::new(), Instant::now() + TIMEOUT);
+    let (mut start, deadline) = (Vec::new(), BodyDeadline::from_now());
     while start.len() < START_BYTES {
         let next = std::future::poll_fn(|context| Pin::new(request.body_mut()).poll_frame(context));
-        let frame = timeout_at(deadline.min(Instant::now() + SILENCE), next).await;
-        match frame.map_err(|_| refuse(StatusCode::REQUEST_TIMEOUT, "the body came too slowly"))? {
-            Some(Ok(frame)) => start.extend_from_slice(&frame.into_data().unwrap_or_default()),
-            Some(Err(error)) => {
-                let why = format!("the body is cut short: {error}");
-                return Err(refuse(StatusCode::BAD_REQUEST, &why));
-            }
+        match deadline.wait_for(next).await? {
+            Some(frame) => start.extend_from_slice(&frame.into_data().unwrap_or_default()),
             None => return Ok(request.map(|_| start.into())),
         }
     }

@@ -7,15 +7,12 @@ use axum::extract::Request;
 use axum::http::StatusCode;
 use axum::http::header::{CONTENT_ENCODING, EXPECT};
 use futures_util::StreamExt;
-use tokio::time::{Instant, timeout, timeout_at};
+use tokio::time::timeout;
 
 use super::Limits;
-use crate::http::ApiError;
+use crate::http::{ApiError, BodyDeadline};
 use crate::text_file;
 
-/// A body holds a place in the queue while it arrives.
-const TIMEOUT: Duration = Duration::from_secs(60);
-const SILENCE: Duration = Duration::from_secs(10);
 /// How long a body that will not be used is still read.
 const DISCARD_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -44,29 +41,15 @@ impl Upload {
             let why = "Content-Encoding is not supported; send the body as it is";
             return Err(refuse(StatusCode::UNSUPPORTED_MEDIA_TYPE, why.into()));
         }
-        let (mut bytes, deadline) = (Vec::new(), Instant::now() + TIMEOUT);
+        let (mut bytes, deadline) = (Vec::new(), BodyDeadline::from_now());
         loop {
             if self.announced_bytes.max(bytes.len() as u64) > (limits.max_body_mib as u64) << 20 {
                 let why = format!("the body is over {} MiB (--max-body-mib)", limits.max_body_mib);
                 return Err(refuse(StatusCode::PAYLOAD_TOO_LARGE, why));
             }
             self.is_waiting = false;
-            match timeout_at(deadline.min(Instant::now() + SILENCE), self.data.next()).await {
-                Ok(Some(Ok(data))) => bytes.extend_from_slice(&data),
-                Ok(None) => break,
-                Ok(Some(Err(error))) => {
-                    return Err(refuse(
-                        StatusCode::BAD_REQUEST,
-                        format!("the body is cut short: {error}"),
-                    ));
-                }
-                Err(_) => {
-                    return Err(refuse(
-                        StatusCode::REQUEST_TIMEOUT,
-                        "the body came too slowly".into(),
-                    ));
-                }
-            }
+            let Some(data) = deadline.wait_for(self.data.next()).await? else { break };
+            bytes.extend_from_slice(&data);
         }
         // curl sends a file as it was saved, which on Windows may be with a byte-order mark.
         text_file::decode(bytes).map_err(|error| {
