@@ -9,7 +9,7 @@ use super::options::PlanOptions;
 use super::placement::{Placement, Placer, most_stages};
 use super::shortfall::Shortfall;
 use super::split::{self, Split};
-use crate::devices::Machine;
+use crate::devices::{Machine, ring_moves_bits};
 use crate::models::MAX_POSITIONS;
 use crate::units::count;
 
@@ -43,9 +43,8 @@ pub fn plan(
     options: &PlanOptions,
 ) -> Result<Plan, PlanError> {
     let mut plan = plan_group(model, dtype, &machine.one_replica(), options)?;
-    let sums = (plan.numerics, plan.mode) == (Numerics::Reference, Mode::TensorParallel);
-    // The sum of two terms has only one order.
-    if machine.replicas > 1 && machine.is_cuda() && sums && plan.world_size() > 2 {
+    let follows_ring = ring_moves_bits(plan.numerics, plan.mode, plan.world_size());
+    if machine.replicas > 1 && machine.is_cuda() && follows_ring {
         return Err(PlanError::UnlikeReplicas(plan.world_size()));
     }
     plan.reason += &replicas_note(machine);
