@@ -238,11 +238,11 @@ impl Schedule for Scheduler {
     }
 
     fn next_to_decode(&mut self) -> Option<(TaskId, PictureSource)> {
+        let index = self.waiting.iter().position(|task| task.encoded().is_some())?;
         let sent = self.in_flight.iter().map(|step| step.pixels);
         let busy: usize = sent.chain(self.decoding.iter().map(|&(_, pixels)| pixels)).sum();
         let decoded = self.waiting.iter().filter(|task| matches!(task.pixels, Pixels::Decoded(_)));
         let ahead = busy + decoded.map(|task| task.job.pixels()).sum::<usize>();
-        let index = self.waiting.iter().position(|task| task.encoded().is_some())?;
         let task = &mut self.waiting[index];
         if (index, busy) != (0, 0) && ahead + task.job.pixels() > PIXELS_AHEAD {
             return None;
