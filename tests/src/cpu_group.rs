@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use crynux_launch::devices::{DeviceKind, DeviceOptions, Machine};
 use crynux_launch::engine::{Engine, EngineOptions, Status};
-use crynux_launch::hub::HubOptions;
-use crynux_launch::llm::Llm;
+use crynux_launch::models::hub::HubOptions;
 use crynux_launch::planner::{ModeChoice, PlanOptions};
+use crynux_launch::text::llm::Llm;
 use crynux_protocol::description::DType;
 
 use crate::{Mode, Process};

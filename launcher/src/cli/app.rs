@@ -10,7 +10,7 @@ use super::{
 
 /// Turns a machine's identical GPUs into one inference engine.
 #[derive(Parser)]
-#[command(name = "crynux-launch", version = crate::install::VERSION, max_term_width = 100)]
+#[command(name = "crynux-launch", version = crate::ranks::install::VERSION, max_term_width = 100)]
 #[command(after_help = examples::FIRST_STEPS)]
 struct Cli {
     #[command(subcommand)]
@@ -65,14 +65,14 @@ enum Command {
 
 pub fn main() -> ExitCode {
     forget_empty_variables();
-    crate::host::return_freed_memory();
+    crate::util::os::return_freed_memory();
     // Early, since the first process of a container ignores signals that it does not handle.
-    let handled = crate::host::handle_signals(crate::host::SignalHooks {
-        pass_on: crate::cluster::pass_on,
+    let handled = crate::util::process::handle_signals(crate::util::process::SignalHooks {
+        pass_on: crate::ranks::cluster::pass_on,
         before_exit: || {
-            crate::output::wait_for_writes();
-            crate::node::before_exit();
-            crate::cluster::dismiss(None);
+            crate::util::atomic_file::wait_for_writes();
+            crate::crynux::node::before_exit();
+            crate::ranks::cluster::dismiss(None);
         },
     });
     let cli = Cli::parse();

@@ -4,8 +4,8 @@ use anyhow::{Result, ensure};
 
 use super::options::Format;
 use crate::devices::DeviceOptions;
-use crate::doctor;
 use crate::engine::{RankProgram, parse_seconds};
+use crate::frontends::doctor;
 
 #[derive(clap::Args)]
 pub struct Args {

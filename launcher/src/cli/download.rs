@@ -1,10 +1,10 @@
 use anyhow::{Result, ensure};
 
 use super::options::print;
-use crate::crynux::image_task::Recipe;
-use crate::hub::{self, HubOptions, Need};
-use crate::llm;
-use crate::painter::Outline;
+use crate::crynux::task::image_task::Recipe;
+use crate::imagegen::Outline;
+use crate::models::hub::{self, HubOptions, Need};
+use crate::text::llm;
 
 #[derive(clap::Args)]
 pub struct Args {

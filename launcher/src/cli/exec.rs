@@ -4,11 +4,11 @@ use std::io;
 use anyhow::{Context, Result};
 
 use super::exit::Failure;
-use crate::cluster::{self, ClusterOptions, Hello, Leader, Purpose, Roster};
 use crate::devices::{DeviceOptions, Machine};
-use crate::exec::{self, ExecError, Program, ProgramDuty};
-use crate::host;
-use crate::units::count;
+use crate::frontends::exec::{self, ExecError, Program, ProgramDuty};
+use crate::ranks::cluster::{self, ClusterOptions, Hello, Leader, Purpose, Roster};
+use crate::ranks::host;
+use crate::util::units::count;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -3,12 +3,12 @@
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use crate::cluster::{self, ClusterError};
 use crate::engine::EngineError;
-use crate::exec::ExecError;
-use crate::http::AccessError;
-use crate::llm::RunError;
-use crate::supervisor::Halt;
+use crate::frontends::exec::ExecError;
+use crate::ranks::cluster::{self, ClusterError};
+use crate::ranks::supervisor::Halt;
+use crate::text::llm::RunError;
+use crate::web::http::AccessError;
 
 const FAILED: u8 = 1;
 /// As clap reports them.

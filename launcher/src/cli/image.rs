@@ -6,14 +6,14 @@ use clap::builder::{PossibleValuesParser, RangedU64ValueParser};
 use super::exit::Failure;
 use super::options::{DTypeChoice, Shared, print};
 use super::{progress, run, stdin};
-use crate::cluster::ClusterOptions;
-use crate::crynux::TaskError;
-use crate::crynux::image_task::{
+use crate::crynux::task::TaskError;
+use crate::crynux::task::image_task::{
     ImageSize, ImageTask, Lora, MAX_GUIDANCE, MAX_IMAGES, MAX_SEED, MAX_STEPS, Recipe, Scheduler,
 };
 use crate::devices::{Machine, Replicas};
-use crate::output::write_new;
-use crate::painter::{Outline, Painter, Pictures};
+use crate::imagegen::{Outline, Painter, Pictures};
+use crate::ranks::cluster::ClusterOptions;
+use crate::util::atomic_file::write_new;
 
 #[derive(clap::Args)]
 pub struct Args {

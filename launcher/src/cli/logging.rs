@@ -5,7 +5,7 @@ use std::sync::{Mutex, OnceLock, PoisonError};
 use chrono::{SecondsFormat, Utc};
 
 use super::log_file::LogFile;
-use crate::node::LogSettings;
+use crate::crynux::node::LogSettings;
 
 static FILE: OnceLock<Mutex<LogFile>> = OnceLock::new();
 

@@ -3,9 +3,9 @@ use anyhow::{Result, bail};
 use super::exit::Failure;
 use super::logging::{self, Level};
 use super::options::Shared;
-use crate::http::AccessOptions;
-use crate::node::{self, NodeOptions, Settings};
-use crate::verify::RecordsOption;
+use crate::crynux::node::{self, NodeOptions, Settings};
+use crate::crynux::verify::RecordsOption;
+use crate::web::http::AccessOptions;
 
 #[derive(clap::Args)]
 pub struct Args {

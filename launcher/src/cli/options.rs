@@ -9,12 +9,12 @@ use crynux_protocol::description::{DType, Description};
 use serde::Serialize;
 
 use super::seat::Seat;
-use crate::cluster::{ClusterOptions, RankSetup};
 use crate::devices::DeviceOptions;
 use crate::engine::{Engine, EngineOptions, Site};
-use crate::hub::{HubOptions, Need};
-use crate::llm;
+use crate::models::hub::{HubOptions, Need};
 use crate::planner::PlanOptions;
+use crate::ranks::cluster::{ClusterOptions, RankSetup};
+use crate::text::llm;
 
 pub const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 

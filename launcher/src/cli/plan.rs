@@ -1,10 +1,10 @@
 use anyhow::{Result, ensure};
 
 use super::options::{Format, ModelChoice};
-use crate::crynux::image_task::{ImageSize, Recipe};
+use crate::crynux::task::image_task::{ImageSize, Recipe};
 use crate::devices::{DeviceOptions, OtherMachine, Replicas};
-use crate::hub::{self, HubOptions};
-use crate::painter::Outline;
+use crate::imagegen::Outline;
+use crate::models::hub::{self, HubOptions};
 use crate::planner::{self, PlanOptions, PlanReport};
 
 #[derive(clap::Args)]

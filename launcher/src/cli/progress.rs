@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use indicatif::{ProgressBar, ProgressStyle};
 
 use crate::engine::EngineError;
-use crate::painter::{Painting, Pictures};
+use crate::imagegen::{Painting, Pictures};
 
 const LINE_INTERVAL: Duration = Duration::from_secs(5);
 const BAR: &str = "{wide_bar} step {pos}/{len}  {eta} left";

@@ -8,9 +8,11 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::exit::Failure;
-use crate::cluster::{self, ClusterOptions, Hello, Leader, Place, Purpose, RankDuty, RankSetup};
 use crate::devices::{DeviceOptions, Machine, OtherMachine, Replicas};
 use crate::engine::Site;
+use crate::ranks::cluster::{
+    self, ClusterOptions, Hello, Leader, Place, Purpose, RankDuty, RankSetup,
+};
 
 /// Launchers are started at about the same time.
 const LAST_CALL: Duration = Duration::from_secs(3);

@@ -3,11 +3,11 @@ use crynux_protocol::plan::Numerics;
 
 use super::exit::Failure;
 use super::options::{DEFAULT_MODEL, DTypeChoice, Shared};
-use crate::cluster::ClusterOptions;
 use crate::devices::Replicas;
 use crate::engine::{EngineError, TraceOption};
-use crate::http::AccessOptions;
-use crate::serve::{self, Limits, ServeOptions};
+use crate::frontends::serve::{self, Limits, ServeOptions};
+use crate::ranks::cluster::ClusterOptions;
+use crate::web::http::AccessOptions;
 
 const EXAMPLES: &str = "Examples:
   crynux-launch serve

@@ -6,8 +6,8 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 
 use super::options::print;
-use crate::install::{self, REMEDY, VERSION};
-use crate::verify::Libtorch;
+use crate::crynux::verify::Libtorch;
+use crate::ranks::install::{self, REMEDY, VERSION};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -44,8 +44,9 @@ fn check(wanted: Option<&str>) -> Result<String> {
         );
     }
 
-    let answer =
-        crate::host::withhold_secrets(&mut Command::new(&program)).arg("--version").output()?;
+    let answer = crate::ranks::host::withhold_secrets(&mut Command::new(&program))
+        .arg("--version")
+        .output()?;
     let said = String::from_utf8_lossy(&[answer.stdout, answer.stderr].concat()).into_owned();
     ensure!(
         said.contains(VERSION),

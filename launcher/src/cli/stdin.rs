@@ -5,8 +5,8 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use crate::prompt::MAX_PROMPT_BYTES;
-use crate::text_file;
+use crate::text::prompt::MAX_PROMPT_BYTES;
+use crate::util::text_file;
 
 pub fn is_stdin(value: impl AsRef<OsStr>) -> bool {
     value.as_ref() == "-"

@@ -8,13 +8,13 @@ use crynux_protocol::message::Device;
 use crynux_protocol::plan::Numerics;
 
 use super::options::{DTypeChoice, Format, Shared};
-use crate::crynux::MAX_TASK_BYTES;
-use crate::delegate::DelegateSettings;
+use crate::crynux::delegate::DelegateSettings;
+use crate::crynux::task::MAX_TASK_BYTES;
+use crate::crynux::verify::{Comparison, RecordsOption, Tasks, Trial};
 use crate::devices::{Machine, card_uuids};
-use crate::hub::{self, HubError, HubOptions, Need};
+use crate::models::hub::{self, HubError, HubOptions, Need};
 use crate::planner::{ModeChoice, PlanOptions, TpFallback};
-use crate::text_file;
-use crate::verify::{Comparison, RecordsOption, Tasks, Trial};
+use crate::util::text_file;
 
 #[derive(clap::Args)]
 pub struct Args {

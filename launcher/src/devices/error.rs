@@ -3,7 +3,7 @@ use std::path::PathBuf;
 use super::nvml::DriverError;
 use super::smi_csv::CsvError;
 use super::visibility::ListError;
-use crate::units::count;
+use crate::util::units::count;
 
 #[derive(Debug, thiserror::Error)]
 pub enum DeviceError {

@@ -1,7 +1,7 @@
 //! Dividing the slots into equal groups.
 
 use super::{DeviceError, DeviceOptions, Machine, OtherMachine};
-use crate::units::count;
+use crate::util::units::count;
 
 #[derive(clap::Args, Clone, Copy, Debug)]
 pub struct Replicas {

@@ -7,7 +7,7 @@ use serde::Serialize;
 use super::selection::{Ignored, Selection};
 use super::survey::{Survey, survey};
 use super::{Card, DeviceError, DeviceOptions, OtherMachine, Platform, cpu};
-use crate::units::{Bytes, count};
+use crate::util::units::{Bytes, count};
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct GpusReport {

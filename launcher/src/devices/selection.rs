@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use super::card::{Card, Condition};
 use super::{DeviceError, DeviceOptions, visibility};
-use crate::units::count;
+use crate::util::units::count;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Ignored {

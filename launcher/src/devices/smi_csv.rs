@@ -6,7 +6,7 @@
 use std::path::Path;
 
 use super::card::{Card, Condition};
-use crate::text_file::{self, TextError};
+use crate::util::text_file::{self, TextError};
 
 const MAX_BYTES: u64 = 1 << 20;
 const MAX_CARDS: usize = 256;

@@ -13,9 +13,9 @@ use super::driver::{Driver, Input, Submission};
 use super::easel::Canvas;
 use super::schedule::Order;
 use super::{EngineError, Enough, Model, PictureSource, Seating, Status, Task, scheduler};
-use crate::cluster::Leader;
 use crate::devices::Machine;
-use crate::supervisor::Halt;
+use crate::ranks::cluster::Leader;
+use crate::ranks::supervisor::Halt;
 
 const OTHER_ANSWER: &str = "a rank measured something else than it was asked to";
 
@@ -54,7 +54,7 @@ impl From<PathBuf> for RankProgram {
 
 impl RankProgram {
     pub fn path(&self) -> PathBuf {
-        self.rank_program.clone().unwrap_or_else(crate::install::find_rank_program)
+        self.rank_program.clone().unwrap_or_else(crate::ranks::install::find_rank_program)
     }
 }
 

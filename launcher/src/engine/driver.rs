@@ -17,9 +17,9 @@ use super::schedule::Order;
 use super::{
     EngineError, EngineEvent, EngineOptions, Observer, Residency, Seating, Site, Status, TaskEvent,
 };
-use crate::cluster::{Hosts, Libraries, Tidings};
-use crate::host::{self, HostEvent};
-use crate::supervisor::{Halt, Limits, Phase};
+use crate::ranks::cluster::{Hosts, Libraries, Tidings};
+use crate::ranks::host::{self, HostEvent};
+use crate::ranks::supervisor::{Halt, Limits, Phase};
 
 const TICK: Duration = Duration::from_millis(50);
 

@@ -11,7 +11,7 @@ use crynux_protocol::step::{Sampled, TaskId, Work};
 
 use super::EngineError;
 use super::schedule::{Order, Schedule, Update};
-use crate::supervisor::{Blame, Deployment, SELF_TEST};
+use crate::ranks::supervisor::{Blame, Deployment, SELF_TEST};
 
 /// With a second stroke queued behind the first, the card never waits for the launcher.
 const STROKES_AHEAD: usize = 2;

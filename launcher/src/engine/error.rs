@@ -1,6 +1,6 @@
 use crynux_protocol::description::Mismatch;
 
-use crate::supervisor::Halt;
+use crate::ranks::supervisor::Halt;
 
 /// Why a task has no result. None of these quotes the task's text.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

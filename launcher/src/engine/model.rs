@@ -11,7 +11,7 @@ use crynux_protocol::weights::Weights;
 use super::{EngineError, Seating, Shape};
 use crate::devices::Machine;
 use crate::planner::{self, PlanError, PlanOptions};
-use crate::supervisor::{Blueprint, Deployment};
+use crate::ranks::supervisor::{Blueprint, Deployment};
 
 /// The most tokens, over all beams, that libtorch's `multinomial` draws from.
 const MAX_DRAWN_FROM: usize = 1 << 24;

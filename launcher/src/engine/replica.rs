@@ -13,9 +13,9 @@ use super::pictures::{Decoded, PictureSource};
 use super::refusals::Refusals;
 use super::schedule::{self, Order, Schedule, Update};
 use super::{EngineError, RankStatus, Seating, Status};
-use crate::cluster::Hosts;
 use crate::devices::Machine;
-use crate::supervisor::{Action, GroupState, Halt, Limits, Phase, Supervisor};
+use crate::ranks::cluster::Hosts;
+use crate::ranks::supervisor::{Action, GroupState, Halt, Limits, Phase, Supervisor};
 
 pub type Answer = Sender<Result<Vec<Measurement>, EngineError>>;
 
@@ -264,7 +264,7 @@ impl Replica {
         match model.place(&floor.machine, self.slots.clone(), is_lost) {
             Ok(deployment) => {
                 if !is_whole {
-                    let ranks = crate::units::count(deployment.plan.world_size(), "rank");
+                    let ranks = crate::util::units::count(deployment.plan.world_size(), "rank");
                     tracing::warn!("{loss}; going on with {ranks}, which give the same bytes");
                 }
                 scheduler.replan(&deployment);

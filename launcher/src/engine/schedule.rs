@@ -8,7 +8,7 @@ use super::easel::{Canvas, Easel};
 use super::pictures::{Decoded, PictureSource};
 use super::scheduler::{self, Scheduler};
 use super::{EngineError, Finish};
-use crate::supervisor::{Blame, Blueprint, Deployment};
+use crate::ranks::supervisor::{Blame, Blueprint, Deployment};
 
 /// A task and how far it has come, which no group is running.
 pub enum Order {
@@ -65,7 +65,7 @@ pub trait Schedule: Send {
     fn interrupted(&mut self);
     /// Fails a task that is known to be at fault, and has the others of the step run alone.
     fn blame(&mut self, tasks: &[TaskId], blame: Blame, cause: &str);
-    /// Puts a small job first, with the id [`crate::supervisor::SELF_TEST`]. It runs alone, and
+    /// Puts a small job first, with the id [`crate::ranks::supervisor::SELF_TEST`]. It runs alone, and
     /// again after every crash.
     fn queue_self_test(&mut self);
     /// A waiting task whose images should be decoded now.

@@ -14,7 +14,7 @@ pub(super) use self::task::Task;
 use super::EngineError;
 use super::pictures::{Decoded, PictureSource};
 use super::schedule::{Order, Schedule, Update};
-use crate::supervisor::{Blame, Deployment, SELF_TEST};
+use crate::ranks::supervisor::{Blame, Deployment, SELF_TEST};
 
 /// The most tasks that one group runs at once.
 pub const MAX_RUNNING: usize = 16;

@@ -7,7 +7,7 @@ use crynux_protocol::plan::{Mode, Numerics, Plan};
 
 use crate::devices::Machine;
 use crate::planner::{self, ModeChoice, PlanError, PlanOptions};
-use crate::supervisor::{Blueprint, Deployment};
+use crate::ranks::supervisor::{Blueprint, Deployment};
 
 #[derive(Debug)]
 pub struct Seating {

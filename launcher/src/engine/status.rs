@@ -5,8 +5,8 @@ use std::sync::Arc;
 use crynux_protocol::message::Device;
 use crynux_protocol::plan::RankPlan;
 
-use crate::host::Transport;
-use crate::supervisor::{Deployment, GroupState, Phase, RankState};
+use crate::ranks::host::Transport;
+use crate::ranks::supervisor::{Deployment, GroupState, Phase, RankState};
 
 /// Of one group, or of the whole engine as its best group has it.
 #[derive(Clone, Debug)]

@@ -14,7 +14,7 @@ use crynux_protocol::measure::{Span, Timeline};
 use serde_json::json;
 
 use super::Observer;
-use crate::units::Bytes;
+use crate::util::units::Bytes;
 
 /// About the most that Perfetto can hold in a browser.
 const MAX_BYTES: Bytes = Bytes(512 << 20);

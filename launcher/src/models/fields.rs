@@ -3,7 +3,7 @@
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-use crate::python_json;
+use crate::util::python_json;
 
 // The limits lie far above any real model, and keep every byte count within 64 bits.
 pub const MAX_LAYERS: usize = 1 << 10;

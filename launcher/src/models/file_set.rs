@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use crynux_protocol::weights::{StampedFile, Weights};
 
-use crate::digests::{self, UnreadableFile};
+use crate::util::digests::{self, UnreadableFile};
 
 /// An open model is these files. Once one has changed, the model must be opened again.
 #[derive(Clone)]
@@ -67,7 +67,7 @@ mod tests {
     use crynux_protocol::weights::Checkpoint;
 
     use super::*;
-    use crate::hub;
+    use crate::models::hub;
 
     fn open(folder: &Path) -> FileSet {
         let files = vec![StampedFile::now(folder.join("weights")).unwrap()];

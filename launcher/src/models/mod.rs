@@ -6,6 +6,7 @@ pub mod diffusion;
 mod families;
 mod fields;
 mod file_set;
+pub mod hub;
 mod quantisation;
 mod rope;
 mod vision;

@@ -14,7 +14,7 @@ use super::options::PlanOptions;
 use super::plan::{PlanError, replicas_note};
 use super::split::devices;
 use crate::devices::Machine;
-use crate::units::Bytes;
+use crate::util::units::Bytes;
 
 /// `pixels` is the largest image that the plan has room for.
 pub fn plan_pipeline(

@@ -11,7 +11,7 @@ use super::shortfall::Shortfall;
 use super::split::{self, Split};
 use crate::devices::{Machine, ring_moves_bits};
 use crate::models::MAX_POSITIONS;
-use crate::units::count;
+use crate::util::units::count;
 
 /// The planner shortens the context by itself no further than this.
 const SHORTEST_DEFAULT_CONTEXT: usize = 2048;

@@ -9,7 +9,7 @@ use crynux_protocol::plan::{Mode, Numerics, Plan};
 use serde::Serialize;
 
 use crate::devices::Machine;
-use crate::units::{Bytes, count};
+use crate::util::units::{Bytes, count};
 
 #[derive(Clone, Debug, Serialize)]
 pub struct PlanReport {

@@ -11,7 +11,7 @@ use super::placement::Placer;
 use super::plan::shortest_context;
 use super::split::{self, Split};
 use crate::devices::{Machine, Slot};
-use crate::units::{Bytes, count};
+use crate::util::units::{Bytes, count};
 
 const MOST_CARDS_SUGGESTED: usize = 32;
 

@@ -6,7 +6,7 @@ use crynux_protocol::plan::{Mode, Numerics};
 use super::options::{ModeChoice, PlanOptions, TpFallback};
 use super::plan::PlanError;
 use crate::devices::{Machine, Platform};
-use crate::units::count;
+use crate::util::units::count;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Split {

@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 
 use clap::Parser;
 use crynux_launch::engine::TaskEvent;
-use crynux_launch::llm::Llm;
-use crynux_launch::supervisor::Phase;
+use crynux_launch::ranks::supervisor::Phase;
+use crynux_launch::text::llm::Llm;
 use crynux_protocol::job::Job;
 use crynux_tests::{CpuGroup, Mode, Process, SMOLLM2, holds_within};
 

@@ -3,7 +3,7 @@
 use std::process::Command;
 use std::time::Duration;
 
-use crynux_launch::crynux::LlmTask;
+use crynux_launch::crynux::task::LlmTask;
 use crynux_launch::engine::TaskEvent;
 use crynux_tests::{
     CpuGroup, Launch, Mode, Outcome, SMOLLM2, chat_task, fetch, holds_within, launcher, run_tasks,

@@ -110,7 +110,7 @@ fn no_earlier_result_passes_for_one_of_a_smaller_batch() {
 fn results_of_another_layout_or_kind_stay() {
     let rig = Rig::new();
     rig.run(&["first"; 2]).succeeds();
-    fs::write(rig.path("out/0.png"), crynux_launch::output::encode_png(1, 1, &[0; 3])).unwrap();
+    fs::write(rig.path("out/0.png"), crynux_launch::imagegen::encode_png(1, 1, &[0; 3])).unwrap();
     for tasks in [1, 2] {
         rig.run(&vec!["second"; tasks]).succeeds();
         assert_eq!(rig.names(), "0 0.json 0.png 0/0.json 1 1/0.json");

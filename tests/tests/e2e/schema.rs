@@ -3,8 +3,8 @@
 use std::io::{self, Write};
 use std::process::Command;
 
-use crynux_launch::crynux::{Block, Content, LlmTask, Message, TaskErrorKind};
-use crynux_launch::prompt::{Entries, Json};
+use crynux_launch::crynux::task::{Block, Content, LlmTask, Message, TaskErrorKind};
+use crynux_launch::text::prompt::{Entries, Json};
 use crynux_tests::workspace;
 use serde_json::{Value, json};
 

@@ -1,16 +1,16 @@
 use anyhow::Result;
 use crynux_protocol::plan::Numerics;
 
-use crate::bench::{self, Sweep};
 use crate::cli::exit::Failure;
 use crate::cli::options::Format;
 use crate::cli::seat::Seat;
-use crate::cluster::{ClusterOptions, RankSetup};
 use crate::devices::{DeviceOptions, Replicas};
 use crate::engine::{Engine, EngineError, EngineOptions};
-use crate::hub::HubOptions;
+use crate::frontends::bench::{self, Sweep};
+use crate::models::hub::HubOptions;
 use crate::planner::numerics_by_name;
-use crate::supervisor::Halt;
+use crate::ranks::cluster::{ClusterOptions, RankSetup};
+use crate::ranks::supervisor::Halt;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -2,12 +2,12 @@ use anyhow::{Result, ensure};
 use crynux_protocol::plan::Numerics;
 use crynux_protocol::weights::Weights;
 
-use crate::bench::{self, Exchanges, Workload};
 use crate::cli::options::{Format, ModelChoice, Shared};
-use crate::cluster::ClusterOptions;
 use crate::devices::Replicas;
 use crate::engine::{Model, Site};
+use crate::frontends::bench::{self, Exchanges, Workload};
 use crate::planner::ModeChoice;
+use crate::ranks::cluster::ClusterOptions;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -8,7 +8,7 @@ use anyhow::Result;
 
 use super::examples;
 use super::exit::Failure;
-use crate::bench::BenchError;
+use crate::frontends::bench::BenchError;
 
 #[derive(clap::Subcommand)]
 pub enum Command {

@@ -2,13 +2,13 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::bench::{Arrangement, Study, Workload};
 use crate::cli::options::{Format, ModelChoice, Shared};
 use crate::cli::run::check_destination;
-use crate::cluster::ClusterOptions;
 use crate::devices::Replicas;
-use crate::output::write_atomically;
+use crate::frontends::bench::{Arrangement, Study, Workload};
 use crate::planner::ModeChoice;
+use crate::ranks::cluster::ClusterOptions;
+use crate::util::atomic_file::write_atomically;
 
 #[derive(clap::Args)]
 #[command(mut_arg("mode", |it| it.hide(true)), mut_arg("tp_fallback", |it| it.hide(true)))]

@@ -5,10 +5,10 @@ use anyhow::Result;
 use super::{destinations, logits, prompt, report, tasks};
 use crate::cli::options::{ModelChoice, Shared};
 use crate::cli::stdin;
-use crate::cluster::ClusterOptions;
 use crate::devices::{Machine, Replicas};
 use crate::engine::{Model, TraceOption};
-use crate::units::count;
+use crate::ranks::cluster::ClusterOptions;
+use crate::util::units::count;
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("input").required(true))]

@@ -9,8 +9,8 @@ use anyhow::{Context, Result, bail, ensure};
 use super::args::Args;
 use super::earlier::is_our_image;
 use crate::cli::stdin::is_stdin;
-use crate::crynux::image_task::MAX_IMAGES;
-use crate::painter::Pictures;
+use crate::crynux::task::image_task::MAX_IMAGES;
+use crate::imagegen::Pictures;
 
 pub const RESULT: &str = "0.json";
 

@@ -8,10 +8,9 @@ use serde_json::Value;
 
 use super::args::Args;
 use super::destinations::{RESULT, is_plain_file, task_folder};
-use crate::crynux::MAX_TASK_BYTES;
-use crate::crynux::image_task::{MAX_IMAGES, MAX_PIXELS};
-use crate::output::is_our_png;
-use crate::painter::Pictures;
+use crate::crynux::task::MAX_TASK_BYTES;
+use crate::crynux::task::image_task::{MAX_IMAGES, MAX_PIXELS};
+use crate::imagegen::{Pictures, is_our_png};
 
 pub struct Earlier {
     /// Those that would pass for this run's.

@@ -9,8 +9,8 @@ use crynux_protocol::job::Job;
 use super::args::Args;
 use super::report::Finished;
 use crate::engine::Model;
-use crate::output::write_atomically;
-use crate::units::Bytes;
+use crate::util::atomic_file::write_atomically;
+use crate::util::units::Bytes;
 
 /// They stay in memory until the task ends.
 const MAX_BYTES: Bytes = Bytes(2 << 30);

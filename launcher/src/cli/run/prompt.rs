@@ -12,12 +12,12 @@ use crate::cli::exit::Failure;
 use crate::cli::options::print;
 use crate::cli::seat::Seat;
 use crate::cli::stdin::is_stdin;
-use crate::crynux::{LlmTask, TaskError};
+use crate::crynux::task::{LlmTask, TaskError};
 use crate::engine::{Finish, TaskEvent};
-use crate::hub::Need;
-use crate::images::{ImageFile, MAX_FILE_BYTES, MAX_IMAGES, PromptError, Reading};
-use crate::llm::{self, Llm};
-use crate::output::TextStream;
+use crate::models::hub::Need;
+use crate::text::llm::{self, Llm};
+use crate::text::reply::TextStream;
+use crate::text::vision_input::{ImageFile, MAX_FILE_BYTES, MAX_IMAGES, PromptError, Reading};
 
 const SMALL_VISION_MODEL: &str = "HuggingFaceTB/SmolVLM-256M-Instruct";
 

@@ -8,9 +8,9 @@ use crynux_protocol::job::Token;
 use crynux_protocol::plan::{Mode, Numerics};
 use serde::Serialize;
 
-use crate::crynux::Usage;
+use crate::crynux::task::Usage;
 use crate::engine::Completion;
-use crate::output::write_atomically;
+use crate::util::atomic_file::write_atomically;
 
 const VERSION: u32 = 1;
 

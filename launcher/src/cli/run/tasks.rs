@@ -17,14 +17,14 @@ use crate::cli::exit::Failure;
 use crate::cli::options::print;
 use crate::cli::progress;
 use crate::cli::seat::Seat;
-use crate::crynux::image_task::ImageTask;
-use crate::crynux::{LlmTask, MAX_TASK_BYTES, TaskError, Usage};
+use crate::crynux::task::image_task::ImageTask;
+use crate::crynux::task::{LlmTask, MAX_TASK_BYTES, TaskError, Usage};
 use crate::devices::{DeviceKind, Machine};
 use crate::engine::Engine;
-use crate::llm::{Llm, RunError, Running};
-use crate::output::write_atomically;
-use crate::painter::{Painter, Painting, Pictures};
-use crate::text_file;
+use crate::imagegen::{Painter, Painting, Pictures};
+use crate::text::llm::{Llm, RunError, Running};
+use crate::util::atomic_file::write_atomically;
+use crate::util::text_file;
 
 /// Runs every task, even if some fail, unless that would cost earlier results.
 pub fn run(args: &Args, seat: &Seat) -> Result<Vec<Finished>> {

@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use super::args::Args;
 use super::destinations::is_plain_file;
 use crate::engine::{Engine, Site, TraceOption};
-use crate::output::Replacement;
+use crate::util::atomic_file::Replacement;
 
 /// Holds the new trace beside an earlier one. Dropping it leaves the earlier one.
 pub struct Trace(Option<(Replacement, PathBuf)>);

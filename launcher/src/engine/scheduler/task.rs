@@ -7,7 +7,7 @@ use crynux_protocol::step::{Answer, Feed, Sampled, TaskId};
 use crate::engine::schedule::Update;
 use crate::engine::transcript::{Entry, Line, Transcript};
 use crate::engine::{EngineError, Enough, Finish, PictureSource, Request};
-use crate::supervisor::Blame;
+use crate::ranks::supervisor::Blame;
 
 pub struct Task {
     pub id: TaskId,

@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 
 use serde::de::DeserializeOwned;
 
-use crate::python_json;
-use crate::text_file::{self, TextError};
+use crate::util::python_json;
+use crate::util::text_file::{self, TextError};
 
 const LFS_POINTER: &[u8] = b"version https://git-lfs";
 

@@ -14,7 +14,7 @@ use super::locate::squeezed;
 use super::lora_keys::{Role, Target, Targets};
 use crate::models::CheckpointError;
 use crate::models::checkpoint::header::{self, Stored};
-use crate::python_json;
+use crate::util::python_json;
 
 /// Under this key diffusers notes peft's settings, as JSON with keys such as `unet.lora_alpha`.
 const SETTINGS_NOTE: &str = "lora_adapter_metadata";

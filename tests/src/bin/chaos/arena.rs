@@ -3,9 +3,9 @@
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use crynux_launch::install::find_rank_program;
-use crynux_launch::llm::Llm;
-use crynux_launch::supervisor::Phase;
+use crynux_launch::ranks::install::find_rank_program;
+use crynux_launch::ranks::supervisor::Phase;
+use crynux_launch::text::llm::Llm;
 use crynux_protocol::job::Job;
 use crynux_tests::{CpuGroup, Mode, Process, Random, holds_within};
 

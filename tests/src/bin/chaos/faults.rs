@@ -6,7 +6,7 @@
 use std::thread;
 use std::time::Duration;
 
-use crynux_launch::supervisor::Phase;
+use crynux_launch::ranks::supervisor::Phase;
 use crynux_tests::{Process, Random};
 use libc::{SIGCONT, SIGKILL};
 

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
-use crynux_launch::units::Bytes;
+use crynux_launch::util::units::Bytes;
 use crynux_tests::{Footprint, Process, holds_within};
 
 use crate::heap;

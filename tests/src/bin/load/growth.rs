@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crynux_launch::units::Bytes;
+use crynux_launch::util::units::Bytes;
 use crynux_tests::{Footprint, Served, holds_within};
 
 /// For what the allocator keeps.

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use crynux_launch::diffusion::{MAX_PROMPT_BYTES, Prompter};
+use crynux_launch::imagegen::{MAX_PROMPT_BYTES, Prompter};
 use crynux_protocol::diffusion::{Chunk, Conditioning};
 use serde_json::{Value, json};
 

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use crynux_launch::diffusion::{Method, Schedule, schedule};
+use crynux_launch::imagegen::{Method, Schedule, schedule};
 use crynux_protocol::diffusion::Limit;
 use serde_json::{Value, json};
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crynux_launch::images::{ImageFile, Reading};
+use crynux_launch::text::vision_input::{ImageFile, Reading};
 use crynux_tests::{Launch, Served, Tiny, holds_within};
 use serde_json::{Value, json};
 

@@ -3,8 +3,8 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use crynux_launch::install::BUILD;
-use crynux_launch::verify::Libtorch;
+use crynux_launch::crynux::verify::Libtorch;
+use crynux_launch::ranks::install::BUILD;
 use crynux_tests::{Launch, Tiny, launcher, workspace};
 use tempfile::TempDir;
 

@@ -1,10 +1,10 @@
 //! Images become the pixels, tokens and positions that they do in transformers.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use crynux_launch::crynux::{self, GenerationDefaults, LlmTask, TaskError};
-use crynux_launch::images::{ImageError, ImageFile, MAX_IMAGES, Processor, Reading};
+use crynux_launch::crynux::task::{self as crynux, GenerationDefaults, LlmTask, TaskError};
 use crynux_launch::models::ModelConfig;
-use crynux_launch::prompt::{Tokenizer, Trust};
+use crynux_launch::text::prompt::{Tokenizer, Trust};
+use crynux_launch::text::vision_input::{ImageError, ImageFile, MAX_IMAGES, Processor, Reading};
 use crynux_protocol::job::Job;
 use crynux_tests::Tiny;
 use serde_json::{Value, json};

@@ -1,0 +1,98 @@
+//! The loopback port on which the delegate finds its node, and a relay that counts nothing.
+
+use std::hash::{BuildHasher, RandomState};
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, mpsc};
+use std::thread;
+use std::time::Duration;
+
+use crate::crynux::wire::frames::{Hello, Reply, Welcome};
+use crate::crynux::wire::socket::{self, Writer};
+use crate::util::process::Exit;
+
+const REQUEST_PATIENCE: Duration = Duration::from_secs(10);
+const MAX_REQUEST_BYTES: u64 = 1 << 16;
+
+/// Connections are numbered, so that a late word from an old one is ignored.
+pub enum Event {
+    Connected { link: i64, writer: Box<Writer>, version: String },
+    Replied { link: i64, reply: Reply },
+    Disconnected { link: i64, why: String },
+    Exited(Exit),
+}
+
+pub struct Listener {
+    address: SocketAddr,
+    /// A path that only the delegate is told, since its answers go to the network in our name.
+    secret: String,
+    closed: Arc<AtomicBool>,
+}
+
+impl Listener {
+    pub fn start(events: mpsc::Sender<Event>) -> io::Result<Self> {
+        let port = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
+        let secret = format!("{:016x}", RandomState::new().hash_one(0));
+        let listener = Self { address: port.local_addr()?, secret, closed: Arc::default() };
+        let (closed, upgrade) = (listener.closed.clone(), format!("GET /{}/ ", listener.secret));
+        thread::spawn(move || {
+            let streams = port.incoming().take_while(|_| !closed.load(Ordering::SeqCst));
+            for (link, stream) in (1..).zip(streams.flatten()) {
+                let (events, upgrade) = (events.clone(), upgrade.clone());
+                thread::spawn(move || {
+                    if let Err(why) = serve(stream, &upgrade, link, &events) {
+                        let _ = events.send(Event::Disconnected { link, why: why.to_string() });
+                    }
+                });
+            }
+        });
+        Ok(listener)
+    }
+
+    /// A URL without its scheme.
+    pub fn address(&self) -> String {
+        format!("{}/{}", self.address, self.secret)
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        self.closed.store(true, Ordering::SeqCst);
+        // Wakes the thread that accepts.
+        let _ = TcpStream::connect_timeout(&self.address, REQUEST_PATIENCE);
+    }
+}
+
+fn serve(
+    stream: TcpStream,
+    upgrade: &str,
+    link: i64,
+    events: &mpsc::Sender<Event>,
+) -> Result<(), Box<dyn std::error::Error>> {
+    stream.set_read_timeout(Some(REQUEST_PATIENCE))?;
+    // A client writes its request line in one piece.
+    let mut start = vec![0; upgrade.len()];
+    stream.peek(&mut start)?;
+    if start != upgrade.as_bytes() {
+        return Ok(acknowledge(&stream)?);
+    }
+    let (mut reader, mut writer) = socket::accept(stream)?;
+    let Hello { version, .. } = Hello::parse(&reader.read()?)?;
+    writer.send(&Welcome { worker_id: link })?;
+    reader.wait_for_ever()?;
+    events.send(Event::Connected { link, writer: Box::new(writer), version })?;
+    loop {
+        events.send(Event::Replied { link, reply: Reply::parse(&reader.read()?)? })?;
+    }
+}
+
+/// Answers the delegate's registration, which would double ours at the real relay.
+fn acknowledge(mut stream: &TcpStream) -> io::Result<()> {
+    for line in BufReader::new(stream.take(MAX_REQUEST_BYTES)).lines() {
+        if line?.is_empty() {
+            break;
+        }
+    }
+    stream.write_all(b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\nConnection: close\r\n\r\n{}")
+}

@@ -1,0 +1,187 @@
+//! The worker from its start to its exit.
+
+use std::convert::Infallible;
+use std::path::PathBuf;
+use std::sync::OnceLock;
+use std::time::{Duration, Instant};
+use std::{fs, io, process, thread};
+
+use crynux_protocol::plan::Numerics;
+use tracing::Level;
+
+use super::Settings;
+use super::dispatch::Dispatcher;
+use super::native::Native;
+use super::page::Page;
+use super::relay::Relay;
+use super::session::{Ended, Session};
+use crate::crynux::delegate::{Delegate, DelegateError, DelegateSettings};
+use crate::crynux::wire::frames::{Hello, Role};
+use crate::devices::{DeviceKind, DeviceOptions};
+use crate::engine::EngineOptions;
+use crate::models::hub::HubOptions;
+use crate::planner::{ModeChoice, PlanOptions, TpFallback};
+use crate::util::atomic_file::write_atomically;
+use crate::web::http::Access;
+
+/// As long as a node waits for its workers. We may well be up before it listens.
+const NODE_PATIENCE: Duration = Duration::from_secs(120);
+const FIRST_PAUSE: Duration = Duration::from_millis(50);
+const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+const SIGN_OFF_PATIENCE: Duration = Duration::from_secs(1);
+
+#[derive(Debug, thiserror::Error)]
+pub enum NodeError {
+    #[error("invariant numerics give other bytes than the stock worker's, so no node may use them")]
+    Invariant,
+    #[error("cannot write the pid file {path}: {1}", path = .0.display())]
+    PidFile(PathBuf, io::Error),
+    #[error(transparent)]
+    Delegate(#[from] DelegateError),
+    #[error("{0}")]
+    Devices(String),
+    #[error("no node has answered at {0} for {seconds} s: {1}", seconds = NODE_PATIENCE.as_secs())]
+    NoNode(String, Ended),
+}
+
+#[derive(Clone)]
+pub struct NodeOptions {
+    /// The stock worker's command line. Without it nothing is checked against stock.
+    pub delegate: Option<String>,
+    /// The file that `verify` writes.
+    pub records: PathBuf,
+    /// Where the inference role offers its status page.
+    pub listen: Option<String>,
+    pub access: Access,
+    pub devices: DeviceOptions,
+    pub plan: PlanOptions,
+    pub engine: EngineOptions,
+    pub hub: HubOptions,
+}
+
+/// What the worker undoes as it leaves.
+struct Traces {
+    pid_file: PathBuf,
+    relay: Option<Relay>,
+}
+
+static TRACES: OnceLock<Traces> = OnceLock::new();
+
+impl Traces {
+    fn remove(&self) {
+        self.relay.iter().for_each(|relay| relay.leave(SIGN_OFF_PATIENCE));
+        // A successor may have taken the file over.
+        if fs::read_to_string(&self.pid_file).is_ok_and(|pid| pid == process::id().to_string()) {
+            let _ = fs::remove_file(&self.pid_file);
+        }
+    }
+}
+
+/// For the end on a signal: a worker then leaves with code 0, as stock does. In any other
+/// process this returns.
+pub fn before_exit() {
+    if let Some(traces) = TRACES.get() {
+        traces.remove();
+        tracing::info!("stopped by a signal");
+        process::exit(0);
+    }
+}
+
+/// Works for the node until a signal ends the process, or the node is gone.
+pub fn serve(settings: &Settings, mut options: NodeOptions) -> Result<Infallible, NodeError> {
+    if options.plan.numerics() == Numerics::Invariant {
+        return Err(NodeError::Invariant);
+    }
+    adopt(settings, &mut options);
+    let worker_url = settings.worker_url.as_ref().filter(|_| settings.role == Role::Inference);
+    let traces = TRACES.get_or_init(|| Traces {
+        pid_file: settings.pid_file.clone(),
+        relay: worker_url.map(|url| Relay::start(url, settings.proxy.as_deref())),
+    });
+    // A node that finds the file empty cannot start a worker again.
+    write_atomically(&traces.pid_file, process::id().to_string().as_bytes())
+        .map_err(|error| NodeError::PidFile(traces.pid_file.clone(), error))?;
+    let ended = start(settings, options)
+        .and_then(|dispatcher| stay_connected(settings, dispatcher, traces.relay.as_ref()));
+    traces.remove();
+    ended
+}
+
+/// The node has told the network how it computes, so its word outranks the options.
+fn adopt(settings: &Settings, options: &mut NodeOptions) {
+    let NodeOptions { plan, hub, .. } = options;
+    if ![ModeChoice::default(), settings.mode].contains(&plan.mode)
+        || ![TpFallback::default(), settings.tp_fallback].contains(&plan.tp_fallback)
+    {
+        tracing::warn!("GPT_EXECUTOR and GPT_TP_FALLBACK outrank --mode and --tp-fallback here");
+    }
+    (plan.mode, plan.tp_fallback) = (settings.mode, settings.tp_fallback);
+    let cache_dir = settings.cache_dir.clone().or(hub.cache_dir.take());
+    hub.cache_dir = Some(cache_dir.unwrap_or("models/huggingface".into()));
+    hub.offline |= settings.role == Role::Inference;
+    hub.proxy = settings.proxy.clone();
+    if let Some(file) = Settings::ignored_file() {
+        tracing::warn!("{} is ignored: settings come from the cw_ variables", file.display());
+    }
+}
+
+fn start(settings: &Settings, options: NodeOptions) -> Result<Dispatcher, NodeError> {
+    let level =
+        |level: Level| if level == Level::WARN { "WARNING".into() } else { level.to_string() };
+    let for_delegate = DelegateSettings {
+        cache_dir: options.hub.cache_dir.clone(),
+        log_dir: settings.log.as_ref().map(|log| log.dir.clone()),
+        log_level: settings.log.as_ref().map(|log| level(log.level)),
+        ..DelegateSettings::default()
+    };
+    let start_delegate = |command| Delegate::start(command, settings.role, &for_delegate);
+    let delegate = options.delegate.as_deref().map(start_delegate).transpose()?;
+    let mut native = (settings.role == Role::Inference).then(|| Native::new(options.clone()));
+    match native.as_ref().map(Native::machine) {
+        Some(Err(error)) if delegate.is_none() => return Err(NodeError::Devices(error.detail)),
+        Some(Err(error)) => tracing::warn!("every task will go to the delegate: {}", error.detail),
+        Some(Ok(machine)) if !machine.is_cuda() && options.devices.device == DeviceKind::Auto => {
+            tracing::warn!("no GPU is available, and the CPU gives other bytes than a card");
+        }
+        _ => {}
+    }
+    // A node gives both roles one command line, and only one of them can have the port.
+    let page = native.as_mut().and_then(|native| Page::open(&options, native));
+    Ok(Dispatcher::new(native, delegate, page, options.hub))
+}
+
+fn stay_connected(
+    settings: &Settings,
+    mut dispatcher: Dispatcher,
+    relay: Option<&Relay>,
+) -> Result<Infallible, NodeError> {
+    let (mut last_contact, mut pause, mut has_warned) = (Instant::now(), Duration::ZERO, false);
+    loop {
+        let hello = Hello { version: dispatcher.version().into(), role: settings.role };
+        match Session::open(&settings.node_url, hello) {
+            Ok(session) => {
+                let opened = Instant::now();
+                relay.inspect(|relay| relay.join(&session.hello.version));
+                let ended = session.serve(&mut dispatcher);
+                tracing::warn!("connecting to the node again: {ended}");
+                relay.inspect(|relay| relay.leave(Duration::ZERO));
+                (last_contact, has_warned) = (Instant::now(), false);
+                if opened.elapsed() > LONGEST_PAUSE {
+                    pause = Duration::ZERO;
+                }
+            }
+            Err(why) if last_contact.elapsed() > NODE_PATIENCE => {
+                return Err(NodeError::NoNode(settings.node_url.clone(), why));
+            }
+            Err(why) if !has_warned => {
+                tracing::warn!("waiting for the node at {}: {why}", settings.node_url);
+                has_warned = true;
+                // A node that has gone may come back with a worker of its own.
+                dispatcher.let_go();
+            }
+            Err(_) => {}
+        }
+        thread::sleep(pause);
+        pause = (pause * 2).clamp(FIRST_PAUSE, LONGEST_PAUSE);
+    }
+}

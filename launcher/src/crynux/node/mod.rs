@@ -1,0 +1,15 @@
+//! The worker that a Crynux node starts: it takes tasks from the node's WebSocket, and runs each
+//! one here or on the [`delegate`](crate::crynux::delegate).
+
+mod dispatch;
+mod life_cycle;
+mod native;
+mod page;
+mod relay;
+mod results;
+mod route;
+mod session;
+mod settings;
+
+pub use life_cycle::{NodeError, NodeOptions, before_exit, serve};
+pub use settings::{LogSettings, Settings};

@@ -1,0 +1,267 @@
+//! Our side: the engine, which holds memory only until the delegate needs it.
+
+mod images;
+
+use std::path::Path;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread;
+use std::time::Duration;
+
+use crynux_protocol::description::DType;
+use crynux_protocol::plan::Mode;
+
+pub use images::download_images;
+
+use super::NodeOptions;
+use super::route::Standing;
+use crate::crynux::task::{LlmTask, Prepared, TaskError};
+use crate::crynux::verify::{Conditions, Features, Records, Setting, as_verified};
+use crate::devices::Machine;
+use crate::engine::Engine;
+use crate::imagegen::Painter;
+use crate::models::hub::{self, HubOptions, Need};
+use crate::ranks::supervisor::Halt;
+use crate::text::llm::{Llm, RunError};
+use crate::util::digests::UnreadableFile;
+use crate::web::status::{Board, Entry};
+
+const CANCEL_POLL: Duration = Duration::from_millis(20);
+
+pub struct Native {
+    options: NodeOptions,
+    /// As it was while neither side held memory, so that a task can be routed without
+    /// disturbing the delegate's model.
+    machine: Result<Machine, TaskError>,
+    /// The survey with the most free memory. One bad moment must not keep a model off us for good.
+    roomiest: Option<Machine>,
+    /// Whether the devices have been ours since they were surveyed.
+    has_devices: bool,
+    model: Option<(String, Option<DType>, Llm)>,
+    painter: Option<Painter>,
+    engine: Option<Engine>,
+    board: Option<Board>,
+    halt: Option<Halt>,
+    /// As of the task that was examined last.
+    has_delegate: bool,
+}
+
+impl Native {
+    /// Nothing may hold memory yet.
+    pub fn new(options: NodeOptions) -> Self {
+        let machine = Machine::discover(&options.devices).map_err(TaskError::execution);
+        let roomiest = machine.clone().ok();
+        Self {
+            options,
+            machine,
+            roomiest,
+            has_devices: true,
+            model: None,
+            painter: None,
+            engine: None,
+            board: None,
+            halt: None,
+            has_delegate: false,
+        }
+    }
+
+    pub fn machine(&self) -> Result<&Machine, TaskError> {
+        self.machine.as_ref().map_err(Clone::clone)
+    }
+
+    /// Has the board show every engine and model from now on.
+    pub fn show_on(&mut self, board: Board) {
+        self.board = Some(board);
+    }
+
+    pub fn has_devices(&self) -> bool {
+        self.has_devices
+    }
+
+    /// Measures free memory again. Neither side may hold any.
+    pub fn survey(&mut self) {
+        (self.model, self.painter, self.has_devices) = (None, None, true);
+        self.machine = Machine::discover(&self.options.devices).map_err(TaskError::execution);
+        let free = |machine: &Machine| machine.slots.iter().map(|it| it.free_bytes).sum::<u64>();
+        self.roomiest =
+            self.roomiest.take().into_iter().chain(self.machine.clone()).max_by_key(free);
+    }
+
+    /// Returns once the ranks are gone.
+    pub fn let_go(&mut self) {
+        (self.engine, self.has_devices) = (None, false);
+        if let Some(roomiest) = self.roomiest.clone().filter(|it| self.machine.as_ref() != Ok(it)) {
+            (self.machine, self.model, self.painter) = (Ok(roomiest), None, None);
+        }
+    }
+
+    /// Judges a task without touching a device. `stock_version` is the delegate's, if there is one.
+    pub fn examine(
+        &mut self,
+        args: &str,
+        stock_version: Option<&str>,
+    ) -> Result<(Standing, Prepared), TaskError> {
+        self.take_up(stock_version)?;
+        let mut task = LlmTask::parse(args)?;
+        let (machine, options) = (self.machine_for_task()?, &self.options);
+        // A download may have moved the model's name to another revision, or replaced a file.
+        let folder = hub::fetch(&task.model, Need::Config, &options.hub).ok();
+        let wanted = (&task.model, task.dtype, folder.as_deref());
+        let llm = match &mut self.model {
+            Some((name, dtype, llm))
+                if (&*name, *dtype, Some(llm.folder())) == wanted && llm.files.check().is_ok() =>
+            {
+                &*llm
+            }
+            slot => {
+                let llm =
+                    Llm::open(&task.model, task.dtype, &machine, &options.plan, &options.hub)?;
+                self.board.iter().for_each(|board| board.name_model(&llm.model, &task.model));
+                &slot.insert((task.model.clone(), task.dtype, llm)).2
+            }
+        };
+        if stock_version.is_none() {
+            // No one else needs the memory, so the model can load while its prompt is made.
+            started(&mut self.engine, &machine, options, self.board.as_ref()).preload(&llm.model);
+        }
+        // It is a stranger's code, and its task would go to the delegate in any case.
+        if let Some(why) =
+            llm.differs_from_stock(&task).filter(|_| task.has_own_template() && self.has_delegate)
+        {
+            return Err(TaskError::execution(why));
+        }
+        let prepared = llm.prepare(&task)?;
+        let beyond_stock = llm.differs_from_stock(&task);
+        task.generation_config.stop_strings = None;
+        let standing = match (llm.differs_from_stock(&task), beyond_stock, stock_version) {
+            (Some(why), _, _) => Standing::Differs(why),
+            (None, Some(why), _) => Standing::BeyondStock(why),
+            (None, None, None) => Standing::Unverified("--unverified is given".into()),
+            (None, None, Some(stock_version)) => {
+                let NodeOptions { plan, engine, records, .. } = options;
+                let setting = Setting { machine: &machine, plan, engine, stock_version };
+                let conditions = Conditions::observe(&task.model, llm, setting);
+                by_the_records(records, conditions, &Features::of(&task, &prepared.job))
+            }
+        };
+        Ok((standing, prepared))
+    }
+
+    fn take_up(&mut self, stock_version: Option<&str>) -> Result<(), TaskError> {
+        self.has_delegate = stock_version.is_some();
+        match self.halt.as_ref().filter(|_| self.has_delegate) {
+            Some(halt) => Err(TaskError::execution(format_args!("the engine has halted: {halt}"))),
+            None => Ok(()),
+        }
+    }
+
+    fn machine_for_task(&mut self) -> Result<Machine, TaskError> {
+        if !self.has_delegate && !self.has_devices {
+            self.survey();
+        }
+        self.machine().cloned()
+    }
+
+    /// Runs the task that was examined last, and gives the result's JSON.
+    pub fn run(
+        &mut self,
+        prepared: Prepared,
+        entry: Option<&Entry>,
+        cancelled: &dyn Fn() -> bool,
+    ) -> Result<String, TaskError> {
+        let machine = self.machine()?.clone();
+        let (_, _, llm) = self.model.as_ref().ok_or(TaskError::execution("no model is open"))?;
+        entry.inspect(|entry| entry.prompt_tokens(prepared.job.prompt.len()));
+        let engine = started(&mut self.engine, &machine, &self.options, self.board.as_ref());
+        let running = llm.submit(engine, prepared);
+        let outcome = running.and_then(|running| unless(cancelled, || running.finish())?);
+        let outcome = outcome.and_then(|done| match self.has_delegate {
+            true => as_verified(llm.model.plan().mode, done.1.status.transport).map(|()| done),
+            false => Ok(done),
+        });
+        if let (Ok((_, done)), Some(entry)) = (&outcome, entry) {
+            done.token_times.iter().for_each(|&time| entry.tokens_at(done.rows.len(), time));
+        }
+        Ok(self.conclude(outcome, cancelled)?.0.to_json())
+    }
+
+    fn conclude<T>(
+        &mut self,
+        outcome: Result<T, RunError>,
+        cancelled: &dyn Fn() -> bool,
+    ) -> Result<T, TaskError> {
+        if let Err(RunError::Halted(halt)) = &outcome {
+            self.halt = Some(halt.clone());
+        }
+        // Ending the engine is what ends a task that another thread waits for.
+        if cancelled() || matches!(outcome, Err(RunError::Halted(_))) {
+            self.let_go();
+        }
+        Ok(outcome?)
+    }
+
+    /// The cards that a failed task has used.
+    pub fn gpu_count(&self) -> usize {
+        let plan = self.model.as_ref().map(|(_, _, llm)| llm.model.plan());
+        let world_size = plan.filter(|it| it.mode == Mode::TensorParallel).map(|it| it.ranks.len());
+        let cards = self.machine.as_ref().ok().filter(|machine| machine.is_cuda());
+        cards.map_or(0, |machine| world_size.unwrap_or(machine.slots.len()))
+    }
+}
+
+fn started<'a>(
+    engine: &'a mut Option<Engine>,
+    machine: &Machine,
+    options: &NodeOptions,
+    board: Option<&Board>,
+) -> &'a Engine {
+    engine.get_or_insert_with(|| {
+        let engine = Engine::start(machine.clone(), &options.engine);
+        board.inspect(|board| board.watch(&engine));
+        engine
+    })
+}
+
+/// The records are read for each task, so that a new or withdrawn pass needs no restart.
+fn by_the_records(
+    path: &Path,
+    conditions: Result<Conditions, UnreadableFile>,
+    features: &Features,
+) -> Standing {
+    match conditions.map(|conditions| Records::load(path).covers(&conditions, features)) {
+        Ok(Ok(())) => Standing::Verified,
+        Ok(Err(uncovered)) => Standing::Unverified(uncovered.to_string()),
+        Err(unreadable) => Standing::Unverified(unreadable.to_string()),
+    }
+}
+
+/// A download that is cancelled goes on in the background, since the node will ask again.
+pub fn download(
+    model: &str,
+    options: &HubOptions,
+    cancelled: &dyn Fn() -> bool,
+) -> Result<(), TaskError> {
+    let (model, options) = (model.to_owned(), options.clone());
+    let fetch = move || hub::download_as_stock(&model, &options).map_err(TaskError::execution);
+    unless(cancelled, fetch)?.map(drop)
+}
+
+/// Does `work` on another thread, and stops waiting for it once `cancelled` turns true.
+fn unless<T: Send + 'static>(
+    cancelled: &dyn Fn() -> bool,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Result<T, TaskError> {
+    let (sender, result) = mpsc::channel();
+    thread::spawn(move || drop(sender.send(work())));
+    while !cancelled() {
+        match result.recv_timeout(CANCEL_POLL) {
+            Ok(result) => return Ok(result),
+            Err(RecvTimeoutError::Timeout) => {}
+            Err(RecvTimeoutError::Disconnected) => return Err(panicked()),
+        }
+    }
+    Err(TaskError::execution("the task was cancelled"))
+}
+
+pub fn panicked() -> TaskError {
+    TaskError::execution("the launcher met an internal error, which stderr shows")
+}

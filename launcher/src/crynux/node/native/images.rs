@@ -1,0 +1,87 @@
+//! Image tasks on our side.
+
+use crynux_protocol::diffusion::{Image, Safety};
+
+use super::{Native, started, unless};
+use crate::crynux::node::NodeOptions;
+use crate::crynux::node::route::Standing;
+use crate::crynux::task::TaskError;
+use crate::crynux::task::image_task::ImageTask;
+use crate::crynux::verify::{Conditions, Features, Setting};
+use crate::crynux::wire::frames::ImageModel;
+use crate::imagegen::{Commission, Painter, Pictures};
+use crate::models::hub::{self, HubOptions, Part};
+
+impl Native {
+    /// As [`Self::examine`].
+    pub fn examine_images(
+        &mut self,
+        args: &str,
+        stock_version: Option<&str>,
+    ) -> Result<(Standing, Commission), TaskError> {
+        self.take_up(stock_version)?;
+        let task = ImageTask::parse(args)?;
+        let (machine, name) = (self.machine_for_task()?, &task.recipe.base);
+        let NodeOptions { plan, engine, records, hub, .. } = &self.options;
+        let painter = match self.painter.take().filter(|it| it.follows(&task.recipe, hub)) {
+            Some(known) => known,
+            None => Painter::for_task(&task, &machine, plan, hub)?,
+        };
+        let painter = &*self.painter.insert(painter);
+        self.board.iter().for_each(|board| board.name_model(&painter.model, name));
+        let commission = painter.prepare(&task)?;
+        let standing = match stock_version {
+            None => Standing::Unverified("--unverified is given".into()),
+            Some(stock_version) => {
+                let setting = Setting { machine: &machine, plan, engine, stock_version };
+                let features = Features::of_images(&task, &commission);
+                super::by_the_records(records, Conditions::of_pipeline(painter, setting), &features)
+            }
+        };
+        Ok((standing, commission))
+    }
+
+    pub fn paint(
+        &mut self,
+        commission: Commission,
+        cancelled: &dyn Fn() -> bool,
+    ) -> Result<Pictures, TaskError> {
+        let machine = self.machine()?.clone();
+        let engine = started(&mut self.engine, &machine, &self.options, self.board.as_ref());
+        let painting = commission.submit(engine);
+        let outcome = painting.and_then(|it| Ok(unless(cancelled, || it.finish(drop))??));
+        let pictures = self.conclude(outcome, cancelled)?;
+        let images = &pictures.completion.images;
+        // A close call could go the other way there, and black is far from any picture.
+        if self.has_delegate && images.iter().any(|image| image.safety != Safety::Clear) {
+            return Err(TaskError::execution("the safety checker has flagged an image, or nearly"));
+        }
+        // An error would only add a restart.
+        if images.iter().all(Image::is_flagged) {
+            tracing::warn!(
+                "the safety checker has turned every image black, so the node will drop the result"
+            );
+        }
+        Ok(pictures)
+    }
+}
+
+/// As [`super::download`]. We run no ControlNet, but a node may want one before it joins.
+pub fn download_images(
+    model: &ImageModel,
+    options: &HubOptions,
+    cancelled: &dyn Fn() -> bool,
+) -> Result<(), TaskError> {
+    let (model, options) = (model.clone(), options.clone());
+    let fetch = move || {
+        let variant = model.variant.as_deref();
+        let part = match model.kind.as_str() {
+            "base" => Part::Pipeline { variant },
+            "controlnet" => Part::Network { variant },
+            "lora" => Part::Lora { file: None },
+            _ => return Err(TaskError::execution("the model's type is not known")),
+        };
+        hub::download_part(&model.id, part, &options).map_err(TaskError::execution)
+    };
+    unless(cancelled, fetch)?.map(drop)
+}

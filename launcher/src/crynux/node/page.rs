@@ -1,0 +1,57 @@
+//! The read-only status page of `node --listen`.
+
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::NodeOptions;
+use super::native::Native;
+use crate::crynux::task::TaskError;
+use crate::crynux::wire::frames::{Outcome, Task, Work};
+use crate::web::http::{Running, Server};
+use crate::web::status::{self, Board, Entry};
+
+pub struct Page {
+    board: Board,
+    _server: Running,
+}
+
+impl Page {
+    /// A port that is taken costs only the page, since a node would not notice our exit.
+    pub fn open(options: &NodeOptions, native: &mut Native) -> Option<Self> {
+        let server = Server::bind(options.listen.as_ref()?, &options.access)
+            .inspect_err(|error| tracing::warn!("going on without a status page: {error}"))
+            .ok()?;
+        let machine = native.machine().ok();
+        let board = Board::new(&options.devices, &options.plan, machine, Vec::new());
+        native.show_on(board.clone());
+        Some(Self { _server: server.spawn(status::routes(board.clone())), board })
+    }
+
+    pub fn begin(&self, task: &Task) -> Entry {
+        #[derive(Deserialize)]
+        struct Named {
+            model: String,
+        }
+        match &task.work {
+            Work::Llm { args, .. } => {
+                let model = serde_json::from_str(args).map(|Named { model }| model);
+                self.board.begin(&model.unwrap_or_default(), "llm")
+            }
+            Work::Images { args, .. } => {
+                let task: Value = serde_json::from_str(args).unwrap_or_default();
+                let model = task["base_model"].as_str().or(task["base_model"]["name"].as_str());
+                self.board.begin(model.unwrap_or_default(), "image")
+            }
+            _ => self.board.begin("", "other"),
+        }
+    }
+}
+
+pub fn conclude(entry: Entry, attempt: &Result<Outcome, TaskError>) {
+    match attempt {
+        Ok(Outcome::Success) => entry.succeed(),
+        // Its traceback may quote the task.
+        Ok(Outcome::Error { .. }) => entry.fail("the stock worker reported an error; see the log"),
+        Err(error) => entry.fail(&error.traceback()),
+    }
+}

@@ -1,0 +1,221 @@
+//! The arguments of an image task.
+
+use std::ops::RangeInclusive;
+
+use crynux_protocol::description::DType;
+
+use super::{ImageSize, Scheduler};
+use crate::crynux::task::fields::{Field, Fields};
+use crate::crynux::task::{MAX_TASK_BYTES, TaskError, lenient, syntax};
+use crate::text::prompt::Json;
+
+/// The schema's own bounds.
+pub const MAX_IMAGES: usize = 10;
+pub const MAX_STEPS: usize = 100;
+pub const MAX_SEED: usize = (1 << 31) - 1;
+pub const MAX_GUIDANCE: f64 = 20.0;
+
+const VERSIONS: [&str; 5] = ["1.0.0", "2.0.0", "2.1.0", "2.5.0", "3.0.0"];
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct ImageTask {
+    pub recipe: Recipe,
+    pub prompt: String,
+    pub negative_prompt: String,
+    pub size: ImageSize,
+    pub steps: usize,
+    pub seed: u64,
+    pub images: usize,
+    pub checks_safety: bool,
+    pub guidance: f64,
+    pub scheduler: Scheduler,
+    /// Those that it sets, though they have no effect on the stock worker, nor so here.
+    pub idle_fields: Vec<String>,
+}
+
+/// All that decides which weights are loaded. A name is a hub id or a path.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Recipe {
+    pub base: String,
+    pub variant: Option<String>,
+    pub dtype: DType,
+    pub unet: Option<String>,
+    pub vae: Option<String>,
+    pub lora: Option<Lora>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Lora {
+    pub model: String,
+    /// Needed only where there are several.
+    pub file: Option<String>,
+    pub strength: f64,
+}
+
+impl Recipe {
+    /// By the stock worker's rule: `fp16` outranks the dtype, and `auto` is float32.
+    pub fn as_stock(base: &str, variant: Option<String>, dtype: Option<DType>) -> Self {
+        let dtype = match variant.as_deref() {
+            Some("fp16") => DType::Float16,
+            _ => dtype.unwrap_or(DType::Float32),
+        };
+        Self { base: base.into(), variant, dtype, unet: None, vae: None, lora: None }
+    }
+
+    /// For a user's own prompt. `None` is float16 on cards and float32 on the CPU, and float16
+    /// takes the `fp16` files where there are some.
+    pub fn plain(base: &str, dtype: Option<DType>, is_cuda: bool) -> Self {
+        let dtype = dtype.unwrap_or(if is_cuda { DType::Float16 } else { DType::Float32 });
+        Self::as_stock(base, (dtype == DType::Float16).then(|| "fp16".into()), Some(dtype))
+    }
+}
+
+/// `task_config`. A size out of range passes the schema and fails later.
+struct Config {
+    width: i128,
+    height: i128,
+    steps: usize,
+    seed: usize,
+    images: usize,
+    checks_safety: bool,
+    guidance: f64,
+}
+
+impl ImageTask {
+    /// Tells it from an LLM task by its fields, whether or not they are valid.
+    pub fn is_one(json: &str) -> bool {
+        let Ok(Json::Object(entries)) = syntax::parse(json) else { return false };
+        let has = |key: &str| entries.iter().any(|entry| entry.0 == key);
+        !has("messages") && (has("base_model") || has("task_config"))
+    }
+
+    /// Checks the whole schema first, since only that may say `Task args invalid`.
+    pub fn parse(json: &str) -> Result<Self, TaskError> {
+        if json.len() as u64 > MAX_TASK_BYTES {
+            let limit = MAX_TASK_BYTES >> 20;
+            return Err(TaskError::unsupported(format_args!("a task over {limit} MiB")));
+        }
+        let mut fields = Fields::of_task(syntax::parse(json)?)?;
+        fields.optional("version", |version| version.one_of(&VERSIONS))?;
+        let mut idle_fields = Vec::new();
+        let (base, variant) = base_model(fields.required("base_model")?, &mut idle_fields)?;
+        let dtype = |name: Field| name.one_of(&["float16", "bfloat16", "float32", "auto"]);
+        let dtype = fields.optional("dtype", dtype)?.and_then(|name| name.parse().ok());
+        let unet = name(&mut fields, "unet")?;
+        let prompt = fields.required("prompt")?.non_empty_string()?;
+        let negative_prompt = name(&mut fields, "negative_prompt")?.unwrap_or_default();
+        let config = Config::read(fields.required("task_config")?, &mut idle_fields)?;
+        let (lora, weight) = fields.nullable("lora", |it| lora(it, &mut idle_fields))?.unzip();
+        let controlnet = fields.nullable("controlnet", add_on)?;
+        let scheduler = fields
+            .optional("scheduler", |it| Scheduler::read(it, &mut idle_fields))?
+            .unwrap_or_default();
+        let vae = name(&mut fields, "vae")?;
+        let refiner = fields.nullable("refiner", add_on)?;
+        let inversion = name(&mut fields, "textual_inversion")?;
+
+        let lacking =
+            [("controlnet", controlnet), ("refiner", refiner), ("textual_inversion", inversion)];
+        if let Some((feature, _)) = lacking.iter().find(|(_, model)| model.is_some()) {
+            return Err(TaskError::unsupported(feature));
+        }
+        let size = ImageSize::new(config.width, config.height).map_err(|rule| {
+            TaskError::execution(format_args!("the image (image_width by image_height) {rule}"))
+        })?;
+        let misspelt = ["clip_samples", "clip_samples_range"].into_iter();
+        idle_fields
+            .extend(misspelt.filter(|&it| scheduler.args.contains_key(it)).map(String::from));
+        idle_fields.extend(weight.filter(|&weight| weight != 1.0).map(|_| "lora.weight".into()));
+        idle_fields.extend(fields.unread());
+        Ok(Self {
+            recipe: Recipe { unet, vae, lora, ..Recipe::as_stock(&base, variant, dtype) },
+            prompt,
+            negative_prompt,
+            size,
+            steps: config.steps,
+            seed: config.seed as u64,
+            images: config.images,
+            checks_safety: config.checks_safety,
+            guidance: config.guidance,
+            scheduler,
+            idle_fields,
+        })
+    }
+}
+
+impl Config {
+    fn read(field: Field, unread: &mut Vec<String>) -> Result<Self, TaskError> {
+        let (mut fields, usual) = (field.fields()?, ImageSize::default());
+        let guidance = |field: Field| {
+            let number =
+                lenient::float(&field.value).filter(|it| (0.0..=MAX_GUIDANCE).contains(it));
+            number.ok_or_else(|| field.expected(&format!("a number from 0 to {MAX_GUIDANCE}")))
+        };
+        let config = Self {
+            width: fields.optional("image_width", Field::integer)?.unwrap_or(usual.width() as _),
+            height: fields.optional("image_height", Field::integer)?.unwrap_or(usual.height() as _),
+            steps: fields.optional("steps", within(1..=MAX_STEPS))?.unwrap_or(1),
+            seed: fields.optional("seed", within(0..=MAX_SEED))?.unwrap_or(0),
+            images: fields.optional("num_images", within(1..=MAX_IMAGES))?.unwrap_or(6),
+            checks_safety: fields.optional("safety_checker", Field::boolean)?.unwrap_or(true),
+            guidance: fields.optional("cfg", guidance)?.unwrap_or(5.0),
+        };
+        unread.extend(fields.unread());
+        Ok(config)
+    }
+}
+
+fn within(range: RangeInclusive<usize>) -> impl FnOnce(Field) -> Result<usize, TaskError> {
+    move |field| {
+        let number = lenient::integer(&field.value).and_then(|it| usize::try_from(it).ok());
+        number.filter(|number| range.contains(number)).ok_or_else(|| {
+            field.expected(&format!("an integer from {} to {}", range.start(), range.end()))
+        })
+    }
+}
+
+/// A string that is as good as absent when it is empty.
+fn name(fields: &mut Fields, key: &str) -> Result<Option<String>, TaskError> {
+    Ok(fields.optional(key, Field::string)?.filter(|name| !name.is_empty()))
+}
+
+fn base_model(
+    field: Field,
+    unread: &mut Vec<String>,
+) -> Result<(String, Option<String>), TaskError> {
+    match field.value {
+        Json::String(_) => Ok((field.non_empty_string()?, None)),
+        Json::Object(_) => {
+            let mut fields = field.fields()?;
+            let name = fields.required("name")?.non_empty_string()?;
+            let variant = fields.nullable("variant", Field::string)?;
+            unread.extend(fields.unread());
+            Ok((name, variant))
+        }
+        _ => Err(field.expected("a name, or an object with a name and a variant")),
+    }
+}
+
+/// At full strength, as on the stock worker, and the weight that the task asks for.
+fn lora(field: Field, unread: &mut Vec<String>) -> Result<(Lora, f64), TaskError> {
+    let mut fields = field.fields()?;
+    let model = fields.required("model")?.non_empty_string()?;
+    let file = name(&mut fields, "weight_file_name")?;
+    let weight = fields.optional("weight", percent)?.unwrap_or(1.0);
+    unread.extend(fields.unread());
+    Ok((Lora { model, file, strength: 1.0 }, weight))
+}
+
+/// Up to 1 it is a fraction already.
+fn percent(field: Field) -> Result<f64, TaskError> {
+    match lenient::float(&field.value) {
+        Some(fraction) if fraction > 0.0 && fraction <= 1.0 => Ok(fraction),
+        Some(percent) if percent > 1.0 && percent <= 100.0 => Ok(percent / 100.0),
+        _ => Err(field.expected("a number above 0, up to 100")),
+    }
+}
+
+/// The model of a ControlNet or a refiner. Its other fields go unchecked, since it is refused.
+fn add_on(field: Field) -> Result<String, TaskError> {
+    field.fields()?.required("model")?.non_empty_string()
+}

@@ -1,0 +1,50 @@
+//! A task's images, and where the stock worker would see others.
+
+use super::{LlmTask, Message, Origin, TaskError};
+use crate::text::prompt::TokenizerError;
+use crate::text::vision_input::{ImageFile, PromptError, Reading};
+
+/// A processor takes any argument that its template does not use as a setting of its own, such as
+/// `max_pixels`. These are known to be none.
+const TEMPLATE_ONLY: [&str; 4] =
+    ["add_generation_prompt", "add_vision_id", "enable_thinking", "preserve_thinking"];
+
+pub(super) fn files(task: &LlmTask) -> Result<Vec<ImageFile>, PromptError> {
+    let reading = match task.origin {
+        Origin::Crynux => Reading::Stock,
+        Origin::Prompt => Reading::Displayed,
+    };
+    let open = |(number, base64)| {
+        ImageFile::from_base64(base64, reading).map_err(|error| PromptError::Image(number, error))
+    };
+    (1..).zip(task.messages.iter().flat_map(Message::images)).map(open).collect()
+}
+
+/// It reads only the images' headers.
+pub fn images_differ_from_stock(task: &LlmTask) -> Option<&'static str> {
+    let files = files(task).ok().filter(|files| !files.is_empty())?;
+    if task.template_args.iter().any(|(name, _)| !TEMPLATE_ONLY.contains(&name.as_str())) {
+        return Some("the stock worker may take these template_args as settings for the images");
+    }
+    files.iter().find_map(ImageFile::differs_from_stock)
+}
+
+/// Their names, such as `PNG`.
+pub fn image_formats(task: &LlmTask) -> Vec<&'static str> {
+    files(task).iter().flatten().map(ImageFile::format).collect()
+}
+
+impl From<PromptError> for TaskError {
+    fn from(error: PromptError) -> Self {
+        let summary = match error {
+            PromptError::Tokenizer(TokenizerError::TooLong(_)) => return Self::execution(error),
+            PromptError::Settings(_) | PromptError::Tokenizer(_) => {
+                "the model's processor cannot be used"
+            }
+            // A decoder may quote the file.
+            PromptError::Image(..) => "an image cannot be used",
+            _ => return Self::execution(error),
+        };
+        Self::execution(error).summarised(summary)
+    }
+}

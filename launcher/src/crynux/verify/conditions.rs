@@ -1,0 +1,178 @@
+//! Everything but the task that decides whether our bytes are the stock worker's.
+
+use crynux_protocol::message::Device;
+use crynux_protocol::plan::{Mode, Numerics, Plan};
+use serde::{Deserialize, Serialize};
+
+use super::installation::{self, Libtorch};
+use crate::devices::{Machine, Slot};
+use crate::engine::EngineOptions;
+use crate::imagegen::Painter;
+use crate::planner::{PlanOptions, TpFallback};
+use crate::ranks::host::Transport;
+use crate::ranks::supervisor::Halt;
+use crate::text::llm::{Llm, RunError};
+use crate::util::digests::UnreadableFile;
+
+/// A pass holds for exactly these. They are words, so that a person can read the records.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Conditions {
+    /// In lower case, as the network names it.
+    pub model: String,
+    pub files: String,
+    pub dtype: String,
+    /// What the stock worker is told to prefer.
+    pub executor: String,
+    /// What we make of that for this model, with the cards where their ring moves bits.
+    pub mode: String,
+    /// In order, since NCCL's ring follows it.
+    pub cards: String,
+    pub driver: String,
+    /// NCCL's, cuBLAS's and libtorch's variables and files.
+    pub settings: String,
+    pub libtorch: String,
+    pub build: String,
+    pub stock_version: String,
+}
+
+/// Where and how models run, and beside which stock worker.
+#[derive(Clone, Copy)]
+pub struct Setting<'a> {
+    pub machine: &'a Machine,
+    pub plan: &'a PlanOptions,
+    pub engine: &'a EngineOptions,
+    pub stock_version: &'a str,
+}
+
+impl Conditions {
+    /// Those under which `llm`, opened as `model`, would run now. It touches no GPU, and after the
+    /// first call reads only files that have changed.
+    pub fn observe(model: &str, llm: &Llm, setting: Setting) -> Result<Self, UnreadableFile> {
+        let files = llm.files.digest()?;
+        Self::new(model, files, llm.model.plan(), executor(setting.plan, setting.machine), setting)
+    }
+
+    /// The same for an image pipeline, which the stock worker runs alike under either executor.
+    pub fn of_pipeline(painter: &Painter, setting: Setting) -> Result<Self, UnreadableFile> {
+        let (files, model) = (painter.files.digest()?, &painter.model);
+        Self::new(&painter.outline.recipe.base, files, model.plan(), "classic", setting)
+    }
+
+    fn new(
+        model: &str,
+        files: String,
+        plan: &Plan,
+        executor: &str,
+        Setting { machine, engine, stock_version, .. }: Setting,
+    ) -> Result<Self, UnreadableFile> {
+        let rank_program = engine.rank_program.path();
+        Ok(Self {
+            model: model.to_lowercase(),
+            files,
+            dtype: plan.dtype.to_string(),
+            executor: executor.into(),
+            mode: mode(plan, machine),
+            cards: machine.slots.iter().map(card).collect::<Vec<_>>().join(", "),
+            driver: if machine.is_cuda() { installation::driver()? } else { "none".into() },
+            settings: installation::library_settings()?,
+            libtorch: Libtorch::loaded_by(&rank_program)?.identity()?,
+            build: installation::build(&rank_program)?,
+            stock_version: stock_version.into(),
+        })
+    }
+
+    /// Each with its name in words.
+    pub(super) fn list(&self) -> [(&'static str, &str); 11] {
+        [
+            ("model", &self.model),
+            ("model files", &self.files),
+            ("dtype", &self.dtype),
+            ("executor", &self.executor),
+            ("mode", &self.mode),
+            ("cards", &self.cards),
+            ("driver", &self.driver),
+            ("library settings", &self.settings),
+            ("libtorch", &self.libtorch),
+            ("build", &self.build),
+            ("stock version", &self.stock_version),
+        ]
+    }
+
+    /// How these differ from `earlier`.
+    pub(super) fn changes_since(&self, earlier: &Self) -> Vec<String> {
+        let pairs = self.list().into_iter().zip(earlier.list());
+        let changed = pairs.filter(|(now, then)| now != then);
+        changed.map(|((name, now), (_, then))| format!("{name} {then}, now {now}")).collect()
+    }
+}
+
+/// What the bits depend on besides the plan: files, libraries and both of our programs.
+pub fn surroundings(
+    llm: &Llm,
+    machine: &Machine,
+    engine: &EngineOptions,
+) -> Result<Vec<String>, UnreadableFile> {
+    let (plan, is_cuda) = (llm.model.plan(), machine.is_cuda());
+    let rank_program = engine.rank_program.path();
+    let mut parts = vec![
+        llm.files.digest()?,
+        Libtorch::loaded_by(&rank_program)?.identity()?,
+        installation::build(&rank_program)?,
+    ];
+    // Under `invariant` the libraries choose no kernel and no order of a sum, but in a tower.
+    if plan.numerics == Numerics::Reference || llm.model.description().vision.is_some() {
+        parts.push(installation::library_settings()?);
+    }
+    parts.extend(is_cuda.then(installation::driver).transpose()?);
+    Ok(parts)
+}
+
+/// Another transport may give NCCL other rings, and so another order of summing than was verified.
+pub fn as_verified(mode: Mode, transport: Transport) -> Result<(), RunError> {
+    if mode == Mode::DeviceMap || transport == Transport::default() {
+        return Ok(());
+    }
+    let why = "the links work only with NCCL settings that were not verified";
+    Err(RunError::Halted(Halt::BrokenLinks(why.into())))
+}
+
+fn executor(options: &PlanOptions, machine: &Machine) -> &'static str {
+    match options.tp_fallback {
+        _ if !options.allows_tensor_parallel() || machine.slots.len() == 1 => "classic",
+        TpFallback::DeviceMap => "tensor_parallel or device_map",
+        TpFallback::ReduceGpus => "tensor_parallel or reduce_gpus",
+    }
+}
+
+fn mode(plan: &Plan, machine: &Machine) -> String {
+    let ring = machine.ring_cards(plan.numerics, plan.mode, &plan.ranks);
+    let cards = if ring.is_empty() { String::new() } else { format!(" ({})", ring.join(", ")) };
+    match plan.mode {
+        // Its bits do not depend on how many cards the free memory calls for.
+        Mode::DeviceMap => format!("{} {}", plan.numerics, plan.mode),
+        Mode::TensorParallel => {
+            format!("{} {} on {}{cards}", plan.numerics, plan.mode, plan.world_size())
+        }
+    }
+}
+
+fn card(slot: &Slot) -> String {
+    match &slot.device {
+        Device::Cpu { threads } => format!("{} (threads: {threads})", slot.name),
+        Device::Cuda { uuid } => format!("{} ({uuid})", slot.name),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_sums_across_ranks_depend_on_the_transport() {
+        let fallback = Transport { peer_access: false, ..Transport::default() };
+        assert_eq!(as_verified(Mode::DeviceMap, fallback), Ok(()));
+        assert_eq!(as_verified(Mode::TensorParallel, Transport::default()), Ok(()));
+        assert!(matches!(as_verified(Mode::TensorParallel, fallback), Err(RunError::Halted(_))));
+    }
+}

@@ -1,0 +1,168 @@
+//! What a task exercises, so that a pass vouches only for what was compared.
+
+use std::collections::BTreeSet;
+use std::fmt;
+
+use crynux_protocol::job::{Draw, Job, Sampling};
+use serde::{Deserialize, Serialize};
+
+use crate::crynux::task::image_task::ImageTask;
+use crate::crynux::task::{LlmTask, Message, image_formats};
+use crate::imagegen::Commission;
+
+/// From about here, attention and matrix products are given to other kernels.
+pub(super) const LONG_PROMPT_TOKENS: usize = 512;
+/// So few steps say little about decoding, and vouch only for answers that are as short.
+const SHORT_ANSWER_TOKENS: usize = 16;
+/// Past this, a tower's products may take other kernels.
+const SMALL_PIXELS: usize = 512 * 512;
+const LONG_ANSWER: &str = "long answer";
+/// Rounding adds up over a schedule, so each scheduler must be compared past each of these.
+const STEP_CLASSES: [usize; 3] = [10, 25, 50];
+/// With another side, a UNet's way up must be told the sizes of its way down.
+const EVEN_GRAIN: usize = 64;
+
+/// By name, so that builds that know different ones can share a file of records.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Features(BTreeSet<String>);
+
+impl Features {
+    /// `job` is the task's own, in which the model's defaults are merged.
+    pub fn of(task: &LlmTask, job: &Job) -> Self {
+        // Spelt out, so that no new way to choose tokens can pass for one that was compared.
+        // The rules come from the model's files, which are among the conditions.
+        let Job {
+            prompt,
+            images,
+            is_long,
+            rows,
+            sampling: Sampling { repetition_penalty, rules: _, draw, beams },
+            max_new_tokens,
+            seed: _,
+            end_tokens: _,
+            pad_token: _,
+            digest: _,
+            keep_logits: _,
+            logprobs: _,
+        } = job;
+        let Draw { temperature, top_k, top_p, min_p, typical_p } = draw.unwrap_or_default();
+        let pictures = images.iter().flat_map(|images| &images.pictures);
+        let has_beams = beams.is_some();
+        let features = [
+            ("greedy", !has_beams && draw.is_none()),
+            ("sampling", !has_beams && draw.is_some()),
+            ("beams", has_beams && draw.is_none()),
+            ("sampled beams", has_beams && draw.is_some()),
+            ("several sequences", beams.map_or(*rows, |beams| beams.answers) > 1),
+            ("temperature", temperature.is_some()),
+            ("top_k", top_k.is_some()),
+            ("top_p", top_p.is_some()),
+            ("min_p", min_p.is_some()),
+            ("typical_p", typical_p.is_some()),
+            ("repetition_penalty", repetition_penalty.is_some()),
+            ("stop_strings", task.generation_config.stop_strings.is_some()),
+            ("long prompt", prompt.len() >= LONG_PROMPT_TOKENS),
+            (LONG_ANSWER, *max_new_tokens > SHORT_ANSWER_TOKENS),
+            ("tools", task.tools.as_ref().is_some_and(|tools| !tools.is_empty())),
+            ("tool calls", task.messages.iter().any(is_tool_use)),
+            ("images", images.is_some()),
+            ("images in several rows", images.is_some() && *rows > 1),
+            ("large images", pictures.map(|it| it.height * it.width).sum::<usize>() > SMALL_PIXELS),
+            ("long rotation", *is_long),
+        ];
+        let used = features.into_iter().filter_map(|(name, is_used)| is_used.then_some(name));
+        // Each argument can open another branch of the template.
+        let arguments = task.template_args.iter().map(|(name, _)| format!("template_args.{name}"));
+        // Each has a decoder of its own, on both sides.
+        let formats = image_formats(task).into_iter().map(|name| format!("{name} images"));
+        Self(used.map(String::from).chain(arguments).chain(formats).collect())
+    }
+
+    /// The same for an image task, whose UNet, VAE and LoRA are among the conditions.
+    pub fn of_images(task: &ImageTask, Commission { job, model }: &Commission) -> Self {
+        let (scheduler, plan) = (task.scheduler.name(), model.plan());
+        let chunks =
+            || job.prompt.encoders.iter().chain(job.negative.iter().flat_map(|it| &it.encoders));
+        let is_weighted = |factors: &[f32]| factors.iter().any(|&factor| factor != 1.0);
+        let mut terms = chunks().flatten().flatten();
+        let features = [
+            ("split pipeline", plan.world_size() > 1 && !plan.is_dealt_out()),
+            ("several images", job.images > 1),
+            ("odd size", [job.width, job.height].iter().any(|it| !it.is_multiple_of(EVEN_GRAIN))),
+            ("safety checker", job.checks_safety),
+            ("long prompt", chunks().any(|chunks| chunks.len() > 1)),
+            ("weighted prompt", terms.any(|term| is_weighted(&term.factors))),
+        ];
+        let used = features.into_iter().filter_map(|(name, is_used)| is_used.then_some(name));
+        let guidance = if job.negative.is_some() { "with" } else { "without" };
+        // Another size gets other kernels.
+        let pixels = (job.width * job.height).next_power_of_two().max(SMALL_PIXELS);
+        let mut names = BTreeSet::from_iter(used.map(String::from));
+        names
+            .extend([format!("{scheduler} {guidance} guidance"), format!("up to {pixels} pixels")]);
+        let classes = STEP_CLASSES.into_iter().filter(|&steps| task.steps > steps);
+        names.extend(classes.map(|steps| format!("{scheduler} past {steps} steps")));
+        names.extend(
+            task.scheduler.args.iter().map(|(name, it)| format!("{scheduler}.{name}={it}")),
+        );
+        Self(names)
+    }
+
+    /// Those that a task really exercised, given how many tokens it came to.
+    pub(super) fn after(mut self, new_tokens: usize) -> Self {
+        if new_tokens <= SHORT_ANSWER_TOKENS {
+            self.0.remove(LONG_ANSWER);
+        }
+        self
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub(super) fn add(&mut self, other: &Self) {
+        self.0.extend(other.0.iter().cloned());
+    }
+
+    pub(super) fn without(&self, other: &Self) -> Self {
+        Self(&self.0 - &other.0)
+    }
+}
+
+impl<'a> FromIterator<&'a str> for Features {
+    fn from_iter<T: IntoIterator<Item = &'a str>>(names: T) -> Self {
+        Self(names.into_iter().map(String::from).collect())
+    }
+}
+
+impl fmt::Display for Features {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.iter().map(String::as_str).collect::<Vec<_>>().join(", "))
+    }
+}
+
+fn is_tool_use(message: &Message) -> bool {
+    message.role == Some("tool") || matches!(message.tool_calls, Some(Some(_)))
+}
+
+#[cfg(test)]
+mod tests {
+    use base64::prelude::{BASE64_STANDARD, Engine};
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_pass_on_one_image_format_does_not_cover_another() {
+        let features = |base64: String| {
+            let content = json!([{"type": "image", "base64": base64}]);
+            let task = json!({"model": "a/b", "messages": [{"role": "user", "content": content}]});
+            Features::of(&LlmTask::parse(&task.to_string()).unwrap(), &Job::greedy(vec![1], 1))
+        };
+        let mut file = Vec::new();
+        let pixel = gif::Frame::from_indexed_pixels(1, 1, [0], None);
+        gif::Encoder::new(&mut file, 1, 1, &[0; 6]).unwrap().write_frame(&pixel).unwrap();
+        let png = features(super::super::trials::test_card(1, 1));
+        assert_eq!(features(BASE64_STANDARD.encode(file)).without(&png).to_string(), "GIF images");
+    }
+}

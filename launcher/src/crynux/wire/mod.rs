@@ -1,0 +1,4 @@
+//! The WebSocket protocol between a node and its worker.
+
+pub mod frames;
+pub mod socket;

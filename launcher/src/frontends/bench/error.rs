@@ -1,0 +1,25 @@
+use crate::engine::EngineError;
+use crate::util::units::Bytes;
+
+#[derive(Debug, thiserror::Error)]
+pub enum BenchError {
+    #[error(
+        "--prompt-tokens {prompt} and --new-tokens {new} need a context of {}, and it is \
+         {context}; lower them or raise --context",
+        prompt + new - 1
+    )]
+    PastContext { prompt: usize, new: usize, context: usize },
+    #[error(
+        "--tasks {tasks} need a KV cache of {tokens} tokens to run at once, and there is room for \
+         {capacity}; use fewer or shorter tasks"
+    )]
+    PastCache { tasks: u32, tokens: usize, capacity: usize },
+    #[error("a task ended before the last had begun to decode; raise --new-tokens")]
+    NoOverlap,
+    #[error("a rank has the memory to check messages of {room}, and --sizes asks for {size}")]
+    PastMemory { size: Bytes, room: Bytes },
+    #[error("{0}")]
+    Unplanned(String),
+    #[error(transparent)]
+    Engine(#[from] EngineError),
+}

@@ -1,0 +1,188 @@
+//! What `doctor` prints.
+
+use std::fmt::{self, Formatter};
+
+use serde::Serialize;
+
+use super::facts::{Facts, Kernel, Pair, PeerCopy};
+use super::judge::{Finding, Level, judge};
+use crate::devices::{CardDetails, Pcie, PciePath, Slowdown};
+use crate::util::units::{Bytes, count};
+
+const UNKNOWN: &str = "?";
+
+#[derive(Serialize)]
+pub struct Report {
+    version: u32,
+    /// Whether tasks can run.
+    pub ok: bool,
+    #[serde(flatten)]
+    facts: Facts,
+    findings: Vec<Finding>,
+}
+
+impl Report {
+    pub(super) fn on(facts: Facts) -> Self {
+        let findings = judge(&facts);
+        let ok = findings.iter().all(|finding| finding.level != Level::Error);
+        Self { version: 1, ok, facts, findings }
+    }
+
+    fn verdict(&self) -> String {
+        let number = |level| self.findings.iter().filter(|it| it.level == level).count();
+        match (number(Level::Error), number(Level::Warning)) {
+            (0, 0) => "Tasks can run.".into(),
+            (0, warnings) => format!("Tasks can run, with {}.", count(warnings, "warning")),
+            (errors, _) => format!("Tasks cannot run: {}.", count(errors, "error")),
+        }
+    }
+}
+
+/// With no final newline.
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let facts = &self.facts;
+        table(f, software(facts))?;
+        table(f, ranks(facts))?;
+        if !facts.cards.is_empty() {
+            table(f, cards(facts))?;
+        }
+        if !facts.pairs.is_empty() {
+            table(f, matrix(facts, "Path", path))?;
+            table(f, matrix(facts, "Peer access: advertised, copy", peer_access))?;
+        }
+        for Finding { level, problem, fix, .. } in &self.findings {
+            writeln!(f, "{:7}  {problem}\n{:7}  Fix: {fix}\n", format!("{level:?}"), "")?;
+        }
+        f.write_str(&self.verdict())
+    }
+}
+
+type Rows = Vec<Vec<String>>;
+
+fn table(f: &mut Formatter<'_>, rows: Rows) -> fmt::Result {
+    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max();
+    for row in &rows {
+        let padded = |(column, cell)| format!("{cell:0$}  ", width(column).unwrap_or(0));
+        writeln!(f, "{}", row.iter().enumerate().map(padded).collect::<String>().trim_end())?;
+    }
+    writeln!(f)
+}
+
+fn headed(titles: &[&str], rows: impl Iterator<Item = Vec<String>>) -> Rows {
+    [titles.iter().map(ToString::to_string).collect()].into_iter().chain(rows).collect()
+}
+
+fn known(value: Option<impl ToString>) -> String {
+    value.map_or(UNKNOWN.into(), |value| value.to_string())
+}
+
+fn software(facts: &Facts) -> Rows {
+    let mut rows = Vec::new();
+    if let Some(driver) = &facts.driver {
+        let cuda = known(driver.cuda.map(|(major, minor)| format!("{major}.{minor}")));
+        let version = format!("{} (CUDA {cuda})", known(driver.version.as_ref()));
+        rows.push(vec!["NVIDIA driver".into(), version, known(driver.path.as_ref())]);
+    }
+    for library in facts.libraries.iter().cloned() {
+        rows.push(vec![library.name, library.version, library.path]);
+    }
+    rows.push(vec!["Rank program".into(), String::new(), facts.rank_program.clone()]);
+    let free = facts.shm_free_bytes.map(|bytes| format!("{} free", Bytes(bytes)));
+    rows.push(vec!["Shared memory".into(), known(free), "/dev/shm".into()]);
+    rows
+}
+
+fn ranks(facts: &Facts) -> Rows {
+    let rows = facts.ranks.iter().map(|trial| {
+        let kernel = match trial.kernel {
+            Kernel::Ran => "ran",
+            Kernel::NotStarted(_) => "not started",
+            Kernel::Died(_) => "died",
+            Kernel::OutOfMemory(_) => "out of memory",
+            Kernel::Failed(_) => "failed",
+            Kernel::Hung(_) => "hung",
+        };
+        let pinned = trial.pinned_to.as_ref().map_or("no".into(), |it| format!("to CPUs {it}"));
+        vec![facts.place_of(trial), kernel.into(), pinned]
+    });
+    headed(&["Rank on", "Kernel", "Pinned"], rows)
+}
+
+fn cards(facts: &Facts) -> Rows {
+    let pcie =
+        |link: Option<Pcie>| known(link.map(|it| format!("{}.0 x{}", it.generation, it.width)));
+    let rows = facts.cards.iter().map(|card| {
+        vec![
+            card.index.to_string(),
+            card.name.clone(),
+            card.free_mib.to_string(),
+            pcie(card.pcie),
+            pcie(card.pcie_max),
+            known(card.numa.as_ref().and_then(|node| node.id)),
+            known(card.celsius),
+            known(card.power_limit_w),
+            known(throttling(card)),
+        ]
+    });
+    let titles =
+        ["GPU", "Name", "Free MiB", "PCIe now", "At most", "NUMA", "°C", "Limit W", "Throttling"];
+    headed(&titles, rows)
+}
+
+fn throttling(card: &CardDetails) -> Option<String> {
+    let slowdowns = card.slowdowns.as_ref()?;
+    let is_idle = slowdowns.contains(&Slowdown::Idle);
+    let words = slowdowns.iter().filter_map(|slowdown| match slowdown {
+        Slowdown::Heat => Some("heat"),
+        Slowdown::PowerBrake => Some("power brake"),
+        Slowdown::Hardware => Some("hardware"),
+        Slowdown::PowerLimit if !is_idle => Some("power limit"),
+        Slowdown::ClockSetting if !is_idle => Some("set clocks"),
+        _ => None,
+    });
+    Some(match words.collect::<Vec<_>>().join(", ") {
+        words if !words.is_empty() => words,
+        _ if is_idle => "none (idle)".into(),
+        _ => "none".into(),
+    })
+}
+
+fn matrix(facts: &Facts, title: &str, cell: fn(&Pair) -> String) -> Rows {
+    let indices = || facts.cards.iter().map(|card| card.index);
+    let between = |a, b| {
+        let pair = facts.pairs.iter().find(|pair| [[a, b], [b, a]].contains(&pair.link.gpus));
+        pair.map_or("-".into(), cell)
+    };
+    let name = |index| format!("GPU {index}");
+    let head = [title.to_owned()].into_iter().chain(indices().map(name)).collect();
+    let row = |a| [name(a)].into_iter().chain(indices().map(|b| between(a, b))).collect();
+    [head].into_iter().chain(indices().map(row)).collect()
+}
+
+fn path(pair: &Pair) -> String {
+    let over_pcie = pair.link.pcie_path.map(|path| match path {
+        PciePath::Switch => "PCIe switch",
+        PciePath::Switches => "PCIe switches",
+        PciePath::HostBridge => "host bridge",
+        PciePath::HostBridges => "host bridges",
+        PciePath::NumaNodes => "across NUMA",
+    });
+    match pair.link.nvlinks {
+        0 => known(over_pcie),
+        links => count(links, "NVLink"),
+    }
+}
+
+fn peer_access(pair: &Pair) -> String {
+    let advertised = known(pair.link.advertised.map(|is| if is { "yes" } else { "no" }));
+    let copy = match pair.copy {
+        PeerCopy::Intact => "intact",
+        PeerCopy::Unavailable => "unavailable",
+        PeerCopy::Corrupt(_) => "corrupt",
+        PeerCopy::Failed(_) => "failed",
+        PeerCopy::Hung(_) => "hung",
+        PeerCopy::Untested => "untested",
+    };
+    format!("{advertised}, {copy}")
+}

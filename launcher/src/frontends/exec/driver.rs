@@ -1,0 +1,132 @@
+//! Runs the attempts, on one machine or from the first of several.
+
+use std::collections::BTreeMap;
+use std::hash::{BuildHasher, RandomState};
+use std::io;
+use std::net::{Ipv4Addr, TcpListener};
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
+
+use super::environment::Environment;
+use super::processes::{Event, Processes};
+use super::{ExecError, Program};
+use crate::ranks::cluster::{Attempt, Leader, Member, News, Order, Roster, Tidings};
+use crate::ranks::supervisor::program::{Action, Group};
+
+enum Input {
+    Own(Event),
+    Follower(usize, Tidings),
+}
+
+struct Driver<'a> {
+    group: Group,
+    processes: Processes<'a>,
+    members: BTreeMap<usize, Member>,
+    /// For a lost machine to come back.
+    patience: Duration,
+    inputs: mpsc::Receiver<Input>,
+}
+
+/// Runs one process for each slot of the roster, until all of one attempt have succeeded.
+pub fn run(program: &Program, roster: Roster, leader: Option<&Leader>) -> Result<(), ExecError> {
+    let (own, inputs) = mpsc::channel();
+    let followers = own.clone();
+    let hear = move |number, tidings| drop(followers.send(Input::Follower(number, tidings)));
+    let (place, group) = (
+        leader.map(Leader::place),
+        Group::new(roster.slots.len(), program.max_restarts, Instant::now()),
+    );
+    let post = Arc::new(move |event| drop(own.send(Input::Own(event))));
+    Driver {
+        group,
+        processes: Processes::new(Environment { program, roster, place }, post),
+        members: leader.map(|leader| leader.listen(hear)).unwrap_or_default(),
+        patience: place.map(|place| place.patience).unwrap_or_default(),
+        inputs,
+    }
+    .run()
+}
+
+impl Driver<'_> {
+    fn run(mut self) -> Result<(), ExecError> {
+        let run_id = format!("{:016x}", RandomState::new().hash_one(std::process::id()));
+        let mut port = 0;
+        loop {
+            for action in self.next_actions()? {
+                match action {
+                    Action::Start { restarts } => {
+                        self.await_machines()?;
+                        port = free_port(port).map_err(ExecError::NoPort)?;
+                        let attempt = Attempt { run_id: run_id.clone(), restarts, port };
+                        self.processes.start(&attempt)?;
+                        self.tell_all(&Order::Start(attempt));
+                    }
+                    Action::Terminate => {
+                        self.processes.terminate();
+                        self.tell_all(&Order::TerminateAll);
+                    }
+                    Action::Kill => {
+                        self.processes.kill();
+                        self.tell_all(&Order::KillAll);
+                    }
+                    Action::Warn(text) => tracing::warn!("{text}"),
+                    Action::End(outcome) => return outcome.map_err(ExecError::Failed),
+                }
+            }
+        }
+    }
+
+    fn next_actions(&mut self) -> Result<Vec<Action>, ExecError> {
+        let input = match self.group.deadline() {
+            Some(due) => self.receive_until(due),
+            None => self.inputs.recv().ok(),
+        };
+        let now = Instant::now();
+        Ok(match input {
+            None => self.group.tick(now),
+            Some(
+                Input::Own(Event::Exited(rank, exit))
+                | Input::Follower(_, Tidings::News(News::Exited { rank, exit })),
+            ) => self.group.exited(rank, &exit, now),
+            Some(Input::Own(Event::StdoutFailed(error))) => return Err(ExecError::Stdout(error)),
+            Some(Input::Follower(number, Tidings::News(News::CannotRun(why)))) => {
+                return Err(ExecError::Elsewhere(format!("{} {why}", self.members[&number].name)));
+            }
+            Some(Input::Follower(_, Tidings::News(_))) => Vec::new(),
+            Some(Input::Follower(number, Tidings::Changed(member))) => {
+                let loss = member.link.as_ref().err();
+                let actions = loss.map(|why| self.group.lost(member.slots.clone(), why, now));
+                self.members.insert(number, member);
+                actions.unwrap_or_default()
+            }
+        })
+    }
+
+    /// Between two attempts, when no process is there to report anything.
+    fn await_machines(&mut self) -> Result<(), ExecError> {
+        let deadline = Instant::now() + self.patience;
+        while let Some(why) = self.members.values().find_map(|it| it.link.clone().err()) {
+            let input = self.receive_until(deadline).ok_or(ExecError::MachineLost(why))?;
+            if let Input::Follower(number, Tidings::Changed(member)) = input {
+                self.members.insert(number, member);
+            }
+        }
+        Ok(())
+    }
+
+    fn receive_until(&self, deadline: Instant) -> Option<Input> {
+        self.inputs.recv_timeout(deadline.saturating_duration_since(Instant::now())).ok()
+    }
+
+    fn tell_all(&self, order: &Order) {
+        self.members.values().flat_map(|member| &member.link).for_each(|link| link.send(order));
+    }
+}
+
+/// One other than the `last`, to which a stray process may still be connecting.
+fn free_port(last: u16) -> io::Result<u16> {
+    let bind = || TcpListener::bind((Ipv4Addr::LOCALHOST, 0));
+    let first = bind()?;
+    let listener = if first.local_addr()?.port() == last { bind()? } else { first };
+    Ok(listener.local_addr()?.port())
+}

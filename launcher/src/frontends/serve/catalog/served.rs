@@ -1,0 +1,154 @@
+//! One model as it is served, and how it is opened.
+
+use std::sync::Arc;
+
+use anyhow::{Result, anyhow};
+use crynux_protocol::description::DType;
+use crynux_protocol::plan::{Mode, Numerics, Plan};
+use sha2::{Digest, Sha256};
+
+use crate::crynux::task::Origin;
+use crate::crynux::task::image_task::Recipe;
+use crate::crynux::verify;
+use crate::devices::Machine;
+use crate::engine::{Engine, Seating};
+use crate::frontends::serve::ServeOptions;
+use crate::imagegen::{Habits, Outline, Painter};
+use crate::models::FileSet;
+use crate::planner::PlanOptions;
+use crate::ranks::host::Transport;
+use crate::text::llm::Llm;
+use crate::text::prompt::Tokenizer;
+use crate::web::http::ApiError;
+use crate::web::status::Board;
+
+#[derive(Clone)]
+pub(super) enum Offer {
+    Text(Arc<Served>),
+    Images(Arc<Studio>),
+}
+
+/// An image pipeline that is served.
+pub struct Studio {
+    pub name: String,
+    pub painter: Painter,
+    pub habits: Habits,
+}
+
+pub struct Served {
+    pub name: String,
+    pub llm: Llm,
+    identity: String,
+}
+
+pub(super) struct Opener {
+    pub options: ServeOptions,
+    /// As it was with nothing loaded.
+    pub machine: Machine,
+    pub board: Board,
+}
+
+impl Opener {
+    /// `source` is the name, or the folder that it has led to.
+    pub fn offer(&self, name: &str, source: &str, is_pipeline: bool) -> Result<Offer> {
+        let ServeOptions { dtype, plan, .. } = &self.options;
+        let offer = if is_pipeline {
+            Offer::Images(self.studio(name, source)?.into())
+        } else {
+            let served = self.served(name, source, *dtype, plan)?;
+            // Now, since the files may be gone by the first request.
+            served.llm.tokenizer(Origin::Prompt).map_err(|error| anyhow!(error.detail))?;
+            served.llm.chat_processor();
+            Offer::Text(served)
+        };
+        let Plan { dtype, numerics, mode, reason, .. } = &offer.seating().deployment.plan;
+        tracing::info!("{name}: {dtype} {numerics} numerics, {mode}: {reason}");
+        Ok(offer)
+    }
+
+    pub fn for_tasks(&self, offered: &Served, dtype: Option<DType>) -> Result<Arc<Served>> {
+        let plan = PlanOptions { numerics: Some(Numerics::Reference), ..self.options.plan.clone() };
+        // By its folder, so that the hub is not asked.
+        self.served(&offered.name, &offered.llm.folder().to_string_lossy(), dtype, &plan)
+    }
+
+    fn served(
+        &self,
+        name: &str,
+        source: &str,
+        dtype: Option<DType>,
+        plan: &PlanOptions,
+    ) -> Result<Arc<Served>> {
+        let ServeOptions { hub, engine, .. } = &self.options;
+        let llm = Llm::open(source, dtype, &self.machine, plan, hub)?;
+        let surroundings = verify::surroundings(&llm, &self.machine, engine)?;
+        let identity = format!("{} {surroundings:?}", llm.model.plan().fingerprint);
+        self.board.name_model(&llm.model, name);
+        Ok(Arc::new(Served { name: name.into(), llm, identity }))
+    }
+
+    fn studio(&self, name: &str, source: &str) -> Result<Studio> {
+        let ServeOptions { dtype, plan, hub, .. } = &self.options;
+        let outline = Outline::fetch(&Recipe::plain(source, *dtype, self.machine.is_cuda()), hub)?;
+        let habits = outline.habits();
+        let painter = Painter::open(&outline, habits.size, &self.machine, plan, hub)?;
+        painter.prompter().map_err(|error| anyhow!(error.detail))?;
+        self.board.name_model(&painter.model, name);
+        self.board.offer_images(name);
+        Ok(Studio { name: name.into(), painter, habits })
+    }
+}
+
+impl Offer {
+    pub fn is_pipeline(&self) -> bool {
+        matches!(self, Self::Images(_))
+    }
+
+    pub fn into_text(self) -> Option<Arc<Served>> {
+        match self {
+            Self::Text(served) => Some(served),
+            Self::Images(_) => None,
+        }
+    }
+
+    pub fn seating(&self) -> &Arc<Seating> {
+        match self {
+            Self::Text(served) => served.llm.model.seating(),
+            Self::Images(studio) => studio.painter.model.seating(),
+        }
+    }
+
+    pub fn files(&self) -> &FileSet {
+        match self {
+            Self::Text(served) => &served.llm.files,
+            Self::Images(studio) => &studio.painter.files,
+        }
+    }
+
+    pub fn folder(&self) -> String {
+        let folder = match self {
+            Self::Text(served) => served.llm.folder(),
+            Self::Images(studio) => &studio.painter.outline.sources.base,
+        };
+        folder.to_string_lossy().into_owned()
+    }
+}
+
+impl Served {
+    /// For chats and completions.
+    pub fn tokenizer(&self) -> Result<&Tokenizer, ApiError> {
+        self.llm.tokenizer(Origin::Prompt).map_err(ApiError::internal)
+    }
+
+    /// OpenAI's `system_fingerprint`. It may wait for the engine.
+    pub fn fingerprint(&self, engine: &Engine) -> String {
+        let plan = self.llm.model.plan();
+        let mut hash = Sha256::new_with_prefix(&self.identity);
+        // Only sums across ranks follow the rings that a fallback transport changes.
+        if (plan.numerics, plan.mode) == (Numerics::Reference, Mode::TensorParallel) {
+            let transport = engine.status().map_or(Transport::default(), |it| it.transport);
+            hash.update(format!("{transport:?}"));
+        }
+        format!("fp_{:.16x}", hash.finalize())
+    }
+}

@@ -1,0 +1,190 @@
+//! One choice's way from tokens to text, reasoning and calls. Streamed or not, it takes this way.
+
+use crynux_protocol::job::Token;
+use crynux_protocol::step::Odds;
+
+use super::order::Order;
+use crate::text::prompt::{Speller, Spelling, Tokenizer, TokenizerError};
+use crate::text::reply::{Ending, Piece, ReplyParser, TextStream};
+
+/// Some tokenizers call these special, and the text would then go without them.
+const TAGS: [&str; 4] = ["<think>", "</think>", "<tool_call>", "</tool_call>"];
+/// What OpenAI reports for a token that cannot occur.
+const LEAST_LOGPROB: f32 = -9999.0;
+
+/// What a choice has gained.
+#[derive(Default)]
+pub struct Delta {
+    pub index: usize,
+    pub is_first: bool,
+    pub reasoning: String,
+    pub content: String,
+    pub calls: Vec<Call>,
+    /// If log-probabilities were asked for.
+    pub tokens: Option<Vec<TokenOdds>>,
+    pub finish_reason: Option<&'static str>,
+}
+
+pub struct Call {
+    pub index: usize,
+    pub name: String,
+    pub arguments: String,
+}
+
+pub struct TokenOdds {
+    pub chosen: Scored,
+    pub likeliest: Vec<Scored>,
+    /// In characters, from the start of the answer.
+    pub offset: usize,
+}
+
+pub struct Scored {
+    pub bytes: Vec<u8>,
+    pub logprob: f32,
+}
+
+impl Scored {
+    pub fn text(&self) -> String {
+        String::from_utf8_lossy(&self.bytes).into_owned()
+    }
+}
+
+impl Delta {
+    pub fn is_empty(&self) -> bool {
+        let has_text = !self.reasoning.is_empty() || !self.content.is_empty();
+        let has_tokens = self.tokens.as_ref().is_some_and(|tokens| !tokens.is_empty());
+        !(self.is_first || has_text || has_tokens)
+            && self.calls.is_empty()
+            && self.finish_reason.is_none()
+    }
+
+    pub fn absorb(&mut self, later: Self) {
+        self.index = later.index;
+        self.reasoning += &later.reasoning;
+        self.content += &later.content;
+        self.calls.extend(later.calls);
+        if let Some(tokens) = later.tokens {
+            self.tokens.get_or_insert_default().extend(tokens);
+        }
+        self.finish_reason = later.finish_reason;
+    }
+}
+
+pub struct Choice {
+    index: usize,
+    tokenizer: Tokenizer,
+    speller: Speller,
+    end_tokens: Vec<Token>,
+    /// `None` once the choice has ended.
+    text: Option<TextStream>,
+    parser: ReplyParser,
+    is_chat: bool,
+    most_calls: usize,
+    calls: usize,
+    /// A vocabulary of pieces puts a space before a reply's first word.
+    drops_space: bool,
+    characters: usize,
+    /// The end token included.
+    pub tokens: usize,
+}
+
+impl Choice {
+    pub fn all(order: &Order) -> Vec<Self> {
+        let (tokenizer, speller) = (&order.tokenizer, order.tokenizer.speller());
+        let rows = order.jobs.iter().flat_map(|job| std::iter::repeat_n(job, job.rows));
+        let choice = |(index, job): (usize, &crynux_protocol::job::Job)| Self {
+            index,
+            tokenizer: tokenizer.clone(),
+            speller: speller.clone(),
+            end_tokens: job.end_tokens.clone(),
+            text: Some(TextStream::verbatim(tokenizer)),
+            parser: order.parser.clone().unwrap_or_default().with_stops(order.stops.clone()),
+            is_chat: order.parser.is_some(),
+            most_calls: if order.is_one_call { 1 } else { usize::MAX },
+            calls: 0,
+            drops_space: order.parser.is_some() && tokenizer.spelling() == Spelling::Pieces,
+            characters: 0,
+            tokens: 0,
+        };
+        rows.enumerate().map(choice).collect()
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.text.is_none()
+    }
+
+    /// A choice that has ended gains nothing.
+    pub fn push(&mut self, token: Token, odds: Option<&Odds>) -> Result<Delta, TokenizerError> {
+        let mut delta = Delta { index: self.index, ..Delta::default() };
+        let Some(stream) = &mut self.text else { return Ok(delta) };
+        (delta.is_first, self.tokens) = (self.tokens == 0, self.tokens + 1);
+        delta.tokens = odds.map(|_| Vec::new());
+        if self.end_tokens.contains(&token) {
+            return self.end(delta, Ending::EndToken);
+        }
+        let mut text = stream.push(token)?;
+        if self.is_chat && self.tokenizer.piece(token).is_none() {
+            let name = self.speller.bytes(token);
+            text.extend(TAGS.into_iter().find(|tag| tag.as_bytes() == name));
+        }
+        delta.tokens = odds.map(|odds| vec![self.score(token, odds)]);
+        self.take(&text, &mut delta);
+        match self.parser.is_stopped() || self.calls == self.most_calls {
+            true => self.end(delta, Ending::StopString),
+            false => Ok(delta),
+        }
+    }
+
+    /// For when the task has run out of tokens.
+    pub fn cut_off(&mut self) -> Result<Delta, TokenizerError> {
+        self.end(Delta { index: self.index, ..Delta::default() }, Ending::Length)
+    }
+
+    fn end(&mut self, mut delta: Delta, ending: Ending) -> Result<Delta, TokenizerError> {
+        let Some(stream) = self.text.take() else { return Ok(delta) };
+        self.take(&stream.finish()?, &mut delta);
+        let rest = self.parser.finish(ending);
+        self.sort(rest, &mut delta);
+        delta.finish_reason = Some(match ending != Ending::Length || self.parser.is_stopped() {
+            true if self.calls > 0 => "tool_calls",
+            true => "stop",
+            false => "length",
+        });
+        Ok(delta)
+    }
+
+    fn take(&mut self, mut text: &str, delta: &mut Delta) {
+        if !text.is_empty() && std::mem::take(&mut self.drops_space) {
+            text = text.strip_prefix(' ').unwrap_or(text);
+        }
+        self.characters += text.chars().count();
+        let pieces = self.parser.push(text);
+        self.sort(pieces, delta);
+    }
+
+    fn sort(&mut self, pieces: Vec<Piece>, delta: &mut Delta) {
+        for piece in pieces {
+            match piece {
+                _ if self.calls == self.most_calls => {}
+                Piece::Reasoning(text) => delta.reasoning += &text,
+                Piece::Content(text) => delta.content += &text,
+                Piece::Call { name, arguments } => {
+                    delta.calls.push(Call { index: self.calls, name, arguments });
+                    self.calls += 1;
+                }
+            }
+        }
+    }
+
+    fn score(&self, token: Token, odds: &Odds) -> TokenOdds {
+        let scored = |&(token, logprob): &(Token, f32)| Scored {
+            bytes: self.speller.bytes(token),
+            logprob: logprob.max(LEAST_LOGPROB),
+        };
+        TokenOdds {
+            chosen: scored(&(token, odds.chosen)),
+            likeliest: odds.likeliest.iter().map(scored).collect(),
+            offset: self.characters,
+        }
+    }
+}

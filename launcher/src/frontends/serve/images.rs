@@ -1,0 +1,116 @@
+//! `/v1/images/generations`.
+
+use axum::http::StatusCode;
+use axum::response::Response;
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde_json::{Value, json};
+
+use super::catalog::{Catalog, Studio};
+use super::gate::Ticket;
+use super::order;
+use super::params::Params;
+use super::routes::Service;
+use crate::crynux::task::image_task::{
+    ImageSize, ImageTask, MAX_GUIDANCE, MAX_IMAGES, MAX_SEED, MAX_STEPS, Scheduler,
+};
+use crate::imagegen::{Painting, Pictures};
+use crate::web::http::{self, ApiError};
+use crate::web::status::Entry;
+
+pub struct Submitted {
+    painting: Painting,
+    entry: Entry,
+    /// The answer, but for its images.
+    heading: Value,
+}
+
+pub fn submit(body: &str, catalog: &Catalog, service: &Service) -> Result<Submitted, ApiError> {
+    let mut params = Params::of_body(body)?;
+    let studio = catalog.find_studio(params.optional::<String>("model", "a string")?.as_deref())?;
+    let task = read(params, &studio)?;
+    let commission = studio
+        .painter
+        .prepare(&task)
+        .map_err(|error| ApiError::new(StatusCode::BAD_REQUEST, "invalid_value", error.detail))?;
+    if !task.negative_prompt.is_empty() && commission.job.negative.is_none() {
+        let why = "has no effect with this model and guidance_scale";
+        return Err(ApiError::unsupported("negative_prompt", why));
+    }
+    let heading = json!({
+        "created": chrono::Utc::now().timestamp(),
+        "model": studio.name,
+        "size": task.size.to_string(),
+        "output_format": "png",
+        "seed": task.seed,
+    });
+    let painting = commission.submit(&service.engine)?;
+    Ok(Submitted { painting, entry: service.board.begin(&studio.name, "image"), heading })
+}
+
+fn read(mut params: Params, studio: &Studio) -> Result<ImageTask, ApiError> {
+    let prompt: String = params.required("prompt", "a string")?;
+    if prompt.is_empty() {
+        return Err(params.invalid("prompt", "must not be empty"));
+    }
+    let seed = params.count("seed", 0..=MAX_SEED)?;
+    let seed = seed.map_or_else(|| order::random() & MAX_SEED as u64, |seed| seed as u64);
+    let mut task = studio.habits.clone().task(studio.painter.outline.recipe.clone(), prompt, seed);
+    task.images = params.count("n", 1..=MAX_IMAGES)?.unwrap_or(1);
+    task.negative_prompt = params.optional("negative_prompt", "a string")?.unwrap_or_default();
+    task.steps = params.count("steps", 1..=MAX_STEPS)?.unwrap_or(task.steps);
+    task.guidance = params.number("guidance_scale", 0.0..=MAX_GUIDANCE)?.unwrap_or(task.guidance);
+    if let Some(size) = params.optional::<String>("size", "a string")?.filter(|it| it != "auto") {
+        task.size = size.parse::<ImageSize>().map_err(|rule| params.invalid("size", rule))?;
+    }
+    if let Some(name) = params.optional::<String>("scheduler", "a string")? {
+        let rule = format!("must be one of {}", Scheduler::SHORT_NAMES.join(", "));
+        task.scheduler =
+            Scheduler::named(&name).ok_or_else(|| params.invalid("scheduler", rule))?;
+    }
+    // Each of these asks for nothing more than what we do anyway.
+    for (name, honoured) in [
+        ("response_format", &["b64_json"][..]),
+        ("output_format", &["png"]),
+        ("quality", &["auto", "standard"]),
+        ("background", &["auto", "opaque"]),
+        ("moderation", &["auto"]),
+    ] {
+        if params.value(name).is_some_and(|value| !honoured.iter().any(|it| value == *it)) {
+            let rule = format!("is supported only as {}", honoured.join(" or "));
+            return Err(ApiError::unsupported(name, rule));
+        }
+    }
+    params.only("stream", json!(false))?;
+    params.only("partial_images", json!(0))?;
+    params.only("output_compression", json!(100))?;
+    params.skip(&["user"]);
+    params.finish().map(|()| task)
+}
+
+impl Submitted {
+    /// A client that leaves drops this future, and with it the task.
+    pub async fn answer(self, ticket: Ticket) -> Result<Response, ApiError> {
+        let Self { painting, entry, heading } = self;
+        let outcome = async {
+            let pictures = ticket.unless_abandoned(painting.finished()).await??;
+            // This is megabytes of PNG and JSON, which streams must not wait for.
+            let write = move || http::json(&with_images(heading, &pictures));
+            tokio::task::spawn_blocking(write).await.map_err(ApiError::internal)
+        };
+        let outcome = outcome.await;
+        match &outcome {
+            Ok(_) => entry.succeed(),
+            Err(error) => entry.fail(&error.message),
+        }
+        outcome
+    }
+}
+
+fn with_images(mut answer: Value, pictures: &Pictures) -> Value {
+    let images = pictures.pngs().into_iter().zip(&pictures.completion.images);
+    let data = images.map(|(png, image)| {
+        json!({"b64_json": BASE64_STANDARD.encode(png), "flagged": image.is_flagged()})
+    });
+    answer["data"] = data.collect();
+    answer
+}

@@ -1,0 +1,120 @@
+//! `/v1/tasks`: a Crynux task in, and the bytes of its `0.json` out.
+
+use std::future::poll_fn;
+
+use axum::http::StatusCode;
+use axum::http::header::CONTENT_TYPE;
+use axum::response::{IntoResponse, Response};
+
+use super::catalog::Catalog;
+use super::gate::Ticket;
+use super::options::MAX_CHOICES;
+use super::order;
+use super::routes::Service;
+use crate::crynux::task::image_task::ImageTask;
+use crate::crynux::task::{LlmTask, TaskError, TaskErrorKind};
+use crate::engine::TaskEvent;
+use crate::text::llm::{RunError, Running};
+use crate::web::http::ApiError;
+use crate::web::status::Entry;
+
+pub struct Submitted {
+    running: Running,
+    entry: Entry,
+    headers: [(&'static str, String); 2],
+}
+
+pub fn submit(body: &str, catalog: &Catalog, service: &Service) -> Result<Submitted, ApiError> {
+    let Service { limits, engine, board, .. } = service;
+    let mut task = LlmTask::parse(body).map_err(|error| match ImageTask::is_one(body) {
+        true => ApiError::unsupported(
+            "base_model",
+            "makes it an image task; use /v1/images/generations",
+        ),
+        false => error.into(),
+    })?;
+    if task.has_own_template() {
+        return Err(ApiError::unsupported("template_args.chat_template", "is not supported"));
+    }
+    let served = catalog.find_for_task(&task.model, task.dtype)?;
+    order::check_text(task.text_bytes(), &served, limits)?;
+    let prepared = served.llm.prepare_for_queue(&task)?;
+    // The stock worker only fails on these, so it has no bytes to differ from.
+    task.generation_config.stop_strings = None;
+    if let Some(why) = served.llm.differs_from_stock(&task) {
+        return Err(TaskError::execution(why).into());
+    }
+    let job = &prepared.job;
+    order::check_length(job.prompt.len(), &served, limits)?;
+    if job.max_new_tokens > limits.max_output_tokens {
+        let rule = format!("must be at most {}", limits.max_output_tokens);
+        return Err(ApiError::invalid("generation_config.max_new_tokens", rule));
+    }
+    if job.rows > MAX_CHOICES {
+        let rule = format!("may ask for {MAX_CHOICES} sequences or beams at most");
+        return Err(ApiError::invalid("generation_config", rule));
+    }
+    let prompt_tokens = job.prompt.len();
+    let headers = [
+        ("x-system-fingerprint", served.fingerprint(engine)),
+        ("x-numerics", served.llm.model.plan().numerics.to_string()),
+    ];
+    let running = served.llm.submit(engine, prepared)?;
+    let entry = board.begin(&served.name, "task");
+    entry.prompt_tokens(prompt_tokens);
+    Ok(Submitted { running, entry, headers })
+}
+
+impl Submitted {
+    pub async fn answer(self, ticket: Ticket) -> Response {
+        let Self { mut running, entry, headers } = self;
+        let result = async {
+            loop {
+                match poll_fn(|context| running.poll_event(context)).await {
+                    TaskEvent::Odds(_) | TaskEvent::Denoised(_) => {}
+                    TaskEvent::Tokens(tokens) => entry.tokens(tokens.len()),
+                    TaskEvent::Ended(outcome) => {
+                        let completion = outcome.map_err(|error| {
+                            let message = TaskError::execution(&error).to_string();
+                            ApiError { message, ..error.into() }
+                        })?;
+                        return Ok(running.result(&completion)?);
+                    }
+                }
+            }
+        };
+        match ticket.unless_abandoned(result).await.flatten() {
+            Ok(result) => {
+                entry.succeed();
+                ([(CONTENT_TYPE, "application/json")], headers, result.to_json()).into_response()
+            }
+            Err(error) => {
+                entry.fail(&error.message);
+                error.into_response()
+            }
+        }
+    }
+}
+
+/// The message begins with the words that a node looks for.
+impl From<TaskError> for ApiError {
+    fn from(error: TaskError) -> Self {
+        let code = match error.kind {
+            TaskErrorKind::ArgsInvalid => "task_args_invalid",
+            TaskErrorKind::ModelNotDownloaded => "task_model_not_downloaded",
+            TaskErrorKind::Execution => "task_execution_error",
+        };
+        Self::new(StatusCode::BAD_REQUEST, code, error)
+    }
+}
+
+impl From<RunError> for ApiError {
+    fn from(error: RunError) -> Self {
+        match error {
+            RunError::Task(error) => error.into(),
+            RunError::Halted(_) => {
+                Self::new(StatusCode::SERVICE_UNAVAILABLE, "engine_halted", error)
+            }
+        }
+    }
+}

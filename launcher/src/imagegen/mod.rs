@@ -1,0 +1,17 @@
+//! Reduces an image task's prompts and scheduler to the linear sums that the ranks work out.
+
+mod defaults;
+mod files;
+mod model;
+mod png;
+mod prompt;
+mod running;
+mod samplers;
+
+pub use self::png::{encode_png, is_our_png};
+pub use defaults::Habits;
+pub use files::FileError;
+pub use model::{Commission, Outline, Painter};
+pub use prompt::{Flaw, MAX_CHUNKS, MAX_PROMPT_BYTES, PromptError, Prompter, SyntaxError};
+pub use running::{Painting, Pictures};
+pub use samplers::{Method, Schedule, ScheduleError, schedule};

@@ -1,0 +1,231 @@
+//! One model's corner of the cache: `refs/main` names a commit, whose folder under `snapshots/`
+//! holds links into `blobs/`.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::io::{self, Write};
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::path::{Path, PathBuf};
+
+use serde_json::{Map, Value, json};
+use tempfile::Builder;
+
+use super::client::{Listed, RemoteFile};
+use super::{HubError, names};
+use crate::util::{python_json, text_file};
+
+const JSON_LIMIT: u64 = 64 << 20;
+
+pub(super) type Names = BTreeSet<String>;
+
+pub(super) struct Repo {
+    pub id: String,
+    pub folder: PathBuf,
+    cache: PathBuf,
+}
+
+pub(super) struct Snapshot<'a> {
+    pub repo: &'a Repo,
+    pub commit: String,
+    pub folder: PathBuf,
+}
+
+impl Repo {
+    pub fn new(cache: &Path, id: &str) -> Repo {
+        Repo { id: id.into(), folder: cache.join(folder_name(id)), cache: cache.into() }
+    }
+
+    /// `None` for a folder that is not named as a model's is.
+    pub fn at(folder: &Path) -> Option<Repo> {
+        let id = folder.file_name()?.to_str()?.strip_prefix("models--")?.replace("--", "/");
+        names::check_repo_id(&id).ok()?;
+        Some(Repo::new(folder.parent()?, &id))
+    }
+
+    /// For what is no part of Hugging Face's layout. Its tools pass over it.
+    pub fn own_folder(&self) -> PathBuf {
+        self.folder.join(".crynux-launch")
+    }
+
+    pub fn not_cached(&self, lack: String) -> HubError {
+        let lack = if self.folder.exists() { lack } else { "and there is no such folder".into() };
+        HubError::NotCached { model: self.id.clone(), cache: self.cache.clone(), lack }
+    }
+
+    pub fn main(&self) -> Option<Snapshot<'_>> {
+        let commit = text_file::read(&self.folder.join("refs/main"), 1024).ok()?;
+        names::is_hash(commit.trim()).then(|| self.snapshot(commit.trim()))
+    }
+
+    pub fn snapshot(&self, commit: &str) -> Snapshot<'_> {
+        let folder = self.folder.join("snapshots").join(commit);
+        Snapshot { repo: self, commit: commit.into(), folder }
+    }
+
+    pub fn blob(&self, hash: &str) -> PathBuf {
+        self.folder.join("blobs").join(hash)
+    }
+
+    /// The lock that huggingface_hub takes too.
+    pub fn lock(&self, hash: &str) -> PathBuf {
+        self.cache.join(".locks").join(folder_name(&self.id)).join(format!("{hash}.lock"))
+    }
+}
+
+impl Snapshot<'_> {
+    /// False for a link whose blob is gone.
+    pub fn has(&self, name: &str) -> bool {
+        self.folder.join(name).is_file()
+    }
+
+    /// Whether most of its files are links. They are not on a drive without symbolic links, or in a
+    /// copy that followed them.
+    pub fn uses_links(&self) -> bool {
+        let names = files_in(&self.folder);
+        2 * names.iter().filter(|name| self.folder.join(name).is_symlink()).count() > names.len()
+    }
+
+    pub fn json(&self, name: &str) -> Result<Value, String> {
+        read_json(&self.folder.join(name))
+    }
+
+    /// The commit's files on the hub, if the list has been saved.
+    pub fn saved_listing(&self) -> Option<Names> {
+        let tree = read_json(&self.listing_path()).ok()?;
+        Some(tree["files"].as_object()?.keys().cloned().collect())
+    }
+
+    pub fn listed_hash(&self, name: &str) -> Option<String> {
+        let tree = read_json(&self.listing_path()).unwrap_or_default();
+        let (file, noted) = (&tree["files"][name], self.noted_hashes());
+        [&file["lfs_sha256"], &file["blob_id"], &noted["files"][name]]
+            .into_iter()
+            .find_map(Value::as_str)
+            .map(String::from)
+    }
+
+    /// For a hub whose list of files has no hashes.
+    pub fn note_hashes(&self, files: &[RemoteFile]) -> Result<(), HubError> {
+        if files.is_empty() {
+            return Ok(());
+        }
+        let mut noted = self.noted_hashes();
+        files.iter().for_each(|file| noted["files"][&file.name] = file.hash.as_str().into());
+        write(&self.noted_hashes_path(), &noted.to_string())
+    }
+
+    fn noted_hashes(&self) -> Value {
+        let is_known = |noted: &Value| noted["format_version"] == 1 && noted["files"].is_object();
+        let noted = read_json(&self.noted_hashes_path()).ok().filter(is_known);
+        noted.unwrap_or_else(|| json!({"format_version": 1, "files": {}}))
+    }
+
+    fn noted_hashes_path(&self) -> PathBuf {
+        self.repo.own_folder().join(format!("checksums/{}.json", self.commit))
+    }
+
+    /// Saves the list as huggingface_hub does, if the hub has said all that its format needs.
+    pub fn save_listing(&self, files: &[Listed]) -> Result<(), HubError> {
+        let entry = |file: &Listed| {
+            let mut entry = json!({"size": file.size?, "blob_id": file.blob_id.as_ref()?});
+            if let Some(large) = &file.lfs {
+                entry["lfs_sha256"] = large.sha256.clone()?.into();
+                entry["lfs_size"] = file.size.into();
+            }
+            Some((file.name.clone(), entry))
+        };
+        match files.iter().map(entry).collect::<Option<Map<_, _>>>() {
+            Some(files) if self.saved_listing().is_none() => {
+                let tree = json!({"format_version": 1, "files": files});
+                write(&self.listing_path(), &tree.to_string())
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn listing_path(&self) -> PathBuf {
+        self.repo.folder.join(format!("trees/{}.json", self.commit))
+    }
+
+    pub fn is_marked_absent(&self, name: &str) -> bool {
+        self.marker(name).exists()
+    }
+
+    /// Records that the hub has no such file. It only saves a question, so it may fail.
+    pub fn mark_absent(&self, name: &str) {
+        let marker = self.marker(name);
+        let _ = make_parent(&marker).and_then(|_| fs::write(&marker, ""));
+    }
+
+    fn marker(&self, name: &str) -> PathBuf {
+        self.repo.folder.join(".no_exist").join(&self.commit).join(name)
+    }
+
+    pub fn link(&self, name: &str, hash: &str) -> Result<(), HubError> {
+        let path = self.folder.join(name);
+        let target = format!("{}blobs/{hash}", "../".repeat(name.split('/').count() + 1));
+        let place = || {
+            let parent = make_parent(&path)?;
+            let draft = Builder::new().make_in(parent, |draft| symlink(&target, draft));
+            // Some mounted drives have no symbolic links.
+            let draft = draft.or_else(|_| {
+                Builder::new().make_in(parent, |draft| fs::hard_link(self.repo.blob(hash), draft))
+            });
+            Ok(draft?.persist(&path)?)
+        };
+        place().map_err(HubError::writing(&path))
+    }
+
+    pub fn make_main(&self) -> Result<(), HubError> {
+        // huggingface_hub would take a stray draft in `refs` for a branch.
+        write_through(&self.repo.folder, &self.repo.folder.join("refs/main"), &self.commit)
+    }
+}
+
+fn folder_name(id: &str) -> String {
+    format!("models--{}", id.replace('/', "--"))
+}
+
+/// The top-level names, dangling links among them.
+pub(super) fn entries(folder: &Path) -> Names {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().into_string().ok()).collect()
+}
+
+/// The files of a folder and of the folders in it, named as the hub names them.
+pub(super) fn files_in(folder: &Path) -> Names {
+    let within = |name: String| match folder.join(&name) {
+        inner if inner.is_dir() => {
+            entries(&inner).iter().map(|it| format!("{name}/{it}")).collect()
+        }
+        _ => vec![name],
+    };
+    entries(folder).into_iter().flat_map(within).collect()
+}
+
+pub(super) fn write(path: &Path, text: &str) -> Result<(), HubError> {
+    write_through(path.parent().unwrap_or(path), path, text)
+}
+
+fn write_through(drafts: &Path, path: &Path, text: &str) -> Result<(), HubError> {
+    let write = || {
+        // Left to the umask, like the blobs, since caches are often shared.
+        let open_to_all = fs::Permissions::from_mode(0o666);
+        make_parent(path)?;
+        let mut draft = Builder::new().permissions(open_to_all).tempfile_in(drafts)?;
+        draft.write_all(text.as_bytes())?;
+        draft.persist(path)?;
+        Ok(())
+    };
+    write().map_err(HubError::writing(path))
+}
+
+pub(super) fn make_parent(path: &Path) -> io::Result<&Path> {
+    let parent = path.parent().unwrap_or(path);
+    fs::create_dir_all(parent).map(|()| parent)
+}
+
+pub(super) fn read_json(path: &Path) -> Result<Value, String> {
+    let text = text_file::read(path, JSON_LIMIT).map_err(|error| error.to_string())?;
+    python_json::parse(&text).map_err(|error| error.to_string())
+}

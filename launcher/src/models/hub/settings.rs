@@ -1,0 +1,219 @@
+//! The options, and the variables that Hugging Face's own tools read.
+
+use std::env;
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use clap::builder::BoolishValueParser;
+
+use super::HubError;
+use crate::ranks::install;
+use crate::util::text_file;
+
+#[derive(clap::Args, Clone, Debug, Default)]
+pub struct HubOptions {
+    /// Where downloaded models are kept [default: the Hugging Face cache]
+    #[arg(long, env = "CRYNUX_LAUNCH_CACHE_DIR", value_name = "DIR")]
+    pub cache_dir: Option<PathBuf>,
+
+    /// Use only folders and the cache (as does HF_HUB_OFFLINE=1)
+    #[arg(long, env = "CRYNUX_LAUNCH_OFFLINE", value_parser = BoolishValueParser::new())]
+    pub offline: bool,
+
+    /// A proxy that outranks the environment's, as `[http://][USER[:PASSWORD]@]HOST:PORT`.
+    #[arg(skip)]
+    pub proxy: Option<String>,
+
+    /// Cached files that were hashed before this are hashed again, even if they seem unchanged.
+    #[arg(skip)]
+    pub rehash_before: Option<Instant>,
+}
+
+impl HubOptions {
+    /// For a download, which also finds the damage that leaves a file's dates alone.
+    pub fn rehashing(&self) -> Self {
+        Self { rehash_before: Some(Instant::now()), ..self.clone() }
+    }
+
+    /// The cache that these options and the environment choose.
+    pub fn cache(&self) -> Result<PathBuf, HubError> {
+        Ok(Settings::new(self, |name| env::var_os(name))?.cache)
+    }
+}
+
+/// Not `Debug`, since it holds the token.
+pub(super) struct Settings {
+    pub cache: PathBuf,
+    pub launcher_cache: Option<PathBuf>,
+    pub rehash_before: Option<Instant>,
+    pub offline: bool,
+    /// Without a final slash.
+    pub endpoint: String,
+    pub token: Option<String>,
+    is_token_disabled: bool,
+    pub proxies: Proxies,
+    /// The longest silence in any one network wait.
+    pub patience: Duration,
+    /// Pauses between attempts are multiples of this.
+    pub retry_unit: Duration,
+}
+
+pub(super) struct Proxies {
+    http: Option<String>,
+    https: Option<String>,
+    exempt: String,
+}
+
+impl Settings {
+    /// `variable` looks up the environment.
+    pub fn new(
+        options: &HubOptions,
+        variable: impl Fn(&str) -> Option<OsString>,
+    ) -> Result<Settings, HubError> {
+        let first = |names: &[&str]| {
+            names.iter().find_map(|name| variable(name).filter(|value| !value.is_empty()))
+        };
+        let text = |names: &[&str]| first(names).map(|it| it.to_string_lossy().trim().to_owned());
+        let home = first(&["HOME"]).map(PathBuf::from).or_else(env::home_dir);
+        // Compose files and systemd units pass a tilde on unexpanded.
+        let expand = |path: PathBuf| match (path.strip_prefix("~"), &home) {
+            (Ok(rest), Some(home)) => home.join(rest),
+            _ => path,
+        };
+        let path = |names: &[&str]| first(names).map(PathBuf::from).map(expand);
+
+        let user_cache = path(&["XDG_CACHE_HOME"]).or_else(|| Some(home.as_ref()?.join(".cache")));
+        let hf_home = path(&["HF_HOME"]).or_else(|| Some(user_cache?.join("huggingface")));
+        let in_hf_home = |name| Some(hf_home.as_ref()?.join(name));
+        let cache = (options.cache_dir.clone().map(expand))
+            .or_else(|| path(&["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"]))
+            .or_else(|| in_hf_home("hub"))
+            .ok_or(HubError::Setting("this user has no home for models; give --cache-dir"))?;
+        let token = text(&["HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"]).or_else(|| {
+            let file = path(&["HF_TOKEN_PATH"]).or_else(|| in_hf_home("token"))?;
+            Some(text_file::read(&file, 1 << 16).ok()?.trim().to_owned())
+        });
+        let is_on = |value: String| matches!(&*value.to_lowercase(), "1" | "on" | "yes" | "true");
+        let is_token_disabled = text(&["HF_HUB_DISABLE_IMPLICIT_TOKEN"]).is_some_and(is_on);
+        let endpoint = text(&["HF_ENDPOINT"]).unwrap_or("https://huggingface.co".into());
+        let seconds = text(&["HF_HUB_DOWNLOAD_TIMEOUT"]).and_then(|value| value.parse().ok());
+        let proxy = |names: &[&str]| options.proxy.clone().or_else(|| text(names));
+
+        Ok(Settings {
+            cache: std::path::absolute(&cache).unwrap_or(cache),
+            launcher_cache: install::cache(),
+            rehash_before: options.rehash_before,
+            offline: options.offline || text(&["HF_HUB_OFFLINE"]).is_some_and(is_on),
+            endpoint: endpoint.trim_end_matches('/').into(),
+            token: token.filter(|token| !token.is_empty() && !is_token_disabled),
+            is_token_disabled,
+            proxies: Proxies {
+                http: proxy(&["http_proxy", "HTTP_PROXY", "all_proxy", "ALL_PROXY"]),
+                https: proxy(&["https_proxy", "HTTPS_PROXY", "all_proxy", "ALL_PROXY"]),
+                exempt: text(&["no_proxy", "NO_PROXY"]).unwrap_or_default().to_lowercase(),
+            },
+            patience: Duration::from_secs(seconds.unwrap_or(30).clamp(1, 3600)),
+            retry_unit: Duration::from_secs(1),
+        })
+    }
+
+    /// For files that are named by their paths, which must work for a user who has no cache.
+    pub fn for_paths(options: &HubOptions) -> Result<Settings, HubError> {
+        let options = HubOptions { cache_dir: Some(".".into()), ..options.clone() };
+        Settings::new(&options, |name| env::var_os(name))
+    }
+
+    pub fn token_advice(&self) -> &'static str {
+        match (&self.token, self.is_token_disabled) {
+            (Some(_), _) => "check that the token may read it",
+            (None, true) => "set HF_TOKEN and unset HF_HUB_DISABLE_IMPLICIT_TOKEN",
+            (None, false) => "set HF_TOKEN",
+        }
+    }
+}
+
+impl Proxies {
+    /// Chooses as curl does. ureq's own choice ignores the scheme.
+    pub fn serving(&self, scheme: &str, host: &str) -> Option<&str> {
+        let exempts = |entry: &str| {
+            let domain = entry.trim().trim_start_matches(['*', '.']);
+            entry.trim() == "*" || host == domain || host.ends_with(&format!(".{domain}"))
+        };
+        let proxy = if scheme == "https" { &self.https } else { &self.http };
+        proxy.as_deref().filter(|_| !self.exempt.split(',').any(exempts))
+    }
+}
+
+#[cfg(test)]
+impl Settings {
+    pub fn with(variables: &[(&str, &str)]) -> Settings {
+        let variable = |name: &str| variables.iter().find(|it| it.0 == name).map(|it| it.1.into());
+        Settings::new(&HubOptions::default(), variable).unwrap()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_cache_is_where_hugging_face_keeps_it() {
+        let home = tempfile::tempdir().unwrap();
+        let mut variables = vec![("HOME", home.path().to_str().unwrap())];
+        for (variable, expected) in [
+            (("HUGGINGFACE_HUB_CACHE", ""), ".cache/huggingface/hub"),
+            (("XDG_CACHE_HOME", "~/xdg"), "xdg/huggingface/hub"),
+            (("HF_HOME", "~/hf"), "hf/hub"),
+            (("HF_HUB_CACHE", "~/models"), "models"),
+        ] {
+            variables.push(variable);
+            assert_eq!(Settings::with(&variables).cache, home.path().join(expected));
+        }
+    }
+
+    #[test]
+    fn the_token_variable_outranks_the_file() {
+        let folder = tempfile::tempdir().unwrap();
+        std::fs::write(folder.path().join("token"), "saved\r\n").unwrap();
+        let home = ("HF_HOME", folder.path().to_str().unwrap());
+        assert_eq!(Settings::with(&[home]).token.unwrap(), "saved");
+        assert_eq!(Settings::with(&[home, ("HF_TOKEN", "given")]).token.unwrap(), "given");
+    }
+
+    #[test]
+    fn no_token_is_sent_where_implicit_ones_are_disabled() {
+        let folder = tempfile::tempdir().unwrap();
+        std::fs::write(folder.path().join("token"), "saved").unwrap();
+        let home = ("HF_HOME", folder.path().to_str().unwrap());
+        for (value, is_sent) in [("1", false), ("True", false), ("0", true), ("", true)] {
+            for given in ["", "given"] {
+                let variables =
+                    [home, ("HF_TOKEN", given), ("HF_HUB_DISABLE_IMPLICIT_TOKEN", value)];
+                assert_eq!(Settings::with(&variables).token.is_some(), is_sent, "{variables:?}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_proxy_is_chosen_by_scheme_and_host() {
+        let Settings { proxies, .. } = Settings::with(&[
+            ("HF_HOME", "/nonexistent"),
+            ("ALL_PROXY", "any"),
+            ("https_proxy", "secure"),
+            ("NO_PROXY", "localhost, .lan"),
+        ]);
+        assert_eq!(proxies.serving("https", "plan"), Some("secure"));
+        assert_eq!(proxies.serving("http", "plan"), Some("any"));
+        assert_eq!(proxies.serving("https", "mirror.lan"), None);
+    }
+
+    #[test]
+    fn a_given_proxy_outranks_the_environment() {
+        let options = HubOptions { proxy: Some("given:1".into()), ..HubOptions::default() };
+        let variable = |name: &str| matches!(name, "HF_HOME" | "https_proxy").then(|| "/x".into());
+        let Settings { proxies, .. } = Settings::new(&options, variable).unwrap();
+        assert_eq!(proxies.serving("https", "hub"), Some("given:1"));
+        assert_eq!(proxies.serving("http", "hub"), Some("given:1"));
+    }
+}

@@ -1,0 +1,167 @@
+//! The rank processes of every machine, by slot, as the engine sees them.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::path::PathBuf;
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
+
+use crynux_protocol::message::Command;
+use crynux_protocol::plan::Numerics;
+
+use super::{Leader, Member, News, Order, Sender, Tidings, files, leader};
+use crate::devices::{Machine, ring_moves_bits};
+use crate::ranks::host::{Host, HostEvent, Observation, Sighting, Transport};
+
+/// A little longer than a follower waits for its own ranks.
+const FINAL_WAIT: Duration = Duration::from_secs(5);
+
+pub struct Hosts {
+    local: Host,
+    /// As the engine has heard of them, so that no order for a lost machine reaches its successor.
+    members: BTreeMap<usize, Member>,
+    /// The latest of each remote rank.
+    sightings: BTreeMap<usize, Sighting>,
+    /// Gets one message from each follower that has stopped its ranks.
+    stopped: mpsc::Receiver<usize>,
+    notify: Arc<dyn Fn(usize, HostEvent) + Send + Sync>,
+}
+
+impl Hosts {
+    /// Whatever `on_tidings` gets must be passed to [`Self::hear`].
+    pub fn new(
+        machine: Machine,
+        leader: Option<&Leader>,
+        program: PathBuf,
+        on_event: impl Fn(usize, HostEvent) + Clone + Send + Sync + 'static,
+        on_tidings: impl Fn(usize, Tidings) + Send + 'static,
+    ) -> Self {
+        let (stops, stopped) = mpsc::channel();
+        let listener = move |number, tidings| match tidings {
+            Tidings::News(News::Stopped) => drop(stops.send(number)),
+            tidings => on_tidings(number, tidings),
+        };
+        let members = leader.map(|leader| leader.listen(listener)).unwrap_or_default();
+        for member in members.values().filter(|member| member.link.is_err()) {
+            events_of(member).for_each(|(slot, event)| on_event(slot, event));
+        }
+        let local = Host::new(machine, program, on_event.clone())
+            .networked(leader.is_some_and(|leader| leader.roster().is_networked));
+        let (sightings, notify) = (BTreeMap::new(), Arc::new(on_event));
+        Self { local, members, sightings, stopped, notify }
+    }
+
+    /// What a follower's tidings mean for its slots.
+    pub fn hear(&mut self, number: usize, tidings: Tidings) -> Vec<(usize, HostEvent)> {
+        let slots = self.members[&number].slots.clone();
+        match tidings {
+            Tidings::News(News::Host(slot, event)) if slots.contains(&slot) => vec![(slot, event)],
+            Tidings::News(News::Seen(seen)) => {
+                self.sightings.extend(seen.into_iter().filter(|(slot, _)| slots.contains(slot)));
+                Vec::new()
+            }
+            Tidings::News(_) => Vec::new(),
+            Tidings::Changed(member) => {
+                self.sightings.retain(|slot, _| !slots.contains(slot));
+                let events = events_of(&member).collect();
+                self.members.insert(number, member);
+                events
+            }
+        }
+    }
+
+    /// `None` for this machine.
+    pub fn machine_of(&self, slot: usize) -> Option<&Member> {
+        self.members.values().find(|member| member.slots.contains(&slot))
+    }
+
+    /// Whether the slot is another machine's.
+    fn forward(&self, slot: usize, order: &Order) -> bool {
+        let link = self.machine_of(slot).map(|member| &member.link);
+        if let Some(Ok(Err(error))) = link.map(|link| link.as_ref().map(|it| it.try_send(order))) {
+            (self.notify)(slot, HostEvent::Garbled(error.to_string()));
+        }
+        link.is_some()
+    }
+
+    pub fn spawn(
+        &mut self,
+        slot: usize,
+        numerics: Numerics,
+        transport: Transport,
+    ) -> io::Result<()> {
+        match self.forward(slot, &Order::Spawn { slot, numerics, transport }) {
+            true => Ok(()),
+            false => self.local.spawn(slot, numerics, transport),
+        }
+    }
+
+    pub fn send(&self, slot: usize, mut command: Command) {
+        let Some(member) = self.machine_of(slot) else { return self.local.send(slot, &command) };
+        if let Command::Load(shard) = &command
+            && ring_moves_bits(shard.plan.numerics, shard.plan.mode, shard.plan.world_size())
+        {
+            leader::fix_cards();
+        }
+        let load = files::of_load(&mut command).map(|(ticket, files)| (ticket, files.clone()));
+        self.forward(slot, &Order::Send { slot, command });
+        if let (Some((ticket, files)), Ok(link)) = (load, member.link.clone()) {
+            std::thread::spawn(move || {
+                link.send(&Order::Digests { slot, ticket, digests: files::digests(&files) });
+            });
+        }
+    }
+
+    pub fn kill(&self, slot: usize) {
+        if !self.forward(slot, &Order::Kill { slot }) {
+            self.local.kill(slot);
+        }
+    }
+
+    pub fn probe(&self, slot: usize) {
+        if !self.forward(slot, &Order::Probe { slot }) {
+            self.local.probe(slot);
+        }
+    }
+
+    /// Lets go of a process whose exit has been reported.
+    pub fn forget(&mut self, slot: usize) {
+        self.sightings.remove(&slot);
+        self.local.forget(slot);
+    }
+
+    pub fn observe(&self) -> Vec<(usize, Observation)> {
+        let remote = self.sightings.iter().map(|(&slot, seen)| (slot, seen.observation.clone()));
+        self.local.observe().into_iter().chain(remote).collect()
+    }
+
+    pub fn sight(&self, slot: usize) -> Option<Sighting> {
+        self.sightings.get(&slot).cloned().or_else(|| self.local.sight(slot))
+    }
+
+    /// Kills every rank and waits, for a while, until they are gone.
+    pub fn stop(&mut self) {
+        let links: Vec<&Sender> = self.members.values().flat_map(|member| &member.link).collect();
+        links.iter().for_each(|link| link.send(&Order::Stop));
+        self.local.stop();
+        let deadline = Instant::now() + FINAL_WAIT;
+        for _ in links {
+            let _ = self.stopped.recv_timeout(deadline.saturating_duration_since(Instant::now()));
+        }
+        self.sightings.clear();
+    }
+}
+
+impl Drop for Hosts {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}
+
+fn events_of(member: &Member) -> impl Iterator<Item = (usize, HostEvent)> {
+    let event = |device| match &member.link {
+        Ok(_) => HostEvent::Returned { device, machine: member.name.clone() },
+        Err(why) => HostEvent::Departed(why.clone()),
+    };
+    member.slots.clone().zip(member.devices.iter().cloned().map(event))
+}

@@ -1,0 +1,145 @@
+//! What launchers say to each other. A rank's commands and reports travel inside, unchanged.
+
+use std::ops::Range;
+
+use crynux_protocol::message::Command;
+use crynux_protocol::plan::Numerics;
+use serde::{Deserialize, Serialize};
+
+use super::Place;
+use crate::devices::{Machine, Platform, Slot};
+use crate::ranks::host::{self, HostEvent, Sighting, Transport};
+use crate::util::process::Exit;
+
+/// A follower's first frame. It is JSON, as is the answer, so that any two builds can read them.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Hello {
+    pub build: String,
+    pub purpose: Purpose,
+    pub machines: usize,
+    pub number: usize,
+    pub hostname: String,
+    /// The same for all launchers under one kernel.
+    pub boot: String,
+    pub slots: Vec<Slot>,
+    pub may_share_a_card: bool,
+    /// Those given with `--model`, a folder by its absolute path.
+    pub models: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Purpose {
+    Ranks,
+    Program,
+}
+
+impl Hello {
+    pub fn new(purpose: Purpose, place: &Place, machine: &Machine, may_share_a_card: bool) -> Self {
+        let (hostname, boot) = host::identity();
+        Self {
+            build: crate::ranks::install::VERSION.into(),
+            purpose,
+            machines: place.machines,
+            number: place.number,
+            hostname,
+            boot,
+            slots: machine.slots.clone(),
+            may_share_a_card,
+            models: Vec::new(),
+        }
+    }
+
+    pub fn name(&self) -> String {
+        format!("machine {} ({})", self.number, self.hostname)
+    }
+}
+
+/// All the machines' slots, in the order of their numbers.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Roster {
+    pub slots: Vec<Slot>,
+    pub own: Range<usize>,
+    /// What the leader calls the models.
+    pub models: Vec<String>,
+    /// Whether ranks must meet over a real network, and not on loopback.
+    pub is_networked: bool,
+}
+
+impl Roster {
+    pub fn alone(machine: &Machine) -> Self {
+        let slots = machine.slots.clone();
+        Self { own: 0..slots.len(), slots, models: Vec::new(), is_networked: false }
+    }
+
+    pub fn machine(&self) -> Machine {
+        Machine { slots: self.slots.clone(), platform: Platform::detect(), replicas: 1 }
+    }
+}
+
+/// From the leader.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Order {
+    /// The first, once every machine is there.
+    Begin(Roster),
+    /// The leader has had a SIGTERM, and is finishing its tasks.
+    Draining,
+    /// The last, with the leader's exit code and error if it has failed.
+    Dismiss(Option<(u8, String)>),
+    /// Another launcher has come with the follower's number.
+    Replaced,
+
+    Spawn {
+        slot: usize,
+        numerics: Numerics,
+        transport: Transport,
+    },
+    Send {
+        slot: usize,
+        command: Command,
+    },
+    /// Of the files of a load that has been sent.
+    Digests {
+        slot: usize,
+        ticket: u64,
+        digests: Result<Vec<String>, String>,
+    },
+    Kill {
+        slot: usize,
+    },
+    Probe {
+        slot: usize,
+    },
+    /// Ends every rank, and is answered by [`News::Stopped`].
+    Stop,
+
+    /// Of `exec`, as are those that follow.
+    Start(Attempt),
+    TerminateAll,
+    KillAll,
+    /// The leader has had this signal, and the follower is to end as if it had too.
+    Signal(i32),
+}
+
+/// One start of all of a program's processes.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Attempt {
+    /// The same in every attempt.
+    pub run_id: String,
+    pub restarts: u32,
+    pub port: u16,
+}
+
+/// From a follower.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum News {
+    Host(usize, HostEvent),
+    /// All of its ranks, several times a second.
+    Seen(Vec<(usize, Sighting)>),
+    Stopped,
+    Exited {
+        rank: usize,
+        exit: Exit,
+    },
+    /// With a reason that starts with "cannot".
+    CannotRun(String),
+}

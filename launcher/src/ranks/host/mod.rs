@@ -1,0 +1,11 @@
+//! The thin layer between the pure supervisor and the machine: rank processes and their channels.
+
+mod address;
+mod affinity;
+mod environment;
+mod link;
+mod ranks;
+
+pub use affinity::{allowed_cpus, pin_near, pinning};
+pub use environment::{Transport, identity, shared_memory_warning, withhold_secrets};
+pub use ranks::{Host, HostEvent, Observation, Sighting};

@@ -1,0 +1,69 @@
+//! What the supervisor asks of the host, and what it tells the engine.
+
+use crynux_protocol::measure::Measurement;
+use crynux_protocol::message::Command;
+use crynux_protocol::plan::Numerics;
+use crynux_protocol::step::{Sampled, TaskId};
+
+use crate::ranks::host::Transport;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Action {
+    Spawn {
+        slot: usize,
+        numerics: Numerics,
+        transport: Transport,
+    },
+    Send {
+        slot: usize,
+        command: Command,
+    },
+    Kill {
+        slot: usize,
+    },
+    Probe {
+        slot: usize,
+    },
+
+    /// Every rank has finished the oldest outstanding step.
+    Stepped(Vec<Sampled>),
+    /// From each rank that was asked, in order.
+    Measured(Vec<Measurement>),
+    /// The generation has ended, and the ranks have forgotten their tasks.
+    Interrupted,
+    /// These tasks were running when something went wrong that they may have caused.
+    Blame {
+        tasks: Vec<TaskId>,
+        blame: Blame,
+        cause: String,
+    },
+    /// The model cannot be loaded. The ranks are sound, and wait for another.
+    Refused(String),
+    /// The slot will not be used again, and the group waits for a plan without it.
+    SlotLost {
+        slot: usize,
+        cause: String,
+    },
+    /// Something that the operator should know.
+    Warn(String),
+    Halt(Halt),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Blame {
+    Crash,
+    OutOfMemory,
+}
+
+/// Why the engine cannot go on.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Halt {
+    #[error("{0}")]
+    Configuration(String),
+    #[error("{0}")]
+    RestartsSpent(String),
+    #[error("{0}")]
+    DeviceLost(String),
+    #[error("{0}")]
+    BrokenLinks(String),
+}

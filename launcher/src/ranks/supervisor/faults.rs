@@ -1,0 +1,252 @@
+//! What each kind of failure costs: a process, a task, a card, or the engine.
+
+use crynux_protocol::failure::{Failure, FailureKind};
+use crynux_protocol::message::Activity;
+use crynux_protocol::step::TaskId;
+
+use super::rank::{Process, Seat, Shard};
+use super::state::Outstanding;
+use super::{Action, Blame, Halt, Phase, RestartBudget, SELF_TEST, Supervisor};
+use crate::util::process::Exit;
+
+/// After this many deaths of its own with no task finished, a slot is given up. A death under a
+/// client's task is not one of them.
+const MAX_OWN_DEATHS: u32 = 5;
+
+/// Whose doing a rank's end was.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Suspicion {
+    /// Its own, its card's or its task's.
+    Itself,
+    Outside,
+}
+
+/// Why a generation ended.
+#[derive(Clone, Debug)]
+pub(super) enum Incident {
+    /// The cause is known and has been dealt with.
+    Explained,
+    /// A collective failed. A peer's death usually explains that a moment later.
+    Unexplained { text: String, joining: bool },
+}
+
+impl Supervisor {
+    pub(super) fn on_exit(&mut self, slot: usize, exit: &Exit) {
+        if self.ranks[slot].is_alive() {
+            let suspicion =
+                if exit.is_from_outside() { Suspicion::Outside } else { Suspicion::Itself };
+            let words =
+                if suspicion == Suspicion::Itself { exit.last_words() } else { String::new() };
+            self.retire(slot, &format!("{exit} {}{words}", self.activity(slot)), suspicion);
+        }
+        let rank = &mut self.ranks[slot];
+        if rank.process != Process::Lost {
+            let until = self.now + RestartBudget::back_off(rank.failures.max(rank.own_deaths));
+            rank.set_process(Process::Down { until }, self.now);
+            rank.vacated = Some(self.now);
+        }
+    }
+
+    pub(super) fn on_garbled(&mut self, slot: usize, why: &str) {
+        self.replace(slot, &format!("broke the protocol: {why}"), Suspicion::Itself);
+    }
+
+    pub(super) fn on_failure(&mut self, slot: usize, during: Activity, failure: &Failure) {
+        let what = format!("failed {}: {failure}", self.activity(slot));
+        let text = format!("{} {what}", self.name(slot));
+        let is_current = match during {
+            Activity::Joining { generation } | Activity::Step { generation, .. } => {
+                generation == self.generation && self.phase != Phase::Empty
+            }
+            Activity::Loading { ticket } => self.ranks[slot].shard == Shard::Loading { ticket },
+            Activity::Measuring => self.is_measuring(),
+            Activity::Opening | Activity::Leaving => true,
+        };
+        match (during, failure.kind) {
+            (Activity::Opening, FailureKind::Configuration)
+                if self.ranks[slot].unseen_by_nvml.is_none() =>
+            {
+                self.halt(Halt::Configuration(text))
+            }
+            (Activity::Opening | Activity::Leaving, _) | (_, FailureKind::Fault) => {
+                self.replace(slot, &what, Suspicion::Itself);
+            }
+            _ if !is_current => {}
+            (Activity::Measuring, FailureKind::Collective) => self.rejoin_unexplained(text),
+            (Activity::Loading { .. } | Activity::Measuring, _) => {
+                self.withdraw();
+                self.actions.push(Action::Refused(text));
+            }
+            (_, FailureKind::Configuration) => self.halt(Halt::Configuration(text)),
+            (Activity::Step { number, .. }, FailureKind::OutOfMemory) => {
+                self.blame(number, Blame::OutOfMemory, text);
+                self.interrupt();
+                self.incident = Some(Incident::Explained);
+            }
+            // A peer may have complained first of the collective that this rank walked out of.
+            (Activity::Joining { .. }, FailureKind::Corruption) if !self.is_explained() => {
+                self.on_broken_links(&text)
+            }
+            _ => self.rejoin_unexplained(text),
+        }
+    }
+
+    /// Kills one rank, so that another takes its place.
+    pub(super) fn replace(&mut self, slot: usize, what: &str, suspicion: Suspicion) {
+        self.actions.push(Action::Kill { slot });
+        self.retire(slot, what, suspicion);
+    }
+
+    /// Accounts for a process that has ended or is about to.
+    fn retire(&mut self, slot: usize, what: &str, suspicion: Suspicion) {
+        let text = format!("{} {what}", self.name(slot));
+        let was_seated = self.ranks[slot].seat != Seat::Out;
+        // One bad task can bring down every rank at once, and one death can wedge all the others.
+        let is_fallout = was_seated && self.is_explained();
+        let is_own_death = suspicion == Suspicion::Itself && !is_fallout;
+        let rank = &mut self.ranks[slot];
+        rank.set_process(Process::Dying, self.now);
+        rank.failures += 1;
+        if is_own_death {
+            if let Some(nvml) = rank.unseen_by_nvml.take() {
+                return self.halt(Halt::DeviceLost(format!(
+                    "{text}, and NVML no longer sees the card ({nvml}); in a container, recreate it"
+                )));
+            }
+            // A rank that has never started will not start the second time either.
+            if !rank.has_opened {
+                return self.halt(Halt::Configuration(text));
+            }
+        }
+        if !self.members().contains(&slot) {
+            return self.actions.push(Action::Warn(format!("{text}; no plan needs it now")));
+        }
+        let suspects = match is_own_death && was_seated {
+            true => self.blame(self.ranks[slot].next_step, Blame::Crash, text.clone()),
+            false => Vec::new(),
+        };
+        self.ranks[slot].own_deaths += u32::from(is_own_death && suspects.is_empty());
+        self.interrupt();
+        self.incident = Some(Incident::Explained);
+        if self.ranks[slot].own_deaths >= MAX_OWN_DEATHS {
+            self.lose(
+                slot,
+                &format!("has died {MAX_OWN_DEATHS} times in a row; the last time it {what}"),
+            );
+        } else if is_fallout {
+            self.restarts += 1;
+            self.actions.push(Action::Warn(format!("{text}; replacing it too")));
+        } else {
+            self.restart(text, "replacing it", suspects);
+        }
+    }
+
+    fn is_explained(&self) -> bool {
+        matches!(self.incident, Some(Incident::Explained))
+    }
+
+    pub(super) fn is_unexplained(&self) -> bool {
+        matches!(self.incident, Some(Incident::Unexplained { .. }))
+    }
+
+    /// Only the first cause of an incident is laid at a task's door: the rest is its fallout.
+    /// Returns the clients' tasks that are blamed.
+    fn blame(&mut self, number: u64, blame: Blame, cause: String) -> Vec<TaskId> {
+        let is_suspect = |step: &&Outstanding| match step.number == number {
+            true => !step.is_release,
+            false => step.number > number && step.has_pixels && blame == Blame::Crash,
+        };
+        let steps = self.steps.iter().filter(is_suspect).filter(|_| !self.is_explained());
+        let mut tasks: Vec<_> = steps.flat_map(|step| step.tasks.clone()).collect();
+        if !tasks.is_empty() {
+            self.actions.push(Action::Blame { tasks: tasks.clone(), blame, cause });
+        }
+        tasks.retain(|&task| task != SELF_TEST);
+        tasks
+    }
+
+    /// Ends the generation for a failure that names no culprit.
+    pub(super) fn rejoin_unexplained(&mut self, text: String) {
+        if self.phase != Phase::Gathering {
+            let joining = matches!(self.phase, Phase::Inviting | Phase::Joining);
+            self.incident = Some(Incident::Unexplained { text, joining });
+            self.interrupt();
+        }
+    }
+
+    /// Every rank has left in good order, so nothing will explain the incident any more.
+    pub(super) fn settle_incident(&mut self) {
+        let Some(Incident::Unexplained { text, joining }) = self.incident.take() else { return };
+        if !joining || self.links_proven {
+            let oldest = self.steps.front().map(|step| step.number);
+            let suspects = oldest.map(|number| self.blame(number, Blame::Crash, text.clone()));
+            self.restart(text, "forming the group again", suspects.unwrap_or_default());
+        } else if std::mem::replace(&mut self.transport.cumem_host, false) {
+            self.respawn_all(format!("{text}; trying once more with NCCL_CUMEM_HOST_ENABLE=0"));
+        } else {
+            self.on_broken_links(&text);
+        }
+    }
+
+    /// The link check hung, failed or carried wrong values.
+    pub(super) fn on_broken_links(&mut self, text: &str) {
+        if std::mem::replace(&mut self.transport.peer_access, false) {
+            self.respawn_all(format!(
+                "{text}; trying once more with peer access off (NCCL_P2P_DISABLE=1), since IOMMU \
+                 or PCIe ACS often breaks it"
+            ));
+        } else {
+            let suspects = match self.ranks.iter().any(|rank| rank.machine.is_some()) {
+                true => "NCCL_SOCKET_IFNAME and the firewalls between the machines",
+                false => "IOMMU and PCIe ACS in the firmware, and the risers",
+            };
+            self.halt(Halt::BrokenLinks(format!(
+                "{text}, with peer access off too; check {suspects}, or set NCCL_DEBUG=INFO to see \
+                 more"
+            )));
+        }
+    }
+
+    fn respawn_all(&mut self, warning: String) {
+        self.actions.push(Action::Warn(warning));
+        for (slot, rank) in self.ranks.iter_mut().enumerate().filter(|(_, rank)| rank.is_alive()) {
+            rank.set_process(Process::Dying, self.now);
+            self.actions.push(Action::Kill { slot });
+        }
+        self.interrupt();
+        self.incident = None;
+    }
+
+    pub(super) fn lose(&mut self, slot: usize, what: &str) {
+        self.ranks[slot].set_process(Process::Lost, self.now);
+        let cause = format!("{} {what}", self.name(slot));
+        self.actions.push(if self.members().contains(&slot) {
+            Action::SlotLost { slot, cause }
+        } else {
+            Action::Warn(format!("{cause}; no plan needs it now"))
+        });
+    }
+
+    pub(super) fn halt(&mut self, halt: Halt) {
+        self.phase = Phase::Halted;
+        self.actions.push(Action::Halt(halt));
+    }
+
+    /// What the rank was doing, for a message.
+    pub(super) fn activity(&self, slot: usize) -> String {
+        let rank = &self.ranks[slot];
+        let step = self.steps.iter().find(|step| step.number == rank.next_step);
+        // A peer's complaint often ends the generation before its cause is known.
+        let was_stepping =
+            rank.seat == Seat::Joined || (rank.seat == Seat::Leaving && self.is_unexplained());
+        match step.filter(|_| was_stepping) {
+            Some(step) if step.prompt_tokens > 0 => {
+                format!("in a prefill of {} tokens", step.prompt_tokens)
+            }
+            Some(step) if step.is_stroke => "while painting".to_owned(),
+            Some(_) => "while decoding".to_owned(),
+            None if self.is_measuring() => "while measuring".to_owned(),
+            None => rank.activity().to_owned(),
+        }
+    }
+}

@@ -1,0 +1,297 @@
+//! The way from no processes to a serving group, and through its steps.
+
+use std::time::Duration;
+
+use crynux_protocol::measure::Measurement;
+use crynux_protocol::message::{Command, Device, GroupId, Membership, Report, Runtime};
+use crynux_protocol::plan::Plan;
+use crynux_protocol::step::Sampled;
+
+use super::faults::Suspicion;
+use super::rank::{Process, Seat, Shard};
+use super::{Action, Halt, Phase, Supervisor};
+use crate::devices::CardHealth;
+use crate::util::units::{Bytes, count};
+
+/// How long a dead rank's memory may take to come free before its card is given up.
+const MEMORY_WAIT: Duration = Duration::from_secs(30);
+const PROBE_INTERVAL: Duration = Duration::from_millis(200);
+
+impl Supervisor {
+    /// Takes every step towards serving that the state allows.
+    pub(super) fn advance(&mut self) {
+        let members = self.members();
+        let all = |this: &Self, holds: fn(&super::rank::Rank) -> bool| {
+            members.iter().all(|&slot| holds(&this.ranks[slot]))
+        };
+        if self.phase == Phase::Gathering && all(self, |rank| rank.is_free()) {
+            self.settle_incident();
+        }
+        if self.phase == Phase::Gathering {
+            members.iter().for_each(|&slot| self.start_if_due(slot));
+            if all(self, |rank| rank.is_free()) {
+                self.invite(&members);
+            }
+        }
+        if self.phase == Phase::Joining && all(self, |rank| rank.seat == Seat::Joined) {
+            self.links_proven |= members.len() > 1;
+            self.load(&members);
+        }
+        if self.phase == Phase::Loading
+            && all(self, |rank| matches!(rank.shard, Shard::Loaded { .. }))
+        {
+            self.phase = Phase::Serving;
+            self.first_failure = None;
+            self.budget.mark_healthy(self.now);
+            members.iter().for_each(|&slot| self.ranks[slot].failures = 0);
+        }
+    }
+
+    fn start_if_due(&mut self, slot: usize) {
+        let rank = &mut self.ranks[slot];
+        match rank.process {
+            Process::Down { until } if until <= self.now => {}
+            _ => return,
+        }
+        if rank.vacated.is_some() && matches!(rank.device, Device::Cuda { .. }) {
+            rank.set_process(Process::Probing, self.now);
+            self.actions.push(Action::Probe { slot });
+        } else {
+            self.spawn(slot);
+        }
+    }
+
+    fn spawn(&mut self, slot: usize) {
+        let rank = &mut self.ranks[slot];
+        rank.set_process(Process::Starting, self.now);
+        rank.spawned += 1;
+        rank.numerics = self.deployment.as_ref().map_or(rank.numerics, |it| it.plan.numerics);
+        let (numerics, transport) = (rank.numerics, self.transport);
+        self.actions.push(Action::Spawn { slot, numerics, transport });
+        self.send(slot, Command::Open(self.ranks[slot].device.clone()));
+    }
+
+    /// NCCL reads its variables once, and under `reference` they fix the order of its sums. So
+    /// cards that exchange anything get new processes for other numerics.
+    pub(super) fn end_ranks_of_other_numerics(&mut self, plan: &Plan) {
+        for slot in plan.ranks.iter().map(|rank| rank.slot).filter(|_| plan.world_size() > 1) {
+            let rank = &mut self.ranks[slot];
+            if rank.is_alive() && rank.device.uuid().is_some() && rank.numerics != plan.numerics {
+                rank.set_process(Process::Dying, self.now);
+                rank.spawned -= 1;
+                self.actions.push(Action::Kill { slot });
+            }
+        }
+    }
+
+    pub(super) fn on_probe(&mut self, slot: usize, health: CardHealth) {
+        if self.ranks[slot].process != Process::Probing {
+            return;
+        }
+        let needed = self.deployment.as_ref().and_then(|deployment| {
+            let rank = self.members().iter().position(|&member| member == slot)?;
+            Some(Bytes(deployment.weight_bytes(rank)))
+        });
+        let waited = self.ranks[slot].vacated.map_or(Duration::ZERO, |since| self.now - since);
+        self.ranks[slot].unseen_by_nvml = None;
+        match (health, needed) {
+            (CardHealth::Lost(why), _) => self.lose(slot, &format!("has lost its card: {why}")),
+            (CardHealth::Present { free_bytes }, Some(needed)) if Bytes(free_bytes) < needed => {
+                if waited < MEMORY_WAIT {
+                    self.ranks[slot].process = Process::Down { until: self.now + PROBE_INTERVAL };
+                } else {
+                    let free = Bytes(free_bytes);
+                    self.lose(
+                        slot,
+                        &format!(
+                            "needs {needed}, and after {MEMORY_WAIT:?} its card has {free} free"
+                        ),
+                    );
+                }
+            }
+            (CardHealth::Present { .. }, _) => self.spawn(slot),
+            // Losing telemetry alone stops nothing.
+            (CardHealth::Unknown(why), _) => {
+                self.ranks[slot].unseen_by_nvml = Some(why);
+                self.spawn(slot);
+            }
+        }
+    }
+
+    fn invite(&mut self, members: &[usize]) {
+        self.generation += 1;
+        (self.phase, self.next_step) = (Phase::Inviting, 0);
+        self.steps.clear();
+        self.restart_clocks();
+        self.send(
+            members[0],
+            Command::MakeId { generation: self.generation, world_size: members.len() },
+        );
+    }
+
+    fn relay(&mut self, id: &GroupId) {
+        let Some(mode) = self.deployment.as_ref().map(|deployment| deployment.plan.mode) else {
+            return;
+        };
+        let (members, generation) = (self.members(), self.generation);
+        self.phase = Phase::Joining;
+        for (rank, &slot) in members.iter().enumerate() {
+            (self.ranks[slot].seat, self.ranks[slot].next_step) = (Seat::Joining, 0);
+            let (id, world_size, is_timed) = (id.clone(), members.len(), self.is_timed);
+            let membership = Membership { generation, id, rank, world_size, mode, is_timed };
+            self.send(slot, Command::Join(membership));
+        }
+    }
+
+    /// A survivor keeps the shard that it has.
+    fn load(&mut self, members: &[usize]) {
+        let (Some(deployment), ticket) = (self.deployment.clone(), self.ticket) else { return };
+        self.phase = Phase::Loading;
+        self.restart_clocks();
+        for (rank, &slot) in members.iter().enumerate() {
+            if self.ranks[slot].shard != Shard::Empty {
+                continue;
+            }
+            self.ranks[slot].shard = match deployment.load(ticket, rank) {
+                Some(load) => {
+                    self.send(slot, load);
+                    Shard::Loading { ticket }
+                }
+                None => Shard::Loaded { ticket, bytes: 0 },
+            };
+        }
+    }
+
+    /// Ends the generation. Every rank in it is told to abort what it is doing.
+    pub(super) fn interrupt(&mut self) {
+        if matches!(self.phase, Phase::Empty | Phase::Gathering | Phase::Halted) {
+            return;
+        }
+        (self.phase, self.measuring) = (Phase::Gathering, Vec::new());
+        self.actions.push(Action::Interrupted);
+        for slot in self.members() {
+            let rank = &mut self.ranks[slot];
+            if matches!(rank.seat, Seat::Joining | Seat::Joined) {
+                (rank.seat, rank.last_progress) = (Seat::Leaving, self.now);
+                self.send(slot, Command::Leave { generation: self.generation });
+            }
+        }
+    }
+
+    /// Takes the model off the ranks.
+    pub(super) fn withdraw(&mut self) {
+        self.interrupt();
+        for slot in self.members() {
+            if std::mem::replace(&mut self.ranks[slot].shard, Shard::Empty) != Shard::Empty {
+                self.send(slot, Command::Unload);
+            }
+        }
+        (self.deployment, self.phase, self.incident) = (None, Phase::Empty, None);
+        self.steps.clear();
+        self.pending_restarts.clear();
+    }
+
+    pub(super) fn on_report(&mut self, slot: usize, report: Report) {
+        let current = self.generation;
+        let rank = &mut self.ranks[slot];
+        rank.last_progress = self.now;
+        match report {
+            Report::Opened(runtime) if rank.process == Process::Starting => {
+                self.on_opened(slot, &runtime)
+            }
+            Report::Id { generation, id }
+                if generation == current && self.phase == Phase::Inviting =>
+            {
+                self.relay(&id);
+            }
+            Report::Joined { generation }
+                if generation == current && rank.seat == Seat::Joining =>
+            {
+                rank.seat = Seat::Joined;
+            }
+            Report::Left { .. } if rank.seat == Seat::Leaving => rank.seat = Seat::Out,
+            Report::Loaded { ticket, weight_bytes }
+                if rank.shard == (Shard::Loading { ticket }) =>
+            {
+                rank.shard = Shard::Loaded { ticket, bytes: weight_bytes };
+            }
+            Report::Stepped { generation, number, sampled }
+                if generation == current && self.phase == Phase::Serving =>
+            {
+                self.on_stepped(slot, number, sampled);
+            }
+            // Too late for a result, but this is not the step to blame if the rank has crashed.
+            Report::Stepped { generation, number, .. }
+                if generation == current && number == rank.next_step =>
+            {
+                rank.next_step += 1;
+            }
+            Report::Measured(measurement) => self.on_measured(slot, measurement),
+            Report::Failed { during, failure } => self.on_failure(slot, during, &failure),
+            // It is about a generation or a model that has since been replaced.
+            _ => {}
+        }
+    }
+
+    fn on_opened(&mut self, slot: usize, runtime: &Runtime) {
+        if runtime.device != self.ranks[slot].device {
+            let other = match &runtime.device {
+                Device::Cpu { threads } => format!("the CPU with {}", count(*threads, "thread")),
+                Device::Cuda { uuid } => uuid.clone(),
+            };
+            let text = format!("{} opened another device: {other}", self.name(slot));
+            return self.halt(Halt::Configuration(text));
+        }
+        for library in &runtime.libraries {
+            tracing::debug!(rank = slot, "runs on {library}");
+        }
+        let rank = &mut self.ranks[slot];
+        (rank.process, rank.has_opened, rank.unseen_by_nvml) = (Process::Up, true, None);
+    }
+
+    fn on_measured(&mut self, slot: usize, measurement: Measurement) {
+        let Some(own) = self.measuring.iter_mut().find(|(asked, _)| *asked == slot) else { return };
+        own.1 = Some(measurement);
+        if let Some(all) = self.measuring.iter().map(|(_, answer)| *answer).collect() {
+            self.measuring.clear();
+            self.actions.push(Action::Measured(all));
+        }
+    }
+
+    fn on_stepped(&mut self, slot: usize, number: u64, sampled: Vec<Sampled>) {
+        let expected = self.ranks[slot].next_step;
+        let mut plans = self.deployment.iter().flat_map(|deployment| &deployment.plan.ranks);
+        let Some(samples) = plans.find(|plan| plan.slot == slot).map(|plan| plan.samples) else {
+            return self.on_garbled(slot, "it answered a step of a group that it is not in");
+        };
+        let step = self.steps.iter_mut().find(|step| step.number == number && number == expected);
+        let Some(step) = step else {
+            let what = format!("answered step {number} when step {expected} was due");
+            return self.replace(slot, &what, Suspicion::Itself);
+        };
+        // A task that got no token would wait for it under no deadline.
+        let answers =
+            if step.is_stroke { !sampled.is_empty() } else { samples && !step.is_release };
+        let due = if answers { &step.tasks[..] } else { &[] };
+        if !sampled.iter().map(|sampled| &sampled.task).eq(due) {
+            return self.on_garbled(slot, &format!("it answered step {number} for other tasks"));
+        }
+        if step.sampled.is_empty() || step.is_stroke {
+            step.sampled.extend(sampled);
+        } else if !sampled.is_empty() && step.sampled != sampled {
+            let text = format!("{} sampled other tokens than its peers", self.name(slot));
+            return self.rejoin_unexplained(text);
+        }
+        self.ranks[slot].next_step += 1;
+
+        let members = self.members();
+        if members.iter().all(|&slot| self.ranks[slot].next_step > number)
+            && let Some(step) = self.steps.pop_front()
+        {
+            if step.is_release {
+                members.iter().for_each(|&slot| self.ranks[slot].own_deaths = 0);
+            }
+            self.actions.push(Action::Stepped(step.sampled));
+        }
+    }
+}

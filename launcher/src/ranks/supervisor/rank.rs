@@ -1,0 +1,142 @@
+//! What the supervisor knows of one slot: a state for each of a rank's three lifetimes.
+
+use std::time::Instant;
+
+use crynux_protocol::message::Device;
+use crynux_protocol::plan::Numerics;
+
+use crate::ranks::host::Observation;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Process {
+    /// There is none. The next may start at this time, once a plan needs it.
+    Down {
+        until: Instant,
+    },
+    /// NVML is being asked whether the card is there and the last process's memory is free.
+    Probing,
+    Starting,
+    Up,
+    /// It has been killed, and has not exited yet.
+    Dying,
+    /// Its machine is lost, and may return.
+    Away,
+    Lost,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Seat {
+    Out,
+    Joining,
+    Joined,
+    Leaving,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Shard {
+    Empty,
+    Loading { ticket: u64 },
+    Loaded { ticket: u64, bytes: u64 },
+}
+
+#[derive(Clone, Debug)]
+pub struct Rank {
+    pub device: Device,
+    /// `None` on the launcher's own.
+    pub machine: Option<String>,
+    /// Why its machine is lost, while it is.
+    pub absence: Option<String>,
+    pub process: Process,
+    /// Those that its latest process was started for, which set NCCL's variables.
+    pub numerics: Numerics,
+    pub seat: Seat,
+    pub shard: Shard,
+    /// The first step of the generation that it has not finished.
+    pub next_step: u64,
+    pub seen: Observation,
+    /// When it last did some work, or was last given some.
+    pub last_progress: Instant,
+    pub last_heartbeat: Instant,
+    /// Whether any process has ever opened the device.
+    pub has_opened: bool,
+    /// Since when the card is being waited for, after a process on it has ended.
+    pub vacated: Option<Instant>,
+    /// What NVML said if it could not tell about the card, until a process has opened it again.
+    pub unseen_by_nvml: Option<String>,
+    /// Processes lost since the group last served.
+    pub failures: u32,
+    /// Processes that died by themselves, under no client's task, since the slot last saw a task to its end.
+    pub own_deaths: u32,
+    /// Processes ever started, but for those that only changed the numerics.
+    pub spawned: u32,
+}
+
+impl Rank {
+    pub fn new(device: Device, now: Instant) -> Self {
+        Self {
+            device,
+            machine: None,
+            absence: None,
+            process: Process::Down { until: now },
+            numerics: Numerics::Reference,
+            seat: Seat::Out,
+            shard: Shard::Empty,
+            next_step: 0,
+            seen: Observation::default(),
+            last_progress: now,
+            last_heartbeat: now,
+            has_opened: false,
+            vacated: None,
+            unseen_by_nvml: None,
+            failures: 0,
+            own_deaths: 0,
+            spawned: 0,
+        }
+    }
+
+    pub fn is_alive(&self) -> bool {
+        matches!(self.process, Process::Starting | Process::Up)
+    }
+
+    pub fn is_free(&self) -> bool {
+        self.process == Process::Up && self.seat == Seat::Out
+    }
+
+    /// Whether it is starting, leaving or ending, which have deadlines even outside a plan.
+    pub fn is_in_transit(&self) -> bool {
+        matches!(self.process, Process::Probing | Process::Starting | Process::Dying)
+            || self.seat == Seat::Leaving
+    }
+
+    pub fn restart_clocks(&mut self, now: Instant) {
+        (self.last_progress, self.last_heartbeat) = (now, now);
+    }
+
+    /// Everything that the process held goes with it.
+    pub fn set_process(&mut self, process: Process, now: Instant) {
+        (self.process, self.seat, self.shard) = (process, Seat::Out, Shard::Empty);
+        self.seen = Observation::default();
+        self.restart_clocks(now);
+    }
+
+    pub fn observe(&mut self, seen: Observation, now: Instant) {
+        if seen.progress.ticks != self.seen.progress.ticks {
+            self.last_progress = now;
+        }
+        if seen.progress.heartbeats != self.seen.progress.heartbeats {
+            self.last_heartbeat = now;
+        }
+        self.seen = seen;
+    }
+
+    /// What it was doing, for a message.
+    pub fn activity(&self) -> &'static str {
+        match (self.process, self.seat, self.shard) {
+            (Process::Starting, ..) => "while starting",
+            (_, _, Shard::Loading { .. }) => "while loading",
+            (_, Seat::Joining, _) => "while joining the group",
+            (_, Seat::Leaving, _) => "while leaving the group",
+            _ => "while idle",
+        }
+    }
+}

@@ -1,0 +1,295 @@
+//! The supervisor's state, and the ways in.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use crynux_protocol::measure::{Measurement, Question};
+use crynux_protocol::message::{Command, Device, Generation};
+use crynux_protocol::step::{Sampled, Step, TaskId, Work};
+
+use super::faults::Incident;
+use super::rank::{Process, Rank, Shard};
+use super::restarts::PendingRestart;
+use super::standing::History;
+use super::{Action, Deployment, Halt, RestartBudget};
+use crate::ranks::host::{HostEvent, Observation, Transport};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    /// How long a step may go without progress. Every other deadline is a multiple of it.
+    pub step_timeout: Duration,
+    pub max_restarts: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Phase {
+    /// There is no model.
+    Empty,
+    /// Waiting until every rank of the plan runs and has left the last generation.
+    Gathering,
+    /// Rank 0 is making the id.
+    Inviting,
+    Joining,
+    Loading,
+    Serving,
+    Halted,
+}
+
+/// A step that some rank has not finished.
+#[derive(Clone, Debug)]
+pub(super) struct Outstanding {
+    pub number: u64,
+    pub tasks: Vec<TaskId>,
+    /// Of a prefill, which gets more time.
+    pub prompt_tokens: usize,
+    pub is_release: bool,
+    /// A rank takes these in as they come, while it still runs earlier steps.
+    pub has_pixels: bool,
+    /// Whether any rank may answer with something, or with nothing.
+    pub is_stroke: bool,
+    /// From the first rank that sampled.
+    pub sampled: Vec<Sampled>,
+}
+
+pub struct Supervisor {
+    pub(super) limits: Limits,
+    /// By slot.
+    pub(super) ranks: Vec<Rank>,
+    pub(super) phase: Phase,
+    pub(super) deployment: Option<Arc<Deployment>>,
+    /// Counts deployments.
+    pub(super) ticket: u64,
+    pub(super) generation: Generation,
+    pub(super) next_step: u64,
+    /// Kept after an interruption, so that a late exit can still be laid at a task's door.
+    pub(super) steps: VecDeque<Outstanding>,
+    /// The slots that have been asked to measure something, with their answers so far.
+    pub(super) measuring: Vec<(usize, Option<Measurement>)>,
+    pub(super) is_timed: bool,
+    /// What ended the last generation, until the next one starts.
+    pub(super) incident: Option<Incident>,
+    pub(super) first_failure: Option<String>,
+    pub(super) transport: Transport,
+    /// Whether a group has ever passed its link check.
+    pub(super) links_proven: bool,
+    pub(super) budget: RestartBudget,
+    pub(super) pending_restarts: Vec<PendingRestart>,
+    pub(super) restarts: u32,
+    pub(super) history: History,
+    pub(super) now: Instant,
+    pub(super) last_tick: Instant,
+    pub(super) actions: Vec<Action>,
+}
+
+impl Supervisor {
+    pub fn new(devices: impl IntoIterator<Item = Device>, limits: Limits, now: Instant) -> Self {
+        Self {
+            limits,
+            ranks: devices.into_iter().map(|device| Rank::new(device, now)).collect(),
+            phase: Phase::Empty,
+            deployment: None,
+            ticket: 0,
+            generation: 0,
+            next_step: 0,
+            steps: VecDeque::new(),
+            measuring: Vec::new(),
+            is_timed: false,
+            incident: None,
+            first_failure: None,
+            transport: Transport::default(),
+            links_proven: false,
+            budget: RestartBudget::new(limits.max_restarts),
+            pending_restarts: Vec::new(),
+            restarts: 0,
+            history: History::default(),
+            now,
+            last_tick: now,
+            actions: Vec::new(),
+        }
+    }
+
+    /// Replaces the model or its plan. Only other numerics may need new processes.
+    pub fn deploy(&mut self, deployment: Arc<Deployment>, now: Instant) -> Vec<Action> {
+        self.transition(now, |this| {
+            this.withdraw();
+            this.end_ranks_of_other_numerics(&deployment.plan);
+            (this.deployment, this.phase) = (Some(deployment), Phase::Gathering);
+            this.ticket += 1;
+        })
+    }
+
+    /// Gives the group its next step. The phase must be [`Phase::Serving`].
+    pub fn step(&mut self, work: Work, now: Instant) -> Vec<Action> {
+        assert_eq!(self.phase, Phase::Serving);
+        self.transition(now, |this| {
+            if this.steps.is_empty() {
+                this.restart_clocks();
+            }
+            let (generation, number) = (this.generation, this.next_step);
+            this.next_step += 1;
+            this.steps.push_back(Outstanding {
+                number,
+                tasks: work.tasks(),
+                prompt_tokens: match &work {
+                    Work::Admit { job, .. } => job.rows * job.prompt.len(),
+                    _ => 0,
+                },
+                has_pixels: matches!(&work, Work::Admit { job, .. } if job.images.is_some()),
+                is_stroke: matches!(work, Work::Paint { .. }),
+                is_release: matches!(work, Work::Release(_)),
+                sampled: Vec::new(),
+            });
+            let plans = this.deployment.iter().flat_map(|deployment| &deployment.plan.ranks);
+            for (slot, embeds) in plans.map(|plan| (plan.slot, plan.embeds)).collect::<Vec<_>>() {
+                let work = if embeds { work.clone() } else { work.without_pixels() };
+                this.send(slot, Command::Step { generation, step: Step { number, work } });
+            }
+        })
+    }
+
+    /// Asks the ranks, unless they are measuring already. The phase must be [`Phase::Serving`].
+    pub fn measure(&mut self, question: Question, now: Instant) -> Vec<Action> {
+        assert_eq!(self.phase, Phase::Serving);
+        self.transition(now, |this| {
+            if this.is_measuring() {
+                return;
+            }
+            this.restart_clocks();
+            let asked = if question == Question::Ceilings { 1 } else { usize::MAX };
+            for slot in this.members().into_iter().take(asked) {
+                this.measuring.push((slot, None));
+                this.send(slot, Command::Measure(question));
+            }
+        })
+    }
+
+    /// A generation's graphs hold its stopwatch, so a change takes a new one.
+    pub fn set_timed(&mut self, is_timed: bool, now: Instant) -> Vec<Action> {
+        self.transition(now, |this| {
+            if std::mem::replace(&mut this.is_timed, is_timed) != is_timed {
+                this.interrupt();
+            }
+        })
+    }
+
+    /// Names the machine that a slot is on, if that is not the launcher's.
+    pub fn locate(&mut self, slot: usize, machine: Option<String>) {
+        self.ranks[slot].machine = machine;
+    }
+
+    pub fn handle(&mut self, slot: usize, event: HostEvent, now: Instant) -> Vec<Action> {
+        self.transition(now, |this| match event {
+            HostEvent::Report(report) if this.ranks[slot].is_alive() => {
+                this.on_report(slot, report)
+            }
+            HostEvent::Garbled(why) if this.ranks[slot].is_alive() => this.on_garbled(slot, &why),
+            HostEvent::Exited(exit) => this.on_exit(slot, &exit),
+            HostEvent::Probed(health) => this.on_probe(slot, health),
+            HostEvent::Departed(why) => this.on_departure(slot, why),
+            HostEvent::Returned { device, machine } => this.on_return(slot, device, machine),
+            HostEvent::Report(_) | HostEvent::Garbled(_) => {}
+        })
+    }
+
+    /// Halts for a reason that the supervisor cannot see by itself.
+    pub fn give_up(&mut self, halt: Halt, now: Instant) -> Vec<Action> {
+        self.transition(now, |this| this.halt(halt))
+    }
+
+    /// Checks every deadline. Call it several times a second while [`Self::is_waiting`].
+    pub fn tick(&mut self, seen: Vec<(usize, Observation)>, now: Instant) -> Vec<Action> {
+        self.transition(now, |this| this.watch(seen))
+    }
+
+    /// Whether any deadline is running. An idle group needs no ticks.
+    pub fn is_waiting(&self) -> bool {
+        match self.phase {
+            Phase::Halted => false,
+            Phase::Empty | Phase::Serving => {
+                !self.steps.is_empty()
+                    || self.is_measuring()
+                    || self.ranks.iter().any(Rank::is_in_transit)
+            }
+            _ => true,
+        }
+    }
+
+    pub fn phase(&self) -> Phase {
+        self.phase
+    }
+
+    pub fn deployment(&self) -> Option<&Arc<Deployment>> {
+        self.deployment.as_ref()
+    }
+
+    pub fn restarts(&self) -> u32 {
+        self.restarts
+    }
+
+    pub fn transport(&self) -> Transport {
+        self.transport
+    }
+
+    pub fn is_lost(&self, slot: usize) -> bool {
+        self.ranks[slot].process == Process::Lost
+    }
+
+    /// The bytes of weights that the slot's rank holds.
+    pub fn weight_bytes(&self, slot: usize) -> u64 {
+        match self.ranks[slot].shard {
+            Shard::Loaded { bytes, .. } => bytes,
+            _ => 0,
+        }
+    }
+
+    pub(super) fn transition(
+        &mut self,
+        now: Instant,
+        change: impl FnOnce(&mut Self),
+    ) -> Vec<Action> {
+        if self.phase != Phase::Halted {
+            if !self.is_waiting() {
+                self.last_tick = now;
+            }
+            self.now = now;
+            change(self);
+            // Before `advance`, which may settle an incident at once.
+            self.history.is_recovering |= self.incident.is_some();
+            self.advance();
+            self.history.note(self.phase, &self.actions);
+        }
+        std::mem::take(&mut self.actions)
+    }
+
+    pub(super) fn is_measuring(&self) -> bool {
+        !self.measuring.is_empty()
+    }
+
+    /// The plan's slots, by rank.
+    pub(super) fn members(&self) -> Vec<usize> {
+        let plans = self.deployment.iter().flat_map(|deployment| &deployment.plan.ranks);
+        plans.map(|plan| plan.slot).collect()
+    }
+
+    pub(super) fn send(&mut self, slot: usize, command: Command) {
+        self.actions.push(Action::Send { slot, command });
+    }
+
+    pub(super) fn restart_clocks(&mut self) {
+        for slot in self.members() {
+            self.ranks[slot].restart_clocks(self.now);
+        }
+    }
+
+    /// `rank 2 (GPU-9f3c1a2b)`. A rank is named by its slot, which outlasts any plan.
+    pub(super) fn name(&self, slot: usize) -> String {
+        let Rank { device, machine, .. } = &self.ranks[slot];
+        let device = match device {
+            Device::Cpu { .. } => "CPU",
+            Device::Cuda { uuid } => uuid.get(..12).unwrap_or(uuid),
+        };
+        let machine = machine.as_ref().map(|name| format!(" on {name}")).unwrap_or_default();
+        format!("rank {slot} ({device}){machine}")
+    }
+}

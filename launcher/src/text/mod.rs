@@ -1,0 +1,6 @@
+//! Language and vision-language models: from a conversation to a job, and from tokens to a reply.
+
+pub mod llm;
+pub mod prompt;
+pub mod reply;
+pub mod vision_input;

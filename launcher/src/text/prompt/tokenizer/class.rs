@@ -1,0 +1,112 @@
+//! Which of transformers' tokenizer classes a model gets. Most ignore much of `tokenizer.json`.
+
+use std::path::Path;
+
+use serde_json::Value;
+
+use super::TokenizerError;
+use crate::text::prompt::JsonObject;
+
+/// Hub repositories whose `tokenizer.json` transformers trusts over their declared class.
+const TRUSTED_REPOSITORIES: [&str; 2] =
+    ["models--deepseek-ai--deepseek-r1-distill-", "models--deepseek-ai--deepseek-coder-"];
+const END_OF_TEXT: &str = "<|endoftext|>";
+
+/// What decides how text is cut and joined, where the two disagree.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Trust {
+    /// The class that the configuration names, as in transformers. Some models name a wrong one.
+    Class,
+    /// `tokenizer.json`.
+    File,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Class {
+    /// `TokenizersBackend`: the file as it is.
+    AsSaved,
+    Gpt2,
+    Qwen2,
+    Qwen35,
+    Llama,
+    Gemma,
+}
+
+impl Class {
+    /// `model` is `config.json`, and `config` is `tokenizer_config.json`.
+    pub fn choose(
+        folder: &Path,
+        model: &JsonObject,
+        config: &JsonObject,
+    ) -> Result<Self, TokenizerError> {
+        let code = config.get("auto_map");
+        if code.is_some_and(|code| code.is_array() || !code["AutoTokenizer"].is_null()) {
+            return Err(TokenizerError::Unsupported("its own Python code (auto_map)".into()));
+        }
+        if is_trusted(folder) {
+            return Ok(Self::AsSaved);
+        }
+        let declared = text(config, "tokenizer_class").or(text(model, "tokenizer_class"));
+        let declared = declared.map(|name| name.trim_end_matches("Fast"));
+        Ok(match (text(model, "model_type"), declared) {
+            (Some("mistral" | "phi3" | "smolvlm"), _) => Self::AsSaved,
+            (Some("qwen2"), _)
+            | (Some("qwen3" | "qwen3_moe" | "qwen2_5_vl" | "qwen3_vl"), None)
+            | (_, Some("Qwen2Tokenizer")) => Self::Qwen2,
+            (Some("qwen3_5" | "qwen3_5_moe"), None) | (_, Some("Qwen3_5Tokenizer")) => Self::Qwen35,
+            (Some("gpt2"), None) | (_, Some("GPT2Tokenizer")) => Self::Gpt2,
+            (Some("gemma3" | "gemma3_text"), None) | (_, Some("GemmaTokenizer")) => Self::Gemma,
+            (_, Some("LlamaTokenizer")) => Self::Llama,
+            (_, None | Some("TokenizersBackend" | "PreTrainedTokenizer" | "BloomTokenizer")) => {
+                Self::AsSaved
+            }
+            (_, Some(other)) => {
+                return Err(TokenizerError::Unsupported(format!("the class {other}")));
+            }
+        })
+    }
+
+    /// The special tokens that hold when the files do not mention them.
+    pub fn default_tokens(self) -> &'static [(&'static str, &'static str)] {
+        match self {
+            Self::AsSaved => &[],
+            Self::Gpt2 => &[
+                ("bos_token", END_OF_TEXT),
+                ("eos_token", END_OF_TEXT),
+                ("unk_token", END_OF_TEXT),
+            ],
+            Self::Qwen2 | Self::Qwen35 => &[
+                ("eos_token", END_OF_TEXT),
+                ("unk_token", END_OF_TEXT),
+                ("pad_token", END_OF_TEXT),
+            ],
+            Self::Gemma => &[
+                ("bos_token", "<bos>"),
+                ("eos_token", "<eos>"),
+                ("unk_token", "<unk>"),
+                ("pad_token", "<pad>"),
+                ("mask_token", "<mask>"),
+            ],
+            Self::Llama => &[("bos_token", "<s>"), ("eos_token", "</s>"), ("unk_token", "<unk>")],
+        }
+    }
+}
+
+/// Whether transformers would honour `fix_mistral_regex` for a large vocabulary of this model.
+pub fn may_patch_regex(model: &JsonObject) -> bool {
+    text(model, "transformers_version").is_none_or(|version| {
+        version.starts_with("4.") && text(model, "model_type") == Some("mistral")
+    })
+}
+
+/// transformers goes by the hub id, which a cached model has in its path:
+/// `models--<org>--<name>/snapshots/<commit>`.
+fn is_trusted(folder: &Path) -> bool {
+    let repository = folder.ancestors().nth(2).and_then(Path::file_name).unwrap_or_default();
+    let repository = repository.to_string_lossy().to_lowercase();
+    TRUSTED_REPOSITORIES.iter().any(|prefix| repository.starts_with(prefix))
+}
+
+fn text<'a>(object: &'a JsonObject, key: &str) -> Option<&'a str> {
+    object.get(key).and_then(Value::as_str)
+}

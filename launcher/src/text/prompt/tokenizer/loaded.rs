@@ -1,0 +1,189 @@
+//! The loaded tokenizer: text to tokens and back.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use crynux_protocol::job::Token;
+use serde_json::json;
+use tokenizers::{DecoderWrapper, ModelWrapper};
+
+use super::build::build;
+use super::files::{read_text, unreadable};
+use super::settings::{Settings, processor_template};
+use super::{Speller, TokenizerError, Trust};
+use crate::text::prompt::{ChatTemplates, JsonObject};
+
+/// `fix_mistral_regex` only applies to vocabularies larger than this.
+const PATCHED_VOCABULARY: usize = 100_000;
+const FORCE_CLEAN_UP: &str =
+    "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output";
+/// Text that loses its spaces in transformers' clean-up, in the order it is applied.
+const CLEANED_UP: [&str; 10] =
+    [" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're"];
+/// Encoding takes hundreds of bytes for each of the text's, so a long one is first counted in pieces.
+const PIECE_BYTES: usize = 64 << 10;
+/// Far more tokens than a cut adds.
+const TOKENS_PER_CUT: usize = 64;
+
+/// Clones share one vocabulary.
+#[derive(Clone)]
+pub struct Tokenizer {
+    backend: Arc<tokenizers::Tokenizer>,
+    templates: Option<Arc<ChatTemplates>>,
+    named_tokens: Arc<JsonObject>,
+    eos_token: Option<Token>,
+    cleans_up: bool,
+    spelling: Spelling,
+    context: usize,
+}
+
+/// How tokens spell text, which decides how early a stream can show it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Spelling {
+    /// Each character of a token stands for one byte.
+    Bytes,
+    /// Tokens are text with `▁` for a space, or one byte as `<0x0A>`.
+    Pieces,
+    /// Later tokens may change earlier text.
+    Other,
+}
+
+pub struct Encoded {
+    pub plain: Vec<Token>,
+    /// With the tokens that the tokenizer puts around any text, such as BOS.
+    pub with_special: Vec<Token>,
+}
+
+impl Tokenizer {
+    pub fn load(folder: &Path, trust: Trust) -> Result<Self, TokenizerError> {
+        let mut settings = Settings::load(folder, trust)?;
+        let path = folder.join("tokenizer.json");
+        let json = read_text(&path)?.ok_or_else(|| TokenizerError::Missing(path.clone()))?;
+        let backend = build(&json, &mut settings).map_err(|error| unreadable(&path, error))?;
+        if settings.patches_regex && backend.get_vocab_size(true) > PATCHED_VOCABULARY {
+            return Err(TokenizerError::Unsupported("fix_mistral_regex".into()));
+        }
+        let eos = settings.named.iter().find(|(name, _)| name == "eos_token");
+        let is_bpe = matches!(backend.get_model(), ModelWrapper::BPE(_));
+        let cleans_up = !is_bpe || settings.flag(FORCE_CLEAN_UP) == Some(true);
+        Ok(Self {
+            templates: settings.chat_templates(folder)?.map(Arc::new),
+            named_tokens: Arc::new(settings.named_texts()),
+            eos_token: eos.and_then(|(_, token)| backend.token_to_id(&token.content)),
+            cleans_up,
+            spelling: backend
+                .get_decoder()
+                .filter(|_| !cleans_up)
+                .map_or(Spelling::Other, spelling),
+            backend: Arc::new(backend),
+            context: usize::MAX,
+        })
+    }
+
+    /// Has it refuse, cheaply, a text that is surely longer than this many tokens.
+    pub fn with_context(self, context: usize) -> Self {
+        Self { context, ..self }
+    }
+
+    pub fn chat_templates(&self) -> Option<&ChatTemplates> {
+        self.templates.as_deref()
+    }
+
+    /// Those of the vision model's processor in `folder`.
+    pub fn processor_templates(
+        &self,
+        folder: &Path,
+    ) -> Result<Option<ChatTemplates>, TokenizerError> {
+        let lone = |source| {
+            ChatTemplates::new(
+                [("default".into(), source)].into(),
+                false,
+                (*self.named_tokens).clone(),
+            )
+        };
+        Ok(processor_template(folder)?.map(lone))
+    }
+
+    /// The tokenizer's one end token. A model's generation config may list others.
+    pub fn eos_token(&self) -> Option<Token> {
+        self.eos_token
+    }
+
+    pub fn spelling(&self) -> Spelling {
+        self.spelling
+    }
+
+    pub fn speller(&self) -> Speller {
+        Speller::new(self.backend.clone())
+    }
+
+    /// Never truncates or pads.
+    pub fn encode(&self, text: &str) -> Result<Encoded, TokenizerError> {
+        let failed = |_| TokenizerError::Failed("encode");
+        if text.len() > PIECE_BYTES && text.len() / 2 > self.context {
+            let (mut rest, mut at_least) = (text, 0);
+            while !rest.is_empty() {
+                let piece;
+                (piece, rest) = rest.split_at(rest.floor_char_boundary(PIECE_BYTES));
+                let tokens = self.backend.encode_fast(piece, false).map_err(failed)?.len();
+                at_least += tokens.saturating_sub(TOKENS_PER_CUT);
+                if at_least > self.context {
+                    return Err(TokenizerError::TooLong(self.context));
+                }
+            }
+        }
+        let encoding = self.backend.encode_fast(text, false).map_err(failed)?;
+        let plain = encoding.get_ids().to_vec();
+        let encoding = self.backend.post_process(encoding, None, true).map_err(failed)?;
+        Ok(Encoded { plain, with_special: encoding.get_ids().to_vec() })
+    }
+
+    /// With special tokens, unless the text already starts with BOS.
+    pub fn encode_once(&self, text: &str) -> Result<Vec<Token>, TokenizerError> {
+        let bos = self.named_tokens.get("bos_token").and_then(|bos| bos.as_str());
+        let Encoded { plain, with_special } = self.encode(text)?;
+        Ok(if bos.is_some_and(|bos| text.starts_with(bos)) { plain } else { with_special })
+    }
+
+    /// Skips special tokens and unknown ids. Broken UTF-8 becomes U+FFFD.
+    pub fn decode(&self, tokens: &[Token]) -> Result<String, TokenizerError> {
+        let mut text =
+            self.backend.decode(tokens, true).map_err(|_| TokenizerError::Failed("decode"))?;
+        if self.cleans_up {
+            for spaced in CLEANED_UP {
+                text = text.replace(spaced, spaced.trim());
+            }
+        }
+        Ok(text)
+    }
+
+    pub fn entry(&self, token: Token) -> Option<String> {
+        self.backend.id_to_token(token)
+    }
+
+    /// A token's entry in the vocabulary, unless decoding skips it.
+    pub fn piece(&self, token: Token) -> Option<String> {
+        let added = self.backend.get_added_vocabulary();
+        self.entry(token).filter(|piece| !added.is_special_token(piece))
+    }
+}
+
+fn spelling(decoder: &DecoderWrapper) -> Spelling {
+    if matches!(decoder, DecoderWrapper::ByteLevel(_)) {
+        return Spelling::Bytes;
+    }
+    let description = serde_json::to_value(decoder).unwrap_or_default();
+    let pieces = [
+        json!({"type": "Replace", "pattern": {"String": "▁"}, "content": " "}),
+        json!({"type": "ByteFallback"}),
+        json!({"type": "Fuse"}),
+    ];
+    match description["decoders"].as_array().and_then(|stages| stages.strip_prefix(&pieces)) {
+        Some([]) => Spelling::Pieces,
+        // Results are stripped anyway, so dropping leading spaces changes nothing.
+        Some([last]) if last["type"] == "Strip" && last["content"] == " " && last["stop"] == 0 => {
+            Spelling::Pieces
+        }
+        _ => Spelling::Other,
+    }
+}

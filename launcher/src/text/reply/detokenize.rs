@@ -1,0 +1,157 @@
+//! An answer's text, all at once or as its tokens arrive.
+
+use std::mem;
+
+use crynux_protocol::job::Token;
+
+use crate::text::prompt::python::is_space;
+use crate::text::prompt::{Spelling, Tokenizer, TokenizerError, fallback_byte, spelled_byte};
+
+/// The tokens decoded in one call, with both ends stripped as Python does.
+pub fn answer_text(tokenizer: &Tokenizer, tokens: &[Token]) -> Result<String, TokenizerError> {
+    Ok(tokenizer.decode(tokens)?.trim_matches(is_space).into())
+}
+
+/// Gives out [`answer_text`] in pieces, each as soon as no later token can change it.
+pub struct TextStream {
+    tokenizer: Tokenizer,
+    /// Bytes that later ones may still complete, or spoil.
+    bytes: Vec<u8>,
+    /// Every token, for a tokenizer whose text is only certain at the end.
+    tokens: Vec<Token>,
+    /// Spaces that are dropped if nothing follows them.
+    spaces: String,
+    started: bool,
+    is_verbatim: bool,
+}
+
+impl TextStream {
+    pub fn new(tokenizer: &Tokenizer) -> Self {
+        let (bytes, tokens, spaces) = Default::default();
+        Self {
+            tokenizer: tokenizer.clone(),
+            bytes,
+            tokens,
+            spaces,
+            started: false,
+            is_verbatim: false,
+        }
+    }
+
+    /// Keeps the spaces at both ends.
+    pub fn verbatim(tokenizer: &Tokenizer) -> Self {
+        Self { is_verbatim: true, ..Self::new(tokenizer) }
+    }
+
+    /// Returns the text that is now certain, which is often none.
+    pub fn push(&mut self, token: Token) -> Result<String, TokenizerError> {
+        let Some(piece) = self.tokenizer.piece(token) else { return Ok(String::new()) };
+        let text = match (self.tokenizer.spelling(), fallback_byte(&piece)) {
+            (Spelling::Bytes, _) => {
+                let bytes: Option<Vec<u8>> = piece.chars().map(spelled_byte).collect();
+                self.bytes.extend(bytes.unwrap_or_else(|| piece.into_bytes()));
+                self.take_whole_characters()
+            }
+            (Spelling::Pieces, Some(byte)) => {
+                self.bytes.push(byte);
+                String::new()
+            }
+            (Spelling::Pieces, None) => self.take_byte_run() + &piece.replace('▁', " "),
+            (Spelling::Other, _) => {
+                self.tokens.push(token);
+                String::new()
+            }
+        };
+        Ok(self.strip(&text))
+    }
+
+    /// Returns the rest of the text.
+    pub fn finish(mut self) -> Result<String, TokenizerError> {
+        let text = match self.tokenizer.spelling() {
+            Spelling::Bytes => String::from_utf8_lossy(&self.bytes).into_owned(),
+            Spelling::Pieces => self.take_byte_run(),
+            Spelling::Other => self.tokenizer.decode(&self.tokens)?,
+        };
+        Ok(self.strip(&text))
+    }
+
+    fn take_whole_characters(&mut self) -> String {
+        let tail = self.bytes.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
+        let is_unfinished = str::from_utf8(tail).is_err_and(|error| error.error_len().is_none());
+        let whole = self.bytes.len() - if is_unfinished { tail.len() } else { 0 };
+        String::from_utf8_lossy(self.bytes.drain(..whole).as_slice()).into_owned()
+    }
+
+    /// One bad byte turns every byte of its run into U+FFFD, so a run waits for its end.
+    fn take_byte_run(&mut self) -> String {
+        String::from_utf8(mem::take(&mut self.bytes))
+            .unwrap_or_else(|broken| "\u{fffd}".repeat(broken.as_bytes().len()))
+    }
+
+    fn strip(&mut self, text: &str) -> String {
+        if self.is_verbatim {
+            return text.into();
+        }
+        let text = if self.started { text } else { text.trim_start_matches(is_space) };
+        let (body, spaces) = text.split_at(text.trim_end_matches(is_space).len());
+        if body.is_empty() {
+            self.spaces.push_str(spaces);
+            return String::new();
+        }
+        self.started = true;
+        mem::replace(&mut self.spaces, spaces.into()) + body
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+    use serde_json::json;
+
+    use super::*;
+    use crate::text::prompt::fixtures::{self, bytes};
+
+    fn pieces(tokenizer: &Tokenizer, tokens: &[Token]) -> Vec<String> {
+        let mut stream = TextStream::new(tokenizer);
+        let mut pieces: Vec<_> = tokens.iter().map(|&token| stream.push(token).unwrap()).collect();
+        pieces.push(stream.finish().unwrap());
+        pieces
+    }
+
+    #[test]
+    fn text_comes_as_soon_as_it_is_certain() {
+        let mut tokens = bytes(" a é\u{1c}🚀");
+        tokens.pop();
+        let expected = ["", "a", "", "", " é", "", "", "", "", "\u{1c}\u{fffd}"];
+        assert_eq!(pieces(&fixtures::byte_level(json!({})), &tokens), expected);
+
+        let tokens = [fixtures::SPACED_A, 0xc3, 0xa9, fixtures::SPACED_A];
+        assert_eq!(pieces(&fixtures::pieces(json!({})), &tokens), ["a", "", "", "é a", ""]);
+    }
+
+    #[test]
+    fn joined_pieces_equal_the_whole_text() {
+        let tokenizers =
+            [fixtures::byte_level(json!({})), fixtures::pieces(json!({})), fixtures::words()];
+        let spellings = tokenizers.each_ref().map(Tokenizer::spelling);
+        assert_eq!(spellings, [Spelling::Bytes, Spelling::Pieces, Spelling::Other]);
+        let run = prop_oneof![
+            (0..256_u32).prop_map(|byte| vec![byte]),
+            (0..8_u32).prop_map(|word| vec![word]),
+            (256..266_u32).prop_map(|token| vec![token]),
+            prop::sample::select(
+                &[" ", "\n", "\u{1f}", "\u{3000}", "é", "漢", "🚀", "\u{fffd}"][..]
+            )
+            .prop_map(bytes),
+        ];
+        let config =
+            ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::with_cases(1000) };
+        proptest!(config, |(runs in prop::collection::vec(run, 0..12))| {
+            let tokens = runs.concat();
+            for tokenizer in &tokenizers {
+                prop_assert_eq!(pieces(tokenizer, &tokens).concat(), answer_text(tokenizer, &tokens).unwrap());
+            }
+        });
+    }
+}

@@ -1,0 +1,186 @@
+//! Divides a call into its parameters, or gives up where a value might hold another's text.
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+use serde_json::Value;
+
+use super::schema;
+use crate::text::reply::lexer::{PARAMETER_END, Tag, name_in};
+
+/// Also begins the tags of other XML, and misspelt ones.
+const ANY_OPENER: &str = "<parameter";
+
+/// A tag's place in the call.
+#[derive(Clone, Debug)]
+pub(super) struct Mark {
+    pub tag: Tag,
+    pub span: Range<usize>,
+    pub starts_line: bool,
+    /// Only whitespace lies between it and the tag before.
+    pub follows_tag: bool,
+}
+
+impl Mark {
+    pub fn ends_line(&self, text: &str) -> bool {
+        text[self.span.end..].starts_with(['\r', '\n'])
+    }
+
+    fn name<'a>(&self, text: &'a str) -> &'a str {
+        name_in(&text[self.span.clone()])
+    }
+}
+
+/// What an opening tag inside a value is taken for.
+#[derive(Clone, Copy, PartialEq)]
+enum Opener {
+    /// Part of the value, which also holds its closing tag.
+    Nested,
+    /// The next parameter, after a closing tag was left out.
+    Next,
+}
+
+struct Parameter<'a> {
+    key: &'a str,
+    value: &'a str,
+    /// The tags in the value.
+    marks: &'a [Mark],
+    is_closed: bool,
+}
+
+/// The arguments as JSON. `text` ends with the last parameter, and `marks` begin with the first.
+pub(super) fn parse(text: &str, marks: &[Mark], schema: &Value) -> Option<String> {
+    let parameters = Some(split(text, marks, Opener::Nested))
+        .filter(|all| all.iter().all(|it| it.is_closed))
+        .or_else(|| Some(split(text, marks, Opener::Next)).filter(|it| is_repaired(it, schema)))?;
+    let (mut given, mut members) = (HashMap::new(), Vec::new());
+    for &Parameter { key, value, .. } in &parameters {
+        match given.insert(key, value) {
+            None => {
+                members.push(format!("{}: {}", Value::from(key), schema::typed(key, value, schema)))
+            }
+            Some(earlier) if earlier == value => {}
+            Some(_) => return None,
+        }
+    }
+    let is_absent = |key: &str| schema["properties"].get(key).is_some() && !given.contains_key(key);
+    let is_in_doubt = parameters.iter().any(|it| it.may_hold_another(text, schema, is_absent));
+    (!is_in_doubt).then(|| format!("{{{}}}", members.join(", ")))
+}
+
+fn split<'a>(text: &'a str, marks: &'a [Mark], opener: Opener) -> Vec<Parameter<'a>> {
+    let parameter = |open: usize, close: usize, is_closed| {
+        let end = marks.get(close).map_or(text.len(), |mark| mark.span.start);
+        let value = &text[marks[open].span.end..end];
+        // The template puts a value on lines of its own; any other whitespace belongs to it.
+        let value = value.strip_prefix('\n').unwrap_or(value);
+        let value = value.strip_suffix('\n').unwrap_or(value);
+        Parameter { key: marks[open].name(text), value, marks: &marks[open + 1..close], is_closed }
+    };
+    let can_close = can_close(text, marks);
+    let (mut parameters, mut open, mut depth) = (Vec::new(), None, 0);
+    for (at, mark) in marks.iter().enumerate() {
+        let Some(first) = open else {
+            open = (mark.tag == Tag::Parameter).then_some(at);
+            continue;
+        };
+        let is_outside_prose = mark.starts_line || !marks[first].ends_line(text);
+        let is_repeat = at == first + 1 && mark.follows_tag;
+        match mark.tag {
+            Tag::Parameter if is_repeat && mark.name(text) == marks[first].name(text) => {
+                open = Some(at);
+            }
+            Tag::Parameter if is_outside_prose && opener == Opener::Nested => depth += 1,
+            Tag::Parameter if is_outside_prose => {
+                parameters.push(parameter(first, at, false));
+                open = Some(at);
+            }
+            Tag::ParameterEnd if depth > 0 => depth -= 1,
+            Tag::ParameterEnd if can_close[at] => {
+                let candidate = parameter(first, at, true);
+                let closes = match marks.get(at + 1) {
+                    // The tag is doubled, unless the value ends with one of its own.
+                    Some(next) if next.tag == Tag::ParameterEnd => {
+                        is_outside_prose
+                            && !mark.follows_tag
+                            && !candidate.value.contains(ANY_OPENER)
+                    }
+                    Some(next) => is_outside_prose || next.starts_line || next.ends_line(text),
+                    None => true,
+                };
+                if closes {
+                    parameters.push(candidate);
+                    open = None;
+                }
+            }
+            _ => {}
+        }
+    }
+    parameters.extend(open.map(|first| parameter(first, marks.len(), false)));
+    parameters
+}
+
+/// For each mark, whether only `</parameter>` lies between it and the next parameter or the end.
+fn can_close(text: &str, marks: &[Mark]) -> Vec<bool> {
+    let mut can = vec![false; marks.len()];
+    for (at, mark) in marks.iter().enumerate().rev() {
+        can[at] = match marks.get(at + 1) {
+            None => mark.span.end == text.len(),
+            Some(next) if next.tag == Tag::ParameterEnd => next.follows_tag && can[at + 1],
+            Some(next) => next.follows_tag && next.tag == Tag::Parameter,
+        };
+    }
+    can
+}
+
+/// Whether missing closing tags are all that is wrong.
+fn is_repaired(parameters: &[Parameter], schema: &Value) -> bool {
+    let is_known = |key| schema["properties"].as_object().is_none_or(|all| all.contains_key(key));
+    let has_stray_tag = |it: &Parameter| {
+        it.marks
+            .iter()
+            .any(|mark| mark.starts_line || (!it.is_closed && mark.tag == Tag::ParameterEnd))
+    };
+    parameters.windows(2).all(|pair| pair[0].is_closed || is_known(pair[1].key))
+        && !parameters.iter().any(|it| has_stray_tag(it) || it.has_misspelt_end())
+}
+
+impl Parameter<'_> {
+    /// Whether it lacks `</parameter>`, and ends by closing something that it has not opened.
+    fn has_misspelt_end(&self) -> bool {
+        let Some((before, tag)) = self.value.trim_end().rsplit_once("</") else { return false };
+        let name = tag.split(|c: char| !c.is_alphanumeric()).next().unwrap_or_default();
+        let is_last = !tag.trim_end_matches('>').contains(['>', '\n']);
+        !self.is_closed && is_last && !before.contains(&format!("<{name}"))
+    }
+
+    /// `is_absent` tells the tool's parameters that the call does not give.
+    fn may_hold_another(
+        &self,
+        text: &str,
+        schema: &Value,
+        is_absent: impl Fn(&str) -> bool,
+    ) -> bool {
+        if self.marks.iter().any(|mark| mark.tag == Tag::Parameter && is_absent(mark.name(text))) {
+            return true;
+        }
+        let lacks_one = || {
+            let declared = schema["properties"].as_object().into_iter().flat_map(|all| all.keys());
+            let later = declared.map(String::as_str).skip_while(|&key| key != self.key);
+            let required =
+                schema["required"].as_array().into_iter().flatten().filter_map(Value::as_str);
+            later.chain(required).any(&is_absent)
+        };
+        let Some((before, after)) = self.value.split_once(PARAMETER_END) else {
+            // The next opening tag may be misspelt, and then its closing tag was taken for ours.
+            return self.value.lines().any(|line| line.starts_with(ANY_OPENER)) && lacks_one();
+        };
+        // After a closing tag that closes nothing, an opening tag may be missing or misspelt.
+        let is_outside_prose = before.ends_with('\n') || after.starts_with('\n');
+        let is_followed = !after.trim().is_empty() && !after.trim_start().starts_with("</");
+        if !is_outside_prose || before.contains(ANY_OPENER) || !is_followed {
+            return false;
+        }
+        after.trim_start().starts_with(ANY_OPENER) || lacks_one()
+    }
+}

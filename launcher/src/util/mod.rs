@@ -1,0 +1,9 @@
+//! Files, processes and units. Nothing here knows of models or ranks.
+
+pub mod atomic_file;
+pub mod digests;
+pub mod os;
+pub mod process;
+pub mod python_json;
+pub mod text_file;
+pub mod units;

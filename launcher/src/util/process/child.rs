@@ -1,0 +1,243 @@
+//! Child processes that cannot outlive the launcher, and whose output is always drained.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::io::{self, PipeReader, Read};
+use std::os::fd::{AsFd, RawFd};
+use std::os::unix::process::ExitStatusExt;
+use std::process::{Command, Stdio};
+use std::sync::{Arc, Condvar, LazyLock, Mutex, MutexGuard, PoisonError, mpsc};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use super::out_of_memory::Ledger;
+use super::{Exit, lines};
+use crate::util::os::{self, Pid};
+
+const LAST_LINES: usize = 3;
+const LAST_LINE_CHARS: usize = 300;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Output {
+    Stdout,
+    Stderr,
+}
+
+/// Every child that is not reaped yet. Only these numbers are ever signalled.
+struct Registry {
+    living: BTreeSet<Pid>,
+    /// Children whose exit is still being attended to.
+    watched: usize,
+    closing: bool,
+    memory_kills: Ledger,
+}
+
+static REGISTRY: Mutex<Registry> = Mutex::new(Registry {
+    living: BTreeSet::new(),
+    watched: 0,
+    closing: false,
+    memory_kills: Ledger::new(),
+});
+static CHILD_ENDED: Condvar = Condvar::new();
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub struct Child(Pid);
+
+impl Child {
+    /// Starts `command`, with the descriptors `keep` left open in it. `on_line` gets its output
+    /// line by line, endings included; a line that is very long or slow comes in pieces. `on_exit`
+    /// runs last, and gets `None` if the launcher itself is ending.
+    pub fn spawn(
+        mut command: Command,
+        keep: &[RawFd],
+        on_line: impl Fn(Output, &[u8]) + Send + Sync + 'static,
+        on_exit: impl FnOnce(Option<Exit>) + Send + 'static,
+    ) -> io::Result<Self> {
+        crate::ranks::host::withhold_secrets(&mut command);
+        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        os::bind_to_this_thread(&mut command, keep.to_vec());
+        let (ended, running) = io::pipe()?;
+        let mut registry = lock(&REGISTRY);
+        if registry.closing {
+            drop(registry);
+            // A signal is ending the launcher, and an error would race it for the exit code.
+            loop {
+                thread::park();
+            }
+        }
+        let kills_before = os::out_of_memory_kills().unwrap_or(0);
+        let mut process = spawn_from_lasting_thread(command)?;
+        let pid = process.id() as Pid;
+        registry.living.insert(pid);
+        registry.watched += 1;
+        drop(registry);
+
+        let drain = Arc::new(Drain { on_line, ended, last_lines: Mutex::default() });
+        let readers = [
+            process.stdout.take().map(|pipe| drain.follow(pipe, Output::Stdout)),
+            process.stderr.take().map(|pipe| drain.follow(pipe, Output::Stderr)),
+        ];
+        thread::spawn(move || {
+            os::await_exit(pid);
+            let mut registry = lock(&REGISTRY);
+            // Whatever it started goes with it.
+            os::signal_group(pid, libc::SIGKILL);
+            let status = process.wait().unwrap_or_else(|_| ExitStatusExt::from_raw(libc::SIGKILL));
+            registry.living.remove(&pid);
+            let closing = registry.closing;
+            let out_of_memory = status.signal() == Some(libc::SIGKILL)
+                && os::out_of_memory_kills()
+                    .is_some_and(|kills| registry.memory_kills.claim(kills_before, kills));
+            drop(registry);
+
+            drop(running);
+            readers.into_iter().flatten().for_each(|reader| drop(reader.join()));
+            let last_lines = lock(&drain.last_lines).drain(..).collect();
+            on_exit((!closing).then_some(Exit { status, out_of_memory, last_lines }));
+            lock(&REGISTRY).watched -= 1;
+            CHILD_ENDED.notify_all();
+        });
+        Ok(Self(pid))
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.0 as u32
+    }
+
+    /// Asks its process group to end, even if it is stopped.
+    pub fn terminate(&self) {
+        self.signal(libc::SIGTERM);
+        self.signal(libc::SIGCONT);
+    }
+
+    pub fn kill(&self) {
+        self.signal(libc::SIGKILL);
+    }
+
+    pub fn await_exit(&self, deadline: Instant) {
+        let patience = deadline.saturating_duration_since(Instant::now());
+        let is_living = |registry: &mut Registry| registry.living.contains(&self.0);
+        drop(CHILD_ENDED.wait_timeout_while(lock(&REGISTRY), patience, is_living));
+    }
+
+    fn signal(&self, signal: i32) {
+        let registry = lock(&REGISTRY);
+        if registry.living.contains(&self.0) {
+            os::signal_group(self.0, signal);
+        }
+    }
+
+    /// Whether a signal or a debugger has stopped it.
+    pub fn is_stopped(&self) -> bool {
+        os::status_field(self.0, "State").is_some_and(|state| state.starts_with(['T', 't']))
+    }
+
+    pub fn peak_resident_bytes(&self) -> Option<u64> {
+        Some(os::status_field(self.0, "VmHWM")?.strip_suffix(" kB")?.parse::<u64>().ok()? << 10)
+    }
+}
+
+/// The parent-death signal fires when the spawning thread ends, so one that never does spawns all.
+fn spawn_from_lasting_thread(command: Command) -> io::Result<std::process::Child> {
+    type Request = (Command, mpsc::Sender<io::Result<std::process::Child>>);
+    static SPAWNER: LazyLock<mpsc::Sender<Request>> = LazyLock::new(|| {
+        let (spawner, requests) = mpsc::channel::<Request>();
+        thread::spawn(move || {
+            for (mut command, reply) in requests {
+                let _ = reply.send(command.spawn());
+            }
+        });
+        spawner
+    });
+    let (reply, spawned) = mpsc::channel();
+    let _ = SPAWNER.send((command, reply));
+    spawned.recv().map_err(io::Error::other)?
+}
+
+struct Drain<F> {
+    on_line: F,
+    /// Closes when the child has exited.
+    ended: PipeReader,
+    last_lines: Mutex<VecDeque<String>>,
+}
+
+impl<F: Fn(Output, &[u8]) + Send + Sync + 'static> Drain<F> {
+    fn follow(
+        self: &Arc<Self>,
+        pipe: impl Read + AsFd + Send + 'static,
+        output: Output,
+    ) -> JoinHandle<()> {
+        let drain = self.clone();
+        thread::spawn(move || {
+            lines::follow(pipe, drain.ended.as_fd(), |line| {
+                (drain.on_line)(output, line);
+                drain.remember(String::from_utf8_lossy(line).trim());
+            });
+        })
+    }
+
+    fn remember(&self, line: &str) {
+        if line.is_empty() || line.starts_with("DEBUG ") {
+            return;
+        }
+        let mut last_lines = lock(&self.last_lines);
+        if last_lines.len() == LAST_LINES {
+            last_lines.pop_front();
+        }
+        last_lines.push_back(line.chars().take(LAST_LINE_CHARS).collect());
+    }
+}
+
+/// Sends every child `signal`, lets no new one start, and waits at most `patience` for their end.
+pub(super) fn end_all(signal: i32, patience: Duration) {
+    let mut registry = lock(&REGISTRY);
+    registry.closing = true;
+    for &pid in &registry.living {
+        os::signal_group(pid, signal);
+        os::signal_group(pid, libc::SIGCONT);
+    }
+    drop(CHILD_ENDED.wait_timeout_while(registry, patience, |registry| registry.watched > 0));
+}
+
+/// Reaps the orphans that the first process of a container inherits.
+pub(super) fn reap_adopted() {
+    loop {
+        let registry = lock(&REGISTRY);
+        match os::any_zombie() {
+            None => return,
+            Some(pid) if !registry.living.contains(&pid) => os::reap(pid),
+            // One of ours, which its own thread is about to reap, hides any others.
+            Some(_) => {
+                drop(registry);
+                thread::sleep(Duration::from_millis(1));
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::path::Path;
+
+    use super::*;
+
+    #[test]
+    fn a_child_outlives_the_thread_that_asked_for_it() {
+        let (exits, exited) = mpsc::channel();
+        let asker = thread::spawn(move || {
+            let mut command = Command::new("sleep");
+            command.arg("600");
+            let child = Child::spawn(command, &[], |_, _| {}, move |exit| drop(exits.send(exit)));
+            (child.unwrap(), Path::new("/proc/thread-self").canonicalize().unwrap())
+        });
+        let (child, asker) = asker.join().unwrap();
+        // The kernel sends the parent-death signal before it forgets the thread.
+        while asker.exists() {
+            thread::yield_now();
+        }
+        child.terminate();
+        assert_eq!(exited.recv().unwrap().unwrap().status.signal(), Some(libc::SIGTERM));
+    }
+}

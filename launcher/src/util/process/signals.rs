@@ -1,0 +1,87 @@
+//! Ending on a signal, and the duties of a container's first process.
+
+use std::io;
+use std::sync::{Mutex, OnceLock};
+use std::time::{Duration, Instant};
+
+use libc::{SIGCHLD, SIGHUP, SIGINT, SIGKILL, SIGTERM};
+use signal_hook::iterator::Signals;
+
+use super::child;
+use crate::util::os;
+
+/// With the wait after the kill, this stays under five seconds.
+pub const GRACE: Duration = Duration::from_secs(3);
+const KILL_WAIT: Duration = Duration::from_secs(1);
+/// `timeout` signals a process and then its group, which is one request and not two.
+const ECHO: Duration = Duration::from_millis(100);
+
+/// With the exit code that follows it.
+static DRAIN: OnceLock<(Box<dyn Fn() + Send + Sync>, i32)> = OnceLock::new();
+
+static HOOKS: OnceLock<SignalHooks> = OnceLock::new();
+
+pub struct SignalHooks {
+    /// Runs just before the children get the signal.
+    pub pass_on: fn(i32),
+    pub before_exit: fn(),
+}
+
+/// From now on SIGTERM first runs `drain`, while the children live, and then exits with 0.
+pub fn drain_on_sigterm(drain: impl Fn() + Send + Sync + 'static) {
+    let _ = DRAIN.set((Box::new(drain), 0));
+}
+
+/// The same, but the exit is still that of a signal.
+pub fn linger_on_sigterm(wait: impl Fn() + Send + Sync + 'static) {
+    let _ = DRAIN.set((Box::new(wait), 128 + SIGTERM));
+}
+
+/// From now on SIGTERM, SIGINT and SIGHUP end every child and exit with 128 plus the signal's
+/// number. A second one exits at once.
+pub fn handle_signals(hooks: SignalHooks) -> io::Result<()> {
+    let _ = HOOKS.set(hooks);
+    let mut signals = Signals::new([SIGTERM, SIGINT])?;
+    // `nohup` has asked for it to be ignored.
+    if !os::is_ignored(SIGHUP) {
+        signals.add_signal(SIGHUP)?;
+    }
+    let is_init = std::process::id() == 1;
+    if is_init {
+        signals.add_signal(SIGCHLD)?;
+    }
+    std::thread::spawn(move || {
+        let mut first: Option<(i32, Instant)> = None;
+        // A shell that made way for the launcher may have left it children that ended earlier.
+        if is_init {
+            child::reap_adopted();
+        }
+        for signal in &mut signals {
+            if signal == SIGCHLD {
+                child::reap_adopted();
+            } else if let Some((earlier, at)) = first {
+                if signal != earlier || at.elapsed() > ECHO {
+                    child::end_all(SIGKILL, Duration::ZERO);
+                    os::exit_now(128 + signal);
+                }
+            } else {
+                first = Some((signal, Instant::now()));
+                std::thread::spawn(move || end_on(signal));
+            }
+        }
+    });
+    Ok(())
+}
+
+/// Ends the process as a first `signal` does. If one has come already, it waits for that end.
+pub fn end_on(signal: i32) -> ! {
+    static ENDING: Mutex<()> = Mutex::new(());
+    let _only_one = ENDING.lock();
+    let drain = DRAIN.get().filter(|_| signal == SIGTERM);
+    drain.inspect(|(drain, _)| drain());
+    HOOKS.get().inspect(|hooks| (hooks.pass_on)(signal));
+    child::end_all(signal, GRACE);
+    child::end_all(SIGKILL, KILL_WAIT);
+    HOOKS.get().inspect(|hooks| (hooks.before_exit)());
+    os::exit_now(drain.map_or(128 + signal, |&(_, code)| code))
+}

@@ -1,0 +1,89 @@
+//! Text files as people save them: UTF-8 with or without a byte-order mark, or UTF-16 with one.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::Path;
+
+use crate::util::units::Bytes;
+
+#[derive(Debug, thiserror::Error)]
+pub enum TextError {
+    #[error(transparent)]
+    Io(#[from] io::Error),
+    #[error("it is over the limit of {0}")]
+    TooLarge(Bytes),
+    #[error("it is not UTF-8 or UTF-16 text; save it as UTF-8")]
+    Encoding,
+}
+
+/// Reads a file of at most `limit` bytes.
+pub fn read(path: &Path, limit: u64) -> Result<String, TextError> {
+    read_from(File::open(path)?, limit)
+}
+
+/// Like [`read`], with `-` for standard input.
+pub fn read_argument(path: &Path, limit: u64) -> Result<String, TextError> {
+    if path == Path::new("-") { read_from(io::stdin(), limit) } else { read(path, limit) }
+}
+
+/// A byte-order mark, which [`read`] drops and Python does not.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mark {
+    Utf8,
+    Utf16,
+}
+
+/// `None` for a file with no mark, or one that cannot be read.
+pub fn mark(path: &Path) -> Option<Mark> {
+    let mut start = [0; 3];
+    File::open(path).ok()?.read_exact(&mut start).ok()?;
+    match start {
+        [0xEF, 0xBB, 0xBF] => Some(Mark::Utf8),
+        [0xFF, 0xFE, _] | [0xFE, 0xFF, _] => Some(Mark::Utf16),
+        _ => None,
+    }
+}
+
+fn read_from(source: impl Read, limit: u64) -> Result<String, TextError> {
+    let mut bytes = Vec::new();
+    if source.take(limit + 1).read_to_end(&mut bytes)? as u64 > limit {
+        return Err(TextError::TooLarge(Bytes(limit)));
+    }
+    decode(bytes)
+}
+
+pub fn decode(bytes: Vec<u8>) -> Result<String, TextError> {
+    let text = match bytes.as_slice() {
+        [0xEF, 0xBB, 0xBF, rest @ ..] => String::from_utf8(rest.to_vec()).ok(),
+        [0xFF, 0xFE, rest @ ..] => from_utf16(rest, u16::from_le_bytes),
+        [0xFE, 0xFF, rest @ ..] => from_utf16(rest, u16::from_be_bytes),
+        _ => String::from_utf8(bytes).ok(),
+    };
+    text.ok_or(TextError::Encoding)
+}
+
+fn from_utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Option<String> {
+    let (pairs, []) = bytes.as_chunks() else { return None };
+    char::decode_utf16(pairs.iter().copied().map(unit)).collect::<Result<_, _>>().ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn marks_choose_the_encoding_and_are_dropped() {
+        let marked = "\u{feff}é🚀";
+        let little: Vec<u8> = marked.encode_utf16().flat_map(u16::to_le_bytes).collect();
+        let big: Vec<u8> = marked.encode_utf16().flat_map(u16::to_be_bytes).collect();
+        for bytes in [marked.as_bytes(), "é🚀".as_bytes(), &little, &big] {
+            assert_eq!(read_from(bytes, 100).unwrap(), "é🚀");
+        }
+    }
+
+    #[test]
+    fn other_encodings_and_endless_input_are_refused() {
+        assert!(matches!(read_from(&b"caf\xe9"[..], 100), Err(TextError::Encoding)));
+        assert!(matches!(read_from(io::repeat(b' '), 100), Err(TextError::TooLarge(_))));
+    }
+}

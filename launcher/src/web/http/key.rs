@@ -1,0 +1,112 @@
+//! The API key, from an option, a variable or a file. No error quotes it.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use sha2::{Digest, Sha256};
+
+use crate::util::text_file::{self, TextError};
+
+pub const KEY_VARIABLE: &str = "CRYNUX_LAUNCH_API_KEY";
+/// Proxies commonly refuse a header of more than 8 KiB.
+const LONGEST_KEY: usize = 4096;
+const FILE_LIMIT: u64 = 64 << 10;
+
+#[derive(clap::Args, Clone)]
+pub struct KeyOptions {
+    /// Require "Authorization: Bearer KEY". The variable keeps it out of the process list
+    // clap would quote a value that it refuses, so it checks nothing.
+    #[arg(long, env = KEY_VARIABLE, value_name = "KEY", hide_env_values = true)]
+    api_key: Option<OsString>,
+
+    /// Holds the API key, in place of --api-key
+    #[arg(
+        long,
+        env = "CRYNUX_LAUNCH_API_KEY_FILE",
+        value_name = "FILE",
+        conflicts_with = "api_key"
+    )]
+    api_key_file: Option<PathBuf>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum KeyError {
+    #[error("cannot read --api-key-file {}: {cause}", path.display())]
+    File { path: PathBuf, cause: TextError },
+    #[error("the key in {place} {flaw}")]
+    Unusable { place: String, flaw: Flaw },
+}
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Flaw {
+    #[error("is empty; give --api-key one that `openssl rand -hex 32` makes")]
+    Empty,
+    #[error("has more than one line, which no HTTP header can carry")]
+    Lines,
+    #[error("cannot go in an HTTP header: its character {0} is not printable ASCII")]
+    Character(usize),
+    #[error("cannot go in an HTTP header: it has more than {LONGEST_KEY} characters")]
+    TooLong,
+}
+
+/// Only its hash is kept. How long two hashes take to compare tells nothing of the key.
+#[derive(Clone)]
+pub struct ApiKey([u8; 32]);
+
+impl KeyOptions {
+    pub fn read(&self) -> Result<Option<ApiKey>, KeyError> {
+        let (text, place) = match (&self.api_key, &self.api_key_file) {
+            (Some(key), _) => {
+                (key.to_string_lossy().into_owned(), format!("--api-key or {KEY_VARIABLE}"))
+            }
+            (None, Some(path)) => {
+                let text = text_file::read(path, FILE_LIMIT)
+                    .map_err(|cause| KeyError::File { path: path.clone(), cause })?;
+                (text, format!("--api-key-file {}", path.display()))
+            }
+            (None, None) => return Ok(None),
+        };
+        ApiKey::parse(&text).map(Some).map_err(|flaw| KeyError::Unusable { place, flaw })
+    }
+}
+
+impl ApiKey {
+    /// A header's value has no white space at its ends, and a file often ends in a newline.
+    pub fn parse(text: &str) -> Result<Self, Flaw> {
+        let key = text.trim();
+        match key.chars().position(|it| !(' '..='~').contains(&it)) {
+            Some(_) if key.contains(['\n', '\r']) => Err(Flaw::Lines),
+            Some(index) => Err(Flaw::Character(index + 1)),
+            None if key.is_empty() => Err(Flaw::Empty),
+            None if key.len() > LONGEST_KEY => Err(Flaw::TooLong),
+            None => Ok(Self(Sha256::digest(key).into())),
+        }
+    }
+
+    pub fn is(&self, given: &str) -> bool {
+        <[u8; 32]>::from(Sha256::digest(given.trim())) == self.0
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_key_is_what_a_header_can_carry() {
+        assert!(ApiKey::parse(" \tmy key~\r\n\r\n").unwrap().is("my key~"));
+        assert!(ApiKey::parse(&"k".repeat(LONGEST_KEY)).is_ok());
+        for (text, flaw) in [
+            ("", Flaw::Empty),
+            (" \u{a0}\r\n", Flaw::Empty),
+            ("one\ntwo", Flaw::Lines),
+            ("clé", Flaw::Character(3)),
+            ("key\u{200b}", Flaw::Character(4)),
+            ("k\0e\0y\0", Flaw::Character(2)),
+            ("\x7f", Flaw::Character(1)),
+            (&"k".repeat(LONGEST_KEY + 1), Flaw::TooLong),
+        ] {
+            assert_eq!(ApiKey::parse(text).err(), Some(flaw), "{text:?}");
+        }
+    }
+}

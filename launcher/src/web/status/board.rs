@@ -1,0 +1,184 @@
+//! Where a front end posts what it does.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, Weak};
+use std::time::{Duration, Instant};
+
+use super::hardware::Hardware;
+use super::ledger::{Ledger, shortened};
+use super::snapshot::{PlanView, Snapshot, State};
+use super::{Entry, lock};
+use crate::devices::{DeviceOptions, Machine};
+use crate::engine::{Engine, Model, Seating, Status, Unanswered, Watcher};
+use crate::planner::PlanOptions;
+use crate::ranks::supervisor::Deployment;
+
+/// How long the engine's thread may take to answer.
+const PATIENCE: Duration = Duration::from_secs(2);
+
+/// Its memory is bounded, and it keeps neither an engine nor a model alive.
+#[derive(Clone)]
+pub struct Board(Arc<Shared>);
+
+struct Shared {
+    opened: Instant,
+    hardware: Hardware,
+    offered: Vec<String>,
+    pipelines: Mutex<Vec<String>>,
+    is_draining: AtomicBool,
+    is_failing: AtomicBool,
+    names: Mutex<Vec<(Weak<Seating>, String)>>,
+    watcher: Mutex<Option<(u64, Watcher)>>,
+    /// Held while the engine is asked, so that it gets one question at a time.
+    answer: Mutex<Answer>,
+    ledger: Arc<Mutex<Ledger>>,
+}
+
+#[derive(Clone)]
+struct Answer {
+    asked: Instant,
+    status: Result<Status, Unanswered>,
+    /// Counts the engines that have been watched: a node starts one after another.
+    engine: u64,
+    earlier_restarts: u32,
+    restarts: u32,
+}
+
+impl Board {
+    /// `models` are what the try-it box offers. With none the page is read-only.
+    pub fn new(
+        devices: &DeviceOptions,
+        plan: &PlanOptions,
+        machine: Option<&Machine>,
+        models: Vec<String>,
+    ) -> Self {
+        let opened = Instant::now();
+        let status = Err(Unanswered::Stopped);
+        let answer = Answer { asked: opened, status, engine: 0, earlier_restarts: 0, restarts: 0 };
+        Self(Arc::new(Shared {
+            opened,
+            hardware: Hardware::survey(devices, machine, plan.allows_tensor_parallel()),
+            offered: models,
+            pipelines: Mutex::default(),
+            is_draining: AtomicBool::new(false),
+            is_failing: AtomicBool::new(false),
+            names: Mutex::default(),
+            watcher: Mutex::default(),
+            answer: Mutex::new(answer),
+            ledger: Arc::new(Mutex::new(Ledger::new())),
+        }))
+    }
+
+    /// Shows this engine in place of any earlier one.
+    pub fn watch(&self, engine: &Engine) {
+        let mut watcher = lock(&self.0.watcher);
+        let number = watcher.as_ref().map_or(0, |(number, _)| number + 1);
+        *watcher = Some((number, engine.watcher()));
+    }
+
+    /// What to call the model while it is resident.
+    pub fn name_model<D>(&self, model: &Model<D>, name: &str) {
+        let (mut names, model) = (lock(&self.0.names), Arc::downgrade(model.seating()));
+        names.retain(|(other, _)| other.strong_count() > 0 && !other.ptr_eq(&model));
+        names.push((model, shortened(name)));
+    }
+
+    /// Marks one of the offered models as an image pipeline.
+    pub fn offer_images(&self, model: &str) {
+        let mut pipelines = lock(&self.0.pipelines);
+        if !pipelines.iter().any(|known| known == model) {
+            pipelines.push(model.into());
+        }
+    }
+
+    pub fn set_draining(&self) {
+        self.0.is_draining.store(true, Ordering::Relaxed);
+    }
+
+    /// Whether none of the offered models can be loaded.
+    pub fn set_failing(&self, is_failing: bool) {
+        self.0.is_failing.store(is_failing, Ordering::Relaxed);
+    }
+
+    /// Counts a request that never became a task, by its HTTP status.
+    pub fn refused(&self, status: u16) {
+        lock(&self.0.ledger).refused(status);
+    }
+
+    /// `kind` is a word such as `chat`, which labels the task on the page and in the metrics.
+    pub fn begin(&self, model: &str, kind: &'static str) -> Entry {
+        Entry::begin(&self.0.ledger, model, kind)
+    }
+
+    /// Blocks while the engine is asked.
+    pub(super) fn state(&self) -> State {
+        self.state_of(&self.ask())
+    }
+
+    /// Blocks while the engine is asked.
+    pub(super) fn snapshot(&self) -> Snapshot {
+        let answer = self.ask();
+        let (state, status) = (self.state_of(&answer), answer.status.as_ref().ok());
+        let plan = status.and_then(|status| {
+            let deployment = status.deployment.as_ref()?;
+            Some(PlanView::new(status, deployment, self.name_of(deployment)))
+        });
+        let groups = status.iter().flat_map(|status| &status.groups);
+        Snapshot {
+            version: env!("CARGO_PKG_VERSION"),
+            uptime_seconds: self.0.opened.elapsed().as_secs(),
+            state,
+            ready: state.is_ready(),
+            restarts: answer.restarts,
+            last_fault: status.and_then(|status| status.last_fault.as_deref()).map(shortened),
+            models: self.0.offered.clone(),
+            image_models: lock(&self.0.pipelines).clone(),
+            machine: self.0.hardware.view(),
+            plan,
+            replicas: groups.map(|&group| State::of(Ok(group), false)).collect(),
+            tasks: lock(&self.0.ledger).view(),
+        }
+    }
+
+    fn state_of(&self, answer: &Answer) -> State {
+        let group = answer.status.as_ref().map(|status| status.state).map_err(|&why| why);
+        match State::of(group, self.0.is_draining.load(Ordering::Relaxed)) {
+            State::Idle | State::Starting | State::Serving | State::Swapping | State::Vacant
+                if self.0.is_failing.load(Ordering::Relaxed) =>
+            {
+                State::Failing
+            }
+            state => state,
+        }
+    }
+
+    /// Callers that wait together share the next answer, which is still newer than their call.
+    fn ask(&self) -> Answer {
+        let called = Instant::now();
+        let mut answer = lock(&self.0.answer);
+        let watcher = lock(&self.0.watcher).clone();
+        if let Some((engine, watcher)) = watcher.filter(|_| answer.asked <= called) {
+            if engine != answer.engine {
+                (answer.engine, answer.earlier_restarts) = (engine, answer.restarts);
+            }
+            (answer.asked, answer.status) = (Instant::now(), watcher.status(PATIENCE));
+            if let Ok(status) = &answer.status {
+                answer.restarts = answer.earlier_restarts + status.restarts;
+            }
+        }
+        answer.clone()
+    }
+
+    fn name_of(&self, deployment: &Deployment) -> Option<String> {
+        let names = lock(&self.0.names);
+        let find = |matches: &dyn Fn(&Deployment) -> bool| {
+            names
+                .iter()
+                .find(|(model, _)| model.upgrade().is_some_and(|model| matches(&model.deployment)))
+        };
+        // After the loss of a card the plan is no longer the model's own.
+        let found = find(&|model| std::ptr::eq(model, deployment))
+            .or_else(|| find(&|model| model.weights == deployment.weights));
+        found.map(|(_, name)| name.clone())
+    }
+}

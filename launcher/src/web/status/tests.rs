@@ -1,0 +1,91 @@
+use std::time::{Duration, Instant};
+
+use serde_json::{Value, json};
+
+use super::ledger::{LISTED_TASKS, LONGEST_TEXT};
+use super::snapshot::State;
+use super::{Board, metrics};
+use crate::devices::{DeviceKind, DeviceOptions, Machine};
+use crate::engine::Unanswered;
+use crate::ranks::supervisor::GroupState;
+
+fn board() -> Board {
+    let devices = DeviceOptions { device: DeviceKind::Cpu, ..Default::default() };
+    Board::new(
+        &devices,
+        &Default::default(),
+        Some(&Machine::discover(&devices).unwrap()),
+        Vec::new(),
+    )
+}
+
+fn tasks(board: &Board) -> Value {
+    json!(board.snapshot())["tasks"].take()
+}
+
+#[test]
+fn every_task_is_counted_once() {
+    let board = board();
+    let [good, bad, left, _running] = [(); 4].map(|()| board.begin("m", "chat"));
+    good.prompt_tokens(7);
+    let first = Instant::now() + Duration::from_secs(3600);
+    good.tokens_at(2, first);
+    good.tokens_at(6, first + Duration::from_secs(2));
+    good.succeed();
+    bad.fail("no room");
+    drop(left);
+    board.refused(429);
+
+    let recent = &tasks(&board)["recent"];
+    let states = [0, 1, 2, 3].map(|index| recent[index]["state"].as_str().unwrap());
+    assert_eq!(states, ["running", "cancelled", "failed", "succeeded"]);
+    assert_eq!(recent[2]["error"], "no room");
+    assert_eq!(recent[3]["tokens_per_s"], 3.0);
+
+    let text = metrics::render(&board.snapshot());
+    for sample in [
+        r#"tasks_total{kind="chat",outcome="succeeded"} 1"#,
+        r#"tasks_total{kind="chat",outcome="failed"} 1"#,
+        r#"tasks_total{kind="chat",outcome="cancelled"} 1"#,
+        "tasks_in_flight 1",
+        r#"requests_refused_total{code="429"} 1"#,
+        "prompt_tokens_total 7",
+        "generated_tokens_total 8",
+        r#"first_token_seconds_bucket{le="500"} 0"#,
+        r#"first_token_seconds_bucket{le="+Inf"} 1"#,
+        r#"task_duration_seconds_bucket{le="500"} 1"#,
+        "task_duration_seconds_count 1",
+    ] {
+        assert!(text.contains(&format!("\ncrynux_launch_{sample}\n")), "no {sample} in {text}");
+    }
+}
+
+#[test]
+fn what_is_kept_is_bounded() {
+    let (board, long) = (board(), "é".repeat(10 * LONGEST_TEXT));
+    (0..1000).for_each(|_| board.begin(&long, "chat").fail(&long));
+    let tasks = tasks(&board);
+    assert_eq!(tasks["failed"], 1000);
+    assert_eq!(tasks["recent"].as_array().unwrap().len(), LISTED_TASKS);
+    for field in ["model", "error"] {
+        assert_eq!(tasks["recent"][0][field], "é".repeat(LONGEST_TEXT) + "…");
+    }
+}
+
+#[test]
+fn a_swap_stays_ready_and_a_drain_never_is() {
+    use GroupState::*;
+    for group in [Unused, Starting, Serving, Swapping, Vacant, Recovering, Halted] {
+        let is_ready = [Serving, Swapping, Vacant].contains(&group);
+        assert_eq!(State::of(Ok(group), false).is_ready(), is_ready, "{group:?}");
+        assert!(!State::of(Ok(group), true).is_ready(), "{group:?}");
+    }
+    assert!(!State::of(Err(Unanswered::Late), false).is_ready());
+}
+
+#[test]
+fn a_label_cannot_end_its_line() {
+    let board = board();
+    board.begin("m", "a\"\\\nb").succeed();
+    assert!(metrics::render(&board.snapshot()).contains(r#"{kind="a\"\\\nb",outcome="#));
+}
