@@ -4,8 +4,9 @@ use anyhow::{Result, ensure};
 
 use super::options::Format;
 use crate::devices::DeviceOptions;
-use crate::engine::{RankProgram, parse_seconds};
+use crate::engine::RankProgram;
 use crate::frontends::doctor;
+use crate::util::units::parse_seconds;
 
 #[derive(clap::Args)]
 pub struct Args {

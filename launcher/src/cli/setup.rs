@@ -44,7 +44,7 @@ fn check(wanted: Option<&str>) -> Result<String> {
         );
     }
 
-    let answer = crate::ranks::host::withhold_secrets(&mut Command::new(&program))
+    let answer = crate::util::secrets::withhold_secrets(&mut Command::new(&program))
         .arg("--version")
         .output()?;
     let said = String::from_utf8_lossy(&[answer.stdout, answer.stderr].concat()).into_owned();

@@ -31,7 +31,7 @@ pub use card::Card;
 pub use details::{CardDetails, Driver, Pcie, Slowdown, inspect};
 pub use error::DeviceError;
 pub use machine::{Machine, Platform, Slot, card_uuids};
-pub use numa::{Cpus, Mask, NumaNode, numa_node};
+pub use numa::{Cpus, NumaNode, numa_node};
 pub use nvml::{CardHealth, probe_card};
 pub use options::{DeviceKind, DeviceOptions, MAX_RANKS, OtherMachine};
 pub use replicas::{Replicas, UnevenReplicas};

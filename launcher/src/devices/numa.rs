@@ -8,13 +8,12 @@ use std::sync::{Mutex, PoisonError};
 use nvml_wrapper::Device;
 use serde::{Serialize, Serializer};
 
+use crate::util::os::Mask;
+
 /// `NVML_AFFINITY_SCOPE_NODE`.
 const NODE_SCOPE: u32 = 0;
 
 static NODES: Mutex<BTreeMap<String, NumaNode>> = Mutex::new(BTreeMap::new());
-
-/// A bit for each of 1024 CPUs or nodes, as in the C library's `cpu_set_t`.
-pub type Mask = [u64; 16];
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct NumaNode {

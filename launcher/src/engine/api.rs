@@ -16,6 +16,7 @@ use super::{EngineError, Enough, Model, PictureSource, Seating, Status, Task, sc
 use crate::devices::Machine;
 use crate::ranks::cluster::Leader;
 use crate::ranks::supervisor::Halt;
+use crate::util::units::parse_seconds;
 
 const OTHER_ANSWER: &str = "a rank measured something else than it was asked to";
 
@@ -56,11 +57,6 @@ impl RankProgram {
     pub fn path(&self) -> PathBuf {
         self.rank_program.clone().unwrap_or_else(crate::ranks::install::find_rank_program)
     }
-}
-
-pub fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
-    let seconds = text.trim().parse().ok().filter(|seconds| (0.1..=86_400.0).contains(seconds));
-    seconds.map(Duration::from_secs_f64).ok_or("it must be a number of seconds from 0.1 to 86400")
 }
 
 /// The devices that an engine runs on.

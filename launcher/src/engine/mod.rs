@@ -23,7 +23,7 @@ mod transcript;
 
 pub use api::{
     Engine, EngineEvent, EngineOptions, Observer, RankProgram, Request, Residency, Site,
-    Unanswered, Watcher, parse_seconds,
+    Unanswered, Watcher,
 };
 pub use error::EngineError;
 pub use model::Model;

@@ -1,9 +1,13 @@
 //! Files, processes and units. Nothing here knows of models or ranks.
 
 pub mod atomic_file;
+mod cache_dir;
 pub mod digests;
 pub mod os;
 pub mod process;
 pub mod python_json;
+pub mod secrets;
 pub mod text_file;
 pub mod units;
+
+pub use cache_dir::cache_dir;

@@ -8,9 +8,10 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::time::Duration;
 
-use crate::devices::Mask;
-
 pub type Pid = libc::pid_t;
+
+/// A bit for each of 1024 CPUs or nodes, as in the C library's `cpu_set_t`.
+pub type Mask = [u64; 16];
 
 /// Gives the child its own process group, has the kernel kill it when the spawning *thread* ends,
 /// and leaves it no descriptor beyond the standard three and `keep`.

@@ -1,6 +1,7 @@
-//! Quantities in words.
+//! Sizes, counts and durations as text.
 
 use std::fmt;
+use std::time::Duration;
 
 /// A size that prints in binary units, as `nvidia-smi` does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -20,4 +21,9 @@ impl fmt::Display for Bytes {
 /// `1 rank`, `3 ranks`.
 pub fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+pub fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
+    let seconds = text.trim().parse().ok().filter(|seconds| (0.1..=86_400.0).contains(seconds));
+    seconds.map(Duration::from_secs_f64).ok_or("it must be a number of seconds from 0.1 to 86400")
 }

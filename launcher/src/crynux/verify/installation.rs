@@ -8,8 +8,8 @@ use std::sync::OnceLock;
 
 use nvml_wrapper::Nvml;
 
-use crate::ranks::host;
 use crate::util::digests::{self, Memo, UnreadableFile};
+use crate::util::secrets::withhold_secrets;
 
 const LIBRARIES: [&str; 6] = ["libtorch", "libc10", "libcu", "libnccl", "libnv", "libgomp"];
 /// Variables that choose kernels, or the order of a sum across cards.
@@ -34,9 +34,7 @@ impl Libtorch {
         let list = || {
             // As `ldd` does: the loader lists what it finds, and runs nothing.
             let mut loader = Command::new(rank_program);
-            host::withhold_secrets(&mut loader)
-                .env("LD_TRACE_LOADED_OBJECTS", "1")
-                .stdin(Stdio::null());
+            withhold_secrets(&mut loader).env("LD_TRACE_LOADED_OBJECTS", "1").stdin(Stdio::null());
             Ok(torch_libraries(&String::from_utf8_lossy(&loader.output()?.stdout)))
         };
         LINKED.get(rank_program, list).map(Self)

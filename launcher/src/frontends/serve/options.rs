@@ -69,7 +69,7 @@ pub struct Limits {
         env = "CRYNUX_LAUNCH_DRAIN_TIMEOUT",
         value_name = "SECONDS",
         default_value = "25",
-        value_parser = crate::engine::parse_seconds
+        value_parser = crate::util::units::parse_seconds
     )]
     pub drain_timeout: Duration,
 }

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use clap::builder::BoolishValueParser;
 
 use super::HubError;
-use crate::ranks::install;
+use crate::util::cache_dir;
 use crate::util::text_file;
 
 #[derive(clap::Args, Clone, Debug, Default)]
@@ -102,7 +102,7 @@ impl Settings {
 
         Ok(Settings {
             cache: std::path::absolute(&cache).unwrap_or(cache),
-            launcher_cache: install::cache(),
+            launcher_cache: cache_dir(),
             rehash_before: options.rehash_before,
             offline: options.offline || text(&["HF_HUB_OFFLINE"]).is_some_and(is_on),
             endpoint: endpoint.trim_end_matches('/').into(),

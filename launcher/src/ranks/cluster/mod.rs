@@ -22,7 +22,7 @@ pub use hosts::Hosts;
 pub use leader::{Leader, Member, Tidings, announce_drain, dismiss, pass_on};
 pub use libraries::Libraries;
 pub use message::{Attempt, Hello, News, Order, Purpose, Roster};
-pub use place::{ClusterOptions, Place, SECRET_VARIABLE};
+pub use place::{ClusterOptions, Place};
 pub use ranks::{RankDuty, RankSetup};
 pub use wire::Sender;
 

@@ -7,10 +7,9 @@ use std::time::Duration;
 
 use super::ClusterError;
 use super::handshake::PresharedKey;
+use crate::util::secrets::SECRET_VARIABLE;
 use crate::util::text_file;
 
-/// It has no option, which any user of the machine could read in the process list.
-pub const SECRET_VARIABLE: &str = "CRYNUX_LAUNCH_SECRET";
 const SHORTEST_SECRET: usize = 16;
 /// torchrun's own is 29500, and its agent keeps that.
 const DEFAULT_PORT: u16 = 29600;
@@ -41,7 +40,7 @@ pub struct ClusterOptions {
         env = "CRYNUX_LAUNCH_RENDEZVOUS_TIMEOUT",
         value_name = "SECONDS",
         default_value = "600",
-        value_parser = crate::engine::parse_seconds,
+        value_parser = crate::util::units::parse_seconds,
         hide_short_help = true
     )]
     rendezvous_timeout: Duration,

@@ -30,13 +30,6 @@ pub fn identity() -> (String, String) {
     ["hostname", "random/boot_id"].map(|name| read(name).unwrap_or_default().trim().into()).into()
 }
 
-/// No child needs them, and a child's environment ends up in crash reports and logs.
-pub fn withhold_secrets(command: &mut Command) -> &mut Command {
-    command
-        .env_remove(crate::ranks::cluster::SECRET_VARIABLE)
-        .env_remove(crate::web::http::KEY_VARIABLE)
-}
-
 pub fn shared_memory_warning() -> Option<String> {
     warn_if_small(Bytes(crate::util::os::free_bytes(c"/dev/shm")?))
 }

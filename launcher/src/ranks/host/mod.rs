@@ -7,5 +7,5 @@ mod link;
 mod ranks;
 
 pub use affinity::{allowed_cpus, pin_near, pinning};
-pub use environment::{Transport, identity, shared_memory_warning, withhold_secrets};
+pub use environment::{Transport, identity, shared_memory_warning};
 pub use ranks::{Host, HostEvent, Observation, Sighting};

@@ -8,7 +8,8 @@ use std::sync::mpsc;
 
 use anyhow::{Context, Result, ensure};
 
-use super::{BUILD, places, sources};
+use super::{BUILD, paths, sources};
+use crate::util::cache_dir;
 use crate::util::process::Child;
 
 /// Installs libtorch and this build's rank in the cache, unless `is_done` says that they are there.
@@ -16,19 +17,19 @@ pub fn install_rank(torch: Option<&str>, is_done: impl Fn() -> bool) -> Result<(
     if is_done() {
         return Ok(());
     }
-    let cache = places::cache().context("this user has no home; set CRYNUX_LAUNCH_HOME")?;
+    let cache = cache_dir().context("this user has no home; set CRYNUX_LAUNCH_HOME")?;
     let unwritable =
         || format!("cannot write to {}; set CRYNUX_LAUNCH_HOME to another folder", cache.display());
     let _turn = wait_for_turn(&cache).with_context(unwritable)?;
     if is_done() {
         return Ok(());
     }
-    let folder = places::rank_folder(&cache);
+    let folder = paths::rank_folder(&cache);
     let work = folder.with_extension("partial");
     sources::unpack(&work).with_context(unwritable)?;
 
     let mut script = Command::new("bash");
-    script.arg(work.join("scripts/install-rank")).arg(folder).arg(BUILD).args(places::packaged());
+    script.arg(work.join("scripts/install-rank")).arg(folder).arg(BUILD).args(paths::packaged());
     script.args(torch.map(|torch| format!("--torch={torch}")));
     script.env("CRYNUX_LAUNCH_HOME", &cache).env_remove("CRYNUX_LAUNCH_LIBTORCH");
     run(script)?;

@@ -55,7 +55,7 @@ impl Child {
         on_line: impl Fn(Output, &[u8]) + Send + Sync + 'static,
         on_exit: impl FnOnce(Option<Exit>) + Send + 'static,
     ) -> io::Result<Self> {
-        crate::ranks::host::withhold_secrets(&mut command);
+        crate::util::secrets::withhold_secrets(&mut command);
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
         os::bind_to_this_thread(&mut command, keep.to_vec());
         let (ended, running) = io::pipe()?;

@@ -5,9 +5,9 @@ use std::path::PathBuf;
 
 use sha2::{Digest, Sha256};
 
+use crate::util::secrets::KEY_VARIABLE;
 use crate::util::text_file::{self, TextError};
 
-pub const KEY_VARIABLE: &str = "CRYNUX_LAUNCH_API_KEY";
 /// Proxies commonly refuse a header of more than 8 KiB.
 const LONGEST_KEY: usize = 4096;
 const FILE_LIMIT: u64 = 64 << 10;

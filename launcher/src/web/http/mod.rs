@@ -14,5 +14,4 @@ mod tests;
 pub use access::{Access, AccessError, AccessOptions};
 pub use body_deadline::BodyDeadline;
 pub use error::{ApiError, json};
-pub use key::KEY_VARIABLE;
 pub use server::{BindError, Running, Server};

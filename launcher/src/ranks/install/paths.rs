@@ -1,15 +1,16 @@
 //! Where the rank may be.
 
 use std::env;
-use std::path::{self, PathBuf};
+use std::path::{Path, PathBuf};
 
 use super::BUILD;
+use crate::util::cache_dir;
 
 const RANK: &str = "crynux-rank";
 
 /// It may not exist yet.
 pub fn find_rank_program() -> PathBuf {
-    let installed = || Some(rank_folder(&cache()?).join(RANK));
+    let installed = || Some(rank_folder(&cache_dir()?).join(RANK));
     rank_beside_launcher().or_else(installed).unwrap_or_else(|| launcher().with_file_name(RANK))
 }
 
@@ -23,17 +24,8 @@ pub(super) fn packaged() -> Option<PathBuf> {
     folder.join(RANK).is_file().then_some(folder)
 }
 
-/// By the same rule as `scripts/setup`.
-pub fn cache() -> Option<PathBuf> {
-    let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-    let user_cache =
-        || variable("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")));
-    let chosen = variable("CRYNUX_LAUNCH_HOME");
-    path::absolute(chosen.or_else(|| Some(user_cache()?.join("crynux-launch")))?).ok()
-}
-
 /// One for each build, so that an upgrade leaves a running launcher its rank.
-pub(super) fn rank_folder(cache: &path::Path) -> PathBuf {
+pub(super) fn rank_folder(cache: &Path) -> PathBuf {
     cache.join(format!("rank-{BUILD}"))
 }
 
