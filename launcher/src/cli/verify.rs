@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use crynux_protocol::message::Device;
-use crynux_protocol::plan::Numerics;
 
 use super::options::{DTypeChoice, Format, Shared};
 use crate::crynux::delegate::DelegateSettings;
@@ -53,7 +52,7 @@ pub struct Args {
 pub fn main(args: &Args) -> Result<()> {
     let Shared { devices, plan, engine, hub } = &args.shared;
     ensure!(
-        plan.numerics() == Numerics::Reference,
+        plan.numerics().matches_transformers(),
         "invariant numerics never give the stock worker's bytes; drop --numerics"
     );
     let machine = Machine::discover(devices)?;

@@ -6,7 +6,7 @@ use super::Machine;
 
 /// NCCL sums in the order of its ring, which follows the cards' links. Two terms have one order.
 pub fn ring_moves_bits(numerics: Numerics, mode: Mode, world_size: usize) -> bool {
-    (numerics, mode) == (Numerics::Reference, Mode::TensorParallel) && world_size > 2
+    numerics.all_reduces(mode) && world_size > 2
 }
 
 impl Machine {

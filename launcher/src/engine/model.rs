@@ -109,7 +109,7 @@ impl Model {
             vision.places(&job.prompt, &images.pictures)?;
         }
         if job.sampling.beams.is_some() {
-            if self.plan().numerics == Numerics::Invariant {
+            if !self.plan().numerics.matches_transformers() {
                 return Err(EngineError::InvariantBeams);
             }
             let drawn_from = job.sampling.draw.map_or(0, |_| job.rows.saturating_mul(vocab));
@@ -139,10 +139,10 @@ impl Model {
         else {
             return None;
         };
-        let reach = match self.plan().numerics {
+        let reach = match self.plan().numerics.matches_transformers() {
             // transformers changes over in the middle of an answer, where ours then ends.
-            Numerics::Reference => job.prompt.len(),
-            Numerics::Invariant => job.cached_positions(),
+            true => job.prompt.len(),
+            false => job.cached_positions(),
         };
         job.is_long = reach > original_positions;
         (!job.is_long).then_some(original_positions)

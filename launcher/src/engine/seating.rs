@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use crynux_protocol::plan::{Mode, Numerics, Plan};
+use crynux_protocol::plan::{Mode, Plan};
 
 use crate::devices::Machine;
 use crate::planner::{self, ModeChoice, PlanError, PlanOptions};
@@ -62,7 +62,7 @@ impl Seating {
         // Fewer cards may suddenly divide the heads, and tensor parallel would move the bits.
         if first.mode == Mode::DeviceMap {
             options.mode = ModeChoice::DeviceMap;
-        } else if first.numerics == Numerics::Invariant {
+        } else if first.numerics.is_split_invariant() {
             options.mode = ModeChoice::Auto;
         }
         match blueprint {

@@ -5,7 +5,6 @@ use std::ops::Range;
 
 use crynux_protocol::description::{DType, Description, Part, TensorId, Vision};
 use crynux_protocol::plan::{Numerics, RankPlan};
-use crynux_protocol::step::PAGE_TOKENS;
 
 use super::activations;
 
@@ -135,7 +134,8 @@ impl Costs {
 
     /// What so many layers add to a rank whose cache holds this many tokens, wherever they start.
     pub fn layers(&self, depth: usize, tokens: usize) -> u64 {
-        self.runs[depth].bytes + self.per_token(depth) * paged(self.numerics, tokens) as u64
+        self.runs[depth].bytes
+            + self.per_token(depth) * self.numerics.kv_cache().allocated(tokens) as u64
     }
 
     /// What a token takes in the cache of so many layers.
@@ -145,7 +145,7 @@ impl Costs {
 
     /// The most layers that fit in `room`.
     pub fn deepest(&self, room: u64, tokens: usize) -> usize {
-        let entry = self.cache_entry * paged(self.numerics, tokens) as u64;
+        let entry = self.cache_entry * self.numerics.kv_cache().allocated(tokens) as u64;
         self.runs.partition_point(|run| run.bytes + run.cached_layers * entry <= room) - 1
     }
 
@@ -167,7 +167,7 @@ impl Costs {
 
     /// What comes and goes beside the weights and the cache.
     fn scratch(&self, context: usize) -> u64 {
-        let tokens = paged(self.numerics, context) as u64;
+        let tokens = self.numerics.kv_cache().allocated(context) as u64;
         let activations = tokens * self.activations_per_token;
         match self.numerics {
             Numerics::Reference => {
@@ -186,14 +186,6 @@ pub fn reserve(is_cuda: bool, has_peers: bool) -> u64 {
         (true, true) => CUDA_RESERVE + NCCL_RESERVE,
         (true, false) => CUDA_RESERVE,
         (false, _) => CPU_RESERVE,
-    }
-}
-
-/// The positions that a sequence takes up in the cache, and in a prefill.
-pub fn paged(numerics: Numerics, tokens: usize) -> usize {
-    match numerics {
-        Numerics::Reference => tokens,
-        Numerics::Invariant => tokens.next_multiple_of(PAGE_TOKENS),
     }
 }
 

@@ -1,4 +1,8 @@
-//! A short hash of everything that moves bits.
+//! A short hash of the choices in a plan that change results: the architecture, the dtype, the
+//! numerics, the kinds of device and any split that is summed over.
+//!
+//! It covers neither the weights, nor the build, nor libtorch and the driver. `serve`'s
+//! `system_fingerprint` and `verify`'s records add those.
 
 use std::collections::BTreeSet;
 use std::iter::repeat_n;
@@ -21,9 +25,9 @@ pub fn fingerprint(
     machine: &Machine,
 ) -> String {
     let arithmetic = Description { family: String::new(), ..model.clone() };
-    let split_matters = numerics == Numerics::Reference;
+    let split_matters = !numerics.is_split_invariant();
     // A device map of any size computes what one rank does.
-    let summed_over = if split_matters && mode == Mode::TensorParallel { ranks.len() } else { 1 };
+    let summed_over = if numerics.all_reduces(mode) { ranks.len() } else { 1 };
     let kind = |rank: &RankPlan| {
         let slot = &machine.slots[rank.slot];
         match slot.device {

@@ -62,7 +62,7 @@ pub fn numerics_by_name() -> impl TypedValueParser<Value = Numerics> {
 
 impl PlanOptions {
     pub fn numerics(&self) -> Numerics {
-        self.numerics.unwrap_or(Numerics::Reference)
+        self.numerics.unwrap_or_default()
     }
 
     pub fn allows_tensor_parallel(&self) -> bool {

@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use crynux_protocol::description::{DType, Description};
 use crynux_protocol::plan::{Numerics, RankPlan};
 
-use super::cost::{Costs, Role, paged};
+use super::cost::{Costs, Role};
 use super::shares::shares;
 use super::split::Split;
 use crate::devices::Machine;
@@ -53,7 +53,7 @@ impl<'a> Placer<'a> {
         roomiest.sort_by_key(|&slot| Reverse(machine.slots[slot].free_bytes));
         let (shares, orders) = match split {
             // The stock worker's rank r takes the rth card, whatever its memory.
-            Split::TensorParallel { world_size } if numerics == Numerics::Reference => {
+            Split::TensorParallel { world_size } if numerics.matches_transformers() => {
                 (shares(model, numerics, world_size), vec![(0..world_size).collect()])
             }
             Split::TensorParallel { world_size } => {
@@ -107,7 +107,8 @@ impl<'a> Placer<'a> {
             let spare = seat.free - self.memory(seat, depth, context, context);
             spare.checked_div(self.costs[seat.share].per_token(depth)).unwrap_or(u64::MAX) as usize
         });
-        let (sequence, page) = (paged(self.numerics, context), paged(self.numerics, 1));
+        let kv_cache = self.numerics.kv_cache();
+        let (sequence, page) = (kv_cache.allocated(context), kv_cache.page_tokens());
         let spare_tokens = spare_tokens.fold((CONTEXTS_IN_CACHE - 1) * sequence, Ord::min);
         let token_capacity = sequence + spare_tokens / page * page;
 

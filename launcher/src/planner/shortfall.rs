@@ -126,11 +126,11 @@ impl fmt::Display for Shortfall {
 
 impl Remedy {
     fn words(self, numerics: Numerics) -> String {
-        match (self, numerics) {
+        match (self, numerics.is_split_invariant()) {
             (Self::Context(tokens), _) => format!("--context {tokens}"),
             (Self::DType(dtype), _) => format!("--dtype {dtype} (which gives other bits)"),
-            (Self::DeviceMap, Numerics::Invariant) => "--mode device-map".into(),
-            (Self::TensorParallel, Numerics::Invariant) => "--mode tensor-parallel".into(),
+            (Self::DeviceMap, true) => "--mode device-map".into(),
+            (Self::TensorParallel, true) => "--mode tensor-parallel".into(),
             (Self::DeviceMap, _) => "--mode device-map (which gives other bits)".into(),
             (Self::TensorParallel, _) => {
                 "--mode tensor-parallel --tp-fallback reduce-gpus (which gives other bits)".into()

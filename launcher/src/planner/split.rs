@@ -1,7 +1,7 @@
 //! The mode and world size, by the stock worker's rule under `reference`. Memory has no say in it.
 
 use crynux_protocol::description::Description;
-use crynux_protocol::plan::{Mode, Numerics};
+use crynux_protocol::plan::Mode;
 
 use super::options::{ModeChoice, PlanOptions, TpFallback};
 use super::plan::PlanError;
@@ -53,7 +53,7 @@ fn tensor_parallel(
     if machine.platform == Platform::Windows {
         return Err("Windows has no tensor parallel".into());
     }
-    if options.numerics() == Numerics::Invariant {
+    if options.numerics().is_split_invariant() {
         return by_outputs(model, slots, &all);
     }
     if !model.has_tp_plan {

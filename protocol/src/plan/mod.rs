@@ -1,5 +1,6 @@
 //! Who holds what. The launcher's planner writes a plan, and each rank loads its share of it.
 
+mod numerics;
 mod shards;
 
 use std::fmt;
@@ -7,6 +8,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
+pub use self::numerics::{Batching, KvCache, Numerics};
 pub use self::shards::Shard;
 use crate::description::{DType, Description};
 
@@ -28,24 +30,6 @@ impl fmt::Display for Mode {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Numerics {
-    /// The same bits as transformers.
-    Reference,
-    /// The same bits on any number of ranks, in either mode, alone or in a batch.
-    Invariant,
-}
-
-impl fmt::Display for Numerics {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Reference => "reference",
-            Self::Invariant => "invariant",
-        })
-    }
-}
-
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Plan {
     pub mode: Mode,
@@ -62,7 +46,8 @@ pub struct Plan {
     pub token_capacity: usize,
     /// With linear attention, how many rows have room for their state, over all tasks in flight.
     pub row_capacity: Option<usize>,
-    /// A hash of everything that moves bits. Plans with one fingerprint give the same bytes.
+    /// A hash of the choices in the plan that change results. It leaves out the weights, the build
+    /// and the libraries: with the same of those, plans with one fingerprint give the same bytes.
     pub fingerprint: String,
 }
 
@@ -122,6 +107,19 @@ impl Block {
 impl Plan {
     pub fn world_size(&self) -> usize {
         self.ranks.len()
+    }
+
+    pub fn kv_cache(&self) -> KvCache {
+        self.numerics.kv_cache()
+    }
+
+    pub fn batching(&self) -> Batching {
+        self.numerics.batching()
+    }
+
+    /// See [`Numerics::all_reduces`].
+    pub fn all_reduces(&self) -> bool {
+        self.numerics.all_reduces(self.mode)
     }
 
     /// Whether a step passes from rank to rank, so that tokens return through the launcher.

@@ -1,5 +1,4 @@
 use anyhow::{Result, ensure};
-use crynux_protocol::plan::Numerics;
 use crynux_protocol::weights::Weights;
 
 use crate::cli::options::{Format, ModelChoice, Shared};
@@ -31,7 +30,7 @@ pub fn main(args: &Args) -> Result<()> {
     let Site { mut machine, leader } = seat.open(Replicas::ONE)?;
     let mut options = args.shared.plan.clone();
     if let Some(ranks) = args.shard_of {
-        ensure!(options.numerics() == Numerics::Invariant, "--shard-of needs --numerics invariant");
+        ensure!(options.numerics().is_split_invariant(), "--shard-of needs --numerics invariant");
         ensure!(options.allows_tensor_parallel(), "--shard-of cannot time --mode device-map");
         options.mode = ModeChoice::TensorParallel;
         machine.slots = vec![machine.slots[0].clone(); ranks.into()];

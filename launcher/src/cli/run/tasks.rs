@@ -5,7 +5,6 @@ use std::rc::Rc;
 
 use anyhow::{Context, Result, ensure};
 use crynux_protocol::description::DType;
-use crynux_protocol::plan::Numerics;
 
 use super::args::{Args, announce};
 use super::destinations::{prepare_for_images, result_path, task_folder, warn_of_other_images};
@@ -188,7 +187,7 @@ impl Batch<'_> {
         prepared.job = watched(self.args, prepared.job, &llm.model)?;
         let running = llm.submit(&self.engine, prepared).map_err(Failure::from)?;
         // Whoever chooses other numerics is not after the stock worker's bytes.
-        if llm.model.plan().numerics == Numerics::Reference
+        if llm.model.plan().numerics.matches_transformers()
             && let Some(reason) = llm.differs_from_stock(task)
         {
             tracing::warn!("{reason}");

@@ -6,7 +6,6 @@ use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 use std::{fs, io, process, thread};
 
-use crynux_protocol::plan::Numerics;
 use tracing::Level;
 
 use super::Settings;
@@ -89,7 +88,7 @@ pub fn before_exit() {
 
 /// Works for the node until a signal ends the process, or the node is gone.
 pub fn serve(settings: &Settings, mut options: NodeOptions) -> Result<Infallible, NodeError> {
-    if options.plan.numerics() == Numerics::Invariant {
+    if !options.plan.numerics().matches_transformers() {
         return Err(NodeError::Invariant);
     }
     adopt(settings, &mut options);

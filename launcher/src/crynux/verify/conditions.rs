@@ -1,7 +1,7 @@
 //! Everything but the task that decides whether our bytes are the stock worker's.
 
 use crynux_protocol::message::Device;
-use crynux_protocol::plan::{Mode, Numerics, Plan};
+use crynux_protocol::plan::{Mode, Plan};
 use serde::{Deserialize, Serialize};
 
 use super::installation::{self, Libtorch};
@@ -121,7 +121,7 @@ pub fn surroundings(
         installation::build(&rank_program)?,
     ];
     // Under `invariant` the libraries choose no kernel and no order of a sum, but in a tower.
-    if plan.numerics == Numerics::Reference || llm.model.description().vision.is_some() {
+    if plan.numerics.matches_transformers() || llm.model.description().vision.is_some() {
         parts.push(installation::library_settings()?);
     }
     parts.extend(is_cuda.then(installation::driver).transpose()?);

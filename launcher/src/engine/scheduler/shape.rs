@@ -1,7 +1,7 @@
 //! What a plan allows of steps and of the cache.
 
 use crynux_protocol::job::Job;
-use crynux_protocol::plan::{Numerics, Plan};
+use crynux_protocol::plan::{Batching, KvCache, Plan};
 use crynux_protocol::step::{BATCH_ROWS, PAGE_TOKENS};
 
 /// A single stage keeps its tokens on the device, so a second step can wait behind the first.
@@ -9,7 +9,8 @@ const STEPS_AHEAD: usize = 2;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Shape {
-    pub numerics: Numerics,
+    pub kv_cache: KvCache,
+    pub batching: Batching,
     /// How many ranks a step passes in turn.
     pub stages: usize,
     pub token_capacity: usize,
@@ -19,8 +20,14 @@ pub struct Shape {
 impl From<&Plan> for Shape {
     fn from(plan: &Plan) -> Self {
         let stages = if plan.is_pipelined() { plan.world_size() } else { 1 };
-        let Plan { numerics, token_capacity, row_capacity, .. } = *plan;
-        Self { numerics, stages, token_capacity, row_capacity }
+        let Plan { token_capacity, row_capacity, .. } = *plan;
+        Self {
+            kv_cache: plan.kv_cache(),
+            batching: plan.batching(),
+            stages,
+            token_capacity,
+            row_capacity,
+        }
     }
 }
 
@@ -31,40 +38,37 @@ impl Shape {
 
     /// How many steps that compute may be in flight.
     pub fn depth(&self) -> usize {
-        match self.numerics {
+        match self.batching {
             _ if !self.is_pipelined() => STEPS_AHEAD,
-            Numerics::Reference => usize::MAX,
+            Batching::PerTask => usize::MAX,
             // Tasks gather into batches while they wait for a place.
-            Numerics::Invariant => self.stages,
+            Batching::Continuous => self.stages,
         }
     }
 
     /// The rows past which a step takes no further task, when this many are running.
     pub fn batch_rows(&self, running_rows: usize) -> usize {
-        match self.numerics {
-            Numerics::Reference => 1,
-            Numerics::Invariant => running_rows.div_ceil(self.stages).min(BATCH_ROWS),
+        match self.batching {
+            Batching::PerTask => 1,
+            Batching::Continuous => running_rows.div_ceil(self.stages).min(BATCH_ROWS),
         }
     }
 
     /// The cache is handed out this many positions at a time.
     pub fn page_tokens(&self) -> usize {
-        match self.numerics {
-            Numerics::Reference => 1,
-            Numerics::Invariant => PAGE_TOKENS,
-        }
+        self.kv_cache.page_tokens()
     }
 
     /// The cache's size. The planner budgets whole pages.
     pub fn capacity(&self) -> usize {
-        self.token_capacity.next_multiple_of(self.page_tokens())
+        self.kv_cache.allocated(self.token_capacity)
     }
 
     /// How much of the cache a job holds once it has run this many steps, its prefill included.
     pub fn held(&self, job: &Job, steps: usize) -> usize {
-        match self.numerics {
-            Numerics::Reference => job.rows * job.cached_positions(),
-            Numerics::Invariant => {
+        match self.kv_cache {
+            KvCache::Contiguous => job.rows * job.cached_positions(),
+            KvCache::Paged => {
                 let positions = job.prompt.len() + steps.min(job.max_new_tokens) - 1;
                 let shared = job.prompt.len() / PAGE_TOKENS;
                 (shared + job.rows * (positions.div_ceil(PAGE_TOKENS) - shared)) * PAGE_TOKENS
@@ -76,9 +80,9 @@ impl Shape {
     pub fn room(&self, job: &Job) -> usize {
         let page = self.page_tokens();
         let pages = self.token_capacity / page;
-        let shared = match self.numerics {
-            Numerics::Reference => 0,
-            Numerics::Invariant => pages.min(job.prompt.len() / page),
+        let shared = match self.kv_cache {
+            KvCache::Contiguous => 0,
+            KvCache::Paged => pages.min(job.prompt.len() / page),
         };
         (shared + (pages - shared) / job.rows) * page
     }

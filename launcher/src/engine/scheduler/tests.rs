@@ -3,7 +3,7 @@ mod admission;
 use std::collections::BTreeMap;
 
 use crynux_protocol::job::{Job, Token};
-use crynux_protocol::plan::Numerics;
+use crynux_protocol::plan::{Batching, KvCache, Numerics};
 use crynux_protocol::step::{BATCH_ROWS, Feed, PAGE_TOKENS};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -50,9 +50,14 @@ struct Rig {
     executed: Vec<Work>,
 }
 
+fn shape(numerics: Numerics, stages: usize, token_capacity: usize) -> Shape {
+    let (kv_cache, batching) = (numerics.kv_cache(), numerics.batching());
+    Shape { kv_cache, batching, stages, token_capacity, row_capacity: None }
+}
+
 impl Rig {
     fn new(numerics: Numerics, stages: usize, token_capacity: usize) -> Self {
-        let shape = Shape { numerics, stages, token_capacity, row_capacity: None };
+        let shape = shape(numerics, stages, token_capacity);
         let (sent, resident, delivered, executed) = Default::default();
         Self { scheduler: Scheduler::new(shape), shape, sent, resident, delivered, executed }
     }
@@ -60,7 +65,7 @@ impl Rig {
     /// As the ranks take it: a prompt's full pages once, and each row's other pages as it grows.
     fn cache_in_use(&self) -> usize {
         let of_task = |(job, steps): &(Job, usize)| {
-            if self.shape.numerics == REFERENCE {
+            if self.shape.kv_cache == KvCache::Contiguous {
                 return job.rows * job.cached_positions();
             }
             let pages = (job.prompt.len() + steps - 2) / PAGE_TOKENS + 1;
@@ -81,7 +86,8 @@ impl Rig {
             Some(Work::Decode(feeds)) => {
                 let rows: usize = feeds.iter().map(|feed| self.resident[&feed.task].0.rows).sum();
                 assert!(
-                    feeds.len() == 1 || (self.shape.numerics == INVARIANT && rows <= BATCH_ROWS)
+                    feeds.len() == 1
+                        || (self.shape.batching == Batching::Continuous && rows <= BATCH_ROWS)
                 );
                 Some(feeds.iter().map(|feed| self.feed(feed)).collect())
             }
@@ -304,8 +310,7 @@ fn a_task_that_no_longer_fits_fails_and_blocks_nobody() {
 #[test]
 fn a_jobs_room_is_the_most_that_its_rows_can_hold() {
     for numerics in [Numerics::Reference, Numerics::Invariant] {
-        let shape =
-            Shape { numerics, stages: 1, token_capacity: 64 * PAGE_TOKENS, row_capacity: None };
+        let shape = shape(numerics, 1, 64 * PAGE_TOKENS);
         for (rows, prompt) in [(1, 1), (3, 100), (8, 500)] {
             let mut job = Job { rows, ..Job::greedy(vec![0; prompt], 1) };
             job.max_new_tokens = shape.room(&job) - prompt + 1;

@@ -22,7 +22,7 @@ pub fn open_all(machine: &Machine, program: &Path, limit: Duration) -> Vec<Outco
     let mut host = Host::new(machine.clone(), program.into(), notify);
     let mut outcomes = vec![None; machine.slots.len()];
     for (slot, outcome) in outcomes.iter_mut().enumerate() {
-        match host.spawn(slot, Numerics::Reference, Transport::default()) {
+        match host.spawn(slot, Numerics::default(), Transport::default()) {
             Ok(()) => host.send(slot, &Command::Open(machine.slots[slot].device.clone())),
             Err(error) => *outcome = Some(Err(Kernel::NotStarted(error.to_string()))),
         }

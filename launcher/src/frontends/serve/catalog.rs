@@ -7,7 +7,6 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use anyhow::Context;
 use axum::http::StatusCode;
 use crynux_protocol::description::DType;
-use crynux_protocol::plan::Numerics;
 
 use self::served::{Offer, Opener};
 pub use self::served::{Served, Studio};
@@ -109,8 +108,9 @@ impl Catalog {
         let offered = offered.ok_or_else(|| of_another_kind(false))?;
         let is_it = |served: &&Arc<Served>| {
             let (plan, llm) = (served.llm.model.plan(), &served.llm);
-            let wanted = (Numerics::Reference, dtype.unwrap_or(llm.auto_dtype));
-            served.name == offered.name && (plan.numerics, plan.dtype) == wanted
+            served.name == offered.name
+                && plan.numerics.matches_transformers()
+                && plan.dtype == dtype.unwrap_or(llm.auto_dtype)
         };
         if is_it(&&offered)
             && let Some(current) = [self.find(Some(name))?].iter().find(is_it)

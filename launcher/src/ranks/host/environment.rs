@@ -75,7 +75,7 @@ impl RankSettings<'_> {
                 .filter(|(name, _)| std::env::var_os(name).is_none()),
         );
         // These fix the order of an all-reduce's sum. Under `invariant` NCCL only carries bytes.
-        if self.numerics == Numerics::Reference {
+        if !self.numerics.is_split_invariant() {
             command.envs([
                 ("NCCL_ALGO", "Ring"),
                 ("NCCL_PROTO", "Simple"),

@@ -78,7 +78,7 @@ impl Rank {
             machine: None,
             absence: None,
             process: Process::Down { until: now },
-            numerics: Numerics::Reference,
+            numerics: Numerics::default(),
             seat: Seat::Out,
             shard: Shard::Empty,
             next_step: 0,

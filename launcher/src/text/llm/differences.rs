@@ -1,7 +1,5 @@
 //! Where the stock worker is known to give other bytes than we do.
 
-use crynux_protocol::plan::Numerics;
-
 use super::Llm;
 use crate::crynux::task::{self as crynux, Executor, LlmTask};
 
@@ -10,7 +8,7 @@ impl Llm {
     /// It costs no more than reading the model's tokenizer once, and the images' headers.
     pub fn differs_from_stock(&self, task: &LlmTask) -> Option<&'static str> {
         let defaults = &self.text(task.origin).ok()?.defaults;
-        if self.model.plan().numerics == Numerics::Invariant {
+        if !self.model.plan().numerics.matches_transformers() {
             return Some("invariant numerics round differently from the stock worker");
         }
         if self.has_own_code {

@@ -9,7 +9,6 @@ use std::task::{Context, Poll};
 
 use crynux_protocol::description::{DType, Vision};
 use crynux_protocol::job::{Job, Token};
-use crynux_protocol::plan::{Mode, Numerics};
 use crynux_protocol::weights::Weights;
 
 use self::text::{TextSide, TextSides};
@@ -236,10 +235,10 @@ impl Llm {
     }
 
     fn executor(&self) -> Executor {
-        match (self.model.plan().numerics, self.model.plan().mode) {
-            (Numerics::Reference, Mode::TensorParallel) => Executor::TensorParallel,
+        match self.model.plan().all_reduces() {
+            true => Executor::TensorParallel,
             // Under `invariant` the mode must not change the prompt either.
-            _ => Executor::Classic,
+            false => Executor::Classic,
         }
     }
 }

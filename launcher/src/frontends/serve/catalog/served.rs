@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::{Result, anyhow};
 use crynux_protocol::description::DType;
-use crynux_protocol::plan::{Mode, Numerics, Plan};
+use crynux_protocol::plan::{Numerics, Plan};
 use sha2::{Digest, Sha256};
 
 use crate::crynux::task::Origin;
@@ -145,7 +145,7 @@ impl Served {
         let plan = self.llm.model.plan();
         let mut hash = Sha256::new_with_prefix(&self.identity);
         // Only sums across ranks follow the rings that a fallback transport changes.
-        if (plan.numerics, plan.mode) == (Numerics::Reference, Mode::TensorParallel) {
+        if plan.all_reduces() {
             let transport = engine.status().map_or(Transport::default(), |it| it.transport);
             hash.update(format!("{transport:?}"));
         }

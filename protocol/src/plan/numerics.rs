@@ -1,0 +1,95 @@
+//! The two kinds of arithmetic, and what each means for caching, batching and splitting.
+//!
+//! The launcher asks these questions and does not match on [`Numerics`] itself.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::Mode;
+use crate::step::PAGE_TOKENS;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Numerics {
+    /// The same bits as transformers.
+    #[default]
+    Reference,
+    /// The same bits on any number of ranks, in either mode, alone or in a batch.
+    Invariant,
+}
+
+/// How a rank keeps keys and values.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum KvCache {
+    /// A task takes room for all that it may generate as soon as it is admitted.
+    Contiguous,
+    /// A task takes pages as it grows, and its rows share the full pages of their prompt.
+    Paged,
+}
+
+/// Which tasks share a decode step.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Batching {
+    /// Each task has steps of its own, since a batch would change its bits.
+    PerTask,
+    /// Tasks join and leave the batch between steps.
+    Continuous,
+}
+
+impl Numerics {
+    pub fn kv_cache(self) -> KvCache {
+        match self {
+            Self::Reference => KvCache::Contiguous,
+            Self::Invariant => KvCache::Paged,
+        }
+    }
+
+    pub fn batching(self) -> Batching {
+        match self {
+            Self::Reference => Batching::PerTask,
+            Self::Invariant => Batching::Continuous,
+        }
+    }
+
+    /// Whether it follows transformers in all things: libtorch's kernels, the order of cards, the
+    /// tensor-parallel plan and beam search.
+    pub fn matches_transformers(self) -> bool {
+        self == Self::Reference
+    }
+
+    /// Whether results are the same in either mode, on any number of ranks and threads.
+    pub fn is_split_invariant(self) -> bool {
+        self == Self::Invariant
+    }
+
+    /// Whether partial sums are added across ranks, in an order that NCCL chooses. Otherwise an
+    /// exchange only carries bytes.
+    pub fn all_reduces(self, mode: Mode) -> bool {
+        mode == Mode::TensorParallel && !self.is_split_invariant()
+    }
+}
+
+impl KvCache {
+    /// Memory is allocated this many positions at a time.
+    pub fn page_tokens(self) -> usize {
+        match self {
+            Self::Contiguous => 1,
+            Self::Paged => PAGE_TOKENS,
+        }
+    }
+
+    /// The positions that are allocated for a sequence of this length.
+    pub fn allocated(self, tokens: usize) -> usize {
+        tokens.next_multiple_of(self.page_tokens())
+    }
+}
+
+impl fmt::Display for Numerics {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Reference => "reference",
+            Self::Invariant => "invariant",
+        })
+    }
+}
