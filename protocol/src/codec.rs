@@ -61,7 +61,7 @@ mod tests {
     use proptest::test_runner::RngSeed;
 
     use super::*;
-    use crate::images::{Images, MAX_JOB_PIXELS, Picture, Placement};
+    use crate::images::{MAX_JOB_PIXELS, MropePositions, Picture, VisionInput};
     use crate::job::Job;
     use crate::message::{Command, Report};
     use crate::step::{Step, Work};
@@ -83,10 +83,10 @@ mod tests {
         let tokens = 3_000_000;
         let picture =
             Picture { height: 1, width: MAX_JOB_PIXELS, rgb: vec![9; 3 * MAX_JOB_PIXELS] };
-        let images = Images {
+        let images = VisionInput {
             pictures: vec![picture],
             levels: [(); 3].map(|()| vec![0.5; 256]),
-            positions: Some(Placement { prompt: vec![[u32::MAX; 3]; tokens], next: 0 }),
+            positions: Some(MropePositions { prompt: vec![[u32::MAX; 3]; tokens], next: 0 }),
         };
         let job = Job { images: Some(images), ..Job::greedy(vec![u32::MAX; tokens], 1) };
         assert!(decode::<Job>(&encode(&job).unwrap()).unwrap() == job);

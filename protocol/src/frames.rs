@@ -78,13 +78,13 @@ pub fn receive(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::images::Images;
+    use crate::images::VisionInput;
 
     #[test]
     fn commands_and_their_pictures_arrive_whole_in_small_pieces() {
         let picture = |bytes| Picture { height: 2, width: 2, rgb: vec![7; bytes] };
         let pictures = [0, 12, PIECE_BYTES, 2 * PIECE_BYTES + 1].map(picture).into();
-        let images = Images { pictures, levels: Default::default(), positions: None };
+        let images = VisionInput { pictures, levels: Default::default(), positions: None };
         let job = Job { images: Some(images), ..Job::greedy(vec![1; PIECE_BYTES], 1) }.into();
         let step = Step { number: 3, work: Work::Admit { task: 5, job } };
         let commands = [Command::Step { generation: 2, step }, Command::Unload];

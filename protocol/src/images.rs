@@ -7,13 +7,13 @@ use serde::{Deserialize, Serialize};
 pub const MAX_JOB_PIXELS: usize = 1 << 26;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Images {
+pub struct VisionInput {
     /// In the order of the prompt's image tokens. An image that is tiled gives several.
     pub pictures: Vec<Picture>,
     /// For red, green and blue, the 256 values that a byte has once rescaled and normalised.
     pub levels: [Vec<f32>; 3],
     /// For a model whose rotation has axes.
-    pub positions: Option<Placement>,
+    pub positions: Option<MropePositions>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -33,7 +33,7 @@ impl Picture {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Placement {
+pub struct MropePositions {
     /// Each token's time, row and column.
     pub prompt: Vec<[u32; 3]>,
     /// The position of the first new token, on all three axes.

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::images::{Images, Picture};
+use crate::images::{Picture, VisionInput};
 
 pub type Token = u32;
 
@@ -10,16 +10,16 @@ pub type Token = u32;
 pub struct Job {
     pub prompt: Vec<Token>,
     /// What the prompt's image tokens stand for.
-    pub images: Option<Images>,
+    pub images: Option<VisionInput>,
     /// Whether [`crate::description::RopeScaling::Long`] takes its long factors.
-    pub is_long: bool,
+    pub uses_long_rope: bool,
     /// How many sequences continue the prompt. In a beam search, these are the beams.
     pub rows: usize,
     pub max_new_tokens: usize,
     pub seed: u64,
     pub sampling: Sampling,
     /// A row ends at any of these.
-    pub end_tokens: Vec<Token>,
+    pub eos_tokens: Vec<Token>,
     /// What a row that has ended is filled with until the others end.
     pub pad_token: Token,
     /// Whether to hash every step's logits.
@@ -95,12 +95,12 @@ impl Job {
         Self {
             prompt,
             images: None,
-            is_long: false,
+            uses_long_rope: false,
             rows: 1,
             max_new_tokens,
             seed: 0,
             sampling: Sampling::default(),
-            end_tokens: Vec::new(),
+            eos_tokens: Vec::new(),
             pad_token: 0,
             digest: false,
             keep_logits: false,
@@ -116,16 +116,16 @@ impl Job {
 
     /// A copy whose pictures have only their sizes.
     pub fn without_pixels(&self) -> Self {
-        let images = self.images.as_ref().map(|Images { pictures, levels, positions }| {
+        let images = self.images.as_ref().map(|VisionInput { pictures, levels, positions }| {
             let blank = |&Picture { height, width, .. }: &Picture| Picture::blank(height, width);
             let pictures = pictures.iter().map(blank).collect();
-            Images { pictures, levels: levels.clone(), positions: positions.clone() }
+            VisionInput { pictures, levels: levels.clone(), positions: positions.clone() }
         });
         Self {
             images,
             prompt: self.prompt.clone(),
             sampling: self.sampling.clone(),
-            end_tokens: self.end_tokens.clone(),
+            eos_tokens: self.eos_tokens.clone(),
             ..*self
         }
     }
@@ -144,12 +144,12 @@ impl Job {
 
     /// Whether a row that has ended runs on with the pad token.
     pub fn feeds_padding(&self) -> bool {
-        self.rows > 1 && !self.end_tokens.is_empty() && self.sampling.beams.is_none()
+        self.rows > 1 && !self.eos_tokens.is_empty() && self.sampling.beams.is_none()
     }
 
     /// How many tokens the filters must leave to a row. A beam needs one that does not end it.
-    pub fn fewest_choices(&self) -> usize {
-        self.sampling.beams.map_or(1, |_| self.end_tokens.len().max(1) + 1)
+    pub fn min_tokens_to_keep(&self) -> usize {
+        self.sampling.beams.map_or(1, |_| self.eos_tokens.len().max(1) + 1)
     }
 
     /// The most positions that one row caches. The last token is never fed back.

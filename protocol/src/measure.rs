@@ -8,22 +8,22 @@ use crate::progress::CollectiveKind;
 use crate::step::Work;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Question {
+pub enum MeasureRequest {
     /// For rank 0 alone, since CPU ranks would take each other's bandwidth.
-    Ceilings,
+    DeviceLimits,
     /// For every rank.
-    Trial(Trial),
+    CollectiveTest(CollectiveTest),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Measurement {
-    Ceilings(Ceilings),
-    Trial(TrialResult),
+    DeviceLimits(DeviceLimits),
+    CollectiveTest(CollectiveResult),
 }
 
 /// The measured limits of a device.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Ceilings {
+pub struct DeviceLimits {
     pub memory_bytes_per_s: f64,
     /// Of a large matrix product in the loaded model's dtype.
     pub flops_per_s: f64,
@@ -31,15 +31,15 @@ pub struct Ceilings {
 
 /// One operation on known float32 values, checked and timed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Trial {
-    pub operation: Operation,
+pub struct CollectiveTest {
+    pub operation: CollectiveOp,
     /// Of a rank's largest buffer. The ranks divide it, if the operation is in pieces.
     pub elements: u64,
     pub repeats: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct TrialResult {
+pub struct CollectiveResult {
     /// Of one repeat.
     pub seconds: f64,
     pub wrong_elements: u64,
@@ -47,7 +47,7 @@ pub struct TrialResult {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Operation {
+pub enum CollectiveOp {
     AllReduce,
     Reduce,
     Broadcast,
@@ -60,7 +60,7 @@ pub enum Operation {
     ReduceScatterAllGather,
 }
 
-impl Operation {
+impl CollectiveOp {
     pub const ALL: [Self; 8] = [
         Self::AllReduce,
         Self::Reduce,
@@ -91,7 +91,7 @@ impl Operation {
     }
 }
 
-impl fmt::Display for Operation {
+impl fmt::Display for CollectiveOp {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(self.name())
     }
@@ -99,12 +99,12 @@ impl fmt::Display for Operation {
 
 /// A stretch of a device's time, in nanoseconds since 1970 by its machine's clock.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Span {
+pub struct TimeSpan {
     pub start: u64,
     pub end: u64,
 }
 
-impl Span {
+impl TimeSpan {
     pub fn nanoseconds(self) -> u64 {
         self.end.saturating_sub(self.start)
     }
@@ -116,7 +116,7 @@ pub struct Timeline {
     pub generation: u64,
     pub number: u64,
     pub kind: StepKind,
-    pub span: Span,
+    pub span: TimeSpan,
     pub exchanges: Vec<TimedExchange>,
 }
 
@@ -125,7 +125,7 @@ pub struct Timeline {
 pub struct TimedExchange {
     pub kind: CollectiveKind,
     pub bytes: u64,
-    pub span: Span,
+    pub span: TimeSpan,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -133,7 +133,8 @@ pub struct TimedExchange {
 pub enum StepKind {
     Prefill,
     Decode,
-    Paint,
+    #[serde(rename = "paint")]
+    Image,
     Release,
 }
 
@@ -142,7 +143,7 @@ impl From<&Work> for StepKind {
         match work {
             Work::Admit { .. } => Self::Prefill,
             Work::Decode(_) => Self::Decode,
-            Work::Paint { .. } => Self::Paint,
+            Work::Image { .. } => Self::Image,
             Work::Release(_) => Self::Release,
         }
     }

@@ -10,9 +10,9 @@ use serde::{Deserialize, Serialize};
 use crate::description::Description;
 use crate::diffusion::Pipeline;
 use crate::failure::Failure;
-use crate::measure::{Measurement, Question, Timeline};
+use crate::measure::{MeasureRequest, Measurement, Timeline};
 use crate::plan::{Mode, Plan};
-use crate::step::{Sampled, Step};
+use crate::step::{Step, TaskOutput};
 use crate::weights::Weights;
 
 /// Names the socket on which the launcher waits for a rank.
@@ -64,14 +64,14 @@ pub enum Command {
         world_size: usize,
     },
     /// Answered by `Joined`, once every link has carried known values.
-    Join(Membership),
+    Join(JoinRequest),
     /// Aborts whatever the generation is doing, and is answered by `Left`.
     Leave {
         generation: Generation,
     },
     /// Replaces the shard, and is answered by `Loaded`.
-    Load(Box<Assignment>),
-    LoadPipeline(Box<Assignment<Pipeline>>),
+    Load(Box<LoadRequest>),
+    LoadPipeline(Box<LoadRequest<Pipeline>>),
     Unload,
     /// Answered by `Stepped`.
     Step {
@@ -79,11 +79,11 @@ pub enum Command {
         step: Step,
     },
     /// Answered by `Measured`.
-    Measure(Question),
+    Measure(MeasureRequest),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Membership {
+pub struct JoinRequest {
     pub generation: Generation,
     pub id: GroupId,
     pub rank: usize,
@@ -96,9 +96,9 @@ pub struct Membership {
 
 /// A model and one rank's place in its plan.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Assignment<D = Description> {
+pub struct LoadRequest<D = Description> {
     /// Tells this load's answer from an earlier one's.
-    pub ticket: u64,
+    pub load_id: u64,
     pub description: D,
     pub weights: Weights,
     pub plan: Plan,
@@ -119,14 +119,14 @@ pub enum Report {
         generation: Generation,
     },
     Loaded {
-        ticket: u64,
+        load_id: u64,
         weight_bytes: u64,
     },
     /// The step has finished on the device.
     Stepped {
         generation: Generation,
         number: u64,
-        sampled: Vec<Sampled>,
+        sampled: Vec<TaskOutput>,
     },
     /// Comes just before the `Stepped` of a timed generation.
     Timed(Timeline),
@@ -143,7 +143,7 @@ pub enum Activity {
     Opening,
     Joining { generation: Generation },
     Leaving,
-    Loading { ticket: u64 },
+    Loading { load_id: u64 },
     Step { generation: Generation, number: u64 },
     Measuring,
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use crate::diffusion::{Painted, Stroke};
+use crate::diffusion::{ImageOutput, ImageWork};
 use crate::job::{Job, Token};
 
 pub type TaskId = u64;
@@ -31,9 +31,9 @@ pub enum Work {
         job: Arc<Job>,
     },
     /// Advances every row of these tasks by one token.
-    Decode(Vec<Feed>),
+    Decode(Vec<DecodeInput>),
     /// Advances an image task.
-    Paint { task: TaskId, stroke: Stroke },
+    Image { task: TaskId, work: ImageWork },
     /// Forgets a task, whether it ended or was cancelled.
     Release(TaskId),
 }
@@ -47,7 +47,7 @@ fn read_job<'a, D: Deserializer<'a>>(deserializer: D) -> Result<Arc<Job>, D::Err
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Feed {
+pub struct DecodeInput {
     pub task: TaskId,
     /// Each row's last token. `None` where every rank samples, and so has them on its device.
     pub tokens: Option<Vec<Token>>,
@@ -57,7 +57,7 @@ pub struct Feed {
 
 /// What a rank that samples made of one task in one step.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Sampled {
+pub struct TaskOutput {
     pub task: TaskId,
     /// A token a row, or `None` if the probabilities were not finite.
     pub tokens: Option<Vec<Token>>,
@@ -67,17 +67,17 @@ pub struct Sampled {
     /// This step's logits, `[rows, vocab]` in little-endian float32, if the job asked for them.
     pub logits: Vec<u8>,
     /// For each row, if the job asked for them.
-    pub odds: Vec<Odds>,
+    pub logprobs: Vec<Logprobs>,
     /// In place of all the above, for a stroke. A rank with nothing to show answers with nothing.
-    pub painted: Option<Painted>,
+    pub image: Option<ImageOutput>,
 }
 
 /// Log-probabilities as the model gave them, before any penalty, temperature or filter.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Odds {
+pub struct Logprobs {
     pub chosen: f32,
     /// Most likely first.
-    pub likeliest: Vec<(Token, f32)>,
+    pub top: Vec<(Token, f32)>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -85,12 +85,12 @@ pub struct BeamStep {
     /// For each token, the row of the step before that it continues.
     pub parents: Vec<u32>,
     /// Best first, once the search is over.
-    pub answers: Option<Vec<Answer>>,
+    pub answers: Option<Vec<BeamHypothesis>>,
 }
 
 /// The last step of a sequence, from which the rest can be traced back.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Answer {
+pub struct BeamHypothesis {
     /// In new tokens. It is 0 where the search found too few answers.
     pub length: u32,
     pub parent: u32,
@@ -110,7 +110,7 @@ impl Work {
 
     pub fn tasks(&self) -> Vec<TaskId> {
         match self {
-            Self::Admit { task, .. } | Self::Paint { task, .. } | Self::Release(task) => {
+            Self::Admit { task, .. } | Self::Image { task, .. } | Self::Release(task) => {
                 vec![*task]
             }
             Self::Decode(feeds) => feeds.iter().map(|feed| feed.task).collect(),

@@ -10,7 +10,7 @@ use crynux_protocol::progress::{HEARTBEAT, Record};
 use crynux_protocol::{BUILD, VERSION, codec, frames};
 use ipc_channel::ipc::{self, IpcBytesReceiver, IpcBytesSender, IpcSender};
 
-use crate::collective::Lifeline;
+use crate::collective::AbortHandle;
 use crate::executor::{self, Order};
 use crate::sys::os;
 
@@ -96,7 +96,7 @@ fn serve(socket: String) -> Result<(), Fatal> {
 }
 
 fn pass_on(commands: &IpcBytesReceiver, queue: &mpsc::Sender<Order>) -> Result<(), Fatal> {
-    let mut lifeline = Arc::<Lifeline>::default();
+    let mut lifeline = Arc::<AbortHandle>::default();
     while let Some(command) = frames::receive(|| commands.recv().ok())? {
         let current = lifeline.clone();
         if matches!(command, Command::Leave { .. }) {

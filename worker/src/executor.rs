@@ -6,16 +6,16 @@ use std::time::Instant;
 
 use crynux_protocol::description::DType;
 use crynux_protocol::diffusion::Pipeline;
-use crynux_protocol::measure::{Measurement, Question, StepKind};
-use crynux_protocol::message::{Activity, Assignment, Command, Generation, Membership, Report};
+use crynux_protocol::measure::{MeasureRequest, Measurement, StepKind};
+use crynux_protocol::message::{Activity, Command, Generation, JoinRequest, LoadRequest, Report};
 use crynux_protocol::progress::Record;
 use crynux_protocol::step::{Step, Work};
 
-use crate::collective::{Group, Invitation, Lifeline, trial};
+use crate::collective::{AbortHandle, Group, Rendezvous, trial};
 use crate::control::Outbox;
 use crate::decoder::Model;
 use crate::device::Device;
-use crate::diffusion::Studio;
+use crate::diffusion::PipelineShard;
 use crate::error::{Error, Result};
 use crate::reporter::{Outcome, Reporter};
 use crate::stopwatch::Stopwatch;
@@ -24,7 +24,7 @@ use crate::weights::Loader;
 use crate::{measure, numerics};
 
 /// A command, with the lifeline of the generation in which it came.
-pub type Order = (Command, Arc<Lifeline>);
+pub type Order = (Command, Arc<AbortHandle>);
 
 pub fn run(orders: &Receiver<Order>, outbox: Outbox, progress: Arc<Record>) {
     // The mode belongs to the thread.
@@ -52,12 +52,12 @@ pub fn run(orders: &Receiver<Order>, outbox: Outbox, progress: Arc<Record>) {
 fn activity(command: &Command) -> Activity {
     match *command {
         Command::Open(_) => Activity::Opening,
-        Command::MakeId { generation, .. } | Command::Join(Membership { generation, .. }) => {
+        Command::MakeId { generation, .. } | Command::Join(JoinRequest { generation, .. }) => {
             Activity::Joining { generation }
         }
         Command::Leave { .. } | Command::Unload => Activity::Leaving,
-        Command::Load(ref assignment) => Activity::Loading { ticket: assignment.ticket },
-        Command::LoadPipeline(ref assignment) => Activity::Loading { ticket: assignment.ticket },
+        Command::Load(ref assignment) => Activity::Loading { load_id: assignment.load_id },
+        Command::LoadPipeline(ref assignment) => Activity::Loading { load_id: assignment.load_id },
         Command::Step { generation, ref step } => {
             Activity::Step { generation, number: step.number }
         }
@@ -72,7 +72,7 @@ struct Shard {
 
 enum Networks {
     Decoder(Box<dyn Model>, Option<Box<Tower>>),
-    Pipeline(Box<Studio>),
+    Pipeline(Box<PipelineShard>),
 }
 
 impl Networks {
@@ -90,12 +90,12 @@ impl Networks {
                 model.release(*task);
                 Outcome::Picked(Vec::new())
             }
-            (Self::Pipeline(studio), Work::Paint { task, stroke }) => {
-                Outcome::Painted(*task, studio.paint(group, *task, stroke)?)
+            (Self::Pipeline(studio), Work::Image { task, work }) => {
+                Outcome::ImageOutput(*task, studio.paint(group, *task, work)?)
             }
             (Self::Pipeline(studio), Work::Release(task)) => {
                 studio.release(*task)?;
-                Outcome::Painted(*task, None)
+                Outcome::ImageOutput(*task, None)
             }
             _ => return Err(Error::fault("the step is for another kind of model")),
         })
@@ -114,7 +114,7 @@ struct Executor {
     progress: Arc<Record>,
     reporter: Reporter,
     shard: Option<Shard>,
-    invitation: Option<Invitation>,
+    invitation: Option<Rendezvous>,
     /// `None` outside a generation, and after a step has failed in one.
     group: Option<Group>,
 }
@@ -125,11 +125,11 @@ impl Executor {
         Ok(Self { device, progress, reporter, shard: None, invitation: None, group: None })
     }
 
-    fn execute(&mut self, command: Command, lifeline: &Arc<Lifeline>) -> Result<Option<Report>> {
+    fn execute(&mut self, command: Command, lifeline: &Arc<AbortHandle>) -> Result<Option<Report>> {
         Ok(Some(match command {
             Command::Open(_) => return Err(Error::fault("the device is already open")),
             Command::MakeId { generation, world_size } => {
-                let invitation = self.invitation.insert(Invitation::new(&self.device, world_size)?);
+                let invitation = self.invitation.insert(Rendezvous::new(&self.device, world_size)?);
                 Report::Id { generation, id: invitation.id.clone() }
             }
             Command::Join(membership) => {
@@ -154,20 +154,21 @@ impl Executor {
         }))
     }
 
-    fn measure(&self, question: Question) -> Result<Measurement> {
+    fn measure(&self, question: MeasureRequest) -> Result<Measurement> {
         match question {
-            Question::Ceilings => {
+            MeasureRequest::DeviceLimits => {
                 let dtype = self.shard.as_ref().map_or(DType::BFloat16, |shard| shard.dtype);
-                measure::ceilings(&self.device, dtype, &self.progress).map(Measurement::Ceilings)
+                measure::ceilings(&self.device, dtype, &self.progress)
+                    .map(Measurement::DeviceLimits)
             }
-            Question::Trial(wanted) => {
+            MeasureRequest::CollectiveTest(wanted) => {
                 let group = self.group.as_ref().ok_or_else(|| Error::collective("no group"))?;
-                trial::run(group, &self.device, wanted).map(Measurement::Trial)
+                trial::run(group, &self.device, wanted).map(Measurement::CollectiveTest)
             }
         }
     }
 
-    fn load(&mut self, assignment: &Assignment) -> Result<Report> {
+    fn load(&mut self, assignment: &LoadRequest) -> Result<Report> {
         self.unload()?;
         let started = Instant::now();
         let mut loader = Loader::new(self.device, assignment, &self.progress);
@@ -177,10 +178,10 @@ impl Executor {
         self.hold(Networks::Decoder(model, tower.map(Box::new)), assignment, weight_bytes, started)
     }
 
-    fn load_pipeline(&mut self, assignment: &Assignment<Pipeline>) -> Result<Report> {
+    fn load_pipeline(&mut self, assignment: &LoadRequest<Pipeline>) -> Result<Report> {
         self.unload()?;
         let started = Instant::now();
-        let studio = Studio::load(self.device, assignment, &self.progress)?;
+        let studio = PipelineShard::load(self.device, assignment, &self.progress)?;
         let weight_bytes = studio.weight_bytes();
         self.hold(Networks::Pipeline(Box::new(studio)), assignment, weight_bytes, started)
     }
@@ -188,7 +189,7 @@ impl Executor {
     fn hold<D>(
         &mut self,
         networks: Networks,
-        assignment: &Assignment<D>,
+        assignment: &LoadRequest<D>,
         weight_bytes: u64,
         started: Instant,
     ) -> Result<Report> {
@@ -196,7 +197,7 @@ impl Executor {
         self.device.release_cached_memory()?;
         self.shard = Some(Shard { networks, dtype: assignment.plan.dtype });
         tracing::debug!("loaded {weight_bytes} bytes in {:.2?}", started.elapsed());
-        Ok(Report::Loaded { ticket: assignment.ticket, weight_bytes })
+        Ok(Report::Loaded { load_id: assignment.load_id, weight_bytes })
     }
 
     fn unload(&mut self) -> Result<()> {
@@ -204,7 +205,12 @@ impl Executor {
         self.device.release_cached_memory()
     }
 
-    fn step(&mut self, generation: Generation, step: Step, lifeline: &Arc<Lifeline>) -> Result<()> {
+    fn step(
+        &mut self,
+        generation: Generation,
+        step: Step,
+        lifeline: &Arc<AbortHandle>,
+    ) -> Result<()> {
         // After a failure the ranks are out of step, so the group is put back only on success.
         let Some(group) = self.group.take() else { return Ok(()) };
         group.tick()?;
@@ -219,7 +225,7 @@ impl Executor {
     }
 
     /// The control thread has cut the lifeline, so whatever is queued on the card will end.
-    fn leave(&mut self, lifeline: &Lifeline) -> Result<()> {
+    fn leave(&mut self, lifeline: &AbortHandle) -> Result<()> {
         self.device.synchronize()?;
         if let Some(shard) = &mut self.shard {
             shard.networks.end_generation();

@@ -4,7 +4,7 @@ use std::hint::black_box;
 use std::time::Instant;
 
 use crynux_protocol::description::DType;
-use crynux_protocol::measure::Ceilings;
+use crynux_protocol::measure::DeviceLimits;
 use crynux_protocol::progress::Record;
 use tch::{Kind, Tensor};
 
@@ -13,7 +13,7 @@ use crate::error::Result;
 
 const TRIALS: usize = 7;
 
-pub fn ceilings(device: &Device, dtype: DType, progress: &Record) -> Result<Ceilings> {
+pub fn ceilings(device: &Device, dtype: DType, progress: &Record) -> Result<DeviceLimits> {
     let random = |shape: &[i64]| Tensor::f_randn(shape, (kind_of(dtype), device.torch()));
     // The median of several trials, after one to warm up.
     let seconds = |repeats: usize, work: &mut dyn FnMut() -> Result<()>| -> Result<f64> {
@@ -55,7 +55,7 @@ pub fn ceilings(device: &Device, dtype: DType, progress: &Record) -> Result<Ceil
         }
     };
     device.release_cached_memory()?;
-    Ok(Ceilings { memory_bytes_per_s, flops_per_s })
+    Ok(DeviceLimits { memory_bytes_per_s, flops_per_s })
 }
 
 /// The words of a cache line.

@@ -3,15 +3,15 @@
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
 
-use crynux_protocol::diffusion::Painted;
+use crynux_protocol::diffusion::ImageOutput;
 use crynux_protocol::job::Token;
 use crynux_protocol::measure::{StepKind, Timeline};
 use crynux_protocol::message::{Activity, Generation, Report};
 use crynux_protocol::progress::Record;
-use crynux_protocol::step::{Answer, BeamStep, Sampled, TaskId};
+use crynux_protocol::step::{BeamHypothesis, BeamStep, TaskId, TaskOutput};
 use tch::Tensor;
 
-use crate::collective::Lifeline;
+use crate::collective::AbortHandle;
 use crate::control::{self, Outbox};
 use crate::decoder::{Evidence, Picked};
 use crate::device::Device;
@@ -23,7 +23,7 @@ use crate::sys::host_memory::numbers;
 /// What a step has to show.
 pub enum Outcome {
     Picked(Vec<Picked>),
-    Painted(TaskId, Option<Painted>),
+    ImageOutput(TaskId, Option<ImageOutput>),
 }
 
 pub struct Reporter {
@@ -43,7 +43,7 @@ struct Queued {
     lap: Option<(StepKind, Lap)>,
     fence: Option<(Card, Fence)>,
     last_collective: u64,
-    lifeline: Arc<Lifeline>,
+    lifeline: Arc<AbortHandle>,
 }
 
 impl Reporter {
@@ -67,7 +67,7 @@ impl Reporter {
         number: u64,
         outcome: Outcome,
         lap: Option<(StepKind, Lap)>,
-        lifeline: Arc<Lifeline>,
+        lifeline: Arc<AbortHandle>,
     ) -> Result<()> {
         let last_collective = self.progress.entered();
         let mut step =
@@ -113,32 +113,32 @@ impl Queued {
 }
 
 impl Outcome {
-    fn read(&mut self) -> Vec<Sampled> {
+    fn read(&mut self) -> Vec<TaskOutput> {
         match self {
             Self::Picked(picked) => picked.iter().map(read).collect(),
-            Self::Painted(_, None) => Vec::new(),
-            Self::Painted(task, painted) => {
-                vec![Sampled { task: *task, painted: painted.take(), ..Sampled::default() }]
+            Self::ImageOutput(_, None) => Vec::new(),
+            Self::ImageOutput(task, painted) => {
+                vec![TaskOutput { task: *task, image: painted.take(), ..TaskOutput::default() }]
             }
         }
     }
 }
 
-fn read(picked: &Picked) -> Sampled {
+fn read(picked: &Picked) -> TaskOutput {
     let tokens = numbers(&picked.tokens).map(|token| Token::try_from(token).ok());
     let beams = picked.beams.as_ref().map(read_beams);
     let Evidence { digest, logits, distributions } = &picked.evidence;
     let tokens: Option<Vec<Token>> = tokens.collect();
     let rows = distributions.iter().zip(tokens.iter().flatten());
-    let odds = rows.map(|(distribution, &token)| distribution.odds(token)).collect();
-    Sampled {
+    let logprobs = rows.map(|(distribution, &token)| distribution.logprobs(token)).collect();
+    TaskOutput {
         task: picked.task,
         tokens,
         beams,
         digest: *digest,
         logits: logits.clone(),
-        odds,
-        painted: None,
+        logprobs,
+        image: None,
     }
 }
 
@@ -146,7 +146,8 @@ fn read_beams(record: &Tensor) -> BeamStep {
     let record: Vec<u32> = numbers(record).map(|number| number as u32).collect();
     let (rows, _) = record.as_chunks::<5>();
     let is_over = rows.iter().all(|&[_, is_over, ..]| is_over != 0);
-    let answers = rows.iter().map(|&[.., length, parent, token]| Answer { length, parent, token });
+    let answers =
+        rows.iter().map(|&[.., length, parent, token]| BeamHypothesis { length, parent, token });
     BeamStep {
         parents: rows.iter().map(|&[parent, ..]| parent).collect(),
         answers: is_over.then(|| answers.collect()),

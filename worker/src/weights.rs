@@ -9,7 +9,7 @@ use std::io;
 use std::ops::Range;
 
 use crynux_protocol::description::{DType, Part, TensorId, TensorSpec};
-use crynux_protocol::message::Assignment;
+use crynux_protocol::message::LoadRequest;
 use crynux_protocol::plan::Shard;
 use crynux_protocol::progress::Record;
 use crynux_protocol::weights::{Checkpoint, Weights};
@@ -39,8 +39,8 @@ pub struct Loader<'a> {
 }
 
 impl<'a> Loader<'a> {
-    pub fn new(device: Device, assignment: &'a Assignment, progress: &'a Record) -> Self {
-        let Assignment { description, plan, rank, .. } = assignment;
+    pub fn new(device: Device, assignment: &'a LoadRequest, progress: &'a Record) -> Self {
+        let LoadRequest { description, plan, rank, .. } = assignment;
         let shards = plan.ranks[*rank].shards(description, plan.numerics);
         Self::of(device, assignment, plan.dtype, shards, progress)
     }
@@ -48,7 +48,7 @@ impl<'a> Loader<'a> {
     /// For tensors that are not divided among ranks.
     pub fn of_whole<D>(
         device: Device,
-        assignment: &'a Assignment<D>,
+        assignment: &'a LoadRequest<D>,
         dtype: DType,
         tensors: impl Iterator<Item = TensorSpec>,
         progress: &'a Record,
@@ -63,7 +63,7 @@ impl<'a> Loader<'a> {
 
     fn of<D>(
         device: Device,
-        Assignment { weights, plan, .. }: &'a Assignment<D>,
+        LoadRequest { weights, plan, .. }: &'a LoadRequest<D>,
         dtype: DType,
         shards: Vec<Shard>,
         progress: &'a Record,

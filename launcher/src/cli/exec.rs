@@ -5,8 +5,8 @@ use anyhow::{Context, Result};
 
 use super::exit::Failure;
 use crate::devices::{DeviceOptions, Machine};
-use crate::frontends::exec::{self, ExecError, Program, ProgramDuty};
-use crate::ranks::cluster::{self, ClusterOptions, Hello, Leader, Purpose, Roster};
+use crate::frontends::exec::{self, ExecError, Program, ProgramRole};
+use crate::ranks::cluster::{self, ClusterOptions, ClusterSlots, Hello, Leader, Purpose};
 use crate::ranks::host;
 use crate::util::units::count;
 
@@ -43,12 +43,12 @@ pub fn main(args: &Args) -> Result<()> {
         host::shared_memory_warning().inspect(|warning| tracing::warn!("{warning}"));
     }
     let outcome = match &place {
-        None => exec::run(&program, Roster::alone(&machine), None),
+        None => exec::run(&program, ClusterSlots::alone(&machine), None),
         Some(place) => {
             let hello = Hello::new(Purpose::Program, place, &machine, args.devices.share_gpu);
             if place.number > 0 {
                 let begin =
-                    |roster, leader, post| ProgramDuty::new(&program, place, roster, leader, post);
+                    |roster, leader, post| ProgramRole::new(&program, place, roster, leader, post);
                 return Ok(cluster::follow(place, &hello, begin).map_err(Failure::from)?);
             }
             let leader = Leader::gather(place, hello).map_err(Failure::from)?;

@@ -8,10 +8,11 @@ use super::options::{DTypeChoice, Shared, print};
 use super::{progress, run, stdin};
 use crate::crynux::task::TaskError;
 use crate::crynux::task::image_task::{
-    ImageSize, ImageTask, Lora, MAX_GUIDANCE, MAX_IMAGES, MAX_SEED, MAX_STEPS, Recipe, Scheduler,
+    ImageSize, ImageTask, Lora, MAX_GUIDANCE, MAX_IMAGES, MAX_SEED, MAX_STEPS, PipelineSpec,
+    Scheduler,
 };
 use crate::devices::{Machine, Replicas};
-use crate::imagegen::{Outline, Painter, Pictures};
+use crate::imagegen::{ImageModel, Pictures, PipelineConfig};
 use crate::ranks::cluster::ClusterOptions;
 use crate::util::atomic_file::write_new;
 
@@ -130,9 +131,9 @@ pub fn main(args: &Args) -> Result<()> {
 
     let site = seat.open(Replicas::ONE)?;
     let machine = &site.machine;
-    let outline = Outline::fetch(&args.weights.recipe(&args.model, machine)?, &shared.hub)?;
+    let outline = PipelineConfig::fetch(&args.weights.recipe(&args.model, machine)?, &shared.hub)?;
     let task = args.task(&outline, prompt, negative_prompt);
-    let painter = Painter::open(&outline, task.size, machine, &shared.plan, &shared.hub)?;
+    let painter = ImageModel::open(&outline, task.size, machine, &shared.plan, &shared.hub)?;
     if args.weights.variant.is_some() {
         painter.outline.warn_of_absent_variant();
     }
@@ -151,7 +152,7 @@ pub fn main(args: &Args) -> Result<()> {
 }
 
 impl Args {
-    fn task(&self, outline: &Outline, prompt: String, negative_prompt: String) -> ImageTask {
+    fn task(&self, outline: &PipelineConfig, prompt: String, negative_prompt: String) -> ImageTask {
         let (recipe, seed) = (outline.recipe.clone(), self.seed as u64);
         let usual = outline.habits().task(recipe, prompt, seed);
         let scheduler = self.scheduler.as_deref().and_then(Scheduler::named);
@@ -198,12 +199,12 @@ impl Args {
 }
 
 impl Weights {
-    fn recipe(&self, model: &str, machine: &Machine) -> Result<Recipe> {
+    fn recipe(&self, model: &str, machine: &Machine) -> Result<PipelineSpec> {
         let strength = self.lora_strength.unwrap_or(1.0);
         ensure!(strength.is_finite(), "--lora-strength must be a finite number");
         let lora = |model| Lora { model, file: self.lora_file.clone(), strength };
-        let plain = Recipe::plain(model, self.dtype.0, machine.is_cuda());
-        Ok(Recipe {
+        let plain = PipelineSpec::plain(model, self.dtype.0, machine.is_cuda());
+        Ok(PipelineSpec {
             variant: self.variant.clone().or(plain.variant),
             unet: self.unet.clone(),
             vae: self.vae.clone(),

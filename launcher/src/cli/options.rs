@@ -10,7 +10,7 @@ use serde::Serialize;
 
 use super::seat::Seat;
 use crate::devices::DeviceOptions;
-use crate::engine::{Engine, EngineOptions, Site};
+use crate::engine::{Engine, EngineDevices, EngineOptions};
 use crate::models::hub::{HubOptions, Need};
 use crate::planner::PlanOptions;
 use crate::ranks::cluster::{ClusterOptions, RankSetup};
@@ -39,7 +39,7 @@ impl Shared {
         Seat::take(cluster, &self.devices, setup)
     }
 
-    pub fn start_engine(&self, site: &Site) -> Engine {
+    pub fn start_engine(&self, site: &EngineDevices) -> Engine {
         Engine::start(site.clone(), &self.engine)
     }
 }

@@ -5,13 +5,13 @@ use std::time::{Duration, Instant};
 use indicatif::{ProgressBar, ProgressStyle};
 
 use crate::engine::EngineError;
-use crate::imagegen::{Painting, Pictures};
+use crate::imagegen::{Pictures, RunningImageTask};
 
 const LINE_INTERVAL: Duration = Duration::from_secs(5);
 const BAR: &str = "{wide_bar} step {pos}/{len}  {eta} left";
 
 /// Blocks until the task ends.
-pub fn follow(painting: Painting) -> Result<Pictures, EngineError> {
+pub fn follow(painting: RunningImageTask) -> Result<Pictures, EngineError> {
     let total = painting.strides;
     let style = ProgressStyle::with_template(BAR).expect("the template is valid");
     let bar = ProgressBar::new(total as u64).with_style(style);

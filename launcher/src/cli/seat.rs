@@ -9,9 +9,9 @@ use anyhow::Result;
 
 use super::exit::Failure;
 use crate::devices::{DeviceOptions, Machine, OtherMachine, Replicas};
-use crate::engine::Site;
+use crate::engine::EngineDevices;
 use crate::ranks::cluster::{
-    self, ClusterOptions, Hello, Leader, Place, Purpose, RankDuty, RankSetup,
+    self, ClusterOptions, Hello, Leader, Place, Purpose, RankRole, RankSetup,
 };
 
 /// Launchers are started at about the same time.
@@ -38,20 +38,20 @@ impl Seat {
         let Some(place) = seat.place.as_ref().filter(|place| place.number > 0) else {
             return Ok(Some(seat));
         };
-        let begin = |roster, leader, post| RankDuty::new(setup.clone(), roster, leader, post);
+        let begin = |roster, leader, post| RankRole::new(setup.clone(), roster, leader, post);
         cluster::follow(place, &seat.hello(place)?, begin).map_err(Failure::from)?;
         Ok(None)
     }
 
     /// Finds the devices, which means waiting for any other machines.
-    pub fn open(&self, replicas: Replicas) -> Result<Site> {
+    pub fn open(&self, replicas: Replicas) -> Result<EngineDevices> {
         self.was_opened.set(true);
         let leader = self.place.as_ref().map(|place| self.gather(place)).transpose()?;
         let machine = match &leader {
             Some(leader) => leader.roster().machine(),
             None => replicas.survey(&self.devices, &OtherMachine::default())?,
         };
-        Ok(Site { machine: replicas.divide(machine)?, leader })
+        Ok(EngineDevices { machine: replicas.divide(machine)?, leader })
     }
 
     fn gather(&self, place: &Place) -> Result<Arc<Leader>> {

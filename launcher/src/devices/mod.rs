@@ -36,7 +36,7 @@ pub use nvml::{CardHealth, probe_card};
 pub use options::{DeviceKind, DeviceOptions, MAX_RANKS, OtherMachine};
 pub use replicas::{Replicas, UnevenReplicas};
 pub use report::{GpusReport, gpus_report};
-pub use ring::ring_moves_bits;
+pub use ring::ring_order_matters;
 pub use selection::Ignored;
 pub use telemetry::{Reading, Telemetry};
 pub use topology::{Link, PciePath};

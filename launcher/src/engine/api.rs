@@ -6,13 +6,17 @@ use std::time::Duration;
 
 use crynux_protocol::diffusion::{ImageJob, Pipeline};
 use crynux_protocol::job::Job;
-use crynux_protocol::measure::{Ceilings, Measurement, Question, Timeline, Trial, TrialResult};
+use crynux_protocol::measure::{
+    CollectiveResult, CollectiveTest, DeviceLimits, MeasureRequest, Measurement, Timeline,
+};
 use crynux_protocol::step::TaskId;
 
 use super::driver::{Driver, Input, Submission};
-use super::easel::Canvas;
+use super::easel::ImageTaskState;
 use super::schedule::Order;
-use super::{EngineError, Enough, Model, PictureSource, Seating, Status, Task, scheduler};
+use super::{
+    EngineError, Model, PictureSource, PlannedModel, Status, StopCondition, Task, scheduler,
+};
 use crate::devices::Machine;
 use crate::ranks::cluster::Leader;
 use crate::ranks::supervisor::Halt;
@@ -61,32 +65,32 @@ impl RankProgram {
 
 /// The devices that an engine runs on.
 #[derive(Clone)]
-pub struct Site {
+pub struct EngineDevices {
     /// With the slots of any other machines too.
     pub machine: Machine,
     pub leader: Option<Arc<Leader>>,
 }
 
-impl From<Machine> for Site {
+impl From<Machine> for EngineDevices {
     fn from(machine: Machine) -> Self {
         Self { machine, leader: None }
     }
 }
 
 /// Gets each rank's timeline of each step, with its slot, on the engine's thread.
-pub type Observer = Box<dyn FnMut(usize, Timeline) + Send>;
+pub type TimelineObserver = Box<dyn FnMut(usize, Timeline) + Send>;
 
 /// A job, with the parts of its task that stay in the launcher.
 pub struct Request {
     pub job: Job,
     /// For a job that may end for a reason that the ranks cannot see.
-    pub enough: Option<Enough>,
+    pub stop_condition: Option<StopCondition>,
     pub pictures: Option<PictureSource>,
 }
 
 impl From<Job> for Request {
     fn from(job: Job) -> Self {
-        Self { job, enough: None, pictures: None }
+        Self { job, stop_condition: None, pictures: None }
     }
 }
 
@@ -95,7 +99,7 @@ pub enum EngineEvent {
     /// A group serves, where none did.
     Serving,
     /// This model could not be loaded, which leaves the engine with none.
-    Vacated(Arc<Seating>),
+    LoadFailed(Arc<PlannedModel>),
     /// The engine will run no further task.
     Halted(Halt),
 }
@@ -110,27 +114,27 @@ pub enum Residency {
 
 /// Asks after an engine from any thread, without keeping it alive.
 #[derive(Clone)]
-pub struct Watcher(mpsc::Sender<Input>);
+pub struct EngineMonitor(mpsc::Sender<Input>);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Unanswered {
+pub enum MonitorError {
     Stopped,
     Late,
 }
 
-impl Watcher {
-    pub fn residency(&self, model: &Arc<Seating>) -> Residency {
+impl EngineMonitor {
+    pub fn residency(&self, model: &Arc<PlannedModel>) -> Residency {
         let (reply, answer) = mpsc::channel();
         let _ = self.0.send(Input::Residency(model.clone(), reply));
         answer.recv().unwrap_or(Residency::None)
     }
 
-    pub fn status(&self, patience: Duration) -> Result<Status, Unanswered> {
+    pub fn status(&self, patience: Duration) -> Result<Status, MonitorError> {
         let (reply, answer) = mpsc::channel();
-        self.0.send(Input::Status(reply)).map_err(|_| Unanswered::Stopped)?;
+        self.0.send(Input::Status(reply)).map_err(|_| MonitorError::Stopped)?;
         answer.recv_timeout(patience).map_err(|error| match error {
-            mpsc::RecvTimeoutError::Timeout => Unanswered::Late,
-            mpsc::RecvTimeoutError::Disconnected => Unanswered::Stopped,
+            mpsc::RecvTimeoutError::Timeout => MonitorError::Late,
+            mpsc::RecvTimeoutError::Disconnected => MonitorError::Stopped,
         })
     }
 }
@@ -144,7 +148,7 @@ pub struct Engine {
 
 impl Engine {
     /// Every model given to the engine must have been planned for the site's machine.
-    pub fn start(site: impl Into<Site>, options: &EngineOptions) -> Self {
+    pub fn start(site: impl Into<EngineDevices>, options: &EngineOptions) -> Self {
         let (inputs, received) = mpsc::channel();
         let driver = Driver::new(site.into(), options, inputs.clone());
         let driver = std::thread::spawn(move || driver.run(&received));
@@ -153,7 +157,7 @@ impl Engine {
 
     /// Starts loading a model ahead of its first task, in each group that has none.
     pub fn preload<D>(&self, model: &Arc<Model<D>>) {
-        let _ = self.inputs.send(Input::Preload(model.seating().clone()));
+        let _ = self.inputs.send(Input::Preload(model.planned().clone()));
     }
 
     /// Queues a job. Jobs start in order; one for another model waits until those before it end.
@@ -168,20 +172,24 @@ impl Engine {
         model.fit(job)?;
         let shortened = job.max_new_tokens < asked_tokens;
         let order = |id| Order::Text(scheduler::Task::new(id, request).into());
-        self.order(model.seating(), order, shortened)
+        self.order(model.planned(), order, shortened)
     }
 
     /// Queues an image job in the same line.
-    pub fn paint(&self, model: &Arc<Model<Pipeline>>, job: ImageJob) -> Result<Task, EngineError> {
-        if job.images == 0 || job.strides.is_empty() {
+    pub fn submit_image(
+        &self,
+        model: &Arc<Model<Pipeline>>,
+        job: ImageJob,
+    ) -> Result<Task, EngineError> {
+        if job.images == 0 || job.steps.is_empty() {
             return Err(EngineError::NothingToGenerate);
         }
-        self.order(model.seating(), |id| Order::Images(Canvas::new(id, job).into()), false)
+        self.order(model.planned(), |id| Order::Images(ImageTaskState::new(id, job).into()), false)
     }
 
     fn order(
         &self,
-        model: &Arc<Seating>,
+        model: &Arc<PlannedModel>,
         order: impl FnOnce(TaskId) -> Order,
         shortened: bool,
     ) -> Result<Task, EngineError> {
@@ -196,8 +204,8 @@ impl Engine {
         self.ask(Input::Status)
     }
 
-    pub fn watcher(&self) -> Watcher {
-        Watcher(self.inputs.clone())
+    pub fn watcher(&self) -> EngineMonitor {
+        EngineMonitor(self.inputs.clone())
     }
 
     /// Those from now on, and a halt that has come already.
@@ -208,25 +216,26 @@ impl Engine {
     }
 
     /// Measures rank 0's device. A model must be resident, and no task running.
-    pub fn measure(&self) -> Result<Ceilings, EngineError> {
-        match self.ask(|answer| Input::Measure(Question::Ceilings, answer))??[..] {
-            [Measurement::Ceilings(ceilings)] => Ok(ceilings),
+    pub fn measure(&self) -> Result<DeviceLimits, EngineError> {
+        match self.ask(|answer| Input::Measure(MeasureRequest::DeviceLimits, answer))??[..] {
+            [Measurement::DeviceLimits(ceilings)] => Ok(ceilings),
             _ => Err(EngineError::Refused(OTHER_ANSWER.into())),
         }
     }
 
     /// Has the first group run a trial, and returns each rank's result. The same holds here.
-    pub fn try_links(&self, trial: Trial) -> Result<Vec<TrialResult>, EngineError> {
-        let answers = self.ask(|answer| Input::Measure(Question::Trial(trial), answer))??;
+    pub fn try_links(&self, trial: CollectiveTest) -> Result<Vec<CollectiveResult>, EngineError> {
+        let answers =
+            self.ask(|answer| Input::Measure(MeasureRequest::CollectiveTest(trial), answer))??;
         let result = |answer| match answer {
-            Measurement::Trial(result) => Ok(result),
-            Measurement::Ceilings(_) => Err(EngineError::Refused(OTHER_ANSWER.into())),
+            Measurement::CollectiveTest(result) => Ok(result),
+            Measurement::DeviceLimits(_) => Err(EngineError::Refused(OTHER_ANSWER.into())),
         };
         answers.into_iter().map(result).collect()
     }
 
     /// Starts or stops timing steps. Groups then form anew, and replay the tasks in flight.
-    pub fn observe(&self, observer: Option<Observer>) {
+    pub fn observe(&self, observer: Option<TimelineObserver>) {
         let _ = self.inputs.send(Input::Observe(observer));
     }
 

@@ -57,12 +57,12 @@ impl Clients {
             client.token_times.push(Instant::now());
         }
         let event = match update {
-            Update::Odds(odds) => TaskEvent::Odds(odds),
+            Update::Logprobs(logprobs) => TaskEvent::Logprobs(logprobs),
             Update::Tokens(tokens) => TaskEvent::Tokens(tokens),
             Update::Searched => return,
             Update::Denoised(strides) => TaskEvent::Denoised(strides),
             Update::Failed(error) => TaskEvent::Ended(Err(error)),
-            Update::Painted(images) => {
+            Update::ImageOutput(images) => {
                 TaskEvent::Ended(Ok(Completion { images, ..client.completion(status()) }))
             }
             Update::Done { rows, finish, digest, logits } => TaskEvent::Ended(Ok(Completion {

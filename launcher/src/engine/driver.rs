@@ -5,41 +5,42 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender};
 use std::time::{Duration, Instant};
 
-use crynux_protocol::measure::Question;
+use crynux_protocol::measure::MeasureRequest;
 use crynux_protocol::message::{Report, Runtime};
 use crynux_protocol::step::TaskId;
 use tokio::sync::mpsc::UnboundedSender;
 
 use super::clients::Clients;
 use super::pictures::{self, Decoded};
-use super::replica::{Answer, Eviction, Floor, Replica};
+use super::replica::{Answer, Eviction, Replica, SharedResources};
 use super::schedule::Order;
 use super::{
-    EngineError, EngineEvent, EngineOptions, Observer, Residency, Seating, Site, Status, TaskEvent,
+    EngineDevices, EngineError, EngineEvent, EngineOptions, PlannedModel, Residency, Status,
+    TaskEvent, TimelineObserver,
 };
-use crate::ranks::cluster::{Hosts, Libraries, Tidings};
+use crate::ranks::cluster::{FollowerEvent, Hosts, Libraries};
 use crate::ranks::host::{self, HostEvent};
 use crate::ranks::supervisor::{Halt, Limits, Phase};
 
 const TICK: Duration = Duration::from_millis(50);
 
 pub enum Input {
-    Preload(Arc<Seating>),
+    Preload(Arc<PlannedModel>),
     Submit(Box<Submission>),
     Cancel(TaskId),
     Status(Sender<Status>),
-    Measure(Question, Answer),
-    Observe(Option<Observer>),
+    Measure(MeasureRequest, Answer),
+    Observe(Option<TimelineObserver>),
     Subscribe(Sender<EngineEvent>),
-    Residency(Arc<Seating>, Sender<Residency>),
+    Residency(Arc<PlannedModel>, Sender<Residency>),
     Decoded(TaskId, Decoded),
     Host(usize, HostEvent),
-    Follower(usize, Tidings),
+    Follower(usize, FollowerEvent),
     Stop,
 }
 
 pub struct Submission {
-    pub model: Arc<Seating>,
+    pub model: Arc<PlannedModel>,
     pub order: Order,
     /// Whether the context, and not the client, set the job's length.
     pub shortened: bool,
@@ -47,13 +48,13 @@ pub struct Submission {
 }
 
 pub struct Driver {
-    floor: Floor,
+    shared: SharedResources,
     replicas: Vec<Replica>,
     /// Tasks for which no group has room, or the model.
-    queue: VecDeque<(Arc<Seating>, Order)>,
+    queue: VecDeque<(Arc<PlannedModel>, Order)>,
     clients: Clients,
     libraries: Libraries,
-    observer: Option<Observer>,
+    observer: Option<TimelineObserver>,
     /// Once every group has halted.
     has_halted: bool,
     /// Whether any group was serving when subscribers were last told.
@@ -63,8 +64,8 @@ pub struct Driver {
 }
 
 impl Driver {
-    pub fn new(site: Site, options: &EngineOptions, inputs: Sender<Input>) -> Self {
-        let Site { machine, leader } = site;
+    pub fn new(site: EngineDevices, options: &EngineOptions, inputs: Sender<Input>) -> Self {
+        let EngineDevices { machine, leader } = site;
         if machine.is_cuda() && machine.slots_of(0).len() > 1 {
             host::shared_memory_warning().inspect(|warning| tracing::warn!("{warning}"));
         }
@@ -76,15 +77,15 @@ impl Driver {
             move |slot, event| drop(events.send(Input::Host(slot, event))),
             move |number, tidings| drop(news.send(Input::Follower(number, tidings))),
         );
-        let floor = Floor { machine, hosts };
+        let shared = SharedResources { machine, hosts };
         let limits =
             Limits { step_timeout: options.step_timeout, max_restarts: options.max_restarts };
-        let replicas = (0..floor.machine.replicas).map(|it| Replica::new(it, &floor, limits));
+        let replicas = (0..shared.machine.replicas).map(|it| Replica::new(it, &shared, limits));
         let replicas = replicas.collect();
         let (queue, clients, libraries, observer, has_halted, is_serving, subscribers) =
             Default::default();
         Self {
-            floor,
+            shared,
             replicas,
             queue,
             clients,
@@ -124,11 +125,11 @@ impl Driver {
     }
 
     fn tick(&mut self) {
-        let seen = self.floor.hosts.observe();
+        let seen = self.shared.hosts.observe();
         for replica in self.replicas.iter_mut().filter(|it| it.supervisor.is_waiting()) {
             let own = seen.iter().filter(|(slot, _)| replica.slots.contains(slot));
             let own = own.cloned().collect();
-            replica.apply(&mut self.floor, |supervisor, now| supervisor.tick(own, now));
+            replica.apply(&mut self.shared, |supervisor, now| supervisor.tick(own, now));
         }
     }
 
@@ -137,7 +138,7 @@ impl Driver {
             Input::Preload(model) => {
                 let is_free = |it: &&mut Replica| !it.has_model() && it.halt().is_none();
                 for replica in self.replicas.iter_mut().filter(is_free) {
-                    replica.make_resident(&mut self.floor, model.clone(), None);
+                    replica.make_resident(&mut self.shared, model.clone(), None);
                 }
             }
             Input::Submit(submission) => {
@@ -158,7 +159,7 @@ impl Driver {
                 let is_timed = observer.is_some();
                 self.observer = observer;
                 for replica in &mut self.replicas {
-                    replica.apply(&mut self.floor, |it, now| it.set_timed(is_timed, now));
+                    replica.apply(&mut self.shared, |it, now| it.set_timed(is_timed, now));
                 }
             }
             Input::Subscribe(events) => self.subscribers.push(events),
@@ -169,7 +170,7 @@ impl Driver {
             }
             Input::Host(slot, event) => self.on_event(slot, event),
             Input::Follower(number, tidings) => {
-                for (slot, event) in self.floor.hosts.hear(number, tidings) {
+                for (slot, event) in self.shared.hosts.hear(number, tidings) {
                     self.on_event(slot, event);
                 }
             }
@@ -188,22 +189,22 @@ impl Driver {
             HostEvent::Report(Report::Timed(timeline)) => {
                 return self.observer.as_mut().map_or((), |observer| observer(slot, timeline));
             }
-            HostEvent::Exited(_) => self.floor.hosts.forget(slot),
+            HostEvent::Exited(_) => self.shared.hosts.forget(slot),
             HostEvent::Returned { ref device, .. } => {
-                self.floor.machine.slots[slot].device = device.clone();
+                self.shared.machine.slots[slot].device = device.clone();
                 replica.refusals = Default::default();
             }
             _ => {}
         }
-        replica.apply(&mut self.floor, |supervisor, now| supervisor.handle(slot, event, now));
+        replica.apply(&mut self.shared, |supervisor, now| supervisor.handle(slot, event, now));
     }
 
     fn check_libraries(&mut self, slot: usize, runtime: &Runtime) {
-        let machine = self.floor.hosts.machine_of(slot).map_or("the first machine", |it| &it.name);
+        let machine = self.shared.hosts.machine_of(slot).map_or("the first machine", |it| &it.name);
         let Err(why) = self.libraries.check(machine, runtime) else { return };
         for replica in self.replicas.iter_mut().filter(|it| it.halt().is_none()) {
             let halt = Halt::Configuration(why.clone());
-            replica.apply(&mut self.floor, |supervisor, now| supervisor.give_up(halt, now));
+            replica.apply(&mut self.shared, |supervisor, now| supervisor.give_up(halt, now));
         }
     }
 
@@ -213,7 +214,7 @@ impl Driver {
         loop {
             self.deal();
             for replica in &mut self.replicas {
-                replica.advance(&mut self.floor, |id| self.clients.mark_admitted(id));
+                replica.advance(&mut self.shared, |id| self.clients.mark_admitted(id));
                 while let Some((id, source)) = replica.next_to_decode() {
                     pictures::decode(id, source, &self.inputs);
                 }
@@ -233,7 +234,7 @@ impl Driver {
         self.subscribers.retain(|subscriber| subscriber.send(event.clone()).is_ok());
     }
 
-    fn residency(&self, model: &Arc<Seating>) -> Residency {
+    fn residency(&self, model: &Arc<PlannedModel>) -> Residency {
         let mut working = self.replicas.iter().filter(|replica| replica.outage().is_none());
         match working.clone().any(|replica| replica.has_loaded(model)) {
             true if working.all(|replica| replica.has_loaded(model)) => Residency::All,
@@ -247,8 +248,8 @@ impl Driver {
     fn collect(&mut self) -> bool {
         let mut has_changed = false;
         for replica in &mut self.replicas {
-            for (id, update) in replica.take_updates(&mut self.floor) {
-                self.clients.deliver(id, update, || replica.status(&self.floor));
+            for (id, update) in replica.take_updates(&mut self.shared) {
+                self.clients.deliver(id, update, || replica.status(&self.shared));
                 has_changed = true;
             }
             for task in replica.evacuate().into_iter().rev() {
@@ -266,7 +267,7 @@ impl Driver {
     /// The tasks fail only if no other group is left to try. The next task then starts afresh.
     fn rehouse(&mut self, Eviction { model, error, orders }: Eviction) {
         if !self.replicas.iter().any(|replica| replica.has_model() && replica.outage().is_none()) {
-            self.announce(&EngineEvent::Vacated(model.clone()));
+            self.announce(&EngineEvent::LoadFailed(model.clone()));
         }
         if self.replicas.iter().any(|replica| replica.may_load(&model)) {
             return orders
@@ -287,7 +288,7 @@ impl Driver {
             let able = willing.filter_map(|it| Some((it.reluctance(model)?, it)));
             let Some((_, replica)) = able.min_by(|one, other| one.0.cmp(&other.0)) else { return };
             let Some((model, order)) = self.queue.pop_front() else { return };
-            replica.take(&mut self.floor, model, order);
+            replica.take(&mut self.shared, model, order);
         }
     }
 
@@ -298,7 +299,7 @@ impl Driver {
         let Some(outage) = outages.into_iter().flatten().min_by_key(is_final) else { return };
         if let EngineError::Halted(halt) = &outage {
             if !std::mem::replace(&mut self.has_halted, true) {
-                self.floor.hosts.stop();
+                self.shared.hosts.stop();
             }
             self.announce(&EngineEvent::Halted(halt.clone()));
             self.subscribers.clear();
@@ -307,6 +308,6 @@ impl Driver {
     }
 
     fn status(&self) -> Status {
-        Status::of_all(self.replicas.iter().map(|replica| replica.status(&self.floor)).collect())
+        Status::of_all(self.replicas.iter().map(|replica| replica.status(&self.shared)).collect())
     }
 }

@@ -5,9 +5,9 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use crynux_protocol::diffusion::{Image, ImageJob, Painted, Stroke};
+use crynux_protocol::diffusion::{Image, ImageJob, ImageOutput, ImageWork};
 use crynux_protocol::plan::Plan;
-use crynux_protocol::step::{Sampled, TaskId, Work};
+use crynux_protocol::step::{TaskId, TaskOutput, Work};
 
 use super::EngineError;
 use super::schedule::{Order, Schedule, Update};
@@ -18,14 +18,14 @@ const STROKES_AHEAD: usize = 2;
 /// A multiple of every VAE's scale.
 const SELF_TEST_SIDE: usize = 64;
 
-pub struct Easel {
+pub struct ImageScheduler {
     unet: Range<usize>,
     /// How many images a round has.
     copies: usize,
     /// How many strokes may be in flight.
     depth: usize,
     /// The first is the one that runs.
-    tasks: VecDeque<Canvas>,
+    tasks: VecDeque<ImageTaskState>,
     releases: VecDeque<TaskId>,
     in_flight: VecDeque<Option<(TaskId, Place)>>,
     updates: Vec<(TaskId, Update)>,
@@ -33,7 +33,7 @@ pub struct Easel {
     suspect: Option<ImageJob>,
 }
 
-pub struct Canvas {
+pub struct ImageTaskState {
     pub id: TaskId,
     job: ImageJob,
     images: Vec<Image>,
@@ -52,7 +52,7 @@ struct Place {
     stride: usize,
 }
 
-impl Easel {
+impl ImageScheduler {
     pub fn new(unet: Range<usize>, plan: &Plan) -> Self {
         let (tasks, releases, in_flight, updates, suspect) = Default::default();
         let mut easel =
@@ -64,7 +64,7 @@ impl Easel {
     fn fit(&mut self, plan: &Plan) {
         let is_whole =
             |units: &Range<usize>| units.start <= self.unet.start && self.unet.end <= units.end;
-        self.copies = if plan.is_dealt_out() { plan.world_size() } else { 1 };
+        self.copies = if plan.is_data_parallel() { plan.world_size() } else { 1 };
         // A split UNet's latents come back through the launcher.
         self.depth =
             if plan.ranks.iter().any(|rank| is_whole(&rank.layers)) { STROKES_AHEAD } else { 1 };
@@ -76,29 +76,30 @@ impl Easel {
     }
 }
 
-impl Canvas {
+impl ImageTaskState {
     pub fn new(id: TaskId, job: ImageJob) -> Self {
         let (images, next, latents, reported, has_crashed) = Default::default();
         Self { id, job, images, next, latents, reported, has_crashed }
     }
 
-    fn next_stroke(&mut self, copies: usize) -> Option<(Stroke, Option<Place>)> {
+    fn next_stroke(&mut self, copies: usize) -> Option<(ImageWork, Option<Place>)> {
         let Some(place @ Place { first, stride }) = self.next else {
             self.next = Some(Place { first: self.images.len(), stride: 0 });
-            return Some((Stroke::Begin(Box::new(self.job.clone())), None));
+            return Some((ImageWork::Begin(Box::new(self.job.clone())), None));
         };
         if first >= self.job.images {
             return None;
         }
         let latents = self.latents.take();
-        let (stroke, next) = match stride < self.job.strides.len() {
-            true => {
-                (Stroke::Denoise { first, stride, latents }, Place { first, stride: stride + 1 })
-            }
-            false => (Stroke::Finish { first }, Place { first: first + copies, stride: 0 }),
+        let (work, next) = match stride < self.job.steps.len() {
+            true => (
+                ImageWork::Denoise { first, step: stride, latents },
+                Place { first, stride: stride + 1 },
+            ),
+            false => (ImageWork::Finish { first }, Place { first: first + copies, stride: 0 }),
         };
         self.next = Some(next);
-        Some((stroke, Some(place)))
+        Some((work, Some(place)))
     }
 
     /// Takes in a stroke's answers, and returns how many strides are now done.
@@ -106,15 +107,15 @@ impl Canvas {
         &mut self,
         Place { first, stride }: Place,
         copies: usize,
-        answers: impl Iterator<Item = Painted>,
+        answers: impl Iterator<Item = ImageOutput>,
     ) -> Result<usize, EngineError> {
-        let (round, strides) = (copies.min(self.job.images - first), self.job.strides.len());
+        let (round, strides) = (copies.min(self.job.images - first), self.job.steps.len());
         let mut images = Vec::new();
         for painted in answers {
             match painted {
-                Painted::Latents(latents) => self.latents = Some(latents),
-                Painted::Image(image) => images.push(image),
-                Painted::NotFinite => return Err(EngineError::ImageNotFinite),
+                ImageOutput::Latents(latents) => self.latents = Some(latents),
+                ImageOutput::Image(image) => images.push(image),
+                ImageOutput::NotFinite => return Err(EngineError::ImageNotFinite),
             }
         }
         images.sort_by_key(|image| image.index);
@@ -128,7 +129,7 @@ impl Canvas {
     }
 }
 
-impl Schedule for Easel {
+impl Schedule for ImageScheduler {
     fn replan(&mut self, deployment: &Deployment) {
         self.fit(&deployment.plan);
     }
@@ -168,19 +169,19 @@ impl Schedule for Easel {
             return Some(Work::Release(id));
         }
         let task = self.tasks.front_mut().filter(|_| self.in_flight.len() < self.depth)?;
-        let (stroke, place) = task.next_stroke(self.copies)?;
+        let (work, place) = task.next_stroke(self.copies)?;
         self.in_flight.push_back(place.map(|place| (task.id, place)));
-        Some(Work::Paint { task: task.id, stroke })
+        Some(Work::Image { task: task.id, work })
     }
 
-    fn stepped(&mut self, sampled: Vec<Sampled>) {
+    fn stepped(&mut self, sampled: Vec<TaskOutput>) {
         let Some((id, place)) = self.in_flight.pop_front().flatten() else { return };
         let Some(task) = self.tasks.front_mut().filter(|task| task.id == id) else { return };
-        match task.advance(place, self.copies, sampled.into_iter().filter_map(|it| it.painted)) {
+        match task.advance(place, self.copies, sampled.into_iter().filter_map(|it| it.image)) {
             Err(error) => self.end(id, Update::Failed(error)),
             Ok(_) if task.images.len() == task.job.images => {
                 let images = std::mem::take(&mut task.images);
-                self.end(id, Update::Painted(images));
+                self.end(id, Update::ImageOutput(images));
             }
             Ok(strides) if strides > task.reported => {
                 task.reported = strides;
@@ -214,12 +215,12 @@ impl Schedule for Easel {
     fn queue_self_test(&mut self) {
         let Some(mut job) = self.suspect.take() else { return };
         (job.width, job.height, job.images) = (SELF_TEST_SIDE, SELF_TEST_SIDE, 1);
-        job.strides.truncate(1);
+        job.steps.truncate(1);
         for prompt in [&mut job.prompt].into_iter().chain(&mut job.negative) {
             prompt.encoders.iter_mut().for_each(|chunks| chunks.truncate(1));
         }
         // The suspect has just left, so no task has begun.
-        self.tasks.push_front(Canvas::new(SELF_TEST, job));
+        self.tasks.push_front(ImageTaskState::new(SELF_TEST, job));
     }
 
     fn take_back(&mut self) -> Vec<Order> {
@@ -231,14 +232,14 @@ impl Schedule for Easel {
 
 #[cfg(test)]
 mod tests {
-    use crynux_protocol::diffusion::{Conditioning, Stride};
+    use crynux_protocol::diffusion::{Conditioning, DenoiseStep};
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
 
     use super::*;
 
     fn job(images: usize, strides: usize) -> ImageJob {
-        let stride = Stride {
+        let stride = DenoiseStep {
             timestep: 0.0,
             input_scale: 1.0,
             estimate: [0.0; 2],
@@ -256,7 +257,7 @@ mod tests {
             negative: None,
             guidance: 1.0,
             initial_sigma: 1.0,
-            strides: vec![stride; strides],
+            steps: vec![stride; strides],
             checks_safety: false,
         }
     }
@@ -269,16 +270,16 @@ mod tests {
     }
 
     impl Ranks {
-        fn run(&mut self, work: Work, copies: usize) -> Vec<Sampled> {
+        fn run(&mut self, work: Work, copies: usize) -> Vec<TaskOutput> {
             let mut painted = Vec::new();
             match work {
-                Work::Paint { stroke: Stroke::Begin(job), .. } => {
+                Work::Image { work: ImageWork::Begin(job), .. } => {
                     assert!(self.job.replace(*job).is_none())
                 }
-                Work::Paint { stroke: Stroke::Denoise { stride, .. }, .. } => {
+                Work::Image { work: ImageWork::Denoise { step: stride, .. }, .. } => {
                     self.taken = if stride == 0 { 1 } else { self.taken + 1 };
                 }
-                Work::Paint { stroke: Stroke::Finish { first }, .. } => {
+                Work::Image { work: ImageWork::Finish { first }, .. } => {
                     let indices = first..self.job.as_ref().unwrap().images.min(first + copies);
                     let rgb = vec![self.taken; 3];
                     let image = |index| Image {
@@ -287,13 +288,13 @@ mod tests {
                         safety: crynux_protocol::diffusion::Safety::Clear,
                         latents: vec![],
                     };
-                    painted.extend(indices.rev().map(image).map(Painted::Image));
+                    painted.extend(indices.rev().map(image).map(ImageOutput::Image));
                 }
                 _ => assert!(self.job.take().is_some()),
             }
             painted
                 .into_iter()
-                .map(|it| Sampled { painted: Some(it), ..Default::default() })
+                .map(|it| TaskOutput { image: Some(it), ..Default::default() })
                 .collect()
         }
     }
@@ -304,8 +305,8 @@ mod tests {
         let faults = prop::collection::btree_map(0..60usize, 1..4usize, 0..5);
         proptest!(config, |(images in 1..8usize, strides in 1..4usize, faults in faults)| {
             let (tasks, releases, in_flight, updates) = Default::default();
-            let mut easel = Easel { unet: 0..1, copies: 3, depth: 2, tasks, releases, in_flight, updates, suspect: None };
-            (0..2).for_each(|id| easel.take(Order::Images(Canvas::new(id, job(images, strides)).into())));
+            let mut easel = ImageScheduler { unet: 0..1, copies: 3, depth: 2, tasks, releases, in_flight, updates, suspect: None };
+            (0..2).for_each(|id| easel.take(Order::Images(ImageTaskState::new(id, job(images, strides)).into())));
             let (mut ranks, mut sent, mut turn) = (Ranks::default(), VecDeque::new(), 0);
             while !easel.is_idle() {
                 sent.extend(std::iter::from_fn(|| easel.next_work()));
@@ -322,7 +323,7 @@ mod tests {
             let updates = easel.take_updates();
             for id in 0..2 {
                 let own: Vec<_> = updates.iter().filter(|(task, _)| *task == id).map(|(_, it)| it).collect();
-                let [.., Update::Denoised(total), Update::Painted(done)] = own[..] else { panic!("{own:?}") };
+                let [.., Update::Denoised(total), Update::ImageOutput(done)] = own[..] else { panic!("{own:?}") };
                 prop_assert_eq!(*total, images * strides);
                 prop_assert!(done.iter().map(|image| image.index).eq(0..images));
                 prop_assert!(done.iter().all(|image| image.rgb[0] as usize == strides));

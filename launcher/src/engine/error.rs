@@ -1,4 +1,4 @@
-use crynux_protocol::description::Mismatch;
+use crynux_protocol::description::ImageMismatch;
 
 use crate::ranks::supervisor::Halt;
 
@@ -12,7 +12,7 @@ pub enum EngineError {
     #[error("token {token} is outside the model's vocabulary of {vocab}; check its tokenizer")]
     UnknownToken { token: u32, vocab: usize },
     #[error(transparent)]
-    Images(#[from] Mismatch),
+    Images(#[from] ImageMismatch),
     #[error("the images cannot be decoded: {0}")]
     Undecodable(String),
     #[error("the prompt has {tokens} tokens, which is past the context of {context}")]

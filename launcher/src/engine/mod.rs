@@ -11,25 +11,25 @@ mod easel;
 mod error;
 mod model;
 mod pictures;
+mod planned;
 mod refusals;
 mod replica;
 mod schedule;
 mod scheduler;
-mod seating;
 mod status;
 mod task;
 mod trace;
 mod transcript;
 
 pub use api::{
-    Engine, EngineEvent, EngineOptions, Observer, RankProgram, Request, Residency, Site,
-    Unanswered, Watcher,
+    Engine, EngineDevices, EngineEvent, EngineMonitor, EngineOptions, MonitorError, RankProgram,
+    Request, Residency, TimelineObserver,
 };
 pub use error::EngineError;
 pub use model::Model;
 pub use pictures::PictureSource;
-pub use scheduler::{MAX_RUNNING, Shape};
-pub use seating::Seating;
+pub use planned::PlannedModel;
+pub use scheduler::{MAX_RUNNING, SchedulerLimits};
 pub use status::{RankStatus, Status};
-pub use task::{Completion, Enough, Finish, Task, TaskEvent};
+pub use task::{Completion, Finish, StopCondition, Task, TaskEvent};
 pub use trace::{TraceError, TraceOption};

@@ -8,10 +8,10 @@ use crynux_protocol::job::Job;
 use crynux_protocol::plan::{Numerics, Plan};
 use crynux_protocol::weights::Weights;
 
-use super::{EngineError, Seating, Shape};
+use super::{EngineError, PlannedModel, SchedulerLimits};
 use crate::devices::Machine;
 use crate::planner::{self, PlanError, PlanOptions};
-use crate::ranks::supervisor::{Blueprint, Deployment};
+use crate::ranks::supervisor::{Deployment, ModelKind};
 
 /// The most tokens, over all beams, that libtorch's `multinomial` draws from.
 const MAX_DRAWN_FROM: usize = 1 << 24;
@@ -19,13 +19,13 @@ const MAX_DRAWN_FROM: usize = 1 << 24;
 #[derive(Debug)]
 pub struct Model<D = Description> {
     description: D,
-    seating: Arc<Seating>,
+    planned: Arc<PlannedModel>,
 }
 
 impl<D> Model<D> {
     fn seated(description: D, deployment: Deployment, options: &PlanOptions) -> Arc<Self> {
-        let seating = Seating { deployment: Arc::new(deployment), options: options.clone() };
-        Arc::new(Self { description, seating: Arc::new(seating) })
+        let planned = PlannedModel { deployment: Arc::new(deployment), options: options.clone() };
+        Arc::new(Self { description, planned: Arc::new(planned) })
     }
 
     pub fn description(&self) -> &D {
@@ -33,24 +33,24 @@ impl<D> Model<D> {
     }
 
     pub fn weights(&self) -> &Weights {
-        &self.seating.deployment.weights
+        &self.planned.deployment.weights
     }
 
     pub fn plan(&self) -> &Plan {
-        &self.seating.deployment.plan
+        &self.planned.deployment.plan
     }
 
     /// The engine tells models apart by this.
-    pub fn seating(&self) -> &Arc<Seating> {
-        &self.seating
+    pub fn planned(&self) -> &Arc<PlannedModel> {
+        &self.planned
     }
 }
 
 impl Model<()> {
     /// Nothing, on every slot: a group that is there for its links.
-    pub fn of_nothing(machine: &Machine, numerics: Numerics) -> Arc<Self> {
-        let (blueprint, plan) = (Blueprint::Nothing, planner::plan_links(machine, numerics));
-        let deployment = Deployment { blueprint, weights: Weights::Random, plan };
+    pub fn links_only(machine: &Machine, numerics: Numerics) -> Arc<Self> {
+        let (kind, plan) = (ModelKind::Nothing, planner::plan_links(machine, numerics));
+        let deployment = Deployment { kind, weights: Weights::Random, plan };
         Self::seated((), deployment, &PlanOptions::default())
     }
 }
@@ -66,8 +66,8 @@ impl Model<Pipeline> {
         options: &PlanOptions,
     ) -> Result<Arc<Self>, PlanError> {
         let plan = planner::plan_pipeline(&pipeline, dtype, pixels, machine, options)?;
-        let blueprint = Blueprint::Pipeline(pipeline.clone().into());
-        Ok(Self::seated(pipeline, Deployment { blueprint, weights, plan }, options))
+        let kind = ModelKind::Pipeline(pipeline.clone().into());
+        Ok(Self::seated(pipeline, Deployment { kind, weights, plan }, options))
     }
 }
 
@@ -80,15 +80,15 @@ impl Model {
         options: &PlanOptions,
     ) -> Result<Arc<Self>, PlanError> {
         let plan = planner::plan(&description, dtype, machine, options)?;
-        let blueprint = Blueprint::Decoder(description.clone().into());
-        Ok(Self::seated(description, Deployment { blueprint, weights, plan }, options))
+        let kind = ModelKind::Decoder(description.clone().into());
+        Ok(Self::seated(description, Deployment { kind, weights, plan }, options))
     }
 
     /// Only the first rank of an `invariant` tensor-parallel plan, to time it without exchanges.
     pub fn first_shard(&self) -> Arc<Self> {
-        let mut deployment = (*self.seating.deployment).clone();
+        let mut deployment = (*self.planned.deployment).clone();
         deployment.plan.ranks.truncate(1);
-        Self::seated(self.description.clone(), deployment, &self.seating.options)
+        Self::seated(self.description.clone(), deployment, &self.planned.options)
     }
 
     /// Refuses what would trip a rank, and shortens the job to the context that there is.
@@ -106,21 +106,21 @@ impl Model {
             return Err(EngineError::NothingToGenerate);
         }
         if let (Some(vision), Some(images)) = (&self.description().vision, &job.images) {
-            vision.places(&job.prompt, &images.pictures)?;
+            vision.image_token_positions(&job.prompt, &images.pictures)?;
         }
         if job.sampling.beams.is_some() {
             if !self.plan().numerics.matches_transformers() {
                 return Err(EngineError::InvariantBeams);
             }
             let drawn_from = job.sampling.draw.map_or(0, |_| job.rows.saturating_mul(vocab));
-            if job.fewest_choices() > vocab || drawn_from > MAX_DRAWN_FROM {
+            if job.min_tokens_to_keep() > vocab || drawn_from > MAX_DRAWN_FROM {
                 return Err(EngineError::TooManyBeams { beams: job.rows, vocab });
             }
         }
         if tokens > context {
             return Err(EngineError::PromptTooLong { tokens, context });
         }
-        let shape = Shape::from(self.plan());
+        let shape = SchedulerLimits::from(self.plan());
         let room = context.min(shape.room(job));
         if tokens > room {
             return Err(EngineError::OverCapacity {
@@ -128,13 +128,13 @@ impl Model {
                 capacity,
             });
         }
-        let room = room.min(self.choose_rotation(job).unwrap_or(room));
+        let room = room.min(self.choose_rope_scaling(job).unwrap_or(room));
         job.max_new_tokens = job.max_new_tokens.min(room - tokens + 1);
         Ok(())
     }
 
     /// A task keeps one set of factors for life. Returns the positions that it may then fill.
-    pub fn choose_rotation(&self, job: &mut Job) -> Option<usize> {
+    pub fn choose_rope_scaling(&self, job: &mut Job) -> Option<usize> {
         let RopeScaling::Long { original_positions, .. } = self.description().rope()?.scaling
         else {
             return None;
@@ -144,7 +144,7 @@ impl Model {
             true => job.prompt.len(),
             false => job.cached_positions(),
         };
-        job.is_long = reach > original_positions;
-        (!job.is_long).then_some(original_positions)
+        job.uses_long_rope = reach > original_positions;
+        (!job.uses_long_rope).then_some(original_positions)
     }
 }

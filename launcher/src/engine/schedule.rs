@@ -2,18 +2,18 @@
 
 use crynux_protocol::diffusion::Image;
 use crynux_protocol::job::Token;
-use crynux_protocol::step::{Odds, Sampled, TaskId, Work};
+use crynux_protocol::step::{Logprobs, TaskId, TaskOutput, Work};
 
-use super::easel::{Canvas, Easel};
+use super::easel::{ImageScheduler, ImageTaskState};
 use super::pictures::{Decoded, PictureSource};
 use super::scheduler::{self, Scheduler};
 use super::{EngineError, Finish};
-use crate::ranks::supervisor::{Blame, Blueprint, Deployment};
+use crate::ranks::supervisor::{Blame, Deployment, ModelKind};
 
 /// A task and how far it has come, which no group is running.
 pub enum Order {
     Text(Box<scheduler::Task>),
-    Images(Box<Canvas>),
+    Images(Box<ImageTaskState>),
 }
 
 impl Order {
@@ -27,7 +27,7 @@ impl Order {
 
 #[derive(Debug, PartialEq)]
 pub enum Update {
-    Odds(Vec<Odds>),
+    Logprobs(Vec<Logprobs>),
     Tokens(Vec<Token>),
     /// A step of a beam search, whose tokens may belong to no answer.
     Searched,
@@ -39,7 +39,7 @@ pub enum Update {
     },
     /// How many strides all of a task's images have taken so far.
     Denoised(usize),
-    Painted(Vec<Image>),
+    ImageOutput(Vec<Image>),
     Failed(EngineError),
 }
 
@@ -60,7 +60,7 @@ pub trait Schedule: Send {
     /// The next step, if one can go out now. Each must be answered by [`Self::stepped`] in order,
     /// or all by [`Self::interrupted`].
     fn next_work(&mut self) -> Option<Work>;
-    fn stepped(&mut self, sampled: Vec<Sampled>);
+    fn stepped(&mut self, sampled: Vec<TaskOutput>);
     /// The ranks have forgotten every task, so those that were running go first, and start over.
     fn interrupted(&mut self);
     /// Fails a task that is known to be at fault, and has the others of the step run alone.
@@ -79,12 +79,12 @@ pub trait Schedule: Send {
 }
 
 pub fn for_deployment(deployment: &Deployment) -> Box<dyn Schedule> {
-    match &deployment.blueprint {
-        Blueprint::Decoder(_) | Blueprint::Nothing => {
+    match &deployment.kind {
+        ModelKind::Decoder(_) | ModelKind::Nothing => {
             Box::new(Scheduler::new((&deployment.plan).into()))
         }
-        Blueprint::Pipeline(pipeline) => {
-            Box::new(Easel::new(pipeline.unet_units(), &deployment.plan))
+        ModelKind::Pipeline(pipeline) => {
+            Box::new(ImageScheduler::new(pipeline.unet_units(), &deployment.plan))
         }
     }
 }

@@ -6,9 +6,9 @@ mod task;
 use std::collections::VecDeque;
 
 use crynux_protocol::job::Job;
-use crynux_protocol::step::{Sampled, TaskId, Work};
+use crynux_protocol::step::{TaskId, TaskOutput, Work};
 
-pub use self::shape::Shape;
+pub use self::shape::SchedulerLimits;
 use self::task::Pixels;
 pub(super) use self::task::Task;
 use super::EngineError;
@@ -24,7 +24,7 @@ const PIXELS_AHEAD: usize = 1 << 24;
 const SELF_TEST_TOKENS: usize = 8;
 
 pub struct Scheduler {
-    shape: Shape,
+    shape: SchedulerLimits,
     waiting: VecDeque<Task>,
     /// The one that has waited longest for a step is first.
     running: VecDeque<Task>,
@@ -43,7 +43,7 @@ struct InFlight {
 }
 
 impl Scheduler {
-    pub fn new(shape: Shape) -> Self {
+    pub fn new(shape: SchedulerLimits) -> Self {
         let (waiting, running, releases, in_flight, decoding, updates) = Default::default();
         Self { shape, waiting, running, releases, in_flight, decoding, updates }
     }
@@ -188,7 +188,7 @@ impl Schedule for Scheduler {
         Some(work)
     }
 
-    fn stepped(&mut self, sampled: Vec<Sampled>) {
+    fn stepped(&mut self, sampled: Vec<TaskOutput>) {
         self.in_flight.pop_front();
         for sampled in sampled {
             let id = sampled.task;

@@ -6,14 +6,14 @@ use std::time::Instant;
 
 use crynux_protocol::diffusion::Image;
 use crynux_protocol::job::Token;
-use crynux_protocol::step::{Odds, TaskId};
+use crynux_protocol::step::{Logprobs, TaskId};
 use tokio::sync::mpsc::UnboundedReceiver;
 
 use super::driver::Input;
 use super::{EngineError, Status};
 
 /// Sees each new step's tokens once, on the engine's thread, and ends the task by returning true.
-pub type Enough = Box<dyn FnMut(&[Token]) -> bool + Send>;
+pub type StopCondition = Box<dyn FnMut(&[Token]) -> bool + Send>;
 
 const STOPPED: TaskEvent = TaskEvent::Ended(Err(EngineError::Stopped));
 
@@ -28,7 +28,7 @@ pub struct Task {
 #[derive(Debug)]
 pub enum TaskEvent {
     /// Of the tokens that come next, if the job asked for log-probabilities.
-    Odds(Vec<Odds>),
+    Logprobs(Vec<Logprobs>),
     /// The next token of each row. A fault neither repeats one nor skips one. A beam search
     /// has none, since its rows are known only at the end.
     Tokens(Vec<Token>),
@@ -59,7 +59,7 @@ pub struct Completion {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Finish {
     /// Every row has reached an end token, a beam search expects no better answer, or the
-    /// task's [`Enough`] is met.
+    /// task's [`StopCondition`] is met.
     EndToken,
     MaxNewTokens,
     /// The context was full before that.

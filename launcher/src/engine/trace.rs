@@ -10,10 +10,10 @@ use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::thread::JoinHandle;
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use crynux_protocol::measure::{Span, Timeline};
+use crynux_protocol::measure::{TimeSpan, Timeline};
 use serde_json::json;
 
-use super::Observer;
+use super::TimelineObserver;
 use crate::util::units::Bytes;
 
 /// About the most that Perfetto can hold in a browser.
@@ -40,7 +40,7 @@ pub struct TraceError {
 
 impl TraceOption {
     /// Makes the file. Dropping the observer waits until all that it was given is written.
-    pub fn start(&self) -> Result<Option<Observer>, TraceError> {
+    pub fn start(&self) -> Result<Option<TimelineObserver>, TraceError> {
         let Some(path) = self.trace.clone() else { return Ok(None) };
         let file = create(&path).map_err(|cause| TraceError { path: path.clone(), cause })?;
         let (queue, steps) = mpsc::sync_channel(BACKLOG);
@@ -113,7 +113,7 @@ fn write_all(file: &File, steps: &Receiver<(usize, Timeline)>) -> io::Result<()>
 }
 
 fn events(track: usize, step: &Timeline, zero: u64) -> String {
-    let event = |category: &str, name: &str, span: Span, details: std::fmt::Arguments| {
+    let event = |category: &str, name: &str, span: TimeSpan, details: std::fmt::Arguments| {
         let microseconds = |time: u64| format!("{}.{:03}", time / 1000, time % 1000);
         let (start, end) = (span.start.saturating_sub(zero), span.end.saturating_sub(zero));
         let (start, length) = (microseconds(start), microseconds(end.saturating_sub(start)));

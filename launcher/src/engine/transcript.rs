@@ -4,7 +4,7 @@
 //! give other bits than decoding them did.
 
 use crynux_protocol::job::Token;
-use crynux_protocol::step::Answer;
+use crynux_protocol::step::BeamHypothesis;
 
 /// What one step gave each row.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -61,9 +61,9 @@ impl Transcript {
     }
 
     /// The tokens of a beam search's answers, filled to one length. `None` if one leads nowhere.
-    pub fn trace(&self, answers: &[Answer], fill: Token) -> Option<Vec<Vec<Token>>> {
+    pub fn trace(&self, answers: &[BeamHypothesis], fill: Token) -> Option<Vec<Vec<Token>>> {
         let longest = answers.iter().map(|answer| answer.length as usize).max()?;
-        let row = |&Answer { length, mut parent, token }: &Answer| {
+        let row = |&BeamHypothesis { length, mut parent, token }: &BeamHypothesis| {
             let mut row = Vec::new();
             if let Some(earlier) = (length as usize).checked_sub(1) {
                 row.push(token);

@@ -4,23 +4,23 @@ use std::path::Path;
 
 use serde_json::Value;
 
-use super::Outline;
-use crate::crynux::task::image_task::{ImageSize, ImageTask, Recipe, Scheduler};
+use super::PipelineConfig;
+use crate::crynux::task::image_task::{ImageSize, ImageTask, PipelineSpec, Scheduler};
 use crate::util::{python_json, text_file};
 
 const CONFIG_LIMIT: u64 = 16 << 20;
 
 /// The defaults for a user's own prompt. A Crynux task has the schema's.
 #[derive(Clone, Debug)]
-pub struct Habits {
+pub struct PipelineDefaults {
     pub size: ImageSize,
     pub scheduler: Scheduler,
     pub steps: usize,
     pub guidance: f64,
 }
 
-impl Habits {
-    pub(super) fn of(Outline { sources, pipeline, .. }: &Outline) -> Self {
+impl PipelineDefaults {
+    pub(super) fn of(PipelineConfig { sources, pipeline, .. }: &PipelineConfig) -> Self {
         let latents =
             json(&sources.base.join("unet/config.json"))["sample_size"].as_u64().unwrap_or(0);
         let side = i128::from(latents) * pipeline.pixels_per_latent() as i128;
@@ -44,7 +44,7 @@ impl Habits {
     }
 
     /// One image, with the safety checker.
-    pub fn task(self, recipe: Recipe, prompt: String, seed: u64) -> ImageTask {
+    pub fn task(self, recipe: PipelineSpec, prompt: String, seed: u64) -> ImageTask {
         let Self { size, scheduler, steps, guidance } = self;
         ImageTask {
             recipe,

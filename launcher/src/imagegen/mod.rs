@@ -9,9 +9,9 @@ mod running;
 mod samplers;
 
 pub use self::png::{encode_png, is_our_png};
-pub use defaults::Habits;
+pub use defaults::PipelineDefaults;
 pub use files::FileError;
-pub use model::{Commission, Outline, Painter};
+pub use model::{ImageModel, PipelineConfig, PreparedImageTask};
 pub use prompt::{Flaw, MAX_CHUNKS, MAX_PROMPT_BYTES, PromptError, Prompter, SyntaxError};
-pub use running::{Painting, Pictures};
+pub use running::{Pictures, RunningImageTask};
 pub use samplers::{Method, Schedule, ScheduleError, schedule};

@@ -6,9 +6,9 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use crynux_protocol::diffusion::{ImageJob, Pipeline};
 use crynux_protocol::plan::Plan;
 
-use super::{Habits, Painting, Prompter, Schedule, samplers};
+use super::{PipelineDefaults, Prompter, RunningImageTask, Schedule, samplers};
 use crate::crynux::task::TaskError;
-use crate::crynux::task::image_task::{ImageSize, ImageTask, Recipe};
+use crate::crynux::task::image_task::{ImageSize, ImageTask, PipelineSpec};
 use crate::devices::Machine;
 
 use crate::engine::{Engine, Model};
@@ -19,15 +19,15 @@ use crate::planner::{self, PlanError, PlanOptions};
 use crate::text::llm::{OpenError, RunError};
 
 /// A pipeline as its configurations describe it. None of its weights need be there.
-pub struct Outline {
-    pub recipe: Recipe,
+pub struct PipelineConfig {
+    pub recipe: PipelineSpec,
     pub sources: Sources,
     pub pipeline: Pipeline,
     settings: FileSet,
 }
 
-impl Outline {
-    pub fn fetch(recipe: &Recipe, hub: &HubOptions) -> Result<Self, OpenError> {
+impl PipelineConfig {
+    pub fn fetch(recipe: &PipelineSpec, hub: &HubOptions) -> Result<Self, OpenError> {
         Self::with(recipe, Need::Config, hub)
     }
 
@@ -36,7 +36,7 @@ impl Outline {
         Self::with(&self.recipe, Need::Model, hub)
     }
 
-    fn with(recipe: &Recipe, need: Need, hub: &HubOptions) -> Result<Self, OpenError> {
+    fn with(recipe: &PipelineSpec, need: Need, hub: &HubOptions) -> Result<Self, OpenError> {
         let sources = sources(recipe, need, hub)?;
         let listed = sources.clone();
         let settings = FileSet::of_settings(move || settings_files(&listed));
@@ -45,14 +45,14 @@ impl Outline {
 
     /// For a complete outline whose variant a person has typed, and so may have misspelt.
     pub fn warn_of_absent_variant(&self) {
-        let (Recipe { base, variant, .. }, folder) = (&self.recipe, &self.sources.base);
+        let (PipelineSpec { base, variant, .. }, folder) = (&self.recipe, &self.sources.base);
         if let Some(variant) = variant.as_ref().filter(|it| !hub::has_variant(folder, it)) {
             tracing::warn!("{base} has no variant {variant:?}, so its plain weights are used");
         }
     }
 
-    pub fn habits(&self) -> Habits {
-        Habits::of(self)
+    pub fn habits(&self) -> PipelineDefaults {
+        PipelineDefaults::of(self)
     }
 
     pub fn plan(
@@ -85,8 +85,8 @@ fn settings_files(sources: &Sources) -> Vec<PathBuf> {
     files
 }
 
-fn sources(recipe: &Recipe, need: Need, hub: &HubOptions) -> Result<Sources, HubError> {
-    let Recipe { base, variant, dtype: _, unet, vae, lora } = recipe;
+fn sources(recipe: &PipelineSpec, need: Need, hub: &HubOptions) -> Result<Sources, HubError> {
+    let PipelineSpec { base, variant, dtype: _, unet, vae, lora } = recipe;
     let fetch = |model: &str, part: Part<'_>| hub::fetch_part(model, part, need, hub);
     let network = |name: &Option<String>| {
         name.as_deref().map(|name| fetch(name, Part::Network { variant: None })).transpose()
@@ -105,8 +105,8 @@ fn sources(recipe: &Recipe, need: Need, hub: &HubOptions) -> Result<Sources, Hub
     })
 }
 
-pub struct Painter {
-    pub outline: Outline,
+pub struct ImageModel {
+    pub outline: PipelineConfig,
     pub files: FileSet,
     /// It has room for the size that it was opened with.
     pub model: Arc<Model<Pipeline>>,
@@ -119,16 +119,16 @@ pub struct Painter {
 }
 
 /// A task that is ready for the engine.
-pub struct Commission {
+pub struct PreparedImageTask {
     pub job: ImageJob,
     pub model: Arc<Model<Pipeline>>,
 }
 
-impl Painter {
+impl ImageModel {
     /// Plans the pipeline and checks its files. What cannot fit is refused before any weights
     /// are downloaded.
     pub fn open(
-        outline: &Outline,
+        outline: &PipelineConfig,
         size: ImageSize,
         machine: &Machine,
         options: &PlanOptions,
@@ -156,20 +156,20 @@ impl Painter {
         options: &PlanOptions,
         hub: &HubOptions,
     ) -> Result<Self, TaskError> {
-        let outline = Outline::fetch(&task.recipe, hub)?;
+        let outline = PipelineConfig::fetch(&task.recipe, hub)?;
         outline.schedule(task)?;
         Ok(Self::open(&outline, task.size, machine, options, hub)?)
     }
 
     /// Whether the recipe comes to these very files. A download may have moved a name.
-    pub fn follows(&self, recipe: &Recipe, hub: &HubOptions) -> bool {
+    pub fn follows(&self, recipe: &PipelineSpec, hub: &HubOptions) -> bool {
         self.outline.recipe == *recipe
             && sources(recipe, Need::Model, hub).is_ok_and(|now| now == self.outline.sources)
             && self.files.check().is_ok()
     }
 
     pub fn prompter(&self) -> Result<&Prompter, TaskError> {
-        let Outline { sources, pipeline, .. } = &self.outline;
+        let PipelineConfig { sources, pipeline, .. } = &self.outline;
         let load = || {
             Prompter::load(&sources.base, pipeline.is_xl()).map_err(|error| {
                 TaskError::execution(error).summarised("the model's tokenizer cannot be used")
@@ -178,7 +178,7 @@ impl Painter {
         self.prompter.get_or_init(load).as_ref().map_err(Clone::clone)
     }
 
-    pub fn prepare(&self, task: &ImageTask) -> Result<Commission, TaskError> {
+    pub fn prepare(&self, task: &ImageTask) -> Result<PreparedImageTask, TaskError> {
         let (pipeline, model) = (&self.outline.pipeline, self.model_for(task.size)?);
         let Schedule { initial_sigma, strides } = self.outline.schedule(task)?;
         // As in diffusers: a UNet that is told the guidance has learned to apply it.
@@ -195,12 +195,12 @@ impl Painter {
             negative,
             guidance: task.guidance,
             initial_sigma,
-            strides,
+            steps: strides,
             checks_safety: task.checks_safety && pipeline.has_checker(),
         };
         // The tokenizers and the scheduler's settings have been read only now.
         self.files.check_settings().map_err(OpenError::from)?;
-        Ok(Commission { job, model })
+        Ok(PreparedImageTask { job, model })
     }
 
     fn model_for(&self, size: ImageSize) -> Result<Arc<Model<Pipeline>>, OpenError> {
@@ -217,8 +217,8 @@ impl Painter {
     }
 }
 
-impl Commission {
-    pub fn submit(self, engine: &Engine) -> Result<Painting, RunError> {
-        Ok(Painting::start(engine, &self.model, self.job)?)
+impl PreparedImageTask {
+    pub fn submit(self, engine: &Engine) -> Result<RunningImageTask, RunError> {
+        Ok(RunningImageTask::start(engine, &self.model, self.job)?)
     }
 }

@@ -11,7 +11,7 @@ use crate::imagegen::encode_png;
 use crate::util::atomic_file::write_together;
 
 /// Dropping it cancels the task.
-pub struct Painting {
+pub struct RunningImageTask {
     task: Task,
     width: usize,
     height: usize,
@@ -25,14 +25,14 @@ pub struct Pictures {
     height: usize,
 }
 
-impl Painting {
+impl RunningImageTask {
     pub(super) fn start(
         engine: &Engine,
         model: &Arc<Model<Pipeline>>,
         job: ImageJob,
     ) -> Result<Self, EngineError> {
-        let (width, height, strides) = (job.width, job.height, job.images * job.strides.len());
-        Ok(Self { task: engine.paint(model, job)?, width, height, strides })
+        let (width, height, strides) = (job.width, job.height, job.images * job.steps.len());
+        Ok(Self { task: engine.submit_image(model, job)?, width, height, strides })
     }
 
     /// Blocks until the task ends, and tells `progress` how many strides have been taken.

@@ -9,7 +9,7 @@ use super::options::PlanOptions;
 use super::placement::{Placement, Placer, most_stages};
 use super::shortfall::Shortfall;
 use super::split::{self, Split};
-use crate::devices::{Machine, ring_moves_bits};
+use crate::devices::{Machine, ring_order_matters};
 use crate::models::MAX_POSITIONS;
 use crate::util::units::count;
 
@@ -43,7 +43,7 @@ pub fn plan(
     options: &PlanOptions,
 ) -> Result<Plan, PlanError> {
     let mut plan = plan_group(model, dtype, &machine.one_replica(), options)?;
-    let follows_ring = ring_moves_bits(plan.numerics, plan.mode, plan.world_size());
+    let follows_ring = ring_order_matters(plan.numerics, plan.mode, plan.world_size());
     if machine.replicas > 1 && machine.is_cuda() && follows_ring {
         return Err(PlanError::UnlikeReplicas(plan.world_size()));
     }

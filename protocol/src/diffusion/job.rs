@@ -18,7 +18,7 @@ pub struct ImageJob {
     pub guidance: f64,
     /// The factor on an image's first noise.
     pub initial_sigma: f64,
-    pub strides: Vec<Stride>,
+    pub steps: Vec<DenoiseStep>,
     pub checks_safety: bool,
 }
 
@@ -44,13 +44,13 @@ pub struct Term {
 
 /// One step of a scheduler.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Stride {
+pub struct DenoiseStep {
     pub timestep: f64,
     /// The factor on the latents that the UNet is given.
     pub input_scale: f64,
     /// The step's *estimate* is the latents times the first, plus the prediction times the second.
     pub estimate: [f64; 2],
-    pub limit: Option<Limit>,
+    pub limit: Option<Clamp>,
     /// The next latents are the latents times this,
     pub kept: f64,
     /// plus the estimates times these, this step's first and then ever older ones,
@@ -61,7 +61,7 @@ pub struct Stride {
 
 /// A bound on an estimate.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Limit {
+pub enum Clamp {
     Clip(f64),
     /// Clipped to, and divided by, this quantile of its magnitudes, held between 1 and `most`.
     Threshold {
@@ -74,5 +74,5 @@ pub enum Limit {
 pub struct Noise {
     pub factor: f64,
     /// Whether it is drawn in float32, and not in the pipeline's dtype.
-    pub is_wide: bool,
+    pub is_float32: bool,
 }

@@ -4,12 +4,12 @@ mod job;
 mod networks;
 mod parameters;
 mod pipeline;
-mod stroke;
 mod units;
+mod work;
 
 pub use job::*;
 pub use networks::*;
 pub use parameters::{ADAPTER_DOWN, ADAPTER_UP, Parameter};
 pub use pipeline::*;
-pub use stroke::{Image, Painted, Safety, Stroke};
 pub use units::Unit;
+pub use work::{Image, ImageOutput, ImageWork, Safety};

@@ -43,7 +43,7 @@ pub struct Unet {
     pub stores_matrices: bool,
     /// Of the guidance scale's embedding, in a model that has learnt guidance.
     pub guidance_width: Option<usize>,
-    pub addition: Option<Addition>,
+    pub addition: Option<AddedConditioning>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -58,12 +58,12 @@ pub struct Level {
 
 /// SDXL adds the pooled prompt and six numbers about the image's size to the time.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Addition {
+pub struct AddedConditioning {
     pub pooled_width: usize,
     pub number_width: usize,
 }
 
-impl Addition {
+impl AddedConditioning {
     pub fn width(self) -> usize {
         self.pooled_width + 6 * self.number_width
     }
@@ -148,7 +148,7 @@ pub struct Vae {
 
 /// The safety checker, which compares an image's CLIP embedding with those of some concepts.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Checker {
+pub struct SafetyChecker {
     pub clip: Clip,
     /// An image's shorter edge is resized to this,
     pub shorter_edge: usize,
@@ -160,7 +160,7 @@ pub struct Checker {
     pub deviation: [f32; 3],
 }
 
-impl Checker {
+impl SafetyChecker {
     /// The patches and the class token.
     pub fn positions(&self) -> usize {
         (self.edge / self.patch).pow(2) + 1

@@ -1,6 +1,6 @@
 //! The tensors of each piece, under the names that diffusers and transformers give them.
 
-use super::{Checker, Clip, Level, Piece, Pipeline, TextEncoder, Unet, UnetBlock, Vae};
+use super::{Clip, Component, Level, Pipeline, SafetyChecker, TextEncoder, Unet, UnetBlock, Vae};
 use crate::description::{Part, TensorId, TensorSpec};
 
 /// What follows a module's name in those of its adapter's two matrices.
@@ -29,24 +29,27 @@ impl Parameter {
 }
 
 impl Pipeline {
-    pub fn parameters(&self, piece: Piece) -> Vec<Parameter> {
+    pub fn parameters(&self, component: Component) -> Vec<Parameter> {
         let mut list = List::default();
-        match piece {
-            Piece::Encoder(index) => list.encoder(&self.encoders[index]),
-            Piece::Unet(block) => list.block(&self.unet, block),
-            Piece::Vae => list.vae(&self.vae),
-            Piece::Checker => self.checker.iter().for_each(|checker| list.checker(checker)),
+        match component {
+            Component::Encoder(index) => list.encoder(&self.encoders[index]),
+            Component::Unet(block) => list.block(&self.unet, block),
+            Component::Vae => list.vae(&self.vae),
+            Component::SafetyChecker => {
+                self.checker.iter().for_each(|checker| list.checker(checker))
+            }
         }
         list.0
     }
 
     /// What a rank reads for a unit, by name: its parameters, and then its adapters' matrices.
     pub fn tensors(&self, unit: usize) -> Vec<(String, TensorSpec)> {
-        let piece = self.pieces()[unit];
-        let (own, mut added) = (self.parameters(piece), List::default());
+        let component = self.components()[unit];
+        let (own, mut added) = (self.parameters(component), List::default());
         for parameter in &own {
             if let Some(module) = parameter.module()
-                && let Some(adapter) = self.adapters.get(&format!("{}.{module}", piece.network()))
+                && let Some(adapter) =
+                    self.adapters.get(&format!("{}.{module}", component.network()))
             {
                 let inputs = parameter.shape[1..].iter().product();
                 added.add(format!("{module}.{ADAPTER_DOWN}"), &[adapter.rank, inputs]);
@@ -98,7 +101,7 @@ impl List {
         }
     }
 
-    fn checker(&mut self, checker: &Checker) {
+    fn checker(&mut self, checker: &SafetyChecker) {
         let (width, patch) = (checker.clip.width, checker.patch);
         self.add("embeddings.class_embedding", &[width]);
         self.add("embeddings.patch_embedding.weight", &[width, 3, patch, patch]);

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Checker, TextEncoder, Unet, UnetBlock, Vae};
+use super::{SafetyChecker, TextEncoder, Unet, UnetBlock, Vae};
 use crate::description::DType;
 use crate::plan::Plan;
 
@@ -16,7 +16,7 @@ pub struct Pipeline {
     pub encoders: Vec<TextEncoder>,
     pub unet: Unet,
     pub vae: Vae,
-    pub checker: Option<Checker>,
+    pub checker: Option<SafetyChecker>,
     /// A LoRA, by the network and module that each part changes, as in `unet.conv_in`.
     pub adapters: BTreeMap<String, Adapter>,
 }
@@ -30,14 +30,14 @@ pub struct Adapter {
 
 /// What a unit is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Piece {
+pub enum Component {
     Encoder(usize),
     Unet(UnetBlock),
     Vae,
-    Checker,
+    SafetyChecker,
 }
 
-impl Piece {
+impl Component {
     /// Its network's name, which is also that of its folder.
     pub fn network(self) -> &'static str {
         match self {
@@ -45,7 +45,7 @@ impl Piece {
             Self::Encoder(_) => "text_encoder_2",
             Self::Unet(_) => "unet",
             Self::Vae => "vae",
-            Self::Checker => "safety_checker",
+            Self::SafetyChecker => "safety_checker",
         }
     }
 }
@@ -70,11 +70,11 @@ impl Pipeline {
     }
 
     /// One for each unit, in the order in which they run.
-    pub fn pieces(&self) -> Vec<Piece> {
-        let encoders = (0..self.encoders.len()).map(Piece::Encoder);
-        let checker = self.checker.as_ref().map(|_| Piece::Checker);
-        let blocks = self.unet.blocks().map(Piece::Unet);
-        encoders.chain(blocks).chain([Piece::Vae]).chain(checker).collect()
+    pub fn components(&self) -> Vec<Component> {
+        let encoders = (0..self.encoders.len()).map(Component::Encoder);
+        let checker = self.checker.as_ref().map(|_| Component::SafetyChecker);
+        let blocks = self.unet.blocks().map(Component::Unet);
+        encoders.chain(blocks).chain([Component::Vae]).chain(checker).collect()
     }
 
     /// Where the UNet is among the units.
@@ -83,9 +83,9 @@ impl Pipeline {
     }
 
     /// What a piece computes in, when the pipeline is asked for `dtype`.
-    pub fn dtype_of(&self, piece: Piece, dtype: DType) -> DType {
-        match (piece, dtype) {
-            (Piece::Vae, DType::Float16) if self.vae.upcasts => DType::Float32,
+    pub fn dtype_of(&self, component: Component, dtype: DType) -> DType {
+        match (component, dtype) {
+            (Component::Vae, DType::Float16) if self.vae.upcasts => DType::Float32,
             _ => dtype,
         }
     }

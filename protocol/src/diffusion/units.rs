@@ -1,6 +1,6 @@
 //! The memory that each unit needs. Attention is fused, so all of it grows with the pixels alone.
 
-use super::{Clip, Map, Piece, Pipeline, UnetBlock};
+use super::{Clip, Component, Map, Pipeline, UnetBlock};
 use crate::description::DType;
 
 /// The prompt and the negative one.
@@ -33,53 +33,54 @@ pub struct Unit {
 impl Pipeline {
     /// In the order in which they run, with their costs for one image of so many pixels.
     pub fn units(&self, dtype: DType, pixels: usize) -> Vec<Unit> {
-        let unit = |piece| {
-            let bytes = self.dtype_of(piece, dtype).bytes() as u64;
-            let sizes: Vec<u64> = self.parameters(piece).iter().map(|it| it.elements()).collect();
+        let unit = |component| {
+            let bytes = self.dtype_of(component, dtype).bytes() as u64;
+            let sizes: Vec<u64> =
+                self.parameters(component).iter().map(|it| it.elements()).collect();
             let parameters = sizes.iter().sum();
-            let (kept_bytes, running) = self.activations(piece, bytes, pixels as u64);
+            let (kept_bytes, running) = self.activations(component, bytes, pixels as u64);
             // Loading copies a weight to convert, adapt or rearrange it.
             let loading = 3 * 4 * sizes.iter().max().unwrap_or(&0);
             Unit {
-                name: self.title(piece),
-                is_of_unet: matches!(piece, Piece::Unet(_)),
+                name: self.title(component),
+                is_of_unet: matches!(component, Component::Unet(_)),
                 parameters,
                 weight_bytes: parameters * bytes,
                 kept_bytes,
                 scratch_bytes: running.max(loading),
             }
         };
-        self.pieces().into_iter().map(unit).collect()
+        self.components().into_iter().map(unit).collect()
     }
 
-    fn title(&self, piece: Piece) -> String {
-        match piece {
-            Piece::Encoder(0) => "text encoder".into(),
-            Piece::Encoder(_) => "second text encoder".into(),
-            Piece::Unet(block) => format!("UNet {}", self.unet.name(block)),
-            Piece::Vae => "VAE".into(),
-            Piece::Checker => "safety checker".into(),
+    fn title(&self, component: Component) -> String {
+        match component {
+            Component::Encoder(0) => "text encoder".into(),
+            Component::Encoder(_) => "second text encoder".into(),
+            Component::Unet(block) => format!("UNet {}", self.unet.name(block)),
+            Component::Vae => "VAE".into(),
+            Component::SafetyChecker => "safety checker".into(),
         }
     }
 
     /// The bytes that a piece keeps, and those that it needs besides while it runs.
-    fn activations(&self, piece: Piece, bytes: u64, pixels: u64) -> (u64, u64) {
+    fn activations(&self, component: Component, bytes: u64, pixels: u64) -> (u64, u64) {
         let latents = pixels.div_ceil(self.pixels_per_latent().pow(2) as u64);
         let picture = pixels * PICTURE_BYTES_PER_PIXEL;
-        match piece {
-            Piece::Encoder(index) => {
+        match component {
+            Component::Encoder(index) => {
                 let encoder = &self.encoders[index];
                 let context = BATCH * PROMPT_POSITIONS * encoder.clip.width as u64 * bytes;
                 // The task has one copy, and the graph another.
                 (2 * context, 2 * context + clip_bytes(&encoder.clip, encoder.positions))
             }
             // A graph keeps the memory of its whole step, also while the VAE runs.
-            Piece::Unet(UnetBlock::Down(0)) => {
+            Component::Unet(UnetBlock::Down(0)) => {
                 let state = LATENT_COPIES * latents * self.unet.latent_channels as u64 * 4;
                 (state + self.unet_elements(latents) * bytes, 0)
             }
-            Piece::Unet(_) => (0, 0),
-            Piece::Vae => {
+            Component::Unet(_) => (0, 0),
+            Component::Vae => {
                 let widths = &self.vae.widths;
                 let elements = |level: usize| {
                     let width = widths[level].max(widths[level.saturating_sub(1)]);
@@ -89,7 +90,7 @@ impl Pipeline {
                 let largest = (0..widths.len()).map(elements).fold(2 * elements(0), u64::max);
                 (0, VAE_ACTIVATIONS * largest * bytes + picture)
             }
-            Piece::Checker => {
+            Component::SafetyChecker => {
                 let own = self.checker.iter().map(|it| clip_bytes(&it.clip, it.positions()));
                 (0, picture + own.sum::<u64>())
             }

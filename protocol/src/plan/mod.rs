@@ -128,7 +128,7 @@ impl Plan {
     }
 
     /// Whether every rank holds a whole image pipeline, and paints images of its own.
-    pub fn is_dealt_out(&self) -> bool {
+    pub fn is_data_parallel(&self) -> bool {
         self.mode == Mode::DeviceMap && self.ranks.iter().all(|rank| rank.embeds && rank.samples)
     }
 

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::fs::File;
 use std::sync::Arc;
 
-use crynux_protocol::message::{GroupId, Membership};
+use crynux_protocol::message::{GroupId, JoinRequest};
 use crynux_protocol::progress::CollectiveKind::{
     self, AllGather, AllReduce, AllToAll, Broadcast, Receive, Reduce, ReduceScatter, SendReceive,
 };
@@ -15,19 +15,19 @@ use super::mailboxes::Mailboxes;
 use super::nccl::Nccl;
 use super::shared_memory::SharedMemory;
 use super::transport::{Alone, Transport};
-use super::{Lifeline, link_check};
+use super::{AbortHandle, link_check};
 use crate::device::Device;
 use crate::error::Result;
 use crate::stopwatch::Stopwatch;
 use crate::sys::host_memory::byte_size;
 
 /// The id that rank 0 makes for a generation. It must be kept until every rank has joined.
-pub struct Invitation {
+pub struct Rendezvous {
     pub id: GroupId,
     _segment: Option<File>,
 }
 
-impl Invitation {
+impl Rendezvous {
     pub fn new(device: &Device, world_size: usize) -> Result<Self> {
         let (id, _segment) = match device.stream() {
             _ if world_size == 1 => (Vec::new(), None),
@@ -47,7 +47,7 @@ pub struct Group {
     world_size: usize,
     is_on_a_card: bool,
     transport: Box<dyn Transport>,
-    lifeline: Arc<Lifeline>,
+    lifeline: Arc<AbortHandle>,
     progress: Arc<Record>,
     captured: RefCell<Option<Traffic>>,
     stopwatch: Option<Stopwatch>,
@@ -57,11 +57,11 @@ impl Group {
     /// Meets the other ranks, and checks every link that the mode uses.
     pub fn join(
         device: &Device,
-        membership: &Membership,
-        lifeline: Arc<Lifeline>,
+        membership: &JoinRequest,
+        lifeline: Arc<AbortHandle>,
         progress: Arc<Record>,
     ) -> Result<Self> {
-        let Membership { rank, world_size, ref id, .. } = *membership;
+        let JoinRequest { rank, world_size, ref id, .. } = *membership;
         progress.start_generation();
         let transport: Box<dyn Transport> = match device.stream() {
             _ if world_size == 1 => Box::new(Alone),

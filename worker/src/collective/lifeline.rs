@@ -7,12 +7,12 @@ use crate::error::{Error, Result};
 use crate::sys::nccl::Communicator;
 
 #[derive(Default)]
-pub struct Lifeline {
+pub struct AbortHandle {
     cut: AtomicBool,
     communicator: OnceLock<Arc<Communicator>>,
 }
 
-impl Lifeline {
+impl AbortHandle {
     /// Makes every wait of the generation fail, now and later. It does not block.
     pub fn cut(&self) {
         self.cut.store(true, SeqCst);

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use crynux_protocol::message::GroupId;
 
-use super::Lifeline;
+use super::AbortHandle;
 use crate::error::{Error, Result};
 use crate::sys::os;
 use crate::sys::segment::{Counter, LETTER_BYTES, Segment};
@@ -28,7 +28,7 @@ pub struct Mailboxes {
     pub world_size: usize,
     /// With more ranks than cores, polling would only keep the awaited rank from running.
     may_spin: bool,
-    lifeline: Arc<Lifeline>,
+    lifeline: Arc<AbortHandle>,
 }
 
 impl Mailboxes {
@@ -51,7 +51,7 @@ impl Mailboxes {
         rank: usize,
         world_size: usize,
         may_spin: bool,
-        lifeline: Arc<Lifeline>,
+        lifeline: Arc<AbortHandle>,
     ) -> Result<Self> {
         let id = String::from_utf8_lossy(id);
         let (inode, path) = id.split_once(' ').unwrap_or_default();

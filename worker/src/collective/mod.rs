@@ -11,5 +11,5 @@ mod shared_memory;
 mod transport;
 pub mod trial;
 
-pub use group::{Group, Invitation, Traffic};
-pub use lifeline::Lifeline;
+pub use group::{Group, Rendezvous, Traffic};
+pub use lifeline::AbortHandle;

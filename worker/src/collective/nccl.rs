@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tch::Tensor;
 
-use super::Lifeline;
+use super::AbortHandle;
 use super::transport::Transport;
 use crate::error::Result;
 use crate::sys::cuda::Stream;
@@ -22,7 +22,7 @@ impl Nccl {
         rank: usize,
         world_size: usize,
         stream: Stream,
-        lifeline: &Lifeline,
+        lifeline: &AbortHandle,
     ) -> Result<Self> {
         let communicator = Arc::new(Communicator::join(id, rank, world_size)?);
         lifeline.attach(&communicator)?;

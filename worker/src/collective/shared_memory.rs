@@ -157,7 +157,7 @@ pub(super) mod tests {
     use tch::{Device, Kind};
 
     use super::*;
-    use crate::collective::Lifeline;
+    use crate::collective::AbortHandle;
 
     impl SharedMemory {
         pub fn rank(&self) -> usize {
@@ -232,7 +232,7 @@ pub(super) mod tests {
     #[test]
     fn cutting_the_lifeline_frees_a_rank_whose_peer_never_comes() {
         let (id, _file) = Mailboxes::create().unwrap();
-        let lifeline = Arc::<Lifeline>::default();
+        let lifeline = Arc::<AbortHandle>::default();
         let link = SharedMemory(Mailboxes::open(&id, 0, 2, false, lifeline.clone()).unwrap());
         let waiting = std::thread::spawn(move || link.all_reduce(&mut values(0, 4)));
         lifeline.cut();

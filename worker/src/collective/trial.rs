@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use crynux_protocol::measure::{Operation, Trial, TrialResult};
+use crynux_protocol::measure::{CollectiveOp, CollectiveResult, CollectiveTest};
 use tch::{Kind, Tensor};
 
 use super::Group;
@@ -15,7 +15,7 @@ const PERIOD: i64 = 1021;
 /// this many elements, a wait's own cost does not show.
 const QUEUED_ELEMENTS: u64 = 64 << 20;
 
-pub fn run(group: &Group, device: &Device, trial: Trial) -> Result<TrialResult> {
+pub fn run(group: &Group, device: &Device, trial: CollectiveTest) -> Result<CollectiveResult> {
     let case = Case::new(group, device, trial);
     // The first run also makes NCCL connect the peers.
     let mut wrong_elements = case.check()?;
@@ -38,13 +38,13 @@ pub fn run(group: &Group, device: &Device, trial: Trial) -> Result<TrialResult> 
     drop((input, scratch, output));
     wrong_elements += case.check()?;
     group.conclude()?;
-    Ok(TrialResult { seconds, wrong_elements })
+    Ok(CollectiveResult { seconds, wrong_elements })
 }
 
 struct Case<'a> {
     group: &'a Group,
     device: tch::Device,
-    operation: Operation,
+    operation: CollectiveOp,
     elements: i64,
     piece: i64,
     /// It moves with the size, so that a sweep tries several.
@@ -52,7 +52,11 @@ struct Case<'a> {
 }
 
 impl<'a> Case<'a> {
-    fn new(group: &'a Group, device: &Device, Trial { operation, elements, .. }: Trial) -> Self {
+    fn new(
+        group: &'a Group,
+        device: &Device,
+        CollectiveTest { operation, elements, .. }: CollectiveTest,
+    ) -> Self {
         let (elements, ranks) = (elements as i64, group.world_size());
         let (piece, root) = (elements / ranks as i64, elements.max(1).ilog2() as usize % ranks);
         Self { group, device: device.torch(), operation, elements, piece, root }
@@ -70,11 +74,11 @@ impl<'a> Case<'a> {
         let own = |count| self.values(self.group.rank(), 0, count);
         let blank = |count| Tensor::f_zeros([count], (Kind::Float, self.device));
         let (input, output) = match self.operation {
-            Operation::AllReduce | Operation::Reduce | Operation::Broadcast => {
+            CollectiveOp::AllReduce | CollectiveOp::Reduce | CollectiveOp::Broadcast => {
                 (blank(0)?, own(self.elements)?)
             }
-            Operation::AllGather => (own(self.piece)?, blank(self.elements)?),
-            Operation::ReduceScatter => (own(self.elements)?, blank(self.piece)?),
+            CollectiveOp::AllGather => (own(self.piece)?, blank(self.elements)?),
+            CollectiveOp::ReduceScatter => (own(self.elements)?, blank(self.piece)?),
             _ => (own(self.elements)?, blank(self.elements)?),
         };
         Ok((input, blank(self.piece)?, output))
@@ -83,17 +87,17 @@ impl<'a> Case<'a> {
     fn perform(&self, input: &Tensor, piece: &mut Tensor, output: &mut Tensor) -> Result<()> {
         let group = self.group;
         match self.operation {
-            Operation::AllReduce => group.all_reduce(output),
-            Operation::Reduce => group.reduce(output, self.root),
-            Operation::Broadcast => group.broadcast(output, self.root),
-            Operation::AllGather => group.all_gather_into(input, output),
-            Operation::ReduceScatter => group.reduce_scatter(input, output),
-            Operation::AllToAll => group.all_to_all(input, output),
-            Operation::SendReceive => {
+            CollectiveOp::AllReduce => group.all_reduce(output),
+            CollectiveOp::Reduce => group.reduce(output, self.root),
+            CollectiveOp::Broadcast => group.broadcast(output, self.root),
+            CollectiveOp::AllGather => group.all_gather_into(input, output),
+            CollectiveOp::ReduceScatter => group.reduce_scatter(input, output),
+            CollectiveOp::AllToAll => group.all_to_all(input, output),
+            CollectiveOp::SendReceive => {
                 let next = (group.rank() + 1) % group.world_size();
                 group.send_receive((input, next), (output, self.previous()))
             }
-            Operation::ReduceScatterAllGather => {
+            CollectiveOp::ReduceScatterAllGather => {
                 group.reduce_scatter(input, piece)?;
                 group.all_gather_into(piece, output)
             }
@@ -115,15 +119,15 @@ impl<'a> Case<'a> {
             Ok(Tensor::f_cat(&pieces.collect::<Result<Vec<_>>>()?, 0)?)
         };
         match self.operation {
-            Operation::Reduce if rank != self.root => self.values(rank, 0, self.elements),
-            Operation::AllReduce | Operation::Reduce | Operation::ReduceScatterAllGather => {
-                sum(0, self.elements)
-            }
-            Operation::Broadcast => self.values(self.root, 0, self.elements),
-            Operation::AllGather => pieces(0),
-            Operation::ReduceScatter => sum(rank as i64 * self.piece, self.piece),
-            Operation::AllToAll => pieces(rank as i64 * self.piece),
-            Operation::SendReceive => self.values(self.previous(), 0, self.elements),
+            CollectiveOp::Reduce if rank != self.root => self.values(rank, 0, self.elements),
+            CollectiveOp::AllReduce
+            | CollectiveOp::Reduce
+            | CollectiveOp::ReduceScatterAllGather => sum(0, self.elements),
+            CollectiveOp::Broadcast => self.values(self.root, 0, self.elements),
+            CollectiveOp::AllGather => pieces(0),
+            CollectiveOp::ReduceScatter => sum(rank as i64 * self.piece, self.piece),
+            CollectiveOp::AllToAll => pieces(rank as i64 * self.piece),
+            CollectiveOp::SendReceive => self.values(self.previous(), 0, self.elements),
         }
     }
 
@@ -142,12 +146,12 @@ mod tests {
 
     #[test]
     fn a_spoiled_element_is_counted_in_every_operation() {
-        for operation in Operation::ALL {
+        for operation in CollectiveOp::ALL {
             let wrong = |spoiled_byte| {
                 on_ranks(3, |link| {
                     let rank = link.rank();
                     let group = Group::over(Box::new(Faulty(link, spoiled_byte)), rank, 3);
-                    let trial = Trial { operation, elements: 3 * 37, repeats: 1 };
+                    let trial = CollectiveTest { operation, elements: 3 * 37, repeats: 1 };
                     run(&group, &Device::Cpu { threads: 1 }, trial).unwrap().wrong_elements
                 })
             };

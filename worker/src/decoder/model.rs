@@ -1,11 +1,11 @@
 //! What the executor asks of a loaded shard.
 
 use crynux_protocol::job::Job;
-use crynux_protocol::step::{Feed, TaskId};
+use crynux_protocol::step::{DecodeInput, TaskId};
 use sha2::{Digest, Sha256};
 use tch::{Device, Tensor};
 
-use super::odds::Distribution;
+use super::logprobs::Distribution;
 use crate::collective::Group;
 use crate::error::Result;
 use crate::sys::host_memory::bytes;
@@ -20,7 +20,7 @@ pub trait Model {
         job: &Job,
         features: Option<&Features>,
     ) -> Result<Vec<Picked>>;
-    fn decode(&mut self, group: &Group, feeds: &[Feed]) -> Result<Vec<Picked>>;
+    fn decode(&mut self, group: &Group, feeds: &[DecodeInput]) -> Result<Vec<Picked>>;
     fn release(&mut self, task: TaskId);
     /// Forgets every task and graph, and keeps the weights.
     fn end_generation(&mut self);
@@ -60,13 +60,13 @@ pub struct Evidence {
 }
 
 /// Gathers a task's [`Evidence`].
-pub struct Witness {
+pub struct LogitsRecorder {
     digest: Option<Sha256>,
     keeps_logits: bool,
     logprobs: Option<usize>,
 }
 
-impl Witness {
+impl LogitsRecorder {
     pub fn of(job: &Job) -> Self {
         let digest = job.digest.then(Sha256::new);
         Self { digest, keeps_logits: job.keep_logits, logprobs: job.logprobs }

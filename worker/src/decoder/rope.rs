@@ -18,8 +18,8 @@ pub struct Frequencies {
 const FLOAT: (Kind, Device) = (Kind::Float, Device::Cpu);
 
 impl Frequencies {
-    /// `is_long` is the job's.
-    pub fn new(rope: &Rope, is_long: bool, device: Device) -> Result<Self> {
+    /// `uses_long_rope` is the job's.
+    pub fn new(rope: &Rope, uses_long_rope: bool, device: Device) -> Result<Self> {
         let dimensions = rope.dimensions;
         let periods_on = |device| {
             let pairs =
@@ -47,7 +47,8 @@ impl Frequencies {
             RopeScaling::Long { ref short, ref long, attention_factor, .. } => {
                 amplitude = attention_factor;
                 // transformers computes the long ones during a pass, and so on the device.
-                let (factors, place) = if is_long { (long, device) } else { (short, Device::Cpu) };
+                let (factors, place) =
+                    if uses_long_rope { (long, device) } else { (short, Device::Cpu) };
                 let factors = Tensor::f_from_slice(factors)?.f_to_kind(Kind::Float)?.f_to(place)?;
                 factors.f_mul(&periods_on(place)?)?.f_reciprocal()?
             }

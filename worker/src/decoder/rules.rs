@@ -16,7 +16,7 @@ pub struct Restriction {
 
 pub struct Rules {
     rules: TokenRules,
-    end_tokens: Vec<Token>,
+    eos_tokens: Vec<Token>,
     vocab: usize,
     /// Each row so far, or nothing if no rule reads it.
     histories: Vec<Vec<Token>>,
@@ -28,8 +28,8 @@ impl Rules {
         let rules = job.sampling.rules.clone();
         let reads_history = rules.no_repeat_ngram.is_some() || !rules.bad_words.is_empty();
         let histories = vec![job.prompt.clone(); if reads_history { job.rows } else { 0 }];
-        let end_tokens = job.end_tokens.clone();
-        (rules != TokenRules::default()).then_some(Self { rules, end_tokens, vocab, histories })
+        let eos_tokens = job.eos_tokens.clone();
+        (rules != TokenRules::default()).then_some(Self { rules, eos_tokens, vocab, histories })
     }
 
     /// Whether [`Self::push`] must be given every step's tokens, which makes the host wait.
@@ -55,7 +55,7 @@ impl Rules {
         let mut next = Restriction { banned: rules.suppressed.clone(), ..Default::default() };
         match forced {
             Some((_, tokens)) => next.forced.clone_from(tokens),
-            None if length < rules.min_length => next.banned.extend(&self.end_tokens),
+            None if length < rules.min_length => next.banned.extend(&self.eos_tokens),
             None => {}
         }
         if let (None, Some(history)) = (forced, self.histories.get(row)) {
@@ -91,7 +91,7 @@ mod tests {
 
     fn rules(prompt: &[Token], rules: TokenRules) -> Rules {
         let mut job = Job::greedy(prompt.to_vec(), 8);
-        (job.sampling.rules, job.end_tokens) = (rules, vec![9]);
+        (job.sampling.rules, job.eos_tokens) = (rules, vec![9]);
         Rules::of(&job, 10).unwrap()
     }
 

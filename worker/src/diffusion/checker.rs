@@ -1,6 +1,6 @@
 //! The safety checker: an image is flagged if its CLIP embedding is near that of a concept.
 
-use crynux_protocol::diffusion::{Checker, Safety};
+use crynux_protocol::diffusion::{Safety, SafetyChecker};
 use tch::{Kind, Tensor};
 
 use super::clip::run_layers;
@@ -16,7 +16,7 @@ const SPECIAL_CARE: f64 = 0.01;
 const DOUBT: f64 = 0.005;
 
 /// `rgb` is `[1, height, width, 3]`, in host memory. `None` if a score is not finite.
-pub fn judge(root: &Module, checker: &Checker, rgb: &Tensor) -> Result<Option<Safety>> {
+pub fn judge(root: &Module, checker: &SafetyChecker, rgb: &Tensor) -> Result<Option<Safety>> {
     let embedding = embed(root, checker, &preprocess(checker, rgb)?)?;
     let highest_score = |name: &str| -> Result<f64> {
         let cosines =
@@ -42,7 +42,7 @@ fn verdict(special: f64, usual: f64) -> Safety {
 }
 
 /// Resizing happens on bytes, and so on the host.
-fn preprocess(checker: &Checker, rgb: &Tensor) -> Result<Tensor> {
+fn preprocess(checker: &SafetyChecker, rgb: &Tensor) -> Result<Tensor> {
     let (_, height, width, _) = rgb.size4()?;
     let size = [height, width].map(|edge| checker.shorter_edge as i64 * edge / height.min(width));
     let resized = channels_first(rgb)?.f_internal_upsample_bicubic2d_aa(size, false, None, None)?;
@@ -54,7 +54,7 @@ fn preprocess(checker: &Checker, rgb: &Tensor) -> Result<Tensor> {
     Ok(centred.f_div(&Tensor::f_from_slice(&checker.deviation)?)?)
 }
 
-fn embed(root: &Module, checker: &Checker, pixels: &Tensor) -> Result<Tensor> {
+fn embed(root: &Module, checker: &SafetyChecker, pixels: &Tensor) -> Result<Tensor> {
     let (clip, embeddings) = (&checker.clip, root.at("embeddings"));
     let class = embeddings.tensor("class_embedding")?.f_view([1, 1, -1])?;
     let pixels = pixels.f_to_kind(class.kind())?.f_to(class.device())?;

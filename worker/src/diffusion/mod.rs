@@ -17,4 +17,4 @@ mod studio;
 mod unet;
 mod vae;
 
-pub use studio::Studio;
+pub use studio::PipelineShard;

@@ -20,8 +20,8 @@ pub struct Draws {
 
 impl Draws {
     pub fn new(job: &ImageJob, shape: [i64; 4], kind: Kind) -> Result<Self> {
-        let later = job.strides.iter().filter_map(|stride| stride.noise);
-        let later = later.map(|noise| if noise.is_wide { Kind::Float } else { kind });
+        let later = job.steps.iter().filter_map(|stride| stride.noise);
+        let later = later.map(|noise| if noise.is_float32 { Kind::Float } else { kind });
         let kinds = [kind].into_iter().chain(later).collect();
         let generator = Generator::new(tch::Device::Cpu, job.seed)?;
         Ok(Self { seed: job.seed, shape, kinds, generator, made: 0 })

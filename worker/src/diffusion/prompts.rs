@@ -1,6 +1,6 @@
 //! A job's prompts as the UNet takes them. They pass from rank to rank, as far as the UNet reaches.
 
-use crynux_protocol::diffusion::{Chunk, Conditioning, ImageJob, Piece, Term};
+use crynux_protocol::diffusion::{Chunk, Component, Conditioning, ImageJob, Term};
 use tch::{Kind, Tensor};
 
 use super::clip::Encoder;
@@ -37,8 +37,8 @@ pub fn encode(stage: &Stage, group: &Group, job: &ImageJob) -> Result<Option<Pro
         let receive = |width| stage.receive(group, &[rows, width as i64], stage.kind);
         pooled = last.pooled.map(receive).transpose()?;
     }
-    for (piece, root) in stage.modules(group) {
-        let Piece::Encoder(index) = piece else { break };
+    for (component, root) in stage.modules(group) {
+        let Component::Encoder(index) = component else { break };
         let encoder = Encoder { root, shape: &pipeline.encoders[index], device: stage.device };
         parts.push(joined(&batch, 0, |prompt| {
             joined(&prompt.encoders[index], 1, |chunk| sum(stage, &encoder, chunk))

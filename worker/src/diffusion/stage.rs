@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use crynux_protocol::description::TensorId;
-use crynux_protocol::diffusion::{ADAPTER_DOWN, ADAPTER_UP, Piece, Pipeline};
-use crynux_protocol::message::Assignment;
+use crynux_protocol::diffusion::{ADAPTER_DOWN, ADAPTER_UP, Component, Pipeline};
+use crynux_protocol::message::LoadRequest;
 use crynux_protocol::progress::Record;
 use tch::{Kind, Tensor};
 
@@ -34,7 +34,7 @@ pub struct Stage {
 }
 
 struct Unit {
-    piece: Piece,
+    component: Component,
     tensors: Tensors,
     ops: Box<dyn Ops>,
 }
@@ -42,15 +42,15 @@ struct Unit {
 impl Stage {
     pub fn load(
         device: Device,
-        assignment: &Assignment<Pipeline>,
+        assignment: &LoadRequest<Pipeline>,
         progress: &Record,
     ) -> Result<Self> {
-        let Assignment { description: pipeline, plan, rank, .. } = assignment;
-        let (units, pieces) = (plan.ranks[*rank].layers.clone(), pipeline.pieces());
+        let LoadRequest { description: pipeline, plan, rank, .. } = assignment;
+        let (units, pieces) = (plan.ranks[*rank].layers.clone(), pipeline.components());
         let load = |unit: usize| {
-            let piece = pieces[unit];
-            let ops = ops::load(device, kind_of(pipeline.dtype_of(piece, plan.dtype)))?;
-            Ok(Unit { piece, ops, tensors: load_unit(device, assignment, unit, progress)? })
+            let component = pieces[unit];
+            let ops = ops::load(device, kind_of(pipeline.dtype_of(component, plan.dtype)))?;
+            Ok(Unit { component, ops, tensors: load_unit(device, assignment, unit, progress)? })
         };
         let held = units.clone().map(load).collect::<Result<_>>()?;
         Ok(Self { device, kind: kind_of(plan.dtype), pipeline: pipeline.clone(), units, held })
@@ -60,14 +60,17 @@ impl Stage {
         self.held.iter().flat_map(|unit| unit.tensors.values()).map(byte_size).sum::<usize>() as u64
     }
 
-    pub fn modules<'a>(&'a self, group: &'a Group) -> impl Iterator<Item = (Piece, Module<'a>)> {
-        self.held
-            .iter()
-            .map(move |unit| (unit.piece, Module::root(&unit.tensors, group, unit.ops.as_ref())))
+    pub fn modules<'a>(
+        &'a self,
+        group: &'a Group,
+    ) -> impl Iterator<Item = (Component, Module<'a>)> {
+        self.held.iter().map(move |unit| {
+            (unit.component, Module::root(&unit.tensors, group, unit.ops.as_ref()))
+        })
     }
 
-    pub fn module<'a>(&'a self, group: &'a Group, wanted: Piece) -> Option<Module<'a>> {
-        self.modules(group).find(|(piece, _)| *piece == wanted).map(|(_, module)| module)
+    pub fn module<'a>(&'a self, group: &'a Group, wanted: Component) -> Option<Module<'a>> {
+        self.modules(group).find(|(component, _)| *component == wanted).map(|(_, module)| module)
     }
 
     pub fn holds(&self, unit: usize) -> bool {
@@ -89,16 +92,16 @@ impl Stage {
 
 fn load_unit(
     device: Device,
-    assignment: &Assignment<Pipeline>,
+    assignment: &LoadRequest<Pipeline>,
     unit: usize,
     progress: &Record,
 ) -> Result<Tensors> {
     let pipeline = &assignment.description;
-    let piece = pipeline.pieces()[unit];
+    let component = pipeline.components()[unit];
     let listed = pipeline.tensors(unit);
     let ids: HashMap<&str, TensorId> =
         listed.iter().map(|(name, tensor)| (name.as_str(), tensor.id)).collect();
-    let dtype = pipeline.dtype_of(piece, assignment.plan.dtype);
+    let dtype = pipeline.dtype_of(component, assignment.plan.dtype);
     let whole = listed.iter().map(|(_, tensor)| tensor.clone());
     let mut loader = Loader::of_whole(device, assignment, dtype, whole, progress);
     let mut take = |name: &str| {
@@ -107,10 +110,11 @@ fn load_unit(
     };
 
     let mut tensors = Tensors::new();
-    for parameter in pipeline.parameters(piece) {
+    for parameter in pipeline.parameters(component) {
         let mut tensor = take(&parameter.name)?;
         if let Some(module) = parameter.module()
-            && let Some(adapter) = pipeline.adapters.get(&format!("{}.{module}", piece.network()))
+            && let Some(adapter) =
+                pipeline.adapters.get(&format!("{}.{module}", component.network()))
         {
             let up = take(&format!("{module}.{ADAPTER_UP}"))?.f_to_kind(Kind::Float)?;
             let down = take(&format!("{module}.{ADAPTER_DOWN}"))?.f_to_kind(Kind::Float)?;
@@ -119,7 +123,9 @@ fn load_unit(
         }
         let tensor = match parameter.shape[..] {
             // The checker's patches are cut by a convolution, whatever their size.
-            [outputs, _, 1, 1] if piece != Piece::Checker => tensor.f_view([outputs as i64, -1])?,
+            [outputs, _, 1, 1] if component != Component::SafetyChecker => {
+                tensor.f_view([outputs as i64, -1])?
+            }
             [_, _, _, _] => channels_first(&channels_last(&tensor)?)?,
             _ => tensor,
         };

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use crynux_protocol::diffusion::{ImageJob, Limit, Stride};
+use crynux_protocol::diffusion::{Clamp, DenoiseStep, ImageJob};
 use tch::Tensor;
 
 use crate::error::{Error, Result};
@@ -21,7 +21,7 @@ impl Sketch {
         Ok(Self {
             latents: noise.f_mul_scalar(job.initial_sigma)?,
             estimates: VecDeque::new(),
-            memory: job.strides.iter().map(|stride| stride.from_estimates.len()).max().unwrap_or(0),
+            memory: job.steps.iter().map(|stride| stride.from_estimates.len()).max().unwrap_or(0),
             guidance: job.guidance,
         })
     }
@@ -29,7 +29,7 @@ impl Sketch {
     /// `predictions` has a row for each prompt, and `noise` is there if the stride has any.
     pub fn advance(
         &mut self,
-        stride: &Stride,
+        stride: &DenoiseStep,
         predictions: &Tensor,
         noise: Option<Tensor>,
     ) -> Result<()> {
@@ -60,11 +60,11 @@ fn add(sum: &Tensor, term: &Tensor, factor: f64) -> Result<Tensor> {
     Ok(sum.f_add(&term.f_mul_scalar(factor)?)?)
 }
 
-fn bounded(estimate: Tensor, limit: Option<Limit>) -> Result<Tensor> {
+fn bounded(estimate: Tensor, limit: Option<Clamp>) -> Result<Tensor> {
     Ok(match limit {
         None => estimate,
-        Some(Limit::Clip(most)) => estimate.f_clamp(-most, most)?,
-        Some(Limit::Threshold { quantile, most }) => {
+        Some(Clamp::Clip(most)) => estimate.f_clamp(-most, most)?,
+        Some(Clamp::Threshold { quantile, most }) => {
             let bound = estimate.f_abs()?.f_quantile_scalar(quantile, None, false, "linear")?;
             let bound = bound.f_clamp(1.0, most)?;
             estimate.f_clamp_tensor(Some(&bound.f_neg()?), Some(&bound))?.f_div(&bound)?

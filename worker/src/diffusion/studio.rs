@@ -2,8 +2,10 @@
 
 use std::collections::HashMap;
 
-use crynux_protocol::diffusion::{Image, ImageJob, Painted, Piece, Pipeline, Safety, Stroke};
-use crynux_protocol::message::Assignment;
+use crynux_protocol::diffusion::{
+    Component, Image, ImageJob, ImageOutput, ImageWork, Pipeline, Safety,
+};
+use crynux_protocol::message::LoadRequest;
 use crynux_protocol::progress::Record;
 use crynux_protocol::step::TaskId;
 use tch::{Kind, Tensor};
@@ -21,7 +23,7 @@ use crate::error::{Error, Result};
 use crate::sys::host_memory::{bytes, bytes_mut};
 use crate::sys::torch::with_tf32_convolutions;
 
-pub struct Studio {
+pub struct PipelineShard {
     /// Before `stage`, so that no graph outlasts the weights that it reads.
     replayer: Replayer,
     stage: Stage,
@@ -65,17 +67,17 @@ impl Drop for OneThread {
     }
 }
 
-impl Studio {
+impl PipelineShard {
     pub fn load(
         device: Device,
-        assignment: &Assignment<Pipeline>,
+        assignment: &LoadRequest<Pipeline>,
         progress: &Record,
     ) -> Result<Self> {
         Ok(Self {
             _one_thread: OneThread::on(device),
             replayer: Replayer::default(),
             stage: Stage::load(device, assignment, progress)?,
-            seat: if assignment.plan.is_dealt_out() { assignment.rank } else { 0 },
+            seat: if assignment.plan.is_data_parallel() { assignment.rank } else { 0 },
             tasks: HashMap::new(),
         })
     }
@@ -85,14 +87,21 @@ impl Studio {
     }
 
     /// It waits for the device only if it has something to show.
-    pub fn paint(&mut self, group: &Group, id: TaskId, stroke: &Stroke) -> Result<Option<Painted>> {
-        let (first, stride) = match stroke {
-            Stroke::Begin(job) => {
+    pub fn paint(
+        &mut self,
+        group: &Group,
+        id: TaskId,
+        work: &ImageWork,
+    ) -> Result<Option<ImageOutput>> {
+        let (first, stride) = match work {
+            ImageWork::Begin(job) => {
                 self.tasks.insert(id, Task::begin(&self.stage, group, job)?);
                 return Ok(None);
             }
-            Stroke::Denoise { first, stride, latents } => (first, Some((*stride, latents))),
-            Stroke::Finish { first } => (first, None),
+            ImageWork::Denoise { first, step: stride, latents } => {
+                (first, Some((*stride, latents)))
+            }
+            ImageWork::Finish { first } => (first, None),
         };
         let task = self.tasks.get_mut(&id).ok_or_else(|| Error::fault("the task has not begun"))?;
         let image = first + self.seat;
@@ -157,11 +166,11 @@ impl Task {
         replayer: &mut Replayer,
         index: usize,
         returned: Option<&[u8]>,
-    ) -> Result<Option<Painted>> {
+    ) -> Result<Option<ImageOutput>> {
         let Some(Denoising { prompts, numbers, draws, sketch }) = &mut self.denoising else {
             return Ok(None);
         };
-        let both = sketch.as_mut().zip(self.job.strides.get(index));
+        let both = sketch.as_mut().zip(self.job.steps.get(index));
         let (sketch, stride) = both.ok_or_else(|| Error::fault("a stride is out of turn"))?;
         let has_first_block = stage.holds(stage.pipeline.unet_units().start);
         if let Some(returned) = returned.filter(|_| has_first_block) {
@@ -177,13 +186,18 @@ impl Task {
         let Some(predictions) = replayer.run(stage, group, &inputs)? else { return Ok(None) };
         let noise = stride.noise.map(|_| draws.next(stage.device)).transpose()?;
         sketch.advance(stride, &predictions, noise)?;
-        if has_first_block || index + 1 == self.job.strides.len() {
+        if has_first_block || index + 1 == self.job.steps.len() {
             return Ok(None);
         }
-        Ok(Some(Painted::Latents(to_bytes(&sketch.latents)?)))
+        Ok(Some(ImageOutput::Latents(to_bytes(&sketch.latents)?)))
     }
 
-    fn finish(&mut self, stage: &Stage, group: &Group, index: usize) -> Result<Option<Painted>> {
+    fn finish(
+        &mut self,
+        stage: &Stage,
+        group: &Group,
+        index: usize,
+    ) -> Result<Option<ImageOutput>> {
         let (pipeline, vae_unit) = (&stage.pipeline, stage.pipeline.unet_units().end);
         let sketch = self.denoising.as_mut().and_then(|denoising| denoising.sketch.take());
         let latents = match sketch {
@@ -192,7 +206,7 @@ impl Task {
             Some(sketch) => sketch.latents,
             None => return Err(Error::fault("no image is there to finish")),
         };
-        let decoded = match stage.module(group, Piece::Vae) {
+        let decoded = match stage.module(group, Component::Vae) {
             // A float16 pipeline widens its VAE for the range, and TF32 has all of float16's digits.
             Some(root) if stage.kind == Kind::Half && pipeline.vae.upcasts => {
                 with_tf32_convolutions(|| vae::decode(&root, &pipeline.vae, &latents))?
@@ -206,24 +220,24 @@ impl Task {
                 stage.receive(group, &[1, edges[0], edges[1], 3], Kind::Float)?
             }
         };
-        let checker = stage.module(group, Piece::Checker).zip(pipeline.checker.as_ref());
+        let checker = stage.module(group, Component::SafetyChecker).zip(pipeline.checker.as_ref());
         if pipeline.has_checker() && checker.is_none() {
             stage.send(group, &latents)?;
             return stage.send(group, &decoded).map(|()| None);
         }
 
         if !is_finite(&latents)? || !is_finite(&decoded)? {
-            return Ok(Some(Painted::NotFinite));
+            return Ok(Some(ImageOutput::NotFinite));
         }
         let pixels = vae::quantise(&decoded)?;
         let verdict = match checker.filter(|_| self.job.checks_safety) {
             Some((root, checker)) => checker::judge(&root, checker, &pixels)?,
             None => Some(Safety::Clear),
         };
-        let Some(safety) = verdict else { return Ok(Some(Painted::NotFinite)) };
+        let Some(safety) = verdict else { return Ok(Some(ImageOutput::NotFinite)) };
         let is_flagged = safety == Safety::Flagged;
         let rgb = if is_flagged { vec![0; pixels.numel()] } else { bytes(&pixels).to_vec() };
-        Ok(Some(Painted::Image(Image { index, rgb, safety, latents: to_bytes(&latents)? })))
+        Ok(Some(ImageOutput::Image(Image { index, rgb, safety, latents: to_bytes(&latents)? })))
     }
 }
 

@@ -1,6 +1,6 @@
 //! A rank's blocks of the UNet. Nothing here waits for the device, so a graph can capture it all.
 
-use crynux_protocol::diffusion::{Map, Piece, Unet, UnetBlock};
+use crynux_protocol::diffusion::{Component, Map, Unet, UnetBlock};
 use tch::{Kind, Tensor};
 
 use super::module::{Groups, Module, attend, attend_within, channels_first, channels_last};
@@ -34,8 +34,8 @@ struct Flow {
 pub fn run(stage: &Stage, group: &Group, inputs: &Inputs) -> Result<Option<Tensor>> {
     let unet = &stage.pipeline.unet;
     let mut flow = None;
-    for (piece, root) in stage.modules(group) {
-        let Piece::Unet(block) = piece else { continue };
+    for (component, root) in stage.modules(group) {
+        let Component::Unet(block) = component else { continue };
         let mut current = match flow {
             Some(flow) => flow,
             None if block == UnetBlock::Down(0) => enter(&root, unet, inputs, stage.kind)?,

@@ -6,7 +6,7 @@ pub mod compile;
 mod invariant;
 mod reference;
 
-use crynux_protocol::message::Assignment;
+use crynux_protocol::message::LoadRequest;
 use crynux_protocol::plan::Numerics;
 
 pub use self::reference::{Affine, activate, normalize, project};
@@ -17,7 +17,7 @@ use crate::weights::Loader;
 
 pub fn load(
     device: Device,
-    assignment: &Assignment,
+    assignment: &LoadRequest,
     loader: &mut Loader,
 ) -> Result<Box<dyn Model>> {
     Ok(match assignment.plan.numerics {

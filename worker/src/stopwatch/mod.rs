@@ -6,7 +6,7 @@
 use std::cell::RefCell;
 use std::time::{Instant, SystemTime, UNIX_EPOCH};
 
-use crynux_protocol::measure::{Span, TimedExchange};
+use crynux_protocol::measure::{TimeSpan, TimedExchange};
 use crynux_protocol::progress::CollectiveKind;
 use tch::{Kind, Tensor};
 
@@ -122,9 +122,9 @@ impl Stopwatch {
 }
 
 impl Lap {
-    pub fn read(&self) -> (Span, Vec<TimedExchange>) {
+    pub fn read(&self) -> (TimeSpan, Vec<TimedExchange>) {
         let words: Vec<i64> = numbers(&self.log).collect();
-        let span = |start: i64, end: i64| Span {
+        let span = |start: i64, end: i64| TimeSpan {
             start: (start + self.offset) as u64,
             end: (end + self.offset) as u64,
         };

@@ -1,6 +1,6 @@
 //! Attention among the patches of a picture, or of a window, in both directions.
 
-use crynux_protocol::description::{Design, Rope, RopeScaling, Vision};
+use crynux_protocol::description::{Rope, RopeScaling, TowerKind, Vision};
 use tch::{Kind, Tensor};
 
 use super::Tower;
@@ -28,7 +28,7 @@ struct Rotation {
 
 impl<'a> Attention<'a> {
     pub fn new(tower: &'a Tower, layout: &'a Layout) -> Result<Self> {
-        let rotates = !matches!(tower.vision.design, Design::Tiled { .. });
+        let rotates = !matches!(tower.vision.design, TowerKind::Tiled { .. });
         let rotation = rotates.then(|| Rotation::new(tower, layout)).transpose()?;
         Ok(Self { vision: &tower.vision, layout, rotation })
     }
@@ -43,7 +43,7 @@ impl<'a> Attention<'a> {
             return Ok(self.among(&query?, &key?, &value?)?.f_reshape([-1, hidden as i64])?);
         };
         let lengths = match (&self.vision.design, &self.layout.windows) {
-            (Design::Windowed { global, .. }, Some(windows)) if !global.contains(&block) => {
+            (TowerKind::Windowed { global, .. }, Some(windows)) if !global.contains(&block) => {
                 windows.lengths.clone()
             }
             _ => self.layout.lengths(),

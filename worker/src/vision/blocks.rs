@@ -2,7 +2,7 @@
 //!
 //! `Vision::scratch_bytes` counts the tensors that are alive at once, so each is dropped early.
 
-use crynux_protocol::description::{Activation, Design, Place, Role};
+use crynux_protocol::description::{Activation, ModuleScope, Role, TowerKind};
 use tch::Tensor;
 
 use super::Tower;
@@ -20,7 +20,7 @@ impl Tower {
         attention: &Attention,
         hidden: &mut Tensor,
     ) -> Result<()> {
-        let place = Place::Block(block);
+        let place = ModuleScope::Block(block);
         let attended = attention.attend(group, block, &self.heads(group, place, hidden)?)?;
         let _ = hidden.f_add_(&self.product(group, place, Role::AttentionOutput, &attended)?)?;
         drop(attended);
@@ -30,7 +30,7 @@ impl Tower {
     }
 
     /// Queries, keys and values.
-    fn heads(&self, group: &Group, place: Place, hidden: &Tensor) -> Result<Vec<Tensor>> {
+    fn heads(&self, group: &Group, place: ModuleScope, hidden: &Tensor) -> Result<Vec<Tensor>> {
         let normed = normalize(hidden, self.vision.norm, self.module(place, Role::AttentionNorm)?)?;
         let product = |role| self.product(group, place, role, &normed);
         if self.has(place, Role::QueryKeyValue) {
@@ -40,7 +40,7 @@ impl Tower {
     }
 
     /// An MLP, up to its last product.
-    fn widen(&self, group: &Group, place: Place, hidden: &Tensor) -> Result<Tensor> {
+    fn widen(&self, group: &Group, place: ModuleScope, hidden: &Tensor) -> Result<Tensor> {
         let normed = normalize(hidden, self.vision.norm, self.module(place, Role::MlpNorm)?)?;
         let product = |role| self.product(group, place, role, &normed);
         if !self.has(place, Role::Gate) {
@@ -54,7 +54,7 @@ impl Tower {
     pub(super) fn merge(
         &self,
         group: &Group,
-        place: Place,
+        place: ModuleScope,
         hidden: &Tensor,
         layout: &Layout,
     ) -> Result<Tensor> {
@@ -63,7 +63,7 @@ impl Tower {
         // Its size says whether it spans a patch or a token.
         let spans = hidden.f_view([-1, scale.weight.size1()?])?;
         let mut tokens = normalize(&spans, self.vision.norm, scale)?;
-        if matches!(self.vision.design, Design::Tiled { .. }) {
+        if matches!(self.vision.design, TowerKind::Tiled { .. }) {
             let across = layout.grids[0][1] as i64 / merge;
             tokens = tokens.f_view([-1, merge, across, merge * width])?.f_transpose(1, 2)?;
         }
@@ -78,7 +78,13 @@ impl Tower {
     }
 
     /// On the CPU one product of a large picture takes seconds, so each is a sign of progress.
-    fn product(&self, group: &Group, place: Place, role: Role, input: &Tensor) -> Result<Tensor> {
+    fn product(
+        &self,
+        group: &Group,
+        place: ModuleScope,
+        role: Role,
+        input: &Tensor,
+    ) -> Result<Tensor> {
         group.tick()?;
         project(input, self.module(place, role)?)
     }

@@ -1,6 +1,6 @@
 //! From pixels to the first block's input.
 
-use crynux_protocol::description::{Design, Place, Role};
+use crynux_protocol::description::{ModuleScope, Role, TowerKind};
 use crynux_protocol::images::Picture;
 use crynux_protocol::plan::Numerics;
 use tch::{Kind, Tensor};
@@ -31,13 +31,13 @@ impl Tower {
             }
         };
         group.tick()?;
-        let table = || self.module(Place::Input, Role::Positions).map(|table| &table.weight);
+        let table = || self.module(ModuleScope::Input, Role::Positions).map(|table| &table.weight);
         match self.vision.design {
-            Design::Tiled { side } => positions::add_nearest(&hidden, table()?, side, layout)?,
-            Design::Interpolated { side, .. } => {
+            TowerKind::Tiled { side } => positions::add_nearest(&hidden, table()?, side, layout)?,
+            TowerKind::Interpolated { side, .. } => {
                 positions::add_blended(self.device, &hidden, table()?, side, layout)?;
             }
-            Design::Windowed { .. } => {}
+            TowerKind::Windowed { .. } => {}
         }
         self.in_window_order(hidden, layout)
     }
@@ -62,7 +62,7 @@ impl Tower {
             let bytes = Tensor::f_from_slice(&picture.rgb)?.f_to(device)?;
             let indices = bytes.f_view([-1, 3])?.f_to_kind(Kind::Int)?.f_add_(&channels)?;
             let values = levels.f_index_select(0, &indices.f_view([-1])?)?;
-            if matches!(self.vision.design, Design::Tiled { .. }) {
+            if matches!(self.vision.design, TowerKind::Tiled { .. }) {
                 let planes = values.f_view([1, height, width, 3])?.f_permute([0, 3, 1, 2])?;
                 return Ok(planes.f_contiguous()?);
             }
@@ -78,10 +78,10 @@ impl Tower {
     }
 
     fn convolve(&self, pixels: &Tensor) -> Result<Tensor> {
-        let Affine { weight, bias } = self.module(Place::Input, Role::Patches)?;
+        let Affine { weight, bias } = self.module(ModuleScope::Input, Role::Patches)?;
         let (stride, hidden) = (&weight.size()[2..], self.vision.hidden as i64);
         let patches = match self.vision.design {
-            Design::Tiled { .. } => {
+            TowerKind::Tiled { .. } => {
                 let planes = pixels.f_conv2d(weight, bias.as_ref(), stride, [0; 2], [1; 2], 1)?;
                 planes.f_permute([0, 2, 3, 1])?.f_contiguous()?
             }

@@ -3,7 +3,7 @@
 //! A tile's patches go row by row. Otherwise the patches of a token are neighbours, and tokens go
 //! row by row, within each window if there are windows.
 
-use crynux_protocol::description::{Design, Vision};
+use crynux_protocol::description::{TowerKind, Vision};
 use crynux_protocol::images::Picture;
 
 pub struct Layout {
@@ -25,7 +25,7 @@ impl Layout {
     pub fn new(vision: &Vision, pictures: &[&Picture]) -> Self {
         let grids: Vec<_> = pictures.iter().map(|picture| vision.grid(picture)).collect();
         let windows = match vision.design {
-            Design::Windowed { window, .. } => Some(Windows::new(&grids, vision.merge, window)),
+            TowerKind::Windowed { window, .. } => Some(Windows::new(&grids, vision.merge, window)),
             _ => None,
         };
         Self { grids, merge: vision.merge, windows }

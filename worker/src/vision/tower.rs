@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use crynux_protocol::description::{Part, Place, Role, TensorId, Vision};
-use crynux_protocol::images::Images;
+use crynux_protocol::description::{ModuleScope, Part, Role, TensorId, Vision};
+use crynux_protocol::images::VisionInput;
 use crynux_protocol::job::Job;
-use crynux_protocol::message::Assignment;
+use crynux_protocol::message::LoadRequest;
 use crynux_protocol::plan::Numerics;
 use tch::{Kind, Tensor};
 
@@ -23,17 +23,17 @@ pub struct Tower {
     pub(super) device: Device,
     pub(super) kind: Kind,
     pub(super) numerics: Numerics,
-    modules: BTreeMap<(Place, Role), Affine>,
+    modules: BTreeMap<(ModuleScope, Role), Affine>,
 }
 
 impl Tower {
     /// `None` if the model has no tower, or the rank does not embed.
     pub fn load(
         device: Device,
-        assignment: &Assignment,
+        assignment: &LoadRequest,
         loader: &mut Loader,
     ) -> Result<Option<Self>> {
-        let Assignment { description, plan, rank, .. } = assignment;
+        let LoadRequest { description, plan, rank, .. } = assignment;
         let vision = description.vision.clone().filter(|_| plan.ranks[*rank].embeds);
         let Some(vision) = vision else { return Ok(None) };
         let mut ids = (0..).map(|item| TensorId::item(None, Part::Vision, item));
@@ -44,7 +44,7 @@ impl Tower {
         let mut modules = BTreeMap::new();
         for module in vision.modules() {
             let weight = next()?;
-            let is_product = weight.dim() == 2 && module.place != Place::Input;
+            let is_product = weight.dim() == 2 && module.place != ModuleScope::Input;
             let weight = if is_product { weight.f_tr()? } else { weight };
             let bias = module.has_bias.then(&mut next).transpose()?;
             modules.insert((module.place, module.role), Affine { weight, bias });
@@ -54,8 +54,8 @@ impl Tower {
     }
 
     /// `images` are the job's, which the launcher has checked against its prompt.
-    pub fn encode(&self, group: &Group, job: &Job, images: &Images) -> Result<Features> {
-        let places = self.vision.places(&job.prompt, &images.pictures);
+    pub fn encode(&self, group: &Group, job: &Job, images: &VisionInput) -> Result<Features> {
+        let places = self.vision.image_token_positions(&job.prompt, &images.pictures);
         let places = places.map_err(|mismatch| Error::fault(mismatch.to_string()))?;
         let (embeddings, deep) = match self.numerics {
             Numerics::Reference => self.run(group, images, job.rows)?,
@@ -70,7 +70,12 @@ impl Tower {
         Ok(Features { places, embeddings, deep })
     }
 
-    fn run(&self, group: &Group, images: &Images, rows: usize) -> Result<(Tensor, Vec<Tensor>)> {
+    fn run(
+        &self,
+        group: &Group,
+        images: &VisionInput,
+        rows: usize,
+    ) -> Result<(Tensor, Vec<Tensor>)> {
         let pictures: Vec<_> = (0..rows).flat_map(|_| &images.pictures).collect();
         let layout = Layout::new(&self.vision, &pictures);
         let mut hidden = self.embed(group, &pictures, &images.levels, &layout)?;
@@ -79,17 +84,17 @@ impl Tower {
         for block in 0..self.vision.depth {
             self.run_block(group, block, &attention, &mut hidden)?;
             if self.vision.deep_blocks().contains(&block) {
-                deep.push(self.merge(group, Place::Deep(deep.len()), &hidden, &layout)?);
+                deep.push(self.merge(group, ModuleScope::Deep(deep.len()), &hidden, &layout)?);
             }
         }
-        Ok((self.merge(group, Place::Output, &hidden, &layout)?, deep))
+        Ok((self.merge(group, ModuleScope::Output, &hidden, &layout)?, deep))
     }
 
-    pub(super) fn has(&self, place: Place, role: Role) -> bool {
+    pub(super) fn has(&self, place: ModuleScope, role: Role) -> bool {
         self.modules.contains_key(&(place, role))
     }
 
-    pub(super) fn module(&self, place: Place, role: Role) -> Result<&Affine> {
+    pub(super) fn module(&self, place: ModuleScope, role: Role) -> Result<&Affine> {
         let module = self.modules.get(&(place, role));
         module.ok_or_else(|| Error::fault(format!("the tower has no {role:?} at {place:?}")))
     }

@@ -3,7 +3,7 @@ use crynux_protocol::weights::Weights;
 
 use crate::cli::options::{Format, ModelChoice, Shared};
 use crate::devices::Replicas;
-use crate::engine::{Model, Site};
+use crate::engine::{EngineDevices, Model};
 use crate::frontends::bench::{self, Exchanges, Workload};
 use crate::planner::ModeChoice;
 use crate::ranks::cluster::ClusterOptions;
@@ -27,7 +27,7 @@ pub struct Args {
 
 pub fn main(args: &Args) -> Result<()> {
     let Some(seat) = args.shared.take_seat(&args.cluster, Vec::new())? else { return Ok(()) };
-    let Site { mut machine, leader } = seat.open(Replicas::ONE)?;
+    let EngineDevices { mut machine, leader } = seat.open(Replicas::ONE)?;
     let mut options = args.shared.plan.clone();
     if let Some(ranks) = args.shard_of {
         ensure!(options.numerics().is_split_invariant(), "--shard-of needs --numerics invariant");
@@ -48,7 +48,7 @@ pub fn main(args: &Args) -> Result<()> {
         model = model.first_shard();
         machine.slots.truncate(1);
     }
-    let site = Site { machine, leader };
+    let site = EngineDevices { machine, leader };
     let engine = args.shared.start_engine(&site);
     let report = bench::decode(&engine, &site.machine, &model, args.workload, left_out);
     args.format.print(&report.map_err(super::explain)?)

@@ -54,7 +54,7 @@ pub fn run(args: &Args, seat: &Seat, text: &str) -> Result<Finished> {
                 line_is_open |= !piece.is_empty();
                 print(&piece)?;
             }
-            TaskEvent::Odds(_) | TaskEvent::Denoised(_) => {}
+            TaskEvent::Logprobs(_) | TaskEvent::Denoised(_) => {}
             TaskEvent::Ended(outcome) => break outcome,
         }
     };

@@ -20,7 +20,7 @@ use crate::crynux::task::image_task::ImageTask;
 use crate::crynux::task::{LlmTask, MAX_TASK_BYTES, TaskError, Usage};
 use crate::devices::{DeviceKind, Machine};
 use crate::engine::Engine;
-use crate::imagegen::{Painter, Painting, Pictures};
+use crate::imagegen::{ImageModel, Pictures, RunningImageTask};
 use crate::text::llm::{Llm, RunError, Running};
 use crate::util::atomic_file::write_atomically;
 use crate::util::text_file;
@@ -120,7 +120,7 @@ struct Batch<'a> {
     machine: Machine,
     engine: Engine,
     models: HashMap<(String, Option<DType>), Rc<Llm>>,
-    painters: Vec<Painter>,
+    painters: Vec<ImageModel>,
 }
 
 enum Started {
@@ -130,7 +130,7 @@ enum Started {
         path: Option<PathBuf>,
     },
     Images {
-        painting: Painting,
+        painting: RunningImageTask,
         folder: PathBuf,
     },
 }
@@ -149,7 +149,7 @@ impl Batch<'_> {
         })
     }
 
-    fn start_images(&mut self, task: &ImageTask) -> Result<Painting> {
+    fn start_images(&mut self, task: &ImageTask) -> Result<RunningImageTask> {
         let Args { logits, digest, shared, .. } = self.args;
         ensure!(
             logits.is_none() && !digest,
@@ -157,7 +157,12 @@ impl Batch<'_> {
         );
         let known = self.painters.iter().position(|it| it.outline.recipe == task.recipe);
         if known.is_none() {
-            self.painters.push(Painter::for_task(task, &self.machine, &shared.plan, &shared.hub)?);
+            self.painters.push(ImageModel::for_task(
+                task,
+                &self.machine,
+                &shared.plan,
+                &shared.hub,
+            )?);
         }
         let painter = &self.painters[known.unwrap_or(self.painters.len() - 1)];
         self.engine.preload(&painter.model);
@@ -221,7 +226,7 @@ fn finish_text(running: Running, path: Option<PathBuf>, earlier: &mut Earlier) -
 }
 
 fn finish_images(
-    painting: Painting,
+    painting: RunningImageTask,
     folder: &Path,
     args: &Args,
     earlier: &mut Earlier,

@@ -6,14 +6,14 @@ use anyhow::{Context, Result};
 
 use super::args::Args;
 use super::destinations::is_plain_file;
-use crate::engine::{Engine, Site, TraceOption};
+use crate::engine::{Engine, EngineDevices, TraceOption};
 use crate::util::atomic_file::Replacement;
 
 /// Holds the new trace beside an earlier one. Dropping it leaves the earlier one.
 pub struct Trace(Option<(Replacement, PathBuf)>);
 
 impl Trace {
-    pub fn start_engine(args: &Args, site: &Site) -> Result<(Engine, Self)> {
+    pub fn start_engine(args: &Args, site: &EngineDevices) -> Result<(Engine, Self)> {
         let earlier = args.trace.trace.as_ref().and_then(|path| path.canonicalize().ok());
         let beside = |path: PathBuf| {
             let draft = Replacement::beside(&path).with_context(|| cannot_write(&path))?;

@@ -9,7 +9,7 @@ use super::route::{Route, Standing, route};
 use crate::crynux::delegate::{Delegate, DelegateError};
 use crate::crynux::task::{Prepared, TaskError};
 use crate::crynux::wire::frames::{Outcome, Task, Work};
-use crate::imagegen::Commission;
+use crate::imagegen::PreparedImageTask;
 use crate::models::hub::HubOptions;
 use crate::web::status::Entry;
 
@@ -19,7 +19,7 @@ const FOLLOWED_VERSION: &str = "3.5.0";
 /// What examining a task has made of it.
 enum Ready {
     Text(Box<Prepared>),
-    Images(Box<Commission>),
+    Images(Box<PreparedImageTask>),
 }
 
 pub struct Dispatcher {

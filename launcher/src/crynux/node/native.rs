@@ -18,7 +18,7 @@ use crate::crynux::task::{LlmTask, Prepared, TaskError};
 use crate::crynux::verify::{Conditions, Features, Records, Setting, as_verified};
 use crate::devices::Machine;
 use crate::engine::Engine;
-use crate::imagegen::Painter;
+use crate::imagegen::ImageModel;
 use crate::models::hub::{self, HubOptions, Need};
 use crate::ranks::supervisor::Halt;
 use crate::text::llm::{Llm, RunError};
@@ -37,7 +37,7 @@ pub struct Native {
     /// Whether the devices have been ours since they were surveyed.
     has_devices: bool,
     model: Option<(String, Option<DType>, Llm)>,
-    painter: Option<Painter>,
+    painter: Option<ImageModel>,
     engine: Option<Engine>,
     board: Option<Board>,
     halt: Option<Halt>,

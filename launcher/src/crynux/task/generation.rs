@@ -39,7 +39,7 @@ pub fn job(
             "num_return_sequences above 1 needs do_sample or num_beams",
         ));
     }
-    let end_tokens = model.tokens("eos_token_id")?;
+    let eos_tokens = model.tokens("eos_token_id")?;
     let pad_token = match model.get("pad_token_id") {
         // Old checkpoints say -1, which does no harm until a row is padded.
         Err(_) if rows == 1 => None,
@@ -54,18 +54,18 @@ pub fn job(
                 "repetition_penalty",
                 penalty.filter(|&penalty| penalty != 1.0),
             )?,
-            rules: rules(model, &end_tokens, prompt.len(), max_new_tokens)?,
+            rules: rules(model, &eos_tokens, prompt.len(), max_new_tokens)?,
             draw: sampling.then(|| draw(config, model)).transpose()?,
             beams,
         },
-        pad_token: pad_token.or(end_tokens.first().copied()).unwrap_or(0),
+        pad_token: pad_token.or(eos_tokens.first().copied()).unwrap_or(0),
         prompt,
         images: None,
-        is_long: false,
+        uses_long_rope: false,
         rows: rows.max(width),
         max_new_tokens,
         seed,
-        end_tokens,
+        eos_tokens,
         digest: false,
         keep_logits: false,
         logprobs: None,
@@ -158,7 +158,7 @@ fn draw(config: &GenerationConfig, model: &GenerationDefaults) -> Result<Draw, T
 
 fn rules(
     model: &GenerationDefaults,
-    end_tokens: &[Token],
+    eos_tokens: &[Token],
     prompt_length: usize,
     max_new_tokens: usize,
 ) -> Result<TokenRules, TaskError> {
@@ -184,8 +184,8 @@ fn rules(
     let suppressed_first = model.tokens("begin_suppress_tokens")?;
     Ok(TokenRules {
         no_repeat_ngram: count("no_repeat_ngram_size")?.filter(|&size| size > 0),
-        bad_words: bad_words(model, end_tokens)?,
-        min_length: if end_tokens.is_empty() || min_length <= prompt_length {
+        bad_words: bad_words(model, eos_tokens)?,
+        min_length: if eos_tokens.is_empty() || min_length <= prompt_length {
             0
         } else {
             min_length
@@ -198,13 +198,13 @@ fn rules(
 
 fn bad_words(
     model: &GenerationDefaults,
-    end_tokens: &[Token],
+    eos_tokens: &[Token],
 ) -> Result<Vec<Vec<Token>>, TaskError> {
     let Some(mut words) = model.get::<Vec<Vec<Token>>>("bad_words_ids")? else {
         return Ok(Vec::new());
     };
     // An end token cannot be banned on its own.
-    words.retain(|word| !matches!(word.as_slice(), [token] if end_tokens.contains(token)));
+    words.retain(|word| !matches!(word.as_slice(), [token] if eos_tokens.contains(token)));
     if words.is_empty() || words.iter().any(Vec::is_empty) {
         return Err(model.malformed("bad_words_ids"));
     }

@@ -10,7 +10,7 @@ use super::{
     Choice, FinishReason, GenerationDefaults, LlmResult, LlmTask, Message, Origin, TaskError,
     Usage, generation, images,
 };
-use crate::engine::{Enough, Request};
+use crate::engine::{Request, StopCondition};
 use crate::text::prompt::{
     ChatError, ChatTemplates, Conversation, Encoded, Entries, MAX_PROMPT_BYTES, TemplateError,
     Tokenizer,
@@ -116,7 +116,7 @@ pub fn prepare_with_processor(
 /// lists. The stock worker runs past it.
 fn end_turns(job: &mut Job, task: &LlmTask, tokenizer: &Tokenizer) {
     let token = tokenizer.eos_token().filter(|_| task.origin == Origin::Prompt);
-    job.end_tokens.extend(token.filter(|token| !job.end_tokens.contains(token)));
+    job.eos_tokens.extend(token.filter(|token| !job.eos_tokens.contains(token)));
 }
 
 fn render(
@@ -185,13 +185,13 @@ impl Prepared {
 
     /// What the engine needs. The pixels go with it, so this is called once.
     pub fn take_request(&mut self) -> Request {
-        let (enough, kept) = (self.enough(), self.job.without_pixels());
+        let (stop_condition, kept) = (self.stop_condition(), self.job.without_pixels());
         let pictures = self.pending.take().map(PendingImages::into_source);
-        Request { job: std::mem::replace(&mut self.job, kept), enough, pictures }
+        Request { job: std::mem::replace(&mut self.job, kept), stop_condition, pictures }
     }
 
     /// With stop strings: takes each step's tokens, and says when the job has given enough.
-    pub fn enough(&self) -> Option<Enough> {
+    pub fn stop_condition(&self) -> Option<StopCondition> {
         Some(Box::new(self.stops.as_ref()?.watch(&self.job)))
     }
 

@@ -51,10 +51,10 @@ impl Stops {
 
     /// Takes each step's tokens, and says when every row has met a string or an end token.
     pub(super) fn watch(&self, job: &Job) -> impl FnMut(&[Token]) -> bool + Send + use<> {
-        let (mut open, end_tokens) = (vec![Some(self.0.clone()); job.rows], job.end_tokens.clone());
+        let (mut open, eos_tokens) = (vec![Some(self.0.clone()); job.rows], job.eos_tokens.clone());
         move |tokens| {
             for (row, &token) in open.iter_mut().zip(tokens) {
-                row.take_if(|row| end_tokens.contains(&token) || row.stops_at(token));
+                row.take_if(|row| eos_tokens.contains(&token) || row.stops_at(token));
             }
             open.iter().all(Option::is_none)
         }
@@ -62,7 +62,7 @@ impl Stops {
 
     /// How many of a row's tokens come up to its stop, if a string ended it.
     pub(super) fn length(&self, job: &Job, row: &[Token]) -> Option<usize> {
-        let end = row.iter().position(|token| job.end_tokens.contains(token));
+        let end = row.iter().position(|token| job.eos_tokens.contains(token));
         let mut strings = self.0.clone();
         let live = &row[..end.map_or(row.len(), |end| end + 1)];
         live.iter().position(|&token| strings.stops_at(token)).map(|last| last + 1)

@@ -122,8 +122,11 @@ fn rows_end_at_their_own_stop_strings_and_the_job_at_the_last() {
     let task = parse(json!({"generation_config": {"do_sample": true, "num_return_sequences": 3}}));
     let model = defaults(json!({"stop_strings": "b", "eos_token_id": 46, "pad_token_id": 98}));
     let prepared = prepare(&task.unwrap(), &tokenizer, &model, Classic).unwrap();
-    let mut enough = prepared.enough().unwrap();
-    assert_eq!(["b.a", "xba", "ybb"].map(|step| enough(&bytes(step))), [false, false, true]);
+    let mut stop_condition = prepared.stop_condition().unwrap();
+    assert_eq!(
+        ["b.a", "xba", "ybb"].map(|step| stop_condition(&bytes(step))),
+        [false, false, true]
+    );
 
     let result = prepared.result(&["bxy", ".bb", "aab"].map(bytes), &tokenizer).unwrap();
     let choices: Vec<_> = (result.choices.iter())
@@ -142,7 +145,7 @@ fn the_task_outranks_the_model_which_outranks_the_library() {
     let draw =
         Draw { temperature: Some(2.0), top_k: Some(50), min_p: Some(0.1), ..Draw::default() };
     assert_eq!(merged.sampling.draw, Some(draw));
-    assert_eq!((merged.max_new_tokens, merged.rows, merged.end_tokens), (256, 1, vec![7, 8]));
+    assert_eq!((merged.max_new_tokens, merged.rows, merged.eos_tokens), (256, 1, vec![7, 8]));
     let greedy = json!({"generation_config": {"do_sample": false, "temperature": 0, "num_return_sequences": 0}});
     assert_eq!(job(greedy, model).unwrap().sampling, Default::default());
     assert_eq!(parse(json!({"dtype": "auto"})).unwrap().dtype, None);
@@ -188,7 +191,7 @@ fn a_task_is_refused_settings_that_transformers_would_skip() {
     let job = |task| prepare(&task, &fixtures::byte_level(json!({})), &model, Classic);
     assert!(job(parse(json!({})).unwrap()).unwrap_err().detail.contains("byte-order mark"));
     let own = LlmTask::from_prompt("a/b", "hi", None, None, None);
-    assert_eq!(job(own).unwrap().job.end_tokens, [7, fixtures::EOS]);
+    assert_eq!(job(own).unwrap().job.eos_tokens, [7, fixtures::EOS]);
 }
 
 #[test]

@@ -13,11 +13,11 @@ use super::trials::{self, Parsed, Tasks, Trial};
 use super::{Conditions, Features, Records, RecordsError, Setting};
 use crate::crynux::delegate::{Delegate, DelegateError, DelegateSettings};
 use crate::crynux::task::TaskError;
-use crate::crynux::task::image_task::Recipe;
+use crate::crynux::task::image_task::PipelineSpec;
 use crate::crynux::wire::frames::{self, Role};
 use crate::devices::Machine;
 use crate::engine::{Engine, EngineOptions};
-use crate::imagegen::{Outline, Painter};
+use crate::imagegen::{ImageModel, PipelineConfig};
 use crate::models::hub::{self, HubOptions};
 use crate::planner::PlanOptions;
 use crate::text::llm::{Llm, OpenError};
@@ -89,8 +89,8 @@ impl Comparison<'_> {
         for trial in given {
             let subject = match &trial.task {
                 Parsed::Text(task) => Subject::Llm(self.open(task.dtype)?.into()),
-                Parsed::Images(task) => Subject::Painter(
-                    Painter::for_task(task, self.machine, self.plan, self.hub)?.into(),
+                Parsed::Images(task) => Subject::ImageModel(
+                    ImageModel::for_task(task, self.machine, self.plan, self.hub)?.into(),
                 ),
             };
             match groups.iter_mut().find(|group| group.subject.is_like(&subject)) {
@@ -111,11 +111,15 @@ impl Comparison<'_> {
         variant: Option<String>,
     ) -> Result<Group, VerifyError> {
         if hub::is_pipeline(self.model, self.hub).map_err(OpenError::from)? {
-            let outline = Outline::fetch(&Recipe::as_stock(self.model, variant, dtype), self.hub)?;
+            let outline = PipelineConfig::fetch(
+                &PipelineSpec::as_stock(self.model, variant, dtype),
+                self.hub,
+            )?;
             let habits = outline.habits();
-            let painter = Painter::open(&outline, habits.size, self.machine, self.plan, self.hub)?;
+            let painter =
+                ImageModel::open(&outline, habits.size, self.machine, self.plan, self.hub)?;
             let trials = pictures::built_in(&outline.recipe, &habits)?;
-            return Ok(Group { subject: Subject::Painter(painter.into()), trials });
+            return Ok(Group { subject: Subject::ImageModel(painter.into()), trials });
         } else if variant.is_some() {
             return Err(VerifyError::Variant);
         }
@@ -129,7 +133,7 @@ impl Comparison<'_> {
         let setting = Setting { machine, plan, engine: self.engine, stock_version };
         let conditions = match &group.subject {
             Subject::Llm(llm) => Conditions::observe(self.model, llm, setting)?,
-            Subject::Painter(painter) => Conditions::of_pipeline(painter, setting)?,
+            Subject::ImageModel(painter) => Conditions::of_pipeline(painter, setting)?,
         };
 
         let engine = Engine::start(machine.clone(), self.engine);

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::installation::{self, Libtorch};
 use crate::devices::{Machine, Slot};
 use crate::engine::EngineOptions;
-use crate::imagegen::Painter;
+use crate::imagegen::ImageModel;
 use crate::planner::{PlanOptions, TpFallback};
 use crate::ranks::host::Transport;
 use crate::ranks::supervisor::Halt;
@@ -54,7 +54,7 @@ impl Conditions {
     }
 
     /// The same for an image pipeline, which the stock worker runs alike under either executor.
-    pub fn of_pipeline(painter: &Painter, setting: Setting) -> Result<Self, UnreadableFile> {
+    pub fn of_pipeline(painter: &ImageModel, setting: Setting) -> Result<Self, UnreadableFile> {
         let (files, model) = (painter.files.digest()?, &painter.model);
         Self::new(&painter.outline.recipe.base, files, model.plan(), "classic", setting)
     }

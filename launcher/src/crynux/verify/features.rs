@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::crynux::task::image_task::ImageTask;
 use crate::crynux::task::{LlmTask, Message, image_formats};
-use crate::imagegen::Commission;
+use crate::imagegen::PreparedImageTask;
 
 /// From about here, attention and matrix products are given to other kernels.
 pub(super) const LONG_PROMPT_TOKENS: usize = 512;
@@ -34,12 +34,12 @@ impl Features {
         let Job {
             prompt,
             images,
-            is_long,
+            uses_long_rope,
             rows,
             sampling: Sampling { repetition_penalty, rules: _, draw, beams },
             max_new_tokens,
             seed: _,
-            end_tokens: _,
+            eos_tokens: _,
             pad_token: _,
             digest: _,
             keep_logits: _,
@@ -68,7 +68,7 @@ impl Features {
             ("images", images.is_some()),
             ("images in several rows", images.is_some() && *rows > 1),
             ("large images", pictures.map(|it| it.height * it.width).sum::<usize>() > SMALL_PIXELS),
-            ("long rotation", *is_long),
+            ("long rotation", *uses_long_rope),
         ];
         let used = features.into_iter().filter_map(|(name, is_used)| is_used.then_some(name));
         // Each argument can open another branch of the template.
@@ -79,14 +79,17 @@ impl Features {
     }
 
     /// The same for an image task, whose UNet, VAE and LoRA are among the conditions.
-    pub fn of_images(task: &ImageTask, Commission { job, model }: &Commission) -> Self {
+    pub fn of_images(
+        task: &ImageTask,
+        PreparedImageTask { job, model }: &PreparedImageTask,
+    ) -> Self {
         let (scheduler, plan) = (task.scheduler.name(), model.plan());
         let chunks =
             || job.prompt.encoders.iter().chain(job.negative.iter().flat_map(|it| &it.encoders));
         let is_weighted = |factors: &[f32]| factors.iter().any(|&factor| factor != 1.0);
         let mut terms = chunks().flatten().flatten();
         let features = [
-            ("split pipeline", plan.world_size() > 1 && !plan.is_dealt_out()),
+            ("split pipeline", plan.world_size() > 1 && !plan.is_data_parallel()),
             ("several images", job.images > 1),
             ("odd size", [job.width, job.height].iter().any(|it| !it.is_multiple_of(EVEN_GRAIN))),
             ("safety checker", job.checks_safety),

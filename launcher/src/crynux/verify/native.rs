@@ -8,20 +8,20 @@ use super::{Features, as_verified, pictures};
 use crate::crynux::task::LlmTask;
 use crate::crynux::task::image_task::ImageTask;
 use crate::engine::Engine;
-use crate::imagegen::Painter;
+use crate::imagegen::ImageModel;
 use crate::models::FileSet;
 use crate::text::llm::{Llm, RunError};
 
 pub(super) enum Subject {
     Llm(Box<Llm>),
-    Painter(Box<Painter>),
+    ImageModel(Box<ImageModel>),
 }
 
 impl Subject {
     pub fn files(&self) -> &FileSet {
         match self {
             Self::Llm(llm) => &llm.files,
-            Self::Painter(painter) => &painter.files,
+            Self::ImageModel(painter) => &painter.files,
         }
     }
 
@@ -29,7 +29,7 @@ impl Subject {
     pub fn is_like(&self, other: &Self) -> bool {
         match (self, other) {
             (Self::Llm(a), Self::Llm(b)) => a.model.plan().dtype == b.model.plan().dtype,
-            (Self::Painter(a), Self::Painter(b)) => a.outline.recipe == b.outline.recipe,
+            (Self::ImageModel(a), Self::ImageModel(b)) => a.outline.recipe == b.outline.recipe,
             _ => false,
         }
     }
@@ -43,7 +43,7 @@ pub(super) fn run_here(subject: &Subject, engine: &Engine, trial: &Trial) -> Row
     tracing::info!("ours: {}", trial.name);
     let attempt = match (subject, &trial.task) {
         (Subject::Llm(llm), Parsed::Text(task)) => answer(llm, engine, task),
-        (Subject::Painter(painter), Parsed::Images(task)) => paint(painter, engine, task),
+        (Subject::ImageModel(painter), Parsed::Images(task)) => paint(painter, engine, task),
         _ => unreachable!("a subject is opened for its trials"),
     };
     let (verdict, features, ours, detail) = match attempt {
@@ -74,7 +74,7 @@ fn answer(llm: &Llm, engine: &Engine, task: &LlmTask) -> Attempt {
     })
 }
 
-fn paint(painter: &Painter, engine: &Engine, task: &ImageTask) -> Attempt {
+fn paint(painter: &ImageModel, engine: &Engine, task: &ImageTask) -> Attempt {
     let started = Instant::now();
     let commission = painter.prepare(task).map_err(|refusal| refusal.detail)?;
     let features = Features::of_images(task, &commission);

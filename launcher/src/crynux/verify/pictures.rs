@@ -7,8 +7,8 @@ use serde_json::{Value, json};
 
 use super::Trial;
 use crate::crynux::task::TaskError;
-use crate::crynux::task::image_task::{PerceptionHash, Recipe};
-use crate::imagegen::{Habits, Pictures};
+use crate::crynux::task::image_task::{PerceptionHash, PipelineSpec};
+use crate::imagegen::{Pictures, PipelineDefaults};
 use crate::text::vision_input::{ImageFile, Reading};
 
 /// Of a hash's 64 bits. The relay's own threshold is not published, and validators have other
@@ -39,7 +39,10 @@ pub(super) fn difference(ours: &[PerceptionHash], stock: &[PerceptionHash]) -> O
 }
 
 /// Those of one scheduler are together, since the stock worker must load again for each.
-pub(super) fn built_in(recipe: &Recipe, habits: &Habits) -> Result<Vec<Trial>, TaskError> {
+pub(super) fn built_in(
+    recipe: &PipelineSpec,
+    habits: &PipelineDefaults,
+) -> Result<Vec<Trial>, TaskError> {
     let side = habits.size.width();
     let scene = "a lighthouse on a cliff at dusk, oil painting";
     let weighted = "a (red lighthouse)1.3 on a cliff++ at dusk, fog-, oil painting";

@@ -91,12 +91,12 @@ pub enum Work {
     LlmDownload {
         model: String,
     },
-    ImageDownload(ImageModel),
+    ImageDownload(ImageModelName),
     OtherDownload,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct ImageModel {
+pub struct ImageModelName {
     pub id: String,
     /// `base`, `lora` or `controlnet`.
     pub kind: String,
@@ -144,7 +144,7 @@ impl Task {
                 let text =
                     |value: Value| value.as_str().filter(|it| !it.is_empty()).map(String::from);
                 let (kind, variant) = (text(model.kind).unwrap_or_default(), text(model.variant));
-                (task_id, Work::ImageDownload(ImageModel { id: model.id, kind, variant }))
+                (task_id, Work::ImageDownload(ImageModelName { id: model.id, kind, variant }))
             }
             Fields::Download { task_id, .. } => (task_id, Work::OtherDownload),
         };

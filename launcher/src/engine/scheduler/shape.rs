@@ -8,7 +8,7 @@ use crynux_protocol::step::{BATCH_ROWS, PAGE_TOKENS};
 const STEPS_AHEAD: usize = 2;
 
 #[derive(Clone, Copy, Debug)]
-pub struct Shape {
+pub struct SchedulerLimits {
     pub kv_cache: KvCache,
     pub batching: Batching,
     /// How many ranks a step passes in turn.
@@ -17,7 +17,7 @@ pub struct Shape {
     pub row_capacity: Option<usize>,
 }
 
-impl From<&Plan> for Shape {
+impl From<&Plan> for SchedulerLimits {
     fn from(plan: &Plan) -> Self {
         let stages = if plan.is_pipelined() { plan.world_size() } else { 1 };
         let Plan { token_capacity, row_capacity, .. } = *plan;
@@ -31,7 +31,7 @@ impl From<&Plan> for Shape {
     }
 }
 
-impl Shape {
+impl SchedulerLimits {
     pub fn is_pipelined(&self) -> bool {
         self.stages > 1
     }

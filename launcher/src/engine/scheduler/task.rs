@@ -2,11 +2,11 @@
 
 use crynux_protocol::images::Picture;
 use crynux_protocol::job::Job;
-use crynux_protocol::step::{Answer, Feed, Sampled, TaskId};
+use crynux_protocol::step::{BeamHypothesis, DecodeInput, TaskId, TaskOutput};
 
 use crate::engine::schedule::Update;
 use crate::engine::transcript::{Entry, Line, Transcript};
-use crate::engine::{EngineError, Enough, Finish, PictureSource, Request};
+use crate::engine::{EngineError, Finish, PictureSource, Request, StopCondition};
 use crate::ranks::supervisor::Blame;
 
 pub struct Task {
@@ -25,7 +25,7 @@ pub struct Task {
     transcript: Transcript,
     /// For each row, whether it has reached an end token.
     ended: Vec<bool>,
-    enough: Option<Enough>,
+    stop_condition: Option<StopCondition>,
     /// Of every step so far, if the job keeps them.
     logits: Vec<u8>,
     /// If the job has only the sizes of its pictures.
@@ -41,12 +41,12 @@ pub enum Pixels {
 }
 
 impl Task {
-    pub fn new(id: TaskId, Request { job, enough, pictures }: Request) -> Self {
+    pub fn new(id: TaskId, Request { job, stop_condition, pictures }: Request) -> Self {
         Self {
             id,
             ended: vec![false; job.rows],
             job,
-            enough,
+            stop_condition,
             issued: 0,
             stale: 0,
             accompanied: false,
@@ -91,10 +91,10 @@ impl Task {
     }
 
     /// The task's next step. Ranks that do not sample must be told what the last one gave.
-    pub fn feed(&self, with_latest: bool) -> Feed {
+    pub fn feed(&self, with_latest: bool) -> DecodeInput {
         let latest = self.transcript.latest().filter(|_| with_latest).cloned();
         let (tokens, parents) = latest.map(|line| (line.tokens, line.parents)).unzip();
-        Feed { task: self.id, tokens, parents: parents.flatten() }
+        DecodeInput { task: self.id, tokens, parents: parents.flatten() }
     }
 
     /// Abandons this run. The next starts from the seed.
@@ -107,7 +107,7 @@ impl Task {
     /// What the client is to learn of a step's answer.
     pub fn advance(
         &mut self,
-        Sampled { tokens, beams, digest, logits, odds, .. }: Sampled,
+        TaskOutput { tokens, beams, digest, logits, logprobs, .. }: TaskOutput,
     ) -> Vec<Update> {
         if self.stale > 0 {
             self.stale -= 1;
@@ -132,12 +132,13 @@ impl Task {
             return [Update::Searched].into_iter().chain(end).collect();
         }
         for (ended, token) in self.ended.iter_mut().zip(&tokens) {
-            *ended |= self.job.end_tokens.contains(token);
+            *ended |= self.job.eos_tokens.contains(token);
         }
-        let mut updates = Vec::from_iter((!odds.is_empty()).then_some(Update::Odds(odds)));
+        let mut updates =
+            Vec::from_iter((!logprobs.is_empty()).then_some(Update::Logprobs(logprobs)));
         let finish = match steps {
             _ if self.ended.iter().all(|&ended| ended) => Some(Finish::EndToken),
-            _ if self.enough.as_mut().is_some_and(|is_met| is_met(&tokens)) => {
+            _ if self.stop_condition.as_mut().is_some_and(|is_met| is_met(&tokens)) => {
                 Some(Finish::EndToken)
             }
             steps => (steps == self.job.max_new_tokens).then_some(Finish::MaxNewTokens),
@@ -150,7 +151,7 @@ impl Task {
         updates
     }
 
-    fn end_search(&mut self, answers: &[Answer], digest: Option<[u8; 32]>) -> Update {
+    fn end_search(&mut self, answers: &[BeamHypothesis], digest: Option<[u8; 32]>) -> Update {
         let Some(rows) = self.transcript.trace(answers, self.job.pad_token) else {
             return Update::Failed(EngineError::Untraceable);
         };

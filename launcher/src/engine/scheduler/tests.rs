@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use crynux_protocol::job::{Job, Token};
 use crynux_protocol::plan::{Batching, KvCache, Numerics};
-use crynux_protocol::step::{BATCH_ROWS, Feed, PAGE_TOKENS};
+use crynux_protocol::step::{BATCH_ROWS, DecodeInput, PAGE_TOKENS};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -19,7 +19,7 @@ fn token(seed: u64, row: usize, step: usize) -> Token {
 }
 
 fn job(seed: u64, rows: usize, max_new_tokens: usize) -> Job {
-    Job { seed, rows, end_tokens: vec![END], ..Job::greedy(vec![1; 5], max_new_tokens) }
+    Job { seed, rows, eos_tokens: vec![END], ..Job::greedy(vec![1; 5], max_new_tokens) }
 }
 
 /// It has no end token, so it runs to its length.
@@ -31,7 +31,7 @@ fn long_job(seed: u64, rows: usize, prompt: usize, max_new_tokens: usize) -> Job
 fn quiet_steps(job: &Job) -> Vec<Vec<Token>> {
     let mut steps: Vec<Vec<Token>> = Vec::new();
     let has_ended = |steps: &[Vec<Token>], row: usize| {
-        steps.iter().any(|step| job.end_tokens.contains(&step[row]))
+        steps.iter().any(|step| job.eos_tokens.contains(&step[row]))
     };
     while steps.len() < job.max_new_tokens && !(0..job.rows).all(|row| has_ended(&steps, row)) {
         steps.push((0..job.rows).map(|row| token(job.seed, row, steps.len())).collect());
@@ -42,7 +42,7 @@ fn quiet_steps(job: &Job) -> Vec<Vec<Token>> {
 /// A scheduler with ranks that check every step that they are sent.
 struct Rig {
     scheduler: Scheduler,
-    shape: Shape,
+    shape: SchedulerLimits,
     sent: VecDeque<Work>,
     /// Each resident task, and how many steps it has run.
     resident: BTreeMap<TaskId, (Job, usize)>,
@@ -50,9 +50,9 @@ struct Rig {
     executed: Vec<Work>,
 }
 
-fn shape(numerics: Numerics, stages: usize, token_capacity: usize) -> Shape {
+fn shape(numerics: Numerics, stages: usize, token_capacity: usize) -> SchedulerLimits {
     let (kv_cache, batching) = (numerics.kv_cache(), numerics.batching());
-    Shape { kv_cache, batching, stages, token_capacity, row_capacity: None }
+    SchedulerLimits { kv_cache, batching, stages, token_capacity, row_capacity: None }
 }
 
 impl Rig {
@@ -91,7 +91,7 @@ impl Rig {
                 );
                 Some(feeds.iter().map(|feed| self.feed(feed)).collect())
             }
-            Some(Work::Paint { .. }) => unreachable!("text is not painted"),
+            Some(Work::Image { .. }) => unreachable!("text is not painted"),
             Some(Work::Release(task)) => {
                 Some(self.resident.remove(task).map(|_| Vec::new()).unwrap())
             }
@@ -106,7 +106,7 @@ impl Rig {
         work.is_some()
     }
 
-    fn feed(&mut self, feed: &Feed) -> Sampled {
+    fn feed(&mut self, feed: &DecodeInput) -> TaskOutput {
         let (job, steps) = &self.resident[&feed.task];
         assert!(*steps < job.max_new_tokens, "the cache has no room for this step");
         let last = (0..job.rows).map(|row| token(job.seed, row, steps - 1)).collect();
@@ -114,18 +114,18 @@ impl Rig {
         self.sample(feed.task)
     }
 
-    fn sample(&mut self, task: TaskId) -> Sampled {
+    fn sample(&mut self, task: TaskId) -> TaskOutput {
         let (job, steps) = self.resident.get_mut(&task).unwrap();
         let tokens = (0..job.rows).map(|row| token(job.seed, row, *steps)).collect();
         *steps += 1;
-        Sampled {
+        TaskOutput {
             task,
             tokens: Some(tokens),
             beams: None,
             digest: Some([*steps as u8; 32]),
             logits: vec![*steps as u8],
-            odds: Vec::new(),
-            painted: None,
+            logprobs: Vec::new(),
+            image: None,
         }
     }
 

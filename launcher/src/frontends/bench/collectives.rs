@@ -3,7 +3,7 @@
 use std::fmt;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use crynux_protocol::measure::{Operation, Trial, TrialResult};
+use crynux_protocol::measure::{CollectiveOp, CollectiveResult, CollectiveTest};
 use crynux_protocol::plan::Numerics;
 use serde::Serialize;
 
@@ -32,7 +32,7 @@ pub struct Sweep {
 
     /// Which collectives [default: all]
     #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = operation_by_name())]
-    operations: Vec<Operation>,
+    operations: Vec<CollectiveOp>,
 
     /// How many runs each time is the mean of
     #[arg(long, value_name = "N", default_value_t = 20, value_parser = clap::value_parser!(u32).range(1..=1000))]
@@ -56,9 +56,9 @@ fn parse_size(text: &str) -> Result<u64, &'static str> {
         .ok_or("it must be a whole size from 1 to 1G, such as 4096, 64K or 8M")
 }
 
-fn operation_by_name() -> impl TypedValueParser<Value = Operation> {
-    PossibleValuesParser::new(Operation::ALL.map(Operation::name)).try_map(|name| {
-        Operation::ALL.into_iter().find(|it| it.name() == name).ok_or("no such collective")
+fn operation_by_name() -> impl TypedValueParser<Value = CollectiveOp> {
+    PossibleValuesParser::new(CollectiveOp::ALL.map(CollectiveOp::name)).try_map(|name| {
+        CollectiveOp::ALL.into_iter().find(|it| it.name() == name).ok_or("no such collective")
     })
 }
 
@@ -78,7 +78,7 @@ pub struct CollectivesReport {
 
 #[derive(Debug, Serialize)]
 struct Figures {
-    operation: Operation,
+    operation: CollectiveOp,
     /// Of a rank's largest buffer.
     bytes: u64,
     /// The mean of the ranks'.
@@ -107,19 +107,20 @@ pub fn collectives(
     if let Some(&size) = sweep.sizes.iter().find(|&&size| size > room) {
         return Err(BenchError::PastMemory { size: Bytes(size), room: Bytes(room) });
     }
-    engine.preload(&Model::of_nothing(machine, numerics));
-    let is_wanted = |it: &Operation| sweep.operations.is_empty() || sweep.operations.contains(it);
+    engine.preload(&Model::links_only(machine, numerics));
+    let is_wanted =
+        |it: &CollectiveOp| sweep.operations.is_empty() || sweep.operations.contains(it);
     let mut results = Vec::new();
-    for operation in Operation::ALL.into_iter().filter(is_wanted) {
+    for operation in CollectiveOp::ALL.into_iter().filter(is_wanted) {
         let pieces = if operation.is_in_pieces() { ranks as u64 } else { 1 };
         for size in &sweep.sizes {
             let elements = (size / ELEMENT_BYTES / pieces).max(1) * pieces;
-            let trial = Trial { operation, elements, repeats: sweep.repeats };
+            let trial = CollectiveTest { operation, elements, repeats: sweep.repeats };
             results.push(Figures::new(trial, &engine.try_links(trial)?));
         }
     }
     let of = |operation| results.iter().filter(move |it| it.operation == operation);
-    let pairs = of(Operation::AllReduce).zip(of(Operation::ReduceScatterAllGather));
+    let pairs = of(CollectiveOp::AllReduce).zip(of(CollectiveOp::ReduceScatterAllGather));
     let comparison = |(whole, halves): (&Figures, &Figures)| Comparison {
         bytes: whole.bytes,
         all_reduce_us: whole.time_us,
@@ -142,7 +143,10 @@ pub fn collectives(
 }
 
 impl Figures {
-    fn new(Trial { operation, elements, .. }: Trial, ranks: &[TrialResult]) -> Self {
+    fn new(
+        CollectiveTest { operation, elements, .. }: CollectiveTest,
+        ranks: &[CollectiveResult],
+    ) -> Self {
         let seconds = ranks.iter().map(|rank| rank.seconds).sum::<f64>() / ranks.len() as f64;
         let bytes = elements * ELEMENT_BYTES;
         let algorithm_gb_per_s = bytes as f64 / seconds / 1e9;
@@ -158,13 +162,13 @@ impl Figures {
 }
 
 /// How many times its size an operation must move through one rank's link, at best.
-fn bus_factor(operation: Operation, ranks: usize) -> f64 {
+fn bus_factor(operation: CollectiveOp, ranks: usize) -> f64 {
     let of_others = (ranks - 1) as f64 / ranks as f64;
     match operation {
         _ if ranks == 1 => 0.0,
-        Operation::AllReduce | Operation::ReduceScatterAllGather => 2.0 * of_others,
-        Operation::AllGather | Operation::ReduceScatter | Operation::AllToAll => of_others,
-        Operation::Reduce | Operation::Broadcast | Operation::SendReceive => 1.0,
+        CollectiveOp::AllReduce | CollectiveOp::ReduceScatterAllGather => 2.0 * of_others,
+        CollectiveOp::AllGather | CollectiveOp::ReduceScatter | CollectiveOp::AllToAll => of_others,
+        CollectiveOp::Reduce | CollectiveOp::Broadcast | CollectiveOp::SendReceive => 1.0,
     }
 }
 
@@ -222,9 +226,10 @@ mod tests {
 
     #[test]
     fn bandwidths_are_those_of_nccl_tests() {
-        let ranks = [0.5, 1.0, 1.0, 1.5].map(|seconds| TrialResult { seconds, wrong_elements: 0 });
-        let figures = Operation::ALL.map(|operation| {
-            Figures::new(Trial { operation, elements: 1_000_000_000, repeats: 1 }, &ranks)
+        let ranks =
+            [0.5, 1.0, 1.0, 1.5].map(|seconds| CollectiveResult { seconds, wrong_elements: 0 });
+        let figures = CollectiveOp::ALL.map(|operation| {
+            Figures::new(CollectiveTest { operation, elements: 1_000_000_000, repeats: 1 }, &ranks)
         });
         assert!(figures.iter().all(|it| (it.time_us, it.algorithm_gb_per_s) == (1e6, 4.0)));
         assert_eq!(figures.map(|it| it.bus_gb_per_s), [6.0, 4.0, 4.0, 3.0, 3.0, 3.0, 4.0, 6.0]);

@@ -10,7 +10,7 @@ use serde::Serialize;
 use super::cost::Cost;
 use super::{BenchError, Exchanges, Workload, median};
 use crate::devices::Machine;
-use crate::engine::{Engine, Model, Shape};
+use crate::engine::{Engine, Model, SchedulerLimits};
 use crate::util::units::{Bytes, count};
 
 #[derive(Debug, Serialize)]
@@ -57,7 +57,7 @@ pub fn decode(
     let (prefill_ms, decode_tokens_per_s) = (median(prefills), median(rates));
     let ceilings = engine.measure()?;
 
-    let (shape, tasks) = (Shape::from(plan), workload.tasks as usize);
+    let (shape, tasks) = (SchedulerLimits::from(plan), workload.tasks as usize);
     let batch = shape.batch_rows(tasks);
     // Each stage may be at work on a batch of its own.
     let at_once = tasks.min(batch * shape.stages);

@@ -7,7 +7,7 @@ use crynux_protocol::job::{Job, Token};
 use serde::Serialize;
 
 use super::BenchError;
-use crate::engine::{Completion, Engine, Model, Shape, Task};
+use crate::engine::{Completion, Engine, Model, SchedulerLimits, Task};
 
 #[derive(clap::Args, Clone, Copy, Debug, Serialize)]
 pub struct Workload {
@@ -37,7 +37,7 @@ impl Workload {
     /// Refuses tasks that would be cut short, or take turns in the cache.
     pub fn check(self, model: &Model) -> Result<(), BenchError> {
         let (prompt, new) = (self.prompt_tokens as usize, self.new_tokens as usize);
-        let (context, shape) = (model.plan().context, Shape::from(model.plan()));
+        let (context, shape) = (model.plan().context, SchedulerLimits::from(model.plan()));
         if prompt + new - 1 > context {
             return Err(BenchError::PastContext { prompt, new, context });
         }

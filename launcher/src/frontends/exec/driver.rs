@@ -10,12 +10,14 @@ use std::time::{Duration, Instant};
 use super::environment::Environment;
 use super::processes::{Event, Processes};
 use super::{ExecError, Program};
-use crate::ranks::cluster::{Attempt, Leader, Member, News, Order, Roster, Tidings};
+use crate::ranks::cluster::{
+    Attempt, ClusterSlots, FollowerEvent, FollowerMessage, Leader, LeaderMessage, Member,
+};
 use crate::ranks::supervisor::program::{Action, Group};
 
 enum Input {
     Own(Event),
-    Follower(usize, Tidings),
+    Follower(usize, FollowerEvent),
 }
 
 struct Driver<'a> {
@@ -28,7 +30,11 @@ struct Driver<'a> {
 }
 
 /// Runs one process for each slot of the roster, until all of one attempt have succeeded.
-pub fn run(program: &Program, roster: Roster, leader: Option<&Leader>) -> Result<(), ExecError> {
+pub fn run(
+    program: &Program,
+    roster: ClusterSlots,
+    leader: Option<&Leader>,
+) -> Result<(), ExecError> {
     let (own, inputs) = mpsc::channel();
     let followers = own.clone();
     let hear = move |number, tidings| drop(followers.send(Input::Follower(number, tidings)));
@@ -59,15 +65,15 @@ impl Driver<'_> {
                         port = free_port(port).map_err(ExecError::NoPort)?;
                         let attempt = Attempt { run_id: run_id.clone(), restarts, port };
                         self.processes.start(&attempt)?;
-                        self.tell_all(&Order::Start(attempt));
+                        self.tell_all(&LeaderMessage::Start(attempt));
                     }
                     Action::Terminate => {
                         self.processes.terminate();
-                        self.tell_all(&Order::TerminateAll);
+                        self.tell_all(&LeaderMessage::TerminateAll);
                     }
                     Action::Kill => {
                         self.processes.kill();
-                        self.tell_all(&Order::KillAll);
+                        self.tell_all(&LeaderMessage::KillAll);
                     }
                     Action::Warn(text) => tracing::warn!("{text}"),
                     Action::End(outcome) => return outcome.map_err(ExecError::Failed),
@@ -86,14 +92,20 @@ impl Driver<'_> {
             None => self.group.tick(now),
             Some(
                 Input::Own(Event::Exited(rank, exit))
-                | Input::Follower(_, Tidings::News(News::Exited { rank, exit })),
+                | Input::Follower(
+                    _,
+                    FollowerEvent::FollowerMessage(FollowerMessage::Exited { rank, exit }),
+                ),
             ) => self.group.exited(rank, &exit, now),
             Some(Input::Own(Event::StdoutFailed(error))) => return Err(ExecError::Stdout(error)),
-            Some(Input::Follower(number, Tidings::News(News::CannotRun(why)))) => {
+            Some(Input::Follower(
+                number,
+                FollowerEvent::FollowerMessage(FollowerMessage::CannotRun(why)),
+            )) => {
                 return Err(ExecError::Elsewhere(format!("{} {why}", self.members[&number].name)));
             }
-            Some(Input::Follower(_, Tidings::News(_))) => Vec::new(),
-            Some(Input::Follower(number, Tidings::Changed(member))) => {
+            Some(Input::Follower(_, FollowerEvent::FollowerMessage(_))) => Vec::new(),
+            Some(Input::Follower(number, FollowerEvent::Changed(member))) => {
                 let loss = member.link.as_ref().err();
                 let actions = loss.map(|why| self.group.lost(member.slots.clone(), why, now));
                 self.members.insert(number, member);
@@ -107,7 +119,7 @@ impl Driver<'_> {
         let deadline = Instant::now() + self.patience;
         while let Some(why) = self.members.values().find_map(|it| it.link.clone().err()) {
             let input = self.receive_until(deadline).ok_or(ExecError::MachineLost(why))?;
-            if let Input::Follower(number, Tidings::Changed(member)) = input {
+            if let Input::Follower(number, FollowerEvent::Changed(member)) = input {
                 self.members.insert(number, member);
             }
         }
@@ -118,7 +130,7 @@ impl Driver<'_> {
         self.inputs.recv_timeout(deadline.saturating_duration_since(Instant::now())).ok()
     }
 
-    fn tell_all(&self, order: &Order) {
+    fn tell_all(&self, order: &LeaderMessage) {
         self.members.values().flat_map(|member| &member.link).for_each(|link| link.send(order));
     }
 }

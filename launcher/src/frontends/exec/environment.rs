@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::process::Command;
 
 use crate::devices::card_uuids;
-use crate::ranks::cluster::{Attempt, Place, Roster};
+use crate::ranks::cluster::{Attempt, ClusterSlots, Place};
 use crate::ranks::host;
 
 pub struct Program {
@@ -17,7 +17,7 @@ pub struct Program {
 
 pub struct Environment<'a> {
     pub program: &'a Program,
-    pub roster: Roster,
+    pub roster: ClusterSlots,
     /// `None` on a machine that works alone.
     pub place: Option<&'a Place>,
 }
@@ -120,7 +120,8 @@ mod tests {
         let device = |uuid: &str| Device::Cuda { uuid: uuid.into() };
         let slots =
             cards.map(|uuid| Slot { device: device(uuid), name: "A".into(), free_bytes: 1 });
-        let roster = Roster { slots: slots.into(), own, models: Vec::new(), is_networked: false };
+        let roster =
+            ClusterSlots { slots: slots.into(), own, models: Vec::new(), is_networked: false };
         let program =
             Program { name: "true".into(), arguments: Vec::new(), max_restarts: 0, threads: None };
         Environment { program: &program, roster, place: None }

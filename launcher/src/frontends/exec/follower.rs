@@ -3,48 +3,50 @@
 use super::Program;
 use super::environment::Environment;
 use super::processes::{Event, Processes};
-use crate::ranks::cluster::{Duty, News, Order, Place, Post, Roster, Sender};
+use crate::ranks::cluster::{
+    ClusterSlots, FollowerMessage, FollowerRole, LeaderMessage, Place, RoleSender, Sender,
+};
 
-pub struct ProgramDuty<'a> {
+pub struct ProgramRole<'a> {
     processes: Processes<'a>,
     leader: Sender,
 }
 
-impl<'a> ProgramDuty<'a> {
+impl<'a> ProgramRole<'a> {
     pub fn new(
         program: &'a Program,
         place: &'a Place,
-        roster: Roster,
+        roster: ClusterSlots,
         leader: Sender,
-        post: Post<Event>,
+        post: RoleSender<Event>,
     ) -> Self {
         let environment = Environment { program, roster, place: Some(place) };
         Self { processes: Processes::new(environment, post), leader }
     }
 }
 
-impl Duty for ProgramDuty<'_> {
+impl FollowerRole for ProgramRole<'_> {
     type Event = Event;
 
-    fn obey(&mut self, order: Order) {
+    fn obey(&mut self, order: LeaderMessage) {
         match order {
-            Order::Start(attempt) => {
+            LeaderMessage::Start(attempt) => {
                 if let Err(error) = self.processes.start(&attempt) {
-                    self.leader.send(&News::CannotRun(error.to_string()));
+                    self.leader.send(&FollowerMessage::CannotRun(error.to_string()));
                 }
             }
-            Order::TerminateAll => self.processes.terminate(),
-            Order::KillAll => self.processes.kill(),
-            Order::Signal(signal) => crate::util::process::end_on(signal),
+            LeaderMessage::TerminateAll => self.processes.terminate(),
+            LeaderMessage::KillAll => self.processes.kill(),
+            LeaderMessage::Signal(signal) => crate::util::process::end_on(signal),
             other => tracing::warn!("{other:?} is not for a program"),
         }
     }
 
     fn handle(&mut self, event: Event) {
         self.leader.send(&match event {
-            Event::Exited(rank, exit) => News::Exited { rank, exit },
+            Event::Exited(rank, exit) => FollowerMessage::Exited { rank, exit },
             Event::StdoutFailed(error) => {
-                News::CannotRun(format!("cannot write to stdout: {error}"))
+                FollowerMessage::CannotRun(format!("cannot write to stdout: {error}"))
             }
         });
     }

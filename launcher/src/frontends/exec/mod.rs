@@ -13,4 +13,4 @@ mod processes;
 pub use driver::run;
 pub use environment::Program;
 pub use error::ExecError;
-pub use follower::ProgramDuty;
+pub use follower::ProgramRole;

@@ -9,7 +9,7 @@ use super::ExecError;
 use super::console::Console;
 use super::environment::Environment;
 use super::error::explain;
-use crate::ranks::cluster::{Attempt, Post};
+use crate::ranks::cluster::{Attempt, RoleSender};
 use crate::util::process::{Child, Exit, GRACE, Output};
 
 pub enum Event {
@@ -25,7 +25,7 @@ pub struct Processes<'a> {
 }
 
 impl<'a> Processes<'a> {
-    pub fn new(environment: Environment<'a>, post: Post<Event>) -> Self {
+    pub fn new(environment: Environment<'a>, post: RoleSender<Event>) -> Self {
         let stdout = Mutex::new(Console::new(io::stdout()));
         let stderr = Mutex::new(Console::new(io::stderr()));
         Self { environment, relay: Arc::new(Relay { stdout, stderr, post }), children: Vec::new() }
@@ -62,7 +62,7 @@ impl Drop for Processes<'_> {
 struct Relay {
     stdout: Mutex<Console<Stdout>>,
     stderr: Mutex<Console<Stderr>>,
-    post: Post<Event>,
+    post: RoleSender<Event>,
 }
 
 impl Relay {

@@ -9,18 +9,18 @@ use axum::http::StatusCode;
 use crynux_protocol::description::DType;
 
 use self::served::{Offer, Opener};
-pub use self::served::{Served, Studio};
+pub use self::served::{Served, ServedPipeline};
 use super::ServeOptions;
 use crate::crynux::task::Origin;
 use crate::devices::Machine;
-use crate::engine::{Engine, Residency, Seating, Watcher};
+use crate::engine::{Engine, EngineMonitor, PlannedModel, Residency};
 use crate::models::hub;
 use crate::web::http::ApiError;
 use crate::web::status::Board;
 
 pub struct Catalog {
     opener: Opener,
-    engine: Watcher,
+    engine: EngineMonitor,
     /// In the order of `options.models`. One whose files have changed is replaced.
     offers: Mutex<Vec<Offer>>,
     /// The same models as Crynux tasks need them, where that is another dtype or other numerics.
@@ -46,7 +46,7 @@ impl Catalog {
         options: ServeOptions,
         machine: Machine,
         board: Board,
-        engine: Watcher,
+        engine: EngineMonitor,
     ) -> anyhow::Result<Self> {
         let opener = Opener { options, machine, board };
         let open = |name: &String| {
@@ -75,14 +75,14 @@ impl Catalog {
         let is_usable_as_it_is = |offer: &Offer| {
             offer.files().check().is_ok()
                 || (!offer.is_pipeline()
-                    && self.engine.residency(offer.seating()) != Residency::None)
+                    && self.engine.residency(offer.planned()) != Residency::None)
         };
         offers.iter().any(is_usable_as_it_is)
             || (0..offers.len()).any(|index| self.renew(index, Offer::folder).is_ok())
     }
 
-    pub fn index_of(&self, model: &Arc<Seating>) -> Option<usize> {
-        lock(&self.offers).iter().position(|offer| Arc::ptr_eq(offer.seating(), model))
+    pub fn index_of(&self, model: &Arc<PlannedModel>) -> Option<usize> {
+        lock(&self.offers).iter().position(|offer| Arc::ptr_eq(offer.planned(), model))
     }
 
     /// Of a language model. It never blocks.
@@ -95,7 +95,7 @@ impl Catalog {
         self.current(index)?.into_text().ok_or_else(|| of_another_kind(false))
     }
 
-    pub fn find_studio(&self, name: Option<&str>) -> Result<Arc<Studio>, ApiError> {
+    pub fn find_studio(&self, name: Option<&str>) -> Result<Arc<ServedPipeline>, ApiError> {
         match self.current(self.choose(name, true)?)? {
             Offer::Images(studio) => Ok(studio),
             Offer::Text(_) => Err(of_another_kind(true)),
@@ -190,7 +190,7 @@ impl Catalog {
     }
 
     fn residency(&self, served: &Served) -> Residency {
-        self.engine.residency(served.llm.model.seating())
+        self.engine.residency(served.llm.model.planned())
     }
 }
 

@@ -1,7 +1,7 @@
 //! One choice's way from tokens to text, reasoning and calls. Streamed or not, it takes this way.
 
 use crynux_protocol::job::Token;
-use crynux_protocol::step::Odds;
+use crynux_protocol::step::Logprobs;
 
 use super::order::Order;
 use crate::text::prompt::{Speller, Spelling, Tokenizer, TokenizerError};
@@ -74,7 +74,7 @@ pub struct Choice {
     index: usize,
     tokenizer: Tokenizer,
     speller: Speller,
-    end_tokens: Vec<Token>,
+    eos_tokens: Vec<Token>,
     /// `None` once the choice has ended.
     text: Option<TextStream>,
     parser: ReplyParser,
@@ -96,7 +96,7 @@ impl Choice {
             index,
             tokenizer: tokenizer.clone(),
             speller: speller.clone(),
-            end_tokens: job.end_tokens.clone(),
+            eos_tokens: job.eos_tokens.clone(),
             text: Some(TextStream::verbatim(tokenizer)),
             parser: order.parser.clone().unwrap_or_default().with_stops(order.stops.clone()),
             is_chat: order.parser.is_some(),
@@ -114,12 +114,16 @@ impl Choice {
     }
 
     /// A choice that has ended gains nothing.
-    pub fn push(&mut self, token: Token, odds: Option<&Odds>) -> Result<Delta, TokenizerError> {
+    pub fn push(
+        &mut self,
+        token: Token,
+        logprobs: Option<&Logprobs>,
+    ) -> Result<Delta, TokenizerError> {
         let mut delta = Delta { index: self.index, ..Delta::default() };
         let Some(stream) = &mut self.text else { return Ok(delta) };
         (delta.is_first, self.tokens) = (self.tokens == 0, self.tokens + 1);
-        delta.tokens = odds.map(|_| Vec::new());
-        if self.end_tokens.contains(&token) {
+        delta.tokens = logprobs.map(|_| Vec::new());
+        if self.eos_tokens.contains(&token) {
             return self.end(delta, Ending::EndToken);
         }
         let mut text = stream.push(token)?;
@@ -127,7 +131,7 @@ impl Choice {
             let name = self.speller.bytes(token);
             text.extend(TAGS.into_iter().find(|tag| tag.as_bytes() == name));
         }
-        delta.tokens = odds.map(|odds| vec![self.score(token, odds)]);
+        delta.tokens = logprobs.map(|logprobs| vec![self.score(token, logprobs)]);
         self.take(&text, &mut delta);
         match self.parser.is_stopped() || self.calls == self.most_calls {
             true => self.end(delta, Ending::StopString),
@@ -176,14 +180,14 @@ impl Choice {
         }
     }
 
-    fn score(&self, token: Token, odds: &Odds) -> TokenOdds {
+    fn score(&self, token: Token, logprobs: &Logprobs) -> TokenOdds {
         let scored = |&(token, logprob): &(Token, f32)| Scored {
             bytes: self.speller.bytes(token),
             logprob: logprob.max(LEAST_LOGPROB),
         };
         TokenOdds {
-            chosen: scored(&(token, odds.chosen)),
-            likeliest: odds.likeliest.iter().map(scored).collect(),
+            chosen: scored(&(token, logprobs.chosen)),
+            likeliest: logprobs.top.iter().map(scored).collect(),
             offset: self.characters,
         }
     }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::task::Poll;
 
 use axum::http::StatusCode;
-use crynux_protocol::step::Odds;
+use crynux_protocol::step::Logprobs;
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 
 use super::choice::{Choice, Delta};
@@ -38,7 +38,7 @@ pub struct Generation {
 struct Part {
     task: Task,
     choices: Range<usize>,
-    odds: Vec<Odds>,
+    logprobs: Vec<Logprobs>,
 }
 
 impl Generation {
@@ -50,7 +50,7 @@ impl Generation {
             let choices = index * job.rows..(index + 1) * job.rows;
             let request = Request { pictures: order.pictures.clone(), ..job.into() };
             let task = engine.submit(&order.served.llm.model, request)?;
-            parts.push(Part { task, choices, odds: Vec::new() });
+            parts.push(Part { task, choices, logprobs: Vec::new() });
         }
         Ok(Self { parts, choices, prompt_tokens })
     }
@@ -85,15 +85,15 @@ impl Generation {
             let part = &mut self.parts[index];
             let choices = &mut self.choices[part.choices.clone()];
             let deltas: Vec<_> = match event {
-                TaskEvent::Odds(odds) => {
-                    part.odds = odds;
+                TaskEvent::Logprobs(logprobs) => {
+                    part.logprobs = logprobs;
                     continue;
                 }
                 TaskEvent::Denoised(_) => continue,
                 TaskEvent::Tokens(tokens) => {
                     entry.tokens(choices.iter().filter(|choice| !choice.has_ended()).count());
                     let rows = choices.iter_mut().zip(tokens).enumerate();
-                    rows.map(|(row, (choice, token))| choice.push(token, part.odds.get(row)))
+                    rows.map(|(row, (choice, token))| choice.push(token, part.logprobs.get(row)))
                         .collect()
                 }
                 TaskEvent::Ended(outcome) => {

@@ -5,7 +5,7 @@ use axum::response::Response;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
-use super::catalog::{Catalog, Studio};
+use super::catalog::{Catalog, ServedPipeline};
 use super::gate::Ticket;
 use super::order;
 use super::params::Params;
@@ -13,12 +13,12 @@ use super::routes::Service;
 use crate::crynux::task::image_task::{
     ImageSize, ImageTask, MAX_GUIDANCE, MAX_IMAGES, MAX_SEED, MAX_STEPS, Scheduler,
 };
-use crate::imagegen::{Painting, Pictures};
+use crate::imagegen::{Pictures, RunningImageTask};
 use crate::web::http::{self, ApiError};
 use crate::web::status::Entry;
 
 pub struct Submitted {
-    painting: Painting,
+    painting: RunningImageTask,
     entry: Entry,
     /// The answer, but for its images.
     heading: Value,
@@ -47,7 +47,7 @@ pub fn submit(body: &str, catalog: &Catalog, service: &Service) -> Result<Submit
     Ok(Submitted { painting, entry: service.board.begin(&studio.name, "image"), heading })
 }
 
-fn read(mut params: Params, studio: &Studio) -> Result<ImageTask, ApiError> {
+fn read(mut params: Params, studio: &ServedPipeline) -> Result<ImageTask, ApiError> {
     let prompt: String = params.required("prompt", "a string")?;
     if prompt.is_empty() {
         return Err(params.invalid("prompt", "must not be empty"));

@@ -11,7 +11,7 @@ use super::catalog::Catalog;
 use super::gate::Gate;
 use super::reload::keep_a_model_loaded;
 use super::routes::{self, Service};
-use crate::engine::{Engine, Site};
+use crate::engine::{Engine, EngineDevices};
 use crate::ranks::cluster;
 use crate::ranks::supervisor::{Halt, Phase};
 use crate::util::process;
@@ -28,7 +28,7 @@ pub fn serve(
     address: &str,
     access: &Access,
     mut options: ServeOptions,
-    open_site: impl FnOnce() -> anyhow::Result<Site>,
+    open_site: impl FnOnce() -> anyhow::Result<EngineDevices>,
 ) -> anyhow::Result<Halt> {
     let mut seen = BTreeSet::new();
     options.models.iter_mut().for_each(|name| *name = name.trim().into());

@@ -4,7 +4,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 
 use axum::http::StatusCode;
-use crynux_protocol::images::Images;
+use crynux_protocol::images::VisionInput;
 use crynux_protocol::job::{Job, Token};
 use serde_json::{Value, json};
 
@@ -119,9 +119,9 @@ impl Settings {
             let job = served.llm.sampling_job(config.clone(), prompt);
             let mut job = job.map_err(|error| ApiError::internal(error.detail))?;
             // A chat template ends a turn with this one, whatever the generation config lists.
-            job.end_tokens.extend(tokenizer.eos_token().filter(|it| !job.end_tokens.contains(it)));
-            job.end_tokens.retain(|_| !self.ignores_end);
-            job.pad_token = job.end_tokens.first().copied().unwrap_or(0);
+            job.eos_tokens.extend(tokenizer.eos_token().filter(|it| !job.eos_tokens.contains(it)));
+            job.eos_tokens.retain(|_| !self.ignores_end);
+            job.pad_token = job.eos_tokens.first().copied().unwrap_or(0);
             Ok(Job { rows: self.choices, seed: self.seed, logprobs: self.logprobs, ..job })
         };
         let jobs = prompts.into_iter().map(job).collect::<Result<_, ApiError>>()?;
@@ -156,7 +156,7 @@ fn unencodable(error: TokenizerError) -> ApiError {
 }
 
 /// The tokens, and any pictures' sizes with the source of their pixels.
-type Prompt = (Vec<Token>, Option<(Images, PictureSource)>);
+type Prompt = (Vec<Token>, Option<(VisionInput, PictureSource)>);
 
 pub fn encode_with(
     processor: &Processor,

@@ -26,7 +26,7 @@ pub fn keep_a_model_loaded(service: &Service, catalog: &Catalog) -> Result<Halt,
             Ok(EngineEvent::Serving) => {
                 (failed, attempts, logged, is_vacant, is_stranded) = Default::default();
             }
-            Ok(EngineEvent::Vacated(model)) => {
+            Ok(EngineEvent::LoadFailed(model)) => {
                 failed.extend(catalog.index_of(&model));
                 is_vacant = true;
             }

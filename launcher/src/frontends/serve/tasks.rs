@@ -71,7 +71,7 @@ impl Submitted {
         let result = async {
             loop {
                 match poll_fn(|context| running.poll_event(context)).await {
-                    TaskEvent::Odds(_) | TaskEvent::Denoised(_) => {}
+                    TaskEvent::Logprobs(_) | TaskEvent::Denoised(_) => {}
                     TaskEvent::Tokens(tokens) => entry.tokens(tokens.len()),
                     TaskEvent::Ended(outcome) => {
                         let completion = outcome.map_err(|error| {

@@ -1,6 +1,6 @@
 //! Multistep DPM-Solver and DPM-Solver++ (Lu et al., 2022), of orders 1 to 3, as ODE or SDE.
 
-use crynux_protocol::diffusion::{Noise, Stride};
+use crynux_protocol::diffusion::{DenoiseStep, Noise};
 
 use super::levels::{self, Prediction, Spacing};
 use super::{Schedule, ScheduleError, Settings};
@@ -84,7 +84,7 @@ pub fn schedule(settings: &Settings, steps: usize) -> Result<Schedule, ScheduleE
         let order = order.min(most).min(index + 1);
         let Level { alpha, sigma, .. } = levels[index];
         let expansion = algorithm.expand(levels[index], levels[index + 1]);
-        Stride {
+        DenoiseStep {
             timestep,
             input_scale: 1.0,
             estimate: if of_noise {
@@ -97,7 +97,7 @@ pub fn schedule(settings: &Settings, steps: usize) -> Result<Schedule, ScheduleE
             from_estimates: expansion.on_estimates(&levels[index + 1 - order..=index + 1], is_heun),
             noise: algorithm
                 .is_stochastic
-                .then_some(Noise { factor: expansion.noise, is_wide: true }),
+                .then_some(Noise { factor: expansion.noise, is_float32: true }),
         }
     };
     Ok(Schedule { initial_sigma: 1.0, strides: timesteps.iter().enumerate().map(stride).collect() })

@@ -1,6 +1,6 @@
 //! Euler's method with ancestral sampling, on latents that are the image plus `sigma` times noise.
 
-use crynux_protocol::diffusion::{Noise, Stride};
+use crynux_protocol::diffusion::{DenoiseStep, Noise};
 
 use super::levels::{self, Prediction, Spacing};
 use super::{Schedule, ScheduleError, Settings};
@@ -28,14 +28,14 @@ pub fn schedule(settings: &Settings, steps: usize) -> Result<Schedule, ScheduleE
         let [on_input, on_output] = prediction.image(input_scale, from * input_scale);
         // The step goes down to `to² / from`, and fresh noise brings it back up to `to`.
         let kept = (to / from).powi(2);
-        Stride {
+        DenoiseStep {
             timestep,
             input_scale,
             estimate: [on_input * input_scale, on_output],
             limit: None,
             kept,
             from_estimates: vec![1.0 - kept],
-            noise: Some(Noise { factor: to * (1.0 - kept).sqrt(), is_wide: false }),
+            noise: Some(Noise { factor: to * (1.0 - kept).sqrt(), is_float32: false }),
         }
     };
     let is_leading = matches!(spacing, Spacing::Leading(_));

@@ -1,6 +1,6 @@
 //! Latent consistency sampling: each step estimates the image, and noises it to the next level.
 
-use crynux_protocol::diffusion::{Limit, Noise, Stride};
+use crynux_protocol::diffusion::{Clamp, DenoiseStep, Noise};
 
 use super::levels::{self, Prediction};
 use super::{Schedule, ScheduleError, Settings};
@@ -14,7 +14,7 @@ pub fn schedule(settings: &Settings, steps: usize) -> Result<Schedule, ScheduleE
     let scaling = settings.number("timestep_scaling", 10.0)?;
     let limit = match settings.threshold()? {
         None if settings.flag("clip_sample", false)? => {
-            Some(Limit::Clip(settings.positive("clip_sample_range", 1.0)?))
+            Some(Clamp::Clip(settings.positive("clip_sample_range", 1.0)?))
         }
         threshold => threshold,
     };
@@ -42,14 +42,14 @@ pub fn schedule(settings: &Settings, steps: usize) -> Result<Schedule, ScheduleE
         let next_alpha = next.map_or(1.0, |(alpha, _)| alpha);
         let time = timestep(index) as f64 * scaling;
         let norm = time.hypot(SIGMA_DATA);
-        Stride {
+        DenoiseStep {
             timestep: timestep(index) as f64,
             input_scale: 1.0,
             estimate: prediction.image(alpha, sigma),
             limit,
             kept: next_alpha * (SIGMA_DATA / norm).powi(2),
             from_estimates: vec![next_alpha * time / norm],
-            noise: next.map(|(_, factor)| Noise { factor, is_wide: false }),
+            noise: next.map(|(_, factor)| Noise { factor, is_float32: false }),
         }
     };
     Ok(Schedule { initial_sigma: 1.0, strides: (0..steps).map(stride).collect() })

@@ -8,7 +8,7 @@ mod settings;
 
 use std::path::Path;
 
-use crynux_protocol::diffusion::Stride;
+use crynux_protocol::diffusion::DenoiseStep;
 use serde_json::{Map, Value};
 
 use super::FileError;
@@ -24,7 +24,7 @@ pub enum Method {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Schedule {
     pub initial_sigma: f64,
-    pub strides: Vec<Stride>,
+    pub strides: Vec<DenoiseStep>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -73,7 +73,7 @@ pub fn schedule(
     }
 }
 
-fn is_finite(stride: &Stride) -> bool {
+fn is_finite(stride: &DenoiseStep) -> bool {
     let single = [stride.timestep, stride.input_scale, stride.kept];
     let noise = stride.noise.map(|noise| noise.factor);
     let factors = single.iter().chain(&stride.estimate).chain(&stride.from_estimates);

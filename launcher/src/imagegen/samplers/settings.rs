@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 use std::path::Path;
 
-use crynux_protocol::diffusion::Limit;
+use crynux_protocol::diffusion::Clamp;
 use serde_json::Value;
 
 use super::{Method, ScheduleError};
@@ -132,13 +132,13 @@ impl Settings {
         Ok(choices[index.unwrap_or(0)].1)
     }
 
-    pub fn threshold(&self) -> Result<Option<Limit>, ScheduleError> {
+    pub fn threshold(&self) -> Result<Option<Clamp>, ScheduleError> {
         if !self.flag("thresholding", false)? {
             return Ok(None);
         }
         let read = |value: &Value| value.as_f64().filter(|ratio| (0.0..=1.0).contains(ratio));
         let quantile =
             self.get("dynamic_thresholding_ratio", "from 0 to 1", read)?.unwrap_or(0.995);
-        Ok(Some(Limit::Threshold { quantile, most: self.positive("sample_max_value", 1.0)? }))
+        Ok(Some(Clamp::Threshold { quantile, most: self.positive("sample_max_value", 1.0)? }))
     }
 }

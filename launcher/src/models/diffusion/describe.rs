@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use crynux_protocol::diffusion::{Checker, Pipeline};
+use crynux_protocol::diffusion::{Pipeline, SafetyChecker};
 use serde_json::{Map, Value};
 
 use super::files::DIFFUSERS_STEM;
@@ -101,13 +101,13 @@ fn index(config: Fields) -> Result<Index, Unsupported> {
 
 /// Nearly every pipeline has the same checker, so a plan can be made without its files. Its weights
 /// are needed all the same.
-fn checker(base: &Path) -> Result<Checker, ConfigError> {
+fn checker(base: &Path) -> Result<SafetyChecker, ConfigError> {
     let or_else = |read, assumed| match read {
         Err(ConfigError::File { problem: FileProblem::Missing, .. }) => Ok(assumed),
         read => read,
     };
     let network = parse(&base.join("safety_checker/config.json"), networks::checker);
-    let network: Checker = or_else(network, networks::usual_checker())?;
+    let network: SafetyChecker = or_else(network, networks::usual_checker())?;
     let path = base.join("feature_extractor/preprocessor_config.json");
     or_else(parse(&path, |config| networks::preprocessing(config, network.clone())), network)
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crynux_protocol::diffusion::{Piece, Pipeline};
+use crynux_protocol::diffusion::{Component, Pipeline};
 use crynux_protocol::weights::{Checkpoint, Location, StampedFile, Weights};
 
 use super::lora::Lora;
@@ -31,14 +31,16 @@ pub fn locate(pipeline: &mut Pipeline, sources: &Sources) -> Result<Weights, Che
         (pipeline.adapters, adapting) = (lora.adapters, lora.matrices);
     }
     let mut network = Network::default();
-    for (unit, piece) in pipeline.pieces().into_iter().enumerate() {
-        if network.name != piece.network() {
-            network = Network::open(sources, piece.network(), &mut checkpoint.files)?;
+    for (unit, component) in pipeline.components().into_iter().enumerate() {
+        if network.name != component.network() {
+            network = Network::open(sources, component.network(), &mut checkpoint.files)?;
         }
         for (name, tensor) in pipeline.tensors(unit) {
             let location = match adapting.get(&format!("{}.{name}", network.name)) {
                 Some(&(offset, dtype)) => Location { file: 0, offset, dtype },
-                None => network.find(&spellings(piece, &name), tensor.shape, &checkpoint.files)?,
+                None => {
+                    network.find(&spellings(component, &name), tensor.shape, &checkpoint.files)?
+                }
             };
             checkpoint.tensors.insert(tensor.id, location);
         }
@@ -47,13 +49,13 @@ pub fn locate(pipeline: &mut Pipeline, sources: &Sources) -> Result<Weights, Che
 }
 
 /// The names that a tensor may be stored under, the most usual first.
-fn spellings(piece: Piece, name: &str) -> Vec<String> {
+fn spellings(component: Component, name: &str) -> Vec<String> {
     let under = |prefixes: &[&str]| prefixes.iter().map(|it| format!("{it}{name}")).collect();
-    match piece {
-        Piece::Encoder(_) => under(&["text_model.", ""]),
-        Piece::Checker => under(&["vision_model.vision_model.", "vision_model.", ""]),
-        Piece::Unet(_) => vec![name.into()],
-        Piece::Vae => {
+    match component {
+        Component::Encoder(_) => under(&["text_model.", ""]),
+        Component::SafetyChecker => under(&["vision_model.vision_model.", "vision_model.", ""]),
+        Component::Unet(_) => vec![name.into()],
+        Component::Vae => {
             let older =
                 OLDER_NAMES.iter().fold(name.to_owned(), |it, (new, old)| it.replace(new, old));
             vec![name.into(), older]

@@ -4,7 +4,7 @@
 
 use std::collections::HashMap;
 
-use crynux_protocol::diffusion::{Piece, Pipeline, Unet};
+use crynux_protocol::diffusion::{Component, Pipeline, Unet};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Role {
@@ -56,15 +56,16 @@ pub struct Targets(HashMap<String, Target>);
 impl Targets {
     pub fn of(pipeline: &Pipeline) -> Self {
         let mut targets = HashMap::new();
-        let adaptable = |piece: &Piece| matches!(piece, Piece::Encoder(_) | Piece::Unet(_));
-        for piece in pipeline.pieces().into_iter().filter(adaptable) {
-            for parameter in pipeline.parameters(piece) {
+        let adaptable =
+            |component: &Component| matches!(component, Component::Encoder(_) | Component::Unet(_));
+        for component in pipeline.components().into_iter().filter(adaptable) {
+            for parameter in pipeline.parameters(component) {
                 let is_table = |module: &&str| module.starts_with("embeddings.");
                 let Some(module) = parameter.module().filter(|it| !is_table(it)) else { continue };
                 let older = PROCESSOR_NAMES
                     .iter()
                     .fold(module.to_owned(), |name, (new, old)| name.replace(new, old));
-                let (network, shape) = (piece.network(), parameter.shape.clone());
+                let (network, shape) = (component.network(), parameter.shape.clone());
                 let target = Target { network, module: module.into(), shape };
                 let names = [module.into(), older].into_iter();
                 for name in names.chain(original_name(&pipeline.unet, module)) {

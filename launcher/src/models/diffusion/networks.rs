@@ -1,6 +1,8 @@
 //! Each network's `config.json`. The defaults are those of diffusers and transformers.
 
-use crynux_protocol::diffusion::{Addition, Checker, Clip, Level, TextEncoder, Unet, Vae};
+use crynux_protocol::diffusion::{
+    AddedConditioning, Clip, Level, SafetyChecker, TextEncoder, Unet, Vae,
+};
 use serde_json::{Value, json};
 
 use crate::models::Unsupported;
@@ -179,7 +181,10 @@ fn levels(config: Fields) -> Result<(Vec<Level>, usize), Unsupported> {
     Ok(((0..count).map(level).collect(), groups))
 }
 
-fn addition(config: Fields, pooled: Option<usize>) -> Result<Option<Addition>, Unsupported> {
+fn addition(
+    config: Fields,
+    pooled: Option<usize>,
+) -> Result<Option<AddedConditioning>, Unsupported> {
     let key = "addition_embed_type";
     let Some(pooled_width) = pooled else {
         return config.forbid(&[key], "only an SDXL pipeline has a pooled prompt").map(|()| None);
@@ -188,7 +193,7 @@ fn addition(config: Fields, pooled: Option<usize>) -> Result<Option<Addition>, U
         return Err(config.refuse(key, "in an SDXL pipeline it must be text_time"));
     }
     let number_width = config.size("addition_time_embed_dim", 0, MAX_WIDTH)?;
-    let addition = Addition { pooled_width, number_width };
+    let addition = AddedConditioning { pooled_width, number_width };
     agree(config, "projection_class_embeddings_input_dim", 0, addition.width())?;
     Ok(Some(addition))
 }
@@ -227,8 +232,8 @@ pub fn vae(config: Fields, unet: &Unet) -> Result<Vae, Unsupported> {
 }
 
 /// CLIP ViT-L/14, with CLIP's preprocessing.
-pub fn usual_checker() -> Checker {
-    Checker {
+pub fn usual_checker() -> SafetyChecker {
+    SafetyChecker {
         clip: Clip {
             layers: 24,
             width: 1024,
@@ -246,13 +251,13 @@ pub fn usual_checker() -> Checker {
     }
 }
 
-pub fn checker(config: Fields) -> Result<Checker, Unsupported> {
+pub fn checker(config: Fields) -> Result<SafetyChecker, Unsupported> {
     let older = config.optional_object("vision_config_dict")?;
     let vision = older.or(config.optional_object("vision_config")?);
     let vision = vision.ok_or_else(|| config.refuse("vision_config", "it must be an object"))?;
     require(vision, json!({"num_channels": 3}))?;
     let edge = vision.size("image_size", 224, MAX_EDGE)?;
-    Ok(Checker {
+    Ok(SafetyChecker {
         clip: clip(vision, 768, 12)?,
         shorter_edge: edge,
         edge,
@@ -262,7 +267,7 @@ pub fn checker(config: Fields) -> Result<Checker, Unsupported> {
     })
 }
 
-pub fn preprocessing(config: Fields, checker: Checker) -> Result<Checker, Unsupported> {
+pub fn preprocessing(config: Fields, checker: SafetyChecker) -> Result<SafetyChecker, Unsupported> {
     let settings = json!({
         "do_resize": true, "resample": 3, "do_center_crop": true, "do_rescale": true,
         "do_normalize": true,
@@ -290,5 +295,5 @@ pub fn preprocessing(config: Fields, checker: Checker) -> Result<Checker, Unsupp
     };
     let mean = colours("image_mean", checker.mean)?;
     let deviation = colours("image_std", checker.deviation)?;
-    Ok(Checker { shorter_edge, mean, deviation, ..checker })
+    Ok(SafetyChecker { shorter_edge, mean, deviation, ..checker })
 }

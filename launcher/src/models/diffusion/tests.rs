@@ -78,8 +78,8 @@ impl Folder {
     /// Writes the network whose folder the file is in.
     fn store(&self, file: &str, rename: impl Fn(&str) -> String) {
         let pipeline = describe(&self.sources).unwrap();
-        let pieces = pipeline.pieces().into_iter().filter(|it| file.starts_with(it.network()));
-        let parameters = pieces.flat_map(|piece| pipeline.parameters(piece));
+        let pieces = pipeline.components().into_iter().filter(|it| file.starts_with(it.network()));
+        let parameters = pieces.flat_map(|component| pipeline.parameters(component));
         save(&self.path(file), &parameters.map(|it| (rename(&it.name), it.shape)).collect(), None);
     }
 
@@ -132,8 +132,8 @@ fn real_pipelines_have_the_parameters_that_diffusers_gives_them() {
         let pipeline = describe(&Sources { base: root.join(name), ..Sources::default() }).unwrap();
         let units = pipeline.units(DType::Float16, 1 << 20);
         let mut counts = BTreeMap::new();
-        for (piece, unit) in pipeline.pieces().into_iter().zip(&units) {
-            *counts.entry(piece.network()).or_insert(0) += unit.parameters;
+        for (component, unit) in pipeline.components().into_iter().zip(&units) {
+            *counts.entry(component.network()).or_insert(0) += unit.parameters;
         }
         assert_eq!(counts, expected.into(), "{name}");
         assert_eq!(units[pipeline.unet_units().end].weight_bytes, vae.1 * vae_bytes);

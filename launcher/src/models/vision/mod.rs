@@ -4,7 +4,7 @@
 mod tests;
 mod tower;
 
-use crynux_protocol::description::{Description, Design, NormKind, Vision};
+use crynux_protocol::description::{Description, NormKind, TowerKind, Vision};
 use serde_json::{Value, json};
 
 use self::tower::{MAX_PIXELS, MAX_SIDE, Spelling, blocks, describe};
@@ -26,7 +26,7 @@ pub fn idefics3(config: Fields, text: &Description) -> Result<Vision, Unsupporte
         }
         vision.merge = merge;
         vision.norm.epsilon = tower.positive("layer_norm_eps", Some(1e-6))?;
-        Ok(Design::Tiled { side })
+        Ok(TowerKind::Tiled { side })
     })
 }
 
@@ -44,7 +44,7 @@ pub fn qwen2_5_vl(config: Fields, text: &Description) -> Result<Vision, Unsuppor
         if window == 0 {
             return Err(tower.refuse("window_size", format!("a token is {token} pixels wide")));
         }
-        Ok(Design::Windowed { window, global: blocks(tower, "fullatt_block_indexes")? })
+        Ok(TowerKind::Windowed { window, global: blocks(tower, "fullatt_block_indexes")? })
     })
 }
 
@@ -70,7 +70,7 @@ pub fn qwen3_vl(config: Fields, text: &Description) -> Result<Vision, Unsupporte
             let why = format!("it must list at most {layers} of the {depth} blocks, in order");
             return Err(tower.refuse(DEEP, why));
         }
-        Ok(Design::Interpolated { side, deep })
+        Ok(TowerKind::Interpolated { side, deep })
     })
 }
 

@@ -1,6 +1,6 @@
 //! What all towers read alike.
 
-use crynux_protocol::description::{Description, Design, Norm, NormKind, Vision};
+use crynux_protocol::description::{Description, Norm, NormKind, TowerKind, Vision};
 use serde_json::{Map, Value};
 
 use crate::models::families::{activation, attention_scale};
@@ -34,7 +34,7 @@ pub fn describe(
     config: Fields,
     text: &Description,
     spelling: Spelling,
-    finish: impl FnOnce(Fields, &mut Vision) -> Result<Design, Unsupported>,
+    finish: impl FnOnce(Fields, &mut Vision) -> Result<TowerKind, Unsupported>,
 ) -> Result<Vision, Unsupported> {
     let image_token = u32::try_from(config.integer("image_token_id", spelling.image_token)?);
     let Some(image_token) = image_token.ok().filter(|&token| (token as usize) < text.vocab) else {
@@ -87,7 +87,7 @@ fn common(
         norm: Norm { kind: NormKind::Layer, epsilon: 1e-6 },
         activation: activation(tower, "hidden_act", "gelu_pytorch_tanh")?,
         output,
-        design: Design::Tiled { side: 1 },
+        design: TowerKind::Tiled { side: 1 },
     })
 }
 

@@ -12,14 +12,14 @@ pub type Copies = Result<(Vec<StampedFile>, Vec<String>), String>;
 
 /// For one slot.
 #[derive(Default)]
-pub struct Customs {
+pub struct WeightCheck {
     queue: VecDeque<Command>,
     /// By the load's ticket, as is the next.
     pub own: BTreeMap<u64, Copies>,
     pub leaders: BTreeMap<u64, Result<Vec<String>, String>>,
 }
 
-impl Customs {
+impl WeightCheck {
     pub fn push(&mut self, command: Command) {
         self.queue.push_back(command);
     }
@@ -30,13 +30,13 @@ impl Customs {
 
     /// The next command that may go to the rank, or the ticket of a load that may not, and why.
     pub fn release(&mut self) -> Option<Result<Command, (u64, String)>> {
-        if let Some((ticket, files)) = files::of_load(self.queue.front_mut()?) {
-            if !self.own.contains_key(&ticket) || !self.leaders.contains_key(&ticket) {
+        if let Some((load_id, files)) = files::of_load(self.queue.front_mut()?) {
+            if !self.own.contains_key(&load_id) || !self.leaders.contains_key(&load_id) {
                 return None;
             }
-            match compare(self.own.remove(&ticket)?, self.leaders.remove(&ticket)?) {
+            match compare(self.own.remove(&load_id)?, self.leaders.remove(&load_id)?) {
                 Ok(own) => *files = own,
-                Err(why) => return self.queue.pop_front().map(|_| Err((ticket, why))),
+                Err(why) => return self.queue.pop_front().map(|_| Err((load_id, why))),
             }
         }
         self.queue.pop_front().map(Ok)

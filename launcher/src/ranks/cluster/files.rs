@@ -10,13 +10,13 @@ use crate::util::digests::{self, UnreadableFile};
 
 /// The ticket and the files of a load that reads any.
 pub fn of_load(command: &mut Command) -> Option<(u64, &mut Vec<StampedFile>)> {
-    let (ticket, weights) = match command {
-        Command::Load(assignment) => (assignment.ticket, &mut assignment.weights),
-        Command::LoadPipeline(assignment) => (assignment.ticket, &mut assignment.weights),
+    let (load_id, weights) = match command {
+        Command::Load(assignment) => (assignment.load_id, &mut assignment.weights),
+        Command::LoadPipeline(assignment) => (assignment.load_id, &mut assignment.weights),
         _ => return None,
     };
     match weights {
-        Weights::Checkpoint(checkpoint) => Some((ticket, &mut checkpoint.files)),
+        Weights::Checkpoint(checkpoint) => Some((load_id, &mut checkpoint.files)),
         Weights::Random => None,
     }
 }

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use super::handshake::Side;
 use super::wire::{self, Reader, Sender, WireError, Writer};
-use super::{ClusterError, Hello, Order, Place, Purpose, Roster};
+use super::{ClusterError, ClusterSlots, Hello, LeaderMessage, Place, Purpose};
 use crate::util::process;
 
 const REDIAL: Duration = Duration::from_millis(250);
@@ -18,28 +18,28 @@ const TICK: Duration = Duration::from_millis(200);
 const DRAIN_NOTICE: Duration = Duration::from_secs(1);
 
 /// What a follower does for the leader. Dropping it ends its processes.
-pub trait Duty {
+pub trait FollowerRole {
     type Event: Send + 'static;
 
-    fn obey(&mut self, order: Order);
+    fn obey(&mut self, order: LeaderMessage);
     fn handle(&mut self, event: Self::Event);
     /// Called several times a second.
     fn tick(&mut self) {}
 }
 
-/// The way to [`Duty::handle`], from any thread.
-pub type Post<E> = Arc<dyn Fn(E) + Send + Sync>;
+/// The way to [`FollowerRole::handle`], from any thread.
+pub type RoleSender<E> = Arc<dyn Fn(E) + Send + Sync>;
 
 enum Input<E> {
-    Order(Result<Order, WireError>),
+    LeaderMessage(Result<LeaderMessage, WireError>),
     Own(E),
 }
 
 /// Returns when the leader has ended. `begin` is called each time that the leader is found.
-pub fn follow<D: Duty>(
+pub fn follow<D: FollowerRole>(
     place: &Place,
     hello: &Hello,
-    begin: impl Fn(Roster, Sender, Post<D::Event>) -> D,
+    begin: impl Fn(ClusterSlots, Sender, RoleSender<D::Event>) -> D,
 ) -> Result<(), ClusterError> {
     let is_draining = Arc::new(AtomicBool::new(false));
     if hello.purpose == Purpose::Ranks {
@@ -102,10 +102,10 @@ fn greet(place: &Place, hello: &Hello) -> Result<Result<(Writer, Reader), String
 }
 
 /// The outer error is the loss of the leader.
-fn serve<D: Duty>(
+fn serve<D: FollowerRole>(
     leader: Sender,
     mut reader: Reader,
-    begin: impl Fn(Roster, Sender, Post<D::Event>) -> D,
+    begin: impl Fn(ClusterSlots, Sender, RoleSender<D::Event>) -> D,
     is_draining: &AtomicBool,
 ) -> Result<Result<(), ClusterError>, WireError> {
     let (inputs, received) = mpsc::channel();
@@ -114,23 +114,25 @@ fn serve<D: Duty>(
         loop {
             let order = reader.receive();
             let is_last = order.is_err();
-            if orders.send(Input::Order(order)).is_err() || is_last {
+            if orders.send(Input::LeaderMessage(order)).is_err() || is_last {
                 return;
             }
         }
     });
-    let post: Post<D::Event> = Arc::new(move |event| drop(inputs.send(Input::Own(event))));
+    let post: RoleSender<D::Event> = Arc::new(move |event| drop(inputs.send(Input::Own(event))));
     let (mut duty, mut next_tick) = (None::<D>, Instant::now());
     loop {
         match received.recv_timeout(next_tick.saturating_duration_since(Instant::now())) {
-            Ok(Input::Order(order)) => match order? {
-                Order::Begin(roster) => duty = Some(begin(roster, leader.clone(), post.clone())),
-                Order::Draining => is_draining.store(true, SeqCst),
-                Order::Dismiss(None) => return Ok(Ok(())),
-                Order::Dismiss(Some((code, why))) => {
+            Ok(Input::LeaderMessage(order)) => match order? {
+                LeaderMessage::Begin(roster) => {
+                    duty = Some(begin(roster, leader.clone(), post.clone()))
+                }
+                LeaderMessage::Draining => is_draining.store(true, SeqCst),
+                LeaderMessage::Dismiss(None) => return Ok(Ok(())),
+                LeaderMessage::Dismiss(Some((code, why))) => {
                     return Ok(Err(ClusterError::LeaderFailed(code, why)));
                 }
-                Order::Replaced => {
+                LeaderMessage::Replaced => {
                     let why = "another launcher has come with the same --node-rank";
                     return Ok(Err(ClusterError::Refused(why.into())));
                 }

@@ -9,9 +9,9 @@ use std::time::{Duration, Instant};
 use crynux_protocol::message::Command;
 use crynux_protocol::plan::Numerics;
 
-use super::{Leader, Member, News, Order, Sender, Tidings, files, leader};
-use crate::devices::{Machine, ring_moves_bits};
-use crate::ranks::host::{Host, HostEvent, Observation, Sighting, Transport};
+use super::{FollowerEvent, FollowerMessage, Leader, LeaderMessage, Member, Sender, files, leader};
+use crate::devices::{Machine, ring_order_matters};
+use crate::ranks::host::{Host, HostEvent, Observation, RankSnapshot, Transport};
 
 /// A little longer than a follower waits for its own ranks.
 const FINAL_WAIT: Duration = Duration::from_secs(5);
@@ -21,7 +21,7 @@ pub struct Hosts {
     /// As the engine has heard of them, so that no order for a lost machine reaches its successor.
     members: BTreeMap<usize, Member>,
     /// The latest of each remote rank.
-    sightings: BTreeMap<usize, Sighting>,
+    sightings: BTreeMap<usize, RankSnapshot>,
     /// Gets one message from each follower that has stopped its ranks.
     stopped: mpsc::Receiver<usize>,
     notify: Arc<dyn Fn(usize, HostEvent) + Send + Sync>,
@@ -34,11 +34,11 @@ impl Hosts {
         leader: Option<&Leader>,
         program: PathBuf,
         on_event: impl Fn(usize, HostEvent) + Clone + Send + Sync + 'static,
-        on_tidings: impl Fn(usize, Tidings) + Send + 'static,
+        on_tidings: impl Fn(usize, FollowerEvent) + Send + 'static,
     ) -> Self {
         let (stops, stopped) = mpsc::channel();
         let listener = move |number, tidings| match tidings {
-            Tidings::News(News::Stopped) => drop(stops.send(number)),
+            FollowerEvent::FollowerMessage(FollowerMessage::Stopped) => drop(stops.send(number)),
             tidings => on_tidings(number, tidings),
         };
         let members = leader.map(|leader| leader.listen(listener)).unwrap_or_default();
@@ -52,16 +52,20 @@ impl Hosts {
     }
 
     /// What a follower's tidings mean for its slots.
-    pub fn hear(&mut self, number: usize, tidings: Tidings) -> Vec<(usize, HostEvent)> {
+    pub fn hear(&mut self, number: usize, tidings: FollowerEvent) -> Vec<(usize, HostEvent)> {
         let slots = self.members[&number].slots.clone();
         match tidings {
-            Tidings::News(News::Host(slot, event)) if slots.contains(&slot) => vec![(slot, event)],
-            Tidings::News(News::Seen(seen)) => {
+            FollowerEvent::FollowerMessage(FollowerMessage::Host(slot, event))
+                if slots.contains(&slot) =>
+            {
+                vec![(slot, event)]
+            }
+            FollowerEvent::FollowerMessage(FollowerMessage::Seen(seen)) => {
                 self.sightings.extend(seen.into_iter().filter(|(slot, _)| slots.contains(slot)));
                 Vec::new()
             }
-            Tidings::News(_) => Vec::new(),
-            Tidings::Changed(member) => {
+            FollowerEvent::FollowerMessage(_) => Vec::new(),
+            FollowerEvent::Changed(member) => {
                 self.sightings.retain(|slot, _| !slots.contains(slot));
                 let events = events_of(&member).collect();
                 self.members.insert(number, member);
@@ -76,7 +80,7 @@ impl Hosts {
     }
 
     /// Whether the slot is another machine's.
-    fn forward(&self, slot: usize, order: &Order) -> bool {
+    fn forward(&self, slot: usize, order: &LeaderMessage) -> bool {
         let link = self.machine_of(slot).map(|member| &member.link);
         if let Some(Ok(Err(error))) = link.map(|link| link.as_ref().map(|it| it.try_send(order))) {
             (self.notify)(slot, HostEvent::Garbled(error.to_string()));
@@ -90,7 +94,7 @@ impl Hosts {
         numerics: Numerics,
         transport: Transport,
     ) -> io::Result<()> {
-        match self.forward(slot, &Order::Spawn { slot, numerics, transport }) {
+        match self.forward(slot, &LeaderMessage::Spawn { slot, numerics, transport }) {
             true => Ok(()),
             false => self.local.spawn(slot, numerics, transport),
         }
@@ -99,27 +103,31 @@ impl Hosts {
     pub fn send(&self, slot: usize, mut command: Command) {
         let Some(member) = self.machine_of(slot) else { return self.local.send(slot, &command) };
         if let Command::Load(shard) = &command
-            && ring_moves_bits(shard.plan.numerics, shard.plan.mode, shard.plan.world_size())
+            && ring_order_matters(shard.plan.numerics, shard.plan.mode, shard.plan.world_size())
         {
             leader::fix_cards();
         }
-        let load = files::of_load(&mut command).map(|(ticket, files)| (ticket, files.clone()));
-        self.forward(slot, &Order::Send { slot, command });
-        if let (Some((ticket, files)), Ok(link)) = (load, member.link.clone()) {
+        let load = files::of_load(&mut command).map(|(load_id, files)| (load_id, files.clone()));
+        self.forward(slot, &LeaderMessage::Send { slot, command });
+        if let (Some((load_id, files)), Ok(link)) = (load, member.link.clone()) {
             std::thread::spawn(move || {
-                link.send(&Order::Digests { slot, ticket, digests: files::digests(&files) });
+                link.send(&LeaderMessage::Digests {
+                    slot,
+                    load_id,
+                    digests: files::digests(&files),
+                });
             });
         }
     }
 
     pub fn kill(&self, slot: usize) {
-        if !self.forward(slot, &Order::Kill { slot }) {
+        if !self.forward(slot, &LeaderMessage::Kill { slot }) {
             self.local.kill(slot);
         }
     }
 
     pub fn probe(&self, slot: usize) {
-        if !self.forward(slot, &Order::Probe { slot }) {
+        if !self.forward(slot, &LeaderMessage::Probe { slot }) {
             self.local.probe(slot);
         }
     }
@@ -135,14 +143,14 @@ impl Hosts {
         self.local.observe().into_iter().chain(remote).collect()
     }
 
-    pub fn sight(&self, slot: usize) -> Option<Sighting> {
+    pub fn sight(&self, slot: usize) -> Option<RankSnapshot> {
         self.sightings.get(&slot).cloned().or_else(|| self.local.sight(slot))
     }
 
     /// Kills every rank and waits, for a while, until they are gone.
     pub fn stop(&mut self) {
         let links: Vec<&Sender> = self.members.values().flat_map(|member| &member.link).collect();
-        links.iter().for_each(|link| link.send(&Order::Stop));
+        links.iter().for_each(|link| link.send(&LeaderMessage::Stop));
         self.local.stop();
         let deadline = Instant::now() + FINAL_WAIT;
         for _ in links {

@@ -12,7 +12,9 @@ use crynux_protocol::message::Device;
 use super::handshake::Side;
 use super::strangers::Strangers;
 use super::wire::{self, Reader, Sender, WireError, Writer};
-use super::{ClusterError, Hello, News, Order, Place, Purpose, Roster, admission};
+use super::{
+    ClusterError, ClusterSlots, FollowerMessage, Hello, LeaderMessage, Place, Purpose, admission,
+};
 use crate::devices::Slot;
 
 /// Connections beyond one a machine, which have yet to prove the secret.
@@ -41,7 +43,7 @@ struct State {
     are_cards_fixed: bool,
     /// Of a machine that knew the secret, before the group had formed.
     refusal: Option<String>,
-    listener: Option<Box<dyn Fn(usize, Tidings) + Send>>,
+    listener: Option<Box<dyn Fn(usize, FollowerEvent) + Send>>,
 }
 
 struct Seat {
@@ -61,8 +63,8 @@ pub struct Member {
     pub link: Result<Sender, String>,
 }
 
-pub enum Tidings {
-    News(News),
+pub enum FollowerEvent {
+    FollowerMessage(FollowerMessage),
     /// It is lost, or back.
     Changed(Member),
 }
@@ -106,7 +108,7 @@ impl Leader {
         &self.place
     }
 
-    pub fn roster(&self) -> Roster {
+    pub fn roster(&self) -> ClusterSlots {
         self.roster_for(&self.lock(), 0)
     }
 
@@ -114,7 +116,7 @@ impl Leader {
     /// of any earlier one, and must not block.
     pub fn listen(
         &self,
-        listener: impl Fn(usize, Tidings) + Send + 'static,
+        listener: impl Fn(usize, FollowerEvent) + Send + 'static,
     ) -> BTreeMap<usize, Member> {
         let mut state = self.lock();
         state.listener = Some(Box::new(listener));
@@ -129,7 +131,7 @@ impl Leader {
         [&self.hello].into_iter().chain(state.seats.values().map(|seat| &seat.hello))
     }
 
-    fn roster_for(&self, state: &State, number: usize) -> Roster {
+    fn roster_for(&self, state: &State, number: usize) -> ClusterSlots {
         let hellos = self.hellos(state);
         let slots_before = |number| hellos.clone().take(number).map(|it| it.slots.len()).sum();
         // Launchers that share a card have each counted all of its memory.
@@ -138,7 +140,7 @@ impl Leader {
             let free_bytes = slot.free_bytes / hellos.clone().filter(has_it).count() as u64;
             Slot { free_bytes, ..slot.clone() }
         };
-        Roster {
+        ClusterSlots {
             slots: hellos.clone().flat_map(|hello| &hello.slots).map(share).collect(),
             own: slots_before(number)..slots_before(number + 1),
             models: self.hello.models.clone(),
@@ -158,12 +160,12 @@ impl Leader {
 
     fn begin(&self, state: &State, number: usize) {
         let link = state.seats[&number].link.iter();
-        link.for_each(|link| link.send(&Order::Begin(self.roster_for(state, number))));
+        link.for_each(|link| link.send(&LeaderMessage::Begin(self.roster_for(state, number))));
     }
 
     fn announce(&self, state: &State, number: usize) {
         if let Some(listener) = state.listener.as_ref().filter(|_| !state.is_ending) {
-            listener(number, Tidings::Changed(self.member(state, number)));
+            listener(number, FollowerEvent::Changed(self.member(state, number)));
         }
         self.changed.notify_all();
     }
@@ -223,7 +225,7 @@ impl Leader {
         let (number, name) = (hello.number, hello.name());
         // A machine that has restarted may be back before its old connection has fallen silent.
         if let Some(Seat { link: Ok(old), connection, .. }) = state.seats.get(&number) {
-            old.send(&Order::Replaced);
+            old.send(&LeaderMessage::Replaced);
             let connection = *connection;
             self.lose(&mut state, number, connection, "another launcher has taken its number");
         }
@@ -244,7 +246,9 @@ impl Leader {
             let mut state = self.lock();
             let is_current = state.seats[&number].connection == connection;
             match (news, &state.listener) {
-                (Ok(news), Some(listener)) if is_current => listener(number, Tidings::News(news)),
+                (Ok(news), Some(listener)) if is_current => {
+                    listener(number, FollowerEvent::FollowerMessage(news))
+                }
                 (Ok(_), _) => {}
                 (Err(why), _) => {
                     return self.lose(&mut state, number, connection, &why.to_string());
@@ -266,7 +270,7 @@ impl Leader {
         }
     }
 
-    fn tell_all(&self, order: &Order) {
+    fn tell_all(&self, order: &LeaderMessage) {
         self.lock().seats.values().flat_map(|seat| &seat.link).for_each(|link| link.send(order));
     }
 }
@@ -285,14 +289,14 @@ pub(super) fn fix_cards() {
 
 /// Has any followers keep their ranks through a SIGTERM of their own.
 pub fn announce_drain() {
-    LEADER.get().inspect(|leader| leader.tell_all(&Order::Draining));
+    LEADER.get().inspect(|leader| leader.tell_all(&LeaderMessage::Draining));
 }
 
 /// A program's processes on every machine must get the signal, to save their work together.
 pub fn pass_on(signal: i32) {
     if let Some(leader) = LEADER.get().filter(|it| it.hello.purpose == Purpose::Program) {
         leader.lock().is_ending = true;
-        leader.tell_all(&Order::Signal(signal));
+        leader.tell_all(&LeaderMessage::Signal(signal));
     }
 }
 
@@ -300,7 +304,7 @@ pub fn pass_on(signal: i32) {
 pub fn dismiss(failure: Option<(u8, String)>) {
     let Some(leader) = LEADER.get() else { return };
     leader.lock().is_ending = true;
-    leader.tell_all(&Order::Dismiss(failure));
+    leader.tell_all(&LeaderMessage::Dismiss(failure));
     let is_any_left = |state: &mut State| state.seats.values().any(|seat| seat.link.is_ok());
     drop(leader.changed.wait_timeout_while(leader.lock(), FAREWELL, is_any_left));
 }

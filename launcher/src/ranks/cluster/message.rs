@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Place;
 use crate::devices::{Machine, Platform, Slot};
-use crate::ranks::host::{self, HostEvent, Sighting, Transport};
+use crate::ranks::host::{self, HostEvent, RankSnapshot, Transport};
 use crate::util::process::Exit;
 
 /// A follower's first frame. It is JSON, as is the answer, so that any two builds can read them.
@@ -56,7 +56,7 @@ impl Hello {
 
 /// All the machines' slots, in the order of their numbers.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Roster {
+pub struct ClusterSlots {
     pub slots: Vec<Slot>,
     pub own: Range<usize>,
     /// What the leader calls the models.
@@ -65,7 +65,7 @@ pub struct Roster {
     pub is_networked: bool,
 }
 
-impl Roster {
+impl ClusterSlots {
     pub fn alone(machine: &Machine) -> Self {
         let slots = machine.slots.clone();
         Self { own: 0..slots.len(), slots, models: Vec::new(), is_networked: false }
@@ -78,9 +78,9 @@ impl Roster {
 
 /// From the leader.
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Order {
+pub enum LeaderMessage {
     /// The first, once every machine is there.
-    Begin(Roster),
+    Begin(ClusterSlots),
     /// The leader has had a SIGTERM, and is finishing its tasks.
     Draining,
     /// The last, with the leader's exit code and error if it has failed.
@@ -100,7 +100,7 @@ pub enum Order {
     /// Of the files of a load that has been sent.
     Digests {
         slot: usize,
-        ticket: u64,
+        load_id: u64,
         digests: Result<Vec<String>, String>,
     },
     Kill {
@@ -109,7 +109,7 @@ pub enum Order {
     Probe {
         slot: usize,
     },
-    /// Ends every rank, and is answered by [`News::Stopped`].
+    /// Ends every rank, and is answered by [`FollowerMessage::Stopped`].
     Stop,
 
     /// Of `exec`, as are those that follow.
@@ -131,10 +131,10 @@ pub struct Attempt {
 
 /// From a follower.
 #[derive(Debug, Serialize, Deserialize)]
-pub enum News {
+pub enum FollowerMessage {
     Host(usize, HostEvent),
     /// All of its ranks, several times a second.
-    Seen(Vec<(usize, Sighting)>),
+    Seen(Vec<(usize, RankSnapshot)>),
     Stopped,
     Exited {
         rank: usize,

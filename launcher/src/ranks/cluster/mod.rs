@@ -17,13 +17,13 @@ mod ranks;
 mod strangers;
 mod wire;
 
-pub use follower::{Duty, Post, follow};
+pub use follower::{FollowerRole, RoleSender, follow};
 pub use hosts::Hosts;
-pub use leader::{Leader, Member, Tidings, announce_drain, dismiss, pass_on};
+pub use leader::{FollowerEvent, Leader, Member, announce_drain, dismiss, pass_on};
 pub use libraries::Libraries;
-pub use message::{Attempt, Hello, News, Order, Purpose, Roster};
+pub use message::{Attempt, ClusterSlots, FollowerMessage, Hello, LeaderMessage, Purpose};
 pub use place::{ClusterOptions, Place};
-pub use ranks::{RankDuty, RankSetup};
+pub use ranks::{RankRole, RankSetup};
 pub use wire::Sender;
 
 #[derive(Debug, thiserror::Error)]

@@ -6,9 +6,9 @@ use std::path::PathBuf;
 use crynux_protocol::failure::FailureKind;
 use crynux_protocol::message::{Activity, Command, Report};
 
-use super::customs::{Copies, Customs};
+use super::customs::{Copies, WeightCheck};
 use super::files::{self, Finder};
-use super::{Duty, News, Order, Post, Roster, Sender};
+use super::{ClusterSlots, FollowerMessage, FollowerRole, LeaderMessage, RoleSender, Sender};
 use crate::models::hub::HubOptions;
 use crate::ranks::host::{Host, HostEvent};
 
@@ -22,25 +22,30 @@ pub struct RankSetup {
 
 pub enum Event {
     Host { stops: u64, slot: usize, event: HostEvent },
-    Found { slot: usize, ticket: u64, copies: Copies },
+    Found { slot: usize, load_id: u64, copies: Copies },
 }
 
-pub struct RankDuty {
-    roster: Roster,
+pub struct RankRole {
+    roster: ClusterSlots,
     program: PathBuf,
     finder: Finder,
     leader: Sender,
-    post: Post<Event>,
+    post: RoleSender<Event>,
     host: Option<Host>,
     /// Tells the events of a host that has been stopped from those of the next.
     stops: u64,
-    customs: BTreeMap<usize, Customs>,
+    customs: BTreeMap<usize, WeightCheck>,
     /// For each slot, how many ticks its files have taken to fetch and check.
     checking: BTreeMap<usize, u64>,
 }
 
-impl RankDuty {
-    pub fn new(setup: RankSetup, roster: Roster, leader: Sender, post: Post<Event>) -> Self {
+impl RankRole {
+    pub fn new(
+        setup: RankSetup,
+        roster: ClusterSlots,
+        leader: Sender,
+        post: RoleSender<Event>,
+    ) -> Self {
         let RankSetup { program, hub, models } = setup;
         let finder = Finder { names: roster.models.iter().cloned().zip(models).collect(), hub };
         let (host, stops, customs, checking) = Default::default();
@@ -57,26 +62,26 @@ impl RankDuty {
     }
 
     fn accept(&mut self, slot: usize, mut command: Command) {
-        if let Some((ticket, theirs)) = files::of_load(&mut command) {
+        if let Some((load_id, theirs)) = files::of_load(&mut command) {
             let (theirs, finder, post) = (theirs.clone(), self.finder.clone(), self.post.clone());
             std::thread::spawn(move || {
                 let own: Result<Vec<_>, _> =
                     theirs.iter().map(|file| finder.copy_of(file)).collect();
                 let copies = own.and_then(|own| files::digests(&own).map(|digests| (own, digests)));
-                post(Event::Found { slot, ticket, copies });
+                post(Event::Found { slot, load_id, copies });
             });
         }
         self.pass(slot, |customs| customs.push(command));
     }
 
-    fn pass(&mut self, slot: usize, change: impl FnOnce(&mut Customs)) {
+    fn pass(&mut self, slot: usize, change: impl FnOnce(&mut WeightCheck)) {
         let customs = self.customs.entry(slot).or_default();
         change(customs);
         for released in Vec::from_iter(std::iter::from_fn(|| customs.release())) {
             match (released, &self.host) {
                 (Ok(command), Some(host)) => host.send(slot, &command),
                 (Ok(_), None) => {}
-                (Err((ticket, why)), _) => self.refuse(slot, Activity::Loading { ticket }, why),
+                (Err((load_id, why)), _) => self.refuse(slot, Activity::Loading { load_id }, why),
             }
         }
     }
@@ -84,29 +89,32 @@ impl RankDuty {
     /// Speaks for the rank, which has not been asked.
     fn refuse(&self, slot: usize, during: Activity, why: String) {
         let failure = FailureKind::Configuration.because(why);
-        self.leader.send(&News::Host(slot, HostEvent::Report(Report::Failed { during, failure })));
+        self.leader.send(&FollowerMessage::Host(
+            slot,
+            HostEvent::Report(Report::Failed { during, failure }),
+        ));
     }
 }
 
-impl Duty for RankDuty {
+impl FollowerRole for RankRole {
     type Event = Event;
 
-    fn obey(&mut self, order: Order) {
+    fn obey(&mut self, order: LeaderMessage) {
         match order {
-            Order::Spawn { slot, numerics, transport } => {
+            LeaderMessage::Spawn { slot, numerics, transport } => {
                 if let Err(error) = self.host().spawn(slot, numerics, transport) {
                     self.refuse(slot, Activity::Opening, error.to_string());
                 }
             }
-            Order::Send { slot, command } => self.accept(slot, command),
-            Order::Digests { slot, ticket, digests } => {
-                self.pass(slot, |customs| drop(customs.leaders.insert(ticket, digests)));
+            LeaderMessage::Send { slot, command } => self.accept(slot, command),
+            LeaderMessage::Digests { slot, load_id, digests } => {
+                self.pass(slot, |customs| drop(customs.leaders.insert(load_id, digests)));
             }
-            Order::Kill { slot } => self.host.iter().for_each(|host| host.kill(slot)),
-            Order::Probe { slot } => self.host().probe(slot),
-            Order::Stop => {
+            LeaderMessage::Kill { slot } => self.host.iter().for_each(|host| host.kill(slot)),
+            LeaderMessage::Probe { slot } => self.host().probe(slot),
+            LeaderMessage::Stop => {
                 (self.host, self.customs, self.stops) = (None, BTreeMap::new(), self.stops + 1);
-                self.leader.send(&News::Stopped);
+                self.leader.send(&FollowerMessage::Stopped);
             }
             other => tracing::warn!("{other:?} is not for ranks"),
         }
@@ -120,12 +128,13 @@ impl Duty for RankDuty {
                     host.forget(slot);
                     self.customs.remove(&slot);
                 }
-                if let Err(error) = self.leader.try_send(&News::Host(slot, event)) {
-                    self.leader.send(&News::Host(slot, HostEvent::Garbled(error.to_string())));
+                if let Err(error) = self.leader.try_send(&FollowerMessage::Host(slot, event)) {
+                    self.leader
+                        .send(&FollowerMessage::Host(slot, HostEvent::Garbled(error.to_string())));
                 }
             }
-            Event::Found { slot, ticket, copies } => {
-                self.pass(slot, |customs| drop(customs.own.insert(ticket, copies)));
+            Event::Found { slot, load_id, copies } => {
+                self.pass(slot, |customs| drop(customs.own.insert(load_id, copies)));
             }
         }
     }
@@ -136,11 +145,11 @@ impl Duty for RankDuty {
             let mut sighting = host.sight(slot)?;
             // A download is no hang.
             let checking = self.checking.entry(slot).or_default();
-            *checking += u64::from(self.customs.get(&slot).is_some_and(Customs::is_holding));
+            *checking += u64::from(self.customs.get(&slot).is_some_and(WeightCheck::is_holding));
             sighting.observation.progress.ticks += *checking;
             Some((slot, sighting))
         });
-        let seen = News::Seen(seen.collect());
+        let seen = FollowerMessage::Seen(seen.collect());
         self.leader.send(&seen);
     }
 }

@@ -8,4 +8,4 @@ mod ranks;
 
 pub use affinity::{allowed_cpus, pin_near, pinning};
 pub use environment::{Transport, identity, shared_memory_warning};
-pub use ranks::{Host, HostEvent, Observation, Sighting};
+pub use ranks::{Host, HostEvent, Observation, RankSnapshot};

@@ -50,7 +50,7 @@ pub struct Observation {
 
 /// The same, with what only people want to know.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Sighting {
+pub struct RankSnapshot {
     pub observation: Observation,
     pub pid: u32,
     pub peak_resident_bytes: Option<u64>,
@@ -177,8 +177,8 @@ impl Host {
         self.processes.iter().map(|(&slot, rank)| (slot, rank.observe())).collect()
     }
 
-    pub fn sight(&self, slot: usize) -> Option<Sighting> {
-        self.processes.get(&slot).map(|rank| Sighting {
+    pub fn sight(&self, slot: usize) -> Option<RankSnapshot> {
+        self.processes.get(&slot).map(|rank| RankSnapshot {
             observation: rank.observe(),
             pid: rank.child.pid(),
             peak_resident_bytes: rank.child.peak_resident_bytes(),

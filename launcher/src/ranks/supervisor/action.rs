@@ -3,7 +3,7 @@
 use crynux_protocol::measure::Measurement;
 use crynux_protocol::message::Command;
 use crynux_protocol::plan::Numerics;
-use crynux_protocol::step::{Sampled, TaskId};
+use crynux_protocol::step::{TaskId, TaskOutput};
 
 use crate::ranks::host::Transport;
 
@@ -26,7 +26,7 @@ pub enum Action {
     },
 
     /// Every rank has finished the oldest outstanding step.
-    Stepped(Vec<Sampled>),
+    Stepped(Vec<TaskOutput>),
     /// From each rank that was asked, in order.
     Measured(Vec<Measurement>),
     /// The generation has ended, and the ranks have forgotten their tasks.

@@ -2,20 +2,20 @@
 
 use crynux_protocol::description::Description;
 use crynux_protocol::diffusion::Pipeline;
-use crynux_protocol::message::{Assignment, Command};
+use crynux_protocol::message::{Command, LoadRequest};
 use crynux_protocol::plan::Plan;
 use crynux_protocol::weights::Weights;
 
 /// A model, and the plan that places it on the machine's slots.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Deployment {
-    pub blueprint: Blueprint,
+    pub kind: ModelKind,
     pub weights: Weights,
     pub plan: Plan,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Blueprint {
+pub enum ModelKind {
     Decoder(Box<Description>),
     Pipeline(Box<Pipeline>),
     /// For a group that only measures its links.
@@ -24,28 +24,29 @@ pub enum Blueprint {
 
 impl Deployment {
     pub fn weight_bytes(&self, rank: usize) -> u64 {
-        match &self.blueprint {
-            Blueprint::Decoder(model) => self.plan.weight_bytes(model, rank),
-            Blueprint::Pipeline(pipeline) => pipeline.weight_bytes(&self.plan, rank),
-            Blueprint::Nothing => 0,
+        match &self.kind {
+            ModelKind::Decoder(model) => self.plan.weight_bytes(model, rank),
+            ModelKind::Pipeline(pipeline) => pipeline.weight_bytes(&self.plan, rank),
+            ModelKind::Nothing => 0,
         }
     }
 
-    pub(super) fn load(&self, ticket: u64, rank: usize) -> Option<Command> {
-        let Self { blueprint, weights, plan } = self.clone();
-        Some(match blueprint {
-            Blueprint::Decoder(model) => Command::Load(Box::new(Assignment {
-                ticket,
+    pub(super) fn load(&self, load_id: u64, rank: usize) -> Option<Command> {
+        let Self { kind, weights, plan } = self.clone();
+        Some(match kind {
+            ModelKind::Decoder(model) => Command::Load(Box::new(LoadRequest {
+                load_id,
                 description: *model,
                 weights,
                 plan,
                 rank,
             })),
-            Blueprint::Pipeline(pipeline) => {
-                let assignment = Assignment { ticket, description: *pipeline, weights, plan, rank };
+            ModelKind::Pipeline(pipeline) => {
+                let assignment =
+                    LoadRequest { load_id, description: *pipeline, weights, plan, rank };
                 Command::LoadPipeline(Box::new(assignment))
             }
-            Blueprint::Nothing => return None,
+            ModelKind::Nothing => return None,
         })
     }
 }

@@ -58,7 +58,7 @@ impl Supervisor {
             Activity::Joining { generation } | Activity::Step { generation, .. } => {
                 generation == self.generation && self.phase != Phase::Empty
             }
-            Activity::Loading { ticket } => self.ranks[slot].shard == Shard::Loading { ticket },
+            Activity::Loading { load_id } => self.ranks[slot].shard == Shard::Loading { load_id },
             Activity::Measuring => self.is_measuring(),
             Activity::Opening | Activity::Leaving => true,
         };

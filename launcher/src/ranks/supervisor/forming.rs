@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use crynux_protocol::measure::Measurement;
-use crynux_protocol::message::{Command, Device, GroupId, Membership, Report, Runtime};
+use crynux_protocol::message::{Command, Device, GroupId, JoinRequest, Report, Runtime};
 use crynux_protocol::plan::Plan;
-use crynux_protocol::step::Sampled;
+use crynux_protocol::step::TaskOutput;
 
 use super::faults::Suspicion;
 use super::rank::{Process, Seat, Shard};
@@ -138,26 +138,26 @@ impl Supervisor {
         for (rank, &slot) in members.iter().enumerate() {
             (self.ranks[slot].seat, self.ranks[slot].next_step) = (Seat::Joining, 0);
             let (id, world_size, is_timed) = (id.clone(), members.len(), self.is_timed);
-            let membership = Membership { generation, id, rank, world_size, mode, is_timed };
+            let membership = JoinRequest { generation, id, rank, world_size, mode, is_timed };
             self.send(slot, Command::Join(membership));
         }
     }
 
     /// A survivor keeps the shard that it has.
     fn load(&mut self, members: &[usize]) {
-        let (Some(deployment), ticket) = (self.deployment.clone(), self.ticket) else { return };
+        let (Some(deployment), load_id) = (self.deployment.clone(), self.load_id) else { return };
         self.phase = Phase::Loading;
         self.restart_clocks();
         for (rank, &slot) in members.iter().enumerate() {
             if self.ranks[slot].shard != Shard::Empty {
                 continue;
             }
-            self.ranks[slot].shard = match deployment.load(ticket, rank) {
+            self.ranks[slot].shard = match deployment.load(load_id, rank) {
                 Some(load) => {
                     self.send(slot, load);
-                    Shard::Loading { ticket }
+                    Shard::Loading { load_id }
                 }
-                None => Shard::Loaded { ticket, bytes: 0 },
+                None => Shard::Loaded { load_id, bytes: 0 },
             };
         }
     }
@@ -210,10 +210,10 @@ impl Supervisor {
                 rank.seat = Seat::Joined;
             }
             Report::Left { .. } if rank.seat == Seat::Leaving => rank.seat = Seat::Out,
-            Report::Loaded { ticket, weight_bytes }
-                if rank.shard == (Shard::Loading { ticket }) =>
+            Report::Loaded { load_id, weight_bytes }
+                if rank.shard == (Shard::Loading { load_id }) =>
             {
-                rank.shard = Shard::Loaded { ticket, bytes: weight_bytes };
+                rank.shard = Shard::Loaded { load_id, bytes: weight_bytes };
             }
             Report::Stepped { generation, number, sampled }
                 if generation == current && self.phase == Phase::Serving =>
@@ -258,7 +258,7 @@ impl Supervisor {
         }
     }
 
-    fn on_stepped(&mut self, slot: usize, number: u64, sampled: Vec<Sampled>) {
+    fn on_stepped(&mut self, slot: usize, number: u64, sampled: Vec<TaskOutput>) {
         let expected = self.ranks[slot].next_step;
         let mut plans = self.deployment.iter().flat_map(|deployment| &deployment.plan.ranks);
         let Some(samples) = plans.find(|plan| plan.slot == slot).map(|plan| plan.samples) else {

@@ -20,7 +20,7 @@ mod watchdog;
 
 pub use action::{Action, Blame, Halt};
 pub use budget::RestartBudget;
-pub use deployment::{Blueprint, Deployment};
+pub use deployment::{Deployment, ModelKind};
 pub use restarts::SELF_TEST;
 pub use standing::{GroupState, RankState};
 pub use state::{Limits, Phase, Supervisor};

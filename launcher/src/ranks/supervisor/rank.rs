@@ -35,8 +35,8 @@ pub enum Seat {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Shard {
     Empty,
-    Loading { ticket: u64 },
-    Loaded { ticket: u64, bytes: u64 },
+    Loading { load_id: u64 },
+    Loaded { load_id: u64, bytes: u64 },
 }
 
 #[derive(Clone, Debug)]

@@ -4,9 +4,9 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crynux_protocol::measure::{Measurement, Question};
+use crynux_protocol::measure::{MeasureRequest, Measurement};
 use crynux_protocol::message::{Command, Device, Generation};
-use crynux_protocol::step::{Sampled, Step, TaskId, Work};
+use crynux_protocol::step::{Step, TaskId, TaskOutput, Work};
 
 use super::faults::Incident;
 use super::rank::{Process, Rank, Shard};
@@ -49,7 +49,7 @@ pub(super) struct Outstanding {
     /// Whether any rank may answer with something, or with nothing.
     pub is_stroke: bool,
     /// From the first rank that sampled.
-    pub sampled: Vec<Sampled>,
+    pub sampled: Vec<TaskOutput>,
 }
 
 pub struct Supervisor {
@@ -59,7 +59,7 @@ pub struct Supervisor {
     pub(super) phase: Phase,
     pub(super) deployment: Option<Arc<Deployment>>,
     /// Counts deployments.
-    pub(super) ticket: u64,
+    pub(super) load_id: u64,
     pub(super) generation: Generation,
     pub(super) next_step: u64,
     /// Kept after an interruption, so that a late exit can still be laid at a task's door.
@@ -89,7 +89,7 @@ impl Supervisor {
             ranks: devices.into_iter().map(|device| Rank::new(device, now)).collect(),
             phase: Phase::Empty,
             deployment: None,
-            ticket: 0,
+            load_id: 0,
             generation: 0,
             next_step: 0,
             steps: VecDeque::new(),
@@ -115,7 +115,7 @@ impl Supervisor {
             this.withdraw();
             this.end_ranks_of_other_numerics(&deployment.plan);
             (this.deployment, this.phase) = (Some(deployment), Phase::Gathering);
-            this.ticket += 1;
+            this.load_id += 1;
         })
     }
 
@@ -136,7 +136,7 @@ impl Supervisor {
                     _ => 0,
                 },
                 has_pixels: matches!(&work, Work::Admit { job, .. } if job.images.is_some()),
-                is_stroke: matches!(work, Work::Paint { .. }),
+                is_stroke: matches!(work, Work::Image { .. }),
                 is_release: matches!(work, Work::Release(_)),
                 sampled: Vec::new(),
             });
@@ -149,14 +149,14 @@ impl Supervisor {
     }
 
     /// Asks the ranks, unless they are measuring already. The phase must be [`Phase::Serving`].
-    pub fn measure(&mut self, question: Question, now: Instant) -> Vec<Action> {
+    pub fn measure(&mut self, question: MeasureRequest, now: Instant) -> Vec<Action> {
         assert_eq!(self.phase, Phase::Serving);
         self.transition(now, |this| {
             if this.is_measuring() {
                 return;
             }
             this.restart_clocks();
-            let asked = if question == Question::Ceilings { 1 } else { usize::MAX };
+            let asked = if question == MeasureRequest::DeviceLimits { 1 } else { usize::MAX };
             for slot in this.members().into_iter().take(asked) {
                 this.measuring.push((slot, None));
                 this.send(slot, Command::Measure(question));

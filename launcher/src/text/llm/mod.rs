@@ -208,7 +208,7 @@ impl Llm {
             }
         };
         // The engine would choose the same, but `verify` must know first.
-        self.model.choose_rotation(&mut prepared.job);
+        self.model.choose_rope_scaling(&mut prepared.job);
         Ok(prepared)
     }
 

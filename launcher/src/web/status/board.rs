@@ -9,7 +9,7 @@ use super::ledger::{Ledger, shortened};
 use super::snapshot::{PlanView, Snapshot, State};
 use super::{Entry, lock};
 use crate::devices::{DeviceOptions, Machine};
-use crate::engine::{Engine, Model, Seating, Status, Unanswered, Watcher};
+use crate::engine::{Engine, EngineMonitor, Model, MonitorError, PlannedModel, Status};
 use crate::planner::PlanOptions;
 use crate::ranks::supervisor::Deployment;
 
@@ -27,8 +27,8 @@ struct Shared {
     pipelines: Mutex<Vec<String>>,
     is_draining: AtomicBool,
     is_failing: AtomicBool,
-    names: Mutex<Vec<(Weak<Seating>, String)>>,
-    watcher: Mutex<Option<(u64, Watcher)>>,
+    names: Mutex<Vec<(Weak<PlannedModel>, String)>>,
+    watcher: Mutex<Option<(u64, EngineMonitor)>>,
     /// Held while the engine is asked, so that it gets one question at a time.
     answer: Mutex<Answer>,
     ledger: Arc<Mutex<Ledger>>,
@@ -37,7 +37,7 @@ struct Shared {
 #[derive(Clone)]
 struct Answer {
     asked: Instant,
-    status: Result<Status, Unanswered>,
+    status: Result<Status, MonitorError>,
     /// Counts the engines that have been watched: a node starts one after another.
     engine: u64,
     earlier_restarts: u32,
@@ -53,7 +53,7 @@ impl Board {
         models: Vec<String>,
     ) -> Self {
         let opened = Instant::now();
-        let status = Err(Unanswered::Stopped);
+        let status = Err(MonitorError::Stopped);
         let answer = Answer { asked: opened, status, engine: 0, earlier_restarts: 0, restarts: 0 };
         Self(Arc::new(Shared {
             opened,
@@ -78,7 +78,7 @@ impl Board {
 
     /// What to call the model while it is resident.
     pub fn name_model<D>(&self, model: &Model<D>, name: &str) {
-        let (mut names, model) = (lock(&self.0.names), Arc::downgrade(model.seating()));
+        let (mut names, model) = (lock(&self.0.names), Arc::downgrade(model.planned()));
         names.retain(|(other, _)| other.strong_count() > 0 && !other.ptr_eq(&model));
         names.push((model, shortened(name)));
     }

@@ -8,8 +8,8 @@ use serde::Serialize;
 
 use super::hardware::MachineView;
 use super::ledger::TasksView;
-use crate::engine::{Status, Unanswered};
-use crate::ranks::supervisor::{Blueprint, Deployment, GroupState, RankState};
+use crate::engine::{MonitorError, Status};
+use crate::ranks::supervisor::{Deployment, GroupState, ModelKind, RankState};
 
 #[derive(Debug, Serialize)]
 pub(super) struct Snapshot {
@@ -47,12 +47,12 @@ pub(super) enum State {
 }
 
 impl State {
-    pub fn of(group: Result<GroupState, Unanswered>, is_draining: bool) -> Self {
+    pub fn of(group: Result<GroupState, MonitorError>, is_draining: bool) -> Self {
         match group {
             Ok(GroupState::Halted) => Self::Halted,
             _ if is_draining => Self::Draining,
-            Err(Unanswered::Late) => Self::Unresponsive,
-            Err(Unanswered::Stopped) | Ok(GroupState::Unused) => Self::Idle,
+            Err(MonitorError::Late) => Self::Unresponsive,
+            Err(MonitorError::Stopped) | Ok(GroupState::Unused) => Self::Idle,
             Ok(GroupState::Starting) => Self::Starting,
             Ok(GroupState::Serving) => Self::Serving,
             Ok(GroupState::Swapping) => Self::Swapping,
@@ -104,16 +104,16 @@ pub(super) struct RankView {
 
 impl PlanView {
     pub fn new(status: &Status, deployment: &Deployment, model: Option<String>) -> Self {
-        let Deployment { blueprint, plan, .. } = deployment;
+        let Deployment { kind, plan, .. } = deployment;
         let mut names = None;
-        let (family, parameters, layers, heads) = match blueprint {
-            Blueprint::Decoder(it) => (&it.family, it.parameters(), it.layers.len(), it.heads),
-            Blueprint::Pipeline(pipeline) => {
+        let (family, parameters, layers, heads) = match kind {
+            ModelKind::Decoder(it) => (&it.family, it.parameters(), it.layers.len(), it.heads),
+            ModelKind::Pipeline(pipeline) => {
                 let units = pipeline.units(plan.dtype, plan.context);
                 names = Some(units.iter().map(|unit| unit.name.clone()).collect());
                 (&pipeline.family, units.iter().map(|unit| unit.parameters).sum(), units.len(), 0)
             }
-            Blueprint::Nothing => (&String::new(), 0, 0, 0),
+            ModelKind::Nothing => (&String::new(), 0, 0, 0),
         };
         let ranks = status.ranks.iter().map(|status| RankView {
             rank: status.number,

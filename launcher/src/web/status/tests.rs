@@ -6,7 +6,7 @@ use super::ledger::{LISTED_TASKS, LONGEST_TEXT};
 use super::snapshot::State;
 use super::{Board, metrics};
 use crate::devices::{DeviceKind, DeviceOptions, Machine};
-use crate::engine::Unanswered;
+use crate::engine::MonitorError;
 use crate::ranks::supervisor::GroupState;
 
 fn board() -> Board {
@@ -80,7 +80,7 @@ fn a_swap_stays_ready_and_a_drain_never_is() {
         assert_eq!(State::of(Ok(group), false).is_ready(), is_ready, "{group:?}");
         assert!(!State::of(Ok(group), true).is_ready(), "{group:?}");
     }
-    assert!(!State::of(Err(Unanswered::Late), false).is_ready());
+    assert!(!State::of(Err(MonitorError::Late), false).is_ready());
 }
 
 #[test]

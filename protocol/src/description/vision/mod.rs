@@ -9,8 +9,8 @@ mod scratch;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::modules::{Module, Place, Role};
-pub use self::places::Mismatch;
+pub use self::modules::{Module, ModuleScope, Role};
+pub use self::places::ImageMismatch;
 use super::{Activation, Norm};
 use crate::images::Picture;
 use crate::job::Token;
@@ -35,12 +35,12 @@ pub struct Vision {
     pub activation: Activation,
     /// The width of an embedding, which is the decoder's hidden size.
     pub output: usize,
-    pub design: Design,
+    pub design: TowerKind,
 }
 
 /// A `side` is that of a square table of learned positions.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Design {
+pub enum TowerKind {
     /// Idefics3's and SmolVLM's. Pictures are squares of one size, and a patch takes the nearest
     /// learned position.
     Tiled { side: usize },
@@ -71,8 +71,8 @@ impl Vision {
 
     pub fn deep_blocks(&self) -> &[usize] {
         match &self.design {
-            Design::Interpolated { deep, .. } => deep,
-            Design::Tiled { .. } | Design::Windowed { .. } => &[],
+            TowerKind::Interpolated { deep, .. } => deep,
+            TowerKind::Tiled { .. } | TowerKind::Windowed { .. } => &[],
         }
     }
 

@@ -1,10 +1,10 @@
 //! A tower's weights, by their role and by the names that checkpoints give them.
 
-use super::{Design, Vision};
+use super::{TowerKind, Vision};
 use crate::description::NormKind;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Place {
+pub enum ModuleScope {
     Input,
     Block(usize),
     /// The merger that follows one of [`Vision::deep_blocks`], by its index in that list.
@@ -34,7 +34,7 @@ pub enum Role {
 /// A weight, and perhaps a bias for each of its rows.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Module {
-    pub place: Place,
+    pub place: ModuleScope,
     pub role: Role,
     name: String,
     shape: Vec<usize>,
@@ -58,14 +58,15 @@ impl Vision {
     }
 
     pub fn modules(&self) -> Vec<Module> {
-        let blocks = (0..self.depth).map(Place::Block);
-        let deep = (0..self.deep_layers()).map(Place::Deep);
-        let places = [Place::Input].into_iter().chain(blocks).chain(deep).chain([Place::Output]);
+        let blocks = (0..self.depth).map(ModuleScope::Block);
+        let deep = (0..self.deep_layers()).map(ModuleScope::Deep);
+        let places =
+            [ModuleScope::Input].into_iter().chain(blocks).chain(deep).chain([ModuleScope::Output]);
         let modules = places.flat_map(|place| {
             let entries = match place {
-                Place::Input => self.input(),
-                Place::Block(_) => self.block(),
-                Place::Deep(_) | Place::Output => self.merger(place),
+                ModuleScope::Input => self.input(),
+                ModuleScope::Block(_) => self.block(),
+                ModuleScope::Deep(_) | ModuleScope::Output => self.merger(place),
             };
             entries.into_iter().map(move |(role, name, shape, has_bias)| Module {
                 place,
@@ -78,17 +79,17 @@ impl Vision {
         modules.collect()
     }
 
-    fn prefix(&self, place: Place) -> String {
+    fn prefix(&self, place: ModuleScope) -> String {
         match (&self.design, place) {
-            (Design::Tiled { .. }, Place::Input) => "vision_model.embeddings.".into(),
-            (Design::Tiled { .. }, Place::Block(index)) => {
+            (TowerKind::Tiled { .. }, ModuleScope::Input) => "vision_model.embeddings.".into(),
+            (TowerKind::Tiled { .. }, ModuleScope::Block(index)) => {
                 format!("vision_model.encoder.layers.{index}.")
             }
-            (Design::Tiled { .. }, _) => String::new(),
-            (_, Place::Input) => "visual.".into(),
-            (_, Place::Block(index)) => format!("visual.blocks.{index}."),
-            (_, Place::Deep(index)) => format!("visual.deepstack_merger_list.{index}."),
-            (_, Place::Output) => "visual.merger.".into(),
+            (TowerKind::Tiled { .. }, _) => String::new(),
+            (_, ModuleScope::Input) => "visual.".into(),
+            (_, ModuleScope::Block(index)) => format!("visual.blocks.{index}."),
+            (_, ModuleScope::Deep(index)) => format!("visual.deepstack_merger_list.{index}."),
+            (_, ModuleScope::Output) => "visual.merger.".into(),
         }
     }
 
@@ -99,19 +100,19 @@ impl Vision {
             (Role::Patches, "patch_embed.proj", vec![hidden, 3, frames, patch, patch], has_bias)
         };
         match self.design {
-            Design::Tiled { side } => vec![
+            TowerKind::Tiled { side } => vec![
                 (Role::Patches, "patch_embedding", vec![hidden, 3, patch, patch], true),
                 table("position_embedding", side),
             ],
-            Design::Windowed { .. } => vec![video(false)],
-            Design::Interpolated { side, .. } => vec![video(true), table("pos_embed", side)],
+            TowerKind::Windowed { .. } => vec![video(false)],
+            TowerKind::Interpolated { side, .. } => vec![video(true), table("pos_embed", side)],
         }
     }
 
     fn block(&self) -> Vec<Entry> {
         let Self { hidden, intermediate, .. } = *self;
         let mut entries = match self.design {
-            Design::Tiled { .. } => vec![
+            TowerKind::Tiled { .. } => vec![
                 self.scale(Role::AttentionNorm, "layer_norm1", hidden),
                 linear(Role::Query, "self_attn.q_proj", hidden, hidden),
                 linear(Role::Key, "self_attn.k_proj", hidden, hidden),
@@ -119,7 +120,7 @@ impl Vision {
                 linear(Role::AttentionOutput, "self_attn.out_proj", hidden, hidden),
                 self.scale(Role::MlpNorm, "layer_norm2", hidden),
             ],
-            Design::Windowed { .. } | Design::Interpolated { .. } => vec![
+            TowerKind::Windowed { .. } | TowerKind::Interpolated { .. } => vec![
                 self.scale(Role::AttentionNorm, "norm1", hidden),
                 linear(Role::QueryKeyValue, "attn.qkv", hidden, 3 * hidden),
                 linear(Role::AttentionOutput, "attn.proj", hidden, hidden),
@@ -127,9 +128,9 @@ impl Vision {
             ],
         };
         let (gate, up, down) = match self.design {
-            Design::Tiled { .. } => (None, "mlp.fc1", "mlp.fc2"),
-            Design::Windowed { .. } => (Some("mlp.gate_proj"), "mlp.up_proj", "mlp.down_proj"),
-            Design::Interpolated { .. } => (None, "mlp.linear_fc1", "mlp.linear_fc2"),
+            TowerKind::Tiled { .. } => (None, "mlp.fc1", "mlp.fc2"),
+            TowerKind::Windowed { .. } => (Some("mlp.gate_proj"), "mlp.up_proj", "mlp.down_proj"),
+            TowerKind::Interpolated { .. } => (None, "mlp.linear_fc1", "mlp.linear_fc2"),
         };
         entries.extend(gate.map(|gate| linear(Role::Gate, gate, hidden, intermediate)));
         entries.push(linear(Role::Up, up, hidden, intermediate));
@@ -137,10 +138,10 @@ impl Vision {
         entries
     }
 
-    fn merger(&self, place: Place) -> Vec<Entry> {
+    fn merger(&self, place: ModuleScope) -> Vec<Entry> {
         let merged = self.hidden * self.merge * self.merge;
         // A deep merger normalises a token's patches together.
-        let normed = if place == Place::Output { self.hidden } else { merged };
+        let normed = if place == ModuleScope::Output { self.hidden } else { merged };
         let mlp = |norm, up, down| {
             vec![
                 self.scale(Role::MlpNorm, norm, normed),
@@ -149,7 +150,7 @@ impl Vision {
             ]
         };
         match self.design {
-            Design::Tiled { .. } => vec![
+            TowerKind::Tiled { .. } => vec![
                 self.scale(Role::MlpNorm, "vision_model.post_layernorm", normed),
                 (
                     Role::Down,
@@ -158,8 +159,8 @@ impl Vision {
                     false,
                 ),
             ],
-            Design::Windowed { .. } => mlp("ln_q", "mlp.0", "mlp.2"),
-            Design::Interpolated { .. } => mlp("norm", "linear_fc1", "linear_fc2"),
+            TowerKind::Windowed { .. } => mlp("ln_q", "mlp.0", "mlp.2"),
+            TowerKind::Interpolated { .. } => mlp("norm", "linear_fc1", "linear_fc2"),
         }
     }
 

@@ -1,11 +1,11 @@
 //! Whether a job's pictures suit the tower and the prompt.
 
-use super::{Design, Vision};
+use super::{TowerKind, Vision};
 use crate::images::{MAX_JOB_PIXELS, Picture};
 use crate::job::Token;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Mismatch {
+pub enum ImageMismatch {
     #[error("a vision tower with tokens of {token} pixels cannot take a {width}×{height} picture")]
     Size { token: usize, height: usize, width: usize },
     #[error("the resized images have {0} pixels, which is over the limit of {MAX_JOB_PIXELS}")]
@@ -16,30 +16,34 @@ pub enum Mismatch {
 
 impl Vision {
     /// Where the prompt's image tokens are, if the pictures make exactly that many embeddings.
-    pub fn places(&self, prompt: &[Token], pictures: &[Picture]) -> Result<Vec<usize>, Mismatch> {
+    pub fn image_token_positions(
+        &self,
+        prompt: &[Token],
+        pictures: &[Picture],
+    ) -> Result<Vec<usize>, ImageMismatch> {
         let pixels = pictures.iter().map(|picture| picture.height * picture.width).sum();
         if pixels > MAX_JOB_PIXELS {
-            return Err(Mismatch::Pixels(pixels));
+            return Err(ImageMismatch::Pixels(pixels));
         }
         let (token, mut embeddings) = (self.merge * self.patch, 0);
         for &Picture { height, width, .. } in pictures {
             let fits = match self.design {
-                Design::Tiled { .. } => {
+                TowerKind::Tiled { .. } => {
                     [height, width] == [pictures[0].height; 2] && height % token < self.patch
                 }
                 _ => height.is_multiple_of(token) && width.is_multiple_of(token),
             };
             if !fits || height.min(width) < token {
-                return Err(Mismatch::Size { token, height, width });
+                return Err(ImageMismatch::Size { token, height, width });
             }
             embeddings += (height / token) * (width / token);
         }
-        let places: Vec<_> =
+        let image_token_positions: Vec<_> =
             (0..prompt.len()).filter(|&at| prompt[at] == self.image_token).collect();
-        if places.len() != embeddings || embeddings == 0 {
-            return Err(Mismatch::Count { tokens: places.len(), embeddings });
+        if image_token_positions.len() != embeddings || embeddings == 0 {
+            return Err(ImageMismatch::Count { tokens: image_token_positions.len(), embeddings });
         }
-        Ok(places)
+        Ok(image_token_positions)
     }
 }
 
@@ -48,11 +52,11 @@ mod tests {
     use super::*;
     use crate::description::{Activation, Norm, NormKind};
 
-    fn places(
-        design: Design,
+    fn image_token_positions(
+        design: TowerKind,
         prompt: &[u32],
         sizes: &[[usize; 2]],
-    ) -> Result<Vec<usize>, Mismatch> {
+    ) -> Result<Vec<usize>, ImageMismatch> {
         let vision = Vision {
             image_token: 9,
             patch: 3,
@@ -69,21 +73,27 @@ mod tests {
             design,
         };
         let picture = |&[height, width]: &[usize; 2]| Picture::blank(height, width);
-        vision.places(prompt, &sizes.iter().map(picture).collect::<Vec<_>>())
+        vision.image_token_positions(prompt, &sizes.iter().map(picture).collect::<Vec<_>>())
     }
 
     #[test]
     fn pictures_must_fill_the_image_tokens_exactly() {
-        let blended = || Design::Interpolated { side: 2, deep: Vec::new() };
-        assert_eq!(places(blended(), &[9, 9, 1, 9], &[[6, 12], [6, 6]]).unwrap(), [0, 1, 3]);
-        let error = places(blended(), &[9, 1], &[[6, 12]]).unwrap_err().to_string();
+        let blended = || TowerKind::Interpolated { side: 2, deep: Vec::new() };
+        assert_eq!(
+            image_token_positions(blended(), &[9, 9, 1, 9], &[[6, 12], [6, 6]]).unwrap(),
+            [0, 1, 3]
+        );
+        let error = image_token_positions(blended(), &[9, 1], &[[6, 12]]).unwrap_err().to_string();
         assert!(error.contains("1 image tokens, and its images make 2"), "{error}");
-        assert!(places(blended(), &[9], &[[6, 8]]).is_err());
-        assert_eq!(places(blended(), &[9], &[[6000; 2]; 2]), Err(Mismatch::Pixels(72_000_000)));
+        assert!(image_token_positions(blended(), &[9], &[[6, 8]]).is_err());
+        assert_eq!(
+            image_token_positions(blended(), &[9], &[[6000; 2]; 2]),
+            Err(ImageMismatch::Pixels(72_000_000))
+        );
 
-        let tiled = || Design::Tiled { side: 2 };
-        assert_eq!(places(tiled(), &[1, 9, 9], &[[8, 8], [8, 8]]).unwrap(), [1, 2]);
-        assert!(places(tiled(), &[9, 9], &[[8, 8], [6, 6]]).is_err());
-        assert!(places(tiled(), &[9], &[[9, 9]]).is_err());
+        let tiled = || TowerKind::Tiled { side: 2 };
+        assert_eq!(image_token_positions(tiled(), &[1, 9, 9], &[[8, 8], [8, 8]]).unwrap(), [1, 2]);
+        assert!(image_token_positions(tiled(), &[9, 9], &[[8, 8], [6, 6]]).is_err());
+        assert!(image_token_positions(tiled(), &[9], &[[9, 9]]).is_err());
     }
 }

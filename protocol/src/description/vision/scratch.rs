@@ -1,6 +1,6 @@
 //! The memory that encoding takes. It counts the tensors that the rank's `vision` holds at once.
 
-use super::{Design, Vision};
+use super::{TowerKind, Vision};
 use crate::description::Activation;
 
 const FLOAT32: u64 = 4;
@@ -25,7 +25,7 @@ impl Vision {
     /// For a token, until its patches are embedded.
     fn input_bytes(&self, element: u64) -> u64 {
         // A tile may have almost one more row and column of patches, which are left out.
-        let across = self.merge + usize::from(matches!(self.design, Design::Tiled { .. }));
+        let across = self.merge + usize::from(matches!(self.design, TowerKind::Tiled { .. }));
         let samples = 3 * (across * self.patch).pow(2) as u64;
         let pixels = samples * self.frames as u64 * element;
         // Bytes, their indices and their levels, beside the patches and their joined copy.

@@ -67,7 +67,7 @@ fn read(mut task: Task, steps: &AtomicUsize) -> Answer {
     let mut streamed = Vec::new();
     loop {
         match task.next_event() {
-            TaskEvent::Odds(_) | TaskEvent::Denoised(_) => {}
+            TaskEvent::Logprobs(_) | TaskEvent::Denoised(_) => {}
             TaskEvent::Tokens(tokens) => streamed.push(tokens),
             TaskEvent::Ended(outcome) => {
                 let completion = outcome.unwrap_or_else(|error| panic!("a task failed: {error}"));

@@ -6,12 +6,12 @@ use std::sync::Arc;
 
 use crynux_protocol::codec;
 use crynux_protocol::job::{Job, Token};
-use crynux_protocol::measure::{Measurement, Question, TrialResult};
+use crynux_protocol::measure::{CollectiveResult, MeasureRequest, Measurement};
 use crynux_protocol::message::{
-    Activity, Assignment, Command, Device, Generation, LoadedLibrary, Report, Runtime,
+    Activity, Command, Device, Generation, LoadRequest, LoadedLibrary, Report, Runtime,
 };
 use crynux_protocol::progress::{CollectiveKind, Record};
-use crynux_protocol::step::{Sampled, Step, TaskId, Work};
+use crynux_protocol::step::{Step, TaskId, TaskOutput, Work};
 use crynux_tests::cue::{Act, Moment};
 
 use crate::Result;
@@ -23,7 +23,7 @@ const FIRST_TOKEN: u64 = 3;
 pub struct Rank {
     script: Script,
     progress: Arc<Record>,
-    shard: Option<Box<Assignment>>,
+    shard: Option<Box<LoadRequest>>,
     /// With the number of tokens that each has been given.
     tasks: BTreeMap<TaskId, (Job, usize)>,
     /// Whether the generation has ended for this rank, which then only waits to leave.
@@ -57,11 +57,11 @@ impl Rank {
                 (Moment::Leave, Activity::Leaving, Report::Left { generation })
             }
             Command::Load(shard) => {
-                let ticket = shard.ticket;
+                let load_id = shard.load_id;
                 let weight_bytes = shard.plan.weight_bytes(&shard.description, shard.rank);
                 self.shard = Some(shard);
-                let loaded = Report::Loaded { ticket, weight_bytes };
-                (Moment::Load, Activity::Loading { ticket }, loaded)
+                let loaded = Report::Loaded { load_id, weight_bytes };
+                (Moment::Load, Activity::Loading { load_id }, loaded)
             }
             Command::Unload => {
                 self.shard = None;
@@ -70,13 +70,13 @@ impl Rank {
             Command::Step { .. } if self.is_out => return Ok(None),
             Command::Step { generation, step } => return self.step(generation, step),
             Command::LoadPipeline(_) => return Err("a stand-in cannot paint".into()),
-            Command::Measure(Question::Ceilings) => {
+            Command::Measure(MeasureRequest::DeviceLimits) => {
                 return Err("a stand-in has no device to measure".into());
             }
-            Command::Measure(Question::Trial(_)) => {
+            Command::Measure(MeasureRequest::CollectiveTest(_)) => {
                 // It exchanges nothing, so nothing that it should get is right.
-                let result = TrialResult { seconds: 1.0, wrong_elements: 1 };
-                return frame(&Report::Measured(Measurement::Trial(result)));
+                let result = CollectiveResult { seconds: 1.0, wrong_elements: 1 };
+                return frame(&Report::Measured(Measurement::CollectiveTest(result)));
             }
         };
         match self.script.play(moment, &[])? {
@@ -91,7 +91,7 @@ impl Rank {
             Work::Admit { task, job } => {
                 drop(self.tasks.insert(task, (Arc::unwrap_or_clone(job), 0)))
             }
-            Work::Decode(_) | Work::Paint { .. } => {}
+            Work::Decode(_) | Work::Image { .. } => {}
             Work::Release(task) => {
                 self.tasks.remove(&task).ok_or("an unknown task was released")?;
                 tasks.clear();
@@ -112,14 +112,14 @@ impl Rank {
             *given += 1;
             self.progress.finish(self.enter_collective());
             if shard.plan.ranks[shard.rank].samples {
-                sampled.push(Sampled {
+                sampled.push(TaskOutput {
                     task,
                     tokens,
                     beams: None,
                     digest: None,
                     logits: Vec::new(),
-                    odds: Vec::new(),
-                    painted: None,
+                    logprobs: Vec::new(),
+                    image: None,
                 });
             }
         }

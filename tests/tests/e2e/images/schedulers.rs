@@ -3,16 +3,16 @@
 use std::fs;
 
 use crynux_launch::imagegen::{Method, Schedule, schedule};
-use crynux_protocol::diffusion::Limit;
+use crynux_protocol::diffusion::Clamp;
 use serde_json::{Value, json};
 
 use super::{fixtures, numbers};
 
-fn limited(values: Vec<f64>, limit: Option<Limit>) -> Vec<f64> {
+fn limited(values: Vec<f64>, limit: Option<Clamp>) -> Vec<f64> {
     let (bound, divisor) = match limit {
         None => return values,
-        Some(Limit::Clip(bound)) => (bound, 1.0),
-        Some(Limit::Threshold { quantile, most }) => {
+        Some(Clamp::Clip(bound)) => (bound, 1.0),
+        Some(Clamp::Threshold { quantile, most }) => {
             let mut sizes: Vec<f64> = values.iter().map(|value| value.abs()).collect();
             sizes.sort_by(f64::total_cmp);
             let place = quantile * (sizes.len() - 1) as f64;

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use crynux_protocol::job::Job;
-use crynux_protocol::message::Assignment;
-use crynux_protocol::step::{BATCH_ROWS, Feed, PAGE_TOKENS, TaskId};
+use crynux_protocol::message::LoadRequest;
+use crynux_protocol::step::{BATCH_ROWS, DecodeInput, PAGE_TOKENS, TaskId};
 use tch::{Kind, Tensor};
 
 use super::backend::{Backend, Choices, Row};
@@ -14,14 +14,14 @@ use super::cuda::Cuda;
 use super::pages::Pool;
 use super::stage::Stage;
 use crate::collective::Group;
-use crate::decoder::{Features, Model, Picked, Rules, Witness};
+use crate::decoder::{Features, LogitsRecorder, Model, Picked, Rules};
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::weights::Loader;
 
 pub fn load(
     device: Device,
-    assignment: &Assignment,
+    assignment: &LoadRequest,
     loader: &mut Loader,
 ) -> Result<Box<dyn Model>> {
     let stage = Stage::load(device, assignment, loader)?;
@@ -41,7 +41,7 @@ struct Invariant<B: Backend> {
 struct Task<B: Backend> {
     rows: Vec<Row<B::State>>,
     rules: Option<Rules>,
-    witness: Witness,
+    witness: LogitsRecorder,
 }
 
 impl<B: Backend + 'static> Invariant<B> {
@@ -86,7 +86,7 @@ impl<B: Backend + 'static> Invariant<B> {
     }
 
     /// Takes a task out of the map, with its rows moved on by one position.
-    fn advance(&mut self, feed: &Feed) -> Result<(TaskId, Task<B>)> {
+    fn advance(&mut self, feed: &DecodeInput) -> Result<(TaskId, Task<B>)> {
         let task = self.tasks.remove(&feed.task);
         let mut task =
             task.ok_or_else(|| Error::fault(format!("task {} is unknown", feed.task)))?;
@@ -183,7 +183,7 @@ impl<B: Backend + 'static> Model for Invariant<B> {
             rows.push(self.fork(&rows[0], index)?);
         }
         let rules = Rules::of(&job, self.stage.model.vocab).filter(|_| self.stage.share.samples);
-        let task = Task { rows, rules, witness: Witness::of(&job) };
+        let task = Task { rows, rules, witness: LogitsRecorder::of(&job) };
         self.step(vec![(id, task)], |backend, stage, rows| {
             let Some(logits) = &logits else { return Ok(None) };
             let logits = logits.f_expand([rows.len() as i64, -1], false)?.f_contiguous()?;
@@ -191,7 +191,7 @@ impl<B: Backend + 'static> Model for Invariant<B> {
         })
     }
 
-    fn decode(&mut self, group: &Group, feeds: &[Feed]) -> Result<Vec<Picked>> {
+    fn decode(&mut self, group: &Group, feeds: &[DecodeInput]) -> Result<Vec<Picked>> {
         let tasks = feeds.iter().map(|feed| self.advance(feed)).collect::<Result<_>>()?;
         self.step(tasks, |backend, stage, rows| backend.decode(stage, group, rows))
     }

@@ -20,7 +20,7 @@ pub struct Search {
     beams: i64,
     /// How many continuations a step considers: enough that `beams` of them do not end.
     candidates: i64,
-    end_tokens: Tensor,
+    eos_tokens: Tensor,
     /// New tokens in each beam so far.
     length: usize,
     max_length: usize,
@@ -50,8 +50,8 @@ impl Search {
         Ok(Self {
             settings,
             beams,
-            candidates: beams * job.fewest_choices() as i64,
-            end_tokens: device.upload(job.end_tokens.iter().copied())?,
+            candidates: beams * job.min_tokens_to_keep() as i64,
+            eos_tokens: device.upload(job.eos_tokens.iter().copied())?,
             length: 0,
             max_length: job.max_new_tokens,
             running_scores,
@@ -93,7 +93,7 @@ impl Search {
     fn candidates_at(&self, totals: &Tensor, places: &Tensor, vocab: i64) -> Result<Candidates> {
         let tokens = places.f_remainder(vocab)?;
         let mut ended =
-            tokens.f_unsqueeze(2)?.f_eq_tensor(&self.end_tokens)?.f_any_dim(2, false)?;
+            tokens.f_unsqueeze(2)?.f_eq_tensor(&self.eos_tokens)?.f_any_dim(2, false)?;
         if self.length >= self.max_length {
             let _ = ended.f_fill_(1)?;
         }

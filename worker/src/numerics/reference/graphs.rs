@@ -18,7 +18,7 @@ use crate::sys::torch::{Capture, Graph};
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Shape {
     pub rows: i64,
-    pub is_long: bool,
+    pub uses_long_rope: bool,
 }
 
 pub struct Recording {
@@ -49,7 +49,7 @@ impl Recording {
             // Gathered experts are large, and a capture cannot reclaim what a prefill left cached.
             stage.device.release_cached_memory()?;
         }
-        let input = Input::step(Phase::Captured, tokens, place, shape.is_long, states)?;
+        let input = Input::step(Phase::Captured, tokens, place, shape.uses_long_rope, states)?;
         let mut recorder = Recorder { group, segments: Vec::new(), open: None };
         let mut gaps = Vec::new();
         recorder.begin()?;

@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 
 use crynux_protocol::job::Job;
-use crynux_protocol::message::Assignment;
-use crynux_protocol::step::{Feed, TaskId};
+use crynux_protocol::message::LoadRequest;
+use crynux_protocol::step::{DecodeInput, TaskId};
 use tch::{Kind, Tensor};
 
 use super::attention::Cache;
@@ -16,7 +16,7 @@ use super::pass::{self, Input, Phase};
 use super::sampler::Sampler;
 use super::stage::Stage;
 use crate::collective::Group;
-use crate::decoder::{Features, Model, Picked, Witness};
+use crate::decoder::{Features, LogitsRecorder, Model, Picked};
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::weights::Loader;
@@ -41,16 +41,16 @@ struct Task {
     parents: Option<Tensor>,
     sampler: Option<Sampler>,
     search: Option<Search>,
-    witness: Witness,
+    witness: LogitsRecorder,
 }
 
 impl Reference {
-    pub fn load(device: Device, assignment: &Assignment, loader: &mut Loader) -> Result<Self> {
+    pub fn load(device: Device, assignment: &LoadRequest, loader: &mut Loader) -> Result<Self> {
         let stage = Stage::load(device, assignment, loader)?;
         Ok(Self { stage, tasks: HashMap::new(), recordings: HashMap::new() })
     }
 
-    fn decode_one(&mut self, group: &Group, feed: &Feed) -> Result<Option<Picked>> {
+    fn decode_one(&mut self, group: &Group, feed: &DecodeInput) -> Result<Option<Picked>> {
         let stage = &self.stage;
         let task = self.tasks.get_mut(&feed.task);
         let task = task.ok_or_else(|| Error::fault(format!("task {} is unknown", feed.task)))?;
@@ -104,7 +104,13 @@ impl Task {
     fn next_input(&self, stage: &Stage) -> Result<Input> {
         let (tokens, place) =
             (self.tokens.shallow_clone(), stage.device.upload(self.cache.place())?);
-        Input::step(Phase::Decode, tokens, place, self.shape.is_long, self.cache.states.share())
+        Input::step(
+            Phase::Decode,
+            tokens,
+            place,
+            self.shape.uses_long_rope,
+            self.cache.states.share(),
+        )
     }
 
     fn run_eagerly(&self, stage: &Stage, group: &Group, input: &Input) -> Result<Option<Tensor>> {
@@ -138,7 +144,7 @@ impl Model for Reference {
         job: &Job,
         features: Option<&Features>,
     ) -> Result<Vec<Picked>> {
-        let shape = Shape { rows: job.rows as i64, is_long: job.is_long };
+        let shape = Shape { rows: job.rows as i64, uses_long_rope: job.uses_long_rope };
         self.drop_spare_recordings(shape);
         let stage = &self.stage;
         let sampler =
@@ -154,7 +160,7 @@ impl Model for Reference {
             parents: None,
             sampler: sampler.transpose()?,
             search: beams.map(|beams| Search::new(stage.device, job, beams)).transpose()?,
-            witness: Witness::of(job),
+            witness: LogitsRecorder::of(job),
         };
         let logits = task.prefill(stage, group, Images::of(stage.device, job, features)?)?;
         let picked = task.advance(id, logits)?;
@@ -162,7 +168,7 @@ impl Model for Reference {
         Ok(picked.into_iter().collect())
     }
 
-    fn decode(&mut self, group: &Group, feeds: &[Feed]) -> Result<Vec<Picked>> {
+    fn decode(&mut self, group: &Group, feeds: &[DecodeInput]) -> Result<Vec<Picked>> {
         feeds.iter().filter_map(|feed| self.decode_one(group, feed).transpose()).collect()
     }
 

@@ -32,7 +32,7 @@ pub struct Input {
     /// The task's [`super::attention::Cache::place`].
     pub place: Tensor,
     /// The job's choice of rotation.
-    pub is_long: bool,
+    pub uses_long_rope: bool,
     /// The pass moves these on, in place.
     pub states: States,
     pub images: Option<Images>,
@@ -44,11 +44,11 @@ impl Input {
         phase: Phase,
         tokens: Tensor,
         place: Tensor,
-        is_long: bool,
+        uses_long_rope: bool,
         states: States,
     ) -> Result<Self> {
         let positions = place.f_narrow(0, PLACE_NUMBERS as i64 - 1, 1)?;
-        Ok(Self { phase, tokens, positions, place, is_long, states, images: None })
+        Ok(Self { phase, tokens, positions, place, uses_long_rope, states, images: None })
     }
 }
 

@@ -32,6 +32,6 @@ impl Rotary {
             Some((placement, axes)) => placement.f_index_select(1, axes)?,
             None => input.positions.f_unsqueeze(1)?,
         };
-        Rotation::at(&positions, if input.is_long { &self.long } else { &self.short }, kind)
+        Rotation::at(&positions, if input.uses_long_rope { &self.long } else { &self.short }, kind)
     }
 }

@@ -16,7 +16,7 @@ pub struct Sampler {
     penalty: Option<Penalty>,
     rules: Option<Rules>,
     draw: Option<(Draw, Generator)>,
-    fewest_choices: i64,
+    min_tokens_to_keep: i64,
     /// `None` for beams, and for a single row, whose end is the task's end.
     padding: Option<Padding>,
     /// Tokens in each row so far, prompt included.
@@ -30,7 +30,7 @@ struct Penalty {
 }
 
 struct Padding {
-    end_tokens: Tensor,
+    eos_tokens: Tensor,
     pad_token: i64,
     /// `[rows, 1]`
     ended: Tensor,
@@ -56,7 +56,7 @@ impl Sampler {
             .map(|draw| -> Result<_> { Ok((draw, Generator::new(device.torch(), job.seed)?)) });
         let padding = job.feeds_padding().then(|| -> Result<_> {
             Ok(Padding {
-                end_tokens: device.upload(job.end_tokens.iter().copied())?,
+                eos_tokens: device.upload(job.eos_tokens.iter().copied())?,
                 pad_token: job.pad_token.into(),
                 ended: Tensor::f_zeros([rows, 1], (Kind::Bool, device.torch()))?,
             })
@@ -66,7 +66,7 @@ impl Sampler {
             penalty: penalty.transpose()?,
             rules: Rules::of(job, vocab),
             draw: draw.transpose()?,
-            fewest_choices: job.fewest_choices() as i64,
+            min_tokens_to_keep: job.min_tokens_to_keep() as i64,
             padding: padding.transpose()?,
             length: job.prompt.len(),
         })
@@ -81,9 +81,9 @@ impl Sampler {
                 (tokens, Some(best.f_isnan()?))
             }
         };
-        if let Some(Padding { end_tokens, pad_token, ended }) = &mut self.padding {
+        if let Some(Padding { eos_tokens, pad_token, ended }) = &mut self.padding {
             tokens = tokens.f_masked_fill(ended, *pad_token)?;
-            *ended = ended.f_logical_or(&tokens.f_eq_tensor(end_tokens)?.f_any_dim(1, true)?)?;
+            *ended = ended.f_logical_or(&tokens.f_eq_tensor(eos_tokens)?.f_any_dim(1, true)?)?;
         }
         self.remember(&tokens)?;
         let checked = match broken {
@@ -97,7 +97,7 @@ impl Sampler {
     pub fn process(&self, scores: &Tensor) -> Result<Tensor> {
         let scores = self.restrict(self.penalize(scores)?)?;
         match &self.draw {
-            Some((draw, _)) => filter(scores, draw, self.fewest_choices),
+            Some((draw, _)) => filter(scores, draw, self.min_tokens_to_keep),
             None => Ok(scores),
         }
     }

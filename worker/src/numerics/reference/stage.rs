@@ -1,7 +1,7 @@
 //! A rank's weights.
 
 use crynux_protocol::description::{Description, Part, TensorId};
-use crynux_protocol::message::Assignment;
+use crynux_protocol::message::LoadRequest;
 use crynux_protocol::plan::{Mode, RankPlan};
 use tch::{Kind, Tensor};
 
@@ -48,8 +48,8 @@ pub struct Affine {
 }
 
 impl Stage {
-    pub fn load(device: Device, assignment: &Assignment, loader: &mut Loader) -> Result<Self> {
-        let Assignment { description: model, plan, rank, .. } = assignment;
+    pub fn load(device: Device, assignment: &LoadRequest, loader: &mut Loader) -> Result<Self> {
+        let LoadRequest { description: model, plan, rank, .. } = assignment;
         let share = plan.ranks[*rank].clone();
         let embedding = loader.take(TensorId::weight(None, Part::Embedding))?;
         let position_embedding = loader.take(TensorId::weight(None, Part::PositionEmbedding))?;

@@ -8,8 +8,8 @@ use crate::crynux::node::route::Standing;
 use crate::crynux::task::TaskError;
 use crate::crynux::task::image_task::ImageTask;
 use crate::crynux::verify::{Conditions, Features, Setting};
-use crate::crynux::wire::frames::ImageModel;
-use crate::imagegen::{Commission, Painter, Pictures};
+use crate::crynux::wire::frames::ImageModelName;
+use crate::imagegen::{ImageModel, Pictures, PreparedImageTask};
 use crate::models::hub::{self, HubOptions, Part};
 
 impl Native {
@@ -18,14 +18,14 @@ impl Native {
         &mut self,
         args: &str,
         stock_version: Option<&str>,
-    ) -> Result<(Standing, Commission), TaskError> {
+    ) -> Result<(Standing, PreparedImageTask), TaskError> {
         self.take_up(stock_version)?;
         let task = ImageTask::parse(args)?;
         let (machine, name) = (self.machine_for_task()?, &task.recipe.base);
         let NodeOptions { plan, engine, records, hub, .. } = &self.options;
         let painter = match self.painter.take().filter(|it| it.follows(&task.recipe, hub)) {
             Some(known) => known,
-            None => Painter::for_task(&task, &machine, plan, hub)?,
+            None => ImageModel::for_task(&task, &machine, plan, hub)?,
         };
         let painter = &*self.painter.insert(painter);
         self.board.iter().for_each(|board| board.name_model(&painter.model, name));
@@ -43,7 +43,7 @@ impl Native {
 
     pub fn paint(
         &mut self,
-        commission: Commission,
+        commission: PreparedImageTask,
         cancelled: &dyn Fn() -> bool,
     ) -> Result<Pictures, TaskError> {
         let machine = self.machine()?.clone();
@@ -68,7 +68,7 @@ impl Native {
 
 /// As [`super::download`]. We run no ControlNet, but a node may want one before it joins.
 pub fn download_images(
-    model: &ImageModel,
+    model: &ImageModelName,
     options: &HubOptions,
     cancelled: &dyn Fn() -> bool,
 ) -> Result<(), TaskError> {

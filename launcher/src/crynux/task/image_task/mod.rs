@@ -10,4 +10,4 @@ mod tests;
 pub use hash::PerceptionHash;
 pub use scheduler::Scheduler;
 pub use size::{ImageSize, MAX_PIXELS};
-pub use task::{ImageTask, Lora, MAX_GUIDANCE, MAX_IMAGES, MAX_SEED, MAX_STEPS, Recipe};
+pub use task::{ImageTask, Lora, MAX_GUIDANCE, MAX_IMAGES, MAX_SEED, MAX_STEPS, PipelineSpec};

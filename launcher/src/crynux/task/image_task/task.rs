@@ -19,7 +19,7 @@ const VERSIONS: [&str; 5] = ["1.0.0", "2.0.0", "2.1.0", "2.5.0", "3.0.0"];
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct ImageTask {
-    pub recipe: Recipe,
+    pub recipe: PipelineSpec,
     pub prompt: String,
     pub negative_prompt: String,
     pub size: ImageSize,
@@ -35,7 +35,7 @@ pub struct ImageTask {
 
 /// All that decides which weights are loaded. A name is a hub id or a path.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Recipe {
+pub struct PipelineSpec {
     pub base: String,
     pub variant: Option<String>,
     pub dtype: DType,
@@ -52,7 +52,7 @@ pub struct Lora {
     pub strength: f64,
 }
 
-impl Recipe {
+impl PipelineSpec {
     /// By the stock worker's rule: `fp16` outranks the dtype, and `auto` is float32.
     pub fn as_stock(base: &str, variant: Option<String>, dtype: Option<DType>) -> Self {
         let dtype = match variant.as_deref() {
@@ -128,7 +128,12 @@ impl ImageTask {
         idle_fields.extend(weight.filter(|&weight| weight != 1.0).map(|_| "lora.weight".into()));
         idle_fields.extend(fields.unread());
         Ok(Self {
-            recipe: Recipe { unet, vae, lora, ..Recipe::as_stock(&base, variant, dtype) },
+            recipe: PipelineSpec {
+                unet,
+                vae,
+                lora,
+                ..PipelineSpec::as_stock(&base, variant, dtype)
+            },
             prompt,
             negative_prompt,
             size,

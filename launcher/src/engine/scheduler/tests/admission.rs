@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crynux_protocol::images::{Images, Picture};
+use crynux_protocol::images::{Picture, VisionInput};
 
 use super::*;
 use crate::engine::Request;
@@ -29,7 +29,7 @@ fn rows_with_a_state_stay_within_the_plan_and_a_larger_task_runs_alone() {
 /// Its picture's bytes stand for the task, whatever size it claims.
 fn submit_with_picture(rig: &mut Rig, id: TaskId, pixels: usize) {
     let pictures = vec![Picture::blank(1, pixels)];
-    let images = Images { pictures, levels: Default::default(), positions: None };
+    let images = VisionInput { pictures, levels: Default::default(), positions: None };
     let job = Job { images: Some(images), ..long_job(id, 1, 5, 6) };
     let source = move || Ok(vec![Picture { height: 1, width: pixels, rgb: vec![id as u8] }]);
     let request = Request { pictures: Some(Arc::new(source)), ..job.into() };

@@ -73,13 +73,13 @@ fn meetings(rank: usize, step: &Timeline) -> impl Iterator<Item = (Meeting, u64)
 #[cfg(test)]
 mod tests {
     use CollectiveKind::{AllReduce, Receive, Send};
-    use crynux_protocol::measure::Span;
+    use crynux_protocol::measure::TimeSpan;
 
     use super::*;
 
     /// In milliseconds.
     fn step(number: u64, [start, end]: [u64; 2], exchanges: &[(CollectiveKind, u64)]) -> Timeline {
-        let span = |start, end| Span { start: start * 1_000_000, end: end * 1_000_000 };
+        let span = |start, end| TimeSpan { start: start * 1_000_000, end: end * 1_000_000 };
         let timed =
             |&(kind, time)| TimedExchange { kind, bytes: 4, span: span(start, start + time) };
         let exchanges = exchanges.iter().map(timed).collect();

@@ -15,7 +15,7 @@ use crynux_protocol::weights::Weights;
 use super::report::{Arrangement, Pace, Point, ScalingReport, Skipped, Straggler, VERSION};
 use super::{split, verdict};
 use crate::devices::Machine;
-use crate::engine::{Engine, EngineOptions, MAX_RUNNING, Model, RankStatus, Site};
+use crate::engine::{Engine, EngineDevices, EngineOptions, MAX_RUNNING, Model, RankStatus};
 use crate::frontends::bench::cost::Cost;
 use crate::frontends::bench::{BenchError, Workload, median};
 use crate::planner::{ModeChoice, PlanOptions, TpFallback};
@@ -28,7 +28,7 @@ pub struct Study<'a> {
     pub name: &'a str,
     pub description: Description,
     pub dtype: DType,
-    pub site: Site,
+    pub site: EngineDevices,
     pub workload: Workload,
     pub plan: &'a PlanOptions,
     pub engine: &'a EngineOptions,
@@ -135,7 +135,7 @@ impl Study<'_> {
 
     fn measure(&self, layout: &Layout, first: Option<&Point>) -> Result<Point, BenchError> {
         let Layout { mode, machine, model, workload } = layout;
-        let site = Site { machine: machine.clone(), leader: self.site.leader.clone() };
+        let site = EngineDevices { machine: machine.clone(), leader: self.site.leader.clone() };
         let engine = Engine::start(site, self.engine);
         engine.preload(model);
         workload.run(&engine, model)?;

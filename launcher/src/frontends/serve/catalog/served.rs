@@ -8,12 +8,12 @@ use crynux_protocol::plan::{Numerics, Plan};
 use sha2::{Digest, Sha256};
 
 use crate::crynux::task::Origin;
-use crate::crynux::task::image_task::Recipe;
+use crate::crynux::task::image_task::PipelineSpec;
 use crate::crynux::verify;
 use crate::devices::Machine;
-use crate::engine::{Engine, Seating};
+use crate::engine::{Engine, PlannedModel};
 use crate::frontends::serve::ServeOptions;
-use crate::imagegen::{Habits, Outline, Painter};
+use crate::imagegen::{ImageModel, PipelineConfig, PipelineDefaults};
 use crate::models::FileSet;
 use crate::planner::PlanOptions;
 use crate::ranks::host::Transport;
@@ -25,14 +25,14 @@ use crate::web::status::Board;
 #[derive(Clone)]
 pub(super) enum Offer {
     Text(Arc<Served>),
-    Images(Arc<Studio>),
+    Images(Arc<ServedPipeline>),
 }
 
 /// An image pipeline that is served.
-pub struct Studio {
+pub struct ServedPipeline {
     pub name: String,
-    pub painter: Painter,
-    pub habits: Habits,
+    pub painter: ImageModel,
+    pub habits: PipelineDefaults,
 }
 
 pub struct Served {
@@ -61,7 +61,7 @@ impl Opener {
             served.llm.chat_processor();
             Offer::Text(served)
         };
-        let Plan { dtype, numerics, mode, reason, .. } = &offer.seating().deployment.plan;
+        let Plan { dtype, numerics, mode, reason, .. } = &offer.planned().deployment.plan;
         tracing::info!("{name}: {dtype} {numerics} numerics, {mode}: {reason}");
         Ok(offer)
     }
@@ -87,15 +87,18 @@ impl Opener {
         Ok(Arc::new(Served { name: name.into(), llm, identity }))
     }
 
-    fn studio(&self, name: &str, source: &str) -> Result<Studio> {
+    fn studio(&self, name: &str, source: &str) -> Result<ServedPipeline> {
         let ServeOptions { dtype, plan, hub, .. } = &self.options;
-        let outline = Outline::fetch(&Recipe::plain(source, *dtype, self.machine.is_cuda()), hub)?;
+        let outline = PipelineConfig::fetch(
+            &PipelineSpec::plain(source, *dtype, self.machine.is_cuda()),
+            hub,
+        )?;
         let habits = outline.habits();
-        let painter = Painter::open(&outline, habits.size, &self.machine, plan, hub)?;
+        let painter = ImageModel::open(&outline, habits.size, &self.machine, plan, hub)?;
         painter.prompter().map_err(|error| anyhow!(error.detail))?;
         self.board.name_model(&painter.model, name);
         self.board.offer_images(name);
-        Ok(Studio { name: name.into(), painter, habits })
+        Ok(ServedPipeline { name: name.into(), painter, habits })
     }
 }
 
@@ -111,10 +114,10 @@ impl Offer {
         }
     }
 
-    pub fn seating(&self) -> &Arc<Seating> {
+    pub fn planned(&self) -> &Arc<PlannedModel> {
         match self {
-            Self::Text(served) => served.llm.model.seating(),
-            Self::Images(studio) => studio.painter.model.seating(),
+            Self::Text(served) => served.llm.model.planned(),
+            Self::Images(studio) => studio.painter.model.planned(),
         }
     }
 

@@ -1,6 +1,6 @@
 //! Pixels go only to the ranks that have a vision tower.
 
-use crynux_protocol::images::{Images, Picture};
+use crynux_protocol::images::{Picture, VisionInput};
 use crynux_protocol::job::Job;
 use crynux_protocol::message::Command;
 use crynux_protocol::plan::Mode;
@@ -12,7 +12,7 @@ use crate::ranks::supervisor::Action;
 /// The width and the number of bytes of the picture that each rank is sent.
 fn received(mode: Mode) -> Vec<(usize, usize)> {
     let pictures = vec![Picture { height: 1, width: 2, rgb: vec![7; 6] }];
-    let images = Images { pictures, levels: Default::default(), positions: None };
+    let images = VisionInput { pictures, levels: Default::default(), positions: None };
     let job = Job { images: Some(images), ..Job::greedy(vec![0], 1) }.into();
     let mut world = World::serving(mode);
     let actions = world.supervisor.step(Work::Admit { task: 9, job }, world.now);

@@ -3,11 +3,11 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use crynux_protocol::failure::FailureKind;
-use crynux_protocol::measure::{Ceilings, Measurement};
-use crynux_protocol::message::{Activity, Command, Generation, Membership, Report, Runtime};
+use crynux_protocol::measure::{DeviceLimits, Measurement};
+use crynux_protocol::message::{Activity, Command, Generation, JoinRequest, Report, Runtime};
 use crynux_protocol::plan::Mode;
 use crynux_protocol::progress::{Collective, CollectiveKind, Progress};
-use crynux_protocol::step::{Sampled, Work};
+use crynux_protocol::step::{TaskOutput, Work};
 
 /// How many collectives each rank of each generation has entered, and how many it has finished.
 pub type Meetings = BTreeMap<(Generation, usize), (u64, u64)>;
@@ -30,7 +30,7 @@ pub struct Process {
     pub progress: Progress,
     /// Whether it samples, once it has a shard.
     samples: Option<bool>,
-    group: Option<Membership>,
+    group: Option<JoinRequest>,
     /// After a failure in a generation it only waits to leave.
     has_failed: bool,
 }
@@ -64,7 +64,7 @@ impl Process {
             }
             Command::Load(assignment) => {
                 self.samples = Some(assignment.plan.ranks[assignment.rank].samples);
-                Some(Report::Loaded { ticket: assignment.ticket, weight_bytes: 1 })
+                Some(Report::Loaded { load_id: assignment.load_id, weight_bytes: 1 })
             }
             Command::LoadPipeline(_) => unreachable!("these ranks hold decoders"),
             Command::Unload => {
@@ -78,21 +78,21 @@ impl Process {
                 self.meet(meetings, group.mode)?;
                 let mut tasks = step.work.tasks();
                 tasks.retain(|_| samples && !matches!(step.work, Work::Release(_)));
-                let sample = |task| Sampled {
+                let sample = |task| TaskOutput {
                     beams: None,
                     task,
                     tokens: Some(vec![7]),
                     digest: None,
                     logits: Vec::new(),
-                    odds: Vec::new(),
-                    painted: None,
+                    logprobs: Vec::new(),
+                    image: None,
                 };
                 let sampled = tasks.into_iter().map(sample).collect();
                 Some(Report::Stepped { generation, number: step.number, sampled })
             }
             Command::Measure(_) => {
-                let ceilings = Ceilings { memory_bytes_per_s: 1.0, flops_per_s: 1.0 };
-                Some(Report::Measured(Measurement::Ceilings(ceilings)))
+                let ceilings = DeviceLimits { memory_bytes_per_s: 1.0, flops_per_s: 1.0 };
+                Some(Report::Measured(Measurement::DeviceLimits(ceilings)))
             }
         };
         self.inbox.pop_front();
@@ -101,7 +101,7 @@ impl Process {
 
     /// Enters a collective, and finishes it if the peers that it needs are far enough.
     fn meet(&mut self, meetings: &mut Meetings, mode: Mode) -> Option<()> {
-        let Membership { generation, rank, world_size, .. } = *self.group.as_ref()?;
+        let JoinRequest { generation, rank, world_size, .. } = *self.group.as_ref()?;
         let number = self.progress.finished + 1;
         if !self.progress.is_in_collective() {
             let kind = match mode {
@@ -127,14 +127,14 @@ impl Process {
     pub fn fail(&mut self, kind: FailureKind) -> Option<Report> {
         let during = match *self.inbox.front()? {
             Command::Open(_) => Activity::Opening,
-            Command::MakeId { generation, .. } | Command::Join(Membership { generation, .. }) => {
+            Command::MakeId { generation, .. } | Command::Join(JoinRequest { generation, .. }) => {
                 Activity::Joining { generation }
             }
             Command::Leave { .. } | Command::Unload => Activity::Leaving,
             Command::LoadPipeline(ref assignment) => {
-                Activity::Loading { ticket: assignment.ticket }
+                Activity::Loading { load_id: assignment.load_id }
             }
-            Command::Load(ref assignment) => Activity::Loading { ticket: assignment.ticket },
+            Command::Load(ref assignment) => Activity::Loading { load_id: assignment.load_id },
             Command::Step { generation, ref step } => {
                 Activity::Step { generation, number: step.number }
             }

@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use crynux_protocol::failure::FailureKind;
-use crynux_protocol::measure::Question;
+use crynux_protocol::measure::MeasureRequest;
 use crynux_protocol::plan::Mode;
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -89,7 +89,7 @@ fn play(world: &mut World, story: &[(usize, Happening)]) {
             Deliver => world.deliver(slot),
             Step(prompt_tokens) => drop(world.step(prompt_tokens)),
             Measure if world.supervisor.phase() == Phase::Serving => {
-                world.call(|supervisor, now| supervisor.measure(Question::Ceilings, now));
+                world.call(|supervisor, now| supervisor.measure(MeasureRequest::DeviceLimits, now));
             }
             Deploy(mode, ranks) => {
                 world.mode = mode;

@@ -1,6 +1,6 @@
 //! Which deaths count against the budget and the card.
 
-use crynux_protocol::images::Images;
+use crynux_protocol::images::VisionInput;
 use crynux_protocol::job::Job;
 use crynux_protocol::plan::Mode::TensorParallel;
 use crynux_protocol::step::{TaskId, Work};
@@ -54,7 +54,7 @@ fn pixels_on_their_way_are_suspected_beside_the_running_step() {
     let mut world = World::serving(TensorParallel);
     let running = world.step(0).unwrap();
     world.step(5);
-    let images = Images { pictures: Vec::new(), levels: Default::default(), positions: None };
+    let images = VisionInput { pictures: Vec::new(), levels: Default::default(), positions: None };
     let job = Job { images: Some(images), ..Job::greedy(vec![0], 1) }.into();
     world.call(|supervisor, now| supervisor.step(Work::Admit { task: 99, job }, now));
     world.end(1, libc::SIGABRT);

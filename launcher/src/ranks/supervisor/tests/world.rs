@@ -10,7 +10,7 @@ use crynux_protocol::failure::FailureKind;
 use crynux_protocol::job::Job;
 use crynux_protocol::message::{Command, Device, Report};
 use crynux_protocol::plan::{Mode, Numerics, Plan, RankPlan};
-use crynux_protocol::step::{Feed, TaskId, Work};
+use crynux_protocol::step::{DecodeInput, TaskId, Work};
 use crynux_protocol::weights::Weights;
 
 use super::process::{Condition, Meetings, Process};
@@ -126,7 +126,7 @@ impl World {
             fingerprint: String::new(),
         };
         let deployment = Arc::new(Deployment {
-            blueprint: crate::ranks::supervisor::Blueprint::Decoder(description.into()),
+            kind: crate::ranks::supervisor::ModelKind::Decoder(description.into()),
             weights: Weights::Random,
             plan,
         });
@@ -194,7 +194,7 @@ impl World {
         self.next_task += 1;
         self.outstanding.push_back(task);
         let work = match prompt_tokens {
-            0 => Work::Decode(vec![Feed { task, tokens: None, parents: None }]),
+            0 => Work::Decode(vec![DecodeInput { task, tokens: None, parents: None }]),
             _ => Work::Admit { task, job: Job::greedy(vec![0; prompt_tokens], 1).into() },
         };
         self.call(|supervisor, now| supervisor.step(work, now));

@@ -1,6 +1,6 @@
 //! Qwen2.5-VL, Qwen3-VL and Qwen3.5: an image keeps its shape, as a grid with a token in each cell.
 
-use crynux_protocol::images::Placement;
+use crynux_protocol::images::MropePositions;
 use crynux_protocol::job::Token;
 
 use crate::text::vision_input::{ImageError, Size};
@@ -46,7 +46,7 @@ impl Grid {
 
 /// Text counts up on all axes. An image has one time, and takes as many positions as its longer
 /// side has cells. `None` unless each image is one run of tokens, with text after it.
-pub fn place(prompt: &[Token], image_token: Token, grids: &[Size]) -> Option<Placement> {
+pub fn place(prompt: &[Token], image_token: Token, grids: &[Size]) -> Option<MropePositions> {
     let (mut positions, mut next, mut grids) = (Vec::with_capacity(prompt.len()), 0, grids.iter());
     for run in prompt.chunk_by(|&left, &right| left == image_token && right == image_token) {
         if run[0] != image_token {
@@ -60,5 +60,5 @@ pub fn place(prompt: &[Token], image_token: Token, grids: &[Size]) -> Option<Pla
             .extend((0..rows * columns).map(|at| [next, next + at / columns, next + at % columns]));
         next += rows.max(columns);
     }
-    (prompt.last() != Some(&image_token)).then_some(Placement { prompt: positions, next })
+    (prompt.last() != Some(&image_token)).then_some(MropePositions { prompt: positions, next })
 }

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use crynux_protocol::description::Vision;
-use crynux_protocol::images::{Images, Picture};
+use crynux_protocol::images::{Picture, VisionInput};
 use crynux_protocol::job::Token;
 
 use super::settings::{Layout, Settings};
@@ -57,7 +57,7 @@ pub struct Processor {
 }
 
 /// The tokens, and any pictures' sizes with the files that they come from.
-type Prompt = (Vec<Token>, Option<(Images, PendingImages)>);
+type Prompt = (Vec<Token>, Option<(VisionInput, PendingImages)>);
 
 /// What an image becomes, as far as its size alone tells.
 struct Share {
@@ -131,7 +131,7 @@ impl Processor {
             }
         };
         let pictures = shares.iter().flat_map(|share| self.pictures(share)).collect();
-        let images = Images { pictures, levels: self.settings.levels.clone(), positions };
+        let images = VisionInput { pictures, levels: self.settings.levels.clone(), positions };
         let resized_pixels = shares.iter().map(|share| share.pixels).sum();
         let pending = PendingImages { files, settings: self.settings.clone(), resized_pixels };
         Ok((prompt, Some((images, pending))))

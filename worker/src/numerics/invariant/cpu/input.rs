@@ -47,7 +47,7 @@ impl Input<'_> {
         for Span { positions, job, .. } in self.spans {
             for place in positions.clone().map(|position| job.positions_at(position)) {
                 for wave in [f64::cos, f64::sin] {
-                    let pairs = table[usize::from(job.is_long)].iter().zip(table[2]);
+                    let pairs = table[usize::from(job.uses_long_rope)].iter().zip(table[2]);
                     let angles =
                         pairs.map(|(inverse, &axis)| place[axis as usize] as f32 * inverse);
                     turns.extend(

@@ -57,7 +57,7 @@ impl Sampler {
                 }
             },
         )?;
-        self.has_ended = job.end_tokens.contains(&self.last);
+        self.has_ended = job.eos_tokens.contains(&self.last);
         if job.sampling.repetition_penalty.is_some()
             && let Err(place) = self.seen.binary_search(&self.last)
         {

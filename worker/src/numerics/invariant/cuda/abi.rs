@@ -27,7 +27,7 @@ pub struct Sequence {
     pub memory: Address,
     pub placement: Address,
     pub step_place: i32,
-    pub is_long: i32,
+    pub uses_long_rope: i32,
 }
 
 #[derive(Clone, Copy)]

@@ -33,7 +33,7 @@ impl State {
         let placement =
             placement.map(|all| device.upload(all.prompt.as_flattened().iter().copied()));
         Ok(Self {
-            words: device.upload([0, 0].iter().chain(end_tokens(job)).copied())?,
+            words: device.upload([0, 0].iter().chain(eos_tokens(job)).copied())?,
             seen: seen.transpose()?,
             page_table: Tensor::f_empty([pages], (Kind::Int64, device.torch()))?,
             listed_pages: 0,
@@ -44,8 +44,8 @@ impl State {
 }
 
 /// A single row's end is its task's, so it is never padded.
-fn end_tokens(job: &Job) -> &[u32] {
-    if job.rows > 1 { &job.end_tokens } else { &[] }
+fn eos_tokens(job: &Job) -> &[u32] {
+    if job.rows > 1 { &job.eos_tokens } else { &[] }
 }
 
 pub struct Table {
@@ -97,7 +97,7 @@ impl Table {
             index: row.index as i32,
             fed: row.fed.map_or(-1, |token| token as i32),
             pad_token: job.pad_token as i32,
-            end_count: end_tokens(job).len() as i32,
+            end_count: eos_tokens(job).len() as i32,
             forced_count: forced.len() as i32,
             banned_count: banned.len() as i32,
             draws: job.sampling.draw.is_some().into(),
@@ -110,7 +110,7 @@ impl Table {
             memory: Address::or_null(&row.memory),
             placement: Address::or_null(&state.placement),
             step_place: job.positions_at(row.position)[0] as i32,
-            is_long: job.is_long.into(),
+            uses_long_rope: job.uses_long_rope.into(),
         })
     }
 }

@@ -170,7 +170,7 @@ fn bans_apply_after_forced_tokens() {
 
 #[test]
 fn a_row_that_has_ended_gives_the_pad_token() {
-    let job = Job { end_tokens: vec![2], pad_token: 7, ..job(None) };
+    let job = Job { eos_tokens: vec![2], pad_token: 7, ..job(None) };
     let mut sampler = Sampler::new(&job, 3);
     let steps = [[0.0, 1.0, 0.0], [0.0, 0.0, 1.0], [1.0, 0.0, 0.0], [1.0, 0.0, 0.0]];
     let tokens = steps.map(|logits| sampler.choose(Portable, &turn(&job, &logits)));

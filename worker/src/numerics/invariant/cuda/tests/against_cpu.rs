@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use crynux_protocol::description::*;
-use crynux_protocol::images::{Images, Placement};
+use crynux_protocol::images::{MropePositions, VisionInput};
 use crynux_protocol::job::Job;
 use crynux_protocol::plan::RankPlan;
 use crynux_protocol::step::PAGE_TOKENS;
@@ -151,11 +151,12 @@ fn row<State>(
 ) -> Row<State> {
     let length = PROMPTS[index] as u32;
     let mut job = Job::greedy((0..length).map(|place| place % 7).collect(), 1 + STEPS.len());
-    job.is_long = index.is_multiple_of(2);
+    job.uses_long_rope = index.is_multiple_of(2);
     if index.is_multiple_of(3) && !stage.model.rope().unwrap().axes.is_empty() {
         let prompt = (0..length).map(|place| [place / 9, place / 3, place % 3]).collect();
-        let positions = Some(Placement { prompt, next: length / 3 + 3 });
-        job.images = Some(Images { pictures: Vec::new(), levels: Default::default(), positions });
+        let positions = Some(MropePositions { prompt, next: length / 3 + 3 });
+        job.images =
+            Some(VisionInput { pictures: Vec::new(), levels: Default::default(), positions });
     }
     let pages =
         (0..job.cached_positions().div_ceil(PAGE_TOKENS)).map(|_| pool.take(stage).unwrap());

@@ -7,15 +7,15 @@ use crynux_protocol::plan::{Mode, Plan};
 
 use crate::devices::Machine;
 use crate::planner::{self, ModeChoice, PlanError, PlanOptions};
-use crate::ranks::supervisor::{Blueprint, Deployment};
+use crate::ranks::supervisor::{Deployment, ModelKind};
 
 #[derive(Debug)]
-pub struct Seating {
+pub struct PlannedModel {
     pub deployment: Arc<Deployment>,
     pub(super) options: PlanOptions,
 }
 
-impl Seating {
+impl PlannedModel {
     /// Those of a group's slots that the plan uses. It counts them from the group's first.
     pub(super) fn slots(&self, group: &Range<usize>) -> impl Iterator<Item = usize> {
         self.deployment.plan.ranks.iter().map(|rank| group.start + rank.slot)
@@ -57,7 +57,7 @@ impl Seating {
     }
 
     fn plan_again(&self, machine: &Machine) -> Result<Plan, PlanError> {
-        let Deployment { blueprint, plan: first, .. } = &*self.deployment;
+        let Deployment { kind, plan: first, .. } = &*self.deployment;
         let mut options = self.options.clone();
         // Fewer cards may suddenly divide the heads, and tensor parallel would move the bits.
         if first.mode == Mode::DeviceMap {
@@ -65,12 +65,12 @@ impl Seating {
         } else if first.numerics.is_split_invariant() {
             options.mode = ModeChoice::Auto;
         }
-        match blueprint {
-            Blueprint::Decoder(model) => planner::plan(model, first.dtype, machine, &options),
-            Blueprint::Pipeline(pipeline) => {
+        match kind {
+            ModelKind::Decoder(model) => planner::plan(model, first.dtype, machine, &options),
+            ModelKind::Pipeline(pipeline) => {
                 planner::plan_pipeline(pipeline, first.dtype, first.context, machine, &options)
             }
-            Blueprint::Nothing => Ok(planner::plan_links(machine, first.numerics)),
+            ModelKind::Nothing => Ok(planner::plan_links(machine, first.numerics)),
         }
     }
 }

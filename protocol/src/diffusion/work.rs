@@ -8,14 +8,14 @@ use serde::{Deserialize, Serialize};
 use super::ImageJob;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Stroke {
+pub enum ImageWork {
     /// Takes the task in, and encodes its prompts.
     Begin(Box<ImageJob>),
     /// Takes one stride. Stride 0 starts a round, whichever came before it.
     Denoise {
         first: usize,
-        stride: usize,
-        /// What the stride before gave as [`Painted::Latents`], if it gave any.
+        step: usize,
+        /// What the stride before gave as [`ImageOutput::Latents`], if it gave any.
         latents: Option<Vec<u8>>,
     },
     /// Decodes the round's images.
@@ -24,7 +24,7 @@ pub enum Stroke {
 
 /// What a rank has to show for a stroke.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Painted {
+pub enum ImageOutput {
     /// From the last of the ranks that the UNet is split over, for the first of them.
     Latents(Vec<u8>),
     Image(Image),

@@ -2,7 +2,7 @@
 //! reproducible as the logits.
 
 use crynux_protocol::job::Token;
-use crynux_protocol::step::Odds;
+use crynux_protocol::step::Logprobs;
 
 #[derive(Clone)]
 pub struct Distribution {
@@ -15,7 +15,7 @@ impl Distribution {
         Self { logits, alternatives }
     }
 
-    pub fn odds(&self, chosen: Token) -> Odds {
+    pub fn logprobs(&self, chosen: Token) -> Logprobs {
         let largest = self.logits.iter().copied().fold(f32::MIN, f32::max);
         let total: f64 = self.logits.iter().map(|logit| f64::from((logit - largest).exp())).sum();
         // JSON has no infinity, and ranks compare their answers for equality.
@@ -32,7 +32,7 @@ impl Distribution {
         }
         likeliest.iter_mut().for_each(|(_, logit)| *logit = logprob(*logit));
         let chosen = self.logits.get(chosen as usize).map_or(f32::MIN, |&logit| logprob(logit));
-        Odds { chosen, likeliest }
+        Logprobs { chosen, top: likeliest }
     }
 }
 
@@ -43,7 +43,7 @@ mod tests {
     #[test]
     fn ties_go_to_the_lower_token_and_nothing_is_infinite() {
         let logits = vec![3.0, f32::NEG_INFINITY, 3.0 + 2_f32.ln(), 3.0];
-        let Odds { chosen, likeliest } = Distribution::new(logits, 2).odds(1);
+        let Logprobs { chosen, top: likeliest } = Distribution::new(logits, 2).logprobs(1);
         assert_eq!(chosen, f32::MIN);
         let [(2, half), (0, quarter)] = likeliest[..] else { panic!("{likeliest:?}") };
         assert!((half.exp() - 0.5).abs() < 1e-6 && (quarter.exp() - 0.25).abs() < 1e-6);
