@@ -9,7 +9,7 @@ use serde_json::{Map, Value};
 use super::checkpoint::{self, CheckpointError, FileProblem, Survey};
 use super::families::{Family, Quirks};
 use super::fields::{Fields, Unsupported};
-use super::quantisation;
+use super::quantization;
 
 pub(super) const CONFIG_LIMIT: u64 = 16 << 20;
 const CODE_CLASSES: [&str; 2] = ["AutoModelForCausalLM", "AutoModelForImageTextToText"];
@@ -101,14 +101,14 @@ impl ModelConfig {
     fn refuse_quantised(&self, folder: &Path, json: Fields) -> Result<(), ConfigError> {
         let survey = self.survey(folder);
         let Some(matrix) = survey.as_ref().and_then(Survey::typical_matrix) else {
-            return quantisation::refuse_declared(folder, json);
+            return quantization::refuse_declared(folder, json);
         };
         if matrix.supported_dtype().is_some() {
             return Ok(());
         }
-        quantisation::refuse_declared(folder, json)?;
+        quantization::refuse_declared(folder, json)?;
         let what = format!("a checkpoint with {} matrices", matrix.dtype);
-        let cause = Unsupported::new(what, quantisation::ADVICE);
+        let cause = Unsupported::new(what, quantization::ADVICE);
         Err(ConfigError::Unsupported { path: folder.into(), cause })
     }
 
@@ -158,7 +158,7 @@ impl ModelConfig {
 
 /// Settings with which transformers computes something else, whatever the family.
 fn refuse_other_arithmetic(config: Fields) -> Result<(), Unsupported> {
-    config.forbid(&["quantization_config"], quantisation::ADVICE)?;
+    config.forbid(&["quantization_config"], quantization::ADVICE)?;
     config.forbid(&["per_layer_config"], "all layers must have one shape")?;
     if config.get("add_cross_attention") == Some(&Value::Bool(true)) {
         return Err(config.refuse("add_cross_attention", "the decoder has no cross attention"));

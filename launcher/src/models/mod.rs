@@ -7,7 +7,7 @@ mod families;
 mod fields;
 mod file_set;
 pub mod hub;
-mod quantisation;
+mod quantization;
 mod rope;
 mod vision;
 
@@ -16,4 +16,4 @@ pub use config::{AbsentTower, ConfigError, ModelConfig};
 pub use families::Quirks;
 pub use fields::{MAX_POSITIONS, Unsupported};
 pub use file_set::FileSet;
-pub use quantisation::QUANTISATION_FILES;
+pub use quantization::QUANTISATION_FILES;

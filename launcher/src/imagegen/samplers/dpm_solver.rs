@@ -2,7 +2,7 @@
 
 use crynux_protocol::diffusion::{DenoiseStep, Noise};
 
-use super::levels::{self, Prediction, Spacing};
+use super::noise_schedule::{self, Prediction, Spacing};
 use super::{Schedule, ScheduleError, Settings};
 
 /// The power that Karras et al. space their sigmas by.
@@ -67,7 +67,7 @@ pub fn schedule(settings: &Settings, steps: usize) -> Result<Schedule, ScheduleE
         return Err(ScheduleError::Unsupported(what));
     }
 
-    let trained = levels::sigmas(settings)?;
+    let trained = noise_schedule::sigmas(settings)?;
     let (timesteps, mut sigmas): (Vec<f64>, Vec<f64>) =
         stops(settings, &trained, steps)?.into_iter().unzip();
     sigmas.push(if ends_clean { 0.0 } else { trained[0] });
@@ -110,22 +110,22 @@ fn stops(
     steps: usize,
 ) -> Result<Vec<(f64, f64)>, ScheduleError> {
     let spacing = Spacing::of(settings)?;
-    let logs: Vec<f64> = trained.iter().map(|sigma| levels::narrow(sigma.ln())).collect();
+    let logs: Vec<f64> = trained.iter().map(|sigma| noise_schedule::narrow(sigma.ln())).collect();
     let last = trained.len() - 1;
     let least = settings.positive("sigma_min", trained[0])?;
     let most = settings.positive("sigma_max", trained[last])?;
     let sigmas: Vec<f64> = if settings.flag("use_karras_sigmas", false)? {
-        let roots = levels::ramp(most.powf(1.0 / RHO), least.powf(1.0 / RHO), steps);
+        let roots = noise_schedule::ramp(most.powf(1.0 / RHO), least.powf(1.0 / RHO), steps);
         roots.map(|root| root.powf(RHO)).collect()
     } else if settings.flag("use_lu_lambdas", false)? {
-        levels::ramp(logs[last], logs[0], steps).map(f64::exp).collect()
+        noise_schedule::ramp(logs[last], logs[0], steps).map(f64::exp).collect()
     } else if settings.flag("use_exponential_sigmas", false)? {
         return Err(ScheduleError::Unsupported("use_exponential_sigmas"));
     } else {
         let least_lambda = settings.number("lambda_min_clipped", f64::NEG_INFINITY)?;
         let top = trained.len() - logs.iter().filter(|&&log| -log < least_lambda).count();
         let timesteps = spaced(spacing, top, trained.len(), steps).into_iter();
-        return Ok(timesteps.map(|at| (at, levels::sigma_at(trained, at))).collect());
+        return Ok(timesteps.map(|at| (at, noise_schedule::sigma_at(trained, at))).collect());
     };
 
     // diffusers cuts these timesteps' fractions off, so that a logarithm's last bit decides them.
@@ -139,7 +139,7 @@ fn stops(
         let low = logs.iter().rposition(|&other| other <= log).unwrap_or(0).min(last - 1);
         let timestep =
             low as f64 + ((log - logs[low]) / (logs[low + 1] - logs[low])).clamp(0.0, 1.0);
-        (timestep.round_ties_even(), levels::narrow(sigma))
+        (timestep.round_ties_even(), noise_schedule::narrow(sigma))
     };
     Ok(sigmas.into_iter().map(stop).collect())
 }
@@ -148,14 +148,14 @@ fn stops(
 fn spaced(spacing: Spacing, top: usize, count: usize, steps: usize) -> Vec<f64> {
     match spacing {
         Spacing::Even => {
-            let downwards = levels::ramp(0.0, top as f64 - 1.0, steps + 1).rev();
+            let downwards = noise_schedule::ramp(0.0, top as f64 - 1.0, steps + 1).rev();
             downwards.take(steps).map(f64::round_ties_even).collect()
         }
         Spacing::Leading(offset) => {
             let stride = top / (steps + 1);
             (1..=steps).rev().map(|index| (index * stride) as f64 + offset as f64).collect()
         }
-        Spacing::Trailing => levels::trailing(top, count as f64 / steps as f64),
+        Spacing::Trailing => noise_schedule::trailing(top, count as f64 / steps as f64),
     }
 }
 

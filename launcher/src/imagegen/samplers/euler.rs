@@ -2,24 +2,25 @@
 
 use crynux_protocol::diffusion::{DenoiseStep, Noise};
 
-use super::levels::{self, Prediction, Spacing};
+use super::noise_schedule::{self, Prediction, Spacing};
 use super::{Schedule, ScheduleError, Settings};
 
 pub fn schedule(settings: &Settings, steps: usize) -> Result<Schedule, ScheduleError> {
-    let trained = levels::sigmas(settings)?;
+    let trained = noise_schedule::sigmas(settings)?;
     let prediction = Prediction::of(settings)?;
     let spacing = Spacing::of(settings)?;
     let count = trained.len();
     let timesteps: Vec<f64> = match spacing {
-        Spacing::Even => {
-            levels::ramp(0.0, (count - 1) as f64, steps).rev().map(levels::narrow).collect()
-        }
+        Spacing::Even => noise_schedule::ramp(0.0, (count - 1) as f64, steps)
+            .rev()
+            .map(noise_schedule::narrow)
+            .collect(),
         Spacing::Leading(offset) => {
             (0..steps).rev().map(|index| (index * (count / steps)) as f64 + offset as f64).collect()
         }
-        Spacing::Trailing => levels::trailing(count, count as f64 / steps as f64),
+        Spacing::Trailing => noise_schedule::trailing(count, count as f64 / steps as f64),
     };
-    let sigmas = timesteps.iter().map(|&timestep| levels::sigma_at(&trained, timestep));
+    let sigmas = timesteps.iter().map(|&timestep| noise_schedule::sigma_at(&trained, timestep));
     let sigmas: Vec<f64> = sigmas.chain([0.0]).collect();
 
     let stride = |(&timestep, pair): (&f64, &[f64])| {

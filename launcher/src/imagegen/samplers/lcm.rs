@@ -2,14 +2,14 @@
 
 use crynux_protocol::diffusion::{Clamp, DenoiseStep, Noise};
 
-use super::levels::{self, Prediction};
+use super::noise_schedule::{self, Prediction};
 use super::{Schedule, ScheduleError, Settings};
 
 /// The deviation of clean latents that the boundary condition assumes.
 const SIGMA_DATA: f64 = 0.5;
 
 pub fn schedule(settings: &Settings, steps: usize) -> Result<Schedule, ScheduleError> {
-    let signals = levels::signals(settings)?;
+    let signals = noise_schedule::signals(settings)?;
     let prediction = Prediction::of(settings)?;
     let scaling = settings.number("timestep_scaling", 10.0)?;
     let limit = match settings.threshold()? {

@@ -1,10 +1,10 @@
 //! diffusers' schedulers, each step of which is a linear sum that is known before the task starts.
 
+mod config;
 mod dpm_solver;
 mod euler;
 mod lcm;
-mod levels;
-mod settings;
+mod noise_schedule;
 
 use std::path::Path;
 
@@ -12,7 +12,7 @@ use crynux_protocol::diffusion::DenoiseStep;
 use serde_json::{Map, Value};
 
 use super::FileError;
-use settings::Settings;
+use config::Settings;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Method {

@@ -11,7 +11,7 @@ use crynux_protocol::weights::{Checkpoint, Location, StampedFile};
 
 use super::file::{self, FileProblem};
 use super::header::{self, Header};
-use super::listing::Listing;
+use super::weight_files::Listing;
 use crate::models::families::{Names, Naming, Place};
 
 #[derive(Debug, thiserror::Error)]

@@ -2,14 +2,14 @@
 
 mod file;
 pub mod header;
-mod listing;
 mod locate;
-mod survey;
+mod probe;
+mod weight_files;
 
 pub use file::{FileProblem, read_json};
-pub use listing::Listing;
 pub use locate::{CheckpointError, locate, open_weights, stamp_weights};
-pub use survey::Survey;
+pub use probe::Survey;
+pub use weight_files::Listing;
 
 #[cfg(test)]
 mod tests;

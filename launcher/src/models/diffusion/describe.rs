@@ -9,7 +9,7 @@ use super::files::DIFFUSERS_STEM;
 use super::{Sources, networks};
 use crate::models::checkpoint::read_json;
 use crate::models::fields::Fields;
-use crate::models::{ConfigError, FileProblem, Unsupported, quantisation};
+use crate::models::{ConfigError, FileProblem, Unsupported, quantization};
 
 const CONFIG_LIMIT: u64 = 16 << 20;
 
@@ -50,7 +50,7 @@ fn parse<T>(
     let json: Map<String, Value> = read_json(path, CONFIG_LIMIT)
         .map_err(|problem| ConfigError::File { path: path.into(), problem })?;
     let config = Fields(&json);
-    let plain = config.forbid(&["quantization_config"], quantisation::ADVICE);
+    let plain = config.forbid(&["quantization_config"], quantization::ADVICE);
     plain
         .and_then(|()| read(config))
         .map_err(|cause| ConfigError::Unsupported { path: path.into(), cause })

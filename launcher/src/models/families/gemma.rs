@@ -3,10 +3,10 @@
 use crynux_protocol::description::{Description, Norm, NormKind, Rope};
 use serde_json::{Map, Value, json};
 
-use super::family::{
+use super::registry::{
     Family, Quirks, activation, attention_scale, layer_types, nested, require_whole_heads,
 };
-use super::{names, rotary};
+use super::{llama_like, tensor_names};
 use crate::models::fields::{Fields, MAX_LAYERS, MAX_POSITIONS, Unsupported};
 use crate::models::rope;
 
@@ -14,7 +14,7 @@ pub const GEMMA3_TEXT: Family = Family {
     model_type: "gemma3_text",
     architectures: ["Gemma3ForCausalLM", "Gemma3TextModel"],
     describe,
-    names: names::LLAMA,
+    names: tensor_names::LLAMA,
     quirks: Quirks::NONE,
 };
 
@@ -22,7 +22,7 @@ pub const GEMMA3: Family = Family {
     model_type: "gemma3",
     architectures: ["Gemma3ForConditionalGeneration", "Gemma3Model"],
     describe: |config| nested(config, true, describe),
-    names: names::NESTED,
+    names: tensor_names::NESTED,
     quirks: Quirks {
         differs_on_device_map: Some(
             "on a device map the stock worker masks Gemma 3's attention as for images",
@@ -45,7 +45,7 @@ fn describe(config: Fields) -> Result<Description, Unsupported> {
     let mut global = filled.clone();
     global.extend(rotation(Fields(&filled), "full_attention", "rope_theta", "rope_scaling")?);
     let config = Fields(&global);
-    let mut model = rotary::describe(config)?;
+    let mut model = llama_like::describe(config)?;
     require_whole_heads(model.hidden, model.heads)?;
 
     let window = config.size("sliding_window", 4096, MAX_POSITIONS)?;
@@ -62,7 +62,7 @@ fn describe(config: Fields) -> Result<Description, Unsupported> {
         window_rope: Some(local_rope(Fields(&filled), &model)?),
         activation: activation(config, "hidden_activation", "gelu_pytorch_tanh")?,
         qk_norm: true,
-        biases: rotary::attention_biases(config)?,
+        biases: llama_like::attention_biases(config)?,
         ..model
     })
 }

@@ -1,9 +1,9 @@
 use crynux_protocol::description::{Biases, Description, Layer, Layout, Norm, NormKind, Positions};
 
-use super::family::{
+use super::registry::{
     Family, Quirks, activation, attention_scale, forbid_windows, require_whole_heads,
 };
-use super::names;
+use super::tensor_names;
 use crate::models::fields::{
     Fields, MAX_HEADS, MAX_HIDDEN, MAX_INTERMEDIATE, MAX_LAYERS, MAX_POSITIONS, MAX_VOCAB,
     Unsupported,
@@ -13,7 +13,7 @@ pub const GPT2: Family = Family {
     model_type: "gpt2",
     architectures: ["GPT2LMHeadModel", "GPT2Model"],
     describe,
-    names: names::GPT2,
+    names: tensor_names::GPT2,
     quirks: Quirks::NONE,
 };
 

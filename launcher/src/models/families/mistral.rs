@@ -1,15 +1,15 @@
 use crynux_protocol::description::Description;
 use serde_json::json;
 
-use super::family::{Family, Quirks};
-use super::{names, rotary};
+use super::registry::{Family, Quirks};
+use super::{llama_like, tensor_names};
 use crate::models::fields::{Fields, Unsupported};
 
 pub const MISTRAL: Family = Family {
     model_type: "mistral",
     architectures: ["MistralForCausalLM", "MistralModel"],
     describe,
-    names: names::LLAMA,
+    names: tensor_names::LLAMA,
     quirks: Quirks::NONE,
 };
 
@@ -21,5 +21,5 @@ fn describe(config: Fields) -> Result<Description, Unsupported> {
         "intermediate_size": 14_336, "num_key_value_heads": 8,
         "max_position_embeddings": 131_072, "sliding_window": 4096,
     }));
-    rotary::with_one_window(Fields(&filled), rotary::describe(Fields(&filled))?)
+    llama_like::with_one_window(Fields(&filled), llama_like::describe(Fields(&filled))?)
 }

@@ -1,15 +1,15 @@
 use crynux_protocol::description::{Description, Layout, RopeScaling};
 use serde_json::json;
 
-use super::family::{Family, Quirks};
-use super::{names, rotary};
+use super::registry::{Family, Quirks};
+use super::{llama_like, tensor_names};
 use crate::models::fields::{Fields, MAX_POSITIONS, Unsupported};
 
 pub const PHI3: Family = Family {
     model_type: "phi3",
     architectures: ["Phi3ForCausalLM", "Phi3Model"],
     describe,
-    names: names::LLAMA,
+    names: tensor_names::LLAMA,
     quirks: Quirks { names_adopted_code: true, ..Quirks::NONE },
 };
 
@@ -29,7 +29,7 @@ fn describe(config: Fields) -> Result<Description, Unsupported> {
         }
     }
     let config = Fields(&filled);
-    let model = rotary::with_one_window(config, rotary::describe_partly_rotated(config)?)?;
+    let model = llama_like::with_one_window(config, llama_like::describe_partly_rotated(config)?)?;
     // Whatever the rotation, transformers drops its cache when an answer passes this length.
     let original = config.size("original_max_position_embeddings", 0, MAX_POSITIONS)?;
     let max_positions = match model.rope().map(|rope| &rope.scaling) {

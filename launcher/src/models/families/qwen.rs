@@ -1,15 +1,15 @@
 use crynux_protocol::description::{Biases, Description};
 use serde_json::json;
 
-use super::family::{Family, Quirks, layer_types};
-use super::{names, rotary};
+use super::registry::{Family, Quirks, layer_types};
+use super::{llama_like, tensor_names};
 use crate::models::fields::{Fields, MAX_POSITIONS, Unsupported};
 
 pub const QWEN2: Family = Family {
     model_type: "qwen2",
     architectures: ["Qwen2ForCausalLM", "Qwen2Model"],
     describe: describe_qwen2,
-    names: names::LLAMA,
+    names: tensor_names::LLAMA,
     quirks: Quirks::NONE,
 };
 
@@ -17,12 +17,12 @@ pub const QWEN3: Family = Family {
     model_type: "qwen3",
     architectures: ["Qwen3ForCausalLM", "Qwen3Model"],
     describe: describe_qwen3,
-    names: names::LLAMA,
+    names: tensor_names::LLAMA,
     quirks: Quirks::NONE,
 };
 
 fn describe_plain(config: Fields) -> Result<Description, Unsupported> {
-    rotary::describe(Fields(&config.with_defaults(json!({
+    llama_like::describe(Fields(&config.with_defaults(json!({
         "vocab_size": 151_936, "intermediate_size": 22_016, "num_key_value_heads": 32,
         "max_position_embeddings": 32_768,
     }))))
@@ -35,7 +35,7 @@ fn describe_qwen2(config: Fields) -> Result<Description, Unsupported> {
 
 fn describe_qwen3(config: Fields) -> Result<Description, Unsupported> {
     let model = describe_plain(Fields(&config.with_defaults(json!({"head_dim": 128}))))?;
-    let biases = rotary::attention_biases(config)?;
+    let biases = llama_like::attention_biases(config)?;
     with_windows(config, Description { biases, qk_norm: true, ..model })
 }
 

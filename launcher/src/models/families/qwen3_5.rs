@@ -3,8 +3,8 @@
 use crynux_protocol::description::{Description, Experts, LinearAttention, Norm, NormKind};
 use serde_json::json;
 
-use super::family::{Family, Quirks, layer_types, nested};
-use super::{experts, names, rotary};
+use super::registry::{Family, Quirks, layer_types, nested};
+use super::{llama_like, moe, tensor_names};
 use crate::models::fields::{
     Fields, MAX_HEAD_DIM, MAX_HEADS, MAX_INTERMEDIATE, MAX_LAYERS, Unsupported,
 };
@@ -16,7 +16,7 @@ pub const DENSE: Family = Family {
     model_type: "qwen3_5",
     architectures: ["Qwen3_5ForConditionalGeneration", "Qwen3_5Model"],
     describe: |config| with_tower(config, dense),
-    names: names::NESTED,
+    names: tensor_names::NESTED,
     quirks: Quirks::NONE,
 };
 
@@ -24,7 +24,7 @@ pub const SPARSE: Family = Family {
     model_type: "qwen3_5_moe",
     architectures: ["Qwen3_5MoeForConditionalGeneration", "Qwen3_5MoeModel"],
     describe: |config| Ok(Description { head_in_tp_plan: true, ..with_tower(config, sparse)? }),
-    names: names::NESTED,
+    names: tensor_names::NESTED,
     quirks: Quirks::NONE,
 };
 
@@ -32,7 +32,7 @@ pub const DENSE_TEXT: Family = Family {
     model_type: "qwen3_5_text",
     architectures: ["Qwen3_5ForCausalLM", "Qwen3_5TextModel"],
     describe: dense,
-    names: names::NESTED,
+    names: tensor_names::NESTED,
     quirks: Quirks::NONE,
 };
 
@@ -40,7 +40,7 @@ pub const SPARSE_TEXT: Family = Family {
     model_type: "qwen3_5_moe_text",
     architectures: ["Qwen3_5MoeForCausalLM", "Qwen3_5MoeTextModel"],
     describe: sparse,
-    names: names::NESTED,
+    names: tensor_names::NESTED,
     quirks: Quirks::NONE,
 };
 
@@ -65,8 +65,8 @@ fn sparse(config: Fields) -> Result<Description, Unsupported> {
     let shared = config.size("shared_expert_intermediate_size", 512, MAX_INTERMEDIATE)?;
     filled.insert("intermediate_size".into(), shared.into());
     let intermediate = config.size("moe_intermediate_size", 512, MAX_INTERMEDIATE)?;
-    let experts = Experts { has_shared: true, ..experts::read(config, 256, 8, intermediate)? };
-    Ok(experts::with_experts(hybrid(Fields(&filled))?, experts, |_| true))
+    let experts = Experts { has_shared: true, ..moe::read(config, 256, 8, intermediate)? };
+    Ok(moe::with_experts(hybrid(Fields(&filled))?, experts, |_| true))
 }
 
 fn hybrid(config: Fields) -> Result<Description, Unsupported> {
@@ -78,7 +78,7 @@ fn hybrid(config: Fields) -> Result<Description, Unsupported> {
     if config.text("hidden_act", Some("silu"))? != "silu" {
         return Err(config.refuse("hidden_act", "linear attention is activated by silu"));
     }
-    let mut model = rotary::describe_partly_rotated(config)?;
+    let mut model = llama_like::describe_partly_rotated(config)?;
     rope::interleave_axes(config, [11, 11, 10], &mut model)?;
     let period = config.size("full_attention_interval", 4, MAX_LAYERS)?;
     let kinds = layer_types(config, model.layers.len(), "linear_attention", period)?;
@@ -88,7 +88,7 @@ fn hybrid(config: Fields) -> Result<Description, Unsupported> {
         norm: Norm { kind: NormKind::RmsFromOne, ..model.norm },
         qk_norm: true,
         gated_attention: true,
-        biases: rotary::attention_biases(config)?,
+        biases: llama_like::attention_biases(config)?,
         linear_attention: has_linear.then(|| linear_attention(config)).transpose()?,
         ..model
     })

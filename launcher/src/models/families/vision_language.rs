@@ -3,8 +3,8 @@
 use crynux_protocol::description::Description;
 use serde_json::json;
 
-use super::family::{Family, Quirks, nested};
-use super::{llama, names, qwen, rotary};
+use super::registry::{Family, Quirks, nested};
+use super::{llama, llama_like, qwen, tensor_names};
 use crate::models::fields::{Fields, Unsupported};
 use crate::models::{rope, vision};
 
@@ -12,7 +12,7 @@ pub const IDEFICS3: Family = Family {
     model_type: "idefics3",
     architectures: ["Idefics3ForConditionalGeneration", "Idefics3Model"],
     describe: describe_idefics3,
-    names: names::NESTED,
+    names: tensor_names::NESTED,
     quirks: Quirks::NONE,
 };
 
@@ -26,7 +26,7 @@ pub const QWEN2_5_VL: Family = Family {
     model_type: "qwen2_5_vl",
     architectures: ["Qwen2_5_VLForConditionalGeneration", "Qwen2_5_VLModel"],
     describe: describe_qwen2_5_vl,
-    names: names::NESTED,
+    names: tensor_names::NESTED,
     quirks: Quirks::NONE,
 };
 
@@ -34,7 +34,7 @@ pub const QWEN3_VL: Family = Family {
     model_type: "qwen3_vl",
     architectures: ["Qwen3VLForConditionalGeneration", "Qwen3VLModel"],
     describe: describe_qwen3_vl,
-    names: names::NESTED,
+    names: tensor_names::NESTED,
     quirks: Quirks::NONE,
 };
 
@@ -76,9 +76,9 @@ fn describe_qwen3_vl(config: Fields) -> Result<Description, Unsupported> {
             "head_dim": 128, "max_position_embeddings": 128_000, "rope_theta": 5e5,
         }));
         let text = Fields(&filled);
-        let mut model = rotary::describe(text)?;
+        let mut model = llama_like::describe(text)?;
         rope::interleave_axes(text, [24, 20, 20], &mut model)?;
-        let biases = rotary::attention_biases(text)?;
+        let biases = llama_like::attention_biases(text)?;
         Ok(Description { biases, qk_norm: true, has_tp_plan: false, ..model })
     })?;
     Ok(Description { vision: Some(vision::qwen3_vl(config, &model)?), ..model })

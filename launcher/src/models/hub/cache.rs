@@ -11,7 +11,7 @@ use serde_json::{Map, Value, json};
 use tempfile::Builder;
 
 use super::client::{Listed, RemoteFile};
-use super::{HubError, names};
+use super::{HubError, validate};
 use crate::util::{python_json, text_file};
 
 const JSON_LIMIT: u64 = 64 << 20;
@@ -38,7 +38,7 @@ impl Repo {
     /// `None` for a folder that is not named as a model's is.
     pub fn at(folder: &Path) -> Option<Repo> {
         let id = folder.file_name()?.to_str()?.strip_prefix("models--")?.replace("--", "/");
-        names::check_repo_id(&id).ok()?;
+        validate::check_repo_id(&id).ok()?;
         Some(Repo::new(folder.parent()?, &id))
     }
 
@@ -54,7 +54,7 @@ impl Repo {
 
     pub fn main(&self) -> Option<Snapshot<'_>> {
         let commit = text_file::read(&self.folder.join("refs/main"), 1024).ok()?;
-        names::is_hash(commit.trim()).then(|| self.snapshot(commit.trim()))
+        validate::is_hash(commit.trim()).then(|| self.snapshot(commit.trim()))
     }
 
     pub fn snapshot(&self, commit: &str) -> Snapshot<'_> {

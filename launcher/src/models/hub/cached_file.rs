@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 
 use super::blob::Blob;
 use super::cache::{Repo, Snapshot};
-use super::names;
 use super::settings::Settings;
+use super::validate;
 
 const MAX_LINKS: usize = 8;
 
@@ -35,10 +35,10 @@ impl CachedFile {
 
     fn named(path: &Path) -> Option<Self> {
         path.ancestors().skip(1).find_map(|snapshot| {
-            let commit = snapshot.file_name()?.to_str().filter(|it| names::is_hash(it))?;
+            let commit = snapshot.file_name()?.to_str().filter(|it| validate::is_hash(it))?;
             let folder = snapshot.parent().filter(|it| it.ends_with("snapshots"))?.parent()?;
             let name = path.strip_prefix(snapshot).ok()?.to_str()?;
-            let repo = Repo::at(folder).filter(|_| names::is_file_name(name))?;
+            let repo = Repo::at(folder).filter(|_| validate::is_file_name(name))?;
             Some(Self { repo, commit: commit.into(), name: name.into() })
         })
     }
@@ -63,6 +63,6 @@ impl CachedFile {
             Err(_) if !self.snapshot().uses_links() => self.snapshot().listed_hash(&self.name)?,
             _ => return None,
         };
-        Some(hash).filter(|hash: &String| names::is_hash(hash))
+        Some(hash).filter(|hash: &String| validate::is_hash(hash))
     }
 }

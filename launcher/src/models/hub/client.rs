@@ -13,7 +13,7 @@ use ureq::{Agent, Body, Proxy, ProxyProtocol};
 use super::cache::Names;
 use super::retry::{Failure, Retries, passing};
 use super::settings::Settings;
-use super::{HubError, names};
+use super::{HubError, validate};
 
 const MAX_REDIRECTS: usize = 10;
 const LISTING_LIMIT: u64 = 64 << 20;
@@ -97,7 +97,7 @@ impl<'a> Client<'a> {
             body.into_with_config().limit(LISTING_LIMIT).read_to_vec().map_err(passing)
         })?;
         match serde_json::from_slice::<Info>(&json) {
-            Ok(Info { sha, siblings }) if names::is_hash(&sha) => Ok(Listing {
+            Ok(Info { sha, siblings }) if validate::is_hash(&sha) => Ok(Listing {
                 commit: sha,
                 names: siblings.iter().map(|file| file.name.clone()).collect(),
                 files: siblings,
@@ -109,7 +109,7 @@ impl<'a> Client<'a> {
     }
 
     pub fn describe(&self, commit: &str, name: &str) -> Result<RemoteFile, HubError> {
-        let path = format!("/{}/resolve/{commit}/{}", self.model, names::url_path(name));
+        let path = format!("/{}/resolve/{commit}/{}", self.model, validate::url_path(name));
         let what = self.naming(name);
         let answer =
             self.retries.run(&what, || self.request(Method::HEAD, &path, 0, Some(name)))?;
@@ -117,7 +117,7 @@ impl<'a> Client<'a> {
         let hash = either("x-linked-etag", "etag")
             .map(|tag| tag.trim_start_matches("W/").trim_matches('"'));
         let size = either("x-linked-size", "content-length").and_then(|size| size.parse().ok());
-        match hash.filter(|hash| names::is_hash(hash)).zip(size) {
+        match hash.filter(|hash| validate::is_hash(hash)).zip(size) {
             Some((hash, size)) => {
                 Ok(RemoteFile { name: name.into(), hash: hash.into(), size, path })
             }

@@ -3,10 +3,10 @@ use std::path::{Path, PathBuf};
 
 use super::cache::{self, Names, Repo, Snapshot};
 use super::client::{Client, Listing};
+use super::llm_files::{self, CONFIG, State};
 use super::settings::Settings;
 use super::transfer::bring;
-use super::wanted::{self, CONFIG, State};
-use super::{HubError, HubOptions, integrity, names};
+use super::{HubError, HubOptions, integrity, validate};
 use crate::models::QUANTISATION_FILES;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,14 +36,14 @@ pub(super) fn fetch_repo(
     need: Need,
     settings: &Settings,
 ) -> Result<PathBuf, HubError> {
-    names::check_repo_id(model)?;
+    validate::check_repo_id(model)?;
     let repo = Repo::new(&settings.cache, model);
     let cached = repo.main().filter(|snapshot| snapshot.has(CONFIG));
     cached.iter().try_for_each(|snapshot| check_folder(&snapshot.folder, need, settings))?;
     let state = match &cached {
         None => State::Lacks(CONFIG.into()),
-        Some(snapshot) if need == Need::Config => wanted::state_of_config(snapshot),
-        Some(snapshot) => wanted::state(snapshot)?,
+        Some(snapshot) if need == Need::Config => llm_files::state_of_config(snapshot),
+        Some(snapshot) => llm_files::state(snapshot)?,
     };
     match (state, &cached) {
         (State::Complete, Some(snapshot)) => Ok(snapshot.folder.clone()),
@@ -77,13 +77,13 @@ fn check_folder(folder: &Path, need: Need, settings: &Settings) -> Result<(), Hu
     let check = |names: Names| integrity::check(names.iter().map(|it| folder.join(it)), settings);
     let entries = cache::entries(folder);
     check([CONFIG.into()].into())?;
-    check(wanted::descriptions(folder, &entries))?;
+    check(llm_files::descriptions(folder, &entries))?;
     if need == Need::Config {
         return Ok(());
     }
-    integrity::check(wanted::settings_files(folder), settings)?;
-    let entry = wanted::weights_entry(folder, &entries);
-    check(entry.and_then(|entry| wanted::weight_files(folder, &entry).ok()).unwrap_or_default())
+    integrity::check(llm_files::settings_files(folder), settings)?;
+    let entry = llm_files::weights_entry(folder, &entries);
+    check(entry.and_then(|entry| llm_files::weight_files(folder, &entry).ok()).unwrap_or_default())
 }
 
 /// Downloads what the `pinned` snapshot lacks, or else the head of `main`.
@@ -123,7 +123,7 @@ fn bring_needed(
         // Nothing else would say which checksums the files must have.
         snapshot.save_listing(files)?;
     }
-    bring(client, snapshot, wanted::descriptions(&snapshot.folder, names))?;
+    bring(client, snapshot, llm_files::descriptions(&snapshot.folder, names))?;
     for name in QUANTISATION_FILES.into_iter().filter(|name| !names.contains(*name)) {
         snapshot.mark_absent(name);
     }
@@ -131,16 +131,16 @@ fn bring_needed(
 }
 
 fn bring_model(client: &Client, snapshot: &Snapshot, listing: &Names) -> Result<(), HubError> {
-    let Some(entry) = wanted::weights_entry(&snapshot.folder, listing) else {
+    let Some(entry) = llm_files::weights_entry(&snapshot.folder, listing) else {
         let is_other_format = |name: &&String| name.ends_with(".bin") || name.ends_with(".gguf");
         let found = listing.iter().find(is_other_format).map(|name| format!(", only {name:?}"));
         let found = found.unwrap_or(" under a usual name".into());
         return Err(HubError::NoSafetensors { model: client.model.into(), found });
     };
-    for name in wanted::OPTIONAL.into_iter().filter(|name| !listing.contains(*name)) {
+    for name in llm_files::OPTIONAL.into_iter().filter(|name| !listing.contains(*name)) {
         snapshot.mark_absent(name);
     }
     // The weights come last, so that a snapshot that has them has everything.
-    bring(client, snapshot, wanted::companions(listing))?;
-    bring(client, snapshot, wanted::weight_files(&snapshot.folder, &entry)?)
+    bring(client, snapshot, llm_files::companions(listing))?;
+    bring(client, snapshot, llm_files::weight_files(&snapshot.folder, &entry)?)
 }

@@ -7,15 +7,15 @@ use sha2::{Digest, Sha256};
 
 use super::cache::{Repo, files_in};
 use super::client::Client;
-use super::parts::{MODEL_INDEX, Part, Source};
+use super::llm_files::CONFIG;
+use super::pipeline_files::{MODEL_INDEX, Part, Source};
 use super::settings::Settings;
 use super::transfer::bring;
-use super::wanted::CONFIG;
-use super::{HubError, HubOptions, Need, integrity, names};
+use super::{HubError, HubOptions, Need, integrity, validate};
 
 /// Whether `model` is a diffusers pipeline. The hub is asked only if the cache cannot tell.
 pub fn is_pipeline(model: &str, options: &HubOptions) -> Result<bool, HubError> {
-    if Path::new(model).exists() || names::check_repo_id(model).is_err() {
+    if Path::new(model).exists() || validate::check_repo_id(model).is_err() {
         return Ok(Path::new(model).join(MODEL_INDEX).exists());
     }
     let settings = settings(options)?;
@@ -87,7 +87,7 @@ pub fn download_part(model: &str, part: Part, options: &HubOptions) -> Result<Pa
     if is_address(model) || settings.offline {
         return fetch_part(model, part, Need::Model, options);
     }
-    names::check_repo_id(model)?;
+    validate::check_repo_id(model)?;
     download(model, "main", part, Need::Model, &settings)
 }
 
@@ -101,7 +101,7 @@ pub(super) fn fetch_repo_part(
     need: Need,
     settings: &Settings,
 ) -> Result<PathBuf, HubError> {
-    names::check_repo_id(model)?;
+    validate::check_repo_id(model)?;
     let repo = Repo::new(&settings.cache, model);
     let not_cached = |lack| repo.not_cached(lack);
     let Some(snapshot) = repo.main() else {
@@ -152,7 +152,7 @@ fn download(
 ) -> Result<PathBuf, HubError> {
     let (client, repo) = (Client::new(settings, model)?, Repo::new(&settings.cache, model));
     let mut listing = client.list(revision)?;
-    listing.names.retain(|name| names::is_file_name(name));
+    listing.names.retain(|name| validate::is_file_name(name));
     let snapshot = repo.snapshot(&listing.commit);
     let source = Source { model, listing: &listing.names };
     let path =

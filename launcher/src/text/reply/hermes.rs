@@ -6,8 +6,8 @@ use serde::de::IgnoredAny;
 use serde_json::{Deserializer, Map, Value};
 
 use super::Ending;
-use super::call::{Call, Verdict, offered};
 use super::lexer::{Lexeme, Tag};
+use super::tool_call::{Call, Verdict, offered};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Place {

@@ -4,18 +4,18 @@
 //! `scanner` finds the calls in that. Each reads a character or a whole tag at a time, so it cannot
 //! matter where tokens cut the text.
 
-mod call;
 mod detokenize;
 mod hermes;
 mod lexer;
 mod parser;
+mod reasoning;
 mod scanner;
-mod spacing;
 mod stop_filter;
 mod stop_strings;
 #[cfg(test)]
 mod tests;
-mod thinking;
+mod tool_call;
+mod whitespace;
 mod xml;
 
 pub use detokenize::{TextStream, answer_text};

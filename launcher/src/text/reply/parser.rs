@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::call::Call;
 use super::lexer::{Lexeme, Lexer};
+use super::reasoning::{Split, Thinking};
 use super::scanner::{Scanner, Segment};
-use super::spacing::Spacing;
-use super::thinking::{Split, Thinking};
+use super::tool_call::Call;
+use super::whitespace::Spacing;
 use crate::text::reply::stop_filter::StopFilter;
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use serde_json::Value;
 
 use super::Ending;
-use super::call::{Call, Verdict, offered};
 use super::hermes::HermesReader;
 use super::lexer::{CALL_END, Lexeme, Lexer, Tag, name_in};
+use super::tool_call::{Call, Verdict, offered};
 use super::xml::XmlReader;
 
 pub(super) enum Segment {

@@ -1,10 +1,10 @@
 //! From image files to the pictures and tokens of a job, with transformers' pixels.
 
-mod allowance;
 mod error;
 mod file;
 mod formats;
 mod orientation;
+mod pixel_budget;
 mod processor;
 mod resize;
 

@@ -14,7 +14,7 @@ use tokenizers::{
 };
 
 use super::class::Class;
-use super::settings::Settings;
+use super::config::Settings;
 
 /// How `Qwen2Tokenizer` cuts text into words, whatever the file says.
 const QWEN2_WORDS: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";

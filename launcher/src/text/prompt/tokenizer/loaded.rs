@@ -8,8 +8,8 @@ use serde_json::json;
 use tokenizers::{DecoderWrapper, ModelWrapper};
 
 use super::build::build;
+use super::config::{Settings, processor_template};
 use super::files::{read_text, unreadable};
-use super::settings::{Settings, processor_template};
 use super::{Speller, TokenizerError, Trust};
 use crate::text::prompt::{ChatTemplates, JsonObject};
 

@@ -2,16 +2,16 @@
 
 mod build;
 mod class;
+mod config;
 mod files;
 #[cfg(test)]
 pub(crate) mod fixtures;
 mod loaded;
-mod settings;
-mod speller;
 #[cfg(test)]
 mod tests;
+mod token_bytes;
 
 pub use class::Trust;
 pub use files::{TokenizerError, read_json};
 pub use loaded::{Encoded, Spelling, Tokenizer};
-pub use speller::{Speller, fallback_byte, spelled_byte};
+pub use token_bytes::{Speller, fallback_byte, spelled_byte};

@@ -6,8 +6,8 @@ use serde_json::Value;
 
 use super::parameters::{self, Mark};
 use crate::text::reply::Ending;
-use crate::text::reply::call::{Call, Verdict, offered};
 use crate::text::reply::lexer::{Lexeme, Tag, name_in};
+use crate::text::reply::tool_call::{Call, Verdict, offered};
 
 /// Closing tags in their order, with only whitespace between them.
 #[derive(Clone, Copy, Debug, Default)]

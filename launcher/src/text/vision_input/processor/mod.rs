@@ -1,9 +1,9 @@
 //! transformers' processors: how a model's images are sized, and what they become in its prompt.
 
+mod config;
 mod grid;
 mod pending;
 mod prompt;
-mod settings;
 mod tiles;
 
 pub use pending::PendingImages;

@@ -6,10 +6,10 @@ use std::sync::Arc;
 use crynux_protocol::images::Picture;
 
 use super::PromptError;
-use super::settings::{Layout, Settings};
+use super::config::{Layout, Settings};
 use crate::engine::PictureSource;
 use crate::text::vision_input::ImageFile;
-use crate::text::vision_input::allowance::Allowance;
+use crate::text::vision_input::pixel_budget::Allowance;
 use crate::text::vision_input::resize::resize;
 
 /// Files whose sizes are within the limits. They take no more memory than they came with.

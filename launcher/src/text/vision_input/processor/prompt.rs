@@ -7,7 +7,7 @@ use crynux_protocol::description::Vision;
 use crynux_protocol::images::{Picture, VisionInput};
 use crynux_protocol::job::Token;
 
-use super::settings::{Layout, Settings};
+use super::config::{Layout, Settings};
 use super::{PendingImages, grid, tiles};
 use crate::text::prompt::{ChatTemplates, Tokenizer, TokenizerError};
 use crate::text::vision_input::{ImageError, ImageFile, Size};

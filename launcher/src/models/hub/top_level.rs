@@ -7,7 +7,7 @@ use super::cache::{Names, Repo};
 use super::client::Client;
 use super::settings::Settings;
 use super::transfer::bring;
-use super::{HubError, HubOptions, names, wanted};
+use super::{HubError, HubOptions, llm_files, validate};
 
 /// Best first. A name is of a format if it has that text anywhere.
 const WEIGHT_FORMATS: [&str; 6] = [".safetensors", ".bin", ".msgpack", ".h5", ".tflite", ".ot"];
@@ -21,7 +21,7 @@ pub fn download_as_stock(model: &str, options: &HubOptions) -> Result<PathBuf, H
 }
 
 pub(super) fn download_repo(model: &str, settings: &Settings) -> Result<PathBuf, HubError> {
-    names::check_repo_id(model)?;
+    validate::check_repo_id(model)?;
     if settings.offline {
         return Err(HubError::Setting(
             "nothing is downloaded while offline; drop --offline and HF_HUB_OFFLINE",
@@ -30,14 +30,14 @@ pub(super) fn download_repo(model: &str, settings: &Settings) -> Result<PathBuf,
     let client = Client::new(settings, model)?;
     let listing = client.list("main")?;
     let files = stock_files(&listing.names);
-    if !files.iter().all(|name| names::is_file_name(name)) {
+    if !files.iter().all(|name| validate::is_file_name(name)) {
         return Err(HubError::BadAnswer { what: model.into(), problem: "names an unsafe path" });
     }
 
     let repo = Repo::new(&settings.cache, model);
     let snapshot = repo.snapshot(&listing.commit);
     bring(&client, &snapshot, files)?;
-    for name in wanted::OPTIONAL.into_iter().filter(|name| !listing.names.contains(*name)) {
+    for name in llm_files::OPTIONAL.into_iter().filter(|name| !listing.names.contains(*name)) {
         snapshot.mark_absent(name);
     }
     snapshot.save_listing(&listing.files)?;

@@ -3,15 +3,15 @@
 use crynux_protocol::description::{Description, Experts};
 use serde_json::json;
 
-use super::family::{Family, Quirks};
-use super::{names, rotary};
+use super::registry::{Family, Quirks};
+use super::{llama_like, tensor_names};
 use crate::models::fields::{Fields, MAX_EXPERTS, MAX_INTERMEDIATE, MAX_LAYERS, Unsupported};
 
 pub const MIXTRAL: Family = Family {
     model_type: "mixtral",
     architectures: ["MixtralForCausalLM", "MixtralModel"],
     describe: describe_mixtral,
-    names: names::LLAMA,
+    names: tensor_names::LLAMA,
     quirks: Quirks::NONE,
 };
 
@@ -19,7 +19,7 @@ pub const QWEN3_MOE: Family = Family {
     model_type: "qwen3_moe",
     architectures: ["Qwen3MoeForCausalLM", "Qwen3MoeModel"],
     describe: describe_qwen3_moe,
-    names: names::LLAMA,
+    names: tensor_names::LLAMA,
     quirks: Quirks::NONE,
 };
 
@@ -29,7 +29,7 @@ fn describe_mixtral(config: Fields) -> Result<Description, Unsupported> {
         "max_position_embeddings": 131_072, "rms_norm_eps": 1e-5, "rope_theta": 1e6,
     }));
     let config = Fields(&filled);
-    let model = rotary::with_one_window(config, rotary::describe(config)?)?;
+    let model = llama_like::with_one_window(config, llama_like::describe(config)?)?;
     let experts = Experts { wide_weights: true, ..read(config, 8, 2, model.intermediate)? };
     Ok(with_experts(model, experts, |_| true))
 }
@@ -44,8 +44,9 @@ fn describe_qwen3_moe(config: Fields) -> Result<Description, Unsupported> {
         filled.remove("sliding_window");
     }
     let config = Fields(&filled);
-    let model = rotary::with_one_window(config, rotary::describe(config)?)?;
-    let model = Description { biases: rotary::attention_biases(config)?, qk_norm: true, ..model };
+    let model = llama_like::with_one_window(config, llama_like::describe(config)?)?;
+    let model =
+        Description { biases: llama_like::attention_biases(config)?, qk_norm: true, ..model };
 
     let intermediate = config.size("moe_intermediate_size", 768, MAX_INTERMEDIATE)?;
     let renormalizes = config.flag("norm_topk_prob", false)?;

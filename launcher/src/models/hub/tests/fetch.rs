@@ -4,11 +4,11 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use super::as_stock::download_repo;
-use super::fetch::fetch_repo;
-use super::stand_in::{Fault, MODEL, OLD_NAME};
-use super::test_world::{INDEX, WEIGHTS, World};
-use super::{HubError, HubOptions, Need, fetch};
+use super::fixture::{INDEX, WEIGHTS, World};
+use super::mock_hub::{Fault, MODEL, OLD_NAME};
+use crate::models::hub::fetch::fetch_repo;
+use crate::models::hub::top_level::download_repo;
+use crate::models::hub::{HubError, HubOptions, Need, fetch};
 
 #[test]
 fn the_config_comes_alone_and_pins_the_commit() {

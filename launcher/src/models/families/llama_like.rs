@@ -2,7 +2,7 @@
 
 use crynux_protocol::description::{Biases, Description, Layer, Layout, Norm, NormKind, Positions};
 
-use super::family::{activation, attention_scale};
+use super::registry::{activation, attention_scale};
 use crate::models::fields::{
     Fields, MAX_HEAD_DIM, MAX_HEADS, MAX_HIDDEN, MAX_INTERMEDIATE, MAX_LAYERS, MAX_POSITIONS,
     MAX_VOCAB, Unsupported,

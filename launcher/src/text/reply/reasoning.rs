@@ -6,10 +6,10 @@ use std::sync::Arc;
 use serde_json::Value;
 
 use super::Ending;
-use super::call::Call;
 use super::lexer::{Lexeme, Lexer, THINK, THINK_END, Tag};
 use super::scanner::{Scanner, Segment};
-use super::spacing::Spacing;
+use super::tool_call::Call;
+use super::whitespace::Spacing;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Place {

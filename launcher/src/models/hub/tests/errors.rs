@@ -1,8 +1,8 @@
 use std::time::{Duration, Instant};
 
-use super::fetch::fetch_repo;
-use super::test_world::World;
-use super::{HubError, Need};
+use super::fixture::World;
+use crate::models::hub::fetch::fetch_repo;
+use crate::models::hub::{HubError, Need};
 
 fn impatient() -> World {
     let mut world = World::new();

@@ -5,7 +5,7 @@ use std::cell::OnceCell;
 use crynux_protocol::description::{Description, Part, TensorId, TensorSpec};
 
 use super::header::{self, Header, Stored};
-use super::listing::Listing;
+use super::weight_files::Listing;
 use crate::models::families::{Names, Naming};
 
 pub struct Survey<'a> {

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use super::cache::{self, Names, Snapshot};
-use super::{HubError, names};
+use super::{HubError, validate};
 use crate::models::QUANTISATION_FILES;
 
 pub(super) const CONFIG: &str = "config.json";
@@ -63,7 +63,7 @@ pub(super) fn companions(listing: &Names) -> Vec<String> {
         OPTIONAL.iter().chain(&VOCABULARIES).any(|known| known == name)
             || name.starts_with(TEMPLATES_FOLDER)
                 && name.ends_with(".jinja")
-                && names::is_file_name(name)
+                && validate::is_file_name(name)
     };
     listing.iter().filter(is_wanted).cloned().collect()
 }
@@ -77,7 +77,7 @@ pub(super) fn weights_entry(folder: &Path, listing: &Names) -> Option<String> {
     let usual = ["model.safetensors", "model.safetensors.index.json"];
     let indexes = listing.iter().filter(|name| name.ends_with(INDEX_SUFFIX));
     let indexes: Vec<_> =
-        indexes.filter(|name| !name.contains('/') && names::is_file_name(name)).collect();
+        indexes.filter(|name| !name.contains('/') && validate::is_file_name(name)).collect();
     match (usual.into_iter().find(|name| listing.contains(*name)), &indexes[..]) {
         (Some(name), _) => Some(name.into()),
         (None, [index]) => Some(index.to_string()),
@@ -91,7 +91,7 @@ pub(super) fn is_index(name: &str) -> bool {
 }
 
 fn is_weights(name: &str) -> bool {
-    name.ends_with(".safetensors") && names::is_file_name(name)
+    name.ends_with(".safetensors") && validate::is_file_name(name)
 }
 
 /// The weight files that `entry` stands for. An index must be in the folder already.

@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use super::fetch::fetch_repo;
-use super::settings::Settings;
-use super::stand_in::{Hub, MODEL};
-use super::{HubError, Need};
+use super::mock_hub::{Hub, MODEL};
+use crate::models::hub::fetch::fetch_repo;
+use crate::models::hub::settings::Settings;
+use crate::models::hub::{HubError, Need};
 
 pub const WEIGHTS: &str = "model.safetensors";
 pub const INDEX: &str = "model.safetensors.index.json";

@@ -3,7 +3,7 @@
 use crynux_protocol::description::{Activation, Description};
 use serde_json::Value;
 
-use super::{Names, experts, gemma, gpt2, llama, mistral, phi, qwen, qwen3_5, vision_language};
+use super::{Names, gemma, gpt2, llama, mistral, moe, phi, qwen, qwen3_5, vision_language};
 use crate::models::fields::{Fields, Unsupported};
 
 static FAMILIES: &[Family] = &[
@@ -15,8 +15,8 @@ static FAMILIES: &[Family] = &[
     gemma::GEMMA3,
     gemma::GEMMA3_TEXT,
     phi::PHI3,
-    experts::MIXTRAL,
-    experts::QWEN3_MOE,
+    moe::MIXTRAL,
+    moe::QWEN3_MOE,
     qwen3_5::DENSE,
     qwen3_5::DENSE_TEXT,
     qwen3_5::SPARSE,

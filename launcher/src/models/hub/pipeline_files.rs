@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use super::cache::{self, Names, files_in};
-use super::wanted::{self, CONFIG};
+use super::llm_files::{self, CONFIG};
 use super::{HubError, Need};
 
 pub(super) const MODEL_INDEX: &str = "model_index.json";
@@ -81,11 +81,11 @@ impl Source<'_> {
         if need == Need::Model {
             let entries = folders.iter().map(|folder| self.weights_entry(folder, variant));
             let entries = entries.collect::<Result<Vec<_>, _>>()?;
-            get(entries.iter().filter(|entry| wanted::is_index(entry)).cloned().collect())?;
+            get(entries.iter().filter(|entry| llm_files::is_index(entry)).cloned().collect())?;
             let mut files = Vec::new();
             for (folder, entry) in folders.iter().zip(&entries) {
-                let prefix = if wanted::is_index(entry) { folder.as_str() } else { "" };
-                let names = wanted::weight_files(root, entry)?;
+                let prefix = if llm_files::is_index(entry) { folder.as_str() } else { "" };
+                let names = llm_files::weight_files(root, entry)?;
                 files.extend(names.iter().map(|name| format!("{prefix}{name}")));
             }
             get(files)?;

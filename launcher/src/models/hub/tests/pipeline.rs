@@ -2,11 +2,11 @@ use std::path::PathBuf;
 
 use serde_json::json;
 
-use super::cache::files_in;
-use super::pipeline::fetch_repo_part;
-use super::settings::Settings;
-use super::stand_in::{Hub, MODEL};
-use super::{HubError, Need, Part};
+use super::mock_hub::{Hub, MODEL};
+use crate::models::hub::cache::files_in;
+use crate::models::hub::pipeline::fetch_repo_part;
+use crate::models::hub::settings::Settings;
+use crate::models::hub::{HubError, Need, Part};
 
 const PLAIN: Part = Part::Pipeline { variant: None };
 const FP16: Part = Part::Pipeline { variant: Some("fp16") };

@@ -5,10 +5,10 @@ use std::time::Instant;
 
 use serde_json::json;
 
-use super::as_stock::download_repo;
-use super::stand_in::{Fault, MODEL};
-use super::test_world::{INDEX, WEIGHTS, World};
-use super::{HubError, HubOptions, Need, fetch};
+use super::fixture::{INDEX, WEIGHTS, World};
+use super::mock_hub::{Fault, MODEL};
+use crate::models::hub::top_level::download_repo;
+use crate::models::hub::{HubError, HubOptions, Need, fetch};
 
 /// Keeps the file's size and its time of modification.
 fn overwrite(path: &Path) {

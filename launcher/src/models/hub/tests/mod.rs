@@ -1,0 +1,8 @@
+//! Tests of downloading and caching, against a mock hub on loopback.
+
+mod errors;
+mod fetch;
+mod fixture;
+mod integrity;
+mod mock_hub;
+mod pipeline;
