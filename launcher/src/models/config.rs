@@ -1,4 +1,4 @@
-//! A model's `config.json`.
+//! Reads a language model's `config.json`, and adapts it to what the checkpoint stores.
 
 use std::path::{Path, PathBuf};
 
@@ -6,13 +6,13 @@ use crynux_protocol::description::{DType, Description, Vision};
 use crynux_protocol::weights::Checkpoint;
 use serde_json::{Map, Value};
 
-use super::checkpoint::{self, CheckpointError, FileProblem, Survey};
+use super::checkpoint::{self, CheckpointError, CheckpointProbe, FileProblem, WeightFiles};
 use super::families::{Family, Quirks};
 use super::fields::{Fields, Unsupported};
 use super::quantization;
 
 pub(super) const CONFIG_LIMIT: u64 = 16 << 20;
-const CODE_CLASSES: [&str; 2] = ["AutoModelForCausalLM", "AutoModelForImageTextToText"];
+const REMOTE_CODE_CLASSES: [&str; 2] = ["AutoModelForCausalLM", "AutoModelForImageTextToText"];
 
 #[derive(Debug, thiserror::Error)]
 pub enum ConfigError {
@@ -20,20 +20,20 @@ pub enum ConfigError {
     File { path: PathBuf, problem: FileProblem },
     #[error("{} has no config.json; name the folder that holds the model's files", .0.display())]
     Missing(PathBuf),
-    #[error("{} is a diffusers pipeline and no language model; `crynux-launch image` runs it", .0.display())]
+    #[error("{} is a diffusers pipeline, not a language model; `crynux-launch image` runs it", .0.display())]
     Diffusers(PathBuf),
-    #[error("{} is no diffusers pipeline; `crynux-launch run` runs language models", .0.display())]
+    #[error("{} is not a diffusers pipeline; `crynux-launch run` runs language models", .0.display())]
     NoPipeline(PathBuf),
     #[error("{}: {cause}", path.display())]
     Unsupported { path: PathBuf, cause: Unsupported },
 }
 
-/// A vision tower that the configuration describes and the checkpoint lacks. It displays as the
-/// refusal of an image.
+/// A vision tower that the configuration describes and the checkpoint lacks. It is also the error
+/// for a request with an image.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("this model reads only text, since its checkpoint lacks the vision tensor {tensor}")]
 pub struct AbsentTower {
-    /// A prompt is still made as for a vision model.
+    /// The tower's description, since prompts are still built as for a vision model.
     pub vision: Vision,
     tensor: String,
 }
@@ -44,23 +44,26 @@ pub struct ModelConfig {
     pub absent_tower: Option<AbsentTower>,
     /// The dtype that the configuration names, if any.
     pub dtype: Option<DType>,
-    /// That of `text_config`, which transformers ignores. It tells what absent weights will hold.
+    /// The dtype in `text_config`, which transformers ignores. It predicts the dtype of weights
+    /// that are not downloaded yet.
     text_dtype: Option<DType>,
-    /// Whether it names Python code, which the stock worker runs and we do not.
+    /// Whether the configuration names remote code, which the stock worker runs and we do not.
     pub has_own_code: bool,
     family: &'static Family,
-    /// The weight file or index that the configuration names in place of the usual ones.
+    /// The weight file or index that the configuration names in place of the standard ones.
     weights_file: Option<String>,
 }
 
 impl ModelConfig {
+    /// Reads the configuration, and adapts it to those of the checkpoint's files that are on disk.
+    /// Errors in the weight files are left to [`Self::checkpoint`].
     pub fn load(folder: &Path) -> Result<Self, ConfigError> {
         let path = folder.join("config.json");
         match checkpoint::read_json::<Map<String, Value>>(&path, CONFIG_LIMIT) {
             Ok(json) => {
                 let config = Self::from_json(&json)
                     .map_err(|cause| ConfigError::Unsupported { path, cause })?;
-                config.refuse_quantised(folder, Fields(&json)).map(|()| config)
+                config.fit(folder, Fields(&json))
             }
             Err(FileProblem::Missing) if folder.join("model_index.json").exists() => {
                 Err(ConfigError::Diffusers(folder.into()))
@@ -73,13 +76,14 @@ impl ModelConfig {
     pub fn from_json(json: &Map<String, Value>) -> Result<Self, Unsupported> {
         let config = Fields(json);
         let family = Family::of(config)?;
-        refuse_other_arithmetic(config)?;
+        reject_unsupported_options(config)?;
         let text = config.optional_object("text_config")?;
-        text.map_or(Ok(()), refuse_other_arithmetic)?;
-        let names_code = |map: &Value| CODE_CLASSES.iter().any(|class| map.get(class).is_some());
-        let has_own_code = config.get("auto_map").is_some_and(names_code);
-        if has_own_code && !family.quirks.names_adopted_code {
-            return Err(config.refuse("auto_map", "a model's own Python code is never run"));
+        text.map_or(Ok(()), reject_unsupported_options)?;
+        let names_remote_code =
+            |map: &Value| REMOTE_CODE_CLASSES.iter().any(|class| map.get(class).is_some());
+        let has_own_code = config.get("auto_map").is_some_and(names_remote_code);
+        if has_own_code && !family.quirks.ignores_remote_code {
+            return Err(config.unsupported("auto_map", "remote code is never run"));
         }
         Ok(Self {
             description: (family.describe)(config)?,
@@ -96,24 +100,7 @@ impl ModelConfig {
         self.family.quirks
     }
 
-    /// Weights that are there have the last word, since a dequantised checkpoint may keep the
-    /// quantiser's files, and a quantised one may have lost them.
-    fn refuse_quantised(&self, folder: &Path, json: Fields) -> Result<(), ConfigError> {
-        let survey = self.survey(folder);
-        let Some(matrix) = survey.as_ref().and_then(Survey::typical_matrix) else {
-            return quantization::refuse_declared(folder, json);
-        };
-        if matrix.supported_dtype().is_some() {
-            return Ok(());
-        }
-        quantization::refuse_declared(folder, json)?;
-        let what = format!("a checkpoint with {} matrices", matrix.dtype);
-        let cause = Unsupported::new(what, quantization::ADVICE);
-        Err(ConfigError::Unsupported { path: folder.into(), cause })
-    }
-
-    /// Adapts the description to what the checkpoint stores. Call it before planning. Faults in the
-    /// files are left to [`Self::checkpoint`].
+    /// Rejects a quantised checkpoint, and adapts the description to what the checkpoint stores.
     ///
     /// A head that is stored beside the embedding is untied. transformers ties two stored matrices
     /// only if they are equal, and never under tensor parallel, where it compares them after
@@ -121,57 +108,53 @@ impl ModelConfig {
     ///
     /// A vision tower that lacks tensors is left out. transformers fills it with random numbers,
     /// which no text passes through.
-    pub fn fit_to_checkpoint(&mut self, folder: &Path) {
-        let Description { tied_head, vision, .. } = &self.description;
-        if !tied_head && vision.is_none() {
-            return;
-        }
-        let Some(survey) = self.survey(folder) else { return };
-        let is_tied = *tied_head && !survey.has_head_and_embedding();
-        let missing = survey.missing_from_tower();
+    fn fit(mut self, folder: &Path, json: Fields) -> Result<Self, ConfigError> {
+        let Ok(files) = self.weight_files(folder) else {
+            return quantization::reject(folder, json, None).map(|()| self);
+        };
+        let probe = CheckpointProbe::new(&self.description, &self.family.names, files);
+        quantization::reject(folder, json, probe.typical_matrix())?;
+        let is_tied = self.description.tied_head && !probe.has_head_and_embedding();
+        let missing = probe.missing_from_tower();
         self.description.tied_head = is_tied;
         if let Some(tensor) = missing {
             let vision = self.description.vision.take();
             self.absent_tower = vision.map(|vision| AbsentTower { vision, tensor });
         }
+        Ok(self)
     }
 
-    fn survey(&self, folder: &Path) -> Option<Survey<'_>> {
-        let files = checkpoint::Listing::find(folder, self.weights_file.as_deref()).ok()?;
-        Some(Survey::new(&self.description, &self.family.names, files))
+    /// Does nothing, since [`Self::load`] has done it.
+    pub fn fit_to_checkpoint(&mut self, _: &Path) {}
+
+    fn weight_files(&self, folder: &Path) -> Result<WeightFiles, CheckpointError> {
+        WeightFiles::find(folder, self.weights_file.as_deref())
     }
 
     /// Finds and checks every tensor. It reads only headers, unless a tied head is stored beside
     /// the embedding, when it also compares the two.
     pub fn checkpoint(&self, folder: &Path) -> Result<Checkpoint, CheckpointError> {
-        let files = checkpoint::Listing::find(folder, self.weights_file.as_deref())?;
-        checkpoint::locate(&self.description, &self.family.names, files)
+        checkpoint::locate(&self.description, &self.family.names, self.weight_files(folder)?)
     }
 
     /// What `dtype="auto"` means: the configuration's, else the checkpoint's, else float32.
     pub fn auto_dtype(&self, folder: &Path) -> DType {
-        let stored =
-            || checkpoint::Listing::find(folder, self.weights_file.as_deref()).ok()?.dtype();
+        let stored = || self.weight_files(folder).ok()?.dtype();
         self.dtype.or_else(stored).or(self.text_dtype).unwrap_or(DType::Float32)
     }
 }
 
-/// Settings with which transformers computes something else, whatever the family.
-fn refuse_other_arithmetic(config: Fields) -> Result<(), Unsupported> {
+/// Rejects the options, common to all families, that change what transformers computes.
+fn reject_unsupported_options(config: Fields) -> Result<(), Unsupported> {
     config.forbid(&["quantization_config"], quantization::ADVICE)?;
     config.forbid(&["per_layer_config"], "all layers must have one shape")?;
     if config.get("add_cross_attention") == Some(&Value::Bool(true)) {
-        return Err(config.refuse("add_cross_attention", "the decoder has no cross attention"));
+        return Err(config.unsupported("add_cross_attention", "the decoder has no cross attention"));
     }
     if !config.flag("is_causal", true)? {
-        return Err(config.refuse("is_causal", "attention is always causal"));
+        return Err(config.unsupported("is_causal", "attention is always causal"));
     }
-    for key in ["attn_implementation", "_attn_implementation"] {
-        if config.optional_text(key)?.is_some_and(|name| name != "sdpa") {
-            return Err(config.refuse(key, "attention is always sdpa"));
-        }
-    }
-    Ok(())
+    config.require_sdpa()
 }
 
 fn dtype(config: Fields) -> Result<Option<DType>, Unsupported> {
@@ -179,7 +162,7 @@ fn dtype(config: Fields) -> Result<Option<DType>, Unsupported> {
     let parse = |name: &str| match name {
         "float" => Ok(DType::Float32),
         "half" => Ok(DType::Float16),
-        _ => name.parse::<DType>().map_err(|unknown| config.refuse(key, unknown.to_string())),
+        _ => name.parse::<DType>().map_err(|unknown| config.unsupported(key, unknown.to_string())),
     };
     config.optional_text(key)?.map(parse).transpose()
 }

@@ -1,4 +1,5 @@
-//! Typed reading of a configuration, in which an absent key and a null one may differ.
+//! Typed access to a JSON configuration, where a missing key and a null one may mean different
+//! things.
 
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
@@ -28,14 +29,14 @@ impl Unsupported {
         Self { what: what.into(), why: why.into() }
     }
 
-    /// Names the object in which the key lies.
+    /// Adds the name of the object that holds the key.
     pub(super) fn within(self, key: &str) -> Self {
         Self { what: format!("{} in `{key}`", self.what), ..self }
     }
 }
 
-/// A JSON object. Readers that take a default use it only for an absent key, and refuse a null;
-/// the `optional_` ones treat the two alike.
+/// A JSON object. Readers that take a default use it only for an absent key, and reject a null; the
+/// `optional_` ones treat the two alike.
 #[derive(Clone, Copy)]
 pub struct Fields<'a>(pub &'a Map<String, Value>);
 
@@ -56,10 +57,10 @@ impl<'a> Fields<'a> {
         filled
     }
 
-    /// A refusal that quotes the key and the start of its value.
-    pub fn refuse(self, key: &str, why: impl Into<String>) -> Unsupported {
+    /// An error that quotes the key and the start of its value.
+    pub fn unsupported(self, key: &str, why: impl Into<String>) -> Unsupported {
         let Some(value) = self.0.get(key) else {
-            return Unsupported::new(format!("leaving out `{key}`"), why);
+            return Unsupported::new(format!("omitting `{key}`"), why);
         };
         let mut shown = python_json::spelling(value);
         if let Some((cut, _)) = shown.char_indices().nth(60) {
@@ -76,14 +77,15 @@ impl<'a> Fields<'a> {
         expected: &str,
     ) -> Result<T, Unsupported> {
         let value = self.0.get(key).map_or(default, convert);
-        value.ok_or_else(|| self.refuse(key, format!("it must be {expected}")))
+        value.ok_or_else(|| self.unsupported(key, format!("it must be {expected}")))
     }
 
     pub fn size(self, key: &str, default: usize, limit: usize) -> Result<usize, Unsupported> {
         let size = self.0.get(key).map_or(Some(default as u64), Value::as_u64);
         let size = size.filter(|size| (1..=limit as u64).contains(size));
-        size.map(|size| size as usize)
-            .ok_or_else(|| self.refuse(key, format!("it must be a whole number from 1 to {limit}")))
+        size.map(|size| size as usize).ok_or_else(|| {
+            self.unsupported(key, format!("it must be a whole number from 1 to {limit}"))
+        })
     }
 
     pub fn optional_size(self, key: &str, limit: usize) -> Result<Option<usize>, Unsupported> {
@@ -131,7 +133,7 @@ impl<'a> Fields<'a> {
         self.get(key).map(read).transpose()
     }
 
-    /// `items` says what the list must hold.
+    /// `items` describes the elements, for the error message.
     pub fn list<T: DeserializeOwned>(
         self,
         key: &str,
@@ -143,9 +145,19 @@ impl<'a> Fields<'a> {
         self.get(key).map(read).transpose()
     }
 
-    /// Refuses the first of these keys that has a value.
+    /// Fails if the configuration asks for an attention implementation other than sdpa.
+    pub fn require_sdpa(self) -> Result<(), Unsupported> {
+        for key in ["attn_implementation", "_attn_implementation"] {
+            if self.optional_text(key)?.is_some_and(|name| name != "sdpa") {
+                return Err(self.unsupported(key, "attention is always sdpa"));
+            }
+        }
+        Ok(())
+    }
+
+    /// Fails on the first of these keys that has a value.
     pub fn forbid(self, keys: &[&str], why: &str) -> Result<(), Unsupported> {
         let set = keys.iter().find(|key| self.get(key).is_some());
-        set.map_or(Ok(()), |key| Err(self.refuse(key, why)))
+        set.map_or(Ok(()), |key| Err(self.unsupported(key, why)))
     }
 }

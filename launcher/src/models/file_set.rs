@@ -1,4 +1,4 @@
-//! The version of each of a model's files that it was opened with.
+//! Detects changes to a model's files after it was opened.
 
 use std::io;
 use std::path::PathBuf;
@@ -8,7 +8,7 @@ use crynux_protocol::weights::{StampedFile, Weights};
 
 use crate::util::digests::{self, UnreadableFile};
 
-/// An open model is these files. Once one has changed, the model must be opened again.
+/// The stamps of an open model's files. Once one changes, the model must be opened again.
 #[derive(Clone)]
 pub struct FileSet {
     list_settings: Arc<dyn Fn() -> Vec<PathBuf> + Send + Sync>,
@@ -17,7 +17,7 @@ pub struct FileSet {
 }
 
 impl FileSet {
-    /// Call it before any of the files is read. `list_settings` gives all but the weights.
+    /// Call this before any of the files is read. `list_settings` lists all files but the weights.
     pub fn of_settings(list_settings: impl Fn() -> Vec<PathBuf> + Send + Sync + 'static) -> Self {
         let settings = list_settings().into_iter().flat_map(StampedFile::now).collect();
         Self { list_settings: Arc::new(list_settings), settings, weights: Vec::new() }
@@ -33,7 +33,7 @@ impl FileSet {
         self.weights.iter().try_for_each(check)
     }
 
-    /// The same for all but the weights, which ranks check as they read them.
+    /// Like [`Self::check`], but skips the weights, which ranks check as they read them.
     pub fn check_settings(&self) -> Result<(), UnreadableFile> {
         self.settings.iter().try_for_each(check)?;
         let is_new = |path: &PathBuf| !self.settings.iter().any(|known| known.path == *path);
@@ -46,7 +46,7 @@ impl FileSet {
         }
     }
 
-    /// Tells these files from any others. It fails rather than describe a later version.
+    /// A digest that identifies these files. It fails if they have changed since they were opened.
     pub fn digest(&self) -> Result<String, UnreadableFile> {
         let paths = |files: &[StampedFile]| Vec::from_iter(files.iter().map(|it| it.path.clone()));
         let weights = digests::of_all(&paths(&self.weights), digests::of_weights)?;
@@ -76,7 +76,8 @@ mod tests {
             .with_weights(&Weights::Checkpoint(Checkpoint { files, ..Checkpoint::default() }))
     }
 
-    /// Far past the part that is hashed, and with the size and the date as they were.
+    /// Changes a byte far past the part that is hashed, and keeps the size and the modification
+    /// time.
     fn overwrite(path: &Path) {
         let (mut bytes, before) = (fs::read(path).unwrap(), fs::metadata(path).unwrap());
         *bytes.last_mut().unwrap() ^= 1;

@@ -1,4 +1,5 @@
-//! Models as they lie on disk: what `config.json` describes, and where the weights are.
+//! Models on disk: what `config.json` describes, where the weights are, and how both are
+//! downloaded.
 
 mod checkpoint;
 mod config;
@@ -16,4 +17,4 @@ pub use config::{AbsentTower, ConfigError, ModelConfig};
 pub use families::Quirks;
 pub use fields::{MAX_POSITIONS, Unsupported};
 pub use file_set::FileSet;
-pub use quantization::QUANTISATION_FILES;
+pub use quantization::QUANTIZATION_FILES;

@@ -1,4 +1,5 @@
-//! Rotary positions, from `rope_parameters` or the older `rope_scaling` and `rope_theta`.
+//! Reads the RoPE configuration, from `rope_parameters` or the older `rope_scaling` and
+//! `rope_theta`.
 
 use std::iter::repeat_n;
 use std::sync::LazyLock;
@@ -10,7 +11,7 @@ use super::fields::{Fields, MAX_POSITIONS, Unsupported};
 
 const DEFAULT_THETA: f64 = 10_000.0;
 
-/// The older key wins, and replaces the newer one whole.
+/// The RoPE parameters. `rope_scaling` takes precedence, and replaces `rope_parameters` entirely.
 fn parameters(config: Fields<'_>) -> Result<Fields<'_>, Unsupported> {
     static NONE: LazyLock<Map<String, Value>> = LazyLock::new(Map::new);
     Ok(match config.optional_object("rope_scaling")? {
@@ -21,18 +22,23 @@ fn parameters(config: Fields<'_>) -> Result<Fields<'_>, Unsupported> {
 
 pub fn read(config: Fields, max_positions: usize, head_dim: usize) -> Result<Rope, Unsupported> {
     let rope = parameters(config)?;
-    rope.forbid(&["full_attention", "sliding_attention"], "all layers must share one rotation")?;
+    rope.forbid(
+        &["full_attention", "sliding_attention"],
+        "all layers must share one RoPE configuration",
+    )?;
     let key = "partial_rotary_factor";
     let source = if rope.has(key) { rope } else { config };
     let dimensions = (head_dim as f64 * source.optional_positive(key)?.unwrap_or(1.0)) as usize;
     if !(2..=head_dim).contains(&dimensions) || !dimensions.is_multiple_of(2) {
-        return Err(source.refuse(key, "an even number of a head's dimensions must rotate"));
+        return Err(
+            source.unsupported(key, "the rotary dimension must be even, and at most the head size")
+        );
     }
 
     let theta_source = if rope.has("rope_theta") { rope } else { config };
     let theta = theta_source.positive("rope_theta", Some(DEFAULT_THETA))?;
     let original_positions = || {
-        // Here it is the top level that wins.
+        // For this key the top level takes precedence.
         let key = "original_max_position_embeddings";
         if config.has(key) { config } else { rope }.size(key, max_positions, MAX_POSITIONS)
     };
@@ -48,28 +54,29 @@ pub fn read(config: Fields, max_positions: usize, head_dim: usize) -> Result<Rop
             original_positions: original_positions()?,
         },
         "yarn" => yarn(rope, max_positions, original_positions()?)?,
-        "longrope" => long(rope, max_positions, original_positions()?, dimensions / 2)?,
+        "longrope" => longrope(rope, max_positions, original_positions()?, dimensions / 2)?,
         _ => {
             let why = "the rope types are default, linear, llama3, yarn, longrope";
-            return Err(rope.refuse(type_key, why));
+            return Err(rope.unsupported(type_key, why));
         }
     };
     Ok(Rope { theta, scaling, dimensions, axes: Vec::new() })
 }
 
-/// The pairs follow time, then the row, then the column, in runs.
-pub fn section_axes(config: Fields, model: &mut Description) -> Result<(), Unsupported> {
+/// Qwen2.5-VL's M-RoPE: the frequencies form three contiguous sections, for time, height and width.
+pub fn chunked_mrope(config: Fields, model: &mut Description) -> Result<(), Unsupported> {
     let Positions::Rotary(rope) = &mut model.positions else { return Ok(()) };
     let sections =
         sections(config)?.filter(|sizes| sizes.iter().sum::<usize>() == rope.dimensions / 2);
-    let why = "it must be three numbers that add up to half a head";
-    let sections = sections.ok_or(parameters(config)?.refuse("mrope_section", why))?;
+    let why = "it must be three numbers that add up to half the rotary dimension";
+    let sections = sections.ok_or(parameters(config)?.unsupported("mrope_section", why))?;
     rope.axes = (0..).zip(sections).flat_map(|(axis, size)| repeat_n(axis, size)).collect();
     Ok(())
 }
 
-/// The pairs take the axes in turn until the row and the column have their shares, and then time.
-pub fn interleave_axes(
+/// Interleaved M-RoPE: the frequencies cycle through time, height and width until height and width
+/// have filled their sections. The rest are for time.
+pub fn interleaved_mrope(
     config: Fields,
     default: [usize; 3],
     model: &mut Description,
@@ -85,12 +92,12 @@ fn sections(config: Fields) -> Result<Option<[usize; 3]>, Unsupported> {
     let rope = parameters(config)?;
     let three = |sizes: Vec<u16>| match sizes[..] {
         [time, rows, columns] => Ok([time, rows, columns].map(usize::from)),
-        _ => Err(rope.refuse("mrope_section", "it must be three numbers")),
+        _ => Err(rope.unsupported("mrope_section", "it must be three numbers")),
     };
     rope.list("mrope_section", "small whole numbers")?.map(three).transpose()
 }
 
-fn long(
+fn longrope(
     rope: Fields,
     max_positions: usize,
     original_positions: usize,
@@ -99,7 +106,7 @@ fn long(
     let factors = |key| {
         let fits = |list: &Vec<f64>| list.len() == pairs && list.iter().all(|&it| it > 0.0);
         let list = rope.list(key, "numbers")?.filter(fits);
-        list.ok_or_else(|| rope.refuse(key, format!("it must list {pairs} numbers above 0")))
+        list.ok_or_else(|| rope.unsupported(key, format!("it must list {pairs} numbers above 0")))
     };
     let original = original_positions as f64;
     let factor = rope.optional_positive("factor")?.unwrap_or(max_positions as f64 / original);
@@ -127,11 +134,10 @@ fn yarn(
     } else {
         rope.positive("factor", None)?
     };
-    let magnitude =
-        |weight: f64| if factor <= 1.0 { 1.0 } else { 0.1 * weight * factor.ln() + 1.0 };
+    let mscale = |weight: f64| if factor <= 1.0 { 1.0 } else { 0.1 * weight * factor.ln() + 1.0 };
     let implied = match (nonzero("mscale")?, nonzero("mscale_all_dim")?) {
-        (Some(rotated), Some(all)) => magnitude(rotated) / magnitude(all),
-        _ => magnitude(1.0),
+        (Some(rotated), Some(all)) => mscale(rotated) / mscale(all),
+        _ => mscale(1.0),
     };
     let truncate_is_null = rope.has("truncate") && rope.get("truncate").is_none();
     Ok(RopeScaling::Yarn {

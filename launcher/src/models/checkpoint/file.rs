@@ -1,5 +1,6 @@
-//! Opening a model's files, and the ways in which they arrive damaged.
+//! Opens a model's files, and explains the usual ways in which they are broken.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::{self, Read, Seek};
 use std::path::{Path, PathBuf};
@@ -40,7 +41,7 @@ pub enum FileProblem {
 }
 
 pub fn open(path: &Path) -> Result<File, FileProblem> {
-    // Look first, since opening a pipe would block.
+    // The type is checked first, since opening a pipe would block.
     match fs::metadata(path) {
         Ok(metadata) if metadata.is_file() => {}
         Ok(_) => return Err(FileProblem::NotAFile),
@@ -61,6 +62,12 @@ pub fn open(path: &Path) -> Result<File, FileProblem> {
     }
     file.rewind()?;
     Ok(file)
+}
+
+/// The names in a folder, except those that are not UTF-8.
+pub fn file_names(folder: &Path) -> io::Result<BTreeSet<String>> {
+    let entries = fs::read_dir(folder)?;
+    Ok(entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok()).collect())
 }
 
 pub fn read_json<T: DeserializeOwned>(path: &Path, limit: u64) -> Result<T, FileProblem> {

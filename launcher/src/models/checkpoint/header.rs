@@ -1,4 +1,4 @@
-//! The table of contents at the start of a safetensors file.
+//! Reads the header of a safetensors file.
 
 use std::collections::{BTreeMap, HashMap};
 use std::io::Read;
@@ -15,16 +15,16 @@ const LENGTH_BYTES: u64 = 8;
 const HEADER_LIMIT: u64 = 100_000_000;
 
 /// A file's tensors, by name.
-pub type Header = BTreeMap<String, Stored>;
+pub type Header = BTreeMap<String, TensorInfo>;
 
-pub struct Stored {
+pub struct TensorInfo {
     pub dtype: Dtype,
     pub shape: Vec<usize>,
-    /// Bytes from the start of the file.
+    /// The offset in bytes from the start of the file.
     pub offset: u64,
 }
 
-impl Stored {
+impl TensorInfo {
     pub fn supported_dtype(&self) -> Option<DType> {
         match self.dtype {
             Dtype::F32 => Some(DType::Float32),
@@ -37,11 +37,11 @@ impl Stored {
 
 /// Reads the header, and checks that its tensors fill the rest of the file exactly.
 pub fn read(path: &Path) -> Result<Header, FileProblem> {
-    read_noted(path).map(|(header, _)| header)
+    read_with_metadata(path).map(|(header, _)| header)
 }
 
-/// The header, and the notes that the file's writer left in it.
-pub fn read_noted(path: &Path) -> Result<(Header, HashMap<String, String>), FileProblem> {
+/// The header, and the file's `__metadata__`.
+pub fn read_with_metadata(path: &Path) -> Result<(Header, HashMap<String, String>), FileProblem> {
     let mut file = file::open(path)?;
     let actual = file.metadata()?.len();
     let require = |expected| {
@@ -60,7 +60,8 @@ pub fn read_noted(path: &Path) -> Result<(Header, HashMap<String, String>), File
     let mut json = vec![0; length as usize];
     file.read_exact(&mut json)?;
 
-    // Parsing checks that the tensors adjoin, and that each is as long as its shape implies.
+    // Parsing checks that the tensors are contiguous, and that each is as long as its shape
+    // implies.
     let metadata: Metadata =
         serde_json::from_slice(&json).map_err(|error| FileProblem::Damaged(error.to_string()))?;
     let expected = data_start.saturating_add(metadata.data_len() as u64);
@@ -70,7 +71,7 @@ pub fn read_noted(path: &Path) -> Result<(Header, HashMap<String, String>), File
     }
     let tensors = metadata.tensors().into_iter().map(|(name, info)| {
         let offset = data_start + info.data_offsets.0 as u64;
-        (name, Stored { dtype: info.dtype, shape: info.shape.clone(), offset })
+        (name, TensorInfo { dtype: info.dtype, shape: info.shape.clone(), offset })
     });
     Ok((tensors.collect(), metadata.metadata().clone().unwrap_or_default()))
 }

@@ -1,4 +1,4 @@
-//! Matches a description's tensors with those in the files.
+//! Finds each of a description's tensors in the weight files, and checks its shape and dtype.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -11,8 +11,8 @@ use crynux_protocol::weights::{Checkpoint, Location, StampedFile};
 
 use super::file::{self, FileProblem};
 use super::header::{self, Header};
-use super::weight_files::Listing;
-use crate::models::families::{Names, Naming, Place};
+use super::weight_files::WeightFiles;
+use crate::models::families::{TensorLocator, TensorNames, TensorSource};
 
 #[derive(Debug, thiserror::Error)]
 pub enum CheckpointError {
@@ -59,7 +59,7 @@ pub enum CheckpointError {
     )]
     DType { path: PathBuf, name: String, dtype: String },
     #[error(
-        "config.json ties the head to the embedding, but {} holds a different lm_head.weight, \
+        "config.json ties lm_head to the embedding, but {} holds a different lm_head.weight, \
          which is not supported; set `tie_word_embeddings` to false in config.json",
         .0.display()
     )]
@@ -78,12 +78,12 @@ impl CheckpointError {
 
 pub fn locate(
     model: &Description,
-    names: &Names,
-    listing: Listing,
+    names: &TensorNames,
+    weight_files: WeightFiles,
 ) -> Result<Checkpoint, CheckpointError> {
-    let opened = listing.files.iter().map(|path| open_weights(path));
+    let opened = weight_files.files.iter().map(|path| open_weights(path));
     let (files, headers) = opened.collect::<Result<_, _>>()?;
-    let contents = Contents { listing, headers, naming: names.of(model) };
+    let contents = OpenCheckpoint { weight_files, headers, locator: names.of(model) };
 
     let mut tensors = BTreeMap::new();
     for tensor in model.tensors() {
@@ -93,8 +93,8 @@ pub fn locate(
             contents.find(&tensor)?
         };
         let location = location.ok_or_else(|| {
-            let name = contents.naming.places(&tensor).swap_remove(0).name;
-            CheckpointError::MissingTensor { path: contents.listing.source.clone(), name }
+            let name = contents.locator.sources(&tensor).swap_remove(0).name;
+            CheckpointError::MissingTensor { path: contents.weight_files.source.clone(), name }
         })?;
         tensors.insert(tensor.id, location);
     }
@@ -108,33 +108,33 @@ pub fn open_weights(path: &Path) -> Result<(StampedFile, Header), CheckpointErro
 }
 
 pub fn stamp_weights(path: &Path) -> Result<StampedFile, CheckpointError> {
-    // Opening it says best what is wrong with it.
+    // Opening the file first gives the most specific error.
     let stamped = file::open(path).and_then(|_| Ok(StampedFile::now(path)?));
     stamped.map_err(CheckpointError::reading(path))
 }
 
-struct Contents<'a> {
-    listing: Listing,
-    /// One for each of the listing's files.
+struct OpenCheckpoint<'a> {
+    weight_files: WeightFiles,
+    /// One header for each weight file.
     headers: Vec<Header>,
-    naming: Naming<'a>,
+    locator: TensorLocator<'a>,
 }
 
-impl Contents<'_> {
-    fn owner(&self, name: &str) -> Option<usize> {
-        match &self.listing.owners {
-            Some(owners) => owners.get(name).copied(),
+impl OpenCheckpoint<'_> {
+    fn file_of(&self, name: &str) -> Option<usize> {
+        match &self.weight_files.weight_map {
+            Some(weight_map) => weight_map.get(name).copied(),
             None => self.headers[0].contains_key(name).then_some(0),
         }
     }
 
     fn find(&self, tensor: &TensorSpec) -> Result<Option<Location>, CheckpointError> {
-        let mut places = self.naming.places(tensor).into_iter();
-        let found = places.find_map(|place| Some((self.owner(&place.name)?, place)));
-        let Some((file, Place { name, shape, skipped })) = found else {
+        let mut sources = self.locator.sources(tensor).into_iter();
+        let found = sources.find_map(|source| Some((self.file_of(&source.name)?, source)));
+        let Some((file, TensorSource { name, shape, element_offset })) = found else {
             return Ok(None);
         };
-        let path = self.listing.files[file].clone();
+        let path = self.weight_files.files[file].clone();
         let Some(stored) = self.headers[file].get(&name) else {
             return Err(CheckpointError::WrongIndex { path, name });
         };
@@ -145,17 +145,21 @@ impl Contents<'_> {
             let (actual, expected) = (stored.shape.clone(), shape);
             return Err(CheckpointError::Shape { path, name, actual, expected });
         }
-        Ok(Some(Location { file, offset: stored.offset + skipped * dtype.bytes() as u64, dtype }))
+        Ok(Some(Location {
+            file,
+            offset: stored.offset + element_offset * dtype.bytes() as u64,
+            dtype,
+        }))
     }
 
     /// A tied matrix may be stored under either name, or both. Where the two differ transformers
-    /// unties them, which the plan, made from the configuration, has not allowed for.
+    /// unties them, which the plan, made from the configuration, does not account for.
     fn find_tied(&self, embedding: &TensorSpec) -> Result<Option<Location>, CheckpointError> {
         let as_embedding = self.find(embedding)?;
         let as_head =
             self.find(&TensorSpec { id: TensorId::weight(None, Part::Head), ..embedding.clone() })?;
         if let (Some(first), Some(head)) = (as_embedding, as_head) {
-            let path = &self.listing.files[head.file];
+            let path = &self.weight_files.files[head.file];
             let equal = self.equal([first, head], embedding.elements());
             if !equal.map_err(CheckpointError::reading(path))? {
                 return Err(CheckpointError::HeadDiffers(path.clone()));
@@ -170,8 +174,8 @@ impl Contents<'_> {
             return Ok(false);
         }
         let length = elements * left.dtype.bytes() as u64;
-        let left_file = File::open(&self.listing.files[left.file])?;
-        let right_file = File::open(&self.listing.files[right.file])?;
+        let left_file = File::open(&self.weight_files.files[left.file])?;
+        let right_file = File::open(&self.weight_files.files[right.file])?;
         let (mut left_bytes, mut right_bytes) = (vec![0; CHUNK], vec![0; CHUNK]);
         for start in (0..length).step_by(CHUNK) {
             let size = CHUNK.min((length - start) as usize);

@@ -1,4 +1,4 @@
-//! Weight files, checked once before any rank maps them.
+//! Finds and validates a model's weight files, before any rank maps them.
 
 mod file;
 pub mod header;
@@ -6,10 +6,10 @@ mod locate;
 mod probe;
 mod weight_files;
 
-pub use file::{FileProblem, read_json};
+pub use file::{FileProblem, file_names, read_json};
 pub use locate::{CheckpointError, locate, open_weights, stamp_weights};
-pub use probe::Survey;
-pub use weight_files::Listing;
+pub use probe::CheckpointProbe;
+pub use weight_files::WeightFiles;
 
 #[cfg(test)]
 mod tests;

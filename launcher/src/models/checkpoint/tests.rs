@@ -1,3 +1,5 @@
+//! Tests of finding and validating tensors, on a one-layer GPT-2.
+
 use std::fs;
 use std::path::PathBuf;
 
@@ -20,7 +22,7 @@ struct Tensor {
     fill: u8,
 }
 
-/// The tensors of a one-layer GPT-2 in the order of a forward pass, each filled with its place.
+/// The tensors of a one-layer GPT-2 in the order of a forward pass, each filled with its index.
 fn tensors(prefix: &str) -> Vec<Tensor> {
     let mut shapes = vec![("wte.weight".into(), vec![6, 4]), ("wpe.weight".into(), vec![3, 4])];
     for (module, shape) in [
@@ -56,7 +58,7 @@ impl Folder {
         folder
     }
 
-    fn holding(tensors: &[Tensor]) -> Self {
+    fn with_tensors(tensors: &[Tensor]) -> Self {
         let folder = Self::new();
         folder.save(SINGLE, tensors);
         folder
@@ -86,8 +88,11 @@ impl Folder {
         fs::write(self.path(name), safetensors::serialize(views, None).unwrap()).unwrap();
     }
 
+    /// The head stays tied whatever is stored, as if the weights arrived after the config was read.
     fn config(&self) -> ModelConfig {
-        ModelConfig::load(self.0.path()).unwrap()
+        let mut config = ModelConfig::load(self.0.path()).unwrap();
+        config.description.tied_head = true;
+        config
     }
 
     #[track_caller]
@@ -112,12 +117,12 @@ impl Folder {
 
 #[test]
 fn tensors_are_found_with_or_without_the_prefix() {
-    Folder::holding(&tensors("")).assert_loads();
-    Folder::holding(&tensors("transformer.")).assert_loads();
+    Folder::with_tensors(&tensors("")).assert_loads();
+    Folder::with_tensors(&tensors("transformer.")).assert_loads();
 }
 
 #[test]
-fn an_index_of_any_name_is_followed_past_strays_and_through_links() {
+fn an_index_of_any_name_is_followed_past_other_files_and_through_links() {
     for index in ["model.safetensors.index.json", "other.safetensors.index.json"] {
         let folder = Folder::sharded(index);
         fs::write(folder.path("consolidated.safetensors"), "a stray").unwrap();
@@ -146,7 +151,7 @@ fn a_wrong_index_is_explained() {
 fn a_tied_matrix_may_be_stored_under_either_name_or_both() {
     let stored = tensors("");
     let head = Tensor { name: "lm_head.weight".into(), ..stored[0].clone() };
-    let with = |rest: &[Tensor], head: Tensor| Folder::holding(&[rest, &[head]].concat());
+    let with = |rest: &[Tensor], head: Tensor| Folder::with_tensors(&[rest, &[head]].concat());
     with(&stored, head.clone()).assert_loads();
     with(&stored[1..], head.clone()).assert_loads();
     with(&stored, Tensor { fill: 99, ..head }).assert_refused(&["tie_word_embeddings"]);
@@ -159,9 +164,8 @@ fn only_a_head_stored_beside_the_embedding_is_untied() {
     let last = stored.len() - 1;
     for (tensors, untied) in [(&stored[..], true), (&stored[1..], false), (&stored[..last], false)]
     {
-        let folder = Folder::holding(tensors);
-        let mut config = folder.config();
-        config.fit_to_checkpoint(folder.0.path());
+        let folder = Folder::with_tensors(tensors);
+        let config = ModelConfig::load(folder.0.path()).unwrap();
         let found = config.checkpoint(folder.0.path()).unwrap().tensors;
         assert_eq!(found.contains_key(&TensorId::weight(None, Part::Head)), untied);
     }
@@ -169,7 +173,7 @@ fn only_a_head_stored_beside_the_embedding_is_untied() {
 
 #[test]
 fn damaged_files_are_explained() {
-    let folder = Folder::holding(&tensors(""));
+    let folder = Folder::with_tensors(&tensors(""));
     let whole = fs::read(folder.path(SINGLE)).unwrap();
     for (bytes, cause) in [
         (&whole[..0], "truncated"),
@@ -188,11 +192,11 @@ fn damaged_files_are_explained() {
 fn tensors_that_disagree_with_the_configuration_are_named() {
     let mut stored = tensors("transformer.");
     stored.pop();
-    Folder::holding(&stored).assert_refused(&["transformer.ln_f.bias", "missing"]);
+    Folder::with_tensors(&stored).assert_refused(&["transformer.ln_f.bias", "missing"]);
     stored[1].shape = vec![4, 3];
-    Folder::holding(&stored).assert_refused(&["wpe.weight", "[4, 3]", "[3, 4]"]);
+    Folder::with_tensors(&stored).assert_refused(&["wpe.weight", "[4, 3]", "[3, 4]"]);
     stored[0].dtype = Dtype::I8;
-    Folder::holding(&stored).assert_refused(&["wte.weight", "I8", "not supported"]);
+    Folder::with_tensors(&stored).assert_refused(&["wte.weight", "I8", "not supported"]);
 }
 
 #[test]

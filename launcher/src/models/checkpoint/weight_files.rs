@@ -1,15 +1,14 @@
-//! Which files in a folder are the checkpoint.
+//! Finds the safetensors files that make up a checkpoint.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs;
 use std::path::{Component, Path, PathBuf};
 
 use crynux_protocol::description::DType;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::file::{self, FileProblem};
-use super::header::{self, Stored};
+use super::file::{self, FileProblem, file_names};
+use super::header::{self, TensorInfo};
 use super::locate::CheckpointError;
 
 const SINGLE_FILE: &str = "model.safetensors";
@@ -24,18 +23,18 @@ struct Index {
     weight_map: BTreeMap<String, String>,
 }
 
-pub struct Listing {
+pub struct WeightFiles {
     /// The index, or the only file.
     pub source: PathBuf,
-    /// Absolute, and in the order of their names.
+    /// Absolute paths, sorted by name.
     pub files: Vec<PathBuf>,
-    /// Each tensor's place in `files`, if there is an index.
-    pub owners: Option<BTreeMap<String, usize>>,
+    /// The index in `files` of each tensor's file, if the checkpoint has an index.
+    pub weight_map: Option<BTreeMap<String, usize>>,
     declared_dtype: Option<DType>,
 }
 
-impl Listing {
-    /// `named` is the file that the configuration asks for, if it does.
+impl WeightFiles {
+    /// `named` is the configuration's `transformers_weights`, if it has one.
     pub fn find(folder: &Path, named: Option<&str>) -> Result<Self, CheckpointError> {
         let folder = std::path::absolute(folder).map_err(CheckpointError::reading(folder))?;
         let name = match named {
@@ -46,7 +45,7 @@ impl Listing {
             .map_err(CheckpointError::reading(&folder.join("config.json")))?;
         if !name.ends_with(INDEX_SUFFIX) {
             let files = vec![source.clone()];
-            return Ok(Self { source, files, owners: None, declared_dtype: None });
+            return Ok(Self { source, files, weight_map: None, declared_dtype: None });
         }
         Self::from_index(&folder, &source).map_err(CheckpointError::reading(&source))
     }
@@ -54,12 +53,13 @@ impl Listing {
     pub fn from_index(folder: &Path, path: &Path) -> Result<Self, FileProblem> {
         let index: Index = file::read_json(path, INDEX_LIMIT)?;
         let names: BTreeSet<&String> = index.weight_map.values().collect();
-        let places: BTreeMap<&String, usize> = names.iter().copied().zip(0..).collect();
-        let owners = index.weight_map.iter().map(|(tensor, file)| (tensor.clone(), places[file]));
+        let indices: BTreeMap<&String, usize> = names.iter().copied().zip(0..).collect();
+        let tensor_files =
+            index.weight_map.iter().map(|(tensor, file)| (tensor.clone(), indices[file]));
         Ok(Self {
             source: path.into(),
             files: names.iter().map(|name| inside(folder, name)).collect::<Result<_, _>>()?,
-            owners: Some(owners.collect()),
+            weight_map: Some(tensor_files.collect()),
             declared_dtype: index.metadata["dtype"].as_str().and_then(|name| name.parse().ok()),
         })
     }
@@ -67,22 +67,20 @@ impl Listing {
     /// The index's dtype, else that of the first file's first floating-point tensor by name.
     pub fn dtype(&self) -> Option<DType> {
         self.declared_dtype.or_else(|| {
-            header::read(self.files.first()?).ok()?.values().find_map(Stored::supported_dtype)
+            header::read(self.files.first()?).ok()?.values().find_map(TensorInfo::supported_dtype)
         })
     }
 }
 
 /// As in transformers, a single file wins over an index. A lone index may have any name.
 fn entry_point(folder: &Path) -> Result<String, CheckpointError> {
-    let usual = [SINGLE_FILE, INDEX];
-    if let Some(name) = usual.into_iter().find(|name| folder.join(name).is_file()) {
+    let standard = [SINGLE_FILE, INDEX];
+    if let Some(name) = standard.into_iter().find(|name| folder.join(name).is_file()) {
         return Ok(name.into());
     }
-    let entries = fs::read_dir(folder).map_err(CheckpointError::reading(folder))?;
-    let names: BTreeSet<String> =
-        entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok()).collect();
-    // A usual name that is no file is chosen all the same, so that opening it says what it is.
-    if let Some(name) = usual.into_iter().find(|name| names.contains(*name)) {
+    let names = file_names(folder).map_err(CheckpointError::reading(folder))?;
+    // A standard name that is not a file is still chosen, so that opening it explains the problem.
+    if let Some(name) = standard.into_iter().find(|name| names.contains(*name)) {
         return Ok(name.into());
     }
     let indexes: Vec<_> = names.iter().filter(|name| name.ends_with(INDEX_SUFFIX)).collect();

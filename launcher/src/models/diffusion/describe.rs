@@ -1,4 +1,4 @@
-//! A pipeline's description, from `model_index.json` and each network's configuration.
+//! Reads a pipeline's description from `model_index.json` and each network's configuration.
 
 use std::path::{Path, PathBuf};
 
@@ -8,24 +8,23 @@ use serde_json::{Map, Value};
 use super::files::DIFFUSERS_STEM;
 use super::{Sources, networks};
 use crate::models::checkpoint::read_json;
+use crate::models::config::CONFIG_LIMIT;
 use crate::models::fields::Fields;
 use crate::models::{ConfigError, FileProblem, Unsupported, quantization};
 
-const CONFIG_LIMIT: u64 = 16 << 20;
-
 /// What `model_index.json` says.
-struct Index {
+struct ModelIndex {
     is_xl: bool,
     has_checker: bool,
 }
 
-/// Reads no weights.
+/// Describes the pipeline without reading any weights.
 pub fn describe(sources: &Sources) -> Result<Pipeline, ConfigError> {
     let index_file = sources.base.join("model_index.json");
     if !index_file.exists() && sources.base.join("config.json").exists() {
         return Err(ConfigError::NoPipeline(sources.base.clone()));
     }
-    let Index { is_xl, has_checker } = parse(&index_file, index)?;
+    let ModelIndex { is_xl, has_checker } = parse(&index_file, index)?;
     let config = |network| config_path(sources, network);
     let mut encoders = vec![parse(&config("text_encoder"), |it| networks::encoder(it, false))?];
     if is_xl {
@@ -50,13 +49,14 @@ fn parse<T>(
     let json: Map<String, Value> = read_json(path, CONFIG_LIMIT)
         .map_err(|problem| ConfigError::File { path: path.into(), problem })?;
     let config = Fields(&json);
-    let plain = config.forbid(&["quantization_config"], quantization::ADVICE);
-    plain
+    let unquantized = config.forbid(&["quantization_config"], quantization::ADVICE);
+    unquantized
         .and_then(|()| read(config))
         .map_err(|cause| ConfigError::Unsupported { path: path.into(), cause })
 }
 
-/// A lone file of weights has the shape of the network that it replaces.
+/// A network's config file. A single weight file uses the config of the network that it replaces,
+/// unless diffusers saved one beside it.
 fn config_path(sources: &Sources, network: &str) -> PathBuf {
     let usual = sources.base.join(network).join("config.json");
     match sources.replacement(network) {
@@ -70,13 +70,13 @@ fn config_path(sources: &Sources, network: &str) -> PathBuf {
     }
 }
 
-fn index(config: Fields) -> Result<Index, Unsupported> {
+fn index(config: Fields) -> Result<ModelIndex, Unsupported> {
     let is_xl = match config.text("_class_name", None)? {
         "StableDiffusionPipeline" => false,
         "StableDiffusionXLPipeline" => true,
         _ => {
             let why = "it must be StableDiffusionPipeline or StableDiffusionXLPipeline";
-            return Err(config.refuse("_class_name", why));
+            return Err(config.unsupported("_class_name", why));
         }
     };
     let class = |key| config.get(key).and_then(|entry| entry.get(1)?.as_str());
@@ -90,24 +90,24 @@ fn index(config: Fields) -> Result<Index, Unsupported> {
     ];
     for (key, expected, is_used) in networks {
         if is_used && class(key) != Some(expected) {
-            return Err(config.refuse(key, format!("it must be a {expected}")));
+            return Err(config.unsupported(key, format!("it must be a {expected}")));
         }
     }
     if config.get("add_watermarker") == Some(&Value::Bool(true)) {
-        return Err(config.refuse("add_watermarker", "no watermark is drawn"));
+        return Err(config.unsupported("add_watermarker", "watermarking is not implemented"));
     }
-    Ok(Index { is_xl, has_checker })
+    Ok(ModelIndex { is_xl, has_checker })
 }
 
-/// Nearly every pipeline has the same checker, so a plan can be made without its files. Its weights
-/// are needed all the same.
+/// Nearly every pipeline has the same safety checker, so a plan can be made without its files. Its
+/// weights are needed all the same.
 fn checker(base: &Path) -> Result<SafetyChecker, ConfigError> {
     let or_else = |read, assumed| match read {
         Err(ConfigError::File { problem: FileProblem::Missing, .. }) => Ok(assumed),
         read => read,
     };
     let network = parse(&base.join("safety_checker/config.json"), networks::checker);
-    let network: SafetyChecker = or_else(network, networks::usual_checker())?;
+    let network: SafetyChecker = or_else(network, networks::default_checker())?;
     let path = base.join("feature_extractor/preprocessor_config.json");
     or_else(parse(&path, |config| networks::preprocessing(config, network.clone())), network)
 }

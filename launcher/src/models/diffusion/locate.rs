@@ -1,4 +1,4 @@
-//! Matches a pipeline's tensors with those in its files.
+//! Finds each of a pipeline's tensors in its weight files, and checks its shape and dtype.
 
 use std::collections::BTreeMap;
 
@@ -12,35 +12,37 @@ use crate::models::checkpoint::header::Header;
 use crate::models::checkpoint::{open_weights, stamp_weights};
 
 /// What the VAE's attention was called before diffusers 0.17.
-const OLDER_NAMES: [(&str, &str); 4] = [
+const LEGACY_NAMES: [(&str, &str); 4] = [
     (".to_q.", ".query."),
     (".to_k.", ".key."),
     (".to_v.", ".value."),
     (".to_out.0.", ".proj_attn."),
 ];
 
-/// Finds and checks every tensor, and enters a LoRA's adapters in the pipeline.
+/// Finds and checks every tensor, and adds a LoRA's adapters to the pipeline.
 pub fn locate(pipeline: &mut Pipeline, sources: &Sources) -> Result<Weights, CheckpointError> {
     let mut checkpoint = Checkpoint::default();
-    let mut adapting = BTreeMap::new();
+    let mut lora_matrices = BTreeMap::new();
     pipeline.adapters.clear();
-    if let Some((place, strength)) = &sources.lora {
+    if let Some((path, strength)) = &sources.lora {
         // The LoRA is the checkpoint's first file.
-        checkpoint.files.push(stamp_weights(&files::of_lora(place)?)?);
+        checkpoint.files.push(stamp_weights(&files::of_lora(path)?)?);
         let lora = Lora::read(&checkpoint.files[0].path, pipeline, *strength)?;
-        (pipeline.adapters, adapting) = (lora.adapters, lora.matrices);
+        (pipeline.adapters, lora_matrices) = (lora.adapters, lora.matrices);
     }
-    let mut network = Network::default();
+    let mut network = NetworkFiles::default();
     for (unit, component) in pipeline.components().into_iter().enumerate() {
         if network.name != component.network() {
-            network = Network::open(sources, component.network(), &mut checkpoint.files)?;
+            network = NetworkFiles::open(sources, component.network(), &mut checkpoint.files)?;
         }
         for (name, tensor) in pipeline.tensors(unit) {
-            let location = match adapting.get(&format!("{}.{name}", network.name)) {
+            let location = match lora_matrices.get(&format!("{}.{name}", network.name)) {
                 Some(&(offset, dtype)) => Location { file: 0, offset, dtype },
-                None => {
-                    network.find(&spellings(component, &name), tensor.shape, &checkpoint.files)?
-                }
+                None => network.find(
+                    &stored_names(component, &name),
+                    tensor.shape,
+                    &checkpoint.files,
+                )?,
             };
             checkpoint.tensors.insert(tensor.id, location);
         }
@@ -49,34 +51,35 @@ pub fn locate(pipeline: &mut Pipeline, sources: &Sources) -> Result<Weights, Che
 }
 
 /// The names that a tensor may be stored under, the most usual first.
-fn spellings(component: Component, name: &str) -> Vec<String> {
+fn stored_names(component: Component, name: &str) -> Vec<String> {
     let under = |prefixes: &[&str]| prefixes.iter().map(|it| format!("{it}{name}")).collect();
     match component {
         Component::Encoder(_) => under(&["text_model.", ""]),
         Component::SafetyChecker => under(&["vision_model.vision_model.", "vision_model.", ""]),
         Component::Unet(_) => vec![name.into()],
         Component::Vae => {
-            let older =
-                OLDER_NAMES.iter().fold(name.to_owned(), |it, (new, old)| it.replace(new, old));
-            vec![name.into(), older]
+            let legacy =
+                LEGACY_NAMES.iter().fold(name.to_owned(), |it, (new, old)| it.replace(new, old));
+            vec![name.into(), legacy]
         }
     }
 }
 
-/// A shape without the trailing ones, since a matrix and a bank of 1×1 filters are the same bytes.
+/// A shape without the trailing ones, since a matrix and a 1×1 convolution's weight are the same
+/// bytes.
 pub fn squeezed(shape: &[usize]) -> &[usize] {
     &shape[..shape.iter().rposition(|&size| size != 1).map_or(0, |last| last + 1)]
 }
 
 #[derive(Default)]
-struct Network {
+struct NetworkFiles {
     name: &'static str,
-    /// Where its files start among the checkpoint's.
+    /// The index of the network's first file in the checkpoint.
     first_file: usize,
     headers: Vec<Header>,
 }
 
-impl Network {
+impl NetworkFiles {
     fn open(
         sources: &Sources,
         name: &'static str,

@@ -1,4 +1,4 @@
-//! A LoRA file, as pairs of matrices that each belong to a module of the pipeline.
+//! Reads a LoRA file as pairs of matrices, each for one module of the pipeline.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -13,11 +13,12 @@ use serde_json::Value;
 use super::locate::squeezed;
 use super::lora_keys::{Role, Target, Targets};
 use crate::models::CheckpointError;
-use crate::models::checkpoint::header::{self, Stored};
+use crate::models::checkpoint::header::{self, TensorInfo};
 use crate::util::python_json;
 
-/// Under this key diffusers notes peft's settings, as JSON with keys such as `unet.lora_alpha`.
-const SETTINGS_NOTE: &str = "lora_adapter_metadata";
+/// The metadata key under which diffusers saves peft's config, as JSON with keys such as
+/// `unet.lora_alpha`.
+const PEFT_CONFIG_KEY: &str = "lora_adapter_metadata";
 
 #[derive(Default)]
 pub struct Lora {
@@ -27,26 +28,34 @@ pub struct Lora {
 }
 
 /// The tensors that the file has for one module, by [`Role`], each with its key.
-type Entries<'a> = [Option<(&'a str, &'a Stored)>; 3];
+type ModuleTensors<'a> = [Option<(&'a str, &'a TensorInfo)>; 3];
 
 impl Lora {
     pub fn read(path: &Path, pipeline: &Pipeline, strength: f64) -> Result<Self, CheckpointError> {
-        let (header, notes) = header::read_noted(path).map_err(CheckpointError::reading(path))?;
+        let (header, metadata) =
+            header::read_with_metadata(path).map_err(CheckpointError::reading(path))?;
         let file = File::open(path).map_err(CheckpointError::reading(path))?;
-        let settings = notes.get(SETTINGS_NOTE).map(|json| python_json::parse(json)).transpose();
-        settings
-            .map_err(|error| format!("its {SETTINGS_NOTE} is broken ({error})"))
-            .and_then(|settings| {
-                let (targets, settings) = (Targets::of(pipeline), settings.unwrap_or_default());
-                Self::gather(&sort(&header, &targets)?, &file, &settings, strength)
+        let peft_config =
+            metadata.get(PEFT_CONFIG_KEY).map(|json| python_json::parse(json)).transpose();
+        peft_config
+            .map_err(|error| format!("its {PEFT_CONFIG_KEY} is broken ({error})"))
+            .and_then(|peft_config| {
+                let (targets, peft_config) =
+                    (Targets::of(pipeline), peft_config.unwrap_or_default());
+                Self::from_modules(
+                    &group_by_module(&header, &targets)?,
+                    &file,
+                    &peft_config,
+                    strength,
+                )
             })
             .map_err(|problem| CheckpointError::Lora { path: path.into(), problem })
     }
 
-    fn gather(
-        modules: &BTreeMap<String, (&Target, Entries)>,
+    fn from_modules(
+        modules: &BTreeMap<String, (&Target, ModuleTensors)>,
         file: &File,
-        settings: &Value,
+        peft_config: &Value,
         strength: f64,
     ) -> Result<Self, String> {
         let mut lora = Self::default();
@@ -58,10 +67,10 @@ impl Lora {
             let rank = down.1.shape.first().map_or(1, |&rank| rank.max(1));
             let shapes = [[&[rank], &target.shape[1..]].concat(), vec![target.shape[0], rank]];
             let matrices = [(ADAPTER_DOWN, down), (ADAPTER_UP, up)];
-            for ((role, (key, stored)), due) in matrices.into_iter().zip(shapes) {
-                if squeezed(&stored.shape) != squeezed(&due) {
+            for ((role, (key, stored)), expected) in matrices.into_iter().zip(shapes) {
+                if squeezed(&stored.shape) != squeezed(&expected) {
                     return Err(format!(
-                        "{key} has the shape {:?} and not {due:?}, so it is for another model",
+                        "{key} has the shape {:?} and not {expected:?}, so it is for another model",
                         stored.shape
                     ));
                 }
@@ -71,38 +80,38 @@ impl Lora {
             }
             // Where no alpha is given, diffusers takes the first rank in that network for all.
             let first_rank = *first_ranks.entry(target.network).or_insert(rank);
-            let setting = |key: &str| &settings[format!("{}.{key}", target.network)];
+            let setting = |key: &str| &peft_config[format!("{}.{key}", target.network)];
             let alpha = match alpha {
                 Some((key, stored)) => {
-                    number(file, stored).ok_or_else(|| format!("{key} is not one finite number"))?
+                    scalar(file, stored).ok_or_else(|| format!("{key} is not one finite number"))?
                 }
-                None => patterned(setting("alpha_pattern"), &target.module)?
+                None => alpha_from_pattern(setting("alpha_pattern"), &target.module)?
                     .or(setting("lora_alpha").as_f64())
                     .unwrap_or(first_rank as f64),
             };
-            let is_stabilised = setting("use_rslora").as_bool() == Some(true);
-            let divisor = if is_stabilised { (rank as f64).sqrt() } else { rank as f64 };
+            let use_rslora = setting("use_rslora").as_bool() == Some(true);
+            let divisor = if use_rslora { (rank as f64).sqrt() } else { rank as f64 };
             lora.adapters.insert(name.clone(), Adapter { rank, scale: strength * alpha / divisor });
         }
         Ok(lora)
     }
 }
 
-/// Gives every tensor to its module.
-fn sort<'a>(
+fn group_by_module<'a>(
     header: &'a header::Header,
     targets: &'a Targets,
-) -> Result<BTreeMap<String, (&'a Target, Entries<'a>)>, String> {
+) -> Result<BTreeMap<String, (&'a Target, ModuleTensors<'a>)>, String> {
     let mut modules = BTreeMap::new();
     for (key, stored) in header {
-        let (target, role): (_, Role) = targets.place(key).ok_or_else(|| {
+        let (target, role): (_, Role) = targets.resolve(key).ok_or_else(|| {
             format!(
-                "{key:.200} is no plain LoRA matrix of this pipeline's UNet or text encoders; the \
+                "{key:.200} is not a standard LoRA matrix of this pipeline's UNet or text encoders; the \
                  file is for another model, or of another kind, such as DoRA or LoHa"
             )
         })?;
         let name = format!("{}.{}", target.network, target.module);
-        let (_, entries): &mut (_, Entries) = modules.entry(name).or_insert((target, [None; 3]));
+        let (_, entries): &mut (_, ModuleTensors) =
+            modules.entry(name).or_insert((target, [None; 3]));
         if let Some((other, _)) = entries[role as usize].replace((key, stored)) {
             return Err(format!("{other} and {key} are two names for one tensor"));
         }
@@ -114,7 +123,7 @@ fn sort<'a>(
 }
 
 /// The alpha of the first pattern that the module's name ends with.
-fn patterned(patterns: &Value, module: &str) -> Result<Option<f64>, String> {
+fn alpha_from_pattern(patterns: &Value, module: &str) -> Result<Option<f64>, String> {
     let name = format!(".text_model.{module}");
     for (pattern, alpha) in patterns.as_object().into_iter().flatten() {
         if !pattern.chars().all(|it| it.is_ascii_alphanumeric() || matches!(it, '_' | '.')) {
@@ -127,11 +136,11 @@ fn patterned(patterns: &Value, module: &str) -> Result<Option<f64>, String> {
     Ok(None)
 }
 
-fn number(file: &File, stored: &Stored) -> Option<f64> {
+fn scalar(file: &File, stored: &TensorInfo) -> Option<f64> {
     let mut bytes = [0; 8];
     file.read_exact_at(bytes.get_mut(..stored.dtype.bitsize() / 8)?, stored.offset).ok()?;
     let bits = u64::from_le_bytes(bytes);
-    let number = match stored.dtype {
+    let scalar = match stored.dtype {
         Dtype::F64 => f64::from_bits(bits),
         Dtype::F32 => f32::from_bits(bits as u32).into(),
         Dtype::BF16 => f32::from_bits((bits as u32) << 16).into(),
@@ -144,5 +153,5 @@ fn number(file: &File, stored: &Stored) -> Option<f64> {
         Dtype::I32 => (bits as i32).into(),
         _ => return None,
     };
-    (squeezed(&stored.shape).is_empty() && number.is_finite()).then_some(number)
+    (squeezed(&stored.shape).is_empty() && scalar.is_finite()).then_some(scalar)
 }

@@ -1,4 +1,5 @@
-//! The ways in which LoRA files name the modules that they change.
+//! Maps the keys of a LoRA file, in diffusers', peft's or kohya's format, to the pipeline's
+//! modules.
 //!
 //! kohya's keys have underscores for dots, so all names are compared in that form.
 
@@ -13,7 +14,7 @@ pub enum Role {
     Alpha,
 }
 
-const ENDINGS: [(&str, Role); 11] = [
+const SUFFIXES: [(&str, Role); 11] = [
     ("_lora_A_weight", Role::Down),
     ("_lora_B_weight", Role::Up),
     ("_lora_A_default_weight", Role::Down),
@@ -27,7 +28,7 @@ const ENDINGS: [(&str, Role); 11] = [
     ("_alpha", Role::Alpha),
 ];
 
-const NETWORKS: [(&str, &str); 4] = [
+const KOHYA_PREFIXES: [(&str, &str); 4] = [
     ("lora_unet_", "unet_"),
     ("lora_te_", "text_encoder_"),
     ("lora_te1_", "text_encoder_"),
@@ -60,15 +61,17 @@ impl Targets {
             |component: &Component| matches!(component, Component::Encoder(_) | Component::Unet(_));
         for component in pipeline.components().into_iter().filter(adaptable) {
             for parameter in pipeline.parameters(component) {
-                let is_table = |module: &&str| module.starts_with("embeddings.");
-                let Some(module) = parameter.module().filter(|it| !is_table(it)) else { continue };
-                let older = PROCESSOR_NAMES
+                let is_embedding = |module: &&str| module.starts_with("embeddings.");
+                let Some(module) = parameter.module().filter(|it| !is_embedding(it)) else {
+                    continue;
+                };
+                let legacy = PROCESSOR_NAMES
                     .iter()
                     .fold(module.to_owned(), |name, (new, old)| name.replace(new, old));
                 let (network, shape) = (component.network(), parameter.shape.clone());
                 let target = Target { network, module: module.into(), shape };
-                let names = [module.into(), older].into_iter();
-                for name in names.chain(original_name(&pipeline.unet, module)) {
+                let names = [module.into(), legacy].into_iter();
+                for name in names.chain(ldm_name(&pipeline.unet, module)) {
                     targets.insert(format!("{network}.{name}").replace('.', "_"), target.clone());
                 }
             }
@@ -76,43 +79,46 @@ impl Targets {
         Self(targets)
     }
 
-    pub fn place(&self, key: &str) -> Option<(&Target, Role)> {
+    pub fn resolve(&self, key: &str) -> Option<(&Target, Role)> {
         let key = key.replace('.', "_").replace("_processor_", "_").replace("_text_model_", "_");
-        let renamed = NETWORKS
+        let renamed = KOHYA_PREFIXES
             .iter()
             .find_map(|(kohya, ours)| Some(format!("{ours}{}", key.strip_prefix(kohya)?)));
         let key = renamed.unwrap_or(key);
-        ENDINGS
+        SUFFIXES
             .iter()
-            .find_map(|&(ending, role)| Some((self.0.get(key.strip_suffix(ending)?)?, role)))
+            .find_map(|&(suffix, role)| Some((self.0.get(key.strip_suffix(suffix)?)?, role)))
     }
 }
 
-/// A module's name in Stability's own UNet, which numbers the layers straight through. kohya's SDXL
-/// LoRAs use it.
-fn original_name(unet: &Unet, module: &str) -> Option<String> {
+/// A module's name in Stability's original (LDM) UNet, which numbers its blocks consecutively.
+/// kohya's SDXL LoRAs use it.
+fn ldm_name(unet: &Unet, module: &str) -> Option<String> {
     let parts: Vec<&str> = module.split('.').collect();
     let number = |part: &str| part.parse::<usize>().ok();
-    let each = unet.layers + 1;
+    let per_block = unet.layers + 1;
     let (layer, rest) = match parts[..] {
         ["mid_block", "resnets", index, ref rest @ ..] => {
             (format!("middle_block.{}", 2 * number(index)?), rest)
         }
         ["mid_block", "attentions", _, ref rest @ ..] => ("middle_block.1".into(), rest),
         ["down_blocks", block, "downsamplers", ..] => {
-            return Some(format!("input_blocks.{}.0.op", (number(block)? + 1) * each));
+            return Some(format!("input_blocks.{}.0.op", (number(block)? + 1) * per_block));
         }
         ["up_blocks", block, "upsamplers", ..] => {
             let block = number(block)?;
-            let place = 1 + usize::from(unet.levels[unet.deepest() - block].attends_up);
-            return Some(format!("output_blocks.{}.{place}.conv", block * each + unet.layers));
+            let position = 1 + usize::from(unet.levels[unet.deepest() - block].attends_up);
+            return Some(format!(
+                "output_blocks.{}.{position}.conv",
+                block * per_block + unet.layers
+            ));
         }
-        [way @ ("down_blocks" | "up_blocks"), block, kind, index, ref rest @ ..] => {
-            let (index, place) =
-                (number(block)? * each + number(index)?, u8::from(kind != "resnets"));
-            match way {
-                "down_blocks" => (format!("input_blocks.{}.{place}", index + 1), rest),
-                _ => (format!("output_blocks.{index}.{place}"), rest),
+        [direction @ ("down_blocks" | "up_blocks"), block, kind, index, ref rest @ ..] => {
+            let (index, position) =
+                (number(block)? * per_block + number(index)?, u8::from(kind != "resnets"));
+            match direction {
+                "down_blocks" => (format!("input_blocks.{}.{position}", index + 1), rest),
+                _ => (format!("output_blocks.{index}.{position}"), rest),
             }
         }
         _ => return None,

@@ -12,15 +12,16 @@ use std::path::{Path, PathBuf};
 pub use describe::describe;
 pub use locate::locate;
 
+/// Where a pipeline's files are.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Sources {
     /// The folder that holds `model_index.json`.
     pub base: PathBuf,
     pub variant: Option<String>,
-    /// In place of the base's: a folder with a `config.json`, or a file of weights.
+    /// Replacements for the base's networks: a folder with a `config.json`, or a weight file.
     pub unet: Option<PathBuf>,
     pub vae: Option<PathBuf>,
-    /// A file or its folder, and the strength.
+    /// A LoRA's file or folder, and its strength.
     pub lora: Option<(PathBuf, f64)>,
 }
 

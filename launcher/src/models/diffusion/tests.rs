@@ -1,3 +1,5 @@
+//! Tests of describing pipelines, finding their weights and reading LoRAs.
+
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -27,8 +29,8 @@ fn save(path: &Path, shapes: &Shapes, settings: Option<Value>) {
     let views = shapes.iter().zip(&data).map(|((name, shape), data)| {
         (name, TensorView::new(Dtype::F16, shape.clone(), data).unwrap())
     });
-    let notes = settings.map(|it| [("lora_adapter_metadata".into(), it.to_string())].into());
-    fs::write(path, safetensors::serialize(views, notes).unwrap()).unwrap();
+    let metadata = settings.map(|it| [("lora_adapter_metadata".into(), it.to_string())].into());
+    fs::write(path, safetensors::serialize(views, metadata).unwrap()).unwrap();
 }
 
 /// A two-level SD 1.x pipeline.
@@ -78,8 +80,9 @@ impl Folder {
     /// Writes the network whose folder the file is in.
     fn store(&self, file: &str, rename: impl Fn(&str) -> String) {
         let pipeline = describe(&self.sources).unwrap();
-        let pieces = pipeline.components().into_iter().filter(|it| file.starts_with(it.network()));
-        let parameters = pieces.flat_map(|component| pipeline.parameters(component));
+        let components =
+            pipeline.components().into_iter().filter(|it| file.starts_with(it.network()));
+        let parameters = components.flat_map(|component| pipeline.parameters(component));
         save(&self.path(file), &parameters.map(|it| (rename(&it.name), it.shape)).collect(), None);
     }
 
@@ -178,7 +181,7 @@ fn a_variant_is_used_where_it_exists_and_older_names_are_found() {
 }
 
 #[test]
-fn a_replacement_may_be_a_lone_file() {
+fn a_replacement_may_be_a_single_file() {
     let mut folder = Folder::new();
     folder.store("vae-other.safetensors", str::to_owned);
     folder.sources.vae = Some(folder.path("vae-other.safetensors"));
@@ -201,7 +204,7 @@ fn weights_of_another_shape_and_a_listed_checker_without_any_are_errors() {
 }
 
 #[test]
-fn every_spelling_of_a_lora_finds_its_module() {
+fn every_lora_key_format_finds_its_module() {
     let flat = QUERY.replace('.', "_");
     let processor = QUERY.replace("to_q", "processor.to_q_lora");
     let (square, filters) = (&[16, 16][..], &[16, 16, 3, 3][..]);
@@ -232,10 +235,10 @@ fn every_spelling_of_a_lora_finds_its_module() {
 }
 
 #[test]
-fn an_alpha_comes_from_its_tensor_or_from_the_files_notes() {
+fn an_alpha_comes_from_its_tensor_or_from_the_files_metadata() {
     let mut folder = Folder::new();
     let mut scale =
-        |shapes, notes| folder.adapters(shapes, notes).unwrap().pop_first().unwrap().1.scale;
+        |shapes, metadata| folder.adapters(shapes, metadata).unwrap().pop_first().unwrap().1.scale;
     let key = "lora_te_text_model_encoder_layers_0_mlp_fc1";
     let mut kohya = pair(&format!("{key}.lora_*.weight"), ["down", "up"], &[8, 8]);
     kohya.push((format!("{key}.alpha"), vec![]));
@@ -251,7 +254,7 @@ fn a_lora_that_does_not_fit_is_an_error() {
         |key: &str| [peft_pair(), vec![(format!("unet.{QUERY}.{key}"), vec![2, 16])]].concat();
     let mut folder = Folder::new();
     for (shapes, cause) in [
-        (with("dora_scale"), "to_q.dora_scale is no plain LoRA matrix"),
+        (with("dora_scale"), "to_q.dora_scale is not a standard LoRA matrix"),
         (with("lora.down.weight"), "two names for one tensor"),
         (with("alpha"), "not one finite number"),
         (peft_pair()[..1].into(), "lacks one of the two matrices"),

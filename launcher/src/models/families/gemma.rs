@@ -3,9 +3,10 @@
 use crynux_protocol::description::{Description, Norm, NormKind, Rope};
 use serde_json::{Map, Value, json};
 
-use super::registry::{
-    Family, Quirks, activation, attention_scale, layer_types, nested, require_whole_heads,
+use super::common::{
+    activation, attention_scale, describe_text_config, layer_types, require_divisible_heads,
 };
+use super::registry::{Family, Quirks};
 use super::{llama_like, tensor_names};
 use crate::models::fields::{Fields, MAX_LAYERS, MAX_POSITIONS, Unsupported};
 use crate::models::rope;
@@ -21,7 +22,7 @@ pub const GEMMA3_TEXT: Family = Family {
 pub const GEMMA3: Family = Family {
     model_type: "gemma3",
     architectures: ["Gemma3ForConditionalGeneration", "Gemma3Model"],
-    describe: |config| nested(config, true, describe),
+    describe: |config| describe_text_config(config, true, describe),
     names: tensor_names::NESTED,
     quirks: Quirks {
         differs_on_device_map: Some(
@@ -32,9 +33,12 @@ pub const GEMMA3: Family = Family {
 };
 
 fn describe(config: Fields) -> Result<Description, Unsupported> {
-    config.forbid(&["final_logit_softcapping", "attn_logit_softcapping"], "nothing is capped")?;
+    config.forbid(
+        &["final_logit_softcapping", "attn_logit_softcapping"],
+        "soft-capping is not implemented",
+    )?;
     if config.get("use_bidirectional_attention") == Some(&Value::Bool(true)) {
-        return Err(config.refuse("use_bidirectional_attention", "attention is always causal"));
+        return Err(config.unsupported("use_bidirectional_attention", "attention is always causal"));
     }
     let filled = config.with_defaults(json!({
         "vocab_size": 262_208, "hidden_size": 2304, "intermediate_size": 9216,
@@ -43,17 +47,17 @@ fn describe(config: Fields) -> Result<Description, Unsupported> {
         "rope_theta": 1e6, "rope_local_base_freq": 1e4,
     }));
     let mut global = filled.clone();
-    global.extend(rotation(Fields(&filled), "full_attention", "rope_theta", "rope_scaling")?);
+    global.extend(rope_keys(Fields(&filled), "full_attention", "rope_theta", "rope_scaling")?);
     let config = Fields(&global);
     let mut model = llama_like::describe(config)?;
-    require_whole_heads(model.hidden, model.heads)?;
+    require_divisible_heads(model.hidden, model.heads)?;
 
     let window = config.size("sliding_window", 4096, MAX_POSITIONS)?;
     let scale = attention_scale(config.size("query_pre_attn_scalar", 256, MAX_POSITIONS)?);
     let period = config.size("sliding_window_pattern", 6, MAX_LAYERS)?;
-    let slides = layer_types(config, model.layers.len(), "sliding_attention", period)?;
-    for (layer, slides) in model.layers.iter_mut().zip(slides) {
-        (layer.window, layer.attention_scale) = (slides.then_some(window), scale);
+    let is_sliding = layer_types(config, model.layers.len(), "sliding_attention", period)?;
+    for (layer, is_sliding) in model.layers.iter_mut().zip(is_sliding) {
+        (layer.window, layer.attention_scale) = (is_sliding.then_some(window), scale);
     }
     Ok(Description {
         norm: Norm { kind: NormKind::RmsFromOne, ..model.norm },
@@ -68,12 +72,12 @@ fn describe(config: Fields) -> Result<Description, Unsupported> {
 }
 
 fn local_rope(config: Fields, model: &Description) -> Result<Rope, Unsupported> {
-    let keys = rotation(config, "sliding_attention", "rope_local_base_freq", "")?;
+    let keys = rope_keys(config, "sliding_attention", "rope_local_base_freq", "")?;
     rope::read(Fields(&keys), model.max_positions, model.head_dim)
 }
 
-/// The keys that would give a model with one rotation that of the layers of this type.
-fn rotation(
+/// The RoPE settings of one layer type, as the keys of a model that has only one type.
+fn rope_keys(
     config: Fields,
     layer_type: &str,
     theta_key: &str,

@@ -1,8 +1,9 @@
+//! GPT-2.
+
 use crynux_protocol::description::{Biases, Description, Layer, Layout, Norm, NormKind, Positions};
 
-use super::registry::{
-    Family, Quirks, activation, attention_scale, forbid_windows, require_whole_heads,
-};
+use super::common::{activation, attention_scale, forbid_sliding_window, require_divisible_heads};
+use super::registry::{Family, Quirks};
 use super::tensor_names;
 use crate::models::fields::{
     Fields, MAX_HEADS, MAX_HIDDEN, MAX_INTERMEDIATE, MAX_LAYERS, MAX_POSITIONS, MAX_VOCAB,
@@ -19,14 +20,14 @@ pub const GPT2: Family = Family {
 
 // `reorder_and_upcast_attn` is not read: it only changes eager attention, and this is sdpa.
 fn describe(config: Fields) -> Result<Description, Unsupported> {
-    forbid_windows(config)?;
-    // The names that other families use are aliases here, and win.
+    forbid_sliding_window(config)?;
+    // The names that other families use are aliases here, and take precedence.
     let size = |own, alias, default, limit| {
         config.size(if config.has(alias) { alias } else { own }, default, limit)
     };
     let hidden = size("n_embd", "hidden_size", 768, MAX_HIDDEN)?;
     let heads = size("n_head", "num_attention_heads", 12, MAX_HEADS)?;
-    require_whole_heads(hidden, heads)?;
+    require_divisible_heads(hidden, heads)?;
     let head_dim = hidden / heads;
 
     let scaled = config.flag("scale_attn_weights", true)?;

@@ -1,6 +1,9 @@
+//! Llama.
+
 use crynux_protocol::description::{Biases, Description};
 
-use super::registry::{Family, Quirks, forbid_windows, require_whole_heads};
+use super::common::{forbid_sliding_window, require_divisible_heads};
+use super::registry::{Family, Quirks};
 use super::{llama_like, tensor_names};
 use crate::models::fields::{Fields, Unsupported};
 
@@ -13,9 +16,9 @@ pub const LLAMA: Family = Family {
 };
 
 fn describe(config: Fields) -> Result<Description, Unsupported> {
-    forbid_windows(config)?;
+    forbid_sliding_window(config)?;
     let model = llama_like::describe(config)?;
-    require_whole_heads(model.hidden, model.heads)?;
+    require_divisible_heads(model.hidden, model.heads)?;
     let mlp = config.flag("mlp_bias", false)?;
     Ok(Description { biases: Biases { mlp, ..llama_like::attention_biases(config)? }, ..model })
 }

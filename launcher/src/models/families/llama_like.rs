@@ -1,27 +1,28 @@
-//! The decoder that most families share: RMS norms, rotary positions and a gated MLP.
+//! The decoder that most families share: RMSNorm, RoPE and a gated MLP.
 
 use crynux_protocol::description::{Biases, Description, Layer, Layout, Norm, NormKind, Positions};
 
-use super::registry::{activation, attention_scale};
+use super::common::{activation, attention_scale};
 use crate::models::fields::{
     Fields, MAX_HEAD_DIM, MAX_HEADS, MAX_HIDDEN, MAX_INTERMEDIATE, MAX_LAYERS, MAX_POSITIONS,
     MAX_VOCAB, Unsupported,
 };
 use crate::models::rope;
 
-/// The description before a family adds its biases, windows and head norms. Absent keys mean what
-/// they do for Llama, so a family first fills in its own defaults.
+/// The description before a family adds its biases, sliding windows and QK norm. Absent keys mean
+/// what they do for Llama, so a family first fills in its own defaults.
 pub fn describe(config: Fields) -> Result<Description, Unsupported> {
-    let model = describe_partly_rotated(config)?;
+    let model = describe_partial_rotary(config)?;
     match model.rope() {
-        Some(rope) if rope.dimensions < model.head_dim => {
-            Err(Unsupported::new("a `partial_rotary_factor` below 1", "whole heads must rotate"))
-        }
+        Some(rope) if rope.dimensions < model.head_dim => Err(Unsupported::new(
+            "a `partial_rotary_factor` below 1",
+            "this model type applies RoPE to the whole head",
+        )),
         _ => Ok(model),
     }
 }
 
-pub fn describe_partly_rotated(config: Fields) -> Result<Description, Unsupported> {
+pub fn describe_partial_rotary(config: Fields) -> Result<Description, Unsupported> {
     let hidden = config.size("hidden_size", 4096, MAX_HIDDEN)?;
     let heads = config.size("num_attention_heads", 32, MAX_HEADS)?;
     let kv_heads = config.nullable_size("num_key_value_heads", heads, MAX_HEADS)?.unwrap_or(heads);
@@ -73,8 +74,11 @@ pub fn attention_biases(config: Fields) -> Result<Biases, Unsupported> {
     Ok(Biases { qkv: biased, attention_output: biased, mlp: false })
 }
 
-/// For families whose layers all slide, or none.
-pub fn with_one_window(config: Fields, mut model: Description) -> Result<Description, Unsupported> {
+/// For families in which every layer has the sliding window, or none does.
+pub fn with_uniform_window(
+    config: Fields,
+    mut model: Description,
+) -> Result<Description, Unsupported> {
     config.forbid(&["layer_types"], "all layers of this model type are alike")?;
     let window = config.optional_size("sliding_window", MAX_POSITIONS)?;
     model.layers.iter_mut().for_each(|layer| layer.window = window);

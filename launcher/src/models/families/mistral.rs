@@ -1,3 +1,5 @@
+//! Mistral.
+
 use crynux_protocol::description::Description;
 use serde_json::json;
 
@@ -15,11 +17,11 @@ pub const MISTRAL: Family = Family {
 
 fn describe(config: Fields) -> Result<Description, Unsupported> {
     if config.has("layer_types") {
-        return Err(config.refuse("layer_types", "it makes this a ministral model"));
+        return Err(config.unsupported("layer_types", "it makes this a ministral model"));
     }
     let filled = config.with_defaults(json!({
         "intermediate_size": 14_336, "num_key_value_heads": 8,
         "max_position_embeddings": 131_072, "sliding_window": 4096,
     }));
-    llama_like::with_one_window(Fields(&filled), llama_like::describe(Fields(&filled))?)
+    llama_like::with_uniform_window(Fields(&filled), llama_like::describe(Fields(&filled))?)
 }

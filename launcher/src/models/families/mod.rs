@@ -1,5 +1,19 @@
-//! Each family's way from `config.json` to a description, with the defaults of transformers.
+//! Model families: each turns `config.json` into a `Description`, with transformers' defaults.
+//!
+//! To add a family:
+//!
+//! 1. Copy `mistral.rs`, declare the module below, and list its `Family` in `registry.rs`. Its
+//!    `describe` fills in the family's defaults, calls `llama_like::describe`, sets what differs,
+//!    and rejects every option that is not implemented.
+//! 2. If its checkpoints do not use Llama's tensor names, add theirs to `tensor_names.rs`.
+//! 3. If transformers picks a tokenizer class by its `model_type`, add that rule to
+//!    `text/prompt/tokenizer/class.rs`.
+//! 4. Add its parameter count to `tests.rs`, and a tiny model to `scripts/reference/modern/` and
+//!    `tests/tests/e2e/families.rs`, which compares its results with those of transformers.
+//!
+//! The worker knows no families. It changes only for a kind of layer that `Description` lacks.
 
+mod common;
 mod gemma;
 mod gpt2;
 mod llama;
@@ -13,8 +27,9 @@ mod registry;
 mod tensor_names;
 mod vision_language;
 
-pub use registry::{Family, Quirks, activation, attention_scale};
-pub use tensor_names::{Names, Naming, Place};
+pub use common::{activation, attention_scale};
+pub use registry::{Family, Quirks};
+pub use tensor_names::{TensorLocator, TensorNames, TensorSource};
 
 #[cfg(test)]
 mod tests;

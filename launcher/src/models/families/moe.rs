@@ -1,4 +1,4 @@
-//! Mixtures of experts.
+//! Mixtral and Qwen3-MoE, and the keys that all mixtures of experts share.
 
 use crynux_protocol::description::{Description, Experts};
 use serde_json::json;
@@ -29,7 +29,7 @@ fn describe_mixtral(config: Fields) -> Result<Description, Unsupported> {
         "max_position_embeddings": 131_072, "rms_norm_eps": 1e-5, "rope_theta": 1e6,
     }));
     let config = Fields(&filled);
-    let model = llama_like::with_one_window(config, llama_like::describe(config)?)?;
+    let model = llama_like::with_uniform_window(config, llama_like::describe(config)?)?;
     let experts = Experts { wide_weights: true, ..read(config, 8, 2, model.intermediate)? };
     Ok(with_experts(model, experts, |_| true))
 }
@@ -44,7 +44,7 @@ fn describe_qwen3_moe(config: Fields) -> Result<Description, Unsupported> {
         filled.remove("sliding_window");
     }
     let config = Fields(&filled);
-    let model = llama_like::with_one_window(config, llama_like::describe(config)?)?;
+    let model = llama_like::with_uniform_window(config, llama_like::describe(config)?)?;
     let model =
         Description { biases: llama_like::attention_biases(config)?, qk_norm: true, ..model };
 
@@ -63,7 +63,7 @@ pub fn read(
     active: usize,
     intermediate: usize,
 ) -> Result<Experts, Unsupported> {
-    config.forbid(&["experts_implementation"], "transformers' own choice is followed")?;
+    config.forbid(&["experts_implementation"], "only transformers' default is implemented")?;
     let key = if config.has("num_experts") { "num_experts" } else { "num_local_experts" };
     let count = config.size(key, count, MAX_EXPERTS)?;
     let active = config.size("num_experts_per_tok", active, count)?;

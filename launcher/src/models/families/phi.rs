@@ -1,3 +1,5 @@
+//! Phi-3.
+
 use crynux_protocol::description::{Description, Layout, RopeScaling};
 use serde_json::json;
 
@@ -10,7 +12,7 @@ pub const PHI3: Family = Family {
     architectures: ["Phi3ForCausalLM", "Phi3Model"],
     describe,
     names: tensor_names::LLAMA,
-    quirks: Quirks { names_adopted_code: true, ..Quirks::NONE },
+    quirks: Quirks { ignores_remote_code: true, ..Quirks::NONE },
 };
 
 fn describe(config: Fields) -> Result<Description, Unsupported> {
@@ -19,7 +21,7 @@ fn describe(config: Fields) -> Result<Description, Unsupported> {
         "max_position_embeddings": 4096, "original_max_position_embeddings": 4096,
         "rms_norm_eps": 1e-5,
     }));
-    // The first checkpoints have other names for it.
+    // Early checkpoints call LongRoPE `su` or `yarn`.
     for key in ["rope_scaling", "rope_parameters"] {
         let rope = filled.get_mut(key).and_then(|rope| rope.as_object_mut());
         for kind in rope.into_iter().flat_map(|rope| rope.values_mut()) {
@@ -29,8 +31,9 @@ fn describe(config: Fields) -> Result<Description, Unsupported> {
         }
     }
     let config = Fields(&filled);
-    let model = llama_like::with_one_window(config, llama_like::describe_partly_rotated(config)?)?;
-    // Whatever the rotation, transformers drops its cache when an answer passes this length.
+    let model =
+        llama_like::with_uniform_window(config, llama_like::describe_partial_rotary(config)?)?;
+    // Whatever the RoPE type, transformers drops its KV cache when generation passes this length.
     let original = config.size("original_max_position_embeddings", 0, MAX_POSITIONS)?;
     let max_positions = match model.rope().map(|rope| &rope.scaling) {
         Some(RopeScaling::Long { .. }) => model.max_positions,

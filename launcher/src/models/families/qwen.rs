@@ -1,7 +1,10 @@
+//! Qwen2 and Qwen3.
+
 use crynux_protocol::description::{Biases, Description};
 use serde_json::json;
 
-use super::registry::{Family, Quirks, layer_types};
+use super::common::layer_types;
+use super::registry::{Family, Quirks};
 use super::{llama_like, tensor_names};
 use crate::models::fields::{Fields, MAX_POSITIONS, Unsupported};
 
@@ -21,7 +24,7 @@ pub const QWEN3: Family = Family {
     quirks: Quirks::NONE,
 };
 
-fn describe_plain(config: Fields) -> Result<Description, Unsupported> {
+fn describe_common(config: Fields) -> Result<Description, Unsupported> {
     llama_like::describe(Fields(&config.with_defaults(json!({
         "vocab_size": 151_936, "intermediate_size": 22_016, "num_key_value_heads": 32,
         "max_position_embeddings": 32_768,
@@ -30,31 +33,32 @@ fn describe_plain(config: Fields) -> Result<Description, Unsupported> {
 
 fn describe_qwen2(config: Fields) -> Result<Description, Unsupported> {
     let biases = Biases { qkv: true, ..Biases::default() };
-    with_windows(config, Description { biases, ..describe_plain(config)? })
+    with_windows(config, Description { biases, ..describe_common(config)? })
 }
 
 fn describe_qwen3(config: Fields) -> Result<Description, Unsupported> {
-    let model = describe_plain(Fields(&config.with_defaults(json!({"head_dim": 128}))))?;
+    let model = describe_common(Fields(&config.with_defaults(json!({"head_dim": 128}))))?;
     let biases = llama_like::attention_biases(config)?;
     with_windows(config, Description { biases, qk_norm: true, ..model })
 }
 
-/// `layer_types` says which layers slide. Without it, those from `max_window_layers` on do.
+/// `layer_types` says which layers have a sliding window. Without it, those from
+/// `max_window_layers` on do.
 fn with_windows(config: Fields, mut model: Description) -> Result<Description, Unsupported> {
     let enabled = config.flag("use_sliding_window", false)?;
     let window =
         if enabled { config.nullable_size("sliding_window", 4096, MAX_POSITIONS)? } else { None };
     let first = config.integer("max_window_layers", 28)?.max(0) as usize;
-    let slides = match config.get("layer_types") {
+    let is_sliding = match config.get("layer_types") {
         None => (0..model.layers.len()).map(|layer| layer >= first && window.is_some()).collect(),
         Some(_) => layer_types(config, model.layers.len(), "sliding_attention", 1)?,
     };
-    if window.is_none() && slides.contains(&true) {
-        let why = "sliding needs `use_sliding_window` and `sliding_window`";
-        return Err(config.refuse("layer_types", why));
+    if window.is_none() && is_sliding.contains(&true) {
+        let why = "sliding attention needs `use_sliding_window` and `sliding_window`";
+        return Err(config.unsupported("layer_types", why));
     }
-    for (layer, slides) in model.layers.iter_mut().zip(slides) {
-        layer.window = window.filter(|_| slides);
+    for (layer, is_sliding) in model.layers.iter_mut().zip(is_sliding) {
+        layer.window = window.filter(|_| is_sliding);
     }
     Ok(model)
 }

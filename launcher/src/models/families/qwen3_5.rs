@@ -3,14 +3,15 @@
 use crynux_protocol::description::{Description, Experts, LinearAttention, Norm, NormKind};
 use serde_json::json;
 
-use super::registry::{Family, Quirks, layer_types, nested};
+use super::common::{describe_text_config, layer_types};
+use super::registry::{Family, Quirks};
 use super::{llama_like, moe, tensor_names};
 use crate::models::fields::{
     Fields, MAX_HEAD_DIM, MAX_HEADS, MAX_INTERMEDIATE, MAX_LAYERS, Unsupported,
 };
 use crate::models::{rope, vision};
 
-const MAX_TAPS: usize = 16;
+const MAX_CONV_KERNEL: usize = 16;
 
 pub const DENSE: Family = Family {
     model_type: "qwen3_5",
@@ -20,7 +21,7 @@ pub const DENSE: Family = Family {
     quirks: Quirks::NONE,
 };
 
-pub const SPARSE: Family = Family {
+pub const MOE: Family = Family {
     model_type: "qwen3_5_moe",
     architectures: ["Qwen3_5MoeForConditionalGeneration", "Qwen3_5MoeModel"],
     describe: |config| Ok(Description { head_in_tp_plan: true, ..with_tower(config, sparse)? }),
@@ -36,7 +37,7 @@ pub const DENSE_TEXT: Family = Family {
     quirks: Quirks::NONE,
 };
 
-pub const SPARSE_TEXT: Family = Family {
+pub const MOE_TEXT: Family = Family {
     model_type: "qwen3_5_moe_text",
     architectures: ["Qwen3_5MoeForCausalLM", "Qwen3_5MoeTextModel"],
     describe: sparse,
@@ -48,7 +49,7 @@ fn with_tower(
     config: Fields,
     text: fn(Fields) -> Result<Description, Unsupported>,
 ) -> Result<Description, Unsupported> {
-    let model = nested(config, false, text)?;
+    let model = describe_text_config(config, false, text)?;
     Ok(Description { vision: Some(vision::qwen3_vl(config, &model)?), ..model })
 }
 
@@ -76,10 +77,10 @@ fn hybrid(config: Fields) -> Result<Description, Unsupported> {
     }));
     let config = Fields(&filled);
     if config.text("hidden_act", Some("silu"))? != "silu" {
-        return Err(config.refuse("hidden_act", "linear attention is activated by silu"));
+        return Err(config.unsupported("hidden_act", "linear attention uses silu"));
     }
-    let mut model = llama_like::describe_partly_rotated(config)?;
-    rope::interleave_axes(config, [11, 11, 10], &mut model)?;
+    let mut model = llama_like::describe_partial_rotary(config)?;
+    rope::interleaved_mrope(config, [11, 11, 10], &mut model)?;
     let period = config.size("full_attention_interval", 4, MAX_LAYERS)?;
     let kinds = layer_types(config, model.layers.len(), "linear_attention", period)?;
     model.layers.iter_mut().zip(kinds).for_each(|(layer, is_linear)| layer.is_linear = is_linear);
@@ -98,13 +99,13 @@ fn linear_attention(config: Fields) -> Result<LinearAttention, Unsupported> {
     let key_heads = config.size("linear_num_key_heads", 16, MAX_HEADS)?;
     let value_heads = config.size("linear_num_value_heads", 32, MAX_HEADS)?;
     if !value_heads.is_multiple_of(key_heads) {
-        return Err(config.refuse("linear_num_key_heads", "it must divide the value heads"));
+        return Err(config.unsupported("linear_num_key_heads", "it must divide the value heads"));
     }
     Ok(LinearAttention {
         key_heads,
         value_heads,
         key_dim: config.size("linear_key_head_dim", 128, MAX_HEAD_DIM)?,
         value_dim: config.size("linear_value_head_dim", 128, MAX_HEAD_DIM)?,
-        taps: config.size("linear_conv_kernel_dim", 4, MAX_TAPS)?,
+        taps: config.size("linear_conv_kernel_dim", 4, MAX_CONV_KERNEL)?,
     })
 }

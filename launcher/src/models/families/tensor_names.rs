@@ -1,34 +1,34 @@
-//! What checkpoints call each tensor, and where it lies if they store it within a larger one.
+//! Each tensor's name in a checkpoint, and its offset if it is fused into a larger tensor.
 
 use crynux_protocol::description::{Description, Layout, Part, TensorId, TensorSpec};
 
 #[derive(Debug)]
-pub struct Names {
-    /// What may stand before every name but the head's, the usual one first.
+pub struct TensorNames {
+    /// The prefixes of every name but `lm_head`, the usual one first.
     prefixes: &'static [&'static str],
     layers: &'static str,
-    /// The usual name of a part first. `#` stands for an expert's number.
+    /// Each part's names, the usual one first. `#` stands for an expert's index.
     parts: &'static [(Part, &'static str)],
 }
 
 /// A family's names, applied to one model.
-pub struct Naming<'a> {
-    names: &'a Names,
+pub struct TensorLocator<'a> {
+    names: &'a TensorNames,
     model: &'a Description,
-    /// By item.
+    /// The vision tower's tensor names, indexed by `TensorId::item`.
     tower: Vec<String>,
 }
 
 /// One way in which a tensor may be stored.
-pub struct Place {
+pub struct TensorSource {
     pub name: String,
-    /// Of all that is stored under the name.
+    /// The shape of the stored tensor, which is larger if it is fused.
     pub shape: Vec<usize>,
-    /// How many elements of that come before the tensor.
-    pub skipped: u64,
+    /// Where our tensor starts within the stored one.
+    pub element_offset: u64,
 }
 
-pub const LLAMA: Names = Names {
+pub const LLAMA: TensorNames = TensorNames {
     prefixes: &["model.", ""],
     layers: "layers",
     parts: &[
@@ -66,8 +66,8 @@ pub const LLAMA: Names = Names {
     ],
 };
 
-/// A language model within a vision-language one.
-pub const NESTED: Names = Names {
+/// The names of a language model inside a vision-language model.
+pub const NESTED: TensorNames = TensorNames {
     prefixes: &[
         "model.language_model.",
         "language_model.model.",
@@ -78,7 +78,7 @@ pub const NESTED: Names = Names {
     ..LLAMA
 };
 
-pub const GPT2: Names = Names {
+pub const GPT2: TensorNames = TensorNames {
     prefixes: &["transformer.", ""],
     layers: "h",
     parts: &[
@@ -94,50 +94,51 @@ pub const GPT2: Names = Names {
     ],
 };
 
-impl Names {
-    pub fn of<'a>(&'a self, model: &'a Description) -> Naming<'a> {
+impl TensorNames {
+    pub fn of<'a>(&'a self, model: &'a Description) -> TensorLocator<'a> {
         let tower = model.vision.iter().flat_map(|vision| vision.tensors());
-        Naming { names: self, model, tower: tower.map(|(name, _)| name).collect() }
+        TensorLocator { names: self, model, tower: tower.map(|(name, _)| name).collect() }
     }
 }
 
-impl Naming<'_> {
-    /// Every place that transformers accepts, the usual one first. There is at least one.
-    pub fn places(&self, tensor: &TensorSpec) -> Vec<Place> {
+impl TensorLocator<'_> {
+    /// Every source that transformers accepts, the usual one first. There is at least one.
+    pub fn sources(&self, tensor: &TensorSpec) -> Vec<TensorSource> {
         let Self { names, model, tower } = self;
         let TensorId { layer, part, item, .. } = tensor.id;
-        let whole = |name: String| Place { name, shape: tensor.shape.clone(), skipped: 0 };
-        let (prefixes, places) = match part {
+        let whole =
+            |name: String| TensorSource { name, shape: tensor.shape.clone(), element_offset: 0 };
+        let (prefixes, sources) = match part {
             Part::Head => {
                 let prefixes = vec!["", names.prefixes[0], "language_model."];
                 (prefixes, vec![whole("lm_head.weight".into())])
             }
             Part::Vision => (vec!["model.", ""], vec![whole(tower[item].clone())]),
             _ => {
-                let own = self.own_names(tensor.id).map(whole);
-                let places = match (joined(model, tensor), part) {
+                let unfused = self.unfused_names(tensor.id).map(whole);
+                let sources = match (fused(model, tensor), part) {
                     (Some(stack), Part::ExpertGate | Part::ExpertUp | Part::ExpertDown) => {
-                        own.chain([stack]).collect()
+                        unfused.chain([stack]).collect()
                     }
-                    (Some(joined), _) => vec![joined],
-                    (None, _) => own.collect(),
+                    (Some(fused), _) => vec![fused],
+                    (None, _) => unfused.collect(),
                 };
-                (names.prefixes.to_vec(), places)
+                (names.prefixes.to_vec(), sources)
             }
         };
         let layer = layer.map_or(String::new(), |layer| format!("{}.{layer}.", names.layers));
         let under = |prefix| {
             let layer = &layer;
-            places.iter().map(move |Place { name, shape, skipped }| Place {
+            sources.iter().map(move |TensorSource { name, shape, element_offset }| TensorSource {
                 name: format!("{prefix}{layer}{name}"),
                 shape: shape.clone(),
-                skipped: *skipped,
+                element_offset: *element_offset,
             })
         };
         prefixes.into_iter().flat_map(under).collect()
     }
 
-    fn own_names(&self, id: TensorId) -> impl Iterator<Item = String> {
+    fn unfused_names(&self, id: TensorId) -> impl Iterator<Item = String> {
         let model = self.model;
         let is_shared = id.layer.is_some_and(|layer| model.layers[layer].is_sparse);
         let has_result_norms = model.result_norms;
@@ -154,8 +155,8 @@ impl Naming<'_> {
     }
 }
 
-/// The tensor as some rows of a larger one.
-fn joined(model: &Description, tensor: &TensorSpec) -> Option<Place> {
+/// The tensor as a range of rows in a fused one, such as `qkv_proj`.
+fn fused(model: &Description, tensor: &TensorSpec) -> Option<TensorSource> {
     use Part::*;
     let (part, rows, columns) = (tensor.id.part, tensor.shape[0], tensor.columns());
     let (queries, keys) = (model.heads * model.head_dim, model.kv_heads * model.head_dim);
@@ -163,12 +164,12 @@ fn joined(model: &Description, tensor: &TensorSpec) -> Option<Place> {
         let keys = linear.key_heads * linear.key_dim;
         [keys, keys, linear.value_heads * linear.value_dim]
     });
-    let is_joined = model.layout == Layout::Joined;
+    let is_fused = model.layout == Layout::Joined;
     let (name, parts, sizes): (_, &[_], &[_]) = match part {
-        Query | Key | Value if is_joined => {
+        Query | Key | Value if is_fused => {
             ("self_attn.qkv_proj.weight", &[Query, Key, Value], &[queries, keys, keys])
         }
-        Gate | Up if is_joined => ("mlp.gate_up_proj.weight", &[Gate, Up], &[rows, rows]),
+        Gate | Up if is_fused => ("mlp.gate_up_proj.weight", &[Gate, Up], &[rows, rows]),
         LinearQuery | LinearKey | LinearValue => {
             ("linear_attn.in_proj_qkv.weight", &[LinearQuery, LinearKey, LinearValue], &channels)
         }
@@ -188,6 +189,6 @@ fn joined(model: &Description, tensor: &TensorSpec) -> Option<Place> {
         ExpertGate | ExpertUp | ExpertDown => vec![model.experts?.count, total, columns],
         _ => vec![total, columns],
     };
-    let skipped = (tensor.id.item * total + before) as u64 * columns as u64;
-    Some(Place { name: name.into(), shape, skipped })
+    let element_offset = (tensor.id.item * total + before) as u64 * columns as u64;
+    Some(TensorSource { name: name.into(), shape, element_offset })
 }

@@ -1,3 +1,5 @@
+//! Tests of each family's defaults, and of the options that are rejected.
+
 use crynux_protocol::description::{DType, Description, Positions, Rope, RopeScaling};
 use serde_json::{Value, json};
 
@@ -56,7 +58,7 @@ fn absent_and_null_sizes_differ() {
 }
 
 #[test]
-fn qwen_slides_only_where_asked() {
+fn qwen_has_sliding_windows_only_where_configured() {
     let mut json = json!({"sliding_window": 8, "max_window_layers": 1});
     assert_eq!(windows("qwen2", json.clone()), [None, None]);
     json["use_sliding_window"] = true.into();
@@ -106,7 +108,7 @@ fn yarn_fills_in_its_defaults() {
 }
 
 #[test]
-fn gemma_reads_its_two_rotations_from_older_and_newer_keys() {
+fn gemma_reads_its_two_rope_configs_from_older_and_newer_keys() {
     let older = json!({"rope_scaling": {"rope_type": "linear", "factor": 8}, "rope_theta": 5});
     let newer = json!({"rope_parameters": {
         "full_attention": {"rope_type": "linear", "factor": 8, "rope_theta": 5},
@@ -128,7 +130,7 @@ fn dtype_wins_over_torch_dtype() {
 }
 
 #[test]
-fn the_rest_is_refused_by_name() {
+fn unsupported_options_are_rejected_by_name() {
     for (family, json, named) in [
         ("deepseek_v3", json!({}), "deepseek_v3"),
         ("gemma3", json!({"text_config": {"quantization_config": {"bits": 4}}}), "quantization"),

@@ -1,9 +1,10 @@
-//! A plain decoder behind a vision tower.
+//! Idefics3, SmolVLM, Qwen2.5-VL and Qwen3-VL: a standard decoder with a vision tower.
 
 use crynux_protocol::description::Description;
 use serde_json::json;
 
-use super::registry::{Family, Quirks, nested};
+use super::common::describe_text_config;
+use super::registry::{Family, Quirks};
 use super::{llama, llama_like, qwen, tensor_names};
 use crate::models::fields::{Fields, Unsupported};
 use crate::models::{rope, vision};
@@ -39,17 +40,19 @@ pub const QWEN3_VL: Family = Family {
 };
 
 fn describe_idefics3(config: Fields) -> Result<Description, Unsupported> {
-    let model = nested(config, false, |text| match text.text("model_type", Some("llama"))? {
-        "llama" => (llama::LLAMA.describe)(text),
-        _ => Err(text.refuse("model_type", "the language model must be a llama")),
+    let model = describe_text_config(config, false, |text| {
+        match text.text("model_type", Some("llama"))? {
+            "llama" => (llama::LLAMA.describe)(text),
+            _ => Err(text.unsupported("model_type", "the language model must be a llama")),
+        }
     })?;
     Ok(Description { vision: Some(vision::idefics3(config, &model)?), ..model })
 }
 
 fn describe_qwen2_5_vl(config: Fields) -> Result<Description, Unsupported> {
-    // The first checkpoints keep the language model's keys at the top.
+    // Early checkpoints keep the language model's keys at the top.
     let model = match config.get("text_config") {
-        Some(_) => nested(config, false, qwen2_5_text)?,
+        Some(_) => describe_text_config(config, false, qwen2_5_text)?,
         None => Description { head_in_tp_plan: false, ..qwen2_5_text(config)? },
     };
     Ok(Description { vision: Some(vision::qwen2_5_vl(config, &model)?), ..model })
@@ -61,23 +64,23 @@ fn qwen2_5_text(config: Fields) -> Result<Description, Unsupported> {
         "num_hidden_layers": 80, "num_attention_heads": 64, "num_key_value_heads": 8,
         "rms_norm_eps": 1e-5, "rope_theta": 1e6, "max_window_layers": 80,
     }));
-    // Its attention does not read this.
+    // Qwen2.5-VL's attention ignores this key.
     filled.remove("head_dim");
     let config = Fields(&filled);
     let mut model = (qwen::QWEN2.describe)(config)?;
-    rope::section_axes(config, &mut model)?;
+    rope::chunked_mrope(config, &mut model)?;
     Ok(model)
 }
 
 fn describe_qwen3_vl(config: Fields) -> Result<Description, Unsupported> {
-    let model = nested(config, false, |text| {
+    let model = describe_text_config(config, false, |text| {
         let filled = text.with_defaults(json!({
             "vocab_size": 151_936, "intermediate_size": 22_016, "num_key_value_heads": 32,
             "head_dim": 128, "max_position_embeddings": 128_000, "rope_theta": 5e5,
         }));
         let text = Fields(&filled);
         let mut model = llama_like::describe(text)?;
-        rope::interleave_axes(text, [24, 20, 20], &mut model)?;
+        rope::interleaved_mrope(text, [24, 20, 20], &mut model)?;
         let biases = llama_like::attention_biases(text)?;
         Ok(Description { biases, qk_norm: true, has_tp_plan: false, ..model })
     })?;

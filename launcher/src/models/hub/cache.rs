@@ -1,5 +1,5 @@
-//! One model's corner of the cache: `refs/main` names a commit, whose folder under `snapshots/`
-//! holds links into `blobs/`.
+//! One repository's folder in the cache: `refs/main` names a commit, whose folder under
+//! `snapshots/` holds symlinks into `blobs/`.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -10,13 +10,14 @@ use std::path::{Path, PathBuf};
 use serde_json::{Map, Value, json};
 use tempfile::Builder;
 
-use super::client::{Listed, RemoteFile};
+use super::client::{FileMetadata, RepoSibling};
 use super::{HubError, validate};
+use crate::models::checkpoint::file_names;
 use crate::util::{python_json, text_file};
 
 const JSON_LIMIT: u64 = 64 << 20;
 
-pub(super) type Names = BTreeSet<String>;
+pub(super) type FileNames = BTreeSet<String>;
 
 pub(super) struct Repo {
     pub id: String,
@@ -35,21 +36,22 @@ impl Repo {
         Repo { id: id.into(), folder: cache.join(folder_name(id)), cache: cache.into() }
     }
 
-    /// `None` for a folder that is not named as a model's is.
+    /// `None` unless the folder is named `models--OWNER--NAME`.
     pub fn at(folder: &Path) -> Option<Repo> {
         let id = folder.file_name()?.to_str()?.strip_prefix("models--")?.replace("--", "/");
         validate::check_repo_id(&id).ok()?;
         Some(Repo::new(folder.parent()?, &id))
     }
 
-    /// For what is no part of Hugging Face's layout. Its tools pass over it.
-    pub fn own_folder(&self) -> PathBuf {
+    /// The folder for our own records. Hugging Face's tools ignore it.
+    pub fn metadata_folder(&self) -> PathBuf {
         self.folder.join(".crynux-launch")
     }
 
-    pub fn not_cached(&self, lack: String) -> HubError {
-        let lack = if self.folder.exists() { lack } else { "and there is no such folder".into() };
-        HubError::NotCached { model: self.id.clone(), cache: self.cache.clone(), lack }
+    pub fn not_cached(&self, detail: String) -> HubError {
+        let detail =
+            if self.folder.exists() { detail } else { "and there is no such folder".into() };
+        HubError::NotCached { model: self.id.clone(), cache: self.cache.clone(), detail }
     }
 
     pub fn main(&self) -> Option<Snapshot<'_>> {
@@ -78,8 +80,8 @@ impl Snapshot<'_> {
         self.folder.join(name).is_file()
     }
 
-    /// Whether most of its files are links. They are not on a drive without symbolic links, or in a
-    /// copy that followed them.
+    /// Whether most of the snapshot's files are symlinks. They are not on a drive without symlinks,
+    /// or in a copy that followed them.
     pub fn uses_links(&self) -> bool {
         let names = files_in(&self.folder);
         2 * names.iter().filter(|name| self.folder.join(name).is_symlink()).count() > names.len()
@@ -90,43 +92,43 @@ impl Snapshot<'_> {
     }
 
     /// The commit's files on the hub, if the list has been saved.
-    pub fn saved_listing(&self) -> Option<Names> {
+    pub fn saved_listing(&self) -> Option<FileNames> {
         let tree = read_json(&self.listing_path()).ok()?;
         Some(tree["files"].as_object()?.keys().cloned().collect())
     }
 
     pub fn listed_hash(&self, name: &str) -> Option<String> {
         let tree = read_json(&self.listing_path()).unwrap_or_default();
-        let (file, noted) = (&tree["files"][name], self.noted_hashes());
-        [&file["lfs_sha256"], &file["blob_id"], &noted["files"][name]]
+        let (file, saved) = (&tree["files"][name], self.saved_hashes());
+        [&file["lfs_sha256"], &file["blob_id"], &saved["files"][name]]
             .into_iter()
             .find_map(Value::as_str)
             .map(String::from)
     }
 
-    /// For a hub whose list of files has no hashes.
-    pub fn note_hashes(&self, files: &[RemoteFile]) -> Result<(), HubError> {
+    /// Saves the files' hashes, for a mirror whose listing has none.
+    pub fn save_hashes(&self, files: &[FileMetadata]) -> Result<(), HubError> {
         if files.is_empty() {
             return Ok(());
         }
-        let mut noted = self.noted_hashes();
-        files.iter().for_each(|file| noted["files"][&file.name] = file.hash.as_str().into());
-        write(&self.noted_hashes_path(), &noted.to_string())
+        let mut saved = self.saved_hashes();
+        files.iter().for_each(|file| saved["files"][&file.name] = file.hash.as_str().into());
+        write(&self.saved_hashes_path(), &saved.to_string())
     }
 
-    fn noted_hashes(&self) -> Value {
-        let is_known = |noted: &Value| noted["format_version"] == 1 && noted["files"].is_object();
-        let noted = read_json(&self.noted_hashes_path()).ok().filter(is_known);
-        noted.unwrap_or_else(|| json!({"format_version": 1, "files": {}}))
+    fn saved_hashes(&self) -> Value {
+        let is_known = |saved: &Value| saved["format_version"] == 1 && saved["files"].is_object();
+        let saved = read_json(&self.saved_hashes_path()).ok().filter(is_known);
+        saved.unwrap_or_else(|| json!({"format_version": 1, "files": {}}))
     }
 
-    fn noted_hashes_path(&self) -> PathBuf {
-        self.repo.own_folder().join(format!("checksums/{}.json", self.commit))
+    fn saved_hashes_path(&self) -> PathBuf {
+        self.repo.metadata_folder().join(format!("checksums/{}.json", self.commit))
     }
 
-    /// Saves the list as huggingface_hub does, if the hub has said all that its format needs.
-    pub fn save_listing(&self, files: &[Listed]) -> Result<(), HubError> {
-        let entry = |file: &Listed| {
+    /// Saves the listing as huggingface_hub does, if the hub sent every field of that format.
+    pub fn save_listing(&self, files: &[RepoSibling]) -> Result<(), HubError> {
+        let entry = |file: &RepoSibling| {
             let mut entry = json!({"size": file.size?, "blob_id": file.blob_id.as_ref()?});
             if let Some(large) = &file.lfs {
                 entry["lfs_sha256"] = large.sha256.clone()?.into();
@@ -147,38 +149,38 @@ impl Snapshot<'_> {
         self.repo.folder.join(format!("trees/{}.json", self.commit))
     }
 
-    pub fn is_marked_absent(&self, name: &str) -> bool {
-        self.marker(name).exists()
+    pub fn is_marked_no_exist(&self, name: &str) -> bool {
+        self.no_exist_path(name).exists()
     }
 
-    /// Records that the hub has no such file. It only saves a question, so it may fail.
-    pub fn mark_absent(&self, name: &str) {
-        let marker = self.marker(name);
+    /// Records that the hub has no such file. This only saves a request, so errors are ignored.
+    pub fn mark_no_exist(&self, name: &str) {
+        let marker = self.no_exist_path(name);
         let _ = make_parent(&marker).and_then(|_| fs::write(&marker, ""));
     }
 
-    fn marker(&self, name: &str) -> PathBuf {
+    fn no_exist_path(&self, name: &str) -> PathBuf {
         self.repo.folder.join(".no_exist").join(&self.commit).join(name)
     }
 
     pub fn link(&self, name: &str, hash: &str) -> Result<(), HubError> {
         let path = self.folder.join(name);
         let target = format!("{}blobs/{hash}", "../".repeat(name.split('/').count() + 1));
-        let place = || {
+        let create = || {
             let parent = make_parent(&path)?;
-            let draft = Builder::new().make_in(parent, |draft| symlink(&target, draft));
+            let temp = Builder::new().make_in(parent, |temp| symlink(&target, temp));
             // Some mounted drives have no symbolic links.
-            let draft = draft.or_else(|_| {
-                Builder::new().make_in(parent, |draft| fs::hard_link(self.repo.blob(hash), draft))
+            let temp = temp.or_else(|_| {
+                Builder::new().make_in(parent, |temp| fs::hard_link(self.repo.blob(hash), temp))
             });
-            Ok(draft?.persist(&path)?)
+            Ok(temp?.persist(&path)?)
         };
-        place().map_err(HubError::writing(&path))
+        create().map_err(HubError::write_failed(&path))
     }
 
-    pub fn make_main(&self) -> Result<(), HubError> {
-        // huggingface_hub would take a stray draft in `refs` for a branch.
-        write_through(&self.repo.folder, &self.repo.folder.join("refs/main"), &self.commit)
+    pub fn set_main_ref(&self) -> Result<(), HubError> {
+        // huggingface_hub would take a leftover temp file in `refs` for a branch.
+        write_via_temp(&self.repo.folder, &self.repo.folder.join("refs/main"), &self.commit)
     }
 }
 
@@ -186,14 +188,13 @@ fn folder_name(id: &str) -> String {
     format!("models--{}", id.replace('/', "--"))
 }
 
-/// The top-level names, dangling links among them.
-pub(super) fn entries(folder: &Path) -> Names {
-    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-    entries.filter_map(|entry| entry.file_name().into_string().ok()).collect()
+/// The folder's top-level names, including dangling symlinks.
+pub(super) fn entries(folder: &Path) -> FileNames {
+    file_names(folder).unwrap_or_default()
 }
 
-/// The files of a folder and of the folders in it, named as the hub names them.
-pub(super) fn files_in(folder: &Path) -> Names {
+/// The files in a folder and its direct subfolders, as relative paths like the hub's.
+pub(super) fn files_in(folder: &Path) -> FileNames {
     let within = |name: String| match folder.join(&name) {
         inner if inner.is_dir() => {
             entries(&inner).iter().map(|it| format!("{name}/{it}")).collect()
@@ -204,20 +205,20 @@ pub(super) fn files_in(folder: &Path) -> Names {
 }
 
 pub(super) fn write(path: &Path, text: &str) -> Result<(), HubError> {
-    write_through(path.parent().unwrap_or(path), path, text)
+    write_via_temp(path.parent().unwrap_or(path), path, text)
 }
 
-fn write_through(drafts: &Path, path: &Path, text: &str) -> Result<(), HubError> {
+fn write_via_temp(temp_folder: &Path, path: &Path, text: &str) -> Result<(), HubError> {
     let write = || {
         // Left to the umask, like the blobs, since caches are often shared.
         let open_to_all = fs::Permissions::from_mode(0o666);
         make_parent(path)?;
-        let mut draft = Builder::new().permissions(open_to_all).tempfile_in(drafts)?;
-        draft.write_all(text.as_bytes())?;
-        draft.persist(path)?;
+        let mut temp = Builder::new().permissions(open_to_all).tempfile_in(temp_folder)?;
+        temp.write_all(text.as_bytes())?;
+        temp.persist(path)?;
         Ok(())
     };
-    write().map_err(HubError::writing(path))
+    write().map_err(HubError::write_failed(path))
 }
 
 pub(super) fn make_parent(path: &Path) -> io::Result<&Path> {

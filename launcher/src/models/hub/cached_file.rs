@@ -1,11 +1,11 @@
-//! From a path to its place in a cache, and so to the checksum that it must have.
+//! Maps a path to its repository and commit in a cache, and so to its expected checksum.
 
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use super::blob::Blob;
 use super::cache::{Repo, Snapshot};
-use super::settings::Settings;
+use super::settings::HubSettings;
 use super::validate;
 
 const MAX_LINKS: usize = 8;
@@ -13,7 +13,7 @@ const MAX_LINKS: usize = 8;
 pub(super) struct CachedFile {
     pub repo: Repo,
     pub commit: String,
-    /// Within the snapshot.
+    /// The path within the snapshot.
     pub name: String,
 }
 
@@ -25,7 +25,9 @@ impl CachedFile {
             let folder = path.parent()?.canonicalize().ok()?;
             let real = folder.join(path.file_name()?);
             // A cache may link to a model's folder on another disk, which has any name there.
-            if let Some(file) = Self::named(&path).or_else(|| Self::named(&real)) {
+            if let Some(file) =
+                Self::from_snapshot_path(&path).or_else(|| Self::from_snapshot_path(&real))
+            {
                 return Some(file);
             }
             path = folder.join(fs::read_link(&path).ok()?);
@@ -33,7 +35,7 @@ impl CachedFile {
         None
     }
 
-    fn named(path: &Path) -> Option<Self> {
+    fn from_snapshot_path(path: &Path) -> Option<Self> {
         path.ancestors().skip(1).find_map(|snapshot| {
             let commit = snapshot.file_name()?.to_str().filter(|it| validate::is_hash(it))?;
             let folder = snapshot.parent().filter(|it| it.ends_with("snapshots"))?.parent()?;
@@ -51,12 +53,12 @@ impl CachedFile {
         self.snapshot().folder.join(&self.name)
     }
 
-    pub fn blob<'a>(&'a self, hash: &'a str, settings: &'a Settings) -> Blob<'a> {
+    pub fn blob<'a>(&'a self, hash: &'a str, settings: &'a HubSettings) -> Blob<'a> {
         Blob { repo: &self.repo, hash, path: self.path(), settings }
     }
 
-    /// A link names it. Where a cache has no links, the saved list of files does. A plain file among
-    /// links has none, since the user has put it there.
+    /// The expected checksum: the symlink's target, or in a cache without symlinks the saved
+    /// listing's. A regular file among symlinks has none, since the user put it there.
     pub fn checksum(&self) -> Option<String> {
         let hash = match fs::read_link(self.path()) {
             Ok(blob) if blob.parent()?.ends_with("blobs") => blob.file_name()?.to_str()?.into(),

@@ -8,7 +8,7 @@ use sha1::Sha1;
 use sha2::Sha256;
 use sha2::digest::DynDigest;
 
-pub(super) const BUFFER: usize = 1 << 20;
+pub(super) const BUFFER_BYTES: usize = 1 << 20;
 
 pub(super) struct Checksum<'a> {
     expected: &'a str,
@@ -16,7 +16,7 @@ pub(super) struct Checksum<'a> {
 }
 
 impl<'a> Checksum<'a> {
-    /// `size` is the whole file's.
+    /// `size` is the size of the whole file.
     pub fn new(expected: &'a str, size: u64) -> Self {
         let mut hasher: Box<dyn DynDigest> = Box::new(Sha256::default());
         if expected.len() == 40 {
@@ -30,9 +30,9 @@ impl<'a> Checksum<'a> {
         self.hasher.update(bytes);
     }
 
-    /// Takes in all of the file, and returns its length. `progress` is told the length so far.
+    /// Hashes the whole file and returns its length. `progress` gets the bytes read so far.
     pub fn read(&mut self, file: &File, mut progress: impl FnMut(u64)) -> io::Result<u64> {
-        let (mut length, mut buffer) = (0, vec![0; BUFFER]);
+        let (mut length, mut buffer) = (0, vec![0; BUFFER_BYTES]);
         while let count @ 1.. = file.read_at(&mut buffer, length)? {
             self.update(&buffer[..count]);
             length += count as u64;

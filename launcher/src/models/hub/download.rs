@@ -1,4 +1,4 @@
-//! One file into the blob store: locked, resumed, checked, then published by a rename.
+//! Downloads one file into `blobs/`: takes its lock, resumes, checks the hash, then renames it.
 
 use std::fs::{self, File, TryLockError};
 use std::io::{self, BufReader, Read};
@@ -10,22 +10,22 @@ use std::time::{Duration, Instant};
 use super::HubError;
 use super::blob::Blob;
 use super::cache::{Repo, Snapshot, make_parent};
-use super::checksum::{BUFFER, Checksum};
-use super::client::{Client, RemoteFile};
-use super::progress::Share;
-use super::retry::{Failure, passing};
+use super::checksum::{BUFFER_BYTES, Checksum};
+use super::client::{Client, FileMetadata};
+use super::progress::FileProgress;
+use super::retry::{RequestError, transient};
 
 /// How long another process may hold a blob's lock without the download growing.
-const LOCK_PATIENCE: Duration = Duration::from_secs(600);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(600);
 
 pub(super) fn download(
     client: &Client,
     snapshot: &Snapshot,
-    file: &RemoteFile,
-    progress: &mut Share,
+    file: &FileMetadata,
+    progress: &mut FileProgress,
 ) -> Result<(), HubError> {
     let blob = blob_of(client, snapshot.repo, file);
-    make_parent(&blob.path).map_err(HubError::writing(&blob.path))?;
+    make_parent(&blob.path).map_err(HubError::write_failed(&blob.path))?;
     let _lock = lock(snapshot.repo, file, progress)?;
     if !blob.is_intact(|length| progress.set(length.min(file.size)))? {
         receive(client, &blob.path, file, progress)?;
@@ -33,22 +33,22 @@ pub(super) fn download(
     progress.set(file.size);
     // A hard link changes the file's stamp, so the link comes first.
     snapshot.link(&file.name, &file.hash)?;
-    blob.note_intact();
+    blob.record_intact();
     Ok(())
 }
 
-/// How much more of the disk the file will take.
-pub(super) fn bytes_lacking(
+/// The disk space that the rest of the download needs.
+pub(super) fn bytes_missing(
     client: &Client,
     repo: &Repo,
-    file: &RemoteFile,
+    file: &FileMetadata,
 ) -> Result<u64, HubError> {
     let blob = blob_of(client, repo, file);
     let received = partial_path(&blob.path).metadata().map_or(0, |partial| partial.len());
     Ok(if blob.is_intact(drop)? { 0 } else { file.size.saturating_sub(received) })
 }
 
-fn blob_of<'a>(client: &'a Client, repo: &'a Repo, file: &'a RemoteFile) -> Blob<'a> {
+fn blob_of<'a>(client: &'a Client, repo: &'a Repo, file: &'a FileMetadata) -> Blob<'a> {
     Blob { repo, hash: &file.hash, path: repo.blob(&file.hash), settings: client.settings }
 }
 
@@ -59,14 +59,14 @@ fn partial_path(blob: &Path) -> PathBuf {
 fn receive(
     client: &Client,
     blob: &Path,
-    file: &RemoteFile,
-    progress: &mut Share,
+    file: &FileMetadata,
+    progress: &mut FileProgress,
 ) -> Result<(), HubError> {
     let path = partial_path(blob);
-    let (what, failed) = (client.naming(&file.name), HubError::writing(&path));
-    // The first mismatch may be the fault of what an earlier run left.
+    let (what, failed) = (client.label(&file.name), HubError::write_failed(&path));
+    // The first mismatch may be caused by a partial file from an earlier run.
     for _ in 0..2 {
-        let mut partial = Partial::resume(path.clone(), file).map_err(failed)?;
+        let mut partial = PartialDownload::resume(path.clone(), file).map_err(failed)?;
         progress.set(partial.length);
         while partial.length < file.size {
             client.retries.run(&what, || partial.extend(client, progress))?;
@@ -80,62 +80,63 @@ fn receive(
         }
         fs::remove_file(&path).map_err(failed)?;
     }
-    Err(HubError::Corrupt(what))
+    Err(HubError::ChecksumMismatch(what))
 }
 
-/// The start of a blob, and its hash so far.
-struct Partial<'a> {
-    file: &'a RemoteFile,
+/// An `.incomplete` file, and the hash of its bytes so far.
+struct PartialDownload<'a> {
+    file: &'a FileMetadata,
     path: PathBuf,
     handle: File,
     length: u64,
     checksum: Checksum<'a>,
 }
 
-impl<'a> Partial<'a> {
-    fn resume(path: PathBuf, file: &'a RemoteFile) -> io::Result<Partial<'a>> {
+impl<'a> PartialDownload<'a> {
+    fn resume(path: PathBuf, file: &'a FileMetadata) -> io::Result<PartialDownload<'a>> {
         let handle = open(&path)?;
         let mut checksum = Checksum::new(&file.hash, file.size);
         let length = checksum.read(&handle, drop)?;
-        Ok(Partial { file, path, handle, length, checksum })
+        Ok(PartialDownload { file, path, handle, length, checksum })
     }
 
-    /// Succeeds if it gained anything, so that only failures in a row use up the retries.
-    fn extend(&mut self, client: &Client, progress: &mut Share) -> Result<(), Failure> {
+    /// Succeeds if any bytes arrived, so that only consecutive failures use up the retries.
+    fn extend(&mut self, client: &Client, progress: &mut FileProgress) -> Result<(), RequestError> {
         let before = self.length;
         let (start, body) = client.read(self.file, before)?;
         let mut body = BufReader::new(body).take(self.file.size - start);
-        io::copy(&mut body.by_ref().take(before - start), &mut io::sink()).map_err(passing)?;
-        let mut buffer = vec![0; BUFFER];
+        io::copy(&mut body.by_ref().take(before - start), &mut io::sink()).map_err(transient)?;
+        let mut buffer = vec![0; BUFFER_BYTES];
         loop {
             match body.read(&mut buffer) {
                 Ok(count @ 1..) => {
                     let written = self.handle.write_all_at(&buffer[..count], self.length);
-                    written.map_err(HubError::writing(&self.path))?;
+                    written.map_err(HubError::write_failed(&self.path))?;
                     self.checksum.update(&buffer[..count]);
                     self.length += count as u64;
                     progress.set(self.length);
                 }
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
                 _ if self.length > before => return Ok(()),
-                Ok(_) => return Err(passing("the file ended early")),
-                Err(error) => return Err(passing(error)),
+                Ok(_) => return Err(transient("the file ended early")),
+                Err(error) => return Err(transient(error)),
             }
         }
     }
 }
 
-/// Takes the blob's lock, showing the holder's progress meanwhile.
-fn lock(repo: &Repo, file: &RemoteFile, progress: &mut Share) -> Result<File, HubError> {
+/// Takes the blob's lock, showing the current holder's progress while waiting.
+fn lock(repo: &Repo, file: &FileMetadata, progress: &mut FileProgress) -> Result<File, HubError> {
     let path = repo.lock(&file.hash);
-    let lock = make_parent(&path).and_then(|_| open(&path)).map_err(HubError::writing(&path))?;
+    let lock =
+        make_parent(&path).and_then(|_| open(&path)).map_err(HubError::write_failed(&path))?;
     let (mut seen, mut since) = (0, Instant::now());
     // Where the file system has no locks, writers at worst put the same bytes in the same places.
     while let Err(TryLockError::WouldBlock) = lock.try_lock() {
         let length = partial_length(&repo.blob(&file.hash), &file.hash);
         if length != seen {
             (seen, since) = (length, Instant::now());
-        } else if since.elapsed() > LOCK_PATIENCE {
+        } else if since.elapsed() > LOCK_TIMEOUT {
             return Err(HubError::Locked(path));
         }
         progress.set(length.min(file.size));
@@ -144,7 +145,8 @@ fn lock(repo: &Repo, file: &RemoteFile, progress: &mut Share) -> Result<File, Hu
     Ok(lock)
 }
 
-/// huggingface_hub puts a random part in the names of its partial files.
+/// The bytes downloaded so far by any tool. huggingface_hub's partial files have a random part in
+/// their names.
 fn partial_length(blob: &Path, hash: &str) -> u64 {
     let entries = blob.parent().and_then(|blobs| fs::read_dir(blobs).ok()).into_iter().flatten();
     let partials =

@@ -1,3 +1,5 @@
+//! Why a model cannot be found, downloaded or read from the cache.
+
 use std::io;
 use std::path::{Path, PathBuf};
 
@@ -12,43 +14,43 @@ pub enum HubError {
     #[error("the model {0:?} is a file; give the folder that holds config.json and the weights")]
     NotAFolder(String),
     #[error("there is no folder {model}, and the hub shows no such model ({status}); {advice}")]
-    NotFound { model: String, status: u16, advice: String },
+    RepoNotFound { model: String, status: u16, advice: String },
     #[error("the hub denies access to {0}; accept the model's terms on its page, and {1}")]
-    Denied(String, &'static str),
+    AccessDenied(String, &'static str),
     #[error(
         "the hub no longer has {model} at commit {commit}; delete {} to get the current one",
         folder.display()
     )]
-    CommitGone { model: String, commit: String, folder: PathBuf },
+    RevisionNotFound { model: String, commit: String, folder: PathBuf },
     #[error("{model} has no {file} on the hub")]
-    NoFile { model: String, file: String },
+    FileNotFound { model: String, file: String },
     #[error(
-        "{model} is not in the cache {} ({lack}), and the hub is not asked while offline; \
+        "{model} is not in the cache {} ({detail}), and nothing is downloaded while offline; \
          download it first",
         cache.display()
     )]
-    NotCached { model: String, cache: PathBuf, lack: String },
+    NotCached { model: String, cache: PathBuf, detail: String },
     #[error("{model} has no safetensors weights{found}; no other format is supported")]
     NoSafetensors { model: String, found: String },
     #[error("{0} has several LoRA files, such as {1:?}; name the one to use")]
     SeveralLoras(String, String),
     #[error("weights are not fetched from a web address; download the file and give its path")]
-    Address,
+    UrlUnsupported,
     #[error("cannot use {}: {problem}", path.display())]
-    Index { path: PathBuf, problem: String },
+    BadIndex { path: PathBuf, problem: String },
     #[error(
         "cannot get {what} from {endpoint}: {cause}; check the connection and any proxy, then \
          run again (downloads resume)"
     )]
     Network { what: String, endpoint: String, cause: String },
-    #[error("cannot get {what} from {endpoint}, which answers {status}; {advice}")]
-    Busy { what: String, endpoint: String, status: StatusCode, advice: String },
-    #[error("the hub's answer about {what} {problem}; check HF_ENDPOINT and any proxy")]
-    BadAnswer { what: String, problem: &'static str },
+    #[error("cannot get {what} from {endpoint}, which returned {status}; {advice}")]
+    Throttled { what: String, endpoint: String, status: StatusCode, advice: String },
+    #[error("the hub's response for {what} {problem}; check HF_ENDPOINT and any proxy")]
+    BadResponse { what: String, problem: &'static str },
     #[error(
         "{0} arrived with the wrong checksum twice and was discarded; check any proxy or mirror"
     )]
-    Corrupt(String),
+    ChecksumMismatch(String),
     #[error("{} is damaged (its checksum is not the hub's), and {remedy}", path.display())]
     Damaged { path: PathBuf, remedy: String },
     #[error("cannot read {}: {cause}", path.display())]
@@ -58,8 +60,8 @@ pub enum HubError {
          another cache with --cache-dir",
         folder.display()
     )]
-    NoRoom { model: String, folder: PathBuf, needed: Bytes, free: Bytes },
-    #[error("another process holds {} but has stopped downloading; end it", .0.display())]
+    NoSpace { model: String, folder: PathBuf, needed: Bytes, free: Bytes },
+    #[error("another process holds {} but has stopped downloading; stop that process", .0.display())]
     Locked(PathBuf),
     #[error("cannot write {}: {cause}; --cache-dir chooses another cache", path.display())]
     Write { path: PathBuf, cause: io::Error },
@@ -68,24 +70,24 @@ pub enum HubError {
 }
 
 impl HubError {
-    /// Whether the model is malformed or not there for this user, as opposed to there but unusable
-    /// or out of reach.
+    /// Whether the model's name is malformed or this user cannot see such a model, as opposed to a
+    /// model that exists but is unusable or unreachable.
     pub fn is_absent(&self) -> bool {
         use HubError::*;
         matches!(
             self,
             Malformed(_)
                 | NotAFolder(_)
-                | Address
-                | NotFound { .. }
-                | Denied(..)
-                | CommitGone { .. }
-                | NoFile { .. }
+                | UrlUnsupported
+                | RepoNotFound { .. }
+                | AccessDenied(..)
+                | RevisionNotFound { .. }
+                | FileNotFound { .. }
                 | NotCached { .. }
         )
     }
 
-    pub(super) fn writing(path: &Path) -> impl Fn(io::Error) -> HubError + Copy {
+    pub(super) fn write_failed(path: &Path) -> impl Fn(io::Error) -> HubError + Copy {
         move |cause| HubError::Write { path: path.into(), cause }
     }
 }

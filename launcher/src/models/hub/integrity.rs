@@ -1,4 +1,4 @@
-//! Checks cached files before they are read, and has the damaged ones downloaded again.
+//! Verifies cached files before they are read, and downloads the damaged ones again.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -9,68 +9,69 @@ use super::cached_file::CachedFile;
 use super::client::Client;
 use super::parallel::in_parallel;
 use super::progress::{Activity, Progress};
-use super::settings::Settings;
+use super::settings::HubSettings;
 use super::transfer::transfer;
 use super::{HubError, HubOptions};
 
-/// Checks a file that is found without its model's name. One outside a cache passes.
+/// Verifies a file given by its path. A file outside any cache always passes.
 pub fn check_file(path: &Path, options: &HubOptions) -> Result<(), HubError> {
-    check([path.into()], &Settings::for_paths(options)?)
+    check([path.into()], &HubSettings::for_paths(options)?)
 }
 
-/// Skips the paths that are absent, or that lead into no cache.
+/// Verifies and repairs these files. Paths that are missing or outside any cache are skipped.
 pub(super) fn check(
     paths: impl IntoIterator<Item = PathBuf>,
-    settings: &Settings,
+    settings: &HubSettings,
 ) -> Result<(), HubError> {
     let files: Vec<_> = paths.into_iter().filter_map(|path| CachedFile::at(&path)).collect();
     let same_snapshot =
         |a: &CachedFile, b: &CachedFile| (&a.repo.folder, &a.commit) == (&b.repo.folder, &b.commit);
     for files in files.chunk_by(same_snapshot) {
         if settings.rehash_before.is_some() && !settings.offline {
-            learn_checksums(files, settings)?;
+            fetch_checksums(files, settings)?;
         }
         repair(&damaged(files, settings)?, settings)?;
     }
     Ok(())
 }
 
-/// Only the hub knows them for a snapshot that has neither links nor a saved list of files.
-fn learn_checksums(files: &[CachedFile], settings: &Settings) -> Result<(), HubError> {
+/// Fetches the checksums of a snapshot that has neither symlinks nor a saved listing.
+fn fetch_checksums(files: &[CachedFile], settings: &HubSettings) -> Result<(), HubError> {
     let snapshot = files[0].snapshot();
     if snapshot.uses_links() || snapshot.saved_listing().is_some() {
         return Ok(());
     }
     let client = Client::new(settings, &snapshot.repo.id)?;
-    let listing = client.list(&snapshot.commit)?;
+    let listing = client.list_repo(&snapshot.commit)?;
     snapshot.save_listing(&listing.files)?;
     // A mirror may list only names.
     let is_unknown =
         |file: &&CachedFile| file.checksum().is_none() && listing.names.contains(&file.name);
     let unknown = Vec::from_iter(files.iter().filter(is_unknown));
-    snapshot.note_hashes(&in_parallel(&unknown, |file| client.describe(&file.commit, &file.name))?)
+    snapshot
+        .save_hashes(&in_parallel(&unknown, |file| client.file_metadata(&file.commit, &file.name))?)
 }
 
-/// `files` are of one snapshot, and there is at least one.
+/// The files that fail their checksums. `files` is not empty, and lies in one snapshot.
 fn damaged<'a>(
     files: &'a [CachedFile],
-    settings: &Settings,
+    settings: &HubSettings,
 ) -> Result<Vec<&'a CachedFile>, HubError> {
-    let (mut damaged, mut unread, mut bytes) = (Vec::new(), Vec::new(), 0);
+    let (mut damaged, mut unhashed, mut bytes) = (Vec::new(), Vec::new(), 0);
     for (file, hash) in files.iter().filter_map(|file| Some((file, file.checksum()?))) {
-        match file.blob(&hash, settings).verdict() {
+        match file.blob(&hash, settings).cached_result() {
             Some(true) => {}
             Some(false) => damaged.push(file),
             None => {
                 bytes += file.path().metadata().map_or(0, |it| it.len());
-                unread.push((file, hash));
+                unhashed.push((file, hash));
             }
         }
     }
     let progress = Progress::new(Activity::Check, &files[0].repo.id, bytes);
-    let found = in_parallel(&unread, |(file, hash)| {
-        let mut share = progress.share();
-        let is_intact = file.blob(hash, settings).is_intact(|length| share.set(length))?;
+    let found = in_parallel(&unhashed, |(file, hash)| {
+        let mut file_progress = progress.for_file();
+        let is_intact = file.blob(hash, settings).is_intact(|length| file_progress.set(length))?;
         Ok((!is_intact).then_some(*file))
     })?;
     damaged.extend(found.into_iter().flatten());
@@ -78,8 +79,8 @@ fn damaged<'a>(
     Ok(damaged)
 }
 
-/// A damaged file stays until its replacement is whole.
-fn repair(damaged: &[&CachedFile], settings: &Settings) -> Result<(), HubError> {
+/// A damaged file stays until its replacement is complete.
+fn repair(damaged: &[&CachedFile], settings: &HubSettings) -> Result<(), HubError> {
     let Some(first) = damaged.first() else { return Ok(()) };
     let model = &first.repo.id;
     let failure = |remedy| HubError::Damaged { path: first.path(), remedy };
@@ -89,7 +90,7 @@ fn repair(damaged: &[&CachedFile], settings: &Settings) -> Result<(), HubError> 
         )));
     }
     for file in damaged {
-        let kept = keep_copy(file).map(|copy| format!(", and keeping it as {}", copy.display()));
+        let kept = back_up(file).map(|copy| format!(", and keeping it as {}", copy.display()));
         let (name, kept) = (&file.name, kept.unwrap_or_default());
         tracing::warn!("the cached {name} of {model} is damaged; downloading it again{kept}");
     }
@@ -99,11 +100,12 @@ fn repair(damaged: &[&CachedFile], settings: &Settings) -> Result<(), HubError> 
         .map_err(|error| failure(format!("it cannot be replaced: {error}")))
 }
 
-/// What looks like damage may be someone's edit or fine-tune, written through the link.
-fn keep_copy(file: &CachedFile) -> Option<PathBuf> {
+/// Backs a file up before it is replaced. What looks like damage may be someone's edit or
+/// fine-tune, written through the link.
+fn back_up(file: &CachedFile) -> Option<PathBuf> {
     let (blob, first) = (
         file.path().canonicalize().ok()?,
-        file.repo.own_folder().join("replaced").join(&file.name),
+        file.repo.metadata_folder().join("replaced").join(&file.name),
     );
     let inode = blob.metadata().ok()?.ino();
     let later = (2..).map(|number: u32| first.with_added_extension(number.to_string()));

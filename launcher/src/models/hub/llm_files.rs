@@ -1,11 +1,11 @@
-//! Which of a repository's files make up the model, and whether a snapshot has them all.
+//! Selects the files that make up a language model, and checks whether a snapshot has them all.
 
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use super::cache::{self, Names, Snapshot};
+use super::cache::{self, FileNames, Snapshot};
 use super::{HubError, validate};
-use crate::models::QUANTISATION_FILES;
+use crate::models::QUANTIZATION_FILES;
 
 pub(super) const CONFIG: &str = "config.json";
 const GENERATION_CONFIG: &str = "generation_config.json";
@@ -33,11 +33,11 @@ pub(super) const OPTIONAL: [&str; 9] = [
 /// The older forms of `tokenizer.json`.
 const VOCABULARIES: [&str; 3] = ["vocab.json", "merges.txt", "tokenizer.model"];
 
-pub(super) enum State {
+pub(super) enum SnapshotState {
     Complete,
-    /// It would run, but nothing says whether the hub has this file as well.
-    Unsure(&'static str),
-    Lacks(String),
+    /// The model would run, but nothing on disk says whether the hub also has this file.
+    MaybeMissing(&'static str),
+    Missing(String),
 }
 
 /// The files in a model's folder, other than weights, that can change its results.
@@ -50,35 +50,36 @@ pub fn settings_files(folder: &Path) -> Vec<PathBuf> {
     files
 }
 
-/// The files of `listing` beside `config.json` that say what the weights hold.
-pub(super) fn descriptions(folder: &Path, listing: &Names) -> Names {
-    let index = weights_entry(folder, listing).filter(|entry| is_index(entry));
-    let names = QUANTISATION_FILES.into_iter().map(String::from);
+/// The files of `listing`, besides `config.json`, that describe the weights: the index and any
+/// quantisation config.
+pub(super) fn weight_metadata_files(folder: &Path, listing: &FileNames) -> FileNames {
+    let index = weights_entry_point(folder, listing).filter(|entry| is_index(entry));
+    let names = QUANTIZATION_FILES.into_iter().map(String::from);
     names.filter(|name| listing.contains(name)).chain(index).collect()
 }
 
-/// The small files of `listing` that go with the weights.
-pub(super) fn companions(listing: &Names) -> Vec<String> {
-    let is_wanted = |name: &&String| {
+/// The tokenizer, template, generation and processor files of `listing`.
+pub(super) fn auxiliary_files(listing: &FileNames) -> Vec<String> {
+    let is_needed = |name: &&String| {
         OPTIONAL.iter().chain(&VOCABULARIES).any(|known| known == name)
             || name.starts_with(TEMPLATES_FOLDER)
                 && name.ends_with(".jinja")
                 && validate::is_file_name(name)
     };
-    listing.iter().filter(is_wanted).cloned().collect()
+    listing.iter().filter(is_needed).cloned().collect()
 }
 
 /// The single weight file or the index, in transformers' order of preference.
-pub(super) fn weights_entry(folder: &Path, listing: &Names) -> Option<String> {
+pub(super) fn weights_entry_point(folder: &Path, listing: &FileNames) -> Option<String> {
     let config = cache::read_json(&folder.join(CONFIG)).unwrap_or_default();
     if let Some(name) = config["transformers_weights"].as_str() {
         return is_weights(name.trim_end_matches(".index.json")).then(|| name.into());
     }
-    let usual = ["model.safetensors", "model.safetensors.index.json"];
+    let standard = ["model.safetensors", "model.safetensors.index.json"];
     let indexes = listing.iter().filter(|name| name.ends_with(INDEX_SUFFIX));
     let indexes: Vec<_> =
         indexes.filter(|name| !name.contains('/') && validate::is_file_name(name)).collect();
-    match (usual.into_iter().find(|name| listing.contains(*name)), &indexes[..]) {
+    match (standard.into_iter().find(|name| listing.contains(*name)), &indexes[..]) {
         (Some(name), _) => Some(name.into()),
         (None, [index]) => Some(index.to_string()),
         (None, _) => None,
@@ -95,11 +96,11 @@ fn is_weights(name: &str) -> bool {
 }
 
 /// The weight files that `entry` stands for. An index must be in the folder already.
-pub(super) fn weight_files(folder: &Path, entry: &str) -> Result<Names, HubError> {
+pub(super) fn weight_files(folder: &Path, entry: &str) -> Result<FileNames, HubError> {
     if !is_index(entry) {
         return Ok([entry.into()].into());
     }
-    let unusable = |problem| HubError::Index { path: folder.join(entry), problem };
+    let unusable = |problem| HubError::BadIndex { path: folder.join(entry), problem };
     let index = cache::read_json(&folder.join(entry)).map_err(unusable)?;
     let map = index["weight_map"].as_object().filter(|map| !map.is_empty());
     let file = |value: &serde_json::Value| match value.as_str() {
@@ -109,48 +110,54 @@ pub(super) fn weight_files(folder: &Path, entry: &str) -> Result<Names, HubError
     map.ok_or_else(|| unusable("it has no weight_map".into()))?.values().map(file).collect()
 }
 
-/// Whether a snapshot that has `config.json` is enough to plan from. Weights speak for themselves.
-pub(super) fn state_of_config(snapshot: &Snapshot) -> State {
-    let is_open = |name: &&str| !snapshot.has(name) && !snapshot.is_marked_absent(name);
-    let mut open = QUANTISATION_FILES.into_iter().filter(is_open).peekable();
-    if open.peek().is_none() || matches!(state(snapshot), Ok(State::Complete | State::Unsure(_))) {
-        return State::Complete;
+/// Whether a snapshot that has `config.json` is enough to plan from. Cached weights show whether
+/// they are quantised.
+pub(super) fn state_of_config(snapshot: &Snapshot) -> SnapshotState {
+    let is_unknown = |name: &&str| !snapshot.has(name) && !snapshot.is_marked_no_exist(name);
+    let mut unknown = QUANTIZATION_FILES.into_iter().filter(is_unknown).peekable();
+    if unknown.peek().is_none()
+        || matches!(state(snapshot), Ok(SnapshotState::Complete | SnapshotState::MaybeMissing(_)))
+    {
+        return SnapshotState::Complete;
     }
     let saved = snapshot.saved_listing();
-    let unsure = open.find(|name| saved.as_ref().is_none_or(|saved| saved.contains(*name)));
-    unsure.map_or(State::Complete, State::Unsure)
+    let maybe_missing =
+        unknown.find(|name| saved.as_ref().is_none_or(|saved| saved.contains(*name)));
+    maybe_missing.map_or(SnapshotState::Complete, SnapshotState::MaybeMissing)
 }
 
-/// Judges a snapshot, whoever wrote it, from the disk alone.
-pub(super) fn state(snapshot: &Snapshot) -> Result<State, HubError> {
+/// Whether a snapshot is complete, judged from the disk alone, whichever tool wrote it.
+pub(super) fn state(snapshot: &Snapshot) -> Result<SnapshotState, HubError> {
     let saved = snapshot.saved_listing();
     let listing = saved.clone().unwrap_or_else(|| cache::entries(&snapshot.folder));
-    let Some(entry) = weights_entry(&snapshot.folder, &listing) else {
-        return Ok(State::Lacks("model.safetensors".into()));
+    let Some(entry) = weights_entry_point(&snapshot.folder, &listing) else {
+        return Ok(SnapshotState::Missing("model.safetensors".into()));
     };
     if !snapshot.has(&entry) {
-        return Ok(State::Lacks(entry));
+        return Ok(SnapshotState::Missing(entry));
     }
-    let mut needed = companions(&listing);
+    let mut needed = auxiliary_files(&listing);
     if listing.contains(TOKENIZER) {
         needed.retain(|name| !VOCABULARIES.contains(&name.as_str()));
     }
     needed.extend(weight_files(&snapshot.folder, &entry)?);
     if let Some(name) = needed.into_iter().find(|name| !snapshot.has(name)) {
-        return Ok(State::Lacks(name));
+        return Ok(SnapshotState::Missing(name));
     }
 
-    let is_settled =
-        |name| saved.is_some() || snapshot.has(name) || snapshot.is_marked_absent(name);
-    if !is_settled(TOKENIZER) && !VOCABULARIES.iter().any(|name| snapshot.has(name)) {
-        return Ok(State::Lacks(TOKENIZER.into()));
+    let is_known =
+        |name| saved.is_some() || snapshot.has(name) || snapshot.is_marked_no_exist(name);
+    if !is_known(TOKENIZER) && !VOCABULARIES.iter().any(|name| snapshot.has(name)) {
+        return Ok(SnapshotState::Missing(TOKENIZER.into()));
     }
     let has_inline_template =
         || snapshot.json(TOKENIZER_CONFIG).is_ok_and(|config| !config["chat_template"].is_null());
-    let sees = snapshot.json(CONFIG).is_ok_and(|config| config["vision_config"].is_object());
-    let unsure = [GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG, TEMPLATE]
+    let has_vision = snapshot.json(CONFIG).is_ok_and(|config| config["vision_config"].is_object());
+    let maybe_missing = [GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG, TEMPLATE]
         .into_iter()
-        .chain([PROCESSOR_CONFIG, IMAGE_CONFIG, PROCESSOR_TEMPLATE].into_iter().filter(|_| sees))
-        .find(|&name| !(is_settled(name) || name == TEMPLATE && has_inline_template()));
-    Ok(unsure.map_or(State::Complete, State::Unsure))
+        .chain(
+            [PROCESSOR_CONFIG, IMAGE_CONFIG, PROCESSOR_TEMPLATE].into_iter().filter(|_| has_vision),
+        )
+        .find(|&name| !(is_known(name) || name == TEMPLATE && has_inline_template()));
+    Ok(maybe_missing.map_or(SnapshotState::Complete, SnapshotState::MaybeMissing))
 }

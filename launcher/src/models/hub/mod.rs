@@ -1,4 +1,4 @@
-//! Models from a folder or from the hub, kept in the Hugging Face cache's layout.
+//! Downloads models from the Hugging Face hub, into the cache layout that huggingface_hub uses.
 
 mod blob;
 mod cache;

@@ -1,4 +1,4 @@
-//! A few files at a time.
+//! Runs a function over several files on a few threads.
 
 use std::sync::{Mutex, OnceLock};
 use std::thread;

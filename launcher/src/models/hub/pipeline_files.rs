@@ -1,20 +1,22 @@
-//! Which of a repository's files make up a pipeline, one network of it, or a LoRA.
+//! Selects the files that make up a diffusers pipeline, a single UNet or VAE, or a LoRA.
 
 use std::path::{Path, PathBuf};
 
-use super::cache::{self, Names, files_in};
+use super::cache::{self, FileNames, files_in};
 use super::llm_files::{self, CONFIG};
 use super::{HubError, Need};
 
 pub(super) const MODEL_INDEX: &str = "model_index.json";
 const NETWORKS: [&str; 5] = ["text_encoder", "text_encoder_2", "unet", "vae", "safety_checker"];
-const WEIGHTLESS: [&str; 4] = ["tokenizer", "tokenizer_2", "scheduler", "feature_extractor"];
-/// diffusers' and transformers'.
+const WEIGHTLESS_COMPONENTS: [&str; 4] =
+    ["tokenizer", "tokenizer_2", "scheduler", "feature_extractor"];
+/// The stems of weight files in diffusers and in transformers.
 const WEIGHT_STEMS: [&str; 2] = ["diffusion_pytorch_model", "model"];
-/// A file with one of these in its name is left over from training, and is no LoRA.
+/// A file with one of these in its name is left over from training, and is not a LoRA.
 const TRAINING_STATE: [&str; 3] = ["scheduler", "optimizer", "checkpoint"];
 
-/// A `variant` counts for each network that has it, and the others take their plain weights.
+/// What to fetch from a repository. A `variant` applies to each network that has it, and the others
+/// use their default weights.
 #[derive(Clone, Copy, Debug)]
 pub enum Part<'a> {
     Pipeline {
@@ -31,35 +33,36 @@ pub enum Part<'a> {
 
 /// The files in a pipeline's folder, other than weights, that can change its results.
 pub fn pipeline_settings_files(folder: &Path) -> Vec<PathBuf> {
-    let names = files_in(folder).into_iter().filter(|name| is_setting(name));
+    let names = files_in(folder).into_iter().filter(|name| is_config_file(name));
     names.chain([MODEL_INDEX.into()]).map(|name| folder.join(name)).collect()
 }
 
-fn is_setting(name: &str) -> bool {
+fn is_config_file(name: &str) -> bool {
     name.split_once('/').is_some_and(|(component, file)| {
-        NETWORKS.iter().chain(&WEIGHTLESS).any(|known| *known == component)
+        NETWORKS.iter().chain(&WEIGHTLESS_COMPONENTS).any(|known| *known == component)
             && (file.ends_with(".json") || file.ends_with(".txt"))
             && !file.contains(".index.")
             && !file.contains('/')
     })
 }
 
-/// A repository, as far as its files are known.
-pub(super) struct Source<'a> {
+/// A repository's file names, as far as they are known.
+pub(super) struct RepoFiles<'a> {
     pub model: &'a str,
-    pub listing: &'a Names,
+    pub listing: &'a FileNames,
 }
 
-impl Source<'_> {
-    /// Has `get` provide the part's files, in rounds, since some of them name others.
-    pub fn gather(
+impl RepoFiles<'_> {
+    /// Calls `get` with the asset's files in several rounds, since some files name others. Returns
+    /// the asset's path.
+    pub fn resolve(
         &self,
-        part: Part,
-        need: Need,
+        asset: Part,
+        scope: Need,
         root: &Path,
         get: impl Fn(Vec<String>) -> Result<(), HubError>,
     ) -> Result<PathBuf, HubError> {
-        let (folders, variant) = match part {
+        let (folders, variant) = match asset {
             Part::Lora { file } => {
                 let name = self.lora(file)?;
                 return get(vec![name.clone()]).map(|()| root.join(name));
@@ -69,17 +72,17 @@ impl Source<'_> {
                 (vec![String::new()], variant)
             }
             Part::Pipeline { variant } => {
-                // The index comes last, so that a snapshot that has it has every setting.
+                // The index comes last, so that a snapshot that has it has every config file.
                 let index = self.listed(MODEL_INDEX)?;
-                get(self.listing.iter().filter(|name| is_setting(name)).cloned().collect())?;
+                get(self.listing.iter().filter(|name| is_config_file(name)).cloned().collect())?;
                 get(vec![index])?;
                 let index = cache::read_json(&root.join(MODEL_INDEX)).unwrap_or_default();
                 let used = NETWORKS.iter().filter(|&&network| index[network][1].is_string());
                 (used.map(|network| format!("{network}/")).collect(), variant)
             }
         };
-        if need == Need::Model {
-            let entries = folders.iter().map(|folder| self.weights_entry(folder, variant));
+        if scope == Need::Model {
+            let entries = folders.iter().map(|folder| self.weights_entry_point(folder, variant));
             let entries = entries.collect::<Result<Vec<_>, _>>()?;
             get(entries.iter().filter(|entry| llm_files::is_index(entry)).cloned().collect())?;
             let mut files = Vec::new();
@@ -93,9 +96,9 @@ impl Source<'_> {
         Ok(root.into())
     }
 
-    /// True too if the part names no variant.
-    pub fn has_variant_of(&self, part: Part) -> bool {
-        match part {
+    /// Also true if the asset names no variant.
+    pub fn has_variant_of(&self, asset: Part) -> bool {
+        match asset {
             Part::Pipeline { variant: Some(variant) }
             | Part::Network { variant: Some(variant) } => {
                 self.listing.iter().any(|name| name.contains(&format!(".{variant}.")))
@@ -120,15 +123,16 @@ impl Source<'_> {
     }
 
     fn listed(&self, name: &str) -> Result<String, HubError> {
-        let absent = || HubError::NoFile { model: self.model.into(), file: name.into() };
-        self.listing.get(name).cloned().ok_or_else(absent)
+        let not_found = || HubError::FileNotFound { model: self.model.into(), file: name.into() };
+        self.listing.get(name).cloned().ok_or_else(not_found)
     }
 
-    /// A network's single file of weights, or its index.
-    fn weights_entry(&self, folder: &str, variant: Option<&str>) -> Result<String, HubError> {
-        let marks = variant.map(|variant| format!(".{variant}")).into_iter().chain([String::new()]);
-        let endings = marks.flat_map(|mark| {
-            [format!("{mark}.safetensors"), format!(".safetensors.index{mark}.json")]
+    /// A network's only weight file, or its index.
+    fn weights_entry_point(&self, folder: &str, variant: Option<&str>) -> Result<String, HubError> {
+        let infixes =
+            variant.map(|variant| format!(".{variant}")).into_iter().chain([String::new()]);
+        let endings = infixes.flat_map(|infix| {
+            [format!("{infix}.safetensors"), format!(".safetensors.index{infix}.json")]
         });
         let mut names =
             endings.flat_map(|ending| WEIGHT_STEMS.map(|stem| format!("{folder}{stem}{ending}")));

@@ -1,4 +1,5 @@
-//! The progress of a download or a check, on stderr: a bar on a terminal, a line now and then in a log.
+//! Shows a download's or a check's progress on stderr: a bar on a terminal, else periodic log
+//! lines.
 
 use std::io::{IsTerminal, stderr};
 use std::sync::Mutex;
@@ -8,7 +9,7 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use crate::util::units::Bytes;
 
-/// Less than this arrives too quickly to be worth a word.
+/// Smaller totals finish too quickly to be worth showing.
 const QUIET_BELOW: u64 = 16 << 20;
 const LINE_INTERVAL: Duration = Duration::from_secs(5);
 const BAR: &str = "{wide_bar} {bytes}/{total_bytes}  {bytes_per_sec}  {eta} left";
@@ -20,16 +21,16 @@ pub(super) enum Activity {
 }
 
 pub(super) struct Progress {
-    /// The verb for what is done.
+    /// The verb in log lines, such as "downloaded".
     done: &'static str,
     bar: ProgressBar,
     total: u64,
-    /// When the last line was logged, if lines stand in for the bar.
+    /// When the last line was logged, if there is no bar.
     last_line: Option<Mutex<Instant>>,
 }
 
 /// One file's part of the total.
-pub(super) struct Share<'a> {
+pub(super) struct FileProgress<'a> {
     progress: &'a Progress,
     counted: u64,
 }
@@ -55,12 +56,12 @@ impl Progress {
         progress
     }
 
-    pub fn share(&self) -> Share<'_> {
-        Share { progress: self, counted: 0 }
+    pub fn for_file(&self) -> FileProgress<'_> {
+        FileProgress { progress: self, counted: 0 }
     }
 }
 
-impl Share<'_> {
+impl FileProgress<'_> {
     pub fn set(&mut self, bytes: u64) {
         let Progress { done, bar, total, last_line } = self.progress;
         match bytes.checked_sub(self.counted) {

@@ -1,4 +1,4 @@
-//! The options, and the variables that Hugging Face's own tools read.
+//! The hub's command-line options, and the environment variables that huggingface_hub reads.
 
 use std::env;
 use std::ffi::OsString;
@@ -21,56 +21,62 @@ pub struct HubOptions {
     #[arg(long, env = "CRYNUX_LAUNCH_OFFLINE", value_parser = BoolishValueParser::new())]
     pub offline: bool,
 
-    /// A proxy that outranks the environment's, as `[http://][USER[:PASSWORD]@]HOST:PORT`.
+    /// A proxy that overrides the environment's, as `[http://][USER[:PASSWORD]@]HOST:PORT`.
     #[arg(skip)]
     pub proxy: Option<String>,
 
-    /// Cached files that were hashed before this are hashed again, even if they seem unchanged.
+    /// Cached files that were hashed before this time are hashed again, even if they seem
+    /// unchanged.
     #[arg(skip)]
     pub rehash_before: Option<Instant>,
 }
 
 impl HubOptions {
-    /// For a download, which also finds the damage that leaves a file's dates alone.
+    /// These options with every file hashed again, which also finds damage that leaves timestamps
+    /// unchanged. Downloads use it.
     pub fn rehashing(&self) -> Self {
         Self { rehash_before: Some(Instant::now()), ..self.clone() }
     }
 
     /// The cache that these options and the environment choose.
     pub fn cache(&self) -> Result<PathBuf, HubError> {
-        Ok(Settings::new(self, |name| env::var_os(name))?.cache)
+        Ok(HubSettings::from_env(self)?.cache)
     }
 }
 
-/// Not `Debug`, since it holds the token.
-pub(super) struct Settings {
+/// The options resolved against the environment. Not `Debug`, since it holds the token.
+pub(super) struct HubSettings {
     pub cache: PathBuf,
     pub launcher_cache: Option<PathBuf>,
     pub rehash_before: Option<Instant>,
     pub offline: bool,
-    /// Without a final slash.
+    /// The hub's URL, without a trailing slash.
     pub endpoint: String,
     pub token: Option<String>,
     is_token_disabled: bool,
     pub proxies: Proxies,
-    /// The longest silence in any one network wait.
-    pub patience: Duration,
-    /// Pauses between attempts are multiples of this.
-    pub retry_unit: Duration,
+    /// The timeout of each network operation.
+    pub timeout: Duration,
+    /// Waits between attempts are multiples of this.
+    pub backoff_unit: Duration,
 }
 
 pub(super) struct Proxies {
     http: Option<String>,
     https: Option<String>,
-    exempt: String,
+    no_proxy: String,
 }
 
-impl Settings {
-    /// `variable` looks up the environment.
+impl HubSettings {
+    pub fn from_env(options: &HubOptions) -> Result<HubSettings, HubError> {
+        Self::new(options, |name| env::var_os(name))
+    }
+
+    /// `variable` looks up an environment variable.
     pub fn new(
         options: &HubOptions,
         variable: impl Fn(&str) -> Option<OsString>,
-    ) -> Result<Settings, HubError> {
+    ) -> Result<HubSettings, HubError> {
         let first = |names: &[&str]| {
             names.iter().find_map(|name| variable(name).filter(|value| !value.is_empty()))
         };
@@ -89,7 +95,9 @@ impl Settings {
         let cache = (options.cache_dir.clone().map(expand))
             .or_else(|| path(&["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"]))
             .or_else(|| in_hf_home("hub"))
-            .ok_or(HubError::Setting("this user has no home for models; give --cache-dir"))?;
+            .ok_or(HubError::Setting(
+                "this user has no home folder for the model cache; give --cache-dir",
+            ))?;
         let token = text(&["HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"]).or_else(|| {
             let file = path(&["HF_TOKEN_PATH"]).or_else(|| in_hf_home("token"))?;
             Some(text_file::read(&file, 1 << 16).ok()?.trim().to_owned())
@@ -100,7 +108,7 @@ impl Settings {
         let seconds = text(&["HF_HUB_DOWNLOAD_TIMEOUT"]).and_then(|value| value.parse().ok());
         let proxy = |names: &[&str]| options.proxy.clone().or_else(|| text(names));
 
-        Ok(Settings {
+        Ok(HubSettings {
             cache: std::path::absolute(&cache).unwrap_or(cache),
             launcher_cache: cache_dir(),
             rehash_before: options.rehash_before,
@@ -111,17 +119,17 @@ impl Settings {
             proxies: Proxies {
                 http: proxy(&["http_proxy", "HTTP_PROXY", "all_proxy", "ALL_PROXY"]),
                 https: proxy(&["https_proxy", "HTTPS_PROXY", "all_proxy", "ALL_PROXY"]),
-                exempt: text(&["no_proxy", "NO_PROXY"]).unwrap_or_default().to_lowercase(),
+                no_proxy: text(&["no_proxy", "NO_PROXY"]).unwrap_or_default().to_lowercase(),
             },
-            patience: Duration::from_secs(seconds.unwrap_or(30).clamp(1, 3600)),
-            retry_unit: Duration::from_secs(1),
+            timeout: Duration::from_secs(seconds.unwrap_or(30).clamp(1, 3600)),
+            backoff_unit: Duration::from_secs(1),
         })
     }
 
-    /// For files that are named by their paths, which must work for a user who has no cache.
-    pub fn for_paths(options: &HubOptions) -> Result<Settings, HubError> {
+    /// Settings for files given by path, which must work for a user who has no cache.
+    pub fn for_paths(options: &HubOptions) -> Result<HubSettings, HubError> {
         let options = HubOptions { cache_dir: Some(".".into()), ..options.clone() };
-        Settings::new(&options, |name| env::var_os(name))
+        Self::from_env(&options)
     }
 
     pub fn token_advice(&self) -> &'static str {
@@ -134,22 +142,22 @@ impl Settings {
 }
 
 impl Proxies {
-    /// Chooses as curl does. ureq's own choice ignores the scheme.
-    pub fn serving(&self, scheme: &str, host: &str) -> Option<&str> {
+    /// Chooses a proxy as curl does. ureq's own choice ignores the scheme.
+    pub fn for_host(&self, scheme: &str, host: &str) -> Option<&str> {
         let exempts = |entry: &str| {
             let domain = entry.trim().trim_start_matches(['*', '.']);
             entry.trim() == "*" || host == domain || host.ends_with(&format!(".{domain}"))
         };
         let proxy = if scheme == "https" { &self.https } else { &self.http };
-        proxy.as_deref().filter(|_| !self.exempt.split(',').any(exempts))
+        proxy.as_deref().filter(|_| !self.no_proxy.split(',').any(exempts))
     }
 }
 
 #[cfg(test)]
-impl Settings {
-    pub fn with(variables: &[(&str, &str)]) -> Settings {
+impl HubSettings {
+    pub fn with(variables: &[(&str, &str)]) -> HubSettings {
         let variable = |name: &str| variables.iter().find(|it| it.0 == name).map(|it| it.1.into());
-        Settings::new(&HubOptions::default(), variable).unwrap()
+        HubSettings::new(&HubOptions::default(), variable).unwrap()
     }
 }
 
@@ -168,17 +176,17 @@ mod tests {
             (("HF_HUB_CACHE", "~/models"), "models"),
         ] {
             variables.push(variable);
-            assert_eq!(Settings::with(&variables).cache, home.path().join(expected));
+            assert_eq!(HubSettings::with(&variables).cache, home.path().join(expected));
         }
     }
 
     #[test]
-    fn the_token_variable_outranks_the_file() {
+    fn the_token_variable_overrides_the_file() {
         let folder = tempfile::tempdir().unwrap();
         std::fs::write(folder.path().join("token"), "saved\r\n").unwrap();
         let home = ("HF_HOME", folder.path().to_str().unwrap());
-        assert_eq!(Settings::with(&[home]).token.unwrap(), "saved");
-        assert_eq!(Settings::with(&[home, ("HF_TOKEN", "given")]).token.unwrap(), "given");
+        assert_eq!(HubSettings::with(&[home]).token.unwrap(), "saved");
+        assert_eq!(HubSettings::with(&[home, ("HF_TOKEN", "given")]).token.unwrap(), "given");
     }
 
     #[test]
@@ -190,30 +198,30 @@ mod tests {
             for given in ["", "given"] {
                 let variables =
                     [home, ("HF_TOKEN", given), ("HF_HUB_DISABLE_IMPLICIT_TOKEN", value)];
-                assert_eq!(Settings::with(&variables).token.is_some(), is_sent, "{variables:?}");
+                assert_eq!(HubSettings::with(&variables).token.is_some(), is_sent, "{variables:?}");
             }
         }
     }
 
     #[test]
     fn a_proxy_is_chosen_by_scheme_and_host() {
-        let Settings { proxies, .. } = Settings::with(&[
+        let HubSettings { proxies, .. } = HubSettings::with(&[
             ("HF_HOME", "/nonexistent"),
             ("ALL_PROXY", "any"),
             ("https_proxy", "secure"),
             ("NO_PROXY", "localhost, .lan"),
         ]);
-        assert_eq!(proxies.serving("https", "plan"), Some("secure"));
-        assert_eq!(proxies.serving("http", "plan"), Some("any"));
-        assert_eq!(proxies.serving("https", "mirror.lan"), None);
+        assert_eq!(proxies.for_host("https", "plan"), Some("secure"));
+        assert_eq!(proxies.for_host("http", "plan"), Some("any"));
+        assert_eq!(proxies.for_host("https", "mirror.lan"), None);
     }
 
     #[test]
-    fn a_given_proxy_outranks_the_environment() {
+    fn a_given_proxy_overrides_the_environment() {
         let options = HubOptions { proxy: Some("given:1".into()), ..HubOptions::default() };
         let variable = |name: &str| matches!(name, "HF_HOME" | "https_proxy").then(|| "/x".into());
-        let Settings { proxies, .. } = Settings::new(&options, variable).unwrap();
-        assert_eq!(proxies.serving("https", "hub"), Some("given:1"));
-        assert_eq!(proxies.serving("http", "hub"), Some("given:1"));
+        let HubSettings { proxies, .. } = HubSettings::new(&options, variable).unwrap();
+        assert_eq!(proxies.for_host("https", "hub"), Some("given:1"));
+        assert_eq!(proxies.for_host("http", "hub"), Some("given:1"));
     }
 }

@@ -1,26 +1,29 @@
-//! A language model's download as the stock worker does it, so that either side can run it.
+//! Downloads a repository's top-level files, so that transformers can load the model too.
 
-use std::env;
 use std::path::PathBuf;
 
-use super::cache::{Names, Repo};
+use super::cache::{FileNames, Repo};
 use super::client::Client;
-use super::settings::Settings;
-use super::transfer::bring;
+use super::settings::HubSettings;
+use super::transfer::ensure_cached;
 use super::{HubError, HubOptions, llm_files, validate};
 
-/// Best first. A name is of a format if it has that text anywhere.
+/// In order of preference. A file is of a format if its name contains that text anywhere.
 const WEIGHT_FORMATS: [&str; 6] = [".safetensors", ".bin", ".msgpack", ".h5", ".tflite", ".ot"];
 
-/// Brings the head of `main` into the cache, whether or not we can run it, and returns its folder.
+/// Downloads the head of `main`, whether or not we can run the model, and returns its folder. The
+/// files are the ones that the stock worker selects.
 ///
-/// The cache stays on the model's earlier commit until the new one is whole. Files that are there
-/// already are hashed again.
+/// The cache stays on the model's earlier commit until the new one is complete. Files that are
+/// there already are hashed again.
 pub fn download_as_stock(model: &str, options: &HubOptions) -> Result<PathBuf, HubError> {
-    download_repo(model, &Settings::new(&options.rehashing(), |name| env::var_os(name))?)
+    download_top_level_with(model, &HubSettings::from_env(&options.rehashing())?)
 }
 
-pub(super) fn download_repo(model: &str, settings: &Settings) -> Result<PathBuf, HubError> {
+pub(super) fn download_top_level_with(
+    model: &str,
+    settings: &HubSettings,
+) -> Result<PathBuf, HubError> {
     validate::check_repo_id(model)?;
     if settings.offline {
         return Err(HubError::Setting(
@@ -28,25 +31,28 @@ pub(super) fn download_repo(model: &str, settings: &Settings) -> Result<PathBuf,
         ));
     }
     let client = Client::new(settings, model)?;
-    let listing = client.list("main")?;
-    let files = stock_files(&listing.names);
+    let listing = client.list_repo("main")?;
+    let files = select_files(&listing.names);
     if !files.iter().all(|name| validate::is_file_name(name)) {
-        return Err(HubError::BadAnswer { what: model.into(), problem: "names an unsafe path" });
+        return Err(HubError::BadResponse {
+            what: model.into(),
+            problem: "contains an unsafe path",
+        });
     }
 
     let repo = Repo::new(&settings.cache, model);
     let snapshot = repo.snapshot(&listing.commit);
-    bring(&client, &snapshot, files)?;
+    ensure_cached(&client, &snapshot, files)?;
     for name in llm_files::OPTIONAL.into_iter().filter(|name| !listing.names.contains(*name)) {
-        snapshot.mark_absent(name);
+        snapshot.mark_no_exist(name);
     }
     snapshot.save_listing(&listing.files)?;
-    snapshot.make_main()?;
+    snapshot.set_main_ref()?;
     Ok(snapshot.folder)
 }
 
 /// The top-level files, less the weight formats below the best one that any folder has.
-fn stock_files(listing: &Names) -> Vec<String> {
+fn select_files(listing: &FileNames) -> Vec<String> {
     let is_present = |format: &&str| listing.iter().any(|name| name.contains(format));
     let best = WEIGHT_FORMATS.iter().position(is_present);
     let worse = best.map_or(&[][..], |best| &WEIGHT_FORMATS[best + 1..]);
@@ -61,7 +67,7 @@ mod tests {
 
     #[test]
     fn the_best_format_in_any_folder_rules_out_the_worse_ones() {
-        let chosen = |names: &str| stock_files(&names.split(' ').map(String::from).collect());
+        let chosen = |names: &str| select_files(&names.split(' ').map(String::from).collect());
         assert_eq!(
             chosen("a.bin a.bin.index.json a.h5 b.md"),
             ["a.bin", "a.bin.index.json", "b.md"]

@@ -1,4 +1,4 @@
-//! Checks on every name that becomes part of a path or a URL.
+//! Validates every name that becomes part of a path or a URL.
 
 use super::HubError;
 
@@ -32,6 +32,7 @@ pub(super) fn is_hash(text: &str) -> bool {
         && text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
 }
 
+/// Percent-encodes a file name for a URL's path.
 pub(super) fn url_path(name: &str) -> String {
     let escape = |byte: u8| match byte {
         b'-' | b'_' | b'.' | b'/' => char::from(byte).into(),

@@ -1,4 +1,4 @@
-//! Each vision tower's way from `config.json` to a description, with the defaults of transformers.
+//! Reads each vision tower's `vision_config` into a description, with the defaults of transformers.
 
 #[cfg(test)]
 mod tests;
@@ -7,22 +7,22 @@ mod tower;
 use crynux_protocol::description::{Description, NormKind, TowerKind, Vision};
 use serde_json::{Value, json};
 
-use self::tower::{MAX_PIXELS, MAX_SIDE, Spelling, blocks, describe};
+use self::tower::{MAX_PIXELS, MAX_SIDE, TowerSchema, blocks, describe};
 use super::fields::{Fields, MAX_POSITIONS, Unsupported};
 
-/// SmolVLM's too.
+/// The tower of Idefics3 and SmolVLM.
 pub fn idefics3(config: Fields, text: &Description) -> Result<Vision, Unsupported> {
-    let spelling = Spelling {
+    let schema = TowerSchema {
         image_token: 128_257,
         keys: ["num_hidden_layers", "num_attention_heads", "num_channels"],
         defaults: json!({"intermediate_size": 3072, "num_hidden_layers": 12, "patch_size": 32}),
     };
     let merge = config.size("scale_factor", 2, MAX_SIDE)?;
-    describe(config, text, spelling, |tower, vision| {
+    describe(config, text, schema, |tower, vision| {
         let side = tower.size("image_size", 224, MAX_PIXELS)? / vision.patch;
         if side == 0 || !side.is_multiple_of(merge) {
             let why = format!("a `scale_factor` of {merge} cannot merge its {side} patches a side");
-            return Err(tower.refuse("image_size", why));
+            return Err(tower.unsupported("image_size", why));
         }
         vision.merge = merge;
         vision.norm.epsilon = tower.positive("layer_norm_eps", Some(1e-6))?;
@@ -35,40 +35,40 @@ pub fn qwen2_5_vl(config: Fields, text: &Description) -> Result<Vision, Unsuppor
         "hidden_size": 3584, "intermediate_size": 3420, "depth": 32, "patch_size": 14,
         "hidden_act": "silu", "fullatt_block_indexes": [7, 15, 23, 31],
     });
-    let spelling = Spelling { image_token: 151_655, keys: QWEN_KEYS, defaults };
-    describe(config, text, spelling, |tower, vision| {
+    let schema = TowerSchema { image_token: 151_655, keys: QWEN_KEYS, defaults };
+    describe(config, text, schema, |tower, vision| {
         read_qwen_merger(tower, vision)?;
         vision.norm.kind = NormKind::Rms;
         let token = vision.merge * vision.patch;
         let window = tower.size("window_size", 112, MAX_PIXELS)? / token;
         if window == 0 {
-            return Err(tower.refuse("window_size", format!("a token is {token} pixels wide")));
+            return Err(tower.unsupported("window_size", format!("a token is {token} pixels wide")));
         }
         Ok(TowerKind::Windowed { window, global: blocks(tower, "fullatt_block_indexes")? })
     })
 }
 
-/// Qwen3.5's too, which has no deep features.
+/// The tower of Qwen3-VL, and of Qwen3.5, which has no DeepStack features.
 pub fn qwen3_vl(config: Fields, text: &Description) -> Result<Vision, Unsupported> {
-    const DEEP: &str = "deepstack_visual_indexes";
-    let is_deep = config.get("model_type").and_then(Value::as_str) == Some("qwen3_vl");
-    let spelling = Spelling {
-        image_token: if is_deep { 151_655 } else { 248_056 },
+    const DEEPSTACK: &str = "deepstack_visual_indexes";
+    let has_deepstack = config.get("model_type").and_then(Value::as_str) == Some("qwen3_vl");
+    let schema = TowerSchema {
+        image_token: if has_deepstack { 151_655 } else { 248_056 },
         keys: QWEN_KEYS,
-        defaults: json!({"intermediate_size": 4304, "depth": 27, DEEP: [8, 16, 24]}),
+        defaults: json!({"intermediate_size": 4304, "depth": 27, DEEPSTACK: [8, 16, 24]}),
     };
-    describe(config, text, spelling, |tower, vision| {
+    describe(config, text, schema, |tower, vision| {
         read_qwen_merger(tower, vision)?;
         let positions = tower.size("num_position_embeddings", 2304, MAX_POSITIONS)?;
         let side = positions.isqrt();
         if side * side != positions {
-            return Err(tower.refuse("num_position_embeddings", "it must be a square"));
+            return Err(tower.unsupported("num_position_embeddings", "it must be a square"));
         }
-        let deep = if is_deep { blocks(tower, DEEP)? } else { Vec::new() };
+        let deep = if has_deepstack { blocks(tower, DEEPSTACK)? } else { Vec::new() };
         let (depth, layers) = (vision.depth, text.layers.len());
         if !deep.is_sorted_by(|a, b| a < b) || deep.last() >= Some(&depth) || deep.len() > layers {
             let why = format!("it must list at most {layers} of the {depth} blocks, in order");
-            return Err(tower.refuse(DEEP, why));
+            return Err(tower.unsupported(DEEPSTACK, why));
         }
         Ok(TowerKind::Interpolated { side, deep })
     })
@@ -79,7 +79,7 @@ const QWEN_KEYS: [&str; 3] = ["depth", "num_heads", "in_channels"];
 fn read_qwen_merger(tower: Fields, vision: &mut Vision) -> Result<(), Unsupported> {
     if tower.integer("out_hidden_size", 3584)? != vision.output as i64 {
         let why = format!("it must be the language model's hidden size, {}", vision.output);
-        return Err(tower.refuse("out_hidden_size", why));
+        return Err(tower.unsupported("out_hidden_size", why));
     }
     vision.merge = tower.size("spatial_merge_size", 2, MAX_SIDE)?;
     vision.frames = tower.size("temporal_patch_size", 2, MAX_SIDE)?;

@@ -1,3 +1,5 @@
+//! Tests of reading `vision_config`.
+
 use crynux_protocol::description::Vision;
 use serde_json::{Value, json};
 

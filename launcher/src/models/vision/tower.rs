@@ -1,4 +1,4 @@
-//! What all towers read alike.
+//! The `vision_config` keys that all vision towers share.
 
 use crynux_protocol::description::{Description, Norm, NormKind, TowerKind, Vision};
 use serde_json::{Map, Value};
@@ -8,24 +8,24 @@ use crate::models::fields::{
     Fields, MAX_HEADS, MAX_HIDDEN, MAX_INTERMEDIATE, MAX_LAYERS, Unsupported,
 };
 
-/// The most patches along a token's side, or frames in a patch.
+/// The largest spatial merge size or temporal patch size.
 pub const MAX_SIDE: usize = 16;
-/// For the side of a tile or a window.
+/// The largest side of a tile or a window, in pixels.
 pub const MAX_PIXELS: usize = 1 << 14;
 const MAX_PATCH: usize = 256;
-/// Only such heads have fused attention on a card. Others need memory for every pair of patches.
+/// Fused attention on a GPU needs such head sizes. Others need memory for every pair of patches.
 const HEAD_MULTIPLE: usize = 8;
-const WIDEST_HEAD: usize = 256;
+const MAX_HEAD_DIM: usize = 256;
 
 const SECTION: &str = "vision_config";
 
-/// How a family writes its configuration.
-pub struct Spelling {
-    /// What an absent `image_token_id` means.
+/// A family's key names and defaults.
+pub struct TowerSchema {
+    /// The default of `image_token_id`.
     pub image_token: i64,
-    /// For the numbers of blocks, of heads and of colour channels.
+    /// The keys for the numbers of blocks, heads and colour channels.
     pub keys: [&'static str; 3],
-    /// For absent keys of the tower, where they differ from the usual.
+    /// The tower's defaults, where they differ from the common ones.
     pub defaults: Value,
 }
 
@@ -33,19 +33,19 @@ pub struct Spelling {
 pub fn describe(
     config: Fields,
     text: &Description,
-    spelling: Spelling,
+    schema: TowerSchema,
     finish: impl FnOnce(Fields, &mut Vision) -> Result<TowerKind, Unsupported>,
 ) -> Result<Vision, Unsupported> {
-    let image_token = u32::try_from(config.integer("image_token_id", spelling.image_token)?);
+    let image_token = u32::try_from(config.integer("image_token_id", schema.image_token)?);
     let Some(image_token) = image_token.ok().filter(|&token| (token as usize) < text.vocab) else {
         let why = format!("the vocabulary has {} tokens", text.vocab);
-        return Err(config.refuse("image_token_id", why));
+        return Err(config.unsupported("image_token_id", why));
     };
     // A checkpoint that was stripped of its tower may have lost the section too.
-    let unstated = Map::from_iter([("out_hidden_size".into(), text.hidden.into())]);
-    let tower = config.optional_object(SECTION)?.unwrap_or(Fields(&unstated));
-    let tower = Fields(&tower.with_defaults(spelling.defaults));
-    let vision = common(tower, spelling.keys, image_token, text.hidden).and_then(|mut vision| {
+    let fallback = Map::from_iter([("out_hidden_size".into(), text.hidden.into())]);
+    let tower = config.optional_object(SECTION)?.unwrap_or(Fields(&fallback));
+    let tower = Fields(&tower.with_defaults(schema.defaults));
+    let vision = common(tower, schema.keys, image_token, text.hidden).and_then(|mut vision| {
         vision.design = finish(tower, &mut vision)?;
         Ok(vision)
     });
@@ -59,20 +59,16 @@ fn common(
     output: usize,
 ) -> Result<Vision, Unsupported> {
     if tower.integer(channels, 3)? != 3 {
-        return Err(tower.refuse(channels, "pictures are red, green and blue"));
+        return Err(tower.unsupported(channels, "images must be RGB"));
     }
-    for key in ["attn_implementation", "_attn_implementation"] {
-        if tower.optional_text(key)?.is_some_and(|name| name != "sdpa") {
-            return Err(tower.refuse(key, "attention is always sdpa"));
-        }
-    }
+    tower.require_sdpa()?;
     let hidden = tower.size("hidden_size", 1152, MAX_HIDDEN)?;
     let heads = tower.size(heads, 16, MAX_HEADS)?;
-    if !hidden.is_multiple_of(heads * HEAD_MULTIPLE) || hidden / heads > WIDEST_HEAD {
+    if !hidden.is_multiple_of(heads * HEAD_MULTIPLE) || hidden / heads > MAX_HEAD_DIM {
         let why = format!(
-            "each of the {heads} heads needs a multiple of {HEAD_MULTIPLE}, up to {WIDEST_HEAD}"
+            "each of the {heads} heads needs a multiple of {HEAD_MULTIPLE}, up to {MAX_HEAD_DIM}"
         );
-        return Err(tower.refuse("hidden_size", why));
+        return Err(tower.unsupported("hidden_size", why));
     }
     Ok(Vision {
         image_token,
@@ -91,10 +87,10 @@ fn common(
     })
 }
 
-/// A list of blocks' numbers.
+/// Reads a list of block indices.
 pub fn blocks(tower: Fields, key: &str) -> Result<Vec<usize>, Unsupported> {
     let list = tower.get(key).and_then(Value::as_array).filter(|list| list.len() <= MAX_LAYERS);
     let number = |block: &Value| Some(block.as_u64()? as usize);
     let blocks = list.and_then(|list| list.iter().map(number).collect());
-    blocks.ok_or_else(|| tower.refuse(key, "it must be a list of blocks' numbers"))
+    blocks.ok_or_else(|| tower.unsupported(key, "it must be a list of block indices"))
 }

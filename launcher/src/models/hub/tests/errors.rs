@@ -1,25 +1,27 @@
+//! Tests of rate limits, full disks and unknown models.
+
 use std::time::{Duration, Instant};
 
-use super::fixture::World;
+use super::fixture::Fixture;
 use crate::models::hub::fetch::fetch_repo;
 use crate::models::hub::{HubError, Need};
 
-fn impatient() -> World {
-    let mut world = World::new();
-    world.settings.retry_unit = Duration::from_millis(1);
-    world
+fn with_fast_retries() -> Fixture {
+    let mut fixture = Fixture::new();
+    fixture.settings.backoff_unit = Duration::from_millis(1);
+    fixture
 }
 
 #[test]
-fn each_kind_of_request_waits_as_long_as_it_is_told() {
-    let world = impatient();
-    world.hub.state().refusals = vec![
+fn each_kind_of_request_honours_retry_after() {
+    let fixture = with_fast_retries();
+    fixture.hub.state().error_responses = vec![
         ("/storage/", "503 Unavailable\r\nretry-after: 1"),
         ("/resolve/", "429 Slow\r\nretry-after: 1"),
         ("/api/", "429 Slow\r\nratelimit: \"api\";r=0;t=1"),
     ];
     let start = Instant::now();
-    world.assert_fetches_the_model();
+    fixture.assert_fetches_the_model();
     assert!(start.elapsed() >= Duration::from_secs(3));
 }
 
@@ -30,35 +32,35 @@ fn a_rate_limit_is_waited_for_only_so_long_and_then_named() {
         ("429 Slow\r\nretry-after: 0", 6, "HF_TOKEN"),
         ("429 Slow", 6, "run again later"),
     ] {
-        let mut world = impatient();
-        world.settings.token = None;
-        world.hub.state().refusals = vec![("/", head); 10];
-        let error = world.fetch(Need::Config).unwrap_err();
+        let mut fixture = with_fast_retries();
+        fixture.settings.token = None;
+        fixture.hub.state().error_responses = vec![("/", head); 10];
+        let error = fixture.fetch(Need::Config).unwrap_err();
         let text = error.to_string();
         assert!(text.contains("429") && text.contains(advice), "{text}");
         assert!(!text.contains("connection") && !error.is_absent(), "{text}");
-        assert_eq!(world.hub.state().requests.len(), requests);
+        assert_eq!(fixture.hub.state().requests.len(), requests);
     }
 }
 
 #[test]
 fn weights_that_the_disk_cannot_hold_are_not_started() {
-    let world = World::new();
-    world.hub.state().exaggeration = 1 << 60;
-    let error = world.fetch(Need::Model).unwrap_err();
-    assert!(matches!(error, HubError::NoRoom { .. }), "{error}");
-    assert_eq!(world.offsets(), [0; 0]);
+    let fixture = Fixture::new();
+    fixture.hub.state().extra_size = 1 << 60;
+    let error = fixture.fetch(Need::Model).unwrap_err();
+    assert!(matches!(error, HubError::NoSpace { .. }), "{error}");
+    assert_eq!(fixture.offsets(), [0; 0]);
 }
 
 #[test]
-fn only_a_name_that_could_be_a_private_model_s_brings_up_the_token() {
-    let mut world = World::new();
-    world.settings.token = None;
+fn a_token_is_suggested_only_for_a_name_that_could_be_private() {
+    let mut fixture = Fixture::new();
+    fixture.settings.token = None;
     // Tests run in the crate's folder, which has `src`.
     for (name, is_like_an_id) in [("src/qwen", false), ("qwen", false), ("owner/qwen", true)] {
         for head in ["401 No", "403 No", "404 No"] {
-            world.hub.state().refusals = vec![("/api/", head)];
-            let error = fetch_repo(name, Need::Config, &world.settings).unwrap_err().to_string();
+            fixture.hub.state().error_responses = vec![("/api/", head)];
+            let error = fetch_repo(name, Need::Config, &fixture.settings).unwrap_err().to_string();
             assert!(error.starts_with(&format!("there is no folder {name}")), "{error}");
             assert_eq!(error.contains("HF_TOKEN"), is_like_an_id, "{error}");
         }

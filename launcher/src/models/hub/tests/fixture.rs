@@ -1,4 +1,4 @@
-//! A stand-in hub with one model, and an empty cache.
+//! A mock hub with one model, and an empty cache.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -6,36 +6,36 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use super::mock_hub::{Hub, MODEL};
+use super::mock_hub::{MODEL, MockHub};
 use crate::models::hub::fetch::fetch_repo;
-use crate::models::hub::settings::Settings;
+use crate::models::hub::settings::HubSettings;
 use crate::models::hub::{HubError, Need};
 
 pub const WEIGHTS: &str = "model.safetensors";
 pub const INDEX: &str = "model.safetensors.index.json";
 
-pub struct World {
-    pub hub: Hub,
-    pub settings: Settings,
+pub struct Fixture {
+    pub hub: MockHub,
+    pub settings: HubSettings,
     _home: tempfile::TempDir,
 }
 
-impl World {
-    pub fn new() -> World {
-        let (hub, home) = (Hub::start(), tempfile::tempdir().unwrap());
-        let mut settings = Settings::with(&[
+impl Fixture {
+    pub fn new() -> Fixture {
+        let (hub, home) = (MockHub::start(), tempfile::tempdir().unwrap());
+        let mut settings = HubSettings::with(&[
             ("HF_HOME", home.path().to_str().unwrap()),
             ("HF_ENDPOINT", &hub.endpoint),
             ("HF_TOKEN", "secret"),
         ]);
-        settings.patience = Duration::from_secs(5);
+        settings.timeout = Duration::from_secs(5);
         settings.launcher_cache = Some(home.path().join("launcher"));
-        let world = World { hub, settings, _home: home };
+        let fixture = Fixture { hub, settings, _home: home };
         for name in ["config.json", "tokenizer.json", "README.md", "pytorch_model.bin"] {
-            world.publish(name, json!({"name": name}).to_string());
+            fixture.publish(name, json!({"name": name}).to_string());
         }
-        world.publish(WEIGHTS, (0..100_000).map(|it| (it % 251) as u8).collect::<Vec<u8>>());
-        world
+        fixture.publish(WEIGHTS, (0..100_000).map(|it| (it % 251) as u8).collect::<Vec<u8>>());
+        fixture
     }
 
     pub fn publish(&self, name: &str, bytes: impl Into<Vec<u8>>) {
@@ -47,12 +47,12 @@ impl World {
         self.publish(INDEX, json!({"weight_map": {"a": files[0], "b": files[1]}}).to_string());
     }
 
-    pub fn fetch(&self, need: Need) -> Result<PathBuf, HubError> {
-        fetch_repo(MODEL, need, &self.settings)
+    pub fn fetch(&self, scope: Need) -> Result<PathBuf, HubError> {
+        fetch_repo(MODEL, scope, &self.settings)
     }
 
     #[track_caller]
-    pub fn assert_holds(&self, folder: &Path, names: &[&str]) {
+    pub fn assert_contains(&self, folder: &Path, names: &[&str]) {
         let entries = fs::read_dir(folder).unwrap().flatten().filter(|it| !it.path().is_dir());
         assert_eq!(entries.count(), names.iter().filter(|name| !name.contains('/')).count());
         for name in names {
@@ -66,10 +66,10 @@ impl World {
     #[track_caller]
     pub fn assert_fetches_the_model(&self) {
         let folder = self.fetch(Need::Model).unwrap();
-        self.assert_holds(&folder, &["config.json", "tokenizer.json", WEIGHTS]);
+        self.assert_contains(&folder, &["config.json", "tokenizer.json", WEIGHTS]);
     }
 
-    /// Where each request for weights started.
+    /// The offset at which each request for weights started.
     pub fn offsets(&self) -> Vec<usize> {
         let requests = self.hub.state().requests.clone();
         requests.iter().filter(|it| it.path.starts_with("/storage/")).map(|it| it.offset).collect()

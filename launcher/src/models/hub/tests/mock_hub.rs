@@ -1,5 +1,5 @@
-//! A hub on loopback. Like the real one, it redirects small files within itself and weights to a
-//! storage server of another origin.
+//! A mock hub on loopback. Like the real one, it redirects small files within itself and weights to
+//! a storage server of another origin.
 
 use std::collections::BTreeMap;
 use std::io::{self, BufRead, BufReader, Write};
@@ -24,10 +24,10 @@ pub struct State {
     /// How the storage server treats its next requests, the last first.
     pub faults: Vec<Fault>,
     /// The status and headers that the next requests for such a path get, the last first.
-    pub refusals: Vec<(&'static str, &'static str)>,
-    /// What the hub adds to the size of a file of weights.
-    pub exaggeration: u64,
-    pub requests: Vec<Seen>,
+    pub error_responses: Vec<(&'static str, &'static str)>,
+    /// What the hub adds to the reported size of a weight file.
+    pub extra_size: u64,
+    pub requests: Vec<LoggedRequest>,
     storage: String,
 }
 
@@ -41,21 +41,21 @@ pub enum Fault {
 }
 
 #[derive(Clone, Debug)]
-pub struct Seen {
+pub struct LoggedRequest {
     pub path: String,
     pub offset: usize,
     pub has_token: bool,
 }
 
-pub struct Hub {
+pub struct MockHub {
     pub endpoint: String,
     state: Arc<Mutex<State>>,
 }
 
-impl Hub {
-    pub fn start() -> Hub {
+impl MockHub {
+    pub fn start() -> MockHub {
         let state = Arc::new(Mutex::new(State { main: "a".repeat(40), ..State::default() }));
-        let hub = Hub { endpoint: listen(&state), state };
+        let hub = MockHub { endpoint: listen(&state), state };
         hub.state().storage = listen(&hub.state);
         hub
     }
@@ -81,17 +81,18 @@ fn serve(mut stream: TcpStream, state: &Mutex<State>) -> io::Result<()> {
     let lines = BufReader::new(&stream).lines().map_while(Result::ok);
     let lines: Vec<String> = lines.take_while(|line| !line.is_empty()).collect();
     let header = |name: &str| lines.iter().find_map(|line| line.strip_prefix(name));
-    let seen = Seen {
+    let request = LoggedRequest {
         path: lines[0].split(' ').nth(1).unwrap().into(),
         offset: header("range: bytes=").map_or(0, |it| it.trim_end_matches('-').parse().unwrap()),
         has_token: header("authorization: Bearer ") == Some("secret"),
     };
     let mut state = state.lock().unwrap();
-    state.requests.push(seen.clone());
-    let fault = if seen.path.starts_with("/storage/") { state.faults.pop() } else { None };
-    let (head, body) = match state.refusals.pop_if(|(path, _)| seen.path.contains(*path)) {
+    state.requests.push(request.clone());
+    let fault = if request.path.starts_with("/storage/") { state.faults.pop() } else { None };
+    let (head, body) = match state.error_responses.pop_if(|(path, _)| request.path.contains(*path))
+    {
         Some((_, head)) => (head.into(), Vec::new()),
-        None => state.answer(&seen, fault),
+        None => state.respond(&request, fault),
     };
     drop(state);
 
@@ -122,12 +123,16 @@ impl State {
         json!({"rfilename": name, "size": bytes.len(), "blobId": blob_id(bytes), "lfs": lfs})
     }
 
-    fn answer(&self, seen: &Seen, fault: Option<Fault>) -> (String, Vec<u8>) {
+    fn respond(&self, request: &LoggedRequest, fault: Option<Fault>) -> (String, Vec<u8>) {
         let bare = |head: &str| (head.to_owned(), Vec::new());
-        if seen.path.contains(OLD_NAME) {
-            return bare(&format!("307 Moved\r\nlocation: {}", seen.path.replace(OLD_NAME, MODEL)));
+        if request.path.contains(OLD_NAME) {
+            return bare(&format!(
+                "307 Moved\r\nlocation: {}",
+                request.path.replace(OLD_NAME, MODEL)
+            ));
         }
-        if let Some(revision) = seen.path.strip_prefix(&format!("/api/models/{MODEL}/revision/")) {
+        if let Some(revision) = request.path.strip_prefix(&format!("/api/models/{MODEL}/revision/"))
+        {
             let revision = revision.trim_end_matches("?blobs=true");
             let siblings: Vec<_> = self.files.iter().map(|file| self.listed(file)).collect();
             let commit = if revision == "main" { &self.main } else { revision };
@@ -136,17 +141,17 @@ impl State {
                 json!({"sha": commit, "siblings": siblings}).to_string().into(),
             );
         }
-        if let Some(rest) = seen.path.strip_prefix(&format!("/{MODEL}/resolve/")) {
+        if let Some(rest) = request.path.strip_prefix(&format!("/{MODEL}/resolve/")) {
             let name = rest.split_once('/').unwrap().1;
             return match self.files.get(name) {
-                _ if self.gated && !seen.has_token => bare("401 No\r\nx-error-code: GatedRepo"),
+                _ if self.gated && !request.has_token => bare("401 No\r\nx-error-code: GatedRepo"),
                 None => bare("404 No"),
                 Some(bytes) if name.ends_with(".safetensors") => bare(&format!(
                     "302 Found\r\nlocation: {}/storage/{name}\r\nx-linked-etag: \"{:x}\"\r\n\
                      x-linked-size: {}",
                     self.storage,
                     Sha256::digest(bytes),
-                    bytes.len() as u64 + self.exaggeration
+                    bytes.len() as u64 + self.extra_size
                 )),
                 Some(bytes) => bare(&format!(
                     "307 Found\r\nlocation: /small/{name}\r\nx-linked-etag: \"{}\"",
@@ -154,7 +159,7 @@ impl State {
                 )),
             };
         }
-        let name = seen.path.strip_prefix("/storage/").or(seen.path.strip_prefix("/small/"));
+        let name = request.path.strip_prefix("/storage/").or(request.path.strip_prefix("/small/"));
         let Some(mut bytes) = name.and_then(|name| self.files.get(name).cloned()) else {
             return bare("401 No");
         };
@@ -164,7 +169,7 @@ impl State {
         match fault {
             Some(Fault::Unavailable) => bare("503 Unavailable"),
             Some(Fault::IgnoreRange) => ("200 OK".into(), bytes),
-            _ if seen.offset > 0 => ("206 Part".into(), bytes[seen.offset..].into()),
+            _ if request.offset > 0 => ("206 Part".into(), bytes[request.offset..].into()),
             _ => ("200 OK\r\netag: \"opaque\"".into(), bytes),
         }
     }

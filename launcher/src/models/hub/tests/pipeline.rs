@@ -1,11 +1,13 @@
+//! Tests of which files are downloaded for an image pipeline or a LoRA.
+
 use std::path::PathBuf;
 
 use serde_json::json;
 
-use super::mock_hub::{Hub, MODEL};
+use super::mock_hub::{MODEL, MockHub};
 use crate::models::hub::cache::files_in;
-use crate::models::hub::pipeline::fetch_repo_part;
-use crate::models::hub::settings::Settings;
+use crate::models::hub::pipeline::fetch_repo_asset;
+use crate::models::hub::settings::HubSettings;
 use crate::models::hub::{HubError, Need, Part};
 
 const PLAIN: Part = Part::Pipeline { variant: None };
@@ -15,18 +17,18 @@ const UNET: &str = "unet/diffusion_pytorch_model.safetensors";
 const HALF_UNET: &str = "unet/diffusion_pytorch_model.fp16.safetensors";
 const VAE: [&str; 2] = ["vae/diffusion_pytorch_model.safetensors.index.json", "vae/1.safetensors"];
 
-struct World {
-    hub: Hub,
-    settings: Settings,
+struct PipelineFixture {
+    hub: MockHub,
+    settings: HubSettings,
     _home: tempfile::TempDir,
 }
 
-impl World {
+impl PipelineFixture {
     fn new(lists_hashes: bool) -> Self {
-        let (hub, home) = (Hub::start(), tempfile::tempdir().unwrap());
+        let (hub, home) = (MockHub::start(), tempfile::tempdir().unwrap());
         let variables =
             [("HF_HOME", home.path().to_str().unwrap()), ("HF_ENDPOINT", &hub.endpoint)];
-        let (settings, mut state) = (Settings::with(&variables), hub.state());
+        let (settings, mut state) = (HubSettings::with(&variables), hub.state());
         let unused = ["whole.safetensors", "safety_checker/model.safetensors", "unet/model.bin"];
         for name in SETTINGS.into_iter().chain([UNET, HALF_UNET]).chain(VAE).chain(unused) {
             state.files.insert(name.into(), name.into());
@@ -40,50 +42,50 @@ impl World {
         Self { hub, settings, _home: home }
     }
 
-    fn fetch(&self, part: Part, need: Need) -> Result<PathBuf, HubError> {
-        fetch_repo_part(MODEL, part, need, &self.settings)
+    fn fetch(&self, asset: Part, scope: Need) -> Result<PathBuf, HubError> {
+        fetch_repo_asset(MODEL, asset, scope, &self.settings)
     }
 
     #[track_caller]
-    fn assert_gains(&self, part: Part, need: Need, weights: &[&str]) {
+    fn assert_fetches(&self, asset: Part, scope: Need, weights: &[&str]) {
         let expected = SETTINGS.iter().chain(weights).map(ToString::to_string).collect();
-        assert_eq!(files_in(&self.fetch(part, need).unwrap()), expected);
+        assert_eq!(files_in(&self.fetch(asset, scope).unwrap()), expected);
     }
 }
 
 #[test]
 fn only_the_files_of_the_variant_are_fetched_and_only_once() {
     for lists_hashes in [false, true] {
-        let world = World::new(lists_hashes);
-        world.assert_gains(PLAIN, Need::Config, &[]);
-        world.assert_gains(PLAIN, Need::Model, &[UNET, VAE[0], VAE[1]]);
-        world.assert_gains(FP16, Need::Model, &[UNET, HALF_UNET, VAE[0], VAE[1]]);
-        world.hub.state().requests.clear();
-        world.fetch(FP16, Need::Model).unwrap();
-        assert!(world.hub.state().requests.is_empty());
+        let fixture = PipelineFixture::new(lists_hashes);
+        fixture.assert_fetches(PLAIN, Need::Config, &[]);
+        fixture.assert_fetches(PLAIN, Need::Model, &[UNET, VAE[0], VAE[1]]);
+        fixture.assert_fetches(FP16, Need::Model, &[UNET, HALF_UNET, VAE[0], VAE[1]]);
+        fixture.hub.state().requests.clear();
+        fixture.fetch(FP16, Need::Model).unwrap();
+        assert!(fixture.hub.state().requests.is_empty());
     }
 }
 
 #[test]
-fn offline_a_pipeline_without_its_weights_is_absent() {
+fn offline_a_pipeline_without_its_weights_is_not_found() {
     for lists_hashes in [false, true] {
-        let mut world = World::new(lists_hashes);
-        world.fetch(FP16, Need::Config).unwrap();
-        world.settings.offline = true;
-        assert!(world.fetch(FP16, Need::Model).unwrap_err().is_absent());
+        let mut fixture = PipelineFixture::new(lists_hashes);
+        fixture.fetch(FP16, Need::Config).unwrap();
+        fixture.settings.offline = true;
+        assert!(fixture.fetch(FP16, Need::Model).unwrap_err().is_absent());
     }
 }
 
 #[test]
 fn a_lora_is_the_only_candidate_or_the_named_file() {
-    let world = World::new(true);
-    let lora = |file| world.fetch(Part::Lora { file }, Need::Model);
+    let fixture = PipelineFixture::new(true);
+    let lora = |file| fixture.fetch(Part::Lora { file }, Need::Model);
     assert!(matches!(lora(None), Err(HubError::SeveralLoras(..))));
-    assert!(matches!(lora(Some("../x.safetensors")), Err(HubError::NoFile { .. })));
+    assert!(matches!(lora(Some("../x.safetensors")), Err(HubError::FileNotFound { .. })));
     assert!(lora(Some("whole.safetensors")).unwrap().is_file());
 
-    let world = World::new(true);
+    let fixture = PipelineFixture::new(true);
     let names = ["style.safetensors", "optimizer.safetensors"];
-    world.hub.state().files = names.map(|name| (name.into(), name.into())).into();
-    assert!(world.fetch(Part::Lora { file: None }, Need::Model).unwrap().ends_with(names[0]));
+    fixture.hub.state().files = names.map(|name| (name.into(), name.into())).into();
+    assert!(fixture.fetch(Part::Lora { file: None }, Need::Model).unwrap().ends_with(names[0]));
 }
