@@ -11,9 +11,9 @@ use super::{ChatTemplate, Entries, Json, JsonObject, TemplateError};
 const MAX_RETRIES: usize = 32;
 
 /// A template nests as deeply as it is long, and minijinja recurses. Real ones have under 20 KiB.
-const MAX_FOREIGN_BYTES: usize = 64 << 10;
-/// Only the pages that are touched are taken.
-const FOREIGN_STACK_BYTES: usize = 1 << 30;
+const MAX_CUSTOM_TEMPLATE_BYTES: usize = 64 << 10;
+/// Only the pages that are touched use memory.
+const CUSTOM_TEMPLATE_STACK_BYTES: usize = 1 << 30;
 
 type Variables = BTreeMap<String, Json>;
 
@@ -29,7 +29,7 @@ pub enum ChatError {
     Argument(&'static str),
     #[error("template_args repeats an argument that is already given")]
     Repeated,
-    #[error("an integer wider than 128 bits is not supported in what a chat template sees")]
+    #[error("an integer wider than 128 bits is not supported in a chat template's variables")]
     HugeInteger,
 }
 
@@ -45,19 +45,19 @@ pub struct Conversation<'a> {
 /// A tokenizer's templates. One that does not compile fails only the conversations that need it.
 pub struct ChatTemplates {
     by_name: BTreeMap<String, Result<ChatTemplate, TemplateError>>,
-    /// A lone template has no name for a task to pick it by.
-    named: bool,
+    /// A single template has no name by which a task could choose it.
+    is_named: bool,
     special_tokens: JsonObject,
 }
 
 impl ChatTemplates {
     pub(super) fn new(
         sources: BTreeMap<String, String>,
-        named: bool,
+        is_named: bool,
         special_tokens: JsonObject,
     ) -> Self {
         let compile = |(name, source): (String, String)| (name, ChatTemplate::compile(&source));
-        Self { by_name: sources.into_iter().map(compile).collect(), named, special_tokens }
+        Self { by_name: sources.into_iter().map(compile).collect(), is_named, special_tokens }
     }
 
     /// After a type error the stock worker tries the arguments one at a time, and then none.
@@ -73,18 +73,18 @@ impl ChatTemplates {
         if !is_type_error(&outcome) || !(1..=MAX_RETRIES).contains(&arguments.len()) {
             return outcome;
         }
-        let mut standing = Entries::new();
+        let mut kept_arguments = Entries::new();
         for (name, value) in arguments {
-            standing.push((name.clone(), value.clone()));
-            let outcome = self.render_with(conversation, &standing);
+            kept_arguments.push((name.clone(), value.clone()));
+            let outcome = self.render_with(conversation, &kept_arguments);
             if !is_type_error(&outcome) {
                 return outcome;
             }
-            standing.pop();
-            // Withdrawing an argument also withdraws the worker's own value for it.
+            kept_arguments.pop();
+            // Dropping an argument also drops the stock worker's own value for it.
             match name.as_str() {
-                "add_generation_prompt" => standing.push((name.clone(), Json::Bool(false))),
-                "tools" => standing.push((name.clone(), Json::Null)),
+                "add_generation_prompt" => kept_arguments.push((name.clone(), Json::Bool(false))),
+                "tools" => kept_arguments.push((name.clone(), Json::Null)),
                 "tokenize" => return Err(ChatError::Argument("tokenize")),
                 _ => {}
             }
@@ -126,7 +126,7 @@ impl ChatTemplates {
                 "tokenize" => require("tokenize", is_off)?,
                 "continue_final_message" => require("continue_final_message", is_off)?,
                 "return_assistant_tokens_mask" => require("return_assistant_tokens_mask", is_off)?,
-                // These only steer tokenising, and never reach the template.
+                // These only affect tokenising, and never reach the template.
                 "padding" | "truncation" | "max_length" | "return_tensors" | "return_dict"
                 | "tokenizer_kwargs" => {}
                 _ => drop(variables.insert(name.clone(), value.clone())),
@@ -137,8 +137,8 @@ impl ChatTemplates {
         }
         let has_tools = variables["tools"] != Json::Null;
         let name = match choice {
-            Some(name) if self.named && self.by_name.contains_key(name) => name,
-            Some(source) => return Ok(render_foreign(source, &variables, conversation.now)?),
+            Some(name) if self.is_named && self.by_name.contains_key(name) => name,
+            Some(source) => return Ok(render_custom(source, &variables, conversation.now)?),
             None if has_tools && self.by_name.contains_key("tool_use") => "tool_use",
             None => "default",
         };
@@ -147,19 +147,20 @@ impl ChatTemplates {
     }
 }
 
-/// Renders a template that came with the task, whose messages are task text and cannot be shown.
-fn render_foreign(
+/// Renders a template that came with the task. Its error messages are task text, and must not be
+/// shown.
+fn render_custom(
     source: &str,
     variables: &Variables,
     now: NaiveDateTime,
 ) -> Result<String, TemplateError> {
-    if source.len() > MAX_FOREIGN_BYTES {
+    if source.len() > MAX_CUSTOM_TEMPLATE_BYTES {
         return Err(TemplateError::Limit);
     }
     let rendered = thread::scope(|scope| {
         let render = || ChatTemplate::compile(source)?.render(variables, now);
-        let deep = thread::Builder::new().stack_size(FOREIGN_STACK_BYTES);
-        deep.spawn_scoped(scope, render).ok()?.join().ok()
+        let builder = thread::Builder::new().stack_size(CUSTOM_TEMPLATE_STACK_BYTES);
+        builder.spawn_scoped(scope, render).ok()?.join().ok()
     });
     rendered.unwrap_or(Err(TemplateError::Limit)).map_err(|error| match error {
         TemplateError::Raised { line, .. } => TemplateError::Raised { line, message: None },
@@ -172,10 +173,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_foreign_template_cannot_overflow_the_stack() {
+    fn a_custom_template_cannot_overflow_the_stack() {
         let sum = |terms| {
             let source = format!("{{{{ 1{} }}}}", "+1".repeat(terms));
-            render_foreign(&source, &Variables::new(), NaiveDateTime::default())
+            render_custom(&source, &Variables::new(), NaiveDateTime::default())
         };
         assert_eq!(sum(200_000), Err(TemplateError::Limit));
         assert_eq!(sum(10_000).as_deref(), Ok("10001"));

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use serde::ser::{Error, Serialize, Serializer};
 use serde_json::Value;
 
-/// Unlike serde's value, it has room for NaN, the infinities and wide integers.
+/// A JSON value that, unlike serde's, can hold NaN, the infinities and wide integers.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Json {
     Null,
@@ -41,25 +41,25 @@ impl Json {
         }
     }
 
-    /// As in a Python dict, a repeated key keeps its first place and its last value.
+    /// As in a Python dict, a repeated key keeps its first position and its last value.
     pub fn without_repeated_keys(self) -> Self {
         match self {
             Self::List(items) => {
                 Self::List(items.into_iter().map(Self::without_repeated_keys).collect())
             }
             Self::Object(entries) => {
-                let (mut places, mut kept) = (HashMap::new(), Entries::new());
+                let (mut indices, mut kept) = (HashMap::new(), Entries::new());
                 for (key, value) in entries {
                     let value = value.without_repeated_keys();
-                    let place = *places.entry(key.clone()).or_insert(kept.len());
-                    match kept.get_mut(place) {
+                    let index = *indices.entry(key.clone()).or_insert(kept.len());
+                    match kept.get_mut(index) {
                         Some(earlier) => earlier.1 = value,
                         None => kept.push((key, value)),
                     }
                 }
                 Self::Object(kept)
             }
-            plain => plain,
+            scalar => scalar,
         }
     }
 

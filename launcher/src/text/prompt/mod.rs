@@ -1,4 +1,4 @@
-//! From a conversation to tokens, as transformers does it: chat templates and tokenizers.
+//! Turns a conversation into tokens as transformers does: chat templates and tokenizers.
 
 mod chat;
 mod json;
@@ -13,7 +13,8 @@ pub use template::{ChatTemplate, MAX_PROMPT_BYTES, TemplateError};
 pub(crate) use tokenizer::fixtures;
 pub(crate) use tokenizer::read_json;
 pub use tokenizer::{
-    Encoded, Speller, Spelling, Tokenizer, TokenizerError, Trust, fallback_byte, spelled_byte,
+    Encoded, Speller, Spelling, Tokenizer, TokenizerError, Trust, byte_level_char_to_byte,
+    fallback_byte,
 };
 
 /// A JSON object, with its keys in their written order.

@@ -1,38 +1,40 @@
-//! An answer's text, all at once or as its tokens arrive.
+//! Turns generated tokens into text, all at once or incrementally.
 
 use std::mem;
 
 use crynux_protocol::job::Token;
 
 use crate::text::prompt::python::is_space;
-use crate::text::prompt::{Spelling, Tokenizer, TokenizerError, fallback_byte, spelled_byte};
+use crate::text::prompt::{
+    Spelling, Tokenizer, TokenizerError, byte_level_char_to_byte, fallback_byte,
+};
 
 /// The tokens decoded in one call, with both ends stripped as Python does.
 pub fn answer_text(tokenizer: &Tokenizer, tokens: &[Token]) -> Result<String, TokenizerError> {
     Ok(tokenizer.decode(tokens)?.trim_matches(is_space).into())
 }
 
-/// Gives out [`answer_text`] in pieces, each as soon as no later token can change it.
+/// Returns [`decode_completion`]'s text in parts, each as soon as no later token can change it.
 pub struct TextStream {
     tokenizer: Tokenizer,
-    /// Bytes that later ones may still complete, or spoil.
+    /// Bytes that later ones may still complete, or make invalid.
     bytes: Vec<u8>,
     /// Every token, for a tokenizer whose text is only certain at the end.
     tokens: Vec<Token>,
     /// Spaces that are dropped if nothing follows them.
-    spaces: String,
+    pending_spaces: String,
     started: bool,
     is_verbatim: bool,
 }
 
 impl TextStream {
     pub fn new(tokenizer: &Tokenizer) -> Self {
-        let (bytes, tokens, spaces) = Default::default();
+        let (bytes, tokens, pending_spaces) = Default::default();
         Self {
             tokenizer: tokenizer.clone(),
             bytes,
             tokens,
-            spaces,
+            pending_spaces,
             started: false,
             is_verbatim: false,
         }
@@ -48,7 +50,7 @@ impl TextStream {
         let Some(piece) = self.tokenizer.piece(token) else { return Ok(String::new()) };
         let text = match (self.tokenizer.spelling(), fallback_byte(&piece)) {
             (Spelling::Bytes, _) => {
-                let bytes: Option<Vec<u8>> = piece.chars().map(spelled_byte).collect();
+                let bytes: Option<Vec<u8>> = piece.chars().map(byte_level_char_to_byte).collect();
                 self.bytes.extend(bytes.unwrap_or_else(|| piece.into_bytes()));
                 self.take_whole_characters()
             }
@@ -93,13 +95,13 @@ impl TextStream {
             return text.into();
         }
         let text = if self.started { text } else { text.trim_start_matches(is_space) };
-        let (body, spaces) = text.split_at(text.trim_end_matches(is_space).len());
+        let (body, pending_spaces) = text.split_at(text.trim_end_matches(is_space).len());
         if body.is_empty() {
-            self.spaces.push_str(spaces);
+            self.pending_spaces.push_str(pending_spaces);
             return String::new();
         }
         self.started = true;
-        mem::replace(&mut self.spaces, spaces.into()) + body
+        mem::replace(&mut self.pending_spaces, pending_spaces.into()) + body
     }
 }
 
@@ -112,11 +114,11 @@ mod tests {
     use super::*;
     use crate::text::prompt::fixtures::{self, bytes};
 
-    fn pieces(tokenizer: &Tokenizer, tokens: &[Token]) -> Vec<String> {
+    fn deltas(tokenizer: &Tokenizer, tokens: &[Token]) -> Vec<String> {
         let mut stream = TextStream::new(tokenizer);
-        let mut pieces: Vec<_> = tokens.iter().map(|&token| stream.push(token).unwrap()).collect();
-        pieces.push(stream.finish().unwrap());
-        pieces
+        let mut deltas: Vec<_> = tokens.iter().map(|&token| stream.push(token).unwrap()).collect();
+        deltas.push(stream.finish().unwrap());
+        deltas
     }
 
     #[test]
@@ -124,16 +126,19 @@ mod tests {
         let mut tokens = bytes(" a é\u{1c}🚀");
         tokens.pop();
         let expected = ["", "a", "", "", " é", "", "", "", "", "\u{1c}\u{fffd}"];
-        assert_eq!(pieces(&fixtures::byte_level(json!({})), &tokens), expected);
+        assert_eq!(deltas(&fixtures::byte_level(json!({})), &tokens), expected);
 
         let tokens = [fixtures::SPACED_A, 0xc3, 0xa9, fixtures::SPACED_A];
-        assert_eq!(pieces(&fixtures::pieces(json!({})), &tokens), ["a", "", "", "é a", ""]);
+        assert_eq!(deltas(&fixtures::sentencepiece(json!({})), &tokens), ["a", "", "", "é a", ""]);
     }
 
     #[test]
-    fn joined_pieces_equal_the_whole_text() {
-        let tokenizers =
-            [fixtures::byte_level(json!({})), fixtures::pieces(json!({})), fixtures::words()];
+    fn joined_deltas_equal_the_whole_text() {
+        let tokenizers = [
+            fixtures::byte_level(json!({})),
+            fixtures::sentencepiece(json!({})),
+            fixtures::word_level(),
+        ];
         let spellings = tokenizers.each_ref().map(Tokenizer::spelling);
         assert_eq!(spellings, [Spelling::Bytes, Spelling::Pieces, Spelling::Other]);
         let run = prop_oneof![
@@ -150,7 +155,7 @@ mod tests {
         proptest!(config, |(runs in prop::collection::vec(run, 0..12))| {
             let tokens = runs.concat();
             for tokenizer in &tokenizers {
-                prop_assert_eq!(pieces(tokenizer, &tokens).concat(), answer_text(tokenizer, &tokens).unwrap());
+                prop_assert_eq!(deltas(tokenizer, &tokens).concat(), answer_text(tokenizer, &tokens).unwrap());
             }
         });
     }

@@ -1,4 +1,4 @@
-//! `{"name": …, "arguments": {…}}`, the call of Hermes, Qwen2.5 and Qwen3.
+//! Parses `{"name": …, "arguments": {…}}`, the tool call format of Hermes, Qwen2.5 and Qwen3.
 
 use std::collections::HashSet;
 
@@ -7,10 +7,10 @@ use serde_json::{Deserializer, Map, Value};
 
 use super::Ending;
 use super::lexer::{Lexeme, Tag};
-use super::tool_call::{Call, Verdict, offered};
+use super::tool_call::{ParseOutcome, ToolCall, find_tool};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Place {
+enum JsonState {
     Structure,
     String,
     Escape,
@@ -18,76 +18,85 @@ enum Place {
     After(usize),
 }
 
-/// Follows the text after a `{` just closely enough to know where its object ends.
+/// Scans the text after a `{` just closely enough to find where its object ends.
 #[derive(Clone, Debug)]
 pub(super) struct HermesReader {
-    /// Without `<tool_call>`, only `</tool_call>` and an offered name make the object a call.
+    /// Whether `<tool_call>` came first. If not, the object is a call only with `</tool_call>` and
+    /// a known tool's name.
     is_wrapped: bool,
-    /// Other JSON in an answer is let go at its first key.
+    /// Whether the first key is still to be checked, so that other JSON in a reply is released
+    /// early.
     needs_key: bool,
-    place: Place,
+    state: JsonState,
     depth: usize,
 }
 
 impl HermesReader {
     pub fn new(is_wrapped: bool) -> Self {
-        Self { is_wrapped, needs_key: !is_wrapped, place: Place::Structure, depth: 1 }
+        Self { is_wrapped, needs_key: !is_wrapped, state: JsonState::Structure, depth: 1 }
     }
 
     pub fn is_in_value(&self) -> bool {
-        matches!(self.place, Place::String | Place::Escape)
+        matches!(self.state, JsonState::String | JsonState::Escape)
     }
 
-    /// `text` is all so far, and ends with `lexeme`, which begins at `start`.
+    /// `text` is everything read so far. It ends with `lexeme`, which begins at `start`.
     pub fn read(
         &mut self,
         lexeme: &Lexeme,
         text: &str,
         start: usize,
         tools: &[Value],
-    ) -> Option<Verdict> {
-        match self.place {
-            Place::Structure | Place::After(_) if lexeme.is_space() => None,
-            Place::Structure if lexeme.tag().is_some() => Some(Verdict::text(start)),
-            Place::After(end) => {
+    ) -> Option<ParseOutcome> {
+        match self.state {
+            JsonState::Structure | JsonState::After(_) if lexeme.is_space() => None,
+            JsonState::Structure if lexeme.tag().is_some() => Some(ParseOutcome::text(start)),
+            JsonState::After(end) => {
                 let is_call = match *lexeme {
-                    Lexeme::Tag(Tag::CallEnd, _) => true,
+                    Lexeme::Tag(Tag::ToolCallEnd, _) => true,
                     Lexeme::Tag(..) | Lexeme::Char('{') => self.is_wrapped,
                     // The object may have been closed too early, or a tag cut off.
                     Lexeme::Char(',' | ':' | '"' | '}' | ']' | '<') => false,
                     Lexeme::Char(_) => self.is_wrapped && text[end..start].contains('\n'),
                 };
-                Some(if is_call { self.verdict(&text[..end], tools) } else { Verdict::text(end) })
+                Some(if is_call {
+                    self.outcome(&text[..end], tools)
+                } else {
+                    ParseOutcome::text(end)
+                })
             }
             _ => {
                 let is_json = text[start..].chars().all(|character| self.step(character, text));
-                (!is_json).then_some(Verdict::text(start))
+                (!is_json).then_some(ParseOutcome::text(start))
             }
         }
     }
 
-    pub fn finish(&self, text: &str, ending: Ending, tools: &[Value]) -> Verdict {
-        match self.place {
-            Place::After(end) if self.is_wrapped && ending != Ending::Length => {
-                self.verdict(&text[..end], tools)
+    pub fn finish(&self, text: &str, reason: Ending, tools: &[Value]) -> ParseOutcome {
+        match self.state {
+            JsonState::After(end) if self.is_wrapped && reason != Ending::Length => {
+                self.outcome(&text[..end], tools)
             }
-            _ => Verdict::text(text.len()),
+            _ => ParseOutcome::text(text.len()),
         }
     }
 
     /// Whether the text may still be a call.
     fn step(&mut self, character: char, text: &str) -> bool {
-        match (self.place, character) {
-            // JSON forbids it, so a missing quote does not swallow the calls that follow.
-            (Place::String | Place::Escape, '\n') => return false,
-            (Place::Structure, '"') | (Place::Escape, _) => self.place = Place::String,
-            (Place::Structure, _) if self.needs_key => return false,
-            (Place::Structure, '{') => self.depth += 1,
-            (Place::Structure, '}') if self.depth == 1 => self.place = Place::After(text.len()),
-            (Place::Structure, '}') => self.depth -= 1,
-            (Place::String, '\\') => self.place = Place::Escape,
-            (Place::String, '"') => {
-                self.place = Place::Structure;
+        match (self.state, character) {
+            // JSON strings have no raw newlines, so a missing quote does not swallow the calls that
+            // follow.
+            (JsonState::String | JsonState::Escape, '\n') => return false,
+            (JsonState::Structure, '"') | (JsonState::Escape, _) => self.state = JsonState::String,
+            (JsonState::Structure, _) if self.needs_key => return false,
+            (JsonState::Structure, '{') => self.depth += 1,
+            (JsonState::Structure, '}') if self.depth == 1 => {
+                self.state = JsonState::After(text.len())
+            }
+            (JsonState::Structure, '}') => self.depth -= 1,
+            (JsonState::String, '\\') => self.state = JsonState::Escape,
+            (JsonState::String, '"') => {
+                self.state = JsonState::Structure;
                 return !std::mem::take(&mut self.needs_key)
                     || text.ends_with("\"name\"")
                     || text.ends_with("\"arguments\"");
@@ -97,21 +106,22 @@ impl HermesReader {
         true
     }
 
-    fn verdict(&self, object: &str, tools: &[Value]) -> Verdict {
-        let is_meant = |call: &Call| self.is_wrapped || offered(tools, &call.name).is_some();
-        Verdict { call: parse(object).filter(is_meant), length: object.len() }
+    fn outcome(&self, object: &str, tools: &[Value]) -> ParseOutcome {
+        let is_intended =
+            |call: &ToolCall| self.is_wrapped || find_tool(tools, &call.name).is_some();
+        ParseOutcome { call: parse(object).filter(is_intended), length: object.len() }
     }
 }
 
-/// The arguments keep the model's own spelling, which keeps long numbers whole.
-fn parse(object: &str) -> Option<Call> {
+/// The arguments stay exactly as the model wrote them, so long numbers keep their digits.
+fn parse(object: &str) -> Option<ToolCall> {
     let call: Map<String, Value> = serde_json::from_str(object).ok()?;
     let name = call.get("name")?.as_str().filter(|name| !name.is_empty())?;
-    let spellings = members(object)?;
+    let raw_members = members(object)?;
     let arguments = match call.get("arguments") {
         Some(Value::Object(_)) => {
-            let (_, spelling) = spellings.iter().find(|(key, _)| key == "arguments")?;
-            members(spelling).map(|_| *spelling)?
+            let (_, raw) = raw_members.iter().find(|(key, _)| key == "arguments")?;
+            members(raw).map(|_| *raw)?
         }
         Some(Value::String(text)) if serde_json::from_str::<Map<_, _>>(text).is_ok() => {
             members(text).map(|_| text.as_str())?
@@ -121,10 +131,10 @@ fn parse(object: &str) -> Option<Call> {
         Some(Value::Null) => "{}",
         _ => return None,
     };
-    Some(Call { name: name.into(), arguments: arguments.into() })
+    Some(ToolCall { name: name.into(), arguments: arguments.into() })
 }
 
-/// The keys of a valid object, with their values as spelt. `None` if a key is repeated, as it is
+/// The keys of a valid object, with their values' raw text. `None` if a key is repeated, as it is
 /// when two calls have run together.
 fn members(object: &str) -> Option<Vec<(String, &str)>> {
     let (mut rest, mut members, mut keys) = (object, Vec::new(), HashSet::new());

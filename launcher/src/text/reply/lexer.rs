@@ -1,20 +1,20 @@
-//! Finds the tags in a text that comes in parts.
+//! Splits streamed text into characters and tags.
 
 use std::mem::take;
 
-/// Bounds what is held back for a tag with a name.
+/// Limits how much text is buffered for a tag with a name.
 const MAX_TAG_BYTES: usize = 256;
 
 pub(super) const THINK: &str = "<think>";
 pub(super) const THINK_END: &str = "</think>";
-pub(super) const CALL_END: &str = "</tool_call>";
+pub(super) const TOOL_CALL_END: &str = "</tool_call>";
 pub(super) const PARAMETER_END: &str = "</parameter>";
 
 const PLAIN: [(&str, Tag); 6] = [
     (THINK, Tag::Think),
     (THINK_END, Tag::ThinkEnd),
-    ("<tool_call>", Tag::Call),
-    (CALL_END, Tag::CallEnd),
+    ("<tool_call>", Tag::ToolCall),
+    (TOOL_CALL_END, Tag::ToolCallEnd),
     ("</function>", Tag::FunctionEnd),
     (PARAMETER_END, Tag::ParameterEnd),
 ];
@@ -24,8 +24,8 @@ const NAMED: [(&str, Tag); 2] = [("<function=", Tag::Function), ("<parameter=", 
 pub(super) enum Tag {
     Think,
     ThinkEnd,
-    Call,
-    CallEnd,
+    ToolCall,
+    ToolCallEnd,
     Function,
     FunctionEnd,
     Parameter,
@@ -35,7 +35,7 @@ pub(super) enum Tag {
 #[derive(Clone, Debug)]
 pub(super) enum Lexeme {
     Char(char),
-    /// With its text.
+    /// A tag, and its text.
     Tag(Tag, String),
 }
 
@@ -66,8 +66,8 @@ pub(super) fn name_in(tag: &str) -> &str {
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Lexer {
-    /// What may be the start of a tag.
-    held: String,
+    /// Buffered text that may be the start of a tag.
+    buffer: String,
 }
 
 impl Lexer {
@@ -83,13 +83,13 @@ impl Lexer {
         for character in text.chars() {
             if character == '<' {
                 lexemes.extend(self.finish());
-            } else if self.held.is_empty() {
+            } else if self.buffer.is_empty() {
                 lexemes.push(Lexeme::Char(character));
                 continue;
             }
-            self.held.push(character);
+            self.buffer.push(character);
             if let Some(tag) = self.whole_tag() {
-                lexemes.push(Lexeme::Tag(tag, take(&mut self.held)));
+                lexemes.push(Lexeme::Tag(tag, take(&mut self.buffer)));
             } else if !self.may_become_tag() {
                 lexemes.extend(self.finish());
             }
@@ -97,21 +97,21 @@ impl Lexer {
         lexemes
     }
 
-    /// What was held back, as plain characters.
+    /// Returns the buffered text as plain characters.
     pub fn finish(&mut self) -> Vec<Lexeme> {
-        self.held.drain(..).map(Lexeme::Char).collect()
+        self.buffer.drain(..).map(Lexeme::Char).collect()
     }
 
     fn whole_tag(&self) -> Option<Tag> {
-        let held = Some(self.held.as_str()).filter(|held| held.ends_with('>'))?;
-        let named = NAMED.iter().find(|it| held.starts_with(it.0) && !name_in(held).is_empty());
-        PLAIN.iter().find(|it| it.0 == held).or(named).map(|it| it.1)
+        let buffer = Some(self.buffer.as_str()).filter(|buffer| buffer.ends_with('>'))?;
+        let named = NAMED.iter().find(|it| buffer.starts_with(it.0) && !name_in(buffer).is_empty());
+        PLAIN.iter().find(|it| it.0 == buffer).or(named).map(|it| it.1)
     }
 
     fn may_become_tag(&self) -> bool {
-        let held = self.held.as_str();
-        let may_be_name = !held.ends_with(['>', '\n']) && held.len() < MAX_TAG_BYTES;
-        PLAIN.iter().chain(&NAMED).any(|it| it.0.starts_with(held))
-            || (may_be_name && NAMED.iter().any(|it| held.starts_with(it.0)))
+        let buffer = self.buffer.as_str();
+        let may_be_name = !buffer.ends_with(['>', '\n']) && buffer.len() < MAX_TAG_BYTES;
+        PLAIN.iter().chain(&NAMED).any(|it| it.0.starts_with(buffer))
+            || (may_be_name && NAMED.iter().any(|it| buffer.starts_with(it.0)))
     }
 }

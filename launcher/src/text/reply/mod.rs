@@ -1,8 +1,11 @@
-//! Splits a reply, as it is written, into its reasoning, its content and its tool calls.
+//! Turns generated tokens into a reply: its text, stop strings, reasoning and tool calls.
 //!
-//! `thinking` takes the reasoning off the front, stop strings cut the answer that remains, and
-//! `scanner` finds the calls in that. Each reads a character or a whole tag at a time, so it cannot
-//! matter where tokens cut the text.
+//! - `detokenize` turns tokens into text, all at once or incrementally.
+//! - `stop_strings` finds stop strings in tokens, as transformers does. `stop_filter` finds them in
+//!   text and cuts them off, as OpenAI's API does.
+//! - `parser` splits the text: `reasoning` takes the reasoning off the front, `stop_filter` cuts
+//!   the rest, and `scanner` finds the tool calls in that, in the `hermes` or the `xml` format. Each
+//!   reads a character or a whole tag at a time, so token boundaries cannot change the result.
 
 mod detokenize;
 mod hermes;

@@ -1,14 +1,14 @@
-//! One reply's way from text to pieces.
+//! Splits one reply's text into reasoning, content and tool calls.
 
 use std::sync::Arc;
 
 use serde_json::Value;
 
 use super::lexer::{Lexeme, Lexer};
-use super::reasoning::{Split, Thinking};
-use super::scanner::{Scanner, Segment};
-use super::tool_call::Call;
-use super::whitespace::Spacing;
+use super::reasoning::{ReasoningParser, ReasoningSplit};
+use super::scanner::{Segment, ToolCallScanner};
+use super::tool_call::ToolCall;
+use super::whitespace::WhitespaceTrimmer;
 use crate::text::reply::stop_filter::StopFilter;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -22,7 +22,8 @@ pub enum Piece {
     },
 }
 
-/// Why a reply has ended. Only one that ended by itself has left its missing tags out for good.
+/// Why a reply ended. Missing closing tags are certain only after EOS: otherwise they might still
+/// have come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Ending {
     EndToken,
@@ -30,31 +31,32 @@ pub enum Ending {
     Length,
 }
 
-/// Follows one reply. Whitespace that only sets its parts apart is dropped, and whatever fails to
-/// be a call is content. The default takes all for content, as a plain completion needs.
+/// A streaming parser for one reply. Whitespace that only separates its parts is dropped, and
+/// anything that fails to parse as a call is content. The default treats everything as content, as
+/// a plain completion needs.
 #[derive(Clone, Debug, Default)]
 pub struct ReplyParser {
-    thinking: Option<Thinking>,
+    reasoning_parser: Option<ReasoningParser>,
     stops: StopFilter,
     lexer: Lexer,
     /// `None` without tools.
-    scanner: Option<Scanner>,
-    spacing: Spacing,
+    scanner: Option<ToolCallScanner>,
+    trimmer: WhitespaceTrimmer,
 }
 
 impl ReplyParser {
-    /// `prompt` is the rendered prompt, whose template may have opened the thinking. `tools` are
+    /// `prompt` is the rendered prompt, whose template may have opened `<think>`. `tools` are
     /// OpenAI's tool objects; without any, no call is looked for.
     pub fn new(prompt: &str, tools: &[Value]) -> Self {
         let tools: Arc<[Value]> = tools.into();
         Self {
-            scanner: (!tools.is_empty()).then(|| Scanner::new(tools.clone())),
-            thinking: Some(Thinking::after(prompt, tools)),
+            scanner: (!tools.is_empty()).then(|| ToolCallScanner::new(tools.clone())),
+            reasoning_parser: Some(ReasoningParser::after(prompt, tools)),
             ..Self::default()
         }
     }
 
-    /// They are sought in what follows the thinking.
+    /// Sets the stop strings, which apply only after the reasoning.
     pub fn with_stops(self, strings: Arc<[String]>) -> Self {
         Self { stops: StopFilter::new(strings), ..self }
     }
@@ -63,80 +65,84 @@ impl ReplyParser {
         self.stops.is_stopped()
     }
 
-    /// The pieces that `text` settles.
+    /// Returns the deltas that `text` makes final.
     pub fn push(&mut self, text: &str) -> Vec<Piece> {
-        let split = match &mut self.thinking {
-            Some(thinking) => thinking.push(text),
-            None => Split { answer: text.into(), ..Split::default() },
+        let split = match &mut self.reasoning_parser {
+            Some(reasoning_parser) => reasoning_parser.push(text),
+            None => ReasoningSplit { answer: text.into(), ..ReasoningSplit::default() },
         };
         self.read(split)
     }
 
-    /// What was held back, now that the reply has ended. A stop string outranks `ending`.
-    pub fn finish(&mut self, ending: Ending) -> Vec<Piece> {
-        let split = self.thinking.take().map(|mut thinking| thinking.finish(ending));
-        let mut pieces = self.read(split.unwrap_or_default());
+    /// Returns what was buffered, once the reply has ended. A matched stop string overrides
+    /// `reason`.
+    pub fn finish(&mut self, reason: Ending) -> Vec<Piece> {
+        let split = self
+            .reasoning_parser
+            .take()
+            .map(|mut reasoning_parser| reasoning_parser.finish(reason));
+        let mut deltas = self.read(split.unwrap_or_default());
         let held = self.stops.finish();
-        self.read_answer(&held, &mut pieces);
+        self.read_content(&held, &mut deltas);
         let lexemes = self.lexer.finish();
-        self.scan(&lexemes, &mut pieces);
+        self.scan(&lexemes, &mut deltas);
         if let Some(mut scanner) = self.scanner.take() {
             let mut segments = Vec::new();
             scanner
-                .finish(if self.is_stopped() { Ending::StopString } else { ending }, &mut segments);
-            self.sort(segments, &mut pieces);
+                .finish(if self.is_stopped() { Ending::StopString } else { reason }, &mut segments);
+            self.emit_segments(segments, &mut deltas);
         }
-        add_content(&mut pieces, self.spacing.finish());
-        pieces
+        add_content(&mut deltas, self.trimmer.finish());
+        deltas
     }
 
-    fn read(&mut self, Split { reasoning, calls, answer }: Split) -> Vec<Piece> {
+    fn read(&mut self, ReasoningSplit { reasoning, calls, answer }: ReasoningSplit) -> Vec<Piece> {
         let reasoning = (!reasoning.is_empty()).then_some(Piece::Reasoning(reasoning));
-        let mut pieces = reasoning.into_iter().chain(calls.into_iter().map(Piece::from)).collect();
+        let mut deltas = reasoning.into_iter().chain(calls.into_iter().map(Piece::from)).collect();
         let certain = self.stops.push(&answer);
-        self.read_answer(&certain, &mut pieces);
-        pieces
+        self.read_content(&certain, &mut deltas);
+        deltas
     }
 
-    fn read_answer(&mut self, text: &str, pieces: &mut Vec<Piece>) {
+    fn read_content(&mut self, text: &str, deltas: &mut Vec<Piece>) {
         if self.scanner.is_none() {
-            return add_content(pieces, text.into());
+            return add_content(deltas, text.into());
         }
         let lexemes = self.lexer.push(text);
-        self.scan(&lexemes, pieces);
+        self.scan(&lexemes, deltas);
     }
 
-    fn scan(&mut self, lexemes: &[Lexeme], pieces: &mut Vec<Piece>) {
+    fn scan(&mut self, lexemes: &[Lexeme], deltas: &mut Vec<Piece>) {
         let mut segments = Vec::new();
         if let Some(scanner) = &mut self.scanner {
             lexemes.iter().for_each(|lexeme| scanner.read(lexeme, &mut segments));
         }
-        self.sort(segments, pieces);
+        self.emit_segments(segments, deltas);
     }
 
-    fn sort(&mut self, segments: Vec<Segment>, pieces: &mut Vec<Piece>) {
+    fn emit_segments(&mut self, segments: Vec<Segment>, deltas: &mut Vec<Piece>) {
         for segment in segments {
             match segment {
-                Segment::Text(text) => add_content(pieces, self.spacing.push(&text)),
+                Segment::Text(text) => add_content(deltas, self.trimmer.push(&text)),
                 Segment::Markup(_, call) => {
-                    self.spacing.pass_tag();
-                    pieces.extend(call.map(Piece::from));
+                    self.trimmer.on_tag();
+                    deltas.extend(call.map(Piece::from));
                 }
             }
         }
     }
 }
 
-impl From<Call> for Piece {
-    fn from(Call { name, arguments }: Call) -> Self {
+impl From<ToolCall> for Piece {
+    fn from(ToolCall { name, arguments }: ToolCall) -> Self {
         Self::Call { name, arguments }
     }
 }
 
-fn add_content(pieces: &mut Vec<Piece>, text: String) {
-    match pieces.last_mut() {
+fn add_content(deltas: &mut Vec<Piece>, text: String) {
+    match deltas.last_mut() {
         _ if text.is_empty() => {}
         Some(Piece::Content(last)) => last.push_str(&text),
-        _ => pieces.push(Piece::Content(text)),
+        _ => deltas.push(Piece::Content(text)),
     }
 }

@@ -1,4 +1,4 @@
-//! Takes the thinking off the front of a reply.
+//! Splits the reasoning, between `<think>` and `</think>`, off the front of a reply.
 
 use std::mem::take;
 use std::sync::Arc;
@@ -7,13 +7,13 @@ use serde_json::Value;
 
 use super::Ending;
 use super::lexer::{Lexeme, Lexer, THINK, THINK_END, Tag};
-use super::scanner::{Scanner, Segment};
-use super::tool_call::Call;
-use super::whitespace::Spacing;
+use super::scanner::{Segment, ToolCallScanner};
+use super::tool_call::ToolCall;
+use super::whitespace::WhitespaceTrimmer;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Place {
-    /// Before anything but whitespace, where thinking may still begin.
+enum ReasoningState {
+    /// Before anything but whitespace, where reasoning may still begin.
     Start,
     /// Just after `<think>`.
     Opened,
@@ -23,64 +23,67 @@ enum Place {
     Answer,
 }
 
-/// What a part of the reply has settled.
+/// The output that a part of the reply has made final.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Split {
+pub(super) struct ReasoningSplit {
     pub reasoning: String,
-    /// Those that a reply ends with when it never closes its thinking.
-    pub calls: Vec<Call>,
+    /// The calls that a reply ends with, if it never closes its reasoning.
+    pub calls: Vec<ToolCall>,
     pub answer: String,
 }
 
 #[derive(Clone, Debug)]
-pub(super) struct Thinking {
-    place: Place,
+pub(super) struct ReasoningParser {
+    state: ReasoningState,
     lexer: Lexer,
-    scanner: Scanner,
-    spacing: Spacing,
+    scanner: ToolCallScanner,
+    trimmer: WhitespaceTrimmer,
     after_line_break: bool,
     /// The whitespace at the start, or the text of `calls`.
-    held: String,
-    /// Those that the thinking so far ends with. If it goes on or closes, they were only mentioned.
-    calls: Vec<Call>,
-    split: Split,
+    buffer: String,
+    /// The calls that the reasoning so far ends with. If it continues or closes, they were only
+    /// mentioned.
+    calls: Vec<ToolCall>,
+    split: ReasoningSplit,
 }
 
-impl Thinking {
-    /// The prompt's template may have opened it.
+impl ReasoningParser {
+    /// Starts a reply to `prompt`, whose template may already have opened `<think>`.
     pub fn after(prompt: &str, tools: Arc<[Value]>) -> Self {
         let is_open = prompt.trim_end().ends_with(THINK);
-        let (lexer, spacing, after_line_break, held, calls, split) = Default::default();
-        let (place, scanner) =
-            (if is_open { Place::Opened } else { Place::Start }, Scanner::new(tools));
-        Self { place, lexer, scanner, spacing, after_line_break, held, calls, split }
+        let (lexer, trimmer, after_line_break, buffer, calls, split) = Default::default();
+        let (state, scanner) = (
+            if is_open { ReasoningState::Opened } else { ReasoningState::Start },
+            ToolCallScanner::new(tools),
+        );
+        Self { state, lexer, scanner, trimmer, after_line_break, buffer, calls, split }
     }
 
-    pub fn push(&mut self, text: &str) -> Split {
-        if self.place == Place::Answer {
-            return Split { answer: text.into(), ..Split::default() };
+    pub fn push(&mut self, text: &str) -> ReasoningSplit {
+        if self.state == ReasoningState::Answer {
+            return ReasoningSplit { answer: text.into(), ..ReasoningSplit::default() };
         }
         self.lexer.push(text).iter().for_each(|lexeme| self.read(lexeme));
-        if self.place == Place::Answer {
+        if self.state == ReasoningState::Answer {
             self.lexer.finish().iter().for_each(|lexeme| self.read(lexeme));
         }
         take(&mut self.split)
     }
 
-    pub fn finish(&mut self, ending: Ending) -> Split {
+    pub fn finish(&mut self, reason: Ending) -> ReasoningSplit {
         self.lexer.finish().iter().for_each(|lexeme| self.read(lexeme));
-        if self.place == Place::Inside {
-            self.finish_scanner(ending);
+        if self.state == ReasoningState::Inside {
+            self.finish_scanner(reason);
         }
-        match self.place {
-            Place::Start => self.split.answer += &take(&mut self.held),
-            // A reply that was cut off might still have closed its thinking.
-            Place::Inside if ending == Ending::EndToken && !self.calls.is_empty() => {
+        match self.state {
+            ReasoningState::Start => self.split.answer += &take(&mut self.buffer),
+            // A reply that was cut off might still have closed its reasoning.
+            ReasoningState::Inside if reason == Ending::EndToken && !self.calls.is_empty() => {
                 self.split.calls = take(&mut self.calls);
             }
-            Place::Inside => {
-                self.write("");
-                self.split.reasoning += &self.spacing.finish();
+            ReasoningState::Inside => {
+                self.push_reasoning("");
+                self.split.reasoning += &self.trimmer.finish();
             }
             _ => {}
         }
@@ -88,28 +91,28 @@ impl Thinking {
     }
 
     fn read(&mut self, lexeme: &Lexeme) {
-        match (self.place, lexeme.tag()) {
-            (Place::Start, _) if lexeme.is_space() => lexeme.append_to(&mut self.held),
-            (Place::Opened | Place::Closed, _) if lexeme.is_space() => {}
-            (Place::Start | Place::Opened, Some(Tag::Think)) => {
-                self.held.clear();
-                self.place = Place::Opened;
+        match (self.state, lexeme.tag()) {
+            (ReasoningState::Start, _) if lexeme.is_space() => lexeme.append_to(&mut self.buffer),
+            (ReasoningState::Opened | ReasoningState::Closed, _) if lexeme.is_space() => {}
+            (ReasoningState::Start | ReasoningState::Opened, Some(Tag::Think)) => {
+                self.buffer.clear();
+                self.state = ReasoningState::Opened;
             }
-            (Place::Closed, Some(Tag::ThinkEnd)) => {}
-            (Place::Start | Place::Closed | Place::Answer, _) => {
-                self.place = Place::Answer;
-                self.split.answer += &take(&mut self.held);
+            (ReasoningState::Closed, Some(Tag::ThinkEnd)) => {}
+            (ReasoningState::Start | ReasoningState::Closed | ReasoningState::Answer, _) => {
+                self.state = ReasoningState::Answer;
+                self.split.answer += &take(&mut self.buffer);
                 lexeme.append_to(&mut self.split.answer);
             }
-            (Place::Opened | Place::Inside, _) => self.read_inside(lexeme),
+            (ReasoningState::Opened | ReasoningState::Inside, _) => self.read_inside(lexeme),
         }
     }
 
     fn read_inside(&mut self, lexeme: &Lexeme) {
-        self.place = Place::Inside;
+        self.state = ReasoningState::Inside;
         let starts_line = self.after_line_break;
         self.after_line_break = matches!(lexeme, Lexeme::Char('\n'));
-        // In the middle of an argument's line the tag is text, if that call comes to an end.
+        // In the middle of an argument's line the tag is text, provided that the call is completed.
         let closes =
             lexeme.tag() == Some(Tag::ThinkEnd) && (starts_line || !self.scanner.is_in_value());
         let mut segments = Vec::new();
@@ -119,39 +122,41 @@ impl Thinking {
         } else {
             self.scanner.read(lexeme, &mut segments);
         }
-        self.absorb(segments);
+        self.route_segments(segments);
     }
 
-    fn finish_scanner(&mut self, ending: Ending) {
+    fn finish_scanner(&mut self, reason: Ending) {
         let mut segments = Vec::new();
-        self.scanner.finish(ending, &mut segments);
-        self.absorb(segments);
+        self.scanner.finish(reason, &mut segments);
+        self.route_segments(segments);
     }
 
-    fn absorb(&mut self, segments: Vec<Segment>) {
+    fn route_segments(&mut self, segments: Vec<Segment>) {
         let mut after = String::new();
         for segment in segments {
             match segment {
-                Segment::Text(text) | Segment::Markup(text, _) if self.place != Place::Inside => {
+                Segment::Text(text) | Segment::Markup(text, _)
+                    if self.state != ReasoningState::Inside =>
+                {
                     after += &text;
                 }
                 Segment::Markup(text, call) => {
-                    self.held += &text;
+                    self.buffer += &text;
                     self.calls.extend(call);
                 }
                 Segment::Text(text) if !self.calls.is_empty() && text.trim().is_empty() => {
-                    self.held += &text;
+                    self.buffer += &text;
                 }
                 Segment::Text(text) => match text.split_once(THINK_END) {
                     Some((last, rest)) => {
-                        self.write(last);
-                        (self.place, after) = (Place::Closed, rest.into());
+                        self.push_reasoning(last);
+                        (self.state, after) = (ReasoningState::Closed, rest.into());
                     }
-                    None => self.write(&text),
+                    None => self.push_reasoning(&text),
                 },
             }
         }
-        if self.place != Place::Inside {
+        if self.state != ReasoningState::Inside {
             let mut unread = Vec::new();
             self.scanner.finish(Ending::Length, &mut unread);
             after.extend(unread.into_iter().map(|(Segment::Text(it) | Segment::Markup(it, _))| it));
@@ -159,8 +164,8 @@ impl Thinking {
         }
     }
 
-    fn write(&mut self, text: &str) {
+    fn push_reasoning(&mut self, text: &str) {
         self.calls.clear();
-        self.split.reasoning += &self.spacing.push(&(take(&mut self.held) + text));
+        self.split.reasoning += &self.trimmer.push(&(take(&mut self.buffer) + text));
     }
 }

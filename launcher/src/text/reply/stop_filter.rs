@@ -1,18 +1,18 @@
-//! Stop strings as OpenAI means them: the text ends before the first one to be completed.
+//! Stop strings as in OpenAI's API: the text ends before the first one that is completed.
 
 use std::sync::Arc;
 
 #[derive(Clone, Debug, Default)]
 pub struct StopFilter {
     strings: Arc<[String]>,
-    /// Text that may still turn out to begin one.
-    held: String,
+    /// Buffered text that may be the start of a stop string.
+    buffer: String,
     is_stopped: bool,
 }
 
 impl StopFilter {
     pub fn new(strings: Arc<[String]>) -> Self {
-        Self { strings, held: String::new(), is_stopped: false }
+        Self { strings, buffer: String::new(), is_stopped: false }
     }
 
     pub fn is_stopped(&self) -> bool {
@@ -24,22 +24,22 @@ impl StopFilter {
         if self.is_stopped {
             return String::new();
         }
-        self.held.push_str(text);
-        let found = |string: &String| self.held.find(string).map(|at| (at + string.len(), at));
+        self.buffer.push_str(text);
+        let found = |string: &String| self.buffer.find(string).map(|at| (at + string.len(), at));
         if let Some((_, start)) = self.strings.iter().filter_map(found).min() {
             self.is_stopped = true;
-            self.held.truncate(start);
+            self.buffer.truncate(start);
             return self.finish();
         }
         let may_begin =
-            |&at: &usize| self.strings.iter().any(|it| it.starts_with(&self.held[at..]));
-        let doubtful = self.held.char_indices().map(|(at, _)| at).find(may_begin);
-        self.held.drain(..doubtful.unwrap_or(self.held.len())).collect()
+            |&at: &usize| self.strings.iter().any(|it| it.starts_with(&self.buffer[at..]));
+        let partial_match = self.buffer.char_indices().map(|(at, _)| at).find(may_begin);
+        self.buffer.drain(..partial_match.unwrap_or(self.buffer.len())).collect()
     }
 
-    /// Returns what was held back.
+    /// Returns the buffered text.
     pub fn finish(&mut self) -> String {
-        std::mem::take(&mut self.held)
+        std::mem::take(&mut self.buffer)
     }
 }
 

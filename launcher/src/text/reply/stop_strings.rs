@@ -7,28 +7,28 @@ use crynux_protocol::job::Token;
 
 use crate::text::prompt::Speller;
 
-/// Follows one row. A clone goes on from the same place.
+/// The matching state of one row. A clone continues from the same position.
 #[derive(Clone, Debug)]
 pub struct StopStrings {
     strings: Vec<String>,
-    speller: Speller,
+    byte_decoder: Speller,
     /// The row's latest bytes, as many as the longest string has.
     tail: Vec<u8>,
     longest: usize,
 }
 
 impl StopStrings {
-    pub fn after(prompt: &[Token], strings: Vec<String>, speller: Speller) -> Self {
+    pub fn after(prompt: &[Token], strings: Vec<String>, byte_decoder: Speller) -> Self {
         let longest = strings.iter().map(String::len).max().unwrap_or(0);
         let recent = &prompt[prompt.len().saturating_sub(longest)..];
-        let tail = recent.iter().flat_map(|&token| speller.bytes(token)).collect();
-        Self { strings, speller, tail, longest }
+        let tail = recent.iter().flat_map(|&token| byte_decoder.bytes(token)).collect();
+        Self { strings, byte_decoder, tail, longest }
     }
 
     /// Whether the row's next token completes a string.
     pub fn stops_at(&mut self, token: Token) -> bool {
         self.tail.drain(..self.tail.len().saturating_sub(self.longest));
-        self.speller.bytes(token).into_iter().any(|byte| {
+        self.byte_decoder.bytes(token).into_iter().any(|byte| {
             self.tail.push(byte);
             self.strings.iter().any(|string| self.tail.ends_with(string.as_bytes()))
         })
@@ -58,8 +58,8 @@ mod tests {
     }
 
     #[test]
-    fn a_string_may_end_inside_a_piece() {
-        let tokenizer = fixtures::pieces(json!({}));
+    fn a_string_may_end_inside_a_token() {
+        let tokenizer = fixtures::sentencepiece(json!({}));
         assert_eq!(stop(&tokenizer, "", "é ", &[SPACED_A, 0xc3, 0xa9, SPACED_A]), Some(3));
     }
 }

@@ -1,17 +1,17 @@
-//! Drops the whitespace that only sets a reply's parts apart.
+//! Drops the whitespace that only separates a reply's parts.
 
 use std::mem::{replace, take};
 
-/// Follows the reasoning or the content.
+/// Trims one stream of text: the reasoning or the content.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Spacing {
+pub(super) struct WhitespaceTrimmer {
     /// Whitespace, held until it is known whether a tag follows.
     gap: String,
     has_text: bool,
     follows_tag: bool,
 }
 
-impl Spacing {
+impl WhitespaceTrimmer {
     /// Returns the text that is certain.
     pub fn push(&mut self, text: &str) -> String {
         let (words, gap) = text.split_at(text.trim_end().len());
@@ -21,12 +21,12 @@ impl Spacing {
         }
         let text = replace(&mut self.gap, gap.into()) + words;
         // Text on both sides of a call must not run together.
-        let leads = take(&mut self.follows_tag) && !self.has_text;
+        let is_leading = take(&mut self.follows_tag) && !self.has_text;
         self.has_text = true;
-        if leads { text.trim_start().into() } else { text }
+        if is_leading { text.trim_start().into() } else { text }
     }
 
-    pub fn pass_tag(&mut self) {
+    pub fn on_tag(&mut self) {
         self.gap.clear();
         self.follows_tag = true;
     }

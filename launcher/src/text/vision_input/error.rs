@@ -1,4 +1,4 @@
-//! What can be wrong with one image.
+//! The errors of reading one image.
 
 use std::fmt::Display;
 
@@ -12,13 +12,13 @@ pub enum ImageError {
     #[error("is not a PNG, JPEG, WebP or GIF file")]
     UnknownFormat,
     #[error("is over {} MiB", MAX_FILE_BYTES >> 20)]
-    LargeFile,
+    FileTooLarge,
     #[error("is {0} pixels, and the limits are {MAX_SIDE} on a side and {MAX_PIXELS} in all")]
     TooManyPixels(Size),
     #[error("cannot be read as {format}: {cause}")]
     Unreadable { format: &'static str, cause: String },
-    #[error("is {0} pixels, and this model takes none that is over {1} times as long as wide")]
-    TooNarrow(Size, usize),
+    #[error("is {0} pixels, and this model's limit on the aspect ratio is {1}")]
+    AspectRatio(Size, usize),
 }
 
 impl ImageError {

@@ -1,4 +1,4 @@
-//! An image file whose header has been read, and found to be within the limits.
+//! An image file whose header has been read and checked against the limits.
 
 use std::fmt;
 
@@ -11,12 +11,12 @@ use super::ImageError;
 use super::formats::{self, Format};
 use super::orientation::Orientation;
 
-/// As base64, this fills a task.
+/// A file of this size, as base64, reaches the size limit of a task.
 pub const MAX_FILE_BYTES: usize = 48 << 20;
 pub const MAX_SIDE: usize = 65_500;
 pub const MAX_PIXELS: usize = 1 << 26;
 
-/// Like Python's, it lets the last digit's spare bits be set.
+/// Like Python's decoder, this one allows non-zero trailing bits.
 const BASE64: GeneralPurpose = GeneralPurpose::new(
     &STANDARD,
     GeneralPurposeConfig::new()
@@ -24,20 +24,20 @@ const BASE64: GeneralPurpose = GeneralPurpose::new(
         .with_decode_padding_mode(DecodePaddingMode::Indifferent),
 );
 
-/// How a file becomes pixels.
+/// How EXIF orientation and transparency are decoded.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reading {
     /// torchvision's `decode_image`, which a processor uses for base64. It ignores EXIF, and
     /// drops alpha, which leaves the colour beneath it.
     Stock,
-    /// As a viewer shows it: turned as its EXIF says, and on white where it is transparent.
+    /// As a viewer shows it: rotated as its EXIF says, and on white where it is transparent.
     Displayed,
 }
 
 impl Reading {
-    pub(super) fn opaque(self, [red, green, blue, alpha]: [u8; 4]) -> [u8; 3] {
-        let cover = u32::from(if self == Self::Stock { u8::MAX } else { alpha });
-        let on_white = |value: u8| (u32::from(value) * cover + 255 * (255 - cover) + 127) / 255;
+    pub(super) fn remove_alpha(self, [red, green, blue, alpha]: [u8; 4]) -> [u8; 3] {
+        let opacity = u32::from(if self == Self::Stock { u8::MAX } else { alpha });
+        let on_white = |value: u8| (u32::from(value) * opacity + 255 * (255 - opacity) + 127) / 255;
         [red, green, blue].map(|value| on_white(value) as u8)
     }
 }
@@ -63,35 +63,35 @@ impl fmt::Display for Size {
 pub struct ImageFile {
     bytes: Vec<u8>,
     format: &'static Format,
-    reading: Reading,
+    mode: Reading,
     stored: Size,
     orientation: Orientation,
-    doubt: Option<&'static str>,
+    stock_difference: Option<&'static str>,
 }
 
 impl ImageFile {
-    /// Decodes no pixels.
-    pub fn open(bytes: Vec<u8>, reading: Reading) -> Result<Self, ImageError> {
+    /// Reads the header, and decodes no pixels.
+    pub fn open(bytes: Vec<u8>, mode: Reading) -> Result<Self, ImageError> {
         if bytes.len() > MAX_FILE_BYTES {
-            return Err(ImageError::LargeFile);
+            return Err(ImageError::FileTooLarge);
         }
-        let format = formats::of(&bytes).ok_or(ImageError::UnknownFormat)?;
+        let format = formats::detect(&bytes).ok_or(ImageError::UnknownFormat)?;
         let header = (format.header)(&bytes);
         let header = header.map_err(|cause| ImageError::unreadable(format.name, cause))?;
-        let (stored, doubt) = (header.size, header.doubt);
+        let (stored, stock_difference) = (header.size, header.stock_difference);
         if stored.pixels() == 0 {
             return Err(ImageError::unreadable(format.name, "it has no pixels"));
         }
         if stored.pixels() > MAX_PIXELS || stored.height.max(stored.width) > MAX_SIDE {
             return Err(ImageError::TooManyPixels(stored));
         }
-        let exif = header.exif.filter(|_| reading == Reading::Displayed);
+        let exif = header.exif.filter(|_| mode == Reading::Displayed);
         let orientation = exif.and_then(Orientation::of_exif).unwrap_or_default();
-        Ok(Self { bytes, format, reading, stored, orientation, doubt })
+        Ok(Self { bytes, format, mode, stored, orientation, stock_difference })
     }
 
-    pub fn from_base64(text: &str, reading: Reading) -> Result<Self, ImageError> {
-        Self::open(BASE64.decode(text).map_err(|_| ImageError::Base64)?, reading)
+    pub fn from_base64(text: &str, mode: Reading) -> Result<Self, ImageError> {
+        Self::open(BASE64.decode(text).map_err(|_| ImageError::Base64)?, mode)
     }
 
     pub fn to_base64(&self) -> String {
@@ -102,20 +102,19 @@ impl ImageFile {
         self.format.name
     }
 
-    /// That of the decoded picture.
+    /// The size of the decoded image, after any rotation.
     pub fn size(&self) -> Size {
         self.orientation.size(self.stored)
     }
 
-    /// Why the stock worker would not see the picture that we decode.
+    /// Why the stock worker would not see the image that we decode.
     pub fn differs_from_stock(&self) -> Option<&'static str> {
-        self.doubt
+        self.stock_difference
     }
 
     pub fn decode(&self) -> Result<Picture, ImageError> {
         let unreadable = |cause| ImageError::unreadable(self.format.name, cause);
-        let rgb =
-            (self.format.decode)(&self.bytes, self.stored, self.reading).map_err(unreadable)?;
+        let rgb = (self.format.decode)(&self.bytes, self.stored, self.mode).map_err(unreadable)?;
         let Size { height, width } = self.stored;
         Ok(self.orientation.apply(Picture { height, width, rgb }))
     }

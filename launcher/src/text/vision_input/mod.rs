@@ -1,4 +1,4 @@
-//! From image files to the pictures and tokens of a job, with transformers' pixels.
+//! Turns image files into a job's pixels and tokens, with the same pixel values as transformers.
 
 mod error;
 mod file;
@@ -11,5 +11,5 @@ mod resize;
 pub use error::ImageError;
 pub use file::{ImageFile, MAX_FILE_BYTES, MAX_PIXELS, MAX_SIDE, Reading, Size};
 pub use processor::{
-    MAX_IMAGES, MAX_PIXELS_IN_ALL, MAX_RESIZED_PIXELS, PendingImages, Processor, PromptError,
+    MAX_IMAGES, MAX_RESIZED_PIXELS, MAX_TOTAL_PIXELS, PendingImages, Processor, PromptError,
 };

@@ -1,4 +1,4 @@
-//! EXIF's orientation: how a stored picture is turned upright.
+//! Reads the EXIF orientation, and turns a stored image upright.
 
 use crynux_protocol::images::Picture;
 
@@ -9,7 +9,7 @@ const SHORT: u32 = 3;
 const LONG: u32 = 4;
 const ENTRY_BYTES: usize = 12;
 
-/// The flips are of the stored picture, before its rows become columns.
+/// The flips apply to the stored image, before it is transposed.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub struct Orientation {
     flips_rows: bool,

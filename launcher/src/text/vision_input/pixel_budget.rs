@@ -1,31 +1,32 @@
-//! Bounds the pixels that all threads decode at once. A small file may hold very many.
+//! Limits how many pixels all threads decode at once, since a small file may hold very many.
 
 use std::sync::{Condvar, Mutex, PoisonError};
 
 use super::MAX_PIXELS;
 
-/// Held while waiting, so that small images cannot keep a large one out.
-static FIRST_IN_LINE: Mutex<()> = Mutex::new(());
+/// Held while waiting, so that small images cannot starve a large one.
+static QUEUE: Mutex<()> = Mutex::new(());
 static IN_USE: Mutex<usize> = Mutex::new(0);
-static RETURNED: Condvar = Condvar::new();
+static RELEASED: Condvar = Condvar::new();
 
-pub struct Allowance(usize);
+/// Permission to hold this many decoded pixels, released on drop.
+pub struct PixelPermit(usize);
 
-impl Allowance {
-    /// Blocks until there is room. Whoever needs more than one largest image gets it alone.
-    pub fn take(pixels: usize) -> Self {
+impl PixelPermit {
+    /// Blocks until the pixels fit the budget. A request for more than the whole budget runs alone.
+    pub fn acquire(pixels: usize) -> Self {
         let pixels = pixels.min(MAX_PIXELS);
-        let _first = FIRST_IN_LINE.lock().unwrap_or_else(PoisonError::into_inner);
+        let _queue = QUEUE.lock().unwrap_or_else(PoisonError::into_inner);
         let in_use = IN_USE.lock().unwrap_or_else(PoisonError::into_inner);
-        let in_use = RETURNED.wait_while(in_use, |in_use| *in_use + pixels > MAX_PIXELS);
+        let in_use = RELEASED.wait_while(in_use, |in_use| *in_use + pixels > MAX_PIXELS);
         *in_use.unwrap_or_else(PoisonError::into_inner) += pixels;
         Self(pixels)
     }
 }
 
-impl Drop for Allowance {
+impl Drop for PixelPermit {
     fn drop(&mut self) {
         *IN_USE.lock().unwrap_or_else(PoisonError::into_inner) -= self.0;
-        RETURNED.notify_all();
+        RELEASED.notify_all();
     }
 }

@@ -1,4 +1,4 @@
-//! libtorch's antialiased resizing of bytes: across, then down, with 16-bit weights.
+//! libtorch's antialiased resize of `uint8` images: horizontal, then vertical, with 16-bit weights.
 //!
 //! Pillow has the same windows but wider weights, and so gives other bytes.
 
@@ -8,7 +8,7 @@ use crynux_protocol::images::Picture;
 
 use super::Size;
 
-const MOST_FRACTION_BITS: u32 = 22;
+const MAX_PRECISION_BITS: u32 = 22;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Filter {
@@ -39,79 +39,82 @@ impl Filter {
     }
 }
 
-/// For each new pixel of one axis: the first old pixel that it blends, and the weights from there.
-struct Blends {
+/// For each output pixel of one axis: the first input pixel of its window, and the window's
+/// weights.
+struct ResampleWeights {
     windows: Vec<(usize, Vec<i16>)>,
-    fraction_bits: u32,
+    precision_bits: u32,
 }
 
-impl Blends {
-    fn new(old: usize, new: usize, filter: Filter) -> Self {
-        let scale = old as f64 / new as f64;
-        let (reach, step) = (filter.radius() * scale.max(1.0), 1.0 / scale.max(1.0));
+impl ResampleWeights {
+    fn new(input: usize, output: usize, filter: Filter) -> Self {
+        let scale = input as f64 / output as f64;
+        let (support, step) = (filter.radius() * scale.max(1.0), 1.0 / scale.max(1.0));
         let window = |index: usize| {
             let centre = scale * (index as f64 + 0.5);
-            let first = (centre - reach + 0.5) as usize;
-            let end = old.min((centre + reach + 0.5) as usize);
+            let first = (centre - support + 0.5) as usize;
+            let end = input.min((centre + support + 0.5) as usize);
             let weight = |at: usize| filter.weight((at as f64 - centre + 0.5) * step);
             let total: f64 = (first..end).map(weight).sum();
             (first, (first..end).map(|at| weight(at) / total).collect())
         };
-        let exact: Vec<(usize, Vec<f64>)> = (0..new).map(window).collect();
+        let exact: Vec<(usize, Vec<f64>)> = (0..output).map(window).collect();
         let largest = exact.iter().flat_map(|(_, weights)| weights).copied().fold(0.0, f64::max);
         let fixed = |weight: f64, bits: u32| (weight * f64::from(1 << bits)).round();
-        let fraction_bits = (0..MOST_FRACTION_BITS)
+        let precision_bits = (0..MAX_PRECISION_BITS)
             .find(|bits| fixed(largest, bits + 1) > i16::MAX.into())
-            .unwrap_or(MOST_FRACTION_BITS);
+            .unwrap_or(MAX_PRECISION_BITS);
         let round = |(first, weights): (usize, Vec<f64>)| {
-            (first, weights.iter().map(|&weight| fixed(weight, fraction_bits) as i16).collect())
+            (first, weights.iter().map(|&weight| fixed(weight, precision_bits) as i16).collect())
         };
-        Self { windows: exact.into_iter().map(round).collect(), fraction_bits }
+        Self { windows: exact.into_iter().map(round).collect(), precision_bits }
     }
 
     fn byte(&self, sum: i32) -> u8 {
-        ((sum + (1 << (self.fraction_bits - 1))) >> self.fraction_bits).clamp(0, 255) as u8
+        ((sum + (1 << (self.precision_bits - 1))) >> self.precision_bits).clamp(0, 255) as u8
     }
 }
 
 pub fn resize(mut picture: Picture, size: Size, filter: Filter) -> Picture {
     if picture.width != size.width {
-        picture = across(&picture, &Blends::new(picture.width, size.width, filter));
+        picture =
+            resize_horizontal(&picture, &ResampleWeights::new(picture.width, size.width, filter));
     }
     if picture.height != size.height {
-        picture = down(&picture, &Blends::new(picture.height, size.height, filter));
+        picture =
+            resize_vertical(&picture, &ResampleWeights::new(picture.height, size.height, filter));
     }
     picture
 }
 
-fn across(picture: &Picture, blends: &Blends) -> Picture {
-    let (height, width) = (picture.height, blends.windows.len());
+fn resize_horizontal(picture: &Picture, resample: &ResampleWeights) -> Picture {
+    let (height, width) = (picture.height, resample.windows.len());
     let mut rgb = Vec::with_capacity(height * width * 3);
     for row in picture.rgb.as_chunks::<3>().0.chunks_exact(picture.width) {
-        for (first, weights) in &blends.windows {
+        for (first, weights) in &resample.windows {
             let (mut red, mut green, mut blue) = (0, 0, 0);
             for (pixel, &weight) in row[*first..].iter().zip(weights) {
                 red += pixel[0] as i32 * weight as i32;
                 green += pixel[1] as i32 * weight as i32;
                 blue += pixel[2] as i32 * weight as i32;
             }
-            rgb.extend_from_slice(&[blends.byte(red), blends.byte(green), blends.byte(blue)]);
+            rgb.extend_from_slice(&[resample.byte(red), resample.byte(green), resample.byte(blue)]);
         }
     }
     Picture { height, width, rgb }
 }
 
-fn down(picture: &Picture, blends: &Blends) -> Picture {
-    let (height, width) = (blends.windows.len(), picture.width);
+fn resize_vertical(picture: &Picture, resample: &ResampleWeights) -> Picture {
+    let (height, width) = (resample.windows.len(), picture.width);
     let (mut rgb, mut sums) = (Vec::with_capacity(height * width * 3), vec![0; width * 3]);
-    for (first, weights) in &blends.windows {
+    for (first, weights) in &resample.windows {
         sums.fill(0);
         for (row, &weight) in picture.rgb.chunks_exact(width * 3).skip(*first).zip(weights) {
             for (sum, &byte) in sums.iter_mut().zip(row) {
                 *sum += byte as i32 * weight as i32;
             }
         }
-        rgb.extend(sums.iter().map(|&sum| blends.byte(sum)));
+        rgb.extend(sums.iter().map(|&sum| resample.byte(sum)));
     }
     Picture { height, width, rgb }
 }

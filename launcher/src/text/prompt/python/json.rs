@@ -1,4 +1,4 @@
-//! `json.dumps`.
+//! Python's `json.dumps`, for template values.
 
 use minijinja::value::ValueKind;
 use minijinja::{Error, ErrorKind, Value};
@@ -28,7 +28,7 @@ impl JsonStyle {
                 self.write_container(out, value, depth)?;
             }
             (_, Some(text)) => out.push_str(&json_string(text, self.ensure_ascii)),
-            _ => out.push_str(&bare(value)?),
+            _ => out.push_str(&scalar_json(value)?),
         }
         Ok(())
     }
@@ -46,7 +46,7 @@ impl JsonStyle {
             }
             self.break_line(out, depth + 1);
             if is_map {
-                let key = item.as_str().map_or_else(|| bare(item), |key| Ok(key.into()))?;
+                let key = item.as_str().map_or_else(|| scalar_json(item), |key| Ok(key.into()))?;
                 out.push_str(&json_string(&key, self.ensure_ascii));
                 out.push_str(&self.key_separator);
                 self.write(out, &value.get_item(item)?, depth + 1)?;
@@ -70,7 +70,7 @@ impl JsonStyle {
 }
 
 /// A value that JSON writes without quotes or brackets.
-fn bare(value: &Value) -> Result<String, Error> {
+fn scalar_json(value: &Value) -> Result<String, Error> {
     Ok(match (value.kind(), as_float(value)) {
         (_, Some(float)) => float_repr(float).replace("nan", "NaN").replace("inf", "Infinity"),
         (ValueKind::None, _) => "null".into(),

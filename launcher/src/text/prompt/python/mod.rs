@@ -1,4 +1,4 @@
-//! Python's ways with text, which reach both the prompt and the result.
+//! Python's string handling and formatting, which both prompts and results depend on.
 
 mod json;
 mod repr;

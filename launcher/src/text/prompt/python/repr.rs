@@ -17,7 +17,7 @@ pub fn to_str(value: &Value) -> Result<String, Error> {
     Ok(out)
 }
 
-/// Stops a printer: a template can cheaply build a value that is endless when written out.
+/// Limits the output, since a template can cheaply build a value that is enormous when printed.
 pub(super) fn check_size(bytes: usize, depth: usize) -> Result<(), Error> {
     if bytes > MAX_PROMPT_BYTES || depth > MAX_DEPTH {
         return Err(ErrorKind::OutOfFuel.into());

@@ -1,4 +1,4 @@
-//! The `str` methods whose idea of a space or a line differs from Rust's.
+//! Python's `str` methods that define whitespace or line ends differently from Rust.
 
 /// `str.isspace`, which also counts the four ASCII separators.
 pub fn is_space(c: char) -> bool {
@@ -15,17 +15,17 @@ pub fn strip<'a>(text: &'a str, method: &str, chars: Option<&str>) -> &'a str {
     }
 }
 
-/// `str.split`, or `str.rsplit` when `from_end`, into at most `most` parts.
+/// `str.split`, or `str.rsplit` when `from_end`, into at most `max_parts` parts.
 pub fn split<'a>(
     text: &'a str,
     separator: Option<&str>,
-    most: usize,
+    max_parts: usize,
     from_end: bool,
 ) -> Vec<&'a str> {
     let mut parts = match separator {
-        Some(separator) if from_end => text.rsplitn(most, separator).collect(),
-        Some(separator) => text.splitn(most, separator).collect(),
-        None => words(text, most, from_end),
+        Some(separator) if from_end => text.rsplitn(max_parts, separator).collect(),
+        Some(separator) => text.splitn(max_parts, separator).collect(),
+        None => words(text, max_parts, from_end),
     };
     if from_end {
         parts.reverse();
@@ -33,7 +33,7 @@ pub fn split<'a>(
     parts
 }
 
-fn words(mut rest: &str, most: usize, from_end: bool) -> Vec<&str> {
+fn words(mut rest: &str, max_parts: usize, from_end: bool) -> Vec<&str> {
     let mut words = Vec::new();
     loop {
         rest = strip(rest, if from_end { "rstrip" } else { "lstrip" }, None);
@@ -42,7 +42,7 @@ fn words(mut rest: &str, most: usize, from_end: bool) -> Vec<&str> {
         } else {
             rest.split_once(is_space)
         };
-        let Some((word, remainder)) = next.filter(|_| words.len() + 1 < most) else { break };
+        let Some((word, remainder)) = next.filter(|_| words.len() + 1 < max_parts) else { break };
         words.push(word);
         rest = remainder;
     }

@@ -1,4 +1,4 @@
-//! The functions that transformers adds, and those that minijinja has but Python does otherwise.
+//! The template functions that transformers adds, and those where minijinja differs from Python.
 
 use std::fmt::Write;
 
@@ -42,12 +42,12 @@ fn type_error(detail: &'static str) -> Error {
     Error::new(ErrorKind::InvalidOperation, detail)
 }
 
-/// minijinja takes none for an empty list.
+/// Fails on none, which minijinja would treat as an empty list.
 fn iterable(value: Value) -> Result<Value, Error> {
     if value.is_none() { Err(type_error("none is not iterable")) } else { Ok(value) }
 }
 
-fn charged(state: &State, text: String) -> Result<Value, Error> {
+fn charge_fuel(state: &State, text: String) -> Result<Value, Error> {
     state.consume_fuel((text.len() / BYTES_PER_FUEL) as u64)?;
     Ok(text.into())
 }
@@ -56,7 +56,7 @@ fn string(state: &State, value: Value) -> Result<Value, Error> {
     if value.kind() == ValueKind::String {
         Ok(value)
     } else {
-        charged(state, python::to_str(&value)?)
+        charge_fuel(state, python::to_str(&value)?)
     }
 }
 
@@ -108,7 +108,7 @@ fn to_json(state: &State, value: &Value, rest: Rest<ValueOrKwargs>) -> Result<Va
         key_separator,
     };
     keywords.assert_all_used()?;
-    charged(state, style.dumps(value)?)
+    charge_fuel(state, style.dumps(value)?)
 }
 
 fn indentation(indent: Value) -> Result<String, Error> {

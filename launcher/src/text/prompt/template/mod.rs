@@ -1,4 +1,4 @@
-//! Jinja as transformers sets it up, on minijinja.
+//! Jinja as transformers configures it, implemented on minijinja.
 
 mod builtins;
 mod render;

@@ -1,4 +1,4 @@
-//! Compiling and rendering one template, within limits.
+//! Compiles and renders one template, with limits on its steps and output.
 
 use std::error::Error as _;
 use std::io;
@@ -14,20 +14,21 @@ use super::rewrite::rewrite;
 
 /// About two million tokens.
 pub const MAX_PROMPT_BYTES: usize = 8 << 20;
-/// One unit is an instruction or 64 bytes made. Real templates spend a few hundred on a message.
+/// minijinja's step budget. One unit is an instruction or 64 bytes of text produced. Real templates
+/// spend a few hundred on a message.
 const FUEL: u64 = 20_000_000;
 const NAME: &str = "chat";
 
-/// None of these quotes the conversation, which minijinja's own messages may do.
+/// No variant quotes the conversation, as minijinja's own messages may.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum TemplateError {
     #[error("the chat template has a syntax error on line {line}")]
     Syntax { line: usize },
-    /// `message` is kept only when the template spells it out in full.
+    /// `message` is kept only if it is a literal in the template.
     #[error("the chat template refuses the conversation on line {line}{}", after_colon(.message))]
     Raised { line: usize, message: Option<String> },
     /// What Python calls a `TypeError`.
-    #[error("the chat template met a value of the wrong type on line {line}, such as null content")]
+    #[error("the chat template got a value of the wrong type on line {line}, such as null content")]
     Type { line: usize },
     #[error("the chat template failed on line {line}: {kind}")]
     Failed { line: usize, kind: ErrorKind },
@@ -72,11 +73,11 @@ impl ChatTemplate {
         let template = self.environment.get_template(NAME);
         template
             .and_then(|template| template.render_captured_to(context, &mut text).map(drop))
-            .map_err(|error| self.explain(&error))?;
+            .map_err(|error| self.classify_error(&error))?;
         Ok(String::from_utf8_lossy(&text.0).into_owned())
     }
 
-    fn explain(&self, error: &Error) -> TemplateError {
+    fn classify_error(&self, error: &Error) -> TemplateError {
         let line = error.line().unwrap_or(1);
         if let Some(Raised(message)) = error.source().and_then(|source| source.downcast_ref()) {
             let message = self.source.contains(message).then(|| message.clone());

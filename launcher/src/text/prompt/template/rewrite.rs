@@ -2,12 +2,12 @@
 //!
 //! No edit adds or removes a line, so errors keep their line numbers.
 
-/// The filter that every loop's subject goes through.
+/// The filter that every loop's iterable goes through.
 pub const ITERABLE: &str = "__iterable";
 /// Marks a call of a dict's method, which a key of the same name would otherwise hide.
 pub const METHOD_PREFIX: &str = "__dict_";
 
-/// What binds less tightly than `~`.
+/// The operators and keywords with a precedence no higher than that of `~`.
 const LOOSER_THAN_CONCAT: [&str; 16] = [
     "~",
     "+",
@@ -39,7 +39,7 @@ pub fn rewrite(source: &str) -> String {
             Some("{#") => rest.find("#}").unwrap_or(rest.len()),
             Some("{{" | "{%") => {
                 let mut tag = Tag::read(rest);
-                tag.adapt();
+                tag.rewrite();
                 let length = tag.write(rest, &mut out);
                 rest = &rest[length..];
                 if tag.is("raw") { raw_length(rest) } else { 0 }
@@ -60,7 +60,7 @@ fn raw_length(text: &str) -> usize {
 }
 
 /// A name, a literal or one mark of punctuation.
-struct Word<'a> {
+struct Token<'a> {
     text: &'a str,
     start: usize,
     /// How many brackets enclose it.
@@ -70,10 +70,10 @@ struct Word<'a> {
     after: String,
 }
 
-/// The words between `{{` and `}}`, or `{%` and `%}`.
+/// The tokens between `{{` and `}}`, or `{%` and `%}`.
 struct Tag<'a> {
     is_statement: bool,
-    words: Vec<Word<'a>>,
+    tokens: Vec<Token<'a>>,
 }
 
 impl<'a> Tag<'a> {
@@ -81,102 +81,103 @@ impl<'a> Tag<'a> {
         let is_statement = source.starts_with("{%");
         let close = if is_statement { "%}" } else { "}}" };
         let mut start = if source[2..].starts_with(['-', '+']) { 3 } else { 2 };
-        let mut words = Vec::new();
+        let mut tokens = Vec::new();
         let mut depth = 0_usize;
         loop {
             let rest = source[start..].trim_start();
             start = source.len() - rest.len();
             let closes = rest.strip_prefix(['-', '+']).unwrap_or(rest).starts_with(close);
             if rest.is_empty() || (depth == 0 && closes) {
-                return Self { is_statement, words };
+                return Self { is_statement, tokens };
             }
-            let text = &rest[..word_length(rest)];
+            let text = &rest[..token_length(rest)];
             depth = depth.saturating_sub(matches!(text, ")" | "]" | "}").into());
             let (before, after) = Default::default();
-            words.push(Word { text, start, depth, replacement: None, before, after });
+            tokens.push(Token { text, start, depth, replacement: None, before, after });
             depth += usize::from(matches!(text, "(" | "[" | "{"));
             start += text.len();
         }
     }
 
     fn is(&self, statement: &str) -> bool {
-        self.is_statement && self.words.first().is_some_and(|word| word.text == statement)
+        self.is_statement && self.tokens.first().is_some_and(|token| token.text == statement)
     }
 
-    fn adapt(&mut self) {
-        // These only mark text for training, but they do open a scope.
+    fn rewrite(&mut self) {
+        // `generation` blocks only mark text for training, but they do open a scope.
         for (statement, scope) in [("generation", "with"), ("endgeneration", "endwith")] {
             if self.is(statement) {
-                self.words[0].replacement = Some(scope);
+                self.tokens[0].replacement = Some(scope);
             }
         }
-        for at in 0..self.words.len() {
-            match self.words[at].text {
-                "~" => self.print_operands(at),
+        for at in 0..self.tokens.len() {
+            match self.tokens[at].text {
+                "~" => self.stringify_operands(at),
                 "items" | "keys" | "values" | "get" if self.is_method_call(at) => {
-                    self.words[at].before.push_str(METHOD_PREFIX);
+                    self.tokens[at].before.push_str(METHOD_PREFIX);
                 }
                 _ => {}
             }
         }
         if self.is("for") {
-            self.check_loop_subject();
+            self.check_loop_iterable();
         }
     }
 
     fn is_method_call(&self, at: usize) -> bool {
-        let text = |at: usize| self.words.get(at).map(|word| word.text);
+        let text = |at: usize| self.tokens.get(at).map(|token| token.text);
         at > 0 && text(at - 1) == Some(".") && text(at + 1) == Some("(")
     }
 
     /// `~` would print floats and containers in minijinja's own way.
-    fn print_operands(&mut self, at: usize) {
-        let depth = self.words[at].depth;
-        let in_operand = |word: &&Word| {
-            word.depth > depth || (word.depth == depth && !LOOSER_THAN_CONCAT.contains(&word.text))
+    fn stringify_operands(&mut self, at: usize) {
+        let depth = self.tokens[at].depth;
+        let in_operand = |token: &&Token| {
+            token.depth > depth
+                || (token.depth == depth && !LOOSER_THAN_CONCAT.contains(&token.text))
         };
         let first = usize::from(self.is_statement).min(at);
-        let start = at - self.words[first..at].iter().rev().take_while(in_operand).count();
-        let end = at + 1 + self.words[at + 1..].iter().take_while(in_operand).count();
-        // In a chain, the operand on the left was the last one's right.
-        if start == 0 || self.words[start - 1].text != "~" {
+        let start = at - self.tokens[first..at].iter().rev().take_while(in_operand).count();
+        let end = at + 1 + self.tokens[at + 1..].iter().take_while(in_operand).count();
+        // In a chain, the left operand is already wrapped, as the previous `~`'s right operand.
+        if start == 0 || self.tokens[start - 1].text != "~" {
             self.filter(start, at, "string");
         }
         self.filter(at + 1, end, "string");
     }
 
-    fn check_loop_subject(&mut self) {
+    fn check_loop_iterable(&mut self) {
         let find = |from: usize, texts: &[&str]| {
-            let is_wanted = |word: &Word| word.depth == 0 && texts.contains(&word.text);
-            (from..self.words.len()).find(|&at| is_wanted(&self.words[at]))
+            let is_wanted = |token: &Token| token.depth == 0 && texts.contains(&token.text);
+            (from..self.tokens.len()).find(|&at| is_wanted(&self.tokens[at]))
         };
         if let Some(keyword) = find(0, &["in"]) {
-            let end = find(keyword + 1, &["if", "recursive"]).unwrap_or(self.words.len());
+            let end = find(keyword + 1, &["if", "recursive"]).unwrap_or(self.tokens.len());
             self.filter(keyword + 1, end, ITERABLE);
         }
     }
 
     fn filter(&mut self, start: usize, end: usize, filter: &str) {
         if start < end {
-            self.words[start].before.push_str(" ((");
-            self.words[end - 1].after += &format!(")|{filter})");
+            self.tokens[start].before.push_str(" ((");
+            self.tokens[end - 1].after += &format!(")|{filter})");
         }
     }
 
-    /// Writes the tag up to its last word, and returns how much of `source` that covers.
+    /// Writes the tag up to its last token, and returns how much of `source` that covers.
     fn write(&self, source: &str, out: &mut String) -> usize {
         out.push_str(&source[..2]);
         let mut written = 2;
-        for word in &self.words {
-            let text = word.replacement.unwrap_or(word.text);
-            out.extend([&source[written..word.start], &word.before, text, &word.after]);
-            written = word.start + word.text.len();
+        for token in &self.tokens {
+            let text = token.replacement.unwrap_or(token.text);
+            out.extend([&source[written..token.start], &token.before, text, &token.after]);
+            written = token.start + token.text.len();
         }
         written
     }
 }
 
-fn word_length(text: &str) -> usize {
+fn token_length(text: &str) -> usize {
     let is_name = |c: char| c.is_alphanumeric() || c == '_';
     let mut chars = text.char_indices();
     let Some((_, first)) = chars.next() else { return 0 };
@@ -188,10 +189,10 @@ fn word_length(text: &str) -> usize {
             (c == first && !escaped).then_some(at + 1)
         }),
         _ if is_name(first) => chars.find_map(|(at, c)| {
-            let signs_exponent =
+            let is_exponent_sign =
                 first.is_ascii_digit() && matches!((previous, c), ('e' | 'E', '+' | '-'));
             previous = c;
-            (!is_name(c) && !signs_exponent).then_some(at)
+            (!is_name(c) && !is_exponent_sign).then_some(at)
         }),
         _ => Some(first.len_utf8()),
     };

@@ -1,3 +1,5 @@
+//! Tests of templates against results recorded from transformers and Python.
+
 use std::path::Path;
 use std::{env, fs};
 

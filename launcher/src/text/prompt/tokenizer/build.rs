@@ -1,4 +1,4 @@
-//! Assembles the tokenizer that a class makes out of `tokenizer.json`.
+//! Builds the tokenizer that a transformers class makes from `tokenizer.json`.
 
 use std::collections::HashSet;
 use std::fmt;
@@ -13,13 +13,13 @@ use tokenizers::{
     PreTokenizerWrapper, Result, Tokenizer,
 };
 
-use super::class::Class;
-use super::config::Settings;
+use super::class::TokenizerClass;
+use super::config::TokenizerConfig;
 
-/// How `Qwen2Tokenizer` cuts text into words, whatever the file says.
-const QWEN2_WORDS: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+/// The pre-tokenizer regex of `Qwen2Tokenizer`, which overrides the file's.
+const QWEN2_PATTERN: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 /// `Qwen3_5Tokenizer` keeps combining marks in their word.
-const QWEN35_WORDS: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+const QWEN35_PATTERN: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 
 #[derive(Deserialize)]
 struct Saved<Model> {
@@ -41,7 +41,8 @@ struct SavedToken {
     token: AddedToken,
 }
 
-/// Read in one pass. The library's own reader buffers the vocabulary and merges several times.
+/// A BPE model, read in one pass. The library's own reader buffers the vocabulary and merges
+/// several times.
 #[derive(Deserialize)]
 struct SavedBpe {
     vocab: Vocab,
@@ -54,18 +55,20 @@ struct SavedBpe {
     ignore_merges: Option<bool>,
 }
 
-pub fn build(json: &str, settings: &mut Settings) -> Result<Tokenizer> {
+pub fn build(json: &str, settings: &mut TokenizerConfig) -> Result<Tokenizer> {
     let class = settings.class;
     match serde_json::from_str::<Saved<SavedBpe>>(json) {
         Ok(saved) => assemble(saved, settings, |model| Ok(model.build(class)?.into())),
-        Err(_) if class == Class::AsSaved => assemble(serde_json::from_str(json)?, settings, Ok),
+        Err(_) if class == TokenizerClass::AsSaved => {
+            assemble(serde_json::from_str(json)?, settings, Ok)
+        }
         Err(error) => Err(error.into()),
     }
 }
 
 fn assemble<Model>(
     saved: Saved<Model>,
-    settings: &mut Settings,
+    settings: &mut TokenizerConfig,
     build_model: impl FnOnce(Model) -> Result<ModelWrapper>,
 ) -> Result<Tokenizer> {
     let mut tokenizer = Tokenizer::new(build_model(saved.model)?);
@@ -92,33 +95,38 @@ fn assemble<Model>(
     if let Some(token) = saved.padding["pad_token"].as_str() {
         settings.default_pad_token(token);
     }
-    settings.name_fallback_tokens(|token| tokenizer.token_to_id(token).is_some());
+    settings.apply_fallback_tokens(|token| tokenizer.token_to_id(token).is_some());
     add_tokens(&mut tokenizer, settings);
     tokenizer.set_encode_special_tokens(settings.flag("split_special_tokens") == Some(true));
     Ok(tokenizer)
 }
 
 /// The normaliser, pre-tokenizer and decoder that a class puts in place of the saved ones.
-fn class_stages(settings: &Settings) -> Option<[Value; 3]> {
-    let prefix_space = settings.flag("add_prefix_space").unwrap_or(settings.class == Class::Llama);
+fn class_stages(settings: &TokenizerConfig) -> Option<[Value; 3]> {
+    let prefix_space =
+        settings.flag("add_prefix_space").unwrap_or(settings.class == TokenizerClass::Llama);
     let byte_level = |use_regex: bool| json!({"type": "ByteLevel", "add_prefix_space": prefix_space, "trim_offsets": true, "use_regex": use_regex});
     Some(match settings.class {
-        Class::AsSaved => return None,
-        Class::Gpt2 => [Value::Null, byte_level(true), byte_level(true)],
-        Class::Qwen2 | Class::Qwen35 => {
-            let pattern = if settings.class == Class::Qwen2 { QWEN2_WORDS } else { QWEN35_WORDS };
+        TokenizerClass::AsSaved => return None,
+        TokenizerClass::Gpt2 => [Value::Null, byte_level(true), byte_level(true)],
+        TokenizerClass::Qwen2 | TokenizerClass::Qwen35 => {
+            let pattern = if settings.class == TokenizerClass::Qwen2 {
+                QWEN2_PATTERN
+            } else {
+                QWEN35_PATTERN
+            };
             let words = json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false});
             let stages = json!({"type": "Sequence", "pretokenizers": [words, byte_level(false)]});
             [json!({"type": "NFC"}), stages, byte_level(true)]
         }
-        Class::Gemma => {
+        TokenizerClass::Gemma => {
             let replace =
                 |from, to| json!({"type": "Replace", "pattern": {"String": from}, "content": to});
             let words = json!({"type": "Split", "pattern": {"String": " "}, "behavior": "MergedWithPrevious", "invert": false});
             let decoders = json!([replace("▁", " "), {"type": "ByteFallback"}, {"type": "Fuse"}]);
             [replace(" ", "▁"), words, json!({"type": "Sequence", "decoders": decoders})]
         }
-        Class::Llama => {
+        TokenizerClass::Llama => {
             let scheme = match (prefix_space, settings.flag("legacy")) {
                 (false, _) => "never",
                 (true, Some(true)) => "always",
@@ -137,7 +145,7 @@ fn class_stages(settings: &Settings) -> Option<[Value; 3]> {
 }
 
 /// Adds the listed tokens, then the special ones still unknown. The order decides new ids.
-fn add_tokens(tokenizer: &mut Tokenizer, settings: &Settings) {
+fn add_tokens(tokenizer: &mut Tokenizer, settings: &TokenizerConfig) {
     let named = || settings.named.iter().map(|(_, token)| token);
     let special = || named().chain(&settings.extra);
     let mut tokens: Vec<AddedToken> = settings.added.values().cloned().collect();
@@ -149,23 +157,23 @@ fn add_tokens(tokenizer: &mut Tokenizer, settings: &Settings) {
         saved.chain(tokens.iter().map(|token| token.content.clone())).collect();
     tokens.extend(special().filter(|token| known.insert(token.content.clone())).cloned());
     tokenizer.add_tokens(&tokens);
-    if settings.class == Class::Qwen2 {
+    if settings.class == TokenizerClass::Qwen2 {
         let plain: Vec<_> = special().map(|token| AddedToken::from(&token.content, true)).collect();
         tokenizer.add_tokens(&plain);
     }
 }
 
 impl SavedBpe {
-    fn build(self, class: Class) -> Result<BPE> {
+    fn build(self, class: TokenizerClass) -> Result<BPE> {
         let merges = self.merges.into_iter().map(|Merge(left, right)| (left, right)).collect();
         let mut builder = BPE::builder().vocab_and_merges(self.vocab, merges);
         match class {
-            Class::Gpt2 | Class::Qwen2 | Class::Qwen35 => {}
-            Class::Llama => builder = builder.fuse_unk(true).byte_fallback(true),
-            Class::Gemma => {
+            TokenizerClass::Gpt2 | TokenizerClass::Qwen2 | TokenizerClass::Qwen35 => {}
+            TokenizerClass::Llama => builder = builder.fuse_unk(true).byte_fallback(true),
+            TokenizerClass::Gemma => {
                 builder = builder.fuse_unk(true).byte_fallback(true).unk_token("<unk>".into());
             }
-            Class::AsSaved => {
+            TokenizerClass::AsSaved => {
                 builder = builder
                     .fuse_unk(self.fuse_unk == Some(true))
                     .byte_fallback(self.byte_fallback == Some(true))
@@ -185,7 +193,7 @@ impl SavedBpe {
     }
 }
 
-/// Saved as `["a", "b"]`, or in older files as `"a b"`.
+/// A BPE merge, saved as `["a", "b"]`, or in older files as `"a b"`.
 struct Merge(String, String);
 
 impl<'de> Deserialize<'de> for Merge {

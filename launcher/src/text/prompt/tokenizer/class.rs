@@ -1,4 +1,5 @@
-//! Which of transformers' tokenizer classes a model gets. Most ignore much of `tokenizer.json`.
+//! Chooses a model's tokenizer class as `AutoTokenizer` does. Most classes ignore much of
+//! `tokenizer.json`.
 
 use std::path::Path;
 
@@ -7,22 +8,22 @@ use serde_json::Value;
 use super::TokenizerError;
 use crate::text::prompt::JsonObject;
 
-/// Hub repositories whose `tokenizer.json` transformers trusts over their declared class.
-const TRUSTED_REPOSITORIES: [&str; 2] =
+/// Hub repositories for which transformers uses `tokenizer.json` and ignores the declared class.
+const AS_SAVED_REPOSITORIES: [&str; 2] =
     ["models--deepseek-ai--deepseek-r1-distill-", "models--deepseek-ai--deepseek-coder-"];
 const END_OF_TEXT: &str = "<|endoftext|>";
 
-/// What decides how text is cut and joined, where the two disagree.
+/// Whether the tokenizer's class or its `tokenizer.json` decides, where the two disagree.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Trust {
     /// The class that the configuration names, as in transformers. Some models name a wrong one.
     Class,
-    /// `tokenizer.json`.
+    /// `tokenizer.json` as it is saved.
     File,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Class {
+pub enum TokenizerClass {
     /// `TokenizersBackend`: the file as it is.
     AsSaved,
     Gpt2,
@@ -32,7 +33,7 @@ pub enum Class {
     Gemma,
 }
 
-impl Class {
+impl TokenizerClass {
     /// `model` is `config.json`, and `config` is `tokenizer_config.json`.
     pub fn choose(
         folder: &Path,
@@ -41,9 +42,9 @@ impl Class {
     ) -> Result<Self, TokenizerError> {
         let code = config.get("auto_map");
         if code.is_some_and(|code| code.is_array() || !code["AutoTokenizer"].is_null()) {
-            return Err(TokenizerError::Unsupported("its own Python code (auto_map)".into()));
+            return Err(TokenizerError::Unsupported("remote code (auto_map)".into()));
         }
-        if is_trusted(folder) {
+        if is_as_saved_repository(folder) {
             return Ok(Self::AsSaved);
         }
         let declared = text(config, "tokenizer_class").or(text(model, "tokenizer_class"));
@@ -66,7 +67,7 @@ impl Class {
         })
     }
 
-    /// The special tokens that hold when the files do not mention them.
+    /// The class's special tokens, for when the files do not name them.
     pub fn default_tokens(self) -> &'static [(&'static str, &'static str)] {
         match self {
             Self::AsSaved => &[],
@@ -101,10 +102,10 @@ pub fn may_patch_regex(model: &JsonObject) -> bool {
 
 /// transformers goes by the hub id, which a cached model has in its path:
 /// `models--<org>--<name>/snapshots/<commit>`.
-fn is_trusted(folder: &Path) -> bool {
+fn is_as_saved_repository(folder: &Path) -> bool {
     let repository = folder.ancestors().nth(2).and_then(Path::file_name).unwrap_or_default();
     let repository = repository.to_string_lossy().to_lowercase();
-    TRUSTED_REPOSITORIES.iter().any(|prefix| repository.starts_with(prefix))
+    AS_SAVED_REPOSITORIES.iter().any(|prefix| repository.starts_with(prefix))
 }
 
 fn text<'a>(object: &'a JsonObject, key: &str) -> Option<&'a str> {

@@ -1,4 +1,5 @@
-//! What the files around `tokenizer.json` say: added tokens, special tokens and chat templates.
+//! Reads `tokenizer_config.json` and the files beside it: added tokens, special tokens and chat
+//! templates.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -9,7 +10,7 @@ use serde_json::Value;
 use tokenizers::AddedToken;
 
 use super::TokenizerError;
-use super::class::{self, Class, Trust};
+use super::class::{self, TokenizerClass, Trust};
 use super::files::{read_json, read_text, unreadable};
 use crate::text::prompt::{ChatTemplates, JsonObject};
 use crate::util::text_file::{self, Mark};
@@ -21,8 +22,8 @@ const EXTRA: &str = "extra_special_tokens";
 /// The older name of [`EXTRA`].
 const ADDITIONAL: &str = "additional_special_tokens";
 
-pub struct Settings {
-    pub class: Class,
+pub struct TokenizerConfig {
+    pub class: TokenizerClass,
     /// The added tokens that the configuration lists.
     pub added: BTreeMap<Token, AddedToken>,
     /// Without a list in the configuration, the added tokens of `tokenizer.json` count too.
@@ -36,13 +37,16 @@ pub struct Settings {
     config: JsonObject,
 }
 
-impl Settings {
-    pub fn load(folder: &Path, trust: Trust) -> Result<Self, TokenizerError> {
+impl TokenizerConfig {
+    pub fn load(folder: &Path, mode: Trust) -> Result<Self, TokenizerError> {
         let model: JsonObject = read_json(&folder.join("config.json"))?;
         let mut config: JsonObject = read_json(&folder.join(CONFIG))?;
-        let (class, fallback_tokens) = match (trust, Class::choose(folder, &model, &config)) {
+        let (class, fallback_tokens) = match (mode, TokenizerClass::choose(folder, &model, &config))
+        {
             (Trust::Class, class) => (class?, &[][..]),
-            (Trust::File, class) => (Class::AsSaved, class.map_or(&[][..], Class::default_tokens)),
+            (Trust::File, class) => {
+                (TokenizerClass::AsSaved, class.map_or(&[][..], TokenizerClass::default_tokens))
+            }
         };
         if let Some(tokens) = config.shift_remove(ADDITIONAL) {
             config.entry(EXTRA).or_insert(tokens);
@@ -80,20 +84,20 @@ impl Settings {
 
     /// The padding that `tokenizer.json` saves is never applied, but it can name the pad token.
     pub fn default_pad_token(&mut self, token: &str) {
-        if matches!(self.class, Class::AsSaved | Class::Llama) {
+        if matches!(self.class, TokenizerClass::AsSaved | TokenizerClass::Llama) {
             self.config.entry("pad_token").or_insert(token.into());
             self.named = named_tokens(&self.config);
         }
     }
 
-    pub fn name_fallback_tokens(&mut self, is_known: impl Fn(&str) -> bool) {
+    pub fn apply_fallback_tokens(&mut self, is_known: impl Fn(&str) -> bool) {
         for &(role, token) in self.fallback_tokens.iter().filter(|(_, token)| is_known(token)) {
             self.config.entry(role).or_insert(token.into());
         }
         self.named = named_tokens(&self.config);
     }
 
-    /// Template files outrank the configuration.
+    /// Template files take precedence over the configuration.
     pub fn chat_templates(&self, folder: &Path) -> Result<Option<ChatTemplates>, TokenizerError> {
         let mut sources = template_files(folder)?;
         let mut named = sources.keys().any(|name| name != "default");
@@ -118,7 +122,8 @@ impl Settings {
     }
 }
 
-/// A processor looks in files of its own, never in the tokenizer's, and takes only the default.
+/// A processor's chat template. It reads its own files, never the tokenizer's config, and uses only
+/// the default template.
 pub fn processor_template(folder: &Path) -> Result<Option<String>, TokenizerError> {
     for name in ["processor_config.json", "chat_template.json"] {
         let path = folder.join(name);
@@ -213,7 +218,8 @@ fn template_files(folder: &Path) -> Result<BTreeMap<String, String>, TokenizerEr
     let mut sources = BTreeMap::new();
     for (name, path) in files {
         let Some(mut source) = read_text(&path)? else { continue };
-        // transformers takes the mark for the template's first character, so it reaches the prompt.
+        // transformers treats a byte order mark as the template's first character, so it reaches
+        // the prompt.
         if text_file::mark(&path) == Some(Mark::Utf8) {
             source.insert(0, '\u{feff}');
         }

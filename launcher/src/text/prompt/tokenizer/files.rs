@@ -1,4 +1,4 @@
-//! Reading the files, and what can go wrong with them.
+//! Reads a tokenizer's files, and defines its errors.
 
 use std::fmt::Display;
 use std::io::ErrorKind;
@@ -44,7 +44,7 @@ pub fn read_text(path: &Path) -> Result<Option<String>, TokenizerError> {
     }
 }
 
-/// The default stands in for a file that is absent.
+/// Returns the default if the file is missing.
 pub fn read_json<T: DeserializeOwned + Default>(path: &Path) -> Result<T, TokenizerError> {
     let Some(text) = read_text(path)? else { return Ok(T::default()) };
     python_json::parse(&text).map_err(|error| unreadable(path, error))

@@ -51,11 +51,12 @@ fn file(vocabulary: impl Iterator<Item = String>, merges: Value) -> Value {
 
 pub fn byte_level_file() -> Value {
     let alphabet = ByteLevel::alphabet();
-    let mut stand_ins = '\u{100}'..;
-    let spell =
-        |byte| Some(char::from(byte)).filter(|c| alphabet.contains(c)).or_else(|| stand_ins.next());
+    let mut substitutes = '\u{100}'..;
+    let to_char = |byte| {
+        Some(char::from(byte)).filter(|c| alphabet.contains(c)).or_else(|| substitutes.next())
+    };
     let others = ["<s>", "</s>", "Ġa", "©Ã", "two words", "12"].map(String::from);
-    file((0..=255_u8).filter_map(spell).map(String::from).chain(others), json!(["Ġ a", "1 2"]))
+    file((0..=255_u8).filter_map(to_char).map(String::from).chain(others), json!(["Ġ a", "1 2"]))
 }
 
 fn with_class(class: &str, file: Value, config: Value) -> Tokenizer {
@@ -68,13 +69,13 @@ pub fn byte_level(config: Value) -> Tokenizer {
     with_class("GPT2Tokenizer", byte_level_file(), config)
 }
 
-pub fn pieces(config: Value) -> Tokenizer {
+pub fn sentencepiece(config: Value) -> Tokenizer {
     let others = ["<s>", "</s>", "▁a", "▁", "a"].map(String::from);
     let vocabulary = (0..256).map(|byte| format!("<0x{byte:02X}>")).chain(others);
     with_class("LlamaTokenizer", file(vocabulary, json!([["▁", "a"]])), config)
 }
 
-pub fn words() -> Tokenizer {
+pub fn word_level() -> Tokenizer {
     let vocab = json!({"?": 0, "it": 1, "'s": 2, ".": 3, "'": 4});
     let file = json!({"model": {"type": "WordLevel", "vocab": vocab, "unk_token": "?"}});
     load(&[("tokenizer.json", file)])

@@ -8,22 +8,23 @@ use serde_json::json;
 use tokenizers::{DecoderWrapper, ModelWrapper};
 
 use super::build::build;
-use super::config::{Settings, processor_template};
+use super::config::{TokenizerConfig, processor_template};
 use super::files::{read_text, unreadable};
 use super::{Speller, TokenizerError, Trust};
 use crate::text::prompt::{ChatTemplates, JsonObject};
 
 /// `fix_mistral_regex` only applies to vocabularies larger than this.
-const PATCHED_VOCABULARY: usize = 100_000;
+const REGEX_FIX_MIN_VOCAB: usize = 100_000;
 const FORCE_CLEAN_UP: &str =
     "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output";
 /// Text that loses its spaces in transformers' clean-up, in the order it is applied.
 const CLEANED_UP: [&str; 10] =
     [" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're"];
-/// Encoding takes hundreds of bytes for each of the text's, so a long one is first counted in pieces.
-const PIECE_BYTES: usize = 64 << 10;
-/// Far more tokens than a cut adds.
-const TOKENS_PER_CUT: usize = 64;
+/// Encoding needs hundreds of bytes of memory per byte of text, so a long text is first counted in
+/// chunks.
+const CHUNK_BYTES: usize = 64 << 10;
+/// Far more tokens than splitting a text at one place adds.
+const TOKENS_PER_CHUNK_BOUNDARY: usize = 64;
 
 /// Clones share one vocabulary.
 #[derive(Clone)]
@@ -33,11 +34,11 @@ pub struct Tokenizer {
     named_tokens: Arc<JsonObject>,
     eos_token: Option<Token>,
     cleans_up: bool,
-    spelling: Spelling,
+    decoder_kind: Spelling,
     context: usize,
 }
 
-/// How tokens spell text, which decides how early a stream can show it.
+/// The kind of the tokenizer's decoder, which decides how early streamed text is final.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Spelling {
     /// Each character of a token stands for one byte.
@@ -55,12 +56,12 @@ pub struct Encoded {
 }
 
 impl Tokenizer {
-    pub fn load(folder: &Path, trust: Trust) -> Result<Self, TokenizerError> {
-        let mut settings = Settings::load(folder, trust)?;
+    pub fn load(folder: &Path, mode: Trust) -> Result<Self, TokenizerError> {
+        let mut settings = TokenizerConfig::load(folder, mode)?;
         let path = folder.join("tokenizer.json");
         let json = read_text(&path)?.ok_or_else(|| TokenizerError::Missing(path.clone()))?;
         let backend = build(&json, &mut settings).map_err(|error| unreadable(&path, error))?;
-        if settings.patches_regex && backend.get_vocab_size(true) > PATCHED_VOCABULARY {
+        if settings.patches_regex && backend.get_vocab_size(true) > REGEX_FIX_MIN_VOCAB {
             return Err(TokenizerError::Unsupported("fix_mistral_regex".into()));
         }
         let eos = settings.named.iter().find(|(name, _)| name == "eos_token");
@@ -71,16 +72,16 @@ impl Tokenizer {
             named_tokens: Arc::new(settings.named_texts()),
             eos_token: eos.and_then(|(_, token)| backend.token_to_id(&token.content)),
             cleans_up,
-            spelling: backend
+            decoder_kind: backend
                 .get_decoder()
                 .filter(|_| !cleans_up)
-                .map_or(Spelling::Other, spelling),
+                .map_or(Spelling::Other, classify_decoder),
             backend: Arc::new(backend),
             context: usize::MAX,
         })
     }
 
-    /// Has it refuse, cheaply, a text that is surely longer than this many tokens.
+    /// Makes `encode` reject, cheaply, a text that is certainly longer than this many tokens.
     pub fn with_context(self, context: usize) -> Self {
         Self { context, ..self }
     }
@@ -89,44 +90,44 @@ impl Tokenizer {
         self.templates.as_deref()
     }
 
-    /// Those of the vision model's processor in `folder`.
+    /// The chat templates of the vision model's processor in `folder`.
     pub fn processor_templates(
         &self,
         folder: &Path,
     ) -> Result<Option<ChatTemplates>, TokenizerError> {
-        let lone = |source| {
+        let single = |source| {
             ChatTemplates::new(
                 [("default".into(), source)].into(),
                 false,
                 (*self.named_tokens).clone(),
             )
         };
-        Ok(processor_template(folder)?.map(lone))
+        Ok(processor_template(folder)?.map(single))
     }
 
-    /// The tokenizer's one end token. A model's generation config may list others.
+    /// The tokenizer's EOS token. A model's generation config may list others.
     pub fn eos_token(&self) -> Option<Token> {
         self.eos_token
     }
 
     pub fn spelling(&self) -> Spelling {
-        self.spelling
+        self.decoder_kind
     }
 
     pub fn speller(&self) -> Speller {
         Speller::new(self.backend.clone())
     }
 
-    /// Never truncates or pads.
+    /// Encodes the text, and never truncates or pads.
     pub fn encode(&self, text: &str) -> Result<Encoded, TokenizerError> {
         let failed = |_| TokenizerError::Failed("encode");
-        if text.len() > PIECE_BYTES && text.len() / 2 > self.context {
+        if text.len() > CHUNK_BYTES && text.len() / 2 > self.context {
             let (mut rest, mut at_least) = (text, 0);
             while !rest.is_empty() {
-                let piece;
-                (piece, rest) = rest.split_at(rest.floor_char_boundary(PIECE_BYTES));
-                let tokens = self.backend.encode_fast(piece, false).map_err(failed)?.len();
-                at_least += tokens.saturating_sub(TOKENS_PER_CUT);
+                let chunk;
+                (chunk, rest) = rest.split_at(rest.floor_char_boundary(CHUNK_BYTES));
+                let tokens = self.backend.encode_fast(chunk, false).map_err(failed)?.len();
+                at_least += tokens.saturating_sub(TOKENS_PER_CHUNK_BOUNDARY);
                 if at_least > self.context {
                     return Err(TokenizerError::TooLong(self.context));
                 }
@@ -138,7 +139,7 @@ impl Tokenizer {
         Ok(Encoded { plain, with_special: encoding.get_ids().to_vec() })
     }
 
-    /// With special tokens, unless the text already starts with BOS.
+    /// Encodes with special tokens, unless the text already starts with BOS.
     pub fn encode_once(&self, text: &str) -> Result<Vec<Token>, TokenizerError> {
         let bos = self.named_tokens.get("bos_token").and_then(|bos| bos.as_str());
         let Encoded { plain, with_special } = self.encode(text)?;
@@ -157,28 +158,29 @@ impl Tokenizer {
         Ok(text)
     }
 
-    pub fn entry(&self, token: Token) -> Option<String> {
+    pub fn id_to_token(&self, token: Token) -> Option<String> {
         self.backend.id_to_token(token)
     }
 
     /// A token's entry in the vocabulary, unless decoding skips it.
     pub fn piece(&self, token: Token) -> Option<String> {
         let added = self.backend.get_added_vocabulary();
-        self.entry(token).filter(|piece| !added.is_special_token(piece))
+        self.id_to_token(token).filter(|piece| !added.is_special_token(piece))
     }
 }
 
-fn spelling(decoder: &DecoderWrapper) -> Spelling {
+fn classify_decoder(decoder: &DecoderWrapper) -> Spelling {
     if matches!(decoder, DecoderWrapper::ByteLevel(_)) {
         return Spelling::Bytes;
     }
     let description = serde_json::to_value(decoder).unwrap_or_default();
-    let pieces = [
+    let sentencepiece = [
         json!({"type": "Replace", "pattern": {"String": "▁"}, "content": " "}),
         json!({"type": "ByteFallback"}),
         json!({"type": "Fuse"}),
     ];
-    match description["decoders"].as_array().and_then(|stages| stages.strip_prefix(&pieces)) {
+    match description["decoders"].as_array().and_then(|stages| stages.strip_prefix(&sentencepiece))
+    {
         Some([]) => Spelling::Pieces,
         // Results are stripped anyway, so dropping leading spaces changes nothing.
         Some([last]) if last["type"] == "Strip" && last["content"] == " " && last["stop"] == 0 => {

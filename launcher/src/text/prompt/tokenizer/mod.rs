@@ -14,4 +14,4 @@ mod token_bytes;
 pub use class::Trust;
 pub use files::{TokenizerError, read_json};
 pub use loaded::{Encoded, Spelling, Tokenizer};
-pub use token_bytes::{Speller, fallback_byte, spelled_byte};
+pub use token_bytes::{Speller, byte_level_char_to_byte, fallback_byte};

@@ -1,8 +1,10 @@
+//! Tests of tokenizer classes, special tokens and damaged files.
+
 use std::path::Path;
 
 use serde_json::{Value, json};
 
-use super::class::Class;
+use super::class::TokenizerClass;
 use super::fixtures::{self, BOS, EOS, SPACED_A, byte_level_file, bytes};
 use super::*;
 
@@ -15,41 +17,48 @@ fn the_model_type_can_overrule_the_declared_class() {
     let choose = |folder: &str, model_type: &str, declared: Value| {
         let [model, config] =
             [json!({"model_type": model_type}), json!({"tokenizer_class": declared})];
-        Class::choose(Path::new(folder), model.as_object().unwrap(), config.as_object().unwrap())
-            .ok()
+        TokenizerClass::choose(
+            Path::new(folder),
+            model.as_object().unwrap(),
+            config.as_object().unwrap(),
+        )
+        .ok()
     };
     let llama = || json!("LlamaTokenizerFast");
-    assert_eq!(choose("m", "llama", llama()), Some(Class::Llama));
-    assert_eq!(choose("m", "mistral", llama()), Some(Class::AsSaved));
-    assert_eq!(choose("m", "qwen2", llama()), Some(Class::Qwen2));
-    assert_eq!(choose("m", "qwen3", json!("PreTrainedTokenizerFast")), Some(Class::AsSaved));
-    assert_eq!(choose("m", "gpt2", Value::Null), Some(Class::Gpt2));
+    assert_eq!(choose("m", "llama", llama()), Some(TokenizerClass::Llama));
+    assert_eq!(choose("m", "mistral", llama()), Some(TokenizerClass::AsSaved));
+    assert_eq!(choose("m", "qwen2", llama()), Some(TokenizerClass::Qwen2));
+    assert_eq!(
+        choose("m", "qwen3", json!("PreTrainedTokenizerFast")),
+        Some(TokenizerClass::AsSaved)
+    );
+    assert_eq!(choose("m", "gpt2", Value::Null), Some(TokenizerClass::Gpt2));
     assert_eq!(choose("m", "llama", json!("CodeLlamaTokenizer")), None);
     let distilled = "models--deepseek-ai--DeepSeek-R1-Distill-Qwen-7B/snapshots/0";
-    assert_eq!(choose(distilled, "qwen2", llama()), Some(Class::AsSaved));
+    assert_eq!(choose(distilled, "qwen2", llama()), Some(TokenizerClass::AsSaved));
 }
 
 #[test]
-fn each_class_cuts_text_in_its_own_way() {
+fn each_class_splits_text_in_its_own_way() {
     let gpt2 = fixtures::byte_level(json!({}));
     let qwen2 = fixtures::byte_level(json!({"tokenizer_class": "Qwen2Tokenizer"}));
     assert_eq!(plain(&gpt2, "12e\u{301}"), [vec![261], bytes("e\u{301}")].concat());
     assert_eq!(plain(&qwen2, "12e\u{301}"), bytes("12é"));
-    let gemma = fixtures::pieces(json!({"tokenizer_class": "GemmaTokenizer"}));
+    let gemma = fixtures::sentencepiece(json!({"tokenizer_class": "GemmaTokenizer"}));
     assert_eq!(plain(&gemma, "a aé"), [260, SPACED_A, 0xc3, 0xa9]);
     assert_eq!(
         (gemma.decode(&[SPACED_A]).unwrap().as_str(), gemma.spelling()),
         (" a", Spelling::Pieces)
     );
-    assert_eq!(plain(&fixtures::pieces(json!({})), "a</s>a"), [SPACED_A, EOS, 260]);
+    assert_eq!(plain(&fixtures::sentencepiece(json!({})), "a</s>a"), [SPACED_A, EOS, 260]);
     assert_eq!(
-        plain(&fixtures::pieces(json!({"legacy": true})), "a</s>a"),
+        plain(&fixtures::sentencepiece(json!({"legacy": true})), "a</s>a"),
         [SPACED_A, EOS, SPACED_A]
     );
 }
 
 #[test]
-fn the_saved_post_processor_outranks_add_bos_token() {
+fn the_saved_post_processor_overrides_add_bos_token() {
     let encoded = fixtures::byte_level(json!({"add_bos_token": false})).encode("xyz").unwrap();
     assert_eq!(encoded.with_special, [vec![BOS], bytes("xyz")].concat());
 }
@@ -81,7 +90,7 @@ fn the_special_tokens_map_counts_only_without_listed_tokens() {
 
 #[test]
 fn spaces_are_cleaned_up_except_for_bpe() {
-    assert_eq!(fixtures::words().decode(&[1, 2, 1, 4, 1, 3]).unwrap(), "it's it'it.");
+    assert_eq!(fixtures::word_level().decode(&[1, 2, 1, 4, 1, 3]).unwrap(), "it's it'it.");
     assert_eq!(fixtures::byte_level(json!({})).decode(&bytes("it .")).unwrap(), "it .");
 }
 
@@ -103,9 +112,9 @@ fn a_damaged_file_is_named() {
 }
 
 #[test]
-fn only_a_text_that_is_surely_past_the_context_is_refused_unread() {
+fn only_a_text_that_is_certainly_past_the_context_is_rejected_early() {
     use super::TokenizerError::TooLong;
-    // Each pair is one token, and a piece may end inside one.
+    // Each pair is one token, and a chunk may end inside one.
     let (text, tokens) = (format!("é{}", " a".repeat(100_000)), 100_002);
     let encode = |context| fixtures::byte_level(json!({})).with_context(context).encode(&text);
     assert!(matches!(encode(1000), Err(TooLong(1000))));

@@ -1,4 +1,4 @@
-//! The bytes that one token adds to a text.
+//! Decodes a single token to the bytes that it adds to a text.
 
 use std::fmt;
 use std::sync::Arc;
@@ -6,12 +6,12 @@ use std::sync::Arc;
 use crynux_protocol::job::Token;
 
 /// Decoders treat the start of a text specially, so a token is decoded after this.
-const LEAD: &str = "abcdef";
+const PREFIX: &str = "abcdef";
 
 #[derive(Clone)]
 pub struct Speller {
     backend: Arc<tokenizers::Tokenizer>,
-    lead: Vec<Token>,
+    prefix: Vec<Token>,
     has_byte_fallback: bool,
     is_byte_level: bool,
 }
@@ -19,40 +19,46 @@ pub struct Speller {
 /// Leaves the vocabulary out.
 impl fmt::Debug for Speller {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter.debug_struct("Speller").finish_non_exhaustive()
+        formatter.debug_struct("TokenByteDecoder").finish_non_exhaustive()
     }
 }
 
 impl Speller {
     pub(super) fn new(backend: Arc<tokenizers::Tokenizer>) -> Self {
         let decoder = serde_json::to_string(&backend.get_decoder()).unwrap_or_default();
-        let lead = backend.encode_fast(LEAD, false).map(|lead| lead.get_ids().to_vec());
+        let prefix = backend.encode_fast(PREFIX, false).map(|prefix| prefix.get_ids().to_vec());
         Self {
             has_byte_fallback: decoder.contains(r#""type":"ByteFallback""#),
             is_byte_level: decoder.contains(r#""type":"ByteLevel""#),
-            lead: lead.unwrap_or_default(),
+            prefix: prefix.unwrap_or_default(),
             backend,
         }
     }
 
-    /// They may be part of a character. A special token spells its name, and an unknown one nothing.
+    /// The token's bytes, which may be part of a character. A special token gives its name, and an
+    /// unknown one nothing.
     pub fn bytes(&self, token: Token) -> Vec<u8> {
         let Some(piece) = self.backend.id_to_token(token) else { return Vec::new() };
         let raw = if self.has_byte_fallback {
             fallback_byte(&piece).map(|byte| vec![byte])
         } else {
-            piece.chars().map(spelled_byte).collect::<Option<_>>().filter(|_| self.is_byte_level)
+            piece
+                .chars()
+                .map(byte_level_char_to_byte)
+                .collect::<Option<_>>()
+                .filter(|_| self.is_byte_level)
         };
         raw.unwrap_or_else(|| {
             let decode = |tokens: &[Token]| self.backend.decode(tokens, false).unwrap_or_default();
-            let led = decode(&[&self.lead[..], &[token]].concat());
-            led.strip_prefix(&decode(&self.lead)).unwrap_or(&piece).into()
+            let prefixed = decode(&[&self.prefix[..], &[token]].concat());
+            prefixed.strip_prefix(&decode(&self.prefix)).unwrap_or(&piece).into()
         })
     }
 }
 
-/// Byte-level vocabularies spell a visible byte as itself, and the others from U+0100 upwards.
-pub fn spelled_byte(c: char) -> Option<u8> {
+/// The byte that a character of a byte-level vocabulary stands for. Visible bytes stand for
+/// themselves, and the others are numbered from U+0100.
+pub fn byte_level_char_to_byte(c: char) -> Option<u8> {
     let byte = match u32::from(c) {
         code @ (0x21..=0x7e | 0xa1..=0xac | 0xae..=0xff) => code,
         code @ 0x100..=0x120 => code - 0x100,
@@ -63,6 +69,7 @@ pub fn spelled_byte(c: char) -> Option<u8> {
     u8::try_from(byte).ok()
 }
 
+/// The byte of a byte-fallback token such as `<0x0A>`.
 pub fn fallback_byte(piece: &str) -> Option<u8> {
     let digits = piece.strip_prefix("<0x")?.strip_suffix('>').filter(|digits| digits.len() == 2)?;
     u8::from_str_radix(digits, 16).ok()

@@ -1,3 +1,5 @@
+//! Tests of splitting replies into reasoning, content and tool calls.
+
 mod properties;
 mod repairs;
 
@@ -26,11 +28,11 @@ fn tools() -> Vec<Value> {
     vec![json!({"type": "function", "function": {"name": "f", "parameters": parameters}})]
 }
 
-/// The pieces of an answer that comes in `parts`, with neighbours of one kind joined.
-fn joined(mut parser: ReplyParser, parts: &[&str], ending: Ending) -> Vec<Piece> {
-    let mut pieces: Vec<_> = parts.iter().flat_map(|part| parser.push(part)).collect();
-    pieces.extend(parser.finish(ending));
-    pieces.dedup_by(|next, last| match (last, next) {
+/// The deltas of a reply that comes in `parts`, with neighbours of one kind joined.
+fn joined(mut parser: ReplyParser, parts: &[&str], reason: Ending) -> Vec<Piece> {
+    let mut deltas: Vec<_> = parts.iter().flat_map(|part| parser.push(part)).collect();
+    deltas.extend(parser.finish(reason));
+    deltas.dedup_by(|next, last| match (last, next) {
         (Piece::Reasoning(last), Piece::Reasoning(next))
         | (Piece::Content(last), Piece::Content(next)) => {
             last.push_str(next);
@@ -38,7 +40,7 @@ fn joined(mut parser: ReplyParser, parts: &[&str], ending: Ending) -> Vec<Piece>
         }
         _ => false,
     });
-    pieces
+    deltas
 }
 
 fn split(prompt: &str, text: &str) -> Vec<Piece> {
@@ -185,10 +187,10 @@ fn calls_lose_the_whitespace_around_them() {
 }
 
 #[test]
-fn hermes_arguments_keep_their_spelling() {
-    let spelt = r#"{ "text":"\\\"</tool_call><tool_call>é", "count": 123456789012345678901234 }"#;
+fn hermes_arguments_keep_their_raw_text() {
+    let raw = r#"{ "text":"\\\"</tool_call><tool_call>é", "count": 123456789012345678901234 }"#;
     for (body, arguments) in [
-        (format!(r#"{{"id": 7,"arguments" : {spelt} , "name": "f"}}"#), spelt),
+        (format!(r#"{{"id": 7,"arguments" : {raw} , "name": "f"}}"#), raw),
         (r#"{"name": "f", "arguments": "{\"count\": 1}"}"#.into(), r#"{"count": 1}"#),
         (r#"{"name": "f"}"#.into(), "{}"),
     ] {
@@ -213,8 +215,8 @@ fn xml_values_are_typed_by_the_schema() {
         ("unknown", "{\"a\": 1}", json!({"a": 1})),
     ] {
         let answer = XML.replace("count>\n1", &format!("{key}>\n{text}"));
-        let pieces = split(PROMPT, &answer);
-        let [Piece::Call { arguments, .. }] = &pieces[..] else { panic!("{pieces:?}") };
+        let deltas = split(PROMPT, &answer);
+        let [Piece::Call { arguments, .. }] = &deltas[..] else { panic!("{deltas:?}") };
         assert_eq!(serde_json::from_str::<Value>(arguments).unwrap(), json!({key: value}));
     }
 }
@@ -246,7 +248,7 @@ fn a_call_that_is_cut_off_is_content() {
 }
 
 #[test]
-fn only_what_a_tag_could_claim_is_held_back() {
+fn only_what_may_start_a_tag_is_held_back() {
     let mut parser = ReplyParser::new(PROMPT, &tools());
     assert_eq!(parser.push("<think>a </th"), [reasoning("a")]);
     assert_eq!(parser.push("e"), [reasoning(" </the")]);

@@ -1,3 +1,5 @@
+//! Property tests of the reply parser, on random sequences of tags.
+
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::RngSeed;
@@ -31,30 +33,30 @@ proptest! {
         text in answers(),
         prompt in select(vec![PROMPT, THINKING_PROMPT]),
         stops in prop::collection::vec(select(vec!["\n\n", "é", "a<", "</tool_call>"]), 0..2),
-        ending in endings(),
+        reason in endings(),
         cuts in prop::collection::vec(any::<bool>(), 1..20),
     ) {
         let stops = stops.into_iter().map(String::from).collect();
         let parser = ReplyParser::new(prompt, &tools()).with_stops(stops);
         let mut cuts = cuts.into_iter().cycle();
         let parts: Vec<_> = text.split_inclusive(|_| cuts.next().unwrap()).collect();
-        prop_assert_eq!(joined(parser.clone(), &parts, ending), joined(parser, &[&text], ending));
+        prop_assert_eq!(joined(parser.clone(), &parts, reason), joined(parser, &[&text], reason));
     }
 
     #[test]
     fn an_answer_without_thinking_or_calls_comes_out_whole(text in answers()) {
         let text = format!("a{text}");
-        let pieces = split(PROMPT, &text);
-        if !pieces.iter().any(|piece| matches!(piece, Piece::Call { .. })) {
-            prop_assert_eq!(pieces, [content(&text)]);
+        let deltas = split(PROMPT, &text);
+        if !deltas.iter().any(|delta| matches!(delta, Piece::Call { .. })) {
+            prop_assert_eq!(deltas, [content(&text)]);
         }
     }
 
     #[test]
     fn thinking_that_closes_is_all_reasoning(text in answers()) {
         let thought = format!("a{}", text.replace("</think>", ""));
-        let pieces = split(THINKING_PROMPT, &format!("{thought}\n</think>\n\nb"));
-        prop_assert_eq!(pieces, [reasoning(thought.trim_end()), content("b")]);
+        let deltas = split(THINKING_PROMPT, &format!("{thought}\n</think>\n\nb"));
+        prop_assert_eq!(deltas, [reasoning(thought.trim_end()), content("b")]);
     }
 
     /// Each tag but a name is written from none to two times, and the reply may end anywhere.
@@ -62,7 +64,7 @@ proptest! {
     fn no_call_has_the_text_of_another(
         repeats in prop::collection::vec(select(vec![0, 1, 1, 1, 1, 2]), 15),
         kept in 1..45_usize,
-        ending in endings(),
+        reason in endings(),
     ) {
         let mut repeats = repeats.into_iter();
         let whole = "[ ( text= a ; maybe= b ; ) ] [ ( text= c ; maybe= d ; ) ] [ ( text= e ; maybe= f ; ) ]";
@@ -71,8 +73,8 @@ proptest! {
         });
         let text = xml(&words.take(kept).collect::<Vec<_>>().join(" "));
         let meant = [("a", "b"), ("c", "d"), ("e", "f")].map(|(text, maybe)| json!({"text": text, "maybe": maybe}));
-        for piece in joined(ReplyParser::new(PROMPT, &tools()), &[&text], ending) {
-            if let Piece::Call { arguments, .. } = piece {
+        for delta in joined(ReplyParser::new(PROMPT, &tools()), &[&text], reason) {
+            if let Piece::Call { arguments, .. } = delta {
                 prop_assert!(meant.contains(&serde_json::from_str(&arguments).unwrap()), "{arguments} in {text}");
             }
         }

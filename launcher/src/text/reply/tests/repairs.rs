@@ -150,8 +150,8 @@ fn a_long_run_of_tags_is_read_once() {
         (String::new(), r#"{"name": "#.into(), 0),
         (String::new(), format!("a {one_line}{} ", xml(" b ; )")), REPEATS),
     ] {
-        let pieces = split(PROMPT, &(start + &repeated.repeat(REPEATS)));
-        assert_eq!(pieces.iter().filter(|it| matches!(it, Piece::Call { .. })).count(), calls);
+        let deltas = split(PROMPT, &(start + &repeated.repeat(REPEATS)));
+        assert_eq!(deltas.iter().filter(|it| matches!(it, Piece::Call { .. })).count(), calls);
     }
 }
 

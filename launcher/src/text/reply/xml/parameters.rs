@@ -1,4 +1,4 @@
-//! Divides a call into its parameters, or gives up where a value might hold another's text.
+//! Splits a call into its parameters, or gives up if one value might contain another parameter.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -8,12 +8,12 @@ use serde_json::Value;
 use super::schema;
 use crate::text::reply::lexer::{PARAMETER_END, Tag, name_in};
 
-/// Also begins the tags of other XML, and misspelt ones.
-const ANY_OPENER: &str = "<parameter";
+/// This also matches the tags of other XML, and misspelt ones.
+const PARAMETER_PREFIX: &str = "<parameter";
 
-/// A tag's place in the call.
+/// A tag, and its position in the call.
 #[derive(Clone, Debug)]
-pub(super) struct Mark {
+pub(super) struct TagSpan {
     pub tag: Tag,
     pub span: Range<usize>,
     pub starts_line: bool,
@@ -21,7 +21,7 @@ pub(super) struct Mark {
     pub follows_tag: bool,
 }
 
-impl Mark {
+impl TagSpan {
     pub fn ends_line(&self, text: &str) -> bool {
         text[self.span.end..].starts_with(['\r', '\n'])
     }
@@ -31,9 +31,9 @@ impl Mark {
     }
 }
 
-/// What an opening tag inside a value is taken for.
+/// How to read a `<parameter=…>` tag inside a value.
 #[derive(Clone, Copy, PartialEq)]
-enum Opener {
+enum InnerTag {
     /// Part of the value, which also holds its closing tag.
     Nested,
     /// The next parameter, after a closing tag was left out.
@@ -44,15 +44,17 @@ struct Parameter<'a> {
     key: &'a str,
     value: &'a str,
     /// The tags in the value.
-    marks: &'a [Mark],
+    tags: &'a [TagSpan],
     is_closed: bool,
 }
 
-/// The arguments as JSON. `text` ends with the last parameter, and `marks` begin with the first.
-pub(super) fn parse(text: &str, marks: &[Mark], schema: &Value) -> Option<String> {
-    let parameters = Some(split(text, marks, Opener::Nested))
+/// The arguments as JSON. `text` ends with the last parameter, and `tags` begin with the first.
+pub(super) fn parse(text: &str, tags: &[TagSpan], schema: &Value) -> Option<String> {
+    let parameters = Some(split(text, tags, InnerTag::Nested))
         .filter(|all| all.iter().all(|it| it.is_closed))
-        .or_else(|| Some(split(text, marks, Opener::Next)).filter(|it| is_repaired(it, schema)))?;
+        .or_else(|| {
+            Some(split(text, tags, InnerTag::Next)).filter(|it| lacks_only_closing_tags(it, schema))
+        })?;
     let (mut given, mut members) = (HashMap::new(), Vec::new());
     for &Parameter { key, value, .. } in &parameters {
         match given.insert(key, value) {
@@ -64,33 +66,34 @@ pub(super) fn parse(text: &str, marks: &[Mark], schema: &Value) -> Option<String
         }
     }
     let is_absent = |key: &str| schema["properties"].get(key).is_some() && !given.contains_key(key);
-    let is_in_doubt = parameters.iter().any(|it| it.may_hold_another(text, schema, is_absent));
-    (!is_in_doubt).then(|| format!("{{{}}}", members.join(", ")))
+    let is_ambiguous =
+        parameters.iter().any(|it| it.may_contain_parameter(text, schema, is_absent));
+    (!is_ambiguous).then(|| format!("{{{}}}", members.join(", ")))
 }
 
-fn split<'a>(text: &'a str, marks: &'a [Mark], opener: Opener) -> Vec<Parameter<'a>> {
+fn split<'a>(text: &'a str, tags: &'a [TagSpan], inner_tag: InnerTag) -> Vec<Parameter<'a>> {
     let parameter = |open: usize, close: usize, is_closed| {
-        let end = marks.get(close).map_or(text.len(), |mark| mark.span.start);
-        let value = &text[marks[open].span.end..end];
+        let end = tags.get(close).map_or(text.len(), |tag_span| tag_span.span.start);
+        let value = &text[tags[open].span.end..end];
         // The template puts a value on lines of its own; any other whitespace belongs to it.
         let value = value.strip_prefix('\n').unwrap_or(value);
         let value = value.strip_suffix('\n').unwrap_or(value);
-        Parameter { key: marks[open].name(text), value, marks: &marks[open + 1..close], is_closed }
+        Parameter { key: tags[open].name(text), value, tags: &tags[open + 1..close], is_closed }
     };
-    let can_close = can_close(text, marks);
+    let can_close = can_close(text, tags);
     let (mut parameters, mut open, mut depth) = (Vec::new(), None, 0);
-    for (at, mark) in marks.iter().enumerate() {
+    for (at, tag_span) in tags.iter().enumerate() {
         let Some(first) = open else {
-            open = (mark.tag == Tag::Parameter).then_some(at);
+            open = (tag_span.tag == Tag::Parameter).then_some(at);
             continue;
         };
-        let is_outside_prose = mark.starts_line || !marks[first].ends_line(text);
-        let is_repeat = at == first + 1 && mark.follows_tag;
-        match mark.tag {
-            Tag::Parameter if is_repeat && mark.name(text) == marks[first].name(text) => {
+        let is_outside_prose = tag_span.starts_line || !tags[first].ends_line(text);
+        let is_repeat = at == first + 1 && tag_span.follows_tag;
+        match tag_span.tag {
+            Tag::Parameter if is_repeat && tag_span.name(text) == tags[first].name(text) => {
                 open = Some(at);
             }
-            Tag::Parameter if is_outside_prose && opener == Opener::Nested => depth += 1,
+            Tag::Parameter if is_outside_prose && inner_tag == InnerTag::Nested => depth += 1,
             Tag::Parameter if is_outside_prose => {
                 parameters.push(parameter(first, at, false));
                 open = Some(at);
@@ -98,12 +101,12 @@ fn split<'a>(text: &'a str, marks: &'a [Mark], opener: Opener) -> Vec<Parameter<
             Tag::ParameterEnd if depth > 0 => depth -= 1,
             Tag::ParameterEnd if can_close[at] => {
                 let candidate = parameter(first, at, true);
-                let closes = match marks.get(at + 1) {
+                let closes = match tags.get(at + 1) {
                     // The tag is doubled, unless the value ends with one of its own.
                     Some(next) if next.tag == Tag::ParameterEnd => {
                         is_outside_prose
-                            && !mark.follows_tag
-                            && !candidate.value.contains(ANY_OPENER)
+                            && !tag_span.follows_tag
+                            && !candidate.value.contains(PARAMETER_PREFIX)
                     }
                     Some(next) => is_outside_prose || next.starts_line || next.ends_line(text),
                     None => true,
@@ -116,16 +119,16 @@ fn split<'a>(text: &'a str, marks: &'a [Mark], opener: Opener) -> Vec<Parameter<
             _ => {}
         }
     }
-    parameters.extend(open.map(|first| parameter(first, marks.len(), false)));
+    parameters.extend(open.map(|first| parameter(first, tags.len(), false)));
     parameters
 }
 
-/// For each mark, whether only `</parameter>` lies between it and the next parameter or the end.
-fn can_close(text: &str, marks: &[Mark]) -> Vec<bool> {
-    let mut can = vec![false; marks.len()];
-    for (at, mark) in marks.iter().enumerate().rev() {
-        can[at] = match marks.get(at + 1) {
-            None => mark.span.end == text.len(),
+/// For each tag, whether only `</parameter>` lies between it and the next parameter or the end.
+fn can_close(text: &str, tags: &[TagSpan]) -> Vec<bool> {
+    let mut can = vec![false; tags.len()];
+    for (at, tag_span) in tags.iter().enumerate().rev() {
+        can[at] = match tags.get(at + 1) {
+            None => tag_span.span.end == text.len(),
             Some(next) if next.tag == Tag::ParameterEnd => next.follows_tag && can[at + 1],
             Some(next) => next.follows_tag && next.tag == Tag::Parameter,
         };
@@ -134,12 +137,12 @@ fn can_close(text: &str, marks: &[Mark]) -> Vec<bool> {
 }
 
 /// Whether missing closing tags are all that is wrong.
-fn is_repaired(parameters: &[Parameter], schema: &Value) -> bool {
+fn lacks_only_closing_tags(parameters: &[Parameter], schema: &Value) -> bool {
     let is_known = |key| schema["properties"].as_object().is_none_or(|all| all.contains_key(key));
     let has_stray_tag = |it: &Parameter| {
-        it.marks
-            .iter()
-            .any(|mark| mark.starts_line || (!it.is_closed && mark.tag == Tag::ParameterEnd))
+        it.tags.iter().any(|tag_span| {
+            tag_span.starts_line || (!it.is_closed && tag_span.tag == Tag::ParameterEnd)
+        })
     };
     parameters.windows(2).all(|pair| pair[0].is_closed || is_known(pair[1].key))
         && !parameters.iter().any(|it| has_stray_tag(it) || it.has_misspelt_end())
@@ -154,14 +157,18 @@ impl Parameter<'_> {
         !self.is_closed && is_last && !before.contains(&format!("<{name}"))
     }
 
-    /// `is_absent` tells the tool's parameters that the call does not give.
-    fn may_hold_another(
+    /// `is_absent` is true for the tool's parameters that the call does not give.
+    fn may_contain_parameter(
         &self,
         text: &str,
         schema: &Value,
         is_absent: impl Fn(&str) -> bool,
     ) -> bool {
-        if self.marks.iter().any(|mark| mark.tag == Tag::Parameter && is_absent(mark.name(text))) {
+        if self
+            .tags
+            .iter()
+            .any(|tag_span| tag_span.tag == Tag::Parameter && is_absent(tag_span.name(text)))
+        {
             return true;
         }
         let lacks_one = || {
@@ -172,15 +179,17 @@ impl Parameter<'_> {
             later.chain(required).any(&is_absent)
         };
         let Some((before, after)) = self.value.split_once(PARAMETER_END) else {
-            // The next opening tag may be misspelt, and then its closing tag was taken for ours.
-            return self.value.lines().any(|line| line.starts_with(ANY_OPENER)) && lacks_one();
+            // The next opening tag may be misspelt, and then its closing tag was mistaken for this
+            // parameter's.
+            return self.value.lines().any(|line| line.starts_with(PARAMETER_PREFIX))
+                && lacks_one();
         };
         // After a closing tag that closes nothing, an opening tag may be missing or misspelt.
         let is_outside_prose = before.ends_with('\n') || after.starts_with('\n');
         let is_followed = !after.trim().is_empty() && !after.trim_start().starts_with("</");
-        if !is_outside_prose || before.contains(ANY_OPENER) || !is_followed {
+        if !is_outside_prose || before.contains(PARAMETER_PREFIX) || !is_followed {
             return false;
         }
-        after.trim_start().starts_with(ANY_OPENER) || lacks_one()
+        after.trim_start().starts_with(PARAMETER_PREFIX) || lacks_one()
     }
 }

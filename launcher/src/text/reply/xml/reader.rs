@@ -4,25 +4,25 @@ use std::mem::{replace, take};
 
 use serde_json::Value;
 
-use super::parameters::{self, Mark};
+use super::parameters::{self, TagSpan};
 use crate::text::reply::Ending;
 use crate::text::reply::lexer::{Lexeme, Tag, name_in};
-use crate::text::reply::tool_call::{Call, Verdict, offered};
+use crate::text::reply::tool_call::{ParseOutcome, ToolCall, find_tool};
 
 /// Closing tags in their order, with only whitespace between them.
 #[derive(Clone, Copy, Debug, Default)]
-struct Closers {
+struct ClosingTags {
     parameter: bool,
     function: bool,
     call: bool,
-    /// Where the parameters end, and where the last of these tags does.
+    /// The offsets at which the parameters end, and the last of these tags.
     parameters_end: usize,
     end: usize,
-    /// One of them starts a line, so they are not part of a sentence.
+    /// Whether one of the tags starts a line, and so is not part of a sentence.
     starts_line: bool,
 }
 
-impl Closers {
+impl ClosingTags {
     fn count(self) -> usize {
         [self.parameter, self.function, self.call].into_iter().filter(|&it| it).count()
     }
@@ -31,7 +31,7 @@ impl Closers {
         self.count() == 3
     }
 
-    fn may_go_on_with(self, tag: Tag) -> bool {
+    fn may_continue_with(self, tag: Tag) -> bool {
         match tag {
             _ if self.is_complete() => true,
             Tag::ParameterEnd => !self.function && !self.call,
@@ -41,29 +41,29 @@ impl Closers {
     }
 }
 
-/// Follows the text after `<function=NAME>`.
+/// Scans the text after `<function=NAME>`.
 #[derive(Clone, Debug, Default)]
 pub(in crate::text::reply) struct XmlReader {
     name: String,
     is_wrapped: bool,
-    /// It began in the middle of a line, and without `<tool_call>`.
+    /// Whether the call began in the middle of a line, without `<tool_call>`.
     may_be_prose: bool,
     /// The tags from the first parameter on.
-    marks: Vec<Mark>,
-    /// Since the last tag or word.
+    tags: Vec<TagSpan>,
+    /// Whether there was a line break since the last tag or word.
     has_line_break: bool,
     /// `None` after a word.
     last_tag: Option<Tag>,
-    /// Those that the text so far ends with.
-    closers: Option<Closers>,
-    /// Earlier ones, which end the call unless later ones do.
-    likely_end: Option<Closers>,
-    /// Earlier ones, which end the call only if a function follows this `<tool_call>`.
-    before_call_tag: Option<Closers>,
+    /// The closing tags that the text so far ends with.
+    closing: Option<ClosingTags>,
+    /// Earlier closing tags, which end the call unless later ones do.
+    likely_end: Option<ClosingTags>,
+    /// Earlier closing tags, which end the call only if a function follows this `<tool_call>`.
+    end_before_call_tag: Option<ClosingTags>,
     /// How many functions are open inside a value.
-    quoted_depth: usize,
-    /// A value has opened a call, to which closing tags may belong.
-    has_quote: bool,
+    nested_depth: usize,
+    /// Whether a value has opened a call, to which closing tags may belong.
+    has_nested_call: bool,
 }
 
 impl XmlReader {
@@ -73,169 +73,174 @@ impl XmlReader {
     }
 
     pub fn is_in_value(&self) -> bool {
-        !self.marks.is_empty() && self.closers.is_none() && self.likely_end.is_none()
+        !self.tags.is_empty() && self.closing.is_none() && self.likely_end.is_none()
     }
 
-    /// `text` is all so far, and ends with `lexeme`, which begins at `start`.
+    /// `text` is everything read so far. It ends with `lexeme`, which begins at `start`.
     pub fn read(
         &mut self,
         lexeme: &Lexeme,
         text: &str,
         start: usize,
         tools: &[Value],
-    ) -> Option<Verdict> {
+    ) -> Option<ParseOutcome> {
         if lexeme.is_space() {
             self.has_line_break |= text.ends_with('\n');
             return None;
         }
-        let is_offered = || offered(tools, name_in(&text[start..])).is_some();
+        let is_known_tool = || find_tool(tools, name_in(&text[start..])).is_some();
         let tag = lexeme.tag().filter(|tag| match tag {
             Tag::Think | Tag::ThinkEnd => false,
             // After a value's words, only a tool's name outside prose may begin a call.
-            Tag::Function if self.last_tag.is_none() && !self.marks.is_empty() => {
-                is_offered() && (self.has_line_break || self.is_inline(text))
+            Tag::Function if self.last_tag.is_none() && !self.tags.is_empty() => {
+                is_known_tool() && (self.has_line_break || self.is_inline(text))
             }
             _ => true,
         });
         let (last_tag, starts_line) =
             (replace(&mut self.last_tag, tag), take(&mut self.has_line_break));
         let follows_tag = last_tag.is_some();
-        let mark = tag.map(|tag| Mark { tag, span: start..text.len(), starts_line, follows_tag });
-        if self.marks.is_empty() {
-            return self.read_before_parameters(mark, text, start);
+        let tag_span =
+            tag.map(|tag| TagSpan { tag, span: start..text.len(), starts_line, follows_tag });
+        if self.tags.is_empty() {
+            return self.read_before_parameters(tag_span, text, start);
         }
         if last_tag == Some(Tag::Function) && matches!(tag, Some(Tag::Parameter | Tag::FunctionEnd))
         {
             if let Some(end) = self.likely_end {
-                return Some(self.verdict(self.before_prose(end), text, tools));
+                return Some(self.outcome(self.before_prose(end), text, tools));
             }
-            self.quoted_depth += 1;
+            self.nested_depth += 1;
         }
-        let before_call_tag = self.before_call_tag.take();
-        let Some(mark) = mark else {
-            self.leave_closers(text);
+        let end_before_call_tag = self.end_before_call_tag.take();
+        let Some(tag_span) = tag_span else {
+            self.end_closing_run(text);
             return None;
         };
-        let end = match mark.tag {
-            Tag::Call | Tag::Function | Tag::Parameter => {
-                // Without `</parameter>`, a value may only be telling of these tags.
-                let is_sure =
-                    |end: &Closers| end.parameter || (mark.tag == Tag::Function && is_offered());
-                self.read_opener(&mark, before_call_tag, text).filter(is_sure)
+        let end = match tag_span.tag {
+            Tag::ToolCall | Tag::Function | Tag::Parameter => {
+                // Without `</parameter>`, a value may only be describing these tags.
+                let is_sure = |end: &ClosingTags| {
+                    end.parameter || (tag_span.tag == Tag::Function && is_known_tool())
+                };
+                self.read_opening_tag(&tag_span, end_before_call_tag, text).filter(is_sure)
             }
             _ => {
-                self.read_closer(&mark, text);
+                self.read_closing_tag(&tag_span, text);
                 None
             }
         };
-        self.marks.push(mark);
-        end.map(|end| self.verdict(end, text, tools))
+        self.tags.push(tag_span);
+        end.map(|end| self.outcome(end, text, tools))
     }
 
-    pub fn finish(&mut self, text: &str, ending: Ending, tools: &[Value]) -> Verdict {
-        let is_enough = |closers: &Closers| match ending {
-            Ending::EndToken => closers.function || closers.call,
-            Ending::StopString => closers.count() >= 2,
-            Ending::Length => closers.count() >= 2 && closers.call,
+    pub fn finish(&mut self, text: &str, reason: Ending, tools: &[Value]) -> ParseOutcome {
+        let is_enough = |closing: &ClosingTags| match reason {
+            Ending::EndToken => closing.function || closing.call,
+            Ending::StopString => closing.count() >= 2,
+            Ending::Length => closing.count() >= 2 && closing.call,
         };
-        let last = self.closers.filter(|&it| is_enough(&it) && self.outranks_likely_end(it));
-        // After a cut, the real end may have been still to come.
-        let earlier = self.likely_end.filter(|it| ending == Ending::EndToken || it.is_complete());
+        let last = self.closing.filter(|&it| is_enough(&it) && self.overrides_likely_end(it));
+        // If the reply was cut off, the real end might still have come.
+        let earlier = self.likely_end.filter(|it| reason == Ending::EndToken || it.is_complete());
         match last {
-            Some(end) if end.starts_line || end.count() >= 2 => self.verdict(end, text, tools),
-            _ => earlier.map_or(Verdict::text(text.len()), |end| {
-                self.verdict(self.before_prose(end), text, tools)
+            Some(end) if end.starts_line || end.count() >= 2 => self.outcome(end, text, tools),
+            _ => earlier.map_or(ParseOutcome::text(text.len()), |end| {
+                self.outcome(self.before_prose(end), text, tools)
             }),
         }
     }
 
     fn read_before_parameters(
         &mut self,
-        mark: Option<Mark>,
+        tag_span: Option<TagSpan>,
         text: &str,
         start: usize,
-    ) -> Option<Verdict> {
-        let Some(mark) = mark else { return Some(Verdict::text(start)) };
-        match (mark.tag, self.closers.is_some()) {
-            (Tag::Parameter, false) if mark.starts_line || !self.may_be_prose => {
-                self.marks.push(mark);
+    ) -> Option<ParseOutcome> {
+        let Some(tag_span) = tag_span else { return Some(ParseOutcome::text(start)) };
+        match (tag_span.tag, self.closing.is_some()) {
+            (Tag::Parameter, false) if tag_span.starts_line || !self.may_be_prose => {
+                self.tags.push(tag_span);
             }
             (Tag::Function, false) if name_in(&text[start..]) == self.name => {}
             (Tag::ParameterEnd | Tag::FunctionEnd, _) => {
-                let (parameter, function, end) = (true, mark.tag == Tag::FunctionEnd, text.len());
-                self.closers = Some(Closers { parameter, function, end, ..Closers::default() });
+                let (parameter, function, end) =
+                    (true, tag_span.tag == Tag::FunctionEnd, text.len());
+                self.closing =
+                    Some(ClosingTags { parameter, function, end, ..ClosingTags::default() });
             }
-            (Tag::CallEnd, _) | (Tag::Call | Tag::Function, true) => {
-                let call = Call { name: self.name.clone(), arguments: "{}".into() };
-                return Some(Verdict { call: Some(call), length: start });
+            (Tag::ToolCallEnd, _) | (Tag::ToolCall | Tag::Function, true) => {
+                let call = ToolCall { name: self.name.clone(), arguments: "{}".into() };
+                return Some(ParseOutcome { call: Some(call), length: start });
             }
-            _ => return Some(Verdict::text(start)),
+            _ => return Some(ParseOutcome::text(start)),
         }
         None
     }
 
-    fn read_closer(&mut self, mark: &Mark, text: &str) {
-        if self.quoted_depth > 0 {
-            self.quoted_depth -= usize::from(mark.tag == Tag::FunctionEnd);
+    fn read_closing_tag(&mut self, tag_span: &TagSpan, text: &str) {
+        if self.nested_depth > 0 {
+            self.nested_depth -= usize::from(tag_span.tag == Tag::FunctionEnd);
             return;
         }
-        if self.closers.is_some_and(|closers| !closers.may_go_on_with(mark.tag)) {
-            self.leave_closers(text);
+        if self.closing.is_some_and(|closing| !closing.may_continue_with(tag_span.tag)) {
+            self.end_closing_run(text);
         }
-        if self.closers.is_none() && self.has_quote && mark.tag != Tag::ParameterEnd {
+        if self.closing.is_none() && self.has_nested_call && tag_span.tag != Tag::ParameterEnd {
             return;
         }
-        let fresh = Closers { parameters_end: mark.span.start, ..Closers::default() };
-        let closers = self.closers.get_or_insert(fresh);
-        match mark.tag {
-            _ if closers.is_complete() => {}
+        let fresh = ClosingTags { parameters_end: tag_span.span.start, ..ClosingTags::default() };
+        let closing = self.closing.get_or_insert(fresh);
+        match tag_span.tag {
+            _ if closing.is_complete() => {}
             Tag::ParameterEnd => {
-                (closers.parameter, closers.parameters_end) = (true, mark.span.end)
+                (closing.parameter, closing.parameters_end) = (true, tag_span.span.end)
             }
-            Tag::FunctionEnd => closers.function = true,
-            _ => closers.call = true,
+            Tag::FunctionEnd => closing.function = true,
+            _ => closing.call = true,
         }
-        closers.starts_line |= mark.starts_line;
-        closers.end = mark.span.end;
+        closing.starts_line |= tag_span.starts_line;
+        closing.end = tag_span.span.end;
     }
 
     /// Returns the call's end, if the tag shows that the next call has begun.
-    fn read_opener(
+    fn read_opening_tag(
         &mut self,
-        mark: &Mark,
-        before_call_tag: Option<Closers>,
+        tag_span: &TagSpan,
+        end_before_call_tag: Option<ClosingTags>,
         text: &str,
-    ) -> Option<Closers> {
-        if let Some(closers) = &mut self.closers {
-            closers.starts_line |= mark.starts_line && closers.count() >= 2;
+    ) -> Option<ClosingTags> {
+        if let Some(closing) = &mut self.closing {
+            closing.starts_line |= tag_span.starts_line && closing.count() >= 2;
         }
-        let adjacent = self.closers.or(before_call_tag);
-        let is_outside_prose = mark.starts_line || self.is_inline(text);
-        self.leave_closers(text);
+        let adjacent = self.closing.or(end_before_call_tag);
+        let is_outside_prose = tag_span.starts_line || self.is_inline(text);
+        self.end_closing_run(text);
         let likely = self.likely_end.and_then(|end| match adjacent {
-            Some(closers) if closers.end == end.end => Some(end),
+            Some(closing) if closing.end == end.end => Some(end),
             _ => is_outside_prose.then(|| self.before_prose(end)),
         });
         let lone = adjacent.filter(|it| it.starts_line && it.count() == 1);
-        let end = match mark.tag {
+        let end = match tag_span.tag {
             Tag::Function => likely.or(lone),
-            Tag::Call => likely.filter(|end| end.function),
+            Tag::ToolCall => likely.filter(|end| end.function),
             // After a lone `</parameter>`, the earlier tags were part of a value.
             _ => likely.filter(|end| end.is_complete() && lone.is_none()),
         };
-        self.before_call_tag = lone.filter(|_| mark.tag == Tag::Call);
-        self.has_quote |= mark.tag != Tag::Parameter;
+        self.end_before_call_tag = lone.filter(|_| tag_span.tag == Tag::ToolCall);
+        self.has_nested_call |= tag_span.tag != Tag::Parameter;
         end
     }
 
-    /// Something else has followed the closing tags.
-    fn leave_closers(&mut self, text: &str) {
-        let is_likely = |it: &Closers| it.count() >= 2 && (it.starts_line || self.is_inline(text));
-        let closers = self.closers.filter(|it| is_likely(it) && self.outranks_likely_end(*it));
-        (self.closers, self.likely_end) = (None, closers.or(self.likely_end));
+    /// Ends the run of closing tags, since something else has followed it.
+    fn end_closing_run(&mut self, text: &str) {
+        let is_likely =
+            |it: &ClosingTags| it.count() >= 2 && (it.starts_line || self.is_inline(text));
+        let closing = self.closing.filter(|it| is_likely(it) && self.overrides_likely_end(*it));
+        (self.closing, self.likely_end) = (None, closing.or(self.likely_end));
     }
 
-    fn outranks_likely_end(&self, later: Closers) -> bool {
+    fn overrides_likely_end(&self, later: ClosingTags) -> bool {
         match self.likely_end {
             Some(earlier) if earlier.is_complete() => later.is_complete() && later.starts_line,
             Some(_) => later.count() >= 2,
@@ -243,24 +248,25 @@ impl XmlReader {
         }
     }
 
-    /// A function with neither tag of a call around it, and words after it, is only an example.
-    fn before_prose(&self, end: Closers) -> Closers {
-        Closers { function: end.function && (self.is_wrapped || end.call), ..end }
+    /// A function that has no `<tool_call>` or `</tool_call>`, and is followed by words, is only an
+    /// example.
+    fn before_prose(&self, end: ClosingTags) -> ClosingTags {
+        ClosingTags { function: end.function && (self.is_wrapped || end.call), ..end }
     }
 
     /// The template puts a value on lines of its own, but a model may write all in one line.
     fn is_inline(&self, text: &str) -> bool {
-        self.marks.first().is_some_and(|first| !first.ends_line(text))
+        self.tags.first().is_some_and(|first| !first.ends_line(text))
     }
 
-    fn verdict(&self, end: Closers, text: &str, tools: &[Value]) -> Verdict {
-        let schema = offered(tools, &self.name).map_or(&Value::Null, |it| &it["parameters"]);
-        let count = self.marks.partition_point(|mark| mark.span.end <= end.parameters_end);
-        // With neither, more parameters may have been meant.
+    fn outcome(&self, end: ClosingTags, text: &str, tools: &[Value]) -> ParseOutcome {
+        let schema = find_tool(tools, &self.name).map_or(&Value::Null, |it| &it["parameters"]);
+        let count = self.tags.partition_point(|tag_span| tag_span.span.end <= end.parameters_end);
+        // Without either closing tag, more parameters may have been intended.
         let arguments = (end.function || end.call)
-            .then(|| parameters::parse(&text[..end.parameters_end], &self.marks[..count], schema))
+            .then(|| parameters::parse(&text[..end.parameters_end], &self.tags[..count], schema))
             .flatten();
-        let call = arguments.map(|arguments| Call { name: self.name.clone(), arguments });
-        Verdict { call, length: end.end }
+        let call = arguments.map(|arguments| ToolCall { name: self.name.clone(), arguments });
+        ParseOutcome { call, length: end.end }
     }
 }

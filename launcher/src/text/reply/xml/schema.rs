@@ -1,17 +1,17 @@
-//! Values are not quoted, so only the tool's schema tells the number 7 from the string "7".
+//! Types a parameter by the tool's schema: values are not quoted, so nothing else tells 7 from "7".
 
 use std::collections::HashSet;
 
 use serde_json::Value;
 
-/// The JSON for the text of a parameter of the tool whose parameters `schema` describes.
+/// A parameter's text as JSON. `schema` describes the tool's parameters.
 pub(super) fn typed(key: &str, text: &str, schema: &Value) -> String {
     as_json(text, &types_of(&schema["properties"][key], schema))
 }
 
 /// A value is a string unless it reads as another of `types`, or as any other if none is known.
 fn as_json(text: &str, types: &HashSet<&str>) -> String {
-    // The template shows the model earlier calls in Python's spelling.
+    // The template shows the model earlier calls with Python's literals.
     let literal = match text.trim() {
         "True" => "true",
         "False" => "false",

@@ -1,4 +1,4 @@
-//! GIF. Of an animation, this is the first frame.
+//! Decodes GIF. An animation gives its first frame.
 
 use gif::{DecodeOptions, Decoder, DecodingError, Frame};
 
@@ -9,7 +9,7 @@ pub const FORMAT: Format = Format { name: "GIF", header, decode };
 
 const WHITE: [u8; 3] = [u8::MAX; 3];
 
-/// Stops before the first frame's pixels.
+/// Reads up to the first frame's pixels.
 fn open(bytes: &[u8], options: DecodeOptions) -> Result<(Decoder<&[u8]>, Frame<'static>), Cause> {
     let mut decoder = options.read_info(bytes).map_err(cause)?;
     let frame = decoder.next_frame_info().map_err(cause)?.ok_or("it has no frame")?.clone();
@@ -29,28 +29,29 @@ fn header(bytes: &[u8]) -> Result<Header<'_>, Cause> {
         height: end(frame.top, frame.height).max(decoder.height().into()),
         width: end(frame.left, frame.width).max(decoder.width().into()),
     };
-    let doubt = if (size.height, size.width) != (frame.height.into(), frame.width.into()) {
-        Some("the stock worker may draw a GIF otherwise when its frame does not fill it")
+    let stock_difference = if (size.height, size.width) != (frame.height.into(), frame.width.into())
+    {
+        Some("the stock worker may decode a GIF differently when its frame does not fill it")
     } else if frame.transparent.is_some() && background(&decoder).is_none() {
-        Some("the stock worker may draw a transparent GIF otherwise when it has no background")
+        Some("the stock worker may decode a transparent GIF differently when it has no background")
     } else if !matches!(decoder.next_frame_info(), Ok(None)) {
         Some("the stock worker cannot take a GIF that is animated or has a damaged end")
     } else {
         None
     };
-    Ok(Header { size, exif: None, doubt })
+    Ok(Header { size, exif: None, stock_difference })
 }
 
 fn background(decoder: &Decoder<&[u8]>) -> Option<[u8; 3]> {
     decoder.global_palette()?.as_chunks().0.get(decoder.bg_color()?).copied()
 }
 
-fn decode(bytes: &[u8], size: Size, reading: Reading) -> Result<Vec<u8>, Cause> {
+fn decode(bytes: &[u8], size: Size, mode: Reading) -> Result<Vec<u8>, Cause> {
     let (mut decoder, frame) = open(bytes, DecodeOptions::new())?;
     let mut palette = decoder.palette().map_err(cause)?.as_chunks::<3>().0.to_vec();
-    // torchvision shows the background through.
-    let beneath = if reading == Reading::Stock { background(&decoder) } else { Some(WHITE) };
-    if let Some((index, colour)) = frame.transparent.zip(beneath) {
+    // torchvision fills transparent pixels with the background colour.
+    let fill = if mode == Reading::Stock { background(&decoder) } else { Some(WHITE) };
+    if let Some((index, colour)) = frame.transparent.zip(fill) {
         palette.resize(palette.len().max(usize::from(index) + 1), [0; 3]);
         palette[usize::from(index)] = colour;
     }

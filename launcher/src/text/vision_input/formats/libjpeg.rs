@@ -1,4 +1,4 @@
-//! A safe handle on libjpeg-turbo's decoder, as MozJPEG carries it.
+//! A safe wrapper around libjpeg-turbo's decoder, as MozJPEG ships it.
 //!
 //! The library reports an error by calling a function that must not return. Ours unwinds through
 //! it to [`read`].
@@ -14,8 +14,8 @@ use crate::text::vision_input::Size;
 
 /// Each scan may visit every block. Encoders write about ten.
 const MAX_SCANS: c_int = 64;
-/// Oddities of the markers that leave the pixels alone. Any other warning means lost data.
-const HARMLESS: [ffi::J_MESSAGE_CODE; 4] = [
+/// Warnings about markers that do not affect the pixels. Any other warning means lost data.
+const HARMLESS_WARNINGS: [ffi::J_MESSAGE_CODE; 4] = [
     ffi::JWRN_ADOBE_XFORM,
     ffi::JWRN_EXTRANEOUS_DATA,
     ffi::JWRN_JFIF_MAJOR,
@@ -60,8 +60,8 @@ impl Decoder {
         Size { height: self.0.image_height as usize, width: self.0.image_width as usize }
     }
 
-    /// Whether some colour is stored at half the height and the full width.
-    pub fn halves_only_rows(&self) -> bool {
+    /// Whether some component is subsampled to half the height at the full width.
+    pub fn is_440_subsampled(&self) -> bool {
         // SAFETY: The header has described this many components.
         let components =
             unsafe { slice::from_raw_parts(self.0.comp_info, self.0.num_components as usize) };
@@ -70,13 +70,13 @@ impl Decoder {
     }
 
     /// Whether [`Self::samples`] gives inverted CMYK, and not RGB.
-    pub fn has_ink(&self) -> bool {
+    pub fn is_cmyk(&self) -> bool {
         self.0.num_components == 4
     }
 
     pub fn samples(&mut self) -> Vec<u8> {
         self.0.out_color_space =
-            if self.has_ink() { J_COLOR_SPACE::JCS_CMYK } else { J_COLOR_SPACE::JCS_RGB };
+            if self.is_cmyk() { J_COLOR_SPACE::JCS_CMYK } else { J_COLOR_SPACE::JCS_RGB };
         // SAFETY: Each row has the length that the decoder states. A call out of order is an error.
         unsafe {
             ffi::jpeg_start_decompress(&mut self.0);
@@ -89,7 +89,7 @@ impl Decoder {
         }
     }
 
-    /// Whether every scan came, and `accepts` holds for all blocks and their quantisation steps.
+    /// Whether every scan came, and `accepts` holds for all blocks and their quantisation tables.
     pub fn all_blocks(&mut self, accepts: impl Fn(&[i16; 64], &[u16; 64]) -> bool) -> bool {
         // SAFETY: The decoder keeps an array of blocks for each component, and for a progressive
         // file a table of each coefficient's missing bits. Rows are asked for within their counts.
@@ -105,11 +105,11 @@ impl Decoder {
             let access = (*self.0.common.mem).access_virt_barray.expect("libjpeg sets it");
             (0..count).all(|index| {
                 let component = &*self.0.comp_info.add(index);
-                let Some(steps) = component.quant_table.as_ref() else { return false };
+                let Some(table) = component.quant_table.as_ref() else { return false };
                 (0..component.height_in_blocks).all(|row| {
                     let row = *access(&mut self.0.common, *arrays.add(index), row, 1, 0);
                     let blocks = slice::from_raw_parts(row, component.width_in_blocks as usize);
-                    blocks.iter().all(|block| accepts(block, &steps.quantval))
+                    blocks.iter().all(|block| accepts(block, &table.quantval))
                 })
             })
         }
@@ -137,7 +137,7 @@ unsafe extern "C-unwind" fn on_error(common: &mut jpeg_common_struct) {
 unsafe extern "C-unwind" fn on_message(common: &mut jpeg_common_struct, level: c_int) {
     // SAFETY: `read` has set `err`.
     unsafe {
-        if level < 0 && !HARMLESS.contains(&((*common.err).msg_code as _)) {
+        if level < 0 && !HARMLESS_WARNINGS.contains(&((*common.err).msg_code as _)) {
             on_error(common);
         }
     }

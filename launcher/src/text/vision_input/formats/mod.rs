@@ -1,4 +1,4 @@
-//! The file formats. Colour profiles are ignored, as in transformers.
+//! The image file formats. Colour profiles are ignored, as in transformers.
 
 mod gif;
 mod jpeg;
@@ -10,7 +10,7 @@ use super::{Reading, Size};
 
 /// Why a file cannot be read.
 type Cause = String;
-/// Gives `[height, width, 3]` for the header's size.
+/// Decodes to `[height, width, 3]` for the header's size.
 type Decode = fn(&[u8], Size, Reading) -> Result<Vec<u8>, Cause>;
 
 pub struct Format {
@@ -23,10 +23,10 @@ pub struct Header<'a> {
     pub size: Size,
     pub exif: Option<&'a [u8]>,
     /// Why the stock worker would see other pixels, or none.
-    pub doubt: Option<&'static str>,
+    pub stock_difference: Option<&'static str>,
 }
 
-pub fn of(bytes: &[u8]) -> Option<&'static Format> {
+pub fn detect(bytes: &[u8]) -> Option<&'static Format> {
     match bytes {
         [0x89, b'P', b'N', b'G', ..] => Some(&png::FORMAT),
         [0xff, 0xd8, 0xff, ..] => Some(&jpeg::FORMAT),

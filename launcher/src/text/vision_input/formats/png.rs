@@ -1,4 +1,4 @@
-//! PNG. Of an animation, this is the picture that a plain viewer shows.
+//! Decodes PNG. An animation gives its default image.
 
 use std::io::Cursor;
 use std::iter;
@@ -24,7 +24,7 @@ fn open(bytes: &[u8]) -> Result<Reader<Cursor<&[u8]>>, Cause> {
 
 fn cause(error: DecodingError) -> Cause {
     match error {
-        DecodingError::IoError(_) => "it is cut short".into(),
+        DecodingError::IoError(_) => "it is truncated".into(),
         error => error.to_string(),
     }
 }
@@ -34,9 +34,9 @@ fn header(bytes: &[u8]) -> Result<Header<'_>, Cause> {
     let info = reader.info();
     Ok(Header {
         size: Size { height: info.height as usize, width: info.width as usize },
-        // It may follow the pixels, where the reader has not been yet.
+        // The EXIF chunk may come after the pixels, which the reader has not reached yet.
         exif: chunks(bytes).find_map(|(name, data)| (name == b"eXIf").then_some(data)),
-        doubt: (info.bit_depth == BitDepth::Sixteen)
+        stock_difference: (info.bit_depth == BitDepth::Sixteen)
             .then_some("the stock worker takes a 16-bit PNG's values as if they had 8 bits"),
     })
 }
@@ -52,33 +52,33 @@ fn chunks(bytes: &[u8]) -> impl Iterator<Item = (&[u8; 4], &[u8])> {
     })
 }
 
-fn decode(bytes: &[u8], size: Size, reading: Reading) -> Result<Vec<u8>, Cause> {
+fn decode(bytes: &[u8], size: Size, mode: Reading) -> Result<Vec<u8>, Cause> {
     let mut reader = open(bytes)?;
-    let clips = reading == Reading::Stock && reader.info().color_type == ColorType::Grayscale;
+    let clips = mode == Reading::Stock && reader.info().color_type == ColorType::Grayscale;
     let mut samples = vec![0; reader.output_buffer_size().ok_or("it is too large")?];
     let frame = reader.next_frame(&mut samples).map_err(cause)?;
     if (frame.height as usize, frame.width as usize) != (size.height, size.width) {
         return Err("its first frame does not fill it".into());
     }
-    let is_deep = frame.bit_depth == BitDepth::Sixteen;
-    let (channels, step) = (frame.color_type.samples(), 1 + usize::from(is_deep));
+    let is_16_bit = frame.bit_depth == BitDepth::Sixteen;
+    let (channels, step) = (frame.color_type.samples(), 1 + usize::from(is_16_bit));
     if (channels, step) == (3, 1) {
         return Ok(samples);
     }
-    // A deep sample gives its high byte.
+    // A 16-bit sample gives its high byte.
     let colour = |pixel: &[u8]| match (channels, |channel: usize| pixel[channel * step]) {
-        // The stock worker leaves deep grey unscaled, so all but the darkest is white to it.
-        _ if is_deep && clips => [if pixel[0] == 0 { pixel[1] } else { u8::MAX }; 3],
+        // The stock worker leaves 16-bit grey unscaled, so all but the darkest is white to it.
+        _ if is_16_bit && clips => [if pixel[0] == 0 { pixel[1] } else { u8::MAX }; 3],
         (1, sample) => [sample(0); 3],
-        (2, sample) => reading.opaque([0, 0, 0, 1].map(sample)),
+        (2, sample) => mode.remove_alpha([0, 0, 0, 1].map(sample)),
         (3, sample) => [0, 1, 2].map(sample),
-        (_, sample) => reading.opaque([0, 1, 2, 3].map(sample)),
+        (_, sample) => mode.remove_alpha([0, 1, 2, 3].map(sample)),
     };
     let stride = channels * step;
     if stride < 3 {
         return Ok(samples.chunks_exact(stride).flat_map(colour).collect());
     }
-    // In place, since the largest picture's samples take 512 MiB.
+    // In place, since the largest image's samples take 512 MiB.
     for index in 0..size.pixels() {
         let rgb = colour(&samples[index * stride..][..stride]);
         samples[index * 3..][..3].copy_from_slice(&rgb);

@@ -1,4 +1,4 @@
-//! WebP, through libwebp. Of an animation, this is the first frame.
+//! Decodes WebP with libwebp. An animation gives its first frame.
 
 use std::{iter, ptr, slice};
 
@@ -10,7 +10,7 @@ use crate::text::vision_input::{Reading, Size};
 pub const FORMAT: Format = Format { name: "WebP", header, decode };
 
 const SIGNATURE_BYTES: usize = 12;
-const DAMAGED: &str = "it is damaged or cut short";
+const DAMAGED: &str = "it is damaged or truncated";
 
 fn header(bytes: &[u8]) -> Result<Header<'_>, Cause> {
     let (mut width, mut height) = (0, 0);
@@ -22,7 +22,7 @@ fn header(bytes: &[u8]) -> Result<Header<'_>, Cause> {
     Ok(Header {
         size: Size { height: height as usize, width: width as usize },
         exif: chunk(b"EXIF"),
-        doubt: chunk(b"ANIM").map(|_| "the stock worker cannot take an animated WebP"),
+        stock_difference: chunk(b"ANIM").map(|_| "the stock worker cannot take an animated WebP"),
     })
 }
 
@@ -37,8 +37,8 @@ fn chunks(bytes: &[u8]) -> impl Iterator<Item = (&[u8; 4], &[u8])> {
     })
 }
 
-/// The decoder of animations takes still pictures too, and Pillow uses it for both.
-fn decode(bytes: &[u8], size: Size, reading: Reading) -> Result<Vec<u8>, Cause> {
+/// The animation decoder reads still images too, and Pillow uses it for both.
+fn decode(bytes: &[u8], size: Size, mode: Reading) -> Result<Vec<u8>, Cause> {
     let data = ffi::WebPData { bytes: bytes.as_ptr(), size: bytes.len() };
     let (mut info, mut canvas, mut time) = (ffi::WebPAnimInfo::default(), ptr::null_mut(), 0);
     // SAFETY: The decoder borrows `bytes` and owns the canvas, which with default options is RGBA
@@ -48,13 +48,13 @@ fn decode(bytes: &[u8], size: Size, reading: Reading) -> Result<Vec<u8>, Cause> 
         if decoder.is_null() {
             return Err(DAMAGED.into());
         }
-        let is_drawn = ffi::WebPAnimDecoderGetInfo(decoder, &mut info) != 0
+        let is_decoded = ffi::WebPAnimDecoderGetInfo(decoder, &mut info) != 0
             && (info.canvas_height as usize, info.canvas_width as usize)
                 == (size.height, size.width)
             && ffi::WebPAnimDecoderGetNext(decoder, &mut canvas, &mut time) != 0;
-        let rgb = is_drawn.then(|| {
+        let rgb = is_decoded.then(|| {
             let pixels = slice::from_raw_parts(canvas.cast::<[u8; 4]>(), size.pixels());
-            pixels.iter().flat_map(|&pixel| reading.opaque(pixel)).collect()
+            pixels.iter().flat_map(|&pixel| mode.remove_alpha(pixel)).collect()
         });
         ffi::WebPAnimDecoderDelete(decoder);
         rgb.ok_or_else(|| DAMAGED.into())

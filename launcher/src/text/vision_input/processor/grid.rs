@@ -5,20 +5,20 @@ use crynux_protocol::job::Token;
 
 use crate::text::vision_input::{ImageError, Size};
 
-const MOST_ASPECT: usize = 200;
+const MAX_ASPECT_RATIO: usize = 200;
 
 pub struct Grid {
-    /// The side of one token's pixels.
+    /// The side of one token's square, in pixels.
     pub cell: usize,
-    pub fewest_pixels: usize,
-    pub most_pixels: usize,
+    pub min_pixels: usize,
+    pub max_pixels: usize,
 }
 
 impl Grid {
-    /// The rows and columns of cells.
+    /// The rows and columns of cells, as transformers' `smart_resize` chooses them.
     pub fn cells(&self, image: Size) -> Result<Size, ImageError> {
-        if image.height.max(image.width) > MOST_ASPECT * image.height.min(image.width) {
-            return Err(ImageError::TooNarrow(image, MOST_ASPECT));
+        if image.height.max(image.width) > MAX_ASPECT_RATIO * image.height.min(image.width) {
+            return Err(ImageError::AspectRatio(image, MAX_ASPECT_RATIO));
         }
         let (cell, pixels) = (self.cell as f64, image.pixels() as f64);
         let each = |cells: &dyn Fn(f64) -> f64| Size {
@@ -27,13 +27,13 @@ impl Grid {
         };
         let nearest = each(&|side| (side / cell).round_ties_even());
         Ok(match self.resized(nearest).pixels() {
-            kept if kept > self.most_pixels => {
-                let excess = (pixels / self.most_pixels as f64).sqrt();
-                each(&|side| (side / excess / cell).floor().max(1.0))
+            kept if kept > self.max_pixels => {
+                let downscale = (pixels / self.max_pixels as f64).sqrt();
+                each(&|side| (side / downscale / cell).floor().max(1.0))
             }
-            kept if kept < self.fewest_pixels => {
-                let lack = (self.fewest_pixels as f64 / pixels).sqrt();
-                each(&|side| (side * lack / cell).ceil())
+            kept if kept < self.min_pixels => {
+                let upscale = (self.min_pixels as f64 / pixels).sqrt();
+                each(&|side| (side * upscale / cell).ceil())
             }
             _ => nearest,
         })
@@ -44,9 +44,14 @@ impl Grid {
     }
 }
 
-/// Text counts up on all axes. An image has one time, and takes as many positions as its longer
-/// side has cells. `None` unless each image is one run of tokens, with text after it.
-pub fn place(prompt: &[Token], image_token: Token, grids: &[Size]) -> Option<MropePositions> {
+/// The M-RoPE positions. Text advances on all axes. An image has one temporal position, and
+/// advances by the number of cells on its longer side. `None` unless each image is one run of
+/// tokens, with text after it.
+pub fn mrope_positions(
+    prompt: &[Token],
+    image_token: Token,
+    grids: &[Size],
+) -> Option<MropePositions> {
     let (mut positions, mut next, mut grids) = (Vec::with_capacity(prompt.len()), 0, grids.iter());
     for run in prompt.chunk_by(|&left, &right| left == image_token && right == image_token) {
         if run[0] != image_token {

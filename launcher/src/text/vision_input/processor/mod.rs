@@ -1,4 +1,4 @@
-//! transformers' processors: how a model's images are sized, and what they become in its prompt.
+//! transformers' image processors: how a model's images are resized, and expanded in its prompt.
 
 mod config;
 mod grid;
@@ -7,4 +7,4 @@ mod prompt;
 mod tiles;
 
 pub use pending::PendingImages;
-pub use prompt::{MAX_IMAGES, MAX_PIXELS_IN_ALL, MAX_RESIZED_PIXELS, Processor, PromptError};
+pub use prompt::{MAX_IMAGES, MAX_RESIZED_PIXELS, MAX_TOTAL_PIXELS, Processor, PromptError};

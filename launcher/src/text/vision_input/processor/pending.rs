@@ -1,4 +1,4 @@
-//! A prompt's images between their headers and their pixels.
+//! A prompt's images after their headers are checked and before they are decoded.
 
 use std::fmt;
 use std::sync::Arc;
@@ -6,17 +6,17 @@ use std::sync::Arc;
 use crynux_protocol::images::Picture;
 
 use super::PromptError;
-use super::config::{Layout, Settings};
+use super::config::{ImageLayout, ProcessorConfig};
 use crate::engine::PictureSource;
 use crate::text::vision_input::ImageFile;
-use crate::text::vision_input::pixel_budget::Allowance;
+use crate::text::vision_input::pixel_budget::PixelPermit;
 use crate::text::vision_input::resize::resize;
 
-/// Files whose sizes are within the limits. They take no more memory than they came with.
+/// Files whose sizes are within the limits. They stay compressed until they are needed.
 pub struct PendingImages {
     pub(super) files: Vec<ImageFile>,
-    pub(super) settings: Arc<Settings>,
-    /// Of all the pictures that they become.
+    pub(super) config: Arc<ProcessorConfig>,
+    /// The total pixels after resizing.
     pub(super) resized_pixels: usize,
 }
 
@@ -35,23 +35,23 @@ impl PendingImages {
     /// Finds a damaged file before its task is queued, and keeps no pixel.
     pub fn check(&self) -> Result<(), PromptError> {
         (1..).zip(&self.files).try_for_each(|(number, file)| {
-            let _allowance = Allowance::take(file.size().pixels());
+            let _permit = PixelPermit::acquire(file.size().pixels());
             file.decode().map(drop).map_err(|error| PromptError::Image(number, error))
         })
     }
 
-    /// The job's pictures.
+    /// Decodes and resizes the images into the job's pictures.
     pub fn decode(&self) -> Result<Vec<Picture>, PromptError> {
         let largest = self.files.iter().map(|file| file.size().pixels()).max();
-        let _allowance = Allowance::take(largest.unwrap_or(0) + self.resized_pixels);
-        let Settings { layout, filter, .. } = &*self.settings;
+        let _permit = PixelPermit::acquire(largest.unwrap_or(0) + self.resized_pixels);
+        let ProcessorConfig { layout, filter, .. } = &*self.config;
         let mut pictures = Vec::new();
         for (number, file) in (1..).zip(&self.files) {
             let unusable = |error| PromptError::Image(number, error);
             let picture = file.decode().map_err(unusable)?;
             match layout {
-                Layout::Tiles(tiles) => pictures.extend(tiles.pictures(picture, *filter)),
-                Layout::Grid(grid) => {
+                ImageLayout::Tiles(tiles) => pictures.extend(tiles.pictures(picture, *filter)),
+                ImageLayout::Grid(grid) => {
                     let size = grid.resized(grid.cells(file.size()).map_err(unusable)?);
                     pictures.push(resize(picture, size, *filter));
                 }
