@@ -1,4 +1,4 @@
-//! The small files of a pipeline's folder.
+//! Reads the config and vocabulary files in a pipeline's folder.
 
 use std::fmt::Display;
 use std::path::{Path, PathBuf};

@@ -1,4 +1,4 @@
-//! The PNG files that we write.
+//! Encodes generated images as PNG, and recognises the files that we wrote.
 
 use std::io::Cursor;
 
@@ -6,14 +6,15 @@ pub fn encode_png(width: u32, height: u32, rgb: &[u8]) -> Vec<u8> {
     let mut file = Vec::new();
     let mut encoder = png::Encoder::new(&mut file, width, height);
     encoder.set_color(png::ColorType::Rgb);
-    // A node is paid for being first, and harder work would gain little on such pictures.
+    // A node is paid for being first, and stronger compression would gain little on such images.
     encoder.set_compression(png::Compression::Fast);
     let written = encoder.write_header().and_then(|mut it| it.write_image_data(rgb));
     written.expect("the pixels fill the picture");
     file
 }
 
-/// Whether [`encode_png`] gives these very bytes, as it does for no file that an editor has saved.
+/// Whether [`encode_png`] gives exactly these bytes, which is never so for a file that an editor
+/// has saved.
 pub fn is_our_png(file: &[u8], max_pixels: usize) -> bool {
     let encoded_again = || {
         let mut reader = png::Decoder::new(Cursor::new(file)).read_info().ok()?;

@@ -1,4 +1,4 @@
-//! Prompts as compel reads them when the stock worker calls it.
+//! Parses, tokenises and weights prompts as compel does in the stock worker.
 
 mod syntax;
 mod tokenizer;
@@ -10,18 +10,18 @@ use crynux_protocol::diffusion::Conditioning;
 
 use super::FileError;
 pub use syntax::SyntaxError;
-use tokenizer::Clip;
+use tokenizer::ClipTokenizer;
 
 pub const MAX_PROMPT_BYTES: usize = 32 << 10;
-/// Each holds up to 75 tokens.
+/// The most chunks in a prompt. Each holds up to 75 tokens.
 pub const MAX_CHUNKS: usize = 16;
 
 #[derive(Debug, thiserror::Error)]
 pub enum PromptError {
     #[error(transparent)]
     File(#[from] FileError),
-    #[error("cannot use the {field}: {flaw}")]
-    Refused { field: &'static str, flaw: Flaw },
+    #[error("cannot use the {field}: {cause}")]
+    Invalid { field: &'static str, cause: Flaw },
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -29,40 +29,41 @@ pub enum Flaw {
     #[error(transparent)]
     Syntax(#[from] SyntaxError),
     #[error("it is over the limit of {MAX_PROMPT_BYTES} bytes")]
-    Bytes,
+    TooManyBytes,
     #[error("it is over the limit of {MAX_CHUNKS} chunks of 75 tokens")]
-    Chunks,
+    TooManyChunks,
     #[error("a weight in it is too large")]
-    Weight,
-    #[error("its text cannot be told from the tokenizer's padding")]
-    Markers,
+    WeightTooLarge,
+    #[error("its text cannot be distinguished from the tokenizer's padding")]
+    AmbiguousPadding,
     #[error("{0}")]
     Tokenizer(tokenizers::Error),
 }
 
 pub struct Prompter {
-    /// One for each text encoder.
-    tokenizers: Vec<Clip>,
+    /// One tokenizer for each text encoder.
+    tokenizers: Vec<ClipTokenizer>,
 }
 
 impl Prompter {
     /// `folder` is the pipeline's.
     pub fn load(folder: &Path, is_xl: bool) -> Result<Self, PromptError> {
         let names = ["tokenizer"].into_iter().chain(is_xl.then_some("tokenizer_2"));
-        let tokenizers = names.map(|name| Clip::load(&folder.join(name)));
+        let tokenizers = names.map(|name| ClipTokenizer::load(&folder.join(name)));
         Ok(Self { tokenizers: tokenizers.collect::<Result<_, _>>()? })
     }
 
-    /// Both get the length of the longer, even where the negative prompt is then not used.
+    /// Encodes both prompts, padded to the longer one's length even if the negative prompt is then
+    /// not used.
     pub fn condition(
         &self,
         prompt: &str,
         negative: &str,
         guided: bool,
     ) -> Result<(Conditioning, Option<Conditioning>), PromptError> {
-        let read =
-            |field, text| self.read(text).map_err(|flaw| PromptError::Refused { field, flaw });
-        let mut both = [read("prompt", prompt)?, read("negative_prompt", negative)?];
+        let encode =
+            |field, text| self.encode(text).map_err(|cause| PromptError::Invalid { field, cause });
+        let mut both = [encode("prompt", prompt)?, encode("negative_prompt", negative)?];
         let longest = both.iter().flat_map(|each| &each.encoders).map(Vec::len).fold(1, usize::max);
         for conditioning in &mut both {
             for (chunks, clip) in conditioning.encoders.iter_mut().zip(&self.tokenizers) {
@@ -73,21 +74,22 @@ impl Prompter {
         Ok((prompt, guided.then_some(negative)))
     }
 
-    fn read(&self, text: &str) -> Result<Conditioning, Flaw> {
+    fn encode(&self, text: &str) -> Result<Conditioning, Flaw> {
         if text.len() > MAX_PROMPT_BYTES {
-            return Err(Flaw::Bytes);
+            return Err(Flaw::TooManyBytes);
         }
         let mut encoders = vec![Vec::new(); self.tokenizers.len()];
         for part in syntax::parse(text)? {
             for (chunks, clip) in encoders.iter_mut().zip(&self.tokenizers) {
                 chunks.extend(weighting::chunks(clip, &part)?);
                 if chunks.len() > MAX_CHUNKS {
-                    return Err(Flaw::Chunks);
+                    return Err(Flaw::TooManyChunks);
                 }
             }
         }
-        // What is pooled is the text as typed, syntax and all.
-        let pooled = self.tokenizers.get(1).map(|clip| Ok(clip.frame(&clip.encode(text)?)));
+        // The pooled embedding is of the text as typed, including its syntax.
+        let pooled =
+            self.tokenizers.get(1).map(|clip| Ok(clip.pad_with_bos_eos(&clip.encode(text)?)));
         Ok(Conditioning { encoders, pooled: pooled.transpose().map_err(Flaw::Tokenizer)? })
     }
 }

@@ -3,7 +3,7 @@
 /// Bounds the stack, and how often text after unclosed brackets is read again.
 const MAX_DEPTH: usize = 32;
 const SPACES: [char; 4] = [' ', '\t', '\r', '\n'];
-const MARKS: [char; 8] = ['(', ')', '"', ',', '.', '+', '-', '='];
+const PUNCTUATION: [char; 8] = ['(', ')', '"', ',', '.', '+', '-', '='];
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum SyntaxError {
@@ -17,7 +17,7 @@ pub enum SyntaxError {
 
 /// A prompt of its own, which `.and()` joins to others.
 #[derive(Debug, PartialEq)]
-pub struct Part {
+pub struct Subprompt {
     pub fragments: Vec<Fragment>,
     pub weight: f64,
 }
@@ -36,9 +36,9 @@ enum Node<'a> {
 }
 
 /// What was read and the text after it, or `None` if the text starts with no such thing.
-type Read<'a, T> = Result<Option<(T, &'a str)>, SyntaxError>;
+type Parsed<'a, T> = Result<Option<(T, &'a str)>, SyntaxError>;
 
-pub fn parse(prompt: &str) -> Result<Vec<Part>, SyntaxError> {
+pub fn parse(prompt: &str) -> Result<Vec<Subprompt>, SyntaxError> {
     if is_blank(prompt) {
         return Ok(Vec::new());
     }
@@ -55,28 +55,28 @@ pub fn parse(prompt: &str) -> Result<Vec<Part>, SyntaxError> {
         let mut fragments = Vec::new();
         flatten(&node, 1.0, &mut fragments)?;
         if !fragments.is_empty() {
-            parts.push(Part { fragments, weight });
+            parts.push(Subprompt { fragments, weight });
         }
     }
     Ok(parts)
 }
 
-/// By Python's idea of a space.
-fn is_space(letter: char) -> bool {
-    letter.is_whitespace() || ('\x1c'..='\x1f').contains(&letter)
+/// Python's `str.isspace`.
+fn is_space(character: char) -> bool {
+    character.is_whitespace() || ('\x1c'..='\x1f').contains(&character)
 }
 
 fn is_blank(text: &str) -> bool {
     text.chars().all(is_space)
 }
 
-/// A comma that has just been spaced from another gets no space after it.
+/// Puts a space after each comma, as compel does: a comma that directly follows another gets none.
 fn space_commas(prompt: &str) -> String {
     let mut spaced = String::new();
-    let mut letters = prompt.chars().peekable();
-    while let Some(letter) = letters.next() {
-        spaced.push(letter);
-        if let Some(next) = letters.next_if(|&next| letter == ',' && !is_space(next)) {
+    let mut characters = prompt.chars().peekable();
+    while let Some(character) = characters.next() {
+        spaced.push(character);
+        if let Some(next) = characters.next_if(|&next| character == ',' && !is_space(next)) {
             spaced.extend([' ', next]);
         }
     }
@@ -166,7 +166,7 @@ fn strict_text(text: &str, depth: usize) -> Result<(Node<'_>, &str), SyntaxError
 }
 
 /// An operand, with its weight if it has one.
-fn phrase(text: &str, depth: usize) -> Read<'_, Node<'_>> {
+fn phrase(text: &str, depth: usize) -> Parsed<'_, Node<'_>> {
     if ["withLora", "useLora"].iter().any(|name| after(text, &[name, "("]).is_some()) {
         return Err(SyntaxError::Unsupported("withLora() or useLora()"));
     }
@@ -188,7 +188,7 @@ fn phrase(text: &str, depth: usize) -> Read<'_, Node<'_>> {
 }
 
 /// Brackets, quotes or a word. Only a word gives [`Node::Text`].
-fn operand(text: &str, depth: usize) -> Read<'_, Node<'_>> {
+fn operand(text: &str, depth: usize) -> Parsed<'_, Node<'_>> {
     if let Some(inside) = text.strip_prefix('(') {
         let (node, rest) = strict_text(inside, depth + 1)?;
         return Ok(rest.strip_prefix(')').map(|rest| (node, rest)));
@@ -204,8 +204,9 @@ fn operand(text: &str, depth: usize) -> Read<'_, Node<'_>> {
     Ok((!word.is_empty()).then_some((Node::Text(word), rest)))
 }
 
-/// It ends on its line: at the first quote that is not escaped, or else at the last that is.
-fn quotation(text: &str) -> Read<'_, &str> {
+/// A quoted string, which ends on its line: at the first unescaped quote, or else at the last
+/// escaped one.
+fn quotation(text: &str) -> Parsed<'_, &str> {
     let Some(body) = text.strip_prefix('"') else { return Ok(None) };
     let mut end = None;
     let stops = body.match_indices(['"', '\n', '\r']);
@@ -216,33 +217,36 @@ fn quotation(text: &str) -> Read<'_, &str> {
         }
     }
     let Some(end) = end else { return Ok(None) };
-    let is_code = |letter: char| letter.is_ascii_digit() || "tnfrxu".contains(letter);
+    let is_code = |character: char| character.is_ascii_digit() || "tnfrxu".contains(character);
     if body[..end].split('\\').skip(1).any(|escaped| escaped.starts_with(is_code)) {
         return Err(SyntaxError::Unsupported("an escape such as \\n inside quotes"));
     }
     Ok(Some((&body[..end], &body[end + 1..])))
 }
 
-/// A word holds marks only if they are escaped, or are signs that more of the word follows.
+/// A word contains punctuation only if it is escaped, or is a `+` or `-` that more of the word
+/// follows.
 fn word_length(text: &str) -> usize {
-    let is_plain = |letter: &char| !SPACES.contains(letter) && !MARKS.contains(letter);
-    let mut letters = text.char_indices().peekable();
-    while let Some((index, letter)) = letters.next() {
-        match letter {
-            '\\' => _ = letters.next_if(|(_, next)| MARKS.contains(next)),
-            '+' | '-' if letters.peek().is_some_and(|(_, next)| is_plain(next)) => {}
-            _ if is_plain(&letter) => {}
+    let is_plain =
+        |character: &char| !SPACES.contains(character) && !PUNCTUATION.contains(character);
+    let mut characters = text.char_indices().peekable();
+    while let Some((index, character)) = characters.next() {
+        match character {
+            '\\' => _ = characters.next_if(|(_, next)| PUNCTUATION.contains(next)),
+            '+' | '-' if characters.peek().is_some_and(|(_, next)| is_plain(next)) => {}
+            _ if is_plain(&character) => {}
             _ => return index,
         }
     }
     text.len()
 }
 
-fn weight(text: &str) -> Read<'_, f64> {
-    let rest = text.trim_start_matches(|letter: char| letter.is_numeric() || letter == '.');
-    let figure = &text[..text.len() - rest.len()];
-    if figure.contains('.') && !figure.is_ascii() {
-        return Err(SyntaxError::Unsupported("a weight in other digits than 0 to 9"));
+fn weight(text: &str) -> Parsed<'_, f64> {
+    let rest =
+        text.trim_start_matches(|character: char| character.is_numeric() || character == '.');
+    let digits = &text[..text.len() - rest.len()];
+    if digits.contains('.') && !digits.is_ascii() {
+        return Err(SyntaxError::Unsupported("a weight with digits other than 0 to 9"));
     }
     Ok(signs(text).or_else(|| number(text)))
 }
@@ -256,7 +260,7 @@ fn signs(text: &str) -> Option<(f64, &str)> {
 }
 
 fn number(text: &str) -> Option<(f64, &str)> {
-    let is_digit = |letter: char| letter.is_ascii_digit();
+    let is_digit = |character: char| character.is_ascii_digit();
     let rest = text.trim_start_matches(is_digit);
     let rest = rest.strip_prefix('.').map_or(rest, |rest| rest.trim_start_matches(is_digit));
     Some((text[..text.len() - rest.len()].parse().ok()?, rest))

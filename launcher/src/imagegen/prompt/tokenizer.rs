@@ -1,4 +1,4 @@
-//! CLIP's tokenizer. transformers takes the vocabulary from the files, and fixes all the rest.
+//! CLIP's tokenizer. transformers takes the vocabulary from the files, and hard-codes the rest.
 
 use std::path::Path;
 
@@ -8,34 +8,34 @@ use tokenizers::{AddedToken, Tokenizer};
 
 use crate::imagegen::files::{self, FileError, Object};
 
-const START: &str = "<|startoftext|>";
-const END: &str = "<|endoftext|>";
-const WORD: &str =
+const BOS: &str = "<|startoftext|>";
+const EOS: &str = "<|endoftext|>";
+const WORD_PATTERN: &str =
     r"<\|startoftext\|>|<\|endoftext\|>|'s|'t|'re|'ve|'m|'ll|'d|[\p{L}]+|[\p{N}]|[^\s\p{L}\p{N}]+";
 const WORD_END: &str = "</w>";
-const USUAL_POSITIONS: u64 = 77;
+const DEFAULT_POSITIONS: u64 = 77;
 const MAX_POSITIONS: u64 = 512;
 
-pub struct Clip {
+pub struct ClipTokenizer {
     tokenizer: Tokenizer,
-    pub start: Token,
-    pub end: Token,
+    pub bos: Token,
+    pub eos: Token,
     pub pad: Token,
     pub positions: usize,
 }
 
-/// How good a place the end of a token is for cutting a long prompt, from the worst.
+/// How good a place the end of a token is for splitting a long prompt, from worst to best.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Pause {
+pub enum Boundary {
     None,
     Word,
     Phrase,
     Sentence,
 }
 
-impl Clip {
+impl ClipTokenizer {
     pub fn load(folder: &Path) -> Result<Self, FileError> {
-        let whole = files::object_or_empty(&folder.join("tokenizer.json"))?;
+        let tokenizer_json = files::object_or_empty(&folder.join("tokenizer.json"))?;
         let mut config = files::object_or_empty(&folder.join("tokenizer_config.json"))?;
         let mut added = match config.get("added_tokens_decoder").and_then(Value::as_object) {
             Some(tokens) => {
@@ -43,77 +43,81 @@ impl Clip {
             }
             None => {
                 config.extend(files::object_or_empty(&folder.join("special_tokens_map.json"))?);
-                older_added_tokens(folder, &whole)?
+                legacy_added_tokens(folder, &tokenizer_json)?
             }
         };
         added.sort_by_key(|&(id, _)| id);
         let mut added: Vec<_> = added.iter().filter_map(|(_, token)| added_token(token)).collect();
 
         let roles =
-            [("bos_token", START), ("eos_token", END), ("unk_token", END), ("pad_token", END)];
-        let special = roles.map(|(role, usual)| {
-            config.get(role).and_then(added_token).unwrap_or_else(|| AddedToken::from(usual, true))
+            [("bos_token", BOS), ("eos_token", EOS), ("unk_token", EOS), ("pad_token", EOS)];
+        let special = roles.map(|(role, default)| {
+            config
+                .get(role)
+                .and_then(added_token)
+                .unwrap_or_else(|| AddedToken::from(default, true))
         });
-        let [start, end, unknown, pad] = special.each_ref().map(|token| token.content.clone());
+        let [bos, eos, unknown, pad] = special.each_ref().map(|token| token.content.clone());
         for token in special {
             if added.iter().all(|other| other.content != token.content) {
                 added.push(token);
             }
         }
 
-        let (vocabulary, merges) = vocabulary(folder, &whole)?;
+        let (vocabulary, merges) = vocabulary(folder, &tokenizer_json)?;
         let mut tokenizer: Tokenizer =
             (description(vocabulary, merges, &unknown).to_string().parse())
                 .map_err(|error| FileError::new(folder, error))?;
         let id = |token: &str| {
-            let lack = || FileError::new(folder, format!("its vocabulary lacks {token:?}"));
-            tokenizer.token_to_id(token).ok_or_else(lack)
+            let missing = || FileError::new(folder, format!("its vocabulary lacks {token:?}"));
+            tokenizer.token_to_id(token).ok_or_else(missing)
         };
-        let (start, end, pad, _) = (id(&start)?, id(&end)?, id(&pad)?, id(&unknown)?);
+        let (bos, eos, pad, _) = (id(&bos)?, id(&eos)?, id(&pad)?, id(&unknown)?);
         tokenizer.add_tokens(&added);
 
-        let positions = config.get("model_max_length").map_or(Some(USUAL_POSITIONS), Value::as_u64);
+        let positions =
+            config.get("model_max_length").map_or(Some(DEFAULT_POSITIONS), Value::as_u64);
         let Some(positions @ 3..=MAX_POSITIONS) = positions else {
             let cause = format!("its model_max_length must be from 3 to {MAX_POSITIONS}");
             return Err(FileError::new(folder, cause));
         };
-        Ok(Self { tokenizer, start, end, pad, positions: positions as usize })
+        Ok(Self { tokenizer, bos, eos, pad, positions: positions as usize })
     }
 
-    /// With no start or end.
+    /// Encodes the text without BOS or EOS.
     pub fn encode(&self, text: &str) -> tokenizers::Result<Vec<Token>> {
         Ok(self.tokenizer.encode_fast(text, false)?.get_ids().to_vec())
     }
 
-    /// How many tokens fit between the start and the end.
-    pub fn room(&self) -> usize {
+    /// How many tokens fit between BOS and EOS.
+    pub fn capacity(&self) -> usize {
         self.positions - 2
     }
 
-    /// As many of the tokens as fit, with a start, an end and padding.
-    pub fn frame(&self, tokens: &[Token]) -> Vec<Token> {
-        let mut framed =
-            [&[self.start], &tokens[..tokens.len().min(self.room())], &[self.end]].concat();
-        framed.resize(self.positions, self.pad);
-        framed
+    /// As many of the tokens as fit, with BOS, EOS and padding.
+    pub fn pad_with_bos_eos(&self, tokens: &[Token]) -> Vec<Token> {
+        let mut padded =
+            [&[self.bos], &tokens[..tokens.len().min(self.capacity())], &[self.eos]].concat();
+        padded.resize(self.positions, self.pad);
+        padded
     }
 
-    pub fn pause_after(&self, token: Token) -> Pause {
+    pub fn boundary_after(&self, token: Token) -> Boundary {
         match self.tokenizer.id_to_token(token).unwrap_or_default().strip_suffix(WORD_END) {
-            Some(".") => Pause::Sentence,
-            Some("," | ";" | ":") => Pause::Phrase,
-            Some(_) => Pause::Word,
-            None => Pause::None,
+            Some(".") => Boundary::Sentence,
+            Some("," | ";" | ":") => Boundary::Phrase,
+            Some(_) => Boundary::Word,
+            None => Boundary::None,
         }
     }
 }
 
-/// With their ids, from where they were kept before the config listed them.
-fn older_added_tokens(
+/// The added tokens and their ids, from the files that held them before the config did.
+fn legacy_added_tokens(
     folder: &Path,
-    whole: &Object,
+    tokenizer_json: &Object,
 ) -> Result<Vec<(Option<u64>, Value)>, FileError> {
-    if let Some(tokens) = whole.get("added_tokens").and_then(Value::as_array) {
+    if let Some(tokens) = tokenizer_json.get("added_tokens").and_then(Value::as_array) {
         return Ok(tokens.iter().map(|token| (token["id"].as_u64(), token.clone())).collect());
     }
     let tokens = files::object_or_empty(&folder.join("added_tokens.json"))?.into_iter();
@@ -130,8 +134,8 @@ fn added_token(token: &Value) -> Option<AddedToken> {
 }
 
 /// The tokens and the merges.
-fn vocabulary(folder: &Path, whole: &Object) -> Result<(Value, Value), FileError> {
-    if let Some(model) = whole.get("model") {
+fn vocabulary(folder: &Path, tokenizer_json: &Object) -> Result<(Value, Value), FileError> {
+    if let Some(model) = tokenizer_json.get("model") {
         return Ok((model["vocab"].clone(), model["merges"].clone()));
     }
     let tokens = files::object(&folder.join("vocab.json"))?;
@@ -148,7 +152,7 @@ fn description(vocabulary: Value, merges: Value, unknown: &str) -> Value {
             {"type": "Lowercase"},
         ]},
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": [
-            {"type": "Split", "pattern": {"Regex": WORD}, "behavior": "Removed", "invert": true},
+            {"type": "Split", "pattern": {"Regex": WORD_PATTERN}, "behavior": "Removed", "invert": true},
             {"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true, "use_regex": true},
         ]},
         "model": {

@@ -10,8 +10,8 @@ use super::{Method, ScheduleError};
 use crate::imagegen::files::{self, Object};
 use crate::util::python_json::{MINUS_INFINITY, non_finite};
 
-/// What a task may set. Stock's schema drops other names, and diffusers drops the schema's
-/// `clip_samples` and `clip_samples_range`, which it knows in the singular.
+/// The keys that a task may set. The stock worker's schema drops other names, and diffusers drops
+/// the schema's `clip_samples` and `clip_samples_range`, which it knows in the singular.
 const COMMON_ARGS: &[&str] = &[
     "num_train_timesteps",
     "beta_start",
@@ -25,7 +25,7 @@ const COMMON_ARGS: &[&str] = &[
     "dynamic_thresholding_ratio",
     "sample_max_value",
 ];
-/// diffusers fails on a null for these, where taking the default would draw another image.
+/// diffusers fails on a null for these, where taking the default would give a different image.
 const NEVER_NULL: [&str; 5] =
     ["num_train_timesteps", "beta_start", "beta_end", "beta_schedule", "prediction_type"];
 const LCM_ARGS: &[&str] = &["original_inference_steps", "timestep_scaling"];
@@ -42,22 +42,23 @@ const DPM_SOLVER_ARGS: &[&str] = &[
     "variance_type",
 ];
 
-pub struct Settings {
+pub struct SchedulerConfig {
     pub method: Method,
     values: Object,
 }
 
-impl Settings {
+impl SchedulerConfig {
     pub fn load(folder: &Path, method: Method, args: &Object) -> Result<Self, ScheduleError> {
         let path = folder.join("scheduler/scheduler_config.json");
         let mut values = files::object(&path)?;
-        // It is the default of DPM-Solver's lambda_min_clipped.
+        // Minus infinity is the default of DPM-Solver's `lambda_min_clipped`.
         values.retain(|name, value| {
             name != "lambda_min_clipped" || non_finite(value) != Some(MINUS_INFINITY)
         });
         values.retain(|name, value| !value.is_null() || NEVER_NULL.contains(&name.as_str()));
 
-        // This pipeline corrects what it takes for an outdated config.
+        // diffusers' `StableDiffusionPipeline` overrides these keys, taking the config for an
+        // outdated one.
         let index = files::object_or_empty(&folder.join("model_index.json"))?;
         if index.get("_class_name").is_some_and(|name| name == "StableDiffusionPipeline") {
             values.entry("steps_offset").and_modify(|offset| *offset = 1.into());
@@ -77,17 +78,17 @@ impl Settings {
         Ok(Self { method, values })
     }
 
-    /// `None` if it is not set, and an error if `read` makes nothing of it.
+    /// `None` if the key is not set, and an error if `read` rejects its value.
     pub fn get<T>(
         &self,
         name: &'static str,
-        wanted: &str,
+        expected: &str,
         read: impl FnOnce(&Value) -> Option<T>,
     ) -> Result<Option<T>, ScheduleError> {
         let Some(value) = self.values.get(name) else { return Ok(None) };
         read(value).map(Some).ok_or_else(|| {
             let found = format!("{:.60}", value.to_string());
-            ScheduleError::Invalid { name, wanted: wanted.to_owned(), found }
+            ScheduleError::Invalid { name, expected: expected.to_owned(), found }
         })
     }
 
@@ -95,32 +96,32 @@ impl Settings {
         self.values.get(name).is_some_and(|value| value == text)
     }
 
-    pub fn flag(&self, name: &'static str, usual: bool) -> Result<bool, ScheduleError> {
-        Ok(self.get(name, "true or false", Value::as_bool)?.unwrap_or(usual))
+    pub fn flag(&self, name: &'static str, default: bool) -> Result<bool, ScheduleError> {
+        Ok(self.get(name, "true or false", Value::as_bool)?.unwrap_or(default))
     }
 
-    pub fn number(&self, name: &'static str, usual: f64) -> Result<f64, ScheduleError> {
-        Ok(self.get(name, "a number", Value::as_f64)?.unwrap_or(usual))
+    pub fn number(&self, name: &'static str, default: f64) -> Result<f64, ScheduleError> {
+        Ok(self.get(name, "a number", Value::as_f64)?.unwrap_or(default))
     }
 
-    pub fn positive(&self, name: &'static str, usual: f64) -> Result<f64, ScheduleError> {
+    pub fn positive(&self, name: &'static str, default: f64) -> Result<f64, ScheduleError> {
         let read = |value: &Value| value.as_f64().filter(|&number| number > 0.0);
-        Ok(self.get(name, "a number above 0", read)?.unwrap_or(usual))
+        Ok(self.get(name, "a number above 0", read)?.unwrap_or(default))
     }
 
     pub fn count(
         &self,
         name: &'static str,
         range: RangeInclusive<usize>,
-        usual: usize,
+        default: usize,
     ) -> Result<usize, ScheduleError> {
-        let wanted = format!("a whole number from {} to {}", range.start(), range.end());
+        let expected = format!("a whole number from {} to {}", range.start(), range.end());
         let read =
             |value: &Value| Some(value.as_u64()? as usize).filter(|count| range.contains(count));
-        Ok(self.get(name, &wanted, read)?.unwrap_or(usual))
+        Ok(self.get(name, &expected, read)?.unwrap_or(default))
     }
 
-    /// The first choice is the usual one.
+    /// The first choice is the default.
     pub fn choice<T: Copy>(
         &self,
         name: &'static str,

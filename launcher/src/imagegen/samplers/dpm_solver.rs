@@ -2,15 +2,15 @@
 
 use crynux_protocol::diffusion::{DenoiseStep, Noise};
 
-use super::noise_schedule::{self, Prediction, Spacing};
-use super::{Schedule, ScheduleError, Settings};
+use super::noise_schedule::{self, PredictionType, TimestepSpacing};
+use super::{Schedule, ScheduleError, SchedulerConfig};
 
 /// The power that Karras et al. space their sigmas by.
 const RHO: f64 = 7.0;
 
 #[derive(Clone, Copy)]
 struct Algorithm {
-    /// As the `++` solvers do. The others estimate the noise.
+    /// Whether it estimates the image, as the `++` solvers do. The others estimate the noise.
     estimates_image: bool,
     is_stochastic: bool,
 }
@@ -22,144 +22,152 @@ const ALGORITHMS: [(&str, Algorithm); 5] = [
     ("sde-dpmsolver", Algorithm { estimates_image: false, is_stochastic: true }),
     ("deis", Algorithm { estimates_image: true, is_stochastic: false }),
 ];
-/// Whether each is Heun's. The last three are other schedulers', found in models' configs.
+/// Each `solver_type`, and whether it is Heun's. The last three belong to other schedulers, but
+/// occur in models' configs.
 const SOLVERS: [(&str, bool); 5] =
     [("midpoint", false), ("heun", true), ("logrho", false), ("bh1", false), ("bh2", false)];
 
 /// Latents are `alpha * image + sigma * noise`, and `lambda` is the logarithm of their ratio.
 #[derive(Clone, Copy)]
-struct Level {
+struct NoisePoint {
     alpha: f64,
     sigma: f64,
     lambda: f64,
 }
 
-/// A step's factors.
-struct Expansion {
+struct StepCoefficients {
     kept: f64,
-    /// On the estimate, and on its first and second differences.
+    /// The factors on the estimate, and on its first and second differences.
     orders: [f64; 3],
     noise: f64,
 }
 
-pub fn schedule(settings: &Settings, steps: usize) -> Result<Schedule, ScheduleError> {
-    let algorithm = settings.choice("algorithm_type", &ALGORITHMS)?;
-    let is_heun = settings.choice("solver_type", &SOLVERS)?;
-    let order = settings.count("solver_order", 1..=3, 2)?;
-    let ends_clean =
-        settings.choice("final_sigmas_type", &[("zero", true), ("sigma_min", false)])?;
-    let prediction = Prediction::of(settings)?;
-    let limit = settings.threshold()?;
+pub fn schedule(config: &SchedulerConfig, steps: usize) -> Result<Schedule, ScheduleError> {
+    let algorithm = config.choice("algorithm_type", &ALGORITHMS)?;
+    let is_heun = config.choice("solver_type", &SOLVERS)?;
+    let order = config.count("solver_order", 1..=3, 2)?;
+    let ends_at_zero =
+        config.choice("final_sigmas_type", &[("zero", true), ("sigma_min", false)])?;
+    let prediction = PredictionType::of(config)?;
+    let limit = config.threshold()?;
     let is_learned =
-        ["learned", "learned_range"].iter().any(|kind| settings.is("variance_type", kind));
-    let of_noise = !algorithm.estimates_image;
-    let refusals = [
-        (settings.flag("use_beta_sigmas", false)?, "use_beta_sigmas"),
-        (settings.flag("use_flow_sigmas", false)?, "use_flow_sigmas"),
+        ["learned", "learned_range"].iter().any(|kind| config.is("variance_type", kind));
+    let estimates_noise = !algorithm.estimates_image;
+    let unsupported = [
+        (config.flag("use_beta_sigmas", false)?, "use_beta_sigmas"),
+        (config.flag("use_flow_sigmas", false)?, "use_flow_sigmas"),
         (is_learned, "a learned variance_type"),
-        // Its last step would have no length but its rounding error.
-        (settings.flag("use_lu_lambdas", false)? && !ends_clean, "use_lu_lambdas with sigma_min"),
-        (of_noise && ends_clean, "final_sigmas_type zero unless algorithm_type ends in ++"),
-        (of_noise && limit.is_some(), "thresholding unless algorithm_type ends in ++"),
-        (of_noise && algorithm.is_stochastic && order == 3, "solver_order 3 with sde-dpmsolver"),
+        // The last step's length would be only a rounding error.
+        (config.flag("use_lu_lambdas", false)? && !ends_at_zero, "use_lu_lambdas with sigma_min"),
+        (
+            estimates_noise && ends_at_zero,
+            "final_sigmas_type zero unless algorithm_type ends in ++",
+        ),
+        (estimates_noise && limit.is_some(), "thresholding unless algorithm_type ends in ++"),
+        (
+            estimates_noise && algorithm.is_stochastic && order == 3,
+            "solver_order 3 with sde-dpmsolver",
+        ),
     ];
-    if let Some((_, what)) = refusals.into_iter().find(|&(applies, _)| applies) {
+    if let Some((_, what)) = unsupported.into_iter().find(|&(applies, _)| applies) {
         return Err(ScheduleError::Unsupported(what));
     }
 
-    let trained = noise_schedule::sigmas(settings)?;
+    let train_sigmas = noise_schedule::sigmas(config)?;
     let (timesteps, mut sigmas): (Vec<f64>, Vec<f64>) =
-        stops(settings, &trained, steps)?.into_iter().unzip();
-    sigmas.push(if ends_clean { 0.0 } else { trained[0] });
-    let levels: Vec<Level> = sigmas.into_iter().map(Level::new).collect();
-    let tapers = settings.flag("lower_order_final", true)? && timesteps.len() < 15;
-    let ends_with_euler = settings.flag("euler_at_final", false)? || ends_clean;
+        timesteps_and_sigmas(config, &train_sigmas, steps)?.into_iter().unzip();
+    sigmas.push(if ends_at_zero { 0.0 } else { train_sigmas[0] });
+    let points: Vec<NoisePoint> = sigmas.into_iter().map(NoisePoint::new).collect();
+    let lower_order_final = config.flag("lower_order_final", true)? && timesteps.len() < 15;
+    let ends_with_euler = config.flag("euler_at_final", false)? || ends_at_zero;
 
-    let stride = |(index, &timestep): (usize, &f64)| {
-        let most = match timesteps.len() - index {
-            left if tapers => left,
+    let step = |(index, &timestep): (usize, &f64)| {
+        let max_order = match timesteps.len() - index {
+            left if lower_order_final => left,
             1 if ends_with_euler => 1,
             _ => order,
         };
-        let order = order.min(most).min(index + 1);
-        let Level { alpha, sigma, .. } = levels[index];
-        let expansion = algorithm.expand(levels[index], levels[index + 1]);
+        let order = order.min(max_order).min(index + 1);
+        let NoisePoint { alpha, sigma, .. } = points[index];
+        let coefficients = algorithm.coefficients(points[index], points[index + 1]);
         DenoiseStep {
             timestep,
             input_scale: 1.0,
-            estimate: if of_noise {
+            estimate: if estimates_noise {
                 prediction.noise(alpha, sigma)
             } else {
                 prediction.image(alpha, sigma)
             },
             limit,
-            kept: expansion.kept,
-            from_estimates: expansion.on_estimates(&levels[index + 1 - order..=index + 1], is_heun),
+            kept: coefficients.kept,
+            from_estimates: coefficients
+                .on_estimates(&points[index + 1 - order..=index + 1], is_heun),
             noise: algorithm
                 .is_stochastic
-                .then_some(Noise { factor: expansion.noise, is_float32: true }),
+                .then_some(Noise { factor: coefficients.noise, is_float32: true }),
         }
     };
-    Ok(Schedule { initial_sigma: 1.0, strides: timesteps.iter().enumerate().map(stride).collect() })
+    Ok(Schedule { initial_sigma: 1.0, strides: timesteps.iter().enumerate().map(step).collect() })
 }
 
-/// Each step's timestep and sigma.
-fn stops(
-    settings: &Settings,
-    trained: &[f64],
+fn timesteps_and_sigmas(
+    config: &SchedulerConfig,
+    train_sigmas: &[f64],
     steps: usize,
 ) -> Result<Vec<(f64, f64)>, ScheduleError> {
-    let spacing = Spacing::of(settings)?;
-    let logs: Vec<f64> = trained.iter().map(|sigma| noise_schedule::narrow(sigma.ln())).collect();
-    let last = trained.len() - 1;
-    let least = settings.positive("sigma_min", trained[0])?;
-    let most = settings.positive("sigma_max", trained[last])?;
-    let sigmas: Vec<f64> = if settings.flag("use_karras_sigmas", false)? {
-        let roots = noise_schedule::ramp(most.powf(1.0 / RHO), least.powf(1.0 / RHO), steps);
+    let spacing = TimestepSpacing::of(config)?;
+    let logs: Vec<f64> =
+        train_sigmas.iter().map(|sigma| noise_schedule::round_to_f32(sigma.ln())).collect();
+    let last = train_sigmas.len() - 1;
+    let sigma_min = config.positive("sigma_min", train_sigmas[0])?;
+    let sigma_max = config.positive("sigma_max", train_sigmas[last])?;
+    let sigmas: Vec<f64> = if config.flag("use_karras_sigmas", false)? {
+        let roots =
+            noise_schedule::linspace(sigma_max.powf(1.0 / RHO), sigma_min.powf(1.0 / RHO), steps);
         roots.map(|root| root.powf(RHO)).collect()
-    } else if settings.flag("use_lu_lambdas", false)? {
-        noise_schedule::ramp(logs[last], logs[0], steps).map(f64::exp).collect()
-    } else if settings.flag("use_exponential_sigmas", false)? {
+    } else if config.flag("use_lu_lambdas", false)? {
+        noise_schedule::linspace(logs[last], logs[0], steps).map(f64::exp).collect()
+    } else if config.flag("use_exponential_sigmas", false)? {
         return Err(ScheduleError::Unsupported("use_exponential_sigmas"));
     } else {
-        let least_lambda = settings.number("lambda_min_clipped", f64::NEG_INFINITY)?;
-        let top = trained.len() - logs.iter().filter(|&&log| -log < least_lambda).count();
-        let timesteps = spaced(spacing, top, trained.len(), steps).into_iter();
-        return Ok(timesteps.map(|at| (at, noise_schedule::sigma_at(trained, at))).collect());
+        let lambda_min = config.number("lambda_min_clipped", f64::NEG_INFINITY)?;
+        let top = train_sigmas.len() - logs.iter().filter(|&&log| -log < lambda_min).count();
+        let timesteps = spaced_timesteps(spacing, top, train_sigmas.len(), steps).into_iter();
+        return Ok(timesteps.map(|at| (at, noise_schedule::sigma_at(train_sigmas, at))).collect());
     };
 
-    // diffusers cuts these timesteps' fractions off, so that a logarithm's last bit decides them.
-    if settings.is("beta_schedule", "squaredcos_cap_v2") {
+    // diffusers truncates these timesteps, so that a logarithm's last bit decides them.
+    if config.is("beta_schedule", "squaredcos_cap_v2") {
         return Err(ScheduleError::Unsupported(
             "beta_schedule squaredcos_cap_v2 with use_karras_sigmas or use_lu_lambdas",
         ));
     }
-    let stop = |sigma: f64| {
+    let timestep_and_sigma = |sigma: f64| {
         let log = sigma.ln();
         let low = logs.iter().rposition(|&other| other <= log).unwrap_or(0).min(last - 1);
         let timestep =
             low as f64 + ((log - logs[low]) / (logs[low + 1] - logs[low])).clamp(0.0, 1.0);
-        (timestep.round_ties_even(), noise_schedule::narrow(sigma))
+        (timestep.round_ties_even(), noise_schedule::round_to_f32(sigma))
     };
-    Ok(sigmas.into_iter().map(stop).collect())
+    Ok(sigmas.into_iter().map(timestep_and_sigma).collect())
 }
 
 /// Timesteps below `top`, of the `count` that were trained.
-fn spaced(spacing: Spacing, top: usize, count: usize, steps: usize) -> Vec<f64> {
+fn spaced_timesteps(spacing: TimestepSpacing, top: usize, count: usize, steps: usize) -> Vec<f64> {
     match spacing {
-        Spacing::Even => {
-            let downwards = noise_schedule::ramp(0.0, top as f64 - 1.0, steps + 1).rev();
+        TimestepSpacing::Linspace => {
+            let downwards = noise_schedule::linspace(0.0, top as f64 - 1.0, steps + 1).rev();
             downwards.take(steps).map(f64::round_ties_even).collect()
         }
-        Spacing::Leading(offset) => {
-            let stride = top / (steps + 1);
-            (1..=steps).rev().map(|index| (index * stride) as f64 + offset as f64).collect()
+        TimestepSpacing::Leading(offset) => {
+            let step_ratio = top / (steps + 1);
+            (1..=steps).rev().map(|index| (index * step_ratio) as f64 + offset as f64).collect()
         }
-        Spacing::Trailing => noise_schedule::trailing(top, count as f64 / steps as f64),
+        TimestepSpacing::Trailing => noise_schedule::trailing(top, count as f64 / steps as f64),
     }
 }
 
-impl Level {
+impl NoisePoint {
     fn new(ratio: f64) -> Self {
         let alpha = 1.0 / ratio.hypot(1.0);
         Self { alpha, sigma: ratio * alpha, lambda: -ratio.ln() }
@@ -167,13 +175,13 @@ impl Level {
 }
 
 impl Algorithm {
-    fn expand(self, from: Level, to: Level) -> Expansion {
+    fn coefficients(self, from: NoisePoint, to: NoisePoint) -> StepCoefficients {
         let h = to.lambda - from.lambda;
-        let pace = if self.is_stochastic { 2.0 } else { 1.0 };
+        let rate = if self.is_stochastic { 2.0 } else { 1.0 };
         let (scale, exponent) =
-            if self.estimates_image { (to.alpha, -pace * h) } else { (pace * to.sigma, h) };
-        let grown = exponent.exp_m1();
-        let first = grown / exponent - 1.0;
+            if self.estimates_image { (to.alpha, -rate * h) } else { (rate * to.sigma, h) };
+        let expm1 = exponent.exp_m1();
+        let first = expm1 / exponent - 1.0;
         let mut second = first / exponent - 0.5;
         let (kept, variance) = match self {
             Self { estimates_image: false, .. } => (to.alpha / from.alpha, (2.0 * h).exp_m1()),
@@ -181,27 +189,28 @@ impl Algorithm {
             _ => {
                 // diffusers has the other sign on this half, and its images are the ones to match.
                 second += 1.0;
-                (to.sigma / from.sigma * (-h).exp(), -grown)
+                (to.sigma / from.sigma * (-h).exp(), -expm1)
             }
         };
-        let orders = [grown, first, second].map(|factor| -scale * factor);
-        Expansion { kept, orders, noise: to.sigma * variance.sqrt() }
+        let orders = [expm1, first, second].map(|factor| -scale * factor);
+        StepCoefficients { kept, orders, noise: to.sigma * variance.sqrt() }
     }
 }
 
-impl Expansion {
-    /// The factors on the estimates, newest first. `levels` are theirs, oldest first, then the goal.
-    fn on_estimates(&self, levels: &[Level], is_heun: bool) -> Vec<f64> {
+impl StepCoefficients {
+    /// The factors on the estimates, newest first. `points` are the estimates' points, oldest
+    /// first, and then the step's target.
+    fn on_estimates(&self, points: &[NoisePoint], is_heun: bool) -> Vec<f64> {
         let gaps: Vec<f64> =
-            levels.windows(2).rev().map(|pair| pair[1].lambda - pair[0].lambda).collect();
-        let [value, slope, bend] = self.orders;
+            points.windows(2).rev().map(|pair| pair[1].lambda - pair[0].lambda).collect();
+        let [value, slope, curvature] = self.orders;
         match gaps[..] {
             [h, before] => {
                 let newer = (if is_heun { slope } else { value / 2.0 }) * h / before;
                 vec![value + newer, -newer]
             }
             [h, before, earlier] => {
-                let change = (slope * before + bend * h) / (before + earlier);
+                let change = (slope * before + curvature * h) / (before + earlier);
                 let (newer, older) = ((slope + change) * h / before, change * h / earlier);
                 vec![value + newer, -newer - older, older]
             }

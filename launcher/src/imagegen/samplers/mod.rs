@@ -1,4 +1,5 @@
-//! diffusers' schedulers, each step of which is a linear sum that is known before the task starts.
+//! diffusers' schedulers, as coefficients: each denoising step is a linear combination that is
+//! computed here, so ranks know nothing of samplers.
 
 mod config;
 mod dpm_solver;
@@ -12,7 +13,7 @@ use crynux_protocol::diffusion::DenoiseStep;
 use serde_json::{Map, Value};
 
 use super::FileError;
-use config::Settings;
+use config::SchedulerConfig;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Method {
@@ -31,35 +32,36 @@ pub struct Schedule {
 pub enum ScheduleError {
     #[error(transparent)]
     File(#[from] FileError),
-    #[error("the scheduler's {name} must be {wanted}, not {found}")]
-    Invalid { name: &'static str, wanted: String, found: String },
+    #[error("the scheduler's {name} must be {expected}, not {found}")]
+    Invalid { name: &'static str, expected: String, found: String },
     #[error("the scheduler does not support {0}")]
     Unsupported(&'static str),
     #[error("the scheduler cannot take {0} steps with these settings")]
     Steps(usize),
-    #[error("LCM takes at most its {distilled} original_inference_steps, and not {steps} steps")]
-    PastDistilled { steps: usize, distilled: usize },
+    #[error("LCM cannot take {steps} steps, since its original_inference_steps is {distilled}")]
+    TooManyLcmSteps { steps: usize, distilled: usize },
     #[error("the scheduler's settings give step {0} no finite result")]
     NotFinite(usize),
 }
 
-/// `folder` is the pipeline's, and `args` outrank its scheduler's config unless they are null.
+/// `folder` is the pipeline's, and `args` override its scheduler's config unless they are null.
 pub fn schedule(
     folder: &Path,
     method: Method,
     args: &Map<String, Value>,
     steps: usize,
 ) -> Result<Schedule, ScheduleError> {
-    let settings = Settings::load(folder, method, args)?;
+    let config = SchedulerConfig::load(folder, method, args)?;
     if steps == 0 {
         return Err(ScheduleError::Steps(steps));
     }
     let schedule = match method {
-        Method::DpmSolverMultistep => dpm_solver::schedule(&settings, steps),
-        Method::EulerAncestral => euler::schedule(&settings, steps),
-        Method::Lcm => lcm::schedule(&settings, steps),
+        Method::DpmSolverMultistep => dpm_solver::schedule(&config, steps),
+        Method::EulerAncestral => euler::schedule(&config, steps),
+        Method::Lcm => lcm::schedule(&config, steps),
     }?;
-    // diffusers finds its place by the first timestep, and runs off the end if that comes twice.
+    // diffusers finds its step index by the first timestep, and runs off the end if that timestep
+    // is repeated.
     match schedule.strides.as_slice() {
         [] => return Err(ScheduleError::Steps(steps)),
         [first, second, ..] if first.timestep == second.timestep => {
@@ -67,15 +69,15 @@ pub fn schedule(
         }
         _ => {}
     }
-    match schedule.strides.iter().position(|stride| !is_finite(stride)) {
+    match schedule.strides.iter().position(|step| !is_finite(step)) {
         Some(index) => Err(ScheduleError::NotFinite(index + 1)),
         None => Ok(schedule),
     }
 }
 
-fn is_finite(stride: &DenoiseStep) -> bool {
-    let single = [stride.timestep, stride.input_scale, stride.kept];
-    let noise = stride.noise.map(|noise| noise.factor);
-    let factors = single.iter().chain(&stride.estimate).chain(&stride.from_estimates);
+fn is_finite(step: &DenoiseStep) -> bool {
+    let single = [step.timestep, step.input_scale, step.kept];
+    let noise = step.noise.map(|noise| noise.factor);
+    let factors = single.iter().chain(&step.estimate).chain(&step.from_estimates);
     factors.chain(&noise).all(|factor| factor.is_finite())
 }
