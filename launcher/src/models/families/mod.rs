@@ -8,10 +8,11 @@
 //! 2. If its checkpoints do not use Llama's tensor names, add theirs to `tensor_names.rs`.
 //! 3. If transformers picks a tokenizer class by its `model_type`, add that rule to
 //!    `text/prompt/tokenizer/class.rs`.
-//! 4. Add its parameter count to `tests.rs`, and a tiny model to `scripts/reference/modern/` and
-//!    `tests/tests/e2e/families.rs`, which compares its results with those of transformers.
+//! 4. Add its parameter count to `tests.rs`, a tiny shape to `scripts/reference/modern/shapes.py`,
+//!    and the shape's name to `tests/tests/e2e/families.rs`, which compares it with transformers.
 //!
-//! The worker knows no families. It changes only for a kind of layer that `Description` lacks.
+//! The worker knows no families. Only a new kind of block needs more: its description and sharding
+//! in `protocol`, its cost in `planner`, and its arithmetic in both of the worker's `numerics`.
 
 mod common;
 mod gemma;

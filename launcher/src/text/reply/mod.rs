@@ -4,7 +4,7 @@
 //! - `stop_strings` finds stop strings in tokens, as transformers does. `stop_filter` finds them in
 //!   text and cuts them off, as OpenAI's API does.
 //! - `parser` splits the text: `reasoning` takes the reasoning off the front, `stop_filter` cuts
-//!   the rest, and `scanner` finds the tool calls in that, in the `hermes` or the `xml` format. Each
+//!   the rest, and `scanner` finds the tool calls in that, in the `hermes` or `xml` format. Each
 //!   reads a character or a whole tag at a time, so token boundaries cannot change the result.
 
 mod detokenize;
