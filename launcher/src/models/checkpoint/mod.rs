@@ -1,15 +1,15 @@
-//! Weight files, checked once before any rank maps them.
+//! Finds and validates a model's weight files, before any rank maps them.
 
 mod file;
 pub mod header;
-mod listing;
 mod locate;
-mod survey;
+mod probe;
+mod weight_files;
 
-pub use file::{FileProblem, read_json};
-pub use listing::Listing;
+pub use file::{FileProblem, file_names, read_json};
 pub use locate::{CheckpointError, locate, open_weights, stamp_weights};
-pub use survey::Survey;
+pub use probe::CheckpointProbe;
+pub use weight_files::WeightFiles;
 
 #[cfg(test)]
 mod tests;

@@ -1,25 +1,27 @@
+//! Mistral.
+
 use crynux_protocol::description::Description;
 use serde_json::json;
 
-use super::family::{Family, Quirks};
-use super::{names, rotary};
+use super::registry::{Family, Quirks};
+use super::{llama_like, tensor_names};
 use crate::models::fields::{Fields, Unsupported};
 
 pub const MISTRAL: Family = Family {
     model_type: "mistral",
     architectures: ["MistralForCausalLM", "MistralModel"],
     describe,
-    names: names::LLAMA,
+    names: tensor_names::LLAMA,
     quirks: Quirks::NONE,
 };
 
 fn describe(config: Fields) -> Result<Description, Unsupported> {
     if config.has("layer_types") {
-        return Err(config.refuse("layer_types", "it makes this a ministral model"));
+        return Err(config.unsupported("layer_types", "it makes this a ministral model"));
     }
     let filled = config.with_defaults(json!({
         "intermediate_size": 14_336, "num_key_value_heads": 8,
         "max_position_embeddings": 131_072, "sliding_window": 4096,
     }));
-    rotary::with_one_window(Fields(&filled), rotary::describe(Fields(&filled))?)
+    llama_like::with_uniform_window(Fields(&filled), llama_like::describe(Fields(&filled))?)
 }

@@ -3,28 +3,29 @@
 use crynux_protocol::description::{Description, Experts, LinearAttention, Norm, NormKind};
 use serde_json::json;
 
-use super::family::{Family, Quirks, layer_types, nested};
-use super::{experts, names, rotary};
+use super::common::{describe_text_config, layer_types};
+use super::registry::{Family, Quirks};
+use super::{llama_like, moe, tensor_names};
 use crate::models::fields::{
     Fields, MAX_HEAD_DIM, MAX_HEADS, MAX_INTERMEDIATE, MAX_LAYERS, Unsupported,
 };
 use crate::models::{rope, vision};
 
-const MAX_TAPS: usize = 16;
+const MAX_CONV_KERNEL: usize = 16;
 
 pub const DENSE: Family = Family {
     model_type: "qwen3_5",
     architectures: ["Qwen3_5ForConditionalGeneration", "Qwen3_5Model"],
     describe: |config| with_tower(config, dense),
-    names: names::NESTED,
+    names: tensor_names::NESTED,
     quirks: Quirks::NONE,
 };
 
-pub const SPARSE: Family = Family {
+pub const MOE: Family = Family {
     model_type: "qwen3_5_moe",
     architectures: ["Qwen3_5MoeForConditionalGeneration", "Qwen3_5MoeModel"],
     describe: |config| Ok(Description { head_in_tp_plan: true, ..with_tower(config, sparse)? }),
-    names: names::NESTED,
+    names: tensor_names::NESTED,
     quirks: Quirks::NONE,
 };
 
@@ -32,15 +33,15 @@ pub const DENSE_TEXT: Family = Family {
     model_type: "qwen3_5_text",
     architectures: ["Qwen3_5ForCausalLM", "Qwen3_5TextModel"],
     describe: dense,
-    names: names::NESTED,
+    names: tensor_names::NESTED,
     quirks: Quirks::NONE,
 };
 
-pub const SPARSE_TEXT: Family = Family {
+pub const MOE_TEXT: Family = Family {
     model_type: "qwen3_5_moe_text",
     architectures: ["Qwen3_5MoeForCausalLM", "Qwen3_5MoeTextModel"],
     describe: sparse,
-    names: names::NESTED,
+    names: tensor_names::NESTED,
     quirks: Quirks::NONE,
 };
 
@@ -48,7 +49,7 @@ fn with_tower(
     config: Fields,
     text: fn(Fields) -> Result<Description, Unsupported>,
 ) -> Result<Description, Unsupported> {
-    let model = nested(config, false, text)?;
+    let model = describe_text_config(config, false, text)?;
     Ok(Description { vision: Some(vision::qwen3_vl(config, &model)?), ..model })
 }
 
@@ -65,8 +66,8 @@ fn sparse(config: Fields) -> Result<Description, Unsupported> {
     let shared = config.size("shared_expert_intermediate_size", 512, MAX_INTERMEDIATE)?;
     filled.insert("intermediate_size".into(), shared.into());
     let intermediate = config.size("moe_intermediate_size", 512, MAX_INTERMEDIATE)?;
-    let experts = Experts { has_shared: true, ..experts::read(config, 256, 8, intermediate)? };
-    Ok(experts::with_experts(hybrid(Fields(&filled))?, experts, |_| true))
+    let experts = Experts { has_shared: true, ..moe::read(config, 256, 8, intermediate)? };
+    Ok(moe::with_experts(hybrid(Fields(&filled))?, experts, |_| true))
 }
 
 fn hybrid(config: Fields) -> Result<Description, Unsupported> {
@@ -76,10 +77,10 @@ fn hybrid(config: Fields) -> Result<Description, Unsupported> {
     }));
     let config = Fields(&filled);
     if config.text("hidden_act", Some("silu"))? != "silu" {
-        return Err(config.refuse("hidden_act", "linear attention is activated by silu"));
+        return Err(config.unsupported("hidden_act", "linear attention uses silu"));
     }
-    let mut model = rotary::describe_partly_rotated(config)?;
-    rope::interleave_axes(config, [11, 11, 10], &mut model)?;
+    let mut model = llama_like::describe_partial_rotary(config)?;
+    rope::interleaved_mrope(config, [11, 11, 10], &mut model)?;
     let period = config.size("full_attention_interval", 4, MAX_LAYERS)?;
     let kinds = layer_types(config, model.layers.len(), "linear_attention", period)?;
     model.layers.iter_mut().zip(kinds).for_each(|(layer, is_linear)| layer.is_linear = is_linear);
@@ -88,7 +89,7 @@ fn hybrid(config: Fields) -> Result<Description, Unsupported> {
         norm: Norm { kind: NormKind::RmsFromOne, ..model.norm },
         qk_norm: true,
         gated_attention: true,
-        biases: rotary::attention_biases(config)?,
+        biases: llama_like::attention_biases(config)?,
         linear_attention: has_linear.then(|| linear_attention(config)).transpose()?,
         ..model
     })
@@ -98,13 +99,13 @@ fn linear_attention(config: Fields) -> Result<LinearAttention, Unsupported> {
     let key_heads = config.size("linear_num_key_heads", 16, MAX_HEADS)?;
     let value_heads = config.size("linear_num_value_heads", 32, MAX_HEADS)?;
     if !value_heads.is_multiple_of(key_heads) {
-        return Err(config.refuse("linear_num_key_heads", "it must divide the value heads"));
+        return Err(config.unsupported("linear_num_key_heads", "it must divide the value heads"));
     }
     Ok(LinearAttention {
         key_heads,
         value_heads,
         key_dim: config.size("linear_key_head_dim", 128, MAX_HEAD_DIM)?,
         value_dim: config.size("linear_value_head_dim", 128, MAX_HEAD_DIM)?,
-        taps: config.size("linear_conv_kernel_dim", 4, MAX_TAPS)?,
+        taps: config.size("linear_conv_kernel_dim", 4, MAX_CONV_KERNEL)?,
     })
 }
