@@ -3,10 +3,8 @@
 mod forward;
 mod logprobs;
 mod model;
-mod rope;
 mod rules;
 
 pub use forward::{Blocks, forward};
-pub use model::{Evidence, Features, LogitsRecorder, Model, Picked};
-pub use rope::Frequencies;
+pub use model::{Evidence, LogitsRecorder, Model, Picked};
 pub use rules::{Restriction, Rules, seen_in};

@@ -8,6 +8,7 @@ use tch::{Device, Tensor};
 use super::logprobs::Distribution;
 use crate::collective::Group;
 use crate::error::Result;
+use crate::nn::Features;
 use crate::sys::host_memory::bytes;
 
 /// A shard and the tasks in flight on it. A rank that does not sample picks nothing.
@@ -24,18 +25,6 @@ pub trait Model {
     fn release(&mut self, task: TaskId);
     /// Forgets every task and graph, and keeps the weights.
     fn end_generation(&mut self);
-}
-
-/// What a vision tower made of a job's images. Each matrix is `[rows × places, hidden]`, on the
-/// device and in the model's dtype. `rows` is the job's under `reference`, where transformers
-/// repeats the images too, and otherwise 1.
-pub struct Features {
-    /// Where the image tokens are in the prompt, in ascending order.
-    pub places: Vec<usize>,
-    /// They replace those tokens' embeddings.
-    pub embeddings: Tensor,
-    /// The first is added at those places after the first layer, and so on.
-    pub deep: Vec<Tensor>,
 }
 
 /// A task's next tokens, which the device may still be computing.

@@ -1,15 +1,11 @@
 //! The ways to compute a decoder's blocks.
 
-#[cfg(test)]
-pub mod card_tests;
-pub mod compile;
 mod invariant;
 mod reference;
 
 use crynux_protocol::message::LoadRequest;
 use crynux_protocol::plan::Numerics;
 
-pub use self::reference::{Affine, activate, normalize, project};
 use crate::decoder::Model;
 use crate::device::Device;
 use crate::error::Result;

@@ -12,7 +12,7 @@ use tch::{Kind, Tensor};
 
 use crate::device::Device;
 use crate::error::Result;
-use crate::numerics::compile::{Build, Source};
+use crate::kernels::{Build, Source};
 use crate::sys::cuda::Stream;
 use crate::sys::host_memory::numbers;
 use crate::sys::kernel::{Address, Kernel};
@@ -140,7 +140,7 @@ impl Lap {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::numerics::compile::ARCHITECTURES;
+    use crate::kernels::test_support::ARCHITECTURES;
 
     #[test]
     fn the_stamp_compiles_for_every_card() {

@@ -6,8 +6,8 @@ use tch::{Kind, Tensor};
 use super::Tower;
 use super::layout::Layout;
 use crate::collective::Group;
-use crate::decoder::Frequencies;
 use crate::error::Result;
+use crate::nn::Frequencies;
 
 const THETA: f64 = 10_000.0;
 /// Above this many patches, attention on the CPU can outlast a step's deadline.

@@ -10,7 +10,7 @@ use super::attention::Attention;
 use super::layout::Layout;
 use crate::collective::Group;
 use crate::error::Result;
-use crate::numerics::{activate, normalize, project};
+use crate::nn::{activate, normalize, project};
 
 impl Tower {
     pub(super) fn run_block(

@@ -10,7 +10,7 @@ use super::layout::Layout;
 use super::positions;
 use crate::collective::Group;
 use crate::error::Result;
-use crate::numerics::Affine;
+use crate::nn::Affine;
 
 impl Tower {
     /// `[patches, hidden]`, in the layout's order.

@@ -12,10 +12,9 @@ use tch::{Kind, Tensor};
 use super::attention::Attention;
 use super::layout::Layout;
 use crate::collective::Group;
-use crate::decoder::Features;
 use crate::device::{Device, kind_of};
 use crate::error::{Error, Result};
-use crate::numerics::Affine;
+use crate::nn::{Affine, Features};
 use crate::weights::Loader;
 
 pub struct Tower {

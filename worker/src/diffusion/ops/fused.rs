@@ -5,7 +5,7 @@ use tch::{Kind, Tensor};
 use super::libtorch::Libtorch;
 use super::{GroupNorm, Norm, Ops};
 use crate::error::{Error, Result};
-use crate::numerics::compile::{Build, Source};
+use crate::kernels::{Build, Source};
 use crate::sys::cuda::{Card, Stream};
 use crate::sys::kernel::{Address, Argument, Kernel};
 

@@ -9,7 +9,7 @@ use tch::{Kind, Tensor};
 
 use crate::device::Device;
 use crate::error::Result;
-use crate::numerics::compile;
+use crate::kernels;
 
 pub struct Norm<'a> {
     pub weight: &'a Tensor,
@@ -49,7 +49,7 @@ pub trait Ops {
 /// error would paint other pixels than its neighbours.
 pub fn load(device: Device, kind: Kind) -> Result<Box<dyn Ops>> {
     Ok(match device {
-        Device::Cuda { card, stream } if compile::supports(card)? => {
+        Device::Cuda { card, stream } if kernels::supports(card)? => {
             Box::new(fused::Fused::load(card, stream, kind)?)
         }
         _ => Box::new(libtorch::Libtorch),

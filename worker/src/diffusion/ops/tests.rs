@@ -4,8 +4,7 @@ use tch::{Kind, Tensor};
 
 use super::libtorch::Libtorch;
 use super::{GroupNorm, Norm, Ops, fused, load};
-use crate::numerics::card_tests::{assert_close, card, wide};
-use crate::numerics::compile::ARCHITECTURES;
+use crate::kernels::test_support::{ARCHITECTURES, assert_close, card, wide};
 
 const KINDS: [Kind; 3] = [Kind::Half, Kind::BFloat16, Kind::Float];
 

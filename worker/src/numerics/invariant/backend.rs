@@ -9,8 +9,9 @@ use super::layer::Affine;
 use super::pages::Page;
 use super::stage::Stage;
 use crate::collective::Group;
-use crate::decoder::{Features, Restriction};
+use crate::decoder::Restriction;
 use crate::error::Result;
+use crate::nn::Features;
 
 /// The arithmetic of one pass. Tensors are contiguous `[tokens, columns]` in the model's dtype.
 ///

@@ -2,8 +2,8 @@
 
 use tch::Tensor;
 
-use crate::decoder::Features;
 use crate::error::Result;
+use crate::nn::Features;
 
 /// A prompt's features, for a pass that starts at position `first`.
 #[derive(Clone, Copy)]

@@ -14,9 +14,10 @@ use super::cuda::Cuda;
 use super::pages::Pool;
 use super::stage::Stage;
 use crate::collective::Group;
-use crate::decoder::{Features, LogitsRecorder, Model, Picked, Rules};
+use crate::decoder::{LogitsRecorder, Model, Picked, Rules};
 use crate::device::Device;
 use crate::error::{Error, Result};
+use crate::nn::Features;
 use crate::weights::Loader;
 
 pub fn load(

@@ -3,8 +3,8 @@
 use crynux_protocol::description::Rope;
 use tch::{Device, Tensor};
 
-use crate::decoder::Frequencies;
 use crate::error::Result;
+use crate::nn::Frequencies;
 
 pub struct Rotation {
     /// `[3, pairs]` in float32: each pair's radians a position, the same for a job that is long,

@@ -2,9 +2,8 @@
 
 use tch::{Device, Kind, Tensor};
 
-use super::ops::project;
-use super::stage::Affine;
 use crate::error::Result;
+use crate::nn::{Affine, project};
 use crate::sys::cuda::Stream;
 use crate::sys::torch;
 

@@ -6,11 +6,10 @@ use tch::{Kind, Tensor};
 
 use super::layer::Parts;
 use super::mlp::Mlp;
-use super::ops::{gate_halves, project};
 use super::pass::Phase;
 use super::products::Products;
-use super::stage::Affine;
 use crate::error::Result;
+use crate::nn::{Affine, gate_halves, project};
 
 pub struct Experts {
     routing: description::Experts,

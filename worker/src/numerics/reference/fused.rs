@@ -6,10 +6,10 @@
 use crynux_protocol::description::{Description, Layout, NormKind};
 use tch::{Kind, Tensor};
 
-use super::ops::Rotation;
+use super::rotary::Rotation;
 use crate::device::Device;
 use crate::error::Result;
-use crate::numerics::compile::{Build, Source};
+use crate::kernels::{Build, Source};
 use crate::sys::cuda::Stream;
 use crate::sys::kernel::{Address, Argument, Kernel};
 
@@ -186,7 +186,7 @@ impl Fused {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::numerics::compile::ARCHITECTURES;
+    use crate::kernels::test_support::ARCHITECTURES;
 
     #[test]
     fn the_kernels_compile_for_every_card() {

@@ -5,9 +5,10 @@ use crynux_protocol::description::{Activation, NormKind};
 use tch::{Kind, Tensor};
 
 use super::fused::{Fused, NORMED_HEAD_DIM};
-use super::ops::{Rotation, activate, mean_square, normalize};
-use super::stage::{Affine, Stage};
+use super::rotary::Rotation;
+use super::stage::Stage;
 use crate::error::Result;
+use crate::nn::{Affine, activate, mean_square, normalize};
 use crate::sys::kernel::Address;
 
 /// One of each size that libtorch treats differently.

@@ -6,11 +6,11 @@ use tch::Tensor;
 use super::attention::Heads;
 use super::fused::NORMED_HEAD_DIM;
 use super::layer::Parts;
-use super::ops::{Rotation, normalize};
 use super::pass::{Attend, Input};
 use super::products::{Products, exactly};
-use super::stage::Affine;
+use super::rotary::Rotation;
 use crate::error::Result;
+use crate::nn::{Affine, normalize};
 
 pub struct Attention {
     pub settings: description::Layer,

@@ -3,9 +3,9 @@
 use crynux_protocol::job::Job;
 use tch::Tensor;
 
-use crate::decoder::Features;
 use crate::device::Device;
 use crate::error::Result;
+use crate::nn::Features;
 
 pub struct Images {
     /// `[positions, 3]`: each token's time, row and column.

@@ -7,8 +7,8 @@ use super::experts::Experts;
 use super::heads::Attention;
 use super::linear::Linear;
 use super::mlp::Mlp;
-use super::stage::Affine;
 use crate::error::Result;
+use crate::nn::Affine;
 use crate::weights::Loader;
 
 pub struct Layer {
@@ -89,7 +89,7 @@ impl Parts<'_, '_> {
         self.loader.stacked(parts.iter().map(|&part| TensorId::weight(self.layer, part)))
     }
 
-    /// A norm of the model's kind, with the scale that [`super::ops::normalize`] multiplies by.
+    /// A norm of the model's kind, with the scale that [`crate::nn::normalize`] multiplies by.
     pub fn norm(&mut self, part: Part) -> Result<Affine> {
         let mut weight = self.weight(part)?;
         if self.model.norm.kind == NormKind::RmsFromOne {

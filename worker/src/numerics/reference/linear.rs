@@ -6,12 +6,11 @@ use tch::{Kind, Tensor};
 use super::branches::Fork;
 use super::delta_rule::{self, Rates, Vectors};
 use super::layer::Parts;
-use super::ops::normalize;
 use super::pass::{Input, Phase};
 use super::products::{Products, exactly};
-use super::stage::Affine;
 use super::states::{State, States};
 use crate::error::Result;
+use crate::nn::{Affine, normalize};
 
 pub struct Linear {
     sizes: LinearAttention,

@@ -4,10 +4,9 @@ use crynux_protocol::description::{Activation, Layout, Part};
 use tch::Tensor;
 
 use super::layer::Parts;
-use super::ops::{activate, gate_halves, project};
 use super::products::Products;
-use super::stage::Affine;
 use crate::error::Result;
+use crate::nn::{Affine, activate, gate_halves, project};
 
 pub struct Mlp {
     widening: Widening,

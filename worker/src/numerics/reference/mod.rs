@@ -17,7 +17,6 @@ mod layer;
 mod linear;
 mod mlp;
 mod model;
-mod ops;
 mod pass;
 mod products;
 mod rotary;
@@ -26,5 +25,3 @@ mod stage;
 mod states;
 
 pub use model::Reference;
-pub use ops::{activate, normalize, project};
-pub use stage::Affine;

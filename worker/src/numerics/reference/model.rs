@@ -16,9 +16,10 @@ use super::pass::{self, Input, Phase};
 use super::sampler::Sampler;
 use super::stage::Stage;
 use crate::collective::Group;
-use crate::decoder::{Features, LogitsRecorder, Model, Picked};
+use crate::decoder::{LogitsRecorder, Model, Picked};
 use crate::device::Device;
 use crate::error::{Error, Result};
+use crate::nn::Features;
 use crate::weights::Loader;
 
 /// How many shapes keep their graphs once no task uses them.

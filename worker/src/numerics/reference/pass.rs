@@ -6,14 +6,14 @@ use super::attention::{Heads, PLACE_NUMBERS};
 use super::fused::Normalized;
 use super::images::Images;
 use super::layer::{FeedForward, Mixer};
-use super::ops::{Rotation, normalize, project};
 use super::products::Products;
-use super::rotary::Rotary;
-use super::stage::{Affine, Stage};
+use super::rotary::{Rotary, Rotation};
+use super::stage::Stage;
 use super::states::States;
 use crate::collective::Group;
 use crate::decoder::{Blocks, forward};
 use crate::error::{Error, Result};
+use crate::nn::{Affine, normalize, project};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Phase {

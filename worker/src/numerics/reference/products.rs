@@ -3,10 +3,10 @@
 use tch::Tensor;
 
 use super::branches::{Branches, Fork};
-use super::ops::project;
-use super::stage::{Affine, Stage};
+use super::stage::Stage;
 use crate::collective::Group;
 use crate::error::{Error, Result};
+use crate::nn::{Affine, project};
 
 /// Inputs and results are `[tokens, width]`.
 pub struct Products<'a> {

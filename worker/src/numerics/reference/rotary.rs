@@ -3,11 +3,10 @@
 use crynux_protocol::description::Rope;
 use tch::{Kind, Tensor};
 
-use super::ops::Rotation;
 use super::pass::Input;
-use crate::decoder::Frequencies;
 use crate::device::Device;
 use crate::error::Result;
+use crate::nn::Frequencies;
 
 pub struct Rotary {
     short: Frequencies,
@@ -33,5 +32,37 @@ impl Rotary {
             None => input.positions.f_unsqueeze(1)?,
         };
         Rotation::at(&positions, if input.uses_long_rope { &self.long } else { &self.short }, kind)
+    }
+}
+
+/// The cosines and sines of some positions, `[positions, dimensions that rotate]`.
+pub struct Rotation {
+    pub cos: Tensor,
+    pub sin: Tensor,
+}
+
+impl Rotation {
+    /// `positions` has a row for each token, with one position or one for each pair.
+    pub fn at(positions: &Tensor, frequencies: &Frequencies, kind: Kind) -> Result<Self> {
+        let angles = positions.f_to_kind(Kind::Float)?.f_mul(&frequencies.inverse)?;
+        let angles = Tensor::f_cat(&[&angles, &angles], -1)?;
+        let finish = |wave: Tensor| wave.f_mul_scalar(frequencies.amplitude)?.f_to_kind(kind);
+        Ok(Self { cos: finish(angles.f_cos()?)?, sin: finish(angles.f_sin()?)? })
+    }
+
+    /// `heads` is `[rows, heads, positions, head_dim]`.
+    pub fn apply(&self, heads: &Tensor) -> Result<Tensor> {
+        let (rotating, width) = (self.cos.size2()?.1, heads.size4()?.3);
+        if rotating == width {
+            return self.turn(heads);
+        }
+        let parts = heads.f_split_with_sizes([rotating, width - rotating], -1)?;
+        Ok(Tensor::f_cat(&[&self.turn(&parts[0])?, &parts[1]], -1)?)
+    }
+
+    fn turn(&self, heads: &Tensor) -> Result<Tensor> {
+        let halves = heads.f_chunk(2, -1)?;
+        let quarter_turn = Tensor::f_cat(&[&halves[1].f_neg()?, &halves[0]], -1)?;
+        Ok(heads.f_mul(&self.cos)?.f_add(&quarter_turn.f_mul(&self.sin)?)?)
     }
 }

@@ -13,6 +13,7 @@ use super::linear::Linear;
 use super::rotary::Rotary;
 use crate::device::{Device, kind_of};
 use crate::error::{Error, Result};
+use crate::nn::Affine;
 use crate::weights::Loader;
 
 pub struct Stage {
@@ -39,12 +40,6 @@ pub struct Stage {
 pub struct Head {
     pub norm: Affine,
     pub projection: Affine,
-}
-
-/// A norm's scale, or a matrix seen as `[inputs, outputs]`, with its bias.
-pub struct Affine {
-    pub weight: Tensor,
-    pub bias: Option<Tensor>,
 }
 
 impl Stage {

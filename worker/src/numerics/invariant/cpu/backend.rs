@@ -16,9 +16,9 @@ use super::sampler::{Sampler, Turn};
 use super::simd::{Portable, Simd};
 use super::threads::Threads;
 use crate::collective::Group;
-use crate::decoder::Features;
 use crate::device::Device;
 use crate::error::Result;
+use crate::nn::Features;
 
 /// A prompt is run so many tokens at a time. That moves no bit, bounds the memory and the time
 /// between signs of progress, and lets the stages of a device map work at once.

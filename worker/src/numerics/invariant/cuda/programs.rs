@@ -5,7 +5,7 @@ use crynux_protocol::step::PAGE_TOKENS;
 use tch::Kind;
 
 use crate::error::{Error, Result};
-use crate::numerics::compile::{Build, Source};
+use crate::kernels::{Build, Source};
 use crate::numerics::invariant::linear::LENGTH_EPSILON;
 use crate::numerics::invariant::stage::ropes;
 use crate::sys::cuda::Card;

@@ -1,13 +1,17 @@
-//! Norms, products, activations and rotations, each a fixed sequence of libtorch's operations.
+//! Norms, products and activations, each a fixed sequence of libtorch's operations.
 
 use std::f64::consts::PI;
 
 use crynux_protocol::description::{Activation, Norm, NormKind};
 use tch::{Kind, Tensor};
 
-use super::stage::Affine;
-use crate::decoder::Frequencies;
 use crate::error::Result;
+
+/// A norm's scale, or a matrix seen as `[inputs, outputs]`, with its bias.
+pub struct Affine {
+    pub weight: Tensor,
+    pub bias: Option<Tensor>,
+}
 
 /// `input` is `[tokens, inputs]`.
 pub fn project(input: &Tensor, matrix: &Affine) -> Result<Tensor> {
@@ -59,36 +63,4 @@ pub fn activate(input: &Tensor, activation: Activation) -> Result<Tensor> {
 pub fn gate_halves(both: &Tensor, activation: Activation) -> Result<Tensor> {
     let halves = both.f_chunk(2, -1)?;
     Ok(activate(&halves[0], activation)?.f_mul(&halves[1])?)
-}
-
-/// The cosines and sines of some positions, `[positions, dimensions that rotate]`.
-pub struct Rotation {
-    pub cos: Tensor,
-    pub sin: Tensor,
-}
-
-impl Rotation {
-    /// `positions` has a row for each token, with one position or one for each pair.
-    pub fn at(positions: &Tensor, frequencies: &Frequencies, kind: Kind) -> Result<Self> {
-        let angles = positions.f_to_kind(Kind::Float)?.f_mul(&frequencies.inverse)?;
-        let angles = Tensor::f_cat(&[&angles, &angles], -1)?;
-        let finish = |wave: Tensor| wave.f_mul_scalar(frequencies.amplitude)?.f_to_kind(kind);
-        Ok(Self { cos: finish(angles.f_cos()?)?, sin: finish(angles.f_sin()?)? })
-    }
-
-    /// `heads` is `[rows, heads, positions, head_dim]`.
-    pub fn apply(&self, heads: &Tensor) -> Result<Tensor> {
-        let (rotating, width) = (self.cos.size2()?.1, heads.size4()?.3);
-        if rotating == width {
-            return self.turn(heads);
-        }
-        let parts = heads.f_split_with_sizes([rotating, width - rotating], -1)?;
-        Ok(Tensor::f_cat(&[&self.turn(&parts[0])?, &parts[1]], -1)?)
-    }
-
-    fn turn(&self, heads: &Tensor) -> Result<Tensor> {
-        let halves = heads.f_chunk(2, -1)?;
-        let quarter_turn = Tensor::f_cat(&[&halves[1].f_neg()?, &halves[0]], -1)?;
-        Ok(heads.f_mul(&self.cos)?.f_add(&quarter_turn.f_mul(&self.sin)?)?)
-    }
 }

@@ -5,6 +5,9 @@ use tch::{Kind, Tensor};
 
 use crate::device::Device;
 
+/// RTX 3090 is 86, 4090 is 89 and 5090 is 120; A100 is 80, and H100 and H200 are 90.
+pub const ARCHITECTURES: [u32; 5] = [80, 86, 89, 90, 120];
+
 pub fn card() -> Device {
     // Opening it again would move the thread's tensor operations to another stream.
     thread_local!(static CARD: Device = Device::open(&message::Device::Cuda { uuid: String::new() }).unwrap().0);

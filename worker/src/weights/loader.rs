@@ -6,7 +6,6 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io;
-use std::ops::Range;
 
 use crynux_protocol::description::{DType, Part, TensorId, TensorSpec};
 use crynux_protocol::message::LoadRequest;
@@ -15,17 +14,15 @@ use crynux_protocol::progress::Record;
 use crynux_protocol::weights::{Checkpoint, Weights};
 use tch::{Kind, Tensor};
 
+use super::file_slice::Source;
 use crate::device::{Device, kind_of};
 use crate::error::{Error, Result};
 use crate::sys::host_memory::{byte_size, bytes_mut};
-use crate::sys::os;
 
 /// How much of a file is mapped at once.
 const BLOCK_BYTES: usize = 64 << 20;
 /// Page faults bound a copy from the page cache, and a few threads hide them.
 const MAX_READERS: usize = 8;
-/// Below this a thread costs more than it saves.
-const MIN_READER_BYTES: usize = 2 << 20;
 
 /// Hands out each of a rank's shards once, in the plan's dtype.
 pub struct Loader<'a> {
@@ -181,82 +178,5 @@ impl<'a> Loader<'a> {
             // libtorch reuses a pinned block once its copy to the card has ended.
             Device::Cuda { .. } => crate::sys::torch::pinned(&target.size(), stored),
         }
-    }
-}
-
-/// Some columns of a matrix in a file. Sizes are in bytes.
-struct Source {
-    file: File,
-    offset: u64,
-    row_bytes: usize,
-    columns: Range<usize>,
-}
-
-impl Source {
-    /// Fills `target` with rows from `first_row` on.
-    fn copy(&self, first_row: usize, target: &mut [u8], readers: usize) -> io::Result<()> {
-        let width = self.columns.len();
-        let readers = readers.min(target.len() / MIN_READER_BYTES);
-        if readers <= 1 {
-            return self.copy_rows(first_row, target);
-        }
-        let rows_each = (target.len() / width).div_ceil(readers);
-        std::thread::scope(|scope| {
-            let pieces = target.chunks_mut(rows_each * width).zip((first_row..).step_by(rows_each));
-            let threads: Vec<_> = pieces
-                .map(|(piece, row)| scope.spawn(move || self.copy_rows(row, piece)))
-                .collect();
-            threads.into_iter().try_for_each(|thread| thread.join().expect("a panic ends the rank"))
-        })
-    }
-
-    fn copy_rows(&self, first_row: usize, target: &mut [u8]) -> io::Result<()> {
-        let width = self.columns.len();
-        let start = self.offset + (first_row * self.row_bytes) as u64;
-        let end = start + (target.len() / width * self.row_bytes) as u64;
-        let mapped = os::map_range(&self.file, start..end)?;
-        if width == self.row_bytes {
-            target.copy_from_slice(&mapped);
-        } else {
-            for (to, from) in target.chunks_mut(width).zip(mapped.chunks(self.row_bytes)) {
-                to.copy_from_slice(&from[self.columns.clone()]);
-            }
-        }
-        Ok(())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::io::Write;
-
-    use super::*;
-
-    const ROW_BYTES: usize = 3001;
-
-    fn source(bytes: &[u8], columns: Range<usize>) -> Source {
-        let mut file = tempfile::tempfile().unwrap();
-        file.write_all(&[b"odd", bytes].concat()).unwrap();
-        Source { file, offset: 3, row_bytes: ROW_BYTES, columns }
-    }
-
-    #[test]
-    fn any_number_of_readers_copies_the_same_block() {
-        let bytes: Vec<u8> = (0..ROW_BYTES * 3000).map(|index| (index % 241) as u8).collect();
-        for columns in [0..ROW_BYTES, 7..2900] {
-            let rows = bytes.chunks(ROW_BYTES).skip(11);
-            let expected: Vec<u8> = rows.flat_map(|row| row[columns.clone()].to_vec()).collect();
-            for readers in [1, 3] {
-                let mut block = vec![0; expected.len()];
-                source(&bytes, columns.clone()).copy(11, &mut block, readers).unwrap();
-                assert!(block == expected);
-            }
-        }
-    }
-
-    #[test]
-    fn a_file_that_shrank_is_an_error() {
-        let outcome = source(&[0; ROW_BYTES], 0..ROW_BYTES).copy(1, &mut [0; ROW_BYTES], 1);
-        assert!(outcome.unwrap_err().to_string().contains("shorter"));
     }
 }

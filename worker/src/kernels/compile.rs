@@ -115,10 +115,6 @@ fn write_cached(path: &Path, binary: &[u8]) -> std::io::Result<()> {
     Ok(())
 }
 
-/// RTX 3090 is 86, 4090 is 89 and 5090 is 120; A100 is 80, and H100 and H200 are 90.
-#[cfg(test)]
-pub const ARCHITECTURES: [u32; 5] = [80, 86, 89, 90, 120];
-
 #[cfg(test)]
 mod tests {
     use super::*;
