@@ -11,7 +11,7 @@ use crynux_protocol::message::{Activity, Command, Generation, JoinRequest, LoadR
 use crynux_protocol::progress::Record;
 use crynux_protocol::step::{Step, Work};
 
-use crate::collective::{AbortHandle, Group, Rendezvous, trial};
+use crate::collective::{AbortHandle, Group, Rendezvous, bench};
 use crate::control::Outbox;
 use crate::decoder::Model;
 use crate::device::Device;
@@ -163,7 +163,7 @@ impl Executor {
             }
             MeasureRequest::CollectiveTest(wanted) => {
                 let group = self.group.as_ref().ok_or_else(|| Error::collective("no group"))?;
-                trial::run(group, &self.device, wanted).map(Measurement::CollectiveTest)
+                bench::run(group, &self.device, wanted).map(Measurement::CollectiveTest)
             }
         }
     }

@@ -1,15 +1,15 @@
 //! Everything that crosses ranks: NCCL between cards, shared memory between CPU ranks.
 
+mod abort;
+pub mod bench;
 #[cfg(test)]
 mod faulty;
 mod group;
-mod lifeline;
 mod link_check;
 mod mailboxes;
 mod nccl;
 mod shared_memory;
 mod transport;
-pub mod trial;
 
+pub use abort::AbortHandle;
 pub use group::{Group, Rendezvous, Traffic};
-pub use lifeline::AbortHandle;

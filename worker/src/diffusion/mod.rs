@@ -4,17 +4,17 @@
 //! the fastest convolutions, a transformer's too, and the one in which tensors travel, so a cut
 //! between two ranks changes no kernel. Only latents are `[1, channels, height, width]`.
 
-mod checker;
 mod clip;
+mod denoise;
 mod graph;
 mod module;
 mod noise;
 mod ops;
 mod prompts;
+mod safety_checker;
+mod shard;
 mod stage;
-mod strides;
-mod studio;
 mod unet;
 mod vae;
 
-pub use studio::PipelineShard;
+pub use shard::PipelineShard;

@@ -9,11 +9,11 @@ mod cpu;
 mod cuda;
 mod images;
 mod layer;
-mod linear;
+mod linear_attention;
 mod model;
 mod pages;
 mod pass;
-mod rotation;
+mod rope;
 mod stage;
 
 pub use model::load;

@@ -6,8 +6,8 @@ use crynux_protocol::plan::{Mode, RankPlan};
 use tch::{Kind, Tensor};
 
 use super::layer::{Affine, Layer, Recurrence};
-use super::linear::LinearShare;
-use super::rotation::Rotation;
+use super::linear_attention::LinearShare;
+use super::rope::Rotation;
 use crate::device::{Device, kind_of};
 use crate::error::{Error, Result};
 use crate::weights::Loader;

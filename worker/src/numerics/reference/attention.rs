@@ -1,114 +1,120 @@
-//! Attention over a task's cache. Its kernel depends on the exact length, so it stays outside
-//! the graphs.
+//! What surrounds attention over a cache: projections, head norms, rotation and the gate.
 
-use crynux_protocol::description::Layer;
-use crynux_protocol::job::Job;
-use tch::{Kind, Tensor};
+use crynux_protocol::description::{self, Layout, Part};
+use tch::Tensor;
 
-use super::stage::Stage;
-use super::states::States;
+use super::fused::NORMED_HEAD_DIM;
+use super::kv_cache::Heads;
+use super::layer::Parts;
+use super::parallel::{Products, exactly};
+use super::pass::{Attend, Input};
+use super::rope::Rotation;
 use crate::error::Result;
-use crate::sys::kernel::Address;
+use crate::nn::{Affine, normalize};
 
-/// Above this width transformers repeats the KV heads itself.
-const WIDEST_GROUPED_HEAD: usize = 256;
-/// How much of a cache is copied aside at once to reorder it. The planner's reserve covers this.
-const REORDERED_BYTES: usize = 32 << 20;
-/// How many numbers a [`Cache::place`] has.
-pub const PLACE_NUMBERS: usize = 4;
-
-/// One layer's new heads, each `[rows, heads, positions, head_dim]`.
-pub struct Heads {
-    pub settings: Layer,
-    /// Which of the cache's layers they belong to.
-    pub slot: usize,
-    pub query: Tensor,
-    /// Keys and values, unless a kernel has already put them in the cache.
-    pub unstored: Option<[Tensor; 2]>,
+pub struct Attention {
+    pub settings: description::Layer,
+    /// Which of the cache's layers is this one's.
+    slot: usize,
+    qkv: Qkv,
+    /// For queries and for keys.
+    head_norms: Option<[Affine; 2]>,
+    output: Affine,
 }
 
-/// One task's past, with room for all that it may generate.
-pub struct Cache {
-    /// `[2 × layers, rows, kv_heads, positions, head_dim]`. Linear layers have no part in it.
-    block: Tensor,
-    /// The block's keys and values, for each layer.
-    halves: Vec<Tensor>,
-    room: i64,
-    /// How many positions every layer holds.
-    pub length: i64,
-    /// How far a new token's position is past its place in the cache. Images make this negative.
-    shift: i64,
-    pub states: States,
+enum Qkv {
+    Separate([Affine; 3]),
+    Joined(Affine),
 }
 
-impl Cache {
-    pub fn new(stage: &Stage, job: &Job) -> Result<Self> {
-        let layers = stage.layers.len() - stage.linear_layers().count();
-        let (prompt, room) = (job.prompt.len(), job.cached_positions());
-        let shape = [2 * layers, job.rows, stage.share.kv_heads.len(), room, stage.model.head_dim];
-        let block = Tensor::f_empty(shape.map(|size| size as i64), stage.options())?;
+impl Attention {
+    pub fn load(parts: &mut Parts, settings: description::Layer, slot: usize) -> Result<Self> {
+        let [query, key, value] = [Part::Query, Part::Key, Part::Value];
         Ok(Self {
-            halves: block.f_unbind(0)?,
-            block,
-            room: room as i64,
-            length: 0,
-            shift: i64::from(job.positions_at(prompt)[0]) - prompt as i64,
-            states: States::new(stage, job.rows)?,
+            settings,
+            slot,
+            qkv: match parts.model.layout {
+                Layout::Linear => {
+                    Qkv::Separate([parts.matrix(query)?, parts.matrix(key)?, parts.matrix(value)?])
+                }
+                Layout::Joined => Qkv::Joined(parts.joined(&[query, key, value])?),
+                Layout::Conv1d => Qkv::Joined(parts.matrix(Part::QueryKeyValue)?),
+            },
+            head_norms: match parts.model.qk_norm {
+                true => Some([parts.norm(Part::QueryNorm)?, parts.norm(Part::KeyNorm)?]),
+                false => None,
+            },
+            output: parts.matrix(Part::AttentionOutput)?,
         })
     }
 
-    /// Where the next keys and values go, as the fused kernel reads it, and then the position of
-    /// a token that follows the prompt.
-    pub fn place(&self) -> [i64; PLACE_NUMBERS] {
-        [self.length, Address::of(&self.block).into(), self.room, self.length + self.shift]
+    pub fn run(
+        &self,
+        products: &Products,
+        input: &Input,
+        rotation: Option<&Rotation>,
+        attend: Attend,
+        normed: &Tensor,
+    ) -> Result<Tensor> {
+        let (rows, length) = input.tokens.size2()?;
+        let head_dim = products.stage.model.head_dim as i64;
+        let mut qkv = self.project(products, normed)?;
+        let mut gate = None;
+        if products.stage.model.gated_attention {
+            let both = qkv[0].f_view([rows, length, -1, 2 * head_dim])?;
+            let [queries, gates] = exactly(both.f_chunk(2, -1)?)?;
+            (qkv[0], gate) = (queries, Some(gates.f_reshape([rows * length, -1])?));
+        }
+        for flat in &mut qkv {
+            *flat = flat.f_view([rows, length, -1, head_dim])?;
+        }
+        let heads = self.heads(products, input, rotation, qkv)?;
+        let attended = attend(heads)?.f_transpose(1, 2)?.f_contiguous()?;
+        let mut attended = attended.f_view([rows * length, -1])?;
+        if let Some(gate) = gate {
+            attended = attended.f_mul(&gate.f_sigmoid()?)?;
+        }
+        products.summed(&attended, &self.output)
     }
 
-    /// Gives each row the past of its parent, in place. The prompt moves too, since the rows of a
-    /// prefill need not agree in every bit.
-    pub fn reorder(&mut self, parents: &Tensor) -> Result<()> {
-        let bytes = self.block.numel() * self.block.kind().elt_size_in_bytes();
-        let positions = (REORDERED_BYTES * self.room as usize / bytes.max(1)).max(1);
-        for mut part in self.block.f_narrow(3, 0, self.length)?.f_split(positions as i64, 3)? {
-            part.f_copy_(&part.f_index_select(1, parents)?)?;
+    fn project(&self, products: &Products, normed: &Tensor) -> Result<[Tensor; 3]> {
+        match &self.qkv {
+            Qkv::Separate(matrices) => products.each(normed, matrices.each_ref()),
+            Qkv::Joined(matrix) => {
+                let (model, all) = (&products.stage.model, products.gathered(normed, matrix)?);
+                let keys = (model.kv_heads * model.head_dim) as i64;
+                exactly(all.f_split_with_sizes([all.size2()?.1 - 2 * keys, keys, keys], 1)?)
+            }
         }
-        self.states.reorder(parents)
     }
 
-    /// The result has the shape of the queries.
-    pub fn attend(&self, stage: &Stage, heads: &Heads) -> Result<Tensor> {
-        let settings = heads.settings;
-        let (rows, _, new, _) = heads.query.size4()?;
-        let halves = &self.halves[2 * heads.slot..][..2];
-        for (half, fresh) in halves.iter().zip(heads.unstored.iter().flatten()) {
-            half.f_narrow(2, self.length, new)?.f_copy_(fresh)?;
+    /// `qkv` are `[rows, positions, heads, head_dim]`.
+    fn heads(
+        &self,
+        products: &Products,
+        input: &Input,
+        rotation: Option<&Rotation>,
+        mut qkv: [Tensor; 3],
+    ) -> Result<Heads> {
+        let (model, Self { settings, slot, .. }) = (&products.stage.model, self);
+        let heads = |query, unstored| Heads { settings: *settings, slot: *slot, query, unstored };
+        let fused = products.stage.fused.as_ref().filter(|fused| fused.rotates).zip(rotation);
+        let mut norms = self.head_norms.as_ref();
+        if fused.is_none() || model.head_dim != NORMED_HEAD_DIM {
+            for (heads, scale) in qkv.iter_mut().zip(norms.take().into_iter().flatten()) {
+                *heads = normalize(heads, model.norm, scale)?;
+            }
         }
-        let window = settings.window.map_or(i64::MAX, |window| window as i64);
-        let visible = self.length.min(window - 1) + new;
-        let seen = |half: &Tensor| half.f_narrow(2, self.length + new - visible, visible);
-        let (mut keys, mut values) = (seen(&halves[0])?, seen(&halves[1])?);
-
-        // A full window brings a mask even where it hides nothing, and the mask another kernel.
-        let mask = (visible >= window).then(|| window_mask(stage, rows, new, visible, window));
-        let mask = mask.transpose()?;
-        let mut repeats = stage.model.heads_per_kv() as i64;
-        if repeats > 1 && (mask.is_some() || stage.model.head_dim > WIDEST_GROUPED_HEAD) {
-            (keys, values) = (repeat_heads(&keys, repeats)?, repeat_heads(&values, repeats)?);
-            repeats = 1;
+        if let Some((fused, rotation)) = fused {
+            let scales = norms.map(|norms| norms.each_ref().map(|norm| &norm.weight));
+            fused.rotate_and_store(&qkv, scales, rotation, &input.place, *slot)?;
+            return Ok(heads(qkv[0].f_transpose(1, 2)?, None));
         }
-        let causal = new > 1 && mask.is_none();
-        let scale = settings.attention_scale;
-        let attend = Tensor::f_scaled_dot_product_attention;
-        Ok(attend(&heads.query, &keys, &values, mask, 0.0, causal, scale, repeats > 1)?)
+        let rotated = |heads: &Tensor| match rotation {
+            Some(rotation) => rotation.apply(&heads.f_transpose(1, 2)?),
+            None => Ok(heads.f_transpose(1, 2)?),
+        };
+        let unstored = Some([rotated(&qkv[1])?, qkv[2].f_transpose(1, 2)?]);
+        Ok(heads(rotated(&qkv[0])?, unstored))
     }
-}
-
-fn window_mask(stage: &Stage, rows: i64, new: i64, visible: i64, window: i64) -> Result<Tensor> {
-    let all = Tensor::f_ones([new, visible], (Kind::Bool, stage.device.torch()))?;
-    let band = all.f_tril(visible - new)?.f_triu(visible - new - window + 1)?;
-    Ok(band.f_expand([rows, 1, new, visible], false)?)
-}
-
-fn repeat_heads(heads: &Tensor, repeats: i64) -> Result<Tensor> {
-    let spread = heads.f_unsqueeze(2)?.f_expand([-1, -1, repeats, -1, -1], false)?;
-    Ok(spread.f_flatten(1, 2)?)
 }

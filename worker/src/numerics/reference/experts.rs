@@ -6,8 +6,8 @@ use tch::{Kind, Tensor};
 
 use super::layer::Parts;
 use super::mlp::Mlp;
+use super::parallel::Products;
 use super::pass::Phase;
-use super::products::Products;
 use crate::error::Result;
 use crate::nn::{Affine, gate_halves, project};
 

@@ -6,7 +6,7 @@
 use crynux_protocol::description::{Description, Layout, NormKind};
 use tch::{Kind, Tensor};
 
-use super::rotary::Rotation;
+use super::rope::Rotation;
 use crate::device::Device;
 use crate::error::Result;
 use crate::kernels::{Build, Source};

@@ -5,7 +5,7 @@ use crynux_protocol::description::{Activation, NormKind};
 use tch::{Kind, Tensor};
 
 use super::fused::{Fused, NORMED_HEAD_DIM};
-use super::rotary::Rotation;
+use super::rope::Rotation;
 use super::stage::Stage;
 use crate::error::Result;
 use crate::nn::{Affine, activate, mean_square, normalize};

@@ -5,10 +5,10 @@
 
 use tch::{Kind, Tensor};
 
-use super::attention::{Cache, Heads, PLACE_NUMBERS};
+use super::kv_cache::{Cache, Heads, PLACE_NUMBERS};
 use super::pass::{self, Input, Phase};
+use super::recurrent_states::States;
 use super::stage::Stage;
-use super::states::States;
 use crate::collective::{Group, Traffic};
 use crate::error::Result;
 use crate::sys::cuda::Stream;

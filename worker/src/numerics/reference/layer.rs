@@ -3,9 +3,9 @@
 use crynux_protocol::description::{Description, Layout, NormKind, Part, TensorId};
 use tch::{Kind, Tensor};
 
+use super::attention::Attention;
 use super::experts::Experts;
-use super::heads::Attention;
-use super::linear::Linear;
+use super::linear_attention::Linear;
 use super::mlp::Mlp;
 use crate::error::Result;
 use crate::nn::Affine;

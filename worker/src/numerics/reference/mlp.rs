@@ -4,7 +4,7 @@ use crynux_protocol::description::{Activation, Layout, Part};
 use tch::Tensor;
 
 use super::layer::Parts;
-use super::products::Products;
+use super::parallel::Products;
 use crate::error::Result;
 use crate::nn::{Affine, activate, gate_halves, project};
 

@@ -5,23 +5,23 @@
 
 mod attention;
 mod beams;
-mod branches;
 mod delta_rule;
 mod experts;
 mod fused;
 mod fused_check;
 mod graphs;
-mod heads;
 mod images;
+mod kv_cache;
 mod layer;
-mod linear;
+mod linear_attention;
 mod mlp;
 mod model;
+mod parallel;
 mod pass;
-mod products;
-mod rotary;
+mod recurrent_states;
+mod rope;
 mod sampler;
+mod side_streams;
 mod stage;
-mod states;
 
 pub use model::Reference;

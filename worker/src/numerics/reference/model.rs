@@ -8,10 +8,10 @@ use crynux_protocol::message::LoadRequest;
 use crynux_protocol::step::{DecodeInput, TaskId};
 use tch::{Kind, Tensor};
 
-use super::attention::Cache;
 use super::beams::Search;
 use super::graphs::{Recording, Shape};
 use super::images::Images;
+use super::kv_cache::Cache;
 use super::pass::{self, Input, Phase};
 use super::sampler::Sampler;
 use super::stage::Stage;

@@ -2,14 +2,14 @@
 
 use tch::{Kind, Tensor};
 
-use super::attention::{Heads, PLACE_NUMBERS};
 use super::fused::Normalized;
 use super::images::Images;
+use super::kv_cache::{Heads, PLACE_NUMBERS};
 use super::layer::{FeedForward, Mixer};
-use super::products::Products;
-use super::rotary::{Rotary, Rotation};
+use super::parallel::Products;
+use super::recurrent_states::States;
+use super::rope::{Rotary, Rotation};
 use super::stage::Stage;
-use super::states::States;
 use crate::collective::Group;
 use crate::decoder::{Blocks, forward};
 use crate::error::{Error, Result};
@@ -29,7 +29,7 @@ pub struct Input {
     /// `[rows, positions]`. Only the first stage reads the values.
     pub tokens: Tensor,
     pub positions: Tensor,
-    /// The task's [`super::attention::Cache::place`].
+    /// The task's [`super::kv_cache::Cache::place`].
     pub place: Tensor,
     /// The job's choice of rotation.
     pub uses_long_rope: bool,

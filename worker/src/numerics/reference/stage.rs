@@ -5,12 +5,12 @@ use crynux_protocol::message::LoadRequest;
 use crynux_protocol::plan::{Mode, RankPlan};
 use tch::{Kind, Tensor};
 
-use super::branches::Branches;
 use super::fused::Fused;
 use super::fused_check;
 use super::layer::{Layer, Mixer, Parts};
-use super::linear::Linear;
-use super::rotary::Rotary;
+use super::linear_attention::Linear;
+use super::rope::Rotary;
+use super::side_streams::Branches;
 use crate::device::{Device, kind_of};
 use crate::error::{Error, Result};
 use crate::nn::Affine;

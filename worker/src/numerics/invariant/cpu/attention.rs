@@ -9,11 +9,11 @@ use std::ops::Range;
 use crynux_protocol::step::PAGE_TOKENS;
 
 use super::element::{Element, Floats, narrow};
-use super::grid::Grid;
 use super::math;
 use super::simd::{LANES, Simd};
-use super::threads::Threads;
-use super::weighted::Weighted;
+use super::thread_pool::Threads;
+use super::views::Grid;
+use super::weighted_sum::Weighted;
 
 const SEGMENT_TOKENS: usize = 4 * PAGE_TOKENS;
 /// How many of a prompt's tokens share one reading of the cache.

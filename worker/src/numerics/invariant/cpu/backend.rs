@@ -14,7 +14,7 @@ use super::input::{Input, Span};
 use super::kernels::CpuKernels;
 use super::sampler::{Sampler, Turn};
 use super::simd::{Portable, Simd};
-use super::threads::Threads;
+use super::thread_pool::Threads;
 use crate::collective::Group;
 use crate::device::Device;
 use crate::error::Result;

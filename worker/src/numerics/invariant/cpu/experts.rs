@@ -4,9 +4,9 @@ use crynux_protocol::description::Experts;
 
 use super::element::{Element, Floats, add_to, narrow, widen};
 use super::math;
-use super::product::Product;
+use super::matmul::Product;
 use super::simd::Simd;
-use super::threads::Threads;
+use super::thread_pool::Threads;
 
 /// A pick is one of a token's experts. They are numbered token by token, the likeliest first.
 pub struct Routes {

@@ -9,7 +9,7 @@ use tch::Tensor;
 use super::super::backend::Row;
 use super::super::images::Images;
 use super::super::pages::Page;
-use super::super::rotation::Rotation;
+use super::super::rope::Rotation;
 use super::element::elements;
 
 pub struct Input<'a> {

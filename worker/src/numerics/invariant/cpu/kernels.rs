@@ -11,11 +11,11 @@ use super::super::stage::Stage;
 use super::element::{Element, Floats, add_to, elements, elements_mut, narrow, widen};
 use super::experts::Routes;
 use super::input::Input;
-use super::linear::DeltaRule;
+use super::linear_attention::DeltaRule;
 use super::math;
-use super::product::{Finish, Order, Product};
+use super::matmul::{Finish, Order, Product};
 use super::simd::{LANES, Simd};
-use super::threads::Threads;
+use super::thread_pool::Threads;
 use crate::error::{Error, Result};
 
 pub struct CpuKernels<'a, S, E> {

@@ -6,28 +6,28 @@
 mod attention;
 mod avx2;
 mod backend;
-mod dots;
 mod element;
 mod experts;
 mod filters;
-mod grid;
+mod gemm;
+mod gemv;
 mod heads;
 mod input;
 mod kernels;
-mod linear;
+mod linear_attention;
 mod math;
-mod panels;
-mod product;
+mod matmul;
 mod sampler;
 mod simd;
 #[cfg(test)]
 mod tests;
-mod threads;
-mod weighted;
+mod thread_pool;
+mod views;
+mod weighted_sum;
 
 pub use backend::Cpu;
 #[cfg(test)]
 pub use {
     element::Element, input::Input, input::Span, kernels::CpuKernels, simd::Portable,
-    threads::Threads,
+    thread_pool::Threads,
 };

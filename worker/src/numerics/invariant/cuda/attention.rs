@@ -3,7 +3,7 @@
 use tch::{Kind, Tensor};
 
 use super::abi::Heads;
-use super::pass::{Pass, THREADS, WARPS};
+use super::kernels::{Pass, THREADS, WARPS};
 use super::programs::{Attention, SPLITS};
 use crate::error::Result;
 use crate::numerics::invariant::stage::Stage;

@@ -4,9 +4,9 @@ use crynux_protocol::job::Job;
 use crynux_protocol::step::PAGE_TOKENS;
 use tch::Tensor;
 
-use super::pass::Pass;
+use super::kernels::Pass;
+use super::prefill_matmul::PromptProducts;
 use super::programs::Programs;
-use super::prompt_product::PromptProducts;
 use super::rows::{State, Table};
 use crate::collective::{Group, Traffic};
 use crate::device::Device;

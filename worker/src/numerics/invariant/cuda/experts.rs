@@ -4,7 +4,7 @@ use crynux_protocol::description::Experts;
 use tch::{Kind, Tensor};
 
 use super::abi::Operands;
-use super::pass::{Pass, THREADS, WARPS, epilogue_of};
+use super::kernels::{Pass, THREADS, WARPS, epilogue_of};
 use super::programs::{ExpertKernels, PRODUCT_WARPS};
 use crate::error::{Error, Result};
 use crate::numerics::invariant::backend::Then;

@@ -4,10 +4,10 @@ mod abi;
 mod attention;
 mod backend;
 mod experts;
-mod linear;
-mod pass;
+mod kernels;
+mod linear_attention;
+mod prefill_matmul;
 mod programs;
-mod prompt_product;
 mod rows;
 #[cfg(test)]
 mod tests;

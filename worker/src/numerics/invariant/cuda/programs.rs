@@ -6,7 +6,7 @@ use tch::Kind;
 
 use crate::error::{Error, Result};
 use crate::kernels::{Build, Source};
-use crate::numerics::invariant::linear::LENGTH_EPSILON;
+use crate::numerics::invariant::linear_attention::LENGTH_EPSILON;
 use crate::numerics::invariant::stage::ropes;
 use crate::sys::cuda::Card;
 use crate::sys::kernel::Kernel;
@@ -25,18 +25,13 @@ macro_rules! sources {
     };
 }
 
-const HEADERS: [Source; 5] = sources![
-    "sequence.cuh",
-    "epilogue.cuh",
-    "tensor_core.cuh",
-    "product.cuh",
-    "prompt_product.cuh"
-];
+const HEADERS: [Source; 5] =
+    sources!["sequence.cuh", "epilogue.cuh", "tensor_core.cuh", "matmul.cuh", "prefill_matmul.cuh"];
 pub const SOURCES: [Source; 5] =
-    sources!["token.cu", "product.cu", "prompt_product.cu", "attention.cu", "sample.cu"];
+    sources!["token.cu", "matmul.cu", "prefill_matmul.cu", "attention.cu", "sample.cu"];
 /// These compile only for a model that has them.
 pub const EXPERTS: [Source; 1] = sources!["experts.cu"];
-pub const LINEAR: [Source; 1] = sources!["linear.cu"];
+pub const LINEAR: [Source; 1] = sources!["linear_attention.cu"];
 
 pub struct Programs {
     pub embed: Kernel,

@@ -3,8 +3,8 @@
 // A pick is one of a token's ACTIVE experts. Picks are numbered token by token, the likeliest
 // first. The products are the dense ones, on the picks that share an expert, and since no sum there
 // sees another's row, neither a pick's company nor its place moves a bit.
-#include "product.cuh"
-#include "prompt_product.cuh"
+#include "matmul.cuh"
+#include "prefill_matmul.cuh"
 
 constexpr int NONE = -1;
 constexpr int OWN = (EXPERTS + 31) / 32;

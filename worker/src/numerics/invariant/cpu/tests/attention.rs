@@ -8,7 +8,7 @@ use tch::Tensor;
 use super::super::attention::{Attention, Sequence, store};
 use super::super::element::{Element, elements, elements_mut};
 use super::super::simd::{Portable, Simd};
-use super::super::threads::Threads;
+use super::super::thread_pool::Threads;
 use super::support::*;
 
 const SCALE: f32 = 0.75;

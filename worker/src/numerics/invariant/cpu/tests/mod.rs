@@ -1,6 +1,6 @@
 mod attention;
 mod math;
-mod product;
+mod matmul;
 mod sampler;
 mod support;
-mod threads;
+mod thread_pool;

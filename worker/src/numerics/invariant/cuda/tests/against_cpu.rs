@@ -16,9 +16,9 @@ use crate::device::Device;
 use crate::numerics::invariant::backend::{Backend, Kernels, Row, Then};
 use crate::numerics::invariant::cpu::{CpuKernels, Element, Input, Portable, Span, Threads};
 use crate::numerics::invariant::layer::{self, Affine, Recurrence};
-use crate::numerics::invariant::linear::LinearShare;
+use crate::numerics::invariant::linear_attention::LinearShare;
 use crate::numerics::invariant::pages::Pool;
-use crate::numerics::invariant::rotation::Rotation;
+use crate::numerics::invariant::rope::Rotation;
 use crate::numerics::invariant::stage::{Stage, ropes};
 
 /// Shorter than the convolution, around a page's end, and enough rows for the wider products.

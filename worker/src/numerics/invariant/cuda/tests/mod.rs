@@ -18,7 +18,7 @@ use crate::kernels::test_support::{ARCHITECTURES, assert_close, card, wide};
 use crate::numerics::invariant::backend::{Backend, Kernels, Row, Then};
 use crate::numerics::invariant::layer::{self, Affine};
 use crate::numerics::invariant::pages::Pool;
-use crate::numerics::invariant::rotation::Rotation;
+use crate::numerics::invariant::rope::Rotation;
 use crate::numerics::invariant::stage::Stage;
 
 const KINDS: [Kind; 3] = [Kind::BFloat16, Kind::Half, Kind::Float];

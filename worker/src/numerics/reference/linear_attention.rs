@@ -3,12 +3,12 @@
 use crynux_protocol::description::{LinearAttention, Norm, NormKind, Part};
 use tch::{Kind, Tensor};
 
-use super::branches::Fork;
 use super::delta_rule::{self, Rates, Vectors};
 use super::layer::Parts;
+use super::parallel::{Products, exactly};
 use super::pass::{Input, Phase};
-use super::products::{Products, exactly};
-use super::states::{State, States};
+use super::recurrent_states::{State, States};
+use super::side_streams::Fork;
 use crate::error::Result;
 use crate::nn::{Affine, normalize};
 

@@ -1,6 +1,6 @@
 use std::sync::Barrier;
 
-use super::super::threads::Threads;
+use super::super::thread_pool::Threads;
 
 #[test]
 fn every_item_is_done_once_before_the_call_returns() {

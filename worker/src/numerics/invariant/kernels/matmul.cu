@@ -1,5 +1,5 @@
 // Products of a decode step's tokens with one matrix, and the plain product.
-#include "product.cuh"
+#include "matmul.cuh"
 
 #if DTYPE != FLOAT32
 struct AllTokens {

@@ -4,8 +4,8 @@ use tch::{Kind, Tensor};
 
 use super::abi::{self, Batch, Epilogue};
 use super::experts::Routes;
+use super::prefill_matmul::PromptProducts;
 use super::programs::{NORM_THREADS, PRODUCT_WARPS, Products, Programs};
-use super::prompt_product::PromptProducts;
 use crate::error::{Error, Result};
 use crate::numerics::invariant::backend::{Kernels, Then};
 use crate::numerics::invariant::layer::Affine;

@@ -12,7 +12,7 @@ constexpr int SLICE = 32;
 constexpr int PITCH = SLICE + 8;
 constexpr int STAGES = 3;
 
-// `Rows` is as in `product.cuh`, and the input row of every place is read. `depth` must be a
+// `Rows` is as in `matmul.cuh`, and the input row of every place is read. `depth` must be a
 // multiple of 8.
 template <class Rows>
 __device__ inline void tile_product(const Value* input, const Value* matrix, Rows places,

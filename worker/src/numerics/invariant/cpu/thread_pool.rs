@@ -8,7 +8,7 @@ use std::sync::{Arc, PoisonError, RwLock};
 use std::thread::{self, JoinHandle, Thread};
 use std::time::{Duration, Instant};
 
-use super::grid::Grid;
+use super::views::Grid;
 use crate::error::{Error, Result};
 
 /// Longer than the gaps within a step, which are far shorter than a sleep and a wake.

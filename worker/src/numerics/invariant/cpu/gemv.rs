@@ -3,8 +3,8 @@
 //! Term `i` of a sum goes to lane `i % LANES`, in order, and the lanes are totalled at the end.
 
 use super::element::{Element, padded};
-use super::grid::Abreast;
 use super::simd::{LANES, Simd};
+use super::views::Abreast;
 
 /// A tile has at most eight sums, which keeps both multipliers busy and spills no register.
 pub const TILE_ROWS: usize = 4;

@@ -2,7 +2,7 @@
 
 use tch::Tensor;
 
-use super::branches::{Branches, Fork};
+use super::side_streams::{Branches, Fork};
 use super::stage::Stage;
 use crate::collective::Group;
 use crate::error::{Error, Result};

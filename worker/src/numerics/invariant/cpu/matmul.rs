@@ -4,18 +4,18 @@ use std::ops::Range;
 
 use crynux_protocol::description::Activation;
 
-use super::dots::{TILE_ROWS, dots};
 use super::element::{Element, Floats, add_to, narrow, widen};
-use super::grid::Grid;
+use super::gemm::{self, PANEL_ROWS};
+use super::gemv::{TILE_ROWS, dots};
 use super::math;
-use super::panels::{self, PANEL_ROWS};
 use super::simd::{LANES, Simd};
-use super::threads::Threads;
+use super::thread_pool::Threads;
+use super::views::Grid;
 
 /// Long enough for streams to reach their speed, and short enough to even out the threads.
 const STREAMED_BYTES: usize = 1 << 20;
 /// A run of terms of so many tokens stays in the second-level cache, beside their sums.
-const BLOCK_TOKENS: usize = 44 * panels::TILE_INPUTS;
+const BLOCK_TOKENS: usize = 44 * gemm::TILE_INPUTS;
 const PANEL_COLUMNS: usize = 4 * PANEL_ROWS;
 
 /// The order of a product's sums.
@@ -29,7 +29,7 @@ impl Order {
     fn padded_tokens(self, tokens: usize) -> usize {
         match self {
             Self::Dots => tokens,
-            Self::Panels => tokens.next_multiple_of(panels::TILE_INPUTS),
+            Self::Panels => tokens.next_multiple_of(gemm::TILE_INPUTS),
         }
     }
 }
@@ -162,7 +162,7 @@ impl<E: Element> Product<'_, E> {
         let mut sums = Floats::zeros(count * stride);
         match order {
             Order::Dots => dots(simd, rows, length, inputs, &mut sums, stride),
-            Order::Panels => panels::add_products(simd, rows, length, inputs, &mut sums, stride),
+            Order::Panels => gemm::add_products(simd, rows, length, inputs, &mut sums, stride),
         }
         if let Some(bias) = self.bias {
             for sums in sums.chunks_mut(stride) {

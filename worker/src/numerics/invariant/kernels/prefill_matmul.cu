@@ -3,7 +3,7 @@
 // `prompt_product` defines the bits. A faster kernel of cuBLASLt stands in only where it has been
 // seen to give the same.
 #include "epilogue.cuh"
-#include "prompt_product.cuh"
+#include "prefill_matmul.cuh"
 
 #if DTYPE != FLOAT32
 struct WholeTile {

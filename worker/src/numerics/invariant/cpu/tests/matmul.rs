@@ -6,9 +6,9 @@ use proptest::prelude::*;
 use tch::Tensor;
 
 use super::super::element::{Element, elements, elements_mut};
-use super::super::product::{Finish, Order, Product};
+use super::super::matmul::{Finish, Order, Product};
 use super::super::simd::{Portable, Simd};
-use super::super::threads::Threads;
+use super::super::thread_pool::Threads;
 use super::support::*;
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -5,7 +5,7 @@ use std::time::Instant;
 use crynux_protocol::measure::{CollectiveOp, CollectiveResult, CollectiveTest};
 use tch::{Kind, Tensor};
 
-use super::Group;
+use crate::collective::Group;
 use crate::device::Device;
 use crate::error::Result;
 
@@ -140,9 +140,9 @@ impl<'a> Case<'a> {
 
 #[cfg(test)]
 mod tests {
-    use super::super::faulty::Faulty;
-    use super::super::shared_memory::tests::on_ranks;
     use super::*;
+    use crate::collective::faulty::Faulty;
+    use crate::collective::shared_memory::tests::on_ranks;
 
     #[test]
     fn a_spoiled_element_is_counted_in_every_operation() {

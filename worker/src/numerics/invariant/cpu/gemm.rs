@@ -5,8 +5,8 @@
 use std::array::from_fn;
 
 use super::element::{Element, padded};
-use super::grid::Abreast;
 use super::simd::{LANES, Simd};
+use super::views::Abreast;
 
 /// A tile's twelve sums and its operands fill the sixteen registers.
 pub const TILE_INPUTS: usize = 6;

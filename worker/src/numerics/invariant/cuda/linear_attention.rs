@@ -1,9 +1,9 @@
-//! Launches the kernels of `linear.cu`.
+//! Launches the kernels of `linear_attention.cu`.
 
 use tch::{Kind, Tensor};
 
 use super::abi::LinearHeads;
-use super::pass::{Pass, THREADS, WARPS};
+use super::kernels::{Pass, THREADS, WARPS};
 use super::programs::TEAM;
 use crate::error::{Error, Result};
 use crate::sys::kernel::Address;

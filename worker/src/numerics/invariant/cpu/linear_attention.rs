@@ -2,12 +2,12 @@
 
 use crynux_protocol::description::{Activation, LinearAttention, Norm, NormKind};
 
-use super::super::linear::{LENGTH_EPSILON, LinearShare};
+use super::super::linear_attention::{LENGTH_EPSILON, LinearShare};
 use super::element::{Element, Floats, narrow};
-use super::grid::Grid;
 use super::math;
 use super::simd::Simd;
-use super::threads::Threads;
+use super::thread_pool::Threads;
+use super::views::Grid;
 
 /// One layer, with its weights in float32.
 pub struct DeltaRule {

@@ -10,13 +10,13 @@ use crynux_protocol::progress::Record;
 use crynux_protocol::step::TaskId;
 use tch::{Kind, Tensor};
 
+use super::denoise::Sketch;
 use super::graph::Replayer;
 use super::noise::Draws;
 use super::prompts::{self, Prompts};
 use super::stage::Stage;
-use super::strides::Sketch;
 use super::unet::Inputs;
-use super::{checker, vae};
+use super::{safety_checker, vae};
 use crate::collective::Group;
 use crate::device::Device;
 use crate::error::{Error, Result};
@@ -231,7 +231,7 @@ impl Task {
         }
         let pixels = vae::quantise(&decoded)?;
         let verdict = match checker.filter(|_| self.job.checks_safety) {
-            Some((root, checker)) => checker::judge(&root, checker, &pixels)?,
+            Some((root, checker)) => safety_checker::judge(&root, checker, &pixels)?,
             None => Some(Safety::Clear),
         };
         let Some(safety) = verdict else { return Ok(Some(ImageOutput::NotFinite)) };

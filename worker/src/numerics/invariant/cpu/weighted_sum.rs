@@ -3,8 +3,8 @@
 //! A page's rows are summed in order, and that is added to the sum so far.
 
 use super::element::{Element, padded};
-use super::grid::Abreast;
 use super::simd::{LANES, Simd};
+use super::views::Abreast;
 
 /// A tile has about eight sums, which keeps both multipliers busy and spills no register.
 const TILE_QUERIES: usize = 4;
