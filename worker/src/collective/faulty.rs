@@ -2,6 +2,7 @@
 
 use tch::Tensor;
 
+use super::bench::BenchCollectives;
 use super::shared_memory::SharedMemory;
 use super::transport::Transport;
 use crate::error::Result;
@@ -22,24 +23,8 @@ impl Transport for Faulty {
         self.0.all_reduce(tensor).map(|()| self.spoil(tensor))
     }
 
-    fn reduce(&self, tensor: &mut Tensor, root: usize) -> Result<()> {
-        self.0.reduce(tensor, root).map(|()| self.spoil(tensor))
-    }
-
-    fn broadcast(&self, tensor: &mut Tensor, root: usize) -> Result<()> {
-        self.0.broadcast(tensor, root).map(|()| self.spoil(tensor))
-    }
-
     fn all_gather(&self, part: &Tensor, whole: &mut Tensor) -> Result<()> {
         self.0.all_gather(part, whole).map(|()| self.spoil(whole))
-    }
-
-    fn reduce_scatter(&self, whole: &Tensor, part: &mut Tensor) -> Result<()> {
-        self.0.reduce_scatter(whole, part).map(|()| self.spoil(part))
-    }
-
-    fn all_to_all(&self, outgoing: &Tensor, incoming: &mut Tensor) -> Result<()> {
-        self.0.all_to_all(outgoing, incoming).map(|()| self.spoil(incoming))
     }
 
     fn send(&self, tensor: &Tensor, peer: usize) -> Result<()> {
@@ -48,6 +33,28 @@ impl Transport for Faulty {
 
     fn receive(&self, tensor: &mut Tensor, peer: usize) -> Result<()> {
         self.0.receive(tensor, peer).map(|()| self.spoil(tensor))
+    }
+
+    fn bench_collectives(&self) -> Option<&dyn BenchCollectives> {
+        Some(self)
+    }
+}
+
+impl BenchCollectives for Faulty {
+    fn reduce(&self, tensor: &mut Tensor, root: usize) -> Result<()> {
+        self.0.reduce(tensor, root).map(|()| self.spoil(tensor))
+    }
+
+    fn broadcast(&self, tensor: &mut Tensor, root: usize) -> Result<()> {
+        self.0.broadcast(tensor, root).map(|()| self.spoil(tensor))
+    }
+
+    fn reduce_scatter(&self, whole: &Tensor, part: &mut Tensor) -> Result<()> {
+        self.0.reduce_scatter(whole, part).map(|()| self.spoil(part))
+    }
+
+    fn all_to_all(&self, outgoing: &Tensor, incoming: &mut Tensor) -> Result<()> {
+        self.0.all_to_all(outgoing, incoming).map(|()| self.spoil(incoming))
     }
 
     fn send_receive(&self, send: (&Tensor, usize), receive: (&mut Tensor, usize)) -> Result<()> {

@@ -5,9 +5,7 @@ use std::fs::File;
 use std::sync::Arc;
 
 use crynux_protocol::message::{GroupId, JoinRequest};
-use crynux_protocol::progress::CollectiveKind::{
-    self, AllGather, AllReduce, AllToAll, Broadcast, Receive, Reduce, ReduceScatter, SendReceive,
-};
+use crynux_protocol::progress::CollectiveKind::{self, AllGather, AllReduce, Receive};
 use crynux_protocol::progress::Record;
 use tch::Tensor;
 
@@ -118,14 +116,6 @@ impl Group {
         self.exchange(AllReduce, byte_size(tensor), |link| link.all_reduce(tensor))
     }
 
-    pub fn reduce(&self, tensor: &mut Tensor, root: usize) -> Result<()> {
-        self.exchange(Reduce, byte_size(tensor), |link| link.reduce(tensor, root))
-    }
-
-    pub fn broadcast(&self, tensor: &mut Tensor, root: usize) -> Result<()> {
-        self.exchange(Broadcast, byte_size(tensor), |link| link.broadcast(tensor, root))
-    }
-
     /// Every rank's `part`, stacked along a new first dimension.
     pub fn all_gather(&self, part: &Tensor) -> Result<Tensor> {
         let shape = [vec![self.world_size as i64], part.size()].concat();
@@ -138,28 +128,12 @@ impl Group {
         self.exchange(AllGather, byte_size(part), |link| link.all_gather(part, whole))
     }
 
-    pub fn reduce_scatter(&self, whole: &Tensor, part: &mut Tensor) -> Result<()> {
-        self.exchange(ReduceScatter, byte_size(whole), |link| link.reduce_scatter(whole, part))
-    }
-
-    pub fn all_to_all(&self, outgoing: &Tensor, incoming: &mut Tensor) -> Result<()> {
-        self.exchange(AllToAll, byte_size(outgoing), |link| link.all_to_all(outgoing, incoming))
-    }
-
     pub fn send(&self, tensor: &Tensor, peer: usize) -> Result<()> {
         self.exchange(CollectiveKind::Send, byte_size(tensor), |link| link.send(tensor, peer))
     }
 
     pub fn receive(&self, tensor: &mut Tensor, peer: usize) -> Result<()> {
         self.exchange(Receive, byte_size(tensor), |link| link.receive(tensor, peer))
-    }
-
-    pub fn send_receive(
-        &self,
-        send: (&Tensor, usize),
-        receive: (&mut Tensor, usize),
-    ) -> Result<()> {
-        self.exchange(SendReceive, byte_size(send.0), |link| link.send_receive(send, receive))
     }
 
     /// Until [`Self::end_capture`], collectives are listed and not recorded as progress.
@@ -179,7 +153,8 @@ impl Group {
         self.tick()
     }
 
-    fn exchange(
+    /// Runs one collective, and records it for the watchdog and the stopwatch.
+    pub(super) fn exchange(
         &self,
         kind: CollectiveKind,
         bytes: usize,

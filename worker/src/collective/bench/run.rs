@@ -3,11 +3,16 @@
 use std::time::Instant;
 
 use crynux_protocol::measure::{CollectiveOp, CollectiveResult, CollectiveTest};
+use crynux_protocol::progress::CollectiveKind::{
+    self, AllToAll, Broadcast, Reduce, ReduceScatter, SendReceive,
+};
 use tch::{Kind, Tensor};
 
+use super::BenchCollectives;
 use crate::collective::Group;
 use crate::device::Device;
-use crate::error::Result;
+use crate::error::{Error, Result};
+use crate::sys::host_memory::byte_size;
 
 /// A prime, so that a misplaced piece of any round size shows.
 const PERIOD: i64 = 1021;
@@ -88,20 +93,43 @@ impl<'a> Case<'a> {
         let group = self.group;
         match self.operation {
             CollectiveOp::AllReduce => group.all_reduce(output),
-            CollectiveOp::Reduce => group.reduce(output, self.root),
-            CollectiveOp::Broadcast => group.broadcast(output, self.root),
+            CollectiveOp::Reduce => {
+                self.exchange(Reduce, byte_size(output), |link| link.reduce(output, self.root))
+            }
+            CollectiveOp::Broadcast => self
+                .exchange(Broadcast, byte_size(output), |link| link.broadcast(output, self.root)),
             CollectiveOp::AllGather => group.all_gather_into(input, output),
-            CollectiveOp::ReduceScatter => group.reduce_scatter(input, output),
-            CollectiveOp::AllToAll => group.all_to_all(input, output),
+            CollectiveOp::ReduceScatter => self.reduce_scatter(input, output),
+            CollectiveOp::AllToAll => {
+                self.exchange(AllToAll, byte_size(input), |link| link.all_to_all(input, output))
+            }
             CollectiveOp::SendReceive => {
                 let next = (group.rank() + 1) % group.world_size();
-                group.send_receive((input, next), (output, self.previous()))
+                self.exchange(SendReceive, byte_size(input), |link| {
+                    link.send_receive((input, next), (output, self.previous()))
+                })
             }
             CollectiveOp::ReduceScatterAllGather => {
-                group.reduce_scatter(input, piece)?;
+                self.reduce_scatter(input, piece)?;
                 group.all_gather_into(piece, output)
             }
         }
+    }
+
+    fn reduce_scatter(&self, whole: &Tensor, part: &mut Tensor) -> Result<()> {
+        self.exchange(ReduceScatter, byte_size(whole), |link| link.reduce_scatter(whole, part))
+    }
+
+    fn exchange(
+        &self,
+        kind: CollectiveKind,
+        bytes: usize,
+        call: impl FnOnce(&dyn BenchCollectives) -> Result<()>,
+    ) -> Result<()> {
+        self.group.exchange(kind, bytes, |link| match link.bench_collectives() {
+            Some(collectives) => call(collectives),
+            None => Err(Error::configuration(format!("this transport has no {}", self.operation))),
+        })
     }
 
     fn previous(&self) -> usize {
