@@ -7,6 +7,7 @@
 mod backend;
 mod cpu;
 mod cuda;
+mod gather;
 mod images;
 mod layer;
 mod linear_attention;

@@ -43,21 +43,7 @@ impl<K: Kernels> Pass<'_, K> {
         if widest == total {
             return Ok(part);
         }
-        let tokens = part.size2()?.0;
-        let total = total as i64;
-        if widths.len() == 1 {
-            // A shard that is being timed alone stands in for its partners too.
-            let copies = part.f_repeat([1, (total + widest as i64 - 1) / widest as i64])?;
-            return Ok(copies.f_narrow(1, 0, total)?.f_contiguous()?);
-        }
-        let parts = self.group.all_gather(&part)?;
-        // One token's parts are in place already, unless there is padding between them.
-        if tokens == 1 && widths[..widths.len() - 1].iter().all(|&width| width == widest) {
-            return Ok(parts.f_view([-1])?.f_narrow(0, 0, total)?.f_view([1, total])?);
-        }
-        let parts = parts.f_unbind(0)?.into_iter().zip(widths);
-        let parts = parts.map(|(part, width)| Ok(part.f_narrow(1, 0, width as i64)?));
-        Ok(Tensor::f_cat(&parts.collect::<Result<Vec<_>>>()?, 1)?)
+        (self.stage.gather)(self.group, &part, &widths, total)
     }
 
     /// Ends a block, whose last step `compute` takes for the rank's columns.

@@ -5,6 +5,7 @@ use crynux_protocol::message::LoadRequest;
 use crynux_protocol::plan::{Mode, RankPlan};
 use tch::{Kind, Tensor};
 
+use super::gather::{Gather, all_gather_columns, repeat_own_columns};
 use super::layer::{Affine, Layer, Recurrence};
 use super::linear_attention::LinearShare;
 use super::rope::Rotation;
@@ -20,6 +21,7 @@ pub struct Stage {
     pub share: RankPlan,
     /// The shares of the ranks that hold these layers, this one's included, by rank.
     pub partners: Vec<RankPlan>,
+    pub gather: Gather,
     pub embedding: Option<Tensor>,
     pub position_embedding: Option<Tensor>,
     /// The model's, and then that of layers with a window, if they have their own.
@@ -62,6 +64,8 @@ impl Stage {
                 Mode::TensorParallel => plan.ranks.clone(),
                 Mode::DeviceMap => vec![share.clone()],
             },
+            // A single rank that holds the whole model never gathers.
+            gather: if plan.world_size() > 1 { all_gather_columns } else { repeat_own_columns },
             head: head.transpose()?,
             share,
             embedding,

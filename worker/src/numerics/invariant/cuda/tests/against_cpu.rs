@@ -15,6 +15,7 @@ use super::{ROPE, assert_close, card, model, wide};
 use crate::device::Device;
 use crate::numerics::invariant::backend::{Backend, Kernels, Row, Then};
 use crate::numerics::invariant::cpu::{CpuKernels, Element, Input, Portable, Span, Threads};
+use crate::numerics::invariant::gather::all_gather_columns;
 use crate::numerics::invariant::layer::{self, Affine, Recurrence};
 use crate::numerics::invariant::linear_attention::LinearShare;
 use crate::numerics::invariant::pages::Pool;
@@ -113,6 +114,7 @@ fn stage(device: Device, model: &Description, kind: tch::Kind) -> Stage {
         kind,
         model: model.clone(),
         partners: vec![share.clone()],
+        gather: all_gather_columns,
         share,
         embedding: None,
         position_embedding: None,

@@ -16,6 +16,7 @@ use crate::decoder::Restriction;
 use crate::kernels::Source;
 use crate::kernels::test_support::{ARCHITECTURES, assert_close, card, wide};
 use crate::numerics::invariant::backend::{Backend, Kernels, Row, Then};
+use crate::numerics::invariant::gather::all_gather_columns;
 use crate::numerics::invariant::layer::{self, Affine};
 use crate::numerics::invariant::pages::Pool;
 use crate::numerics::invariant::rope::Rotation;
@@ -125,6 +126,7 @@ impl Rig {
             rotations: vec![Rotation::new(model.rope().unwrap(), device.torch()).unwrap()],
             model,
             partners: vec![share.clone()],
+            gather: all_gather_columns,
             share,
             embedding: None,
             position_embedding: None,
