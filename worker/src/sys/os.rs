@@ -1,14 +1,20 @@
-//! Linux system calls.
+//! Linux system calls, through `rustix` wherever it has them.
 
 use std::ffi::CStr;
 use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::os::fd::{FromRawFd, RawFd};
+use std::os::fd::{BorrowedFd, RawFd};
 use std::sync::atomic::AtomicU32;
 use std::time::Duration;
 
 use memmap2::{Mmap, MmapOptions};
+use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::io::{Errno, fcntl_dupfd_cloexec};
+use rustix::thread::futex;
+
+/// Without `PRIVATE`, a futex works between processes that map the same memory.
+const ACROSS_PROCESSES: futex::Flags = futex::Flags::empty();
 
 /// Ends the process without running destructors, which may wait on a stuck card.
 pub fn exit_now(code: i32) -> ! {
@@ -18,22 +24,18 @@ pub fn exit_now(code: i32) -> ! {
 
 /// Opens a descriptor that the launcher left open for this process.
 pub fn inherited_file(descriptor: RawFd) -> io::Result<File> {
-    // SAFETY: duplicating touches no memory, and fails for a descriptor that is not open.
-    owned(unsafe { libc::fcntl(descriptor, libc::F_DUPFD_CLOEXEC, 0) })
+    if descriptor < 0 {
+        return Err(Errno::BADF.into());
+    }
+    // SAFETY: the launcher left it open and nothing here closes it. It is only duplicated, which
+    // fails cleanly for a number that is not open.
+    let inherited = unsafe { BorrowedFd::borrow_raw(descriptor) };
+    Ok(fcntl_dupfd_cloexec(inherited, 0)?.into())
 }
 
 /// A file in memory with no name in any folder, which ends with the last process that has it.
 pub fn anonymous_file(label: &CStr) -> io::Result<File> {
-    // SAFETY: `label` is a C string.
-    owned(unsafe { libc::memfd_create(label.as_ptr(), libc::MFD_CLOEXEC) })
-}
-
-fn owned(new_descriptor: RawFd) -> io::Result<File> {
-    if new_descriptor < 0 {
-        return Err(io::Error::last_os_error());
-    }
-    // SAFETY: the kernel has just made this descriptor, and nothing else owns it.
-    Ok(unsafe { File::from_raw_fd(new_descriptor) })
+    Ok(memfd_create(label, MemfdFlags::CLOEXEC)?.into())
 }
 
 /// Maps part of a file for reading, with its pages already faulted in.
@@ -51,14 +53,13 @@ pub fn map_range(file: &File, bytes: Range<u64>) -> io::Result<Mmap> {
 /// Sleeps while `word` holds `value`, for at most `timeout`. It may return early.
 pub fn futex_wait(word: &AtomicU32, value: u32, timeout: Duration) {
     let timeout =
-        libc::timespec { tv_sec: timeout.as_secs() as _, tv_nsec: timeout.subsec_nanos().into() };
-    // SAFETY: both pointers are valid for the call.
-    unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), libc::FUTEX_WAIT, value, &timeout) };
+        futex::Timespec { tv_sec: timeout.as_secs() as _, tv_nsec: timeout.subsec_nanos().into() };
+    let _ = futex::wait(word, ACROSS_PROCESSES, value, Some(&timeout));
 }
 
 pub fn futex_wake_all(word: &AtomicU32) {
-    // SAFETY: the pointer is valid for the call.
-    unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), libc::FUTEX_WAKE, i32::MAX) };
+    // The kernel reads the count as a signed number.
+    let _ = futex::wake(word, ACROSS_PROCESSES, i32::MAX as u32);
 }
 
 /// Gives the heap's unused pages back to the system. glibc would keep them for this process.
