@@ -11,13 +11,13 @@ use std::path::{Path, PathBuf};
 use sha2::{Digest, Sha256};
 use tch::Kind;
 
+use super::{Source, source};
 use crate::error::{Error, Result};
 use crate::sys::cuda::Card;
 use crate::sys::kernel::Module;
 use crate::sys::nvrtc;
-pub use crate::sys::nvrtc::Source;
 
-const COMMON: Source = Source { name: "common.cuh", text: include_str!("common.cuh") };
+const COMMON_HEADERS: [Source; 2] = [source!("", "common.cuh"), source!("", "layout.cuh")];
 /// The kernels use Ampere's tensor-core and copy instructions.
 const OLDEST_ARCHITECTURE: u32 = 80;
 
@@ -26,7 +26,7 @@ pub fn supports(card: Card) -> Result<bool> {
 }
 
 pub struct Build {
-    headers: Vec<Source>,
+    headers: Vec<nvrtc::File>,
     options: Vec<String>,
 }
 
@@ -41,7 +41,9 @@ impl Build {
         let options = ["--std=c++17", "--fmad=false", "--device-as-default-execution-space"]
             .map(String::from)
             .to_vec();
-        Self { headers: [&[COMMON], headers].concat(), options }.define("DTYPE", dtype)
+        let headers =
+            COMMON_HEADERS.iter().chain(headers).map(Source::with_layout_checks).collect();
+        Self { headers, options }.define("DTYPE", dtype)
     }
 
     pub fn define(mut self, name: &str, value: impl Display) -> Self {
@@ -77,12 +79,13 @@ impl Build {
     ) -> Result<Vec<u8>> {
         let options =
             [&self.options[..], &[format!("--gpu-architecture=sm_{architecture}")]].concat();
-        let inputs = format!("{:?}", (nvrtc::version()?, source, &self.headers, &options));
+        let source = source.with_layout_checks();
+        let inputs = format!("{:?}", (nvrtc::version()?, &source, &self.headers, &options));
         let path = cache.map(|folder| folder.join(format!("{:x}.cubin", Sha256::digest(inputs))));
         if let Some(binary) = path.as_deref().and_then(read_cached) {
             return Ok(binary);
         }
-        let binary = nvrtc::compile(source, &self.headers, &options)?;
+        let binary = nvrtc::compile(&source, &self.headers, &options)?;
         if let Some(Err(error)) = path.map(|path| write_cached(&path, &binary)) {
             tracing::debug!("cannot cache {}: {error}", source.name);
         }
@@ -120,7 +123,7 @@ mod tests {
     use super::*;
 
     const SOURCE: Source =
-        Source { name: "set.cu", text: "__global__ void set(int* x) { *x = N; }" };
+        Source { name: "set.cu", text: "__global__ void set(int* x) { *x = N; }", layouts: &[] };
 
     #[test]
     fn the_cache_is_used_until_it_is_damaged_or_an_input_changes() {

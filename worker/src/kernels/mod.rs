@@ -1,7 +1,13 @@
 //! Compiles our CUDA kernels at run time, and holds the headers that all of them include.
 
 mod compile;
+mod layout;
+mod source;
 #[cfg(test)]
 pub mod test_support;
 
-pub use compile::{Build, Source, supports};
+pub use compile::{Build, supports};
+pub use layout::{Field, Layout};
+pub(crate) use layout::{kernel_enum, kernel_struct};
+pub use source::Source;
+pub(crate) use source::source;

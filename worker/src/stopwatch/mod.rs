@@ -12,21 +12,22 @@ use tch::{Kind, Tensor};
 
 use crate::device::Device;
 use crate::error::Result;
-use crate::kernels::{Build, Source};
+use crate::kernels::{Build, Source, kernel_enum, source};
 use crate::sys::cuda::Stream;
 use crate::sys::host_memory::numbers;
 use crate::sys::kernel::{Address, Kernel};
 
-const SOURCE: Source = Source { name: "stamp.cu", text: include_str!("stamp.cu") };
+const SOURCE: Source = source!("", "stamp.cu", Moment);
 /// On a card. A step's later exchanges would count as computing.
 const MAX_EXCHANGES: usize = 4096;
 
-#[derive(Clone, Copy)]
-enum Moment {
-    Begin,
-    End,
-    Enter,
-    Leave,
+kernel_enum! {
+    enum Moment {
+        Begin => BEGIN,
+        End => END,
+        Enter => ENTER,
+        Leave => LEAVE,
+    }
 }
 
 pub struct Stopwatch {
@@ -140,12 +141,13 @@ impl Lap {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::kernels::test_support::ARCHITECTURES;
+    use crate::kernels::test_support::{ARCHITECTURES, assert_compiles, assert_kernels_exist};
 
     #[test]
     fn the_stamp_compiles_for_every_card() {
         for architecture in ARCHITECTURES {
-            assert!(build().binary(SOURCE, architecture, None).unwrap().starts_with(b"\x7fELF"));
+            let binary = assert_compiles(&build(), SOURCE, architecture);
+            assert_kernels_exist(include_str!("mod.rs"), &[binary]);
         }
     }
 }

@@ -8,10 +8,10 @@ use cudarc::nvrtc::sys::nvrtcProgram;
 use super::library::{Library, loaded_path, once};
 use crate::error::{Error, Result};
 
-#[derive(Clone, Copy, Debug)]
-pub struct Source {
+#[derive(Debug)]
+pub struct File {
     pub name: &'static str,
-    pub text: &'static str,
+    pub text: String,
 }
 
 type Text = *const c_char;
@@ -69,11 +69,11 @@ pub fn version() -> Result<(i32, i32)> {
 }
 
 /// Returns machine code for the architecture that the options name.
-pub fn compile(source: Source, headers: &[Source], options: &[String]) -> Result<Vec<u8>> {
+pub fn compile(source: &File, headers: &[File], options: &[String]) -> Result<Vec<u8>> {
     let api = api()?;
-    let own = Texts::new([source.text, source.name]);
+    let own = Texts::new([source.text.as_str(), source.name]);
     let names = Texts::new(headers.iter().map(|header| header.name));
-    let texts = Texts::new(headers.iter().map(|header| header.text));
+    let texts = Texts::new(headers.iter().map(|header| header.text.as_str()));
     let options = Texts::new(options.iter().map(String::as_str));
     let mut program = null_mut();
     // SAFETY: every pointer is to as many C strings as its count says, and each buffer has the

@@ -5,11 +5,11 @@ use tch::{Kind, Tensor};
 use super::libtorch::Libtorch;
 use super::{GroupNorm, Norm, Ops};
 use crate::error::{Error, Result};
-use crate::kernels::{Build, Source};
+use crate::kernels::{Build, Source, kernel_struct, source};
 use crate::sys::cuda::{Card, Stream};
-use crate::sys::kernel::{Address, Argument, Kernel};
+use crate::sys::kernel::{Address, Kernel};
 
-pub const SOURCE: Source = Source { name: "fused.cu", text: include_str!("fused.cu") };
+pub const SOURCE: Source = source!("", "fused.cu", Slicing);
 const THREADS: usize = 256;
 /// How many neighbouring channels a thread takes.
 const PACK: usize = 8;
@@ -171,16 +171,14 @@ impl Ops for Fused {
     }
 }
 
-/// As in `fused.cu`.
-#[repr(C)]
-struct Slicing {
-    pixels: i32,
-    channels: i32,
-    slice_pixels: i32,
-    slices: i32,
+kernel_struct! {
+    struct Slicing {
+        pixels: i32,
+        channels: i32,
+        slice_pixels: i32,
+        slices: i32,
+    }
 }
-
-impl Argument for Slicing {}
 
 fn rows_and_width(tensor: &Tensor) -> Result<(usize, usize)> {
     let (rows, width) = tensor.f_flatten(0, -2)?.size2()?;

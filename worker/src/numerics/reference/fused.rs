@@ -9,11 +9,11 @@ use tch::{Kind, Tensor};
 use super::rope::Rotation;
 use crate::device::Device;
 use crate::error::Result;
-use crate::kernels::{Build, Source};
+use crate::kernels::{Build, Source, kernel_struct, source};
 use crate::sys::cuda::Stream;
-use crate::sys::kernel::{Address, Argument, Kernel};
+use crate::sys::kernel::{Address, Kernel};
 
-const SOURCE: Source = Source { name: "fused.cu", text: include_str!("kernels/fused.cu") };
+const SOURCE: Source = source!("kernels/", "fused.cu", Heads);
 const NORM_THREADS: usize = 512;
 const THREADS: usize = 256;
 /// A row must fit in shared memory.
@@ -32,20 +32,22 @@ pub struct Fused {
     gate_by_silu: Kernel,
 }
 
-/// As in `fused.cu`.
-#[repr(C)]
-struct Heads {
-    qkv: [Address; 3],
-    scales: [Address; 2],
-    waves: [Address; 2],
-    place: Address,
-    layer: i32,
-    count: i32,
-    kv_count: i32,
-    epsilon: f32,
+kernel_struct! {
+    struct Heads {
+        queries: Address,
+        keys: Address,
+        values: Address,
+        query_scale: Address,
+        key_scale: Address,
+        cosines: Address,
+        sines: Address,
+        place: Address,
+        layer: i32,
+        count: i32,
+        kv_count: i32,
+        epsilon: f32,
+    }
 }
-
-impl Argument for Heads {}
 
 pub struct Normalized {
     /// The residual stream, with the delta added.
@@ -148,10 +150,17 @@ impl Fused {
     ) -> Result<()> {
         assert!(self.rotates && (scales.is_none() || self.head_dim == NORMED_HEAD_DIM));
         let ((rows, positions, count, _), (_, _, kv_count, _)) = (qkv[0].size4()?, qkv[1].size4()?);
+        let [queries, keys, values] = qkv.each_ref().map(Address::of);
+        let [query_scale, key_scale] =
+            scales.map_or([Address::NULL; 2], |scales| scales.map(Address::of));
         let heads = Heads {
-            qkv: qkv.each_ref().map(Address::of),
-            scales: scales.map_or([Address::NULL; 2], |scales| scales.map(Address::of)),
-            waves: [&rotation.cos, &rotation.sin].map(Address::of),
+            queries,
+            keys,
+            values,
+            query_scale,
+            key_scale,
+            cosines: Address::of(&rotation.cos),
+            sines: Address::of(&rotation.sin),
             place: Address::of(place),
             layer: layer as i32,
             count: count as i32,
@@ -186,7 +195,7 @@ impl Fused {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::kernels::test_support::ARCHITECTURES;
+    use crate::kernels::test_support::{ARCHITECTURES, assert_compiles, assert_kernels_exist};
 
     #[test]
     fn the_kernels_compile_for_every_card() {
@@ -194,8 +203,9 @@ mod tests {
             ARCHITECTURES.into_iter().zip([Kind::BFloat16, Kind::Half].into_iter().cycle())
         {
             for (norm, head_dim) in [(NormKind::Rms, 128), (NormKind::RmsFromOne, 256)] {
-                let binary = build(kind, norm, 5120, head_dim).binary(SOURCE, architecture, None);
-                assert!(binary.unwrap_or_else(|error| panic!("{error}")).starts_with(b"\x7fELF"));
+                let binary =
+                    assert_compiles(&build(kind, norm, 5120, head_dim), SOURCE, architecture);
+                assert_kernels_exist(include_str!("fused.rs"), &[binary]);
             }
         }
     }

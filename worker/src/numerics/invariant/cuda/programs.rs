@@ -4,8 +4,9 @@ use crynux_protocol::description::{Activation, Description, NormKind, RopeScalin
 use crynux_protocol::step::PAGE_TOKENS;
 use tch::Kind;
 
+use super::abi;
 use crate::error::{Error, Result};
-use crate::kernels::{Build, Source};
+use crate::kernels::{Build, Source, source};
 use crate::numerics::invariant::linear_attention::LENGTH_EPSILON;
 use crate::numerics::invariant::stage::ropes;
 use crate::sys::cuda::Card;
@@ -19,19 +20,23 @@ pub const TEAM: usize = 8;
 
 const WIDEST_TENSOR_CORE_HEAD: usize = 256;
 
-macro_rules! sources {
-    ($($name:literal),*) => {
-        [$(Source { name: $name, text: include_str!(concat!("../kernels/", $name)) }),*]
-    };
-}
-
-const HEADERS: [Source; 5] =
-    sources!["sequence.cuh", "epilogue.cuh", "tensor_core.cuh", "matmul.cuh", "prefill_matmul.cuh"];
-pub const SOURCES: [Source; 5] =
-    sources!["token.cu", "matmul.cu", "prefill_matmul.cu", "attention.cu", "sample.cu"];
+const HEADERS: [Source; 5] = [
+    source!("../kernels/", "sequence.cuh", abi::Sequence, abi::Batch, abi::Heads),
+    source!("../kernels/", "epilogue.cuh", abi::Epilogue, abi::Then),
+    source!("../kernels/", "tensor_core.cuh"),
+    source!("../kernels/", "matmul.cuh"),
+    source!("../kernels/", "prefill_matmul.cuh"),
+];
+pub const SOURCES: [Source; 5] = [
+    source!("../kernels/", "token.cu"),
+    source!("../kernels/", "matmul.cu"),
+    source!("../kernels/", "prefill_matmul.cu"),
+    source!("../kernels/", "attention.cu"),
+    source!("../kernels/", "sample.cu"),
+];
 /// These compile only for a model that has them.
-pub const EXPERTS: [Source; 1] = sources!["experts.cu"];
-pub const LINEAR: [Source; 1] = sources!["linear_attention.cu"];
+pub const EXPERTS: [Source; 1] = [source!("../kernels/", "experts.cu", abi::Operands)];
+pub const LINEAR: [Source; 1] = [source!("../kernels/", "linear_attention.cu", abi::LinearHeads)];
 
 pub struct Programs {
     pub embed: Kernel,

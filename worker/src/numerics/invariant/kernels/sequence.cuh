@@ -36,7 +36,7 @@ struct Sequence {
     // What a decode step rotates by, on every axis.
     int step_place;
     // Whether RoPE takes its long frequencies.
-    int is_long;
+    int uses_long_rope;
 };
 
 // A prefill is one sequence's positions, padded to whole pages. A decode step is one position of

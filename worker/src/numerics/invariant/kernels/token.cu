@@ -92,7 +92,7 @@ __device__ inline int dimension_of(int pair, int side) {
 // `frequencies` is [3, TURNING_PAIRS]: radians a position, the same for a long row, and the axes.
 __device__ inline float angle_of(const Batch& batch, int token, int position, const float* frequencies, int pair) {
     const int place = ROPE_AXES ? batch.place(token, (int)frequencies[2 * TURNING_PAIRS + pair]) : position;
-    return place * frequencies[LONG_ROPE && batch.sequence(token).is_long ? TURNING_PAIRS + pair : pair];
+    return place * frequencies[LONG_ROPE && batch.sequence(token).uses_long_rope ? TURNING_PAIRS + pair : pair];
 }
 
 // A warp a head of a token. Queries stay in `qkv`, and keys and values go to the cache.

@@ -1,6 +1,7 @@
-//! Compiling needs no card. The other tests do, and run with `--ignored`.
+//! Tests of the CUDA kernels. All but those in `compile` need a card, and run with `--ignored`.
 
 mod against_cpu;
+mod compile;
 
 use std::rc::Rc;
 
@@ -10,11 +11,10 @@ use crynux_protocol::plan::RankPlan;
 use crynux_protocol::step::PAGE_TOKENS;
 use tch::{Kind, Tensor};
 
+use super::Cuda;
 use super::rows::State;
-use super::{Cuda, programs};
 use crate::decoder::Restriction;
-use crate::kernels::Source;
-use crate::kernels::test_support::{ARCHITECTURES, assert_close, card, wide};
+use crate::kernels::test_support::{assert_close, card, wide};
 use crate::numerics::invariant::backend::{Backend, Kernels, Row, Then};
 use crate::numerics::invariant::gather::all_gather_columns;
 use crate::numerics::invariant::layer::{self, Affine};
@@ -54,45 +54,6 @@ fn model(window: Option<usize>) -> Description {
         tied_head: false,
         has_tp_plan: true,
         head_in_tp_plan: true,
-    }
-}
-
-#[test]
-fn every_kernel_compiles_for_every_card() {
-    let odd = Description {
-        hidden: 50,
-        head_dim: 10,
-        positions: Positions::Learned,
-        gated_mlp: false,
-        activation: Activation::GeluNew,
-        ..model(None)
-    };
-    let builds = ARCHITECTURES.map(|architecture| (model(None), Kind::BFloat16, architecture));
-    let others =
-        [(model(None), Kind::Half, 86), (model(None), Kind::Float, 120), (odd, Kind::Half, 89)];
-    for (model, kind, architecture) in builds.into_iter().chain(others) {
-        assert_compiles(&model, kind, architecture, &programs::SOURCES);
-    }
-}
-
-#[test]
-fn the_newer_blocks_compile_for_every_card() {
-    let [token, _, _, attention, _] = programs::SOURCES;
-    let sources = [token, programs::EXPERTS[0], programs::LINEAR[0]];
-    for architecture in ARCHITECTURES {
-        assert_compiles(&against_cpu::modern(), Kind::BFloat16, architecture, &sources);
-    }
-    assert_compiles(&against_cpu::uneven(), Kind::Half, 86, &sources);
-    assert_compiles(&against_cpu::modern(), Kind::Float, 120, &sources);
-    for model in [against_cpu::modern(), against_cpu::uneven()] {
-        assert_compiles(&model, Kind::BFloat16, 90, &[attention]);
-    }
-}
-
-fn assert_compiles(model: &Description, kind: Kind, architecture: u32, sources: &[Source]) {
-    for &source in sources {
-        let binary = programs::build(model, kind).binary(source, architecture, None);
-        assert!(binary.unwrap_or_else(|error| panic!("{error}")).starts_with(b"\x7fELF"));
     }
 }
 
