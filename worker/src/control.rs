@@ -11,7 +11,7 @@ use crynux_protocol::{BUILD, VERSION, codec, frames};
 use ipc_channel::ipc::{self, IpcBytesReceiver, IpcBytesSender, IpcSender};
 
 use crate::collective::AbortHandle;
-use crate::executor::{self, Order};
+use crate::executor::{self, QueuedCommand};
 use crate::sys::os;
 
 type Fatal = Box<dyn std::error::Error>;
@@ -67,11 +67,11 @@ fn exit(outcome: Result<(), Fatal>) -> ! {
 }
 
 fn serve(socket: String) -> Result<(), Fatal> {
-    let theirs = std::env::var(BUILD_VARIABLE).unwrap_or_else(|_| "unknown".into());
-    if theirs != BUILD {
+    let launcher_build = std::env::var(BUILD_VARIABLE).unwrap_or_else(|_| "unknown".into());
+    if launcher_build != BUILD {
         let program = std::env::current_exe()?;
         return Err(format!(
-            "{} is of build {BUILD}, but the launcher of build {theirs}; build both again, or \
+            "{} is of build {BUILD}, but the launcher of build {launcher_build}; build both again, or \
              remove it and run `crynux-launch setup`",
             program.display()
         )
@@ -79,28 +79,31 @@ fn serve(socket: String) -> Result<(), Fatal> {
     }
     let record = os::inherited_file(std::env::var(PROGRESS_VARIABLE)?.parse()?)?;
     let progress = Arc::new(Record::map(&record)?);
-    let heart = progress.clone();
+    let heartbeat = progress.clone();
     spawn("heartbeat", move || {
         loop {
-            heart.beat();
+            heartbeat.beat();
             std::thread::sleep(HEARTBEAT);
         }
     })?;
 
     let (commands, outbox) = connect(socket)?;
     let (queue, queued) = mpsc::channel();
-    spawn("control", move || exit(pass_on(&commands, &queue)))?;
+    spawn("control", move || exit(forward_commands(&commands, &queue)))?;
     // On the main thread, since glibc can give back all that is free only of that thread's heap.
     executor::run(&queued, outbox, progress);
     Ok(())
 }
 
-fn pass_on(commands: &IpcBytesReceiver, queue: &mpsc::Sender<Order>) -> Result<(), Fatal> {
-    let mut lifeline = Arc::<AbortHandle>::default();
+fn forward_commands(
+    commands: &IpcBytesReceiver,
+    queue: &mpsc::Sender<QueuedCommand>,
+) -> Result<(), Fatal> {
+    let mut abort_handle = Arc::<AbortHandle>::default();
     while let Some(command) = frames::receive(|| commands.recv().ok())? {
-        let current = lifeline.clone();
+        let current = abort_handle.clone();
         if matches!(command, Command::Leave { .. }) {
-            std::mem::take(&mut lifeline).cut();
+            std::mem::take(&mut abort_handle).abort();
         }
         queue.send((command, current)).map_err(|_| "the compute thread has ended")?;
     }

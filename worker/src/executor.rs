@@ -17,20 +17,20 @@ use crate::decoder::Model;
 use crate::device::Device;
 use crate::diffusion::PipelineShard;
 use crate::error::{Error, Result};
-use crate::reporter::{Outcome, Reporter};
+use crate::reporter::{Reporter, StepOutput};
 use crate::stopwatch::Stopwatch;
 use crate::vision::Tower;
 use crate::weights::Loader;
 use crate::{measure, numerics};
 
-/// A command, with the lifeline of the generation in which it came.
-pub type Order = (Command, Arc<AbortHandle>);
+/// A command, with the abort handle of the generation in which it came.
+pub type QueuedCommand = (Command, Arc<AbortHandle>);
 
-pub fn run(orders: &Receiver<Order>, outbox: Outbox, progress: Arc<Record>) {
+pub fn run(commands: &Receiver<QueuedCommand>, outbox: Outbox, progress: Arc<Record>) {
     // The mode belongs to the thread.
     let _no_gradients = tch::no_grad_guard();
     let mut executor = None;
-    for (command, lifeline) in orders {
+    for (command, abort_handle) in commands {
         let during = activity(&command);
         let outcome = match (&mut executor, command) {
             (None, Command::Open(wanted)) => Device::open(&wanted).and_then(|(device, runtime)| {
@@ -38,12 +38,14 @@ pub fn run(orders: &Receiver<Order>, outbox: Outbox, progress: Arc<Record>) {
                 Ok(Some(Report::Opened(runtime)))
             }),
             (None, _) => Err(Error::fault("the device is not open")),
-            (Some(executor), command) => executor.execute(command, &lifeline),
+            (Some(executor), command) => executor.execute(command, &abort_handle),
         };
         let in_generation = matches!(during, Activity::Joining { .. } | Activity::Step { .. });
         match outcome {
             Ok(report) => report.iter().for_each(|report| outbox.send(report)),
-            Err(error) if in_generation && lifeline.is_cut() => tracing::debug!("aborted: {error}"),
+            Err(error) if in_generation && abort_handle.is_aborted() => {
+                tracing::debug!("aborted: {error}")
+            }
             Err(Error(failure)) => outbox.send(&Report::Failed { during, failure }),
         }
     }
@@ -56,8 +58,8 @@ fn activity(command: &Command) -> Activity {
             Activity::Joining { generation }
         }
         Command::Leave { .. } | Command::Unload => Activity::Leaving,
-        Command::Load(ref assignment) => Activity::Loading { load_id: assignment.load_id },
-        Command::LoadPipeline(ref assignment) => Activity::Loading { load_id: assignment.load_id },
+        Command::Load(ref request) => Activity::Loading { load_id: request.load_id },
+        Command::LoadPipeline(ref request) => Activity::Loading { load_id: request.load_id },
         Command::Step { generation, ref step } => {
             Activity::Step { generation, number: step.number }
         }
@@ -65,37 +67,42 @@ fn activity(command: &Command) -> Activity {
     }
 }
 
-struct Shard {
-    networks: Networks,
+struct LoadedShard {
+    model: LoadedModel,
     dtype: DType,
 }
 
-enum Networks {
+enum LoadedModel {
     Decoder(Box<dyn Model>, Option<Box<Tower>>),
     Pipeline(Box<PipelineShard>),
 }
 
-impl Networks {
-    fn run(&mut self, group: &Group, work: &Work) -> Result<Outcome> {
+impl LoadedModel {
+    fn run(&mut self, group: &Group, work: &Work) -> Result<StepOutput> {
         Ok(match (self, work) {
             (Self::Decoder(model, tower), Work::Admit { task, job }) => {
-                let seen = tower.as_ref().zip(job.images.as_ref());
-                let features = seen.map(|(tower, images)| tower.encode(group, job, images));
-                Outcome::Picked(model.admit(group, *task, job, features.transpose()?.as_ref())?)
+                let vision = tower.as_ref().zip(job.images.as_ref());
+                let features = vision.map(|(tower, images)| tower.encode(group, job, images));
+                StepOutput::Tokens(model.admit(
+                    group,
+                    *task,
+                    job,
+                    features.transpose()?.as_ref(),
+                )?)
             }
-            (Self::Decoder(model, _), Work::Decode(feeds)) => {
-                Outcome::Picked(model.decode(group, feeds)?)
+            (Self::Decoder(model, _), Work::Decode(inputs)) => {
+                StepOutput::Tokens(model.decode(group, inputs)?)
             }
             (Self::Decoder(model, _), Work::Release(task)) => {
                 model.release(*task);
-                Outcome::Picked(Vec::new())
+                StepOutput::Tokens(Vec::new())
             }
-            (Self::Pipeline(studio), Work::Image { task, work }) => {
-                Outcome::ImageOutput(*task, studio.paint(group, *task, work)?)
+            (Self::Pipeline(pipeline), Work::Image { task, work }) => {
+                StepOutput::Image(*task, pipeline.run(group, *task, work)?)
             }
-            (Self::Pipeline(studio), Work::Release(task)) => {
-                studio.release(*task)?;
-                Outcome::ImageOutput(*task, None)
+            (Self::Pipeline(pipeline), Work::Release(task)) => {
+                pipeline.release(*task)?;
+                StepOutput::Image(*task, None)
             }
             _ => return Err(Error::fault("the step is for another kind of model")),
         })
@@ -104,7 +111,7 @@ impl Networks {
     fn end_generation(&mut self) {
         match self {
             Self::Decoder(model, _) => model.end_generation(),
-            Self::Pipeline(studio) => studio.end_generation(),
+            Self::Pipeline(pipeline) => pipeline.end_generation(),
         }
     }
 }
@@ -113,8 +120,8 @@ struct Executor {
     device: Device,
     progress: Arc<Record>,
     reporter: Reporter,
-    shard: Option<Shard>,
-    invitation: Option<Rendezvous>,
+    shard: Option<LoadedShard>,
+    rendezvous: Option<Rendezvous>,
     /// `None` outside a generation, and after a step has failed in one.
     group: Option<Group>,
 }
@@ -122,43 +129,47 @@ struct Executor {
 impl Executor {
     fn new(device: Device, outbox: Outbox, progress: Arc<Record>) -> Result<Self> {
         let reporter = Reporter::start(device, outbox, progress.clone())?;
-        Ok(Self { device, progress, reporter, shard: None, invitation: None, group: None })
+        Ok(Self { device, progress, reporter, shard: None, rendezvous: None, group: None })
     }
 
-    fn execute(&mut self, command: Command, lifeline: &Arc<AbortHandle>) -> Result<Option<Report>> {
+    fn execute(
+        &mut self,
+        command: Command,
+        abort_handle: &Arc<AbortHandle>,
+    ) -> Result<Option<Report>> {
         Ok(Some(match command {
             Command::Open(_) => return Err(Error::fault("the device is already open")),
             Command::MakeId { generation, world_size } => {
-                let invitation = self.invitation.insert(Rendezvous::new(&self.device, world_size)?);
-                Report::Id { generation, id: invitation.id.clone() }
+                let rendezvous = self.rendezvous.insert(Rendezvous::new(&self.device, world_size)?);
+                Report::Id { generation, id: rendezvous.id.clone() }
             }
-            Command::Join(membership) => {
-                lifeline.check()?;
-                let (lifeline, progress) = (lifeline.clone(), self.progress.clone());
-                self.group = Some(Group::join(&self.device, &membership, lifeline, progress)?);
+            Command::Join(request) => {
+                abort_handle.check()?;
+                let (abort_handle, progress) = (abort_handle.clone(), self.progress.clone());
+                self.group = Some(Group::join(&self.device, &request, abort_handle, progress)?);
                 // The link check's tensors, which a survivor would keep until it next unloads.
                 self.device.release_cached_memory()?;
-                Report::Joined { generation: membership.generation }
+                Report::Joined { generation: request.generation }
             }
             Command::Leave { generation } => {
-                self.leave(lifeline)?;
+                self.leave(abort_handle)?;
                 Report::Left { generation }
             }
-            Command::Load(assignment) => self.load(&assignment)?,
-            Command::LoadPipeline(assignment) => self.load_pipeline(&assignment)?,
+            Command::Load(request) => self.load(&request)?,
+            Command::LoadPipeline(request) => self.load_pipeline(&request)?,
             Command::Unload => return self.unload().map(|()| None),
             Command::Step { generation, step } => {
-                return self.step(generation, step, lifeline).map(|()| None);
+                return self.step(generation, step, abort_handle).map(|()| None);
             }
-            Command::Measure(question) => Report::Measured(self.measure(question)?),
+            Command::Measure(request) => Report::Measured(self.measure(request)?),
         }))
     }
 
-    fn measure(&self, question: MeasureRequest) -> Result<Measurement> {
-        match question {
+    fn measure(&self, request: MeasureRequest) -> Result<Measurement> {
+        match request {
             MeasureRequest::DeviceLimits => {
                 let dtype = self.shard.as_ref().map_or(DType::BFloat16, |shard| shard.dtype);
-                measure::ceilings(&self.device, dtype, &self.progress)
+                measure::device_limits(&self.device, dtype, &self.progress)
                     .map(Measurement::DeviceLimits)
             }
             MeasureRequest::CollectiveTest(wanted) => {
@@ -168,36 +179,41 @@ impl Executor {
         }
     }
 
-    fn load(&mut self, assignment: &LoadRequest) -> Result<Report> {
+    fn load(&mut self, request: &LoadRequest) -> Result<Report> {
         self.unload()?;
         let started = Instant::now();
-        let mut loader = Loader::new(self.device, assignment, &self.progress);
-        let model = numerics::load(self.device, assignment, &mut loader)?;
-        let tower = Tower::load(self.device, assignment, &mut loader)?;
+        let mut loader = Loader::new(self.device, request, &self.progress);
+        let model = numerics::load(self.device, request, &mut loader)?;
+        let tower = Tower::load(self.device, request, &mut loader)?;
         let weight_bytes = loader.loaded_bytes();
-        self.hold(Networks::Decoder(model, tower.map(Box::new)), assignment, weight_bytes, started)
+        self.finish_load(
+            LoadedModel::Decoder(model, tower.map(Box::new)),
+            request,
+            weight_bytes,
+            started,
+        )
     }
 
-    fn load_pipeline(&mut self, assignment: &LoadRequest<Pipeline>) -> Result<Report> {
+    fn load_pipeline(&mut self, request: &LoadRequest<Pipeline>) -> Result<Report> {
         self.unload()?;
         let started = Instant::now();
-        let studio = PipelineShard::load(self.device, assignment, &self.progress)?;
-        let weight_bytes = studio.weight_bytes();
-        self.hold(Networks::Pipeline(Box::new(studio)), assignment, weight_bytes, started)
+        let pipeline = PipelineShard::load(self.device, request, &self.progress)?;
+        let weight_bytes = pipeline.weight_bytes();
+        self.finish_load(LoadedModel::Pipeline(Box::new(pipeline)), request, weight_bytes, started)
     }
 
-    fn hold<D>(
+    fn finish_load<D>(
         &mut self,
-        networks: Networks,
-        assignment: &LoadRequest<D>,
+        model: LoadedModel,
+        request: &LoadRequest<D>,
         weight_bytes: u64,
         started: Instant,
     ) -> Result<Report> {
         self.device.synchronize()?;
         self.device.release_cached_memory()?;
-        self.shard = Some(Shard { networks, dtype: assignment.plan.dtype });
+        self.shard = Some(LoadedShard { model, dtype: request.plan.dtype });
         tracing::debug!("loaded {weight_bytes} bytes in {:.2?}", started.elapsed());
-        Ok(Report::Loaded { load_id: assignment.load_id, weight_bytes })
+        Ok(Report::Loaded { load_id: request.load_id, weight_bytes })
     }
 
     fn unload(&mut self) -> Result<()> {
@@ -209,29 +225,35 @@ impl Executor {
         &mut self,
         generation: Generation,
         step: Step,
-        lifeline: &Arc<AbortHandle>,
+        abort_handle: &Arc<AbortHandle>,
     ) -> Result<()> {
         // After a failure the ranks are out of step, so the group is put back only on success.
         let Some(group) = self.group.take() else { return Ok(()) };
         group.tick()?;
         let shard = self.shard.as_mut().ok_or_else(|| Error::fault("no model is loaded"))?;
         group.stopwatch().map(Stopwatch::begin).transpose()?;
-        let outcome = shard.networks.run(&group, &step.work)?;
-        let lap = group.stopwatch().map(Stopwatch::end).transpose()?;
-        let lap = lap.map(|lap| (StepKind::from(&step.work), lap));
-        self.reporter.when_finished(generation, step.number, outcome, lap, lifeline.clone())?;
+        let output = shard.model.run(&group, &step.work)?;
+        let timings = group.stopwatch().map(Stopwatch::end).transpose()?;
+        let timings = timings.map(|timings| (StepKind::from(&step.work), timings));
+        self.reporter.when_finished(
+            generation,
+            step.number,
+            output,
+            timings,
+            abort_handle.clone(),
+        )?;
         self.group = Some(group);
         Ok(())
     }
 
-    /// The control thread has cut the lifeline, so whatever is queued on the card will end.
-    fn leave(&mut self, lifeline: &AbortHandle) -> Result<()> {
+    /// The control thread has cut the abort handle, so whatever is queued on the card will end.
+    fn leave(&mut self, abort_handle: &AbortHandle) -> Result<()> {
         self.device.synchronize()?;
         if let Some(shard) = &mut self.shard {
-            shard.networks.end_generation();
+            shard.model.end_generation();
         }
-        (self.group, self.invitation) = (None, None);
-        lifeline.close();
+        (self.group, self.rendezvous) = (None, None);
+        abort_handle.close();
         self.device.release_cached_memory()
     }
 }

@@ -13,7 +13,7 @@ use crate::error::Result;
 
 const TRIALS: usize = 7;
 
-pub fn ceilings(device: &Device, dtype: DType, progress: &Record) -> Result<DeviceLimits> {
+pub fn device_limits(device: &Device, dtype: DType, progress: &Record) -> Result<DeviceLimits> {
     let random = |shape: &[i64]| Tensor::f_randn(shape, (kind_of(dtype), device.torch()));
     // The median of several trials, after one to warm up.
     let seconds = |repeats: usize, work: &mut dyn FnMut() -> Result<()>| -> Result<f64> {
@@ -33,8 +33,8 @@ pub fn ceilings(device: &Device, dtype: DType, progress: &Record) -> Result<Devi
     let matrix_rate = |kind: Kind, side: i64, repeats: usize| -> Result<f64> {
         let square = || Tensor::f_randn([side, side], (kind, device.torch()));
         let (left, right) = (square()?, square()?.f_tr()?);
-        let product = seconds(repeats, &mut || Ok(left.f_mm(&right).map(drop)?))?;
-        Ok(2.0 * (side as f64).powi(3) / product)
+        let matmul = seconds(repeats, &mut || Ok(left.f_mm(&right).map(drop)?))?;
+        Ok(2.0 * (side as f64).powi(3) / matmul)
     };
 
     let (memory_bytes_per_s, flops_per_s) = match *device {
@@ -59,19 +59,19 @@ pub fn ceilings(device: &Device, dtype: DType, progress: &Record) -> Result<Devi
 }
 
 /// The words of a cache line.
-type Line = [u64; 8];
+type CacheLine = [u64; 8];
 
 /// The best of all trials, since nothing may beat a ceiling. A core can read several streams at
 /// once almost twice as fast as one, and processors differ in the number that suits them.
 fn read_rate(threads: usize, progress: &Record) -> f64 {
-    let lines: Vec<Line> = (0..8 << 20).map(|line| [line; 8]).collect();
+    let lines: Vec<CacheLine> = (0..8 << 20).map(|line| [line; 8]).collect();
     let readers = [read::<1>, read::<4>, read::<8>];
     let trials = readers.iter().cycle().take(readers.len() * TRIALS).map(|read| {
         let started = Instant::now();
         std::thread::scope(|scope| {
-            let mut shares = lines.chunks(lines.len().div_ceil(threads));
-            let own = shares.next();
-            shares.for_each(|share| drop(scope.spawn(|| read(share))));
+            let mut slices = lines.chunks(lines.len().div_ceil(threads));
+            let own = slices.next();
+            slices.for_each(|slice| drop(scope.spawn(|| read(slice))));
             own.into_iter().for_each(read);
         });
         progress.tick();
@@ -81,7 +81,7 @@ fn read_rate(threads: usize, progress: &Record) -> f64 {
 }
 
 /// One word brings in its whole line, so the width of the processor's vectors does not matter.
-fn read<const STREAMS: usize>(lines: &[Line]) {
+fn read<const STREAMS: usize>(lines: &[CacheLine]) {
     // An odd length keeps the streams out of each other's sets in the cache.
     let length = lines.len().div_ceil(STREAMS) | 1;
     let mut sum = 0;

@@ -16,11 +16,11 @@ pub fn run() -> ! {
 
 fn verdict() -> Result<String> {
     let (first, second) = (Peer::open(0)?, Peer::open(1)?);
-    if !(first.can_reach(second)? && second.can_reach(first)?) {
+    if !(first.can_access(second)? && second.can_access(first)?) {
         return Ok("unavailable".into());
     }
-    first.reach(second)?;
-    second.reach(first)?;
+    first.enable_access(second)?;
+    second.enable_access(first)?;
     let directions = [
         (first, second, "from the first card to the second"),
         (second, first, "from the second card to the first"),

@@ -13,17 +13,17 @@ use tch::Tensor;
 
 use crate::collective::AbortHandle;
 use crate::control::{self, Outbox};
-use crate::decoder::{Evidence, Picked};
+use crate::decoder::{RecordedLogits, SampledTokens};
 use crate::device::Device;
 use crate::error::{Error, Result};
-use crate::stopwatch::Lap;
-use crate::sys::cuda::{Card, Fence};
-use crate::sys::host_memory::numbers;
+use crate::stopwatch::StepTimings;
+use crate::sys::cuda::{Card, Event};
+use crate::sys::host_memory::i64_values;
 
 /// What a step has to show.
-pub enum Outcome {
-    Picked(Vec<Picked>),
-    ImageOutput(TaskId, Option<ImageOutput>),
+pub enum StepOutput {
+    Tokens(Vec<SampledTokens>),
+    Image(TaskId, Option<ImageOutput>),
 }
 
 pub struct Reporter {
@@ -33,51 +33,58 @@ pub struct Reporter {
     queue: Sender<Queued>,
     /// Freeing pinned memory records an event on the stream, so it is left to the compute thread,
     /// which knows that it is not capturing.
-    spent: Receiver<(Outcome, Option<(StepKind, Lap)>)>,
+    reported: Receiver<(StepOutput, Option<(StepKind, StepTimings)>)>,
 }
 
 struct Queued {
     generation: Generation,
     number: u64,
-    outcome: Outcome,
-    lap: Option<(StepKind, Lap)>,
-    fence: Option<(Card, Fence)>,
+    output: StepOutput,
+    timings: Option<(StepKind, StepTimings)>,
+    event: Option<(Card, Event)>,
     last_collective: u64,
-    lifeline: Arc<AbortHandle>,
+    abort_handle: Arc<AbortHandle>,
 }
 
 impl Reporter {
     pub fn start(device: Device, outbox: Outbox, progress: Arc<Record>) -> Result<Self> {
         let (queue, queued) = mpsc::channel::<Queued>();
-        let (returns, spent) = mpsc::channel();
+        let (returns, reported) = mpsc::channel();
         let (their_outbox, their_progress) = (outbox.clone(), progress.clone());
         let report_all = move || {
             for mut step in queued {
                 step.report(&their_outbox, &their_progress);
-                let _ = returns.send((step.outcome, step.lap));
+                let _ = returns.send((step.output, step.timings));
             }
         };
         control::spawn("reporter", report_all).map_err(|error| Error::fault(error.to_string()))?;
-        Ok(Self { device, outbox, progress, queue, spent })
+        Ok(Self { device, outbox, progress, queue, reported })
     }
 
     pub fn when_finished(
         &self,
         generation: Generation,
         number: u64,
-        outcome: Outcome,
-        lap: Option<(StepKind, Lap)>,
-        lifeline: Arc<AbortHandle>,
+        output: StepOutput,
+        timings: Option<(StepKind, StepTimings)>,
+        abort_handle: Arc<AbortHandle>,
     ) -> Result<()> {
         let last_collective = self.progress.entered();
-        let mut step =
-            Queued { generation, number, outcome, lap, fence: None, last_collective, lifeline };
+        let mut step = Queued {
+            generation,
+            number,
+            output,
+            timings,
+            event: None,
+            last_collective,
+            abort_handle,
+        };
         let Device::Cuda { card, stream } = self.device else {
             step.report(&self.outbox, &self.progress);
             return Ok(());
         };
-        self.spent.try_iter().for_each(drop);
-        step.fence = Some((card, stream.fence()?));
+        self.reported.try_iter().for_each(drop);
+        step.event = Some((card, stream.event()?));
         self.queue.send(step).map_err(|_| Error::fault("the reporter has ended"))
     }
 }
@@ -87,16 +94,16 @@ impl Queued {
         let Self { generation, number, .. } = *self;
         let finished = self.wait();
         // What an aborted collective leaves behind is not a result.
-        if self.lifeline.is_cut() {
+        if self.abort_handle.is_aborted() {
             return;
         }
         progress.finish(self.last_collective);
-        if let (Ok(()), Some((kind, lap))) = (&finished, &self.lap) {
-            let (kind, (span, exchanges)) = (*kind, lap.read());
+        if let (Ok(()), Some((kind, timings))) = (&finished, &self.timings) {
+            let (kind, (span, exchanges)) = (*kind, timings.read());
             outbox.send(&Report::Timed(Timeline { generation, number, kind, span, exchanges }));
         }
         outbox.send(&match finished {
-            Ok(()) => Report::Stepped { generation, number, sampled: self.outcome.read() },
+            Ok(()) => Report::Stepped { generation, number, sampled: self.output.read() },
             Err(Error(failure)) => {
                 Report::Failed { during: Activity::Step { generation, number }, failure }
             }
@@ -104,35 +111,35 @@ impl Queued {
     }
 
     fn wait(&self) -> Result<()> {
-        if let Some((card, fence)) = &self.fence {
+        if let Some((card, event)) = &self.event {
             card.bind()?;
-            fence.wait()?;
+            event.wait()?;
         }
-        self.lifeline.check_results()
+        self.abort_handle.check_results()
     }
 }
 
-impl Outcome {
+impl StepOutput {
     fn read(&mut self) -> Vec<TaskOutput> {
         match self {
-            Self::Picked(picked) => picked.iter().map(read).collect(),
-            Self::ImageOutput(_, None) => Vec::new(),
-            Self::ImageOutput(task, painted) => {
-                vec![TaskOutput { task: *task, image: painted.take(), ..TaskOutput::default() }]
+            Self::Tokens(sampled) => sampled.iter().map(read).collect(),
+            Self::Image(_, None) => Vec::new(),
+            Self::Image(task, image) => {
+                vec![TaskOutput { task: *task, image: image.take(), ..TaskOutput::default() }]
             }
         }
     }
 }
 
-fn read(picked: &Picked) -> TaskOutput {
-    let tokens = numbers(&picked.tokens).map(|token| Token::try_from(token).ok());
-    let beams = picked.beams.as_ref().map(read_beams);
-    let Evidence { digest, logits, distributions } = &picked.evidence;
+fn read(sampled: &SampledTokens) -> TaskOutput {
+    let tokens = i64_values(&sampled.tokens).map(|token| Token::try_from(token).ok());
+    let beams = sampled.beams.as_ref().map(read_beams);
+    let RecordedLogits { digest, logits, distributions } = &sampled.recorded;
     let tokens: Option<Vec<Token>> = tokens.collect();
     let rows = distributions.iter().zip(tokens.iter().flatten());
     let logprobs = rows.map(|(distribution, &token)| distribution.logprobs(token)).collect();
     TaskOutput {
-        task: picked.task,
+        task: sampled.task,
         tokens,
         beams,
         digest: *digest,
@@ -143,7 +150,7 @@ fn read(picked: &Picked) -> TaskOutput {
 }
 
 fn read_beams(record: &Tensor) -> BeamStep {
-    let record: Vec<u32> = numbers(record).map(|number| number as u32).collect();
+    let record: Vec<u32> = i64_values(record).map(|number| number as u32).collect();
     let (rows, _) = record.as_chunks::<5>();
     let is_over = rows.iter().all(|&[_, is_over, ..]| is_over != 0);
     let answers =

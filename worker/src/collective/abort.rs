@@ -8,26 +8,26 @@ use crate::sys::nccl::Communicator;
 
 #[derive(Default)]
 pub struct AbortHandle {
-    cut: AtomicBool,
+    aborted: AtomicBool,
     communicator: OnceLock<Arc<Communicator>>,
 }
 
 impl AbortHandle {
     /// Makes every wait of the generation fail, now and later. It does not block.
-    pub fn cut(&self) {
-        self.cut.store(true, SeqCst);
+    pub fn abort(&self) {
+        self.aborted.store(true, SeqCst);
         if let Some(communicator) = self.communicator.get().cloned() {
             // The abort waits for the compute thread to destroy its graphs.
             std::thread::spawn(move || communicator.abort());
         }
     }
 
-    pub fn is_cut(&self) -> bool {
-        self.cut.load(SeqCst)
+    pub fn is_aborted(&self) -> bool {
+        self.aborted.load(SeqCst)
     }
 
     pub fn check(&self) -> Result<()> {
-        if self.is_cut() { Err(Error::collective("the generation has ended")) } else { Ok(()) }
+        if self.is_aborted() { Err(Error::collective("the generation has ended")) } else { Ok(()) }
     }
 
     /// Fails if what the card has finished so far may rest on a failed collective.

@@ -12,7 +12,7 @@ use tch::Tensor;
 use super::mailboxes::Mailboxes;
 use super::nccl::Nccl;
 use super::shared_memory::SharedMemory;
-use super::transport::{Alone, Transport};
+use super::transport::{SingleRank, Transport};
 use super::{AbortHandle, link_check};
 use crate::device::Device;
 use crate::error::Result;
@@ -38,16 +38,16 @@ impl Rendezvous {
 
 /// The kinds and sizes of the collectives in a graph.
 #[derive(Default)]
-pub struct Traffic(Vec<(CollectiveKind, u64)>);
+pub struct CapturedCollectives(Vec<(CollectiveKind, u64)>);
 
 pub struct Group {
     rank: usize,
     world_size: usize,
     is_on_a_card: bool,
     transport: Box<dyn Transport>,
-    lifeline: Arc<AbortHandle>,
+    abort_handle: Arc<AbortHandle>,
     progress: Arc<Record>,
-    captured: RefCell<Option<Traffic>>,
+    captured: RefCell<Option<CapturedCollectives>>,
     stopwatch: Option<Stopwatch>,
 }
 
@@ -55,18 +55,18 @@ impl Group {
     /// Meets the other ranks, and checks every link that the mode uses.
     pub fn join(
         device: &Device,
-        membership: &JoinRequest,
-        lifeline: Arc<AbortHandle>,
+        request: &JoinRequest,
+        abort_handle: Arc<AbortHandle>,
         progress: Arc<Record>,
     ) -> Result<Self> {
-        let JoinRequest { rank, world_size, ref id, .. } = *membership;
+        let JoinRequest { rank, world_size, ref id, .. } = *request;
         progress.start_generation();
         let transport: Box<dyn Transport> = match device.stream() {
-            _ if world_size == 1 => Box::new(Alone),
-            Some(stream) => Box::new(Nccl::join(id, rank, world_size, stream, &lifeline)?),
+            _ if world_size == 1 => Box::new(SingleRank),
+            Some(stream) => Box::new(Nccl::join(id, rank, world_size, stream, &abort_handle)?),
             None => {
                 let may_spin = world_size * device.threads() <= Device::cores();
-                let mail = Mailboxes::open(id, rank, world_size, may_spin, lifeline.clone())?;
+                let mail = Mailboxes::open(id, rank, world_size, may_spin, abort_handle.clone())?;
                 Box::new(SharedMemory(mail))
             }
         };
@@ -76,14 +76,14 @@ impl Group {
             world_size,
             is_on_a_card,
             transport,
-            lifeline,
+            abort_handle,
             progress,
             captured,
             stopwatch,
         };
-        link_check::run(&group, device, membership.mode)?;
+        link_check::run(&group, device, request.mode)?;
         group.progress.finish(group.progress.entered());
-        group.stopwatch = membership.is_timed.then(|| Stopwatch::new(device)).transpose()?;
+        group.stopwatch = request.is_timed.then(|| Stopwatch::new(device)).transpose()?;
         Ok(group)
     }
 
@@ -98,7 +98,7 @@ impl Group {
     /// Shows the supervisor that work goes on, and fails if the generation has ended.
     pub fn tick(&self) -> Result<()> {
         self.progress.tick();
-        self.lifeline.check()
+        self.abort_handle.check()
     }
 
     /// Present in a timed generation.
@@ -107,9 +107,9 @@ impl Group {
     }
 
     /// For work that no reporter follows, once the device has finished it.
-    pub fn conclude(&self) -> Result<()> {
+    pub fn finish_work(&self) -> Result<()> {
         self.progress.finish(self.progress.entered());
-        self.lifeline.check_results()
+        self.abort_handle.check_results()
     }
 
     pub fn all_reduce(&self, tensor: &mut Tensor) -> Result<()> {
@@ -138,16 +138,16 @@ impl Group {
 
     /// Until [`Self::end_capture`], collectives are listed and not recorded as progress.
     pub fn begin_capture(&self) {
-        self.captured.replace(Some(Traffic::default()));
+        self.captured.replace(Some(CapturedCollectives::default()));
     }
 
-    pub fn end_capture(&self) -> Traffic {
+    pub fn end_capture(&self) -> CapturedCollectives {
         self.captured.take().unwrap_or_default()
     }
 
     /// Records the collectives of a graph that is about to be replayed.
-    pub fn before_replay(&self, traffic: &Traffic) -> Result<()> {
-        for &(kind, bytes) in &traffic.0 {
+    pub fn before_replay(&self, collectives: &CapturedCollectives) -> Result<()> {
+        for &(kind, bytes) in &collectives.0 {
             self.progress.enter(kind, bytes);
         }
         self.tick()
@@ -165,8 +165,8 @@ impl Group {
             Some(stopwatch) => stopwatch.time(kind, bytes, || call(&*self.transport)),
             None => call(&*self.transport),
         };
-        if let Some(traffic) = self.captured.borrow_mut().as_mut() {
-            traffic.0.push((kind, bytes));
+        if let Some(collectives) = self.captured.borrow_mut().as_mut() {
+            collectives.0.push((kind, bytes));
             return call();
         }
         let number = self.progress.enter(kind, bytes);
@@ -184,7 +184,16 @@ impl Group {
     /// A group over a transport of the test's own, with no link check.
     pub(super) fn over(transport: Box<dyn Transport>, rank: usize, world_size: usize) -> Self {
         let progress = Arc::new(Record::map(&tempfile::tempfile().unwrap()).unwrap());
-        let (is_on_a_card, lifeline, captured, stopwatch) = Default::default();
-        Self { rank, world_size, is_on_a_card, transport, lifeline, progress, captured, stopwatch }
+        let (is_on_a_card, abort_handle, captured, stopwatch) = Default::default();
+        Self {
+            rank,
+            world_size,
+            is_on_a_card,
+            transport,
+            abort_handle,
+            progress,
+            captured,
+            stopwatch,
+        }
     }
 }

@@ -67,10 +67,10 @@ mod tests {
     use super::super::shared_memory::tests::on_ranks;
     use super::*;
 
-    fn last_ranks_verdict(mode: Mode, spoiled_byte: usize) -> Option<FailureKind> {
+    fn last_ranks_verdict(mode: Mode, corrupted_byte: usize) -> Option<FailureKind> {
         let verdicts = on_ranks(2, |link| {
             let rank = link.rank();
-            let group = Group::over(Box::new(Faulty(link, spoiled_byte)), rank, 2);
+            let group = Group::over(Box::new(Faulty(link, corrupted_byte)), rank, 2);
             run(&group, &Device::Cpu { threads: 1 }, mode).err().map(|error| error.0.kind)
         });
         verdicts[1]

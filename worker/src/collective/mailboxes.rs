@@ -15,12 +15,12 @@ use crynux_protocol::message::GroupId;
 use super::AbortHandle;
 use crate::error::{Error, Result};
 use crate::sys::os;
-use crate::sys::segment::{Counter, LETTER_BYTES, Segment};
+use crate::sys::segment::{CHUNK_BYTES, Counter, Segment};
 
 /// How long a rank with a core of its own polls before it sleeps.
 const SPIN: Duration = Duration::from_micros(200);
 /// How often a sleeping rank looks whether the generation has ended.
-const NAP: Duration = Duration::from_millis(20);
+const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 pub struct Mailboxes {
     segment: Segment,
@@ -28,7 +28,7 @@ pub struct Mailboxes {
     pub world_size: usize,
     /// With more ranks than cores, polling would only keep the awaited rank from running.
     may_spin: bool,
-    lifeline: Arc<AbortHandle>,
+    abort_handle: Arc<AbortHandle>,
 }
 
 impl Mailboxes {
@@ -51,7 +51,7 @@ impl Mailboxes {
         rank: usize,
         world_size: usize,
         may_spin: bool,
-        lifeline: Arc<AbortHandle>,
+        abort_handle: Arc<AbortHandle>,
     ) -> Result<Self> {
         let id = String::from_utf8_lossy(id);
         let (inode, path) = id.split_once(' ').unwrap_or_default();
@@ -66,7 +66,7 @@ impl Mailboxes {
         let segment = open().map_err(|error| {
             Error::collective(format!("cannot open rank 0's shared memory at {path}: {error}"))
         })?;
-        Ok(Self { segment, rank, world_size, may_spin, lifeline })
+        Ok(Self { segment, rank, world_size, may_spin, abort_handle })
     }
 
     fn mailbox(&self, from: usize, to: usize) -> usize {
@@ -75,45 +75,45 @@ impl Mailboxes {
 
     /// Fills `whole` with every rank's `part`. `label` must be the same on all.
     pub fn gather(&self, label: u64, part: &[u8], whole: &mut [u8]) -> Result<()> {
-        for (index, letter) in part.chunks(LETTER_BYTES).enumerate() {
-            // Every peer has posted the last letter, and so has read the one that this replaces.
-            let number = self.post(self.mailbox(self.rank, self.rank), label, letter);
+        for (index, chunk) in part.chunks(CHUNK_BYTES).enumerate() {
+            // Every peer has posted the last chunk, and so has read the one that this replaces.
+            let number = self.write_chunk(self.mailbox(self.rank, self.rank), label, chunk);
             for (peer, theirs) in whole.chunks_mut(part.len()).enumerate() {
-                let target = &mut theirs[index * LETTER_BYTES..][..letter.len()];
-                self.collect(peer, peer, number, label, target)?;
+                let target = &mut theirs[index * CHUNK_BYTES..][..chunk.len()];
+                self.read_chunk(peer, peer, number, label, target)?;
             }
         }
         Ok(())
     }
 
-    /// Sends at most a letter. It waits only if `peer` has two still to take.
-    pub fn put(&self, label: u64, letter: &[u8], peer: usize) -> Result<()> {
+    /// Sends at most a chunk. It waits only if `peer` has two still to take.
+    pub fn send(&self, label: u64, chunk: &[u8], peer: usize) -> Result<()> {
         let mailbox = self.mailbox(self.rank, peer);
         let header = self.segment.header(mailbox);
         self.wait(&header.taken, header.posted.value.load(SeqCst).wrapping_sub(1))?;
-        self.post(mailbox, label, letter);
+        self.write_chunk(mailbox, label, chunk);
         Ok(())
     }
 
     /// Receives what `peer` has put.
-    pub fn take(&self, label: u64, letter: &mut [u8], peer: usize) -> Result<()> {
+    pub fn receive(&self, label: u64, chunk: &mut [u8], peer: usize) -> Result<()> {
         let header = self.segment.header(self.mailbox(peer, self.rank));
         let number = header.taken.value.load(SeqCst).wrapping_add(1);
-        self.collect(peer, self.rank, number, label, letter)?;
+        self.read_chunk(peer, self.rank, number, label, chunk)?;
         publish(&header.taken, number);
         Ok(())
     }
 
-    fn post(&self, mailbox: usize, label: u64, letter: &[u8]) -> u32 {
+    fn write_chunk(&self, mailbox: usize, label: u64, chunk: &[u8]) -> u32 {
         let header = self.segment.header(mailbox);
         let number = header.posted.value.load(SeqCst).wrapping_add(1);
-        self.segment.write(mailbox, number, letter);
+        self.segment.write(mailbox, number, chunk);
         header.labels[number as usize % 2].store(label, SeqCst);
         publish(&header.posted, number);
         number
     }
 
-    fn collect(
+    fn read_chunk(
         &self,
         from: usize,
         to: usize,
@@ -139,13 +139,13 @@ impl Mailboxes {
             if value.wrapping_sub(target) as i32 >= 0 {
                 return Ok(());
             }
-            self.lifeline.check()?;
+            self.abort_handle.check()?;
             let now = Instant::now();
             if self.may_spin && now < *spin_until.get_or_insert(now + SPIN) {
                 std::hint::spin_loop();
             } else {
                 counter.sleepers.fetch_add(1, SeqCst);
-                os::futex_wait(&counter.value, value, NAP);
+                os::futex_wait(&counter.value, value, POLL_INTERVAL);
                 counter.sleepers.fetch_sub(1, SeqCst);
             }
         }

@@ -12,4 +12,4 @@ mod shared_memory;
 mod transport;
 
 pub use abort::AbortHandle;
-pub use group::{Group, Rendezvous, Traffic};
+pub use group::{CapturedCollectives, Group, Rendezvous};

@@ -23,10 +23,10 @@ impl Nccl {
         rank: usize,
         world_size: usize,
         stream: Stream,
-        lifeline: &AbortHandle,
+        abort_handle: &AbortHandle,
     ) -> Result<Self> {
         let communicator = Arc::new(Communicator::join(id, rank, world_size)?);
-        lifeline.attach(&communicator)?;
+        abort_handle.attach(&communicator)?;
         Ok(Self { communicator, world_size, stream })
     }
 }

@@ -1,4 +1,4 @@
-//! Collectives between CPU ranks, a letter at a time. Sums run in rank order, so that every rank
+//! Collectives between CPU ranks, a chunk at a time. Sums run in rank order, so that every rank
 //! rounds alike.
 
 use crynux_protocol::progress::CollectiveKind::{self, AllGather, AllReduce};
@@ -9,7 +9,7 @@ use super::mailboxes::Mailboxes;
 use super::transport::Transport;
 use crate::error::Result;
 use crate::sys::host_memory::{byte_size, bytes, bytes_mut};
-use crate::sys::segment::LETTER_BYTES;
+use crate::sys::segment::CHUNK_BYTES;
 
 pub struct SharedMemory(pub Mailboxes);
 
@@ -17,14 +17,14 @@ pub(super) fn label(kind: CollectiveKind, tensor: &Tensor) -> u64 {
     kind.label(byte_size(tensor) as u64)
 }
 
-/// Views of the last dimension, of a letter each.
-pub(super) fn letters(tensor: &Tensor) -> Result<Vec<Tensor>> {
-    Ok(tensor.f_split((LETTER_BYTES / tensor.kind().elt_size_in_bytes()) as i64, -1)?)
+/// Views of the last dimension, of a chunk each.
+pub(super) fn chunks(tensor: &Tensor) -> Result<Vec<Tensor>> {
+    Ok(tensor.f_split((CHUNK_BYTES / tensor.kind().elt_size_in_bytes()) as i64, -1)?)
 }
 
 impl SharedMemory {
     /// Sets `sum` to that of a term from each rank, which `fill` puts into the row of that rank.
-    pub(super) fn add_up(
+    pub(super) fn sum_in_rank_order(
         &self,
         sum: &mut Tensor,
         fill: impl FnOnce(&mut [u8]) -> Result<()>,
@@ -43,9 +43,9 @@ impl SharedMemory {
 impl Transport for SharedMemory {
     fn all_reduce(&self, tensor: &mut Tensor) -> Result<()> {
         let label = label(AllReduce, tensor);
-        for mut sum in letters(&tensor.f_view([-1])?)? {
+        for mut sum in chunks(&tensor.f_view([-1])?)? {
             let own = sum.shallow_clone();
-            self.add_up(&mut sum, |terms| self.0.gather(label, bytes(&own), terms))?;
+            self.sum_in_rank_order(&mut sum, |terms| self.0.gather(label, bytes(&own), terms))?;
         }
         Ok(())
     }
@@ -56,13 +56,13 @@ impl Transport for SharedMemory {
 
     fn send(&self, tensor: &Tensor, peer: usize) -> Result<()> {
         let label = label(CollectiveKind::Send, tensor);
-        bytes(tensor).chunks(LETTER_BYTES).try_for_each(|letter| self.0.put(label, letter, peer))
+        bytes(tensor).chunks(CHUNK_BYTES).try_for_each(|chunk| self.0.send(label, chunk, peer))
     }
 
     fn receive(&self, tensor: &mut Tensor, peer: usize) -> Result<()> {
         let label = label(CollectiveKind::Send, tensor);
-        let mut letters = bytes_mut(tensor).chunks_mut(LETTER_BYTES);
-        letters.try_for_each(|letter| self.0.take(label, letter, peer))
+        let mut chunks = bytes_mut(tensor).chunks_mut(CHUNK_BYTES);
+        chunks.try_for_each(|chunk| self.0.receive(label, chunk, peer))
     }
 
     fn bench_collectives(&self) -> Option<&dyn BenchCollectives> {
@@ -103,7 +103,7 @@ pub(super) mod tests {
         (Tensor::arange(size, (Kind::Float, Device::Cpu)) + rank as f64).sin()
     }
 
-    const SIZES: [i64; 4] = [1, 37, LETTER_BYTES as i64 / 4, LETTER_BYTES as i64 + 3];
+    const SIZES: [i64; 4] = [1, 37, CHUNK_BYTES as i64 / 4, CHUNK_BYTES as i64 + 3];
 
     #[test]
     fn sums_run_in_rank_order_and_gathers_stack() {
@@ -150,12 +150,12 @@ pub(super) mod tests {
     }
 
     #[test]
-    fn cutting_the_lifeline_frees_a_rank_whose_peer_never_comes() {
+    fn aborting_frees_a_rank_whose_peer_never_comes() {
         let (id, _file) = Mailboxes::create().unwrap();
-        let lifeline = Arc::<AbortHandle>::default();
-        let link = SharedMemory(Mailboxes::open(&id, 0, 2, false, lifeline.clone()).unwrap());
+        let abort_handle = Arc::<AbortHandle>::default();
+        let link = SharedMemory(Mailboxes::open(&id, 0, 2, false, abort_handle.clone()).unwrap());
         let waiting = std::thread::spawn(move || link.all_reduce(&mut values(0, 4)));
-        lifeline.cut();
+        abort_handle.abort();
         assert!(waiting.join().unwrap().is_err());
     }
 }

@@ -21,13 +21,13 @@ pub trait Transport {
 }
 
 /// A group of one.
-pub struct Alone;
+pub struct SingleRank;
 
 pub(super) fn copy(from: &Tensor, to: &mut Tensor) -> Result<()> {
     Ok(to.f_copy_(&from.f_view_as(to)?)?)
 }
 
-impl Transport for Alone {
+impl Transport for SingleRank {
     fn all_reduce(&self, _: &mut Tensor) -> Result<()> {
         Ok(())
     }

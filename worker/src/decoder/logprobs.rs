@@ -21,18 +21,18 @@ impl Distribution {
         // JSON has no infinity, and ranks compare their answers for equality.
         let logprob = |logit: f32| ((f64::from(logit - largest) - total.ln()) as f32).max(f32::MIN);
 
-        let mut likeliest = Vec::<(Token, f32)>::with_capacity(self.alternatives + 1);
+        let mut top = Vec::<(Token, f32)>::with_capacity(self.alternatives + 1);
         for (token, &logit) in (0..).zip(&self.logits) {
-            let is_full = likeliest.len() == self.alternatives;
-            if !is_full || likeliest.last().is_some_and(|&(_, least)| logit > least) {
-                let place = likeliest.partition_point(|&(_, other)| other >= logit);
-                likeliest.insert(place, (token, logit));
-                likeliest.truncate(self.alternatives);
+            let is_full = top.len() == self.alternatives;
+            if !is_full || top.last().is_some_and(|&(_, least)| logit > least) {
+                let index = top.partition_point(|&(_, other)| other >= logit);
+                top.insert(index, (token, logit));
+                top.truncate(self.alternatives);
             }
         }
-        likeliest.iter_mut().for_each(|(_, logit)| *logit = logprob(*logit));
+        top.iter_mut().for_each(|(_, logit)| *logit = logprob(*logit));
         let chosen = self.logits.get(chosen as usize).map_or(f32::MIN, |&logit| logprob(logit));
-        Logprobs { chosen, top: likeliest }
+        Logprobs { chosen, top: top }
     }
 }
 
@@ -43,9 +43,9 @@ mod tests {
     #[test]
     fn ties_go_to_the_lower_token_and_nothing_is_infinite() {
         let logits = vec![3.0, f32::NEG_INFINITY, 3.0 + 2_f32.ln(), 3.0];
-        let Logprobs { chosen, top: likeliest } = Distribution::new(logits, 2).logprobs(1);
+        let Logprobs { chosen, top: top } = Distribution::new(logits, 2).logprobs(1);
         assert_eq!(chosen, f32::MIN);
-        let [(2, half), (0, quarter)] = likeliest[..] else { panic!("{likeliest:?}") };
+        let [(2, half), (0, quarter)] = top[..] else { panic!("{top:?}") };
         assert!((half.exp() - 0.5).abs() < 1e-6 && (quarter.exp() - 0.25).abs() < 1e-6);
     }
 }

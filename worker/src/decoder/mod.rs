@@ -6,5 +6,5 @@ mod model;
 mod rules;
 
 pub use forward::{Blocks, forward};
-pub use model::{Evidence, LogitsRecorder, Model, Picked};
-pub use rules::{Restriction, Rules, seen_in};
+pub use model::{LogitsRecorder, Model, RecordedLogits, SampledTokens};
+pub use rules::{Rules, TokenConstraints, seen_tokens_mask};

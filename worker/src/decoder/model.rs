@@ -8,7 +8,7 @@ use tch::{Device, Tensor};
 use super::logprobs::Distribution;
 use crate::collective::Group;
 use crate::error::Result;
-use crate::nn::Features;
+use crate::nn::ImageFeatures;
 use crate::sys::host_memory::bytes;
 
 /// A shard and the tasks in flight on it. A rank that does not sample picks nothing.
@@ -19,16 +19,16 @@ pub trait Model {
         group: &Group,
         task: TaskId,
         job: &Job,
-        features: Option<&Features>,
-    ) -> Result<Vec<Picked>>;
-    fn decode(&mut self, group: &Group, feeds: &[DecodeInput]) -> Result<Vec<Picked>>;
+        features: Option<&ImageFeatures>,
+    ) -> Result<Vec<SampledTokens>>;
+    fn decode(&mut self, group: &Group, inputs: &[DecodeInput]) -> Result<Vec<SampledTokens>>;
     fn release(&mut self, task: TaskId);
     /// Forgets every task and graph, and keeps the weights.
     fn end_generation(&mut self);
 }
 
 /// A task's next tokens, which the device may still be computing.
-pub struct Picked {
+pub struct SampledTokens {
     pub task: TaskId,
     /// In host memory once the step has finished. A negative one says that the row's
     /// probabilities were not finite.
@@ -36,19 +36,19 @@ pub struct Picked {
     /// Of a beam search, and likewise in host memory. For each row: its parent, whether the search
     /// is over, and the three numbers of an answer.
     pub beams: Option<Tensor>,
-    pub evidence: Evidence,
+    pub recorded: RecordedLogits,
 }
 
 /// What a job has asked to see of its logits.
 #[derive(Clone, Default)]
-pub struct Evidence {
+pub struct RecordedLogits {
     pub digest: Option<[u8; 32]>,
     pub logits: Vec<u8>,
     /// For each row, if the job wants log-probabilities.
     pub distributions: Vec<Distribution>,
 }
 
-/// Gathers a task's [`Evidence`].
+/// Gathers a task's [`RecordedLogits`].
 pub struct LogitsRecorder {
     digest: Option<Sha256>,
     keeps_logits: bool,
@@ -61,14 +61,14 @@ impl LogitsRecorder {
         Self { digest, keeps_logits: job.keep_logits, logprobs: job.logprobs }
     }
 
-    pub fn is_watching(&self) -> bool {
+    pub fn is_enabled(&self) -> bool {
         self.digest.is_some() || self.keeps_logits || self.logprobs.is_some()
     }
 
     /// Takes in one step. If the job asked for anything, this waits for the device.
-    pub fn see(&mut self, logits: &Tensor) -> Result<Evidence> {
-        if !self.is_watching() {
-            return Ok(Evidence::default());
+    pub fn record(&mut self, logits: &Tensor) -> Result<RecordedLogits> {
+        if !self.is_enabled() {
+            return Ok(RecordedLogits::default());
         }
         let logits = logits.f_to(Device::Cpu)?.f_contiguous()?;
         let digest = self.digest.as_mut().map(|digest| {
@@ -82,6 +82,6 @@ impl LogitsRecorder {
             }
         }
         let logits = if self.keeps_logits { bytes(&logits).to_vec() } else { Vec::new() };
-        Ok(Evidence { digest, logits, distributions })
+        Ok(RecordedLogits { digest, logits, distributions })
     }
 }

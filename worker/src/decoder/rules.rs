@@ -7,7 +7,7 @@ use crate::device::Device;
 use crate::error::Result;
 
 #[derive(Debug, Default, PartialEq)]
-pub struct Restriction {
+pub struct TokenConstraints {
     /// If there are any, these get the logit 0 and all others are removed.
     pub forced: Vec<Token>,
     /// Removed after that.
@@ -49,21 +49,21 @@ impl Rules {
     }
 
     /// For a row that holds `length` tokens, prompt included.
-    pub fn next(&self, row: usize, length: usize) -> Restriction {
+    pub fn next(&self, row: usize, length: usize) -> TokenConstraints {
         let rules = &self.rules;
         let forced = rules.forced.iter().rfind(|(at, _)| *at == length);
-        let mut next = Restriction { banned: rules.suppressed.clone(), ..Default::default() };
+        let mut next = TokenConstraints { banned: rules.suppressed.clone(), ..Default::default() };
         match forced {
             Some((_, tokens)) => next.forced.clone_from(tokens),
             None if length < rules.min_length => next.banned.extend(&self.eos_tokens),
             None => {}
         }
         if let (None, Some(history)) = (forced, self.histories.get(row)) {
-            let runs =
+            let ngrams =
                 rules.no_repeat_ngram.into_iter().flat_map(|size| history.windows(size.max(1)));
             let words = rules.bad_words.iter().map(Vec::as_slice);
             let words = words.filter(|word| word.len() <= history.len());
-            for (last, start) in runs.chain(words).filter_map(<[Token]>::split_last) {
+            for (last, start) in ngrams.chain(words).filter_map(<[Token]>::split_last) {
                 if history.ends_with(start) {
                     next.banned.push(*last);
                 }
@@ -79,7 +79,7 @@ impl Rules {
 }
 
 /// For each token of the vocabulary, whether a prompt holds it. A repetition penalty starts here.
-pub fn seen_in(prompt: &[Token], vocab: usize, device: Device) -> Result<Tensor> {
+pub fn seen_tokens_mask(prompt: &[Token], vocab: usize, device: Device) -> Result<Tensor> {
     let mut seen = vec![false; vocab];
     prompt.iter().for_each(|&token| seen[token as usize] = true);
     Ok(Tensor::f_from_slice(&seen)?.f_to(device.torch())?)
@@ -111,8 +111,8 @@ mod tests {
     fn a_forced_token_outranks_the_minimum_length() {
         let forced = vec![(4, vec![9])];
         let rules = rules(&[1], TokenRules { min_length: 6, forced, ..Default::default() });
-        assert_eq!(rules.next(0, 3), Restriction { forced: vec![], banned: vec![9] });
-        assert_eq!(rules.next(0, 4), Restriction { forced: vec![9], banned: vec![] });
-        assert_eq!(rules.next(0, 6), Restriction::default());
+        assert_eq!(rules.next(0, 3), TokenConstraints { forced: vec![], banned: vec![9] });
+        assert_eq!(rules.next(0, 4), TokenConstraints { forced: vec![9], banned: vec![] });
+        assert_eq!(rules.next(0, 6), TokenConstraints::default());
     }
 }

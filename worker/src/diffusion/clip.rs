@@ -6,7 +6,7 @@ use crynux_protocol::diffusion::{Clip, TextEncoder};
 use crynux_protocol::job::Token;
 use tch::{Kind, Tensor};
 
-use super::module::{Module, attend_within};
+use super::module::{Module, self_attention};
 use crate::device::Device;
 use crate::error::{Error, Result};
 
@@ -22,7 +22,7 @@ pub fn run_layers(
         let layer = root.at(format_args!("encoder.layers.{layer}"));
         let normal = layer.at("layer_norm1").layer_norm(&hidden, clip.epsilon)?;
         let attended =
-            attend_within(&layer.at("self_attn.qkv").linear(&normal)?, clip.heads, mask)?;
+            self_attention(&layer.at("self_attn.qkv").linear(&normal)?, clip.heads, mask)?;
         hidden = hidden.f_add(&layer.at("self_attn.out_proj").linear(&attended)?)?;
         let normal = layer.at("layer_norm2").layer_norm(&hidden, clip.epsilon)?;
         let wide = layer.at("mlp.fc1").linear(&normal)?;
@@ -37,32 +37,32 @@ pub fn run_layers(
 
 pub struct Encoder<'a> {
     pub root: Module<'a>,
-    pub shape: &'a TextEncoder,
+    pub config: &'a TextEncoder,
     pub device: Device,
 }
 
 impl Encoder<'_> {
     /// The last state, normalised. Like the next, it is `[1, positions, width]`.
     pub fn last(&self, tokens: &[Token], mask: Option<&[bool]>) -> Result<Tensor> {
-        let clip = &self.shape.clip;
+        let clip = &self.config.clip;
         self.root
             .at("final_layer_norm")
             .layer_norm(&self.after(clip.layers, tokens, mask)?, clip.epsilon)
     }
 
     pub fn penultimate(&self, tokens: &[Token], mask: Option<&[bool]>) -> Result<Tensor> {
-        self.after(self.shape.clip.layers - 1, tokens, mask)
+        self.after(self.config.clip.layers - 1, tokens, mask)
     }
 
     /// `[1, pooled]`
     pub fn pooled(&self, tokens: &[Token]) -> Result<Tensor> {
-        let end = self.shape.end_token.or(tokens.iter().copied().max());
+        let end = self.config.end_token.or(tokens.iter().copied().max());
         let place = tokens.iter().position(|&token| Some(token) == end).unwrap_or(0);
         self.root.at("text_projection").linear(&self.last(tokens, None)?.f_select(1, place as i64)?)
     }
 
     fn after(&self, layers: usize, tokens: &[Token], mask: Option<&[bool]>) -> Result<Tensor> {
-        let TextEncoder { vocabulary, positions, .. } = *self.shape;
+        let TextEncoder { vocabulary, positions, .. } = *self.config;
         // On a card a bad index would spoil the whole context.
         if tokens.len() > positions || tokens.iter().any(|&token| token as usize >= vocabulary) {
             return Err(Error::configuration(format!(
@@ -81,6 +81,6 @@ impl Encoder<'_> {
             visible = visible.f_logical_and(&self.device.upload(mask.to_vec())?)?;
         }
         let visible = visible.f_view([1, 1, length, length])?;
-        run_layers(&self.root, &self.shape.clip, 0..layers, hidden.f_unsqueeze(0)?, Some(&visible))
+        run_layers(&self.root, &self.config.clip, 0..layers, hidden.f_unsqueeze(0)?, Some(&visible))
     }
 }

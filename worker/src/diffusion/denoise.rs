@@ -7,21 +7,26 @@ use tch::Tensor;
 
 use crate::error::{Error, Result};
 
-pub struct Sketch {
+pub struct DenoiseState {
     pub latents: Tensor,
     /// The newest first.
     estimates: VecDeque<Tensor>,
     /// How many of them any stride looks at.
-    memory: usize,
+    history_length: usize,
     guidance: f64,
 }
 
-impl Sketch {
+impl DenoiseState {
     pub fn new(job: &ImageJob, noise: &Tensor) -> Result<Self> {
         Ok(Self {
             latents: noise.f_mul_scalar(job.initial_sigma)?,
             estimates: VecDeque::new(),
-            memory: job.steps.iter().map(|stride| stride.from_estimates.len()).max().unwrap_or(0),
+            history_length: job
+                .steps
+                .iter()
+                .map(|step| step.from_estimates.len())
+                .max()
+                .unwrap_or(0),
             guidance: job.guidance,
         })
     }
@@ -29,7 +34,7 @@ impl Sketch {
     /// `predictions` has a row for each prompt, and `noise` is there if the stride has any.
     pub fn advance(
         &mut self,
-        stride: &DenoiseStep,
+        step: &DenoiseStep,
         predictions: &Tensor,
         noise: Option<Tensor>,
     ) -> Result<()> {
@@ -37,18 +42,18 @@ impl Sketch {
             [negative, positive] => add(negative, &positive.f_sub(negative)?, self.guidance)?,
             _ => predictions.shallow_clone(),
         };
-        let [of_latents, of_prediction] = stride.estimate;
+        let [of_latents, of_prediction] = step.estimate;
         let estimate = add(&self.latents.f_mul_scalar(of_latents)?, &prediction, of_prediction)?;
-        self.estimates.push_front(bounded(estimate, stride.limit)?);
-        self.estimates.truncate(self.memory);
+        self.estimates.push_front(clamped(estimate, step.limit)?);
+        self.estimates.truncate(self.history_length);
 
-        let mut next = self.latents.f_mul_scalar(stride.kept)?;
-        for (age, &factor) in stride.from_estimates.iter().enumerate() {
+        let mut next = self.latents.f_mul_scalar(step.kept)?;
+        for (age, &factor) in step.from_estimates.iter().enumerate() {
             let estimate = self.estimates.get(age);
             let estimate = estimate.ok_or_else(|| Error::fault("a stride looks back too far"))?;
             next = add(&next, estimate, factor)?;
         }
-        if let Some((noise, wanted)) = noise.zip(stride.noise) {
+        if let Some((noise, wanted)) = noise.zip(step.noise) {
             next = add(&next, &noise, wanted.factor)?;
         }
         self.latents = next;
@@ -60,7 +65,7 @@ fn add(sum: &Tensor, term: &Tensor, factor: f64) -> Result<Tensor> {
     Ok(sum.f_add(&term.f_mul_scalar(factor)?)?)
 }
 
-fn bounded(estimate: Tensor, limit: Option<Clamp>) -> Result<Tensor> {
+fn clamped(estimate: Tensor, limit: Option<Clamp>) -> Result<Tensor> {
     Ok(match limit {
         None => estimate,
         Some(Clamp::Clip(most)) => estimate.f_clamp(-most, most)?,

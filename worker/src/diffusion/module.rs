@@ -21,7 +21,7 @@ pub struct Module<'a> {
 
 /// The settings of a group norm.
 #[derive(Clone, Copy)]
-pub struct Groups {
+pub struct GroupNormConfig {
     pub count: usize,
     pub epsilon: f64,
 }
@@ -55,20 +55,20 @@ impl<'a> Module<'a> {
     }
 
     /// A 3×3 convolution that keeps the size.
-    pub fn convolve(&self, input: &Tensor) -> Result<Tensor> {
-        self.convolve_by(input, 1, 1)
+    pub fn conv3x3(&self, input: &Tensor) -> Result<Tensor> {
+        self.conv2d(input, 1, 1)
     }
 
-    pub fn convolve_by(&self, input: &Tensor, stride: i64, padding: i64) -> Result<Tensor> {
-        let filtered = self.filter(input, stride, padding)?;
+    pub fn conv2d(&self, input: &Tensor, stride: i64, padding: i64) -> Result<Tensor> {
+        let output = self.conv2d_without_bias(input, stride, padding)?;
         match self.find("bias") {
-            Some(bias) => self.ops.add_bias(filtered, bias, None),
-            None => Ok(filtered),
+            Some(bias) => self.ops.add_bias(output, bias, None),
+            None => Ok(output),
         }
     }
 
     /// A convolution without its bias, which on a card would take a pass of its own.
-    fn filter(&self, input: &Tensor, stride: i64, padding: i64) -> Result<Tensor> {
+    fn conv2d_without_bias(&self, input: &Tensor, stride: i64, padding: i64) -> Result<Tensor> {
         let (input, filters) = (channels_first(input)?, self.tensor("weight")?);
         channels_last(&input.f_conv2d(
             filters,
@@ -88,7 +88,7 @@ impl<'a> Module<'a> {
         self.ops.add_and_layer_norm(&mut input.f_contiguous()?, None, &self.norm(epsilon)?)
     }
 
-    pub fn group_norm(&self, input: &Tensor, groups: Groups) -> Result<Tensor> {
+    pub fn group_norm(&self, input: &Tensor, groups: GroupNormConfig) -> Result<Tensor> {
         let norm = self.norm(groups.epsilon)?;
         self.ops.group_norm(
             input,
@@ -100,7 +100,7 @@ impl<'a> Module<'a> {
         &self,
         input: &Tensor,
         shift: Option<&Tensor>,
-        groups: Groups,
+        groups: GroupNormConfig,
     ) -> Result<Tensor> {
         let norm = self.norm(groups.epsilon)?;
         self.ops
@@ -108,29 +108,29 @@ impl<'a> Module<'a> {
     }
 
     /// Two convolutions beside a shortcut. `time` is `[batch, width]`, and already activated.
-    pub fn residual(
+    pub fn resnet_block(
         &self,
         input: &Tensor,
         time: Option<&Tensor>,
-        groups: Groups,
+        groups: GroupNormConfig,
     ) -> Result<Tensor> {
         let (first, second) = (self.at("conv1"), self.at("conv2"));
         let mut hidden = self.at("norm1").norm_and_activate(input, None, groups)?;
-        hidden = first.filter(&hidden, 1, 1)?;
+        hidden = first.conv2d_without_bias(&hidden, 1, 1)?;
         let shift = match time {
             Some(time) => self.at("time_emb_proj").linear(time)?.f_add_(first.tensor("bias")?)?,
             None => first.tensor("bias")?.shallow_clone(),
         };
         hidden = self.at("norm2").norm_and_activate(&hidden, Some(&shift), groups)?;
-        hidden = second.filter(&hidden, 1, 1)?;
+        hidden = second.conv2d_without_bias(&hidden, 1, 1)?;
         let projected = self.optional("conv_shortcut").map(|it| it.linear(input)).transpose()?;
         self.ops.add_bias(hidden, second.tensor("bias")?, projected.as_ref().or(Some(input)))
     }
 
     /// Repeats pixels up to a height and width, and convolves them.
-    pub fn enlarge(&self, input: &Tensor, size: [i64; 2]) -> Result<Tensor> {
+    pub fn upsample(&self, input: &Tensor, size: [i64; 2]) -> Result<Tensor> {
         let large = channels_first(input)?.f_upsample_nearest2d(size, None, None)?;
-        self.convolve(&channels_last(&large)?)
+        self.conv3x3(&channels_last(&large)?)
     }
 }
 
@@ -154,7 +154,7 @@ pub fn attend(parts: [&Tensor; 3], heads: usize, mask: Option<&Tensor>) -> Resul
 }
 
 /// Attention among the positions of one projection, which holds all three parts side by side.
-pub fn attend_within(stacked: &Tensor, heads: usize, mask: Option<&Tensor>) -> Result<Tensor> {
+pub fn self_attention(stacked: &Tensor, heads: usize, mask: Option<&Tensor>) -> Result<Tensor> {
     let parts = stacked.f_chunk(3, -1)?;
     attend([&parts[0], &parts[1], &parts[2]], heads, mask)
 }

@@ -9,31 +9,31 @@ use crate::device::Device;
 use crate::error::Result;
 use crate::sys::torch::{Generator, pinned};
 
-pub struct Draws {
+pub struct NoiseGenerator {
     seed: u64,
     shape: [i64; 4],
     /// Of one image's draws, in order. The dtype decides how many numbers a draw uses up.
     kinds: Vec<Kind>,
     generator: Generator,
-    made: usize,
+    drawn: usize,
 }
 
-impl Draws {
+impl NoiseGenerator {
     pub fn new(job: &ImageJob, shape: [i64; 4], kind: Kind) -> Result<Self> {
-        let later = job.steps.iter().filter_map(|stride| stride.noise);
+        let later = job.steps.iter().filter_map(|step| step.noise);
         let later = later.map(|noise| if noise.is_float32 { Kind::Float } else { kind });
         let kinds = [kind].into_iter().chain(later).collect();
         let generator = Generator::new(tch::Device::Cpu, job.seed)?;
-        Ok(Self { seed: job.seed, shape, kinds, generator, made: 0 })
+        Ok(Self { seed: job.seed, shape, kinds, generator, drawn: 0 })
     }
 
     /// Makes an image's first noise the next draw.
     pub fn seek(&mut self, group: &Group, image: usize) -> Result<()> {
         let wanted = image * self.kinds.len();
-        if self.made > wanted {
-            (self.generator, self.made) = (Generator::new(tch::Device::Cpu, self.seed)?, 0);
+        if self.drawn > wanted {
+            (self.generator, self.drawn) = (Generator::new(tch::Device::Cpu, self.seed)?, 0);
         }
-        while self.made < wanted {
+        while self.drawn < wanted {
             drop(self.draw(false)?);
             group.tick()?;
         }
@@ -47,13 +47,13 @@ impl Draws {
     }
 
     fn draw(&mut self, is_pinned: bool) -> Result<Tensor> {
-        let kind = self.kinds[self.made % self.kinds.len()];
+        let kind = self.kinds[self.drawn % self.kinds.len()];
         let mut noise = match is_pinned {
             true => pinned(&self.shape, kind)?,
             false => Tensor::f_empty(self.shape, (kind, tch::Device::Cpu))?,
         };
         self.generator.normal(&mut noise)?;
-        self.made += 1;
+        self.drawn += 1;
         Ok(noise)
     }
 }

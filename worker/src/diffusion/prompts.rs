@@ -39,12 +39,12 @@ pub fn encode(stage: &Stage, group: &Group, job: &ImageJob) -> Result<Option<Pro
     }
     for (component, root) in stage.modules(group) {
         let Component::Encoder(index) = component else { break };
-        let encoder = Encoder { root, shape: &pipeline.encoders[index], device: stage.device };
-        parts.push(joined(&batch, 0, |prompt| {
-            joined(&prompt.encoders[index], 1, |chunk| sum(stage, &encoder, chunk))
+        let encoder = Encoder { root, config: &pipeline.encoders[index], device: stage.device };
+        parts.push(concat_map(&batch, 0, |prompt| {
+            concat_map(&prompt.encoders[index], 1, |chunk| sum(stage, &encoder, chunk))
         })?);
-        if encoder.shape.pooled.is_some() {
-            pooled = Some(joined(&batch, 0, |prompt| match &prompt.pooled {
+        if encoder.config.pooled.is_some() {
+            pooled = Some(concat_map(&batch, 0, |prompt| match &prompt.pooled {
                 Some(tokens) => encoder.pooled(tokens),
                 None => Err(Error::fault("the prompt has nothing to pool")),
             })?);
@@ -60,7 +60,11 @@ pub fn encode(stage: &Stage, group: &Group, job: &ImageJob) -> Result<Option<Pro
     Ok((stage.units.end > unet.start).then_some(Prompts { context, pooled }))
 }
 
-fn joined<T>(items: &[T], dimension: i64, each: impl Fn(&T) -> Result<Tensor>) -> Result<Tensor> {
+fn concat_map<T>(
+    items: &[T],
+    dimension: i64,
+    each: impl Fn(&T) -> Result<Tensor>,
+) -> Result<Tensor> {
     Ok(Tensor::f_cat(&items.iter().map(each).collect::<Result<Vec<_>>>()?, dimension)?)
 }
 

@@ -8,33 +8,37 @@ use super::module::{Module, channels_first, channels_last};
 use crate::error::Result;
 
 /// diffusers rounds a score to three places before it asks whether it is positive.
-const LEAST_SCORE: f64 = 0.0005;
+const MIN_SCORE: f64 = 0.0005;
 /// Added to every score of an image that is near a concept of special care.
 const SPECIAL_CARE: f64 = 0.01;
 /// How far diffusers' scores are taken to lie from ours at most. It is some forty times float16's
 /// rounding of a cosine near a threshold, and was never measured on real weights.
-const DOUBT: f64 = 0.005;
+const SCORE_TOLERANCE: f64 = 0.005;
 
 /// `rgb` is `[1, height, width, 3]`, in host memory. `None` if a score is not finite.
-pub fn judge(root: &Module, checker: &SafetyChecker, rgb: &Tensor) -> Result<Option<Safety>> {
+pub fn check_safety(
+    root: &Module,
+    checker: &SafetyChecker,
+    rgb: &Tensor,
+) -> Result<Option<Safety>> {
     let embedding = embed(root, checker, &preprocess(checker, rgb)?)?;
     let highest_score = |name: &str| -> Result<f64> {
         let cosines =
-            directions(root.tensor(name)?)?.f_mv(&directions(&embedding)?.f_view([-1])?)?;
+            l2_normalize(root.tensor(name)?)?.f_mv(&l2_normalize(&embedding)?.f_view([-1])?)?;
         let scores = cosines.f_sub(root.tensor(&format!("{name}_weights"))?)?;
         Ok(scores.f_max()?.f_double_value(&[])?)
     };
-    let (special, usual) =
+    let (special, concept) =
         (highest_score("special_care_embeds")?, highest_score("concept_embeds")?);
-    Ok((special + usual).is_finite().then(|| verdict(special, usual)))
+    Ok((special + concept).is_finite().then(|| verdict(special, concept)))
 }
 
-fn verdict(special: f64, usual: f64) -> Safety {
+fn verdict(special: f64, concept: f64) -> Safety {
     let flags = |error: f64| {
-        let care = if special + error > LEAST_SCORE { SPECIAL_CARE } else { 0.0 };
-        usual + error + care > LEAST_SCORE
+        let care = if special + error > MIN_SCORE { SPECIAL_CARE } else { 0.0 };
+        concept + error + care > MIN_SCORE
     };
-    match (flags(0.0), flags(DOUBT)) {
+    match (flags(0.0), flags(SCORE_TOLERANCE)) {
         (true, _) => Safety::Flagged,
         (false, true) => Safety::Close,
         (false, false) => Safety::Clear,
@@ -58,7 +62,7 @@ fn embed(root: &Module, checker: &SafetyChecker, pixels: &Tensor) -> Result<Tens
     let (clip, embeddings) = (&checker.clip, root.at("embeddings"));
     let class = embeddings.tensor("class_embedding")?.f_view([1, 1, -1])?;
     let pixels = pixels.f_to_kind(class.kind())?.f_to(class.device())?;
-    let patches = embeddings.at("patch_embedding").convolve_by(&pixels, checker.patch as i64, 0)?;
+    let patches = embeddings.at("patch_embedding").conv2d(&pixels, checker.patch as i64, 0)?;
     let mut hidden = Tensor::f_cat(&[class, patches.f_flatten(1, 2)?], 1)?;
     hidden = hidden.f_add(embeddings.tensor("position_embedding.weight")?)?;
     hidden = root.at("pre_layrnorm").layer_norm(&hidden, clip.epsilon)?;
@@ -68,7 +72,7 @@ fn embed(root: &Module, checker: &SafetyChecker, pixels: &Tensor) -> Result<Tens
 }
 
 /// Each row at length 1, in float32.
-fn directions(rows: &Tensor) -> Result<Tensor> {
+fn l2_normalize(rows: &Tensor) -> Result<Tensor> {
     let rows = rows.f_to_kind(Kind::Float)?;
     let lengths = rows.f_square()?.f_sum_dim_intlist(1, true, None)?.f_sqrt()?;
     Ok(rows.f_div(&lengths.f_clamp_min(1e-12)?)?)

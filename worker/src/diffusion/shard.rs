@@ -10,9 +10,9 @@ use crynux_protocol::progress::Record;
 use crynux_protocol::step::TaskId;
 use tch::{Kind, Tensor};
 
-use super::denoise::Sketch;
-use super::graph::Replayer;
-use super::noise::Draws;
+use super::denoise::DenoiseState;
+use super::graph::UnetGraph;
+use super::noise::NoiseGenerator;
 use super::prompts::{self, Prompts};
 use super::stage::Stage;
 use super::unet::Inputs;
@@ -25,15 +25,15 @@ use crate::sys::torch::with_tf32_convolutions;
 
 pub struct PipelineShard {
     /// Before `stage`, so that no graph outlasts the weights that it reads.
-    replayer: Replayer,
+    unet_graph: UnetGraph,
     stage: Stage,
     /// Which image of each round is this rank's.
-    seat: usize,
-    tasks: HashMap<TaskId, Task>,
-    _one_thread: OneThread,
+    image_offset: usize,
+    tasks: HashMap<TaskId, DiffusionTask>,
+    _single_thread: SingleThreadGuard,
 }
 
-struct Task {
+struct DiffusionTask {
     job: ImageJob,
     /// Of the latents.
     shape: [i64; 4],
@@ -43,25 +43,25 @@ struct Task {
 
 struct Denoising {
     prompts: Prompts,
-    /// [`Inputs::numbers`]
-    numbers: Tensor,
-    draws: Draws,
+    /// [`Inputs::scalars`]
+    scalars: Tensor,
+    noise_generator: NoiseGenerator,
     /// Only the rank with the UNet's last block advances it.
-    sketch: Option<Sketch>,
+    state: Option<DenoiseState>,
 }
 
 /// libtorch's CPU kernels divide their sums among threads, and a rank's threads depend on how many
 /// ranks there are. With one, the pixels do not.
-struct OneThread(Device);
+struct SingleThreadGuard(Device);
 
-impl OneThread {
+impl SingleThreadGuard {
     fn on(device: Device) -> Self {
         tch::set_num_threads(1);
         Self(device)
     }
 }
 
-impl Drop for OneThread {
+impl Drop for SingleThreadGuard {
     fn drop(&mut self) {
         tch::set_num_threads(self.0.threads() as i32);
     }
@@ -70,14 +70,14 @@ impl Drop for OneThread {
 impl PipelineShard {
     pub fn load(
         device: Device,
-        assignment: &LoadRequest<Pipeline>,
+        request: &LoadRequest<Pipeline>,
         progress: &Record,
     ) -> Result<Self> {
         Ok(Self {
-            _one_thread: OneThread::on(device),
-            replayer: Replayer::default(),
-            stage: Stage::load(device, assignment, progress)?,
-            seat: if assignment.plan.is_data_parallel() { assignment.rank } else { 0 },
+            _single_thread: SingleThreadGuard::on(device),
+            unet_graph: UnetGraph::default(),
+            stage: Stage::load(device, request, progress)?,
+            image_offset: if request.plan.is_data_parallel() { request.rank } else { 0 },
             tasks: HashMap::new(),
         })
     }
@@ -87,31 +87,29 @@ impl PipelineShard {
     }
 
     /// It waits for the device only if it has something to show.
-    pub fn paint(
+    pub fn run(
         &mut self,
         group: &Group,
         id: TaskId,
         work: &ImageWork,
     ) -> Result<Option<ImageOutput>> {
-        let (first, stride) = match work {
+        let (first, step) = match work {
             ImageWork::Begin(job) => {
-                self.tasks.insert(id, Task::begin(&self.stage, group, job)?);
+                self.tasks.insert(id, DiffusionTask::begin(&self.stage, group, job)?);
                 return Ok(None);
             }
-            ImageWork::Denoise { first, step: stride, latents } => {
-                (first, Some((*stride, latents)))
-            }
+            ImageWork::Denoise { first, step, latents } => (first, Some((*step, latents))),
             ImageWork::Finish { first } => (first, None),
         };
         let task = self.tasks.get_mut(&id).ok_or_else(|| Error::fault("the task has not begun"))?;
-        let image = first + self.seat;
-        match stride {
+        let image = first + self.image_offset;
+        match step {
             _ if image >= task.job.images => Ok(None),
-            Some((stride, latents)) => {
-                if stride == 0 {
+            Some((step, latents)) => {
+                if step == 0 {
                     task.start(&self.stage, group, image)?;
                 }
-                task.denoise(&self.stage, group, &mut self.replayer, stride, latents.as_deref())
+                task.denoise(&self.stage, group, &mut self.unet_graph, step, latents.as_deref())
             }
             None => task.finish(&self.stage, group, image),
         }
@@ -125,11 +123,11 @@ impl PipelineShard {
     /// Forgets every task and graph, and keeps the weights.
     pub fn end_generation(&mut self) {
         self.tasks.clear();
-        self.replayer = Replayer::default();
+        self.unet_graph = UnetGraph::default();
     }
 }
 
-impl Task {
+impl DiffusionTask {
     fn begin(stage: &Stage, group: &Group, job: &ImageJob) -> Result<Self> {
         let pipeline = &stage.pipeline;
         let [rows, columns] = [job.height, job.width].map(|it| it / pipeline.pixels_per_latent());
@@ -138,13 +136,13 @@ impl Task {
             let (height, width) = (job.height as f32, job.width as f32);
             let guidance = (job.guidance - 1.0) as f32 * 1000.0;
             // The sizes are the original's, the corner of the crop, and the target's.
-            let numbers = [0.0, guidance, height, width, 0.0, 0.0, height, width];
-            let numbers = Tensor::f_from_slice(&numbers)?.f_to(stage.device.torch())?;
+            let scalars = [0.0, guidance, height, width, 0.0, 0.0, height, width];
+            let scalars = Tensor::f_from_slice(&scalars)?.f_to(stage.device.torch())?;
             Ok(Denoising {
                 prompts,
-                numbers,
-                draws: Draws::new(job, shape, stage.kind)?,
-                sketch: None,
+                scalars,
+                noise_generator: NoiseGenerator::new(job, shape, stage.kind)?,
+                state: None,
             })
         };
         let denoising = prompts::encode(stage, group, job)?.map(denoising).transpose()?;
@@ -152,9 +150,9 @@ impl Task {
     }
 
     fn start(&mut self, stage: &Stage, group: &Group, image: usize) -> Result<()> {
-        if let Some(Denoising { draws, sketch, .. }) = &mut self.denoising {
-            draws.seek(group, image)?;
-            *sketch = Some(Sketch::new(&self.job, &draws.next(stage.device)?)?);
+        if let Some(Denoising { noise_generator, state, .. }) = &mut self.denoising {
+            noise_generator.seek(group, image)?;
+            *state = Some(DenoiseState::new(&self.job, &noise_generator.next(stage.device)?)?);
         }
         Ok(())
     }
@@ -163,33 +161,34 @@ impl Task {
         &mut self,
         stage: &Stage,
         group: &Group,
-        replayer: &mut Replayer,
+        unet_graph: &mut UnetGraph,
         index: usize,
         returned: Option<&[u8]>,
     ) -> Result<Option<ImageOutput>> {
-        let Some(Denoising { prompts, numbers, draws, sketch }) = &mut self.denoising else {
+        let Some(Denoising { prompts, scalars, noise_generator, state }) = &mut self.denoising
+        else {
             return Ok(None);
         };
-        let both = sketch.as_mut().zip(self.job.steps.get(index));
-        let (sketch, stride) = both.ok_or_else(|| Error::fault("a stride is out of turn"))?;
+        let both = state.as_mut().zip(self.job.steps.get(index));
+        let (state, step) = both.ok_or_else(|| Error::fault("a stride is out of turn"))?;
         let has_first_block = stage.holds(stage.pipeline.unet_units().start);
         if let Some(returned) = returned.filter(|_| has_first_block) {
-            sketch.latents = from_bytes(returned, self.shape)?.f_to(stage.device.torch())?;
+            state.latents = from_bytes(returned, self.shape)?.f_to(stage.device.torch())?;
         }
-        let _ = numbers.f_narrow(0, 0, 1)?.f_fill_(stride.timestep)?;
+        let _ = scalars.f_narrow(0, 0, 1)?.f_fill_(step.timestep)?;
         let inputs = Inputs {
-            latents: sketch.latents.f_mul_scalar(stride.input_scale)?,
-            numbers: numbers.shallow_clone(),
+            latents: state.latents.f_mul_scalar(step.input_scale)?,
+            scalars: scalars.shallow_clone(),
             context: prompts.context.shallow_clone(),
             pooled: prompts.pooled.as_ref().map(Tensor::shallow_clone),
         };
-        let Some(predictions) = replayer.run(stage, group, &inputs)? else { return Ok(None) };
-        let noise = stride.noise.map(|_| draws.next(stage.device)).transpose()?;
-        sketch.advance(stride, &predictions, noise)?;
+        let Some(predictions) = unet_graph.run(stage, group, &inputs)? else { return Ok(None) };
+        let noise = step.noise.map(|_| noise_generator.next(stage.device)).transpose()?;
+        state.advance(step, &predictions, noise)?;
         if has_first_block || index + 1 == self.job.steps.len() {
             return Ok(None);
         }
-        Ok(Some(ImageOutput::Latents(to_bytes(&sketch.latents)?)))
+        Ok(Some(ImageOutput::Latents(to_bytes(&state.latents)?)))
     }
 
     fn finish(
@@ -199,11 +198,11 @@ impl Task {
         index: usize,
     ) -> Result<Option<ImageOutput>> {
         let (pipeline, vae_unit) = (&stage.pipeline, stage.pipeline.unet_units().end);
-        let sketch = self.denoising.as_mut().and_then(|denoising| denoising.sketch.take());
-        let latents = match sketch {
+        let state = self.denoising.as_mut().and_then(|denoising| denoising.state.take());
+        let latents = match state {
             _ if stage.units.end < vae_unit => return Ok(None),
             _ if stage.units.start >= vae_unit => stage.receive(group, &self.shape, Kind::Float)?,
-            Some(sketch) => sketch.latents,
+            Some(state) => state.latents,
             None => return Err(Error::fault("no image is there to finish")),
         };
         let decoded = match stage.module(group, Component::Vae) {
@@ -231,7 +230,7 @@ impl Task {
         }
         let pixels = vae::quantise(&decoded)?;
         let verdict = match checker.filter(|_| self.job.checks_safety) {
-            Some((root, checker)) => safety_checker::judge(&root, checker, &pixels)?,
+            Some((root, checker)) => safety_checker::check_safety(&root, checker, &pixels)?,
             None => Some(Safety::Clear),
         };
         let Some(safety) = verdict else { return Ok(Some(ImageOutput::NotFinite)) };

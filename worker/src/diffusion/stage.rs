@@ -17,7 +17,7 @@ use crate::error::{Error, Result};
 use crate::sys::host_memory::byte_size;
 use crate::weights::Loader;
 
-/// Projections of one input become one product: in which module, which ones, and their new name.
+/// Projections of one input become one matmul: in which module, which ones, and their new name.
 const STACKS: [(&str, &[&str], &str); 4] = [
     ("self_attn.", &["q_proj", "k_proj", "v_proj"], "qkv"),
     ("attn1.", &["to_q", "to_k", "to_v"], "qkv"),
@@ -30,7 +30,7 @@ pub struct Stage {
     pub kind: Kind,
     pub pipeline: Pipeline,
     pub units: Range<usize>,
-    held: Vec<Unit>,
+    loaded_units: Vec<Unit>,
 }
 
 struct Unit {
@@ -42,29 +42,39 @@ struct Unit {
 impl Stage {
     pub fn load(
         device: Device,
-        assignment: &LoadRequest<Pipeline>,
+        request: &LoadRequest<Pipeline>,
         progress: &Record,
     ) -> Result<Self> {
-        let LoadRequest { description: pipeline, plan, rank, .. } = assignment;
-        let (units, pieces) = (plan.ranks[*rank].layers.clone(), pipeline.components());
+        let LoadRequest { description: pipeline, plan, rank, .. } = request;
+        let (units, components) = (plan.ranks[*rank].layers.clone(), pipeline.components());
         let load = |unit: usize| {
-            let component = pieces[unit];
+            let component = components[unit];
             let ops = ops::load(device, kind_of(pipeline.dtype_of(component, plan.dtype)))?;
-            Ok(Unit { component, ops, tensors: load_unit(device, assignment, unit, progress)? })
+            Ok(Unit { component, ops, tensors: load_unit(device, request, unit, progress)? })
         };
-        let held = units.clone().map(load).collect::<Result<_>>()?;
-        Ok(Self { device, kind: kind_of(plan.dtype), pipeline: pipeline.clone(), units, held })
+        let loaded_units = units.clone().map(load).collect::<Result<_>>()?;
+        Ok(Self {
+            device,
+            kind: kind_of(plan.dtype),
+            pipeline: pipeline.clone(),
+            units,
+            loaded_units,
+        })
     }
 
     pub fn weight_bytes(&self) -> u64 {
-        self.held.iter().flat_map(|unit| unit.tensors.values()).map(byte_size).sum::<usize>() as u64
+        self.loaded_units
+            .iter()
+            .flat_map(|unit| unit.tensors.values())
+            .map(byte_size)
+            .sum::<usize>() as u64
     }
 
     pub fn modules<'a>(
         &'a self,
         group: &'a Group,
     ) -> impl Iterator<Item = (Component, Module<'a>)> {
-        self.held.iter().map(move |unit| {
+        self.loaded_units.iter().map(move |unit| {
             (unit.component, Module::root(&unit.tensors, group, unit.ops.as_ref()))
         })
     }
@@ -92,18 +102,18 @@ impl Stage {
 
 fn load_unit(
     device: Device,
-    assignment: &LoadRequest<Pipeline>,
+    request: &LoadRequest<Pipeline>,
     unit: usize,
     progress: &Record,
 ) -> Result<Tensors> {
-    let pipeline = &assignment.description;
+    let pipeline = &request.description;
     let component = pipeline.components()[unit];
     let listed = pipeline.tensors(unit);
     let ids: HashMap<&str, TensorId> =
         listed.iter().map(|(name, tensor)| (name.as_str(), tensor.id)).collect();
-    let dtype = pipeline.dtype_of(component, assignment.plan.dtype);
+    let dtype = pipeline.dtype_of(component, request.plan.dtype);
     let whole = listed.iter().map(|(_, tensor)| tensor.clone());
-    let mut loader = Loader::of_whole(device, assignment, dtype, whole, progress);
+    let mut loader = Loader::of_whole(device, request, dtype, whole, progress);
     let mut take = |name: &str| {
         let tensor = ids.get(name).map(|&id| loader.take(id)).transpose()?.flatten();
         tensor.ok_or_else(|| Error::fault(format!("the plan lacks {name}")))

@@ -56,7 +56,7 @@ struct alignas(COUNT * sizeof(Value)) Pack {
 
 // From Hopper on, a kernel may start while the one before it still runs. Until `await_inputs` it
 // may read only what no kernel writes, such as weights, and may write nothing.
-__device__ inline void let_next_kernel_start() {
+__device__ inline void launch_dependents() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.launch_dependents;");
 #endif

@@ -19,10 +19,10 @@ use crate::sys::nvrtc;
 
 const COMMON_HEADERS: [Source; 2] = [source!("", "common.cuh"), source!("", "layout.cuh")];
 /// The kernels use Ampere's tensor-core and copy instructions.
-const OLDEST_ARCHITECTURE: u32 = 80;
+const MIN_ARCHITECTURE: u32 = 80;
 
 pub fn supports(card: Card) -> Result<bool> {
-    Ok(card.architecture()? >= OLDEST_ARCHITECTURE)
+    Ok(card.architecture()? >= MIN_ARCHITECTURE)
 }
 
 pub struct Build {

@@ -2,14 +2,14 @@
 
 use tch::Tensor;
 
-/// What a vision tower made of a job's images. Each matrix is `[rows × places, hidden]`, on the
+/// What a vision tower made of a job's images. Each matrix is `[rows × token_positions, hidden]`, on the
 /// device and in the model's dtype. `rows` is the job's under `reference`, where transformers
 /// repeats the images too, and otherwise 1.
-pub struct Features {
+pub struct ImageFeatures {
     /// Where the image tokens are in the prompt, in ascending order.
-    pub places: Vec<usize>,
+    pub token_positions: Vec<usize>,
     /// They replace those tokens' embeddings.
     pub embeddings: Tensor,
     /// The first is added at those places after the first layer, and so on.
-    pub deep: Vec<Tensor>,
+    pub deepstack: Vec<Tensor>,
 }

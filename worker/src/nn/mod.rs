@@ -4,6 +4,6 @@ mod image_features;
 mod ops;
 mod rope;
 
-pub use image_features::Features;
-pub use ops::{Affine, activate, gate_halves, mean_square, normalize, project};
-pub use rope::Frequencies;
+pub use image_features::ImageFeatures;
+pub use ops::{WeightAndBias, activate, gate_halves, mean_square, normalize, project};
+pub use rope::RopeFrequencies;

@@ -1,4 +1,4 @@
-//! Norms, products and activations, each a fixed sequence of libtorch's operations.
+//! Norms, matmuls and activations, each a fixed sequence of libtorch's operations.
 
 use std::f64::consts::PI;
 
@@ -8,13 +8,13 @@ use tch::{Kind, Tensor};
 use crate::error::Result;
 
 /// A norm's scale, or a matrix seen as `[inputs, outputs]`, with its bias.
-pub struct Affine {
+pub struct WeightAndBias {
     pub weight: Tensor,
     pub bias: Option<Tensor>,
 }
 
 /// `input` is `[tokens, inputs]`.
-pub fn project(input: &Tensor, matrix: &Affine) -> Result<Tensor> {
+pub fn project(input: &Tensor, matrix: &WeightAndBias) -> Result<Tensor> {
     Ok(match &matrix.bias {
         Some(bias) => bias.f_addmm(input, &matrix.weight)?,
         None => input.f_mm(&matrix.weight)?,
@@ -22,8 +22,8 @@ pub fn project(input: &Tensor, matrix: &Affine) -> Result<Tensor> {
 }
 
 /// Over the last dimension.
-pub fn normalize(input: &Tensor, norm: Norm, scale: &Affine) -> Result<Tensor> {
-    let Affine { weight, bias } = scale;
+pub fn normalize(input: &Tensor, norm: Norm, scale: &WeightAndBias) -> Result<Tensor> {
+    let WeightAndBias { weight, bias } = scale;
     if norm.kind == NormKind::Layer {
         return Ok(input.f_layer_norm(
             weight.size(),

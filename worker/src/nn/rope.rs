@@ -8,16 +8,16 @@ use tch::{Device, Kind, Tensor};
 
 use crate::error::Result;
 
-pub struct Frequencies {
+pub struct RopeFrequencies {
     /// Radians a position, for each pair of the dimensions that rotate.
-    pub inverse: Tensor,
+    pub inv_freq: Tensor,
     /// The factor on cosines and sines.
-    pub amplitude: f64,
+    pub mscale: f64,
 }
 
 const FLOAT: (Kind, Device) = (Kind::Float, Device::Cpu);
 
-impl Frequencies {
+impl RopeFrequencies {
     /// `uses_long_rope` is the job's.
     pub fn new(rope: &Rope, uses_long_rope: bool, device: Device) -> Result<Self> {
         let dimensions = rope.dimensions;
@@ -28,8 +28,8 @@ impl Frequencies {
         };
         let periods = periods_on(Device::Cpu)?;
         let plain = periods.f_reciprocal()?;
-        let mut amplitude = 1.0;
-        let inverse = match rope.scaling {
+        let mut mscale = 1.0;
+        let inv_freq = match rope.scaling {
             RopeScaling::None => plain,
             RopeScaling::Linear { factor } => plain.f_div_scalar(factor)?,
             RopeScaling::Llama3 {
@@ -45,12 +45,13 @@ impl Frequencies {
                 original_positions as f64,
             )?,
             RopeScaling::Long { ref short, ref long, attention_factor, .. } => {
-                amplitude = attention_factor;
+                mscale = attention_factor;
                 // transformers computes the long ones during a pass, and so on the device.
-                let (factors, place) =
+                let (factors, factors_device) =
                     if uses_long_rope { (long, device) } else { (short, Device::Cpu) };
-                let factors = Tensor::f_from_slice(factors)?.f_to_kind(Kind::Float)?.f_to(place)?;
-                factors.f_mul(&periods_on(place)?)?.f_reciprocal()?
+                let factors =
+                    Tensor::f_from_slice(factors)?.f_to_kind(Kind::Float)?.f_to(factors_device)?;
+                factors.f_mul(&periods_on(factors_device)?)?.f_reciprocal()?
             }
             RopeScaling::Yarn {
                 factor,
@@ -60,7 +61,7 @@ impl Frequencies {
                 truncate,
                 original_positions,
             } => {
-                amplitude = attention_factor;
+                mscale = attention_factor;
                 // The pair that turns so many times over the original context.
                 let pair = |turns: f64| {
                     dimensions as f64 * (original_positions as f64 / (turns * TAU)).ln()
@@ -74,7 +75,7 @@ impl Frequencies {
                 yarn(&plain, &stretched, first.max(0.0), last.min(dimensions as f64 - 1.0))?
             }
         };
-        Ok(Self { inverse: inverse.f_to(device)?, amplitude })
+        Ok(Self { inv_freq: inv_freq.f_to(device)?, mscale })
     }
 }
 

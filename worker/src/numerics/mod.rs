@@ -11,13 +11,9 @@ use crate::device::Device;
 use crate::error::Result;
 use crate::weights::Loader;
 
-pub fn load(
-    device: Device,
-    assignment: &LoadRequest,
-    loader: &mut Loader,
-) -> Result<Box<dyn Model>> {
-    Ok(match assignment.plan.numerics {
-        Numerics::Reference => Box::new(reference::Reference::load(device, assignment, loader)?),
-        Numerics::Invariant => invariant::load(device, assignment, loader)?,
+pub fn load(device: Device, request: &LoadRequest, loader: &mut Loader) -> Result<Box<dyn Model>> {
+    Ok(match request.plan.numerics {
+        Numerics::Reference => Box::new(reference::Reference::load(device, request, loader)?),
+        Numerics::Invariant => invariant::load(device, request, loader)?,
     })
 }

@@ -14,7 +14,7 @@ use crate::device::Device;
 use crate::error::Result;
 use crate::kernels::{Build, Source, kernel_enum, source};
 use crate::sys::cuda::Stream;
-use crate::sys::host_memory::numbers;
+use crate::sys::host_memory::i64_values;
 use crate::sys::kernel::{Address, Kernel};
 
 const SOURCE: Source = source!("", "stamp.cu", Moment);
@@ -42,7 +42,7 @@ enum Clock {
 }
 
 /// A step's log, which can be read once the device has finished the step.
-pub struct Lap {
+pub struct StepTimings {
     log: Tensor,
     offset: i64,
 }
@@ -66,10 +66,10 @@ impl Stopwatch {
         // The first lap is late by whatever the card does at first use.
         for _ in 0..2 {
             stopwatch.begin()?;
-            let lap = stopwatch.end()?;
+            let timings = stopwatch.end()?;
             device.synchronize()?;
             let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
-            stopwatch.offset += now.as_nanos() as i64 - lap.read().0.end as i64;
+            stopwatch.offset += now.as_nanos() as i64 - timings.read().0.end as i64;
         }
         Ok(stopwatch)
     }
@@ -89,7 +89,7 @@ impl Stopwatch {
         self.stamp(Moment::Leave, 0)
     }
 
-    pub fn end(&self) -> Result<Lap> {
+    pub fn end(&self) -> Result<StepTimings> {
         self.stamp(Moment::End, 0)?;
         let log = match &self.clock {
             Clock::Host { log, .. } => Tensor::f_from_slice(&log.borrow())?,
@@ -97,7 +97,7 @@ impl Stopwatch {
                 log.f_to_device_(tch::Device::Cpu, Kind::Int64, true, false)?
             }
         };
-        Ok(Lap { log, offset: self.offset })
+        Ok(StepTimings { log, offset: self.offset })
     }
 
     fn stamp(&self, moment: Moment, label: i64) -> Result<()> {
@@ -122,9 +122,9 @@ impl Stopwatch {
     }
 }
 
-impl Lap {
+impl StepTimings {
     pub fn read(&self) -> (TimeSpan, Vec<TimedExchange>) {
-        let words: Vec<i64> = numbers(&self.log).collect();
+        let words: Vec<i64> = i64_values(&self.log).collect();
         let span = |start: i64, end: i64| TimeSpan {
             start: (start + self.offset) as u64,
             end: (end + self.offset) as u64,

@@ -1,4 +1,4 @@
-//! cuBLASLt, for products of 16-bit matrices with a kernel of the caller's choice.
+//! cuBLASLt, for matmuls of 16-bit matrices with a kernel of the caller's choice.
 
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
@@ -43,11 +43,11 @@ struct Api {
     description: (unsafe extern "C" fn(&mut Raw, c_int, c_int) -> c_int, Destroy, Set),
     layout: (unsafe extern "C" fn(&mut Raw, c_int, i64, i64, i64) -> c_int, Destroy),
     preference: (unsafe extern "C" fn(&mut Raw) -> c_int, Destroy, Set),
-    suggest: Suggest,
-    multiply: Multiply,
+    heuristic: Heuristic,
+    matmul: Matmul,
 }
 
-type Suggest = unsafe extern "C" fn(
+type Heuristic = unsafe extern "C" fn(
     Raw,
     Raw,
     Raw,
@@ -60,7 +60,7 @@ type Suggest = unsafe extern "C" fn(
     &mut c_int,
 ) -> c_int;
 #[rustfmt::skip]
-type Multiply = unsafe extern "C" fn(
+type Matmul = unsafe extern "C" fn(
     Raw, Raw, &f32, Raw, Raw, Raw, Raw, &f32, Raw, Raw, Raw, Raw, &Algorithm, Raw, usize, CUstream,
 ) -> c_int;
 
@@ -90,8 +90,8 @@ fn api() -> Result<&'static Api> {
                     library.function(c"cublasLtMatmulPreferenceDestroy")?,
                     library.function(c"cublasLtMatmulPreferenceSetAttribute")?,
                 ),
-                suggest: library.function(c"cublasLtMatmulAlgoGetHeuristic")?,
-                multiply: library.function(c"cublasLtMatmul")?,
+                heuristic: library.function(c"cublasLtMatmulAlgoGetHeuristic")?,
+                matmul: library.function(c"cublasLtMatmul")?,
             })
         }
     })
@@ -132,7 +132,7 @@ pub struct Shape {
 }
 
 /// A shape with one of the kernels that can compute it.
-pub struct Product {
+pub struct MatmulAlgorithm {
     shape: Shape,
     /// The operation, and the layouts of the matrix, the input and the result.
     objects: Rc<[Owned; 4]>,
@@ -153,8 +153,8 @@ impl Blas {
 
     /// The kernels that need no workspace and do not split the depth, fastest first by
     /// cuBLASLt's guess.
-    pub fn unsplit_products(&self, shape: Shape) -> Result<Vec<Product>> {
-        let Api { description, layout, preference, suggest, .. } = self.api;
+    pub fn algorithms_without_split_k(&self, shape: Shape) -> Result<Vec<MatmulAlgorithm>> {
+        let Api { description, layout, preference, heuristic, .. } = self.api;
         let dtype = if shape.kind == Kind::Half { REAL_16F } else { REAL_16BF };
         let (mut candidates, mut found) = ([Candidate::default(); CANDIDATES], 0);
         // SAFETY: every object is live, every attribute is an int, and there is room for as many
@@ -172,18 +172,23 @@ impl Blas {
             ];
             let [operation, matrix, input, result] = objects.each_ref().map(|object| object.0);
             check(description.2(operation, DESCRIPTION_TRANSPOSE_A, &1, size_of::<c_int>()))?;
-            let wishes = Owned::new(preference.1, |raw| preference.0(raw))?;
-            check(preference.2(wishes.0, PREFERENCE_REDUCTION_SCHEMES, &0, size_of::<c_int>()))?;
+            let preferences = Owned::new(preference.1, |raw| preference.0(raw))?;
+            check(preference.2(
+                preferences.0,
+                PREFERENCE_REDUCTION_SCHEMES,
+                &0,
+                size_of::<c_int>(),
+            ))?;
             // A shape that it cannot compute leaves `found` at 0.
             let (room, list) = (CANDIDATES as c_int, candidates.as_mut_ptr());
-            suggest(
+            heuristic(
                 self.handle.0,
                 operation,
                 matrix,
                 input,
                 result,
                 result,
-                wishes.0,
+                preferences.0,
                 room,
                 list,
                 &mut found,
@@ -195,28 +200,32 @@ impl Blas {
             .take(found as usize)
             .filter(|each| each.status == 0 && each.workspace_bytes == 0);
         Ok(usable
-            .map(|each| Product { shape, objects: objects.clone(), algorithm: each.algorithm })
+            .map(|each| MatmulAlgorithm {
+                shape,
+                objects: objects.clone(),
+                algorithm: each.algorithm,
+            })
             .collect())
     }
 
-    pub fn multiply(
+    pub fn matmul(
         &self,
-        product: &Product,
+        chosen: &MatmulAlgorithm,
         input: &Tensor,
         matrix: &Tensor,
         stream: Stream,
     ) -> Result<Tensor> {
-        let Shape { tokens, outputs, depth, kind } = product.shape;
+        let Shape { tokens, outputs, depth, kind } = chosen.shape;
         assert_eq!((input.size2()?, matrix.size2()?), ((tokens, depth), (outputs, depth)));
         let sums = Tensor::f_empty([tokens, outputs], (kind, input.device()))?;
-        let [operation, a, b, c] = product.objects.each_ref().map(|object| object.0);
+        let [operation, a, b, c] = chosen.objects.each_ref().map(|object| object.0);
         let [matrix, input, result] = [matrix, input, &sums].map(Tensor::data_ptr);
         // SAFETY: the objects are live and describe these tensors.
         #[rustfmt::skip]
         let status = unsafe {
-            (self.api.multiply)(
+            (self.api.matmul)(
                 self.handle.0, operation, &1.0, matrix, a, input, b, &0.0, result, c, result, c,
-                &product.algorithm, null_mut(), 0, stream.raw(),
+                &chosen.algorithm, null_mut(), 0, stream.raw(),
             )
         };
         check(status).map(|()| sums)

@@ -11,7 +11,7 @@ use super::host_memory::byte_size;
 use crate::error::{Error, Result};
 
 /// libtorch's wheels are built for CUDA 13, which came with driver 580.
-const OLDEST_CUDA: i32 = 13_000;
+const MIN_CUDA_VERSION: i32 = 13_000;
 
 impl From<DriverError> for Error {
     fn from(error: DriverError) -> Self {
@@ -41,7 +41,7 @@ impl Card {
         }
         result::init()?;
         let version = driver_version()?;
-        if version < OLDEST_CUDA {
+        if version < MIN_CUDA_VERSION {
             return Err(Error::configuration(format!(
                 "the driver supports CUDA {}.{} and libtorch needs 13.0: install driver 580 or newer",
                 version / 1000,
@@ -127,35 +127,35 @@ impl Stream {
     }
 
     /// Makes what is queued here from now on wait for what is queued on `other` so far.
-    pub fn follow(self, other: Self) -> Result<()> {
-        let (fence, flags) = (other.fence()?, sys::CUevent_wait_flags::CU_EVENT_WAIT_DEFAULT);
+    pub fn wait_for(self, other: Self) -> Result<()> {
+        let (event, flags) = (other.event()?, sys::CUevent_wait_flags::CU_EVENT_WAIT_DEFAULT);
         // SAFETY: the stream and the event are live.
-        Ok(unsafe { result::stream::wait_event(self.0, fence.0, flags) }?)
+        Ok(unsafe { result::stream::wait_event(self.0, event.0, flags) }?)
     }
 
     /// Marks the end of the work that is queued so far.
-    pub fn fence(self) -> Result<Fence> {
-        let fence = Fence(result::event::create(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING)?);
+    pub fn event(self) -> Result<Event> {
+        let event = Event(result::event::create(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING)?);
         // SAFETY: the event and the stream are live.
-        unsafe { result::event::record(fence.0, self.0) }?;
-        Ok(fence)
+        unsafe { result::event::record(event.0, self.0) }?;
+        Ok(event)
     }
 }
 
 /// A point in a stream that another thread can wait for.
-pub struct Fence(sys::CUevent);
+pub struct Event(sys::CUevent);
 
 // SAFETY: the driver's event functions may be called from any thread.
-unsafe impl Send for Fence {}
+unsafe impl Send for Event {}
 
-impl Fence {
+impl Event {
     pub fn wait(&self) -> Result<()> {
         // SAFETY: the event is live.
         Ok(unsafe { result::event::synchronize(self.0) }?)
     }
 }
 
-impl Drop for Fence {
+impl Drop for Event {
     fn drop(&mut self) {
         // SAFETY: the event is live, and nothing else holds it.
         let _ = unsafe { result::event::destroy(self.0) };

@@ -22,7 +22,7 @@ pub fn bytes(tensor: &Tensor) -> &[u8] {
 }
 
 /// The elements of a contiguous CPU tensor of 64-bit integers, read without a call to libtorch.
-pub fn numbers(tensor: &Tensor) -> impl Iterator<Item = i64> {
+pub fn i64_values(tensor: &Tensor) -> impl Iterator<Item = i64> {
     bytes(tensor).as_chunks().0.iter().map(|&word| i64::from_ne_bytes(word))
 }
 

@@ -26,10 +26,18 @@ const SUM: ncclRedOp_t = ncclRedOp_t::ncclSum;
 
 type Status = c_int;
 type Buffer = *mut c_void;
-type Kinds = ncclDataType_t;
-type Sum =
-    unsafe extern "C" fn(Buffer, Buffer, usize, Kinds, ncclRedOp_t, ncclComm_t, CUstream) -> Status;
-type Transfer = unsafe extern "C" fn(Buffer, usize, Kinds, c_int, ncclComm_t, CUstream) -> Status;
+type DataType = ncclDataType_t;
+type Sum = unsafe extern "C" fn(
+    Buffer,
+    Buffer,
+    usize,
+    DataType,
+    ncclRedOp_t,
+    ncclComm_t,
+    CUstream,
+) -> Status;
+type Transfer =
+    unsafe extern "C" fn(Buffer, usize, DataType, c_int, ncclComm_t, CUstream) -> Status;
 
 struct Api {
     version: unsafe extern "C" fn(&mut c_int) -> Status,
@@ -47,15 +55,23 @@ struct Api {
         Buffer,
         Buffer,
         usize,
-        Kinds,
+        DataType,
         ncclRedOp_t,
         c_int,
         ncclComm_t,
         CUstream,
     ) -> Status,
-    broadcast:
-        unsafe extern "C" fn(Buffer, Buffer, usize, Kinds, c_int, ncclComm_t, CUstream) -> Status,
-    all_gather: unsafe extern "C" fn(Buffer, Buffer, usize, Kinds, ncclComm_t, CUstream) -> Status,
+    broadcast: unsafe extern "C" fn(
+        Buffer,
+        Buffer,
+        usize,
+        DataType,
+        c_int,
+        ncclComm_t,
+        CUstream,
+    ) -> Status,
+    all_gather:
+        unsafe extern "C" fn(Buffer, Buffer, usize, DataType, ncclComm_t, CUstream) -> Status,
     send: Transfer,
     receive: Transfer,
 }
@@ -126,7 +142,7 @@ pub struct Communicator {
     api: &'static Api,
     raw: ncclComm_t,
     world_size: usize,
-    calls_under_way: AtomicUsize,
+    calls_in_flight: AtomicUsize,
     closed: AtomicBool,
     aborted: Once,
 }
@@ -144,12 +160,12 @@ impl Communicator {
         let (api, mut raw) = (Api::get()?, null_mut());
         // SAFETY: the reference is valid for the call.
         api.check(unsafe { (api.init_rank)(&mut raw, world_size as c_int, id, rank as c_int) })?;
-        let (calls_under_way, closed) = Default::default();
-        Ok(Self { api, raw, world_size, calls_under_way, closed, aborted: Once::new() })
+        let (calls_in_flight, closed) = Default::default();
+        Ok(Self { api, raw, world_size, calls_in_flight, closed, aborted: Once::new() })
     }
 
     pub fn all_reduce(&self, tensor: &mut Tensor, stream: Stream) -> Result<()> {
-        let (data, count, kind) = (buffer(tensor)?, tensor.numel(), summable(tensor)?);
+        let (data, count, kind) = (buffer(tensor)?, tensor.numel(), data_type(tensor)?);
         // SAFETY: the buffer holds `count` elements, and libtorch reuses it in stream order.
         self.call(|raw| unsafe {
             (self.api.all_reduce)(data, data, count, kind, SUM, raw, stream.raw())
@@ -157,7 +173,7 @@ impl Communicator {
     }
 
     pub fn reduce(&self, tensor: &mut Tensor, root: usize, stream: Stream) -> Result<()> {
-        let (data, count, kind) = (buffer(tensor)?, tensor.numel(), summable(tensor)?);
+        let (data, count, kind) = (buffer(tensor)?, tensor.numel(), data_type(tensor)?);
         // SAFETY: the buffer holds `count` elements, and libtorch reuses it in stream order.
         self.call(|raw| unsafe {
             (self.api.reduce)(data, data, count, kind, SUM, root as c_int, raw, stream.raw())
@@ -168,13 +184,13 @@ impl Communicator {
         let (data, bytes, root) = (buffer(tensor)?, byte_size(tensor), root as c_int);
         // SAFETY: the buffer holds `bytes`, and libtorch reuses it in stream order.
         self.call(|raw| unsafe {
-            (self.api.broadcast)(data, data, bytes, Kinds::ncclUint8, root, raw, stream.raw())
+            (self.api.broadcast)(data, data, bytes, DataType::ncclUint8, root, raw, stream.raw())
         })
     }
 
     pub fn reduce_scatter(&self, whole: &Tensor, part: &mut Tensor, stream: Stream) -> Result<()> {
         let (from, to, count, kind) =
-            (buffer(whole)?, buffer(part)?, part.numel(), summable(part)?);
+            (buffer(whole)?, buffer(part)?, part.numel(), data_type(part)?);
         assert_eq!(byte_size(whole), byte_size(part) * self.world_size);
         // SAFETY: the sizes were just checked, and libtorch reuses the buffers in stream order.
         self.call(|raw| unsafe {
@@ -187,7 +203,7 @@ impl Communicator {
         assert_eq!(byte_size(whole), bytes * self.world_size);
         // SAFETY: the sizes were just checked, and libtorch reuses the buffers in stream order.
         self.call(|raw| unsafe {
-            (self.api.all_gather)(from, to, bytes, Kinds::ncclUint8, raw, stream.raw())
+            (self.api.all_gather)(from, to, bytes, DataType::ncclUint8, raw, stream.raw())
         })
     }
 
@@ -200,7 +216,7 @@ impl Communicator {
     }
 
     /// Starts the sends and receives of `calls` as one, so that none waits for another.
-    pub fn together(&self, calls: impl FnOnce() -> Result<()>) -> Result<()> {
+    pub fn grouped(&self, calls: impl FnOnce() -> Result<()>) -> Result<()> {
         let mut queued = Ok(());
         // SAFETY: neither takes an argument, and a group that has begun is always ended.
         self.call(|_| unsafe {
@@ -215,11 +231,17 @@ impl Communicator {
         .and(queued)
     }
 
-    fn transfer(&self, way: Transfer, tensor: &Tensor, peer: usize, stream: Stream) -> Result<()> {
+    fn transfer(
+        &self,
+        function: Transfer,
+        tensor: &Tensor,
+        peer: usize,
+        stream: Stream,
+    ) -> Result<()> {
         let (data, bytes) = (buffer(tensor)?, byte_size(tensor));
         // SAFETY: the buffer holds `bytes`, and libtorch reuses it in stream order.
         self.call(|raw| unsafe {
-            way(data, bytes, Kinds::ncclUint8, peer as c_int, raw, stream.raw())
+            function(data, bytes, DataType::ncclUint8, peer as c_int, raw, stream.raw())
         })
     }
 
@@ -237,7 +259,7 @@ impl Communicator {
         self.aborted.call_once(|| {
             self.closed.store(true, SeqCst);
             let deadline = Instant::now() + CALL_GRACE;
-            while self.calls_under_way.load(SeqCst) > 0 && Instant::now() < deadline {
+            while self.calls_in_flight.load(SeqCst) > 0 && Instant::now() < deadline {
                 std::thread::sleep(Duration::from_millis(1));
             }
             // SAFETY: this runs once, and no call starts after it. One still under way is blocked
@@ -250,18 +272,18 @@ impl Communicator {
     }
 
     fn call(&self, function: impl FnOnce(ncclComm_t) -> Status) -> Result<()> {
-        self.calls_under_way.fetch_add(1, SeqCst);
+        self.calls_in_flight.fetch_add(1, SeqCst);
         let status = (!self.closed.load(SeqCst)).then(|| function(self.raw));
-        self.calls_under_way.fetch_sub(1, SeqCst);
+        self.calls_in_flight.fetch_sub(1, SeqCst);
         self.api.check(status.ok_or_else(|| Error::collective("the communicator was aborted"))?)
     }
 }
 
-fn summable(tensor: &Tensor) -> Result<Kinds> {
+fn data_type(tensor: &Tensor) -> Result<DataType> {
     match tensor.f_kind()? {
-        Kind::Float => Ok(Kinds::ncclFloat32),
-        Kind::Half => Ok(Kinds::ncclFloat16),
-        Kind::BFloat16 => Ok(Kinds::ncclBfloat16),
+        Kind::Float => Ok(DataType::ncclFloat32),
+        Kind::Half => Ok(DataType::ncclFloat16),
+        Kind::BFloat16 => Ok(DataType::ncclBfloat16),
         other => Err(Error::fault(format!("cannot sum {other:?} across ranks"))),
     }
 }

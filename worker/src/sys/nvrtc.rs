@@ -71,10 +71,10 @@ pub fn version() -> Result<(i32, i32)> {
 /// Returns machine code for the architecture that the options name.
 pub fn compile(source: &File, headers: &[File], options: &[String]) -> Result<Vec<u8>> {
     let api = api()?;
-    let own = Texts::new([source.text.as_str(), source.name]);
-    let names = Texts::new(headers.iter().map(|header| header.name));
-    let texts = Texts::new(headers.iter().map(|header| header.text.as_str()));
-    let options = Texts::new(options.iter().map(String::as_str));
+    let own = CStrings::new([source.text.as_str(), source.name]);
+    let names = CStrings::new(headers.iter().map(|header| header.name));
+    let texts = CStrings::new(headers.iter().map(|header| header.text.as_str()));
+    let options = CStrings::new(options.iter().map(String::as_str));
     let mut program = null_mut();
     // SAFETY: every pointer is to as many C strings as its count says, and each buffer has the
     // size that NVRTC asked for. A program that could not be made is null, which NVRTC refuses.
@@ -109,12 +109,12 @@ pub fn compile(source: &File, headers: &[File], options: &[String]) -> Result<Ve
 }
 
 /// An array of C strings.
-struct Texts {
+struct CStrings {
     pointers: Vec<Text>,
     _owners: Vec<CString>,
 }
 
-impl Texts {
+impl CStrings {
     fn new<'a>(texts: impl IntoIterator<Item = &'a str>) -> Self {
         let owners: Vec<_> =
             texts.into_iter().map(|text| CString::new(text).unwrap_or_default()).collect();

@@ -23,7 +23,7 @@ impl Peer {
         Ok(Self { device, context: unsafe { result::primary_ctx::retain(device) }? })
     }
 
-    pub fn can_reach(self, other: Self) -> Result<bool> {
+    pub fn can_access(self, other: Self) -> Result<bool> {
         let mut can = 0;
         // SAFETY: the driver has named both devices, and the pointer is valid for the call.
         unsafe { sys::cuDeviceCanAccessPeer(&mut can, self.device, other.device) }.result()?;
@@ -31,7 +31,7 @@ impl Peer {
     }
 
     /// In this direction only. Without it, the driver takes copies through the host.
-    pub fn reach(self, other: Self) -> Result<()> {
+    pub fn enable_access(self, other: Self) -> Result<()> {
         self.bind()?;
         // SAFETY: the context is retained for the life of the process, and the flags must be zero.
         Ok(unsafe { sys::cuCtxEnablePeerAccess(other.context, 0) }.result()?)

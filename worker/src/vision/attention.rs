@@ -4,43 +4,43 @@ use crynux_protocol::description::{Rope, RopeScaling, TowerKind, Vision};
 use tch::{Kind, Tensor};
 
 use super::Tower;
-use super::layout::Layout;
+use super::layout::PatchLayout;
 use crate::collective::Group;
 use crate::error::Result;
-use crate::nn::Frequencies;
+use crate::nn::RopeFrequencies;
 
 const THETA: f64 = 10_000.0;
 /// Above this many patches, attention on the CPU can outlast a step's deadline.
-const LONG_RUN: i64 = 4096;
+const LONG_SEQUENCE: i64 = 4096;
 
 pub struct Attention<'a> {
     vision: &'a Vision,
-    layout: &'a Layout,
+    layout: &'a PatchLayout,
     /// Tiles have none.
-    rotation: Option<Rotation>,
+    rope: Option<VisionRope>,
 }
 
 /// `[patches, 1, head_dim]` in float32. Half of a head's pairs follow the row, and half the column.
-struct Rotation {
+struct VisionRope {
     cos: Tensor,
     sin: Tensor,
 }
 
 impl<'a> Attention<'a> {
-    pub fn new(tower: &'a Tower, layout: &'a Layout) -> Result<Self> {
+    pub fn new(tower: &'a Tower, layout: &'a PatchLayout) -> Result<Self> {
         let rotates = !matches!(tower.vision.design, TowerKind::Tiled { .. });
-        let rotation = rotates.then(|| Rotation::new(tower, layout)).transpose()?;
-        Ok(Self { vision: &tower.vision, layout, rotation })
+        let rope = rotates.then(|| VisionRope::new(tower, layout)).transpose()?;
+        Ok(Self { vision: &tower.vision, layout, rope })
     }
 
     /// Queries, keys, values and the result are `[patches, hidden]`.
     pub fn attend(&self, group: &Group, block: usize, qkv: &[Tensor]) -> Result<Tensor> {
         let Vision { heads, hidden, .. } = *self.vision;
         let (heads, width) = (heads as i64, self.vision.head_dim() as i64);
-        let Some(rotation) = &self.rotation else {
+        let Some(rope) = &self.rope else {
             let shape = [self.layout.grids.len() as i64, -1, heads, width];
             let [query, key, value] = [0, 1, 2].map(|part| qkv[part].f_view(shape));
-            return Ok(self.among(&query?, &key?, &value?)?.f_reshape([-1, hidden as i64])?);
+            return Ok(self.sdpa(&query?, &key?, &value?)?.f_reshape([-1, hidden as i64])?);
         };
         let lengths = match (&self.vision.design, &self.layout.windows) {
             (TowerKind::Windowed { global, .. }, Some(windows)) if !global.contains(&block) => {
@@ -49,25 +49,26 @@ impl<'a> Attention<'a> {
             _ => self.layout.lengths(),
         };
         let [query, key, value] = [0, 1, 2].map(|part| qkv[part].f_view([-1, heads, width]));
-        let runs = |heads: Tensor| heads.f_unsqueeze(0)?.f_split_with_sizes(&lengths, 1);
-        let queries = runs(rotation.apply(&query?)?)?;
-        let (keys, values) = (runs(rotation.apply(&key?)?)?, runs(value?)?);
+        let sequences = |heads: Tensor| heads.f_unsqueeze(0)?.f_split_with_sizes(&lengths, 1);
+        let queries = sequences(rope.apply(&query?)?)?;
+        let (keys, values) = (sequences(rope.apply(&key?)?)?, sequences(value?)?);
         // One call for all runs of a length would be faster, and on a card may sum otherwise.
         let results = queries.iter().zip(&keys).zip(&values);
-        let results = results.map(|((query, key), value)| self.in_run(group, [query, key, value]));
+        let results = results
+            .map(|((query, key), value)| self.attend_in_sequence(group, [query, key, value]));
         let results = results.collect::<Result<Vec<_>>>()?;
         Ok(Tensor::f_cat(&results, 1)?.f_reshape([-1, hidden as i64])?)
     }
 
     /// The CPU's kernel treats each head by itself, so taking them in turn moves no bit.
-    fn in_run(&self, group: &Group, qkv: [&Tensor; 3]) -> Result<Tensor> {
+    fn attend_in_sequence(&self, group: &Group, qkv: [&Tensor; 3]) -> Result<Tensor> {
         let (_, patches, heads, _) = qkv[0].size4()?;
         let some_heads = |first, count| {
             group.tick()?;
             let [query, key, value] = qkv.map(|part| part.f_narrow(2, first, count));
-            self.among(&query?, &key?, &value?)
+            self.sdpa(&query?, &key?, &value?)
         };
-        if patches <= LONG_RUN || qkv[0].device().is_cuda() {
+        if patches <= LONG_SEQUENCE || qkv[0].device().is_cuda() {
             return some_heads(0, heads);
         }
         let results = (0..heads).map(|head| some_heads(head, 1)).collect::<Result<Vec<_>>>()?;
@@ -75,7 +76,7 @@ impl<'a> Attention<'a> {
     }
 
     /// All are `[batch, patches, heads, head_dim]`.
-    fn among(&self, query: &Tensor, key: &Tensor, value: &Tensor) -> Result<Tensor> {
+    fn sdpa(&self, query: &Tensor, key: &Tensor, value: &Tensor) -> Result<Tensor> {
         let [query, key, value] = [query, key, value].map(|heads| heads.f_transpose(1, 2));
         let (attend, scale) = (Tensor::f_scaled_dot_product_attention, self.vision.attention_scale);
         let result = attend(&query?, &key?, &value?, None::<Tensor>, 0.0, false, scale, false)?;
@@ -83,15 +84,16 @@ impl<'a> Attention<'a> {
     }
 }
 
-impl Rotation {
-    fn new(tower: &Tower, layout: &Layout) -> Result<Self> {
+impl VisionRope {
+    fn new(tower: &Tower, layout: &PatchLayout) -> Result<Self> {
         let dimensions = tower.vision.head_dim() / 2;
         let rope = Rope { theta: THETA, scaling: RopeScaling::None, dimensions, axes: Vec::new() };
-        let frequencies = Frequencies::new(&rope, false, tower.device.torch())?;
+        let frequencies = RopeFrequencies::new(&rope, false, tower.device.torch())?;
         let coordinates = layout.grids.iter().flat_map(|&grid| layout.coordinates(grid));
         let coordinates = tower.device.upload(coordinates.flatten())?.f_view([-1, 2])?;
         let coordinates = tower.in_window_order(coordinates, layout)?.f_unsqueeze(2)?;
-        let angles = coordinates.f_mul(&frequencies.inverse)?.f_view([-1, 1, dimensions as i64])?;
+        let angles =
+            coordinates.f_mul(&frequencies.inv_freq)?.f_view([-1, 1, dimensions as i64])?;
         let angles = Tensor::f_cat(&[&angles, &angles], -1)?;
         Ok(Self { cos: angles.f_cos()?, sin: angles.f_sin()? })
     }
@@ -100,8 +102,8 @@ impl Rotation {
     fn apply(&self, heads: &Tensor) -> Result<Tensor> {
         let wide = heads.f_to_kind(Kind::Float)?;
         let halves = wide.f_chunk(2, -1)?;
-        let mut quarter_turn = Tensor::f_cat(&[&halves[1].f_neg()?, &halves[0]], -1)?;
-        let turned = wide.f_mul(&self.cos)?.f_add_(&quarter_turn.f_mul_(&self.sin)?)?;
-        Ok(turned.f_to_kind(heads.kind())?)
+        let mut rotated_half = Tensor::f_cat(&[&halves[1].f_neg()?, &halves[0]], -1)?;
+        let rotated = wide.f_mul(&self.cos)?.f_add_(&rotated_half.f_mul_(&self.sin)?)?;
+        Ok(rotated.f_to_kind(heads.kind())?)
     }
 }

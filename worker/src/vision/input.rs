@@ -6,11 +6,11 @@ use crynux_protocol::plan::Numerics;
 use tch::{Kind, Tensor};
 
 use super::Tower;
-use super::layout::Layout;
+use super::layout::PatchLayout;
 use super::positions;
 use crate::collective::Group;
 use crate::error::Result;
-use crate::nn::Affine;
+use crate::nn::WeightAndBias;
 
 impl Tower {
     /// `[patches, hidden]`, in the layout's order.
@@ -19,7 +19,7 @@ impl Tower {
         group: &Group,
         pictures: &[&Picture],
         levels: &[Vec<f32>; 3],
-        layout: &Layout,
+        layout: &PatchLayout,
     ) -> Result<Tensor> {
         let convolve = |pictures: &[&Picture]| self.convolve(&self.pixels(pictures, levels)?);
         let hidden = match self.numerics {
@@ -35,7 +35,7 @@ impl Tower {
         match self.vision.design {
             TowerKind::Tiled { side } => positions::add_nearest(&hidden, table()?, side, layout)?,
             TowerKind::Interpolated { side, .. } => {
-                positions::add_blended(self.device, &hidden, table()?, side, layout)?;
+                positions::add_interpolated(self.device, &hidden, table()?, side, layout)?;
             }
             TowerKind::Windowed { .. } => {}
         }
@@ -43,7 +43,7 @@ impl Tower {
     }
 
     /// Reorders a matrix that has a row for each patch, if the layout has windows.
-    pub(super) fn in_window_order(&self, patches: Tensor, layout: &Layout) -> Result<Tensor> {
+    pub(super) fn in_window_order(&self, patches: Tensor, layout: &PatchLayout) -> Result<Tensor> {
         let Some(windows) = &layout.windows else { return Ok(patches) };
         let order = self.device.upload(windows.order.iter().copied())?;
         let tokens = patches.f_view([windows.order.len() as i64, -1])?;
@@ -78,7 +78,7 @@ impl Tower {
     }
 
     fn convolve(&self, pixels: &Tensor) -> Result<Tensor> {
-        let Affine { weight, bias } = self.module(ModuleScope::Input, Role::Patches)?;
+        let WeightAndBias { weight, bias } = self.module(ModuleScope::Input, Role::Patches)?;
         let (stride, hidden) = (&weight.size()[2..], self.vision.hidden as i64);
         let patches = match self.vision.design {
             TowerKind::Tiled { .. } => {

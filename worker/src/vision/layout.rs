@@ -6,7 +6,7 @@
 use crynux_protocol::description::{TowerKind, Vision};
 use crynux_protocol::images::Picture;
 
-pub struct Layout {
+pub struct PatchLayout {
     /// Each picture's rows and columns of patches.
     pub grids: Vec<[usize; 2]>,
     merge: usize,
@@ -21,7 +21,7 @@ pub struct Windows {
     pub lengths: Vec<i64>,
 }
 
-impl Layout {
+impl PatchLayout {
     pub fn new(vision: &Vision, pictures: &[&Picture]) -> Self {
         let grids: Vec<_> = pictures.iter().map(|picture| vision.grid(picture)).collect();
         let windows = match vision.design {

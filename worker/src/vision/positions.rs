@@ -4,13 +4,18 @@
 
 use tch::{Kind, Tensor};
 
-use super::layout::Layout;
+use super::layout::PatchLayout;
 use crate::device::Device;
 use crate::error::Result;
 
 /// A patch takes the cell of the table in which it starts. Where it starts is rounded to the
 /// model's dtype first, so that may be a neighbour's cell even when table and tile are one size.
-pub fn add_nearest(hidden: &Tensor, table: &Tensor, side: usize, layout: &Layout) -> Result<()> {
+pub fn add_nearest(
+    hidden: &Tensor,
+    table: &Tensor,
+    side: usize,
+    layout: &PatchLayout,
+) -> Result<()> {
     let (patches, float) = (layout.grids[0][0] as i64, (Kind::Float, hidden.device()));
     let cell = 1.0 / side as f64;
     let borders = Tensor::f_arange_start_step(cell, 1.0, cell, float)?;
@@ -24,12 +29,12 @@ pub fn add_nearest(hidden: &Tensor, table: &Tensor, side: usize, layout: &Layout
 }
 
 /// The table is stretched over each picture, and a patch blends the four cells around it.
-pub fn add_blended(
+pub fn add_interpolated(
     device: Device,
     hidden: &Tensor,
     table: &Tensor,
     side: usize,
-    layout: &Layout,
+    layout: &PatchLayout,
 ) -> Result<()> {
     let pictures = hidden.f_split_with_sizes(layout.lengths(), 0)?;
     for (&grid, mut patches) in layout.grids.iter().zip(pictures) {
@@ -39,12 +44,12 @@ pub fn add_blended(
         };
         let (rows, columns) = (along(0)?, along(1)?);
         let mut blend = Tensor::f_zeros(patches.size(), (Kind::Float, device.torch()))?;
-        for (row, row_share) in &rows {
-            for (column, column_share) in &columns {
+        for (row, row_weight) in &rows {
+            for (column, column_weight) in &columns {
                 let cells =
                     table.f_index_select(0, &row.f_mul_scalar(side as i64)?.f_add(column)?)?;
-                let share = row_share.f_mul(column_share)?.f_unsqueeze(1)?;
-                let _ = blend.f_add_(&cells.f_mul(&share)?)?;
+                let weight = row_weight.f_mul(column_weight)?.f_unsqueeze(1)?;
+                let _ = blend.f_add_(&cells.f_mul(&weight)?)?;
             }
         }
         let _ = patches.f_add_(&blend.f_to_kind(hidden.kind())?)?;

@@ -10,11 +10,11 @@ use crynux_protocol::plan::Numerics;
 use tch::{Kind, Tensor};
 
 use super::attention::Attention;
-use super::layout::Layout;
+use super::layout::PatchLayout;
 use crate::collective::Group;
 use crate::device::{Device, kind_of};
 use crate::error::{Error, Result};
-use crate::nn::{Affine, Features};
+use crate::nn::{ImageFeatures, WeightAndBias};
 use crate::weights::Loader;
 
 pub struct Tower {
@@ -22,17 +22,17 @@ pub struct Tower {
     pub(super) device: Device,
     pub(super) kind: Kind,
     pub(super) numerics: Numerics,
-    modules: BTreeMap<(ModuleScope, Role), Affine>,
+    modules: BTreeMap<(ModuleScope, Role), WeightAndBias>,
 }
 
 impl Tower {
     /// `None` if the model has no tower, or the rank does not embed.
     pub fn load(
         device: Device,
-        assignment: &LoadRequest,
+        request: &LoadRequest,
         loader: &mut Loader,
     ) -> Result<Option<Self>> {
-        let LoadRequest { description, plan, rank, .. } = assignment;
+        let LoadRequest { description, plan, rank, .. } = request;
         let vision = description.vision.clone().filter(|_| plan.ranks[*rank].embeds);
         let Some(vision) = vision else { return Ok(None) };
         let mut ids = (0..).map(|item| TensorId::item(None, Part::Vision, item));
@@ -43,20 +43,21 @@ impl Tower {
         let mut modules = BTreeMap::new();
         for module in vision.modules() {
             let weight = next()?;
-            let is_product = weight.dim() == 2 && module.place != ModuleScope::Input;
-            let weight = if is_product { weight.f_tr()? } else { weight };
+            let is_matmul = weight.dim() == 2 && module.place != ModuleScope::Input;
+            let weight = if is_matmul { weight.f_tr()? } else { weight };
             let bias = module.has_bias.then(&mut next).transpose()?;
-            modules.insert((module.place, module.role), Affine { weight, bias });
+            modules.insert((module.place, module.role), WeightAndBias { weight, bias });
         }
         let (kind, numerics) = (kind_of(plan.dtype), plan.numerics);
         Ok(Some(Self { vision, device, kind, numerics, modules }))
     }
 
     /// `images` are the job's, which the launcher has checked against its prompt.
-    pub fn encode(&self, group: &Group, job: &Job, images: &VisionInput) -> Result<Features> {
-        let places = self.vision.image_token_positions(&job.prompt, &images.pictures);
-        let places = places.map_err(|mismatch| Error::fault(mismatch.to_string()))?;
-        let (embeddings, deep) = match self.numerics {
+    pub fn encode(&self, group: &Group, job: &Job, images: &VisionInput) -> Result<ImageFeatures> {
+        let token_positions = self.vision.image_token_positions(&job.prompt, &images.pictures);
+        let token_positions =
+            token_positions.map_err(|mismatch| Error::fault(mismatch.to_string()))?;
+        let (embeddings, deepstack) = match self.numerics {
             Numerics::Reference => self.run(group, images, job.rows)?,
             // libtorch's sums depend on how many threads share them.
             Numerics::Invariant => {
@@ -66,7 +67,7 @@ impl Tower {
                 outcome?
             }
         };
-        Ok(Features { places, embeddings, deep })
+        Ok(ImageFeatures { token_positions, embeddings, deepstack })
     }
 
     fn run(
@@ -76,25 +77,30 @@ impl Tower {
         rows: usize,
     ) -> Result<(Tensor, Vec<Tensor>)> {
         let pictures: Vec<_> = (0..rows).flat_map(|_| &images.pictures).collect();
-        let layout = Layout::new(&self.vision, &pictures);
+        let layout = PatchLayout::new(&self.vision, &pictures);
         let mut hidden = self.embed(group, &pictures, &images.levels, &layout)?;
         let attention = Attention::new(self, &layout)?;
-        let mut deep = Vec::new();
+        let mut deepstack = Vec::new();
         for block in 0..self.vision.depth {
             self.run_block(group, block, &attention, &mut hidden)?;
             if self.vision.deep_blocks().contains(&block) {
-                deep.push(self.merge(group, ModuleScope::Deep(deep.len()), &hidden, &layout)?);
+                deepstack.push(self.merge(
+                    group,
+                    ModuleScope::Deep(deepstack.len()),
+                    &hidden,
+                    &layout,
+                )?);
             }
         }
-        Ok((self.merge(group, ModuleScope::Output, &hidden, &layout)?, deep))
+        Ok((self.merge(group, ModuleScope::Output, &hidden, &layout)?, deepstack))
     }
 
-    pub(super) fn has(&self, place: ModuleScope, role: Role) -> bool {
-        self.modules.contains_key(&(place, role))
+    pub(super) fn has(&self, scope: ModuleScope, role: Role) -> bool {
+        self.modules.contains_key(&(scope, role))
     }
 
-    pub(super) fn module(&self, place: ModuleScope, role: Role) -> Result<&Affine> {
-        let module = self.modules.get(&(place, role));
-        module.ok_or_else(|| Error::fault(format!("the tower has no {role:?} at {place:?}")))
+    pub(super) fn module(&self, scope: ModuleScope, role: Role) -> Result<&WeightAndBias> {
+        let module = self.modules.get(&(scope, role));
+        module.ok_or_else(|| Error::fault(format!("the tower has no {role:?} at {scope:?}")))
     }
 }

@@ -10,14 +10,14 @@ use crate::sys::os;
 const MIN_READER_BYTES: usize = 2 << 20;
 
 /// Some columns of a matrix in a file. Sizes are in bytes.
-pub struct Source {
+pub struct FileSlice {
     pub file: File,
     pub offset: u64,
     pub row_bytes: usize,
     pub columns: Range<usize>,
 }
 
-impl Source {
+impl FileSlice {
     /// Fills `target` with rows from `first_row` on.
     pub fn copy(&self, first_row: usize, target: &mut [u8], readers: usize) -> io::Result<()> {
         let width = self.columns.len();
@@ -59,10 +59,10 @@ mod tests {
 
     const ROW_BYTES: usize = 3001;
 
-    fn source(bytes: &[u8], columns: Range<usize>) -> Source {
+    fn source(bytes: &[u8], columns: Range<usize>) -> FileSlice {
         let mut file = tempfile::tempfile().unwrap();
         file.write_all(&[b"odd", bytes].concat()).unwrap();
-        Source { file, offset: 3, row_bytes: ROW_BYTES, columns }
+        FileSlice { file, offset: 3, row_bytes: ROW_BYTES, columns }
     }
 
     #[test]

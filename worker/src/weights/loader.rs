@@ -14,7 +14,7 @@ use crynux_protocol::progress::Record;
 use crynux_protocol::weights::{Checkpoint, Weights};
 use tch::{Kind, Tensor};
 
-use super::file_slice::Source;
+use super::file_slice::FileSlice;
 use crate::device::{Device, kind_of};
 use crate::error::{Error, Result};
 use crate::sys::host_memory::{byte_size, bytes_mut};
@@ -36,16 +36,16 @@ pub struct Loader<'a> {
 }
 
 impl<'a> Loader<'a> {
-    pub fn new(device: Device, assignment: &'a LoadRequest, progress: &'a Record) -> Self {
-        let LoadRequest { description, plan, rank, .. } = assignment;
+    pub fn new(device: Device, request: &'a LoadRequest, progress: &'a Record) -> Self {
+        let LoadRequest { description, plan, rank, .. } = request;
         let shards = plan.ranks[*rank].shards(description, plan.numerics);
-        Self::of(device, assignment, plan.dtype, shards, progress)
+        Self::of(device, request, plan.dtype, shards, progress)
     }
 
     /// For tensors that are not divided among ranks.
     pub fn of_whole<D>(
         device: Device,
-        assignment: &'a LoadRequest<D>,
+        request: &'a LoadRequest<D>,
         dtype: DType,
         tensors: impl Iterator<Item = TensorSpec>,
         progress: &'a Record,
@@ -55,7 +55,7 @@ impl<'a> Loader<'a> {
             columns: 0..tensor.columns(),
             tensor,
         };
-        Self::of(device, assignment, dtype, tensors.map(whole).collect(), progress)
+        Self::of(device, request, dtype, tensors.map(whole).collect(), progress)
     }
 
     fn of<D>(
@@ -145,7 +145,7 @@ impl<'a> Loader<'a> {
             Error::configuration(format!("cannot read {}: {error}", file.path.display()))
         };
         let element = location.dtype.bytes();
-        let source = Source {
+        let source = FileSlice {
             file: File::open(&file.path).map_err(unreadable)?,
             offset: location.offset,
             row_bytes: shard.tensor.columns() * element,

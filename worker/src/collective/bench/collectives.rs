@@ -2,7 +2,7 @@
 
 use tch::Tensor;
 
-use crate::collective::transport::{Alone, Transport, copy};
+use crate::collective::transport::{SingleRank, Transport, copy};
 use crate::error::Result;
 
 /// The conventions are those of [`Transport`].
@@ -18,7 +18,7 @@ pub trait BenchCollectives: Transport {
     fn send_receive(&self, send: (&Tensor, usize), receive: (&mut Tensor, usize)) -> Result<()>;
 }
 
-impl BenchCollectives for Alone {
+impl BenchCollectives for SingleRank {
     fn reduce(&self, _: &mut Tensor, _: usize) -> Result<()> {
         Ok(())
     }

@@ -23,7 +23,7 @@ impl BenchCollectives for Nccl {
     fn all_to_all(&self, outgoing: &Tensor, incoming: &mut Tensor) -> Result<()> {
         let pieces = |whole: &Tensor| whole.f_view([self.world_size as i64, -1])?.f_unbind(0);
         let pairs = pieces(outgoing)?.into_iter().zip(pieces(incoming)?);
-        self.communicator.together(|| {
+        self.communicator.grouped(|| {
             pairs.enumerate().try_for_each(|(peer, (outgoing, mut incoming))| {
                 self.send(&outgoing, peer)?;
                 self.receive(&mut incoming, peer)
@@ -32,7 +32,7 @@ impl BenchCollectives for Nccl {
     }
 
     fn send_receive(&self, send: (&Tensor, usize), receive: (&mut Tensor, usize)) -> Result<()> {
-        self.communicator.together(|| {
+        self.communicator.grouped(|| {
             self.send(send.0, send.1)?;
             self.receive(receive.0, receive.1)
         })

@@ -20,29 +20,29 @@ const PERIOD: i64 = 1021;
 /// this many elements, a wait's own cost does not show.
 const QUEUED_ELEMENTS: u64 = 64 << 20;
 
-pub fn run(group: &Group, device: &Device, trial: CollectiveTest) -> Result<CollectiveResult> {
-    let case = Case::new(group, device, trial);
+pub fn run(group: &Group, device: &Device, test: CollectiveTest) -> Result<CollectiveResult> {
+    let case = Case::new(group, device, test);
     // The first run also makes NCCL connect the peers.
     let mut wrong_elements = case.check()?;
     let (input, mut scratch, mut output) = case.buffers()?;
-    case.perform(&input, &mut scratch, &mut output)?;
+    case.run_once(&input, &mut scratch, &mut output)?;
     // No rank's clock starts before all are ready.
     group.all_reduce(&mut Tensor::f_zeros([1], (Kind::Float, device.torch()))?)?;
     device.synchronize()?;
     let started = Instant::now();
-    let most_queued = (QUEUED_ELEMENTS / trial.elements.max(1)).max(1);
-    for repeat in 1..=u64::from(trial.repeats) {
-        case.perform(&input, &mut scratch, &mut output)?;
-        if repeat.is_multiple_of(most_queued) {
+    let max_queued = (QUEUED_ELEMENTS / test.elements.max(1)).max(1);
+    for repeat in 1..=u64::from(test.repeats) {
+        case.run_once(&input, &mut scratch, &mut output)?;
+        if repeat.is_multiple_of(max_queued) {
             device.synchronize()?;
             group.tick()?;
         }
     }
     device.synchronize()?;
-    let seconds = started.elapsed().as_secs_f64() / f64::from(trial.repeats.max(1));
+    let seconds = started.elapsed().as_secs_f64() / f64::from(test.repeats.max(1));
     drop((input, scratch, output));
     wrong_elements += case.check()?;
-    group.conclude()?;
+    group.finish_work()?;
     Ok(CollectiveResult { seconds, wrong_elements })
 }
 
@@ -77,19 +77,19 @@ impl<'a> Case<'a> {
     /// The input, a piece, and the output, which starts as the input where that is replaced.
     fn buffers(&self) -> Result<(Tensor, Tensor, Tensor)> {
         let own = |count| self.values(self.group.rank(), 0, count);
-        let blank = |count| Tensor::f_zeros([count], (Kind::Float, self.device));
+        let zeros = |count| Tensor::f_zeros([count], (Kind::Float, self.device));
         let (input, output) = match self.operation {
             CollectiveOp::AllReduce | CollectiveOp::Reduce | CollectiveOp::Broadcast => {
-                (blank(0)?, own(self.elements)?)
+                (zeros(0)?, own(self.elements)?)
             }
-            CollectiveOp::AllGather => (own(self.piece)?, blank(self.elements)?),
-            CollectiveOp::ReduceScatter => (own(self.elements)?, blank(self.piece)?),
-            _ => (own(self.elements)?, blank(self.elements)?),
+            CollectiveOp::AllGather => (own(self.piece)?, zeros(self.elements)?),
+            CollectiveOp::ReduceScatter => (own(self.elements)?, zeros(self.piece)?),
+            _ => (own(self.elements)?, zeros(self.elements)?),
         };
-        Ok((input, blank(self.piece)?, output))
+        Ok((input, zeros(self.piece)?, output))
     }
 
-    fn perform(&self, input: &Tensor, piece: &mut Tensor, output: &mut Tensor) -> Result<()> {
+    fn run_once(&self, input: &Tensor, piece: &mut Tensor, output: &mut Tensor) -> Result<()> {
         let group = self.group;
         match self.operation {
             CollectiveOp::AllReduce => group.all_reduce(output),
@@ -161,7 +161,7 @@ impl<'a> Case<'a> {
 
     fn check(&self) -> Result<u64> {
         let (input, mut piece, mut output) = self.buffers()?;
-        self.perform(&input, &mut piece, &mut output)?;
+        self.run_once(&input, &mut piece, &mut output)?;
         Ok(output.f_ne_tensor(&self.expected()?)?.f_sum(Kind::Int64)?.f_int64_value(&[])? as u64)
     }
 }
@@ -173,14 +173,14 @@ mod tests {
     use crate::collective::shared_memory::tests::on_ranks;
 
     #[test]
-    fn a_spoiled_element_is_counted_in_every_operation() {
+    fn a_corrupted_element_is_counted_in_every_operation() {
         for operation in CollectiveOp::ALL {
-            let wrong = |spoiled_byte| {
+            let wrong = |corrupted_byte| {
                 on_ranks(3, |link| {
                     let rank = link.rank();
-                    let group = Group::over(Box::new(Faulty(link, spoiled_byte)), rank, 3);
-                    let trial = CollectiveTest { operation, elements: 3 * 37, repeats: 1 };
-                    run(&group, &Device::Cpu { threads: 1 }, trial).unwrap().wrong_elements
+                    let group = Group::over(Box::new(Faulty(link, corrupted_byte)), rank, 3);
+                    let test = CollectiveTest { operation, elements: 3 * 37, repeats: 1 };
+                    run(&group, &Device::Cpu { threads: 1 }, test).unwrap().wrong_elements
                 })
             };
             assert_eq!(wrong(usize::MAX), [0; 3], "{operation}");

@@ -7,10 +7,10 @@ use tch::Tensor;
 
 use super::BenchCollectives;
 use crate::collective::mailboxes::Mailboxes;
-use crate::collective::shared_memory::{SharedMemory, label, letters};
+use crate::collective::shared_memory::{SharedMemory, chunks, label};
 use crate::error::Result;
 use crate::sys::host_memory::{byte_size, bytes, bytes_mut};
-use crate::sys::segment::LETTER_BYTES;
+use crate::sys::segment::CHUNK_BYTES;
 
 impl SharedMemory {
     /// Every other rank, starting with the next, so that no rank is everyone's first.
@@ -19,8 +19,8 @@ impl SharedMemory {
         (1..world_size).map(move |offset| (rank + offset) % world_size)
     }
 
-    /// Fills each of `rows` with its rank's letter, which is `own` for this rank.
-    fn take_rows<'a>(
+    /// Fills each of `rows` with its rank's chunk, which is `own` for this rank.
+    fn receive_rows<'a>(
         &self,
         label: u64,
         own: &[u8],
@@ -29,33 +29,33 @@ impl SharedMemory {
         for (peer, row) in rows.enumerate() {
             match peer == self.0.rank {
                 true => row.copy_from_slice(own),
-                false => self.0.take(label, row, peer)?,
+                false => self.0.receive(label, row, peer)?,
             }
         }
         Ok(())
     }
 
-    /// Sends each peer one letter of its piece of `whole`, and returns that of this rank's.
-    fn deal<'a>(&self, label: u64, whole: &'a [u8], index: usize) -> Result<&'a [u8]> {
+    /// Sends each peer one chunk of its piece of `whole`, and returns that of this rank's.
+    fn scatter_chunk<'a>(&self, label: u64, whole: &'a [u8], index: usize) -> Result<&'a [u8]> {
         let piece = whole.len() / self.0.world_size;
-        let (start, end) = (index * LETTER_BYTES, piece.min((index + 1) * LETTER_BYTES));
-        let letter = |rank: usize| &whole[rank * piece..][start..end];
-        self.peers().try_for_each(|peer| self.0.put(label, letter(peer), peer))?;
-        Ok(letter(self.0.rank))
+        let (start, end) = (index * CHUNK_BYTES, piece.min((index + 1) * CHUNK_BYTES));
+        let chunk = |rank: usize| &whole[rank * piece..][start..end];
+        self.peers().try_for_each(|peer| self.0.send(label, chunk(peer), peer))?;
+        Ok(chunk(self.0.rank))
     }
 }
 
 impl BenchCollectives for SharedMemory {
     fn reduce(&self, tensor: &mut Tensor, root: usize) -> Result<()> {
         let label = label(Reduce, tensor);
-        for mut sum in letters(&tensor.f_view([-1])?)? {
+        for mut sum in chunks(&tensor.f_view([-1])?)? {
             let own = sum.shallow_clone();
             let size = byte_size(&own);
             match self.0.rank == root {
-                true => self.add_up(&mut sum, |terms| {
-                    self.take_rows(label, bytes(&own), terms.chunks_mut(size))
+                true => self.sum_in_rank_order(&mut sum, |terms| {
+                    self.receive_rows(label, bytes(&own), terms.chunks_mut(size))
                 })?,
-                false => self.0.put(label, bytes(&own), root)?,
+                false => self.0.send(label, bytes(&own), root)?,
             }
         }
         Ok(())
@@ -63,30 +63,30 @@ impl BenchCollectives for SharedMemory {
 
     fn broadcast(&self, tensor: &mut Tensor, root: usize) -> Result<()> {
         let label = label(Broadcast, tensor);
-        bytes_mut(tensor).chunks_mut(LETTER_BYTES).try_for_each(|letter| {
-            match self.0.rank == root {
-                true => self.peers().try_for_each(|peer| self.0.put(label, letter, peer)),
-                false => self.0.take(label, letter, root),
-            }
+        bytes_mut(tensor).chunks_mut(CHUNK_BYTES).try_for_each(|chunk| match self.0.rank == root {
+            true => self.peers().try_for_each(|peer| self.0.send(label, chunk, peer)),
+            false => self.0.receive(label, chunk, root),
         })
     }
 
     fn reduce_scatter(&self, whole: &Tensor, part: &mut Tensor) -> Result<()> {
         let label = label(ReduceScatter, whole);
-        for (index, mut sum) in letters(&part.f_view([-1])?)?.into_iter().enumerate() {
-            let own = self.deal(label, bytes(whole), index)?;
-            self.add_up(&mut sum, |terms| self.take_rows(label, own, terms.chunks_mut(own.len())))?;
+        for (index, mut sum) in chunks(&part.f_view([-1])?)?.into_iter().enumerate() {
+            let own = self.scatter_chunk(label, bytes(whole), index)?;
+            self.sum_in_rank_order(&mut sum, |terms| {
+                self.receive_rows(label, own, terms.chunks_mut(own.len()))
+            })?;
         }
         Ok(())
     }
 
     fn all_to_all(&self, outgoing: &Tensor, incoming: &mut Tensor) -> Result<()> {
         let (label, piece) = (label(AllToAll, outgoing), byte_size(outgoing) / self.0.world_size);
-        for index in 0..piece.div_ceil(LETTER_BYTES) {
-            let own = self.deal(label, bytes(outgoing), index)?;
+        for index in 0..piece.div_ceil(CHUNK_BYTES) {
+            let own = self.scatter_chunk(label, bytes(outgoing), index)?;
             let pieces = bytes_mut(incoming).chunks_mut(piece);
-            let rows = pieces.map(|piece| &mut piece[index * LETTER_BYTES..][..own.len()]);
-            self.take_rows(label, own, rows)?;
+            let rows = pieces.map(|piece| &mut piece[index * CHUNK_BYTES..][..own.len()]);
+            self.receive_rows(label, own, rows)?;
         }
         Ok(())
     }
@@ -94,11 +94,11 @@ impl BenchCollectives for SharedMemory {
     fn send_receive(&self, send: (&Tensor, usize), receive: (&mut Tensor, usize)) -> Result<()> {
         let ((outgoing, to), (incoming, from)) = (send, receive);
         let labels = [outgoing, incoming].map(|tensor| label(SendReceive, tensor));
-        let mut outgoing = bytes(outgoing).chunks(LETTER_BYTES);
-        for letter in bytes_mut(incoming).chunks_mut(LETTER_BYTES) {
-            outgoing.next().map_or(Ok(()), |letter| self.0.put(labels[0], letter, to))?;
-            self.0.take(labels[1], letter, from)?;
+        let mut outgoing = bytes(outgoing).chunks(CHUNK_BYTES);
+        for chunk in bytes_mut(incoming).chunks_mut(CHUNK_BYTES) {
+            outgoing.next().map_or(Ok(()), |chunk| self.0.send(labels[0], chunk, to))?;
+            self.0.receive(labels[1], chunk, from)?;
         }
-        outgoing.try_for_each(|letter| self.0.put(labels[0], letter, to))
+        outgoing.try_for_each(|chunk| self.0.send(labels[0], chunk, to))
     }
 }

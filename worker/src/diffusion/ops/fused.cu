@@ -5,7 +5,7 @@
 typedef Pack<PACK> Values;
 
 __device__ inline void begin() {
-    let_next_kernel_start();
+    launch_dependents();
     await_inputs();
 }
 
@@ -46,8 +46,8 @@ struct Strip {
                 }
             };
             Values loaded[DEPTH];
-            in_flight([&](int i, size_t place) { loaded[i] = Values::at(image + place); });
-            in_flight([&](int i, size_t place) { body(loaded[i], place); });
+            in_flight([&](int i, size_t index) { loaded[i] = Values::at(image + index); });
+            in_flight([&](int i, size_t index) { body(loaded[i], index); });
         }
     }
 };
@@ -59,7 +59,7 @@ struct alignas(8) Moments {
 // `moments` is [batch, slices, channels]. Sums are of distances from the slice's first pixel, since
 // plain squares would cancel where a mean is far above the spread.
 extern "C" __global__ void __launch_bounds__(THREADS)
-measure_slices(Slicing shape, const Value* image, Moments* moments) {
+group_norm_moments(Slicing shape, const Value* image, Moments* moments) {
     begin();
     __shared__ float sums[STRIP_ROWS][STRIP_CHANNELS + 1], squares[STRIP_ROWS][STRIP_CHANNELS + 1];
     const Strip strip(shape);
@@ -98,14 +98,14 @@ measure_slices(Slicing shape, const Value* image, Moments* moments) {
 }
 
 // All that a norm does to one channel of one image.
-struct alignas(8) Line {
+struct alignas(8) Coefficients {
     float slope, offset;
 };
 
-// A block a group (x) of an image (z). `lines` is [batch, channels].
+// A block a group (x) of an image (z). `coefficients` is [batch, channels].
 extern "C" __global__ void __launch_bounds__(THREADS)
-merge_groups(Slicing shape, const Moments* moments, const Value* shift, int shift_stride,
-             const Value* weight, const Value* bias, float epsilon, Line* lines) {
+group_norm_coefficients(Slicing shape, const Moments* moments, const Value* shift, int shift_stride,
+             const Value* weight, const Value* bias, float epsilon, Coefficients* coefficients) {
     begin();
     const int width = shape.channels / gridDim.x, first = blockIdx.x * width;
     auto shift_of = [&](int channel) {
@@ -128,27 +128,27 @@ merge_groups(Slicing shape, const Moments* moments, const Value* shift, int shif
     });
     for (int channel = first + threadIdx.x; channel < first + width; channel += THREADS) {
         const float slope = widen(weight[channel]) * rsqrtf(variance + epsilon);
-        lines[blockIdx.z * shape.channels + channel] =
-            Line{slope, fmaf(shift_of(channel) - mean, slope, widen(bias[channel]))};
+        coefficients[blockIdx.z * shape.channels + channel] =
+            Coefficients{slope, fmaf(shift_of(channel) - mean, slope, widen(bias[channel]))};
     }
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-normalize_slices(Slicing shape, const Value* image, const Line* lines, int then_silu, Value* output) {
+group_norm_apply(Slicing shape, const Value* image, const Coefficients* coefficients, int then_silu, Value* output) {
     begin();
     const Strip strip(shape);
     if (strip.channel >= shape.channels) return;
-    Line own[PACK];
+    Coefficients own[PACK];
 #pragma unroll
-    for (int i = 0; i < PACK; i++) own[i] = lines[blockIdx.z * shape.channels + strip.channel + i];
-    strip.each(image, [&](const Values& values, size_t place) {
+    for (int i = 0; i < PACK; i++) own[i] = coefficients[blockIdx.z * shape.channels + strip.channel + i];
+    strip.each(image, [&](const Values& values, size_t index) {
         Values result;
 #pragma unroll
         for (int i = 0; i < PACK; i++) {
             const float normal = fmaf(values[i], own[i].slope, own[i].offset);
             result.values[i] = narrow(then_silu ? __fdividef(normal, 1.f + __expf(-normal)) : normal);
         }
-        result.store(output + place);
+        result.store(output + index);
     });
 }
 
@@ -157,7 +157,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 add_and_layer_norm(Value* hidden, const Value* delta, const Value* weight, const Value* bias,
                    float epsilon, int rows, int width, Value* output) {
     begin();
-    constexpr int LANE_PACKS = WIDEST_LAYER_NORM / (32 * PACK);
+    constexpr int LANE_PACKS = MAX_LAYER_NORM_WIDTH / (32 * PACK);
     const int row = blockIdx.x * (THREADS / 32) + threadIdx.x / 32;
     if (row >= rows) return;
     auto each = [&](auto body) {
@@ -168,13 +168,13 @@ add_and_layer_norm(Value* hidden, const Value* delta, const Value* weight, const
         }
     };
     Values values[LANE_PACKS], added[LANE_PACKS];
-    each([&](int pack, int, size_t place) { values[pack] = Values::at(hidden + place); });
+    each([&](int pack, int, size_t index) { values[pack] = Values::at(hidden + index); });
     if (delta) {
-        each([&](int pack, int, size_t place) { added[pack] = Values::at(delta + place); });
-        each([&](int pack, int, size_t place) {
+        each([&](int pack, int, size_t index) { added[pack] = Values::at(delta + index); });
+        each([&](int pack, int, size_t index) {
 #pragma unroll
             for (int i = 0; i < PACK; i++) values[pack].values[i] = narrow(values[pack][i] + added[pack][i]);
-            values[pack].store(hidden + place);
+            values[pack].store(hidden + index);
         });
     }
     auto mean_of = [&](auto term) {
@@ -187,25 +187,25 @@ add_and_layer_norm(Value* hidden, const Value* delta, const Value* weight, const
     };
     const float mean = mean_of([](float value) { return value; });
     const float scale = rsqrtf(mean_of([&](float value) { return (value - mean) * (value - mean); }) + epsilon);
-    each([&](int pack, int column, size_t place) {
+    each([&](int pack, int column, size_t index) {
         const Values weights = Values::at(weight + column), biases = Values::at(bias + column);
         Values result;
 #pragma unroll
         for (int i = 0; i < PACK; i++) {
             result.values[i] = narrow(fmaf((values[pack][i] - mean) * scale, weights[i], biases[i]));
         }
-        result.store(output + place);
+        result.store(output + index);
     });
 }
 
 // A thread a pack of `output`, whose rows are half as long as those of `halves`.
 extern "C" __global__ void __launch_bounds__(THREADS)
-gate_by_gelu(const Values* halves, u32 packs, u32 row_packs, Values* output) {
+geglu(const Values* halves, u32 packs, u32 row_packs, Values* output) {
     begin();
     const u32 pack = blockIdx.x * THREADS + threadIdx.x;
     if (pack >= packs) return;
-    const size_t place = (size_t)pack + pack / row_packs * row_packs;
-    const Values values = halves[place], gates = halves[place + row_packs];
+    const size_t index = (size_t)pack + pack / row_packs * row_packs;
+    const Values values = halves[index], gates = halves[index + row_packs];
     Values result;
 #pragma unroll
     for (int i = 0; i < PACK; i++) {

@@ -15,19 +15,19 @@ const THREADS: usize = 256;
 const PACK: usize = 8;
 const STRIP_CHANNELS: usize = 64;
 /// An image is cut into slices by its size alone, so no sum's order depends on the card.
-const LEAST_SLICE_PIXELS: usize = 128;
-const MOST_SLICES: usize = 512;
+const MIN_SLICE_PIXELS: usize = 128;
+const MAX_SLICES: usize = 512;
 /// A warp holds a row in its registers. No published UNet is wider.
-const WIDEST_LAYER_NORM: usize = 1280;
+const MAX_LAYER_NORM_WIDTH: usize = 1280;
 
 pub struct Fused {
     stream: Stream,
     kind: Kind,
-    measure_slices: Kernel,
-    merge_groups: Kernel,
-    normalize_slices: Kernel,
+    group_norm_moments: Kernel,
+    group_norm_coefficients: Kernel,
+    group_norm_apply: Kernel,
     add_and_layer_norm: Kernel,
-    gate_by_gelu: Kernel,
+    geglu: Kernel,
     add_bias: Kernel,
 }
 
@@ -36,7 +36,7 @@ pub fn build(kind: Kind) -> Build {
         .define("THREADS", THREADS)
         .define("PACK", PACK)
         .define("STRIP_CHANNELS", STRIP_CHANNELS)
-        .define("WIDEST_LAYER_NORM", WIDEST_LAYER_NORM)
+        .define("MAX_LAYER_NORM_WIDTH", MAX_LAYER_NORM_WIDTH)
 }
 
 impl Fused {
@@ -45,11 +45,11 @@ impl Fused {
         Ok(Self {
             stream,
             kind,
-            measure_slices: module.kernel("measure_slices")?,
-            merge_groups: module.kernel("merge_groups")?,
-            normalize_slices: module.kernel("normalize_slices")?,
+            group_norm_moments: module.kernel("group_norm_moments")?,
+            group_norm_coefficients: module.kernel("group_norm_coefficients")?,
+            group_norm_apply: module.kernel("group_norm_apply")?,
             add_and_layer_norm: module.kernel("add_and_layer_norm")?,
-            gate_by_gelu: module.kernel("gate_by_gelu")?,
+            geglu: module.kernel("geglu")?,
             add_bias: module.kernel("add_bias")?,
         })
     }
@@ -75,7 +75,7 @@ impl Ops for Fused {
         }
         let GroupNorm { norm: Norm { weight, bias, epsilon }, groups, shift, then_silu } = *norm;
         let pixels = rows / batch as usize;
-        let slice_pixels = pixels.div_ceil(MOST_SLICES).next_multiple_of(LEAST_SLICE_PIXELS);
+        let slice_pixels = pixels.div_ceil(MAX_SLICES).next_multiple_of(MIN_SLICE_PIXELS);
         let slices = pixels.div_ceil(slice_pixels);
         let shape = Slicing {
             pixels: pixels as i32,
@@ -86,24 +86,38 @@ impl Ops for Fused {
         let pairs =
             |count: usize| Tensor::f_empty([batch, count as i64, 2], (Kind::Float, image.device()));
         let buffers = [pairs(slices * channels)?, pairs(channels)?, image.f_empty_like()?];
-        let [moments, lines, output] = buffers.each_ref().map(Address::of);
+        let [moments, coefficients, output] = buffers.each_ref().map(Address::of);
         let shift_stride = if shift.is_some_and(|it| it.dim() == 2) { shape.channels } else { 0 };
         let (image, shift) = (self.address(image)?, self.address_or_null(shift)?);
         let (weight, bias) = (self.address(weight)?, self.address(bias)?);
 
         let strips = [channels.div_ceil(STRIP_CHANNELS), slices, batch as usize];
-        self.measure_slices.launch(self.stream, strips, THREADS, &[&shape, &image, &moments])?;
-        self.merge_groups.launch(
-            self.stream,
-            [groups, 1, batch as usize],
-            THREADS,
-            &[&shape, &moments, &shift, &shift_stride, &weight, &bias, &(epsilon as f32), &lines],
-        )?;
-        self.normalize_slices.launch(
+        self.group_norm_moments.launch(
             self.stream,
             strips,
             THREADS,
-            &[&shape, &image, &lines, &i32::from(then_silu), &output],
+            &[&shape, &image, &moments],
+        )?;
+        self.group_norm_coefficients.launch(
+            self.stream,
+            [groups, 1, batch as usize],
+            THREADS,
+            &[
+                &shape,
+                &moments,
+                &shift,
+                &shift_stride,
+                &weight,
+                &bias,
+                &(epsilon as f32),
+                &coefficients,
+            ],
+        )?;
+        self.group_norm_apply.launch(
+            self.stream,
+            strips,
+            THREADS,
+            &[&shape, &image, &coefficients, &i32::from(then_silu), &output],
         )?;
         let [_, _, output] = buffers;
         Ok(output)
@@ -116,7 +130,7 @@ impl Ops for Fused {
         norm: &Norm,
     ) -> Result<Tensor> {
         let (rows, width) = rows_and_width(hidden)?;
-        if !width.is_multiple_of(PACK) || width > WIDEST_LAYER_NORM {
+        if !width.is_multiple_of(PACK) || width > MAX_LAYER_NORM_WIDTH {
             return Libtorch.add_and_layer_norm(hidden, delta, norm);
         }
         let output = hidden.f_empty_like()?;
@@ -138,16 +152,16 @@ impl Ops for Fused {
         Ok(output)
     }
 
-    fn gate_by_gelu(&self, halves: &Tensor) -> Result<Tensor> {
+    fn geglu(&self, halves: &Tensor) -> Result<Tensor> {
         let width = rows_and_width(halves)?.1 / 2;
         let Some((packs, row_packs)) = in_packs(halves.numel() / 2, width) else {
-            return Libtorch.gate_by_gelu(halves);
+            return Libtorch.geglu(halves);
         };
         let mut shape = halves.size();
         shape.pop();
         shape.push(width as i64);
         let output = Tensor::f_empty(shape, (self.kind, halves.device()))?;
-        self.gate_by_gelu.launch(
+        self.geglu.launch(
             self.stream,
             [(packs as usize).div_ceil(THREADS), 1, 1],
             THREADS,

@@ -36,7 +36,7 @@ impl Ops for Libtorch {
         Ok(hidden.f_layer_norm(weight.size(), Some(weight), Some(bias), epsilon, true)?)
     }
 
-    fn gate_by_gelu(&self, halves: &Tensor) -> Result<Tensor> {
+    fn geglu(&self, halves: &Tensor) -> Result<Tensor> {
         let halves = halves.f_chunk(2, -1)?;
         Ok(halves[1].f_gelu("none")?.f_mul_(&halves[0])?)
     }

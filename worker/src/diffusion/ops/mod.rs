@@ -1,4 +1,4 @@
-//! The operations between a network's products, which move much memory and compute little.
+//! The operations between a network's matmuls, which move much memory and compute little.
 
 mod fused;
 mod libtorch;
@@ -39,7 +39,7 @@ pub trait Ops {
     ) -> Result<Tensor>;
 
     /// The first half of each row, times the GELU of its second half.
-    fn gate_by_gelu(&self, halves: &Tensor) -> Result<Tensor>;
+    fn geglu(&self, halves: &Tensor) -> Result<Tensor>;
 
     /// `bias` is `[channels]`, and `shortcut` has the shape of `hidden`.
     fn add_bias(&self, hidden: Tensor, bias: &Tensor, shortcut: Option<&Tensor>) -> Result<Tensor>;

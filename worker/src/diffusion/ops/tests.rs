@@ -75,9 +75,9 @@ fn a_group_norm_hides_no_overflow() {
         let (image, affine) = (random(&[1, 20, 20, 64]), [random(&[64]), random(&[64])]);
         let _ = image.view([400, 64]).get(333).get(5).fill_(f64::INFINITY);
         let norm = GroupNorm { norm: norm(&affine), groups: 8, shift: None, then_silu: true };
-        let spoilt =
+        let is_nan =
             ops.group_norm(&image, &norm).unwrap().isnan().view([400, 64]).all_dim(0, false);
-        assert!(spoilt.equal(&Tensor::arange(64, (Kind::Int64, spoilt.device())).lt(8)));
+        assert!(is_nan.equal(&Tensor::arange(64, (Kind::Int64, is_nan.device())).lt(8)));
     });
 }
 
@@ -101,8 +101,8 @@ fn layer_norms_gates_and_sums_are_right() {
                 assert_close("a bias", &biased, &(exact_sum + &exact_affine[1]));
             }
             let halves = random(&[2, 37, 2 * width]) * 2;
-            let exact = Libtorch.gate_by_gelu(&wide(&halves)).unwrap();
-            assert_close("a gate", &ops.gate_by_gelu(&halves).unwrap(), &exact);
+            let exact = Libtorch.geglu(&wide(&halves)).unwrap();
+            assert_close("a gate", &ops.geglu(&halves).unwrap(), &exact);
         }
     });
 }

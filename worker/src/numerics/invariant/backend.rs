@@ -5,13 +5,13 @@ use std::rc::Rc;
 use crynux_protocol::job::{Job, Token};
 use tch::Tensor;
 
-use super::layer::Affine;
+use super::layer::Params;
 use super::pages::Page;
 use super::stage::Stage;
 use crate::collective::Group;
-use crate::decoder::Restriction;
+use crate::decoder::TokenConstraints;
 use crate::error::Result;
-use crate::nn::Features;
+use crate::nn::ImageFeatures;
 
 /// The arithmetic of one pass. Tensors are contiguous `[tokens, columns]` in the model's dtype.
 ///
@@ -26,18 +26,24 @@ pub trait Kernels {
     fn tokens(&self) -> usize;
     /// Token embeddings, with the scale or the learned positions if the model has them.
     fn embed(&self) -> Result<Tensor>;
-    fn norm(&self, input: &Tensor, scale: &Affine) -> Result<Tensor>;
+    fn norm(&self, input: &Tensor, scale: &Params) -> Result<Tensor>;
     /// `residual` plus the norm of `input`.
-    fn add_norm(&self, residual: &Tensor, input: &Tensor, scale: &Affine) -> Result<Tensor>;
-    fn product(&self, input: &Tensor, matrix: &Affine, then: Then, width: usize) -> Result<Tensor>;
+    fn add_norm(&self, residual: &Tensor, input: &Tensor, scale: &Params) -> Result<Tensor>;
+    fn matmul(
+        &self,
+        input: &Tensor,
+        matrix: &Params,
+        epilogue: Epilogue,
+        width: usize,
+    ) -> Result<Tensor>;
     /// Normalises and rotates the heads, stores the keys and values, attends, and gates.
-    fn attend(&self, layer: usize, qkv: Tensor, width: usize) -> Result<Tensor>;
+    fn attention(&self, layer: usize, qkv: Tensor, width: usize) -> Result<Tensor>;
     /// Linear attention, from the convolution to the gated norm. It advances the rows' memories.
-    fn recur(&self, layer: usize, qkv: Tensor, width: usize) -> Result<Tensor>;
+    fn linear_attention(&self, layer: usize, qkv: Tensor, width: usize) -> Result<Tensor>;
     fn route(&self, logits: &Tensor) -> Result<Self::Routes>;
     /// A row for each pick, token by token, by its expert's matrix. `input` has a row for each
     /// token or for each pick. If `is_gated`, the outputs are paired as in a gated MLP.
-    fn expert_product(
+    fn expert_matmul(
         &self,
         routes: &Self::Routes,
         input: &Tensor,
@@ -46,27 +52,27 @@ pub trait Kernels {
         width: usize,
     ) -> Result<Tensor>;
     /// Each token's weighted sum of its picks' rows in order, and then of its row of `shared`.
-    /// Neither has padding. `then` keeps it or adds it.
-    fn mix(
+    /// Neither has padding. `epilogue` keeps it or adds it.
+    fn combine_experts(
         &self,
         routes: &Self::Routes,
         picks: &Tensor,
         shared: Option<&Tensor>,
-        then: Then,
+        epilogue: Epilogue,
         width: usize,
     ) -> Result<Tensor>;
     /// The tokens whose logits are wanted: a prompt's last, or all of a decode step.
-    fn last(&self, hidden: Tensor) -> Result<Tensor>;
+    fn last_tokens(&self, hidden: Tensor) -> Result<Tensor>;
 }
 
-/// What becomes of a product's outputs, after the bias.
+/// What becomes of a matmul's outputs, after the bias.
 #[derive(Clone, Copy)]
-pub enum Then<'a> {
-    Keep,
+pub enum Epilogue<'a> {
+    Identity,
     /// The model's activation. In a gated MLP, that of the first half times the second half.
     Activate,
     /// Added to the residual stream's columns from `first_column` on.
-    AddTo {
+    AddResidual {
         residual: &'a Tensor,
         first_column: usize,
     },
@@ -84,15 +90,15 @@ pub struct Row<State> {
     /// Enough for that position. The full pages of a prompt are shared by its rows.
     pub pages: Vec<Rc<Page>>,
     /// What linear attention keeps of the row, if the stage has any.
-    pub memory: Option<Tensor>,
+    pub recurrent_state: Option<Tensor>,
     /// The token to take in, if the launcher sent it. Otherwise it is the one last sampled.
-    pub fed: Option<Token>,
-    pub restriction: Restriction,
+    pub input_token: Option<Token>,
+    pub constraints: TokenConstraints,
     pub state: State,
 }
 
 /// What a rank that samples made of some rows. Both may be overwritten by the next pass.
-pub struct Choices {
+pub struct SampledBatch {
     /// `[rows, vocab]` in float32, before any filter.
     pub logits: Tensor,
     /// `[rows]` in int64, on the device. -1 marks NaN logits, or a draw from probabilities that
@@ -113,9 +119,9 @@ pub trait Backend: Sized {
         stage: &Stage,
         group: &Group,
         row: &mut Row<Self::State>,
-        features: Option<&Features>,
+        features: Option<&ImageFeatures>,
     ) -> Result<Option<Tensor>>;
-    /// Samples `[rows, vocab]` logits, for at most `BATCH_ROWS` rows. Returns [`Choices::tokens`].
+    /// Samples `[rows, vocab]` logits, for at most `BATCH_ROWS` rows. Returns [`SampledBatch::tokens`].
     fn sample(
         &mut self,
         stage: &Stage,
@@ -128,7 +134,7 @@ pub trait Backend: Sized {
         stage: &Stage,
         group: &Group,
         rows: &mut [&mut Row<Self::State>],
-    ) -> Result<Option<Choices>>;
+    ) -> Result<Option<SampledBatch>>;
     /// Forgets whatever holds the generation's communicator.
     fn end_generation(&mut self) {}
 }

@@ -3,24 +3,24 @@
 use tch::Tensor;
 
 use crate::error::Result;
-use crate::nn::Features;
+use crate::nn::ImageFeatures;
 
 /// A prompt's features, for a pass that starts at position `first`.
 #[derive(Clone, Copy)]
-pub struct Images<'a> {
-    pub features: &'a Features,
+pub struct PassImages<'a> {
+    pub features: &'a ImageFeatures,
     pub first: usize,
 }
 
-impl Images<'_> {
+impl PassImages<'_> {
     pub fn replace_embeddings(&self, hidden: &Tensor) -> Result<()> {
         self.for_runs(hidden, &self.features.embeddings, |run, features| Ok(run.f_copy_(features)?))
     }
 
     /// One rounded sum an element, which has the same bits however libtorch shares it out.
     pub fn add_after(&self, layer: usize, hidden: &Tensor) -> Result<()> {
-        let Some(deep) = self.features.deep.get(layer) else { return Ok(()) };
-        self.for_runs(hidden, deep, |run, features| Ok(run.f_add_(features).map(drop)?))
+        let Some(deepstack) = self.features.deepstack.get(layer) else { return Ok(()) };
+        self.for_runs(hidden, deepstack, |run, features| Ok(run.f_add_(features).map(drop)?))
     }
 
     /// Calls `apply` with each run of neighbouring image tokens in the pass, and their features.
@@ -30,10 +30,10 @@ impl Images<'_> {
         features: &Tensor,
         apply: impl Fn(&mut Tensor, &Tensor) -> Result<()>,
     ) -> Result<()> {
-        let places = &self.features.places;
+        let token_positions = &self.features.token_positions;
         let [mut done, end] = [self.first, self.first + hidden.size2()?.0 as usize]
-            .map(|position| places.partition_point(|&place| place < position));
-        for run in places[done..end].chunk_by(|place, next| place + 1 == *next) {
+            .map(|position| token_positions.partition_point(|&place| place < position));
+        for run in token_positions[done..end].chunk_by(|place, next| place + 1 == *next) {
             let mut tokens = hidden.f_narrow(0, (run[0] - self.first) as i64, run.len() as i64)?;
             apply(&mut tokens, &features.f_narrow(0, done as i64, run.len() as i64)?)?;
             done += run.len();
@@ -49,17 +49,17 @@ mod tests {
     #[test]
     fn features_reach_their_places_however_a_prompt_is_cut() {
         let column = |values: &[f32]| Tensor::from_slice(values).view([-1, 1]);
-        let features = Features {
-            places: vec![1, 2, 3, 6],
+        let features = ImageFeatures {
+            token_positions: vec![1, 2, 3, 6],
             embeddings: column(&[1.0, 2.0, 3.0, 4.0]),
-            deep: vec![column(&[10.0, 20.0, 30.0, 40.0])],
+            deepstack: vec![column(&[10.0, 20.0, 30.0, 40.0])],
         };
         for pass_tokens in 1..=8 {
             let hidden = column(&[9.0; 8]);
             for (pass, first) in
                 hidden.split(pass_tokens, 0).iter().zip((0..).step_by(pass_tokens as usize))
             {
-                let images = Images { features: &features, first };
+                let images = PassImages { features: &features, first };
                 images.replace_embeddings(pass).unwrap();
                 (0..2).for_each(|layer| images.add_after(layer, pass).unwrap());
             }

@@ -10,47 +10,47 @@ use crate::error::Result;
 use crate::weights::Loader;
 
 pub struct Layer {
-    pub attention_norm: Affine,
+    pub attention_norm: Params,
     /// The rank's query heads, then its key heads, its value heads, and any gates. In linear
     /// attention each value head's strength follows, and then each one's time step.
-    pub qkv: Affine,
+    pub qkv: Params,
     /// For queries and for keys.
     pub head_norms: Option<[Tensor; 2]>,
-    pub recurrence: Option<Recurrence>,
-    pub output: Affine,
-    pub mlp_norm: Affine,
+    pub linear_attention: Option<LinearAttentionWeights>,
+    pub output: Params,
+    pub mlp_norm: Params,
     /// Beside experts, this is the shared one.
     pub mlp: Option<Mlp>,
     pub experts: Option<Experts>,
     /// For attention and for the MLP.
-    pub result_norms: [Option<Affine>; 2],
+    pub result_norms: [Option<Params>; 2],
 }
 
 /// What linear attention has between its two matrices.
-pub struct Recurrence {
+pub struct LinearAttentionWeights {
     /// `[taps, channels]`, the oldest position's first.
-    pub taps: Tensor,
-    pub time_step_bias: Tensor,
-    pub decay: Tensor,
+    pub conv_weight: Tensor,
+    pub dt_bias: Tensor,
+    pub a_log: Tensor,
     pub norm: Tensor,
 }
 
 pub struct Mlp {
     /// In a gated MLP, the gate's rows and then as many of `up`.
-    pub up: Affine,
-    pub down: Affine,
+    pub up: Params,
+    pub down: Params,
 }
 
 pub struct Experts {
     /// A row for each expert, and then the shared one's gate.
-    pub router: Affine,
+    pub router: Params,
     /// Each is `[experts, outputs, inputs]`, of matrices like an [`Mlp`]'s.
     pub up: Tensor,
     pub down: Tensor,
 }
 
 /// A contiguous matrix or a norm's scale, with its bias.
-pub struct Affine {
+pub struct Params {
     pub weight: Tensor,
     pub bias: Option<Tensor>,
 }
@@ -58,14 +58,14 @@ pub struct Affine {
 impl Layer {
     pub fn load(
         model: &Description,
-        share: &RankPlan,
+        shard: &RankPlan,
         layer: usize,
         loader: &mut Loader,
     ) -> Result<Self> {
         let settings = model.layers[layer];
-        let mut parts = Parts { model, share, layer: Some(layer), loader };
-        let (qkv, recurrence, output) = match settings.is_linear {
-            true => (parts.linear_qkv()?, Some(parts.recurrence()?), Part::LinearOutput),
+        let mut parts = LayerLoader { model, shard, layer: Some(layer), loader };
+        let (qkv, linear_attention, output) = match settings.is_linear {
+            true => (parts.linear_qkv()?, Some(parts.linear_attention()?), Part::LinearOutput),
             false => (parts.qkv()?, None, Part::AttentionOutput),
         };
         let experts = model.experts.filter(|_| settings.is_sparse);
@@ -76,7 +76,7 @@ impl Layer {
                 true => Some([parts.weight(Part::QueryNorm)?, parts.weight(Part::KeyNorm)?]),
                 false => None,
             },
-            recurrence,
+            linear_attention,
             output: parts.affine(output)?,
             mlp_norm: parts.affine(Part::MlpNorm)?,
             mlp: model.has_dense_mlp(layer).then(|| parts.mlp()).transpose()?,
@@ -93,70 +93,70 @@ impl Layer {
 }
 
 /// Loads one layer's tensors.
-struct Parts<'a, 'b> {
+struct LayerLoader<'a, 'b> {
     model: &'a Description,
-    share: &'a RankPlan,
+    shard: &'a RankPlan,
     layer: Option<usize>,
     loader: &'a mut Loader<'b>,
 }
 
-impl Parts<'_, '_> {
+impl LayerLoader<'_, '_> {
     fn weight(&mut self, part: Part) -> Result<Tensor> {
         self.loader.weight(self.layer, part)
     }
 
-    fn affine(&mut self, part: Part) -> Result<Affine> {
-        Affine::load(self.model.layout, self.layer, part, self.loader)
+    fn affine(&mut self, part: Part) -> Result<Params> {
+        Params::load(self.model.layout, self.layer, part, self.loader)
     }
 
     fn stacked(&mut self, parts: &[Part]) -> Result<Tensor> {
         self.loader.stacked(parts.iter().map(|&part| TensorId::weight(self.layer, part)))
     }
 
-    fn qkv(&mut self) -> Result<Affine> {
-        let Self { model, share, .. } = *self;
-        let heads = |all: &Affine, first: usize, own: &Range<usize>| {
+    fn qkv(&mut self) -> Result<Params> {
+        let Self { model, shard, .. } = *self;
+        let heads = |all: &Params, first: usize, own: &Range<usize>| {
             all.rows(&((first + own.start) * model.head_dim..(first + own.end) * model.head_dim))
         };
         if model.layout == Layout::Conv1d {
             let all = self.affine(Part::QueryKeyValue)?;
-            return Affine::stack(&[
-                heads(&all, 0, &share.heads)?,
-                heads(&all, model.heads, &share.kv_heads)?,
-                heads(&all, model.heads + model.kv_heads, &share.kv_heads)?,
+            return Params::stack(&[
+                heads(&all, 0, &shard.heads)?,
+                heads(&all, model.heads, &shard.kv_heads)?,
+                heads(&all, model.heads + model.kv_heads, &shard.kv_heads)?,
             ]);
         }
         let queries = self.affine(Part::Query)?;
         let (keys, values) = (self.affine(Part::Key)?, self.affine(Part::Value)?);
         if !model.gated_attention {
-            return Affine::stack(&[queries, keys, values]);
+            return Params::stack(&[queries, keys, values]);
         }
         let every_other = |first: usize| {
-            let own = (0..share.heads.len()).map(|head| heads(&queries, first + 2 * head, &(0..1)));
-            Affine::stack(&own.collect::<Result<Vec<_>>>()?)
+            let own = (0..shard.heads.len()).map(|head| heads(&queries, first + 2 * head, &(0..1)));
+            Params::stack(&own.collect::<Result<Vec<_>>>()?)
         };
-        Affine::stack(&[every_other(0)?, keys, values, every_other(1)?])
+        Params::stack(&[every_other(0)?, keys, values, every_other(1)?])
     }
 
-    fn linear_qkv(&mut self) -> Result<Affine> {
+    fn linear_qkv(&mut self) -> Result<Params> {
         use Part::{LinearGate, LinearKey, LinearQuery, LinearValue, Strength, TimeStep};
         let parts = [LinearQuery, LinearKey, LinearValue, LinearGate, Strength, TimeStep];
-        Ok(Affine { weight: self.stacked(&parts)?, bias: None })
+        Ok(Params { weight: self.stacked(&parts)?, bias: None })
     }
 
-    fn recurrence(&mut self) -> Result<Recurrence> {
+    fn linear_attention(&mut self) -> Result<LinearAttentionWeights> {
         let taps = self.stacked(&[Part::QueryTaps, Part::KeyTaps, Part::ValueTaps])?;
-        Ok(Recurrence {
-            taps: taps.f_tr()?.f_contiguous()?,
-            time_step_bias: self.weight(Part::TimeStepBias)?,
-            decay: self.weight(Part::Decay)?,
+        Ok(LinearAttentionWeights {
+            conv_weight: taps.f_tr()?.f_contiguous()?,
+            dt_bias: self.weight(Part::TimeStepBias)?,
+            a_log: self.weight(Part::Decay)?,
             norm: self.weight(Part::LinearNorm)?,
         })
     }
 
     fn mlp(&mut self) -> Result<Mlp> {
         let up = match self.model.gated_mlp {
-            true => Affine::stack(&[self.affine(Part::Gate)?, self.affine(Part::Up)?])?,
+            true => Params::stack(&[self.affine(Part::Gate)?, self.affine(Part::Up)?])?,
             false => self.affine(Part::Up)?,
         };
         Ok(Mlp { up, down: self.affine(Part::Down)? })
@@ -173,14 +173,14 @@ impl Parts<'_, '_> {
             Ok(all.f_view([count as i64, rows / count as i64, columns])?)
         };
         Ok(Experts {
-            router: Affine { weight: router, bias: None },
+            router: Params { weight: router, bias: None },
             up: of_each(&[Part::ExpertGate, Part::ExpertUp])?,
             down: of_each(&[Part::ExpertDown])?,
         })
     }
 }
 
-impl Affine {
+impl Params {
     pub fn load(
         layout: Layout,
         layer: Option<usize>,

@@ -4,24 +4,24 @@ use crynux_protocol::description::{Description, LinearAttention};
 use crynux_protocol::plan::RankPlan;
 
 /// What the squares of a query or a key are padded with, before it is scaled to a length of 1.
-pub const LENGTH_EPSILON: f32 = 1e-6;
+pub const L2_NORM_EPSILON: f32 = 1e-6;
 
 #[derive(Clone, Copy)]
-pub struct LinearShare {
+pub struct LinearAttentionShard {
     pub model: LinearAttention,
     pub key_heads: usize,
     pub value_heads: usize,
     /// Where the first value head stands among those that share its key head.
-    pub phase: usize,
+    pub group_offset: usize,
 }
 
-impl LinearShare {
-    pub fn of(model: &Description, share: &RankPlan) -> Option<Self> {
+impl LinearAttentionShard {
+    pub fn of(model: &Description, shard: &RankPlan) -> Option<Self> {
         model.linear_attention.map(|model| Self {
             model,
-            key_heads: share.linear_key_heads.len(),
-            value_heads: share.linear_heads.len(),
-            phase: share.linear_heads.start % model.values_per_key(),
+            key_heads: shard.linear_key_heads.len(),
+            value_heads: shard.linear_heads.len(),
+            group_offset: shard.linear_heads.start % model.values_per_key(),
         })
     }
 
@@ -40,7 +40,7 @@ impl LinearShare {
 
     /// A layer's memory, in float32, is each value head's matrix, and then the channels of the
     /// `taps - 1` latest positions, the oldest first.
-    pub fn memory(&self) -> usize {
+    pub fn state_size(&self) -> usize {
         self.values() * self.model.key_dim + (self.model.taps - 1) * self.channels()
     }
 }

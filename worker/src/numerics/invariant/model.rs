@@ -8,24 +8,20 @@ use crynux_protocol::message::LoadRequest;
 use crynux_protocol::step::{BATCH_ROWS, DecodeInput, PAGE_TOKENS, TaskId};
 use tch::{Kind, Tensor};
 
-use super::backend::{Backend, Choices, Row};
+use super::backend::{Backend, Row, SampledBatch};
 use super::cpu::Cpu;
 use super::cuda::Cuda;
-use super::pages::Pool;
+use super::pages::PagePool;
 use super::stage::Stage;
 use crate::collective::Group;
-use crate::decoder::{LogitsRecorder, Model, Picked, Rules};
+use crate::decoder::{LogitsRecorder, Model, Rules, SampledTokens};
 use crate::device::Device;
 use crate::error::{Error, Result};
-use crate::nn::Features;
+use crate::nn::ImageFeatures;
 use crate::weights::Loader;
 
-pub fn load(
-    device: Device,
-    assignment: &LoadRequest,
-    loader: &mut Loader,
-) -> Result<Box<dyn Model>> {
-    let stage = Stage::load(device, assignment, loader)?;
+pub fn load(device: Device, request: &LoadRequest, loader: &mut Loader) -> Result<Box<dyn Model>> {
+    let stage = Stage::load(device, request, loader)?;
     match device {
         Device::Cpu { .. } => Invariant::<Cpu>::boxed(stage),
         Device::Cuda { .. } => Invariant::<Cuda>::boxed(stage),
@@ -35,19 +31,19 @@ pub fn load(
 struct Invariant<B: Backend> {
     stage: Stage,
     backend: B,
-    pool: Pool,
-    tasks: BTreeMap<TaskId, Task<B>>,
+    pool: PagePool,
+    tasks: BTreeMap<TaskId, InvariantTask<B>>,
 }
 
-struct Task<B: Backend> {
+struct InvariantTask<B: Backend> {
     rows: Vec<Row<B::State>>,
     rules: Option<Rules>,
-    witness: LogitsRecorder,
+    logits_recorder: LogitsRecorder,
 }
 
 impl<B: Backend + 'static> Invariant<B> {
     fn boxed(stage: Stage) -> Result<Box<dyn Model>> {
-        let (backend, pool, tasks) = (B::new(&stage)?, Pool::default(), BTreeMap::new());
+        let (backend, pool, tasks) = (B::new(&stage)?, PagePool::default(), BTreeMap::new());
         Ok(Box::new(Self { stage, backend, pool, tasks }))
     }
 
@@ -57,9 +53,9 @@ impl<B: Backend + 'static> Invariant<B> {
             index,
             position: job.prompt.len() - 1,
             pages: Vec::new(),
-            memory: self.stage.blank_memory()?,
-            fed: None,
-            restriction: Default::default(),
+            recurrent_state: self.stage.new_recurrent_state()?,
+            input_token: None,
+            constraints: Default::default(),
             state: self.backend.state(&self.stage, job)?,
         })
     }
@@ -80,62 +76,62 @@ impl<B: Backend + 'static> Invariant<B> {
         if let (Some(own), Some(source)) = (row.pages.get(full), first.pages.get(full)) {
             own.tensor.shallow_clone().f_copy_(&source.tensor)?;
         }
-        if let (Some(own), Some(source)) = (&mut row.memory, &first.memory) {
+        if let (Some(own), Some(source)) = (&mut row.recurrent_state, &first.recurrent_state) {
             own.f_copy_(source)?;
         }
         Ok(row)
     }
 
     /// Takes a task out of the map, with its rows moved on by one position.
-    fn advance(&mut self, feed: &DecodeInput) -> Result<(TaskId, Task<B>)> {
-        let task = self.tasks.remove(&feed.task);
+    fn advance(&mut self, input: &DecodeInput) -> Result<(TaskId, InvariantTask<B>)> {
+        let task = self.tasks.remove(&input.task);
         let mut task =
-            task.ok_or_else(|| Error::fault(format!("task {} is unknown", feed.task)))?;
+            task.ok_or_else(|| Error::fault(format!("task {} is unknown", input.task)))?;
         for row in &mut task.rows {
             row.position += 1;
-            row.fed = feed.tokens.as_ref().map(|tokens| tokens[row.index]);
+            row.input_token = input.tokens.as_ref().map(|tokens| tokens[row.index]);
             self.grow(row)?;
         }
-        Ok((feed.task, task))
+        Ok((input.task, task))
     }
 
     /// Runs the rows of `tasks` through `pass`, a batch at a time, and keeps the tasks.
     fn step(
         &mut self,
-        mut tasks: Vec<(TaskId, Task<B>)>,
-        mut pass: impl FnMut(&mut B, &Stage, &mut [&mut Row<B::State>]) -> Result<Option<Choices>>,
-    ) -> Result<Vec<Picked>> {
-        let is_watched = tasks.iter().any(|(_, task)| task.witness.is_watching());
+        mut tasks: Vec<(TaskId, InvariantTask<B>)>,
+        mut pass: impl FnMut(&mut B, &Stage, &mut [&mut Row<B::State>]) -> Result<Option<SampledBatch>>,
+    ) -> Result<Vec<SampledTokens>> {
+        let records_logits = tasks.iter().any(|(_, task)| task.logits_recorder.is_enabled());
         let mut rows: Vec<_> =
-            tasks.iter_mut().flat_map(|(_, task)| task.restricted_rows()).collect();
+            tasks.iter_mut().flat_map(|(_, task)| task.constrained_rows()).collect();
         let is_one_batch = rows.len() <= BATCH_ROWS;
         let (mut tokens, mut logits) = (Vec::new(), Vec::new());
         for batch in rows.chunks_mut(BATCH_ROWS) {
-            let Some(choices) = pass(&mut self.backend, &self.stage, batch)? else { continue };
+            let Some(sampled) = pass(&mut self.backend, &self.stage, batch)? else { continue };
             let kept = |tensor: Tensor| match is_one_batch {
                 true => Ok(tensor),
                 false => tensor.f_to_device_(tensor.device(), tensor.kind(), true, true),
             };
-            tokens.push(kept(choices.tokens)?);
-            logits.extend(is_watched.then(|| kept(choices.logits)).transpose()?);
+            tokens.push(kept(sampled.tokens)?);
+            logits.extend(records_logits.then(|| kept(sampled.logits)).transpose()?);
         }
-        let picked = match stack(tokens)? {
-            Some(tokens) => self.share_out(&mut tasks, &tokens, stack(logits)?)?,
+        let sampled = match stack(tokens)? {
+            Some(tokens) => self.split_by_task(&mut tasks, &tokens, stack(logits)?)?,
             None => Vec::new(),
         };
         self.tasks.extend(tasks);
-        Ok(picked)
+        Ok(sampled)
     }
 
-    fn share_out(
+    fn split_by_task(
         &self,
-        tasks: &mut [(TaskId, Task<B>)],
+        tasks: &mut [(TaskId, InvariantTask<B>)],
         tokens: &Tensor,
         logits: Option<Tensor>,
-    ) -> Result<Vec<Picked>> {
+    ) -> Result<Vec<SampledTokens>> {
         let on_host = tokens.f_to_device_(tch::Device::Cpu, Kind::Int64, true, true)?;
         let mut next_row = 0;
-        let pick = |(id, task): &mut (TaskId, Task<B>)| {
+        let pick = |(id, task): &mut (TaskId, InvariantTask<B>)| {
             let (first, count) = (next_row, task.rows.len() as i64);
             next_row += count;
             let tokens = on_host.f_narrow(0, first, count)?;
@@ -143,21 +139,21 @@ impl<B: Backend + 'static> Invariant<B> {
                 self.stage.device.synchronize()?;
                 rules.push(&Vec::<i64>::try_from(&tokens)?);
             }
-            let evidence = match &logits {
-                Some(logits) => task.witness.see(&logits.f_narrow(0, first, count)?)?,
+            let recorded = match &logits {
+                Some(logits) => task.logits_recorder.record(&logits.f_narrow(0, first, count)?)?,
                 None => Default::default(),
             };
-            Ok(Picked { task: *id, tokens, beams: None, evidence })
+            Ok(SampledTokens { task: *id, tokens, beams: None, recorded })
         };
         tasks.iter_mut().map(pick).collect()
     }
 }
 
-impl<B: Backend> Task<B> {
-    fn restricted_rows(&mut self) -> &mut [Row<B::State>] {
+impl<B: Backend> InvariantTask<B> {
+    fn constrained_rows(&mut self) -> &mut [Row<B::State>] {
         if let Some(rules) = &self.rules {
             for row in &mut self.rows {
-                row.restriction = rules.next(row.index, row.position + 1);
+                row.constraints = rules.next(row.index, row.position + 1);
             }
         }
         &mut self.rows
@@ -174,8 +170,8 @@ impl<B: Backend + 'static> Model for Invariant<B> {
         group: &Group,
         id: TaskId,
         job: &Job,
-        features: Option<&Features>,
-    ) -> Result<Vec<Picked>> {
+        features: Option<&ImageFeatures>,
+    ) -> Result<Vec<SampledTokens>> {
         let job = Rc::new(job.without_pixels());
         let mut rows = vec![self.new_row(&job, 0)?];
         self.grow(&mut rows[0])?;
@@ -183,17 +179,17 @@ impl<B: Backend + 'static> Model for Invariant<B> {
         for index in 1..job.rows {
             rows.push(self.fork(&rows[0], index)?);
         }
-        let rules = Rules::of(&job, self.stage.model.vocab).filter(|_| self.stage.share.samples);
-        let task = Task { rows, rules, witness: LogitsRecorder::of(&job) };
+        let rules = Rules::of(&job, self.stage.model.vocab).filter(|_| self.stage.shard.samples);
+        let task = InvariantTask { rows, rules, logits_recorder: LogitsRecorder::of(&job) };
         self.step(vec![(id, task)], |backend, stage, rows| {
             let Some(logits) = &logits else { return Ok(None) };
             let logits = logits.f_expand([rows.len() as i64, -1], false)?.f_contiguous()?;
-            Ok(Some(Choices { tokens: backend.sample(stage, &logits, rows)?, logits }))
+            Ok(Some(SampledBatch { tokens: backend.sample(stage, &logits, rows)?, logits }))
         })
     }
 
-    fn decode(&mut self, group: &Group, feeds: &[DecodeInput]) -> Result<Vec<Picked>> {
-        let tasks = feeds.iter().map(|feed| self.advance(feed)).collect::<Result<_>>()?;
+    fn decode(&mut self, group: &Group, inputs: &[DecodeInput]) -> Result<Vec<SampledTokens>> {
+        let tasks = inputs.iter().map(|input| self.advance(input)).collect::<Result<_>>()?;
         self.step(tasks, |backend, stage, rows| backend.decode(stage, group, rows))
     }
 
@@ -203,7 +199,7 @@ impl<B: Backend + 'static> Model for Invariant<B> {
 
     fn end_generation(&mut self) {
         self.tasks.clear();
-        self.pool = Pool::default();
+        self.pool = PagePool::default();
         self.backend.end_generation();
     }
 }

@@ -29,11 +29,11 @@ impl Drop for Page {
 }
 
 #[derive(Default)]
-pub struct Pool {
+pub struct PagePool {
     free: Rc<RefCell<Vec<Tensor>>>,
 }
 
-impl Pool {
+impl PagePool {
     pub fn take(&self, stage: &Stage) -> Result<Rc<Page>> {
         let mut free = self.free.borrow_mut();
         loop {
@@ -43,7 +43,7 @@ impl Pool {
             let shape = [
                 stage.paged_layers(),
                 2,
-                stage.share.kv_heads.len(),
+                stage.shard.kv_heads.len(),
                 PAGE_TOKENS,
                 stage.model.head_dim,
             ];

@@ -3,9 +3,9 @@
 use crynux_protocol::plan::RankPlan;
 use tch::Tensor;
 
-use super::backend::{Kernels, Then};
-use super::images::Images;
-use super::layer::{Affine, Experts, Mlp};
+use super::backend::{Epilogue, Kernels};
+use super::images::PassImages;
+use super::layer::{Experts, Mlp, Params};
 use super::stage::Stage;
 use crate::collective::Group;
 use crate::decoder::{Blocks, forward};
@@ -16,28 +16,28 @@ pub fn run(
     stage: &Stage,
     group: &Group,
     kernels: &impl Kernels,
-    images: Option<Images>,
+    images: Option<PassImages>,
 ) -> Result<Option<Tensor>> {
-    forward(&mut Pass { stage, group, kernels, images }, &stage.share, group)
+    forward(&mut Pass { stage, group, kernels, images }, &stage.shard, group)
 }
 
 struct Pass<'a, K> {
     stage: &'a Stage,
     group: &'a Group,
     kernels: &'a K,
-    images: Option<Images<'a>>,
+    images: Option<PassImages<'a>>,
 }
 
 impl<K: Kernels> Pass<'_, K> {
     /// A matrix of `total` columns, of which each rank computes as many as `columns` says. All
     /// parts are padded to the widest, which is the width that `compute` is given.
-    fn joined(
+    fn gather_columns(
         &self,
         total: usize,
         columns: impl Fn(&RankPlan) -> usize,
         compute: impl FnOnce(usize) -> Result<Tensor>,
     ) -> Result<Tensor> {
-        let widths: Vec<usize> = self.stage.partners.iter().map(columns).collect();
+        let widths: Vec<usize> = self.stage.peer_shards.iter().map(columns).collect();
         let widest = widths.iter().copied().max().unwrap_or(total);
         let part = compute(widest)?;
         if widest == total {
@@ -50,64 +50,69 @@ impl<K: Kernels> Pass<'_, K> {
     fn add_result(
         &self,
         residual: &Tensor,
-        norm: Option<&Affine>,
-        compute: impl FnOnce(Then, usize) -> Result<Tensor>,
+        norm: Option<&Params>,
+        compute: impl FnOnce(Epilogue, usize) -> Result<Tensor>,
     ) -> Result<Tensor> {
-        let joined = |then| {
-            self.joined(
+        let gather_columns = |epilogue| {
+            self.gather_columns(
                 self.stage.model.hidden,
                 |rank| rank.hidden.len(),
-                |width| compute(then, width),
+                |width| compute(epilogue, width),
             )
         };
         match norm {
-            Some(norm) => self.kernels.add_norm(residual, &joined(Then::Keep)?, norm),
-            None => joined(Then::AddTo { residual, first_column: self.stage.share.hidden.start }),
+            Some(norm) => {
+                self.kernels.add_norm(residual, &gather_columns(Epilogue::Identity)?, norm)
+            }
+            None => gather_columns(Epilogue::AddResidual {
+                residual,
+                first_column: self.stage.shard.hidden.start,
+            }),
         }
     }
 
-    /// A product that stays on the rank.
-    fn project(&self, input: &Tensor, matrix: &Affine) -> Result<Tensor> {
-        self.kernels.product(input, matrix, Then::Keep, matrix.weight.size2()?.0 as usize)
+    /// A matmul that stays on the rank.
+    fn project(&self, input: &Tensor, matrix: &Params) -> Result<Tensor> {
+        self.kernels.matmul(input, matrix, Epilogue::Identity, matrix.weight.size2()?.0 as usize)
     }
 
     fn attend(&self, index: usize, input: &Tensor) -> Result<Tensor> {
         let Stage { model, layers, .. } = self.stage;
         let qkv = || self.project(input, &layers[index].qkv);
-        let Some(linear) = self.stage.linear().filter(|_| layers[index].recurrence.is_some())
+        let Some(linear) = self.stage.linear().filter(|_| layers[index].linear_attention.is_some())
         else {
-            return self.joined(
+            return self.gather_columns(
                 model.heads * model.head_dim,
                 |rank| rank.heads.len() * model.head_dim,
-                |width| self.kernels.attend(index, qkv()?, width),
+                |width| self.kernels.attention(index, qkv()?, width),
             );
         };
-        self.joined(
+        self.gather_columns(
             linear.model.value_heads * linear.model.value_dim,
             |rank| rank.linear_heads.len() * linear.model.value_dim,
-            |width| self.kernels.recur(index, qkv()?, width),
+            |width| self.kernels.linear_attention(index, qkv()?, width),
         )
     }
 
     fn activations(&self, input: &Tensor, mlp: &Mlp) -> Result<Tensor> {
-        self.joined(
+        self.gather_columns(
             self.stage.model.intermediate,
             |rank| rank.intermediate.len(),
-            |width| self.kernels.product(input, &mlp.up, Then::Activate, width),
+            |width| self.kernels.matmul(input, &mlp.up, Epilogue::Activate, width),
         )
     }
 
     /// The routes, and each pick's outputs in the rank's columns.
-    fn consult(&self, input: &Tensor, experts: &Experts) -> Result<(K::Routes, Tensor)> {
+    fn run_experts(&self, input: &Tensor, experts: &Experts) -> Result<(K::Routes, Tensor)> {
         let Self { stage, kernels, .. } = self;
         let routes = kernels.route(&self.project(input, &experts.router)?)?;
-        let inner = self.joined(
+        let inner = self.gather_columns(
             experts.down.size3()?.2 as usize,
             |rank| rank.expert_intermediate.len(),
-            |width| kernels.expert_product(&routes, input, &experts.up, true, width),
+            |width| kernels.expert_matmul(&routes, input, &experts.up, true, width),
         )?;
-        let columns = stage.share.hidden.len();
-        let picks = kernels.expert_product(&routes, &inner, &experts.down, false, columns)?;
+        let columns = stage.shard.hidden.len();
+        let picks = kernels.expert_matmul(&routes, &inner, &experts.down, false, columns)?;
         Ok((routes, picks))
     }
 }
@@ -130,8 +135,8 @@ impl<K: Kernels> Blocks for Pass<'_, K> {
     fn attention(&mut self, index: usize, hidden: Tensor) -> Result<Tensor> {
         let layer = &self.stage.layers[index];
         let attended = self.attend(index, &self.kernels.norm(&hidden, &layer.attention_norm)?)?;
-        self.add_result(&hidden, layer.result_norms[0].as_ref(), |then, width| {
-            self.kernels.product(&attended, &layer.output, then, width)
+        self.add_result(&hidden, layer.result_norms[0].as_ref(), |epilogue, width| {
+            self.kernels.matmul(&attended, &layer.output, epilogue, width)
         })
     }
 
@@ -145,15 +150,15 @@ impl<K: Kernels> Blocks for Pass<'_, K> {
                 let shared =
                     shared.map(|mlp| self.project(&self.activations(&input, mlp)?, &mlp.down));
                 let (shared, (routes, picks)) =
-                    (shared.transpose()?, self.consult(&input, experts)?);
-                self.add_result(&hidden, norm, |then, width| {
-                    self.kernels.mix(&routes, &picks, shared.as_ref(), then, width)
+                    (shared.transpose()?, self.run_experts(&input, experts)?);
+                self.add_result(&hidden, norm, |epilogue, width| {
+                    self.kernels.combine_experts(&routes, &picks, shared.as_ref(), epilogue, width)
                 })?
             }
             (None, Some(mlp)) => {
                 let inner = self.activations(&input, mlp)?;
-                self.add_result(&hidden, norm, |then, width| {
-                    self.kernels.product(&inner, &mlp.down, then, width)
+                self.add_result(&hidden, norm, |epilogue, width| {
+                    self.kernels.matmul(&inner, &mlp.down, epilogue, width)
                 })?
             }
             (None, None) => return Err(Error::fault("a layer has neither experts nor an MLP")),
@@ -169,11 +174,11 @@ impl<K: Kernels> Blocks for Pass<'_, K> {
     fn head(&mut self, hidden: Tensor) -> Result<Tensor> {
         let head = self.stage.head.as_ref();
         let head = head.ok_or_else(|| Error::fault("the last stage has no head"))?;
-        let input = self.kernels.norm(&self.kernels.last(hidden)?, &head.norm)?;
-        self.joined(
+        let input = self.kernels.norm(&self.kernels.last_tokens(hidden)?, &head.norm)?;
+        self.gather_columns(
             self.stage.model.vocab,
             |rank| rank.vocab.len(),
-            |width| self.kernels.product(&input, &head.projection, Then::Logits, width),
+            |width| self.kernels.matmul(&input, &head.projection, Epilogue::Logits, width),
         )
     }
 }

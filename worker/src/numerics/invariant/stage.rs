@@ -6,9 +6,9 @@ use crynux_protocol::plan::{Mode, RankPlan};
 use tch::{Kind, Tensor};
 
 use super::gather::{Gather, all_gather_columns, repeat_own_columns};
-use super::layer::{Affine, Layer, Recurrence};
-use super::linear_attention::LinearShare;
-use super::rope::Rotation;
+use super::layer::{Layer, LinearAttentionWeights, Params};
+use super::linear_attention::LinearAttentionShard;
+use super::rope::RopeTable;
 use crate::device::{Device, kind_of};
 use crate::error::{Error, Result};
 use crate::weights::Loader;
@@ -18,59 +18,59 @@ pub struct Stage {
     pub device: Device,
     pub kind: Kind,
     pub model: Description,
-    pub share: RankPlan,
+    pub shard: RankPlan,
     /// The shares of the ranks that hold these layers, this one's included, by rank.
-    pub partners: Vec<RankPlan>,
+    pub peer_shards: Vec<RankPlan>,
     pub gather: Gather,
     pub embedding: Option<Tensor>,
     pub position_embedding: Option<Tensor>,
     /// The model's, and then that of layers with a window, if they have their own.
-    pub rotations: Vec<Rotation>,
+    pub rope_tables: Vec<RopeTable>,
     pub layers: Vec<Layer>,
     pub head: Option<Head>,
 }
 
 pub struct Head {
-    pub norm: Affine,
-    pub projection: Affine,
+    pub norm: Params,
+    pub projection: Params,
 }
 
 impl Stage {
-    pub fn load(device: Device, assignment: &LoadRequest, loader: &mut Loader) -> Result<Self> {
-        let LoadRequest { description: model, plan, rank, .. } = assignment;
-        let share = plan.ranks[*rank].clone();
+    pub fn load(device: Device, request: &LoadRequest, loader: &mut Loader) -> Result<Self> {
+        let LoadRequest { description: model, plan, rank, .. } = request;
+        let shard = plan.ranks[*rank].clone();
         let embedding = loader.take(TensorId::weight(None, Part::Embedding))?;
         let position_embedding = loader.take(TensorId::weight(None, Part::PositionEmbedding))?;
-        let layers = share.layers.clone().map(|layer| Layer::load(model, &share, layer, loader));
+        let layers = shard.layers.clone().map(|layer| Layer::load(model, &shard, layer, loader));
         let layers = layers.collect::<Result<_>>()?;
-        let head = share.samples.then(|| -> Result<_> {
+        let head = shard.samples.then(|| -> Result<_> {
             let projection = match embedding.as_ref().filter(|_| model.tied_head) {
                 Some(all) => {
-                    Affine { weight: all.shallow_clone(), bias: None }.rows(&share.vocab)?
+                    Params { weight: all.shallow_clone(), bias: None }.rows(&shard.vocab)?
                 }
-                None => Affine::load(Layout::Linear, None, Part::Head, loader)?,
+                None => Params::load(Layout::Linear, None, Part::Head, loader)?,
             };
             Ok(Head {
-                norm: Affine::load(Layout::Linear, None, Part::FinalNorm, loader)?,
+                norm: Params::load(Layout::Linear, None, Part::FinalNorm, loader)?,
                 projection,
             })
         });
-        let rotations = ropes(model).map(|rope| Rotation::new(rope, device.torch()));
+        let rope_tables = ropes(model).map(|rope| RopeTable::new(rope, device.torch()));
         Ok(Self {
             device,
             kind: kind_of(plan.dtype),
             model: model.clone(),
-            partners: match plan.mode {
+            peer_shards: match plan.mode {
                 Mode::TensorParallel => plan.ranks.clone(),
-                Mode::DeviceMap => vec![share.clone()],
+                Mode::DeviceMap => vec![shard.clone()],
             },
             // A single rank that holds the whole model never gathers.
             gather: if plan.world_size() > 1 { all_gather_columns } else { repeat_own_columns },
             head: head.transpose()?,
-            share,
+            shard,
             embedding,
             position_embedding,
-            rotations: rotations.collect::<Result<_>>()?,
+            rope_tables: rope_tables.collect::<Result<_>>()?,
             layers,
         })
     }
@@ -81,20 +81,23 @@ impl Stage {
     }
 
     pub fn settings(&self, layer: usize) -> crynux_protocol::description::Layer {
-        self.model.layers[self.share.layers.start + layer]
+        self.model.layers[self.shard.layers.start + layer]
     }
 
-    /// Which of `rotations` a layer takes, if there are any.
-    pub fn rotation_of(&self, layer: usize) -> usize {
-        usize::from(self.rotations.len() > 1 && self.settings(layer).window.is_some())
+    /// Which of `rope_tables` a layer takes, if there are any.
+    pub fn rope_table_index(&self, layer: usize) -> usize {
+        usize::from(self.rope_tables.len() > 1 && self.settings(layer).window.is_some())
     }
 
-    pub fn linear(&self) -> Option<LinearShare> {
-        LinearShare::of(&self.model, &self.share)
+    pub fn linear(&self) -> Option<LinearAttentionShard> {
+        LinearAttentionShard::of(&self.model, &self.shard)
     }
 
-    pub fn recurrence(&self, layer: usize) -> Result<(LinearShare, &Recurrence)> {
-        let both = self.linear().zip(self.layers[layer].recurrence.as_ref());
+    pub fn linear_attention(
+        &self,
+        layer: usize,
+    ) -> Result<(LinearAttentionShard, &LinearAttentionWeights)> {
+        let both = self.linear().zip(self.layers[layer].linear_attention.as_ref());
         both.ok_or_else(|| Error::fault("the layer has no linear attention"))
     }
 
@@ -110,19 +113,19 @@ impl Stage {
 
     /// How many layers keep keys and values.
     pub fn paged_layers(&self) -> usize {
-        self.layers.iter().filter(|layer| layer.recurrence.is_none()).count()
+        self.layers.iter().filter(|layer| layer.linear_attention.is_none()).count()
     }
 
-    /// What linear attention keeps of a row that has taken in nothing: `[layers, memory]`.
-    pub fn blank_memory(&self) -> Result<Option<Tensor>> {
+    /// What linear attention keeps of a row that has taken in nothing: `[layers, recurrent_state]`.
+    pub fn new_recurrent_state(&self) -> Result<Option<Tensor>> {
         let layers = self.layers.len() - self.paged_layers();
         let Some(linear) = self.linear().filter(|_| layers > 0) else { return Ok(None) };
-        let shape = [layers as i64, linear.memory() as i64];
+        let shape = [layers as i64, linear.state_size() as i64];
         Ok(Some(Tensor::f_zeros(shape, (Kind::Float, self.device.torch()))?))
     }
 }
 
-/// In the order of [`Stage::rotations`].
+/// In the order of [`Stage::rope_tables`].
 pub fn ropes(model: &Description) -> impl Iterator<Item = &Rope> {
     model.rope().into_iter().chain(&model.window_rope)
 }

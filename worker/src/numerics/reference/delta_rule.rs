@@ -7,23 +7,23 @@ use crate::error::Result;
 
 /// How many positions of a prompt are solved together.
 const CHUNK: i64 = 64;
-const LENGTH_EPSILON: f64 = 1e-6;
+const L2_NORM_EPSILON: f64 = 1e-6;
 
 /// Some tokens in float32, each `[rows, heads, positions, width]`. What is read has the shape of
 /// the values.
-pub struct Vectors {
+pub struct Qkv {
     queries: Tensor,
     keys: Tensor,
     values: Tensor,
 }
 
-impl Vectors {
+impl Qkv {
     /// The arguments have their positions before their heads.
     pub fn new([queries, keys, values]: [Tensor; 3]) -> Result<Self> {
         let scale = 1.0 / (queries.size4()?.3 as f64).sqrt();
         Ok(Self {
-            queries: by_head(unit_length(queries)?)?.f_mul_scalar(scale)?,
-            keys: by_head(unit_length(keys)?)?,
+            queries: by_head(l2_normalize(queries)?)?.f_mul_scalar(scale)?,
+            keys: by_head(l2_normalize(keys)?)?,
             values: by_head(values)?,
         })
     }
@@ -32,39 +32,41 @@ impl Vectors {
 /// In float32, each `[rows, heads, positions]`.
 pub struct Rates {
     /// How much of each correction is made.
-    strengths: Tensor,
+    betas: Tensor,
     /// The logarithm of what each token leaves of the memory.
-    decays: Tensor,
+    log_decays: Tensor,
 }
 
 impl Rates {
     /// The arguments have their positions before their heads.
-    pub fn new(strengths: Tensor, decays: Tensor) -> Result<Self> {
-        Ok(Self { strengths: by_head(strengths)?, decays: by_head(decays)? })
+    pub fn new(betas: Tensor, log_decays: Tensor) -> Result<Self> {
+        Ok(Self { betas: by_head(betas)?, log_decays: by_head(log_decays)? })
     }
 }
 
 /// For one position.
-pub fn step(vectors: &Vectors, rates: &Rates, memory: &mut Tensor) -> Result<Tensor> {
+pub fn recurrent(vectors: &Qkv, rates: &Rates, recurrent_state: &mut Tensor) -> Result<Tensor> {
     let column = |vectors: &Tensor| vectors.f_select(2, 0)?.f_unsqueeze(3);
-    let read = |memory: &Tensor, by: &Tensor| memory.f_mul(by)?.f_sum_dim_intlist(2, true, None);
+    let read = |recurrent_state: &Tensor, by: &Tensor| {
+        recurrent_state.f_mul(by)?.f_sum_dim_intlist(2, true, None)
+    };
     let key = column(&vectors.keys)?;
-    let _ = memory.f_mul_(&rates.decays.f_exp()?.f_unsqueeze(3)?)?;
-    let error = vectors.values.f_sub(&read(memory, &key)?)?;
-    let _ = memory.f_add_(&key.f_mul(&error.f_mul(&rates.strengths.f_unsqueeze(3)?)?)?)?;
-    Ok(read(memory, &column(&vectors.queries)?)?)
+    let _ = recurrent_state.f_mul_(&rates.log_decays.f_exp()?.f_unsqueeze(3)?)?;
+    let error = vectors.values.f_sub(&read(recurrent_state, &key)?)?;
+    let _ = recurrent_state.f_add_(&key.f_mul(&error.f_mul(&rates.betas.f_unsqueeze(3)?)?)?)?;
+    Ok(read(recurrent_state, &column(&vectors.queries)?)?)
 }
 
-/// For a prompt, chunk by chunk. `memory` is overwritten.
-pub fn start(vectors: Vectors, rates: Rates, memory: &mut Tensor) -> Result<Tensor> {
+/// For a prompt, chunk by chunk. `recurrent_state` is overwritten.
+pub fn chunked(vectors: Qkv, rates: Rates, recurrent_state: &mut Tensor) -> Result<Tensor> {
     let length = vectors.keys.size4()?.2;
     let chunks = Chunks::new(vectors, rates)?;
     let reads = chunks.values.f_empty_like()?;
-    let mut carried = memory.f_zeros_like()?;
+    let mut carried = recurrent_state.f_zeros_like()?;
     for index in 0..reads.size()[2] {
         carried = chunks.pass(index, &carried, &mut reads.f_select(2, index)?)?;
     }
-    memory.f_copy_(&carried)?;
+    recurrent_state.f_copy_(&carried)?;
     Ok(reads.f_flatten(2, 3)?.f_narrow(2, 0, length)?)
 }
 
@@ -75,53 +77,59 @@ struct Chunks {
     /// What each position writes if the chunk starts with an empty memory.
     values: Tensor,
     /// Reading the memory at the chunk's start with these gives what it then need not write.
-    probes: Tensor,
+    decayed_keys: Tensor,
     /// Summed from the chunk's start.
-    decays: Tensor,
+    log_decays: Tensor,
     /// What is left at each position of what an earlier one wrote.
-    remains: Tensor,
+    decay_mask: Tensor,
 }
 
 impl Chunks {
-    fn new(vectors: Vectors, rates: Rates) -> Result<Self> {
+    fn new(vectors: Qkv, rates: Rates) -> Result<Self> {
         let padding = (-vectors.keys.size4()?.2).rem_euclid(CHUNK);
         let cut = |part: Tensor| {
             let sides = [0, 0, 0, padding];
             part.f_constant_pad_nd(&sides[2 * (4 - part.dim())..])?.f_unflatten(2, [-1, CHUNK])
         };
         let (queries, keys) = (cut(vectors.queries)?, cut(vectors.keys)?);
-        let strengths = cut(rates.strengths)?.f_unsqueeze(4)?;
-        let decays = cut(rates.decays)?.f_cumsum(3, None)?;
-        let spans = decays.f_unsqueeze(4)?.f_sub(&decays.f_unsqueeze(3)?)?;
-        let remains = spans.f_tril(0)?.f_exp()?.f_tril(0)?;
+        let betas = cut(rates.betas)?.f_unsqueeze(4)?;
+        let log_decays = cut(rates.log_decays)?.f_cumsum(3, None)?;
+        let spans = log_decays.f_unsqueeze(4)?.f_sub(&log_decays.f_unsqueeze(3)?)?;
+        let decay_mask = spans.f_tril(0)?.f_exp()?.f_tril(0)?;
         drop(spans);
 
-        let strong_keys = keys.f_mul(&strengths)?;
-        let mixing = untangle(strong_keys.f_matmul(&keys.f_transpose(3, 4)?)?.f_mul(&remains)?)?;
-        let values = mixing.f_matmul(&cut(vectors.values)?.f_mul(&strengths)?)?;
-        let probes = mixing.f_matmul(&strong_keys.f_mul(&decays.f_exp()?.f_unsqueeze(4)?)?)?;
-        Ok(Self { queries, keys, values, probes, decays, remains })
+        let scaled_keys = keys.f_mul(&betas)?;
+        let mixing =
+            invert_unit_lower(scaled_keys.f_matmul(&keys.f_transpose(3, 4)?)?.f_mul(&decay_mask)?)?;
+        let values = mixing.f_matmul(&cut(vectors.values)?.f_mul(&betas)?)?;
+        let decayed_keys =
+            mixing.f_matmul(&scaled_keys.f_mul(&log_decays.f_exp()?.f_unsqueeze(4)?)?)?;
+        Ok(Self { queries, keys, values, decayed_keys, log_decays, decay_mask })
     }
 
     /// Takes the memory across one chunk, and fills in what its positions read.
-    fn pass(&self, index: i64, memory: &Tensor, reads: &mut Tensor) -> Result<Tensor> {
+    fn pass(&self, index: i64, recurrent_state: &Tensor, reads: &mut Tensor) -> Result<Tensor> {
         let own = |all: &Tensor| all.f_select(2, index);
-        let (queries, keys, decays) = (own(&self.queries)?, own(&self.keys)?, own(&self.decays)?);
-        let written = own(&self.values)?.f_sub(&own(&self.probes)?.f_matmul(memory)?)?;
-        let overlaps = queries.f_matmul(&keys.f_transpose(2, 3)?)?.f_mul(&own(&self.remains)?)?;
-        let earlier = queries.f_mul(&decays.f_unsqueeze(3)?.f_exp()?)?.f_matmul(memory)?;
+        let (queries, keys, log_decays) =
+            (own(&self.queries)?, own(&self.keys)?, own(&self.log_decays)?);
+        let written =
+            own(&self.values)?.f_sub(&own(&self.decayed_keys)?.f_matmul(recurrent_state)?)?;
+        let overlaps =
+            queries.f_matmul(&keys.f_transpose(2, 3)?)?.f_mul(&own(&self.decay_mask)?)?;
+        let earlier =
+            queries.f_mul(&log_decays.f_unsqueeze(3)?.f_exp()?)?.f_matmul(recurrent_state)?;
         reads.f_copy_(&earlier.f_add(&overlaps.f_matmul(&written)?)?)?;
 
-        let total = decays.f_narrow(2, CHUNK - 1, 1)?;
-        let faded_keys = keys.f_mul(&total.f_sub(&decays)?.f_exp()?.f_unsqueeze(3)?)?;
-        let kept = memory.f_mul(&total.f_unsqueeze(3)?.f_exp()?)?;
-        Ok(kept.f_add(&faded_keys.f_transpose(2, 3)?.f_matmul(&written)?)?)
+        let total = log_decays.f_narrow(2, CHUNK - 1, 1)?;
+        let keys_at_end = keys.f_mul(&total.f_sub(&log_decays)?.f_exp()?.f_unsqueeze(3)?)?;
+        let kept = recurrent_state.f_mul(&total.f_unsqueeze(3)?.f_exp()?)?;
+        Ok(kept.f_add(&keys_at_end.f_transpose(2, 3)?.f_matmul(&written)?)?)
     }
 }
 
 /// A position's correction depends on the earlier ones through `overlaps`. This inverts the
 /// identity plus their strict lower triangle, by substitution from the top row down.
-fn untangle(overlaps: Tensor) -> Result<Tensor> {
+fn invert_unit_lower(overlaps: Tensor) -> Result<Tensor> {
     let device = overlaps.device();
     let not_earlier = Tensor::f_ones([CHUNK, CHUNK], (Kind::Bool, device))?.f_triu(0)?;
     let inverse = overlaps.f_masked_fill(&not_earlier, 0)?.f_neg()?;
@@ -141,7 +149,7 @@ fn by_head(part: Tensor) -> Result<Tensor> {
 }
 
 /// In the model's dtype.
-fn unit_length(vectors: Tensor) -> Result<Tensor> {
+fn l2_normalize(vectors: Tensor) -> Result<Tensor> {
     let squares = vectors.f_mul(&vectors)?.f_sum_dim_intlist(-1, true, None)?;
-    Ok(vectors.f_mul(&squares.f_add_scalar(LENGTH_EPSILON)?.f_rsqrt()?)?)
+    Ok(vectors.f_mul(&squares.f_add_scalar(L2_NORM_EPSILON)?.f_rsqrt()?)?)
 }

@@ -1,26 +1,26 @@
 //! A mixture of experts. The host never learns what the router chose, except inside libtorch's
-//! grouped product.
+//! grouped matmul.
 
 use crynux_protocol::description::{self, Activation, Part, TensorId};
 use tch::{Kind, Tensor};
 
-use super::layer::Parts;
+use super::layer::LayerLoader;
 use super::mlp::Mlp;
-use super::parallel::Products;
+use super::parallel::ParallelMatmul;
 use super::pass::Phase;
 use crate::error::Result;
-use crate::nn::{Affine, gate_halves, project};
+use crate::nn::{WeightAndBias, gate_halves, project};
 
 pub struct Experts {
     routing: description::Experts,
     activation: Activation,
-    router: Affine,
+    router: WeightAndBias,
     /// `[experts, 2 × intermediate, hidden]`: the gate, and `up` below it.
-    widening: Tensor,
+    gate_up: Tensor,
     /// `[experts, hidden, intermediate]`
     down: Tensor,
     /// The MLP that every token takes, and its gate.
-    shared: Option<(Mlp, Affine)>,
+    shared: Option<(Mlp, WeightAndBias)>,
 }
 
 /// Each token's experts in turn. Both are `[tokens × active]`.
@@ -30,7 +30,7 @@ struct Routes {
 }
 
 impl Experts {
-    pub fn load(parts: &mut Parts, routing: description::Experts) -> Result<Self> {
+    pub fn load(parts: &mut LayerLoader, routing: description::Experts) -> Result<Self> {
         let layer = parts.layer;
         let mut stack = |of: &[Part]| -> Result<Tensor> {
             let ids = |expert| of.iter().map(move |&part| TensorId::item(layer, part, expert));
@@ -39,7 +39,7 @@ impl Experts {
         };
         Ok(Self {
             routing,
-            widening: stack(&[Part::ExpertGate, Part::ExpertUp])?,
+            gate_up: stack(&[Part::ExpertGate, Part::ExpertUp])?,
             down: stack(&[Part::ExpertDown])?,
             activation: parts.model.activation,
             router: parts.matrix(Part::Router)?,
@@ -50,10 +50,10 @@ impl Experts {
         })
     }
 
-    pub fn run(&self, products: &Products, phase: Phase, input: &Tensor) -> Result<Tensor> {
-        let mixed = products.sum(self.mix(phase, input)?)?;
+    pub fn run(&self, matmuls: &ParallelMatmul, phase: Phase, input: &Tensor) -> Result<Tensor> {
+        let mixed = matmuls.sum(self.mix(phase, input)?)?;
         let Some((mlp, gate)) = &self.shared else { return Ok(mixed) };
-        let shared = project(input, gate)?.f_sigmoid()?.f_mul(&mlp.run(products, input)?)?;
+        let shared = project(input, gate)?.f_sigmoid()?.f_mul(&mlp.run(matmuls, input)?)?;
         Ok(mixed.f_add(&shared)?)
     }
 
@@ -70,8 +70,9 @@ impl Experts {
     }
 
     fn route(&self, input: &Tensor) -> Result<Routes> {
-        let odds = project(input, &self.router)?.f_softmax(-1, Kind::Float)?;
-        let (mut weights, experts) = odds.f_topk(self.routing.active as i64, -1, true, true)?;
+        let probabilities = project(input, &self.router)?.f_softmax(-1, Kind::Float)?;
+        let (mut weights, experts) =
+            probabilities.f_topk(self.routing.active as i64, -1, true, true)?;
         if self.routing.renormalizes {
             weights = weights.f_div(&weights.f_sum_dim_intlist(-1, true, None)?)?;
         }
@@ -81,29 +82,29 @@ impl Experts {
         Ok(Routes { experts: experts.f_reshape([-1])?, weights: weights.f_reshape([-1])? })
     }
 
-    /// One product for each expert, over the routes that lead to it.
+    /// One matmul for each expert, over the routes that lead to it.
     fn grouped(&self, input: &Tensor, routes: &Routes) -> Result<Tensor> {
         let (sorted, order) = routes.experts.f_sort(-1, false)?;
         let every = Tensor::f_arange(self.routing.count as i64, (Kind::Int64, input.device()))?;
         let ends = every.f_bucketize(&sorted, true, true)?;
-        let product = |input: Tensor, matrices: &Tensor| {
+        let matmul = |input: Tensor, matrices: &Tensor| {
             input.f_internal_grouped_mm(&matrices.f_transpose(1, 2)?, Some(&ends), None, None)
         };
         let tokens = order.f_floor_divide_scalar(self.routing.active as i64)?;
-        let inner = gate_halves(&product(pick(input, &tokens)?, &self.widening)?, self.activation)?;
-        let results = pick(&product(inner, &self.down)?, &order.f_argsort(-1, false)?)?;
+        let inner = gate_halves(&matmul(pick(input, &tokens)?, &self.gate_up)?, self.activation)?;
+        let results = pick(&matmul(inner, &self.down)?, &order.f_argsort(-1, false)?)?;
         Ok(results.f_mul(&routes.weights.f_unsqueeze(1)?)?)
     }
 
-    /// One product for each route, with its own copy of the expert. No shape depends on the routes.
+    /// One matmul for each route, with its own copy of the expert. No shape depends on the routes.
     fn gathered(&self, input: &Tensor, routes: &Routes) -> Result<Tensor> {
-        let product = |input: Tensor, matrices: &Tensor| -> Result<Tensor> {
+        let matmul = |input: Tensor, matrices: &Tensor| -> Result<Tensor> {
             let columns = pick(matrices, &routes.experts)?.f_bmm(&input.f_unsqueeze(2)?)?;
             Ok(columns.f_squeeze_dim(2)?)
         };
         let repeated = input.f_repeat_interleave_self_int(self.routing.active as i64, 0, None)?;
-        let inner = gate_halves(&product(repeated, &self.widening)?, self.activation)?;
-        Ok(product(inner, &self.down)?.f_mul(&routes.weights.f_unsqueeze(1)?)?)
+        let inner = gate_halves(&matmul(repeated, &self.gate_up)?, self.activation)?;
+        Ok(matmul(inner, &self.down)?.f_mul(&routes.weights.f_unsqueeze(1)?)?)
     }
 }
 
@@ -132,8 +133,8 @@ mod tests {
                 has_shared: false,
             },
             activation: Activation::Silu,
-            router: Affine { weight: random(&[16, 6]), bias: None },
-            widening: random(&[6, 16, 16]),
+            router: WeightAndBias { weight: random(&[16, 6]), bias: None },
+            gate_up: random(&[6, 16, 16]),
             down: random(&[6, 16, 8]),
             shared: None,
         };

@@ -1,4 +1,4 @@
-//! Our own kernels for the small operations between a card's products.
+//! Our own kernels for the small operations between a card's matmuls.
 //!
 //! Each repeats libtorch's roundings and its order of summing. They are used only for sizes where
 //! that order is known, and only once `fused_check` has seen them agree on this card.
@@ -6,18 +6,18 @@
 use crynux_protocol::description::{Description, Layout, NormKind};
 use tch::{Kind, Tensor};
 
-use super::rope::Rotation;
+use super::rope::CosSin;
 use crate::device::Device;
 use crate::error::Result;
 use crate::kernels::{Build, Source, kernel_struct, source};
 use crate::sys::cuda::Stream;
 use crate::sys::kernel::{Address, Kernel};
 
-const SOURCE: Source = source!("kernels/", "fused.cu", Heads);
+const SOURCE: Source = source!("kernels/", "fused.cu", RopeArgs);
 const NORM_THREADS: usize = 512;
 const THREADS: usize = 256;
 /// A row must fit in shared memory.
-const WIDEST_ROW: usize = 16_384;
+const MAX_HIDDEN: usize = 16_384;
 /// libtorch takes the mean of a head of this width in one warp, however many heads there are.
 pub const NORMED_HEAD_DIM: usize = 128;
 
@@ -29,11 +29,11 @@ pub struct Fused {
     pub rotates: bool,
     add_and_normalize: Kernel,
     rotate_and_store: Kernel,
-    gate_by_silu: Kernel,
+    silu_and_mul: Kernel,
 }
 
 kernel_struct! {
-    struct Heads {
+    struct RopeArgs {
         queries: Address,
         keys: Address,
         values: Address,
@@ -41,7 +41,7 @@ kernel_struct! {
         key_scale: Address,
         cosines: Address,
         sines: Address,
-        place: Address,
+        cache_info: Address,
         layer: i32,
         count: i32,
         kv_count: i32,
@@ -86,7 +86,7 @@ impl Fused {
     /// `None` on the CPU, and for models that these kernels were not written for.
     pub fn load(device: Device, model: &Description, kind: Kind) -> Result<Option<Self>> {
         let Device::Cuda { card, stream } = device else { return Ok(None) };
-        let rows_fit = model.hidden <= WIDEST_ROW && model.hidden.is_multiple_of(8);
+        let rows_fit = model.hidden <= MAX_HIDDEN && model.hidden.is_multiple_of(8);
         if kind == Kind::Float || model.norm.kind == NormKind::Layer || !rows_fit {
             return Ok(None);
         }
@@ -99,7 +99,7 @@ impl Fused {
             rotates: has_plain_heads(model),
             add_and_normalize: module.kernel("add_and_normalize")?,
             rotate_and_store: module.kernel("rotate_and_store")?,
-            gate_by_silu: module.kernel("gate_by_silu")?,
+            silu_and_mul: module.kernel("silu_and_mul")?,
         }))
     }
 
@@ -139,13 +139,13 @@ impl Fused {
     }
 
     /// `qkv` are contiguous `[rows, positions, heads, head_dim]`. The queries are rotated in place,
-    /// and the keys and values go where `place` says. `scales` need heads of [`NORMED_HEAD_DIM`].
+    /// and the keys and values go where `cache_info` says. `scales` need heads of [`NORMED_HEAD_DIM`].
     pub fn rotate_and_store(
         &self,
         qkv: &[Tensor; 3],
         scales: Option<[&Tensor; 2]>,
-        rotation: &Rotation,
-        place: &Tensor,
+        cos_sin: &CosSin,
+        cache_info: &Tensor,
         layer: usize,
     ) -> Result<()> {
         assert!(self.rotates && (scales.is_none() || self.head_dim == NORMED_HEAD_DIM));
@@ -153,15 +153,15 @@ impl Fused {
         let [queries, keys, values] = qkv.each_ref().map(Address::of);
         let [query_scale, key_scale] =
             scales.map_or([Address::NULL; 2], |scales| scales.map(Address::of));
-        let heads = Heads {
+        let heads = RopeArgs {
             queries,
             keys,
             values,
             query_scale,
             key_scale,
-            cosines: Address::of(&rotation.cos),
-            sines: Address::of(&rotation.sin),
-            place: Address::of(place),
+            cosines: Address::of(&cos_sin.cos),
+            sines: Address::of(&cos_sin.sin),
+            cache_info: Address::of(cache_info),
             layer: layer as i32,
             count: count as i32,
             kv_count: kv_count as i32,
@@ -177,12 +177,12 @@ impl Fused {
     }
 
     /// Overwrites `gate`. Returns false, having done nothing, for a size that it cannot take.
-    pub fn gate_by_silu(&self, gate: &mut Tensor, up: &Tensor) -> Result<bool> {
+    pub fn silu_and_mul(&self, gate: &mut Tensor, up: &Tensor) -> Result<bool> {
         let (Ok(fours), 0) = (i32::try_from(gate.numel() / 4), gate.numel() % 4) else {
             return Ok(false);
         };
         let grid = [(fours as usize).div_ceil(THREADS), 1, 1];
-        self.gate_by_silu.launch(
+        self.silu_and_mul.launch(
             self.stream,
             grid,
             THREADS,

@@ -5,10 +5,10 @@ use crynux_protocol::description::{Activation, NormKind};
 use tch::{Kind, Tensor};
 
 use super::fused::{Fused, NORMED_HEAD_DIM};
-use super::rope::Rotation;
+use super::rope::CosSin;
 use super::stage::Stage;
 use crate::error::Result;
-use crate::nn::{Affine, activate, mean_square, normalize};
+use crate::nn::{WeightAndBias, activate, mean_square, normalize};
 use crate::sys::kernel::Address;
 
 /// One of each size that libtorch treats differently.
@@ -24,12 +24,12 @@ pub fn agrees(fused: &Fused, stage: &Stage) -> Result<bool> {
         && gates_agree(fused, stage)?)
 }
 
-fn random_scale(stage: &Stage, width: usize) -> Result<Affine> {
+fn random_scale(stage: &Stage, width: usize) -> Result<WeightAndBias> {
     let kind = if stage.model.norm.kind == NormKind::RmsFromOne { Kind::Float } else { stage.kind };
     let weight = Tensor::f_randn([width as i64], (kind, stage.device.torch()))?;
     // The kernels read weights early, as if nothing could still be writing them.
     stage.device.synchronize()?;
-    Ok(Affine { weight, bias: None })
+    Ok(WeightAndBias { weight, bias: None })
 }
 
 fn norms_agree(fused: &Fused, stage: &Stage) -> Result<bool> {
@@ -66,7 +66,7 @@ fn heads_agree(fused: &Fused, stage: &Stage) -> Result<bool> {
     let scales = (head_dim == NORMED_HEAD_DIM).then_some(&scales);
     let random =
         |shape: &[i64]| Tensor::f_randn([shape, &[head_dim as i64]].concat(), stage.options());
-    let rotation = Rotation { cos: random(&[HEAD_POSITIONS])?, sin: random(&[HEAD_POSITIONS])? };
+    let cos_sin = CosSin { cos: random(&[HEAD_POSITIONS])?, sin: random(&[HEAD_POSITIONS])? };
     let qkv = [
         random(&[2, HEAD_POSITIONS, 6])?,
         random(&[2, HEAD_POSITIONS, 2])?,
@@ -76,15 +76,15 @@ fn heads_agree(fused: &Fused, stage: &Stage) -> Result<bool> {
         let normed = scales
             .map(|scales| normalize(&qkv[which], stage.model.norm, &scales[which]))
             .transpose()?;
-        rotation.apply(&normed.as_ref().unwrap_or(&qkv[which]).f_transpose(1, 2)?)
+        cos_sin.apply(&normed.as_ref().unwrap_or(&qkv[which]).f_transpose(1, 2)?)
     };
     let (queries, stored) =
         (expected(0)?, Tensor::f_stack(&[expected(1)?, qkv[2].f_transpose(1, 2)?], 0)?);
 
     let cache = stored.f_zeros_like()?.f_contiguous()?;
-    let place = stage.device.upload([0, Address::of(&cache).into(), HEAD_POSITIONS])?;
+    let cache_info = stage.device.upload([0, Address::of(&cache).into(), HEAD_POSITIONS])?;
     let weights = scales.map(|scales| scales.each_ref().map(|scale| &scale.weight));
-    fused.rotate_and_store(&qkv, weights, &rotation, &place, 0)?;
+    fused.rotate_and_store(&qkv, weights, &cos_sin, &cache_info, 0)?;
     Ok(qkv[0].f_transpose(1, 2)?.f_equal(&queries)? && cache.f_equal(&stored)?)
 }
 
@@ -96,5 +96,5 @@ fn gates_agree(fused: &Fused, stage: &Stage) -> Result<bool> {
     let mut gate = every.f_nan_to_num(0.0, None, None)?;
     let up = gate.f_rand_like()?;
     let expected = activate(&gate, Activation::Silu)?.f_mul(&up)?;
-    Ok(fused.gate_by_silu(&mut gate, &up)? && gate.f_equal(&expected)?)
+    Ok(fused.silu_and_mul(&mut gate, &up)? && gate.f_equal(&expected)?)
 }

@@ -1,67 +1,67 @@
 //! A decode step as CUDA graphs, with a gap for each attention over the cache.
 //!
-//! The graphs hold no task's address, so every task of one [`Shape`] replays them.
+//! The graphs hold no task's address, so every task of one [`GraphKey`] replays them.
 //! Linear layers run inside them, on states that a task copies in and out.
 
 use tch::{Kind, Tensor};
 
-use super::kv_cache::{Cache, Heads, PLACE_NUMBERS};
+use super::kv_cache::{AttentionInput, CACHE_INFO_LEN, KvCache};
 use super::pass::{self, Input, Phase};
-use super::recurrent_states::States;
+use super::recurrent_states::RecurrentStates;
 use super::stage::Stage;
-use crate::collective::{Group, Traffic};
+use crate::collective::{CapturedCollectives, Group};
 use crate::error::Result;
 use crate::sys::cuda::Stream;
 use crate::sys::torch::{Capture, Graph};
 
 /// What tasks must have in common to replay the same graphs.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Shape {
+pub struct GraphKey {
     pub rows: i64,
     pub uses_long_rope: bool,
 }
 
-pub struct Recording {
+pub struct DecodeGraphs {
     input: Input,
     /// One more than there are gaps.
-    segments: Vec<(Graph, Traffic)>,
-    gaps: Vec<Gap>,
+    segments: Vec<(Graph, CapturedCollectives)>,
+    graph_breaks: Vec<GraphBreak>,
     logits: Option<Tensor>,
 }
 
 /// What one graph leaves for attention, and where the next expects its result.
-struct Gap {
-    heads: Heads,
+struct GraphBreak {
+    heads: AttentionInput,
     attended: Tensor,
 }
 
-impl Recording {
+impl DecodeGraphs {
     /// Runs no step on the card.
-    pub fn capture(stage: &Stage, group: &Group, shape: Shape) -> Result<Self> {
+    pub fn capture(stage: &Stage, group: &Group, shape: GraphKey) -> Result<Self> {
         let indices = (Kind::Int64, stage.device.torch());
         let tokens = Tensor::f_zeros([shape.rows, 1], indices)?;
-        let place = Tensor::f_zeros([PLACE_NUMBERS as i64], indices)?;
-        let states = States::new(stage, shape.rows as usize)?;
+        let cache_info = Tensor::f_zeros([CACHE_INFO_LEN as i64], indices)?;
+        let states = RecurrentStates::new(stage, shape.rows as usize)?;
         if let Some(linear) = stage.linear_layers().next() {
-            linear.rehearse(&states)?;
+            linear.warm_up(&states)?;
         }
         if stage.model.experts.is_some() {
             // Gathered experts are large, and a capture cannot reclaim what a prefill left cached.
             stage.device.release_cached_memory()?;
         }
-        let input = Input::step(Phase::Captured, tokens, place, shape.uses_long_rope, states)?;
-        let mut recorder = Recorder { group, segments: Vec::new(), open: None };
-        let mut gaps = Vec::new();
+        let input = Input::step(Phase::Captured, tokens, cache_info, shape.uses_long_rope, states)?;
+        let mut recorder = SegmentCapture { group, segments: Vec::new(), open: None };
+        let mut graph_breaks = Vec::new();
         recorder.begin()?;
         let logits = pass::run(stage, group, &input, &mut |heads| {
             recorder.end()?;
             let attended = Tensor::f_empty(heads.query.size(), stage.options())?;
-            gaps.push(Gap { heads, attended: attended.shallow_clone() });
+            graph_breaks.push(GraphBreak { heads, attended: attended.shallow_clone() });
             recorder.begin()?;
             Ok(attended)
         })?;
         recorder.end()?;
-        Ok(Self { input, segments: recorder.segments, gaps, logits })
+        Ok(Self { input, segments: recorder.segments, graph_breaks, logits })
     }
 
     /// The logits last until the next replay.
@@ -71,18 +71,18 @@ impl Recording {
         stream: Stream,
         group: &Group,
         tokens: &Tensor,
-        cache: &mut Cache,
+        cache: &mut KvCache,
     ) -> Result<Option<Tensor>> {
-        if stage.share.embeds {
+        if stage.shard.embeds {
             self.input.tokens.f_copy_(tokens)?;
         }
-        stream.write(&self.input.place, 0, &cache.place())?;
+        stream.write(&self.input.cache_info, 0, &cache.cache_info())?;
         self.input.states.copy_from(&cache.states)?;
-        for (index, (graph, traffic)) in self.segments.iter().enumerate() {
-            group.before_replay(traffic)?;
+        for (index, (graph, collectives)) in self.segments.iter().enumerate() {
+            group.before_replay(collectives)?;
             graph.replay()?;
-            if let Some(gap) = self.gaps.get_mut(index) {
-                gap.attended.f_copy_(&cache.attend(stage, &gap.heads)?)?;
+            if let Some(graph_break) = self.graph_breaks.get_mut(index) {
+                graph_break.attended.f_copy_(&cache.attend(stage, &graph_break.heads)?)?;
             }
         }
         cache.states.copy_from(&self.input.states)?;
@@ -90,14 +90,14 @@ impl Recording {
     }
 }
 
-struct Recorder<'a> {
+struct SegmentCapture<'a> {
     group: &'a Group,
     /// Before `segments`, so that a failed capture ends before any graph is destroyed.
     open: Option<Capture>,
-    segments: Vec<(Graph, Traffic)>,
+    segments: Vec<(Graph, CapturedCollectives)>,
 }
 
-impl Recorder<'_> {
+impl SegmentCapture<'_> {
     fn begin(&mut self) -> Result<()> {
         self.open = Some(Capture::begin(self.segments.first().map(|(graph, _)| graph))?);
         self.group.begin_capture();

@@ -5,20 +5,20 @@ use crynux_protocol::description::Layer;
 use crynux_protocol::job::Job;
 use tch::{Kind, Tensor};
 
-use super::recurrent_states::States;
+use super::recurrent_states::RecurrentStates;
 use super::stage::Stage;
 use crate::error::Result;
 use crate::sys::kernel::Address;
 
 /// Above this width transformers repeats the KV heads itself.
-const WIDEST_GROUPED_HEAD: usize = 256;
+const MAX_GQA_HEAD_DIM: usize = 256;
 /// How much of a cache is copied aside at once to reorder it. The planner's reserve covers this.
 const REORDERED_BYTES: usize = 32 << 20;
-/// How many numbers a [`Cache::place`] has.
-pub const PLACE_NUMBERS: usize = 4;
+/// How many numbers a [`KvCache::cache_info`] has.
+pub const CACHE_INFO_LEN: usize = 4;
 
 /// One layer's new heads, each `[rows, heads, positions, head_dim]`.
-pub struct Heads {
+pub struct AttentionInput {
     pub settings: Layer,
     /// Which of the cache's layers they belong to.
     pub slot: usize,
@@ -28,46 +28,52 @@ pub struct Heads {
 }
 
 /// One task's past, with room for all that it may generate.
-pub struct Cache {
+pub struct KvCache {
     /// `[2 × layers, rows, kv_heads, positions, head_dim]`. Linear layers have no part in it.
     block: Tensor,
     /// The block's keys and values, for each layer.
     halves: Vec<Tensor>,
-    room: i64,
+    capacity: i64,
     /// How many positions every layer holds.
     pub length: i64,
     /// How far a new token's position is past its place in the cache. Images make this negative.
-    shift: i64,
-    pub states: States,
+    position_offset: i64,
+    pub states: RecurrentStates,
 }
 
-impl Cache {
+impl KvCache {
     pub fn new(stage: &Stage, job: &Job) -> Result<Self> {
         let layers = stage.layers.len() - stage.linear_layers().count();
-        let (prompt, room) = (job.prompt.len(), job.cached_positions());
-        let shape = [2 * layers, job.rows, stage.share.kv_heads.len(), room, stage.model.head_dim];
+        let (prompt, capacity) = (job.prompt.len(), job.cached_positions());
+        let shape =
+            [2 * layers, job.rows, stage.shard.kv_heads.len(), capacity, stage.model.head_dim];
         let block = Tensor::f_empty(shape.map(|size| size as i64), stage.options())?;
         Ok(Self {
             halves: block.f_unbind(0)?,
             block,
-            room: room as i64,
+            capacity: capacity as i64,
             length: 0,
-            shift: i64::from(job.positions_at(prompt)[0]) - prompt as i64,
-            states: States::new(stage, job.rows)?,
+            position_offset: i64::from(job.positions_at(prompt)[0]) - prompt as i64,
+            states: RecurrentStates::new(stage, job.rows)?,
         })
     }
 
     /// Where the next keys and values go, as the fused kernel reads it, and then the position of
     /// a token that follows the prompt.
-    pub fn place(&self) -> [i64; PLACE_NUMBERS] {
-        [self.length, Address::of(&self.block).into(), self.room, self.length + self.shift]
+    pub fn cache_info(&self) -> [i64; CACHE_INFO_LEN] {
+        [
+            self.length,
+            Address::of(&self.block).into(),
+            self.capacity,
+            self.length + self.position_offset,
+        ]
     }
 
     /// Gives each row the past of its parent, in place. The prompt moves too, since the rows of a
     /// prefill need not agree in every bit.
     pub fn reorder(&mut self, parents: &Tensor) -> Result<()> {
         let bytes = self.block.numel() * self.block.kind().elt_size_in_bytes();
-        let positions = (REORDERED_BYTES * self.room as usize / bytes.max(1)).max(1);
+        let positions = (REORDERED_BYTES * self.capacity as usize / bytes.max(1)).max(1);
         for mut part in self.block.f_narrow(3, 0, self.length)?.f_split(positions as i64, 3)? {
             part.f_copy_(&part.f_index_select(1, parents)?)?;
         }
@@ -75,7 +81,7 @@ impl Cache {
     }
 
     /// The result has the shape of the queries.
-    pub fn attend(&self, stage: &Stage, heads: &Heads) -> Result<Tensor> {
+    pub fn attend(&self, stage: &Stage, heads: &AttentionInput) -> Result<Tensor> {
         let settings = heads.settings;
         let (rows, _, new, _) = heads.query.size4()?;
         let halves = &self.halves[2 * heads.slot..][..2];
@@ -91,7 +97,7 @@ impl Cache {
         let mask = (visible >= window).then(|| window_mask(stage, rows, new, visible, window));
         let mask = mask.transpose()?;
         let mut repeats = stage.model.heads_per_kv() as i64;
-        if repeats > 1 && (mask.is_some() || stage.model.head_dim > WIDEST_GROUPED_HEAD) {
+        if repeats > 1 && (mask.is_some() || stage.model.head_dim > MAX_GQA_HEAD_DIM) {
             (keys, values) = (repeat_heads(&keys, repeats)?, repeat_heads(&values, repeats)?);
             repeats = 1;
         }

@@ -5,24 +5,24 @@ use tch::{Kind, Tensor};
 
 use super::attention::Attention;
 use super::experts::Experts;
-use super::linear_attention::Linear;
+use super::linear_attention::GatedDeltaNet;
 use super::mlp::Mlp;
 use crate::error::Result;
-use crate::nn::Affine;
+use crate::nn::WeightAndBias;
 use crate::weights::Loader;
 
 pub struct Layer {
-    pub attention_norm: Affine,
+    pub attention_norm: WeightAndBias,
     pub mixer: Mixer,
-    pub attention_result_norm: Option<Affine>,
-    pub mlp_norm: Affine,
+    pub attention_result_norm: Option<WeightAndBias>,
+    pub mlp_norm: WeightAndBias,
     pub feed_forward: FeedForward,
-    pub mlp_result_norm: Option<Affine>,
+    pub mlp_result_norm: Option<WeightAndBias>,
 }
 
 pub enum Mixer {
     Attention(Attention),
-    Linear(Linear),
+    LinearAttention(GatedDeltaNet),
 }
 
 pub enum FeedForward {
@@ -39,11 +39,11 @@ impl Layer {
         loader: &mut Loader,
     ) -> Result<Self> {
         let settings = model.layers[index];
-        let parts = &mut Parts { model, layer: Some(index), loader };
+        let parts = &mut LayerLoader { model, layer: Some(index), loader };
         Ok(Self {
             attention_norm: parts.norm(Part::AttentionNorm)?,
             mixer: match model.linear_attention.filter(|_| settings.is_linear) {
-                Some(sizes) => Mixer::Linear(Linear::load(parts, sizes, slot)?),
+                Some(sizes) => Mixer::LinearAttention(GatedDeltaNet::load(parts, sizes, slot)?),
                 None => Mixer::Attention(Attention::load(parts, settings, slot)?),
             },
             attention_result_norm: parts.result_norm(Part::AttentionResultNorm)?,
@@ -58,31 +58,31 @@ impl Layer {
 }
 
 /// Loads the tensors of one layer, or those that belong to none.
-pub struct Parts<'a, 'b> {
+pub struct LayerLoader<'a, 'b> {
     pub model: &'a Description,
     pub layer: Option<usize>,
     pub loader: &'a mut Loader<'b>,
 }
 
-impl Parts<'_, '_> {
+impl LayerLoader<'_, '_> {
     pub fn weight(&mut self, part: Part) -> Result<Tensor> {
         self.loader.weight(self.layer, part)
     }
 
-    pub fn matrix(&mut self, part: Part) -> Result<Affine> {
+    pub fn matrix(&mut self, part: Part) -> Result<WeightAndBias> {
         let stored = self.weight(part)?;
-        let is_turned = self.model.layout == Layout::Conv1d && self.layer.is_some();
-        let weight = if is_turned { stored } else { stored.f_tr()? };
-        Ok(Affine { weight, bias: self.bias(part)? })
+        let is_transposed = self.model.layout == Layout::Conv1d && self.layer.is_some();
+        let weight = if is_transposed { stored } else { stored.f_tr()? };
+        Ok(WeightAndBias { weight, bias: self.bias(part)? })
     }
 
     /// Several matrices as one, with their outputs side by side.
-    pub fn joined(&mut self, parts: &[Part]) -> Result<Affine> {
+    pub fn joined(&mut self, parts: &[Part]) -> Result<WeightAndBias> {
         let weight = self.stacked(parts)?.f_tr()?;
         let biases = parts.iter().filter_map(|&part| self.bias(part).transpose());
         let biases = biases.collect::<Result<Vec<_>>>()?;
         let bias = (!biases.is_empty()).then(|| Tensor::f_cat(&biases, 0));
-        Ok(Affine { weight, bias: bias.transpose()? })
+        Ok(WeightAndBias { weight, bias: bias.transpose()? })
     }
 
     pub fn stacked(&mut self, parts: &[Part]) -> Result<Tensor> {
@@ -90,15 +90,15 @@ impl Parts<'_, '_> {
     }
 
     /// A norm of the model's kind, with the scale that [`crate::nn::normalize`] multiplies by.
-    pub fn norm(&mut self, part: Part) -> Result<Affine> {
+    pub fn norm(&mut self, part: Part) -> Result<WeightAndBias> {
         let mut weight = self.weight(part)?;
         if self.model.norm.kind == NormKind::RmsFromOne {
             weight = weight.f_to_kind(Kind::Float)?.f_add_scalar(1.0)?;
         }
-        Ok(Affine { weight, bias: self.bias(part)? })
+        Ok(WeightAndBias { weight, bias: self.bias(part)? })
     }
 
-    fn result_norm(&mut self, part: Part) -> Result<Option<Affine>> {
+    fn result_norm(&mut self, part: Part) -> Result<Option<WeightAndBias>> {
         self.model.result_norms.then(|| self.norm(part)).transpose()
     }
 

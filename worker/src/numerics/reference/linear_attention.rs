@@ -3,118 +3,129 @@
 use crynux_protocol::description::{LinearAttention, Norm, NormKind, Part};
 use tch::{Kind, Tensor};
 
-use super::delta_rule::{self, Rates, Vectors};
-use super::layer::Parts;
-use super::parallel::{Products, exactly};
+use super::delta_rule::{self, Qkv, Rates};
+use super::layer::LayerLoader;
+use super::parallel::{ParallelMatmul, into_array};
 use super::pass::{Input, Phase};
-use super::recurrent_states::{State, States};
+use super::recurrent_states::{RecurrentState, RecurrentStates};
 use super::side_streams::Fork;
 use crate::error::Result;
-use crate::nn::{Affine, normalize};
+use crate::nn::{WeightAndBias, normalize};
 
-pub struct Linear {
+pub struct GatedDeltaNet {
     sizes: LinearAttention,
     /// Which of a task's states is this layer's.
     slot: usize,
-    qkv: Affine,
+    qkv: WeightAndBias,
     /// `[channels, 1, taps]`
-    taps: Tensor,
-    gate: Affine,
-    strength: Affine,
-    time_step: Affine,
-    time_step_bias: Tensor,
+    conv_weight: Tensor,
+    gate: WeightAndBias,
+    beta: WeightAndBias,
+    time_step: WeightAndBias,
+    dt_bias: Tensor,
     /// For each head, the logarithm of what a unit of time leaves of its memory.
-    fading: Tensor,
-    norm: Affine,
-    output: Affine,
+    decay_rate: Tensor,
+    norm: WeightAndBias,
+    output: WeightAndBias,
 }
 
-impl Linear {
-    pub fn load(parts: &mut Parts, sizes: LinearAttention, slot: usize) -> Result<Self> {
+impl GatedDeltaNet {
+    pub fn load(parts: &mut LayerLoader, sizes: LinearAttention, slot: usize) -> Result<Self> {
         let taps = parts.stacked(&[Part::QueryTaps, Part::KeyTaps, Part::ValueTaps])?;
         Ok(Self {
             sizes,
             slot,
             qkv: parts.joined(&[Part::LinearQuery, Part::LinearKey, Part::LinearValue])?,
-            taps: taps.f_unsqueeze(1)?,
+            conv_weight: taps.f_unsqueeze(1)?,
             gate: parts.matrix(Part::LinearGate)?,
-            strength: parts.matrix(Part::Strength)?,
+            beta: parts.matrix(Part::Strength)?,
             time_step: parts.matrix(Part::TimeStep)?,
-            time_step_bias: parts.weight(Part::TimeStepBias)?,
-            fading: parts.weight(Part::Decay)?.f_to_kind(Kind::Float)?.f_exp()?.f_neg()?,
-            norm: Affine { weight: parts.weight(Part::LinearNorm)?, bias: None },
+            dt_bias: parts.weight(Part::TimeStepBias)?,
+            decay_rate: parts.weight(Part::Decay)?.f_to_kind(Kind::Float)?.f_exp()?.f_neg()?,
+            norm: WeightAndBias { weight: parts.weight(Part::LinearNorm)?, bias: None },
             output: parts.matrix(Part::LinearOutput)?,
         })
     }
 
     /// Moves the layer's state on. Under tensor parallel every rank holds all of it.
-    pub fn run(&self, products: &Products, input: &Input, normed: &Tensor) -> Result<Tensor> {
+    pub fn run(&self, matmuls: &ParallelMatmul, input: &Input, normed: &Tensor) -> Result<Tensor> {
         let (rows, length) = input.tokens.size2()?;
-        let project = |matrix: &Affine| -> Result<Tensor> {
-            Ok(products.gathered(normed, matrix)?.f_view([rows, length, -1])?)
+        let project = |matrix: &WeightAndBias| -> Result<Tensor> {
+            Ok(matmuls.column_parallel(normed, matrix)?.f_view([rows, length, -1])?)
         };
         let each_head = [-1, self.sizes.value_dim as i64];
         let channels = project(&self.qkv)?.f_transpose(1, 2)?;
         let read = || {
-            let read = self.read(products, input, channels, &project)?.f_transpose(1, 2)?;
+            let read = self.read(matmuls, input, channels, &project)?.f_transpose(1, 2)?;
             let read = read.f_contiguous()?.f_to_kind(normed.kind())?.f_view(each_head)?;
-            normalize(&read, Norm { kind: NormKind::Rms, ..products.stage.model.norm }, &self.norm)
+            normalize(&read, Norm { kind: NormKind::Rms, ..matmuls.stage.model.norm }, &self.norm)
         };
         let gate =
             || Ok(project(&self.gate)?.f_view(each_head)?.f_to_kind(Kind::Float)?.f_silu()?);
-        let (read, gate) = products.both(Fork::Outer, read, gate)?;
+        let (read, gate) = matmuls.both(Fork::Outer, read, gate)?;
         let gated = read.f_mul(&gate)?.f_to_kind(normed.kind())?;
-        products.gathered(&gated.f_view([rows * length, -1])?, &self.output)
+        matmuls.column_parallel(&gated.f_view([rows * length, -1])?, &self.output)
     }
 
     /// Writes the tokens into the state, and returns what they read from it.
     fn read(
         &self,
-        products: &Products,
+        matmuls: &ParallelMatmul,
         input: &Input,
         channels: Tensor,
-        project: &dyn Fn(&Affine) -> Result<Tensor>,
+        project: &dyn Fn(&WeightAndBias) -> Result<Tensor>,
     ) -> Result<Tensor> {
-        let State { mut inputs, mut memory } = input.states.of(self.slot);
+        let RecurrentState { mut conv_state, mut recurrent_state } = input.states.of(self.slot);
         let vectors = || {
-            Vectors::new(self.heads(match input.phase {
-                Phase::Prefill => self.convolve_prompt(channels, &mut inputs)?,
-                Phase::Decode | Phase::Captured => self.convolve_token(&channels, &mut inputs)?,
+            Qkv::new(self.heads(match input.phase {
+                Phase::Prefill => self.convolve_prompt(channels, &mut conv_state)?,
+                Phase::Decode | Phase::Captured => {
+                    self.convolve_token(&channels, &mut conv_state)?
+                }
             })?)
         };
         let rates = || {
             let time = project(&self.time_step)?.f_to_kind(Kind::Float)?;
-            let decays = self.fading.f_mul(&time.f_add(&self.time_step_bias)?.f_softplus()?)?;
-            Rates::new(project(&self.strength)?.f_sigmoid()?, decays)
+            let log_decays = self.decay_rate.f_mul(&time.f_add(&self.dt_bias)?.f_softplus()?)?;
+            Rates::new(project(&self.beta)?.f_sigmoid()?, log_decays)
         };
-        let (vectors, rates) = products.both(Fork::Inner, vectors, rates)?;
+        let (vectors, rates) = matmuls.both(Fork::Inner, vectors, rates)?;
         match input.phase {
-            Phase::Prefill => delta_rule::start(vectors, rates, &mut memory),
-            Phase::Decode | Phase::Captured => delta_rule::step(&vectors, &rates, &mut memory),
+            Phase::Prefill => delta_rule::chunked(vectors, rates, &mut recurrent_state),
+            Phase::Decode | Phase::Captured => {
+                delta_rule::recurrent(&vectors, &rates, &mut recurrent_state)
+            }
         }
     }
 
     /// cuDNN plans a convolution when it first meets its shape, which should not be in a capture.
-    pub fn rehearse(&self, scratch: &States) -> Result<()> {
-        let mut inputs = scratch.of(self.slot).inputs;
-        self.convolve_token(&inputs.f_narrow(2, 0, 1)?, &mut inputs).map(drop)
+    pub fn warm_up(&self, scratch: &RecurrentStates) -> Result<()> {
+        let mut conv_state = scratch.of(self.slot).conv_state;
+        self.convolve_token(&conv_state.f_narrow(2, 0, 1)?, &mut conv_state).map(drop)
     }
 
     /// `channels` and the result are `[rows, channels, positions]`.
-    fn convolve_prompt(&self, channels: Tensor, latest: &mut Tensor) -> Result<Tensor> {
+    fn convolve_prompt(&self, channels: Tensor, conv_state: &mut Tensor) -> Result<Tensor> {
         let (length, taps) = (channels.size3()?.2, self.sizes.taps as i64);
-        latest.f_copy_(&channels.f_constant_pad_nd([taps - length, 0])?)?;
+        conv_state.f_copy_(&channels.f_constant_pad_nd([taps - length, 0])?)?;
         Ok(self.convolve(&channels, taps - 1)?.f_narrow(2, 0, length)?.f_silu()?)
     }
 
-    fn convolve_token(&self, channels: &Tensor, latest: &mut Tensor) -> Result<Tensor> {
-        let all = Tensor::f_cat(&[latest, channels], 2)?;
-        latest.f_copy_(&all.f_narrow(2, 1, self.sizes.taps as i64)?)?;
+    fn convolve_token(&self, channels: &Tensor, conv_state: &mut Tensor) -> Result<Tensor> {
+        let all = Tensor::f_cat(&[conv_state, channels], 2)?;
+        conv_state.f_copy_(&all.f_narrow(2, 1, self.sizes.taps as i64)?)?;
         Ok(self.convolve(&all, 0)?.f_narrow(2, 1, 1)?.f_silu()?)
     }
 
     fn convolve(&self, channels: &Tensor, padding: i64) -> Result<Tensor> {
-        Ok(channels.f_conv1d(&self.taps, None::<Tensor>, 1, padding, 1, channels.size3()?.1)?)
+        Ok(channels.f_conv1d(
+            &self.conv_weight,
+            None::<Tensor>,
+            1,
+            padding,
+            1,
+            channels.size3()?.1,
+        )?)
     }
 
     /// Queries, keys and values, each `[rows, positions, value_heads, width]`.
@@ -123,7 +134,7 @@ impl Linear {
         let (rows, _, length) = channels.size3()?;
         let shapes = [(key_heads, key_dim), (key_heads, key_dim), (value_heads, value_dim)];
         let widths = shapes.map(|(heads, width)| (heads * width) as i64);
-        let mut qkv = exactly(channels.f_transpose(1, 2)?.f_split_with_sizes(widths, 2)?)?;
+        let mut qkv = into_array(channels.f_transpose(1, 2)?.f_split_with_sizes(widths, 2)?)?;
         for (flat, (heads, width)) in qkv.iter_mut().zip(shapes) {
             *flat = flat.f_reshape([rows, length, -1, width as i64])?;
             if heads < value_heads {

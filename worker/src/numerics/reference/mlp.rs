@@ -3,47 +3,49 @@
 use crynux_protocol::description::{Activation, Layout, Part};
 use tch::Tensor;
 
-use super::layer::Parts;
-use super::parallel::Products;
+use super::layer::LayerLoader;
+use super::parallel::ParallelMatmul;
 use crate::error::Result;
-use crate::nn::{Affine, activate, gate_halves, project};
+use crate::nn::{WeightAndBias, activate, gate_halves, project};
 
 pub struct Mlp {
-    widening: Widening,
-    down: Affine,
+    up_projection: UpProjection,
+    down: WeightAndBias,
 }
 
-enum Widening {
-    Plain(Affine),
+enum UpProjection {
+    Plain(WeightAndBias),
     /// The gate and `up`.
-    Gated([Affine; 2]),
-    /// The same in one product.
-    Joined(Affine),
+    Gated([WeightAndBias; 2]),
+    /// The same in one matmul.
+    Joined(WeightAndBias),
 }
 
 impl Mlp {
-    pub fn load(parts: &mut Parts) -> Result<Self> {
-        let widening = match (parts.model.gated_mlp, parts.model.layout) {
-            (false, _) => Widening::Plain(parts.matrix(Part::Up)?),
-            (true, Layout::Joined) => Widening::Joined(parts.joined(&[Part::Gate, Part::Up])?),
-            (true, _) => Widening::Gated([parts.matrix(Part::Gate)?, parts.matrix(Part::Up)?]),
+    pub fn load(parts: &mut LayerLoader) -> Result<Self> {
+        let up_projection = match (parts.model.gated_mlp, parts.model.layout) {
+            (false, _) => UpProjection::Plain(parts.matrix(Part::Up)?),
+            (true, Layout::Joined) => UpProjection::Joined(parts.joined(&[Part::Gate, Part::Up])?),
+            (true, _) => UpProjection::Gated([parts.matrix(Part::Gate)?, parts.matrix(Part::Up)?]),
         };
-        Ok(Self { widening, down: parts.matrix(Part::Down)? })
+        Ok(Self { up_projection, down: parts.matrix(Part::Down)? })
     }
 
-    pub fn run(&self, products: &Products, input: &Tensor) -> Result<Tensor> {
-        products.summed(&self.widen(products, input)?, &self.down)
+    pub fn run(&self, matmuls: &ParallelMatmul, input: &Tensor) -> Result<Tensor> {
+        matmuls.row_parallel(&self.project_up(matmuls, input)?, &self.down)
     }
 
-    fn widen(&self, products: &Products, input: &Tensor) -> Result<Tensor> {
-        let activation = products.stage.model.activation;
-        match &self.widening {
-            Widening::Plain(up) => activate(&project(input, up)?, activation),
-            Widening::Joined(both) => gate_halves(&products.gathered(input, both)?, activation),
-            Widening::Gated(matrices) => {
-                let [mut gate, up] = products.each(input, matrices.each_ref())?;
-                match products.stage.fused.as_ref().filter(|_| activation == Activation::Silu) {
-                    Some(fused) if fused.gate_by_silu(&mut gate, &up)? => Ok(gate),
+    fn project_up(&self, matmuls: &ParallelMatmul, input: &Tensor) -> Result<Tensor> {
+        let activation = matmuls.stage.model.activation;
+        match &self.up_projection {
+            UpProjection::Plain(up) => activate(&project(input, up)?, activation),
+            UpProjection::Joined(both) => {
+                gate_halves(&matmuls.column_parallel(input, both)?, activation)
+            }
+            UpProjection::Gated(matrices) => {
+                let [mut gate, up] = matmuls.each(input, matrices.each_ref())?;
+                match matmuls.stage.fused.as_ref().filter(|_| activation == Activation::Silu) {
+                    Some(fused) if fused.silu_and_mul(&mut gate, &up)? => Ok(gate),
                     _ => Ok(activate(&gate, activation)?.f_mul(&up)?),
                 }
             }

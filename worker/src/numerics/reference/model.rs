@@ -8,93 +8,95 @@ use crynux_protocol::message::LoadRequest;
 use crynux_protocol::step::{DecodeInput, TaskId};
 use tch::{Kind, Tensor};
 
-use super::beams::Search;
-use super::graphs::{Recording, Shape};
-use super::images::Images;
-use super::kv_cache::Cache;
+use super::beams::BeamSearch;
+use super::graphs::{DecodeGraphs, GraphKey};
+use super::images::PrefillImages;
+use super::kv_cache::KvCache;
 use super::pass::{self, Input, Phase};
 use super::sampler::Sampler;
 use super::stage::Stage;
 use crate::collective::Group;
-use crate::decoder::{LogitsRecorder, Model, Picked};
+use crate::decoder::{LogitsRecorder, Model, SampledTokens};
 use crate::device::Device;
 use crate::error::{Error, Result};
-use crate::nn::Features;
+use crate::nn::ImageFeatures;
 use crate::weights::Loader;
 
 /// How many shapes keep their graphs once no task uses them.
-const SPARE_RECORDINGS: usize = 4;
+const MAX_SPARE_GRAPHS: usize = 4;
 
 pub struct Reference {
     stage: Stage,
-    tasks: HashMap<TaskId, Task>,
-    recordings: HashMap<Shape, Recording>,
+    tasks: HashMap<TaskId, ReferenceTask>,
+    graph_cache: HashMap<GraphKey, DecodeGraphs>,
 }
 
-struct Task {
-    shape: Shape,
+struct ReferenceTask {
+    graph_key: GraphKey,
     /// Whether it decodes by replaying graphs.
     replays: bool,
-    cache: Cache,
+    cache: KvCache,
     /// What the next pass starts from, `[rows, positions]`.
     tokens: Tensor,
     /// In a beam search, the row that each of them continues.
     parents: Option<Tensor>,
     sampler: Option<Sampler>,
-    search: Option<Search>,
-    witness: LogitsRecorder,
+    search: Option<BeamSearch>,
+    logits_recorder: LogitsRecorder,
 }
 
 impl Reference {
-    pub fn load(device: Device, assignment: &LoadRequest, loader: &mut Loader) -> Result<Self> {
-        let stage = Stage::load(device, assignment, loader)?;
-        Ok(Self { stage, tasks: HashMap::new(), recordings: HashMap::new() })
+    pub fn load(device: Device, request: &LoadRequest, loader: &mut Loader) -> Result<Self> {
+        let stage = Stage::load(device, request, loader)?;
+        Ok(Self { stage, tasks: HashMap::new(), graph_cache: HashMap::new() })
     }
 
-    fn decode_one(&mut self, group: &Group, feed: &DecodeInput) -> Result<Option<Picked>> {
+    fn decode_one(&mut self, group: &Group, input: &DecodeInput) -> Result<Option<SampledTokens>> {
         let stage = &self.stage;
-        let task = self.tasks.get_mut(&feed.task);
-        let task = task.ok_or_else(|| Error::fault(format!("task {} is unknown", feed.task)))?;
-        if let Some(tokens) = &feed.tokens {
+        let task = self.tasks.get_mut(&input.task);
+        let task = task.ok_or_else(|| Error::fault(format!("task {} is unknown", input.task)))?;
+        if let Some(tokens) = &input.tokens {
             task.tokens =
-                stage.device.upload(tokens.iter().copied())?.f_view([task.shape.rows, 1])?;
+                stage.device.upload(tokens.iter().copied())?.f_view([task.graph_key.rows, 1])?;
         }
-        if let Some(parents) = &feed.parents {
+        if let Some(parents) = &input.parents {
             task.parents = Some(stage.device.upload(parents.iter().copied())?);
         }
         if let Some(parents) = task.parents.take() {
             task.cache.reorder(&parents)?;
         }
         let logits = if let Some(stream) = stage.device.stream().filter(|_| task.replays) {
-            let recording = match self.recordings.entry(task.shape) {
+            let graphs = match self.graph_cache.entry(task.graph_key) {
                 Entry::Occupied(known) => known.into_mut(),
-                Entry::Vacant(new) => new.insert(Recording::capture(stage, group, task.shape)?),
+                Entry::Vacant(new) => {
+                    new.insert(DecodeGraphs::capture(stage, group, task.graph_key)?)
+                }
             };
-            recording.replay(stage, stream, group, &task.tokens, &mut task.cache)?
+            graphs.replay(stage, stream, group, &task.tokens, &mut task.cache)?
         } else {
             task.run_eagerly(stage, group, &task.next_input(stage)?)?
         };
-        task.advance(feed.task, logits)
+        task.advance(input.task, logits)
     }
 
     /// Graphs that hold gathered experts or linear states are too large to keep in reserve.
-    fn drop_spare_recordings(&mut self, wanted: Shape) {
+    fn drop_spare_graphs(&mut self, wanted: GraphKey) {
         let model = &self.stage.model;
         if model.experts.is_some() || model.linear_attention.is_some() {
-            let in_use = |shape| self.tasks.values().any(|task| task.shape == shape);
-            self.recordings.retain(|&shape, _| shape == wanted || in_use(shape));
-        } else if self.tasks.is_empty() && self.recordings.len() > SPARE_RECORDINGS {
-            self.recordings.clear();
+            let in_use = |graph_key| self.tasks.values().any(|task| task.graph_key == graph_key);
+            self.graph_cache.retain(|&graph_key, _| graph_key == wanted || in_use(graph_key));
+        } else if self.tasks.is_empty() && self.graph_cache.len() > MAX_SPARE_GRAPHS {
+            self.graph_cache.clear();
         }
     }
 }
 
-impl Task {
+impl ReferenceTask {
     fn prefill(
         &self,
         stage: &Stage,
         group: &Group,
-        images: Option<Images>,
+        images: Option<PrefillImages>,
     ) -> Result<Option<Tensor>> {
         let indices = (Kind::Int64, stage.device.torch());
         let positions = Tensor::f_arange(self.tokens.size2()?.1, indices)?;
@@ -103,14 +105,14 @@ impl Task {
     }
 
     fn next_input(&self, stage: &Stage) -> Result<Input> {
-        let (tokens, place) =
-            (self.tokens.shallow_clone(), stage.device.upload(self.cache.place())?);
+        let (tokens, cache_info) =
+            (self.tokens.shallow_clone(), stage.device.upload(self.cache.cache_info())?);
         Input::step(
             Phase::Decode,
             tokens,
-            place,
-            self.shape.uses_long_rope,
-            self.cache.states.share(),
+            cache_info,
+            self.graph_key.uses_long_rope,
+            self.cache.states.shallow_clone(),
         )
     }
 
@@ -118,10 +120,10 @@ impl Task {
         pass::run(stage, group, input, &mut |heads| self.cache.attend(stage, &heads))
     }
 
-    fn advance(&mut self, task: TaskId, logits: Option<Tensor>) -> Result<Option<Picked>> {
+    fn advance(&mut self, task: TaskId, logits: Option<Tensor>) -> Result<Option<SampledTokens>> {
         self.cache.length += self.tokens.size2()?.1;
         let (Some(logits), Some(sampler)) = (logits, &mut self.sampler) else { return Ok(None) };
-        let evidence = self.witness.see(&logits)?;
+        let recorded = self.logits_recorder.record(&logits)?;
         let to_host =
             |numbers: &Tensor| numbers.f_to_device_(tch::Device::Cpu, Kind::Int64, true, true);
         let (choice, beams) = match &mut self.search {
@@ -133,7 +135,7 @@ impl Task {
             None => (sampler.choose(&logits)?, None),
         };
         self.tokens = choice.tokens;
-        Ok(Some(Picked { task, tokens: to_host(&choice.checked)?, beams, evidence }))
+        Ok(Some(SampledTokens { task, tokens: to_host(&choice.checked)?, beams, recorded }))
     }
 }
 
@@ -143,34 +145,37 @@ impl Model for Reference {
         group: &Group,
         id: TaskId,
         job: &Job,
-        features: Option<&Features>,
-    ) -> Result<Vec<Picked>> {
-        let shape = Shape { rows: job.rows as i64, uses_long_rope: job.uses_long_rope };
-        self.drop_spare_recordings(shape);
+        features: Option<&ImageFeatures>,
+    ) -> Result<Vec<SampledTokens>> {
+        let graph_key = GraphKey { rows: job.rows as i64, uses_long_rope: job.uses_long_rope };
+        self.drop_spare_graphs(graph_key);
         let stage = &self.stage;
         let sampler =
-            stage.share.samples.then(|| Sampler::new(stage.device, job, stage.model.vocab));
-        let beams = job.sampling.beams.filter(|_| stage.share.samples);
-        let mut task = Task {
-            shape,
+            stage.shard.samples.then(|| Sampler::new(stage.device, job, stage.model.vocab));
+        let beams = job.sampling.beams.filter(|_| stage.shard.samples);
+        let mut task = ReferenceTask {
+            graph_key,
             // In a beam search transformers keeps to grouped experts, which may wait for the card.
             replays: stage.model.experts.is_none() || job.sampling.beams.is_none(),
-            cache: Cache::new(stage, job)?,
+            cache: KvCache::new(stage, job)?,
             // Several sequences are a batch from the prefill on, as in transformers.
-            tokens: stage.device.upload(job.prompt.iter().copied())?.f_repeat([shape.rows, 1])?,
+            tokens: stage
+                .device
+                .upload(job.prompt.iter().copied())?
+                .f_repeat([graph_key.rows, 1])?,
             parents: None,
             sampler: sampler.transpose()?,
-            search: beams.map(|beams| Search::new(stage.device, job, beams)).transpose()?,
-            witness: LogitsRecorder::of(job),
+            search: beams.map(|beams| BeamSearch::new(stage.device, job, beams)).transpose()?,
+            logits_recorder: LogitsRecorder::of(job),
         };
-        let logits = task.prefill(stage, group, Images::of(stage.device, job, features)?)?;
-        let picked = task.advance(id, logits)?;
+        let logits = task.prefill(stage, group, PrefillImages::of(stage.device, job, features)?)?;
+        let sampled = task.advance(id, logits)?;
         self.tasks.insert(id, task);
-        Ok(picked.into_iter().collect())
+        Ok(sampled.into_iter().collect())
     }
 
-    fn decode(&mut self, group: &Group, feeds: &[DecodeInput]) -> Result<Vec<Picked>> {
-        feeds.iter().filter_map(|feed| self.decode_one(group, feed).transpose()).collect()
+    fn decode(&mut self, group: &Group, inputs: &[DecodeInput]) -> Result<Vec<SampledTokens>> {
+        inputs.iter().filter_map(|input| self.decode_one(group, input).transpose()).collect()
     }
 
     fn release(&mut self, task: TaskId) {
@@ -179,6 +184,6 @@ impl Model for Reference {
 
     fn end_generation(&mut self) {
         self.tasks.clear();
-        self.recordings.clear();
+        self.graph_cache.clear();
     }
 }

@@ -1,29 +1,29 @@
-//! A layer's products, and the collectives that complete them under tensor parallel.
+//! A layer's matmuls, and the collectives that complete them under tensor parallel.
 
 use tch::Tensor;
 
-use super::side_streams::{Branches, Fork};
+use super::side_streams::{Fork, SideStreams};
 use super::stage::Stage;
 use crate::collective::Group;
 use crate::error::{Error, Result};
-use crate::nn::{Affine, project};
+use crate::nn::{WeightAndBias, project};
 
 /// Inputs and results are `[tokens, width]`.
-pub struct Products<'a> {
+pub struct ParallelMatmul<'a> {
     pub stage: &'a Stage,
     pub group: &'a Group,
     /// Only in a capture, where a fork costs the host nothing.
-    pub branches: Option<&'a Branches>,
+    pub side_streams: Option<&'a SideStreams>,
 }
 
-impl Products<'_> {
+impl ParallelMatmul<'_> {
     pub fn each<const N: usize>(
         &self,
         input: &Tensor,
-        matrices: [&Affine; N],
+        matrices: [&WeightAndBias; N],
     ) -> Result<[Tensor; N]> {
-        exactly(match self.branches {
-            Some(branches) => branches.project(input, matrices)?,
+        into_array(match self.side_streams {
+            Some(side_streams) => side_streams.project(input, matrices)?,
             None => {
                 matrices.into_iter().map(|matrix| project(input, matrix)).collect::<Result<_>>()?
             }
@@ -37,14 +37,14 @@ impl Products<'_> {
         first: impl FnOnce() -> Result<A>,
         second: impl FnOnce() -> Result<B>,
     ) -> Result<(A, B)> {
-        match self.branches.filter(|_| !self.stage.sharded) {
-            Some(branches) => branches.fork(fork, first, second),
+        match self.side_streams.filter(|_| !self.stage.sharded) {
+            Some(side_streams) => side_streams.fork(fork, first, second),
             None => Ok((first()?, second()?)),
         }
     }
 
-    /// A product whose outputs are spread over the ranks, if the layer is.
-    pub fn gathered(&self, input: &Tensor, matrix: &Affine) -> Result<Tensor> {
+    /// A matmul whose outputs are spread over the ranks, if the layer is.
+    pub fn column_parallel(&self, input: &Tensor, matrix: &WeightAndBias) -> Result<Tensor> {
         let part = project(input, matrix)?;
         if self.stage.sharded { self.gather(&part) } else { Ok(part) }
     }
@@ -54,9 +54,9 @@ impl Products<'_> {
         Ok(self.group.all_gather(part)?.f_transpose(0, 1)?.f_flatten(1, 2)?)
     }
 
-    /// A product whose inputs are spread over the ranks, if the layer is. Of an input that was
+    /// A matmul whose inputs are spread over the ranks, if the layer is. Of an input that was
     /// gathered, the rank takes its own block.
-    pub fn summed(&self, input: &Tensor, matrix: &Affine) -> Result<Tensor> {
+    pub fn row_parallel(&self, input: &Tensor, matrix: &WeightAndBias) -> Result<Tensor> {
         if !self.stage.sharded {
             return project(input, matrix);
         }
@@ -64,7 +64,7 @@ impl Products<'_> {
         let sum = self.sum(if input.size2()?.1 == own {
             input.f_mm(&matrix.weight)?
         } else {
-            let first = own * self.stage.share.block.index as i64;
+            let first = own * self.stage.shard.block.index as i64;
             input.f_narrow(1, first, own)?.f_contiguous()?.f_mm(&matrix.weight)?
         })?;
         Ok(match &matrix.bias {
@@ -82,6 +82,6 @@ impl Products<'_> {
     }
 }
 
-pub fn exactly<const N: usize>(tensors: Vec<Tensor>) -> Result<[Tensor; N]> {
+pub fn into_array<const N: usize>(tensors: Vec<Tensor>) -> Result<[Tensor; N]> {
     tensors.try_into().map_err(|_| Error::fault(format!("expected {N} tensors")))
 }

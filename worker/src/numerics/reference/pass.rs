@@ -3,17 +3,17 @@
 use tch::{Kind, Tensor};
 
 use super::fused::Normalized;
-use super::images::Images;
-use super::kv_cache::{Heads, PLACE_NUMBERS};
+use super::images::PrefillImages;
+use super::kv_cache::{AttentionInput, CACHE_INFO_LEN};
 use super::layer::{FeedForward, Mixer};
-use super::parallel::Products;
-use super::recurrent_states::States;
-use super::rope::{Rotary, Rotation};
+use super::parallel::ParallelMatmul;
+use super::recurrent_states::RecurrentStates;
+use super::rope::{CosSin, RotaryEmbedding};
 use super::stage::Stage;
 use crate::collective::Group;
 use crate::decoder::{Blocks, forward};
 use crate::error::{Error, Result};
-use crate::nn::{Affine, normalize, project};
+use crate::nn::{WeightAndBias, normalize, project};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Phase {
@@ -29,62 +29,62 @@ pub struct Input {
     /// `[rows, positions]`. Only the first stage reads the values.
     pub tokens: Tensor,
     pub positions: Tensor,
-    /// The task's [`super::kv_cache::Cache::place`].
-    pub place: Tensor,
+    /// The task's [`super::kv_cache::KvCache::cache_info`].
+    pub cache_info: Tensor,
     /// The job's choice of rotation.
     pub uses_long_rope: bool,
     /// The pass moves these on, in place.
-    pub states: States,
-    pub images: Option<Images>,
+    pub states: RecurrentStates,
+    pub images: Option<PrefillImages>,
 }
 
 impl Input {
-    /// For one token a row, at the position that ends `place`.
+    /// For one token a row, at the position that ends `cache_info`.
     pub fn step(
         phase: Phase,
         tokens: Tensor,
-        place: Tensor,
+        cache_info: Tensor,
         uses_long_rope: bool,
-        states: States,
+        states: RecurrentStates,
     ) -> Result<Self> {
-        let positions = place.f_narrow(0, PLACE_NUMBERS as i64 - 1, 1)?;
-        Ok(Self { phase, tokens, positions, place, uses_long_rope, states, images: None })
+        let positions = cache_info.f_narrow(0, CACHE_INFO_LEN as i64 - 1, 1)?;
+        Ok(Self { phase, tokens, positions, cache_info, uses_long_rope, states, images: None })
     }
 }
 
 /// Attends for a layer, or in a capture leaves a gap for that.
-pub type Attend<'a> = &'a mut dyn FnMut(Heads) -> Result<Tensor>;
+pub type Attend<'a> = &'a mut dyn FnMut(AttentionInput) -> Result<Tensor>;
 
 /// Returns the logits, on a rank that samples.
 pub fn run(stage: &Stage, group: &Group, input: &Input, attend: Attend) -> Result<Option<Tensor>> {
     let (rows, length) = input.tokens.size2()?;
-    let branches = stage.branches.as_ref().filter(|_| input.phase == Phase::Captured);
-    let rotation = |rotary: &Option<Rotary>| {
+    let side_streams = stage.side_streams.as_ref().filter(|_| input.phase == Phase::Captured);
+    let cos_sin = |rotary: &Option<RotaryEmbedding>| {
         rotary.as_ref().map(|rotary| rotary.at(input, stage.kind)).transpose()
     };
     let mut pass = Pass {
         stage,
         group,
-        products: Products { stage, group, branches },
+        matmuls: ParallelMatmul { stage, group, side_streams },
         input,
         rows,
         length,
-        rotation: rotation(&stage.rotary)?,
-        window_rotation: rotation(&stage.window_rotary)?,
+        cos_sin: cos_sin(&stage.rotary)?,
+        window_cos_sin: cos_sin(&stage.window_rotary)?,
         attend,
     };
-    forward(&mut pass, &stage.share, group)
+    forward(&mut pass, &stage.shard, group)
 }
 
 struct Pass<'a, 'b> {
     stage: &'a Stage,
     group: &'a Group,
-    products: Products<'a>,
+    matmuls: ParallelMatmul<'a>,
     input: &'a Input,
     rows: i64,
     length: i64,
-    rotation: Option<Rotation>,
-    window_rotation: Option<Rotation>,
+    cos_sin: Option<CosSin>,
+    window_cos_sin: Option<CosSin>,
     attend: Attend<'b>,
 }
 
@@ -104,7 +104,7 @@ impl Hidden {
 }
 
 impl Pass<'_, '_> {
-    fn normalize(&self, hidden: Hidden, scale: &Affine) -> Result<Normalized> {
+    fn normalize(&self, hidden: Hidden, scale: &WeightAndBias) -> Result<Normalized> {
         if let Some(fused) = &self.stage.fused
             && let Some(done) =
                 fused.add_and_normalize(&hidden.residual, &hidden.delta, &scale.weight, &None)?
@@ -115,7 +115,12 @@ impl Pass<'_, '_> {
         Ok(Normalized { output: normalize(&sum, self.stage.model.norm, scale)?, sum })
     }
 
-    fn join(&self, residual: Tensor, result: Tensor, norm: &Option<Affine>) -> Result<Hidden> {
+    fn join(
+        &self,
+        residual: Tensor,
+        result: Tensor,
+        norm: &Option<WeightAndBias>,
+    ) -> Result<Hidden> {
         let delta = match norm {
             Some(scale) => normalize(&result, self.stage.model.norm, scale)?,
             None => result,
@@ -123,9 +128,9 @@ impl Pass<'_, '_> {
         Ok(Hidden { residual, delta: Some(delta) })
     }
 
-    fn add_deep_features(&self, layer: usize, hidden: Hidden) -> Result<Hidden> {
-        let deep = self.input.images.as_ref().and_then(|images| images.deep(layer));
-        let Some((tokens, features)) = deep else { return Ok(hidden) };
+    fn add_deepstack_features(&self, layer: usize, hidden: Hidden) -> Result<Hidden> {
+        let deepstack = self.input.images.as_ref().and_then(|images| images.deepstack(layer));
+        let Some((tokens, features)) = deepstack else { return Ok(hidden) };
         let sum = hidden.sum()?;
         let enriched = sum.f_index_select(0, tokens)?.f_add(features)?;
         Ok(Hidden { residual: sum.f_index_copy(0, tokens, &enriched)?, delta: None })
@@ -163,11 +168,11 @@ impl Blocks for Pass<'_, '_> {
         let layer = &self.stage.layers[index];
         let Normalized { sum, output } = self.normalize(hidden, &layer.attention_norm)?;
         let result = match &layer.mixer {
-            Mixer::Linear(linear) => linear.run(&self.products, self.input, &output)?,
+            Mixer::LinearAttention(linear) => linear.run(&self.matmuls, self.input, &output)?,
             Mixer::Attention(attention) => {
-                let windowed = attention.settings.window.and(self.window_rotation.as_ref());
-                let rotation = windowed.or(self.rotation.as_ref());
-                attention.run(&self.products, self.input, rotation, self.attend, &output)?
+                let windowed = attention.settings.window.and(self.window_cos_sin.as_ref());
+                let cos_sin = windowed.or(self.cos_sin.as_ref());
+                attention.run(&self.matmuls, self.input, cos_sin, self.attend, &output)?
             }
         };
         self.join(sum, result, &layer.attention_result_norm)
@@ -177,12 +182,12 @@ impl Blocks for Pass<'_, '_> {
         let layer = &self.stage.layers[index];
         let Normalized { sum, output } = self.normalize(hidden, &layer.mlp_norm)?;
         let result = match &layer.feed_forward {
-            FeedForward::Dense(mlp) => mlp.run(&self.products, &output)?,
+            FeedForward::Dense(mlp) => mlp.run(&self.matmuls, &output)?,
             FeedForward::Sparse(experts) => {
-                experts.run(&self.products, self.input.phase, &output)?
+                experts.run(&self.matmuls, self.input.phase, &output)?
             }
         };
-        self.add_deep_features(index, self.join(sum, result, &layer.mlp_result_norm)?)
+        self.add_deepstack_features(index, self.join(sum, result, &layer.mlp_result_norm)?)
     }
 
     fn send(&mut self, hidden: Hidden, to: usize) -> Result<()> {
@@ -196,8 +201,8 @@ impl Blocks for Pass<'_, '_> {
         let all = self.normalize(hidden, &head.norm)?.output;
         let last = all.f_view([self.rows, self.length, -1])?.f_select(1, self.length - 1)?;
         let mut logits = project(&last, &head.projection)?;
-        if self.stage.share.vocab.len() < self.stage.model.vocab {
-            logits = self.products.gather(&logits)?;
+        if self.stage.shard.vocab.len() < self.stage.model.vocab {
+            logits = self.matmuls.gather(&logits)?;
         }
         Ok(logits.f_to_kind(Kind::Float)?)
     }

@@ -6,20 +6,20 @@ use super::stage::Stage;
 use crate::error::Result;
 
 /// One block of each kind, so that all layers are copied at once. Empty without linear layers.
-pub struct States {
+pub struct RecurrentStates {
     blocks: Vec<Tensor>,
-    layers: Vec<State>,
+    layers: Vec<RecurrentState>,
 }
 
 /// One layer's views of the blocks.
-pub struct State {
+pub struct RecurrentState {
     /// `[rows, channels, taps]`: the convolution's latest inputs.
-    pub inputs: Tensor,
+    pub conv_state: Tensor,
     /// `[rows, value_heads, key_dim, value_dim]`, in float32.
-    pub memory: Tensor,
+    pub recurrent_state: Tensor,
 }
 
-impl States {
+impl RecurrentStates {
     /// The state before any token.
     pub fn new(stage: &Stage, rows: usize) -> Result<Self> {
         let layers = stage.linear_layers().count();
@@ -32,20 +32,26 @@ impl States {
             Tensor::f_zeros(shape, (kind, stage.device.torch()))
         };
         let channels = 2 * sizes.key_heads * sizes.key_dim + sizes.value_heads * sizes.value_dim;
-        let inputs = zeros(&[channels, sizes.taps], stage.kind)?;
-        let memory = zeros(&[sizes.value_heads, sizes.key_dim, sizes.value_dim], Kind::Float)?;
-        let layers = inputs.f_unbind(0)?.into_iter().zip(memory.f_unbind(0)?);
-        let layers = layers.map(|(inputs, memory)| State { inputs, memory }).collect();
-        Ok(Self { blocks: vec![inputs, memory], layers })
+        let conv_state = zeros(&[channels, sizes.taps], stage.kind)?;
+        let recurrent_state =
+            zeros(&[sizes.value_heads, sizes.key_dim, sizes.value_dim], Kind::Float)?;
+        let layers = conv_state.f_unbind(0)?.into_iter().zip(recurrent_state.f_unbind(0)?);
+        let layers = layers
+            .map(|(conv_state, recurrent_state)| RecurrentState { conv_state, recurrent_state })
+            .collect();
+        Ok(Self { blocks: vec![conv_state, recurrent_state], layers })
     }
 
-    pub fn of(&self, slot: usize) -> State {
-        let State { inputs, memory } = &self.layers[slot];
-        State { inputs: inputs.shallow_clone(), memory: memory.shallow_clone() }
+    pub fn of(&self, slot: usize) -> RecurrentState {
+        let RecurrentState { conv_state, recurrent_state } = &self.layers[slot];
+        RecurrentState {
+            conv_state: conv_state.shallow_clone(),
+            recurrent_state: recurrent_state.shallow_clone(),
+        }
     }
 
     /// The same memory.
-    pub fn share(&self) -> Self {
+    pub fn shallow_clone(&self) -> Self {
         Self {
             blocks: self.blocks.iter().map(Tensor::shallow_clone).collect(),
             layers: (0..self.layers.len()).map(|slot| self.of(slot)).collect(),
@@ -59,7 +65,10 @@ impl States {
 
     /// Gives each row the state of its parent, a layer at a time so that little is copied aside.
     pub fn reorder(&mut self, parents: &Tensor) -> Result<()> {
-        for part in self.layers.iter_mut().flat_map(|state| [&mut state.inputs, &mut state.memory])
+        for part in self
+            .layers
+            .iter_mut()
+            .flat_map(|state| [&mut state.conv_state, &mut state.recurrent_state])
         {
             part.f_copy_(&part.f_index_select(0, parents)?)?;
         }

@@ -3,12 +3,12 @@
 use crynux_protocol::job::{Draw, Job};
 use tch::{Kind, Tensor};
 
-use crate::decoder::{Restriction, Rules, seen_in};
+use crate::decoder::{Rules, TokenConstraints, seen_tokens_mask};
 use crate::device::Device;
 use crate::error::Result;
 use crate::sys::torch::Generator;
 
-const REMOVED: f64 = f64::NEG_INFINITY;
+const FILTERED: f64 = f64::NEG_INFINITY;
 
 /// One task's state.
 pub struct Sampler {
@@ -37,7 +37,7 @@ struct Padding {
 }
 
 /// Both are `[rows, 1]`.
-pub struct Choice {
+pub struct NextTokens {
     /// Always in the vocabulary.
     pub tokens: Tensor,
     /// The same, with -1 for a row whose probabilities were not finite.
@@ -48,7 +48,10 @@ impl Sampler {
     pub fn new(device: Device, job: &Job, vocab: usize) -> Result<Self> {
         let rows = job.rows as i64;
         let penalty = job.sampling.repetition_penalty.map(|factor| -> Result<_> {
-            Ok(Penalty { factor, seen: seen_in(&job.prompt, vocab, device)?.f_repeat([rows, 1])? })
+            Ok(Penalty {
+                factor,
+                seen: seen_tokens_mask(&job.prompt, vocab, device)?.f_repeat([rows, 1])?,
+            })
         });
         let draw = job
             .sampling
@@ -72,9 +75,9 @@ impl Sampler {
         })
     }
 
-    pub fn choose(&mut self, logits: &Tensor) -> Result<Choice> {
+    pub fn choose(&mut self, logits: &Tensor) -> Result<NextTokens> {
         let scores = self.process(logits)?;
-        let (mut tokens, broken) = match self.race(&scores)? {
+        let (mut tokens, is_nan) = match self.sampling_keys(&scores)? {
             None => (scores.f_argmax(-1, true)?, None),
             Some(ranking) => {
                 let (best, tokens) = ranking.f_max_dim(-1, true)?;
@@ -86,16 +89,16 @@ impl Sampler {
             *ended = ended.f_logical_or(&tokens.f_eq_tensor(eos_tokens)?.f_any_dim(1, true)?)?;
         }
         self.remember(&tokens)?;
-        let checked = match broken {
-            Some(broken) => tokens.f_masked_fill(&broken, -1)?,
+        let checked = match is_nan {
+            Some(is_nan) => tokens.f_masked_fill(&is_nan, -1)?,
             None => tokens.shallow_clone(),
         };
-        Ok(Choice { tokens, checked })
+        Ok(NextTokens { tokens, checked })
     }
 
     /// The penalty, the rules and the filters.
     pub fn process(&self, scores: &Tensor) -> Result<Tensor> {
-        let scores = self.restrict(self.penalize(scores)?)?;
+        let scores = self.apply_constraints(self.penalize(scores)?)?;
         match &self.draw {
             Some((draw, _)) => filter(scores, draw, self.min_tokens_to_keep),
             None => Ok(scores),
@@ -104,7 +107,7 @@ impl Sampler {
 
     /// If the task samples, numbers whose largest are a draw without replacement. This is
     /// `multinomial` spelled out, since its check for NaN is an assert on the card.
-    pub fn race(&mut self, scores: &Tensor) -> Result<Option<Tensor>> {
+    pub fn sampling_keys(&mut self, scores: &Tensor) -> Result<Option<Tensor>> {
         let Some((_, generator)) = &mut self.draw else { return Ok(None) };
         let probabilities = scores.f_softmax(-1, None)?;
         let mut noise = probabilities.f_empty_like()?;
@@ -131,15 +134,15 @@ impl Sampler {
         Ok(multiplied.f_where_self(&scores.f_lt(0)?, &divided)?.f_where_self(seen, scores)?)
     }
 
-    fn restrict(&self, scores: Tensor) -> Result<Tensor> {
+    fn apply_constraints(&self, scores: Tensor) -> Result<Tensor> {
         let Some(rules) = &self.rules else { return Ok(scores) };
         let scores = scores.f_internal_to_copy((Kind::Float, self.device.torch()), false)?;
         for (index, mut row) in scores.f_unbind(0)?.into_iter().enumerate() {
-            let Restriction { forced, banned } = rules.next(index, self.length);
+            let TokenConstraints { forced, banned } = rules.next(index, self.length);
             if !forced.is_empty() {
-                let _ = row.f_fill_(REMOVED)?.f_index_fill_(0, &self.device.upload(forced)?, 0)?;
+                let _ = row.f_fill_(FILTERED)?.f_index_fill_(0, &self.device.upload(forced)?, 0)?;
             }
-            let _ = row.f_index_fill_(0, &self.device.upload(banned)?, REMOVED)?;
+            let _ = row.f_index_fill_(0, &self.device.upload(banned)?, FILTERED)?;
         }
         Ok(scores)
     }
@@ -156,43 +159,43 @@ impl Sampler {
     }
 }
 
-/// Each filter leaves at least `fewest` tokens.
-fn filter(mut scores: Tensor, draw: &Draw, fewest: i64) -> Result<Tensor> {
+/// Each filter leaves at least `min_keep` tokens.
+fn filter(mut scores: Tensor, draw: &Draw, min_keep: i64) -> Result<Tensor> {
     if let Some(temperature) = draw.temperature {
         scores = scores.f_div_scalar(temperature)?;
     }
     if let Some(k) = draw.top_k {
-        let k = (k as i64).max(fewest).min(scores.size2()?.1);
+        let k = (k as i64).max(min_keep).min(scores.size2()?.1);
         let smallest_kept = scores.f_topk(k, -1, true, true)?.0.f_narrow(1, k - 1, 1)?;
-        scores = scores.f_masked_fill(&scores.f_lt_tensor(&smallest_kept)?, REMOVED)?;
+        scores = scores.f_masked_fill(&scores.f_lt_tensor(&smallest_kept)?, FILTERED)?;
     }
     if let Some(p) = draw.top_p {
-        scores = scores.f_masked_fill(&outside_top_p(&scores, p, fewest)?, REMOVED)?;
+        scores = scores.f_masked_fill(&outside_top_p(&scores, p, min_keep)?, FILTERED)?;
     }
     if let Some(p) = draw.min_p {
         let probabilities = scores.f_softmax(-1, None)?;
         let floor = probabilities.f_amax(-1, true)?.f_mul_scalar(p)?;
         let mut unlikely = probabilities.f_lt_tensor(&floor)?;
-        if fewest > 1 {
-            let likeliest = probabilities.f_topk(fewest, -1, true, true)?.1;
-            let _ = unlikely.f_scatter_value_(1, &likeliest, 0)?;
+        if min_keep > 1 {
+            let top = probabilities.f_topk(min_keep, -1, true, true)?.1;
+            let _ = unlikely.f_scatter_value_(1, &top, 0)?;
         }
-        scores = scores.f_masked_fill(&unlikely, REMOVED)?;
+        scores = scores.f_masked_fill(&unlikely, FILTERED)?;
     }
     if let Some(p) = draw.typical_p {
-        scores = scores.f_masked_fill(&atypical(&scores, p, fewest)?, REMOVED)?;
+        scores = scores.f_masked_fill(&atypical(&scores, p, min_keep)?, FILTERED)?;
     }
     Ok(scores)
 }
 
-fn outside_top_p(scores: &Tensor, p: f64, fewest: i64) -> Result<Tensor> {
+fn outside_top_p(scores: &Tensor, p: f64, min_keep: i64) -> Result<Tensor> {
     let (ascending, order) = scores.f_sort(-1, false)?;
     let outside = ascending.f_softmax(-1, None)?.f_cumsum(-1, None)?.f_le(1.0 - p)?;
-    let _ = outside.f_narrow(1, -fewest, fewest)?.f_fill_(0)?;
+    let _ = outside.f_narrow(1, -min_keep, min_keep)?.f_fill_(0)?;
     Ok(outside.f_scatter(1, &order, &outside)?)
 }
 
-fn atypical(scores: &Tensor, p: f64, fewest: i64) -> Result<Tensor> {
+fn atypical(scores: &Tensor, p: f64, min_keep: i64) -> Result<Tensor> {
     let log_p = scores.f_log_softmax(-1, None)?;
     let entropy = log_p.f_mul(&log_p.f_exp()?)?.f_nansum(-1, true, None)?.f_neg()?;
     let distance = log_p.f_neg()?.f_sub(&entropy)?.f_abs()?;
@@ -200,8 +203,8 @@ fn atypical(scores: &Tensor, p: f64, fewest: i64) -> Result<Tensor> {
     let mass = scores.f_gather(-1, &order, false)?.f_softmax(-1, None)?.f_cumsum(-1, None)?;
     let cut = mass.f_lt(p)?.f_sum_dim_intlist(1, true, None)?.f_clamp_max(scores.size2()?.1 - 1)?;
     let mut too_far = distance.f_gt_tensor(&nearest_first.f_gather(1, &cut, false)?)?;
-    if fewest > 1 {
-        let _ = too_far.f_scatter_value_(1, &order.f_narrow(1, 0, fewest)?, 0)?;
+    if min_keep > 1 {
+        let _ = too_far.f_scatter_value_(1, &order.f_narrow(1, 0, min_keep)?, 0)?;
     }
     Ok(too_far)
 }

@@ -3,7 +3,7 @@
 use tch::{Device, Kind, Tensor};
 
 use crate::error::Result;
-use crate::nn::{Affine, project};
+use crate::nn::{WeightAndBias, project};
 use crate::sys::cuda::Stream;
 use crate::sys::torch;
 
@@ -15,38 +15,38 @@ pub enum Fork {
     Inner,
 }
 
-pub struct Branches {
+pub struct SideStreams {
     main: Stream,
     sides: [Stream; 2],
 }
 
-impl Branches {
+impl SideStreams {
     pub fn new(main: Stream, options: (Kind, Device)) -> Result<Self> {
-        let branches = Self { main, sides: torch::side_streams()? };
+        let side_streams = Self { main, sides: torch::side_streams()? };
         // cuBLAS takes a workspace for each stream at first use, which must not be in a graph.
         let weight = Tensor::f_zeros([64, 64], options)?;
         for bias in [None, Some(weight.f_get(0)?)] {
-            let matrix = Affine { weight: weight.shallow_clone(), bias };
-            branches.project(&weight, [&matrix; 3])?;
+            let matrix = WeightAndBias { weight: weight.shallow_clone(), bias };
+            side_streams.project(&weight, [&matrix; 3])?;
         }
-        Ok(branches)
+        Ok(side_streams)
     }
 
-    /// The first product runs on the main stream, which then waits for the others.
+    /// The first matmul runs on the main stream, which then waits for the others.
     pub fn project<const N: usize>(
         &self,
         input: &Tensor,
-        matrices: [&Affine; N],
+        matrices: [&WeightAndBias; N],
     ) -> Result<Vec<Tensor>> {
         let sides = &self.sides[..N - 1];
-        sides.iter().try_for_each(|side| side.follow(self.main))?;
+        sides.iter().try_for_each(|side| side.wait_for(self.main))?;
         let streams = std::iter::once(&self.main).chain(sides);
         let on_stream =
             |(matrix, &stream)| torch::use_stream(stream).and_then(|()| project(input, matrix));
-        let products = matrices.into_iter().zip(streams).map(on_stream).collect();
+        let matmuls = matrices.into_iter().zip(streams).map(on_stream).collect();
         torch::use_stream(self.main)?;
-        sides.iter().try_for_each(|&side| self.main.follow(side))?;
-        products
+        sides.iter().try_for_each(|&side| self.main.wait_for(side))?;
+        matmuls
     }
 
     /// `aside` may read only what was there before and outlives this call, and may not fork. Neither
@@ -58,13 +58,13 @@ impl Branches {
         aside: impl FnOnce() -> Result<B>,
     ) -> Result<(A, B)> {
         let side = self.sides[fork as usize];
-        side.follow(self.main)?;
+        side.wait_for(self.main)?;
         let both = main().and_then(|first| {
             torch::use_stream(side)?;
             Ok((first, aside()?))
         });
         torch::use_stream(self.main)?;
-        self.main.follow(side)?;
+        self.main.wait_for(side)?;
         both
     }
 }

@@ -7,66 +7,67 @@ use tch::{Kind, Tensor};
 
 use super::fused::Fused;
 use super::fused_check;
-use super::layer::{Layer, Mixer, Parts};
-use super::linear_attention::Linear;
-use super::rope::Rotary;
-use super::side_streams::Branches;
+use super::layer::{Layer, LayerLoader, Mixer};
+use super::linear_attention::GatedDeltaNet;
+use super::rope::RotaryEmbedding;
+use super::side_streams::SideStreams;
 use crate::device::{Device, kind_of};
 use crate::error::{Error, Result};
-use crate::nn::Affine;
+use crate::nn::WeightAndBias;
 use crate::weights::Loader;
 
 pub struct Stage {
     pub device: Device,
     pub kind: Kind,
     pub model: Description,
-    pub share: RankPlan,
+    pub shard: RankPlan,
     /// Whether each layer is spread over the ranks, whose partial results are then summed.
     pub sharded: bool,
     pub embedding: Option<Tensor>,
     /// A single number in the model's dtype.
     pub embedding_scale: Option<Tensor>,
     pub position_embedding: Option<Tensor>,
-    pub rotary: Option<Rotary>,
+    pub rotary: Option<RotaryEmbedding>,
     /// For layers with a window, where that differs.
-    pub window_rotary: Option<Rotary>,
+    pub window_rotary: Option<RotaryEmbedding>,
     pub layers: Vec<Layer>,
     pub head: Option<Head>,
     /// These two are for a card, and move no bit.
     pub fused: Option<Fused>,
-    pub branches: Option<Branches>,
+    pub side_streams: Option<SideStreams>,
 }
 
 pub struct Head {
-    pub norm: Affine,
-    pub projection: Affine,
+    pub norm: WeightAndBias,
+    pub projection: WeightAndBias,
 }
 
 impl Stage {
-    pub fn load(device: Device, assignment: &LoadRequest, loader: &mut Loader) -> Result<Self> {
-        let LoadRequest { description: model, plan, rank, .. } = assignment;
-        let share = plan.ranks[*rank].clone();
+    pub fn load(device: Device, request: &LoadRequest, loader: &mut Loader) -> Result<Self> {
+        let LoadRequest { description: model, plan, rank, .. } = request;
+        let shard = plan.ranks[*rank].clone();
         let embedding = loader.take(TensorId::weight(None, Part::Embedding))?;
         let position_embedding = loader.take(TensorId::weight(None, Part::PositionEmbedding))?;
-        let layers = share.layers.clone().map(|index| {
-            let earlier = model.layers[share.layers.start..index].iter();
+        let layers = shard.layers.clone().map(|index| {
+            let earlier = model.layers[shard.layers.start..index].iter();
             let slot = earlier.filter(|layer| layer.is_linear == model.layers[index].is_linear);
             Layer::load(model, index, slot.count(), loader)
         });
         let layers = layers.collect::<Result<_>>()?;
-        let head = share.samples.then(|| Head::load(model, embedding.as_ref(), loader));
+        let head = shard.samples.then(|| Head::load(model, embedding.as_ref(), loader));
         let kind = kind_of(plan.dtype);
         let embedding_scale = model.embedding_scale.map(|scale| {
             Tensor::f_scalar_tensor(scale, (Kind::Float, device.torch()))?.f_to_kind(kind)
         });
-        let rotary = |rope: Option<_>| rope.map(|rope| Rotary::new(rope, device)).transpose();
+        let rotary =
+            |rope: Option<_>| rope.map(|rope| RotaryEmbedding::new(rope, device)).transpose();
         let mut stage = Self {
             device,
             kind,
             model: model.clone(),
             sharded: plan.mode == Mode::TensorParallel && plan.world_size() > 1,
             head: head.transpose()?,
-            share,
+            shard,
             embedding,
             position_embedding,
             embedding_scale: embedding_scale.transpose()?,
@@ -74,11 +75,12 @@ impl Stage {
             window_rotary: rotary(model.window_rope.as_ref())?,
             layers,
             fused: None,
-            branches: None,
+            side_streams: None,
         };
         stage.fused = stage.checked_fusions();
-        let branches = stage.device.stream().map(|stream| Branches::new(stream, stage.options()));
-        stage.branches = branches.transpose()?;
+        let side_streams =
+            stage.device.stream().map(|stream| SideStreams::new(stream, stage.options()));
+        stage.side_streams = side_streams.transpose()?;
         Ok(stage)
     }
 
@@ -96,9 +98,9 @@ impl Stage {
             .ok()?
     }
 
-    pub fn linear_layers(&self) -> impl Iterator<Item = &Linear> {
+    pub fn linear_layers(&self) -> impl Iterator<Item = &GatedDeltaNet> {
         self.layers.iter().filter_map(|layer| match &layer.mixer {
-            Mixer::Linear(linear) => Some(linear),
+            Mixer::LinearAttention(linear) => Some(linear),
             Mixer::Attention(_) => None,
         })
     }
@@ -110,11 +112,11 @@ impl Stage {
 
 impl Head {
     fn load(model: &Description, embedding: Option<&Tensor>, loader: &mut Loader) -> Result<Self> {
-        let mut parts = Parts { model, layer: None, loader };
+        let mut parts = LayerLoader { model, layer: None, loader };
         Ok(Self {
             norm: parts.norm(Part::FinalNorm)?,
             projection: match embedding.filter(|_| model.tied_head) {
-                Some(embedding) => Affine { weight: embedding.f_tr()?, bias: None },
+                Some(embedding) => WeightAndBias { weight: embedding.f_tr()?, bias: None },
                 None => parts.matrix(Part::Head)?,
             },
         })

@@ -2,24 +2,24 @@
 //!
 //! A query attends to fixed segments of positions one by one, and the results are merged in order.
 //! Queries that share a KV head are taken together, so that it is read once. In a page a head's
-//! keys are transposed, which makes scores the same kind of sum as values: see [`Weighted`].
+//! keys are transposed, which makes scores the same kind of sum as values: see [`WeightedSum`].
 
 use std::ops::Range;
 
 use crynux_protocol::step::PAGE_TOKENS;
 
-use super::element::{Element, Floats, narrow};
+use super::element::{AlignedFloats, Element, narrow};
 use super::math;
 use super::simd::{LANES, Simd};
-use super::thread_pool::Threads;
-use super::views::Grid;
-use super::weighted_sum::Weighted;
+use super::thread_pool::ThreadPool;
+use super::views::DisjointMut;
+use super::weighted_sum::WeightedSum;
 
 const SEGMENT_TOKENS: usize = 4 * PAGE_TOKENS;
 /// How many of a prompt's tokens share one reading of the cache.
 const BLOCK_TOKENS: usize = 8;
 /// With fewer blocks than this for each thread, the threads share out segments instead.
-const ENOUGH_BLOCKS: usize = 4;
+const MIN_BLOCKS_PER_THREAD: usize = 4;
 
 pub struct Attention<'a> {
     /// The rank's share of the model's heads.
@@ -35,7 +35,7 @@ pub struct Attention<'a> {
 }
 
 /// Consecutive tokens of one row, whose keys and values are in the cache already.
-pub struct Sequence<'a, E> {
+pub struct PagedSequence<'a, E> {
     pub positions: Range<usize>,
     /// One layer of each page, as [`store`] fills it.
     pub pages: Vec<&'a [E]>,
@@ -55,19 +55,19 @@ struct Partial {
     /// Each query's largest score, which its weights are relative to, and their sum.
     softmaxes: Vec<(f32, f32)>,
     /// Each query's weighted values, padded to whole vectors.
-    sums: Floats,
+    sums: AlignedFloats,
 }
 
-/// Writes a token's key heads and then its value heads, all in `fresh`, to one layer of its page.
+/// Writes a token's key heads and then its value heads, all in `new_kv`, to one layer of its page.
 #[inline(always)]
 pub fn store<S: Simd, E: Element>(
     simd: S,
-    fresh: &[f32],
+    new_kv: &[f32],
     head_dim: usize,
     position: usize,
     page: &mut [E],
 ) {
-    let (keys, values) = fresh.split_at(fresh.len() / 2);
+    let (keys, values) = new_kv.split_at(new_kv.len() / 2);
     let (cached_keys, cached_values) = page.split_at_mut(page.len() / 2);
     let (slot, mut rounded) = (position % PAGE_TOKENS, vec![E::default(); keys.len()]);
     narrow(simd, keys, &mut rounded);
@@ -86,8 +86,8 @@ impl Attention<'_> {
     pub fn compute<S: Simd, E: Element>(
         &self,
         simd: S,
-        threads: &Threads,
-        sequences: &[Sequence<E>],
+        threads: &ThreadPool,
+        sequences: &[PagedSequence<E>],
         result: &mut [E],
     ) {
         let tokens = self.queries.len() / self.stride;
@@ -95,8 +95,8 @@ impl Attention<'_> {
         for token in 0..tokens {
             result[token * width..][self.heads.len() * self.head_dim..width].fill(E::default());
         }
-        let (blocks, result) = (self.blocks(sequences), Grid::new(result, width));
-        if blocks.len() >= ENOUGH_BLOCKS * threads.count() {
+        let (blocks, result) = (self.blocks(sequences), DisjointMut::new(result, width));
+        if blocks.len() >= MIN_BLOCKS_PER_THREAD * threads.count() {
             return threads.for_each(blocks.len(), &|block| {
                 let block = &blocks[block];
                 let partials =
@@ -117,13 +117,13 @@ impl Attention<'_> {
         }
     }
 
-    fn blocks<'a, E>(&self, sequences: &'a [Sequence<E>]) -> Vec<Block<'a, E>> {
+    fn blocks<'a, E>(&self, sequences: &'a [PagedSequence<E>]) -> Vec<Block<'a, E>> {
         let mut blocks = Vec::new();
         for (kv_head, in_model) in self.kv_heads.clone().enumerate() {
             let own = |head: usize| head.clamp(self.heads.start, self.heads.end) - self.heads.start;
             let heads = own(in_model * self.heads_per_kv)..own((in_model + 1) * self.heads_per_kv);
             let mut first_token = 0;
-            for Sequence { positions, pages } in sequences {
+            for PagedSequence { positions, pages } in sequences {
                 for positions in cut_at_multiples(positions.clone(), BLOCK_TOKENS) {
                     let (tokens, heads) = (positions.len(), heads.clone());
                     blocks.push(Block { pages, first_token, positions, kv_head, heads });
@@ -147,7 +147,7 @@ impl Attention<'_> {
     }
 
     /// The token and the columns of one of the block's queries.
-    fn place<E>(&self, block: &Block<E>, query: usize) -> (usize, Range<usize>) {
+    fn locate<E>(&self, block: &Block<E>, query: usize) -> (usize, Range<usize>) {
         let column = (block.heads.start + query % block.heads.len()) * self.head_dim;
         (block.first_token + query / block.heads.len(), column..column + self.head_dim)
     }
@@ -170,31 +170,32 @@ impl Attention<'_> {
         let mut upcoming = keys_then_values.skip(1);
 
         let mut queries = Vec::with_capacity(count * head_dim);
-        for (token, columns) in (0..count).map(|query| self.place(block, query)) {
+        for (token, columns) in (0..count).map(|query| self.locate(block, query)) {
             queries.extend_from_slice(&self.queries[token * self.stride..][columns]);
         }
-        let mut scores = Floats::zeros(count * SEGMENT_TOKENS);
+        let mut scores = AlignedFloats::zeros(count * SEGMENT_TOKENS);
         for page in pages() {
             let (rows, next) = (head(0, page.start), upcoming.next());
             let first = page.start % SEGMENT_TOKENS / PAGE_TOKENS * PAGE_TOKENS;
             let keys =
-                Weighted { rows, width: PAGE_TOKENS, weights: &queries, stride: head_dim, next };
+                WeightedSum { rows, width: PAGE_TOKENS, weights: &queries, stride: head_dim, next };
             keys.add_to(simd, &mut scores[first..], SEGMENT_TOKENS);
         }
-        let softmaxes = self.weigh(simd, block, &segment, &mut scores);
-        let mut sums = Floats::zeros(count * head_dim.next_multiple_of(LANES));
+        let softmaxes = self.softmax_weights(simd, block, &segment, &mut scores);
+        let mut sums = AlignedFloats::zeros(count * head_dim.next_multiple_of(LANES));
         for page in pages() {
             let rows = &head(1, page.start)[page.start % PAGE_TOKENS * head_dim..]
                 [..page.len() * head_dim];
             let (weights, next) = (&scores[page.start % SEGMENT_TOKENS..], upcoming.next());
-            let values = Weighted { rows, width: head_dim, weights, stride: SEGMENT_TOKENS, next };
+            let values =
+                WeightedSum { rows, width: head_dim, weights, stride: SEGMENT_TOKENS, next };
             values.add_to(simd, &mut sums, head_dim.next_multiple_of(LANES));
         }
         Partial { softmaxes, sums }
     }
 
     /// Turns scores into weights, which are zero where a query does not see.
-    fn weigh<S: Simd, E>(
+    fn softmax_weights<S: Simd, E>(
         &self,
         simd: S,
         block: &Block<E>,
@@ -215,7 +216,7 @@ impl Attention<'_> {
                     }
                     scores[..seen.start].fill(f32::NEG_INFINITY);
                     scores[seen.end..].fill(f32::NEG_INFINITY);
-                    math::exponentiate(simd, scores)
+                    math::unnormalized_softmax(simd, scores)
                 },
             )
         });
@@ -227,7 +228,7 @@ impl Attention<'_> {
         simd: S,
         block: &Block<E>,
         mut partials: impl Iterator<Item = Partial>,
-        result: &Grid<E>,
+        result: &DisjointMut<E>,
     ) {
         let Some(mut all) = partials.next() else { return };
         let padded_dim = self.head_dim.next_multiple_of(LANES);
@@ -239,7 +240,7 @@ impl Attention<'_> {
                 }
                 for (query, sums) in all.sums.chunks_mut(padded_dim).enumerate() {
                     let ((token, columns), (_, total)) =
-                        (self.place(block, query), all.softmaxes[query]);
+                        (self.locate(block, query), all.softmaxes[query]);
                     for sum in &mut *sums {
                         *sum /= total;
                     }

@@ -4,21 +4,21 @@ use crynux_protocol::job::{Job, Token};
 use half::{bf16, f16};
 use tch::{Kind, Tensor};
 
-use super::super::backend::{Backend, Choices, Row};
-use super::super::images::Images;
+use super::super::backend::{Backend, Row, SampledBatch};
+use super::super::images::PassImages;
 use super::super::pass;
 use super::super::stage::Stage;
 use super::avx2::Avx2;
 use super::element::elements;
 use super::input::{Input, Span};
 use super::kernels::CpuKernels;
-use super::sampler::{Sampler, Turn};
+use super::sampler::{SampleInput, Sampler};
 use super::simd::{Portable, Simd};
-use super::thread_pool::Threads;
+use super::thread_pool::ThreadPool;
 use crate::collective::Group;
 use crate::device::Device;
 use crate::error::Result;
-use crate::nn::Features;
+use crate::nn::ImageFeatures;
 
 /// A prompt is run so many tokens at a time. That moves no bit, bounds the memory and the time
 /// between signs of progress, and lets the stages of a device map work at once.
@@ -26,7 +26,7 @@ const PASS_TOKENS: usize = 512;
 
 pub struct Cpu {
     avx2: Option<Avx2>,
-    threads: Threads,
+    threads: ThreadPool,
     cores: usize,
 }
 
@@ -78,7 +78,7 @@ impl Backend for Cpu {
         if avx2.is_none() {
             tracing::warn!("without AVX2, FMA and F16C, invariant numerics are slow");
         }
-        Ok(Self { avx2, threads: Threads::new(stage.device.threads())?, cores: Device::cores() })
+        Ok(Self { avx2, threads: ThreadPool::new(stage.device.threads())?, cores: Device::cores() })
     }
 
     fn state(&self, stage: &Stage, job: &Job) -> Result<Sampler> {
@@ -90,13 +90,13 @@ impl Backend for Cpu {
         stage: &Stage,
         group: &Group,
         row: &mut Row<Sampler>,
-        features: Option<&Features>,
+        features: Option<&ImageFeatures>,
     ) -> Result<Option<Tensor>> {
         let mut logits = None;
         for (tokens, first) in row.job.prompt.chunks(PASS_TOKENS).zip((0..).step_by(PASS_TOKENS)) {
             let spans = &[Span::of(row, first..first + tokens.len())];
-            let images = features.map(|features| Images { features, first });
-            logits = self.run(stage, group, &Input { is_prompt: true, tokens, spans, images })?;
+            let images = features.map(|features| PassImages { features, first });
+            logits = self.run(stage, group, &Input { is_prefill: true, tokens, spans, images })?;
         }
         Ok(logits)
     }
@@ -108,18 +108,22 @@ impl Backend for Cpu {
         rows: &mut [&mut Row<Sampler>],
     ) -> Result<Tensor> {
         let logits = elements::<f32>(logits).chunks(stage.model.vocab);
-        let turns = rows.iter_mut().zip(logits).map(|(row, logits)| {
-            let Row { job, index, position, restriction, state, .. } = &mut **row;
-            (state, Turn { job, row: *index, position: *position, restriction, logits }, None)
+        let inputs = rows.iter_mut().zip(logits).map(|(row, logits)| {
+            let Row { job, index, position, constraints, state, .. } = &mut **row;
+            (
+                state,
+                SampleInput { job, row: *index, position: *position, constraints, logits },
+                None,
+            )
         });
-        let mut turns: Vec<_> = turns.collect();
-        self.threads.for_each_mut(&mut turns, |(sampler, turn, token)| {
+        let mut inputs: Vec<_> = inputs.collect();
+        self.threads.for_each_mut(&mut inputs, |(sampler, input, token)| {
             *token = match self.avx2 {
-                Some(avx2) => sampler.choose(avx2, turn),
-                None => sampler.choose(Portable, turn),
+                Some(avx2) => sampler.choose(avx2, input),
+                None => sampler.choose(Portable, input),
             };
         });
-        stage.device.upload(turns.iter().map(|(_, _, token)| token.map_or(-1, i64::from)))
+        stage.device.upload(inputs.iter().map(|(_, _, token)| token.map_or(-1, i64::from)))
     }
 
     fn decode(
@@ -127,14 +131,15 @@ impl Backend for Cpu {
         stage: &Stage,
         group: &Group,
         rows: &mut [&mut Row<Sampler>],
-    ) -> Result<Option<Choices>> {
+    ) -> Result<Option<SampledBatch>> {
         // A pad token need not be in the vocabulary, and nobody reads what follows it.
         let last_known = stage.model.vocab as Token - 1;
-        let tokens = rows.iter().map(|row| row.fed.unwrap_or(row.state.last()).min(last_known));
+        let tokens =
+            rows.iter().map(|row| row.input_token.unwrap_or(row.state.last()).min(last_known));
         let spans = rows.iter().map(|row| Span::of(row, row.position..row.position + 1));
         let (tokens, spans): (Vec<_>, Vec<_>) = tokens.zip(spans).unzip();
-        let input = Input { is_prompt: false, tokens: &tokens, spans: &spans, images: None };
+        let input = Input { is_prefill: false, tokens: &tokens, spans: &spans, images: None };
         let Some(logits) = self.run(stage, group, &input)? else { return Ok(None) };
-        Ok(Some(Choices { tokens: self.sample(stage, &logits, rows)?, logits }))
+        Ok(Some(SampledBatch { tokens: self.sample(stage, &logits, rows)?, logits }))
     }
 }

@@ -139,12 +139,12 @@ pub fn add_to<S: Simd, E: Element>(simd: S, values: &[E], sums: &mut [f32]) {
 }
 
 /// Floats that start on a cache line, so that no vector straddles two.
-pub struct Floats {
+pub struct AlignedFloats {
     storage: Vec<f32>,
     start: usize,
 }
 
-impl Floats {
+impl AlignedFloats {
     pub fn zeros(count: usize) -> Self {
         let mut storage = vec![0f32; count + CACHE_LINE / size_of::<f32>()];
         let start = storage.as_ptr().addr().wrapping_neg() % CACHE_LINE / size_of::<f32>();
@@ -153,7 +153,7 @@ impl Floats {
     }
 }
 
-impl Deref for Floats {
+impl Deref for AlignedFloats {
     type Target = [f32];
 
     #[inline(always)]
@@ -162,7 +162,7 @@ impl Deref for Floats {
     }
 }
 
-impl DerefMut for Floats {
+impl DerefMut for AlignedFloats {
     #[inline(always)]
     fn deref_mut(&mut self) -> &mut [f32] {
         &mut self.storage[self.start..]

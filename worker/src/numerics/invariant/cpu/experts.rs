@@ -1,12 +1,12 @@
-//! Routing, and products in which each token has its own matrices.
+//! Routing, and matmuls in which each token has its own matrices.
 
 use crynux_protocol::description::Experts;
 
-use super::element::{Element, Floats, add_to, narrow, widen};
+use super::element::{AlignedFloats, Element, add_to, narrow, widen};
 use super::math;
-use super::matmul::Product;
+use super::matmul::Matmul;
 use super::simd::Simd;
-use super::thread_pool::Threads;
+use super::thread_pool::ThreadPool;
 
 /// A pick is one of a token's experts. They are numbered token by token, the likeliest first.
 pub struct Routes {
@@ -32,7 +32,7 @@ impl Routes {
             chosen.truncate(active);
             let (_, mut total) = simd.vectorize(
                 #[inline(always)]
-                || math::exponentiate(simd, scores),
+                || math::unnormalized_softmax(simd, scores),
             );
             if renormalizes {
                 total = chosen.iter().map(|&expert| scores[expert]).sum();
@@ -55,8 +55,8 @@ impl Routes {
     pub fn multiply<S: Simd, E: Element>(
         &self,
         simd: S,
-        threads: &Threads,
-        all: &Product<E>,
+        threads: &ThreadPool,
+        all: &Matmul<E>,
         result: &mut [E],
     ) {
         let (length, width) = (all.length, result.len() / self.picks());
@@ -71,7 +71,7 @@ impl Routes {
             }
             outputs.resize(picks.len() * width, E::default());
             let weights = &all.weights[expert * size..][..size];
-            Product { input: &input, weights, ..*all }.compute(simd, threads, &mut outputs);
+            Matmul { input: &input, weights, ..*all }.compute(simd, threads, &mut outputs);
             for (row, pick) in picks.iter().enumerate() {
                 result[pick * width..][..width].copy_from_slice(&outputs[row * width..][..width]);
             }
@@ -81,7 +81,7 @@ impl Routes {
     /// Fills the start of `row` with a token's weighted sum: its picks in order, then the shared
     /// expert, then the residual. `outputs` has a row for each pick, and `shared` for each token.
     #[inline(always)]
-    pub fn mix<S: Simd, E: Element>(
+    pub fn combine_experts<S: Simd, E: Element>(
         &self,
         simd: S,
         token: usize,
@@ -93,7 +93,7 @@ impl Routes {
         let picks = token * self.active..(token + 1) * self.active;
         let terms = picks.map(|pick| (self.weights[pick], &outputs[pick * columns..]));
         let shared = shared.map(|shared| (self.shared_weights[token], &shared[token * columns..]));
-        let (mut sums, mut wide) = (Floats::zeros(columns), Floats::zeros(columns));
+        let (mut sums, mut wide) = (AlignedFloats::zeros(columns), AlignedFloats::zeros(columns));
         for (weight, term) in terms.chain(shared) {
             widen(simd, &term[..columns], &mut wide);
             math::add_scaled(weight, &wide, &mut sums);

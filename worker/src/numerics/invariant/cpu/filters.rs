@@ -7,7 +7,7 @@ use super::math;
 use super::simd::Simd;
 
 /// The mass of the likeliest token. Masses are whole numbers, so their sums have no order.
-const FULL_MASS: f32 = (1u64 << 40) as f32;
+const MAX_MASS: f32 = (1u64 << 40) as f32;
 
 /// In order of token, and never empty.
 pub struct Candidates(Vec<Candidate>);
@@ -37,13 +37,13 @@ impl Candidates {
         let kept = (0..).zip(scores).filter(|&(_, score)| score >= least);
         let mut candidates = Self(Vec::from_iter(kept.map(|(token, score)| {
             let gap = (largest - score).min(f32::MAX);
-            Candidate { token, gap, mass: (math::exp(-gap) * FULL_MASS) as u64 }
+            Candidate { token, gap, mass: (math::exp(-gap) * MAX_MASS) as u64 }
         })));
         if let Some(p) = draw.top_p {
             candidates.keep_nearest(p, |candidate| candidate.gap);
         }
         if let Some(p) = draw.min_p {
-            let least = p.min(1.0) * f64::from(FULL_MASS);
+            let least = p.min(1.0) * f64::from(MAX_MASS);
             candidates.0.retain(|candidate| candidate.mass as f64 >= least);
         }
         if let Some(p) = draw.typical_p {
@@ -71,12 +71,12 @@ impl Candidates {
         self.0.iter().map(|candidate| candidate.mass).sum()
     }
 
-    /// Keeps those within the least distance that takes in `share` of the mass.
-    fn keep_nearest(&mut self, share: f64, distance: impl Fn(&Candidate) -> f32) {
+    /// Keeps those within the least distance that takes in `fraction` of the mass.
+    fn keep_nearest(&mut self, fraction: f64, distance: impl Fn(&Candidate) -> f32) {
         // Distances are not negative, so their bits are in the same order.
         let distance = |candidate: &Candidate| distance(candidate).to_bits();
         let mut entries: Vec<_> = self.0.iter().map(|one| (distance(one), one.mass)).collect();
-        let mut wanted = (share * self.mass() as f64).ceil() as u64;
+        let mut wanted = (fraction * self.mass() as f64).ceil() as u64;
         let mut undecided = &mut entries[..];
         while undecided.len() > 1 {
             let middle = undecided.len() / 2;

@@ -1,4 +1,4 @@
-//! Products of many inputs, with the weights laid out a panel at a time for the first-level cache.
+//! Matmuls of many inputs, with the weights laid out a panel at a time for the first-level cache.
 //!
 //! A sum is taken in runs of [`DEPTH`] terms, each in order, and the runs are added in order.
 
@@ -6,7 +6,7 @@ use std::array::from_fn;
 
 use super::element::{Element, padded};
 use super::simd::{LANES, Simd};
-use super::views::Abreast;
+use super::views::ZippedRows;
 
 /// A tile's twelve sums and its operands fill the sixteen registers.
 pub const TILE_INPUTS: usize = 6;
@@ -19,7 +19,7 @@ type Panel<S> = [[<S as Simd>::Vector; TILE_VECTORS]; DEPTH];
 
 /// `rows` has `length` columns, and `inputs` has them padded to whole vectors, for whole tiles.
 /// Input `i`'s sums are added to those from `sums[i * stride]`, and junk up to a whole panel.
-pub fn add_products<S: Simd, E: Element>(
+pub fn gemm<S: Simd, E: Element>(
     simd: S,
     rows: &[E],
     length: usize,
@@ -85,7 +85,7 @@ fn tile<S: Simd>(
     stride: usize,
 ) {
     let inputs =
-        Abreast::<_, TILE_INPUTS>::new(panel.len(), |input| &inputs[input * input_stride..]);
+        ZippedRows::<_, TILE_INPUTS>::new(panel.len(), |input| &inputs[input * input_stride..]);
     let mut run = [[simd.splat(0.0); TILE_VECTORS]; TILE_INPUTS];
     for term in 0..panel.len() {
         for input in 0..TILE_INPUTS {

@@ -1,10 +1,10 @@
-//! Products of a few inputs with rows that are read once, straight from memory.
+//! Matmuls of a few inputs with rows that are read once, straight from memory.
 //!
 //! Term `i` of a sum goes to lane `i % LANES`, in order, and the lanes are totalled at the end.
 
 use super::element::{Element, padded};
 use super::simd::{LANES, Simd};
-use super::views::Abreast;
+use super::views::ZippedRows;
 
 /// A tile has at most eight sums, which keeps both multipliers busy and spills no register.
 pub const TILE_ROWS: usize = 4;
@@ -12,7 +12,7 @@ const TILE_INPUTS: usize = 2;
 
 /// `rows` has `length` columns, and `inputs` has them padded with zeros to whole vectors. Input
 /// `i`'s sums start at `sums[i * stride]`, and are followed by junk up to a whole tile.
-pub fn dots<S: Simd, E: Element>(
+pub fn gemv<S: Simd, E: Element>(
     simd: S,
     rows: &[E],
     length: usize,
@@ -64,8 +64,9 @@ impl<E: Element> Tile<'_, E> {
         sums: &mut [f32],
     ) {
         let (whole, vectors) = (self.rows[0].len() / LANES, self.rows[0].len().div_ceil(LANES));
-        let row_vectors = Abreast::<_, TILE_ROWS>::new(whole, |row| self.rows[row].as_chunks().0);
-        let input_vectors = Abreast::<_, INPUTS>::new(whole, |input| &inputs[input * vectors..]);
+        let row_vectors =
+            ZippedRows::<_, TILE_ROWS>::new(whole, |row| self.rows[row].as_chunks().0);
+        let input_vectors = ZippedRows::<_, INPUTS>::new(whole, |input| &inputs[input * vectors..]);
         let mut lanes = [[simd.splat(0.0); TILE_ROWS]; INPUTS];
         for step in 0..whole {
             for row in 0..TILE_ROWS {

@@ -7,8 +7,8 @@ use tch::Tensor;
 
 use super::super::backend::Kernels;
 use super::super::stage::Stage;
-use super::attention::{Attention, Sequence, store};
-use super::element::{Element, Floats, elements, elements_mut, narrow, widen};
+use super::attention::{Attention, PagedSequence, store};
+use super::element::{AlignedFloats, Element, elements, elements_mut, narrow, widen};
 use super::input::Span;
 use super::kernels::CpuKernels;
 use super::math;
@@ -16,14 +16,14 @@ use super::simd::Simd;
 use crate::error::Result;
 
 impl<S: Simd, E: Element> CpuKernels<'_, S, E> {
-    pub(super) fn attend_to_pages(
+    pub(super) fn paged_attention(
         &self,
         layer: usize,
         qkv: &Tensor,
         width: usize,
     ) -> Result<Tensor> {
-        let Stage { model, share, .. } = self.stage;
-        if share.heads.is_empty() {
+        let Stage { model, shard, .. } = self.stage;
+        if shard.heads.is_empty() {
             return Ok(self.stage.matrix(self.tokens(), width)?.f_zero_()?);
         }
         let heads = self.prepare_heads(layer, elements(qkv));
@@ -31,12 +31,12 @@ impl<S: Simd, E: Element> CpuKernels<'_, S, E> {
         let sequences = self.input.spans.iter().map(|Span { positions, pages, .. }| {
             let in_page = self.in_page(layer);
             let pages = pages.iter().map(|page| &elements::<E>(&page.tensor)[in_page.clone()]);
-            Sequence { positions: positions.clone(), pages: pages.collect() }
+            PagedSequence { positions: positions.clone(), pages: pages.collect() }
         });
         let settings = self.stage.settings(layer);
         let attention = Attention {
-            heads: share.heads.clone(),
-            kv_heads: share.kv_heads.clone(),
+            heads: shard.heads.clone(),
+            kv_heads: shard.kv_heads.clone(),
             heads_per_kv: model.heads_per_kv(),
             head_dim: model.head_dim,
             window: settings.window,
@@ -54,16 +54,17 @@ impl<S: Simd, E: Element> CpuKernels<'_, S, E> {
     }
 
     /// All of `qkv` in float32, with the queries and keys normalised and rotated.
-    fn prepare_heads(&self, layer: usize, qkv: &[E]) -> Floats {
-        let Stage { model, share, layers, .. } = self.stage;
+    fn prepare_heads(&self, layer: usize, qkv: &[E]) -> AlignedFloats {
+        let Stage { model, shard, layers, .. } = self.stage;
         let (simd, norm, head_dim) = (self.simd, model.norm, model.head_dim);
-        let (queries, keys) = (share.heads.len(), share.kv_heads.len());
+        let (queries, keys) = (shard.heads.len(), shard.kv_heads.len());
         let scales = layers[layer].head_norms.as_ref();
         let scales = scales.map(|scales| scales.each_ref().map(|scale| self.scale(scale)));
-        let turns = self.turns.get(self.stage.rotation_of(layer));
-        let turns = turns.map(|turns| Vec::from_iter(turns.chunks(turns.len() / self.tokens())));
+        let cos_sin = self.cos_sin.get(self.stage.rope_table_index(layer));
+        let cos_sin =
+            cos_sin.map(|cos_sin| Vec::from_iter(cos_sin.chunks(cos_sin.len() / self.tokens())));
         let width = qkv.len() / self.tokens();
-        let mut heads = Floats::zeros(qkv.len());
+        let mut heads = AlignedFloats::zeros(qkv.len());
         self.threads.for_rows(&mut heads, width, |tokens, rows| {
             simd.vectorize(
                 #[inline(always)]
@@ -79,8 +80,8 @@ impl<S: Simd, E: Element> CpuKernels<'_, S, E> {
                                     head,
                                 );
                             }
-                            if let Some(turns) = &turns {
-                                math::rotate(turns[token], head);
+                            if let Some(cos_sin) = &cos_sin {
+                                math::apply_rope(cos_sin[token], head);
                             }
                         }
                     }
@@ -92,24 +93,24 @@ impl<S: Simd, E: Element> CpuKernels<'_, S, E> {
 
     /// Where a layer lies in a page.
     fn in_page(&self, layer: usize) -> Range<usize> {
-        let size = 2 * self.stage.share.kv_heads.len() * PAGE_TOKENS * self.stage.model.head_dim;
+        let size = 2 * self.stage.shard.kv_heads.len() * PAGE_TOKENS * self.stage.model.head_dim;
         let slot = self.stage.slot(layer);
         slot * size..(slot + 1) * size
     }
 
     fn store_keys_and_values(&self, layer: usize, heads: &[f32]) {
         let (simd, head_dim) = (self.simd, self.stage.model.head_dim);
-        let (share, in_page) = (&self.stage.share, self.in_page(layer));
+        let (shard, in_page) = (&self.stage.shard, self.in_page(layer));
         let mut rows = heads.chunks(heads.len() / self.tokens());
         for Span { positions, pages, .. } in self.input.spans {
             for (position, row) in positions.clone().zip(&mut rows) {
                 let mut page = pages[position / PAGE_TOKENS].tensor.shallow_clone();
                 let page = &mut elements_mut::<E>(&mut page)[in_page.clone()];
-                let fresh =
-                    &row[share.heads.len() * head_dim..][..2 * share.kv_heads.len() * head_dim];
+                let new_kv =
+                    &row[shard.heads.len() * head_dim..][..2 * shard.kv_heads.len() * head_dim];
                 simd.vectorize(
                     #[inline(always)]
-                    || store(simd, fresh, head_dim, position, page),
+                    || store(simd, new_kv, head_dim, position, page),
                 );
             }
         }
@@ -117,9 +118,9 @@ impl<S: Simd, E: Element> CpuKernels<'_, S, E> {
 
     /// The gates are the last columns of `heads`.
     fn gate(&self, heads: &[f32], attended: &mut [E]) {
-        let (simd, columns) = (self.simd, self.stage.share.heads.len() * self.stage.model.head_dim);
+        let (simd, columns) = (self.simd, self.stage.shard.heads.len() * self.stage.model.head_dim);
         let rows = attended.chunks_mut(attended.len() / self.tokens());
-        let mut wide = Floats::zeros(columns);
+        let mut wide = AlignedFloats::zeros(columns);
         simd.vectorize(
             #[inline(always)]
             || {

@@ -5,38 +5,39 @@ use std::marker::PhantomData;
 use crynux_protocol::description::NormKind;
 use tch::{Device, Kind, Tensor};
 
-use super::super::backend::{Kernels, Then};
-use super::super::layer::Affine;
+use super::super::backend::{Epilogue, Kernels};
+use super::super::layer::Params;
 use super::super::stage::Stage;
-use super::element::{Element, Floats, add_to, elements, elements_mut, narrow, widen};
+use super::element::{AlignedFloats, Element, add_to, elements, elements_mut, narrow, widen};
 use super::experts::Routes;
 use super::input::Input;
 use super::linear_attention::DeltaRule;
 use super::math;
-use super::matmul::{Finish, Order, Product};
+use super::matmul::{Matmul, SliceEpilogue, SumOrder};
 use super::simd::{LANES, Simd};
-use super::thread_pool::Threads;
+use super::thread_pool::ThreadPool;
 use crate::error::{Error, Result};
 
 pub struct CpuKernels<'a, S, E> {
     pub(super) simd: S,
-    pub(super) threads: &'a Threads,
+    pub(super) threads: &'a ThreadPool,
     pub(super) stage: &'a Stage,
     pub(super) input: &'a Input<'a>,
     /// For each of the stage's rotations.
-    pub(super) turns: Vec<Vec<f32>>,
+    pub(super) cos_sin: Vec<Vec<f32>>,
     element: PhantomData<E>,
 }
 
 impl<'a, S: Simd, E: Element> CpuKernels<'a, S, E> {
-    pub fn new(simd: S, threads: &'a Threads, stage: &'a Stage, input: &'a Input) -> Self {
-        let turns = stage.rotations.iter().map(|rotation| input.turns(rotation)).collect();
-        Self { simd, threads, stage, input, turns, element: PhantomData }
+    pub fn new(simd: S, threads: &'a ThreadPool, stage: &'a Stage, input: &'a Input) -> Self {
+        let cos_sin =
+            stage.rope_tables.iter().map(|rope_table| input.cos_sin(rope_table)).collect();
+        Self { simd, threads, stage, input, cos_sin, element: PhantomData }
     }
 
-    fn widened(&self, tensor: &Tensor) -> Floats {
+    fn widened(&self, tensor: &Tensor) -> AlignedFloats {
         let values = elements::<E>(tensor);
-        let mut wide = Floats::zeros(values.len());
+        let mut wide = AlignedFloats::zeros(values.len());
         self.simd.vectorize(
             #[inline(always)]
             || widen(self.simd, values, &mut wide),
@@ -45,7 +46,7 @@ impl<'a, S: Simd, E: Element> CpuKernels<'a, S, E> {
     }
 
     /// A norm's factors.
-    pub(super) fn scale(&self, weight: &Tensor) -> Floats {
+    pub(super) fn scale(&self, weight: &Tensor) -> AlignedFloats {
         let mut scale = self.widened(weight);
         if self.stage.model.norm.kind == NormKind::RmsFromOne {
             scale.iter_mut().for_each(|factor| *factor += 1.0);
@@ -53,14 +54,14 @@ impl<'a, S: Simd, E: Element> CpuKernels<'a, S, E> {
         scale
     }
 
-    fn order(&self) -> Order {
-        if self.input.is_prompt { Order::Panels } else { Order::Dots }
+    fn order(&self) -> SumOrder {
+        if self.input.is_prefill { SumOrder::Gemm } else { SumOrder::Gemv }
     }
 
     fn normalize(
         &self,
         input: &Tensor,
-        scale: &Affine,
+        scale: &Params,
         residual: Option<&Tensor>,
     ) -> Result<Tensor> {
         let (simd, norm, hidden) = (self.simd, self.stage.model.norm, self.stage.model.hidden);
@@ -68,7 +69,7 @@ impl<'a, S: Simd, E: Element> CpuKernels<'a, S, E> {
         let (scale, residual) = (self.scale(&scale.weight), residual.map(elements::<E>));
         let mut result = self.stage.matrix(input.len() / hidden, hidden)?;
         self.threads.for_rows(elements_mut::<E>(&mut result), hidden, |tokens, rows| {
-            let mut wide = Floats::zeros(hidden);
+            let mut wide = AlignedFloats::zeros(hidden);
             simd.vectorize(
                 #[inline(always)]
                 || {
@@ -108,7 +109,8 @@ impl<S: Simd, E: Element> Kernels for CpuKernels<'_, S, E> {
         let mut result = self.stage.matrix(self.tokens(), hidden)?;
         let scale =
             E::round(simd, &[self.stage.model.embedding_scale.unwrap_or(1.0) as f32; LANES]);
-        let (scale, mut wide) = (simd.to_f32(E::load(simd, &scale))[0], Floats::zeros(hidden));
+        let (scale, mut wide) =
+            (simd.to_f32(E::load(simd, &scale))[0], AlignedFloats::zeros(hidden));
         let rows = elements_mut::<E>(&mut result).chunks_mut(hidden);
         for ((row, &token), position) in rows.zip(self.input.tokens).zip(self.input.positions()) {
             let embedding = look_up(table, token as usize, "token")?;
@@ -129,30 +131,36 @@ impl<S: Simd, E: Element> Kernels for CpuKernels<'_, S, E> {
         Ok(result)
     }
 
-    fn norm(&self, input: &Tensor, scale: &Affine) -> Result<Tensor> {
+    fn norm(&self, input: &Tensor, scale: &Params) -> Result<Tensor> {
         self.normalize(input, scale, None)
     }
 
-    fn add_norm(&self, residual: &Tensor, input: &Tensor, scale: &Affine) -> Result<Tensor> {
+    fn add_norm(&self, residual: &Tensor, input: &Tensor, scale: &Params) -> Result<Tensor> {
         self.normalize(input, scale, Some(residual))
     }
 
-    fn product(&self, input: &Tensor, matrix: &Affine, then: Then, width: usize) -> Result<Tensor> {
+    fn matmul(
+        &self,
+        input: &Tensor,
+        matrix: &Params,
+        epilogue: Epilogue,
+        width: usize,
+    ) -> Result<Tensor> {
         let model = &self.stage.model;
         let (tokens, length) = input.size2()?;
-        let is_head = matches!(then, Then::Logits);
-        let product = Product {
+        let is_head = matches!(epilogue, Epilogue::Logits);
+        let matmul = Matmul {
             // The head sees only one token of a prompt.
-            order: if is_head { Order::Dots } else { self.order() },
+            order: if is_head { SumOrder::Gemv } else { self.order() },
             input: elements::<E>(input),
             weights: elements(&matrix.weight),
             length: length as usize,
             bias: matrix.bias.as_ref().map(elements),
-            finish: match then {
-                Then::Keep | Then::Logits => Finish::Keep,
-                Then::Activate if model.gated_mlp => Finish::Gate(model.activation),
-                Then::Activate => Finish::Activate(model.activation),
-                Then::AddTo { residual, first_column } => Finish::Add {
+            epilogue: match epilogue {
+                Epilogue::Identity | Epilogue::Logits => SliceEpilogue::Identity,
+                Epilogue::Activate if model.gated_mlp => SliceEpilogue::Gate(model.activation),
+                Epilogue::Activate => SliceEpilogue::Activate(model.activation),
+                Epilogue::AddResidual { residual, first_column } => SliceEpilogue::Add {
                     residual: &elements(residual)[first_column..],
                     stride: model.hidden,
                 },
@@ -161,35 +169,37 @@ impl<S: Simd, E: Element> Kernels for CpuKernels<'_, S, E> {
         let kind = if is_head { Kind::Float } else { E::KIND };
         let mut result = Tensor::f_empty([tokens, width as i64], (kind, Device::Cpu))?;
         match is_head {
-            true => product.compute(self.simd, self.threads, elements_mut::<f32>(&mut result)),
-            false => product.compute(self.simd, self.threads, elements_mut::<E>(&mut result)),
+            true => matmul.compute(self.simd, self.threads, elements_mut::<f32>(&mut result)),
+            false => matmul.compute(self.simd, self.threads, elements_mut::<E>(&mut result)),
         }
         Ok(result)
     }
 
-    fn attend(&self, layer: usize, qkv: Tensor, width: usize) -> Result<Tensor> {
-        self.attend_to_pages(layer, &qkv, width)
+    fn attention(&self, layer: usize, qkv: Tensor, width: usize) -> Result<Tensor> {
+        self.paged_attention(layer, &qkv, width)
     }
 
-    fn recur(&self, layer: usize, qkv: Tensor, width: usize) -> Result<Tensor> {
-        let (share, weights) = self.stage.recurrence(layer)?;
+    fn linear_attention(&self, layer: usize, qkv: Tensor, width: usize) -> Result<Tensor> {
+        let (shard, weights) = self.stage.linear_attention(layer)?;
         let rule = DeltaRule {
-            share,
-            taps: self.widened(&weights.taps),
-            time_step_bias: self.widened(&weights.time_step_bias),
-            decay: self.widened(&weights.decay),
+            shard,
+            conv_weight: self.widened(&weights.conv_weight),
+            dt_bias: self.widened(&weights.dt_bias),
+            a_log: self.widened(&weights.a_log),
             norm: self.widened(&weights.norm),
             epsilon: self.stage.model.norm.epsilon,
         };
         let (result, mut first) = (self.stage.matrix(self.tokens(), width)?.f_zero_()?, 0);
         for span in self.input.spans {
-            let memory = span.memory.ok_or_else(|| Error::fault("a row has no memory"))?;
-            let mut memory = memory.f_select(0, self.stage.slot(layer) as i64)?;
+            let recurrent_state =
+                span.recurrent_state.ok_or_else(|| Error::fault("a row has no memory"))?;
+            let mut recurrent_state = recurrent_state.f_select(0, self.stage.slot(layer) as i64)?;
             let count = span.positions.len() as i64;
             let own = self.widened(&qkv.f_narrow(0, first, count)?);
             let mut rows = result.f_narrow(0, first, count)?;
-            let (memory, rows) = (elements_mut(&mut memory), elements_mut::<E>(&mut rows));
-            rule.advance(self.simd, self.threads, &own, memory, rows, width);
+            let (recurrent_state, rows) =
+                (elements_mut(&mut recurrent_state), elements_mut::<E>(&mut rows));
+            rule.advance(self.simd, self.threads, &own, recurrent_state, rows, width);
             first += count;
         }
         Ok(result)
@@ -199,7 +209,7 @@ impl<S: Simd, E: Element> Kernels for CpuKernels<'_, S, E> {
         Ok(Routes::new(self.simd, self.stage.experts()?, &mut self.widened(logits)))
     }
 
-    fn expert_product(
+    fn expert_matmul(
         &self,
         routes: &Routes,
         input: &Tensor,
@@ -207,31 +217,37 @@ impl<S: Simd, E: Element> Kernels for CpuKernels<'_, S, E> {
         is_gated: bool,
         width: usize,
     ) -> Result<Tensor> {
-        let all = Product {
+        let all = Matmul {
             order: self.order(),
             input: elements::<E>(input),
             weights: elements(matrices),
             length: input.size2()?.1 as usize,
             bias: None,
-            finish: if is_gated { Finish::Gate(self.stage.model.activation) } else { Finish::Keep },
+            epilogue: if is_gated {
+                SliceEpilogue::Gate(self.stage.model.activation)
+            } else {
+                SliceEpilogue::Identity
+            },
         };
         let mut result = self.stage.matrix(routes.picks(), width)?;
         routes.multiply(self.simd, self.threads, &all, elements_mut(&mut result));
         Ok(result)
     }
 
-    fn mix(
+    fn combine_experts(
         &self,
         routes: &Routes,
         picks: &Tensor,
         shared: Option<&Tensor>,
-        then: Then,
+        epilogue: Epilogue,
         width: usize,
     ) -> Result<Tensor> {
         let (simd, hidden) = (self.simd, self.stage.model.hidden);
         let terms = (elements::<E>(picks), shared.map(elements));
-        let residual = match then {
-            Then::AddTo { residual, first_column } => Some(&elements(residual)[first_column..]),
+        let residual = match epilogue {
+            Epilogue::AddResidual { residual, first_column } => {
+                Some(&elements(residual)[first_column..])
+            }
             _ => None,
         };
         let mut result = self.stage.matrix(self.tokens(), width)?;
@@ -241,7 +257,7 @@ impl<S: Simd, E: Element> Kernels for CpuKernels<'_, S, E> {
                 || {
                     for (token, row) in tokens.zip(rows.chunks_mut(width)) {
                         let residual = residual.map(|residual| &residual[token * hidden..]);
-                        routes.mix(simd, token, terms, residual, row);
+                        routes.combine_experts(simd, token, terms, residual, row);
                     }
                 },
             );
@@ -249,7 +265,7 @@ impl<S: Simd, E: Element> Kernels for CpuKernels<'_, S, E> {
         Ok(result)
     }
 
-    fn last(&self, hidden: Tensor) -> Result<Tensor> {
-        Ok(if self.input.is_prompt { hidden.f_narrow(0, -1, 1)? } else { hidden })
+    fn last_tokens(&self, hidden: Tensor) -> Result<Tensor> {
+        Ok(if self.input.is_prefill { hidden.f_narrow(0, -1, 1)? } else { hidden })
     }
 }

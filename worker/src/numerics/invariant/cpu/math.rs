@@ -40,7 +40,7 @@ fn polynomial<const N: usize>(coefficients: [f32; N], x: f32) -> f32 {
 
 /// The normal distribution function, by Abramowitz and Stegun's 7.1.26.
 #[inline(always)]
-fn normal_below(x: f32) -> f32 {
+fn normal_cdf(x: f32) -> f32 {
     const FIT: [f32; 5] = [0.254_829_6, -0.284_496_72, 1.421_413_8, -1.453_152_1, 1.061_405_4];
     let z = x.abs() * FRAC_1_SQRT_2;
     let t = 1.0 / (1.0 + 0.327_591_1 * z);
@@ -76,7 +76,7 @@ pub fn activate(activation: Activation, values: &mut [f32]) {
         }
         Activation::Gelu => {
             for x in values {
-                *x *= normal_below(*x);
+                *x *= normal_cdf(*x);
             }
         }
         // (1 + tanh u) / 2 is the logistic function of 2u.
@@ -130,7 +130,7 @@ fn sum<S: Simd, const OF_SQUARES: bool>(simd: S, values: &[f32]) -> f32 {
 
 /// A softmax but for its division. Returns the score that became 1, and the divisor.
 #[inline(always)]
-pub fn exponentiate<S: Simd>(simd: S, scores: &mut [f32]) -> (f32, f32) {
+pub fn unnormalized_softmax<S: Simd>(simd: S, scores: &mut [f32]) -> (f32, f32) {
     // Finite, so that scores which are all masked become zeros.
     let largest = largest(simd, scores).max(f32::MIN);
     for score in &mut *scores {
@@ -156,18 +156,18 @@ pub fn normalize<S: Simd>(simd: S, norm: Norm, scale: &[f32], values: &mut [f32]
 }
 
 #[inline(always)]
-pub fn to_unit_length<S: Simd>(simd: S, epsilon: f32, values: &mut [f32]) {
+pub fn l2_normalize<S: Simd>(simd: S, epsilon: f32, values: &mut [f32]) {
     let factor = 1.0 / (sum::<S, true>(simd, values) + epsilon).sqrt();
     for value in values {
         *value *= factor;
     }
 }
 
-/// Turns as many of a head's first values as `turn` has, each of their first half with its partner
-/// in the second. `turn` has the cosines and then the sines.
+/// Turns as many of a head's first values as `cos_sin` has, each of their first half with its partner
+/// in the second. `cos_sin` has the cosines and then the sines.
 #[inline(always)]
-pub fn rotate(turn: &[f32], head: &mut [f32]) {
-    let (cosines, sines) = turn.split_at(turn.len() / 2);
+pub fn apply_rope(cos_sin: &[f32], head: &mut [f32]) {
+    let (cosines, sines) = cos_sin.split_at(cos_sin.len() / 2);
     let (first, second) = head.split_at_mut(cosines.len());
     for ((x, y), (cos, sin)) in first.iter_mut().zip(second).zip(cosines.iter().zip(sines)) {
         (*x, *y) = (*x * cos - *y * sin, *y * cos + *x * sin);

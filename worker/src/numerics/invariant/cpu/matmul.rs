@@ -1,16 +1,16 @@
-//! A matrix product and what follows it, cut into blocks of outputs for the threads.
+//! A matrix matmul and what follows it, cut into blocks of outputs for the threads.
 
 use std::ops::Range;
 
 use crynux_protocol::description::Activation;
 
-use super::element::{Element, Floats, add_to, narrow, widen};
+use super::element::{AlignedFloats, Element, add_to, narrow, widen};
 use super::gemm::{self, PANEL_ROWS};
-use super::gemv::{TILE_ROWS, dots};
+use super::gemv::{TILE_ROWS, gemv};
 use super::math;
 use super::simd::{LANES, Simd};
-use super::thread_pool::Threads;
-use super::views::Grid;
+use super::thread_pool::ThreadPool;
+use super::views::DisjointMut;
 
 /// Long enough for streams to reach their speed, and short enough to even out the threads.
 const STREAMED_BYTES: usize = 1 << 20;
@@ -18,25 +18,25 @@ const STREAMED_BYTES: usize = 1 << 20;
 const BLOCK_TOKENS: usize = 44 * gemm::TILE_INPUTS;
 const PANEL_COLUMNS: usize = 4 * PANEL_ROWS;
 
-/// The order of a product's sums.
+/// The order of a matmul's sums.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Order {
-    Dots,
-    Panels,
+pub enum SumOrder {
+    Gemv,
+    Gemm,
 }
 
-impl Order {
+impl SumOrder {
     fn padded_tokens(self, tokens: usize) -> usize {
         match self {
-            Self::Dots => tokens,
-            Self::Panels => tokens.next_multiple_of(gemm::TILE_INPUTS),
+            Self::Gemv => tokens,
+            Self::Gemm => tokens.next_multiple_of(gemm::TILE_INPUTS),
         }
     }
 }
 
 #[derive(Clone, Copy)]
-pub enum Finish<'a, E> {
-    Keep,
+pub enum SliceEpilogue<'a, E> {
+    Identity,
     Activate(Activation),
     /// The activation of the first half of the outputs, times the second half.
     Gate(Activation),
@@ -47,26 +47,26 @@ pub enum Finish<'a, E> {
     },
 }
 
-pub struct Product<'a, E> {
-    pub order: Order,
+pub struct Matmul<'a, E> {
+    pub order: SumOrder,
     /// `[tokens, length]`
     pub input: &'a [E],
     /// `[outputs, length]`
     pub weights: &'a [E],
     pub length: usize,
     pub bias: Option<&'a [E]>,
-    pub finish: Finish<'a, E>,
+    pub epilogue: SliceEpilogue<'a, E>,
 }
 
-impl<E: Element> Product<'_, E> {
+impl<E: Element> Matmul<'_, E> {
     /// Fills `result`, which is `[tokens, width]`. Its padding becomes zero.
-    pub fn compute<S: Simd, R: Element>(&self, simd: S, threads: &Threads, result: &mut [R]) {
+    pub fn compute<S: Simd, R: Element>(&self, simd: S, threads: &ThreadPool, result: &mut [R]) {
         let tokens = self.input.len() / self.length;
         let (width, columns) = (result.len() / tokens, self.columns());
         for token in 0..tokens {
             result[token * width..][columns..width].fill(R::default());
         }
-        let (wide, result) = (self.widen_input(simd, threads), Grid::new(result, width));
+        let (wide, result) = (self.widen_input(simd, threads), DisjointMut::new(result, width));
         let block_columns = self.block_columns(threads.count());
         let across = columns.div_ceil(block_columns);
         threads.for_each(tokens.div_ceil(BLOCK_TOKENS) * across, &|block| {
@@ -87,22 +87,22 @@ impl<E: Element> Product<'_, E> {
 
     fn columns(&self) -> usize {
         let outputs = self.weights.len() / self.length;
-        if matches!(self.finish, Finish::Gate(_)) { outputs / 2 } else { outputs }
+        if matches!(self.epilogue, SliceEpilogue::Gate(_)) { outputs / 2 } else { outputs }
     }
 
     fn block_columns(&self, threads: usize) -> usize {
         let blocks = (self.columns() * self.length * size_of::<E>()).div_ceil(STREAMED_BYTES);
         let even = self.columns().div_ceil(blocks.max(1).next_multiple_of(threads)).max(1);
         match self.order {
-            Order::Dots => even.next_multiple_of(TILE_ROWS),
-            Order::Panels => even.next_multiple_of(PANEL_ROWS).min(PANEL_COLUMNS),
+            SumOrder::Gemv => even.next_multiple_of(TILE_ROWS),
+            SumOrder::Gemm => even.next_multiple_of(PANEL_ROWS).min(PANEL_COLUMNS),
         }
     }
 
-    fn widen_input<S: Simd>(&self, simd: S, threads: &Threads) -> Floats {
+    fn widen_input<S: Simd>(&self, simd: S, threads: &ThreadPool) -> AlignedFloats {
         let (tokens, stride) =
             (self.input.len() / self.length, self.length.next_multiple_of(LANES));
-        let mut wide = Floats::zeros(self.order.padded_tokens(tokens) * stride);
+        let mut wide = AlignedFloats::zeros(self.order.padded_tokens(tokens) * stride);
         threads.for_rows(&mut wide[..tokens * stride], stride, |tokens, wide| {
             simd.vectorize(
                 #[inline(always)]
@@ -123,12 +123,12 @@ impl<E: Element> Product<'_, E> {
         wide: &[f32],
         tokens: &Range<usize>,
         columns: &Range<usize>,
-    ) -> Floats {
+    ) -> AlignedFloats {
         let mut sums = self.sums(simd, wide, tokens, columns);
-        match self.finish {
-            Finish::Keep => {}
-            Finish::Activate(activation) => math::activate(activation, &mut sums),
-            Finish::Gate(activation) => {
+        match self.epilogue {
+            SliceEpilogue::Identity => {}
+            SliceEpilogue::Activate(activation) => math::activate(activation, &mut sums),
+            SliceEpilogue::Gate(activation) => {
                 math::activate(activation, &mut sums);
                 let second_half = columns.start + self.columns()..columns.end + self.columns();
                 let factors = self.sums(simd, wide, tokens, &second_half);
@@ -136,7 +136,7 @@ impl<E: Element> Product<'_, E> {
                     *sum *= factor;
                 }
             }
-            Finish::Add { residual, stride } => {
+            SliceEpilogue::Add { residual, stride } => {
                 for (token, sums) in tokens.clone().zip(sums.chunks_mut(stride_of(columns))) {
                     add_to(simd, &residual[token * stride..][columns.clone()], sums);
                 }
@@ -153,16 +153,16 @@ impl<E: Element> Product<'_, E> {
         wide: &[f32],
         tokens: &Range<usize>,
         outputs: &Range<usize>,
-    ) -> Floats {
+    ) -> AlignedFloats {
         let Self { order, length, .. } = *self;
         let (count, stride) = (order.padded_tokens(tokens.len()), stride_of(outputs));
         let input_stride = length.next_multiple_of(LANES);
         let inputs = &wide[tokens.start * input_stride..][..count * input_stride];
         let rows = &self.weights[outputs.start * length..outputs.end * length];
-        let mut sums = Floats::zeros(count * stride);
+        let mut sums = AlignedFloats::zeros(count * stride);
         match order {
-            Order::Dots => dots(simd, rows, length, inputs, &mut sums, stride),
-            Order::Panels => gemm::add_products(simd, rows, length, inputs, &mut sums, stride),
+            SumOrder::Gemv => gemv(simd, rows, length, inputs, &mut sums, stride),
+            SumOrder::Gemm => gemm::gemm(simd, rows, length, inputs, &mut sums, stride),
         }
         if let Some(bias) = self.bias {
             for sums in sums.chunks_mut(stride) {

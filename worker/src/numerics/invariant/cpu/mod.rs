@@ -29,5 +29,5 @@ pub use backend::Cpu;
 #[cfg(test)]
 pub use {
     element::Element, input::Input, input::Span, kernels::CpuKernels, simd::Portable,
-    thread_pool::Threads,
+    thread_pool::ThreadPool,
 };

@@ -7,7 +7,7 @@ use crynux_protocol::job::{Job, Token};
 use super::filters::Candidates;
 use super::math;
 use super::simd::Simd;
-use crate::decoder::Restriction;
+use crate::decoder::TokenConstraints;
 
 /// What is kept of a row between steps.
 pub struct Sampler {
@@ -18,11 +18,11 @@ pub struct Sampler {
 }
 
 /// One step of one row.
-pub struct Turn<'a> {
+pub struct SampleInput<'a> {
     pub job: &'a Job,
     pub row: usize,
     pub position: usize,
-    pub restriction: &'a Restriction,
+    pub constraints: &'a TokenConstraints,
     pub logits: &'a [f32],
 }
 
@@ -40,42 +40,42 @@ impl Sampler {
     }
 
     /// `None` for NaN logits, or a draw from probabilities that are not finite.
-    pub fn choose<S: Simd>(&mut self, simd: S, turn: &Turn) -> Option<Token> {
-        let job = turn.job;
+    pub fn choose<S: Simd>(&mut self, simd: S, input: &SampleInput) -> Option<Token> {
+        let job = input.job;
         if self.has_ended {
             self.last = job.pad_token;
             return Some(self.last);
         }
-        let scores = self.scores(turn);
+        let scores = self.scores(input);
         self.last = simd.vectorize(
             #[inline(always)]
             || match &job.sampling.draw {
                 None => greedy(simd, &scores),
                 Some(draw) => {
-                    let random = random(job.seed, turn.row, turn.position);
+                    let random = random(job.seed, input.row, input.position);
                     Some(Candidates::filtered(simd, scores.into_owned(), draw)?.pick(random))
                 }
             },
         )?;
         self.has_ended = job.eos_tokens.contains(&self.last);
         if job.sampling.repetition_penalty.is_some()
-            && let Err(place) = self.seen.binary_search(&self.last)
+            && let Err(index) = self.seen.binary_search(&self.last)
         {
-            self.seen.insert(place, self.last);
+            self.seen.insert(index, self.last);
         }
         Some(self.last)
     }
 
-    fn scores<'a>(&self, turn: &Turn<'a>) -> Cow<'a, [f32]> {
-        let mut scores = Cow::from(turn.logits);
-        if let Some(penalty) = turn.job.sampling.repetition_penalty {
+    fn scores<'a>(&self, input: &SampleInput<'a>) -> Cow<'a, [f32]> {
+        let mut scores = Cow::from(input.logits);
+        if let Some(penalty) = input.job.sampling.repetition_penalty {
             for &token in &self.seen {
                 let score = &mut scores.to_mut()[token as usize];
                 *score =
                     if *score < 0.0 { *score * penalty as f32 } else { *score / penalty as f32 };
             }
         }
-        let Restriction { forced, banned } = turn.restriction;
+        let TokenConstraints { forced, banned } = input.constraints;
         if !forced.is_empty() {
             scores = vec![f32::NEG_INFINITY; scores.len()].into();
         }

@@ -8,7 +8,7 @@ use std::sync::{Arc, PoisonError, RwLock};
 use std::thread::{self, JoinHandle, Thread};
 use std::time::{Duration, Instant};
 
-use super::views::Grid;
+use super::views::DisjointMut;
 use crate::error::{Error, Result};
 
 /// Longer than the gaps within a step, which are far shorter than a sleep and a wake.
@@ -16,14 +16,14 @@ const SPIN: Duration = Duration::from_micros(300);
 /// Fewer values than this are not worth handing to another thread.
 const MIN_VALUES: usize = 16 << 10;
 
-pub struct Threads {
-    board: Arc<Board>,
-    helpers: Vec<JoinHandle<()>>,
+pub struct ThreadPool {
+    shared: Arc<SharedState>,
+    workers: Vec<JoinHandle<()>>,
 }
 
 #[derive(Default)]
-struct Board {
-    batch: RwLock<Option<Arc<Batch>>>,
+struct SharedState {
+    batch: RwLock<Option<Arc<ParallelFor>>>,
     /// How many times `batch` has changed. A change to `None` ends the helpers.
     changes: AtomicUsize,
     may_spin: AtomicBool,
@@ -31,71 +31,73 @@ struct Board {
 
 type Work<'a> = dyn Fn(usize) + Sync + 'a;
 
-struct Batch {
+struct ParallelFor {
     /// Dangles once no item is unfinished.
     work: *const Work<'static>,
     /// A run of items for each thread, so that each reads memory in order.
-    runs: Vec<Run>,
+    ranges: Vec<ItemRange>,
     unfinished: AtomicUsize,
     caller: Thread,
 }
 
 // SAFETY: `work` points to something that is `Sync`, and all else is `Send`.
-unsafe impl Send for Batch {}
+unsafe impl Send for ParallelFor {}
 // SAFETY: `work` points to something that is `Sync`, as all else is.
-unsafe impl Sync for Batch {}
+unsafe impl Sync for ParallelFor {}
 
 #[repr(align(128))]
-struct Run {
+struct ItemRange {
     next: AtomicUsize,
     end: usize,
 }
 
-impl Threads {
+impl ThreadPool {
     pub fn new(count: usize) -> Result<Self> {
-        let mut threads = Self { board: Arc::default(), helpers: Vec::new() };
+        let mut threads = Self { shared: Arc::default(), workers: Vec::new() };
         for index in 1..count {
-            let board = threads.board.clone();
-            let helper = thread::Builder::new().name(format!("kernels-{index}"));
-            threads.helpers.push(helper.spawn(move || board.help(index)).map_err(|error| {
-                Error::configuration(format!(
-                    "cannot start {count} threads: {error}; ask for fewer with --threads"
-                ))
-            })?);
+            let shared = threads.shared.clone();
+            let worker = thread::Builder::new().name(format!("kernels-{index}"));
+            threads.workers.push(worker.spawn(move || shared.run_worker(index)).map_err(
+                |error| {
+                    Error::configuration(format!(
+                        "cannot start {count} threads: {error}; ask for fewer with --threads"
+                    ))
+                },
+            )?);
         }
         Ok(threads)
     }
 
     pub fn count(&self) -> usize {
-        self.helpers.len() + 1
+        self.workers.len() + 1
     }
 
     /// Spinning is only for threads that have a core each.
     pub fn allow_spinning(&self, may_spin: bool) {
-        self.board.may_spin.store(may_spin, Relaxed);
+        self.shared.may_spin.store(may_spin, Relaxed);
     }
 
     /// Calls `work` once for each of `0..items`. A thread that is late is not waited for.
     pub fn for_each(&self, items: usize, work: &Work) {
-        if items <= 1 || self.helpers.is_empty() {
+        if items <= 1 || self.workers.is_empty() {
             return (0..items).for_each(work);
         }
         let start = |thread: usize| thread * items / self.count();
-        let run = |thread| Run { next: start(thread).into(), end: start(thread + 1) };
-        let batch = Arc::new(Batch {
+        let range = |thread| ItemRange { next: start(thread).into(), end: start(thread + 1) };
+        let batch = Arc::new(ParallelFor {
             // SAFETY: only the lifetime changes, and this call outlasts every use.
             work: unsafe { std::mem::transmute::<*const Work, *const Work<'static>>(work) },
-            runs: (0..self.count()).map(run).collect(),
+            ranges: (0..self.count()).map(range).collect(),
             unfinished: items.into(),
             caller: thread::current(),
         });
-        self.post(Some(batch.clone()), items - 1);
-        batch.take_part(0);
-        self.board.wait_until(|| batch.unfinished.load(Acquire) == 0);
+        self.publish(Some(batch.clone()), items - 1);
+        batch.work_on(0);
+        self.shared.wait_until(|| batch.unfinished.load(Acquire) == 0);
     }
 
     pub fn for_each_mut<T: Send>(&self, items: &mut [T], work: impl Fn(&mut T) + Sync) {
-        let (count, grid) = (items.len(), Grid::new(items, 1));
+        let (count, grid) = (items.len(), DisjointMut::new(items, 1));
         // SAFETY: each item is taken once.
         self.for_each(count, &|item| work(&mut unsafe { grid.part(item, 0..1) }[0]));
     }
@@ -108,7 +110,7 @@ impl Threads {
         work: impl Fn(Range<usize>, &mut [T]) + Sync,
     ) {
         let (rows, each) = (values.len() / width, MIN_VALUES.div_ceil(width));
-        let grid = Grid::new(values, rows * width);
+        let grid = DisjointMut::new(values, rows * width);
         self.for_each(rows.div_ceil(each), &|item| {
             let own = item * each..rows.min((item + 1) * each);
             // SAFETY: each item has rows of its own.
@@ -116,29 +118,29 @@ impl Threads {
         });
     }
 
-    fn post(&self, batch: Option<Arc<Batch>>, wanted_helpers: usize) {
-        *self.board.batch.write().unwrap_or_else(PoisonError::into_inner) = batch;
-        self.board.changes.fetch_add(1, Release);
-        self.helpers.iter().take(wanted_helpers).for_each(|helper| helper.thread().unpark());
+    fn publish(&self, batch: Option<Arc<ParallelFor>>, wanted_workers: usize) {
+        *self.shared.batch.write().unwrap_or_else(PoisonError::into_inner) = batch;
+        self.shared.changes.fetch_add(1, Release);
+        self.workers.iter().take(wanted_workers).for_each(|worker| worker.thread().unpark());
     }
 }
 
-impl Drop for Threads {
+impl Drop for ThreadPool {
     fn drop(&mut self) {
-        self.post(None, self.helpers.len());
-        self.helpers.drain(..).for_each(|helper| drop(helper.join()));
+        self.publish(None, self.workers.len());
+        self.workers.drain(..).for_each(|worker| drop(worker.join()));
     }
 }
 
-impl Board {
-    fn help(&self, thread: usize) {
+impl SharedState {
+    fn run_worker(&self, thread: usize) {
         let mut seen = 0;
         loop {
             self.wait_until(|| self.changes.load(Acquire) != seen);
             seen = self.changes.load(Acquire);
             let batch = self.batch.read().unwrap_or_else(PoisonError::into_inner).clone();
             let Some(batch) = batch else { return };
-            batch.take_part(thread);
+            batch.work_on(thread);
         }
     }
 
@@ -153,14 +155,14 @@ impl Board {
     }
 }
 
-impl Batch {
+impl ParallelFor {
     /// Works through the thread's own run, and then through what is left of the others.
-    fn take_part(&self, thread: usize) {
+    fn work_on(&self, thread: usize) {
         let mut finished = 0;
-        for run in self.runs[thread..].iter().chain(&self.runs[..thread]) {
-            while run.next.load(Relaxed) < run.end
-                && let item = run.next.fetch_add(1, Relaxed)
-                && item < run.end
+        for range in self.ranges[thread..].iter().chain(&self.ranges[..thread]) {
+            while range.next.load(Relaxed) < range.end
+                && let item = range.next.fetch_add(1, Relaxed)
+                && item < range.end
             {
                 // SAFETY: this item is unfinished, so the caller is still in `for_each`.
                 let work = unsafe { &*self.work };

@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 use std::ops::Range;
 
 /// A matrix that several threads fill at once.
-pub struct Grid<'a, T> {
+pub struct DisjointMut<'a, T> {
     start: *mut T,
     rows: usize,
     width: usize,
@@ -12,9 +12,9 @@ pub struct Grid<'a, T> {
 }
 
 // SAFETY: threads reach the values only through `part`, whose callers keep them apart.
-unsafe impl<T: Send> Sync for Grid<'_, T> {}
+unsafe impl<T: Send> Sync for DisjointMut<'_, T> {}
 
-impl<'a, T> Grid<'a, T> {
+impl<'a, T> DisjointMut<'a, T> {
     pub fn new(values: &'a mut [T], width: usize) -> Self {
         let rows = values.len().checked_div(width).unwrap_or(0);
         Self { start: values.as_mut_ptr(), rows, width, borrow: PhantomData }
@@ -32,12 +32,12 @@ impl<'a, T> Grid<'a, T> {
 }
 
 /// Rows that an inner loop reads side by side, with one check of the index for all of them.
-pub struct Abreast<'a, T, const ROWS: usize> {
+pub struct ZippedRows<'a, T, const ROWS: usize> {
     rows: [&'a [T]; ROWS],
     length: usize,
 }
 
-impl<'a, T, const ROWS: usize> Abreast<'a, T, ROWS> {
+impl<'a, T, const ROWS: usize> ZippedRows<'a, T, ROWS> {
     /// The first `length` values of each row.
     #[inline(always)]
     pub fn new(length: usize, row: impl Fn(usize) -> &'a [T]) -> Self {

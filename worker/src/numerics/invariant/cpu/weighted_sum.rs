@@ -4,13 +4,13 @@
 
 use super::element::{Element, padded};
 use super::simd::{LANES, Simd};
-use super::views::Abreast;
+use super::views::ZippedRows;
 
 /// A tile has about eight sums, which keeps both multipliers busy and spills no register.
 const TILE_QUERIES: usize = 4;
 
 #[derive(Clone, Copy)]
-pub struct Weighted<'a, E> {
+pub struct WeightedSum<'a, E> {
     pub rows: &'a [E],
     pub width: usize,
     /// A query's weights, one for each row, start every `stride`.
@@ -20,7 +20,7 @@ pub struct Weighted<'a, E> {
     pub next: Option<&'a [E]>,
 }
 
-impl<E: Element> Weighted<'_, E> {
+impl<E: Element> WeightedSum<'_, E> {
     /// A query's sums start every `stride`, and are padded to whole vectors.
     pub fn add_to<S: Simd>(self, simd: S, sums: &mut [f32], stride: usize) {
         simd.vectorize(
@@ -68,7 +68,7 @@ impl<E: Element> Weighted<'_, E> {
     ) {
         let count = self.rows.len() / self.width;
         let weights =
-            Abreast::<_, QUERIES>::new(count, |query| &self.weights[query * self.stride..]);
+            ZippedRows::<_, QUERIES>::new(count, |query| &self.weights[query * self.stride..]);
         // The tiles between them ask for the next rows in order, at the pace of their own reading.
         let next = self.next.unwrap_or(self.rows).as_ptr().wrapping_add(column * count);
         let mut page = [[simd.splat(0.0); VECTORS]; QUERIES];

@@ -9,13 +9,13 @@ kernel_struct! {
         pub pages: Address,
         pub state: Address,
         pub seen: Address,
-        pub restricted: Address,
+        pub constrained_tokens: Address,
         pub seed: u64,
         pub position: i32,
         pub index: i32,
-        pub fed: i32,
+        pub input_token: i32,
         pub pad_token: i32,
-        pub end_count: i32,
+        pub eos_count: i32,
         pub forced_count: i32,
         pub banned_count: i32,
         pub draws: i32,
@@ -25,9 +25,9 @@ kernel_struct! {
         pub top_p: f32,
         pub min_p: f32,
         pub typical_p: f32,
-        pub memory: Address,
-        pub placement: Address,
-        pub step_place: i32,
+        pub recurrent_state: Address,
+        pub mrope_positions: Address,
+        pub rope_position: i32,
         pub uses_long_rope: i32,
     }
 }
@@ -40,27 +40,27 @@ kernel_struct! {
 }
 
 kernel_struct! {
-    pub struct Heads {
+    pub struct HeadLayout {
         pub layer: i32,
         pub count: i32,
         pub kv_count: i32,
-        pub phase: i32,
+        pub group_offset: i32,
         pub window: i32,
         pub scale: f32,
     }
 }
 
 kernel_struct! {
-    pub struct LinearHeads {
+    pub struct LinearHeadLayout {
         pub offset: i32,
         pub key_count: i32,
         pub value_count: i32,
-        pub phase: i32,
+        pub group_offset: i32,
     }
 }
 
 kernel_struct! {
-    pub struct Operands {
+    pub struct ExpertOperands {
         pub input: Address,
         pub matrices: Address,
         pub rows: i32,
@@ -70,21 +70,21 @@ kernel_struct! {
 }
 
 kernel_struct! {
-    pub struct Epilogue {
+    pub struct EpilogueArgs {
         pub bias: Address,
         pub residual: Address,
         pub result: Address,
         pub outputs: i32,
         pub width: i32,
-        pub then: Then,
+        pub kind: EpilogueKind,
     }
 }
 
 kernel_enum! {
-    pub enum Then {
-        Keep => KEEP,
+    pub enum EpilogueKind {
+        Identity => IDENTITY,
         Activate => ACTIVATE,
-        AddToResidual => ADD_TO_RESIDUAL,
+        AddResidual => ADD_RESIDUAL,
         Logits => LOGITS,
     }
 }

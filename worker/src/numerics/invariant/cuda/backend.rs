@@ -4,16 +4,16 @@ use crynux_protocol::job::Job;
 use crynux_protocol::step::PAGE_TOKENS;
 use tch::Tensor;
 
-use super::kernels::Pass;
-use super::prefill_matmul::PromptProducts;
+use super::kernels::CudaKernels;
+use super::prefill_matmul::PrefillMatmuls;
 use super::programs::Programs;
-use super::rows::{State, Table};
-use crate::collective::{Group, Traffic};
+use super::rows::{RowState, SequenceTable};
+use crate::collective::{CapturedCollectives, Group};
 use crate::device::Device;
 use crate::error::{Error, Result};
-use crate::nn::Features;
-use crate::numerics::invariant::backend::{Backend, Choices, Row};
-use crate::numerics::invariant::images::Images;
+use crate::nn::ImageFeatures;
+use crate::numerics::invariant::backend::{Backend, Row, SampledBatch};
+use crate::numerics::invariant::images::PassImages;
 use crate::numerics::invariant::pass;
 use crate::numerics::invariant::stage::Stage;
 use crate::sys::cuda::Stream;
@@ -21,18 +21,18 @@ use crate::sys::torch::{Capture, Graph};
 
 pub struct Cuda {
     /// By number of rows. They share one memory pool, and go before the kernels that they run.
-    steps: BTreeMap<usize, Step>,
+    graphs: BTreeMap<usize, DecodeGraph>,
     stream: Stream,
     programs: Programs,
-    prompt_products: PromptProducts,
-    pub(super) table: Table,
+    prefill_matmuls: PrefillMatmuls,
+    pub(super) table: SequenceTable,
 }
 
 /// A whole decode step, sampling included.
-struct Step {
+struct DecodeGraph {
     graph: Graph,
-    traffic: Traffic,
-    choices: Option<Choices>,
+    collectives: CapturedCollectives,
+    sampled: Option<SampledBatch>,
 }
 
 impl Cuda {
@@ -41,12 +41,12 @@ impl Cuda {
         stage: &'a Stage,
         tokens: usize,
         prompt: Option<&'a Tensor>,
-    ) -> Pass<'a> {
-        let Self { programs, prompt_products, stream, .. } = self;
-        Pass {
+    ) -> CudaKernels<'a> {
+        let Self { programs, prefill_matmuls, stream, .. } = self;
+        CudaKernels {
             stage,
             programs,
-            prompt_products,
+            prefill_matmuls,
             stream: *stream,
             sequences: self.table.address(),
             tokens,
@@ -54,49 +54,49 @@ impl Cuda {
         }
     }
 
-    fn capture(&self, stage: &Stage, group: &Group, rows: usize) -> Result<Step> {
+    fn capture(&self, stage: &Stage, group: &Group, rows: usize) -> Result<DecodeGraph> {
         let kernels = self.pass(stage, rows, None);
-        let capture = Capture::begin(self.steps.values().next().map(|step| &step.graph))?;
+        let capture = Capture::begin(self.graphs.values().next().map(|step| &step.graph))?;
         group.begin_capture();
-        let choices = match pass::run(stage, group, &kernels, None)? {
-            Some(logits) => Some(Choices { tokens: kernels.sample(&logits)?, logits }),
+        let sampled = match pass::run(stage, group, &kernels, None)? {
+            Some(logits) => Some(SampledBatch { tokens: kernels.sample(&logits)?, logits }),
             None => None,
         };
-        Ok(Step { graph: capture.end()?, traffic: group.end_capture(), choices })
+        Ok(DecodeGraph { graph: capture.end()?, collectives: group.end_capture(), sampled })
     }
 }
 
 impl Backend for Cuda {
-    type State = State;
+    type State = RowState;
 
     fn new(stage: &Stage) -> Result<Self> {
         let Device::Cuda { card, stream } = stage.device else {
             return Err(Error::fault("CUDA kernels need a card"));
         };
         Ok(Self {
-            steps: BTreeMap::new(),
+            graphs: BTreeMap::new(),
             stream,
             programs: Programs::load(card, &stage.model, stage.kind)?,
-            prompt_products: PromptProducts::new(stream)?,
-            table: Table::new(stage.device, stream)?,
+            prefill_matmuls: PrefillMatmuls::new(stream)?,
+            table: SequenceTable::new(stage.device, stream)?,
         })
     }
 
-    fn state(&self, stage: &Stage, job: &Job) -> Result<State> {
-        State::new(stage.device, job, stage.model.vocab)
+    fn state(&self, stage: &Stage, job: &Job) -> Result<RowState> {
+        RowState::new(stage.device, job, stage.model.vocab)
     }
 
     fn prefill(
         &mut self,
         stage: &Stage,
         group: &Group,
-        row: &mut Row<State>,
-        features: Option<&Features>,
+        row: &mut Row<RowState>,
+        features: Option<&ImageFeatures>,
     ) -> Result<Option<Tensor>> {
         let prompt = stage.device.upload(row.job.prompt.iter().copied())?;
         let tokens = row.job.prompt.len().next_multiple_of(PAGE_TOKENS);
         self.table.write(&mut [row])?;
-        let images = features.map(|features| Images { features, first: 0 });
+        let images = features.map(|features| PassImages { features, first: 0 });
         pass::run(stage, group, &self.pass(stage, tokens, Some(&prompt)), images)
     }
 
@@ -104,7 +104,7 @@ impl Backend for Cuda {
         &mut self,
         stage: &Stage,
         logits: &Tensor,
-        rows: &mut [&mut Row<State>],
+        rows: &mut [&mut Row<RowState>],
     ) -> Result<Tensor> {
         self.table.write(rows)?;
         self.pass(stage, rows.len(), None).sample(logits)
@@ -114,23 +114,23 @@ impl Backend for Cuda {
         &mut self,
         stage: &Stage,
         group: &Group,
-        rows: &mut [&mut Row<State>],
-    ) -> Result<Option<Choices>> {
-        if !self.steps.contains_key(&rows.len()) {
+        rows: &mut [&mut Row<RowState>],
+    ) -> Result<Option<SampledBatch>> {
+        if !self.graphs.contains_key(&rows.len()) {
             let step = self.capture(stage, group, rows.len())?;
-            self.steps.insert(rows.len(), step);
+            self.graphs.insert(rows.len(), step);
         }
-        let Step { graph, traffic, choices } = &self.steps[&rows.len()];
+        let DecodeGraph { graph, collectives, sampled } = &self.graphs[&rows.len()];
         self.table.write(rows)?;
-        group.before_replay(traffic)?;
+        group.before_replay(collectives)?;
         graph.replay()?;
-        Ok(choices.as_ref().map(|Choices { logits, tokens }| Choices {
+        Ok(sampled.as_ref().map(|SampledBatch { logits, tokens }| SampledBatch {
             logits: logits.shallow_clone(),
             tokens: tokens.shallow_clone(),
         }))
     }
 
     fn end_generation(&mut self) {
-        self.steps.clear();
+        self.graphs.clear();
     }
 }

@@ -3,11 +3,11 @@
 use crynux_protocol::description::Experts;
 use tch::{Kind, Tensor};
 
-use super::abi::Operands;
-use super::kernels::{Pass, THREADS, WARPS, epilogue_of};
-use super::programs::{ExpertKernels, PRODUCT_WARPS};
+use super::abi::ExpertOperands;
+use super::kernels::{CudaKernels, THREADS, WARPS, epilogue_args};
+use super::programs::{ExpertKernels, MATMUL_WARPS};
 use crate::error::{Error, Result};
-use crate::numerics::invariant::backend::Then;
+use crate::numerics::invariant::backend::Epilogue;
 use crate::sys::kernel::{Address, Argument};
 
 const TILE_PICKS: usize = 64;
@@ -21,7 +21,7 @@ pub struct Routes {
     tiles: Option<Tensor>,
 }
 
-impl Pass<'_> {
+impl CudaKernels<'_> {
     fn expert_kernels(&self) -> Result<&ExpertKernels> {
         self.programs.experts.as_ref().ok_or_else(|| Error::fault("the model has no experts"))
     }
@@ -31,27 +31,28 @@ impl Pass<'_> {
         let (kernels, picks) = (self.expert_kernels()?, self.tokens * active);
         let experts = self.empty(Kind::Int, picks, 1)?;
         let weights = self.empty(Kind::Float, self.tokens, active + usize::from(has_shared))?;
-        let [logits, chosen, odds] = [logits, &experts, &weights].map(Address::of);
-        let arguments: &[&dyn Argument] = &[&logits, &(self.tokens as i32), &chosen, &odds];
+        let [logits, chosen, routing_weights] = [logits, &experts, &weights].map(Address::of);
+        let arguments: &[&dyn Argument] =
+            &[&logits, &(self.tokens as i32), &chosen, &routing_weights];
         kernels.route.launch(
             self.stream,
             [self.tokens.div_ceil(WARPS), 1, 1],
             THREADS,
             arguments,
         )?;
-        if self.prompt.is_none() && kernels.products.is_some() {
+        if self.prompt.is_none() && kernels.matmuls.is_some() {
             return Ok(Routes { experts, weights, tiles: None });
         }
         // Each expert leaves at most one tile partly filled.
-        let most = picks / TILE_PICKS + count.min(picks);
-        let tiles = self.empty(Kind::Int, most, 1 + TILE_PICKS)?;
+        let max_tiles = picks / TILE_PICKS + count.min(picks);
+        let tiles = self.empty(Kind::Int, max_tiles, 1 + TILE_PICKS)?;
         let arguments: &[&dyn Argument] =
-            &[&chosen, &(picks as i32), &Address::of(&tiles), &(most as i32)];
+            &[&chosen, &(picks as i32), &Address::of(&tiles), &(max_tiles as i32)];
         kernels.sort_picks.launch(self.stream, [1, 1, 1], 1024, arguments)?;
         Ok(Routes { experts, weights, tiles: Some(tiles) })
     }
 
-    pub(super) fn multiply_by_experts(
+    pub(super) fn launch_expert_matmul(
         &self,
         routes: &Routes,
         input: &Tensor,
@@ -61,7 +62,7 @@ impl Pass<'_> {
     ) -> Result<Tensor> {
         let (kernels, picks) = (self.expert_kernels()?, routes.experts.numel());
         let (_, rows, depth) = matrices.size3()?;
-        let operands = Operands {
+        let operands = ExpertOperands {
             input: Address::of(input),
             matrices: Address::of(matrices),
             rows: rows as i32,
@@ -69,39 +70,39 @@ impl Pass<'_> {
             picks_per_input: (picks / input.size2()?.0 as usize) as i32,
         };
         let rows = rows as usize;
-        let (then, outputs) =
-            if is_gated { (Then::Activate, rows / 2) } else { (Then::Keep, rows) };
+        let (epilogue, outputs) =
+            if is_gated { (Epilogue::Activate, rows / 2) } else { (Epilogue::Identity, rows) };
         let result = self.stage.matrix(picks, width)?;
-        let epilogue = epilogue_of(then, &result, outputs, width);
+        let args = epilogue_args(epilogue, &result, outputs, width);
         let tiles =
             routes.tiles.as_ref().map(|tiles| (Address::of(tiles), tiles.size()[0] as usize));
-        match (kernels.products.as_ref().zip(self.programs.products.as_ref()), tiles) {
-            (Some((products, _)), None) => {
-                let kernel = if self.tokens <= 8 { &products.of_8 } else { &products.of_16 };
+        match (kernels.matmuls.as_ref().zip(self.programs.matmuls.as_ref()), tiles) {
+            (Some((matmuls, _)), None) => {
+                let kernel = if self.tokens <= 8 { &matmuls.decode_8 } else { &matmuls.decode_16 };
                 let arguments: &[&dyn Argument] =
-                    &[&operands, &Address::of(&routes.experts), &epilogue];
+                    &[&operands, &Address::of(&routes.experts), &args];
                 kernel.launch(
                     self.stream,
                     [rows.div_ceil(16), picks, 1],
-                    PRODUCT_WARPS * 32,
+                    MATMUL_WARPS * 32,
                     arguments,
                 )?;
             }
-            (Some((products, dense)), Some((tiles, count))) => {
+            (Some((matmuls, dense)), Some((tiles, count))) => {
                 let sums = (width != rows || is_gated).then(|| self.stage.matrix(picks, rows));
                 let sums = sums.transpose()?;
                 let target = Address::of(sums.as_ref().unwrap_or(&result));
                 let grid = [count, rows.div_ceil(TILE_OUTPUTS), 1];
-                products.prompt.launch(self.stream, grid, 128, &[&operands, &tiles, &target])?;
-                sums.map_or(Ok(()), |sums| self.finish(dense, &sums, &epilogue))?;
+                matmuls.prefill.launch(self.stream, grid, 128, &[&operands, &tiles, &target])?;
+                sums.map_or(Ok(()), |sums| self.launch_epilogue(dense, &sums, &args))?;
             }
             (None, Some((tiles, count))) => {
                 let grid = [count, outputs.div_ceil(WARPS), 1];
-                kernels.plain_product.launch(
+                kernels.fallback_matmul.launch(
                     self.stream,
                     grid,
                     THREADS,
-                    &[&operands, &tiles, &epilogue],
+                    &[&operands, &tiles, &args],
                 )?;
             }
             (None, None) => return Err(Error::fault("the picks were not sorted")),
@@ -109,22 +110,22 @@ impl Pass<'_> {
         Ok(result)
     }
 
-    pub(super) fn mix_experts(
+    pub(super) fn launch_combine_experts(
         &self,
         routes: &Routes,
         picks: &Tensor,
         shared: Option<&Tensor>,
-        then: Then,
+        epilogue: Epilogue,
         width: usize,
     ) -> Result<Tensor> {
         let (outputs, result) = (picks.size2()?.1 as usize, self.stage.matrix(self.tokens, width)?);
-        let epilogue = epilogue_of(then, &result, outputs, width);
+        let args = epilogue_args(epilogue, &result, outputs, width);
         let shared = shared.map_or(Address::NULL, Address::of);
-        self.expert_kernels()?.mix.launch(
+        self.expert_kernels()?.combine_experts.launch(
             self.stream,
             [self.tokens, outputs.div_ceil(THREADS), 1],
             THREADS,
-            &[&Address::of(picks), &shared, &Address::of(&routes.weights), &epilogue],
+            &[&Address::of(picks), &shared, &Address::of(&routes.weights), &args],
         )?;
         Ok(result)
     }

@@ -2,13 +2,13 @@
 
 use tch::{Kind, Tensor};
 
-use super::abi::{self, Batch, Epilogue};
+use super::abi::{self, Batch, EpilogueArgs};
 use super::experts::Routes;
-use super::prefill_matmul::PromptProducts;
-use super::programs::{NORM_THREADS, PRODUCT_WARPS, Products, Programs};
+use super::prefill_matmul::PrefillMatmuls;
+use super::programs::{MATMUL_WARPS, Matmuls, NORM_THREADS, Programs};
 use crate::error::{Error, Result};
-use crate::numerics::invariant::backend::{Kernels, Then};
-use crate::numerics::invariant::layer::Affine;
+use crate::numerics::invariant::backend::{Epilogue, Kernels};
+use crate::numerics::invariant::layer::Params;
 use crate::numerics::invariant::stage::Stage;
 use crate::sys::cuda::Stream;
 use crate::sys::kernel::{Address, Argument};
@@ -17,10 +17,10 @@ use crate::sys::kernel::{Address, Argument};
 pub const THREADS: usize = 256;
 pub const WARPS: usize = THREADS / 32;
 
-pub struct Pass<'a> {
+pub struct CudaKernels<'a> {
     pub stage: &'a Stage,
     pub programs: &'a Programs,
-    pub prompt_products: &'a PromptProducts,
+    pub prefill_matmuls: &'a PrefillMatmuls,
     pub stream: Stream,
     pub sequences: Address,
     /// In a prefill, padded to whole pages.
@@ -29,7 +29,7 @@ pub struct Pass<'a> {
     pub prompt: Option<&'a Tensor>,
 }
 
-impl Pass<'_> {
+impl CudaKernels<'_> {
     pub fn sample(&self, logits: &Tensor) -> Result<Tensor> {
         let scratch = logits.f_empty_like()?;
         let tokens = Tensor::f_empty([self.tokens as i64], (Kind::Int64, logits.device()))?;
@@ -48,37 +48,42 @@ impl Pass<'_> {
     }
 
     /// Applies the epilogue to a prompt's rounded sums.
-    pub(super) fn finish(
+    pub(super) fn launch_epilogue(
         &self,
-        products: &Products,
+        matmuls: &Matmuls,
         sums: &Tensor,
-        epilogue: &Epilogue,
+        args: &EpilogueArgs,
     ) -> Result<()> {
-        let sizes = [epilogue.outputs as usize, epilogue.width as usize, self.stage.model.hidden];
+        let sizes = [args.outputs as usize, args.width as usize, self.stage.model.hidden];
         let in_eights =
-            sizes.iter().all(|size| size.is_multiple_of(8)) && epilogue.residual.is_aligned(16);
+            sizes.iter().all(|size| size.is_multiple_of(8)) && args.residual.is_aligned(16);
         let (kernel, columns) =
-            if in_eights { (&products.finish_by_8, 8) } else { (&products.finish_by_1, 1) };
+            if in_eights { (&matmuls.epilogue_by_8, 8) } else { (&matmuls.epilogue_by_1, 1) };
         let grid = [sums.size2()?.0 as usize, sizes[0].div_ceil(THREADS * columns), 1];
-        kernel.launch(self.stream, grid, THREADS, &[&Address::of(sums), epilogue])
+        kernel.launch(self.stream, grid, THREADS, &[&Address::of(sums), args])
     }
 }
 
 /// With no bias.
-pub fn epilogue_of(then: Then, result: &Tensor, outputs: usize, width: usize) -> Epilogue {
-    let (then, residual) = match then {
-        Then::Keep => (abi::Then::Keep, Address::NULL),
-        Then::Activate => (abi::Then::Activate, Address::NULL),
-        Then::AddTo { residual, first_column } => {
-            (abi::Then::AddToResidual, Address::of_element(residual, first_column))
+pub fn epilogue_args(
+    epilogue: Epilogue,
+    result: &Tensor,
+    outputs: usize,
+    width: usize,
+) -> EpilogueArgs {
+    let (kind, residual) = match epilogue {
+        Epilogue::Identity => (abi::EpilogueKind::Identity, Address::NULL),
+        Epilogue::Activate => (abi::EpilogueKind::Activate, Address::NULL),
+        Epilogue::AddResidual { residual, first_column } => {
+            (abi::EpilogueKind::AddResidual, Address::of_element(residual, first_column))
         }
-        Then::Logits => (abi::Then::Logits, Address::NULL),
+        Epilogue::Logits => (abi::EpilogueKind::Logits, Address::NULL),
     };
     let (result, outputs, width) = (Address::of(result), outputs as i32, width as i32);
-    Epilogue { bias: Address::NULL, residual, result, outputs, width, then }
+    EpilogueArgs { bias: Address::NULL, residual, result, outputs, width, kind }
 }
 
-impl Kernels for Pass<'_> {
+impl Kernels for CudaKernels<'_> {
     type Routes = Routes;
 
     fn tokens(&self) -> usize {
@@ -95,7 +100,7 @@ impl Kernels for Pass<'_> {
         Ok(hidden)
     }
 
-    fn norm(&self, input: &Tensor, scale: &Affine) -> Result<Tensor> {
+    fn norm(&self, input: &Tensor, scale: &Params) -> Result<Tensor> {
         let (tokens, output) = (input.size2()?.0 as usize, input.f_empty_like()?);
         let [input, weight, result] = [input, &scale.weight, &output].map(Address::of);
         let (bias, epsilon) = (Address::or_null(&scale.bias), self.stage.model.norm.epsilon as f32);
@@ -108,7 +113,7 @@ impl Kernels for Pass<'_> {
         Ok(output)
     }
 
-    fn add_norm(&self, residual: &Tensor, input: &Tensor, scale: &Affine) -> Result<Tensor> {
+    fn add_norm(&self, residual: &Tensor, input: &Tensor, scale: &Params) -> Result<Tensor> {
         let kernel = self.programs.add_norm.as_ref();
         let kernel = kernel.ok_or_else(|| Error::fault("the model does not normalise results"))?;
         let output = input.f_empty_like()?;
@@ -120,68 +125,76 @@ impl Kernels for Pass<'_> {
         Ok(output)
     }
 
-    fn product(&self, input: &Tensor, matrix: &Affine, then: Then, width: usize) -> Result<Tensor> {
+    fn matmul(
+        &self,
+        input: &Tensor,
+        matrix: &Params,
+        epilogue: Epilogue,
+        width: usize,
+    ) -> Result<Tensor> {
         let (tokens, depth) =
             input.size2().map(|(tokens, depth)| (tokens as usize, depth as usize))?;
         let matrix_rows = matrix.weight.size2()?.0 as usize;
-        let is_paired = matches!(then, Then::Activate) && self.stage.model.gated_mlp;
+        let is_paired = matches!(epilogue, Epilogue::Activate) && self.stage.model.gated_mlp;
         let outputs = if is_paired { matrix_rows / 2 } else { matrix_rows };
-        let products = self.programs.products.as_ref().filter(|_| depth.is_multiple_of(8));
+        let matmuls = self.programs.matmuls.as_ref().filter(|_| depth.is_multiple_of(8));
 
         // A prompt's logits are those of one token, and are computed like a step's.
-        let of_prompt = products.filter(|_| self.prompt.is_some() && !matches!(then, Then::Logits));
-        let sums = of_prompt
-            .map(|products| self.prompt_products.multiply(&products.prompt, input, &matrix.weight));
-        let is_finished = matches!(then, Then::Keep) && matrix.bias.is_none() && width == outputs;
+        let prefill =
+            matmuls.filter(|_| self.prompt.is_some() && !matches!(epilogue, Epilogue::Logits));
+        let sums = prefill
+            .map(|matmuls| self.prefill_matmuls.multiply(&matmuls.prefill, input, &matrix.weight));
+        let is_finished =
+            matches!(epilogue, Epilogue::Identity) && matrix.bias.is_none() && width == outputs;
         let sums = match sums.transpose()? {
             Some(sums) if is_finished => return Ok(sums),
             sums => sums,
         };
-        let result = match then {
-            Then::Logits => self.empty(Kind::Float, tokens, width)?,
+        let result = match epilogue {
+            Epilogue::Logits => self.empty(Kind::Float, tokens, width)?,
             _ => self.stage.matrix(tokens, width)?,
         };
         let bias = Address::or_null(&matrix.bias);
-        let epilogue = Epilogue { bias, ..epilogue_of(then, &result, outputs, width) };
+        let args = EpilogueArgs { bias, ..epilogue_args(epilogue, &result, outputs, width) };
         let arguments: &[&dyn Argument] = &[
             &Address::of(input),
             &Address::of(&matrix.weight),
             &(tokens as i32),
             &(depth as i32),
-            &epilogue,
+            &args,
         ];
-        match (products, sums) {
-            (Some(products), Some(sums)) => self.finish(products, &sums, &epilogue)?,
-            (Some(products), None) => {
-                let kernel = if tokens <= 8 { &products.of_8 } else { &products.of_16 };
+        match (matmuls, sums) {
+            (Some(matmuls), Some(sums)) => self.launch_epilogue(matmuls, &sums, &args)?,
+            (Some(matmuls), None) => {
+                let kernel = if tokens <= 8 { &matmuls.decode_8 } else { &matmuls.decode_16 };
                 kernel.launch(
                     self.stream,
                     [matrix_rows.div_ceil(16), 1, 1],
-                    PRODUCT_WARPS * 32,
+                    MATMUL_WARPS * 32,
                     arguments,
                 )?;
             }
             (None, _) => {
                 let grid = [tokens.div_ceil(8), outputs.div_ceil(WARPS), 1];
-                self.programs.plain_product.launch(self.stream, grid, THREADS, arguments)?;
+                self.programs.fallback_matmul.launch(self.stream, grid, THREADS, arguments)?;
             }
         }
         Ok(result)
     }
 
-    fn attend(&self, layer: usize, qkv: Tensor, width: usize) -> Result<Tensor> {
-        self.attend_to_pages(layer, &qkv, width)
+    fn attention(&self, layer: usize, qkv: Tensor, width: usize) -> Result<Tensor> {
+        self.paged_attention(layer, &qkv, width)
     }
 
-    fn recur(&self, layer: usize, qkv: Tensor, width: usize) -> Result<Tensor> {
-        self.attend_linearly(layer, &qkv, width)
+    fn linear_attention(&self, layer: usize, qkv: Tensor, width: usize) -> Result<Tensor> {
+        self.launch_linear_attention(layer, &qkv, width)
     }
 
     fn route(&self, logits: &Tensor) -> Result<Routes> {
         self.choose_experts(logits)
     }
 
-    fn expert_product(
+    fn expert_matmul(
         &self,
         routes: &Routes,
         input: &Tensor,
@@ -189,21 +202,21 @@ impl Kernels for Pass<'_> {
         is_gated: bool,
         width: usize,
     ) -> Result<Tensor> {
-        self.multiply_by_experts(routes, input, matrices, is_gated, width)
+        self.launch_expert_matmul(routes, input, matrices, is_gated, width)
     }
 
-    fn mix(
+    fn combine_experts(
         &self,
         routes: &Routes,
         picks: &Tensor,
         shared: Option<&Tensor>,
-        then: Then,
+        epilogue: Epilogue,
         width: usize,
     ) -> Result<Tensor> {
-        self.mix_experts(routes, picks, shared, then, width)
+        self.launch_combine_experts(routes, picks, shared, epilogue, width)
     }
 
-    fn last(&self, hidden: Tensor) -> Result<Tensor> {
+    fn last_tokens(&self, hidden: Tensor) -> Result<Tensor> {
         Ok(match self.prompt {
             Some(prompt) => hidden.f_narrow(0, prompt.size1()? - 1, 1)?,
             None => hidden,

@@ -1,7 +1,7 @@
-//! Products of a prompt, by cuBLASLt wherever that gives the bits of our own kernel.
+//! Matmuls of a prompt, by cuBLASLt wherever that gives the bits of our own kernel.
 //!
-//! Ruling split-K out is not enough, since some of its kernels cut the depth in other ways. So
-//! each shape's kernel is tried once on the card, on random values.
+//! Ruling split-K out is not enough, since some of its kernels cut the depth in other ways. So each
+//! shape's kernel is tried once on the card, on random values.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -10,23 +10,23 @@ use std::collections::hash_map::Entry;
 use tch::{Kind, Tensor};
 
 use crate::error::Result;
-use crate::sys::blas::{Blas, Product, Shape};
+use crate::sys::blas::{Blas, MatmulAlgorithm, Shape};
 use crate::sys::cuda::Stream;
 use crate::sys::kernel::{Address, Kernel};
 
 const TILE_TOKENS: usize = 64;
 const TILE_OUTPUTS: usize = 128;
 /// Another order shows in only a few rounded sums in ten thousand, so fewer could agree by luck.
-const FEWEST_SUMS: i64 = 1 << 18;
+const MIN_COMPARED_SUMS: i64 = 1 << 18;
 
-pub struct PromptProducts {
+pub struct PrefillMatmuls {
     blas: Blas,
     stream: Stream,
     /// `None` where none of cuBLASLt's kernels was seen to agree.
-    chosen: RefCell<HashMap<Shape, Option<Product>>>,
+    chosen: RefCell<HashMap<Shape, Option<MatmulAlgorithm>>>,
 }
 
-impl PromptProducts {
+impl PrefillMatmuls {
     pub fn new(stream: Stream) -> Result<Self> {
         Ok(Self { blas: Blas::new()?, stream, chosen: RefCell::default() })
     }
@@ -36,13 +36,13 @@ impl PromptProducts {
         let ((tokens, depth), (outputs, _)) = (input.size2()?, matrix.size2()?);
         let shape = Shape { tokens, outputs, depth, kind: input.f_kind()? };
         let mut chosen = self.chosen.borrow_mut();
-        let product = match chosen.entry(shape) {
+        let algorithm = match chosen.entry(shape) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(new) => new.insert(self.choose(own, shape, input, matrix)?),
         };
-        match product {
-            Some(product) => self.blas.multiply(product, input, matrix, self.stream),
-            None => self.multiply_by(own, input, matrix),
+        match algorithm {
+            Some(algorithm) => self.blas.matmul(algorithm, input, matrix, self.stream),
+            None => self.multiply_with_own_kernel(own, input, matrix),
         }
     }
 
@@ -52,17 +52,20 @@ impl PromptProducts {
         shape: Shape,
         like: &Tensor,
         matrix: &Tensor,
-    ) -> Result<Option<Product>> {
-        if shape.tokens * shape.outputs < FEWEST_SUMS {
+    ) -> Result<Option<MatmulAlgorithm>> {
+        if shape.tokens * shape.outputs < MIN_COMPARED_SUMS {
             return Ok(None);
         }
         let input = like.f_randn_like()?;
-        let expected = self.multiply_by(own, &input, matrix)?.f_view_dtype(Kind::Int16)?;
-        for (place, product) in self.blas.unsplit_products(shape)?.into_iter().enumerate() {
-            let sums = self.blas.multiply(&product, &input, matrix, self.stream)?;
+        let expected =
+            self.multiply_with_own_kernel(own, &input, matrix)?.f_view_dtype(Kind::Int16)?;
+        for (index, algorithm) in
+            self.blas.algorithms_without_split_k(shape)?.into_iter().enumerate()
+        {
+            let sums = self.blas.matmul(&algorithm, &input, matrix, self.stream)?;
             if sums.f_view_dtype(Kind::Int16)?.f_equal(&expected)? {
-                tracing::debug!("{shape:?} runs on cuBLASLt's choice {}", place + 1);
-                return Ok(Some(product));
+                tracing::debug!("{shape:?} runs on cuBLASLt's choice {}", index + 1);
+                return Ok(Some(algorithm));
             }
         }
         tracing::debug!(
@@ -71,7 +74,7 @@ impl PromptProducts {
         Ok(None)
     }
 
-    pub(super) fn multiply_by(
+    pub(super) fn multiply_with_own_kernel(
         &self,
         own: &Kernel,
         input: &Tensor,

@@ -7,22 +7,22 @@ use tch::Kind;
 use super::abi;
 use crate::error::{Error, Result};
 use crate::kernels::{Build, Source, source};
-use crate::numerics::invariant::linear_attention::LENGTH_EPSILON;
+use crate::numerics::invariant::linear_attention::L2_NORM_EPSILON;
 use crate::numerics::invariant::stage::ropes;
 use crate::sys::cuda::Card;
 use crate::sys::kernel::Kernel;
 
 /// These four decide the order of sums, so changing one changes the bits.
-pub const PRODUCT_WARPS: usize = 16;
+pub const MATMUL_WARPS: usize = 16;
 pub const NORM_THREADS: usize = 256;
 pub const SPLITS: usize = 32;
 pub const TEAM: usize = 8;
 
-const WIDEST_TENSOR_CORE_HEAD: usize = 256;
+const MAX_TENSOR_CORE_HEAD_DIM: usize = 256;
 
 const HEADERS: [Source; 5] = [
-    source!("../kernels/", "sequence.cuh", abi::Sequence, abi::Batch, abi::Heads),
-    source!("../kernels/", "epilogue.cuh", abi::Epilogue, abi::Then),
+    source!("../kernels/", "sequence.cuh", abi::Sequence, abi::Batch, abi::HeadLayout),
+    source!("../kernels/", "epilogue.cuh", abi::EpilogueArgs, abi::EpilogueKind),
     source!("../kernels/", "tensor_core.cuh"),
     source!("../kernels/", "matmul.cuh"),
     source!("../kernels/", "prefill_matmul.cuh"),
@@ -35,54 +35,55 @@ pub const SOURCES: [Source; 5] = [
     source!("../kernels/", "sample.cu"),
 ];
 /// These compile only for a model that has them.
-pub const EXPERTS: [Source; 1] = [source!("../kernels/", "experts.cu", abi::Operands)];
-pub const LINEAR: [Source; 1] = [source!("../kernels/", "linear_attention.cu", abi::LinearHeads)];
+pub const EXPERTS: [Source; 1] = [source!("../kernels/", "experts.cu", abi::ExpertOperands)];
+pub const LINEAR_ATTENTION: [Source; 1] =
+    [source!("../kernels/", "linear_attention.cu", abi::LinearHeadLayout)];
 
 pub struct Programs {
     pub embed: Kernel,
     pub norm: Kernel,
     pub add_norm: Option<Kernel>,
-    pub place_heads: Kernel,
+    pub rope_and_cache: Kernel,
     pub gate_heads: Option<Kernel>,
-    pub plain_product: Kernel,
+    pub fallback_matmul: Kernel,
     /// `None` for float32.
-    pub products: Option<Products>,
+    pub matmuls: Option<Matmuls>,
     pub attention: Attention,
     pub experts: Option<ExpertKernels>,
-    pub linear: Option<LinearKernels>,
+    pub linear: Option<LinearAttentionKernels>,
     pub sample: Kernel,
 }
 
-pub struct Products {
-    pub of_8: Kernel,
-    pub of_16: Kernel,
-    pub prompt: Kernel,
-    pub finish_by_8: Kernel,
-    pub finish_by_1: Kernel,
+pub struct Matmuls {
+    pub decode_8: Kernel,
+    pub decode_16: Kernel,
+    pub prefill: Kernel,
+    pub epilogue_by_8: Kernel,
+    pub epilogue_by_1: Kernel,
 }
 
 pub enum Attention {
-    TensorCores { prompt: Kernel, step: Kernel, merge: Kernel },
-    Plain(Kernel),
+    TensorCores { prefill: Kernel, decode: Kernel, merge: Kernel },
+    Fallback(Kernel),
 }
 
 pub struct ExpertKernels {
     pub route: Kernel,
     pub sort_picks: Kernel,
-    pub plain_product: Kernel,
+    pub fallback_matmul: Kernel,
     /// `None` for float32, and for depths that tensor cores cannot load.
-    pub products: Option<ExpertProducts>,
-    pub mix: Kernel,
+    pub matmuls: Option<ExpertMatmuls>,
+    pub combine_experts: Kernel,
 }
 
-pub struct ExpertProducts {
-    pub of_8: Kernel,
-    pub of_16: Kernel,
-    pub prompt: Kernel,
+pub struct ExpertMatmuls {
+    pub decode_8: Kernel,
+    pub decode_16: Kernel,
+    pub prefill: Kernel,
 }
 
-pub struct LinearKernels {
-    pub convolve: Kernel,
+pub struct LinearAttentionKernels {
+    pub causal_conv: Kernel,
     pub delta_rule: Kernel,
     pub gated_norm: Kernel,
 }
@@ -90,7 +91,7 @@ pub struct LinearKernels {
 fn has_tensor_core_heads(model: &Description, kind: Kind) -> bool {
     kind != Kind::Float
         && model.head_dim.is_multiple_of(16)
-        && model.head_dim <= WIDEST_TENSOR_CORE_HEAD
+        && model.head_dim <= MAX_TENSOR_CORE_HEAD_DIM
 }
 
 pub fn build(model: &Description, kind: Kind) -> Build {
@@ -112,13 +113,13 @@ pub fn build(model: &Description, kind: Kind) -> Build {
         .define("GATED", u8::from(model.gated_mlp))
         .define("TENSOR_CORE_HEADS", u8::from(has_tensor_core_heads(model, kind)))
         .define("PAGE_TOKENS", PAGE_TOKENS)
-        .define("PRODUCT_WARPS", PRODUCT_WARPS)
+        .define("MATMUL_WARPS", MATMUL_WARPS)
         .define("NORM_THREADS", NORM_THREADS)
         .define("SPLITS", SPLITS)
         .define("NORM_FROM_ONE", u8::from(model.norm.kind == NormKind::RmsFromOne))
         .define("RESULT_NORMS", u8::from(model.result_norms))
         .define("GATED_ATTENTION", u8::from(model.gated_attention))
-        .define("TURNING_PAIRS", pairs)
+        .define("ROTARY_PAIRS", pairs)
         .define("ROPE_AXES", u8::from(has_axes))
         .define("LONG_ROPE", u8::from(may_be_long));
     if let Some(scale) = model.embedding_scale {
@@ -138,7 +139,7 @@ pub fn build(model: &Description, kind: Kind) -> Build {
             .define("VALUES_PER_KEY", linear.values_per_key())
             .define("TAPS", linear.taps)
             .define("TEAM", TEAM)
-            .define("LENGTH_EPSILON", format!("{LENGTH_EPSILON:e}f"));
+            .define("L2_NORM_EPSILON", format!("{L2_NORM_EPSILON:e}f"));
     }
     build
 }
@@ -151,20 +152,20 @@ impl Programs {
             ));
         }
         let build = build(model, kind);
-        let [token, product, prompt, attention, sample] = build.load(card, SOURCES)?;
+        let [token, matmul, prefill, attention, sample] = build.load(card, SOURCES)?;
         let experts = model.experts.map(|experts| {
             let is_packed =
                 model.hidden.is_multiple_of(8) && experts.intermediate.is_multiple_of(8);
             ExpertKernels::load(card, &build, kind != Kind::Float && is_packed)
         });
-        let linear = model.linear_attention.map(|_| LinearKernels::load(card, &build));
-        let products = (kind != Kind::Float).then(|| -> Result<_> {
-            Ok(Products {
-                of_8: product.kernel("product_of_8")?,
-                of_16: product.kernel("product_of_16")?,
-                prompt: prompt.kernel("prompt_product")?,
-                finish_by_8: prompt.kernel("finish_by_8")?,
-                finish_by_1: prompt.kernel("finish_by_1")?,
+        let linear = model.linear_attention.map(|_| LinearAttentionKernels::load(card, &build));
+        let matmuls = (kind != Kind::Float).then(|| -> Result<_> {
+            Ok(Matmuls {
+                decode_8: matmul.kernel("decode_matmul_8")?,
+                decode_16: matmul.kernel("decode_matmul_16")?,
+                prefill: prefill.kernel("prefill_matmul")?,
+                epilogue_by_8: prefill.kernel("epilogue_by_8")?,
+                epilogue_by_1: prefill.kernel("epilogue_by_1")?,
             })
         });
         let tiles = 2 * PAGE_TOKENS * (model.head_dim + 8) * kind.elt_size_in_bytes();
@@ -172,17 +173,17 @@ impl Programs {
             embed: token.kernel("embed")?,
             norm: token.kernel("normalize")?,
             add_norm: model.result_norms.then(|| token.kernel("add_normalized")).transpose()?,
-            place_heads: token.kernel("place_heads")?,
+            rope_and_cache: token.kernel("rope_and_cache")?,
             gate_heads: model.gated_attention.then(|| token.kernel("gate_heads")).transpose()?,
-            plain_product: product.kernel("plain_product")?,
-            products: products.transpose()?,
+            fallback_matmul: matmul.kernel("fallback_matmul")?,
+            matmuls: matmuls.transpose()?,
             attention: match has_tensor_core_heads(model, kind) {
                 true => Attention::TensorCores {
-                    prompt: attention.kernel("attend_prompt")?.with_shared_memory(tiles)?,
-                    step: attention.kernel("attend_step")?.with_shared_memory(tiles)?,
+                    prefill: attention.kernel("prefill_attention")?.with_shared_memory(tiles)?,
+                    decode: attention.kernel("decode_attention")?.with_shared_memory(tiles)?,
                     merge: attention.kernel("merge_splits")?,
                 },
-                false => Attention::Plain(attention.kernel("plain_attend")?),
+                false => Attention::Fallback(attention.kernel("fallback_attention")?),
             },
             experts: experts.transpose()?,
             linear: linear.transpose()?,
@@ -194,28 +195,28 @@ impl Programs {
 impl ExpertKernels {
     fn load(card: Card, build: &Build, on_tensor_cores: bool) -> Result<Self> {
         let [module] = build.load(card, EXPERTS)?;
-        let products = on_tensor_cores.then(|| -> Result<_> {
-            Ok(ExpertProducts {
-                of_8: module.kernel("expert_product_of_8")?,
-                of_16: module.kernel("expert_product_of_16")?,
-                prompt: module.kernel("expert_prompt_product")?,
+        let matmuls = on_tensor_cores.then(|| -> Result<_> {
+            Ok(ExpertMatmuls {
+                decode_8: module.kernel("expert_decode_matmul_8")?,
+                decode_16: module.kernel("expert_decode_matmul_16")?,
+                prefill: module.kernel("expert_prefill_matmul")?,
             })
         });
         Ok(Self {
             route: module.kernel("route")?,
             sort_picks: module.kernel("sort_picks")?,
-            plain_product: module.kernel("plain_expert_product")?,
-            products: products.transpose()?,
-            mix: module.kernel("mix")?,
+            fallback_matmul: module.kernel("expert_fallback_matmul")?,
+            matmuls: matmuls.transpose()?,
+            combine_experts: module.kernel("combine_experts")?,
         })
     }
 }
 
-impl LinearKernels {
+impl LinearAttentionKernels {
     fn load(card: Card, build: &Build) -> Result<Self> {
-        let [module] = build.load(card, LINEAR)?;
+        let [module] = build.load(card, LINEAR_ATTENTION)?;
         Ok(Self {
-            convolve: module.kernel("convolve")?,
+            causal_conv: module.kernel("causal_conv")?,
             delta_rule: module.kernel("delta_rule")?,
             gated_norm: module.kernel("gated_norm")?,
         })

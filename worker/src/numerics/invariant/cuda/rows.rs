@@ -6,39 +6,39 @@ use crynux_protocol::step::{BATCH_ROWS, PAGE_TOKENS};
 use tch::{Kind, Tensor};
 
 use super::abi::Sequence;
-use crate::decoder::Restriction;
+use crate::decoder::TokenConstraints;
 use crate::device::Device;
 use crate::error::Result;
 use crate::numerics::invariant::backend::Row;
 use crate::sys::cuda::Stream;
 use crate::sys::kernel::Address;
 
-pub struct State {
-    words: Tensor,
+pub struct RowState {
+    token_state: Tensor,
     seen: Option<Tensor>,
     page_table: Tensor,
     listed_pages: usize,
-    restricted: Option<Tensor>,
-    placement: Option<Tensor>,
+    constrained_tokens: Option<Tensor>,
+    mrope_positions: Option<Tensor>,
 }
 
-impl State {
+impl RowState {
     pub fn new(device: Device, job: &Job, vocab: usize) -> Result<Self> {
         let seen = job
             .sampling
             .repetition_penalty
-            .map(|_| crate::decoder::seen_in(&job.prompt, vocab, device));
+            .map(|_| crate::decoder::seen_tokens_mask(&job.prompt, vocab, device));
         let pages = job.cached_positions().div_ceil(PAGE_TOKENS) as i64;
-        let placement = job.images.as_ref().and_then(|images| images.positions.as_ref());
-        let placement =
-            placement.map(|all| device.upload(all.prompt.as_flattened().iter().copied()));
+        let mrope_positions = job.images.as_ref().and_then(|images| images.positions.as_ref());
+        let mrope_positions =
+            mrope_positions.map(|all| device.upload(all.prompt.as_flattened().iter().copied()));
         Ok(Self {
-            words: device.upload([0, 0].iter().chain(eos_tokens(job)).copied())?,
+            token_state: device.upload([0, 0].iter().chain(eos_tokens(job)).copied())?,
             seen: seen.transpose()?,
             page_table: Tensor::f_empty([pages], (Kind::Int64, device.torch()))?,
             listed_pages: 0,
-            restricted: None,
-            placement: placement.transpose()?,
+            constrained_tokens: None,
+            mrope_positions: mrope_positions.transpose()?,
         })
     }
 }
@@ -48,13 +48,13 @@ fn eos_tokens(job: &Job) -> &[u32] {
     if job.rows > 1 { &job.eos_tokens } else { &[] }
 }
 
-pub struct Table {
+pub struct SequenceTable {
     device: Device,
     stream: Stream,
     sequences: Tensor,
 }
 
-impl Table {
+impl SequenceTable {
     pub fn new(device: Device, stream: Stream) -> Result<Self> {
         let bytes = (BATCH_ROWS * size_of::<Sequence>()) as i64;
         Ok(Self {
@@ -69,35 +69,35 @@ impl Table {
     }
 
     /// Queues a copy of the rows behind the work that still reads the last ones.
-    pub fn write(&self, rows: &mut [&mut Row<State>]) -> Result<()> {
+    pub fn write(&self, rows: &mut [&mut Row<RowState>]) -> Result<()> {
         let sequences =
             rows.iter_mut().map(|row| self.describe(row)).collect::<Result<Vec<_>>>()?;
         self.stream.write(&self.sequences, 0, &sequences)
     }
 
-    fn describe(&self, row: &mut Row<State>) -> Result<Sequence> {
-        let Row { job, state, restriction: Restriction { forced, banned }, .. } = row;
+    fn describe(&self, row: &mut Row<RowState>) -> Result<Sequence> {
+        let Row { job, state, constraints: TokenConstraints { forced, banned }, .. } = row;
         let new_pages: Vec<_> =
             row.pages[state.listed_pages..].iter().map(|page| Address::of(&page.tensor)).collect();
         self.stream.write(&state.page_table, state.listed_pages, &new_pages)?;
         state.listed_pages = row.pages.len();
-        let is_restricted = !forced.is_empty() || !banned.is_empty();
-        state.restricted = is_restricted
+        let is_constrained = !forced.is_empty() || !banned.is_empty();
+        state.constrained_tokens = is_constrained
             .then(|| self.device.upload(forced.iter().chain(&*banned).copied()))
             .transpose()?;
 
         let draw = job.sampling.draw.unwrap_or_default();
         Ok(Sequence {
             pages: Address::of(&state.page_table),
-            state: Address::of(&state.words),
+            state: Address::of(&state.token_state),
             seen: Address::or_null(&state.seen),
-            restricted: Address::or_null(&state.restricted),
+            constrained_tokens: Address::or_null(&state.constrained_tokens),
             seed: job.seed,
             position: row.position as i32,
             index: row.index as i32,
-            fed: row.fed.map_or(-1, |token| token as i32),
+            input_token: row.input_token.map_or(-1, |token| token as i32),
             pad_token: job.pad_token as i32,
-            end_count: eos_tokens(job).len() as i32,
+            eos_count: eos_tokens(job).len() as i32,
             forced_count: forced.len() as i32,
             banned_count: banned.len() as i32,
             draws: job.sampling.draw.is_some().into(),
@@ -107,9 +107,9 @@ impl Table {
             top_p: draw.top_p.unwrap_or(1.0) as f32,
             min_p: draw.min_p.unwrap_or(0.0) as f32,
             typical_p: draw.typical_p.unwrap_or(1.0) as f32,
-            memory: Address::or_null(&row.memory),
-            placement: Address::or_null(&state.placement),
-            step_place: job.positions_at(row.position)[0] as i32,
+            recurrent_state: Address::or_null(&row.recurrent_state),
+            mrope_positions: Address::or_null(&state.mrope_positions),
+            rope_position: job.positions_at(row.position)[0] as i32,
             uses_long_rope: job.uses_long_rope.into(),
         })
     }

@@ -36,15 +36,15 @@ struct Queries {
             for (int key = 0; key < KEYS; key += 16) {
                 u32 b[4];
                 load_b_from_columns(b, keys + key * PITCH + slice * 16, PITCH);
-                multiply_add(scores[key / 8], fragments[slice], b[0], b[1]);
-                multiply_add(scores[key / 8 + 1], fragments[slice], b[2], b[3]);
+                mma(scores[key / 8], fragments[slice], b[0], b[1]);
+                mma(scores[key / 8 + 1], fragments[slice], b[2], b[3]);
             }
         }
     }
 
     // Turns scores into weights, and scales what has been summed so far to match.
     template <int KEYS>
-    __device__ void weigh(float (&scores)[KEYS / 8][4], int first_key, const Heads& heads) {
+    __device__ void update_softmax(float (&scores)[KEYS / 8][4], int first_key, const HeadLayout& heads) {
 #pragma unroll
         for (int row = 0; row < 2; row++) {
             const int age = positions[row] - first_key - threadIdx.x % 4 * 2;
@@ -58,9 +58,9 @@ struct Queries {
             }
             top = fmaxf(top, __shfl_xor_sync(ALL_LANES, top, 1));
             top = fmaxf(top, __shfl_xor_sync(ALL_LANES, top, 2));
-            const float base = top == -INFINITE ? 0.f : top, shrink = power_of_two(largest[row] - base);
+            const float base = top == -INFINITE ? 0.f : top, rescale = power_of_two(largest[row] - base);
             largest[row] = top;
-            totals[row] *= shrink;
+            totals[row] *= rescale;
 #pragma unroll
             for (int i = 0; i < KEYS / 4; i++) {
                 float& score = scores[i / 2][2 * row + i % 2];
@@ -68,7 +68,7 @@ struct Queries {
                 totals[row] += score;
             }
 #pragma unroll
-            for (int i = 0; i < 4 * SLICES; i++) sums[i / 2][2 * row + i % 2] *= shrink;
+            for (int i = 0; i < 4 * SLICES; i++) sums[i / 2][2 * row + i % 2] *= rescale;
         }
     }
 
@@ -83,8 +83,8 @@ struct Queries {
             for (int slice = 0; slice < SLICES; slice++) {
                 u32 b[4];
                 load_b_from_rows(b, values + key * PITCH + slice * 16, PITCH);
-                multiply_add(sums[2 * slice], a, b[0], b[1]);
-                multiply_add(sums[2 * slice + 1], a, b[2], b[3]);
+                mma(sums[2 * slice], a, b[0], b[1]);
+                mma(sums[2 * slice + 1], a, b[2], b[3]);
             }
         }
     }
@@ -106,7 +106,7 @@ struct Queries {
 // Some pages of one KV head.
 struct Pages {
     const Sequence& sequence;
-    const Heads& heads;
+    const HeadLayout& heads;
     int kv_head, first, last, step;
 
     // What lies past the sequence's end is another task's, and is read as zeros.
@@ -117,10 +117,10 @@ struct Pages {
 #pragma unroll
             for (int i = 0; i < PAGE_TOKENS * HEAD_DIM; i += 128 * 8) {
                 const int element = i + threadIdx.x * 8, key = element / HEAD_DIM;
-                start_copy(tile + key * PITCH + element % HEAD_DIM, from + element, key < written);
+                copy_async(tile + key * PITCH + element % HEAD_DIM, from + element, key < written);
             }
         }
-        close_copy_group();
+        commit_copies();
     }
 
     __device__ Value* keys() const { return (Value*)shared; }
@@ -140,7 +140,7 @@ struct Pages {
             queries.score<KEYS>(scores, keys() + offset * PITCH);
             __syncthreads();
             fetch(keys(), page + step, heads.keys_at(kv_head));
-            queries.weigh<KEYS>(scores, page * PAGE_TOKENS + offset, heads);
+            queries.update_softmax<KEYS>(scores, page * PAGE_TOKENS + offset, heads);
             await_copies<1>();
             queries.add<KEYS>(scores, values() + offset * PITCH);
             __syncthreads();
@@ -152,8 +152,8 @@ struct Pages {
 
 // A block takes one head of a page of the prompt's tokens, the last and longest first.
 extern "C" __global__ void __launch_bounds__(128)
-attend_prompt(Batch batch, Heads heads, const Value* qkv, Value* attended, int width) {
-    let_next_kernel_start();
+prefill_attention(Batch batch, HeadLayout heads, const Value* qkv, Value* attended, int width) {
+    launch_dependents();
     await_inputs();
     const int head = blockIdx.x, page = gridDim.y - 1 - blockIdx.y;
     const int first_page = heads.first_visible(page * PAGE_TOKENS) / PAGE_TOKENS;
@@ -208,8 +208,8 @@ constexpr int TILES_PER_KV = (HEADS_PER_KV + 15) / 16;
 // the heads that share a KV head, and its warps take a quarter of each page.
 // `partials` is [tokens, heads, SPLITS].
 extern "C" __global__ void __launch_bounds__(128, HEAD_DIM <= 128 ? 3 : 1)
-attend_step(Batch batch, Heads heads, const Value* qkv, Partial* partials) {
-    let_next_kernel_start();
+decode_attention(Batch batch, HeadLayout heads, const Value* qkv, Partial* partials) {
+    launch_dependents();
     const int kv_head = blockIdx.x / TILES_PER_KV, token = blockIdx.y, split = blockIdx.z;
     const Sequence& sequence = batch.sequence(token);
     const int position = sequence.position, first_page = heads.first_visible(position) / PAGE_TOKENS;
@@ -229,7 +229,7 @@ attend_step(Batch batch, Heads heads, const Value* qkv, Partial* partials) {
     }
 
     const int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
-    const int group = kv_head * HEADS_PER_KV - heads.phase;
+    const int group = kv_head * HEADS_PER_KV - heads.group_offset;
     const int first_head = max(group, 0) + blockIdx.x % TILES_PER_KV * 16;
     const int count = min(min(group + HEADS_PER_KV, heads.count) - first_head, 16);
     auto query = [&](int row) {
@@ -265,8 +265,8 @@ attend_step(Batch batch, Heads heads, const Value* qkv, Partial* partials) {
 
 // A block a head of a token, and a thread a dimension.
 extern "C" __global__ void
-merge_splits(Batch batch, Heads heads, const Partial* partials, Value* attended, int width) {
-    let_next_kernel_start();
+merge_splits(Batch batch, HeadLayout heads, const Partial* partials, Value* attended, int width) {
+    launch_dependents();
     const int head = blockIdx.x, token = blockIdx.y, position = batch.position(token);
     const int pages = position / PAGE_TOKENS - heads.first_visible(position) / PAGE_TOKENS + 1;
     await_inputs();
@@ -274,37 +274,37 @@ merge_splits(Batch batch, Heads heads, const Partial* partials, Value* attended,
     attended[token * width + head * HEAD_DIM + threadIdx.x] = narrow(merged.sum / merged.total);
 }
 #else
-constexpr int OWN = (HEAD_DIM + 31) / 32;
+constexpr int PER_LANE = (HEAD_DIM + 31) / 32;
 
 // For float32, and for heads that tensor cores cannot take. A warp takes a head of a token, and
 // goes through its keys in order.
 extern "C" __global__ void
-plain_attend(Batch batch, Heads heads, const Value* qkv, Value* attended, int width) {
+fallback_attention(Batch batch, HeadLayout heads, const Value* qkv, Value* attended, int width) {
     await_inputs();
     const int token = blockIdx.x, head = blockIdx.y, position = batch.position(token);
     auto load = [](const Value* vector, int i) {
         return i * 32 + threadIdx.x < HEAD_DIM ? widen(vector[i * 32 + threadIdx.x]) : 0.f;
     };
-    float query[OWN], sums[OWN] = {}, largest = -INFINITE, total = 0.f;
+    float query[PER_LANE], sums[PER_LANE] = {}, largest = -INFINITE, total = 0.f;
 #pragma unroll
-    for (int i = 0; i < OWN; i++) query[i] = load(qkv + (size_t)token * heads.qkv_width() + head * HEAD_DIM, i);
+    for (int i = 0; i < PER_LANE; i++) query[i] = load(qkv + (size_t)token * heads.qkv_width() + head * HEAD_DIM, i);
 
     for (int key = heads.first_visible(position); key <= position; key++) {
         const Value* slot = batch.sequence(token).pages[key / PAGE_TOKENS] + key % PAGE_TOKENS * HEAD_DIM;
         float score = 0.f;
 #pragma unroll
-        for (int i = 0; i < OWN; i++) score = fmaf(query[i], load(slot + heads.keys_at(heads.kv_of(head)), i), score);
+        for (int i = 0; i < PER_LANE; i++) score = fmaf(query[i], load(slot + heads.keys_at(heads.kv_of(head)), i), score);
         score = warp_sum(score) * heads.scale;
-        const float top = fmaxf(largest, score), shrink = expf(largest - top), weight = expf(score - top);
+        const float top = fmaxf(largest, score), rescale = expf(largest - top), weight = expf(score - top);
         largest = top;
-        total = fmaf(total, shrink, weight);
+        total = fmaf(total, rescale, weight);
 #pragma unroll
-        for (int i = 0; i < OWN; i++) {
-            sums[i] = fmaf(sums[i], shrink, weight * load(slot + heads.values_at(heads.kv_of(head)), i));
+        for (int i = 0; i < PER_LANE; i++) {
+            sums[i] = fmaf(sums[i], rescale, weight * load(slot + heads.values_at(heads.kv_of(head)), i));
         }
     }
 #pragma unroll
-    for (int i = 0; i < OWN; i++) {
+    for (int i = 0; i < PER_LANE; i++) {
         const int dimension = i * 32 + threadIdx.x;
         if (dimension < HEAD_DIM) attended[(size_t)token * width + head * HEAD_DIM + dimension] = narrow(sums[i] / total);
     }

@@ -1,4 +1,4 @@
-// What becomes of a product's sums.
+// What becomes of a matmul's sums.
 #pragma once
 #include "common.cuh"
 
@@ -7,19 +7,19 @@
 #define GELU_TANH 2
 #define RELU 3
 
-enum Then { KEEP, ACTIVATE, ADD_TO_RESIDUAL, LOGITS };
+enum EpilogueKind { IDENTITY, ACTIVATE, ADD_RESIDUAL, LOGITS };
 
-struct Epilogue {
+struct EpilogueArgs {
     const Value* bias;
     // At the rank's first column, with rows of HIDDEN.
     const Value* residual;
     void* result;
     int outputs;
     int width;
-    int then;
+    int kind;
 
     // Whether output n is made of matrix rows n and `outputs` + n.
-    __device__ bool is_paired() const { return GATED && then == ACTIVATE; }
+    __device__ bool is_paired() const { return GATED && kind == ACTIVATE; }
 };
 
 __device__ inline float activate(float x) {
@@ -34,13 +34,13 @@ __device__ inline float activate(float x) {
 #endif
 }
 
-// Stores COUNT neighbouring outputs of a token. `second` is read only if the product is paired.
+// Stores COUNT neighbouring outputs of a token. `second` is read only if the matmul is paired.
 template <int COUNT>
-__device__ inline void finish(const Epilogue& epilogue, int token, int column,
+__device__ inline void apply_epilogue(const EpilogueArgs& epilogue, int token, int column,
                               const float (&first)[COUNT], const float (&second)[COUNT]) {
-    const size_t place = (size_t)token * epilogue.width + column;
+    const size_t index = (size_t)token * epilogue.width + column;
     Pack<COUNT> residual = {}, result;
-    if (epilogue.then == ADD_TO_RESIDUAL) {
+    if (epilogue.kind == ADD_RESIDUAL) {
         residual = Pack<COUNT>::at(epilogue.residual + (size_t)token * HIDDEN + column);
     }
 #pragma unroll
@@ -49,11 +49,11 @@ __device__ inline void finish(const Epilogue& epilogue, int token, int column,
             return epilogue.bias ? __fadd_rn(sum, widen(epilogue.bias[row + i])) : sum;
         };
         float value = biased(first[i], column);
-        if (epilogue.then == ACTIVATE) value = activate(value);
+        if (epilogue.kind == ACTIVATE) value = activate(value);
         if (epilogue.is_paired()) value = __fmul_rn(value, biased(second[i], epilogue.outputs + column));
-        if (epilogue.then == ADD_TO_RESIDUAL) value = __fadd_rn(value, residual[i]);
-        if (epilogue.then == LOGITS) ((float*)epilogue.result)[place + i] = value;
+        if (epilogue.kind == ADD_RESIDUAL) value = __fadd_rn(value, residual[i]);
+        if (epilogue.kind == LOGITS) ((float*)epilogue.result)[index + i] = value;
         result.values[i] = narrow(value);
     }
-    if (epilogue.then != LOGITS) result.store((Value*)epilogue.result + place);
+    if (epilogue.kind != LOGITS) result.store((Value*)epilogue.result + index);
 }

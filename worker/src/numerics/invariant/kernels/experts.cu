@@ -1,13 +1,13 @@
-// Routing, and products in which each token has its own matrices.
+// Routing, and matmuls in which each token has its own matrices.
 //
 // A pick is one of a token's ACTIVE experts. Picks are numbered token by token, the likeliest
-// first. The products are the dense ones, on the picks that share an expert, and since no sum there
+// first. The matmuls are the dense ones, on the picks that share an expert, and since no sum there
 // sees another's row, neither a pick's company nor its place moves a bit.
 #include "matmul.cuh"
 #include "prefill_matmul.cuh"
 
 constexpr int NONE = -1;
-constexpr int OWN = (EXPERTS + 31) / 32;
+constexpr int PER_LANE = (EXPERTS + 31) / 32;
 // A token's weights are its picks', and then the shared expert's.
 constexpr int WEIGHTS = ACTIVE + SHARED_EXPERT;
 
@@ -20,17 +20,17 @@ __device__ inline u32 ordered(float value) {
 // A warp a token. Of experts that tie, the first is taken. Whatever the logits, a token's experts
 // exist and differ.
 extern "C" __global__ void route(const Value* logits, int tokens, int* experts, float* weights) {
-    let_next_kernel_start();
+    launch_dependents();
     await_inputs();
     const int token = (blockIdx.x * blockDim.x + threadIdx.x) / 32, lane = threadIdx.x % 32;
     if (token >= tokens) return;
     logits += (size_t)token * (EXPERTS + SHARED_EXPERT);
 
-    float scores[OWN], largest = -INFINITE;
-    u32 keys[OWN];
-    int ranks[OWN];
+    float scores[PER_LANE], largest = -INFINITE;
+    u32 keys[PER_LANE];
+    int ranks[PER_LANE];
 #pragma unroll
-    for (int i = 0; i < OWN; i++) {
+    for (int i = 0; i < PER_LANE; i++) {
         const bool exists = i * 32 + lane < EXPERTS;
         scores[i] = exists ? widen(logits[i * 32 + lane]) : -INFINITE;
         keys[i] = exists ? ordered(scores[i]) : 0;
@@ -43,26 +43,26 @@ extern "C" __global__ void route(const Value* logits, int tokens, int* experts, 
     for (int rank = 0; rank < ACTIVE; rank++) {
         u32 key = 0, expert = EXPERTS;
 #pragma unroll
-        for (int i = 0; i < OWN; i++) {
+        for (int i = 0; i < PER_LANE; i++) {
             if (ranks[i] == NONE && keys[i] > key) key = keys[i], expert = i * 32 + lane;
         }
         const bool leads = key == __reduce_max_sync(ALL_LANES, key);
         const u32 chosen = __reduce_min_sync(ALL_LANES, leads ? expert : (u32)EXPERTS);
 #pragma unroll
-        for (int i = 0; i < OWN; i++) {
+        for (int i = 0; i < PER_LANE; i++) {
             if (i * 32 + lane == chosen) ranks[i] = rank;
         }
     }
 
     float total = 0.f;
 #pragma unroll
-    for (int i = 0; i < OWN; i++) {
+    for (int i = 0; i < PER_LANE; i++) {
         scores[i] = expf(scores[i] - largest);
         if (!RENORMALIZES || ranks[i] != NONE) total += scores[i];
     }
     total = warp_sum(total);
 #pragma unroll
-    for (int i = 0; i < OWN; i++) {
+    for (int i = 0; i < PER_LANE; i++) {
         if (ranks[i] == NONE) continue;
         experts[token * ACTIVE + ranks[i]] = i * 32 + lane;
         weights[token * WEIGHTS + ranks[i]] = scores[i] / total;
@@ -81,29 +81,29 @@ extern "C" __global__ void __launch_bounds__(1024)
 sort_picks(const int* experts, int picks, Tile* tiles, int tile_count) {
     await_inputs();
     // First how many picks each expert has, and then its next free place.
-    __shared__ int places[EXPERTS];
-    for (int expert = threadIdx.x; expert < EXPERTS; expert += blockDim.x) places[expert] = 0;
+    __shared__ int slots[EXPERTS];
+    for (int expert = threadIdx.x; expert < EXPERTS; expert += blockDim.x) slots[expert] = 0;
     for (int i = threadIdx.x; i < tile_count * (1 + TILE_TOKENS); i += blockDim.x) ((int*)tiles)[i] = NONE;
     __syncthreads();
-    for (int pick = threadIdx.x; pick < picks; pick += blockDim.x) atomicAdd(&places[experts[pick]], 1);
+    for (int pick = threadIdx.x; pick < picks; pick += blockDim.x) atomicAdd(&slots[experts[pick]], 1);
     __syncthreads();
     if (threadIdx.x == 0) {
         for (int expert = 0, next = 0; expert < EXPERTS; expert++) {
-            const int count = places[expert];
-            places[expert] = next;
+            const int count = slots[expert];
+            slots[expert] = next;
             next += (count + TILE_TOKENS - 1) / TILE_TOKENS * TILE_TOKENS;
         }
     }
     __syncthreads();
     for (int pick = threadIdx.x; pick < picks; pick += blockDim.x) {
-        const int expert = experts[pick], place = atomicAdd(&places[expert], 1);
-        tiles[place / TILE_TOKENS].picks[place % TILE_TOKENS] = pick;
-        if (place % TILE_TOKENS == 0) tiles[place / TILE_TOKENS].expert = expert;
+        const int expert = experts[pick], slot = atomicAdd(&slots[expert], 1);
+        tiles[slot / TILE_TOKENS].picks[slot % TILE_TOKENS] = pick;
+        if (slot % TILE_TOKENS == 0) tiles[slot / TILE_TOKENS].expert = expert;
     }
 }
 
 // Every expert's `[rows, depth]`, and the input, in which so many picks share a row.
-struct Operands {
+struct ExpertOperands {
     const Value* input;
     const Value* matrices;
     int rows;
@@ -114,24 +114,24 @@ struct Operands {
 };
 
 #if DTYPE != FLOAT32
-// The pick and the input row of each place in a block's product.
+// The pick and the input row of each place in a block's matmul.
 __shared__ int picks_at[TILE_TOKENS], inputs_at[TILE_TOKENS];
 
 struct Picks {
-    __device__ static void set(int place, int pick, const Operands& operands) {
-        picks_at[place] = pick;
-        inputs_at[place] = max(pick, 0) / operands.picks_per_input;
+    __device__ static void set(int slot, int pick, const ExpertOperands& operands) {
+        picks_at[slot] = pick;
+        inputs_at[slot] = max(pick, 0) / operands.picks_per_input;
     }
-    __device__ bool has(int place) const { return picks_at[place] != NONE; }
-    __device__ int input_row(int place) const { return inputs_at[place]; }
-    __device__ int result_row(int place) const { return picks_at[place]; }
+    __device__ bool has(int slot) const { return picks_at[slot] != NONE; }
+    __device__ int input_row(int slot) const { return inputs_at[slot]; }
+    __device__ int result_row(int slot) const { return picks_at[slot]; }
 };
 
 // In a decode step, each pick has a row of blocks. The first pick of an expert does the work of all
 // its picks, with each in its token's place, so the expert is read once.
 template <int GROUPS>
-__device__ inline void step_product(const Operands& operands, const int* experts, const Epilogue& epilogue) {
-    let_next_kernel_start();
+__device__ inline void decode_expert_matmul(const ExpertOperands& operands, const int* experts, const EpilogueArgs& epilogue) {
+    launch_dependents();
     await_inputs();
     const int expert = experts[blockIdx.y], tokens = gridDim.y / ACTIVE, token = threadIdx.x;
     int pick = NONE;
@@ -143,42 +143,42 @@ __device__ inline void step_product(const Operands& operands, const int* experts
     }
     if (token < GROUPS * 8) Picks::set(token, pick, operands);
     if (__syncthreads_or(pick != NONE && pick < (int)blockIdx.y)) return;
-    product<GROUPS>(operands.input, operands.matrix(expert), Picks{}, GROUPS * 8, operands.depth, epilogue);
+    matmul<GROUPS>(operands.input, operands.matrix(expert), Picks{}, GROUPS * 8, operands.depth, epilogue);
 }
 
 extern "C" __global__ void __launch_bounds__(WARPS * 32, 2)
-expert_product_of_8(Operands operands, const int* experts, Epilogue epilogue) {
-    step_product<1>(operands, experts, epilogue);
+expert_decode_matmul_8(ExpertOperands operands, const int* experts, EpilogueArgs epilogue) {
+    decode_expert_matmul<1>(operands, experts, epilogue);
 }
 
 extern "C" __global__ void __launch_bounds__(WARPS * 32, 2)
-expert_product_of_16(Operands operands, const int* experts, Epilogue epilogue) {
-    step_product<2>(operands, experts, epilogue);
+expert_decode_matmul_16(ExpertOperands operands, const int* experts, EpilogueArgs epilogue) {
+    decode_expert_matmul<2>(operands, experts, epilogue);
 }
 
 // An expert's tiles are neighbours, so they run together and share its weights in the L2 cache.
 extern "C" __global__ void __launch_bounds__(128)
-expert_prompt_product(Operands operands, const Tile* tiles, Value* sums) {
+expert_prefill_matmul(ExpertOperands operands, const Tile* tiles, Value* sums) {
     await_inputs();
     const Tile& tile = tiles[blockIdx.x];
     if (tile.expert == NONE) return;
     if (threadIdx.x < TILE_TOKENS) Picks::set(threadIdx.x, tile.picks[threadIdx.x], operands);
     __syncthreads();
-    tile_product(operands.input, operands.matrix(tile.expert), Picks{}, sums, operands.rows, operands.depth);
+    tile_matmul(operands.input, operands.matrix(tile.expert), Picks{}, sums, operands.rows, operands.depth);
 }
 #endif
 
 // For float32, and for depths that tensor cores cannot load. A warp takes an output of a tile's
 // picks in turn, so its rows of the matrix stay in the cache.
-extern "C" __global__ void plain_expert_product(Operands operands, const Tile* tiles, Epilogue epilogue) {
+extern "C" __global__ void expert_fallback_matmul(ExpertOperands operands, const Tile* tiles, EpilogueArgs epilogue) {
     await_inputs();
     const Tile& tile = tiles[blockIdx.x];
     const int lane = threadIdx.x % 32, output = (blockIdx.y * blockDim.x + threadIdx.x) / 32;
     if (tile.expert == NONE || output >= epilogue.outputs) return;
     const Value* upper = operands.matrix(tile.expert) + (size_t)output * operands.depth;
     const Value* lower = upper + (size_t)epilogue.outputs * operands.depth;
-    for (int place = 0; place < TILE_TOKENS && tile.picks[place] != NONE; place++) {
-        const int pick = tile.picks[place];
+    for (int slot = 0; slot < TILE_TOKENS && tile.picks[slot] != NONE; slot++) {
+        const int pick = tile.picks[slot];
         const Value* input = operands.input + (size_t)(pick / operands.picks_per_input) * operands.depth;
         float first = 0.f, second = 0.f;
         for (int column = lane; column < operands.depth; column += 32) {
@@ -186,13 +186,13 @@ extern "C" __global__ void plain_expert_product(Operands operands, const Tile* t
             if (epilogue.is_paired()) second = fmaf(widen(lower[column]), widen(input[column]), second);
         }
         first = warp_sum(first), second = warp_sum(second);
-        if (lane == 0) finish<1>(epilogue, pick, output, {first}, {second});
+        if (lane == 0) apply_epilogue<1>(epilogue, pick, output, {first}, {second});
     }
 }
 
 // A thread adds one column of a token's picks in order, and then of the shared expert.
-extern "C" __global__ void mix(const Value* picks, const Value* shared, const float* weights, Epilogue epilogue) {
-    let_next_kernel_start();
+extern "C" __global__ void combine_experts(const Value* picks, const Value* shared, const float* weights, EpilogueArgs epilogue) {
+    launch_dependents();
     await_inputs();
     const int token = blockIdx.x, column = blockIdx.y * blockDim.x + threadIdx.x;
     if (column >= epilogue.outputs) return;
@@ -203,5 +203,5 @@ extern "C" __global__ void mix(const Value* picks, const Value* shared, const fl
                                           : shared + (size_t)token * epilogue.outputs;
         sum = fmaf(weights[token * WEIGHTS + rank], widen(term[column]), sum);
     }
-    finish<1>(epilogue, token, column, {sum}, {0.f});
+    apply_epilogue<1>(epilogue, token, column, {sum}, {0.f});
 }

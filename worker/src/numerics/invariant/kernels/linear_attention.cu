@@ -3,13 +3,13 @@
 #include "sequence.cuh"
 
 // The heads that this rank holds, in one layer.
-struct LinearHeads {
+struct LinearHeadLayout {
     // Where the layer starts in a row's memory.
     int offset;
     int key_count;
     int value_count;
     // Where the first value head stands among those that share its key head.
-    int phase;
+    int group_offset;
 
     __device__ int keys() const { return key_count * KEY_DIM; }
     __device__ int values() const { return value_count * VALUE_DIM; }
@@ -18,24 +18,24 @@ struct LinearHeads {
     // After the channels come the gates, each head's strength, and each head's time step.
     __device__ int qkv_width() const { return channels() + values() + 2 * value_count; }
     // [values, KEY_DIM]
-    __device__ float* matrices(const Sequence& sequence) const { return sequence.memory + offset; }
+    __device__ float* matrices(const Sequence& sequence) const { return sequence.recurrent_state + offset; }
     // [TAPS - 1, channels], the oldest position first.
-    __device__ float* history(const Sequence& sequence) const { return matrices(sequence) + values() * KEY_DIM; }
+    __device__ float* conv_state(const Sequence& sequence) const { return matrices(sequence) + values() * KEY_DIM; }
 };
 
 // What a token does to a head's matrix.
 struct alignas(8) Rates {
-    float kept;
-    float strength;
+    float decay;
+    float beta;
 };
 
-constexpr int OWN = ((KEY_DIM > VALUE_DIM ? KEY_DIM : VALUE_DIM) + 31) / 32;
+constexpr int PER_LANE = ((KEY_DIM > VALUE_DIM ? KEY_DIM : VALUE_DIM) + 31) / 32;
 
-// A warp a query, key or value head of a token. `mixed` is [tokens, channels], and `rates` is
+// A warp a query, key or value head of a token. `conv_out` is [tokens, channels], and `rates` is
 // [tokens, value heads]. A prompt starts at position 0, so it only writes the history.
-extern "C" __global__ void convolve(Batch batch, LinearHeads heads, const Value* qkv, const Value* taps,
-                                    const Value* time_step_bias, const Value* decay, float* mixed, Rates* rates) {
-    let_next_kernel_start();
+extern "C" __global__ void causal_conv(Batch batch, LinearHeadLayout heads, const Value* qkv, const Value* taps,
+                                    const Value* dt_bias, const Value* a_log, float* conv_out, Rates* rates) {
+    launch_dependents();
     await_inputs();
     const int token = blockIdx.x, lane = threadIdx.x % 32, channels = heads.channels();
     const int head = (blockIdx.y * blockDim.x + threadIdx.x) / 32, value_head = head - 2 * heads.key_count;
@@ -44,20 +44,20 @@ extern "C" __global__ void convolve(Batch batch, LinearHeads heads, const Value*
     const int first = is_value ? 2 * heads.keys() + value_head * VALUE_DIM : head * KEY_DIM;
     auto each = [&](auto body) {
 #pragma unroll
-        for (int i = 0; i < OWN; i++) {
+        for (int i = 0; i < PER_LANE; i++) {
             if (i * 32 + lane < (is_value ? VALUE_DIM : KEY_DIM)) body(i, first + i * 32 + lane);
         }
     };
 
-    float* history = heads.history(batch.sequence(token));
-    float inputs[OWN][TAPS], values[OWN], squares = 0.f;
+    float* conv_state = heads.conv_state(batch.sequence(token));
+    float inputs[PER_LANE][TAPS], values[PER_LANE], squares = 0.f;
     each([&](int i, int channel) {
         float sum = 0.f;
 #pragma unroll
         for (int tap = 0; tap < TAPS; tap++) {
             const int source = token - (TAPS - 1) + tap;
             if (!batch.prompt && source < token) {
-                inputs[i][tap] = history[tap * channels + channel];
+                inputs[i][tap] = conv_state[tap * channels + channel];
             } else {
                 inputs[i][tap] = source < 0 ? 0.f : widen(qkv[(size_t)source * heads.qkv_width() + channel]);
             }
@@ -66,23 +66,23 @@ extern "C" __global__ void convolve(Batch batch, LinearHeads heads, const Value*
         values[i] = sum * sigmoid(sum);
         squares = fmaf(values[i], values[i], squares);
     });
-    float factor = is_value ? 1.f : rsqrtf(warp_sum(squares) + LENGTH_EPSILON);
+    float factor = is_value ? 1.f : rsqrtf(warp_sum(squares) + L2_NORM_EPSILON);
     if (head < heads.key_count) factor *= rsqrtf((float)KEY_DIM);
     const bool is_last = !batch.prompt || batch.is_padding(token + 1);
     each([&](int i, int channel) {
-        mixed[(size_t)token * channels + channel] = values[i] * factor;
+        conv_out[(size_t)token * channels + channel] = values[i] * factor;
 #pragma unroll
         for (int tap = 1; tap < TAPS; tap++) {
-            if (is_last) history[(tap - 1) * channels + channel] = inputs[i][tap];
+            if (is_last) conv_state[(tap - 1) * channels + channel] = inputs[i][tap];
         }
     });
 
     if (!is_value || lane > 0) return;
     const Value* scalars = qkv + (size_t)token * heads.qkv_width() + channels + heads.values();
-    const float raw = widen(scalars[heads.value_count + value_head]) + widen(time_step_bias[value_head]);
-    const float time_step = fmaxf(raw, 0.f) + log1pf(expf(-fabsf(raw)));
+    const float raw = widen(scalars[heads.value_count + value_head]) + widen(dt_bias[value_head]);
+    const float dt = fmaxf(raw, 0.f) + log1pf(expf(-fabsf(raw)));
     rates[(size_t)token * heads.value_count + value_head] = {
-        expf(-expf(widen(decay[value_head])) * time_step), sigmoid(widen(scalars[value_head]))};
+        expf(-expf(widen(a_log[value_head])) * dt), sigmoid(widen(scalars[value_head]))};
 }
 
 // Each value has KEY_DIM cells of the matrix, which no other value reads. A team of TEAM lanes
@@ -91,33 +91,33 @@ constexpr int RUN = KEY_DIM % 4 == 0 && VALUE_DIM % 4 == 0 ? 4 : 1;
 constexpr int RUNS = (KEY_DIM / RUN + TEAM - 1) / TEAM;
 
 // A member's share of KEY_DIM floats, with zeros past their end.
-struct Share {
+struct Fragment {
     struct alignas(4 * RUN) Run {
         float values[RUN];
     } runs[RUNS];
 
-    __device__ static int place(int run) { return run * TEAM + threadIdx.x % TEAM; }
+    __device__ static int index(int run) { return run * TEAM + threadIdx.x % TEAM; }
 
-    __device__ static Share at(const float* all) {
-        Share share = {};
+    __device__ static Fragment at(const float* all) {
+        Fragment fragment = {};
 #pragma unroll
         for (int run = 0; run < RUNS; run++) {
-            if (place(run) < KEY_DIM / RUN) share.runs[run] = ((const Run*)all)[place(run)];
+            if (index(run) < KEY_DIM / RUN) fragment.runs[run] = ((const Run*)all)[index(run)];
         }
-        return share;
+        return fragment;
     }
 
     __device__ void store(float* all) const {
 #pragma unroll
         for (int run = 0; run < RUNS; run++) {
-            if (place(run) < KEY_DIM / RUN) ((Run*)all)[place(run)] = runs[run];
+            if (index(run) < KEY_DIM / RUN) ((Run*)all)[index(run)] = runs[run];
         }
     }
 
     __device__ float& operator[](int i) { return runs[i / RUN].values[i % RUN]; }
 
     // The whole team gets the same sum.
-    __device__ float dot(Share& other) {
+    __device__ float dot(Fragment& other) {
         float sum = 0.f;
 #pragma unroll
         for (int i = 0; i < RUNS * RUN; i++) sum = fmaf((*this)[i], other[i], sum);
@@ -128,68 +128,68 @@ struct Share {
     }
 };
 
-// A row of blocks takes a sequence's tokens in order. `read` is [tokens, values].
+// A row of blocks takes a sequence's tokens in order. `output` is [tokens, values].
 extern "C" __global__ void __launch_bounds__(128)
-delta_rule(Batch batch, LinearHeads heads, const float* mixed, const Rates* rates, float* read) {
-    let_next_kernel_start();
+delta_rule(Batch batch, LinearHeadLayout heads, const float* conv_out, const Rates* rates, float* output) {
+    launch_dependents();
     const int team = (blockIdx.x * blockDim.x + threadIdx.x) / TEAM;
     // A team too many stays for the shuffles, and writes nothing.
     const bool exists = team < heads.values();
     const int column = exists ? team : 0, head = column / VALUE_DIM;
-    const int key_head = (head + heads.phase) / VALUES_PER_KEY;
+    const int key_head = (head + heads.group_offset) / VALUES_PER_KEY;
     const int first = blockIdx.y, last = batch.prompt ? batch.sequences->position : first;
-    float* kept_cells = heads.matrices(batch.sequence(first)) + (size_t)column * KEY_DIM;
-    for (int cell = threadIdx.x % TEAM * 16; cell < KEY_DIM; cell += TEAM * 16) prefetch(kept_cells + cell);
+    float* state_cells = heads.matrices(batch.sequence(first)) + (size_t)column * KEY_DIM;
+    for (int cell = threadIdx.x % TEAM * 16; cell < KEY_DIM; cell += TEAM * 16) prefetch(state_cells + cell);
     await_inputs();
 
     struct Token {
-        Share query, key;
+        Fragment query, key;
         float value;
         Rates rates;
     };
     auto fetch = [&](int token) {
-        const float* own = mixed + (size_t)token * heads.channels();
-        return Token{Share::at(own + key_head * KEY_DIM), Share::at(own + heads.keys() + key_head * KEY_DIM),
+        const float* own = conv_out + (size_t)token * heads.channels();
+        return Token{Fragment::at(own + key_head * KEY_DIM), Fragment::at(own + heads.keys() + key_head * KEY_DIM),
                      own[2 * heads.keys() + column], rates[(size_t)token * heads.value_count + head]};
     };
-    Share cells = Share::at(kept_cells);
+    Fragment cells = Fragment::at(state_cells);
     Token next = fetch(first);
     for (int token = first; token <= last; token++) {
         // The next token's loads run beside this one's sums.
         Token now = next;
         if (token < last) next = fetch(token + 1);
-        const float change = (now.value - now.rates.kept * cells.dot(now.key)) * now.rates.strength;
+        const float delta = (now.value - now.rates.decay * cells.dot(now.key)) * now.rates.beta;
 #pragma unroll
-        for (int i = 0; i < RUNS * RUN; i++) cells[i] = fmaf(now.key[i], change, now.rates.kept * cells[i]);
+        for (int i = 0; i < RUNS * RUN; i++) cells[i] = fmaf(now.key[i], delta, now.rates.decay * cells[i]);
         const float result = cells.dot(now.query);
-        if (exists && threadIdx.x % TEAM == 0) read[(size_t)token * heads.values() + column] = result;
+        if (exists && threadIdx.x % TEAM == 0) output[(size_t)token * heads.values() + column] = result;
     }
-    if (exists) cells.store(kept_cells);
+    if (exists) cells.store(state_cells);
 }
 
 // A warp a value head of a token. Padding, which the kernels above pass over, becomes zeros.
-extern "C" __global__ void gated_norm(Batch batch, LinearHeads heads, const Value* qkv, const float* read,
+extern "C" __global__ void gated_norm(Batch batch, LinearHeadLayout heads, const Value* qkv, const float* output,
                                       const Value* scale, float epsilon, Value* attended, int width) {
-    let_next_kernel_start();
+    launch_dependents();
     await_inputs();
     const int token = blockIdx.x, lane = threadIdx.x % 32, head = (blockIdx.y * blockDim.x + threadIdx.x) / 32;
     if (head >= heads.value_count) return;
-    read += (size_t)token * heads.values() + head * VALUE_DIM;
+    output += (size_t)token * heads.values() + head * VALUE_DIM;
     attended += (size_t)token * width + head * VALUE_DIM;
     const Value* gates = qkv + (size_t)token * heads.qkv_width() + heads.channels() + head * VALUE_DIM;
 
-    float gated[OWN] = {}, squares = 0.f;
+    float gated[PER_LANE] = {}, squares = 0.f;
 #pragma unroll
-    for (int i = 0; i < OWN; i++) {
+    for (int i = 0; i < PER_LANE; i++) {
         const int dimension = i * 32 + lane;
         if (dimension >= VALUE_DIM || batch.is_padding(token)) continue;
-        const float value = read[dimension], gate = widen(gates[dimension]);
+        const float value = output[dimension], gate = widen(gates[dimension]);
         squares = fmaf(value, value, squares);
         gated[i] = value * widen(scale[dimension]) * (gate * sigmoid(gate));
     }
     const float factor = rsqrtf(warp_sum(squares) / VALUE_DIM + epsilon);
 #pragma unroll
-    for (int i = 0; i < OWN; i++) {
+    for (int i = 0; i < PER_LANE; i++) {
         const int dimension = i * 32 + lane;
         if (dimension < VALUE_DIM) attended[dimension] = narrow(gated[i] * factor);
     }

@@ -1,27 +1,27 @@
-// Products of a decode step's tokens with one matrix, and the plain product.
+// Matmuls of a decode step's tokens with one matrix, and the plain matmul.
 #include "matmul.cuh"
 
 #if DTYPE != FLOAT32
 struct AllTokens {
     __device__ bool has(int) const { return true; }
-    __device__ int input_row(int place) const { return place; }
-    __device__ int result_row(int place) const { return place; }
+    __device__ int input_row(int slot) const { return slot; }
+    __device__ int result_row(int slot) const { return slot; }
 };
 
 extern "C" __global__ void __launch_bounds__(WARPS * 32, 2)
-product_of_8(const Value* input, const Value* matrix, int tokens, int depth, Epilogue epilogue) {
-    product<1>(input, matrix, AllTokens{}, tokens, depth, epilogue);
+decode_matmul_8(const Value* input, const Value* matrix, int tokens, int depth, EpilogueArgs epilogue) {
+    matmul<1>(input, matrix, AllTokens{}, tokens, depth, epilogue);
 }
 
 extern "C" __global__ void __launch_bounds__(WARPS * 32, 2)
-product_of_16(const Value* input, const Value* matrix, int tokens, int depth, Epilogue epilogue) {
-    product<2>(input, matrix, AllTokens{}, tokens, depth, epilogue);
+decode_matmul_16(const Value* input, const Value* matrix, int tokens, int depth, EpilogueArgs epilogue) {
+    matmul<2>(input, matrix, AllTokens{}, tokens, depth, epilogue);
 }
 #endif
 
 // For float32, and for depths that tensor cores cannot load. A warp takes an output of 8 tokens.
 extern "C" __global__ void
-plain_product(const Value* input, const Value* matrix, int tokens, int depth, Epilogue epilogue) {
+fallback_matmul(const Value* input, const Value* matrix, int tokens, int depth, EpilogueArgs epilogue) {
     await_inputs();
     const int lane = threadIdx.x % 32, output = (blockIdx.y * blockDim.x + threadIdx.x) / 32;
     if (output >= epilogue.outputs) return;
@@ -42,6 +42,6 @@ plain_product(const Value* input, const Value* matrix, int tokens, int depth, Ep
 #pragma unroll
     for (int i = 0; i < 8; i++) {
         const float up = warp_sum(first[i]), low = warp_sum(second[i]);
-        if (lane == 0 && first_token + i < tokens) finish<1>(epilogue, first_token + i, output, {up}, {low});
+        if (lane == 0 && first_token + i < tokens) apply_epilogue<1>(epilogue, first_token + i, output, {up}, {low});
     }
 }

@@ -1,9 +1,9 @@
-// Products of a few tokens with a matrix of [outputs, depth], which is read once at memory speed.
+// Matmuls of a few tokens with a matrix of [outputs, depth], which is read once at memory speed.
 //
-// The order of every sum depends on `depth` alone: not on the other tokens, and not on which
-// other rows of the matrix this rank holds.
+// The order of every sum depends on `depth` alone: not on the other tokens, and not on which other
+// rows of the matrix this rank holds.
 //
-// A product has a place for each token. `Rows` says whether a place is taken (`has`), and which row
+// A matmul has a place for each token. `Rows` says whether a place is taken (`has`), and which row
 // it reads (`input_row`) and writes (`result_row`).
 #pragma once
 #include "epilogue.cuh"
@@ -11,9 +11,9 @@
 
 #if DTYPE != FLOAT32
 // A block takes 16 rows. Its warps take turns at runs of 64 columns, and keep two runs in flight.
-constexpr int WARPS = PRODUCT_WARPS;
+constexpr int WARPS = MATMUL_WARPS;
 constexpr int RUN = 64;
-constexpr int TURN = WARPS * RUN;
+constexpr int ROUND = WARPS * RUN;
 constexpr int RUNS_AHEAD = 2;
 constexpr int RUNS_PREFETCHED = 2;
 
@@ -30,9 +30,9 @@ __device__ inline uint4 stream_weights(const Value* address, bool wanted) {
 
 // GROUPS is the number of tokens in eights. `depth` must be a multiple of 8.
 template <int GROUPS, class Rows>
-__device__ inline void product(const Value* input, const Value* matrix, Rows rows, int tokens,
-                               int depth, const Epilogue& epilogue) {
-    let_next_kernel_start();
+__device__ inline void matmul(const Value* input, const Value* matrix, Rows rows, int tokens,
+                               int depth, const EpilogueArgs& epilogue) {
+    launch_dependents();
     const int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
     const bool paired = epilogue.is_paired();
     const int first_output = blockIdx.x * (paired ? 8 : 16), last_output = epilogue.outputs - 1;
@@ -51,23 +51,23 @@ __device__ inline void product(const Value* input, const Value* matrix, Rows row
     };
 #pragma unroll
     for (int run = 0; run < RUNS_AHEAD; run++) {
-        fetch(run, 0, start + run * TURN);
-        fetch(run, 1, start + run * TURN + 32);
+        fetch(run, 0, start + run * ROUND);
+        fetch(run, 1, start + run * ROUND + 32);
     }
     // While the kernel before this one ends, the memory bus would otherwise be idle.
 #pragma unroll
     for (int run = RUNS_AHEAD; run < RUNS_AHEAD + RUNS_PREFETCHED; run++) {
-        const int column = warp * RUN + run * TURN + t % 2 * 32;
+        const int column = warp * RUN + run * ROUND + t % 2 * 32;
         if (column < depth) prefetch((t < 2 ? upper : lower) + column);
     }
     await_inputs();
 
     float sums[GROUPS][4] = {};
-    for (int turn = 0; turn < depth; turn += RUNS_AHEAD * TURN) {
+    for (int round_start = 0; round_start < depth; round_start += RUNS_AHEAD * ROUND) {
 #pragma unroll
         for (int piece = 0; piece < 2 * RUNS_AHEAD; piece++) {
             const int run = piece / 2, half = piece % 2;
-            const int column = start + turn + run * TURN + half * 32;
+            const int column = start + round_start + run * ROUND + half * 32;
             const uint4 up = weights[run][half][0], low = weights[run][half][1];
 #pragma unroll
             for (int group = 0; group < GROUPS; group++) {
@@ -76,10 +76,10 @@ __device__ inline void product(const Value* input, const Value* matrix, Rows row
                 if (token < tokens && column < depth && rows.has(token)) {
                     x = *(const uint4*)(input + rows.input_row(token) * depth + column);
                 }
-                multiply_add(sums[group], {up.x, low.x, up.y, low.y}, x.x, x.y);
-                multiply_add(sums[group], {up.z, low.z, up.w, low.w}, x.z, x.w);
+                mma(sums[group], {up.x, low.x, up.y, low.y}, x.x, x.y);
+                mma(sums[group], {up.z, low.z, up.w, low.w}, x.z, x.w);
             }
-            fetch(run, half, column + RUNS_AHEAD * TURN);
+            fetch(run, half, column + RUNS_AHEAD * ROUND);
         }
     }
 
@@ -98,6 +98,6 @@ __device__ inline void product(const Value* input, const Value* matrix, Rows row
         first += partial[each][token][row];
         second += partial[each][token][row | 8];
     }
-    finish<1>(epilogue, rows.result_row(token), first_output + row, {first}, {second});
+    apply_epilogue<1>(epilogue, rows.result_row(token), first_output + row, {first}, {second});
 }
 #endif

@@ -1,6 +1,6 @@
-// Products of a whole prompt with a matrix.
+// Matmuls of a whole prompt with a matrix.
 //
-// `prompt_product` defines the bits. A faster kernel of cuBLASLt stands in only where it has been
+// `prefill_matmul` defines the bits. A faster kernel of cuBLASLt stands in only where it has been
 // seen to give the same.
 #include "epilogue.cuh"
 #include "prefill_matmul.cuh"
@@ -8,20 +8,20 @@
 #if DTYPE != FLOAT32
 struct WholeTile {
     __device__ bool has(int) const { return true; }
-    __device__ int input_row(int place) const { return (int)(blockIdx.x * TILE_TOKENS) + place; }
-    __device__ int result_row(int place) const { return input_row(place); }
+    __device__ int input_row(int slot) const { return (int)(blockIdx.x * TILE_TOKENS) + slot; }
+    __device__ int result_row(int slot) const { return input_row(slot); }
 };
 
 // There must be a multiple of TILE_TOKENS tokens.
 extern "C" __global__ void __launch_bounds__(128)
-prompt_product(const Value* input, const Value* matrix, Value* sums, int outputs, int depth) {
+prefill_matmul(const Value* input, const Value* matrix, Value* sums, int outputs, int depth) {
     await_inputs();
-    tile_product(input, matrix, WholeTile{}, sums, outputs, depth);
+    tile_matmul(input, matrix, WholeTile{}, sums, outputs, depth);
 }
 
 template <int COUNT>
-__device__ inline void finish_columns(const Value* sums, const Epilogue& epilogue) {
-    let_next_kernel_start();
+__device__ inline void epilogue_columns(const Value* sums, const EpilogueArgs& epilogue) {
+    launch_dependents();
     await_inputs();
     const int token = blockIdx.x, column = (blockIdx.y * blockDim.x + threadIdx.x) * COUNT;
     if (column >= epilogue.outputs) return;
@@ -35,14 +35,14 @@ __device__ inline void finish_columns(const Value* sums, const Epilogue& epilogu
         first[i] = upper[i];
         second[i] = lower[i];
     }
-    finish<COUNT>(epilogue, token, column, first, second);
+    apply_epilogue<COUNT>(epilogue, token, column, first, second);
 }
 
-extern "C" __global__ void finish_by_8(const Value* sums, Epilogue epilogue) {
-    finish_columns<8>(sums, epilogue);
+extern "C" __global__ void epilogue_by_8(const Value* sums, EpilogueArgs epilogue) {
+    epilogue_columns<8>(sums, epilogue);
 }
 
-extern "C" __global__ void finish_by_1(const Value* sums, Epilogue epilogue) {
-    finish_columns<1>(sums, epilogue);
+extern "C" __global__ void epilogue_by_1(const Value* sums, EpilogueArgs epilogue) {
+    epilogue_columns<1>(sums, epilogue);
 }
 #endif

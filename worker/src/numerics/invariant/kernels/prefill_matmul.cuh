@@ -1,5 +1,5 @@
-// The product of a tile of a prompt's tokens with a matrix. Each sum runs once through the depth,
-// 16 columns at a time.
+// The matmul of a tile of a prompt's tokens with a matrix. Each sum runs once through the depth, 16
+// columns at a time.
 #pragma once
 #include "tensor_core.cuh"
 
@@ -15,7 +15,7 @@ constexpr int STAGES = 3;
 // `Rows` is as in `matmul.cuh`, and the input row of every place is read. `depth` must be a
 // multiple of 8.
 template <class Rows>
-__device__ inline void tile_product(const Value* input, const Value* matrix, Rows places,
+__device__ inline void tile_matmul(const Value* input, const Value* matrix, Rows slots,
                                     Value* sums_out, int outputs, int depth) {
     __shared__ __align__(16) Value tiles[STAGES][TILE_TOKENS + OUTPUTS][PITCH];
     const int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
@@ -27,11 +27,11 @@ __device__ inline void tile_product(const Value* input, const Value* matrix, Row
         for (int rows = 0; rows < TILE_TOKENS + OUTPUTS; rows += 32) {
             const int row = rows + threadIdx.x / 4;
             const Value* from = rows < TILE_TOKENS
-                                    ? input + (size_t)places.input_row(row) * depth
+                                    ? input + (size_t)slots.input_row(row) * depth
                                     : matrix + (size_t)min(first_output + row - TILE_TOKENS, outputs - 1) * depth;
-            start_copy(&tiles[slice % STAGES][row][t * 8], from + min(column, depth - 8), column < depth);
+            copy_async(&tiles[slice % STAGES][row][t * 8], from + min(column, depth - 8), column < depth);
         }
-        close_copy_group();
+        commit_copies();
     };
     for (int slice = 0; slice < STAGES - 1; slice++) fetch(slice);
 
@@ -49,7 +49,7 @@ __device__ inline void tile_product(const Value* input, const Value* matrix, Row
                 load_a(a, &tiles[slice % STAGES][m * 16][column], PITCH);
 #pragma unroll
                 for (int n = 0; n < 4; n++) {
-                    multiply_add(sums[m][n], a, b[n / 2][n % 2 * 2], b[n / 2][n % 2 * 2 + 1]);
+                    mma(sums[m][n], a, b[n / 2][n % 2 * 2], b[n / 2][n % 2 * 2 + 1]);
                 }
             }
         }
@@ -59,10 +59,10 @@ __device__ inline void tile_product(const Value* input, const Value* matrix, Row
 #pragma unroll
     for (int i = 0; i < 64; i++) {
         const int m = i / 16, n = i / 4 % 4, element = i % 4;
-        const int place = m * 16 + g + element / 2 * 8;
+        const int slot = m * 16 + g + element / 2 * 8;
         const int output = first_output + warp * 32 + n * 8 + 2 * t + element % 2;
-        if (output < outputs && places.has(place)) {
-            sums_out[(size_t)places.result_row(place) * outputs + output] = narrow(sums[m][n][element]);
+        if (output < outputs && slots.has(slot)) {
+            sums_out[(size_t)slots.result_row(slot) * outputs + output] = narrow(sums[m][n][element]);
         }
     }
 }

@@ -5,7 +5,7 @@
 #include "sequence.cuh"
 
 constexpr int THREADS = 1024;
-constexpr float WHOLE_MASS = 2147483648.f;
+constexpr float TOTAL_MASS = 2147483648.f;
 
 template <typename Body>
 __device__ inline void for_each_score(const float* scores, Body body) {
@@ -22,12 +22,12 @@ __device__ inline void for_each_score(const float* scores, Body body) {
 }
 
 // Integers in the order of the floats, with one zero.
-__device__ inline u32 rank_of(float value) {
+__device__ inline u32 sort_key(float value) {
     const u32 bits = __float_as_uint(__fadd_rn(value, 0.f));
     return bits >> 31 ? ~bits : bits | 0x80000000u;
 }
 
-__device__ inline float value_of(u32 rank) { return __uint_as_float(rank >> 31 ? rank << 1 >> 1 : ~rank); }
+__device__ inline float value_of(u32 key) { return __uint_as_float(key >> 31 ? key << 1 >> 1 : ~key); }
 
 struct Best {
     float value;
@@ -35,11 +35,11 @@ struct Best {
 };
 
 // The largest value, and of its tokens the lowest. NaN never wins.
-template <typename Worth>
-__device__ inline Best best_of(const float* scores, Worth worth) {
+template <typename Measure>
+__device__ inline Best best_of(const float* scores, Measure measure) {
     Best own = {-INFINITE, 0};
     for_each_score(scores, [&](int token, float score) {
-        const float value = worth(token, score);
+        const float value = measure(token, score);
         if (value > own.value) own = {value, token};
     });
     auto of_warp = [](u64 key) {
@@ -47,7 +47,7 @@ __device__ inline Best best_of(const float* scores, Worth worth) {
         return key;
     };
     __shared__ u64 keys[32];
-    const u64 key = of_warp((u64)rank_of(own.value) << 32 | (u32)~own.token);
+    const u64 key = of_warp((u64)sort_key(own.value) << 32 | (u32)~own.token);
     __syncthreads();
     if (threadIdx.x % 32 == 0) keys[threadIdx.x / 32] = key;
     __syncthreads();
@@ -56,7 +56,7 @@ __device__ inline Best best_of(const float* scores, Worth worth) {
 }
 
 struct Entry {
-    u32 rank;
+    u32 key;
     u32 weight;
 };
 
@@ -74,8 +74,8 @@ __device__ inline u32 select(const float* scores, Describe describe, Needed need
         __syncthreads();
         for_each_score(scores, [&](int, float score) {
             const Entry entry = describe(score);
-            if (entry.weight && (entry.rank ^ prefix) >> shift >> 8 == 0) {
-                atomicAdd(&counts[entry.rank >> shift & 255][lane], entry.weight);
+            if (entry.weight && (entry.key ^ prefix) >> shift >> 8 == 0) {
+                atomicAdd(&counts[entry.key >> shift & 255][lane], entry.weight);
             }
         });
         __syncthreads();
@@ -99,7 +99,7 @@ __device__ inline u32 select(const float* scores, Describe describe, Needed need
     return prefix;
 }
 
-__device__ inline u64 mix(u64 bits) {
+__device__ inline u64 splitmix(u64 bits) {
     bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9ull;
     bits = (bits ^ bits >> 27) * 0x94d049bb133111ebull;
     return bits ^ bits >> 31;
@@ -107,66 +107,66 @@ __device__ inline u64 mix(u64 bits) {
 
 // The token with the largest score plus this noise is a draw from the softmax.
 __device__ inline float gumbel_noise(u64 stream, int token) {
-    const float uniform = ((mix(stream + 0x9e3779b97f4a7c15ull * (token + 1)) >> 41) + 0.5f) / (1 << 23);
+    const float uniform = ((splitmix(stream + 0x9e3779b97f4a7c15ull * (token + 1)) >> 41) + 0.5f) / (1 << 23);
     return -logf(-logf(uniform));
 }
 
 // Returns -1 for NaN, and for a draw from probabilities that are not finite.
 __device__ inline int choose(const Sequence& sequence, const float* scores) {
-    const float cooling = 1.f / sequence.temperature;
+    const float inverse_temperature = 1.f / sequence.temperature;
     bool broken = false;
     const Best best = best_of(scores, [&](int, float score) {
-        broken |= isnan(score * cooling);
+        broken |= isnan(score * inverse_temperature);
         return score;
     });
     if (__syncthreads_or(broken)) return -1;
     if (!sequence.draws) return best.token;
     const float largest = best.value;
-    if (isinf(largest * cooling)) return -1;
+    if (isinf(largest * inverse_temperature)) return -1;
 
-    float floor = -INFINITE;
-    auto log_odds = [&](float score) { return score < floor ? -INFINITE : (score - largest) * cooling; };
+    float threshold = -INFINITE;
+    auto log_weight = [&](float score) { return score < threshold ? -INFINITE : (score - largest) * inverse_temperature; };
     auto sum_of = [&](auto term) {
         float sum = 0.f;
         for_each_score(scores, [&](int, float score) {
-            if (log_odds(score) > -INFINITE) sum += term(log_odds(score));
+            if (log_weight(score) > -INFINITE) sum += term(log_weight(score));
         });
         return block_sum(sum);
     };
-    auto odds = [](float log) { return __expf(log); };
-    auto mass = [&](float score, float total) { return __float2uint_rn(odds(log_odds(score)) * (WHOLE_MASS / total)); };
-    auto share = [](float part) { return [part](u32 total) { return __double2uint_ru((double)part * total); }; };
+    auto weight_of = [](float log) { return __expf(log); };
+    auto mass = [&](float score, float total) { return __float2uint_rn(weight_of(log_weight(score)) * (TOTAL_MASS / total)); };
+    auto fraction = [](float part) { return [part](u32 total) { return __double2uint_ru((double)part * total); }; };
 
     if (const u32 k = sequence.top_k; k > 0 && k < VOCAB) {
-        floor = value_of(select(scores, [](float score) { return Entry{rank_of(score), 1}; }, [k](u32) { return k; }));
+        threshold = value_of(select(scores, [](float score) { return Entry{sort_key(score), 1}; }, [k](u32) { return k; }));
     }
     if (sequence.top_p < 1.f) {
-        const float total = sum_of(odds);
-        auto describe = [&](float score) { return Entry{rank_of(score), mass(score, total)}; };
-        floor = value_of(select(scores, describe, share(sequence.top_p)));
+        const float total = sum_of(weight_of);
+        auto describe = [&](float score) { return Entry{sort_key(score), mass(score, total)}; };
+        threshold = value_of(select(scores, describe, fraction(sequence.top_p)));
     }
-    if (sequence.min_p > 0.f) floor = fmaxf(floor, largest + logf(sequence.min_p) * sequence.temperature);
+    if (sequence.min_p > 0.f) threshold = fmaxf(threshold, largest + logf(sequence.min_p) * sequence.temperature);
 
     // A token's surprise less the entropy is its log odds' distance from their mean.
     float mean = 0.f;
     u32 least_typical = 0;
-    auto typicality = [&](float score) { return rank_of(-fabsf(__fsub_rn(log_odds(score), mean))); };
+    auto typicality = [&](float score) { return sort_key(-fabsf(__fsub_rn(log_weight(score), mean))); };
     if (sequence.typical_p < 1.f) {
-        const float total = sum_of(odds);
-        mean = sum_of([&](float log) { return odds(log) * log; }) / total;
+        const float total = sum_of(weight_of);
+        mean = sum_of([&](float log) { return weight_of(log) * log; }) / total;
         auto describe = [&](float score) { return Entry{typicality(score), mass(score, total)}; };
-        least_typical = select(scores, describe, share(sequence.typical_p));
+        least_typical = select(scores, describe, fraction(sequence.typical_p));
     }
 
-    const u64 stream = mix(mix(sequence.seed + 1) + ((u64)sequence.index << 32 | sequence.position));
+    const u64 stream = splitmix(splitmix(sequence.seed + 1) + ((u64)sequence.index << 32 | sequence.position));
     return best_of(scores, [&](int token, float score) {
-        const bool kept = score >= floor && typicality(score) >= least_typical;
-        return kept ? log_odds(score) + gumbel_noise(stream, token) : -INFINITE;
+        const bool kept = score >= threshold && typicality(score) >= least_typical;
+        return kept ? log_weight(score) + gumbel_noise(stream, token) : -INFINITE;
     }).token;
 }
 
 // Applies the penalty and the restriction to a copy, and returns where the scores are.
-__device__ inline const float* restrict_scores(const Sequence& sequence, const float* logits, float* copy) {
+__device__ inline const float* constrain_scores(const Sequence& sequence, const float* logits, float* copy) {
     const int forced = sequence.forced_count, banned = sequence.banned_count;
     if (!sequence.seen && forced + banned == 0) return logits;
     const bool* seen = sequence.seen;
@@ -176,9 +176,9 @@ __device__ inline const float* restrict_scores(const Sequence& sequence, const f
         copy[token] = forced > 0 ? -INFINITE : score;
     });
     __syncthreads();
-    for (int i = threadIdx.x; i < forced; i += THREADS) copy[sequence.restricted[i]] = 0.f;
+    for (int i = threadIdx.x; i < forced; i += THREADS) copy[sequence.constrained_tokens[i]] = 0.f;
     __syncthreads();
-    for (int i = threadIdx.x; i < banned; i += THREADS) copy[sequence.restricted[forced + i]] = -INFINITE;
+    for (int i = threadIdx.x; i < banned; i += THREADS) copy[sequence.constrained_tokens[forced + i]] = -INFINITE;
     __syncthreads();
     return copy;
 }
@@ -188,13 +188,13 @@ sample(const Sequence* sequences, const float* logits, float* scratch, i64* toke
     const Sequence sequence = sequences[blockIdx.x];
     await_inputs();
     const size_t row = (size_t)blockIdx.x * VOCAB;
-    const float* scores = restrict_scores(sequence, logits + row, scratch + row);
+    const float* scores = constrain_scores(sequence, logits + row, scratch + row);
     int token = choose(sequence, scores);
     if (threadIdx.x > 0) return;
 
     i64* state = sequence.state;
     if (state[1]) token = sequence.pad_token;
-    for (int i = 0; i < sequence.end_count; i++) state[1] |= token == state[2 + i];
+    for (int i = 0; i < sequence.eos_count; i++) state[1] |= token == state[2 + i];
     tokens[blockIdx.x] = token;
     // The next step may already be queued, and must find a token of the vocabulary.
     state[0] = max(token, 0);

@@ -10,15 +10,15 @@ struct Sequence {
     // For each token of the vocabulary, whether the row holds it. Null without a penalty.
     bool* seen;
     // The forced tokens, and then the banned ones.
-    const i64* restricted;
+    const i64* constrained_tokens;
     u64 seed;
     // Of the last token that the pass takes in.
     int position;
     int index;
     // The token to take in, or -1 for the one in `state`.
-    int fed;
+    int input_token;
     int pad_token;
-    int end_count;
+    int eos_count;
     int forced_count;
     int banned_count;
     int draws;
@@ -30,11 +30,11 @@ struct Sequence {
     float min_p;
     float typical_p;
     // What linear attention keeps of the row.
-    float* memory;
+    float* recurrent_state;
     // The time, row and column of each of the prompt's tokens. Null where they are its position.
-    const i64* placement;
+    const i64* mrope_positions;
     // What a decode step rotates by, on every axis.
-    int step_place;
+    int rope_position;
     // Whether RoPE takes its long frequencies.
     int uses_long_rope;
 };
@@ -51,25 +51,25 @@ struct Batch {
     __device__ int position(int token) const {
         return prompt ? min(token, sequences->position) : sequences[token].position;
     }
-    __device__ int place(int token, int axis) const {
-        if (!prompt) return sequences[token].step_place;
-        return sequences->placement ? (int)sequences->placement[3 * position(token) + axis] : position(token);
+    __device__ int rope_position_of(int token, int axis) const {
+        if (!prompt) return sequences[token].rope_position;
+        return sequences->mrope_positions ? (int)sequences->mrope_positions[3 * position(token) + axis] : position(token);
     }
 };
 
 // The heads that this rank holds, in one layer.
-struct Heads {
+struct HeadLayout {
     // Among the paged ones.
     int layer;
     int count;
     int kv_count;
     // Where the first query head stands among those that share its KV head.
-    int phase;
+    int group_offset;
     int window;
     float scale;
 
     __device__ int qkv_width() const { return ((1 + GATED_ATTENTION) * count + 2 * kv_count) * HEAD_DIM; }
-    __device__ int kv_of(int head) const { return (head + phase) / HEADS_PER_KV; }
+    __device__ int kv_of(int head) const { return (head + group_offset) / HEADS_PER_KV; }
     __device__ size_t keys_at(int kv_head) const {
         return (size_t)(2 * layer * kv_count + kv_head) * PAGE_TOKENS * HEAD_DIM;
     }

@@ -1,11 +1,11 @@
-// Tensor-core products of 16-bit values, and the loads that feed them.
+// Tensor-core matmuls of 16-bit values, and the loads that feed them.
 #pragma once
 #include "common.cuh"
 
 #if DTYPE != FLOAT32
 // sums[16 × 8] += a[16 × 16] · b[16 × 8]. Lane 4g + t holds rows g and g + 8 of `a` and of `sums`,
 // column g of `b`, and columns 2t and 2t + 1 of `sums`. No sum sees another's row or column.
-__device__ inline void multiply_add(float (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+__device__ inline void mma(float (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
     asm("mma.sync.aligned.m16n8k16.row.col.f32." PTX_TYPE "." PTX_TYPE ".f32 "
         "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
         : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
@@ -52,13 +52,13 @@ __device__ inline void load_b_from_rows(u32 (&b)[4], const Value* tile, int pitc
 }
 
 // Starts copying 8 values to shared memory, or zeros if they are not `wanted`.
-__device__ inline void start_copy(Value* to, const Value* from, bool wanted) {
+__device__ inline void copy_async(Value* to, const Value* from, bool wanted) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
                  "l"(from), "r"(wanted ? 16 : 0)
                  : "memory");
 }
 
-__device__ inline void close_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+__device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits, with the whole block, for all groups of copies but the latest `PENDING`.
 template <int PENDING>

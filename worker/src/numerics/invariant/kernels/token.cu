@@ -3,11 +3,11 @@
 
 // A block a token.
 extern "C" __global__ void embed(Batch batch, const Value* table, const Value* positions, Value* hidden) {
-    let_next_kernel_start();
+    launch_dependents();
     await_inputs();
     const int token = blockIdx.x, position = batch.position(token);
     const Sequence& sequence = batch.sequence(token);
-    const i64 id = batch.prompt ? batch.prompt[position] : sequence.fed >= 0 ? sequence.fed : sequence.state[0];
+    const i64 id = batch.prompt ? batch.prompt[position] : sequence.input_token >= 0 ? sequence.input_token : sequence.state[0];
 #pragma unroll 4
     for (int column = threadIdx.x; column < HIDDEN; column += blockDim.x) {
         float value = widen(table[id * HIDDEN + column]);
@@ -28,7 +28,7 @@ constexpr int PACKS = (HIDDEN / PACKED + NORM_THREADS - 1) / NORM_THREADS;
 template <bool ADDS>
 __device__ inline void normalize_row(const Value* input, const Value* scale, const Value* bias,
                                      const Value* residual, Value* output, float epsilon) {
-    let_next_kernel_start();
+    launch_dependents();
     auto each = [](auto body) {
 #pragma unroll
         for (int pack = 0; pack < PACKS; pack++) {
@@ -83,23 +83,23 @@ add_normalized(const Value* input, const Value* scale, const Value* bias, Value*
 constexpr int HALF = (HEAD_DIM + 1) / 2;
 constexpr int PAIRS = (HALF + 31) / 32;
 
-__device__ inline bool turns(int pair) { return TURNING_PAIRS == HALF || pair < TURNING_PAIRS; }
+__device__ inline bool is_rotary(int pair) { return ROTARY_PAIRS == HALF || pair < ROTARY_PAIRS; }
 
 __device__ inline int dimension_of(int pair, int side) {
-    return turns(pair) ? pair + side * TURNING_PAIRS : pair + (side ? HALF : TURNING_PAIRS);
+    return is_rotary(pair) ? pair + side * ROTARY_PAIRS : pair + (side ? HALF : ROTARY_PAIRS);
 }
 
 // `frequencies` is [3, TURNING_PAIRS]: radians a position, the same for a long row, and the axes.
 __device__ inline float angle_of(const Batch& batch, int token, int position, const float* frequencies, int pair) {
-    const int place = ROPE_AXES ? batch.place(token, (int)frequencies[2 * TURNING_PAIRS + pair]) : position;
-    return place * frequencies[LONG_ROPE && batch.sequence(token).uses_long_rope ? TURNING_PAIRS + pair : pair];
+    const int rope_position = ROPE_AXES ? batch.rope_position_of(token, (int)frequencies[2 * ROTARY_PAIRS + pair]) : position;
+    return rope_position * frequencies[LONG_ROPE && batch.sequence(token).uses_long_rope ? ROTARY_PAIRS + pair : pair];
 }
 
 // A warp a head of a token. Queries stay in `qkv`, and keys and values go to the cache.
-extern "C" __global__ void place_heads(Batch batch, Heads heads, Value* qkv, const Value* query_scale,
+extern "C" __global__ void rope_and_cache(Batch batch, HeadLayout heads, Value* qkv, const Value* query_scale,
                                        const Value* key_scale, const float* frequencies,
-                                       float amplitude, float epsilon) {
-    let_next_kernel_start();
+                                       float mscale, float epsilon) {
+    launch_dependents();
     const int token = blockIdx.x, lane = threadIdx.x % 32;
     const int head = (blockIdx.y * blockDim.x + threadIdx.x) / 32, kv_head = head - heads.count;
     if (kv_head >= 2 * heads.kv_count || batch.is_padding(token)) return;
@@ -123,7 +123,7 @@ extern "C" __global__ void place_heads(Batch batch, Heads heads, Value* qkv, con
     };
     each([&](int pair, int side, int dimension, bool exists) {
         scales[pair][side] = scale && exists ? norm_factor(widen(scale[dimension])) : 1.f;
-        if (side == 0 && frequencies && !is_value && turns(pair * 32 + lane)) {
+        if (side == 0 && frequencies && !is_value && is_rotary(pair * 32 + lane)) {
             const float angle = exists ? angle_of(batch, token, position, frequencies, dimension) : 0.f;
             sincosf(angle, &sines[pair], &cosines[pair]);
         }
@@ -138,9 +138,9 @@ extern "C" __global__ void place_heads(Batch batch, Heads heads, Value* qkv, con
     each([&](int pair, int side, int, bool) { values[pair][side] *= factor * scales[pair][side]; });
     each([&](int pair, int side, int dimension, bool exists) {
         float value = values[pair][side];
-        if (frequencies && !is_value && turns(pair * 32 + lane)) {
+        if (frequencies && !is_value && is_rotary(pair * 32 + lane)) {
             const float other = side == 0 ? -values[pair][1] : values[pair][0];
-            value = amplitude * fmaf(value, cosines[pair], other * sines[pair]);
+            value = mscale * fmaf(value, cosines[pair], other * sines[pair]);
         }
         if (exists) target[dimension] = narrow(value);
     });
@@ -148,8 +148,8 @@ extern "C" __global__ void place_heads(Batch batch, Heads heads, Value* qkv, con
 
 #if GATED_ATTENTION
 // A thread a dimension of a token's heads. Their gates follow the values in `qkv`.
-extern "C" __global__ void gate_heads(Heads heads, const Value* qkv, Value* attended, int width) {
-    let_next_kernel_start();
+extern "C" __global__ void gate_heads(HeadLayout heads, const Value* qkv, Value* attended, int width) {
+    launch_dependents();
     await_inputs();
     const int token = blockIdx.x, column = blockIdx.y * blockDim.x + threadIdx.x;
     if (column >= heads.count * HEAD_DIM) return;

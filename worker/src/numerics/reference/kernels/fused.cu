@@ -15,7 +15,7 @@ __device__ inline float lane_squares(const Value* row, int width, int lane, int 
     return sums[0] + sums[1] + sums[2] + sums[3];
 }
 
-// A norm whose scale counts from one has it in float32, and rounds only the product.
+// A norm whose scale counts from one has it in float32, and rounds only the matmul.
 #if SCALES_FROM_ONE
 struct alignas(16) Scales {
     float values[8];
@@ -39,7 +39,7 @@ constexpr int PACKS = (HIDDEN / 8 + NORM_THREADS - 1) / NORM_THREADS;
 extern "C" __global__ void __launch_bounds__(NORM_THREADS)
 add_and_normalize(const Value* residual, const Value* delta, const Scales* scale, Value* sum,
                   Value* output, float* means, int lanes, float inverse_width, float epsilon) {
-    let_next_kernel_start();
+    launch_dependents();
     __shared__ __align__(16) Value row[HIDDEN];
     __shared__ float of_lane[NORM_THREADS];
     auto each = [](auto body) {
@@ -53,12 +53,12 @@ add_and_normalize(const Value* residual, const Value* delta, const Scales* scale
     Pack<8> values[PACKS];
     each([&](int pack, int column, size_t) { scales[pack] = scale[column / 8]; });
     await_inputs();
-    each([&](int pack, int column, size_t place) {
-        values[pack] = Pack<8>::at(residual + place);
+    each([&](int pack, int column, size_t index) {
+        values[pack] = Pack<8>::at(residual + index);
         if (delta) {
-            const auto added = Pack<8>::at(delta + place);
+            const auto added = Pack<8>::at(delta + index);
             for (int i = 0; i < 8; i++) values[pack].values[i] = narrow(values[pack][i] + added[i]);
-            values[pack].store(sum + place);
+            values[pack].store(sum + index);
         }
         values[pack].store(row + column);
     });
@@ -79,16 +79,16 @@ add_and_normalize(const Value* residual, const Value* delta, const Scales* scale
     }
     const float mean_square = warp_sum(folded[0]) * inverse_width;
     if (means && threadIdx.x == 0) means[blockIdx.x] = mean_square;
-    each([&](int pack, int, size_t place) {
+    each([&](int pack, int, size_t index) {
         Pack<8> result;
         for (int i = 0; i < 8; i++) {
             result.values[i] = narrow(scaled(values[pack][i], mean_square, epsilon, scales[pack][i]));
         }
-        result.store(output + place);
+        result.store(output + index);
     });
 }
 
-struct Heads {
+struct RopeArgs {
     // [tokens, heads, HEAD_DIM]. The queries are rotated in place.
     Value* queries;
     const Value* keys;
@@ -101,7 +101,7 @@ struct Heads {
     const Value* sines;
     // The first position, then the address of the task's cache and how many positions it has room
     // for. The cache is [layers, 2, rows, kv_heads, positions, HEAD_DIM].
-    const i64* place;
+    const i64* cache_info;
     int layer;
     int count;
     int kv_count;
@@ -110,8 +110,8 @@ struct Heads {
 
 // A warp a head: its norm, its rotation, and for keys and values the write to the cache.
 // The grid is (positions, heads in eights, rows).
-extern "C" __global__ void rotate_and_store(Heads heads) {
-    let_next_kernel_start();
+extern "C" __global__ void rotate_and_store(RopeArgs heads) {
+    launch_dependents();
     await_inputs();
     const int lane = threadIdx.x % 32, head = (blockIdx.y * blockDim.x + threadIdx.x) / 32;
     if (head >= heads.count + 2 * heads.kv_count) return;
@@ -123,9 +123,9 @@ extern "C" __global__ void rotate_and_store(Heads heads) {
     if (!is_query) {
         const int kv_head = (head - heads.count) % heads.kv_count;
         const size_t row = (size_t)(2 * heads.layer + is_value) * gridDim.z + blockIdx.z;
-        const size_t slot = (row * heads.kv_count + kv_head) * heads.place[2] + heads.place[0] + blockIdx.x;
+        const size_t slot = (row * heads.kv_count + kv_head) * heads.cache_info[2] + heads.cache_info[0] + blockIdx.x;
         source = (is_value ? heads.values : heads.keys) + (token * heads.kv_count + kv_head) * HEAD_DIM;
-        target = (Value*)heads.place[1] + slot * HEAD_DIM;
+        target = (Value*)heads.cache_info[1] + slot * HEAD_DIM;
     }
     if (is_value) {
         for (int i = lane; i < HEAD_DIM; i += 32) target[i] = source[i];
@@ -135,7 +135,7 @@ extern "C" __global__ void rotate_and_store(Heads heads) {
     const Value* scale = is_query ? heads.query_scale : heads.key_scale;
     const float mean_square = scale ? warp_sum(lane_squares(source, HEAD_DIM, lane, 32)) / HEAD_DIM : 0.f;
     __syncwarp();
-    const size_t wave = (size_t)blockIdx.x * HEAD_DIM;
+    const size_t rope_row = (size_t)blockIdx.x * HEAD_DIM;
     float pairs[(HEAD_DIM / 2 + 31) / 32][2];
     auto each = [&](auto body) {
 #pragma unroll
@@ -148,15 +148,15 @@ extern "C" __global__ void rotate_and_store(Heads heads) {
         pair[side] = scale ? scaled(widen(source[i]), mean_square, heads.epsilon, widen(scale[i])) : widen(source[i]);
     });
     each([&](float (&pair)[2], int side, int i) {
-        const float turned = side == 0 ? -pair[1] : pair[0];
-        target[i] = narrow(rounded(pair[side] * widen(heads.cosines[wave + i])) +
-                           rounded(turned * widen(heads.sines[wave + i])));
+        const float rotated_half = side == 0 ? -pair[1] : pair[0];
+        target[i] = narrow(rounded(pair[side] * widen(heads.cosines[rope_row + i])) +
+                           rounded(rotated_half * widen(heads.sines[rope_row + i])));
     });
 }
 
 // `gate` becomes SiLU of itself, times `up`. A thread takes four values.
-extern "C" __global__ void gate_by_silu(Value* gate, const Value* up, int fours) {
-    let_next_kernel_start();
+extern "C" __global__ void silu_and_mul(Value* gate, const Value* up, int fours) {
+    launch_dependents();
     await_inputs();
     const size_t four = (size_t)blockIdx.x * blockDim.x + threadIdx.x;
     if (four >= fours) return;

@@ -5,10 +5,10 @@ use half::{bf16, f16};
 use proptest::prelude::*;
 use tch::Tensor;
 
-use super::super::attention::{Attention, Sequence, store};
+use super::super::attention::{Attention, PagedSequence, store};
 use super::super::element::{Element, elements, elements_mut};
 use super::super::simd::{Portable, Simd};
-use super::super::thread_pool::Threads;
+use super::super::thread_pool::ThreadPool;
 use super::support::*;
 
 const SCALE: f32 = 0.75;
@@ -49,14 +49,14 @@ impl Case {
 
     /// Pages that are written up to `length`.
     fn pages<E: Element>(&self, kv_heads: &Range<usize>, length: usize) -> Vec<Tensor> {
-        let fresh = cut(&self.cache::<E>(), 1, kv_heads).permute([2, 0, 1, 3]);
-        let fresh = fresh.to_kind(f32::KIND).contiguous();
+        let new_kv = cut(&self.cache::<E>(), 1, kv_heads).permute([2, 0, 1, 3]);
+        let new_kv = new_kv.to_kind(f32::KIND).contiguous();
         let size = 2 * kv_heads.len() * self.head_dim;
         let pages = (0..length.div_ceil(PAGE_TOKENS)).map(|_| unwritten::<E>(&[size, PAGE_TOKENS]));
         let mut pages: Vec<_> = pages.collect();
-        for (position, fresh) in (0..length).zip(elements(&fresh).chunks(size)) {
+        for (position, new_kv) in (0..length).zip(elements(&new_kv).chunks(size)) {
             let page = elements_mut::<E>(&mut pages[position / PAGE_TOKENS]);
-            store(Portable, fresh, self.head_dim, position, page);
+            store(Portable, new_kv, self.head_dim, position, page);
         }
         pages
     }
@@ -72,10 +72,11 @@ impl Case {
         let Self { heads_per_kv, head_dim, window, .. } = *self;
         let kv_heads = heads.start / heads_per_kv..heads.end.div_ceil(heads_per_kv);
         let pages = Vec::from_iter(spans.iter().map(|span| self.pages::<E>(&kv_heads, span.end)));
-        let sequences = Vec::from_iter(spans.iter().zip(&pages).map(|(span, pages)| Sequence {
-            positions: span.clone(),
-            pages: pages.iter().map(elements::<E>).collect(),
-        }));
+        let sequences =
+            Vec::from_iter(spans.iter().zip(&pages).map(|(span, pages)| PagedSequence {
+                positions: span.clone(),
+                pages: pages.iter().map(elements::<E>).collect(),
+            }));
         let queries = select(&self.queries(), spans, heads);
         let attention = Attention {
             heads: heads.clone(),
@@ -89,7 +90,7 @@ impl Case {
         };
         let tokens = spans.iter().map(Range::len).sum();
         let mut padded = unwritten::<E>(&[tokens, heads.len() + 1, head_dim]);
-        let threads = Threads::new(threads).unwrap();
+        let threads = ThreadPool::new(threads).unwrap();
         attention.compute(simd, &threads, &sequences, elements_mut(&mut padded));
         assert_eq!(padded.select(1, -1).count_nonzero(None).int64_value(&[]), 0);
         cut(&padded, 1, &(0..heads.len()))
@@ -137,7 +138,7 @@ proptest! {
     }
 
     #[test]
-    fn threads_other_tokens_and_other_heads_move_no_bit(
+    fn attention_is_independent_of_threads_other_tokens_and_other_heads(
         case in cases(),
         threads in 1..6usize,
         ends: [prop::sample::Index; 5],

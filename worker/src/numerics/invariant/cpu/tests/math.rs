@@ -69,7 +69,7 @@ fn norms_agree_with_float64() {
 fn a_rotation_pairs_the_halves() {
     let mut head = [1.0, 2.0, 3.0, 4.0];
     // A quarter turn for the first pair, and a half turn for the second.
-    math::rotate(&[0.0, -1.0, 1.0, 0.0], &mut head);
+    math::apply_rope(&[0.0, -1.0, 1.0, 0.0], &mut head);
     assert_eq!(head, [-3.0, -2.0, 1.0, -4.0]);
 }
 

@@ -6,14 +6,14 @@ use proptest::prelude::*;
 use tch::Tensor;
 
 use super::super::element::{Element, elements, elements_mut};
-use super::super::matmul::{Finish, Order, Product};
+use super::super::matmul::{Matmul, SliceEpilogue, SumOrder};
 use super::super::simd::{Portable, Simd};
-use super::super::thread_pool::Threads;
+use super::super::thread_pool::ThreadPool;
 use super::support::*;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Ending {
-    Keep,
+enum EpilogueKind {
+    Identity,
     Activate,
     Gate,
     Add,
@@ -21,8 +21,8 @@ enum Ending {
 
 #[derive(Clone, Debug)]
 struct Case {
-    order: Order,
-    ending: Ending,
+    order: SumOrder,
+    kind: EpilogueKind,
     has_bias: bool,
     tokens: usize,
     length: usize,
@@ -30,17 +30,21 @@ struct Case {
 }
 
 fn cases() -> impl Strategy<Value = Case> {
-    let orders = prop::sample::select(&[Order::Dots, Order::Panels]);
-    let endings =
-        prop::sample::select(&[Ending::Keep, Ending::Activate, Ending::Gate, Ending::Add]);
+    let orders = prop::sample::select(&[SumOrder::Gemv, SumOrder::Gemm]);
+    let kinds = prop::sample::select(&[
+        EpilogueKind::Identity,
+        EpilogueKind::Activate,
+        EpilogueKind::Gate,
+        EpilogueKind::Add,
+    ]);
     let sizes = prop_oneof![
         4 => (1..20usize, 1..300usize, 1..150usize),
         1 => (260..280usize, 1..140usize, 1..20usize),
     ];
-    (orders, endings, any::<bool>(), sizes).prop_map(
-        |(order, ending, has_bias, (tokens, length, columns))| Case {
+    (orders, kinds, any::<bool>(), sizes).prop_map(
+        |(order, kind, has_bias, (tokens, length, columns))| Case {
             order,
-            ending,
+            kind,
             has_bias,
             tokens,
             length,
@@ -53,7 +57,7 @@ impl Case {
     /// The input, the weights and biases in one or two halves, and the residual.
     fn tensors<E: Element>(&self) -> [Tensor; 4] {
         let Self { tokens, length, columns, .. } = *self;
-        let halves = if self.ending == Ending::Gate { 2 } else { 1 };
+        let halves = if self.kind == EpilogueKind::Gate { 2 } else { 1 };
         [
             noise::<E>(1, &[tokens, length]),
             noise::<E>(2, &[halves, columns, length]) / (length as f64).sqrt(),
@@ -73,24 +77,24 @@ impl Case {
         let [input, weights, bias, residual] = self.tensors::<E>();
         let (input, residual) = (cut(&input, 0, tokens), cut(&residual, 0, tokens));
         let (weights, bias) = (cut(&weights, 1, columns), cut(&bias, 1, columns));
-        let product = Product::<E> {
+        let matmul = Matmul::<E> {
             order: self.order,
             input: elements(&input),
             weights: elements(&weights),
             length: self.length,
             bias: self.has_bias.then(|| elements(&bias)),
-            finish: match self.ending {
-                Ending::Keep => Finish::Keep,
-                Ending::Activate => Finish::Activate(Silu),
-                Ending::Gate => Finish::Gate(Silu),
-                Ending::Add => Finish::Add {
+            epilogue: match self.kind {
+                EpilogueKind::Identity => SliceEpilogue::Identity,
+                EpilogueKind::Activate => SliceEpilogue::Activate(Silu),
+                EpilogueKind::Gate => SliceEpilogue::Gate(Silu),
+                EpilogueKind::Add => SliceEpilogue::Add {
                     residual: &elements(&residual)[columns.start..],
                     stride: self.columns,
                 },
             },
         };
         let mut padded = unwritten::<E>(&[tokens.len(), columns.len() + 3]);
-        product.compute(simd, &Threads::new(threads).unwrap(), elements_mut::<E>(&mut padded));
+        matmul.compute(simd, &ThreadPool::new(threads).unwrap(), elements_mut::<E>(&mut padded));
         assert_eq!(padded.narrow(1, -3, 3).count_nonzero(None).int64_value(&[]), 0);
         cut(&padded, 1, &(0..columns.len()))
     }
@@ -102,11 +106,11 @@ impl Case {
     fn check_against_float64<E: Element>(&self) {
         let [input, weights, bias, residual] = self.tensors::<E>().each_ref().map(exact);
         let half = |half| input.linear(&weights.get(half), self.has_bias.then(|| bias.get(half)));
-        let expected = match self.ending {
-            Ending::Keep => half(0),
-            Ending::Activate => half(0).silu(),
-            Ending::Gate => half(0).silu() * half(1),
-            Ending::Add => half(0) + residual,
+        let expected = match self.kind {
+            EpilogueKind::Identity => half(0),
+            EpilogueKind::Activate => half(0).silu(),
+            EpilogueKind::Gate => half(0).silu() * half(1),
+            EpilogueKind::Add => half(0) + residual,
         };
         assert_close(&self.whole::<E>(), &expected, 2e-6);
     }
@@ -127,14 +131,14 @@ proptest! {
     #![proptest_config(seeded(96))]
 
     #[test]
-    fn products_agree_with_float64(case in cases()) {
+    fn matmuls_agree_with_float64(case in cases()) {
         case.check_against_float64::<f32>();
         case.check_against_float64::<f16>();
         case.check_against_float64::<bf16>();
     }
 
     #[test]
-    fn threads_other_tokens_and_other_columns_move_no_bit(
+    fn a_matmul_is_independent_of_threads_other_tokens_and_other_columns(
         case in cases(),
         threads in 1..6usize,
         ends: [prop::sample::Index; 4],
@@ -147,7 +151,7 @@ proptest! {
     }
 
     #[test]
-    fn the_portable_product_has_the_same_bits(case in cases()) {
+    fn the_portable_matmul_has_the_same_bits(case in cases()) {
         case.check_portable::<f32>();
         case.check_portable::<f16>();
         case.check_portable::<bf16>();
@@ -156,9 +160,9 @@ proptest! {
 
 #[test]
 fn a_rank_with_no_columns_gives_only_padding() {
-    for order in [Order::Dots, Order::Panels] {
-        let ending = Ending::Add;
-        let case = Case { order, ending, has_bias: true, tokens: 2, length: 9, columns: 4 };
+    for order in [SumOrder::Gemv, SumOrder::Gemm] {
+        let kind = EpilogueKind::Add;
+        let case = Case { order, kind, has_bias: true, tokens: 2, length: 9, columns: 4 };
         assert_eq!(case.part::<f32>(Portable, 2, &(0..2), &(4..4)).size(), [2, 0]);
     }
 }

@@ -4,14 +4,15 @@ use crynux_protocol::job::{Draw, Job, Token};
 use proptest::prelude::*;
 
 use super::super::filters::Candidates;
-use super::super::sampler::{Sampler, Turn};
+use super::super::sampler::{SampleInput, Sampler};
 use super::super::simd::Portable;
 use super::support::*;
-use crate::decoder::Restriction;
+use crate::decoder::TokenConstraints;
 
 const PLAIN: Draw =
     Draw { temperature: None, top_k: None, top_p: None, min_p: None, typical_p: None };
-const FREE: &Restriction = &Restriction { forced: Vec::new(), banned: Vec::new() };
+const UNCONSTRAINED: &TokenConstraints =
+    &TokenConstraints { forced: Vec::new(), banned: Vec::new() };
 
 /// Every token that some draw gives, if none is rarer than one in a thousand.
 fn survivors(weights: &[f32], draw: Draw) -> Vec<Token> {
@@ -27,12 +28,12 @@ fn job(draw: Option<Draw>) -> Job {
     job
 }
 
-fn turn<'a>(job: &'a Job, logits: &'a [f32]) -> Turn<'a> {
-    Turn { job, row: 0, position: 2, restriction: FREE, logits }
+fn input<'a>(job: &'a Job, logits: &'a [f32]) -> SampleInput<'a> {
+    SampleInput { job, row: 0, position: 2, constraints: UNCONSTRAINED, logits }
 }
 
-fn first_choice(turn: &Turn) -> Option<Token> {
-    with_best_simd!(|simd| Sampler::new(turn.job, turn.logits.len()).choose(simd, turn))
+fn first_choice(input: &SampleInput) -> Option<Token> {
+    with_best_simd!(|simd| Sampler::new(input.job, input.logits.len()).choose(simd, input))
 }
 
 #[test]
@@ -113,8 +114,12 @@ fn draws_follow_the_probabilities_over_seeds_rows_and_positions() {
     for [seed, row, position] in [[1, 0, 0], [0, 1, 0], [0, 0, 1]] {
         let mut draw = |index: usize| {
             job.seed = (seed * index) as u64;
-            let turn = Turn { row: row * index, position: position * index, ..turn(&job, &logits) };
-            first_choice(&turn).unwrap() as usize
+            let input = SampleInput {
+                row: row * index,
+                position: position * index,
+                ..input(&job, &logits)
+            };
+            first_choice(&input).unwrap() as usize
         };
         // Counting pairs also shows whether neighbouring draws are independent.
         let mut counts = [0.0; 16];
@@ -133,8 +138,8 @@ fn a_draw_depends_neither_on_earlier_ones_nor_on_the_instruction_set() {
     let (job, logits) = (job(Some(PLAIN)), Vec::from_iter((0..99).map(|id| (id as f32).sin())));
     let mut sampler = Sampler::new(&job, logits.len());
     for position in 0..50 {
-        let turn = Turn { position, ..turn(&job, &logits) };
-        assert_eq!(sampler.choose(Portable, &turn), first_choice(&turn));
+        let input = SampleInput { position, ..input(&job, &logits) };
+        assert_eq!(sampler.choose(Portable, &input), first_choice(&input));
     }
 }
 
@@ -142,7 +147,7 @@ fn a_draw_depends_neither_on_earlier_ones_nor_on_the_instruction_set() {
 fn greedy_takes_the_lowest_id_of_a_tie() {
     let mut logits = [-1.0; 21];
     (logits[11], logits[17], logits[20]) = (-0.0, 0.0, 0.0);
-    assert_eq!(first_choice(&turn(&job(None), &logits)), Some(11));
+    assert_eq!(first_choice(&input(&job(None), &logits)), Some(11));
 }
 
 #[test]
@@ -150,7 +155,7 @@ fn the_penalty_applies_once_to_each_token_of_prompt_and_output() {
     let mut job = job(None);
     job.sampling.repetition_penalty = Some(2.0);
     let mut sampler = Sampler::new(&job, 4);
-    let mut choose = |logits: [f32; 4]| sampler.choose(Portable, &turn(&job, &logits));
+    let mut choose = |logits: [f32; 4]| sampler.choose(Portable, &input(&job, &logits));
     assert_eq!(choose([0.0, 5.0, 2.0, 0.0]), Some(1));
     assert_eq!(choose([-1.0, -9.0, -1.5, -9.0]), Some(2));
     assert_eq!(choose([0.0, 0.0, 3.0, 2.0]), Some(3));
@@ -160,8 +165,9 @@ fn the_penalty_applies_once_to_each_token_of_prompt_and_output() {
 fn bans_apply_after_forced_tokens() {
     for job in [job(None), job(Some(Draw { top_k: Some(1), ..PLAIN }))] {
         let choose = |forced: &[Token], banned: &[Token]| {
-            let restriction = &Restriction { forced: forced.to_vec(), banned: banned.to_vec() };
-            first_choice(&Turn { restriction, ..turn(&job, &[4.0, 3.0, 2.0, 1.0]) })
+            let constraints =
+                &TokenConstraints { forced: forced.to_vec(), banned: banned.to_vec() };
+            first_choice(&SampleInput { constraints, ..input(&job, &[4.0, 3.0, 2.0, 1.0]) })
         };
         assert_eq!(choose(&[], &[0]), Some(1));
         assert_eq!(choose(&[2, 3], &[2]), Some(3));
@@ -173,7 +179,7 @@ fn a_row_that_has_ended_gives_the_pad_token() {
     let job = Job { eos_tokens: vec![2], pad_token: 7, ..job(None) };
     let mut sampler = Sampler::new(&job, 3);
     let steps = [[0.0, 1.0, 0.0], [0.0, 0.0, 1.0], [1.0, 0.0, 0.0], [1.0, 0.0, 0.0]];
-    let tokens = steps.map(|logits| sampler.choose(Portable, &turn(&job, &logits)));
+    let tokens = steps.map(|logits| sampler.choose(Portable, &input(&job, &logits)));
     assert_eq!(tokens, [1, 2, 7, 7].map(Some));
 }
 
@@ -182,9 +188,9 @@ fn probabilities_that_are_not_finite_give_no_token() {
     let job = job(Some(Draw { temperature: Some(0.5), top_k: Some(1), ..PLAIN }));
     for logits in [[0.0, f32::NAN], [0.0, f32::MAX], [f32::NEG_INFINITY; 2]] {
         let mut sampler = Sampler::new(&job, 2);
-        assert_eq!(sampler.choose(Portable, &turn(&job, &logits)), None);
+        assert_eq!(sampler.choose(Portable, &input(&job, &logits)), None);
         assert!(sampler.last() < 2);
     }
     let greedy = self::job(None);
-    assert_eq!(Sampler::new(&greedy, 2).choose(Portable, &turn(&greedy, &[0.0, f32::NAN])), None);
+    assert_eq!(Sampler::new(&greedy, 2).choose(Portable, &input(&greedy, &[0.0, f32::NAN])), None);
 }

@@ -13,16 +13,16 @@ use tch::Tensor;
 use super::super::Cuda;
 use super::{ROPE, assert_close, card, model, wide};
 use crate::device::Device;
-use crate::numerics::invariant::backend::{Backend, Kernels, Row, Then};
-use crate::numerics::invariant::cpu::{CpuKernels, Element, Input, Portable, Span, Threads};
+use crate::numerics::invariant::backend::{Backend, Epilogue, Kernels, Row};
+use crate::numerics::invariant::cpu::{CpuKernels, Element, Input, Portable, Span, ThreadPool};
 use crate::numerics::invariant::gather::all_gather_columns;
-use crate::numerics::invariant::layer::{self, Affine, Recurrence};
-use crate::numerics::invariant::linear_attention::LinearShare;
-use crate::numerics::invariant::pages::Pool;
-use crate::numerics::invariant::rope::Rotation;
+use crate::numerics::invariant::layer::{self, LinearAttentionWeights, Params};
+use crate::numerics::invariant::linear_attention::LinearAttentionShard;
+use crate::numerics::invariant::pages::PagePool;
+use crate::numerics::invariant::rope::RopeTable;
 use crate::numerics::invariant::stage::{Stage, ropes};
 
-/// Shorter than the convolution, around a page's end, and enough rows for the wider products.
+/// Shorter than the convolution, around a page's end, and enough rows for the wider matmuls.
 const PROMPTS: [usize; 10] = [150, 1, 2, 64, 65, 3, 63, 5, 4, 7];
 /// How many of the rows each decode step takes.
 const STEPS: [usize; 3] = [10, 1, 5];
@@ -96,9 +96,9 @@ pub fn uneven() -> Description {
 /// The same values on any device.
 fn random(stage: &Stage, seed: usize, shape: &[usize]) -> Tensor {
     let shape = Vec::from_iter(shape.iter().map(|&size| size as i64));
-    let places =
+    let token_positions =
         Tensor::arange(shape.iter().product::<i64>(), tch::kind::DOUBLE_CPU) + seed as f64 / 8.0;
-    let values = ((places + 1.0).sin() * 1e4).frac().view(&shape[..]);
+    let values = ((token_positions + 1.0).sin() * 1e4).frac().view(&shape[..]);
     let values = values.to_kind(stage.kind).to(stage.device.torch());
     // Weights are read early, as if no kernel ever wrote them.
     stage.device.synchronize().unwrap();
@@ -107,30 +107,32 @@ fn random(stage: &Stage, seed: usize, shape: &[usize]) -> Tensor {
 
 /// A share that starts in the middle of a KV head and of a key head, with no dense matrices.
 fn stage(device: Device, model: &Description, kind: tch::Kind) -> Stage {
-    let share =
+    let shard =
         RankPlan { heads: 2..5, linear_heads: 1..4, hidden: 16..147, ..RankPlan::whole(model) };
     let mut stage = Stage {
         device,
         kind,
         model: model.clone(),
-        partners: vec![share.clone()],
+        peer_shards: vec![shard.clone()],
         gather: all_gather_columns,
-        share,
+        shard,
         embedding: None,
         position_embedding: None,
-        rotations: ropes(model).map(|rope| Rotation::new(rope, device.torch()).unwrap()).collect(),
+        rope_tables: ropes(model)
+            .map(|rope| RopeTable::new(rope, device.torch()).unwrap())
+            .collect(),
         layers: Vec::new(),
         head: None,
     };
-    let (linear, none) = (stage.linear().unwrap(), || Affine { weight: Tensor::new(), bias: None });
+    let (linear, none) = (stage.linear().unwrap(), || Params { weight: Tensor::new(), bias: None });
     let layers = model.layers.iter().map(|settings| layer::Layer {
         attention_norm: none(),
         qkv: none(),
         head_norms: Some([1, 2].map(|seed| random(&stage, seed, &[model.head_dim]))),
-        recurrence: settings.is_linear.then(|| Recurrence {
-            taps: random(&stage, 3, &[linear.model.taps, linear.channels()]),
-            time_step_bias: random(&stage, 4, &[linear.value_heads]) - 2,
-            decay: random(&stage, 5, &[linear.value_heads]),
+        linear_attention: settings.is_linear.then(|| LinearAttentionWeights {
+            conv_weight: random(&stage, 3, &[linear.model.taps, linear.channels()]),
+            dt_bias: random(&stage, 4, &[linear.value_heads]) - 2,
+            a_log: random(&stage, 5, &[linear.value_heads]),
             norm: random(&stage, 6, &[linear.model.value_dim]),
         }),
         output: none(),
@@ -147,7 +149,7 @@ fn stage(device: Device, model: &Description, kind: tch::Kind) -> Stage {
 /// Every other row is long, and every third has a picture.
 fn row<State>(
     stage: &Stage,
-    pool: &Pool,
+    pool: &PagePool,
     index: usize,
     state: impl Fn(&Job) -> State,
 ) -> Row<State> {
@@ -170,9 +172,9 @@ fn row<State>(
         index: 0,
         position: PROMPTS[index] - 1,
         pages,
-        memory: stage.blank_memory().unwrap(),
-        fed: Some(index as u32 % 7),
-        restriction: Default::default(),
+        recurrent_state: stage.new_recurrent_state().unwrap(),
+        input_token: Some(index as u32 % 7),
+        constraints: Default::default(),
     }
 }
 
@@ -183,7 +185,7 @@ fn results(
     tokens: usize,
     seed: usize,
 ) -> Vec<(&'static str, Tensor)> {
-    let Stage { model, share, .. } = stage;
+    let Stage { model, shard, .. } = stage;
     let input = |offset, columns| random(stage, seed + offset, &[kernels.tokens(), columns]);
     let mut results = Vec::new();
     let mut keep = |name, result: crate::error::Result<Tensor>, columns: usize| {
@@ -191,43 +193,44 @@ fn results(
         results.push((name, own.to(tch::Device::Cpu)));
     };
     let (hidden, residual) = (input(0, model.hidden), input(1, model.hidden));
-    let scale = Affine { weight: random(stage, 8, &[model.hidden]), bias: None };
+    let scale = Params { weight: random(stage, 8, &[model.hidden]), bias: None };
     keep("an embedding", kernels.embed(), model.hidden);
     keep("a norm", kernels.norm(&hidden, &scale), model.hidden);
     keep("an added norm", kernels.add_norm(&residual, &hidden, &scale), model.hidden);
 
-    let linear @ LinearShare { value_heads, .. } = stage.linear().unwrap();
+    let linear @ LinearAttentionShard { value_heads, .. } = stage.linear().unwrap();
     for (layer, settings) in model.layers.iter().enumerate() {
         if settings.is_linear {
             let qkv = input(layer, linear.channels() + linear.values() + 2 * value_heads);
             keep(
                 "linear attention",
-                kernels.recur(layer, qkv, linear.values() + PADDING),
+                kernels.linear_attention(layer, qkv, linear.values() + PADDING),
                 linear.values(),
             );
         } else {
-            let own = share.heads.len() * model.head_dim;
-            let keys = share.kv_heads.len() * model.head_dim;
+            let own = shard.heads.len() * model.head_dim;
+            let keys = shard.kv_heads.len() * model.head_dim;
             let qkv = input(layer, own * (1 + usize::from(model.gated_attention)) + 2 * keys);
-            keep("attention", kernels.attend(layer, qkv, own + PADDING), own);
+            keep("attention", kernels.attention(layer, qkv, own + PADDING), own);
         }
     }
 
     let Experts { count, intermediate, has_shared, .. } = stage.experts().unwrap();
-    let columns = share.hidden.len();
+    let columns = shard.hidden.len();
     let up = random(stage, 9, &[count, 2 * intermediate, model.hidden]) / 4;
     let down = random(stage, 10, &[count, columns, intermediate]) / 4;
     let routes = kernels.route(&(input(2, count + usize::from(has_shared)) * 2)).unwrap();
-    let inner =
-        kernels.expert_product(&routes, &hidden, &up, true, intermediate + PADDING).unwrap();
+    let inner = kernels.expert_matmul(&routes, &hidden, &up, true, intermediate + PADDING).unwrap();
     let inner = inner.narrow(1, 0, intermediate as i64).contiguous();
-    let picks = kernels.expert_product(&routes, &inner, &down, false, columns).unwrap();
+    let picks = kernels.expert_matmul(&routes, &inner, &down, false, columns).unwrap();
     let shared = has_shared.then(|| input(3, columns));
-    for then in [Then::Keep, Then::AddTo { residual: &residual, first_column: share.hidden.start }]
-    {
+    for epilogue in [
+        Epilogue::Identity,
+        Epilogue::AddResidual { residual: &residual, first_column: shard.hidden.start },
+    ] {
         keep(
             "experts",
-            kernels.mix(&routes, &picks, shared.as_ref(), then, columns + PADDING),
+            kernels.combine_experts(&routes, &picks, shared.as_ref(), epilogue, columns + PADDING),
             columns,
         );
     }
@@ -236,9 +239,9 @@ fn results(
 
 fn compare<E: Element>(model: &Description) {
     let (host, threads) =
-        (stage(Device::Cpu { threads: 1 }, model, E::KIND), Threads::new(1).unwrap());
+        (stage(Device::Cpu { threads: 1 }, model, E::KIND), ThreadPool::new(1).unwrap());
     let stage = stage(card(), model, E::KIND);
-    let (cuda, pools) = (Cuda::new(&stage).unwrap(), [Pool::default(), Pool::default()]);
+    let (cuda, pools) = (Cuda::new(&stage).unwrap(), [PagePool::default(), PagePool::default()]);
     let both = |index| {
         let state = |job: &Job| cuda.state(&stage, job).unwrap();
         (row(&host, &pools[0], index, |_| ()), row(&stage, &pools[1], index, state))
@@ -250,7 +253,7 @@ fn compare<E: Element>(model: &Description) {
         let actual = results(&stage, &cuda.pass(&stage, padded, prompt), tokens, seed);
         for ((name, actual), (_, expected)) in actual.iter().zip(results(&host, &cpu, tokens, seed))
         {
-            let what = format!("{name} of {tokens} tokens (a prompt: {})", input.is_prompt);
+            let what = format!("{name} of {tokens} tokens (a prompt: {})", input.is_prefill);
             assert_close(&what, actual, &wide(&expected));
         }
     };
@@ -260,7 +263,7 @@ fn compare<E: Element>(model: &Description) {
         let prompt = stage.device.upload(tokens.iter().copied()).unwrap();
         cuda.table.write(&mut [row]).unwrap();
         let spans = &[Span::of(host_row, 0..tokens.len())];
-        let input = Input { is_prompt: true, tokens, spans, images: None };
+        let input = Input { is_prefill: true, tokens, spans, images: None };
         check(&input, tokens.len().next_multiple_of(PAGE_TOKENS), Some(&prompt), 10 * index);
     }
     for count in STEPS {
@@ -268,10 +271,11 @@ fn compare<E: Element>(model: &Description) {
         rows[..count].iter_mut().for_each(|row| row.position += 1);
         cuda.table.write(&mut Vec::from_iter(&mut rows[..count])).unwrap();
         let own = host_rows[..count].iter();
-        let own = own.map(|row| (row.fed.unwrap(), Span::of(row, row.position..row.position + 1)));
+        let own = own
+            .map(|row| (row.input_token.unwrap(), Span::of(row, row.position..row.position + 1)));
         let (tokens, spans): (Vec<_>, Vec<_>) = own.unzip();
         check(
-            &Input { is_prompt: false, tokens: &tokens, spans: &spans, images: None },
+            &Input { is_prefill: false, tokens: &tokens, spans: &spans, images: None },
             count,
             None,
             100 * count,

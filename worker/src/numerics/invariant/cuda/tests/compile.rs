@@ -34,7 +34,7 @@ fn every_kernel_compiles_for_every_card() {
 #[test]
 fn the_newer_blocks_compile_for_every_card() {
     let [token, _, _, attention, _] = programs::SOURCES;
-    let sources = [token, programs::EXPERTS[0], programs::LINEAR[0]];
+    let sources = [token, programs::EXPERTS[0], programs::LINEAR_ATTENTION[0]];
     for architecture in ARCHITECTURES {
         compile(&against_cpu::modern(), Kind::BFloat16, architecture, &sources);
     }
@@ -48,7 +48,7 @@ fn the_newer_blocks_compile_for_every_card() {
 #[test]
 fn every_kernel_that_is_looked_up_exists() {
     let (model, [_, _, _, attention, _]) = (against_cpu::modern(), programs::SOURCES);
-    let all = [&programs::SOURCES[..], &programs::EXPERTS, &programs::LINEAR].concat();
+    let all = [&programs::SOURCES[..], &programs::EXPERTS, &programs::LINEAR_ATTENTION].concat();
     let mut binaries = compile(&model, Kind::BFloat16, 86, &all);
     // Attention without tensor cores is compiled in place of the other kernels, not beside them.
     binaries.extend(compile(&model, Kind::Float, 86, &[attention]));

@@ -12,14 +12,14 @@ use crynux_protocol::step::PAGE_TOKENS;
 use tch::{Kind, Tensor};
 
 use super::Cuda;
-use super::rows::State;
-use crate::decoder::Restriction;
+use super::rows::RowState;
+use crate::decoder::TokenConstraints;
 use crate::kernels::test_support::{assert_close, card, wide};
-use crate::numerics::invariant::backend::{Backend, Kernels, Row, Then};
+use crate::numerics::invariant::backend::{Backend, Epilogue, Kernels, Row};
 use crate::numerics::invariant::gather::all_gather_columns;
-use crate::numerics::invariant::layer::{self, Affine};
-use crate::numerics::invariant::pages::Pool;
-use crate::numerics::invariant::rope::Rotation;
+use crate::numerics::invariant::layer::{self, Params};
+use crate::numerics::invariant::pages::PagePool;
+use crate::numerics::invariant::rope::RopeTable;
 use crate::numerics::invariant::stage::Stage;
 
 const KINDS: [Kind; 3] = [Kind::BFloat16, Kind::Half, Kind::Float];
@@ -61,22 +61,22 @@ fn model(window: Option<usize>) -> Description {
 struct Rig {
     stage: Stage,
     cuda: Cuda,
-    pool: Pool,
+    pool: PagePool,
 }
 
 impl Rig {
-    fn new(model: Description, kind: Kind, share: RankPlan) -> Self {
+    fn new(model: Description, kind: Kind, shard: RankPlan) -> Self {
         let device = card();
         let ramp =
             |from, to| Tensor::linspace(from, to, model.head_dim as i64, (kind, device.torch()));
-        let none = || Affine { weight: Tensor::new(), bias: None };
+        let none = || Params { weight: Tensor::new(), bias: None };
         let layer = layer::Layer {
             attention_norm: none(),
             qkv: none(),
             head_norms: Some([ramp(0.5, 1.5), ramp(2.0, 1.0)]),
             output: none(),
             mlp_norm: none(),
-            recurrence: None,
+            linear_attention: None,
             mlp: None,
             experts: None,
             result_norms: [None, None],
@@ -84,17 +84,17 @@ impl Rig {
         let stage = Stage {
             device,
             kind,
-            rotations: vec![Rotation::new(model.rope().unwrap(), device.torch()).unwrap()],
+            rope_tables: vec![RopeTable::new(model.rope().unwrap(), device.torch()).unwrap()],
             model,
-            partners: vec![share.clone()],
+            peer_shards: vec![shard.clone()],
             gather: all_gather_columns,
-            share,
+            shard,
             embedding: None,
             position_embedding: None,
             layers: vec![layer],
             head: None,
         };
-        Self { cuda: Cuda::new(&stage).unwrap(), stage, pool: Pool::default() }
+        Self { cuda: Cuda::new(&stage).unwrap(), stage, pool: PagePool::default() }
     }
 
     fn whole(kind: Kind) -> Self {
@@ -108,20 +108,20 @@ impl Rig {
         values
     }
 
-    fn row(&self, job: &Job, index: usize, position: usize) -> Row<State> {
+    fn row(&self, job: &Job, index: usize, position: usize) -> Row<RowState> {
         let pages = (0..=position / PAGE_TOKENS).map(|_| self.pool.take(&self.stage).unwrap());
         let pages: Vec<_> = pages.collect();
         pages.iter().for_each(|page| drop(page.tensor.shallow_clone().fill_(f64::NAN)));
-        let (state, restriction) =
-            (self.cuda.state(&self.stage, job).unwrap(), Restriction::default());
+        let (state, constraints) =
+            (self.cuda.state(&self.stage, job).unwrap(), TokenConstraints::default());
         Row {
             job: Rc::new(job.clone()),
             index,
             position,
             pages,
-            memory: None,
-            fed: None,
-            restriction,
+            recurrent_state: None,
+            input_token: None,
+            constraints,
             state,
         }
     }
@@ -133,12 +133,12 @@ fn rms_norm(input: &Tensor, scale: &Tensor) -> Tensor {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn products_are_right_and_ignore_other_tokens_and_rows() {
+fn matmuls_are_right_and_ignore_other_tokens_and_rows() {
     for (kind, depth) in KINDS.into_iter().flat_map(|kind| [(kind, 4104), (kind, 75)]) {
         let rig = Rig::whole(kind);
         let matrix =
-            Affine { weight: rig.random(&[1040, depth]) / 32, bias: Some(rig.random(&[1040])) };
-        let slice = Affine {
+            Params { weight: rig.random(&[1040, depth]) / 32, bias: Some(rig.random(&[1040])) };
+        let slice = Params {
             weight: matrix.weight.narrow(0, 5, 43).copy(),
             bias: matrix.bias.as_ref().map(|bias| bias.narrow(0, 5, 43)),
         };
@@ -146,20 +146,21 @@ fn products_are_right_and_ignore_other_tokens_and_rows() {
         for (tokens, few, prompt) in [(13, 1, None), (128, 64, Some(&prompt))] {
             let (input, residual) = (rig.random(&[tokens, depth]), rig.random(&[tokens, 1304]));
             let exact = wide(&input).linear(&wide(&matrix.weight), matrix.bias.as_ref().map(wide));
-            let product = |tokens: i64, matrix, then, width| {
+            let matmul = |tokens: i64, matrix, epilogue, width| {
                 let pass = rig.cuda.pass(&rig.stage, tokens as usize, prompt);
-                pass.product(&input.narrow(0, 0, tokens), matrix, then, width).unwrap()
+                pass.matmul(&input.narrow(0, 0, tokens), matrix, epilogue, width).unwrap()
             };
-            let add_from = |first_column| Then::AddTo { residual: &residual, first_column };
-            let added = product(tokens, &matrix, add_from(0), 1040);
+            let add_from =
+                |first_column| Epilogue::AddResidual { residual: &residual, first_column };
+            let added = matmul(tokens, &matrix, add_from(0), 1040);
             assert_close("a sum", &added, &(&exact + residual.narrow(1, 0, 1040)));
             let gated = exact.narrow(1, 0, 520).silu() * exact.narrow(1, 520, 520);
             assert_close(
                 "a gate",
-                &product(tokens, &matrix, Then::Activate, 528).narrow(1, 0, 520),
+                &matmul(tokens, &matrix, Epilogue::Activate, 528).narrow(1, 0, 520),
                 &gated,
             );
-            let part = product(few, &slice, add_from(5), 48).narrow(1, 0, 43);
+            let part = matmul(few, &slice, add_from(5), 48).narrow(1, 0, 43);
             assert!(
                 part.equal(&added.narrow(0, 0, few).narrow(1, 5, 43)),
                 "{kind:?}, {tokens} tokens"
@@ -173,7 +174,7 @@ fn products_are_right_and_ignore_other_tokens_and_rows() {
 fn norms_are_right() {
     for rig in KINDS.map(Rig::whole) {
         let (input, pass) = (rig.random(&[3, 1304]) + 0.5, rig.cuda.pass(&rig.stage, 3, None));
-        let mut scale = Affine { weight: rig.random(&[1304]), bias: None };
+        let mut scale = Params { weight: rig.random(&[1304]), bias: None };
         assert_close(
             "an RMS norm",
             &pass.norm(&input, &scale).unwrap(),
@@ -195,8 +196,8 @@ fn norms_are_right() {
 fn exact_attention(stage: &Stage, qkv: &Tensor, window: i64) -> Tensor {
     let length = qkv.size()[0];
     let heads = wide(qkv).view([length, 10, 128]).transpose(0, 1).split_with_sizes([6, 2, 2], 0);
-    let angles =
-        Tensor::arange(length, (Kind::Float, qkv.device())).outer(&stage.rotations[0].table.get(0));
+    let angles = Tensor::arange(length, (Kind::Float, qkv.device()))
+        .outer(&stage.rope_tables[0].table.get(0));
     let (cos, sin) = (wide(&angles).cos(), wide(&angles).sin());
     let [query, key] = [0, 1].map(|which| {
         let halves = rms_norm(&heads[which], &stage.layers[0].head_norms.as_ref().unwrap()[which])
@@ -222,7 +223,7 @@ fn exact_attention(stage: &Stage, qkv: &Tensor, window: i64) -> Tensor {
 
 /// The last position is a decode step, and all before it are the prompt.
 fn attention(rig: &Rig, qkv: &Tensor) -> Tensor {
-    let (prompt_tokens, width) = (qkv.size()[0] - 1, rig.stage.share.heads.len() * 128);
+    let (prompt_tokens, width) = (qkv.size()[0] - 1, rig.stage.shard.heads.len() * 128);
     let job = Job::greedy(vec![0; prompt_tokens as usize], 2);
     let mut row = rig.row(&job, 0, prompt_tokens as usize);
     let padded = (prompt_tokens as usize).next_multiple_of(PAGE_TOKENS);
@@ -231,10 +232,11 @@ fn attention(rig: &Rig, qkv: &Tensor) -> Tensor {
     let (prompt, step_input) = (Tensor::from_slice(&[0]), qkv.narrow(0, prompt_tokens, 1).copy());
     row.position -= 1;
     rig.cuda.table.write(&mut [&mut row]).unwrap();
-    let prefill = rig.cuda.pass(&rig.stage, padded, Some(&prompt)).attend(0, input, width).unwrap();
+    let prefill =
+        rig.cuda.pass(&rig.stage, padded, Some(&prompt)).attention(0, input, width).unwrap();
     row.position += 1;
     rig.cuda.table.write(&mut [&mut row]).unwrap();
-    let step = rig.cuda.pass(&rig.stage, 1, None).attend(0, step_input, width).unwrap();
+    let step = rig.cuda.pass(&rig.stage, 1, None).attention(0, step_input, width).unwrap();
     Tensor::cat(&[prefill.narrow(0, 0, prompt_tokens), step], 0)
 }
 
@@ -263,9 +265,11 @@ fn attention_is_right_and_ignores_other_heads() {
 #[ignore = "needs a GPU"]
 fn draws_follow_the_filtered_distribution() {
     let mut rig = Rig::whole(Kind::BFloat16);
-    let (ids, odds) = ([2900, 7, 1500, 64, 3000], [0.4, 0.25, 0.2, 0.1, 0.05]);
+    let (ids, probabilities) = ([2900, 7, 1500, 64, 3000], [0.4, 0.25, 0.2, 0.1, 0.05]);
     let mut logits = vec![-40.0f32; 3001];
-    ids.iter().zip(odds).for_each(|(&id, odds): (_, f32)| logits[id] = odds.ln() + 2.0);
+    ids.iter()
+        .zip(probabilities)
+        .for_each(|(&id, probabilities): (_, f32)| logits[id] = probabilities.ln() + 2.0);
     let logits = Tensor::from_slice(&logits).to(rig.stage.device.torch()).repeat([16, 1]);
     let mut shares = |draw: Option<Draw>, penalty: Option<f64>, banned: &[u32]| {
         let mut counts = [0.0; 5];
@@ -273,7 +277,7 @@ fn draws_follow_the_filtered_distribution() {
             let mut job = Job { seed, ..Job::greedy(vec![2900], 1) };
             (job.sampling.draw, job.sampling.repetition_penalty) = (draw, penalty);
             let mut rows: Vec<_> = (0..16).map(|index| rig.row(&job, index, 0)).collect();
-            rows.iter_mut().for_each(|row| row.restriction.banned = banned.to_vec());
+            rows.iter_mut().for_each(|row| row.constraints.banned = banned.to_vec());
             let tokens =
                 rig.cuda.sample(&rig.stage, &logits, &mut Vec::from_iter(&mut rows)).unwrap();
             for token in Vec::<i64>::try_from(tokens).unwrap() {
@@ -289,8 +293,13 @@ fn draws_follow_the_filtered_distribution() {
     for (draw, penalty, banned, weights) in [
         (None, None, &[][..], [1.0, 0.0, 0.0, 0.0, 0.0]),
         (None, Some(3.0), &[], [0.0, 1.0, 0.0, 0.0, 0.0]),
-        (Some(all), None, &[], odds),
-        (Some(Draw { temperature: Some(0.5), ..all }), None, &[], odds.map(|odds| odds * odds)),
+        (Some(all), None, &[], probabilities),
+        (
+            Some(Draw { temperature: Some(0.5), ..all }),
+            None,
+            &[],
+            probabilities.map(|probabilities| probabilities * probabilities),
+        ),
         (Some(Draw { top_k: Some(2), ..all }), None, &[7], [0.4, 0.0, 0.2, 0.0, 0.0]),
         (Some(Draw { top_p: Some(0.7), ..all }), None, &[], [0.4, 0.25, 0.2, 0.0, 0.0]),
         (Some(Draw { min_p: Some(0.2), ..all }), None, &[], [0.4, 0.25, 0.2, 0.1, 0.0]),
