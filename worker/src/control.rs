@@ -16,7 +16,7 @@ use crate::sys::os;
 
 type Fatal = Box<dyn std::error::Error>;
 
-/// The way to the launcher, for any thread.
+/// The channel to the launcher, which any thread may use.
 #[derive(Clone)]
 pub struct Outbox(Arc<Mutex<IpcBytesSender>>);
 
@@ -29,7 +29,7 @@ impl Outbox {
     }
 }
 
-/// The whole life of a rank process. It ends when the launcher's channel closes.
+/// Runs a rank process until the launcher's channel closes.
 pub fn run() -> ExitCode {
     if std::env::args_os().nth(1).is_some_and(|argument| argument == "--version") {
         println!("crynux-rank {VERSION}");
@@ -71,8 +71,8 @@ fn serve(socket: String) -> Result<(), Fatal> {
     if launcher_build != BUILD {
         let program = std::env::current_exe()?;
         return Err(format!(
-            "{} is of build {BUILD}, but the launcher of build {launcher_build}; build both again, or \
-             remove it and run `crynux-launch setup`",
+            "{} is of build {BUILD}, but the launcher of build {launcher_build}; build both \
+             again, or remove it and run `crynux-launch setup`",
             program.display()
         )
         .into());
@@ -90,7 +90,8 @@ fn serve(socket: String) -> Result<(), Fatal> {
     let (commands, outbox) = connect(socket)?;
     let (queue, queued) = mpsc::channel();
     spawn("control", move || exit(forward_commands(&commands, &queue)))?;
-    // On the main thread, since glibc can give back all that is free only of that thread's heap.
+    // The executor runs on the main thread, since glibc can release all free memory only from that
+    // thread's heap.
     executor::run(&queued, outbox, progress);
     Ok(())
 }

@@ -22,7 +22,7 @@ impl Device {
         let (device, opened) = match *wanted {
             message::Device::Cpu { threads } => (Self::Cpu { threads }, wanted.clone()),
             message::Device::Cuda { .. } => {
-                // Before any other CUDA call, so that no context is made anywhere else.
+                // This comes before any other CUDA call, so that no context is made anywhere else.
                 let card = Card::open()?;
                 let stream = torch::new_stream()?;
                 torch::use_stream(stream)?;
@@ -45,7 +45,7 @@ impl Device {
         let ones = Tensor::f_ones([8, 8], (Kind::Float, self.torch()))?;
         let total = ones.f_mm(&ones)?.f_sum(None)?.f_double_value(&[])?;
         if total != 512.0 {
-            return Err(Error::fault(format!("a test product gave {total} and not 512")));
+            return Err(Error::fault(format!("a test matmul gave {total} and not 512")));
         }
         Ok(())
     }
@@ -77,7 +77,7 @@ impl Device {
         std::thread::available_parallelism().map_or(1, usize::from)
     }
 
-    /// Queues a copy of whole numbers to the device.
+    /// Queues a copy of integers to the device.
     pub fn upload(&self, values: impl IntoIterator<Item = impl Into<i64>>) -> Result<Tensor> {
         let values: Vec<i64> = values.into_iter().map(Into::into).collect();
         Ok(Tensor::f_from_slice(&values)?.f_to_device_(self.torch(), Kind::Int64, true, false)?)

@@ -21,7 +21,7 @@ impl Error {
         Self(FailureKind::Fault.because(message))
     }
 
-    /// Sorts an exception of libtorch, which tells out-of-memory apart only in its text.
+    /// Classifies an exception of libtorch, which marks out-of-memory only in its text.
     pub fn from_torch(text: &str) -> Self {
         let first_line = text.lines().next().unwrap_or_default();
         let out_of_memory = ["out of memory", "can't allocate memory", "ALLOC_FAILED", "bad_alloc"];

@@ -27,7 +27,7 @@ use crate::{measure, numerics};
 pub type QueuedCommand = (Command, Arc<AbortHandle>);
 
 pub fn run(commands: &Receiver<QueuedCommand>, outbox: Outbox, progress: Arc<Record>) {
-    // The mode belongs to the thread.
+    // The no-grad mode is per thread.
     let _no_gradients = tch::no_grad_guard();
     let mut executor = None;
     for (command, abort_handle) in commands {
@@ -147,7 +147,8 @@ impl Executor {
                 abort_handle.check()?;
                 let (abort_handle, progress) = (abort_handle.clone(), self.progress.clone());
                 self.group = Some(Group::join(&self.device, &request, abort_handle, progress)?);
-                // The link check's tensors, which a survivor would keep until it next unloads.
+                // This frees the link check's tensors, which a rank that survives a restart would
+                // otherwise keep until it unloads.
                 self.device.release_cached_memory()?;
                 Report::Joined { generation: request.generation }
             }
@@ -173,7 +174,11 @@ impl Executor {
                     .map(Measurement::DeviceLimits)
             }
             MeasureRequest::CollectiveTest(wanted) => {
-                let group = self.group.as_ref().ok_or_else(|| Error::collective("no group"))?;
+                let group = self.group.as_ref().ok_or_else(|| {
+                    Error::collective(
+                        "cannot measure a collective before the rank has joined a group",
+                    )
+                })?;
                 bench::run(group, &self.device, wanted).map(Measurement::CollectiveTest)
             }
         }
@@ -246,7 +251,7 @@ impl Executor {
         Ok(())
     }
 
-    /// The control thread has cut the abort handle, so whatever is queued on the card will end.
+    /// The control thread has aborted the generation, so whatever is queued on the card will end.
     fn leave(&mut self, abort_handle: &AbortHandle) -> Result<()> {
         self.device.synchronize()?;
         if let Some(shard) = &mut self.shard {

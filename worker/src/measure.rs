@@ -1,4 +1,5 @@
-//! A device's ceilings, measured so that a speed can be stated as a share of what is possible.
+//! Measures a device's memory bandwidth and FLOPS, so that a speed can be stated as a fraction of
+//! the limit.
 
 use std::hint::black_box;
 use std::time::Instant;
@@ -61,8 +62,9 @@ pub fn device_limits(device: &Device, dtype: DType, progress: &Record) -> Result
 /// The words of a cache line.
 type CacheLine = [u64; 8];
 
-/// The best of all trials, since nothing may beat a ceiling. A core can read several streams at
-/// once almost twice as fast as one, and processors differ in the number that suits them.
+/// The read bandwidth. It is the best of all trials, since nothing may beat a limit. A core can
+/// read several streams at once almost twice as fast as one, and processors differ in the number
+/// that suits them.
 fn read_rate(threads: usize, progress: &Record) -> f64 {
     let lines: Vec<CacheLine> = (0..8 << 20).map(|line| [line; 8]).collect();
     let readers = [read::<1>, read::<4>, read::<8>];

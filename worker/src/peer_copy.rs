@@ -6,7 +6,7 @@ use crate::sys::os;
 use crate::sys::peer::Peer;
 
 pub const ARGUMENT: &str = "--peer-copy";
-/// A broken link may carry small copies well.
+/// A broken link may carry small copies correctly, so a large one is tried too.
 const SIZES_KIB: [usize; 2] = [1, 16 << 10];
 
 pub fn run() -> ! {
@@ -28,7 +28,8 @@ fn verdict() -> Result<String> {
     for kib in SIZES_KIB {
         for (from, to, direction) in directions {
             let sent = known_values((kib << 10) / size_of::<u32>());
-            // So that a value that never arrives is a wrong one.
+            // The target starts as the complement, so that a value that never arrives is a wrong
+            // one.
             let target = to.upload(&sent.iter().map(|value| !value).collect::<Vec<_>>())?;
             from.upload(&sent)?.copy_to(&target)?;
             let wrong = sent.iter().zip(target.download()?).filter(|(a, b)| *a != b).count();
@@ -43,5 +44,5 @@ fn verdict() -> Result<String> {
 
 /// No two are equal and none is zero, since the factor is odd.
 fn known_values(count: usize) -> Vec<u32> {
-    (1..=count as u32).map(|place| place.wrapping_mul(0x9e37_79b1)).collect()
+    (1..=count as u32).map(|index| index.wrapping_mul(0x9e37_79b1)).collect()
 }

@@ -20,7 +20,6 @@ use crate::stopwatch::StepTimings;
 use crate::sys::cuda::{Card, Event};
 use crate::sys::host_memory::i64_values;
 
-/// What a step has to show.
 pub enum StepOutput {
     Tokens(Vec<SampledTokens>),
     Image(TaskId, Option<ImageOutput>),

@@ -1,4 +1,4 @@
-//! How the control thread ends a generation while the compute thread is blocked in it.
+//! Lets the control thread abort a generation while the compute thread is blocked in it.
 
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock};
@@ -30,7 +30,7 @@ impl AbortHandle {
         if self.is_aborted() { Err(Error::collective("the generation has ended")) } else { Ok(()) }
     }
 
-    /// Fails if what the card has finished so far may rest on a failed collective.
+    /// Fails if what the card has finished so far may depend on a failed collective.
     pub fn check_results(&self) -> Result<()> {
         self.check()?;
         self.communicator.get().map_or(Ok(()), |communicator| communicator.check_health())
@@ -43,7 +43,7 @@ impl AbortHandle {
         }
     }
 
-    /// Fails if the line was cut before there was a communicator to abort.
+    /// Registers the communicator. Fails if the generation was aborted before there was one.
     pub(super) fn attach(&self, communicator: &Arc<Communicator>) -> Result<()> {
         self.communicator.get_or_init(|| communicator.clone());
         self.check()

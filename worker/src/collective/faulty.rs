@@ -1,4 +1,4 @@
-//! A link that flips one bit of whatever arrives, if that reaches a given byte.
+//! A transport for tests, which flips one bit at a given byte of whatever arrives.
 
 use tch::Tensor;
 

@@ -1,4 +1,4 @@
-//! One generation of a group, as the model sees it.
+//! The process group: the collectives of one generation, as a model calls them.
 
 use std::cell::RefCell;
 use std::fs::File;
@@ -52,7 +52,7 @@ pub struct Group {
 }
 
 impl Group {
-    /// Meets the other ranks, and checks every link that the mode uses.
+    /// Connects to the other ranks, and checks every link that the mode uses.
     pub fn join(
         device: &Device,
         request: &JoinRequest,
@@ -95,18 +95,18 @@ impl Group {
         self.world_size
     }
 
-    /// Shows the supervisor that work goes on, and fails if the generation has ended.
+    /// Reports progress to the supervisor, and fails if the generation has ended.
     pub fn tick(&self) -> Result<()> {
         self.progress.tick();
         self.abort_handle.check()
     }
 
-    /// Present in a timed generation.
+    /// The stopwatch, if the generation is timed.
     pub fn stopwatch(&self) -> Option<&Stopwatch> {
         self.stopwatch.as_ref()
     }
 
-    /// For work that no reporter follows, once the device has finished it.
+    /// Marks work that bypasses the reporter as finished. Call it once the device is done.
     pub fn finish_work(&self) -> Result<()> {
         self.progress.finish(self.progress.entered());
         self.abort_handle.check_results()
@@ -171,7 +171,7 @@ impl Group {
         }
         let number = self.progress.enter(kind, bytes);
         call()?;
-        // On a card it has only been queued, and the reporter sees it end.
+        // On a card the collective has only been queued, and the reporter sees it end.
         if !self.is_on_a_card {
             self.progress.finish(number);
         }

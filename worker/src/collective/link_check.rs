@@ -1,4 +1,4 @@
-//! Known values over every link, before any result depends on it.
+//! Sends known values over every link, before any result depends on it.
 //!
 //! NCCL connects peers at first use, so a clean join proves little. Broken peer copies can give
 //! zeros with no error, and sometimes only for large messages.
@@ -11,7 +11,7 @@ use super::Group;
 use crate::device::Device;
 use crate::error::Result;
 
-/// In float32 elements: 1 KiB and 4 MiB.
+/// The message sizes in float32 elements: 1 KiB and 4 MiB.
 const SIZES: [i64; 2] = [1 << 8, 1 << 20];
 
 pub fn run(group: &Group, device: &Device, mode: Mode) -> Result<()> {
@@ -20,7 +20,7 @@ pub fn run(group: &Group, device: &Device, mode: Mode) -> Result<()> {
         return Ok(());
     }
     for size in SIZES {
-        // Small whole numbers, whose sums are exact in any order.
+        // Small integers, whose sums are exact in any order.
         let pattern = Tensor::f_arange(size, (Kind::Float, device.torch()))?.f_remainder(251)?;
         let of_rank = |rank: usize| pattern.f_add_scalar(rank as i64 + 1);
         let expect = |what: &str, got: &Tensor, wanted: &Tensor| -> Result<()> {
@@ -36,7 +36,7 @@ pub fn run(group: &Group, device: &Device, mode: Mode) -> Result<()> {
                     (0..world_size).map(of_rank).collect::<std::result::Result<Vec<_>, _>>()?;
                 let all = Tensor::f_stack(&all, 0)?;
                 let mut sum = of_rank(rank)?;
-                // Both come before either verdict, so that no peer is left waiting.
+                // Both collectives run before either check, so that no peer is left waiting.
                 let gathered = group.all_gather(&sum)?;
                 group.all_reduce(&mut sum)?;
                 expect("an all-gather", &gathered, &all)?;

@@ -1,4 +1,4 @@
-//! Bytes between CPU ranks.
+//! Carries bytes between CPU ranks, through shared memory.
 //!
 //! There is a mailbox for each ordered pair of ranks, and a rank's mailbox to itself is read by
 //! all. The segment has no name in `/dev/shm`, so nothing remains of it however the ranks end.
@@ -19,7 +19,7 @@ use crate::sys::segment::{CHUNK_BYTES, Counter, Segment};
 
 /// How long a rank with a core of its own polls before it sleeps.
 const SPIN: Duration = Duration::from_micros(200);
-/// How often a sleeping rank looks whether the generation has ended.
+/// How often a sleeping rank checks whether the generation has ended.
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 pub struct Mailboxes {
@@ -86,7 +86,7 @@ impl Mailboxes {
         Ok(())
     }
 
-    /// Sends at most a chunk. It waits only if `peer` has two still to take.
+    /// Sends at most a chunk. It waits only if `peer` has two chunks unread.
     pub fn send(&self, label: u64, chunk: &[u8], peer: usize) -> Result<()> {
         let mailbox = self.mailbox(self.rank, peer);
         let header = self.segment.header(mailbox);
@@ -95,7 +95,7 @@ impl Mailboxes {
         Ok(())
     }
 
-    /// Receives what `peer` has put.
+    /// Receives one chunk that `peer` has sent.
     pub fn receive(&self, label: u64, chunk: &mut [u8], peer: usize) -> Result<()> {
         let header = self.segment.header(self.mailbox(peer, self.rank));
         let number = header.taken.value.load(SeqCst).wrapping_add(1);

@@ -17,13 +17,13 @@ pub(super) fn label(kind: CollectiveKind, tensor: &Tensor) -> u64 {
     kind.label(byte_size(tensor) as u64)
 }
 
-/// Views of the last dimension, of a chunk each.
+/// Splits the last dimension into views of one chunk each.
 pub(super) fn chunks(tensor: &Tensor) -> Result<Vec<Tensor>> {
     Ok(tensor.f_split((CHUNK_BYTES / tensor.kind().elt_size_in_bytes()) as i64, -1)?)
 }
 
 impl SharedMemory {
-    /// Sets `sum` to that of a term from each rank, which `fill` puts into the row of that rank.
+    /// Sets `sum` to the sum of one term per rank. `fill` writes each term into its rank's row.
     pub(super) fn sum_in_rank_order(
         &self,
         sum: &mut Tensor,
@@ -85,7 +85,7 @@ pub(super) mod tests {
         }
     }
 
-    /// Runs `body` on a thread a rank, and returns what each gave.
+    /// Runs `body` on one thread per rank, and returns their results.
     pub fn on_ranks<T: Send>(world_size: usize, body: impl Fn(SharedMemory) -> T + Sync) -> Vec<T> {
         let (id, _file) = Mailboxes::create().unwrap();
         let join = |rank| {

@@ -20,7 +20,7 @@ pub trait Transport {
     }
 }
 
-/// A group of one.
+/// The transport of a group of one rank.
 pub struct SingleRank;
 
 pub(super) fn copy(from: &Tensor, to: &mut Tensor) -> Result<()> {

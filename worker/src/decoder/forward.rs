@@ -1,3 +1,5 @@
+//! The decoder's forward pass over one stage's layers.
+
 use crynux_protocol::plan::RankPlan;
 use tch::Tensor;
 

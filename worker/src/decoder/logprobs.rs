@@ -18,7 +18,7 @@ impl Distribution {
     pub fn logprobs(&self, chosen: Token) -> Logprobs {
         let largest = self.logits.iter().copied().fold(f32::MIN, f32::max);
         let total: f64 = self.logits.iter().map(|logit| f64::from((logit - largest).exp())).sum();
-        // JSON has no infinity, and ranks compare their answers for equality.
+        // JSON has no infinity, and ranks compare their outputs for equality.
         let logprob = |logit: f32| ((f64::from(logit - largest) - total.ln()) as f32).max(f32::MIN);
 
         let mut top = Vec::<(Token, f32)>::with_capacity(self.alternatives + 1);
@@ -32,7 +32,7 @@ impl Distribution {
         }
         top.iter_mut().for_each(|(_, logit)| *logit = logprob(*logit));
         let chosen = self.logits.get(chosen as usize).map_or(f32::MIN, |&logit| logprob(logit));
-        Logprobs { chosen, top: top }
+        Logprobs { chosen, top }
     }
 }
 
@@ -43,7 +43,7 @@ mod tests {
     #[test]
     fn ties_go_to_the_lower_token_and_nothing_is_infinite() {
         let logits = vec![3.0, f32::NEG_INFINITY, 3.0 + 2_f32.ln(), 3.0];
-        let Logprobs { chosen, top: top } = Distribution::new(logits, 2).logprobs(1);
+        let Logprobs { chosen, top } = Distribution::new(logits, 2).logprobs(1);
         assert_eq!(chosen, f32::MIN);
         let [(2, half), (0, quarter)] = top[..] else { panic!("{top:?}") };
         assert!((half.exp() - 0.5).abs() < 1e-6 && (quarter.exp() - 0.25).abs() < 1e-6);

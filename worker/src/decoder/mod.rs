@@ -1,4 +1,4 @@
-//! The one decoder: what a forward pass is, whichever numerics compute its blocks.
+//! The decoder's forward pass and interfaces, which both numerics implement.
 
 mod forward;
 mod logprobs;

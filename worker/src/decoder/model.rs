@@ -1,4 +1,4 @@
-//! What the executor asks of a loaded shard.
+//! The interface between the executor and a loaded model shard.
 
 use crynux_protocol::job::Job;
 use crynux_protocol::step::{DecodeInput, TaskId};
@@ -11,7 +11,7 @@ use crate::error::Result;
 use crate::nn::ImageFeatures;
 use crate::sys::host_memory::bytes;
 
-/// A shard and the tasks in flight on it. A rank that does not sample picks nothing.
+/// A shard and the tasks in flight on it. A rank that does not sample returns no tokens.
 pub trait Model {
     /// Only a rank that embeds gets `features`.
     fn admit(
@@ -30,21 +30,21 @@ pub trait Model {
 /// A task's next tokens, which the device may still be computing.
 pub struct SampledTokens {
     pub task: TaskId,
-    /// In host memory once the step has finished. A negative one says that the row's
-    /// probabilities were not finite.
+    /// The tokens, which are in host memory once the step has finished. A negative one means that
+    /// the row's probabilities were not finite.
     pub tokens: Tensor,
-    /// Of a beam search, and likewise in host memory. For each row: its parent, whether the search
-    /// is over, and the three numbers of an answer.
+    /// A beam search's record, likewise in host memory. Each row has its parent, whether the search
+    /// is over, and a hypothesis's length, parent and token.
     pub beams: Option<Tensor>,
     pub recorded: RecordedLogits,
 }
 
-/// What a job has asked to see of its logits.
+/// What a job has asked to have recorded of its logits.
 #[derive(Clone, Default)]
 pub struct RecordedLogits {
     pub digest: Option<[u8; 32]>,
     pub logits: Vec<u8>,
-    /// For each row, if the job wants log-probabilities.
+    /// One per row, if the job wants logprobs.
     pub distributions: Vec<Distribution>,
 }
 
@@ -65,7 +65,7 @@ impl LogitsRecorder {
         self.digest.is_some() || self.keeps_logits || self.logprobs.is_some()
     }
 
-    /// Takes in one step. If the job asked for anything, this waits for the device.
+    /// Records one step's logits. If the job asked for anything, this waits for the device.
     pub fn record(&mut self, logits: &Tensor) -> Result<RecordedLogits> {
         if !self.is_enabled() {
             return Ok(RecordedLogits::default());

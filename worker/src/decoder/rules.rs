@@ -10,7 +10,7 @@ use crate::error::Result;
 pub struct TokenConstraints {
     /// If there are any, these get the logit 0 and all others are removed.
     pub forced: Vec<Token>,
-    /// Removed after that.
+    /// These are removed after `forced` is applied.
     pub banned: Vec<Token>,
 }
 
@@ -18,7 +18,7 @@ pub struct Rules {
     rules: TokenRules,
     eos_tokens: Vec<Token>,
     vocab: usize,
-    /// Each row so far, or nothing if no rule reads it.
+    /// Each row's tokens so far. Empty if no rule reads them.
     histories: Vec<Vec<Token>>,
 }
 
@@ -48,7 +48,7 @@ impl Rules {
         self.histories = parents.iter().map(|&row| self.histories[row as usize].clone()).collect();
     }
 
-    /// For a row that holds `length` tokens, prompt included.
+    /// The constraints on the next token of a row that holds `length` tokens, prompt included.
     pub fn next(&self, row: usize, length: usize) -> TokenConstraints {
         let rules = &self.rules;
         let forced = rules.forced.iter().rfind(|(at, _)| *at == length);
@@ -78,7 +78,8 @@ impl Rules {
     }
 }
 
-/// For each token of the vocabulary, whether a prompt holds it. A repetition penalty starts here.
+/// For each token of the vocabulary, whether the prompt contains it. This is the initial state of a
+/// repetition penalty.
 pub fn seen_tokens_mask(prompt: &[Token], vocab: usize, device: Device) -> Result<Tensor> {
     let mut seen = vec![false; vocab];
     prompt.iter().for_each(|&token| seen[token as usize] = true);

@@ -42,7 +42,7 @@ pub struct Encoder<'a> {
 }
 
 impl Encoder<'_> {
-    /// The last state, normalised. Like the next, it is `[1, positions, width]`.
+    /// The last hidden state, normalised: `[1, positions, width]`, as is the penultimate one.
     pub fn last(&self, tokens: &[Token], mask: Option<&[bool]>) -> Result<Tensor> {
         let clip = &self.config.clip;
         self.root
@@ -57,13 +57,13 @@ impl Encoder<'_> {
     /// `[1, pooled]`
     pub fn pooled(&self, tokens: &[Token]) -> Result<Tensor> {
         let end = self.config.end_token.or(tokens.iter().copied().max());
-        let place = tokens.iter().position(|&token| Some(token) == end).unwrap_or(0);
-        self.root.at("text_projection").linear(&self.last(tokens, None)?.f_select(1, place as i64)?)
+        let index = tokens.iter().position(|&token| Some(token) == end).unwrap_or(0);
+        self.root.at("text_projection").linear(&self.last(tokens, None)?.f_select(1, index as i64)?)
     }
 
     fn after(&self, layers: usize, tokens: &[Token], mask: Option<&[bool]>) -> Result<Tensor> {
         let TextEncoder { vocabulary, positions, .. } = *self.config;
-        // On a card a bad index would spoil the whole context.
+        // On a card a bad index would corrupt the whole CUDA context.
         if tokens.len() > positions || tokens.iter().any(|&token| token as usize >= vocabulary) {
             return Err(Error::configuration(format!(
                 "the tokenizer does not fit its text encoder, which has {vocabulary} tokens and \

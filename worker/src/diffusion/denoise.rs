@@ -1,4 +1,4 @@
-//! One image on its way from noise to its last latents. This is in float32, whatever the UNet is in.
+//! Denoises one image's latents a step at a time, in float32 whatever the UNet's dtype.
 
 use std::collections::VecDeque;
 
@@ -9,9 +9,9 @@ use crate::error::{Error, Result};
 
 pub struct DenoiseState {
     pub latents: Tensor,
-    /// The newest first.
+    /// Earlier steps' estimates, the newest first.
     estimates: VecDeque<Tensor>,
-    /// How many of them any stride looks at.
+    /// The most estimates that any step uses.
     history_length: usize,
     guidance: f64,
 }
@@ -31,7 +31,7 @@ impl DenoiseState {
         })
     }
 
-    /// `predictions` has a row for each prompt, and `noise` is there if the stride has any.
+    /// `predictions` has a row for each prompt, and `noise` is present if the step adds any.
     pub fn advance(
         &mut self,
         step: &DenoiseStep,
@@ -50,7 +50,9 @@ impl DenoiseState {
         let mut next = self.latents.f_mul_scalar(step.kept)?;
         for (age, &factor) in step.from_estimates.iter().enumerate() {
             let estimate = self.estimates.get(age);
-            let estimate = estimate.ok_or_else(|| Error::fault("a stride looks back too far"))?;
+            let estimate = estimate.ok_or_else(|| {
+                Error::fault("a denoising step uses more estimates than there are")
+            })?;
             next = add(&next, estimate, factor)?;
         }
         if let Some((noise, wanted)) = noise.zip(step.noise) {

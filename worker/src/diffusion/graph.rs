@@ -13,7 +13,7 @@ use crate::sys::torch::{Capture, Graph};
 
 #[derive(Default)]
 pub struct UnetGraph {
-    /// Of the latents and the context, in the last step.
+    /// The shapes of the latents and the context in the last step.
     shape: [Vec<i64>; 2],
     captured: Option<CapturedStep>,
 }
@@ -36,7 +36,8 @@ impl UnetGraph {
             stage.device.synchronize()?;
             *self = Self { shape, captured: None };
             stage.device.release_cached_memory()?;
-            // cuDNN and cuBLAS choose kernels and take workspaces at first, which no capture allows.
+            // cuDNN and cuBLAS choose kernels and take workspaces on first use, which a capture
+            // does not allow.
             return unet::run(stage, group, inputs);
         }
         let captured = match &mut self.captured {
@@ -48,7 +49,7 @@ impl UnetGraph {
 }
 
 impl CapturedStep {
-    /// Runs no step on the card.
+    /// Captures the step without running it.
     fn capture(stage: &Stage, group: &Group, like: &Inputs) -> Result<Self> {
         // A capture cannot reclaim what the eager step left cached.
         stage.device.release_cached_memory()?;

@@ -1,4 +1,4 @@
-//! Image generation: CLIP, the UNet, a scheduler's strides, the VAE and the safety checker.
+//! Image generation: CLIP, the UNet, the denoising steps, the VAE and the safety checker.
 //!
 //! An image's activations are contiguous `[batch, height, width, channels]`. That is the layout of
 //! the fastest convolutions, a transformer's too, and the one in which tensors travel, so a cut

@@ -11,7 +11,7 @@ use crate::error::{Error, Result};
 
 pub type Tensors = HashMap<String, Tensor>;
 
-/// The weights whose names start alike.
+/// The weights under one name prefix, like a `torch.nn.Module`.
 pub struct Module<'a> {
     tensors: &'a Tensors,
     group: &'a Group,
@@ -19,7 +19,6 @@ pub struct Module<'a> {
     prefix: String,
 }
 
-/// The settings of a group norm.
 #[derive(Clone, Copy)]
 pub struct GroupNormConfig {
     pub count: usize,
@@ -35,7 +34,7 @@ impl<'a> Module<'a> {
         Self { prefix: format!("{}{name}.", self.prefix), ..*self }
     }
 
-    /// The child of that name, if the description gave it a weight.
+    /// The child module of that name, if it has a weight.
     pub fn optional(&self, name: impl Display) -> Option<Self> {
         Some(self.at(name)).filter(|child| child.find("weight").is_some())
     }
@@ -127,7 +126,7 @@ impl<'a> Module<'a> {
         self.ops.add_bias(hidden, second.tensor("bias")?, projected.as_ref().or(Some(input)))
     }
 
-    /// Repeats pixels up to a height and width, and convolves them.
+    /// Upsamples to a height and width by nearest neighbour, and then convolves.
     pub fn upsample(&self, input: &Tensor, size: [i64; 2]) -> Result<Tensor> {
         let large = channels_first(input)?.f_upsample_nearest2d(size, None, None)?;
         self.conv3x3(&channels_last(&large)?)
@@ -153,7 +152,7 @@ pub fn attend(parts: [&Tensor; 3], heads: usize, mask: Option<&Tensor>) -> Resul
     Ok(attended.f_transpose(1, 2)?.f_flatten(2, 3)?.f_contiguous()?)
 }
 
-/// Attention among the positions of one projection, which holds all three parts side by side.
+/// Self-attention over one projection that holds the query, key and value side by side.
 pub fn self_attention(stacked: &Tensor, heads: usize, mask: Option<&Tensor>) -> Result<Tensor> {
     let parts = stacked.f_chunk(3, -1)?;
     attend([&parts[0], &parts[1], &parts[2]], heads, mask)

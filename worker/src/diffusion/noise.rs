@@ -12,7 +12,8 @@ use crate::sys::torch::{Generator, pinned};
 pub struct NoiseGenerator {
     seed: u64,
     shape: [i64; 4],
-    /// Of one image's draws, in order. The dtype decides how many numbers a draw uses up.
+    /// The dtypes of one image's draws, in order. The dtype decides how many numbers a draw uses
+    /// up.
     kinds: Vec<Kind>,
     generator: Generator,
     drawn: usize,
@@ -40,7 +41,7 @@ impl NoiseGenerator {
         Ok(())
     }
 
-    /// In float32, and on the device without waiting for it.
+    /// The next draw in float32, copied to the device without waiting for it.
     pub fn next(&mut self, device: Device) -> Result<Tensor> {
         let noise = self.draw(device.stream().is_some())?;
         Ok(noise.f_to_device_(device.torch(), noise.kind(), true, false)?.f_to_kind(Kind::Float)?)

@@ -1,4 +1,4 @@
-//! A job's prompts as the UNet takes them. They pass from rank to rank, as far as the UNet reaches.
+//! Encodes a job's prompts for the UNet, and passes them on to every rank that holds part of it.
 
 use crynux_protocol::diffusion::{Chunk, Component, Conditioning, ImageJob, Term};
 use tch::{Kind, Tensor};
@@ -8,7 +8,7 @@ use super::stage::Stage;
 use crate::collective::Group;
 use crate::error::{Error, Result};
 
-/// With guidance the batch is the negative prompt and then the other.
+/// With guidance the batch is the negative prompt and then the positive one.
 pub struct Prompts {
     /// `[batch, positions, width]`
     pub context: Tensor,
@@ -68,7 +68,7 @@ fn concat_map<T>(
     Ok(Tensor::f_cat(&items.iter().map(each).collect::<Result<Vec<_>>>()?, dimension)?)
 }
 
-/// In float32, since the terms may nearly cancel.
+/// The weighted sum of a chunk's terms. It is in float32, since the terms may nearly cancel.
 fn sum(stage: &Stage, encoder: &Encoder, chunk: &Chunk) -> Result<Tensor> {
     let mut total = Tensor::f_zeros([1], (Kind::Float, stage.device.torch()))?;
     for Term { tokens, mask, factors } in chunk {

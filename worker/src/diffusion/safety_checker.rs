@@ -11,8 +11,8 @@ use crate::error::Result;
 const MIN_SCORE: f64 = 0.0005;
 /// Added to every score of an image that is near a concept of special care.
 const SPECIAL_CARE: f64 = 0.01;
-/// How far diffusers' scores are taken to lie from ours at most. It is some forty times float16's
-/// rounding of a cosine near a threshold, and was never measured on real weights.
+/// The assumed largest difference between diffusers' scores and ours. It is some forty times
+/// float16's rounding of a cosine near a threshold, and was never measured on real weights.
 const SCORE_TOLERANCE: f64 = 0.005;
 
 /// `rgb` is `[1, height, width, 3]`, in host memory. `None` if a score is not finite.
@@ -71,7 +71,7 @@ fn embed(root: &Module, checker: &SafetyChecker, pixels: &Tensor) -> Result<Tens
     root.at("visual_projection").linear(&pooled)
 }
 
-/// Each row at length 1, in float32.
+/// Scales each row to length 1, in float32.
 fn l2_normalize(rows: &Tensor) -> Result<Tensor> {
     let rows = rows.f_to_kind(Kind::Float)?;
     let lengths = rows.f_square()?.f_sum_dim_intlist(1, true, None)?.f_sqrt()?;

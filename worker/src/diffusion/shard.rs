@@ -1,4 +1,4 @@
-//! A rank's share of a pipeline, and the tasks that it is painting.
+//! A rank's shard of an image pipeline, and the tasks in flight on it.
 
 use std::collections::HashMap;
 
@@ -24,10 +24,10 @@ use crate::sys::host_memory::{bytes, bytes_mut};
 use crate::sys::torch::with_tf32_convolutions;
 
 pub struct PipelineShard {
-    /// Before `stage`, so that no graph outlasts the weights that it reads.
+    /// Declared before `stage`, so that no graph outlasts the weights that it reads.
     unet_graph: UnetGraph,
     stage: Stage,
-    /// Which image of each round is this rank's.
+    /// Which image of each data-parallel round is this rank's.
     image_offset: usize,
     tasks: HashMap<TaskId, DiffusionTask>,
     _single_thread: SingleThreadGuard,
@@ -35,23 +35,23 @@ pub struct PipelineShard {
 
 struct DiffusionTask {
     job: ImageJob,
-    /// Of the latents.
+    /// The shape of the latents.
     shape: [i64; 4],
-    /// On a rank that holds some of the UNet.
+    /// Present on a rank that holds some of the UNet.
     denoising: Option<Denoising>,
 }
 
 struct Denoising {
     prompts: Prompts,
-    /// [`Inputs::scalars`]
+    /// See [`Inputs::scalars`].
     scalars: Tensor,
     noise_generator: NoiseGenerator,
     /// Only the rank with the UNet's last block advances it.
     state: Option<DenoiseState>,
 }
 
-/// libtorch's CPU kernels divide their sums among threads, and a rank's threads depend on how many
-/// ranks there are. With one, the pixels do not.
+/// Keeps libtorch on one thread. Its CPU kernels divide their sums among threads, and a rank's
+/// thread count depends on the number of ranks, so the pixels would too.
 struct SingleThreadGuard(Device);
 
 impl SingleThreadGuard {
@@ -86,7 +86,7 @@ impl PipelineShard {
         self.stage.weight_bytes()
     }
 
-    /// It waits for the device only if it has something to show.
+    /// Runs one piece of a task's work. It waits for the device only if there is output to return.
     pub fn run(
         &mut self,
         group: &Group,
@@ -170,7 +170,8 @@ impl DiffusionTask {
             return Ok(None);
         };
         let both = state.as_mut().zip(self.job.steps.get(index));
-        let (state, step) = both.ok_or_else(|| Error::fault("a stride is out of turn"))?;
+        let (state, step) =
+            both.ok_or_else(|| Error::fault("a denoising step came out of order"))?;
         let has_first_block = stage.holds(stage.pipeline.unet_units().start);
         if let Some(returned) = returned.filter(|_| has_first_block) {
             state.latents = from_bytes(returned, self.shape)?.f_to(stage.device.torch())?;
@@ -203,10 +204,11 @@ impl DiffusionTask {
             _ if stage.units.end < vae_unit => return Ok(None),
             _ if stage.units.start >= vae_unit => stage.receive(group, &self.shape, Kind::Float)?,
             Some(state) => state.latents,
-            None => return Err(Error::fault("no image is there to finish")),
+            None => return Err(Error::fault("there is no denoised image to decode")),
         };
         let decoded = match stage.module(group, Component::Vae) {
-            // A float16 pipeline widens its VAE for the range, and TF32 has all of float16's digits.
+            // A float16 pipeline upcasts its VAE for the range, and TF32 has all of float16's
+            // digits.
             Some(root) if stage.kind == Kind::Half && pipeline.vae.upcasts => {
                 with_tf32_convolutions(|| vae::decode(&root, &pipeline.vae, &latents))?
             }

@@ -1,4 +1,4 @@
-//! The run of a pipeline's units that one rank holds.
+//! Loads and holds the consecutive units of a pipeline that belong to one rank.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -17,7 +17,8 @@ use crate::error::{Error, Result};
 use crate::sys::host_memory::byte_size;
 use crate::weights::Loader;
 
-/// Projections of one input become one matmul: in which module, which ones, and their new name.
+/// Projections of one input are stacked into one matmul. Each entry has the module, the projections
+/// and the stack's name.
 const STACKS: [(&str, &[&str], &str); 4] = [
     ("self_attn.", &["q_proj", "k_proj", "v_proj"], "qkv"),
     ("attn1.", &["to_q", "to_k", "to_v"], "qkv"),
@@ -87,14 +88,14 @@ impl Stage {
         self.units.contains(&unit)
     }
 
-    /// Takes a tensor from the rank before.
+    /// Receives a tensor from the previous rank.
     pub fn receive(&self, group: &Group, shape: &[i64], kind: Kind) -> Result<Tensor> {
         let mut tensor = Tensor::f_empty(shape, (kind, self.device.torch()))?;
         group.receive(&mut tensor, group.rank() - 1)?;
         Ok(tensor)
     }
 
-    /// Gives a tensor to the rank after.
+    /// Sends a tensor to the next rank.
     pub fn send(&self, group: &Group, tensor: &Tensor) -> Result<()> {
         group.send(&tensor.f_contiguous()?, group.rank() + 1)
     }
@@ -145,7 +146,7 @@ fn load_unit(
     Ok(tensors)
 }
 
-/// Stacks at once, so that the parts' memory serves the next ones.
+/// Stacks projections as soon as all are loaded, so that their memory is reused for the next ones.
 fn stack_if_complete(tensors: &mut Tensors, newest: &str) -> Result<()> {
     let Some((module, leaf)) = newest.rsplit_once('.') else { return Ok(()) };
     for (owner, parts, stacked) in STACKS {

@@ -14,20 +14,21 @@ const LAYER_NORM_EPSILON: f64 = 1e-5;
 const TRANSFORMER_EPSILON: f64 = 1e-6;
 const MAX_PERIOD: f64 = 10_000.0;
 
-/// All that a step depends on.
+/// Everything that a denoising step depends on.
 pub struct Inputs {
-    /// In float32, scaled for this step. A rank without the first block takes only their shape.
+    /// The latents in float32, scaled for this step. A rank without the first block takes only
+    /// their shape.
     pub latents: Tensor,
-    /// In float32: the timestep, the guidance that an embedding is made of, and SDXL's six sizes.
+    /// In float32: the timestep, the guidance for the guidance embedding, and SDXL's six sizes.
     pub scalars: Tensor,
     pub context: Tensor,
     pub pooled: Option<Tensor>,
 }
 
-/// What passes from block to block.
+/// The tensors that pass from block to block.
 struct Activations {
     hidden: Tensor,
-    /// The time's embedding, activated.
+    /// The timestep embedding, after SiLU.
     time: Tensor,
     skips: Vec<Tensor>,
 }
@@ -105,7 +106,7 @@ fn embed_inputs(root: &Module, unet: &Unet, inputs: &Inputs, kind: Kind) -> Resu
     Ok(Activations { skips: vec![hidden.shallow_clone()], hidden, time: time.f_silu()? })
 }
 
-/// For each number a row of sines and cosines, at frequencies that fall geometrically.
+/// For each scalar a row of sines and cosines, at frequencies that fall geometrically.
 fn sinusoidal_embedding(
     scalars: &Tensor,
     width: usize,
@@ -185,7 +186,7 @@ impl Block<'_> {
         let groups = GroupNormConfig { epsilon: TRANSFORMER_EPSILON, ..groups(self.unet) };
         let mut hidden = module.at("norm").group_norm(input, groups)?.f_flatten(1, 2)?;
         hidden = module.at("proj_in").linear(&hidden)?;
-        // What the last branch gave. The next norm adds it, as it reads `hidden` anyway.
+        // The last branch's output. The next norm adds it, as it reads `hidden` anyway.
         let mut delta = None;
         for layer in 0..level.depth {
             let layer = module.at("transformer_blocks").at(layer);

@@ -37,7 +37,8 @@ impl Build {
             Kind::BFloat16 => "BFLOAT16",
             _ => "FLOAT32",
         };
-        // Only a spelled-out `fmaf` fuses, so the compiler cannot round two copies of a line apart.
+        // FMA contraction is off and only an explicit `fmaf` fuses, so two copies of a line cannot
+        // round differently.
         let options = ["--std=c++17", "--fmad=false", "--device-as-default-execution-space"]
             .map(String::from)
             .to_vec();
@@ -51,7 +52,7 @@ impl Build {
         self
     }
 
-    /// Compiles the sources side by side.
+    /// Compiles the sources in parallel, and loads them.
     pub fn load<const N: usize>(&self, card: Card, sources: [Source; N]) -> Result<[Module; N]> {
         let architecture = card.architecture()?;
         if !supports(card)? {
@@ -108,7 +109,7 @@ fn read_cached(path: &Path) -> Option<Vec<u8>> {
     (Sha256::digest(binary)[..] == *hash).then(|| binary.to_vec())
 }
 
-/// Ranks may write one file at the same time.
+/// Writes through a temp file, since several ranks may write one file at the same time.
 fn write_cached(path: &Path, binary: &[u8]) -> std::io::Result<()> {
     let folder = path.parent().unwrap_or(path);
     fs::create_dir_all(folder)?;

@@ -1,4 +1,4 @@
-//! What the tests of kernels share.
+//! Helpers for the tests of CUDA kernels.
 
 use crynux_protocol::message;
 use tch::{Kind, Tensor};

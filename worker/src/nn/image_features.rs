@@ -2,14 +2,14 @@
 
 use tch::Tensor;
 
-/// What a vision tower made of a job's images. Each matrix is `[rows × token_positions, hidden]`, on the
-/// device and in the model's dtype. `rows` is the job's under `reference`, where transformers
-/// repeats the images too, and otherwise 1.
+/// A vision tower's features for a job's images. Each matrix is `[rows × token_positions, hidden]`,
+/// on the device and in the model's dtype. `rows` is the job's under `reference`, where
+/// transformers repeats the images too, and otherwise 1.
 pub struct ImageFeatures {
     /// Where the image tokens are in the prompt, in ascending order.
     pub token_positions: Vec<usize>,
-    /// They replace those tokens' embeddings.
+    /// These replace those tokens' embeddings.
     pub embeddings: Tensor,
-    /// The first is added at those places after the first layer, and so on.
+    /// DeepStack features: the first is added at those tokens after the first layer, and so on.
     pub deepstack: Vec<Tensor>,
 }

@@ -21,7 +21,7 @@ pub fn project(input: &Tensor, matrix: &WeightAndBias) -> Result<Tensor> {
     })
 }
 
-/// Over the last dimension.
+/// Normalises over the last dimension.
 pub fn normalize(input: &Tensor, norm: Norm, scale: &WeightAndBias) -> Result<Tensor> {
     let WeightAndBias { weight, bias } = scale;
     if norm.kind == NormKind::Layer {

@@ -9,7 +9,7 @@ use tch::{Device, Kind, Tensor};
 use crate::error::Result;
 
 pub struct RopeFrequencies {
-    /// Radians a position, for each pair of the dimensions that rotate.
+    /// Radians per position, for each pair of the dimensions that rotate.
     pub inv_freq: Tensor,
     /// The factor on cosines and sines.
     pub mscale: f64,
@@ -18,7 +18,7 @@ pub struct RopeFrequencies {
 const FLOAT: (Kind, Device) = (Kind::Float, Device::Cpu);
 
 impl RopeFrequencies {
-    /// `uses_long_rope` is the job's.
+    /// Chooses LongRoPE's long factors if the job's `uses_long_rope` says so.
     pub fn new(rope: &Rope, uses_long_rope: bool, device: Device) -> Result<Self> {
         let dimensions = rope.dimensions;
         let periods_on = |device| {

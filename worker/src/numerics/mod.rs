@@ -1,4 +1,4 @@
-//! The ways to compute a decoder's blocks.
+//! The two numerics, which are the ways to compute a decoder's blocks.
 
 mod invariant;
 mod reference;

@@ -18,7 +18,7 @@ use crate::sys::host_memory::i64_values;
 use crate::sys::kernel::{Address, Kernel};
 
 const SOURCE: Source = source!("", "stamp.cu", Moment);
-/// On a card. A step's later exchanges would count as computing.
+/// How many exchanges are logged on a card. A step's later ones would count as computing.
 const MAX_EXCHANGES: usize = 4096;
 
 kernel_enum! {
@@ -32,7 +32,7 @@ kernel_enum! {
 
 pub struct Stopwatch {
     clock: Clock,
-    /// What turns the clock's nanoseconds into those since 1970.
+    /// Added to the clock's nanoseconds, this gives Unix time.
     offset: i64,
 }
 
@@ -63,7 +63,7 @@ impl Stopwatch {
             }
         };
         let mut stopwatch = Self { clock, offset: 0 };
-        // The first lap is late by whatever the card does at first use.
+        // This runs twice, since the first timing is late by whatever the card does on first use.
         for _ in 0..2 {
             stopwatch.begin()?;
             let timings = stopwatch.end()?;

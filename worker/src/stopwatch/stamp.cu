@@ -1,8 +1,8 @@
-// Notes the card's clock in stream order, so that it also works inside a graph.
+// Records the card's clock in stream order, so that it also works inside a graph.
 
 #include "common.cuh"
 
-// As `Moment` in mod.rs, which also describes the log.
+// `mod.rs` describes the log.
 enum Moment { BEGIN, END, ENTER, LEAVE };
 
 extern "C" __global__ void stamp(long long* log, int moment, long long label) {

@@ -1,4 +1,4 @@
-//! The CUDA driver: the card, streams and fences.
+//! The CUDA driver: the card, streams and events.
 
 use std::fmt::Write;
 
@@ -60,7 +60,7 @@ impl Card {
         Ok(unsafe { result::ctx::set_current(self.context) }?)
     }
 
-    /// Its compute capability, as in `sm_90`.
+    /// The card's compute capability, as in `sm_90`.
     pub fn architecture(&self) -> Result<u32> {
         use sys::CUdevice_attribute::{
             CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR as MAJOR,
@@ -71,7 +71,7 @@ impl Card {
         Ok((get(MAJOR)? * 10 + get(MINOR)?) as u32)
     }
 
-    /// As NVML spells it.
+    /// The card's UUID, as NVML spells it.
     pub fn uuid(&self) -> Result<String> {
         let mut text = String::from("GPU");
         for (index, byte) in result::device::get_uuid(self.device)?.bytes.into_iter().enumerate() {
@@ -115,14 +115,16 @@ impl Stream {
         Ok(unsafe { result::stream::synchronize(self.0) }?)
     }
 
-    /// Queues a copy of `values` into a contiguous tensor on the card, `skip` of them from its start.
+    /// Queues a copy of `values` into a contiguous tensor on the card, `skip` of them from its
+    /// start.
     pub fn write<T: Copy>(self, tensor: &Tensor, skip: usize, values: &[T]) -> Result<()> {
         assert!((skip + values.len()) * size_of::<T>() <= byte_size(tensor));
         if values.is_empty() {
             return Ok(());
         }
         let target = tensor.data_ptr() as u64 + (skip * size_of::<T>()) as u64;
-        // SAFETY: the target is in bounds, and the driver has taken pageable values when it returns.
+        // SAFETY: the target is in bounds, and the driver has taken pageable values when it
+        // returns.
         Ok(unsafe { result::memcpy_htod_async(target, values, self.0) }?)
     }
 
@@ -133,7 +135,7 @@ impl Stream {
         Ok(unsafe { result::stream::wait_event(self.0, event.0, flags) }?)
     }
 
-    /// Marks the end of the work that is queued so far.
+    /// Records an event at the end of the work that is queued so far.
     pub fn event(self) -> Result<Event> {
         let event = Event(result::event::create(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING)?);
         // SAFETY: the event and the stream are live.

@@ -101,7 +101,7 @@ impl Module {
 pub struct Kernel {
     raw: sys::CUfunction,
     name: &'static str,
-    /// Their sizes.
+    /// The size of each parameter.
     parameters: Vec<usize>,
     shared_bytes: u32,
     module: Rc<Loaded>,
@@ -154,7 +154,8 @@ impl Kernel {
             attrs: &mut overlap,
             numAttrs: self.module.overlaps.into(),
         };
-        // SAFETY: there is a pointer for each parameter, to a value of its size, which is only read.
+        // SAFETY: there is a pointer for each parameter, to a value of its size, which is only
+        // read.
         let launched = unsafe {
             sys::cuLaunchKernelEx(&config, self.raw, pointers.as_mut_ptr(), std::ptr::null_mut())
         };

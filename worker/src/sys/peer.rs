@@ -30,7 +30,8 @@ impl Peer {
         Ok(can != 0)
     }
 
-    /// In this direction only. Without it, the driver takes copies through the host.
+    /// Enables peer access in this direction only. Without it, the driver takes copies through the
+    /// host.
     pub fn enable_access(self, other: Self) -> Result<()> {
         self.bind()?;
         // SAFETY: the context is retained for the life of the process, and the flags must be zero.

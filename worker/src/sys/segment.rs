@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use memmap2::MmapRaw;
 
-/// What one chunk holds. Larger tensors go in several.
+/// The size of one chunk. Larger tensors are sent in several.
 pub const CHUNK_BYTES: usize = 512 << 10;
 
 /// A count that other processes can sleep on.
@@ -22,7 +22,7 @@ pub struct Header {
     pub posted: Counter,
     /// How many chunks have been read, where there is one reader.
     pub taken: Counter,
-    /// What each of the two chunks is part of.
+    /// The label of the collective that each of the two chunks belongs to.
     pub labels: [AtomicU64; 2],
 }
 

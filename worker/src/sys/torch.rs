@@ -1,4 +1,4 @@
-//! The safe face of `shim.cpp`.
+//! Safe wrappers over `shim.cpp`.
 
 use std::ffi::{CStr, c_char, c_void};
 use std::ptr::null_mut;

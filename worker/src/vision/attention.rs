@@ -1,4 +1,4 @@
-//! Attention among the patches of a picture, or of a window, in both directions.
+//! Bidirectional attention among the patches of a picture or of a window.
 
 use crynux_protocol::description::{Rope, RopeScaling, TowerKind, Vision};
 use tch::{Kind, Tensor};
@@ -16,7 +16,7 @@ const LONG_SEQUENCE: i64 = 4096;
 pub struct Attention<'a> {
     vision: &'a Vision,
     layout: &'a PatchLayout,
-    /// Tiles have none.
+    /// A tiled tower has no RoPE.
     rope: Option<VisionRope>,
 }
 
@@ -52,7 +52,8 @@ impl<'a> Attention<'a> {
         let sequences = |heads: Tensor| heads.f_unsqueeze(0)?.f_split_with_sizes(&lengths, 1);
         let queries = sequences(rope.apply(&query?)?)?;
         let (keys, values) = (sequences(rope.apply(&key?)?)?, sequences(value?)?);
-        // One call for all runs of a length would be faster, and on a card may sum otherwise.
+        // One call for all sequences of one length would be faster, and on a card may sum
+        // otherwise.
         let results = queries.iter().zip(&keys).zip(&values);
         let results = results
             .map(|((query, key), value)| self.attend_in_sequence(group, [query, key, value]));
@@ -60,7 +61,8 @@ impl<'a> Attention<'a> {
         Ok(Tensor::f_cat(&results, 1)?.f_reshape([-1, hidden as i64])?)
     }
 
-    /// The CPU's kernel treats each head by itself, so taking them in turn moves no bit.
+    /// The CPU's kernel treats each head by itself, so taking them in turn does not change the
+    /// result.
     fn attend_in_sequence(&self, group: &Group, qkv: [&Tensor; 3]) -> Result<Tensor> {
         let (_, patches, heads, _) = qkv[0].size4()?;
         let some_heads = |first, count| {

@@ -60,7 +60,7 @@ impl Tower {
     ) -> Result<Tensor> {
         let (merge, width) = (self.vision.merge as i64, self.vision.hidden as i64);
         let scale = self.module(scope, Role::MlpNorm)?;
-        // Its size says whether it spans a patch or a token.
+        // The scale's size says whether it spans a patch or a token.
         let spans = hidden.f_view([-1, scale.weight.size1()?])?;
         let mut tokens = normalize(&spans, self.vision.norm, scale)?;
         if matches!(self.vision.design, TowerKind::Tiled { .. }) {

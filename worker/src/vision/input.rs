@@ -1,4 +1,4 @@
-//! From pixels to the first block's input.
+//! Patch embedding: turns pixels into the first block's input.
 
 use crynux_protocol::description::{ModuleScope, Role, TowerKind};
 use crynux_protocol::images::Picture;
@@ -25,7 +25,8 @@ impl Tower {
         let hidden = match self.numerics {
             // transformers' bits depend on the size of the batch.
             Numerics::Reference => convolve(pictures)?,
-            // As floats, all the pixels would take four times what was sent, and that twice.
+            // Pictures go one at a time. As floats, all the pixels would take four times the bytes
+            // that were sent, and be held twice.
             Numerics::Invariant => {
                 Tensor::f_cat(&pictures.chunks(1).map(convolve).collect::<Result<Vec<_>>>()?, 0)?
             }
@@ -73,7 +74,7 @@ impl Tower {
             Ok(still.f_expand([-1, -1, frames, -1, -1], false)?)
         };
         let parts = pictures.iter().map(arrange).collect::<Result<Vec<_>>>()?;
-        // Channels last would bring another convolution.
+        // Channels last would select another convolution.
         Ok(Tensor::f_cat(&parts, 0)?.f_contiguous()?)
     }
 

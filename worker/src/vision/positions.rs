@@ -28,7 +28,7 @@ pub fn add_nearest(
     Ok(())
 }
 
-/// The table is stretched over each picture, and a patch blends the four cells around it.
+/// The table is stretched over each picture, and a patch interpolates the four cells around it.
 pub fn add_interpolated(
     device: Device,
     hidden: &Tensor,
@@ -57,7 +57,8 @@ pub fn add_interpolated(
     Ok(())
 }
 
-/// Along an axis of so many patches, the cells before and after each coordinate, and their shares.
+/// Along an axis of `patches` patches, the cells before and after each coordinate, and their
+/// weights.
 fn neighbours(coordinates: &Tensor, patches: usize, side: usize) -> Result<[(Tensor, Tensor); 2]> {
     let (last, float) = (side as i64 - 1, (Kind::Float, coordinates.device()));
     let exact =

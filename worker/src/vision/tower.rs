@@ -1,4 +1,4 @@
-//! A tower's weights, and the way from a job's pictures to its features.
+//! Loads a vision tower's weights, and encodes a job's pictures into features.
 
 use std::collections::BTreeMap;
 

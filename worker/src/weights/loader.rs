@@ -166,7 +166,7 @@ impl<'a> Loader<'a> {
             }
             self.progress.tick();
         }
-        // Afterwards, so that a write during the copy is noticed too.
+        // This is checked afterwards, so that a write during the copy is noticed too.
         file.check_opened(&source.file).map_err(unreadable)
     }
 

@@ -14,7 +14,7 @@ pub trait BenchCollectives: Transport {
     fn reduce_scatter(&self, whole: &Tensor, part: &mut Tensor) -> Result<()>;
     /// Sends each rank its piece of `outgoing`, and fills each piece of `incoming` from its rank.
     fn all_to_all(&self, outgoing: &Tensor, incoming: &mut Tensor) -> Result<()>;
-    /// Both at once, so that a ring of ranks cannot deadlock.
+    /// Sends and receives at once, so that a ring of ranks cannot deadlock.
     fn send_receive(&self, send: (&Tensor, usize), receive: (&mut Tensor, usize)) -> Result<()>;
 }
 

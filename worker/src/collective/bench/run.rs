@@ -1,4 +1,4 @@
-//! Runs one operation on known values, counts the wrong ones, and times it.
+//! Runs one collective on known values, counts the wrong elements, and times it.
 
 use std::time::Instant;
 
@@ -14,10 +14,10 @@ use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::sys::host_memory::byte_size;
 
-/// A prime, so that a misplaced piece of any round size shows.
+/// The period of the test values. It is a prime, so that a misplaced piece of any round size shows.
 const PERIOD: i64 = 1021;
-/// A card only queues its runs, and waiting for all of them at once could pass for a hang. Beside
-/// this many elements, a wait's own cost does not show.
+/// How many elements are queued between two waits. A card only queues its runs, and one wait for
+/// all of them could look like a hang. With this many, the cost of a wait does not show.
 const QUEUED_ELEMENTS: u64 = 64 << 20;
 
 pub fn run(group: &Group, device: &Device, test: CollectiveTest) -> Result<CollectiveResult> {
@@ -52,7 +52,7 @@ struct Case<'a> {
     operation: CollectiveOp,
     elements: i64,
     piece: i64,
-    /// It moves with the size, so that a sweep tries several.
+    /// The root changes with the size, so that a sweep tries several.
     root: usize,
 }
 
@@ -67,14 +67,15 @@ impl<'a> Case<'a> {
         Self { group, device: device.torch(), operation, elements, piece, root }
     }
 
-    /// Small whole numbers, whose sums are exact in any order.
+    /// Small integers, whose sums are exact in any order.
     fn values(&self, rank: usize, first: i64, count: i64) -> Result<Tensor> {
         let start = first + 17 * rank as i64;
         let indices = Tensor::f_arange_start(start, start + count, (Kind::Int, self.device))?;
         Ok(indices.f_remainder(PERIOD)?.f_add_scalar(rank as i64 + 1)?.f_to_kind(Kind::Float)?)
     }
 
-    /// The input, a piece, and the output, which starts as the input where that is replaced.
+    /// The input, a scratch piece and the output. For an in-place collective the output starts as
+    /// the input.
     fn buffers(&self) -> Result<(Tensor, Tensor, Tensor)> {
         let own = |count| self.values(self.group.rank(), 0, count);
         let zeros = |count| Tensor::f_zeros([count], (Kind::Float, self.device));

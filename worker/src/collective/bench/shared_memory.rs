@@ -35,7 +35,7 @@ impl SharedMemory {
         Ok(())
     }
 
-    /// Sends each peer one chunk of its piece of `whole`, and returns that of this rank's.
+    /// Sends each peer one chunk of its piece of `whole`, and returns this rank's own chunk.
     fn scatter_chunk<'a>(&self, label: u64, whole: &'a [u8], index: usize) -> Result<&'a [u8]> {
         let piece = whole.len() / self.0.world_size;
         let (start, end) = (index * CHUNK_BYTES, piece.min((index + 1) * CHUNK_BYTES));

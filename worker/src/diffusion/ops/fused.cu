@@ -24,7 +24,7 @@ constexpr int DEPTH = 4;
 
 struct Strip {
     int row, channel, length, stride;
-    // Of this thread's channels, in the slice's first pixel.
+    // The offset of this thread's channels in the slice's first pixel.
     size_t start;
 
     __device__ Strip(Slicing shape)
@@ -34,7 +34,7 @@ struct Strip {
           stride(shape.channels),
           start(((size_t)blockIdx.z * shape.pixels + blockIdx.y * shape.slice_pixels) * stride + channel) {}
 
-    // Calls `body` with the values and the place of each of this thread's pixels.
+    // Calls `body` with the values and the index of each of this thread's pixels.
     template <typename Body>
     __device__ void each(const Value* image, Body body) const {
         for (int first = row; first < length; first += DEPTH * STRIP_ROWS) {
@@ -97,12 +97,12 @@ group_norm_moments(Slicing shape, const Value* image, Moments* moments) {
         Moments{origin + distance, fmaf(-sum, distance, square)};
 }
 
-// All that a norm does to one channel of one image.
+// The affine map that a norm applies to one channel of one image.
 struct alignas(8) Coefficients {
     float slope, offset;
 };
 
-// A block a group (x) of an image (z). `coefficients` is [batch, channels].
+// One block per group (x) of an image (z). `coefficients` is [batch, channels].
 extern "C" __global__ void __launch_bounds__(THREADS)
 group_norm_coefficients(Slicing shape, const Moments* moments, const Value* shift, int shift_stride,
              const Value* weight, const Value* bias, float epsilon, Coefficients* coefficients) {
@@ -152,7 +152,7 @@ group_norm_apply(Slicing shape, const Value* image, const Coefficients* coeffici
     });
 }
 
-// A warp a row. `delta` may be null.
+// One warp per row. `delta` may be null.
 extern "C" __global__ void __launch_bounds__(THREADS)
 add_and_layer_norm(Value* hidden, const Value* delta, const Value* weight, const Value* bias,
                    float epsilon, int rows, int width, Value* output) {
@@ -198,7 +198,7 @@ add_and_layer_norm(Value* hidden, const Value* delta, const Value* weight, const
     });
 }
 
-// A thread a pack of `output`, whose rows are half as long as those of `halves`.
+// One thread per pack of `output`, whose rows are half as long as those of `halves`.
 extern "C" __global__ void __launch_bounds__(THREADS)
 geglu(const Values* halves, u32 packs, u32 row_packs, Values* output) {
     begin();
@@ -214,7 +214,7 @@ geglu(const Values* halves, u32 packs, u32 row_packs, Values* output) {
     output[pack] = result;
 }
 
-// A thread a pack. `shortcut` may be null.
+// One thread per pack. `shortcut` may be null.
 extern "C" __global__ void __launch_bounds__(THREADS)
 add_bias(Values* hidden, const Values* bias, const Values* shortcut, u32 packs, u32 row_packs) {
     begin();

@@ -1,4 +1,4 @@
-//! Each operation on our own kernels, which read an activation where it lies and round it once.
+//! [`Ops`] on our own fused kernels, which read an activation in place and round it once.
 
 use tch::{Kind, Tensor};
 
@@ -54,7 +54,7 @@ impl Fused {
         })
     }
 
-    /// A kernel would read any other tensor as wrong numbers, with no fault.
+    /// Checks the dtype and layout, since a kernel would silently misread any other tensor.
     fn address(&self, tensor: &Tensor) -> Result<Address> {
         if tensor.kind() != self.kind || !tensor.is_contiguous() {
             return Err(Error::fault(format!("a kernel needs contiguous {:?}", self.kind)));
@@ -199,7 +199,7 @@ fn rows_and_width(tensor: &Tensor) -> Result<(usize, usize)> {
     Ok((rows as usize, width as usize))
 }
 
-/// The packs in all and in a row, if rows are made of whole ones.
+/// The number of packs in all and per row, if rows are made of whole packs.
 fn in_packs(values: usize, width: usize) -> Option<(i32, i32)> {
     let packs = i32::try_from(values / PACK).ok()?;
     width.is_multiple_of(PACK).then_some((packs, (width / PACK) as i32))

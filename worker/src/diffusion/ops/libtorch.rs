@@ -1,4 +1,4 @@
-//! Each operation as a run of libtorch's own: for the CPU, older cards and odd widths.
+//! [`Ops`] on libtorch's operations: for the CPU, older cards and odd widths.
 
 use tch::Tensor;
 

@@ -1,4 +1,4 @@
-//! The operations between a network's matmuls, which move much memory and compute little.
+//! The memory-bound operations between a network's matmuls: norms, gates and bias additions.
 
 mod fused;
 mod libtorch;
@@ -20,7 +20,7 @@ pub struct Norm<'a> {
 pub struct GroupNorm<'a> {
     pub norm: Norm<'a>,
     pub groups: usize,
-    /// Added first. It is `[channels]`, or `[batch, channels]`.
+    /// This is added before the norm. It is `[channels]`, or `[batch, channels]`.
     pub shift: Option<&'a Tensor>,
     pub then_silu: bool,
 }
@@ -45,8 +45,8 @@ pub trait Ops {
     fn add_bias(&self, hidden: Tensor, bias: &Tensor, shortcut: Option<&Tensor>) -> Result<Tensor>;
 }
 
-/// The two kinds round differently, so only the device chooses. A rank that fell back after an
-/// error would paint other pixels than its neighbours.
+/// The two implementations round differently, so only the device chooses. A rank that fell back
+/// after an error would compute other pixels than its neighbours.
 pub fn load(device: Device, kind: Kind) -> Result<Box<dyn Ops>> {
     Ok(match device {
         Device::Cuda { card, stream } if kernels::supports(card)? => {

@@ -1,4 +1,4 @@
-//! What a kind of device must supply.
+//! The traits that a CPU or CUDA backend implements.
 
 use std::rc::Rc;
 
@@ -15,11 +15,12 @@ use crate::nn::ImageFeatures;
 
 /// The arithmetic of one pass. Tensors are contiguous `[tokens, columns]` in the model's dtype.
 ///
-/// An output's bits may depend on its own token's inputs, on the model's sizes and on the phase.
-/// They may not depend on the other tokens, on which other outputs the rank computes, or on the
-/// number of threads. A result has `width` columns, of which those past its own are padding.
+/// An output's bits may depend on its own token's inputs, on the model's sizes and on the phase
+/// (prefill or decode). They may not depend on the other tokens, on which other outputs the rank
+/// computes, or on the number of threads. A result has `width` columns, of which those past its own
+/// are padding.
 pub trait Kernels {
-    /// Each token's picks, which are its experts from the likeliest down, and their weights.
+    /// Each token's picks (its top-k experts, the likeliest first) and their weights.
     type Routes;
 
     /// How many rows the pass's tensors have.
@@ -36,13 +37,15 @@ pub trait Kernels {
         epilogue: Epilogue,
         width: usize,
     ) -> Result<Tensor>;
-    /// Normalises and rotates the heads, stores the keys and values, attends, and gates.
+    /// Applies the head norms and RoPE, stores the keys and values, attends, and gates.
     fn attention(&self, layer: usize, qkv: Tensor, width: usize) -> Result<Tensor>;
-    /// Linear attention, from the convolution to the gated norm. It advances the rows' memories.
+    /// Linear attention, from the convolution to the gated norm. It advances the rows' recurrent
+    /// states.
     fn linear_attention(&self, layer: usize, qkv: Tensor, width: usize) -> Result<Tensor>;
     fn route(&self, logits: &Tensor) -> Result<Self::Routes>;
-    /// A row for each pick, token by token, by its expert's matrix. `input` has a row for each
-    /// token or for each pick. If `is_gated`, the outputs are paired as in a gated MLP.
+    /// Multiplies each pick's input by its expert's matrix, and gives a row per pick, token by
+    /// token. `input` has a row for each token or for each pick. If `is_gated`, the outputs are
+    /// paired as in a gated MLP.
     fn expert_matmul(
         &self,
         routes: &Self::Routes,
@@ -52,7 +55,7 @@ pub trait Kernels {
         width: usize,
     ) -> Result<Tensor>;
     /// Each token's weighted sum of its picks' rows in order, and then of its row of `shared`.
-    /// Neither has padding. `epilogue` keeps it or adds it.
+    /// Neither has padding. `epilogue` is `Identity` or `AddResidual`.
     fn combine_experts(
         &self,
         routes: &Self::Routes,
@@ -65,18 +68,18 @@ pub trait Kernels {
     fn last_tokens(&self, hidden: Tensor) -> Result<Tensor>;
 }
 
-/// What becomes of a matmul's outputs, after the bias.
+/// What is applied to a matmul's outputs after the bias.
 #[derive(Clone, Copy)]
 pub enum Epilogue<'a> {
     Identity,
     /// The model's activation. In a gated MLP, that of the first half times the second half.
     Activate,
-    /// Added to the residual stream's columns from `first_column` on.
+    /// Adds to the residual stream's columns from `first_column` on.
     AddResidual {
         residual: &'a Tensor,
         first_column: usize,
     },
-    /// Left in float32.
+    /// Leaves the outputs in float32.
     Logits,
 }
 
@@ -85,19 +88,21 @@ pub struct Row<State> {
     pub job: Rc<Job>,
     /// Which of the job's rows it is.
     pub index: usize,
-    /// Of the last token that the pass takes in. A draw is a function of seed, index and this.
+    /// The position of the last token of the pass. A draw is a function of the seed, `index` and
+    /// this.
     pub position: usize,
-    /// Enough for that position. The full pages of a prompt are shared by its rows.
+    /// The KV cache's pages, up to that position. The full pages of a prompt are shared by its
+    /// rows.
     pub pages: Vec<Rc<Page>>,
-    /// What linear attention keeps of the row, if the stage has any.
+    /// The row's state in linear attention, if the stage has any.
     pub recurrent_state: Option<Tensor>,
-    /// The token to take in, if the launcher sent it. Otherwise it is the one last sampled.
+    /// The next input token, if the launcher sent it. Otherwise it is the one last sampled.
     pub input_token: Option<Token>,
     pub constraints: TokenConstraints,
     pub state: State,
 }
 
-/// What a rank that samples made of some rows. Both may be overwritten by the next pass.
+/// The logits and sampled tokens of a batch of rows. The next pass may overwrite both.
 pub struct SampledBatch {
     /// `[rows, vocab]` in float32, before any filter.
     pub logits: Tensor,
@@ -121,7 +126,8 @@ pub trait Backend: Sized {
         row: &mut Row<Self::State>,
         features: Option<&ImageFeatures>,
     ) -> Result<Option<Tensor>>;
-    /// Samples `[rows, vocab]` logits, for at most `BATCH_ROWS` rows. Returns [`SampledBatch::tokens`].
+    /// Samples `[rows, vocab]` logits, for at most `BATCH_ROWS` rows. Returns
+    /// [`SampledBatch::tokens`].
     fn sample(
         &mut self,
         stage: &Stage,
@@ -135,6 +141,6 @@ pub trait Backend: Sized {
         group: &Group,
         rows: &mut [&mut Row<Self::State>],
     ) -> Result<Option<SampledBatch>>;
-    /// Forgets whatever holds the generation's communicator.
+    /// Drops whatever holds the generation's communicator.
     fn end_generation(&mut self) {}
 }

@@ -1,4 +1,4 @@
-//! Puts a vision tower's features in the places of a prompt's image tokens.
+//! Puts a vision tower's features in place of a prompt's image tokens.
 
 use tch::Tensor;
 
@@ -17,7 +17,8 @@ impl PassImages<'_> {
         self.for_runs(hidden, &self.features.embeddings, |run, features| Ok(run.f_copy_(features)?))
     }
 
-    /// One rounded sum an element, which has the same bits however libtorch shares it out.
+    /// Adds a layer's DeepStack features. Each element is one rounded sum, so libtorch's threads
+    /// cannot change it.
     pub fn add_after(&self, layer: usize, hidden: &Tensor) -> Result<()> {
         let Some(deepstack) = self.features.deepstack.get(layer) else { return Ok(()) };
         self.for_runs(hidden, deepstack, |run, features| Ok(run.f_add_(features).map(drop)?))
@@ -32,8 +33,8 @@ impl PassImages<'_> {
     ) -> Result<()> {
         let token_positions = &self.features.token_positions;
         let [mut done, end] = [self.first, self.first + hidden.size2()?.0 as usize]
-            .map(|position| token_positions.partition_point(|&place| place < position));
-        for run in token_positions[done..end].chunk_by(|place, next| place + 1 == *next) {
+            .map(|position| token_positions.partition_point(|&offset| offset < position));
+        for run in token_positions[done..end].chunk_by(|offset, next| offset + 1 == *next) {
             let mut tokens = hidden.f_narrow(0, (run[0] - self.first) as i64, run.len() as i64)?;
             apply(&mut tokens, &features.f_narrow(0, done as i64, run.len() as i64)?)?;
             done += run.len();
@@ -47,7 +48,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn features_reach_their_places_however_a_prompt_is_cut() {
+    fn features_reach_their_tokens_however_a_prompt_is_chunked() {
         let column = |values: &[f32]| Tensor::from_slice(values).view([-1, 1]);
         let features = ImageFeatures {
             token_positions: vec![1, 2, 3, 6],

@@ -12,21 +12,21 @@ use crate::weights::Loader;
 pub struct Layer {
     pub attention_norm: Params,
     /// The rank's query heads, then its key heads, its value heads, and any gates. In linear
-    /// attention each value head's strength follows, and then each one's time step.
+    /// attention each value head's beta follows, and then each one's dt.
     pub qkv: Params,
-    /// For queries and for keys.
+    /// The norms of the queries and of the keys.
     pub head_norms: Option<[Tensor; 2]>,
     pub linear_attention: Option<LinearAttentionWeights>,
     pub output: Params,
     pub mlp_norm: Params,
-    /// Beside experts, this is the shared one.
+    /// In a layer with experts, this is the shared expert.
     pub mlp: Option<Mlp>,
     pub experts: Option<Experts>,
-    /// For attention and for the MLP.
+    /// The norms of attention's result and of the MLP's.
     pub result_norms: [Option<Params>; 2],
 }
 
-/// What linear attention has between its two matrices.
+/// The weights of linear attention between its two projections.
 pub struct LinearAttentionWeights {
     /// `[taps, channels]`, the oldest position's first.
     pub conv_weight: Tensor,

@@ -1,9 +1,9 @@
-//! A rank's share of linear attention, and the memory that it keeps for a row.
+//! The sizes of a rank's shard of linear attention, and of the recurrent state of a row.
 
 use crynux_protocol::description::{Description, LinearAttention};
 use crynux_protocol::plan::RankPlan;
 
-/// What the squares of a query or a key are padded with, before it is scaled to a length of 1.
+/// Added to the sum of squares when a query or a key is L2-normalised.
 pub const L2_NORM_EPSILON: f32 = 1e-6;
 
 #[derive(Clone, Copy)]
@@ -11,7 +11,7 @@ pub struct LinearAttentionShard {
     pub model: LinearAttention,
     pub key_heads: usize,
     pub value_heads: usize,
-    /// Where the first value head stands among those that share its key head.
+    /// The first value head's index among those that share its key head.
     pub group_offset: usize,
 }
 
@@ -38,8 +38,8 @@ impl LinearAttentionShard {
         2 * self.keys() + self.values()
     }
 
-    /// A layer's memory, in float32, is each value head's matrix, and then the channels of the
-    /// `taps - 1` latest positions, the oldest first.
+    /// How many floats a layer's recurrent state has. It holds each value head's matrix, and then
+    /// the channels of the `taps - 1` latest positions, the oldest first.
     pub fn state_size(&self) -> usize {
         self.values() * self.model.key_dim + (self.model.taps - 1) * self.channels()
     }

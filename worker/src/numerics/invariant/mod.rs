@@ -1,4 +1,4 @@
-//! The same bits on any number of ranks, in either mode, alone or in a batch.
+//! `invariant` numerics: the same bits on any number of ranks, in either mode, alone or in a batch.
 //!
 //! Every matrix is split by its outputs, so no sum crosses ranks, and the order of every sum
 //! depends on the model and the phase alone. `pass` is the decoder's blocks over a backend's

@@ -67,7 +67,8 @@ impl<B: Backend + 'static> Invariant<B> {
         Ok(())
     }
 
-    /// Another row of the same prompt. Of the pages, only the one still being written is copied.
+    /// Makes another row of the same prompt. Of the pages, only the one still being written is
+    /// copied.
     fn fork(&self, first: &Row<B::State>, index: usize) -> Result<Row<B::State>> {
         let mut row = self.new_row(&first.job, index)?;
         let full = first.job.prompt.len() / PAGE_TOKENS;

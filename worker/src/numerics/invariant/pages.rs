@@ -14,9 +14,9 @@ use crate::sys::host_memory::byte_size;
 const SLAB_BYTES: usize = 64 << 20;
 const MAX_SLAB_PAGES: usize = 64;
 
-/// `[paged layers, 2, kv_heads, PAGE_TOKENS, head_dim]`, keys before values, and on the CPU each head's
-/// keys are transposed. What has not been written is some other task's, and may not be finite.
-/// Dropping it gives it back to the pool.
+/// `[paged layers, 2, kv_heads, PAGE_TOKENS, head_dim]`, keys before values, and on the CPU each
+/// head's keys are transposed. What has not been written is left from another task, and may not be
+/// finite. Dropping it gives it back to the pool.
 pub struct Page {
     pub tensor: Tensor,
     free: Rc<RefCell<Vec<Tensor>>>,

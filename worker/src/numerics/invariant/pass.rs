@@ -29,8 +29,8 @@ struct Pass<'a, K> {
 }
 
 impl<K: Kernels> Pass<'_, K> {
-    /// A matrix of `total` columns, of which each rank computes as many as `columns` says. All
-    /// parts are padded to the widest, which is the width that `compute` is given.
+    /// Computes a matrix of `total` columns, of which each rank computes as many as `columns` says.
+    /// All parts are padded to the widest, which is the width that `compute` is given.
     fn gather_columns(
         &self,
         total: usize,

@@ -7,8 +7,8 @@ use crate::error::Result;
 use crate::nn::RopeFrequencies;
 
 pub struct RopeTable {
-    /// `[3, pairs]` in float32: each pair's radians a position, the same for a job that is long,
-    /// and the axis that it follows.
+    /// `[3, pairs]` in float32: each pair's radians per position, the same for long RoPE, and the
+    /// axis that it follows.
     pub table: Tensor,
     /// The factor on cosines and sines.
     pub mscale: f64,

@@ -1,4 +1,4 @@
-//! A rank's weights.
+//! A rank's weights under `invariant`.
 
 use crynux_protocol::description::{Description, Experts, Layout, Part, Rope, TensorId};
 use crynux_protocol::message::LoadRequest;
@@ -13,18 +13,18 @@ use crate::device::{Device, kind_of};
 use crate::error::{Error, Result};
 use crate::weights::Loader;
 
-/// Layers count from the first of the stage.
+/// The layers that a rank holds. Layer indices count from the first of the stage.
 pub struct Stage {
     pub device: Device,
     pub kind: Kind,
     pub model: Description,
     pub shard: RankPlan,
-    /// The shares of the ranks that hold these layers, this one's included, by rank.
+    /// The shards of the ranks that hold these layers, this one's included, by rank.
     pub peer_shards: Vec<RankPlan>,
     pub gather: Gather,
     pub embedding: Option<Tensor>,
     pub position_embedding: Option<Tensor>,
-    /// The model's, and then that of layers with a window, if they have their own.
+    /// The model's table, and then that of sliding-window layers, if they have their own.
     pub rope_tables: Vec<RopeTable>,
     pub layers: Vec<Layer>,
     pub head: Option<Head>,
@@ -75,7 +75,7 @@ impl Stage {
         })
     }
 
-    /// Uninitialised, in the model's dtype.
+    /// An uninitialised matrix in the model's dtype.
     pub fn matrix(&self, rows: usize, columns: usize) -> Result<Tensor> {
         Ok(Tensor::f_empty([rows as i64, columns as i64], (self.kind, self.device.torch()))?)
     }
@@ -105,7 +105,7 @@ impl Stage {
         self.model.experts.ok_or_else(|| Error::fault("the model has no experts"))
     }
 
-    /// A layer's place in a page, or for linear attention in a row's memory.
+    /// A layer's index in a page, or for linear attention in a row's recurrent state.
     pub fn slot(&self, layer: usize) -> usize {
         let is_linear = self.settings(layer).is_linear;
         (0..layer).filter(|&earlier| self.settings(earlier).is_linear == is_linear).count()
@@ -116,7 +116,7 @@ impl Stage {
         self.layers.iter().filter(|layer| layer.linear_attention.is_none()).count()
     }
 
-    /// What linear attention keeps of a row that has taken in nothing: `[layers, recurrent_state]`.
+    /// The initial recurrent state of a row: `[layers, state_size]`.
     pub fn new_recurrent_state(&self) -> Result<Option<Tensor>> {
         let layers = self.layers.len() - self.paged_layers();
         let Some(linear) = self.linear().filter(|_| layers > 0) else { return Ok(None) };
@@ -125,7 +125,7 @@ impl Stage {
     }
 }
 
-/// In the order of [`Stage::rope_tables`].
+/// The model's RoPE settings, in the order of [`Stage::rope_tables`].
 pub fn ropes(model: &Description) -> impl Iterator<Item = &Rope> {
     model.rope().into_iter().chain(&model.window_rope)
 }

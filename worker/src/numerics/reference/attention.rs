@@ -1,4 +1,4 @@
-//! What surrounds attention over a cache: projections, head norms, rotation and the gate.
+//! The attention layer: projections, head norms, RoPE and the gate.
 
 use crynux_protocol::description::{self, Layout, Part};
 use tch::Tensor;
@@ -17,7 +17,7 @@ pub struct Attention {
     /// Which of the cache's layers is this one's.
     slot: usize,
     qkv: QkvProjection,
-    /// For queries and for keys.
+    /// The norms of the queries and of the keys.
     head_norms: Option<[WeightAndBias; 2]>,
     output: WeightAndBias,
 }

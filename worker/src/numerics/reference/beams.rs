@@ -2,7 +2,7 @@
 //!
 //! Which of two equal scores `topk` prefers depends on the device and on the whole tensor, so each
 //! call sees the values that transformers' does, losers included. No sequence is kept here: a step
-//! names each beam's parent, and the launcher traces the answers back.
+//! names each beam's parent, and the launcher traces the hypotheses back.
 
 use crynux_protocol::job::{Beams, EarlyStopping, Job};
 use tch::{Kind, Tensor};
@@ -11,7 +11,7 @@ use super::sampler::{NextTokens, Sampler};
 use crate::device::Device;
 use crate::error::Result;
 
-/// Added to a score to put it out of the running. In float32 it swallows most scores whole.
+/// Added to a score to rule it out. In float32 it swallows most scores whole.
 const MASK_SCORE: f64 = -1e9;
 
 /// One task's search. Unless said otherwise, a tensor is `[1, beams]`.
@@ -25,10 +25,11 @@ pub struct BeamSearch {
     length: usize,
     max_length: usize,
     running_scores: Tensor,
-    /// The best answers so far. Until enough beams have ended, some are only placeholders.
+    /// The scores of the best hypotheses so far. Until enough beams have ended, some are only
+    /// placeholders.
     hypothesis_scores: Tensor,
     hypothesis_is_real: Tensor,
-    /// `[beams, 3]`: each answer's length, and the parent and the token of its last step.
+    /// `[beams, 3]`: each hypothesis's length, and the parent and the token of its last step.
     hypotheses: Tensor,
 }
 
@@ -61,7 +62,8 @@ impl BeamSearch {
         })
     }
 
-    /// Also returns the step's record, as [`crate::decoder::SampledTokens::beams`] lays it out.
+    /// Chooses the next tokens. It also returns the step's record, as
+    /// [`crate::decoder::SampledTokens::beams`] lays it out.
     pub fn step(&mut self, sampler: &mut Sampler, logits: &Tensor) -> Result<(NextTokens, Tensor)> {
         self.length += 1;
         let scores = sampler.process(&logits.f_log_softmax(-1, None)?)?;
@@ -122,7 +124,7 @@ impl BeamSearch {
         Ok(())
     }
 
-    /// A single boolean.
+    /// Whether the search is over, as a single boolean on the device.
     fn is_over(&self, candidates: &Candidates) -> Result<Tensor> {
         let Beams { early_stopping, length_penalty, .. } = self.settings;
         let best_length = match early_stopping {

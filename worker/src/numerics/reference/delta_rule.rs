@@ -1,4 +1,4 @@
-//! The gated delta rule. A head's memory is a matrix from keys to values. At each token it fades,
+//! The gated delta rule. A head's state is a matrix from keys to values. At each token it decays,
 //! is corrected towards giving the token's value for its key, and is read with the query.
 
 use tch::{Kind, Tensor};
@@ -9,8 +9,8 @@ use crate::error::Result;
 const CHUNK: i64 = 64;
 const L2_NORM_EPSILON: f64 = 1e-6;
 
-/// Some tokens in float32, each `[rows, heads, positions, width]`. What is read has the shape of
-/// the values.
+/// Queries, keys and values in float32, each `[rows, heads, positions, width]`. The output has the
+/// shape of the values.
 pub struct Qkv {
     queries: Tensor,
     keys: Tensor,
@@ -33,7 +33,7 @@ impl Qkv {
 pub struct Rates {
     /// How much of each correction is made.
     betas: Tensor,
-    /// The logarithm of what each token leaves of the memory.
+    /// The logarithm of the factor by which each token decays the state.
     log_decays: Tensor,
 }
 
@@ -44,7 +44,7 @@ impl Rates {
     }
 }
 
-/// For one position.
+/// The recurrent form, for one position.
 pub fn recurrent(vectors: &Qkv, rates: &Rates, recurrent_state: &mut Tensor) -> Result<Tensor> {
     let column = |vectors: &Tensor| vectors.f_select(2, 0)?.f_unsqueeze(3);
     let read = |recurrent_state: &Tensor, by: &Tensor| {
@@ -57,7 +57,7 @@ pub fn recurrent(vectors: &Qkv, rates: &Rates, recurrent_state: &mut Tensor) -> 
     Ok(read(recurrent_state, &column(&vectors.queries)?)?)
 }
 
-/// For a prompt, chunk by chunk. `recurrent_state` is overwritten.
+/// The chunked form, for a prompt. `recurrent_state` is overwritten.
 pub fn chunked(vectors: Qkv, rates: Rates, recurrent_state: &mut Tensor) -> Result<Tensor> {
     let length = vectors.keys.size4()?.2;
     let chunks = Chunks::new(vectors, rates)?;
@@ -70,15 +70,15 @@ pub fn chunked(vectors: Qkv, rates: Rates, recurrent_state: &mut Tensor) -> Resu
     Ok(reads.f_flatten(2, 3)?.f_narrow(2, 0, length)?)
 }
 
-/// All that does not depend on the memory. Shapes start with `[rows, heads, chunks, CHUNK]`.
+/// Everything that does not depend on the state. Shapes start with `[rows, heads, chunks, CHUNK]`.
 struct Chunks {
     queries: Tensor,
     keys: Tensor,
-    /// What each position writes if the chunk starts with an empty memory.
+    /// What each position writes if the chunk starts with an empty state.
     values: Tensor,
-    /// Reading the memory at the chunk's start with these gives what it then need not write.
+    /// Reading the state at the chunk's start with these gives what it then need not write.
     decayed_keys: Tensor,
-    /// Summed from the chunk's start.
+    /// These are summed from the chunk's start.
     log_decays: Tensor,
     /// What is left at each position of what an earlier one wrote.
     decay_mask: Tensor,
@@ -107,7 +107,7 @@ impl Chunks {
         Ok(Self { queries, keys, values, decayed_keys, log_decays, decay_mask })
     }
 
-    /// Takes the memory across one chunk, and fills in what its positions read.
+    /// Advances the state across one chunk, and fills in its positions' outputs.
     fn pass(&self, index: i64, recurrent_state: &Tensor, reads: &mut Tensor) -> Result<Tensor> {
         let own = |all: &Tensor| all.f_select(2, index);
         let (queries, keys, log_decays) =
@@ -148,7 +148,7 @@ fn by_head(part: Tensor) -> Result<Tensor> {
     Ok(part.f_transpose(1, 2)?.f_contiguous()?.f_to_kind(Kind::Float)?)
 }
 
-/// In the model's dtype.
+/// This computes in the model's dtype.
 fn l2_normalize(vectors: Tensor) -> Result<Tensor> {
     let squares = vectors.f_mul(&vectors)?.f_sum_dim_intlist(-1, true, None)?;
     Ok(vectors.f_mul(&squares.f_add_scalar(L2_NORM_EPSILON)?.f_rsqrt()?)?)

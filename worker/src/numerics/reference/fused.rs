@@ -25,7 +25,7 @@ pub struct Fused {
     stream: Stream,
     epsilon: f32,
     head_dim: usize,
-    /// Whether [`Self::rotate_and_store`] was written for this model's heads.
+    /// Whether [`Self::rotate_and_store`] supports this model's heads.
     pub rotates: bool,
     add_and_normalize: Kernel,
     rotate_and_store: Kernel,
@@ -72,7 +72,7 @@ fn has_plain_heads(model: &Description) -> bool {
 }
 
 /// How many threads libtorch spreads the mean of one of `count` float32 rows over. `None` where it
-/// goes about it in another way.
+/// uses another algorithm.
 pub fn mean_lanes(count: usize, width: usize) -> Option<usize> {
     let power_of_two_in = |number: usize| 1usize << number.ilog2();
     let rows_a_block = power_of_two_in(count).min(16);
@@ -103,8 +103,8 @@ impl Fused {
         }))
     }
 
-    /// `None` where libtorch's order for this many rows is not the kernel's. `means` gets each
-    /// row's mean square. All are contiguous, and a `scale` that counts from one is float32.
+    /// Returns `None` where libtorch's order for this many rows is not the kernel's. `means` gets
+    /// each row's mean square. All are contiguous, and a `scale` that counts from one is float32.
     pub fn add_and_normalize(
         &self,
         residual: &Tensor,
@@ -139,7 +139,8 @@ impl Fused {
     }
 
     /// `qkv` are contiguous `[rows, positions, heads, head_dim]`. The queries are rotated in place,
-    /// and the keys and values go where `cache_info` says. `scales` need heads of [`NORMED_HEAD_DIM`].
+    /// and the keys and values go where `cache_info` says. `scales` need heads of
+    /// [`NORMED_HEAD_DIM`].
     pub fn rotate_and_store(
         &self,
         qkv: &[Tensor; 3],

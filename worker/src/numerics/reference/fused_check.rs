@@ -11,9 +11,9 @@ use crate::error::Result;
 use crate::nn::{WeightAndBias, activate, mean_square, normalize};
 use crate::sys::kernel::Address;
 
-/// One of each size that libtorch treats differently.
+/// One row count of each class that libtorch treats differently.
 const ROW_COUNTS: [i64; 6] = [1, 2, 5, 8, 16, 70];
-/// Another order changes about every third float32 mean.
+/// How many means are compared. Another order changes about every third float32 mean.
 const MEANS: i64 = 48;
 /// A head's mean is seen only through its 16-bit results, so it takes many.
 const HEAD_POSITIONS: i64 = 2048;
@@ -88,7 +88,7 @@ fn heads_agree(fused: &Fused, stage: &Stage) -> Result<bool> {
     Ok(qkv[0].f_transpose(1, 2)?.f_equal(&queries)? && cache.f_equal(&stored)?)
 }
 
-/// Every finite value of the dtype.
+/// Compares on every finite value of the dtype.
 fn gates_agree(fused: &Fused, stage: &Stage) -> Result<bool> {
     let every: Vec<i16> = (i16::MIN..=i16::MAX).collect();
     let every =

@@ -1,7 +1,7 @@
-//! A decode step as CUDA graphs, with a gap for each attention over the cache.
+//! A decode step as CUDA graphs, with a graph break for each attention over the cache.
 //!
-//! The graphs hold no task's address, so every task of one [`GraphKey`] replays them.
-//! Linear layers run inside them, on states that a task copies in and out.
+//! The graphs hold no task's address, so every task of one [`GraphKey`] replays them. Linear layers
+//! run inside them, on states that a task copies in and out.
 
 use tch::{Kind, Tensor};
 
@@ -23,7 +23,7 @@ pub struct GraphKey {
 
 pub struct DecodeGraphs {
     input: Input,
-    /// One more than there are gaps.
+    /// There is one more segment than there are graph breaks.
     segments: Vec<(Graph, CapturedCollectives)>,
     graph_breaks: Vec<GraphBreak>,
     logits: Option<Tensor>,
@@ -36,12 +36,12 @@ struct GraphBreak {
 }
 
 impl DecodeGraphs {
-    /// Runs no step on the card.
-    pub fn capture(stage: &Stage, group: &Group, shape: GraphKey) -> Result<Self> {
+    /// Captures the step without running it.
+    pub fn capture(stage: &Stage, group: &Group, key: GraphKey) -> Result<Self> {
         let indices = (Kind::Int64, stage.device.torch());
-        let tokens = Tensor::f_zeros([shape.rows, 1], indices)?;
+        let tokens = Tensor::f_zeros([key.rows, 1], indices)?;
         let cache_info = Tensor::f_zeros([CACHE_INFO_LEN as i64], indices)?;
-        let states = RecurrentStates::new(stage, shape.rows as usize)?;
+        let states = RecurrentStates::new(stage, key.rows as usize)?;
         if let Some(linear) = stage.linear_layers().next() {
             linear.warm_up(&states)?;
         }
@@ -49,19 +49,19 @@ impl DecodeGraphs {
             // Gathered experts are large, and a capture cannot reclaim what a prefill left cached.
             stage.device.release_cached_memory()?;
         }
-        let input = Input::step(Phase::Captured, tokens, cache_info, shape.uses_long_rope, states)?;
-        let mut recorder = SegmentCapture { group, segments: Vec::new(), open: None };
+        let input = Input::step(Phase::Captured, tokens, cache_info, key.uses_long_rope, states)?;
+        let mut capture = SegmentCapture { group, segments: Vec::new(), open: None };
         let mut graph_breaks = Vec::new();
-        recorder.begin()?;
+        capture.begin()?;
         let logits = pass::run(stage, group, &input, &mut |heads| {
-            recorder.end()?;
+            capture.end()?;
             let attended = Tensor::f_empty(heads.query.size(), stage.options())?;
             graph_breaks.push(GraphBreak { heads, attended: attended.shallow_clone() });
-            recorder.begin()?;
+            capture.begin()?;
             Ok(attended)
         })?;
-        recorder.end()?;
-        Ok(Self { input, segments: recorder.segments, graph_breaks, logits })
+        capture.end()?;
+        Ok(Self { input, segments: capture.segments, graph_breaks, logits })
     }
 
     /// The logits last until the next replay.
@@ -92,7 +92,7 @@ impl DecodeGraphs {
 
 struct SegmentCapture<'a> {
     group: &'a Group,
-    /// Before `segments`, so that a failed capture ends before any graph is destroyed.
+    /// Declared before `segments`, so that a failed capture ends before any graph is destroyed.
     open: Option<Capture>,
     segments: Vec<(Graph, CapturedCollectives)>,
 }

@@ -32,7 +32,7 @@ impl PrefillImages {
         let features =
             features.map(|ImageFeatures { token_positions, embeddings, deepstack }| -> Result<_> {
                 let in_row =
-                    |row| token_positions.iter().map(move |place| (row * length + place) as i64);
+                    |row| token_positions.iter().map(move |offset| (row * length + offset) as i64);
                 Ok(PlacedFeatures {
                     tokens: device.upload((0..job.rows).flat_map(in_row))?,
                     embeddings: embeddings.shallow_clone(),
@@ -53,7 +53,8 @@ impl PrefillImages {
         Ok(())
     }
 
-    /// The rows of the residual stream that gain something after a layer, and what they gain.
+    /// The rows of the residual stream that get DeepStack features after a layer, and those
+    /// features.
     pub fn deepstack(&self, layer: usize) -> Option<(&Tensor, &Tensor)> {
         let PlacedFeatures { tokens, deepstack, .. } = self.features.as_ref()?;
         Some((tokens, deepstack.get(layer)?))

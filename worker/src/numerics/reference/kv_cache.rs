@@ -1,5 +1,5 @@
-//! Attention over a task's cache. Its kernel depends on the exact length, so it stays outside
-//! the graphs.
+//! A task's KV cache, and attention over it. Attention's kernel depends on the exact length, so it
+//! stays outside the graphs.
 
 use crynux_protocol::description::Layer;
 use crynux_protocol::job::Job;
@@ -17,7 +17,7 @@ const REORDERED_BYTES: usize = 32 << 20;
 /// How many numbers a [`KvCache::cache_info`] has.
 pub const CACHE_INFO_LEN: usize = 4;
 
-/// One layer's new heads, each `[rows, heads, positions, head_dim]`.
+/// One layer's new queries, keys and values, each `[rows, heads, positions, head_dim]`.
 pub struct AttentionInput {
     pub settings: Layer,
     /// Which of the cache's layers they belong to.
@@ -27,7 +27,7 @@ pub struct AttentionInput {
     pub unstored: Option<[Tensor; 2]>,
 }
 
-/// One task's past, with room for all that it may generate.
+/// One task's keys and values, with room for all that it may generate.
 pub struct KvCache {
     /// `[2 × layers, rows, kv_heads, positions, head_dim]`. Linear layers have no part in it.
     block: Tensor,
@@ -36,7 +36,7 @@ pub struct KvCache {
     capacity: i64,
     /// How many positions every layer holds.
     pub length: i64,
-    /// How far a new token's position is past its place in the cache. Images make this negative.
+    /// How far a new token's position is past its index in the cache. Images make this negative.
     position_offset: i64,
     pub states: RecurrentStates,
 }
@@ -69,7 +69,7 @@ impl KvCache {
         ]
     }
 
-    /// Gives each row the past of its parent, in place. The prompt moves too, since the rows of a
+    /// Gives each row the cache of its parent, in place. The prompt moves too, since the rows of a
     /// prefill need not agree in every bit.
     pub fn reorder(&mut self, parents: &Tensor) -> Result<()> {
         let bytes = self.block.numel() * self.block.kind().elt_size_in_bytes();
@@ -93,7 +93,8 @@ impl KvCache {
         let seen = |half: &Tensor| half.f_narrow(2, self.length + new - visible, visible);
         let (mut keys, mut values) = (seen(&halves[0])?, seen(&halves[1])?);
 
-        // A full window brings a mask even where it hides nothing, and the mask another kernel.
+        // A full window brings a mask even where it hides nothing, and the mask selects another
+        // kernel.
         let mask = (visible >= window).then(|| window_mask(stage, rows, new, visible, window));
         let mask = mask.transpose()?;
         let mut repeats = stage.model.heads_per_kv() as i64;

@@ -31,7 +31,7 @@ pub enum FeedForward {
 }
 
 impl Layer {
-    /// `slot` is its place among the stage's layers that attend in the same way.
+    /// `slot` is its index among the stage's layers that attend in the same way.
     pub fn load(
         model: &Description,
         index: usize,

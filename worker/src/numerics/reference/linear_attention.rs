@@ -21,9 +21,9 @@ pub struct GatedDeltaNet {
     conv_weight: Tensor,
     gate: WeightAndBias,
     beta: WeightAndBias,
-    time_step: WeightAndBias,
+    dt: WeightAndBias,
     dt_bias: Tensor,
-    /// For each head, the logarithm of what a unit of time leaves of its memory.
+    /// For each head, the log decay per unit of dt: `-exp(A_log)`.
     decay_rate: Tensor,
     norm: WeightAndBias,
     output: WeightAndBias,
@@ -39,7 +39,7 @@ impl GatedDeltaNet {
             conv_weight: taps.f_unsqueeze(1)?,
             gate: parts.matrix(Part::LinearGate)?,
             beta: parts.matrix(Part::Strength)?,
-            time_step: parts.matrix(Part::TimeStep)?,
+            dt: parts.matrix(Part::TimeStep)?,
             dt_bias: parts.weight(Part::TimeStepBias)?,
             decay_rate: parts.weight(Part::Decay)?.f_to_kind(Kind::Float)?.f_exp()?.f_neg()?,
             norm: WeightAndBias { weight: parts.weight(Part::LinearNorm)?, bias: None },
@@ -47,7 +47,7 @@ impl GatedDeltaNet {
         })
     }
 
-    /// Moves the layer's state on. Under tensor parallel every rank holds all of it.
+    /// Advances the layer's state. Under tensor parallel every rank holds all of it.
     pub fn run(&self, matmuls: &ParallelMatmul, input: &Input, normed: &Tensor) -> Result<Tensor> {
         let (rows, length) = input.tokens.size2()?;
         let project = |matrix: &WeightAndBias| -> Result<Tensor> {
@@ -85,8 +85,8 @@ impl GatedDeltaNet {
             })?)
         };
         let rates = || {
-            let time = project(&self.time_step)?.f_to_kind(Kind::Float)?;
-            let log_decays = self.decay_rate.f_mul(&time.f_add(&self.dt_bias)?.f_softplus()?)?;
+            let dt = project(&self.dt)?.f_to_kind(Kind::Float)?;
+            let log_decays = self.decay_rate.f_mul(&dt.f_add(&self.dt_bias)?.f_softplus()?)?;
             Rates::new(project(&self.beta)?.f_sigmoid()?, log_decays)
         };
         let (vectors, rates) = matmuls.both(Fork::Inner, vectors, rates)?;

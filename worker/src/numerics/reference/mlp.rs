@@ -17,7 +17,7 @@ enum UpProjection {
     Plain(WeightAndBias),
     /// The gate and `up`.
     Gated([WeightAndBias; 2]),
-    /// The same in one matmul.
+    /// The gate and `up` in one matmul.
     Joined(WeightAndBias),
 }
 

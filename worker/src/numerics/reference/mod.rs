@@ -1,4 +1,5 @@
-//! The same bits as transformers: libtorch's kernels, in its order and its shapes.
+//! `reference` numerics: the same bits as transformers: libtorch's kernels, in its order and its
+//! shapes.
 //!
 //! libtorch picks a kernel, and so an order of summing, by shape and stride. Nothing here may be
 //! regrouped because it is equal on paper: the parity tests are the judge.

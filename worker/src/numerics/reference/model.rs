@@ -22,7 +22,7 @@ use crate::error::{Error, Result};
 use crate::nn::ImageFeatures;
 use crate::weights::Loader;
 
-/// How many shapes keep their graphs once no task uses them.
+/// How many graph keys keep their graphs once no task uses them.
 const MAX_SPARE_GRAPHS: usize = 4;
 
 pub struct Reference {
@@ -36,7 +36,7 @@ struct ReferenceTask {
     /// Whether it decodes by replaying graphs.
     replays: bool,
     cache: KvCache,
-    /// What the next pass starts from, `[rows, positions]`.
+    /// The next pass's input, `[rows, positions]`.
     tokens: Tensor,
     /// In a beam search, the row that each of them continues.
     parents: Option<Tensor>,

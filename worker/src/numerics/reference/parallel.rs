@@ -12,7 +12,7 @@ use crate::nn::{WeightAndBias, project};
 pub struct ParallelMatmul<'a> {
     pub stage: &'a Stage,
     pub group: &'a Group,
-    /// Only in a capture, where a fork costs the host nothing.
+    /// Present only in a capture, where a fork costs the host nothing.
     pub side_streams: Option<&'a SideStreams>,
 }
 
@@ -30,7 +30,8 @@ impl ParallelMatmul<'_> {
         })
     }
 
-    /// Runs both, at once where it can. Shards cannot, since their collectives keep one order.
+    /// Runs both closures, on two streams where it can. Shards cannot, since their collectives keep
+    /// one order.
     pub fn both<A, B>(
         &self,
         fork: Fork,

@@ -31,15 +31,15 @@ pub struct Input {
     pub positions: Tensor,
     /// The task's [`super::kv_cache::KvCache::cache_info`].
     pub cache_info: Tensor,
-    /// The job's choice of rotation.
+    /// Whether the job uses LongRoPE's long factors.
     pub uses_long_rope: bool,
-    /// The pass moves these on, in place.
+    /// The pass advances these in place.
     pub states: RecurrentStates,
     pub images: Option<PrefillImages>,
 }
 
 impl Input {
-    /// For one token a row, at the position that ends `cache_info`.
+    /// The input of a decode step: one token per row, at the position that ends `cache_info`.
     pub fn step(
         phase: Phase,
         tokens: Tensor,
@@ -52,7 +52,7 @@ impl Input {
     }
 }
 
-/// Attends for a layer, or in a capture leaves a gap for that.
+/// Attends for a layer, or in a capture breaks the graph for that.
 pub type Attend<'a> = &'a mut dyn FnMut(AttentionInput) -> Result<Tensor>;
 
 /// Returns the logits, on a rank that samples.
@@ -197,7 +197,8 @@ impl Blocks for Pass<'_, '_> {
     fn head(&mut self, hidden: Hidden) -> Result<Tensor> {
         let head = self.stage.head.as_ref();
         let head = head.ok_or_else(|| Error::fault("the last stage has no head"))?;
-        // All positions, although one is used: on a card a mean's order depends on their number.
+        // This normalises all positions, although one is used: on a card a mean's order depends on
+        // their number.
         let all = self.normalize(hidden, &head.norm)?.output;
         let last = all.f_view([self.rows, self.length, -1])?.f_select(1, self.length - 1)?;
         let mut logits = project(&last, &head.projection)?;

@@ -1,4 +1,4 @@
-//! What a stage's linear layers remember of some rows.
+//! The recurrent states of a stage's linear-attention layers, for some rows.
 
 use tch::{Kind, Tensor};
 
@@ -50,7 +50,7 @@ impl RecurrentStates {
         }
     }
 
-    /// The same memory.
+    /// Shares the tensors' memory.
     pub fn shallow_clone(&self) -> Self {
         Self {
             blocks: self.blocks.iter().map(Tensor::shallow_clone).collect(),

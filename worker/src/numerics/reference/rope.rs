@@ -1,4 +1,4 @@
-//! From a pass's positions to its cosines and sines.
+//! RoPE: the cosines and sines of a pass's positions, and their application to heads.
 
 use crynux_protocol::description::Rope;
 use tch::{Kind, Tensor};

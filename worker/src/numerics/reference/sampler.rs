@@ -1,4 +1,4 @@
-//! Logits to tokens, on the device, without the host waiting for them.
+//! Samples tokens from logits on the device, without the host waiting for them.
 
 use crynux_protocol::job::{Draw, Job};
 use tch::{Kind, Tensor};
@@ -38,7 +38,7 @@ struct Padding {
 
 /// Both are `[rows, 1]`.
 pub struct NextTokens {
-    /// Always in the vocabulary.
+    /// These are always in the vocabulary.
     pub tokens: Tensor,
     /// The same, with -1 for a row whose probabilities were not finite.
     pub checked: Tensor,
@@ -96,7 +96,7 @@ impl Sampler {
         Ok(NextTokens { tokens, checked })
     }
 
-    /// The penalty, the rules and the filters.
+    /// Applies the penalty, the rules and the filters.
     pub fn process(&self, scores: &Tensor) -> Result<Tensor> {
         let scores = self.apply_constraints(self.penalize(scores)?)?;
         match &self.draw {
@@ -105,7 +105,7 @@ impl Sampler {
         }
     }
 
-    /// If the task samples, numbers whose largest are a draw without replacement. This is
+    /// If the task samples, returns keys whose top k are a draw without replacement. This is
     /// `multinomial` spelled out, since its check for NaN is an assert on the card.
     pub fn sampling_keys(&mut self, scores: &Tensor) -> Result<Option<Tensor>> {
         let Some((_, generator)) = &mut self.draw else { return Ok(None) };

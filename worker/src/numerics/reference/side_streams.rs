@@ -1,4 +1,5 @@
-//! Independent work side by side. One token's operations are too small to fill a card alone.
+//! Runs independent work on side streams. One token's operations are too small to fill a card
+//! alone.
 
 use tch::{Device, Kind, Tensor};
 
@@ -49,8 +50,8 @@ impl SideStreams {
         matmuls
     }
 
-    /// `aside` may read only what was there before and outlives this call, and may not fork. Neither
-    /// closure may call [`Self::project`], which takes the same streams.
+    /// `aside` may read only what was there before and outlives this call, and may not fork.
+    /// Neither closure may call [`Self::project`], which takes the same streams.
     pub fn fork<A, B>(
         &self,
         fork: Fork,

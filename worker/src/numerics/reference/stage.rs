@@ -1,4 +1,4 @@
-//! A rank's weights.
+//! A rank's weights under `reference`.
 
 use crynux_protocol::description::{Description, Part, TensorId};
 use crynux_protocol::message::LoadRequest;
@@ -28,11 +28,11 @@ pub struct Stage {
     pub embedding_scale: Option<Tensor>,
     pub position_embedding: Option<Tensor>,
     pub rotary: Option<RotaryEmbedding>,
-    /// For layers with a window, where that differs.
+    /// The RoPE of sliding-window layers, where it differs.
     pub window_rotary: Option<RotaryEmbedding>,
     pub layers: Vec<Layer>,
     pub head: Option<Head>,
-    /// These two are for a card, and move no bit.
+    /// These two speed up a card, and do not change the result.
     pub fused: Option<Fused>,
     pub side_streams: Option<SideStreams>,
 }
@@ -84,12 +84,13 @@ impl Stage {
         Ok(stage)
     }
 
-    /// Without them the same bits only come more slowly.
+    /// The fused kernels, if they agree with libtorch. Without them the result is the same but
+    /// slower.
     fn checked_fusions(&self) -> Option<Fused> {
         let checked =
             Fused::load(self.device, &self.model, self.kind).and_then(|fused| match fused {
                 Some(fused) if !fused_check::agrees(&fused, self)? => {
-                    Err(Error::fault("they differ from this libtorch's"))
+                    Err(Error::fault("their results differ from this libtorch's"))
                 }
                 fused => Ok(fused),
             });

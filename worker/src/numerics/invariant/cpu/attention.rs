@@ -18,11 +18,11 @@ use super::weighted_sum::WeightedSum;
 const SEGMENT_TOKENS: usize = 4 * PAGE_TOKENS;
 /// How many of a prompt's tokens share one reading of the cache.
 const BLOCK_TOKENS: usize = 8;
-/// With fewer blocks than this for each thread, the threads share out segments instead.
+/// With fewer blocks than this for each thread, the threads divide the segments instead.
 const MIN_BLOCKS_PER_THREAD: usize = 4;
 
 pub struct Attention<'a> {
-    /// The rank's share of the model's heads.
+    /// The rank's range of the model's heads.
     pub heads: Range<usize>,
     pub kv_heads: Range<usize>,
     pub heads_per_kv: usize,
@@ -50,7 +50,7 @@ struct Block<'a, E> {
     heads: Range<usize>,
 }
 
-/// What a block's queries have made of some segments.
+/// A block's attention over some segments, before the softmax's division.
 struct Partial {
     /// Each query's largest score, which its weights are relative to, and their sum.
     softmaxes: Vec<(f32, f32)>,
@@ -194,7 +194,7 @@ impl Attention<'_> {
         Partial { softmaxes, sums }
     }
 
-    /// Turns scores into weights, which are zero where a query does not see.
+    /// Turns scores into weights, which are zero where a query is masked.
     fn softmax_weights<S: Simd, E>(
         &self,
         simd: S,

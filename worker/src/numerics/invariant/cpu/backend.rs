@@ -1,4 +1,4 @@
-//! Prompts and decode steps as passes, in the instruction set that the processor has.
+//! The CPU backend: runs prefills and decode steps in the best instruction set that there is.
 
 use crynux_protocol::job::{Job, Token};
 use half::{bf16, f16};
@@ -20,8 +20,8 @@ use crate::device::Device;
 use crate::error::Result;
 use crate::nn::ImageFeatures;
 
-/// A prompt is run so many tokens at a time. That moves no bit, bounds the memory and the time
-/// between signs of progress, and lets the stages of a device map work at once.
+/// The chunk size of a prefill. Chunking does not change the result. It bounds the memory and the
+/// time between signs of progress, and lets the stages of a device map work at once.
 const PASS_TOKENS: usize = 512;
 
 pub struct Cpu {

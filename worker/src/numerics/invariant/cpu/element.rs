@@ -1,4 +1,4 @@
-//! The types that tensors are stored in, and their way to float32 and back.
+//! The dtypes that tensors are stored in, and their conversion to and from float32.
 
 use std::ops::{Deref, DerefMut};
 
@@ -14,7 +14,7 @@ pub unsafe trait Element: Copy + Default + Send + Sync + 'static {
     const KIND: Kind;
 
     fn load<S: Simd>(simd: S, values: &[Self; LANES]) -> S::Vector;
-    /// To nearest, and a tie to even.
+    /// Rounds to nearest, ties to even.
     fn round<S: Simd>(simd: S, values: &[f32; LANES]) -> [Self; LANES];
 }
 
@@ -57,7 +57,7 @@ unsafe impl Element for bf16 {
         simd.load_bf16(values)
     }
 
-    /// Without the branches of `bf16::from_f32`, so that it is vectorised.
+    /// This avoids the branches of `bf16::from_f32`, so that it is vectorised.
     #[inline(always)]
     fn round<S: Simd>(_: S, values: &[f32; LANES]) -> [Self; LANES] {
         let mut rounded = [Self::ZERO; LANES];
@@ -97,7 +97,7 @@ pub fn padded<E: Element>(values: &[E]) -> [E; LANES] {
     padded
 }
 
-/// Fills the start of `wide`.
+/// Converts `values` into the start of `wide`.
 #[inline(always)]
 pub fn widen<S: Simd, E: Element>(simd: S, values: &[E], wide: &mut [f32]) {
     let (vectors, rest) = values.as_chunks();
@@ -110,7 +110,7 @@ pub fn widen<S: Simd, E: Element>(simd: S, values: &[E], wide: &mut [f32]) {
     }
 }
 
-/// Takes from the start of `wide`.
+/// Rounds the start of `wide` into `values`.
 #[inline(always)]
 pub fn narrow<S: Simd, E: Element>(simd: S, wide: &[f32], values: &mut [E]) {
     let (wide_vectors, wide_rest) = wide[..values.len()].as_chunks();

@@ -1,4 +1,4 @@
-//! Routing, and matmuls in which each token has its own matrices.
+//! Mixture of experts on the CPU: routing, the experts' matmuls and their weighted sum.
 
 use crynux_protocol::description::Experts;
 
@@ -10,11 +10,11 @@ use super::thread_pool::ThreadPool;
 
 /// A pick is one of a token's experts. They are numbered token by token, the likeliest first.
 pub struct Routes {
-    /// For each expert.
+    /// Each expert's picks.
     picks: Vec<Vec<usize>>,
-    /// For each pick.
+    /// Each pick's weight.
     weights: Vec<f32>,
-    /// For each token, if there is a shared expert.
+    /// Each token's weight for the shared expert, if there is one.
     shared_weights: Vec<f32>,
     active: usize,
 }

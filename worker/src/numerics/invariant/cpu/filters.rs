@@ -1,4 +1,4 @@
-//! The tokens that a draw may give. Each filter finds its cut by selection, in linear time, and
+//! Top-k, top-p, min-p and typical-p. Each filter finds its cut by selection, in linear time, and
 //! keeps all tokens that tie there.
 
 use crynux_protocol::job::{Draw, Token};
@@ -6,10 +6,10 @@ use crynux_protocol::job::{Draw, Token};
 use super::math;
 use super::simd::Simd;
 
-/// The mass of the likeliest token. Masses are whole numbers, so their sums have no order.
+/// The mass of the likeliest token. Masses are integers, so the order of a sum does not matter.
 const MAX_MASS: f32 = (1u64 << 40) as f32;
 
-/// In order of token, and never empty.
+/// The tokens that pass the filters, in order of id. There is always one.
 pub struct Candidates(Vec<Candidate>);
 
 #[derive(Clone, Copy)]
@@ -71,7 +71,7 @@ impl Candidates {
         self.0.iter().map(|candidate| candidate.mass).sum()
     }
 
-    /// Keeps those within the least distance that takes in `fraction` of the mass.
+    /// Keeps the candidates within the smallest distance that covers `fraction` of the mass.
     fn keep_nearest(&mut self, fraction: f64, distance: impl Fn(&Candidate) -> f32) {
         // Distances are not negative, so their bits are in the same order.
         let distance = |candidate: &Candidate| distance(candidate).to_bits();
@@ -91,7 +91,7 @@ impl Candidates {
     }
 }
 
-/// One pass, in which few scores are large enough to be looked at twice.
+/// This takes one pass, in which few scores are large enough to be looked at twice.
 fn kth_largest(scores: &[f32], k: usize) -> f32 {
     let k = k.clamp(1, scores.len());
     let cut_down = |best: &mut Vec<f32>| {

@@ -1,4 +1,5 @@
-//! Matmuls of many inputs, with the weights laid out a panel at a time for the first-level cache.
+//! The prefill matmul: many inputs, with the weights laid out a panel at a time for the first-level
+//! cache.
 //!
 //! A sum is taken in runs of [`DEPTH`] terms, each in order, and the runs are added in order.
 

@@ -1,4 +1,4 @@
-//! Matmuls of a few inputs with rows that are read once, straight from memory.
+//! The decode matmul: a few inputs, with weight rows that are read once, straight from memory.
 //!
 //! Term `i` of a sum goes to lane `i % LANES`, in order, and the lanes are totalled at the end.
 
@@ -48,9 +48,9 @@ pub fn gemv<S: Simd, E: Element>(
 
 struct Tile<'a, E> {
     rows: [&'a [E]; TILE_ROWS],
-    /// From the sum of one row to that of the next.
+    /// The distance from the sum of one row to that of the next.
     apart: usize,
-    /// From the sum of one input to that of the next.
+    /// The distance from the sum of one input to that of the next.
     stride: usize,
 }
 

@@ -1,4 +1,4 @@
-//! The steps around attention over the cache: norms, rotation, the cache write, and gates.
+//! The steps around attention over the cache: norms, RoPE, the cache write, and gates.
 
 use std::ops::Range;
 

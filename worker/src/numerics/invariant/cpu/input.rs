@@ -1,4 +1,4 @@
-//! What a pass takes in.
+//! The input of a pass on the CPU: its tokens, and the rows that they belong to.
 
 use std::ops::Range;
 use std::rc::Rc;

@@ -1,4 +1,4 @@
-//! One pass's [`Kernels`]: from tensors to slices, and the steps that take a token at a time.
+//! [`Kernels`] on the CPU: turns tensors into slices, and runs the per-token steps.
 
 use std::marker::PhantomData;
 
@@ -23,7 +23,7 @@ pub struct CpuKernels<'a, S, E> {
     pub(super) threads: &'a ThreadPool,
     pub(super) stage: &'a Stage,
     pub(super) input: &'a Input<'a>,
-    /// For each of the stage's rotations.
+    /// The tokens' cosines and sines, for each of the stage's RoPE tables.
     pub(super) cos_sin: Vec<Vec<f32>>,
     element: PhantomData<E>,
 }
@@ -192,7 +192,7 @@ impl<S: Simd, E: Element> Kernels for CpuKernels<'_, S, E> {
         let (result, mut first) = (self.stage.matrix(self.tokens(), width)?.f_zero_()?, 0);
         for span in self.input.spans {
             let recurrent_state =
-                span.recurrent_state.ok_or_else(|| Error::fault("a row has no memory"))?;
+                span.recurrent_state.ok_or_else(|| Error::fault("a row has no recurrent state"))?;
             let mut recurrent_state = recurrent_state.f_select(0, self.stage.slot(layer) as i64)?;
             let count = span.positions.len() as i64;
             let own = self.widened(&qkv.f_narrow(0, first, count)?);

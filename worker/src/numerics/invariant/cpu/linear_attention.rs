@@ -20,8 +20,8 @@ pub struct DeltaRule {
 }
 
 impl DeltaRule {
-    /// Takes consecutive tokens of one row into its `recurrent_state`. Fills the start of each row of
-    /// `result`, which has `width` columns.
+    /// Takes consecutive tokens of one row into its `recurrent_state`. Fills the start of each row
+    /// of `result`, which has `width` columns.
     pub fn advance<S: Simd, E: Element>(
         &self,
         simd: S,
@@ -54,7 +54,8 @@ impl DeltaRule {
         });
     }
 
-    /// Each token's queries and keys, of length 1, and its values.
+    /// The causal convolution. It gives each token's L2-normalised queries and keys, and its
+    /// values.
     fn convolve<S: Simd>(
         &self,
         simd: S,
@@ -65,8 +66,8 @@ impl DeltaRule {
         let (channels, earlier) = (self.shard.channels(), conv_state.to_vec());
         let inputs = earlier.chunks(channels).chain(projected.iter().map(|row| &row[..channels]));
         let inputs: Vec<_> = inputs.collect();
-        for (decay, input) in conv_state.chunks_mut(channels).zip(&inputs[projected.len()..]) {
-            decay.copy_from_slice(input);
+        for (kept, input) in conv_state.chunks_mut(channels).zip(&inputs[projected.len()..]) {
+            kept.copy_from_slice(input);
         }
         let mut conv_out = AlignedFloats::zeros(projected.len() * channels);
         threads.for_rows(&mut conv_out, channels, |tokens, rows| {
@@ -92,7 +93,7 @@ impl DeltaRule {
         conv_out
     }
 
-    /// Writes a token to a head's `[key_dim, value_dim]` matrix, and reads the head's result.
+    /// Updates a head's `[key_dim, value_dim]` state with a token, and computes the head's output.
     #[inline(always)]
     fn step<S: Simd>(
         &self,

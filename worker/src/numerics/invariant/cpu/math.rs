@@ -8,10 +8,10 @@ use crynux_protocol::description::{Activation, Norm, NormKind};
 use super::element::padded;
 use super::simd::{Simd, total};
 
-/// Within two units in the last place, but 0 below -87 and infinite above 88.
+/// Accurate to two ULPs, but 0 below -87 and infinite above 88.
 #[inline(always)]
 pub fn exp(x: f32) -> f32 {
-    // Adding this leaves the nearest whole number in the lowest bits.
+    // Adding this leaves the nearest integer in the lowest bits.
     const ROUNDER: f32 = (3 << 22) as f32;
     // The first part is so short that its multiples are exact.
     const LN_2: [f32; 2] = [355.0 / 512.0, (std::f64::consts::LN_2 - 355.0 / 512.0) as f32];
@@ -94,7 +94,7 @@ pub fn activate(activation: Activation, values: &mut [f32]) {
     }
 }
 
-/// Passes over NaN.
+/// The largest value, ignoring NaN.
 #[inline(always)]
 pub fn largest<S: Simd>(simd: S, values: &[f32]) -> f32 {
     let (vectors, rest) = values.as_chunks();
@@ -128,10 +128,10 @@ fn sum<S: Simd, const OF_SQUARES: bool>(simd: S, values: &[f32]) -> f32 {
     total(simd.to_f32(lanes))
 }
 
-/// A softmax but for its division. Returns the score that became 1, and the divisor.
+/// A softmax without its division. Returns the largest score and the divisor.
 #[inline(always)]
 pub fn unnormalized_softmax<S: Simd>(simd: S, scores: &mut [f32]) -> (f32, f32) {
-    // Finite, so that scores which are all masked become zeros.
+    // This stays finite, so that scores which are all masked become zeros.
     let largest = largest(simd, scores).max(f32::MIN);
     for score in &mut *scores {
         *score = exp(*score - largest);
@@ -163,8 +163,8 @@ pub fn l2_normalize<S: Simd>(simd: S, epsilon: f32, values: &mut [f32]) {
     }
 }
 
-/// Turns as many of a head's first values as `cos_sin` has, each of their first half with its partner
-/// in the second. `cos_sin` has the cosines and then the sines.
+/// Rotates the first `cos_sin.len()` values of a head, pairing each in the first half with its
+/// partner in the second. `cos_sin` has the cosines and then the sines.
 #[inline(always)]
 pub fn apply_rope(cos_sin: &[f32], head: &mut [f32]) {
     let (cosines, sines) = cos_sin.split_at(cos_sin.len() / 2);

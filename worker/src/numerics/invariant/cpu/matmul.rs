@@ -1,4 +1,4 @@
-//! A matrix matmul and what follows it, cut into blocks of outputs for the threads.
+//! A matmul and its epilogue, cut into blocks of outputs for the threads.
 
 use std::ops::Range;
 
@@ -12,13 +12,14 @@ use super::simd::{LANES, Simd};
 use super::thread_pool::ThreadPool;
 use super::views::DisjointMut;
 
-/// Long enough for streams to reach their speed, and short enough to even out the threads.
+/// The weights in a GEMV block: enough for memory streams to reach full speed, and few enough to
+/// balance the threads.
 const STREAMED_BYTES: usize = 1 << 20;
-/// A run of terms of so many tokens stays in the second-level cache, beside their sums.
+/// One run of terms for this many tokens stays in the L2 cache, beside their sums.
 const BLOCK_TOKENS: usize = 44 * gemm::TILE_INPUTS;
 const PANEL_COLUMNS: usize = 4 * PANEL_ROWS;
 
-/// The order of a matmul's sums.
+/// Which kernel runs, and so the order of a matmul's sums.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum SumOrder {
     Gemv,
@@ -145,7 +146,7 @@ impl<E: Element> Matmul<'_, E> {
         sums
     }
 
-    /// With the bias, in rows that lie [`stride_of`] apart.
+    /// The sums plus the bias, in rows that lie [`stride_of`] apart.
     #[inline(always)]
     fn sums<S: Simd>(
         &self,

@@ -1,7 +1,8 @@
-//! The kernels for processors.
+//! The `invariant` backend for the CPU.
 //!
 //! Arithmetic is in float32, on eight lanes whose meaning `simd` fixes for every instruction set.
-//! Threads share out outputs and never the terms of a sum, so their number moves no bit.
+//! Threads divide the outputs and never the terms of a sum, so their number does not change the
+//! result.
 
 mod attention;
 mod avx2;

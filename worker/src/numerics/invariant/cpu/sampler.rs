@@ -1,4 +1,4 @@
-//! One row's logits to its next token.
+//! Samples one row's next token from its logits.
 
 use std::borrow::Cow;
 
@@ -17,7 +17,7 @@ pub struct Sampler {
     seen: Vec<Token>,
 }
 
-/// One step of one row.
+/// What the sampler needs for one step of one row.
 pub struct SampleInput<'a> {
     pub job: &'a Job,
     pub row: usize,
@@ -85,14 +85,14 @@ impl Sampler {
     }
 }
 
-/// The first of the largest, or `None` if any score is NaN.
+/// The argmax, the lowest id of a tie, or `None` if any score is NaN.
 #[inline(always)]
 fn greedy<S: Simd>(simd: S, scores: &[f32]) -> Option<Token> {
     let largest = (!math::has_nan(scores)).then(|| math::largest(simd, scores))?;
     scores.iter().position(|&score| score == largest).map(|best| best as Token)
 }
 
-/// A hash of the three, each taken in by a round of SplitMix64.
+/// A hash of the seed, row and position, each mixed in by a round of SplitMix64.
 fn random(seed: u64, row: usize, position: usize) -> u64 {
     [seed, row as u64, position as u64].into_iter().fold(0, |state: u64, word| {
         let bits = state.wrapping_add(word.wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15));

@@ -21,14 +21,14 @@ pub trait Simd: Copy + Send + Sync {
     fn to_f32(self, vector: Self::Vector) -> [f32; LANES];
     fn to_f16(self, vector: Self::Vector) -> [f16; LANES];
     fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
-    /// `b` if either is NaN.
+    /// The larger value, or `b` if either is NaN.
     fn max(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     /// `a * b + c`, rounded once.
     fn mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
     /// The [`total`] of each vector.
     fn totals(self, vectors: [Self::Vector; 4]) -> [f32; 4];
     fn transpose(self, rows: [Self::Vector; LANES]) -> [Self::Vector; LANES];
-    /// Only a hint, so any address will do.
+    /// This is only a hint, so any address will do.
     fn prefetch(self, _address: *const u8) {}
 }
 

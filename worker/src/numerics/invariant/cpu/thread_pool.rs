@@ -1,4 +1,4 @@
-//! A pool for work that lasts microseconds, in which the calling thread takes part.
+//! A thread pool for work that lasts microseconds. The calling thread works too.
 
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -11,7 +11,8 @@ use std::time::{Duration, Instant};
 use super::views::DisjointMut;
 use crate::error::{Error, Result};
 
-/// Longer than the gaps within a step, which are far shorter than a sleep and a wake.
+/// How long an idle thread spins. It is longer than the gaps within a step, which are far shorter
+/// than a sleep and a wake-up.
 const SPIN: Duration = Duration::from_micros(300);
 /// Fewer values than this are not worth handing to another thread.
 const MIN_VALUES: usize = 16 << 10;
@@ -24,7 +25,7 @@ pub struct ThreadPool {
 #[derive(Default)]
 struct SharedState {
     batch: RwLock<Option<Arc<ParallelFor>>>,
-    /// How many times `batch` has changed. A change to `None` ends the helpers.
+    /// How many times `batch` has changed. A change to `None` ends the workers.
     changes: AtomicUsize,
     may_spin: AtomicBool,
 }
@@ -32,9 +33,9 @@ struct SharedState {
 type Work<'a> = dyn Fn(usize) + Sync + 'a;
 
 struct ParallelFor {
-    /// Dangles once no item is unfinished.
+    /// This dangles once every item is finished.
     work: *const Work<'static>,
-    /// A run of items for each thread, so that each reads memory in order.
+    /// A range of items for each thread, so that each reads memory in order.
     ranges: Vec<ItemRange>,
     unfinished: AtomicUsize,
     caller: Thread,
@@ -156,7 +157,7 @@ impl SharedState {
 }
 
 impl ParallelFor {
-    /// Works through the thread's own run, and then through what is left of the others.
+    /// Works through the thread's own range, and then steals what is left of the others.
     fn work_on(&self, thread: usize) {
         let mut finished = 0;
         for range in self.ranges[thread..].iter().chain(&self.ranges[..thread]) {

@@ -16,7 +16,7 @@ pub struct WeightedSum<'a, E> {
     /// A query's weights, one for each row, start every `stride`.
     pub weights: &'a [f32],
     pub stride: usize,
-    /// The next rows, which are asked for meanwhile, since a page is too short to be streamed.
+    /// The next rows, which are prefetched meanwhile, since a page is too short to be streamed.
     pub next: Option<&'a [E]>,
 }
 
@@ -69,7 +69,7 @@ impl<E: Element> WeightedSum<'_, E> {
         let count = self.rows.len() / self.width;
         let weights =
             ZippedRows::<_, QUERIES>::new(count, |query| &self.weights[query * self.stride..]);
-        // The tiles between them ask for the next rows in order, at the pace of their own reading.
+        // Together the tiles prefetch the next rows in order, at the pace of their own reading.
         let next = self.next.unwrap_or(self.rows).as_ptr().wrapping_add(column * count);
         let mut page = [[simd.splat(0.0); VECTORS]; QUERIES];
         for (index, row) in (0..count).zip(self.rows.chunks_exact(self.width)) {

@@ -1,3 +1,5 @@
+//! The CUDA backend: runs prefills eagerly, and decode steps as captured graphs.
+
 use std::collections::BTreeMap;
 
 use crynux_protocol::job::Job;
@@ -20,7 +22,8 @@ use crate::sys::cuda::Stream;
 use crate::sys::torch::{Capture, Graph};
 
 pub struct Cuda {
-    /// By number of rows. They share one memory pool, and go before the kernels that they run.
+    /// The captured graphs by number of rows. They share one memory pool, and must be dropped
+    /// before the kernels that they run.
     graphs: BTreeMap<usize, DecodeGraph>,
     stream: Stream,
     programs: Programs,

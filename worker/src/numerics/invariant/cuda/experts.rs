@@ -14,10 +14,10 @@ const TILE_PICKS: usize = 64;
 const TILE_OUTPUTS: usize = 128;
 
 pub struct Routes {
-    /// For each pick.
+    /// Each pick's expert.
     experts: Tensor,
     weights: Tensor,
-    /// The picks by expert. A decode step on tensor cores does without.
+    /// The picks sorted by expert. A decode step on tensor cores needs none.
     tiles: Option<Tensor>,
 }
 

@@ -1,4 +1,4 @@
-//! Launches the kernels of one pass.
+//! [`Kernels`] on a card: launches the kernels of one pass.
 
 use tch::{Kind, Tensor};
 
@@ -13,7 +13,7 @@ use crate::numerics::invariant::stage::Stage;
 use crate::sys::cuda::Stream;
 use crate::sys::kernel::{Address, Argument};
 
-/// For kernels in which each thread or warp works alone.
+/// The block size of kernels in which each thread or warp works alone.
 pub const THREADS: usize = 256;
 pub const WARPS: usize = THREADS / 32;
 
@@ -23,9 +23,9 @@ pub struct CudaKernels<'a> {
     pub prefill_matmuls: &'a PrefillMatmuls,
     pub stream: Stream,
     pub sequences: Address,
-    /// In a prefill, padded to whole pages.
+    /// The number of tokens, which in a prefill is padded to whole pages.
     pub tokens: usize,
-    /// `None` in a decode step.
+    /// The prompt's token ids, or `None` in a decode step.
     pub prompt: Option<&'a Tensor>,
 }
 
@@ -47,7 +47,7 @@ impl CudaKernels<'_> {
         Ok(Tensor::f_empty([rows as i64, columns as i64], (kind, self.stage.device.torch()))?)
     }
 
-    /// Applies the epilogue to a prompt's rounded sums.
+    /// Applies the epilogue to a prefill's rounded sums.
     pub(super) fn launch_epilogue(
         &self,
         matmuls: &Matmuls,
@@ -64,7 +64,7 @@ impl CudaKernels<'_> {
     }
 }
 
-/// With no bias.
+/// The arguments for an epilogue with no bias.
 pub fn epilogue_args(
     epilogue: Epilogue,
     result: &Tensor,

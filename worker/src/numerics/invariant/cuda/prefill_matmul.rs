@@ -1,4 +1,4 @@
-//! Matmuls of a prompt, by cuBLASLt wherever that gives the bits of our own kernel.
+//! Prefill matmuls, by cuBLASLt wherever that gives the bits of our own kernel.
 //!
 //! Ruling split-K out is not enough, since some of its kernels cut the depth in other ways. So each
 //! shape's kernel is tried once on the card, on random values.
@@ -16,13 +16,14 @@ use crate::sys::kernel::{Address, Kernel};
 
 const TILE_TOKENS: usize = 64;
 const TILE_OUTPUTS: usize = 128;
-/// Another order shows in only a few rounded sums in ten thousand, so fewer could agree by luck.
+/// The fewest sums worth comparing. Another order shows in only a few rounded sums in ten thousand,
+/// so fewer could agree by luck.
 const MIN_COMPARED_SUMS: i64 = 1 << 18;
 
 pub struct PrefillMatmuls {
     blas: Blas,
     stream: Stream,
-    /// `None` where none of cuBLASLt's kernels was seen to agree.
+    /// Each shape's algorithm, or `None` where none of cuBLASLt's gave our bits.
     chosen: RefCell<HashMap<Shape, Option<MatmulAlgorithm>>>,
 }
 

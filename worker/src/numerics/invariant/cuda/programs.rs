@@ -1,4 +1,4 @@
-//! The kernels, compiled for one model's sizes.
+//! Compiles the kernels for one model's sizes, and looks them up.
 
 use crynux_protocol::description::{Activation, Description, NormKind, RopeScaling};
 use crynux_protocol::step::PAGE_TOKENS;
@@ -148,7 +148,7 @@ impl Programs {
     pub fn load(card: Card, model: &Description, kind: Kind) -> Result<Self> {
         if ropes(model).zip(ropes(model).skip(1)).any(|(a, b)| a.dimensions != b.dimensions) {
             return Err(Error::configuration(
-                "on a card, all layers must rotate as many dimensions",
+                "on a card, all layers must apply RoPE to the same number of dimensions",
             ));
         }
         let build = build(model, kind);

@@ -43,7 +43,7 @@ impl RowState {
     }
 }
 
-/// A single row's end is its task's, so it is never padded.
+/// A single row ends when its task does, so it is never padded and needs no EOS tokens.
 fn eos_tokens(job: &Job) -> &[u32] {
     if job.rows > 1 { &job.eos_tokens } else { &[] }
 }

@@ -15,7 +15,7 @@ struct Queries {
     u32 fragments[SLICES][4];
     int positions[2];
     float largest[2];
-    // This lane's share of the sum of weights, until `join_totals`.
+    // This lane's part of the sum of weights, until `join_totals`.
     float totals[2];
     float sums[2 * SLICES][4];
 
@@ -109,7 +109,7 @@ struct Pages {
     const HeadLayout& heads;
     int kv_head, first, last, step;
 
-    // What lies past the sequence's end is another task's, and is read as zeros.
+    // What lies past the sequence's end belongs to another task, and is read as zeros.
     __device__ void fetch(Value* tile, int page, size_t offset) const {
         if (page <= last) {
             const Value* from = sequence.pages[page] + offset;
@@ -204,9 +204,9 @@ __device__ inline Merged merge(const Partial* partials, int count, int dimension
 
 constexpr int TILES_PER_KV = (HEADS_PER_KV + 15) / 16;
 
-// In a decode step the visible pages are dealt out to SPLITS blocks in turn. A block's queries are
-// the heads that share a KV head, and its warps take a quarter of each page.
-// `partials` is [tokens, heads, SPLITS].
+// In a decode step the visible pages are assigned round-robin to SPLITS blocks. A block's queries
+// are the heads that share a KV head, and its warps take a quarter of each page. `partials` is
+// [tokens, heads, SPLITS].
 extern "C" __global__ void __launch_bounds__(128, HEAD_DIM <= 128 ? 3 : 1)
 decode_attention(Batch batch, HeadLayout heads, const Value* qkv, Partial* partials) {
     launch_dependents();
@@ -263,7 +263,7 @@ decode_attention(Batch batch, HeadLayout heads, const Value* qkv, Partial* parti
     }
 }
 
-// A block a head of a token, and a thread a dimension.
+// One block per head of a token, and one thread per dimension.
 extern "C" __global__ void
 merge_splits(Batch batch, HeadLayout heads, const Partial* partials, Value* attended, int width) {
     launch_dependents();
@@ -293,7 +293,9 @@ fallback_attention(Batch batch, HeadLayout heads, const Value* qkv, Value* atten
         const Value* slot = batch.sequence(token).pages[key / PAGE_TOKENS] + key % PAGE_TOKENS * HEAD_DIM;
         float score = 0.f;
 #pragma unroll
-        for (int i = 0; i < PER_LANE; i++) score = fmaf(query[i], load(slot + heads.keys_at(heads.kv_of(head)), i), score);
+        for (int i = 0; i < PER_LANE; i++) {
+            score = fmaf(query[i], load(slot + heads.keys_at(heads.kv_of(head)), i), score);
+        }
         score = warp_sum(score) * heads.scale;
         const float top = fmaxf(largest, score), rescale = expf(largest - top), weight = expf(score - top);
         largest = top;
@@ -306,7 +308,9 @@ fallback_attention(Batch batch, HeadLayout heads, const Value* qkv, Value* atten
 #pragma unroll
     for (int i = 0; i < PER_LANE; i++) {
         const int dimension = i * 32 + threadIdx.x;
-        if (dimension < HEAD_DIM) attended[(size_t)token * width + head * HEAD_DIM + dimension] = narrow(sums[i] / total);
+        if (dimension < HEAD_DIM) {
+            attended[(size_t)token * width + head * HEAD_DIM + dimension] = narrow(sums[i] / total);
+        }
     }
 }
 #endif

@@ -1,4 +1,4 @@
-// What becomes of a matmul's sums.
+// A matmul's epilogue: bias, activation, and the residual sum.
 #pragma once
 #include "common.cuh"
 
@@ -11,7 +11,7 @@ enum EpilogueKind { IDENTITY, ACTIVATE, ADD_RESIDUAL, LOGITS };
 
 struct EpilogueArgs {
     const Value* bias;
-    // At the rank's first column, with rows of HIDDEN.
+    // Points at the rank's first column. Rows have HIDDEN columns.
     const Value* residual;
     void* result;
     int outputs;

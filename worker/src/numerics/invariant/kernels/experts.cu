@@ -1,8 +1,8 @@
-// Routing, and matmuls in which each token has its own matrices.
+// Mixture of experts: routing, the experts' matmuls and their weighted sum.
 //
 // A pick is one of a token's ACTIVE experts. Picks are numbered token by token, the likeliest
 // first. The matmuls are the dense ones, on the picks that share an expert, and since no sum there
-// sees another's row, neither a pick's company nor its place moves a bit.
+// reads another row, a pick's result depends neither on the other picks nor on its slot.
 #include "matmul.cuh"
 #include "prefill_matmul.cuh"
 
@@ -11,14 +11,14 @@ constexpr int PER_LANE = (EXPERTS + 31) / 32;
 // A token's weights are its picks', and then the shared expert's.
 constexpr int WEIGHTS = ACTIVE + SHARED_EXPERT;
 
-// Grows with the value, NaN included, and is never 0.
+// A sort key that grows with the value, NaN included, and is never 0.
 __device__ inline u32 ordered(float value) {
     const u32 bits = __float_as_uint(value);
     return max(bits >> 31 ? ~bits : bits | 0x80000000u, 1u);
 }
 
-// A warp a token. Of experts that tie, the first is taken. Whatever the logits, a token's experts
-// exist and differ.
+// One warp per token. Of experts that tie, the first is taken. Whatever the logits, a token's
+// experts exist and differ.
 extern "C" __global__ void route(const Value* logits, int tokens, int* experts, float* weights) {
     launch_dependents();
     await_inputs();
@@ -70,7 +70,7 @@ extern "C" __global__ void route(const Value* logits, int tokens, int* experts, 
     if (SHARED_EXPERT && lane == 0) weights[token * WEIGHTS + ACTIVE] = sigmoid(widen(logits[EXPERTS]));
 }
 
-// Picks of one expert. A place that is not taken, and the expert of an empty tile, are NONE.
+// Picks of one expert. A slot that is not taken, and the expert of an empty tile, are NONE.
 struct Tile {
     int expert;
     int picks[TILE_TOKENS];
@@ -80,7 +80,7 @@ struct Tile {
 extern "C" __global__ void __launch_bounds__(1024)
 sort_picks(const int* experts, int picks, Tile* tiles, int tile_count) {
     await_inputs();
-    // First how many picks each expert has, and then its next free place.
+    // First how many picks each expert has, and then its next free slot.
     __shared__ int slots[EXPERTS];
     for (int expert = threadIdx.x; expert < EXPERTS; expert += blockDim.x) slots[expert] = 0;
     for (int i = threadIdx.x; i < tile_count * (1 + TILE_TOKENS); i += blockDim.x) ((int*)tiles)[i] = NONE;
@@ -102,7 +102,7 @@ sort_picks(const int* experts, int picks, Tile* tiles, int tile_count) {
     }
 }
 
-// Every expert's `[rows, depth]`, and the input, in which so many picks share a row.
+// Every expert's `[rows, depth]`, and the input, in which `picks_per_input` picks share a row.
 struct ExpertOperands {
     const Value* input;
     const Value* matrices;
@@ -114,7 +114,7 @@ struct ExpertOperands {
 };
 
 #if DTYPE != FLOAT32
-// The pick and the input row of each place in a block's matmul.
+// The pick and the input row of each slot in a block's matmul.
 __shared__ int picks_at[TILE_TOKENS], inputs_at[TILE_TOKENS];
 
 struct Picks {
@@ -128,9 +128,10 @@ struct Picks {
 };
 
 // In a decode step, each pick has a row of blocks. The first pick of an expert does the work of all
-// its picks, with each in its token's place, so the expert is read once.
+// its picks, with each in its token's slot, so the expert is read once.
 template <int GROUPS>
-__device__ inline void decode_expert_matmul(const ExpertOperands& operands, const int* experts, const EpilogueArgs& epilogue) {
+__device__ inline void decode_expert_matmul(const ExpertOperands& operands, const int* experts,
+                                            const EpilogueArgs& epilogue) {
     launch_dependents();
     await_inputs();
     const int expert = experts[blockIdx.y], tokens = gridDim.y / ACTIVE, token = threadIdx.x;
@@ -191,7 +192,8 @@ extern "C" __global__ void expert_fallback_matmul(ExpertOperands operands, const
 }
 
 // A thread adds one column of a token's picks in order, and then of the shared expert.
-extern "C" __global__ void combine_experts(const Value* picks, const Value* shared, const float* weights, EpilogueArgs epilogue) {
+extern "C" __global__ void
+combine_experts(const Value* picks, const Value* shared, const float* weights, EpilogueArgs epilogue) {
     launch_dependents();
     await_inputs();
     const int token = blockIdx.x, column = blockIdx.y * blockDim.x + threadIdx.x;

@@ -4,18 +4,18 @@
 
 // The heads that this rank holds, in one layer.
 struct LinearHeadLayout {
-    // Where the layer starts in a row's memory.
+    // Where the layer starts in a row's recurrent state.
     int offset;
     int key_count;
     int value_count;
-    // Where the first value head stands among those that share its key head.
+    // The first value head's index among those that share its key head.
     int group_offset;
 
     __device__ int keys() const { return key_count * KEY_DIM; }
     __device__ int values() const { return value_count * VALUE_DIM; }
     // The queries, keys and values.
     __device__ int channels() const { return 2 * keys() + values(); }
-    // After the channels come the gates, each head's strength, and each head's time step.
+    // After the channels come the gates, each head's beta, and each head's dt.
     __device__ int qkv_width() const { return channels() + values() + 2 * value_count; }
     // [values, KEY_DIM]
     __device__ float* matrices(const Sequence& sequence) const { return sequence.recurrent_state + offset; }
@@ -23,7 +23,7 @@ struct LinearHeadLayout {
     __device__ float* conv_state(const Sequence& sequence) const { return matrices(sequence) + values() * KEY_DIM; }
 };
 
-// What a token does to a head's matrix.
+// A token's decay and beta for one head.
 struct alignas(8) Rates {
     float decay;
     float beta;
@@ -31,8 +31,9 @@ struct alignas(8) Rates {
 
 constexpr int PER_LANE = ((KEY_DIM > VALUE_DIM ? KEY_DIM : VALUE_DIM) + 31) / 32;
 
-// A warp a query, key or value head of a token. `conv_out` is [tokens, channels], and `rates` is
-// [tokens, value heads]. A prompt starts at position 0, so it only writes the history.
+// One warp per query, key or value head of a token. `conv_out` is [tokens, channels], and `rates`
+// is [tokens, value heads]. A prompt starts at position 0, so it only writes the convolution's
+// state.
 extern "C" __global__ void causal_conv(Batch batch, LinearHeadLayout heads, const Value* qkv, const Value* taps,
                                     const Value* dt_bias, const Value* a_log, float* conv_out, Rates* rates) {
     launch_dependents();
@@ -90,7 +91,7 @@ extern "C" __global__ void causal_conv(Batch batch, LinearHeadLayout heads, cons
 constexpr int RUN = KEY_DIM % 4 == 0 && VALUE_DIM % 4 == 0 ? 4 : 1;
 constexpr int RUNS = (KEY_DIM / RUN + TEAM - 1) / TEAM;
 
-// A member's share of KEY_DIM floats, with zeros past their end.
+// A member's part of KEY_DIM floats, with zeros past their end.
 struct Fragment {
     struct alignas(4 * RUN) Run {
         float values[RUN];
@@ -133,7 +134,7 @@ extern "C" __global__ void __launch_bounds__(128)
 delta_rule(Batch batch, LinearHeadLayout heads, const float* conv_out, const Rates* rates, float* output) {
     launch_dependents();
     const int team = (blockIdx.x * blockDim.x + threadIdx.x) / TEAM;
-    // A team too many stays for the shuffles, and writes nothing.
+    // A surplus team stays for the shuffles, and writes nothing.
     const bool exists = team < heads.values();
     const int column = exists ? team : 0, head = column / VALUE_DIM;
     const int key_head = (head + heads.group_offset) / VALUES_PER_KEY;
@@ -167,7 +168,7 @@ delta_rule(Batch batch, LinearHeadLayout heads, const float* conv_out, const Rat
     if (exists) cells.store(state_cells);
 }
 
-// A warp a value head of a token. Padding, which the kernels above pass over, becomes zeros.
+// One warp per value head of a token. Padding, which the kernels above skip, becomes zeros.
 extern "C" __global__ void gated_norm(Batch batch, LinearHeadLayout heads, const Value* qkv, const float* output,
                                       const Value* scale, float epsilon, Value* attended, int width) {
     launch_dependents();

@@ -1,4 +1,4 @@
-// Matmuls of a decode step's tokens with one matrix, and the plain matmul.
+// The decode matmul on tensor cores, and the fallback matmul without them.
 #include "matmul.cuh"
 
 #if DTYPE != FLOAT32

@@ -3,8 +3,8 @@
 // The order of every sum depends on `depth` alone: not on the other tokens, and not on which other
 // rows of the matrix this rank holds.
 //
-// A matmul has a place for each token. `Rows` says whether a place is taken (`has`), and which row
-// it reads (`input_row`) and writes (`result_row`).
+// A matmul has a slot for each token. `Rows` says whether a slot is taken (`has`), and which row it
+// reads (`input_row`) and writes (`result_row`).
 #pragma once
 #include "epilogue.cuh"
 #include "tensor_core.cuh"
@@ -17,7 +17,7 @@ constexpr int ROUND = WARPS * RUN;
 constexpr int RUNS_AHEAD = 2;
 constexpr int RUNS_PREFETCHED = 2;
 
-// Weights are used once, so they pass by the L1 cache and leave it to the tokens.
+// Weights are used once, so they bypass the L1 cache and leave it to the tokens.
 __device__ inline uint4 stream_weights(const Value* address, bool wanted) {
     uint4 values = {};
     if (wanted) {

@@ -1,4 +1,4 @@
-// Matmuls of a whole prompt with a matrix.
+// The prefill matmul, and its epilogue.
 //
 // `prefill_matmul` defines the bits. A faster kernel of cuBLASLt stands in only where it has been
 // seen to give the same.

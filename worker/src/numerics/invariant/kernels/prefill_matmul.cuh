@@ -12,8 +12,8 @@ constexpr int SLICE = 32;
 constexpr int PITCH = SLICE + 8;
 constexpr int STAGES = 3;
 
-// `Rows` is as in `matmul.cuh`, and the input row of every place is read. `depth` must be a
-// multiple of 8.
+// `Rows` is as in `matmul.cuh`, and the input row of every slot is read. `depth` must be a multiple
+// of 8.
 template <class Rows>
 __device__ inline void tile_matmul(const Value* input, const Value* matrix, Rows slots,
                                     Value* sums_out, int outputs, int depth) {

@@ -1,7 +1,7 @@
-// Logits to a token, a block of 1024 threads a row, with no sort.
+// Samples a token from logits without sorting, with one block of 1024 threads per row.
 //
-// Top-k, top-p and min-p each come down to a floor under the scores, which a radix selection
-// finds. It adds probabilities as integers, so the order of its atomics moves no bit.
+// Top-k, top-p and min-p each come down to a threshold on the scores, which a radix selection
+// finds. It adds probabilities as integers, so the order of its atomics does not change the result.
 #include "sequence.cuh"
 
 constexpr int THREADS = 1024;
@@ -21,7 +21,7 @@ __device__ inline void for_each_score(const float* scores, Body body) {
     }
 }
 
-// Integers in the order of the floats, with one zero.
+// Maps floats to integers in the same order. Both zeros get one key.
 __device__ inline u32 sort_key(float value) {
     const u32 bits = __float_as_uint(__fadd_rn(value, 0.f));
     return bits >> 31 ? ~bits : bits | 0x80000000u;
@@ -34,7 +34,7 @@ struct Best {
     int token;
 };
 
-// The largest value, and of its tokens the lowest. NaN never wins.
+// The largest value, and the lowest token that has it. NaN never wins.
 template <typename Measure>
 __device__ inline Best best_of(const float* scores, Measure measure) {
     Best own = {-INFINITE, 0};
@@ -63,7 +63,7 @@ struct Entry {
 // A count for each lane, so that a warp's atomics never meet.
 __shared__ u32 counts[256][32];
 
-// The highest rank at which the entries of that rank and above weigh `needed(total)` or more.
+// The highest key at which the entries of that key and above weigh `needed(total)` or more.
 template <typename Describe, typename Needed>
 __device__ inline u32 select(const float* scores, Describe describe, Needed needed) {
     __shared__ u32 weights[256], found, missing;
@@ -125,7 +125,9 @@ __device__ inline int choose(const Sequence& sequence, const float* scores) {
     if (isinf(largest * inverse_temperature)) return -1;
 
     float threshold = -INFINITE;
-    auto log_weight = [&](float score) { return score < threshold ? -INFINITE : (score - largest) * inverse_temperature; };
+    auto log_weight = [&](float score) {
+        return score < threshold ? -INFINITE : (score - largest) * inverse_temperature;
+    };
     auto sum_of = [&](auto term) {
         float sum = 0.f;
         for_each_score(scores, [&](int, float score) {
@@ -134,11 +136,14 @@ __device__ inline int choose(const Sequence& sequence, const float* scores) {
         return block_sum(sum);
     };
     auto weight_of = [](float log) { return __expf(log); };
-    auto mass = [&](float score, float total) { return __float2uint_rn(weight_of(log_weight(score)) * (TOTAL_MASS / total)); };
+    auto mass = [&](float score, float total) {
+        return __float2uint_rn(weight_of(log_weight(score)) * (TOTAL_MASS / total));
+    };
     auto fraction = [](float part) { return [part](u32 total) { return __double2uint_ru((double)part * total); }; };
 
     if (const u32 k = sequence.top_k; k > 0 && k < VOCAB) {
-        threshold = value_of(select(scores, [](float score) { return Entry{sort_key(score), 1}; }, [k](u32) { return k; }));
+        auto describe = [](float score) { return Entry{sort_key(score), 1}; };
+        threshold = value_of(select(scores, describe, [k](u32) { return k; }));
     }
     if (sequence.top_p < 1.f) {
         const float total = sum_of(weight_of);
@@ -147,7 +152,7 @@ __device__ inline int choose(const Sequence& sequence, const float* scores) {
     }
     if (sequence.min_p > 0.f) threshold = fmaxf(threshold, largest + logf(sequence.min_p) * sequence.temperature);
 
-    // A token's surprise less the entropy is its log odds' distance from their mean.
+    // A token's surprise less the entropy is its log weight's distance from their mean.
     float mean = 0.f;
     u32 least_typical = 0;
     auto typicality = [&](float score) { return sort_key(-fabsf(__fsub_rn(log_weight(score), mean))); };
@@ -165,7 +170,7 @@ __device__ inline int choose(const Sequence& sequence, const float* scores) {
     }).token;
 }
 
-// Applies the penalty and the restriction to a copy, and returns where the scores are.
+// Applies the penalty and the constraints to a copy, and returns where the scores are.
 __device__ inline const float* constrain_scores(const Sequence& sequence, const float* logits, float* copy) {
     const int forced = sequence.forced_count, banned = sequence.banned_count;
     if (!sequence.seen && forced + banned == 0) return logits;

@@ -1,21 +1,21 @@
-// What a pass knows of its rows. `cuda/abi.rs` has the same structures.
+// What a pass knows of its rows. The structs are checked against those in `cuda/abi.rs`.
 #pragma once
 #include "common.cuh"
 
 struct Sequence {
     // A page is [paged layers, 2, kv_heads, PAGE_TOKENS, HEAD_DIM], keys before values.
     Value* const* pages;
-    // The last token, whether the row has ended, and then the end tokens.
+    // The last token, whether the row has ended, and then the EOS tokens.
     i64* state;
     // For each token of the vocabulary, whether the row holds it. Null without a penalty.
     bool* seen;
     // The forced tokens, and then the banned ones.
     const i64* constrained_tokens;
     u64 seed;
-    // Of the last token that the pass takes in.
+    // The position of the last token of the pass.
     int position;
     int index;
-    // The token to take in, or -1 for the one in `state`.
+    // The input token, or -1 for the one in `state`.
     int input_token;
     int pad_token;
     int eos_count;
@@ -29,11 +29,11 @@ struct Sequence {
     float top_p;
     float min_p;
     float typical_p;
-    // What linear attention keeps of the row.
+    // The row's state in linear attention.
     float* recurrent_state;
     // The time, row and column of each of the prompt's tokens. Null where they are its position.
     const i64* mrope_positions;
-    // What a decode step rotates by, on every axis.
+    // A decode step's RoPE position, on every axis.
     int rope_position;
     // Whether RoPE takes its long frequencies.
     int uses_long_rope;
@@ -53,17 +53,18 @@ struct Batch {
     }
     __device__ int rope_position_of(int token, int axis) const {
         if (!prompt) return sequences[token].rope_position;
-        return sequences->mrope_positions ? (int)sequences->mrope_positions[3 * position(token) + axis] : position(token);
+        return sequences->mrope_positions ? (int)sequences->mrope_positions[3 * position(token) + axis]
+                                          : position(token);
     }
 };
 
 // The heads that this rank holds, in one layer.
 struct HeadLayout {
-    // Among the paged ones.
+    // The layer's index among those with a KV cache.
     int layer;
     int count;
     int kv_count;
-    // Where the first query head stands among those that share its KV head.
+    // The first query head's index among those that share its KV head.
     int group_offset;
     int window;
     float scale;

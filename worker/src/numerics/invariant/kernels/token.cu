@@ -1,13 +1,14 @@
-// What is done to each token by itself: embedding, norms, RoPE with the cache write, and gates.
+// The per-token kernels: embedding, norms, RoPE with the cache write, and gates.
 #include "sequence.cuh"
 
-// A block a token.
+// One block per token.
 extern "C" __global__ void embed(Batch batch, const Value* table, const Value* positions, Value* hidden) {
     launch_dependents();
     await_inputs();
     const int token = blockIdx.x, position = batch.position(token);
     const Sequence& sequence = batch.sequence(token);
-    const i64 id = batch.prompt ? batch.prompt[position] : sequence.input_token >= 0 ? sequence.input_token : sequence.state[0];
+    const i64 id = batch.prompt ? batch.prompt[position]
+                                : sequence.input_token >= 0 ? sequence.input_token : sequence.state[0];
 #pragma unroll 4
     for (int column = threadIdx.x; column < HIDDEN; column += blockDim.x) {
         float value = widen(table[id * HIDDEN + column]);
@@ -24,7 +25,7 @@ __device__ inline float norm_factor(float weight) { return NORM_FROM_ONE ? 1.f +
 constexpr int PACKED = HIDDEN % 8 == 0 ? 16 / sizeof(Value) : 1;
 constexpr int PACKS = (HIDDEN / PACKED + NORM_THREADS - 1) / NORM_THREADS;
 
-// A block a token. With a bias it is a layer norm, and otherwise an RMS norm.
+// One block per token. With a bias it is a layer norm, and otherwise an RMS norm.
 template <bool ADDS>
 __device__ inline void normalize_row(const Value* input, const Value* scale, const Value* bias,
                                      const Value* residual, Value* output, float epsilon) {
@@ -78,8 +79,8 @@ add_normalized(const Value* input, const Value* scale, const Value* bias, Value*
 }
 #endif
 
-// RoPE turns TURNING_PAIRS pairs, each of a dimension and the one that many further on. The rest of
-// a head is paired in the same way, and passes.
+// RoPE rotates ROTARY_PAIRS pairs, each of a dimension and the one that many further on. The rest
+// of a head is paired in the same way, and is left unchanged.
 constexpr int HALF = (HEAD_DIM + 1) / 2;
 constexpr int PAIRS = (HALF + 31) / 32;
 
@@ -89,13 +90,14 @@ __device__ inline int dimension_of(int pair, int side) {
     return is_rotary(pair) ? pair + side * ROTARY_PAIRS : pair + (side ? HALF : ROTARY_PAIRS);
 }
 
-// `frequencies` is [3, TURNING_PAIRS]: radians a position, the same for a long row, and the axes.
+// `frequencies` is [3, ROTARY_PAIRS]: radians per position, the same for long RoPE, and the axes.
 __device__ inline float angle_of(const Batch& batch, int token, int position, const float* frequencies, int pair) {
-    const int rope_position = ROPE_AXES ? batch.rope_position_of(token, (int)frequencies[2 * ROTARY_PAIRS + pair]) : position;
+    const int rope_position =
+        ROPE_AXES ? batch.rope_position_of(token, (int)frequencies[2 * ROTARY_PAIRS + pair]) : position;
     return rope_position * frequencies[LONG_ROPE && batch.sequence(token).uses_long_rope ? ROTARY_PAIRS + pair : pair];
 }
 
-// A warp a head of a token. Queries stay in `qkv`, and keys and values go to the cache.
+// One warp per head of a token. Queries stay in `qkv`, and keys and values go to the cache.
 extern "C" __global__ void rope_and_cache(Batch batch, HeadLayout heads, Value* qkv, const Value* query_scale,
                                        const Value* key_scale, const float* frequencies,
                                        float mscale, float epsilon) {
@@ -147,7 +149,7 @@ extern "C" __global__ void rope_and_cache(Batch batch, HeadLayout heads, Value* 
 }
 
 #if GATED_ATTENTION
-// A thread a dimension of a token's heads. Their gates follow the values in `qkv`.
+// One thread per dimension of a token's heads. Their gates follow the values in `qkv`.
 extern "C" __global__ void gate_heads(HeadLayout heads, const Value* qkv, Value* attended, int width) {
     launch_dependents();
     await_inputs();

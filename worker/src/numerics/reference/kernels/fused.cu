@@ -1,4 +1,4 @@
-// Runs of libtorch's small kernels as one each, with every rounding and every order kept.
+// Fuses runs of libtorch's small kernels, and keeps every rounding and every order of summing.
 #include "common.cuh"
 
 __device__ inline float rounded(float value) { return widen(narrow(value)); }
@@ -15,7 +15,7 @@ __device__ inline float lane_squares(const Value* row, int width, int lane, int 
     return sums[0] + sums[1] + sums[2] + sums[3];
 }
 
-// A norm whose scale counts from one has it in float32, and rounds only the matmul.
+// A norm whose scale counts from one has it in float32, and rounds only the product.
 #if SCALES_FROM_ONE
 struct alignas(16) Scales {
     float values[8];
@@ -34,7 +34,7 @@ __device__ inline float scaled(float value, float mean_square, float epsilon, fl
 constexpr int NORM_THREADS = 512;
 constexpr int PACKS = (HIDDEN / 8 + NORM_THREADS - 1) / NORM_THREADS;
 
-// A block a token: `sum` = `residual` + `delta`, and `output` is its RMS norm. Without `delta`
+// One block per token: `sum` = `residual` + `delta`, and `output` is its RMS norm. Without `delta`
 // there is no sum. `means` is only for checking the order.
 extern "C" __global__ void __launch_bounds__(NORM_THREADS)
 add_and_normalize(const Value* residual, const Value* delta, const Scales* scale, Value* sum,
@@ -108,8 +108,8 @@ struct RopeArgs {
     float epsilon;
 };
 
-// A warp a head: its norm, its rotation, and for keys and values the write to the cache.
-// The grid is (positions, heads in eights, rows).
+// One warp per head: its norm, its rotation, and for keys and values the write to the cache. The
+// grid is (positions, heads in eights, rows).
 extern "C" __global__ void rotate_and_store(RopeArgs heads) {
     launch_dependents();
     await_inputs();

@@ -1,3 +1,5 @@
+//! Property tests of attention on the CPU.
+
 use std::ops::Range;
 
 use crynux_protocol::step::PAGE_TOKENS;

@@ -1,3 +1,5 @@
+//! Tests of the elementwise functions, norms and conversions.
+
 use crynux_protocol::description::{Activation, Norm, NormKind};
 use half::{bf16, f16};
 use tch::Tensor;

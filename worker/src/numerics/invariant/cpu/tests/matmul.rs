@@ -1,3 +1,5 @@
+//! Property tests of matmuls on the CPU.
+
 use std::ops::Range;
 
 use crynux_protocol::description::Activation::Silu;
@@ -66,7 +68,7 @@ impl Case {
         ]
     }
 
-    /// As a rank that has only these tokens and columns would.
+    /// Computes what a rank with only these tokens and columns would.
     fn part<E: Element>(
         &self,
         simd: impl Simd,

@@ -1,3 +1,5 @@
+//! Tests of the CPU kernels.
+
 mod attention;
 mod math;
 mod matmul;

@@ -1,3 +1,5 @@
+//! Tests of the sampler and its filters.
+
 use std::collections::BTreeSet;
 
 use crynux_protocol::job::{Draw, Job, Token};

@@ -1,3 +1,5 @@
+//! Helpers for the tests of the CPU kernels.
+
 use std::ops::Range;
 
 use proptest::sample::Index;

@@ -1,3 +1,5 @@
+//! Tests of the thread pool.
+
 use std::sync::Barrier;
 
 use super::super::thread_pool::ThreadPool;

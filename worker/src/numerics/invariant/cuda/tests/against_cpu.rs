@@ -1,4 +1,4 @@
-//! The blocks of the newer families on a card, beside the CPU's on the same weights and inputs.
+//! Compares the newer families' blocks on a card with the CPU's on the same weights and inputs.
 
 use std::rc::Rc;
 
@@ -22,7 +22,8 @@ use crate::numerics::invariant::pages::PagePool;
 use crate::numerics::invariant::rope::RopeTable;
 use crate::numerics::invariant::stage::{Stage, ropes};
 
-/// Shorter than the convolution, around a page's end, and enough rows for the wider matmuls.
+/// Prompt lengths: shorter than the convolution, around a page's end, and enough rows for the wider
+/// matmuls.
 const PROMPTS: [usize; 10] = [150, 1, 2, 64, 65, 3, 63, 5, 4, 7];
 /// How many of the rows each decode step takes.
 const STEPS: [usize; 3] = [10, 1, 5];
@@ -96,16 +97,16 @@ pub fn uneven() -> Description {
 /// The same values on any device.
 fn random(stage: &Stage, seed: usize, shape: &[usize]) -> Tensor {
     let shape = Vec::from_iter(shape.iter().map(|&size| size as i64));
-    let token_positions =
+    let indices =
         Tensor::arange(shape.iter().product::<i64>(), tch::kind::DOUBLE_CPU) + seed as f64 / 8.0;
-    let values = ((token_positions + 1.0).sin() * 1e4).frac().view(&shape[..]);
+    let values = ((indices + 1.0).sin() * 1e4).frac().view(&shape[..]);
     let values = values.to_kind(stage.kind).to(stage.device.torch());
     // Weights are read early, as if no kernel ever wrote them.
     stage.device.synchronize().unwrap();
     values
 }
 
-/// A share that starts in the middle of a KV head and of a key head, with no dense matrices.
+/// A shard that starts in the middle of a KV head and of a key head, with no dense matrices.
 fn stage(device: Device, model: &Description, kind: tch::Kind) -> Stage {
     let shard =
         RankPlan { heads: 2..5, linear_heads: 1..4, hidden: 16..147, ..RankPlan::whole(model) };
@@ -146,7 +147,7 @@ fn stage(device: Device, model: &Description, kind: tch::Kind) -> Stage {
     stage
 }
 
-/// Every other row is long, and every third has a picture.
+/// Every other row uses long RoPE, and every third has a picture.
 fn row<State>(
     stage: &Stage,
     pool: &PagePool,
@@ -154,10 +155,10 @@ fn row<State>(
     state: impl Fn(&Job) -> State,
 ) -> Row<State> {
     let length = PROMPTS[index] as u32;
-    let mut job = Job::greedy((0..length).map(|place| place % 7).collect(), 1 + STEPS.len());
+    let mut job = Job::greedy((0..length).map(|offset| offset % 7).collect(), 1 + STEPS.len());
     job.uses_long_rope = index.is_multiple_of(2);
     if index.is_multiple_of(3) && !stage.model.rope().unwrap().axes.is_empty() {
-        let prompt = (0..length).map(|place| [place / 9, place / 3, place % 3]).collect();
+        let prompt = (0..length).map(|offset| [offset / 9, offset / 3, offset % 3]).collect();
         let positions = Some(MropePositions { prompt, next: length / 3 + 3 });
         job.images =
             Some(VisionInput { pictures: Vec::new(), levels: Default::default(), positions });

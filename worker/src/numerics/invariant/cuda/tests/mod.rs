@@ -284,7 +284,7 @@ fn draws_follow_the_filtered_distribution() {
                 ids.iter()
                     .position(|&id| id as i64 == token)
                     .into_iter()
-                    .for_each(|place| counts[place] += 1.0 / 2048.0);
+                    .for_each(|offset| counts[offset] += 1.0 / 2048.0);
             }
         }
         counts
