@@ -67,12 +67,12 @@ fn exit(outcome: Result<(), Fatal>) -> ! {
 }
 
 fn serve(socket: String) -> Result<(), Fatal> {
-    let launcher_build = std::env::var(BUILD_VARIABLE).unwrap_or_else(|_| "unknown".into());
-    if launcher_build != BUILD {
+    let theirs = std::env::var(BUILD_VARIABLE).unwrap_or_else(|_| "unknown".into());
+    if theirs != BUILD {
         let program = std::env::current_exe()?;
         return Err(format!(
-            "{} is of build {BUILD}, but the launcher of build {launcher_build}; build both \
-             again, or remove it and run `crynux-launch setup`",
+            "{} is of build {BUILD}, but the launcher of build {theirs}; build both again, or \
+             remove it and run `crynux-launch setup`",
             program.display()
         )
         .into());
