@@ -11,12 +11,12 @@ use crynux_protocol::{BUILD, VERSION, codec, frames};
 use ipc_channel::ipc::{self, IpcBytesReceiver, IpcBytesSender, IpcSender};
 
 use crate::collective::AbortHandle;
-use crate::executor::{self, Order};
+use crate::executor::{self, QueuedCommand};
 use crate::sys::os;
 
 type Fatal = Box<dyn std::error::Error>;
 
-/// The way to the launcher, for any thread.
+/// The channel to the launcher, which any thread may use.
 #[derive(Clone)]
 pub struct Outbox(Arc<Mutex<IpcBytesSender>>);
 
@@ -29,7 +29,7 @@ impl Outbox {
     }
 }
 
-/// The whole life of a rank process. It ends when the launcher's channel closes.
+/// Runs a rank process until the launcher's channel closes.
 pub fn run() -> ExitCode {
     if std::env::args_os().nth(1).is_some_and(|argument| argument == "--version") {
         println!("crynux-rank {VERSION}");
@@ -79,28 +79,32 @@ fn serve(socket: String) -> Result<(), Fatal> {
     }
     let record = os::inherited_file(std::env::var(PROGRESS_VARIABLE)?.parse()?)?;
     let progress = Arc::new(Record::map(&record)?);
-    let heart = progress.clone();
+    let heartbeat = progress.clone();
     spawn("heartbeat", move || {
         loop {
-            heart.beat();
+            heartbeat.beat();
             std::thread::sleep(HEARTBEAT);
         }
     })?;
 
     let (commands, outbox) = connect(socket)?;
     let (queue, queued) = mpsc::channel();
-    spawn("control", move || exit(pass_on(&commands, &queue)))?;
-    // On the main thread, since glibc can give back all that is free only of that thread's heap.
+    spawn("control", move || exit(forward_commands(&commands, &queue)))?;
+    // The executor runs on the main thread, since glibc can release all free memory only from that
+    // thread's heap.
     executor::run(&queued, outbox, progress);
     Ok(())
 }
 
-fn pass_on(commands: &IpcBytesReceiver, queue: &mpsc::Sender<Order>) -> Result<(), Fatal> {
-    let mut lifeline = Arc::<AbortHandle>::default();
+fn forward_commands(
+    commands: &IpcBytesReceiver,
+    queue: &mpsc::Sender<QueuedCommand>,
+) -> Result<(), Fatal> {
+    let mut abort_handle = Arc::<AbortHandle>::default();
     while let Some(command) = frames::receive(|| commands.recv().ok())? {
-        let current = lifeline.clone();
+        let current = abort_handle.clone();
         if matches!(command, Command::Leave { .. }) {
-            std::mem::take(&mut lifeline).cut();
+            std::mem::take(&mut abort_handle).abort();
         }
         queue.send((command, current)).map_err(|_| "the compute thread has ended")?;
     }

@@ -1,20 +1,18 @@
-//! One generation of a group, as the model sees it.
+//! The process group: the collectives of one generation, as a model calls them.
 
 use std::cell::RefCell;
 use std::fs::File;
 use std::sync::Arc;
 
 use crynux_protocol::message::{GroupId, JoinRequest};
-use crynux_protocol::progress::CollectiveKind::{
-    self, AllGather, AllReduce, AllToAll, Broadcast, Receive, Reduce, ReduceScatter, SendReceive,
-};
+use crynux_protocol::progress::CollectiveKind::{self, AllGather, AllReduce, Receive};
 use crynux_protocol::progress::Record;
 use tch::Tensor;
 
 use super::mailboxes::Mailboxes;
 use super::nccl::Nccl;
 use super::shared_memory::SharedMemory;
-use super::transport::{Alone, Transport};
+use super::transport::{SingleRank, Transport};
 use super::{AbortHandle, link_check};
 use crate::device::Device;
 use crate::error::Result;
@@ -40,35 +38,35 @@ impl Rendezvous {
 
 /// The kinds and sizes of the collectives in a graph.
 #[derive(Default)]
-pub struct Traffic(Vec<(CollectiveKind, u64)>);
+pub struct CapturedCollectives(Vec<(CollectiveKind, u64)>);
 
 pub struct Group {
     rank: usize,
     world_size: usize,
     is_on_a_card: bool,
     transport: Box<dyn Transport>,
-    lifeline: Arc<AbortHandle>,
+    abort_handle: Arc<AbortHandle>,
     progress: Arc<Record>,
-    captured: RefCell<Option<Traffic>>,
+    captured: RefCell<Option<CapturedCollectives>>,
     stopwatch: Option<Stopwatch>,
 }
 
 impl Group {
-    /// Meets the other ranks, and checks every link that the mode uses.
+    /// Connects to the other ranks, and checks every link that the mode uses.
     pub fn join(
         device: &Device,
-        membership: &JoinRequest,
-        lifeline: Arc<AbortHandle>,
+        request: &JoinRequest,
+        abort_handle: Arc<AbortHandle>,
         progress: Arc<Record>,
     ) -> Result<Self> {
-        let JoinRequest { rank, world_size, ref id, .. } = *membership;
+        let JoinRequest { rank, world_size, ref id, .. } = *request;
         progress.start_generation();
         let transport: Box<dyn Transport> = match device.stream() {
-            _ if world_size == 1 => Box::new(Alone),
-            Some(stream) => Box::new(Nccl::join(id, rank, world_size, stream, &lifeline)?),
+            _ if world_size == 1 => Box::new(SingleRank),
+            Some(stream) => Box::new(Nccl::join(id, rank, world_size, stream, &abort_handle)?),
             None => {
                 let may_spin = world_size * device.threads() <= Device::cores();
-                let mail = Mailboxes::open(id, rank, world_size, may_spin, lifeline.clone())?;
+                let mail = Mailboxes::open(id, rank, world_size, may_spin, abort_handle.clone())?;
                 Box::new(SharedMemory(mail))
             }
         };
@@ -78,14 +76,14 @@ impl Group {
             world_size,
             is_on_a_card,
             transport,
-            lifeline,
+            abort_handle,
             progress,
             captured,
             stopwatch,
         };
-        link_check::run(&group, device, membership.mode)?;
+        link_check::run(&group, device, request.mode)?;
         group.progress.finish(group.progress.entered());
-        group.stopwatch = membership.is_timed.then(|| Stopwatch::new(device)).transpose()?;
+        group.stopwatch = request.is_timed.then(|| Stopwatch::new(device)).transpose()?;
         Ok(group)
     }
 
@@ -97,33 +95,25 @@ impl Group {
         self.world_size
     }
 
-    /// Shows the supervisor that work goes on, and fails if the generation has ended.
+    /// Reports progress to the supervisor, and fails if the generation has ended.
     pub fn tick(&self) -> Result<()> {
         self.progress.tick();
-        self.lifeline.check()
+        self.abort_handle.check()
     }
 
-    /// Present in a timed generation.
+    /// The stopwatch, if the generation is timed.
     pub fn stopwatch(&self) -> Option<&Stopwatch> {
         self.stopwatch.as_ref()
     }
 
-    /// For work that no reporter follows, once the device has finished it.
-    pub fn conclude(&self) -> Result<()> {
+    /// Marks work that bypasses the reporter as finished. Call it once the device is done.
+    pub fn finish_work(&self) -> Result<()> {
         self.progress.finish(self.progress.entered());
-        self.lifeline.check_results()
+        self.abort_handle.check_results()
     }
 
     pub fn all_reduce(&self, tensor: &mut Tensor) -> Result<()> {
         self.exchange(AllReduce, byte_size(tensor), |link| link.all_reduce(tensor))
-    }
-
-    pub fn reduce(&self, tensor: &mut Tensor, root: usize) -> Result<()> {
-        self.exchange(Reduce, byte_size(tensor), |link| link.reduce(tensor, root))
-    }
-
-    pub fn broadcast(&self, tensor: &mut Tensor, root: usize) -> Result<()> {
-        self.exchange(Broadcast, byte_size(tensor), |link| link.broadcast(tensor, root))
     }
 
     /// Every rank's `part`, stacked along a new first dimension.
@@ -138,14 +128,6 @@ impl Group {
         self.exchange(AllGather, byte_size(part), |link| link.all_gather(part, whole))
     }
 
-    pub fn reduce_scatter(&self, whole: &Tensor, part: &mut Tensor) -> Result<()> {
-        self.exchange(ReduceScatter, byte_size(whole), |link| link.reduce_scatter(whole, part))
-    }
-
-    pub fn all_to_all(&self, outgoing: &Tensor, incoming: &mut Tensor) -> Result<()> {
-        self.exchange(AllToAll, byte_size(outgoing), |link| link.all_to_all(outgoing, incoming))
-    }
-
     pub fn send(&self, tensor: &Tensor, peer: usize) -> Result<()> {
         self.exchange(CollectiveKind::Send, byte_size(tensor), |link| link.send(tensor, peer))
     }
@@ -154,32 +136,25 @@ impl Group {
         self.exchange(Receive, byte_size(tensor), |link| link.receive(tensor, peer))
     }
 
-    pub fn send_receive(
-        &self,
-        send: (&Tensor, usize),
-        receive: (&mut Tensor, usize),
-    ) -> Result<()> {
-        self.exchange(SendReceive, byte_size(send.0), |link| link.send_receive(send, receive))
-    }
-
     /// Until [`Self::end_capture`], collectives are listed and not recorded as progress.
     pub fn begin_capture(&self) {
-        self.captured.replace(Some(Traffic::default()));
+        self.captured.replace(Some(CapturedCollectives::default()));
     }
 
-    pub fn end_capture(&self) -> Traffic {
+    pub fn end_capture(&self) -> CapturedCollectives {
         self.captured.take().unwrap_or_default()
     }
 
     /// Records the collectives of a graph that is about to be replayed.
-    pub fn before_replay(&self, traffic: &Traffic) -> Result<()> {
-        for &(kind, bytes) in &traffic.0 {
+    pub fn before_replay(&self, collectives: &CapturedCollectives) -> Result<()> {
+        for &(kind, bytes) in &collectives.0 {
             self.progress.enter(kind, bytes);
         }
         self.tick()
     }
 
-    fn exchange(
+    /// Runs one collective, and records it for the watchdog and the stopwatch.
+    pub(super) fn exchange(
         &self,
         kind: CollectiveKind,
         bytes: usize,
@@ -190,13 +165,13 @@ impl Group {
             Some(stopwatch) => stopwatch.time(kind, bytes, || call(&*self.transport)),
             None => call(&*self.transport),
         };
-        if let Some(traffic) = self.captured.borrow_mut().as_mut() {
-            traffic.0.push((kind, bytes));
+        if let Some(collectives) = self.captured.borrow_mut().as_mut() {
+            collectives.0.push((kind, bytes));
             return call();
         }
         let number = self.progress.enter(kind, bytes);
         call()?;
-        // On a card it has only been queued, and the reporter sees it end.
+        // On a card the collective has only been queued, and the reporter sees it end.
         if !self.is_on_a_card {
             self.progress.finish(number);
         }
@@ -209,7 +184,16 @@ impl Group {
     /// A group over a transport of the test's own, with no link check.
     pub(super) fn over(transport: Box<dyn Transport>, rank: usize, world_size: usize) -> Self {
         let progress = Arc::new(Record::map(&tempfile::tempfile().unwrap()).unwrap());
-        let (is_on_a_card, lifeline, captured, stopwatch) = Default::default();
-        Self { rank, world_size, is_on_a_card, transport, lifeline, progress, captured, stopwatch }
+        let (is_on_a_card, abort_handle, captured, stopwatch) = Default::default();
+        Self {
+            rank,
+            world_size,
+            is_on_a_card,
+            transport,
+            abort_handle,
+            progress,
+            captured,
+            stopwatch,
+        }
     }
 }

@@ -1,37 +1,34 @@
-//! Collectives between CPU ranks, a letter at a time. Sums run in rank order, so that every rank
+//! Collectives between CPU ranks, a chunk at a time. Sums run in rank order, so that every rank
 //! rounds alike.
 
-use crynux_protocol::progress::CollectiveKind::{
-    self, AllGather, AllReduce, AllToAll, Broadcast, Reduce, ReduceScatter, SendReceive,
-};
+use crynux_protocol::progress::CollectiveKind::{self, AllGather, AllReduce};
 use tch::Tensor;
 
+use super::bench::BenchCollectives;
 use super::mailboxes::Mailboxes;
 use super::transport::Transport;
 use crate::error::Result;
 use crate::sys::host_memory::{byte_size, bytes, bytes_mut};
-use crate::sys::segment::LETTER_BYTES;
+use crate::sys::segment::CHUNK_BYTES;
 
 pub struct SharedMemory(pub Mailboxes);
 
-fn label(kind: CollectiveKind, tensor: &Tensor) -> u64 {
+pub(super) fn label(kind: CollectiveKind, tensor: &Tensor) -> u64 {
     kind.label(byte_size(tensor) as u64)
 }
 
-/// Views of the last dimension, of a letter each.
-fn letters(tensor: &Tensor) -> Result<Vec<Tensor>> {
-    Ok(tensor.f_split((LETTER_BYTES / tensor.kind().elt_size_in_bytes()) as i64, -1)?)
+/// Splits the last dimension into views of one chunk each.
+pub(super) fn chunks(tensor: &Tensor) -> Result<Vec<Tensor>> {
+    Ok(tensor.f_split((CHUNK_BYTES / tensor.kind().elt_size_in_bytes()) as i64, -1)?)
 }
 
 impl SharedMemory {
-    /// Every other rank, starting with the next, so that no rank is everyone's first.
-    fn peers(&self) -> impl Iterator<Item = usize> {
-        let Mailboxes { rank, world_size, .. } = self.0;
-        (1..world_size).map(move |offset| (rank + offset) % world_size)
-    }
-
-    /// Sets `sum` to that of a term from each rank, which `fill` puts into the row of that rank.
-    fn add_up(&self, sum: &mut Tensor, fill: impl FnOnce(&mut [u8]) -> Result<()>) -> Result<()> {
+    /// Sets `sum` to the sum of one term per rank. `fill` writes each term into its rank's row.
+    pub(super) fn sum_in_rank_order(
+        &self,
+        sum: &mut Tensor,
+        fill: impl FnOnce(&mut [u8]) -> Result<()>,
+    ) -> Result<()> {
         let shape = [self.0.world_size as i64, sum.numel() as i64];
         let mut terms = Tensor::f_empty(shape, (sum.kind(), sum.device()))?;
         fill(bytes_mut(&mut terms))?;
@@ -41,112 +38,35 @@ impl SharedMemory {
         }
         Ok(())
     }
-
-    /// Fills each of `rows` with its rank's letter, which is `own` for this rank.
-    fn take_rows<'a>(
-        &self,
-        label: u64,
-        own: &[u8],
-        rows: impl Iterator<Item = &'a mut [u8]>,
-    ) -> Result<()> {
-        for (peer, row) in rows.enumerate() {
-            match peer == self.0.rank {
-                true => row.copy_from_slice(own),
-                false => self.0.take(label, row, peer)?,
-            }
-        }
-        Ok(())
-    }
-
-    /// Sends each peer one letter of its piece of `whole`, and returns that of this rank's.
-    fn deal<'a>(&self, label: u64, whole: &'a [u8], index: usize) -> Result<&'a [u8]> {
-        let piece = whole.len() / self.0.world_size;
-        let (start, end) = (index * LETTER_BYTES, piece.min((index + 1) * LETTER_BYTES));
-        let letter = |rank: usize| &whole[rank * piece..][start..end];
-        self.peers().try_for_each(|peer| self.0.put(label, letter(peer), peer))?;
-        Ok(letter(self.0.rank))
-    }
 }
 
 impl Transport for SharedMemory {
     fn all_reduce(&self, tensor: &mut Tensor) -> Result<()> {
         let label = label(AllReduce, tensor);
-        for mut sum in letters(&tensor.f_view([-1])?)? {
+        for mut sum in chunks(&tensor.f_view([-1])?)? {
             let own = sum.shallow_clone();
-            self.add_up(&mut sum, |terms| self.0.gather(label, bytes(&own), terms))?;
+            self.sum_in_rank_order(&mut sum, |terms| self.0.gather(label, bytes(&own), terms))?;
         }
         Ok(())
-    }
-
-    fn reduce(&self, tensor: &mut Tensor, root: usize) -> Result<()> {
-        let label = label(Reduce, tensor);
-        for mut sum in letters(&tensor.f_view([-1])?)? {
-            let own = sum.shallow_clone();
-            let size = byte_size(&own);
-            match self.0.rank == root {
-                true => self.add_up(&mut sum, |terms| {
-                    self.take_rows(label, bytes(&own), terms.chunks_mut(size))
-                })?,
-                false => self.0.put(label, bytes(&own), root)?,
-            }
-        }
-        Ok(())
-    }
-
-    fn broadcast(&self, tensor: &mut Tensor, root: usize) -> Result<()> {
-        let label = label(Broadcast, tensor);
-        bytes_mut(tensor).chunks_mut(LETTER_BYTES).try_for_each(|letter| {
-            match self.0.rank == root {
-                true => self.peers().try_for_each(|peer| self.0.put(label, letter, peer)),
-                false => self.0.take(label, letter, root),
-            }
-        })
     }
 
     fn all_gather(&self, part: &Tensor, whole: &mut Tensor) -> Result<()> {
         self.0.gather(label(AllGather, part), bytes(part), bytes_mut(whole))
     }
 
-    fn reduce_scatter(&self, whole: &Tensor, part: &mut Tensor) -> Result<()> {
-        let label = label(ReduceScatter, whole);
-        for (index, mut sum) in letters(&part.f_view([-1])?)?.into_iter().enumerate() {
-            let own = self.deal(label, bytes(whole), index)?;
-            self.add_up(&mut sum, |terms| self.take_rows(label, own, terms.chunks_mut(own.len())))?;
-        }
-        Ok(())
-    }
-
-    fn all_to_all(&self, outgoing: &Tensor, incoming: &mut Tensor) -> Result<()> {
-        let (label, piece) = (label(AllToAll, outgoing), byte_size(outgoing) / self.0.world_size);
-        for index in 0..piece.div_ceil(LETTER_BYTES) {
-            let own = self.deal(label, bytes(outgoing), index)?;
-            let pieces = bytes_mut(incoming).chunks_mut(piece);
-            let rows = pieces.map(|piece| &mut piece[index * LETTER_BYTES..][..own.len()]);
-            self.take_rows(label, own, rows)?;
-        }
-        Ok(())
-    }
-
     fn send(&self, tensor: &Tensor, peer: usize) -> Result<()> {
         let label = label(CollectiveKind::Send, tensor);
-        bytes(tensor).chunks(LETTER_BYTES).try_for_each(|letter| self.0.put(label, letter, peer))
+        bytes(tensor).chunks(CHUNK_BYTES).try_for_each(|chunk| self.0.send(label, chunk, peer))
     }
 
     fn receive(&self, tensor: &mut Tensor, peer: usize) -> Result<()> {
         let label = label(CollectiveKind::Send, tensor);
-        let mut letters = bytes_mut(tensor).chunks_mut(LETTER_BYTES);
-        letters.try_for_each(|letter| self.0.take(label, letter, peer))
+        let mut chunks = bytes_mut(tensor).chunks_mut(CHUNK_BYTES);
+        chunks.try_for_each(|chunk| self.0.receive(label, chunk, peer))
     }
 
-    fn send_receive(&self, send: (&Tensor, usize), receive: (&mut Tensor, usize)) -> Result<()> {
-        let ((outgoing, to), (incoming, from)) = (send, receive);
-        let labels = [outgoing, incoming].map(|tensor| label(SendReceive, tensor));
-        let mut outgoing = bytes(outgoing).chunks(LETTER_BYTES);
-        for letter in bytes_mut(incoming).chunks_mut(LETTER_BYTES) {
-            outgoing.next().map_or(Ok(()), |letter| self.0.put(labels[0], letter, to))?;
-            self.0.take(labels[1], letter, from)?;
-        }
-        outgoing.try_for_each(|letter| self.0.put(labels[0], letter, to))
+    fn bench_collectives(&self) -> Option<&dyn BenchCollectives> {
+        Some(self)
     }
 }
 
@@ -165,7 +85,7 @@ pub(super) mod tests {
         }
     }
 
-    /// Runs `body` on a thread a rank, and returns what each gave.
+    /// Runs `body` on one thread per rank, and returns their results.
     pub fn on_ranks<T: Send>(world_size: usize, body: impl Fn(SharedMemory) -> T + Sync) -> Vec<T> {
         let (id, _file) = Mailboxes::create().unwrap();
         let join = |rank| {
@@ -183,7 +103,7 @@ pub(super) mod tests {
         (Tensor::arange(size, (Kind::Float, Device::Cpu)) + rank as f64).sin()
     }
 
-    const SIZES: [i64; 4] = [1, 37, LETTER_BYTES as i64 / 4, LETTER_BYTES as i64 + 3];
+    const SIZES: [i64; 4] = [1, 37, CHUNK_BYTES as i64 / 4, CHUNK_BYTES as i64 + 3];
 
     #[test]
     fn sums_run_in_rank_order_and_gathers_stack() {
@@ -230,12 +150,12 @@ pub(super) mod tests {
     }
 
     #[test]
-    fn cutting_the_lifeline_frees_a_rank_whose_peer_never_comes() {
+    fn aborting_frees_a_rank_whose_peer_never_comes() {
         let (id, _file) = Mailboxes::create().unwrap();
-        let lifeline = Arc::<AbortHandle>::default();
-        let link = SharedMemory(Mailboxes::open(&id, 0, 2, false, lifeline.clone()).unwrap());
+        let abort_handle = Arc::<AbortHandle>::default();
+        let link = SharedMemory(Mailboxes::open(&id, 0, 2, false, abort_handle.clone()).unwrap());
         let waiting = std::thread::spawn(move || link.all_reduce(&mut values(0, 4)));
-        lifeline.cut();
+        abort_handle.abort();
         assert!(waiting.join().unwrap().is_err());
     }
 }

@@ -1,12 +1,10 @@
-//! The one decoder: what a forward pass is, whichever numerics compute its blocks.
+//! The decoder's forward pass and interfaces, which both numerics implement.
 
 mod forward;
 mod logprobs;
 mod model;
-mod rope;
 mod rules;
 
 pub use forward::{Blocks, forward};
-pub use model::{Evidence, Features, LogitsRecorder, Model, Picked};
-pub use rope::Frequencies;
-pub use rules::{Restriction, Rules, seen_in};
+pub use model::{LogitsRecorder, Model, RecordedLogits, SampledTokens};
+pub use rules::{Rules, TokenConstraints, seen_tokens_mask};

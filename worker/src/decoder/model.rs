@@ -1,4 +1,4 @@
-//! What the executor asks of a loaded shard.
+//! The interface between the executor and a loaded model shard.
 
 use crynux_protocol::job::Job;
 use crynux_protocol::step::{DecodeInput, TaskId};
@@ -8,9 +8,10 @@ use tch::{Device, Tensor};
 use super::logprobs::Distribution;
 use crate::collective::Group;
 use crate::error::Result;
+use crate::nn::ImageFeatures;
 use crate::sys::host_memory::bytes;
 
-/// A shard and the tasks in flight on it. A rank that does not sample picks nothing.
+/// A shard and the tasks in flight on it. A rank that does not sample returns no tokens.
 pub trait Model {
     /// Only a rank that embeds gets `features`.
     fn admit(
@@ -18,48 +19,36 @@ pub trait Model {
         group: &Group,
         task: TaskId,
         job: &Job,
-        features: Option<&Features>,
-    ) -> Result<Vec<Picked>>;
-    fn decode(&mut self, group: &Group, feeds: &[DecodeInput]) -> Result<Vec<Picked>>;
+        features: Option<&ImageFeatures>,
+    ) -> Result<Vec<SampledTokens>>;
+    fn decode(&mut self, group: &Group, inputs: &[DecodeInput]) -> Result<Vec<SampledTokens>>;
     fn release(&mut self, task: TaskId);
     /// Forgets every task and graph, and keeps the weights.
     fn end_generation(&mut self);
 }
 
-/// What a vision tower made of a job's images. Each matrix is `[rows × places, hidden]`, on the
-/// device and in the model's dtype. `rows` is the job's under `reference`, where transformers
-/// repeats the images too, and otherwise 1.
-pub struct Features {
-    /// Where the image tokens are in the prompt, in ascending order.
-    pub places: Vec<usize>,
-    /// They replace those tokens' embeddings.
-    pub embeddings: Tensor,
-    /// The first is added at those places after the first layer, and so on.
-    pub deep: Vec<Tensor>,
-}
-
 /// A task's next tokens, which the device may still be computing.
-pub struct Picked {
+pub struct SampledTokens {
     pub task: TaskId,
-    /// In host memory once the step has finished. A negative one says that the row's
-    /// probabilities were not finite.
+    /// The tokens, which are in host memory once the step has finished. A negative one means that
+    /// the row's probabilities were not finite.
     pub tokens: Tensor,
-    /// Of a beam search, and likewise in host memory. For each row: its parent, whether the search
-    /// is over, and the three numbers of an answer.
+    /// A beam search's record, likewise in host memory. Each row has its parent, whether the search
+    /// is over, and a hypothesis's length, parent and token.
     pub beams: Option<Tensor>,
-    pub evidence: Evidence,
+    pub recorded: RecordedLogits,
 }
 
-/// What a job has asked to see of its logits.
+/// What a job has asked to have recorded of its logits.
 #[derive(Clone, Default)]
-pub struct Evidence {
+pub struct RecordedLogits {
     pub digest: Option<[u8; 32]>,
     pub logits: Vec<u8>,
-    /// For each row, if the job wants log-probabilities.
+    /// One per row, if the job wants logprobs.
     pub distributions: Vec<Distribution>,
 }
 
-/// Gathers a task's [`Evidence`].
+/// Gathers a task's [`RecordedLogits`].
 pub struct LogitsRecorder {
     digest: Option<Sha256>,
     keeps_logits: bool,
@@ -72,14 +61,14 @@ impl LogitsRecorder {
         Self { digest, keeps_logits: job.keep_logits, logprobs: job.logprobs }
     }
 
-    pub fn is_watching(&self) -> bool {
+    pub fn is_enabled(&self) -> bool {
         self.digest.is_some() || self.keeps_logits || self.logprobs.is_some()
     }
 
-    /// Takes in one step. If the job asked for anything, this waits for the device.
-    pub fn see(&mut self, logits: &Tensor) -> Result<Evidence> {
-        if !self.is_watching() {
-            return Ok(Evidence::default());
+    /// Records one step's logits. If the job asked for anything, this waits for the device.
+    pub fn record(&mut self, logits: &Tensor) -> Result<RecordedLogits> {
+        if !self.is_enabled() {
+            return Ok(RecordedLogits::default());
         }
         let logits = logits.f_to(Device::Cpu)?.f_contiguous()?;
         let digest = self.digest.as_mut().map(|digest| {
@@ -93,6 +82,6 @@ impl LogitsRecorder {
             }
         }
         let logits = if self.keeps_logits { bytes(&logits).to_vec() } else { Vec::new() };
-        Ok(Evidence { digest, logits, distributions })
+        Ok(RecordedLogits { digest, logits, distributions })
     }
 }

@@ -7,10 +7,10 @@ use crate::device::Device;
 use crate::error::Result;
 
 #[derive(Debug, Default, PartialEq)]
-pub struct Restriction {
+pub struct TokenConstraints {
     /// If there are any, these get the logit 0 and all others are removed.
     pub forced: Vec<Token>,
-    /// Removed after that.
+    /// These are removed after `forced` is applied.
     pub banned: Vec<Token>,
 }
 
@@ -18,7 +18,7 @@ pub struct Rules {
     rules: TokenRules,
     eos_tokens: Vec<Token>,
     vocab: usize,
-    /// Each row so far, or nothing if no rule reads it.
+    /// Each row's tokens so far. Empty if no rule reads them.
     histories: Vec<Vec<Token>>,
 }
 
@@ -48,22 +48,22 @@ impl Rules {
         self.histories = parents.iter().map(|&row| self.histories[row as usize].clone()).collect();
     }
 
-    /// For a row that holds `length` tokens, prompt included.
-    pub fn next(&self, row: usize, length: usize) -> Restriction {
+    /// The constraints on the next token of a row that holds `length` tokens, prompt included.
+    pub fn next(&self, row: usize, length: usize) -> TokenConstraints {
         let rules = &self.rules;
         let forced = rules.forced.iter().rfind(|(at, _)| *at == length);
-        let mut next = Restriction { banned: rules.suppressed.clone(), ..Default::default() };
+        let mut next = TokenConstraints { banned: rules.suppressed.clone(), ..Default::default() };
         match forced {
             Some((_, tokens)) => next.forced.clone_from(tokens),
             None if length < rules.min_length => next.banned.extend(&self.eos_tokens),
             None => {}
         }
         if let (None, Some(history)) = (forced, self.histories.get(row)) {
-            let runs =
+            let ngrams =
                 rules.no_repeat_ngram.into_iter().flat_map(|size| history.windows(size.max(1)));
             let words = rules.bad_words.iter().map(Vec::as_slice);
             let words = words.filter(|word| word.len() <= history.len());
-            for (last, start) in runs.chain(words).filter_map(<[Token]>::split_last) {
+            for (last, start) in ngrams.chain(words).filter_map(<[Token]>::split_last) {
                 if history.ends_with(start) {
                     next.banned.push(*last);
                 }
@@ -78,8 +78,9 @@ impl Rules {
     }
 }
 
-/// For each token of the vocabulary, whether a prompt holds it. A repetition penalty starts here.
-pub fn seen_in(prompt: &[Token], vocab: usize, device: Device) -> Result<Tensor> {
+/// For each token of the vocabulary, whether the prompt contains it. This is the initial state of a
+/// repetition penalty.
+pub fn seen_tokens_mask(prompt: &[Token], vocab: usize, device: Device) -> Result<Tensor> {
     let mut seen = vec![false; vocab];
     prompt.iter().for_each(|&token| seen[token as usize] = true);
     Ok(Tensor::f_from_slice(&seen)?.f_to(device.torch())?)
@@ -111,8 +112,8 @@ mod tests {
     fn a_forced_token_outranks_the_minimum_length() {
         let forced = vec![(4, vec![9])];
         let rules = rules(&[1], TokenRules { min_length: 6, forced, ..Default::default() });
-        assert_eq!(rules.next(0, 3), Restriction { forced: vec![], banned: vec![9] });
-        assert_eq!(rules.next(0, 4), Restriction { forced: vec![9], banned: vec![] });
-        assert_eq!(rules.next(0, 6), Restriction::default());
+        assert_eq!(rules.next(0, 3), TokenConstraints { forced: vec![], banned: vec![9] });
+        assert_eq!(rules.next(0, 4), TokenConstraints { forced: vec![9], banned: vec![] });
+        assert_eq!(rules.next(0, 6), TokenConstraints::default());
     }
 }

@@ -1,4 +1,4 @@
-//! A job's prompts as the UNet takes them. They pass from rank to rank, as far as the UNet reaches.
+//! Encodes a job's prompts for the UNet, and passes them on to every rank that holds part of it.
 
 use crynux_protocol::diffusion::{Chunk, Component, Conditioning, ImageJob, Term};
 use tch::{Kind, Tensor};
@@ -8,7 +8,7 @@ use super::stage::Stage;
 use crate::collective::Group;
 use crate::error::{Error, Result};
 
-/// With guidance the batch is the negative prompt and then the other.
+/// With guidance the batch is the negative prompt and then the positive one.
 pub struct Prompts {
     /// `[batch, positions, width]`
     pub context: Tensor,
@@ -39,12 +39,12 @@ pub fn encode(stage: &Stage, group: &Group, job: &ImageJob) -> Result<Option<Pro
     }
     for (component, root) in stage.modules(group) {
         let Component::Encoder(index) = component else { break };
-        let encoder = Encoder { root, shape: &pipeline.encoders[index], device: stage.device };
-        parts.push(joined(&batch, 0, |prompt| {
-            joined(&prompt.encoders[index], 1, |chunk| sum(stage, &encoder, chunk))
+        let encoder = Encoder { root, config: &pipeline.encoders[index], device: stage.device };
+        parts.push(concat_map(&batch, 0, |prompt| {
+            concat_map(&prompt.encoders[index], 1, |chunk| sum(stage, &encoder, chunk))
         })?);
-        if encoder.shape.pooled.is_some() {
-            pooled = Some(joined(&batch, 0, |prompt| match &prompt.pooled {
+        if encoder.config.pooled.is_some() {
+            pooled = Some(concat_map(&batch, 0, |prompt| match &prompt.pooled {
                 Some(tokens) => encoder.pooled(tokens),
                 None => Err(Error::fault("the prompt has nothing to pool")),
             })?);
@@ -60,11 +60,15 @@ pub fn encode(stage: &Stage, group: &Group, job: &ImageJob) -> Result<Option<Pro
     Ok((stage.units.end > unet.start).then_some(Prompts { context, pooled }))
 }
 
-fn joined<T>(items: &[T], dimension: i64, each: impl Fn(&T) -> Result<Tensor>) -> Result<Tensor> {
+fn concat_map<T>(
+    items: &[T],
+    dimension: i64,
+    each: impl Fn(&T) -> Result<Tensor>,
+) -> Result<Tensor> {
     Ok(Tensor::f_cat(&items.iter().map(each).collect::<Result<Vec<_>>>()?, dimension)?)
 }
 
-/// In float32, since the terms may nearly cancel.
+/// The weighted sum of a chunk's terms. It is in float32, since the terms may nearly cancel.
 fn sum(stage: &Stage, encoder: &Encoder, chunk: &Chunk) -> Result<Tensor> {
     let mut total = Tensor::f_zeros([1], (Kind::Float, stage.device.torch()))?;
     for Term { tokens, mask, factors } in chunk {

@@ -1,27 +1,19 @@
-//! The ways to compute a decoder's blocks.
+//! The two numerics, which are the ways to compute a decoder's blocks.
 
-#[cfg(test)]
-pub mod card_tests;
-pub mod compile;
 mod invariant;
 mod reference;
 
 use crynux_protocol::message::LoadRequest;
 use crynux_protocol::plan::Numerics;
 
-pub use self::reference::{Affine, activate, normalize, project};
 use crate::decoder::Model;
 use crate::device::Device;
 use crate::error::Result;
 use crate::weights::Loader;
 
-pub fn load(
-    device: Device,
-    assignment: &LoadRequest,
-    loader: &mut Loader,
-) -> Result<Box<dyn Model>> {
-    Ok(match assignment.plan.numerics {
-        Numerics::Reference => Box::new(reference::Reference::load(device, assignment, loader)?),
-        Numerics::Invariant => invariant::load(device, assignment, loader)?,
+pub fn load(device: Device, request: &LoadRequest, loader: &mut Loader) -> Result<Box<dyn Model>> {
+    Ok(match request.plan.numerics {
+        Numerics::Reference => Box::new(reference::Reference::load(device, request, loader)?),
+        Numerics::Invariant => invariant::load(device, request, loader)?,
     })
 }

@@ -12,26 +12,27 @@ use tch::{Kind, Tensor};
 
 use crate::device::Device;
 use crate::error::Result;
-use crate::numerics::compile::{Build, Source};
+use crate::kernels::{Build, Source, kernel_enum, source};
 use crate::sys::cuda::Stream;
-use crate::sys::host_memory::numbers;
+use crate::sys::host_memory::i64_values;
 use crate::sys::kernel::{Address, Kernel};
 
-const SOURCE: Source = Source { name: "stamp.cu", text: include_str!("stamp.cu") };
-/// On a card. A step's later exchanges would count as computing.
+const SOURCE: Source = source!("", "stamp.cu", Moment);
+/// How many exchanges are logged on a card. A step's later ones would count as computing.
 const MAX_EXCHANGES: usize = 4096;
 
-#[derive(Clone, Copy)]
-enum Moment {
-    Begin,
-    End,
-    Enter,
-    Leave,
+kernel_enum! {
+    enum Moment {
+        Begin => BEGIN,
+        End => END,
+        Enter => ENTER,
+        Leave => LEAVE,
+    }
 }
 
 pub struct Stopwatch {
     clock: Clock,
-    /// What turns the clock's nanoseconds into those since 1970.
+    /// Added to the clock's nanoseconds, this gives Unix time.
     offset: i64,
 }
 
@@ -41,7 +42,7 @@ enum Clock {
 }
 
 /// A step's log, which can be read once the device has finished the step.
-pub struct Lap {
+pub struct StepTimings {
     log: Tensor,
     offset: i64,
 }
@@ -62,13 +63,13 @@ impl Stopwatch {
             }
         };
         let mut stopwatch = Self { clock, offset: 0 };
-        // The first lap is late by whatever the card does at first use.
+        // This runs twice, since the first timing is late by whatever the card does on first use.
         for _ in 0..2 {
             stopwatch.begin()?;
-            let lap = stopwatch.end()?;
+            let timings = stopwatch.end()?;
             device.synchronize()?;
             let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
-            stopwatch.offset += now.as_nanos() as i64 - lap.read().0.end as i64;
+            stopwatch.offset += now.as_nanos() as i64 - timings.read().0.end as i64;
         }
         Ok(stopwatch)
     }
@@ -88,7 +89,7 @@ impl Stopwatch {
         self.stamp(Moment::Leave, 0)
     }
 
-    pub fn end(&self) -> Result<Lap> {
+    pub fn end(&self) -> Result<StepTimings> {
         self.stamp(Moment::End, 0)?;
         let log = match &self.clock {
             Clock::Host { log, .. } => Tensor::f_from_slice(&log.borrow())?,
@@ -96,7 +97,7 @@ impl Stopwatch {
                 log.f_to_device_(tch::Device::Cpu, Kind::Int64, true, false)?
             }
         };
-        Ok(Lap { log, offset: self.offset })
+        Ok(StepTimings { log, offset: self.offset })
     }
 
     fn stamp(&self, moment: Moment, label: i64) -> Result<()> {
@@ -121,9 +122,9 @@ impl Stopwatch {
     }
 }
 
-impl Lap {
+impl StepTimings {
     pub fn read(&self) -> (TimeSpan, Vec<TimedExchange>) {
-        let words: Vec<i64> = numbers(&self.log).collect();
+        let words: Vec<i64> = i64_values(&self.log).collect();
         let span = |start: i64, end: i64| TimeSpan {
             start: (start + self.offset) as u64,
             end: (end + self.offset) as u64,
@@ -140,12 +141,13 @@ impl Lap {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::numerics::compile::ARCHITECTURES;
+    use crate::kernels::test_support::{ARCHITECTURES, assert_compiles, assert_kernels_exist};
 
     #[test]
     fn the_stamp_compiles_for_every_card() {
         for architecture in ARCHITECTURES {
-            assert!(build().binary(SOURCE, architecture, None).unwrap().starts_with(b"\x7fELF"));
+            let binary = assert_compiles(&build(), SOURCE, architecture);
+            assert_kernels_exist(include_str!("mod.rs"), &[binary]);
         }
     }
 }

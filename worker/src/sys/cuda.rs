@@ -1,4 +1,4 @@
-//! The CUDA driver: the card, streams and fences.
+//! The CUDA driver: the card, streams and events.
 
 use std::fmt::Write;
 
@@ -11,7 +11,7 @@ use super::host_memory::byte_size;
 use crate::error::{Error, Result};
 
 /// libtorch's wheels are built for CUDA 13, which came with driver 580.
-const OLDEST_CUDA: i32 = 13_000;
+const MIN_CUDA_VERSION: i32 = 13_000;
 
 impl From<DriverError> for Error {
     fn from(error: DriverError) -> Self {
@@ -41,7 +41,7 @@ impl Card {
         }
         result::init()?;
         let version = driver_version()?;
-        if version < OLDEST_CUDA {
+        if version < MIN_CUDA_VERSION {
             return Err(Error::configuration(format!(
                 "the driver supports CUDA {}.{} and libtorch needs 13.0: install driver 580 or newer",
                 version / 1000,
@@ -60,7 +60,7 @@ impl Card {
         Ok(unsafe { result::ctx::set_current(self.context) }?)
     }
 
-    /// Its compute capability, as in `sm_90`.
+    /// The card's compute capability, as in `sm_90`.
     pub fn architecture(&self) -> Result<u32> {
         use sys::CUdevice_attribute::{
             CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR as MAJOR,
@@ -71,7 +71,7 @@ impl Card {
         Ok((get(MAJOR)? * 10 + get(MINOR)?) as u32)
     }
 
-    /// As NVML spells it.
+    /// The card's UUID, as NVML spells it.
     pub fn uuid(&self) -> Result<String> {
         let mut text = String::from("GPU");
         for (index, byte) in result::device::get_uuid(self.device)?.bytes.into_iter().enumerate() {
@@ -115,47 +115,49 @@ impl Stream {
         Ok(unsafe { result::stream::synchronize(self.0) }?)
     }
 
-    /// Queues a copy of `values` into a contiguous tensor on the card, `skip` of them from its start.
+    /// Queues a copy of `values` into a contiguous tensor on the card, `skip` of them from its
+    /// start.
     pub fn write<T: Copy>(self, tensor: &Tensor, skip: usize, values: &[T]) -> Result<()> {
         assert!((skip + values.len()) * size_of::<T>() <= byte_size(tensor));
         if values.is_empty() {
             return Ok(());
         }
         let target = tensor.data_ptr() as u64 + (skip * size_of::<T>()) as u64;
-        // SAFETY: the target is in bounds, and the driver has taken pageable values when it returns.
+        // SAFETY: the target is in bounds, and the driver has taken pageable values when it
+        // returns.
         Ok(unsafe { result::memcpy_htod_async(target, values, self.0) }?)
     }
 
     /// Makes what is queued here from now on wait for what is queued on `other` so far.
-    pub fn follow(self, other: Self) -> Result<()> {
-        let (fence, flags) = (other.fence()?, sys::CUevent_wait_flags::CU_EVENT_WAIT_DEFAULT);
+    pub fn wait_for(self, other: Self) -> Result<()> {
+        let (event, flags) = (other.event()?, sys::CUevent_wait_flags::CU_EVENT_WAIT_DEFAULT);
         // SAFETY: the stream and the event are live.
-        Ok(unsafe { result::stream::wait_event(self.0, fence.0, flags) }?)
+        Ok(unsafe { result::stream::wait_event(self.0, event.0, flags) }?)
     }
 
-    /// Marks the end of the work that is queued so far.
-    pub fn fence(self) -> Result<Fence> {
-        let fence = Fence(result::event::create(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING)?);
+    /// Records an event at the end of the work that is queued so far.
+    pub fn event(self) -> Result<Event> {
+        let event = Event(result::event::create(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING)?);
         // SAFETY: the event and the stream are live.
-        unsafe { result::event::record(fence.0, self.0) }?;
-        Ok(fence)
+        unsafe { result::event::record(event.0, self.0) }?;
+        Ok(event)
     }
 }
 
 /// A point in a stream that another thread can wait for.
-pub struct Fence(sys::CUevent);
+pub struct Event(sys::CUevent);
 
 // SAFETY: the driver's event functions may be called from any thread.
-unsafe impl Send for Fence {}
+unsafe impl Send for Event {}
 
-impl Fence {
+impl Event {
     pub fn wait(&self) -> Result<()> {
         // SAFETY: the event is live.
         Ok(unsafe { result::event::synchronize(self.0) }?)
     }
 }
 
-impl Drop for Fence {
+impl Drop for Event {
     fn drop(&mut self) {
         // SAFETY: the event is live, and nothing else holds it.
         let _ = unsafe { result::event::destroy(self.0) };

@@ -1,4 +1,4 @@
-//! From pixels to the first block's input.
+//! Patch embedding: turns pixels into the first block's input.
 
 use crynux_protocol::description::{ModuleScope, Role, TowerKind};
 use crynux_protocol::images::Picture;
@@ -6,11 +6,11 @@ use crynux_protocol::plan::Numerics;
 use tch::{Kind, Tensor};
 
 use super::Tower;
-use super::layout::Layout;
+use super::layout::PatchLayout;
 use super::positions;
 use crate::collective::Group;
 use crate::error::Result;
-use crate::numerics::Affine;
+use crate::nn::WeightAndBias;
 
 impl Tower {
     /// `[patches, hidden]`, in the layout's order.
@@ -19,13 +19,14 @@ impl Tower {
         group: &Group,
         pictures: &[&Picture],
         levels: &[Vec<f32>; 3],
-        layout: &Layout,
+        layout: &PatchLayout,
     ) -> Result<Tensor> {
         let convolve = |pictures: &[&Picture]| self.convolve(&self.pixels(pictures, levels)?);
         let hidden = match self.numerics {
             // transformers' bits depend on the size of the batch.
             Numerics::Reference => convolve(pictures)?,
-            // As floats, all the pixels would take four times what was sent, and that twice.
+            // Pictures go one at a time. As floats, all the pixels would take four times the bytes
+            // that were sent, and be held twice.
             Numerics::Invariant => {
                 Tensor::f_cat(&pictures.chunks(1).map(convolve).collect::<Result<Vec<_>>>()?, 0)?
             }
@@ -35,7 +36,7 @@ impl Tower {
         match self.vision.design {
             TowerKind::Tiled { side } => positions::add_nearest(&hidden, table()?, side, layout)?,
             TowerKind::Interpolated { side, .. } => {
-                positions::add_blended(self.device, &hidden, table()?, side, layout)?;
+                positions::add_interpolated(self.device, &hidden, table()?, side, layout)?;
             }
             TowerKind::Windowed { .. } => {}
         }
@@ -43,7 +44,7 @@ impl Tower {
     }
 
     /// Reorders a matrix that has a row for each patch, if the layout has windows.
-    pub(super) fn in_window_order(&self, patches: Tensor, layout: &Layout) -> Result<Tensor> {
+    pub(super) fn in_window_order(&self, patches: Tensor, layout: &PatchLayout) -> Result<Tensor> {
         let Some(windows) = &layout.windows else { return Ok(patches) };
         let order = self.device.upload(windows.order.iter().copied())?;
         let tokens = patches.f_view([windows.order.len() as i64, -1])?;
@@ -73,12 +74,12 @@ impl Tower {
             Ok(still.f_expand([-1, -1, frames, -1, -1], false)?)
         };
         let parts = pictures.iter().map(arrange).collect::<Result<Vec<_>>>()?;
-        // Channels last would bring another convolution.
+        // Channels last would select another convolution.
         Ok(Tensor::f_cat(&parts, 0)?.f_contiguous()?)
     }
 
     fn convolve(&self, pixels: &Tensor) -> Result<Tensor> {
-        let Affine { weight, bias } = self.module(ModuleScope::Input, Role::Patches)?;
+        let WeightAndBias { weight, bias } = self.module(ModuleScope::Input, Role::Patches)?;
         let (stride, hidden) = (&weight.size()[2..], self.vision.hidden as i64);
         let patches = match self.vision.design {
             TowerKind::Tiled { .. } => {

@@ -1,4 +1,4 @@
-//! Each operation as a run of libtorch's own: for the CPU, older cards and odd widths.
+//! [`Ops`] on libtorch's operations: for the CPU, older cards and odd widths.
 
 use tch::Tensor;
 
@@ -36,7 +36,7 @@ impl Ops for Libtorch {
         Ok(hidden.f_layer_norm(weight.size(), Some(weight), Some(bias), epsilon, true)?)
     }
 
-    fn gate_by_gelu(&self, halves: &Tensor) -> Result<Tensor> {
+    fn geglu(&self, halves: &Tensor) -> Result<Tensor> {
         let halves = halves.f_chunk(2, -1)?;
         Ok(halves[1].f_gelu("none")?.f_mul_(&halves[0])?)
     }

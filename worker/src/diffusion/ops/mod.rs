@@ -1,4 +1,4 @@
-//! The operations between a network's products, which move much memory and compute little.
+//! The memory-bound operations between a network's matmuls: norms, gates and bias additions.
 
 mod fused;
 mod libtorch;
@@ -9,7 +9,7 @@ use tch::{Kind, Tensor};
 
 use crate::device::Device;
 use crate::error::Result;
-use crate::numerics::compile;
+use crate::kernels;
 
 pub struct Norm<'a> {
     pub weight: &'a Tensor,
@@ -20,7 +20,7 @@ pub struct Norm<'a> {
 pub struct GroupNorm<'a> {
     pub norm: Norm<'a>,
     pub groups: usize,
-    /// Added first. It is `[channels]`, or `[batch, channels]`.
+    /// This is added before the norm. It is `[channels]`, or `[batch, channels]`.
     pub shift: Option<&'a Tensor>,
     pub then_silu: bool,
 }
@@ -39,17 +39,17 @@ pub trait Ops {
     ) -> Result<Tensor>;
 
     /// The first half of each row, times the GELU of its second half.
-    fn gate_by_gelu(&self, halves: &Tensor) -> Result<Tensor>;
+    fn geglu(&self, halves: &Tensor) -> Result<Tensor>;
 
     /// `bias` is `[channels]`, and `shortcut` has the shape of `hidden`.
     fn add_bias(&self, hidden: Tensor, bias: &Tensor, shortcut: Option<&Tensor>) -> Result<Tensor>;
 }
 
-/// The two kinds round differently, so only the device chooses. A rank that fell back after an
-/// error would paint other pixels than its neighbours.
+/// The two implementations round differently, so only the device chooses. A rank that fell back
+/// after an error would compute other pixels than its neighbours.
 pub fn load(device: Device, kind: Kind) -> Result<Box<dyn Ops>> {
     Ok(match device {
-        Device::Cuda { card, stream } if compile::supports(card)? => {
+        Device::Cuda { card, stream } if kernels::supports(card)? => {
             Box::new(fused::Fused::load(card, stream, kind)?)
         }
         _ => Box::new(libtorch::Libtorch),

@@ -1,42 +1,52 @@
-//! What a kind of device must supply.
+//! The traits that a CPU or CUDA backend implements.
 
 use std::rc::Rc;
 
 use crynux_protocol::job::{Job, Token};
 use tch::Tensor;
 
-use super::layer::Affine;
+use super::layer::Params;
 use super::pages::Page;
 use super::stage::Stage;
 use crate::collective::Group;
-use crate::decoder::{Features, Restriction};
+use crate::decoder::TokenConstraints;
 use crate::error::Result;
+use crate::nn::ImageFeatures;
 
 /// The arithmetic of one pass. Tensors are contiguous `[tokens, columns]` in the model's dtype.
 ///
-/// An output's bits may depend on its own token's inputs, on the model's sizes and on the phase.
-/// They may not depend on the other tokens, on which other outputs the rank computes, or on the
-/// number of threads. A result has `width` columns, of which those past its own are padding.
+/// An output's bits may depend on its own token's inputs, on the model's sizes and on the phase
+/// (prefill or decode). They may not depend on the other tokens, on which other outputs the rank
+/// computes, or on the number of threads. A result has `width` columns, of which those past its own
+/// are padding.
 pub trait Kernels {
-    /// Each token's picks, which are its experts from the likeliest down, and their weights.
+    /// Each token's picks (its top-k experts, the likeliest first) and their weights.
     type Routes;
 
     /// How many rows the pass's tensors have.
     fn tokens(&self) -> usize;
     /// Token embeddings, with the scale or the learned positions if the model has them.
     fn embed(&self) -> Result<Tensor>;
-    fn norm(&self, input: &Tensor, scale: &Affine) -> Result<Tensor>;
+    fn norm(&self, input: &Tensor, scale: &Params) -> Result<Tensor>;
     /// `residual` plus the norm of `input`.
-    fn add_norm(&self, residual: &Tensor, input: &Tensor, scale: &Affine) -> Result<Tensor>;
-    fn product(&self, input: &Tensor, matrix: &Affine, then: Then, width: usize) -> Result<Tensor>;
-    /// Normalises and rotates the heads, stores the keys and values, attends, and gates.
-    fn attend(&self, layer: usize, qkv: Tensor, width: usize) -> Result<Tensor>;
-    /// Linear attention, from the convolution to the gated norm. It advances the rows' memories.
-    fn recur(&self, layer: usize, qkv: Tensor, width: usize) -> Result<Tensor>;
+    fn add_norm(&self, residual: &Tensor, input: &Tensor, scale: &Params) -> Result<Tensor>;
+    fn matmul(
+        &self,
+        input: &Tensor,
+        matrix: &Params,
+        epilogue: Epilogue,
+        width: usize,
+    ) -> Result<Tensor>;
+    /// Applies the head norms and RoPE, stores the keys and values, attends, and gates.
+    fn attention(&self, layer: usize, qkv: Tensor, width: usize) -> Result<Tensor>;
+    /// Linear attention, from the convolution to the gated norm. It advances the rows' recurrent
+    /// states.
+    fn linear_attention(&self, layer: usize, qkv: Tensor, width: usize) -> Result<Tensor>;
     fn route(&self, logits: &Tensor) -> Result<Self::Routes>;
-    /// A row for each pick, token by token, by its expert's matrix. `input` has a row for each
-    /// token or for each pick. If `is_gated`, the outputs are paired as in a gated MLP.
-    fn expert_product(
+    /// Multiplies each pick's input by its expert's matrix, and gives a row per pick, token by
+    /// token. `input` has a row for each token or for each pick. If `is_gated`, the outputs are
+    /// paired as in a gated MLP.
+    fn expert_matmul(
         &self,
         routes: &Self::Routes,
         input: &Tensor,
@@ -45,31 +55,31 @@ pub trait Kernels {
         width: usize,
     ) -> Result<Tensor>;
     /// Each token's weighted sum of its picks' rows in order, and then of its row of `shared`.
-    /// Neither has padding. `then` keeps it or adds it.
-    fn mix(
+    /// Neither has padding. `epilogue` is `Identity` or `AddResidual`.
+    fn combine_experts(
         &self,
         routes: &Self::Routes,
         picks: &Tensor,
         shared: Option<&Tensor>,
-        then: Then,
+        epilogue: Epilogue,
         width: usize,
     ) -> Result<Tensor>;
     /// The tokens whose logits are wanted: a prompt's last, or all of a decode step.
-    fn last(&self, hidden: Tensor) -> Result<Tensor>;
+    fn last_tokens(&self, hidden: Tensor) -> Result<Tensor>;
 }
 
-/// What becomes of a product's outputs, after the bias.
+/// What is applied to a matmul's outputs after the bias.
 #[derive(Clone, Copy)]
-pub enum Then<'a> {
-    Keep,
+pub enum Epilogue<'a> {
+    Identity,
     /// The model's activation. In a gated MLP, that of the first half times the second half.
     Activate,
-    /// Added to the residual stream's columns from `first_column` on.
-    AddTo {
+    /// Adds to the residual stream's columns from `first_column` on.
+    AddResidual {
         residual: &'a Tensor,
         first_column: usize,
     },
-    /// Left in float32.
+    /// Leaves the outputs in float32.
     Logits,
 }
 
@@ -78,20 +88,22 @@ pub struct Row<State> {
     pub job: Rc<Job>,
     /// Which of the job's rows it is.
     pub index: usize,
-    /// Of the last token that the pass takes in. A draw is a function of seed, index and this.
+    /// The position of the last token of the pass. A draw is a function of the seed, `index` and
+    /// this.
     pub position: usize,
-    /// Enough for that position. The full pages of a prompt are shared by its rows.
+    /// The KV cache's pages, up to that position. The full pages of a prompt are shared by its
+    /// rows.
     pub pages: Vec<Rc<Page>>,
-    /// What linear attention keeps of the row, if the stage has any.
-    pub memory: Option<Tensor>,
-    /// The token to take in, if the launcher sent it. Otherwise it is the one last sampled.
-    pub fed: Option<Token>,
-    pub restriction: Restriction,
+    /// The row's state in linear attention, if the stage has any.
+    pub recurrent_state: Option<Tensor>,
+    /// The next input token, if the launcher sent it. Otherwise it is the one last sampled.
+    pub input_token: Option<Token>,
+    pub constraints: TokenConstraints,
     pub state: State,
 }
 
-/// What a rank that samples made of some rows. Both may be overwritten by the next pass.
-pub struct Choices {
+/// The logits and sampled tokens of a batch of rows. The next pass may overwrite both.
+pub struct SampledBatch {
     /// `[rows, vocab]` in float32, before any filter.
     pub logits: Tensor,
     /// `[rows]` in int64, on the device. -1 marks NaN logits, or a draw from probabilities that
@@ -112,9 +124,10 @@ pub trait Backend: Sized {
         stage: &Stage,
         group: &Group,
         row: &mut Row<Self::State>,
-        features: Option<&Features>,
+        features: Option<&ImageFeatures>,
     ) -> Result<Option<Tensor>>;
-    /// Samples `[rows, vocab]` logits, for at most `BATCH_ROWS` rows. Returns [`Choices::tokens`].
+    /// Samples `[rows, vocab]` logits, for at most `BATCH_ROWS` rows. Returns
+    /// [`SampledBatch::tokens`].
     fn sample(
         &mut self,
         stage: &Stage,
@@ -127,7 +140,7 @@ pub trait Backend: Sized {
         stage: &Stage,
         group: &Group,
         rows: &mut [&mut Row<Self::State>],
-    ) -> Result<Option<Choices>>;
-    /// Forgets whatever holds the generation's communicator.
+    ) -> Result<Option<SampledBatch>>;
+    /// Drops whatever holds the generation's communicator.
     fn end_generation(&mut self) {}
 }

@@ -1,4 +1,4 @@
-//! The same bits on any number of ranks, in either mode, alone or in a batch.
+//! `invariant` numerics: the same bits on any number of ranks, in either mode, alone or in a batch.
 //!
 //! Every matrix is split by its outputs, so no sum crosses ranks, and the order of every sum
 //! depends on the model and the phase alone. `pass` is the decoder's blocks over a backend's
@@ -7,13 +7,14 @@
 mod backend;
 mod cpu;
 mod cuda;
+mod gather;
 mod images;
 mod layer;
-mod linear;
+mod linear_attention;
 mod model;
 mod pages;
 mod pass;
-mod rotation;
+mod rope;
 mod stage;
 
 pub use model::load;

@@ -14,9 +14,9 @@ use crate::sys::host_memory::byte_size;
 const SLAB_BYTES: usize = 64 << 20;
 const MAX_SLAB_PAGES: usize = 64;
 
-/// `[paged layers, 2, kv_heads, PAGE_TOKENS, head_dim]`, keys before values, and on the CPU each head's
-/// keys are transposed. What has not been written is some other task's, and may not be finite.
-/// Dropping it gives it back to the pool.
+/// `[paged layers, 2, kv_heads, PAGE_TOKENS, head_dim]`, keys before values, and on the CPU each
+/// head's keys are transposed. What has not been written is left from another task, and may not be
+/// finite. Dropping it gives it back to the pool.
 pub struct Page {
     pub tensor: Tensor,
     free: Rc<RefCell<Vec<Tensor>>>,
@@ -29,11 +29,11 @@ impl Drop for Page {
 }
 
 #[derive(Default)]
-pub struct Pool {
+pub struct PagePool {
     free: Rc<RefCell<Vec<Tensor>>>,
 }
 
-impl Pool {
+impl PagePool {
     pub fn take(&self, stage: &Stage) -> Result<Rc<Page>> {
         let mut free = self.free.borrow_mut();
         loop {
@@ -43,7 +43,7 @@ impl Pool {
             let shape = [
                 stage.paged_layers(),
                 2,
-                stage.share.kv_heads.len(),
+                stage.shard.kv_heads.len(),
                 PAGE_TOKENS,
                 stage.model.head_dim,
             ];

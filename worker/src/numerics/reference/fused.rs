@@ -1,4 +1,4 @@
-//! Our own kernels for the small operations between a card's products.
+//! Our own kernels for the small operations between a card's matmuls.
 //!
 //! Each repeats libtorch's roundings and its order of summing. They are used only for sizes where
 //! that order is known, and only once `fused_check` has seen them agree on this card.
@@ -6,18 +6,18 @@
 use crynux_protocol::description::{Description, Layout, NormKind};
 use tch::{Kind, Tensor};
 
-use super::ops::Rotation;
+use super::rope::CosSin;
 use crate::device::Device;
 use crate::error::Result;
-use crate::numerics::compile::{Build, Source};
+use crate::kernels::{Build, Source, kernel_struct, source};
 use crate::sys::cuda::Stream;
-use crate::sys::kernel::{Address, Argument, Kernel};
+use crate::sys::kernel::{Address, Kernel};
 
-const SOURCE: Source = Source { name: "fused.cu", text: include_str!("kernels/fused.cu") };
+const SOURCE: Source = source!("kernels/", "fused.cu", RopeArgs);
 const NORM_THREADS: usize = 512;
 const THREADS: usize = 256;
 /// A row must fit in shared memory.
-const WIDEST_ROW: usize = 16_384;
+const MAX_HIDDEN: usize = 16_384;
 /// libtorch takes the mean of a head of this width in one warp, however many heads there are.
 pub const NORMED_HEAD_DIM: usize = 128;
 
@@ -25,27 +25,29 @@ pub struct Fused {
     stream: Stream,
     epsilon: f32,
     head_dim: usize,
-    /// Whether [`Self::rotate_and_store`] was written for this model's heads.
+    /// Whether [`Self::rotate_and_store`] supports this model's heads.
     pub rotates: bool,
     add_and_normalize: Kernel,
     rotate_and_store: Kernel,
-    gate_by_silu: Kernel,
+    silu_and_mul: Kernel,
 }
 
-/// As in `fused.cu`.
-#[repr(C)]
-struct Heads {
-    qkv: [Address; 3],
-    scales: [Address; 2],
-    waves: [Address; 2],
-    place: Address,
-    layer: i32,
-    count: i32,
-    kv_count: i32,
-    epsilon: f32,
+kernel_struct! {
+    struct RopeArgs {
+        queries: Address,
+        keys: Address,
+        values: Address,
+        query_scale: Address,
+        key_scale: Address,
+        cosines: Address,
+        sines: Address,
+        cache_info: Address,
+        layer: i32,
+        count: i32,
+        kv_count: i32,
+        epsilon: f32,
+    }
 }
-
-impl Argument for Heads {}
 
 pub struct Normalized {
     /// The residual stream, with the delta added.
@@ -70,7 +72,7 @@ fn has_plain_heads(model: &Description) -> bool {
 }
 
 /// How many threads libtorch spreads the mean of one of `count` float32 rows over. `None` where it
-/// goes about it in another way.
+/// uses another algorithm.
 pub fn mean_lanes(count: usize, width: usize) -> Option<usize> {
     let power_of_two_in = |number: usize| 1usize << number.ilog2();
     let rows_a_block = power_of_two_in(count).min(16);
@@ -84,7 +86,7 @@ impl Fused {
     /// `None` on the CPU, and for models that these kernels were not written for.
     pub fn load(device: Device, model: &Description, kind: Kind) -> Result<Option<Self>> {
         let Device::Cuda { card, stream } = device else { return Ok(None) };
-        let rows_fit = model.hidden <= WIDEST_ROW && model.hidden.is_multiple_of(8);
+        let rows_fit = model.hidden <= MAX_HIDDEN && model.hidden.is_multiple_of(8);
         if kind == Kind::Float || model.norm.kind == NormKind::Layer || !rows_fit {
             return Ok(None);
         }
@@ -97,12 +99,12 @@ impl Fused {
             rotates: has_plain_heads(model),
             add_and_normalize: module.kernel("add_and_normalize")?,
             rotate_and_store: module.kernel("rotate_and_store")?,
-            gate_by_silu: module.kernel("gate_by_silu")?,
+            silu_and_mul: module.kernel("silu_and_mul")?,
         }))
     }
 
-    /// `None` where libtorch's order for this many rows is not the kernel's. `means` gets each
-    /// row's mean square. All are contiguous, and a `scale` that counts from one is float32.
+    /// Returns `None` where libtorch's order for this many rows is not the kernel's. `means` gets
+    /// each row's mean square. All are contiguous, and a `scale` that counts from one is float32.
     pub fn add_and_normalize(
         &self,
         residual: &Tensor,
@@ -137,22 +139,30 @@ impl Fused {
     }
 
     /// `qkv` are contiguous `[rows, positions, heads, head_dim]`. The queries are rotated in place,
-    /// and the keys and values go where `place` says. `scales` need heads of [`NORMED_HEAD_DIM`].
+    /// and the keys and values go where `cache_info` says. `scales` need heads of
+    /// [`NORMED_HEAD_DIM`].
     pub fn rotate_and_store(
         &self,
         qkv: &[Tensor; 3],
         scales: Option<[&Tensor; 2]>,
-        rotation: &Rotation,
-        place: &Tensor,
+        cos_sin: &CosSin,
+        cache_info: &Tensor,
         layer: usize,
     ) -> Result<()> {
         assert!(self.rotates && (scales.is_none() || self.head_dim == NORMED_HEAD_DIM));
         let ((rows, positions, count, _), (_, _, kv_count, _)) = (qkv[0].size4()?, qkv[1].size4()?);
-        let heads = Heads {
-            qkv: qkv.each_ref().map(Address::of),
-            scales: scales.map_or([Address::NULL; 2], |scales| scales.map(Address::of)),
-            waves: [&rotation.cos, &rotation.sin].map(Address::of),
-            place: Address::of(place),
+        let [queries, keys, values] = qkv.each_ref().map(Address::of);
+        let [query_scale, key_scale] =
+            scales.map_or([Address::NULL; 2], |scales| scales.map(Address::of));
+        let heads = RopeArgs {
+            queries,
+            keys,
+            values,
+            query_scale,
+            key_scale,
+            cosines: Address::of(&cos_sin.cos),
+            sines: Address::of(&cos_sin.sin),
+            cache_info: Address::of(cache_info),
             layer: layer as i32,
             count: count as i32,
             kv_count: kv_count as i32,
@@ -168,12 +178,12 @@ impl Fused {
     }
 
     /// Overwrites `gate`. Returns false, having done nothing, for a size that it cannot take.
-    pub fn gate_by_silu(&self, gate: &mut Tensor, up: &Tensor) -> Result<bool> {
+    pub fn silu_and_mul(&self, gate: &mut Tensor, up: &Tensor) -> Result<bool> {
         let (Ok(fours), 0) = (i32::try_from(gate.numel() / 4), gate.numel() % 4) else {
             return Ok(false);
         };
         let grid = [(fours as usize).div_ceil(THREADS), 1, 1];
-        self.gate_by_silu.launch(
+        self.silu_and_mul.launch(
             self.stream,
             grid,
             THREADS,
@@ -186,7 +196,7 @@ impl Fused {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::numerics::compile::ARCHITECTURES;
+    use crate::kernels::test_support::{ARCHITECTURES, assert_compiles, assert_kernels_exist};
 
     #[test]
     fn the_kernels_compile_for_every_card() {
@@ -194,8 +204,9 @@ mod tests {
             ARCHITECTURES.into_iter().zip([Kind::BFloat16, Kind::Half].into_iter().cycle())
         {
             for (norm, head_dim) in [(NormKind::Rms, 128), (NormKind::RmsFromOne, 256)] {
-                let binary = build(kind, norm, 5120, head_dim).binary(SOURCE, architecture, None);
-                assert!(binary.unwrap_or_else(|error| panic!("{error}")).starts_with(b"\x7fELF"));
+                let binary =
+                    assert_compiles(&build(kind, norm, 5120, head_dim), SOURCE, architecture);
+                assert_kernels_exist(include_str!("fused.rs"), &[binary]);
             }
         }
     }

@@ -1,30 +1,28 @@
-//! The same bits as transformers: libtorch's kernels, in its order and its shapes.
+//! `reference` numerics: the same bits as transformers: libtorch's kernels, in its order and its
+//! shapes.
 //!
 //! libtorch picks a kernel, and so an order of summing, by shape and stride. Nothing here may be
 //! regrouped because it is equal on paper: the parity tests are the judge.
 
 mod attention;
 mod beams;
-mod branches;
 mod delta_rule;
 mod experts;
 mod fused;
 mod fused_check;
 mod graphs;
-mod heads;
 mod images;
+mod kv_cache;
 mod layer;
-mod linear;
+mod linear_attention;
 mod mlp;
 mod model;
-mod ops;
+mod parallel;
 mod pass;
-mod products;
-mod rotary;
+mod recurrent_states;
+mod rope;
 mod sampler;
+mod side_streams;
 mod stage;
-mod states;
 
 pub use model::Reference;
-pub use ops::{activate, normalize, project};
-pub use stage::Affine;

@@ -1,33 +1,34 @@
-//! The kernels for processors.
+//! The `invariant` backend for the CPU.
 //!
 //! Arithmetic is in float32, on eight lanes whose meaning `simd` fixes for every instruction set.
-//! Threads share out outputs and never the terms of a sum, so their number moves no bit.
+//! Threads divide the outputs and never the terms of a sum, so their number does not change the
+//! result.
 
 mod attention;
 mod avx2;
 mod backend;
-mod dots;
 mod element;
 mod experts;
 mod filters;
-mod grid;
+mod gemm;
+mod gemv;
 mod heads;
 mod input;
 mod kernels;
-mod linear;
+mod linear_attention;
 mod math;
-mod panels;
-mod product;
+mod matmul;
 mod sampler;
 mod simd;
 #[cfg(test)]
 mod tests;
-mod threads;
-mod weighted;
+mod thread_pool;
+mod views;
+mod weighted_sum;
 
 pub use backend::Cpu;
 #[cfg(test)]
 pub use {
     element::Element, input::Input, input::Span, kernels::CpuKernels, simd::Portable,
-    threads::Threads,
+    thread_pool::ThreadPool,
 };

@@ -1,4 +1,4 @@
-//! One row's logits to its next token.
+//! Samples one row's next token from its logits.
 
 use std::borrow::Cow;
 
@@ -7,7 +7,7 @@ use crynux_protocol::job::{Job, Token};
 use super::filters::Candidates;
 use super::math;
 use super::simd::Simd;
-use crate::decoder::Restriction;
+use crate::decoder::TokenConstraints;
 
 /// What is kept of a row between steps.
 pub struct Sampler {
@@ -17,12 +17,12 @@ pub struct Sampler {
     seen: Vec<Token>,
 }
 
-/// One step of one row.
-pub struct Turn<'a> {
+/// What the sampler needs for one step of one row.
+pub struct SampleInput<'a> {
     pub job: &'a Job,
     pub row: usize,
     pub position: usize,
-    pub restriction: &'a Restriction,
+    pub constraints: &'a TokenConstraints,
     pub logits: &'a [f32],
 }
 
@@ -40,42 +40,42 @@ impl Sampler {
     }
 
     /// `None` for NaN logits, or a draw from probabilities that are not finite.
-    pub fn choose<S: Simd>(&mut self, simd: S, turn: &Turn) -> Option<Token> {
-        let job = turn.job;
+    pub fn choose<S: Simd>(&mut self, simd: S, input: &SampleInput) -> Option<Token> {
+        let job = input.job;
         if self.has_ended {
             self.last = job.pad_token;
             return Some(self.last);
         }
-        let scores = self.scores(turn);
+        let scores = self.scores(input);
         self.last = simd.vectorize(
             #[inline(always)]
             || match &job.sampling.draw {
                 None => greedy(simd, &scores),
                 Some(draw) => {
-                    let random = random(job.seed, turn.row, turn.position);
+                    let random = random(job.seed, input.row, input.position);
                     Some(Candidates::filtered(simd, scores.into_owned(), draw)?.pick(random))
                 }
             },
         )?;
         self.has_ended = job.eos_tokens.contains(&self.last);
         if job.sampling.repetition_penalty.is_some()
-            && let Err(place) = self.seen.binary_search(&self.last)
+            && let Err(index) = self.seen.binary_search(&self.last)
         {
-            self.seen.insert(place, self.last);
+            self.seen.insert(index, self.last);
         }
         Some(self.last)
     }
 
-    fn scores<'a>(&self, turn: &Turn<'a>) -> Cow<'a, [f32]> {
-        let mut scores = Cow::from(turn.logits);
-        if let Some(penalty) = turn.job.sampling.repetition_penalty {
+    fn scores<'a>(&self, input: &SampleInput<'a>) -> Cow<'a, [f32]> {
+        let mut scores = Cow::from(input.logits);
+        if let Some(penalty) = input.job.sampling.repetition_penalty {
             for &token in &self.seen {
                 let score = &mut scores.to_mut()[token as usize];
                 *score =
                     if *score < 0.0 { *score * penalty as f32 } else { *score / penalty as f32 };
             }
         }
-        let Restriction { forced, banned } = turn.restriction;
+        let TokenConstraints { forced, banned } = input.constraints;
         if !forced.is_empty() {
             scores = vec![f32::NEG_INFINITY; scores.len()].into();
         }
@@ -85,14 +85,14 @@ impl Sampler {
     }
 }
 
-/// The first of the largest, or `None` if any score is NaN.
+/// The argmax, the lowest id of a tie, or `None` if any score is NaN.
 #[inline(always)]
 fn greedy<S: Simd>(simd: S, scores: &[f32]) -> Option<Token> {
     let largest = (!math::has_nan(scores)).then(|| math::largest(simd, scores))?;
     scores.iter().position(|&score| score == largest).map(|best| best as Token)
 }
 
-/// A hash of the three, each taken in by a round of SplitMix64.
+/// A hash of the seed, row and position, each mixed in by a round of SplitMix64.
 fn random(seed: u64, row: usize, position: usize) -> u64 {
     [seed, row as u64, position as u64].into_iter().fold(0, |state: u64, word| {
         let bits = state.wrapping_add(word.wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15));

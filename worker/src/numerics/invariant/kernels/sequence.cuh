@@ -1,24 +1,24 @@
-// What a pass knows of its rows. `cuda/abi.rs` has the same structures.
+// What a pass knows of its rows. The structs are checked against those in `cuda/abi.rs`.
 #pragma once
 #include "common.cuh"
 
 struct Sequence {
     // A page is [paged layers, 2, kv_heads, PAGE_TOKENS, HEAD_DIM], keys before values.
     Value* const* pages;
-    // The last token, whether the row has ended, and then the end tokens.
+    // The last token, whether the row has ended, and then the EOS tokens.
     i64* state;
     // For each token of the vocabulary, whether the row holds it. Null without a penalty.
     bool* seen;
     // The forced tokens, and then the banned ones.
-    const i64* restricted;
+    const i64* constrained_tokens;
     u64 seed;
-    // Of the last token that the pass takes in.
+    // The position of the last token of the pass.
     int position;
     int index;
-    // The token to take in, or -1 for the one in `state`.
-    int fed;
+    // The input token, or -1 for the one in `state`.
+    int input_token;
     int pad_token;
-    int end_count;
+    int eos_count;
     int forced_count;
     int banned_count;
     int draws;
@@ -29,14 +29,14 @@ struct Sequence {
     float top_p;
     float min_p;
     float typical_p;
-    // What linear attention keeps of the row.
-    float* memory;
+    // The row's state in linear attention.
+    float* recurrent_state;
     // The time, row and column of each of the prompt's tokens. Null where they are its position.
-    const i64* placement;
-    // What a decode step rotates by, on every axis.
-    int step_place;
+    const i64* mrope_positions;
+    // A decode step's RoPE position, on every axis.
+    int rope_position;
     // Whether RoPE takes its long frequencies.
-    int is_long;
+    int uses_long_rope;
 };
 
 // A prefill is one sequence's positions, padded to whole pages. A decode step is one position of
@@ -51,25 +51,26 @@ struct Batch {
     __device__ int position(int token) const {
         return prompt ? min(token, sequences->position) : sequences[token].position;
     }
-    __device__ int place(int token, int axis) const {
-        if (!prompt) return sequences[token].step_place;
-        return sequences->placement ? (int)sequences->placement[3 * position(token) + axis] : position(token);
+    __device__ int rope_position_of(int token, int axis) const {
+        if (!prompt) return sequences[token].rope_position;
+        return sequences->mrope_positions ? (int)sequences->mrope_positions[3 * position(token) + axis]
+                                          : position(token);
     }
 };
 
 // The heads that this rank holds, in one layer.
-struct Heads {
-    // Among the paged ones.
+struct HeadLayout {
+    // The layer's index among those with a KV cache.
     int layer;
     int count;
     int kv_count;
-    // Where the first query head stands among those that share its KV head.
-    int phase;
+    // The first query head's index among those that share its KV head.
+    int group_offset;
     int window;
     float scale;
 
     __device__ int qkv_width() const { return ((1 + GATED_ATTENTION) * count + 2 * kv_count) * HEAD_DIM; }
-    __device__ int kv_of(int head) const { return (head + phase) / HEADS_PER_KV; }
+    __device__ int kv_of(int head) const { return (head + group_offset) / HEADS_PER_KV; }
     __device__ size_t keys_at(int kv_head) const {
         return (size_t)(2 * layer * kv_count + kv_head) * PAGE_TOKENS * HEAD_DIM;
     }

@@ -1,6 +1,8 @@
+//! Tests of the CPU kernels.
+
 mod attention;
 mod math;
-mod product;
+mod matmul;
 mod sampler;
 mod support;
-mod threads;
+mod thread_pool;

@@ -1,0 +1,225 @@
+//! [`Kernels`] on a card: launches the kernels of one pass.
+
+use tch::{Kind, Tensor};
+
+use super::abi::{self, Batch, EpilogueArgs};
+use super::experts::Routes;
+use super::prefill_matmul::PrefillMatmuls;
+use super::programs::{MATMUL_WARPS, Matmuls, NORM_THREADS, Programs};
+use crate::error::{Error, Result};
+use crate::numerics::invariant::backend::{Epilogue, Kernels};
+use crate::numerics::invariant::layer::Params;
+use crate::numerics::invariant::stage::Stage;
+use crate::sys::cuda::Stream;
+use crate::sys::kernel::{Address, Argument};
+
+/// The block size of kernels in which each thread or warp works alone.
+pub const THREADS: usize = 256;
+pub const WARPS: usize = THREADS / 32;
+
+pub struct CudaKernels<'a> {
+    pub stage: &'a Stage,
+    pub programs: &'a Programs,
+    pub prefill_matmuls: &'a PrefillMatmuls,
+    pub stream: Stream,
+    pub sequences: Address,
+    /// The number of tokens, which in a prefill is padded to whole pages.
+    pub tokens: usize,
+    /// The prompt's token ids, or `None` in a decode step.
+    pub prompt: Option<&'a Tensor>,
+}
+
+impl CudaKernels<'_> {
+    pub fn sample(&self, logits: &Tensor) -> Result<Tensor> {
+        let scratch = logits.f_empty_like()?;
+        let tokens = Tensor::f_empty([self.tokens as i64], (Kind::Int64, logits.device()))?;
+        let [logits, copy, chosen] = [logits, &scratch, &tokens].map(Address::of);
+        let arguments: &[&dyn Argument] = &[&self.sequences, &logits, &copy, &chosen];
+        self.programs.sample.launch(self.stream, [self.tokens, 1, 1], 1024, arguments)?;
+        Ok(tokens)
+    }
+
+    pub(super) fn batch(&self) -> Batch {
+        Batch { sequences: self.sequences, prompt: self.prompt.map_or(Address::NULL, Address::of) }
+    }
+
+    pub(super) fn empty(&self, kind: Kind, rows: usize, columns: usize) -> Result<Tensor> {
+        Ok(Tensor::f_empty([rows as i64, columns as i64], (kind, self.stage.device.torch()))?)
+    }
+
+    /// Applies the epilogue to a prefill's rounded sums.
+    pub(super) fn launch_epilogue(
+        &self,
+        matmuls: &Matmuls,
+        sums: &Tensor,
+        args: &EpilogueArgs,
+    ) -> Result<()> {
+        let sizes = [args.outputs as usize, args.width as usize, self.stage.model.hidden];
+        let in_eights =
+            sizes.iter().all(|size| size.is_multiple_of(8)) && args.residual.is_aligned(16);
+        let (kernel, columns) =
+            if in_eights { (&matmuls.epilogue_by_8, 8) } else { (&matmuls.epilogue_by_1, 1) };
+        let grid = [sums.size2()?.0 as usize, sizes[0].div_ceil(THREADS * columns), 1];
+        kernel.launch(self.stream, grid, THREADS, &[&Address::of(sums), args])
+    }
+}
+
+/// The arguments for an epilogue with no bias.
+pub fn epilogue_args(
+    epilogue: Epilogue,
+    result: &Tensor,
+    outputs: usize,
+    width: usize,
+) -> EpilogueArgs {
+    let (kind, residual) = match epilogue {
+        Epilogue::Identity => (abi::EpilogueKind::Identity, Address::NULL),
+        Epilogue::Activate => (abi::EpilogueKind::Activate, Address::NULL),
+        Epilogue::AddResidual { residual, first_column } => {
+            (abi::EpilogueKind::AddResidual, Address::of_element(residual, first_column))
+        }
+        Epilogue::Logits => (abi::EpilogueKind::Logits, Address::NULL),
+    };
+    let (result, outputs, width) = (Address::of(result), outputs as i32, width as i32);
+    EpilogueArgs { bias: Address::NULL, residual, result, outputs, width, kind }
+}
+
+impl Kernels for CudaKernels<'_> {
+    type Routes = Routes;
+
+    fn tokens(&self) -> usize {
+        self.tokens
+    }
+
+    fn embed(&self) -> Result<Tensor> {
+        let hidden = self.stage.matrix(self.tokens, self.stage.model.hidden)?;
+        let [table, positions] =
+            [&self.stage.embedding, &self.stage.position_embedding].map(Address::or_null);
+        let arguments: &[&dyn Argument] =
+            &[&self.batch(), &table, &positions, &Address::of(&hidden)];
+        self.programs.embed.launch(self.stream, [self.tokens, 1, 1], 1024, arguments)?;
+        Ok(hidden)
+    }
+
+    fn norm(&self, input: &Tensor, scale: &Params) -> Result<Tensor> {
+        let (tokens, output) = (input.size2()?.0 as usize, input.f_empty_like()?);
+        let [input, weight, result] = [input, &scale.weight, &output].map(Address::of);
+        let (bias, epsilon) = (Address::or_null(&scale.bias), self.stage.model.norm.epsilon as f32);
+        self.programs.norm.launch(
+            self.stream,
+            [tokens, 1, 1],
+            NORM_THREADS,
+            &[&input, &weight, &bias, &result, &epsilon],
+        )?;
+        Ok(output)
+    }
+
+    fn add_norm(&self, residual: &Tensor, input: &Tensor, scale: &Params) -> Result<Tensor> {
+        let kernel = self.programs.add_norm.as_ref();
+        let kernel = kernel.ok_or_else(|| Error::fault("the model does not normalise results"))?;
+        let output = input.f_empty_like()?;
+        let [input, weight, result, residual] =
+            [input, &scale.weight, &output, residual].map(Address::of);
+        let (bias, epsilon) = (Address::or_null(&scale.bias), self.stage.model.norm.epsilon as f32);
+        let arguments: &[&dyn Argument] = &[&input, &weight, &bias, &result, &epsilon, &residual];
+        kernel.launch(self.stream, [self.tokens, 1, 1], NORM_THREADS, arguments)?;
+        Ok(output)
+    }
+
+    fn matmul(
+        &self,
+        input: &Tensor,
+        matrix: &Params,
+        epilogue: Epilogue,
+        width: usize,
+    ) -> Result<Tensor> {
+        let (tokens, depth) =
+            input.size2().map(|(tokens, depth)| (tokens as usize, depth as usize))?;
+        let matrix_rows = matrix.weight.size2()?.0 as usize;
+        let is_paired = matches!(epilogue, Epilogue::Activate) && self.stage.model.gated_mlp;
+        let outputs = if is_paired { matrix_rows / 2 } else { matrix_rows };
+        let matmuls = self.programs.matmuls.as_ref().filter(|_| depth.is_multiple_of(8));
+
+        // A prompt's logits are those of one token, and are computed like a step's.
+        let prefill =
+            matmuls.filter(|_| self.prompt.is_some() && !matches!(epilogue, Epilogue::Logits));
+        let sums = prefill
+            .map(|matmuls| self.prefill_matmuls.multiply(&matmuls.prefill, input, &matrix.weight));
+        let is_finished =
+            matches!(epilogue, Epilogue::Identity) && matrix.bias.is_none() && width == outputs;
+        let sums = match sums.transpose()? {
+            Some(sums) if is_finished => return Ok(sums),
+            sums => sums,
+        };
+        let result = match epilogue {
+            Epilogue::Logits => self.empty(Kind::Float, tokens, width)?,
+            _ => self.stage.matrix(tokens, width)?,
+        };
+        let bias = Address::or_null(&matrix.bias);
+        let args = EpilogueArgs { bias, ..epilogue_args(epilogue, &result, outputs, width) };
+        let arguments: &[&dyn Argument] = &[
+            &Address::of(input),
+            &Address::of(&matrix.weight),
+            &(tokens as i32),
+            &(depth as i32),
+            &args,
+        ];
+        match (matmuls, sums) {
+            (Some(matmuls), Some(sums)) => self.launch_epilogue(matmuls, &sums, &args)?,
+            (Some(matmuls), None) => {
+                let kernel = if tokens <= 8 { &matmuls.decode_8 } else { &matmuls.decode_16 };
+                kernel.launch(
+                    self.stream,
+                    [matrix_rows.div_ceil(16), 1, 1],
+                    MATMUL_WARPS * 32,
+                    arguments,
+                )?;
+            }
+            (None, _) => {
+                let grid = [tokens.div_ceil(8), outputs.div_ceil(WARPS), 1];
+                self.programs.fallback_matmul.launch(self.stream, grid, THREADS, arguments)?;
+            }
+        }
+        Ok(result)
+    }
+
+    fn attention(&self, layer: usize, qkv: Tensor, width: usize) -> Result<Tensor> {
+        self.paged_attention(layer, &qkv, width)
+    }
+
+    fn linear_attention(&self, layer: usize, qkv: Tensor, width: usize) -> Result<Tensor> {
+        self.launch_linear_attention(layer, &qkv, width)
+    }
+
+    fn route(&self, logits: &Tensor) -> Result<Routes> {
+        self.choose_experts(logits)
+    }
+
+    fn expert_matmul(
+        &self,
+        routes: &Routes,
+        input: &Tensor,
+        matrices: &Tensor,
+        is_gated: bool,
+        width: usize,
+    ) -> Result<Tensor> {
+        self.launch_expert_matmul(routes, input, matrices, is_gated, width)
+    }
+
+    fn combine_experts(
+        &self,
+        routes: &Routes,
+        picks: &Tensor,
+        shared: Option<&Tensor>,
+        epilogue: Epilogue,
+        width: usize,
+    ) -> Result<Tensor> {
+        self.launch_combine_experts(routes, picks, shared, epilogue, width)
+    }
+
+    fn last_tokens(&self, hidden: Tensor) -> Result<Tensor> {
+        Ok(match self.prompt {
+            Some(prompt) => hidden.f_narrow(0, prompt.size1()? - 1, 1)?,
+            None => hidden,
+        })
+    }
+}

@@ -1,0 +1,121 @@
+//! A task's KV cache, and attention over it. Attention's kernel depends on the exact length, so it
+//! stays outside the graphs.
+
+use crynux_protocol::description::Layer;
+use crynux_protocol::job::Job;
+use tch::{Kind, Tensor};
+
+use super::recurrent_states::RecurrentStates;
+use super::stage::Stage;
+use crate::error::Result;
+use crate::sys::kernel::Address;
+
+/// Above this width transformers repeats the KV heads itself.
+const MAX_GQA_HEAD_DIM: usize = 256;
+/// How much of a cache is copied aside at once to reorder it. The planner's reserve covers this.
+const REORDERED_BYTES: usize = 32 << 20;
+/// How many numbers a [`KvCache::cache_info`] has.
+pub const CACHE_INFO_LEN: usize = 4;
+
+/// One layer's new queries, keys and values, each `[rows, heads, positions, head_dim]`.
+pub struct AttentionInput {
+    pub settings: Layer,
+    /// Which of the cache's layers they belong to.
+    pub slot: usize,
+    pub query: Tensor,
+    /// Keys and values, unless a kernel has already put them in the cache.
+    pub unstored: Option<[Tensor; 2]>,
+}
+
+/// One task's keys and values, with room for all that it may generate.
+pub struct KvCache {
+    /// `[2 × layers, rows, kv_heads, positions, head_dim]`. Linear layers have no part in it.
+    block: Tensor,
+    /// The block's keys and values, for each layer.
+    halves: Vec<Tensor>,
+    capacity: i64,
+    /// How many positions every layer holds.
+    pub length: i64,
+    /// How far a new token's position is past its index in the cache. Images make this negative.
+    position_offset: i64,
+    pub states: RecurrentStates,
+}
+
+impl KvCache {
+    pub fn new(stage: &Stage, job: &Job) -> Result<Self> {
+        let layers = stage.layers.len() - stage.linear_layers().count();
+        let (prompt, capacity) = (job.prompt.len(), job.cached_positions());
+        let shape =
+            [2 * layers, job.rows, stage.shard.kv_heads.len(), capacity, stage.model.head_dim];
+        let block = Tensor::f_empty(shape.map(|size| size as i64), stage.options())?;
+        Ok(Self {
+            halves: block.f_unbind(0)?,
+            block,
+            capacity: capacity as i64,
+            length: 0,
+            position_offset: i64::from(job.positions_at(prompt)[0]) - prompt as i64,
+            states: RecurrentStates::new(stage, job.rows)?,
+        })
+    }
+
+    /// Where the next keys and values go, as the fused kernel reads it, and then the position of
+    /// a token that follows the prompt.
+    pub fn cache_info(&self) -> [i64; CACHE_INFO_LEN] {
+        [
+            self.length,
+            Address::of(&self.block).into(),
+            self.capacity,
+            self.length + self.position_offset,
+        ]
+    }
+
+    /// Gives each row the cache of its parent, in place. The prompt moves too, since the rows of a
+    /// prefill need not agree in every bit.
+    pub fn reorder(&mut self, parents: &Tensor) -> Result<()> {
+        let bytes = self.block.numel() * self.block.kind().elt_size_in_bytes();
+        let positions = (REORDERED_BYTES * self.capacity as usize / bytes.max(1)).max(1);
+        for mut part in self.block.f_narrow(3, 0, self.length)?.f_split(positions as i64, 3)? {
+            part.f_copy_(&part.f_index_select(1, parents)?)?;
+        }
+        self.states.reorder(parents)
+    }
+
+    /// The result has the shape of the queries.
+    pub fn attend(&self, stage: &Stage, heads: &AttentionInput) -> Result<Tensor> {
+        let settings = heads.settings;
+        let (rows, _, new, _) = heads.query.size4()?;
+        let halves = &self.halves[2 * heads.slot..][..2];
+        for (half, fresh) in halves.iter().zip(heads.unstored.iter().flatten()) {
+            half.f_narrow(2, self.length, new)?.f_copy_(fresh)?;
+        }
+        let window = settings.window.map_or(i64::MAX, |window| window as i64);
+        let visible = self.length.min(window - 1) + new;
+        let seen = |half: &Tensor| half.f_narrow(2, self.length + new - visible, visible);
+        let (mut keys, mut values) = (seen(&halves[0])?, seen(&halves[1])?);
+
+        // A full window brings a mask even where it hides nothing, and the mask selects another
+        // kernel.
+        let mask = (visible >= window).then(|| window_mask(stage, rows, new, visible, window));
+        let mask = mask.transpose()?;
+        let mut repeats = stage.model.heads_per_kv() as i64;
+        if repeats > 1 && (mask.is_some() || stage.model.head_dim > MAX_GQA_HEAD_DIM) {
+            (keys, values) = (repeat_heads(&keys, repeats)?, repeat_heads(&values, repeats)?);
+            repeats = 1;
+        }
+        let causal = new > 1 && mask.is_none();
+        let scale = settings.attention_scale;
+        let attend = Tensor::f_scaled_dot_product_attention;
+        Ok(attend(&heads.query, &keys, &values, mask, 0.0, causal, scale, repeats > 1)?)
+    }
+}
+
+fn window_mask(stage: &Stage, rows: i64, new: i64, visible: i64, window: i64) -> Result<Tensor> {
+    let all = Tensor::f_ones([new, visible], (Kind::Bool, stage.device.torch()))?;
+    let band = all.f_tril(visible - new)?.f_triu(visible - new - window + 1)?;
+    Ok(band.f_expand([rows, 1, new, visible], false)?)
+}
+
+fn repeat_heads(heads: &Tensor, repeats: i64) -> Result<Tensor> {
+    let spread = heads.f_unsqueeze(2)?.f_expand([-1, -1, repeats, -1, -1], false)?;
+    Ok(spread.f_flatten(1, 2)?)
+}

@@ -1,0 +1,146 @@
+//! Linear attention: a short convolution, the delta rule and a gated norm.
+
+use crynux_protocol::description::{LinearAttention, Norm, NormKind, Part};
+use tch::{Kind, Tensor};
+
+use super::delta_rule::{self, Qkv, Rates};
+use super::layer::LayerLoader;
+use super::parallel::{ParallelMatmul, into_array};
+use super::pass::{Input, Phase};
+use super::recurrent_states::{RecurrentState, RecurrentStates};
+use super::side_streams::Fork;
+use crate::error::Result;
+use crate::nn::{WeightAndBias, normalize};
+
+pub struct GatedDeltaNet {
+    sizes: LinearAttention,
+    /// Which of a task's states is this layer's.
+    slot: usize,
+    qkv: WeightAndBias,
+    /// `[channels, 1, taps]`
+    conv_weight: Tensor,
+    gate: WeightAndBias,
+    beta: WeightAndBias,
+    dt: WeightAndBias,
+    dt_bias: Tensor,
+    /// For each head, the log decay per unit of dt: `-exp(A_log)`.
+    decay_rate: Tensor,
+    norm: WeightAndBias,
+    output: WeightAndBias,
+}
+
+impl GatedDeltaNet {
+    pub fn load(parts: &mut LayerLoader, sizes: LinearAttention, slot: usize) -> Result<Self> {
+        let taps = parts.stacked(&[Part::QueryTaps, Part::KeyTaps, Part::ValueTaps])?;
+        Ok(Self {
+            sizes,
+            slot,
+            qkv: parts.joined(&[Part::LinearQuery, Part::LinearKey, Part::LinearValue])?,
+            conv_weight: taps.f_unsqueeze(1)?,
+            gate: parts.matrix(Part::LinearGate)?,
+            beta: parts.matrix(Part::Strength)?,
+            dt: parts.matrix(Part::TimeStep)?,
+            dt_bias: parts.weight(Part::TimeStepBias)?,
+            decay_rate: parts.weight(Part::Decay)?.f_to_kind(Kind::Float)?.f_exp()?.f_neg()?,
+            norm: WeightAndBias { weight: parts.weight(Part::LinearNorm)?, bias: None },
+            output: parts.matrix(Part::LinearOutput)?,
+        })
+    }
+
+    /// Advances the layer's state. Under tensor parallel every rank holds all of it.
+    pub fn run(&self, matmuls: &ParallelMatmul, input: &Input, normed: &Tensor) -> Result<Tensor> {
+        let (rows, length) = input.tokens.size2()?;
+        let project = |matrix: &WeightAndBias| -> Result<Tensor> {
+            Ok(matmuls.column_parallel(normed, matrix)?.f_view([rows, length, -1])?)
+        };
+        let each_head = [-1, self.sizes.value_dim as i64];
+        let channels = project(&self.qkv)?.f_transpose(1, 2)?;
+        let read = || {
+            let read = self.read(matmuls, input, channels, &project)?.f_transpose(1, 2)?;
+            let read = read.f_contiguous()?.f_to_kind(normed.kind())?.f_view(each_head)?;
+            normalize(&read, Norm { kind: NormKind::Rms, ..matmuls.stage.model.norm }, &self.norm)
+        };
+        let gate =
+            || Ok(project(&self.gate)?.f_view(each_head)?.f_to_kind(Kind::Float)?.f_silu()?);
+        let (read, gate) = matmuls.both(Fork::Outer, read, gate)?;
+        let gated = read.f_mul(&gate)?.f_to_kind(normed.kind())?;
+        matmuls.column_parallel(&gated.f_view([rows * length, -1])?, &self.output)
+    }
+
+    /// Writes the tokens into the state, and returns what they read from it.
+    fn read(
+        &self,
+        matmuls: &ParallelMatmul,
+        input: &Input,
+        channels: Tensor,
+        project: &dyn Fn(&WeightAndBias) -> Result<Tensor>,
+    ) -> Result<Tensor> {
+        let RecurrentState { mut conv_state, mut recurrent_state } = input.states.of(self.slot);
+        let vectors = || {
+            Qkv::new(self.heads(match input.phase {
+                Phase::Prefill => self.convolve_prompt(channels, &mut conv_state)?,
+                Phase::Decode | Phase::Captured => {
+                    self.convolve_token(&channels, &mut conv_state)?
+                }
+            })?)
+        };
+        let rates = || {
+            let dt = project(&self.dt)?.f_to_kind(Kind::Float)?;
+            let log_decays = self.decay_rate.f_mul(&dt.f_add(&self.dt_bias)?.f_softplus()?)?;
+            Rates::new(project(&self.beta)?.f_sigmoid()?, log_decays)
+        };
+        let (vectors, rates) = matmuls.both(Fork::Inner, vectors, rates)?;
+        match input.phase {
+            Phase::Prefill => delta_rule::chunked(vectors, rates, &mut recurrent_state),
+            Phase::Decode | Phase::Captured => {
+                delta_rule::recurrent(&vectors, &rates, &mut recurrent_state)
+            }
+        }
+    }
+
+    /// cuDNN plans a convolution when it first meets its shape, which should not be in a capture.
+    pub fn warm_up(&self, scratch: &RecurrentStates) -> Result<()> {
+        let mut conv_state = scratch.of(self.slot).conv_state;
+        self.convolve_token(&conv_state.f_narrow(2, 0, 1)?, &mut conv_state).map(drop)
+    }
+
+    /// `channels` and the result are `[rows, channels, positions]`.
+    fn convolve_prompt(&self, channels: Tensor, conv_state: &mut Tensor) -> Result<Tensor> {
+        let (length, taps) = (channels.size3()?.2, self.sizes.taps as i64);
+        conv_state.f_copy_(&channels.f_constant_pad_nd([taps - length, 0])?)?;
+        Ok(self.convolve(&channels, taps - 1)?.f_narrow(2, 0, length)?.f_silu()?)
+    }
+
+    fn convolve_token(&self, channels: &Tensor, conv_state: &mut Tensor) -> Result<Tensor> {
+        let all = Tensor::f_cat(&[conv_state, channels], 2)?;
+        conv_state.f_copy_(&all.f_narrow(2, 1, self.sizes.taps as i64)?)?;
+        Ok(self.convolve(&all, 0)?.f_narrow(2, 1, 1)?.f_silu()?)
+    }
+
+    fn convolve(&self, channels: &Tensor, padding: i64) -> Result<Tensor> {
+        Ok(channels.f_conv1d(
+            &self.conv_weight,
+            None::<Tensor>,
+            1,
+            padding,
+            1,
+            channels.size3()?.1,
+        )?)
+    }
+
+    /// Queries, keys and values, each `[rows, positions, value_heads, width]`.
+    fn heads(&self, channels: Tensor) -> Result<[Tensor; 3]> {
+        let LinearAttention { key_heads, value_heads, key_dim, value_dim, .. } = self.sizes;
+        let (rows, _, length) = channels.size3()?;
+        let shapes = [(key_heads, key_dim), (key_heads, key_dim), (value_heads, value_dim)];
+        let widths = shapes.map(|(heads, width)| (heads * width) as i64);
+        let mut qkv = into_array(channels.f_transpose(1, 2)?.f_split_with_sizes(widths, 2)?)?;
+        for (flat, (heads, width)) in qkv.iter_mut().zip(shapes) {
+            *flat = flat.f_reshape([rows, length, -1, width as i64])?;
+            if heads < value_heads {
+                *flat = flat.f_repeat_interleave_self_int((value_heads / heads) as i64, 2, None)?;
+            }
+        }
+        Ok(qkv)
+    }
+}

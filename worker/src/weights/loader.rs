@@ -1,0 +1,182 @@
+//! Copies a rank's shards to its device.
+//!
+//! A file is mapped one block at a time, so host memory stays small whatever the model's size.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io;
+
+use crynux_protocol::description::{DType, Part, TensorId, TensorSpec};
+use crynux_protocol::message::LoadRequest;
+use crynux_protocol::plan::Shard;
+use crynux_protocol::progress::Record;
+use crynux_protocol::weights::{Checkpoint, Weights};
+use tch::{Kind, Tensor};
+
+use super::file_slice::FileSlice;
+use crate::device::{Device, kind_of};
+use crate::error::{Error, Result};
+use crate::sys::host_memory::{byte_size, bytes_mut};
+
+/// How much of a file is mapped at once.
+const BLOCK_BYTES: usize = 64 << 20;
+/// Page faults bound a copy from the page cache, and a few threads hide them.
+const MAX_READERS: usize = 8;
+
+/// Hands out each of a rank's shards once, in the plan's dtype.
+pub struct Loader<'a> {
+    device: Device,
+    kind: Kind,
+    weights: &'a Weights,
+    shards: BTreeMap<TensorId, Shard>,
+    progress: &'a Record,
+    readers: usize,
+    loaded_bytes: u64,
+}
+
+impl<'a> Loader<'a> {
+    pub fn new(device: Device, request: &'a LoadRequest, progress: &'a Record) -> Self {
+        let LoadRequest { description, plan, rank, .. } = request;
+        let shards = plan.ranks[*rank].shards(description, plan.numerics);
+        Self::of(device, request, plan.dtype, shards, progress)
+    }
+
+    /// For tensors that are not divided among ranks.
+    pub fn of_whole<D>(
+        device: Device,
+        request: &'a LoadRequest<D>,
+        dtype: DType,
+        tensors: impl Iterator<Item = TensorSpec>,
+        progress: &'a Record,
+    ) -> Self {
+        let whole = |tensor: TensorSpec| Shard {
+            rows: 0..tensor.shape[0],
+            columns: 0..tensor.columns(),
+            tensor,
+        };
+        Self::of(device, request, dtype, tensors.map(whole).collect(), progress)
+    }
+
+    fn of<D>(
+        device: Device,
+        LoadRequest { weights, plan, .. }: &'a LoadRequest<D>,
+        dtype: DType,
+        shards: Vec<Shard>,
+        progress: &'a Record,
+    ) -> Self {
+        Self {
+            device,
+            kind: kind_of(dtype),
+            weights,
+            shards: shards.into_iter().map(|shard| (shard.tensor.id, shard)).collect(),
+            progress,
+            readers: (Device::cores() / plan.world_size()).clamp(1, MAX_READERS),
+            loaded_bytes: 0,
+        }
+    }
+
+    pub fn loaded_bytes(&self) -> u64 {
+        self.loaded_bytes
+    }
+
+    pub fn weight(&mut self, layer: Option<usize>, part: Part) -> Result<Tensor> {
+        self.take(TensorId::weight(layer, part))?
+            .ok_or_else(|| Error::fault(format!("the plan lacks {part:?} of layer {layer:?}")))
+    }
+
+    /// `None` if the model or this rank has no such tensor.
+    pub fn take(&mut self, id: TensorId) -> Result<Option<Tensor>> {
+        let Some(shard) = self.shards.remove(&id) else { return Ok(None) };
+        let matrix = self.empty(shard.rows.len(), shard.columns.len())?;
+        self.fill(&shard, matrix.shallow_clone())?;
+        let shape: Vec<_> = shard.tensor.shape.iter().map(|&size| size as i64).collect();
+        Ok(Some(match shape.len() {
+            1 => matrix.f_view([-1])?,
+            2 => matrix,
+            _ => matrix.f_view(&shape[..])?,
+        }))
+    }
+
+    /// Shards of one width as one matrix, each below the one before, with no copy held twice.
+    pub fn stacked(&mut self, ids: impl IntoIterator<Item = TensorId>) -> Result<Tensor> {
+        let take = |id| {
+            self.shards.remove(&id).ok_or_else(|| Error::fault(format!("the plan lacks {id:?}")))
+        };
+        let shards = ids.into_iter().map(take).collect::<Result<Vec<_>>>()?;
+        let rows = shards.iter().map(|shard| shard.rows.len()).sum();
+        let matrix = self.empty(rows, shards.first().map_or(0, |shard| shard.columns.len()))?;
+        let mut first = 0;
+        for shard in &shards {
+            self.fill(shard, matrix.f_narrow(0, first, shard.rows.len() as i64)?)?;
+            first += shard.rows.len() as i64;
+        }
+        Ok(matrix)
+    }
+
+    fn empty(&self, rows: usize, columns: usize) -> Result<Tensor> {
+        Ok(Tensor::f_empty([rows as i64, columns as i64], (self.kind, self.device.torch()))?)
+    }
+
+    fn fill(&mut self, shard: &Shard, mut matrix: Tensor) -> Result<()> {
+        let id = shard.tensor.id;
+        match self.weights {
+            Weights::Checkpoint(checkpoint) => self.read(checkpoint, shard, &matrix)?,
+            Weights::Random => {
+                // Every rank that holds a block, now or after a restart, must draw the same one.
+                let mut block = DefaultHasher::new();
+                (id, &shard.rows, &shard.columns).hash(&mut block);
+                tch::manual_seed(block.finish() as i64);
+                let is_norm = shard.tensor.shape.len() == 1 && !id.bias;
+                let _ = matrix.f_normal_(if is_norm { 1.0 } else { 0.0 }, 0.02)?;
+                self.progress.tick();
+            }
+        }
+        self.loaded_bytes += byte_size(&matrix) as u64;
+        Ok(())
+    }
+
+    fn read(&self, checkpoint: &Checkpoint, shard: &Shard, matrix: &Tensor) -> Result<()> {
+        let id = shard.tensor.id;
+        let location = checkpoint.tensors.get(&id);
+        let location = location.ok_or_else(|| Error::fault(format!("no file holds {id:?}")))?;
+        let file = &checkpoint.files[location.file];
+        let unreadable = |error: io::Error| {
+            Error::configuration(format!("cannot read {}: {error}", file.path.display()))
+        };
+        let element = location.dtype.bytes();
+        let source = FileSlice {
+            file: File::open(&file.path).map_err(unreadable)?,
+            offset: location.offset,
+            row_bytes: shard.tensor.columns() * element,
+            columns: shard.columns.start * element..shard.columns.end * element,
+        };
+        let block_rows = (BLOCK_BYTES / source.row_bytes).max(1);
+        for done in (0..shard.rows.len()).step_by(block_rows) {
+            let rows = block_rows.min(shard.rows.len() - done);
+            let mut target = matrix.f_narrow(0, done as i64, rows as i64)?;
+            let mut staging = self.staging(&target, kind_of(location.dtype))?;
+            source
+                .copy(shard.rows.start + done, bytes_mut(&mut staging), self.readers)
+                .map_err(unreadable)?;
+            if staging.data_ptr() != target.data_ptr() {
+                // The conversion is faster on the card, and rounds as it would on the host.
+                let moved = staging.f_to_device_(target.device(), staging.kind(), true, false)?;
+                target.f_copy_(&moved)?;
+            }
+            self.progress.tick();
+        }
+        // This is checked afterwards, so that a write during the copy is noticed too.
+        file.check_opened(&source.file).map_err(unreadable)
+    }
+
+    /// Host memory for a block as the file has it: the target itself where that will do.
+    fn staging(&self, target: &Tensor, stored: Kind) -> Result<Tensor> {
+        match self.device {
+            Device::Cpu { .. } if stored == self.kind => Ok(target.shallow_clone()),
+            Device::Cpu { .. } => Ok(Tensor::f_empty(target.size(), (stored, tch::Device::Cpu))?),
+            // libtorch reuses a pinned block once its copy to the card has ended.
+            Device::Cuda { .. } => crate::sys::torch::pinned(&target.size(), stored),
+        }
+    }
+}
