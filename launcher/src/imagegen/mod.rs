@@ -7,6 +7,7 @@ mod png;
 mod prompt;
 mod running;
 mod samplers;
+mod size;
 
 pub use self::png::{encode_png, is_our_png};
 pub use defaults::PipelineDefaults;
@@ -15,3 +16,4 @@ pub use model::{ImageModel, PipelineConfig, PreparedImageTask};
 pub use prompt::{Flaw, MAX_CHUNKS, MAX_PROMPT_BYTES, PromptError, Prompter, SyntaxError};
 pub use running::{Pictures, RunningImageTask};
 pub use samplers::{Method, Schedule, ScheduleError, schedule};
+pub use size::{ImageSize, MAX_PIXELS};

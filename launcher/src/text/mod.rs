@@ -1,5 +1,6 @@
 //! Language and vision-language models: from a conversation to a job, and from tokens to a reply.
 
+pub mod generation;
 pub mod llm;
 pub mod prompt;
 pub mod reply;

@@ -55,7 +55,7 @@ impl TaskError {
     }
 
     /// For what the stock worker may run but we cannot.
-    pub(super) fn unsupported(what: impl Display) -> Self {
+    pub(crate) fn unsupported(what: impl Display) -> Self {
         Self::execution(format_args!("{what} is not supported"))
     }
 

@@ -1,9 +1,8 @@
 //! A Crynux task, from its JSON to a job and from the job's tokens to the stock worker's bytes.
 
-mod defaults;
+mod differences;
 mod error;
 mod fields;
-mod generation;
 pub mod image_task;
 mod images;
 mod lenient;
@@ -11,12 +10,13 @@ mod llm_task;
 mod message;
 mod prepare;
 mod result;
-mod stop;
 mod syntax;
 #[cfg(test)]
 mod tests;
 #[cfg(test)]
 mod traceback_tests;
+
+use crate::text::generation::{defaults, job as generation, stop};
 
 pub use defaults::GenerationDefaults;
 pub use error::{TaskError, TaskErrorKind};

@@ -1,7 +1,6 @@
 //! A language model by name: its files, its plan and its text side, ready for tasks.
 
-mod differences;
-mod text;
+mod preprocessor;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -11,7 +10,7 @@ use crynux_protocol::description::{DType, Vision};
 use crynux_protocol::job::{Job, Token};
 use crynux_protocol::weights::Weights;
 
-use self::text::{TextSide, TextSides};
+use self::preprocessor::{TextSide, TextSides};
 use crate::crynux::task::{
     self as crynux, Executor, GenerationConfig, LlmResult, LlmTask, Origin, Prepared, TaskError,
 };
@@ -114,9 +113,9 @@ pub struct Llm {
     pub auto_dtype: DType,
     pub absent_tower: Option<AbsentTower>,
     folder: PathBuf,
-    has_own_code: bool,
-    quirks: Quirks,
-    is_on_cards: bool,
+    pub has_own_code: bool,
+    pub quirks: Quirks,
+    pub is_on_cards: bool,
     text: TextSides,
 }
 
@@ -143,7 +142,7 @@ impl Llm {
         Self::new(folder, files, config, weights, dtype, machine, options)
     }
 
-    fn new(
+    pub(crate) fn new(
         folder: PathBuf,
         settings: FileSet,
         config: ModelConfig,
@@ -234,7 +233,7 @@ impl Llm {
         Ok(Running { prepared, tokenizer, task })
     }
 
-    fn executor(&self) -> Executor {
+    pub(crate) fn executor(&self) -> Executor {
         match self.model.plan().all_reduces() {
             true => Executor::TensorParallel,
             // Under `invariant` the mode must not change the prompt either.

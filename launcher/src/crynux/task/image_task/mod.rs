@@ -2,12 +2,11 @@
 
 mod hash;
 mod scheduler;
-mod size;
 mod task;
 #[cfg(test)]
 mod tests;
 
+pub use crate::imagegen::{ImageSize, MAX_PIXELS};
 pub use hash::PerceptionHash;
 pub use scheduler::Scheduler;
-pub use size::{ImageSize, MAX_PIXELS};
 pub use task::{ImageTask, Lora, MAX_GUIDANCE, MAX_IMAGES, MAX_SEED, MAX_STEPS, PipelineSpec};

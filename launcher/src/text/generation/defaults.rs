@@ -6,7 +6,7 @@ use crynux_protocol::job::Token;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use super::{Origin, TaskError};
+use crate::crynux::task::{Origin, TaskError};
 use crate::text::prompt::JsonObject;
 use crate::util::{python_json, text_file};
 
@@ -46,18 +46,18 @@ impl GenerationDefaults {
         self.values.get(key).filter(|value| !value.is_null())
     }
 
-    pub(super) fn malformed(&self, key: &str) -> TaskError {
+    pub(crate) fn malformed(&self, key: &str) -> TaskError {
         TaskError::execution(format_args!("{key} in the model's {} is malformed", self.file))
     }
 
-    pub(super) fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>, TaskError> {
+    pub(crate) fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>, TaskError> {
         self.value(key)
             .map(|value| T::deserialize(value).map_err(|_| self.malformed(key)))
             .transpose()
     }
 
     /// The task's value if it has one, else the model's.
-    pub(super) fn under<T: DeserializeOwned>(
+    pub(crate) fn under<T: DeserializeOwned>(
         &self,
         task: Option<T>,
         key: &str,
@@ -66,7 +66,7 @@ impl GenerationDefaults {
     }
 
     /// Like [`Self::under`], for the settings where transformers refuses any integer but 1.
-    pub(super) fn factor_under(
+    pub(crate) fn factor_under(
         &self,
         task: Option<f64>,
         key: &str,
@@ -78,7 +78,7 @@ impl GenerationDefaults {
     }
 
     /// One id or a list of them.
-    pub(super) fn tokens(&self, key: &str) -> Result<Vec<Token>, TaskError> {
+    pub(crate) fn tokens(&self, key: &str) -> Result<Vec<Token>, TaskError> {
         match self.get(key) {
             Ok(Some(token)) => Ok(vec![token]),
             _ => Ok(self.get(key)?.unwrap_or_default()),
@@ -86,7 +86,7 @@ impl GenerationDefaults {
     }
 
     /// Refuses the settings that change transformers' result and that a job cannot express.
-    pub(super) fn check_supported(&self, sampling: bool, origin: Origin) -> Result<(), TaskError> {
+    pub(crate) fn check_supported(&self, sampling: bool, origin: Origin) -> Result<(), TaskError> {
         if self.is_marked && origin == Origin::Crynux {
             return Err(TaskError::execution(format_args!(
                 "the model's {} has a byte-order mark, so the stock worker would ignore its \

@@ -3,7 +3,7 @@
 use crynux_protocol::job::{Beams, Draw, EarlyStopping, Job, Sampling, Token, TokenRules};
 use serde_json::Value;
 
-use super::{GenerationConfig, GenerationDefaults, LlmTask, TaskError};
+use crate::crynux::task::{GenerationConfig, GenerationDefaults, LlmTask, TaskError};
 
 const DEFAULT_NEW_TOKENS: i128 = 256;
 const DEFAULT_TOP_K: i128 = 50;

@@ -7,7 +7,7 @@ use crate::crynux::task::{GenerationDefaults, Origin, TaskError};
 use crate::text::prompt::{Tokenizer, Trust};
 use crate::text::vision_input::Processor;
 
-pub(super) struct TextSide {
+pub(crate) struct TextSide {
     pub tokenizer: Tokenizer,
     pub defaults: GenerationDefaults,
     processor: OnceLock<Result<Processor, TaskError>>,
@@ -40,7 +40,7 @@ impl Llm {
         self.processor(Origin::Prompt).ok()?.filter(|it| it.chat_templates().is_some())
     }
 
-    pub(super) fn text(&self, origin: Origin) -> Result<&TextSide, TaskError> {
+    pub(crate) fn text(&self, origin: Origin) -> Result<&TextSide, TaskError> {
         let (side, trust) = match origin {
             Origin::Crynux => (&self.text.as_stock, Trust::Class),
             Origin::Prompt => (&self.text.as_saved, Trust::File),

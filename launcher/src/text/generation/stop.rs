@@ -5,7 +5,7 @@
 
 use crynux_protocol::job::{Job, Token};
 
-use super::{GenerationDefaults, LlmTask, TaskError};
+use crate::crynux::task::{GenerationDefaults, LlmTask, TaskError};
 use crate::text::prompt::Tokenizer;
 use crate::text::reply::StopStrings;
 
@@ -28,7 +28,7 @@ pub fn stop_strings(
 }
 
 impl Stops {
-    pub(super) fn of(
+    pub(crate) fn of(
         task: &LlmTask,
         model: &GenerationDefaults,
         tokenizer: &Tokenizer,
@@ -50,7 +50,7 @@ impl Stops {
     }
 
     /// Takes each step's tokens, and says when every row has met a string or an end token.
-    pub(super) fn watch(&self, job: &Job) -> impl FnMut(&[Token]) -> bool + Send + use<> {
+    pub(crate) fn watch(&self, job: &Job) -> impl FnMut(&[Token]) -> bool + Send + use<> {
         let (mut open, eos_tokens) = (vec![Some(self.0.clone()); job.rows], job.eos_tokens.clone());
         move |tokens| {
             for (row, &token) in open.iter_mut().zip(tokens) {
@@ -61,7 +61,7 @@ impl Stops {
     }
 
     /// How many of a row's tokens come up to its stop, if a string ended it.
-    pub(super) fn length(&self, job: &Job, row: &[Token]) -> Option<usize> {
+    pub(crate) fn length(&self, job: &Job, row: &[Token]) -> Option<usize> {
         let end = row.iter().position(|token| job.eos_tokens.contains(token));
         let mut strings = self.0.clone();
         let live = &row[..end.map_or(row.len(), |end| end + 1)];

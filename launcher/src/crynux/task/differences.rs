@@ -1,7 +1,7 @@
 //! Where the stock worker is known to give other bytes than we do.
 
-use super::Llm;
 use crate::crynux::task::{self as crynux, Executor, LlmTask};
+use crate::text::llm::Llm;
 
 impl Llm {
     /// Why a task that we can run would not get the stock worker's bytes, if that is known.
