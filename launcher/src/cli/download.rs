@@ -1,8 +1,7 @@
 use anyhow::{Result, ensure};
 
 use super::options::print;
-use crate::crynux::task::image_task::PipelineSpec;
-use crate::imagegen::PipelineConfig;
+use crate::imagegen::{PipelineConfig, PipelineSpec};
 use crate::models::hub::{self, HubOptions, Need};
 use crate::text::llm;
 
@@ -23,8 +22,11 @@ pub fn main(args: &Args) -> Result<()> {
     let options = &args.hub.rehashing();
     // What cannot run is refused before its weights are fetched.
     let folder = if hub::is_pipeline(&args.model, options)? {
-        let recipe = PipelineSpec::as_stock(&args.model, args.variant.clone(), None);
-        let outline = PipelineConfig::fetch(&recipe, options)?.complete(options)?;
+        let spec = PipelineSpec {
+            variant: args.variant.clone(),
+            ..PipelineSpec::new(&args.model, None, false)
+        };
+        let outline = PipelineConfig::fetch(&spec, options)?.fetch_weights(options)?;
         outline.warn_of_absent_variant();
         outline.sources.base
     } else {

@@ -3,11 +3,11 @@
 use std::io::{self, Write};
 use std::process::ExitCode;
 
+use crate::crynux::task::RunError;
 use crate::engine::EngineError;
 use crate::frontends::exec::ExecError;
 use crate::ranks::cluster::{self, ClusterError};
 use crate::ranks::supervisor::Halt;
-use crate::text::llm::RunError;
 use crate::web::http::AccessError;
 
 const FAILED: u8 = 1;

@@ -1,18 +1,16 @@
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::builder::{PossibleValuesParser, RangedU64ValueParser};
 
 use super::exit::Failure;
 use super::options::{DTypeChoice, Shared, print};
 use super::{progress, run, stdin};
-use crate::crynux::task::TaskError;
-use crate::crynux::task::image_task::{
-    ImageSize, ImageTask, Lora, MAX_GUIDANCE, MAX_IMAGES, MAX_SEED, MAX_STEPS, PipelineSpec,
-    Scheduler,
-};
 use crate::devices::{Machine, Replicas};
-use crate::imagegen::{ImageModel, Pictures, PipelineConfig};
+use crate::imagegen::{
+    GeneratedImages, ImageModel, ImageRequest, ImageSize, Lora, MAX_GUIDANCE, MAX_IMAGES, MAX_SEED,
+    MAX_STEPS, PipelineConfig, PipelineSpec, SchedulerSpec,
+};
 use crate::ranks::cluster::ClusterOptions;
 use crate::util::atomic_file::write_new;
 
@@ -52,7 +50,7 @@ pub struct Args {
     guidance: Option<f64>,
 
     /// [default: the model's own if it is one of these, or else dpm-solver]
-    #[arg(long, value_name = "NAME", value_parser = PossibleValuesParser::new(Scheduler::SHORT_NAMES))]
+    #[arg(long, value_name = "NAME", value_parser = PossibleValuesParser::new(SchedulerSpec::short_names()))]
     scheduler: Option<String>,
 
     /// The same seed gives the same images
@@ -115,8 +113,6 @@ fn guidance(text: &str) -> Result<f64, String> {
 
 /// Prints the files' paths.
 pub fn main(args: &Args) -> Result<()> {
-    // A person at a terminal needs none of the words that a node looks for.
-    let plainly = |error: TaskError| anyhow!(error.detail);
     let shared = &args.shared;
     let Some(seat) = shared.take_seat(&args.cluster, vec![args.model.clone()])? else {
         return Ok(());
@@ -131,15 +127,15 @@ pub fn main(args: &Args) -> Result<()> {
 
     let site = seat.open(Replicas::ONE)?;
     let machine = &site.machine;
-    let outline = PipelineConfig::fetch(&args.weights.recipe(&args.model, machine)?, &shared.hub)?;
-    let task = args.task(&outline, prompt, negative_prompt);
-    let painter = ImageModel::open(&outline, task.size, machine, &shared.plan, &shared.hub)?;
+    let outline = PipelineConfig::fetch(&args.weights.spec(&args.model, machine)?, &shared.hub)?;
+    let request = args.request(&outline, prompt, negative_prompt);
+    let painter = ImageModel::open(&outline, request.size, machine, &shared.plan, &shared.hub)?;
     if args.weights.variant.is_some() {
         painter.outline.warn_of_absent_variant();
     }
     let engine = shared.start_engine(&site);
     engine.preload(&painter.model);
-    let commission = painter.prepare(&task).map_err(plainly)?;
+    let commission = painter.prepare(&request)?;
     if args.negative_prompt.is_some() && commission.job.negative.is_none() {
         tracing::warn!("--negative-prompt has no effect with this model and guidance");
     }
@@ -152,19 +148,24 @@ pub fn main(args: &Args) -> Result<()> {
 }
 
 impl Args {
-    fn task(&self, outline: &PipelineConfig, prompt: String, negative_prompt: String) -> ImageTask {
-        let (recipe, seed) = (outline.recipe.clone(), self.seed as u64);
-        let usual = outline.habits().task(recipe, prompt, seed);
-        let scheduler = self.scheduler.as_deref().and_then(Scheduler::named);
-        ImageTask {
+    fn request(
+        &self,
+        outline: &PipelineConfig,
+        prompt: String,
+        negative_prompt: String,
+    ) -> ImageRequest {
+        let (spec, seed) = (outline.spec.clone(), self.seed as u64);
+        let defaults = outline.habits().request(spec, prompt, seed);
+        let scheduler = self.scheduler.as_deref().and_then(SchedulerSpec::named);
+        ImageRequest {
             negative_prompt,
-            size: self.size.unwrap_or(usual.size),
-            steps: self.steps.unwrap_or(usual.steps),
+            size: self.size.unwrap_or(defaults.size),
+            steps: self.steps.unwrap_or(defaults.steps),
             images: self.images,
             checks_safety: !self.no_safety_checker,
-            guidance: self.guidance.unwrap_or(usual.guidance),
-            scheduler: scheduler.unwrap_or(usual.scheduler),
-            ..usual
+            guidance: self.guidance.unwrap_or(defaults.guidance),
+            scheduler: scheduler.unwrap_or(defaults.scheduler),
+            ..defaults
         }
     }
 
@@ -176,7 +177,7 @@ impl Args {
         paths.try_for_each(|path| run::check_destination(&path, "an image"))
     }
 
-    fn write(&self, pictures: &Pictures) -> Result<Vec<PathBuf>> {
+    fn write(&self, pictures: &GeneratedImages) -> Result<Vec<PathBuf>> {
         if let Some(output) = &self.output {
             let paths = pictures.write(|index| self.path(output, index));
             return paths.with_context(|| format!("cannot write {}", output.display()));
@@ -199,11 +200,11 @@ impl Args {
 }
 
 impl Weights {
-    fn recipe(&self, model: &str, machine: &Machine) -> Result<PipelineSpec> {
+    fn spec(&self, model: &str, machine: &Machine) -> Result<PipelineSpec> {
         let strength = self.lora_strength.unwrap_or(1.0);
         ensure!(strength.is_finite(), "--lora-strength must be a finite number");
         let lora = |model| Lora { model, file: self.lora_file.clone(), strength };
-        let plain = PipelineSpec::plain(model, self.dtype.0, machine.is_cuda());
+        let plain = PipelineSpec::new(model, self.dtype.0, machine.is_cuda());
         Ok(PipelineSpec {
             variant: self.variant.clone().or(plain.variant),
             unet: self.unet.clone(),

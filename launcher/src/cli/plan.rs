@@ -1,9 +1,8 @@
 use anyhow::{Result, ensure};
 
 use super::options::{Format, ModelChoice};
-use crate::crynux::task::image_task::{ImageSize, PipelineSpec};
 use crate::devices::{DeviceOptions, OtherMachine, Replicas};
-use crate::imagegen::PipelineConfig;
+use crate::imagegen::{ImageSize, PipelineConfig, PipelineSpec};
 use crate::models::hub::{self, HubOptions};
 use crate::planner::{self, PlanOptions, PlanReport};
 
@@ -31,8 +30,8 @@ pub struct Args {
 pub fn main(args: &Args) -> Result<()> {
     let machine = args.replicas.divide(args.replicas.survey(&args.devices, &args.other)?)?;
     if hub::is_pipeline(&args.model.model, &args.hub)? {
-        let recipe = PipelineSpec::plain(&args.model.model, args.model.dtype.0, machine.is_cuda());
-        let outline = PipelineConfig::fetch(&recipe, &args.hub)?;
+        let spec = PipelineSpec::new(&args.model.model, args.model.dtype.0, machine.is_cuda());
+        let outline = PipelineConfig::fetch(&spec, &args.hub)?;
         let size = args.size.unwrap_or_else(|| outline.habits().size);
         let plan = outline.plan(size, &machine, &args.plan)?;
         return args.format.print(&PlanReport::of_pipeline(&plan, &outline.pipeline, &machine));

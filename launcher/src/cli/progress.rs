@@ -5,14 +5,14 @@ use std::time::{Duration, Instant};
 use indicatif::{ProgressBar, ProgressStyle};
 
 use crate::engine::EngineError;
-use crate::imagegen::{Pictures, RunningImageTask};
+use crate::imagegen::{GeneratedImages, RunningImageTask};
 
 const LINE_INTERVAL: Duration = Duration::from_secs(5);
 const BAR: &str = "{wide_bar} step {pos}/{len}  {eta} left";
 
 /// Blocks until the task ends.
-pub fn follow(painting: RunningImageTask) -> Result<Pictures, EngineError> {
-    let total = painting.strides;
+pub fn follow(painting: RunningImageTask) -> Result<GeneratedImages, EngineError> {
+    let total = painting.total_steps;
     let style = ProgressStyle::with_template(BAR).expect("the template is valid");
     let bar = ProgressBar::new(total as u64).with_style(style);
     let mut last_line = Instant::now();
@@ -29,7 +29,7 @@ pub fn follow(painting: RunningImageTask) -> Result<Pictures, EngineError> {
         }
     });
     bar.finish_and_clear();
-    for index in pictures.iter().flat_map(Pictures::flagged) {
+    for index in pictures.iter().flat_map(GeneratedImages::flagged) {
         tracing::warn!("the safety checker has turned image {index} black");
     }
     pictures

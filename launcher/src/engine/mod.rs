@@ -10,6 +10,7 @@ mod driver;
 mod easel;
 mod error;
 mod model;
+mod open_error;
 mod pictures;
 mod planned;
 mod refusals;
@@ -27,6 +28,7 @@ pub use api::{
 };
 pub use error::EngineError;
 pub use model::Model;
+pub use open_error::OpenError;
 pub use pictures::PictureSource;
 pub use planned::PlannedModel;
 pub use scheduler::{MAX_RUNNING, SchedulerLimits};

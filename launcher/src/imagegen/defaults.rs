@@ -4,17 +4,15 @@ use std::path::Path;
 
 use serde_json::Value;
 
-use super::PipelineConfig;
-use crate::crynux::task::image_task::{ImageSize, ImageTask, PipelineSpec, Scheduler};
+use super::{ImageRequest, ImageSize, Method, PipelineConfig, PipelineSpec, SchedulerSpec};
 use crate::util::{python_json, text_file};
 
-const CONFIG_LIMIT: u64 = 16 << 20;
+const MAX_CONFIG_BYTES: u64 = 16 << 20;
 
-/// The defaults for a user's own prompt. A Crynux task has the schema's.
 #[derive(Clone, Debug)]
 pub struct PipelineDefaults {
     pub size: ImageSize,
-    pub scheduler: Scheduler,
+    pub scheduler: SchedulerSpec,
     pub steps: usize,
     pub guidance: f64,
 }
@@ -29,7 +27,7 @@ impl PipelineDefaults {
         let (scheduler, steps, guidance) = match class {
             _ if pipeline.takes_guidance_embedding() => ("lcm", 4, 8.0),
             "LCMScheduler" => (class, 4, 1.0),
-            // The mark of the turbo models.
+            // Turbo models are configured this way.
             "EulerAncestralDiscreteScheduler" if config["timestep_spacing"] == "trailing" => {
                 (class, 4, 0.0)
             }
@@ -37,17 +35,17 @@ impl PipelineDefaults {
         };
         Self {
             size: ImageSize::new(side, side).unwrap_or_default(),
-            scheduler: Scheduler::named(scheduler).unwrap_or_default(),
+            scheduler: SchedulerSpec::named(scheduler).unwrap_or(Method::DpmSolverMultistep.into()),
             steps,
             guidance,
         }
     }
 
-    /// One image, with the safety checker.
-    pub fn task(self, recipe: PipelineSpec, prompt: String, seed: u64) -> ImageTask {
+    /// A request for one image, with the safety checker on.
+    pub fn request(self, spec: PipelineSpec, prompt: String, seed: u64) -> ImageRequest {
         let Self { size, scheduler, steps, guidance } = self;
-        ImageTask {
-            recipe,
+        ImageRequest {
+            spec,
             prompt,
             negative_prompt: String::new(),
             size,
@@ -57,13 +55,12 @@ impl PipelineDefaults {
             checks_safety: true,
             guidance,
             scheduler,
-            idle_fields: Vec::new(),
         }
     }
 }
 
-/// What is wrong with a file is told by whoever needs it.
+/// A broken file reads as null. The code that depends on the file reports the error.
 fn json(path: &Path) -> Value {
-    let text = text_file::read(path, CONFIG_LIMIT).unwrap_or_default();
+    let text = text_file::read(path, MAX_CONFIG_BYTES).unwrap_or_default();
     python_json::parse(&text).unwrap_or_default()
 }

@@ -1,4 +1,4 @@
-//! An image pipeline by name: its files, its plan and its text side, ready for tasks.
+//! An image pipeline by name: its files, its plan and its tokenizers, ready for requests.
 
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
@@ -6,46 +6,45 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use crynux_protocol::diffusion::{ImageJob, Pipeline};
 use crynux_protocol::plan::Plan;
 
-use super::{PipelineDefaults, Prompter, RunningImageTask, Schedule, samplers};
-use crate::crynux::task::TaskError;
-use crate::crynux::task::image_task::{ImageSize, ImageTask, PipelineSpec};
+use super::{
+    ImageRequest, ImageRequestError, ImageSize, PipelineDefaults, PipelineSpec, PromptError,
+    Prompter, RunningImageTask, Schedule, samplers,
+};
 use crate::devices::Machine;
-
-use crate::engine::{Engine, Model};
+use crate::engine::{Engine, EngineError, Model, OpenError};
 use crate::models::FileSet;
 use crate::models::diffusion::{Sources, describe, locate};
 use crate::models::hub::{self, HubError, HubOptions, Need, Part};
 use crate::planner::{self, PlanError, PlanOptions};
-use crate::text::llm::{OpenError, RunError};
 
 /// A pipeline as its configurations describe it. None of its weights need be there.
 pub struct PipelineConfig {
-    pub recipe: PipelineSpec,
+    pub spec: PipelineSpec,
     pub sources: Sources,
     pub pipeline: Pipeline,
     settings: FileSet,
 }
 
 impl PipelineConfig {
-    pub fn fetch(recipe: &PipelineSpec, hub: &HubOptions) -> Result<Self, OpenError> {
-        Self::with(recipe, Need::Config, hub)
+    pub fn fetch(spec: &PipelineSpec, hub: &HubOptions) -> Result<Self, OpenError> {
+        Self::load(spec, Need::Config, hub)
     }
 
-    /// Fetches the weights too.
-    pub fn complete(&self, hub: &HubOptions) -> Result<Self, OpenError> {
-        Self::with(&self.recipe, Need::Model, hub)
+    pub fn fetch_weights(&self, hub: &HubOptions) -> Result<Self, OpenError> {
+        Self::load(&self.spec, Need::Model, hub)
     }
 
-    fn with(recipe: &PipelineSpec, need: Need, hub: &HubOptions) -> Result<Self, OpenError> {
-        let sources = sources(recipe, need, hub)?;
+    fn load(spec: &PipelineSpec, need: Need, hub: &HubOptions) -> Result<Self, OpenError> {
+        let sources = sources(spec, need, hub)?;
         let listed = sources.clone();
         let settings = FileSet::of_settings(move || settings_files(&listed));
-        Ok(Self { recipe: recipe.clone(), pipeline: describe(&sources)?, sources, settings })
+        Ok(Self { spec: spec.clone(), pipeline: describe(&sources)?, sources, settings })
     }
 
-    /// For a complete outline whose variant a person has typed, and so may have misspelt.
+    /// Call it after [`Self::fetch_weights`], for a variant that a person has typed and so may have
+    /// misspelt.
     pub fn warn_of_absent_variant(&self) {
-        let (PipelineSpec { base, variant, .. }, folder) = (&self.recipe, &self.sources.base);
+        let (PipelineSpec { base, variant, .. }, folder) = (&self.spec, &self.sources.base);
         if let Some(variant) = variant.as_ref().filter(|it| !hub::has_variant(folder, it)) {
             tracing::warn!("{base} has no variant {variant:?}, so its plain weights are used");
         }
@@ -61,20 +60,19 @@ impl PipelineConfig {
         machine: &Machine,
         options: &PlanOptions,
     ) -> Result<Plan, PlanError> {
-        planner::plan_pipeline(&self.pipeline, self.recipe.dtype, size.pixels(), machine, options)
+        planner::plan_pipeline(&self.pipeline, self.spec.dtype, size.pixels(), machine, options)
     }
 
-    fn schedule(&self, task: &ImageTask) -> Result<Schedule, TaskError> {
-        let grain = self.pipeline.pixels_per_latent();
-        if [task.size.width(), task.size.height()].iter().any(|side| !side.is_multiple_of(grain)) {
-            return Err(TaskError::execution(format_args!(
-                "this model's images must have sides that are multiples of {grain}"
-            )));
+    fn schedule(&self, request: &ImageRequest) -> Result<Schedule, ImageRequestError> {
+        let multiple = self.pipeline.pixels_per_latent();
+        if [request.size.width(), request.size.height()]
+            .iter()
+            .any(|side| !side.is_multiple_of(multiple))
+        {
+            return Err(ImageRequestError::Size { multiple });
         }
-        let (folder, scheduler) = (&self.sources.base, &task.scheduler);
-        samplers::schedule(folder, scheduler.method, &scheduler.args, task.steps).map_err(|error| {
-            TaskError::execution(error).summarised("the scheduler cannot run with these arguments")
-        })
+        let (folder, scheduler) = (&self.sources.base, &request.scheduler);
+        Ok(samplers::schedule(folder, scheduler.method, &scheduler.args, request.steps)?)
     }
 }
 
@@ -85,13 +83,13 @@ fn settings_files(sources: &Sources) -> Vec<PathBuf> {
     files
 }
 
-fn sources(recipe: &PipelineSpec, need: Need, hub: &HubOptions) -> Result<Sources, HubError> {
-    let PipelineSpec { base, variant, dtype: _, unet, vae, lora } = recipe;
+fn sources(spec: &PipelineSpec, need: Need, hub: &HubOptions) -> Result<Sources, HubError> {
+    let PipelineSpec { base, variant, dtype: _, unet, vae, lora } = spec;
     let fetch = |model: &str, part: Part<'_>| hub::fetch_part(model, part, need, hub);
     let network = |name: &Option<String>| {
         name.as_deref().map(|name| fetch(name, Part::Network { variant: None })).transpose()
     };
-    // It is the smallest, so a wrong name is found before the rest is downloaded.
+    // The LoRA is the smallest part, so a wrong name is found before the rest is downloaded.
     let lora = lora.as_ref().filter(|_| need == Need::Model).map(|lora| {
         let file = fetch(&lora.model, Part::Lora { file: lora.file.as_deref() });
         file.map(|file| (file, lora.strength))
@@ -108,14 +106,14 @@ fn sources(recipe: &PipelineSpec, need: Need, hub: &HubOptions) -> Result<Source
 pub struct ImageModel {
     pub outline: PipelineConfig,
     pub files: FileSet,
-    /// It has room for the size that it was opened with.
+    /// Planned for the image size that the pipeline was opened with.
     pub model: Arc<Model<Pipeline>>,
     /// The latest plan for a larger image, which may need a split that others should not pay for.
     larger: Mutex<Option<Arc<Model<Pipeline>>>>,
     machine: Machine,
     options: PlanOptions,
     /// Read on first use, by when the ranks are already starting.
-    prompter: OnceLock<Result<Prompter, TaskError>>,
+    prompter: OnceLock<Result<Prompter, Arc<PromptError>>>,
 }
 
 /// A task that is ready for the engine.
@@ -135,9 +133,9 @@ impl ImageModel {
         hub: &HubOptions,
     ) -> Result<Self, OpenError> {
         outline.plan(size, machine, options)?;
-        let mut outline = outline.complete(hub)?;
+        let mut outline = outline.fetch_weights(hub)?;
         let weights = locate(&mut outline.pipeline, &outline.sources)?;
-        let (pipeline, dtype) = (outline.pipeline.clone(), outline.recipe.dtype);
+        let (pipeline, dtype) = (outline.pipeline.clone(), outline.spec.dtype);
         Ok(Self {
             files: outline.settings.clone().with_weights(&weights),
             model: Model::of_pipeline(pipeline, weights, dtype, size.pixels(), machine, options)?,
@@ -149,54 +147,53 @@ impl ImageModel {
         })
     }
 
-    /// The same for a task, whose scheduler is checked before the weights too.
-    pub fn for_task(
-        task: &ImageTask,
+    /// Like [`Self::open`], and also checks the request's scheduler before any weights are downloaded.
+    pub fn for_request(
+        request: &ImageRequest,
         machine: &Machine,
         options: &PlanOptions,
         hub: &HubOptions,
-    ) -> Result<Self, TaskError> {
-        let outline = PipelineConfig::fetch(&task.recipe, hub)?;
-        outline.schedule(task)?;
-        Ok(Self::open(&outline, task.size, machine, options, hub)?)
+    ) -> Result<Self, ImageRequestError> {
+        let outline = PipelineConfig::fetch(&request.spec, hub)?;
+        outline.schedule(request)?;
+        Ok(Self::open(&outline, request.size, machine, options, hub)?)
     }
 
-    /// Whether the recipe comes to these very files. A download may have moved a name.
-    pub fn follows(&self, recipe: &PipelineSpec, hub: &HubOptions) -> bool {
-        self.outline.recipe == *recipe
-            && sources(recipe, Need::Model, hub).is_ok_and(|now| now == self.outline.sources)
+    /// Whether `spec` still resolves to the files that were opened. A download may have moved a
+    /// name to another revision.
+    pub fn matches(&self, spec: &PipelineSpec, hub: &HubOptions) -> bool {
+        self.outline.spec == *spec
+            && sources(spec, Need::Model, hub).is_ok_and(|now| now == self.outline.sources)
             && self.files.check().is_ok()
     }
 
-    pub fn prompter(&self) -> Result<&Prompter, TaskError> {
+    pub fn prompter(&self) -> Result<&Prompter, ImageRequestError> {
         let PipelineConfig { sources, pipeline, .. } = &self.outline;
-        let load = || {
-            Prompter::load(&sources.base, pipeline.is_xl()).map_err(|error| {
-                TaskError::execution(error).summarised("the model's tokenizer cannot be used")
-            })
-        };
-        self.prompter.get_or_init(load).as_ref().map_err(Clone::clone)
+        let load = || Prompter::load(&sources.base, pipeline.is_xl()).map_err(Arc::new);
+        self.prompter
+            .get_or_init(load)
+            .as_ref()
+            .map_err(|error| ImageRequestError::Tokenizer(error.clone()))
     }
 
-    pub fn prepare(&self, task: &ImageTask) -> Result<PreparedImageTask, TaskError> {
-        let (pipeline, model) = (&self.outline.pipeline, self.model_for(task.size)?);
-        let Schedule { initial_sigma, strides } = self.outline.schedule(task)?;
-        // As in diffusers: a UNet that is told the guidance has learned to apply it.
-        let is_guided = task.guidance > 1.0 && !pipeline.takes_guidance_embedding();
-        let prompts = self.prompter()?.condition(&task.prompt, &task.negative_prompt, is_guided);
-        let (prompt, negative) = prompts
-            .map_err(|error| TaskError::execution(error).summarised("a prompt cannot be used"))?;
+    pub fn prepare(&self, request: &ImageRequest) -> Result<PreparedImageTask, ImageRequestError> {
+        let (pipeline, model) = (&self.outline.pipeline, self.model_for(request.size)?);
+        let Schedule { initial_sigma, strides } = self.outline.schedule(request)?;
+        // As in diffusers: a UNet with a guidance embedding applies the guidance itself.
+        let is_guided = request.guidance > 1.0 && !pipeline.takes_guidance_embedding();
+        let (prompt, negative) =
+            self.prompter()?.condition(&request.prompt, &request.negative_prompt, is_guided)?;
         let job = ImageJob {
-            width: task.size.width(),
-            height: task.size.height(),
-            images: task.images,
-            seed: task.seed,
+            width: request.size.width(),
+            height: request.size.height(),
+            images: request.images,
+            seed: request.seed,
             prompt,
             negative,
-            guidance: task.guidance,
+            guidance: request.guidance,
             initial_sigma,
             steps: strides,
-            checks_safety: task.checks_safety && pipeline.has_checker(),
+            checks_safety: request.checks_safety && pipeline.has_checker(),
         };
         // The tokenizers and the scheduler's settings have been read only now.
         self.files.check_settings().map_err(OpenError::from)?;
@@ -218,7 +215,7 @@ impl ImageModel {
 }
 
 impl PreparedImageTask {
-    pub fn submit(self, engine: &Engine) -> Result<RunningImageTask, RunError> {
-        Ok(RunningImageTask::start(engine, &self.model, self.job)?)
+    pub fn submit(self, engine: &Engine) -> Result<RunningImageTask, EngineError> {
+        RunningImageTask::start(engine, &self.model, self.job)
     }
 }

@@ -1,7 +1,7 @@
-//! An image task on the engine, and what it leaves.
+//! An image task on the engine, and the images that it gives.
 
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use crynux_protocol::diffusion::{Image, ImageJob, Pipeline};
@@ -15,11 +15,11 @@ pub struct RunningImageTask {
     task: Task,
     width: usize,
     height: usize,
-    /// Over all its images.
-    pub strides: usize,
+    /// Denoising steps, over all its images.
+    pub total_steps: usize,
 }
 
-pub struct Pictures {
+pub struct GeneratedImages {
     pub completion: Completion,
     width: usize,
     height: usize,
@@ -31,37 +31,40 @@ impl RunningImageTask {
         model: &Arc<Model<Pipeline>>,
         job: ImageJob,
     ) -> Result<Self, EngineError> {
-        let (width, height, strides) = (job.width, job.height, job.images * job.steps.len());
-        Ok(Self { task: engine.submit_image(model, job)?, width, height, strides })
+        let (width, height, total_steps) = (job.width, job.height, job.images * job.steps.len());
+        Ok(Self { task: engine.submit_image(model, job)?, width, height, total_steps })
     }
 
-    /// Blocks until the task ends, and tells `progress` how many strides have been taken.
-    pub fn finish(mut self, mut progress: impl FnMut(usize)) -> Result<Pictures, EngineError> {
+    /// Blocks until the task ends, and tells `progress` how many steps have been taken.
+    pub fn finish(
+        mut self,
+        mut progress: impl FnMut(usize),
+    ) -> Result<GeneratedImages, EngineError> {
         loop {
             match self.task.next_event() {
-                TaskEvent::Denoised(strides) => progress(strides),
-                TaskEvent::Ended(outcome) => return outcome.map(|done| self.pictures(done)),
+                TaskEvent::Denoised(steps) => progress(steps),
+                TaskEvent::Ended(outcome) => return outcome.map(|done| self.images(done)),
                 _ => {}
             }
         }
     }
 
-    /// The same for async code.
-    pub async fn finished(mut self) -> Result<Pictures, EngineError> {
+    /// [`Self::finish`] for async code.
+    pub async fn finish_async(mut self) -> Result<GeneratedImages, EngineError> {
         loop {
             let event = std::future::poll_fn(|context| self.task.poll_event(context)).await;
             if let TaskEvent::Ended(outcome) = event {
-                return outcome.map(|done| self.pictures(done));
+                return outcome.map(|done| self.images(done));
             }
         }
     }
 
-    fn pictures(&self, completion: Completion) -> Pictures {
-        Pictures { completion, width: self.width, height: self.height }
+    fn images(&self, completion: Completion) -> GeneratedImages {
+        GeneratedImages { completion, width: self.width, height: self.height }
     }
 }
 
-impl Pictures {
+impl GeneratedImages {
     /// The images that the safety checker has turned black.
     pub fn flagged(&self) -> impl Iterator<Item = usize> {
         self.completion.images.iter().filter(|image| image.is_flagged()).map(|image| image.index)
@@ -76,11 +79,6 @@ impl Pictures {
         let files: Vec<_> = (0..).map(path).zip(self.pngs()).collect();
         write_together(&files)?;
         Ok(files.into_iter().map(|(path, _)| path).collect())
-    }
-
-    /// Where a node looks for an image.
-    pub fn numbered(folder: &Path, index: usize) -> PathBuf {
-        folder.join(format!("{index}.png"))
     }
 
     fn png(&self, image: &Image) -> Vec<u8> {

@@ -6,9 +6,9 @@ use std::str::FromStr;
 const MAX_SIDE: usize = 4096;
 pub const MAX_PIXELS: usize = 2048 * 2048;
 /// diffusers refuses any other side, whatever the VAE.
-const GRAIN: usize = 8;
+const SIDE_MULTIPLE: usize = 8;
 
-/// It is within the limits.
+/// A width and a height that are within the limits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ImageSize {
     width: usize,
@@ -16,16 +16,18 @@ pub struct ImageSize {
 }
 
 impl ImageSize {
-    /// The error follows the name of whatever gave the size.
+    /// The error continues a sentence that names the option or field.
     pub fn new(width: i128, height: i128) -> Result<Self, String> {
         let side = |side: i128| {
             let side = usize::try_from(side).ok()?;
-            ((1..=MAX_SIDE).contains(&side) && side.is_multiple_of(GRAIN)).then_some(side)
+            ((1..=MAX_SIDE).contains(&side) && side.is_multiple_of(SIDE_MULTIPLE)).then_some(side)
         };
         match side(width).zip(side(height)) {
             Some((width, height)) if width * height <= MAX_PIXELS => Ok(Self { width, height }),
             Some(_) => Err(format!("must come to at most {MAX_PIXELS} pixels, as 2048x2048 does")),
-            None => Err(format!("must have sides that are multiples of {GRAIN} up to {MAX_SIDE}")),
+            None => Err(format!(
+                "must have sides that are multiples of {SIDE_MULTIPLE} up to {MAX_SIDE}"
+            )),
         }
     }
 
@@ -42,7 +44,7 @@ impl ImageSize {
     }
 }
 
-/// The task schema's default.
+/// Stable Diffusion 1.x's size.
 impl Default for ImageSize {
     fn default() -> Self {
         Self { width: 512, height: 512 }

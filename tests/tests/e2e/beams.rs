@@ -3,7 +3,7 @@
 use std::process::Command;
 use std::time::Duration;
 
-use crynux_launch::crynux::task::LlmTask;
+use crynux_launch::crynux::task::{LlmTask, StockLlm};
 use crynux_launch::engine::TaskEvent;
 use crynux_tests::{
     CpuGroup, Launch, Mode, Outcome, SMOLLM2, chat_task, fetch, holds_within, launcher, run_tasks,
@@ -41,10 +41,10 @@ fn a_search_streams_nothing_and_survives_a_killed_rank() {
     let patience = Duration::from_secs(120);
     let group =
         CpuGroup::start(2, Mode::DeviceMap, patience, launcher().with_file_name("crynux-rank"));
-    let llm = group.open(SMOLLM2);
-    let mut job = llm.prepare(&LlmTask::parse(&long_search()).unwrap()).unwrap().job;
+    let llm = StockLlm::new(group.open(SMOLLM2));
+    let mut job = llm.prepare(&LlmTask::parse(&long_search()).unwrap()).unwrap().request.job;
     job.digest = true;
-    let submit = || group.engine.submit(&llm.model, job.clone()).unwrap();
+    let submit = || group.engine.submit(&llm.base.model, job.clone()).unwrap();
 
     // The first search also loads the model, so the second shows what one costs.
     submit().wait().unwrap();

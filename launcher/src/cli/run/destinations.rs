@@ -9,8 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 use super::args::Args;
 use super::earlier::is_our_image;
 use crate::cli::stdin::is_stdin;
-use crate::crynux::task::image_task::MAX_IMAGES;
-use crate::imagegen::Pictures;
+use crate::crynux::task::image_task::{MAX_IMAGES, image_path};
 
 pub const RESULT: &str = "0.json";
 
@@ -29,7 +28,7 @@ pub fn prepare_for_images(args: &Args, index: usize, images: usize) -> Result<Pa
     let folder = task_folder(args, index);
     fs::create_dir_all(&folder)
         .with_context(|| format!("cannot make the folder {}", folder.display()))?;
-    for path in (0..images).map(|image| Pictures::numbered(&folder, image)) {
+    for path in (0..images).map(|image| image_path(&folder, image)) {
         check(&path, "an image")?;
         ensure!(
             args.output_dir.is_some() || !path.exists() || is_our_image(&path),
@@ -41,7 +40,7 @@ pub fn prepare_for_images(args: &Args, index: usize, images: usize) -> Result<Pa
 }
 
 pub fn warn_of_other_images(folder: &Path, images: usize) {
-    let paths = (images..MAX_IMAGES).map(|image| Pictures::numbered(folder, image));
+    let paths = (images..MAX_IMAGES).map(|image| image_path(folder, image));
     for path in paths.filter(|path| path.exists()) {
         tracing::warn!("{} is not this task's, and is left as it is", path.display());
     }

@@ -9,8 +9,8 @@ use serde_json::Value;
 use super::args::Args;
 use super::destinations::{RESULT, is_plain_file, task_folder};
 use crate::crynux::task::MAX_TASK_BYTES;
-use crate::crynux::task::image_task::{MAX_IMAGES, MAX_PIXELS};
-use crate::imagegen::{Pictures, is_our_png};
+use crate::crynux::task::image_task::{MAX_IMAGES, image_path};
+use crate::imagegen::{MAX_PIXELS, is_our_png};
 
 pub struct Earlier {
     /// Those that would pass for this run's.
@@ -65,7 +65,7 @@ impl Earlier {
 
 /// A task's images are numbered from 0, with no gap.
 fn our_images(folder: &Path) -> Vec<PathBuf> {
-    let paths = (0..MAX_IMAGES).map(|index| Pictures::numbered(folder, index));
+    let paths = (0..MAX_IMAGES).map(|index| image_path(folder, index));
     paths.take_while(|path| path.exists()).filter(|path| is_our_image(path)).collect()
 }
 

@@ -17,8 +17,8 @@ const MAX_BYTES: Bytes = Bytes(2 << 30);
 /// A step's logits travel in one frame.
 const MAX_STEP_BYTES: Bytes = Bytes(MAX_FRAME_BYTES as u64 / 2);
 
-/// The job, with the digest and the logits that the options ask for.
-pub fn watched(args: &Args, job: Job, model: &Model) -> Result<Job> {
+/// Has the job record the digest and the logits that the options ask for.
+pub fn enable_recording(args: &Args, job: &mut Job, model: &Model) -> Result<()> {
     let keep_logits = args.logits.is_some();
     let row_bytes = (model.description().vocab * size_of::<f32>()) as u64;
     let step = Bytes(row_bytes.saturating_mul(job.rows as u64));
@@ -34,7 +34,8 @@ pub fn watched(args: &Args, job: Job, model: &Model) -> Result<Job> {
         job.max_new_tokens,
         MAX_BYTES.0 / step.0
     );
-    Ok(Job { digest: args.digest, keep_logits, ..job })
+    (job.digest, job.keep_logits) = (args.digest, keep_logits);
+    Ok(())
 }
 
 pub fn write(path: &Path, task: &Finished) -> Result<()> {

@@ -5,16 +5,16 @@ use std::path::Path;
 use anyhow::{Context, Result, anyhow, ensure};
 
 use super::args::{Args, announce};
-use super::logits::watched;
+use super::logits::enable_recording;
 use super::report::Finished;
 use super::trace::Trace;
 use crate::cli::exit::Failure;
 use crate::cli::options::print;
 use crate::cli::seat::Seat;
 use crate::cli::stdin::is_stdin;
-use crate::crynux::task::{LlmTask, TaskError};
 use crate::engine::{Finish, TaskEvent};
 use crate::models::hub::Need;
+use crate::text::generation::SamplingParams;
 use crate::text::llm::{self, Llm};
 use crate::text::reply::TextStream;
 use crate::text::vision_input::{ImageFile, MAX_FILE_BYTES, MAX_IMAGES, PromptError, Reading};
@@ -22,8 +22,6 @@ use crate::text::vision_input::{ImageFile, MAX_FILE_BYTES, MAX_IMAGES, PromptErr
 const SMALL_VISION_MODEL: &str = "HuggingFaceTB/SmolVLM-256M-Instruct";
 
 pub fn run(args: &Args, seat: &Seat, text: &str) -> Result<Finished> {
-    // A person at a terminal needs none of the words that a node looks for.
-    let plainly = |error: TaskError| anyhow!(error.detail);
     let (name, dtype, shared) = (&args.model.model, args.model.dtype.0, &args.shared);
     let site = seat.open(args.replicas)?;
     ensure!(args.image.len() <= MAX_IMAGES, PromptError::TooManyImages(args.image.len()));
@@ -37,11 +35,14 @@ pub fn run(args: &Args, seat: &Seat, text: &str) -> Result<Finished> {
     let (engine, trace) = Trace::start_engine(args, &site)?;
     engine.preload(&llm.model);
 
-    let max_new_tokens = args.max_new_tokens.map(|tokens| tokens as usize);
-    let task = LlmTask::from_prompt(name, text, max_new_tokens, args.seed.map(u64::from), dtype);
-    let mut prepared = llm.prepare(&task.with_images(&images)).map_err(plainly)?;
-    let tokenizer = llm.tokenizer(prepared.origin).map_err(plainly)?;
-    prepared.job = watched(args, prepared.job, &llm.model)?;
+    let params = SamplingParams {
+        max_new_tokens: args.max_new_tokens.map(i128::from),
+        seed: args.seed.unwrap_or(0).into(),
+        ..SamplingParams::default()
+    };
+    let mut prepared = llm.prepare_message(text, images, &params)?;
+    let tokenizer = llm.tokenizer()?;
+    enable_recording(args, &mut prepared.job, &llm.model)?;
     let mut task = engine.submit(&llm.model, prepared.take_request())?;
     trace.keep()?;
     announce(&llm.model, &site.machine);
@@ -74,8 +75,9 @@ pub fn run(args: &Args, seat: &Seat, text: &str) -> Result<Finished> {
         }
         _ => {}
     }
-    let usage = prepared.result(&completion.rows, tokenizer).map_err(plainly)?.usage;
-    Ok(Finished { prompt: prepared.job.prompt, usage, completion })
+    let (prompt, completion_tokens) =
+        (prepared.job.prompt, completion.rows.iter().map(Vec::len).sum());
+    Ok(Finished { prompt_tokens: prompt.len(), completion_tokens, prompt, completion })
 }
 
 fn read_image(path: &Path) -> Result<ImageFile> {

@@ -8,7 +8,6 @@ use crynux_protocol::job::Token;
 use crynux_protocol::plan::{Mode, Numerics};
 use serde::Serialize;
 
-use crate::crynux::task::Usage;
 use crate::engine::Completion;
 use crate::util::atomic_file::write_atomically;
 
@@ -16,7 +15,8 @@ const VERSION: u32 = 1;
 
 pub struct Finished {
     pub prompt: Vec<Token>,
-    pub usage: Usage,
+    pub prompt_tokens: usize,
+    pub completion_tokens: usize,
     pub completion: Completion,
 }
 
@@ -93,13 +93,13 @@ impl Images {
 }
 
 impl Figures {
-    fn new(Finished { usage, completion, .. }: &Finished) -> Self {
+    fn new(&Finished { prompt_tokens, completion_tokens, ref completion, .. }: &Finished) -> Self {
         let hex = |digest: [u8; 32]| digest.map(|byte| format!("{byte:02x}")).concat();
         let images = Images::new(completion);
         Self {
             replica: completion.status.replica,
-            prompt_tokens: usage.prompt_tokens,
-            completion_tokens: usage.completion_tokens,
+            prompt_tokens,
+            completion_tokens,
             prefill_ms: completion.prefill_ms(),
             decode_tokens_per_s: completion.decode_tokens_per_s().filter(|_| images.is_none()),
             logits_sha256: completion.logits_sha256.map(hex),

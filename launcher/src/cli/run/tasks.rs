@@ -9,19 +9,21 @@ use crynux_protocol::description::DType;
 use super::args::{Args, announce};
 use super::destinations::{prepare_for_images, result_path, task_folder, warn_of_other_images};
 use super::earlier::Earlier;
-use super::logits::watched;
+use super::logits::enable_recording;
 use super::report::Finished;
 use super::trace::Trace;
 use crate::cli::exit::Failure;
 use crate::cli::options::print;
 use crate::cli::progress;
 use crate::cli::seat::Seat;
-use crate::crynux::task::image_task::ImageTask;
-use crate::crynux::task::{LlmTask, MAX_TASK_BYTES, TaskError, Usage};
+use crate::crynux::task::image_task::{ImageTask, image_path};
+use crate::crynux::task::{
+    LlmTask, MAX_TASK_BYTES, RunError, RunningLlmTask, StockLlm, TaskError, Usage,
+};
 use crate::devices::{DeviceKind, Machine};
-use crate::engine::Engine;
-use crate::imagegen::{ImageModel, Pictures, RunningImageTask};
-use crate::text::llm::{Llm, RunError, Running};
+use crate::engine::{Engine, EngineError};
+use crate::imagegen::{ImageModel, ImageRequest, RunningImageTask};
+use crate::text::llm::Llm;
 use crate::util::atomic_file::write_atomically;
 use crate::util::text_file;
 
@@ -68,7 +70,7 @@ fn file_at_risk(args: &Args, tasks: &[Result<AnyTask>], earlier: &Earlier) -> Op
     let results = tasks.iter().enumerate().flat_map(|(index, task)| match task {
         Ok(AnyTask::Images(task)) => {
             let folder = task_folder(args, index);
-            (0..task.images).map(|image| Pictures::numbered(&folder, image)).collect()
+            (0..task.images).map(|image| image_path(&folder, image)).collect()
         }
         _ => Vec::from_iter(result_path(args, index)),
     });
@@ -94,7 +96,7 @@ fn unless_files_would_go<T>(
 
 enum AnyTask {
     Text(Box<LlmTask>),
-    Images(Box<ImageTask>),
+    Images(Box<ImageRequest>),
 }
 
 /// Names the ignored keys at once, since a misspelt one may be why the task then fails.
@@ -111,22 +113,22 @@ fn read(args: &Args, path: &Path) -> Result<AnyTask> {
         return Ok(AnyTask::Text(LlmTask::parse_naming(&json, &mut warn)?.into()));
     }
     let task = ImageTask::parse(&json)?;
-    task.idle_fields.iter().cloned().for_each(warn);
-    Ok(AnyTask::Images(task.into()))
+    task.ignored_fields.into_iter().for_each(warn);
+    Ok(AnyTask::Images(task.request.into()))
 }
 
 struct Batch<'a> {
     args: &'a Args,
     machine: Machine,
     engine: Engine,
-    models: HashMap<(String, Option<DType>), Rc<Llm>>,
+    models: HashMap<(String, Option<DType>), Rc<StockLlm>>,
     painters: Vec<ImageModel>,
 }
 
 enum Started {
     /// With no path the result goes to stdout.
     Text {
-        running: Box<Running>,
+        running: Box<RunningLlmTask>,
         path: Option<PathBuf>,
     },
     Images {
@@ -149,31 +151,30 @@ impl Batch<'_> {
         })
     }
 
-    fn start_images(&mut self, task: &ImageTask) -> Result<RunningImageTask> {
+    fn start_images(&mut self, request: &ImageRequest) -> Result<RunningImageTask> {
         let Args { logits, digest, shared, .. } = self.args;
         ensure!(
             logits.is_none() && !digest,
             "an image task has no logits; --latents keeps its latents"
         );
-        let known = self.painters.iter().position(|it| it.outline.recipe == task.recipe);
+        let known = self.painters.iter().position(|it| it.outline.spec == request.spec);
         if known.is_none() {
-            self.painters.push(ImageModel::for_task(
-                task,
-                &self.machine,
-                &shared.plan,
-                &shared.hub,
-            )?);
+            self.painters.push(
+                ImageModel::for_request(request, &self.machine, &shared.plan, &shared.hub)
+                    .map_err(TaskError::from)?,
+            );
         }
         let painter = &self.painters[known.unwrap_or(self.painters.len() - 1)];
         self.engine.preload(&painter.model);
-        let painting = painter.prepare(task)?.submit(&self.engine).map_err(Failure::from)?;
+        let prepared = painter.prepare(request).map_err(TaskError::from)?;
+        let painting = prepared.submit(&self.engine).map_err(task_failure)?;
         if known.is_none() {
             announce(&painter.model, &self.machine);
         }
         Ok(painting)
     }
 
-    fn start_text(&mut self, task: &LlmTask) -> Result<Running> {
+    fn start_text(&mut self, task: &LlmTask) -> Result<RunningLlmTask> {
         ensure!(
             self.args.latents.is_none(),
             "an LLM task has no latents; --logits keeps its logits"
@@ -184,21 +185,21 @@ impl Batch<'_> {
             Entry::Vacant(new) => {
                 let llm =
                     Llm::open(&task.model, task.dtype, &self.machine, &shared.plan, &shared.hub);
-                (new.insert(Rc::new(llm.map_err(TaskError::from)?)).clone(), true)
+                (new.insert(Rc::new(StockLlm::new(llm.map_err(TaskError::from)?))).clone(), true)
             }
         };
-        self.engine.preload(&llm.model);
+        self.engine.preload(&llm.base.model);
         let mut prepared = llm.prepare_for_queue(task)?;
-        prepared.job = watched(self.args, prepared.job, &llm.model)?;
+        enable_recording(self.args, &mut prepared.request.job, &llm.base.model)?;
         let running = llm.submit(&self.engine, prepared).map_err(Failure::from)?;
         // Whoever chooses other numerics is not after the stock worker's bytes.
-        if llm.model.plan().numerics.matches_transformers()
+        if llm.base.model.plan().numerics.matches_transformers()
             && let Some(reason) = llm.differs_from_stock(task)
         {
             tracing::warn!("{reason}");
         }
         if is_new {
-            announce(&llm.model, &self.machine);
+            announce(&llm.base.model, &self.machine);
         }
         Ok(running)
     }
@@ -213,8 +214,12 @@ impl Started {
     }
 }
 
-fn finish_text(running: Running, path: Option<PathBuf>, earlier: &mut Earlier) -> Result<Finished> {
-    let prompt = running.prepared().job.prompt.clone();
+fn finish_text(
+    running: RunningLlmTask,
+    path: Option<PathBuf>,
+    earlier: &mut Earlier,
+) -> Result<Finished> {
+    let prompt = running.prepared().job().prompt.clone();
     let (result, completion) = running.finish().map_err(Failure::from)?;
     match &path {
         Some(path) => write_atomically(path, result.to_json().as_bytes())
@@ -222,7 +227,8 @@ fn finish_text(running: Running, path: Option<PathBuf>, earlier: &mut Earlier) -
         None => print(&(result.to_json() + "\n"))?,
     }
     earlier.remove(path.as_slice())?;
-    Ok(Finished { prompt, usage: result.usage, completion })
+    let Usage { prompt_tokens, completion_tokens, .. } = result.usage;
+    Ok(Finished { prompt, prompt_tokens, completion_tokens, completion })
 }
 
 fn finish_images(
@@ -231,14 +237,23 @@ fn finish_images(
     args: &Args,
     earlier: &mut Earlier,
 ) -> Result<Finished> {
-    let pictures =
-        progress::follow(painting).map_err(|error| Failure::from(RunError::from(error)))?;
-    let paths = (pictures.write(|index| Pictures::numbered(folder, index)))
+    let pictures = progress::follow(painting).map_err(task_failure)?;
+    let paths = (pictures.write(|index| image_path(folder, index)))
         .with_context(|| format!("cannot write the images in {}", folder.display()))?;
     earlier.remove(&paths)?;
     warn_of_other_images(folder, paths.len());
     if args.output_dir.is_none() {
         paths.iter().try_for_each(|path| print(&format!("{}\n", path.display())))?;
     }
-    Ok(Finished { prompt: Vec::new(), usage: Usage::default(), completion: pictures.completion })
+    Ok(Finished {
+        prompt: Vec::new(),
+        prompt_tokens: 0,
+        completion_tokens: 0,
+        completion: pictures.completion,
+    })
+}
+
+/// Gives an engine's error the words that a node looks for.
+fn task_failure(error: EngineError) -> Failure {
+    RunError::from(error).into()
 }

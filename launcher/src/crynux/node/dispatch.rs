@@ -7,7 +7,7 @@ use super::page::{self, Page};
 use super::results;
 use super::route::{Route, Standing, route};
 use crate::crynux::delegate::{Delegate, DelegateError};
-use crate::crynux::task::{Prepared, TaskError};
+use crate::crynux::task::{PreparedLlmTask, TaskError};
 use crate::crynux::wire::frames::{Outcome, Task, Work};
 use crate::imagegen::PreparedImageTask;
 use crate::models::hub::HubOptions;
@@ -18,7 +18,7 @@ const FOLLOWED_VERSION: &str = "3.5.0";
 
 /// What examining a task has made of it.
 enum Ready {
-    Text(Box<Prepared>),
+    Text(Box<PreparedLlmTask>),
     Images(Box<PreparedImageTask>),
 }
 

@@ -14,14 +14,14 @@ pub use images::download_images;
 
 use super::NodeOptions;
 use super::route::Standing;
-use crate::crynux::task::{LlmTask, Prepared, TaskError};
+use crate::crynux::task::{LlmTask, PreparedLlmTask, RunError, StockLlm, TaskError};
 use crate::crynux::verify::{Conditions, Features, Records, Setting, as_verified};
 use crate::devices::Machine;
 use crate::engine::Engine;
 use crate::imagegen::ImageModel;
 use crate::models::hub::{self, HubOptions, Need};
 use crate::ranks::supervisor::Halt;
-use crate::text::llm::{Llm, RunError};
+use crate::text::llm::Llm;
 use crate::util::digests::UnreadableFile;
 use crate::web::status::{Board, Entry};
 
@@ -36,7 +36,7 @@ pub struct Native {
     roomiest: Option<Machine>,
     /// Whether the devices have been ours since they were surveyed.
     has_devices: bool,
-    model: Option<(String, Option<DType>, Llm)>,
+    model: Option<(String, Option<DType>, StockLlm)>,
     painter: Option<ImageModel>,
     engine: Option<Engine>,
     board: Option<Board>,
@@ -99,7 +99,7 @@ impl Native {
         &mut self,
         args: &str,
         stock_version: Option<&str>,
-    ) -> Result<(Standing, Prepared), TaskError> {
+    ) -> Result<(Standing, PreparedLlmTask), TaskError> {
         self.take_up(stock_version)?;
         let mut task = LlmTask::parse(args)?;
         let (machine, options) = (self.machine_for_task()?, &self.options);
@@ -108,20 +108,27 @@ impl Native {
         let wanted = (&task.model, task.dtype, folder.as_deref());
         let llm = match &mut self.model {
             Some((name, dtype, llm))
-                if (&*name, *dtype, Some(llm.folder())) == wanted && llm.files.check().is_ok() =>
+                if (&*name, *dtype, Some(llm.base.folder())) == wanted
+                    && llm.base.files.check().is_ok() =>
             {
                 &*llm
             }
             slot => {
-                let llm =
-                    Llm::open(&task.model, task.dtype, &machine, &options.plan, &options.hub)?;
-                self.board.iter().for_each(|board| board.name_model(&llm.model, &task.model));
+                let llm = StockLlm::new(Llm::open(
+                    &task.model,
+                    task.dtype,
+                    &machine,
+                    &options.plan,
+                    &options.hub,
+                )?);
+                self.board.iter().for_each(|board| board.name_model(&llm.base.model, &task.model));
                 &slot.insert((task.model.clone(), task.dtype, llm)).2
             }
         };
         if stock_version.is_none() {
             // No one else needs the memory, so the model can load while its prompt is made.
-            started(&mut self.engine, &machine, options, self.board.as_ref()).preload(&llm.model);
+            started(&mut self.engine, &machine, options, self.board.as_ref())
+                .preload(&llm.base.model);
         }
         // It is a stranger's code, and its task would go to the delegate in any case.
         if let Some(why) =
@@ -139,8 +146,8 @@ impl Native {
             (None, None, Some(stock_version)) => {
                 let NodeOptions { plan, engine, records, .. } = options;
                 let setting = Setting { machine: &machine, plan, engine, stock_version };
-                let conditions = Conditions::observe(&task.model, llm, setting);
-                by_the_records(records, conditions, &Features::of(&task, &prepared.job))
+                let conditions = Conditions::observe(&task.model, &llm.base, setting);
+                by_the_records(records, conditions, &Features::of(&task, prepared.job()))
             }
         };
         Ok((standing, prepared))
@@ -164,18 +171,18 @@ impl Native {
     /// Runs the task that was examined last, and gives the result's JSON.
     pub fn run(
         &mut self,
-        prepared: Prepared,
+        prepared: PreparedLlmTask,
         entry: Option<&Entry>,
         cancelled: &dyn Fn() -> bool,
     ) -> Result<String, TaskError> {
         let machine = self.machine()?.clone();
         let (_, _, llm) = self.model.as_ref().ok_or(TaskError::execution("no model is open"))?;
-        entry.inspect(|entry| entry.prompt_tokens(prepared.job.prompt.len()));
+        entry.inspect(|entry| entry.prompt_tokens(prepared.job().prompt.len()));
         let engine = started(&mut self.engine, &machine, &self.options, self.board.as_ref());
         let running = llm.submit(engine, prepared);
         let outcome = running.and_then(|running| unless(cancelled, || running.finish())?);
         let outcome = outcome.and_then(|done| match self.has_delegate {
-            true => as_verified(llm.model.plan().mode, done.1.status.transport).map(|()| done),
+            true => as_verified(llm.base.model.plan().mode, done.1.status.transport).map(|()| done),
             false => Ok(done),
         });
         if let (Ok((_, done)), Some(entry)) = (&outcome, entry) {
@@ -201,7 +208,7 @@ impl Native {
 
     /// The cards that a failed task has used.
     pub fn gpu_count(&self) -> usize {
-        let plan = self.model.as_ref().map(|(_, _, llm)| llm.model.plan());
+        let plan = self.model.as_ref().map(|(_, _, llm)| llm.base.model.plan());
         let world_size = plan.filter(|it| it.mode == Mode::TensorParallel).map(|it| it.ranks.len());
         let cards = self.machine.as_ref().ok().filter(|machine| machine.is_cuda());
         cards.map_or(0, |machine| world_size.unwrap_or(machine.slots.len()))

@@ -5,7 +5,8 @@ use std::io;
 use std::path::Path;
 
 use crate::crynux::task::TaskError;
-use crate::imagegen::Pictures;
+use crate::crynux::task::image_task::image_path;
+use crate::imagegen::GeneratedImages;
 use crate::util::atomic_file::write_atomically;
 
 /// Leaves `0.json` as the folder's only result.
@@ -18,9 +19,9 @@ pub fn write(folder: &Path, json: &str) -> Result<(), TaskError> {
 }
 
 /// Leaves `0.png` and so on as the folder's only results.
-pub fn write_images(folder: &Path, pictures: &Pictures) -> Result<(), TaskError> {
+pub fn write_images(folder: &Path, pictures: &GeneratedImages) -> Result<(), TaskError> {
     clear(folder)?;
-    pictures.write(|index| Pictures::numbered(folder, index)).map(drop).map_err(|error| {
+    pictures.write(|index| image_path(folder, index)).map(drop).map_err(|error| {
         TaskError::execution(format_args!("cannot write in {}: {error}", folder.display()))
     })
 }

@@ -1,20 +1,23 @@
 //! Where the stock worker is known to give other bytes than we do.
 
-use crate::crynux::task::{self as crynux, Executor, LlmTask};
-use crate::text::llm::Llm;
+use super::generation::is_plain_greedy;
+use super::{Executor, LlmTask, StockLlm, images_differ_from_stock};
 
-impl Llm {
+impl StockLlm {
     /// Why a task that we can run would not get the stock worker's bytes, if that is known.
     /// It costs no more than reading the model's tokenizer once, and the images' headers.
     pub fn differs_from_stock(&self, task: &LlmTask) -> Option<&'static str> {
-        let defaults = &self.text(task.origin).ok()?.defaults;
-        if !self.model.plan().numerics.matches_transformers() {
+        let (llm, defaults) = (&self.base, self.generation_defaults().ok()?);
+        if !llm.model.plan().numerics.matches_transformers() {
             return Some("invariant numerics round differently from the stock worker");
         }
-        if self.has_own_code {
+        if llm.has_own_code {
             return Some("the stock worker runs the model's own Python code");
         }
-        if !matches!(crynux::stop_strings(task, defaults), Ok(None)) {
+        if !matches!(
+            defaults.stop_strings(task.generation_config.stop_strings.as_deref()),
+            Ok(None)
+        ) {
             return Some("the stock worker fails on stop_strings");
         }
         if task.has_own_template() {
@@ -22,28 +25,28 @@ impl Llm {
                 "a task's own template may render differently from the stock worker's Jinja",
             );
         }
-        if let Some(why) = crynux::images_differ_from_stock(task) {
+        if let Some(why) = images_differ_from_stock(task) {
             return Some(why);
         }
-        if let (Executor::Classic, Some(why)) = (self.executor(), self.quirks.differs_on_device_map)
+        if let (Executor::Classic, Some(why)) = (self.executor(), llm.quirks.differs_on_device_map)
         {
             return Some(why);
         }
-        if self.absent_tower.is_some() && !crynux::is_plain_greedy(task, defaults) {
+        if llm.absent_tower.is_some() && !is_plain_greedy(task, defaults) {
             return Some("the stock worker spends the task's random draws on the missing tower");
         }
         // Stock leaves these prompts' ids on the CPU, and transformers moves the logits to them.
         let samples_on_host = self.executor() == Executor::TensorParallel || task.has_images();
-        if self.is_on_cards && samples_on_host && !crynux::is_plain_greedy(task, defaults) {
+        if llm.is_on_gpus && samples_on_host && !is_plain_greedy(task, defaults) {
             return Some(
                 "under tensor parallel or with images, the stock worker chooses tokens on the CPU, \
                  which gives other bytes for anything but plain greedy",
             );
         }
-        let model = self.model.description();
+        let model = llm.model.description();
         let copies_head =
             self.executor() == Executor::TensorParallel && model.tied_head && model.head_in_tp_plan;
-        (copies_head && !crynux::is_plain_greedy(task, defaults)).then_some(
+        (copies_head && !is_plain_greedy(task, defaults)).then_some(
             "with a tied head under tensor parallel, the stock worker fails or gives other bytes \
              for anything but plain greedy; --mode device-map matches it",
         )
@@ -63,6 +66,7 @@ mod tests {
     use crate::devices::{Machine, Platform, Slot};
     use crate::models::{FileSet, ModelConfig};
     use crate::planner::PlanOptions;
+    use crate::text::llm::Llm;
 
     const ON_THE_CPU: &str = "chooses tokens on the CPU";
 
@@ -115,7 +119,8 @@ mod tests {
         let (path, options) = (folder.path().into(), PlanOptions::default());
         let (files, dtype) = (FileSet::of_settings(Vec::new), Some(DType::BFloat16));
         let llm = Llm::new(path, files, config, Weights::Random, dtype, machine, &options).unwrap();
-        llm.tokenizer(task.origin).unwrap();
+        let llm = StockLlm::new(llm);
+        llm.tokenizer().unwrap();
         llm.differs_from_stock(task).unwrap_or_default()
     }
 

@@ -2,6 +2,9 @@
 
 use std::fmt::Display;
 
+use crate::engine::EngineError;
+use crate::ranks::supervisor::Halt;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum TaskErrorKind {
     /// Counts as a vote on the network, so it is only for what the stock schema surely refuses.
@@ -55,7 +58,7 @@ impl TaskError {
     }
 
     /// For what the stock worker may run but we cannot.
-    pub(crate) fn unsupported(what: impl Display) -> Self {
+    pub(super) fn unsupported(what: impl Display) -> Self {
         Self::execution(format_args!("{what} is not supported"))
     }
 
@@ -71,5 +74,38 @@ impl TaskError {
             detail = detail.replace(&words, &words.to_lowercase());
         }
         Self { kind, detail, is_damage: false, summary: None }
+    }
+}
+
+/// Why a task has no result. Either way it reads as a [`TaskError`].
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum RunError {
+    /// The engine can take the next task.
+    #[error(transparent)]
+    Task(#[from] TaskError),
+    /// The engine will run no further task.
+    #[error("{}", TaskError::execution(.0))]
+    Halted(Halt),
+}
+
+impl From<EngineError> for RunError {
+    fn from(error: EngineError) -> Self {
+        match error {
+            EngineError::Halted(halt) => Self::Halted(halt),
+            // A rank's own words may hold the paths of the model's files.
+            EngineError::Refused(_) | EngineError::FilesChanged(_) | EngineError::Poisoned(_) => {
+                TaskError::execution(error).summarised("a rank could not run the task").into()
+            }
+            error => Self::Task(TaskError::execution(error)),
+        }
+    }
+}
+
+impl From<RunError> for TaskError {
+    fn from(error: RunError) -> Self {
+        match error {
+            RunError::Task(error) => error,
+            RunError::Halted(halt) => Self::execution(halt).summarised("the engine has halted"),
+        }
     }
 }

@@ -1,7 +1,6 @@
 //! A task's images, and where the stock worker would see others.
 
-use super::{LlmTask, Message, Origin, TaskError};
-use crate::text::prompt::TokenizerError;
+use super::{LlmTask, Message};
 use crate::text::vision_input::{ImageFile, PromptError, Reading};
 
 /// A processor takes any argument that its template does not use as a setting of its own, such as
@@ -10,12 +9,9 @@ const TEMPLATE_ONLY: [&str; 4] =
     ["add_generation_prompt", "add_vision_id", "enable_thinking", "preserve_thinking"];
 
 pub(super) fn files(task: &LlmTask) -> Result<Vec<ImageFile>, PromptError> {
-    let reading = match task.origin {
-        Origin::Crynux => Reading::Stock,
-        Origin::Prompt => Reading::Displayed,
-    };
     let open = |(number, base64)| {
-        ImageFile::from_base64(base64, reading).map_err(|error| PromptError::Image(number, error))
+        ImageFile::from_base64(base64, Reading::Stock)
+            .map_err(|error| PromptError::Image(number, error))
     };
     (1..).zip(task.messages.iter().flat_map(Message::images)).map(open).collect()
 }
@@ -32,19 +28,4 @@ pub fn images_differ_from_stock(task: &LlmTask) -> Option<&'static str> {
 /// Their names, such as `PNG`.
 pub fn image_formats(task: &LlmTask) -> Vec<&'static str> {
     files(task).iter().flatten().map(ImageFile::format).collect()
-}
-
-impl From<PromptError> for TaskError {
-    fn from(error: PromptError) -> Self {
-        let summary = match error {
-            PromptError::Tokenizer(TokenizerError::TooLong(_)) => return Self::execution(error),
-            PromptError::Settings(_) | PromptError::Tokenizer(_) => {
-                "the model's processor cannot be used"
-            }
-            // A decoder may quote the file.
-            PromptError::Image(..) => "an image cannot be used",
-            _ => return Self::execution(error),
-        };
-        Self::execution(error).summarised(summary)
-    }
 }

@@ -3,9 +3,8 @@
 use crynux_protocol::description::DType;
 
 use super::fields::{Field, Fields};
-use super::{Block, Content, Message, TaskError, syntax};
+use super::{Message, TaskError, syntax};
 use crate::text::prompt::{Entries, Json};
-use crate::text::vision_input::ImageFile;
 
 /// Room for a conversation with many images.
 pub const MAX_TASK_BYTES: u64 = 64 << 20;
@@ -22,16 +21,6 @@ pub struct LlmTask {
     /// `None` is the checkpoint's dtype.
     pub dtype: Option<DType>,
     pub quantize_bits: Option<u8>,
-    pub origin: Origin,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Origin {
-    /// Must match the stock worker, even where that doubles a BOS token.
-    Crynux,
-    /// A user's own prompt, which gets special tokens only if no template has written them, and
-    /// need not have the stock worker's bytes.
-    Prompt,
 }
 
 /// What a task may set. A setting that is `None` is left to the model.
@@ -77,7 +66,6 @@ impl LlmTask {
             seed: fields.optional("seed", Field::integer)?.unwrap_or(0),
             dtype: fields.optional("dtype", dtype)?.and_then(|name| name.parse().ok()),
             quantize_bits: fields.nullable("quantize_bits", quantize_bits)?,
-            origin: Origin::Crynux,
         };
         fields.unread().for_each(ignored);
         if task.messages.iter().any(Message::has_surplus_padding) {
@@ -99,40 +87,6 @@ impl LlmTask {
 
     pub fn has_images(&self) -> bool {
         self.messages.iter().any(|message| message.images().next().is_some())
-    }
-
-    /// Puts images before the text of a task [from a prompt](Self::from_prompt).
-    pub fn with_images(mut self, files: &[ImageFile]) -> Self {
-        if let ([_, ..], Some(Some(content))) = (files, &mut self.messages[0].content)
-            && let Content::Text(text) = content
-        {
-            let images = files.iter().map(|file| Block::Image { base64: file.to_base64() });
-            *content = Content::Blocks(images.chain([Block::Text(text.clone())]).collect());
-        }
-        self
-    }
-
-    /// One user message, with the model's own sampling settings.
-    pub fn from_prompt(
-        model: &str,
-        prompt: &str,
-        max_new_tokens: Option<usize>,
-        seed: Option<u64>,
-        dtype: Option<DType>,
-    ) -> Self {
-        let content = Some(Some(Content::Text(prompt.into())));
-        let max_new_tokens = max_new_tokens.map(|count| count as i128);
-        Self {
-            model: model.into(),
-            messages: vec![Message { role: Some("user"), content, ..Message::default() }],
-            tools: None,
-            generation_config: GenerationConfig { max_new_tokens, ..GenerationConfig::default() },
-            template_args: Entries::new(),
-            seed: seed.unwrap_or(0).into(),
-            dtype,
-            quantize_bits: None,
-            origin: Origin::Prompt,
-        }
     }
 }
 

@@ -1,7 +1,8 @@
 //! One message of a task's conversation.
 
+use super::TaskError;
 use super::fields::Field;
-use super::{Origin, TaskError};
+use crate::text::llm::PrepareError;
 use crate::text::prompt::{Entries, Json};
 
 /// Templates tell an absent key from a null one: the outer `None` is absent, and the inner is null.
@@ -77,15 +78,13 @@ impl Message {
         Ok(self.entries(self.text()?.map_or(Json::Null, Json::String)))
     }
 
-    /// The message as a processor's template sees it. Some read only blocks, so a user's own text
-    /// becomes one.
-    pub(super) fn for_processor(&self, origin: Origin) -> Entries {
+    /// The message as a processor's template sees it.
+    pub(super) fn for_processor(&self) -> Entries {
         let list = |blocks: &[Block]| Json::List(blocks.iter().map(Block::for_processor).collect());
-        self.entries(match (self.content.as_ref().and_then(Option::as_ref), origin) {
-            (None, _) => Json::Null,
-            (Some(Content::Text(text)), Origin::Crynux) => Json::String(text.clone()),
-            (Some(Content::Text(text)), Origin::Prompt) => list(&[Block::Text(text.clone())]),
-            (Some(Content::Blocks(blocks)), _) => list(blocks),
+        self.entries(match self.content.as_ref().and_then(Option::as_ref) {
+            None => Json::Null,
+            Some(Content::Text(text)) => Json::String(text.clone()),
+            Some(Content::Blocks(blocks)) => list(blocks),
         })
     }
 
@@ -144,9 +143,7 @@ impl Block {
     fn text(&self) -> Result<&str, TaskError> {
         match self {
             Self::Text(text) => Ok(text),
-            Self::Image { .. } => {
-                Err(TaskError::execution("this model reads only text, and takes no image"))
-            }
+            Self::Image { .. } => Err(PrepareError::TextOnly.into()),
         }
     }
 

@@ -2,7 +2,9 @@
 
 mod differences;
 mod error;
+mod error_conversions;
 mod fields;
+mod generation;
 pub mod image_task;
 mod images;
 mod lenient;
@@ -10,20 +12,17 @@ mod llm_task;
 mod message;
 mod prepare;
 mod result;
+mod stock_llm;
 mod syntax;
 #[cfg(test)]
 mod tests;
 #[cfg(test)]
 mod traceback_tests;
 
-use crate::text::generation::{defaults, job as generation, stop};
-
-pub use defaults::GenerationDefaults;
-pub use error::{TaskError, TaskErrorKind};
-pub use generation::{is_plain_greedy, sampling_job};
+pub use error::{RunError, TaskError, TaskErrorKind};
 pub use images::{image_formats, images_differ_from_stock};
-pub use llm_task::{GenerationConfig, LlmTask, MAX_TASK_BYTES, Origin};
+pub use llm_task::{GenerationConfig, LlmTask, MAX_TASK_BYTES};
 pub use message::{Block, Content, Message};
-pub use prepare::{Executor, Prepared, prepare, prepare_at, prepare_with_processor};
+pub use prepare::{Executor, PreparedLlmTask, prepare, prepare_with_processor};
 pub use result::{Choice, FinishReason, LlmResult, Usage};
-pub use stop::stop_strings;
+pub use stock_llm::{RunningLlmTask, StockLlm};

@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 use super::Executor::{Classic, TensorParallel};
 use super::TaskErrorKind::{ArgsInvalid, Execution};
 use super::*;
+use crate::text::generation::GenerationDefaults;
 use crate::text::prompt::Tokenizer;
 use crate::text::prompt::fixtures::{self, BOS, EOS, bytes};
 
@@ -24,12 +25,14 @@ fn with_template(template: impl Into<Value>) -> Tokenizer {
 }
 
 fn job(fields: Value, model: Value) -> Result<Job, TaskError> {
-    Ok(prepare(&parse(fields)?, &fixtures::byte_level(json!({})), &defaults(model), Classic)?.job)
+    Ok(prepare(&parse(fields)?, &fixtures::byte_level(json!({})), &defaults(model), Classic)?
+        .request
+        .job)
 }
 
 fn prompt(tokenizer: &Tokenizer, fields: Value) -> Result<String, TaskError> {
     let prepared = prepare(&parse(fields)?, tokenizer, &defaults(json!({})), Classic)?;
-    Ok(tokenizer.decode(&prepared.job.prompt).unwrap())
+    Ok(tokenizer.decode(&prepared.job().prompt).unwrap())
 }
 
 #[test]
@@ -105,7 +108,9 @@ fn numbers_reach_a_template_as_python_holds_them() {
     let shown = |value: &str| {
         let task =
             format!(r#"{{"model": "a", "messages": [{{}}], "template_args": {{"x": {value}}}}}"#);
-        let job = prepare(&LlmTask::parse(&task)?, &tokenizer, &defaults(json!({})), Classic)?.job;
+        let job = prepare(&LlmTask::parse(&task)?, &tokenizer, &defaults(json!({})), Classic)?
+            .request
+            .job;
         Ok::<_, TaskError>(tokenizer.decode(&job.prompt).unwrap())
     };
     assert_eq!(
@@ -122,7 +127,7 @@ fn rows_end_at_their_own_stop_strings_and_the_job_at_the_last() {
     let task = parse(json!({"generation_config": {"do_sample": true, "num_return_sequences": 3}}));
     let model = defaults(json!({"stop_strings": "b", "eos_token_id": 46, "pad_token_id": 98}));
     let prepared = prepare(&task.unwrap(), &tokenizer, &model, Classic).unwrap();
-    let mut stop_condition = prepared.stop_condition().unwrap();
+    let mut stop_condition = prepared.clone().request.take_request().stop_condition.unwrap();
     assert_eq!(
         ["b.a", "xba", "ybb"].map(|step| stop_condition(&bytes(step))),
         [false, false, true]
@@ -171,15 +176,10 @@ fn the_model_can_ban_and_force_tokens_but_nothing_is_ignored() {
 }
 
 #[test]
-fn a_prompt_ignores_how_the_model_wants_to_be_computed() {
-    let tokenizer = fixtures::byte_level(json!({}));
-    let own = LlmTask::from_prompt("a/b", "hi", None, None, None);
-    let own_job = |model| prepare(&own, &tokenizer, &defaults(model), Classic).map(|it| it.job);
+fn a_task_is_refused_settings_that_change_how_transformers_computes() {
     for model in [json!({"use_cache": false}), json!({"cache_implementation": "static"})] {
-        assert_eq!(job(json!({}), model.clone()).unwrap_err().kind, Execution);
-        assert_eq!(own_job(model), own_job(json!({})));
+        assert_eq!(job(json!({}), model).unwrap_err().kind, Execution);
     }
-    assert!(own_job(json!({"guidance_scale": 2})).unwrap_err().detail.contains("guidance_scale"));
 }
 
 #[test]
@@ -190,8 +190,6 @@ fn a_task_is_refused_settings_that_transformers_would_skip() {
     let model = GenerationDefaults::load(folder.path()).unwrap();
     let job = |task| prepare(&task, &fixtures::byte_level(json!({})), &model, Classic);
     assert!(job(parse(json!({})).unwrap()).unwrap_err().detail.contains("byte-order mark"));
-    let own = LlmTask::from_prompt("a/b", "hi", None, None, None);
-    assert_eq!(job(own).unwrap().job.eos_tokens, [7, fixtures::EOS]);
 }
 
 #[test]
@@ -199,16 +197,12 @@ fn special_and_pad_tokens_follow_the_executor() {
     let tokenizer = with_template("{{ bos_token }}{{ messages[0].content }}");
     let model = defaults(json!({"eos_token_id": [7, EOS]}));
     let tokens = |task: &LlmTask, executor| {
-        let job = prepare(task, &tokenizer, &model, executor).unwrap().job;
+        let job = prepare(task, &tokenizer, &model, executor).unwrap().request.job;
         (job.prompt, job.pad_token)
     };
     let task = parse(json!({})).unwrap();
     assert_eq!(tokens(&task, Classic), (vec![BOS, BOS, 104, 105], 7));
     assert_eq!(tokens(&task, TensorParallel), (vec![BOS, 104, 105], EOS));
-    assert_eq!(
-        tokens(&LlmTask::from_prompt("a/b", "hi", None, None, None), Classic).0,
-        [BOS, 104, 105]
-    );
 }
 
 #[test]

@@ -6,9 +6,10 @@ use serde_json::{Value, json};
 
 use super::TaskErrorKind::{ArgsInvalid, Execution, ModelNotDownloaded};
 use super::*;
+use crate::engine::OpenError;
 use crate::models::ModelConfig;
 use crate::models::hub::HubError;
-use crate::text::llm::{OpenError, RunError};
+use crate::text::generation::GenerationDefaults;
 use crate::text::prompt::fixtures;
 
 const KINDS: [TaskErrorKind; 3] = [ArgsInvalid, ModelNotDownloaded, Execution];
@@ -52,7 +53,7 @@ fn a_traceback_names_its_kind_alone() {
             TaskError::model_not_downloaded(&words),
             OpenError::from(HubError::Malformed(text.clone())).into(),
             OpenError::from(ModelConfig::load(&folder.path().join(&text)).err().unwrap()).into(),
-            GenerationDefaults::load(&folder.path().join(&text)).unwrap_err(),
+            GenerationDefaults::load(&folder.path().join(&text)).unwrap_err().into(),
             RunError::from(crate::engine::EngineError::Refused(text.clone())).into(),
         ];
         for fields in failing_tasks(&text) {

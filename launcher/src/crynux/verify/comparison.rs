@@ -12,15 +12,15 @@ use super::report::{Answer, Outcome, Report, Row, Section, Verdict};
 use super::trials::{self, Parsed, Tasks, Trial};
 use super::{Conditions, Features, Records, RecordsError, Setting};
 use crate::crynux::delegate::{Delegate, DelegateError, DelegateSettings};
-use crate::crynux::task::TaskError;
-use crate::crynux::task::image_task::PipelineSpec;
+use crate::crynux::task::image_task::stock_pipeline_spec;
+use crate::crynux::task::{StockLlm, TaskError};
 use crate::crynux::wire::frames::{self, Role};
 use crate::devices::Machine;
-use crate::engine::{Engine, EngineOptions};
+use crate::engine::{Engine, EngineOptions, OpenError};
 use crate::imagegen::{ImageModel, PipelineConfig};
 use crate::models::hub::{self, HubOptions};
 use crate::planner::PlanOptions;
-use crate::text::llm::{Llm, OpenError};
+use crate::text::llm::Llm;
 use crate::util::digests::UnreadableFile;
 
 #[derive(Debug, thiserror::Error)]
@@ -90,7 +90,9 @@ impl Comparison<'_> {
             let subject = match &trial.task {
                 Parsed::Text(task) => Subject::Llm(self.open(task.dtype)?.into()),
                 Parsed::Images(task) => Subject::ImageModel(
-                    ImageModel::for_task(task, self.machine, self.plan, self.hub)?.into(),
+                    ImageModel::for_request(task, self.machine, self.plan, self.hub)
+                        .map_err(TaskError::from)?
+                        .into(),
                 ),
             };
             match groups.iter_mut().find(|group| group.subject.is_like(&subject)) {
@@ -101,8 +103,8 @@ impl Comparison<'_> {
         Ok(groups)
     }
 
-    fn open(&self, dtype: Option<DType>) -> Result<Llm, OpenError> {
-        Llm::open(self.model, dtype, self.machine, self.plan, self.hub)
+    fn open(&self, dtype: Option<DType>) -> Result<StockLlm, OpenError> {
+        Llm::open(self.model, dtype, self.machine, self.plan, self.hub).map(StockLlm::new)
     }
 
     fn built_in(
@@ -111,14 +113,12 @@ impl Comparison<'_> {
         variant: Option<String>,
     ) -> Result<Group, VerifyError> {
         if hub::is_pipeline(self.model, self.hub).map_err(OpenError::from)? {
-            let outline = PipelineConfig::fetch(
-                &PipelineSpec::as_stock(self.model, variant, dtype),
-                self.hub,
-            )?;
+            let outline =
+                PipelineConfig::fetch(&stock_pipeline_spec(self.model, variant, dtype), self.hub)?;
             let habits = outline.habits();
             let painter =
                 ImageModel::open(&outline, habits.size, self.machine, self.plan, self.hub)?;
-            let trials = pictures::built_in(&outline.recipe, &habits)?;
+            let trials = pictures::built_in(&outline.spec, &habits)?;
             return Ok(Group { subject: Subject::ImageModel(painter.into()), trials });
         } else if variant.is_some() {
             return Err(VerifyError::Variant);
@@ -132,7 +132,7 @@ impl Comparison<'_> {
         let (machine, plan, stock_version) = (self.machine, self.plan, stock.version());
         let setting = Setting { machine, plan, engine: self.engine, stock_version };
         let conditions = match &group.subject {
-            Subject::Llm(llm) => Conditions::observe(self.model, llm, setting)?,
+            Subject::Llm(llm) => Conditions::observe(self.model, &llm.base, setting)?,
             Subject::ImageModel(painter) => Conditions::of_pipeline(painter, setting)?,
         };
 

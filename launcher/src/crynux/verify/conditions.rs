@@ -5,13 +5,14 @@ use crynux_protocol::plan::{Mode, Plan};
 use serde::{Deserialize, Serialize};
 
 use super::installation::{self, Libtorch};
+use crate::crynux::task::RunError;
 use crate::devices::{Machine, Slot};
 use crate::engine::EngineOptions;
 use crate::imagegen::ImageModel;
 use crate::planner::{PlanOptions, TpFallback};
 use crate::ranks::host::Transport;
 use crate::ranks::supervisor::Halt;
-use crate::text::llm::{Llm, RunError};
+use crate::text::llm::Llm;
 use crate::util::digests::UnreadableFile;
 
 /// A pass holds for exactly these. They are words, so that a person can read the records.
@@ -56,7 +57,7 @@ impl Conditions {
     /// The same for an image pipeline, which the stock worker runs alike under either executor.
     pub fn of_pipeline(painter: &ImageModel, setting: Setting) -> Result<Self, UnreadableFile> {
         let (files, model) = (painter.files.digest()?, &painter.model);
-        Self::new(&painter.outline.recipe.base, files, model.plan(), "classic", setting)
+        Self::new(&painter.outline.spec.base, files, model.plan(), "classic", setting)
     }
 
     fn new(

@@ -6,9 +6,8 @@ use std::fmt;
 use crynux_protocol::job::{Draw, Job, Sampling};
 use serde::{Deserialize, Serialize};
 
-use crate::crynux::task::image_task::ImageTask;
 use crate::crynux::task::{LlmTask, Message, image_formats};
-use crate::imagegen::PreparedImageTask;
+use crate::imagegen::{ImageRequest, PreparedImageTask};
 
 /// From about here, attention and matrix products are given to other kernels.
 pub(super) const LONG_PROMPT_TOKENS: usize = 512;
@@ -80,10 +79,10 @@ impl Features {
 
     /// The same for an image task, whose UNet, VAE and LoRA are among the conditions.
     pub fn of_images(
-        task: &ImageTask,
+        request: &ImageRequest,
         PreparedImageTask { job, model }: &PreparedImageTask,
     ) -> Self {
-        let (scheduler, plan) = (task.scheduler.name(), model.plan());
+        let (scheduler, plan) = (request.scheduler.class_name(), model.plan());
         let chunks =
             || job.prompt.encoders.iter().chain(job.negative.iter().flat_map(|it| &it.encoders));
         let is_weighted = |factors: &[f32]| factors.iter().any(|&factor| factor != 1.0);
@@ -103,10 +102,10 @@ impl Features {
         let mut names = BTreeSet::from_iter(used.map(String::from));
         names
             .extend([format!("{scheduler} {guidance} guidance"), format!("up to {pixels} pixels")]);
-        let classes = STEP_CLASSES.into_iter().filter(|&steps| task.steps > steps);
+        let classes = STEP_CLASSES.into_iter().filter(|&steps| request.steps > steps);
         names.extend(classes.map(|steps| format!("{scheduler} past {steps} steps")));
         names.extend(
-            task.scheduler.args.iter().map(|(name, it)| format!("{scheduler}.{name}={it}")),
+            request.scheduler.args.iter().map(|(name, it)| format!("{scheduler}.{name}={it}")),
         );
         Self(names)
     }

@@ -5,22 +5,20 @@ use std::time::Instant;
 use super::report::{Answer, Row, Verdict};
 use super::trials::{Parsed, Trial};
 use super::{Features, as_verified, pictures};
-use crate::crynux::task::LlmTask;
-use crate::crynux::task::image_task::ImageTask;
+use crate::crynux::task::{LlmTask, RunError, StockLlm};
 use crate::engine::Engine;
-use crate::imagegen::ImageModel;
+use crate::imagegen::{ImageModel, ImageRequest};
 use crate::models::FileSet;
-use crate::text::llm::{Llm, RunError};
 
 pub(super) enum Subject {
-    Llm(Box<Llm>),
+    Llm(Box<StockLlm>),
     ImageModel(Box<ImageModel>),
 }
 
 impl Subject {
     pub fn files(&self) -> &FileSet {
         match self {
-            Self::Llm(llm) => &llm.files,
+            Self::Llm(llm) => &llm.base.files,
             Self::ImageModel(painter) => &painter.files,
         }
     }
@@ -28,8 +26,8 @@ impl Subject {
     /// Of two that were opened by one name, whether they share their conditions.
     pub fn is_like(&self, other: &Self) -> bool {
         match (self, other) {
-            (Self::Llm(a), Self::Llm(b)) => a.model.plan().dtype == b.model.plan().dtype,
-            (Self::ImageModel(a), Self::ImageModel(b)) => a.outline.recipe == b.outline.recipe,
+            (Self::Llm(a), Self::Llm(b)) => a.base.model.plan().dtype == b.base.model.plan().dtype,
+            (Self::ImageModel(a), Self::ImageModel(b)) => a.outline.spec == b.outline.spec,
             _ => false,
         }
     }
@@ -54,17 +52,17 @@ pub(super) fn run_here(subject: &Subject, engine: &Engine, trial: &Trial) -> Row
     Row { name: trial.name.clone(), verdict, features, ours, stock: None, detail }
 }
 
-fn answer(llm: &Llm, engine: &Engine, task: &LlmTask) -> Attempt {
+fn answer(llm: &StockLlm, engine: &Engine, task: &LlmTask) -> Attempt {
     if let Some(why) = llm.differs_from_stock(task) {
         return Err(why.into());
     }
     let started = Instant::now();
     let (features, result) = match llm.start(engine, task) {
-        Ok(running) => (Features::of(task, &running.prepared().job), running.finish()),
+        Ok(running) => (Features::of(task, running.prepared().job()), running.finish()),
         Err(RunError::Task(refusal)) => return Err(refusal.detail),
         Err(error) => (Features::default(), Err(error)),
     };
-    let mode = llm.model.plan().mode;
+    let mode = llm.base.model.plan().mode;
     Ok(match result.and_then(|done| as_verified(mode, done.1.status.transport).map(|()| done)) {
         Ok((result, completion)) => (
             features.after(completion.rows.first().map_or(0, Vec::len)),
@@ -74,12 +72,12 @@ fn answer(llm: &Llm, engine: &Engine, task: &LlmTask) -> Attempt {
     })
 }
 
-fn paint(painter: &ImageModel, engine: &Engine, task: &ImageTask) -> Attempt {
+fn paint(painter: &ImageModel, engine: &Engine, request: &ImageRequest) -> Attempt {
     let started = Instant::now();
-    let commission = painter.prepare(task).map_err(|refusal| refusal.detail)?;
-    let features = Features::of_images(task, &commission);
-    let painted = commission.submit(engine).and_then(|painting| Ok(painting.finish(drop)?));
-    let answer = painted.map_err(|error| error.to_string()).and_then(|painted| {
+    let commission = painter.prepare(request).map_err(|error| error.to_string())?;
+    let features = Features::of_images(request, &commission);
+    let painted = commission.submit(engine).and_then(|painting| painting.finish(drop));
+    let answer = painted.map_err(|error| RunError::from(error).to_string()).and_then(|painted| {
         let (files, time) = (painted.pngs(), started.elapsed());
         let hashes = files.into_iter().map(pictures::hash).collect::<Result<_, _>>()?;
         Ok(Answer::of_images(hashes, time))

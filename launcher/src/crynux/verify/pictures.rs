@@ -7,8 +7,8 @@ use serde_json::{Value, json};
 
 use super::Trial;
 use crate::crynux::task::TaskError;
-use crate::crynux::task::image_task::{PerceptionHash, PipelineSpec};
-use crate::imagegen::{Pictures, PipelineDefaults};
+use crate::crynux::task::image_task::{PerceptionHash, image_path};
+use crate::imagegen::{PipelineDefaults, PipelineSpec};
 use crate::text::vision_input::{ImageFile, Reading};
 
 /// Of a hash's 64 bits. The relay's own threshold is not published, and validators have other
@@ -23,7 +23,7 @@ pub(super) fn hash(png: Vec<u8>) -> Result<PerceptionHash, String> {
 /// Of the images that the stock worker has left in `folder`.
 pub(super) fn hashes_in(folder: &Path, images: usize) -> Result<Vec<PerceptionHash>, String> {
     let read = |index| {
-        let png = fs::read(Pictures::numbered(folder, index));
+        let png = fs::read(image_path(folder, index));
         let png = png.map_err(|error| format!("the stock worker left no {index}.png: {error}"))?;
         hash(png).map_err(|why| format!("the stock worker's {index}.png {why}"))
     };
@@ -40,7 +40,7 @@ pub(super) fn difference(ours: &[PerceptionHash], stock: &[PerceptionHash]) -> O
 
 /// Those of one scheduler are together, since the stock worker must load again for each.
 pub(super) fn built_in(
-    recipe: &PipelineSpec,
+    spec: &PipelineSpec,
     habits: &PipelineDefaults,
 ) -> Result<Vec<Trial>, TaskError> {
     let side = habits.size.width();
@@ -67,14 +67,14 @@ pub(super) fn built_in(
             config[key] = value.clone();
         }
         let task = json!({
-            "base_model": {"name": recipe.base, "variant": recipe.variant},
-            "dtype": recipe.dtype.to_string(),
+            "base_model": {"name": spec.base, "variant": spec.variant},
+            "dtype": spec.dtype.to_string(),
             "prompt": prompt,
             "negative_prompt": "blurry, text",
             "scheduler": scheduler,
             "task_config": config,
         });
-        Trial::new(name, &task.to_string(), &recipe.base)
+        Trial::new(name, &task.to_string(), &spec.base)
     };
     (1..).zip(tasks).map(trial).collect()
 }

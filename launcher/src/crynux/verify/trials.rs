@@ -6,8 +6,8 @@ use serde_json::{Value, json};
 
 use super::features::LONG_PROMPT_TOKENS;
 use crate::crynux::task::image_task::ImageTask;
-use crate::crynux::task::{LlmTask, TaskError};
-use crate::text::llm::Llm;
+use crate::crynux::task::{LlmTask, StockLlm, TaskError};
+use crate::imagegen::ImageRequest;
 
 /// Enough steps for a difference in the last bit of a logit to have many chances to show.
 const NEW_TOKENS: usize = 96;
@@ -35,15 +35,15 @@ pub struct Trial {
 #[derive(Clone)]
 pub(super) enum Parsed {
     Text(Box<LlmTask>),
-    Images(Box<ImageTask>),
+    Images(Box<ImageRequest>),
 }
 
 impl Trial {
     /// The task in `args`, for `model` whichever one it names.
     pub fn new(name: &str, args: &str, model: &str) -> Result<Self, TaskError> {
         let (task, named, key) = if ImageTask::is_one(args) {
-            let task = ImageTask::parse(args)?;
-            (Parsed::Images(task.clone().into()), task.recipe.base, "base_model")
+            let request = ImageTask::parse(args)?.request;
+            (Parsed::Images(request.clone().into()), request.spec.base, "base_model")
         } else {
             let task = LlmTask::parse(args)?;
             (Parsed::Text(task.clone().into()), task.model, "model")
@@ -63,7 +63,7 @@ impl Trial {
 pub(super) fn built_in(
     model: &str,
     dtype: Option<DType>,
-    llm: &Llm,
+    llm: &StockLlm,
 ) -> Result<Vec<Trial>, TaskError> {
     let ask = |prompt: &str| json!([{"role": "user", "content": prompt}]);
     let story = || ask("Tell a long story about a lighthouse keeper who collects clocks.");
@@ -100,7 +100,7 @@ pub(super) fn built_in(
             greedy(),
         ),
     ];
-    let sees = llm.model.description().vision.is_some();
+    let sees = llm.base.model.description().vision.is_some();
     let images = sees.then(|| ("images", json!({"messages": two_images()}), greedy()));
     let trial = |(seed, (name, mut task, mut settings)): (u32, (&str, Value, Value))| {
         if settings["max_new_tokens"].is_null() {
@@ -171,9 +171,9 @@ fn tool_use() -> Value {
 }
 
 /// As long as the model's context allows, within reason.
-fn long_prompt(llm: &Llm) -> Result<String, TaskError> {
-    let tokenizer = llm.tokenizer(crate::crynux::task::Origin::Crynux)?;
-    let room = llm.model.plan().context.saturating_sub(NEW_TOKENS + SPARE_TOKENS);
+fn long_prompt(llm: &StockLlm) -> Result<String, TaskError> {
+    let tokenizer = llm.tokenizer()?;
+    let room = llm.base.model.plan().context.saturating_sub(NEW_TOKENS + SPARE_TOKENS);
     let (mut text, mut tokens) = (String::new(), 0);
     for day in 1..=LONGEST_PROMPT_TOKENS {
         let (miles, wind) = (day * 37 % 190, ["north", "east", "south", "west"][day * day % 7 % 4]);

@@ -11,7 +11,6 @@ use crynux_protocol::description::DType;
 use self::served::{Offer, Opener};
 pub use self::served::{Served, ServedPipeline};
 use super::ServeOptions;
-use crate::crynux::task::Origin;
 use crate::devices::Machine;
 use crate::engine::{Engine, EngineMonitor, PlannedModel, Residency};
 use crate::models::hub;
@@ -115,7 +114,7 @@ impl Catalog {
         if is_it(&&offered)
             && let Some(current) = [self.find(Some(name))?].iter().find(is_it)
             // It is read only now, which fails if the files have changed under the loaded model.
-            && current.llm.tokenizer(Origin::Crynux).is_ok()
+            && current.stock.tokenizer().is_ok()
         {
             return Ok(current.clone());
         }

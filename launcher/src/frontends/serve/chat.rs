@@ -12,7 +12,6 @@ use super::params::Params;
 use super::respond::Dialect;
 use crate::text::prompt::Conversation;
 use crate::text::reply::ReplyParser;
-use crate::text::vision_input::Processor;
 use crate::web::http::ApiError;
 
 pub struct Chat;
@@ -29,8 +28,8 @@ impl Dialect for Chat {
         let most = params.count("max_completion_tokens", 1..=limits.max_output_tokens)?;
         settings.max_tokens = most.into_iter().chain(settings.max_tokens).min();
         settings.logprobs = logprobs(&mut params)?;
-        let (processor, mut files) = (served.llm.chat_processor(), Vec::new());
-        let messages = conversation::messages(&mut params, processor.map(|_| &mut files))?;
+        let encoder = served.llm.chat_encoder().map_err(ApiError::internal)?;
+        let (messages, files) = conversation::messages(&mut params, encoder)?;
         if let Some(tower) = served.llm.absent_tower.as_ref().filter(|_| !files.is_empty()) {
             return Err(ApiError::invalid("messages", format!("hold an image, but {tower}")));
         }
@@ -43,9 +42,7 @@ impl Dialect for Chat {
         params.only("store", json!(false))?;
         params.finish()?;
 
-        let tokenizer = served.tokenizer()?;
-        let templates = processor.map_or(tokenizer.chat_templates(), Processor::chat_templates);
-        let templates = templates.ok_or_else(|| {
+        let templates = encoder.templates().ok_or_else(|| {
             ApiError::invalid("model", "has no chat template; use /v1/completions")
         })?;
         let offered: Vec<_> = tools.iter().cloned().map(conversation::entries).collect();
@@ -63,13 +60,9 @@ impl Dialect for Chat {
                        nor the Qwen format";
             return Err(ApiError::unsupported("tools", why));
         }
-        let prompt = match processor {
-            Some(processor) => order::encode_with(processor, &text, files, &served, limits),
-            None => order::encode(&text, &served, limits).map(|prompt| (prompt.plain, None)),
-        };
-        let (prompt, images) = prompt.map_err(|it| it.about("messages"))?;
-        let mut order = settings.order(served, vec![prompt], "messages", limits)?;
-        (order.jobs[0].images, order.pictures) = images.unzip();
+        let prompt = order::encode_chat(encoder, &text, files, &served, limits);
+        let prompt = prompt.map_err(|error| error.about("messages"))?;
+        let order = settings.order(served, vec![prompt], "messages", limits)?;
         Ok(Order { parser: Some(ReplyParser::new(&text, &tools)), is_one_call, ..order })
     }
 

@@ -91,7 +91,11 @@ pub struct Choice {
 impl Choice {
     pub fn all(order: &Order) -> Vec<Self> {
         let (tokenizer, speller) = (&order.tokenizer, order.tokenizer.speller());
-        let rows = order.jobs.iter().flat_map(|job| std::iter::repeat_n(job, job.rows));
+        let rows = order
+            .jobs
+            .iter()
+            .map(|prepared| &prepared.job)
+            .flat_map(|job| std::iter::repeat_n(job, job.rows));
         let choice = |(index, job): (usize, &crynux_protocol::job::Job)| Self {
             index,
             tokenizer: tokenizer.clone(),

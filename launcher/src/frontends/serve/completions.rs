@@ -40,8 +40,8 @@ impl Dialect for Completions {
         params.finish()?;
 
         let tokens = prompts.into_iter().map(|prompt| match prompt {
-            Prompt::Text(text) => Ok(order::encode(&text, &served, limits)?.with_special),
-            Prompt::Tokens(tokens) => Ok(tokens),
+            Prompt::Text(text) => Ok(order::encode(&text, &served, limits)?.with_special.into()),
+            Prompt::Tokens(tokens) => Ok(tokens.into()),
         });
         let tokens = tokens.collect::<Result<_, ApiError>>().map_err(|it| it.about("prompt"))?;
         settings.order(served, tokens, "prompt", limits)

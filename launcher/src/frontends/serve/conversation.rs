@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 
 use super::params::Params;
+use crate::text::llm::{ChatEncoder, ContentPart};
 use crate::text::prompt::{Entries, Json, JsonObject};
 use crate::text::vision_input::{ImageFile, Reading};
 use crate::web::http::ApiError;
@@ -26,17 +27,17 @@ const RESERVED_ARGUMENTS: &[&str] = &[
     "truncation",
 ];
 
-/// With `images`, the messages are for a processor's template, and their images are put there.
-/// Without, they are for a tokenizer's, and may hold only text.
+/// The messages as the encoder's templates expect them, and their images.
 pub fn messages(
     params: &mut Params,
-    mut images: Option<&mut Vec<ImageFile>>,
-) -> Result<Vec<Entries>, ApiError> {
-    let messages = params.each("messages", |params| message(params, images.as_deref_mut()))?;
+    encoder: ChatEncoder,
+) -> Result<(Vec<Entries>, Vec<ImageFile>), ApiError> {
+    let mut images = Vec::new();
+    let messages = params.each("messages", |params| message(params, encoder, &mut images))?;
     if messages.is_empty() {
         return Err(params.invalid("messages", "must hold a message"));
     }
-    Ok(with_one_system_prompt(messages).into_iter().map(entries).collect())
+    Ok((with_one_system_prompt(messages).into_iter().map(entries).collect(), images))
 }
 
 /// Templates allow only the first message to be the system's, and clients often send two.
@@ -58,7 +59,8 @@ fn with_one_system_prompt(mut messages: Vec<Value>) -> Vec<Value> {
 
 fn message(
     params: &mut Params,
-    mut images: Option<&mut Vec<ImageFile>>,
+    encoder: ChatEncoder,
+    images: &mut Vec<ImageFile>,
 ) -> Result<Value, ApiError> {
     let role = match params.required::<String>("role", "a string")?.as_str() {
         "system" | "developer" => "system",
@@ -71,15 +73,12 @@ fn message(
             );
         }
     };
-    let parts = match content(params, images.as_deref_mut())? {
+    let parts = match content(params, encoder.takes_images().then_some(images))? {
         None if role != "assistant" => return Err(params.invalid("content", "is required")),
         // Templates search and join it even beside tool calls.
         parts => parts.unwrap_or_default(),
     };
-    let content = match images {
-        Some(_) => parts.into_iter().map(Part::into_block).collect(),
-        None => Value::from(parts.into_iter().filter_map(Part::into_text).collect::<String>()),
-    };
+    let content = encoder.content(parts);
     let mut message = json!({"role": role, "content": content});
     // Other servers answer with this name, and their clients send it back.
     if let Some(text) = params.optional::<String>("reasoning", "a string")? {
@@ -99,51 +98,36 @@ fn message(
     Ok(message)
 }
 
-enum Part {
-    Text(String),
-    Image,
-}
-
-impl Part {
-    fn into_text(self) -> Option<String> {
-        match self {
-            Self::Text(text) => Some(text),
-            Self::Image => None,
-        }
-    }
-
-    fn into_block(self) -> Value {
-        self.into_text()
-            .map_or(json!({"type": "image"}), |text| json!({"type": "text", "text": text}))
-    }
-}
-
-/// Texts that follow each other become lines of one.
+/// Adjacent text parts are joined by line breaks. With no `images`, an image is refused.
 fn content(
     params: &mut Params,
     mut images: Option<&mut Vec<ImageFile>>,
-) -> Result<Option<Vec<Part>>, ApiError> {
+) -> Result<Option<Vec<ContentPart>>, ApiError> {
     if !params.is_list("content") {
         let text = params.optional("content", "a string or a list of parts")?;
-        return Ok(text.map(|text| vec![Part::Text(text)]));
+        return Ok(text.map(|text| vec![ContentPart::Text(text)]));
     }
     let mut parts = Vec::new();
     for part in params.each("content", |params| part(params, images.as_deref_mut()))? {
         match (parts.last_mut(), part) {
-            (Some(Part::Text(lines)), Part::Text(line)) => lines.extend(["\n", &line]),
+            (Some(ContentPart::Text(lines)), ContentPart::Text(line)) => {
+                lines.extend(["\n", &line])
+            }
             (_, part) => parts.push(part),
         }
     }
     Ok(Some(parts))
 }
 
-fn part(params: &mut Params, images: Option<&mut Vec<ImageFile>>) -> Result<Part, ApiError> {
+fn part(params: &mut Params, images: Option<&mut Vec<ImageFile>>) -> Result<ContentPart, ApiError> {
     params.skip(&["cache_control"]);
     let why = match (params.optional::<String>("type", "a string")?.as_deref(), images) {
-        (None | Some("text"), _) => return params.required("text", "a string").map(Part::Text),
+        (None | Some("text"), _) => {
+            return params.required("text", "a string").map(ContentPart::Text);
+        }
         (Some("image_url"), Some(images)) => {
             images.push(image(params)?);
-            return Ok(Part::Image);
+            return Ok(ContentPart::Image);
         }
         (Some("image_url"), None) => "is image_url, but this model reads only text",
         _ => r#"is supported only as "text" or "image_url""#,

@@ -11,7 +11,7 @@ use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use super::choice::{Choice, Delta};
 use super::gate::Ticket;
 use super::order::{self, Order};
-use crate::engine::{Engine, EngineError, Request, Task, TaskEvent};
+use crate::engine::{Engine, EngineError, Task, TaskEvent};
 use crate::web::http::ApiError;
 use crate::web::status::Entry;
 
@@ -44,12 +44,11 @@ struct Part {
 impl Generation {
     pub fn submit(order: Order, engine: &Engine) -> Result<Self, ApiError> {
         let choices = Choice::all(&order);
-        let prompt_tokens = order.jobs.iter().map(|job| job.prompt.len()).sum();
+        let prompt_tokens = order.jobs.iter().map(|prepared| prepared.job.prompt.len()).sum();
         let mut parts = Vec::new();
-        for (index, job) in order.jobs.into_iter().enumerate() {
-            let choices = index * job.rows..(index + 1) * job.rows;
-            let request = Request { pictures: order.pictures.clone(), ..job.into() };
-            let task = engine.submit(&order.served.llm.model, request)?;
+        for (index, mut prepared) in order.jobs.into_iter().enumerate() {
+            let choices = index * prepared.job.rows..(index + 1) * prepared.job.rows;
+            let task = engine.submit(&order.served.llm.model, prepared.take_request())?;
             parts.push(Part { task, choices, logprobs: Vec::new() });
         }
         Ok(Self { parts, choices, prompt_tokens })

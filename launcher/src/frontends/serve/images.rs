@@ -10,10 +10,10 @@ use super::gate::Ticket;
 use super::order;
 use super::params::Params;
 use super::routes::Service;
-use crate::crynux::task::image_task::{
-    ImageSize, ImageTask, MAX_GUIDANCE, MAX_IMAGES, MAX_SEED, MAX_STEPS, Scheduler,
+use crate::imagegen::{
+    GeneratedImages, ImageRequest, ImageSize, MAX_GUIDANCE, MAX_IMAGES, MAX_SEED, MAX_STEPS,
+    RunningImageTask, SchedulerSpec,
 };
-use crate::imagegen::{Pictures, RunningImageTask};
 use crate::web::http::{self, ApiError};
 use crate::web::status::Entry;
 
@@ -27,45 +27,47 @@ pub struct Submitted {
 pub fn submit(body: &str, catalog: &Catalog, service: &Service) -> Result<Submitted, ApiError> {
     let mut params = Params::of_body(body)?;
     let studio = catalog.find_studio(params.optional::<String>("model", "a string")?.as_deref())?;
-    let task = read(params, &studio)?;
+    let request = read(params, &studio)?;
     let commission = studio
         .painter
-        .prepare(&task)
-        .map_err(|error| ApiError::new(StatusCode::BAD_REQUEST, "invalid_value", error.detail))?;
-    if !task.negative_prompt.is_empty() && commission.job.negative.is_none() {
+        .prepare(&request)
+        .map_err(|error| ApiError::new(StatusCode::BAD_REQUEST, "invalid_value", error))?;
+    if !request.negative_prompt.is_empty() && commission.job.negative.is_none() {
         let why = "has no effect with this model and guidance_scale";
         return Err(ApiError::unsupported("negative_prompt", why));
     }
     let heading = json!({
         "created": chrono::Utc::now().timestamp(),
         "model": studio.name,
-        "size": task.size.to_string(),
+        "size": request.size.to_string(),
         "output_format": "png",
-        "seed": task.seed,
+        "seed": request.seed,
     });
     let painting = commission.submit(&service.engine)?;
     Ok(Submitted { painting, entry: service.board.begin(&studio.name, "image"), heading })
 }
 
-fn read(mut params: Params, studio: &ServedPipeline) -> Result<ImageTask, ApiError> {
+fn read(mut params: Params, studio: &ServedPipeline) -> Result<ImageRequest, ApiError> {
     let prompt: String = params.required("prompt", "a string")?;
     if prompt.is_empty() {
         return Err(params.invalid("prompt", "must not be empty"));
     }
     let seed = params.count("seed", 0..=MAX_SEED)?;
     let seed = seed.map_or_else(|| order::random() & MAX_SEED as u64, |seed| seed as u64);
-    let mut task = studio.habits.clone().task(studio.painter.outline.recipe.clone(), prompt, seed);
-    task.images = params.count("n", 1..=MAX_IMAGES)?.unwrap_or(1);
-    task.negative_prompt = params.optional("negative_prompt", "a string")?.unwrap_or_default();
-    task.steps = params.count("steps", 1..=MAX_STEPS)?.unwrap_or(task.steps);
-    task.guidance = params.number("guidance_scale", 0.0..=MAX_GUIDANCE)?.unwrap_or(task.guidance);
+    let mut request =
+        studio.habits.clone().request(studio.painter.outline.spec.clone(), prompt, seed);
+    request.images = params.count("n", 1..=MAX_IMAGES)?.unwrap_or(1);
+    request.negative_prompt = params.optional("negative_prompt", "a string")?.unwrap_or_default();
+    request.steps = params.count("steps", 1..=MAX_STEPS)?.unwrap_or(request.steps);
+    request.guidance =
+        params.number("guidance_scale", 0.0..=MAX_GUIDANCE)?.unwrap_or(request.guidance);
     if let Some(size) = params.optional::<String>("size", "a string")?.filter(|it| it != "auto") {
-        task.size = size.parse::<ImageSize>().map_err(|rule| params.invalid("size", rule))?;
+        request.size = size.parse::<ImageSize>().map_err(|rule| params.invalid("size", rule))?;
     }
     if let Some(name) = params.optional::<String>("scheduler", "a string")? {
-        let rule = format!("must be one of {}", Scheduler::SHORT_NAMES.join(", "));
-        task.scheduler =
-            Scheduler::named(&name).ok_or_else(|| params.invalid("scheduler", rule))?;
+        let rule = format!("must be one of {}", SchedulerSpec::short_names().join(", "));
+        request.scheduler =
+            SchedulerSpec::named(&name).ok_or_else(|| params.invalid("scheduler", rule))?;
     }
     // Each of these asks for nothing more than what we do anyway.
     for (name, honoured) in [
@@ -84,7 +86,7 @@ fn read(mut params: Params, studio: &ServedPipeline) -> Result<ImageTask, ApiErr
     params.only("partial_images", json!(0))?;
     params.only("output_compression", json!(100))?;
     params.skip(&["user"]);
-    params.finish().map(|()| task)
+    params.finish().map(|()| request)
 }
 
 impl Submitted {
@@ -92,7 +94,7 @@ impl Submitted {
     pub async fn answer(self, ticket: Ticket) -> Result<Response, ApiError> {
         let Self { painting, entry, heading } = self;
         let outcome = async {
-            let pictures = ticket.unless_abandoned(painting.finished()).await??;
+            let pictures = ticket.unless_abandoned(painting.finish_async()).await??;
             // This is megabytes of PNG and JSON, which streams must not wait for.
             let write = move || http::json(&with_images(heading, &pictures));
             tokio::task::spawn_blocking(write).await.map_err(ApiError::internal)
@@ -106,7 +108,7 @@ impl Submitted {
     }
 }
 
-fn with_images(mut answer: Value, pictures: &Pictures) -> Value {
+fn with_images(mut answer: Value, pictures: &GeneratedImages) -> Value {
     let images = pictures.pngs().into_iter().zip(&pictures.completion.images);
     let data = images.map(|(png, image)| {
         json!({"b64_json": BASE64_STANDARD.encode(png), "flagged": image.is_flagged()})

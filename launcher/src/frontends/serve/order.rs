@@ -4,18 +4,16 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 
 use axum::http::StatusCode;
-use crynux_protocol::images::VisionInput;
-use crynux_protocol::job::{Job, Token};
 use serde_json::{Value, json};
 
 use super::catalog::Served;
 use super::options::{Limits, MAX_CHOICES};
 use super::params::Params;
-use crate::crynux::task::GenerationConfig;
-use crate::engine::PictureSource;
+use crate::text::generation::{PreparedJob, SamplingParams, TokenizedPrompt};
+use crate::text::llm::{ChatEncoder, Llm, PrepareError};
 use crate::text::prompt::{Encoded, Tokenizer, TokenizerError};
 use crate::text::reply::ReplyParser;
-use crate::text::vision_input::{ImageFile, PendingImages, Processor, PromptError};
+use crate::text::vision_input::{ImageFile, PromptError};
 use crate::web::http::ApiError;
 
 pub const MAX_ALTERNATIVES: usize = 20;
@@ -33,9 +31,7 @@ pub struct Order {
     pub served: Arc<Served>,
     pub tokenizer: Tokenizer,
     /// One for each prompt, with a row for each of its choices.
-    pub jobs: Vec<Job>,
-    /// Of a chat's one job.
-    pub pictures: Option<PictureSource>,
+    pub jobs: Vec<PreparedJob>,
     pub stops: Arc<[String]>,
     /// Only a chat has one.
     pub parser: Option<ReplyParser>,
@@ -52,9 +48,8 @@ pub enum Delivery {
 
 /// The parameters that both kinds of request take.
 pub struct Settings {
-    config: GenerationConfig,
+    sampling: SamplingParams,
     choices: usize,
-    seed: u64,
     ignores_end: bool,
     stops: Vec<String>,
     delivery: Delivery,
@@ -71,20 +66,21 @@ impl Settings {
         let temperature = params.number("temperature", 0.0..=2.0)?;
         // Other servers take -1 for "all".
         let top_k = params.integer("top_k", -1..=u32::MAX.into())?;
-        let config = GenerationConfig {
+        let sampling = SamplingParams {
             temperature: temperature.map(|it| if it < LEAST_TEMPERATURE { 0.0 } else { it }),
             top_k: top_k.map(|count| count.max(0)),
             top_p: params.number("top_p", 0.0..=1.0)?,
             min_p: params.number("min_p", 0.0..=1.0)?,
             typical_p: params.number("typical_p", 0.001..=1.0)?,
             repetition_penalty: params.number("repetition_penalty", 0.01..=100.0)?,
-            ..GenerationConfig::default()
+            seed: params
+                .integer("seed", i64::MIN.into()..=u64::MAX.into())?
+                .map_or_else(random, |seed| seed as u64),
+            ..SamplingParams::default()
         };
-        let seed = params.integer("seed", i64::MIN.into()..=u64::MAX.into())?;
         Ok(Self {
-            config,
+            sampling,
             choices: params.count("n", 1..=MAX_CHOICES)?.unwrap_or(1),
-            seed: seed.map_or_else(random, |seed| seed as u64),
             ignores_end: params.flag("ignore_eos")?.unwrap_or(false),
             stops: stops(params)?,
             delivery: delivery(params)?,
@@ -97,14 +93,14 @@ impl Settings {
     pub fn order(
         self,
         served: Arc<Served>,
-        prompts: Vec<Vec<Token>>,
+        prompts: Vec<TokenizedPrompt>,
         param: &str,
         limits: &Limits,
     ) -> Result<Order, ApiError> {
         if prompts.len() * self.choices > MAX_CHOICES {
             return Err(ApiError::invalid(param, format!("and n make over {MAX_CHOICES} choices")));
         }
-        let tokenizer = served.tokenizer()?.clone();
+        let tokenizer = served.llm.tokenizer().map_err(ApiError::internal)?.clone();
         let scores = self.logprobs.map(|likeliest| prompts.len() * self.choices * (1 + likeliest));
         let most = scores.map_or(usize::MAX, |scores| MAX_SCORES / scores.max(1));
         if self.max_tokens.is_some_and(|asked| asked > most) {
@@ -113,30 +109,36 @@ impl Settings {
         }
         let max_new_tokens =
             Some(self.max_tokens.unwrap_or(limits.max_output_tokens.min(most)) as i128);
-        let config = GenerationConfig { max_new_tokens, ..self.config };
-        let job = |prompt: Vec<Token>| {
-            check_length(prompt.len(), &served, limits).map_err(|error| error.about(param))?;
-            let job = served.llm.sampling_job(config.clone(), prompt);
-            let mut job = job.map_err(|error| ApiError::internal(error.detail))?;
-            // A chat template ends a turn with this one, whatever the generation config lists.
-            job.eos_tokens.extend(tokenizer.eos_token().filter(|it| !job.eos_tokens.contains(it)));
+        let sampling = SamplingParams { max_new_tokens, ..self.sampling };
+        let sampling = with_openai_defaults(sampling, &served.llm).map_err(ApiError::internal)?;
+        let job = |prompt: TokenizedPrompt| {
+            check_length(prompt.tokens.len(), &served, limits).map_err(|it| it.about(param))?;
+            let mut prepared = served.llm.prepare(prompt, &sampling).map_err(ApiError::internal)?;
+            prepared.check_images().map_err(|error| unusable(error).about(param))?;
+            let job = &mut prepared.job;
             job.eos_tokens.retain(|_| !self.ignores_end);
             job.pad_token = job.eos_tokens.first().copied().unwrap_or(0);
-            Ok(Job { rows: self.choices, seed: self.seed, logprobs: self.logprobs, ..job })
+            (job.rows, job.logprobs) = (self.choices, self.logprobs);
+            Ok(prepared)
         };
         let jobs = prompts.into_iter().map(job).collect::<Result<_, ApiError>>()?;
         let (stops, delivery) = (self.stops.into(), self.delivery);
-        Ok(Order {
-            served,
-            tokenizer,
-            jobs,
-            pictures: None,
-            stops,
-            parser: None,
-            is_one_call: false,
-            delivery,
-        })
+        Ok(Order { served, tokenizer, jobs, stops, parser: None, is_one_call: false, delivery })
     }
+}
+
+/// Replaces transformers' defaults with OpenAI's: sample unless the temperature is 0, never search
+/// beams, and filter only as the request or the model asks.
+fn with_openai_defaults(params: SamplingParams, llm: &Llm) -> Result<SamplingParams, PrepareError> {
+    let defaults = llm.generation_defaults()?;
+    let temperature = defaults.resolve(params.temperature, "temperature")?;
+    Ok(SamplingParams {
+        temperature,
+        do_sample: Some(temperature != Some(0.0)),
+        top_k: defaults.resolve(params.top_k, "top_k")?.or(Some(0)),
+        num_beams: Some(1),
+        ..params
+    })
 }
 
 pub fn random() -> u64 {
@@ -145,7 +147,7 @@ pub fn random() -> u64 {
 
 pub fn encode(text: &str, served: &Served, limits: &Limits) -> Result<Encoded, ApiError> {
     check_text(text.len(), served, limits)?;
-    served.tokenizer()?.encode(text).map_err(unencodable)
+    served.llm.tokenizer().map_err(ApiError::internal)?.encode(text).map_err(unencodable)
 }
 
 fn unencodable(error: TokenizerError) -> ApiError {
@@ -155,27 +157,25 @@ fn unencodable(error: TokenizerError) -> ApiError {
     }
 }
 
-/// The tokens, and any pictures' sizes with the source of their pixels.
-type Prompt = (Vec<Token>, Option<(VisionInput, PictureSource)>);
-
-pub fn encode_with(
-    processor: &Processor,
+/// Tokenises a chat that has been rendered.
+pub fn encode_chat(
+    encoder: ChatEncoder,
     text: &str,
     files: Vec<ImageFile>,
     served: &Served,
     limits: &Limits,
-) -> Result<Prompt, ApiError> {
+) -> Result<TokenizedPrompt, ApiError> {
     check_text(text.len(), served, limits)?;
-    let unusable = |error| match error {
+    encoder.encode(text, files, longest_prompt(served, limits)).map_err(unusable)
+}
+
+fn unusable(error: PromptError) -> ApiError {
+    match error {
         PromptError::TooLong { .. } => too_long(error.to_string()),
         PromptError::Tokenizer(error) => unencodable(error),
         PromptError::Settings(_) => ApiError::internal(error),
         _ => ApiError::invalid("messages", format!("cannot be used: {error}")),
-    };
-    let (prompt, images) =
-        processor.prompt(text, files, longest_prompt(served, limits)).map_err(unusable)?;
-    images.iter().try_for_each(|(_, pending)| pending.check()).map_err(unusable)?;
-    Ok((prompt, images.map(|(sizes, pending)| (sizes, PendingImages::into_source(pending.into())))))
+    }
 }
 
 pub fn check_text(bytes: usize, served: &Served, limits: &Limits) -> Result<(), ApiError> {

@@ -12,14 +12,13 @@ use super::options::MAX_CHOICES;
 use super::order;
 use super::routes::Service;
 use crate::crynux::task::image_task::ImageTask;
-use crate::crynux::task::{LlmTask, TaskError, TaskErrorKind};
+use crate::crynux::task::{LlmTask, RunError, RunningLlmTask, TaskError, TaskErrorKind};
 use crate::engine::TaskEvent;
-use crate::text::llm::{RunError, Running};
 use crate::web::http::ApiError;
 use crate::web::status::Entry;
 
 pub struct Submitted {
-    running: Running,
+    running: RunningLlmTask,
     entry: Entry,
     headers: [(&'static str, String); 2],
 }
@@ -38,13 +37,13 @@ pub fn submit(body: &str, catalog: &Catalog, service: &Service) -> Result<Submit
     }
     let served = catalog.find_for_task(&task.model, task.dtype)?;
     order::check_text(task.text_bytes(), &served, limits)?;
-    let prepared = served.llm.prepare_for_queue(&task)?;
+    let prepared = served.stock.prepare_for_queue(&task)?;
     // The stock worker only fails on these, so it has no bytes to differ from.
     task.generation_config.stop_strings = None;
-    if let Some(why) = served.llm.differs_from_stock(&task) {
+    if let Some(why) = served.stock.differs_from_stock(&task) {
         return Err(TaskError::execution(why).into());
     }
-    let job = &prepared.job;
+    let job = prepared.job();
     order::check_length(job.prompt.len(), &served, limits)?;
     if job.max_new_tokens > limits.max_output_tokens {
         let rule = format!("must be at most {}", limits.max_output_tokens);
@@ -59,7 +58,7 @@ pub fn submit(body: &str, catalog: &Catalog, service: &Service) -> Result<Submit
         ("x-system-fingerprint", served.fingerprint(engine)),
         ("x-numerics", served.llm.model.plan().numerics.to_string()),
     ];
-    let running = served.llm.submit(engine, prepared)?;
+    let running = served.stock.submit(engine, prepared)?;
     let entry = board.begin(&served.name, "task");
     entry.prompt_tokens(prompt_tokens);
     Ok(Submitted { running, entry, headers })

@@ -1,4 +1,4 @@
-//! A model's own generation settings.
+//! A model's `generation_config.json`.
 
 use std::path::Path;
 
@@ -6,95 +6,103 @@ use crynux_protocol::job::Token;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use crate::crynux::task::{Origin, TaskError};
+use super::GenerationError;
 use crate::text::prompt::JsonObject;
 use crate::util::{python_json, text_file};
 
 const MAX_FILE_BYTES: u64 = 16 << 20;
 
-/// A value is checked only when a task needs it, as in transformers.
+/// A value is checked only when a request needs it, as in transformers.
 #[derive(Clone, Debug)]
 pub struct GenerationDefaults {
     file: &'static str,
     values: JsonObject,
-    /// transformers cannot parse such a file, and silently goes on without it.
-    is_marked: bool,
+    has_byte_order_mark: bool,
 }
 
 impl GenerationDefaults {
     /// Reads `generation_config.json`, or `config.json` when the model has none.
-    pub fn load(folder: &Path) -> Result<Self, TaskError> {
+    pub fn load(folder: &Path) -> Result<Self, GenerationError> {
         let has_own_file = folder.join("generation_config.json").symlink_metadata().is_ok();
         let file = if has_own_file { "generation_config.json" } else { "config.json" };
         let path = folder.join(file);
-        let unreadable = |cause: String| {
-            TaskError::execution(format!("cannot read {}: {cause}", path.display()))
-                .summarised("the model's generation settings cannot be read")
-        };
+        let unreadable = |cause| GenerationError::Unreadable { path: path.clone(), cause };
         let text = text_file::read(&path, MAX_FILE_BYTES)
             .map_err(|error| unreadable(error.to_string()))?;
         let mut values: JsonObject =
             python_json::parse(&text).map_err(|error| unreadable(error.to_string()))?;
-        // A limit that is never reached is none.
+        // An infinite time limit is no limit.
         if values.get("max_time").and_then(python_json::non_finite) == Some(python_json::INFINITY) {
             values.shift_remove("max_time");
         }
-        Ok(Self { file, values, is_marked: has_own_file && text_file::mark(&path).is_some() })
+        let has_byte_order_mark = has_own_file && text_file::mark(&path).is_some();
+        Ok(Self { file, values, has_byte_order_mark })
+    }
+
+    /// Whether `generation_config.json` begins with one.
+    pub fn has_byte_order_mark(&self) -> bool {
+        self.has_byte_order_mark
     }
 
     fn value(&self, key: &str) -> Option<&Value> {
         self.values.get(key).filter(|value| !value.is_null())
     }
 
-    pub(crate) fn malformed(&self, key: &str) -> TaskError {
-        TaskError::execution(format_args!("{key} in the model's {} is malformed", self.file))
+    pub(super) fn malformed(&self, key: &str) -> GenerationError {
+        GenerationError::Malformed { key: key.into(), file: self.file }
     }
 
-    pub(crate) fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>, TaskError> {
+    pub(super) fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>, GenerationError> {
         self.value(key)
             .map(|value| T::deserialize(value).map_err(|_| self.malformed(key)))
             .transpose()
     }
 
-    /// The task's value if it has one, else the model's.
-    pub(crate) fn under<T: DeserializeOwned>(
+    /// The requested value if there is one, else the model's.
+    pub fn resolve<T: DeserializeOwned>(
         &self,
-        task: Option<T>,
+        requested: Option<T>,
         key: &str,
-    ) -> Result<Option<T>, TaskError> {
-        if task.is_some() { Ok(task) } else { self.get(key) }
+    ) -> Result<Option<T>, GenerationError> {
+        if requested.is_some() { Ok(requested) } else { self.get(key) }
     }
 
-    /// Like [`Self::under`], for the settings where transformers refuses any integer but 1.
-    pub(crate) fn factor_under(
+    /// Like [`Self::resolve`], for the settings where transformers refuses any integer but 1.
+    pub(super) fn resolve_factor(
         &self,
-        task: Option<f64>,
+        requested: Option<f64>,
         key: &str,
-    ) -> Result<Option<f64>, TaskError> {
-        if task.is_none() && self.value(key).is_some_and(|value| value.is_i64() && *value != 1) {
+    ) -> Result<Option<f64>, GenerationError> {
+        if requested.is_none() && self.value(key).is_some_and(|value| value.is_i64() && *value != 1)
+        {
             return Err(self.malformed(key));
         }
-        self.under(task, key)
+        self.resolve(requested, key)
     }
 
-    /// One id or a list of them.
-    pub(crate) fn tokens(&self, key: &str) -> Result<Vec<Token>, TaskError> {
+    /// Reads a setting that is one token id or a list of them.
+    pub(super) fn tokens(&self, key: &str) -> Result<Vec<Token>, GenerationError> {
         match self.get(key) {
             Ok(Some(token)) => Ok(vec![token]),
             _ => Ok(self.get(key)?.unwrap_or_default()),
         }
     }
 
-    /// Refuses the settings that change transformers' result and that a job cannot express.
-    pub(crate) fn check_supported(&self, sampling: bool, origin: Origin) -> Result<(), TaskError> {
-        if self.is_marked && origin == Origin::Crynux {
-            return Err(TaskError::execution(format_args!(
-                "the model's {} has a byte-order mark, so the stock worker would ignore its \
-                 settings; save it as plain UTF-8",
-                self.file
-            )));
+    /// The requested stop strings if there are any, else the model's.
+    pub fn stop_strings(
+        &self,
+        requested: Option<&[String]>,
+    ) -> Result<Option<Vec<String>>, GenerationError> {
+        match (requested, self.get("stop_strings")) {
+            (Some(strings), _) => Ok(Some(strings.into())),
+            (None, Ok(Some(only))) => Ok(Some(vec![only])),
+            (None, _) => self.get("stop_strings"),
         }
-        let mut harmless_values = vec![
+    }
+
+    /// Refuses the settings that change transformers' result and that a job cannot express.
+    pub(super) fn check_supported(&self, do_sample: bool) -> Result<(), GenerationError> {
+        self.allow_only(&[
             ("constraints", json!([])),
             ("dola_layers", json!([])),
             ("encoder_no_repeat_ngram_size", json!([0])),
@@ -109,38 +117,27 @@ impl GenerationDefaults {
             ("sequence_bias", json!([])),
             ("token_healing", json!([false])),
             ("watermarking_config", json!([])),
-        ];
-        if origin == Origin::Crynux {
-            // These choose how transformers computes and not what, so only its exact bytes need them.
-            harmless_values.extend([
-                ("assistant_early_exit", json!([])),
-                ("cache_implementation", json!(["dynamic", "hybrid"])),
-                ("output_attentions", json!([false])),
-                ("prefill_chunk_size", json!([])),
-                ("prompt_lookup_num_tokens", json!([])),
-                ("return_dict_in_generate", json!([false])),
-                ("use_cache", json!([true])),
-                ("use_mtp", json!([false])),
-            ]);
-        }
+        ])?;
         let zero = || json!([0, 0.0]);
-        if sampling {
-            harmless_values.extend([
+        if do_sample {
+            self.allow_only(&[
                 ("top_h", json!([])),
                 ("epsilon_cutoff", zero()),
                 ("eta_cutoff", zero()),
-            ]);
+            ])
         } else {
-            harmless_values.push(("penalty_alpha", zero()));
+            self.allow_only(&[("penalty_alpha", zero())])
         }
-        for (key, harmless) in harmless_values {
+    }
+
+    /// Takes keys, each with a JSON list, and refuses a key that is set to a value outside its list.
+    pub fn allow_only(&self, allowed: &[(&str, Value)]) -> Result<(), GenerationError> {
+        for (key, values) in allowed {
             if let Some(value) = self.value(key)
-                && !harmless.as_array().is_some_and(|harmless| harmless.contains(value))
+                && !values.as_array().is_some_and(|values| values.contains(value))
             {
-                return Err(TaskError::unsupported(format_args!(
-                    "the value of {key} in the model's {}",
-                    self.file
-                )));
+                let what = format!("the value of {key} in the model's {}", self.file);
+                return Err(GenerationError::Unsupported(what));
             }
         }
         Ok(())

@@ -1,9 +1,9 @@
-//! Merges a task's settings over the model's and transformers' own, into a job.
+//! Merges a request's sampling parameters over the model's defaults and transformers', into a job.
 
 use crynux_protocol::job::{Beams, Draw, EarlyStopping, Job, Sampling, Token, TokenRules};
 use serde_json::Value;
 
-use crate::crynux::task::{GenerationConfig, GenerationDefaults, LlmTask, TaskError};
+use super::{GenerationDefaults, GenerationError, SamplingParams};
 
 const DEFAULT_NEW_TOKENS: i128 = 256;
 const DEFAULT_TOP_K: i128 = 50;
@@ -11,42 +11,40 @@ const MAX_ROWS: i128 = 1024;
 /// Beyond any context or vocabulary, and small enough that sums of counts cannot overflow.
 const MAX_COUNT: i128 = u32::MAX as i128;
 
-/// `fallback_pad` fills ended rows if the model names no pad token; without it, the first end token does.
-pub fn job(
-    task: &LlmTask,
-    model: &GenerationDefaults,
+/// Rows that have ended are filled with the model's pad token, else with `fallback_pad`, else with
+/// the first EOS token.
+pub fn build_job(
+    params: &SamplingParams,
+    defaults: &GenerationDefaults,
     prompt: Vec<Token>,
     fallback_pad: Option<Token>,
-) -> Result<Job, TaskError> {
-    let config = &task.generation_config;
-    let sampling = model.under(config.do_sample, "do_sample")?.unwrap_or(false);
-    check_supported(task, model, sampling)?;
-    let seed = within("seed", task.seed, 0, u32::MAX.into())? as u64;
+) -> Result<Job, GenerationError> {
+    let do_sample = defaults.resolve(params.do_sample, "do_sample")?.unwrap_or(false);
+    defaults.check_supported(do_sample)?;
     let max_new_tokens = within(
         "max_new_tokens",
-        config.max_new_tokens.unwrap_or(DEFAULT_NEW_TOKENS).min(MAX_COUNT),
+        params.max_new_tokens.unwrap_or(DEFAULT_NEW_TOKENS).min(MAX_COUNT),
         1,
         MAX_COUNT,
     )?;
     let rows =
-        within("num_return_sequences", config.num_return_sequences.unwrap_or(1), 0, MAX_ROWS)?
+        within("num_return_sequences", params.num_return_sequences.unwrap_or(1), 0, MAX_ROWS)?
             .max(1);
-    let width = model.under(config.num_beams, "num_beams")?.unwrap_or(1);
-    let width = within("num_beams", width, 1, MAX_ROWS)?;
-    let beams = (width > 1).then(|| beams(model, width, rows, max_new_tokens)).transpose()?;
-    if rows > 1 && !sampling && beams.is_none() {
-        return Err(TaskError::execution(
-            "num_return_sequences above 1 needs do_sample or num_beams",
-        ));
+    let num_beams = defaults.resolve(params.num_beams, "num_beams")?.unwrap_or(1);
+    let num_beams = within("num_beams", num_beams, 1, MAX_ROWS)?;
+    let beams =
+        (num_beams > 1).then(|| beams(defaults, num_beams, rows, max_new_tokens)).transpose()?;
+    if rows > 1 && !do_sample && beams.is_none() {
+        return Err(GenerationError::SeveralGreedySequences);
     }
-    let eos_tokens = model.tokens("eos_token_id")?;
-    let pad_token = match model.get("pad_token_id") {
+    let eos_tokens = defaults.tokens("eos_token_id")?;
+    let pad_token = match defaults.get("pad_token_id") {
         // Old checkpoints say -1, which does no harm until a row is padded.
         Err(_) if rows == 1 => None,
         pad_token => pad_token?,
     };
-    let penalty = model.factor_under(config.repetition_penalty, "repetition_penalty")?;
-    // A beam search takes a pad token of 0 for none.
+    let penalty = defaults.resolve_factor(params.repetition_penalty, "repetition_penalty")?;
+    // A beam search treats a pad token of 0 as unset.
     let pad_token = pad_token.or(fallback_pad).filter(|&token| token != 0 || beams.is_none());
     Ok(Job {
         sampling: Sampling {
@@ -54,17 +52,17 @@ pub fn job(
                 "repetition_penalty",
                 penalty.filter(|&penalty| penalty != 1.0),
             )?,
-            rules: rules(model, &eos_tokens, prompt.len(), max_new_tokens)?,
-            draw: sampling.then(|| draw(config, model)).transpose()?,
+            rules: rules(defaults, &eos_tokens, prompt.len(), max_new_tokens)?,
+            draw: do_sample.then(|| draw(params, defaults)).transpose()?,
             beams,
         },
         pad_token: pad_token.or(eos_tokens.first().copied()).unwrap_or(0),
         prompt,
         images: None,
         uses_long_rope: false,
-        rows: rows.max(width),
+        rows: rows.max(num_beams),
         max_new_tokens,
-        seed,
+        seed: params.seed,
         eos_tokens,
         digest: false,
         keep_logits: false,
@@ -72,78 +70,44 @@ pub fn job(
     })
 }
 
-/// A job for a caller that is not bound to transformers' defaults: it samples unless the
-/// temperature is 0, never searches, and filters only as it or the model asks.
-pub fn sampling_job(
-    mut config: GenerationConfig,
-    model: &GenerationDefaults,
-    prompt: Vec<Token>,
-) -> Result<Job, TaskError> {
-    config.temperature = model.under(config.temperature, "temperature")?;
-    config.do_sample = Some(config.temperature != Some(0.0));
-    config.top_k = model.under(config.top_k, "top_k")?.or(Some(0));
-    config.num_beams = Some(1);
-    let task = LlmTask::from_prompt("", "", None, None, None);
-    job(&LlmTask { generation_config: config, ..task }, model, prompt, None)
-}
-
-/// Whether every token is simply the largest logit's, whatever the prompt.
-pub fn is_plain_greedy(task: &LlmTask, model: &GenerationDefaults) -> bool {
-    let has_beams = model.under(task.generation_config.num_beams, "num_beams");
-    let has_beams = has_beams.is_ok_and(|beams| beams.is_some_and(|beams| beams != 1));
-    // The shortest prompt brings out every rule.
-    !has_beams
-        && job(task, model, vec![0], None).is_ok_and(|job| job.sampling == Sampling::default())
-}
-
-fn check_supported(
-    task: &LlmTask,
-    model: &GenerationDefaults,
-    sampling: bool,
-) -> Result<(), TaskError> {
-    if task.quantize_bits.is_some() {
-        return Err(TaskError::unsupported("quantize_bits"));
-    }
-    model.check_supported(sampling, task.origin)
-}
-
 fn beams(
-    model: &GenerationDefaults,
-    width: usize,
+    defaults: &GenerationDefaults,
+    num_beams: usize,
     answers: usize,
     max_new_tokens: usize,
-) -> Result<Beams, TaskError> {
-    if answers > width {
-        return Err(TaskError::execution(format_args!(
-            "num_return_sequences is {answers}, which is more than the {width} of num_beams"
-        )));
+) -> Result<Beams, GenerationError> {
+    if answers > num_beams {
+        return Err(GenerationError::MoreSequencesThanBeams {
+            sequences: answers,
+            beams: num_beams,
+        });
     }
-    if model.get::<i64>("num_beam_groups")?.is_some_and(|groups| groups != 1) {
-        return Err(TaskError::unsupported("the model's num_beam_groups"));
+    if defaults.get::<i64>("num_beam_groups")?.is_some_and(|groups| groups != 1) {
+        return Err(GenerationError::Unsupported("the model's num_beam_groups".into()));
     }
-    if model.get("low_memory")? == Some(true) {
-        return Err(TaskError::unsupported("the model's low_memory"));
+    if defaults.get("low_memory")? == Some(true) {
+        return Err(GenerationError::Unsupported("the model's low_memory".into()));
     }
-    let early_stopping = match model.get("early_stopping")? {
+    let early_stopping = match defaults.get("early_stopping")? {
         None | Some(Value::Bool(false)) => EarlyStopping::WhenBehind,
         Some(Value::Bool(true)) => EarlyStopping::WhenFull,
         Some(word) if word == "never" => EarlyStopping::Never { longest: max_new_tokens },
-        Some(_) => return Err(model.malformed("early_stopping")),
+        Some(_) => return Err(defaults.malformed("early_stopping")),
     };
     Ok(Beams {
         answers,
-        length_penalty: model.get("length_penalty")?.unwrap_or(1.0),
+        length_penalty: defaults.get("length_penalty")?.unwrap_or(1.0),
         early_stopping,
     })
 }
 
 /// A filter that would remove nothing becomes `None`.
-fn draw(config: &GenerationConfig, model: &GenerationDefaults) -> Result<Draw, TaskError> {
-    let temperature = model.factor_under(config.temperature, "temperature")?;
-    let top_k = model.under(config.top_k, "top_k")?.unwrap_or(DEFAULT_TOP_K);
-    let top_p = model.under(config.top_p, "top_p")?;
-    let min_p = model.under(config.min_p, "min_p")?;
-    let typical_p = model.under(config.typical_p, "typical_p")?;
+fn draw(params: &SamplingParams, defaults: &GenerationDefaults) -> Result<Draw, GenerationError> {
+    let temperature = defaults.resolve_factor(params.temperature, "temperature")?;
+    let top_k = defaults.resolve(params.top_k, "top_k")?.unwrap_or(DEFAULT_TOP_K);
+    let top_p = defaults.resolve(params.top_p, "top_p")?;
+    let min_p = defaults.resolve(params.min_p, "min_p")?;
+    let typical_p = defaults.resolve(params.typical_p, "typical_p")?;
     Ok(Draw {
         temperature: positive(
             "temperature",
@@ -157,13 +121,13 @@ fn draw(config: &GenerationConfig, model: &GenerationDefaults) -> Result<Draw, T
 }
 
 fn rules(
-    model: &GenerationDefaults,
+    defaults: &GenerationDefaults,
     eos_tokens: &[Token],
     prompt_length: usize,
     max_new_tokens: usize,
-) -> Result<TokenRules, TaskError> {
-    let count = |key| -> Result<_, TaskError> {
-        Ok(model.get::<i32>(key)?.map(|count| count.max(0) as usize))
+) -> Result<TokenRules, GenerationError> {
+    let count = |key| -> Result<_, GenerationError> {
+        Ok(defaults.get::<i32>(key)?.map(|count| count.max(0) as usize))
     };
     let min_length = match count("min_new_tokens")? {
         Some(new_tokens) => prompt_length + new_tokens,
@@ -172,66 +136,66 @@ fn rules(
 
     // transformers forces BOS as the second token of the sequence, so only after a one-token prompt.
     let forced_bos =
-        if prompt_length == 1 { model.tokens("forced_bos_token_id")? } else { Vec::new() };
+        if prompt_length == 1 { defaults.tokens("forced_bos_token_id")? } else { Vec::new() };
     let first_free = prompt_length + usize::from(!forced_bos.is_empty());
     let last = prompt_length + max_new_tokens - 1;
-    let mut forced = vec![(1, forced_bos), (last, model.tokens("forced_eos_token_id")?)];
+    let mut forced = vec![(1, forced_bos), (last, defaults.tokens("forced_eos_token_id")?)];
     forced.retain(|(_, tokens)| !tokens.is_empty());
     if forced.len() == 2 && last == 1 {
         forced.remove(0);
     }
 
-    let suppressed_first = model.tokens("begin_suppress_tokens")?;
+    let suppressed_first = defaults.tokens("begin_suppress_tokens")?;
     Ok(TokenRules {
         no_repeat_ngram: count("no_repeat_ngram_size")?.filter(|&size| size > 0),
-        bad_words: bad_words(model, eos_tokens)?,
+        bad_words: bad_words(defaults, eos_tokens)?,
         min_length: if eos_tokens.is_empty() || min_length <= prompt_length {
             0
         } else {
             min_length
         },
         forced,
-        suppressed: model.tokens("suppress_tokens")?,
+        suppressed: defaults.tokens("suppress_tokens")?,
         suppressed_at: (!suppressed_first.is_empty()).then_some((first_free, suppressed_first)),
     })
 }
 
 fn bad_words(
-    model: &GenerationDefaults,
+    defaults: &GenerationDefaults,
     eos_tokens: &[Token],
-) -> Result<Vec<Vec<Token>>, TaskError> {
-    let Some(mut words) = model.get::<Vec<Vec<Token>>>("bad_words_ids")? else {
+) -> Result<Vec<Vec<Token>>, GenerationError> {
+    let Some(mut words) = defaults.get::<Vec<Vec<Token>>>("bad_words_ids")? else {
         return Ok(Vec::new());
     };
-    // An end token cannot be banned on its own.
+    // An EOS token cannot be banned on its own.
     words.retain(|word| !matches!(word.as_slice(), [token] if eos_tokens.contains(token)));
     if words.is_empty() || words.iter().any(Vec::is_empty) {
-        return Err(model.malformed("bad_words_ids"));
+        return Err(defaults.malformed("bad_words_ids"));
     }
     Ok(words)
 }
 
-fn within(name: &str, value: i128, least: i128, most: i128) -> Result<usize, TaskError> {
-    let fitting = usize::try_from(value).ok().filter(|_| (least..=most).contains(&value));
-    fitting.ok_or_else(|| {
-        TaskError::execution(format_args!("{name} must be from {least} to {most}, not {value}"))
-    })
+fn within(name: &'static str, value: i128, min: i128, max: i128) -> Result<usize, GenerationError> {
+    let fitting = usize::try_from(value).ok().filter(|_| (min..=max).contains(&value));
+    fitting.ok_or_else(|| out_of_range(name, &format!("from {min} to {max}"), value))
 }
 
-fn positive(name: &str, value: Option<f64>) -> Result<Option<f64>, TaskError> {
+fn positive(name: &'static str, value: Option<f64>) -> Result<Option<f64>, GenerationError> {
     match value {
-        Some(value) if value <= 0.0 || value.is_nan() => {
-            Err(TaskError::execution(format_args!("{name} must be above 0, not {value}")))
-        }
+        Some(value) if value <= 0.0 || value.is_nan() => Err(out_of_range(name, "above 0", value)),
         _ => Ok(value),
     }
 }
 
-fn fraction(name: &str, value: Option<f64>) -> Result<Option<f64>, TaskError> {
+fn fraction(name: &'static str, value: Option<f64>) -> Result<Option<f64>, GenerationError> {
     match value {
         Some(value) if !(0.0..=1.0).contains(&value) => {
-            Err(TaskError::execution(format_args!("{name} must be from 0 to 1, not {value}")))
+            Err(out_of_range(name, "from 0 to 1", value))
         }
         _ => Ok(value),
     }
+}
+
+fn out_of_range(name: &'static str, expected: &str, value: impl ToString) -> GenerationError {
+    GenerationError::OutOfRange { name, expected: expected.into(), value: value.to_string() }
 }

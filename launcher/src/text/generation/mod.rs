@@ -1,5 +1,17 @@
 //! From a request's sampling parameters and a model's generation config to a job.
+//!
+//! A new sampler option is a field of [`SamplingParams`] and a line in `job.rs`.
 
-pub mod defaults;
-pub mod job;
-pub mod stop;
+mod defaults;
+mod error;
+mod job;
+mod params;
+mod prepared;
+mod stop;
+
+pub use defaults::GenerationDefaults;
+pub use error::GenerationError;
+pub use job::build_job;
+pub use params::SamplingParams;
+pub use prepared::{PreparedJob, TokenizedPrompt};
+pub use stop::StopCriteria;

@@ -1,95 +1,53 @@
-//! A language model by name: its files, its plan and its text side, ready for tasks.
+//! A language model by name: its files, its plan and its tokenizer, ready for requests.
 
+mod chat;
 mod preprocessor;
+#[cfg(test)]
+mod tests;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::task::{Context, Poll};
 
 use crynux_protocol::description::{DType, Vision};
-use crynux_protocol::job::{Job, Token};
 use crynux_protocol::weights::Weights;
 
-use self::preprocessor::{TextSide, TextSides};
-use crate::crynux::task::{
-    self as crynux, Executor, GenerationConfig, LlmResult, LlmTask, Origin, Prepared, TaskError,
-};
+pub use self::chat::{ChatEncoder, ContentPart};
+pub use self::preprocessor::{LoadError, Preprocessor};
 use crate::devices::Machine;
-use crate::engine::{Completion, Engine, EngineError, Finish, Model, Task, TaskEvent};
-use crate::models::hub::{self, HubError, HubOptions, Need};
-use crate::models::{AbsentTower, CheckpointError, ConfigError, FileSet, ModelConfig, Quirks};
-use crate::planner::{self, PlanError, PlanOptions};
-use crate::ranks::supervisor::Halt;
-use crate::text::prompt::Tokenizer;
-use crate::util::digests::UnreadableFile;
+use crate::engine::{Model, OpenError};
+use crate::models::hub::{self, HubOptions, Need};
+use crate::models::{AbsentTower, FileSet, ModelConfig, Quirks};
+use crate::planner::{self, PlanOptions};
+use crate::text::generation::{
+    GenerationDefaults, GenerationError, PreparedJob, SamplingParams, StopCriteria, TokenizedPrompt,
+};
+use crate::text::prompt::{ChatError, Tokenizer, TokenizerError, Trust};
+use crate::text::vision_input::{ImageFile, PromptError};
 
+/// Why a request makes no job.
 #[derive(Debug, thiserror::Error)]
-pub enum OpenError {
+pub enum PrepareError {
     #[error(transparent)]
-    Hub(#[from] HubError),
+    Load(#[from] LoadError),
     #[error(transparent)]
-    Config(#[from] ConfigError),
+    Generation(#[from] GenerationError),
     #[error(transparent)]
-    Plan(#[from] PlanError),
+    Template(#[from] ChatError),
     #[error(transparent)]
-    Checkpoint(#[from] CheckpointError),
+    Tokenizer(#[from] TokenizerError),
     #[error(transparent)]
-    Changed(#[from] UnreadableFile),
+    Images(#[from] PromptError),
+    #[error(transparent)]
+    AbsentTower(#[from] Box<AbsentTower>),
+    #[error("this model reads only text, and takes no image")]
+    TextOnly,
+    #[error("the model's processor has no chat template")]
+    NoProcessorTemplate,
+    #[error("the prompt is empty")]
+    EmptyPrompt,
 }
 
-impl From<OpenError> for TaskError {
-    fn from(error: OpenError) -> Self {
-        let summary = match &error {
-            OpenError::Hub(HubError::Damaged { .. }) => {
-                return Self::damaged_model(error).summarised("its files are damaged");
-            }
-            OpenError::Hub(absent) if absent.is_absent() => {
-                return Self::model_not_downloaded(error).summarised("its files are not available");
-            }
-            OpenError::Hub(_) => "the model's files cannot be fetched",
-            OpenError::Config(_) => "the model's configuration is unreadable or not supported",
-            OpenError::Plan(_) => "the model cannot be placed on these devices",
-            OpenError::Checkpoint(_) => "the model's weights cannot be used",
-            OpenError::Changed(_) => "the model's files have changed",
-        };
-        Self::execution(error).summarised(summary)
-    }
-}
-
-/// Why a task has no result. Either way it reads as a [`TaskError`].
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum RunError {
-    /// The engine can take the next task.
-    #[error(transparent)]
-    Task(#[from] TaskError),
-    /// The engine will run no further task.
-    #[error("{}", TaskError::execution(.0))]
-    Halted(Halt),
-}
-
-impl From<EngineError> for RunError {
-    fn from(error: EngineError) -> Self {
-        match error {
-            EngineError::Halted(halt) => Self::Halted(halt),
-            // A rank's own words may hold the paths of the model's files.
-            EngineError::Refused(_) | EngineError::FilesChanged(_) | EngineError::Poisoned(_) => {
-                TaskError::execution(error).summarised("a rank could not run the task").into()
-            }
-            error => Self::Task(TaskError::execution(error)),
-        }
-    }
-}
-
-impl From<RunError> for TaskError {
-    fn from(error: RunError) -> Self {
-        match error {
-            RunError::Task(error) => error,
-            RunError::Halted(halt) => Self::execution(halt).summarised("the engine has halted"),
-        }
-    }
-}
-
-/// A model's configuration, with no more fetched than `need` says.
+/// Reads a model's configuration, and fetches no more than `need` says.
 pub fn describe(
     name: &str,
     need: Need,
@@ -109,14 +67,15 @@ fn read_config(folder: &Path) -> Result<ModelConfig, OpenError> {
 pub struct Llm {
     pub model: Arc<Model>,
     pub files: FileSet,
-    /// The checkpoint's own, which `auto` stands for.
+    /// The checkpoint's own dtype, which `auto` stands for.
     pub auto_dtype: DType,
     pub absent_tower: Option<AbsentTower>,
-    folder: PathBuf,
+    /// Whether the configuration names Python code of the model's own, which we never run.
     pub has_own_code: bool,
     pub quirks: Quirks,
-    pub is_on_cards: bool,
-    text: TextSides,
+    pub is_on_gpus: bool,
+    folder: PathBuf,
+    preprocessor: Preprocessor,
 }
 
 impl Llm {
@@ -130,13 +89,13 @@ impl Llm {
     ) -> Result<Self, OpenError> {
         // What is not supported or cannot fit is refused before any weights are downloaded.
         let (_, config) = describe(name, Need::Config, hub)?;
-        let likely = dtype.or(config.dtype).unwrap_or(DType::Float16);
-        planner::plan(&config.description, likely, machine, options)?;
+        let likely_dtype = dtype.or(config.dtype).unwrap_or(DType::Float16);
+        planner::plan(&config.description, likely_dtype, machine, options)?;
 
         let folder = hub::fetch(name, Need::Model, hub)?;
         let listed = folder.clone();
         let files = FileSet::of_settings(move || hub::settings_files(&listed));
-        // Again, since the download may have brought another revision.
+        // Read it again, since the download may have brought another revision.
         let config = read_config(&folder)?;
         let weights = Weights::Checkpoint(config.checkpoint(&folder)?);
         Self::new(folder, files, config, weights, dtype, machine, options)
@@ -161,8 +120,8 @@ impl Llm {
             quirks: config.quirks(),
             absent_tower: config.absent_tower,
             model: Model::new(config.description, weights, dtype, machine, options)?,
-            is_on_cards: machine.is_cuda(),
-            text: TextSides::default(),
+            is_on_gpus: machine.is_cuda(),
+            preprocessor: Preprocessor::new(Trust::File),
         })
     }
 
@@ -170,116 +129,48 @@ impl Llm {
         &self.folder
     }
 
-    /// What the configuration describes, whether or not the checkpoint has it.
-    fn vision(&self) -> Option<&Vision> {
+    /// The vision tower that the configuration describes, whether or not the checkpoint has it.
+    pub fn vision(&self) -> Option<&Vision> {
         let absent = self.absent_tower.as_ref().map(|tower| &tower.vision);
         self.model.description().vision.as_ref().or(absent)
     }
 
-    /// For a task that runs at once.
-    pub fn prepare(&self, task: &LlmTask) -> Result<Prepared, TaskError> {
-        self.encode(task)?.with_decoded_images()
+    pub fn tokenizer(&self) -> Result<&Tokenizer, LoadError> {
+        self.preprocessor.tokenizer(self)
     }
 
-    /// For a task that may wait behind others.
-    pub fn prepare_for_queue(&self, task: &LlmTask) -> Result<Prepared, TaskError> {
-        self.encode(task)?.with_checked_images()
+    pub fn generation_defaults(&self) -> Result<&GenerationDefaults, LoadError> {
+        self.preprocessor.generation_defaults(self)
     }
 
-    fn encode(&self, task: &LlmTask) -> Result<Prepared, TaskError> {
-        if let Some(tower) = self.absent_tower.as_ref().filter(|_| task.has_images()) {
-            return Err(TaskError::execution(tower));
-        }
-        let TextSide { tokenizer, defaults, .. } = self.text(task.origin)?;
-        let processor = match (task.has_images(), task.origin) {
-            (true, origin) => self.processor(origin)?,
-            (false, Origin::Prompt) => self.chat_processor(),
-            (false, Origin::Crynux) => None,
-        };
-        let mut prepared = if let Some(processor) = processor {
-            let context = self.model.plan().context;
-            crynux::prepare_with_processor(task, tokenizer, defaults, processor, context)?
-        } else {
-            let prepared = crynux::prepare(task, tokenizer, defaults, self.executor())?;
-            match self.vision() {
-                Some(vision) => prepared.on_vision_model(vision.image_token)?,
-                None => prepared,
-            }
-        };
-        // The engine would choose the same, but `verify` must know first.
-        self.model.choose_rope_scaling(&mut prepared.job);
+    /// Makes the job for a prompt that has been tokenised.
+    pub fn prepare(
+        &self,
+        prompt: TokenizedPrompt,
+        params: &SamplingParams,
+    ) -> Result<PreparedJob, PrepareError> {
+        let eos = self.tokenizer()?.eos_token();
+        let mut prepared = PreparedJob::new(prompt, params, self.generation_defaults()?, eos)?;
+        // A chat template ends a turn with the tokenizer's EOS, whatever the generation config lists.
+        let eos_tokens = &mut prepared.job.eos_tokens;
+        eos_tokens.extend(eos.filter(|token| !eos_tokens.contains(token)));
         Ok(prepared)
     }
 
-    /// See [`crynux::sampling_job`].
-    pub fn sampling_job(
+    /// Makes the job for one user message, with the images before the text. It obeys the model's
+    /// own stop strings, and its images are decoded.
+    pub fn prepare_message(
         &self,
-        config: GenerationConfig,
-        prompt: Vec<Token>,
-    ) -> Result<Job, TaskError> {
-        crynux::sampling_job(config, &self.text(Origin::Prompt)?.defaults, prompt)
+        text: &str,
+        images: Vec<ImageFile>,
+        params: &SamplingParams,
+    ) -> Result<PreparedJob, PrepareError> {
+        let prompt = self.encode_message(text, images)?;
+        let (tokenizer, defaults) = (self.tokenizer()?, self.generation_defaults()?);
+        let stop_criteria = StopCriteria::new(None, params, defaults, tokenizer, &prompt.tokens)?;
+        let mut prepared = self.prepare(prompt, params)?;
+        prepared.stop_criteria = stop_criteria;
+        prepared.decode_images()?;
+        Ok(prepared)
     }
-
-    /// Queues a task. The model loads while its prompt is made.
-    pub fn start(&self, engine: &Engine, task: &LlmTask) -> Result<Running, RunError> {
-        engine.preload(&self.model);
-        self.submit(engine, self.prepare(task)?)
-    }
-
-    /// The second half of [`Self::start`], for a caller that adjusts the job.
-    pub fn submit(&self, engine: &Engine, mut prepared: Prepared) -> Result<Running, RunError> {
-        let tokenizer = self.tokenizer(prepared.origin)?.clone();
-        let task = engine.submit(&self.model, prepared.take_request())?;
-        Ok(Running { prepared, tokenizer, task })
-    }
-
-    pub(crate) fn executor(&self) -> Executor {
-        match self.model.plan().all_reduces() {
-            true => Executor::TensorParallel,
-            // Under `invariant` the mode must not change the prompt either.
-            false => Executor::Classic,
-        }
-    }
-}
-
-/// A task on the engine. Dropping it cancels the task.
-pub struct Running {
-    prepared: Prepared,
-    tokenizer: Tokenizer,
-    task: Task,
-}
-
-impl Running {
-    pub fn prepared(&self) -> &Prepared {
-        &self.prepared
-    }
-
-    pub fn poll_event(&mut self, context: &mut Context) -> Poll<TaskEvent> {
-        self.task.poll_event(context)
-    }
-
-    /// Blocks until the task ends, so it must not be called from async code.
-    pub fn finish(self) -> Result<(LlmResult, Completion), RunError> {
-        let completion = self.task.wait()?;
-        Ok((result(&self.prepared, &self.tokenizer, &completion)?, completion))
-    }
-
-    pub fn result(&self, completion: &Completion) -> Result<LlmResult, RunError> {
-        result(&self.prepared, &self.tokenizer, completion)
-    }
-}
-
-fn result(
-    prepared: &Prepared,
-    tokenizer: &Tokenizer,
-    completion: &Completion,
-) -> Result<LlmResult, RunError> {
-    if completion.finish == Finish::Context {
-        // The stock worker would have gone on, so these are not its bytes.
-        let tokens = completion.rows[0].len();
-        return Err(RunError::Task(TaskError::execution(format_args!(
-            "the context was full after {tokens} new tokens; lower max_new_tokens or raise --context"
-        ))));
-    }
-    Ok(prepared.result(&completion.rows, tokenizer)?)
 }

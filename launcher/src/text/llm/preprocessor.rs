@@ -1,66 +1,83 @@
-//! A model's text side: its tokenizer, its generation settings and its image processor.
+//! A model's tokenizer, generation config and image processor.
 
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
-use super::{Llm, OpenError};
-use crate::crynux::task::{GenerationDefaults, Origin, TaskError};
-use crate::text::prompt::{Tokenizer, Trust};
-use crate::text::vision_input::Processor;
+use super::Llm;
+use crate::text::generation::{GenerationDefaults, GenerationError};
+use crate::text::prompt::{Tokenizer, TokenizerError, Trust};
+use crate::text::vision_input::{Processor, PromptError};
+use crate::util::digests::UnreadableFile;
 
-pub(crate) struct TextSide {
-    pub tokenizer: Tokenizer,
-    pub defaults: GenerationDefaults,
-    processor: OnceLock<Result<Processor, TaskError>>,
+/// It can be cloned, since every later request gets the same error.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum LoadError {
+    #[error(transparent)]
+    Tokenizer(Arc<TokenizerError>),
+    #[error(transparent)]
+    GenerationConfig(#[from] GenerationError),
+    #[error(transparent)]
+    ImageProcessor(Arc<PromptError>),
+    #[error(transparent)]
+    FilesChanged(Arc<UnreadableFile>),
 }
 
-/// One for each [`Origin`]. Each is read on first use, by when the ranks are already starting.
-#[derive(Default)]
-pub(super) struct TextSides {
-    as_stock: OnceLock<Result<TextSide, TaskError>>,
-    as_saved: OnceLock<Result<TextSide, TaskError>>,
+/// Each part is read on first use, by when the ranks are already starting. Every call must pass
+/// the same [`Llm`].
+pub struct Preprocessor {
+    trust: Trust,
+    text: OnceLock<Result<(Tokenizer, GenerationDefaults), LoadError>>,
+    image_processor: OnceLock<Result<Processor, LoadError>>,
 }
 
-impl Llm {
-    pub fn tokenizer(&self, origin: Origin) -> Result<&Tokenizer, TaskError> {
-        Ok(&self.text(origin)?.tokenizer)
+impl Preprocessor {
+    pub fn new(trust: Trust) -> Self {
+        Self { trust, text: OnceLock::new(), image_processor: OnceLock::new() }
+    }
+
+    #[cfg(test)]
+    pub(super) fn of(tokenizer: Tokenizer, defaults: GenerationDefaults) -> Self {
+        Self { text: Ok((tokenizer, defaults)).into(), ..Self::new(Trust::File) }
+    }
+
+    pub fn tokenizer(&self, llm: &Llm) -> Result<&Tokenizer, LoadError> {
+        Ok(&self.text(llm)?.0)
+    }
+
+    pub fn generation_defaults(&self, llm: &Llm) -> Result<&GenerationDefaults, LoadError> {
+        Ok(&self.text(llm)?.1)
     }
 
     /// `None` for a model that reads only text.
-    pub fn processor(&self, origin: Origin) -> Result<Option<&Processor>, TaskError> {
-        let description = self.model.description();
-        let Some(vision) = self.vision() else { return Ok(None) };
-        let TextSide { tokenizer, processor, .. } = self.text(origin)?;
-        let load = || Ok(Processor::load(&self.folder, &description.family, vision, tokenizer)?);
-        processor.get_or_init(|| self.if_unchanged(load())).as_ref().map(Some).map_err(Clone::clone)
-    }
-
-    /// The processor, if a conversation of the user's own should go through it even without images:
-    /// a vision model's tokenizer may have no template, or one that drops plain text.
-    pub fn chat_processor(&self) -> Option<&Processor> {
-        self.processor(Origin::Prompt).ok()?.filter(|it| it.chat_templates().is_some())
-    }
-
-    pub(crate) fn text(&self, origin: Origin) -> Result<&TextSide, TaskError> {
-        let (side, trust) = match origin {
-            Origin::Crynux => (&self.text.as_stock, Trust::Class),
-            Origin::Prompt => (&self.text.as_saved, Trust::File),
-        };
+    pub fn image_processor(&self, llm: &Llm) -> Result<Option<&Processor>, LoadError> {
+        let Some(vision) = llm.vision() else { return Ok(None) };
+        let (tokenizer, family) = (self.tokenizer(llm)?, &llm.model.description().family);
         let load = || {
-            let tokenizer = Tokenizer::load(&self.folder, trust).map_err(|error| {
-                TaskError::execution(error).summarised("the model's tokenizer cannot be used")
-            })?;
-            Ok(TextSide {
-                tokenizer: tokenizer.with_context(self.model.plan().context),
-                defaults: GenerationDefaults::load(&self.folder)?,
-                processor: OnceLock::new(),
-            })
+            Processor::load(&llm.folder, family, vision, tokenizer)
+                .map_err(|error| LoadError::ImageProcessor(error.into()))
         };
-        side.get_or_init(|| self.if_unchanged(load())).as_ref().map_err(Clone::clone)
+        load_once(&self.image_processor, llm, load).map(Some)
     }
 
-    /// What has just been read may belong to other weights than those that were opened.
-    fn if_unchanged<T>(&self, read: Result<T, TaskError>) -> Result<T, TaskError> {
-        self.files.check_settings().map_err(OpenError::from)?;
-        read
+    fn text(&self, llm: &Llm) -> Result<&(Tokenizer, GenerationDefaults), LoadError> {
+        load_once(&self.text, llm, || {
+            let tokenizer = Tokenizer::load(&llm.folder, self.trust)
+                .map_err(|error| LoadError::Tokenizer(error.into()))?;
+            let tokenizer = tokenizer.with_context(llm.model.plan().context);
+            Ok((tokenizer, GenerationDefaults::load(&llm.folder)?))
+        })
     }
+}
+
+fn load_once<'a, T>(
+    cell: &'a OnceLock<Result<T, LoadError>>,
+    llm: &Llm,
+    load: impl FnOnce() -> Result<T, LoadError>,
+) -> Result<&'a T, LoadError> {
+    let checked_load = || {
+        let loaded = load();
+        // What has just been read may belong to other weights than those that were opened.
+        llm.files.check_settings().map_err(|error| LoadError::FilesChanged(error.into()))?;
+        loaded
+    };
+    cell.get_or_init(checked_load).as_ref().map_err(Clone::clone)
 }

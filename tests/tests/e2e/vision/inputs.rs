@@ -1,8 +1,9 @@
 //! Images become the pixels, tokens and positions that they do in transformers.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use crynux_launch::crynux::task::{self as crynux, GenerationDefaults, LlmTask, TaskError};
+use crynux_launch::crynux::task::{self as crynux, LlmTask, TaskError};
 use crynux_launch::models::ModelConfig;
+use crynux_launch::text::generation::GenerationDefaults;
 use crynux_launch::text::prompt::{Tokenizer, Trust};
 use crynux_launch::text::vision_input::{ImageError, ImageFile, MAX_IMAGES, Processor, Reading};
 use crynux_protocol::job::Job;
@@ -34,9 +35,9 @@ fn job(task: &Value) -> Result<Job, TaskError> {
     let processor = Processor::load(&folder, &description.family, &vision, &tokenizer).unwrap();
     let defaults = GenerationDefaults::load(&folder).unwrap();
     let mut prepared =
-        crynux::prepare_with_processor(&task, &tokenizer, &defaults, &processor, CONTEXT)?;
+        crynux::prepare_with_processor(&task, &tokenizer, &defaults, &processor, CONTEXT)?.request;
     let announced = prepared.job.clone();
-    prepared = prepared.with_decoded_images()?;
+    prepared.decode_images()?;
     assert_eq!(prepared.job.without_pixels(), announced);
     Ok(prepared.job)
 }

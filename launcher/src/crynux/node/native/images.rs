@@ -5,11 +5,11 @@ use crynux_protocol::diffusion::{Image, Safety};
 use super::{Native, started, unless};
 use crate::crynux::node::NodeOptions;
 use crate::crynux::node::route::Standing;
-use crate::crynux::task::TaskError;
 use crate::crynux::task::image_task::ImageTask;
+use crate::crynux::task::{RunError, TaskError};
 use crate::crynux::verify::{Conditions, Features, Setting};
 use crate::crynux::wire::frames::ImageModelName;
-use crate::imagegen::{ImageModel, Pictures, PreparedImageTask};
+use crate::imagegen::{GeneratedImages, ImageModel, PreparedImageTask};
 use crate::models::hub::{self, HubOptions, Part};
 
 impl Native {
@@ -20,21 +20,21 @@ impl Native {
         stock_version: Option<&str>,
     ) -> Result<(Standing, PreparedImageTask), TaskError> {
         self.take_up(stock_version)?;
-        let task = ImageTask::parse(args)?;
-        let (machine, name) = (self.machine_for_task()?, &task.recipe.base);
+        let request = ImageTask::parse(args)?.request;
+        let (machine, name) = (self.machine_for_task()?, &request.spec.base);
         let NodeOptions { plan, engine, records, hub, .. } = &self.options;
-        let painter = match self.painter.take().filter(|it| it.follows(&task.recipe, hub)) {
+        let painter = match self.painter.take().filter(|it| it.matches(&request.spec, hub)) {
             Some(known) => known,
-            None => ImageModel::for_task(&task, &machine, plan, hub)?,
+            None => ImageModel::for_request(&request, &machine, plan, hub)?,
         };
         let painter = &*self.painter.insert(painter);
         self.board.iter().for_each(|board| board.name_model(&painter.model, name));
-        let commission = painter.prepare(&task)?;
+        let commission = painter.prepare(&request)?;
         let standing = match stock_version {
             None => Standing::Unverified("--unverified is given".into()),
             Some(stock_version) => {
                 let setting = Setting { machine: &machine, plan, engine, stock_version };
-                let features = Features::of_images(&task, &commission);
+                let features = Features::of_images(&request, &commission);
                 super::by_the_records(records, Conditions::of_pipeline(painter, setting), &features)
             }
         };
@@ -45,10 +45,10 @@ impl Native {
         &mut self,
         commission: PreparedImageTask,
         cancelled: &dyn Fn() -> bool,
-    ) -> Result<Pictures, TaskError> {
+    ) -> Result<GeneratedImages, TaskError> {
         let machine = self.machine()?.clone();
         let engine = started(&mut self.engine, &machine, &self.options, self.board.as_ref());
-        let painting = commission.submit(engine);
+        let painting = commission.submit(engine).map_err(RunError::from);
         let outcome = painting.and_then(|it| Ok(unless(cancelled, || it.finish(drop))??));
         let pictures = self.conclude(outcome, cancelled)?;
         let images = &pictures.completion.images;

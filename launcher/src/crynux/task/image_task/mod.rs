@@ -6,7 +6,5 @@ mod task;
 #[cfg(test)]
 mod tests;
 
-pub use crate::imagegen::{ImageSize, MAX_PIXELS};
 pub use hash::PerceptionHash;
-pub use scheduler::Scheduler;
-pub use task::{ImageTask, Lora, MAX_GUIDANCE, MAX_IMAGES, MAX_SEED, MAX_STEPS, PipelineSpec};
+pub use task::{ImageTask, MAX_IMAGES, image_path, stock_pipeline_spec};

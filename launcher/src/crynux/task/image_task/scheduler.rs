@@ -5,14 +5,7 @@ use serde_json::{Map, Value};
 use self::Kind::{Flag, Integer, Number, Text};
 use crate::crynux::task::TaskError;
 use crate::crynux::task::fields::Field;
-use crate::imagegen::Method;
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Scheduler {
-    pub method: Method,
-    /// What overlays the model's own configuration. None is null.
-    pub args: Map<String, Value>,
-}
+use crate::imagegen::{Method, SchedulerSpec};
 
 #[derive(Clone, Copy)]
 enum Kind {
@@ -60,48 +53,23 @@ const LCM: Arguments = &[
     ("sample_max_value", Number),
     ("timestep_scaling", Number),
 ];
-const METHODS: [(&str, Method, Arguments); 3] = [
-    ("DPMSolverMultistepScheduler", Method::DpmSolverMultistep, DPM_SOLVER),
-    ("EulerAncestralDiscreteScheduler", Method::EulerAncestral, &[]),
-    ("LCMScheduler", Method::Lcm, LCM),
-];
+const METHODS: [(Method, Arguments); 3] =
+    [(Method::DpmSolverMultistep, DPM_SOLVER), (Method::EulerAncestral, &[]), (Method::Lcm, LCM)];
 
-impl Scheduler {
-    /// What the command line and the server call them.
-    pub const SHORT_NAMES: [&str; 3] = ["dpm-solver", "euler-ancestral", "lcm"];
-
-    /// By its short name or its class in diffusers, with the model's own configuration.
-    pub fn named(name: &str) -> Option<Self> {
-        let mut methods = METHODS.iter().zip(Self::SHORT_NAMES);
-        let (&(_, method, _), _) = methods.find(|(it, short)| it.0 == name || *short == name)?;
-        Some(Self { method, args: Map::new() })
-    }
-
-    /// Its class in diffusers.
-    pub fn name(&self) -> &'static str {
-        METHODS.iter().find(|it| it.1 == self.method).expect("every method is listed").0
-    }
-
-    pub(super) fn read(field: Field, unread: &mut Vec<String>) -> Result<Self, TaskError> {
-        let mut fields = field.fields()?;
-        let name = fields.required("method")?.one_of(&METHODS.map(|it| it.0))?;
-        let &(_, method, own) = METHODS.iter().find(|it| it.0 == name).expect("it is one of them");
-        let mut args = Map::new();
-        if let Some(mut given) = fields.nullable("args", Field::fields)? {
-            for &(key, kind) in COMMON.iter().chain(own) {
-                args.extend(given.nullable(key, |it| kind.read(it))?.map(|it| (key.into(), it)));
-            }
-            unread.extend(given.unread());
+pub(super) fn read(field: Field, unread: &mut Vec<String>) -> Result<SchedulerSpec, TaskError> {
+    let mut fields = field.fields()?;
+    let names = METHODS.map(|(method, _)| SchedulerSpec::from(method).class_name());
+    let name = fields.required("method")?.one_of(&names)?;
+    let (method, own) = METHODS[names.iter().position(|&it| it == name).expect("it is listed")];
+    let mut args = Map::new();
+    if let Some(mut given) = fields.nullable("args", Field::fields)? {
+        for &(key, kind) in COMMON.iter().chain(own) {
+            args.extend(given.nullable(key, |it| kind.read(it))?.map(|it| (key.into(), it)));
         }
-        unread.extend(fields.unread());
-        Ok(Self { method, args })
+        unread.extend(given.unread());
     }
-}
-
-impl Default for Scheduler {
-    fn default() -> Self {
-        Self { method: Method::DpmSolverMultistep, args: Map::new() }
-    }
+    unread.extend(fields.unread());
+    Ok(SchedulerSpec { method, args })
 }
 
 impl Kind {

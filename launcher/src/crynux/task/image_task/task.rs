@@ -1,73 +1,49 @@
 //! The arguments of an image task.
 
 use std::ops::RangeInclusive;
+use std::path::{Path, PathBuf};
 
 use crynux_protocol::description::DType;
 
-use super::{ImageSize, Scheduler};
+use super::scheduler;
 use crate::crynux::task::fields::{Field, Fields};
 use crate::crynux::task::{MAX_TASK_BYTES, TaskError, lenient, syntax};
+use crate::imagegen::{ImageRequest, ImageSize, Lora, Method, PipelineSpec};
 use crate::text::prompt::Json;
 
-/// The schema's own bounds.
+/// The stock schema's bounds. They decide a verdict, so they stay apart from `imagegen`'s own.
 pub const MAX_IMAGES: usize = 10;
-pub const MAX_STEPS: usize = 100;
-pub const MAX_SEED: usize = (1 << 31) - 1;
-pub const MAX_GUIDANCE: f64 = 20.0;
+const MAX_STEPS: usize = 100;
+const MAX_SEED: usize = (1 << 31) - 1;
+const MAX_GUIDANCE: f64 = 20.0;
 
 const VERSIONS: [&str; 5] = ["1.0.0", "2.0.0", "2.1.0", "2.5.0", "3.0.0"];
 
+const DEFAULT_SIDE: i128 = 512;
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct ImageTask {
-    pub recipe: PipelineSpec,
-    pub prompt: String,
-    pub negative_prompt: String,
-    pub size: ImageSize,
-    pub steps: usize,
-    pub seed: u64,
-    pub images: usize,
-    pub checks_safety: bool,
-    pub guidance: f64,
-    pub scheduler: Scheduler,
-    /// Those that it sets, though they have no effect on the stock worker, nor so here.
-    pub idle_fields: Vec<String>,
+    pub request: ImageRequest,
+    /// The fields that it sets although they have no effect on the stock worker, and so none here.
+    pub ignored_fields: Vec<String>,
 }
 
-/// All that decides which weights are loaded. A name is a hub id or a path.
-#[derive(Clone, Debug, PartialEq)]
-pub struct PipelineSpec {
-    pub base: String,
-    pub variant: Option<String>,
-    pub dtype: DType,
-    pub unet: Option<String>,
-    pub vae: Option<String>,
-    pub lora: Option<Lora>,
+/// Chooses the dtype as the stock worker does: the `fp16` variant outranks it, and `auto` is float32.
+pub fn stock_pipeline_spec(
+    base: &str,
+    variant: Option<String>,
+    dtype: Option<DType>,
+) -> PipelineSpec {
+    let dtype = match variant.as_deref() {
+        Some("fp16") => DType::Float16,
+        _ => dtype.unwrap_or(DType::Float32),
+    };
+    PipelineSpec { base: base.into(), variant, dtype, unet: None, vae: None, lora: None }
 }
 
-#[derive(Clone, Debug, PartialEq)]
-pub struct Lora {
-    pub model: String,
-    /// Needed only where there are several.
-    pub file: Option<String>,
-    pub strength: f64,
-}
-
-impl PipelineSpec {
-    /// By the stock worker's rule: `fp16` outranks the dtype, and `auto` is float32.
-    pub fn as_stock(base: &str, variant: Option<String>, dtype: Option<DType>) -> Self {
-        let dtype = match variant.as_deref() {
-            Some("fp16") => DType::Float16,
-            _ => dtype.unwrap_or(DType::Float32),
-        };
-        Self { base: base.into(), variant, dtype, unet: None, vae: None, lora: None }
-    }
-
-    /// For a user's own prompt. `None` is float16 on cards and float32 on the CPU, and float16
-    /// takes the `fp16` files where there are some.
-    pub fn plain(base: &str, dtype: Option<DType>, is_cuda: bool) -> Self {
-        let dtype = dtype.unwrap_or(if is_cuda { DType::Float16 } else { DType::Float32 });
-        Self::as_stock(base, (dtype == DType::Float16).then(|| "fp16".into()), Some(dtype))
-    }
+/// Where a node looks for a task's image.
+pub fn image_path(folder: &Path, index: usize) -> PathBuf {
+    folder.join(format!("{index}.png"))
 }
 
 /// `task_config`. A size out of range passes the schema and fails later.
@@ -97,19 +73,19 @@ impl ImageTask {
         }
         let mut fields = Fields::of_task(syntax::parse(json)?)?;
         fields.optional("version", |version| version.one_of(&VERSIONS))?;
-        let mut idle_fields = Vec::new();
-        let (base, variant) = base_model(fields.required("base_model")?, &mut idle_fields)?;
+        let mut ignored_fields = Vec::new();
+        let (base, variant) = base_model(fields.required("base_model")?, &mut ignored_fields)?;
         let dtype = |name: Field| name.one_of(&["float16", "bfloat16", "float32", "auto"]);
         let dtype = fields.optional("dtype", dtype)?.and_then(|name| name.parse().ok());
         let unet = name(&mut fields, "unet")?;
         let prompt = fields.required("prompt")?.non_empty_string()?;
         let negative_prompt = name(&mut fields, "negative_prompt")?.unwrap_or_default();
-        let config = Config::read(fields.required("task_config")?, &mut idle_fields)?;
-        let (lora, weight) = fields.nullable("lora", |it| lora(it, &mut idle_fields))?.unzip();
+        let config = Config::read(fields.required("task_config")?, &mut ignored_fields)?;
+        let (lora, weight) = fields.nullable("lora", |it| lora(it, &mut ignored_fields))?.unzip();
         let controlnet = fields.nullable("controlnet", add_on)?;
         let scheduler = fields
-            .optional("scheduler", |it| Scheduler::read(it, &mut idle_fields))?
-            .unwrap_or_default();
+            .optional("scheduler", |it| scheduler::read(it, &mut ignored_fields))?
+            .unwrap_or(Method::DpmSolverMultistep.into());
         let vae = name(&mut fields, "vae")?;
         let refiner = fields.nullable("refiner", add_on)?;
         let inversion = name(&mut fields, "textual_inversion")?;
@@ -123,17 +99,12 @@ impl ImageTask {
             TaskError::execution(format_args!("the image (image_width by image_height) {rule}"))
         })?;
         let misspelt = ["clip_samples", "clip_samples_range"].into_iter();
-        idle_fields
+        ignored_fields
             .extend(misspelt.filter(|&it| scheduler.args.contains_key(it)).map(String::from));
-        idle_fields.extend(weight.filter(|&weight| weight != 1.0).map(|_| "lora.weight".into()));
-        idle_fields.extend(fields.unread());
-        Ok(Self {
-            recipe: PipelineSpec {
-                unet,
-                vae,
-                lora,
-                ..PipelineSpec::as_stock(&base, variant, dtype)
-            },
+        ignored_fields.extend(weight.filter(|&weight| weight != 1.0).map(|_| "lora.weight".into()));
+        ignored_fields.extend(fields.unread());
+        let request = ImageRequest {
+            spec: PipelineSpec { unet, vae, lora, ..stock_pipeline_spec(&base, variant, dtype) },
             prompt,
             negative_prompt,
             size,
@@ -143,22 +114,22 @@ impl ImageTask {
             checks_safety: config.checks_safety,
             guidance: config.guidance,
             scheduler,
-            idle_fields,
-        })
+        };
+        Ok(Self { request, ignored_fields })
     }
 }
 
 impl Config {
     fn read(field: Field, unread: &mut Vec<String>) -> Result<Self, TaskError> {
-        let (mut fields, usual) = (field.fields()?, ImageSize::default());
+        let mut fields = field.fields()?;
         let guidance = |field: Field| {
             let number =
                 lenient::float(&field.value).filter(|it| (0.0..=MAX_GUIDANCE).contains(it));
             number.ok_or_else(|| field.expected(&format!("a number from 0 to {MAX_GUIDANCE}")))
         };
         let config = Self {
-            width: fields.optional("image_width", Field::integer)?.unwrap_or(usual.width() as _),
-            height: fields.optional("image_height", Field::integer)?.unwrap_or(usual.height() as _),
+            width: fields.optional("image_width", Field::integer)?.unwrap_or(DEFAULT_SIDE),
+            height: fields.optional("image_height", Field::integer)?.unwrap_or(DEFAULT_SIDE),
             steps: fields.optional("steps", within(1..=MAX_STEPS))?.unwrap_or(1),
             seed: fields.optional("seed", within(0..=MAX_SEED))?.unwrap_or(0),
             images: fields.optional("num_images", within(1..=MAX_IMAGES))?.unwrap_or(6),

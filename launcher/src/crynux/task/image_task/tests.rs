@@ -14,11 +14,12 @@ fn parse(fields: Value) -> Result<ImageTask, TaskError> {
 
 #[test]
 fn the_defaults_are_the_stock_schema_s() {
-    let task = parse(json!({"unet": "", "lora": null, "refiner": null, "other": 1})).unwrap();
+    let task =
+        parse(json!({"unet": "", "lora": null, "refiner": null, "other": 1})).unwrap().request;
     assert_eq!((task.size.to_string(), task.steps, task.images), ("512x512".into(), 1, 6));
     assert_eq!((task.seed, task.guidance, task.checks_safety), (0, 5.0, true));
-    assert_eq!((task.recipe.dtype, task.recipe.unet), (DType::Float32, None));
-    assert_eq!(task.scheduler.name(), "DPMSolverMultistepScheduler");
+    assert_eq!((task.spec.dtype, task.spec.unet), (DType::Float32, None));
+    assert_eq!(task.scheduler.class_name(), "DPMSolverMultistepScheduler");
 }
 
 #[test]
@@ -31,13 +32,15 @@ fn values_are_read_as_the_stock_worker_reads_them() {
         "scheduler": {"method": "LCMScheduler", "args": args},
         "lora": {"model": "c/d", "weight": 40},
     }));
-    let task = task.unwrap();
+    let ImageTask { request: task, ignored_fields } = task.unwrap();
     assert_eq!((task.steps, task.guidance, task.checks_safety), (4, 7.5, false));
-    assert_eq!((task.recipe.dtype, task.size.width()), (DType::Float16, 64));
+    assert_eq!((task.spec.dtype, task.size.width()), (DType::Float16, 64));
     assert_eq!(Value::from(task.scheduler.args), json!({"steps_offset": 1, "thresholding": true}));
-    assert_eq!(task.recipe.lora.unwrap().strength, 1.0);
-    assert_eq!(task.idle_fields, ["scheduler.args.solver_order", "lora.weight"]);
-    assert!(parse(json!({"lora": {"model": "c/d", "weight": 1}})).unwrap().idle_fields.is_empty());
+    assert_eq!(task.spec.lora.unwrap().strength, 1.0);
+    assert_eq!(ignored_fields, ["scheduler.args.solver_order", "lora.weight"]);
+    assert!(
+        parse(json!({"lora": {"model": "c/d", "weight": 1}})).unwrap().ignored_fields.is_empty()
+    );
 }
 
 #[test]
@@ -51,7 +54,7 @@ fn an_unknown_key_is_named_at_every_level() {
     }));
     let places = "base_model.varient task_config.step lora.file scheduler.args.beta \
                   scheduler.arguments negative";
-    assert_eq!(task.unwrap().idle_fields.join(" "), places);
+    assert_eq!(task.unwrap().ignored_fields.join(" "), places);
 }
 
 #[test]

@@ -2,24 +2,21 @@
 
 use std::sync::Arc;
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use crynux_protocol::description::DType;
 use crynux_protocol::plan::{Numerics, Plan};
 use sha2::{Digest, Sha256};
 
-use crate::crynux::task::Origin;
-use crate::crynux::task::image_task::PipelineSpec;
+use crate::crynux::task::StockLlm;
 use crate::crynux::verify;
 use crate::devices::Machine;
 use crate::engine::{Engine, PlannedModel};
 use crate::frontends::serve::ServeOptions;
-use crate::imagegen::{ImageModel, PipelineConfig, PipelineDefaults};
+use crate::imagegen::{ImageModel, PipelineConfig, PipelineDefaults, PipelineSpec};
 use crate::models::FileSet;
 use crate::planner::PlanOptions;
 use crate::ranks::host::Transport;
 use crate::text::llm::Llm;
-use crate::text::prompt::Tokenizer;
-use crate::web::http::ApiError;
 use crate::web::status::Board;
 
 #[derive(Clone)]
@@ -37,7 +34,9 @@ pub struct ServedPipeline {
 
 pub struct Served {
     pub name: String,
-    pub llm: Llm,
+    pub llm: Arc<Llm>,
+    /// The same model for `/v1/tasks`.
+    pub stock: StockLlm,
     identity: String,
 }
 
@@ -57,8 +56,7 @@ impl Opener {
         } else {
             let served = self.served(name, source, *dtype, plan)?;
             // Now, since the files may be gone by the first request.
-            served.llm.tokenizer(Origin::Prompt).map_err(|error| anyhow!(error.detail))?;
-            served.llm.chat_processor();
+            served.llm.chat_encoder()?;
             Offer::Text(served)
         };
         let Plan { dtype, numerics, mode, reason, .. } = &offer.planned().deployment.plan;
@@ -80,22 +78,20 @@ impl Opener {
         plan: &PlanOptions,
     ) -> Result<Arc<Served>> {
         let ServeOptions { hub, engine, .. } = &self.options;
-        let llm = Llm::open(source, dtype, &self.machine, plan, hub)?;
+        let llm = Arc::new(Llm::open(source, dtype, &self.machine, plan, hub)?);
         let surroundings = verify::surroundings(&llm, &self.machine, engine)?;
         let identity = format!("{} {surroundings:?}", llm.model.plan().fingerprint);
         self.board.name_model(&llm.model, name);
-        Ok(Arc::new(Served { name: name.into(), llm, identity }))
+        Ok(Arc::new(Served { name: name.into(), stock: StockLlm::new(llm.clone()), llm, identity }))
     }
 
     fn studio(&self, name: &str, source: &str) -> Result<ServedPipeline> {
         let ServeOptions { dtype, plan, hub, .. } = &self.options;
-        let outline = PipelineConfig::fetch(
-            &PipelineSpec::plain(source, *dtype, self.machine.is_cuda()),
-            hub,
-        )?;
+        let outline =
+            PipelineConfig::fetch(&PipelineSpec::new(source, *dtype, self.machine.is_cuda()), hub)?;
         let habits = outline.habits();
         let painter = ImageModel::open(&outline, habits.size, &self.machine, plan, hub)?;
-        painter.prompter().map_err(|error| anyhow!(error.detail))?;
+        painter.prompter()?;
         self.board.name_model(&painter.model, name);
         self.board.offer_images(name);
         Ok(ServedPipeline { name: name.into(), painter, habits })
@@ -138,11 +134,6 @@ impl Offer {
 }
 
 impl Served {
-    /// For chats and completions.
-    pub fn tokenizer(&self) -> Result<&Tokenizer, ApiError> {
-        self.llm.tokenizer(Origin::Prompt).map_err(ApiError::internal)
-    }
-
     /// OpenAI's `system_fingerprint`. It may wait for the engine.
     pub fn fingerprint(&self, engine: &Engine) -> String {
         let plan = self.llm.model.plan();
