@@ -2,7 +2,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
-use super::{destinations, logits, prompt, report, tasks};
+use super::{logits, outputs, prompt, report, tasks};
 use crate::cli::options::{ModelChoice, Shared};
 use crate::cli::stdin;
 use crate::devices::{Machine, Replicas};
@@ -89,7 +89,7 @@ pub fn main(args: &Args) -> Result<()> {
             "{option} takes one task, and {tasks} were given"
         );
     }
-    destinations::prepare(args)?;
+    outputs::prepare(args)?;
     let finished = match &args.prompt {
         Some(text) => vec![prompt::run(args, &seat, &stdin::prompt(text)?)?],
         None => tasks::run(args, &seat)?,

@@ -1,13 +1,13 @@
 //! `run`: one prompt, streamed, or Crynux tasks, to files.
 
 mod args;
-mod destinations;
-mod earlier;
 mod logits;
+mod outputs;
 mod prompt;
 mod report;
+mod stale_outputs;
 mod tasks;
 mod trace;
 
 pub use args::{Args, announce, main};
-pub use destinations::{check as check_destination, check_writable};
+pub use outputs::{check as check_destination, check_writable};

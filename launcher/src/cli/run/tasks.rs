@@ -7,10 +7,10 @@ use anyhow::{Context, Result, ensure};
 use crynux_protocol::description::DType;
 
 use super::args::{Args, announce};
-use super::destinations::{prepare_for_images, result_path, task_folder, warn_of_other_images};
-use super::earlier::Earlier;
 use super::logits::enable_recording;
+use super::outputs::{prepare_for_images, result_path, task_folder, warn_of_other_images};
 use super::report::Finished;
+use super::stale_outputs::Earlier;
 use super::trace::Trace;
 use crate::cli::exit::Failure;
 use crate::cli::options::print;

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 
 use super::args::Args;
-use super::destinations::is_plain_file;
+use super::outputs::is_plain_file;
 use crate::engine::{Engine, EngineDevices, TraceOption};
 use crate::util::atomic_file::Replacement;
 

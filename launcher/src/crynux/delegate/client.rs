@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use tempfile::TempDir;
 
 use super::listener::{Event, Listener};
-use super::{DelegateError, DelegateSettings, group};
+use super::{DelegateError, DelegateSettings, orphans};
 use crate::crynux::wire::frames::{Outcome, Role, Task};
 use crate::crynux::wire::socket::Writer;
 use crate::util::process::Child;
@@ -114,7 +114,7 @@ impl Delegate {
             Ok(()) => {}
         }
         self.process.as_mut().map_or(Ok(()), |process| {
-            group::end_orphans(process.child.pid())?;
+            orphans::end_orphans(process.child.pid())?;
             process.may_hold_memory = false;
             Ok(())
         })
@@ -235,7 +235,7 @@ impl Delegate {
             let event = event.map_err(|_| DelegateError::Lingering(process.child.pid()))?;
             process.has_exited = matches!(event, Event::Exited(_));
         }
-        group::end_orphans(process.child.pid())
+        orphans::end_orphans(process.child.pid())
     }
 }
 

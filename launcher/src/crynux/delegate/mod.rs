@@ -2,8 +2,8 @@
 
 mod client;
 mod error;
-mod group;
 mod listener;
+mod orphans;
 mod settings;
 
 pub use client::Delegate;

@@ -3,9 +3,9 @@
 use std::panic::{self, AssertUnwindSafe};
 
 use super::native::{self, Native};
-use super::page::{self, Page};
 use super::results;
 use super::route::{Route, Standing, route};
+use super::status_page::{self, Page};
 use crate::crynux::delegate::{Delegate, DelegateError};
 use crate::crynux::task::{PreparedLlmTask, TaskError};
 use crate::crynux::wire::frames::{Outcome, Task, Work};
@@ -60,7 +60,7 @@ impl Dispatcher {
         self.entry = self.page.as_ref().map(|page| page.begin(task));
         let attempt = self.attempt(task, cancelled);
         if let Some(entry) = self.entry.take().filter(|_| !cancelled()) {
-            page::conclude(entry, &attempt);
+            status_page::conclude(entry, &attempt);
         }
         let outcome = attempt.unwrap_or_else(|error| Outcome::Error {
             traceback: error.traceback(),

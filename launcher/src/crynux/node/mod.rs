@@ -2,14 +2,14 @@
 //! one here or on the [`delegate`](crate::crynux::delegate).
 
 mod dispatch;
-mod life_cycle;
+mod lifecycle;
 mod native;
-mod page;
 mod relay;
 mod results;
 mod route;
 mod session;
 mod settings;
+mod status_page;
 
-pub use life_cycle::{NodeError, NodeOptions, before_exit, serve};
+pub use lifecycle::{NodeError, NodeOptions, before_exit, serve};
 pub use settings::{LogSettings, Settings};

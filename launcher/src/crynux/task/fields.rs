@@ -2,7 +2,7 @@
 
 use std::mem;
 
-use super::{TaskError, lenient};
+use super::{TaskError, coerce};
 use crate::text::prompt::{Entries, Json};
 
 /// pydantic searches an object of up to this many entries, and indexes a larger one.
@@ -90,15 +90,15 @@ impl Field {
     }
 
     pub fn integer(self) -> Result<i128, TaskError> {
-        lenient::integer(&self.value).ok_or_else(|| self.expected("an integer"))
+        coerce::integer(&self.value).ok_or_else(|| self.expected("an integer"))
     }
 
     pub fn float(self) -> Result<f64, TaskError> {
-        lenient::float(&self.value).ok_or_else(|| self.expected("a number"))
+        coerce::float(&self.value).ok_or_else(|| self.expected("a number"))
     }
 
     pub fn boolean(self) -> Result<bool, TaskError> {
-        lenient::boolean(&self.value).ok_or_else(|| self.expected("true or false"))
+        coerce::boolean(&self.value).ok_or_else(|| self.expected("true or false"))
     }
 
     pub fn string(self) -> Result<String, TaskError> {

@@ -1,5 +1,6 @@
 //! A Crynux task, from its JSON to a job and from the job's tokens to the stock worker's bytes.
 
+mod coerce;
 mod differences;
 mod error;
 mod error_conversions;
@@ -7,7 +8,6 @@ mod fields;
 mod generation;
 pub mod image_task;
 mod images;
-mod lenient;
 mod llm_task;
 mod message;
 mod prepare;

@@ -6,10 +6,10 @@ use std::{fs, io};
 
 use crynux_protocol::description::DType;
 
+use super::cases::{self, Parsed, Tasks, Trial};
+use super::images;
 use super::native::{Subject, run_here};
-use super::pictures;
 use super::report::{Answer, Outcome, Report, Row, Section, Verdict};
-use super::trials::{self, Parsed, Tasks, Trial};
 use super::{Conditions, Features, Records, RecordsError, Setting};
 use crate::crynux::delegate::{Delegate, DelegateError, DelegateSettings};
 use crate::crynux::task::image_task::stock_pipeline_spec;
@@ -118,13 +118,13 @@ impl Comparison<'_> {
             let habits = outline.habits();
             let painter =
                 ImageModel::open(&outline, habits.size, self.machine, self.plan, self.hub)?;
-            let trials = pictures::built_in(&outline.spec, &habits)?;
+            let trials = images::built_in(&outline.spec, &habits)?;
             return Ok(Group { subject: Subject::ImageModel(painter.into()), trials });
         } else if variant.is_some() {
             return Err(VerifyError::Variant);
         }
         let llm = self.open(dtype)?;
-        let trials = trials::built_in(self.model, dtype, &llm)?;
+        let trials = cases::built_in(self.model, dtype, &llm)?;
         Ok(Group { subject: Subject::Llm(llm.into()), trials })
     }
 
@@ -220,7 +220,7 @@ fn read_answer(trial: &Trial, folder: &Path, time: Duration) -> Result<Answer, S
             Err(error) => Err(format!("the stock worker left no 0.json: {error}")),
         },
         Parsed::Images(task) => {
-            Ok(Answer::of_images(pictures::hashes_in(folder, task.images)?, time))
+            Ok(Answer::of_images(images::hashes_in(folder, task.images)?, time))
         }
     }
 }

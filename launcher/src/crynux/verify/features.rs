@@ -164,7 +164,7 @@ mod tests {
         let mut file = Vec::new();
         let pixel = gif::Frame::from_indexed_pixels(1, 1, [0], None);
         gif::Encoder::new(&mut file, 1, 1, &[0; 6]).unwrap().write_frame(&pixel).unwrap();
-        let png = features(super::super::trials::test_card(1, 1));
+        let png = features(super::super::cases::test_card(1, 1));
         assert_eq!(features(BASE64_STANDARD.encode(file)).without(&png).to_string(), "GIF images");
     }
 }

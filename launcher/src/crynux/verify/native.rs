@@ -2,9 +2,9 @@
 
 use std::time::Instant;
 
+use super::cases::{Parsed, Trial};
 use super::report::{Answer, Row, Verdict};
-use super::trials::{Parsed, Trial};
-use super::{Features, as_verified, pictures};
+use super::{Features, as_verified, images};
 use crate::crynux::task::{LlmTask, RunError, StockLlm};
 use crate::engine::Engine;
 use crate::imagegen::{ImageModel, ImageRequest};
@@ -79,7 +79,7 @@ fn paint(painter: &ImageModel, engine: &Engine, request: &ImageRequest) -> Attem
     let painted = commission.submit(engine).and_then(|painting| painting.finish(drop));
     let answer = painted.map_err(|error| RunError::from(error).to_string()).and_then(|painted| {
         let (files, time) = (painted.pngs(), started.elapsed());
-        let hashes = files.into_iter().map(pictures::hash).collect::<Result<_, _>>()?;
+        let hashes = files.into_iter().map(images::hash).collect::<Result<_, _>>()?;
         Ok(Answer::of_images(hashes, time))
     });
     Ok((features, answer))

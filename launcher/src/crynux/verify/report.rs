@@ -7,7 +7,7 @@ use std::time::Duration;
 use serde::Serialize;
 use sha2::{Digest, Sha256};
 
-use super::{Conditions, Features, pictures};
+use super::{Conditions, Features, images};
 use crate::crynux::task::image_task::PerceptionHash;
 
 const EXCERPT_BYTES: usize = 48;
@@ -103,7 +103,7 @@ impl Answer {
                 first_difference(ours, stock)
             }
             (Score::Images { hashes: ours, .. }, Score::Images { hashes: stock, .. }) => {
-                pictures::difference(ours, stock)
+                images::difference(ours, stock)
             }
             _ => unreachable!("both answer one task"),
         }

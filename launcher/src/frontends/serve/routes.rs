@@ -10,17 +10,20 @@ use axum::routing::{get, post};
 use serde_json::{Value, json};
 use tokio::sync::SetOnce;
 
-use super::body::Upload;
+use super::Limits;
+use super::admission::body::Upload;
+use super::admission::json_size;
+use super::admission::queue::{Gate, Ticket};
 use super::catalog::{self, Catalog};
-use super::chat::Chat;
-use super::completions::Completions;
-use super::gate::{Gate, Ticket};
-use super::generation::Generation;
+use super::crynux::tasks;
 use super::offload::offload;
-use super::order::Delivery;
+use super::openai::chat::Chat;
+use super::openai::completions::Completions;
+use super::openai::generation::Generation;
+use super::openai::images;
+use super::openai::request::Delivery;
+use super::openai::response::{self, Dialect, Heading};
 use super::params::Params;
-use super::respond::{self, Dialect, Heading};
-use super::{Limits, images, json_size, tasks};
 use crate::engine::Engine;
 use crate::web::http::{self, ApiError};
 use crate::web::status::Board;
@@ -62,8 +65,8 @@ async fn generate<D: Dialect>(
     let (ticket, (heading, delivery, generation)) = admit(&service, request, submit).await?;
     let events = generation.follow(ticket, service.board.begin(&heading.model, D::KIND));
     match delivery {
-        Delivery::Whole => respond::whole::<D>(heading, events).await,
-        Delivery::Stream { with_usage } => Ok(respond::stream::<D>(heading, events, with_usage)),
+        Delivery::Whole => response::whole::<D>(heading, events).await,
+        Delivery::Stream { with_usage } => Ok(response::stream::<D>(heading, events, with_usage)),
     }
 }
 

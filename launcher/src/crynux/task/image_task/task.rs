@@ -7,7 +7,7 @@ use crynux_protocol::description::DType;
 
 use super::scheduler;
 use crate::crynux::task::fields::{Field, Fields};
-use crate::crynux::task::{MAX_TASK_BYTES, TaskError, lenient, syntax};
+use crate::crynux::task::{MAX_TASK_BYTES, TaskError, coerce, syntax};
 use crate::imagegen::{ImageRequest, ImageSize, Lora, Method, PipelineSpec};
 use crate::text::prompt::Json;
 
@@ -123,8 +123,7 @@ impl Config {
     fn read(field: Field, unread: &mut Vec<String>) -> Result<Self, TaskError> {
         let mut fields = field.fields()?;
         let guidance = |field: Field| {
-            let number =
-                lenient::float(&field.value).filter(|it| (0.0..=MAX_GUIDANCE).contains(it));
+            let number = coerce::float(&field.value).filter(|it| (0.0..=MAX_GUIDANCE).contains(it));
             number.ok_or_else(|| field.expected(&format!("a number from 0 to {MAX_GUIDANCE}")))
         };
         let config = Self {
@@ -143,7 +142,7 @@ impl Config {
 
 fn within(range: RangeInclusive<usize>) -> impl FnOnce(Field) -> Result<usize, TaskError> {
     move |field| {
-        let number = lenient::integer(&field.value).and_then(|it| usize::try_from(it).ok());
+        let number = coerce::integer(&field.value).and_then(|it| usize::try_from(it).ok());
         number.filter(|number| range.contains(number)).ok_or_else(|| {
             field.expected(&format!("an integer from {} to {}", range.start(), range.end()))
         })
@@ -184,7 +183,7 @@ fn lora(field: Field, unread: &mut Vec<String>) -> Result<(Lora, f64), TaskError
 
 /// Up to 1 it is a fraction already.
 fn percent(field: Field) -> Result<f64, TaskError> {
-    match lenient::float(&field.value) {
+    match coerce::float(&field.value) {
         Some(fraction) if fraction > 0.0 && fraction <= 1.0 => Ok(fraction),
         Some(percent) if percent > 1.0 && percent <= 100.0 => Ok(percent / 100.0),
         _ => Err(field.expected("a number above 0, up to 100")),

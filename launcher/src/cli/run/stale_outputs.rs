@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use serde_json::Value;
 
 use super::args::Args;
-use super::destinations::{RESULT, is_plain_file, task_folder};
+use super::outputs::{RESULT, is_plain_file, task_folder};
 use crate::crynux::task::MAX_TASK_BYTES;
 use crate::crynux::task::image_task::{MAX_IMAGES, image_path};
 use crate::imagegen::{MAX_PIXELS, is_our_png};

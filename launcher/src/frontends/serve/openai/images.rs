@@ -5,11 +5,11 @@ use axum::response::Response;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
-use super::catalog::{Catalog, ServedPipeline};
-use super::gate::Ticket;
-use super::order;
-use super::params::Params;
-use super::routes::Service;
+use super::request;
+use crate::frontends::serve::admission::queue::Ticket;
+use crate::frontends::serve::catalog::{Catalog, ServedPipeline};
+use crate::frontends::serve::params::Params;
+use crate::frontends::serve::routes::Service;
 use crate::imagegen::{
     GeneratedImages, ImageRequest, ImageSize, MAX_GUIDANCE, MAX_IMAGES, MAX_SEED, MAX_STEPS,
     RunningImageTask, SchedulerSpec,
@@ -53,7 +53,7 @@ fn read(mut params: Params, studio: &ServedPipeline) -> Result<ImageRequest, Api
         return Err(params.invalid("prompt", "must not be empty"));
     }
     let seed = params.count("seed", 0..=MAX_SEED)?;
-    let seed = seed.map_or_else(|| order::random() & MAX_SEED as u64, |seed| seed as u64);
+    let seed = seed.map_or_else(|| request::random() & MAX_SEED as u64, |seed| seed as u64);
     let mut request =
         studio.habits.clone().request(studio.painter.outline.spec.clone(), prompt, seed);
     request.images = params.count("n", 1..=MAX_IMAGES)?.unwrap_or(1);

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::params::Params;
+use crate::frontends::serve::params::Params;
 use crate::text::llm::{ChatEncoder, ContentPart};
 use crate::text::prompt::{Entries, Json, JsonObject};
 use crate::text::vision_input::{ImageFile, Reading};

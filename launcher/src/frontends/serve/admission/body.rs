@@ -9,7 +9,7 @@ use axum::http::header::{CONTENT_ENCODING, EXPECT};
 use futures_util::StreamExt;
 use tokio::time::timeout;
 
-use super::Limits;
+use crate::frontends::serve::Limits;
 use crate::util::text_file;
 use crate::web::http::{ApiError, BodyDeadline};
 

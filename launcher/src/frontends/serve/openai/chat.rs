@@ -2,14 +2,14 @@
 
 use serde_json::{Value, json};
 
-use super::call_format::teaches_calls;
-use super::catalog::Catalog;
 use super::choice::{Delta, Scored};
-use super::conversation;
-use super::options::Limits;
-use super::order::{self, MAX_ALTERNATIVES, Order, Settings};
-use super::params::Params;
-use super::respond::Dialect;
+use super::messages;
+use super::request::{self, MAX_ALTERNATIVES, Order, Settings};
+use super::response::Dialect;
+use super::tool_format::teaches_calls;
+use crate::frontends::serve::catalog::Catalog;
+use crate::frontends::serve::options::Limits;
+use crate::frontends::serve::params::Params;
 use crate::text::prompt::Conversation;
 use crate::text::reply::ReplyParser;
 use crate::web::http::ApiError;
@@ -29,12 +29,12 @@ impl Dialect for Chat {
         settings.max_tokens = most.into_iter().chain(settings.max_tokens).min();
         settings.logprobs = logprobs(&mut params)?;
         let encoder = served.llm.chat_encoder().map_err(ApiError::internal)?;
-        let (messages, files) = conversation::messages(&mut params, encoder)?;
+        let (messages, files) = messages::messages(&mut params, encoder)?;
         if let Some(tower) = served.llm.absent_tower.as_ref().filter(|_| !files.is_empty()) {
             return Err(ApiError::invalid("messages", format!("hold an image, but {tower}")));
         }
-        let tools = conversation::tools(&mut params)?;
-        let arguments = conversation::template_arguments(&mut params)?;
+        let tools = messages::tools(&mut params)?;
+        let arguments = messages::template_arguments(&mut params)?;
         let is_one_call = params.flag("parallel_tool_calls")? == Some(false);
         params.only("response_format", json!({"type": "text"}))?;
         params.only("modalities", json!(["text"]))?;
@@ -45,7 +45,7 @@ impl Dialect for Chat {
         let templates = encoder.templates().ok_or_else(|| {
             ApiError::invalid("model", "has no chat template; use /v1/completions")
         })?;
-        let offered: Vec<_> = tools.iter().cloned().map(conversation::entries).collect();
+        let offered: Vec<_> = tools.iter().cloned().map(messages::entries).collect();
         let text = templates.render(&Conversation {
             messages: &messages,
             tools: Some(&offered[..]).filter(|tools| !tools.is_empty()),
@@ -60,7 +60,7 @@ impl Dialect for Chat {
                        nor the Qwen format";
             return Err(ApiError::unsupported("tools", why));
         }
-        let prompt = order::encode_chat(encoder, &text, files, &served, limits);
+        let prompt = request::encode_chat(encoder, &text, files, &served, limits);
         let prompt = prompt.map_err(|error| error.about("messages"))?;
         let order = settings.order(served, vec![prompt], "messages", limits)?;
         Ok(Order { parser: Some(ReplyParser::new(&text, &tools)), is_one_call, ..order })

@@ -6,14 +6,14 @@ use axum::http::StatusCode;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::{IntoResponse, Response};
 
-use super::catalog::Catalog;
-use super::gate::Ticket;
-use super::options::MAX_CHOICES;
-use super::order;
-use super::routes::Service;
 use crate::crynux::task::image_task::ImageTask;
 use crate::crynux::task::{LlmTask, RunError, RunningLlmTask, TaskError, TaskErrorKind};
 use crate::engine::TaskEvent;
+use crate::frontends::serve::admission::queue::Ticket;
+use crate::frontends::serve::catalog::Catalog;
+use crate::frontends::serve::openai::request;
+use crate::frontends::serve::options::MAX_CHOICES;
+use crate::frontends::serve::routes::Service;
 use crate::web::http::ApiError;
 use crate::web::status::Entry;
 
@@ -36,7 +36,7 @@ pub fn submit(body: &str, catalog: &Catalog, service: &Service) -> Result<Submit
         return Err(ApiError::unsupported("template_args.chat_template", "is not supported"));
     }
     let served = catalog.find_for_task(&task.model, task.dtype)?;
-    order::check_text(task.text_bytes(), &served, limits)?;
+    request::check_text(task.text_bytes(), &served, limits)?;
     let prepared = served.stock.prepare_for_queue(&task)?;
     // The stock worker only fails on these, so it has no bytes to differ from.
     task.generation_config.stop_strings = None;
@@ -44,7 +44,7 @@ pub fn submit(body: &str, catalog: &Catalog, service: &Service) -> Result<Submit
         return Err(TaskError::execution(why).into());
     }
     let job = prepared.job();
-    order::check_length(job.prompt.len(), &served, limits)?;
+    request::check_length(job.prompt.len(), &served, limits)?;
     if job.max_new_tokens > limits.max_output_tokens {
         let rule = format!("must be at most {}", limits.max_output_tokens);
         return Err(ApiError::invalid("generation_config.max_new_tokens", rule));

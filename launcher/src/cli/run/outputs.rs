@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 
 use super::args::Args;
-use super::earlier::is_our_image;
+use super::stale_outputs::is_our_image;
 use crate::cli::stdin::is_stdin;
 use crate::crynux::task::image_task::{MAX_IMAGES, image_path};
 

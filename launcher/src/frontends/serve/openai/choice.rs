@@ -3,7 +3,7 @@
 use crynux_protocol::job::Token;
 use crynux_protocol::step::Logprobs;
 
-use super::order::Order;
+use super::request::Order;
 use crate::text::prompt::{Speller, Spelling, Tokenizer, TokenizerError};
 use crate::text::reply::{Ending, Piece, ReplyParser, TextStream};
 

@@ -9,9 +9,9 @@ use crynux_protocol::step::Logprobs;
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 
 use super::choice::{Choice, Delta};
-use super::gate::Ticket;
-use super::order::{self, Order};
+use super::request::{self, Order};
 use crate::engine::{Engine, EngineError, Task, TaskEvent};
+use crate::frontends::serve::admission::queue::Ticket;
 use crate::web::http::ApiError;
 use crate::web::status::Entry;
 
@@ -132,7 +132,7 @@ impl From<EngineError> for ApiError {
         use EngineError::*;
         let (status, code) = match error {
             PromptTooLong { .. } | OverCapacity { .. } => {
-                return order::too_long(error.to_string());
+                return request::too_long(error.to_string());
             }
             EmptyPrompt
             | NothingToGenerate

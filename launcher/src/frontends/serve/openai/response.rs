@@ -10,13 +10,13 @@ use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
 use tokio::sync::mpsc::UnboundedReceiver;
 
-use super::catalog::Catalog;
 use super::choice::Delta;
 use super::generation::{Event, Usage};
-use super::offload::offload;
-use super::options::Limits;
-use super::order::{self, Order};
-use super::params::Params;
+use super::request::{self, Order};
+use crate::frontends::serve::catalog::Catalog;
+use crate::frontends::serve::offload::offload;
+use crate::frontends::serve::options::Limits;
+use crate::frontends::serve::params::Params;
 use crate::web::http::{self, ApiError};
 
 /// Proxies close a stream that is silent for long, as one in the queue is.
@@ -50,7 +50,7 @@ pub struct Heading {
 
 impl Heading {
     pub fn new(model: String, fingerprint: String) -> Self {
-        let id = format!("{:016x}", order::random());
+        let id = format!("{:016x}", request::random());
         Self { id, created: chrono::Utc::now().timestamp(), model, fingerprint }
     }
 

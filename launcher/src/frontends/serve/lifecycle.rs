@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use tokio::sync::SetOnce;
 
 use super::ServeOptions;
+use super::admission::queue::Gate;
 use super::catalog::Catalog;
-use super::gate::Gate;
 use super::reload::keep_a_model_loaded;
 use super::routes::{self, Service};
 use crate::engine::{Engine, EngineDevices};

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::conversation::entries;
+use super::messages::entries;
 use crate::text::prompt::{ChatTemplates, Conversation};
 use crate::text::reply::{Ending, Piece, ReplyParser};
 

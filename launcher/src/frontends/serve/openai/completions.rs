@@ -3,12 +3,12 @@
 use crynux_protocol::job::Token;
 use serde_json::{Value, json};
 
-use super::catalog::Catalog;
 use super::choice::{Delta, TokenOdds};
-use super::options::{Limits, MAX_CHOICES};
-use super::order::{self, MAX_ALTERNATIVES, Order, Settings};
-use super::params::Params;
-use super::respond::Dialect;
+use super::request::{self, MAX_ALTERNATIVES, Order, Settings};
+use super::response::Dialect;
+use crate::frontends::serve::catalog::Catalog;
+use crate::frontends::serve::options::{Limits, MAX_CHOICES};
+use crate::frontends::serve::params::Params;
 use crate::text::prompt::JsonObject;
 use crate::web::http::ApiError;
 
@@ -40,7 +40,7 @@ impl Dialect for Completions {
         params.finish()?;
 
         let tokens = prompts.into_iter().map(|prompt| match prompt {
-            Prompt::Text(text) => Ok(order::encode(&text, &served, limits)?.with_special.into()),
+            Prompt::Text(text) => Ok(request::encode(&text, &served, limits)?.with_special.into()),
             Prompt::Tokens(tokens) => Ok(tokens.into()),
         });
         let tokens = tokens.collect::<Result<_, ApiError>>().map_err(|it| it.about("prompt"))?;

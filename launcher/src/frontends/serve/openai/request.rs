@@ -6,9 +6,9 @@ use std::sync::Arc;
 use axum::http::StatusCode;
 use serde_json::{Value, json};
 
-use super::catalog::Served;
-use super::options::{Limits, MAX_CHOICES};
-use super::params::Params;
+use crate::frontends::serve::catalog::Served;
+use crate::frontends::serve::options::{Limits, MAX_CHOICES};
+use crate::frontends::serve::params::Params;
 use crate::text::generation::{PreparedJob, SamplingParams, TokenizedPrompt};
 use crate::text::llm::{ChatEncoder, Llm, PrepareError};
 use crate::text::prompt::{Encoded, Tokenizer, TokenizerError};

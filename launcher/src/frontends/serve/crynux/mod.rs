@@ -1,0 +1,3 @@
+//! Crynux's tasks over HTTP.
+
+pub mod tasks;
