@@ -1,3 +1,5 @@
+//! `download`: fetches a model into the cache.
+
 use anyhow::{Result, ensure};
 
 use super::options::print;
@@ -26,9 +28,9 @@ pub fn main(args: &Args) -> Result<()> {
             variant: args.variant.clone(),
             ..PipelineSpec::new(&args.model, None, false)
         };
-        let outline = PipelineConfig::fetch(&spec, options)?.fetch_weights(options)?;
-        outline.warn_of_absent_variant();
-        outline.sources.base
+        let config = PipelineConfig::fetch(&spec, options)?.fetch_weights(options)?;
+        config.warn_if_variant_is_missing();
+        config.sources.base
     } else {
         llm::describe(&args.model, Need::Config, options)?;
         ensure!(args.variant.is_none(), "--variant is only for image pipelines");

@@ -11,16 +11,16 @@ use crate::ranks::supervisor::Halt;
 use crate::web::http::AccessError;
 
 const FAILED: u8 = 1;
-/// As clap reports them.
-const WRONG_OPTIONS: u8 = 2;
+/// The code that clap gives for a usage error.
+const USAGE: u8 = 2;
 const RESTARTS_SPENT: u8 = 3;
 const DEVICE_LOST: u8 = 4;
 const BROKEN_LINKS: u8 = 5;
-/// As a shell reports them.
+/// These two are the codes that a shell gives.
 const CANNOT_RUN: u8 = 126;
 const NOT_FOUND: u8 = 127;
 /// As if SIGPIPE had ended us.
-const READER_LEFT: u8 = 141;
+const BROKEN_PIPE: u8 = 141;
 
 /// An error that carries its exit code.
 #[derive(Debug, thiserror::Error)]
@@ -67,7 +67,7 @@ impl From<ExecError> for Failure {
 
 impl From<AccessError> for Failure {
     fn from(error: AccessError) -> Self {
-        Self { code: WRONG_OPTIONS, message: error.to_string() }
+        Self { code: USAGE, message: error.to_string() }
     }
 }
 
@@ -78,7 +78,7 @@ impl From<ClusterError> for Failure {
     }
 }
 
-/// Any other machines repeat the error, with its code.
+/// Prints any error and gives the exit code. Other machines of the job repeat both.
 pub fn conclude(outcome: anyhow::Result<()>) -> ExitCode {
     let Err(error) = outcome else {
         cluster::dismiss(None);
@@ -86,7 +86,7 @@ pub fn conclude(outcome: anyhow::Result<()>) -> ExitCode {
     };
     if error.downcast_ref::<io::Error>().is_some_and(|io| io.kind() == io::ErrorKind::BrokenPipe) {
         cluster::dismiss(None);
-        return READER_LEFT.into();
+        return BROKEN_PIPE.into();
     }
     let _ = writeln!(io::stderr(), "error: {error:#}");
     let code = error.downcast_ref::<Failure>().map_or(FAILED, |failure| failure.code);

@@ -1,3 +1,5 @@
+//! `image`: generates PNG files from a prompt.
+
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -20,11 +22,11 @@ pub struct Args {
     #[arg(long, value_name = "M")]
     model: String,
 
-    /// What to draw (- is stdin). `word+`, `word-` and `(some words)1.3` weigh its parts
+    /// The prompt (- is stdin). `word+`, `word-` and `(some words)1.3` weight its parts
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     prompt: String,
 
-    /// What to steer away from (- is stdin)
+    /// What the image should not show (- is stdin)
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     negative_prompt: Option<String>,
 
@@ -33,15 +35,15 @@ pub struct Args {
     #[arg(long, short, value_name = "FILE")]
     output: Option<PathBuf>,
 
-    /// How many images to draw
+    /// How many images to generate
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = between(1, MAX_IMAGES))]
     images: usize,
 
-    /// Such as 768x512 [default: what the model was trained on]
+    /// The image size, such as 768x512 [default: what the model was trained on]
     #[arg(long, value_name = "WxH")]
     size: Option<ImageSize>,
 
-    /// [default: 25, or 4 for a turbo or LCM model]
+    /// How many denoising steps [default: 25, or 4 for a turbo or LCM model]
     #[arg(long, value_name = "N", value_parser = between(1, MAX_STEPS))]
     steps: Option<usize>,
 
@@ -49,7 +51,7 @@ pub struct Args {
     #[arg(long, value_name = "X", value_parser = guidance)]
     guidance: Option<f64>,
 
-    /// [default: the model's own if it is one of these, or else dpm-solver]
+    /// The sampler [default: the model's own if it is one of these, or else dpm-solver]
     #[arg(long, value_name = "NAME", value_parser = PossibleValuesParser::new(SchedulerSpec::short_names()))]
     scheduler: Option<String>,
 
@@ -77,7 +79,7 @@ struct Weights {
     #[arg(long, value_name = "D", default_value = "auto")]
     dtype: DTypeChoice,
 
-    /// Which files to load, where the model has them [default: fp16 for float16]
+    /// Which variant of the weights to load, if the model has it [default: fp16 for float16]
     #[arg(long, value_name = "V")]
     variant: Option<String>,
 
@@ -85,7 +87,7 @@ struct Weights {
     #[arg(long, value_name = "M")]
     unet: Option<String>,
 
-    /// Another VAE, likewise
+    /// Another VAE: a hub id, a folder or a safetensors file
     #[arg(long, value_name = "M")]
     vae: Option<String>,
 
@@ -102,8 +104,8 @@ struct Weights {
     lora_strength: Option<f64>,
 }
 
-fn between(least: usize, most: usize) -> RangedU64ValueParser<usize> {
-    RangedU64ValueParser::new().range(least as u64..=most as u64)
+fn between(min: usize, max: usize) -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(min as u64..=max as u64)
 }
 
 fn guidance(text: &str) -> Result<f64, String> {
@@ -125,37 +127,37 @@ pub fn main(args: &Args) -> Result<()> {
     let prompt = stdin::prompt(&args.prompt)?;
     let negative_prompt = stdin::text_of("--negative-prompt", negative_prompt)?;
 
-    let site = seat.open(Replicas::ONE)?;
-    let machine = &site.machine;
-    let outline = PipelineConfig::fetch(&args.weights.spec(&args.model, machine)?, &shared.hub)?;
-    let request = args.request(&outline, prompt, negative_prompt);
-    let painter = ImageModel::open(&outline, request.size, machine, &shared.plan, &shared.hub)?;
+    let devices = seat.open(Replicas::ONE)?;
+    let machine = &devices.machine;
+    let config = PipelineConfig::fetch(&args.weights.spec(&args.model, machine)?, &shared.hub)?;
+    let request = args.request(&config, prompt, negative_prompt);
+    let image_model = ImageModel::open(&config, request.size, machine, &shared.plan, &shared.hub)?;
     if args.weights.variant.is_some() {
-        painter.outline.warn_of_absent_variant();
+        image_model.config.warn_if_variant_is_missing();
     }
-    let engine = shared.start_engine(&site);
-    engine.preload(&painter.model);
-    let commission = painter.prepare(&request)?;
-    if args.negative_prompt.is_some() && commission.job.negative.is_none() {
+    let engine = shared.start_engine(&devices);
+    engine.preload(&image_model.model);
+    let prepared = image_model.prepare(&request)?;
+    if args.negative_prompt.is_some() && prepared.job.negative.is_none() {
         tracing::warn!("--negative-prompt has no effect with this model and guidance");
     }
-    let painting = commission.submit(&engine).map_err(Failure::from)?;
-    run::announce(&painter.model, machine);
+    let running = prepared.submit(&engine).map_err(Failure::from)?;
+    run::log_plan(&image_model.model, machine);
 
-    let pictures = progress::follow(painting).map_err(Failure::from)?;
-    let paths = args.write(&pictures)?;
+    let generated = progress::wait(running).map_err(Failure::from)?;
+    let paths = args.write(&generated)?;
     paths.iter().try_for_each(|path| print(&format!("{}\n", path.display())))
 }
 
 impl Args {
     fn request(
         &self,
-        outline: &PipelineConfig,
+        config: &PipelineConfig,
         prompt: String,
         negative_prompt: String,
     ) -> ImageRequest {
-        let (spec, seed) = (outline.spec.clone(), self.seed as u64);
-        let defaults = outline.habits().request(spec, prompt, seed);
+        let (spec, seed) = (config.spec.clone(), self.seed as u64);
+        let defaults = config.defaults().request(spec, prompt, seed);
         let scheduler = self.scheduler.as_deref().and_then(SchedulerSpec::named);
         ImageRequest {
             negative_prompt,
@@ -177,16 +179,16 @@ impl Args {
         paths.try_for_each(|path| run::check_destination(&path, "an image"))
     }
 
-    fn write(&self, pictures: &GeneratedImages) -> Result<Vec<PathBuf>> {
+    fn write(&self, generated: &GeneratedImages) -> Result<Vec<PathBuf>> {
         if let Some(output) = &self.output {
-            let paths = pictures.write(|index| self.path(output, index));
+            let paths = generated.write(|index| self.path(output, index));
             return paths.with_context(|| format!("cannot write {}", output.display()));
         }
         let names = (0_u64..).map(|number| match (number, self.images) {
             (0, 1) => "image.png".into(),
             _ => format!("image-{number}.png"),
         });
-        write_new(Path::new(""), names, &pictures.pngs()).context("cannot write in this folder")
+        write_new(Path::new(""), names, &generated.pngs()).context("cannot write in this folder")
     }
 
     fn path(&self, output: &Path, index: usize) -> PathBuf {

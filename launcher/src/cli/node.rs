@@ -1,3 +1,5 @@
+//! `node`: works for a Crynux node in place of its stock worker.
+
 use anyhow::{Result, bail};
 
 use super::exit::Failure;

@@ -32,15 +32,15 @@ pub struct Shared {
 }
 
 impl Shared {
-    /// As [`Seat::take`]. `models` are what this machine calls them.
+    /// See [`Seat::take`]. `models` are this machine's names for the models.
     pub fn take_seat(&self, cluster: &ClusterOptions, models: Vec<String>) -> Result<Option<Seat>> {
         let setup =
             RankSetup { program: self.engine.rank_program.path(), hub: self.hub.clone(), models };
         Seat::take(cluster, &self.devices, setup)
     }
 
-    pub fn start_engine(&self, site: &EngineDevices) -> Engine {
-        Engine::start(site.clone(), &self.engine)
+    pub fn start_engine(&self, devices: &EngineDevices) -> Engine {
+        Engine::start(devices.clone(), &self.engine)
     }
 }
 
@@ -56,7 +56,7 @@ pub struct ModelChoice {
 }
 
 impl ModelChoice {
-    /// Fetches no weights.
+    /// Reads the model's configuration, and fetches no weights.
     pub fn describe(&self, hub: &HubOptions) -> Result<(Description, DType)> {
         let (folder, config) = llm::describe(&self.model, Need::Config, hub)?;
         let dtype = self.dtype.0.unwrap_or_else(|| config.auto_dtype(&folder));

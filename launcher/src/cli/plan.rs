@@ -1,3 +1,5 @@
+//! `plan`: shows how a model would be placed, without loading it.
+
 use anyhow::{Result, ensure};
 
 use super::options::{Format, ModelChoice};
@@ -31,10 +33,10 @@ pub fn main(args: &Args) -> Result<()> {
     let machine = args.replicas.divide(args.replicas.survey(&args.devices, &args.other)?)?;
     if hub::is_pipeline(&args.model.model, &args.hub)? {
         let spec = PipelineSpec::new(&args.model.model, args.model.dtype.0, machine.is_cuda());
-        let outline = PipelineConfig::fetch(&spec, &args.hub)?;
-        let size = args.size.unwrap_or_else(|| outline.habits().size);
-        let plan = outline.plan(size, &machine, &args.plan)?;
-        return args.format.print(&PlanReport::of_pipeline(&plan, &outline.pipeline, &machine));
+        let config = PipelineConfig::fetch(&spec, &args.hub)?;
+        let size = args.size.unwrap_or_else(|| config.defaults().size);
+        let plan = config.plan(size, &machine, &args.plan)?;
+        return args.format.print(&PlanReport::of_pipeline(&plan, &config.pipeline, &machine));
     }
     let (description, dtype) = args.model.describe(&args.hub)?;
     ensure!(args.size.is_none(), "--size is only for image pipelines");

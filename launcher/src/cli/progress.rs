@@ -11,16 +11,16 @@ const LINE_INTERVAL: Duration = Duration::from_secs(5);
 const BAR: &str = "{wide_bar} step {pos}/{len}  {eta} left";
 
 /// Blocks until the task ends.
-pub fn follow(painting: RunningImageTask) -> Result<GeneratedImages, EngineError> {
-    let total = painting.total_steps;
+pub fn wait(running: RunningImageTask) -> Result<GeneratedImages, EngineError> {
+    let total = running.total_steps;
     let style = ProgressStyle::with_template(BAR).expect("the template is valid");
     let bar = ProgressBar::new(total as u64).with_style(style);
     let mut last_line = Instant::now();
-    let pictures = painting.finish(|done| {
+    let generated = running.finish(|done| {
         let is_first = bar.position() == 0;
         bar.set_position(done as u64);
         if is_first {
-            // Loading the model says nothing of the steps' pace.
+            // Loading the model says nothing of the steps' speed.
             bar.reset_eta();
         }
         if bar.is_hidden() && last_line.elapsed() >= LINE_INTERVAL {
@@ -29,8 +29,8 @@ pub fn follow(painting: RunningImageTask) -> Result<GeneratedImages, EngineError
         }
     });
     bar.finish_and_clear();
-    for index in pictures.iter().flat_map(GeneratedImages::flagged) {
+    for index in generated.iter().flat_map(GeneratedImages::flagged) {
         tracing::warn!("the safety checker has turned image {index} black");
     }
-    pictures
+    generated
 }

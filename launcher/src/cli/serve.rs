@@ -1,3 +1,5 @@
+//! `serve`: the OpenAI-compatible HTTP server.
+
 use anyhow::Result;
 use crynux_protocol::plan::Numerics;
 

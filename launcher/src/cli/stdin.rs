@@ -12,7 +12,7 @@ pub fn is_stdin(value: impl AsRef<OsStr>) -> bool {
     value.as_ref() == "-"
 }
 
-/// Takes options by name, each with a value that it was given.
+/// Takes each option's name and value, and refuses more than one `-`.
 pub fn check_one_reader<'a>(options: impl IntoIterator<Item = (&'a str, &'a OsStr)>) -> Result<()> {
     let mut readers = options.into_iter().filter(|(_, value)| is_stdin(value)).map(|it| it.0);
     if let (Some(first), Some(second)) = (readers.next(), readers.next()) {

@@ -1,3 +1,5 @@
+//! `verify`: compares our results with the stock worker's, and records a pass.
+
 use std::env;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
@@ -9,7 +11,7 @@ use crynux_protocol::message::Device;
 use super::options::{DTypeChoice, Format, Shared};
 use crate::crynux::delegate::DelegateSettings;
 use crate::crynux::task::MAX_TASK_BYTES;
-use crate::crynux::verify::{Comparison, RecordsOption, Tasks, Trial};
+use crate::crynux::verify::{Comparison, RecordsOption, TestCase, TestCases};
 use crate::devices::{Machine, card_uuids};
 use crate::models::hub::{self, HubError, HubOptions, Need};
 use crate::planner::{ModeChoice, PlanOptions, TpFallback};
@@ -25,7 +27,7 @@ pub struct Args {
     #[arg(long, value_name = "M")]
     model: String,
 
-    /// Task files to run on that model [default: a built-in spread]
+    /// Task files to run on that model [default: built-in tasks that cover every feature]
     #[arg(value_name = "TASK")]
     tasks: Vec<PathBuf>,
 
@@ -56,13 +58,15 @@ pub fn main(args: &Args) -> Result<()> {
         "invariant numerics never give the stock worker's bytes; drop --numerics"
     );
     let machine = Machine::discover(devices)?;
-    let plan = as_a_node_decides(plan, &machine);
-    let of_node = env::var_os("cw_data_dir__models__huggingface").map(PathBuf::from);
-    let hub = HubOptions { cache_dir: hub.cache_dir.clone().or(of_node), ..hub.clone() };
-    let model = &cached_spelling(&args.model, &hub);
+    let plan = node_plan_options(plan, &machine);
+    let node_cache = env::var_os("cw_data_dir__models__huggingface").map(PathBuf::from);
+    let hub = HubOptions { cache_dir: hub.cache_dir.clone().or(node_cache), ..hub.clone() };
+    let model = &cached_name(&args.model, &hub);
     let tasks = match &args.tasks[..] {
-        [] => Tasks::BuiltIn { dtype: args.dtype.0, variant: args.variant.clone() },
-        paths => Tasks::Given(paths.iter().map(|path| read(path, model)).collect::<Result<_>>()?),
+        [] => TestCases::BuiltIn { dtype: args.dtype.0, variant: args.variant.clone() },
+        paths => {
+            TestCases::Given(paths.iter().map(|path| read(path, model)).collect::<Result<_>>()?)
+        }
     };
 
     let variables = stock_variables(&plan, &machine);
@@ -78,7 +82,7 @@ pub fn main(args: &Args) -> Result<()> {
             variables,
             ..Default::default()
         },
-        patience: Duration::from_secs(args.timeout),
+        timeout: Duration::from_secs(args.timeout),
         records: &args.records.path(),
     };
     let report = comparison.run(tasks)?;
@@ -87,15 +91,15 @@ pub fn main(args: &Args) -> Result<()> {
     Ok(())
 }
 
-fn read(path: &Path, model: &str) -> Result<Trial> {
+fn read(path: &Path, model: &str) -> Result<TestCase> {
     let name = path.display().to_string();
     let args = text_file::read_argument(path, MAX_TASK_BYTES)
         .with_context(|| format!("cannot read the task {name}"))?;
-    Trial::new(&name, &args, model).context(name)
+    TestCase::new(&name, &args, model).context(name)
 }
 
 /// A node's cache has the model in lower case, and a pass holds for either spelling.
-fn cached_spelling(model: &str, hub: &HubOptions) -> String {
+fn cached_name(model: &str, hub: &HubOptions) -> String {
     let offline = HubOptions { offline: true, ..hub.clone() };
     let look_up = |model| hub::fetch(model, Need::Model, &offline);
     let lower = model.to_lowercase();
@@ -107,7 +111,7 @@ fn cached_spelling(model: &str, hub: &HubOptions) -> String {
 
 /// The plan that `node` makes from the node's variables. In a shell that has none, it follows the
 /// node's own rule, unless `--mode` says otherwise.
-fn as_a_node_decides(options: &PlanOptions, machine: &Machine) -> PlanOptions {
+fn node_plan_options(options: &PlanOptions, machine: &Machine) -> PlanOptions {
     let is_tensor_parallel = match (env::var_os("GPT_EXECUTOR"), options.mode) {
         (Some(executor), _) => executor == "tensor_parallel",
         (None, ModeChoice::Auto) => machine.is_cuda() && machine.slots.len() > 1,
@@ -133,7 +137,8 @@ fn stock_variables(plan: &PlanOptions, machine: &Machine) -> Vec<(String, Option
         ("CUDA_VISIBLE_DEVICES", Some(uuids.join(","))),
         ("GPT_EXECUTOR", if_parallel("tensor_parallel")),
         ("GPT_TP_FALLBACK", if_parallel(fallback)),
-        // No address, so that it stays the version that we record, and leaves updates to the node's.
+        // No address, so that it stays the version that we record, and leaves updates to the
+        // node's.
         ("CRYNUX_WORKER_PATCH_URL", Some(String::new())),
     ];
     if let Device::Cpu { threads } = machine.slots[0].device {

@@ -43,14 +43,14 @@ impl PipelineConfig {
 
     /// Call it after [`Self::fetch_weights`], for a variant that a person has typed and so may have
     /// misspelt.
-    pub fn warn_of_absent_variant(&self) {
+    pub fn warn_if_variant_is_missing(&self) {
         let (PipelineSpec { base, variant, .. }, folder) = (&self.spec, &self.sources.base);
         if let Some(variant) = variant.as_ref().filter(|it| !hub::has_variant(folder, it)) {
             tracing::warn!("{base} has no variant {variant:?}, so its plain weights are used");
         }
     }
 
-    pub fn habits(&self) -> PipelineDefaults {
+    pub fn defaults(&self) -> PipelineDefaults {
         PipelineDefaults::of(self)
     }
 
@@ -104,7 +104,7 @@ fn sources(spec: &PipelineSpec, need: Need, hub: &HubOptions) -> Result<Sources,
 }
 
 pub struct ImageModel {
-    pub outline: PipelineConfig,
+    pub config: PipelineConfig,
     pub files: FileSet,
     /// Planned for the image size that the pipeline was opened with.
     pub model: Arc<Model<Pipeline>>,
@@ -126,20 +126,20 @@ impl ImageModel {
     /// Plans the pipeline and checks its files. What cannot fit is refused before any weights
     /// are downloaded.
     pub fn open(
-        outline: &PipelineConfig,
+        config: &PipelineConfig,
         size: ImageSize,
         machine: &Machine,
         options: &PlanOptions,
         hub: &HubOptions,
     ) -> Result<Self, OpenError> {
-        outline.plan(size, machine, options)?;
-        let mut outline = outline.fetch_weights(hub)?;
-        let weights = locate(&mut outline.pipeline, &outline.sources)?;
-        let (pipeline, dtype) = (outline.pipeline.clone(), outline.spec.dtype);
+        config.plan(size, machine, options)?;
+        let mut config = config.fetch_weights(hub)?;
+        let weights = locate(&mut config.pipeline, &config.sources)?;
+        let (pipeline, dtype) = (config.pipeline.clone(), config.spec.dtype);
         Ok(Self {
-            files: outline.settings.clone().with_weights(&weights),
+            files: config.settings.clone().with_weights(&weights),
             model: Model::of_pipeline(pipeline, weights, dtype, size.pixels(), machine, options)?,
-            outline,
+            config,
             larger: Mutex::default(),
             machine: machine.clone(),
             options: options.clone(),
@@ -147,28 +147,29 @@ impl ImageModel {
         })
     }
 
-    /// Like [`Self::open`], and also checks the request's scheduler before any weights are downloaded.
+    /// Like [`Self::open`], and also checks the request's scheduler before any weights are
+    /// downloaded.
     pub fn for_request(
         request: &ImageRequest,
         machine: &Machine,
         options: &PlanOptions,
         hub: &HubOptions,
     ) -> Result<Self, ImageRequestError> {
-        let outline = PipelineConfig::fetch(&request.spec, hub)?;
-        outline.schedule(request)?;
-        Ok(Self::open(&outline, request.size, machine, options, hub)?)
+        let config = PipelineConfig::fetch(&request.spec, hub)?;
+        config.schedule(request)?;
+        Ok(Self::open(&config, request.size, machine, options, hub)?)
     }
 
     /// Whether `spec` still resolves to the files that were opened. A download may have moved a
     /// name to another revision.
     pub fn matches(&self, spec: &PipelineSpec, hub: &HubOptions) -> bool {
-        self.outline.spec == *spec
-            && sources(spec, Need::Model, hub).is_ok_and(|now| now == self.outline.sources)
+        self.config.spec == *spec
+            && sources(spec, Need::Model, hub).is_ok_and(|now| now == self.config.sources)
             && self.files.check().is_ok()
     }
 
     pub fn prompter(&self) -> Result<&Prompter, ImageRequestError> {
-        let PipelineConfig { sources, pipeline, .. } = &self.outline;
+        let PipelineConfig { sources, pipeline, .. } = &self.config;
         let load = || Prompter::load(&sources.base, pipeline.is_xl()).map_err(Arc::new);
         self.prompter
             .get_or_init(load)
@@ -177,8 +178,8 @@ impl ImageModel {
     }
 
     pub fn prepare(&self, request: &ImageRequest) -> Result<PreparedImageTask, ImageRequestError> {
-        let (pipeline, model) = (&self.outline.pipeline, self.model_for(request.size)?);
-        let Schedule { initial_sigma, strides } = self.outline.schedule(request)?;
+        let (pipeline, model) = (&self.config.pipeline, self.model_for(request.size)?);
+        let Schedule { initial_sigma, strides } = self.config.schedule(request)?;
         // As in diffusers: a UNet with a guidance embedding applies the guidance itself.
         let is_guided = request.guidance > 1.0 && !pipeline.takes_guidance_embedding();
         let (prompt, negative) =

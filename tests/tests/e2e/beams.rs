@@ -38,9 +38,9 @@ fn tiny_models_equal_transformers_in_every_mode() {
 #[test]
 fn a_search_streams_nothing_and_survives_a_killed_rank() {
     fetch(SMOLLM2);
-    let patience = Duration::from_secs(120);
+    let timeout = Duration::from_secs(120);
     let group =
-        CpuGroup::start(2, Mode::DeviceMap, patience, launcher().with_file_name("crynux-rank"));
+        CpuGroup::start(2, Mode::DeviceMap, timeout, launcher().with_file_name("crynux-rank"));
     let llm = StockLlm::new(group.open(SMOLLM2));
     let mut job = llm.prepare(&LlmTask::parse(&long_search()).unwrap()).unwrap().request.job;
     job.digest = true;
@@ -54,7 +54,7 @@ fn a_search_streams_nothing_and_survives_a_killed_rank() {
     let (quiet, after) = (quiet.unwrap(), victim.cpu_time());
 
     let task = submit();
-    assert!(holds_within(patience, Duration::from_millis(5), || victim.cpu_time()
+    assert!(holds_within(timeout, Duration::from_millis(5), || victim.cpu_time()
         >= after + (after - before) / 2));
     victim.signal(libc::SIGKILL);
     let replayed = task.wait().unwrap();

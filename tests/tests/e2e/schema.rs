@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 const TASKS: usize = 20_000;
 const NO_PYDANTIC: i32 = 77;
 
-/// As `scripts/reference/schema` spells a value.
+/// Writes a value as `scripts/reference/schema` does.
 fn exact(value: &Json) -> Value {
     match value {
         Json::Null => Value::Null,

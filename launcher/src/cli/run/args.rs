@@ -1,3 +1,5 @@
+//! The options of `run`, and its entry point.
+
 use std::path::PathBuf;
 
 use anyhow::Result;
@@ -17,14 +19,15 @@ pub struct Args {
     #[arg(long, value_name = "TEXT", group = "input", allow_hyphen_values = true)]
     pub prompt: Option<String>,
 
-    /// Show a vision model this PNG, JPEG, WebP or GIF before the prompt (- is stdin); repeat it for several
+    /// Show a vision model this PNG, JPEG, WebP or GIF before the prompt (- is stdin); repeat it
+    /// for several
     #[arg(long, value_name = "FILE", conflicts_with = "task")]
     pub image: Vec<PathBuf>,
 
     #[command(flatten)]
     pub model: ModelChoice,
 
-    /// The longest answer [default: 256]
+    /// The most tokens to generate [default: 256]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     pub max_new_tokens: Option<u32>,
 
@@ -54,7 +57,8 @@ pub struct Args {
     #[arg(long, requires = "report")]
     pub digest: bool,
 
-    /// Write every step's raw logits for one task, as float32 [steps, rows, vocabulary]; up to 2 GiB
+    /// Write every step's raw logits for one task, as float32 [steps, rows, vocabulary]; up to 2
+    /// GiB
     #[arg(long, value_name = "FILE")]
     pub logits: Option<PathBuf>,
 
@@ -103,8 +107,8 @@ pub fn main(args: &Args) -> Result<()> {
     args.report.as_ref().map_or(Ok(()), |path| report::write(path, &finished))
 }
 
-/// Says where a model is about to run.
-pub fn announce<D>(model: &Model<D>, machine: &Machine) {
+/// Logs where a model is about to run.
+pub fn log_plan<D>(model: &Model<D>, machine: &Machine) {
     let plan = model.plan();
     let ranks = count(plan.world_size(), if machine.is_cuda() { "GPU rank" } else { "CPU rank" });
     tracing::info!(

@@ -1,4 +1,4 @@
-//! What `run` keeps of a task's logits or latents.
+//! `run --logits`, `--digest` and `--latents`.
 
 use std::path::Path;
 
@@ -7,12 +7,12 @@ use crynux_protocol::codec::MAX_FRAME_BYTES;
 use crynux_protocol::job::Job;
 
 use super::args::Args;
-use super::report::Finished;
+use super::report::FinishedTask;
 use crate::engine::Model;
 use crate::util::atomic_file::write_atomically;
 use crate::util::units::Bytes;
 
-/// They stay in memory until the task ends.
+/// The logits stay in memory until the task ends.
 const MAX_BYTES: Bytes = Bytes(2 << 30);
 /// A step's logits travel in one frame.
 const MAX_STEP_BYTES: Bytes = Bytes(MAX_FRAME_BYTES as u64 / 2);
@@ -38,12 +38,12 @@ pub fn enable_recording(args: &Args, job: &mut Job, model: &Model) -> Result<()>
     Ok(())
 }
 
-pub fn write(path: &Path, task: &Finished) -> Result<()> {
+pub fn write(path: &Path, task: &FinishedTask) -> Result<()> {
     write_atomically(path, &task.completion.logits)
         .with_context(|| format!("cannot write {}", path.display()))
 }
 
-pub fn write_latents(path: &Path, task: &Finished) -> Result<()> {
+pub fn write_latents(path: &Path, task: &FinishedTask) -> Result<()> {
     let latents: Vec<_> = task.completion.images.iter().map(|image| &image.latents[..]).collect();
     write_atomically(path, &latents.concat())
         .with_context(|| format!("cannot write {}", path.display()))

@@ -9,5 +9,5 @@ mod stale_outputs;
 mod tasks;
 mod trace;
 
-pub use args::{Args, announce, main};
+pub use args::{Args, log_plan, main};
 pub use outputs::{check as check_destination, check_writable};

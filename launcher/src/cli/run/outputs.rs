@@ -1,4 +1,4 @@
-//! Where results and the report go. It is all checked before the work, and not after it.
+//! Where results and the report go. Every path is checked before the work starts.
 
 use std::fs;
 use std::io::{self, ErrorKind};
@@ -23,7 +23,7 @@ pub fn task_folder(args: &Args, index: usize) -> PathBuf {
     if args.task.len() == 1 { root.into() } else { root.join(index.to_string()) }
 }
 
-/// The folder for a task that has turned out to make `images`.
+/// Makes and checks the folder of a task that generates this many images.
 pub fn prepare_for_images(args: &Args, index: usize, images: usize) -> Result<PathBuf> {
     let folder = task_folder(args, index);
     fs::create_dir_all(&folder)
@@ -46,7 +46,7 @@ pub fn warn_of_other_images(folder: &Path, images: usize) {
     }
 }
 
-/// Whether `what` could be written to `path`.
+/// Checks that `what` could be written to `path`.
 pub fn check(path: &Path, what: &str) -> Result<()> {
     ensure!(!path.is_dir(), "cannot write {what} to {}: it is a folder", path.display());
     if !path.exists() || is_plain_file(path) {
@@ -81,7 +81,7 @@ pub fn prepare(args: &Args) -> Result<()> {
         taken.push((file, what));
         check(path, what)?;
     }
-    results.iter().for_each(|path| warn_of_strays(folder_of(path)));
+    results.iter().for_each(|path| warn_of_stray_results(folder_of(path)));
     Ok(())
 }
 
@@ -94,7 +94,7 @@ pub fn is_plain_file(path: &Path) -> bool {
     path.symlink_metadata().is_ok_and(|metadata| metadata.is_file())
 }
 
-/// One spelling for a file, which need not exist yet.
+/// The canonical path of a file, which need not exist yet.
 fn resolve(path: &Path) -> PathBuf {
     let in_folder = |_| -> io::Result<_> {
         Ok(folder_of(path).canonicalize()?.join(path.file_name().unwrap_or_default()))
@@ -114,7 +114,7 @@ pub fn check_writable(folder: &Path) -> Result<()> {
 }
 
 /// A node hashes every file whose name begins with digits and `.json`.
-fn warn_of_strays(folder: &Path) {
+fn warn_of_stray_results(folder: &Path) {
     for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
         let name = entry.file_name().to_string_lossy().into_owned();
         let rest = name.trim_start_matches(|c: char| c.is_ascii_digit());

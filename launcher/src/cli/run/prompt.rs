@@ -1,12 +1,14 @@
+//! `run --prompt`: streams one answer to stdout.
+
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
 
-use super::args::{Args, announce};
+use super::args::{Args, log_plan};
 use super::logits::enable_recording;
-use super::report::Finished;
+use super::report::FinishedTask;
 use super::trace::Trace;
 use crate::cli::exit::Failure;
 use crate::cli::options::print;
@@ -21,18 +23,18 @@ use crate::text::vision_input::{ImageFile, MAX_FILE_BYTES, MAX_IMAGES, PromptErr
 
 const SMALL_VISION_MODEL: &str = "HuggingFaceTB/SmolVLM-256M-Instruct";
 
-pub fn run(args: &Args, seat: &Seat, text: &str) -> Result<Finished> {
+pub fn run(args: &Args, seat: &Seat, text: &str) -> Result<FinishedTask> {
     let (name, dtype, shared) = (&args.model.model, args.model.dtype.0, &args.shared);
-    let site = seat.open(args.replicas)?;
+    let devices = seat.open(args.replicas)?;
     ensure!(args.image.len() <= MAX_IMAGES, PromptError::TooManyImages(args.image.len()));
     let images = args.image.iter().map(|path| read_image(path)).collect::<Result<Vec<_>>>()?;
     ensure!(
         images.is_empty()
             || llm::describe(name, Need::Config, &shared.hub)?.1.description.vision.is_some(),
-        "{name} reads only text; --image needs a --model that sees, such as {SMALL_VISION_MODEL}"
+        "{name} reads only text; --image needs a vision model, such as {SMALL_VISION_MODEL}"
     );
-    let llm = Llm::open(name, dtype, &site.machine, &shared.plan, &shared.hub)?;
-    let (engine, trace) = Trace::start_engine(args, &site)?;
+    let llm = Llm::open(name, dtype, &devices.machine, &shared.plan, &shared.hub)?;
+    let (engine, trace) = Trace::start_engine(args, &devices)?;
     engine.preload(&llm.model);
 
     let params = SamplingParams {
@@ -45,7 +47,7 @@ pub fn run(args: &Args, seat: &Seat, text: &str) -> Result<Finished> {
     enable_recording(args, &mut prepared.job, &llm.model)?;
     let mut task = engine.submit(&llm.model, prepared.take_request())?;
     trace.keep()?;
-    announce(&llm.model, &site.machine);
+    log_plan(&llm.model, &devices.machine);
 
     let (mut stream, mut line_is_open) = (TextStream::new(tokenizer), false);
     let outcome = loop {
@@ -77,7 +79,7 @@ pub fn run(args: &Args, seat: &Seat, text: &str) -> Result<Finished> {
     }
     let (prompt, completion_tokens) =
         (prepared.job.prompt, completion.rows.iter().map(Vec::len).sum());
-    Ok(Finished { prompt_tokens: prompt.len(), completion_tokens, prompt, completion })
+    Ok(FinishedTask { prompt_tokens: prompt.len(), completion_tokens, prompt, completion })
 }
 
 fn read_image(path: &Path) -> Result<ImageFile> {

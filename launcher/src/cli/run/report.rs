@@ -13,7 +13,7 @@ use crate::util::atomic_file::write_atomically;
 
 const VERSION: u32 = 1;
 
-pub struct Finished {
+pub struct FinishedTask {
     pub prompt: Vec<Token>,
     pub prompt_tokens: usize,
     pub completion_tokens: usize,
@@ -30,27 +30,27 @@ struct Report<'a> {
     dtype: DType,
     reason: &'a str,
     fingerprint: &'a str,
-    ranks: Vec<Rank<'a>>,
+    ranks: Vec<RankReport<'a>>,
     restarts: u32,
     #[serde(flatten)]
-    first: Figures,
-    tasks: Vec<Figures>,
+    first: TaskStats,
+    tasks: Vec<TaskStats>,
     #[serde(flatten)]
-    tokens: Option<Tokens<'a>>,
+    tokens: Option<TokenIds<'a>>,
 }
 
-/// What kept logits follow from.
+/// The tokens that the kept logits belong to.
 #[derive(Serialize)]
-struct Tokens<'a> {
+struct TokenIds<'a> {
     prompt_ids: &'a [Token],
     completion_ids: &'a [Vec<Token>],
 }
 
 #[derive(Serialize)]
-struct Rank<'a> {
+struct RankReport<'a> {
     rank: usize,
     pid: Option<u32>,
-    /// Absent for the first.
+    /// Absent for a rank on the first machine.
     #[serde(skip_serializing_if = "Option::is_none")]
     machine: Option<&'a str>,
     device: &'a str,
@@ -59,8 +59,8 @@ struct Rank<'a> {
 }
 
 #[derive(Serialize)]
-struct Figures {
-    /// The group that finished it.
+struct TaskStats {
+    /// The replica that finished the task.
     replica: usize,
     prompt_tokens: usize,
     completion_tokens: usize,
@@ -69,19 +69,19 @@ struct Figures {
     #[serde(skip_serializing_if = "Option::is_none")]
     logits_sha256: Option<String>,
     #[serde(flatten)]
-    images: Option<Images>,
+    images: Option<ImageStats>,
 }
 
 #[derive(Serialize)]
-struct Images {
+struct ImageStats {
     images: usize,
-    /// Those that the safety checker has turned black.
+    /// The images that the safety checker has turned black.
     flagged: Vec<usize>,
-    /// From the task's first step to its last stride.
+    /// From the task's first step to its last denoising step.
     denoise_ms: f64,
 }
 
-impl Images {
+impl ImageStats {
     fn new(Completion { images, admitted, token_times, .. }: &Completion) -> Option<Self> {
         let last = token_times.last().filter(|_| !images.is_empty())?;
         Some(Self {
@@ -92,10 +92,12 @@ impl Images {
     }
 }
 
-impl Figures {
-    fn new(&Finished { prompt_tokens, completion_tokens, ref completion, .. }: &Finished) -> Self {
+impl TaskStats {
+    fn new(
+        &FinishedTask { prompt_tokens, completion_tokens, ref completion, .. }: &FinishedTask,
+    ) -> Self {
         let hex = |digest: [u8; 32]| digest.map(|byte| format!("{byte:02x}")).concat();
-        let images = Images::new(completion);
+        let images = ImageStats::new(completion);
         Self {
             replica: completion.status.replica,
             prompt_tokens,
@@ -108,11 +110,11 @@ impl Figures {
     }
 }
 
-pub fn write(path: &Path, tasks: &[Finished]) -> Result<()> {
+pub fn write(path: &Path, tasks: &[FinishedTask]) -> Result<()> {
     let first = tasks.first().context("there is no task to report on")?;
     let status = &first.completion.status;
     let plan = &status.deployment.as_ref().context("the task ended with no model loaded")?.plan;
-    let ranks = status.ranks.iter().enumerate().map(|(rank, status)| Rank {
+    let ranks = status.ranks.iter().enumerate().map(|(rank, status)| RankReport {
         rank,
         pid: status.pid,
         machine: status.machine.as_deref(),
@@ -130,9 +132,9 @@ pub fn write(path: &Path, tasks: &[Finished]) -> Result<()> {
         fingerprint: &plan.fingerprint,
         ranks: ranks.collect(),
         restarts: tasks.iter().map(|task| task.completion.status.restarts).max().unwrap_or(0),
-        first: Figures::new(first),
-        tasks: tasks.iter().map(Figures::new).collect(),
-        tokens: (!first.completion.logits.is_empty()).then_some(Tokens {
+        first: TaskStats::new(first),
+        tasks: tasks.iter().map(TaskStats::new).collect(),
+        tokens: (!first.completion.logits.is_empty()).then_some(TokenIds {
             prompt_ids: &first.prompt,
             completion_ids: &first.completion.rows,
         }),

@@ -1,4 +1,4 @@
-//! What earlier runs have left where this one writes. It stays until there is a new result.
+//! Files that earlier runs have left where this one writes. They stay until there is a new result.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -12,14 +12,14 @@ use crate::crynux::task::MAX_TASK_BYTES;
 use crate::crynux::task::image_task::{MAX_IMAGES, image_path};
 use crate::imagegen::{MAX_PIXELS, is_our_png};
 
-pub struct Earlier {
-    /// Those that would pass for this run's.
+pub struct StaleOutputs {
+    /// The files that could be mistaken for this run's.
     files: Vec<PathBuf>,
     /// The folders of tasks that this run does not have.
     folders: Vec<PathBuf>,
 }
 
-impl Earlier {
+impl StaleOutputs {
     /// `image_tasks` are indices. Results of another kind or layout are other runs' work.
     pub fn find(args: &Args, image_tasks: &[usize]) -> Self {
         let named = [&args.report, &args.logits, &args.latents].into_iter().flatten();
@@ -48,7 +48,7 @@ impl Earlier {
         self.files.first().map(PathBuf::as_path)
     }
 
-    /// Removes it all, but for what has just been `written` over.
+    /// Removes them all, except those that have just been `written` over.
     pub fn remove(&mut self, written: &[PathBuf]) -> Result<()> {
         for path in self.files.drain(..).filter(|it| !written.contains(it) && is_plain_file(it)) {
             fs::remove_file(&path)
@@ -57,7 +57,7 @@ impl Earlier {
                 tracing::info!("removed {}, which an earlier, larger batch left", path.display());
             }
         }
-        // One that holds anything else stays.
+        // A folder that holds anything else stays.
         self.folders.drain(..).for_each(|folder| drop(fs::remove_dir(folder)));
         Ok(())
     }

@@ -1,3 +1,5 @@
+//! `run --task`: runs Crynux tasks and writes their results.
+
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::path::{Path, PathBuf};
@@ -6,11 +8,11 @@ use std::rc::Rc;
 use anyhow::{Context, Result, ensure};
 use crynux_protocol::description::DType;
 
-use super::args::{Args, announce};
+use super::args::{Args, log_plan};
 use super::logits::enable_recording;
 use super::outputs::{prepare_for_images, result_path, task_folder, warn_of_other_images};
-use super::report::Finished;
-use super::stale_outputs::Earlier;
+use super::report::FinishedTask;
+use super::stale_outputs::StaleOutputs;
 use super::trace::Trace;
 use crate::cli::exit::Failure;
 use crate::cli::options::print;
@@ -28,9 +30,9 @@ use crate::util::atomic_file::write_atomically;
 use crate::util::text_file;
 
 /// Runs every task, even if some fail, unless that would cost earlier results.
-pub fn run(args: &Args, seat: &Seat) -> Result<Vec<Finished>> {
-    let site = seat.open(args.replicas).map_err(TaskError::execution)?;
-    if !site.machine.is_cuda() && args.shared.devices.device == DeviceKind::Auto {
+pub fn run(args: &Args, seat: &Seat) -> Result<Vec<FinishedTask>> {
+    let devices = seat.open(args.replicas).map_err(TaskError::execution)?;
+    if !devices.machine.is_cuda() && args.shared.devices.device == DeviceKind::Auto {
         tracing::warn!(
             "no GPU is available, and the CPU gives other bytes than a Crynux node's cards; \
              --device cuda makes this an error"
@@ -38,27 +40,28 @@ pub fn run(args: &Args, seat: &Seat) -> Result<Vec<Finished>> {
     }
     let tasks: Vec<_> = args.task.iter().map(|path| read(args, path)).collect();
     let is_images = |&index: &usize| matches!(tasks[index], Ok(AnyTask::Images(_)));
-    let mut earlier = Earlier::find(args, &Vec::from_iter((0..tasks.len()).filter(is_images)));
-    let at_risk = file_at_risk(args, &tasks, &earlier);
-    let tasks = unless_files_would_go(args, at_risk.as_deref(), tasks)?;
+    let mut stale = StaleOutputs::find(args, &Vec::from_iter((0..tasks.len()).filter(is_images)));
+    let at_risk = file_at_risk(args, &tasks, &stale);
+    let tasks = abort_if_files_at_risk(args, at_risk.as_deref(), tasks)?;
 
-    let ((engine, trace), machine) = (Trace::start_engine(args, &site)?, site.machine);
-    let mut batch = Batch { args, machine, engine, models: HashMap::new(), painters: Vec::new() };
+    let ((engine, trace), machine) = (Trace::start_engine(args, &devices)?, devices.machine);
+    let mut batch =
+        Batch { args, machine, engine, models: HashMap::new(), image_models: Vec::new() };
     let started = tasks.into_iter().enumerate().map(|(index, task)| batch.start(index, &task?));
-    let started = unless_files_would_go(args, at_risk.as_deref(), started)?;
+    let started = abort_if_files_at_risk(args, at_risk.as_deref(), started)?;
     if started.iter().any(Result::is_ok) {
         trace.keep()?;
     }
 
     let (mut finished, mut failures) = (Vec::new(), Vec::new());
     for (started, path) in started.into_iter().zip(&args.task) {
-        match started.and_then(|started| started.finish(args, &mut earlier)) {
+        match started.and_then(|started| started.finish(args, &mut stale)) {
             Ok(task) => finished.push(task),
             Err(error) if args.task.len() == 1 => return Err(error),
             Err(error) => failures.push(error.context(path.display().to_string())),
         }
     }
-    // The last one sets the exit code, and a fault of the machine outranks a bad task.
+    // The last one sets the exit code, and a fault of the machine takes precedence over a bad task.
     failures.sort_by_key(|error| error.downcast_ref::<Failure>().map(|failure| failure.code));
     let Some(last) = failures.pop() else { return Ok(finished) };
     failures.iter().for_each(|error| tracing::error!("{error:#}"));
@@ -66,7 +69,7 @@ pub fn run(args: &Args, seat: &Seat) -> Result<Vec<Finished>> {
 }
 
 /// One of the files that a result would replace or remove.
-fn file_at_risk(args: &Args, tasks: &[Result<AnyTask>], earlier: &Earlier) -> Option<PathBuf> {
+fn file_at_risk(args: &Args, tasks: &[Result<AnyTask>], stale: &StaleOutputs) -> Option<PathBuf> {
     let results = tasks.iter().enumerate().flat_map(|(index, task)| match task {
         Ok(AnyTask::Images(task)) => {
             let folder = task_folder(args, index);
@@ -75,11 +78,11 @@ fn file_at_risk(args: &Args, tasks: &[Result<AnyTask>], earlier: &Earlier) -> Op
         _ => Vec::from_iter(result_path(args, index)),
     });
     let mut replaced = results.chain(args.trace.trace.clone());
-    earlier.first().map(PathBuf::from).or_else(|| replaced.find(|path| path.is_file()))
+    stale.first().map(PathBuf::from).or_else(|| replaced.find(|path| path.is_file()))
 }
 
 /// A refused task stops the others only if their results would cost the user a file.
-fn unless_files_would_go<T>(
+fn abort_if_files_at_risk<T>(
     args: &Args,
     at_risk: Option<&Path>,
     tasks: impl IntoIterator<Item = Result<T>>,
@@ -109,8 +112,8 @@ fn read(args: &Args, path: &Path) -> Result<AnyTask> {
         let key = key.escape_debug();
         tracing::warn!("{file}{key} has no effect on the stock worker, and so has none here");
     };
-    if !ImageTask::is_one(&json) {
-        return Ok(AnyTask::Text(LlmTask::parse_naming(&json, &mut warn)?.into()));
+    if !ImageTask::detect(&json) {
+        return Ok(AnyTask::Text(LlmTask::parse_reporting_ignored(&json, &mut warn)?.into()));
     }
     let task = ImageTask::parse(&json)?;
     task.ignored_fields.into_iter().for_each(warn);
@@ -122,31 +125,31 @@ struct Batch<'a> {
     machine: Machine,
     engine: Engine,
     models: HashMap<(String, Option<DType>), Rc<StockLlm>>,
-    painters: Vec<ImageModel>,
+    image_models: Vec<ImageModel>,
 }
 
-enum Started {
+enum RunningTask {
     /// With no path the result goes to stdout.
     Text {
         running: Box<RunningLlmTask>,
         path: Option<PathBuf>,
     },
     Images {
-        painting: RunningImageTask,
+        running: RunningImageTask,
         folder: PathBuf,
     },
 }
 
 impl Batch<'_> {
-    fn start(&mut self, index: usize, task: &AnyTask) -> Result<Started> {
+    fn start(&mut self, index: usize, task: &AnyTask) -> Result<RunningTask> {
         Ok(match task {
             AnyTask::Text(task) => {
                 let running = self.start_text(task)?.into();
-                Started::Text { running, path: result_path(self.args, index) }
+                RunningTask::Text { running, path: result_path(self.args, index) }
             }
             AnyTask::Images(task) => {
                 let folder = prepare_for_images(self.args, index, task.images)?;
-                Started::Images { painting: self.start_images(task)?, folder }
+                RunningTask::Images { running: self.start_images(task)?, folder }
             }
         })
     }
@@ -157,21 +160,21 @@ impl Batch<'_> {
             logits.is_none() && !digest,
             "an image task has no logits; --latents keeps its latents"
         );
-        let known = self.painters.iter().position(|it| it.outline.spec == request.spec);
+        let known = self.image_models.iter().position(|it| it.config.spec == request.spec);
         if known.is_none() {
-            self.painters.push(
+            self.image_models.push(
                 ImageModel::for_request(request, &self.machine, &shared.plan, &shared.hub)
                     .map_err(TaskError::from)?,
             );
         }
-        let painter = &self.painters[known.unwrap_or(self.painters.len() - 1)];
-        self.engine.preload(&painter.model);
-        let prepared = painter.prepare(request).map_err(TaskError::from)?;
-        let painting = prepared.submit(&self.engine).map_err(task_failure)?;
+        let image_model = &self.image_models[known.unwrap_or(self.image_models.len() - 1)];
+        self.engine.preload(&image_model.model);
+        let prepared = image_model.prepare(request).map_err(TaskError::from)?;
+        let running = prepared.submit(&self.engine).map_err(task_failure)?;
         if known.is_none() {
-            announce(&painter.model, &self.machine);
+            log_plan(&image_model.model, &self.machine);
         }
-        Ok(painting)
+        Ok(running)
     }
 
     fn start_text(&mut self, task: &LlmTask) -> Result<RunningLlmTask> {
@@ -192,24 +195,24 @@ impl Batch<'_> {
         let mut prepared = llm.prepare_for_queue(task)?;
         enable_recording(self.args, &mut prepared.request.job, &llm.base.model)?;
         let running = llm.submit(&self.engine, prepared).map_err(Failure::from)?;
-        // Whoever chooses other numerics is not after the stock worker's bytes.
+        // Whoever chooses other numerics does not expect the stock worker's bytes.
         if llm.base.model.plan().numerics.matches_transformers()
             && let Some(reason) = llm.differs_from_stock(task)
         {
             tracing::warn!("{reason}");
         }
         if is_new {
-            announce(&llm.base.model, &self.machine);
+            log_plan(&llm.base.model, &self.machine);
         }
         Ok(running)
     }
 }
 
-impl Started {
-    fn finish(self, args: &Args, earlier: &mut Earlier) -> Result<Finished> {
+impl RunningTask {
+    fn finish(self, args: &Args, stale: &mut StaleOutputs) -> Result<FinishedTask> {
         match self {
-            Self::Text { running, path } => finish_text(*running, path, earlier),
-            Self::Images { painting, folder } => finish_images(painting, &folder, args, earlier),
+            Self::Text { running, path } => finish_text(*running, path, stale),
+            Self::Images { running, folder } => finish_images(running, &folder, args, stale),
         }
     }
 }
@@ -217,8 +220,8 @@ impl Started {
 fn finish_text(
     running: RunningLlmTask,
     path: Option<PathBuf>,
-    earlier: &mut Earlier,
-) -> Result<Finished> {
+    stale: &mut StaleOutputs,
+) -> Result<FinishedTask> {
     let prompt = running.prepared().job().prompt.clone();
     let (result, completion) = running.finish().map_err(Failure::from)?;
     match &path {
@@ -226,30 +229,30 @@ fn finish_text(
             .with_context(|| format!("cannot write {}", path.display()))?,
         None => print(&(result.to_json() + "\n"))?,
     }
-    earlier.remove(path.as_slice())?;
+    stale.remove(path.as_slice())?;
     let Usage { prompt_tokens, completion_tokens, .. } = result.usage;
-    Ok(Finished { prompt, prompt_tokens, completion_tokens, completion })
+    Ok(FinishedTask { prompt, prompt_tokens, completion_tokens, completion })
 }
 
 fn finish_images(
-    painting: RunningImageTask,
+    running: RunningImageTask,
     folder: &Path,
     args: &Args,
-    earlier: &mut Earlier,
-) -> Result<Finished> {
-    let pictures = progress::follow(painting).map_err(task_failure)?;
-    let paths = (pictures.write(|index| image_path(folder, index)))
+    stale: &mut StaleOutputs,
+) -> Result<FinishedTask> {
+    let generated = progress::wait(running).map_err(task_failure)?;
+    let paths = (generated.write(|index| image_path(folder, index)))
         .with_context(|| format!("cannot write the images in {}", folder.display()))?;
-    earlier.remove(&paths)?;
+    stale.remove(&paths)?;
     warn_of_other_images(folder, paths.len());
     if args.output_dir.is_none() {
         paths.iter().try_for_each(|path| print(&format!("{}\n", path.display())))?;
     }
-    Ok(Finished {
+    Ok(FinishedTask {
         prompt: Vec::new(),
         prompt_tokens: 0,
         completion_tokens: 0,
-        completion: pictures.completion,
+        completion: generated.completion,
     })
 }
 

@@ -13,26 +13,26 @@ use crate::util::atomic_file::Replacement;
 pub struct Trace(Option<(Replacement, PathBuf)>);
 
 impl Trace {
-    pub fn start_engine(args: &Args, site: &EngineDevices) -> Result<(Engine, Self)> {
+    pub fn start_engine(args: &Args, devices: &EngineDevices) -> Result<(Engine, Self)> {
         let earlier = args.trace.trace.as_ref().and_then(|path| path.canonicalize().ok());
         let beside = |path: PathBuf| {
-            let draft = Replacement::beside(&path).with_context(|| cannot_write(&path))?;
-            anyhow::Ok((draft, path))
+            let replacement = Replacement::beside(&path).with_context(|| cannot_write(&path))?;
+            anyhow::Ok((replacement, path))
         };
-        let draft = earlier.filter(|path| is_plain_file(path)).map(beside).transpose()?;
-        let option = match &draft {
-            Some((draft, _)) => TraceOption { trace: Some(draft.path().into()) },
+        let replacement = earlier.filter(|path| is_plain_file(path)).map(beside).transpose()?;
+        let option = match &replacement {
+            Some((replacement, _)) => TraceOption { trace: Some(replacement.path().into()) },
             None => args.trace.clone(),
         };
-        let engine = args.shared.start_engine(site);
+        let engine = args.shared.start_engine(devices);
         engine.observe(option.start()?);
-        Ok((engine, Self(draft)))
+        Ok((engine, Self(replacement)))
     }
 
-    /// For when the input has been accepted.
+    /// Replaces the earlier trace, once the input has been accepted.
     pub fn keep(self) -> Result<()> {
-        let Some((draft, path)) = self.0 else { return Ok(()) };
-        draft.replace(&path).with_context(|| cannot_write(&path))
+        let Some((replacement, path)) = self.0 else { return Ok(()) };
+        replacement.replace(&path).with_context(|| cannot_write(&path))
     }
 }
 

@@ -1,3 +1,5 @@
+//! Starts the stock worker, keeps it running, and sends it tasks.
+
 use std::fs;
 use std::path::PathBuf;
 use std::sync::mpsc;
@@ -7,17 +9,17 @@ use tempfile::TempDir;
 
 use super::listener::{Event, Listener};
 use super::{DelegateError, DelegateSettings, orphans};
-use crate::crynux::wire::frames::{Outcome, Role, Task};
+use crate::crynux::wire::frames::{Outcome, Role, TaskFrame};
 use crate::crynux::wire::socket::Writer;
 use crate::util::process::Child;
 
 /// The node gives its workers 120 s, and ours should say what is wrong before that.
-const START_PATIENCE: Duration = Duration::from_secs(110);
+const START_TIMEOUT: Duration = Duration::from_secs(110);
 /// Stock comes back at once from a dropped socket, and after 10 s from other errors.
-const RECONNECT_PATIENCE: Duration = Duration::from_secs(30);
-const KILL_PATIENCE: Duration = Duration::from_secs(30);
+const RECONNECT_TIMEOUT: Duration = Duration::from_secs(30);
+const KILL_TIMEOUT: Duration = Duration::from_secs(30);
 /// While no task needs it, a delegate that keeps dying is started no more often than this.
-const RESTART_PAUSE: Duration = Duration::from_secs(10);
+const RESTART_INTERVAL: Duration = Duration::from_secs(10);
 const CANCEL_POLL: Duration = Duration::from_millis(20);
 
 /// Dropping it ends the stock worker and all that it has started.
@@ -32,14 +34,14 @@ pub struct Delegate {
     _temporary: Option<TempDir>,
 }
 
-/// One life of the delegate. Each has its own port, so that none hears from an earlier one.
+/// One run of the delegate's command. Each has its own port, so that an earlier one cannot connect.
 struct Process {
     child: Child,
     events: mpsc::Receiver<Event>,
     _listener: Listener,
-    link: Option<(i64, Box<Writer>)>,
+    connection: Option<(i64, Box<Writer>)>,
     /// When it must have connected, and how long it was given.
-    due: (Instant, Duration),
+    connect_deadline: (Instant, Duration),
     /// Whether it has had a task since its memory was last known to be free.
     may_hold_memory: bool,
     has_exited: bool,
@@ -70,16 +72,16 @@ impl Delegate {
             folder,
             _temporary: temporary,
         };
-        delegate.await_link(&|| false)?;
+        delegate.await_connection(&|| false)?;
         Ok(delegate)
     }
 
-    /// As of its latest connection. A self-update changes it.
+    /// The version that it reported at its latest connection. A self-update changes it.
     pub fn version(&self) -> &str {
         &self.version
     }
 
-    pub fn run(&mut self, task: &Task) -> Result<Outcome, DelegateError> {
+    pub fn run(&mut self, task: &TaskFrame) -> Result<Outcome, DelegateError> {
         self.run_unless(task, &|| false)
     }
 
@@ -87,11 +89,11 @@ impl Delegate {
     /// delegate has stopped working on the task, and the next call gets a fresh one.
     pub fn run_unless(
         &mut self,
-        task: &Task,
+        task: &TaskFrame,
         cancelled: &dyn Fn() -> bool,
     ) -> Result<Outcome, DelegateError> {
-        self.tend();
-        self.await_link(cancelled)?;
+        self.poll();
+        self.await_connection(cancelled)?;
         let outcome = self.exchange(task, cancelled);
         if outcome.is_err() {
             self.release()?;
@@ -99,30 +101,30 @@ impl Delegate {
         outcome
     }
 
-    /// Has it drop its model, and waits until the memory is free. It stays up, and goes on
-    /// updating itself.
+    /// Makes the delegate drop its model, and waits until the memory is free. It stays up, and goes
+    /// on updating itself.
     pub fn release(&mut self) -> Result<(), DelegateError> {
         let Some(process) = self.process.as_mut().filter(|it| it.may_hold_memory) else {
             return Ok(());
         };
-        process.drop_link();
+        process.disconnect();
         // Stock connects again only once the process that held the model has ended.
-        match self.await_link(&|| false) {
-            Err(error @ DelegateError::Lingering(_)) => return Err(error),
+        match self.await_connection(&|| false) {
+            Err(error @ DelegateError::StillRunning(_)) => return Err(error),
             // It is gone, and so is its memory.
             Err(error) => tracing::warn!("{error}; it will be started again"),
             Ok(()) => {}
         }
         self.process.as_mut().map_or(Ok(()), |process| {
-            orphans::end_orphans(process.child.pid())?;
+            orphans::kill_orphans(process.child.pid())?;
             process.may_hold_memory = false;
             Ok(())
         })
     }
 
-    /// Catches up on what the delegate has done by itself, and restarts it if it has died. Call
+    /// Handles the delegate's pending events, and restarts it if it has died. Call
     /// it often while there is no task.
-    pub fn tend(&mut self) {
+    pub fn poll(&mut self) {
         while self.process.is_some() {
             match self.next_event(Duration::ZERO) {
                 Ok(None) => return,
@@ -130,7 +132,7 @@ impl Delegate {
                 Err(error) => tracing::warn!("{error}; it will be started again"),
             }
         }
-        if self.started.elapsed() > RESTART_PAUSE
+        if self.started.elapsed() > RESTART_INTERVAL
             && let Err(error) = self.spawn()
         {
             tracing::warn!("{error}");
@@ -139,31 +141,32 @@ impl Delegate {
 
     fn exchange(
         &mut self,
-        task: &Task,
+        task: &TaskFrame,
         cancelled: &dyn Fn() -> bool,
     ) -> Result<Outcome, DelegateError> {
         let broken = |why: &str| DelegateError::Disconnected(why.into());
         let process = self.process.as_mut().ok_or_else(|| broken("it has ended"))?;
-        let (_, writer) = process.link.as_mut().ok_or_else(|| broken("it has left"))?;
+        let (_, writer) =
+            process.connection.as_mut().ok_or_else(|| broken("it has disconnected"))?;
         process.may_hold_memory = true;
         writer.send_text(task.frame()).map_err(|error| broken(&error.to_string()))?;
         while !cancelled() {
             match self.next_event(CANCEL_POLL)? {
-                Some(News::Reply(id, outcome)) if id == task.id => return Ok(outcome),
-                Some(News::Reply(..)) => return Err(broken("it answered another task")),
-                Some(News::Left(why)) => return Err(broken(&why)),
-                Some(News::Connected) => return Err(broken("it connected anew")),
-                Some(News::Stale) | None => {}
+                Some(Update::Reply(id, outcome)) if id == task.id => return Ok(outcome),
+                Some(Update::Reply(..)) => return Err(broken("it answered another task")),
+                Some(Update::Disconnected(why)) => return Err(broken(&why)),
+                Some(Update::Connected) => return Err(broken("it connected anew")),
+                Some(Update::Stale) | None => {}
             }
         }
         Err(DelegateError::Cancelled)
     }
 
-    fn await_link(&mut self, cancelled: &dyn Fn() -> bool) -> Result<(), DelegateError> {
+    fn await_connection(&mut self, cancelled: &dyn Fn() -> bool) -> Result<(), DelegateError> {
         if self.process.is_none() {
             self.spawn()?;
         }
-        while self.process.as_ref().is_some_and(|process| process.link.is_none()) {
+        while self.process.as_ref().is_some_and(|process| process.connection.is_none()) {
             if cancelled() {
                 return Err(DelegateError::Cancelled);
             }
@@ -173,29 +176,31 @@ impl Delegate {
     }
 
     /// After an error there is no process.
-    fn next_event(&mut self, timeout: Duration) -> Result<Option<News>, DelegateError> {
+    fn next_event(&mut self, timeout: Duration) -> Result<Option<Update>, DelegateError> {
         let Some(process) = &mut self.process else { return Ok(None) };
-        let current = process.link.as_ref().map(|(link, _)| *link);
+        let current = process.connection.as_ref().map(|(connection, _)| *connection);
         let error = match process.events.recv_timeout(timeout) {
-            Ok(Event::Connected { link, writer, version }) => {
+            Ok(Event::Connected { connection, writer, version }) => {
                 tracing::debug!("the delegate has connected, as version {version}");
-                (process.link, self.version) = (Some((link, writer)), version);
-                return Ok(Some(News::Connected));
+                (process.connection, self.version) = (Some((connection, writer)), version);
+                return Ok(Some(Update::Connected));
             }
-            Ok(Event::Replied { link, reply }) if current == Some(link) => {
-                return Ok(Some(News::Reply(reply.task_id, reply.result)));
+            Ok(Event::Replied { connection, reply }) if current == Some(connection) => {
+                return Ok(Some(Update::Reply(reply.task_id, reply.result)));
             }
-            Ok(Event::Disconnected { link, why }) if current == Some(link) => {
-                process.drop_link();
-                return Ok(Some(News::Left(why)));
+            Ok(Event::Disconnected { connection, why }) if current == Some(connection) => {
+                process.disconnect();
+                return Ok(Some(Update::Disconnected(why)));
             }
-            Ok(Event::Replied { .. } | Event::Disconnected { .. }) => return Ok(Some(News::Stale)),
+            Ok(Event::Replied { .. } | Event::Disconnected { .. }) => {
+                return Ok(Some(Update::Stale));
+            }
             Ok(Event::Exited(exit)) => {
                 process.has_exited = true;
                 DelegateError::Exited(exit)
             }
-            Err(_) if current.is_none() && Instant::now() > process.due.0 => {
-                DelegateError::NeverConnected(process.due.1)
+            Err(_) if current.is_none() && Instant::now() > process.connect_deadline.0 => {
+                DelegateError::NeverConnected(process.connect_deadline.1)
             }
             Err(_) => return Ok(None),
         };
@@ -217,8 +222,8 @@ impl Delegate {
             child: child.map_err(DelegateError::Start)?,
             events,
             _listener: listener,
-            link: None,
-            due: (self.started + START_PATIENCE, START_PATIENCE),
+            connection: None,
+            connect_deadline: (self.started + START_TIMEOUT, START_TIMEOUT),
             may_hold_memory: false,
             has_exited: false,
         });
@@ -228,14 +233,14 @@ impl Delegate {
     fn stop(&mut self) -> Result<(), DelegateError> {
         let Some(mut process) = self.process.take() else { return Ok(()) };
         process.child.kill();
-        let deadline = Instant::now() + KILL_PATIENCE;
+        let deadline = Instant::now() + KILL_TIMEOUT;
         while !process.has_exited {
             let left = deadline.saturating_duration_since(Instant::now());
             let event = process.events.recv_timeout(left);
-            let event = event.map_err(|_| DelegateError::Lingering(process.child.pid()))?;
+            let event = event.map_err(|_| DelegateError::StillRunning(process.child.pid()))?;
             process.has_exited = matches!(event, Event::Exited(_));
         }
-        orphans::end_orphans(process.child.pid())
+        orphans::kill_orphans(process.child.pid())
     }
 }
 
@@ -248,17 +253,17 @@ impl Drop for Delegate {
 }
 
 /// What an event means for a task in flight.
-enum News {
+enum Update {
     Connected,
     Reply(String, Outcome),
-    Left(String),
+    Disconnected(String),
     Stale,
 }
 
 impl Process {
-    fn drop_link(&mut self) {
-        if self.link.take().is_some() {
-            self.due = (Instant::now() + RECONNECT_PATIENCE, RECONNECT_PATIENCE);
+    fn disconnect(&mut self) {
+        if self.connection.take().is_some() {
+            self.connect_deadline = (Instant::now() + RECONNECT_TIMEOUT, RECONNECT_TIMEOUT);
         }
     }
 }

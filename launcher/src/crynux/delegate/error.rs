@@ -1,9 +1,11 @@
+//! Why the delegate gave no reply.
+
 use std::io;
 use std::time::Duration;
 
 use crate::util::process::Exit;
 
-/// Why the delegate gave no answer. Its own output may quote a task, and is shown only by `Display`.
+/// The delegate's own output may quote a task, so only `Display` shows it.
 #[derive(Debug, thiserror::Error)]
 pub enum DelegateError {
     #[error("cannot start the delegate: {0}")]
@@ -18,7 +20,7 @@ pub enum DelegateError {
     #[error("the delegate's connection broke: {0}")]
     Disconnected(String),
     #[error("process {0} of the delegate was killed and is still there, with its memory")]
-    Lingering(u32),
+    StillRunning(u32),
     #[error("the task was cancelled")]
     Cancelled,
 }

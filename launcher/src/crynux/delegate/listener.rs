@@ -1,4 +1,4 @@
-//! The loopback port on which the delegate finds its node, and a relay that counts nothing.
+//! The loopback port on which we act as the delegate's node, and as a stub of its relay.
 
 use std::hash::{BuildHasher, RandomState};
 use std::io::{self, BufRead, BufReader, Read, Write};
@@ -12,14 +12,14 @@ use crate::crynux::wire::frames::{Hello, Reply, Welcome};
 use crate::crynux::wire::socket::{self, Writer};
 use crate::util::process::Exit;
 
-const REQUEST_PATIENCE: Duration = Duration::from_secs(10);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_REQUEST_BYTES: u64 = 1 << 16;
 
-/// Connections are numbered, so that a late word from an old one is ignored.
+/// Connections are numbered, so that a late message from an old one is ignored.
 pub enum Event {
-    Connected { link: i64, writer: Box<Writer>, version: String },
-    Replied { link: i64, reply: Reply },
-    Disconnected { link: i64, why: String },
+    Connected { connection: i64, writer: Box<Writer>, version: String },
+    Replied { connection: i64, reply: Reply },
+    Disconnected { connection: i64, why: String },
     Exited(Exit),
 }
 
@@ -38,11 +38,12 @@ impl Listener {
         let (closed, upgrade) = (listener.closed.clone(), format!("GET /{}/ ", listener.secret));
         thread::spawn(move || {
             let streams = port.incoming().take_while(|_| !closed.load(Ordering::SeqCst));
-            for (link, stream) in (1..).zip(streams.flatten()) {
+            for (connection, stream) in (1..).zip(streams.flatten()) {
                 let (events, upgrade) = (events.clone(), upgrade.clone());
                 thread::spawn(move || {
-                    if let Err(why) = serve(stream, &upgrade, link, &events) {
-                        let _ = events.send(Event::Disconnected { link, why: why.to_string() });
+                    if let Err(why) = serve(stream, &upgrade, connection, &events) {
+                        let _ =
+                            events.send(Event::Disconnected { connection, why: why.to_string() });
                     }
                 });
             }
@@ -60,17 +61,17 @@ impl Drop for Listener {
     fn drop(&mut self) {
         self.closed.store(true, Ordering::SeqCst);
         // Wakes the thread that accepts.
-        let _ = TcpStream::connect_timeout(&self.address, REQUEST_PATIENCE);
+        let _ = TcpStream::connect_timeout(&self.address, REQUEST_TIMEOUT);
     }
 }
 
 fn serve(
     stream: TcpStream,
     upgrade: &str,
-    link: i64,
+    connection: i64,
     events: &mpsc::Sender<Event>,
 ) -> Result<(), Box<dyn std::error::Error>> {
-    stream.set_read_timeout(Some(REQUEST_PATIENCE))?;
+    stream.set_read_timeout(Some(REQUEST_TIMEOUT))?;
     // A client writes its request line in one piece.
     let mut start = vec![0; upgrade.len()];
     stream.peek(&mut start)?;
@@ -79,11 +80,11 @@ fn serve(
     }
     let (mut reader, mut writer) = socket::accept(stream)?;
     let Hello { version, .. } = Hello::parse(&reader.read()?)?;
-    writer.send(&Welcome { worker_id: link })?;
-    reader.wait_for_ever()?;
-    events.send(Event::Connected { link, writer: Box::new(writer), version })?;
+    writer.send(&Welcome { worker_id: connection })?;
+    reader.clear_read_timeout()?;
+    events.send(Event::Connected { connection, writer: Box::new(writer), version })?;
     loop {
-        events.send(Event::Replied { link, reply: Reply::parse(&reader.read()?)? })?;
+        events.send(Event::Replied { connection, reply: Reply::parse(&reader.read()?)? })?;
     }
 }
 

@@ -1,4 +1,4 @@
-//! The stock worker, run as a child whose node we are.
+//! Runs the stock worker as a child process, and acts as its node.
 
 mod client;
 mod error;

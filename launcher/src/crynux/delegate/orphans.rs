@@ -1,4 +1,4 @@
-//! The processes that the delegate leaves behind.
+//! Kills the processes that the delegate leaves behind.
 //!
 //! When its socket drops, stock kills the process that runs tasks and waits for it. That process's
 //! tensor-parallel ranks are told nothing, and keep their cards.
@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use super::DelegateError;
 
-const PATIENCE: Duration = Duration::from_secs(30);
+const KILL_TIMEOUT: Duration = Duration::from_secs(30);
 
 struct Member {
     pid: u32,
@@ -17,9 +17,9 @@ struct Member {
 }
 
 /// Kills the members of `leader`'s process group that no longer descend from it, and waits until
-/// they have let go of their memory.
-pub fn end_orphans(leader: u32) -> Result<(), DelegateError> {
-    let deadline = Instant::now() + PATIENCE;
+/// they have freed their memory.
+pub fn kill_orphans(leader: u32) -> Result<(), DelegateError> {
+    let deadline = Instant::now() + KILL_TIMEOUT;
     loop {
         let members = members(leader);
         let is_member = |pid| members.iter().any(|member| member.pid == pid);
@@ -28,7 +28,7 @@ pub fn end_orphans(leader: u32) -> Result<(), DelegateError> {
         let Some(&first) = orphans.first() else { return Ok(()) };
         orphans.into_iter().for_each(kill);
         if Instant::now() > deadline {
-            return Err(DelegateError::Lingering(first));
+            return Err(DelegateError::StillRunning(first));
         }
         thread::sleep(Duration::from_millis(5));
     }

@@ -9,7 +9,7 @@ use serde_json::json;
 
 use crate::crynux::wire::frames::Role;
 
-/// The rest of its environment is ours.
+/// The delegate inherits the rest of its environment from us.
 #[derive(Clone, Debug, Default)]
 pub struct DelegateSettings {
     /// The Hugging Face cache that it uses. `None` leaves that to the environment.
@@ -47,7 +47,7 @@ impl DelegateSettings {
         set("cw_worker_url", format!("{scheme}://{address}").into());
         set("cw_pid_file", folder.join(format!("crynux-worker-delegate-{role}.pid")).into());
         set("cw_log", log.to_string().into());
-        // A YAML file would outrank all of these.
+        // A YAML file would override all of these.
         set("CRYNUX_WORKER_CONFIG", folder.join("absent.yml").into());
         if let Some(cache) = &self.cache_dir {
             set("cw_data_dir__models__huggingface", cache.into());

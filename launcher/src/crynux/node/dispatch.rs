@@ -1,14 +1,14 @@
-//! Runs each task on one side, and hands the devices from one side to the other.
+//! Runs each task natively or on the delegate, and hands the devices between the two.
 
 use std::panic::{self, AssertUnwindSafe};
 
 use super::native::{self, Native};
 use super::results;
-use super::route::{Route, Standing, route};
-use super::status_page::{self, Page};
+use super::route::{Parity, Route, route};
+use super::status_page::{self, StatusPage};
 use crate::crynux::delegate::{Delegate, DelegateError};
 use crate::crynux::task::{PreparedLlmTask, TaskError};
-use crate::crynux::wire::frames::{Outcome, Task, Work};
+use crate::crynux::wire::frames::{Outcome, TaskFrame, TaskKind};
 use crate::imagegen::PreparedImageTask;
 use crate::models::hub::HubOptions;
 use crate::web::status::Entry;
@@ -16,8 +16,8 @@ use crate::web::status::Entry;
 /// The release of the stock worker whose behaviour we follow.
 const FOLLOWED_VERSION: &str = "3.5.0";
 
-/// What examining a task has made of it.
-enum Ready {
+/// A task that is ready for our engine.
+enum PreparedTask {
     Text(Box<PreparedLlmTask>),
     Images(Box<PreparedImageTask>),
 }
@@ -26,8 +26,8 @@ pub struct Dispatcher {
     /// `None` in the download role, which leaves the devices alone.
     native: Option<Native>,
     delegate: Option<Delegate>,
-    page: Option<Page>,
-    /// The running task's place on the page.
+    status_page: Option<StatusPage>,
+    /// The running task's entry on the status page.
     entry: Option<Entry>,
     hub: HubOptions,
 }
@@ -36,31 +36,31 @@ impl Dispatcher {
     pub fn new(
         native: Option<Native>,
         delegate: Option<Delegate>,
-        page: Option<Page>,
+        status_page: Option<StatusPage>,
         hub: HubOptions,
     ) -> Self {
-        Self { native, delegate, page, entry: None, hub }
+        Self { native, delegate, status_page, entry: None, hub }
     }
 
-    /// What the node should be told now. This also keeps the delegate alive.
+    /// The version to report to the node now. This also keeps the delegate alive.
     pub fn version(&mut self) -> &str {
         self.delegate.as_mut().map_or(FOLLOWED_VERSION, |delegate| {
-            delegate.tend();
+            delegate.poll();
             delegate.version()
         })
     }
 
-    /// Frees our side's memory.
-    pub fn let_go(&mut self) {
-        self.native.iter_mut().for_each(Native::let_go);
+    /// Frees our engine's device memory.
+    pub fn release_devices(&mut self) {
+        self.native.iter_mut().for_each(Native::release_devices);
     }
 
     /// `None` if the task was cancelled. Only a success leaves results in the task's folder.
-    pub fn run(&mut self, task: &Task, cancelled: &dyn Fn() -> bool) -> Option<Outcome> {
-        self.entry = self.page.as_ref().map(|page| page.begin(task));
+    pub fn run(&mut self, task: &TaskFrame, cancelled: &dyn Fn() -> bool) -> Option<Outcome> {
+        self.entry = self.status_page.as_ref().map(|status_page| status_page.begin(task));
         let attempt = self.attempt(task, cancelled);
         if let Some(entry) = self.entry.take().filter(|_| !cancelled()) {
-            status_page::conclude(entry, &attempt);
+            status_page::finish_task(entry, &attempt);
         }
         let outcome = attempt.unwrap_or_else(|error| Outcome::Error {
             traceback: error.traceback(),
@@ -74,23 +74,27 @@ impl Dispatcher {
         outcome
     }
 
-    fn attempt(&mut self, task: &Task, cancelled: &dyn Fn() -> bool) -> Result<Outcome, TaskError> {
-        let (mut standing, mut prepared) = self.examine(task);
+    fn attempt(
+        &mut self,
+        task: &TaskFrame,
+        cancelled: &dyn Fn() -> bool,
+    ) -> Result<Outcome, TaskError> {
+        let (mut parity, mut prepared) = self.examine(task);
         let lacks_devices = self.native.as_ref().is_some_and(|native| !native.has_devices());
-        if lacks_devices && self.route(&standing) == Route::Native {
-            (standing, prepared) = match self.reclaim() {
+        if lacks_devices && self.route(&parity) == Route::Native {
+            (parity, prepared) = match self.reclaim_devices() {
                 Ok(()) => self.examine(task),
-                Err(error) => (Standing::Failing(error), None),
+                Err(error) => (Parity::Failing(error), None),
             };
         }
         loop {
-            let route = self.route(&standing);
-            tracing::info!("task {:?} {route}: {standing}", task.id);
+            let route = self.route(&parity);
+            tracing::info!("task {:?} {route}: {parity}", task.id);
             let error = match route {
                 Route::Delegate => return self.run_on_delegate(task, cancelled),
                 Route::Refuse(error) => return Err(error),
                 Route::Native => {
-                    match guarded(|| self.run_here(task, prepared.take(), cancelled)) {
+                    match catch_panic(|| self.run_natively(task, prepared.take(), cancelled)) {
                         Ok(()) => return Ok(Outcome::Success),
                         Err(error) => error,
                     }
@@ -105,73 +109,79 @@ impl Dispatcher {
                 return Err(error);
             }
             let failed = format_args!("it failed here: {}", error.detail);
-            standing = Standing::Failing(TaskError::execution(failed));
+            parity = Parity::Failing(TaskError::execution(failed));
         }
     }
 
-    fn route(&self, standing: &Standing) -> Route {
-        route(standing, self.delegate.is_some())
+    fn route(&self, parity: &Parity) -> Route {
+        route(parity, self.delegate.is_some())
     }
 
-    fn examine(&mut self, task: &Task) -> (Standing, Option<Ready>) {
-        self.delegate.iter_mut().for_each(Delegate::tend);
+    fn examine(&mut self, task: &TaskFrame) -> (Parity, Option<PreparedTask>) {
+        self.delegate.iter_mut().for_each(Delegate::poll);
         let stock_version = self.delegate.as_ref().map(Delegate::version);
-        let examined = match (&task.work, &mut self.native) {
-            (Work::LlmDownload { .. }, _) => return (Standing::Download, None),
-            (Work::Llm { args, .. }, Some(native)) => {
-                guarded(|| native.examine(args, stock_version))
-                    .map(|(standing, prepared)| (standing, Ready::Text(prepared.into())))
+        let examined = match (&task.kind, &mut self.native) {
+            (TaskKind::LlmDownload { .. }, _) => return (Parity::Download, None),
+            (TaskKind::Llm { args, .. }, Some(native)) => {
+                catch_panic(|| native.examine(args, stock_version))
+                    .map(|(parity, prepared)| (parity, PreparedTask::Text(prepared.into())))
             }
-            (Work::Images { args, .. }, Some(native)) => {
-                guarded(|| native.examine_images(args, stock_version))
-                    .map(|(standing, commission)| (standing, Ready::Images(commission.into())))
+            (TaskKind::Images { args, .. }, Some(native)) => {
+                catch_panic(|| native.examine_images(args, stock_version))
+                    .map(|(parity, prepared)| (parity, PreparedTask::Images(prepared.into())))
             }
             // We fetch only what we read, and the stock worker may need more.
-            (Work::ImageDownload(_), _) => {
-                return (Standing::Unverified("it downloads an image model".into()), None);
+            (TaskKind::ImageDownload(_), _) => {
+                return (Parity::Unverified("it downloads an image model".into()), None);
             }
             _ => Err(TaskError::execution("only the stock worker takes tasks of this type")),
         };
         match examined {
-            Ok((standing, prepared)) => (standing, Some(prepared)),
-            Err(error) => (Standing::Failing(error), None),
+            Ok((parity, prepared)) => (parity, Some(prepared)),
+            Err(error) => (Parity::Failing(error), None),
         }
     }
 
     /// Takes the devices back, so that the plan is made from memory that is really free.
-    fn reclaim(&mut self) -> Result<(), TaskError> {
+    fn reclaim_devices(&mut self) -> Result<(), TaskError> {
         self.delegate.iter_mut().try_for_each(Delegate::release).map_err(TaskError::execution)?;
-        self.native.iter_mut().for_each(Native::survey);
+        self.native.iter_mut().for_each(Native::measure_memory);
         Ok(())
     }
 
-    fn run_here(
+    fn run_natively(
         &mut self,
-        task: &Task,
-        prepared: Option<Ready>,
+        task: &TaskFrame,
+        prepared: Option<PreparedTask>,
         cancelled: &dyn Fn() -> bool,
     ) -> Result<(), TaskError> {
-        match (&task.work, &mut self.native, prepared) {
-            (Work::LlmDownload { model }, ..) => native::download(model, &self.hub, cancelled),
-            (Work::ImageDownload(model), ..) => {
+        match (&task.kind, &mut self.native, prepared) {
+            (TaskKind::LlmDownload { model }, ..) => native::download(model, &self.hub, cancelled),
+            (TaskKind::ImageDownload(model), ..) => {
                 native::download_images(model, &self.hub, cancelled)
             }
-            (Work::Llm { output_dir, .. }, Some(native), Some(Ready::Text(prepared))) => {
+            (
+                TaskKind::Llm { output_dir, .. },
+                Some(native),
+                Some(PreparedTask::Text(prepared)),
+            ) => {
                 results::write(output_dir, &native.run(*prepared, self.entry.as_ref(), cancelled)?)
             }
-            (Work::Images { output_dir, .. }, Some(native), Some(Ready::Images(commission))) => {
-                results::write_images(output_dir, &native.paint(*commission, cancelled)?)
-            }
+            (
+                TaskKind::Images { output_dir, .. },
+                Some(native),
+                Some(PreparedTask::Images(prepared)),
+            ) => results::write_images(output_dir, &native.generate_images(*prepared, cancelled)?),
             _ => unreachable!("only examined tasks are routed here"),
         }
     }
 
     fn run_on_delegate(
         &mut self,
-        task: &Task,
+        task: &TaskFrame,
         cancelled: &dyn Fn() -> bool,
     ) -> Result<Outcome, TaskError> {
-        self.let_go();
+        self.release_devices();
         self.entry.iter().for_each(Entry::delegated);
         let delegate = self.delegate.as_mut().expect("the route has checked for one");
         // A self-update interrupts it as a crash does, and neither is the task's fault.
@@ -192,7 +202,7 @@ impl Dispatcher {
     }
 }
 
-/// A bug that one task meets must not end the worker, whose exit the node would not notice.
-fn guarded<T>(work: impl FnOnce() -> Result<T, TaskError>) -> Result<T, TaskError> {
+/// A panic in one task must not end the worker, whose exit the node would not notice.
+fn catch_panic<T>(work: impl FnOnce() -> Result<T, TaskError>) -> Result<T, TaskError> {
     panic::catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|_| Err(native::panicked()))
 }

@@ -1,4 +1,4 @@
-//! The worker from its start to its exit.
+//! Starts the worker, keeps it connected to the node, and cleans up at its exit.
 
 use std::convert::Infallible;
 use std::path::PathBuf;
@@ -12,8 +12,8 @@ use super::Settings;
 use super::dispatch::Dispatcher;
 use super::native::Native;
 use super::relay::Relay;
-use super::session::{Ended, Session};
-use super::status_page::Page;
+use super::session::{Session, SessionEnd};
+use super::status_page::StatusPage;
 use crate::crynux::delegate::{Delegate, DelegateError, DelegateSettings};
 use crate::crynux::wire::frames::{Hello, Role};
 use crate::devices::{DeviceKind, DeviceOptions};
@@ -24,10 +24,10 @@ use crate::util::atomic_file::write_atomically;
 use crate::web::http::Access;
 
 /// As long as a node waits for its workers. We may well be up before it listens.
-const NODE_PATIENCE: Duration = Duration::from_secs(120);
-const FIRST_PAUSE: Duration = Duration::from_millis(50);
-const LONGEST_PAUSE: Duration = Duration::from_secs(2);
-const SIGN_OFF_PATIENCE: Duration = Duration::from_secs(1);
+const NODE_TIMEOUT: Duration = Duration::from_secs(120);
+const MIN_BACKOFF: Duration = Duration::from_millis(50);
+const MAX_BACKOFF: Duration = Duration::from_secs(2);
+const UNREGISTER_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Debug, thiserror::Error)]
 pub enum NodeError {
@@ -39,8 +39,8 @@ pub enum NodeError {
     Delegate(#[from] DelegateError),
     #[error("{0}")]
     Devices(String),
-    #[error("no node has answered at {0} for {seconds} s: {1}", seconds = NODE_PATIENCE.as_secs())]
-    NoNode(String, Ended),
+    #[error("no node has answered at {0} for {seconds} s: {1}", seconds = NODE_TIMEOUT.as_secs())]
+    NoNode(String, SessionEnd),
 }
 
 #[derive(Clone)]
@@ -58,17 +58,17 @@ pub struct NodeOptions {
     pub hub: HubOptions,
 }
 
-/// What the worker undoes as it leaves.
-struct Traces {
+/// What the worker undoes when it exits.
+struct Cleanup {
     pid_file: PathBuf,
     relay: Option<Relay>,
 }
 
-static TRACES: OnceLock<Traces> = OnceLock::new();
+static CLEANUP: OnceLock<Cleanup> = OnceLock::new();
 
-impl Traces {
-    fn remove(&self) {
-        self.relay.iter().for_each(|relay| relay.leave(SIGN_OFF_PATIENCE));
+impl Cleanup {
+    fn run(&self) {
+        self.relay.iter().for_each(|relay| relay.leave(UNREGISTER_TIMEOUT));
         // A successor may have taken the file over.
         if fs::read_to_string(&self.pid_file).is_ok_and(|pid| pid == process::id().to_string()) {
             let _ = fs::remove_file(&self.pid_file);
@@ -76,11 +76,11 @@ impl Traces {
     }
 }
 
-/// For the end on a signal: a worker then leaves with code 0, as stock does. In any other
-/// process this returns.
+/// Called when a signal ends the process. A worker then exits with code 0, as the stock worker
+/// does. In any other command this returns.
 pub fn before_exit() {
-    if let Some(traces) = TRACES.get() {
-        traces.remove();
+    if let Some(cleanup) = CLEANUP.get() {
+        cleanup.run();
         tracing::info!("stopped by a signal");
         process::exit(0);
     }
@@ -91,28 +91,28 @@ pub fn serve(settings: &Settings, mut options: NodeOptions) -> Result<Infallible
     if !options.plan.numerics().matches_transformers() {
         return Err(NodeError::Invariant);
     }
-    adopt(settings, &mut options);
+    apply_settings(settings, &mut options);
     let worker_url = settings.worker_url.as_ref().filter(|_| settings.role == Role::Inference);
-    let traces = TRACES.get_or_init(|| Traces {
+    let cleanup = CLEANUP.get_or_init(|| Cleanup {
         pid_file: settings.pid_file.clone(),
         relay: worker_url.map(|url| Relay::start(url, settings.proxy.as_deref())),
     });
     // A node that finds the file empty cannot start a worker again.
-    write_atomically(&traces.pid_file, process::id().to_string().as_bytes())
-        .map_err(|error| NodeError::PidFile(traces.pid_file.clone(), error))?;
+    write_atomically(&cleanup.pid_file, process::id().to_string().as_bytes())
+        .map_err(|error| NodeError::PidFile(cleanup.pid_file.clone(), error))?;
     let ended = start(settings, options)
-        .and_then(|dispatcher| stay_connected(settings, dispatcher, traces.relay.as_ref()));
-    traces.remove();
+        .and_then(|dispatcher| stay_connected(settings, dispatcher, cleanup.relay.as_ref()));
+    cleanup.run();
     ended
 }
 
-/// The node has told the network how it computes, so its word outranks the options.
-fn adopt(settings: &Settings, options: &mut NodeOptions) {
+/// The node has told the network how it computes, so its settings override the options.
+fn apply_settings(settings: &Settings, options: &mut NodeOptions) {
     let NodeOptions { plan, hub, .. } = options;
     if ![ModeChoice::default(), settings.mode].contains(&plan.mode)
         || ![TpFallback::default(), settings.tp_fallback].contains(&plan.tp_fallback)
     {
-        tracing::warn!("GPT_EXECUTOR and GPT_TP_FALLBACK outrank --mode and --tp-fallback here");
+        tracing::warn!("GPT_EXECUTOR and GPT_TP_FALLBACK override --mode and --tp-fallback here");
     }
     (plan.mode, plan.tp_fallback) = (settings.mode, settings.tp_fallback);
     let cache_dir = settings.cache_dir.clone().or(hub.cache_dir.take());
@@ -145,8 +145,8 @@ fn start(settings: &Settings, options: NodeOptions) -> Result<Dispatcher, NodeEr
         _ => {}
     }
     // A node gives both roles one command line, and only one of them can have the port.
-    let page = native.as_mut().and_then(|native| Page::open(&options, native));
-    Ok(Dispatcher::new(native, delegate, page, options.hub))
+    let status_page = native.as_mut().and_then(|native| StatusPage::open(&options, native));
+    Ok(Dispatcher::new(native, delegate, status_page, options.hub))
 }
 
 fn stay_connected(
@@ -154,7 +154,7 @@ fn stay_connected(
     mut dispatcher: Dispatcher,
     relay: Option<&Relay>,
 ) -> Result<Infallible, NodeError> {
-    let (mut last_contact, mut pause, mut has_warned) = (Instant::now(), Duration::ZERO, false);
+    let (mut last_contact, mut backoff, mut has_warned) = (Instant::now(), Duration::ZERO, false);
     loop {
         let hello = Hello { version: dispatcher.version().into(), role: settings.role };
         match Session::open(&settings.node_url, hello) {
@@ -165,22 +165,22 @@ fn stay_connected(
                 tracing::warn!("connecting to the node again: {ended}");
                 relay.inspect(|relay| relay.leave(Duration::ZERO));
                 (last_contact, has_warned) = (Instant::now(), false);
-                if opened.elapsed() > LONGEST_PAUSE {
-                    pause = Duration::ZERO;
+                if opened.elapsed() > MAX_BACKOFF {
+                    backoff = Duration::ZERO;
                 }
             }
-            Err(why) if last_contact.elapsed() > NODE_PATIENCE => {
+            Err(why) if last_contact.elapsed() > NODE_TIMEOUT => {
                 return Err(NodeError::NoNode(settings.node_url.clone(), why));
             }
             Err(why) if !has_warned => {
                 tracing::warn!("waiting for the node at {}: {why}", settings.node_url);
                 has_warned = true;
                 // A node that has gone may come back with a worker of its own.
-                dispatcher.let_go();
+                dispatcher.release_devices();
             }
             Err(_) => {}
         }
-        thread::sleep(pause);
-        pause = (pause * 2).clamp(FIRST_PAUSE, LONGEST_PAUSE);
+        thread::sleep(backoff);
+        backoff = (backoff * 2).clamp(MIN_BACKOFF, MAX_BACKOFF);
     }
 }

@@ -7,7 +7,7 @@ use std::{io, thread};
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Proxy, ProxyProtocol};
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 enum Request {
     Join {
@@ -25,7 +25,7 @@ impl Relay {
         let (requests, received) = mpsc::channel();
         let (worker_url, proxy) = (worker_url.to_owned(), proxy.map(str::to_owned));
         thread::spawn(move || match agent(proxy.as_deref()) {
-            Ok(agent) => follow(&agent, &worker_url, received),
+            Ok(agent) => handle_requests(&agent, &worker_url, received),
             Err(error) => tracing::warn!("cannot register with the relay: {error}"),
         });
         Self(requests)
@@ -35,11 +35,11 @@ impl Relay {
         let _ = self.0.send(Request::Join { version: version.into() });
     }
 
-    /// Undoes a `join` that succeeded, and waits at most `patience` for that.
-    pub fn leave(&self, patience: Duration) {
+    /// Undoes a `join` that succeeded, and waits at most `timeout` for that.
+    pub fn leave(&self, timeout: Duration) {
         let (pending, done) = mpsc::channel();
         let _ = self.0.send(Request::Leave(pending));
-        let _ = done.recv_timeout(patience);
+        let _ = done.recv_timeout(timeout);
     }
 }
 
@@ -55,17 +55,17 @@ fn agent(proxy: Option<&str>) -> Result<Agent, ureq::Error> {
         return Err(io::Error::other("SOCKS proxies are not supported").into());
     }
     let config = Agent::config_builder().tls_config(tls.build()).proxy(proxy);
-    Ok(config.timeout_global(Some(PATIENCE)).build().new_agent())
+    Ok(config.timeout_global(Some(TIMEOUT)).build().new_agent())
 }
 
-fn follow(agent: &Agent, worker_url: &str, requests: mpsc::Receiver<Request>) {
+fn handle_requests(agent: &Agent, worker_url: &str, requests: mpsc::Receiver<Request>) {
     let mut joined = None;
     for request in requests {
         match request {
             Request::Join { version } => {
                 let url = format!("{worker_url}/{version}");
                 match agent.post(&url).send_empty() {
-                    Ok(answer) => joined = (answer.status() == 200).then_some(url),
+                    Ok(response) => joined = (response.status() == 200).then_some(url),
                     Err(error) => tracing::warn!("cannot register with the relay: {error}"),
                 }
             }

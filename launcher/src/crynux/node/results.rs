@@ -19,9 +19,9 @@ pub fn write(folder: &Path, json: &str) -> Result<(), TaskError> {
 }
 
 /// Leaves `0.png` and so on as the folder's only results.
-pub fn write_images(folder: &Path, pictures: &GeneratedImages) -> Result<(), TaskError> {
+pub fn write_images(folder: &Path, generated: &GeneratedImages) -> Result<(), TaskError> {
     clear(folder)?;
-    pictures.write(|index| image_path(folder, index)).map(drop).map_err(|error| {
+    generated.write(|index| image_path(folder, index)).map(drop).map_err(|error| {
         TaskError::execution(format_args!("cannot write in {}: {error}", folder.display()))
     })
 }

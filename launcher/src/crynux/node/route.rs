@@ -1,20 +1,21 @@
-//! Which side runs a task.
+//! Decides whether a task runs natively or on the delegate.
 
 use std::fmt;
 
 use crate::crynux::task::TaskError;
 
-/// What is known of the bytes that we would give for a task.
+/// What is known of whether our result for a task would be the stock worker's.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Standing {
+pub enum Parity {
     /// A record of `verify` covers it.
     Verified,
     /// It is a download, which has no bytes to agree on.
     Download,
-    /// They should be stock's, but no record says so.
+    /// The result should be the stock worker's, but no record says so.
     Unverified(String),
     /// We can answer, where stock only fails. No stock bytes exist to outvote ours.
     BeyondStock(&'static str),
+    /// The result is known to differ from the stock worker's.
     Differs(&'static str),
     /// We would reject it, cannot run it, or have tried and failed.
     Failing(TaskError),
@@ -28,18 +29,18 @@ pub enum Route {
 }
 
 /// With a delegate we give no verdict of our own, and no bytes that were not verified.
-pub fn route(standing: &Standing, has_delegate: bool) -> Route {
-    match standing {
-        Standing::Verified | Standing::Download => Route::Native,
-        Standing::Failing(error) if error.is_damage => Route::Refuse(error.clone()),
+pub fn route(parity: &Parity, has_delegate: bool) -> Route {
+    match parity {
+        Parity::Verified | Parity::Download => Route::Native,
+        Parity::Failing(error) if error.is_damaged_model => Route::Refuse(error.clone()),
         _ if has_delegate => Route::Delegate,
-        Standing::Unverified(_) | Standing::BeyondStock(_) => Route::Native,
-        Standing::Differs(why) => Route::Refuse(TaskError::execution(why)),
-        Standing::Failing(error) => Route::Refuse(error.clone()),
+        Parity::Unverified(_) | Parity::BeyondStock(_) => Route::Native,
+        Parity::Differs(why) => Route::Refuse(TaskError::execution(why)),
+        Parity::Failing(error) => Route::Refuse(error.clone()),
     }
 }
 
-impl fmt::Display for Standing {
+impl fmt::Display for Parity {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Verified => f.write_str("a verification covers it"),
@@ -66,27 +67,23 @@ mod tests {
     use super::*;
 
     #[test]
-    fn every_standing_has_its_route() {
+    fn every_parity_has_its_route() {
         let damaged = TaskError::damaged_model("damaged");
         let absent = TaskError::model_not_downloaded("absent");
-        for (standing, with_delegate, alone) in [
-            (Standing::Verified, Route::Native, Route::Native),
-            (Standing::Download, Route::Native, Route::Native),
-            (Standing::Unverified("no record".into()), Route::Delegate, Route::Native),
-            (Standing::BeyondStock("stops"), Route::Delegate, Route::Native),
+        for (parity, with_delegate, alone) in [
+            (Parity::Verified, Route::Native, Route::Native),
+            (Parity::Download, Route::Native, Route::Native),
+            (Parity::Unverified("no record".into()), Route::Delegate, Route::Native),
+            (Parity::BeyondStock("stops"), Route::Delegate, Route::Native),
+            (Parity::Differs("tied"), Route::Delegate, Route::Refuse(TaskError::execution("tied"))),
+            (Parity::Failing(absent.clone()), Route::Delegate, Route::Refuse(absent)),
             (
-                Standing::Differs("tied"),
-                Route::Delegate,
-                Route::Refuse(TaskError::execution("tied")),
-            ),
-            (Standing::Failing(absent.clone()), Route::Delegate, Route::Refuse(absent)),
-            (
-                Standing::Failing(damaged.clone()),
+                Parity::Failing(damaged.clone()),
                 Route::Refuse(damaged.clone()),
                 Route::Refuse(damaged),
             ),
         ] {
-            assert_eq!((route(&standing, true), route(&standing, false)), (with_delegate, alone));
+            assert_eq!((route(&parity, true), route(&parity, false)), (with_delegate, alone));
         }
     }
 }

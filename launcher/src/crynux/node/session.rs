@@ -6,19 +6,21 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use super::dispatch::Dispatcher;
-use crate::crynux::wire::frames::{Hello, Malformed, Outcome, Reply, Role, Task, Welcome};
+use crate::crynux::wire::frames::{
+    Hello, MalformedFrame, Outcome, Reply, Role, TaskFrame, Welcome,
+};
 use crate::crynux::wire::socket::{self, Reader, SocketError, Writer};
 
-/// How often an idle worker looks after its delegate.
+/// How often an idle worker polls its delegate.
 const IDLE_POLL: Duration = Duration::from_millis(250);
 
 /// Why a session is over. The node then cancels its pending tasks.
 #[derive(Debug, thiserror::Error)]
-pub enum Ended {
+pub enum SessionEnd {
     #[error(transparent)]
     Socket(#[from] SocketError),
     #[error("the node sent {0}")]
-    Malformed(#[from] Malformed),
+    Malformed(#[from] MalformedFrame),
     #[error("{0}")]
     Reading(String),
     #[error("the stock worker has updated itself to {0}")]
@@ -28,17 +30,17 @@ pub enum Ended {
 pub struct Session {
     pub hello: Hello,
     writer: Writer,
-    tasks: mpsc::Receiver<Task>,
+    tasks: mpsc::Receiver<TaskFrame>,
     /// Set as soon as the socket fails, even while a task runs.
     lost: Arc<OnceLock<String>>,
 }
 
 impl Session {
-    pub fn open(url: &str, hello: Hello) -> Result<Self, Ended> {
+    pub fn open(url: &str, hello: Hello) -> Result<Self, SessionEnd> {
         let (mut reader, mut writer) = socket::connect(url)?;
         writer.send(&hello)?;
         let Welcome { worker_id } = Welcome::parse(&reader.read()?)?;
-        reader.wait_for_ever()?;
+        reader.clear_read_timeout()?;
         let Hello { role, version } = &hello;
         tracing::info!("connected to the node as {role} worker {worker_id}, version {version}");
 
@@ -53,20 +55,20 @@ impl Session {
     }
 
     /// Answers tasks in order, for as long as the connection lasts.
-    pub fn serve(mut self, dispatcher: &mut Dispatcher) -> Ended {
+    pub fn serve(mut self, dispatcher: &mut Dispatcher) -> SessionEnd {
         let ended = loop {
             if let Some(why) = self.lost.get() {
-                break Ended::Reading(why.clone());
+                break SessionEnd::Reading(why.clone());
             }
             match self.tasks.recv_timeout(IDLE_POLL) {
-                Ok(task) => match self.answer(&task, dispatcher) {
+                Ok(task) => match self.run_and_reply(&task, dispatcher) {
                     Ok(()) => {}
                     Err(error) => break error.into(),
                 },
                 // The node learns a version only from a new connection.
                 Err(RecvTimeoutError::Timeout) => match dispatcher.version() {
                     version if version == self.hello.version => {}
-                    version => break Ended::NewVersion(version.into()),
+                    version => break SessionEnd::NewVersion(version.into()),
                 },
                 Err(RecvTimeoutError::Disconnected) => {
                     self.lost.get_or_init(|| SocketError::Closed.to_string());
@@ -77,7 +79,11 @@ impl Session {
         ended
     }
 
-    fn answer(&mut self, task: &Task, dispatcher: &mut Dispatcher) -> Result<(), SocketError> {
+    fn run_and_reply(
+        &mut self,
+        task: &TaskFrame,
+        dispatcher: &mut Dispatcher,
+    ) -> Result<(), SocketError> {
         let start = Instant::now();
         let Some(result) = dispatcher.run(task, &|| self.lost.get().is_some()) else {
             report_cancelled(task);
@@ -96,13 +102,17 @@ impl Session {
     }
 }
 
-fn report_cancelled(task: &Task) {
+fn report_cancelled(task: &TaskFrame) {
     tracing::warn!("task {:?} is cancelled, since its connection has ended", task.id);
 }
 
-fn read_tasks(reader: &mut Reader, role: Role, tasks: &mpsc::Sender<Task>) -> Result<(), Ended> {
+fn read_tasks(
+    reader: &mut Reader,
+    role: Role,
+    tasks: &mpsc::Sender<TaskFrame>,
+) -> Result<(), SessionEnd> {
     loop {
-        let task = Task::parse(reader.read()?)?;
+        let task = TaskFrame::parse(reader.read()?)?;
         if task.role() != role {
             tracing::warn!(
                 "task {:?} is for the {} worker, and gets no reply",

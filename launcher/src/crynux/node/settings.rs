@@ -10,16 +10,16 @@ use tracing::Level;
 use crate::crynux::wire::frames::Role;
 use crate::planner::{ModeChoice, TpFallback};
 
-/// These may come whole as JSON, or in parts as in `cw_log__dir`.
+/// These settings may come whole as JSON, or in parts as in `cw_log__dir`.
 const GROUPS: [&str; 3] = ["log", "proxy", "data_dir"];
 
-/// It never quotes a value, which may be a password.
+/// No message quotes a value, which may be a password.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum SettingsError {
     #[error("cw_{0} is not set; a Crynux node sets it when it starts its worker")]
     Missing(&'static str),
     #[error("cw_{0} must be {1}")]
-    Wrong(String, &'static str),
+    Invalid(String, &'static str),
 }
 
 /// Not `Debug`, since it holds the proxy's password.
@@ -31,7 +31,7 @@ pub struct Settings {
     pub cache_dir: Option<PathBuf>,
     pub pid_file: PathBuf,
     pub log: Option<LogSettings>,
-    /// A URL.
+    /// The proxy's URL.
     pub proxy: Option<String>,
     pub mode: ModeChoice,
     pub tp_fallback: TpFallback,
@@ -53,22 +53,22 @@ impl Settings {
     }
 
     fn new(variables: &[(String, String)]) -> Result<Self, SettingsError> {
-        let tree = Tree::new(variables)?;
-        let node_url = tree.text("node_url")?.ok_or(SettingsError::Missing("node_url"))?;
+        let values = Variables::new(variables)?;
+        let node_url = values.text("node_url")?.ok_or(SettingsError::Missing("node_url"))?;
         if !node_url.starts_with("ws://") {
-            return Err(SettingsError::Wrong("node_url".into(), "a URL that starts with ws://"));
+            return Err(SettingsError::Invalid("node_url".into(), "a URL that starts with ws://"));
         }
-        let role = tree.get("worker_role", "inference or download")?;
+        let role = values.get("worker_role", "inference or download")?;
         // Stock compares these exactly, and takes anything else for the default.
         let is = |name: &str, value: &str| variables.iter().any(|it| it.0 == name && it.1 == value);
         Ok(Self {
             role: role.ok_or(SettingsError::Missing("worker_role"))?,
             node_url,
-            worker_url: tree.text("worker_url")?,
-            cache_dir: tree.text("data_dir__models__huggingface")?.map(PathBuf::from),
-            pid_file: tree.text("pid_file")?.unwrap_or("crynux_worker.pid".into()).into(),
-            log: tree.log()?,
-            proxy: tree.proxy()?,
+            worker_url: values.text("worker_url")?,
+            cache_dir: values.text("data_dir__models__huggingface")?.map(PathBuf::from),
+            pid_file: values.text("pid_file")?.unwrap_or("crynux_worker.pid".into()).into(),
+            log: values.log()?,
+            proxy: values.proxy()?,
             mode: match is("GPT_EXECUTOR", "tensor_parallel") {
                 true => ModeChoice::Auto,
                 false => ModeChoice::DeviceMap,
@@ -88,28 +88,28 @@ impl Settings {
 }
 
 /// The values by lower-case name, with every group taken apart.
-struct Tree(Map<String, Value>);
+struct Variables(Map<String, Value>);
 
-impl Tree {
+impl Variables {
     fn new(variables: &[(String, String)]) -> Result<Self, SettingsError> {
         let ours = variables.iter().filter(|(_, value)| !value.is_empty()).filter_map(|it| {
             Some((it.0.to_lowercase().strip_prefix("cw_")?.to_owned(), it.1.as_str()))
         });
         let mut ours: Vec<_> = ours.collect();
-        // A part sorts after its group, and so outranks it.
+        // A part sorts after its group, and so overrides it.
         ours.sort();
-        let mut tree = Self(Map::new());
+        let mut values = Self(Map::new());
         for (name, value) in ours {
             if GROUPS.contains(&name.as_str()) || name == "data_dir__models" {
                 let group = serde_json::from_str::<Option<Map<_, _>>>(value);
                 let group =
-                    group.map_err(|_| SettingsError::Wrong(name.clone(), "a JSON object"))?;
-                tree.insert(name, group.into());
+                    group.map_err(|_| SettingsError::Invalid(name.clone(), "a JSON object"))?;
+                values.insert(name, group.into());
             } else {
-                tree.insert(name, value.into());
+                values.insert(name, value.into());
             }
         }
-        Ok(tree)
+        Ok(values)
     }
 
     fn insert(&mut self, name: String, value: Value) {
@@ -129,7 +129,7 @@ impl Tree {
         expected: &'static str,
     ) -> Result<Option<T>, SettingsError> {
         let value = self.0.get(name).filter(|value| *value != "").map(T::deserialize);
-        value.transpose().map_err(|_| SettingsError::Wrong(name.into(), expected))
+        value.transpose().map_err(|_| SettingsError::Invalid(name.into(), expected))
     }
 
     fn text(&self, name: &str) -> Result<Option<String>, SettingsError> {
@@ -145,7 +145,7 @@ impl Tree {
             Some("ERROR" | "FATAL" | "CRITICAL") => Level::ERROR,
             Some(_) => {
                 let names = "DEBUG, INFO, WARNING, ERROR, FATAL or CRITICAL";
-                return Err(SettingsError::Wrong("log__level".into(), names));
+                return Err(SettingsError::Invalid("log__level".into(), names));
             }
         };
         let filename = self.text("log__filename")?.unwrap_or("crynux-worker.log".into());
@@ -156,7 +156,8 @@ impl Tree {
         let Some(host) = self.text("proxy__host")? else { return Ok(None) };
         let (scheme, host) = host.split_once("://").unwrap_or(("http", &host));
         let port = self.text("proxy__port")?.map_or(Ok(8080), |port| port.parse::<u16>());
-        let port = port.map_err(|_| SettingsError::Wrong("proxy__port".into(), "a port number"))?;
+        let port =
+            port.map_err(|_| SettingsError::Invalid("proxy__port".into(), "a port number"))?;
         let user = match (self.text("proxy__username")?, self.text("proxy__password")?) {
             (Some(name), Some(password)) => format!("{name}:{password}@"),
             (Some(name), None) => format!("{name}@"),
@@ -177,7 +178,7 @@ mod tests {
     }
 
     #[test]
-    fn a_part_outranks_its_group() {
+    fn a_part_overrides_its_group() {
         let settings = read(&[
             ("CW_LOG__LEVEL", "WARNING"),
             ("cw_log", r#"{"dir": "logs", "level": "DEBUG", "filename": "w.log"}"#),
@@ -199,7 +200,7 @@ mod tests {
             proxy(r#"{"host": "https://p", "port": 3, "username": "u", "password": "x"}"#),
             Ok(Some("https://u:x@p:3".into()))
         );
-        assert_eq!(proxy("p:3"), Err(SettingsError::Wrong("proxy".into(), "a JSON object")));
+        assert_eq!(proxy("p:3"), Err(SettingsError::Invalid("proxy".into(), "a JSON object")));
     }
 
     #[test]

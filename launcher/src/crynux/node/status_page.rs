@@ -6,16 +6,16 @@ use serde_json::Value;
 use super::NodeOptions;
 use super::native::Native;
 use crate::crynux::task::TaskError;
-use crate::crynux::wire::frames::{Outcome, Task, Work};
+use crate::crynux::wire::frames::{Outcome, TaskFrame, TaskKind};
 use crate::web::http::{Running, Server};
 use crate::web::status::{self, Board, Entry};
 
-pub struct Page {
+pub struct StatusPage {
     board: Board,
     _server: Running,
 }
 
-impl Page {
+impl StatusPage {
     /// A port that is taken costs only the page, since a node would not notice our exit.
     pub fn open(options: &NodeOptions, native: &mut Native) -> Option<Self> {
         let server = Server::bind(options.listen.as_ref()?, &options.access)
@@ -27,17 +27,17 @@ impl Page {
         Some(Self { _server: server.spawn(status::routes(board.clone())), board })
     }
 
-    pub fn begin(&self, task: &Task) -> Entry {
+    pub fn begin(&self, task: &TaskFrame) -> Entry {
         #[derive(Deserialize)]
         struct Named {
             model: String,
         }
-        match &task.work {
-            Work::Llm { args, .. } => {
+        match &task.kind {
+            TaskKind::Llm { args, .. } => {
                 let model = serde_json::from_str(args).map(|Named { model }| model);
                 self.board.begin(&model.unwrap_or_default(), "llm")
             }
-            Work::Images { args, .. } => {
+            TaskKind::Images { args, .. } => {
                 let task: Value = serde_json::from_str(args).unwrap_or_default();
                 let model = task["base_model"].as_str().or(task["base_model"]["name"].as_str());
                 self.board.begin(model.unwrap_or_default(), "image")
@@ -47,7 +47,7 @@ impl Page {
     }
 }
 
-pub fn conclude(entry: Entry, attempt: &Result<Outcome, TaskError>) {
+pub fn finish_task(entry: Entry, attempt: &Result<Outcome, TaskError>) {
     match attempt {
         Ok(Outcome::Success) => entry.succeed(),
         // Its traceback may quote the task.

@@ -1,4 +1,4 @@
-//! What pydantic 2.7.4 takes for an integer, a float or a boolean, oddities included.
+//! pydantic 2.7.4's lax coercion to an integer, a float or a boolean, oddities included.
 
 use super::syntax;
 use crate::text::prompt::Json;
@@ -12,7 +12,7 @@ pub fn integer(value: &Json) -> Option<i128> {
         Json::Float(float) => {
             (float.fract() == 0.0 && float.abs() < i64::MAX as f64).then_some(float as i128)
         }
-        Json::String(ref text) => integer(&spelled_integer(text)?),
+        Json::String(ref text) => integer(&parse_integer(text)?),
         _ => None,
     }
 }
@@ -24,7 +24,9 @@ pub fn float(value: &Json) -> Option<f64> {
         Json::Integer(integer) if integer.unsigned_abs() < 10_u128.pow(18) => Some(integer as f64),
         Json::Float(float) => Some(float),
         // Either spaces or underscores, but not both.
-        Json::String(ref text) => text.trim().parse().or_else(|_| ungrouped(text).parse()).ok(),
+        Json::String(ref text) => {
+            text.trim().parse().or_else(|_| without_underscores(text).parse()).ok()
+        }
         _ => None,
     }
 }
@@ -40,8 +42,9 @@ pub fn boolean(value: &Json) -> Option<bool> {
     }
 }
 
-/// The decorations come off in pydantic's order, by which `"0-5"` is -5 and `"-05"` is nothing.
-fn spelled_integer(text: &str) -> Option<Json> {
+/// Strips the sign, zeros and underscores in pydantic's order, by which `"0-5"` is -5 and `"-05"`
+/// is invalid.
+fn parse_integer(text: &str) -> Option<Json> {
     let text = text.trim();
     let text = text.strip_prefix('+').filter(|rest| !rest.starts_with('-')).unwrap_or(text);
     let text = match text.split_once('.') {
@@ -55,10 +58,10 @@ fn spelled_integer(text: &str) -> Option<Json> {
         "" => &text[text.len() - 1..],
         significant => significant,
     };
-    syntax::integer(&ungrouped(text))
+    syntax::integer(&without_underscores(text))
 }
 
-/// Without its underscores, if each stands alone between two other characters.
-fn ungrouped(text: &str) -> String {
+/// Removes the underscores, if each stands alone between two other characters.
+fn without_underscores(text: &str) -> String {
     if text.split('_').any(str::is_empty) { text.into() } else { text.replace('_', "") }
 }

@@ -20,7 +20,7 @@ impl StockLlm {
         ) {
             return Some("the stock worker fails on stop_strings");
         }
-        if task.has_own_template() {
+        if task.has_custom_template() {
             return Some(
                 "a task's own template may render differently from the stock worker's Jinja",
             );
@@ -87,7 +87,7 @@ mod tests {
         }
     }
 
-    /// Two ranks divide it, and three do not.
+    /// A config that tensor parallel can split over two ranks, but not over three.
     fn decoder(model_type: &str) -> Value {
         json!({
             "model_type": model_type, "hidden_size": 128, "intermediate_size": 256,

@@ -1,4 +1,4 @@
-//! Failures in the words that a node looks for.
+//! A task's errors, in the words that a node searches for.
 
 use std::fmt::Display;
 
@@ -16,7 +16,7 @@ pub enum TaskErrorKind {
     Execution,
 }
 
-/// It displays for a person, who may be told the model's name and paths but never the
+/// `Display` is for a person, and may show the model's name and paths but never the
 /// conversation. A node gets [`Self::traceback`].
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{kind}: {detail}")]
@@ -24,7 +24,7 @@ pub struct TaskError {
     pub kind: TaskErrorKind,
     pub detail: String,
     /// The model's files are damaged, which the stock worker would not notice.
-    pub is_damage: bool,
+    pub is_damaged_model: bool,
     /// What a node is told instead of a detail that may hold text of the task.
     summary: Option<&'static str>,
 }
@@ -39,10 +39,11 @@ impl TaskError {
     }
 
     pub fn damaged_model(detail: impl Display) -> Self {
-        Self { is_damage: true, ..Self::model_not_downloaded(detail) }
+        Self { is_damaged_model: true, ..Self::model_not_downloaded(detail) }
     }
 
-    /// For a detail that may hold the model's name, a path or a template's message.
+    /// Gives a node `summary` in place of a detail that may hold the model's name, a path or a
+    /// template's message.
     pub fn summarised(self, summary: &'static str) -> Self {
         Self { summary: Some(summary), ..self }
     }
@@ -57,7 +58,7 @@ impl TaskError {
         Self::new(TaskErrorKind::ArgsInvalid, detail)
     }
 
-    /// For what the stock worker may run but we cannot.
+    /// The error for something that the stock worker may run but we cannot.
     pub(super) fn unsupported(what: impl Display) -> Self {
         Self::execution(format_args!("{what} is not supported"))
     }
@@ -73,11 +74,11 @@ impl TaskError {
             let words = other.to_string();
             detail = detail.replace(&words, &words.to_lowercase());
         }
-        Self { kind, detail, is_damage: false, summary: None }
+        Self { kind, detail, is_damaged_model: false, summary: None }
     }
 }
 
-/// Why a task has no result. Either way it reads as a [`TaskError`].
+/// Why a task has no result. Both variants display as a [`TaskError`].
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum RunError {
     /// The engine can take the next task.
@@ -92,7 +93,7 @@ impl From<EngineError> for RunError {
     fn from(error: EngineError) -> Self {
         match error {
             EngineError::Halted(halt) => Self::Halted(halt),
-            // A rank's own words may hold the paths of the model's files.
+            // A rank's message may hold the paths of the model's files.
             EngineError::Refused(_) | EngineError::FilesChanged(_) | EngineError::Poisoned(_) => {
                 TaskError::execution(error).summarised("a rank could not run the task").into()
             }

@@ -1,4 +1,4 @@
-//! The schema's types, and where in a task a value stands.
+//! Reads a task's fields by type, and names a wrong one by its path.
 
 use std::mem;
 
@@ -8,9 +8,9 @@ use crate::text::prompt::{Entries, Json};
 /// pydantic searches an object of up to this many entries, and indexes a larger one.
 const MAX_SEARCHED_ENTRIES: usize = 16;
 
-/// A value with its place in the task, which is all that an error says about it.
+/// A value with its path in the task, which is all that an error says about it.
 pub struct Field {
-    place: String,
+    path: String,
     pub value: Json,
 }
 
@@ -19,20 +19,20 @@ pub struct Fields {
     prefix: String,
     entries: Entries,
     last_found: usize,
-    /// Indices of entries.
+    /// Indices of the entries that have been read.
     taken: Vec<usize>,
 }
 
 impl Fields {
     pub fn of_task(value: Json) -> Result<Self, TaskError> {
-        Ok(Self { prefix: String::new(), ..Field { place: "the task".into(), value }.fields()? })
+        Ok(Self { prefix: String::new(), ..Field { path: "the task".into(), value }.fields()? })
     }
 
     pub fn has_only(&self, keys: [&str; 2]) -> bool {
         self.entries.iter().all(|(key, _)| keys.contains(&key.as_str()))
     }
 
-    /// The places of the keys that nothing has taken.
+    /// The paths of the keys that have not been read.
     pub fn unread(&self) -> impl Iterator<Item = String> {
         let left = self.entries.iter().enumerate().filter(|(at, _)| !self.taken.contains(at));
         left.map(|(_, (key, _))| {
@@ -42,7 +42,7 @@ impl Fields {
     }
 
     /// Which copy of a repeated key counts depends on the lookups before it, as pydantic's search
-    /// goes round from its last find. So keys must be asked for in the stock schema's order.
+    /// wraps around from its last match. So keys must be asked for in the stock schema's order.
     pub fn find(&mut self, key: &str) -> Option<&mut Json> {
         let count = self.entries.len();
         let is_key = |&at: &usize| self.entries[at].0 == key;
@@ -57,7 +57,7 @@ impl Fields {
     fn take(&mut self, key: &str) -> Option<Field> {
         let value = mem::replace(self.find(key)?, Json::Null);
         self.taken.push(self.last_found);
-        Some(Field { place: format!("{}{key}", self.prefix), value })
+        Some(Field { path: format!("{}{key}", self.prefix), value })
     }
 
     pub fn required(&mut self, key: &str) -> Result<Field, TaskError> {
@@ -86,7 +86,7 @@ impl Fields {
 
 impl Field {
     pub fn expected(&self, what: &str) -> TaskError {
-        TaskError::invalid(format_args!("{} must be {what}", self.place))
+        TaskError::invalid(format_args!("{} must be {what}", self.path))
     }
 
     pub fn integer(self) -> Result<i128, TaskError> {
@@ -121,7 +121,7 @@ impl Field {
         name.ok_or_else(|| self.expected(&format!("one of {}", names.join(", "))))
     }
 
-    /// An object of any content.
+    /// Reads an object with any keys.
     pub fn object(mut self) -> Result<Entries, TaskError> {
         self.value = self.value.without_repeated_keys();
         Ok(self.fields()?.entries)
@@ -129,7 +129,7 @@ impl Field {
 
     pub fn fields(self) -> Result<Fields, TaskError> {
         let Json::Object(entries) = self.value else { return Err(self.expected("an object")) };
-        Ok(Fields { prefix: format!("{}.", self.place), entries, last_found: 0, taken: Vec::new() })
+        Ok(Fields { prefix: format!("{}.", self.path), entries, last_found: 0, taken: Vec::new() })
     }
 
     pub fn list<T>(
@@ -137,8 +137,7 @@ impl Field {
         mut read: impl FnMut(Field) -> Result<T, TaskError>,
     ) -> Result<Vec<T>, TaskError> {
         let Json::List(items) = self.value else { return Err(self.expected("a list")) };
-        let item =
-            |(index, value)| read(Field { place: format!("{}[{index}]", self.place), value });
+        let item = |(index, value)| read(Field { path: format!("{}[{index}]", self.path), value });
         items.into_iter().enumerate().map(item).collect()
     }
 

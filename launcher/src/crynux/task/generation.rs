@@ -1,4 +1,5 @@
-//! A task's `generation_config` as sampling parameters, and what only the stock worker's bytes need.
+//! A task's `generation_config` as sampling parameters, and what only the stock worker's bytes
+//! need.
 
 use crynux_protocol::job::Sampling;
 use serde_json::json;

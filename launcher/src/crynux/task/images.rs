@@ -4,7 +4,7 @@ use super::{LlmTask, Message};
 use crate::text::vision_input::{ImageFile, PromptError, Reading};
 
 /// A processor takes any argument that its template does not use as a setting of its own, such as
-/// `max_pixels`. These are known to be none.
+/// `max_pixels`. These arguments are known not to be settings.
 const TEMPLATE_ONLY: [&str; 4] =
     ["add_generation_prompt", "add_vision_id", "enable_thinking", "preserve_thinking"];
 
@@ -16,7 +16,7 @@ pub(super) fn files(task: &LlmTask) -> Result<Vec<ImageFile>, PromptError> {
     (1..).zip(task.messages.iter().flat_map(Message::images)).map(open).collect()
 }
 
-/// It reads only the images' headers.
+/// Why the stock worker would see other pixels, if it would. Only the headers are read.
 pub fn images_differ_from_stock(task: &LlmTask) -> Option<&'static str> {
     let files = files(task).ok().filter(|files| !files.is_empty())?;
     if task.template_args.iter().any(|(name, _)| !TEMPLATE_ONLY.contains(&name.as_str())) {
@@ -25,7 +25,7 @@ pub fn images_differ_from_stock(task: &LlmTask) -> Option<&'static str> {
     files.iter().find_map(ImageFile::differs_from_stock)
 }
 
-/// Their names, such as `PNG`.
+/// The names of the images' formats, such as `PNG`.
 pub fn image_formats(task: &LlmTask) -> Vec<&'static str> {
     files(task).iter().flatten().map(ImageFile::format).collect()
 }

@@ -42,11 +42,15 @@ pub struct GenerationConfig {
 impl LlmTask {
     /// Checks the schema only. [`prepare`](super::prepare()) checks that the values can run.
     pub fn parse(json: &str) -> Result<Self, TaskError> {
-        Self::parse_naming(json, &mut drop)
+        Self::parse_reporting_ignored(json, &mut drop)
     }
 
-    /// The same, and tells `ignored` the place of each key that the stock schema drops.
-    pub fn parse_naming(json: &str, ignored: &mut dyn FnMut(String)) -> Result<Self, TaskError> {
+    /// Like [`Self::parse`], and calls `ignored` with the path of each key that the stock schema
+    /// drops.
+    pub fn parse_reporting_ignored(
+        json: &str,
+        ignored: &mut dyn FnMut(String),
+    ) -> Result<Self, TaskError> {
         if json.len() as u64 > MAX_TASK_BYTES {
             return Err(TaskError::unsupported(format_args!(
                 "a task over {} MiB",
@@ -76,11 +80,11 @@ impl LlmTask {
         Ok(task)
     }
 
-    pub fn has_own_template(&self) -> bool {
+    pub fn has_custom_template(&self) -> bool {
         self.template_args.iter().any(|(name, _)| name == "chat_template")
     }
 
-    /// How much text its messages hold.
+    /// How many bytes of text the messages hold.
     pub fn text_bytes(&self) -> usize {
         self.messages.iter().map(Message::text_bytes).sum()
     }

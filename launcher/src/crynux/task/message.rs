@@ -46,7 +46,7 @@ impl Message {
         self.images().any(|base64| padding(base64) == Some(Padding::Surplus))
     }
 
-    /// As base64.
+    /// The message's images, as base64.
     pub(super) fn images(&self) -> impl Iterator<Item = &str> {
         let blocks = match &self.content {
             Some(Some(Content::Blocks(blocks))) => &blocks[..],
@@ -88,7 +88,7 @@ impl Message {
         })
     }
 
-    /// The order of the keys can reach the prompt.
+    /// Keeps the schema's order of keys, which a template can print.
     fn entries(&self, content: Json) -> Entries {
         let string = |text: Option<String>| text.map_or(Json::Null, Json::String);
         let objects = |calls: &Option<Vec<_>>| calls.as_deref().map_or(Json::Null, Json::objects);
@@ -121,7 +121,7 @@ impl Content {
 
 impl Block {
     fn read(field: Field) -> Result<Self, TaskError> {
-        let misshapen =
+        let malformed =
             field.expected("of type text with a text, or image with a base64, and no more");
         let mut fields = field.fields()?;
         // pydantic tries a block as text first, then as an image.
@@ -131,7 +131,7 @@ impl Block {
             return fields.required("text")?.non_empty_string().map(Self::Text);
         }
         if !(is(fields.find("type"), "image") && fields.has_only(["type", "base64"])) {
-            return Err(misshapen);
+            return Err(malformed);
         }
         let base64 = fields.required("base64")?;
         if base64.value.as_str().and_then(padding).is_none() {

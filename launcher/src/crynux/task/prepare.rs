@@ -135,7 +135,8 @@ impl PreparedLlmTask {
         }
     }
 
-    /// `rows` are the new tokens, all of one length: rows that ended early are filled with the pad token.
+    /// `rows` are the new tokens, all of one length: rows that ended early are filled with the pad
+    /// token.
     pub fn result(
         &self,
         rows: &[Vec<Token>],

@@ -17,7 +17,7 @@ pub struct Choice {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FinishReason {
-    /// The row's last token, padding included, is the tokenizer's own end token, or the row
+    /// The row's last token, padding included, is the tokenizer's own EOS token, or the row
     /// met a stop string.
     Stop,
     Length,
@@ -26,7 +26,7 @@ pub enum FinishReason {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Usage {
     pub prompt_tokens: usize,
-    /// Counts every row, with its end token and padding.
+    /// Counts every row, with its EOS token and padding.
     pub completion_tokens: usize,
     pub total_tokens: usize,
 }

@@ -1,3 +1,5 @@
+//! LLM tasks, from their JSON to a job and from its tokens to a result.
+
 use crynux_protocol::description::DType;
 use crynux_protocol::job::{Draw, Job, TokenRules};
 use serde_json::{Value, json};
@@ -39,7 +41,7 @@ fn prompt(tokenizer: &Tokenizer, fields: Value) -> Result<String, TaskError> {
 fn the_unused_copy_of_a_repeated_key_is_named() {
     let task = r#"{"model": "a/b", "messages": [], "seed": 1, "seed": 2, "tools": [{"a": 1}]}"#;
     let mut ignored = Vec::new();
-    LlmTask::parse_naming(task, &mut |key| ignored.push(key)).unwrap();
+    LlmTask::parse_reporting_ignored(task, &mut |key| ignored.push(key)).unwrap();
     assert_eq!(ignored, ["a repeated seed"]);
 }
 
@@ -142,7 +144,7 @@ fn rows_end_at_their_own_stop_strings_and_the_job_at_the_last() {
 }
 
 #[test]
-fn the_task_outranks_the_model_which_outranks_the_library() {
+fn the_task_overrides_the_model_which_overrides_transformers() {
     let model = json!({"do_sample": true, "temperature": 0.7, "top_p": 0.8, "min_p": 0.1, "top_k": null,
         "max_new_tokens": 5, "num_return_sequences": 2, "eos_token_id": [7, 8]});
     let merged =

@@ -1,4 +1,4 @@
-//! The tasks that both sides run.
+//! The test cases that both we and the stock worker run.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use crynux_protocol::description::DType;
@@ -12,41 +12,41 @@ use crate::imagegen::ImageRequest;
 /// Enough steps for a difference in the last bit of a logit to have many chances to show.
 const NEW_TOKENS: usize = 96;
 const LONGEST_PROMPT_TOKENS: usize = 4 * LONG_PROMPT_TOKENS;
-/// For the template and the question.
+/// Room for the template and the question.
 const SPARE_TOKENS: usize = 128;
 
-pub enum Tasks {
-    /// A spread over every feature. No dtype is a task's `auto`, and a variant is for pipelines.
+pub enum TestCases {
+    /// Tasks that cover every feature. No dtype is a task's `auto`, and a variant is for pipelines.
     BuiltIn {
         dtype: Option<DType>,
         variant: Option<String>,
     },
-    Given(Vec<Trial>),
+    Given(Vec<TestCase>),
 }
 
 #[derive(Clone)]
-pub struct Trial {
+pub struct TestCase {
     pub(super) name: String,
     /// What the stock worker is sent.
     pub(super) args: String,
-    pub(super) task: Parsed,
+    pub(super) task: ParsedTask,
 }
 
 #[derive(Clone)]
-pub(super) enum Parsed {
+pub(super) enum ParsedTask {
     Text(Box<LlmTask>),
     Images(Box<ImageRequest>),
 }
 
-impl Trial {
-    /// The task in `args`, for `model` whichever one it names.
+impl TestCase {
+    /// Parses the task in `args`, and makes it name `model` whichever model it named.
     pub fn new(name: &str, args: &str, model: &str) -> Result<Self, TaskError> {
-        let (task, named, key) = if ImageTask::is_one(args) {
+        let (task, named, key) = if ImageTask::detect(args) {
             let request = ImageTask::parse(args)?.request;
-            (Parsed::Images(request.clone().into()), request.spec.base, "base_model")
+            (ParsedTask::Images(request.clone().into()), request.spec.base, "base_model")
         } else {
             let task = LlmTask::parse(args)?;
-            (Parsed::Text(task.clone().into()), task.model, "model")
+            (ParsedTask::Text(task.clone().into()), task.model, "model")
         };
         if named == model {
             return Ok(Self { name: name.into(), args: args.into(), task });
@@ -64,7 +64,7 @@ pub(super) fn built_in(
     model: &str,
     dtype: Option<DType>,
     llm: &StockLlm,
-) -> Result<Vec<Trial>, TaskError> {
+) -> Result<Vec<TestCase>, TaskError> {
     let ask = |prompt: &str| json!([{"role": "user", "content": prompt}]);
     let story = || ask("Tell a long story about a lighthouse keeper who collects clocks.");
     let greedy = || json!({"do_sample": false, "num_beams": 1});
@@ -100,9 +100,9 @@ pub(super) fn built_in(
             greedy(),
         ),
     ];
-    let sees = llm.base.model.description().vision.is_some();
-    let images = sees.then(|| ("images", json!({"messages": two_images()}), greedy()));
-    let trial = |(seed, (name, mut task, mut settings)): (u32, (&str, Value, Value))| {
+    let has_vision = llm.base.model.description().vision.is_some();
+    let images = has_vision.then(|| ("images", json!({"messages": two_images()}), greedy()));
+    let case = |(seed, (name, mut task, mut settings)): (u32, (&str, Value, Value))| {
         if settings["max_new_tokens"].is_null() {
             settings["max_new_tokens"] = NEW_TOKENS.into();
         }
@@ -110,9 +110,9 @@ pub(super) fn built_in(
         task["model"] = model.into();
         task["dtype"] = dtype.map_or("auto".into(), |dtype| dtype.to_string()).into();
         task["seed"] = seed.into();
-        Trial::new(name, &task.to_string(), model)
+        TestCase::new(name, &task.to_string(), model)
     };
-    (1..).zip(tasks.into_iter().chain(images)).map(trial).collect()
+    (1..).zip(tasks.into_iter().chain(images)).map(case).collect()
 }
 
 fn conversation() -> Value {
@@ -128,7 +128,7 @@ fn conversation() -> Value {
 
 /// One is narrow enough to need few tiles, and neither has a size that any model leaves alone.
 fn two_images() -> Value {
-    let image = |width, height| json!({"type": "image", "base64": test_card(width, height)});
+    let image = |width, height| json!({"type": "image", "base64": test_image(width, height)});
     json!([{"role": "user", "content": [
         image(333, 77),
         {"type": "text", "text": "Describe this picture, and then the next one."},
@@ -137,7 +137,7 @@ fn two_images() -> Value {
 }
 
 /// A PNG of slopes and sharp edges, as base64.
-pub(super) fn test_card(width: u32, height: u32) -> String {
+pub(super) fn test_image(width: u32, height: u32) -> String {
     let colour = |at: u32| {
         let (x, y) = (at % width, at / width);
         [x * 255 / width, y * 255 / height, (x / 16 + y / 16) % 2 * 255].map(|level| level as u8)
@@ -170,7 +170,7 @@ fn tool_use() -> Value {
     })
 }
 
-/// As long as the model's context allows, within reason.
+/// A prompt as long as the model's context allows, within reason.
 fn long_prompt(llm: &StockLlm) -> Result<String, TaskError> {
     let tokenizer = llm.tokenizer()?;
     let room = llm.base.model.plan().context.saturating_sub(NEW_TOKENS + SPARE_TOKENS);

@@ -1,4 +1,4 @@
-//! Runs the trials here and then on the stock worker, and records the outcome.
+//! Runs the test cases natively and then on the stock worker, and records the outcome.
 
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -6,11 +6,11 @@ use std::{fs, io};
 
 use crynux_protocol::description::DType;
 
-use super::cases::{self, Parsed, Tasks, Trial};
+use super::cases::{self, ParsedTask, TestCase, TestCases};
 use super::images;
-use super::native::{Subject, run_here};
-use super::report::{Answer, Outcome, Report, Row, Section, Verdict};
-use super::{Conditions, Features, Records, RecordsError, Setting};
+use super::native::{ModelUnderTest, run_natively};
+use super::report::{CaseReport, GroupReport, Outcome, Output, Report, Verdict};
+use super::{Conditions, Features, Records, RecordsError, RunContext};
 use crate::crynux::delegate::{Delegate, DelegateError, DelegateSettings};
 use crate::crynux::task::image_task::stock_pipeline_spec;
 use crate::crynux::task::{StockLlm, TaskError};
@@ -53,18 +53,18 @@ pub struct Comparison<'a> {
     pub command: &'a str,
     pub delegate: &'a DelegateSettings,
     /// How long the stock worker may take over one task.
-    pub patience: Duration,
+    pub timeout: Duration,
     pub records: &'a Path,
 }
 
-/// Trials that come to the same weights in one dtype, and so share their conditions.
-struct Group {
-    subject: Subject,
-    trials: Vec<Trial>,
+/// Test cases that use the same weights in one dtype, and so share their conditions.
+struct CaseGroup {
+    model: ModelUnderTest,
+    cases: Vec<TestCase>,
 }
 
 impl Comparison<'_> {
-    pub fn run(&self, tasks: Tasks) -> Result<Report, VerifyError> {
+    pub fn run(&self, tasks: TestCases) -> Result<Report, VerifyError> {
         Records::check_writable(self.records)?;
         let groups = self.group(tasks)?;
         tracing::info!("starting the stock worker");
@@ -80,24 +80,26 @@ impl Comparison<'_> {
         Ok(Report { passed, records: self.records.into(), comparisons })
     }
 
-    fn group(&self, tasks: Tasks) -> Result<Vec<Group>, VerifyError> {
+    fn group(&self, tasks: TestCases) -> Result<Vec<CaseGroup>, VerifyError> {
         let given = match tasks {
-            Tasks::BuiltIn { dtype, variant } => return Ok(vec![self.built_in(dtype, variant)?]),
-            Tasks::Given(given) => given,
+            TestCases::BuiltIn { dtype, variant } => {
+                return Ok(vec![self.built_in(dtype, variant)?]);
+            }
+            TestCases::Given(given) => given,
         };
-        let mut groups: Vec<Group> = Vec::new();
-        for trial in given {
-            let subject = match &trial.task {
-                Parsed::Text(task) => Subject::Llm(self.open(task.dtype)?.into()),
-                Parsed::Images(task) => Subject::ImageModel(
+        let mut groups: Vec<CaseGroup> = Vec::new();
+        for case in given {
+            let model = match &case.task {
+                ParsedTask::Text(task) => ModelUnderTest::Llm(self.open(task.dtype)?.into()),
+                ParsedTask::Images(task) => ModelUnderTest::ImageModel(
                     ImageModel::for_request(task, self.machine, self.plan, self.hub)
                         .map_err(TaskError::from)?
                         .into(),
                 ),
             };
-            match groups.iter_mut().find(|group| group.subject.is_like(&subject)) {
-                Some(group) => group.trials.push(trial),
-                None => groups.push(Group { subject, trials: vec![trial] }),
+            match groups.iter_mut().find(|group| group.model.shares_conditions(&model)) {
+                Some(group) => group.cases.push(case),
+                None => groups.push(CaseGroup { model, cases: vec![case] }),
             }
         }
         Ok(groups)
@@ -111,51 +113,53 @@ impl Comparison<'_> {
         &self,
         dtype: Option<DType>,
         variant: Option<String>,
-    ) -> Result<Group, VerifyError> {
+    ) -> Result<CaseGroup, VerifyError> {
         if hub::is_pipeline(self.model, self.hub).map_err(OpenError::from)? {
-            let outline =
+            let config =
                 PipelineConfig::fetch(&stock_pipeline_spec(self.model, variant, dtype), self.hub)?;
-            let habits = outline.habits();
-            let painter =
-                ImageModel::open(&outline, habits.size, self.machine, self.plan, self.hub)?;
-            let trials = images::built_in(&outline.spec, &habits)?;
-            return Ok(Group { subject: Subject::ImageModel(painter.into()), trials });
+            let defaults = config.defaults();
+            let image_model =
+                ImageModel::open(&config, defaults.size, self.machine, self.plan, self.hub)?;
+            let cases = images::built_in(&config.spec, &defaults)?;
+            return Ok(CaseGroup { model: ModelUnderTest::ImageModel(image_model.into()), cases });
         } else if variant.is_some() {
             return Err(VerifyError::Variant);
         }
         let llm = self.open(dtype)?;
-        let trials = cases::built_in(self.model, dtype, &llm)?;
-        Ok(Group { subject: Subject::Llm(llm.into()), trials })
+        let cases = cases::built_in(self.model, dtype, &llm)?;
+        Ok(CaseGroup { model: ModelUnderTest::Llm(llm.into()), cases })
     }
 
-    fn compare(&self, group: &Group, stock: &mut Delegate) -> Result<Section, VerifyError> {
+    fn compare(&self, group: &CaseGroup, stock: &mut Delegate) -> Result<GroupReport, VerifyError> {
         let (machine, plan, stock_version) = (self.machine, self.plan, stock.version());
-        let setting = Setting { machine, plan, engine: self.engine, stock_version };
-        let conditions = match &group.subject {
-            Subject::Llm(llm) => Conditions::observe(self.model, &llm.base, setting)?,
-            Subject::ImageModel(painter) => Conditions::of_pipeline(painter, setting)?,
+        let context = RunContext { machine, plan, engine: self.engine, stock_version };
+        let conditions = match &group.model {
+            ModelUnderTest::Llm(llm) => Conditions::of_llm(self.model, &llm.base, context)?,
+            ModelUnderTest::ImageModel(image_model) => {
+                Conditions::of_pipeline(image_model, context)?
+            }
         };
 
         let engine = Engine::start(machine.clone(), self.engine);
         let mut rows: Vec<_> =
-            group.trials.iter().map(|trial| run_here(&group.subject, &engine, trial)).collect();
-        // This waits until the ranks have let go of the cards.
+            group.cases.iter().map(|case| run_natively(&group.model, &engine, case)).collect();
+        // This waits until the ranks have released the GPUs.
         drop(engine);
 
         let (mut withdrawn, mut loaded_with) = (false, None);
-        for (row, trial) in rows.iter_mut().zip(&group.trials) {
+        for (row, case) in rows.iter_mut().zip(&group.cases) {
             if row.ours.is_some() {
                 // A warm stock worker would keep the scheduler that it was loaded with.
-                if let Parsed::Images(task) = &trial.task
+                if let ParsedTask::Images(task) = &case.task
                     && loaded_with.replace(&task.scheduler) != Some(&task.scheduler)
                 {
                     stock.release()?;
                 }
                 let folder = tempfile::tempdir().map_err(VerifyError::Scratch)?;
-                judge(row, self.run_on_stock(stock, trial, folder.path()));
+                set_verdict(row, self.run_on_stock(stock, case, folder.path()));
             }
-            // At once, since whoever sees a difference may well interrupt the rest.
-            if is_bad(row) {
+            // Record it at once, since whoever sees a difference may well interrupt the rest.
+            if is_failure(row) {
                 tracing::warn!("{}: {}", row.name, row.detail.as_deref().unwrap_or_default());
                 withdrawn |= match row.verdict {
                     Verdict::Different => Records::add_difference(self.records, &conditions)?,
@@ -165,11 +169,11 @@ impl Comparison<'_> {
         }
 
         // The stock worker has read the files later than we did.
-        group.subject.files().check()?;
+        group.model.files().check()?;
         let mut features = Features::default();
         let same = rows.iter().filter(|row| row.verdict == Verdict::Same);
         same.for_each(|row| features.add(&row.features));
-        let outcome = if rows.iter().any(is_bad) {
+        let outcome = if rows.iter().any(is_failure) {
             Outcome::Failed { withdrawn }
         } else if stock.version() != conditions.stock_version {
             return Err(VerifyError::Updated(conditions.stock_version, stock.version().into()));
@@ -178,24 +182,24 @@ impl Comparison<'_> {
         } else {
             Outcome::Passed { covered: Records::add(self.records, &conditions, &features)? }
         };
-        Ok(Section { conditions, tasks: rows, outcome })
+        Ok(GroupReport { conditions, tasks: rows, outcome })
     }
 
     fn run_on_stock(
         &self,
         stock: &mut Delegate,
-        trial: &Trial,
+        case: &TestCase,
         folder: &Path,
-    ) -> Result<Answer, String> {
-        tracing::info!("stock: {}", trial.name);
+    ) -> Result<Output, String> {
+        tracing::info!("stock: {}", case.name);
         let started = Instant::now();
-        let (id, args) = (folder.to_string_lossy(), &trial.args);
-        let task = match trial.task {
-            Parsed::Text(_) => frames::Task::llm(&id, args, folder),
-            Parsed::Images(_) => frames::Task::images(&id, args, folder),
+        let (id, args) = (folder.to_string_lossy(), &case.args);
+        let task = match case.task {
+            ParsedTask::Text(_) => frames::TaskFrame::llm(&id, args, folder),
+            ParsedTask::Images(_) => frames::TaskFrame::images(&id, args, folder),
         };
-        match stock.run_unless(&task, &|| started.elapsed() > self.patience) {
-            Ok(frames::Outcome::Success) => read_answer(trial, folder, started.elapsed()),
+        match stock.run_unless(&task, &|| started.elapsed() > self.timeout) {
+            Ok(frames::Outcome::Success) => read_output(case, folder, started.elapsed()),
             Ok(frames::Outcome::Error { traceback, .. }) => {
                 tracing::warn!("the stock worker's error:\n{}", traceback.trim_end());
                 let last_line = traceback.trim_end().lines().last().unwrap_or_default();
@@ -203,7 +207,7 @@ impl Comparison<'_> {
             }
             Err(DelegateError::Cancelled) => Err(format!(
                 "the stock worker had no answer after {} s; --timeout allows more",
-                self.patience.as_secs()
+                self.timeout.as_secs()
             )),
             Err(error) => {
                 tracing::warn!("{error}");
@@ -213,19 +217,19 @@ impl Comparison<'_> {
     }
 }
 
-fn read_answer(trial: &Trial, folder: &Path, time: Duration) -> Result<Answer, String> {
-    match &trial.task {
-        Parsed::Text(_) => match fs::read(folder.join("0.json")) {
-            Ok(bytes) => Ok(Answer::new(bytes, time)),
+fn read_output(case: &TestCase, folder: &Path, time: Duration) -> Result<Output, String> {
+    match &case.task {
+        ParsedTask::Text(_) => match fs::read(folder.join("0.json")) {
+            Ok(bytes) => Ok(Output::new(bytes, time)),
             Err(error) => Err(format!("the stock worker left no 0.json: {error}")),
         },
-        Parsed::Images(task) => {
-            Ok(Answer::of_images(images::hashes_in(folder, task.images)?, time))
+        ParsedTask::Images(task) => {
+            Ok(Output::of_images(images::hashes_in(folder, task.images)?, time))
         }
     }
 }
 
-fn judge(row: &mut Row, stock: Result<Answer, String>) {
+fn set_verdict(row: &mut CaseReport, stock: Result<Output, String>) {
     match (stock, &row.ours) {
         (Ok(stock), Some(ours)) => {
             row.detail = ours.difference(&stock);
@@ -241,6 +245,6 @@ fn judge(row: &mut Row, stock: Result<Answer, String>) {
     }
 }
 
-fn is_bad(row: &Row) -> bool {
+fn is_failure(row: &CaseReport) -> bool {
     matches!(row.verdict, Verdict::Different | Verdict::Failed)
 }

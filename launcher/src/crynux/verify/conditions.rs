@@ -15,7 +15,7 @@ use crate::ranks::supervisor::Halt;
 use crate::text::llm::Llm;
 use crate::util::digests::UnreadableFile;
 
-/// A pass holds for exactly these. They are words, so that a person can read the records.
+/// A pass holds for exactly these conditions. They are text, so that a person can read the records.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Conditions {
@@ -25,9 +25,9 @@ pub struct Conditions {
     pub dtype: String,
     /// What the stock worker is told to prefer.
     pub executor: String,
-    /// What we make of that for this model, with the cards where their ring moves bits.
+    /// The mode that this model then gets, with the GPUs if their ring order changes the result.
     pub mode: String,
-    /// In order, since NCCL's ring follows it.
+    /// The GPUs in order, since NCCL's ring follows that order.
     pub cards: String,
     pub driver: String,
     /// NCCL's, cuBLAS's and libtorch's variables and files.
@@ -39,7 +39,7 @@ pub struct Conditions {
 
 /// Where and how models run, and beside which stock worker.
 #[derive(Clone, Copy)]
-pub struct Setting<'a> {
+pub struct RunContext<'a> {
     pub machine: &'a Machine,
     pub plan: &'a PlanOptions,
     pub engine: &'a EngineOptions,
@@ -47,17 +47,21 @@ pub struct Setting<'a> {
 }
 
 impl Conditions {
-    /// Those under which `llm`, opened as `model`, would run now. It touches no GPU, and after the
-    /// first call reads only files that have changed.
-    pub fn observe(model: &str, llm: &Llm, setting: Setting) -> Result<Self, UnreadableFile> {
+    /// The conditions under which `llm`, opened as `model`, would run now. It touches no GPU, and
+    /// after the first call reads only files that have changed.
+    pub fn of_llm(model: &str, llm: &Llm, context: RunContext) -> Result<Self, UnreadableFile> {
         let files = llm.files.digest()?;
-        Self::new(model, files, llm.model.plan(), executor(setting.plan, setting.machine), setting)
+        Self::new(model, files, llm.model.plan(), executor(context.plan, context.machine), context)
     }
 
-    /// The same for an image pipeline, which the stock worker runs alike under either executor.
-    pub fn of_pipeline(painter: &ImageModel, setting: Setting) -> Result<Self, UnreadableFile> {
-        let (files, model) = (painter.files.digest()?, &painter.model);
-        Self::new(&painter.outline.spec.base, files, model.plan(), "classic", setting)
+    /// The conditions of an image pipeline, which the stock worker runs alike under either
+    /// executor.
+    pub fn of_pipeline(
+        image_model: &ImageModel,
+        context: RunContext,
+    ) -> Result<Self, UnreadableFile> {
+        let (files, model) = (image_model.files.digest()?, &image_model.model);
+        Self::new(&image_model.config.spec.base, files, model.plan(), "classic", context)
     }
 
     fn new(
@@ -65,7 +69,7 @@ impl Conditions {
         files: String,
         plan: &Plan,
         executor: &str,
-        Setting { machine, engine, stock_version, .. }: Setting,
+        RunContext { machine, engine, stock_version, .. }: RunContext,
     ) -> Result<Self, UnreadableFile> {
         let rank_program = engine.rank_program.path();
         Ok(Self {
@@ -83,7 +87,7 @@ impl Conditions {
         })
     }
 
-    /// Each with its name in words.
+    /// Each condition with its label.
     pub(super) fn list(&self) -> [(&'static str, &str); 11] {
         [
             ("model", &self.model),
@@ -108,8 +112,8 @@ impl Conditions {
     }
 }
 
-/// What the bits depend on besides the plan: files, libraries and both of our programs.
-pub fn surroundings(
+/// What the results depend on besides the plan: files, libraries and both of our programs.
+pub fn environment_identity(
     llm: &Llm,
     machine: &Machine,
     engine: &EngineOptions,
@@ -121,7 +125,7 @@ pub fn surroundings(
         Libtorch::loaded_by(&rank_program)?.identity()?,
         installation::build(&rank_program)?,
     ];
-    // Under `invariant` the libraries choose no kernel and no order of a sum, but in a tower.
+    // Under `invariant` the libraries choose kernels and summation orders only in a vision tower.
     if plan.numerics.matches_transformers() || llm.model.description().vision.is_some() {
         parts.push(installation::library_settings()?);
     }
@@ -130,7 +134,7 @@ pub fn surroundings(
 }
 
 /// Another transport may give NCCL other rings, and so another order of summing than was verified.
-pub fn as_verified(mode: Mode, transport: Transport) -> Result<(), RunError> {
+pub fn check_transport(mode: Mode, transport: Transport) -> Result<(), RunError> {
     if mode == Mode::DeviceMap || transport == Transport::default() {
         return Ok(());
     }
@@ -150,7 +154,7 @@ fn mode(plan: &Plan, machine: &Machine) -> String {
     let ring = machine.ring_cards(plan.numerics, plan.mode, &plan.ranks);
     let cards = if ring.is_empty() { String::new() } else { format!(" ({})", ring.join(", ")) };
     match plan.mode {
-        // Its bits do not depend on how many cards the free memory calls for.
+        // Its results do not depend on how many cards the free memory calls for.
         Mode::DeviceMap => format!("{} {}", plan.numerics, plan.mode),
         Mode::TensorParallel => {
             format!("{} {} on {}{cards}", plan.numerics, plan.mode, plan.world_size())
@@ -172,8 +176,11 @@ mod tests {
     #[test]
     fn only_sums_across_ranks_depend_on_the_transport() {
         let fallback = Transport { peer_access: false, ..Transport::default() };
-        assert_eq!(as_verified(Mode::DeviceMap, fallback), Ok(()));
-        assert_eq!(as_verified(Mode::TensorParallel, Transport::default()), Ok(()));
-        assert!(matches!(as_verified(Mode::TensorParallel, fallback), Err(RunError::Halted(_))));
+        assert_eq!(check_transport(Mode::DeviceMap, fallback), Ok(()));
+        assert_eq!(check_transport(Mode::TensorParallel, Transport::default()), Ok(()));
+        assert!(matches!(
+            check_transport(Mode::TensorParallel, fallback),
+            Err(RunError::Halted(_))
+        ));
     }
 }

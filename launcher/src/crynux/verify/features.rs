@@ -9,27 +9,27 @@ use serde::{Deserialize, Serialize};
 use crate::crynux::task::{LlmTask, Message, image_formats};
 use crate::imagegen::{ImageRequest, PreparedImageTask};
 
-/// From about here, attention and matrix products are given to other kernels.
+/// From about here, attention and matmuls use other kernels.
 pub(super) const LONG_PROMPT_TOKENS: usize = 512;
 /// So few steps say little about decoding, and vouch only for answers that are as short.
 const SHORT_ANSWER_TOKENS: usize = 16;
-/// Past this, a tower's products may take other kernels.
+/// Past this, a vision tower's matmuls may use other kernels.
 const SMALL_PIXELS: usize = 512 * 512;
 const LONG_ANSWER: &str = "long answer";
 /// Rounding adds up over a schedule, so each scheduler must be compared past each of these.
 const STEP_CLASSES: [usize; 3] = [10, 25, 50];
-/// With another side, a UNet's way up must be told the sizes of its way down.
-const EVEN_GRAIN: usize = 64;
+/// With a side that is no multiple of this, a UNet's up blocks are given explicit output sizes.
+const UNET_SIDE_MULTIPLE: usize = 64;
 
-/// By name, so that builds that know different ones can share a file of records.
+/// Features are kept by name, so that builds that know different ones can share a records file.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Features(BTreeSet<String>);
 
 impl Features {
     /// `job` is the task's own, in which the model's defaults are merged.
     pub fn of(task: &LlmTask, job: &Job) -> Self {
-        // Spelt out, so that no new way to choose tokens can pass for one that was compared.
-        // The rules come from the model's files, which are among the conditions.
+        // Destructured in full, so that no new way to choose tokens can pass for one that was
+        // compared. The rules come from the model's files, which are among the conditions.
         let Job {
             prompt,
             images,
@@ -77,7 +77,7 @@ impl Features {
         Self(used.map(String::from).chain(arguments).chain(formats).collect())
     }
 
-    /// The same for an image task, whose UNet, VAE and LoRA are among the conditions.
+    /// The features of an image task, whose UNet, VAE and LoRA are among the conditions.
     pub fn of_images(
         request: &ImageRequest,
         PreparedImageTask { job, model }: &PreparedImageTask,
@@ -90,7 +90,10 @@ impl Features {
         let features = [
             ("split pipeline", plan.world_size() > 1 && !plan.is_data_parallel()),
             ("several images", job.images > 1),
-            ("odd size", [job.width, job.height].iter().any(|it| !it.is_multiple_of(EVEN_GRAIN))),
+            (
+                "odd size",
+                [job.width, job.height].iter().any(|it| !it.is_multiple_of(UNET_SIDE_MULTIPLE)),
+            ),
             ("safety checker", job.checks_safety),
             ("long prompt", chunks().any(|chunks| chunks.len() > 1)),
             ("weighted prompt", terms.any(|term| is_weighted(&term.factors))),
@@ -110,7 +113,7 @@ impl Features {
         Self(names)
     }
 
-    /// Those that a task really exercised, given how many tokens it came to.
+    /// The features that a task really exercised, given how many tokens it generated.
     pub(super) fn after(mut self, new_tokens: usize) -> Self {
         if new_tokens <= SHORT_ANSWER_TOKENS {
             self.0.remove(LONG_ANSWER);
@@ -164,7 +167,7 @@ mod tests {
         let mut file = Vec::new();
         let pixel = gif::Frame::from_indexed_pixels(1, 1, [0], None);
         gif::Encoder::new(&mut file, 1, 1, &[0; 6]).unwrap().write_frame(&pixel).unwrap();
-        let png = features(super::super::cases::test_card(1, 1));
+        let png = features(super::super::cases::test_image(1, 1));
         assert_eq!(features(BASE64_STANDARD.encode(file)).without(&png).to_string(), "GIF images");
     }
 }

@@ -5,13 +5,15 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
-use super::Trial;
+use super::TestCase;
 use crate::crynux::task::TaskError;
 use crate::crynux::task::image_task::{PerceptionHash, image_path};
 use crate::imagegen::{PipelineDefaults, PipelineSpec};
 use crate::text::vision_input::{ImageFile, Reading};
 
-/// Of a hash's 64 bits. The relay's own threshold is not published, and validators have other
+/// The Hamming distance allowed between two 64-bit hashes.
+///
+/// The relay's own threshold is not published, and validators have other
 /// cards, so this allows only the least change that there is: two bits trading places.
 const MAX_DISTANCE: u32 = 2;
 
@@ -20,7 +22,7 @@ pub(super) fn hash(png: Vec<u8>) -> Result<PerceptionHash, String> {
     picture.map(|picture| PerceptionHash::of(&picture)).map_err(|error| error.to_string())
 }
 
-/// Of the images that the stock worker has left in `folder`.
+/// Hashes the images that the stock worker has left in `folder`.
 pub(super) fn hashes_in(folder: &Path, images: usize) -> Result<Vec<PerceptionHash>, String> {
     let read = |index| {
         let png = fs::read(image_path(folder, index));
@@ -30,7 +32,7 @@ pub(super) fn hashes_in(folder: &Path, images: usize) -> Result<Vec<PerceptionHa
     (0..images).map(read).collect()
 }
 
-/// The worst pair, if it is too far apart.
+/// Describes the worst pair, if it is too far apart.
 pub(super) fn difference(ours: &[PerceptionHash], stock: &[PerceptionHash]) -> Option<String> {
     let distances = ours.iter().zip(stock).map(|(ours, stock)| ours.distance(*stock));
     let (index, bits) = distances.enumerate().max_by_key(|&(_, bits)| bits)?;
@@ -38,12 +40,12 @@ pub(super) fn difference(ours: &[PerceptionHash], stock: &[PerceptionHash]) -> O
         .then(|| format!("image {index} is {bits} bits off, and {MAX_DISTANCE} are allowed"))
 }
 
-/// Those of one scheduler are together, since the stock worker must load again for each.
+/// The tasks of one scheduler are adjacent, since the stock worker must load again for each.
 pub(super) fn built_in(
     spec: &PipelineSpec,
-    habits: &PipelineDefaults,
-) -> Result<Vec<Trial>, TaskError> {
-    let side = habits.size.width();
+    defaults: &PipelineDefaults,
+) -> Result<Vec<TestCase>, TaskError> {
+    let side = defaults.size.width();
     let scene = "a lighthouse on a cliff at dusk, oil painting";
     let weighted = "a (red lighthouse)1.3 on a cliff++ at dusk, fog-, oil painting";
     let long = [scene; 12].join(", and beyond it ");
@@ -59,7 +61,7 @@ pub(super) fn built_in(
         ("turbo", scene, trailing, json!({"steps": 2, "cfg": 0})),
         ("LCM", scene, plain("LCMScheduler"), json!({"steps": 4, "cfg": 1})),
     ];
-    let trial = |(seed, (name, prompt, scheduler, own)): (u32, (&str, &str, Value, Value))| {
+    let case = |(seed, (name, prompt, scheduler, own)): (u32, (&str, &str, Value, Value))| {
         let mut config = json!({
             "image_width": side, "image_height": side, "num_images": 1, "cfg": 7, "seed": seed,
         });
@@ -74,9 +76,9 @@ pub(super) fn built_in(
             "scheduler": scheduler,
             "task_config": config,
         });
-        Trial::new(name, &task.to_string(), &spec.base)
+        TestCase::new(name, &task.to_string(), &spec.base)
     };
-    (1..).zip(tasks).map(trial).collect()
+    (1..).zip(tasks).map(case).collect()
 }
 
 #[cfg(test)]

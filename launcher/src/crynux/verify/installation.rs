@@ -15,10 +15,11 @@ const LIBRARIES: [&str; 6] = ["libtorch", "libc10", "libcu", "libnccl", "libnv",
 /// Variables that choose kernels, or the order of a sum across cards.
 const VARIABLES: [&str; 7] =
     ["NCCL_", "CUBLAS", "CUDNN_", "TORCH_", "NVIDIA_TF32_", "ATEN_", "MKL_CBWR"];
-/// Those among them that only choose what is logged or where.
+/// The variables among those that only choose what is logged or where.
 const HARMLESS: [&str; 4] = ["NCCL_DEBUG", "TORCH_CPP_LOG", "TORCH_HOME", "TORCH_SHOW_"];
 
-/// Both programs. The launcher is the one that is running, even if its file has been replaced.
+/// Identifies both programs. The launcher is the one that is running, even if its file has been
+/// replaced.
 pub(super) fn build(rank_program: &Path) -> Result<String, UnreadableFile> {
     let launcher = digests::of_contents(Path::new("/proc/self/exe"))?;
     let rank = digests::of_contents(rank_program)?;
@@ -87,7 +88,7 @@ pub(super) fn driver() -> Result<String, UnreadableFile> {
 pub(super) fn library_settings() -> Result<String, UnreadableFile> {
     let variables =
         env::vars_os().map(|(name, value)| format!("{}={}", name.display(), value.display()));
-    let mut settings: Vec<_> = variables.filter(|variable| moves_bits(variable)).collect();
+    let mut settings: Vec<_> = variables.filter(|variable| affects_results(variable)).collect();
     settings.sort();
     let named = env::var_os("NCCL_CONF_FILE").map(PathBuf::from);
     let personal = named.or_else(|| Some(env::home_dir()?.join(".nccl.conf")));
@@ -97,7 +98,7 @@ pub(super) fn library_settings() -> Result<String, UnreadableFile> {
     Ok(if settings.is_empty() { "none".into() } else { settings.join(" ") })
 }
 
-fn moves_bits(variable: &str) -> bool {
+fn affects_results(variable: &str) -> bool {
     let is_among = |starts: &[&str]| starts.iter().any(|start| variable.starts_with(start));
     is_among(&VARIABLES) && !is_among(&HARMLESS)
 }

@@ -1,4 +1,5 @@
-//! Proof that this machine gives the stock worker's bytes, and the records of it that `node` obeys.
+//! Checks that this machine gives the stock worker's bytes, and keeps the records that `node`
+//! obeys.
 
 mod cases;
 mod comparison;
@@ -10,9 +11,9 @@ mod native;
 mod records;
 mod report;
 
-pub use cases::{Tasks, Trial};
+pub use cases::{TestCase, TestCases};
 pub use comparison::{Comparison, VerifyError};
-pub use conditions::{Conditions, Setting, as_verified, surroundings};
+pub use conditions::{Conditions, RunContext, check_transport, environment_identity};
 pub use features::Features;
 pub use installation::Libtorch;
 pub use records::{Records, RecordsError, RecordsOption, Uncovered};

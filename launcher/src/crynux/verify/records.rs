@@ -1,4 +1,4 @@
-//! The file of passes.
+//! `verified.json`, which records the passes and differences that `verify` has seen.
 
 use std::env;
 use std::fs::{self, File};
@@ -13,9 +13,9 @@ use crate::util::atomic_file::write_atomically;
 use crate::util::text_file::{self, TextError};
 
 const VERSION: u64 = 1;
-const FILE_LIMIT: u64 = 64 << 20;
+const MAX_FILE_BYTES: u64 = 64 << 20;
 /// Older passes are kept so that going back to an earlier build needs no new ones.
-const MOST_PASSES: usize = 1000;
+const MAX_PASSES: usize = 1000;
 
 #[derive(clap::Args, Clone, Debug, Default)]
 pub struct RecordsOption {
@@ -45,7 +45,7 @@ pub enum RecordsError {
     Write { path: PathBuf, cause: String },
     #[error(
         "no pass is recorded, since other bytes were seen under these conditions on {date}; once \
-         the cause is mended, delete that entry from \"differences\" in {}", path.display()
+         the cause is fixed, delete that entry from \"differences\" in {}", path.display()
     )]
     Differed { path: PathBuf, date: String },
 }
@@ -66,7 +66,7 @@ pub enum Uncovered {
 #[derive(Serialize, Deserialize)]
 struct Contents {
     version: u64,
-    /// The latest last.
+    /// Oldest first.
     passes: Vec<Pass>,
     /// A task that agrees later does not undo one that did not.
     differences: Vec<Difference>,
@@ -111,7 +111,7 @@ impl Records {
             .ok_or(Uncovered::Model)?;
         match features.without(&nearest.features) {
             _ if !changes.is_empty() => Err(Uncovered::Conditions(changes)),
-            lacking if !lacking.is_empty() => Err(Uncovered::Features(lacking)),
+            missing if !missing.is_empty() => Err(Uncovered::Features(missing)),
             _ => Ok(()),
         }
     }
@@ -140,7 +140,7 @@ impl Records {
                 conditions: conditions.clone(),
                 features: features.clone(),
             });
-            passes.drain(..passes.len().saturating_sub(MOST_PASSES));
+            passes.drain(..passes.len().saturating_sub(MAX_PASSES));
             Ok(features)
         })?
     }
@@ -172,7 +172,7 @@ fn now() -> String {
 
 fn read(path: &Path) -> Result<Contents, RecordsError> {
     let damaged = |cause: String| RecordsError::Damaged { path: path.into(), cause };
-    let text = match text_file::read(path, FILE_LIMIT) {
+    let text = match text_file::read(path, MAX_FILE_BYTES) {
         Ok(text) => text,
         Err(TextError::Io(cause)) if cause.kind() == io::ErrorKind::NotFound => {
             return Ok(Contents { version: VERSION, passes: vec![], differences: vec![] });
@@ -201,7 +201,7 @@ fn update<T>(path: &Path, change: impl FnOnce(&mut Contents) -> T) -> Result<T, 
     Ok(outcome)
 }
 
-/// A file beside the records, since every write replaces their own.
+/// Locks a file beside the records, since every write replaces the records file.
 fn lock(path: &Path) -> io::Result<File> {
     let path = path.canonicalize().or_else(|_| std::path::absolute(path))?;
     fs::create_dir_all(path.parent().unwrap_or(&path))?;

@@ -17,13 +17,13 @@ pub struct Report {
     pub passed: bool,
     pub(super) records: PathBuf,
     /// One for each dtype among the tasks, or for each set of a pipeline's weights.
-    pub(super) comparisons: Vec<Section>,
+    pub(super) comparisons: Vec<GroupReport>,
 }
 
 #[derive(Serialize)]
-pub(super) struct Section {
+pub(super) struct GroupReport {
     pub conditions: Conditions,
-    pub tasks: Vec<Row>,
+    pub tasks: Vec<CaseReport>,
     #[serde(flatten)]
     pub outcome: Outcome,
 }
@@ -37,12 +37,12 @@ pub(super) enum Outcome {
 }
 
 #[derive(Serialize)]
-pub(super) struct Row {
+pub(super) struct CaseReport {
     pub name: String,
     pub verdict: Verdict,
     pub features: Features,
-    pub ours: Option<Answer>,
-    pub stock: Option<Answer>,
+    pub ours: Option<Output>,
+    pub stock: Option<Output>,
     pub detail: Option<String>,
 }
 
@@ -58,7 +58,7 @@ pub(super) enum Verdict {
 }
 
 #[derive(Serialize)]
-pub(super) struct Answer {
+pub(super) struct Output {
     #[serde(flatten)]
     score: Score,
     seconds: f64,
@@ -80,7 +80,7 @@ enum Score {
     },
 }
 
-impl Answer {
+impl Output {
     pub fn new(bytes: Vec<u8>, time: Duration) -> Self {
         let sha256 = format!("{:x}", Sha256::digest(&bytes));
         Self { score: Score::Text { sha256, bytes }, seconds: time.as_secs_f64() }
@@ -96,7 +96,7 @@ impl Answer {
         matches!(&self.score, Score::Images { hashes, .. } if hashes.iter().all(|it| it.is_blank()))
     }
 
-    /// How this parts from the stock worker's, if it does.
+    /// How this differs from the stock worker's, if it does.
     pub fn difference(&self, stock: &Self) -> Option<String> {
         match (&self.score, &stock.score) {
             (Score::Text { bytes: ours, .. }, Score::Text { bytes: stock, .. }) => {
@@ -105,7 +105,7 @@ impl Answer {
             (Score::Images { hashes: ours, .. }, Score::Images { hashes: stock, .. }) => {
                 images::difference(ours, stock)
             }
-            _ => unreachable!("both answer one task"),
+            _ => unreachable!("both are outputs of one task"),
         }
     }
 }
@@ -141,15 +141,15 @@ impl fmt::Display for Report {
     }
 }
 
-impl fmt::Display for Section {
+impl fmt::Display for GroupReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for (name, value) in self.conditions.list() {
             writeln!(f, "{name:<18}{value}")?;
         }
         let width = self.tasks.iter().map(|row| row.name.chars().count()).fold(4, usize::max);
         writeln!(f, "\n{:<width$}  {:<22}  {:<22}  verdict", "task", "ours", "stock")?;
-        let cell = |answer: &Option<Answer>| match answer {
-            Some(Answer { score, seconds }) => {
+        let cell = |output: &Option<Output>| match output {
+            Some(Output { score, seconds }) => {
                 let hash = match score {
                     Score::Text { sha256, .. } => sha256,
                     Score::Images { phash, .. } => &phash[0],
@@ -158,7 +158,7 @@ impl fmt::Display for Section {
             }
             None => "-".into(),
         };
-        for Row { name, verdict, ours, stock, detail, .. } in &self.tasks {
+        for CaseReport { name, verdict, ours, stock, detail, .. } in &self.tasks {
             let verdict = match verdict {
                 Verdict::Same => "same",
                 Verdict::Different => "DIFFERENT",

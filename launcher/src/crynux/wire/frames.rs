@@ -1,4 +1,4 @@
-//! What a node and its worker say to each other.
+//! The JSON frames that a node and its worker exchange.
 
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -10,15 +10,18 @@ use serde_json::{Value, json};
 const IMAGES: u64 = 0;
 const LLM: u64 = 1;
 
-/// It never quotes the frame, which may hold a task's text.
+/// The message never quotes the frame, which may hold a task's text.
 #[derive(Debug, thiserror::Error)]
 #[error("a malformed {0} frame ({1})")]
-pub struct Malformed(&'static str, String);
+pub struct MalformedFrame(&'static str, String);
 
-fn parse<T: DeserializeOwned>(kind: &'static str, text: &str) -> Result<T, Malformed> {
+fn parse<T: DeserializeOwned>(kind: &'static str, text: &str) -> Result<T, MalformedFrame> {
     serde_json::from_str(text).map_err(|error| {
         let fault = if error.is_data() { "a missing or wrong field" } else { "broken JSON" };
-        Malformed(kind, format!("{fault} at column {} of {} bytes", error.column(), text.len()))
+        MalformedFrame(
+            kind,
+            format!("{fault} at column {} of {} bytes", error.column(), text.len()),
+        )
     })
 }
 
@@ -49,7 +52,7 @@ pub struct Hello {
 }
 
 impl Hello {
-    pub fn parse(text: &str) -> Result<Self, Malformed> {
+    pub fn parse(text: &str) -> Result<Self, MalformedFrame> {
         parse("greeting", text)
     }
 }
@@ -61,21 +64,21 @@ pub struct Welcome {
 }
 
 impl Welcome {
-    pub fn parse(text: &str) -> Result<Self, Malformed> {
+    pub fn parse(text: &str) -> Result<Self, MalformedFrame> {
         parse("welcome", text)
     }
 }
 
 #[derive(Clone, Debug)]
-pub struct Task {
+pub struct TaskFrame {
     pub id: String,
-    pub work: Work,
-    /// As it came, so that the delegate also gets the fields that we do not know.
+    pub kind: TaskKind,
+    /// The frame as it arrived, so that the delegate also gets the fields that we do not know.
     frame: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Work {
+pub enum TaskKind {
     Llm {
         args: String,
         output_dir: PathBuf,
@@ -125,45 +128,45 @@ struct ModelName {
     variant: Value,
 }
 
-impl Task {
-    pub fn parse(frame: String) -> Result<Self, Malformed> {
-        let (id, work) = match parse::<Envelope>("task", &frame)?.task {
+impl TaskFrame {
+    pub fn parse(frame: String) -> Result<Self, MalformedFrame> {
+        let (id, kind) = match parse::<Envelope>("task", &frame)?.task {
             Fields::Inference { task_type: LLM, task_id, task_args, output_dir } => {
-                (task_id, Work::Llm { args: task_args, output_dir })
+                (task_id, TaskKind::Llm { args: task_args, output_dir })
             }
             Fields::Inference { task_type: IMAGES, task_id, task_args, output_dir } => {
-                (task_id, Work::Images { args: task_args, output_dir })
+                (task_id, TaskKind::Images { args: task_args, output_dir })
             }
             Fields::Inference { task_id, output_dir, .. } => {
-                (task_id, Work::OtherInference { output_dir })
+                (task_id, TaskKind::OtherInference { output_dir })
             }
             Fields::Download { task_type: LLM, task_id, model } => {
-                (task_id, Work::LlmDownload { model: model.id })
+                (task_id, TaskKind::LlmDownload { model: model.id })
             }
             Fields::Download { task_type: IMAGES, task_id, model } => {
                 let text =
                     |value: Value| value.as_str().filter(|it| !it.is_empty()).map(String::from);
                 let (kind, variant) = (text(model.kind).unwrap_or_default(), text(model.variant));
-                (task_id, Work::ImageDownload(ImageModelName { id: model.id, kind, variant }))
+                (task_id, TaskKind::ImageDownload(ImageModelName { id: model.id, kind, variant }))
             }
-            Fields::Download { task_id, .. } => (task_id, Work::OtherDownload),
+            Fields::Download { task_id, .. } => (task_id, TaskKind::OtherDownload),
         };
-        Ok(Self { id, work, frame })
+        Ok(Self { id, kind, frame })
     }
 
     /// An LLM task as a node would send it. `output_dir` must exist.
     pub fn llm(id: &str, args: &str, output_dir: &Path) -> Self {
-        let work = Work::Llm { args: args.into(), output_dir: output_dir.into() };
-        Self::inference(LLM, id, args, output_dir, work)
+        let kind = TaskKind::Llm { args: args.into(), output_dir: output_dir.into() };
+        Self::inference(LLM, id, args, output_dir, kind)
     }
 
-    /// The same for an image task.
+    /// An image task as a node would send it.
     pub fn images(id: &str, args: &str, output_dir: &Path) -> Self {
-        let work = Work::Images { args: args.into(), output_dir: output_dir.into() };
-        Self::inference(IMAGES, id, args, output_dir, work)
+        let kind = TaskKind::Images { args: args.into(), output_dir: output_dir.into() };
+        Self::inference(IMAGES, id, args, output_dir, kind)
     }
 
-    fn inference(task_type: u64, id: &str, args: &str, output_dir: &Path, work: Work) -> Self {
+    fn inference(task_type: u64, id: &str, args: &str, output_dir: &Path, kind: TaskKind) -> Self {
         let frame = json!({"task": {
             "task_name": Role::Inference,
             "task_type": task_type,
@@ -172,7 +175,7 @@ impl Task {
             "task_args": args,
             "output_dir": output_dir.to_string_lossy(),
         }});
-        Self { id: id.into(), work, frame: frame.to_string() }
+        Self { id: id.into(), kind, frame: frame.to_string() }
     }
 
     pub fn frame(&self) -> &str {
@@ -184,11 +187,13 @@ impl Task {
     }
 
     pub fn output_dir(&self) -> Option<&Path> {
-        match &self.work {
-            Work::Llm { output_dir, .. }
-            | Work::Images { output_dir, .. }
-            | Work::OtherInference { output_dir } => Some(output_dir),
-            Work::LlmDownload { .. } | Work::ImageDownload(_) | Work::OtherDownload => None,
+        match &self.kind {
+            TaskKind::Llm { output_dir, .. }
+            | TaskKind::Images { output_dir, .. }
+            | TaskKind::OtherInference { output_dir } => Some(output_dir),
+            TaskKind::LlmDownload { .. } | TaskKind::ImageDownload(_) | TaskKind::OtherDownload => {
+                None
+            }
         }
     }
 }
@@ -205,7 +210,7 @@ pub enum Outcome {
     },
 }
 
-/// The worker's answer to a task.
+/// The worker's reply to a task.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Reply {
     pub task_name: Role,
@@ -215,7 +220,7 @@ pub struct Reply {
 }
 
 impl Reply {
-    pub fn parse(text: &str) -> Result<Self, Malformed> {
+    pub fn parse(text: &str) -> Result<Self, MalformedFrame> {
         parse("result", text)
     }
 }

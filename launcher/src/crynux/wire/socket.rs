@@ -13,15 +13,15 @@ use tungstenite::{Message, WebSocket};
 
 /// Room for the largest task after a second round of JSON escapes.
 pub const MAX_FRAME_BYTES: usize = 256 << 20;
-/// For connecting, for the greetings, and for the other end to take what is sent.
-const PATIENCE: Duration = Duration::from_secs(30);
+/// The limit for connecting, for the handshake, and for each write.
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Debug, thiserror::Error)]
 pub enum SocketError {
     #[error("the socket was closed")]
     Closed,
-    #[error("the other end was silent for {} s", PATIENCE.as_secs())]
-    Silent,
+    #[error("the other end was silent for {} s", TIMEOUT.as_secs())]
+    TimedOut,
     #[error("a frame is binary, and the protocol has only text")]
     Binary,
     #[error("a frame is over the limit of {} MiB", MAX_FRAME_BYTES >> 20)]
@@ -33,7 +33,7 @@ pub enum SocketError {
 impl From<io::Error> for SocketError {
     fn from(error: io::Error) -> Self {
         match error.kind() {
-            io::ErrorKind::WouldBlock | io::ErrorKind::TimedOut => Self::Silent,
+            io::ErrorKind::WouldBlock | io::ErrorKind::TimedOut => Self::TimedOut,
             io::ErrorKind::ConnectionReset | io::ErrorKind::BrokenPipe => Self::Closed,
             _ => Self::Other(error.to_string()),
         }
@@ -55,21 +55,21 @@ impl From<tungstenite::Error> for SocketError {
 
 /// Both halves write, since the reader answers pings. Each write goes out whole.
 #[derive(Clone)]
-struct Wire {
+struct SharedStream {
     stream: Arc<TcpStream>,
     writing: Arc<Mutex<()>>,
 }
 
-impl Wire {
+impl SharedStream {
     fn new(stream: TcpStream) -> io::Result<Self> {
         stream.set_nodelay(true)?;
-        stream.set_read_timeout(Some(PATIENCE))?;
-        stream.set_write_timeout(Some(PATIENCE))?;
+        stream.set_read_timeout(Some(TIMEOUT))?;
+        stream.set_write_timeout(Some(TIMEOUT))?;
         Ok(Self { stream: Arc::new(stream), writing: Arc::default() })
     }
 }
 
-impl Read for Wire {
+impl Read for SharedStream {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         loop {
             match (&*self.stream).read(buffer) {
@@ -80,7 +80,7 @@ impl Read for Wire {
     }
 }
 
-impl Write for Wire {
+impl Write for SharedStream {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let _writing = self.writing.lock().unwrap_or_else(PoisonError::into_inner);
         (&*self.stream).write_all(bytes).map(|()| bytes.len())
@@ -92,17 +92,17 @@ impl Write for Wire {
 }
 
 /// Dropping it closes the socket, which also wakes the reader.
-pub struct Writer(WebSocket<Wire>);
+pub struct Writer(WebSocket<SharedStream>);
 
-/// Until [`Reader::wait_for_ever`], a long silence is an error.
-pub struct Reader(WebSocket<Wire>);
+/// Until [`Reader::clear_read_timeout`], a long silence is an error.
+pub struct Reader(WebSocket<SharedStream>);
 
 fn limits() -> Option<WebSocketConfig> {
     let limit = Some(MAX_FRAME_BYTES);
     Some(WebSocketConfig::default().max_message_size(limit).max_frame_size(limit))
 }
 
-fn split(socket: WebSocket<Wire>, role: Role) -> (Reader, Writer) {
+fn split(socket: WebSocket<SharedStream>, role: Role) -> (Reader, Writer) {
     let writer = WebSocket::from_raw_socket(socket.get_ref().clone(), role, None);
     (Reader(socket), Writer(writer))
 }
@@ -113,22 +113,22 @@ pub fn connect(url: &str) -> Result<(Reader, Writer), SocketError> {
     let host = request.uri().host().unwrap_or_default().trim_matches(['[', ']']);
     let mut stream = Err(io::ErrorKind::AddrNotAvailable.into());
     for address in (host, request.uri().port_u16().unwrap_or(80)).to_socket_addrs()? {
-        stream = stream.or_else(|_| TcpStream::connect_timeout(&address, PATIENCE));
+        stream = stream.or_else(|_| TcpStream::connect_timeout(&address, TIMEOUT));
     }
     let (socket, _) =
-        tungstenite::client::client_with_config(request, Wire::new(stream?)?, limits())
+        tungstenite::client::client_with_config(request, SharedStream::new(stream?)?, limits())
             .map_err(|error| SocketError::Other(error.to_string()))?;
     Ok(split(socket, Role::Client))
 }
 
 pub fn accept(stream: TcpStream) -> Result<(Reader, Writer), SocketError> {
-    let socket = tungstenite::accept_with_config(Wire::new(stream)?, limits())
+    let socket = tungstenite::accept_with_config(SharedStream::new(stream)?, limits())
         .map_err(|error| SocketError::Other(error.to_string()))?;
     Ok(split(socket, Role::Server))
 }
 
 impl Reader {
-    /// The next text. Empty frames only show that the other end is there, and are skipped.
+    /// Reads the next text frame. Empty frames are keep-alives, and are skipped.
     pub fn read(&mut self) -> Result<String, SocketError> {
         loop {
             match self.0.read()? {
@@ -140,7 +140,7 @@ impl Reader {
         }
     }
 
-    pub fn wait_for_ever(&self) -> Result<(), SocketError> {
+    pub fn clear_read_timeout(&self) -> Result<(), SocketError> {
         Ok(self.0.get_ref().stream.set_read_timeout(None)?)
     }
 }
@@ -158,7 +158,7 @@ impl Writer {
 impl Drop for Writer {
     fn drop(&mut self) {
         let stream = self.0.get_ref().stream.clone();
-        // The farewell is not worth waiting for an end that has stopped reading.
+        // The close frame is not worth waiting for a peer that has stopped reading.
         let _ = stream.set_write_timeout(Some(Duration::from_millis(100)));
         let _ = self.0.close(None);
         let _ = stream.shutdown(Shutdown::Both);

@@ -1,4 +1,4 @@
-//! Starting, draining and halting.
+//! Starts the server, drains it on SIGTERM, and closes it when the engine halts.
 
 use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -7,10 +7,11 @@ use std::time::{Duration, Instant};
 use tokio::sync::SetOnce;
 
 use super::ServeOptions;
-use super::admission::queue::Gate;
+use super::admission::RequestQueue;
 use super::catalog::Catalog;
 use super::reload::keep_a_model_loaded;
-use super::routes::{self, Service};
+use super::state::ServerState;
+use super::{crynux, openai};
 use crate::engine::{Engine, EngineDevices};
 use crate::ranks::cluster;
 use crate::ranks::supervisor::{Halt, Phase};
@@ -19,16 +20,16 @@ use crate::util::units;
 use crate::web::http::{Access, Server};
 use crate::web::status::{self, Board};
 
-/// For the last answers and errors to reach their clients.
-const FAREWELL: Duration = Duration::from_secs(1);
+/// How long the last responses and errors get to reach their clients.
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// Returns only if the engine halts. Probes and the page are answered once the site is open,
-/// while the models are still being fetched.
+/// Returns only if the engine halts. Probes and the status page are served once the devices are
+/// found, while the models are still being fetched.
 pub fn serve(
     address: &str,
     access: &Access,
     mut options: ServeOptions,
-    open_site: impl FnOnce() -> anyhow::Result<EngineDevices>,
+    open_devices: impl FnOnce() -> anyhow::Result<EngineDevices>,
 ) -> anyhow::Result<Halt> {
     let mut seen = BTreeSet::new();
     options.models.iter_mut().for_each(|name| *name = name.trim().into());
@@ -36,14 +37,14 @@ pub fn serve(
     anyhow::ensure!(!options.models.is_empty(), "--model names no model");
 
     let server = Server::bind(address, access)?;
-    let (observer, site) = (options.trace.start()?, open_site()?);
-    let machine = site.machine.clone();
-    let engine = Engine::start(site, &options.engine);
+    let (observer, devices) = (options.trace.start()?, open_devices()?);
+    let machine = devices.machine.clone();
+    let engine = Engine::start(devices, &options.engine);
     engine.observe(observer);
     let board = Board::new(&options.devices, &options.plan, Some(&machine), options.models.clone());
     board.watch(&engine);
-    let service = Arc::new(Service {
-        gate: Gate::new(options.limits.max_queue),
+    let state = Arc::new(ServerState {
+        queue: RequestQueue::new(options.limits.max_queue),
         catalog: SetOnce::new(),
         limits: options.limits,
         models: options.models.clone(),
@@ -51,47 +52,48 @@ pub fn serve(
         board: board.clone(),
         engine,
     });
-    let router = routes::api(service.clone()).merge(status::routes(board.clone()));
+    let router = openai::routes().merge(crynux::routes()).with_state(state.clone());
+    let router = router.merge(status::routes(board.clone()));
     let running = Arc::new(Mutex::new(Some(server.spawn(router))));
     // Both a drain and a halt may come here, and the second must wait for the first.
-    let close = move |patience| {
+    let close = move |timeout| {
         let mut running = running.lock().unwrap_or_else(PoisonError::into_inner);
-        running.take().into_iter().for_each(|running| running.close(patience));
+        running.take().into_iter().for_each(|running| running.close(timeout));
     };
     process::drain_on_sigterm({
-        let (service, close) = (service.clone(), close.clone());
+        let (state, close) = (state.clone(), close.clone());
         move || {
-            close(drain(&service));
+            close(drain(&state));
             // The main thread is then on its way out, with the halt's exit code.
-            while service.engine.status().is_ok_and(|status| status.phase == Phase::Halted) {
+            while state.engine.status().is_ok_and(|status| status.phase == Phase::Halted) {
                 std::thread::park();
             }
         }
     });
 
-    let catalog = Catalog::open(options, machine, board, service.engine.watcher());
+    let catalog = Catalog::open(options, machine, board, state.engine.watcher());
     let outcome = catalog.and_then(|catalog| {
-        let _ = service.catalog.set(catalog);
-        Ok(keep_a_model_loaded(&service, service.catalog.get().expect("it has just been set"))?)
+        let _ = state.catalog.set(catalog);
+        Ok(keep_a_model_loaded(&state, state.catalog.get().expect("it has just been set"))?)
     });
     // A halted engine has told its own tasks why.
     if outcome.is_err() {
-        service.gate.abandon();
+        state.queue.abort();
     }
-    close(FAREWELL);
+    close(FLUSH_TIMEOUT);
     outcome
 }
 
 /// Returns how long clients may still take to read.
-fn drain(service: &Service) -> Duration {
-    let deadline = Instant::now() + service.limits.drain_timeout;
-    service.board.set_draining();
+fn drain(state: &ServerState) -> Duration {
+    let deadline = Instant::now() + state.limits.drain_timeout;
+    state.board.set_draining();
     cluster::announce_drain();
-    tracing::info!("draining {}", units::count(service.gate.close(), "request"));
-    let left = service.gate.drain(deadline);
-    if left > 0 {
-        tracing::warn!("--drain-timeout has passed; ending {}", units::count(left, "request"));
+    tracing::info!("draining {}", units::count(state.queue.close(), "request"));
+    let remaining = state.queue.drain(deadline);
+    if remaining > 0 {
+        tracing::warn!("--drain-timeout has passed; ending {}", units::count(remaining, "request"));
     }
-    service.gate.abandon();
-    deadline.saturating_duration_since(Instant::now()).clamp(FAREWELL, 5 * FAREWELL)
+    state.queue.abort();
+    deadline.saturating_duration_since(Instant::now()).clamp(FLUSH_TIMEOUT, 5 * FLUSH_TIMEOUT)
 }

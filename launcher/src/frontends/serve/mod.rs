@@ -1,18 +1,25 @@
-//! The OpenAI-compatible server.
+//! The HTTP server: OpenAI's API and Crynux tasks, on one engine.
 //!
-//! A request passes the `gate`, becomes an `order` (by `chat` or `completions`), is put on the
-//! engine and followed by a `generation`, and goes back in its dialect's words through `respond`.
+//! Each API has a folder whose `mod.rs` lists its routes. A handler passes `admission`, reads its
+//! `params`, finds its model in the `catalog`, and makes a job with `text` or `imagegen`.
 
+// The APIs.
+mod crynux;
+mod openai;
+
+// What they share.
 mod admission;
 mod catalog;
-mod crynux;
-mod lifecycle;
+mod error;
 mod offload;
-mod openai;
-mod options;
 mod params;
+mod prompt_limits;
+mod state;
+
+// The process.
+mod lifecycle;
+mod options;
 mod reload;
-mod routes;
 
 pub use lifecycle::serve;
 pub use options::{Limits, ServeOptions};

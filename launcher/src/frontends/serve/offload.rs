@@ -1,4 +1,4 @@
-//! Work that blocks, kept off the server's thread.
+//! Keeps blocking work off the server's thread.
 
 use tokio::sync::Semaphore;
 
@@ -9,7 +9,7 @@ use crate::web::http::ApiError;
 static TEXT_BYTES: Semaphore = Semaphore::const_new(2 * LARGE_BYTES);
 /// Anything larger counts as this much.
 const LARGE_BYTES: usize = 512 << 10;
-/// These never wait behind large ones.
+/// Work up to this size never waits behind larger work.
 const SMALL_BYTES: usize = 16 << 10;
 
 /// `json_bytes` is about the size of the text that the work reads or writes.
@@ -17,12 +17,12 @@ pub async fn offload<T: Send + 'static>(
     json_bytes: usize,
     work: impl FnOnce() -> T + Send + 'static,
 ) -> Result<T, ApiError> {
-    let turn = match json_bytes {
+    let permit = match json_bytes {
         ..=SMALL_BYTES => None,
         bytes => TEXT_BYTES.acquire_many(bytes.min(LARGE_BYTES) as u32).await.ok(),
     };
     let work = move || {
-        let _turn = turn;
+        let _permit = permit;
         work()
     };
     tokio::task::spawn_blocking(work).await.map_err(ApiError::internal)

@@ -1,3 +1,5 @@
+//! The options of `serve`.
+
 use std::time::Duration;
 
 use clap::builder::RangedU64ValueParser;
@@ -24,7 +26,7 @@ pub struct ServeOptions {
 
 #[derive(clap::Args, Clone, Copy)]
 pub struct Limits {
-    /// The most requests in hand, running or waiting. One more is answered with 429
+    /// The most requests in flight, running or waiting. One more is answered with 429
     #[arg(
         long,
         env = "CRYNUX_LAUNCH_MAX_QUEUE",
@@ -53,7 +55,7 @@ pub struct Limits {
     )]
     pub max_prompt_tokens: Option<usize>,
 
-    /// The longest answer that a request may ask for
+    /// The most output tokens that a request may ask for
     #[arg(
         long,
         env = "CRYNUX_LAUNCH_MAX_OUTPUT_TOKENS",
@@ -63,7 +65,7 @@ pub struct Limits {
     )]
     pub max_output_tokens: usize,
 
-    /// How long SIGTERM waits for the requests in hand
+    /// How long SIGTERM waits for the requests in flight
     #[arg(
         long,
         env = "CRYNUX_LAUNCH_DRAIN_TIMEOUT",
@@ -74,6 +76,6 @@ pub struct Limits {
     pub drain_timeout: Duration,
 }
 
-fn up_to(most: u32) -> RangedU64ValueParser<usize> {
-    RangedU64ValueParser::new().range(1..=u64::from(most))
+fn up_to(max: u32) -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(1..=u64::from(max))
 }

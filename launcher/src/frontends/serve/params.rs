@@ -126,7 +126,8 @@ impl Params {
         items.into_iter().enumerate().map(read).collect()
     }
 
-    /// For a feature that we lack, and whose `neutral` value asks for nothing.
+    /// Accepts a parameter that we do not support only with its `neutral` value, which has no
+    /// effect.
     pub fn only(&mut self, name: &str, neutral: Value) -> Result<(), ApiError> {
         let is_neutral = |value: &Value| {
             *value == neutral || value.as_f64().is_some_and(|it| Some(it) == neutral.as_f64())
@@ -140,11 +141,12 @@ impl Params {
         }
     }
 
-    /// For labels that ask nothing of the answer.
+    /// Accepts and ignores labels that do not affect the response.
     pub fn skip(&mut self, names: &[&str]) {
         names.iter().for_each(|name| drop(self.value(name)));
     }
 
+    /// Refuses any parameter that has not been read.
     pub fn finish(self) -> Result<(), ApiError> {
         match self.values.iter().find(|(_, value)| !value.is_null()) {
             Some((name, _)) => {

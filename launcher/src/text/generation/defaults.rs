@@ -130,7 +130,8 @@ impl GenerationDefaults {
         }
     }
 
-    /// Takes keys, each with a JSON list, and refuses a key that is set to a value outside its list.
+    /// Takes keys, each with a JSON list, and refuses a key that is set to a value outside its
+    /// list.
     pub fn allow_only(&self, allowed: &[(&str, Value)]) -> Result<(), GenerationError> {
         for (key, values) in allowed {
             if let Some(value) = self.value(key)

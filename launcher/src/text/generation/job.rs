@@ -134,7 +134,8 @@ fn rules(
         None => count("min_length")?.unwrap_or(0),
     };
 
-    // transformers forces BOS as the second token of the sequence, so only after a one-token prompt.
+    // transformers forces BOS as the second token of the sequence, so only after a one-token
+    // prompt.
     let forced_bos =
         if prompt_length == 1 { defaults.tokens("forced_bos_token_id")? } else { Vec::new() };
     let first_free = prompt_length + usize::from(!forced_bos.is_empty());

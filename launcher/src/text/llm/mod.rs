@@ -151,7 +151,8 @@ impl Llm {
     ) -> Result<PreparedJob, PrepareError> {
         let eos = self.tokenizer()?.eos_token();
         let mut prepared = PreparedJob::new(prompt, params, self.generation_defaults()?, eos)?;
-        // A chat template ends a turn with the tokenizer's EOS, whatever the generation config lists.
+        // A chat template ends a turn with the tokenizer's EOS, whatever the generation config
+        // lists.
         let eos_tokens = &mut prepared.job.eos_tokens;
         eos_tokens.extend(eos.filter(|token| !eos_tokens.contains(token)));
         Ok(prepared)

@@ -43,7 +43,7 @@ fn job(task: &Value) -> Result<Job, TaskError> {
 }
 
 /// A JPEG whose header claims this size. Decoding it would fail.
-fn claiming(width: u16, height: u16) -> Vec<u8> {
+fn jpeg_with_size(width: u16, height: u16) -> Vec<u8> {
     let mut jpeg = file("grey.jpg");
     let at = jpeg.windows(2).position(|marker| marker == [0xff, 0xc0]).unwrap() + 5;
     jpeg[at..at + 4].copy_from_slice([height, width].map(u16::to_be_bytes).as_flattened());
@@ -141,14 +141,14 @@ fn a_jpeg_on_which_decoders_disagree_is_refused_for_a_task() {
 
 #[test]
 fn what_cannot_run_is_refused_before_decoding() {
-    let small = || claiming(99, 99);
+    let small = || jpeg_with_size(99, 99);
     for (model, files, text, words) in [
-        ("qwen3", vec![claiming(9000, 9000)], "?", "image 1 is 9000×9000 pixels"),
-        ("qwen3", vec![claiming(8000, 8000); 5], "?", "320000000 pixels in all"),
+        ("qwen3", vec![jpeg_with_size(9000, 9000)], "?", "image 1 is 9000×9000 pixels"),
+        ("qwen3", vec![jpeg_with_size(8000, 8000); 5], "?", "320000000 pixels in all"),
         ("qwen3", vec![small(); MAX_IMAGES + 1], "?", "there are 65 images"),
-        ("qwen3", vec![claiming(2000, 2000); 60], "?", "tokens, and the limit is 4096"),
+        ("qwen3", vec![jpeg_with_size(2000, 2000); 60], "?", "tokens, and the limit is 4096"),
         ("qwen3", vec![small()], &"long ".repeat(CONTEXT), "tokens, and the limit is 4096"),
-        ("qwen3", vec![small(), claiming(2010, 10)], "?", "image 2 is 2010×10 pixels"),
+        ("qwen3", vec![small(), jpeg_with_size(2010, 10)], "?", "image 2 is 2010×10 pixels"),
         ("qwen3", vec![small()], "<|image_pad|>", "image tokens (2) do not match its images (1)"),
         ("qwen3", vec![small()], "<|video_pad|>", "video token"),
         ("bicubic", vec![small()], "<image>", "image tokens (2) do not match its images (1)"),

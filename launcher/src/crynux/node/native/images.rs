@@ -1,58 +1,63 @@
-//! Image tasks on our side.
+//! Runs a node's image tasks on our engine.
 
 use crynux_protocol::diffusion::{Image, Safety};
 
-use super::{Native, started, unless};
+use super::{Native, ensure_engine, run_cancellable};
 use crate::crynux::node::NodeOptions;
-use crate::crynux::node::route::Standing;
+use crate::crynux::node::route::Parity;
 use crate::crynux::task::image_task::ImageTask;
 use crate::crynux::task::{RunError, TaskError};
-use crate::crynux::verify::{Conditions, Features, Setting};
+use crate::crynux::verify::{Conditions, Features, RunContext};
 use crate::crynux::wire::frames::ImageModelName;
 use crate::imagegen::{GeneratedImages, ImageModel, PreparedImageTask};
 use crate::models::hub::{self, HubOptions, Part};
 
 impl Native {
-    /// As [`Self::examine`].
+    /// [`Self::examine`] for an image task.
     pub fn examine_images(
         &mut self,
         args: &str,
         stock_version: Option<&str>,
-    ) -> Result<(Standing, PreparedImageTask), TaskError> {
-        self.take_up(stock_version)?;
+    ) -> Result<(Parity, PreparedImageTask), TaskError> {
+        self.begin_task(stock_version)?;
         let request = ImageTask::parse(args)?.request;
         let (machine, name) = (self.machine_for_task()?, &request.spec.base);
         let NodeOptions { plan, engine, records, hub, .. } = &self.options;
-        let painter = match self.painter.take().filter(|it| it.matches(&request.spec, hub)) {
+        let image_model = match self.image_model.take().filter(|it| it.matches(&request.spec, hub))
+        {
             Some(known) => known,
             None => ImageModel::for_request(&request, &machine, plan, hub)?,
         };
-        let painter = &*self.painter.insert(painter);
-        self.board.iter().for_each(|board| board.name_model(&painter.model, name));
-        let commission = painter.prepare(&request)?;
-        let standing = match stock_version {
-            None => Standing::Unverified("--unverified is given".into()),
+        let image_model = &*self.image_model.insert(image_model);
+        self.board.iter().for_each(|board| board.name_model(&image_model.model, name));
+        let prepared = image_model.prepare(&request)?;
+        let parity = match stock_version {
+            None => Parity::Unverified("--unverified is given".into()),
             Some(stock_version) => {
-                let setting = Setting { machine: &machine, plan, engine, stock_version };
-                let features = Features::of_images(&request, &commission);
-                super::by_the_records(records, Conditions::of_pipeline(painter, setting), &features)
+                let context = RunContext { machine: &machine, plan, engine, stock_version };
+                let features = Features::of_images(&request, &prepared);
+                super::parity_from_records(
+                    records,
+                    Conditions::of_pipeline(image_model, context),
+                    &features,
+                )
             }
         };
-        Ok((standing, commission))
+        Ok((parity, prepared))
     }
 
-    pub fn paint(
+    pub fn generate_images(
         &mut self,
-        commission: PreparedImageTask,
+        prepared: PreparedImageTask,
         cancelled: &dyn Fn() -> bool,
     ) -> Result<GeneratedImages, TaskError> {
         let machine = self.machine()?.clone();
-        let engine = started(&mut self.engine, &machine, &self.options, self.board.as_ref());
-        let painting = commission.submit(engine).map_err(RunError::from);
-        let outcome = painting.and_then(|it| Ok(unless(cancelled, || it.finish(drop))??));
-        let pictures = self.conclude(outcome, cancelled)?;
-        let images = &pictures.completion.images;
-        // A close call could go the other way there, and black is far from any picture.
+        let engine = ensure_engine(&mut self.engine, &machine, &self.options, self.board.as_ref());
+        let running = prepared.submit(engine).map_err(RunError::from);
+        let outcome = running.and_then(|it| Ok(run_cancellable(cancelled, || it.finish(drop))??));
+        let generated = self.finish_task(outcome, cancelled)?;
+        let images = &generated.completion.images;
+        // A close call could go the other way on the stock worker, and black is far from any image.
         if self.has_delegate && images.iter().any(|image| image.safety != Safety::Clear) {
             return Err(TaskError::execution("the safety checker has flagged an image, or nearly"));
         }
@@ -62,11 +67,12 @@ impl Native {
                 "the safety checker has turned every image black, so the node will drop the result"
             );
         }
-        Ok(pictures)
+        Ok(generated)
     }
 }
 
-/// As [`super::download`]. We run no ControlNet, but a node may want one before it joins.
+/// [`super::download`] for an image model. We run no ControlNet, but a node may want one before it
+/// joins.
 pub fn download_images(
     model: &ImageModelName,
     options: &HubOptions,
@@ -83,5 +89,5 @@ pub fn download_images(
         };
         hub::download_part(&model.id, part, &options).map_err(TaskError::execution)
     };
-    unless(cancelled, fetch)?.map(drop)
+    run_cancellable(cancelled, fetch)?.map(drop)
 }

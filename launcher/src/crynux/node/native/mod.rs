@@ -1,4 +1,4 @@
-//! Our side: the engine, which holds memory only until the delegate needs it.
+//! Runs a node's tasks on our engine, which holds device memory only until the delegate needs it.
 
 mod images;
 
@@ -13,9 +13,9 @@ use crynux_protocol::plan::Mode;
 pub use images::download_images;
 
 use super::NodeOptions;
-use super::route::Standing;
+use super::route::Parity;
 use crate::crynux::task::{LlmTask, PreparedLlmTask, RunError, StockLlm, TaskError};
-use crate::crynux::verify::{Conditions, Features, Records, Setting, as_verified};
+use crate::crynux::verify::{Conditions, Features, Records, RunContext, check_transport};
 use crate::devices::Machine;
 use crate::engine::Engine;
 use crate::imagegen::ImageModel;
@@ -29,19 +29,20 @@ const CANCEL_POLL: Duration = Duration::from_millis(20);
 
 pub struct Native {
     options: NodeOptions,
-    /// As it was while neither side held memory, so that a task can be routed without
+    /// The machine as it was while neither side held memory, so that a task can be routed without
     /// disturbing the delegate's model.
     machine: Result<Machine, TaskError>,
-    /// The survey with the most free memory. One bad moment must not keep a model off us for good.
-    roomiest: Option<Machine>,
-    /// Whether the devices have been ours since they were surveyed.
+    /// The measurement with the most free memory. One low reading must not send a model to the
+    /// delegate for good.
+    best_machine: Option<Machine>,
+    /// Whether the devices have been ours since their memory was measured.
     has_devices: bool,
     model: Option<(String, Option<DType>, StockLlm)>,
-    painter: Option<ImageModel>,
+    image_model: Option<ImageModel>,
     engine: Option<Engine>,
     board: Option<Board>,
     halt: Option<Halt>,
-    /// As of the task that was examined last.
+    /// Whether there was a delegate when the last task was examined.
     has_delegate: bool,
 }
 
@@ -49,14 +50,14 @@ impl Native {
     /// Nothing may hold memory yet.
     pub fn new(options: NodeOptions) -> Self {
         let machine = Machine::discover(&options.devices).map_err(TaskError::execution);
-        let roomiest = machine.clone().ok();
+        let best_machine = machine.clone().ok();
         Self {
             options,
             machine,
-            roomiest,
+            best_machine,
             has_devices: true,
             model: None,
-            painter: None,
+            image_model: None,
             engine: None,
             board: None,
             halt: None,
@@ -68,7 +69,7 @@ impl Native {
         self.machine.as_ref().map_err(Clone::clone)
     }
 
-    /// Has the board show every engine and model from now on.
+    /// Shows on the status page every engine and model from now on.
     pub fn show_on(&mut self, board: Board) {
         self.board = Some(board);
     }
@@ -78,29 +79,32 @@ impl Native {
     }
 
     /// Measures free memory again. Neither side may hold any.
-    pub fn survey(&mut self) {
-        (self.model, self.painter, self.has_devices) = (None, None, true);
+    pub fn measure_memory(&mut self) {
+        (self.model, self.image_model, self.has_devices) = (None, None, true);
         self.machine = Machine::discover(&self.options.devices).map_err(TaskError::execution);
         let free = |machine: &Machine| machine.slots.iter().map(|it| it.free_bytes).sum::<u64>();
-        self.roomiest =
-            self.roomiest.take().into_iter().chain(self.machine.clone()).max_by_key(free);
+        self.best_machine =
+            self.best_machine.take().into_iter().chain(self.machine.clone()).max_by_key(free);
     }
 
     /// Returns once the ranks are gone.
-    pub fn let_go(&mut self) {
+    pub fn release_devices(&mut self) {
         (self.engine, self.has_devices) = (None, false);
-        if let Some(roomiest) = self.roomiest.clone().filter(|it| self.machine.as_ref() != Ok(it)) {
-            (self.machine, self.model, self.painter) = (Ok(roomiest), None, None);
+        if let Some(best_machine) =
+            self.best_machine.clone().filter(|it| self.machine.as_ref() != Ok(it))
+        {
+            (self.machine, self.model, self.image_model) = (Ok(best_machine), None, None);
         }
     }
 
-    /// Judges a task without touching a device. `stock_version` is the delegate's, if there is one.
+    /// Prepares a task and decides whether we may run it, without touching a device.
+    /// `stock_version` is the delegate's, if there is one.
     pub fn examine(
         &mut self,
         args: &str,
         stock_version: Option<&str>,
-    ) -> Result<(Standing, PreparedLlmTask), TaskError> {
-        self.take_up(stock_version)?;
+    ) -> Result<(Parity, PreparedLlmTask), TaskError> {
+        self.begin_task(stock_version)?;
         let mut task = LlmTask::parse(args)?;
         let (machine, options) = (self.machine_for_task()?, &self.options);
         // A download may have moved the model's name to another revision, or replaced a file.
@@ -127,33 +131,35 @@ impl Native {
         };
         if stock_version.is_none() {
             // No one else needs the memory, so the model can load while its prompt is made.
-            started(&mut self.engine, &machine, options, self.board.as_ref())
+            ensure_engine(&mut self.engine, &machine, options, self.board.as_ref())
                 .preload(&llm.base.model);
         }
-        // It is a stranger's code, and its task would go to the delegate in any case.
-        if let Some(why) =
-            llm.differs_from_stock(&task).filter(|_| task.has_own_template() && self.has_delegate)
+        // A task's own template is untrusted code, and the task would go to the delegate in any
+        // case.
+        if let Some(why) = llm
+            .differs_from_stock(&task)
+            .filter(|_| task.has_custom_template() && self.has_delegate)
         {
             return Err(TaskError::execution(why));
         }
         let prepared = llm.prepare(&task)?;
         let beyond_stock = llm.differs_from_stock(&task);
         task.generation_config.stop_strings = None;
-        let standing = match (llm.differs_from_stock(&task), beyond_stock, stock_version) {
-            (Some(why), _, _) => Standing::Differs(why),
-            (None, Some(why), _) => Standing::BeyondStock(why),
-            (None, None, None) => Standing::Unverified("--unverified is given".into()),
+        let parity = match (llm.differs_from_stock(&task), beyond_stock, stock_version) {
+            (Some(why), _, _) => Parity::Differs(why),
+            (None, Some(why), _) => Parity::BeyondStock(why),
+            (None, None, None) => Parity::Unverified("--unverified is given".into()),
             (None, None, Some(stock_version)) => {
                 let NodeOptions { plan, engine, records, .. } = options;
-                let setting = Setting { machine: &machine, plan, engine, stock_version };
-                let conditions = Conditions::observe(&task.model, &llm.base, setting);
-                by_the_records(records, conditions, &Features::of(&task, prepared.job()))
+                let context = RunContext { machine: &machine, plan, engine, stock_version };
+                let conditions = Conditions::of_llm(&task.model, &llm.base, context);
+                parity_from_records(records, conditions, &Features::of(&task, prepared.job()))
             }
         };
-        Ok((standing, prepared))
+        Ok((parity, prepared))
     }
 
-    fn take_up(&mut self, stock_version: Option<&str>) -> Result<(), TaskError> {
+    fn begin_task(&mut self, stock_version: Option<&str>) -> Result<(), TaskError> {
         self.has_delegate = stock_version.is_some();
         match self.halt.as_ref().filter(|_| self.has_delegate) {
             Some(halt) => Err(TaskError::execution(format_args!("the engine has halted: {halt}"))),
@@ -163,7 +169,7 @@ impl Native {
 
     fn machine_for_task(&mut self) -> Result<Machine, TaskError> {
         if !self.has_delegate && !self.has_devices {
-            self.survey();
+            self.measure_memory();
         }
         self.machine().cloned()
     }
@@ -178,20 +184,22 @@ impl Native {
         let machine = self.machine()?.clone();
         let (_, _, llm) = self.model.as_ref().ok_or(TaskError::execution("no model is open"))?;
         entry.inspect(|entry| entry.prompt_tokens(prepared.job().prompt.len()));
-        let engine = started(&mut self.engine, &machine, &self.options, self.board.as_ref());
+        let engine = ensure_engine(&mut self.engine, &machine, &self.options, self.board.as_ref());
         let running = llm.submit(engine, prepared);
-        let outcome = running.and_then(|running| unless(cancelled, || running.finish())?);
+        let outcome = running.and_then(|running| run_cancellable(cancelled, || running.finish())?);
         let outcome = outcome.and_then(|done| match self.has_delegate {
-            true => as_verified(llm.base.model.plan().mode, done.1.status.transport).map(|()| done),
+            true => {
+                check_transport(llm.base.model.plan().mode, done.1.status.transport).map(|()| done)
+            }
             false => Ok(done),
         });
         if let (Ok((_, done)), Some(entry)) = (&outcome, entry) {
             done.token_times.iter().for_each(|&time| entry.tokens_at(done.rows.len(), time));
         }
-        Ok(self.conclude(outcome, cancelled)?.0.to_json())
+        Ok(self.finish_task(outcome, cancelled)?.0.to_json())
     }
 
-    fn conclude<T>(
+    fn finish_task<T>(
         &mut self,
         outcome: Result<T, RunError>,
         cancelled: &dyn Fn() -> bool,
@@ -201,12 +209,12 @@ impl Native {
         }
         // Ending the engine is what ends a task that another thread waits for.
         if cancelled() || matches!(outcome, Err(RunError::Halted(_))) {
-            self.let_go();
+            self.release_devices();
         }
         Ok(outcome?)
     }
 
-    /// The cards that a failed task has used.
+    /// How many GPUs a failed task has used.
     pub fn gpu_count(&self) -> usize {
         let plan = self.model.as_ref().map(|(_, _, llm)| llm.base.model.plan());
         let world_size = plan.filter(|it| it.mode == Mode::TensorParallel).map(|it| it.ranks.len());
@@ -215,7 +223,7 @@ impl Native {
     }
 }
 
-fn started<'a>(
+fn ensure_engine<'a>(
     engine: &'a mut Option<Engine>,
     machine: &Machine,
     options: &NodeOptions,
@@ -229,15 +237,15 @@ fn started<'a>(
 }
 
 /// The records are read for each task, so that a new or withdrawn pass needs no restart.
-fn by_the_records(
+fn parity_from_records(
     path: &Path,
     conditions: Result<Conditions, UnreadableFile>,
     features: &Features,
-) -> Standing {
+) -> Parity {
     match conditions.map(|conditions| Records::load(path).covers(&conditions, features)) {
-        Ok(Ok(())) => Standing::Verified,
-        Ok(Err(uncovered)) => Standing::Unverified(uncovered.to_string()),
-        Err(unreadable) => Standing::Unverified(unreadable.to_string()),
+        Ok(Ok(())) => Parity::Verified,
+        Ok(Err(uncovered)) => Parity::Unverified(uncovered.to_string()),
+        Err(unreadable) => Parity::Unverified(unreadable.to_string()),
     }
 }
 
@@ -249,11 +257,11 @@ pub fn download(
 ) -> Result<(), TaskError> {
     let (model, options) = (model.to_owned(), options.clone());
     let fetch = move || hub::download_as_stock(&model, &options).map_err(TaskError::execution);
-    unless(cancelled, fetch)?.map(drop)
+    run_cancellable(cancelled, fetch)?.map(drop)
 }
 
 /// Does `work` on another thread, and stops waiting for it once `cancelled` turns true.
-fn unless<T: Send + 'static>(
+fn run_cancellable<T: Send + 'static>(
     cancelled: &dyn Fn() -> bool,
     work: impl FnOnce() -> T + Send + 'static,
 ) -> Result<T, TaskError> {

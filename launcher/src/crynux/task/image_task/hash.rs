@@ -30,12 +30,12 @@ impl PerceptionHash {
         Self(amplitudes.iter().fold(0, |bits, &it| bits << 1 | u64::from(it > median)))
     }
 
-    /// In bits.
+    /// The Hamming distance.
     pub fn distance(self, other: Self) -> u32 {
         (self.0 ^ other.0).count_ones()
     }
 
-    /// As a black image's is. A node drops a result that has no other.
+    /// Whether this is a black image's hash. A node drops a result whose hashes are all blank.
     pub fn is_blank(self) -> bool {
         self.0 == 0
     }
@@ -56,7 +56,7 @@ fn low_band(sample: impl Fn(usize) -> f64) -> [f64; BAND] {
 }
 
 /// Brings the width to 64 with a triangle filter. Go's resizer truncates weights to 256ths and
-/// pixels to bytes, and a bit near the median can turn on that.
+/// pixels to bytes, and a bit near the median can depend on that.
 fn shrunk_and_transposed(picture: &Picture) -> Picture {
     let scale = picture.width as f64 / SIDE as f64;
     let (reach, slope) = (scale.ceil() as isize, scale.recip().min(1.0));

@@ -73,7 +73,8 @@ pub(super) fn read(field: Field, unread: &mut Vec<String>) -> Result<SchedulerSp
 }
 
 impl Kind {
-    /// What JSON cannot hold saturates. NaN becomes a word, which no scheduler takes for a number.
+    /// A number that JSON cannot hold saturates. NaN becomes a string, which no scheduler takes for
+    /// a number.
     fn read(self, field: Field) -> Result<Value, TaskError> {
         Ok(match self {
             Flag => field.boolean()?.into(),

@@ -28,7 +28,8 @@ pub struct ImageTask {
     pub ignored_fields: Vec<String>,
 }
 
-/// Chooses the dtype as the stock worker does: the `fp16` variant outranks it, and `auto` is float32.
+/// Chooses the dtype as the stock worker does: the `fp16` variant outranks it, and `auto` is
+/// float32.
 pub fn stock_pipeline_spec(
     base: &str,
     variant: Option<String>,
@@ -58,8 +59,8 @@ struct Config {
 }
 
 impl ImageTask {
-    /// Tells it from an LLM task by its fields, whether or not they are valid.
-    pub fn is_one(json: &str) -> bool {
+    /// Whether this is an image task and not an LLM task, going by its keys, valid or not.
+    pub fn detect(json: &str) -> bool {
         let Ok(Json::Object(entries)) = syntax::parse(json) else { return false };
         let has = |key: &str| entries.iter().any(|entry| entry.0 == key);
         !has("messages") && (has("base_model") || has("task_config"))
@@ -77,22 +78,22 @@ impl ImageTask {
         let (base, variant) = base_model(fields.required("base_model")?, &mut ignored_fields)?;
         let dtype = |name: Field| name.one_of(&["float16", "bfloat16", "float32", "auto"]);
         let dtype = fields.optional("dtype", dtype)?.and_then(|name| name.parse().ok());
-        let unet = name(&mut fields, "unet")?;
+        let unet = optional_name(&mut fields, "unet")?;
         let prompt = fields.required("prompt")?.non_empty_string()?;
-        let negative_prompt = name(&mut fields, "negative_prompt")?.unwrap_or_default();
+        let negative_prompt = optional_name(&mut fields, "negative_prompt")?.unwrap_or_default();
         let config = Config::read(fields.required("task_config")?, &mut ignored_fields)?;
         let (lora, weight) = fields.nullable("lora", |it| lora(it, &mut ignored_fields))?.unzip();
-        let controlnet = fields.nullable("controlnet", add_on)?;
+        let controlnet = fields.nullable("controlnet", unsupported_model)?;
         let scheduler = fields
             .optional("scheduler", |it| scheduler::read(it, &mut ignored_fields))?
             .unwrap_or(Method::DpmSolverMultistep.into());
-        let vae = name(&mut fields, "vae")?;
-        let refiner = fields.nullable("refiner", add_on)?;
-        let inversion = name(&mut fields, "textual_inversion")?;
+        let vae = optional_name(&mut fields, "vae")?;
+        let refiner = fields.nullable("refiner", unsupported_model)?;
+        let inversion = optional_name(&mut fields, "textual_inversion")?;
 
-        let lacking =
+        let unsupported_models =
             [("controlnet", controlnet), ("refiner", refiner), ("textual_inversion", inversion)];
-        if let Some((feature, _)) = lacking.iter().find(|(_, model)| model.is_some()) {
+        if let Some((feature, _)) = unsupported_models.iter().find(|(_, model)| model.is_some()) {
             return Err(TaskError::unsupported(feature));
         }
         let size = ImageSize::new(config.width, config.height).map_err(|rule| {
@@ -149,8 +150,8 @@ fn within(range: RangeInclusive<usize>) -> impl FnOnce(Field) -> Result<usize, T
     }
 }
 
-/// A string that is as good as absent when it is empty.
-fn name(fields: &mut Fields, key: &str) -> Result<Option<String>, TaskError> {
+/// Reads a string that counts as absent when it is empty.
+fn optional_name(fields: &mut Fields, key: &str) -> Result<Option<String>, TaskError> {
     Ok(fields.optional(key, Field::string)?.filter(|name| !name.is_empty()))
 }
 
@@ -171,17 +172,17 @@ fn base_model(
     }
 }
 
-/// At full strength, as on the stock worker, and the weight that the task asks for.
+/// The LoRA at full strength, as on the stock worker, and the weight that the task asks for.
 fn lora(field: Field, unread: &mut Vec<String>) -> Result<(Lora, f64), TaskError> {
     let mut fields = field.fields()?;
     let model = fields.required("model")?.non_empty_string()?;
-    let file = name(&mut fields, "weight_file_name")?;
+    let file = optional_name(&mut fields, "weight_file_name")?;
     let weight = fields.optional("weight", percent)?.unwrap_or(1.0);
     unread.extend(fields.unread());
     Ok((Lora { model, file, strength: 1.0 }, weight))
 }
 
-/// Up to 1 it is a fraction already.
+/// A value up to 1 is already a fraction.
 fn percent(field: Field) -> Result<f64, TaskError> {
     match coerce::float(&field.value) {
         Some(fraction) if fraction > 0.0 && fraction <= 1.0 => Ok(fraction),
@@ -191,6 +192,6 @@ fn percent(field: Field) -> Result<f64, TaskError> {
 }
 
 /// The model of a ControlNet or a refiner. Its other fields go unchecked, since it is refused.
-fn add_on(field: Field) -> Result<String, TaskError> {
+fn unsupported_model(field: Field) -> Result<String, TaskError> {
     field.fields()?.required("model")?.non_empty_string()
 }

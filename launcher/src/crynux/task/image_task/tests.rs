@@ -1,3 +1,5 @@
+//! Image tasks' schema, and the perceptual hash.
+
 use crynux_protocol::description::DType;
 use crynux_protocol::images::Picture;
 use serde_json::{Value, json};
@@ -5,7 +7,7 @@ use serde_json::{Value, json};
 use super::{ImageTask, PerceptionHash};
 use crate::crynux::task::{TaskError, TaskErrorKind};
 
-/// The least task, with these fields on top.
+/// Parses a minimal task with these fields added.
 fn parse(fields: Value) -> Result<ImageTask, TaskError> {
     let mut task = json!({"base_model": "a/b", "prompt": "a secret", "task_config": {}});
     task.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
@@ -13,7 +15,7 @@ fn parse(fields: Value) -> Result<ImageTask, TaskError> {
 }
 
 #[test]
-fn the_defaults_are_the_stock_schema_s() {
+fn the_defaults_match_the_stock_schema() {
     let task =
         parse(json!({"unet": "", "lora": null, "refiner": null, "other": 1})).unwrap().request;
     assert_eq!((task.size.to_string(), task.steps, task.images), ("512x512".into(), 1, 6));
@@ -58,7 +60,7 @@ fn an_unknown_key_is_named_at_every_level() {
 }
 
 #[test]
-fn only_the_schema_s_failures_are_invalid_and_each_refusal_names_its_field() {
+fn only_schema_errors_are_invalid_and_each_error_names_its_field() {
     use TaskErrorKind::{ArgsInvalid, Execution};
     let model = json!({"model": "c/d"});
     for (fields, kind, named) in [
@@ -88,16 +90,16 @@ fn only_the_schema_s_failures_are_invalid_and_each_refusal_names_its_field() {
 }
 
 #[test]
-fn a_task_s_kind_is_told_by_its_fields() {
-    assert!(ImageTask::is_one(r#"{"base_model": 1}"#));
-    assert!(ImageTask::is_one(r#"{"prompt": "a", "task_config": {}}"#));
-    assert!(!ImageTask::is_one(r#"{"model": "a/b", "messages": [], "base_model": "a/b"}"#));
-    assert!(!ImageTask::is_one("[]"));
+fn an_image_task_is_detected_by_its_fields() {
+    assert!(ImageTask::detect(r#"{"base_model": 1}"#));
+    assert!(ImageTask::detect(r#"{"prompt": "a", "task_config": {}}"#));
+    assert!(!ImageTask::detect(r#"{"model": "a/b", "messages": [], "base_model": "a/b"}"#));
+    assert!(!ImageTask::detect("[]"));
 }
 
 /// The hashes are what goimagehash gives for these pictures.
 #[test]
-fn the_hash_is_goimagehash_s() {
+fn the_hash_matches_goimagehash() {
     for (width, height, expected) in [
         (64, 64, 0x9517_1517_3575_e50d),
         (512, 512, 0xa69d_634d_17ba_4323),

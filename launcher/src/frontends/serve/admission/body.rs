@@ -1,4 +1,4 @@
-//! A request's body, within limits of size and time.
+//! Reads a request's body, within limits of size and time.
 
 use std::time::Duration;
 
@@ -16,22 +16,22 @@ use crate::web::http::{ApiError, BodyDeadline};
 /// How long a body that will not be used is still read.
 const DISCARD_TIMEOUT: Duration = Duration::from_secs(2);
 
-pub struct Upload {
+pub struct RequestBody {
     data: BodyDataStream,
-    announced_bytes: u64,
+    content_length: u64,
     is_compressed: bool,
-    /// Whether the client sends nothing until it is asked to, which a first read does.
-    is_waiting: bool,
+    /// Whether the client waits for `100 Continue`, which the first read sends.
+    expects_continue: bool,
 }
 
-impl Upload {
+impl RequestBody {
     pub fn of(request: Request) -> Self {
         let (head, body) = request.into_parts();
         Self {
-            announced_bytes: body.size_hint().lower(),
+            content_length: body.size_hint().lower(),
             data: body.into_data_stream(),
             is_compressed: head.headers.get(CONTENT_ENCODING).is_some_and(|it| it != "identity"),
-            is_waiting: head.headers.contains_key(EXPECT),
+            expects_continue: head.headers.contains_key(EXPECT),
         }
     }
 
@@ -43,11 +43,11 @@ impl Upload {
         }
         let (mut bytes, deadline) = (Vec::new(), BodyDeadline::from_now());
         loop {
-            if self.announced_bytes.max(bytes.len() as u64) > (limits.max_body_mib as u64) << 20 {
+            if self.content_length.max(bytes.len() as u64) > (limits.max_body_mib as u64) << 20 {
                 let why = format!("the body is over {} MiB (--max-body-mib)", limits.max_body_mib);
                 return Err(refuse(StatusCode::PAYLOAD_TOO_LARGE, why));
             }
-            self.is_waiting = false;
+            self.expects_continue = false;
             let Some(data) = deadline.wait_for(self.data.next()).await? else { break };
             bytes.extend_from_slice(&data);
         }
@@ -59,7 +59,7 @@ impl Upload {
 
     /// A client that is still sending would otherwise see a reset, and not the refusal.
     pub async fn discard(mut self) {
-        if !self.is_waiting {
+        if !self.expects_continue {
             let rest = async { while let Some(Ok(_)) = self.data.next().await {} };
             let _ = timeout(DISCARD_TIMEOUT, rest).await;
         }

@@ -16,7 +16,7 @@ struct Count {
     keys_and_containers: usize,
 }
 
-/// It reads any dialect of JSON, and leaves errors of syntax to the parser.
+/// Accepts any dialect of JSON, and leaves syntax errors to the parser.
 pub fn check(body: &str) -> Result<(), ApiError> {
     let mut count = Count::default();
     count.add(body, true);
@@ -57,7 +57,7 @@ impl Count {
     }
 }
 
-/// Of the string at the start, with its quotes.
+/// The length of the string that `json` starts with, quotes included.
 fn string_length(json: &str) -> usize {
     let mut is_escaped = true;
     let closes = |byte: u8| {

@@ -1,4 +1,4 @@
-//! The bounded queue: a request holds a ticket from its first byte until its task has ended.
+//! The bounded queue: a request holds a permit from its first byte until its task has ended.
 
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
@@ -9,82 +9,82 @@ use tokio::sync::SetOnce;
 use crate::web::http::ApiError;
 
 #[derive(Clone)]
-pub struct Gate(Arc<Shared>);
+pub struct RequestQueue(Arc<Inner>);
 
-struct Shared {
-    places: usize,
-    count: Mutex<Count>,
-    returned: Condvar,
-    abandoned: SetOnce<()>,
+struct Inner {
+    capacity: usize,
+    state: Mutex<QueueState>,
+    released: Condvar,
+    aborted: SetOnce<()>,
 }
 
 #[derive(Default)]
-struct Count {
-    in_hand: usize,
+struct QueueState {
+    in_flight: usize,
     is_closed: bool,
 }
 
-pub struct Ticket(Gate);
+pub struct Permit(RequestQueue);
 
-impl Gate {
-    pub fn new(places: usize) -> Self {
-        let (count, returned, abandoned) = Default::default();
-        Self(Arc::new(Shared { places, count, returned, abandoned }))
+impl RequestQueue {
+    pub fn new(capacity: usize) -> Self {
+        let (state, released, aborted) = Default::default();
+        Self(Arc::new(Inner { capacity, state, released, aborted }))
     }
 
-    pub fn enter(&self) -> Result<Ticket, ApiError> {
-        let mut count = self.count();
-        if count.is_closed {
+    pub fn try_acquire(&self) -> Result<Permit, ApiError> {
+        let mut state = self.state();
+        if state.is_closed {
             return Err(shutting_down());
         }
-        if count.in_hand == self.0.places {
-            let why = format!("the queue is full at {} (--max-queue); try again", self.0.places);
+        if state.in_flight == self.0.capacity {
+            let why = format!("the queue is full at {} (--max-queue); try again", self.0.capacity);
             return Err(ApiError::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", why));
         }
-        count.in_hand += 1;
-        Ok(Ticket(self.clone()))
+        state.in_flight += 1;
+        Ok(Permit(self.clone()))
     }
 
-    /// Lets nobody else in, and returns how many are in hand.
+    /// Refuses further requests, and returns how many are in flight.
     pub fn close(&self) -> usize {
-        let mut count = self.count();
-        count.is_closed = true;
-        count.in_hand
+        let mut state = self.state();
+        state.is_closed = true;
+        state.in_flight
     }
 
-    /// Returns how many are still in hand at the deadline.
+    /// Waits for the requests in flight, and returns how many remain at the deadline.
     pub fn drain(&self, deadline: Instant) -> usize {
-        let count = self.count();
-        let patience = deadline.saturating_duration_since(Instant::now());
-        let waited = self.0.returned.wait_timeout_while(count, patience, |it| it.in_hand > 0);
-        waited.unwrap_or_else(PoisonError::into_inner).0.in_hand
+        let state = self.state();
+        let timeout = deadline.saturating_duration_since(Instant::now());
+        let waited = self.0.released.wait_timeout_while(state, timeout, |it| it.in_flight > 0);
+        waited.unwrap_or_else(PoisonError::into_inner).0.in_flight
     }
 
-    /// Ends the requests in hand with an error.
-    pub fn abandon(&self) {
+    /// Ends the requests in flight with an error.
+    pub fn abort(&self) {
         self.close();
-        let _ = self.0.abandoned.set(());
+        let _ = self.0.aborted.set(());
     }
 
-    fn count(&self) -> MutexGuard<'_, Count> {
-        self.0.count.lock().unwrap_or_else(PoisonError::into_inner)
+    fn state(&self) -> MutexGuard<'_, QueueState> {
+        self.0.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-impl Ticket {
-    pub async fn unless_abandoned<T>(&self, work: impl Future<Output = T>) -> Result<T, ApiError> {
+impl Permit {
+    pub async fn unless_aborted<T>(&self, work: impl Future<Output = T>) -> Result<T, ApiError> {
         tokio::select! {
             biased;
             outcome = work => Ok(outcome),
-            () = async { *self.0.0.abandoned.wait().await } => Err(shutting_down()),
+            () = async { *self.0.0.aborted.wait().await } => Err(shutting_down()),
         }
     }
 }
 
-impl Drop for Ticket {
+impl Drop for Permit {
     fn drop(&mut self) {
-        self.0.count().in_hand -= 1;
-        self.0.0.returned.notify_all();
+        self.0.state().in_flight -= 1;
+        self.0.0.released.notify_all();
     }
 }
 

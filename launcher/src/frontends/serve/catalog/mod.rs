@@ -8,8 +8,8 @@ use anyhow::Context;
 use axum::http::StatusCode;
 use crynux_protocol::description::DType;
 
-use self::served::{Offer, Opener};
-pub use self::served::{Served, ServedPipeline};
+use self::served::{Opener, ServedModel};
+pub use self::served::{ServedLlm, ServedPipeline};
 use super::ServeOptions;
 use crate::devices::Machine;
 use crate::engine::{Engine, EngineMonitor, PlannedModel, Residency};
@@ -21,14 +21,14 @@ pub struct Catalog {
     opener: Opener,
     engine: EngineMonitor,
     /// In the order of `options.models`. One whose files have changed is replaced.
-    offers: Mutex<Vec<Offer>>,
+    models: Mutex<Vec<ServedModel>>,
     /// The same models as Crynux tasks need them, where that is another dtype or other numerics.
-    for_tasks: Mutex<Vec<Arc<Served>>>,
+    for_tasks: Mutex<Vec<Arc<ServedLlm>>>,
     /// Held while a model is opened again, which may take long.
     reopening: Mutex<()>,
 }
 
-/// The name's place among `models`. The Crynux network writes names in lower case.
+/// The name's index in `models`. The Crynux network writes names in lower case.
 pub fn position(models: &[String], name: &str) -> Result<usize, ApiError> {
     let exact = models.iter().position(|model| model == name);
     exact.or_else(|| models.iter().position(|model| model.eq_ignore_ascii_case(name))).ok_or_else(
@@ -49,84 +49,91 @@ impl Catalog {
     ) -> anyhow::Result<Self> {
         let opener = Opener { options, machine, board };
         let open = |name: &String| {
-            let offer = hub::is_pipeline(name, &opener.options.hub)
+            let model = hub::is_pipeline(name, &opener.options.hub)
                 .map_err(anyhow::Error::from)
-                .and_then(|is_pipeline| opener.offer(name, name, is_pipeline));
-            offer.with_context(|| format!("cannot serve {name}"))
+                .and_then(|is_pipeline| opener.open(name, name, is_pipeline));
+            model.with_context(|| format!("cannot serve {name}"))
         };
-        let offers = opener.options.models.iter().map(open).collect::<Result<Vec<_>, _>>()?.into();
+        let models = opener.options.models.iter().map(open).collect::<Result<Vec<_>, _>>()?.into();
         let (for_tasks, reopening) = Default::default();
-        Ok(Self { opener, engine, offers, for_tasks, reopening })
+        Ok(Self { opener, engine, models, for_tasks, reopening })
     }
 
     /// Starts loading a model as its files now are, fetching any that the cache has lost.
     pub fn preload(&self, index: usize, engine: &Engine) -> anyhow::Result<()> {
-        match self.renew(index, |_| self.opener.options.models[index].clone())? {
-            Offer::Text(served) => engine.preload(&served.llm.model),
-            Offer::Images(studio) => engine.preload(&studio.painter.model),
+        match self.reopen_if_changed(index, |_| self.opener.options.models[index].clone())? {
+            ServedModel::Llm(served) => engine.preload(&served.llm.model),
+            ServedModel::Pipeline(pipeline) => engine.preload(&pipeline.image_model.model),
         }
         Ok(())
     }
 
-    /// One that is loaded, or whose files are as they were, or that can be opened again.
+    /// Whether any model is loaded, or has unchanged files, or can be opened again.
     pub fn has_usable_model(&self) -> bool {
-        let offers = lock(&self.offers).clone();
-        let is_usable_as_it_is = |offer: &Offer| {
-            offer.files().check().is_ok()
-                || (!offer.is_pipeline()
-                    && self.engine.residency(offer.planned()) != Residency::None)
+        let models = lock(&self.models).clone();
+        let is_usable = |model: &ServedModel| {
+            model.files().check().is_ok()
+                || (!model.is_pipeline()
+                    && self.engine.residency(model.planned()) != Residency::None)
         };
-        offers.iter().any(is_usable_as_it_is)
-            || (0..offers.len()).any(|index| self.renew(index, Offer::folder).is_ok())
+        models.iter().any(is_usable)
+            || (0..models.len())
+                .any(|index| self.reopen_if_changed(index, ServedModel::folder).is_ok())
     }
 
-    pub fn index_of(&self, model: &Arc<PlannedModel>) -> Option<usize> {
-        lock(&self.offers).iter().position(|offer| Arc::ptr_eq(offer.planned(), model))
+    pub fn index_of(&self, planned: &Arc<PlannedModel>) -> Option<usize> {
+        lock(&self.models).iter().position(|model| Arc::ptr_eq(model.planned(), planned))
     }
 
-    /// Of a language model. It never blocks.
+    /// A language model's context length. It never blocks.
     pub fn context(&self, index: usize) -> Option<usize> {
-        self.offer(index).into_text().map(|served| served.llm.model.plan().context)
+        self.model(index).into_llm().map(|served| served.llm.model.plan().context)
     }
 
-    pub fn find(&self, name: Option<&str>) -> Result<Arc<Served>, ApiError> {
+    pub fn find(&self, name: Option<&str>) -> Result<Arc<ServedLlm>, ApiError> {
         let index = self.choose(name, false)?;
-        self.current(index)?.into_text().ok_or_else(|| of_another_kind(false))
+        self.current(index)?.into_llm().ok_or_else(|| wrong_kind(false))
     }
 
-    pub fn find_studio(&self, name: Option<&str>) -> Result<Arc<ServedPipeline>, ApiError> {
+    pub fn find_pipeline(&self, name: Option<&str>) -> Result<Arc<ServedPipeline>, ApiError> {
         match self.current(self.choose(name, true)?)? {
-            Offer::Images(studio) => Ok(studio),
-            Offer::Text(_) => Err(of_another_kind(true)),
+            ServedModel::Pipeline(pipeline) => Ok(pipeline),
+            ServedModel::Llm(_) => Err(wrong_kind(true)),
         }
     }
 
-    /// As the stock worker runs it: under `reference`, in the task's dtype or else its own.
-    pub fn find_for_task(&self, name: &str, dtype: Option<DType>) -> Result<Arc<Served>, ApiError> {
-        let offered = self.offer(self.choose(Some(name), false)?).into_text();
-        let offered = offered.ok_or_else(|| of_another_kind(false))?;
-        let is_it = |served: &&Arc<Served>| {
+    /// Finds a model as the stock worker runs it: under `reference`, in the task's dtype or else
+    /// its own.
+    pub fn find_for_task(
+        &self,
+        name: &str,
+        dtype: Option<DType>,
+    ) -> Result<Arc<ServedLlm>, ApiError> {
+        let configured = self.model(self.choose(Some(name), false)?).into_llm();
+        let configured = configured.ok_or_else(|| wrong_kind(false))?;
+        let is_match = |served: &&Arc<ServedLlm>| {
             let (plan, llm) = (served.llm.model.plan(), &served.llm);
-            served.name == offered.name
+            served.name == configured.name
                 && plan.numerics.matches_transformers()
                 && plan.dtype == dtype.unwrap_or(llm.auto_dtype)
         };
-        if is_it(&&offered)
-            && let Some(current) = [self.find(Some(name))?].iter().find(is_it)
-            // It is read only now, which fails if the files have changed under the loaded model.
+        if is_match(&&configured)
+            && let Some(current) = [self.find(Some(name))?].iter().find(is_match)
+            // This tokenizer is read only now, which fails if the files have changed under the
+            // loaded model.
             && current.stock.tokenizer().is_ok()
         {
             return Ok(current.clone());
         }
         let mut known = lock(&self.for_tasks);
-        if let Some(served) = known.iter().find(is_it)
+        if let Some(served) = known.iter().find(is_match)
             && (served.llm.files.check().is_ok() || self.residency(served) == Residency::All)
         {
             return Ok(served.clone());
         }
-        known.retain(|served| !is_it(&served));
-        let opened = self.opener.for_tasks(&offered, dtype).map_err(|error| {
-            match offered.llm.files.check() {
+        known.retain(|served| !is_match(&served));
+        let opened = self.opener.open_for_tasks(&configured, dtype).map_err(|error| {
+            match configured.llm.files.check() {
                 Ok(()) => {
                     let why = format!("cannot run as the stock worker would run it: {error:#}");
                     ApiError::invalid("model", why)
@@ -139,10 +146,10 @@ impl Catalog {
     }
 
     /// A request may leave the name out where only one model is of the kind that it needs.
-    fn choose(&self, name: Option<&str>, draws: bool) -> Result<usize, ApiError> {
-        let offers = lock(&self.offers);
-        let is_of_kind = |&index: &usize| offers[index].is_pipeline() == draws;
-        let mut all = (0..offers.len()).filter(is_of_kind);
+    fn choose(&self, name: Option<&str>, wants_pipeline: bool) -> Result<usize, ApiError> {
+        let models = lock(&self.models);
+        let is_of_kind = |&index: &usize| models[index].is_pipeline() == wants_pipeline;
+        let mut all = (0..models.len()).filter(is_of_kind);
         let chosen = match name {
             Some(name) => Some(position(&self.opener.options.models, name)?).filter(is_of_kind),
             None => match (all.next(), all.next()) {
@@ -150,53 +157,57 @@ impl Catalog {
                 (only, None) => only,
             },
         };
-        chosen.ok_or_else(|| of_another_kind(draws))
+        chosen.ok_or_else(|| wrong_kind(wants_pipeline))
     }
 
     /// A language model stays in use for as long as it is loaded, whatever becomes of its files.
     /// A pipeline reads its scheduler's settings for each task, and so cannot.
-    fn current(&self, index: usize) -> Result<Offer, ApiError> {
-        let offer = self.offer(index);
-        let residency = match &offer {
-            _ if offer.files().check().is_ok() => return Ok(offer),
-            Offer::Text(served) => self.residency(served),
-            Offer::Images(_) => Residency::None,
+    fn current(&self, index: usize) -> Result<ServedModel, ApiError> {
+        let model = self.model(index);
+        let residency = match &model {
+            _ if model.files().check().is_ok() => return Ok(model),
+            ServedModel::Llm(served) => self.residency(served),
+            ServedModel::Pipeline(_) => Residency::None,
         };
         if residency == Residency::All {
-            return Ok(offer);
+            return Ok(model);
         }
-        // By its folder, so that a request starts no download.
-        match self.renew(index, Offer::folder) {
-            Err(_) if residency == Residency::Some => Ok(offer),
-            renewed => renewed.map_err(|error| unavailable(&error)),
+        // Reopen it by its folder, so that a request starts no download.
+        match self.reopen_if_changed(index, ServedModel::folder) {
+            Err(_) if residency == Residency::Some => Ok(model),
+            reopened => reopened.map_err(|error| unavailable(&error)),
         }
     }
 
     /// Opens a model again if its files have changed.
-    fn renew(&self, index: usize, source: impl FnOnce(&Offer) -> String) -> anyhow::Result<Offer> {
-        let _alone = lock(&self.reopening);
-        let (name, offer) = (&self.opener.options.models[index], self.offer(index));
-        let Err(change) = offer.files().check() else { return Ok(offer) };
-        let renewed = self.opener.offer(name, &source(&offer), offer.is_pipeline());
-        let renewed = renewed.with_context(|| format!("cannot serve {name}"))?;
+    fn reopen_if_changed(
+        &self,
+        index: usize,
+        source: impl FnOnce(&ServedModel) -> String,
+    ) -> anyhow::Result<ServedModel> {
+        let _guard = lock(&self.reopening);
+        let (name, model) = (&self.opener.options.models[index], self.model(index));
+        let Err(change) = model.files().check() else { return Ok(model) };
+        let reopened = self.opener.open(name, &source(&model), model.is_pipeline());
+        let reopened = reopened.with_context(|| format!("cannot serve {name}"))?;
         tracing::warn!("{change}; serving {name} as its files are now");
-        lock(&self.offers)[index] = renewed.clone();
-        Ok(renewed)
+        lock(&self.models)[index] = reopened.clone();
+        Ok(reopened)
     }
 
-    fn offer(&self, index: usize) -> Offer {
-        lock(&self.offers)[index].clone()
+    fn model(&self, index: usize) -> ServedModel {
+        lock(&self.models)[index].clone()
     }
 
-    fn residency(&self, served: &Served) -> Residency {
+    fn residency(&self, served: &ServedLlm) -> Residency {
         self.engine.residency(served.llm.model.planned())
     }
 }
 
-fn of_another_kind(should_draw: bool) -> ApiError {
-    let why = match should_draw {
-        true => "is a language model, which draws no images",
-        false => "draws images; use /v1/images/generations",
+fn wrong_kind(wants_pipeline: bool) -> ApiError {
+    let why = match wants_pipeline {
+        true => "is a language model, which generates no images",
+        false => "generates images; use /v1/images/generations",
     };
     ApiError::invalid("model", why)
 }

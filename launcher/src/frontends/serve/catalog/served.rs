@@ -20,120 +20,130 @@ use crate::text::llm::Llm;
 use crate::web::status::Board;
 
 #[derive(Clone)]
-pub(super) enum Offer {
-    Text(Arc<Served>),
-    Images(Arc<ServedPipeline>),
+pub(super) enum ServedModel {
+    Llm(Arc<ServedLlm>),
+    Pipeline(Arc<ServedPipeline>),
 }
 
 /// An image pipeline that is served.
 pub struct ServedPipeline {
     pub name: String,
-    pub painter: ImageModel,
-    pub habits: PipelineDefaults,
+    pub image_model: ImageModel,
+    pub defaults: PipelineDefaults,
 }
 
-pub struct Served {
+pub struct ServedLlm {
     pub name: String,
     pub llm: Arc<Llm>,
     /// The same model for `/v1/tasks`.
     pub stock: StockLlm,
+    /// What the model's results depend on, as the input of its fingerprint.
     identity: String,
 }
 
 pub(super) struct Opener {
     pub options: ServeOptions,
-    /// As it was with nothing loaded.
+    /// The machine as it was with nothing loaded.
     pub machine: Machine,
     pub board: Board,
 }
 
 impl Opener {
     /// `source` is the name, or the folder that it has led to.
-    pub fn offer(&self, name: &str, source: &str, is_pipeline: bool) -> Result<Offer> {
+    pub fn open(&self, name: &str, source: &str, is_pipeline: bool) -> Result<ServedModel> {
         let ServeOptions { dtype, plan, .. } = &self.options;
-        let offer = if is_pipeline {
-            Offer::Images(self.studio(name, source)?.into())
+        let model = if is_pipeline {
+            ServedModel::Pipeline(self.open_pipeline(name, source)?.into())
         } else {
-            let served = self.served(name, source, *dtype, plan)?;
-            // Now, since the files may be gone by the first request.
+            let served = self.open_llm(name, source, *dtype, plan)?;
+            // Read the tokenizer now, since the files may be gone by the first request.
             served.llm.chat_encoder()?;
-            Offer::Text(served)
+            ServedModel::Llm(served)
         };
-        let Plan { dtype, numerics, mode, reason, .. } = &offer.planned().deployment.plan;
+        let Plan { dtype, numerics, mode, reason, .. } = &model.planned().deployment.plan;
         tracing::info!("{name}: {dtype} {numerics} numerics, {mode}: {reason}");
-        Ok(offer)
+        Ok(model)
     }
 
-    pub fn for_tasks(&self, offered: &Served, dtype: Option<DType>) -> Result<Arc<Served>> {
+    pub fn open_for_tasks(
+        &self,
+        configured: &ServedLlm,
+        dtype: Option<DType>,
+    ) -> Result<Arc<ServedLlm>> {
         let plan = PlanOptions { numerics: Some(Numerics::Reference), ..self.options.plan.clone() };
-        // By its folder, so that the hub is not asked.
-        self.served(&offered.name, &offered.llm.folder().to_string_lossy(), dtype, &plan)
+        // Open it by its folder, so that the hub is not asked.
+        self.open_llm(&configured.name, &configured.llm.folder().to_string_lossy(), dtype, &plan)
     }
 
-    fn served(
+    fn open_llm(
         &self,
         name: &str,
         source: &str,
         dtype: Option<DType>,
         plan: &PlanOptions,
-    ) -> Result<Arc<Served>> {
+    ) -> Result<Arc<ServedLlm>> {
         let ServeOptions { hub, engine, .. } = &self.options;
         let llm = Arc::new(Llm::open(source, dtype, &self.machine, plan, hub)?);
-        let surroundings = verify::surroundings(&llm, &self.machine, engine)?;
-        let identity = format!("{} {surroundings:?}", llm.model.plan().fingerprint);
+        let environment = verify::environment_identity(&llm, &self.machine, engine)?;
+        let identity = format!("{} {environment:?}", llm.model.plan().fingerprint);
         self.board.name_model(&llm.model, name);
-        Ok(Arc::new(Served { name: name.into(), stock: StockLlm::new(llm.clone()), llm, identity }))
+        Ok(Arc::new(ServedLlm {
+            name: name.into(),
+            stock: StockLlm::new(llm.clone()),
+            llm,
+            identity,
+        }))
     }
 
-    fn studio(&self, name: &str, source: &str) -> Result<ServedPipeline> {
+    fn open_pipeline(&self, name: &str, source: &str) -> Result<ServedPipeline> {
         let ServeOptions { dtype, plan, hub, .. } = &self.options;
-        let outline =
+        let config =
             PipelineConfig::fetch(&PipelineSpec::new(source, *dtype, self.machine.is_cuda()), hub)?;
-        let habits = outline.habits();
-        let painter = ImageModel::open(&outline, habits.size, &self.machine, plan, hub)?;
-        painter.prompter()?;
-        self.board.name_model(&painter.model, name);
+        let defaults = config.defaults();
+        let image_model = ImageModel::open(&config, defaults.size, &self.machine, plan, hub)?;
+        image_model.prompter()?;
+        self.board.name_model(&image_model.model, name);
         self.board.offer_images(name);
-        Ok(ServedPipeline { name: name.into(), painter, habits })
+        Ok(ServedPipeline { name: name.into(), image_model, defaults })
     }
 }
 
-impl Offer {
+impl ServedModel {
     pub fn is_pipeline(&self) -> bool {
-        matches!(self, Self::Images(_))
+        matches!(self, Self::Pipeline(_))
     }
 
-    pub fn into_text(self) -> Option<Arc<Served>> {
+    pub fn into_llm(self) -> Option<Arc<ServedLlm>> {
         match self {
-            Self::Text(served) => Some(served),
-            Self::Images(_) => None,
+            Self::Llm(served) => Some(served),
+            Self::Pipeline(_) => None,
         }
     }
 
     pub fn planned(&self) -> &Arc<PlannedModel> {
         match self {
-            Self::Text(served) => served.llm.model.planned(),
-            Self::Images(studio) => studio.painter.model.planned(),
+            Self::Llm(served) => served.llm.model.planned(),
+            Self::Pipeline(pipeline) => pipeline.image_model.model.planned(),
         }
     }
 
     pub fn files(&self) -> &FileSet {
         match self {
-            Self::Text(served) => &served.llm.files,
-            Self::Images(studio) => &studio.painter.files,
+            Self::Llm(served) => &served.llm.files,
+            Self::Pipeline(pipeline) => &pipeline.image_model.files,
         }
     }
 
     pub fn folder(&self) -> String {
         let folder = match self {
-            Self::Text(served) => served.llm.folder(),
-            Self::Images(studio) => &studio.painter.outline.sources.base,
+            Self::Llm(served) => served.llm.folder(),
+            Self::Pipeline(pipeline) => &pipeline.image_model.config.sources.base,
         };
         folder.to_string_lossy().into_owned()
     }
 }
 
-impl Served {
+impl ServedLlm {
     /// OpenAI's `system_fingerprint`. It may wait for the engine.
     pub fn fingerprint(&self, engine: &Engine) -> String {
         let plan = self.llm.model.plan();

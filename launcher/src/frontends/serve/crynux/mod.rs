@@ -1,3 +1,14 @@
 //! Crynux's tasks over HTTP.
 
-pub mod tasks;
+mod tasks;
+
+use std::sync::Arc;
+
+use axum::Router;
+use axum::routing::post;
+
+use super::state::ServerState;
+
+pub fn routes() -> Router<Arc<ServerState>> {
+    Router::new().route("/v1/tasks", post(tasks::run))
+}

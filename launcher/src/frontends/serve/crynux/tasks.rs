@@ -2,6 +2,7 @@
 
 use std::future::poll_fn;
 
+use axum::extract::{Request, State};
 use axum::http::StatusCode;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::{IntoResponse, Response};
@@ -9,42 +10,47 @@ use axum::response::{IntoResponse, Response};
 use crate::crynux::task::image_task::ImageTask;
 use crate::crynux::task::{LlmTask, RunError, RunningLlmTask, TaskError, TaskErrorKind};
 use crate::engine::TaskEvent;
-use crate::frontends::serve::admission::queue::Ticket;
+use crate::frontends::serve::admission::{Permit, admit};
 use crate::frontends::serve::catalog::Catalog;
-use crate::frontends::serve::openai::request;
 use crate::frontends::serve::options::MAX_CHOICES;
-use crate::frontends::serve::routes::Service;
+use crate::frontends::serve::prompt_limits;
+use crate::frontends::serve::state::{AppState, ServerState};
 use crate::web::http::ApiError;
 use crate::web::status::Entry;
 
-pub struct Submitted {
+struct Submitted {
     running: RunningLlmTask,
     entry: Entry,
     headers: [(&'static str, String); 2],
 }
 
-pub fn submit(body: &str, catalog: &Catalog, service: &Service) -> Result<Submitted, ApiError> {
-    let Service { limits, engine, board, .. } = service;
-    let mut task = LlmTask::parse(body).map_err(|error| match ImageTask::is_one(body) {
+pub async fn run(State(state): AppState, request: Request) -> Result<Response, ApiError> {
+    let (permit, submitted) = admit(&state, request, submit).await?;
+    Ok(submitted.respond(permit).await)
+}
+
+fn submit(body: &str, catalog: &Catalog, state: &ServerState) -> Result<Submitted, ApiError> {
+    let ServerState { limits, engine, board, .. } = state;
+    let mut task = LlmTask::parse(body).map_err(|error| match ImageTask::detect(body) {
         true => ApiError::unsupported(
             "base_model",
             "makes it an image task; use /v1/images/generations",
         ),
         false => error.into(),
     })?;
-    if task.has_own_template() {
+    if task.has_custom_template() {
         return Err(ApiError::unsupported("template_args.chat_template", "is not supported"));
     }
     let served = catalog.find_for_task(&task.model, task.dtype)?;
-    request::check_text(task.text_bytes(), &served, limits)?;
+    prompt_limits::check_text(task.text_bytes(), &served, limits)?;
     let prepared = served.stock.prepare_for_queue(&task)?;
-    // The stock worker only fails on these, so it has no bytes to differ from.
+    // The stock worker only fails on stop strings, so it has no bytes to differ from.
     task.generation_config.stop_strings = None;
     if let Some(why) = served.stock.differs_from_stock(&task) {
         return Err(TaskError::execution(why).into());
     }
     let job = prepared.job();
-    request::check_length(job.prompt.len(), &served, limits)?;
+    prompt_limits::check_length(job.prompt.len(), &served, limits)?;
     if job.max_new_tokens > limits.max_output_tokens {
         let rule = format!("must be at most {}", limits.max_output_tokens);
         return Err(ApiError::invalid("generation_config.max_new_tokens", rule));
@@ -65,7 +71,7 @@ pub fn submit(body: &str, catalog: &Catalog, service: &Service) -> Result<Submit
 }
 
 impl Submitted {
-    pub async fn answer(self, ticket: Ticket) -> Response {
+    async fn respond(self, permit: Permit) -> Response {
         let Self { mut running, entry, headers } = self;
         let result = async {
             loop {
@@ -82,7 +88,7 @@ impl Submitted {
                 }
             }
         };
-        match ticket.unless_abandoned(result).await.flatten() {
+        match permit.unless_aborted(result).await.flatten() {
             Ok(result) => {
                 entry.succeed();
                 ([(CONTENT_TYPE, "application/json")], headers, result.to_json()).into_response()

@@ -1,49 +1,49 @@
-//! One choice's way from tokens to text, reasoning and calls. Streamed or not, it takes this way.
+//! Turns one choice's tokens into text, reasoning and tool calls, whether or not it is streamed.
 
-use crynux_protocol::job::Token;
+use crynux_protocol::job::{Job, Token};
 use crynux_protocol::step::Logprobs;
 
-use super::request::Order;
+use super::request::GenerationRequest;
 use crate::text::prompt::{Speller, Spelling, Tokenizer, TokenizerError};
 use crate::text::reply::{Ending, Piece, ReplyParser, TextStream};
 
-/// Some tokenizers call these special, and the text would then go without them.
+/// Some tokenizers mark these tags as special, so that decoding would drop them.
 const TAGS: [&str; 4] = ["<think>", "</think>", "<tool_call>", "</tool_call>"];
 /// What OpenAI reports for a token that cannot occur.
-const LEAST_LOGPROB: f32 = -9999.0;
+const MIN_LOGPROB: f32 = -9999.0;
 
-/// What a choice has gained.
+/// What a choice has produced since the last delta.
 #[derive(Default)]
 pub struct Delta {
     pub index: usize,
     pub is_first: bool,
     pub reasoning: String,
     pub content: String,
-    pub calls: Vec<Call>,
-    /// If log-probabilities were asked for.
-    pub tokens: Option<Vec<TokenOdds>>,
+    pub calls: Vec<ToolCall>,
+    /// Set if the request asked for log-probabilities.
+    pub tokens: Option<Vec<TokenLogprobs>>,
     pub finish_reason: Option<&'static str>,
 }
 
-pub struct Call {
+pub struct ToolCall {
     pub index: usize,
     pub name: String,
     pub arguments: String,
 }
 
-pub struct TokenOdds {
-    pub chosen: Scored,
-    pub likeliest: Vec<Scored>,
-    /// In characters, from the start of the answer.
+pub struct TokenLogprobs {
+    pub chosen: Logprob,
+    pub top: Vec<Logprob>,
+    /// In characters, from the start of the completion.
     pub offset: usize,
 }
 
-pub struct Scored {
+pub struct Logprob {
     pub bytes: Vec<u8>,
     pub logprob: f32,
 }
 
-impl Scored {
+impl Logprob {
     pub fn text(&self) -> String {
         String::from_utf8_lossy(&self.bytes).into_owned()
     }
@@ -58,7 +58,7 @@ impl Delta {
             && self.finish_reason.is_none()
     }
 
-    pub fn absorb(&mut self, later: Self) {
+    pub fn merge(&mut self, later: Self) {
         self.index = later.index;
         self.reasoning += &later.reasoning;
         self.content += &later.content;
@@ -79,34 +79,34 @@ pub struct Choice {
     text: Option<TextStream>,
     parser: ReplyParser,
     is_chat: bool,
-    most_calls: usize,
+    max_calls: usize,
     calls: usize,
-    /// A vocabulary of pieces puts a space before a reply's first word.
+    /// A SentencePiece vocabulary puts a space before a reply's first word.
     drops_space: bool,
     characters: usize,
-    /// The end token included.
+    /// How many tokens it has generated, EOS included.
     pub tokens: usize,
 }
 
 impl Choice {
-    pub fn all(order: &Order) -> Vec<Self> {
-        let (tokenizer, speller) = (&order.tokenizer, order.tokenizer.speller());
-        let rows = order
+    pub fn for_request(request: &GenerationRequest) -> Vec<Self> {
+        let (tokenizer, speller) = (&request.tokenizer, request.tokenizer.speller());
+        let rows = request
             .jobs
             .iter()
             .map(|prepared| &prepared.job)
             .flat_map(|job| std::iter::repeat_n(job, job.rows));
-        let choice = |(index, job): (usize, &crynux_protocol::job::Job)| Self {
+        let choice = |(index, job): (usize, &Job)| Self {
             index,
             tokenizer: tokenizer.clone(),
             speller: speller.clone(),
             eos_tokens: job.eos_tokens.clone(),
             text: Some(TextStream::verbatim(tokenizer)),
-            parser: order.parser.clone().unwrap_or_default().with_stops(order.stops.clone()),
-            is_chat: order.parser.is_some(),
-            most_calls: if order.is_one_call { 1 } else { usize::MAX },
+            parser: request.parser.clone().unwrap_or_default().with_stops(request.stops.clone()),
+            is_chat: request.parser.is_some(),
+            max_calls: if request.stops_after_first_call { 1 } else { usize::MAX },
             calls: 0,
-            drops_space: order.parser.is_some() && tokenizer.spelling() == Spelling::Pieces,
+            drops_space: request.parser.is_some() && tokenizer.spelling() == Spelling::Pieces,
             characters: 0,
             tokens: 0,
         };
@@ -117,7 +117,7 @@ impl Choice {
         self.text.is_none()
     }
 
-    /// A choice that has ended gains nothing.
+    /// A choice that has ended ignores further tokens.
     pub fn push(
         &mut self,
         token: Token,
@@ -135,24 +135,24 @@ impl Choice {
             let name = self.speller.bytes(token);
             text.extend(TAGS.into_iter().find(|tag| tag.as_bytes() == name));
         }
-        delta.tokens = logprobs.map(|logprobs| vec![self.score(token, logprobs)]);
-        self.take(&text, &mut delta);
-        match self.parser.is_stopped() || self.calls == self.most_calls {
+        delta.tokens = logprobs.map(|logprobs| vec![self.token_logprobs(token, logprobs)]);
+        self.parse(&text, &mut delta);
+        match self.parser.is_stopped() || self.calls == self.max_calls {
             true => self.end(delta, Ending::StopString),
             false => Ok(delta),
         }
     }
 
-    /// For when the task has run out of tokens.
-    pub fn cut_off(&mut self) -> Result<Delta, TokenizerError> {
+    /// Ends the choice because the task has run out of tokens.
+    pub fn finish_at_length(&mut self) -> Result<Delta, TokenizerError> {
         self.end(Delta { index: self.index, ..Delta::default() }, Ending::Length)
     }
 
     fn end(&mut self, mut delta: Delta, ending: Ending) -> Result<Delta, TokenizerError> {
         let Some(stream) = self.text.take() else { return Ok(delta) };
-        self.take(&stream.finish()?, &mut delta);
+        self.parse(&stream.finish()?, &mut delta);
         let rest = self.parser.finish(ending);
-        self.sort(rest, &mut delta);
+        self.add_pieces(rest, &mut delta);
         delta.finish_reason = Some(match ending != Ending::Length || self.parser.is_stopped() {
             true if self.calls > 0 => "tool_calls",
             true => "stop",
@@ -161,37 +161,37 @@ impl Choice {
         Ok(delta)
     }
 
-    fn take(&mut self, mut text: &str, delta: &mut Delta) {
+    fn parse(&mut self, mut text: &str, delta: &mut Delta) {
         if !text.is_empty() && std::mem::take(&mut self.drops_space) {
             text = text.strip_prefix(' ').unwrap_or(text);
         }
         self.characters += text.chars().count();
         let pieces = self.parser.push(text);
-        self.sort(pieces, delta);
+        self.add_pieces(pieces, delta);
     }
 
-    fn sort(&mut self, pieces: Vec<Piece>, delta: &mut Delta) {
+    fn add_pieces(&mut self, pieces: Vec<Piece>, delta: &mut Delta) {
         for piece in pieces {
             match piece {
-                _ if self.calls == self.most_calls => {}
+                _ if self.calls == self.max_calls => {}
                 Piece::Reasoning(text) => delta.reasoning += &text,
                 Piece::Content(text) => delta.content += &text,
                 Piece::Call { name, arguments } => {
-                    delta.calls.push(Call { index: self.calls, name, arguments });
+                    delta.calls.push(ToolCall { index: self.calls, name, arguments });
                     self.calls += 1;
                 }
             }
         }
     }
 
-    fn score(&self, token: Token, logprobs: &Logprobs) -> TokenOdds {
-        let scored = |&(token, logprob): &(Token, f32)| Scored {
+    fn token_logprobs(&self, token: Token, logprobs: &Logprobs) -> TokenLogprobs {
+        let with_bytes = |&(token, logprob): &(Token, f32)| Logprob {
             bytes: self.speller.bytes(token),
-            logprob: logprob.max(LEAST_LOGPROB),
+            logprob: logprob.max(MIN_LOGPROB),
         };
-        TokenOdds {
-            chosen: scored(&(token, logprobs.chosen)),
-            likeliest: logprobs.top.iter().map(scored).collect(),
+        TokenLogprobs {
+            chosen: with_bytes(&(token, logprobs.chosen)),
+            top: logprobs.top.iter().map(with_bytes).collect(),
             offset: self.characters,
         }
     }

@@ -3,16 +3,16 @@
 use crynux_protocol::job::Token;
 use serde_json::{Value, json};
 
-use super::choice::{Delta, TokenOdds};
-use super::request::{self, MAX_ALTERNATIVES, Order, Settings};
-use super::response::Dialect;
+use super::choice::{Delta, TokenLogprobs};
+use super::request::{self, CommonParams, GenerationRequest, MAX_TOP_LOGPROBS};
+use super::response::Endpoint;
 use crate::frontends::serve::catalog::Catalog;
 use crate::frontends::serve::options::{Limits, MAX_CHOICES};
 use crate::frontends::serve::params::Params;
 use crate::text::prompt::JsonObject;
 use crate::web::http::ApiError;
 
-/// OpenAI's, for this endpoint alone.
+/// OpenAI's default, which only this endpoint has.
 const DEFAULT_MAX_TOKENS: usize = 16;
 
 pub struct Completions;
@@ -22,17 +22,21 @@ enum Prompt {
     Tokens(Vec<Token>),
 }
 
-impl Dialect for Completions {
+impl Endpoint for Completions {
     const KIND: &str = "completion";
     const ID_PREFIX: &str = "cmpl";
-    const WHOLE: &str = "text_completion";
-    const CHUNK: &str = "text_completion";
+    const OBJECT: &str = "text_completion";
+    const CHUNK_OBJECT: &str = "text_completion";
 
-    fn read(mut params: Params, catalog: &Catalog, limits: &Limits) -> Result<Order, ApiError> {
+    fn read(
+        mut params: Params,
+        catalog: &Catalog,
+        limits: &Limits,
+    ) -> Result<GenerationRequest, ApiError> {
         let served = catalog.find(params.optional::<String>("model", "a string")?.as_deref())?;
-        let mut settings = Settings::read(&mut params, limits)?;
-        settings.max_tokens.get_or_insert(DEFAULT_MAX_TOKENS.min(limits.max_output_tokens));
-        settings.logprobs = params.count("logprobs", 0..=MAX_ALTERNATIVES)?;
+        let mut common = CommonParams::read(&mut params, limits)?;
+        common.max_tokens.get_or_insert(DEFAULT_MAX_TOKENS.min(limits.max_output_tokens));
+        common.logprobs = params.count("logprobs", 0..=MAX_TOP_LOGPROBS)?;
         let prompts = prompts(&mut params)?;
         params.only("echo", json!(false))?;
         params.only("best_of", json!(1))?;
@@ -40,19 +44,21 @@ impl Dialect for Completions {
         params.finish()?;
 
         let tokens = prompts.into_iter().map(|prompt| match prompt {
-            Prompt::Text(text) => Ok(request::encode(&text, &served, limits)?.with_special.into()),
+            Prompt::Text(text) => {
+                Ok(request::encode_text(&text, &served, limits)?.with_special.into())
+            }
             Prompt::Tokens(tokens) => Ok(tokens.into()),
         });
         let tokens = tokens.collect::<Result<_, ApiError>>().map_err(|it| it.about("prompt"))?;
-        settings.order(served, tokens, "prompt", limits)
+        common.into_request(served, tokens, "prompt", limits)
     }
 
-    fn whole(all: &Delta, _: &str) -> Value {
-        json!({"text": all.content, "logprobs": all.tokens.as_deref().map(scores)})
+    fn choice_json(choice: &Delta, _: &str) -> Value {
+        json!({"text": choice.content, "logprobs": choice.tokens.as_deref().map(logprobs_json)})
     }
 
-    fn chunk(part: &Delta, id: &str) -> Value {
-        Self::whole(part, id)
+    fn delta_json(delta: &Delta, id: &str) -> Value {
+        Self::choice_json(delta, id)
     }
 }
 
@@ -73,21 +79,21 @@ fn prompts(params: &mut Params) -> Result<Vec<Prompt>, ApiError> {
         .ok_or_else(|| params.invalid("prompt", "must be a string, token ids, or a list of either"))
 }
 
-fn scores(tokens: &[TokenOdds]) -> Value {
-    let column = |cell: fn(&TokenOdds) -> Value| tokens.iter().map(cell).collect::<Value>();
+fn logprobs_json(tokens: &[TokenLogprobs]) -> Value {
+    let column = |cell: fn(&TokenLogprobs) -> Value| tokens.iter().map(cell).collect::<Value>();
     json!({
         "tokens": column(|token| token.chosen.text().into()),
         "token_logprobs": column(|token| token.chosen.logprob.into()),
-        "top_logprobs": column(likeliest),
+        "top_logprobs": column(top_logprobs),
         "text_offset": column(|token| token.offset.into()),
     })
 }
 
-/// The chosen token is always among them. Of two that read alike, the likelier stands.
-fn likeliest(token: &TokenOdds) -> Value {
-    let mut scores = JsonObject::new();
-    for scored in token.likeliest.iter().chain([&token.chosen]) {
-        scores.entry(scored.text()).or_insert(scored.logprob.into());
+/// The chosen token is always included. Of two tokens with the same text, the likelier is kept.
+fn top_logprobs(token: &TokenLogprobs) -> Value {
+    let mut by_text = JsonObject::new();
+    for logprob in token.top.iter().chain([&token.chosen]) {
+        by_text.entry(logprob.text()).or_insert(logprob.logprob.into());
     }
-    scores.into()
+    by_text.into()
 }

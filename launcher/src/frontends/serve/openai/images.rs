@@ -1,15 +1,16 @@
 //! `/v1/images/generations`.
 
+use axum::extract::{Request, State};
 use axum::http::StatusCode;
 use axum::response::Response;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
-use super::request;
-use crate::frontends::serve::admission::queue::Ticket;
+use super::random_u64;
+use crate::frontends::serve::admission::{Permit, admit};
 use crate::frontends::serve::catalog::{Catalog, ServedPipeline};
 use crate::frontends::serve::params::Params;
-use crate::frontends::serve::routes::Service;
+use crate::frontends::serve::state::{AppState, ServerState};
 use crate::imagegen::{
     GeneratedImages, ImageRequest, ImageSize, MAX_GUIDANCE, MAX_IMAGES, MAX_SEED, MAX_STEPS,
     RunningImageTask, SchedulerSpec,
@@ -17,45 +18,51 @@ use crate::imagegen::{
 use crate::web::http::{self, ApiError};
 use crate::web::status::Entry;
 
-pub struct Submitted {
-    painting: RunningImageTask,
+struct Submitted {
+    running: RunningImageTask,
     entry: Entry,
-    /// The answer, but for its images.
-    heading: Value,
+    /// The response, without its images.
+    metadata: Value,
 }
 
-pub fn submit(body: &str, catalog: &Catalog, service: &Service) -> Result<Submitted, ApiError> {
+pub async fn generate(State(state): AppState, request: Request) -> Result<Response, ApiError> {
+    let (permit, submitted) = admit(&state, request, submit).await?;
+    submitted.respond(permit).await
+}
+
+fn submit(body: &str, catalog: &Catalog, state: &ServerState) -> Result<Submitted, ApiError> {
     let mut params = Params::of_body(body)?;
-    let studio = catalog.find_studio(params.optional::<String>("model", "a string")?.as_deref())?;
-    let request = read(params, &studio)?;
-    let commission = studio
-        .painter
+    let pipeline =
+        catalog.find_pipeline(params.optional::<String>("model", "a string")?.as_deref())?;
+    let request = read(params, &pipeline)?;
+    let prepared = pipeline
+        .image_model
         .prepare(&request)
         .map_err(|error| ApiError::new(StatusCode::BAD_REQUEST, "invalid_value", error))?;
-    if !request.negative_prompt.is_empty() && commission.job.negative.is_none() {
+    if !request.negative_prompt.is_empty() && prepared.job.negative.is_none() {
         let why = "has no effect with this model and guidance_scale";
         return Err(ApiError::unsupported("negative_prompt", why));
     }
-    let heading = json!({
+    let metadata = json!({
         "created": chrono::Utc::now().timestamp(),
-        "model": studio.name,
+        "model": pipeline.name,
         "size": request.size.to_string(),
         "output_format": "png",
         "seed": request.seed,
     });
-    let painting = commission.submit(&service.engine)?;
-    Ok(Submitted { painting, entry: service.board.begin(&studio.name, "image"), heading })
+    let running = prepared.submit(&state.engine)?;
+    Ok(Submitted { running, entry: state.board.begin(&pipeline.name, "image"), metadata })
 }
 
-fn read(mut params: Params, studio: &ServedPipeline) -> Result<ImageRequest, ApiError> {
+fn read(mut params: Params, pipeline: &ServedPipeline) -> Result<ImageRequest, ApiError> {
     let prompt: String = params.required("prompt", "a string")?;
     if prompt.is_empty() {
         return Err(params.invalid("prompt", "must not be empty"));
     }
     let seed = params.count("seed", 0..=MAX_SEED)?;
-    let seed = seed.map_or_else(|| request::random() & MAX_SEED as u64, |seed| seed as u64);
+    let seed = seed.map_or_else(|| random_u64() & MAX_SEED as u64, |seed| seed as u64);
     let mut request =
-        studio.habits.clone().request(studio.painter.outline.spec.clone(), prompt, seed);
+        pipeline.defaults.clone().request(pipeline.image_model.config.spec.clone(), prompt, seed);
     request.images = params.count("n", 1..=MAX_IMAGES)?.unwrap_or(1);
     request.negative_prompt = params.optional("negative_prompt", "a string")?.unwrap_or_default();
     request.steps = params.count("steps", 1..=MAX_STEPS)?.unwrap_or(request.steps);
@@ -70,15 +77,15 @@ fn read(mut params: Params, studio: &ServedPipeline) -> Result<ImageRequest, Api
             SchedulerSpec::named(&name).ok_or_else(|| params.invalid("scheduler", rule))?;
     }
     // Each of these asks for nothing more than what we do anyway.
-    for (name, honoured) in [
+    for (name, accepted) in [
         ("response_format", &["b64_json"][..]),
         ("output_format", &["png"]),
         ("quality", &["auto", "standard"]),
         ("background", &["auto", "opaque"]),
         ("moderation", &["auto"]),
     ] {
-        if params.value(name).is_some_and(|value| !honoured.iter().any(|it| value == *it)) {
-            let rule = format!("is supported only as {}", honoured.join(" or "));
+        if params.value(name).is_some_and(|value| !accepted.iter().any(|it| value == *it)) {
+            let rule = format!("is supported only as {}", accepted.join(" or "));
             return Err(ApiError::unsupported(name, rule));
         }
     }
@@ -90,13 +97,13 @@ fn read(mut params: Params, studio: &ServedPipeline) -> Result<ImageRequest, Api
 }
 
 impl Submitted {
-    /// A client that leaves drops this future, and with it the task.
-    pub async fn answer(self, ticket: Ticket) -> Result<Response, ApiError> {
-        let Self { painting, entry, heading } = self;
+    /// A client that disconnects drops this future, and with it the task.
+    async fn respond(self, permit: Permit) -> Result<Response, ApiError> {
+        let Self { running, entry, metadata } = self;
         let outcome = async {
-            let pictures = ticket.unless_abandoned(painting.finish_async()).await??;
+            let generated = permit.unless_aborted(running.finish_async()).await??;
             // This is megabytes of PNG and JSON, which streams must not wait for.
-            let write = move || http::json(&with_images(heading, &pictures));
+            let write = move || http::json(&with_images(metadata, &generated));
             tokio::task::spawn_blocking(write).await.map_err(ApiError::internal)
         };
         let outcome = outcome.await;
@@ -108,11 +115,11 @@ impl Submitted {
     }
 }
 
-fn with_images(mut answer: Value, pictures: &GeneratedImages) -> Value {
-    let images = pictures.pngs().into_iter().zip(&pictures.completion.images);
+fn with_images(mut body: Value, generated: &GeneratedImages) -> Value {
+    let images = generated.pngs().into_iter().zip(&generated.completion.images);
     let data = images.map(|(png, image)| {
         json!({"b64_json": BASE64_STANDARD.encode(png), "flagged": image.is_flagged()})
     });
-    answer["data"] = data.collect();
-    answer
+    body["data"] = data.collect();
+    body
 }

@@ -8,7 +8,7 @@ use crate::text::prompt::{Entries, Json, JsonObject};
 use crate::text::vision_input::{ImageFile, Reading};
 use crate::web::http::ApiError;
 
-/// These steer `apply_chat_template` itself, and a template of the client's own would be code.
+/// These control `apply_chat_template` itself, and a template of the client's own would be code.
 const RESERVED_ARGUMENTS: &[&str] = &[
     "chat_template",
     "continue_final_message",
@@ -28,7 +28,7 @@ const RESERVED_ARGUMENTS: &[&str] = &[
 ];
 
 /// The messages as the encoder's templates expect them, and their images.
-pub fn messages(
+pub fn read(
     params: &mut Params,
     encoder: ChatEncoder,
 ) -> Result<(Vec<Entries>, Vec<ImageFile>), ApiError> {
@@ -40,7 +40,7 @@ pub fn messages(
     Ok((with_one_system_prompt(messages).into_iter().map(entries).collect(), images))
 }
 
-/// Templates allow only the first message to be the system's, and clients often send two.
+/// Merges leading system messages. Templates allow only one, and clients often send two.
 fn with_one_system_prompt(mut messages: Vec<Value>) -> Vec<Value> {
     let leading = messages.iter().take_while(|message| message["role"] == "system").count();
     if leading > 1 {
@@ -75,7 +75,7 @@ fn message(
     };
     let parts = match content(params, encoder.takes_images().then_some(images))? {
         None if role != "assistant" => return Err(params.invalid("content", "is required")),
-        // Templates search and join it even beside tool calls.
+        // Templates search and join the content even beside tool calls.
         parts => parts.unwrap_or_default(),
     };
     let content = encoder.content(parts);
@@ -170,7 +170,7 @@ fn call(params: &mut Params) -> Result<Value, ApiError> {
     Ok(json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}))
 }
 
-/// Those that the model may call.
+/// The tools that the model may call.
 pub fn tools(params: &mut Params) -> Result<Vec<Value>, ApiError> {
     let tools = params.each("tools", tool)?;
     match params.value("tool_choice") {

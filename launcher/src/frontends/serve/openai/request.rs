@@ -1,158 +1,133 @@
-//! What chat and plain completions have in common: how to sample, when to stop, how to answer.
+//! What chat and plain completion requests have in common, and the jobs that they make.
 
-use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 
-use axum::http::StatusCode;
 use serde_json::{Value, json};
 
-use crate::frontends::serve::catalog::Served;
+use super::sampling::{self, with_openai_defaults};
+use crate::frontends::serve::catalog::ServedLlm;
+use crate::frontends::serve::error::context_length_exceeded;
 use crate::frontends::serve::options::{Limits, MAX_CHOICES};
 use crate::frontends::serve::params::Params;
+use crate::frontends::serve::prompt_limits::{check_length, check_text, max_prompt_tokens};
 use crate::text::generation::{PreparedJob, SamplingParams, TokenizedPrompt};
-use crate::text::llm::{ChatEncoder, Llm, PrepareError};
+use crate::text::llm::ChatEncoder;
 use crate::text::prompt::{Encoded, Tokenizer, TokenizerError};
 use crate::text::reply::ReplyParser;
 use crate::text::vision_input::{ImageFile, PromptError};
 use crate::web::http::ApiError;
 
-pub const MAX_ALTERNATIVES: usize = 20;
-/// The most log-probabilities in one answer, each of which takes a kilobyte or two to write.
-const MAX_SCORES: usize = 1 << 18;
+pub const MAX_TOP_LOGPROBS: usize = 20;
+/// The most log-probabilities in one response, each of which takes a kilobyte or two to write.
+const MAX_LOGPROBS: usize = 1 << 18;
 const MAX_STOPS: usize = 16;
 const MAX_STOP_BYTES: usize = 256;
-/// Far above any real text's average, so that a prompt past it need not be tokenised.
-const MAX_BYTES_PER_TOKEN: usize = 32;
-/// Below this a division overflows, and a draw would be the likeliest token anyway.
-const LEAST_TEMPERATURE: f64 = 1e-5;
 
 /// A request that has been read and checked.
-pub struct Order {
-    pub served: Arc<Served>,
+pub struct GenerationRequest {
+    pub served: Arc<ServedLlm>,
     pub tokenizer: Tokenizer,
     /// One for each prompt, with a row for each of its choices.
     pub jobs: Vec<PreparedJob>,
     pub stops: Arc<[String]>,
-    /// Only a chat has one.
+    /// Splits a chat's reply into reasoning, content and tool calls. A plain completion has none.
     pub parser: Option<ReplyParser>,
     /// Whether a choice ends with its first tool call.
-    pub is_one_call: bool,
-    pub delivery: Delivery,
+    pub stops_after_first_call: bool,
+    pub response_mode: ResponseMode,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Delivery {
-    Whole,
-    Stream { with_usage: bool },
+pub enum ResponseMode {
+    Json,
+    Stream { include_usage: bool },
 }
 
 /// The parameters that both kinds of request take.
-pub struct Settings {
+pub struct CommonParams {
     sampling: SamplingParams,
     choices: usize,
-    ignores_end: bool,
+    ignore_eos: bool,
     stops: Vec<String>,
-    delivery: Delivery,
+    response_mode: ResponseMode,
     pub max_tokens: Option<usize>,
+    /// How many top alternatives to report, if log-probabilities are wanted at all.
     pub logprobs: Option<usize>,
 }
 
-impl Settings {
+impl CommonParams {
     pub fn read(params: &mut Params, limits: &Limits) -> Result<Self, ApiError> {
         params.skip(&["user", "metadata", "safety_identifier", "prompt_cache_key"]);
-        params.only("frequency_penalty", json!(0))?;
-        params.only("presence_penalty", json!(0))?;
-        params.only("logit_bias", json!({}))?;
-        let temperature = params.number("temperature", 0.0..=2.0)?;
-        // Other servers take -1 for "all".
-        let top_k = params.integer("top_k", -1..=u32::MAX.into())?;
-        let sampling = SamplingParams {
-            temperature: temperature.map(|it| if it < LEAST_TEMPERATURE { 0.0 } else { it }),
-            top_k: top_k.map(|count| count.max(0)),
-            top_p: params.number("top_p", 0.0..=1.0)?,
-            min_p: params.number("min_p", 0.0..=1.0)?,
-            typical_p: params.number("typical_p", 0.001..=1.0)?,
-            repetition_penalty: params.number("repetition_penalty", 0.01..=100.0)?,
-            seed: params
-                .integer("seed", i64::MIN.into()..=u64::MAX.into())?
-                .map_or_else(random, |seed| seed as u64),
-            ..SamplingParams::default()
-        };
+        let sampling = sampling::read(params)?;
         Ok(Self {
             sampling,
             choices: params.count("n", 1..=MAX_CHOICES)?.unwrap_or(1),
-            ignores_end: params.flag("ignore_eos")?.unwrap_or(false),
+            ignore_eos: params.flag("ignore_eos")?.unwrap_or(false),
             stops: stops(params)?,
-            delivery: delivery(params)?,
+            response_mode: response_mode(params)?,
             max_tokens: params.count("max_tokens", 1..=limits.max_output_tokens)?,
             logprobs: None,
         })
     }
 
-    /// `param` is the one that gave the prompts.
-    pub fn order(
+    /// Makes the jobs. `param` names the parameter that gave the prompts.
+    pub fn into_request(
         self,
-        served: Arc<Served>,
+        served: Arc<ServedLlm>,
         prompts: Vec<TokenizedPrompt>,
         param: &str,
         limits: &Limits,
-    ) -> Result<Order, ApiError> {
+    ) -> Result<GenerationRequest, ApiError> {
         if prompts.len() * self.choices > MAX_CHOICES {
             return Err(ApiError::invalid(param, format!("and n make over {MAX_CHOICES} choices")));
         }
         let tokenizer = served.llm.tokenizer().map_err(ApiError::internal)?.clone();
-        let scores = self.logprobs.map(|likeliest| prompts.len() * self.choices * (1 + likeliest));
-        let most = scores.map_or(usize::MAX, |scores| MAX_SCORES / scores.max(1));
-        if self.max_tokens.is_some_and(|asked| asked > most) {
-            let rule = format!("must be at most {most} with so many choices and log-probabilities");
+        let logprobs_per_step = self.logprobs.map(|top| prompts.len() * self.choices * (1 + top));
+        let max_with_logprobs =
+            logprobs_per_step.map_or(usize::MAX, |count| MAX_LOGPROBS / count.max(1));
+        if self.max_tokens.is_some_and(|requested| requested > max_with_logprobs) {
+            let rule = format!(
+                "must be at most {max_with_logprobs} with so many choices and log-probabilities"
+            );
             return Err(ApiError::invalid("max_tokens", rule));
         }
-        let max_new_tokens =
-            Some(self.max_tokens.unwrap_or(limits.max_output_tokens.min(most)) as i128);
+        let max_new_tokens = Some(
+            self.max_tokens.unwrap_or(limits.max_output_tokens.min(max_with_logprobs)) as i128,
+        );
         let sampling = SamplingParams { max_new_tokens, ..self.sampling };
         let sampling = with_openai_defaults(sampling, &served.llm).map_err(ApiError::internal)?;
         let job = |prompt: TokenizedPrompt| {
             check_length(prompt.tokens.len(), &served, limits).map_err(|it| it.about(param))?;
             let mut prepared = served.llm.prepare(prompt, &sampling).map_err(ApiError::internal)?;
-            prepared.check_images().map_err(|error| unusable(error).about(param))?;
+            prepared.check_images().map_err(|error| prompt_error(error).about(param))?;
             let job = &mut prepared.job;
-            job.eos_tokens.retain(|_| !self.ignores_end);
+            job.eos_tokens.retain(|_| !self.ignore_eos);
             job.pad_token = job.eos_tokens.first().copied().unwrap_or(0);
             (job.rows, job.logprobs) = (self.choices, self.logprobs);
             Ok(prepared)
         };
         let jobs = prompts.into_iter().map(job).collect::<Result<_, ApiError>>()?;
-        let (stops, delivery) = (self.stops.into(), self.delivery);
-        Ok(Order { served, tokenizer, jobs, stops, parser: None, is_one_call: false, delivery })
+        let (stops, response_mode) = (self.stops.into(), self.response_mode);
+        Ok(GenerationRequest {
+            served,
+            tokenizer,
+            jobs,
+            stops,
+            parser: None,
+            stops_after_first_call: false,
+            response_mode,
+        })
     }
 }
 
-/// Replaces transformers' defaults with OpenAI's: sample unless the temperature is 0, never search
-/// beams, and filter only as the request or the model asks.
-fn with_openai_defaults(params: SamplingParams, llm: &Llm) -> Result<SamplingParams, PrepareError> {
-    let defaults = llm.generation_defaults()?;
-    let temperature = defaults.resolve(params.temperature, "temperature")?;
-    Ok(SamplingParams {
-        temperature,
-        do_sample: Some(temperature != Some(0.0)),
-        top_k: defaults.resolve(params.top_k, "top_k")?.or(Some(0)),
-        num_beams: Some(1),
-        ..params
-    })
-}
-
-pub fn random() -> u64 {
-    RandomState::new().hash_one(())
-}
-
-pub fn encode(text: &str, served: &Served, limits: &Limits) -> Result<Encoded, ApiError> {
+pub fn encode_text(text: &str, served: &ServedLlm, limits: &Limits) -> Result<Encoded, ApiError> {
     check_text(text.len(), served, limits)?;
-    served.llm.tokenizer().map_err(ApiError::internal)?.encode(text).map_err(unencodable)
+    served.llm.tokenizer().map_err(ApiError::internal)?.encode(text).map_err(tokenizer_error)
 }
 
-fn unencodable(error: TokenizerError) -> ApiError {
+fn tokenizer_error(error: TokenizerError) -> ApiError {
     match error {
-        TokenizerError::TooLong(_) => too_long(error.to_string()),
+        TokenizerError::TooLong(_) => context_length_exceeded(error.to_string()),
         _ => ApiError::internal(error),
     }
 }
@@ -162,46 +137,20 @@ pub fn encode_chat(
     encoder: ChatEncoder,
     text: &str,
     files: Vec<ImageFile>,
-    served: &Served,
+    served: &ServedLlm,
     limits: &Limits,
 ) -> Result<TokenizedPrompt, ApiError> {
     check_text(text.len(), served, limits)?;
-    encoder.encode(text, files, longest_prompt(served, limits)).map_err(unusable)
+    encoder.encode(text, files, max_prompt_tokens(served, limits)).map_err(prompt_error)
 }
 
-fn unusable(error: PromptError) -> ApiError {
+fn prompt_error(error: PromptError) -> ApiError {
     match error {
-        PromptError::TooLong { .. } => too_long(error.to_string()),
-        PromptError::Tokenizer(error) => unencodable(error),
+        PromptError::TooLong { .. } => context_length_exceeded(error.to_string()),
+        PromptError::Tokenizer(error) => tokenizer_error(error),
         PromptError::Settings(_) => ApiError::internal(error),
         _ => ApiError::invalid("messages", format!("cannot be used: {error}")),
     }
-}
-
-pub fn check_text(bytes: usize, served: &Served, limits: &Limits) -> Result<(), ApiError> {
-    let most = longest_prompt(served, limits);
-    match bytes / MAX_BYTES_PER_TOKEN > most {
-        true => Err(too_long(format!(
-            "the prompt has {bytes} bytes, far past the limit of {most} tokens"
-        ))),
-        false => Ok(()),
-    }
-}
-
-pub fn check_length(tokens: usize, served: &Served, limits: &Limits) -> Result<(), ApiError> {
-    let most = longest_prompt(served, limits);
-    match tokens > most {
-        true => Err(too_long(format!("the prompt has {tokens} tokens, and the limit is {most}"))),
-        false => Ok(()),
-    }
-}
-
-pub fn too_long(why: String) -> ApiError {
-    ApiError::new(StatusCode::BAD_REQUEST, "context_length_exceeded", why)
-}
-
-fn longest_prompt(served: &Served, limits: &Limits) -> usize {
-    served.llm.model.plan().context.min(limits.max_prompt_tokens.unwrap_or(usize::MAX))
 }
 
 fn stops(params: &mut Params) -> Result<Vec<String>, ApiError> {
@@ -217,15 +166,15 @@ fn stops(params: &mut Params) -> Result<Vec<String>, ApiError> {
     })
 }
 
-fn delivery(params: &mut Params) -> Result<Delivery, ApiError> {
-    let mut with_usage = false;
+fn response_mode(params: &mut Params) -> Result<ResponseMode, ApiError> {
+    let mut include_usage = false;
     if let Some(mut options) = params.object("stream_options")? {
-        with_usage = options.flag("include_usage")?.unwrap_or(false);
+        include_usage = options.flag("include_usage")?.unwrap_or(false);
         options.only("include_obfuscation", json!(false))?;
         options.finish()?;
     }
     Ok(match params.flag("stream")? {
-        Some(true) => Delivery::Stream { with_usage },
-        _ => Delivery::Whole,
+        Some(true) => ResponseMode::Stream { include_usage },
+        _ => ResponseMode::Json,
     })
 }

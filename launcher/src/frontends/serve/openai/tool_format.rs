@@ -1,4 +1,4 @@
-//! Whether a chat template teaches a format of tool calls that we parse.
+//! Detects whether a chat template uses a tool-call format that we parse.
 
 use serde_json::{Value, json};
 
@@ -13,7 +13,7 @@ const CITY: &str = "Quelimane";
 
 /// Other formats use the same outer tags, so this looks inside them, at the template's instructions
 /// and at how it writes an earlier call. It uses no text of the client's, which could hold a tag.
-pub fn teaches_calls(templates: &ChatTemplates) -> bool {
+pub fn supports_tool_calls(templates: &ChatTemplates) -> bool {
     let city = json!({"type": "string", "description": "Where"});
     let parameters = json!({"type": "object", "properties": {"city": city}, "required": ["city"]});
     let function = json!({"name": "weather", "description": "Forecast", "parameters": parameters});
@@ -44,7 +44,7 @@ pub fn teaches_calls(templates: &ChatTemplates) -> bool {
         ])
     });
     let shown: Vec<_> = histories.iter().flatten().filter(|text| text.contains(CITY)).collect();
-    shown.is_empty() || shown.iter().any(|text| reads_back(text, &tool, &arguments))
+    shown.is_empty() || shown.iter().any(|text| parses_back(text, &tool, &arguments))
 }
 
 fn instructs_in_known_format(prompt: &str) -> bool {
@@ -60,7 +60,7 @@ fn instructs_in_known_format(prompt: &str) -> bool {
     prompt.contains(CALL) && (examples.is_empty() || examples.iter().any(is_known))
 }
 
-fn reads_back(history: &str, tool: &Value, expected: &Value) -> bool {
+fn parses_back(history: &str, tool: &Value, expected: &Value) -> bool {
     let Some(start) = history.find(CITY).and_then(|at| history[..at].rfind(CALL)) else {
         return false;
     };
@@ -99,7 +99,7 @@ mod tests {
             {% set call = it.function %}";
         let template = [rule, each, call, "{% endfor %}<|end|>{% endfor %}"].concat();
         let tokenizer = fixtures::byte_level(json!({"chat_template": template}));
-        teaches_calls(tokenizer.chat_templates().unwrap())
+        supports_tool_calls(tokenizer.chat_templates().unwrap())
     }
 
     #[test]
