@@ -1,18 +1,18 @@
+//! `image`: generates PNG files from a prompt.
+
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::builder::{PossibleValuesParser, RangedU64ValueParser};
 
 use super::exit::Failure;
 use super::options::{DTypeChoice, Shared, print};
 use super::{progress, run, stdin};
-use crate::crynux::task::TaskError;
-use crate::crynux::task::image_task::{
-    ImageSize, ImageTask, Lora, MAX_GUIDANCE, MAX_IMAGES, MAX_SEED, MAX_STEPS, PipelineSpec,
-    Scheduler,
-};
 use crate::devices::{Machine, Replicas};
-use crate::imagegen::{ImageModel, Pictures, PipelineConfig};
+use crate::imagegen::{
+    GeneratedImages, ImageModel, ImageRequest, ImageSize, Lora, MAX_GUIDANCE, MAX_IMAGES, MAX_SEED,
+    MAX_STEPS, PipelineConfig, PipelineSpec, SchedulerSpec,
+};
 use crate::ranks::cluster::ClusterOptions;
 use crate::util::atomic_file::write_new;
 
@@ -22,11 +22,11 @@ pub struct Args {
     #[arg(long, value_name = "M")]
     model: String,
 
-    /// What to draw (- is stdin). `word+`, `word-` and `(some words)1.3` weigh its parts
+    /// The prompt (- is stdin). `word+`, `word-` and `(some words)1.3` weight its parts
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     prompt: String,
 
-    /// What to steer away from (- is stdin)
+    /// What the image should not show (- is stdin)
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     negative_prompt: Option<String>,
 
@@ -35,15 +35,15 @@ pub struct Args {
     #[arg(long, short, value_name = "FILE")]
     output: Option<PathBuf>,
 
-    /// How many images to draw
+    /// How many images to generate
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = between(1, MAX_IMAGES))]
     images: usize,
 
-    /// Such as 768x512 [default: what the model was trained on]
+    /// The image size, such as 768x512 [default: what the model was trained on]
     #[arg(long, value_name = "WxH")]
     size: Option<ImageSize>,
 
-    /// [default: 25, or 4 for a turbo or LCM model]
+    /// How many denoising steps [default: 25, or 4 for a turbo or LCM model]
     #[arg(long, value_name = "N", value_parser = between(1, MAX_STEPS))]
     steps: Option<usize>,
 
@@ -51,8 +51,8 @@ pub struct Args {
     #[arg(long, value_name = "X", value_parser = guidance)]
     guidance: Option<f64>,
 
-    /// [default: the model's own if it is one of these, or else dpm-solver]
-    #[arg(long, value_name = "NAME", value_parser = PossibleValuesParser::new(Scheduler::SHORT_NAMES))]
+    /// The sampler [default: the model's own if it is one of these, or else dpm-solver]
+    #[arg(long, value_name = "NAME", value_parser = PossibleValuesParser::new(SchedulerSpec::short_names()))]
     scheduler: Option<String>,
 
     /// The same seed gives the same images
@@ -79,7 +79,7 @@ struct Weights {
     #[arg(long, value_name = "D", default_value = "auto")]
     dtype: DTypeChoice,
 
-    /// Which files to load, where the model has them [default: fp16 for float16]
+    /// Which variant of the weights to load, if the model has it [default: fp16 for float16]
     #[arg(long, value_name = "V")]
     variant: Option<String>,
 
@@ -87,7 +87,7 @@ struct Weights {
     #[arg(long, value_name = "M")]
     unet: Option<String>,
 
-    /// Another VAE, likewise
+    /// Another VAE: a hub id, a folder or a safetensors file
     #[arg(long, value_name = "M")]
     vae: Option<String>,
 
@@ -104,8 +104,8 @@ struct Weights {
     lora_strength: Option<f64>,
 }
 
-fn between(least: usize, most: usize) -> RangedU64ValueParser<usize> {
-    RangedU64ValueParser::new().range(least as u64..=most as u64)
+fn between(min: usize, max: usize) -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(min as u64..=max as u64)
 }
 
 fn guidance(text: &str) -> Result<f64, String> {
@@ -115,8 +115,6 @@ fn guidance(text: &str) -> Result<f64, String> {
 
 /// Prints the files' paths.
 pub fn main(args: &Args) -> Result<()> {
-    // A person at a terminal needs none of the words that a node looks for.
-    let plainly = |error: TaskError| anyhow!(error.detail);
     let shared = &args.shared;
     let Some(seat) = shared.take_seat(&args.cluster, vec![args.model.clone()])? else {
         return Ok(());
@@ -129,42 +127,47 @@ pub fn main(args: &Args) -> Result<()> {
     let prompt = stdin::prompt(&args.prompt)?;
     let negative_prompt = stdin::text_of("--negative-prompt", negative_prompt)?;
 
-    let site = seat.open(Replicas::ONE)?;
-    let machine = &site.machine;
-    let outline = PipelineConfig::fetch(&args.weights.recipe(&args.model, machine)?, &shared.hub)?;
-    let task = args.task(&outline, prompt, negative_prompt);
-    let painter = ImageModel::open(&outline, task.size, machine, &shared.plan, &shared.hub)?;
+    let devices = seat.open(Replicas::ONE)?;
+    let machine = &devices.machine;
+    let config = PipelineConfig::fetch(&args.weights.spec(&args.model, machine)?, &shared.hub)?;
+    let request = args.request(&config, prompt, negative_prompt);
+    let image_model = ImageModel::open(&config, request.size, machine, &shared.plan, &shared.hub)?;
     if args.weights.variant.is_some() {
-        painter.outline.warn_of_absent_variant();
+        image_model.config.warn_if_variant_is_missing();
     }
-    let engine = shared.start_engine(&site);
-    engine.preload(&painter.model);
-    let commission = painter.prepare(&task).map_err(plainly)?;
-    if args.negative_prompt.is_some() && commission.job.negative.is_none() {
+    let engine = shared.start_engine(&devices);
+    engine.preload(&image_model.model);
+    let prepared = image_model.prepare(&request)?;
+    if args.negative_prompt.is_some() && prepared.job.negative.is_none() {
         tracing::warn!("--negative-prompt has no effect with this model and guidance");
     }
-    let painting = commission.submit(&engine).map_err(Failure::from)?;
-    run::announce(&painter.model, machine);
+    let running = prepared.submit(&engine).map_err(Failure::from)?;
+    run::log_plan(&image_model.model, machine);
 
-    let pictures = progress::follow(painting).map_err(Failure::from)?;
-    let paths = args.write(&pictures)?;
+    let generated = progress::wait(running).map_err(Failure::from)?;
+    let paths = args.write(&generated)?;
     paths.iter().try_for_each(|path| print(&format!("{}\n", path.display())))
 }
 
 impl Args {
-    fn task(&self, outline: &PipelineConfig, prompt: String, negative_prompt: String) -> ImageTask {
-        let (recipe, seed) = (outline.recipe.clone(), self.seed as u64);
-        let usual = outline.habits().task(recipe, prompt, seed);
-        let scheduler = self.scheduler.as_deref().and_then(Scheduler::named);
-        ImageTask {
+    fn request(
+        &self,
+        config: &PipelineConfig,
+        prompt: String,
+        negative_prompt: String,
+    ) -> ImageRequest {
+        let (spec, seed) = (config.spec.clone(), self.seed as u64);
+        let defaults = config.defaults().request(spec, prompt, seed);
+        let scheduler = self.scheduler.as_deref().and_then(SchedulerSpec::named);
+        ImageRequest {
             negative_prompt,
-            size: self.size.unwrap_or(usual.size),
-            steps: self.steps.unwrap_or(usual.steps),
+            size: self.size.unwrap_or(defaults.size),
+            steps: self.steps.unwrap_or(defaults.steps),
             images: self.images,
             checks_safety: !self.no_safety_checker,
-            guidance: self.guidance.unwrap_or(usual.guidance),
-            scheduler: scheduler.unwrap_or(usual.scheduler),
-            ..usual
+            guidance: self.guidance.unwrap_or(defaults.guidance),
+            scheduler: scheduler.unwrap_or(defaults.scheduler),
+            ..defaults
         }
     }
 
@@ -176,16 +179,16 @@ impl Args {
         paths.try_for_each(|path| run::check_destination(&path, "an image"))
     }
 
-    fn write(&self, pictures: &Pictures) -> Result<Vec<PathBuf>> {
+    fn write(&self, generated: &GeneratedImages) -> Result<Vec<PathBuf>> {
         if let Some(output) = &self.output {
-            let paths = pictures.write(|index| self.path(output, index));
+            let paths = generated.write(|index| self.path(output, index));
             return paths.with_context(|| format!("cannot write {}", output.display()));
         }
         let names = (0_u64..).map(|number| match (number, self.images) {
             (0, 1) => "image.png".into(),
             _ => format!("image-{number}.png"),
         });
-        write_new(Path::new(""), names, &pictures.pngs()).context("cannot write in this folder")
+        write_new(Path::new(""), names, &generated.pngs()).context("cannot write in this folder")
     }
 
     fn path(&self, output: &Path, index: usize) -> PathBuf {
@@ -199,11 +202,11 @@ impl Args {
 }
 
 impl Weights {
-    fn recipe(&self, model: &str, machine: &Machine) -> Result<PipelineSpec> {
+    fn spec(&self, model: &str, machine: &Machine) -> Result<PipelineSpec> {
         let strength = self.lora_strength.unwrap_or(1.0);
         ensure!(strength.is_finite(), "--lora-strength must be a finite number");
         let lora = |model| Lora { model, file: self.lora_file.clone(), strength };
-        let plain = PipelineSpec::plain(model, self.dtype.0, machine.is_cuda());
+        let plain = PipelineSpec::new(model, self.dtype.0, machine.is_cuda());
         Ok(PipelineSpec {
             variant: self.variant.clone().or(plain.variant),
             unet: self.unet.clone(),

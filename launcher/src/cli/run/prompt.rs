@@ -1,50 +1,53 @@
+//! `run --prompt`: streams one answer to stdout.
+
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
 
-use super::args::{Args, announce};
-use super::logits::watched;
-use super::report::Finished;
+use super::args::{Args, log_plan};
+use super::logits::enable_recording;
+use super::report::FinishedTask;
 use super::trace::Trace;
 use crate::cli::exit::Failure;
 use crate::cli::options::print;
 use crate::cli::seat::Seat;
 use crate::cli::stdin::is_stdin;
-use crate::crynux::task::{LlmTask, TaskError};
 use crate::engine::{Finish, TaskEvent};
 use crate::models::hub::Need;
+use crate::text::generation::SamplingParams;
 use crate::text::llm::{self, Llm};
 use crate::text::reply::TextStream;
 use crate::text::vision_input::{ImageFile, MAX_FILE_BYTES, MAX_IMAGES, PromptError, Reading};
 
 const SMALL_VISION_MODEL: &str = "HuggingFaceTB/SmolVLM-256M-Instruct";
 
-pub fn run(args: &Args, seat: &Seat, text: &str) -> Result<Finished> {
-    // A person at a terminal needs none of the words that a node looks for.
-    let plainly = |error: TaskError| anyhow!(error.detail);
+pub fn run(args: &Args, seat: &Seat, text: &str) -> Result<FinishedTask> {
     let (name, dtype, shared) = (&args.model.model, args.model.dtype.0, &args.shared);
-    let site = seat.open(args.replicas)?;
+    let devices = seat.open(args.replicas)?;
     ensure!(args.image.len() <= MAX_IMAGES, PromptError::TooManyImages(args.image.len()));
     let images = args.image.iter().map(|path| read_image(path)).collect::<Result<Vec<_>>>()?;
     ensure!(
         images.is_empty()
             || llm::describe(name, Need::Config, &shared.hub)?.1.description.vision.is_some(),
-        "{name} reads only text; --image needs a --model that sees, such as {SMALL_VISION_MODEL}"
+        "{name} reads only text; --image needs a vision model, such as {SMALL_VISION_MODEL}"
     );
-    let llm = Llm::open(name, dtype, &site.machine, &shared.plan, &shared.hub)?;
-    let (engine, trace) = Trace::start_engine(args, &site)?;
+    let llm = Llm::open(name, dtype, &devices.machine, &shared.plan, &shared.hub)?;
+    let (engine, trace) = Trace::start_engine(args, &devices)?;
     engine.preload(&llm.model);
 
-    let max_new_tokens = args.max_new_tokens.map(|tokens| tokens as usize);
-    let task = LlmTask::from_prompt(name, text, max_new_tokens, args.seed.map(u64::from), dtype);
-    let mut prepared = llm.prepare(&task.with_images(&images)).map_err(plainly)?;
-    let tokenizer = llm.tokenizer(prepared.origin).map_err(plainly)?;
-    prepared.job = watched(args, prepared.job, &llm.model)?;
+    let params = SamplingParams {
+        max_new_tokens: args.max_new_tokens.map(i128::from),
+        seed: args.seed.unwrap_or(0).into(),
+        ..SamplingParams::default()
+    };
+    let mut prepared = llm.prepare_message(text, images, &params)?;
+    let tokenizer = llm.tokenizer()?;
+    enable_recording(args, &mut prepared.job, &llm.model)?;
     let mut task = engine.submit(&llm.model, prepared.take_request())?;
     trace.keep()?;
-    announce(&llm.model, &site.machine);
+    log_plan(&llm.model, &devices.machine);
 
     let (mut stream, mut line_is_open) = (TextStream::new(tokenizer), false);
     let outcome = loop {
@@ -74,8 +77,9 @@ pub fn run(args: &Args, seat: &Seat, text: &str) -> Result<Finished> {
         }
         _ => {}
     }
-    let usage = prepared.result(&completion.rows, tokenizer).map_err(plainly)?.usage;
-    Ok(Finished { prompt: prepared.job.prompt, usage, completion })
+    let (prompt, completion_tokens) =
+        (prepared.job.prompt, completion.rows.iter().map(Vec::len).sum());
+    Ok(FinishedTask { prompt_tokens: prompt.len(), completion_tokens, prompt, completion })
 }
 
 fn read_image(path: &Path) -> Result<ImageFile> {

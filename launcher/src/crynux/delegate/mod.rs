@@ -1,9 +1,9 @@
-//! The stock worker, run as a child whose node we are.
+//! Runs the stock worker as a child process, and acts as its node.
 
 mod client;
 mod error;
-mod group;
 mod listener;
+mod orphans;
 mod settings;
 
 pub use client::Delegate;

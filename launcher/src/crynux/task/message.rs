@@ -1,7 +1,8 @@
 //! One message of a task's conversation.
 
+use super::TaskError;
 use super::fields::Field;
-use super::{Origin, TaskError};
+use crate::text::llm::PrepareError;
 use crate::text::prompt::{Entries, Json};
 
 /// Templates tell an absent key from a null one: the outer `None` is absent, and the inner is null.
@@ -45,7 +46,7 @@ impl Message {
         self.images().any(|base64| padding(base64) == Some(Padding::Surplus))
     }
 
-    /// As base64.
+    /// The message's images, as base64.
     pub(super) fn images(&self) -> impl Iterator<Item = &str> {
         let blocks = match &self.content {
             Some(Some(Content::Blocks(blocks))) => &blocks[..],
@@ -77,19 +78,17 @@ impl Message {
         Ok(self.entries(self.text()?.map_or(Json::Null, Json::String)))
     }
 
-    /// The message as a processor's template sees it. Some read only blocks, so a user's own text
-    /// becomes one.
-    pub(super) fn for_processor(&self, origin: Origin) -> Entries {
+    /// The message as a processor's template sees it.
+    pub(super) fn for_processor(&self) -> Entries {
         let list = |blocks: &[Block]| Json::List(blocks.iter().map(Block::for_processor).collect());
-        self.entries(match (self.content.as_ref().and_then(Option::as_ref), origin) {
-            (None, _) => Json::Null,
-            (Some(Content::Text(text)), Origin::Crynux) => Json::String(text.clone()),
-            (Some(Content::Text(text)), Origin::Prompt) => list(&[Block::Text(text.clone())]),
-            (Some(Content::Blocks(blocks)), _) => list(blocks),
+        self.entries(match self.content.as_ref().and_then(Option::as_ref) {
+            None => Json::Null,
+            Some(Content::Text(text)) => Json::String(text.clone()),
+            Some(Content::Blocks(blocks)) => list(blocks),
         })
     }
 
-    /// The order of the keys can reach the prompt.
+    /// Keeps the schema's order of keys, which a template can print.
     fn entries(&self, content: Json) -> Entries {
         let string = |text: Option<String>| text.map_or(Json::Null, Json::String);
         let objects = |calls: &Option<Vec<_>>| calls.as_deref().map_or(Json::Null, Json::objects);
@@ -122,7 +121,7 @@ impl Content {
 
 impl Block {
     fn read(field: Field) -> Result<Self, TaskError> {
-        let misshapen =
+        let malformed =
             field.expected("of type text with a text, or image with a base64, and no more");
         let mut fields = field.fields()?;
         // pydantic tries a block as text first, then as an image.
@@ -132,7 +131,7 @@ impl Block {
             return fields.required("text")?.non_empty_string().map(Self::Text);
         }
         if !(is(fields.find("type"), "image") && fields.has_only(["type", "base64"])) {
-            return Err(misshapen);
+            return Err(malformed);
         }
         let base64 = fields.required("base64")?;
         if base64.value.as_str().and_then(padding).is_none() {
@@ -144,9 +143,7 @@ impl Block {
     fn text(&self) -> Result<&str, TaskError> {
         match self {
             Self::Text(text) => Ok(text),
-            Self::Image { .. } => {
-                Err(TaskError::execution("this model reads only text, and takes no image"))
-            }
+            Self::Image { .. } => Err(PrepareError::TextOnly.into()),
         }
     }
 

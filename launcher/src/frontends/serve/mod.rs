@@ -1,28 +1,25 @@
-//! The OpenAI-compatible server.
+//! The HTTP server: OpenAI's API and Crynux tasks, on one engine.
 //!
-//! A request passes the `gate`, becomes an `order` (by `chat` or `completions`), is put on the
-//! engine and followed by a `generation`, and goes back in its dialect's words through `respond`.
+//! Each API has a folder whose `mod.rs` lists its routes. A handler passes `admission`, reads its
+//! `params`, finds its model in the `catalog`, and makes a job with `text` or `imagegen`.
 
-mod body;
-mod call_format;
+// The APIs.
+mod crynux;
+mod openai;
+
+// What they share.
+mod admission;
 mod catalog;
-mod chat;
-mod choice;
-mod completions;
-mod conversation;
-mod gate;
-mod generation;
-mod images;
-mod json_size;
-mod life_cycle;
+mod error;
 mod offload;
-mod options;
-mod order;
 mod params;
-mod reload;
-mod respond;
-mod routes;
-mod tasks;
+mod prompt_limits;
+mod state;
 
-pub use life_cycle::serve;
+// The process.
+mod lifecycle;
+mod options;
+mod reload;
+
+pub use lifecycle::serve;
 pub use options::{Limits, ServeOptions};

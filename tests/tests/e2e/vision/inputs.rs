@@ -1,8 +1,9 @@
 //! Images become the pixels, tokens and positions that they do in transformers.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use crynux_launch::crynux::task::{self as crynux, GenerationDefaults, LlmTask, TaskError};
+use crynux_launch::crynux::task::{self as crynux, LlmTask, TaskError};
 use crynux_launch::models::ModelConfig;
+use crynux_launch::text::generation::GenerationDefaults;
 use crynux_launch::text::prompt::{Tokenizer, Trust};
 use crynux_launch::text::vision_input::{ImageError, ImageFile, MAX_IMAGES, Processor, Reading};
 use crynux_protocol::job::Job;
@@ -34,15 +35,15 @@ fn job(task: &Value) -> Result<Job, TaskError> {
     let processor = Processor::load(&folder, &description.family, &vision, &tokenizer).unwrap();
     let defaults = GenerationDefaults::load(&folder).unwrap();
     let mut prepared =
-        crynux::prepare_with_processor(&task, &tokenizer, &defaults, &processor, CONTEXT)?;
+        crynux::prepare_with_processor(&task, &tokenizer, &defaults, &processor, CONTEXT)?.request;
     let announced = prepared.job.clone();
-    prepared = prepared.with_decoded_images()?;
+    prepared.decode_images()?;
     assert_eq!(prepared.job.without_pixels(), announced);
     Ok(prepared.job)
 }
 
 /// A JPEG whose header claims this size. Decoding it would fail.
-fn claiming(width: u16, height: u16) -> Vec<u8> {
+fn jpeg_with_size(width: u16, height: u16) -> Vec<u8> {
     let mut jpeg = file("grey.jpg");
     let at = jpeg.windows(2).position(|marker| marker == [0xff, 0xc0]).unwrap() + 5;
     jpeg[at..at + 4].copy_from_slice([height, width].map(u16::to_be_bytes).as_flattened());
@@ -140,14 +141,14 @@ fn a_jpeg_on_which_decoders_disagree_is_refused_for_a_task() {
 
 #[test]
 fn what_cannot_run_is_refused_before_decoding() {
-    let small = || claiming(99, 99);
+    let small = || jpeg_with_size(99, 99);
     for (model, files, text, words) in [
-        ("qwen3", vec![claiming(9000, 9000)], "?", "image 1 is 9000×9000 pixels"),
-        ("qwen3", vec![claiming(8000, 8000); 5], "?", "320000000 pixels in all"),
+        ("qwen3", vec![jpeg_with_size(9000, 9000)], "?", "image 1 is 9000×9000 pixels"),
+        ("qwen3", vec![jpeg_with_size(8000, 8000); 5], "?", "320000000 pixels in all"),
         ("qwen3", vec![small(); MAX_IMAGES + 1], "?", "there are 65 images"),
-        ("qwen3", vec![claiming(2000, 2000); 60], "?", "tokens, and the limit is 4096"),
+        ("qwen3", vec![jpeg_with_size(2000, 2000); 60], "?", "tokens, and the limit is 4096"),
         ("qwen3", vec![small()], &"long ".repeat(CONTEXT), "tokens, and the limit is 4096"),
-        ("qwen3", vec![small(), claiming(2010, 10)], "?", "image 2 is 2010×10 pixels"),
+        ("qwen3", vec![small(), jpeg_with_size(2010, 10)], "?", "image 2 is 2010×10 pixels"),
         ("qwen3", vec![small()], "<|image_pad|>", "image tokens (2) do not match its images (1)"),
         ("qwen3", vec![small()], "<|video_pad|>", "video token"),
         ("bicubic", vec![small()], "<image>", "image tokens (2) do not match its images (1)"),

@@ -1,0 +1,221 @@
+//! The models that requests may name. A name is only ever looked up here.
+
+mod served;
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use anyhow::Context;
+use axum::http::StatusCode;
+use crynux_protocol::description::DType;
+
+use self::served::{Opener, ServedModel};
+pub use self::served::{ServedLlm, ServedPipeline};
+use super::ServeOptions;
+use crate::devices::Machine;
+use crate::engine::{Engine, EngineMonitor, PlannedModel, Residency};
+use crate::models::hub;
+use crate::web::http::ApiError;
+use crate::web::status::Board;
+
+pub struct Catalog {
+    opener: Opener,
+    engine: EngineMonitor,
+    /// In the order of `options.models`. One whose files have changed is replaced.
+    models: Mutex<Vec<ServedModel>>,
+    /// The same models as Crynux tasks need them, where that is another dtype or other numerics.
+    for_tasks: Mutex<Vec<Arc<ServedLlm>>>,
+    /// Held while a model is opened again, which may take long.
+    reopening: Mutex<()>,
+}
+
+/// The name's index in `models`. The Crynux network writes names in lower case.
+pub fn position(models: &[String], name: &str) -> Result<usize, ApiError> {
+    let exact = models.iter().position(|model| model == name);
+    exact.or_else(|| models.iter().position(|model| model.eq_ignore_ascii_case(name))).ok_or_else(
+        || {
+            let why = format!("that model is not served here; use {}", models.join(" or "));
+            ApiError::new(StatusCode::NOT_FOUND, "model_not_found", why).about("model")
+        },
+    )
+}
+
+impl Catalog {
+    /// Fetches, plans and checks every model, so that none can fail its first request.
+    pub fn open(
+        options: ServeOptions,
+        machine: Machine,
+        board: Board,
+        engine: EngineMonitor,
+    ) -> anyhow::Result<Self> {
+        let opener = Opener { options, machine, board };
+        let open = |name: &String| {
+            let model = hub::is_pipeline(name, &opener.options.hub)
+                .map_err(anyhow::Error::from)
+                .and_then(|is_pipeline| opener.open(name, name, is_pipeline));
+            model.with_context(|| format!("cannot serve {name}"))
+        };
+        let models = opener.options.models.iter().map(open).collect::<Result<Vec<_>, _>>()?.into();
+        let (for_tasks, reopening) = Default::default();
+        Ok(Self { opener, engine, models, for_tasks, reopening })
+    }
+
+    /// Starts loading a model as its files now are, fetching any that the cache has lost.
+    pub fn preload(&self, index: usize, engine: &Engine) -> anyhow::Result<()> {
+        match self.reopen_if_changed(index, |_| self.opener.options.models[index].clone())? {
+            ServedModel::Llm(served) => engine.preload(&served.llm.model),
+            ServedModel::Pipeline(pipeline) => engine.preload(&pipeline.image_model.model),
+        }
+        Ok(())
+    }
+
+    /// Whether any model is loaded, or has unchanged files, or can be opened again.
+    pub fn has_usable_model(&self) -> bool {
+        let models = lock(&self.models).clone();
+        let is_usable = |model: &ServedModel| {
+            model.files().check().is_ok()
+                || (!model.is_pipeline()
+                    && self.engine.residency(model.planned()) != Residency::None)
+        };
+        models.iter().any(is_usable)
+            || (0..models.len())
+                .any(|index| self.reopen_if_changed(index, ServedModel::folder).is_ok())
+    }
+
+    pub fn index_of(&self, planned: &Arc<PlannedModel>) -> Option<usize> {
+        lock(&self.models).iter().position(|model| Arc::ptr_eq(model.planned(), planned))
+    }
+
+    /// A language model's context length. It never blocks.
+    pub fn context(&self, index: usize) -> Option<usize> {
+        self.model(index).into_llm().map(|served| served.llm.model.plan().context)
+    }
+
+    pub fn find(&self, name: Option<&str>) -> Result<Arc<ServedLlm>, ApiError> {
+        let index = self.choose(name, false)?;
+        self.current(index)?.into_llm().ok_or_else(|| wrong_kind(false))
+    }
+
+    pub fn find_pipeline(&self, name: Option<&str>) -> Result<Arc<ServedPipeline>, ApiError> {
+        match self.current(self.choose(name, true)?)? {
+            ServedModel::Pipeline(pipeline) => Ok(pipeline),
+            ServedModel::Llm(_) => Err(wrong_kind(true)),
+        }
+    }
+
+    /// Finds a model as the stock worker runs it: under `reference`, in the task's dtype or else
+    /// its own.
+    pub fn find_for_task(
+        &self,
+        name: &str,
+        dtype: Option<DType>,
+    ) -> Result<Arc<ServedLlm>, ApiError> {
+        let configured = self.model(self.choose(Some(name), false)?).into_llm();
+        let configured = configured.ok_or_else(|| wrong_kind(false))?;
+        let is_match = |served: &&Arc<ServedLlm>| {
+            let (plan, llm) = (served.llm.model.plan(), &served.llm);
+            served.name == configured.name
+                && plan.numerics.matches_transformers()
+                && plan.dtype == dtype.unwrap_or(llm.auto_dtype)
+        };
+        if is_match(&&configured)
+            && let Some(current) = [self.find(Some(name))?].iter().find(is_match)
+            // This tokenizer is read only now, which fails if the files have changed under the
+            // loaded model.
+            && current.stock.tokenizer().is_ok()
+        {
+            return Ok(current.clone());
+        }
+        let mut known = lock(&self.for_tasks);
+        if let Some(served) = known.iter().find(is_match)
+            && (served.llm.files.check().is_ok() || self.residency(served) == Residency::All)
+        {
+            return Ok(served.clone());
+        }
+        known.retain(|served| !is_match(&served));
+        let opened = self.opener.open_for_tasks(&configured, dtype).map_err(|error| {
+            match configured.llm.files.check() {
+                Ok(()) => {
+                    let why = format!("cannot run as the stock worker would run it: {error:#}");
+                    ApiError::invalid("model", why)
+                }
+                Err(_) => unavailable(&error),
+            }
+        })?;
+        known.push(opened.clone());
+        Ok(opened)
+    }
+
+    /// A request may leave the name out where only one model is of the kind that it needs.
+    fn choose(&self, name: Option<&str>, wants_pipeline: bool) -> Result<usize, ApiError> {
+        let models = lock(&self.models);
+        let is_of_kind = |&index: &usize| models[index].is_pipeline() == wants_pipeline;
+        let mut all = (0..models.len()).filter(is_of_kind);
+        let chosen = match name {
+            Some(name) => Some(position(&self.opener.options.models, name)?).filter(is_of_kind),
+            None => match (all.next(), all.next()) {
+                (_, Some(_)) => return Err(ApiError::invalid("model", "is required")),
+                (only, None) => only,
+            },
+        };
+        chosen.ok_or_else(|| wrong_kind(wants_pipeline))
+    }
+
+    /// A language model stays in use for as long as it is loaded, whatever becomes of its files.
+    /// A pipeline reads its scheduler's settings for each task, and so cannot.
+    fn current(&self, index: usize) -> Result<ServedModel, ApiError> {
+        let model = self.model(index);
+        let residency = match &model {
+            _ if model.files().check().is_ok() => return Ok(model),
+            ServedModel::Llm(served) => self.residency(served),
+            ServedModel::Pipeline(_) => Residency::None,
+        };
+        if residency == Residency::All {
+            return Ok(model);
+        }
+        // Reopen it by its folder, so that a request starts no download.
+        match self.reopen_if_changed(index, ServedModel::folder) {
+            Err(_) if residency == Residency::Some => Ok(model),
+            reopened => reopened.map_err(|error| unavailable(&error)),
+        }
+    }
+
+    /// Opens a model again if its files have changed.
+    fn reopen_if_changed(
+        &self,
+        index: usize,
+        source: impl FnOnce(&ServedModel) -> String,
+    ) -> anyhow::Result<ServedModel> {
+        let _guard = lock(&self.reopening);
+        let (name, model) = (&self.opener.options.models[index], self.model(index));
+        let Err(change) = model.files().check() else { return Ok(model) };
+        let reopened = self.opener.open(name, &source(&model), model.is_pipeline());
+        let reopened = reopened.with_context(|| format!("cannot serve {name}"))?;
+        tracing::warn!("{change}; serving {name} as its files are now");
+        lock(&self.models)[index] = reopened.clone();
+        Ok(reopened)
+    }
+
+    fn model(&self, index: usize) -> ServedModel {
+        lock(&self.models)[index].clone()
+    }
+
+    fn residency(&self, served: &ServedLlm) -> Residency {
+        self.engine.residency(served.llm.model.planned())
+    }
+}
+
+fn wrong_kind(wants_pipeline: bool) -> ApiError {
+    let why = match wants_pipeline {
+        true => "is a language model, which generates no images",
+        false => "generates images; use /v1/images/generations",
+    };
+    ApiError::invalid("model", why)
+}
+
+fn unavailable(error: &anyhow::Error) -> ApiError {
+    ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "model_unavailable", format!("{error:#}"))
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
