@@ -7,7 +7,7 @@ use std::ffi::{CStr, c_int, c_uint, c_void};
 use std::mem::transmute;
 use std::time::Duration;
 
-use super::deadline::within;
+use super::timeout::within;
 
 const DEADLINE: Duration = Duration::from_secs(30);
 

@@ -11,9 +11,9 @@ use nvml_wrapper::{Device, Nvml};
 use serde::Serialize;
 
 use super::card::MIB;
-use super::deadline::within;
 use super::numa::{NumaNode, numa_node};
 use super::nvml::{DriverError, LIBRARY, LISTING_DEADLINE, explain, open};
+use super::timeout::within;
 use super::topology::{self, Link};
 
 /// A card may report a slowdown for a moment as it changes its clocks.

@@ -7,8 +7,8 @@
 mod card;
 mod cpu;
 mod cuda_order;
-mod deadline;
 mod details;
+mod discovery;
 mod error;
 mod machine;
 mod numa;
@@ -22,8 +22,8 @@ mod selection;
 mod smi_csv;
 #[cfg(test)]
 mod stub;
-mod survey;
 mod telemetry;
+mod timeout;
 mod topology;
 mod visibility;
 

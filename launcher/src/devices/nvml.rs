@@ -8,8 +8,8 @@ use nvml_wrapper::Nvml;
 use nvml_wrapper::error::NvmlError;
 
 use super::card::{Card, Condition, MIB};
-use super::deadline::within;
 use super::numa;
+use super::timeout::within;
 
 pub(super) const LIBRARY: &str = "libnvidia-ml.so.1";
 /// Without persistence mode the driver takes a second or two to wake each card.

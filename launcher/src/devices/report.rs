@@ -4,8 +4,8 @@ use std::fmt;
 
 use serde::Serialize;
 
+use super::discovery::{Survey, survey};
 use super::selection::{Ignored, Selection};
-use super::survey::{Survey, survey};
 use super::{Card, DeviceError, DeviceOptions, OtherMachine, Platform, cpu};
 use crate::util::units::{Bytes, count};
 

@@ -2,9 +2,9 @@
 //!
 //! Facts are gathered first, each under a deadline. A pure function then judges them.
 
+mod checks;
 mod facts;
 mod gather;
-mod judge;
 mod peer_copy;
 mod ranks;
 mod report;

@@ -4,8 +4,8 @@ use std::fmt::{self, Formatter};
 
 use serde::Serialize;
 
+use super::checks::{Finding, Level, judge};
 use super::facts::{Facts, Kernel, Pair, PeerCopy};
-use super::judge::{Finding, Level, judge};
 use crate::devices::{CardDetails, Pcie, PciePath, Slowdown};
 use crate::util::units::{Bytes, count};
 

@@ -4,7 +4,7 @@ mod access;
 mod body_deadline;
 mod connections;
 mod error;
-mod in_hand;
+mod in_flight;
 mod key;
 mod read_ahead;
 mod server;

@@ -23,7 +23,7 @@ use tokio::runtime::Runtime;
 use tokio::sync::watch;
 
 use super::connections::{self, Activity, Connections};
-use super::{Access, ApiError, access, in_hand};
+use super::{Access, ApiError, access, in_flight};
 use crate::util::os;
 
 /// With std's 128, a burst of connections has the kernel drop a probe's first packet.
@@ -87,7 +87,10 @@ impl Server {
         let router = router
             .fallback(no_route)
             .method_not_allowed_fallback(wrong_method)
-            .layer(middleware::from_fn_with_state(in_hand::places_for_work(limit), in_hand::track))
+            .layer(middleware::from_fn_with_state(
+                in_flight::places_for_work(limit),
+                in_flight::track,
+            ))
             .layer(middleware::from_fn_with_state(Arc::new(access), guard));
         let ((open, closed), (end, ended)) = (watch::channel(()), mpsc::channel());
         thread::spawn(move || {

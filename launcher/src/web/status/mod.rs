@@ -2,17 +2,17 @@
 //!
 //! A front end tells a [`Board`] of its engine and its tasks, and [`routes`] serves it.
 
-mod board;
 mod hardware;
 mod histogram;
-mod ledger;
 mod metrics;
 mod routes;
 mod snapshot;
+mod task_stats;
+mod tracker;
 
-pub use board::Board;
-pub use ledger::Entry;
 pub use routes::routes;
+pub use task_stats::Entry;
+pub use tracker::Board;
 
 #[cfg(test)]
 mod tests;

@@ -7,7 +7,7 @@ use crynux_protocol::plan::{Mode, Numerics};
 use serde::Serialize;
 
 use super::hardware::MachineView;
-use super::ledger::TasksView;
+use super::task_stats::TasksView;
 use crate::engine::{MonitorError, Status};
 use crate::ranks::supervisor::{Deployment, GroupState, ModelKind, RankState};
 

@@ -2,8 +2,8 @@ use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
-use super::ledger::{LISTED_TASKS, LONGEST_TEXT};
 use super::snapshot::State;
+use super::task_stats::{LISTED_TASKS, LONGEST_TEXT};
 use super::{Board, metrics};
 use crate::devices::{DeviceKind, DeviceOptions, Machine};
 use crate::engine::MonitorError;

@@ -13,7 +13,7 @@ use crynux_protocol::plan::Mode;
 use crynux_protocol::weights::Weights;
 
 use super::report::{Arrangement, Pace, Point, ScalingReport, Skipped, Straggler, VERSION};
-use super::{split, verdict};
+use super::{analysis, time_split};
 use crate::devices::Machine;
 use crate::engine::{Engine, EngineDevices, EngineOptions, MAX_RUNNING, Model, RankStatus};
 use crate::frontends::bench::cost::Cost;
@@ -92,7 +92,7 @@ impl Study<'_> {
             numerics: self.plan.numerics(),
             dtype: self.dtype,
             workload: self.workload,
-            recommended: verdict::recommend(&points, self.workload),
+            recommended: analysis::recommend(&points, self.workload),
             points,
             skipped,
             failure,
@@ -147,12 +147,12 @@ impl Study<'_> {
             let timelines = layout.timelines(&engine)?;
             let pace = |tokens_per_s, kind| {
                 let groups = timelines.chunks(model.plan().world_size());
-                let ranks = groups.flat_map(|group| split::split(group, kind)).collect();
+                let ranks = groups.flat_map(|group| time_split::split(group, kind)).collect();
                 Pace { tokens_per_s, ranks, ..Pace::default() }
             };
             let paces =
                 [pace(prefill_rate, StepKind::Prefill), pace(decode_rate, StepKind::Decode)];
-            Ok((verdict::straggler(paces.each_ref(), &self.costs(layout)), paces))
+            Ok((analysis::straggler(paces.each_ref(), &self.costs(layout)), paces))
         };
         let (mut slowest, mut paces) = split_time()?;
         // A busy machine can hold any rank up once.
@@ -168,7 +168,7 @@ impl Study<'_> {
         let (ranks, tasks) = (machine.slots.len(), workload.tasks as usize);
         let mut point = Point { mode: *mode, ranks, tasks, options, prefill, decode, straggler };
         let first = first.unwrap_or(&point).clone();
-        verdict::judge(&mut point, &first, self.crowding(layout).as_deref());
+        analysis::judge(&mut point, &first, self.crowding(layout).as_deref());
         Ok(point)
     }
 

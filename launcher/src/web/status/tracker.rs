@@ -5,8 +5,8 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 use super::hardware::Hardware;
-use super::ledger::{Ledger, shortened};
 use super::snapshot::{PlanView, Snapshot, State};
+use super::task_stats::{Ledger, shortened};
 use super::{Entry, lock};
 use crate::devices::{DeviceOptions, Machine};
 use crate::engine::{Engine, EngineMonitor, Model, MonitorError, PlannedModel, Status};

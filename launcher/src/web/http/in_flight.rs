@@ -37,7 +37,7 @@ pub async fn track(
     // Until its body comes it counts as idle, from now.
     drop(arrived);
     let request = read_ahead(request).await?;
-    let in_hand = activity.begin();
+    let in_flight = activity.begin();
     let place = places.try_acquire_owned().map_err(|_| {
         let why = "too many connections are sending requests or reading answers; try again";
         ApiError::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", why)
@@ -46,7 +46,7 @@ pub async fn track(
     if !response.status().is_success() {
         return Ok(response);
     }
-    let work = Arc::new(Work { _in_hand: in_hand, _place: place });
+    let work = Arc::new(Work { _in_hand: in_flight, _place: place });
     Ok(response.map(|content| Body::new(Held { content, work })))
 }
 
