@@ -1,136 +1,144 @@
-//! A snapshot in Prometheus's text format.
+//! The Prometheus metrics that `/metrics` serves.
 
-use std::fmt::Display;
+use std::sync::atomic::AtomicU64;
+
+use prometheus_client::encoding::prometheus_text;
+use prometheus_client::metrics::counter::{ConstCounter, Counter};
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::{Atomic, ConstGauge, Gauge};
+use prometheus_client::metrics::histogram::Histogram;
+use prometheus_client::metrics::info::Info;
+use prometheus_client::registry::Registry;
 
 use super::hardware::CardView;
-use super::histogram::Histogram;
 use super::snapshot::{Snapshot, State};
-use crate::devices::Reading;
 use crate::ranks::supervisor::RankState;
 
-pub(super) const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
+pub(super) const CONTENT_TYPE: &str = prometheus_text::CONTENT_TYPE;
 
+/// The buckets' upper bounds, in seconds: from a GPU's first token to a long answer on a CPU.
+const BUCKETS: [f64; 15] =
+    [0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 25.0, 50.0, 100.0, 250.0, 500.0];
+
+type Labels = Vec<(&'static str, String)>;
+
+/// The counters and histograms that tasks update. Clones share their values.
+#[derive(Clone, Debug)]
+pub(super) struct TaskMetrics {
+    ended: Family<Labels, Counter>,
+    refused: Family<Labels, Counter>,
+    pub prompt_tokens: Counter,
+    pub generated_tokens: Counter,
+    pub first_token_seconds: Histogram,
+    /// Only tasks that succeeded are observed.
+    pub duration_seconds: Histogram,
+}
+
+impl TaskMetrics {
+    pub fn new() -> Self {
+        Self {
+            ended: Family::default(),
+            refused: Family::default(),
+            prompt_tokens: Counter::default(),
+            generated_tokens: Counter::default(),
+            first_token_seconds: Histogram::new(BUCKETS),
+            duration_seconds: Histogram::new(BUCKETS),
+        }
+    }
+
+    /// The model is not a label, since a node meets any number of models.
+    pub fn ended(&self, kind: &str, outcome: &str) -> Counter {
+        self.ended.get_or_create_owned(&vec![("kind", kind.into()), ("outcome", outcome.into())])
+    }
+
+    pub fn refused(&self, http_status: u16) -> Counter {
+        self.refused.get_or_create_owned(&vec![("code", http_status.to_string())])
+    }
+}
+
+/// Each scrape gets a new registry, so that a rank or a reading that is gone leaves no series.
 pub(super) fn render(snapshot: &Snapshot) -> String {
-    let mut text = Text::default();
-    engine(&mut text, snapshot);
-    tasks(&mut text, snapshot);
-    cards(&mut text, &snapshot.machine.cards);
-    text.0
+    let mut registry = Registry::with_prefix("crynux_launch");
+    register_engine(&mut registry, snapshot);
+    register_tasks(&mut registry, snapshot);
+    register_cards(&mut registry, &snapshot.machine.cards);
+    let mut text = String::new();
+    prometheus_text::encode(&mut text, &registry).expect("writing to a string cannot fail");
+    text
 }
 
-fn engine(text: &mut Text, snapshot: &Snapshot) {
-    text.family("build_info", "gauge", "The launcher's version.")
-        .sample(&[("version", &snapshot.version)], 1);
-    text.family("ready", "gauge", "Whether /ready answers 200.")
-        .sample(&[], u8::from(snapshot.ready));
-    text.family("restarts_total", "counter", "Restarts of a rank or of the group.")
-        .sample(&[], snapshot.restarts);
-    let mut serving = text.family("rank_serving", "gauge", "Whether a rank of the plan serves.");
-    for rank in snapshot.plan.iter().flat_map(|plan| &plan.ranks) {
-        serving.sample(&[("rank", &rank.rank)], u8::from(rank.state == RankState::Serving));
-    }
-    let mut serving = text.family("replica_serving", "gauge", "Whether a replica serves a model.");
-    for (replica, state) in snapshot.replicas.iter().enumerate() {
-        serving.sample(&[("replica", &replica)], u8::from(*state == State::Serving));
-    }
-}
+// The encoder appends `_total` to a counter's name, `_info` to an info's, and a full stop to help.
 
-fn tasks(text: &mut Text, snapshot: &Snapshot) {
-    let totals = &snapshot.tasks.totals;
-    let mut ended = text.family("tasks_total", "counter", "Tasks that have ended.");
-    for ((kind, outcome), count) in &totals.ended {
-        ended.sample(&[("kind", kind), ("outcome", &outcome.name())], count);
-    }
-    text.family("tasks_in_flight", "gauge", "Tasks that wait or run.")
-        .sample(&[], snapshot.tasks.in_flight);
-    let mut refused =
-        text.family("requests_refused_total", "counter", "Requests that never became a task.");
-    for (status, count) in &totals.refused {
-        refused.sample(&[("code", status)], count);
-    }
-    text.family("prompt_tokens_total", "counter", "Tokens in prompts.")
-        .sample(&[], totals.prompt_tokens);
-    text.family("generated_tokens_total", "counter", "Tokens generated.")
-        .sample(&[], totals.tokens);
-    text.family("first_token_seconds", "histogram", "From a task's arrival to its first token.")
-        .histogram(&totals.first_token);
-    text.family("task_duration_seconds", "histogram", "From a task's arrival to its success.")
-        .histogram(&totals.duration);
-}
+fn register_engine(registry: &mut Registry, snapshot: &Snapshot) {
+    let Snapshot { version, ready, restarts, plan, replicas, .. } = snapshot;
+    registry.register("build", "The launcher's version", Info::new([("version", *version)]));
+    registry.register("ready", "Whether /ready answers 200", ConstGauge::new(u64::from(*ready)));
+    registry.register(
+        "restarts",
+        "Restarts of a rank or of the group",
+        ConstCounter::new(*restarts),
+    );
 
-fn cards(text: &mut Text, cards: &[CardView]) {
-    let mut gauge = |name, help, value: &dyn Fn(&CardView) -> Option<f64>| {
-        let mut family = text.family(name, "gauge", help);
-        for card @ CardView { index, uuid, name, .. } in cards {
-            if let Some(value) = value(card) {
-                family.sample(&[("gpu", index), ("uuid", uuid), ("name", name)], value);
-            }
-        }
-    };
-    let read = |value: fn(Reading) -> Option<f64>| move |card: &CardView| value(card.reading?);
-    gauge("gpu_selected", "Whether ranks may use the card.", &|card| {
-        Some(card.ignored.is_none().into())
+    let ranks = plan.iter().flat_map(|plan| &plan.ranks).map(|rank| {
+        (vec![("rank", rank.rank.to_string())], u64::from(rank.state == RankState::Serving))
     });
-    gauge("gpu_answering", "Whether NVML has read the card lately.", &|card| {
-        Some(card.reading.is_some().into())
+    registry.register("rank_serving", "Whether a rank of the plan serves", gauges(ranks));
+    let replicas = replicas.iter().enumerate().map(|(replica, &state)| {
+        (vec![("replica", replica.to_string())], u64::from(state == State::Serving))
     });
-    gauge(
-        "gpu_memory_used_bytes",
-        "Memory in use by any program.",
-        &read(|it| Some(it.used_bytes as f64)),
-    );
-    gauge("gpu_memory_bytes", "All the card's memory.", &read(|it| Some(it.total_bytes as f64)));
-    gauge(
-        "gpu_utilization_ratio",
-        "The share of time in which a kernel ran.",
-        &read(|it| Some(f64::from(it.load_percent?) / 100.0)),
-    );
-    gauge(
-        "gpu_temperature_celsius",
-        "The chip's temperature.",
-        &read(|it| it.celsius.map(f64::from)),
-    );
+    registry.register("replica_serving", "Whether a replica serves a model", gauges(replicas));
 }
 
-#[derive(Default)]
-struct Text(String);
-
-struct Family<'a> {
-    text: &'a mut String,
-    name: String,
+fn register_tasks(registry: &mut Registry, snapshot: &Snapshot) {
+    let tasks = snapshot.tasks.metrics.clone();
+    let in_flight = ConstGauge::new(snapshot.tasks.in_flight);
+    registry.register("tasks", "Tasks that have ended", tasks.ended);
+    registry.register("tasks_in_flight", "Tasks that wait or run", in_flight);
+    registry.register("requests_refused", "Requests that never became a task", tasks.refused);
+    registry.register("prompt_tokens", "Tokens in prompts", tasks.prompt_tokens);
+    registry.register("generated_tokens", "Tokens generated", tasks.generated_tokens);
+    let help = "From a task's arrival to its first token";
+    registry.register("first_token_seconds", help, tasks.first_token_seconds);
+    let help = "From a task's arrival to its success";
+    registry.register("task_duration_seconds", help, tasks.duration_seconds);
 }
 
-type Labels<'a> = &'a [(&'a str, &'a dyn Display)];
-
-impl Text {
-    fn family(&mut self, name: &str, kind: &str, help: &str) -> Family<'_> {
-        let name = format!("crynux_launch_{name}");
-        self.0 += &format!("# HELP {name} {help}\n# TYPE {name} {kind}\n");
-        Family { text: &mut self.0, name }
-    }
+fn register_cards(registry: &mut Registry, cards: &[CardView]) {
+    let selected = per_card(cards, |card| Some(u64::from(card.ignored.is_none())));
+    registry.register("gpu_selected", "Whether ranks may use the card", selected);
+    let answering = per_card(cards, |card| Some(u64::from(card.reading.is_some())));
+    registry.register("gpu_answering", "Whether NVML has read the card lately", answering);
+    let used = per_card(cards, |card| Some(card.reading?.used_bytes));
+    registry.register("gpu_memory_used_bytes", "Memory in use by any program", used);
+    let total = per_card(cards, |card| Some(card.reading?.total_bytes));
+    registry.register("gpu_memory_bytes", "All the card's memory", total);
+    let load = per_card(cards, |card| Some(f64::from(card.reading?.load_percent?) / 100.0));
+    registry.register("gpu_utilization_ratio", "The share of time in which a kernel ran", load);
+    let celsius = per_card(cards, |card| card.reading?.celsius.map(u64::from));
+    registry.register("gpu_temperature_celsius", "The chip's temperature", celsius);
 }
 
-impl Family<'_> {
-    fn sample(&mut self, labels: Labels, value: impl Display) {
-        self.line("", labels, value);
-    }
+type Gauges<N> = Family<Labels, Gauge<N, AtomicU64>>;
 
-    fn histogram(&mut self, histogram: &Histogram) {
-        for (bound, count) in histogram.buckets() {
-            self.line("_bucket", &[("le", &bound)], count);
-        }
-        self.line("_bucket", &[("le", &"+Inf")], histogram.count);
-        self.line("_sum", &[], histogram.seconds);
-        self.line("_count", &[], histogram.count);
-    }
+/// A card for which `value` is `None` gets no series.
+fn per_card<N>(cards: &[CardView], value: fn(&CardView) -> Option<N>) -> Gauges<N>
+where
+    AtomicU64: Atomic<N>,
+{
+    gauges(cards.iter().filter_map(|card @ CardView { index, uuid, name, .. }| {
+        let labels =
+            vec![("gpu", index.to_string()), ("uuid", uuid.clone()), ("name", name.clone())];
+        Some((labels, value(card)?))
+    }))
+}
 
-    fn line(&mut self, suffix: &str, labels: Labels, value: impl Display) {
-        let pair = |(name, value): &(&str, &dyn Display)| {
-            let value = value.to_string().replace('\\', r"\\").replace('"', "\\\"");
-            format!("{name}=\"{}\"", value.replace('\n', r"\n"))
-        };
-        let pairs = labels.iter().map(pair).collect::<Vec<_>>().join(",");
-        let labels = if pairs.is_empty() { pairs } else { format!("{{{pairs}}}") };
-        *self.text += &format!("{}{suffix}{labels} {value}\n", self.name);
+fn gauges<N>(samples: impl Iterator<Item = (Labels, N)>) -> Gauges<N>
+where
+    AtomicU64: Atomic<N>,
+{
+    let family = Gauges::default();
+    for (labels, value) in samples {
+        family.get_or_create(&labels).set(value);
     }
+    family
 }

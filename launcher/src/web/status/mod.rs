@@ -3,7 +3,6 @@
 //! A front end tells a [`Board`] of its engine and its tasks, and [`routes`] serves it.
 
 mod hardware;
-mod histogram;
 mod metrics;
 mod routes;
 mod snapshot;

@@ -2,19 +2,19 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use serde::Serialize;
 
-use super::histogram::Histogram;
 use super::lock;
+use super::metrics::TaskMetrics;
 
 /// Of running tasks that are listed, and of ended ones that are kept.
 pub(super) const LISTED_TASKS: usize = 20;
 pub(super) const LONGEST_TEXT: usize = 300;
 const RATE_SECONDS: u64 = 60;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Outcome {
     Succeeded,
     Failed,
@@ -31,19 +31,6 @@ impl Outcome {
             Self::Cancelled => "cancelled",
         }
     }
-}
-
-#[derive(Clone, Debug, Default)]
-pub(super) struct Totals {
-    /// By kind and outcome. Never by model, of which a node meets any number.
-    pub ended: BTreeMap<(&'static str, Outcome), u64>,
-    /// By HTTP status.
-    pub refused: BTreeMap<u16, u64>,
-    pub prompt_tokens: u64,
-    pub tokens: u64,
-    pub first_token: Histogram,
-    /// Of tasks that succeeded.
-    pub duration: Histogram,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -77,7 +64,7 @@ pub(super) struct TasksView {
     /// Running ones, then ended ones, each newest first.
     recent: Vec<TaskView>,
     #[serde(skip)]
-    pub totals: Totals,
+    pub metrics: TaskMetrics,
 }
 
 struct Running {
@@ -100,7 +87,10 @@ pub(super) struct Ledger {
     ended: VecDeque<TaskView>,
     /// By second since `opened`.
     tokens_by_second: BTreeMap<u64, u64>,
-    totals: Totals,
+    /// Indexed by [`Outcome`].
+    outcome_counts: [u64; 3],
+    refused: u64,
+    metrics: TaskMetrics,
 }
 
 impl Ledger {
@@ -111,37 +101,38 @@ impl Ledger {
             running: BTreeMap::new(),
             ended: VecDeque::new(),
             tokens_by_second: BTreeMap::new(),
-            totals: Totals::default(),
+            outcome_counts: [0; 3],
+            refused: 0,
+            metrics: TaskMetrics::new(),
         }
     }
 
     pub fn refused(&mut self, status: u16) {
-        *self.totals.refused.entry(status).or_default() += 1;
+        self.refused += 1;
+        self.metrics.refused(status).inc();
     }
 
     pub fn view(&self) -> TasksView {
-        let count = |outcome| {
-            self.totals.ended.iter().filter(|(key, _)| key.1 == outcome).map(|(_, n)| n).sum()
-        };
+        let [succeeded, failed, cancelled] = self.outcome_counts;
         let now = self.opened.elapsed().as_secs();
         let made = |ago| self.tokens_by_second.get(&now.checked_sub(ago)?).copied();
         let running = self.running.values().rev().take(LISTED_TASKS).map(Running::view);
         TasksView {
             in_flight: self.running.len(),
-            succeeded: count(Outcome::Succeeded),
-            failed: count(Outcome::Failed),
-            cancelled: count(Outcome::Cancelled),
-            refused: self.totals.refused.values().sum(),
+            succeeded,
+            failed,
+            cancelled,
+            refused: self.refused,
             tokens_by_second: (1..=RATE_SECONDS).rev().map(|ago| made(ago).unwrap_or(0)).collect(),
             recent: running.chain(self.ended.iter().cloned()).collect(),
-            totals: self.totals.clone(),
+            metrics: self.metrics.clone(),
         }
     }
 
     fn begin(&mut self, model: &str, kind: &'static str) -> u64 {
         // Prometheus sees a counter's first step only if it has seen the zero before it.
         for outcome in Outcome::ALL {
-            self.totals.ended.entry((kind, outcome)).or_default();
+            self.metrics.ended(kind, outcome.name());
         }
         self.last_id += 1;
         let view = TaskView {
@@ -170,7 +161,7 @@ impl Ledger {
                 let wait = at - task.started;
                 task.first = Some((at, count));
                 task.view.first_token_seconds = Some(wait.as_secs_f64());
-                self.totals.first_token.observe(wait);
+                self.metrics.first_token_seconds.observe(wait.as_secs_f64());
             }
             Some((first, early)) if at > first => {
                 let later = (task.view.tokens - early) as f64;
@@ -178,7 +169,7 @@ impl Ledger {
             }
             Some(_) => {}
         }
-        self.totals.tokens += count as u64;
+        self.metrics.generated_tokens.inc_by(count as u64);
         *self.tokens_by_second.entry((at - self.opened).as_secs()).or_default() += count as u64;
         // The second under way is kept too.
         if self.tokens_by_second.len() as u64 > RATE_SECONDS + 1 {
@@ -189,9 +180,10 @@ impl Ledger {
     fn end(&mut self, id: u64, outcome: Outcome, error: Option<&str>) {
         let Some(task) = self.running.remove(&id) else { return };
         let view = TaskView { state: outcome.name(), error: error.map(shortened), ..task.view() };
-        *self.totals.ended.entry((view.kind, outcome)).or_default() += 1;
+        self.outcome_counts[outcome as usize] += 1;
+        self.metrics.ended(view.kind, outcome.name()).inc();
         if outcome == Outcome::Succeeded {
-            self.totals.duration.observe(Duration::from_secs_f64(view.seconds));
+            self.metrics.duration_seconds.observe(view.seconds);
         }
         self.ended.push_front(view);
         self.ended.truncate(LISTED_TASKS);
@@ -228,7 +220,7 @@ impl Entry {
 
     /// Adds to the task's prompt tokens.
     pub fn prompt_tokens(&self, count: usize) {
-        lock(&self.ledger).totals.prompt_tokens += count as u64;
+        lock(&self.ledger).metrics.prompt_tokens.inc_by(count as u64);
         self.amend(|view| *view.prompt_tokens.get_or_insert(0) += count);
     }
 

@@ -55,9 +55,21 @@ fn every_task_is_counted_once() {
         r#"first_token_seconds_bucket{le="+Inf"} 1"#,
         r#"task_duration_seconds_bucket{le="500"} 1"#,
         "task_duration_seconds_count 1",
+        "restarts_total 0",
+        "ready 0",
+        concat!("build_info{version=\"", env!("CARGO_PKG_VERSION"), "\"} 1"),
     ] {
         assert!(text.contains(&format!("\ncrynux_launch_{sample}\n")), "no {sample} in {text}");
     }
+}
+
+#[test]
+fn an_outcome_is_exported_as_zero_before_it_first_happens() {
+    let board = board();
+    let _running = board.begin("m", "chat");
+    let text = metrics::render(&board.snapshot());
+    assert!(text.contains("# TYPE crynux_launch_tasks_total counter\n"), "{text}");
+    assert!(text.contains("tasks_total{kind=\"chat\",outcome=\"failed\"} 0\n"), "{text}");
 }
 
 #[test]
