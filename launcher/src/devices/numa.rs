@@ -6,12 +6,13 @@ use std::fmt;
 use std::sync::{Mutex, PoisonError};
 
 use nvml_wrapper::Device;
+use rustix::thread::CpuSet;
 use serde::{Serialize, Serializer};
-
-use crate::util::os::Mask;
 
 /// `NVML_AFFINITY_SCOPE_NODE`.
 const NODE_SCOPE: u32 = 0;
+/// NVML is asked for no more CPUs than a `CpuSet` holds.
+const MASK_WORDS: usize = CpuSet::MAX_CPU / 64;
 
 static NODES: Mutex<BTreeMap<String, NumaNode>> = Mutex::new(BTreeMap::new());
 
@@ -32,11 +33,10 @@ pub fn numa_node(uuid: &str) -> Option<NumaNode> {
 }
 
 pub(super) fn note(uuid: &str, device: &Device) {
-    let words = Mask::default().len();
-    let cpus = device.cpu_affinity_within_scope(words, NODE_SCOPE).unwrap_or_default();
+    let cpus = device.cpu_affinity_within_scope(MASK_WORDS, NODE_SCOPE).unwrap_or_default();
     // `numa_node_id` is for cards whose own memory is a node.
-    let nodes = device.memory_affinity(words, NODE_SCOPE).unwrap_or_default();
-    let node = NumaNode { id: set_bits(&nodes).next(), cpus: Cpus::from_mask(&cpus) };
+    let nodes = device.memory_affinity(MASK_WORDS, NODE_SCOPE).unwrap_or_default();
+    let node = NumaNode { id: set_bits(&nodes).next(), cpus: Cpus(set_bits(&cpus).collect()) };
     if !node.cpus.0.is_empty() {
         NODES.lock().unwrap_or_else(PoisonError::into_inner).insert(uuid.into(), node);
     }
@@ -47,14 +47,14 @@ fn set_bits(mask: &[u64]) -> impl Iterator<Item = usize> {
 }
 
 impl Cpus {
-    pub fn from_mask(mask: &[u64]) -> Self {
-        Self(set_bits(mask).collect())
+    pub fn from_mask(set: &CpuSet) -> Self {
+        Self((0..CpuSet::MAX_CPU).filter(|&cpu| set.is_set(cpu)).collect())
     }
 
-    pub fn mask(&self) -> Mask {
-        let mut mask = Mask::default();
-        self.0.iter().for_each(|cpu| mask[cpu / 64] |= 1 << (cpu % 64));
-        mask
+    pub fn mask(&self) -> CpuSet {
+        let mut set = CpuSet::new();
+        self.0.iter().for_each(|&cpu| set.set(cpu));
+        set
     }
 }
 
@@ -81,10 +81,10 @@ mod tests {
 
     #[test]
     fn a_mask_is_read_across_its_words() {
-        let mut mask = Mask::default();
+        let mut mask = [0; MASK_WORDS];
         (mask[0], mask[1], mask[15]) = (0b1011 | 1 << 63, 0b11, 1 << 63);
-        let cpus = Cpus::from_mask(&mask);
+        let cpus = Cpus(set_bits(&mask).collect());
         assert_eq!(cpus.to_string(), "0-1,3,63-65,1023");
-        assert_eq!(cpus.mask(), mask);
+        assert_eq!(Cpus::from_mask(&cpus.mask()), cpus);
     }
 }

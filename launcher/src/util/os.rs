@@ -1,37 +1,35 @@
-//! Linux system calls.
+//! Linux system calls. They go through `rustix`, or through `libc` where `rustix` has no such call.
 
 use std::ffi::CStr;
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, RawFd};
+use std::os::fd::{BorrowedFd, RawFd};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::time::Duration;
 
-pub type Pid = libc::pid_t;
-
-/// A bit for each of 1024 CPUs or nodes, as in the C library's `cpu_set_t`.
-pub type Mask = [u64; 16];
+use rustix::event::{self, PollFd, PollFlags, Timespec};
+use rustix::fs::{self, MemfdFlags};
+use rustix::io::{FdFlags, fcntl_setfd, ioctl_fionread, retry_on_intr};
+use rustix::process::{self, Pid, Resource, Signal, WaitId, WaitIdOptions, WaitOptions};
+use rustix::thread::{self, CpuSet};
 
 /// Gives the child its own process group, has the kernel kill it when the spawning *thread* ends,
 /// and leaves it no descriptor beyond the standard three and `keep`.
 pub fn bind_to_this_thread(command: &mut Command, keep: Vec<RawFd>) {
-    let parent = std::process::id() as Pid;
+    let parent = process::getpid();
     let prepare = move || {
-        // SAFETY: these calls touch no memory, and are safe between fork and exec.
-        unsafe {
-            if libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL) != 0 {
-                return Err(io::Error::last_os_error());
-            }
-            // The parent may have died before that took effect.
-            if libc::getppid() != parent {
-                libc::_exit(1);
-            }
-            // ipc-channel's accepted sockets are inheritable. Old kernels lack this call.
-            libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC);
-            if keep.iter().any(|&descriptor| libc::fcntl(descriptor, libc::F_SETFD, 0) != 0) {
-                return Err(io::Error::last_os_error());
-            }
+        process::set_parent_process_death_signal(Some(Signal::KILL))?;
+        // The parent may have died before that took effect.
+        if process::getppid() != Some(parent) {
+            exit_now(1);
+        }
+        // ipc-channel's accepted sockets are inheritable. Old kernels lack this call.
+        // SAFETY: the call touches no memory, and closes nothing before the exec.
+        unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) };
+        for &descriptor in &keep {
+            // SAFETY: the caller keeps the descriptor open until the child has been spawned.
+            fcntl_setfd(unsafe { BorrowedFd::borrow_raw(descriptor) }, FdFlags::empty())?;
         }
         Ok(())
     };
@@ -39,55 +37,45 @@ pub fn bind_to_this_thread(command: &mut Command, keep: Vec<RawFd>) {
     unsafe { command.process_group(0).pre_exec(prepare) };
 }
 
-/// The CPUs that this process's first thread may run on. `None` if they do not fit the mask.
-pub fn affinity() -> Option<Mask> {
-    let (pid, mut mask) = (std::process::id() as Pid, Mask::default());
-    // SAFETY: the call writes no more than the size given, and a `cpu_set_t` is such words.
-    (unsafe { libc::sched_getaffinity(pid, size_of::<Mask>(), mask.as_mut_ptr().cast()) } == 0)
-        .then_some(mask)
+/// The CPUs that this process's main thread may run on. `None` if they do not fit a `CpuSet`.
+pub fn affinity() -> Option<CpuSet> {
+    thread::sched_getaffinity(Some(process::getpid())).ok()
 }
 
-/// Confines the child to these CPUs. If the kernel refuses, it runs where it would have.
-pub fn run_on(command: &mut Command, cpus: Mask) {
+/// Pins the child to these CPUs. If the kernel refuses, the child runs unpinned.
+pub fn run_on(command: &mut Command, cpus: CpuSet) {
     let prepare = move || {
-        // SAFETY: the call reads no more than the size given, and is safe between fork and exec.
-        unsafe { libc::sched_setaffinity(0, size_of::<Mask>(), cpus.as_ptr().cast()) };
+        let _ = thread::sched_setaffinity(None, &cpus);
         Ok(())
     };
     // SAFETY: `prepare` neither allocates nor locks.
     unsafe { command.pre_exec(prepare) };
 }
 
-pub fn signal_group(leader: Pid, signal: i32) {
-    // SAFETY: `kill` touches no memory.
-    unsafe { libc::kill(-leader, signal) };
+/// A group that has already ended is not an error.
+pub fn signal_group(leader: Pid, signal: Signal) {
+    let _ = process::kill_process_group(leader, signal);
 }
 
-/// Blocks until the child has exited. It stays a zombie, so that its number is not reused yet.
+/// Blocks until the child has exited. It stays a zombie, so that its pid is not reused yet.
 pub fn await_exit(pid: Pid) {
-    while peek(libc::P_PID, pid, 0).is_err_and(|error| error.kind() == io::ErrorKind::Interrupted) {
-    }
+    let options = WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
+    let _ = retry_on_intr(|| process::waitid(WaitId::Pid(pid), options));
 }
 
-/// Some child that has exited and is not reaped yet.
+/// Finds a child that has exited, without reaping it. `rustix`'s `waitid` does not give the pid.
 pub fn any_zombie() -> Option<Pid> {
-    peek(libc::P_ALL, 0, libc::WNOHANG).ok().filter(|&pid| pid != 0)
-}
-
-fn peek(kind: libc::idtype_t, pid: Pid, flags: i32) -> io::Result<Pid> {
+    let options = libc::WEXITED | libc::WNOWAIT | libc::WNOHANG;
     // SAFETY: zeros are a valid `siginfo_t`, and the call fills it in for an exited child.
-    unsafe {
+    let pid = unsafe {
         let mut info: libc::siginfo_t = std::mem::zeroed();
-        match libc::waitid(kind, pid as _, &mut info, libc::WEXITED | libc::WNOWAIT | flags) {
-            0 => Ok(info.si_pid()),
-            _ => Err(io::Error::last_os_error()),
-        }
-    }
+        (libc::waitid(libc::P_ALL, 0, &mut info, options) == 0).then(|| info.si_pid())
+    };
+    Pid::from_raw(pid?)
 }
 
 pub fn reap(zombie: Pid) {
-    // SAFETY: a null status pointer is allowed.
-    unsafe { libc::waitpid(zombie, std::ptr::null_mut(), libc::WNOHANG) };
+    let _ = process::waitpid(Some(zombie), WaitOptions::NOHANG);
 }
 
 /// Waits until some of `pipes` have data or have closed, and says which.
@@ -95,21 +83,14 @@ pub fn await_readable<const N: usize>(
     pipes: [BorrowedFd<'_>; N],
     timeout: Option<Duration>,
 ) -> io::Result<[bool; N]> {
-    let mut polled =
-        pipes.map(|pipe| libc::pollfd { fd: pipe.as_raw_fd(), events: libc::POLLIN, revents: 0 });
-    let milliseconds = timeout.map_or(-1, |time| time.as_millis().try_into().unwrap_or(i32::MAX));
-    // SAFETY: `polled` has `N` entries.
-    match unsafe { libc::poll(polled.as_mut_ptr(), N as _, milliseconds) } {
-        -1 => Err(io::Error::last_os_error()),
-        _ => Ok(polled.map(|entry| entry.revents != 0)),
-    }
+    let mut polled = pipes.map(|pipe| PollFd::from_borrowed_fd(pipe, PollFlags::IN));
+    let timeout = timeout.map(Timespec::try_from).transpose().map_err(io::Error::other)?;
+    event::poll(&mut polled, timeout.as_ref())?;
+    Ok(polled.map(|pipe| !pipe.revents().is_empty()))
 }
 
 pub fn unread_bytes(pipe: BorrowedFd<'_>) -> u64 {
-    let mut count: libc::c_int = 0;
-    // SAFETY: this request writes one `int`.
-    unsafe { libc::ioctl(pipe.as_raw_fd(), libc::FIONREAD, &mut count) };
-    count as u64
+    ioctl_fionread(pipe).unwrap_or(0)
 }
 
 /// Ends the process without waiting for any other thread.
@@ -118,37 +99,24 @@ pub fn exit_now(code: i32) -> ! {
     unsafe { libc::_exit(code) }
 }
 
-/// A file in memory with no name in any folder, which ends with the last process that has it.
+/// Creates a file in memory that has no path, and is freed with the last process that holds it.
 pub fn anonymous_file(label: &CStr) -> io::Result<File> {
-    // SAFETY: `label` is a C string, and a new descriptor has no other owner.
-    unsafe {
-        match libc::memfd_create(label.as_ptr(), libc::MFD_CLOEXEC) {
-            -1 => Err(io::Error::last_os_error()),
-            descriptor => Ok(File::from_raw_fd(descriptor)),
-        }
-    }
+    Ok(fs::memfd_create(label, MemfdFlags::CLOEXEC)?.into())
 }
 
-pub fn free_bytes(folder: &CStr) -> Option<u64> {
-    // SAFETY: `folder` is a C string, and zeros are a valid `statvfs` for the call to fill in.
-    unsafe {
-        let mut volume: libc::statvfs = std::mem::zeroed();
-        (libc::statvfs(folder.as_ptr(), &mut volume) == 0)
-            .then(|| volume.f_bavail * volume.f_frsize)
-    }
+/// The space that this user may still use on the file system of `folder`.
+pub fn free_bytes(folder: impl rustix::path::Arg) -> Option<u64> {
+    fs::statvfs(folder).ok().map(|volume| volume.f_bavail * volume.f_frsize)
 }
 
 /// How many files this process may have open.
 pub fn descriptor_limit() -> u64 {
-    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
-    // SAFETY: the call writes one `rlimit`. It fails only for a bad resource or pointer.
-    unsafe { libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit) };
-    limit.rlim_cur
+    process::getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
 }
 
 /// The value of a line of `/proc/PID/status`, such as `State`.
 pub fn status_field(pid: Pid, name: &str) -> Option<String> {
-    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+    let status = std::fs::read_to_string(format!("/proc/{}/status", pid.as_raw_pid())).ok()?;
     let value = status.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'))?;
     Some(value.trim().to_owned())
 }

@@ -1,6 +1,6 @@
 //! Child processes that cannot outlive the launcher, and whose output is always drained.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::VecDeque;
 use std::io::{self, PipeReader, Read};
 use std::os::fd::{AsFd, RawFd};
 use std::os::unix::process::ExitStatusExt;
@@ -9,9 +9,12 @@ use std::sync::{Arc, Condvar, LazyLock, Mutex, MutexGuard, PoisonError, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use rustix::process::{Pid, Signal};
+use signal_hook::consts::SIGKILL;
+
 use super::out_of_memory::Ledger;
 use super::{Exit, lines};
-use crate::util::os::{self, Pid};
+use crate::util::os;
 
 const LAST_LINES: usize = 3;
 const LAST_LINE_CHARS: usize = 300;
@@ -24,7 +27,7 @@ pub enum Output {
 
 /// Every child that is not reaped yet. Only these numbers are ever signalled.
 struct Registry {
-    living: BTreeSet<Pid>,
+    living: Vec<Pid>,
     /// Children whose exit is still being attended to.
     watched: usize,
     closing: bool,
@@ -32,7 +35,7 @@ struct Registry {
 }
 
 static REGISTRY: Mutex<Registry> = Mutex::new(Registry {
-    living: BTreeSet::new(),
+    living: Vec::new(),
     watched: 0,
     closing: false,
     memory_kills: Ledger::new(),
@@ -69,8 +72,8 @@ impl Child {
         }
         let kills_before = os::out_of_memory_kills().unwrap_or(0);
         let mut process = spawn_from_lasting_thread(command)?;
-        let pid = process.id() as Pid;
-        registry.living.insert(pid);
+        let pid = Pid::from_child(&process);
+        registry.living.push(pid);
         registry.watched += 1;
         drop(registry);
 
@@ -83,11 +86,11 @@ impl Child {
             os::await_exit(pid);
             let mut registry = lock(&REGISTRY);
             // Whatever it started goes with it.
-            os::signal_group(pid, libc::SIGKILL);
-            let status = process.wait().unwrap_or_else(|_| ExitStatusExt::from_raw(libc::SIGKILL));
-            registry.living.remove(&pid);
+            os::signal_group(pid, Signal::KILL);
+            let status = process.wait().unwrap_or_else(|_| ExitStatusExt::from_raw(SIGKILL));
+            registry.living.retain(|&other| other != pid);
             let closing = registry.closing;
-            let out_of_memory = status.signal() == Some(libc::SIGKILL)
+            let out_of_memory = status.signal() == Some(SIGKILL)
                 && os::out_of_memory_kills()
                     .is_some_and(|kills| registry.memory_kills.claim(kills_before, kills));
             drop(registry);
@@ -103,17 +106,17 @@ impl Child {
     }
 
     pub fn pid(&self) -> u32 {
-        self.0 as u32
+        self.0.as_raw_pid() as u32
     }
 
     /// Asks its process group to end, even if it is stopped.
     pub fn terminate(&self) {
-        self.signal(libc::SIGTERM);
-        self.signal(libc::SIGCONT);
+        self.signal(Signal::TERM);
+        self.signal(Signal::CONT);
     }
 
     pub fn kill(&self) {
-        self.signal(libc::SIGKILL);
+        self.signal(Signal::KILL);
     }
 
     pub fn await_exit(&self, deadline: Instant) {
@@ -122,7 +125,7 @@ impl Child {
         drop(CHILD_ENDED.wait_timeout_while(lock(&REGISTRY), patience, is_living));
     }
 
-    fn signal(&self, signal: i32) {
+    fn signal(&self, signal: Signal) {
         let registry = lock(&REGISTRY);
         if registry.living.contains(&self.0) {
             os::signal_group(self.0, signal);
@@ -191,12 +194,12 @@ impl<F: Fn(Output, &[u8]) + Send + Sync + 'static> Drain<F> {
 }
 
 /// Sends every child `signal`, lets no new one start, and waits at most `patience` for their end.
-pub(super) fn end_all(signal: i32, patience: Duration) {
+pub(super) fn end_all(signal: Signal, patience: Duration) {
     let mut registry = lock(&REGISTRY);
     registry.closing = true;
     for &pid in &registry.living {
         os::signal_group(pid, signal);
-        os::signal_group(pid, libc::SIGCONT);
+        os::signal_group(pid, Signal::CONT);
     }
     drop(CHILD_ENDED.wait_timeout_while(registry, patience, |registry| registry.watched > 0));
 }
@@ -238,6 +241,6 @@ mod tests {
             thread::yield_now();
         }
         child.terminate();
-        assert_eq!(exited.recv().unwrap().unwrap().status.signal(), Some(libc::SIGTERM));
+        assert_eq!(exited.recv().unwrap().unwrap().status.signal(), Some(Signal::TERM.as_raw()));
     }
 }

@@ -27,7 +27,7 @@ fn read_status<'a, D: Deserializer<'a>>(deserializer: D) -> Result<ExitStatus, D
 impl Exit {
     /// Whether someone else ended it, so that its work is not to blame.
     pub fn is_from_outside(&self) -> bool {
-        use libc::{SIGHUP, SIGINT, SIGKILL, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
+        use signal_hook::consts::{SIGHUP, SIGINT, SIGKILL, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
         let sent = [SIGKILL, SIGTERM, SIGINT, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2];
         !self.out_of_memory && self.status.signal().is_some_and(|signal| sent.contains(&signal))
     }

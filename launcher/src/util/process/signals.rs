@@ -4,7 +4,8 @@ use std::io;
 use std::sync::{Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
-use libc::{SIGCHLD, SIGHUP, SIGINT, SIGKILL, SIGTERM};
+use rustix::process::Signal;
+use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
 use super::child;
@@ -61,7 +62,7 @@ pub fn handle_signals(hooks: SignalHooks) -> io::Result<()> {
                 child::reap_adopted();
             } else if let Some((earlier, at)) = first {
                 if signal != earlier || at.elapsed() > ECHO {
-                    child::end_all(SIGKILL, Duration::ZERO);
+                    child::end_all(Signal::KILL, Duration::ZERO);
                     os::exit_now(128 + signal);
                 }
             } else {
@@ -80,8 +81,8 @@ pub fn end_on(signal: i32) -> ! {
     let drain = DRAIN.get().filter(|_| signal == SIGTERM);
     drain.inspect(|(drain, _)| drain());
     HOOKS.get().inspect(|hooks| (hooks.pass_on)(signal));
-    child::end_all(signal, GRACE);
-    child::end_all(SIGKILL, KILL_WAIT);
+    child::end_all(Signal::from_named_raw(signal).unwrap_or(Signal::TERM), GRACE);
+    child::end_all(Signal::KILL, KILL_WAIT);
     HOOKS.get().inspect(|hooks| (hooks.before_exit)());
     os::exit_now(drain.map_or(128 + signal, |&(_, code)| code))
 }

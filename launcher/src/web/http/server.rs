@@ -17,6 +17,7 @@ use hyper::server::conn::http1;
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
+use rustix::io::Errno;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::net::TcpStream;
 use tokio::runtime::Runtime;
@@ -126,7 +127,7 @@ async fn accept(
                 connections.spawn(|activity| converse(stream, router, activity, closed)).await;
             }
             // The rest of the process has taken more descriptors than were left for it.
-            Err(error) if error.raw_os_error() == Some(libc::EMFILE) => {
+            Err(error) if Errno::from_io_error(&error) == Some(Errno::MFILE) => {
                 connections.make_room().await;
             }
             Err(_) => tokio::time::sleep(ACCEPT_RETRY).await,
