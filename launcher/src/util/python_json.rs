@@ -3,16 +3,19 @@
 //! A [`Value`] cannot hold these, so each becomes `{"__float__": WORD}`, as transformers 5 saves
 //! it. Whoever needs a number there refuses it by its key, where a null would pass for the default.
 
-use serde::de::DeserializeOwned;
-use serde_json::Value;
+use jiter::JsonValue;
+use serde::de::{DeserializeOwned, Error};
+use serde_json::{Value, json};
 
 pub const INFINITY: &str = "Infinity";
 pub const MINUS_INFINITY: &str = "-Infinity";
-const WORDS: [&str; 3] = [INFINITY, MINUS_INFINITY, "NaN"];
 const TAG: &str = "__float__";
 
 pub fn parse<T: DeserializeOwned>(text: &str) -> serde_json::Result<T> {
-    serde_json::from_str(&with_tags(text))
+    let (bytes, allow_inf_nan) = (text.as_bytes(), true);
+    let parsed = JsonValue::parse(bytes, allow_inf_nan)
+        .map_err(|error| serde_json::Error::custom(error.description(bytes)))?;
+    serde_json::from_value(to_value(&parsed)?)
 }
 
 /// Python's word for the value, if it is a number that is not finite.
@@ -25,26 +28,23 @@ pub fn spelling(value: &Value) -> String {
     non_finite(value).map_or_else(|| value.to_string(), String::from)
 }
 
-fn with_tags(text: &str) -> String {
-    let (bytes, mut tagged) = (text.as_bytes(), String::with_capacity(text.len()));
-    let (mut at, mut copied, mut in_string) = (0, 0, false);
-    while let Some(byte) = bytes.get(at) {
-        match byte {
-            b'"' => in_string = !in_string,
-            b'\\' if in_string => at += 1,
-            b'I' | b'-' | b'N' if !in_string => {
-                if let Some(word) = WORDS.into_iter().find(|word| text[at..].starts_with(word)) {
-                    tagged += &text[copied..at];
-                    tagged += &format!(r#"{{"{TAG}":"{word}"}}"#);
-                    copied = at + word.len();
-                    at = copied - 1;
-                }
-            }
-            _ => {}
-        }
-        at += 1;
-    }
-    tagged + &text[copied..]
+fn to_value(parsed: &JsonValue) -> serde_json::Result<Value> {
+    Ok(match parsed {
+        JsonValue::Null => Value::Null,
+        JsonValue::Bool(flag) => json!(flag),
+        JsonValue::Int(number) => json!(number),
+        JsonValue::BigInt(number) => number.to_string().parse()?,
+        JsonValue::Float(f64::INFINITY) => json!({TAG: INFINITY}),
+        JsonValue::Float(f64::NEG_INFINITY) => json!({TAG: MINUS_INFINITY}),
+        JsonValue::Float(number) if number.is_nan() => json!({TAG: "NaN"}),
+        JsonValue::Float(number) => json!(number),
+        JsonValue::Str(text) => json!(text),
+        JsonValue::Array(items) => items.iter().map(to_value).collect::<Result<_, _>>()?,
+        JsonValue::Object(entries) => entries
+            .iter()
+            .map(|(key, value)| Ok((key.as_ref(), to_value(value)?)))
+            .collect::<serde_json::Result<_>>()?,
+    })
 }
 
 #[cfg(test)]
@@ -58,6 +58,14 @@ mod tests {
         let words: Vec<_> = values.iter().map(|value| non_finite(value).unwrap_or("")).collect();
         assert_eq!(words, ["", "Infinity", "-Infinity", "NaN", "", "", "NaN"]);
         assert!(values[4] == -1 && values[5] == "a \" NaN");
+    }
+
+    #[test]
+    fn standard_json_is_read_as_serde_json_reads_it() {
+        let text = r#"{"z": [18446744073709551615, 1000000000000000019884624838656, 1e-06, 1.0],
+            "a": {"b": null, "b": true}, "\u00e9": -9223372036854775808}"#;
+        let expected: Value = serde_json::from_str(text).unwrap();
+        assert_eq!(parse::<Value>(text).unwrap().to_string(), expected.to_string());
     }
 
     #[test]

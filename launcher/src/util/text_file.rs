@@ -1,8 +1,11 @@
 //! Text files as people save them: UTF-8 with or without a byte-order mark, or UTF-16 with one.
 
+use std::borrow::Cow;
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
+
+use encoding_rs::{Encoding, UTF_8};
 
 use crate::util::units::Bytes;
 
@@ -37,11 +40,8 @@ pub enum Mark {
 pub fn mark(path: &Path) -> Option<Mark> {
     let mut start = [0; 3];
     File::open(path).ok()?.read_exact(&mut start).ok()?;
-    match start {
-        [0xEF, 0xBB, 0xBF] => Some(Mark::Utf8),
-        [0xFF, 0xFE, _] | [0xFE, 0xFF, _] => Some(Mark::Utf16),
-        _ => None,
-    }
+    let (encoding, _) = Encoding::for_bom(&start)?;
+    Some(if encoding == UTF_8 { Mark::Utf8 } else { Mark::Utf16 })
 }
 
 fn read_from(source: impl Read, limit: u64) -> Result<String, TextError> {
@@ -53,18 +53,13 @@ fn read_from(source: impl Read, limit: u64) -> Result<String, TextError> {
 }
 
 pub fn decode(bytes: Vec<u8>) -> Result<String, TextError> {
-    let text = match bytes.as_slice() {
-        [0xEF, 0xBB, 0xBF, rest @ ..] => String::from_utf8(rest.to_vec()).ok(),
-        [0xFF, 0xFE, rest @ ..] => from_utf16(rest, u16::from_le_bytes),
-        [0xFE, 0xFF, rest @ ..] => from_utf16(rest, u16::from_be_bytes),
-        _ => String::from_utf8(bytes).ok(),
+    let text = match Encoding::for_bom(&bytes) {
+        Some((encoding, bom_len)) => encoding
+            .decode_without_bom_handling_and_without_replacement(&bytes[bom_len..])
+            .map(Cow::into_owned),
+        None => String::from_utf8(bytes).ok(),
     };
     text.ok_or(TextError::Encoding)
-}
-
-fn from_utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Option<String> {
-    let (pairs, []) = bytes.as_chunks() else { return None };
-    char::decode_utf16(pairs.iter().copied().map(unit)).collect::<Result<_, _>>().ok()
 }
 
 #[cfg(test)]
@@ -84,6 +79,9 @@ mod tests {
     #[test]
     fn other_encodings_and_endless_input_are_refused() {
         assert!(matches!(read_from(&b"caf\xe9"[..], 100), Err(TextError::Encoding)));
+        for broken_utf16 in [&b"\xff\xfea\0b"[..], b"\xff\xfe\0\xd8a\0"] {
+            assert!(matches!(read_from(broken_utf16, 100), Err(TextError::Encoding)));
+        }
         assert!(matches!(read_from(io::repeat(b' '), 100), Err(TextError::TooLarge(_))));
     }
 }
