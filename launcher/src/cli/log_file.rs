@@ -1,46 +1,44 @@
 //! A log file that is rotated as the stock worker's is.
 
-use std::fs::{self, File};
+use std::fs;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
+
+use rolling_file::{BasicRollingFileAppender, RollingConditionBasic};
 
 const MAX_BYTES: u64 = 50 << 20;
 const BACKUPS: usize = 5;
 
+/// A node's workers share one log, so the file is opened and measured again for each line.
 pub struct LogFile {
     path: PathBuf,
-    file: File,
     max_bytes: u64,
 }
 
 impl LogFile {
     pub fn open(path: &Path) -> io::Result<Self> {
         path.parent().map(fs::create_dir_all).transpose()?;
-        Ok(Self { path: path.into(), file: append_to(path)?, max_bytes: MAX_BYTES })
+        let log = Self { path: path.into(), max_bytes: MAX_BYTES };
+        log.appender()?;
+        Ok(log)
     }
 
     pub fn append(&mut self, line: &[u8]) -> io::Result<()> {
-        let size = self.file.metadata()?.len();
+        let mut file = self.appender()?;
+        let size = fs::metadata(&self.path).map_or(0, |file| file.len());
         if size > 0 && size + line.len() as u64 > self.max_bytes {
-            self.rotate()?;
+            // A log that cannot be rotated grows, rather than losing the line.
+            let _ = file.rollover();
         }
-        self.file.write_all(line)
+        file.write_all(line)?;
+        file.flush()
     }
 
-    fn rotate(&mut self) -> io::Result<()> {
-        let backup = |number: usize| self.path.with_added_extension(number.to_string());
-        // Any of these may be missing.
-        for number in (1..BACKUPS).rev() {
-            let _ = fs::rename(backup(number), backup(number + 1));
-        }
-        let _ = fs::rename(&self.path, backup(1));
-        self.file = append_to(&self.path)?;
-        Ok(())
+    /// It gets no size condition: a rollover of its own reports a failure with `eprintln!`, which
+    /// panics on a closed stderr.
+    fn appender(&self) -> io::Result<BasicRollingFileAppender> {
+        BasicRollingFileAppender::new(&self.path, RollingConditionBasic::new(), BACKUPS)
     }
-}
-
-fn append_to(path: &Path) -> io::Result<File> {
-    File::options().create(true).append(true).open(path)
 }
 
 #[cfg(test)]
@@ -56,5 +54,28 @@ mod tests {
         let read = |name| fs::read_to_string(folder.path().join(name)).unwrap();
         assert_eq!(["w.log", "w.log.1", "w.log.5"].map(read), ["24\n", "22\n23\n", "14\n15\n"]);
         assert_eq!(fs::read_dir(&folder).unwrap().count(), 1 + BACKUPS);
+    }
+
+    #[test]
+    fn two_writers_share_the_log_and_survive_a_deleted_backup() {
+        let folder = tempfile::tempdir().unwrap();
+        let open =
+            || LogFile { max_bytes: 6, ..LogFile::open(&folder.path().join("w.log")).unwrap() };
+        let mut logs = [open(), open()];
+        for number in 10..19 {
+            logs[number % 2].append(format!("{number}\n").as_bytes()).unwrap();
+            if number == 14 {
+                fs::remove_file(folder.path().join("w.log.1")).unwrap();
+            }
+        }
+        let read = |name| fs::read_to_string(folder.path().join(name)).unwrap();
+        assert_eq!(["w.log", "w.log.1", "w.log.2"].map(read), ["18\n", "16\n17\n", "14\n15\n"]);
+    }
+
+    #[test]
+    fn an_unusable_path_is_an_error() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        assert!(LogFile::open(&file.path().join("logs/w.log")).is_err());
+        assert!(LogFile::open(tempfile::tempdir().unwrap().path()).is_err());
     }
 }
