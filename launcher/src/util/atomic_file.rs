@@ -1,4 +1,4 @@
-//! Files that appear whole or not at all.
+//! Atomic writes, through a temp file and a rename.
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, Write};
@@ -12,7 +12,7 @@ const STREAMS: [&str; 4] = ["/dev/stdout", "/dev/stderr", "/dev/fd", "/proc/self
 
 /// Writes share this lock, and an exiting process takes it for good.
 static WRITES: RwLock<()> = RwLock::new(());
-/// The files of [`Replacement`]s, which an exiting process removes.
+/// The temp files of open [`Replacement`]s, which an exiting process removes.
 static REPLACEMENTS: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
 
 /// Replaces `path`, or the file that it links to, with `bytes`. A failure leaves nothing behind.
@@ -24,17 +24,17 @@ pub fn write_atomically(path: &Path, bytes: &[u8]) -> io::Result<()> {
         return File::options().append(true).open(path)?.write_all(bytes);
     }
     let _writing = WRITES.read();
-    Draft::write(path, bytes)?.place().map(drop)
+    StagedFile::write(path, bytes)?.persist().map(drop)
 }
 
-/// The same for plain files, of which all appear or none.
+/// Writes several regular files atomically: all appear or none.
 pub fn write_together(files: &[(PathBuf, Vec<u8>)]) -> io::Result<()> {
     let _writing = WRITES.read();
-    let drafts = files.iter().map(|(path, bytes)| Draft::write(path, bytes));
-    let mut placed = Vec::new();
-    let outcome = (drafts.collect::<io::Result<Vec<_>>>()?.into_iter())
-        .try_for_each(|draft| draft.place().map(|path| placed.push(path)));
-    outcome.inspect_err(|_| placed.iter().for_each(|path| drop(fs::remove_file(path))))
+    let staged_files = files.iter().map(|(path, bytes)| StagedFile::write(path, bytes));
+    let mut persisted = Vec::new();
+    let outcome = (staged_files.collect::<io::Result<Vec<_>>>()?.into_iter())
+        .try_for_each(|staged| staged.persist().map(|path| persisted.push(path)));
+    outcome.inspect_err(|_| persisted.iter().for_each(|path| drop(fs::remove_file(path))))
 }
 
 /// Writes each file under the first of `names` in `folder` that is free, even while other processes
@@ -45,36 +45,36 @@ pub fn write_new(
     files: &[Vec<u8>],
 ) -> io::Result<Vec<PathBuf>> {
     let _writing = WRITES.read();
-    let drafts = files.iter().map(|bytes| partial_file(&folder.join("."), bytes));
-    let mut placed = Vec::new();
-    let place = |mut draft: NamedTempFile| {
+    let staged_files = files.iter().map(|bytes| temp_file(&folder.join("."), bytes));
+    let mut persisted = Vec::new();
+    let persist = |mut staged: NamedTempFile| {
         for path in names.by_ref().map(|name| folder.join(name)) {
-            match draft.persist_noclobber(&path) {
+            match staged.persist_noclobber(&path) {
                 Ok(_) => {
-                    placed.push(path);
+                    persisted.push(path);
                     return Ok(());
                 }
                 Err(taken) if taken.error.kind() == io::ErrorKind::AlreadyExists => {
-                    draft = taken.file
+                    staged = taken.file
                 }
                 Err(failure) => return Err(failure.error),
             }
         }
         Err(io::Error::from(io::ErrorKind::AlreadyExists))
     };
-    let outcome = drafts.collect::<io::Result<Vec<_>>>()?.into_iter().try_for_each(place);
-    outcome.inspect_err(|_| placed.iter().for_each(|path| drop(fs::remove_file(path))))?;
-    Ok(placed)
+    let outcome = staged_files.collect::<io::Result<Vec<_>>>()?.into_iter().try_for_each(persist);
+    outcome.inspect_err(|_| persisted.iter().for_each(|path| drop(fs::remove_file(path))))?;
+    Ok(persisted)
 }
 
-/// A file that is written bit by bit, and may take another's place while still open. Dropping it
-/// before that removes it.
+/// A temp file that is written incrementally, and may replace its target while still open. Dropping
+/// it before that removes it.
 pub struct Replacement(TempPath);
 
 impl Replacement {
     pub fn beside(path: &Path) -> io::Result<Self> {
         let _writing = WRITES.read();
-        let file = partial_file(path.parent().ok_or(io::ErrorKind::InvalidInput)?, &[])?;
+        let file = temp_file(path.parent().ok_or(io::ErrorKind::InvalidInput)?, &[])?;
         REPLACEMENTS.lock().unwrap_or_else(PoisonError::into_inner).push(file.path().into());
         Ok(Self(file.into_temp_path()))
     }
@@ -88,7 +88,7 @@ impl Replacement {
     }
 }
 
-fn partial_file(folder: &Path, bytes: &[u8]) -> io::Result<NamedTempFile> {
+fn temp_file(folder: &Path, bytes: &[u8]) -> io::Result<NamedTempFile> {
     // A node hashes every file whose name begins with a digit.
     let mut file = tempfile::Builder::new()
         .prefix(".partial-")
@@ -99,20 +99,20 @@ fn partial_file(folder: &Path, bytes: &[u8]) -> io::Result<NamedTempFile> {
     Ok(file)
 }
 
-/// A whole file beside its place. Dropping it removes it.
-struct Draft {
+/// A complete temp file in its target's folder. Dropping it removes it.
+struct StagedFile {
     file: NamedTempFile,
     path: PathBuf,
 }
 
-impl Draft {
+impl StagedFile {
     fn write(path: &Path, bytes: &[u8]) -> io::Result<Self> {
         let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
-        let file = partial_file(path.parent().ok_or(io::ErrorKind::InvalidInput)?, bytes)?;
+        let file = temp_file(path.parent().ok_or(io::ErrorKind::InvalidInput)?, bytes)?;
         Ok(Self { file, path })
     }
 
-    fn place(self) -> io::Result<PathBuf> {
+    fn persist(self) -> io::Result<PathBuf> {
         self.file.persist(&self.path)?;
         // The file is in place by now, and some file systems cannot sync a folder.
         let _ = self.path.parent().map(|folder| File::open(folder)?.sync_all());

@@ -3,7 +3,7 @@
 use std::env;
 use std::path::{self, PathBuf};
 
-/// By the same rule as `scripts/setup`.
+/// `scripts/setup` finds the folder by the same rule.
 pub fn cache_dir() -> Option<PathBuf> {
     let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
     let user_cache =

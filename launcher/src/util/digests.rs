@@ -10,7 +10,7 @@ use std::sync::{Mutex, PoisonError};
 use crynux_protocol::weights::Stamp;
 use sha2::{Digest, Sha256};
 
-/// Of a library, this holds the linker's build id; of weights, the start of the tensor table.
+/// This much covers a library's build id, or the start of a weights file's tensor table.
 const HEAD_BYTES: u64 = 64 << 10;
 
 #[derive(Debug, thiserror::Error)]
@@ -26,7 +26,7 @@ impl UnreadableFile {
     }
 }
 
-/// What has been worked out from files, kept for as long as each stays as it was.
+/// Caches a value that is computed from a file, until that file changes.
 pub(crate) struct Memo<T>(Mutex<BTreeMap<PathBuf, (Stamp, T)>>);
 
 impl<T: Clone> Memo<T> {
@@ -37,28 +37,28 @@ impl<T: Clone> Memo<T> {
     pub fn get(
         &self,
         path: &Path,
-        work_out: impl FnOnce() -> io::Result<T>,
+        compute: impl FnOnce() -> io::Result<T>,
     ) -> Result<T, UnreadableFile> {
         let stamp = Stamp::from(&fs::metadata(path).map_err(UnreadableFile::at(path))?);
-        let mut known = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some((_, value)) = known.get(path).filter(|(seen, _)| *seen == stamp) {
+        let mut entries = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some((_, value)) = entries.get(path).filter(|(cached, _)| *cached == stamp) {
             return Ok(value.clone());
         }
-        let value = work_out().map_err(UnreadableFile::at(path))?;
-        known.insert(path.into(), (stamp, value.clone()));
+        let value = compute().map_err(UnreadableFile::at(path))?;
+        entries.insert(path.into(), (stamp, value.clone()));
         Ok(value)
     }
 }
 
 pub(crate) fn of_contents(path: &Path) -> Result<String, UnreadableFile> {
-    static KNOWN: Memo<String> = Memo::new();
-    KNOWN.get(path, || hash(File::open(path)?))
+    static CACHE: Memo<String> = Memo::new();
+    CACHE.get(path, || hash(File::open(path)?))
 }
 
-/// For a file too large to read: its size and its first bytes.
+/// Hashes the size and first bytes of a file that is too large to read whole.
 pub(crate) fn of_head(path: &Path) -> Result<String, UnreadableFile> {
-    static KNOWN: Memo<String> = Memo::new();
-    KNOWN.get(path, || {
+    static CACHE: Memo<String> = Memo::new();
+    CACHE.get(path, || {
         let file = File::open(path)?;
         hash(file.metadata()?.len().to_le_bytes().chain(file.take(HEAD_BYTES)))
     })
@@ -78,7 +78,8 @@ pub(crate) fn of_weights(path: &Path) -> Result<String, UnreadableFile> {
     Ok(format!("{version} {}", of_head(path)?))
 }
 
-/// The same for equal files on any machine. The hub's cache names a large file for its checksum.
+/// A digest that is the same for equal files on any machine. A large file in the hub's cache is not
+/// read whole, since it is named for its checksum.
 pub(crate) fn portable(path: &Path) -> Result<String, UnreadableFile> {
     let real = path.canonicalize().map_err(UnreadableFile::at(path))?;
     let is_blob = real.parent().is_some_and(|folder| folder.ends_with("blobs"));
@@ -90,7 +91,7 @@ pub(crate) fn portable(path: &Path) -> Result<String, UnreadableFile> {
     Ok(format!("{contents} {}", of_head(path)?))
 }
 
-/// One hash of the files' names and of what `digest` says of each.
+/// Combines each file's name and `digest` into one hash.
 pub(crate) fn of_all(
     paths: &[PathBuf],
     digest: fn(&Path) -> Result<String, UnreadableFile>,

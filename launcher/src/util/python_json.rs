@@ -1,7 +1,8 @@
 //! JSON as Python writes it, with `Infinity`, `-Infinity` and `NaN` among the numbers.
 //!
 //! A [`Value`] cannot hold these, so each becomes `{"__float__": WORD}`, as transformers 5 saves
-//! it. Whoever needs a number there refuses it by its key, where a null would pass for the default.
+//! it. Code that needs a number there then names the key in its error. A null would instead be
+//! taken for the default.
 
 use jiter::JsonValue;
 use serde::de::{DeserializeOwned, Error};
@@ -52,7 +53,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_words_are_numbers_only_outside_strings() {
+    fn infinity_and_nan_are_numbers_only_outside_strings() {
         let text = r#"["é\\", Infinity,-Infinity, NaN, -1, "a \" NaN", {"__float__": "NaN"}]"#;
         let values: Vec<Value> = parse(text).unwrap();
         let words: Vec<_> = values.iter().map(|value| non_finite(value).unwrap_or("")).collect();
@@ -69,7 +70,7 @@ mod tests {
     }
 
     #[test]
-    fn what_python_refuses_stays_broken() {
+    fn what_python_refuses_is_an_error() {
         for text in ["[-NaN]", "[Infinityy]", "[1NaN]", "{NaN: 1}", "[infinity]", "[\"\\", "[Inf"] {
             assert!(parse::<Value>(text).is_err(), "{text}");
         }

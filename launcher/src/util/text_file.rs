@@ -36,7 +36,7 @@ pub enum Mark {
     Utf16,
 }
 
-/// `None` for a file with no mark, or one that cannot be read.
+/// Returns `None` for a file that has no byte-order mark, or cannot be read.
 pub fn mark(path: &Path) -> Option<Mark> {
     let mut start = [0; 3];
     File::open(path).ok()?.read_exact(&mut start).ok()?;
@@ -67,7 +67,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn marks_choose_the_encoding_and_are_dropped() {
+    fn a_bom_chooses_the_encoding_and_is_dropped() {
         let marked = "\u{feff}é🚀";
         let little: Vec<u8> = marked.encode_utf16().flat_map(u16::to_le_bytes).collect();
         let big: Vec<u8> = marked.encode_utf16().flat_map(u16::to_be_bytes).collect();

@@ -18,7 +18,7 @@ impl fmt::Display for Bytes {
     }
 }
 
-/// `1 rank`, `3 ranks`.
+/// Formats a count with its noun, as in `1 rank` or `3 ranks`.
 pub fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }

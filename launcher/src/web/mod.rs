@@ -1,4 +1,4 @@
-//! What `serve` and `node` both listen with: the HTTP server, and the status page and metrics.
+//! The HTTP server, status page and metrics that `serve` and `node` share.
 
 pub mod http;
 pub mod status;

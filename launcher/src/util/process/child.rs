@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use rustix::process::{Pid, Signal};
 use signal_hook::consts::SIGKILL;
 
-use super::out_of_memory::Ledger;
+use super::out_of_memory::OomKills;
 use super::{Exit, lines};
 use crate::util::os;
 
@@ -25,20 +25,20 @@ pub enum Output {
     Stderr,
 }
 
-/// Every child that is not reaped yet. Only these numbers are ever signalled.
+/// Every child that is not reaped yet. Only these pids are ever signalled.
 struct Registry {
-    living: Vec<Pid>,
-    /// Children whose exit is still being attended to.
+    unreaped: Vec<Pid>,
+    /// How many children's `on_exit` has not returned yet.
     watched: usize,
-    closing: bool,
-    memory_kills: Ledger,
+    shutting_down: bool,
+    oom_kills: OomKills,
 }
 
 static REGISTRY: Mutex<Registry> = Mutex::new(Registry {
-    living: Vec::new(),
+    unreaped: Vec::new(),
     watched: 0,
-    closing: false,
-    memory_kills: Ledger::new(),
+    shutting_down: false,
+    oom_kills: OomKills::new(),
 });
 static CHILD_ENDED: Condvar = Condvar::new();
 
@@ -63,7 +63,7 @@ impl Child {
         os::bind_to_this_thread(&mut command, keep.to_vec());
         let (ended, running) = io::pipe()?;
         let mut registry = lock(&REGISTRY);
-        if registry.closing {
+        if registry.shutting_down {
             drop(registry);
             // A signal is ending the launcher, and an error would race it for the exit code.
             loop {
@@ -71,34 +71,34 @@ impl Child {
             }
         }
         let kills_before = os::out_of_memory_kills().unwrap_or(0);
-        let mut process = spawn_from_lasting_thread(command)?;
+        let mut process = spawn_on_spawner_thread(command)?;
         let pid = Pid::from_child(&process);
-        registry.living.push(pid);
+        registry.unreaped.push(pid);
         registry.watched += 1;
         drop(registry);
 
-        let drain = Arc::new(Drain { on_line, ended, last_lines: Mutex::default() });
-        let readers = [
-            process.stdout.take().map(|pipe| drain.follow(pipe, Output::Stdout)),
-            process.stderr.take().map(|pipe| drain.follow(pipe, Output::Stderr)),
+        let reader = Arc::new(OutputReader { on_line, ended, last_lines: Mutex::default() });
+        let threads = [
+            process.stdout.take().map(|pipe| reader.spawn_thread(pipe, Output::Stdout)),
+            process.stderr.take().map(|pipe| reader.spawn_thread(pipe, Output::Stderr)),
         ];
         thread::spawn(move || {
             os::await_exit(pid);
             let mut registry = lock(&REGISTRY);
-            // Whatever it started goes with it.
+            // Kill whatever the child left running in its process group.
             os::signal_group(pid, Signal::KILL);
             let status = process.wait().unwrap_or_else(|_| ExitStatusExt::from_raw(SIGKILL));
-            registry.living.retain(|&other| other != pid);
-            let closing = registry.closing;
+            registry.unreaped.retain(|&other| other != pid);
+            let shutting_down = registry.shutting_down;
             let out_of_memory = status.signal() == Some(SIGKILL)
                 && os::out_of_memory_kills()
-                    .is_some_and(|kills| registry.memory_kills.claim(kills_before, kills));
+                    .is_some_and(|kills| registry.oom_kills.claim(kills_before, kills));
             drop(registry);
 
             drop(running);
-            readers.into_iter().flatten().for_each(|reader| drop(reader.join()));
-            let last_lines = lock(&drain.last_lines).drain(..).collect();
-            on_exit((!closing).then_some(Exit { status, out_of_memory, last_lines }));
+            threads.into_iter().flatten().for_each(|thread| drop(thread.join()));
+            let last_lines = lock(&reader.last_lines).drain(..).collect();
+            on_exit((!shutting_down).then_some(Exit { status, out_of_memory, last_lines }));
             lock(&REGISTRY).watched -= 1;
             CHILD_ENDED.notify_all();
         });
@@ -109,7 +109,7 @@ impl Child {
         self.0.as_raw_pid() as u32
     }
 
-    /// Asks its process group to end, even if it is stopped.
+    /// Sends the process group SIGTERM, and SIGCONT in case it is stopped.
     pub fn terminate(&self) {
         self.signal(Signal::TERM);
         self.signal(Signal::CONT);
@@ -120,14 +120,14 @@ impl Child {
     }
 
     pub fn await_exit(&self, deadline: Instant) {
-        let patience = deadline.saturating_duration_since(Instant::now());
-        let is_living = |registry: &mut Registry| registry.living.contains(&self.0);
-        drop(CHILD_ENDED.wait_timeout_while(lock(&REGISTRY), patience, is_living));
+        let timeout = deadline.saturating_duration_since(Instant::now());
+        let is_unreaped = |registry: &mut Registry| registry.unreaped.contains(&self.0);
+        drop(CHILD_ENDED.wait_timeout_while(lock(&REGISTRY), timeout, is_unreaped));
     }
 
     fn signal(&self, signal: Signal) {
         let registry = lock(&REGISTRY);
-        if registry.living.contains(&self.0) {
+        if registry.unreaped.contains(&self.0) {
             os::signal_group(self.0, signal);
         }
     }
@@ -142,8 +142,9 @@ impl Child {
     }
 }
 
-/// The parent-death signal fires when the spawning thread ends, so one that never does spawns all.
-fn spawn_from_lasting_thread(command: Command) -> io::Result<std::process::Child> {
+/// The parent-death signal fires when the spawning thread ends, so every child is spawned on one
+/// thread that never ends.
+fn spawn_on_spawner_thread(command: Command) -> io::Result<std::process::Child> {
     type Request = (Command, mpsc::Sender<io::Result<std::process::Child>>);
     static SPAWNER: LazyLock<mpsc::Sender<Request>> = LazyLock::new(|| {
         let (spawner, requests) = mpsc::channel::<Request>();
@@ -159,29 +160,29 @@ fn spawn_from_lasting_thread(command: Command) -> io::Result<std::process::Child
     spawned.recv().map_err(io::Error::other)?
 }
 
-struct Drain<F> {
+struct OutputReader<F> {
     on_line: F,
-    /// Closes when the child has exited.
+    /// This pipe closes when the child has exited.
     ended: PipeReader,
     last_lines: Mutex<VecDeque<String>>,
 }
 
-impl<F: Fn(Output, &[u8]) + Send + Sync + 'static> Drain<F> {
-    fn follow(
+impl<F: Fn(Output, &[u8]) + Send + Sync + 'static> OutputReader<F> {
+    fn spawn_thread(
         self: &Arc<Self>,
         pipe: impl Read + AsFd + Send + 'static,
         output: Output,
     ) -> JoinHandle<()> {
-        let drain = self.clone();
+        let reader = self.clone();
         thread::spawn(move || {
-            lines::follow(pipe, drain.ended.as_fd(), |line| {
-                (drain.on_line)(output, line);
-                drain.remember(String::from_utf8_lossy(line).trim());
+            lines::read_lines(pipe, reader.ended.as_fd(), |line| {
+                (reader.on_line)(output, line);
+                reader.keep_last_line(String::from_utf8_lossy(line).trim());
             });
         })
     }
 
-    fn remember(&self, line: &str) {
+    fn keep_last_line(&self, line: &str) {
         if line.is_empty() || line.starts_with("DEBUG ") {
             return;
         }
@@ -193,25 +194,25 @@ impl<F: Fn(Output, &[u8]) + Send + Sync + 'static> Drain<F> {
     }
 }
 
-/// Sends every child `signal`, lets no new one start, and waits at most `patience` for their end.
-pub(super) fn end_all(signal: Signal, patience: Duration) {
+/// Sends every child `signal`, lets no new one start, and waits at most `timeout` for them to exit.
+pub(super) fn stop_all(signal: Signal, timeout: Duration) {
     let mut registry = lock(&REGISTRY);
-    registry.closing = true;
-    for &pid in &registry.living {
+    registry.shutting_down = true;
+    for &pid in &registry.unreaped {
         os::signal_group(pid, signal);
         os::signal_group(pid, Signal::CONT);
     }
-    drop(CHILD_ENDED.wait_timeout_while(registry, patience, |registry| registry.watched > 0));
+    drop(CHILD_ENDED.wait_timeout_while(registry, timeout, |registry| registry.watched > 0));
 }
 
 /// Reaps the orphans that the first process of a container inherits.
-pub(super) fn reap_adopted() {
+pub(super) fn reap_orphans() {
     loop {
         let registry = lock(&REGISTRY);
         match os::any_zombie() {
             None => return,
-            Some(pid) if !registry.living.contains(&pid) => os::reap(pid),
-            // One of ours, which its own thread is about to reap, hides any others.
+            Some(pid) if !registry.unreaped.contains(&pid) => os::reap(pid),
+            // One of our children hides any other zombie until its own thread reaps it.
             Some(_) => {
                 drop(registry);
                 thread::sleep(Duration::from_millis(1));
@@ -229,15 +230,15 @@ mod tests {
     #[test]
     fn a_child_outlives_the_thread_that_asked_for_it() {
         let (exits, exited) = mpsc::channel();
-        let asker = thread::spawn(move || {
+        let spawning_thread = thread::spawn(move || {
             let mut command = Command::new("sleep");
             command.arg("600");
             let child = Child::spawn(command, &[], |_, _| {}, move |exit| drop(exits.send(exit)));
             (child.unwrap(), Path::new("/proc/thread-self").canonicalize().unwrap())
         });
-        let (child, asker) = asker.join().unwrap();
+        let (child, spawning_thread) = spawning_thread.join().unwrap();
         // The kernel sends the parent-death signal before it forgets the thread.
-        while asker.exists() {
+        while spawning_thread.exists() {
             thread::yield_now();
         }
         child.terminate();

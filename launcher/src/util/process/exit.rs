@@ -10,9 +10,9 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 pub struct Exit {
     #[serde(serialize_with = "write_status", deserialize_with = "read_status")]
     pub status: ExitStatus,
-    /// Whether the kernel's count of kills for lack of memory rose as it was killed.
+    /// Whether the kernel's count of OOM kills rose as the process was killed.
     pub out_of_memory: bool,
-    /// The end of what it printed.
+    /// The last lines that the process printed.
     pub last_lines: Vec<String>,
 }
 
@@ -25,19 +25,19 @@ fn read_status<'a, D: Deserializer<'a>>(deserializer: D) -> Result<ExitStatus, D
 }
 
 impl Exit {
-    /// Whether someone else ended it, so that its work is not to blame.
+    /// Whether a user or another program ended the process, so that its task is not to blame.
     pub fn is_from_outside(&self) -> bool {
         use signal_hook::consts::{SIGHUP, SIGINT, SIGKILL, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
         let sent = [SIGKILL, SIGTERM, SIGINT, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2];
         !self.out_of_memory && self.status.signal().is_some_and(|signal| sent.contains(&signal))
     }
 
-    /// As a shell would report it.
+    /// The exit code as a shell would report it.
     pub fn code(&self) -> i32 {
         self.status.code().unwrap_or_else(|| 128 + self.status.signal().unwrap_or(0))
     }
 
-    /// Its last output, to end a message with. Empty if there was none.
+    /// The process's last output as a suffix for a message, or nothing if it printed none.
     pub fn last_words(&self) -> String {
         match self.last_lines.as_slice() {
             [] => String::new(),

@@ -1,4 +1,4 @@
-//! Cuts what a child prints into lines.
+//! Splits a child's output into lines.
 
 use std::io::{self, Read};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -9,17 +9,18 @@ use crate::util::os;
 /// A longer line is passed on in pieces.
 const MAX_LINE_BYTES: usize = 1 << 20;
 /// How long the start of a line waits for its end. A progress bar's never comes.
-const PATIENCE: Duration = Duration::from_secs(1);
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Passes on every byte of `pipe`, in pieces that end at `\n`, at a lone `\r`, or where waiting
 /// for either has not helped. Once `ended` is readable it takes only what the pipe holds by then,
 /// since a descendant that has left the process group may keep it open for ever.
-pub fn follow(mut pipe: impl Read + AsFd, ended: BorrowedFd<'_>, on_line: impl FnMut(&[u8])) {
-    let mut lines = Lines { held: Vec::new(), held_since: None, on_line };
+pub fn read_lines(mut pipe: impl Read + AsFd, ended: BorrowedFd<'_>, on_line: impl FnMut(&[u8])) {
+    let mut lines = LineBuffer { pending: Vec::new(), pending_since: None, on_line };
     let mut buffer = vec![0; 64 << 10];
     loop {
-        let patience = lines.held_since.map(|since| PATIENCE.saturating_sub(since.elapsed()));
-        match os::await_readable([pipe.as_fd(), ended], patience) {
+        let timeout =
+            lines.pending_since.map(|since| FLUSH_TIMEOUT.saturating_sub(since.elapsed()));
+        match os::await_readable([pipe.as_fd(), ended], timeout) {
             Ok([_, true]) => {
                 let (size, mut rest) = (os::unread_bytes(pipe.as_fd()), Vec::new());
                 let _ = pipe.take(size).read_to_end(&mut rest);
@@ -38,34 +39,34 @@ pub fn follow(mut pipe: impl Read + AsFd, ended: BorrowedFd<'_>, on_line: impl F
     lines.flush();
 }
 
-struct Lines<F> {
-    held: Vec<u8>,
-    held_since: Option<Instant>,
+struct LineBuffer<F> {
+    pending: Vec<u8>,
+    pending_since: Option<Instant>,
     on_line: F,
 }
 
-impl<F: FnMut(&[u8])> Lines<F> {
+impl<F: FnMut(&[u8])> LineBuffer<F> {
     fn push(&mut self, bytes: &[u8]) {
         for piece in bytes.split_inclusive(|byte| matches!(byte, b'\n' | b'\r')) {
-            if self.held.ends_with(b"\r") && piece != b"\n" {
+            if self.pending.ends_with(b"\r") && piece != b"\n" {
                 self.flush();
             }
-            self.held.extend_from_slice(piece);
-            if piece.ends_with(b"\n") || self.held.len() >= MAX_LINE_BYTES {
+            self.pending.extend_from_slice(piece);
+            if piece.ends_with(b"\n") || self.pending.len() >= MAX_LINE_BYTES {
                 self.flush();
             }
         }
-        if !self.held.is_empty() {
-            self.held_since.get_or_insert_with(Instant::now);
+        if !self.pending.is_empty() {
+            self.pending_since.get_or_insert_with(Instant::now);
         }
     }
 
     fn flush(&mut self) {
-        if !self.held.is_empty() {
-            (self.on_line)(&self.held);
+        if !self.pending.is_empty() {
+            (self.on_line)(&self.pending);
         }
-        self.held.clear();
-        self.held_since = None;
+        self.pending.clear();
+        self.pending_since = None;
     }
 }
 
@@ -82,7 +83,7 @@ mod tests {
         for size in 1..=text.len() {
             let mut seen = Vec::new();
             let on_line = |line: &[u8]| seen.push(line.to_vec());
-            let mut lines = Lines { held: Vec::new(), held_since: None, on_line };
+            let mut lines = LineBuffer { pending: Vec::new(), pending_since: None, on_line };
             text.chunks(size).for_each(|chunk| lines.push(chunk));
             lines.flush();
             assert_eq!(seen, expected, "in reads of {size}");
@@ -94,7 +95,9 @@ mod tests {
         let ((pipe, mut writer), (ended, _)) = (io::pipe().unwrap(), io::pipe().unwrap());
         writer.write_all(b"last\nwords").unwrap();
         let mut seen = Vec::new();
-        follow(pipe, ended.as_fd(), |line| seen.push(String::from_utf8_lossy(line).into_owned()));
+        read_lines(pipe, ended.as_fd(), |line| {
+            seen.push(String::from_utf8_lossy(line).into_owned())
+        });
         assert_eq!(seen, ["last\n", "words"]);
     }
 }

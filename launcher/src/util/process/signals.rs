@@ -1,4 +1,4 @@
-//! Ending on a signal, and the duties of a container's first process.
+//! Shuts down on a signal, and reaps orphans when the launcher is a container's PID 1.
 
 use std::io;
 use std::sync::{Mutex, OnceLock};
@@ -11,13 +11,13 @@ use signal_hook::iterator::Signals;
 use super::child;
 use crate::util::os;
 
-/// With the wait after the kill, this stays under five seconds.
+/// How long children get to exit before SIGKILL. With `KILL_WAIT` it stays under five seconds.
 pub const GRACE: Duration = Duration::from_secs(3);
 const KILL_WAIT: Duration = Duration::from_secs(1);
 /// `timeout` signals a process and then its group, which is one request and not two.
-const ECHO: Duration = Duration::from_millis(100);
+const DUPLICATE_WINDOW: Duration = Duration::from_millis(100);
 
-/// With the exit code that follows it.
+/// What to run on SIGTERM, and the exit code that follows it.
 static DRAIN: OnceLock<(Box<dyn Fn() + Send + Sync>, i32)> = OnceLock::new();
 
 static HOOKS: OnceLock<SignalHooks> = OnceLock::new();
@@ -33,7 +33,7 @@ pub fn drain_on_sigterm(drain: impl Fn() + Send + Sync + 'static) {
     let _ = DRAIN.set((Box::new(drain), 0));
 }
 
-/// The same, but the exit is still that of a signal.
+/// Like [`drain_on_sigterm`], but the exit code is still SIGTERM's.
 pub fn linger_on_sigterm(wait: impl Fn() + Send + Sync + 'static) {
     let _ = DRAIN.set((Box::new(wait), 128 + SIGTERM));
 }
@@ -53,16 +53,16 @@ pub fn handle_signals(hooks: SignalHooks) -> io::Result<()> {
     }
     std::thread::spawn(move || {
         let mut first: Option<(i32, Instant)> = None;
-        // A shell that made way for the launcher may have left it children that ended earlier.
+        // A shell that exec'd the launcher may have left it children that ended earlier.
         if is_init {
-            child::reap_adopted();
+            child::reap_orphans();
         }
         for signal in &mut signals {
             if signal == SIGCHLD {
-                child::reap_adopted();
+                child::reap_orphans();
             } else if let Some((earlier, at)) = first {
-                if signal != earlier || at.elapsed() > ECHO {
-                    child::end_all(Signal::KILL, Duration::ZERO);
+                if signal != earlier || at.elapsed() > DUPLICATE_WINDOW {
+                    child::stop_all(Signal::KILL, Duration::ZERO);
                     os::exit_now(128 + signal);
                 }
             } else {
@@ -81,8 +81,8 @@ pub fn end_on(signal: i32) -> ! {
     let drain = DRAIN.get().filter(|_| signal == SIGTERM);
     drain.inspect(|(drain, _)| drain());
     HOOKS.get().inspect(|hooks| (hooks.pass_on)(signal));
-    child::end_all(Signal::from_named_raw(signal).unwrap_or(Signal::TERM), GRACE);
-    child::end_all(Signal::KILL, KILL_WAIT);
+    child::stop_all(Signal::from_named_raw(signal).unwrap_or(Signal::TERM), GRACE);
+    child::stop_all(Signal::KILL, KILL_WAIT);
     HOOKS.get().inspect(|hooks| (hooks.before_exit)());
     os::exit_now(drain.map_or(128 + signal, |&(_, code)| code))
 }

@@ -1,4 +1,6 @@
-//! Who may ask. A page in a browser can send requests to any address, loopback included.
+//! Access control: the API key, and checks of the `Origin` and `Host` headers.
+//!
+//! Loopback needs the header checks too, since a page in a browser can send requests to any address.
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, ToSocketAddrs};
@@ -34,7 +36,7 @@ pub enum AccessError {
     NoKey(SocketAddr),
 }
 
-/// By default there is no key, and so no address but loopback.
+/// The default has no key, and so may listen only on loopback.
 #[derive(Clone, Default)]
 pub struct Access {
     key: Option<ApiKey>,
@@ -48,12 +50,12 @@ impl AccessOptions {
     pub fn for_listener(self, listen: &str) -> Result<Access, AccessError> {
         let Self { key, no_api_key, allow_host } = self;
         let access = Access { key: key.read()?, no_api_key, allow_host };
-        access.may_listen_on(&resolve(listen).unwrap_or_default())?;
+        access.check_listen_addresses(&resolve(listen).unwrap_or_default())?;
         Ok(access)
     }
 }
 
-/// A port alone is on loopback.
+/// A bare port means that port on loopback.
 pub(super) fn resolve(listen: &str) -> io::Result<Vec<SocketAddr>> {
     match listen.parse::<u16>() {
         Ok(port) => Ok(vec![(Ipv4Addr::LOCALHOST, port).into()]),
@@ -62,14 +64,17 @@ pub(super) fn resolve(listen: &str) -> io::Result<Vec<SocketAddr>> {
 }
 
 impl Access {
-    pub(super) fn may_listen_on(&self, addresses: &[SocketAddr]) -> Result<(), AccessError> {
-        match addresses.iter().find(|&&address| self.serves_anyone_on(address)) {
+    pub(super) fn check_listen_addresses(
+        &self,
+        addresses: &[SocketAddr],
+    ) -> Result<(), AccessError> {
+        match addresses.iter().find(|&&address| self.is_public_without_key(address)) {
             Some(&address) if !self.no_api_key => Err(AccessError::NoKey(address)),
             _ => Ok(()),
         }
     }
 
-    pub(super) fn serves_anyone_on(&self, address: SocketAddr) -> bool {
+    pub(super) fn is_public_without_key(&self, address: SocketAddr) -> bool {
         self.key.is_none() && !address.ip().to_canonical().is_loopback()
     }
 
@@ -78,7 +83,7 @@ impl Access {
         let host = text(HOST).unwrap_or("localhost");
         if let Some(origin) = text(ORIGIN) {
             let authority = origin.split_once("://").map_or(origin, |(_, rest)| rest);
-            if !authority.eq_ignore_ascii_case(host) && !self.lists(authority) {
+            if !authority.eq_ignore_ascii_case(host) && !self.allows_host(authority) {
                 let why = "a page on another origin may not use this server; \
                            behind a proxy, give its name to --allow-host";
                 return Err(ApiError::new(StatusCode::FORBIDDEN, "origin_not_allowed", why));
@@ -89,8 +94,8 @@ impl Access {
         }
         match &self.key {
             Some(key) => check_key(key, text(AUTHORIZATION)),
-            // Whoever owns a name can point it at this machine, and is then the same origin.
-            None if is_unforgeable(name_in(host)) || self.lists(host) => Ok(()),
+            // DNS rebinding: a name's owner can point it at this machine and be the same origin.
+            None if is_localhost_or_ip(host_name(host)) || self.allows_host(host) => Ok(()),
             None => Err(ApiError::new(
                 StatusCode::FORBIDDEN,
                 "host_not_allowed",
@@ -100,8 +105,8 @@ impl Access {
     }
 
     /// An entry with a port allows only that port.
-    fn lists(&self, authority: &str) -> bool {
-        let forms = [authority, name_in(authority)];
+    fn allows_host(&self, authority: &str) -> bool {
+        let forms = [authority, host_name(authority)];
         self.allow_host
             .iter()
             .any(|name| forms.iter().any(|it| it.eq_ignore_ascii_case(name.trim())))
@@ -112,14 +117,14 @@ fn check_key(key: &ApiKey, header: Option<&str>) -> Result<(), ApiError> {
     let given = header.and_then(|header| header.split_once(' '));
     let given = given.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
     let why = match given {
-        Some((_, given)) if key.is(given) => return Ok(()),
+        Some((_, given)) if key.matches(given) => return Ok(()),
         Some(_) => "the API key is wrong",
         None => "this server needs its API key, as \"Authorization: Bearer KEY\"",
     };
     Err(ApiError::new(StatusCode::UNAUTHORIZED, "invalid_api_key", why))
 }
 
-fn name_in(authority: &str) -> &str {
+fn host_name(authority: &str) -> &str {
     match authority.strip_prefix('[') {
         Some(bracketed) => bracketed.split(']').next(),
         None => authority.split(':').next(),
@@ -127,7 +132,7 @@ fn name_in(authority: &str) -> &str {
     .unwrap_or_default()
 }
 
-fn is_unforgeable(name: &str) -> bool {
+fn is_localhost_or_ip(name: &str) -> bool {
     name.eq_ignore_ascii_case("localhost") || name.parse::<IpAddr>().is_ok()
 }
 
@@ -135,7 +140,7 @@ fn is_unforgeable(name: &str) -> bool {
 mod tests {
     use super::*;
 
-    fn verdict(access: &Access, path: &str, headers: &[(&'static str, &str)]) -> &'static str {
+    fn outcome(access: &Access, path: &str, headers: &[(&'static str, &str)]) -> &'static str {
         let parse = |&(name, value): &(&str, &str)| (name.parse().unwrap(), value.parse().unwrap());
         let headers = headers.iter().map(parse).collect();
         access.check(path, &headers).err().map_or("allowed", |error| error.code)
@@ -145,8 +150,9 @@ mod tests {
     fn only_loopback_goes_without_a_key() {
         let keyed = Access { key: ApiKey::parse("secret").ok(), ..Access::default() };
         let waived = Access { no_api_key: true, ..Access::default() };
-        let allows =
-            |access: &Access, listen| access.may_listen_on(&resolve(listen).unwrap()).is_ok();
+        let allows = |access: &Access, listen| {
+            access.check_listen_addresses(&resolve(listen).unwrap()).is_ok()
+        };
         for listen in ["80", "localhost:80", "127.8.0.1:80", "[::1]:80", "[::ffff:127.0.0.1]:80"] {
             assert!(allows(&Access::default(), listen), "{listen}");
         }
@@ -159,15 +165,15 @@ mod tests {
             "[::ffff:0.0.0.0]:80",
             "[::ffff:192.0.2.1]:80",
         ] {
-            let verdicts = [&Access::default(), &keyed, &waived].map(|it| allows(it, listen));
-            assert_eq!(verdicts, [false, true, true], "{listen}");
+            let allowed = [&Access::default(), &keyed, &waived].map(|it| allows(it, listen));
+            assert_eq!(allowed, [false, true, true], "{listen}");
         }
         let mixed = ["127.0.0.1:80", "192.0.2.1:80"].map(|it| it.parse().unwrap());
-        assert!(Access::default().may_listen_on(&mixed).is_err());
+        assert!(Access::default().check_listen_addresses(&mixed).is_err());
     }
 
     #[test]
-    fn only_our_own_page_may_ask() {
+    fn other_origins_and_hosts_are_refused() {
         let access = Access { allow_host: vec!["llm.example".into()], ..Access::default() };
         for (host, origin, expected) in [
             ("localhost:8000", "http://localhost:8000", "allowed"),
@@ -180,7 +186,7 @@ mod tests {
             ("rebound.test:8000", "http://rebound.test:8000", "host_not_allowed"),
         ] {
             let headers = [("host", host), ("origin", origin)];
-            assert_eq!(verdict(&access, "/v1/models", &headers), expected, "{origin}");
+            assert_eq!(outcome(&access, "/v1/models", &headers), expected, "{origin}");
         }
     }
 
@@ -188,7 +194,7 @@ mod tests {
     fn a_key_guards_all_but_the_probes_and_the_empty_page() {
         let access = Access { key: ApiKey::parse("secret").ok(), ..Access::default() };
         for path in ["/", "/health", "/ready", "/assets/page.js"] {
-            assert_eq!(verdict(&access, path, &[]), "allowed");
+            assert_eq!(outcome(&access, path, &[]), "allowed");
         }
         for (header, expected) in [
             ("Bearer secret", "allowed"),
@@ -197,7 +203,7 @@ mod tests {
             ("secret", "invalid_api_key"),
         ] {
             let headers = [("host", "any.example"), ("authorization", header)];
-            assert_eq!(verdict(&access, "/metrics", &headers), expected, "{header}");
+            assert_eq!(outcome(&access, "/metrics", &headers), expected, "{header}");
         }
     }
 }

@@ -1,4 +1,4 @@
-//! How long a request's body may take to arrive. It holds a connection, or a place in a queue.
+//! Timeouts for a request's body, since a slow one holds a connection or a place in a queue.
 
 use std::time::Duration;
 
@@ -8,7 +8,7 @@ use tokio::time::{Instant, timeout_at};
 use super::ApiError;
 
 const TIMEOUT: Duration = Duration::from_secs(60);
-const SILENCE: Duration = Duration::from_secs(10);
+const STALL_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct BodyDeadline(Instant);
 
@@ -23,7 +23,7 @@ impl BodyDeadline {
         next: impl Future<Output = Option<Result<T, axum::Error>>>,
     ) -> Result<Option<T>, ApiError> {
         let refuse = |status, why: &str| ApiError::new(status, "invalid_body", why);
-        let part = timeout_at(self.0.min(Instant::now() + SILENCE), next)
+        let part = timeout_at(self.0.min(Instant::now() + STALL_TIMEOUT), next)
             .await
             .map_err(|_| refuse(StatusCode::REQUEST_TIMEOUT, "the body came too slowly"))?;
         part.transpose().map_err(|error| {

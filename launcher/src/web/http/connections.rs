@@ -6,10 +6,10 @@ use std::time::{Duration, Instant};
 use tokio::task::JoinHandle;
 
 const MAX_CONNECTIONS: u64 = 768;
-/// For ranks, model files and other machines.
+/// These are kept for ranks, model files and other machines.
 const RESERVED_DESCRIPTORS: u64 = 256;
-/// A client gets this long to begin, however fast other connections come.
-const GRACE: Duration = Duration::from_millis(50);
+/// A client gets this long to begin its request before it can be evicted.
+const MIN_IDLE: Duration = Duration::from_millis(50);
 const BUSY_RETRY: Duration = Duration::from_millis(10);
 
 /// How many connections a process with this limit on open files can afford.
@@ -18,22 +18,22 @@ pub fn limit_for(descriptors: u64) -> usize {
     (descriptors - reserved).min(MAX_CONNECTIONS) as usize
 }
 
-/// Whether a connection has a request in hand, and if not, since when.
+/// Whether a connection has a request in flight, and if not, since when.
 #[derive(Clone)]
-pub struct Activity(Arc<Mutex<State>>);
+pub struct ConnectionActivity(Arc<Mutex<State>>);
 
 struct State {
     requests: usize,
     idle_since: Instant,
 }
 
-/// The connection stays open for as long as there is one.
-pub struct InHand(Activity);
+/// A connection is not evicted while one of these guards exists.
+pub struct InFlight(ConnectionActivity);
 
-impl Activity {
-    pub fn begin(&self) -> InHand {
+impl ConnectionActivity {
+    pub fn begin(&self) -> InFlight {
         self.lock().requests += 1;
-        InHand(self.clone())
+        InFlight(self.clone())
     }
 
     fn idle_since(&self) -> Option<Instant> {
@@ -46,7 +46,7 @@ impl Activity {
     }
 }
 
-impl Drop for InHand {
+impl Drop for InFlight {
     fn drop(&mut self) {
         let mut state = self.0.lock();
         state.requests -= 1;
@@ -54,10 +54,11 @@ impl Drop for InHand {
     }
 }
 
-/// Its tasks must share one thread with it, so that none takes a request while it is being closed.
+/// The connections' tasks must run on the thread that owns this, so that none takes a request while
+/// it is being closed.
 pub struct Connections {
     limit: usize,
-    open: Vec<(Activity, JoinHandle<()>)>,
+    open: Vec<(ConnectionActivity, JoinHandle<()>)>,
 }
 
 impl Connections {
@@ -65,15 +66,15 @@ impl Connections {
         Self { limit, open: Vec::new() }
     }
 
-    pub async fn spawn<F>(&mut self, serve: impl FnOnce(Activity) -> F)
+    pub async fn spawn<F>(&mut self, serve: impl FnOnce(ConnectionActivity) -> F)
     where
         F: Future<Output = ()> + Send + 'static,
     {
         while self.count() >= self.limit {
-            self.make_room().await;
+            self.evict_idle().await;
         }
         let state = State { requests: 0, idle_since: Instant::now() };
-        let activity = Activity(Arc::new(Mutex::new(state)));
+        let activity = ConnectionActivity(Arc::new(Mutex::new(state)));
         self.open.push((activity.clone(), tokio::spawn(serve(activity))));
         // Its request may be here already, and must be read before it can look idle.
         tokio::task::yield_now().await;
@@ -85,10 +86,10 @@ impl Connections {
     }
 
     /// Closes the connection that has been idle longest, or waits a moment if none is idle.
-    pub async fn make_room(&mut self) {
+    pub async fn evict_idle(&mut self) {
         let open = self.open.iter().enumerate();
         let idle = open.filter_map(|(index, (activity, _))| Some((activity.idle_since()?, index)));
-        let Some((_, index)) = idle.min().filter(|(since, _)| since.elapsed() > GRACE) else {
+        let Some((_, index)) = idle.min().filter(|(since, _)| since.elapsed() > MIN_IDLE) else {
             return tokio::time::sleep(BUSY_RETRY).await;
         };
         let (_, task) = self.open.swap_remove(index);

@@ -1,4 +1,4 @@
-//! JSON answers, and errors in OpenAI's shape.
+//! JSON responses, and errors in OpenAI's shape.
 
 use std::fmt::Display;
 
@@ -7,7 +7,7 @@ use axum::http::{HeaderName, HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
 
-/// OpenAI's and Anthropic's clients obey it.
+/// OpenAI's and Anthropic's clients obey this header.
 const SHOULD_RETRY: HeaderName = HeaderName::from_static("x-should-retry");
 
 pub fn json(value: &Value) -> Response {
@@ -22,7 +22,7 @@ pub struct ApiError {
     pub message: String,
     /// The parameter at fault.
     pub param: Option<String>,
-    /// Whether clients are told not to try again, as they would after an error of the server's.
+    /// Whether clients are told not to retry, which they otherwise do after a server error.
     pub is_final: bool,
 }
 
@@ -31,14 +31,14 @@ impl ApiError {
         Self { status, code, message: message.to_string(), param: None, is_final: false }
     }
 
-    /// `complaint` follows the parameter's name, as in "must be a number".
-    pub fn invalid(param: &str, complaint: impl Display) -> Self {
-        Self::new(StatusCode::BAD_REQUEST, "invalid_value", format!("{param} {complaint}"))
+    /// `problem` follows the parameter's name, as in "must be a number".
+    pub fn invalid(param: &str, problem: impl Display) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, "invalid_value", format!("{param} {problem}"))
             .about(param)
     }
 
-    pub fn unsupported(param: &str, complaint: impl Display) -> Self {
-        Self { code: "unsupported_parameter", ..Self::invalid(param, complaint) }
+    pub fn unsupported(param: &str, problem: impl Display) -> Self {
+        Self { code: "unsupported_parameter", ..Self::invalid(param, problem) }
     }
 
     pub fn internal(message: impl Display) -> Self {

@@ -1,7 +1,7 @@
-//! Keeps a connection open while its request is in hand, and bounds how many can be kept so.
+//! Keeps a connection open while its request is in flight, and limits how many such there are.
 //!
-//! A request for work is in hand from the start of its body until its answer is written. Any other
-//! request, and one that is refused, is in hand only while its handler runs.
+//! A request for work (a POST) is in flight from the start of its body until its response is
+//! written. Any other request, and one that is refused, is in flight only while its handler runs.
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -16,29 +16,30 @@ use hyper::body::{Frame, SizeHint};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::ApiError;
-use super::connections::{Activity, InHand};
+use super::connections::{ConnectionActivity, InFlight};
 use super::read_ahead::read_ahead;
 
 /// A third of the connections is never taken by work, so a probe always finds one to replace.
-pub fn places_for_work(connections: usize) -> Arc<Semaphore> {
+pub fn work_permits(connections: usize) -> Arc<Semaphore> {
     Arc::new(Semaphore::new(connections * 2 / 3))
 }
 
 pub async fn track(
-    State(places): State<Arc<Semaphore>>,
+    State(permits): State<Arc<Semaphore>>,
     request: Request,
     next: Next,
 ) -> Result<Response, ApiError> {
-    let activity = request.extensions().get::<Activity>().expect("the connection has added it");
+    let activity =
+        request.extensions().get::<ConnectionActivity>().expect("the connection has added it");
     let (activity, arrived) = (activity.clone(), activity.begin());
     if request.method().is_safe() {
         return Ok(next.run(request).await);
     }
-    // Until its body comes it counts as idle, from now.
+    // The connection counts as idle from now until the body arrives.
     drop(arrived);
     let request = read_ahead(request).await?;
     let in_flight = activity.begin();
-    let place = places.try_acquire_owned().map_err(|_| {
+    let permit = permits.try_acquire_owned().map_err(|_| {
         let why = "too many connections are sending requests or reading answers; try again";
         ApiError::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", why)
     })?;
@@ -46,28 +47,28 @@ pub async fn track(
     if !response.status().is_success() {
         return Ok(response);
     }
-    let work = Arc::new(Work { _in_hand: in_flight, _place: place });
-    Ok(response.map(|content| Body::new(Held { content, work })))
+    let work = Arc::new(WorkPermit { _in_flight: in_flight, _permit: permit });
+    Ok(response.map(|content| Body::new(WithPermit { content, work })))
 }
 
-struct Work {
-    _in_hand: InHand,
-    _place: OwnedSemaphorePermit,
+struct WorkPermit {
+    _in_flight: InFlight,
+    _permit: OwnedSemaphorePermit,
 }
 
-/// An answer's body, or a piece of it. hyper drops the body early, but a piece once it is written.
-struct Held<T> {
+/// A response's body, or a chunk of it. hyper drops the body early, but a chunk only once written.
+struct WithPermit<T> {
     content: T,
-    work: Arc<Work>,
+    work: Arc<WorkPermit>,
 }
 
-impl AsRef<[u8]> for Held<Bytes> {
+impl AsRef<[u8]> for WithPermit<Bytes> {
     fn as_ref(&self) -> &[u8] {
         &self.content
     }
 }
 
-impl HttpBody for Held<Body> {
+impl HttpBody for WithPermit<Body> {
     type Data = Bytes;
     type Error = axum::Error;
 
@@ -76,7 +77,8 @@ impl HttpBody for Held<Body> {
         context: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, Self::Error>>> {
         let polled = Pin::new(&mut self.content).poll_frame(context);
-        let hold = |content| Bytes::from_owner(Held::<Bytes> { content, work: self.work.clone() });
+        let hold =
+            |content| Bytes::from_owner(WithPermit::<Bytes> { content, work: self.work.clone() });
         polled.map_ok(|frame| frame.map_data(hold))
     }
 

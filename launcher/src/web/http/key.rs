@@ -9,7 +9,7 @@ use crate::util::secrets::KEY_VARIABLE;
 use crate::util::text_file::{self, TextError};
 
 /// Proxies commonly refuse a header of more than 8 KiB.
-const LONGEST_KEY: usize = 4096;
+const MAX_KEY_CHARS: usize = 4096;
 const FILE_LIMIT: u64 = 64 << 10;
 
 #[derive(clap::Args, Clone)]
@@ -19,7 +19,7 @@ pub struct KeyOptions {
     #[arg(long, env = KEY_VARIABLE, value_name = "KEY", hide_env_values = true)]
     api_key: Option<OsString>,
 
-    /// Holds the API key, in place of --api-key
+    /// Read the API key from this file, in place of --api-key
     #[arg(
         long,
         env = "CRYNUX_LAUNCH_API_KEY_FILE",
@@ -33,29 +33,29 @@ pub struct KeyOptions {
 pub enum KeyError {
     #[error("cannot read --api-key-file {}: {cause}", path.display())]
     File { path: PathBuf, cause: TextError },
-    #[error("the key in {place} {flaw}")]
-    Unusable { place: String, flaw: Flaw },
+    #[error("the key in {origin} {problem}")]
+    Unusable { origin: String, problem: InvalidKey },
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Flaw {
+pub enum InvalidKey {
     #[error("is empty; give --api-key one that `openssl rand -hex 32` makes")]
     Empty,
     #[error("has more than one line, which no HTTP header can carry")]
     Lines,
     #[error("cannot go in an HTTP header: its character {0} is not printable ASCII")]
     Character(usize),
-    #[error("cannot go in an HTTP header: it has more than {LONGEST_KEY} characters")]
+    #[error("cannot go in an HTTP header: it has more than {MAX_KEY_CHARS} characters")]
     TooLong,
 }
 
-/// Only its hash is kept. How long two hashes take to compare tells nothing of the key.
+/// Only the key's hash is kept. How long two hashes take to compare tells nothing of the key.
 #[derive(Clone)]
 pub struct ApiKey([u8; 32]);
 
 impl KeyOptions {
     pub fn read(&self) -> Result<Option<ApiKey>, KeyError> {
-        let (text, place) = match (&self.api_key, &self.api_key_file) {
+        let (text, origin) = match (&self.api_key, &self.api_key_file) {
             (Some(key), _) => {
                 (key.to_string_lossy().into_owned(), format!("--api-key or {KEY_VARIABLE}"))
             }
@@ -66,24 +66,24 @@ impl KeyOptions {
             }
             (None, None) => return Ok(None),
         };
-        ApiKey::parse(&text).map(Some).map_err(|flaw| KeyError::Unusable { place, flaw })
+        ApiKey::parse(&text).map(Some).map_err(|problem| KeyError::Unusable { origin, problem })
     }
 }
 
 impl ApiKey {
     /// A header's value has no white space at its ends, and a file often ends in a newline.
-    pub fn parse(text: &str) -> Result<Self, Flaw> {
+    pub fn parse(text: &str) -> Result<Self, InvalidKey> {
         let key = text.trim();
         match key.chars().position(|it| !(' '..='~').contains(&it)) {
-            Some(_) if key.contains(['\n', '\r']) => Err(Flaw::Lines),
-            Some(index) => Err(Flaw::Character(index + 1)),
-            None if key.is_empty() => Err(Flaw::Empty),
-            None if key.len() > LONGEST_KEY => Err(Flaw::TooLong),
+            Some(_) if key.contains(['\n', '\r']) => Err(InvalidKey::Lines),
+            Some(index) => Err(InvalidKey::Character(index + 1)),
+            None if key.is_empty() => Err(InvalidKey::Empty),
+            None if key.len() > MAX_KEY_CHARS => Err(InvalidKey::TooLong),
             None => Ok(Self(Sha256::digest(key).into())),
         }
     }
 
-    pub fn is(&self, given: &str) -> bool {
+    pub fn matches(&self, given: &str) -> bool {
         <[u8; 32]>::from(Sha256::digest(given.trim())) == self.0
     }
 }
@@ -94,19 +94,19 @@ mod tests {
 
     #[test]
     fn a_key_is_what_a_header_can_carry() {
-        assert!(ApiKey::parse(" \tmy key~\r\n\r\n").unwrap().is("my key~"));
-        assert!(ApiKey::parse(&"k".repeat(LONGEST_KEY)).is_ok());
-        for (text, flaw) in [
-            ("", Flaw::Empty),
-            (" \u{a0}\r\n", Flaw::Empty),
-            ("one\ntwo", Flaw::Lines),
-            ("clé", Flaw::Character(3)),
-            ("key\u{200b}", Flaw::Character(4)),
-            ("k\0e\0y\0", Flaw::Character(2)),
-            ("\x7f", Flaw::Character(1)),
-            (&"k".repeat(LONGEST_KEY + 1), Flaw::TooLong),
+        assert!(ApiKey::parse(" \tmy key~\r\n\r\n").unwrap().matches("my key~"));
+        assert!(ApiKey::parse(&"k".repeat(MAX_KEY_CHARS)).is_ok());
+        for (text, problem) in [
+            ("", InvalidKey::Empty),
+            (" \u{a0}\r\n", InvalidKey::Empty),
+            ("one\ntwo", InvalidKey::Lines),
+            ("clé", InvalidKey::Character(3)),
+            ("key\u{200b}", InvalidKey::Character(4)),
+            ("k\0e\0y\0", InvalidKey::Character(2)),
+            ("\x7f", InvalidKey::Character(1)),
+            (&"k".repeat(MAX_KEY_CHARS + 1), InvalidKey::TooLong),
         ] {
-            assert_eq!(ApiKey::parse(text).err(), Some(flaw), "{text:?}");
+            assert_eq!(ApiKey::parse(text).err(), Some(problem), "{text:?}");
         }
     }
 }

@@ -10,35 +10,35 @@ use hyper::body::{Frame, SizeHint};
 
 use super::{ApiError, BodyDeadline};
 
-/// Every connection may hold this much.
-const START_BYTES: usize = 64 << 10;
+/// Every connection may buffer this much.
+const READ_AHEAD_BYTES: usize = 64 << 10;
 /// A handler may refuse a larger body unread.
 const ALWAYS_ALLOWED_BYTES: u64 = 1 << 20;
 
 pub async fn read_ahead(mut request: Request) -> Result<Request, ApiError> {
-    // With `Expect`, the client wants the handler's verdict before it sends anything.
+    // With `Expect`, the client wants the handler's decision before it sends anything.
     if request.headers().contains_key(EXPECT)
         || request.body().size_hint().lower() > ALWAYS_ALLOWED_BYTES
     {
         return Ok(request);
     }
     let (mut start, deadline) = (Vec::new(), BodyDeadline::from_now());
-    while start.len() < START_BYTES {
+    while start.len() < READ_AHEAD_BYTES {
         let next = std::future::poll_fn(|context| Pin::new(request.body_mut()).poll_frame(context));
         match deadline.wait_for(next).await? {
             Some(frame) => start.extend_from_slice(&frame.into_data().unwrap_or_default()),
             None => return Ok(request.map(|_| start.into())),
         }
     }
-    Ok(request.map(|rest| Body::new(Resumed { start: start.into(), rest })))
+    Ok(request.map(|rest| Body::new(PrefixedBody { start: start.into(), rest })))
 }
 
-struct Resumed {
+struct PrefixedBody {
     start: Bytes,
     rest: Body,
 }
 
-impl HttpBody for Resumed {
+impl HttpBody for PrefixedBody {
     type Data = Bytes;
     type Error = axum::Error;
 

@@ -23,14 +23,14 @@ use tokio::net::TcpStream;
 use tokio::runtime::Runtime;
 use tokio::sync::watch;
 
-use super::connections::{self, Activity, Connections};
+use super::connections::{self, ConnectionActivity, Connections};
 use super::{Access, ApiError, access, in_flight};
 use crate::util::os;
 
 /// With std's 128, a burst of connections has the kernel drop a probe's first packet.
 const BACKLOG: i32 = 4096;
 /// How long a connection may be idle, or leave what we send unread. Proxies idle for a minute.
-const PATIENCE: Duration = Duration::from_secs(75);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(75);
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
 #[derive(Debug, thiserror::Error)]
@@ -45,11 +45,11 @@ pub struct Server {
     address: SocketAddr,
     access: Access,
     runtime: Runtime,
-    /// The most that are open at once.
+    /// The most connections that may be open at once.
     pub(super) connections: usize,
 }
 
-/// Dropping it stops the server from accepting, and lets answers under way finish.
+/// Dropping it stops the server from accepting, and lets responses in flight finish.
 pub struct Running {
     open: watch::Sender<()>,
     ended: mpsc::Receiver<()>,
@@ -60,7 +60,7 @@ impl Server {
         let bind = || {
             let addresses = access::resolve(address)?;
             // A name may resolve to other addresses than when the options were checked.
-            access.may_listen_on(&addresses).map_err(io::Error::other)?;
+            access.check_listen_addresses(&addresses).map_err(io::Error::other)?;
             let listener = TcpListener::bind(&addresses[..])?;
             SockRef::from(&listener).listen(BACKLOG)?;
             listener.set_nonblocking(true)?;
@@ -82,16 +82,13 @@ impl Server {
     pub fn spawn(self, router: Router) -> Running {
         let Self { listener, address, access, runtime, connections: limit } = self;
         tracing::info!("listening on http://{address}");
-        if access.serves_anyone_on(address) {
+        if access.is_public_without_key(address) {
             tracing::warn!("with --no-api-key, anyone who can reach {address} may use it");
         }
         let router = router
             .fallback(no_route)
             .method_not_allowed_fallback(wrong_method)
-            .layer(middleware::from_fn_with_state(
-                in_flight::places_for_work(limit),
-                in_flight::track,
-            ))
+            .layer(middleware::from_fn_with_state(in_flight::work_permits(limit), in_flight::track))
             .layer(middleware::from_fn_with_state(Arc::new(access), guard));
         let ((open, closed), (end, ended)) = (watch::channel(()), mpsc::channel());
         thread::spawn(move || {
@@ -103,10 +100,10 @@ impl Server {
 }
 
 impl Running {
-    /// Waits at most `patience` for the answers under way to be sent.
-    pub fn close(self, patience: Duration) {
+    /// Waits at most `timeout` for the responses in flight to be sent.
+    pub fn close(self, timeout: Duration) {
         drop(self.open);
-        let _ = self.ended.recv_timeout(patience);
+        let _ = self.ended.recv_timeout(timeout);
     }
 }
 
@@ -124,11 +121,13 @@ async fn accept(
         match accepted {
             Ok((stream, _)) => {
                 let (router, closed) = (router.clone(), closed.clone());
-                connections.spawn(|activity| converse(stream, router, activity, closed)).await;
+                connections
+                    .spawn(|activity| serve_connection(stream, router, activity, closed))
+                    .await;
             }
             // The rest of the process has taken more descriptors than were left for it.
             Err(error) if Errno::from_io_error(&error) == Some(Errno::MFILE) => {
-                connections.make_room().await;
+                connections.evict_idle().await;
             }
             Err(_) => tokio::time::sleep(ACCEPT_RETRY).await,
         }
@@ -137,27 +136,27 @@ async fn accept(
     connections.join().await;
 }
 
-async fn converse(
+async fn serve_connection(
     stream: TcpStream,
     router: Router,
-    activity: Activity,
+    activity: ConnectionActivity,
     mut closed: watch::Receiver<()>,
 ) {
     let socket = SockRef::from(&stream);
-    // Each token leaves at once, and a client that vanishes without a word is noticed.
+    // Each token leaves at once, and a client that vanishes without closing is noticed.
     let _ = socket.set_tcp_nodelay(true);
-    let _ = socket.set_tcp_user_timeout(Some(PATIENCE));
-    let _ = socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(PATIENCE / 2));
+    let _ = socket.set_tcp_user_timeout(Some(IDLE_TIMEOUT));
+    let _ = socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(IDLE_TIMEOUT / 2));
     let router = TowerToHyperService::new(router);
     let service = service_fn(move |mut request: Request<Incoming>| {
         request.extensions_mut().insert(activity.clone());
         router.call(request)
     });
     let connection = http1::Builder::new()
-        // hyper then copies no piece of an answer, so each is dropped only once it is written.
+        // hyper then copies no chunk of a response, so each is dropped only once it is written.
         .writev(true)
         .timer(TokioTimer::new())
-        .header_read_timeout(PATIENCE)
+        .header_read_timeout(IDLE_TIMEOUT)
         .serve_connection(TokioIo::new(stream), service);
     tokio::pin!(connection);
     tokio::select! {
@@ -170,7 +169,7 @@ async fn converse(
 async fn guard(State(access): State<Arc<Access>>, request: Request, next: Next) -> Response {
     let mut response = match access.check(request.uri().path(), request.headers()) {
         Ok(()) => next.run(request).await,
-        Err(refusal) => refusal.into_response(),
+        Err(error) => error.into_response(),
     };
     response.headers_mut().insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
     response

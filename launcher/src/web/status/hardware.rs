@@ -19,7 +19,7 @@ pub(super) struct MachineView {
     node_name: Option<String>,
     vram_gib: u64,
     reason: String,
-    /// Where ranks run on the CPU.
+    /// The CPU's model name, if ranks run on it.
     processor: Option<String>,
     pub cards: Vec<CardView>,
 }
@@ -29,7 +29,7 @@ pub(super) struct CardView {
     pub index: u32,
     pub uuid: String,
     pub name: String,
-    /// Why it is not used.
+    /// Why the card is not used.
     pub ignored: Option<String>,
     pub reading: Option<Reading>,
     /// Why there is no reading.
@@ -37,7 +37,7 @@ pub(super) struct CardView {
 }
 
 impl Hardware {
-    pub fn survey(
+    pub fn discover(
         devices: &DeviceOptions,
         machine: Option<&Machine>,
         allows_tensor_parallel: bool,

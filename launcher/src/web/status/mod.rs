@@ -1,6 +1,6 @@
 //! What an operator sees: the page, its JSON, the probes and the metrics.
 //!
-//! A front end tells a [`Board`] of its engine and its tasks, and [`routes`] serves it.
+//! A front end reports its engine and its tasks to a [`Board`], and [`routes`] serves it.
 
 mod hardware;
 mod metrics;

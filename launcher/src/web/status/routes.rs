@@ -1,4 +1,4 @@
-//! The board over HTTP.
+//! The routes of the status page, its JSON, the probes and the metrics.
 
 use axum::Router;
 use axum::extract::State as Extract;
@@ -40,48 +40,48 @@ const FILES: &[(&str, &str, &str)] = &[
     asset!("try.js", SCRIPT),
 ];
 
-pub fn routes(board: Board) -> Router {
+pub fn routes(tracker: Board) -> Router {
     let live = Router::new()
         .route("/status", get(status))
         .route("/health", get(health))
         .route("/ready", get(ready))
         .route("/metrics", get(metrics))
-        .with_state(board);
+        .with_state(tracker);
     FILES.iter().fold(live, |router, &(path, content_type, body)| {
         router.route(path, get(move || async move { reply(content_type, body) }))
     })
 }
 
-async fn status(Extract(board): Extract<Board>) -> Response {
-    blocking(move || reply(JSON, json!(board.snapshot()).to_string())).await
+async fn status(Extract(tracker): Extract<Board>) -> Response {
+    blocking(move || reply(JSON, json!(tracker.snapshot()).to_string())).await
 }
 
-async fn metrics(Extract(board): Extract<Board>) -> Response {
-    blocking(move || reply(metrics::CONTENT_TYPE, metrics::render(&board.snapshot()))).await
+async fn metrics(Extract(tracker): Extract<Board>) -> Response {
+    blocking(move || reply(metrics::CONTENT_TYPE, metrics::render(&tracker.snapshot()))).await
 }
 
 /// Fails only where starting the process again is the cure.
-async fn health(Extract(board): Extract<Board>) -> Response {
-    probe(board, |state| state != State::Halted).await
+async fn health(Extract(tracker): Extract<Board>) -> Response {
+    probe(tracker, |state| state != State::Halted).await
 }
 
-async fn ready(Extract(board): Extract<Board>) -> Response {
-    probe(board, State::is_ready).await
+async fn ready(Extract(tracker): Extract<Board>) -> Response {
+    probe(tracker, State::is_ready).await
 }
 
-/// Probes need no key, so they tell one word.
-async fn probe(board: Board, passes: fn(State) -> bool) -> Response {
+/// Probes need no key, so they reveal only the state.
+async fn probe(tracker: Board, passes: fn(State) -> bool) -> Response {
     blocking(move || {
-        let state = board.state();
+        let state = tracker.state();
         let code = if passes(state) { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
         (code, reply(JSON, json!({"state": state}).to_string())).into_response()
     })
     .await
 }
 
-async fn blocking(answer: impl FnOnce() -> Response + Send + 'static) -> Response {
-    let answered = tokio::task::spawn_blocking(answer).await;
-    answered.unwrap_or_else(|_| StatusCode::INTERNAL_SERVER_ERROR.into_response())
+async fn blocking(handler: impl FnOnce() -> Response + Send + 'static) -> Response {
+    let response = tokio::task::spawn_blocking(handler).await;
+    response.unwrap_or_else(|_| StatusCode::INTERNAL_SERVER_ERROR.into_response())
 }
 
 fn reply(content_type: &'static str, body: impl IntoResponse) -> Response {

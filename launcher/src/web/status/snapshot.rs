@@ -1,4 +1,4 @@
-//! The board at one moment. `/status` is its JSON.
+//! The server's status at one moment, which `/status` serves as JSON.
 
 use std::ops::Range;
 
@@ -19,13 +19,13 @@ pub(super) struct Snapshot {
     pub ready: bool,
     pub restarts: u32,
     pub last_fault: Option<String>,
-    /// What the try-it box offers.
+    /// The models that the try-it box offers.
     pub models: Vec<String>,
-    /// Those of them that draw.
+    /// The offered models that generate images.
     pub image_models: Vec<String>,
     pub machine: MachineView,
     pub plan: Option<PlanView>,
-    /// Each one's state.
+    /// Each replica's state.
     pub replicas: Vec<State>,
     pub tasks: TasksView,
 }
@@ -89,7 +89,7 @@ pub(super) struct PlanView {
 pub(super) struct RankView {
     pub rank: usize,
     replica: usize,
-    /// `None` for this one.
+    /// `None` for a rank on this machine.
     machine: Option<String>,
     /// A card's UUID, or `cpu`.
     device: String,
@@ -98,7 +98,7 @@ pub(super) struct RankView {
     restarts: u32,
     layers: Range<usize>,
     heads: Range<usize>,
-    /// As planned.
+    /// The planned size, not a measured one.
     weight_bytes: u64,
 }
 

@@ -9,9 +9,9 @@ use serde::Serialize;
 use super::lock;
 use super::metrics::TaskMetrics;
 
-/// Of running tasks that are listed, and of ended ones that are kept.
+/// How many running tasks are listed, and how many ended ones are kept.
 pub(super) const LISTED_TASKS: usize = 20;
-pub(super) const LONGEST_TEXT: usize = 300;
+pub(super) const MAX_TEXT_CHARS: usize = 300;
 const RATE_SECONDS: u64 = 60;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,7 +48,7 @@ pub(super) struct TaskView {
     prompt_tokens: Option<usize>,
     tokens: usize,
     first_token_seconds: Option<f64>,
-    /// Of the tokens after the first.
+    /// The decode rate, which leaves out the first token.
     tokens_per_s: Option<f64>,
 }
 
@@ -59,7 +59,7 @@ pub(super) struct TasksView {
     failed: u64,
     cancelled: u64,
     refused: u64,
-    /// Made in each of the last whole seconds, oldest first.
+    /// The tokens generated in each of the last whole seconds, oldest first.
     tokens_by_second: Vec<u64>,
     /// Running ones, then ended ones, each newest first.
     recent: Vec<TaskView>,
@@ -67,25 +67,25 @@ pub(super) struct TasksView {
     pub metrics: TaskMetrics,
 }
 
-struct Running {
+struct RunningTask {
     view: TaskView,
     started: Instant,
     /// When the first tokens came, and how many.
     first: Option<(Instant, usize)>,
 }
 
-impl Running {
+impl RunningTask {
     fn view(&self) -> TaskView {
         TaskView { seconds: self.started.elapsed().as_secs_f64(), ..self.view.clone() }
     }
 }
 
-pub(super) struct Ledger {
-    opened: Instant,
+pub(super) struct TaskStats {
+    created_at: Instant,
     last_id: u64,
-    running: BTreeMap<u64, Running>,
+    running: BTreeMap<u64, RunningTask>,
     ended: VecDeque<TaskView>,
-    /// By second since `opened`.
+    /// Keyed by the seconds since `created_at`.
     tokens_by_second: BTreeMap<u64, u64>,
     /// Indexed by [`Outcome`].
     outcome_counts: [u64; 3],
@@ -93,10 +93,10 @@ pub(super) struct Ledger {
     metrics: TaskMetrics,
 }
 
-impl Ledger {
+impl TaskStats {
     pub fn new() -> Self {
         Self {
-            opened: Instant::now(),
+            created_at: Instant::now(),
             last_id: 0,
             running: BTreeMap::new(),
             ended: VecDeque::new(),
@@ -114,16 +114,19 @@ impl Ledger {
 
     pub fn view(&self) -> TasksView {
         let [succeeded, failed, cancelled] = self.outcome_counts;
-        let now = self.opened.elapsed().as_secs();
-        let made = |ago| self.tokens_by_second.get(&now.checked_sub(ago)?).copied();
-        let running = self.running.values().rev().take(LISTED_TASKS).map(Running::view);
+        let now = self.created_at.elapsed().as_secs();
+        let generated = |ago| self.tokens_by_second.get(&now.checked_sub(ago)?).copied();
+        let running = self.running.values().rev().take(LISTED_TASKS).map(RunningTask::view);
         TasksView {
             in_flight: self.running.len(),
             succeeded,
             failed,
             cancelled,
             refused: self.refused,
-            tokens_by_second: (1..=RATE_SECONDS).rev().map(|ago| made(ago).unwrap_or(0)).collect(),
+            tokens_by_second: (1..=RATE_SECONDS)
+                .rev()
+                .map(|ago| generated(ago).unwrap_or(0))
+                .collect(),
             recent: running.chain(self.ended.iter().cloned()).collect(),
             metrics: self.metrics.clone(),
         }
@@ -137,7 +140,7 @@ impl Ledger {
         self.last_id += 1;
         let view = TaskView {
             id: self.last_id,
-            model: shortened(model),
+            model: truncated(model),
             kind,
             state: "running",
             error: None,
@@ -149,7 +152,8 @@ impl Ledger {
             first_token_seconds: None,
             tokens_per_s: None,
         };
-        self.running.insert(self.last_id, Running { view, started: Instant::now(), first: None });
+        self.running
+            .insert(self.last_id, RunningTask { view, started: Instant::now(), first: None });
         self.last_id
     }
 
@@ -170,7 +174,7 @@ impl Ledger {
             Some(_) => {}
         }
         self.metrics.generated_tokens.inc_by(count as u64);
-        *self.tokens_by_second.entry((at - self.opened).as_secs()).or_default() += count as u64;
+        *self.tokens_by_second.entry((at - self.created_at).as_secs()).or_default() += count as u64;
         // The second under way is kept too.
         if self.tokens_by_second.len() as u64 > RATE_SECONDS + 1 {
             self.tokens_by_second.pop_first();
@@ -179,7 +183,7 @@ impl Ledger {
 
     fn end(&mut self, id: u64, outcome: Outcome, error: Option<&str>) {
         let Some(task) = self.running.remove(&id) else { return };
-        let view = TaskView { state: outcome.name(), error: error.map(shortened), ..task.view() };
+        let view = TaskView { state: outcome.name(), error: error.map(truncated), ..task.view() };
         self.outcome_counts[outcome as usize] += 1;
         self.metrics.ended(view.kind, outcome.name()).inc();
         if outcome == Outcome::Succeeded {
@@ -190,22 +194,22 @@ impl Ledger {
     }
 }
 
-pub(super) fn shortened(text: &str) -> String {
-    match text.char_indices().nth(LONGEST_TEXT) {
+pub(super) fn truncated(text: &str) -> String {
+    match text.char_indices().nth(MAX_TEXT_CHARS) {
         Some((end, _)) => format!("{}…", &text[..end]),
         None => text.into(),
     }
 }
 
-/// One task on the board. If it is dropped before it has ended, it counts as cancelled.
+/// Records one task's progress. If it is dropped before it has ended, it counts as cancelled.
 pub struct Entry {
-    ledger: Arc<Mutex<Ledger>>,
+    stats: Arc<Mutex<TaskStats>>,
     id: u64,
 }
 
 impl Entry {
-    pub(super) fn begin(ledger: &Arc<Mutex<Ledger>>, model: &str, kind: &'static str) -> Self {
-        Self { id: lock(ledger).begin(model, kind), ledger: ledger.clone() }
+    pub(super) fn begin(stats: &Arc<Mutex<TaskStats>>, model: &str, kind: &'static str) -> Self {
+        Self { id: lock(stats).begin(model, kind), stats: stats.clone() }
     }
 
     /// `count` more tokens have arrived. The first call marks the first token.
@@ -213,33 +217,33 @@ impl Entry {
         self.tokens_at(count, Instant::now());
     }
 
-    /// The same, for a caller that hears of them later.
+    /// Like [`Self::tokens`], for tokens that arrived at an earlier time.
     pub fn tokens_at(&self, count: usize, at: Instant) {
-        lock(&self.ledger).add_tokens(self.id, count, at);
+        lock(&self.stats).add_tokens(self.id, count, at);
     }
 
     /// Adds to the task's prompt tokens.
     pub fn prompt_tokens(&self, count: usize) {
-        lock(&self.ledger).metrics.prompt_tokens.inc_by(count as u64);
-        self.amend(|view| *view.prompt_tokens.get_or_insert(0) += count);
+        lock(&self.stats).metrics.prompt_tokens.inc_by(count as u64);
+        self.update(|view| *view.prompt_tokens.get_or_insert(0) += count);
     }
 
-    /// The stock worker runs it, so its tokens are not counted.
+    /// Marks the task as run by the stock worker, so its tokens are not counted.
     pub fn delegated(&self) {
-        self.amend(|view| view.delegated = true);
+        self.update(|view| view.delegated = true);
     }
 
     pub fn succeed(self) {
-        lock(&self.ledger).end(self.id, Outcome::Succeeded, None);
+        lock(&self.stats).end(self.id, Outcome::Succeeded, None);
     }
 
     /// `why` is shown on the page, so it must not quote the task.
     pub fn fail(self, why: &str) {
-        lock(&self.ledger).end(self.id, Outcome::Failed, Some(why));
+        lock(&self.stats).end(self.id, Outcome::Failed, Some(why));
     }
 
-    fn amend(&self, change: impl FnOnce(&mut TaskView)) {
-        if let Some(task) = lock(&self.ledger).running.get_mut(&self.id) {
+    fn update(&self, change: impl FnOnce(&mut TaskView)) {
+        if let Some(task) = lock(&self.stats).running.get_mut(&self.id) {
             change(&mut task.view);
         }
     }
@@ -247,6 +251,6 @@ impl Entry {
 
 impl Drop for Entry {
     fn drop(&mut self) {
-        lock(&self.ledger).end(self.id, Outcome::Cancelled, None);
+        lock(&self.stats).end(self.id, Outcome::Cancelled, None);
     }
 }

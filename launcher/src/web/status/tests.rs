@@ -1,15 +1,17 @@
+//! Tests of the task statistics, the metrics and the probes' states.
+
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
 use super::snapshot::State;
-use super::task_stats::{LISTED_TASKS, LONGEST_TEXT};
+use super::task_stats::{LISTED_TASKS, MAX_TEXT_CHARS};
 use super::{Board, metrics};
 use crate::devices::{DeviceKind, DeviceOptions, Machine};
 use crate::engine::MonitorError;
 use crate::ranks::supervisor::GroupState;
 
-fn board() -> Board {
+fn tracker() -> Board {
     let devices = DeviceOptions { device: DeviceKind::Cpu, ..Default::default() };
     Board::new(
         &devices,
@@ -19,14 +21,14 @@ fn board() -> Board {
     )
 }
 
-fn tasks(board: &Board) -> Value {
-    json!(board.snapshot())["tasks"].take()
+fn tasks(tracker: &Board) -> Value {
+    json!(tracker.snapshot())["tasks"].take()
 }
 
 #[test]
 fn every_task_is_counted_once() {
-    let board = board();
-    let [good, bad, left, _running] = [(); 4].map(|()| board.begin("m", "chat"));
+    let tracker = tracker();
+    let [good, bad, left, _running] = [(); 4].map(|()| tracker.begin("m", "chat"));
     good.prompt_tokens(7);
     let first = Instant::now() + Duration::from_secs(3600);
     good.tokens_at(2, first);
@@ -34,15 +36,15 @@ fn every_task_is_counted_once() {
     good.succeed();
     bad.fail("no room");
     drop(left);
-    board.refused(429);
+    tracker.refused(429);
 
-    let recent = &tasks(&board)["recent"];
+    let recent = &tasks(&tracker)["recent"];
     let states = [0, 1, 2, 3].map(|index| recent[index]["state"].as_str().unwrap());
     assert_eq!(states, ["running", "cancelled", "failed", "succeeded"]);
     assert_eq!(recent[2]["error"], "no room");
     assert_eq!(recent[3]["tokens_per_s"], 3.0);
 
-    let text = metrics::render(&board.snapshot());
+    let text = metrics::render(&tracker.snapshot());
     for sample in [
         r#"tasks_total{kind="chat",outcome="succeeded"} 1"#,
         r#"tasks_total{kind="chat",outcome="failed"} 1"#,
@@ -65,22 +67,22 @@ fn every_task_is_counted_once() {
 
 #[test]
 fn an_outcome_is_exported_as_zero_before_it_first_happens() {
-    let board = board();
-    let _running = board.begin("m", "chat");
-    let text = metrics::render(&board.snapshot());
+    let tracker = tracker();
+    let _running = tracker.begin("m", "chat");
+    let text = metrics::render(&tracker.snapshot());
     assert!(text.contains("# TYPE crynux_launch_tasks_total counter\n"), "{text}");
     assert!(text.contains("tasks_total{kind=\"chat\",outcome=\"failed\"} 0\n"), "{text}");
 }
 
 #[test]
-fn what_is_kept_is_bounded() {
-    let (board, long) = (board(), "é".repeat(10 * LONGEST_TEXT));
-    (0..1000).for_each(|_| board.begin(&long, "chat").fail(&long));
-    let tasks = tasks(&board);
+fn recent_tasks_and_their_text_are_bounded() {
+    let (tracker, long) = (tracker(), "é".repeat(10 * MAX_TEXT_CHARS));
+    (0..1000).for_each(|_| tracker.begin(&long, "chat").fail(&long));
+    let tasks = tasks(&tracker);
     assert_eq!(tasks["failed"], 1000);
     assert_eq!(tasks["recent"].as_array().unwrap().len(), LISTED_TASKS);
     for field in ["model", "error"] {
-        assert_eq!(tasks["recent"][0][field], "é".repeat(LONGEST_TEXT) + "…");
+        assert_eq!(tasks["recent"][0][field], "é".repeat(MAX_TEXT_CHARS) + "…");
     }
 }
 
@@ -96,8 +98,8 @@ fn a_swap_stays_ready_and_a_drain_never_is() {
 }
 
 #[test]
-fn a_label_cannot_end_its_line() {
-    let board = board();
-    board.begin("m", "a\"\\\nb").succeed();
-    assert!(metrics::render(&board.snapshot()).contains(r#"{kind="a\"\\\nb",outcome="#));
+fn label_values_are_escaped() {
+    let tracker = tracker();
+    tracker.begin("m", "a\"\\\nb").succeed();
+    assert!(metrics::render(&tracker.snapshot()).contains(r#"{kind="a\"\\\nb",outcome="#));
 }

@@ -1,4 +1,4 @@
-//! Where a front end posts what it does.
+//! Collects a front end's engine state and tasks for the status routes.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Weak};
@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::hardware::Hardware;
 use super::snapshot::{PlanView, Snapshot, State};
-use super::task_stats::{Ledger, shortened};
+use super::task_stats::{TaskStats, truncated};
 use super::{Entry, lock};
 use crate::devices::{DeviceOptions, Machine};
 use crate::engine::{Engine, EngineMonitor, Model, MonitorError, PlannedModel, Status};
@@ -14,32 +14,32 @@ use crate::planner::PlanOptions;
 use crate::ranks::supervisor::Deployment;
 
 /// How long the engine's thread may take to answer.
-const PATIENCE: Duration = Duration::from_secs(2);
+const ENGINE_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// Its memory is bounded, and it keeps neither an engine nor a model alive.
+/// A shared handle. Its memory is bounded, and it keeps neither an engine nor a model alive.
 #[derive(Clone)]
 pub struct Board(Arc<Shared>);
 
 struct Shared {
-    opened: Instant,
+    created_at: Instant,
     hardware: Hardware,
-    offered: Vec<String>,
+    models: Vec<String>,
     pipelines: Mutex<Vec<String>>,
     is_draining: AtomicBool,
     is_failing: AtomicBool,
     names: Mutex<Vec<(Weak<PlannedModel>, String)>>,
-    watcher: Mutex<Option<(u64, EngineMonitor)>>,
-    /// Held while the engine is asked, so that it gets one question at a time.
-    answer: Mutex<Answer>,
-    ledger: Arc<Mutex<Ledger>>,
+    monitor: Mutex<Option<(u64, EngineMonitor)>>,
+    /// Held while the engine is polled, so that it gets one status request at a time.
+    poll: Mutex<EnginePoll>,
+    stats: Arc<Mutex<TaskStats>>,
 }
 
 #[derive(Clone)]
-struct Answer {
-    asked: Instant,
+struct EnginePoll {
+    polled_at: Instant,
     status: Result<Status, MonitorError>,
     /// Counts the engines that have been watched: a node starts one after another.
-    engine: u64,
+    engine_number: u64,
     earlier_restarts: u32,
     restarts: u32,
 }
@@ -52,35 +52,41 @@ impl Board {
         machine: Option<&Machine>,
         models: Vec<String>,
     ) -> Self {
-        let opened = Instant::now();
+        let created_at = Instant::now();
         let status = Err(MonitorError::Stopped);
-        let answer = Answer { asked: opened, status, engine: 0, earlier_restarts: 0, restarts: 0 };
+        let poll = EnginePoll {
+            polled_at: created_at,
+            status,
+            engine_number: 0,
+            earlier_restarts: 0,
+            restarts: 0,
+        };
         Self(Arc::new(Shared {
-            opened,
-            hardware: Hardware::survey(devices, machine, plan.allows_tensor_parallel()),
-            offered: models,
+            created_at,
+            hardware: Hardware::discover(devices, machine, plan.allows_tensor_parallel()),
+            models: models,
             pipelines: Mutex::default(),
             is_draining: AtomicBool::new(false),
             is_failing: AtomicBool::new(false),
             names: Mutex::default(),
-            watcher: Mutex::default(),
-            answer: Mutex::new(answer),
-            ledger: Arc::new(Mutex::new(Ledger::new())),
+            monitor: Mutex::default(),
+            poll: Mutex::new(poll),
+            stats: Arc::new(Mutex::new(TaskStats::new())),
         }))
     }
 
     /// Shows this engine in place of any earlier one.
     pub fn watch(&self, engine: &Engine) {
-        let mut watcher = lock(&self.0.watcher);
-        let number = watcher.as_ref().map_or(0, |(number, _)| number + 1);
-        *watcher = Some((number, engine.watcher()));
+        let mut monitor = lock(&self.0.monitor);
+        let number = monitor.as_ref().map_or(0, |(number, _)| number + 1);
+        *monitor = Some((number, engine.watcher()));
     }
 
-    /// What to call the model while it is resident.
+    /// Sets the name that is shown for the model while it is loaded.
     pub fn name_model<D>(&self, model: &Model<D>, name: &str) {
         let (mut names, model) = (lock(&self.0.names), Arc::downgrade(model.planned()));
         names.retain(|(other, _)| other.strong_count() > 0 && !other.ptr_eq(&model));
-        names.push((model, shortened(name)));
+        names.push((model, truncated(name)));
     }
 
     /// Marks one of the offered models as an image pipeline.
@@ -102,23 +108,23 @@ impl Board {
 
     /// Counts a request that never became a task, by its HTTP status.
     pub fn refused(&self, status: u16) {
-        lock(&self.0.ledger).refused(status);
+        lock(&self.0.stats).refused(status);
     }
 
     /// `kind` is a word such as `chat`, which labels the task on the page and in the metrics.
     pub fn begin(&self, model: &str, kind: &'static str) -> Entry {
-        Entry::begin(&self.0.ledger, model, kind)
+        Entry::begin(&self.0.stats, model, kind)
     }
 
-    /// Blocks while the engine is asked.
+    /// Blocks while the engine is polled.
     pub(super) fn state(&self) -> State {
-        self.state_of(&self.ask())
+        self.state_of(&self.poll_engine())
     }
 
-    /// Blocks while the engine is asked.
+    /// Blocks while the engine is polled.
     pub(super) fn snapshot(&self) -> Snapshot {
-        let answer = self.ask();
-        let (state, status) = (self.state_of(&answer), answer.status.as_ref().ok());
+        let poll = self.poll_engine();
+        let (state, status) = (self.state_of(&poll), poll.status.as_ref().ok());
         let plan = status.and_then(|status| {
             let deployment = status.deployment.as_ref()?;
             Some(PlanView::new(status, deployment, self.name_of(deployment)))
@@ -126,22 +132,22 @@ impl Board {
         let groups = status.iter().flat_map(|status| &status.groups);
         Snapshot {
             version: env!("CARGO_PKG_VERSION"),
-            uptime_seconds: self.0.opened.elapsed().as_secs(),
+            uptime_seconds: self.0.created_at.elapsed().as_secs(),
             state,
             ready: state.is_ready(),
-            restarts: answer.restarts,
-            last_fault: status.and_then(|status| status.last_fault.as_deref()).map(shortened),
-            models: self.0.offered.clone(),
+            restarts: poll.restarts,
+            last_fault: status.and_then(|status| status.last_fault.as_deref()).map(truncated),
+            models: self.0.models.clone(),
             image_models: lock(&self.0.pipelines).clone(),
             machine: self.0.hardware.view(),
             plan,
             replicas: groups.map(|&group| State::of(Ok(group), false)).collect(),
-            tasks: lock(&self.0.ledger).view(),
+            tasks: lock(&self.0.stats).view(),
         }
     }
 
-    fn state_of(&self, answer: &Answer) -> State {
-        let group = answer.status.as_ref().map(|status| status.state).map_err(|&why| why);
+    fn state_of(&self, poll: &EnginePoll) -> State {
+        let group = poll.status.as_ref().map(|status| status.state).map_err(|&why| why);
         match State::of(group, self.0.is_draining.load(Ordering::Relaxed)) {
             State::Idle | State::Starting | State::Serving | State::Swapping | State::Vacant
                 if self.0.is_failing.load(Ordering::Relaxed) =>
@@ -152,21 +158,21 @@ impl Board {
         }
     }
 
-    /// Callers that wait together share the next answer, which is still newer than their call.
-    fn ask(&self) -> Answer {
+    /// Callers that wait together share the next poll, which is still newer than their call.
+    fn poll_engine(&self) -> EnginePoll {
         let called = Instant::now();
-        let mut answer = lock(&self.0.answer);
-        let watcher = lock(&self.0.watcher).clone();
-        if let Some((engine, watcher)) = watcher.filter(|_| answer.asked <= called) {
-            if engine != answer.engine {
-                (answer.engine, answer.earlier_restarts) = (engine, answer.restarts);
+        let mut poll = lock(&self.0.poll);
+        let monitor = lock(&self.0.monitor).clone();
+        if let Some((number, monitor)) = monitor.filter(|_| poll.polled_at <= called) {
+            if number != poll.engine_number {
+                (poll.engine_number, poll.earlier_restarts) = (number, poll.restarts);
             }
-            (answer.asked, answer.status) = (Instant::now(), watcher.status(PATIENCE));
-            if let Ok(status) = &answer.status {
-                answer.restarts = answer.earlier_restarts + status.restarts;
+            (poll.polled_at, poll.status) = (Instant::now(), monitor.status(ENGINE_TIMEOUT));
+            if let Ok(status) = &poll.status {
+                poll.restarts = poll.earlier_restarts + status.restarts;
             }
         }
-        answer.clone()
+        poll.clone()
     }
 
     fn name_of(&self, deployment: &Deployment) -> Option<String> {

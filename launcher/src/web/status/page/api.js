@@ -22,7 +22,7 @@ export function setKey(text) {
 }
 
 /** The server has answered, with an error. */
-export class Refusal extends Error {
+export class HttpError extends Error {
   constructor(status, message) {
     super(message);
     this.status = status;
@@ -36,8 +36,8 @@ export async function request(path, signal, body) {
   const method = body ? "POST" : "GET";
   const response = await fetch(path, { method, headers, signal, body: JSON.stringify(body) });
   if (response.ok) return response;
-  const answer = await response.json().catch(() => null);
-  throw new Refusal(response.status, answer?.error?.message ?? `HTTP ${response.status}`);
+  const failure = await response.json().catch(() => null);
+  throw new HttpError(response.status, failure?.error?.message ?? `HTTP ${response.status}`);
 }
 
 /** The JSON of each server-sent event, up to `[DONE]`. */

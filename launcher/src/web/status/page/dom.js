@@ -17,12 +17,12 @@ export function styled(element, properties) {
 }
 
 /** Leaves unchanged text alone, so that a selection in it survives. */
-export function write(id, text) {
+export function setText(id, text) {
   if (byId(id).textContent !== text) byId(id).textContent = text;
 }
 
-/** The same for a panel's elements. */
-export function fill(id, ...children) {
+/** Leaves unchanged children alone, for the same reason. */
+export function setChildren(id, ...children) {
   const old = byId(id).children;
   const isSame =
     old.length === children.length && children.every((it, n) => it.isEqualNode(old[n]));

@@ -1,32 +1,32 @@
 // The heading, and a block for each card.
 
-import { badge, fill, make, styled, write } from "./dom.js";
-import { capital, count, gib, NONE, percent } from "./format.js";
+import { badge, make, setChildren, setText, styled } from "./dom.js";
+import { capitalise, count, gib, NONE, percent } from "./format.js";
 
 const HOT_CELSIUS = 83;
 
 export function showMachine({ machine, plan }) {
-  write("name", machine.processor ?? machine.name);
+  setText("name", machine.processor ?? machine.name);
   const known = `${machine.vram_gib} GB of VRAM · the Crynux network sees “${machine.node_name}”`;
-  write("summary", machine.node_name ? known : capital(machine.reason));
+  setText("summary", machine.node_name ? known : capitalise(machine.reason));
 
   const ranksOn = (device) => plan?.ranks.filter((rank) => rank.device === device) ?? [];
   const blocks = machine.cards.map((it) => card(it, ranksOn(it.uuid)));
   if (machine.processor) blocks.push(processor(machine.processor, ranksOn("cpu")));
-  fill("devices", ...(blocks.length ? blocks : [make("p.quiet", "None can be used.")]));
+  setChildren("devices", ...(blocks.length ? blocks : [make("p.quiet", "None can be used.")]));
 }
 
 function heading(name, mark) {
   return make("div.spread", make("h3", name), mark);
 }
 
-function users(ranks) {
+function rankBadge(ranks) {
   if (ranks.length === 0) return badge("Selected");
   return badge(ranks.length === 1 ? `Rank ${ranks[0].rank}` : count(ranks.length, "rank"), "busy");
 }
 
 function processor(name, ranks) {
-  return make("div.device", heading(name, users(ranks)), make("p.quiet", "No GPU is in use."));
+  return make("div.device", heading(name, rankBadge(ranks)), make("p.quiet", "No GPU is in use."));
 }
 
 function card({ index, uuid, name, ignored, reading, unread }, ranks) {
@@ -34,10 +34,10 @@ function card({ index, uuid, name, ignored, reading, unread }, ranks) {
     ignored ? "div.device.ignored" : "div.device",
     make(
       "div",
-      heading(name, ignored ? badge("Ignored") : users(ranks)),
+      heading(name, ignored ? badge("Ignored") : rankBadge(ranks)),
       make("p.quiet.mono", `GPU ${index}`, uuid ? ` · ${uuid.slice(0, 12)}` : null),
     ),
-    ignored ? make("p.quiet", capital(ignored)) : null,
+    ignored ? make("p.quiet", capitalise(ignored)) : null,
     reading ? gauges(reading) : make("p.notice", `No figures: ${unread}`),
   );
 }

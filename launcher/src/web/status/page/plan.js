@@ -1,7 +1,7 @@
-// The resident model: which rank holds what, and how each rank is.
+// The loaded model: each rank's shard and state.
 
-import { badge, byId, fill, make, styled, table, write } from "./dom.js";
-import { capital, count, NONE, parameters, percent, size, span, whole } from "./format.js";
+import { badge, byId, make, setChildren, setText, styled, table } from "./dom.js";
+import { capitalise, count, integer, NONE, parameters, percent, size, span } from "./format.js";
 
 const COLOURS = [
   "#4f7cf7",
@@ -13,21 +13,21 @@ const COLOURS = [
   "#83ab35",
   "#8a8fa8",
 ];
-// With more, the lines between them would blur.
-const MOST_RULED_HEADS = 32;
+// With more heads, the grid lines between them would blur.
+const MAX_GRID_HEADS = 32;
 const TONES = { serving: "good", waiting: "", down: "bad", lost: "bad" };
 
 export function showPlan({ plan, machine, restarts, last_fault: fault }) {
   const serving = plan?.ranks.filter((rank) => rank.state === "serving").length;
-  write("restarts", whole(restarts));
-  write(
+  setText("restarts", integer(restarts));
+  setText(
     "ranks-up",
     plan ? `${serving} of ${count(plan.ranks.length, "rank")} serving` : "no ranks",
   );
-  write("fault", fault ? `Last fault: ${fault}` : "");
+  setText("fault", fault ? `Last fault: ${fault}` : "");
   byId("fault").hidden = !fault;
-  if (plan) fill("plan", description(plan), picture(oneReplica(plan)), ranks(plan, machine.cards));
-  else fill("plan", make("p.quiet", "No model is loaded."));
+  if (plan) setChildren("plan", description(plan), diagram(oneReplica(plan)), ranks(plan, machine.cards));
+  else setChildren("plan", make("p.quiet", "No model is loaded."));
 }
 
 const oneReplica = (plan) => ({
@@ -41,13 +41,13 @@ function description(plan) {
     `${plan.numerics} numerics`,
     plan.dtype,
     `${parameters(plan.parameters)} parameters`,
-    plan.units ? `up to ${whole(plan.context)} pixels` : `context ${whole(plan.context)}`,
+    plan.units ? `up to ${integer(plan.context)} pixels` : `context ${integer(plan.context)}`,
   ];
   return make(
     "div",
     make("h3", plan.model ?? plan.family),
     make("ul.facts", ...facts.map((fact) => make("li", fact))),
-    make("p.quiet", capital(plan.reason)),
+    make("p.quiet", capitalise(plan.reason)),
   );
 }
 
@@ -61,14 +61,14 @@ function parts({ units }, { start, end }) {
  * Layers run across and heads down, so a device map is columns and tensor parallel is bands.
  * A pipeline's parts run across, and its copies down.
  */
-function picture(plan) {
+function diagram(plan) {
   const hasCopies = plan.units && plan.ranks.every((rank) => rank.layers.start === 0);
   const bands = hasCopies || plan.mode === "tensor_parallel" ? plan.ranks.length : 1;
   const rows = plan.units ? bands : plan.heads;
-  const share = ({ rank, state, layers, heads }) => {
+  const shard = ({ rank, state, layers, heads }) => {
     const label = make("span", make("span.word", "Rank "), rank);
     const block = make(
-      ["serving", "waiting"].includes(state) ? "div.share" : "div.share.absent",
+      ["serving", "waiting"].includes(state) ? "div.shard" : "div.shard.absent",
       label,
     );
     const held = plan.units ? parts(plan, layers) : `layers ${span(layers)}, heads ${span(heads)}`;
@@ -81,16 +81,16 @@ function picture(plan) {
       top: percent(start, rows),
       height: percent(end - start, rows),
       "--layers": layers.end - layers.start,
-      "--rows": rows > MOST_RULED_HEADS ? 1 : end - start,
+      "--rows": rows > MAX_GRID_HEADS ? 1 : end - start,
     });
   };
   const axis = (spec, ...labels) => make(spec, ...labels.map((label) => make("span", label)));
   const down = plan.units ? ["", count(rows, "image"), ""] : [0, "attention heads", rows - 1];
   const across = plan.units ? [plan.units[0], plan.units.at(-1)] : [0, "layers", plan.layers - 1];
   const figure = make(
-    "div.picture",
+    "div.diagram",
     axis("div.axis.down", ...down),
-    styled(make("div.grid", ...plan.ranks.map(share)), { "--bands": bands }),
+    styled(make("div.grid", ...plan.ranks.map(shard)), { "--bands": bands }),
     axis("div.axis", ...across),
   );
   // The table below it says the same in words.
@@ -105,7 +105,7 @@ function ranks(plan, cards) {
   };
   const columns = {
     Rank: ({ rank }) => coloured(make("span.rank", `Rank ${rank}`), rank),
-    State: ({ state }) => badge(capital(state), TONES[state] ?? "wary"),
+    State: ({ state }) => badge(capitalise(state), TONES[state] ?? "warn"),
     ...(plan.ranks.some((rank) => rank.replica) && { Replica: (rank) => rank.replica }),
     ...(plan.ranks.some((rank) => rank.machine) && {
       Machine: (rank) => rank.machine ?? "this one",

@@ -1,28 +1,28 @@
 // The figures at the top, and the latest tasks.
 
-import { badge, fill, make, styled, table, write } from "./dom.js";
-import { brief, capital, clock, duration, NONE, percent, rate, whole } from "./format.js";
+import { badge, make, setChildren, setText, styled, table } from "./dom.js";
+import { capitalise, clock, compact, duration, integer, NONE, percent, rate } from "./format.js";
 
 const AVERAGED_SECONDS = 5;
 const TONES = { running: "busy", succeeded: "good", failed: "bad" };
 
 export function showTasks(tasks) {
   showRate(tasks.tokens_by_second);
-  write("in-flight", whole(tasks.in_flight));
-  write("refused", `${whole(tasks.refused)} refused`);
-  write("succeeded", brief(tasks.succeeded));
-  write("unfinished", `${whole(tasks.failed)} failed, ${whole(tasks.cancelled)} cancelled`);
-  fill("tasks", tasks.recent.length ? table(COLUMNS, tasks.recent) : make("p.quiet", "None yet."));
+  setText("in-flight", integer(tasks.in_flight));
+  setText("refused", `${integer(tasks.refused)} refused`);
+  setText("succeeded", compact(tasks.succeeded));
+  setText("unfinished", `${integer(tasks.failed)} failed, ${integer(tasks.cancelled)} cancelled`);
+  setChildren("tasks", tasks.recent.length ? table(COLUMNS, tasks.recent) : make("p.quiet", "None yet."));
 }
 
 function showRate(bySecond) {
   const latest = bySecond.slice(-AVERAGED_SECONDS).reduce((sum, tokens) => sum + tokens, 0);
   const peak = Math.max(...bySecond);
-  write("rate", rate(latest / AVERAGED_SECONDS));
-  write("rate-note", `peak ${whole(peak)} in 60 s`);
+  setText("rate", rate(latest / AVERAGED_SECONDS));
+  setText("rate-note", `peak ${integer(peak)} in 60 s`);
   const bar = (tokens) =>
     tokens ? styled(make("div"), { height: percent(tokens, peak) }) : make("div.none");
-  fill("history", ...bySecond.map(bar));
+  setChildren("history", ...bySecond.map(bar));
 }
 
 const orNone = (value, format) => (value === null ? NONE : format(value));
@@ -35,9 +35,9 @@ const COLUMNS = {
       make("p.quiet.mono", `${clock(started)} · ${kind}`, delegated ? " · stock worker" : null),
       error === null ? null : make("p.error", error),
     ),
-  State: ({ state }) => badge(capital(state), TONES[state]),
-  Prompt: (task) => orNone(task.prompt_tokens, whole),
-  Output: (task) => (task.tokens ? whole(task.tokens) : NONE),
+  State: ({ state }) => badge(capitalise(state), TONES[state]),
+  Prompt: (task) => orNone(task.prompt_tokens, integer),
+  Output: (task) => (task.tokens ? integer(task.tokens) : NONE),
   "First token": (task) => orNone(task.first_token_seconds, duration),
   "Tokens/s": (task) => orNone(task.tokens_per_s, rate),
   Time: (task) => duration(task.seconds),

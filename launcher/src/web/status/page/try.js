@@ -1,25 +1,25 @@
-// Sends one prompt to the chat API or the image API, and shows what comes of it.
+// Sends one prompt to the chat API or the image API, and shows the result.
 
 import { events, request } from "./api.js";
-import { byId, fill, make, write } from "./dom.js";
-import { capital, count, duration } from "./format.js";
+import { byId, make, setChildren, setText } from "./dom.js";
+import { capitalise, count, duration } from "./format.js";
 
-const EXAMPLES = { chat: "What is the capital of France?", draw: "A lighthouse at dusk" };
+const EXAMPLES = { chat: "What is the capital of France?", image: "A lighthouse at dusk" };
 
 let running = null;
 let pipelines = [];
 
-const draws = () => pipelines.includes(byId("model").value);
+const isImageModel = () => pipelines.includes(byId("model").value);
 
 function showExample() {
-  byId("prompt").placeholder = draws() ? EXAMPLES.draw : EXAMPLES.chat;
+  byId("prompt").placeholder = isImageModel() ? EXAMPLES.image : EXAMPLES.chat;
 }
 
-export function offer(models, imageModels) {
+export function offerModels(models, imageModels) {
   pipelines = imageModels;
   byId("try").hidden = models.length === 0;
   // Without a value of its own, an option's white space would be collapsed.
-  fill("model", ...models.map((value) => Object.assign(make("option", value), { value })));
+  setChildren("model", ...models.map((value) => Object.assign(make("option", value), { value })));
   showExample();
 }
 
@@ -30,12 +30,12 @@ function setRunning(controller) {
 }
 
 function showOutcome(text, style = "quiet") {
-  write("outcome", text);
+  setText("outcome", text);
   byId("outcome").className = style;
 }
 
 /** Follows the end of the text, unless the reader has scrolled away from it. */
-function extend(id, text) {
+function appendText(id, text) {
   if (!text) return;
   const box = byId(id);
   const follows = box.scrollHeight - box.scrollTop - box.clientHeight < 4;
@@ -43,7 +43,7 @@ function extend(id, text) {
   if (follows) box.scrollTop = box.scrollHeight;
 }
 
-/** Returns a line about how it went. */
+/** Streams a chat reply into the page, and returns a one-line summary. */
 async function chat(signal) {
   const started = performance.now();
   const response = await request("v1/chat/completions", signal, {
@@ -53,29 +53,29 @@ async function chat(signal) {
     stream: true,
     stream_options: { include_usage: true },
   });
-  let made = "Done";
+  let generated = "Done";
   let wasCut = false;
   for await (const { choices, usage, error } of events(response)) {
     if (error) throw new Error(error.message);
     const { delta, finish_reason: finish } = choices?.[0] ?? {};
     if (delta?.reasoning_content) byId("thinking").hidden = false;
-    extend("reasoning", delta?.reasoning_content);
-    extend("answer", delta?.content);
+    appendText("reasoning", delta?.reasoning_content);
+    appendText("answer", delta?.content);
     wasCut ||= finish === "length";
-    if (usage) made = count(usage.completion_tokens, "token");
+    if (usage) generated = count(usage.completion_tokens, "token");
   }
   const time = duration((performance.now() - started) / 1000);
-  return `${made} in ${time}${wasCut ? ", cut off at the limit" : ""}`;
+  return `${generated} in ${time}${wasCut ? ", cut off at the limit" : ""}`;
 }
 
-/** The same for an image. */
-async function draw(signal) {
+/** Shows one generated image, and returns a one-line summary. */
+async function generateImage(signal) {
   const started = performance.now();
   const prompt = byId("prompt").value;
   const body = { model: byId("model").value, prompt };
   const { data, size, seed } = await (await request("v1/images/generations", signal, body)).json();
   const src = `data:image/png;base64,${data[0].b64_json}`;
-  fill("drawn", Object.assign(make("img"), { src, alt: prompt }));
+  setChildren("image", Object.assign(make("img"), { src, alt: prompt }));
   const time = duration((performance.now() - started) / 1000);
   const note = data[0].flagged ? ", blacked out by the safety checker" : "";
   return `${size.replace("x", "×")} from seed ${seed} in ${time}${note}`;
@@ -86,17 +86,17 @@ byId("model").addEventListener("change", showExample);
 byId("try").addEventListener("submit", async (event) => {
   event.preventDefault();
   if (running) return;
-  write("answer", "");
-  write("reasoning", "");
-  fill("drawn");
+  setText("answer", "");
+  setText("reasoning", "");
+  setChildren("image");
   byId("thinking").hidden = true;
   showOutcome("Running…");
   setRunning(new AbortController());
   try {
-    showOutcome(await (draws() ? draw : chat)(running.signal));
+    showOutcome(await (isImageModel() ? generateImage : chat)(running.signal));
   } catch (error) {
     if (running.signal.aborted) showOutcome("Stopped");
-    else showOutcome(capital(error.message), "error");
+    else showOutcome(capitalise(error.message), "error");
   }
   running.abort();
   setRunning(null);
