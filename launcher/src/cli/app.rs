@@ -1,3 +1,5 @@
+//! Parses the command line, installs the signal handlers and runs the command.
+
 use std::env;
 use std::process::ExitCode;
 
@@ -16,7 +18,7 @@ struct Cli {
     #[command(subcommand)]
     command: Command,
 
-    /// How much to say on stderr [default: info]
+    /// The log level on stderr [default: info]
     #[arg(long, global = true, env = "CRYNUX_LAUNCH_LOG", value_enum, ignore_case = true)]
     log: Option<logging::Level>,
 }
@@ -26,12 +28,12 @@ enum Command {
     /// Answer a prompt, or run Crynux tasks
     #[command(after_help = examples::RUN)]
     Run(run::Args),
-    /// Draw a prompt with Stable Diffusion
+    /// Generate images from a prompt with Stable Diffusion
     #[command(after_help = examples::IMAGE)]
     Image(image::Args),
     /// Serve an OpenAI-compatible API and a status page
     Serve(serve::Args),
-    /// Be the worker of a Crynux node
+    /// Run as the worker of a Crynux node
     #[command(after_help = examples::NODE)]
     Node(node::Args),
     /// Show which GPUs are selected, and why
@@ -49,7 +51,7 @@ enum Command {
     /// Compare results with the stock Crynux worker's, and record a pass for node
     #[command(after_help = examples::VERIFY)]
     Verify(verify::Args),
-    /// Measure this machine
+    /// Benchmark this machine
     #[command(subcommand, after_help = examples::BENCH)]
     Bench(bench::Command),
     /// Fetch a model into the cache
@@ -64,9 +66,9 @@ enum Command {
 }
 
 pub fn main() -> ExitCode {
-    forget_empty_variables();
+    unset_empty_variables();
     crate::util::os::return_freed_memory();
-    // Early, since the first process of a container ignores signals that it does not handle.
+    // This comes early, since the first process of a container ignores signals that it does not handle.
     let handled = crate::util::process::handle_signals(crate::util::process::SignalHooks {
         pass_on: crate::ranks::cluster::pass_on,
         before_exit: || {
@@ -97,7 +99,7 @@ pub fn main() -> ExitCode {
 }
 
 /// Compose files set a variable to nothing where they mean to leave it unset.
-fn forget_empty_variables() {
+fn unset_empty_variables() {
     for (name, value) in env::vars_os() {
         if value.is_empty() && name.as_encoded_bytes().starts_with(b"CRYNUX_LAUNCH_") {
             // SAFETY: no other thread has been started yet.
@@ -117,8 +119,8 @@ mod tests {
         Cli::command().debug_assert();
     }
 
-    /// As a shell splits it, up to any redirection.
-    fn words(line: &str) -> Vec<&str> {
+    /// Splits the line as a shell would, up to any redirection.
+    fn shell_words(line: &str) -> Vec<&str> {
         let pieces = line.split(" > ").next().unwrap().split('"').enumerate();
         pieces
             .flat_map(|(i, it)| if i % 2 == 1 { vec![it] } else { it.split_whitespace().collect() })
@@ -132,10 +134,11 @@ mod tests {
             let help = command.get_after_help().or(command.get_after_long_help());
             let help = help.map(ToString::to_string).unwrap_or_default();
             let lines = help.lines().map(str::trim).filter(|it| it.starts_with("crynux-launch "));
-            let refusals: Vec<_> = lines.map(|it| Cli::try_parse_from(words(it)).err()).collect();
-            assert!(!refusals.is_empty(), "{} has no example", command.get_name());
-            for refusal in refusals.into_iter().flatten() {
-                assert_eq!(refusal.kind(), ErrorKind::DisplayHelp, "{refusal}");
+            let errors: Vec<_> =
+                lines.map(|it| Cli::try_parse_from(shell_words(it)).err()).collect();
+            assert!(!errors.is_empty(), "{} has no example", command.get_name());
+            for error in errors.into_iter().flatten() {
+                assert_eq!(error.kind(), ErrorKind::DisplayHelp, "{error}");
             }
             commands.extend(command.get_subcommands().cloned());
         }

@@ -1,3 +1,5 @@
+//! `completions`: prints a shell completion script.
+
 use anyhow::Result;
 use clap_complete::Shell;
 
@@ -11,7 +13,7 @@ pub struct Args {
 }
 
 pub fn main(args: &Args, mut command: clap::Command) -> Result<()> {
-    // Into memory, since the generator panics if a write fails.
+    // The script goes into memory first, since the generator panics if a write fails.
     let mut script = Vec::new();
     clap_complete::generate(args.shell, &mut command, "crynux-launch", &mut script);
     // For bash it spells the hyphen in our name in two ways, and no option would ever complete.

@@ -1,3 +1,5 @@
+//! `doctor`: checks the machine, and fails if tasks cannot run on it.
+
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -31,7 +33,7 @@ pub struct Args {
 }
 
 pub fn main(args: &Args) -> Result<()> {
-    let report = doctor::examine(&args.devices, &args.rank_program.path(), args.step_timeout);
+    let report = doctor::diagnose(&args.devices, &args.rank_program.path(), args.step_timeout);
     args.format.print(&report)?;
     ensure!(report.ok, "tasks cannot run here; the report says why");
     Ok(())

@@ -58,7 +58,7 @@ pub const BENCH: &str = "Examples:
 
 pub const BENCH_COLLECTIVES: &str = "Examples:
   crynux-launch bench collectives
-  # What tensor parallel exchanges for one token and for a long prompt
+  # The sizes that tensor parallel sends for one token and for a long prompt
   crynux-launch bench collectives --operations all-reduce,all-gather --sizes 8K,32M --json";
 
 pub const BENCH_SCALING: &str = "Examples:

@@ -1,3 +1,5 @@
+//! `exec`: runs a program once per device, as torchrun does.
+
 use std::ffi::OsString;
 use std::io;
 
@@ -47,9 +49,10 @@ pub fn main(args: &Args) -> Result<()> {
         Some(place) => {
             let hello = Hello::new(Purpose::Program, place, &machine, args.devices.share_gpu);
             if place.number > 0 {
-                let begin =
-                    |roster, leader, post| ProgramRole::new(&program, place, roster, leader, post);
-                return Ok(cluster::follow(place, &hello, begin).map_err(Failure::from)?);
+                let new_role = |slots, leader, send_event| {
+                    ProgramRole::new(&program, place, slots, leader, send_event)
+                };
+                return Ok(cluster::follow(place, &hello, new_role).map_err(Failure::from)?);
             }
             let leader = Leader::gather(place, hello).map_err(Failure::from)?;
             exec::run(&program, leader.roster(), Some(&leader))

@@ -1,3 +1,5 @@
+//! `gpus`: shows which GPUs are selected, and why.
+
 use anyhow::Result;
 
 use super::options::Format;

@@ -1,3 +1,5 @@
+//! Sets up logging to stderr, and to a node's log file.
+
 use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};
 use std::sync::{Mutex, OnceLock, PoisonError};
@@ -27,15 +29,15 @@ pub fn start(level: Option<Level>, file: Option<&LogSettings>) {
         Some(Level::Debug) => tracing::Level::DEBUG,
         None => file.map_or(tracing::Level::INFO, |file| file.level),
     };
-    let for_a_person = io::stderr().is_terminal() && file.is_none();
+    let is_interactive = io::stderr().is_terminal() && file.is_none();
     let logger = tracing_subscriber::fmt()
-        .with_writer(|| Log)
+        .with_writer(|| LogWriter)
         .with_max_level(level)
         .with_target(false)
-        .with_ansi(for_a_person && std::env::var_os("NO_COLOR").is_none())
+        .with_ansi(is_interactive && std::env::var_os("NO_COLOR").is_none())
         // Its default is to report a closed stderr on stderr, with a panic.
         .log_internal_errors(false);
-    if for_a_person && level != tracing::Level::DEBUG {
+    if is_interactive && level != tracing::Level::DEBUG {
         logger.without_time().init();
     } else {
         logger.init();
@@ -48,7 +50,7 @@ pub fn start(level: Option<Level>, file: Option<&LogSettings>) {
     }
 }
 
-/// For the error that ends the process, which stderr gets in any case.
+/// Logs the error that ends the process, which is printed on stderr separately.
 pub fn to_file_only(error: impl Display) {
     let now = Utc::now().to_rfc3339_opts(SecondsFormat::Micros, true);
     append(format!("{now} ERROR {error}\n").as_bytes());
@@ -62,9 +64,9 @@ fn append(line: &[u8]) {
 }
 
 /// Each write is one whole line.
-struct Log;
+struct LogWriter;
 
-impl Write for Log {
+impl Write for LogWriter {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
         append(line);
         io::stderr().write_all(line).map(|()| line.len())

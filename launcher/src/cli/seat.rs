@@ -1,4 +1,4 @@
-//! This launcher's part among the machines that run a command.
+//! Decides whether this launcher runs the command or follows another machine, and finds its devices.
 
 use std::cell::Cell;
 use std::path::{self, Path};
@@ -14,38 +14,39 @@ use crate::ranks::cluster::{
     self, ClusterOptions, Hello, Leader, Place, Purpose, RankRole, RankSetup,
 };
 
-/// Launchers are started at about the same time.
-const LAST_CALL: Duration = Duration::from_secs(3);
+/// How long a failed leader waits for its followers. Launchers start at about the same time.
+const FAILURE_NOTICE_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// That of a launcher which runs the command itself: it is alone, or the first.
+/// A launcher that runs the command itself, either alone or as the leader of several machines.
 pub struct Seat {
     place: Option<Place>,
     devices: DeviceOptions,
     models: Vec<String>,
-    was_opened: Cell<bool>,
+    has_gathered: Cell<bool>,
 }
 
 impl Seat {
-    /// Any other machine lends its devices until the first has ended, and then gets `None`.
+    /// A follower runs ranks for the leader until the leader has ended, and then gets `None`.
     pub fn take(
         cluster: &ClusterOptions,
         devices: &DeviceOptions,
         setup: RankSetup,
     ) -> Result<Option<Self>> {
         let place = cluster.place().map_err(Failure::from)?;
-        let models = setup.models.iter().map(|name| as_in_loads(name)).collect();
-        let seat = Self { place, devices: devices.clone(), models, was_opened: false.into() };
+        let models = setup.models.iter().map(|name| absolute_if_folder(name)).collect();
+        let seat = Self { place, devices: devices.clone(), models, has_gathered: false.into() };
         let Some(place) = seat.place.as_ref().filter(|place| place.number > 0) else {
             return Ok(Some(seat));
         };
-        let begin = |roster, leader, post| RankRole::new(setup.clone(), roster, leader, post);
-        cluster::follow(place, &seat.hello(place)?, begin).map_err(Failure::from)?;
+        let new_role =
+            |slots, leader, send_event| RankRole::new(setup.clone(), slots, leader, send_event);
+        cluster::follow(place, &seat.hello(place)?, new_role).map_err(Failure::from)?;
         Ok(None)
     }
 
     /// Finds the devices, which means waiting for any other machines.
     pub fn open(&self, replicas: Replicas) -> Result<EngineDevices> {
-        self.was_opened.set(true);
+        self.has_gathered.set(true);
         let leader = self.place.as_ref().map(|place| self.gather(place)).transpose()?;
         let machine = match &leader {
             Some(leader) => leader.roster().machine(),
@@ -65,19 +66,19 @@ impl Seat {
     }
 }
 
-/// A leader that fails before it has met the others calls them, so that they learn why.
+/// A leader that fails before the rendezvous still holds it, so that the followers learn why.
 impl Drop for Seat {
     fn drop(&mut self) {
-        let is_unmet = |place: &mut Place| place.number == 0 && !self.was_opened.get();
-        if let Some(mut place) = self.place.take_if(is_unmet) {
-            place.patience = place.patience.min(LAST_CALL);
+        let has_not_gathered = |place: &mut Place| place.number == 0 && !self.has_gathered.get();
+        if let Some(mut place) = self.place.take_if(has_not_gathered) {
+            place.patience = place.patience.min(FAILURE_NOTICE_TIMEOUT);
             let _ = self.gather(&place);
         }
     }
 }
 
-/// A load names a folder's files by their absolute paths.
-fn as_in_loads(model: &str) -> String {
+/// A load request names a folder's files by their absolute paths.
+fn absolute_if_folder(model: &str) -> String {
     let folder = path::absolute(model).ok().filter(|_| Path::new(model).is_dir());
     folder.map_or(model.into(), |folder| folder.to_string_lossy().into_owned())
 }

@@ -1,3 +1,5 @@
+//! One GPU as the driver lists it.
+
 use serde::Serialize;
 
 pub(super) const MIB: u64 = 1 << 20;
@@ -11,11 +13,11 @@ pub struct Card {
     pub total_mib: u64,
     pub free_mib: u64,
     #[serde(skip)]
-    pub(super) condition: Condition,
+    pub(super) state: CardState,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) enum Condition {
+pub(super) enum CardState {
     Usable,
     /// Divided into MIG instances, between which NCCL does not work.
     Partitioned,
@@ -33,7 +35,7 @@ impl Card {
             name: name.into(),
             total_mib,
             free_mib: total_mib,
-            condition: Condition::Usable,
+            state: CardState::Usable,
         };
         (0..).zip(models).map(card).collect()
     }

@@ -31,7 +31,7 @@ struct Controller {
     mount: &'static str,
     limit: &'static str,
     usage: &'static str,
-    /// Page cache, which counts as used but gives way.
+    /// The page cache, which counts as used but can be reclaimed.
     reclaimable: [&'static str; 2],
 }
 

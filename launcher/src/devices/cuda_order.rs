@@ -7,9 +7,9 @@ use std::ffi::{CStr, c_int, c_uint, c_void};
 use std::mem::transmute;
 use std::time::Duration;
 
-use super::timeout::within;
+use super::timeout::with_timeout;
 
-const DEADLINE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 type Init = unsafe extern "C" fn(flags: c_uint) -> c_int;
 type GetDevice = unsafe extern "C" fn(device: *mut c_int, ordinal: c_int) -> c_int;
@@ -17,7 +17,7 @@ type GetUuid = unsafe extern "C" fn(uuid: *mut [u8; 16], device: c_int) -> c_int
 
 /// The UUIDs of the cards that CUDA shows this process, in its order. Creates no context.
 pub(super) fn visible_uuids() -> Option<Vec<String>> {
-    within(DEADLINE, || enumerate(c"libcuda.so.1")).flatten()
+    with_timeout(TIMEOUT, || enumerate(c"libcuda.so.1")).flatten()
 }
 
 pub(super) fn enumerate(library: &CStr) -> Option<Vec<String>> {
@@ -43,13 +43,13 @@ pub(super) fn enumerate(library: &CStr) -> Option<Vec<String>> {
         // SAFETY: both calls write only to the locals that they are given.
         let found =
             unsafe { get_device(&mut device, ordinal) == 0 && get_uuid(&mut uuid, device) == 0 };
-        found.then(|| spell(uuid))
+        found.then(|| format_uuid(uuid))
     };
     // SAFETY: the flags must be zero.
     (unsafe { init(0) } == 0).then(|| (0..).map_while(uuid_at).collect())
 }
 
-fn spell(uuid: [u8; 16]) -> String {
+fn format_uuid(uuid: [u8; 16]) -> String {
     let hex = format!("{:032x}", u128::from_be_bytes(uuid));
     format!("GPU-{}-{}-{}-{}-{}", &hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..])
 }

@@ -12,17 +12,17 @@ use serde::Serialize;
 
 use super::card::MIB;
 use super::numa::{NumaNode, numa_node};
-use super::nvml::{DriverError, LIBRARY, LISTING_DEADLINE, explain, open};
-use super::timeout::within;
+use super::nvml::{DriverError, LIBRARY, LISTING_TIMEOUT, explain, open};
+use super::timeout::with_timeout;
 use super::topology::{self, Link};
 
 /// A card may report a slowdown for a moment as it changes its clocks.
-const SETTLING: Duration = Duration::from_millis(200);
+const THROTTLE_RECHECK_DELAY: Duration = Duration::from_millis(200);
 
 #[derive(Clone, Debug)]
 pub struct Inspection {
     pub driver: Driver,
-    /// In the order that was asked for.
+    /// The cards come in the order that was asked for.
     pub cards: Vec<CardDetails>,
     pub links: Vec<Link>,
 }
@@ -30,11 +30,11 @@ pub struct Inspection {
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Driver {
     pub version: Option<String>,
-    /// The newest CUDA that it supports, as major and minor.
+    /// The newest CUDA that the driver supports, as major and minor.
     pub cuda: Option<(i32, i32)>,
-    /// Of NVML's library.
+    /// The path of NVML's library.
     pub path: Option<String>,
-    /// Selected or not.
+    /// How many cards the driver lists, selected or not.
     pub cards: usize,
 }
 
@@ -55,7 +55,7 @@ pub struct CardDetails {
     pub celsius: Option<u32>,
     pub power_limit_w: Option<u32>,
     pub default_power_limit_w: Option<u32>,
-    /// Why its clocks are held down.
+    /// Why the card's clocks are throttled.
     pub slowdowns: Option<Vec<Slowdown>>,
 }
 
@@ -70,9 +70,9 @@ pub struct Pcie {
 pub enum Slowdown {
     Idle,
     Heat,
-    /// The power supply asks for it.
+    /// The power supply has asked the card to slow down.
     PowerBrake,
-    /// Heat, the brake or a surge. Newer cards also say which.
+    /// Heat, the power brake or a surge. Newer cards also say which.
     Hardware,
     PowerLimit,
     ClockSetting,
@@ -80,9 +80,9 @@ pub enum Slowdown {
 
 /// Returns within 30 seconds even if the driver blocks.
 pub fn inspect(uuids: Vec<String>) -> Result<Inspection, DriverError> {
-    let inspected = within(LISTING_DEADLINE, move || read(&open(LIBRARY.as_ref())?, &uuids));
+    let inspected = with_timeout(LISTING_TIMEOUT, move || read(&open(LIBRARY.as_ref())?, &uuids));
     inspected
-        .ok_or(DriverError::Blocked(LISTING_DEADLINE))?
+        .ok_or(DriverError::Blocked(LISTING_TIMEOUT))?
         .map_err(|error| DriverError::Broken(explain(&error)))
 }
 
@@ -106,7 +106,7 @@ fn read(nvml: &Nvml, uuids: &[String]) -> Result<Inspection, NvmlError> {
     Ok(Inspection { driver, cards, links: topology::links(nvml, &devices) })
 }
 
-/// Only while it is loaded.
+/// Finds NVML's library among the mapped files, so it must be loaded.
 fn library_path() -> Option<String> {
     let maps = fs::read_to_string("/proc/self/maps").ok()?;
     let line = maps.lines().find(|line| line.contains("/libnvidia-ml.so"))?;
@@ -142,7 +142,7 @@ fn slowdowns(device: &Device) -> Option<Vec<Slowdown>> {
     use ThrottleReasons as Bits;
     let mut reasons = device.current_throttle_reasons().ok()?;
     if reasons.contains(Bits::HW_SLOWDOWN) {
-        thread::sleep(SETTLING);
+        thread::sleep(THROTTLE_RECHECK_DELAY);
         reasons = device.current_throttle_reasons().ok()?;
     }
     let meanings = [

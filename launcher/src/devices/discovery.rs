@@ -1,31 +1,31 @@
-//! From the options and this process's surroundings to the devices that ranks get.
+//! Finds the devices for the ranks, from the options, the environment and the driver.
 
 use std::env;
 
 use crynux_protocol::message::Device;
 
-use super::card::{Card, Condition, MIB};
+use super::card::{Card, CardState, MIB};
 use super::selection::{Selection, select};
 use super::visibility::{self, Visible};
 use super::{DeviceError, DeviceKind, DeviceOptions, Machine, OtherMachine, Platform, Slot};
 use super::{cpu, cuda_order, nvml, smi_csv};
 
-pub(super) enum Survey {
+pub(super) enum Discovered {
     Cpu { reason: &'static str },
     Cuda(Selection),
 }
 
 impl Machine {
-    /// This machine.
+    /// Finds this machine's devices.
     pub fn discover(options: &DeviceOptions) -> Result<Machine, DeviceError> {
         Machine::describe(options, &OtherMachine::default())
     }
 
-    /// This machine, but for what `other` says.
+    /// Like [`Self::discover`], but `other` may override the list of GPUs and the platform.
     pub fn describe(options: &DeviceOptions, other: &OtherMachine) -> Result<Machine, DeviceError> {
-        let slots = match survey(options, other)? {
-            Survey::Cpu { .. } => cpu::slots(options),
-            Survey::Cuda(selection) => cuda_slots(&selection.selected, options),
+        let slots = match discover_devices(options, other)? {
+            Discovered::Cpu { .. } => cpu::slots(options),
+            Discovered::Cuda(selection) => cuda_slots(&selection.selected, options),
         };
         Ok(Machine {
             slots,
@@ -36,27 +36,30 @@ impl Machine {
 }
 
 fn cuda_slots(cards: &[Card], options: &DeviceOptions) -> Vec<Slot> {
-    let sharers = options.ranks.filter(|_| options.share_gpu).unwrap_or(1);
+    let ranks_per_card = options.ranks.filter(|_| options.share_gpu).unwrap_or(1);
     let slot = |card: &Card| Slot {
         device: Device::Cuda { uuid: card.uuid.clone() },
         name: card.name.clone(),
-        free_bytes: card.free_mib * MIB / sharers as u64,
+        free_bytes: card.free_mib * MIB / ranks_per_card as u64,
     };
-    cards.iter().flat_map(|card| vec![slot(card); sharers]).collect()
+    cards.iter().flat_map(|card| vec![slot(card); ranks_per_card]).collect()
 }
 
-pub(super) fn survey(options: &DeviceOptions, other: &OtherMachine) -> Result<Survey, DeviceError> {
+pub(super) fn discover_devices(
+    options: &DeviceOptions,
+    other: &OtherMachine,
+) -> Result<Discovered, DeviceError> {
     let wanted_by = option_that_wants_gpus(options, other);
     if options.device == DeviceKind::Cpu {
         return match wanted_by {
             Some(option) => Err(DeviceError::NotForCpu(option)),
-            None => Ok(Survey::Cpu { reason: "--device cpu was given" }),
+            None => Ok(Discovered::Cpu { reason: "--device cpu was given" }),
         };
     }
     let variable = env::var_os("CUDA_VISIBLE_DEVICES");
     let variable = variable.as_ref().map(|value| value.to_string_lossy());
     if wanted_by.is_none() && variable.as_deref().is_some_and(visibility::hides_all) {
-        return Ok(Survey::Cpu { reason: "CUDA_VISIBLE_DEVICES hides every GPU" });
+        return Ok(Discovered::Cpu { reason: "CUDA_VISIBLE_DEVICES hides every GPU" });
     }
 
     let all = match &other.gpus_from {
@@ -65,11 +68,11 @@ pub(super) fn survey(options: &DeviceOptions, other: &OtherMachine) -> Result<Su
         None => match (nvml::list_cards().map_err(DeviceError::Driver)?, wanted_by) {
             (Some(cards), _) => cards,
             (None, Some(wanted_by)) => return Err(DeviceError::NoDriver { wanted_by }),
-            (None, None) => return Ok(Survey::Cpu { reason: "there is no NVIDIA driver" }),
+            (None, None) => return Ok(Discovered::Cpu { reason: "there is no NVIDIA driver" }),
         },
     };
     let Some(value) = variable else {
-        return select(&all, all.iter().collect(), options).map(Survey::Cuda);
+        return select(&all, all.iter().collect(), options).map(Discovered::Cuda);
     };
 
     let mut visible =
@@ -82,7 +85,7 @@ pub(super) fn survey(options: &DeviceOptions, other: &OtherMachine) -> Result<Su
     for warning in &visible.warnings {
         tracing::warn!("{warning}");
     }
-    select(&all, visible.cards, options).map(Survey::Cuda)
+    select(&all, visible.cards, options).map(Discovered::Cuda)
 }
 
 fn option_that_wants_gpus(options: &DeviceOptions, other: &OtherMachine) -> Option<&'static str> {
@@ -98,7 +101,7 @@ fn option_that_wants_gpus(options: &DeviceOptions, other: &OtherMachine) -> Opti
 
 /// CUDA numbers cards as NVML does only if they are alike and it can open them all.
 fn is_mixed(all: &[Card]) -> bool {
-    all.iter().any(|card| card.name != all[0].name || card.condition != Condition::Usable)
+    all.iter().any(|card| card.name != all[0].name || card.state != CardState::Usable)
 }
 
 /// Puts the cards that CUDA says it shows in place of those that have the same numbers in NVML.

@@ -1,3 +1,5 @@
+//! Why no devices could be selected.
+
 use std::path::PathBuf;
 
 use super::nvml::DriverError;

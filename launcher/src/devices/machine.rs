@@ -1,3 +1,5 @@
+//! A machine's selected devices, as one slot for each rank.
+
 use std::ops::Range;
 
 use crynux_protocol::message::Device;
@@ -6,14 +8,14 @@ use serde::{Deserialize, Serialize};
 /// What the planner and the engine know of the machine.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Machine {
-    /// At least one, and all of one kind.
+    /// There is at least one slot, and all are of one kind.
     pub slots: Vec<Slot>,
     pub platform: Platform,
     /// How many equal groups the slots form, in order.
     pub replicas: usize,
 }
 
-/// A place for one rank. Slots may name the same card, and then split its memory.
+/// The device of one rank. Slots may name the same card, and then split its memory.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Slot {
     pub device: Device,
@@ -29,7 +31,7 @@ pub enum Platform {
     Windows,
 }
 
-/// Each card once. Slots that share a card are neighbours.
+/// Lists each card once. Slots that share a card must be adjacent.
 pub fn card_uuids(slots: &[Slot]) -> Vec<&str> {
     let mut uuids: Vec<_> = slots.iter().filter_map(|slot| slot.device.uuid()).collect();
     uuids.dedup();
@@ -42,7 +44,7 @@ impl Machine {
         replica * size..(replica + 1) * size
     }
 
-    /// The first replica, with only the memory that every replica has in the same place.
+    /// The first replica, with each slot's free memory lowered to the least among the replicas.
     pub fn one_replica(&self) -> Self {
         let size = self.slots_of(0).len();
         let least = |index: usize| {

@@ -1,4 +1,4 @@
-//! The NUMA node of each card. It is noted as the cards are listed, so that starting a rank never
+//! The NUMA node of each card. It is recorded as the cards are listed, so that starting a rank never
 //! waits for the driver.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -19,11 +19,11 @@ static NODES: Mutex<BTreeMap<String, NumaNode>> = Mutex::new(BTreeMap::new());
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct NumaNode {
     pub id: Option<usize>,
-    /// Never empty. On a machine of one node, these are all of its CPUs.
+    /// The set is never empty. On a machine of one node, these are all of its CPUs.
     pub cpus: Cpus,
 }
 
-/// Prints as `taskset -c` reads it: `0-7,16`.
+/// A set of CPUs, which prints as `taskset -c` reads it: `0-7,16`.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Cpus(pub BTreeSet<usize>);
 
@@ -32,7 +32,7 @@ pub fn numa_node(uuid: &str) -> Option<NumaNode> {
     NODES.lock().unwrap_or_else(PoisonError::into_inner).get(uuid).cloned()
 }
 
-pub(super) fn note(uuid: &str, device: &Device) {
+pub(super) fn record(uuid: &str, device: &Device) {
     let cpus = device.cpu_affinity_within_scope(MASK_WORDS, NODE_SCOPE).unwrap_or_default();
     // `numa_node_id` is for cards whose own memory is a node.
     let nodes = device.memory_affinity(MASK_WORDS, NODE_SCOPE).unwrap_or_default();

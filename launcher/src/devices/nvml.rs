@@ -7,14 +7,14 @@ use std::time::Duration;
 use nvml_wrapper::Nvml;
 use nvml_wrapper::error::NvmlError;
 
-use super::card::{Card, Condition, MIB};
+use super::card::{Card, CardState, MIB};
 use super::numa;
-use super::timeout::within;
+use super::timeout::with_timeout;
 
 pub(super) const LIBRARY: &str = "libnvidia-ml.so.1";
 /// Without persistence mode the driver takes a second or two to wake each card.
-pub(super) const LISTING_DEADLINE: Duration = Duration::from_secs(30);
-const PROBE_DEADLINE: Duration = Duration::from_secs(3);
+pub(super) const LISTING_TIMEOUT: Duration = Duration::from_secs(30);
+const PROBE_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Debug, thiserror::Error)]
 pub enum DriverError {
@@ -47,18 +47,21 @@ pub enum CardHealth {
 
 /// Every card in `nvidia-smi`'s order, or `None` where there is no driver at all.
 pub(super) fn list_cards() -> Result<Option<Vec<Card>>, DriverError> {
-    match list_through(LIBRARY.into(), LISTING_DEADLINE)? {
+    match list_with_library(LIBRARY.into(), LISTING_TIMEOUT)? {
         None if Path::new("/dev/nvidiactl").exists() => Err(DriverError::LibraryMissing),
         cards => Ok(cards),
     }
 }
 
-/// Asks after one card. Returns within three seconds even if the driver blocks.
+/// Checks one card's health. Returns within three seconds even if the driver blocks.
 pub fn probe_card(uuid: &str) -> CardHealth {
-    probe_through(LIBRARY.into(), uuid.into(), PROBE_DEADLINE)
+    probe_with_library(LIBRARY.into(), uuid.into(), PROBE_TIMEOUT)
 }
 
-fn list_through(library: PathBuf, deadline: Duration) -> Result<Option<Vec<Card>>, DriverError> {
+fn list_with_library(
+    library: PathBuf,
+    timeout: Duration,
+) -> Result<Option<Vec<Card>>, DriverError> {
     let list = move || {
         let nvml = match open(library.as_os_str()) {
             Err(error) if is_absent(&error, &library) => return Ok(None),
@@ -66,13 +69,13 @@ fn list_through(library: PathBuf, deadline: Duration) -> Result<Option<Vec<Card>
         };
         Ok(Some((0..nvml.device_count()?).map(|index| read_card(&nvml, index)).collect::<Vec<_>>()))
     };
-    match within(deadline, list).ok_or(DriverError::Blocked(deadline))? {
+    match with_timeout(timeout, list).ok_or(DriverError::Blocked(timeout))? {
         Ok(Some(cards)) if cards.is_empty() => Err(DriverError::NoCards),
         listed => listed.map_err(|error| DriverError::Broken(explain(&error))),
     }
 }
 
-fn probe_through(library: PathBuf, uuid: String, deadline: Duration) -> CardHealth {
+fn probe_with_library(library: PathBuf, uuid: String, timeout: Duration) -> CardHealth {
     let probe = move || {
         let nvml = match open(library.as_os_str()) {
             Ok(nvml) => nvml,
@@ -87,15 +90,15 @@ fn probe_through(library: PathBuf, uuid: String, deadline: Duration) -> CardHeal
             Err(error) => CardHealth::Unknown(explain(&error)),
         }
     };
-    within(deadline, probe)
-        .unwrap_or_else(|| CardHealth::Unknown(DriverError::Blocked(deadline).to_string()))
+    with_timeout(timeout, probe)
+        .unwrap_or_else(|| CardHealth::Unknown(DriverError::Blocked(timeout).to_string()))
 }
 
 pub(super) fn open(library: &OsStr) -> Result<Nvml, NvmlError> {
     Nvml::builder().lib_path(library).init()
 }
 
-/// The loader tells a missing library from a damaged one only in words.
+/// The loader tells a missing library from a damaged one only in its message.
 fn is_absent(error: &NvmlError, library: &Path) -> bool {
     let missing = format!("{}: cannot open shared object file: No such file", library.display());
     matches!(error, NvmlError::LibloadingError(cause) if cause.to_string().contains(&missing))
@@ -109,10 +112,10 @@ fn read_card(nvml: &Nvml, index: u32) -> Card {
         name: "unknown".into(),
         total_mib: 0,
         free_mib: 0,
-        condition: Condition::Usable,
+        state: CardState::Usable,
     };
     if let Err(error) = fill_in(nvml, &mut card) {
-        card.condition = Condition::Faulty(explain(&error));
+        card.state = CardState::Faulty(explain(&error));
     }
     card
 }
@@ -123,12 +126,12 @@ fn fill_in(nvml: &Nvml, card: &mut Card) -> Result<(), NvmlError> {
     card.name = device.name()?;
     if device.mig_mode().is_ok_and(|mode| mode.current != 0) {
         // Reading such a card's memory takes privileges.
-        card.condition = Condition::Partitioned;
+        card.state = CardState::Partitioned;
         return Ok(());
     }
     let memory = device.memory_info()?;
     (card.total_mib, card.free_mib) = (memory.total / MIB, memory.free / MIB);
-    numa::note(&card.uuid, &device);
+    numa::record(&card.uuid, &device);
     Ok(())
 }
 
@@ -166,40 +169,40 @@ mod tests {
 
     use super::*;
     use crate::devices::cuda_order;
-    use crate::devices::stub::Stub;
+    use crate::devices::stub::NvmlStub;
 
-    const PATIENT: Duration = Duration::from_secs(60);
+    const LONG_TIMEOUT: Duration = Duration::from_secs(60);
 
     #[test]
-    fn cards_are_listed_with_their_condition() {
-        let stub = Stub::new();
-        let library = stub.playing(
+    fn cards_are_listed_with_their_state() {
+        let stub = NvmlStub::new();
+        let library = stub.with_script(
             "card GPU-a ok 24564 21000 NVIDIA GeForce RTX 4090\n\
              card GPU-b lost 1 1 A\ncard GPU-c mig 1 1 NVIDIA H100\n",
         );
-        let cards = list_through(library, PATIENT).unwrap().unwrap();
+        let cards = list_with_library(library, LONG_TIMEOUT).unwrap().unwrap();
         let expected = Card {
             index: 0,
             uuid: "GPU-a".into(),
             name: "NVIDIA GeForce RTX 4090".into(),
             total_mib: 24564,
             free_mib: 21000,
-            condition: Condition::Usable,
+            state: CardState::Usable,
         };
         assert_eq!(cards[0], expected);
-        assert!(
-            matches!(&cards[1].condition, Condition::Faulty(why) if why.contains("off the bus"))
-        );
-        assert_eq!(cards[2].condition, Condition::Partitioned);
+        assert!(matches!(&cards[1].state, CardState::Faulty(why) if why.contains("off the bus")));
+        assert_eq!(cards[2].state, CardState::Partitioned);
     }
 
     #[test]
     fn only_a_missing_library_means_no_driver() {
-        let stub = Stub::new();
+        let stub = NvmlStub::new();
         let other = stub.0.path().join("other.so");
-        assert_eq!(list_through(other.clone(), PATIENT).unwrap(), None);
+        assert_eq!(list_with_library(other.clone(), LONG_TIMEOUT).unwrap(), None);
         fs::write(&other, "").unwrap();
-        assert!(list_through(other, PATIENT).unwrap_err().to_string().contains("reinstall"));
+        assert!(
+            list_with_library(other, LONG_TIMEOUT).unwrap_err().to_string().contains("reinstall")
+        );
 
         for (script, cause) in [
             ("init not-loaded", "not loaded"),
@@ -208,15 +211,17 @@ mod tests {
             ("init unknown", "recreated"),
             ("", "finds no GPU"),
         ] {
-            let error = list_through(stub.playing(script), PATIENT).unwrap_err().to_string();
+            let error =
+                list_with_library(stub.with_script(script), LONG_TIMEOUT).unwrap_err().to_string();
             assert!(error.contains(cause), "{script}: {error}");
         }
     }
 
     #[test]
     fn a_probe_tells_a_lost_card_from_lost_telemetry() {
-        let stub = Stub::new();
-        let probe = |script| probe_through(stub.playing(script), "GPU-a".into(), PATIENT);
+        let stub = NvmlStub::new();
+        let probe =
+            |script| probe_with_library(stub.with_script(script), "GPU-a".into(), LONG_TIMEOUT);
         assert_eq!(probe("card GPU-a ok 9 5 A"), CardHealth::Present { free_bytes: 5 * MIB });
         for script in ["card GPU-a lost 9 5 A", "card GPU-a reset 9 5 A", "card GPU-b ok 9 5 A"] {
             assert!(matches!(probe(script), CardHealth::Lost(_)), "{script}");
@@ -227,22 +232,25 @@ mod tests {
     }
 
     #[test]
-    fn a_blocked_driver_is_left_behind() {
-        let stub = Stub::new();
-        let library = stub.playing("card GPU-a block 9 5 A");
+    fn a_blocked_driver_times_out() {
+        let stub = NvmlStub::new();
+        let library = stub.with_script("card GPU-a block 9 5 A");
         let brief = Duration::from_millis(200);
-        assert!(matches!(list_through(library.clone(), brief), Err(DriverError::Blocked(_))));
-        assert!(matches!(probe_through(library, "GPU-a".into(), brief), CardHealth::Unknown(_)));
+        assert!(matches!(list_with_library(library.clone(), brief), Err(DriverError::Blocked(_))));
+        assert!(matches!(
+            probe_with_library(library, "GPU-a".into(), brief),
+            CardHealth::Unknown(_)
+        ));
     }
 
     #[test]
-    fn cuda_spells_uuids_as_nvml_does() {
+    fn cuda_formats_uuids_as_nvml_does() {
         let uuids = [
             "GPU-0f3c5a10-1b2c-4d5e-8f60-0123456789ab",
             "GPU-ffffffff-0000-0000-0000-000000000001",
         ];
-        let stub = Stub::new();
-        let library = stub.playing(&format!("cuda {}\ncuda {}\n", uuids[0], uuids[1]));
+        let stub = NvmlStub::new();
+        let library = stub.with_script(&format!("cuda {}\ncuda {}\n", uuids[0], uuids[1]));
         let library = CString::new(library.to_str().unwrap()).unwrap();
         assert_eq!(cuda_order::enumerate(&library).unwrap(), uuids);
     }

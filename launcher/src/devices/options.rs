@@ -1,3 +1,5 @@
+//! The command-line options that select devices.
+
 use std::path::PathBuf;
 
 use clap::builder::{BoolishValueParser, RangedU64ValueParser};

@@ -1,3 +1,5 @@
+//! Detects the platform, which is part of a Crynux node's GPU name.
+
 use std::path::Path;
 use std::{env, fs};
 
@@ -12,7 +14,7 @@ impl Platform {
         if in_container { Platform::Docker } else { Platform::Linux }
     }
 
-    /// The spelling that ends a node's GPU name.
+    /// The suffix of a node's GPU name.
     pub fn node_suffix(self) -> &'static str {
         match self {
             Platform::Linux => "Linux",

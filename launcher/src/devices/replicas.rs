@@ -17,17 +17,17 @@ pub struct Replicas {
 }
 
 #[derive(Debug, thiserror::Error)]
-#[error("--replicas {replicas} does not divide {devices}; use {fitting}, or change --ranks")]
+#[error("--replicas {replicas} does not divide {devices}; use {divisors}, or change --ranks")]
 pub struct UnevenReplicas {
     replicas: usize,
     devices: String,
-    fitting: String,
+    divisors: String,
 }
 
 impl Replicas {
     pub const ONE: Self = Self { replicas: 1 };
 
-    /// As [`Machine::describe`], but with a CPU rank for each replica unless `--ranks` is given.
+    /// Like [`Machine::describe`], but with a CPU rank for each replica unless `--ranks` is given.
     pub fn survey(
         self,
         options: &DeviceOptions,
@@ -49,8 +49,8 @@ impl Replicas {
         if slots.is_multiple_of(replicas) {
             return Ok(Machine { replicas, ..machine });
         }
-        let fitting = (1..=slots).filter(|&it| slots.is_multiple_of(it)).map(|it| it.to_string());
+        let divisors = (1..=slots).filter(|&it| slots.is_multiple_of(it)).map(|it| it.to_string());
         let devices = count(slots, if machine.is_cuda() { "GPU" } else { "CPU rank" });
-        Err(UnevenReplicas { replicas, devices, fitting: Vec::from_iter(fitting).join(" or ") })
+        Err(UnevenReplicas { replicas, devices, divisors: Vec::from_iter(divisors).join(" or ") })
     }
 }

@@ -4,14 +4,14 @@ use std::fmt;
 
 use serde::Serialize;
 
-use super::discovery::{Survey, survey};
+use super::discovery::{Discovered, discover_devices};
 use super::selection::{Ignored, Selection};
 use super::{Card, DeviceError, DeviceOptions, OtherMachine, Platform, cpu};
 use crate::util::units::{Bytes, count};
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct GpusReport {
-    /// As `2x NVIDIA GeForce RTX 4090 TP`; `CPU` where no card is selected.
+    /// A name such as `2x NVIDIA GeForce RTX 4090 TP`, or `CPU` where no card is selected.
     pub name: String,
     pub vram_mib: u64,
     pub selected: Vec<Card>,
@@ -33,11 +33,11 @@ pub fn gpus_report(
     tensor_parallel_allowed: bool,
 ) -> Result<GpusReport, DeviceError> {
     let platform = other.platform.unwrap_or_else(Platform::detect);
-    Ok(match survey(options, other)? {
-        Survey::Cuda(selection) => {
+    Ok(match discover_devices(options, other)? {
+        Discovered::Cuda(selection) => {
             GpusReport::of_cards(selection, platform, tensor_parallel_allowed)
         }
-        Survey::Cpu { reason } => GpusReport::of_cpu(options, platform, reason),
+        Discovered::Cpu { reason } => GpusReport::of_cpu(options, platform, reason),
     })
 }
 

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use serde::Serialize;
 
-use super::card::{Card, Condition};
+use super::card::{Card, CardState};
 use super::{DeviceError, DeviceOptions, visibility};
 use crate::util::units::count;
 
@@ -17,7 +17,7 @@ pub struct Ignored {
 
 #[derive(Debug)]
 pub(super) struct Selection {
-    /// At least one, in rank order.
+    /// There is at least one card, and they come in rank order.
     pub selected: Vec<Card>,
     pub ignored: Vec<Ignored>,
 }
@@ -28,80 +28,84 @@ pub(super) fn select(
     visible: Vec<&Card>,
     options: &DeviceOptions,
 ) -> Result<Selection, DeviceError> {
-    let mut pool = Pool { cards: all.iter().collect(), ignored: Vec::new() };
-    pool.narrow_to(visible, |_| "hidden by CUDA_VISIBLE_DEVICES".into());
+    let mut remaining = Candidates { cards: all.iter().collect(), ignored: Vec::new() };
+    remaining.narrow_to(visible, |_| "hidden by CUDA_VISIBLE_DEVICES".into());
     if let Some(list) = &options.gpus {
-        let chosen = visibility::chosen(list, all, &pool.cards).map_err(DeviceError::Gpus)?;
-        pool.narrow_to(chosen, |_| "not in --gpus".into());
+        let chosen = visibility::parse_gpus_option(list, all, &remaining.cards)
+            .map_err(DeviceError::Gpus)?;
+        remaining.narrow_to(chosen, |_| "not in --gpus".into());
     }
     // Going on without a failed card would change the world size, and with it the results.
-    for card in &pool.cards {
-        if let Condition::Faulty(fault) = &card.condition {
+    for card in &remaining.cards {
+        if let CardState::Faulty(fault) = &card.state {
             return Err(DeviceError::Faulty { index: card.index, fault: fault.clone() });
         }
     }
-    let whole = pool.those(|card| card.condition == Condition::Usable);
-    pool.narrow_to(whole, |_| "divided into MIG instances".into());
+    let whole = remaining.filtered(|card| card.state == CardState::Usable);
+    remaining.narrow_to(whole, |_| "divided into MIG instances".into());
 
-    let candidates = pool.cards.clone();
-    let standing = |card: &Card| Standing::of(&card.name, &candidates);
-    let Some(best) = candidates.iter().max_by_key(|card| standing(card)) else {
+    let candidates = remaining.cards.clone();
+    let score = |card: &Card| GroupScore::of(&card.name, &candidates);
+    let Some(best) = candidates.iter().max_by_key(|card| score(card)) else {
         let reasons =
-            pool.ignored.iter().map(|it| format!("GPU {} is {}", it.card.index, it.reason));
+            remaining.ignored.iter().map(|it| format!("GPU {} is {}", it.card.index, it.reason));
         return Err(DeviceError::NoneUsable(reasons.collect::<Vec<_>>().join(", ")));
     };
-    let group = pool.those(|card| card.name == best.name);
-    pool.narrow_to(group, |card| standing(card).why_behind(&standing(best)));
+    let group = remaining.filtered(|card| card.name == best.name);
+    remaining.narrow_to(group, |card| score(card).reason_for_losing(&score(best)));
 
     let (ranks, option) = match options.ranks {
         _ if options.share_gpu => (1, "--share-gpu uses one card".into()),
         Some(ranks) => (ranks, format!("beyond --ranks {ranks}")),
-        None => (pool.cards.len(), String::new()),
+        None => (remaining.cards.len(), String::new()),
     };
-    let too_few = DeviceError::TooFewCards { ranks, selected: pool.cards.len() };
-    pool.narrow_to(pool.cards.get(..ranks).ok_or(too_few)?.to_vec(), |_| option.clone());
+    let too_few = DeviceError::TooFewCards { ranks, selected: remaining.cards.len() };
+    remaining.narrow_to(remaining.cards.get(..ranks).ok_or(too_few)?.to_vec(), |_| option.clone());
 
-    pool.ignored.sort_by_key(|ignored| ignored.card.index);
-    Ok(Selection { selected: pool.cards.into_iter().cloned().collect(), ignored: pool.ignored })
+    remaining.ignored.sort_by_key(|ignored| ignored.card.index);
+    Ok(Selection {
+        selected: remaining.cards.into_iter().cloned().collect(),
+        ignored: remaining.ignored,
+    })
 }
 
-struct Pool<'a> {
+struct Candidates<'a> {
     cards: Vec<&'a Card>,
     ignored: Vec<Ignored>,
 }
 
-impl<'a> Pool<'a> {
-    fn those(&self, wanted: impl Fn(&Card) -> bool) -> Vec<&'a Card> {
+impl<'a> Candidates<'a> {
+    fn filtered(&self, wanted: impl Fn(&Card) -> bool) -> Vec<&'a Card> {
         self.cards.iter().copied().filter(|card| wanted(card)).collect()
     }
 
     fn narrow_to(&mut self, kept: Vec<&'a Card>, reason: impl Fn(&Card) -> String) {
-        for card in self.those(|card| !kept.contains(&card)) {
+        for card in self.filtered(|card| !kept.contains(&card)) {
             self.ignored.push(Ignored { card: card.clone(), reason: reason(card) });
         }
         self.cards = kept;
     }
 }
 
-/// How a model's group ranks; the fields are in order of weight.
+/// Compares the groups of cards of one model. Earlier fields take priority.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct Standing {
+struct GroupScore {
     cards: usize,
     largest_mib: Option<u64>,
     lowest_index: Reverse<Option<u32>>,
 }
 
-impl Standing {
-    fn of(name: &str, cards: &[&Card]) -> Standing {
+impl GroupScore {
+    fn of(name: &str, cards: &[&Card]) -> GroupScore {
         let group = || cards.iter().filter(|card| card.name == name);
-        Standing {
+        GroupScore {
             cards: group().count(),
             largest_mib: group().map(|card| card.total_mib).max(),
             lowest_index: Reverse(group().map(|card| card.index).min()),
         }
     }
 
-    fn why_behind(&self, best: &Standing) -> String {
+    fn reason_for_losing(&self, best: &GroupScore) -> String {
         if self.cards < best.cards {
             format!("another model, with {} against {}", count(self.cards, "card"), best.cards)
         } else if self.largest_mib < best.largest_mib {
@@ -151,8 +155,8 @@ mod tests {
     #[test]
     fn a_failed_card_is_an_error_until_it_is_left_out() {
         let mut all = Card::examples(&[("A", 8); 3]);
-        all[1].condition = Condition::Faulty("lost".into());
-        all[2].condition = Condition::Partitioned;
+        all[1].state = CardState::Faulty("lost".into());
+        all[2].state = CardState::Partitioned;
         let only = |list: &str| DeviceOptions { gpus: Some(list.into()), ..Default::default() };
         assert!(matches!(selected(&all, &only("0-2")), Err(DeviceError::Faulty { index: 1, .. })));
         assert_eq!(selected(&all, &only("0,2")).unwrap(), [0]);

@@ -5,7 +5,7 @@
 
 use std::path::Path;
 
-use super::card::{Card, Condition};
+use super::card::{Card, CardState};
 use crate::util::text_file::{self, TextError};
 
 const MAX_BYTES: u64 = 1 << 20;
@@ -36,7 +36,7 @@ pub(super) fn read(path: &Path) -> Result<Vec<Card>, CsvError> {
 
 fn parse(text: &str) -> Result<Vec<Card>, CsvError> {
     let text = text.replace("\r\n", "\n").replace('\u{a0}', " ");
-    let mut layout = None;
+    let mut columns = None;
     let mut cards: Vec<Card> = Vec::new();
     for (line, row) in (1..).zip(text.split(['\n', '\r'])) {
         let is_blank =
@@ -44,17 +44,17 @@ fn parse(text: &str) -> Result<Vec<Card>, CsvError> {
         if is_blank || row.starts_with('#') || row.starts_with("```") {
             continue;
         }
-        if layout.is_none() {
-            layout = Layout::of_header(row)?;
-            if layout.is_some() {
+        if columns.is_none() {
+            columns = Columns::of_header(row)?;
+            if columns.is_some() {
                 continue;
             }
-            layout = Layout::of_bare_row(row)?;
+            columns = Columns::of_bare_row(row)?;
         }
         // Whatever precedes the table is a title or the command that printed it.
-        let Some(layout) = &layout else { continue };
+        let Some(columns) = &columns else { continue };
         let card =
-            layout.card(row, cards.len()).map_err(|problem| CsvError::Row { line, problem })?;
+            columns.card(row, cards.len()).map_err(|problem| CsvError::Row { line, problem })?;
         if cards.iter().any(|other| other.index == card.index || other.uuid == card.uuid) {
             let problem = "repeats an index or a UUID; list each card of one machine once".into();
             return Err(CsvError::Row { line, problem });
@@ -67,7 +67,7 @@ fn parse(text: &str) -> Result<Vec<Card>, CsvError> {
 }
 
 /// Which field of a row holds what.
-struct Layout {
+struct Columns {
     separator: char,
     width: usize,
     index: Option<usize>,
@@ -78,20 +78,21 @@ struct Layout {
     free: Option<usize>,
 }
 
-impl Layout {
-    fn of_header(row: &str) -> Result<Option<Layout>, CsvError> {
+impl Columns {
+    fn of_header(row: &str) -> Result<Option<Columns>, CsvError> {
         // The command line names the same columns.
         if row.contains("--query-gpu") {
             return Ok(None);
         }
         for separator in SEPARATORS {
-            let titles: Vec<String> = fields(row, separator).iter().map(|it| key(it)).collect();
-            let find = |title: &str| titles.iter().position(|it| it == &key(title));
+            let titles: Vec<String> =
+                fields(row, separator).iter().map(|it| normalise_title(it)).collect();
+            let find = |title: &str| titles.iter().position(|it| it == &normalise_title(title));
             if ["index", "uuid", "name", "memory.total"].into_iter().filter_map(find).count() < 2 {
                 continue;
             }
             let need = |title| find(title).ok_or(CsvError::NoColumn(title));
-            return Ok(Some(Layout {
+            return Ok(Some(Columns {
                 separator,
                 width: titles.len(),
                 index: find("index"),
@@ -105,9 +106,9 @@ impl Layout {
         Ok(None)
     }
 
-    fn of_bare_row(row: &str) -> Result<Option<Layout>, CsvError> {
+    fn of_bare_row(row: &str) -> Result<Option<Columns>, CsvError> {
         match &fields(row, ',')[..] {
-            [_, uuid, _, _, _, _] if uuid.starts_with("GPU-") => Layout::of_header(QUERY),
+            [_, uuid, _, _, _, _] if uuid.starts_with("GPU-") => Columns::of_header(QUERY),
             _ => Ok(None),
         }
     }
@@ -120,7 +121,7 @@ impl Layout {
         let text = |column: usize, title: &str| {
             match fields.get(column).filter(|field| !field.is_empty()) {
                 None => Err(format!("has no {title}")),
-                // Unseen in a name, it would put the card in a group of its own.
+                // An invisible character in a name would put the card in a group of its own.
                 Some(field) if field.contains(char::is_control) => {
                     Err(format!("has a control character in its {title}, {field:?}; remove it"))
                 }
@@ -131,7 +132,7 @@ impl Layout {
         let mib = |column, title| {
             let field = text(column, title)?;
             let problem = || format!("has {field:?} for {title}; write whole MiB, as in 24564 MiB");
-            mebibytes(field).map(u64::from).ok_or_else(problem)
+            parse_mib(field).map(u64::from).ok_or_else(problem)
         };
         let total_mib = mib(self.total, "memory.total")?;
         let free_mib = match (self.free, self.used) {
@@ -141,11 +142,11 @@ impl Layout {
         };
         let index = match self.index {
             Some(column) => {
-                whole(text(column, "index")?).ok_or("has an index that is no number")?
+                parse_integer(text(column, "index")?).ok_or("has an index that is not a number")?
             }
             None => position as u32,
         };
-        Ok(Card { index, uuid, name, total_mib, free_mib, condition: Condition::Usable })
+        Ok(Card { index, uuid, name, total_mib, free_mib, state: CardState::Usable })
     }
 }
 
@@ -160,20 +161,20 @@ fn fields(row: &str, separator: char) -> Vec<String> {
 }
 
 /// Makes `memory.total [MiB]` and `Memory Total` the same title.
-fn key(title: &str) -> String {
+fn normalise_title(title: &str) -> String {
     let letters = title.to_ascii_lowercase().replace(|c: char| !c.is_ascii_alphabetic(), "");
     letters.trim_end_matches("mib").to_owned()
 }
 
 /// A measurement without digits, such as `[N/A]`, is zero to a Crynux node.
-fn mebibytes(field: &str) -> Option<u32> {
+fn parse_mib(field: &str) -> Option<u32> {
     if !field.contains(|c: char| c.is_ascii_digit()) {
         return Some(0);
     }
-    whole(field.to_ascii_lowercase().trim_end_matches("mib").trim_end())
+    parse_integer(field.to_ascii_lowercase().trim_end_matches("mib").trim_end())
 }
 
-fn whole(number: &str) -> Option<u32> {
+fn parse_integer(number: &str) -> Option<u32> {
     number.strip_suffix(".0").or(number.strip_suffix(".00")).unwrap_or(number).parse().ok()
 }
 
@@ -213,7 +214,7 @@ mod tests {
     }
 
     #[test]
-    fn a_doubtful_table_is_refused_with_the_place() {
+    fn a_malformed_table_is_refused_with_its_line_number() {
         for (text, cause) in [
             (String::new(), "lists no GPU"),
             (HEADER.into(), "lists no GPU"),

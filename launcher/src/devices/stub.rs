@@ -1,4 +1,4 @@
-//! A stand-in for NVML's library, which acts out a script.
+//! A stub of NVML's library for tests, whose answers come from a script.
 
 use std::fs;
 use std::path::PathBuf;
@@ -6,11 +6,11 @@ use std::process::Command;
 
 use super::nvml::LIBRARY;
 
-pub struct Stub(pub tempfile::TempDir);
+pub struct NvmlStub(pub tempfile::TempDir);
 
-impl Stub {
-    pub fn new() -> Stub {
-        let stub = Stub(tempfile::tempdir().unwrap());
+impl NvmlStub {
+    pub fn new() -> NvmlStub {
+        let stub = NvmlStub(tempfile::tempdir().unwrap());
         let source = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/fixtures/nvml_stub.c");
         let script = format!("-DDEFAULT_SCRIPT=\"{}/script\"", stub.0.path().display());
         let mut cc = Command::new("cc");
@@ -19,10 +19,10 @@ impl Stub {
         stub
     }
 
-    pub fn playing(&self, script: &str) -> PathBuf {
-        // By a rename, since another thread may be reading it.
-        fs::write(self.0.path().join("draft"), script).unwrap();
-        fs::rename(self.0.path().join("draft"), self.0.path().join("script")).unwrap();
+    pub fn with_script(&self, script: &str) -> PathBuf {
+        // The script is replaced by a rename, since another thread may be reading it.
+        fs::write(self.0.path().join("script.tmp"), script).unwrap();
+        fs::rename(self.0.path().join("script.tmp"), self.0.path().join("script")).unwrap();
         self.0.path().join(LIBRARY)
     }
 }

@@ -1,5 +1,5 @@
-//! The cards' live figures. One thread asks NVML, so a wedged driver holds up no reader and
-//! strands no more than that thread.
+//! The cards' live figures. One thread asks NVML, so a hung driver blocks only that thread and
+//! never a reader.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -16,7 +16,7 @@ use super::nvml::{DriverError, LIBRARY, explain, open};
 
 const INTERVAL: Duration = Duration::from_secs(1);
 /// A reading older than this is withheld.
-const DEADLINE: Duration = Duration::from_secs(5);
+const MAX_AGE: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 pub struct Reading {
@@ -27,25 +27,25 @@ pub struct Reading {
     pub celsius: Option<u32>,
 }
 
-/// By UUID.
+/// Each card's last reading and its time, by UUID.
 type Latest = Mutex<BTreeMap<String, (Instant, Result<Reading, String>)>>;
 
-/// Dropping it ends the thread.
+/// Dropping this ends the sampling thread.
 pub struct Telemetry {
     latest: Arc<Latest>,
-    deadline: Duration,
+    max_age: Duration,
 }
 
 impl Telemetry {
     pub fn start(uuids: Vec<String>) -> Self {
-        Self::through(LIBRARY.into(), uuids, INTERVAL, DEADLINE)
+        Self::with_library(LIBRARY.into(), uuids, INTERVAL, MAX_AGE)
     }
 
-    fn through(
+    fn with_library(
         library: PathBuf,
         uuids: Vec<String>,
         interval: Duration,
-        deadline: Duration,
+        max_age: Duration,
     ) -> Self {
         let unread = |uuid: &String| (uuid.clone(), (Instant::now(), Err("not read yet".into())));
         let latest = Arc::new(Mutex::new(uuids.iter().map(unread).collect()));
@@ -53,14 +53,14 @@ impl Telemetry {
             let latest = Arc::downgrade(&latest);
             thread::spawn(move || sample(&library, &uuids, interval, &latest));
         }
-        Self { latest, deadline }
+        Self { latest, max_age }
     }
 
     /// The latest figures, or why there are none. It never waits for the driver.
     pub fn read(&self, uuid: &str) -> Result<Reading, String> {
         match self.latest.lock().unwrap_or_else(PoisonError::into_inner).get(uuid) {
-            Some((taken, reading)) if taken.elapsed() <= self.deadline => reading.clone(),
-            Some(_) => Err(DriverError::Blocked(self.deadline).to_string()),
+            Some((taken, reading)) if taken.elapsed() <= self.max_age => reading.clone(),
+            Some(_) => Err(DriverError::Blocked(self.max_age).to_string()),
             None => Err("NVML cannot name this card".into()),
         }
     }
@@ -100,16 +100,16 @@ fn read_card(nvml: &Nvml, uuid: &str) -> Result<Reading, NvmlError> {
 mod tests {
     use super::*;
     use crate::devices::card::MIB;
-    use crate::devices::stub::Stub;
+    use crate::devices::stub::NvmlStub;
 
     #[test]
     fn readings_follow_the_card_until_the_driver_blocks() {
-        let stub = Stub::new();
-        let library = stub.playing("init not-loaded");
-        let (interval, deadline) = (Duration::from_millis(5), Duration::from_millis(300));
-        let telemetry = Telemetry::through(library, vec!["GPU-a".into()], interval, deadline);
+        let stub = NvmlStub::new();
+        let library = stub.with_script("init not-loaded");
+        let (interval, max_age) = (Duration::from_millis(5), Duration::from_millis(300));
+        let telemetry = Telemetry::with_library(library, vec!["GPU-a".into()], interval, max_age);
         let becomes = |script: &str, expected: Result<Reading, &str>| {
-            stub.playing(script);
+            stub.with_script(script);
             let start = Instant::now();
             loop {
                 match (telemetry.read("GPU-a"), expected) {

@@ -1,20 +1,20 @@
-//! How each pair of cards is joined, by NVML's account.
+//! How each pair of cards is connected, according to NVML.
 
 use nvml_wrapper::enum_wrappers::device::{P2pCapabilitiesIndex, P2pStatus, TopologyLevel};
 use nvml_wrapper::{Device, Nvml};
 use serde::Serialize;
 
-/// `NVML_NVLINK_MAX_LINKS`. Asking after a link that a card lacks is an error, and harmless.
-const MOST_NVLINKS: u32 = 36;
+/// `NVML_NVLINK_MAX_LINKS`. Querying a link that a card lacks is a harmless error.
+const MAX_NVLINKS: u32 = 36;
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Link {
     /// `nvidia-smi`'s indices.
     pub gpus: [u32; 2],
-    /// Direct, or through a switch.
+    /// How many NVLinks join the pair, directly or through a switch.
     pub nvlinks: usize,
     pub pcie_path: Option<PciePath>,
-    /// Whether each is said to read and write the other's memory.
+    /// Whether the driver advertises peer access, for reads and writes in both directions.
     pub advertised: Option<bool>,
 }
 
@@ -29,7 +29,7 @@ pub enum PciePath {
     NumaNodes,
 }
 
-struct End<'a> {
+struct Endpoint<'a> {
     index: u32,
     device: &'a Device<'a>,
     bus_id: Option<String>,
@@ -37,12 +37,12 @@ struct End<'a> {
     remotes: Vec<Option<String>>,
 }
 
-/// Every pair once, of cards that come with their indices.
+/// Describes each pair of `cards` once. Each card comes with its `nvidia-smi` index.
 pub(super) fn links(nvml: &Nvml, cards: &[(u32, Device)]) -> Vec<Link> {
-    let ends: Vec<_> = cards.iter().map(|(index, device)| End::read(*index, device)).collect();
+    let ends: Vec<_> = cards.iter().map(|(index, device)| Endpoint::read(*index, device)).collect();
     let mut links = Vec::new();
-    for (place, a) in ends.iter().enumerate() {
-        for b in &ends[place + 1..] {
+    for (position, a) in ends.iter().enumerate() {
+        for b in &ends[position + 1..] {
             // This call consumes a handle.
             let other = nvml.device_by_index(b.index);
             let ancestor = other.and_then(|other| a.device.topology_common_ancestor(other));
@@ -57,9 +57,9 @@ pub(super) fn links(nvml: &Nvml, cards: &[(u32, Device)]) -> Vec<Link> {
     links
 }
 
-impl<'a> End<'a> {
+impl<'a> Endpoint<'a> {
     fn read(index: u32, device: &'a Device<'a>) -> Self {
-        let links = (0..MOST_NVLINKS).map(|link| device.link_wrapper_for(link));
+        let links = (0..MAX_NVLINKS).map(|link| device.link_wrapper_for(link));
         let active = links.filter(|link| link.is_active().unwrap_or(false));
         let remotes = active.map(|link| link.remote_pci_info().ok().map(|pci| pci.bus_id));
         let bus_id = device.pci_info().ok().map(|pci| pci.bus_id);
@@ -70,7 +70,7 @@ impl<'a> End<'a> {
         self.remotes.iter().filter(|remote| remote.is_some() && **remote == other.bus_id).count()
     }
 
-    fn offers(&self, other: &Self, capability: P2pCapabilitiesIndex) -> Option<bool> {
+    fn supports_p2p(&self, other: &Self, capability: P2pCapabilitiesIndex) -> Option<bool> {
         let status = self.device.p2p_status(other.device, capability).ok()?;
         (status != P2pStatus::Unknown).then_some(status == P2pStatus::Ok)
     }
@@ -78,21 +78,22 @@ impl<'a> End<'a> {
 
 /// nvml-wrapper's `remote_device_type` drops the driver's answer. So links that lead to no selected
 /// card are taken for links to a switch, if the driver says that NVLink joins the pair.
-fn nvlinks(a: &End, b: &End, all: &[End]) -> usize {
-    let elsewhere =
-        |end: &End| end.remotes.len() - all.iter().map(|other| end.links_to(other)).sum::<usize>();
+fn nvlinks(a: &Endpoint, b: &Endpoint, all: &[Endpoint]) -> usize {
+    let links_to_switches = |end: &Endpoint| {
+        end.remotes.len() - all.iter().map(|other| end.links_to(other)).sum::<usize>()
+    };
     match a.links_to(b) {
-        0 if a.offers(b, P2pCapabilitiesIndex::NvLink) == Some(true) => {
-            elsewhere(a).min(elsewhere(b))
+        0 if a.supports_p2p(b, P2pCapabilitiesIndex::NvLink) == Some(true) => {
+            links_to_switches(a).min(links_to_switches(b))
         }
         direct => direct,
     }
 }
 
-fn advertised(a: &End, b: &End) -> Option<bool> {
+fn advertised(a: &Endpoint, b: &Endpoint) -> Option<bool> {
     let mut all = true;
     for capability in [P2pCapabilitiesIndex::Read, P2pCapabilitiesIndex::Write] {
-        all &= a.offers(b, capability)? && b.offers(a, capability)?;
+        all &= a.supports_p2p(b, capability)? && b.supports_p2p(a, capability)?;
     }
     Some(all)
 }

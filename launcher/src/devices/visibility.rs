@@ -65,7 +65,7 @@ pub(super) fn visible_devices<'a>(value: &str, all: &'a [Card]) -> Result<Visibl
 }
 
 /// Reads `--gpus`, which counts cards as `nvidia-smi` does and cannot bring back a hidden one.
-pub(super) fn chosen<'a>(
+pub(super) fn parse_gpus_option<'a>(
     list: &str,
     all: &'a [Card],
     visible: &[&Card],
@@ -173,7 +173,7 @@ mod tests {
     fn the_option_takes_ranges_and_never_widens_the_set() {
         let all = Card::examples(&[("A", 1); 5]);
         let visible: Vec<&Card> = all[..4].iter().collect();
-        let choose = |list| chosen(list, &all, &visible).map(|cards| indices(&cards));
+        let choose = |list| parse_gpus_option(list, &all, &visible).map(|cards| indices(&cards));
         assert_eq!(choose("3, 0-1 gpu-2"), Ok(vec![3, 0, 1, 2]));
         assert_eq!(choose("3-4"), Err(ListError::Hidden(4)));
         assert_eq!(choose("0-2,1"), Err(ListError::Repeated(1)));

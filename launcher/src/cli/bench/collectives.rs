@@ -1,3 +1,5 @@
+//! `bench collectives`: checks and times the collectives between the ranks.
+
 use anyhow::Result;
 use crynux_protocol::plan::Numerics;
 
@@ -6,7 +8,7 @@ use crate::cli::options::Format;
 use crate::cli::seat::Seat;
 use crate::devices::{DeviceOptions, Replicas};
 use crate::engine::{Engine, EngineError, EngineOptions};
-use crate::frontends::bench::{self, Sweep};
+use crate::frontends::bench::{self, CollectiveSweep};
 use crate::models::hub::HubOptions;
 use crate::planner::numerics_by_name;
 use crate::ranks::cluster::{ClusterOptions, RankSetup};
@@ -15,7 +17,7 @@ use crate::ranks::supervisor::Halt;
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    sweep: Sweep,
+    sweep: CollectiveSweep,
     /// reference pins NCCL to its ring, as it does for a model; invariant lets NCCL choose
     #[arg(
         long,
@@ -38,13 +40,15 @@ pub fn main(args: &Args) -> Result<()> {
     let (program, hub) = (args.engine.rank_program.path(), HubOptions::default());
     let setup = RankSetup { program, hub, models: Vec::new() };
     let Some(seat) = Seat::take(&args.cluster, &args.devices, setup)? else { return Ok(()) };
-    let site = seat.open(Replicas::ONE)?;
-    let engine = Engine::start(site.clone(), &args.engine);
-    let report = bench::collectives(&engine, &site.machine, args.numerics, &args.sweep);
-    let report = report.map_err(super::explain)?;
+    let devices = seat.open(Replicas::ONE)?;
+    let engine = Engine::start(devices.clone(), &args.engine);
+    let report = bench::collectives(&engine, &devices.machine, args.numerics, &args.sweep);
+    let report = report.map_err(super::with_exit_code)?;
     args.format.print(&report)?;
-    match report.damage() {
-        Some(damage) => Err(Failure::from(EngineError::Halted(Halt::BrokenLinks(damage))).into()),
+    match report.first_corruption() {
+        Some(corruption) => {
+            Err(Failure::from(EngineError::Halted(Halt::BrokenLinks(corruption))).into())
+        }
         None => Ok(()),
     }
 }

@@ -1,10 +1,12 @@
+//! `bench decode`: times prefill and decode on random weights.
+
 use anyhow::{Result, ensure};
 use crynux_protocol::weights::Weights;
 
 use crate::cli::options::{Format, ModelChoice, Shared};
 use crate::devices::Replicas;
 use crate::engine::{EngineDevices, Model};
-use crate::frontends::bench::{self, Exchanges, Workload};
+use crate::frontends::bench::{self, OmittedCollectives, Workload};
 use crate::planner::ModeChoice;
 use crate::ranks::cluster::ClusterOptions;
 
@@ -14,7 +16,7 @@ pub struct Args {
     model: ModelChoice,
     #[command(flatten)]
     workload: Workload,
-    /// Time the first rank's shard of N such devices, with the exchanges left out (invariant only)
+    /// Time the first rank's shard of N such devices, without its collectives (invariant only)
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(2..=1024))]
     shard_of: Option<u16>,
     #[command(flatten)]
@@ -37,7 +39,7 @@ pub fn main(args: &Args) -> Result<()> {
     }
     let (description, dtype) = args.model.describe(&args.shared.hub)?;
     let mut model = Model::new(description, Weights::Random, dtype, &machine, &options)?;
-    let left_out = args.shard_of.map(|_| Exchanges::of(&model));
+    let omitted = args.shard_of.map(|_| OmittedCollectives::of(&model));
     if let Some(ranks) = args.shard_of {
         let plan = model.plan();
         ensure!(
@@ -48,8 +50,8 @@ pub fn main(args: &Args) -> Result<()> {
         model = model.first_shard();
         machine.slots.truncate(1);
     }
-    let site = EngineDevices { machine, leader };
-    let engine = args.shared.start_engine(&site);
-    let report = bench::decode(&engine, &site.machine, &model, args.workload, left_out);
-    args.format.print(&report.map_err(super::explain)?)
+    let devices = EngineDevices { machine, leader };
+    let engine = args.shared.start_engine(&devices);
+    let report = bench::decode(&engine, &devices.machine, &model, args.workload, omitted);
+    args.format.print(&report.map_err(super::with_exit_code)?)
 }

@@ -12,13 +12,13 @@ use crate::frontends::bench::BenchError;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// Time a model's shape on random weights, beside the device's measured floor
+    /// Time a model's shape on random weights, against the device's memory-bandwidth limit
     #[command(after_help = examples::BENCH_DECODE)]
     Decode(decode::Args),
     /// Check and time every collective between the ranks, over a range of sizes
     #[command(after_help = examples::BENCH_COLLECTIVES)]
     Collectives(collectives::Args),
-    /// Show what each further rank brings in each mode, and where the time goes
+    /// Show how throughput scales with the ranks in each mode, and where the time goes
     #[command(after_help = examples::BENCH_SCALING)]
     Scaling(scaling::Args),
 }
@@ -31,10 +31,10 @@ pub fn main(command: &Command) -> Result<()> {
     }
 }
 
-/// Keeps the engine's exit code.
-fn explain(error: BenchError) -> anyhow::Error {
+/// Converts the error so that an engine failure keeps its exit code.
+fn with_exit_code(error: BenchError) -> anyhow::Error {
     match error {
         BenchError::Engine(error) => Failure::from(error).into(),
-        refusal => refusal.into(),
+        other => other.into(),
     }
 }

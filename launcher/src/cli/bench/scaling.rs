@@ -1,3 +1,5 @@
+//! `bench scaling`: measures throughput by number of ranks, and writes an HTML report.
+
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
@@ -5,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use crate::cli::options::{Format, ModelChoice, Shared};
 use crate::cli::run::check_destination;
 use crate::devices::Replicas;
-use crate::frontends::bench::{Arrangement, Study, Workload};
+use crate::frontends::bench::{ScalingBenchmark, ScalingMode, Workload};
 use crate::planner::ModeChoice;
 use crate::ranks::cluster::ClusterOptions;
 use crate::util::atomic_file::write_atomically;
@@ -17,10 +19,10 @@ pub struct Args {
     model: ModelChoice,
     #[command(flatten)]
     workload: Workload,
-    /// Which ways to use several ranks [default: all]
+    /// Which parallel modes to measure [default: all]
     #[arg(long, value_name = "LIST", value_enum, value_delimiter = ',')]
-    modes: Vec<Arrangement>,
-    /// Where the report with the curves goes
+    modes: Vec<ScalingMode>,
+    /// Where to write the HTML report
     #[arg(long, value_name = "FILE", default_value = "scaling.html")]
     html: PathBuf,
     #[command(flatten)]
@@ -36,21 +38,21 @@ pub fn main(args: &Args) -> Result<()> {
     ensure!(shared.plan.mode == ModeChoice::Auto, "--modes chooses what is measured, not --mode");
     let Some(seat) = shared.take_seat(cluster, Vec::new())? else { return Ok(()) };
     check_destination(html, "the report")?;
-    let site = seat.open(Replicas::ONE)?;
+    let devices = seat.open(Replicas::ONE)?;
     let (description, dtype) = model.describe(&shared.hub)?;
-    let study = Study {
+    let benchmark = ScalingBenchmark {
         name: &model.model,
         description,
         dtype,
-        site,
+        devices,
         workload: *workload,
         plan: &shared.plan,
         engine: &shared.engine,
     };
-    let report = study.run(modes).map_err(super::explain)?;
+    let report = benchmark.run(modes).map_err(super::with_exit_code)?;
     let written = write_atomically(html, report.to_html().as_bytes());
     format.print(&report)?;
     written.with_context(|| format!("cannot write {}", html.display()))?;
-    tracing::info!("the curves are in {}", html.display());
-    report.failure.map_or(Ok(()), |error| Err(super::explain(error)))
+    tracing::info!("the HTML report is in {}", html.display());
+    report.failure.map_or(Ok(()), |error| Err(super::with_exit_code(error)))
 }

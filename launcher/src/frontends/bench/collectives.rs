@@ -19,7 +19,7 @@ const MAX_SIZE: u64 = 1 << 30;
 const COPIES: u64 = 8;
 
 #[derive(clap::Args, Clone, Debug)]
-pub struct Sweep {
+pub struct CollectiveSweep {
     /// Message sizes in bytes, or with K, M or G; each at most 1G
     #[arg(
         long,
@@ -69,28 +69,28 @@ pub struct CollectivesReport {
     world_size: usize,
     transport: &'static str,
     numerics: Numerics,
-    /// Then the times say nothing of any link.
+    /// If the ranks share a card, the times say nothing about any link.
     shares_a_card: bool,
-    results: Vec<Figures>,
-    /// For each size at which both were run.
-    all_reduce_in_halves: Vec<Comparison>,
+    results: Vec<CollectiveTiming>,
+    /// All-reduce beside reduce-scatter plus all-gather, for each size at which both were run.
+    all_reduce_in_halves: Vec<AllReduceComparison>,
 }
 
 #[derive(Debug, Serialize)]
-struct Figures {
+struct CollectiveTiming {
     operation: CollectiveOp,
-    /// Of a rank's largest buffer.
+    /// The size of a rank's largest buffer.
     bytes: u64,
-    /// The mean of the ranks'.
+    /// The mean over the ranks.
     time_us: f64,
     algorithm_gb_per_s: f64,
     bus_gb_per_s: f64,
-    /// By rank.
+    /// One count for each rank.
     wrong_elements: Vec<u64>,
 }
 
 #[derive(Debug, Serialize)]
-struct Comparison {
+struct AllReduceComparison {
     bytes: u64,
     all_reduce_us: f64,
     reduce_scatter_all_gather_us: f64,
@@ -100,12 +100,12 @@ pub fn collectives(
     engine: &Engine,
     machine: &Machine,
     numerics: Numerics,
-    sweep: &Sweep,
+    sweep: &CollectiveSweep,
 ) -> Result<CollectivesReport, BenchError> {
     let ranks = machine.slots.len();
     let room = machine.slots.iter().map(|slot| slot.free_bytes / COPIES).min().unwrap_or_default();
     if let Some(&size) = sweep.sizes.iter().find(|&&size| size > room) {
-        return Err(BenchError::PastMemory { size: Bytes(size), room: Bytes(room) });
+        return Err(BenchError::ExceedsMemory { size: Bytes(size), room: Bytes(room) });
     }
     engine.preload(&Model::links_only(machine, numerics));
     let is_wanted =
@@ -115,17 +115,18 @@ pub fn collectives(
         let pieces = if operation.is_in_pieces() { ranks as u64 } else { 1 };
         for size in &sweep.sizes {
             let elements = (size / ELEMENT_BYTES / pieces).max(1) * pieces;
-            let trial = CollectiveTest { operation, elements, repeats: sweep.repeats };
-            results.push(Figures::new(trial, &engine.try_links(trial)?));
+            let test = CollectiveTest { operation, elements, repeats: sweep.repeats };
+            results.push(CollectiveTiming::new(test, &engine.try_links(test)?));
         }
     }
     let of = |operation| results.iter().filter(move |it| it.operation == operation);
     let pairs = of(CollectiveOp::AllReduce).zip(of(CollectiveOp::ReduceScatterAllGather));
-    let comparison = |(whole, halves): (&Figures, &Figures)| Comparison {
-        bytes: whole.bytes,
-        all_reduce_us: whole.time_us,
-        reduce_scatter_all_gather_us: halves.time_us,
-    };
+    let comparison =
+        |(whole, halves): (&CollectiveTiming, &CollectiveTiming)| AllReduceComparison {
+            bytes: whole.bytes,
+            all_reduce_us: whole.time_us,
+            reduce_scatter_all_gather_us: halves.time_us,
+        };
     Ok(CollectivesReport {
         version: VERSION,
         device: machine.slots[0].name.clone(),
@@ -142,7 +143,7 @@ pub fn collectives(
     })
 }
 
-impl Figures {
+impl CollectiveTiming {
     fn new(
         CollectiveTest { operation, elements, .. }: CollectiveTest,
         ranks: &[CollectiveResult],
@@ -173,9 +174,9 @@ fn bus_factor(operation: CollectiveOp, ranks: usize) -> f64 {
 }
 
 impl CollectivesReport {
-    /// The first wrong result, in words.
-    pub fn damage(&self) -> Option<String> {
-        self.results.iter().find_map(|Figures { operation, bytes, wrong_elements, .. }| {
+    /// Describes the first wrong result, if there was one.
+    pub fn first_corruption(&self) -> Option<String> {
+        self.results.iter().find_map(|CollectiveTiming { operation, bytes, wrong_elements, .. }| {
             let rank = wrong_elements.iter().position(|&wrong| wrong > 0)?;
             let values = count(wrong_elements[rank] as usize, "wrong value");
             Some(format!(
@@ -190,7 +191,7 @@ impl fmt::Display for CollectivesReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let over = match self.transport {
             "none" => ", so nothing is exchanged; --ranks starts more",
-            "nccl" if self.shares_a_card => " over NCCL on one card, so the times are no link's",
+            "nccl" if self.shares_a_card => " over NCCL on one card, so the times measure no link",
             "nccl" => " over NCCL",
             _ => " over shared memory",
         };
@@ -198,8 +199,13 @@ impl fmt::Display for CollectivesReport {
         for rows in self.results.chunk_by(|one, other| one.operation == other.operation) {
             let name = rows[0].operation;
             write!(f, "\n\n{name}\n       bytes     time µs  algbw GB/s  busbw GB/s   wrong")?;
-            for Figures {
-                bytes, time_us, algorithm_gb_per_s, bus_gb_per_s, wrong_elements, ..
+            for CollectiveTiming {
+                bytes,
+                time_us,
+                algorithm_gb_per_s,
+                bus_gb_per_s,
+                wrong_elements,
+                ..
             } in rows
             {
                 let wrong: u64 = wrong_elements.iter().sum();
@@ -228,11 +234,14 @@ mod tests {
     fn bandwidths_are_those_of_nccl_tests() {
         let ranks =
             [0.5, 1.0, 1.0, 1.5].map(|seconds| CollectiveResult { seconds, wrong_elements: 0 });
-        let figures = CollectiveOp::ALL.map(|operation| {
-            Figures::new(CollectiveTest { operation, elements: 1_000_000_000, repeats: 1 }, &ranks)
+        let timings = CollectiveOp::ALL.map(|operation| {
+            CollectiveTiming::new(
+                CollectiveTest { operation, elements: 1_000_000_000, repeats: 1 },
+                &ranks,
+            )
         });
-        assert!(figures.iter().all(|it| (it.time_us, it.algorithm_gb_per_s) == (1e6, 4.0)));
-        assert_eq!(figures.map(|it| it.bus_gb_per_s), [6.0, 4.0, 4.0, 3.0, 3.0, 3.0, 4.0, 6.0]);
+        assert!(timings.iter().all(|it| (it.time_us, it.algorithm_gb_per_s) == (1e6, 4.0)));
+        assert_eq!(timings.map(|it| it.bus_gb_per_s), [6.0, 4.0, 4.0, 3.0, 3.0, 3.0, 4.0, 6.0]);
     }
 
     #[test]

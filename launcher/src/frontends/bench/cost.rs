@@ -1,14 +1,14 @@
-//! The least that a rank must do for a workload.
+//! The minimum bytes that a rank reads in a decode step, and its FLOPs in a prefill.
 
 use crynux_protocol::description::Description;
 use crynux_protocol::plan::{Plan, RankPlan};
 
-pub struct Cost {
+pub struct RankCost {
     pub step_bytes: u64,
     pub prefill_flops: f64,
 }
 
-impl Cost {
+impl RankCost {
     pub fn of(
         model: &Description,
         plan: &Plan,

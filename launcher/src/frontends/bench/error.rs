@@ -1,3 +1,5 @@
+//! Why a benchmark could not run.
+
 use crate::engine::EngineError;
 use crate::util::units::Bytes;
 
@@ -8,18 +10,18 @@ pub enum BenchError {
          {context}; lower them or raise --context",
         prompt + new - 1
     )]
-    PastContext { prompt: usize, new: usize, context: usize },
+    ExceedsContext { prompt: usize, new: usize, context: usize },
     #[error(
         "--tasks {tasks} need a KV cache of {tokens} tokens to run at once, and there is room for \
          {capacity}; use fewer or shorter tasks"
     )]
-    PastCache { tasks: u32, tokens: usize, capacity: usize },
+    ExceedsKvCache { tasks: u32, tokens: usize, capacity: usize },
     #[error("a task ended before the last had begun to decode; raise --new-tokens")]
     NoOverlap,
     #[error("a rank has the memory to check messages of {room}, and --sizes asks for {size}")]
-    PastMemory { size: Bytes, room: Bytes },
+    ExceedsMemory { size: Bytes, room: Bytes },
     #[error("{0}")]
-    Unplanned(String),
+    NoPlan(String),
     #[error(transparent)]
     Engine(#[from] EngineError),
 }

@@ -8,14 +8,14 @@ mod scaling;
 mod shard;
 mod workload;
 
-pub use collectives::{CollectivesReport, Sweep, collectives};
+pub use collectives::{CollectiveSweep, CollectivesReport, collectives};
 pub use decode::{DecodeReport, decode};
 pub use error::BenchError;
-pub use scaling::{Arrangement, ScalingReport, Study};
-pub use shard::Exchanges;
+pub use scaling::{ScalingBenchmark, ScalingMode, ScalingReport};
+pub use shard::OmittedCollectives;
 pub use workload::Workload;
 
-/// The upper one of an even number, of which there must be some.
+/// Takes the upper middle value of an even count. `values` must not be empty.
 fn median(mut values: Vec<f64>) -> f64 {
     values.sort_by(f64::total_cmp);
     values[values.len() / 2]

@@ -1,4 +1,4 @@
-//! One rank's shard of a group that this machine does not have.
+//! The collectives that `bench decode --shard-of` leaves out when it times one rank's shard.
 
 use std::fmt;
 
@@ -10,15 +10,15 @@ use crate::util::units::Bytes;
 
 /// What the whole group would exchange for one token, and a shard's timing leaves out.
 #[derive(Clone, Copy, Debug, Serialize)]
-pub struct Exchanges {
+pub struct OmittedCollectives {
     pub shard_of: usize,
     pub collectives_per_token: usize,
     /// The all-gathers' results on each rank, padding and the rank's own part included.
     pub gathered_bytes_per_token: u64,
 }
 
-impl Exchanges {
-    /// For a model that is planned tensor parallel under `invariant`.
+impl OmittedCollectives {
+    /// `whole` must be planned tensor parallel under `invariant`.
     pub fn of(whole: &Model) -> Self {
         let (model, plan) = (whole.description(), whole.plan());
         let gathered = |columns: fn(&RankPlan) -> usize| {
@@ -50,7 +50,7 @@ impl Exchanges {
     }
 }
 
-impl fmt::Display for Exchanges {
+impl fmt::Display for OmittedCollectives {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(
             f,

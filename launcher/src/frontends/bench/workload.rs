@@ -34,19 +34,19 @@ pub struct Timing {
 }
 
 impl Workload {
-    /// Refuses tasks that would be cut short, or take turns in the cache.
+    /// Refuses tasks that would be cut short, or would not fit the KV cache together.
     pub fn check(self, model: &Model) -> Result<(), BenchError> {
         let (prompt, new) = (self.prompt_tokens as usize, self.new_tokens as usize);
-        let (context, shape) = (model.plan().context, SchedulerLimits::from(model.plan()));
+        let (context, scheduler) = (model.plan().context, SchedulerLimits::from(model.plan()));
         if prompt + new - 1 > context {
-            return Err(BenchError::PastContext { prompt, new, context });
+            return Err(BenchError::ExceedsContext { prompt, new, context });
         }
-        let tokens = self.tasks as usize * shape.held(&self.job(model, 0), new);
-        if tokens > shape.capacity() {
-            return Err(BenchError::PastCache {
+        let tokens = self.tasks as usize * scheduler.held(&self.job(model, 0), new);
+        if tokens > scheduler.capacity() {
+            return Err(BenchError::ExceedsKvCache {
                 tasks: self.tasks,
                 tokens,
-                capacity: shape.capacity(),
+                capacity: scheduler.capacity(),
             });
         }
         Ok(())

@@ -1,4 +1,4 @@
-//! What was seen, with no opinion of it.
+//! The raw observations that the checks work from. These names are `doctor`'s JSON keys.
 
 use std::time::Duration;
 
@@ -16,12 +16,12 @@ pub struct Facts {
     pub rank_program: String,
     pub libraries: Vec<LoadedLibrary>,
     pub cards: Vec<CardDetails>,
-    /// One for each slot. If no card has run a kernel, the last is on the CPU.
-    pub ranks: Vec<Trial>,
+    /// There is one probe for each slot. If no card has run a kernel, the last is on the CPU.
+    pub ranks: Vec<RankProbe>,
     pub pairs: Vec<Pair>,
     /// Whether the environment has turned NCCL's peer access off.
     pub peer_access_disabled: bool,
-    /// Those that the launcher may run on.
+    /// The CPUs that the launcher may run on.
     pub allowed_cpus: Option<Cpus>,
     pub shm_free_bytes: Option<u64>,
     /// What a launch on several cards would say of `/dev/shm`.
@@ -34,7 +34,7 @@ pub struct Facts {
 pub enum Selection {
     #[default]
     Cuda,
-    /// With the reason, unless it was asked for.
+    /// Ranks run on the CPU. The reason is `None` if the user asked for that.
     Cpu(Option<String>),
     /// Every command would fail with this error.
     None(String),
@@ -42,17 +42,17 @@ pub enum Selection {
 
 /// A rank that was started and told to run a kernel.
 #[derive(Clone, Debug, Serialize)]
-pub struct Trial {
+pub struct RankProbe {
     /// `None` is the CPU.
     pub uuid: Option<String>,
     pub pinned_to: Option<Cpus>,
     #[serde(flatten)]
-    pub kernel: Kernel,
+    pub kernel: KernelOutcome,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[serde(tag = "kernel", content = "detail", rename_all = "snake_case")]
-pub enum Kernel {
+pub enum KernelOutcome {
     Ran,
     NotStarted(String),
     /// How the process ended, and its last output.
@@ -83,20 +83,20 @@ pub enum PeerCopy {
     Untested,
 }
 
-fn as_text<S: Serializer>(limit: &Duration, serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.collect_str(&format_args!("no answer in {limit:?}"))
+fn as_text<S: Serializer>(timeout: &Duration, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_str(&format_args!("no answer in {timeout:?}"))
 }
 
 impl Facts {
-    pub fn card_of(&self, trial: &Trial) -> Option<&CardDetails> {
-        self.cards.iter().find(|card| trial.uuid.as_ref() == Some(&card.uuid))
+    pub fn card_of(&self, probe: &RankProbe) -> Option<&CardDetails> {
+        self.cards.iter().find(|card| probe.uuid.as_ref() == Some(&card.uuid))
     }
 
-    /// `GPU 2`, or `the CPU`.
-    pub fn place_of(&self, trial: &Trial) -> String {
-        match self.card_of(trial) {
+    /// Names the probe's device, as in `GPU 2` or `the CPU`.
+    pub fn device_label(&self, probe: &RankProbe) -> String {
+        match self.card_of(probe) {
             Some(card) => format!("GPU {}", card.index),
-            None => trial.uuid.clone().unwrap_or_else(|| "the CPU".into()),
+            None => probe.uuid.clone().unwrap_or_else(|| "the CPU".into()),
         }
     }
 }

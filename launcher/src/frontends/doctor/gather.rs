@@ -1,20 +1,20 @@
-//! Looks at the machine. Whatever fails here becomes a fact, and the rest is still looked at.
+//! Gathers facts about the machine. A failure is recorded as a fact, and does not stop the rest.
 
 use std::env;
 use std::path::Path;
 use std::time::Duration;
 
-use super::facts::{Facts, Kernel, Pair, PeerCopy, Selection, Trial};
+use super::facts::{Facts, KernelOutcome, Pair, PeerCopy, RankProbe, Selection};
 use super::{Report, peer_copy, ranks};
 use crate::devices::{self, DeviceError, DeviceKind, DeviceOptions, Link, Machine, OtherMachine};
 use crate::ranks::host;
 use crate::util::os;
 
-/// In step timeouts, as the supervisor allows for a start and for the link check.
-const START_LIMIT: u32 = 4;
-const COPY_LIMIT: u32 = 2;
+/// These are multiples of the step timeout, as the supervisor allows for a start and a link check.
+const START_TIMEOUTS: u32 = 4;
+const COPY_TIMEOUTS: u32 = 2;
 
-pub fn examine(options: &DeviceOptions, program: &Path, step_timeout: Duration) -> Report {
+pub fn diagnose(options: &DeviceOptions, program: &Path, step_timeout: Duration) -> Report {
     let mut facts = Facts {
         rank_program: program.display().to_string(),
         peer_access_disabled: env::var("NCCL_P2P_DISABLE").is_ok_and(|value| value == "1"),
@@ -32,23 +32,23 @@ pub fn examine(options: &DeviceOptions, program: &Path, step_timeout: Duration) 
             } else {
                 facts.selection = Selection::Cpu(why_no_cards(options));
             }
-            try_ranks(&mut facts, &machine, program, step_timeout);
+            probe_ranks(&mut facts, &machine, program, step_timeout);
         }
         Err(DeviceError::Driver(error)) => facts.selection = Selection::None(error.to_string()),
         Err(error) => facts.selection = Selection::None(error.to_string()),
     }
     // A rank on the CPU tells a bad installation from bad cards, and names libtorch.
-    if facts.ranks.iter().all(|trial| trial.uuid.is_some() && trial.kernel != Kernel::Ran) {
+    if facts.ranks.iter().all(|probe| probe.uuid.is_some() && probe.kernel != KernelOutcome::Ran) {
         let one = DeviceOptions { device: DeviceKind::Cpu, threads: Some(1), ..Default::default() };
         if let Ok(machine) = Machine::discover(&one) {
-            try_ranks(&mut facts, &machine, program, step_timeout);
+            probe_ranks(&mut facts, &machine, program, step_timeout);
         }
     }
     for link in links {
-        let copy = try_copy(&facts, &link, program, step_timeout * COPY_LIMIT);
+        let copy = probe_peer_copy(&facts, &link, program, step_timeout * COPY_TIMEOUTS);
         facts.pairs.push(Pair { link, copy });
     }
-    Report::on(facts)
+    Report::new(facts)
 }
 
 fn why_no_cards(options: &DeviceOptions) -> Option<String> {
@@ -70,33 +70,33 @@ fn inspect_cards(facts: &mut Facts, machine: &Machine) -> Vec<Link> {
     }
 }
 
-fn try_ranks(facts: &mut Facts, machine: &Machine, program: &Path, step_timeout: Duration) {
-    let outcomes = ranks::open_all(machine, program, step_timeout * START_LIMIT);
+fn probe_ranks(facts: &mut Facts, machine: &Machine, program: &Path, step_timeout: Duration) {
+    let outcomes = ranks::open_all(machine, program, step_timeout * START_TIMEOUTS);
     for (slot, outcome) in machine.slots.iter().zip(outcomes) {
         for library in outcome.iter().flatten() {
             if !facts.libraries.contains(library) {
                 facts.libraries.push(library.clone());
             }
         }
-        facts.ranks.push(Trial {
+        facts.ranks.push(RankProbe {
             uuid: slot.device.uuid().map(String::from),
             pinned_to: host::pinning(&slot.device),
-            kernel: outcome.err().unwrap_or(Kernel::Ran),
+            kernel: outcome.err().unwrap_or(KernelOutcome::Ran),
         });
     }
 }
 
-fn try_copy(facts: &Facts, link: &Link, program: &Path, limit: Duration) -> PeerCopy {
+fn probe_peer_copy(facts: &Facts, link: &Link, program: &Path, timeout: Duration) -> PeerCopy {
     let working = |index| {
-        let ran = facts.ranks.iter().filter(|trial| trial.kernel == Kernel::Ran);
-        ran.filter_map(|trial| facts.card_of(trial)).find(|card| card.index == index)
+        let ran = facts.ranks.iter().filter(|probe| probe.kernel == KernelOutcome::Ran);
+        ran.filter_map(|probe| facts.card_of(probe)).find(|card| card.index == index)
     };
-    // Each further pair would probably wait as long, and its cards may be wedged by now.
+    // Each further pair would probably wait as long, and its cards may be hung by now.
     let has_hung = facts.pairs.iter().any(|pair| matches!(pair.copy, PeerCopy::Hung(_)));
     match link.gpus.map(working) {
         [Some(a), Some(b)] if !has_hung => {
             tracing::info!("copying between GPUs {} and {}", a.index, b.index);
-            peer_copy::between([&a.uuid, &b.uuid], program, limit)
+            peer_copy::between([&a.uuid, &b.uuid], program, timeout)
         }
         _ => PeerCopy::Untested,
     }

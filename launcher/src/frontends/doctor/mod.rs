@@ -1,6 +1,6 @@
 //! `doctor`: what would stop or slow tasks on this machine, and how to fix it.
 //!
-//! Facts are gathered first, each under a deadline. A pure function then judges them.
+//! Facts are gathered first, each under a timeout. Pure `checks` then turn them into findings.
 
 mod checks;
 mod facts;
@@ -9,5 +9,5 @@ mod peer_copy;
 mod ranks;
 mod report;
 
-pub use gather::examine;
+pub use gather::diagnose;
 pub use report::Report;

@@ -8,17 +8,17 @@ use std::time::Duration;
 use super::facts::PeerCopy;
 use crate::util::process::Child;
 
-/// A process on a wedged card may never die.
+/// A process on a hung card may never die.
 const FINAL_WAIT: Duration = Duration::from_secs(4);
 
-pub fn between(uuids: [&str; 2], program: &Path, limit: Duration) -> PeerCopy {
+pub fn between(uuids: [&str; 2], program: &Path, timeout: Duration) -> PeerCopy {
     let mut command = Command::new(program);
     command.arg("--peer-copy").env("CUDA_VISIBLE_DEVICES", uuids.join(","));
-    let ((verdicts, verdict), (exits, exited)) = (mpsc::channel(), mpsc::channel());
+    let ((results, result), (exits, exited)) = (mpsc::channel(), mpsc::channel());
     let on_line = move |_, line: &[u8]| {
-        let _ = parse(String::from_utf8_lossy(line).trim()).map(|copy| verdicts.send(copy));
+        let _ = parse(String::from_utf8_lossy(line).trim()).map(|copy| results.send(copy));
     };
-    // `exits` stays open here, so that a signal to the launcher is not taken for a verdict.
+    // `exits` stays open here, so that a signal to the launcher is not taken for a result.
     let on_exit = {
         let exits = exits.clone();
         move |exit: Option<_>| drop(exit.map(|exit| exits.send(exit)))
@@ -27,20 +27,20 @@ pub fn between(uuids: [&str; 2], program: &Path, limit: Duration) -> PeerCopy {
         Ok(child) => child,
         Err(error) => return PeerCopy::Failed(format!("{}: {error}", program.display())),
     };
-    let silent = match exited.recv_timeout(limit) {
+    let no_result = match exited.recv_timeout(timeout) {
         Ok(exit) => PeerCopy::Failed(format!("its process {exit}{}", exit.last_words())),
         Err(_) => {
             child.kill();
             let _ = exited.recv_timeout(FINAL_WAIT);
-            PeerCopy::Hung(limit)
+            PeerCopy::Hung(timeout)
         }
     };
-    verdict.try_recv().unwrap_or(silent)
+    result.try_recv().unwrap_or(no_result)
 }
 
 fn parse(line: &str) -> Option<PeerCopy> {
-    let verdict = line.strip_prefix("peer-copy ")?;
-    Some(match verdict.split_once(' ').unwrap_or((verdict, "")) {
+    let result = line.strip_prefix("peer-copy ")?;
+    Some(match result.split_once(' ').unwrap_or((result, "")) {
         ("intact", _) => PeerCopy::Intact,
         ("unavailable", _) => PeerCopy::Unavailable,
         ("corrupt", detail) => PeerCopy::Corrupt(detail.into()),

@@ -4,8 +4,8 @@ use std::fmt::{self, Formatter};
 
 use serde::Serialize;
 
-use super::checks::{Finding, Level, judge};
-use super::facts::{Facts, Kernel, Pair, PeerCopy};
+use super::checks::{Finding, Level, check};
+use super::facts::{Facts, KernelOutcome, Pair, PeerCopy};
 use crate::devices::{CardDetails, Pcie, PciePath, Slowdown};
 use crate::util::units::{Bytes, count};
 
@@ -22,13 +22,13 @@ pub struct Report {
 }
 
 impl Report {
-    pub(super) fn on(facts: Facts) -> Self {
-        let findings = judge(&facts);
+    pub(super) fn new(facts: Facts) -> Self {
+        let findings = check(&facts);
         let ok = findings.iter().all(|finding| finding.level != Level::Error);
         Self { version: 1, ok, facts, findings }
     }
 
-    fn verdict(&self) -> String {
+    fn summary(&self) -> String {
         let number = |level| self.findings.iter().filter(|it| it.level == level).count();
         match (number(Level::Error), number(Level::Warning)) {
             (0, 0) => "Tasks can run.".into(),
@@ -38,7 +38,7 @@ impl Report {
     }
 }
 
-/// With no final newline.
+/// The text has no final newline.
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let facts = &self.facts;
@@ -54,7 +54,7 @@ impl fmt::Display for Report {
         for Finding { level, problem, fix, .. } in &self.findings {
             writeln!(f, "{:7}  {problem}\n{:7}  Fix: {fix}\n", format!("{level:?}"), "")?;
         }
-        f.write_str(&self.verdict())
+        f.write_str(&self.summary())
     }
 }
 
@@ -69,49 +69,50 @@ fn table(f: &mut Formatter<'_>, rows: Rows) -> fmt::Result {
     writeln!(f)
 }
 
-fn headed(titles: &[&str], rows: impl Iterator<Item = Vec<String>>) -> Rows {
+fn with_header(titles: &[&str], rows: impl Iterator<Item = Vec<String>>) -> Rows {
     [titles.iter().map(ToString::to_string).collect()].into_iter().chain(rows).collect()
 }
 
-fn known(value: Option<impl ToString>) -> String {
+fn or_unknown(value: Option<impl ToString>) -> String {
     value.map_or(UNKNOWN.into(), |value| value.to_string())
 }
 
 fn software(facts: &Facts) -> Rows {
     let mut rows = Vec::new();
     if let Some(driver) = &facts.driver {
-        let cuda = known(driver.cuda.map(|(major, minor)| format!("{major}.{minor}")));
-        let version = format!("{} (CUDA {cuda})", known(driver.version.as_ref()));
-        rows.push(vec!["NVIDIA driver".into(), version, known(driver.path.as_ref())]);
+        let cuda = or_unknown(driver.cuda.map(|(major, minor)| format!("{major}.{minor}")));
+        let version = format!("{} (CUDA {cuda})", or_unknown(driver.version.as_ref()));
+        rows.push(vec!["NVIDIA driver".into(), version, or_unknown(driver.path.as_ref())]);
     }
     for library in facts.libraries.iter().cloned() {
         rows.push(vec![library.name, library.version, library.path]);
     }
     rows.push(vec!["Rank program".into(), String::new(), facts.rank_program.clone()]);
     let free = facts.shm_free_bytes.map(|bytes| format!("{} free", Bytes(bytes)));
-    rows.push(vec!["Shared memory".into(), known(free), "/dev/shm".into()]);
+    rows.push(vec!["Shared memory".into(), or_unknown(free), "/dev/shm".into()]);
     rows
 }
 
 fn ranks(facts: &Facts) -> Rows {
-    let rows = facts.ranks.iter().map(|trial| {
-        let kernel = match trial.kernel {
-            Kernel::Ran => "ran",
-            Kernel::NotStarted(_) => "not started",
-            Kernel::Died(_) => "died",
-            Kernel::OutOfMemory(_) => "out of memory",
-            Kernel::Failed(_) => "failed",
-            Kernel::Hung(_) => "hung",
+    let rows = facts.ranks.iter().map(|probe| {
+        let kernel = match probe.kernel {
+            KernelOutcome::Ran => "ran",
+            KernelOutcome::NotStarted(_) => "not started",
+            KernelOutcome::Died(_) => "died",
+            KernelOutcome::OutOfMemory(_) => "out of memory",
+            KernelOutcome::Failed(_) => "failed",
+            KernelOutcome::Hung(_) => "hung",
         };
-        let pinned = trial.pinned_to.as_ref().map_or("no".into(), |it| format!("to CPUs {it}"));
-        vec![facts.place_of(trial), kernel.into(), pinned]
+        let pinned = probe.pinned_to.as_ref().map_or("no".into(), |it| format!("to CPUs {it}"));
+        vec![facts.device_label(probe), kernel.into(), pinned]
     });
-    headed(&["Rank on", "Kernel", "Pinned"], rows)
+    with_header(&["Rank on", "Kernel", "Pinned"], rows)
 }
 
 fn cards(facts: &Facts) -> Rows {
-    let pcie =
-        |link: Option<Pcie>| known(link.map(|it| format!("{}.0 x{}", it.generation, it.width)));
+    let pcie = |link: Option<Pcie>| {
+        or_unknown(link.map(|it| format!("{}.0 x{}", it.generation, it.width)))
+    };
     let rows = facts.cards.iter().map(|card| {
         vec![
             card.index.to_string(),
@@ -119,15 +120,15 @@ fn cards(facts: &Facts) -> Rows {
             card.free_mib.to_string(),
             pcie(card.pcie),
             pcie(card.pcie_max),
-            known(card.numa.as_ref().and_then(|node| node.id)),
-            known(card.celsius),
-            known(card.power_limit_w),
-            known(throttling(card)),
+            or_unknown(card.numa.as_ref().and_then(|node| node.id)),
+            or_unknown(card.celsius),
+            or_unknown(card.power_limit_w),
+            or_unknown(throttling(card)),
         ]
     });
     let titles =
         ["GPU", "Name", "Free MiB", "PCIe now", "At most", "NUMA", "°C", "Limit W", "Throttling"];
-    headed(&titles, rows)
+    with_header(&titles, rows)
 }
 
 fn throttling(card: &CardDetails) -> Option<String> {
@@ -169,13 +170,13 @@ fn path(pair: &Pair) -> String {
         PciePath::NumaNodes => "across NUMA",
     });
     match pair.link.nvlinks {
-        0 => known(over_pcie),
+        0 => or_unknown(over_pcie),
         links => count(links, "NVLink"),
     }
 }
 
 fn peer_access(pair: &Pair) -> String {
-    let advertised = known(pair.link.advertised.map(|is| if is { "yes" } else { "no" }));
+    let advertised = or_unknown(pair.link.advertised.map(|is| if is { "yes" } else { "no" }));
     let copy = match pair.copy {
         PeerCopy::Intact => "intact",
         PeerCopy::Unavailable => "unavailable",

@@ -4,39 +4,39 @@ use std::io::{self, Write};
 
 pub struct Console<W> {
     stream: W,
-    unfinished: Option<Unfinished>,
+    partial: Option<PartialLine>,
 }
 
 /// A line that has had no `\n` yet.
 #[derive(Clone, Copy)]
-struct Unfinished {
+struct PartialLine {
     rank: usize,
-    /// Whether it ended in `\r`, so that what follows overwrites the prefix.
-    rewound: bool,
+    /// After `\r`, what follows overwrites the prefix.
+    ends_in_cr: bool,
 }
 
 impl<W: Write> Console<W> {
     pub fn new(stream: W) -> Self {
-        Self { stream, unfinished: None }
+        Self { stream, partial: None }
     }
 
     /// Writes a line, or part of one. Two ranks never share a line.
     pub fn write(&mut self, rank: usize, piece: &[u8]) -> io::Result<()> {
-        let prefix = match self.unfinished {
+        let prefix = match self.partial {
             None => format!("[rank {rank}] "),
             Some(line) if line.rank != rank => format!("\n[rank {rank}] "),
-            Some(line) if line.rewound && piece != b"\n" => format!("[rank {rank}] "),
+            Some(line) if line.ends_in_cr && piece != b"\n" => format!("[rank {rank}] "),
             Some(_) => String::new(),
         };
-        let rewound = piece.ends_with(b"\r");
-        self.unfinished = (!piece.ends_with(b"\n")).then_some(Unfinished { rank, rewound });
+        let ends_in_cr = piece.ends_with(b"\r");
+        self.partial = (!piece.ends_with(b"\n")).then_some(PartialLine { rank, ends_in_cr });
         self.stream.write_all(&[prefix.as_bytes(), piece].concat())?;
         self.stream.flush()
     }
 
     /// Ends the line that a rank has left unfinished.
     pub fn finish(&mut self, rank: usize) -> io::Result<()> {
-        match self.unfinished {
+        match self.partial {
             Some(line) if line.rank == rank => self.write(rank, b"\n"),
             _ => Ok(()),
         }

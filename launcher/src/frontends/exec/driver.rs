@@ -1,4 +1,4 @@
-//! Runs the attempts, on one machine or from the first of several.
+//! Starts, stops and restarts the program, on one machine or as the leader of several.
 
 use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
@@ -16,7 +16,7 @@ use crate::ranks::cluster::{
 use crate::ranks::supervisor::program::{Action, Group};
 
 enum Input {
-    Own(Event),
+    Local(Event),
     Follower(usize, FollowerEvent),
 }
 
@@ -24,30 +24,31 @@ struct Driver<'a> {
     group: Group,
     processes: Processes<'a>,
     members: BTreeMap<usize, Member>,
-    /// For a lost machine to come back.
-    patience: Duration,
+    /// How long to wait for a lost machine to come back.
+    rejoin_timeout: Duration,
     inputs: mpsc::Receiver<Input>,
 }
 
-/// Runs one process for each slot of the roster, until all of one attempt have succeeded.
+/// Runs one process for each slot of the cluster, until all of one attempt have succeeded.
 pub fn run(
     program: &Program,
-    roster: ClusterSlots,
+    cluster: ClusterSlots,
     leader: Option<&Leader>,
 ) -> Result<(), ExecError> {
-    let (own, inputs) = mpsc::channel();
-    let followers = own.clone();
-    let hear = move |number, tidings| drop(followers.send(Input::Follower(number, tidings)));
+    let (local, inputs) = mpsc::channel();
+    let followers = local.clone();
+    let on_follower_event =
+        move |number, event| drop(followers.send(Input::Follower(number, event)));
     let (place, group) = (
         leader.map(Leader::place),
-        Group::new(roster.slots.len(), program.max_restarts, Instant::now()),
+        Group::new(cluster.slots.len(), program.max_restarts, Instant::now()),
     );
-    let post = Arc::new(move |event| drop(own.send(Input::Own(event))));
+    let send_event = Arc::new(move |event| drop(local.send(Input::Local(event))));
     Driver {
         group,
-        processes: Processes::new(Environment { program, roster, place }, post),
-        members: leader.map(|leader| leader.listen(hear)).unwrap_or_default(),
-        patience: place.map(|place| place.patience).unwrap_or_default(),
+        processes: Processes::new(Environment { program, cluster, place }, send_event),
+        members: leader.map(|leader| leader.listen(on_follower_event)).unwrap_or_default(),
+        rejoin_timeout: place.map(|place| place.patience).unwrap_or_default(),
         inputs,
     }
     .run()
@@ -65,15 +66,15 @@ impl Driver<'_> {
                         port = free_port(port).map_err(ExecError::NoPort)?;
                         let attempt = Attempt { run_id: run_id.clone(), restarts, port };
                         self.processes.start(&attempt)?;
-                        self.tell_all(&LeaderMessage::Start(attempt));
+                        self.broadcast(&LeaderMessage::Start(attempt));
                     }
                     Action::Terminate => {
                         self.processes.terminate();
-                        self.tell_all(&LeaderMessage::TerminateAll);
+                        self.broadcast(&LeaderMessage::TerminateAll);
                     }
                     Action::Kill => {
                         self.processes.kill();
-                        self.tell_all(&LeaderMessage::KillAll);
+                        self.broadcast(&LeaderMessage::KillAll);
                     }
                     Action::Warn(text) => tracing::warn!("{text}"),
                     Action::End(outcome) => return outcome.map_err(ExecError::Failed),
@@ -91,13 +92,13 @@ impl Driver<'_> {
         Ok(match input {
             None => self.group.tick(now),
             Some(
-                Input::Own(Event::Exited(rank, exit))
+                Input::Local(Event::Exited(rank, exit))
                 | Input::Follower(
                     _,
                     FollowerEvent::FollowerMessage(FollowerMessage::Exited { rank, exit }),
                 ),
             ) => self.group.exited(rank, &exit, now),
-            Some(Input::Own(Event::StdoutFailed(error))) => return Err(ExecError::Stdout(error)),
+            Some(Input::Local(Event::StdoutFailed(error))) => return Err(ExecError::Stdout(error)),
             Some(Input::Follower(
                 number,
                 FollowerEvent::FollowerMessage(FollowerMessage::CannotRun(why)),
@@ -114,9 +115,9 @@ impl Driver<'_> {
         })
     }
 
-    /// Between two attempts, when no process is there to report anything.
+    /// Waits for lost machines. It runs between attempts, so no process's event can be missed.
     fn await_machines(&mut self) -> Result<(), ExecError> {
-        let deadline = Instant::now() + self.patience;
+        let deadline = Instant::now() + self.rejoin_timeout;
         while let Some(why) = self.members.values().find_map(|it| it.link.clone().err()) {
             let input = self.receive_until(deadline).ok_or(ExecError::MachineLost(why))?;
             if let Input::Follower(number, FollowerEvent::Changed(member)) = input {
@@ -130,12 +131,12 @@ impl Driver<'_> {
         self.inputs.recv_timeout(deadline.saturating_duration_since(Instant::now())).ok()
     }
 
-    fn tell_all(&self, order: &LeaderMessage) {
-        self.members.values().flat_map(|member| &member.link).for_each(|link| link.send(order));
+    fn broadcast(&self, message: &LeaderMessage) {
+        self.members.values().flat_map(|member| &member.link).for_each(|link| link.send(message));
     }
 }
 
-/// One other than the `last`, to which a stray process may still be connecting.
+/// Finds a free port other than `last`, to which a stray process may still be connecting.
 fn free_port(last: u16) -> io::Result<u16> {
     let bind = || TcpListener::bind((Ipv4Addr::LOCALHOST, 0));
     let first = bind()?;

@@ -1,4 +1,4 @@
-//! The variables that tell a process its place in the group.
+//! The environment variables that torchrun would give each rank.
 
 use std::ffi::OsString;
 use std::process::Command;
@@ -11,13 +11,13 @@ pub struct Program {
     pub name: OsString,
     pub arguments: Vec<OsString>,
     pub max_restarts: u32,
-    /// For each rank, where the user has chosen.
+    /// The threads for each rank, if the user chose a number.
     pub threads: Option<usize>,
 }
 
 pub struct Environment<'a> {
     pub program: &'a Program,
-    pub roster: ClusterSlots,
+    pub cluster: ClusterSlots,
     /// `None` on a machine that works alone.
     pub place: Option<&'a Place>,
 }
@@ -28,13 +28,13 @@ impl Environment<'_> {
         command.args(&self.program.arguments).envs(self.variables(rank, attempt));
         let is_unset = |(name, _): &(&str, String)| std::env::var_os(name).is_none();
         command.envs(self.defaults(rank).into_iter().filter(is_unset));
-        host::pin_near(&self.roster.slots[rank].device, &mut command);
+        host::pin_near(&self.cluster.slots[rank].device, &mut command);
         command
     }
 
     fn variables(&self, rank: usize, attempt: &Attempt) -> Vec<(&'static str, String)> {
-        let (world_size, own) = (self.roster.slots.len(), &self.roster.own);
-        let shares_a_card = self.roster.machine().shares_a_card();
+        let (world_size, own) = (self.cluster.slots.len(), &self.cluster.own);
+        let shares_a_card = self.cluster.machine().shares_a_card();
         let (machine, machines, first) = match self.place {
             Some(place) => (place.number, place.machines, place.rendezvous.host.as_str()),
             None => (0, 1, "127.0.0.1"),
@@ -76,21 +76,21 @@ impl Environment<'_> {
     /// The user's own values win over these.
     fn defaults(&self, rank: usize) -> Vec<(&'static str, String)> {
         let mut defaults = vec![
-            ("OMP_NUM_THREADS", self.share_of_cores(rank).to_string()),
-            // Python holds back what it prints to a pipe, and a killed rank would lose it.
+            ("OMP_NUM_THREADS", self.threads_per_rank(rank).to_string()),
+            // Python buffers what it prints to a pipe, and a killed rank would lose it.
             ("PYTHONUNBUFFERED", "1".into()),
             ("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1".into()),
         ];
-        if !self.roster.is_networked {
+        if !self.cluster.is_networked {
             defaults
                 .extend(["NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"].map(|it| (it, "lo".into())));
         }
         defaults
     }
 
-    fn share_of_cores(&self, rank: usize) -> usize {
+    fn threads_per_rank(&self, rank: usize) -> usize {
         let (own, pinning) =
-            (&self.roster.own, |rank: usize| host::pinning(&self.roster.slots[rank].device));
+            (&self.cluster.own, |rank: usize| host::pinning(&self.cluster.slots[rank].device));
         let of_all = std::thread::available_parallelism().map_or(1, usize::from) / own.len();
         let of_its_node = pinning(rank).map(|cpus| {
             cpus.0.len()
@@ -100,7 +100,7 @@ impl Environment<'_> {
     }
 
     fn cards(&self) -> Vec<&str> {
-        card_uuids(&self.roster.slots[self.roster.own.clone()])
+        card_uuids(&self.cluster.slots[self.cluster.own.clone()])
     }
 }
 
@@ -120,11 +120,11 @@ mod tests {
         let device = |uuid: &str| Device::Cuda { uuid: uuid.into() };
         let slots =
             cards.map(|uuid| Slot { device: device(uuid), name: "A".into(), free_bytes: 1 });
-        let roster =
+        let cluster =
             ClusterSlots { slots: slots.into(), own, models: Vec::new(), is_networked: false };
         let program =
             Program { name: "true".into(), arguments: Vec::new(), max_restarts: 0, threads: None };
-        Environment { program: &program, roster, place: None }
+        Environment { program: &program, cluster, place: None }
             .variables(1, &Attempt::default())
             .into_iter()
             .collect()

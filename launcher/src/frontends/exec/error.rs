@@ -19,7 +19,7 @@ pub enum ExecError {
     NoPort(io::Error),
     #[error("cannot write to stdout: {0}")]
     Stdout(io::Error),
-    /// On another machine.
+    /// The error happened on another machine.
     #[error("{0}")]
     Elsewhere(String),
     #[error("{0}, and it has not come back; --rendezvous-timeout sets how long to wait")]

@@ -1,4 +1,4 @@
-//! A program's processes on any machine but the first.
+//! Runs the program's processes on a follower machine, as the leader directs.
 
 use super::Program;
 use super::environment::Environment;
@@ -16,20 +16,20 @@ impl<'a> ProgramRole<'a> {
     pub fn new(
         program: &'a Program,
         place: &'a Place,
-        roster: ClusterSlots,
+        cluster: ClusterSlots,
         leader: Sender,
-        post: RoleSender<Event>,
+        send_event: RoleSender<Event>,
     ) -> Self {
-        let environment = Environment { program, roster, place: Some(place) };
-        Self { processes: Processes::new(environment, post), leader }
+        let environment = Environment { program, cluster, place: Some(place) };
+        Self { processes: Processes::new(environment, send_event), leader }
     }
 }
 
 impl FollowerRole for ProgramRole<'_> {
     type Event = Event;
 
-    fn obey(&mut self, order: LeaderMessage) {
-        match order {
+    fn obey(&mut self, message: LeaderMessage) {
+        match message {
             LeaderMessage::Start(attempt) => {
                 if let Err(error) = self.processes.start(&attempt) {
                     self.leader.send(&FollowerMessage::CannotRun(error.to_string()));

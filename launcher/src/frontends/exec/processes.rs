@@ -17,7 +17,7 @@ pub enum Event {
     StdoutFailed(io::Error),
 }
 
-/// Dropping it ends their process groups as SIGTERM would.
+/// Dropping this ends the children's process groups as SIGTERM would.
 pub struct Processes<'a> {
     environment: Environment<'a>,
     relay: Arc<Relay>,
@@ -25,15 +25,19 @@ pub struct Processes<'a> {
 }
 
 impl<'a> Processes<'a> {
-    pub fn new(environment: Environment<'a>, post: RoleSender<Event>) -> Self {
+    pub fn new(environment: Environment<'a>, send_event: RoleSender<Event>) -> Self {
         let stdout = Mutex::new(Console::new(io::stdout()));
         let stderr = Mutex::new(Console::new(io::stderr()));
-        Self { environment, relay: Arc::new(Relay { stdout, stderr, post }), children: Vec::new() }
+        Self {
+            environment,
+            relay: Arc::new(Relay { stdout, stderr, send_event }),
+            children: Vec::new(),
+        }
     }
 
     pub fn start(&mut self, attempt: &Attempt) -> Result<(), ExecError> {
         self.children.clear();
-        for rank in self.environment.roster.own.clone() {
+        for rank in self.environment.cluster.own.clone() {
             let child = self.relay.spawn(rank, self.environment.command(rank, attempt));
             self.children.push(child.map_err(|error| explain(self.environment.program, &error))?);
         }
@@ -62,7 +66,7 @@ impl Drop for Processes<'_> {
 struct Relay {
     stdout: Mutex<Console<Stdout>>,
     stderr: Mutex<Console<Stderr>>,
-    post: RoleSender<Event>,
+    send_event: RoleSender<Event>,
 }
 
 impl Relay {
@@ -76,7 +80,7 @@ impl Relay {
         let on_exit = move |exit: Option<Exit>| {
             relay.check(lock(&relay.stdout).finish(rank));
             let _ = lock(&relay.stderr).finish(rank);
-            let _ = exit.map(|exit| (relay.post)(Event::Exited(rank, exit)));
+            let _ = exit.map(|exit| (relay.send_event)(Event::Exited(rank, exit)));
         };
         let child = Child::spawn(command, &[], on_line, on_exit)?;
         tracing::debug!(rank, pid = child.pid(), "started");
@@ -84,7 +88,7 @@ impl Relay {
     }
 
     fn check(&self, written: io::Result<()>) {
-        let _ = written.map_err(|error| (self.post)(Event::StdoutFailed(error)));
+        let _ = written.map_err(|error| (self.send_event)(Event::StdoutFailed(error)));
     }
 }
 

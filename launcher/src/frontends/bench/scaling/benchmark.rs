@@ -1,4 +1,4 @@
-//! Measures each arrangement of each number of ranks, on an engine of its own.
+//! Measures each mode at each number of ranks, on an engine of its own.
 //!
 //! Every rank always works on batches of `--tasks`: tensor parallel runs that many, and a device
 //! map or replicas that many for each stage or replica.
@@ -12,60 +12,60 @@ use crynux_protocol::message::Device;
 use crynux_protocol::plan::Mode;
 use crynux_protocol::weights::Weights;
 
-use super::report::{Arrangement, Pace, Point, ScalingReport, Skipped, Straggler, VERSION};
+use super::report::{PhaseStats, Point, ScalingMode, ScalingReport, Skipped, Straggler, VERSION};
 use super::{analysis, time_split};
 use crate::devices::Machine;
 use crate::engine::{Engine, EngineDevices, EngineOptions, MAX_RUNNING, Model, RankStatus};
-use crate::frontends::bench::cost::Cost;
+use crate::frontends::bench::cost::RankCost;
 use crate::frontends::bench::{BenchError, Workload, median};
 use crate::planner::{ModeChoice, PlanOptions, TpFallback};
 use crate::util::units::count;
 
 /// Beyond this many ranks only the powers of two are measured, and all of them together.
-const EVERY_COUNT_UP_TO: usize = 8;
+const MAX_EXHAUSTIVE_RANKS: usize = 8;
 
-pub struct Study<'a> {
+pub struct ScalingBenchmark<'a> {
     pub name: &'a str,
     pub description: Description,
     pub dtype: DType,
-    pub site: EngineDevices,
+    pub devices: EngineDevices,
     pub workload: Workload,
     pub plan: &'a PlanOptions,
     pub engine: &'a EngineOptions,
 }
 
-/// An arrangement that has been planned.
-struct Layout {
-    mode: Arrangement,
+/// A mode and a number of ranks, planned and ready to measure.
+struct PlannedPoint {
+    mode: ScalingMode,
     machine: Machine,
     model: Arc<Model>,
-    /// With the tasks of all groups.
+    /// Its tasks are those of all replicas together.
     workload: Workload,
 }
 
-impl Study<'_> {
+impl ScalingBenchmark<'_> {
     /// With no `modes`, all are measured.
-    pub fn run(&self, modes: &[Arrangement]) -> Result<ScalingReport, BenchError> {
-        let is_wanted = |mode: &Arrangement| modes.is_empty() || modes.contains(mode);
-        let all = self.site.machine.slots.len();
-        let is_measured = |&n: &usize| n <= EVERY_COUNT_UP_TO || n.is_power_of_two() || n == all;
+    pub fn run(&self, modes: &[ScalingMode]) -> Result<ScalingReport, BenchError> {
+        let is_wanted = |mode: &ScalingMode| modes.is_empty() || modes.contains(mode);
+        let all = self.devices.machine.slots.len();
+        let is_measured = |&n: &usize| n <= MAX_EXHAUSTIVE_RANKS || n.is_power_of_two() || n == all;
         let (mut points, mut skipped, mut failure) = (Vec::<Point>::new(), Vec::new(), None);
         for ranks in (1..=all).filter(is_measured) {
             let modes: Vec<_> = match (ranks, points.is_empty()) {
-                (1, _) => vec![Arrangement::DeviceMap],
-                (_, true) => vec![Arrangement::TensorParallel, Arrangement::DeviceMap],
-                _ => Arrangement::value_variants().iter().copied().filter(is_wanted).collect(),
+                (1, _) => vec![ScalingMode::DeviceMap],
+                (_, true) => vec![ScalingMode::TensorParallel, ScalingMode::DeviceMap],
+                _ => ScalingMode::value_variants().iter().copied().filter(is_wanted).collect(),
             };
             for mode in modes {
-                let layout = match self.lay_out(mode, ranks, points.first()) {
-                    Ok(layout) => layout,
+                let planned = match self.plan_point(mode, ranks, points.first()) {
+                    Ok(planned) => planned,
                     Err(reason) => {
                         skipped.push(Skipped { mode, ranks, reason });
                         continue;
                     }
                 };
                 tracing::info!("measuring {}: {mode}", count(ranks, "rank"));
-                match self.measure(&layout, points.first()) {
+                match self.measure(&planned, points.first()) {
                     Ok(point) => points.push(point),
                     // With no first point there is nothing to save.
                     Err(error) if points.is_empty() => return Err(error),
@@ -81,14 +81,12 @@ impl Study<'_> {
             }
         }
         if points.is_empty() {
-            return Err(BenchError::Unplanned(
-                skipped.pop().map(|it| it.reason).unwrap_or_default(),
-            ));
+            return Err(BenchError::NoPlan(skipped.pop().map(|it| it.reason).unwrap_or_default()));
         }
         Ok(ScalingReport {
             version: VERSION,
             model: self.name.into(),
-            device: self.site.machine.slots[0].name.clone(),
+            device: self.devices.machine.slots[0].name.clone(),
             numerics: self.plan.numerics(),
             dtype: self.dtype,
             workload: self.workload,
@@ -99,24 +97,24 @@ impl Study<'_> {
         })
     }
 
-    /// A replica is what the `first` point is. The error says why it cannot be measured.
-    fn lay_out(
+    /// Each replica has the `first` point's mode and size. An error says why the point is skipped.
+    fn plan_point(
         &self,
-        mode: Arrangement,
+        mode: ScalingMode,
         ranks: usize,
         first: Option<&Point>,
-    ) -> Result<Layout, String> {
-        let (within, size) = match (mode, first) {
-            (Arrangement::Replicas, Some(first)) => (first.mode, first.ranks),
+    ) -> Result<PlannedPoint, String> {
+        let (replica_mode, size) = match (mode, first) {
+            (ScalingMode::Replicas, Some(first)) => (first.mode, first.ranks),
             _ => (mode, ranks),
         };
         if !ranks.is_multiple_of(size) {
             return Err(format!("a replica needs {size} ranks"));
         }
-        let slots = self.site.machine.slots[..ranks].to_vec();
-        let machine = Machine { slots, replicas: ranks / size, ..self.site.machine };
-        let (choice, wanted, stages) = match within {
-            Arrangement::TensorParallel => (ModeChoice::Auto, Mode::TensorParallel, 1),
+        let slots = self.devices.machine.slots[..ranks].to_vec();
+        let machine = Machine { slots, replicas: ranks / size, ..self.devices.machine };
+        let (choice, wanted, stages) = match replica_mode {
+            ScalingMode::TensorParallel => (ModeChoice::Auto, Mode::TensorParallel, 1),
             _ => (ModeChoice::DeviceMap, Mode::DeviceMap, size),
         };
         let options =
@@ -130,13 +128,14 @@ impl Study<'_> {
         let tasks = (self.workload.tasks * stages as u32).min(MAX_RUNNING as u32);
         Workload { tasks, ..self.workload }.check(&model).map_err(|error| error.to_string())?;
         let workload = Workload { tasks: tasks * machine.replicas as u32, ..self.workload };
-        Ok(Layout { mode, machine, model, workload })
+        Ok(PlannedPoint { mode, machine, model, workload })
     }
 
-    fn measure(&self, layout: &Layout, first: Option<&Point>) -> Result<Point, BenchError> {
-        let Layout { mode, machine, model, workload } = layout;
-        let site = EngineDevices { machine: machine.clone(), leader: self.site.leader.clone() };
-        let engine = Engine::start(site, self.engine);
+    fn measure(&self, planned: &PlannedPoint, first: Option<&Point>) -> Result<Point, BenchError> {
+        let PlannedPoint { mode, machine, model, workload } = planned;
+        let devices =
+            EngineDevices { machine: machine.clone(), leader: self.devices.leader.clone() };
+        let engine = Engine::start(devices, self.engine);
         engine.preload(model);
         workload.run(&engine, model)?;
         let prefill_rate = workload.prefill_rate(&engine, model)?;
@@ -144,46 +143,46 @@ impl Study<'_> {
         let decode_rate = median(rates.collect::<Result<_, BenchError>>()?);
 
         let split_time = || -> Result<_, BenchError> {
-            let timelines = layout.timelines(&engine)?;
-            let pace = |tokens_per_s, kind| {
+            let timelines = planned.timelines(&engine)?;
+            let stats = |tokens_per_s, kind| {
                 let groups = timelines.chunks(model.plan().world_size());
                 let ranks = groups.flat_map(|group| time_split::split(group, kind)).collect();
-                Pace { tokens_per_s, ranks, ..Pace::default() }
+                PhaseStats { tokens_per_s, ranks, ..PhaseStats::default() }
             };
-            let paces =
-                [pace(prefill_rate, StepKind::Prefill), pace(decode_rate, StepKind::Decode)];
-            Ok((analysis::straggler(paces.each_ref(), &self.costs(layout)), paces))
+            let phases =
+                [stats(prefill_rate, StepKind::Prefill), stats(decode_rate, StepKind::Decode)];
+            Ok((analysis::straggler(phases.each_ref(), &self.costs(planned)), phases))
         };
-        let (mut slowest, mut paces) = split_time()?;
+        let (mut slowest, mut phases) = split_time()?;
         // A busy machine can hold any rank up once.
         if let Some((suspect, _)) = slowest {
-            (slowest, paces) = split_time()?;
+            (slowest, phases) = split_time()?;
             slowest = slowest.filter(|&(rank, _)| rank == suspect);
         }
         let ranks = engine.status()?.ranks;
         let straggler = slowest.and_then(|(rank, slowdown)| {
             Some(Straggler { rank, device: device_of(ranks.get(rank)?), slowdown })
         });
-        let ([prefill, decode], options) = (paces, self.options(layout));
+        let ([prefill, decode], options) = (phases, self.options(planned));
         let (ranks, tasks) = (machine.slots.len(), workload.tasks as usize);
         let mut point = Point { mode: *mode, ranks, tasks, options, prefill, decode, straggler };
         let first = first.unwrap_or(&point).clone();
-        analysis::judge(&mut point, &first, self.crowding(layout).as_deref());
+        analysis::fill_efficiency(&mut point, &first, self.contention(planned).as_deref());
         Ok(point)
     }
 
     /// Each rank's planned work in a prefill and in a decode step.
-    fn costs(&self, Layout { machine, model, .. }: &Layout) -> Vec<[f64; 2]> {
+    fn costs(&self, PlannedPoint { machine, model, .. }: &PlannedPoint) -> Vec<[f64; 2]> {
         let Workload { prompt_tokens, new_tokens, tasks, .. } = self.workload;
         let [batch, prompt, new] = [tasks, prompt_tokens, new_tokens].map(|it| it as usize);
         let costs = model.plan().ranks.iter().map(|rank| {
-            let cost = Cost::of(model.description(), model.plan(), rank, batch, prompt, new);
+            let cost = RankCost::of(model.description(), model.plan(), rank, batch, prompt, new);
             [cost.prefill_flops, cost.step_bytes as f64]
         });
         Vec::from_iter(costs).repeat(machine.replicas)
     }
 
-    fn options(&self, Layout { machine, model, .. }: &Layout) -> String {
+    fn options(&self, PlannedPoint { machine, model, .. }: &PlannedPoint) -> String {
         let (plan, ranks) = (model.plan(), machine.slots.len());
         let mode = match plan.mode {
             Mode::TensorParallel => "--mode tensor-parallel",
@@ -191,15 +190,15 @@ impl Study<'_> {
         };
         let options = [
             // On several machines it would count each one's devices.
-            self.site.leader.is_none().then(|| format!("--ranks {ranks}")),
+            self.devices.leader.is_none().then(|| format!("--ranks {ranks}")),
             (machine.replicas > 1).then(|| format!("--replicas {}", machine.replicas)),
             (plan.world_size() > 1).then(|| mode.into()),
         ];
         Vec::from_iter(options.into_iter().flatten()).join(" ")
     }
 
-    /// What the ranks must take turns on, if anything.
-    fn crowding(&self, Layout { machine, .. }: &Layout) -> Option<String> {
+    /// Says which card or cores the ranks compete for, if any.
+    fn contention(&self, PlannedPoint { machine, .. }: &PlannedPoint) -> Option<String> {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         match machine.slots[0].device {
             Device::Cuda { .. } => {
@@ -212,8 +211,8 @@ impl Study<'_> {
     }
 }
 
-impl Layout {
-    /// Each slot's steps in further runs. The rates are taken without this, which has a cost.
+impl PlannedPoint {
+    /// Records each slot's steps in extra runs, since recording would lower the measured rates.
     fn timelines(&self, engine: &Engine) -> Result<Vec<Vec<Timeline>>, BenchError> {
         let (sender, steps) = mpsc::channel();
         engine.observe(Some(Box::new(move |slot, step| drop(sender.send((slot, step))))));

@@ -2,7 +2,7 @@
 
 use clap::ValueEnum;
 
-use super::report::{Arrangement, Point};
+use super::report::{Point, ScalingMode};
 
 const WIDTH: f64 = 440.0;
 const HEIGHT: f64 = 280.0;
@@ -41,7 +41,7 @@ pub fn chart(points: &[Point], phase: usize) -> String {
     svg += &format!(r#"<text x="{}" y="{}">ranks</text>"#, (LEFT + RIGHT) / 2.0, HEIGHT - 6.0);
     let start = at(first.ranks, rate(first));
     svg += &format!(r#"<polyline class="ideal" points="{start} {}"/>"#, at(most, ideal));
-    for &mode in Arrangement::value_variants() {
+    for &mode in ScalingMode::value_variants() {
         let own = points[1..].iter().filter(|point| point.mode == mode);
         let corners: Vec<_> = own.map(|point| at(point.ranks, rate(point))).collect();
         svg += &format!(r#"<polyline class="{mode:?}" points="{start} {}"/>"#, corners.join(" "));

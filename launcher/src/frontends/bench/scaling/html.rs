@@ -3,7 +3,7 @@
 use clap::ValueEnum;
 
 use super::chart::chart;
-use super::report::{Arrangement, Pace, Point, ScalingReport, TimeSplit};
+use super::report::{PhaseStats, Point, ScalingMode, ScalingReport, TimeSplit};
 use super::text::percent;
 
 const STYLE: &str = include_str!("report.css");
@@ -17,7 +17,7 @@ impl ScalingReport {
         let findings: String =
             self.findings().iter().map(|it| format!("<li>{}</li>", escape(it))).collect();
         let [prefill, decode] = [0, 1].map(|phase| chart(&self.points, phase));
-        let modes = Arrangement::value_variants().iter();
+        let modes = ScalingMode::value_variants().iter();
         let modes: String =
             modes.map(|mode| format!(r#"<span class="{mode:?}">{mode}</span> "#)).collect();
         let parts = PARTS.map(|part| format!(r#"<span class="{part}">{part}</span> "#)).concat();
@@ -55,10 +55,11 @@ impl ScalingReport {
 }
 
 fn rate_row(point: &Point) -> String {
-    let cells = point.phases().map(|(_, Pace { tokens_per_s, efficiency, likely_cause, .. })| {
-        let class = if likely_cause.is_some() { "poor" } else { "" };
-        format!(r#"<td>{tokens_per_s:.1}<td class="{class}">{}"#, percent(*efficiency))
-    });
+    let cells =
+        point.phases().map(|(_, PhaseStats { tokens_per_s, efficiency, likely_cause, .. })| {
+            let class = if likely_cause.is_some() { "poor" } else { "" };
+            format!(r#"<td>{tokens_per_s:.1}<td class="{class}">{}"#, percent(*efficiency))
+        });
     format!("<tr><th>{}<td>{}{}\n", point.name(), point.tasks, cells.concat())
 }
 
@@ -67,7 +68,7 @@ fn split_rows(point: &Point) -> impl Iterator<Item = String> {
         let name = if rank == 0 { point.name() } else { String::new() };
         let is_slow = point.straggler.as_ref().is_some_and(|it| it.rank == rank);
         let label = if is_slow { r#"<td class="poor">straggler "# } else { "<td>" };
-        let bars = point.phases().map(|(_, pace)| bar(pace.ranks[rank])).concat();
+        let bars = point.phases().map(|(_, stats)| bar(stats.ranks[rank])).concat();
         format!("<tr><th>{name}{label}{rank}{bars}\n")
     })
 }
@@ -84,7 +85,7 @@ fn bar(split: TimeSplit) -> String {
     )
 }
 
-/// For text between tags.
+/// Escapes text between tags. It is not enough for an attribute.
 fn escape(text: &str) -> String {
     text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;")
 }

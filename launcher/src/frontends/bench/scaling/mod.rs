@@ -1,4 +1,4 @@
-//! What each further rank brings. The `study` measures each arrangement, `split` finds where the
+//! What each further rank brings. The `benchmark` measures each arrangement, `split` finds where the
 //! ranks' time went, and the `verdict` says why and what to use.
 
 mod analysis;
@@ -9,5 +9,5 @@ mod report;
 mod text;
 mod time_split;
 
-pub use benchmark::Study;
-pub use report::{Arrangement, ScalingReport};
+pub use benchmark::ScalingBenchmark;
+pub use report::{ScalingMode, ScalingReport};

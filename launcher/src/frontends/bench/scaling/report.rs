@@ -12,7 +12,7 @@ pub const VERSION: u32 = 1;
 
 #[derive(clap::ValueEnum, Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Arrangement {
+pub enum ScalingMode {
     #[value(alias = "tensor_parallel")]
     TensorParallel,
     #[value(alias = "device_map")]
@@ -29,32 +29,32 @@ pub struct ScalingReport {
     pub dtype: DType,
     #[serde(flatten)]
     pub workload: Workload,
-    /// The first has the fewest ranks that hold the model, and the rest are compared with it.
+    /// The first point has the fewest ranks that hold the model, and the rest are compared with it.
     pub points: Vec<Point>,
     pub skipped: Vec<Skipped>,
-    pub recommended: Recommended,
-    /// Of the first point that was begun and not finished. It is among the skipped.
+    pub recommended: Recommendations,
+    /// The error of the first point that failed while it ran. That point is also in `skipped`.
     #[serde(skip)]
     pub failure: Option<BenchError>,
 }
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Point {
-    pub mode: Arrangement,
+    pub mode: ScalingMode,
     pub ranks: usize,
-    /// How many ran at once.
+    /// How many tasks ran at once.
     pub tasks: usize,
-    /// What makes `run` or `serve` do the same.
+    /// The options that give `run` or `serve` the same plan.
     pub options: String,
-    pub prefill: Pace,
-    pub decode: Pace,
+    pub prefill: PhaseStats,
+    pub decode: PhaseStats,
     pub straggler: Option<Straggler>,
 }
 
 #[derive(Clone, Debug, Default, Serialize)]
-pub struct Pace {
+pub struct PhaseStats {
     pub tokens_per_s: f64,
-    /// Its tokens a second and rank, over the first point's.
+    /// The throughput per rank, relative to the first point's.
     pub efficiency: f64,
     /// Present if the efficiency is under 80%.
     pub likely_cause: Option<String>,
@@ -72,7 +72,7 @@ pub struct TimeSplit {
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Straggler {
     pub rank: usize,
-    /// Its card's UUID or `cpu`, with its machine if that is another.
+    /// The rank's card's UUID or `cpu`, with its machine if that is another.
     pub device: String,
     /// How many times as long as the others it computes, for the same work.
     pub slowdown: f64,
@@ -80,41 +80,41 @@ pub struct Straggler {
 
 #[derive(Debug, Serialize)]
 pub struct Skipped {
-    pub mode: Arrangement,
+    pub mode: ScalingMode,
     pub ranks: usize,
     pub reason: String,
 }
 
 #[derive(Debug, Serialize)]
-pub struct Recommended {
-    pub for_one_task: Choice,
-    pub for_many_tasks: Choice,
+pub struct Recommendations {
+    pub for_one_task: Recommendation,
+    pub for_many_tasks: Recommendation,
 }
 
 #[derive(Debug, Serialize)]
-pub struct Choice {
-    pub mode: Arrangement,
+pub struct Recommendation {
+    pub mode: ScalingMode,
     pub ranks: usize,
     pub options: String,
-    /// Over the first point.
+    /// The speed relative to the first point's.
     pub speed_up: f64,
 }
 
 impl Point {
-    pub fn phases(&self) -> [(&'static str, &Pace); 2] {
+    pub fn phases(&self) -> [(&'static str, &PhaseStats); 2] {
         [("prefill", &self.prefill), ("decode", &self.decode)]
     }
 }
 
 impl TimeSplit {
-    /// Of compute, communication and waiting.
+    /// The fractions of the step spent on compute, communication and waiting.
     pub fn shares(self) -> [f64; 3] {
         let parts = [self.compute_ms, self.communication_ms, self.waiting_ms];
         parts.map(|part| part / parts.iter().sum::<f64>().max(f64::MIN_POSITIVE))
     }
 }
 
-impl fmt::Display for Arrangement {
+impl fmt::Display for ScalingMode {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {
             Self::TensorParallel => "tensor parallel",

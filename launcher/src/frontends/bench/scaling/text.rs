@@ -1,8 +1,8 @@
-//! The report in words, for the terminal and the page alike.
+//! The report's text, which the terminal and the HTML page share.
 
 use std::fmt;
 
-use super::report::{Choice, Point, ScalingReport, Skipped, Straggler};
+use super::report::{Point, Recommendation, ScalingReport, Skipped, Straggler};
 use crate::frontends::bench::Workload;
 use crate::util::units::count;
 
@@ -28,8 +28,8 @@ impl ScalingReport {
                      the others; `doctor` shows throttling and narrow links"
                 )
             }));
-            findings.extend(point.phases().into_iter().filter_map(|(phase, pace)| {
-                let (cause, percent) = (pace.likely_cause.as_ref()?, percent(pace.efficiency));
+            findings.extend(point.phases().into_iter().filter_map(|(phase, stats)| {
+                let (cause, percent) = (stats.likely_cause.as_ref()?, percent(stats.efficiency));
                 Some(format!("{name}: {phase} is at {percent}; {cause}"))
             }));
         }
@@ -41,7 +41,7 @@ impl ScalingReport {
 
     pub(super) fn advice(&self) -> [String; 2] {
         let first = &self.points[0];
-        let advise = |aim, Choice { options, speed_up, mode, ranks }: &Choice| {
+        let advise = |aim, Recommendation { options, speed_up, mode, ranks }: &Recommendation| {
             let gain = match (*mode, *ranks) == (first.mode, first.ranks) {
                 true if self.points.len() == 1 => "nothing else was measured".into(),
                 true => "nothing else was clearly faster".into(),
@@ -87,8 +87,8 @@ impl fmt::Display for ScalingReport {
         for point in &self.points {
             for rank in 0..point.ranks {
                 let name = if rank == 0 { point.name() } else { String::new() };
-                let [prefill, decode] = point.phases().map(|(_, pace)| {
-                    pace.ranks[rank].shares().map(|it| format!("{:3.0}", it * 100.0)).join(" /")
+                let [prefill, decode] = point.phases().map(|(_, stats)| {
+                    stats.ranks[rank].shares().map(|it| format!("{:3.0}", it * 100.0)).join(" /")
                 });
                 writeln!(f, "{name:26}{rank:5}{prefill:>17}{decode:>17}")?;
             }

@@ -1,6 +1,6 @@
-//! From the ranks' timelines to compute, communication and waiting.
+//! Splits the ranks' timelines into compute, communication and waiting.
 //!
-//! The last rank to reach an exchange waits for nobody, so the shortest time that any rank spent
+//! The last rank to reach a collective waits for nobody, so the shortest time that any rank spent
 //! in it is communication, and the rest of each rank's is waiting. So is the time between steps.
 //! No two ranks' clocks are compared.
 
@@ -11,13 +11,13 @@ use crynux_protocol::progress::CollectiveKind;
 
 use super::report::TimeSplit;
 
-/// What the ranks in one exchange have in common.
+/// Identifies one collective across the timelines of the ranks that take part.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-struct Meeting {
+struct CollectiveId {
     step: (u64, u64),
     /// `None` if the whole group takes part.
     sending_stage: Option<usize>,
-    /// Among those of the step with the same ranks.
+    /// Its index among the step's collectives between the same ranks.
     number: usize,
 }
 
@@ -25,8 +25,8 @@ struct Meeting {
 pub fn split(group: &[Vec<Timeline>], kind: StepKind) -> Vec<TimeSplit> {
     let mut shortest = HashMap::new();
     for (rank, steps) in group.iter().enumerate() {
-        for (meeting, time) in steps.iter().flat_map(|step| meetings(rank, step)) {
-            shortest.entry(meeting).and_modify(|it| *it = time.min(*it)).or_insert(time);
+        for (collective, time) in steps.iter().flat_map(|step| collectives(rank, step)) {
+            shortest.entry(collective).and_modify(|it| *it = time.min(*it)).or_insert(time);
         }
     }
     let of_rank = |(rank, steps): (usize, &Vec<Timeline>)| {
@@ -34,13 +34,13 @@ pub fn split(group: &[Vec<Timeline>], kind: StepKind) -> Vec<TimeSplit> {
         let runs = steps.chunk_by(|one, next| one.kind == next.kind);
         for run in runs.filter(|run| run[0].kind == kind) {
             for step in run {
-                let mut exchanging = 0;
-                for (meeting, time) in meetings(rank, step) {
-                    exchanging += time;
-                    communication += shortest[&meeting];
-                    waiting += time - shortest[&meeting];
+                let mut in_collectives = 0;
+                for (collective, time) in collectives(rank, step) {
+                    in_collectives += time;
+                    communication += shortest[&collective];
+                    waiting += time - shortest[&collective];
                 }
-                compute += step.span.nanoseconds().saturating_sub(exchanging);
+                compute += step.span.nanoseconds().saturating_sub(in_collectives);
             }
             let gaps = run.windows(2).map(|it| it[1].span.start.saturating_sub(it[0].span.end));
             waiting += gaps.sum::<u64>();
@@ -56,7 +56,7 @@ pub fn split(group: &[Vec<Timeline>], kind: StepKind) -> Vec<TimeSplit> {
     group.iter().enumerate().map(of_rank).collect()
 }
 
-fn meetings(rank: usize, step: &Timeline) -> impl Iterator<Item = (Meeting, u64)> {
+fn collectives(rank: usize, step: &Timeline) -> impl Iterator<Item = (CollectiveId, u64)> {
     let mut counts = HashMap::new();
     step.exchanges.iter().map(move |&TimedExchange { kind, span, .. }| {
         let sending_stage = match kind {
@@ -65,8 +65,9 @@ fn meetings(rank: usize, step: &Timeline) -> impl Iterator<Item = (Meeting, u64)
             _ => None,
         };
         let number = *counts.entry(sending_stage).and_modify(|it| *it += 1).or_insert(0);
-        let meeting = Meeting { step: (step.generation, step.number), sending_stage, number };
-        (meeting, span.nanoseconds())
+        let collective =
+            CollectiveId { step: (step.generation, step.number), sending_stage, number };
+        (collective, span.nanoseconds())
     })
 }
 
@@ -77,7 +78,7 @@ mod tests {
 
     use super::*;
 
-    /// In milliseconds.
+    /// Times are in milliseconds.
     fn step(number: u64, [start, end]: [u64; 2], exchanges: &[(CollectiveKind, u64)]) -> Timeline {
         let span = |start, end| TimeSpan { start: start * 1_000_000, end: end * 1_000_000 };
         let timed =
@@ -98,14 +99,14 @@ mod tests {
     }
 
     #[test]
-    fn whoever_comes_early_waits_whatever_its_clock_says() {
+    fn the_early_rank_waits_whatever_its_clock_says() {
         let early = vec![step(0, [0, 20], &[(AllReduce, 9), (AllReduce, 2)])];
         let late = vec![step(0, [500, 520], &[(AllReduce, 1), (AllReduce, 3)])];
         assert_eq!(decoding(&[early, late]), [[9.0, 3.0, 8.0], [16.0, 3.0, 1.0]]);
     }
 
     #[test]
-    fn stages_meet_in_pairs_and_wait_between_steps() {
+    fn stages_communicate_in_pairs_and_wait_between_steps() {
         let first = vec![step(0, [0, 6], &[(Send, 1)]), step(1, [10, 16], &[(Send, 1)])];
         let middle = |n, span| step(n, span, &[(Receive, 6), (Send, 2)]);
         let middle = vec![middle(0, [0, 10]), middle(1, [10, 20])];

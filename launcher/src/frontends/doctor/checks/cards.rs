@@ -1,4 +1,4 @@
-//! What slows one card: its clocks, its PCIe link and its distance from the launcher's CPUs.
+//! Checks one card for throttling, a slow PCIe link and a NUMA node without usable CPUs.
 
 use super::{Facts, Finding, Level};
 use crate::devices::{CardDetails, Slowdown};
@@ -8,14 +8,14 @@ const BUSY_PERCENT: u32 = 50;
 /// Chipset slots and risers have this many lanes, or fewer.
 const NARROW_LANES: u32 = 4;
 
-pub fn judge(card: &CardDetails, facts: &Facts) -> impl Iterator<Item = Finding> {
+pub fn check(card: &CardDetails, facts: &Facts) -> impl Iterator<Item = Finding> {
     let checks = [
-        protection(card),
+        hardware_throttling(card),
         power_limit(card),
         clock_setting(card),
         lanes(card, facts),
         generation(card, facts),
-        distance(card, facts),
+        numa_affinity(card, facts),
     ];
     checks.into_iter().flatten()
 }
@@ -25,17 +25,17 @@ fn has(card: &CardDetails, slowdown: Slowdown) -> bool {
 }
 
 /// A limit costs an idle card nothing.
-fn is_held_by(card: &CardDetails, limit: Slowdown) -> bool {
+fn is_throttled_by(card: &CardDetails, limit: Slowdown) -> bool {
     has(card, limit) && !has(card, Slowdown::Idle)
 }
 
-fn protection(card: &CardDetails) -> Option<Finding> {
+fn hardware_throttling(card: &CardDetails) -> Option<Finding> {
     let (cause, fix) = if has(card, Slowdown::Heat) {
         ("heat", "clean its fans and give it more air, or lower its limit with `nvidia-smi -pl`")
     } else if has(card, Slowdown::PowerBrake) {
         ("the power supply's brake", "check its power cables and the supply's rating")
     } else if has(card, Slowdown::Hardware) {
-        ("its own protection", "check its cooling, its power cables and the supply's rating")
+        ("its hardware protection", "check its cooling, its power cables and the supply's rating")
     } else {
         return None;
     };
@@ -45,18 +45,21 @@ fn protection(card: &CardDetails) -> Option<Finding> {
 }
 
 fn power_limit(card: &CardDetails) -> Option<Finding> {
-    let (index, is_held) = (card.index, is_held_by(card, Slowdown::PowerLimit));
+    let (index, is_throttled) = (card.index, is_throttled_by(card, Slowdown::PowerLimit));
     match (card.power_limit_w, card.default_power_limit_w) {
         (Some(limit), Some(default)) if limit < default => {
-            let (level, verb) =
-                if is_held { (Level::Warning, "is throttled by") } else { (Level::Note, "has") };
+            let (level, verb) = if is_throttled {
+                (Level::Warning, "is throttled by")
+            } else {
+                (Level::Note, "has")
+            };
             let problem =
                 format!("GPU {index} {verb} a power limit of {limit} W, below its {default} W");
             let fix =
                 format!("unless that is meant, run `sudo nvidia-smi -i {index} -pl {default}`");
             Some(level.of("throttling", problem, fix))
         }
-        (limit, _) if is_held => {
+        (limit, _) if is_throttled => {
             let watts = limit.map(|limit| format!(" of {limit} W")).unwrap_or_default();
             let problem =
                 format!("GPU {index} is at its power limit{watts}, as is usual under load");
@@ -69,7 +72,7 @@ fn power_limit(card: &CardDetails) -> Option<Finding> {
 
 fn clock_setting(card: &CardDetails) -> Option<Finding> {
     let index = card.index;
-    is_held_by(card, Slowdown::ClockSetting).then(|| {
+    is_throttled_by(card, Slowdown::ClockSetting).then(|| {
         let problem = format!("GPU {index} is held to clocks that were set for it");
         let fix = format!("unless that is meant, run `sudo nvidia-smi -i {index} -rgc` and `-rac`");
         Level::Note.of("throttling", problem, fix)
@@ -109,7 +112,7 @@ fn generation(card: &CardDetails, facts: &Facts) -> Option<Finding> {
     })
 }
 
-fn distance(card: &CardDetails, facts: &Facts) -> Option<Finding> {
+fn numa_affinity(card: &CardDetails, facts: &Facts) -> Option<Finding> {
     let (near, allowed) = (&card.numa.as_ref()?.cpus, facts.allowed_cpus.as_ref()?);
     near.0.is_disjoint(&allowed.0).then(|| {
         let problem = format!(

@@ -1,33 +1,33 @@
-//! What lies between the cards: peer access, the paths and `/dev/shm`.
+//! Checks communication between the cards: peer access, the topology and `/dev/shm`.
 
-use super::{Facts, Finding, Level, listed};
+use super::{Facts, Finding, Level, join_with_and};
 use crate::devices::PciePath;
 use crate::frontends::doctor::facts::{Pair, PeerCopy};
 
-const MEND_PEER_ACCESS: &str = "turn off the IOMMU (VT-d or AMD-Vi) and PCIe ACS in the firmware; \
+const PEER_ACCESS_FIX: &str = "turn off the IOMMU (VT-d or AMD-Vi) and PCIe ACS in the firmware; \
     `sudo lspci -vvv | grep ACSCtl` shows SrcValid+ where ACS is on. In a virtual machine, which \
     needs both, ask its host's operator";
-const LESS_TRAFFIC: &str =
+const DEVICE_MAP_HINT: &str =
     "if tensor parallel is slow, try --mode device-map, which sends far less";
 
-pub fn judge(facts: &Facts) -> Vec<Finding> {
+pub fn check(facts: &Facts) -> Vec<Finding> {
     let mut findings: Vec<_> = facts.pairs.iter().filter_map(|it| bad_copy(it, facts)).collect();
-    let those = |wanted: fn(&Pair) -> bool| {
+    let pairs_where = |wanted: fn(&Pair) -> bool| {
         let pairs: Vec<_> = facts.pairs.iter().filter(|pair| wanted(pair)).map(name).collect();
         match pairs.len() {
             0 => None,
             2.. if pairs.len() == facts.pairs.len() => Some("every pair of GPUs".to_owned()),
-            _ => Some(format!("GPUs {}", listed(&pairs))),
+            _ => Some(format!("GPUs {}", join_with_and(&pairs))),
         }
     };
 
-    if let Some(pairs) = those(|it| it.copy == PeerCopy::Unavailable && is_advertised(it)) {
+    if let Some(pairs) = pairs_where(|it| it.copy == PeerCopy::Unavailable && is_advertised(it)) {
         let problem = format!("peer access between {pairs} is advertised, but CUDA refuses it");
-        findings.push(Level::Warning.of("peer_access", problem, MEND_PEER_ACCESS));
+        findings.push(Level::Warning.of("peer_access", problem, PEER_ACCESS_FIX));
     }
-    if let Some(pairs) = those(|it| it.copy == PeerCopy::Unavailable && !is_advertised(it)) {
+    if let Some(pairs) = pairs_where(|it| it.copy == PeerCopy::Unavailable && !is_advertised(it)) {
         let problem = format!("traffic between {pairs} goes through host memory");
-        let fix = format!("most GeForce cards have no peer access; {LESS_TRAFFIC}");
+        let fix = format!("most GeForce cards have no peer access; {DEVICE_MAP_HINT}");
         findings.push(Level::Note.of("peer_access", problem, fix));
     }
     let all_intact = facts.pairs.iter().all(|pair| pair.copy == PeerCopy::Intact);
@@ -36,14 +36,14 @@ pub fn judge(facts: &Facts) -> Vec<Finding> {
         findings.push(Level::Note.of("peer_access", problem, "try without NCCL_P2P_DISABLE"));
     }
     if let Some(pairs) =
-        those(|it| it.link.nvlinks == 0 && it.link.pcie_path == Some(PciePath::NumaNodes))
+        pairs_where(|it| it.link.nvlinks == 0 && it.link.pcie_path == Some(PciePath::NumaNodes))
     {
         let problem = format!("traffic between {pairs} crosses NUMA nodes, the slowest path");
-        let fix = format!("choose cards of one node with --gpus; or, {LESS_TRAFFIC}");
+        let fix = format!("choose cards of one node with --gpus; or, {DEVICE_MAP_HINT}");
         findings.push(Level::Note.of("topology", problem, fix));
     }
-    // CPU ranks meet in an anonymous file, and one rank meets nobody.
-    let on_cards = facts.ranks.iter().filter(|trial| trial.uuid.is_some()).count();
+    // CPU ranks communicate through a memfd, and a single rank needs no shared memory.
+    let on_cards = facts.ranks.iter().filter(|probe| probe.uuid.is_some()).count();
     if let Some(warning) = facts.shm_warning.as_ref().filter(|_| on_cards > 1) {
         findings.push(Level::Warning.of_message("shared_memory", warning, "enlarge /dev/shm"));
     }
@@ -58,25 +58,25 @@ fn is_advertised(pair: &Pair) -> bool {
     pair.link.advertised == Some(true)
 }
 
-/// No error, since a launch whose link check fails goes on without peer access.
+/// A bad copy is not an error, since a launch whose link check fails goes on without peer access.
 fn bad_copy(pair: &Pair, facts: &Facts) -> Option<Finding> {
     let what = match &pair.copy {
         PeerCopy::Intact | PeerCopy::Unavailable | PeerCopy::Untested => return None,
         PeerCopy::Corrupt(detail) => format!("changed {detail}"),
         PeerCopy::Failed(why) => format!("failed: {why}"),
-        PeerCopy::Hung(limit) => format!("did not end within {limit:?}, so no more were tried"),
+        PeerCopy::Hung(timeout) => format!("did not end within {timeout:?}, so no more were tried"),
     };
     let [a, b] = pair.link.gpus;
     let problem = format!("a direct copy between GPUs {a} and {b} {what}");
-    let mend = match pair.link.nvlinks {
-        0 => MEND_PEER_ACCESS,
+    let fix = match pair.link.nvlinks {
+        0 => PEER_ACCESS_FIX,
         _ => {
             "look at `nvidia-smi nvlink -e`, and reseat the bridge or restart nvidia-fabricmanager"
         }
     };
     Some(if facts.peer_access_disabled {
-        Level::Note.of("peer_access", problem, format!("keep NCCL_P2P_DISABLE=1, or {mend}"))
+        Level::Note.of("peer_access", problem, format!("keep NCCL_P2P_DISABLE=1, or {fix}"))
     } else {
-        Level::Warning.of("peer_access", problem, format!("set NCCL_P2P_DISABLE=1, or {mend}"))
+        Level::Warning.of("peer_access", problem, format!("set NCCL_P2P_DISABLE=1, or {fix}"))
     })
 }

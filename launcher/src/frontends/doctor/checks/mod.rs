@@ -1,4 +1,4 @@
-//! From facts to findings. Nothing here looks at the machine.
+//! Turns facts into findings. Nothing here looks at the machine.
 
 mod cards;
 mod links;
@@ -10,15 +10,15 @@ use serde::Serialize;
 
 use super::facts::{Facts, Selection};
 
-const NEW_DRIVER: &str = "install NVIDIA's driver 580 or later";
-const ASK_THE_DRIVER: &str = "see what `nvidia-smi` and `sudo dmesg` say";
+const INSTALL_DRIVER: &str = "install NVIDIA's driver 580 or later";
+const DRIVER_HINT: &str = "see what `nvidia-smi` and `sudo dmesg` say";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Level {
     /// Tasks will not run.
     Error,
-    /// They will run, but slower or less surely than this machine allows.
+    /// Tasks will run, but slower or less reliably than this machine allows.
     Warning,
     Note,
 }
@@ -32,12 +32,12 @@ pub struct Finding {
     pub fix: String,
 }
 
-/// The worst come first.
-pub fn judge(facts: &Facts) -> Vec<Finding> {
+/// Returns the findings, the most severe first.
+pub fn check(facts: &Facts) -> Vec<Finding> {
     let mut findings = selection(facts);
-    findings.extend(ranks::judge(facts));
-    findings.extend(links::judge(facts));
-    findings.extend(facts.cards.iter().flat_map(|card| cards::judge(card, facts)));
+    findings.extend(ranks::check(facts));
+    findings.extend(links::check(facts));
+    findings.extend(facts.cards.iter().flat_map(|card| cards::check(card, facts)));
     findings.sort_by_key(|finding| finding.level);
     findings
 }
@@ -46,13 +46,12 @@ fn selection(facts: &Facts) -> Vec<Finding> {
     let mut findings = Vec::new();
     match &facts.selection {
         Selection::None(error) => {
-            let fix =
-                format!("check --device, --gpus and CUDA_VISIBLE_DEVICES, or {ASK_THE_DRIVER}");
+            let fix = format!("check --device, --gpus and CUDA_VISIBLE_DEVICES, or {DRIVER_HINT}");
             findings.push(Level::Error.of_message("devices", error, &fix));
         }
         Selection::Cpu(Some(reason)) => {
             let fix = format!(
-                "to use GPUs, {NEW_DRIVER}, leave CUDA_VISIBLE_DEVICES unset, and start a \
+                "to use GPUs, {INSTALL_DRIVER}, leave CUDA_VISIBLE_DEVICES unset, and start a \
                  container with `--gpus all`"
             );
             findings.push(Level::Note.of("devices", reason, fix));
@@ -61,7 +60,7 @@ fn selection(facts: &Facts) -> Vec<Finding> {
     }
     if let Some(error) = &facts.nvml_error {
         let error = format!("the cards and their links were not examined, since {error}");
-        findings.push(Level::Warning.of_message("devices", &error, ASK_THE_DRIVER));
+        findings.push(Level::Warning.of_message("devices", &error, DRIVER_HINT));
     }
     if let Some(driver) = facts.driver.as_ref().filter(|it| it.cards > facts.cards.len()) {
         let (selected, all) = (facts.cards.len(), driver.cards);
@@ -89,8 +88,7 @@ impl Level {
     }
 }
 
-/// `a, b and c`.
-fn listed(items: &[String]) -> String {
+fn join_with_and(items: &[String]) -> String {
     match items {
         [most @ .., last] if !most.is_empty() => format!("{} and {last}", most.join(", ")),
         _ => items.concat(),

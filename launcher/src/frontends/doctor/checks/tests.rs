@@ -1,18 +1,20 @@
+//! Tests of the findings, on made-up facts.
+
 use std::time::Duration;
 
 use super::Level::{Error, Note, Warning};
 use super::*;
 use crate::devices::{CardDetails, Cpus, Driver, Link, NumaNode, Pcie, PciePath, Slowdown};
-use crate::frontends::doctor::facts::{Kernel, Pair, PeerCopy, Trial};
+use crate::frontends::doctor::facts::{KernelOutcome, Pair, PeerCopy, RankProbe};
 use crate::ranks::install::REMEDY;
 
-const LIMIT: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 fn cpus(range: std::ops::Range<usize>) -> Cpus {
     Cpus(range.collect())
 }
 
-/// Two sound cards at rest, joined by PCIe.
+/// Two healthy, idle cards, joined by PCIe.
 fn healthy() -> Facts {
     let card = |index| CardDetails {
         index,
@@ -27,31 +29,31 @@ fn healthy() -> Facts {
         slowdowns: Some(vec![Slowdown::Idle]),
         ..Default::default()
     };
-    let trial = |card: CardDetails| Trial {
+    let probe = |card: CardDetails| RankProbe {
         uuid: Some(card.uuid),
         pinned_to: Some(cpus(0..8)),
-        kernel: Kernel::Ran,
+        kernel: KernelOutcome::Ran,
     };
     let pcie_path = Some(PciePath::HostBridge);
     let link = Link { gpus: [0, 1], nvlinks: 0, pcie_path, advertised: Some(true) };
     Facts {
         driver: Some(Driver { cuda: Some((13, 0)), cards: 2, ..Default::default() }),
         cards: [0, 1].map(card).into(),
-        ranks: [0, 1].map(card).map(trial).into(),
+        ranks: [0, 1].map(card).map(probe).into(),
         pairs: vec![Pair { link, copy: PeerCopy::Intact }],
         allowed_cpus: Some(cpus(0..16)),
         ..Default::default()
     }
 }
 
-fn on_cpu(kernel: Kernel) -> Trial {
-    Trial { uuid: None, pinned_to: None, kernel }
+fn on_cpu(kernel: KernelOutcome) -> RankProbe {
+    RankProbe { uuid: None, pinned_to: None, kernel }
 }
 
 fn findings(change: impl FnOnce(&mut Facts)) -> Vec<Finding> {
     let mut facts = healthy();
     change(&mut facts);
-    judge(&facts)
+    check(&facts)
 }
 
 #[track_caller]
@@ -62,7 +64,7 @@ fn assert_one(level: Level, problem: &str, fix: &str, change: impl FnOnce(&mut F
 }
 
 #[test]
-fn rest_and_missing_figures_are_no_faults() {
+fn idle_cards_and_missing_readings_give_no_findings() {
     assert_eq!(findings(|_| {}), []);
     let limits = vec![Slowdown::Idle, Slowdown::PowerLimit, Slowdown::ClockSetting];
     assert_eq!(findings(|it| it.cards[0].slowdowns = Some(limits)), []);
@@ -71,11 +73,11 @@ fn rest_and_missing_figures_are_no_faults() {
 
 #[test]
 fn a_failed_kernel_gets_the_fix_for_its_cause() {
-    let failed = |why: &str| Kernel::Failed(why.into());
+    let failed = |why: &str| KernelOutcome::Failed(why.into());
     for (kernel, fix) in [
-        (Kernel::Hung(LIMIT), "Xid"),
-        (Kernel::Died("crashed with SIGSEGV".into()), "Xid"),
-        (Kernel::OutOfMemory("out of memory".into()), "end the processes"),
+        (KernelOutcome::Hung(TIMEOUT), "Xid"),
+        (KernelOutcome::Died("crashed with SIGSEGV".into()), "Xid"),
+        (KernelOutcome::OutOfMemory("out of memory".into()), "end the processes"),
         (failed("libtorch 2.11.0 has no kernels for this card"), "--torch"),
         (failed("libcuda.so.1 is missing: install it"), "NVIDIA_DRIVER_CAPABILITIES"),
     ] {
@@ -92,16 +94,16 @@ fn an_old_driver_is_blamed_only_if_ranks_fail() {
     assert_eq!(findings(age), []);
     assert_one(Error, "GPU 0 and GPU 1", "only CUDA 12.8", |it| {
         age(it);
-        it.ranks.iter_mut().for_each(|trial| trial.kernel = Kernel::Failed("no".into()));
-        it.ranks.push(on_cpu(Kernel::Ran));
+        it.ranks.iter_mut().for_each(|probe| probe.kernel = KernelOutcome::Failed("no".into()));
+        it.ranks.push(on_cpu(KernelOutcome::Ran));
     });
 }
 
 #[test]
-fn what_fails_on_the_cpu_too_is_laid_at_the_installation() {
+fn a_failure_on_the_cpu_too_is_blamed_on_the_installation() {
     assert_one(Error, "GPU 0, GPU 1 and the CPU exited (no libc10.so)", REMEDY, |it| {
-        let died = Kernel::Died(format!("exited (no libc10.so; {REMEDY})"));
-        it.ranks.iter_mut().for_each(|trial| trial.kernel = died.clone());
+        let died = KernelOutcome::Died(format!("exited (no libc10.so; {REMEDY})"));
+        it.ranks.iter_mut().for_each(|probe| probe.kernel = died.clone());
         it.ranks.push(on_cpu(died));
     });
 }
@@ -110,17 +112,17 @@ fn what_fails_on_the_cpu_too_is_laid_at_the_installation() {
 fn bad_peer_access_stops_no_task() {
     for (copy, problem) in [
         (PeerCopy::Corrupt("3 of 9 values".into()), "GPUs 0 and 1 changed 3 of 9"),
-        (PeerCopy::Hung(LIMIT), "within 60s"),
+        (PeerCopy::Hung(TIMEOUT), "within 60s"),
         (PeerCopy::Failed("no".into()), "failed: no"),
         (PeerCopy::Unavailable, "advertised, but"),
     ] {
         assert_one(Warning, problem, "ACS", |it| it.pairs[0].copy = copy);
     }
     assert_one(Warning, "within", "nvlink -e", |it| {
-        (it.pairs[0].copy, it.pairs[0].link.nvlinks) = (PeerCopy::Hung(LIMIT), 4);
+        (it.pairs[0].copy, it.pairs[0].link.nvlinks) = (PeerCopy::Hung(TIMEOUT), 4);
     });
     assert_one(Note, "within", "keep NCCL_P2P_DISABLE=1", |it| {
-        (it.pairs[0].copy, it.peer_access_disabled) = (PeerCopy::Hung(LIMIT), true);
+        (it.pairs[0].copy, it.peer_access_disabled) = (PeerCopy::Hung(TIMEOUT), true);
     });
     assert_one(Note, "forbids", "without", |it| it.peer_access_disabled = true);
     assert_one(Note, "host memory", "device-map", |it| {
@@ -171,7 +173,7 @@ fn too_few_cpus_near_a_card_are_named() {
         it.cards[1].numa = Some(NumaNode { id: Some(1), cpus: cpus(16..24) });
     });
     assert_one(Warning, "2 ranks are pinned to 1 CPU (7)", "taskset", |it| {
-        it.ranks.iter_mut().for_each(|trial| trial.pinned_to = Some(cpus(7..8)));
+        it.ranks.iter_mut().for_each(|probe| probe.pinned_to = Some(cpus(7..8)));
     });
 }
 
@@ -179,7 +181,7 @@ fn too_few_cpus_near_a_card_are_named() {
 fn shared_memory_matters_only_to_several_ranks_on_cards() {
     let small = || Some("/dev/shm is small; pass --shm-size".to_owned());
     assert_one(Warning, "/dev/shm is small", "--shm-size", |it| it.shm_warning = small());
-    for ranks in [vec![on_cpu(Kernel::Ran); 2], healthy().ranks[..1].to_vec()] {
+    for ranks in [vec![on_cpu(KernelOutcome::Ran); 2], healthy().ranks[..1].to_vec()] {
         assert_eq!(findings(|it| (it.shm_warning, it.ranks) = (small(), ranks)), []);
     }
 }
@@ -189,7 +191,7 @@ fn the_worst_comes_first() {
     let found = findings(|it| {
         it.driver.as_mut().unwrap().cards = 3;
         it.nvml_error = Some("it is silent".into());
-        it.ranks[0].kernel = Kernel::Hung(LIMIT);
+        it.ranks[0].kernel = KernelOutcome::Hung(TIMEOUT);
     });
     assert_eq!(found.iter().map(|it| it.level).collect::<Vec<_>>(), [Error, Warning, Note]);
 }
