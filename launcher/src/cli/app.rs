@@ -68,7 +68,7 @@ enum Command {
 pub fn main() -> ExitCode {
     unset_empty_variables();
     crate::util::os::return_freed_memory();
-    // This comes early, since the first process of a container ignores signals that it does not handle.
+    // This comes early, since a container's PID 1 ignores signals that it does not handle.
     let handled = crate::util::process::handle_signals(crate::util::process::SignalHooks {
         pass_on: crate::ranks::cluster::pass_on,
         before_exit: || {

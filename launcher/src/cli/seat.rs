@@ -1,4 +1,4 @@
-//! Decides whether this launcher runs the command or follows another machine, and finds its devices.
+//! Decides whether this launcher runs the command or follows a leader, and finds its devices.
 
 use std::cell::Cell;
 use std::path::{self, Path};

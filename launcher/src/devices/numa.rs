@@ -1,5 +1,5 @@
-//! The NUMA node of each card. It is recorded as the cards are listed, so that starting a rank never
-//! waits for the driver.
+//! The NUMA node of each card. It is recorded as the cards are listed, so that starting a rank
+//! never waits for the driver.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;

@@ -11,7 +11,7 @@ pub fn ring_order_matters(numerics: Numerics, mode: Mode, world_size: usize) -> 
 }
 
 impl Machine {
-    /// The UUIDs of these ranks' cards in order, or none if other cards would give the same results.
+    /// The UUIDs of these ranks' cards in order, or none if other cards give the same results.
     pub fn ring_cards(&self, numerics: Numerics, mode: Mode, ranks: &[RankPlan]) -> Vec<&str> {
         if !ring_order_matters(numerics, mode, ranks.len()) {
             return Vec::new();

@@ -1,6 +1,6 @@
 //! Access control: the API key, and checks of the `Origin` and `Host` headers.
 //!
-//! Loopback needs the header checks too, since a page in a browser can send requests to any address.
+//! Loopback needs the header checks too, since a web page can send requests to any address.
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, ToSocketAddrs};

@@ -64,7 +64,7 @@ impl Board {
         Self(Arc::new(Shared {
             created_at,
             hardware: Hardware::discover(devices, machine, plan.allows_tensor_parallel()),
-            models: models,
+            models,
             pipelines: Mutex::default(),
             is_draining: AtomicBool::new(false),
             is_failing: AtomicBool::new(false),

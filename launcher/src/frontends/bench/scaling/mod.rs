@@ -1,5 +1,7 @@
-//! What each further rank brings. The `benchmark` measures each arrangement, `split` finds where the
-//! ranks' time went, and the `verdict` says why and what to use.
+//! `bench scaling`: throughput by number of ranks.
+//!
+//! `benchmark` measures each mode, `time_split` finds where the ranks' time went, and `analysis`
+//! explains poor scaling and recommends a mode.
 
 mod analysis;
 mod benchmark;

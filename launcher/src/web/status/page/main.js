@@ -1,6 +1,6 @@
 // Polls /status, and hands each panel its part.
 
-import { hasKey, HttpError, request, setKey } from "./api.js";
+import { HttpError, hasKey, request, setKey } from "./api.js";
 import { byId, setText } from "./dom.js";
 import { duration } from "./format.js";
 import { showMachine } from "./machine.js";

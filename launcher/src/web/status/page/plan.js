@@ -26,7 +26,8 @@ export function showPlan({ plan, machine, restarts, last_fault: fault }) {
   );
   setText("fault", fault ? `Last fault: ${fault}` : "");
   byId("fault").hidden = !fault;
-  if (plan) setChildren("plan", description(plan), diagram(oneReplica(plan)), ranks(plan, machine.cards));
+  if (plan)
+    setChildren("plan", description(plan), diagram(oneReplica(plan)), ranks(plan, machine.cards));
   else setChildren("plan", make("p.quiet", "No model is loaded."));
 }
 

@@ -12,7 +12,10 @@ export function showTasks(tasks) {
   setText("refused", `${integer(tasks.refused)} refused`);
   setText("succeeded", compact(tasks.succeeded));
   setText("unfinished", `${integer(tasks.failed)} failed, ${integer(tasks.cancelled)} cancelled`);
-  setChildren("tasks", tasks.recent.length ? table(COLUMNS, tasks.recent) : make("p.quiet", "None yet."));
+  setChildren(
+    "tasks",
+    tasks.recent.length ? table(COLUMNS, tasks.recent) : make("p.quiet", "None yet."),
+  );
 }
 
 function showRate(bySecond) {
