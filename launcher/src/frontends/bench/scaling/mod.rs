@@ -1,13 +1,15 @@
-//! What each further rank brings. The `study` measures each arrangement, `split` finds where the
-//! ranks' time went, and the `verdict` says why and what to use.
+//! `bench scaling`: throughput by number of ranks.
+//!
+//! `benchmark` measures each mode, `time_split` finds where the ranks' time went, and `analysis`
+//! explains poor scaling and recommends a mode.
 
+mod analysis;
+mod benchmark;
 mod chart;
 mod html;
 mod report;
-mod split;
-mod study;
 mod text;
-mod verdict;
+mod time_split;
 
-pub use report::{Arrangement, ScalingReport};
-pub use study::Study;
+pub use benchmark::ScalingBenchmark;
+pub use report::{ScalingMode, ScalingReport};
