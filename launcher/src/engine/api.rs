@@ -12,8 +12,7 @@ use crynux_protocol::measure::{
 use crynux_protocol::step::TaskId;
 
 use super::driver::{Driver, Input, Submission};
-use super::easel::ImageTaskState;
-use super::schedule::Order;
+use super::scheduler::{ImageTaskState, Order};
 use super::{
     EngineError, Model, PictureSource, PlannedModel, Status, StopCondition, Task, scheduler,
 };

@@ -10,10 +10,10 @@ use crynux_protocol::message::{Report, Runtime};
 use crynux_protocol::step::TaskId;
 use tokio::sync::mpsc::UnboundedSender;
 
-use super::clients::Clients;
-use super::pictures::{self, Decoded};
+use super::image_decoding::{self, Decoded};
+use super::output_processor::Clients;
 use super::replica::{Answer, Eviction, Replica, SharedResources};
-use super::schedule::Order;
+use super::scheduler::Order;
 use super::{
     EngineDevices, EngineError, EngineEvent, EngineOptions, PlannedModel, Residency, Status,
     TaskEvent, TimelineObserver,
@@ -216,7 +216,7 @@ impl Driver {
             for replica in &mut self.replicas {
                 replica.advance(&mut self.shared, |id| self.clients.mark_admitted(id));
                 while let Some((id, source)) = replica.next_to_decode() {
-                    pictures::decode(id, source, &self.inputs);
+                    image_decoding::decode(id, source, &self.inputs);
                 }
             }
             if !self.collect() {

@@ -5,30 +5,27 @@
 //! hosts, which do as the supervisor says.
 
 mod api;
-mod clients;
 mod driver;
-mod easel;
 mod error;
+mod image_decoding;
+mod load_failures;
 mod model;
-mod pictures;
-mod planned;
-mod refusals;
+mod output_processor;
+mod planned_model;
 mod replica;
-mod schedule;
 mod scheduler;
 mod status;
 mod task;
 mod trace;
-mod transcript;
 
 pub use api::{
     Engine, EngineDevices, EngineEvent, EngineMonitor, EngineOptions, MonitorError, RankProgram,
     Request, Residency, TimelineObserver,
 };
 pub use error::EngineError;
+pub use image_decoding::PictureSource;
 pub use model::Model;
-pub use pictures::PictureSource;
-pub use planned::PlannedModel;
+pub use planned_model::PlannedModel;
 pub use scheduler::{MAX_RUNNING, SchedulerLimits};
 pub use status::{RankStatus, Status};
 pub use task::{Completion, Finish, StopCondition, Task, TaskEvent};

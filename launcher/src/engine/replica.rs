@@ -9,9 +9,9 @@ use std::time::Instant;
 use crynux_protocol::measure::{MeasureRequest, Measurement};
 use crynux_protocol::step::{TaskId, Work};
 
-use super::pictures::{Decoded, PictureSource};
-use super::refusals::Refusals;
-use super::schedule::{self, Order, Schedule, Update};
+use super::image_decoding::{Decoded, PictureSource};
+use super::load_failures::Refusals;
+use super::scheduler::{self, Order, Schedule, Update};
 use super::{EngineError, PlannedModel, RankStatus, Status};
 use crate::devices::Machine;
 use crate::ranks::cluster::Hosts;
@@ -127,7 +127,7 @@ impl Replica {
         model: Arc<PlannedModel>,
         first: Option<Order>,
     ) {
-        let mut scheduler = schedule::for_deployment(&model.deployment);
+        let mut scheduler = scheduler::for_deployment(&model.deployment);
         first.into_iter().for_each(|order| scheduler.take(order));
         self.resident = Some(Resident { model, scheduler });
         self.deploy(shared, "a device that the plan needs was lost");

@@ -7,20 +7,20 @@
 mod activations;
 mod cost;
 mod fingerprint;
+mod image_pipeline;
+mod insufficient_memory;
 mod options;
-mod pipeline;
+mod parallelism;
 mod placement;
 mod plan;
 mod report;
-mod shares;
-mod shortfall;
-mod split;
+mod sharding;
 
+pub use image_pipeline::plan_pipeline;
+pub use insufficient_memory::{Remedy, Shortfall};
 pub use options::{ModeChoice, PlanOptions, TpFallback, numerics_by_name};
-pub use pipeline::plan_pipeline;
 pub use plan::{PlanError, plan, plan_links};
 pub use report::{PlanReport, RankReport};
-pub use shortfall::{Remedy, Shortfall};
 
 #[cfg(test)]
 mod tests;

@@ -6,8 +6,8 @@ use crynux_protocol::description::{DType, Description};
 use crynux_protocol::plan::{Numerics, RankPlan};
 
 use super::cost::{Costs, Role};
-use super::shares::shares;
-use super::split::Split;
+use super::parallelism::Split;
+use super::sharding::shares;
 use crate::devices::Machine;
 
 /// The cache is capped at this many whole contexts.

@@ -5,10 +5,10 @@ use crynux_protocol::plan::{Mode, Numerics, Plan, RankPlan};
 
 use super::cost::BUDGETED_ROWS;
 use super::fingerprint::fingerprint;
+use super::insufficient_memory::Shortfall;
 use super::options::PlanOptions;
+use super::parallelism::{self, Split};
 use super::placement::{Placement, Placer, most_stages};
-use super::shortfall::Shortfall;
-use super::split::{self, Split};
 use crate::devices::{Machine, ring_order_matters};
 use crate::models::MAX_POSITIONS;
 use crate::util::units::count;
@@ -81,7 +81,7 @@ fn plan_group(
     options: &PlanOptions,
 ) -> Result<Plan, PlanError> {
     check_context(model, options)?;
-    let (split, mut reason) = split::choose(model, machine, options)?;
+    let (split, mut reason) = parallelism::choose(model, machine, options)?;
     let placer = Placer::new(model, dtype, options.numerics(), machine, split);
     let wanted = options.context.unwrap_or(model.max_positions);
     let context = placer.longest_context(wanted).unwrap_or(0).max(shortest_context(model, options));
@@ -97,8 +97,11 @@ fn plan_group(
         } else {
             "the rest have too little free memory".into()
         };
-        reason +=
-            &format!("; it uses {} of {}, as {cause}", ranks.len(), split::devices(machine, slots));
+        reason += &format!(
+            "; it uses {} of {}, as {cause}",
+            ranks.len(),
+            parallelism::devices(machine, slots)
+        );
     }
     if context < wanted {
         reason += &format!("; the context is shortened from {wanted} to {context} tokens to fit");

@@ -9,7 +9,9 @@ use std::time::{Duration, Instant};
 use crynux_protocol::message::Command;
 use crynux_protocol::plan::Numerics;
 
-use super::{FollowerEvent, FollowerMessage, Leader, LeaderMessage, Member, Sender, files, leader};
+use super::{
+    FollowerEvent, FollowerMessage, Leader, LeaderMessage, Member, Sender, leader, weight_files,
+};
 use crate::devices::{Machine, ring_order_matters};
 use crate::ranks::host::{Host, HostEvent, Observation, RankSnapshot, Transport};
 
@@ -107,14 +109,15 @@ impl Hosts {
         {
             leader::fix_cards();
         }
-        let load = files::of_load(&mut command).map(|(load_id, files)| (load_id, files.clone()));
+        let load =
+            weight_files::of_load(&mut command).map(|(load_id, files)| (load_id, files.clone()));
         self.forward(slot, &LeaderMessage::Send { slot, command });
         if let (Some((load_id, files)), Ok(link)) = (load, member.link.clone()) {
             std::thread::spawn(move || {
                 link.send(&LeaderMessage::Digests {
                     slot,
                     load_id,
-                    digests: files::digests(&files),
+                    digests: weight_files::digests(&files),
                 });
             });
         }

@@ -10,7 +10,7 @@ use std::time::Duration;
 use crynux_protocol::message::Device;
 
 use super::handshake::Side;
-use super::strangers::Strangers;
+use super::pending_connections::Strangers;
 use super::wire::{self, Reader, Sender, WireError, Writer};
 use super::{
     ClusterError, ClusterSlots, FollowerMessage, Hello, LeaderMessage, Place, Purpose, admission,

@@ -4,26 +4,26 @@
 //! Whatever started the launchers, such as `mpirun` or Kubernetes, has placed them already.
 
 mod admission;
-mod customs;
-mod files;
+mod config;
 mod follower;
 mod handshake;
 mod hosts;
 mod leader;
 mod libraries;
 mod message;
-mod place;
-mod ranks;
-mod strangers;
+mod pending_connections;
+mod rank_role;
+mod weight_check;
+mod weight_files;
 mod wire;
 
+pub use config::{ClusterOptions, Place};
 pub use follower::{FollowerRole, RoleSender, follow};
 pub use hosts::Hosts;
 pub use leader::{FollowerEvent, Leader, Member, announce_drain, dismiss, pass_on};
 pub use libraries::Libraries;
 pub use message::{Attempt, ClusterSlots, FollowerMessage, Hello, LeaderMessage, Purpose};
-pub use place::{ClusterOptions, Place};
-pub use ranks::{RankRole, RankSetup};
+pub use rank_role::{RankRole, RankSetup};
 pub use wire::Sender;
 
 #[derive(Debug, thiserror::Error)]

@@ -9,21 +9,21 @@ mod action;
 mod budget;
 mod deployment;
 mod faults;
-mod forming;
+mod lifecycle;
 mod machines;
 pub mod program;
 mod rank;
 mod restarts;
-mod standing;
 mod state;
+mod status;
 mod watchdog;
 
 pub use action::{Action, Blame, Halt};
 pub use budget::RestartBudget;
 pub use deployment::{Deployment, ModelKind};
 pub use restarts::SELF_TEST;
-pub use standing::{GroupState, RankState};
 pub use state::{Limits, Phase, Supervisor};
+pub use status::{GroupState, RankState};
 
 #[cfg(test)]
 mod tests;

@@ -11,7 +11,7 @@ use crynux_protocol::step::{Step, TaskId, TaskOutput, Work};
 use super::faults::Incident;
 use super::rank::{Process, Rank, Shard};
 use super::restarts::PendingRestart;
-use super::standing::History;
+use super::status::History;
 use super::{Action, Deployment, Halt, RestartBudget};
 use crate::ranks::host::{HostEvent, Observation, Transport};
 

@@ -3,14 +3,14 @@
 //! Every tower cuts pictures into patches, runs them through blocks of attention and an MLP, and
 //! merges each square of patches into one of the decoder's tokens.
 
+mod image_tokens;
 mod modules;
-mod places;
 mod scratch;
 
 use serde::{Deserialize, Serialize};
 
+pub use self::image_tokens::ImageMismatch;
 pub use self::modules::{Module, ModuleScope, Role};
-pub use self::places::ImageMismatch;
 use super::{Activation, Norm};
 use crate::images::Picture;
 use crate::job::Token;

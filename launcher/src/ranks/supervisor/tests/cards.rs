@@ -6,7 +6,7 @@ use crynux_protocol::failure::FailureKind;
 use crynux_protocol::plan::Mode::DeviceMap;
 
 use super::process::Condition;
-use super::world::{ROOMY, World};
+use super::simulation::{ROOMY, World};
 use crate::devices::CardHealth;
 use crate::ranks::supervisor::{Halt, Phase};
 

@@ -1,7 +1,7 @@
 mod cards;
+mod diagnosis;
 mod pixels;
 mod process;
 mod properties;
 mod restarts;
-mod verdicts;
-mod world;
+mod simulation;

@@ -6,7 +6,7 @@ use crynux_protocol::message::Command;
 use crynux_protocol::plan::Mode;
 use crynux_protocol::step::{Step, Work};
 
-use super::world::World;
+use super::simulation::World;
 use crate::ranks::supervisor::Action;
 
 /// The width and the number of bytes of the picture that each rank is sent.

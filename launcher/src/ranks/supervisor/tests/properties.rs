@@ -12,7 +12,7 @@ use proptest::sample::{Index, select};
 use proptest::test_runner::RngSeed;
 
 use super::process::Condition;
-use super::world::{SLOTS, World};
+use super::simulation::{SLOTS, World};
 use crate::devices::CardHealth;
 use crate::ranks::host::HostEvent;
 use crate::ranks::supervisor::{Halt, Phase};

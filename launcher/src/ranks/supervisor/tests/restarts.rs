@@ -5,7 +5,7 @@ use crynux_protocol::job::Job;
 use crynux_protocol::plan::Mode::TensorParallel;
 use crynux_protocol::step::{TaskId, Work};
 
-use super::world::World;
+use super::simulation::World;
 use crate::ranks::supervisor::{Blame, Halt};
 
 fn crash_under_a_task(world: &mut World) -> TaskId {

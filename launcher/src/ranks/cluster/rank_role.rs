@@ -6,8 +6,8 @@ use std::path::PathBuf;
 use crynux_protocol::failure::FailureKind;
 use crynux_protocol::message::{Activity, Command, Report};
 
-use super::customs::{Copies, WeightCheck};
-use super::files::{self, Finder};
+use super::weight_check::{Copies, WeightCheck};
+use super::weight_files::{self, Finder};
 use super::{ClusterSlots, FollowerMessage, FollowerRole, LeaderMessage, RoleSender, Sender};
 use crate::models::hub::HubOptions;
 use crate::ranks::host::{Host, HostEvent};
@@ -62,12 +62,13 @@ impl RankRole {
     }
 
     fn accept(&mut self, slot: usize, mut command: Command) {
-        if let Some((load_id, theirs)) = files::of_load(&mut command) {
+        if let Some((load_id, theirs)) = weight_files::of_load(&mut command) {
             let (theirs, finder, post) = (theirs.clone(), self.finder.clone(), self.post.clone());
             std::thread::spawn(move || {
                 let own: Result<Vec<_>, _> =
                     theirs.iter().map(|file| finder.copy_of(file)).collect();
-                let copies = own.and_then(|own| files::digests(&own).map(|digests| (own, digests)));
+                let copies =
+                    own.and_then(|own| weight_files::digests(&own).map(|digests| (own, digests)));
                 post(Event::Found { slot, load_id, copies });
             });
         }

@@ -4,8 +4,8 @@ use crynux_protocol::images::Picture;
 use crynux_protocol::job::Job;
 use crynux_protocol::step::{BeamHypothesis, DecodeInput, TaskId, TaskOutput};
 
-use crate::engine::schedule::Update;
-use crate::engine::transcript::{Entry, Line, Transcript};
+use super::token_log::{Entry, Line, Transcript};
+use crate::engine::scheduler::Update;
 use crate::engine::{EngineError, Finish, PictureSource, Request, StopCondition};
 use crate::ranks::supervisor::Blame;
 

@@ -11,8 +11,8 @@ use crynux_protocol::plan::{Mode, Numerics, Plan, RankPlan};
 use super::cost::reserve;
 use super::fingerprint::pipeline_fingerprint;
 use super::options::PlanOptions;
+use super::parallelism::devices;
 use super::plan::{PlanError, replicas_note};
-use super::split::devices;
 use crate::devices::Machine;
 use crate::util::units::Bytes;
 

@@ -1,19 +1,20 @@
 //! The scheduler of text tasks. An end token, a failure and a cancel are all just a release.
 
-mod shape;
+mod limits;
 mod task;
+mod token_log;
 
 use std::collections::VecDeque;
 
 use crynux_protocol::job::Job;
 use crynux_protocol::step::{TaskId, TaskOutput, Work};
 
-pub use self::shape::SchedulerLimits;
+pub use self::limits::SchedulerLimits;
 use self::task::Pixels;
-pub(super) use self::task::Task;
-use super::EngineError;
-use super::pictures::{Decoded, PictureSource};
-use super::schedule::{Order, Schedule, Update};
+pub use self::task::Task;
+use super::{Order, Schedule, Update};
+use crate::engine::EngineError;
+use crate::engine::image_decoding::{Decoded, PictureSource};
 use crate::ranks::supervisor::{Blame, Deployment, SELF_TEST};
 
 /// The most tasks that one group runs at once.

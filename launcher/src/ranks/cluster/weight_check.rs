@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, VecDeque};
 use crynux_protocol::message::Command;
 use crynux_protocol::weights::StampedFile;
 
-use super::files;
+use super::weight_files;
 
 /// This machine's files, and their digests.
 pub type Copies = Result<(Vec<StampedFile>, Vec<String>), String>;
@@ -30,7 +30,7 @@ impl WeightCheck {
 
     /// The next command that may go to the rank, or the ticket of a load that may not, and why.
     pub fn release(&mut self) -> Option<Result<Command, (u64, String)>> {
-        if let Some((load_id, files)) = files::of_load(self.queue.front_mut()?) {
+        if let Some((load_id, files)) = weight_files::of_load(self.queue.front_mut()?) {
             if !self.own.contains_key(&load_id) || !self.leaders.contains_key(&load_id) {
                 return None;
             }

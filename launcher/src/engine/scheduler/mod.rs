@@ -1,18 +1,23 @@
 //! What the driver asks of a scheduler, whether of text or of images.
 
+mod image;
+mod text;
+
 use crynux_protocol::diffusion::Image;
 use crynux_protocol::job::Token;
 use crynux_protocol::step::{Logprobs, TaskId, TaskOutput, Work};
 
-use super::easel::{ImageScheduler, ImageTaskState};
-use super::pictures::{Decoded, PictureSource};
-use super::scheduler::{self, Scheduler};
+use self::image::ImageScheduler;
+pub use self::image::ImageTaskState;
+use self::text::Scheduler;
+pub use self::text::{MAX_RUNNING, SchedulerLimits, Task};
+use super::image_decoding::{Decoded, PictureSource};
 use super::{EngineError, Finish};
 use crate::ranks::supervisor::{Blame, Deployment, ModelKind};
 
 /// A task and how far it has come, which no group is running.
 pub enum Order {
-    Text(Box<scheduler::Task>),
+    Text(Box<Task>),
     Images(Box<ImageTaskState>),
 }
 

@@ -6,7 +6,7 @@ use std::time::Instant;
 use crynux_protocol::step::TaskId;
 use tokio::sync::mpsc::UnboundedSender;
 
-use super::schedule::Update;
+use super::scheduler::Update;
 use super::{Completion, EngineError, Finish, Status, TaskEvent};
 
 const MAX_TASKS: usize = 4096;

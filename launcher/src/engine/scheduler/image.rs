@@ -9,8 +9,8 @@ use crynux_protocol::diffusion::{Image, ImageJob, ImageOutput, ImageWork};
 use crynux_protocol::plan::Plan;
 use crynux_protocol::step::{TaskId, TaskOutput, Work};
 
-use super::EngineError;
-use super::schedule::{Order, Schedule, Update};
+use super::{Order, Schedule, Update};
+use crate::engine::EngineError;
 use crate::ranks::supervisor::{Blame, Deployment, SELF_TEST};
 
 /// With a second stroke queued behind the first, the card never waits for the launcher.

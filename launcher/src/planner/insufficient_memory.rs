@@ -7,9 +7,9 @@ use crynux_protocol::message::Device;
 use crynux_protocol::plan::{Mode, Numerics};
 
 use super::options::{ModeChoice, PlanOptions, TpFallback};
+use super::parallelism::{self, Split};
 use super::placement::Placer;
 use super::plan::shortest_context;
-use super::split::{self, Split};
 use crate::devices::{Machine, Slot};
 use crate::util::units::{Bytes, count};
 
@@ -54,7 +54,7 @@ impl Shortfall {
         let (context, numerics) = (shortest_context(model, options), options.numerics());
         let placer = Placer::new(model, dtype, numerics, machine, split);
         let fits = |dtype, machine: &Machine, options: &PlanOptions| {
-            split::choose(model, machine, options).is_ok_and(|(split, _)| {
+            parallelism::choose(model, machine, options).is_ok_and(|(split, _)| {
                 Placer::new(model, dtype, numerics, machine, split).fits(context)
             })
         };
@@ -92,7 +92,7 @@ impl Shortfall {
             weight_bytes: model.parameters() * dtype.bytes() as u64,
             missing_bytes: placer.missing_bytes(context),
             remedies,
-            devices: format!("{} with {free} free{each}", split::devices(machine, slots)),
+            devices: format!("{} with {free} free{each}", parallelism::devices(machine, slots)),
         }
     }
 }

@@ -7,7 +7,7 @@ use crynux_protocol::message::Report;
 use crynux_protocol::plan::Mode::{DeviceMap, TensorParallel};
 
 use super::process::Condition;
-use super::world::{SLOTS, STEP_TIMEOUT, World};
+use super::simulation::{SLOTS, STEP_TIMEOUT, World};
 use crate::ranks::host::HostEvent;
 use crate::ranks::supervisor::{Blame, Phase};
 use crate::util::process::Exit;

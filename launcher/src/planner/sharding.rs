@@ -8,7 +8,7 @@ use crynux_protocol::plan::{Block, Numerics, RankPlan};
 /// The product kernels take this many of a matrix's rows at a time.
 const ROW_TILE: usize = 16;
 
-/// By rank. The world size is one that `split::choose` gave.
+/// By rank. The world size is one that `parallelism::choose` gave.
 pub fn shares(model: &Description, numerics: Numerics, world_size: usize) -> Vec<RankPlan> {
     match numerics {
         Numerics::Reference => (0..world_size).map(|rank| equal(model, rank, world_size)).collect(),
