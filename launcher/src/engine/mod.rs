@@ -8,6 +8,7 @@ mod api;
 mod driver;
 mod error;
 mod image_decoding;
+mod kv_cache;
 mod load_failures;
 mod model;
 mod output_processor;

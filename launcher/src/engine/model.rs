@@ -8,7 +8,8 @@ use crynux_protocol::job::Job;
 use crynux_protocol::plan::{Numerics, Plan};
 use crynux_protocol::weights::Weights;
 
-use super::{EngineError, PlannedModel, SchedulerLimits};
+use super::kv_cache::KvCacheBudget;
+use super::{EngineError, PlannedModel};
 use crate::devices::Machine;
 use crate::planner::{self, PlanError, PlanOptions};
 use crate::ranks::supervisor::{Deployment, ModelKind};
@@ -120,11 +121,11 @@ impl Model {
         if tokens > context {
             return Err(EngineError::PromptTooLong { tokens, context });
         }
-        let shape = SchedulerLimits::from(self.plan());
-        let room = context.min(shape.room(job));
+        let kv_cache = KvCacheBudget::from(self.plan());
+        let room = context.min(kv_cache.max_sequence_length(job));
         if tokens > room {
             return Err(EngineError::OverCapacity {
-                tokens: shape.held(&Job { max_new_tokens: 1, ..job.without_pixels() }, 1),
+                tokens: kv_cache.used_tokens(&Job { max_new_tokens: 1, ..job.without_pixels() }, 1),
                 capacity,
             });
         }

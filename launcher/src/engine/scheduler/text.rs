@@ -4,13 +4,12 @@ mod limits;
 mod task;
 mod token_log;
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 
 use crynux_protocol::job::Job;
 use crynux_protocol::step::{TaskId, TaskOutput, Work};
 
 pub use self::limits::SchedulerLimits;
-use self::task::Pixels;
 pub use self::task::Task;
 use super::{Order, Schedule, Update};
 use crate::engine::EngineError;
@@ -32,7 +31,7 @@ pub struct Scheduler {
     releases: VecDeque<TaskId>,
     in_flight: VecDeque<InFlight>,
     /// The tasks whose pictures are being decoded, with their pixels. A cancel does not stop that.
-    decoding: Vec<(TaskId, usize)>,
+    decoding: BTreeMap<TaskId, usize>,
     updates: Vec<(TaskId, Update)>,
 }
 
@@ -55,25 +54,29 @@ impl Scheduler {
     }
 
     fn admit(&mut self) -> Option<Work> {
-        let shape = self.shape;
+        let (shape, kv_cache) = (self.shape, self.shape.kv_cache);
         while let Some(task) = self.waiting.front()
-            && let Some(tokens) = shape.excess(&task.job)
+            && let Some(tokens) = kv_cache.over_capacity(&task.job)
         {
             self.fail(
                 task.id,
-                EngineError::OverCapacity { tokens, capacity: shape.token_capacity },
+                EngineError::OverCapacity { tokens, capacity: kv_cache.token_capacity },
             );
         }
         let next = self.waiting.front()?;
         let together = || self.running.iter().chain([next]);
         let limit = if together().any(|task| task.blamed.is_some()) { 1 } else { MAX_RUNNING };
         // With less room than this, a task would be evicted before it had given anything new.
-        let wanted = together().map(|task| shape.held(&task.job, task.steps_to_progress()));
+        let wanted =
+            together().map(|task| kv_cache.used_tokens(&task.job, task.steps_to_progress()));
         // A task with more rows than were planned for runs alone, and fails alone if it must.
         let rows: usize = together().map(|task| task.job.rows).sum();
         let lacks_state =
             !self.running.is_empty() && shape.row_capacity.is_some_and(|most| rows > most);
-        if self.running.len() >= limit || wanted.sum::<usize>() > shape.capacity() || lacks_state {
+        if self.running.len() >= limit
+            || wanted.sum::<usize>() > kv_cache.total_tokens()
+            || lacks_state
+        {
             return None;
         }
         let job = self.waiting.front_mut()?.take_job()?;
@@ -87,10 +90,10 @@ impl Scheduler {
 
     /// A step for the tasks that have waited longest, or the release that makes room for it.
     fn decode(&mut self) -> Option<Work> {
-        let shape = self.shape;
-        let held = |task: &Task, steps| shape.held(&task.job, task.issued + steps);
+        let (shape, kv_cache) = (self.shape, self.shape.kv_cache);
+        let held = |task: &Task, steps| kv_cache.used_tokens(&task.job, task.issued + steps);
         let taken: usize = self.running.iter().map(|task| held(task, 0)).sum();
-        let mut free = shape.capacity() - taken;
+        let mut free = kv_cache.total_tokens() - taken;
         let most_rows = shape.batch_rows(self.running.iter().map(|task| task.job.rows).sum());
         let youngest = self.running.iter().max_by_key(|task| task.id)?;
 
@@ -177,8 +180,8 @@ impl Schedule for Scheduler {
     }
 
     fn next_work(&mut self) -> Option<Work> {
-        let has_room =
-            self.in_flight.iter().filter(|step| step.computes).count() < self.shape.depth();
+        let has_room = self.in_flight.iter().filter(|step| step.computes).count()
+            < self.shape.max_steps_in_flight();
         let work = self
             .releases
             .pop_front()
@@ -239,26 +242,25 @@ impl Schedule for Scheduler {
     }
 
     fn next_to_decode(&mut self) -> Option<(TaskId, PictureSource)> {
-        let index = self.waiting.iter().position(|task| task.encoded().is_some())?;
+        let is_due =
+            |task: &Task| task.encoded().is_some() && !self.decoding.contains_key(&task.id);
+        let index = self.waiting.iter().position(is_due)?;
         let sent = self.in_flight.iter().map(|step| step.pixels);
-        let busy: usize = sent.chain(self.decoding.iter().map(|&(_, pixels)| pixels)).sum();
-        let decoded = self.waiting.iter().filter(|task| matches!(task.pixels, Pixels::Decoded(_)));
-        let ahead = busy + decoded.map(|task| task.job.pixels()).sum::<usize>();
-        let task = &mut self.waiting[index];
-        if (index, busy) != (0, 0) && ahead + task.job.pixels() > PIXELS_AHEAD {
+        let in_progress: usize = sent.chain(self.decoding.values().copied()).sum();
+        let decoded = self.waiting.iter().filter(|task| task.decoded_pictures.is_some());
+        let prefetched = in_progress + decoded.map(|task| task.job.pixels()).sum::<usize>();
+        let task = &self.waiting[index];
+        if (index, in_progress) != (0, 0) && prefetched + task.job.pixels() > PIXELS_AHEAD {
             return None;
         }
-        let source = task.encoded()?.clone();
-        task.pixels = Pixels::Decoding;
-        self.decoding.push((task.id, task.job.pixels()));
-        Some((task.id, source))
+        self.decoding.insert(task.id, task.job.pixels());
+        Some((task.id, task.encoded()?.clone()))
     }
 
     fn supply_pictures(&mut self, id: TaskId, decoded: &mut Option<Decoded>) {
-        self.decoding.retain(|&(task, _)| task != id);
-        let task = self.find(id).filter(|task| matches!(task.pixels, Pixels::Decoding));
+        let task = self.decoding.remove(&id).and_then(|_| self.find(id));
         match task.and_then(|task| Some((task, decoded.take()?))) {
-            Some((task, Ok(pictures))) => task.pixels = Pixels::Decoded(pictures),
+            Some((task, Ok(pictures))) => task.decoded_pictures = Some(pictures),
             Some((_, Err(why))) => self.fail(id, EngineError::Undecodable(why)),
             None => {}
         }
@@ -267,7 +269,7 @@ impl Schedule for Scheduler {
     fn take_back(&mut self) -> Vec<Order> {
         self.interrupted();
         self.waiting.retain(|task| task.id != SELF_TEST);
-        self.waiting.iter_mut().for_each(|task| task.pixels = Pixels::Encoded);
+        self.waiting.iter_mut().for_each(|task| task.decoded_pictures = None);
         self.waiting.drain(..).map(|task| Order::Text(task.into())).collect()
     }
 }

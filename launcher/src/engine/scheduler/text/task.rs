@@ -30,14 +30,8 @@ pub struct Task {
     logits: Vec<u8>,
     /// If the job has only the sizes of its pictures.
     source: Option<PictureSource>,
-    pub pixels: Pixels,
-}
-
-/// Those of a task with a [`PictureSource`]. They are dropped once they are sent.
-pub enum Pixels {
-    Encoded,
-    Decoding,
-    Decoded(Vec<Picture>),
+    /// What `source` gave for the next prefill. The pictures are dropped once they are sent.
+    pub decoded_pictures: Option<Vec<Picture>>,
 }
 
 impl Task {
@@ -55,23 +49,21 @@ impl Task {
             transcript: Transcript::default(),
             logits: Vec::new(),
             source: pictures,
-            pixels: Pixels::Encoded,
+            decoded_pictures: None,
         }
     }
 
     /// Its source, if that has yet to be called.
     pub fn encoded(&self) -> Option<&PictureSource> {
-        self.source.as_ref().filter(|_| matches!(self.pixels, Pixels::Encoded))
+        self.source.as_ref().filter(|_| self.decoded_pictures.is_none())
     }
 
     /// The job as the ranks get it, or `None` until its pictures are decoded.
     pub fn take_job(&mut self) -> Option<Job> {
-        let pictures = match (&self.source, &mut self.pixels) {
-            (None, _) => return Some(self.job.clone()),
-            (_, Pixels::Decoded(pictures)) => std::mem::take(pictures),
-            _ => return None,
-        };
-        self.pixels = Pixels::Encoded;
+        if self.source.is_none() {
+            return Some(self.job.clone());
+        }
+        let pictures = self.decoded_pictures.take()?;
         let mut job = self.job.clone();
         job.images.as_mut()?.pictures = pictures;
         Some(job)

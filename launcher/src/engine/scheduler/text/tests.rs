@@ -9,6 +9,7 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::*;
+use crate::engine::kv_cache::KvCacheBudget;
 
 const END: Token = 0;
 const REFERENCE: Numerics = Numerics::Reference;
@@ -51,8 +52,8 @@ struct Rig {
 }
 
 fn shape(numerics: Numerics, stages: usize, token_capacity: usize) -> SchedulerLimits {
-    let (kv_cache, batching) = (numerics.kv_cache(), numerics.batching());
-    SchedulerLimits { kv_cache, batching, stages, token_capacity, row_capacity: None }
+    let kv_cache = KvCacheBudget { layout: numerics.kv_cache(), token_capacity };
+    SchedulerLimits { kv_cache, batching: numerics.batching(), stages, row_capacity: None }
 }
 
 impl Rig {
@@ -65,7 +66,7 @@ impl Rig {
     /// As the ranks take it: a prompt's full pages once, and each row's other pages as it grows.
     fn cache_in_use(&self) -> usize {
         let of_task = |(job, steps): &(Job, usize)| {
-            if self.shape.kv_cache == KvCache::Contiguous {
+            if self.shape.kv_cache.layout == KvCache::Contiguous {
                 return job.rows * job.cached_positions();
             }
             let pages = (job.prompt.len() + steps - 2) / PAGE_TOKENS + 1;
@@ -97,7 +98,7 @@ impl Rig {
             }
             None => None,
         };
-        assert!(self.cache_in_use() <= self.shape.token_capacity);
+        assert!(self.cache_in_use() <= self.shape.kv_cache.token_capacity);
         self.executed.extend(work.clone());
         sampled.into_iter().for_each(|sampled| self.scheduler.stepped(sampled));
         for (id, update) in self.scheduler.take_updates() {
@@ -305,18 +306,4 @@ fn a_task_that_no_longer_fits_fails_and_blocks_nobody() {
         &Update::Failed(EngineError::OverCapacity { tokens: 16, capacity: 10 })
     );
     assert!(matches!(rig.last_update(1), Update::Done { .. }));
-}
-
-#[test]
-fn a_jobs_room_is_the_most_that_its_rows_can_hold() {
-    for numerics in [Numerics::Reference, Numerics::Invariant] {
-        let shape = shape(numerics, 1, 64 * PAGE_TOKENS);
-        for (rows, prompt) in [(1, 1), (3, 100), (8, 500)] {
-            let mut job = Job { rows, ..Job::greedy(vec![0; prompt], 1) };
-            job.max_new_tokens = shape.room(&job) - prompt + 1;
-            assert_eq!(shape.excess(&job), None);
-            job.max_new_tokens += 1;
-            assert!(shape.excess(&job).is_some());
-        }
-    }
 }

@@ -59,7 +59,7 @@ fn pictures_are_decoded_at_their_turn_and_again_for_a_rerun() {
                 rig.interrupt();
             }
             decode_what_is_due(&mut rig);
-            let is_decoded = |task: &&Task| matches!(task.pixels, Pixels::Decoded(_));
+            let is_decoded = |task: &&Task| task.decoded_pictures.is_some();
             let waiting = rig.scheduler.waiting.iter().filter(is_decoded).count();
             let sent = rig.sent.iter().filter(|work| matches!(work, Work::Admit { .. })).count();
             // After a fault the first in line is decoded beside those that were ahead.
