@@ -13,7 +13,7 @@ use crate::step::{Step, Work};
 
 /// A frame goes in pieces of this size, and ends with a shorter one. ipc-channel would cut a longer
 /// message itself, and then wait for ever, holding its bytes, if the rank died in the middle.
-const PIECE_BYTES: usize = 128 << 10;
+const CHUNK_BYTES: usize = 128 << 10;
 
 pub struct Frames {
     head: Vec<u8>,
@@ -36,26 +36,26 @@ impl Frames {
         })
     }
 
-    pub fn pieces(&self) -> impl Iterator<Item = &[u8]> {
+    pub fn chunks(&self) -> impl Iterator<Item = &[u8]> {
         let pictures = self.job.iter().flat_map(|job| &job.images).flat_map(|it| &it.pictures);
         [&self.head].into_iter().chain(pictures.map(|picture| &picture.rgb)).flat_map(|frame| {
-            let whole = frame.chunks_exact(PIECE_BYTES);
+            let whole = frame.chunks_exact(CHUNK_BYTES);
             let rest = whole.remainder();
             whole.chain([rest])
         })
     }
 }
 
-/// The next command, or `None` once `next_piece` has no more.
+/// The next command, or `None` once `next_chunk` has no more.
 pub fn receive(
-    mut next_piece: impl FnMut() -> Option<Vec<u8>>,
+    mut next_chunk: impl FnMut() -> Option<Vec<u8>>,
 ) -> Result<Option<Command>, CodecError> {
     let mut next_frame = |expected_bytes| {
         let mut frame = Vec::with_capacity(expected_bytes);
         loop {
-            let piece = next_piece()?;
-            frame.extend_from_slice(&piece);
-            if piece.len() < PIECE_BYTES {
+            let chunk = next_chunk()?;
+            frame.extend_from_slice(&chunk);
+            if chunk.len() < CHUNK_BYTES {
                 frame.shrink_to_fit();
                 return Some(frame);
             }
@@ -81,18 +81,18 @@ mod tests {
     use crate::images::VisionInput;
 
     #[test]
-    fn commands_and_their_pictures_arrive_whole_in_small_pieces() {
+    fn commands_and_their_pictures_arrive_whole_in_small_chunks() {
         let picture = |bytes| Picture { height: 2, width: 2, rgb: vec![7; bytes] };
-        let pictures = [0, 12, PIECE_BYTES, 2 * PIECE_BYTES + 1].map(picture).into();
+        let pictures = [0, 12, CHUNK_BYTES, 2 * CHUNK_BYTES + 1].map(picture).into();
         let images = VisionInput { pictures, levels: Default::default(), positions: None };
-        let job = Job { images: Some(images), ..Job::greedy(vec![1; PIECE_BYTES], 1) }.into();
+        let job = Job { images: Some(images), ..Job::greedy(vec![1; CHUNK_BYTES], 1) }.into();
         let step = Step { number: 3, work: Work::Admit { task: 5, job } };
         let commands = [Command::Step { generation: 2, step }, Command::Unload];
 
         let frames = commands.each_ref().map(|command| Frames::of(command).unwrap());
-        assert!(frames[0].head.len() < 2 * PIECE_BYTES, "it holds a copy of the pictures");
-        let mut sent = frames.iter().flat_map(Frames::pieces).map(Vec::from);
-        let mut next = || sent.next().inspect(|piece| assert!(piece.len() <= PIECE_BYTES));
+        assert!(frames[0].head.len() < 2 * CHUNK_BYTES, "it holds a copy of the pictures");
+        let mut sent = frames.iter().flat_map(Frames::chunks).map(Vec::from);
+        let mut next = || sent.next().inspect(|chunk| assert!(chunk.len() <= CHUNK_BYTES));
         assert!(std::iter::from_fn(|| receive(&mut next).unwrap()).eq(commands));
     }
 }

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 /// How often a live process beats, whatever its compute thread is doing.
 pub const HEARTBEAT: Duration = Duration::from_millis(250);
 
-const REMEMBERED: usize = 8;
+const RECENT_COLLECTIVES: usize = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum CollectiveKind {
@@ -99,7 +99,7 @@ struct Counters {
     entered: AtomicU64,
     finished: AtomicU64,
     /// Their labels.
-    recent: [AtomicU64; REMEMBERED],
+    recent: [AtomicU64; RECENT_COLLECTIVES],
 }
 
 /// The shared record. The rank writes it and the launcher reads it.
@@ -135,7 +135,7 @@ impl Record {
     pub fn enter(&self, kind: CollectiveKind, bytes: u64) -> u64 {
         let counters = self.counters();
         let number = self.entered() + 1;
-        counters.recent[number as usize % REMEMBERED].store(kind.label(bytes), Relaxed);
+        counters.recent[number as usize % RECENT_COLLECTIVES].store(kind.label(bytes), Relaxed);
         counters.entered.store(number, Relaxed);
         self.tick();
         number
@@ -152,9 +152,9 @@ impl Record {
     pub fn read(&self) -> Progress {
         let counters = self.counters();
         let entered = self.entered();
-        let oldest = entered.saturating_sub(REMEMBERED as u64 - 1).max(1);
+        let oldest = entered.saturating_sub(RECENT_COLLECTIVES as u64 - 1).max(1);
         let collectives = (oldest..=entered).filter_map(|number| {
-            let word = counters.recent[number as usize % REMEMBERED].load(Relaxed);
+            let word = counters.recent[number as usize % RECENT_COLLECTIVES].load(Relaxed);
             let (kind, bytes) = CollectiveKind::of_label(word)?;
             Some(Collective { number, kind, bytes })
         });
@@ -183,7 +183,7 @@ mod tests {
 
         let progress = launcher.read();
         assert!(progress.is_in_collective());
-        assert_eq!(progress.collectives.len(), REMEMBERED);
+        assert_eq!(progress.collectives.len(), RECENT_COLLECTIVES);
         assert_eq!(progress.collectives[0].bytes, 14);
         let last = progress.collectives.last().unwrap();
         assert_eq!(last.to_string(), "collective 21 (receive of 4096 bytes)");

@@ -113,7 +113,7 @@ impl Work {
             Self::Admit { task, .. } | Self::Image { task, .. } | Self::Release(task) => {
                 vec![*task]
             }
-            Self::Decode(feeds) => feeds.iter().map(|feed| feed.task).collect(),
+            Self::Decode(inputs) => inputs.iter().map(|input| input.task).collect(),
         }
     }
 }

@@ -12,16 +12,14 @@ use crynux_protocol::measure::{
 use crynux_protocol::step::TaskId;
 
 use super::driver::{Driver, Input, Submission};
-use super::scheduler::{ImageTaskState, Order};
-use super::{
-    EngineError, Model, PictureSource, PlannedModel, Status, StopCondition, Task, scheduler,
-};
+use super::scheduler::{ImageTaskState, TaskState, TextTaskState};
+use super::{EngineError, Model, PictureSource, PlannedModel, Status, StopCondition, Task};
 use crate::devices::Machine;
 use crate::ranks::cluster::Leader;
 use crate::ranks::supervisor::Halt;
 use crate::util::units::parse_seconds;
 
-const OTHER_ANSWER: &str = "a rank measured something else than it was asked to";
+const WRONG_MEASUREMENT: &str = "a rank measured something else than it was asked to";
 
 #[derive(clap::Args, Clone, Debug)]
 pub struct EngineOptions {
@@ -123,15 +121,15 @@ pub enum MonitorError {
 
 impl EngineMonitor {
     pub fn residency(&self, model: &Arc<PlannedModel>) -> Residency {
-        let (reply, answer) = mpsc::channel();
+        let (reply, response) = mpsc::channel();
         let _ = self.0.send(Input::Residency(model.clone(), reply));
-        answer.recv().unwrap_or(Residency::None)
+        response.recv().unwrap_or(Residency::None)
     }
 
-    pub fn status(&self, patience: Duration) -> Result<Status, MonitorError> {
-        let (reply, answer) = mpsc::channel();
+    pub fn status(&self, timeout: Duration) -> Result<Status, MonitorError> {
+        let (reply, response) = mpsc::channel();
         self.0.send(Input::Status(reply)).map_err(|_| MonitorError::Stopped)?;
-        answer.recv_timeout(patience).map_err(|error| match error {
+        response.recv_timeout(timeout).map_err(|error| match error {
             mpsc::RecvTimeoutError::Timeout => MonitorError::Late,
             mpsc::RecvTimeoutError::Disconnected => MonitorError::Stopped,
         })
@@ -147,9 +145,9 @@ pub struct Engine {
 
 impl Engine {
     /// Every model given to the engine must have been planned for the site's machine.
-    pub fn start(site: impl Into<EngineDevices>, options: &EngineOptions) -> Self {
+    pub fn start(devices: impl Into<EngineDevices>, options: &EngineOptions) -> Self {
         let (inputs, received) = mpsc::channel();
-        let driver = Driver::new(site.into(), options, inputs.clone());
+        let driver = Driver::new(devices.into(), options, inputs.clone());
         let driver = std::thread::spawn(move || driver.run(&received));
         Self { inputs, next_task: AtomicU64::new(0), driver: Some(driver) }
     }
@@ -167,11 +165,11 @@ impl Engine {
     ) -> Result<Task, EngineError> {
         let mut request = request.into();
         let job = &mut request.job;
-        let asked_tokens = job.max_new_tokens;
-        model.fit(job)?;
-        let shortened = job.max_new_tokens < asked_tokens;
-        let order = |id| Order::Text(scheduler::Task::new(id, request).into());
-        self.order(model.planned(), order, shortened)
+        let requested_tokens = job.max_new_tokens;
+        model.validate_and_truncate(job)?;
+        let is_context_limited = job.max_new_tokens < requested_tokens;
+        let new_task = |id| TaskState::Text(TextTaskState::new(id, request).into());
+        self.enqueue(model.planned(), new_task, is_context_limited)
     }
 
     /// Queues an image job in the same line.
@@ -183,24 +181,29 @@ impl Engine {
         if job.images == 0 || job.steps.is_empty() {
             return Err(EngineError::NothingToGenerate);
         }
-        self.order(model.planned(), |id| Order::Images(ImageTaskState::new(id, job).into()), false)
+        self.enqueue(
+            model.planned(),
+            |id| TaskState::Image(ImageTaskState::new(id, job).into()),
+            false,
+        )
     }
 
-    fn order(
+    fn enqueue(
         &self,
         model: &Arc<PlannedModel>,
-        order: impl FnOnce(TaskId) -> Order,
-        shortened: bool,
+        new_task: impl FnOnce(TaskId) -> TaskState,
+        is_context_limited: bool,
     ) -> Result<Task, EngineError> {
         let id = self.next_task.fetch_add(1, Ordering::Relaxed);
-        let (client, events) = tokio::sync::mpsc::unbounded_channel();
-        let submission = Submission { model: model.clone(), order: order(id), shortened, client };
+        let (outputs, events) = tokio::sync::mpsc::unbounded_channel();
+        let submission =
+            Submission { model: model.clone(), task: new_task(id), is_context_limited, outputs };
         self.inputs.send(Input::Submit(Box::new(submission))).map_err(|_| EngineError::Stopped)?;
         Ok(Task { id, events, engine: self.inputs.clone() })
     }
 
     pub fn status(&self) -> Result<Status, EngineError> {
-        self.ask(Input::Status)
+        self.query(Input::Status)
     }
 
     pub fn watcher(&self) -> EngineMonitor {
@@ -216,21 +219,21 @@ impl Engine {
 
     /// Measures rank 0's device. A model must be resident, and no task running.
     pub fn measure(&self) -> Result<DeviceLimits, EngineError> {
-        match self.ask(|answer| Input::Measure(MeasureRequest::DeviceLimits, answer))??[..] {
-            [Measurement::DeviceLimits(ceilings)] => Ok(ceilings),
-            _ => Err(EngineError::Refused(OTHER_ANSWER.into())),
+        match self.query(|reply| Input::Measure(MeasureRequest::DeviceLimits, reply))??[..] {
+            [Measurement::DeviceLimits(limits)] => Ok(limits),
+            _ => Err(EngineError::Refused(WRONG_MEASUREMENT.into())),
         }
     }
 
     /// Has the first group run a trial, and returns each rank's result. The same holds here.
-    pub fn try_links(&self, trial: CollectiveTest) -> Result<Vec<CollectiveResult>, EngineError> {
-        let answers =
-            self.ask(|answer| Input::Measure(MeasureRequest::CollectiveTest(trial), answer))??;
-        let result = |answer| match answer {
+    pub fn try_links(&self, test: CollectiveTest) -> Result<Vec<CollectiveResult>, EngineError> {
+        let measurements =
+            self.query(|reply| Input::Measure(MeasureRequest::CollectiveTest(test), reply))??;
+        let result = |measurement| match measurement {
             Measurement::CollectiveTest(result) => Ok(result),
-            Measurement::DeviceLimits(_) => Err(EngineError::Refused(OTHER_ANSWER.into())),
+            Measurement::DeviceLimits(_) => Err(EngineError::Refused(WRONG_MEASUREMENT.into())),
         };
-        answers.into_iter().map(result).collect()
+        measurements.into_iter().map(result).collect()
     }
 
     /// Starts or stops timing steps. Groups then form anew, and replay the tasks in flight.
@@ -238,10 +241,13 @@ impl Engine {
         let _ = self.inputs.send(Input::Observe(observer));
     }
 
-    fn ask<T>(&self, question: impl FnOnce(mpsc::Sender<T>) -> Input) -> Result<T, EngineError> {
-        let (reply, answer) = mpsc::channel();
-        self.inputs.send(question(reply)).map_err(|_| EngineError::Stopped)?;
-        answer.recv().map_err(|_| EngineError::Stopped)
+    fn query<T>(
+        &self,
+        make_input: impl FnOnce(mpsc::Sender<T>) -> Input,
+    ) -> Result<T, EngineError> {
+        let (reply, response) = mpsc::channel();
+        self.inputs.send(make_input(reply)).map_err(|_| EngineError::Stopped)?;
+        response.recv().map_err(|_| EngineError::Stopped)
     }
 }
 

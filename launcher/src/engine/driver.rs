@@ -10,10 +10,10 @@ use crynux_protocol::message::{Report, Runtime};
 use crynux_protocol::step::TaskId;
 use tokio::sync::mpsc::UnboundedSender;
 
-use super::image_decoding::{self, Decoded};
-use super::output_processor::Clients;
-use super::replica::{Answer, Eviction, Replica, SharedResources};
-use super::scheduler::Order;
+use super::image_decoding::{self, DecodedPictures};
+use super::output_processor::OutputProcessor;
+use super::replica::{MeasureReply, OrphanedTasks, Replica, SharedResources};
+use super::scheduler::TaskState;
 use super::{
     EngineDevices, EngineError, EngineEvent, EngineOptions, PlannedModel, Residency, Status,
     TaskEvent, TimelineObserver,
@@ -29,11 +29,11 @@ pub enum Input {
     Submit(Box<Submission>),
     Cancel(TaskId),
     Status(Sender<Status>),
-    Measure(MeasureRequest, Answer),
+    Measure(MeasureRequest, MeasureReply),
     Observe(Option<TimelineObserver>),
     Subscribe(Sender<EngineEvent>),
     Residency(Arc<PlannedModel>, Sender<Residency>),
-    Decoded(TaskId, Decoded),
+    PicturesDecoded(TaskId, DecodedPictures),
     Host(usize, HostEvent),
     Follower(usize, FollowerEvent),
     Stop,
@@ -41,18 +41,18 @@ pub enum Input {
 
 pub struct Submission {
     pub model: Arc<PlannedModel>,
-    pub order: Order,
+    pub task: TaskState,
     /// Whether the context, and not the client, set the job's length.
-    pub shortened: bool,
-    pub client: UnboundedSender<TaskEvent>,
+    pub is_context_limited: bool,
+    pub outputs: UnboundedSender<TaskEvent>,
 }
 
 pub struct Driver {
     shared: SharedResources,
     replicas: Vec<Replica>,
     /// Tasks for which no group has room, or the model.
-    queue: VecDeque<(Arc<PlannedModel>, Order)>,
-    clients: Clients,
+    queue: VecDeque<(Arc<PlannedModel>, TaskState)>,
+    output_processor: OutputProcessor,
     libraries: Libraries,
     observer: Option<TimelineObserver>,
     /// Once every group has halted.
@@ -64,31 +64,31 @@ pub struct Driver {
 }
 
 impl Driver {
-    pub fn new(site: EngineDevices, options: &EngineOptions, inputs: Sender<Input>) -> Self {
-        let EngineDevices { machine, leader } = site;
+    pub fn new(devices: EngineDevices, options: &EngineOptions, inputs: Sender<Input>) -> Self {
+        let EngineDevices { machine, leader } = devices;
         if machine.is_cuda() && machine.slots_of(0).len() > 1 {
             host::shared_memory_warning().inspect(|warning| tracing::warn!("{warning}"));
         }
-        let (events, news) = (inputs.clone(), inputs.clone());
+        let (events, follower_events) = (inputs.clone(), inputs.clone());
         let hosts = Hosts::new(
             machine.clone(),
             leader.as_deref(),
             options.rank_program.path(),
             move |slot, event| drop(events.send(Input::Host(slot, event))),
-            move |number, tidings| drop(news.send(Input::Follower(number, tidings))),
+            move |number, event| drop(follower_events.send(Input::Follower(number, event))),
         );
         let shared = SharedResources { machine, hosts };
         let limits =
             Limits { step_timeout: options.step_timeout, max_restarts: options.max_restarts };
         let replicas = (0..shared.machine.replicas).map(|it| Replica::new(it, &shared, limits));
         let replicas = replicas.collect();
-        let (queue, clients, libraries, observer, has_halted, is_serving, subscribers) =
+        let (queue, output_processor, libraries, observer, has_halted, is_serving, subscribers) =
             Default::default();
         Self {
             shared,
             replicas,
             queue,
-            clients,
+            output_processor,
             libraries,
             observer,
             has_halted,
@@ -108,7 +108,7 @@ impl Driver {
             };
             match input {
                 Some(Input::Stop) => return,
-                Some(input) => self.accept(input),
+                Some(input) => self.on_input(input),
                 None => {}
             }
             self.dispatch();
@@ -125,36 +125,36 @@ impl Driver {
     }
 
     fn tick(&mut self) {
-        let seen = self.shared.hosts.observe();
+        let observations = self.shared.hosts.observe();
         for replica in self.replicas.iter_mut().filter(|it| it.supervisor.is_waiting()) {
-            let own = seen.iter().filter(|(slot, _)| replica.slots.contains(slot));
+            let own = observations.iter().filter(|(slot, _)| replica.slots.contains(slot));
             let own = own.cloned().collect();
             replica.apply(&mut self.shared, |supervisor, now| supervisor.tick(own, now));
         }
     }
 
-    fn accept(&mut self, input: Input) {
+    fn on_input(&mut self, input: Input) {
         match input {
             Input::Preload(model) => {
                 let is_free = |it: &&mut Replica| !it.has_model() && it.halt().is_none();
                 for replica in self.replicas.iter_mut().filter(is_free) {
-                    replica.make_resident(&mut self.shared, model.clone(), None);
+                    replica.load_model(&mut self.shared, model.clone(), None);
                 }
             }
             Input::Submit(submission) => {
-                let Submission { model, order, shortened, client } = *submission;
-                if self.clients.add(order.id(), client, shortened) {
-                    self.queue.push_back((model, order));
+                let Submission { model, task, is_context_limited, outputs } = *submission;
+                if self.output_processor.add(task.id(), outputs, is_context_limited) {
+                    self.queue.push_back((model, task));
                 }
             }
-            Input::Cancel(id) if self.clients.remove(id) => {
+            Input::Cancel(id) if self.output_processor.remove(id) => {
                 tracing::debug!(task = id, "cancelled");
-                self.queue.retain(|(_, order)| order.id() != id);
+                self.queue.retain(|(_, task)| task.id() != id);
                 self.replicas.iter_mut().for_each(|replica| replica.cancel(id));
             }
             Input::Cancel(_) | Input::Stop => {}
             Input::Status(reply) => drop(reply.send(self.status())),
-            Input::Measure(question, answer) => self.replicas[0].ask(question, answer),
+            Input::Measure(request, reply) => self.replicas[0].request_measurement(request, reply),
             Input::Observe(observer) => {
                 let is_timed = observer.is_some();
                 self.observer = observer;
@@ -164,20 +164,20 @@ impl Driver {
             }
             Input::Subscribe(events) => self.subscribers.push(events),
             Input::Residency(model, reply) => drop(reply.send(self.residency(&model))),
-            Input::Decoded(id, decoded) => {
+            Input::PicturesDecoded(id, decoded) => {
                 let mut decoded = Some(decoded);
-                self.replicas.iter_mut().for_each(|it| it.supply_pictures(id, &mut decoded));
+                self.replicas.iter_mut().for_each(|it| it.on_pictures_decoded(id, &mut decoded));
             }
-            Input::Host(slot, event) => self.on_event(slot, event),
-            Input::Follower(number, tidings) => {
-                for (slot, event) in self.shared.hosts.hear(number, tidings) {
-                    self.on_event(slot, event);
+            Input::Host(slot, event) => self.on_host_event(slot, event),
+            Input::Follower(number, event) => {
+                for (slot, event) in self.shared.hosts.on_follower_event(number, event) {
+                    self.on_host_event(slot, event);
                 }
             }
         }
     }
 
-    fn on_event(&mut self, slot: usize, event: HostEvent) {
+    fn on_host_event(&mut self, slot: usize, event: HostEvent) {
         if let HostEvent::Report(Report::Opened(runtime)) = &event {
             self.check_libraries(slot, runtime);
         }
@@ -190,9 +190,9 @@ impl Driver {
                 return self.observer.as_mut().map_or((), |observer| observer(slot, timeline));
             }
             HostEvent::Exited(_) => self.shared.hosts.forget(slot),
-            HostEvent::Returned { ref device, .. } => {
+            HostEvent::MachineReturned { ref device, .. } => {
                 self.shared.machine.slots[slot].device = device.clone();
-                replica.refusals = Default::default();
+                replica.load_failures = Default::default();
             }
             _ => {}
         }
@@ -204,33 +204,33 @@ impl Driver {
         let Err(why) = self.libraries.check(machine, runtime) else { return };
         for replica in self.replicas.iter_mut().filter(|it| it.halt().is_none()) {
             let halt = Halt::Configuration(why.clone());
-            replica.apply(&mut self.shared, |supervisor, now| supervisor.give_up(halt, now));
+            replica.apply(&mut self.shared, |supervisor, now| supervisor.force_halt(halt, now));
         }
     }
 
     /// Moves tasks on as far as they can go now.
     fn dispatch(&mut self) {
-        self.collect();
+        self.collect_updates();
         loop {
-            self.deal();
+            self.assign_tasks();
             for replica in &mut self.replicas {
-                replica.advance(&mut self.shared, |id| self.clients.mark_admitted(id));
-                while let Some((id, source)) = replica.next_to_decode() {
+                replica.advance(&mut self.shared, |id| self.output_processor.mark_admitted(id));
+                while let Some((id, source)) = replica.next_pictures_to_decode() {
                     image_decoding::decode(id, source, &self.inputs);
                 }
             }
-            if !self.collect() {
+            if !self.collect_updates() {
                 break;
             }
         }
         let is_serving = self.replicas.iter().any(|it| it.supervisor.phase() == Phase::Serving);
         if !std::mem::replace(&mut self.is_serving, is_serving) && is_serving {
-            self.announce(&EngineEvent::Serving);
+            self.broadcast(&EngineEvent::Serving);
         }
-        self.give_up_if_all_are_out();
+        self.fail_queue_if_all_are_down();
     }
 
-    fn announce(&mut self, event: &EngineEvent) {
+    fn broadcast(&mut self, event: &EngineEvent) {
         self.subscribers.retain(|subscriber| subscriber.send(event.clone()).is_ok());
     }
 
@@ -245,54 +245,57 @@ impl Driver {
 
     /// Passes updates on, and takes back the tasks of groups that are out. Returns whether there
     /// were any of either, and so perhaps something new to deal.
-    fn collect(&mut self) -> bool {
+    fn collect_updates(&mut self) -> bool {
         let mut has_changed = false;
         for replica in &mut self.replicas {
             for (id, update) in replica.take_updates(&mut self.shared) {
-                self.clients.deliver(id, update, || replica.status(&self.shared));
+                self.output_processor.process(id, update, || replica.status(&self.shared));
                 has_changed = true;
             }
-            for task in replica.evacuate().into_iter().rev() {
+            for task in replica.drain_during_outage().into_iter().rev() {
                 self.queue.push_front(task);
                 has_changed = true;
             }
         }
-        for eviction in Vec::from_iter(self.replicas.iter_mut().flat_map(Replica::take_evictions)) {
-            self.rehouse(eviction);
+        let orphaned = self.replicas.iter_mut().flat_map(Replica::take_orphaned_tasks);
+        for orphaned in Vec::from_iter(orphaned) {
+            self.requeue_or_fail(orphaned);
             has_changed = true;
         }
         has_changed
     }
 
     /// The tasks fail only if no other group is left to try. The next task then starts afresh.
-    fn rehouse(&mut self, Eviction { model, error, orders }: Eviction) {
+    fn requeue_or_fail(&mut self, OrphanedTasks { model, error, tasks }: OrphanedTasks) {
         if !self.replicas.iter().any(|replica| replica.has_model() && replica.outage().is_none()) {
-            self.announce(&EngineEvent::LoadFailed(model.clone()));
+            self.broadcast(&EngineEvent::LoadFailed(model.clone()));
         }
         if self.replicas.iter().any(|replica| replica.may_load(&model)) {
-            return orders
+            return tasks
                 .into_iter()
                 .rev()
                 .for_each(|it| self.queue.push_front((model.clone(), it)));
         }
-        self.replicas.iter_mut().for_each(|replica| replica.refusals.forget(&model));
-        orders.iter().for_each(|order| self.clients.fail(order.id(), error.clone()));
+        self.replicas.iter_mut().for_each(|replica| replica.load_failures.remove(&model));
+        tasks.iter().for_each(|task| self.output_processor.fail(task.id(), error.clone()));
     }
 
     /// Tasks start in order, each in the least busy group that can take it.
-    fn deal(&mut self) {
+    fn assign_tasks(&mut self) {
         while let Some((model, _)) = self.queue.front() {
-            let has_choice = self.replicas.iter().any(|replica| replica.may_load(model));
-            let willing =
-                self.replicas.iter_mut().filter(|it| !(has_choice && it.refusals.is_fresh(model)));
-            let able = willing.filter_map(|it| Some((it.reluctance(model)?, it)));
-            let Some((_, replica)) = able.min_by(|one, other| one.0.cmp(&other.0)) else { return };
-            let Some((model, order)) = self.queue.pop_front() else { return };
-            replica.take(&mut self.shared, model, order);
+            let has_alternative = self.replicas.iter().any(|replica| replica.may_load(model));
+            let candidates = self
+                .replicas
+                .iter_mut()
+                .filter(|it| !(has_alternative && it.load_failures.is_recent(model)));
+            let costs = candidates.filter_map(|it| Some((it.placement_cost(model)?, it)));
+            let Some((_, replica)) = costs.min_by(|one, other| one.0.cmp(&other.0)) else { return };
+            let Some((model, task)) = self.queue.pop_front() else { return };
+            replica.add_task(&mut self.shared, model, task);
         }
     }
 
-    fn give_up_if_all_are_out(&mut self) {
+    fn fail_queue_if_all_are_down(&mut self) {
         let outages: Option<Vec<_>> = self.replicas.iter().map(Replica::outage).collect();
         // A lost machine may return, so it is the better news.
         let is_final = |outage: &EngineError| matches!(outage, EngineError::Halted(_));
@@ -301,13 +304,15 @@ impl Driver {
             if !std::mem::replace(&mut self.has_halted, true) {
                 self.shared.hosts.stop();
             }
-            self.announce(&EngineEvent::Halted(halt.clone()));
+            self.broadcast(&EngineEvent::Halted(halt.clone()));
             self.subscribers.clear();
         }
-        self.queue.drain(..).for_each(|(_, order)| self.clients.fail(order.id(), outage.clone()));
+        self.queue
+            .drain(..)
+            .for_each(|(_, task)| self.output_processor.fail(task.id(), outage.clone()));
     }
 
     fn status(&self) -> Status {
-        Status::of_all(self.replicas.iter().map(|replica| replica.status(&self.shared)).collect())
+        Status::merge(self.replicas.iter().map(|replica| replica.status(&self.shared)).collect())
     }
 }

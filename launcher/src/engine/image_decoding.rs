@@ -10,19 +10,19 @@ use crynux_protocol::step::TaskId;
 use super::driver::Input;
 
 /// Gives the pictures of a job that has only their sizes. It is called shortly before each prefill.
-pub type PictureSource = Arc<dyn Fn() -> Decoded + Send + Sync>;
+pub type PictureSource = Arc<dyn Fn() -> DecodedPictures + Send + Sync>;
 
-pub type Decoded = Result<Vec<Picture>, String>;
+pub type DecodedPictures = Result<Vec<Picture>, String>;
 
 /// Decodes on a thread of its own, so that the running tasks do not wait.
 pub fn decode(task: TaskId, source: PictureSource, engine: &Sender<Input>) {
-    let answer = engine.clone();
+    let reply = engine.clone();
     let started = std::thread::Builder::new().spawn(move || {
         let decoded = panic::catch_unwind(AssertUnwindSafe(&*source));
         let decoded = decoded.unwrap_or_else(|_| Err("the decoder has panicked".into()));
-        let _ = answer.send(Input::Decoded(task, decoded));
+        let _ = reply.send(Input::PicturesDecoded(task, decoded));
     });
     if let Err(error) = started {
-        let _ = engine.send(Input::Decoded(task, Err(error.to_string())));
+        let _ = engine.send(Input::PicturesDecoded(task, Err(error.to_string())));
     }
 }

@@ -6,30 +6,30 @@ use std::time::{Duration, Instant};
 use super::PlannedModel;
 
 /// After this it is given the model again, since a download or a card's memory may have mended.
-const SHUNNED: Duration = Duration::from_secs(60);
+const RETRY_AFTER: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
-pub struct Refusals(Vec<(Arc<PlannedModel>, Instant)>);
+pub struct LoadFailures(Vec<(Arc<PlannedModel>, Instant)>);
 
-impl Refusals {
-    pub fn note(&mut self, model: &Arc<PlannedModel>) {
-        self.forget(model);
+impl LoadFailures {
+    pub fn record(&mut self, model: &Arc<PlannedModel>) {
+        self.remove(model);
         self.0.push((model.clone(), Instant::now()));
     }
 
-    pub fn forget(&mut self, model: &Arc<PlannedModel>) {
-        self.0.retain(|(refused, _)| !Arc::ptr_eq(refused, model));
+    pub fn remove(&mut self, model: &Arc<PlannedModel>) {
+        self.0.retain(|(failed, _)| !Arc::ptr_eq(failed, model));
     }
 
-    pub fn has(&self, model: &Arc<PlannedModel>) -> bool {
-        self.time_of(model).is_some()
+    pub fn contains(&self, model: &Arc<PlannedModel>) -> bool {
+        self.failed_at(model).is_some()
     }
 
-    pub fn is_fresh(&self, model: &Arc<PlannedModel>) -> bool {
-        self.time_of(model).is_some_and(|time| time.elapsed() < SHUNNED)
+    pub fn is_recent(&self, model: &Arc<PlannedModel>) -> bool {
+        self.failed_at(model).is_some_and(|time| time.elapsed() < RETRY_AFTER)
     }
 
-    fn time_of(&self, model: &Arc<PlannedModel>) -> Option<Instant> {
-        self.0.iter().find(|(refused, _)| Arc::ptr_eq(refused, model)).map(|(_, time)| *time)
+    fn failed_at(&self, model: &Arc<PlannedModel>) -> Option<Instant> {
+        self.0.iter().find(|(failed, _)| Arc::ptr_eq(failed, model)).map(|(_, time)| *time)
     }
 }

@@ -15,7 +15,7 @@ use crate::planner::{self, PlanError, PlanOptions};
 use crate::ranks::supervisor::{Deployment, ModelKind};
 
 /// The most tokens, over all beams, that libtorch's `multinomial` draws from.
-const MAX_DRAWN_FROM: usize = 1 << 24;
+const MAX_MULTINOMIAL_CATEGORIES: usize = 1 << 24;
 
 #[derive(Debug)]
 pub struct Model<D = Description> {
@@ -24,7 +24,7 @@ pub struct Model<D = Description> {
 }
 
 impl<D> Model<D> {
-    fn seated(description: D, deployment: Deployment, options: &PlanOptions) -> Arc<Self> {
+    fn from_deployment(description: D, deployment: Deployment, options: &PlanOptions) -> Arc<Self> {
         let planned = PlannedModel { deployment: Arc::new(deployment), options: options.clone() };
         Arc::new(Self { description, planned: Arc::new(planned) })
     }
@@ -52,7 +52,7 @@ impl Model<()> {
     pub fn links_only(machine: &Machine, numerics: Numerics) -> Arc<Self> {
         let (kind, plan) = (ModelKind::Nothing, planner::plan_links(machine, numerics));
         let deployment = Deployment { kind, weights: Weights::Random, plan };
-        Self::seated((), deployment, &PlanOptions::default())
+        Self::from_deployment((), deployment, &PlanOptions::default())
     }
 }
 
@@ -68,7 +68,7 @@ impl Model<Pipeline> {
     ) -> Result<Arc<Self>, PlanError> {
         let plan = planner::plan_pipeline(&pipeline, dtype, pixels, machine, options)?;
         let kind = ModelKind::Pipeline(pipeline.clone().into());
-        Ok(Self::seated(pipeline, Deployment { kind, weights, plan }, options))
+        Ok(Self::from_deployment(pipeline, Deployment { kind, weights, plan }, options))
     }
 }
 
@@ -82,18 +82,18 @@ impl Model {
     ) -> Result<Arc<Self>, PlanError> {
         let plan = planner::plan(&description, dtype, machine, options)?;
         let kind = ModelKind::Decoder(description.clone().into());
-        Ok(Self::seated(description, Deployment { kind, weights, plan }, options))
+        Ok(Self::from_deployment(description, Deployment { kind, weights, plan }, options))
     }
 
     /// Only the first rank of an `invariant` tensor-parallel plan, to time it without exchanges.
     pub fn first_shard(&self) -> Arc<Self> {
         let mut deployment = (*self.planned.deployment).clone();
         deployment.plan.ranks.truncate(1);
-        Self::seated(self.description.clone(), deployment, &self.planned.options)
+        Self::from_deployment(self.description.clone(), deployment, &self.planned.options)
     }
 
     /// Refuses what would trip a rank, and shortens the job to the context that there is.
-    pub(super) fn fit(&self, job: &mut Job) -> Result<(), EngineError> {
+    pub(super) fn validate_and_truncate(&self, job: &mut Job) -> Result<(), EngineError> {
         let (vocab, tokens) = (self.description().vocab, job.prompt.len());
         let Plan { context, token_capacity: capacity, .. } = *self.plan();
         let padding = job.feeds_padding().then_some(&job.pad_token);
@@ -113,8 +113,8 @@ impl Model {
             if !self.plan().numerics.matches_transformers() {
                 return Err(EngineError::InvariantBeams);
             }
-            let drawn_from = job.sampling.draw.map_or(0, |_| job.rows.saturating_mul(vocab));
-            if job.min_tokens_to_keep() > vocab || drawn_from > MAX_DRAWN_FROM {
+            let categories = job.sampling.draw.map_or(0, |_| job.rows.saturating_mul(vocab));
+            if job.min_tokens_to_keep() > vocab || categories > MAX_MULTINOMIAL_CATEGORIES {
                 return Err(EngineError::TooManyBeams { beams: job.rows, vocab });
             }
         }
@@ -122,15 +122,15 @@ impl Model {
             return Err(EngineError::PromptTooLong { tokens, context });
         }
         let kv_cache = KvCacheBudget::from(self.plan());
-        let room = context.min(kv_cache.max_sequence_length(job));
-        if tokens > room {
+        let max_length = context.min(kv_cache.max_sequence_length(job));
+        if tokens > max_length {
             return Err(EngineError::OverCapacity {
                 tokens: kv_cache.used_tokens(&Job { max_new_tokens: 1, ..job.without_pixels() }, 1),
                 capacity,
             });
         }
-        let room = room.min(self.choose_rope_scaling(job).unwrap_or(room));
-        job.max_new_tokens = job.max_new_tokens.min(room - tokens + 1);
+        let max_length = max_length.min(self.choose_rope_scaling(job).unwrap_or(max_length));
+        job.max_new_tokens = job.max_new_tokens.min(max_length - tokens + 1);
         Ok(())
     }
 
@@ -140,12 +140,12 @@ impl Model {
         else {
             return None;
         };
-        let reach = match self.plan().numerics.matches_transformers() {
+        let max_position = match self.plan().numerics.matches_transformers() {
             // transformers changes over in the middle of an answer, where ours then ends.
             true => job.prompt.len(),
             false => job.cached_positions(),
         };
-        job.uses_long_rope = reach > original_positions;
+        job.uses_long_rope = max_position > original_positions;
         (!job.uses_long_rope).then_some(original_positions)
     }
 }

@@ -30,25 +30,25 @@ impl PlannedModel {
         is_lost: impl Fn(usize) -> bool,
     ) -> Result<Arc<Deployment>, String> {
         let has_lost_one = self.slots(&group).any(&is_lost);
-        let (mut plan, kept): (_, Vec<usize>) = match has_lost_one {
+        let (mut plan, remaining): (_, Vec<usize>) = match has_lost_one {
             false if group.start == 0 => return Ok(self.deployment.clone()),
             false => (self.deployment.plan.clone(), group.collect()),
             true => {
-                let kept: Vec<_> = group.filter(|&slot| !is_lost(slot)).collect();
-                (self.plan_for(machine, &kept)?, kept)
+                let remaining: Vec<_> = group.filter(|&slot| !is_lost(slot)).collect();
+                (self.plan_on_slots(machine, &remaining)?, remaining)
             }
         };
-        plan.ranks.iter_mut().for_each(|rank| rank.slot = kept[rank.slot]);
+        plan.ranks.iter_mut().for_each(|rank| rank.slot = remaining[rank.slot]);
         Ok(Arc::new(Deployment { plan, ..(*self.deployment).clone() }))
     }
 
-    fn plan_for(&self, machine: &Machine, kept: &[usize]) -> Result<Plan, String> {
-        if kept.is_empty() {
+    fn plan_on_slots(&self, machine: &Machine, remaining: &[usize]) -> Result<Plan, String> {
+        if remaining.is_empty() {
             return Err("no other device is left".into());
         }
-        let slots = kept.iter().map(|&slot| machine.slots[slot].clone()).collect();
+        let slots = remaining.iter().map(|&slot| machine.slots[slot].clone()).collect();
         let plan = self
-            .plan_again(&Machine { slots, replicas: 1, ..*machine })
+            .replan(&Machine { slots, replicas: 1, ..*machine })
             .map_err(|error| format!("the other devices cannot take over: {error}"))?;
         if plan.fingerprint != self.deployment.plan.fingerprint {
             return Err("a plan for the other devices would give other bytes".into());
@@ -56,21 +56,25 @@ impl PlannedModel {
         Ok(plan)
     }
 
-    fn plan_again(&self, machine: &Machine) -> Result<Plan, PlanError> {
-        let Deployment { kind, plan: first, .. } = &*self.deployment;
+    fn replan(&self, machine: &Machine) -> Result<Plan, PlanError> {
+        let Deployment { kind, plan: original, .. } = &*self.deployment;
         let mut options = self.options.clone();
         // Fewer cards may suddenly divide the heads, and tensor parallel would move the bits.
-        if first.mode == Mode::DeviceMap {
+        if original.mode == Mode::DeviceMap {
             options.mode = ModeChoice::DeviceMap;
-        } else if first.numerics.is_split_invariant() {
+        } else if original.numerics.is_split_invariant() {
             options.mode = ModeChoice::Auto;
         }
         match kind {
-            ModelKind::Decoder(model) => planner::plan(model, first.dtype, machine, &options),
-            ModelKind::Pipeline(pipeline) => {
-                planner::plan_pipeline(pipeline, first.dtype, first.context, machine, &options)
-            }
-            ModelKind::Nothing => Ok(planner::plan_links(machine, first.numerics)),
+            ModelKind::Decoder(model) => planner::plan(model, original.dtype, machine, &options),
+            ModelKind::Pipeline(pipeline) => planner::plan_pipeline(
+                pipeline,
+                original.dtype,
+                original.context,
+                machine,
+                &options,
+            ),
+            ModelKind::Nothing => Ok(planner::plan_links(machine, original.numerics)),
         }
     }
 }

@@ -9,15 +9,15 @@ use std::time::Instant;
 use crynux_protocol::measure::{MeasureRequest, Measurement};
 use crynux_protocol::step::{TaskId, Work};
 
-use super::image_decoding::{Decoded, PictureSource};
-use super::load_failures::Refusals;
-use super::scheduler::{self, Order, Schedule, Update};
+use super::image_decoding::{DecodedPictures, PictureSource};
+use super::load_failures::LoadFailures;
+use super::scheduler::{self, Scheduler, TaskState, TaskUpdate};
 use super::{EngineError, PlannedModel, RankStatus, Status};
 use crate::devices::Machine;
 use crate::ranks::cluster::Hosts;
 use crate::ranks::supervisor::{Action, GroupState, Halt, Limits, Phase, Supervisor};
 
-pub type Answer = Sender<Result<Vec<Measurement>, EngineError>>;
+pub type MeasureReply = Sender<Result<Vec<Measurement>, EngineError>>;
 
 /// What the groups share.
 pub struct SharedResources {
@@ -26,16 +26,16 @@ pub struct SharedResources {
 }
 
 /// The model that the ranks hold, and its tasks.
-struct Resident {
+struct ActiveModel {
     model: Arc<PlannedModel>,
-    scheduler: Box<dyn Schedule>,
+    scheduler: Box<dyn Scheduler>,
 }
 
 /// The tasks of a model that a group could not load.
-pub struct Eviction {
+pub struct OrphanedTasks {
     pub model: Arc<PlannedModel>,
     pub error: EngineError,
-    pub orders: Vec<Order>,
+    pub tasks: Vec<TaskState>,
 }
 
 pub struct Replica {
@@ -43,14 +43,14 @@ pub struct Replica {
     pub slots: Range<usize>,
     /// It knows every slot of the machine, and is only given plans for this group's.
     pub supervisor: Supervisor,
-    resident: Option<Resident>,
+    active: Option<ActiveModel>,
     /// The first is being measured.
-    questions: VecDeque<(MeasureRequest, Answer)>,
+    measure_requests: VecDeque<(MeasureRequest, MeasureReply)>,
     halt: Option<Halt>,
     /// Of tasks whose model has gone.
-    last_updates: Vec<(TaskId, Update)>,
-    evictions: Vec<Eviction>,
-    pub refusals: Refusals,
+    leftover_updates: Vec<(TaskId, TaskUpdate)>,
+    orphaned: Vec<OrphanedTasks>,
+    pub load_failures: LoadFailures,
 }
 
 impl Replica {
@@ -59,19 +59,20 @@ impl Replica {
         let devices = shared.machine.slots.iter().map(|slot| slot.device.clone());
         let mut supervisor = Supervisor::new(devices, limits, Instant::now());
         for slot in slots.clone() {
-            supervisor.locate(slot, shared.hosts.machine_of(slot).map(|it| it.name.clone()));
+            supervisor.set_machine(slot, shared.hosts.machine_of(slot).map(|it| it.name.clone()));
         }
-        let (resident, questions, halt, last_updates, evictions, refusals) = Default::default();
+        let (active, measure_requests, halt, leftover_updates, orphaned, load_failures) =
+            Default::default();
         Self {
             index,
             slots,
             supervisor,
-            resident,
-            questions,
+            active,
+            measure_requests,
             halt,
-            last_updates,
-            evictions,
-            refusals,
+            leftover_updates,
+            orphaned,
+            load_failures,
         }
     }
 
@@ -81,29 +82,30 @@ impl Replica {
 
     /// Why it can run nothing, for now or for good.
     pub fn outage(&self) -> Option<EngineError> {
-        let absence = || Some(EngineError::MachineLost(self.supervisor.absence()?.into()));
-        self.halt.clone().map(EngineError::Halted).or_else(absence)
+        let lost_machine =
+            || Some(EngineError::MachineLost(self.supervisor.lost_machine()?.into()));
+        self.halt.clone().map(EngineError::Halted).or_else(lost_machine)
     }
 
     pub fn has_model(&self) -> bool {
-        self.resident.is_some()
+        self.active.is_some()
     }
 
     pub fn has_loaded(&self, model: &Arc<PlannedModel>) -> bool {
         self.supervisor.phase() == Phase::Serving
-            && self.resident.as_ref().is_some_and(|it| Arc::ptr_eq(&it.model, model))
+            && self.active.as_ref().is_some_and(|it| Arc::ptr_eq(&it.model, model))
     }
 
     pub fn may_load(&self, model: &Arc<PlannedModel>) -> bool {
-        self.outage().is_none() && !self.refusals.has(model)
+        self.outage().is_none() && !self.load_failures.contains(model)
     }
 
     /// How ill a task for `model` would be placed here, or `None` if it cannot be now.
-    pub fn reluctance(&self, model: &Arc<PlannedModel>) -> Option<impl Ord + use<>> {
-        let (tasks, must_swap) = match &self.resident {
+    pub fn placement_cost(&self, model: &Arc<PlannedModel>) -> Option<impl Ord + use<>> {
+        let (tasks, must_swap) = match &self.active {
             _ if self.outage().is_some() => return None,
             Some(it) if Arc::ptr_eq(&it.model, model) => {
-                it.scheduler.has_room().then(|| (it.scheduler.tasks(), false))?
+                it.scheduler.has_capacity().then(|| (it.scheduler.task_count(), false))?
             }
             Some(it) if !it.scheduler.is_idle() => return None,
             _ => (0, true),
@@ -111,25 +113,28 @@ impl Replica {
         Some((self.supervisor.state() == GroupState::Recovering, tasks, must_swap))
     }
 
-    /// For a model that [`Self::reluctance`] has allowed.
-    pub fn take(&mut self, shared: &mut SharedResources, model: Arc<PlannedModel>, order: Order) {
-        match &mut self.resident {
-            Some(resident) if Arc::ptr_eq(&resident.model, &model) => {
-                resident.scheduler.take(order)
-            }
-            _ => self.make_resident(shared, model, Some(order)),
-        }
-    }
-
-    pub fn make_resident(
+    /// For a model that [`Self::placement_cost`] has allowed.
+    pub fn add_task(
         &mut self,
         shared: &mut SharedResources,
         model: Arc<PlannedModel>,
-        first: Option<Order>,
+        task: TaskState,
+    ) {
+        match &mut self.active {
+            Some(active) if Arc::ptr_eq(&active.model, &model) => active.scheduler.add_task(task),
+            _ => self.load_model(shared, model, Some(task)),
+        }
+    }
+
+    pub fn load_model(
+        &mut self,
+        shared: &mut SharedResources,
+        model: Arc<PlannedModel>,
+        first: Option<TaskState>,
     ) {
         let mut scheduler = scheduler::for_deployment(&model.deployment);
-        first.into_iter().for_each(|order| scheduler.take(order));
-        self.resident = Some(Resident { model, scheduler });
+        first.into_iter().for_each(|task| scheduler.add_task(task));
+        self.active = Some(ActiveModel { model, scheduler });
         self.deploy(shared, "a device that the plan needs was lost");
     }
 
@@ -144,28 +149,28 @@ impl Replica {
         }
     }
 
-    pub fn next_to_decode(&mut self) -> Option<(TaskId, PictureSource)> {
-        self.with_scheduler(|scheduler| scheduler.next_to_decode())?
+    pub fn next_pictures_to_decode(&mut self) -> Option<(TaskId, PictureSource)> {
+        self.with_scheduler(|scheduler| scheduler.next_pictures_to_decode())?
     }
 
-    pub fn supply_pictures(&mut self, id: TaskId, decoded: &mut Option<Decoded>) {
-        self.with_scheduler(|scheduler| scheduler.supply_pictures(id, decoded));
+    pub fn on_pictures_decoded(&mut self, id: TaskId, decoded: &mut Option<DecodedPictures>) {
+        self.with_scheduler(|scheduler| scheduler.on_pictures_decoded(id, decoded));
     }
 
-    pub fn ask(&mut self, question: MeasureRequest, answer: Answer) {
-        match self.resident {
-            Some(_) => self.questions.push_back((question, answer)),
-            None => drop(answer.send(Err(EngineError::Refused("no model is loaded".into())))),
+    pub fn request_measurement(&mut self, request: MeasureRequest, reply: MeasureReply) {
+        match self.active {
+            Some(_) => self.measure_requests.push_back((request, reply)),
+            None => drop(reply.send(Err(EngineError::Refused("no model is loaded".into())))),
         }
     }
 
     /// Sends the ranks all that they can take now. `on_start` hears of each task that they begin.
     pub fn advance(&mut self, shared: &mut SharedResources, mut on_start: impl FnMut(TaskId)) {
-        if let (Phase::Serving, Some(resident)) = (self.supervisor.phase(), &self.resident) {
-            self.refusals.forget(&resident.model);
+        if let (Phase::Serving, Some(active)) = (self.supervisor.phase(), &self.active) {
+            self.load_failures.remove(&active.model);
         }
         while self.supervisor.phase() == Phase::Serving
-            && let Some(work) = self.with_scheduler(|it| it.next_work()).flatten()
+            && let Some(work) = self.with_scheduler(|it| it.schedule()).flatten()
         {
             if let Work::Admit { task, .. } | Work::Image { task, .. } = &work {
                 on_start(*task);
@@ -173,37 +178,37 @@ impl Replica {
             self.apply(shared, |supervisor, now| supervisor.step(work, now));
         }
         if self.supervisor.phase() == Phase::Serving
-            && let Some(&(question, _)) = self.questions.front()
+            && let Some(&(request, _)) = self.measure_requests.front()
         {
-            self.apply(shared, |supervisor, now| supervisor.measure(question, now));
+            self.apply(shared, |supervisor, now| supervisor.measure(request, now));
         }
     }
 
-    pub fn take_updates(&mut self, shared: &mut SharedResources) -> Vec<(TaskId, Update)> {
-        let mut updates = std::mem::take(&mut self.last_updates);
+    pub fn take_updates(&mut self, shared: &mut SharedResources) -> Vec<(TaskId, TaskUpdate)> {
+        let mut updates = std::mem::take(&mut self.leftover_updates);
         updates.extend(self.with_scheduler(|it| it.take_updates()).unwrap_or_default());
         for (id, update) in &updates {
             match update {
-                Update::Done { .. } | Update::ImageOutput(_) => {
+                TaskUpdate::Done { .. } | TaskUpdate::Images(_) => {
                     self.apply(shared, |supervisor, now| supervisor.task_finished(*id, now));
                 }
-                Update::Failed(_) => self.on_dropped(*id),
+                TaskUpdate::Failed(_) => self.on_dropped(*id),
                 _ => {}
             }
         }
         updates
     }
 
-    pub fn take_evictions(&mut self) -> Vec<Eviction> {
-        std::mem::take(&mut self.evictions)
+    pub fn take_orphaned_tasks(&mut self) -> Vec<OrphanedTasks> {
+        std::mem::take(&mut self.orphaned)
     }
 
     /// In an outage, its tasks as far as they have come, for another group to go on with.
-    pub fn evacuate(&mut self) -> Vec<(Arc<PlannedModel>, Order)> {
+    pub fn drain_during_outage(&mut self) -> Vec<(Arc<PlannedModel>, TaskState)> {
         let Some(outage) = self.outage() else { return Vec::new() };
-        self.fail_questions(&outage);
-        let Some(Resident { model, scheduler }) = &mut self.resident else { return Vec::new() };
-        scheduler.take_back().into_iter().map(|order| (model.clone(), order)).collect()
+        self.fail_measure_requests(&outage);
+        let Some(ActiveModel { model, scheduler }) = &mut self.active else { return Vec::new() };
+        scheduler.drain_tasks().into_iter().map(|task| (model.clone(), task)).collect()
     }
 
     /// Has the supervisor take something in, and carries out what it decides.
@@ -213,10 +218,10 @@ impl Replica {
         change: impl FnOnce(&mut Supervisor, Instant) -> Vec<Action>,
     ) {
         let actions = change(&mut self.supervisor, Instant::now());
-        self.carry_out(shared, actions);
+        self.execute(shared, actions);
     }
 
-    fn carry_out(&mut self, shared: &mut SharedResources, actions: Vec<Action>) {
+    fn execute(&mut self, shared: &mut SharedResources, actions: Vec<Action>) {
         // What changes the supervisor waits until the rest of its actions are carried out.
         let (mut losses, mut halt) = (Vec::new(), None);
         for action in actions {
@@ -229,20 +234,20 @@ impl Replica {
                 Action::Send { slot, command } => shared.hosts.send(slot, command),
                 Action::Kill { slot } => shared.hosts.kill(slot),
                 Action::Probe { slot } => shared.hosts.probe(slot),
-                Action::Stepped(sampled) => {
-                    self.with_scheduler(|scheduler| scheduler.stepped(sampled));
+                Action::Stepped(outputs) => {
+                    self.with_scheduler(|scheduler| scheduler.on_step_finished(outputs));
                 }
                 Action::Interrupted => {
-                    self.with_scheduler(|it| it.interrupted());
+                    self.with_scheduler(|it| it.on_interrupted());
                 }
-                Action::Blame { tasks, blame, cause } => {
-                    self.with_scheduler(|scheduler| scheduler.blame(&tasks, blame, &cause));
+                Action::TaskFault { tasks, fault, cause } => {
+                    self.with_scheduler(|scheduler| scheduler.on_task_fault(&tasks, fault, &cause));
                 }
                 Action::Measured(measurements) => {
-                    let asked = self.questions.pop_front();
-                    let _ = asked.map(|(_, answer)| answer.send(Ok(measurements)));
+                    let oldest = self.measure_requests.pop_front();
+                    let _ = oldest.map(|(_, reply)| reply.send(Ok(measurements)));
                 }
-                Action::Refused(why) => self.evict(shared, why),
+                Action::LoadFailed(why) => self.on_load_failed(shared, why),
                 Action::SlotLost { cause, .. } => losses.push(cause),
                 Action::Warn(text) => tracing::warn!("{text}"),
                 Action::Halt(why) => {
@@ -255,7 +260,9 @@ impl Replica {
             }
         }
         if let Some(why) = halt {
-            self.apply(shared, |supervisor, now| supervisor.give_up(Halt::Configuration(why), now));
+            self.apply(shared, |supervisor, now| {
+                supervisor.force_halt(Halt::Configuration(why), now)
+            });
         } else if !losses.is_empty() {
             self.deploy(shared, &losses.join("; "));
         }
@@ -263,12 +270,12 @@ impl Replica {
 
     /// Places the resident model on the slots that are left. `loss` says why some may not be.
     fn deploy(&mut self, shared: &mut SharedResources, loss: &str) {
-        let Some(Resident { model, scheduler }) = &mut self.resident else { return };
+        let Some(ActiveModel { model, scheduler }) = &mut self.active else { return };
         let is_lost = |slot| self.supervisor.is_lost(slot);
-        let is_whole = model.slots(&self.slots).all(|slot| !is_lost(slot));
+        let has_all_slots = model.slots(&self.slots).all(|slot| !is_lost(slot));
         match model.place(&shared.machine, self.slots.clone(), is_lost) {
             Ok(deployment) => {
-                if !is_whole {
+                if !has_all_slots {
                     let ranks = crate::util::units::count(deployment.plan.world_size(), "rank");
                     tracing::warn!("{loss}; going on with {ranks}, which give the same bytes");
                 }
@@ -277,54 +284,54 @@ impl Replica {
             }
             Err(why) => {
                 let halt = Halt::DeviceLost(format!("{loss}; {why}"));
-                self.apply(shared, |supervisor, now| supervisor.give_up(halt, now));
+                self.apply(shared, |supervisor, now| supervisor.force_halt(halt, now));
             }
         }
     }
 
-    fn with_scheduler<T>(&mut self, action: impl FnOnce(&mut dyn Schedule) -> T) -> Option<T> {
-        self.resident.as_mut().map(|resident| action(&mut *resident.scheduler))
+    fn with_scheduler<T>(&mut self, action: impl FnOnce(&mut dyn Scheduler) -> T) -> Option<T> {
+        self.active.as_mut().map(|active| action(&mut *active.scheduler))
     }
 
-    fn fail_questions(&mut self, error: &EngineError) {
-        self.questions.drain(..).for_each(|(_, answer)| drop(answer.send(Err(error.clone()))));
+    fn fail_measure_requests(&mut self, error: &EngineError) {
+        self.measure_requests.drain(..).for_each(|(_, reply)| drop(reply.send(Err(error.clone()))));
     }
 
     /// Gives up a model that cannot be loaded, and its tasks.
-    fn evict(&mut self, shared: &SharedResources, why: String) {
-        let Some(Resident { model, mut scheduler }) = self.resident.take() else { return };
+    fn on_load_failed(&mut self, shared: &SharedResources, why: String) {
+        let Some(ActiveModel { model, mut scheduler }) = self.active.take() else { return };
         if shared.machine.replicas > 1 {
             tracing::warn!("replica {} cannot load the model: {why}", self.index);
-        } else if scheduler.tasks() == 0 && self.questions.is_empty() {
+        } else if scheduler.task_count() == 0 && self.measure_requests.is_empty() {
             tracing::warn!("the model cannot be loaded: {why}");
         }
         let error = match model.deployment.weights.files().iter().all(|it| it.check().is_ok()) {
             true => EngineError::Refused(why),
             false => EngineError::FilesChanged(why),
         };
-        self.fail_questions(&error);
-        self.last_updates.extend(scheduler.take_updates());
-        self.refusals.note(&model);
-        self.evictions.push(Eviction { model, error, orders: scheduler.take_back() });
+        self.fail_measure_requests(&error);
+        self.leftover_updates.extend(scheduler.take_updates());
+        self.load_failures.record(&model);
+        self.orphaned.push(OrphanedTasks { model, error, tasks: scheduler.drain_tasks() });
     }
 
     pub fn status(&self, shared: &SharedResources) -> Status {
         let (supervisor, deployment) = (&self.supervisor, self.supervisor.deployment());
-        let shares = deployment.iter().flat_map(|it| it.plan.ranks.iter().enumerate());
-        let ranks = shares.map(|(rank, share)| {
-            let (slot, seen) = (share.slot, shared.hosts.sight(share.slot));
+        let rank_plans = deployment.iter().flat_map(|it| it.plan.ranks.iter().enumerate());
+        let ranks = rank_plans.map(|(rank, rank_plan)| {
+            let (slot, snapshot) = (rank_plan.slot, shared.hosts.snapshot(rank_plan.slot));
             RankStatus {
                 number: self.slots.start + rank,
                 replica: self.index,
                 machine: shared.hosts.machine_of(slot).map(|member| member.name.clone()),
                 device: shared.machine.slots[slot].device.clone(),
-                share: share.clone(),
+                share: rank_plan.clone(),
                 state: supervisor.rank_state(slot),
                 restarts: supervisor.rank_restarts(slot),
-                pid: seen.as_ref().map(|seen| seen.pid),
+                pid: snapshot.as_ref().map(|snapshot| snapshot.pid),
                 planned_bytes: deployment.map_or(0, |it| it.weight_bytes(rank)),
                 weight_bytes: supervisor.weight_bytes(slot),
-                peak_rss_bytes: seen.and_then(|seen| seen.peak_resident_bytes),
+                peak_rss_bytes: snapshot.and_then(|snapshot| snapshot.peak_resident_bytes),
             }
         });
         Status {

@@ -49,20 +49,21 @@ pub struct RankStatus {
 
 impl Status {
     /// The engine is as ready as its readiest group, and its fault is that of the least ready.
-    pub(super) fn of_all(groups: Vec<Self>) -> Self {
+    pub(super) fn merge(groups: Vec<Self>) -> Self {
         use GroupState::{Halted, Recovering, Serving, Starting, Swapping, Unused, Vacant};
         const BEST_FIRST: [GroupState; 7] =
             [Serving, Swapping, Vacant, Recovering, Starting, Unused, Halted];
-        let unreadiness = |group: &&Self| BEST_FIRST.iter().position(|&state| state == group.state);
-        let best = groups.iter().min_by_key(unreadiness).expect("an engine has a group");
+        let readiness_order =
+            |group: &&Self| BEST_FIRST.iter().position(|&state| state == group.state);
+        let best = groups.iter().min_by_key(readiness_order).expect("an engine has a group");
         let faulty = groups.iter().filter(|group| group.last_fault.is_some());
-        let holds_the_same = |group: &&Self| match (&group.deployment, &best.deployment) {
+        let has_same_model = |group: &&Self| match (&group.deployment, &best.deployment) {
             (Some(own), Some(best)) => Arc::ptr_eq(own, best) || own.weights == best.weights,
             _ => false,
         };
         Self {
-            last_fault: faulty.max_by_key(unreadiness).and_then(|it| it.last_fault.clone()),
-            ranks: groups.iter().filter(holds_the_same).flat_map(|it| it.ranks.clone()).collect(),
+            last_fault: faulty.max_by_key(readiness_order).and_then(|it| it.last_fault.clone()),
+            ranks: groups.iter().filter(has_same_model).flat_map(|it| it.ranks.clone()).collect(),
             groups: groups.iter().map(|group| group.state).collect(),
             restarts: groups.iter().map(|group| group.restarts).sum(),
             ..best.clone()

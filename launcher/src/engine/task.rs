@@ -60,7 +60,7 @@ pub struct Completion {
 pub enum Finish {
     /// Every row has reached an end token, a beam search expects no better answer, or the
     /// task's [`StopCondition`] is met.
-    EndToken,
+    Stop,
     MaxNewTokens,
     /// The context was full before that.
     Context,

@@ -19,7 +19,7 @@ use crate::util::units::Bytes;
 /// About the most that Perfetto can hold in a browser.
 const MAX_BYTES: Bytes = Bytes(512 << 20);
 /// Steps that may wait for a slow disk. Further ones are left out, so the engine never waits.
-const BACKLOG: usize = 4096;
+const QUEUE_LENGTH: usize = 4096;
 const HEAD: &str = r#"{"version":1,"displayTimeUnit":"ms","traceEvents":["#;
 /// Written after each step and over again by the next, so that the file is always whole.
 const TAIL: &str = "\n]}\n";
@@ -43,14 +43,15 @@ impl TraceOption {
     pub fn start(&self) -> Result<Option<TimelineObserver>, TraceError> {
         let Some(path) = self.trace.clone() else { return Ok(None) };
         let file = create(&path).map_err(|cause| TraceError { path: path.clone(), cause })?;
-        let (queue, steps) = mpsc::sync_channel(BACKLOG);
+        let (queue, steps) = mpsc::sync_channel(QUEUE_LENGTH);
         let writer = std::thread::spawn(move || {
             if let Err(cause) = write_all(&file, &steps) {
                 tracing::warn!("{}", TraceError { path, cause });
             }
         });
-        let mut scribe = Scribe { queue: Some(queue), writer: Some(writer), has_warned: false };
-        Ok(Some(Box::new(move |slot, timeline| scribe.note(slot, timeline))))
+        let mut trace_writer =
+            TraceWriter { queue: Some(queue), writer: Some(writer), has_warned: false };
+        Ok(Some(Box::new(move |slot, timeline| trace_writer.record(slot, timeline))))
     }
 }
 
@@ -62,14 +63,14 @@ fn create(path: &Path) -> io::Result<File> {
     file.write_all_at([HEAD, TAIL].concat().as_bytes(), 0).map(|()| file)
 }
 
-struct Scribe {
+struct TraceWriter {
     queue: Option<SyncSender<(usize, Timeline)>>,
     writer: Option<JoinHandle<()>>,
     has_warned: bool,
 }
 
-impl Scribe {
-    fn note(&mut self, slot: usize, timeline: Timeline) {
+impl TraceWriter {
+    fn record(&mut self, slot: usize, timeline: Timeline) {
         let sent = self.queue.as_ref().map(|queue| queue.try_send((slot, timeline)));
         if matches!(sent, Some(Err(mpsc::TrySendError::Full(_))))
             && !std::mem::replace(&mut self.has_warned, true)
@@ -79,7 +80,7 @@ impl Scribe {
     }
 }
 
-impl Drop for Scribe {
+impl Drop for TraceWriter {
     fn drop(&mut self) {
         self.queue = None;
         let _ = self.writer.take().map(JoinHandle::join);
@@ -87,18 +88,18 @@ impl Drop for Scribe {
 }
 
 fn write_all(file: &File, steps: &Receiver<(usize, Timeline)>) -> io::Result<()> {
-    let zero = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos() as u64;
-    let (mut length, mut named) = (HEAD.len() as u64, BTreeSet::new());
+    let epoch = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos() as u64;
+    let (mut length, mut named_slots) = (HEAD.len() as u64, BTreeSet::new());
     for (slot, timeline) in steps {
-        let mut text = String::from(if named.is_empty() { "\n" } else { ",\n" });
+        let mut text = String::from(if named_slots.is_empty() { "\n" } else { ",\n" });
         // Perfetto keeps process 0 for the kernel.
         let track = slot + 1;
-        if named.insert(slot) {
+        if named_slots.insert(slot) {
             let name = json!({"name": format!("rank {slot}")});
             let event = json!({"ph": "M", "name": "process_name", "pid": track, "args": name});
             let _ = writeln!(text, "{event},");
         }
-        text += &events(track, &timeline, zero);
+        text += &events(track, &timeline, epoch);
         let written = match length + text.len() as u64 > MAX_BYTES.0 {
             true => Err(io::Error::other(format!("it has reached {MAX_BYTES}, and ends here"))),
             false => file.write_all_at((text.clone() + TAIL).as_bytes(), length),
@@ -112,10 +113,10 @@ fn write_all(file: &File, steps: &Receiver<(usize, Timeline)>) -> io::Result<()>
     Ok(())
 }
 
-fn events(track: usize, step: &Timeline, zero: u64) -> String {
+fn events(track: usize, step: &Timeline, epoch: u64) -> String {
     let event = |category: &str, name: &str, span: TimeSpan, details: std::fmt::Arguments| {
         let microseconds = |time: u64| format!("{}.{:03}", time / 1000, time % 1000);
-        let (start, end) = (span.start.saturating_sub(zero), span.end.saturating_sub(zero));
+        let (start, end) = (span.start.saturating_sub(epoch), span.end.saturating_sub(epoch));
         let (start, length) = (microseconds(start), microseconds(end.saturating_sub(start)));
         format!(
             r#"{{"ph":"X","cat":"{category}","name":"{name}","pid":{track},"tid":{track},"ts":{start},"dur":{length},"args":{{{details}}}}}"#

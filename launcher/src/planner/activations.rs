@@ -9,64 +9,70 @@ use super::cost::FLOAT32;
 const CHUNK: usize = 64;
 
 /// A prefill's peak for each token: what lives through a layer, and its hungriest block.
-pub fn reference(model: &Description, share: &RankPlan, element: u64) -> u64 {
+pub fn reference(model: &Description, rank_plan: &RankPlan, element_bytes: u64) -> u64 {
     let hidden = model.hidden as u64;
-    let queries = (share.heads.len() * model.head_dim) as u64;
-    let keys = (share.kv_heads.len() * model.head_dim) as u64;
+    let queries = (rank_plan.heads.len() * model.head_dim) as u64;
+    let keys = (rank_plan.kv_heads.len() * model.head_dim) as u64;
 
     // The stage's input, the residual, a block's input and its output; cosines and sines.
-    let resident = 4 * hidden * element + 2 * model.head_dim as u64 * FLOAT32;
+    let persistent = 4 * hidden * element_bytes + 2 * model.head_dim as u64 * FLOAT32;
     let norm = 3 * hidden * FLOAT32;
     // Rotation holds its input, two products and their sum. A mask makes KV heads repeat.
     let head_norm = if model.qk_norm { 2 * queries * FLOAT32 } else { 0 };
     let gates = if model.gated_attention { 3 * queries } else { 0 };
-    let attention =
-        (4 * queries + 3 * keys + gates) * element + head_norm.max(2 * queries * element);
+    let attention = (4 * queries + 3 * keys + gates) * element_bytes
+        + head_norm.max(2 * queries * element_bytes);
     // Float32 copies and products of each head's inputs, and four matrices for each chunk.
     let linear = model.linear_attention.map_or(0, |linear| {
         let each = 8 * linear.key_dim + 7 * linear.value_dim + 4 * CHUNK;
-        (share.linear_heads.len() * each) as u64 * FLOAT32
+        (rank_plan.linear_heads.len() * each) as u64 * FLOAT32
     });
     let copies = 3 + u64::from(model.activation == Activation::GeluNew);
-    let mlp = copies * share.intermediate.len() as u64 * element;
+    let mlp = copies * rank_plan.intermediate.len() as u64 * element_bytes;
 
     // Each choice has its input, its inner values and its result, weighted and put back in order.
     let experts = model.experts.map_or(0, |experts| {
-        let inner = 4 * share.expert_intermediate.len() as u64 * element;
-        let each = inner + hidden * (2 * element + 2 * FLOAT32);
+        let inner = 4 * rank_plan.expert_intermediate.len() as u64 * element_bytes;
+        let each = inner + hidden * (2 * element_bytes + 2 * FLOAT32);
         experts.active as u64 * each + 3 * experts.count as u64 * FLOAT32
     });
 
-    resident + norm.max(attention).max(linear).max(mlp).max(experts)
+    persistent + norm.max(attention).max(linear).max(mlp).max(experts)
 }
 
 /// The same under `invariant`, where every rank holds each block's whole result.
-pub fn invariant(model: &Description, group: &[RankPlan], share: &RankPlan, element: u64) -> u64 {
+pub fn invariant(
+    model: &Description,
+    group: &[RankPlan],
+    rank_plan: &RankPlan,
+    element_bytes: u64,
+) -> u64 {
     // The rank's part, all parts padded to the widest, and their copy without the padding.
-    let joined = |columns: &dyn Fn(&RankPlan) -> usize| {
+    let all_gathered = |columns: &dyn Fn(&RankPlan) -> usize| {
         let widest = group.iter().map(columns).max().unwrap_or_default();
         let total: usize = group.iter().map(columns).sum();
         let gathered = if group.len() > 1 { (group.len() + 1) * widest } else { 0 };
-        (gathered + total) as u64 * element
+        (gathered + total) as u64 * element_bytes
     };
     // A product may be held in float32 before it is rounded.
-    let sums = |columns: usize| columns as u64 * (FLOAT32 + element);
+    let matmul_output = |columns: usize| columns as u64 * (FLOAT32 + element_bytes);
 
-    let resident = 3 * model.hidden as u64 * element + joined(&|rank| rank.hidden.len());
-    let queries = (1 + usize::from(model.gated_attention)) * share.heads.len();
-    let attention = sums((queries + 2 * share.kv_heads.len()) * model.head_dim)
-        + joined(&|rank| rank.heads.len() * model.head_dim);
-    let mlp = sums((1 + usize::from(model.gated_mlp)) * share.intermediate.len())
-        + joined(&|rank| rank.intermediate.len());
+    let persistent =
+        3 * model.hidden as u64 * element_bytes + all_gathered(&|rank| rank.hidden.len());
+    let queries = (1 + usize::from(model.gated_attention)) * rank_plan.heads.len();
+    let attention = matmul_output((queries + 2 * rank_plan.kv_heads.len()) * model.head_dim)
+        + all_gathered(&|rank| rank.heads.len() * model.head_dim);
+    let mlp = matmul_output((1 + usize::from(model.gated_mlp)) * rank_plan.intermediate.len())
+        + all_gathered(&|rank| rank.intermediate.len());
     let linear = model.linear_attention.map_or(0, |linear| {
-        let values = share.linear_heads.len() * (2 * linear.value_dim + 2);
-        2 * sums(2 * share.linear_key_heads.len() * linear.key_dim + values)
-            + joined(&|rank| rank.linear_heads.len() * linear.value_dim)
+        let values = rank_plan.linear_heads.len() * (2 * linear.value_dim + 2);
+        2 * matmul_output(2 * rank_plan.linear_key_heads.len() * linear.key_dim + values)
+            + all_gathered(&|rank| rank.linear_heads.len() * linear.value_dim)
     });
     let experts = model.experts.map_or(0, |experts| {
-        let each = sums(2 * share.expert_intermediate.len() + share.hidden.len())
-            + joined(&|rank| rank.expert_intermediate.len());
-        experts.active as u64 * each + sums(experts.count)
+        let each = matmul_output(2 * rank_plan.expert_intermediate.len() + rank_plan.hidden.len())
+            + all_gathered(&|rank| rank.expert_intermediate.len());
+        experts.active as u64 * each + matmul_output(experts.count)
     });
-    resident + attention.max(linear).max(mlp + experts)
+    persistent + attention.max(linear).max(mlp + experts)
 }

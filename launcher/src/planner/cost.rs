@@ -15,7 +15,7 @@ const NCCL_RESERVE: u64 = 512 * MIB;
 /// libtorch's own pages, and the buffers that CPU ranks share.
 const CPU_RESERVE: u64 = 256 * MIB;
 /// A paged cache grows by slabs of this size, so the last may be almost empty.
-const CACHE_SLAB: u64 = 64 * MIB;
+const KV_CACHE_SLAB: u64 = 64 * MIB;
 pub const FLOAT32: u64 = 4;
 /// The logits, their filtered copies, and a sort's values, indices and scratch space.
 const SAMPLING_BYTES_PER_LOGIT: u64 = 48;
@@ -31,15 +31,15 @@ pub struct Role {
 }
 
 /// The costs of one share of each layer. All sizes are bytes.
-pub struct Costs {
+pub struct MemoryModel {
     is_cuda: bool,
     numerics: Numerics,
     tied_head: bool,
     /// By number of layers, the most that any run of so many takes.
-    runs: Vec<Run>,
+    spans: Vec<LayerSpan>,
     vision: Option<Vision>,
-    element: u64,
-    tower_weights: u64,
+    element_bytes: u64,
+    vision_weights: u64,
     /// What `invariant` holds twice while it loads a layer.
     stacked_weights: u64,
     embedding: u64,
@@ -50,21 +50,21 @@ pub struct Costs {
     /// On a card, `reference` decodes with a copy of each row's experts. One row is budgeted.
     gathered_experts: u64,
     /// For one token in one layer.
-    cache_entry: u64,
+    kv_bytes_per_token: u64,
     activations_per_token: u64,
-    scores_per_pair: u64,
-    mask_per_pair: u64,
+    score_bytes_per_pair: u64,
+    mask_bytes_per_pair: u64,
     narrowest_window: Option<usize>,
 }
 
 #[derive(Clone, Copy, Default)]
-struct Run {
+struct LayerSpan {
     /// Weights, and the rows' states of linear attention.
     bytes: u64,
     cached_layers: u64,
 }
 
-impl Costs {
+impl MemoryModel {
     /// `group` gives the heads and rows of the ranks that share a layer, and nothing else is read.
     pub fn new(
         model: &Description,
@@ -74,12 +74,13 @@ impl Costs {
         rank: usize,
         is_cuda: bool,
     ) -> Self {
-        let share = &group[rank];
-        let element = dtype.bytes() as u64;
+        let rank_plan = &group[rank];
+        let element_bytes = dtype.bytes() as u64;
         let bytes_of = |layers: Range<usize>, is_counted: &dyn Fn(TensorId) -> bool| {
-            let shards = RankPlan { layers, ..share.clone() }.shards(model, numerics).into_iter();
+            let shards =
+                RankPlan { layers, ..rank_plan.clone() }.shards(model, numerics).into_iter();
             let counted = shards.filter(|shard| is_counted(shard.tensor.id));
-            counted.map(|shard| shard.elements() * element).sum::<u64>()
+            counted.map(|shard| shard.elements() * element_bytes).sum::<u64>()
         };
         let outer = |parts: &[Part]| bytes_of(0..0, &|id| parts.contains(&id.part));
         let mut by_kind = BTreeMap::new();
@@ -88,81 +89,84 @@ impl Costs {
             let weights =
                 *by_kind.entry((layer.is_linear, layer.is_sparse)).or_insert_with(weights);
             match layer.is_linear {
-                true => Run {
-                    bytes: weights + BUDGETED_ROWS * linear_state(model, share),
+                true => LayerSpan {
+                    bytes: weights + BUDGETED_ROWS * linear_state(model, rank_plan),
                     cached_layers: 0,
                 },
-                false => Run { bytes: weights, cached_layers: 1 },
+                false => LayerSpan { bytes: weights, cached_layers: 1 },
             }
         });
-        let runs = largest_runs(&layers.collect::<Vec<_>>());
+        let spans = largest_spans(&layers.collect::<Vec<_>>());
 
         // No fused CUDA kernel takes float32 with grouped KV heads. The plain one holds the
         // scores, their softmax and a masked copy of that.
         let holds_scores = is_cuda && dtype == DType::Float32 && model.heads_per_kv() > 1;
-        let scores_per_pair = if holds_scores { 3 * FLOAT32 * share.heads.len() as u64 } else { 0 };
+        let score_bytes_per_pair =
+            if holds_scores { 3 * FLOAT32 * rank_plan.heads.len() as u64 } else { 0 };
         let activations = match numerics {
-            Numerics::Reference => activations::reference(model, share, element),
-            Numerics::Invariant => activations::invariant(model, group, share, element),
+            Numerics::Reference => activations::reference(model, rank_plan, element_bytes),
+            Numerics::Invariant => activations::invariant(model, group, rank_plan, element_bytes),
         };
         Self {
             is_cuda,
             numerics,
             tied_head: model.tied_head,
-            runs,
+            spans,
             vision: model.vision.clone(),
-            element,
+            element_bytes,
             stacked_weights: bytes_of(0..1, &|id| id.layer.is_some() && !id.part.is_of_expert()),
-            tower_weights: outer(&[Part::Vision]),
+            vision_weights: outer(&[Part::Vision]),
             embedding: outer(&[Part::Embedding]),
             position_table: outer(&[Part::PositionEmbedding]),
             output_weights: outer(&[Part::FinalNorm, Part::Head]),
             gathered_experts: model.experts.filter(|_| is_cuda).map_or(0, |experts| {
-                (3 * experts.active * share.expert_intermediate.len() * model.hidden) as u64
-                    * element
+                (3 * experts.active * rank_plan.expert_intermediate.len() * model.hidden) as u64
+                    * element_bytes
             }),
             sampling: BUDGETED_ROWS * SAMPLING_BYTES_PER_LOGIT * model.vocab as u64,
-            cache_entry: 2 * (share.kv_heads.len() * model.head_dim) as u64 * element,
+            kv_bytes_per_token: 2
+                * (rank_plan.kv_heads.len() * model.head_dim) as u64
+                * element_bytes,
             // A quarter more, for the blocks that the allocator caches but cannot reuse.
             activations_per_token: activations * 5 / 4,
-            scores_per_pair,
+            score_bytes_per_pair,
             // Booleans, then the additive form that the kernels take.
-            mask_per_pair: 1 + element,
+            mask_bytes_per_pair: 1 + element_bytes,
             narrowest_window: model.layers.iter().filter_map(|layer| layer.window).min(),
         }
     }
 
     /// What so many layers add to a rank whose cache holds this many tokens, wherever they start.
-    pub fn layers(&self, depth: usize, tokens: usize) -> u64 {
-        self.runs[depth].bytes
-            + self.per_token(depth) * self.numerics.kv_cache().allocated(tokens) as u64
+    pub fn layers(&self, layer_count: usize, tokens: usize) -> u64 {
+        self.spans[layer_count].bytes
+            + self.per_token(layer_count) * self.numerics.kv_cache().allocated(tokens) as u64
     }
 
     /// What a token takes in the cache of so many layers.
-    pub fn per_token(&self, depth: usize) -> u64 {
-        self.runs[depth].cached_layers * self.cache_entry
+    pub fn per_token(&self, layer_count: usize) -> u64 {
+        self.spans[layer_count].cached_layers * self.kv_bytes_per_token
     }
 
-    /// The most layers that fit in `room`.
-    pub fn deepest(&self, room: u64, tokens: usize) -> usize {
-        let entry = self.cache_entry * self.numerics.kv_cache().allocated(tokens) as u64;
-        self.runs.partition_point(|run| run.bytes + run.cached_layers * entry <= room) - 1
+    /// The most layers that fit in `bytes`.
+    pub fn max_layers(&self, bytes: u64, tokens: usize) -> usize {
+        let kv_bytes = self.kv_bytes_per_token * self.numerics.kv_cache().allocated(tokens) as u64;
+        self.spans.partition_point(|span| span.bytes + span.cached_layers * kv_bytes <= bytes) - 1
     }
 
     /// What a rank takes however few layers it holds.
     pub fn fixed(&self, role: Role, context: usize) -> u64 {
         let when = |condition: bool, bytes: u64| if condition { bytes } else { 0 };
         when(role.embeds || (role.samples && self.tied_head), self.embedding)
-            + when(role.embeds, self.position_table + self.tower(context))
+            + when(role.embeds, self.position_table + self.vision_tower(context))
             + when(role.samples, self.output_weights + self.sampling)
             + self.scratch(context)
             + reserve(self.is_cuda, role.has_peers)
     }
 
     /// Its scratch is free again before the prefill, but the allocator may not be able to reuse it.
-    fn tower(&self, context: usize) -> u64 {
-        let scratch = |vision: &Vision| vision.scratch_bytes(context, self.element);
-        self.tower_weights + self.vision.as_ref().map_or(0, scratch)
+    fn vision_tower(&self, context: usize) -> u64 {
+        let scratch = |vision: &Vision| vision.scratch_bytes(context, self.element_bytes);
+        self.vision_weights + self.vision.as_ref().map_or(0, scratch)
     }
 
     /// What comes and goes beside the weights and the cache.
@@ -172,10 +176,11 @@ impl Costs {
         match self.numerics {
             Numerics::Reference => {
                 let masked = self.narrowest_window.is_some_and(|window| context >= window);
-                let per_pair = self.scores_per_pair + if masked { self.mask_per_pair } else { 0 };
+                let per_pair =
+                    self.score_bytes_per_pair + if masked { self.mask_bytes_per_pair } else { 0 };
                 activations + tokens * tokens * per_pair + self.gathered_experts
             }
-            Numerics::Invariant => activations.max(self.stacked_weights) + CACHE_SLAB,
+            Numerics::Invariant => activations.max(self.stacked_weights) + KV_CACHE_SLAB,
         }
     }
 }
@@ -190,22 +195,22 @@ pub fn reserve(is_cuda: bool, has_peers: bool) -> u64 {
 }
 
 /// One row's state in one layer, with the convolution's inputs at their widest.
-fn linear_state(model: &Description, share: &RankPlan) -> u64 {
+fn linear_state(model: &Description, rank_plan: &RankPlan) -> u64 {
     let Some(linear) = model.linear_attention else { return 0 };
-    let values = share.linear_heads.len() * linear.value_dim;
-    let channels = 2 * share.linear_key_heads.len() * linear.key_dim + values;
+    let values = rank_plan.linear_heads.len() * linear.value_dim;
+    let channels = 2 * rank_plan.linear_key_heads.len() * linear.key_dim + values;
     (values * linear.key_dim + channels * linear.taps) as u64 * FLOAT32
 }
 
-fn largest_runs(layers: &[Run]) -> Vec<Run> {
-    let mut largest = vec![Run::default(); layers.len() + 1];
+fn largest_spans(layers: &[LayerSpan]) -> Vec<LayerSpan> {
+    let mut largest = vec![LayerSpan::default(); layers.len() + 1];
     for first in 0..layers.len() {
-        let mut run = Run::default();
+        let mut span = LayerSpan::default();
         for (layer, largest) in layers[first..].iter().zip(&mut largest[1..]) {
-            run.bytes += layer.bytes;
-            run.cached_layers += layer.cached_layers;
-            largest.bytes = largest.bytes.max(run.bytes);
-            largest.cached_layers = largest.cached_layers.max(run.cached_layers);
+            span.bytes += layer.bytes;
+            span.cached_layers += layer.cached_layers;
+            largest.bytes = largest.bytes.max(span.bytes);
+            largest.cached_layers = largest.cached_layers.max(span.cached_layers);
         }
     }
     largest

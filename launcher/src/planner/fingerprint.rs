@@ -24,10 +24,10 @@ pub fn fingerprint(
     ranks: &[RankPlan],
     machine: &Machine,
 ) -> String {
-    let arithmetic = Description { family: String::new(), ..model.clone() };
+    let architecture = Description { family: String::new(), ..model.clone() };
     let split_matters = !numerics.is_split_invariant();
     // A device map of any size computes what one rank does.
-    let summed_over = if numerics.all_reduces(mode) { ranks.len() } else { 1 };
+    let all_reduce_size = if numerics.all_reduces(mode) { ranks.len() } else { 1 };
     let kind = |rank: &RankPlan| {
         let slot = &machine.slots[rank.slot];
         match slot.device {
@@ -36,7 +36,8 @@ pub fn fingerprint(
         }
     };
     let devices: BTreeSet<_> = ranks.iter().map(kind).collect();
-    let inputs = (env!("CARGO_PKG_VERSION"), arithmetic, dtype, numerics, summed_over, &devices);
+    let inputs =
+        (env!("CARGO_PKG_VERSION"), architecture, dtype, numerics, all_reduce_size, &devices);
     let mut hash = Sha256::new_with_prefix(encode(&inputs));
     machine.ring_cards(numerics, mode, ranks).iter().for_each(|uuid| hash.update(encode(uuid)));
     // Unlike cards round differently, so it matters which of them computes what.

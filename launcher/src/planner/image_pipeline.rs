@@ -25,16 +25,16 @@ pub fn plan_pipeline(
     options: &PlanOptions,
 ) -> Result<Plan, PlanError> {
     let (note, machine) = (replicas_note(machine), &machine.one_replica());
-    let (runs, reason) = place(&pipeline.units(dtype, pixels), machine, options.split_pipeline)?;
+    let (ranks, reason) = place(&pipeline.units(dtype, pixels), machine, options.split_pipeline)?;
     let reason = reason + &note;
-    let fingerprint = pipeline_fingerprint(pipeline, dtype, &runs, machine);
+    let fingerprint = pipeline_fingerprint(pipeline, dtype, &ranks, machine);
     let (mode, numerics) = (Mode::DeviceMap, Numerics::Reference);
     Ok(Plan {
         mode,
         numerics,
         dtype,
         reason,
-        ranks: runs,
+        ranks,
         context: pixels,
         token_capacity: pixels,
         row_capacity: None,
@@ -48,56 +48,56 @@ fn place(
     must_split: bool,
 ) -> Result<(Vec<RankPlan>, String), PlanError> {
     let reserve = reserve(machine.is_cuda(), machine.slots.len() > 1);
-    let memory = |run: &Range<usize>| {
+    let memory = |range: &Range<usize>| {
         // What earlier stages keep passes through this one.
-        let kept: u64 = units[..run.end].iter().map(|unit| unit.kept_bytes).sum();
-        let own = &units[run.clone()];
+        let kept: u64 = units[..range.end].iter().map(|unit| unit.kept_bytes).sum();
+        let own = &units[range.clone()];
         let weights: u64 = own.iter().map(|unit| unit.weight_bytes).sum();
         reserve + weights + kept + own.iter().map(|unit| unit.scratch_bytes).max().unwrap_or(0)
     };
-    let rank = |slot: usize, run: Range<usize>| RankPlan {
+    let rank = |slot: usize, range: Range<usize>| RankPlan {
         slot,
-        embeds: run.start == 0,
-        samples: run.end == units.len(),
-        memory_bytes: memory(&run),
-        layers: run,
+        embeds: range.start == 0,
+        samples: range.end == units.len(),
+        memory_bytes: memory(&range),
+        layers: range,
         ..RankPlan::default()
     };
     let free = |slot: usize| machine.slots[slot].free_bytes;
     let (all, whole) = (0..machine.slots.len(), 0..units.len());
 
-    let copies = all.clone().filter(|&slot| memory(&whole) <= free(slot));
-    let copies: Vec<_> = copies.map(|slot| rank(slot, whole.clone())).collect();
+    let replicated = all.clone().filter(|&slot| memory(&whole) <= free(slot));
+    let replicated: Vec<_> = replicated.map(|slot| rank(slot, whole.clone())).collect();
     let must_split = must_split && all.len() > 1;
-    if !copies.is_empty() && !must_split {
-        let reason = match copies.len() {
+    if !replicated.is_empty() && !must_split {
+        let reason = match replicated.len() {
             1 => format!("the pipeline fits on {}", devices(machine, 1)),
             many => format!(
                 "{} each hold the pipeline, and take images in turn",
                 devices(machine, many)
             ),
         };
-        return Ok((copies, reason));
+        return Ok((replicated, reason));
     }
 
-    let mut roomiest: Vec<usize> = all.collect();
-    roomiest.sort_by_key(|&slot| Reverse(free(slot)));
-    roomiest.truncate(units.len());
-    let fewest = if must_split { roomiest.len() } else { 2 };
-    for stages in fewest..=roomiest.len() {
+    let mut by_free_memory: Vec<usize> = all.collect();
+    by_free_memory.sort_by_key(|&slot| Reverse(free(slot)));
+    by_free_memory.truncate(units.len());
+    let min_stages = if must_split { by_free_memory.len() } else { 2 };
+    for stages in min_stages..=by_free_memory.len() {
         // The last stage decodes, which takes the most room.
-        let mut slots = roomiest[..stages].to_vec();
+        let mut slots = by_free_memory[..stages].to_vec();
         slots.reverse();
-        let fullness =
-            |stage: usize, run: &Range<usize>| memory(run) as f64 / free(slots[stage]) as f64;
-        let runs = evenest_runs(units.len(), stages, fullness);
-        if runs.iter().zip(&slots).all(|(run, &slot)| memory(run) <= free(slot)) {
+        let utilization =
+            |stage: usize, range: &Range<usize>| memory(range) as f64 / free(slots[stage]) as f64;
+        let ranges = balance_stages(units.len(), stages, utilization);
+        if ranges.iter().zip(&slots).all(|(range, &slot)| memory(range) <= free(slot)) {
             let cause =
                 if must_split { "--split-pipeline asks for it" } else { "it fits on none alone" };
             let reason =
                 format!("the pipeline is split over {}, as {cause}", devices(machine, stages));
             return Ok((
-                slots.into_iter().zip(runs).map(|(slot, run)| rank(slot, run)).collect(),
+                slots.into_iter().zip(ranges).map(|(slot, range)| rank(slot, range)).collect(),
                 reason,
             ));
         }
@@ -107,7 +107,7 @@ fn place(
         "the pipeline does not fit on {}, of which the roomiest has {} free: at this size it takes {} \
          on one, and its {} alone {}; use a smaller image, more memory, or float16 in place of float32",
         devices(machine, machine.slots.len()),
-        Bytes(free(roomiest[0])),
+        Bytes(free(by_free_memory[0])),
         Bytes(memory(&whole)),
         units[largest].name,
         Bytes(memory(&(largest..largest + 1))),
@@ -115,26 +115,26 @@ fn place(
 }
 
 /// Cuts `count` units into a run for each stage, so that the fullest stage is as empty as can be.
-fn evenest_runs(
+fn balance_stages(
     count: usize,
     stages: usize,
-    fullness: impl Fn(usize, &Range<usize>) -> f64,
+    utilization: impl Fn(usize, &Range<usize>) -> f64,
 ) -> Vec<Range<usize>> {
     // By the number of units placed on the stages so far.
     let mut best: Vec<Option<(f64, Vec<Range<usize>>)>> = vec![None; count + 1];
     best[0] = Some((0.0, Vec::new()));
     for stage in 0..stages {
         let extended = |end: usize| {
-            let ways = best[..end].iter().enumerate().filter_map(|(start, before)| {
-                let (worst, runs) = before.as_ref()?;
-                Some((worst.max(fullness(stage, &(start..end))), runs, start))
+            let splits = best[..end].iter().enumerate().filter_map(|(start, before)| {
+                let (worst, ranges) = before.as_ref()?;
+                Some((worst.max(utilization(stage, &(start..end))), ranges, start))
             });
-            let (worst, runs, start) = ways.min_by(|a, b| a.0.total_cmp(&b.0))?;
-            Some((worst, runs.iter().cloned().chain(std::iter::once(start..end)).collect()))
+            let (worst, ranges, start) = splits.min_by(|a, b| a.0.total_cmp(&b.0))?;
+            Some((worst, ranges.iter().cloned().chain(std::iter::once(start..end)).collect()))
         };
         best = (0..=count).map(extended).collect();
     }
-    best.pop().flatten().map(|(_, runs)| runs).unwrap_or_default()
+    best.pop().flatten().map(|(_, ranges)| ranges).unwrap_or_default()
 }
 
 #[cfg(test)]
@@ -158,7 +158,7 @@ mod tests {
     }
 
     #[test]
-    fn copies_come_first_and_then_the_fewest_stages() {
+    fn data_parallel_comes_first_and_then_the_fewest_stages() {
         let placed = |free: &[u64]| {
             let (ranks, _) =
                 place(&units(&[(2, 1), (2, 1), (2, 1), (0, 4)]), &cards(free), false).ok()?;

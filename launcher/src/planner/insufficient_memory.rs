@@ -7,16 +7,16 @@ use crynux_protocol::message::Device;
 use crynux_protocol::plan::{Mode, Numerics};
 
 use super::options::{ModeChoice, PlanOptions, TpFallback};
-use super::parallelism::{self, Split};
+use super::parallelism::{self, Parallelism};
 use super::placement::Placer;
-use super::plan::shortest_context;
+use super::plan::min_context;
 use crate::devices::{Machine, Slot};
 use crate::util::units::{Bytes, count};
 
-const MOST_CARDS_SUGGESTED: usize = 32;
+const MAX_CARDS_SUGGESTED: usize = 32;
 
 #[derive(Debug)]
-pub struct Shortfall {
+pub struct InsufficientMemory {
     pub mode: Mode,
     pub numerics: Numerics,
     pub dtype: DType,
@@ -25,13 +25,13 @@ pub struct Shortfall {
     /// Summed over the ranks that lack memory.
     pub missing_bytes: u64,
     /// Each of these is enough by itself.
-    pub remedies: Vec<Remedy>,
+    pub suggestions: Vec<Suggestion>,
     /// The ranks and their memory, in words.
     devices: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Remedy {
+pub enum Suggestion {
     Context(usize),
     DType(DType),
     DeviceMap,
@@ -43,41 +43,43 @@ pub enum Remedy {
     },
 }
 
-impl Shortfall {
+impl InsufficientMemory {
     pub(super) fn new(
         model: &Description,
         dtype: DType,
         machine: &Machine,
         options: &PlanOptions,
-        split: Split,
+        parallelism: Parallelism,
     ) -> Self {
-        let (context, numerics) = (shortest_context(model, options), options.numerics());
-        let placer = Placer::new(model, dtype, numerics, machine, split);
+        let (context, numerics) = (min_context(model, options), options.numerics());
+        let placer = Placer::new(model, dtype, numerics, machine, parallelism);
         let fits = |dtype, machine: &Machine, options: &PlanOptions| {
-            parallelism::choose(model, machine, options).is_ok_and(|(split, _)| {
-                Placer::new(model, dtype, numerics, machine, split).fits(context)
+            parallelism::choose(model, machine, options).is_ok_and(|(parallelism, _)| {
+                Placer::new(model, dtype, numerics, machine, parallelism).fits(context)
             })
         };
 
-        let mut remedies = Vec::from_iter(placer.longest_context(context).map(Remedy::Context));
+        let mut suggestions =
+            Vec::from_iter(placer.longest_context(context).map(Suggestion::Context));
         if dtype == DType::Float32 && fits(DType::BFloat16, machine, options) {
-            remedies.push(Remedy::DType(DType::BFloat16));
+            suggestions.push(Suggestion::DType(DType::BFloat16));
         }
-        let (other_mode, mode) = match split {
-            Split::TensorParallel { .. } => (Remedy::DeviceMap, ModeChoice::DeviceMap),
-            Split::DeviceMap => (Remedy::TensorParallel, ModeChoice::TensorParallel),
+        let (other_mode, mode) = match parallelism {
+            Parallelism::TensorParallel { .. } => (Suggestion::DeviceMap, ModeChoice::DeviceMap),
+            Parallelism::DeviceMap => (Suggestion::TensorParallel, ModeChoice::TensorParallel),
         };
         let tp_fallback = TpFallback::ReduceGpus;
         if fits(dtype, machine, &PlanOptions { mode, tp_fallback, ..options.clone() }) {
-            remedies.push(other_mode);
+            suggestions.push(other_mode);
         }
         let free = || machine.slots.iter().map(|slot| slot.free_bytes);
         let (least, most) = (free().min().unwrap_or_default(), free().max().unwrap_or_default());
         // More CPU ranks, or more ranks on one card, would bring no more memory.
         if machine.is_cuda() && !machine.shares_a_card() {
-            let enough = |&number: &usize| fits(dtype, &like(machine, number, most), options);
-            let number = (1..=MOST_CARDS_SUGGESTED).find(enough);
-            remedies.extend(number.map(|number| Remedy::Cards { number, free_bytes: most }));
+            let enough =
+                |&number: &usize| fits(dtype, &with_card_count(machine, number, most), options);
+            let number = (1..=MAX_CARDS_SUGGESTED).find(enough);
+            suggestions.extend(number.map(|number| Suggestion::Cards { number, free_bytes: most }));
         }
 
         let slots = machine.slots.len();
@@ -85,20 +87,20 @@ impl Shortfall {
         let (least, most) = (Bytes(least).to_string(), Bytes(most).to_string());
         let free = if least == most { most } else { format!("{least} to {most}") };
         Self {
-            mode: split.mode(),
+            mode: parallelism.mode(),
             numerics,
             dtype,
             context,
             weight_bytes: model.parameters() * dtype.bytes() as u64,
             missing_bytes: placer.missing_bytes(context),
-            remedies,
+            suggestions,
             devices: format!("{} with {free} free{each}", parallelism::devices(machine, slots)),
         }
     }
 }
 
 /// The same machine with another number of cards.
-fn like(machine: &Machine, cards: usize, free_bytes: u64) -> Machine {
+fn with_card_count(machine: &Machine, cards: usize, free_bytes: u64) -> Machine {
     let card = |index: usize| {
         let device = Device::Cuda { uuid: index.to_string() };
         Slot { device, free_bytes, ..machine.slots[0].clone() }
@@ -106,7 +108,7 @@ fn like(machine: &Machine, cards: usize, free_bytes: u64) -> Machine {
     Machine { slots: (0..cards).map(card).collect(), ..machine.clone() }
 }
 
-impl fmt::Display for Shortfall {
+impl fmt::Display for InsufficientMemory {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { mode, dtype, context, devices, .. } = self;
         let (weights, missing) = (Bytes(self.weight_bytes), Bytes(self.missing_bytes));
@@ -115,17 +117,17 @@ impl fmt::Display for Shortfall {
             "the model does not fit on {devices} ({mode}): {weights} of {dtype} weights and a \
              context of {context} tokens leave it {missing} short; "
         )?;
-        if self.remedies.is_empty() {
+        if self.suggestions.is_empty() {
             return f.write_str("free that much memory, or use a smaller model");
         }
-        let remedies: Vec<_> =
-            self.remedies.iter().map(|remedy| remedy.words(self.numerics)).collect();
-        write!(f, "it would fit with {}", remedies.join(", or with "))
+        let suggestions: Vec<_> =
+            self.suggestions.iter().map(|suggestion| suggestion.describe(self.numerics)).collect();
+        write!(f, "it would fit with {}", suggestions.join(", or with "))
     }
 }
 
-impl Remedy {
-    fn words(self, numerics: Numerics) -> String {
+impl Suggestion {
+    fn describe(self, numerics: Numerics) -> String {
         match (self, numerics.is_split_invariant()) {
             (Self::Context(tokens), _) => format!("--context {tokens}"),
             (Self::DType(dtype), _) => format!("--dtype {dtype} (which gives other bits)"),

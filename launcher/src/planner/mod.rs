@@ -1,7 +1,7 @@
 //! Decides who holds what: a pure function of the model, the machine and the options.
 //!
 //! The mode and world size come first (`split`), from sizes alone, because they may move bits, and
-//! with them each rank's slice of a layer (`shares`). Memory (`cost`) then settles the stages, the
+//! with them each rank's slice of a layer (`rank_plans`). Memory (`cost`) then settles the stages, the
 //! context and the cache (`placement`), or refuses.
 
 mod activations;
@@ -17,7 +17,7 @@ mod report;
 mod sharding;
 
 pub use image_pipeline::plan_pipeline;
-pub use insufficient_memory::{Remedy, Shortfall};
+pub use insufficient_memory::{InsufficientMemory, Suggestion};
 pub use options::{ModeChoice, PlanOptions, TpFallback, numerics_by_name};
 pub use plan::{PlanError, plan, plan_links};
 pub use report::{PlanReport, RankReport};

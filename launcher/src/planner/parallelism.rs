@@ -9,12 +9,12 @@ use crate::devices::{Machine, Platform};
 use crate::util::units::count;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Split {
+pub enum Parallelism {
     TensorParallel { world_size: usize },
     DeviceMap,
 }
 
-impl Split {
+impl Parallelism {
     pub fn mode(self) -> Mode {
         match self {
             Self::TensorParallel { .. } => Mode::TensorParallel,
@@ -28,13 +28,13 @@ pub fn choose(
     model: &Description,
     machine: &Machine,
     options: &PlanOptions,
-) -> Result<(Split, String), PlanError> {
+) -> Result<(Parallelism, String), PlanError> {
     if options.mode == ModeChoice::DeviceMap {
-        return Ok((Split::DeviceMap, "--mode asks for a device map".into()));
+        return Ok((Parallelism::DeviceMap, "--mode asks for a device map".into()));
     }
     match tensor_parallel(model, machine, options) {
-        Ok((world_size, reason)) => Ok((Split::TensorParallel { world_size }, reason)),
-        Err(obstacle) if options.mode == ModeChoice::Auto => Ok((Split::DeviceMap, obstacle)),
+        Ok((world_size, reason)) => Ok((Parallelism::TensorParallel { world_size }, reason)),
+        Err(obstacle) if options.mode == ModeChoice::Auto => Ok((Parallelism::DeviceMap, obstacle)),
         Err(obstacle) => Err(PlanError::NoTensorParallel(obstacle)),
     }
 }
@@ -54,12 +54,12 @@ fn tensor_parallel(
         return Err("Windows has no tensor parallel".into());
     }
     if options.numerics().is_split_invariant() {
-        return by_outputs(model, slots, &all);
+        return invariant_world_size(model, slots, &all);
     }
     if !model.has_tp_plan {
         return Err(format!("{} models have no tensor-parallel plan", model.family));
     }
-    let Some(size) = undivided(model, slots) else {
+    let Some(size) = indivisible_size(model, slots) else {
         let Description { heads, kv_heads, .. } = model;
         let sizes = format!("{heads} attention heads, {kv_heads} KV heads and all other sizes");
         return Ok((slots, format!("{all} divide {sizes}")));
@@ -67,19 +67,23 @@ fn tensor_parallel(
 
     let obstacle = format!("{all} do not divide {size}");
     let valid: Vec<usize> =
-        (2..=model.kv_heads).filter(|&ranks| undivided(model, ranks).is_none()).collect();
+        (2..=model.kv_heads).filter(|&ranks| indivisible_size(model, ranks).is_none()).collect();
     match (options.tp_fallback, valid.iter().rfind(|&&ranks| ranks < slots)) {
         (TpFallback::ReduceGpus, Some(&fewer)) => {
             Ok((fewer, format!("{obstacle}, so tensor parallel uses {fewer} of them")))
         }
-        _ => Err(format!("{obstacle} ({})", sizes_that_would(&valid))),
+        _ => Err(format!("{obstacle} ({})", valid_world_sizes(&valid))),
     }
 }
 
 /// Under `invariant` a rank needs only one head, and one row of each matrix.
-fn by_outputs(model: &Description, slots: usize, all: &str) -> Result<(usize, String), String> {
-    let of_experts = model.experts.map_or(usize::MAX, |experts| experts.intermediate);
-    let rows = model.hidden.min(model.intermediate).min(model.vocab).min(of_experts);
+fn invariant_world_size(
+    model: &Description,
+    slots: usize,
+    all: &str,
+) -> Result<(usize, String), String> {
+    let expert_rows = model.experts.map_or(usize::MAX, |experts| experts.intermediate);
+    let rows = model.hidden.min(model.intermediate).min(model.vocab).min(expert_rows);
     let heads = model.heads.min(model.linear_attention.map_or(usize::MAX, |it| it.value_heads));
     let (most, limit) = if rows < heads {
         (rows, format!("a matrix of only {}", count(rows, "row")))
@@ -96,7 +100,7 @@ fn by_outputs(model: &Description, slots: usize, all: &str) -> Result<(usize, St
 }
 
 /// The first size that this many ranks cannot share equally, in words.
-fn undivided(model: &Description, ranks: usize) -> Option<String> {
+fn indivisible_size(model: &Description, ranks: usize) -> Option<String> {
     let fails = |size: usize| !size.is_multiple_of(ranks);
     match *model {
         Description { heads, .. } if fails(heads) => Some(count(heads, "attention head")),
@@ -121,7 +125,7 @@ fn undivided(model: &Description, ranks: usize) -> Option<String> {
     }
 }
 
-fn sizes_that_would(valid: &[usize]) -> String {
+fn valid_world_sizes(valid: &[usize]) -> String {
     match valid {
         [] => "no number of ranks divides every size".into(),
         [only] => format!("tensor parallel needs {only}"),

@@ -5,23 +5,23 @@ use std::cmp::Reverse;
 use crynux_protocol::description::{DType, Description};
 use crynux_protocol::plan::{Numerics, RankPlan};
 
-use super::cost::{Costs, Role};
-use super::parallelism::Split;
-use super::sharding::shares;
+use super::cost::{MemoryModel, Role};
+use super::parallelism::Parallelism;
+use super::sharding::shard_layer;
 use crate::devices::Machine;
 
 /// The cache is capped at this many whole contexts.
-const CONTEXTS_IN_CACHE: usize = 16;
+const MAX_CONTEXTS_IN_CACHE: usize = 16;
 
 #[derive(Clone, Copy)]
-struct Seat {
+struct RankSpec {
     slot: usize,
-    free: u64,
+    free_bytes: u64,
     role: Role,
     /// Which of the shares it holds of each of its layers.
-    share: usize,
+    shard: usize,
     /// The fewest layers that it may hold.
-    least: usize,
+    min_layers: usize,
 }
 
 pub struct Placement {
@@ -31,14 +31,14 @@ pub struct Placement {
 
 pub struct Placer<'a> {
     model: &'a Description,
-    split: Split,
+    parallelism: Parallelism,
     numerics: Numerics,
     /// One for each tensor-parallel rank, or the whole layer that every stage holds.
-    shares: Vec<RankPlan>,
+    rank_plans: Vec<RankPlan>,
     /// By share.
-    costs: Vec<Costs>,
+    costs: Vec<MemoryModel>,
     /// The ways to seat the ranks, best first.
-    groups: Vec<Vec<Seat>>,
+    candidates: Vec<Vec<RankSpec>>,
 }
 
 impl<'a> Placer<'a> {
@@ -47,47 +47,56 @@ impl<'a> Placer<'a> {
         dtype: DType,
         numerics: Numerics,
         machine: &Machine,
-        split: Split,
+        parallelism: Parallelism,
     ) -> Self {
-        let mut roomiest: Vec<usize> = (0..machine.slots.len()).collect();
-        roomiest.sort_by_key(|&slot| Reverse(machine.slots[slot].free_bytes));
-        let (shares, orders) = match split {
+        let mut by_free_memory: Vec<usize> = (0..machine.slots.len()).collect();
+        by_free_memory.sort_by_key(|&slot| Reverse(machine.slots[slot].free_bytes));
+        let (rank_plans, orders) = match parallelism {
             // The stock worker's rank r takes the rth card, whatever its memory.
-            Split::TensorParallel { world_size } if numerics.matches_transformers() => {
-                (shares(model, numerics, world_size), vec![(0..world_size).collect()])
+            Parallelism::TensorParallel { world_size } if numerics.matches_transformers() => {
+                (shard_layer(model, numerics, world_size), vec![(0..world_size).collect()])
             }
-            Split::TensorParallel { world_size } => {
-                (shares(model, numerics, world_size), vec![sorted(&roomiest[..world_size])])
-            }
-            Split::DeviceMap => {
-                roomiest.truncate(most_stages(model));
-                (vec![RankPlan::whole(model)], pipelines(&roomiest))
+            Parallelism::TensorParallel { world_size } => (
+                shard_layer(model, numerics, world_size),
+                vec![sorted(&by_free_memory[..world_size])],
+            ),
+            Parallelism::DeviceMap => {
+                by_free_memory.truncate(max_stages(model));
+                (vec![RankPlan::whole(model)], stage_orders(&by_free_memory))
             }
         };
-        let seat = |order: Vec<usize>| {
-            let whole = split != Split::DeviceMap;
+        let specs_for = |order: Vec<usize>| {
+            let is_tensor_parallel = parallelism != Parallelism::DeviceMap;
             let last = order.len() - 1;
-            let seats = order.into_iter().enumerate().map(|(rank, slot)| {
-                let (embeds, samples) = (whole || rank == 0, whole || rank == last);
+            let specs = order.into_iter().enumerate().map(|(rank, slot)| {
+                let (embeds, samples) =
+                    (is_tensor_parallel || rank == 0, is_tensor_parallel || rank == last);
                 let role = Role { embeds, samples, has_peers: last > 0 };
-                let share = if whole { rank } else { 0 };
-                let least = match rank {
-                    _ if whole => model.layers.len(),
-                    0 => first_stage(model),
+                let shard = if is_tensor_parallel { rank } else { 0 };
+                let min_layers = match rank {
+                    _ if is_tensor_parallel => model.layers.len(),
+                    0 => min_first_stage_layers(model),
                     _ => 1,
                 };
-                Seat { slot, free: machine.slots[slot].free_bytes, role, share, least }
+                RankSpec {
+                    slot,
+                    free_bytes: machine.slots[slot].free_bytes,
+                    role,
+                    shard,
+                    min_layers,
+                }
             });
-            seats.collect()
+            specs.collect()
         };
-        let costs = |rank| Costs::new(model, dtype, numerics, &shares, rank, machine.is_cuda());
-        let costs = (0..shares.len()).map(costs).collect();
-        let groups = orders.into_iter().map(seat).collect();
-        Self { model, split, numerics, shares, costs, groups }
+        let costs =
+            |rank| MemoryModel::new(model, dtype, numerics, &rank_plans, rank, machine.is_cuda());
+        let costs = (0..rank_plans.len()).map(costs).collect();
+        let candidates = orders.into_iter().map(specs_for).collect();
+        Self { model, parallelism, numerics, rank_plans, costs, candidates }
     }
 
     pub fn fits(&self, context: usize) -> bool {
-        self.groups.iter().any(|group| self.holds(group, context))
+        self.candidates.iter().any(|group| self.fits_on(group, context))
     }
 
     /// The longest context that fits, up to `limit`.
@@ -101,95 +110,103 @@ impl<'a> Placer<'a> {
     }
 
     pub fn place(&self, context: usize) -> Option<Placement> {
-        let group = self.groups.iter().find(|group| self.holds(group, context))?;
-        let depths = self.depths(group, context);
-        let spare_tokens = group.iter().zip(&depths).map(|(seat, &depth)| {
-            let spare = seat.free - self.memory(seat, depth, context, context);
-            spare.checked_div(self.costs[seat.share].per_token(depth)).unwrap_or(u64::MAX) as usize
+        let group = self.candidates.iter().find(|group| self.fits_on(group, context))?;
+        let layer_counts = self.layer_counts(group, context);
+        let spare_tokens = group.iter().zip(&layer_counts).map(|(spec, &layer_count)| {
+            let spare = spec.free_bytes - self.memory(spec, layer_count, context, context);
+            spare.checked_div(self.costs[spec.shard].per_token(layer_count)).unwrap_or(u64::MAX)
+                as usize
         });
         let kv_cache = self.numerics.kv_cache();
         let (sequence, page) = (kv_cache.allocated(context), kv_cache.page_tokens());
-        let spare_tokens = spare_tokens.fold((CONTEXTS_IN_CACHE - 1) * sequence, Ord::min);
+        let spare_tokens = spare_tokens.fold((MAX_CONTEXTS_IN_CACHE - 1) * sequence, Ord::min);
         let token_capacity = sequence + spare_tokens / page * page;
 
         let mut next_layer = 0;
-        let ranks = group.iter().zip(depths).map(|(seat, depth)| {
-            let mut share = self.shares[seat.share].clone();
-            if self.split == Split::DeviceMap {
-                share.layers = next_layer..next_layer + depth;
-                next_layer += depth;
+        let ranks = group.iter().zip(layer_counts).map(|(spec, layer_count)| {
+            let mut rank_plan = self.rank_plans[spec.shard].clone();
+            if self.parallelism == Parallelism::DeviceMap {
+                rank_plan.layers = next_layer..next_layer + layer_count;
+                next_layer += layer_count;
             }
-            let Role { embeds, samples, .. } = seat.role;
-            let memory_bytes = self.memory(seat, depth, context, token_capacity);
-            RankPlan { slot: seat.slot, embeds, samples, memory_bytes, ..share }
+            let Role { embeds, samples, .. } = spec.role;
+            let memory_bytes = self.memory(spec, layer_count, context, token_capacity);
+            RankPlan { slot: spec.slot, embeds, samples, memory_bytes, ..rank_plan }
         });
         Some(Placement { ranks: ranks.collect(), token_capacity })
     }
 
     /// The bytes lacking over all ranks, in the seating that comes closest.
     pub fn missing_bytes(&self, context: usize) -> u64 {
-        let missing = |group: &Vec<Seat>| {
-            let seats = group.iter().zip(self.depths(group, context));
-            seats
-                .map(|(seat, depth)| {
-                    self.memory(seat, depth, context, context).saturating_sub(seat.free)
+        let missing = |group: &Vec<RankSpec>| {
+            let specs = group.iter().zip(self.layer_counts(group, context));
+            specs
+                .map(|(spec, layer_count)| {
+                    self.memory(spec, layer_count, context, context).saturating_sub(spec.free_bytes)
                 })
                 .fold(0, u64::saturating_add)
         };
-        self.groups.iter().map(missing).min().unwrap_or_default()
+        self.candidates.iter().map(missing).min().unwrap_or_default()
     }
 
-    fn memory(&self, seat: &Seat, depth: usize, context: usize, cached_tokens: usize) -> u64 {
-        let costs = &self.costs[seat.share];
-        costs.fixed(seat.role, context) + costs.layers(depth, cached_tokens)
+    fn memory(
+        &self,
+        spec: &RankSpec,
+        layer_count: usize,
+        context: usize,
+        cached_tokens: usize,
+    ) -> u64 {
+        let costs = &self.costs[spec.shard];
+        costs.fixed(spec.role, context) + costs.layers(layer_count, cached_tokens)
     }
 
-    fn holds(&self, group: &[Seat], context: usize) -> bool {
-        let total = group.iter().try_fold(0, |total, seat| {
-            let costs = &self.costs[seat.share];
-            let room = seat.free.checked_sub(costs.fixed(seat.role, context))?;
-            let depth = costs.deepest(room, context);
-            (depth >= seat.least).then_some(total + depth)
+    fn fits_on(&self, group: &[RankSpec], context: usize) -> bool {
+        let total = group.iter().try_fold(0, |total, spec| {
+            let costs = &self.costs[spec.shard];
+            let spare_bytes = spec.free_bytes.checked_sub(costs.fixed(spec.role, context))?;
+            let layer_count = costs.max_layers(spare_bytes, context);
+            (layer_count >= spec.min_layers).then_some(total + layer_count)
         });
         total.is_some_and(|total| total >= self.model.layers.len())
     }
 
     /// How many layers each rank holds. In a device map each further layer goes to the stage that
     /// it leaves least full, so no stage overflows while another has room.
-    fn depths(&self, group: &[Seat], context: usize) -> Vec<usize> {
+    fn layer_counts(&self, group: &[RankSpec], context: usize) -> Vec<usize> {
         let layers = self.model.layers.len();
         let costs = &self.costs[0];
-        let fixed: Vec<u64> = group.iter().map(|seat| costs.fixed(seat.role, context)).collect();
-        let mut depths: Vec<usize> = group.iter().map(|seat| seat.least).collect();
-        for _ in depths.iter().sum()..layers {
+        let fixed: Vec<u64> = group.iter().map(|spec| costs.fixed(spec.role, context)).collect();
+        let mut layer_counts: Vec<usize> = group.iter().map(|spec| spec.min_layers).collect();
+        for _ in layer_counts.iter().sum()..layers {
             // Two fractions, compared exactly by cross-multiplying.
-            let weighed = |stage: usize, other: usize| {
-                let bytes = fixed[stage] + costs.layers(depths[stage] + 1, context);
-                u128::from(bytes) * u128::from(group[other].free)
+            let scaled_usage = |stage: usize, other: usize| {
+                let bytes = fixed[stage] + costs.layers(layer_counts[stage] + 1, context);
+                u128::from(bytes) * u128::from(group[other].free_bytes)
             };
-            let emptiest = (0..group.len()).min_by(|&a, &b| weighed(a, b).cmp(&weighed(b, a)));
-            depths[emptiest.expect("a group has a rank")] += 1;
+            let emptiest =
+                (0..group.len()).min_by(|&a, &b| scaled_usage(a, b).cmp(&scaled_usage(b, a)));
+            layer_counts[emptiest.expect("a group has a rank")] += 1;
         }
-        depths
+        layer_counts
     }
 }
 
 /// The stage that holds a vision tower also holds the layers that take its features.
-fn first_stage(model: &Description) -> usize {
+fn min_first_stage_layers(model: &Description) -> usize {
     model.vision.as_ref().map_or(1, |vision| vision.deep_layers().clamp(1, model.layers.len()))
 }
 
-pub fn most_stages(model: &Description) -> usize {
-    model.layers.len() + 1 - first_stage(model)
+pub fn max_stages(model: &Description) -> usize {
+    model.layers.len() + 1 - min_first_stage_layers(model)
 }
 
 /// Orders of stages to try: every slot, then ever fewer of the roomiest. Each set goes in slot
 /// order, then with its two roomiest at the ends, which also hold the embedding and the head.
-fn pipelines(roomiest: &[usize]) -> Vec<Vec<usize>> {
+fn stage_orders(by_free_memory: &[usize]) -> Vec<Vec<usize>> {
     let mut orders = Vec::new();
-    for stages in (1..=roomiest.len()).rev() {
-        orders.push(sorted(&roomiest[..stages]));
-        if let [last, first, middle @ ..] = &roomiest[..stages] {
+    for stages in (1..=by_free_memory.len()).rev() {
+        orders.push(sorted(&by_free_memory[..stages]));
+        if let [last, first, middle @ ..] = &by_free_memory[..stages] {
             orders.push([&[*first], sorted(middle).as_slice(), &[*last]].concat());
         }
     }

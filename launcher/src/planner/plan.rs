@@ -5,16 +5,16 @@ use crynux_protocol::plan::{Mode, Numerics, Plan, RankPlan};
 
 use super::cost::BUDGETED_ROWS;
 use super::fingerprint::fingerprint;
-use super::insufficient_memory::Shortfall;
+use super::insufficient_memory::InsufficientMemory;
 use super::options::PlanOptions;
-use super::parallelism::{self, Split};
-use super::placement::{Placement, Placer, most_stages};
+use super::parallelism::{self, Parallelism};
+use super::placement::{Placement, Placer, max_stages};
 use crate::devices::{Machine, ring_order_matters};
 use crate::models::MAX_POSITIONS;
 use crate::util::units::count;
 
 /// The planner shortens the context by itself no further than this.
-const SHORTEST_DEFAULT_CONTEXT: usize = 2048;
+const MIN_DEFAULT_CONTEXT: usize = 2048;
 
 #[derive(Debug, thiserror::Error)]
 pub enum PlanError {
@@ -22,17 +22,17 @@ pub enum PlanError {
     NoTensorParallel(String),
     #[error("--context {0} is out of range; it must be from 1 to {MAX_POSITIONS}")]
     ContextOutOfRange(usize),
-    #[error("--context {asked} is past the {learned} positions that this model has learned")]
-    ContextPastTable { asked: usize, learned: usize },
+    #[error("--context {requested} is past the {learned} positions that this model has learned")]
+    ContextPastLearnedPositions { requested: usize, learned: usize },
     #[error("{0}")]
-    DoesNotFit(Box<Shortfall>),
+    DoesNotFit(Box<InsufficientMemory>),
     #[error("{0}")]
     PipelineDoesNotFit(String),
     #[error(
         "each replica would sum over {0} cards in the order of its own links, so their bytes \
          could differ; use --numerics invariant or --mode device-map"
     )]
-    UnlikeReplicas(usize),
+    ReplicasMayDiffer(usize),
 }
 
 /// A plan for the first of the machine's replicas, which fits each of them.
@@ -45,7 +45,7 @@ pub fn plan(
     let mut plan = plan_group(model, dtype, &machine.one_replica(), options)?;
     let follows_ring = ring_order_matters(plan.numerics, plan.mode, plan.world_size());
     if machine.replicas > 1 && machine.is_cuda() && follows_ring {
-        return Err(PlanError::UnlikeReplicas(plan.world_size()));
+        return Err(PlanError::ReplicasMayDiffer(plan.world_size()));
     }
     plan.reason += &replicas_note(machine);
     Ok(plan)
@@ -81,18 +81,18 @@ fn plan_group(
     options: &PlanOptions,
 ) -> Result<Plan, PlanError> {
     check_context(model, options)?;
-    let (split, mut reason) = parallelism::choose(model, machine, options)?;
-    let placer = Placer::new(model, dtype, options.numerics(), machine, split);
+    let (parallelism, mut reason) = parallelism::choose(model, machine, options)?;
+    let placer = Placer::new(model, dtype, options.numerics(), machine, parallelism);
     let wanted = options.context.unwrap_or(model.max_positions);
-    let context = placer.longest_context(wanted).unwrap_or(0).max(shortest_context(model, options));
+    let context = placer.longest_context(wanted).unwrap_or(0).max(min_context(model, options));
     let Some(Placement { ranks, token_capacity }) = placer.place(context) else {
-        let shortfall = Shortfall::new(model, dtype, machine, options, split);
-        return Err(PlanError::DoesNotFit(Box::new(shortfall)));
+        let insufficient = InsufficientMemory::new(model, dtype, machine, options, parallelism);
+        return Err(PlanError::DoesNotFit(Box::new(insufficient)));
     };
 
     let (slots, layers) = (machine.slots.len(), model.layers.len());
-    if split == Split::DeviceMap && ranks.len() < slots {
-        let cause = if ranks.len() == most_stages(model) {
+    if parallelism == Parallelism::DeviceMap && ranks.len() < slots {
+        let cause = if ranks.len() == max_stages(model) {
             format!("the model has only {}", count(layers, "layer"))
         } else {
             "the rest have too little free memory".into()
@@ -109,7 +109,7 @@ fn plan_group(
             reason += ", with room for a prompt that is all images";
         }
     }
-    let (mode, numerics) = (split.mode(), options.numerics());
+    let (mode, numerics) = (parallelism.mode(), options.numerics());
     let fingerprint = fingerprint(model, dtype, numerics, mode, &ranks, machine);
     let row_capacity = model.linear_attention.map(|_| BUDGETED_ROWS as usize);
     Ok(Plan {
@@ -126,18 +126,18 @@ fn plan_group(
 }
 
 /// The context that must fit for there to be a plan.
-pub fn shortest_context(model: &Description, options: &PlanOptions) -> usize {
-    options.context.unwrap_or(model.max_positions.min(SHORTEST_DEFAULT_CONTEXT))
+pub fn min_context(model: &Description, options: &PlanOptions) -> usize {
+    options.context.unwrap_or(model.max_positions.min(MIN_DEFAULT_CONTEXT))
 }
 
 fn check_context(model: &Description, options: &PlanOptions) -> Result<(), PlanError> {
     let learned = model.max_positions;
     match options.context {
-        Some(asked) if model.positions == Positions::Learned && asked > learned => {
-            Err(PlanError::ContextPastTable { asked, learned })
+        Some(requested) if model.positions == Positions::Learned && requested > learned => {
+            Err(PlanError::ContextPastLearnedPositions { requested, learned })
         }
-        Some(asked) if !(1..=MAX_POSITIONS).contains(&asked) => {
-            Err(PlanError::ContextOutOfRange(asked))
+        Some(requested) if !(1..=MAX_POSITIONS).contains(&requested) => {
+            Err(PlanError::ContextOutOfRange(requested))
         }
         _ => Ok(()),
     }

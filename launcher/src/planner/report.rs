@@ -65,16 +65,16 @@ impl PlanReport {
         weight_bytes: impl Fn(usize) -> u64,
         machine: &Machine,
     ) -> Self {
-        let ranks = plan.ranks.iter().enumerate().map(|(rank, share)| {
-            let slot = &machine.slots[share.slot];
+        let ranks = plan.ranks.iter().enumerate().map(|(rank, rank_plan)| {
+            let slot = &machine.slots[rank_plan.slot];
             RankReport {
                 rank,
                 device: slot.device.label().into(),
-                layers: share.layers.clone(),
-                heads: share.heads.clone(),
-                kv_heads: share.kv_heads.clone(),
+                layers: rank_plan.layers.clone(),
+                heads: rank_plan.heads.clone(),
+                kv_heads: rank_plan.kv_heads.clone(),
                 weight_bytes: weight_bytes(rank),
-                memory_bytes: share.memory_bytes,
+                memory_bytes: rank_plan.memory_bytes,
                 free_bytes: slot.free_bytes,
             }
         });

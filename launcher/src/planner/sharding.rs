@@ -9,14 +9,16 @@ use crynux_protocol::plan::{Block, Numerics, RankPlan};
 const ROW_TILE: usize = 16;
 
 /// By rank. The world size is one that `parallelism::choose` gave.
-pub fn shares(model: &Description, numerics: Numerics, world_size: usize) -> Vec<RankPlan> {
+pub fn shard_layer(model: &Description, numerics: Numerics, world_size: usize) -> Vec<RankPlan> {
     match numerics {
-        Numerics::Reference => (0..world_size).map(|rank| equal(model, rank, world_size)).collect(),
-        Numerics::Invariant => uneven(model, world_size),
+        Numerics::Reference => {
+            (0..world_size).map(|rank| reference_shard(model, rank, world_size)).collect()
+        }
+        Numerics::Invariant => invariant_shards(model, world_size),
     }
 }
 
-fn equal(model: &Description, rank: usize, world_size: usize) -> RankPlan {
+fn reference_shard(model: &Description, rank: usize, world_size: usize) -> RankPlan {
     let block = Block { index: rank, count: world_size };
     let whole = RankPlan::whole(model);
     let unless_gathered = if model.layout == Layout::Joined { Block::WHOLE } else { block };
@@ -32,27 +34,27 @@ fn equal(model: &Description, rank: usize, world_size: usize) -> RankPlan {
     }
 }
 
-fn uneven(model: &Description, world_size: usize) -> Vec<RankPlan> {
+fn invariant_shards(model: &Description, world_size: usize) -> Vec<RankPlan> {
     let attention = heads(model.heads, model.heads_per_kv(), world_size);
     let linear = model.linear_attention;
     let linear = linear.map(|it| heads(it.value_heads, it.values_per_key(), world_size));
-    let share = |(rank, [heads, kv_heads]): (usize, [Range<usize>; 2])| {
+    let rank_plan = |(rank, [heads, kv_heads]): (usize, [Range<usize>; 2])| {
         let [linear_heads, linear_key_heads] =
             linear.as_ref().map(|all| all[rank].clone()).unwrap_or_default();
-        let of_experts = model.experts.map(|it| rows(it.intermediate, rank, world_size));
+        let expert_rows = model.experts.map(|it| rows(it.intermediate, rank, world_size));
         RankPlan {
             heads,
             kv_heads,
             linear_heads,
             linear_key_heads,
             intermediate: rows(model.intermediate, rank, world_size),
-            expert_intermediate: of_experts.unwrap_or_default(),
+            expert_intermediate: expert_rows.unwrap_or_default(),
             hidden: rows(model.hidden, rank, world_size),
             vocab: rows(model.vocab, rank, world_size),
             ..RankPlan::whole(model)
         }
     };
-    attention.into_iter().enumerate().map(share).collect()
+    attention.into_iter().enumerate().map(rank_plan).collect()
 }
 
 /// The widest block sets the pace, so the early ranks all take that width and the last take what
@@ -68,27 +70,29 @@ fn rows(size: usize, rank: usize, world_size: usize) -> Range<usize> {
 /// Some ranks take one head more than the others. They are chosen so that the fewest cuts fall
 /// among heads that share a KV head, since both sides of such a cut must hold it.
 /// Each rank gets its heads, and the KV heads that they need.
-fn heads(count: usize, sharing: usize, world_size: usize) -> Vec<[Range<usize>; 2]> {
-    let (least, spare) = (count / world_size, count % world_size);
-    let start = |rank: usize, given: usize| rank * least + given;
+fn heads(count: usize, heads_per_kv: usize, world_size: usize) -> Vec<[Range<usize>; 2]> {
+    let (per_rank, extra) = (count / world_size, count % world_size);
+    let start = |rank: usize, extras_taken: usize| rank * per_rank + extras_taken;
 
     // The fewest copies from a rank on, by how many spare heads the ranks before it took.
-    let mut copies = vec![vec![usize::MAX; spare + 2]; world_size + 1];
-    copies[world_size][spare] = 0;
+    let mut kv_copies = vec![vec![usize::MAX; extra + 2]; world_size + 1];
+    kv_copies[world_size][extra] = 0;
     for rank in (0..world_size).rev() {
-        for given in 0..=spare {
-            let copied = !start(rank, given).is_multiple_of(sharing);
-            let later = copies[rank + 1][given].min(copies[rank + 1][given + 1]);
-            copies[rank][given] = later.saturating_add(copied.into());
+        for extras_taken in 0..=extra {
+            let copied = !start(rank, extras_taken).is_multiple_of(heads_per_kv);
+            let later =
+                kv_copies[rank + 1][extras_taken].min(kv_copies[rank + 1][extras_taken + 1]);
+            kv_copies[rank][extras_taken] = later.saturating_add(copied.into());
         }
     }
 
-    let mut given = 0;
+    let mut extras_taken = 0;
     let block = |rank: usize| {
-        let first = start(rank, given);
-        given += usize::from(copies[rank + 1][given + 1] <= copies[rank + 1][given]);
-        let end = start(rank + 1, given);
-        [first..end, first / sharing..end.div_ceil(sharing)]
+        let first = start(rank, extras_taken);
+        extras_taken +=
+            usize::from(kv_copies[rank + 1][extras_taken + 1] <= kv_copies[rank + 1][extras_taken]);
+        let end = start(rank + 1, extras_taken);
+        [first..end, first / heads_per_kv..end.div_ceil(heads_per_kv)]
     };
     (0..world_size).map(block).collect()
 }

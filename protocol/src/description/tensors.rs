@@ -190,12 +190,8 @@ impl TensorList<'_> {
         if has_shared {
             self.weight(Part::SharedGate, &[1, hidden]);
         }
-        let (widening, narrowing) = ([intermediate, hidden], [hidden, intermediate]);
-        let parts = [
-            (Part::ExpertGate, widening),
-            (Part::ExpertUp, widening),
-            (Part::ExpertDown, narrowing),
-        ];
+        let (up, down) = ([intermediate, hidden], [hidden, intermediate]);
+        let parts = [(Part::ExpertGate, up), (Part::ExpertUp, up), (Part::ExpertDown, down)];
         for expert in 0..count {
             self.tensors.extend(parts.map(|(part, shape)| TensorSpec {
                 id: TensorId::item(layer, part, expert),

@@ -30,7 +30,7 @@ impl Parameter {
 
 impl Pipeline {
     pub fn parameters(&self, component: Component) -> Vec<Parameter> {
-        let mut list = List::default();
+        let mut list = ParameterList::default();
         match component {
             Component::Encoder(index) => list.encoder(&self.encoders[index]),
             Component::Unet(block) => list.block(&self.unet, block),
@@ -45,7 +45,7 @@ impl Pipeline {
     /// What a rank reads for a unit, by name: its parameters, and then its adapters' matrices.
     pub fn tensors(&self, unit: usize) -> Vec<(String, TensorSpec)> {
         let component = self.components()[unit];
-        let (own, mut added) = (self.parameters(component), List::default());
+        let (own, mut added) = (self.parameters(component), ParameterList::default());
         for parameter in &own {
             if let Some(module) = parameter.module()
                 && let Some(adapter) =
@@ -64,9 +64,9 @@ impl Pipeline {
 }
 
 #[derive(Default)]
-struct List(Vec<Parameter>);
+struct ParameterList(Vec<Parameter>);
 
-impl List {
+impl ParameterList {
     fn add(&mut self, name: impl Into<String>, shape: &[usize]) {
         self.0.push(Parameter { name: name.into(), shape: shape.into() });
     }
@@ -79,14 +79,14 @@ impl List {
 
     fn clip(&mut self, &Clip { layers, width, intermediate, .. }: &Clip) {
         for layer in 0..layers {
-            let at = format!("encoder.layers.{layer}");
+            let prefix = format!("encoder.layers.{layer}");
             for projection in ["q", "k", "v", "out"] {
-                self.affine(format!("{at}.self_attn.{projection}_proj"), &[width, width]);
+                self.affine(format!("{prefix}.self_attn.{projection}_proj"), &[width, width]);
             }
-            self.affine(format!("{at}.layer_norm1"), &[width]);
-            self.affine(format!("{at}.layer_norm2"), &[width]);
-            self.affine(format!("{at}.mlp.fc1"), &[intermediate, width]);
-            self.affine(format!("{at}.mlp.fc2"), &[width, intermediate]);
+            self.affine(format!("{prefix}.layer_norm1"), &[width]);
+            self.affine(format!("{prefix}.layer_norm2"), &[width]);
+            self.affine(format!("{prefix}.mlp.fc1"), &[intermediate, width]);
+            self.affine(format!("{prefix}.mlp.fc2"), &[width, intermediate]);
         }
     }
 
@@ -116,39 +116,39 @@ impl List {
         }
     }
 
-    fn residual(&mut self, at: &str, inputs: usize, width: usize, time: Option<usize>) {
-        self.affine(format!("{at}.norm1"), &[inputs]);
-        self.affine(format!("{at}.conv1"), &[width, inputs, 3, 3]);
+    fn resnet(&mut self, prefix: &str, inputs: usize, width: usize, time: Option<usize>) {
+        self.affine(format!("{prefix}.norm1"), &[inputs]);
+        self.affine(format!("{prefix}.conv1"), &[width, inputs, 3, 3]);
         if let Some(time) = time {
-            self.affine(format!("{at}.time_emb_proj"), &[width, time]);
+            self.affine(format!("{prefix}.time_emb_proj"), &[width, time]);
         }
-        self.affine(format!("{at}.norm2"), &[width]);
-        self.affine(format!("{at}.conv2"), &[width, width, 3, 3]);
+        self.affine(format!("{prefix}.norm2"), &[width]);
+        self.affine(format!("{prefix}.conv2"), &[width, width, 3, 3]);
         if inputs != width {
-            self.affine(format!("{at}.conv_shortcut"), &[width, inputs, 1, 1]);
+            self.affine(format!("{prefix}.conv_shortcut"), &[width, inputs, 1, 1]);
         }
     }
 
-    fn transformer(&mut self, at: &str, unet: &Unet, Level { width, depth, .. }: Level) {
+    fn transformer(&mut self, prefix: &str, unet: &Unet, Level { width, depth, .. }: Level) {
         let outer = &[width, width, 1, 1][..if unet.stores_matrices { 2 } else { 4 }];
-        self.affine(format!("{at}.norm"), &[width]);
-        self.affine(format!("{at}.proj_in"), outer);
+        self.affine(format!("{prefix}.norm"), &[width]);
+        self.affine(format!("{prefix}.proj_in"), outer);
         for layer in 0..depth {
-            let at = format!("{at}.transformer_blocks.{layer}");
-            (1..=3).for_each(|norm| self.affine(format!("{at}.norm{norm}"), &[width]));
+            let prefix = format!("{prefix}.transformer_blocks.{layer}");
+            (1..=3).for_each(|norm| self.affine(format!("{prefix}.norm{norm}"), &[width]));
             for (attention, source) in [("attn1", width), ("attn2", unet.context_width)] {
-                self.add(format!("{at}.{attention}.to_q.weight"), &[width, width]);
-                self.add(format!("{at}.{attention}.to_k.weight"), &[width, source]);
-                self.add(format!("{at}.{attention}.to_v.weight"), &[width, source]);
-                self.affine(format!("{at}.{attention}.to_out.0"), &[width, width]);
+                self.add(format!("{prefix}.{attention}.to_q.weight"), &[width, width]);
+                self.add(format!("{prefix}.{attention}.to_k.weight"), &[width, source]);
+                self.add(format!("{prefix}.{attention}.to_v.weight"), &[width, source]);
+                self.affine(format!("{prefix}.{attention}.to_out.0"), &[width, width]);
             }
-            self.affine(format!("{at}.ff.net.0.proj"), &[8 * width, width]);
-            self.affine(format!("{at}.ff.net.2"), &[width, 4 * width]);
+            self.affine(format!("{prefix}.ff.net.0.proj"), &[8 * width, width]);
+            self.affine(format!("{prefix}.ff.net.2"), &[width, 4 * width]);
         }
-        self.affine(format!("{at}.proj_out"), outer);
+        self.affine(format!("{prefix}.proj_out"), outer);
     }
 
-    fn entrance(&mut self, unet: &Unet) {
+    fn input_layers(&mut self, unet: &Unet) {
         let (width, time) = (unet.levels[0].width, unet.time_width);
         self.affine("conv_in", &[width, unet.latent_channels, 3, 3]);
         let addition = unet.addition.map(|addition| ("add_embedding", addition.width()));
@@ -162,7 +162,7 @@ impl List {
     }
 
     fn block(&mut self, unet: &Unet, block: UnetBlock) {
-        let (at, input) = (unet.name(block), unet.input(block));
+        let (prefix, input) = (unet.name(block), unet.input(block));
         let level = unet.levels[input.level];
         let width = level.width;
         // What each residual layer takes in, and how many of them a transformer follows.
@@ -171,14 +171,14 @@ impl List {
         match block {
             UnetBlock::Down(index) => {
                 match index {
-                    0 => self.entrance(unet),
+                    0 => self.input_layers(unet),
                     _ => inputs[0] = input.channels,
                 }
                 if level.attends_down {
                     transformers = inputs.len();
                 }
                 if index < unet.deepest() {
-                    self.affine(format!("{at}.downsamplers.0.conv"), &[width, width, 3, 3]);
+                    self.affine(format!("{prefix}.downsamplers.0.conv"), &[width, width, 3, 3]);
                 }
             }
             UnetBlock::Middle => (inputs, transformers) = (vec![width; 2], 1),
@@ -191,7 +191,7 @@ impl List {
                     transformers = inputs.len();
                 }
                 if index > 0 {
-                    self.affine(format!("{at}.upsamplers.0.conv"), &[width, width, 3, 3]);
+                    self.affine(format!("{prefix}.upsamplers.0.conv"), &[width, width, 3, 3]);
                 } else {
                     self.affine("conv_norm_out", &[width]);
                     self.affine("conv_out", &[unet.latent_channels, width, 3, 3]);
@@ -199,10 +199,10 @@ impl List {
             }
         }
         for (layer, inputs) in inputs.into_iter().enumerate() {
-            self.residual(&format!("{at}.resnets.{layer}"), inputs, width, Some(unet.time_width));
+            self.resnet(&format!("{prefix}.resnets.{layer}"), inputs, width, Some(unet.time_width));
         }
         for layer in 0..transformers {
-            self.transformer(&format!("{at}.attentions.{layer}"), unet, level);
+            self.transformer(&format!("{prefix}.attentions.{layer}"), unet, level);
         }
     }
 
@@ -211,20 +211,20 @@ impl List {
         self.affine("post_quant_conv", &[latent, latent, 1, 1]);
         self.affine("decoder.conv_in", &[inputs, latent, 3, 3]);
         for layer in 0..2 {
-            self.residual(&format!("decoder.mid_block.resnets.{layer}"), inputs, inputs, None);
+            self.resnet(&format!("decoder.mid_block.resnets.{layer}"), inputs, inputs, None);
         }
         self.affine("decoder.mid_block.attentions.0.group_norm", &[inputs]);
         for projection in ["to_q", "to_k", "to_v", "to_out.0"] {
             self.affine(format!("decoder.mid_block.attentions.0.{projection}"), &[inputs, inputs]);
         }
         for (index, &width) in vae.widths.iter().enumerate() {
-            let at = format!("decoder.up_blocks.{index}");
+            let prefix = format!("decoder.up_blocks.{index}");
             for layer in 0..vae.layers {
-                self.residual(&format!("{at}.resnets.{layer}"), inputs, width, None);
+                self.resnet(&format!("{prefix}.resnets.{layer}"), inputs, width, None);
                 inputs = width;
             }
             if index + 1 < vae.widths.len() {
-                self.affine(format!("{at}.upsamplers.0.conv"), &[width, width, 3, 3]);
+                self.affine(format!("{prefix}.upsamplers.0.conv"), &[width, width, 3, 3]);
             }
         }
         self.affine("decoder.conv_norm_out", &[inputs]);

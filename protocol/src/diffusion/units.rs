@@ -42,7 +42,7 @@ impl Pipeline {
             // Loading copies a weight to convert, adapt or rearrange it.
             let loading = 3 * 4 * sizes.iter().max().unwrap_or(&0);
             Unit {
-                name: self.title(component),
+                name: self.display_name(component),
                 is_of_unet: matches!(component, Component::Unet(_)),
                 parameters,
                 weight_bytes: parameters * bytes,
@@ -53,7 +53,7 @@ impl Pipeline {
         self.components().into_iter().map(unit).collect()
     }
 
-    fn title(&self, component: Component) -> String {
+    fn display_name(&self, component: Component) -> String {
         match component {
             Component::Encoder(0) => "text encoder".into(),
             Component::Encoder(_) => "second text encoder".into(),

@@ -9,28 +9,28 @@ use crynux_protocol::diffusion::{Image, ImageJob, ImageOutput, ImageWork};
 use crynux_protocol::plan::Plan;
 use crynux_protocol::step::{TaskId, TaskOutput, Work};
 
-use super::{Order, Schedule, Update};
+use super::{Scheduler, TaskState, TaskUpdate};
 use crate::engine::EngineError;
-use crate::ranks::supervisor::{Blame, Deployment, SELF_TEST};
+use crate::ranks::supervisor::{Deployment, SELF_TEST, TaskFault};
 
 /// With a second stroke queued behind the first, the card never waits for the launcher.
-const STROKES_AHEAD: usize = 2;
+const MAX_STEPS_IN_FLIGHT: usize = 2;
 /// A multiple of every VAE's scale.
 const SELF_TEST_SIDE: usize = 64;
 
 pub struct ImageScheduler {
     unet: Range<usize>,
     /// How many images a round has.
-    copies: usize,
+    images_per_round: usize,
     /// How many strokes may be in flight.
-    depth: usize,
+    max_steps_in_flight: usize,
     /// The first is the one that runs.
     tasks: VecDeque<ImageTaskState>,
     releases: VecDeque<TaskId>,
-    in_flight: VecDeque<Option<(TaskId, Place)>>,
-    updates: Vec<(TaskId, Update)>,
+    in_flight: VecDeque<Option<(TaskId, Cursor)>>,
+    updates: Vec<(TaskId, TaskUpdate)>,
     /// The latest job under which a rank went down. A self-test is cut from it.
-    suspect: Option<ImageJob>,
+    last_faulted_job: Option<ImageJob>,
 }
 
 pub struct ImageTaskState {
@@ -38,39 +38,50 @@ pub struct ImageTaskState {
     job: ImageJob,
     images: Vec<Image>,
     /// The next stroke to send. `None` before the ranks have been given the task.
-    next: Option<Place>,
+    next: Option<Cursor>,
     latents: Option<Vec<u8>>,
     /// The most strides that the client has heard of.
-    reported: usize,
+    reported_steps: usize,
     has_crashed: bool,
 }
 
 /// In a round, the stroke after the last stride is the finish.
 #[derive(Clone, Copy)]
-struct Place {
+struct Cursor {
     first: usize,
-    stride: usize,
+    step: usize,
 }
 
 impl ImageScheduler {
     pub fn new(unet: Range<usize>, plan: &Plan) -> Self {
-        let (tasks, releases, in_flight, updates, suspect) = Default::default();
-        let mut easel =
-            Self { unet, copies: 1, depth: 1, tasks, releases, in_flight, updates, suspect };
-        easel.fit(plan);
-        easel
+        let (tasks, releases, in_flight, updates, last_faulted_job) = Default::default();
+        let mut scheduler = Self {
+            unet,
+            images_per_round: 1,
+            max_steps_in_flight: 1,
+            tasks,
+            releases,
+            in_flight,
+            updates,
+            last_faulted_job,
+        };
+        scheduler.apply_plan(plan);
+        scheduler
     }
 
-    fn fit(&mut self, plan: &Plan) {
-        let is_whole =
+    fn apply_plan(&mut self, plan: &Plan) {
+        let has_whole_unet =
             |units: &Range<usize>| units.start <= self.unet.start && self.unet.end <= units.end;
-        self.copies = if plan.is_data_parallel() { plan.world_size() } else { 1 };
+        self.images_per_round = if plan.is_data_parallel() { plan.world_size() } else { 1 };
         // A split UNet's latents come back through the launcher.
-        self.depth =
-            if plan.ranks.iter().any(|rank| is_whole(&rank.layers)) { STROKES_AHEAD } else { 1 };
+        self.max_steps_in_flight = if plan.ranks.iter().any(|rank| has_whole_unet(&rank.layers)) {
+            MAX_STEPS_IN_FLIGHT
+        } else {
+            1
+        };
     }
 
-    fn end(&mut self, id: TaskId, update: Update) {
+    fn end(&mut self, id: TaskId, update: TaskUpdate) {
         self.updates.push((id, update));
         self.cancel(id);
     }
@@ -78,72 +89,74 @@ impl ImageScheduler {
 
 impl ImageTaskState {
     pub fn new(id: TaskId, job: ImageJob) -> Self {
-        let (images, next, latents, reported, has_crashed) = Default::default();
-        Self { id, job, images, next, latents, reported, has_crashed }
+        let (images, next, latents, reported_steps, has_crashed) = Default::default();
+        Self { id, job, images, next, latents, reported_steps, has_crashed }
     }
 
-    fn next_stroke(&mut self, copies: usize) -> Option<(ImageWork, Option<Place>)> {
-        let Some(place @ Place { first, stride }) = self.next else {
-            self.next = Some(Place { first: self.images.len(), stride: 0 });
+    fn next_work(&mut self, images_per_round: usize) -> Option<(ImageWork, Option<Cursor>)> {
+        let Some(cursor @ Cursor { first, step }) = self.next else {
+            self.next = Some(Cursor { first: self.images.len(), step: 0 });
             return Some((ImageWork::Begin(Box::new(self.job.clone())), None));
         };
         if first >= self.job.images {
             return None;
         }
         let latents = self.latents.take();
-        let (work, next) = match stride < self.job.steps.len() {
-            true => (
-                ImageWork::Denoise { first, step: stride, latents },
-                Place { first, stride: stride + 1 },
-            ),
-            false => (ImageWork::Finish { first }, Place { first: first + copies, stride: 0 }),
+        let (work, next) = match step < self.job.steps.len() {
+            true => (ImageWork::Denoise { first, step, latents }, Cursor { first, step: step + 1 }),
+            false => {
+                (ImageWork::Finish { first }, Cursor { first: first + images_per_round, step: 0 })
+            }
         };
         self.next = Some(next);
-        Some((work, Some(place)))
+        Some((work, Some(cursor)))
     }
 
     /// Takes in a stroke's answers, and returns how many strides are now done.
-    fn advance(
+    fn on_outputs(
         &mut self,
-        Place { first, stride }: Place,
-        copies: usize,
-        answers: impl Iterator<Item = ImageOutput>,
+        Cursor { first, step }: Cursor,
+        images_per_round: usize,
+        outputs: impl Iterator<Item = ImageOutput>,
     ) -> Result<usize, EngineError> {
-        let (round, strides) = (copies.min(self.job.images - first), self.job.steps.len());
+        let (round, steps) = (images_per_round.min(self.job.images - first), self.job.steps.len());
         let mut images = Vec::new();
-        for painted in answers {
-            match painted {
+        for output in outputs {
+            match output {
                 ImageOutput::Latents(latents) => self.latents = Some(latents),
                 ImageOutput::Image(image) => images.push(image),
                 ImageOutput::NotFinite => return Err(EngineError::ImageNotFinite),
             }
         }
         images.sort_by_key(|image| image.index);
-        let due = first..first + if stride == strides { round } else { 0 };
-        let is_whole = |image: &Image| image.rgb.len() == 3 * self.job.width * self.job.height;
-        if !images.iter().map(|image| image.index).eq(due) || !images.iter().all(is_whole) {
+        let expected = first..first + if step == steps { round } else { 0 };
+        let has_all_pixels =
+            |image: &Image| image.rgb.len() == 3 * self.job.width * self.job.height;
+        if !images.iter().map(|image| image.index).eq(expected)
+            || !images.iter().all(has_all_pixels)
+        {
             return Err(EngineError::Refused("the ranks gave other images than were due".into()));
         }
         self.images.extend(images);
-        Ok(first * strides + round * strides.min(stride + 1))
+        Ok(first * steps + round * steps.min(step + 1))
     }
 }
 
-impl Schedule for ImageScheduler {
+impl Scheduler for ImageScheduler {
     fn replan(&mut self, deployment: &Deployment) {
-        self.fit(&deployment.plan);
+        self.apply_plan(&deployment.plan);
     }
 
-    fn take(&mut self, order: Order) {
-        let Order::Images(task) = order else { unreachable!("a pipeline is given only images") };
+    fn add_task(&mut self, task: TaskState) {
+        let TaskState::Image(task) = task else { unreachable!("a pipeline is given only images") };
         self.tasks.push_back(*task);
     }
 
-    fn tasks(&self) -> usize {
+    fn task_count(&self) -> usize {
         self.tasks.len()
     }
 
-    fn has_room(&self) -> bool {
+    fn has_capacity(&self) -> bool {
         self.tasks.is_empty()
     }
 
@@ -159,61 +172,63 @@ impl Schedule for ImageScheduler {
         self.tasks.is_empty() && self.releases.is_empty() && self.in_flight.is_empty()
     }
 
-    fn take_updates(&mut self) -> Vec<(TaskId, Update)> {
+    fn take_updates(&mut self) -> Vec<(TaskId, TaskUpdate)> {
         std::mem::take(&mut self.updates)
     }
 
-    fn next_work(&mut self) -> Option<Work> {
+    fn schedule(&mut self) -> Option<Work> {
         if let Some(id) = self.releases.pop_front() {
             self.in_flight.push_back(None);
             return Some(Work::Release(id));
         }
-        let task = self.tasks.front_mut().filter(|_| self.in_flight.len() < self.depth)?;
-        let (work, place) = task.next_stroke(self.copies)?;
-        self.in_flight.push_back(place.map(|place| (task.id, place)));
+        let task =
+            self.tasks.front_mut().filter(|_| self.in_flight.len() < self.max_steps_in_flight)?;
+        let (work, cursor) = task.next_work(self.images_per_round)?;
+        self.in_flight.push_back(cursor.map(|cursor| (task.id, cursor)));
         Some(Work::Image { task: task.id, work })
     }
 
-    fn stepped(&mut self, sampled: Vec<TaskOutput>) {
-        let Some((id, place)) = self.in_flight.pop_front().flatten() else { return };
+    fn on_step_finished(&mut self, outputs: Vec<TaskOutput>) {
+        let Some((id, cursor)) = self.in_flight.pop_front().flatten() else { return };
         let Some(task) = self.tasks.front_mut().filter(|task| task.id == id) else { return };
-        match task.advance(place, self.copies, sampled.into_iter().filter_map(|it| it.image)) {
-            Err(error) => self.end(id, Update::Failed(error)),
+        let outputs = outputs.into_iter().filter_map(|it| it.image);
+        match task.on_outputs(cursor, self.images_per_round, outputs) {
+            Err(error) => self.end(id, TaskUpdate::Failed(error)),
             Ok(_) if task.images.len() == task.job.images => {
                 let images = std::mem::take(&mut task.images);
-                self.end(id, Update::ImageOutput(images));
+                self.end(id, TaskUpdate::Images(images));
             }
-            Ok(strides) if strides > task.reported => {
-                task.reported = strides;
-                self.updates.push((id, Update::Denoised(strides)));
+            Ok(steps) if steps > task.reported_steps => {
+                task.reported_steps = steps;
+                self.updates.push((id, TaskUpdate::Denoised(steps)));
             }
             Ok(_) => {}
         }
     }
 
-    fn interrupted(&mut self) {
+    fn on_interrupted(&mut self) {
         self.tasks.iter_mut().for_each(|task| (task.next, task.latents) = (None, None));
         self.releases.clear();
         self.in_flight.clear();
     }
 
-    fn blame(&mut self, tasks: &[TaskId], blame: Blame, cause: &str) {
+    fn on_task_fault(&mut self, tasks: &[TaskId], fault: TaskFault, cause: &str) {
         let Some(task) = self.tasks.front_mut().filter(|task| tasks.contains(&task.id)) else {
             return;
         };
-        self.suspect = Some(task.job.clone());
-        let error = match blame {
-            Blame::Crash if task.id == SELF_TEST => return,
-            Blame::OutOfMemory => EngineError::OutOfMemory(cause.into()),
-            Blame::Crash if task.has_crashed => EngineError::Poisoned(cause.into()),
-            Blame::Crash => return task.has_crashed = true,
+        self.last_faulted_job = Some(task.job.clone());
+        let error = match fault {
+            TaskFault::Crash if task.id == SELF_TEST => return,
+            TaskFault::OutOfMemory => EngineError::OutOfMemory(cause.into()),
+            TaskFault::Crash if task.has_crashed => EngineError::Poisoned(cause.into()),
+            TaskFault::Crash => return task.has_crashed = true,
         };
         let id = task.id;
-        self.end(id, Update::Failed(error));
+        self.end(id, TaskUpdate::Failed(error));
     }
 
     fn queue_self_test(&mut self) {
-        let Some(mut job) = self.suspect.take() else { return };
+        let Some(mut job) = self.last_faulted_job.take() else { return };
         (job.width, job.height, job.images) = (SELF_TEST_SIDE, SELF_TEST_SIDE, 1);
         job.steps.truncate(1);
         for prompt in [&mut job.prompt].into_iter().chain(&mut job.negative) {
@@ -223,10 +238,10 @@ impl Schedule for ImageScheduler {
         self.tasks.push_front(ImageTaskState::new(SELF_TEST, job));
     }
 
-    fn take_back(&mut self) -> Vec<Order> {
-        self.interrupted();
+    fn drain_tasks(&mut self) -> Vec<TaskState> {
+        self.on_interrupted();
         self.tasks.retain(|task| task.id != SELF_TEST);
-        self.tasks.drain(..).map(|task| Order::Images(task.into())).collect()
+        self.tasks.drain(..).map(|task| TaskState::Image(task.into())).collect()
     }
 }
 
@@ -238,8 +253,8 @@ mod tests {
 
     use super::*;
 
-    fn job(images: usize, strides: usize) -> ImageJob {
-        let stride = DenoiseStep {
+    fn job(images: usize, steps: usize) -> ImageJob {
+        let step = DenoiseStep {
             timestep: 0.0,
             input_scale: 1.0,
             estimate: [0.0; 2],
@@ -257,7 +272,7 @@ mod tests {
             negative: None,
             guidance: 1.0,
             initial_sigma: 1.0,
-            steps: vec![stride; strides],
+            steps: vec![step; steps],
             checks_safety: false,
         }
     }
@@ -266,33 +281,34 @@ mod tests {
     #[derive(Default)]
     struct Ranks {
         job: Option<ImageJob>,
-        taken: u8,
+        steps_run: u8,
     }
 
     impl Ranks {
-        fn run(&mut self, work: Work, copies: usize) -> Vec<TaskOutput> {
-            let mut painted = Vec::new();
+        fn run(&mut self, work: Work, images_per_round: usize) -> Vec<TaskOutput> {
+            let mut outputs = Vec::new();
             match work {
                 Work::Image { work: ImageWork::Begin(job), .. } => {
                     assert!(self.job.replace(*job).is_none())
                 }
-                Work::Image { work: ImageWork::Denoise { step: stride, .. }, .. } => {
-                    self.taken = if stride == 0 { 1 } else { self.taken + 1 };
+                Work::Image { work: ImageWork::Denoise { step, .. }, .. } => {
+                    self.steps_run = if step == 0 { 1 } else { self.steps_run + 1 };
                 }
                 Work::Image { work: ImageWork::Finish { first }, .. } => {
-                    let indices = first..self.job.as_ref().unwrap().images.min(first + copies);
-                    let rgb = vec![self.taken; 3];
+                    let indices =
+                        first..self.job.as_ref().unwrap().images.min(first + images_per_round);
+                    let rgb = vec![self.steps_run; 3];
                     let image = |index| Image {
                         index,
                         rgb: rgb.clone(),
                         safety: crynux_protocol::diffusion::Safety::Clear,
                         latents: vec![],
                     };
-                    painted.extend(indices.rev().map(image).map(ImageOutput::Image));
+                    outputs.extend(indices.rev().map(image).map(ImageOutput::Image));
                 }
                 _ => assert!(self.job.take().is_some()),
             }
-            painted
+            outputs
                 .into_iter()
                 .map(|it| TaskOutput { image: Some(it), ..Default::default() })
                 .collect()
@@ -303,30 +319,30 @@ mod tests {
     fn every_image_is_finished_once_whenever_the_group_changes() {
         let config = ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() };
         let faults = prop::collection::btree_map(0..60usize, 1..4usize, 0..5);
-        proptest!(config, |(images in 1..8usize, strides in 1..4usize, faults in faults)| {
+        proptest!(config, |(images in 1..8usize, steps in 1..4usize, faults in faults)| {
             let (tasks, releases, in_flight, updates) = Default::default();
-            let mut easel = ImageScheduler { unet: 0..1, copies: 3, depth: 2, tasks, releases, in_flight, updates, suspect: None };
-            (0..2).for_each(|id| easel.take(Order::Images(ImageTaskState::new(id, job(images, strides)).into())));
+            let mut scheduler = ImageScheduler { unet: 0..1, images_per_round: 3, max_steps_in_flight: 2, tasks, releases, in_flight, updates, last_faulted_job: None };
+            (0..2).for_each(|id| scheduler.add_task(TaskState::Image(ImageTaskState::new(id, job(images, steps)).into())));
             let (mut ranks, mut sent, mut turn) = (Ranks::default(), VecDeque::new(), 0);
-            while !easel.is_idle() {
-                sent.extend(std::iter::from_fn(|| easel.next_work()));
+            while !scheduler.is_idle() {
+                sent.extend(std::iter::from_fn(|| scheduler.schedule()));
                 match faults.get(&turn) {
-                    Some(&copies) => {
-                        easel.interrupted();
-                        (ranks, sent, easel.copies) = (Ranks::default(), VecDeque::new(), copies);
+                    Some(&images_per_round) => {
+                        scheduler.on_interrupted();
+                        (ranks, sent, scheduler.images_per_round) = (Ranks::default(), VecDeque::new(), images_per_round);
                     }
-                    None => easel.stepped(ranks.run(sent.pop_front().unwrap(), easel.copies)),
+                    None => scheduler.on_step_finished(ranks.run(sent.pop_front().unwrap(), scheduler.images_per_round)),
                 }
                 turn += 1;
             }
             prop_assert!(ranks.job.is_none());
-            let updates = easel.take_updates();
+            let updates = scheduler.take_updates();
             for id in 0..2 {
                 let own: Vec<_> = updates.iter().filter(|(task, _)| *task == id).map(|(_, it)| it).collect();
-                let [.., Update::Denoised(total), Update::ImageOutput(done)] = own[..] else { panic!("{own:?}") };
-                prop_assert_eq!(*total, images * strides);
+                let [.., TaskUpdate::Denoised(total), TaskUpdate::Images(done)] = own[..] else { panic!("{own:?}") };
+                prop_assert_eq!(*total, images * steps);
                 prop_assert!(done.iter().map(|image| image.index).eq(0..images));
-                prop_assert!(done.iter().all(|image| image.rgb[0] as usize == strides));
+                prop_assert!(done.iter().all(|image| image.rgb[0] as usize == steps));
             }
         });
     }

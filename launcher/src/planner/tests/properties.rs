@@ -11,7 +11,7 @@ use serde_json::json;
 
 use super::fixtures::{GIB, cards, cpu_ranks, describe};
 use crate::devices::Machine;
-use crate::planner::{ModeChoice, PlanError, PlanOptions, Remedy, TpFallback, plan};
+use crate::planner::{ModeChoice, PlanError, PlanOptions, Suggestion, TpFallback, plan};
 
 const FAMILIES: &[&str] = &[
     "llama",
@@ -32,7 +32,7 @@ prop_compose! {
         family in select(FAMILIES),
         layers in 1..12,
         kv_heads in select(vec![1, 2, 3, 4, 8, 24]),
-        sharing in 1..5,
+        heads_per_kv in 1..5,
         intermediate in select(vec![1001, 12_288, 98_304]),
         vocab in select(vec![50_257, 49_152, 786_432]),
         positions in select(vec![512, 32_768, 131_072]),
@@ -41,11 +41,11 @@ prop_compose! {
     ) -> Description {
         describe(json!({
             "model_type": family, "num_hidden_layers": layers, "num_key_value_heads": kv_heads,
-            "num_attention_heads": kv_heads * sharing, "hidden_size": kv_heads * sharing * 128,
+            "num_attention_heads": kv_heads * heads_per_kv, "hidden_size": kv_heads * heads_per_kv * 128,
             "intermediate_size": intermediate, "vocab_size": vocab, "tie_word_embeddings": tied,
             "max_position_embeddings": positions, "attention_bias": biased, "mlp_bias": biased,
             "num_experts": 8, "num_experts_per_tok": 2, "mlp_only_layers": [0, 3],
-            "linear_num_key_heads": kv_heads, "linear_num_value_heads": kv_heads * sharing,
+            "linear_num_key_heads": kv_heads, "linear_num_value_heads": kv_heads * heads_per_kv,
         }))
     }
 }
@@ -106,23 +106,29 @@ fn assert_within_budget(model: &Description, machine: &Machine, plan: &Plan) {
     let sequence = plan.context.next_multiple_of(page);
     assert!((sequence..=16 * sequence).contains(&plan.token_capacity));
     assert!(plan.token_capacity.is_multiple_of(page));
-    for (rank, share) in plan.ranks.iter().enumerate() {
-        assert!(!share.layers.is_empty());
+    for (rank, rank_plan) in plan.ranks.iter().enumerate() {
+        assert!(!rank_plan.layers.is_empty());
         let used = |head: usize| head / model.heads_per_kv();
-        assert_eq!(share.kv_heads, used(share.heads.start)..used(share.heads.end - 1) + 1);
-        assert!(plan.ranks[..rank].iter().all(|other| other.slot != share.slot));
-        let entry = 2 * share.kv_heads.len() * model.head_dim * plan.dtype.bytes();
-        let cached = model.layers[share.layers.clone()].iter().filter(|layer| !layer.is_linear);
+        assert_eq!(
+            rank_plan.kv_heads,
+            used(rank_plan.heads.start)..used(rank_plan.heads.end - 1) + 1
+        );
+        assert!(plan.ranks[..rank].iter().all(|other| other.slot != rank_plan.slot));
+        let entry = 2 * rank_plan.kv_heads.len() * model.head_dim * plan.dtype.bytes();
+        let cached = model.layers[rank_plan.layers.clone()].iter().filter(|layer| !layer.is_linear);
         let cache = (cached.count() * entry * plan.token_capacity) as u64;
         if let Some(linear) = model.linear_attention {
-            let (heads, sharing) = (&share.linear_heads, linear.values_per_key());
-            assert_eq!(share.linear_key_heads, heads.start / sharing..heads.end.div_ceil(sharing));
+            let (heads, heads_per_kv) = (&rank_plan.linear_heads, linear.values_per_key());
+            assert_eq!(
+                rank_plan.linear_key_heads,
+                heads.start / heads_per_kv..heads.end.div_ceil(heads_per_kv)
+            );
         }
-        assert!(plan.weight_bytes(model, rank) + cache + GIB < share.memory_bytes);
-        assert!(share.memory_bytes <= machine.slots[share.slot].free_bytes);
+        assert!(plan.weight_bytes(model, rank) + cache + GIB < rank_plan.memory_bytes);
+        assert!(rank_plan.memory_bytes <= machine.slots[rank_plan.slot].free_bytes);
     }
     if plan.mode == Mode::DeviceMap {
-        let layers = plan.ranks.iter().flat_map(|share| share.layers.clone());
+        let layers = plan.ranks.iter().flat_map(|rank_plan| rank_plan.layers.clone());
         assert!(layers.eq(0..model.layers.len()));
         assert!(plan.ranks[0].embeds && plan.ranks[plan.world_size() - 1].samples);
     }
@@ -148,10 +154,12 @@ fn assert_tiled(
 
 /// The fewest KV heads that all ranks hold together, by trying every even split of the heads.
 fn fewest_kv_heads(model: &Description, ranks: usize) -> usize {
-    let (least, sharing) = (model.heads / ranks, model.heads_per_kv());
+    let (least, heads_per_kv) = (model.heads / ranks, model.heads_per_kv());
     let held = |wider: u32| {
         let before = |rank: usize| rank * least + (wider % (1 << rank)).count_ones() as usize;
-        (0..ranks).map(|rank| before(rank + 1).div_ceil(sharing) - before(rank) / sharing).sum()
+        (0..ranks)
+            .map(|rank| before(rank + 1).div_ceil(heads_per_kv) - before(rank) / heads_per_kv)
+            .sum()
     };
     let splits =
         (0..1u32 << ranks).filter(|wider| wider.count_ones() as usize == model.heads % ranks);
@@ -167,7 +175,7 @@ proptest! {
     })]
 
     #[test]
-    fn invariant_shares_are_balanced_and_move_no_bit(
+    fn invariant_shards_are_balanced_and_keep_the_fingerprint(
         model in models(),
         intermediate in 12..300usize,
         ranks in 2..12usize,
@@ -206,43 +214,43 @@ proptest! {
     }
 
     #[test]
-    fn plans_are_whole_and_within_budget_and_remedies_fit(
+    fn plans_cover_the_model_within_budget_and_suggestions_fit(
         model in models(),
         dtype in select(DType::ALL.to_vec()),
         free in proptest::collection::vec(0..25u64, 1..9),
         options in options(),
     ) {
         let machine = cards(&free);
-        let shortfall = match plan(&model, dtype, &machine, &options) {
+        let insufficient = match plan(&model, dtype, &machine, &options) {
             Ok(planned) => {
                 assert_every_element_is_owned(&model, &planned);
                 assert_within_budget(&model, &machine, &planned);
-                let roomy = plan(&model, dtype, &cards(&vec![1 << 20; free.len()]), &options);
-                prop_assert_eq!(roomy.unwrap().fingerprint, planned.fingerprint);
+                let unlimited = plan(&model, dtype, &cards(&vec![1 << 20; free.len()]), &options);
+                prop_assert_eq!(unlimited.unwrap().fingerprint, planned.fingerprint);
                 return Ok(());
             }
-            Err(PlanError::DoesNotFit(shortfall)) => shortfall,
+            Err(PlanError::DoesNotFit(insufficient)) => insufficient,
             Err(other) => {
                 prop_assert_eq!(model.family, "gpt2", "{}", other);
                 return Ok(());
             }
         };
-        prop_assert!(shortfall.missing_bytes > 0);
-        for &remedy in &shortfall.remedies {
+        prop_assert!(insufficient.missing_bytes > 0);
+        for &suggestion in &insufficient.suggestions {
             let (mut dtype, mut machine, mut options) = (dtype, machine.clone(), options.clone());
-            match remedy {
-                Remedy::Context(tokens) => options.context = Some(tokens),
-                Remedy::DType(smaller) => dtype = smaller,
-                Remedy::DeviceMap => options.mode = ModeChoice::DeviceMap,
-                Remedy::TensorParallel => {
+            match suggestion {
+                Suggestion::Context(tokens) => options.context = Some(tokens),
+                Suggestion::DType(smaller) => dtype = smaller,
+                Suggestion::DeviceMap => options.mode = ModeChoice::DeviceMap,
+                Suggestion::TensorParallel => {
                     options.mode = ModeChoice::TensorParallel;
                     options.tp_fallback = TpFallback::ReduceGpus;
                 }
-                Remedy::Cards { number, free_bytes } => {
+                Suggestion::Cards { number, free_bytes } => {
                     machine = cards(&vec![free_bytes / GIB; number]);
                 }
             }
-            prop_assert!(plan(&model, dtype, &machine, &options).is_ok(), "{}", shortfall);
+            prop_assert!(plan(&model, dtype, &machine, &options).is_ok(), "{}", insufficient);
         }
     }
 }

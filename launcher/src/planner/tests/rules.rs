@@ -23,7 +23,7 @@ fn auto(model: &Description, machine: &Machine) -> Plan {
     plan(model, DType::BFloat16, machine, &PlanOptions::default()).unwrap()
 }
 
-fn refusal(model: &Description, machine: &Machine, options: &PlanOptions) -> String {
+fn error_message(model: &Description, machine: &Machine, options: &PlanOptions) -> String {
     plan(model, DType::BFloat16, machine, options).unwrap_err().to_string()
 }
 
@@ -43,17 +43,19 @@ fn a_fallback_gives_its_reason_and_is_an_error_when_the_mode_is_explicit() {
         let plan = auto(&model, &machine);
         assert_eq!((plan.mode, plan.world_size()), (Mode::DeviceMap, machine.slots.len()));
         assert!(plan.reason.contains(reason), "{}", plan.reason);
-        assert!(refusal(&model, &machine, &in_mode(ModeChoice::TensorParallel)).contains(reason));
+        assert!(
+            error_message(&model, &machine, &in_mode(ModeChoice::TensorParallel)).contains(reason)
+        );
     }
 }
 
 #[test]
-fn reducing_takes_the_first_cards_as_stock_does() {
+fn reduce_gpus_takes_the_first_cards_as_the_stock_worker_does() {
     let tp_fallback = TpFallback::ReduceGpus;
     let options = PlanOptions { tp_fallback, ..in_mode(ModeChoice::TensorParallel) };
     let plan = plan(&model(), DType::BFloat16, &cards(&[21, 12, 24]), &options).unwrap();
     assert_eq!(plan.ranks.iter().map(|rank| rank.slot).collect::<Vec<_>>(), [0, 1]);
-    assert!(refusal(&model(), &cards(&[24, 1, 24]), &options).contains("does not fit"));
+    assert!(error_message(&model(), &cards(&[24, 1, 24]), &options).contains("does not fit"));
 }
 
 #[test]
@@ -89,7 +91,7 @@ fn a_small_last_card_serves_as_a_middle_stage() {
 
 #[test]
 fn memory_never_changes_the_mode() {
-    let message = refusal(&model(), &cards(&[24, 6]), &PlanOptions::default());
+    let message = error_message(&model(), &cards(&[24, 6]), &PlanOptions::default());
     assert!(message.contains("short") && message.contains("--mode device-map"), "{message}");
 }
 
@@ -98,15 +100,15 @@ fn the_context_is_the_longest_that_fits_unless_given() {
     let machine = cards(&[24]);
     let shortened = auto(&model(), &machine);
     assert!(shortened.reason.contains("shortened from 131072"), "{}", shortened.reason);
-    let message = refusal(&model(), &machine, &with_context(shortened.context + 1));
+    let message = error_message(&model(), &machine, &with_context(shortened.context + 1));
     assert!(message.contains(&format!("--context {}", shortened.context)), "{message}");
 
     let short = Description { max_positions: 1024, ..model() };
     assert_eq!(plan(&short, DType::BFloat16, &machine, &with_context(2000)).unwrap().context, 2000);
     let gpt2 = describe(json!({"model_type": "gpt2"}));
-    assert!(refusal(&gpt2, &machine, &with_context(2000)).contains("1024 positions"));
+    assert!(error_message(&gpt2, &machine, &with_context(2000)).contains("1024 positions"));
     for tokens in [0, usize::MAX] {
-        assert!(refusal(&short, &machine, &with_context(tokens)).contains("out of range"));
+        assert!(error_message(&short, &machine, &with_context(tokens)).contains("out of range"));
     }
 }
 
@@ -122,12 +124,12 @@ fn the_largest_accepted_sizes_are_refused_without_overflow() {
 }
 
 #[test]
-fn fingerprints_change_only_with_the_bits() {
+fn fingerprints_change_only_when_results_do() {
     let model = model();
-    let print = |machine: &Machine| auto(&model, machine).fingerprint;
-    let single = print(&cards(&[80]));
-    assert_eq!(single, print(&cards(&[24; 3])));
-    assert_eq!(print(&cpu_ranks(1, 2)), print(&cpu_ranks(3, 2)));
+    let fingerprint = |machine: &Machine| auto(&model, machine).fingerprint;
+    let single = fingerprint(&cards(&[80]));
+    assert_eq!(single, fingerprint(&cards(&[24; 3])));
+    assert_eq!(fingerprint(&cpu_ranks(1, 2)), fingerprint(&cpu_ranks(3, 2)));
     let mut other_card = cards(&[80]);
     other_card.slots[0].name = "Another card".into();
     let half = plan(&model, DType::Float16, &cards(&[80]), &PlanOptions::default()).unwrap();
@@ -135,35 +137,35 @@ fn fingerprints_change_only_with_the_bits() {
         single,
         half.fingerprint,
         auto(&Description { qk_norm: true, ..model.clone() }, &cards(&[80])).fingerprint,
-        print(&other_card),
-        print(&cards(&[80; 2])),
-        print(&cards(&[80; 4])),
-        print(&cpu_ranks(1, 1)),
-        print(&cpu_ranks(1, 2)),
+        fingerprint(&other_card),
+        fingerprint(&cards(&[80; 2])),
+        fingerprint(&cards(&[80; 4])),
+        fingerprint(&cpu_ranks(1, 1)),
+        fingerprint(&cpu_ranks(1, 2)),
     ]);
     assert_eq!(distinct.len(), 8);
 }
 
 #[test]
-fn on_unlike_cards_the_fingerprint_says_which_computes_what() {
-    let print = |free_gib: &[u64], numerics, mode| {
+fn on_mixed_cards_the_fingerprint_depends_on_the_placement() {
+    let fingerprint = |free_gib: &[u64], numerics, mode| {
         let mut machine = cards(free_gib);
         machine.slots[0].name = "Another card".into();
         let options = PlanOptions { numerics: Some(numerics), ..in_mode(mode) };
         plan(&model(), DType::BFloat16, &machine, &options).unwrap().fingerprint
     };
     for numerics in [Numerics::Reference, Numerics::Invariant] {
-        let staged = |free_gib| print(free_gib, numerics, ModeChoice::DeviceMap);
+        let staged = |free_gib| fingerprint(free_gib, numerics, ModeChoice::DeviceMap);
         assert_ne!(staged(&[24, 24, 24]), staged(&[24, 24]), "a lost card moves layers");
         assert_ne!(staged(&[24, 12]), staged(&[24, 24]), "so does free memory");
     }
-    let shared = |free_gib| print(free_gib, Numerics::Invariant, ModeChoice::TensorParallel);
+    let shared = |free_gib| fingerprint(free_gib, Numerics::Invariant, ModeChoice::TensorParallel);
     assert_ne!(shared(&[24, 24, 24]), shared(&[24, 24]));
     assert_eq!(shared(&[24, 20]), shared(&[24, 24]));
 }
 
 #[test]
-fn the_report_serves_scripts_and_people() {
+fn the_report_has_a_json_and_a_text_form() {
     let (model, machine) = (model(), cards(&[80]));
     let report = PlanReport::new(&auto(&model, &machine), &model, &machine);
     let json = serde_json::to_value(&report).unwrap();

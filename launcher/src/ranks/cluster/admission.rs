@@ -26,23 +26,23 @@ pub fn read_hello(frame: &[u8], leader: &Hello) -> Result<Hello, String> {
 /// `others` are the machines known so far, the leader first. One of the same number is the one
 /// whose place it takes, and `is_formed` says whether a plan may rest on that one already.
 pub fn check(new: &Hello, others: &[&Hello], is_formed: bool) -> Result<(), String> {
-    let (leader, name, leaders_name) = (others[0], new.name(), others[0].name());
+    let (leader, name, leader_name) = (others[0], new.name(), others[0].name());
     if new.machines != leader.machines || !(1..leader.machines).contains(&new.number) {
         let (theirs, ours) = (new.machines, leader.machines);
-        return Err(format!("{name} has --nnodes {theirs}, and {leaders_name} has {ours}"));
+        return Err(format!("{name} has --nnodes {theirs}, and {leader_name} has {ours}"));
     }
     if new.purpose != leader.purpose {
-        return Err(format!("only one of {name} and {leaders_name} runs `exec`"));
+        return Err(format!("only one of {name} and {leader_name} runs `exec`"));
     }
     let wanted = kind(&leader.slots[0], new.purpose);
     let mut kinds = new.slots.iter().map(|slot| kind(slot, new.purpose));
     if let Some(other) = kinds.find(|kind| *kind != wanted) {
-        return Err(format!("{name} has {other}, and {leaders_name} has {wanted}"));
+        return Err(format!("{name} has {other}, and {leader_name} has {wanted}"));
     }
     let is_cpu = matches!(leader.slots[0].device, Device::Cpu { .. });
     if is_cpu && new.purpose == Purpose::Ranks && new.boot != leader.boot {
         return Err(format!(
-            "{name} and {leaders_name} have no GPUs, and CPU ranks can only meet on one machine"
+            "{name} and {leader_name} have no GPUs, and CPU ranks can only meet on one machine"
         ));
     }
     for other in others {
@@ -114,9 +114,9 @@ mod tests {
     #[test]
     fn a_machine_that_differs_is_refused_by_name() {
         let (leader, second) = (machine(0, "RTX 4090", &["a"]), machine(1, "RTX 4090", &["b"]));
-        let verdict = |new: Hello, is_formed| check(&new, &[&leader, &second], is_formed);
-        assert_eq!(verdict(machine(1, "RTX 4090", &["c", "d"]), false), Ok(()));
-        assert_eq!(verdict(machine(1, "RTX 4090", &["c"]), true), Ok(()));
+        let result = |new: Hello, is_formed| check(&new, &[&leader, &second], is_formed);
+        assert_eq!(result(machine(1, "RTX 4090", &["c", "d"]), false), Ok(()));
+        assert_eq!(result(machine(1, "RTX 4090", &["c"]), true), Ok(()));
         for (new, wanted) in [
             (machine(1, "RTX 3090", &["b"]), "has RTX 3090, and machine 0 (gpu0) has RTX 4090"),
             (machine(1, "RTX 4090", &["a"]), "use the same card"),
@@ -124,15 +124,18 @@ mod tests {
             (Hello { machines: 3, ..second.clone() }, "has --nnodes 3"),
             (Hello { purpose: Purpose::Program, ..second.clone() }, "runs `exec`"),
         ] {
-            let refusal = verdict(new, true).unwrap_err();
-            assert!(refusal.contains("machine 1 (gpu1)") && refusal.contains(wanted), "{refusal}");
+            let rejection = result(new, true).unwrap_err();
+            assert!(
+                rejection.contains("machine 1 (gpu1)") && rejection.contains(wanted),
+                "{rejection}"
+            );
         }
     }
 
     #[test]
     fn another_build_is_named_whatever_else_it_says() {
         let frame = br#"{"build": "9.0 (build b)", "number": 1, "hostname": "gpu1", "slots": 7}"#;
-        let refusal = read_hello(frame, &machine(0, "A", &["a"])).unwrap_err();
-        assert!(refusal.starts_with("machine 1 (gpu1) runs crynux-launch 9.0 (build b), and"));
+        let rejection = read_hello(frame, &machine(0, "A", &["a"])).unwrap_err();
+        assert!(rejection.starts_with("machine 1 (gpu1) runs crynux-launch 9.0 (build b), and"));
     }
 }

@@ -10,7 +10,7 @@ use super::handshake::PresharedKey;
 use crate::util::secrets::SECRET_VARIABLE;
 use crate::util::text_file;
 
-const SHORTEST_SECRET: usize = 16;
+const MIN_SECRET_LENGTH: usize = 16;
 /// torchrun's own is 29500, and its agent keeps that.
 const DEFAULT_PORT: u16 = 29600;
 const MAX_MACHINES: usize = 128;
@@ -62,27 +62,27 @@ pub struct Rendezvous {
 }
 
 /// The variables by which a program that starts others tells each its place.
-struct Starter {
+struct ParentLauncher {
     name: &'static str,
     /// Set only under this starter.
-    sign: &'static str,
+    marker: &'static str,
     size: &'static str,
     rank: &'static str,
     host: &'static str,
 }
 
-const fn starter(name: &'static str, variables: [&'static str; 4]) -> Starter {
-    let [sign, size, rank, host] = variables;
-    Starter { name, sign, size, rank, host }
+const fn launcher(name: &'static str, variables: [&'static str; 4]) -> ParentLauncher {
+    let [marker, size, rank, host] = variables;
+    ParentLauncher { name, marker, size, rank, host }
 }
 
 /// The innermost first: torchrun and mpirun are often run by srun, whose variables stay set.
-const STARTERS: [Starter; 5] = [
-    starter("torchrun", ["TORCHELASTIC_RUN_ID", "WORLD_SIZE", "RANK", "MASTER_ADDR"]),
-    starter("mpirun", [OPEN_MPI, OPEN_MPI, "OMPI_COMM_WORLD_RANK", "MASTER_ADDR"]),
-    starter("mpiexec", ["MPI_LOCALNRANKS", "PMI_SIZE", "PMI_RANK", "MASTER_ADDR"]),
-    starter("srun", [SLURM, SLURM, "SLURM_PROCID", SLURM_HOSTS]),
-    starter("a LeaderWorkerSet", [LWS, LWS, "LWS_WORKER_INDEX", "LWS_LEADER_ADDRESS"]),
+const PARENT_LAUNCHERS: [ParentLauncher; 5] = [
+    launcher("torchrun", ["TORCHELASTIC_RUN_ID", "WORLD_SIZE", "RANK", "MASTER_ADDR"]),
+    launcher("mpirun", [OPEN_MPI, OPEN_MPI, "OMPI_COMM_WORLD_RANK", "MASTER_ADDR"]),
+    launcher("mpiexec", ["MPI_LOCALNRANKS", "PMI_SIZE", "PMI_RANK", "MASTER_ADDR"]),
+    launcher("srun", [SLURM, SLURM, "SLURM_PROCID", SLURM_HOSTS]),
+    launcher("a LeaderWorkerSet", [LWS, LWS, "LWS_WORKER_INDEX", "LWS_LEADER_ADDRESS"]),
 ];
 const OPEN_MPI: &str = "OMPI_COMM_WORLD_SIZE";
 /// Unlike `SLURM_NTASKS`, it is not set for the batch script itself.
@@ -101,15 +101,15 @@ impl ClusterOptions {
         if self.nnodes == Some(1) && self.node_rank.unwrap_or(0) == 0 {
             return Ok(None);
         }
-        let starter = STARTERS.iter().find(|starter| variable(starter.sign).is_some());
+        let parent = PARENT_LAUNCHERS.iter().find(|parent| variable(parent.marker).is_some());
         let number_in = |given: Option<usize>, name: Option<&str>| match (given, name) {
             (None, Some(name)) => variable(name)
                 .map(|text| text.trim().parse().map_err(|_| format!("{name} is not a number")))
                 .transpose(),
             _ => Ok(given),
         };
-        let machines = number_in(self.nnodes, starter.map(|it| it.size))?;
-        let number = number_in(self.node_rank, starter.map(|it| it.rank))?;
+        let machines = number_in(self.nnodes, parent.map(|it| it.size))?;
+        let number = number_in(self.node_rank, parent.map(|it| it.rank))?;
         let (machines, number) = match (machines, number) {
             (None, None) if self.rendezvous.is_none() => return Ok(None),
             (Some(1), Some(0)) => return Ok(None),
@@ -123,17 +123,16 @@ impl ClusterOptions {
             }
             (Some(machines), Some(number)) => (machines, number),
         };
-        let explained = |why: String| match starter.filter(|_| self.nnodes.is_none()) {
-            Some(Starter { name, .. }) => format!(
+        let explained = |why: String| match parent.filter(|_| self.nnodes.is_none()) {
+            Some(ParentLauncher { name, .. }) => format!(
                 "{name} has started {machines} launchers, but {why} (with --nnodes 1 each works alone)"
             ),
             None => why,
         };
-        let known_host =
-            starter.and_then(|starter| match (starter.host, variable(starter.host)?) {
-                (SLURM_HOSTS, list) => Some(first_host(&list)),
-                (_, host) => Some(host),
-            });
+        let known_host = parent.and_then(|parent| match (parent.host, variable(parent.host)?) {
+            (SLURM_HOSTS, list) => Some(first_host(&list)),
+            (_, host) => Some(host),
+        });
         let rendezvous = Rendezvous::parse(self.rendezvous.as_deref().unwrap_or(""), known_host)
             .map_err(explained)?;
         let key = PresharedKey::derive(&self.secret(variable(SECRET_VARIABLE)).map_err(explained)?);
@@ -147,9 +146,9 @@ impl ClusterOptions {
             })?,
             None => from_variable.unwrap_or_default(),
         };
-        if secret.trim().len() < SHORTEST_SECRET {
+        if secret.trim().len() < MIN_SECRET_LENGTH {
             return Err(format!(
-                "the machines need one secret of at least {SHORTEST_SECRET} characters, in \
+                "the machines need one secret of at least {MIN_SECRET_LENGTH} characters, in \
                  {SECRET_VARIABLE} or --secret-file; `openssl rand -hex 32` makes one"
             ));
         }
@@ -227,7 +226,7 @@ mod tests {
     }
 
     /// As `number/machines address`, or `alone`, or the error.
-    fn place(arguments: &str, variables: &str) -> String {
+    fn parse(arguments: &str, variables: &str) -> String {
         let cli = Cli::parse_from(["x"].into_iter().chain(arguments.split_whitespace()));
         let variables = format!("{variables} {SECRET_VARIABLE}=0123456789abcdef");
         let variable = |name: &str| {
@@ -245,7 +244,7 @@ mod tests {
     const MPIRUN: &str = "OMPI_COMM_WORLD_SIZE=2 OMPI_COMM_WORLD_RANK=1";
 
     #[test]
-    fn each_starter_tells_the_place_and_options_outrank_it() {
+    fn parent_launchers_give_the_config_and_options_override_it() {
         let torchrun = "TORCHELASTIC_RUN_ID=a WORLD_SIZE=4 RANK=3 MASTER_ADDR=fd00::1";
         let pod = "LWS_GROUP_SIZE=2 LWS_WORKER_INDEX=0 LWS_LEADER_ADDRESS=llm-0.llm.default";
         for (arguments, variables, wanted) in [
@@ -260,7 +259,7 @@ mod tests {
             ("", pod, "0/2 llm-0.llm.default:29600"),
             ("--nnodes 5 --node-rank 4 --rendezvous [::1]:9", SRUN, "4/5 [::1]:9"),
         ] {
-            assert_eq!(place(arguments, variables), wanted, "{arguments} {variables}");
+            assert_eq!(parse(arguments, variables), wanted, "{arguments} {variables}");
         }
     }
 
@@ -277,7 +276,7 @@ mod tests {
             ("", &format!("{SRUN} {SECRET_VARIABLE}=short"), "at least 16 characters"),
             ("--secret-file /no/such", SRUN, "cannot read the secret in /no/such"),
         ] {
-            let error = place(arguments, variables);
+            let error = parse(arguments, variables);
             assert!(error.contains(wanted), "{error}");
         }
     }

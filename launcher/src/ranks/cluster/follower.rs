@@ -11,17 +11,17 @@ use super::wire::{self, Reader, Sender, WireError, Writer};
 use super::{ClusterError, ClusterSlots, Hello, LeaderMessage, Place, Purpose};
 use crate::util::process;
 
-const REDIAL: Duration = Duration::from_millis(250);
+const RETRY_INTERVAL: Duration = Duration::from_millis(250);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 const TICK: Duration = Duration::from_millis(200);
 /// A scheduler signals all machines at about the same time.
-const DRAIN_NOTICE: Duration = Duration::from_secs(1);
+const DRAIN_MESSAGE_WAIT: Duration = Duration::from_secs(1);
 
 /// What a follower does for the leader. Dropping it ends its processes.
 pub trait FollowerRole {
     type Event: Send + 'static;
 
-    fn obey(&mut self, order: LeaderMessage);
+    fn obey(&mut self, message: LeaderMessage);
     fn handle(&mut self, event: Self::Event);
     /// Called several times a second.
     fn tick(&mut self) {}
@@ -31,30 +31,30 @@ pub trait FollowerRole {
 pub type RoleSender<E> = Arc<dyn Fn(E) + Send + Sync>;
 
 enum Input<E> {
-    LeaderMessage(Result<LeaderMessage, WireError>),
-    Own(E),
+    Leader(Result<LeaderMessage, WireError>),
+    Local(E),
 }
 
-/// Returns when the leader has ended. `begin` is called each time that the leader is found.
-pub fn follow<D: FollowerRole>(
-    place: &Place,
+/// Returns when the leader has ended. `new_role` is called each time that the leader is found.
+pub fn follow<R: FollowerRole>(
+    config: &Place,
     hello: &Hello,
-    begin: impl Fn(ClusterSlots, Sender, RoleSender<D::Event>) -> D,
+    new_role: impl Fn(ClusterSlots, Sender, RoleSender<R::Event>) -> R,
 ) -> Result<(), ClusterError> {
     let is_draining = Arc::new(AtomicBool::new(false));
     if hello.purpose == Purpose::Ranks {
         let is_draining = is_draining.clone();
         process::linger_on_sigterm(move || {
-            std::thread::sleep(DRAIN_NOTICE);
+            std::thread::sleep(DRAIN_MESSAGE_WAIT);
             while is_draining.load(SeqCst) {
                 std::thread::sleep(TICK);
             }
         });
     }
     loop {
-        let (writer, reader) = find_leader(place, hello)?;
-        tracing::info!("{} has joined {}", hello.name(), place.rendezvous);
-        match serve(writer.detach(), reader, &begin, &is_draining) {
+        let (writer, reader) = connect_with_retries(config, hello)?;
+        tracing::info!("{} has joined {}", hello.name(), config.rendezvous);
+        match serve(writer.detach(), reader, &new_role, &is_draining) {
             Ok(outcome) => return outcome,
             Err(why) => tracing::warn!("the first machine is lost: {why}; waiting for it"),
         }
@@ -62,31 +62,31 @@ pub fn follow<D: FollowerRole>(
     }
 }
 
-fn find_leader(place: &Place, hello: &Hello) -> Result<(Writer, Reader), ClusterError> {
-    let (address, deadline) = (&place.rendezvous, Instant::now() + place.patience);
-    let mut has_said_so = false;
+fn connect_with_retries(config: &Place, hello: &Hello) -> Result<(Writer, Reader), ClusterError> {
+    let (address, deadline) = (&config.rendezvous, Instant::now() + config.patience);
+    let mut has_logged = false;
     loop {
-        match greet(place, hello) {
-            Ok(verdict) => return verdict.map_err(ClusterError::Refused),
-            Err(why @ (WireError::Stranger | WireError::WrongSecret)) => {
+        match connect(config, hello) {
+            Ok(result) => return result.map_err(ClusterError::Refused),
+            Err(why @ (WireError::WrongProtocol | WireError::WrongSecret)) => {
                 return Err(ClusterError::Refused(format!("cannot join {address}: {why}")));
             }
             Err(why) if Instant::now() >= deadline => {
-                return Err(ClusterError::Late(format!("cannot reach {address}: {why}")));
+                return Err(ClusterError::TimedOut(format!("cannot reach {address}: {why}")));
             }
-            Err(why) if !std::mem::replace(&mut has_said_so, true) => {
+            Err(why) if !std::mem::replace(&mut has_logged, true) => {
                 tracing::info!("waiting for the first machine at {address} ({why})");
             }
             Err(_) => {}
         }
-        std::thread::sleep(REDIAL);
+        std::thread::sleep(RETRY_INTERVAL);
     }
 }
 
 /// The inner error is the leader's refusal.
-fn greet(place: &Place, hello: &Hello) -> Result<Result<(Writer, Reader), String>, WireError> {
+fn connect(config: &Place, hello: &Hello) -> Result<Result<(Writer, Reader), String>, WireError> {
     let mut stream = Err(io::Error::other("its name has no address"));
-    for address in (place.rendezvous.host.as_str(), place.rendezvous.port).to_socket_addrs()? {
+    for address in (config.rendezvous.host.as_str(), config.rendezvous.port).to_socket_addrs()? {
         stream = stream.or_else(|_| TcpStream::connect_timeout(&address, CONNECT_TIMEOUT));
     }
     let stream = stream.map_err(WireError::Io)?;
@@ -94,55 +94,56 @@ fn greet(place: &Place, hello: &Hello) -> Result<Result<(Writer, Reader), String
     if stream.local_addr()? == stream.peer_addr()? {
         return Err(WireError::Closed);
     }
-    let (mut writer, mut reader) = wire::open(stream.into(), Side::Follower, &place.key)?;
+    let (mut writer, mut reader) = wire::open(stream.into(), Side::Follower, &config.key)?;
     writer.write(&serde_json::to_vec(hello).map_err(io::Error::from)?)?;
-    let verdict: Result<(), String> =
-        serde_json::from_slice(&reader.read()?).map_err(|_| WireError::Stranger)?;
-    Ok(verdict.map(|()| (writer, reader)))
+    let result: Result<(), String> =
+        serde_json::from_slice(&reader.read()?).map_err(|_| WireError::WrongProtocol)?;
+    Ok(result.map(|()| (writer, reader)))
 }
 
 /// The outer error is the loss of the leader.
-fn serve<D: FollowerRole>(
+fn serve<R: FollowerRole>(
     leader: Sender,
     mut reader: Reader,
-    begin: impl Fn(ClusterSlots, Sender, RoleSender<D::Event>) -> D,
+    new_role: impl Fn(ClusterSlots, Sender, RoleSender<R::Event>) -> R,
     is_draining: &AtomicBool,
 ) -> Result<Result<(), ClusterError>, WireError> {
     let (inputs, received) = mpsc::channel();
-    let orders = inputs.clone();
+    let messages = inputs.clone();
     std::thread::spawn(move || {
         loop {
-            let order = reader.receive();
-            let is_last = order.is_err();
-            if orders.send(Input::LeaderMessage(order)).is_err() || is_last {
+            let message = reader.receive();
+            let is_last = message.is_err();
+            if messages.send(Input::Leader(message)).is_err() || is_last {
                 return;
             }
         }
     });
-    let post: RoleSender<D::Event> = Arc::new(move |event| drop(inputs.send(Input::Own(event))));
-    let (mut duty, mut next_tick) = (None::<D>, Instant::now());
+    let sender: RoleSender<R::Event> =
+        Arc::new(move |event| drop(inputs.send(Input::Local(event))));
+    let (mut role, mut next_tick) = (None::<R>, Instant::now());
     loop {
         match received.recv_timeout(next_tick.saturating_duration_since(Instant::now())) {
-            Ok(Input::LeaderMessage(order)) => match order? {
-                LeaderMessage::Begin(roster) => {
-                    duty = Some(begin(roster, leader.clone(), post.clone()))
+            Ok(Input::Leader(message)) => match message? {
+                LeaderMessage::Begin(cluster) => {
+                    role = Some(new_role(cluster, leader.clone(), sender.clone()))
                 }
                 LeaderMessage::Draining => is_draining.store(true, SeqCst),
-                LeaderMessage::Dismiss(None) => return Ok(Ok(())),
-                LeaderMessage::Dismiss(Some((code, why))) => {
+                LeaderMessage::Shutdown(None) => return Ok(Ok(())),
+                LeaderMessage::Shutdown(Some((code, why))) => {
                     return Ok(Err(ClusterError::LeaderFailed(code, why)));
                 }
                 LeaderMessage::Replaced => {
                     let why = "another launcher has come with the same --node-rank";
                     return Ok(Err(ClusterError::Refused(why.into())));
                 }
-                order => duty.as_mut().map_or((), |duty| duty.obey(order)),
+                message => role.as_mut().map_or((), |role| role.obey(message)),
             },
-            Ok(Input::Own(event)) => duty.as_mut().map_or((), |duty| duty.handle(event)),
+            Ok(Input::Local(event)) => role.as_mut().map_or((), |role| role.handle(event)),
             Err(_) => {}
         }
         if Instant::now() >= next_tick {
-            duty.iter_mut().for_each(D::tick);
+            role.iter_mut().for_each(R::tick);
             next_tick = Instant::now() + TICK;
         }
     }

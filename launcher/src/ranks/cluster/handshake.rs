@@ -48,7 +48,7 @@ pub fn perform(
 ) -> Result<StatelessTransportState, WireError> {
     stream.write_all(GREETING)?;
     if read_array(stream)? != *GREETING {
-        return Err(WireError::Stranger);
+        return Err(WireError::WrongProtocol);
     }
     // ring has no X25519 that snow can use.
     let resolver = FallbackResolver::new(Box::new(RingResolver), Box::new(DefaultResolver));

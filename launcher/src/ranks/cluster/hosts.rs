@@ -16,32 +16,32 @@ use crate::devices::{Machine, ring_order_matters};
 use crate::ranks::host::{Host, HostEvent, Observation, RankSnapshot, Transport};
 
 /// A little longer than a follower waits for its own ranks.
-const FINAL_WAIT: Duration = Duration::from_secs(5);
+const STOP_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Hosts {
     local: Host,
     /// As the engine has heard of them, so that no order for a lost machine reaches its successor.
     members: BTreeMap<usize, Member>,
     /// The latest of each remote rank.
-    sightings: BTreeMap<usize, RankSnapshot>,
+    snapshots: BTreeMap<usize, RankSnapshot>,
     /// Gets one message from each follower that has stopped its ranks.
     stopped: mpsc::Receiver<usize>,
     notify: Arc<dyn Fn(usize, HostEvent) + Send + Sync>,
 }
 
 impl Hosts {
-    /// Whatever `on_tidings` gets must be passed to [`Self::hear`].
+    /// Whatever `on_follower_event` gets must be passed to [`Self::on_follower_event`].
     pub fn new(
         machine: Machine,
         leader: Option<&Leader>,
         program: PathBuf,
         on_event: impl Fn(usize, HostEvent) + Clone + Send + Sync + 'static,
-        on_tidings: impl Fn(usize, FollowerEvent) + Send + 'static,
+        on_follower_event: impl Fn(usize, FollowerEvent) + Send + 'static,
     ) -> Self {
         let (stops, stopped) = mpsc::channel();
-        let listener = move |number, tidings| match tidings {
+        let listener = move |number, event| match event {
             FollowerEvent::FollowerMessage(FollowerMessage::Stopped) => drop(stops.send(number)),
-            tidings => on_tidings(number, tidings),
+            event => on_follower_event(number, event),
         };
         let members = leader.map(|leader| leader.listen(listener)).unwrap_or_default();
         for member in members.values().filter(|member| member.link.is_err()) {
@@ -49,26 +49,31 @@ impl Hosts {
         }
         let local = Host::new(machine, program, on_event.clone())
             .networked(leader.is_some_and(|leader| leader.roster().is_networked));
-        let (sightings, notify) = (BTreeMap::new(), Arc::new(on_event));
-        Self { local, members, sightings, stopped, notify }
+        let (snapshots, notify) = (BTreeMap::new(), Arc::new(on_event));
+        Self { local, members, snapshots, stopped, notify }
     }
 
     /// What a follower's tidings mean for its slots.
-    pub fn hear(&mut self, number: usize, tidings: FollowerEvent) -> Vec<(usize, HostEvent)> {
+    pub fn on_follower_event(
+        &mut self,
+        number: usize,
+        event: FollowerEvent,
+    ) -> Vec<(usize, HostEvent)> {
         let slots = self.members[&number].slots.clone();
-        match tidings {
+        match event {
             FollowerEvent::FollowerMessage(FollowerMessage::Host(slot, event))
                 if slots.contains(&slot) =>
             {
                 vec![(slot, event)]
             }
-            FollowerEvent::FollowerMessage(FollowerMessage::Seen(seen)) => {
-                self.sightings.extend(seen.into_iter().filter(|(slot, _)| slots.contains(slot)));
+            FollowerEvent::FollowerMessage(FollowerMessage::Snapshots(snapshots)) => {
+                self.snapshots
+                    .extend(snapshots.into_iter().filter(|(slot, _)| slots.contains(slot)));
                 Vec::new()
             }
             FollowerEvent::FollowerMessage(_) => Vec::new(),
             FollowerEvent::Changed(member) => {
-                self.sightings.retain(|slot, _| !slots.contains(slot));
+                self.snapshots.retain(|slot, _| !slots.contains(slot));
                 let events = events_of(&member).collect();
                 self.members.insert(number, member);
                 events
@@ -82,9 +87,10 @@ impl Hosts {
     }
 
     /// Whether the slot is another machine's.
-    fn forward(&self, slot: usize, order: &LeaderMessage) -> bool {
+    fn forward(&self, slot: usize, message: &LeaderMessage) -> bool {
         let link = self.machine_of(slot).map(|member| &member.link);
-        if let Some(Ok(Err(error))) = link.map(|link| link.as_ref().map(|it| it.try_send(order))) {
+        if let Some(Ok(Err(error))) = link.map(|link| link.as_ref().map(|it| it.try_send(message)))
+        {
             (self.notify)(slot, HostEvent::Garbled(error.to_string()));
         }
         link.is_some()
@@ -107,10 +113,10 @@ impl Hosts {
         if let Command::Load(shard) = &command
             && ring_order_matters(shard.plan.numerics, shard.plan.mode, shard.plan.world_size())
         {
-            leader::fix_cards();
+            leader::require_same_cards();
         }
-        let load =
-            weight_files::of_load(&mut command).map(|(load_id, files)| (load_id, files.clone()));
+        let load = weight_files::files_to_load(&mut command)
+            .map(|(load_id, files)| (load_id, files.clone()));
         self.forward(slot, &LeaderMessage::Send { slot, command });
         if let (Some((load_id, files)), Ok(link)) = (load, member.link.clone()) {
             std::thread::spawn(move || {
@@ -137,17 +143,18 @@ impl Hosts {
 
     /// Lets go of a process whose exit has been reported.
     pub fn forget(&mut self, slot: usize) {
-        self.sightings.remove(&slot);
+        self.snapshots.remove(&slot);
         self.local.forget(slot);
     }
 
     pub fn observe(&self) -> Vec<(usize, Observation)> {
-        let remote = self.sightings.iter().map(|(&slot, seen)| (slot, seen.observation.clone()));
+        let remote =
+            self.snapshots.iter().map(|(&slot, snapshot)| (slot, snapshot.observation.clone()));
         self.local.observe().into_iter().chain(remote).collect()
     }
 
-    pub fn sight(&self, slot: usize) -> Option<RankSnapshot> {
-        self.sightings.get(&slot).cloned().or_else(|| self.local.sight(slot))
+    pub fn snapshot(&self, slot: usize) -> Option<RankSnapshot> {
+        self.snapshots.get(&slot).cloned().or_else(|| self.local.snapshot(slot))
     }
 
     /// Kills every rank and waits, for a while, until they are gone.
@@ -155,11 +162,11 @@ impl Hosts {
         let links: Vec<&Sender> = self.members.values().flat_map(|member| &member.link).collect();
         links.iter().for_each(|link| link.send(&LeaderMessage::Stop));
         self.local.stop();
-        let deadline = Instant::now() + FINAL_WAIT;
+        let deadline = Instant::now() + STOP_TIMEOUT;
         for _ in links {
             let _ = self.stopped.recv_timeout(deadline.saturating_duration_since(Instant::now()));
         }
-        self.sightings.clear();
+        self.snapshots.clear();
     }
 }
 
@@ -171,8 +178,8 @@ impl Drop for Hosts {
 
 fn events_of(member: &Member) -> impl Iterator<Item = (usize, HostEvent)> {
     let event = |device| match &member.link {
-        Ok(_) => HostEvent::Returned { device, machine: member.name.clone() },
-        Err(why) => HostEvent::Departed(why.clone()),
+        Ok(_) => HostEvent::MachineReturned { device, machine: member.name.clone() },
+        Err(why) => HostEvent::MachineLost(why.clone()),
     };
     member.slots.clone().zip(member.devices.iter().cloned().map(event))
 }

@@ -10,7 +10,7 @@ use std::time::Duration;
 use crynux_protocol::message::Device;
 
 use super::handshake::Side;
-use super::pending_connections::Strangers;
+use super::pending_connections::PendingConnections;
 use super::wire::{self, Reader, Sender, WireError, Writer};
 use super::{
     ClusterError, ClusterSlots, FollowerMessage, Hello, LeaderMessage, Place, Purpose, admission,
@@ -18,15 +18,15 @@ use super::{
 use crate::devices::Slot;
 
 /// Connections beyond one a machine, which have yet to prove the secret.
-const MAX_STRANGERS: usize = 64;
+const MAX_EXTRA_PENDING: usize = 64;
 /// For the followers to end their ranks.
-const FAREWELL: Duration = Duration::from_millis(900);
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_millis(900);
 
 /// A process leads once, and must tell its followers however it ends.
 static LEADER: OnceLock<Arc<Leader>> = OnceLock::new();
 
 pub struct Leader {
-    place: Place,
+    config: Place,
     hello: Hello,
     state: Mutex<State>,
     changed: Condvar,
@@ -35,18 +35,18 @@ pub struct Leader {
 #[derive(Default)]
 struct State {
     /// By machine number.
-    seats: BTreeMap<usize, Seat>,
+    followers: BTreeMap<usize, Follower>,
     connections: u64,
     is_formed: bool,
     is_ending: bool,
     /// Whether a machine must come back with the cards that it had.
-    are_cards_fixed: bool,
+    requires_same_cards: bool,
     /// Of a machine that knew the secret, before the group had formed.
-    refusal: Option<String>,
+    rejection: Option<String>,
     listener: Option<Box<dyn Fn(usize, FollowerEvent) + Send>>,
 }
 
-struct Seat {
+struct Follower {
     hello: Hello,
     connection: u64,
     /// Or why it is lost.
@@ -71,45 +71,46 @@ pub enum FollowerEvent {
 
 impl Leader {
     /// Blocks until every machine is there.
-    pub fn gather(place: &Place, hello: Hello) -> Result<Arc<Self>, ClusterError> {
-        let address = place.rendezvous.to_string();
-        let listener = listen(place)
+    pub fn gather(config: &Place, hello: Hello) -> Result<Arc<Self>, ClusterError> {
+        let address = config.rendezvous.to_string();
+        let listener = listen(config)
             .map_err(|cause| ClusterError::Listen { address: address.clone(), cause })?;
         let (state, changed) = Default::default();
-        let leader = Arc::new(Self { place: place.clone(), hello, state, changed });
+        let leader = Arc::new(Self { config: config.clone(), hello, state, changed });
         let _ = LEADER.set(leader.clone());
         let acceptor = leader.clone();
         std::thread::spawn(move || acceptor.accept_all(&listener));
-        tracing::info!("waiting on {address} until {} machines are here", place.machines);
+        tracing::info!("waiting on {address} until {} machines are here", config.machines);
 
         let missing = |state: &State| -> Vec<String> {
             let is_here =
-                |number: &usize| state.seats.get(number).is_some_and(|it| it.link.is_ok());
-            (1..place.machines).filter(|it| !is_here(it)).map(|it| it.to_string()).collect()
+                |number: &usize| state.followers.get(number).is_some_and(|it| it.link.is_ok());
+            (1..config.machines).filter(|it| !is_here(it)).map(|it| it.to_string()).collect()
         };
-        let is_waiting = |state: &mut State| state.refusal.is_none() && !missing(state).is_empty();
-        let waited = leader.changed.wait_timeout_while(leader.lock(), place.patience, is_waiting);
+        let is_waiting =
+            |state: &mut State| state.rejection.is_none() && !missing(state).is_empty();
+        let waited = leader.changed.wait_timeout_while(leader.lock(), config.patience, is_waiting);
         let (mut state, _) = waited.unwrap_or_else(PoisonError::into_inner);
-        if let Some(refusal) = state.refusal.take() {
-            return Err(ClusterError::Refused(refusal));
+        if let Some(rejection) = state.rejection.take() {
+            return Err(ClusterError::Refused(rejection));
         }
         if let numbers @ [_, ..] = &missing(&state)[..] {
             let numbers = numbers.join(", ");
             let late = format!("no machine with --node-rank {numbers} has come to {address}");
-            return Err(ClusterError::Late(late));
+            return Err(ClusterError::TimedOut(late));
         }
         state.is_formed = true;
-        state.seats.keys().for_each(|&number| leader.begin(&state, number));
+        state.followers.keys().for_each(|&number| leader.begin(&state, number));
         drop(state);
         Ok(leader)
     }
 
     pub fn place(&self) -> &Place {
-        &self.place
+        &self.config
     }
 
     pub fn roster(&self) -> ClusterSlots {
-        self.roster_for(&self.lock(), 0)
+        self.slots_for(&self.lock(), 0)
     }
 
     /// The followers by number. `listener` hears all that happens to them from now on, in place
@@ -120,7 +121,7 @@ impl Leader {
     ) -> BTreeMap<usize, Member> {
         let mut state = self.lock();
         state.listener = Some(Box::new(listener));
-        state.seats.keys().map(|&number| (number, self.member(&state, number))).collect()
+        state.followers.keys().map(|&number| (number, self.member(&state, number))).collect()
     }
 
     fn lock(&self) -> MutexGuard<'_, State> {
@@ -128,10 +129,10 @@ impl Leader {
     }
 
     fn hellos<'a>(&'a self, state: &'a State) -> impl Iterator<Item = &'a Hello> + Clone {
-        [&self.hello].into_iter().chain(state.seats.values().map(|seat| &seat.hello))
+        [&self.hello].into_iter().chain(state.followers.values().map(|follower| &follower.hello))
     }
 
-    fn roster_for(&self, state: &State, number: usize) -> ClusterSlots {
+    fn slots_for(&self, state: &State, number: usize) -> ClusterSlots {
         let hellos = self.hellos(state);
         let slots_before = |number| hellos.clone().take(number).map(|it| it.slots.len()).sum();
         // Launchers that share a card have each counted all of its memory.
@@ -144,26 +145,26 @@ impl Leader {
             slots: hellos.clone().flat_map(|hello| &hello.slots).map(share).collect(),
             own: slots_before(number)..slots_before(number + 1),
             models: self.hello.models.clone(),
-            is_networked: !self.place.rendezvous.is_loopback(),
+            is_networked: !self.config.rendezvous.is_loopback(),
         }
     }
 
     fn member(&self, state: &State, number: usize) -> Member {
-        let Seat { hello, link, .. } = &state.seats[&number];
+        let Follower { hello, link, .. } = &state.followers[&number];
         Member {
             name: hello.name(),
-            slots: self.roster_for(state, number).own,
+            slots: self.slots_for(state, number).own,
             devices: hello.slots.iter().map(|slot| slot.device.clone()).collect(),
             link: link.clone(),
         }
     }
 
     fn begin(&self, state: &State, number: usize) {
-        let link = state.seats[&number].link.iter();
-        link.for_each(|link| link.send(&LeaderMessage::Begin(self.roster_for(state, number))));
+        let link = state.followers[&number].link.iter();
+        link.for_each(|link| link.send(&LeaderMessage::Begin(self.slots_for(state, number))));
     }
 
-    fn announce(&self, state: &State, number: usize) {
+    fn notify_change(&self, state: &State, number: usize) {
         if let Some(listener) = state.listener.as_ref().filter(|_| !state.is_ending) {
             listener(number, FollowerEvent::Changed(self.member(state, number)));
         }
@@ -171,15 +172,15 @@ impl Leader {
     }
 
     fn accept_all(self: Arc<Self>, listener: &TcpListener) {
-        let strangers = Arc::new(Strangers::new(self.place.machines + MAX_STRANGERS));
+        let pending = Arc::new(PendingConnections::new(self.config.machines + MAX_EXTRA_PENDING));
         loop {
             let Ok((stream, peer)) = listener.accept() else {
                 std::thread::sleep(Duration::from_millis(100));
                 continue;
             };
-            let (leader, strangers, stream) = (self.clone(), strangers.clone(), Arc::new(stream));
-            strangers.add(&stream);
-            std::thread::spawn(move || match leader.attend(stream, &strangers) {
+            let (leader, pending, stream) = (self.clone(), pending.clone(), Arc::new(stream));
+            pending.add(&stream);
+            std::thread::spawn(move || match leader.serve_connection(stream, &pending) {
                 // A probe of the port says nothing, and is no news.
                 Ok(()) | Err(WireError::Closed) => {}
                 Err(error) => tracing::warn!("refused {}: {error}", peer.ip().to_canonical()),
@@ -188,115 +189,129 @@ impl Leader {
     }
 
     /// One connection's whole life.
-    fn attend(&self, stream: Arc<TcpStream>, strangers: &Strangers) -> Result<(), WireError> {
-        let opened = wire::open(stream.clone(), Side::Leader, &self.place.key)
+    fn serve_connection(
+        &self,
+        stream: Arc<TcpStream>,
+        pending: &PendingConnections,
+    ) -> Result<(), WireError> {
+        let opened = wire::open(stream.clone(), Side::Leader, &self.config.key)
             .and_then(|(writer, mut reader)| Ok((reader.read()?, writer, reader)));
-        strangers.remove(&stream);
-        let (greeting, writer, reader) = opened?;
-        if let Some((number, connection)) = self.seat(&greeting, writer)? {
+        pending.remove(&stream);
+        let (hello_frame, writer, reader) = opened?;
+        if let Some((number, connection)) = self.register(&hello_frame, writer)? {
             self.relay(number, connection, reader);
         }
         Ok(())
     }
 
-    fn seat(&self, greeting: &[u8], mut writer: Writer) -> Result<Option<(usize, u64)>, WireError> {
+    fn register(
+        &self,
+        hello_frame: &[u8],
+        mut writer: Writer,
+    ) -> Result<Option<(usize, u64)>, WireError> {
         let mut state = self.lock();
-        let verdict = admission::read_hello(greeting, &self.hello).and_then(|hello| {
+        let result = admission::read_hello(hello_frame, &self.hello).and_then(|hello| {
             let others: Vec<_> = self.hellos(&state).collect();
             admission::check(&hello, &others, state.is_formed)?;
-            if state.are_cards_fixed {
+            if state.requires_same_cards {
                 admission::check_cards(&hello, &others)?;
             }
             Ok(hello)
         });
-        writer.write(&serde_json::to_vec(&verdict.as_ref().map(drop)).map_err(io::Error::from)?)?;
-        let hello = match verdict {
+        writer.write(&serde_json::to_vec(&result.as_ref().map(drop)).map_err(io::Error::from)?)?;
+        let hello = match result {
             Ok(hello) => hello,
             Err(why) if state.is_formed => {
                 tracing::warn!("{why}");
                 return Ok(None);
             }
             Err(why) => {
-                state.refusal = Some(why);
+                state.rejection = Some(why);
                 self.changed.notify_all();
                 return Ok(None);
             }
         };
         let (number, name) = (hello.number, hello.name());
         // A machine that has restarted may be back before its old connection has fallen silent.
-        if let Some(Seat { link: Ok(old), connection, .. }) = state.seats.get(&number) {
+        if let Some(Follower { link: Ok(old), connection, .. }) = state.followers.get(&number) {
             old.send(&LeaderMessage::Replaced);
             let connection = *connection;
-            self.lose(&mut state, number, connection, "another launcher has taken its number");
+            self.mark_lost(&mut state, number, connection, "another launcher has taken its number");
         }
         state.connections += 1;
         let connection = state.connections;
-        state.seats.insert(number, Seat { hello, connection, link: Ok(writer.detach()) });
+        state.followers.insert(number, Follower { hello, connection, link: Ok(writer.detach()) });
         tracing::info!("{name} {}", if state.is_formed { "is back" } else { "is here" });
         if state.is_formed {
             self.begin(&state, number);
         }
-        self.announce(&state, number);
+        self.notify_change(&state, number);
         Ok(Some((number, connection)))
     }
 
     fn relay(&self, number: usize, connection: u64, mut reader: Reader) {
         loop {
-            let news = reader.receive();
+            let message = reader.receive();
             let mut state = self.lock();
-            let is_current = state.seats[&number].connection == connection;
-            match (news, &state.listener) {
-                (Ok(news), Some(listener)) if is_current => {
-                    listener(number, FollowerEvent::FollowerMessage(news))
+            let is_current = state.followers[&number].connection == connection;
+            match (message, &state.listener) {
+                (Ok(message), Some(listener)) if is_current => {
+                    listener(number, FollowerEvent::FollowerMessage(message))
                 }
                 (Ok(_), _) => {}
                 (Err(why), _) => {
-                    return self.lose(&mut state, number, connection, &why.to_string());
+                    return self.mark_lost(&mut state, number, connection, &why.to_string());
                 }
             }
         }
     }
 
-    fn lose(&self, state: &mut State, number: usize, connection: u64, why: &str) {
+    fn mark_lost(&self, state: &mut State, number: usize, connection: u64, why: &str) {
         // Once there is a group, whoever listens says what the loss means for it.
-        let is_news = !state.is_formed && !state.is_ending;
-        if let Some(seat) = state.seats.get_mut(&number).filter(|it| it.connection == connection) {
-            let text = format!("{} is lost: {why}", seat.hello.name());
-            if is_news {
+        let should_log = !state.is_formed && !state.is_ending;
+        if let Some(follower) =
+            state.followers.get_mut(&number).filter(|it| it.connection == connection)
+        {
+            let text = format!("{} is lost: {why}", follower.hello.name());
+            if should_log {
                 tracing::warn!("{text}");
             }
-            seat.link = Err(text);
-            self.announce(state, number);
+            follower.link = Err(text);
+            self.notify_change(state, number);
         }
     }
 
-    fn tell_all(&self, order: &LeaderMessage) {
-        self.lock().seats.values().flat_map(|seat| &seat.link).for_each(|link| link.send(order));
+    fn broadcast(&self, message: &LeaderMessage) {
+        self.lock()
+            .followers
+            .values()
+            .flat_map(|follower| &follower.link)
+            .for_each(|link| link.send(message));
     }
 }
 
-fn listen(place: &Place) -> io::Result<TcpListener> {
-    let addresses = place.rendezvous.listening_addresses().into_iter();
+fn listen(config: &Place) -> io::Result<TcpListener> {
+    let addresses = config.rendezvous.listening_addresses().into_iter();
     let addresses: Vec<_> =
-        addresses.map(|ip| SocketAddr::new(ip, place.rendezvous.port)).collect();
+        addresses.map(|ip| SocketAddr::new(ip, config.rendezvous.port)).collect();
     TcpListener::bind(&addresses[..])
 }
 
 /// From now on, refuses a machine that comes back with other cards.
-pub(super) fn fix_cards() {
-    LEADER.get().inspect(|leader| leader.lock().are_cards_fixed = true);
+pub(super) fn require_same_cards() {
+    LEADER.get().inspect(|leader| leader.lock().requires_same_cards = true);
 }
 
 /// Has any followers keep their ranks through a SIGTERM of their own.
 pub fn announce_drain() {
-    LEADER.get().inspect(|leader| leader.tell_all(&LeaderMessage::Draining));
+    LEADER.get().inspect(|leader| leader.broadcast(&LeaderMessage::Draining));
 }
 
 /// A program's processes on every machine must get the signal, to save their work together.
 pub fn pass_on(signal: i32) {
     if let Some(leader) = LEADER.get().filter(|it| it.hello.purpose == Purpose::Program) {
         leader.lock().is_ending = true;
-        leader.tell_all(&LeaderMessage::Signal(signal));
+        leader.broadcast(&LeaderMessage::Signal(signal));
     }
 }
 
@@ -304,7 +319,8 @@ pub fn pass_on(signal: i32) {
 pub fn dismiss(failure: Option<(u8, String)>) {
     let Some(leader) = LEADER.get() else { return };
     leader.lock().is_ending = true;
-    leader.tell_all(&LeaderMessage::Dismiss(failure));
-    let is_any_left = |state: &mut State| state.seats.values().any(|seat| seat.link.is_ok());
-    drop(leader.changed.wait_timeout_while(leader.lock(), FAREWELL, is_any_left));
+    leader.broadcast(&LeaderMessage::Shutdown(failure));
+    let is_any_left =
+        |state: &mut State| state.followers.values().any(|follower| follower.link.is_ok());
+    drop(leader.changed.wait_timeout_while(leader.lock(), SHUTDOWN_TIMEOUT, is_any_left));
 }

@@ -42,7 +42,7 @@ mod tests {
         };
         assert_eq!(check("a", "2.28", "13.0", "/here"), Ok(()));
         assert_eq!(check("b", "2.28", "13.1", "/there"), Ok(()));
-        let refusal = check("c", "2.29", "13.0", "/here").unwrap_err();
-        assert_eq!(refusal, "c has NCCL 2.29, but a has NCCL 2.28; they must be the same");
+        let rejection = check("c", "2.29", "13.0", "/here").unwrap_err();
+        assert_eq!(rejection, "c has NCCL 2.29, but a has NCCL 2.28; they must be the same");
     }
 }

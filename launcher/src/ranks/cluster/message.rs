@@ -34,13 +34,18 @@ pub enum Purpose {
 }
 
 impl Hello {
-    pub fn new(purpose: Purpose, place: &Place, machine: &Machine, may_share_a_card: bool) -> Self {
+    pub fn new(
+        purpose: Purpose,
+        config: &Place,
+        machine: &Machine,
+        may_share_a_card: bool,
+    ) -> Self {
         let (hostname, boot) = host::identity();
         Self {
             build: crate::ranks::install::VERSION.into(),
             purpose,
-            machines: place.machines,
-            number: place.number,
+            machines: config.machines,
+            number: config.number,
             hostname,
             boot,
             slots: machine.slots.clone(),
@@ -84,7 +89,7 @@ pub enum LeaderMessage {
     /// The leader has had a SIGTERM, and is finishing its tasks.
     Draining,
     /// The last, with the leader's exit code and error if it has failed.
-    Dismiss(Option<(u8, String)>),
+    Shutdown(Option<(u8, String)>),
     /// Another launcher has come with the follower's number.
     Replaced,
 
@@ -134,7 +139,7 @@ pub struct Attempt {
 pub enum FollowerMessage {
     Host(usize, HostEvent),
     /// All of its ranks, several times a second.
-    Seen(Vec<(usize, RankSnapshot)>),
+    Snapshots(Vec<(usize, RankSnapshot)>),
     Stopped,
     Exited {
         rank: usize,

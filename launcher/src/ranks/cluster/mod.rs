@@ -35,7 +35,7 @@ pub enum ClusterError {
     #[error("{0}")]
     Refused(String),
     #[error("{0}; --rendezvous-timeout sets how long to wait")]
-    Late(String),
+    TimedOut(String),
     /// With the leader's exit code.
     #[error("the first machine has failed: {1}")]
     LeaderFailed(u8, String),

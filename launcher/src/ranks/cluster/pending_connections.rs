@@ -5,12 +5,12 @@ use std::net::{Shutdown, TcpStream};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 /// The oldest is closed to make room, so that silent ones cannot keep a follower out.
-pub struct Strangers {
+pub struct PendingConnections {
     limit: usize,
     streams: Mutex<VecDeque<Arc<TcpStream>>>,
 }
 
-impl Strangers {
+impl PendingConnections {
     pub fn new(limit: usize) -> Self {
         Self { limit, streams: Mutex::default() }
     }

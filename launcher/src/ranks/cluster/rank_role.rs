@@ -6,8 +6,8 @@ use std::path::PathBuf;
 use crynux_protocol::failure::FailureKind;
 use crynux_protocol::message::{Activity, Command, Report};
 
-use super::weight_check::{Copies, WeightCheck};
-use super::weight_files::{self, Finder};
+use super::weight_check::{LocalFiles, WeightCheck};
+use super::weight_files::{self, FileResolver};
 use super::{ClusterSlots, FollowerMessage, FollowerRole, LeaderMessage, RoleSender, Sender};
 use crate::models::hub::HubOptions;
 use crate::ranks::host::{Host, HostEvent};
@@ -21,74 +21,78 @@ pub struct RankSetup {
 }
 
 pub enum Event {
-    Host { stops: u64, slot: usize, event: HostEvent },
-    Found { slot: usize, load_id: u64, copies: Copies },
+    Host { epoch: u64, slot: usize, event: HostEvent },
+    FilesResolved { slot: usize, load_id: u64, local_files: LocalFiles },
 }
 
 pub struct RankRole {
-    roster: ClusterSlots,
+    cluster: ClusterSlots,
     program: PathBuf,
-    finder: Finder,
+    resolver: FileResolver,
     leader: Sender,
-    post: RoleSender<Event>,
+    sender: RoleSender<Event>,
     host: Option<Host>,
     /// Tells the events of a host that has been stopped from those of the next.
-    stops: u64,
-    customs: BTreeMap<usize, WeightCheck>,
+    epoch: u64,
+    weight_checks: BTreeMap<usize, WeightCheck>,
     /// For each slot, how many ticks its files have taken to fetch and check.
-    checking: BTreeMap<usize, u64>,
+    check_ticks: BTreeMap<usize, u64>,
 }
 
 impl RankRole {
     pub fn new(
         setup: RankSetup,
-        roster: ClusterSlots,
+        cluster: ClusterSlots,
         leader: Sender,
-        post: RoleSender<Event>,
+        sender: RoleSender<Event>,
     ) -> Self {
         let RankSetup { program, hub, models } = setup;
-        let finder = Finder { names: roster.models.iter().cloned().zip(models).collect(), hub };
-        let (host, stops, customs, checking) = Default::default();
-        Self { roster, program, finder, leader, post, host, stops, customs, checking }
+        let resolver =
+            FileResolver { names: cluster.models.iter().cloned().zip(models).collect(), hub };
+        let (host, epoch, weight_checks, check_ticks) = Default::default();
+        Self { cluster, program, resolver, leader, sender, host, epoch, weight_checks, check_ticks }
     }
 
     fn host(&mut self) -> &mut Host {
-        let (post, stops) = (self.post.clone(), self.stops);
-        let notify = move |slot, event| post(Event::Host { stops, slot, event });
+        let (sender, epoch) = (self.sender.clone(), self.epoch);
+        let notify = move |slot, event| sender(Event::Host { epoch, slot, event });
         self.host.get_or_insert_with(|| {
-            Host::new(self.roster.machine(), self.program.clone(), notify)
-                .networked(self.roster.is_networked)
+            Host::new(self.cluster.machine(), self.program.clone(), notify)
+                .networked(self.cluster.is_networked)
         })
     }
 
-    fn accept(&mut self, slot: usize, mut command: Command) {
-        if let Some((load_id, theirs)) = weight_files::of_load(&mut command) {
-            let (theirs, finder, post) = (theirs.clone(), self.finder.clone(), self.post.clone());
+    fn queue_command(&mut self, slot: usize, mut command: Command) {
+        if let Some((load_id, theirs)) = weight_files::files_to_load(&mut command) {
+            let (theirs, resolver, sender) =
+                (theirs.clone(), self.resolver.clone(), self.sender.clone());
             std::thread::spawn(move || {
                 let own: Result<Vec<_>, _> =
-                    theirs.iter().map(|file| finder.copy_of(file)).collect();
-                let copies =
+                    theirs.iter().map(|file| resolver.local_copy(file)).collect();
+                let local_files =
                     own.and_then(|own| weight_files::digests(&own).map(|digests| (own, digests)));
-                post(Event::Found { slot, load_id, copies });
+                sender(Event::FilesResolved { slot, load_id, local_files });
             });
         }
-        self.pass(slot, |customs| customs.push(command));
+        self.update_check(slot, |check| check.push(command));
     }
 
-    fn pass(&mut self, slot: usize, change: impl FnOnce(&mut WeightCheck)) {
-        let customs = self.customs.entry(slot).or_default();
-        change(customs);
-        for released in Vec::from_iter(std::iter::from_fn(|| customs.release())) {
-            match (released, &self.host) {
+    fn update_check(&mut self, slot: usize, change: impl FnOnce(&mut WeightCheck)) {
+        let check = self.weight_checks.entry(slot).or_default();
+        change(check);
+        for ready in Vec::from_iter(std::iter::from_fn(|| check.pop_ready())) {
+            match (ready, &self.host) {
                 (Ok(command), Some(host)) => host.send(slot, &command),
                 (Ok(_), None) => {}
-                (Err((load_id, why)), _) => self.refuse(slot, Activity::Loading { load_id }, why),
+                (Err((load_id, why)), _) => {
+                    self.report_failure(slot, Activity::Loading { load_id }, why)
+                }
             }
         }
     }
 
     /// Speaks for the rank, which has not been asked.
-    fn refuse(&self, slot: usize, during: Activity, why: String) {
+    fn report_failure(&self, slot: usize, during: Activity, why: String) {
         let failure = FailureKind::Configuration.because(why);
         self.leader.send(&FollowerMessage::Host(
             slot,
@@ -100,21 +104,24 @@ impl RankRole {
 impl FollowerRole for RankRole {
     type Event = Event;
 
-    fn obey(&mut self, order: LeaderMessage) {
-        match order {
+    fn obey(&mut self, message: LeaderMessage) {
+        match message {
             LeaderMessage::Spawn { slot, numerics, transport } => {
                 if let Err(error) = self.host().spawn(slot, numerics, transport) {
-                    self.refuse(slot, Activity::Opening, error.to_string());
+                    self.report_failure(slot, Activity::Opening, error.to_string());
                 }
             }
-            LeaderMessage::Send { slot, command } => self.accept(slot, command),
+            LeaderMessage::Send { slot, command } => self.queue_command(slot, command),
             LeaderMessage::Digests { slot, load_id, digests } => {
-                self.pass(slot, |customs| drop(customs.leaders.insert(load_id, digests)));
+                self.update_check(slot, |check| {
+                    drop(check.leader_digests.insert(load_id, digests))
+                });
             }
             LeaderMessage::Kill { slot } => self.host.iter().for_each(|host| host.kill(slot)),
             LeaderMessage::Probe { slot } => self.host().probe(slot),
             LeaderMessage::Stop => {
-                (self.host, self.customs, self.stops) = (None, BTreeMap::new(), self.stops + 1);
+                (self.host, self.weight_checks, self.epoch) =
+                    (None, BTreeMap::new(), self.epoch + 1);
                 self.leader.send(&FollowerMessage::Stopped);
             }
             other => tracing::warn!("{other:?} is not for ranks"),
@@ -123,34 +130,35 @@ impl FollowerRole for RankRole {
 
     fn handle(&mut self, event: Event) {
         match event {
-            Event::Host { stops, .. } if stops != self.stops => {}
+            Event::Host { epoch, .. } if epoch != self.epoch => {}
             Event::Host { slot, event, .. } => {
                 if let (HostEvent::Exited(_), Some(host)) = (&event, &mut self.host) {
                     host.forget(slot);
-                    self.customs.remove(&slot);
+                    self.weight_checks.remove(&slot);
                 }
                 if let Err(error) = self.leader.try_send(&FollowerMessage::Host(slot, event)) {
                     self.leader
                         .send(&FollowerMessage::Host(slot, HostEvent::Garbled(error.to_string())));
                 }
             }
-            Event::Found { slot, load_id, copies } => {
-                self.pass(slot, |customs| drop(customs.own.insert(load_id, copies)));
+            Event::FilesResolved { slot, load_id, local_files } => {
+                self.update_check(slot, |check| drop(check.local.insert(load_id, local_files)));
             }
         }
     }
 
     fn tick(&mut self) {
         let Some(host) = &self.host else { return };
-        let seen = self.roster.own.clone().filter_map(|slot| {
-            let mut sighting = host.sight(slot)?;
+        let snapshots = self.cluster.own.clone().filter_map(|slot| {
+            let mut snapshot = host.snapshot(slot)?;
             // A download is no hang.
-            let checking = self.checking.entry(slot).or_default();
-            *checking += u64::from(self.customs.get(&slot).is_some_and(WeightCheck::is_holding));
-            sighting.observation.progress.ticks += *checking;
-            Some((slot, sighting))
+            let check_ticks = self.check_ticks.entry(slot).or_default();
+            *check_ticks +=
+                u64::from(self.weight_checks.get(&slot).is_some_and(WeightCheck::is_holding));
+            snapshot.observation.progress.ticks += *check_ticks;
+            Some((slot, snapshot))
         });
-        let seen = FollowerMessage::Seen(seen.collect());
-        self.leader.send(&seen);
+        let snapshots = FollowerMessage::Snapshots(snapshots.collect());
+        self.leader.send(&snapshots);
     }
 }

@@ -8,15 +8,15 @@ use crynux_protocol::weights::StampedFile;
 use super::weight_files;
 
 /// This machine's files, and their digests.
-pub type Copies = Result<(Vec<StampedFile>, Vec<String>), String>;
+pub type LocalFiles = Result<(Vec<StampedFile>, Vec<String>), String>;
 
 /// For one slot.
 #[derive(Default)]
 pub struct WeightCheck {
     queue: VecDeque<Command>,
     /// By the load's ticket, as is the next.
-    pub own: BTreeMap<u64, Copies>,
-    pub leaders: BTreeMap<u64, Result<Vec<String>, String>>,
+    pub local: BTreeMap<u64, LocalFiles>,
+    pub leader_digests: BTreeMap<u64, Result<Vec<String>, String>>,
 }
 
 impl WeightCheck {
@@ -29,13 +29,13 @@ impl WeightCheck {
     }
 
     /// The next command that may go to the rank, or the ticket of a load that may not, and why.
-    pub fn release(&mut self) -> Option<Result<Command, (u64, String)>> {
-        if let Some((load_id, files)) = weight_files::of_load(self.queue.front_mut()?) {
-            if !self.own.contains_key(&load_id) || !self.leaders.contains_key(&load_id) {
+    pub fn pop_ready(&mut self) -> Option<Result<Command, (u64, String)>> {
+        if let Some((load_id, files)) = weight_files::files_to_load(self.queue.front_mut()?) {
+            if !self.local.contains_key(&load_id) || !self.leader_digests.contains_key(&load_id) {
                 return None;
             }
-            match compare(self.own.remove(&load_id)?, self.leaders.remove(&load_id)?) {
-                Ok(own) => *files = own,
+            match compare(self.local.remove(&load_id)?, self.leader_digests.remove(&load_id)?) {
+                Ok(local) => *files = local,
                 Err(why) => return self.queue.pop_front().map(|_| Err((load_id, why))),
             }
         }
@@ -43,10 +43,13 @@ impl WeightCheck {
     }
 }
 
-fn compare(own: Copies, leaders: Result<Vec<String>, String>) -> Result<Vec<StampedFile>, String> {
-    let leaders = leaders.map_err(|why| format!("the first machine {why}"))?;
-    let (files, digests) = own?;
-    match (0..files.len()).find(|&index| digests.get(index) != leaders.get(index)) {
+fn compare(
+    local: LocalFiles,
+    leader_digests: Result<Vec<String>, String>,
+) -> Result<Vec<StampedFile>, String> {
+    let leader_digests = leader_digests.map_err(|why| format!("the first machine {why}"))?;
+    let (files, digests) = local?;
+    match (0..files.len()).find(|&index| digests.get(index) != leader_digests.get(index)) {
         Some(index) => {
             Err(format!("its {} differs from the first machine's", files[index].path.display()))
         }

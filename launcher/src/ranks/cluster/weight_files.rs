@@ -9,10 +9,10 @@ use crate::models::hub::{self, HubOptions, Need};
 use crate::util::digests::{self, UnreadableFile};
 
 /// The ticket and the files of a load that reads any.
-pub fn of_load(command: &mut Command) -> Option<(u64, &mut Vec<StampedFile>)> {
+pub fn files_to_load(command: &mut Command) -> Option<(u64, &mut Vec<StampedFile>)> {
     let (load_id, weights) = match command {
-        Command::Load(assignment) => (assignment.load_id, &mut assignment.weights),
-        Command::LoadPipeline(assignment) => (assignment.load_id, &mut assignment.weights),
+        Command::Load(request) => (request.load_id, &mut request.weights),
+        Command::LoadPipeline(request) => (request.load_id, &mut request.weights),
         _ => return None,
     };
     match weights {
@@ -31,14 +31,14 @@ pub fn digests(files: &[StampedFile]) -> Result<Vec<String>, String> {
 }
 
 #[derive(Clone)]
-pub struct Finder {
+pub struct FileResolver {
     /// The leader's and this machine's name for each model.
     pub names: Vec<(String, String)>,
     pub hub: HubOptions,
 }
 
-impl Finder {
-    pub fn copy_of(&self, theirs: &StampedFile) -> Result<StampedFile, String> {
+impl FileResolver {
+    pub fn local_copy(&self, theirs: &StampedFile) -> Result<StampedFile, String> {
         let path = self.find(&theirs.path)?;
         hub::check_file(&path, &self.hub).map_err(|error| error.to_string())?;
         StampedFile::now(&path).map_err(|error| UnreadableFile::at(&path)(error).to_string())
@@ -53,7 +53,7 @@ impl Finder {
         if let Some(own) = renamed {
             return Ok(own);
         }
-        let Some((id, in_cache, in_snapshot)) = in_the_cache(theirs) else {
+        let Some((id, in_cache, in_snapshot)) = parse_cache_path(theirs) else {
             return Ok(theirs.into());
         };
         let cached = self.hub.cache().map_err(|error| error.to_string())?.join(in_cache);
@@ -69,7 +69,7 @@ impl Finder {
 }
 
 /// The model's id, and the file's path below the cache and below its snapshot.
-fn in_the_cache(file: &Path) -> Option<(String, PathBuf, PathBuf)> {
+fn parse_cache_path(file: &Path) -> Option<(String, PathBuf, PathBuf)> {
     let parts: Vec<_> = file.iter().collect();
     (0..parts.len().saturating_sub(3)).rev().find_map(|at| {
         let id = parts[at].to_str()?.strip_prefix("models--")?.replace("--", "/");
@@ -93,8 +93,9 @@ mod tests {
             ..Default::default()
         };
         let names = [("/data/llm", cache.path().to_str().unwrap()), ("/data/llm2", "org/llm")];
-        let finder = Finder { names: names.map(|it| (it.0.into(), it.1.into())).into(), hub };
-        let find = |path: &str| finder.find(Path::new(path));
+        let resolver =
+            FileResolver { names: names.map(|it| (it.0.into(), it.1.into())).into(), hub };
+        let find = |path: &str| resolver.find(Path::new(path));
 
         assert_eq!(find("/data/llm/a.safetensors"), Ok(cache.path().join("a.safetensors")));
         assert_eq!(find("/data/llm2/a.safetensors"), Ok("/data/llm2/a.safetensors".into()));

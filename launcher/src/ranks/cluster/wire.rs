@@ -23,20 +23,20 @@ const PAYLOAD_BYTES: usize = MESSAGE_BYTES - TAG_BYTES;
 /// A side with nothing to say sends an empty frame this often.
 const HEARTBEAT: Duration = Duration::from_secs(1);
 /// After this the other machine counts as lost.
-const SILENCE: Duration = Duration::from_secs(10);
+const READ_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Debug, thiserror::Error)]
 pub enum WireError {
     #[error("it is not a crynux-launch of this version")]
-    Stranger,
+    WrongProtocol,
     #[error("it has another secret")]
     WrongSecret,
     #[error("a frame was changed on its way")]
-    Forged,
+    Tampered,
     #[error("it has closed the connection")]
     Closed,
-    #[error("it has been silent for {SILENCE:?}")]
-    Silent,
+    #[error("it has been silent for {READ_TIMEOUT:?}")]
+    TimedOut,
     #[error("cannot encrypt: {0}")]
     Noise(snow::Error),
     #[error(transparent)]
@@ -57,24 +57,24 @@ impl From<io::Error> for WireError {
             ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset | ErrorKind::BrokenPipe => {
                 Self::Closed
             }
-            ErrorKind::WouldBlock | ErrorKind::TimedOut => Self::Silent,
+            ErrorKind::WouldBlock | ErrorKind::TimedOut => Self::TimedOut,
             _ => Self::Io(error),
         }
     }
 }
 
 /// One direction of a connection. Each has its own key and counts its own nonces.
-struct Lane {
+struct Direction {
     stream: Arc<TcpStream>,
     noise: Arc<StatelessTransportState>,
     nonce: u64,
     message: Vec<u8>,
 }
 
-pub struct Writer(Lane);
+pub struct Writer(Direction);
 
 /// Dropping it closes the connection.
-pub struct Reader(Lane);
+pub struct Reader(Direction);
 
 pub fn open(
     stream: Arc<TcpStream>,
@@ -82,20 +82,20 @@ pub fn open(
     key: &PresharedKey,
 ) -> Result<(Writer, Reader), WireError> {
     stream.set_nodelay(true)?;
-    stream.set_read_timeout(Some(SILENCE))?;
+    stream.set_read_timeout(Some(READ_TIMEOUT))?;
     let noise = Arc::new(handshake::perform(&stream, side, key)?);
-    let lane = || Lane {
+    let direction = || Direction {
         stream: stream.clone(),
         noise: noise.clone(),
         nonce: 0,
         message: vec![0; MESSAGE_BYTES],
     };
-    Ok((Writer(lane()), Reader(lane())))
+    Ok((Writer(direction()), Reader(direction())))
 }
 
 impl Writer {
     pub fn write(&mut self, frame: &[u8]) -> Result<(), WireError> {
-        let Lane { stream, noise, nonce, message } = &mut self.0;
+        let Direction { stream, noise, nonce, message } = &mut self.0;
         // A short frame leaves in one packet.
         let mut stream = BufWriter::new(&**stream);
         let length = (frame.len() as u32).to_be_bytes();
@@ -163,10 +163,10 @@ impl Reader {
 
     /// Fills `payload` from the next message.
     fn decrypt(&mut self, payload: &mut [u8]) -> Result<(), WireError> {
-        let Lane { stream, noise, nonce, message } = &mut self.0;
+        let Direction { stream, noise, nonce, message } = &mut self.0;
         let message = &mut message[..payload.len() + TAG_BYTES];
         (&**stream).read_exact(message)?;
-        noise.read_message(*nonce, message, payload).map_err(|_| WireError::Forged)?;
+        noise.read_message(*nonce, message, payload).map_err(|_| WireError::Tampered)?;
         *nonce += 1;
         Ok(())
     }
@@ -196,14 +196,14 @@ mod tests {
 
     fn sockets() -> (TcpStream, TcpStream) {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let dialled = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
-        (listener.accept().unwrap().0, dialled)
+        let connected = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        (listener.accept().unwrap().0, connected)
     }
 
     fn connect(followers_key: &PresharedKey) -> (End, End) {
-        let (accepted, dialled) = sockets();
+        let (accepted, connected) = sockets();
         let leader = thread::spawn(|| open(accepted.into(), Side::Leader, &KEY));
-        let follower = open(dialled.into(), Side::Follower, followers_key);
+        let follower = open(connected.into(), Side::Follower, followers_key);
         (leader.join().unwrap(), follower)
     }
 
@@ -220,8 +220,8 @@ mod tests {
 
     /// Has `reader` get these bytes, and then the end of the stream.
     fn feed(reader: &mut Reader, bytes: &[u8]) {
-        let (accepted, mut dialled) = sockets();
-        dialled.write_all(bytes).unwrap();
+        let (accepted, mut connected) = sockets();
+        connected.write_all(bytes).unwrap();
         reader.0.stream = accepted.into();
     }
 
@@ -237,7 +237,7 @@ mod tests {
         for side in [Side::Leader, Side::Follower] {
             let (ours, mut theirs) = sockets();
             theirs.write_all(b"crynux-launch 1\n").unwrap();
-            assert!(matches!(open(ours.into(), side, &KEY), Err(WireError::Stranger)));
+            assert!(matches!(open(ours.into(), side, &KEY), Err(WireError::WrongProtocol)));
         }
     }
 
@@ -269,7 +269,7 @@ mod tests {
             changed[index] ^= 1;
             reader.0.nonce = 0;
             feed(&mut reader, &changed);
-            assert!(matches!(reader.read(), Err(WireError::Forged)), "{index}");
+            assert!(matches!(reader.read(), Err(WireError::Tampered)), "{index}");
         }
     }
 
@@ -278,8 +278,8 @@ mod tests {
         let ((sent, mut reader), (_, mut other)) = (record(), record());
         feed(&mut reader, &sent.repeat(2));
         assert_eq!(reader.read().unwrap(), b"hello");
-        assert!(matches!(reader.read(), Err(WireError::Forged)));
+        assert!(matches!(reader.read(), Err(WireError::Tampered)));
         feed(&mut other, &sent);
-        assert!(matches!(other.read(), Err(WireError::Forged)));
+        assert!(matches!(other.read(), Err(WireError::Tampered)));
     }
 }

@@ -17,14 +17,14 @@ pub fn pin_near(device: &Device, command: &mut Command) {
 /// `None` where a process on this device is left to run anywhere.
 pub fn pinning(device: &Device) -> Option<Cpus> {
     let Device::Cuda { uuid } = device else { return None };
-    narrow(&allowed_cpus()?, &numa_node(uuid)?.cpus)
+    intersect(&allowed_cpus()?, &numa_node(uuid)?.cpus)
 }
 
 pub fn allowed_cpus() -> Option<Cpus> {
     os::affinity().map(|mask| Cpus::from_mask(&mask))
 }
 
-fn narrow(allowed: &Cpus, node: &Cpus) -> Option<Cpus> {
+fn intersect(allowed: &Cpus, node: &Cpus) -> Option<Cpus> {
     Some(Cpus(&allowed.0 & &node.0)).filter(|both| !both.0.is_empty() && both != allowed)
 }
 
@@ -35,7 +35,7 @@ mod tests {
     #[test]
     fn pinning_only_narrows_and_never_to_nothing() {
         let allowed = Cpus((2..6).collect());
-        let near = |node: std::ops::Range<usize>| narrow(&allowed, &Cpus(node.collect()));
+        let near = |node: std::ops::Range<usize>| intersect(&allowed, &Cpus(node.collect()));
         assert_eq!(near(4..8), Some(Cpus([4, 5].into())));
         assert_eq!(near(6..8), None);
         assert_eq!(near(0..8), None);

@@ -32,7 +32,7 @@ pub fn open(
     let (queue, queued) = mpsc::channel::<Frames>();
     let reader = thread::spawn(move || {
         let Ok((_, (commands, reports))) = server.accept() else { return };
-        let send = move |frames: Frames| frames.pieces().try_for_each(|piece| commands.send(piece));
+        let send = move |frames: Frames| frames.chunks().try_for_each(|chunk| commands.send(chunk));
         thread::spawn(move || queued.into_iter().try_for_each(send));
         loop {
             match reports.recv() {

@@ -34,8 +34,8 @@ pub enum HostEvent {
     Exited(Exit),
     Probed(CardHealth),
     /// Its machine is lost, with whatever ran there.
-    Departed(String),
-    Returned {
+    MachineLost(String),
+    MachineReturned {
         device: Device,
         machine: String,
     },
@@ -177,7 +177,7 @@ impl Host {
         self.processes.iter().map(|(&slot, rank)| (slot, rank.observe())).collect()
     }
 
-    pub fn sight(&self, slot: usize) -> Option<RankSnapshot> {
+    pub fn snapshot(&self, slot: usize) -> Option<RankSnapshot> {
         self.processes.get(&slot).map(|rank| RankSnapshot {
             observation: rank.observe(),
             pid: rank.child.pid(),

@@ -32,13 +32,13 @@ pub enum Action {
     /// The generation has ended, and the ranks have forgotten their tasks.
     Interrupted,
     /// These tasks were running when something went wrong that they may have caused.
-    Blame {
+    TaskFault {
         tasks: Vec<TaskId>,
-        blame: Blame,
+        fault: TaskFault,
         cause: String,
     },
     /// The model cannot be loaded. The ranks are sound, and wait for another.
-    Refused(String),
+    LoadFailed(String),
     /// The slot will not be used again, and the group waits for a plan without it.
     SlotLost {
         slot: usize,
@@ -50,7 +50,7 @@ pub enum Action {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Blame {
+pub enum TaskFault {
     Crash,
     OutOfMemory,
 }

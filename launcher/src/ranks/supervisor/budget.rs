@@ -3,9 +3,9 @@
 use std::time::{Duration, Instant};
 
 /// This much time without a failure earns one restart back.
-const REFILL: Duration = Duration::from_secs(60);
+const REFILL_INTERVAL: Duration = Duration::from_secs(60);
 const FIRST_DELAY: Duration = Duration::from_millis(100);
-const LONGEST_DELAY: Duration = Duration::from_secs(10);
+const MAX_DELAY: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Debug)]
 pub struct RestartBudget {
@@ -31,7 +31,7 @@ impl RestartBudget {
     /// How many restarts count at this time.
     pub fn spent(&self, now: Instant) -> u32 {
         let healthy = self.healthy_since.map_or(Duration::ZERO, |since| now - since);
-        self.spent.saturating_sub(healthy.div_duration_f64(REFILL) as u32)
+        self.spent.saturating_sub(healthy.div_duration_f64(REFILL_INTERVAL) as u32)
     }
 
     /// Takes one restart and returns its number, or `None` if there is none left.
@@ -48,7 +48,7 @@ impl RestartBudget {
     pub fn back_off(failures: u32) -> Duration {
         match failures.checked_sub(2) {
             None => Duration::ZERO,
-            Some(doublings) => (FIRST_DELAY * (1 << doublings.min(16))).min(LONGEST_DELAY),
+            Some(doublings) => (FIRST_DELAY * (1 << doublings.min(16))).min(MAX_DELAY),
         }
     }
 }
@@ -61,9 +61,9 @@ mod tests {
     fn only_healthy_time_refills() {
         let (mut budget, start) = (RestartBudget::new(2), Instant::now());
         assert_eq!([0; 3].map(|_| budget.spend(start)), [Some(1), Some(2), None]);
-        assert_eq!(budget.spend(start + 10 * REFILL), None);
-        budget.mark_healthy(start + 10 * REFILL);
-        assert_eq!([0; 2].map(|_| budget.spend(start + 11 * REFILL)), [Some(2), None]);
+        assert_eq!(budget.spend(start + 10 * REFILL_INTERVAL), None);
+        budget.mark_healthy(start + 10 * REFILL_INTERVAL);
+        assert_eq!([0; 2].map(|_| budget.spend(start + 11 * REFILL_INTERVAL)), [Some(2), None]);
     }
 
     #[test]

@@ -42,9 +42,8 @@ impl Deployment {
                 rank,
             })),
             ModelKind::Pipeline(pipeline) => {
-                let assignment =
-                    LoadRequest { load_id, description: *pipeline, weights, plan, rank };
-                Command::LoadPipeline(Box::new(assignment))
+                let request = LoadRequest { load_id, description: *pipeline, weights, plan, rank };
+                Command::LoadPipeline(Box::new(request))
             }
             ModelKind::Nothing => return None,
         })

@@ -4,21 +4,21 @@ use crynux_protocol::failure::{Failure, FailureKind};
 use crynux_protocol::message::Activity;
 use crynux_protocol::step::TaskId;
 
-use super::rank::{Process, Seat, Shard};
-use super::state::Outstanding;
-use super::{Action, Blame, Halt, Phase, RestartBudget, SELF_TEST, Supervisor};
+use super::rank::{Membership, Process, Shard};
+use super::state::StepInFlight;
+use super::{Action, Halt, Phase, RestartBudget, SELF_TEST, Supervisor, TaskFault};
 use crate::util::process::Exit;
 
 /// After this many deaths of its own with no task finished, a slot is given up. A death under a
 /// client's task is not one of them.
-const MAX_OWN_DEATHS: u32 = 5;
+const MAX_CONSECUTIVE_CRASHES: u32 = 5;
 
 /// Whose doing a rank's end was.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Suspicion {
+pub(super) enum FaultOrigin {
     /// Its own, its card's or its task's.
-    Itself,
-    Outside,
+    Internal,
+    External,
 }
 
 /// Why a generation ended.
@@ -33,22 +33,26 @@ pub(super) enum Incident {
 impl Supervisor {
     pub(super) fn on_exit(&mut self, slot: usize, exit: &Exit) {
         if self.ranks[slot].is_alive() {
-            let suspicion =
-                if exit.is_from_outside() { Suspicion::Outside } else { Suspicion::Itself };
-            let words =
-                if suspicion == Suspicion::Itself { exit.last_words() } else { String::new() };
-            self.retire(slot, &format!("{exit} {}{words}", self.activity(slot)), suspicion);
+            let origin =
+                if exit.is_from_outside() { FaultOrigin::External } else { FaultOrigin::Internal };
+            let last_output =
+                if origin == FaultOrigin::Internal { exit.last_words() } else { String::new() };
+            self.on_process_end(
+                slot,
+                &format!("{exit} {}{last_output}", self.activity(slot)),
+                origin,
+            );
         }
         let rank = &mut self.ranks[slot];
         if rank.process != Process::Lost {
-            let until = self.now + RestartBudget::back_off(rank.failures.max(rank.own_deaths));
+            let until = self.now + RestartBudget::back_off(rank.failures.max(rank.crashes));
             rank.set_process(Process::Down { until }, self.now);
-            rank.vacated = Some(self.now);
+            rank.exited_at = Some(self.now);
         }
     }
 
-    pub(super) fn on_garbled(&mut self, slot: usize, why: &str) {
-        self.replace(slot, &format!("broke the protocol: {why}"), Suspicion::Itself);
+    pub(super) fn on_protocol_error(&mut self, slot: usize, why: &str) {
+        self.replace(slot, &format!("broke the protocol: {why}"), FaultOrigin::Internal);
     }
 
     pub(super) fn on_failure(&mut self, slot: usize, during: Activity, failure: &Failure) {
@@ -56,7 +60,7 @@ impl Supervisor {
         let text = format!("{} {what}", self.name(slot));
         let is_current = match during {
             Activity::Joining { generation } | Activity::Step { generation, .. } => {
-                generation == self.generation && self.phase != Phase::Empty
+                generation == self.generation && self.phase != Phase::NoModel
             }
             Activity::Loading { load_id } => self.ranks[slot].shard == Shard::Loading { load_id },
             Activity::Measuring => self.is_measuring(),
@@ -64,22 +68,22 @@ impl Supervisor {
         };
         match (during, failure.kind) {
             (Activity::Opening, FailureKind::Configuration)
-                if self.ranks[slot].unseen_by_nvml.is_none() =>
+                if self.ranks[slot].nvml_error.is_none() =>
             {
                 self.halt(Halt::Configuration(text))
             }
             (Activity::Opening | Activity::Leaving, _) | (_, FailureKind::Fault) => {
-                self.replace(slot, &what, Suspicion::Itself);
+                self.replace(slot, &what, FaultOrigin::Internal);
             }
             _ if !is_current => {}
             (Activity::Measuring, FailureKind::Collective) => self.rejoin_unexplained(text),
             (Activity::Loading { .. } | Activity::Measuring, _) => {
-                self.withdraw();
-                self.actions.push(Action::Refused(text));
+                self.unload();
+                self.actions.push(Action::LoadFailed(text));
             }
             (_, FailureKind::Configuration) => self.halt(Halt::Configuration(text)),
             (Activity::Step { number, .. }, FailureKind::OutOfMemory) => {
-                self.blame(number, Blame::OutOfMemory, text);
+                self.report_task_fault(number, TaskFault::OutOfMemory, text);
                 self.interrupt();
                 self.incident = Some(Incident::Explained);
             }
@@ -92,23 +96,23 @@ impl Supervisor {
     }
 
     /// Kills one rank, so that another takes its place.
-    pub(super) fn replace(&mut self, slot: usize, what: &str, suspicion: Suspicion) {
+    pub(super) fn replace(&mut self, slot: usize, what: &str, origin: FaultOrigin) {
         self.actions.push(Action::Kill { slot });
-        self.retire(slot, what, suspicion);
+        self.on_process_end(slot, what, origin);
     }
 
     /// Accounts for a process that has ended or is about to.
-    fn retire(&mut self, slot: usize, what: &str, suspicion: Suspicion) {
+    fn on_process_end(&mut self, slot: usize, what: &str, origin: FaultOrigin) {
         let text = format!("{} {what}", self.name(slot));
-        let was_seated = self.ranks[slot].seat != Seat::Out;
+        let was_in_group = self.ranks[slot].membership != Membership::Out;
         // One bad task can bring down every rank at once, and one death can wedge all the others.
-        let is_fallout = was_seated && self.is_explained();
-        let is_own_death = suspicion == Suspicion::Itself && !is_fallout;
+        let is_secondary = was_in_group && self.is_explained();
+        let is_crash = origin == FaultOrigin::Internal && !is_secondary;
         let rank = &mut self.ranks[slot];
         rank.set_process(Process::Dying, self.now);
         rank.failures += 1;
-        if is_own_death {
-            if let Some(nvml) = rank.unseen_by_nvml.take() {
+        if is_crash {
+            if let Some(nvml) = rank.nvml_error.take() {
                 return self.halt(Halt::DeviceLost(format!(
                     "{text}, and NVML no longer sees the card ({nvml}); in a container, recreate it"
                 )));
@@ -121,19 +125,23 @@ impl Supervisor {
         if !self.members().contains(&slot) {
             return self.actions.push(Action::Warn(format!("{text}; no plan needs it now")));
         }
-        let suspects = match is_own_death && was_seated {
-            true => self.blame(self.ranks[slot].next_step, Blame::Crash, text.clone()),
+        let suspects = match is_crash && was_in_group {
+            true => {
+                self.report_task_fault(self.ranks[slot].next_step, TaskFault::Crash, text.clone())
+            }
             false => Vec::new(),
         };
-        self.ranks[slot].own_deaths += u32::from(is_own_death && suspects.is_empty());
+        self.ranks[slot].crashes += u32::from(is_crash && suspects.is_empty());
         self.interrupt();
         self.incident = Some(Incident::Explained);
-        if self.ranks[slot].own_deaths >= MAX_OWN_DEATHS {
-            self.lose(
+        if self.ranks[slot].crashes >= MAX_CONSECUTIVE_CRASHES {
+            self.mark_lost(
                 slot,
-                &format!("has died {MAX_OWN_DEATHS} times in a row; the last time it {what}"),
+                &format!(
+                    "has died {MAX_CONSECUTIVE_CRASHES} times in a row; the last time it {what}"
+                ),
             );
-        } else if is_fallout {
+        } else if is_secondary {
             self.restarts += 1;
             self.actions.push(Action::Warn(format!("{text}; replacing it too")));
         } else {
@@ -151,15 +159,15 @@ impl Supervisor {
 
     /// Only the first cause of an incident is laid at a task's door: the rest is its fallout.
     /// Returns the clients' tasks that are blamed.
-    fn blame(&mut self, number: u64, blame: Blame, cause: String) -> Vec<TaskId> {
-        let is_suspect = |step: &&Outstanding| match step.number == number {
+    fn report_task_fault(&mut self, number: u64, fault: TaskFault, cause: String) -> Vec<TaskId> {
+        let is_suspect = |step: &&StepInFlight| match step.number == number {
             true => !step.is_release,
-            false => step.number > number && step.has_pixels && blame == Blame::Crash,
+            false => step.number > number && step.has_pixels && fault == TaskFault::Crash,
         };
         let steps = self.steps.iter().filter(is_suspect).filter(|_| !self.is_explained());
         let mut tasks: Vec<_> = steps.flat_map(|step| step.tasks.clone()).collect();
         if !tasks.is_empty() {
-            self.actions.push(Action::Blame { tasks: tasks.clone(), blame, cause });
+            self.actions.push(Action::TaskFault { tasks: tasks.clone(), fault, cause });
         }
         tasks.retain(|&task| task != SELF_TEST);
         tasks
@@ -168,18 +176,19 @@ impl Supervisor {
     /// Ends the generation for a failure that names no culprit.
     pub(super) fn rejoin_unexplained(&mut self, text: String) {
         if self.phase != Phase::Gathering {
-            let joining = matches!(self.phase, Phase::Inviting | Phase::Joining);
+            let joining = matches!(self.phase, Phase::CreatingId | Phase::Joining);
             self.incident = Some(Incident::Unexplained { text, joining });
             self.interrupt();
         }
     }
 
     /// Every rank has left in good order, so nothing will explain the incident any more.
-    pub(super) fn settle_incident(&mut self) {
+    pub(super) fn resolve_incident(&mut self) {
         let Some(Incident::Unexplained { text, joining }) = self.incident.take() else { return };
-        if !joining || self.links_proven {
+        if !joining || self.has_passed_link_check {
             let oldest = self.steps.front().map(|step| step.number);
-            let suspects = oldest.map(|number| self.blame(number, Blame::Crash, text.clone()));
+            let suspects =
+                oldest.map(|number| self.report_task_fault(number, TaskFault::Crash, text.clone()));
             self.restart(text, "forming the group again", suspects.unwrap_or_default());
         } else if std::mem::replace(&mut self.transport.cumem_host, false) {
             self.respawn_all(format!("{text}; trying once more with NCCL_CUMEM_HOST_ENABLE=0"));
@@ -217,7 +226,7 @@ impl Supervisor {
         self.incident = None;
     }
 
-    pub(super) fn lose(&mut self, slot: usize, what: &str) {
+    pub(super) fn mark_lost(&mut self, slot: usize, what: &str) {
         self.ranks[slot].set_process(Process::Lost, self.now);
         let cause = format!("{} {what}", self.name(slot));
         self.actions.push(if self.members().contains(&slot) {
@@ -237,13 +246,13 @@ impl Supervisor {
         let rank = &self.ranks[slot];
         let step = self.steps.iter().find(|step| step.number == rank.next_step);
         // A peer's complaint often ends the generation before its cause is known.
-        let was_stepping =
-            rank.seat == Seat::Joined || (rank.seat == Seat::Leaving && self.is_unexplained());
+        let was_stepping = rank.membership == Membership::Joined
+            || (rank.membership == Membership::Leaving && self.is_unexplained());
         match step.filter(|_| was_stepping) {
             Some(step) if step.prompt_tokens > 0 => {
                 format!("in a prefill of {} tokens", step.prompt_tokens)
             }
-            Some(step) if step.is_stroke => "while painting".to_owned(),
+            Some(step) if step.is_image => "while painting".to_owned(),
             Some(_) => "while decoding".to_owned(),
             None if self.is_measuring() => "while measuring".to_owned(),
             None => rank.activity().to_owned(),

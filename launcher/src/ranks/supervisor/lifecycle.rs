@@ -7,8 +7,8 @@ use crynux_protocol::message::{Command, Device, GroupId, JoinRequest, Report, Ru
 use crynux_protocol::plan::Plan;
 use crynux_protocol::step::TaskOutput;
 
-use super::faults::Suspicion;
-use super::rank::{Process, Seat, Shard};
+use super::faults::FaultOrigin;
+use super::rank::{Membership, Process, Shard};
 use super::{Action, Halt, Phase, Supervisor};
 use crate::devices::CardHealth;
 use crate::util::units::{Bytes, count};
@@ -24,17 +24,17 @@ impl Supervisor {
         let all = |this: &Self, holds: fn(&super::rank::Rank) -> bool| {
             members.iter().all(|&slot| holds(&this.ranks[slot]))
         };
-        if self.phase == Phase::Gathering && all(self, |rank| rank.is_free()) {
-            self.settle_incident();
+        if self.phase == Phase::Gathering && all(self, |rank| rank.is_ready_to_join()) {
+            self.resolve_incident();
         }
         if self.phase == Phase::Gathering {
             members.iter().for_each(|&slot| self.start_if_due(slot));
-            if all(self, |rank| rank.is_free()) {
-                self.invite(&members);
+            if all(self, |rank| rank.is_ready_to_join()) {
+                self.request_group_id(&members);
             }
         }
-        if self.phase == Phase::Joining && all(self, |rank| rank.seat == Seat::Joined) {
-            self.links_proven |= members.len() > 1;
+        if self.phase == Phase::Joining && all(self, |rank| rank.membership == Membership::Joined) {
+            self.has_passed_link_check |= members.len() > 1;
             self.load(&members);
         }
         if self.phase == Phase::Loading
@@ -53,7 +53,7 @@ impl Supervisor {
             Process::Down { until } if until <= self.now => {}
             _ => return,
         }
-        if rank.vacated.is_some() && matches!(rank.device, Device::Cuda { .. }) {
+        if rank.exited_at.is_some() && matches!(rank.device, Device::Cuda { .. }) {
             rank.set_process(Process::Probing, self.now);
             self.actions.push(Action::Probe { slot });
         } else {
@@ -92,16 +92,18 @@ impl Supervisor {
             let rank = self.members().iter().position(|&member| member == slot)?;
             Some(Bytes(deployment.weight_bytes(rank)))
         });
-        let waited = self.ranks[slot].vacated.map_or(Duration::ZERO, |since| self.now - since);
-        self.ranks[slot].unseen_by_nvml = None;
+        let waited = self.ranks[slot].exited_at.map_or(Duration::ZERO, |since| self.now - since);
+        self.ranks[slot].nvml_error = None;
         match (health, needed) {
-            (CardHealth::Lost(why), _) => self.lose(slot, &format!("has lost its card: {why}")),
+            (CardHealth::Lost(why), _) => {
+                self.mark_lost(slot, &format!("has lost its card: {why}"))
+            }
             (CardHealth::Present { free_bytes }, Some(needed)) if Bytes(free_bytes) < needed => {
                 if waited < MEMORY_WAIT {
                     self.ranks[slot].process = Process::Down { until: self.now + PROBE_INTERVAL };
                 } else {
                     let free = Bytes(free_bytes);
-                    self.lose(
+                    self.mark_lost(
                         slot,
                         &format!(
                             "needs {needed}, and after {MEMORY_WAIT:?} its card has {free} free"
@@ -112,34 +114,34 @@ impl Supervisor {
             (CardHealth::Present { .. }, _) => self.spawn(slot),
             // Losing telemetry alone stops nothing.
             (CardHealth::Unknown(why), _) => {
-                self.ranks[slot].unseen_by_nvml = Some(why);
+                self.ranks[slot].nvml_error = Some(why);
                 self.spawn(slot);
             }
         }
     }
 
-    fn invite(&mut self, members: &[usize]) {
+    fn request_group_id(&mut self, members: &[usize]) {
         self.generation += 1;
-        (self.phase, self.next_step) = (Phase::Inviting, 0);
+        (self.phase, self.next_step) = (Phase::CreatingId, 0);
         self.steps.clear();
-        self.restart_clocks();
+        self.reset_timers();
         self.send(
             members[0],
             Command::MakeId { generation: self.generation, world_size: members.len() },
         );
     }
 
-    fn relay(&mut self, id: &GroupId) {
+    fn send_join(&mut self, id: &GroupId) {
         let Some(mode) = self.deployment.as_ref().map(|deployment| deployment.plan.mode) else {
             return;
         };
         let (members, generation) = (self.members(), self.generation);
         self.phase = Phase::Joining;
         for (rank, &slot) in members.iter().enumerate() {
-            (self.ranks[slot].seat, self.ranks[slot].next_step) = (Seat::Joining, 0);
+            (self.ranks[slot].membership, self.ranks[slot].next_step) = (Membership::Joining, 0);
             let (id, world_size, is_timed) = (id.clone(), members.len(), self.is_timed);
-            let membership = JoinRequest { generation, id, rank, world_size, mode, is_timed };
-            self.send(slot, Command::Join(membership));
+            let request = JoinRequest { generation, id, rank, world_size, mode, is_timed };
+            self.send(slot, Command::Join(request));
         }
     }
 
@@ -147,7 +149,7 @@ impl Supervisor {
     fn load(&mut self, members: &[usize]) {
         let (Some(deployment), load_id) = (self.deployment.clone(), self.load_id) else { return };
         self.phase = Phase::Loading;
-        self.restart_clocks();
+        self.reset_timers();
         for (rank, &slot) in members.iter().enumerate() {
             if self.ranks[slot].shard != Shard::Empty {
                 continue;
@@ -164,29 +166,29 @@ impl Supervisor {
 
     /// Ends the generation. Every rank in it is told to abort what it is doing.
     pub(super) fn interrupt(&mut self) {
-        if matches!(self.phase, Phase::Empty | Phase::Gathering | Phase::Halted) {
+        if matches!(self.phase, Phase::NoModel | Phase::Gathering | Phase::Halted) {
             return;
         }
         (self.phase, self.measuring) = (Phase::Gathering, Vec::new());
         self.actions.push(Action::Interrupted);
         for slot in self.members() {
             let rank = &mut self.ranks[slot];
-            if matches!(rank.seat, Seat::Joining | Seat::Joined) {
-                (rank.seat, rank.last_progress) = (Seat::Leaving, self.now);
+            if matches!(rank.membership, Membership::Joining | Membership::Joined) {
+                (rank.membership, rank.last_progress) = (Membership::Leaving, self.now);
                 self.send(slot, Command::Leave { generation: self.generation });
             }
         }
     }
 
     /// Takes the model off the ranks.
-    pub(super) fn withdraw(&mut self) {
+    pub(super) fn unload(&mut self) {
         self.interrupt();
         for slot in self.members() {
             if std::mem::replace(&mut self.ranks[slot].shard, Shard::Empty) != Shard::Empty {
                 self.send(slot, Command::Unload);
             }
         }
-        (self.deployment, self.phase, self.incident) = (None, Phase::Empty, None);
+        (self.deployment, self.phase, self.incident) = (None, Phase::NoModel, None);
         self.steps.clear();
         self.pending_restarts.clear();
     }
@@ -200,25 +202,27 @@ impl Supervisor {
                 self.on_opened(slot, &runtime)
             }
             Report::Id { generation, id }
-                if generation == current && self.phase == Phase::Inviting =>
+                if generation == current && self.phase == Phase::CreatingId =>
             {
-                self.relay(&id);
+                self.send_join(&id);
             }
             Report::Joined { generation }
-                if generation == current && rank.seat == Seat::Joining =>
+                if generation == current && rank.membership == Membership::Joining =>
             {
-                rank.seat = Seat::Joined;
+                rank.membership = Membership::Joined;
             }
-            Report::Left { .. } if rank.seat == Seat::Leaving => rank.seat = Seat::Out,
+            Report::Left { .. } if rank.membership == Membership::Leaving => {
+                rank.membership = Membership::Out
+            }
             Report::Loaded { load_id, weight_bytes }
                 if rank.shard == (Shard::Loading { load_id }) =>
             {
                 rank.shard = Shard::Loaded { load_id, bytes: weight_bytes };
             }
-            Report::Stepped { generation, number, sampled }
+            Report::Stepped { generation, number, sampled: outputs }
                 if generation == current && self.phase == Phase::Serving =>
             {
-                self.on_stepped(slot, number, sampled);
+                self.on_stepped(slot, number, outputs);
             }
             // Too late for a result, but this is not the step to blame if the rank has crashed.
             Report::Stepped { generation, number, .. }
@@ -246,39 +250,42 @@ impl Supervisor {
             tracing::debug!(rank = slot, "runs on {library}");
         }
         let rank = &mut self.ranks[slot];
-        (rank.process, rank.has_opened, rank.unseen_by_nvml) = (Process::Up, true, None);
+        (rank.process, rank.has_opened, rank.nvml_error) = (Process::Up, true, None);
     }
 
     fn on_measured(&mut self, slot: usize, measurement: Measurement) {
-        let Some(own) = self.measuring.iter_mut().find(|(asked, _)| *asked == slot) else { return };
+        let Some(own) = self.measuring.iter_mut().find(|(asked, _)| *asked == slot) else {
+            return;
+        };
         own.1 = Some(measurement);
-        if let Some(all) = self.measuring.iter().map(|(_, answer)| *answer).collect() {
+        if let Some(all) = self.measuring.iter().map(|(_, measurement)| *measurement).collect() {
             self.measuring.clear();
             self.actions.push(Action::Measured(all));
         }
     }
 
-    fn on_stepped(&mut self, slot: usize, number: u64, sampled: Vec<TaskOutput>) {
+    fn on_stepped(&mut self, slot: usize, number: u64, outputs: Vec<TaskOutput>) {
         let expected = self.ranks[slot].next_step;
         let mut plans = self.deployment.iter().flat_map(|deployment| &deployment.plan.ranks);
         let Some(samples) = plans.find(|plan| plan.slot == slot).map(|plan| plan.samples) else {
-            return self.on_garbled(slot, "it answered a step of a group that it is not in");
+            return self.on_protocol_error(slot, "it answered a step of a group that it is not in");
         };
         let step = self.steps.iter_mut().find(|step| step.number == number && number == expected);
         let Some(step) = step else {
             let what = format!("answered step {number} when step {expected} was due");
-            return self.replace(slot, &what, Suspicion::Itself);
+            return self.replace(slot, &what, FaultOrigin::Internal);
         };
         // A task that got no token would wait for it under no deadline.
-        let answers =
-            if step.is_stroke { !sampled.is_empty() } else { samples && !step.is_release };
-        let due = if answers { &step.tasks[..] } else { &[] };
-        if !sampled.iter().map(|sampled| &sampled.task).eq(due) {
-            return self.on_garbled(slot, &format!("it answered step {number} for other tasks"));
+        let has_outputs =
+            if step.is_image { !outputs.is_empty() } else { samples && !step.is_release };
+        let expected_tasks = if has_outputs { &step.tasks[..] } else { &[] };
+        if !outputs.iter().map(|output| &output.task).eq(expected_tasks) {
+            return self
+                .on_protocol_error(slot, &format!("it answered step {number} for other tasks"));
         }
-        if step.sampled.is_empty() || step.is_stroke {
-            step.sampled.extend(sampled);
-        } else if !sampled.is_empty() && step.sampled != sampled {
+        if step.outputs.is_empty() || step.is_image {
+            step.outputs.extend(outputs);
+        } else if !outputs.is_empty() && step.outputs != outputs {
             let text = format!("{} sampled other tokens than its peers", self.name(slot));
             return self.rejoin_unexplained(text);
         }
@@ -289,9 +296,9 @@ impl Supervisor {
             && let Some(step) = self.steps.pop_front()
         {
             if step.is_release {
-                members.iter().for_each(|&slot| self.ranks[slot].own_deaths = 0);
+                members.iter().for_each(|&slot| self.ranks[slot].crashes = 0);
             }
-            self.actions.push(Action::Stepped(step.sampled));
+            self.actions.push(Action::Stepped(step.outputs));
         }
     }
 }

@@ -9,11 +9,11 @@ use super::RestartBudget;
 use crate::util::process::Exit;
 
 /// From SIGTERM to SIGKILL.
-const GRACE: Duration = Duration::from_secs(5);
+const GRACE_PERIOD: Duration = Duration::from_secs(5);
 /// A process on a card that has left the bus may never die.
 const KILL_WAIT: Duration = Duration::from_secs(30);
 /// A failure after this long starts the back-off afresh.
-const STABLE: Duration = Duration::from_secs(60);
+const STABLE_AFTER: Duration = Duration::from_secs(60);
 /// The exit code of every command that has lost a device.
 const MACHINE_LOST: i32 = 4;
 
@@ -51,7 +51,7 @@ enum State {
 pub struct Group {
     world_size: usize,
     state: State,
-    living: BTreeSet<usize>,
+    running: BTreeSet<usize>,
     budget: RestartBudget,
     restarts: u32,
     /// Since the last attempt that was stable: the first cause, and how many attempts failed.
@@ -63,7 +63,7 @@ impl Group {
         Self {
             world_size,
             state: State::Waiting { until: now },
-            living: BTreeSet::new(),
+            running: BTreeSet::new(),
             budget: RestartBudget::new(max_restarts),
             restarts: 0,
             streak: None,
@@ -81,7 +81,7 @@ impl Group {
     pub fn tick(&mut self, now: Instant) -> Vec<Action> {
         match &mut self.state {
             State::Waiting { until } if *until <= now => {
-                (self.state, self.living) =
+                (self.state, self.running) =
                     (State::Running { since: now }, (0..self.world_size).collect());
                 vec![Action::Start { restarts: self.restarts }]
             }
@@ -90,7 +90,7 @@ impl Group {
                 vec![Action::Kill]
             }
             State::Stopping { until, failure, .. } if *until <= now => {
-                let rank = self.living.first().copied().unwrap_or_default();
+                let rank = self.running.first().copied().unwrap_or_default();
                 let cause =
                     format!("{failure}; rank {rank} has not exited {KILL_WAIT:?} after SIGKILL");
                 let code = failure.code;
@@ -101,7 +101,7 @@ impl Group {
     }
 
     pub fn exited(&mut self, rank: usize, exit: &Exit, now: Instant) -> Vec<Action> {
-        self.living.remove(&rank);
+        self.running.remove(&rank);
         // Only an attempt's first failure is a cause. The rest are its fallout.
         let actions = match self.state {
             State::Running { since } if !exit.status.success() => {
@@ -121,7 +121,7 @@ impl Group {
 
     /// The machine of these ranks is lost, and no more will be heard of them.
     pub fn lost(&mut self, ranks: Range<usize>, cause: &str, now: Instant) -> Vec<Action> {
-        if self.living.extract_if(ranks, |_| true).count() == 0 {
+        if self.running.extract_if(ranks, |_| true).count() == 0 {
             return Vec::new();
         }
         let actions = match self.state {
@@ -137,7 +137,7 @@ impl Group {
     /// Adds what follows once the attempt's last process has gone.
     fn settle(&mut self, mut actions: Vec<Action>, now: Instant) -> Vec<Action> {
         match &self.state {
-            _ if !self.living.is_empty() => {}
+            _ if !self.running.is_empty() => {}
             State::Running { .. } => actions.push(self.end(Ok(()))),
             State::Stopping { restart: true, .. } => {
                 let failures = self.streak.as_ref().map_or(0, |(_, failures)| *failures);
@@ -151,7 +151,7 @@ impl Group {
     }
 
     fn fail(&mut self, mut cause: String, code: i32, since: Instant, now: Instant) -> Vec<Action> {
-        let streak = self.streak.take().filter(|_| now - since < STABLE);
+        let streak = self.streak.take().filter(|_| now - since < STABLE_AFTER);
         let (first, failures) = streak.unwrap_or_else(|| (cause.clone(), 0));
         self.streak = Some((first.clone(), failures + 1));
 
@@ -166,7 +166,7 @@ impl Group {
         }
         actions.push(Action::Terminate);
         let (failure, restart) = (Failure { cause, code }, attempt.is_some());
-        self.state = State::Stopping { until: now + GRACE, killed: false, failure, restart };
+        self.state = State::Stopping { until: now + GRACE_PERIOD, killed: false, failure, restart };
         actions
     }
 

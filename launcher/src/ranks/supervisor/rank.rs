@@ -20,12 +20,12 @@ pub enum Process {
     /// It has been killed, and has not exited yet.
     Dying,
     /// Its machine is lost, and may return.
-    Away,
+    Unreachable,
     Lost,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Seat {
+pub enum Membership {
     Out,
     Joining,
     Joined,
@@ -45,28 +45,28 @@ pub struct Rank {
     /// `None` on the launcher's own.
     pub machine: Option<String>,
     /// Why its machine is lost, while it is.
-    pub absence: Option<String>,
+    pub lost_machine: Option<String>,
     pub process: Process,
     /// Those that its latest process was started for, which set NCCL's variables.
     pub numerics: Numerics,
-    pub seat: Seat,
+    pub membership: Membership,
     pub shard: Shard,
     /// The first step of the generation that it has not finished.
     pub next_step: u64,
-    pub seen: Observation,
+    pub observed: Observation,
     /// When it last did some work, or was last given some.
     pub last_progress: Instant,
     pub last_heartbeat: Instant,
     /// Whether any process has ever opened the device.
     pub has_opened: bool,
     /// Since when the card is being waited for, after a process on it has ended.
-    pub vacated: Option<Instant>,
+    pub exited_at: Option<Instant>,
     /// What NVML said if it could not tell about the card, until a process has opened it again.
-    pub unseen_by_nvml: Option<String>,
+    pub nvml_error: Option<String>,
     /// Processes lost since the group last served.
     pub failures: u32,
     /// Processes that died by themselves, under no client's task, since the slot last saw a task to its end.
-    pub own_deaths: u32,
+    pub crashes: u32,
     /// Processes ever started, but for those that only changed the numerics.
     pub spawned: u32,
 }
@@ -76,20 +76,20 @@ impl Rank {
         Self {
             device,
             machine: None,
-            absence: None,
+            lost_machine: None,
             process: Process::Down { until: now },
             numerics: Numerics::default(),
-            seat: Seat::Out,
+            membership: Membership::Out,
             shard: Shard::Empty,
             next_step: 0,
-            seen: Observation::default(),
+            observed: Observation::default(),
             last_progress: now,
             last_heartbeat: now,
             has_opened: false,
-            vacated: None,
-            unseen_by_nvml: None,
+            exited_at: None,
+            nvml_error: None,
             failures: 0,
-            own_deaths: 0,
+            crashes: 0,
             spawned: 0,
         }
     }
@@ -98,44 +98,44 @@ impl Rank {
         matches!(self.process, Process::Starting | Process::Up)
     }
 
-    pub fn is_free(&self) -> bool {
-        self.process == Process::Up && self.seat == Seat::Out
+    pub fn is_ready_to_join(&self) -> bool {
+        self.process == Process::Up && self.membership == Membership::Out
     }
 
     /// Whether it is starting, leaving or ending, which have deadlines even outside a plan.
-    pub fn is_in_transit(&self) -> bool {
+    pub fn is_transitioning(&self) -> bool {
         matches!(self.process, Process::Probing | Process::Starting | Process::Dying)
-            || self.seat == Seat::Leaving
+            || self.membership == Membership::Leaving
     }
 
-    pub fn restart_clocks(&mut self, now: Instant) {
+    pub fn reset_timers(&mut self, now: Instant) {
         (self.last_progress, self.last_heartbeat) = (now, now);
     }
 
     /// Everything that the process held goes with it.
     pub fn set_process(&mut self, process: Process, now: Instant) {
-        (self.process, self.seat, self.shard) = (process, Seat::Out, Shard::Empty);
-        self.seen = Observation::default();
-        self.restart_clocks(now);
+        (self.process, self.membership, self.shard) = (process, Membership::Out, Shard::Empty);
+        self.observed = Observation::default();
+        self.reset_timers(now);
     }
 
-    pub fn observe(&mut self, seen: Observation, now: Instant) {
-        if seen.progress.ticks != self.seen.progress.ticks {
+    pub fn observe(&mut self, observed: Observation, now: Instant) {
+        if observed.progress.ticks != self.observed.progress.ticks {
             self.last_progress = now;
         }
-        if seen.progress.heartbeats != self.seen.progress.heartbeats {
+        if observed.progress.heartbeats != self.observed.progress.heartbeats {
             self.last_heartbeat = now;
         }
-        self.seen = seen;
+        self.observed = observed;
     }
 
     /// What it was doing, for a message.
     pub fn activity(&self) -> &'static str {
-        match (self.process, self.seat, self.shard) {
+        match (self.process, self.membership, self.shard) {
             (Process::Starting, ..) => "while starting",
             (_, _, Shard::Loading { .. }) => "while loading",
-            (_, Seat::Joining, _) => "while joining the group",
-            (_, Seat::Leaving, _) => "while leaving the group",
+            (_, Membership::Joining, _) => "while joining the group",
+            (_, Membership::Leaving, _) => "while leaving the group",
             _ => "while idle",
         }
     }

@@ -46,7 +46,7 @@ impl Supervisor {
     }
 
     /// Accounts for a restart that `suspects` may have caused, or halts if none is left.
-    pub(super) fn restart(&mut self, cause: String, remedy: &str, suspects: Vec<TaskId>) {
+    pub(super) fn restart(&mut self, cause: String, next_action: &str, suspects: Vec<TaskId>) {
         let limit = self.budget.limit();
         // A budget of none forbids restarts, whoever causes them.
         let number = if suspects.is_empty() || limit == 0 {
@@ -58,8 +58,8 @@ impl Supervisor {
         };
         self.restarts += 1;
         self.actions.push(Action::Warn(match number <= limit {
-            true => format!("{cause}; {remedy}, restart {number} of {limit}"),
-            false => format!("{cause}; {remedy} to see whether the task is at fault"),
+            true => format!("{cause}; {next_action}, restart {number} of {limit}"),
+            false => format!("{cause}; {next_action} to see whether the task is at fault"),
         }));
     }
 

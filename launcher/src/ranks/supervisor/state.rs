@@ -25,11 +25,11 @@ pub struct Limits {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Phase {
     /// There is no model.
-    Empty,
+    NoModel,
     /// Waiting until every rank of the plan runs and has left the last generation.
     Gathering,
     /// Rank 0 is making the id.
-    Inviting,
+    CreatingId,
     Joining,
     Loading,
     Serving,
@@ -38,7 +38,7 @@ pub enum Phase {
 
 /// A step that some rank has not finished.
 #[derive(Clone, Debug)]
-pub(super) struct Outstanding {
+pub(super) struct StepInFlight {
     pub number: u64,
     pub tasks: Vec<TaskId>,
     /// Of a prefill, which gets more time.
@@ -47,9 +47,9 @@ pub(super) struct Outstanding {
     /// A rank takes these in as they come, while it still runs earlier steps.
     pub has_pixels: bool,
     /// Whether any rank may answer with something, or with nothing.
-    pub is_stroke: bool,
+    pub is_image: bool,
     /// From the first rank that sampled.
-    pub sampled: Vec<TaskOutput>,
+    pub outputs: Vec<TaskOutput>,
 }
 
 pub struct Supervisor {
@@ -63,7 +63,7 @@ pub struct Supervisor {
     pub(super) generation: Generation,
     pub(super) next_step: u64,
     /// Kept after an interruption, so that a late exit can still be laid at a task's door.
-    pub(super) steps: VecDeque<Outstanding>,
+    pub(super) steps: VecDeque<StepInFlight>,
     /// The slots that have been asked to measure something, with their answers so far.
     pub(super) measuring: Vec<(usize, Option<Measurement>)>,
     pub(super) is_timed: bool,
@@ -72,7 +72,7 @@ pub struct Supervisor {
     pub(super) first_failure: Option<String>,
     pub(super) transport: Transport,
     /// Whether a group has ever passed its link check.
-    pub(super) links_proven: bool,
+    pub(super) has_passed_link_check: bool,
     pub(super) budget: RestartBudget,
     pub(super) pending_restarts: Vec<PendingRestart>,
     pub(super) restarts: u32,
@@ -87,7 +87,7 @@ impl Supervisor {
         Self {
             limits,
             ranks: devices.into_iter().map(|device| Rank::new(device, now)).collect(),
-            phase: Phase::Empty,
+            phase: Phase::NoModel,
             deployment: None,
             load_id: 0,
             generation: 0,
@@ -98,7 +98,7 @@ impl Supervisor {
             incident: None,
             first_failure: None,
             transport: Transport::default(),
-            links_proven: false,
+            has_passed_link_check: false,
             budget: RestartBudget::new(limits.max_restarts),
             pending_restarts: Vec::new(),
             restarts: 0,
@@ -112,7 +112,7 @@ impl Supervisor {
     /// Replaces the model or its plan. Only other numerics may need new processes.
     pub fn deploy(&mut self, deployment: Arc<Deployment>, now: Instant) -> Vec<Action> {
         self.transition(now, |this| {
-            this.withdraw();
+            this.unload();
             this.end_ranks_of_other_numerics(&deployment.plan);
             (this.deployment, this.phase) = (Some(deployment), Phase::Gathering);
             this.load_id += 1;
@@ -124,11 +124,11 @@ impl Supervisor {
         assert_eq!(self.phase, Phase::Serving);
         self.transition(now, |this| {
             if this.steps.is_empty() {
-                this.restart_clocks();
+                this.reset_timers();
             }
             let (generation, number) = (this.generation, this.next_step);
             this.next_step += 1;
-            this.steps.push_back(Outstanding {
+            this.steps.push_back(StepInFlight {
                 number,
                 tasks: work.tasks(),
                 prompt_tokens: match &work {
@@ -136,9 +136,9 @@ impl Supervisor {
                     _ => 0,
                 },
                 has_pixels: matches!(&work, Work::Admit { job, .. } if job.images.is_some()),
-                is_stroke: matches!(work, Work::Image { .. }),
+                is_image: matches!(work, Work::Image { .. }),
                 is_release: matches!(work, Work::Release(_)),
-                sampled: Vec::new(),
+                outputs: Vec::new(),
             });
             let plans = this.deployment.iter().flat_map(|deployment| &deployment.plan.ranks);
             for (slot, embeds) in plans.map(|plan| (plan.slot, plan.embeds)).collect::<Vec<_>>() {
@@ -149,17 +149,17 @@ impl Supervisor {
     }
 
     /// Asks the ranks, unless they are measuring already. The phase must be [`Phase::Serving`].
-    pub fn measure(&mut self, question: MeasureRequest, now: Instant) -> Vec<Action> {
+    pub fn measure(&mut self, request: MeasureRequest, now: Instant) -> Vec<Action> {
         assert_eq!(self.phase, Phase::Serving);
         self.transition(now, |this| {
             if this.is_measuring() {
                 return;
             }
-            this.restart_clocks();
-            let asked = if question == MeasureRequest::DeviceLimits { 1 } else { usize::MAX };
+            this.reset_timers();
+            let asked = if request == MeasureRequest::DeviceLimits { 1 } else { usize::MAX };
             for slot in this.members().into_iter().take(asked) {
                 this.measuring.push((slot, None));
-                this.send(slot, Command::Measure(question));
+                this.send(slot, Command::Measure(request));
             }
         })
     }
@@ -174,7 +174,7 @@ impl Supervisor {
     }
 
     /// Names the machine that a slot is on, if that is not the launcher's.
-    pub fn locate(&mut self, slot: usize, machine: Option<String>) {
+    pub fn set_machine(&mut self, slot: usize, machine: Option<String>) {
         self.ranks[slot].machine = machine;
     }
 
@@ -183,33 +183,37 @@ impl Supervisor {
             HostEvent::Report(report) if this.ranks[slot].is_alive() => {
                 this.on_report(slot, report)
             }
-            HostEvent::Garbled(why) if this.ranks[slot].is_alive() => this.on_garbled(slot, &why),
+            HostEvent::Garbled(why) if this.ranks[slot].is_alive() => {
+                this.on_protocol_error(slot, &why)
+            }
             HostEvent::Exited(exit) => this.on_exit(slot, &exit),
             HostEvent::Probed(health) => this.on_probe(slot, health),
-            HostEvent::Departed(why) => this.on_departure(slot, why),
-            HostEvent::Returned { device, machine } => this.on_return(slot, device, machine),
+            HostEvent::MachineLost(why) => this.on_machine_lost(slot, why),
+            HostEvent::MachineReturned { device, machine } => {
+                this.on_machine_returned(slot, device, machine)
+            }
             HostEvent::Report(_) | HostEvent::Garbled(_) => {}
         })
     }
 
     /// Halts for a reason that the supervisor cannot see by itself.
-    pub fn give_up(&mut self, halt: Halt, now: Instant) -> Vec<Action> {
+    pub fn force_halt(&mut self, halt: Halt, now: Instant) -> Vec<Action> {
         self.transition(now, |this| this.halt(halt))
     }
 
     /// Checks every deadline. Call it several times a second while [`Self::is_waiting`].
-    pub fn tick(&mut self, seen: Vec<(usize, Observation)>, now: Instant) -> Vec<Action> {
-        self.transition(now, |this| this.watch(seen))
+    pub fn tick(&mut self, observed: Vec<(usize, Observation)>, now: Instant) -> Vec<Action> {
+        self.transition(now, |this| this.watch(observed))
     }
 
     /// Whether any deadline is running. An idle group needs no ticks.
     pub fn is_waiting(&self) -> bool {
         match self.phase {
             Phase::Halted => false,
-            Phase::Empty | Phase::Serving => {
+            Phase::NoModel | Phase::Serving => {
                 !self.steps.is_empty()
                     || self.is_measuring()
-                    || self.ranks.iter().any(Rank::is_in_transit)
+                    || self.ranks.iter().any(Rank::is_transitioning)
             }
             _ => true,
         }
@@ -257,7 +261,7 @@ impl Supervisor {
             // Before `advance`, which may settle an incident at once.
             self.history.is_recovering |= self.incident.is_some();
             self.advance();
-            self.history.note(self.phase, &self.actions);
+            self.history.record(self.phase, &self.actions);
         }
         std::mem::take(&mut self.actions)
     }
@@ -276,9 +280,9 @@ impl Supervisor {
         self.actions.push(Action::Send { slot, command });
     }
 
-    pub(super) fn restart_clocks(&mut self) {
+    pub(super) fn reset_timers(&mut self) {
         for slot in self.members() {
-            self.ranks[slot].restart_clocks(self.now);
+            self.ranks[slot].reset_timers(self.now);
         }
     }
 

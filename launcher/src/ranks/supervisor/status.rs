@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
-use super::rank::{Process, Seat, Shard};
+use super::rank::{Membership, Process, Shard};
 use super::{Action, Phase, Supervisor};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,12 +44,12 @@ pub(super) struct History {
 }
 
 impl History {
-    pub fn note(&mut self, phase: Phase, actions: &[Action]) {
+    pub fn record(&mut self, phase: Phase, actions: &[Action]) {
         self.has_served |= phase == Phase::Serving;
-        self.is_recovering &= !matches!(phase, Phase::Serving | Phase::Empty);
+        self.is_recovering &= !matches!(phase, Phase::Serving | Phase::NoModel);
         for action in actions {
             self.last_fault = Some(match action {
-                Action::Warn(text) | Action::Refused(text) => text.as_str().into(),
+                Action::Warn(text) | Action::LoadFailed(text) => text.as_str().into(),
                 Action::SlotLost { cause, .. } => cause.as_str().into(),
                 Action::Halt(halt) => halt.to_string().into(),
                 _ => continue,
@@ -63,9 +63,11 @@ impl Supervisor {
         match self.phase {
             Phase::Halted => GroupState::Halted,
             Phase::Serving => GroupState::Serving,
-            _ if self.ranks.iter().any(|rank| rank.absence.is_some()) => GroupState::Recovering,
-            Phase::Empty if self.history.has_served => GroupState::Vacant,
-            Phase::Empty => GroupState::Unused,
+            _ if self.ranks.iter().any(|rank| rank.lost_machine.is_some()) => {
+                GroupState::Recovering
+            }
+            Phase::NoModel if self.history.has_served => GroupState::Vacant,
+            Phase::NoModel => GroupState::Unused,
             _ if self.history.is_recovering => GroupState::Recovering,
             _ if self.history.has_served => GroupState::Swapping,
             _ => GroupState::Starting,
@@ -75,15 +77,16 @@ impl Supervisor {
     /// Of a slot that the plan uses.
     pub fn rank_state(&self, slot: usize) -> RankState {
         let rank = &self.ranks[slot];
-        match (rank.process, rank.seat, rank.shard) {
+        match (rank.process, rank.membership, rank.shard) {
             (Process::Lost, ..) => RankState::Lost,
             _ if self.phase == Phase::Halted => RankState::Down,
-            (Process::Down { .. } | Process::Probing | Process::Dying | Process::Away, ..) => {
-                RankState::Down
-            }
+            (
+                Process::Down { .. } | Process::Probing | Process::Dying | Process::Unreachable,
+                ..,
+            ) => RankState::Down,
             (Process::Starting, ..) => RankState::Starting,
             (_, _, Shard::Loading { .. }) => RankState::Loading,
-            (_, Seat::Joining, _) => RankState::Joining,
+            (_, Membership::Joining, _) => RankState::Joining,
             _ if self.phase == Phase::Serving => RankState::Serving,
             _ => RankState::Waiting,
         }

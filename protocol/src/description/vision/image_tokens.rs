@@ -38,12 +38,12 @@ impl Vision {
             }
             embeddings += (height / token) * (width / token);
         }
-        let image_token_positions: Vec<_> =
+        let positions: Vec<_> =
             (0..prompt.len()).filter(|&at| prompt[at] == self.image_token).collect();
-        if image_token_positions.len() != embeddings || embeddings == 0 {
-            return Err(ImageMismatch::Count { tokens: image_token_positions.len(), embeddings });
+        if positions.len() != embeddings || embeddings == 0 {
+            return Err(ImageMismatch::Count { tokens: positions.len(), embeddings });
         }
-        Ok(image_token_positions)
+        Ok(positions)
     }
 }
 
@@ -78,16 +78,17 @@ mod tests {
 
     #[test]
     fn pictures_must_fill_the_image_tokens_exactly() {
-        let blended = || TowerKind::Interpolated { side: 2, deep: Vec::new() };
+        let interpolated = || TowerKind::Interpolated { side: 2, deep: Vec::new() };
         assert_eq!(
-            image_token_positions(blended(), &[9, 9, 1, 9], &[[6, 12], [6, 6]]).unwrap(),
+            image_token_positions(interpolated(), &[9, 9, 1, 9], &[[6, 12], [6, 6]]).unwrap(),
             [0, 1, 3]
         );
-        let error = image_token_positions(blended(), &[9, 1], &[[6, 12]]).unwrap_err().to_string();
+        let error =
+            image_token_positions(interpolated(), &[9, 1], &[[6, 12]]).unwrap_err().to_string();
         assert!(error.contains("1 image tokens, and its images make 2"), "{error}");
-        assert!(image_token_positions(blended(), &[9], &[[6, 8]]).is_err());
+        assert!(image_token_positions(interpolated(), &[9], &[[6, 8]]).is_err());
         assert_eq!(
-            image_token_positions(blended(), &[9], &[[6000; 2]; 2]),
+            image_token_positions(interpolated(), &[9], &[[6000; 2]; 2]),
             Err(ImageMismatch::Pixels(72_000_000))
         );
 

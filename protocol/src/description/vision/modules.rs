@@ -60,18 +60,18 @@ impl Vision {
     pub fn modules(&self) -> Vec<Module> {
         let blocks = (0..self.depth).map(ModuleScope::Block);
         let deep = (0..self.deep_layers()).map(ModuleScope::Deep);
-        let places =
+        let scopes =
             [ModuleScope::Input].into_iter().chain(blocks).chain(deep).chain([ModuleScope::Output]);
-        let modules = places.flat_map(|place| {
-            let entries = match place {
+        let modules = scopes.flat_map(|scope| {
+            let entries = match scope {
                 ModuleScope::Input => self.input(),
                 ModuleScope::Block(_) => self.block(),
-                ModuleScope::Deep(_) | ModuleScope::Output => self.merger(place),
+                ModuleScope::Deep(_) | ModuleScope::Output => self.merger(scope),
             };
             entries.into_iter().map(move |(role, name, shape, has_bias)| Module {
-                place,
+                place: scope,
                 role,
-                name: self.prefix(place) + name,
+                name: self.prefix(scope) + name,
                 shape,
                 has_bias,
             })
@@ -79,8 +79,8 @@ impl Vision {
         modules.collect()
     }
 
-    fn prefix(&self, place: ModuleScope) -> String {
-        match (&self.design, place) {
+    fn prefix(&self, scope: ModuleScope) -> String {
+        match (&self.design, scope) {
             (TowerKind::Tiled { .. }, ModuleScope::Input) => "vision_model.embeddings.".into(),
             (TowerKind::Tiled { .. }, ModuleScope::Block(index)) => {
                 format!("vision_model.encoder.layers.{index}.")
@@ -113,18 +113,18 @@ impl Vision {
         let Self { hidden, intermediate, .. } = *self;
         let mut entries = match self.design {
             TowerKind::Tiled { .. } => vec![
-                self.scale(Role::AttentionNorm, "layer_norm1", hidden),
+                self.norm_entry(Role::AttentionNorm, "layer_norm1", hidden),
                 linear(Role::Query, "self_attn.q_proj", hidden, hidden),
                 linear(Role::Key, "self_attn.k_proj", hidden, hidden),
                 linear(Role::Value, "self_attn.v_proj", hidden, hidden),
                 linear(Role::AttentionOutput, "self_attn.out_proj", hidden, hidden),
-                self.scale(Role::MlpNorm, "layer_norm2", hidden),
+                self.norm_entry(Role::MlpNorm, "layer_norm2", hidden),
             ],
             TowerKind::Windowed { .. } | TowerKind::Interpolated { .. } => vec![
-                self.scale(Role::AttentionNorm, "norm1", hidden),
+                self.norm_entry(Role::AttentionNorm, "norm1", hidden),
                 linear(Role::QueryKeyValue, "attn.qkv", hidden, 3 * hidden),
                 linear(Role::AttentionOutput, "attn.proj", hidden, hidden),
-                self.scale(Role::MlpNorm, "norm2", hidden),
+                self.norm_entry(Role::MlpNorm, "norm2", hidden),
             ],
         };
         let (gate, up, down) = match self.design {
@@ -138,20 +138,20 @@ impl Vision {
         entries
     }
 
-    fn merger(&self, place: ModuleScope) -> Vec<Entry> {
+    fn merger(&self, scope: ModuleScope) -> Vec<Entry> {
         let merged = self.hidden * self.merge * self.merge;
         // A deep merger normalises a token's patches together.
-        let normed = if place == ModuleScope::Output { self.hidden } else { merged };
+        let normed = if scope == ModuleScope::Output { self.hidden } else { merged };
         let mlp = |norm, up, down| {
             vec![
-                self.scale(Role::MlpNorm, norm, normed),
+                self.norm_entry(Role::MlpNorm, norm, normed),
                 linear(Role::Up, up, merged, merged),
                 linear(Role::Down, down, merged, self.output),
             ]
         };
         match self.design {
             TowerKind::Tiled { .. } => vec![
-                self.scale(Role::MlpNorm, "vision_model.post_layernorm", normed),
+                self.norm_entry(Role::MlpNorm, "vision_model.post_layernorm", normed),
                 (
                     Role::Down,
                     "connector.modality_projection.proj",
@@ -164,7 +164,7 @@ impl Vision {
         }
     }
 
-    fn scale(&self, role: Role, name: &'static str, size: usize) -> Entry {
+    fn norm_entry(&self, role: Role, name: &'static str, size: usize) -> Entry {
         (role, name, vec![size], self.norm.kind == NormKind::Layer)
     }
 }

@@ -14,12 +14,12 @@ impl Vision {
     pub fn scratch_bytes(&self, tokens: usize, element: u64) -> u64 {
         let patches = (self.merge * self.merge) as u64;
         // Angles, their doubled copy, cosines and sines.
-        let resident = 4 * self.head_dim() as u64 * FLOAT32 + INDEX_BYTES;
+        let persistent = 4 * self.head_dim() as u64 * FLOAT32 + INDEX_BYTES;
         let work = self.input_bytes(element).max(patches * self.block_bytes(element));
         // One more, for putting the embeddings back in order.
         let results = (self.deep_layers() as u64 + 2) * self.output as u64 * element;
         // A quarter more, for the blocks that the allocator caches but cannot reuse.
-        (patches * resident + work + results).saturating_mul(5 * tokens as u64) / 4
+        (patches * persistent + work + results).saturating_mul(5 * tokens as u64) / 4
     }
 
     /// For a token, until its patches are embedded.

@@ -4,25 +4,25 @@ use crynux_protocol::images::Picture;
 use crynux_protocol::job::Job;
 use crynux_protocol::step::{BeamHypothesis, DecodeInput, TaskId, TaskOutput};
 
-use super::token_log::{Entry, Line, Transcript};
-use crate::engine::scheduler::Update;
+use super::token_log::{Replay, StepTokens, TokenLog};
+use crate::engine::scheduler::TaskUpdate;
 use crate::engine::{EngineError, Finish, PictureSource, Request, StopCondition};
-use crate::ranks::supervisor::Blame;
+use crate::ranks::supervisor::TaskFault;
 
-pub struct Task {
+pub struct TextTaskState {
     pub id: TaskId,
     pub job: Job,
     /// Steps sent in this run, the admission included.
-    pub issued: usize,
+    pub steps_sent: usize,
     /// Steps of abandoned runs whose answers are still to come.
-    pub stale: usize,
+    pub stale_steps: usize,
     /// Whether another task has been running beside it in this run.
-    pub accompanied: bool,
+    pub ran_with_others: bool,
     /// How a rank last failed under it. It then runs alone, so that a second failure is its own.
-    pub blamed: Option<Blame>,
+    pub last_fault: Option<TaskFault>,
     /// The most steps that an earlier run was sent.
-    reached: usize,
-    transcript: Transcript,
+    max_steps_sent: usize,
+    token_log: TokenLog,
     /// For each row, whether it has reached an end token.
     ended: Vec<bool>,
     stop_condition: Option<StopCondition>,
@@ -34,19 +34,19 @@ pub struct Task {
     pub decoded_pictures: Option<Vec<Picture>>,
 }
 
-impl Task {
+impl TextTaskState {
     pub fn new(id: TaskId, Request { job, stop_condition, pictures }: Request) -> Self {
         Self {
             id,
             ended: vec![false; job.rows],
             job,
             stop_condition,
-            issued: 0,
-            stale: 0,
-            accompanied: false,
-            blamed: None,
-            reached: 0,
-            transcript: Transcript::default(),
+            steps_sent: 0,
+            stale_steps: 0,
+            ran_with_others: false,
+            last_fault: None,
+            max_steps_sent: 0,
+            token_log: TokenLog::default(),
             logits: Vec::new(),
             source: pictures,
             decoded_pictures: None,
@@ -54,12 +54,12 @@ impl Task {
     }
 
     /// Its source, if that has yet to be called.
-    pub fn encoded(&self) -> Option<&PictureSource> {
+    pub fn undecoded_source(&self) -> Option<&PictureSource> {
         self.source.as_ref().filter(|_| self.decoded_pictures.is_none())
     }
 
     /// The job as the ranks get it, or `None` until its pictures are decoded.
-    pub fn take_job(&mut self) -> Option<Job> {
+    pub fn take_prefill_job(&mut self) -> Option<Job> {
         if self.source.is_none() {
             return Some(self.job.clone());
         }
@@ -70,85 +70,89 @@ impl Task {
     }
 
     pub fn steps_in_flight(&self) -> usize {
-        self.issued - self.transcript.steps_in_this_run()
+        self.steps_sent - self.token_log.steps_in_this_run()
     }
 
     pub fn has_steps_left(&self) -> bool {
-        self.issued < self.job.max_new_tokens
+        self.steps_sent < self.job.max_new_tokens
     }
 
     /// How many steps it must run to get further than it has ever been.
     pub fn steps_to_progress(&self) -> usize {
-        self.reached.max(self.issued) + 1
+        self.max_steps_sent.max(self.steps_sent) + 1
     }
 
     /// The task's next step. Ranks that do not sample must be told what the last one gave.
-    pub fn feed(&self, with_latest: bool) -> DecodeInput {
-        let latest = self.transcript.latest().filter(|_| with_latest).cloned();
-        let (tokens, parents) = latest.map(|line| (line.tokens, line.parents)).unzip();
+    pub fn decode_input(&self, with_last_tokens: bool) -> DecodeInput {
+        let latest = self.token_log.latest().filter(|_| with_last_tokens).cloned();
+        let (tokens, parents) = latest.map(|step| (step.tokens, step.parents)).unzip();
         DecodeInput { task: self.id, tokens, parents: parents.flatten() }
     }
 
     /// Abandons this run. The next starts from the seed.
     pub fn rewind(&mut self) {
-        self.stale += self.steps_in_flight();
-        self.reached = self.reached.max(std::mem::take(&mut self.issued));
-        self.transcript.rewind();
+        self.stale_steps += self.steps_in_flight();
+        self.max_steps_sent = self.max_steps_sent.max(std::mem::take(&mut self.steps_sent));
+        self.token_log.rewind();
     }
 
     /// What the client is to learn of a step's answer.
-    pub fn advance(
+    pub fn on_output(
         &mut self,
         TaskOutput { tokens, beams, digest, logits, logprobs, .. }: TaskOutput,
-    ) -> Vec<Update> {
-        if self.stale > 0 {
-            self.stale -= 1;
+    ) -> Vec<TaskUpdate> {
+        if self.stale_steps > 0 {
+            self.stale_steps -= 1;
             return Vec::new();
         }
         let Some(tokens) = tokens.filter(|tokens| tokens.len() == self.job.rows) else {
-            return vec![Update::Failed(EngineError::NotFinite)];
+            return vec![TaskUpdate::Failed(EngineError::NotFinite)];
         };
-        let (parents, answers) = beams.map(|step| (step.parents, step.answers)).unzip();
-        let entry = self.transcript.enter(Line { tokens: tokens.clone(), parents });
-        let steps = self.transcript.steps_in_this_run();
-        match entry {
-            Entry::Replayed => return Vec::new(),
-            Entry::Diverged => return vec![Update::Failed(EngineError::Diverged(steps))],
-            Entry::New => self.logits.extend(logits),
+        let (parents, hypotheses) = beams.map(|step| (step.parents, step.answers)).unzip();
+        let replay = self.token_log.record(StepTokens { tokens: tokens.clone(), parents });
+        let steps = self.token_log.steps_in_this_run();
+        match replay {
+            Replay::Matched => return Vec::new(),
+            Replay::Diverged => return vec![TaskUpdate::Failed(EngineError::Diverged(steps))],
+            Replay::New => self.logits.extend(logits),
         }
         if let Some(beams) = self.job.sampling.beams {
-            let mut answers = answers.flatten();
-            answers.iter_mut().for_each(|answers| answers.truncate(beams.answers));
-            let end = (answers.is_some() || steps == self.job.max_new_tokens)
-                .then(|| self.end_search(&answers.unwrap_or_default(), digest));
-            return [Update::Searched].into_iter().chain(end).collect();
+            let mut hypotheses = hypotheses.flatten();
+            hypotheses.iter_mut().for_each(|best| best.truncate(beams.answers));
+            let end = (hypotheses.is_some() || steps == self.job.max_new_tokens)
+                .then(|| self.finish_beam_search(&hypotheses.unwrap_or_default(), digest));
+            return [TaskUpdate::BeamStep].into_iter().chain(end).collect();
         }
         for (ended, token) in self.ended.iter_mut().zip(&tokens) {
             *ended |= self.job.eos_tokens.contains(token);
         }
         let mut updates =
-            Vec::from_iter((!logprobs.is_empty()).then_some(Update::Logprobs(logprobs)));
+            Vec::from_iter((!logprobs.is_empty()).then_some(TaskUpdate::Logprobs(logprobs)));
         let finish = match steps {
-            _ if self.ended.iter().all(|&ended| ended) => Some(Finish::EndToken),
+            _ if self.ended.iter().all(|&ended| ended) => Some(Finish::Stop),
             _ if self.stop_condition.as_mut().is_some_and(|is_met| is_met(&tokens)) => {
-                Some(Finish::EndToken)
+                Some(Finish::Stop)
             }
             steps => (steps == self.job.max_new_tokens).then_some(Finish::MaxNewTokens),
         };
-        updates.push(Update::Tokens(tokens));
+        updates.push(TaskUpdate::Tokens(tokens));
         if let Some(finish) = finish {
-            let (rows, logits) = (self.transcript.rows(), std::mem::take(&mut self.logits));
-            updates.push(Update::Done { rows, finish, digest, logits });
+            let (rows, logits) = (self.token_log.rows(), std::mem::take(&mut self.logits));
+            updates.push(TaskUpdate::Done { rows, finish, digest, logits });
         }
         updates
     }
 
-    fn end_search(&mut self, answers: &[BeamHypothesis], digest: Option<[u8; 32]>) -> Update {
-        let Some(rows) = self.transcript.trace(answers, self.job.pad_token) else {
-            return Update::Failed(EngineError::Untraceable);
+    fn finish_beam_search(
+        &mut self,
+        hypotheses: &[BeamHypothesis],
+        digest: Option<[u8; 32]>,
+    ) -> TaskUpdate {
+        let Some(rows) = self.token_log.backtrack(hypotheses, self.job.pad_token) else {
+            return TaskUpdate::Failed(EngineError::Untraceable);
         };
-        let is_cut_short = self.transcript.steps_in_this_run() == self.job.max_new_tokens;
-        let finish = if is_cut_short { Finish::MaxNewTokens } else { Finish::EndToken };
-        Update::Done { rows, finish, digest, logits: std::mem::take(&mut self.logits) }
+        let hit_length_limit = self.token_log.steps_in_this_run() == self.job.max_new_tokens;
+        let finish = if hit_length_limit { Finish::MaxNewTokens } else { Finish::Stop };
+        TaskUpdate::Done { rows, finish, digest, logits: std::mem::take(&mut self.logits) }
     }
 }

@@ -8,36 +8,36 @@ use crynux_protocol::step::BeamHypothesis;
 
 /// What one step gave each row.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Line {
+pub struct StepTokens {
     pub tokens: Vec<Token>,
     /// In a beam search, the rows that they continue.
     pub parents: Option<Vec<u32>>,
 }
 
 #[derive(Debug, Default)]
-pub struct Transcript {
-    steps: Vec<Line>,
+pub struct TokenLog {
+    steps: Vec<StepTokens>,
     /// How many steps the current run has given.
     cursor: usize,
 }
 
 #[derive(Debug, PartialEq, Eq)]
-pub enum Entry {
+pub enum Replay {
     New,
     /// The client has it already.
-    Replayed,
+    Matched,
     Diverged,
 }
 
-impl Transcript {
-    pub fn enter(&mut self, line: Line) -> Entry {
+impl TokenLog {
+    pub fn record(&mut self, step: StepTokens) -> Replay {
         self.cursor += 1;
         match self.steps.get(self.cursor - 1) {
-            Some(earlier) if *earlier == line => Entry::Replayed,
-            Some(_) => Entry::Diverged,
+            Some(earlier) if *earlier == step => Replay::Matched,
+            Some(_) => Replay::Diverged,
             None => {
-                self.steps.push(line);
-                Entry::New
+                self.steps.push(step);
+                Replay::New
             }
         }
     }
@@ -51,7 +51,7 @@ impl Transcript {
     }
 
     /// The current run's latest step.
-    pub fn latest(&self) -> Option<&Line> {
+    pub fn latest(&self) -> Option<&StepTokens> {
         self.steps.get(self.cursor.checked_sub(1)?)
     }
 
@@ -61,8 +61,12 @@ impl Transcript {
     }
 
     /// The tokens of a beam search's answers, filled to one length. `None` if one leads nowhere.
-    pub fn trace(&self, answers: &[BeamHypothesis], fill: Token) -> Option<Vec<Vec<Token>>> {
-        let longest = answers.iter().map(|answer| answer.length as usize).max()?;
+    pub fn backtrack(
+        &self,
+        hypotheses: &[BeamHypothesis],
+        pad_token: Token,
+    ) -> Option<Vec<Vec<Token>>> {
+        let longest = hypotheses.iter().map(|hypothesis| hypothesis.length as usize).max()?;
         let row = |&BeamHypothesis { length, mut parent, token }: &BeamHypothesis| {
             let mut row = Vec::new();
             if let Some(earlier) = (length as usize).checked_sub(1) {
@@ -75,8 +79,8 @@ impl Transcript {
             row.reverse();
             Some(row)
         };
-        let mut rows: Vec<Vec<Token>> = answers.iter().map(row).collect::<Option<_>>()?;
-        rows.iter_mut().for_each(|row| row.resize(longest, fill));
+        let mut rows: Vec<Vec<Token>> = hypotheses.iter().map(row).collect::<Option<_>>()?;
+        rows.iter_mut().for_each(|row| row.resize(longest, pad_token));
         Some(rows)
     }
 }

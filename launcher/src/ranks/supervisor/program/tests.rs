@@ -36,15 +36,15 @@ fn delays(exit: &Exit, lifetime: Duration, max_restarts: u32) -> Vec<u128> {
 }
 
 #[test]
-fn survivors_are_asked_then_killed_then_given_up() {
+fn survivors_get_sigterm_then_sigkill_and_are_then_given_up() {
     let (mut group, start) = started(3, 5);
     assert_eq!(group.exited(1, &with_code(7), start).last(), Some(&Action::Terminate));
     assert_eq!(group.exited(0, &with_code(1), start), []);
-    assert_eq!(group.tick(start + GRACE / 2), []);
-    assert_eq!(group.tick(start + GRACE), [Action::Kill]);
+    assert_eq!(group.tick(start + GRACE_PERIOD / 2), []);
+    assert_eq!(group.tick(start + GRACE_PERIOD), [Action::Kill]);
     let cause = "rank 1 exited with code 7; rank 2 has not exited 30s after SIGKILL".into();
     let end = Action::End(Err(Failure { cause, code: 7 }));
-    assert_eq!(group.tick(start + GRACE + KILL_WAIT), [end]);
+    assert_eq!(group.tick(start + GRACE_PERIOD + KILL_WAIT), [end]);
 }
 
 #[test]
@@ -83,24 +83,24 @@ proptest! {
         exits in prop::collection::vec((any::<usize>(), 0..4_i32, 0..9_u64), 16),
     ) {
         let (mut group, mut now) = started(world_size, max_restarts);
-        let mut living: Vec<_> = (0..world_size).collect();
+        let mut running: Vec<_> = (0..world_size).collect();
         let (mut attempts, mut first_code, mut outcome) = (1, None, None);
         for (choice, code, seconds) in exits {
             now += Duration::from_secs(seconds);
             let mut actions = group.tick(now);
-            let rank = living.swap_remove(choice % living.len());
+            let rank = running.swap_remove(choice % running.len());
             first_code = first_code.or((code != 0).then_some(code));
             actions.extend(group.exited(rank, &with_code(code), now));
-            if let Some(due) = group.deadline().filter(|_| living.is_empty()) {
+            if let Some(due) = group.deadline().filter(|_| running.is_empty()) {
                 now = due;
                 actions.extend(group.tick(now));
             }
             for action in actions {
                 match action {
                     Action::Start { restarts } => {
-                        prop_assert!(living.is_empty() && first_code.take().is_some());
+                        prop_assert!(running.is_empty() && first_code.take().is_some());
                         prop_assert_eq!(restarts, attempts);
-                        (living, attempts) = ((0..world_size).collect(), attempts + 1);
+                        (running, attempts) = ((0..world_size).collect(), attempts + 1);
                     }
                     Action::Terminate | Action::Kill => prop_assert!(first_code.is_some()),
                     Action::End(end) => outcome = Some(end.err().map(|failure| failure.code)),
@@ -111,7 +111,7 @@ proptest! {
                 break;
             }
         }
-        prop_assert!(living.is_empty());
+        prop_assert!(running.is_empty());
         prop_assert_eq!(outcome, Some(first_code));
         prop_assert!(attempts <= max_restarts + 1);
         prop_assert!(first_code.is_none() || attempts == max_restarts + 1);

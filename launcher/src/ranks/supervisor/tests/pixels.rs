@@ -6,7 +6,7 @@ use crynux_protocol::message::Command;
 use crynux_protocol::plan::Mode;
 use crynux_protocol::step::{Step, Work};
 
-use super::simulation::World;
+use super::simulation::Simulation;
 use crate::ranks::supervisor::Action;
 
 /// The width and the number of bytes of the picture that each rank is sent.
@@ -14,8 +14,8 @@ fn received(mode: Mode) -> Vec<(usize, usize)> {
     let pictures = vec![Picture { height: 1, width: 2, rgb: vec![7; 6] }];
     let images = VisionInput { pictures, levels: Default::default(), positions: None };
     let job = Job { images: Some(images), ..Job::greedy(vec![0], 1) }.into();
-    let mut world = World::serving(mode);
-    let actions = world.supervisor.step(Work::Admit { task: 9, job }, world.now);
+    let mut sim = Simulation::serving(mode);
+    let actions = sim.supervisor.step(Work::Admit { task: 9, job }, sim.now);
     let pictures = actions.into_iter().filter_map(|action| match action {
         Action::Send {
             command: Command::Step { step: Step { work: Work::Admit { job, .. }, .. }, .. },

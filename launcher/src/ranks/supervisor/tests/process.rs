@@ -10,12 +10,12 @@ use crynux_protocol::progress::{Collective, CollectiveKind, Progress};
 use crynux_protocol::step::{TaskOutput, Work};
 
 /// How many collectives each rank of each generation has entered, and how many it has finished.
-pub type Meetings = BTreeMap<(Generation, usize), (u64, u64)>;
+pub type CollectiveCounts = BTreeMap<(Generation, usize), (u64, u64)>;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Condition {
     #[default]
-    Sound,
+    Healthy,
     /// It works, and never finishes.
     Busy,
     /// Only its heart beats.
@@ -37,34 +37,34 @@ pub struct Process {
 
 impl Process {
     /// Goes as far with its next command as its peers allow.
-    pub fn work(&mut self, meetings: &mut Meetings) -> Option<Report> {
+    pub fn work(&mut self, collective_counts: &mut CollectiveCounts) -> Option<Report> {
         self.progress.heartbeats += u64::from(self.condition != Condition::Stopped);
         self.progress.ticks += u64::from(self.condition == Condition::Busy);
-        if self.condition != Condition::Sound {
+        if self.condition != Condition::Healthy {
             return None;
         }
-        let is_cut = self.inbox.iter().any(|command| matches!(command, Command::Leave { .. }));
+        let is_aborted = self.inbox.iter().any(|command| matches!(command, Command::Leave { .. }));
         let command = self.inbox.front()?.clone();
         let report = match command {
-            Command::Join(_) | Command::Step { .. } if is_cut || self.has_failed => None,
+            Command::Join(_) | Command::Step { .. } if is_aborted || self.has_failed => None,
             Command::Open(device) => Some(Report::Opened(Runtime { device, libraries: vec![] })),
             Command::MakeId { generation, .. } => Some(Report::Id { generation, id: vec![] }),
-            Command::Join(membership) => {
-                let generation = membership.generation;
-                match self.group.replace(membership) {
+            Command::Join(request) => {
+                let generation = request.generation;
+                match self.group.replace(request) {
                     Some(group) => assert_eq!(group.generation, generation, "it is in two groups"),
                     None => (self.progress.collectives, self.progress.finished) = (vec![], 0),
                 }
-                self.meet(meetings, Mode::TensorParallel)?;
+                self.run_collective(collective_counts, Mode::TensorParallel)?;
                 Some(Report::Joined { generation })
             }
             Command::Leave { generation } => {
                 (self.group, self.has_failed) = (None, false);
                 Some(Report::Left { generation })
             }
-            Command::Load(assignment) => {
-                self.samples = Some(assignment.plan.ranks[assignment.rank].samples);
-                Some(Report::Loaded { load_id: assignment.load_id, weight_bytes: 1 })
+            Command::Load(request) => {
+                self.samples = Some(request.plan.ranks[request.rank].samples);
+                Some(Report::Loaded { load_id: request.load_id, weight_bytes: 1 })
             }
             Command::LoadPipeline(_) => unreachable!("these ranks hold decoders"),
             Command::Unload => {
@@ -75,7 +75,7 @@ impl Process {
                 let group = self.group.as_ref().expect("a step came outside a group");
                 assert_eq!(group.generation, generation);
                 let samples = self.samples.expect("a step came before a shard");
-                self.meet(meetings, group.mode)?;
+                self.run_collective(collective_counts, group.mode)?;
                 let mut tasks = step.work.tasks();
                 tasks.retain(|_| samples && !matches!(step.work, Work::Release(_)));
                 let sample = |task| TaskOutput {
@@ -91,8 +91,8 @@ impl Process {
                 Some(Report::Stepped { generation, number: step.number, sampled })
             }
             Command::Measure(_) => {
-                let ceilings = DeviceLimits { memory_bytes_per_s: 1.0, flops_per_s: 1.0 };
-                Some(Report::Measured(Measurement::DeviceLimits(ceilings)))
+                let limits = DeviceLimits { memory_bytes_per_s: 1.0, flops_per_s: 1.0 };
+                Some(Report::Measured(Measurement::DeviceLimits(limits)))
             }
         };
         self.inbox.pop_front();
@@ -100,7 +100,11 @@ impl Process {
     }
 
     /// Enters a collective, and finishes it if the peers that it needs are far enough.
-    fn meet(&mut self, meetings: &mut Meetings, mode: Mode) -> Option<()> {
+    fn run_collective(
+        &mut self,
+        collective_counts: &mut CollectiveCounts,
+        mode: Mode,
+    ) -> Option<()> {
         let JoinRequest { generation, rank, world_size, .. } = *self.group.as_ref()?;
         let number = self.progress.finished + 1;
         if !self.progress.is_in_collective() {
@@ -110,16 +114,16 @@ impl Process {
             };
             self.progress.collectives.push(Collective { number, kind, bytes: 4096 });
             self.progress.ticks += 1;
-            meetings.insert((generation, rank), (number, number - 1));
+            collective_counts.insert((generation, rank), (number, number - 1));
         }
-        let of = |peer| meetings.get(&(generation, peer)).copied().unwrap_or_default();
+        let of = |peer| collective_counts.get(&(generation, peer)).copied().unwrap_or_default();
         let is_ready = match mode {
             Mode::TensorParallel => (0..world_size).all(|peer| of(peer).0 >= number),
             Mode::DeviceMap => rank == 0 || of(rank - 1).1 >= number,
         };
         is_ready.then(|| {
             self.progress.finished = number;
-            meetings.insert((generation, rank), (number, number));
+            collective_counts.insert((generation, rank), (number, number));
         })
     }
 
@@ -131,10 +135,8 @@ impl Process {
                 Activity::Joining { generation }
             }
             Command::Leave { .. } | Command::Unload => Activity::Leaving,
-            Command::LoadPipeline(ref assignment) => {
-                Activity::Loading { load_id: assignment.load_id }
-            }
-            Command::Load(ref assignment) => Activity::Loading { load_id: assignment.load_id },
+            Command::LoadPipeline(ref request) => Activity::Loading { load_id: request.load_id },
+            Command::Load(ref request) => Activity::Loading { load_id: request.load_id },
             Command::Step { generation, ref step } => {
                 Activity::Step { generation, number: step.number }
             }

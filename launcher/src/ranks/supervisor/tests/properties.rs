@@ -12,13 +12,13 @@ use proptest::sample::{Index, select};
 use proptest::test_runner::RngSeed;
 
 use super::process::Condition;
-use super::simulation::{SLOTS, World};
+use super::simulation::{SLOTS, Simulation};
 use crate::devices::CardHealth;
 use crate::ranks::host::HostEvent;
 use crate::ranks::supervisor::{Halt, Phase};
 
 #[derive(Clone, Debug)]
-enum Happening {
+enum Event {
     Turns(usize),
     /// One rank runs ahead of the schedule, or is heard ahead of it.
     Work,
@@ -27,7 +27,7 @@ enum Happening {
     Measure,
     Deploy(Mode, usize),
     Signal(i32),
-    Afflict(Condition),
+    SetCondition(Condition),
     Fail(FailureKind),
     Garble,
     /// A report that the slot has made before comes again.
@@ -37,13 +37,13 @@ enum Happening {
     Unkillable,
 }
 
-use Happening::*;
+use Event::*;
 
 fn mode() -> impl Strategy<Value = Mode> {
     select(vec![Mode::TensorParallel, Mode::DeviceMap])
 }
 
-fn routine() -> impl Strategy<Value = Happening> {
+fn routine() -> impl Strategy<Value = Event> {
     prop_oneof![
         6 => (1..60_usize).prop_map(Turns),
         2 => select(vec![Work, Deliver]),
@@ -51,15 +51,15 @@ fn routine() -> impl Strategy<Value = Happening> {
     ]
 }
 
-fn from_outside() -> impl Strategy<Value = Happening> {
+fn from_outside() -> impl Strategy<Value = Event> {
     prop_oneof![
         12 => routine(),
-        3 => select(vec![Signal(libc::SIGKILL), Afflict(Condition::Stopped)]),
+        3 => select(vec![Signal(libc::SIGKILL), SetCondition(Condition::Stopped)]),
         1 => (mode(), 1..=SLOTS).prop_map(|(mode, ranks)| Deploy(mode, ranks)),
     ]
 }
 
-fn anything() -> impl Strategy<Value = Happening> {
+fn anything() -> impl Strategy<Value = Event> {
     use FailureKind::*;
     let cards = vec![
         CardHealth::Lost("gone".into()),
@@ -68,7 +68,7 @@ fn anything() -> impl Strategy<Value = Happening> {
     ];
     prop_oneof![
         30 => from_outside(),
-        3 => select(vec![Signal(libc::SIGSEGV), Afflict(Condition::Stalled), Garble]),
+        3 => select(vec![Signal(libc::SIGSEGV), SetCondition(Condition::Stalled), Garble]),
         4 => select(vec![Configuration, OutOfMemory, Collective, Corruption, Fault]).prop_map(Fail),
         3 => any::<Index>().prop_map(Echo),
         1 => (0..5000_u64).prop_map(Pause),
@@ -76,37 +76,37 @@ fn anything() -> impl Strategy<Value = Happening> {
     ]
 }
 
-fn story(of: impl Strategy<Value = Happening>) -> impl Strategy<Value = Vec<(usize, Happening)>> {
+fn events(of: impl Strategy<Value = Event>) -> impl Strategy<Value = Vec<(usize, Event)>> {
     vec((0..SLOTS, of), 0..60)
 }
 
-fn play(world: &mut World, story: &[(usize, Happening)]) {
-    for (slot, happening) in story.iter().cloned() {
-        let place = &mut world.slots[slot];
-        match happening {
-            Turns(count) => (0..count).for_each(|_| world.turn()),
-            Work => world.work(slot),
-            Deliver => world.deliver(slot),
-            Step(prompt_tokens) => drop(world.step(prompt_tokens)),
-            Measure if world.supervisor.phase() == Phase::Serving => {
-                world.call(|supervisor, now| supervisor.measure(MeasureRequest::DeviceLimits, now));
+fn play(sim: &mut Simulation, events: &[(usize, Event)]) {
+    for (slot, event) in events.iter().cloned() {
+        let state = &mut sim.slots[slot];
+        match event {
+            Turns(count) => (0..count).for_each(|_| sim.turn()),
+            Work => sim.work(slot),
+            Deliver => sim.deliver(slot),
+            Step(prompt_tokens) => drop(sim.step(prompt_tokens)),
+            Measure if sim.supervisor.phase() == Phase::Serving => {
+                sim.call(|supervisor, now| supervisor.measure(MeasureRequest::DeviceLimits, now));
             }
             Deploy(mode, ranks) => {
-                world.mode = mode;
-                world.deploy(ranks);
+                sim.mode = mode;
+                sim.deploy(ranks);
             }
-            Signal(signal) => world.end(slot, signal),
-            Afflict(condition) => world.afflict(slot, condition),
-            Fail(kind) => world.fail(slot, kind),
-            Garble if place.process.is_some() => {
-                place.events.push_back(HostEvent::Garbled("noise".into()));
+            Signal(signal) => sim.end(slot, signal),
+            SetCondition(condition) => sim.set_condition(slot, condition),
+            Fail(kind) => sim.fail(slot, kind),
+            Garble if state.process.is_some() => {
+                state.events.push_back(HostEvent::Garbled("noise".into()));
             }
-            Echo(index) if place.process.is_some() && !place.delivered.is_empty() => {
-                place.events.push_back(HostEvent::Report(index.get(&place.delivered).clone()));
+            Echo(index) if state.process.is_some() && !state.delivered.is_empty() => {
+                state.events.push_back(HostEvent::Report(index.get(&state.delivered).clone()));
             }
-            Pause(millis) => world.pause(Duration::from_millis(millis)),
-            Card(health) => place.card = health,
-            Unkillable => place.is_unkillable = true,
+            Pause(millis) => sim.pause(Duration::from_millis(millis)),
+            Card(health) => state.card = health,
+            Unkillable => state.is_unkillable = true,
             Measure | Garble | Echo(_) => {}
         }
     }
@@ -123,13 +123,13 @@ proptest! {
     fn after_any_faults_it_serves_again_or_says_why_not(
         mode in mode(),
         has_served: bool,
-        story in story(anything()),
+        events in events(anything()),
     ) {
-        let mut world = World::new(mode, 1000);
-        prop_assert!(!has_served || world.serves());
-        play(&mut world, &story);
-        if !world.serves() {
-            let halt = world.halt.unwrap();
+        let mut sim = Simulation::new(mode, 1000);
+        prop_assert!(!has_served || sim.serves());
+        play(&mut sim, &events);
+        if !sim.serves() {
+            let halt = sim.halt.unwrap();
             prop_assert!(!matches!(halt, Halt::RestartsSpent(_)), "a fault fed on itself: {halt}");
             let text = halt.to_string();
             prop_assert!(text.contains("rank") || text.contains("no slot is left"), "{text}");
@@ -137,12 +137,12 @@ proptest! {
     }
 
     #[test]
-    fn faults_from_outside_cost_no_task_and_no_card(mode in mode(), story in story(from_outside())) {
-        let mut world = World::new(mode, 1000);
-        play(&mut world, &story);
-        prop_assert!(world.serves(), "{:?}", world.halt);
-        prop_assert_eq!(&world.blamed, &[]);
-        prop_assert!((0..SLOTS).all(|slot| !world.supervisor.is_lost(slot)));
+    fn faults_from_outside_cost_no_task_and_no_card(mode in mode(), events in events(from_outside())) {
+        let mut sim = Simulation::new(mode, 1000);
+        play(&mut sim, &events);
+        prop_assert!(sim.serves(), "{:?}", sim.halt);
+        prop_assert_eq!(&sim.task_faults, &[]);
+        prop_assert!((0..SLOTS).all(|slot| !sim.supervisor.is_lost(slot)));
     }
 
     #[test]
@@ -150,13 +150,13 @@ proptest! {
         mode in mode(),
         before in vec((0..SLOTS, routine()), 0..8),
         victim in 0..SLOTS,
-        fault in select(vec![Signal(libc::SIGKILL), Afflict(Condition::Stopped)]),
+        fault in select(vec![Signal(libc::SIGKILL), SetCondition(Condition::Stopped)]),
     ) {
-        let mut world = World::new(mode, 1);
-        play(&mut world, &before);
-        play(&mut world, &[(victim, fault)]);
-        prop_assert!(world.serves() && world.serves(), "{:?}", world.halt);
-        for (index, slot) in world.slots.iter().enumerate() {
+        let mut sim = Simulation::new(mode, 1);
+        play(&mut sim, &before);
+        play(&mut sim, &[(victim, fault)]);
+        prop_assert!(sim.serves() && sim.serves(), "{:?}", sim.halt);
+        for (index, slot) in sim.slots.iter().enumerate() {
             prop_assert_eq!(slot.spawns, 1 + usize::from(index == victim));
             prop_assert!(index == victim || slot.loads == 1);
         }
@@ -169,12 +169,12 @@ proptest! {
         victim in 0..SLOTS,
         lifetimes in vec(0..90_usize, 9),
     ) {
-        let mut world = World::new(mode, budget);
+        let mut sim = Simulation::new(mode, budget);
         for turns in lifetimes {
-            world.run_until(|world| world.halt.is_some() || world.slots[victim].process.is_some());
-            play(&mut world, &[(victim, Turns(turns)), (victim, Signal(libc::SIGKILL))]);
+            sim.run_until(|sim| sim.halt.is_some() || sim.slots[victim].process.is_some());
+            play(&mut sim, &[(victim, Turns(turns)), (victim, Signal(libc::SIGKILL))]);
         }
-        prop_assert!(matches!(world.halt, Some(Halt::RestartsSpent(_))), "{:?}", world.halt);
-        prop_assert_eq!(world.slots[victim].spawns, 1 + budget as usize);
+        prop_assert!(matches!(sim.halt, Some(Halt::RestartsSpent(_))), "{:?}", sim.halt);
+        prop_assert_eq!(sim.slots[victim].spawns, 1 + budget as usize);
     }
 }

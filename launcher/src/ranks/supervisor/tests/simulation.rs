@@ -13,19 +13,19 @@ use crynux_protocol::plan::{Mode, Numerics, Plan, RankPlan};
 use crynux_protocol::step::{DecodeInput, TaskId, Work};
 use crynux_protocol::weights::Weights;
 
-use super::process::{Condition, Meetings, Process};
+use super::process::{CollectiveCounts, Condition, Process};
 use crate::devices::CardHealth;
 use crate::models::ModelConfig;
 use crate::ranks::host::{HostEvent, Observation};
-use crate::ranks::supervisor::{Action, Blame, Deployment, Halt, Limits, Phase, Supervisor};
+use crate::ranks::supervisor::{Action, Deployment, Halt, Limits, Phase, Supervisor, TaskFault};
 use crate::util::process::Exit;
 
 pub const SLOTS: usize = 3;
 pub const STEP_TIMEOUT: Duration = Duration::from_secs(2);
-pub const ROOMY: CardHealth = CardHealth::Present { free_bytes: u64::MAX };
+pub const FREE_CARD: CardHealth = CardHealth::Present { free_bytes: u64::MAX };
 const ROUND: Duration = Duration::from_millis(100);
 /// Longer than all the deadlines that can follow one another.
-const PATIENCE: Duration = Duration::from_secs(300);
+const MAX_WAIT: Duration = Duration::from_secs(300);
 
 pub struct Slot {
     pub process: Option<Process>,
@@ -41,31 +41,31 @@ pub struct Slot {
     is_taken: bool,
 }
 
-pub struct World {
+pub struct Simulation {
     pub supervisor: Supervisor,
     pub now: Instant,
     pub slots: Vec<Slot>,
     pub mode: Mode,
     /// The warnings, and the causes of lost slots.
-    pub said: Vec<String>,
-    pub blamed: Vec<(TaskId, Blame)>,
+    pub warnings: Vec<String>,
+    pub task_faults: Vec<(TaskId, TaskFault)>,
     pub halt: Option<Halt>,
     /// Each step is for a task of its own, so that its answer can be told from any other.
     outstanding: VecDeque<TaskId>,
     next_task: TaskId,
     finished_steps: usize,
-    meetings: Meetings,
+    collective_counts: CollectiveCounts,
     turns: usize,
 }
 
-impl World {
+impl Simulation {
     /// With a model deployed on every slot, and no process started yet.
     pub fn new(mode: Mode, max_restarts: u32) -> Self {
         let devices = (0..SLOTS).map(|slot| Device::Cuda { uuid: format!("GPU-{slot}") });
         let (limits, now) = (Limits { step_timeout: STEP_TIMEOUT, max_restarts }, Instant::now());
         let slot = |_| Slot {
             process: None,
-            card: ROOMY,
+            card: FREE_CARD,
             is_unkillable: false,
             events: VecDeque::new(),
             delivered: Vec::new(),
@@ -73,29 +73,29 @@ impl World {
             loads: 0,
             is_taken: false,
         };
-        let mut world = Self {
+        let mut sim = Self {
             supervisor: Supervisor::new(devices, limits, now),
             now,
             slots: (0..SLOTS).map(slot).collect(),
             mode,
-            said: Vec::new(),
-            blamed: Vec::new(),
+            warnings: Vec::new(),
+            task_faults: Vec::new(),
             halt: None,
             outstanding: VecDeque::new(),
             next_task: 0,
             finished_steps: 0,
-            meetings: Meetings::new(),
+            collective_counts: CollectiveCounts::new(),
             turns: 0,
         };
-        world.deploy(SLOTS);
-        world
+        sim.deploy(SLOTS);
+        sim
     }
 
     /// After one step.
     pub fn serving(mode: Mode) -> Self {
-        let mut world = Self::new(mode, 10);
-        assert!(world.serves());
-        world
+        let mut sim = Self::new(mode, 10);
+        assert!(sim.serves());
+        sim
     }
 
     /// Places a model on at most so many of the slots that are left.
@@ -106,7 +106,7 @@ impl World {
             (0..SLOTS).filter(|&slot| !self.supervisor.is_lost(slot)).take(ranks).collect();
         let Some((&first, &last)) = slots.first().zip(slots.last()) else {
             let halt = Halt::DeviceLost("no slot is left".into());
-            return self.call(|supervisor, now| supervisor.give_up(halt, now));
+            return self.call(|supervisor, now| supervisor.force_halt(halt, now));
         };
         let share = |slot| RankPlan {
             slot,
@@ -168,8 +168,8 @@ impl World {
                 let slot = &mut self.slots[slot];
                 slot.events.push_back(HostEvent::Probed(slot.card.clone()));
             }
-            Action::Stepped(sampled) => {
-                let tasks: Vec<_> = sampled.iter().map(|sampled| sampled.task).collect();
+            Action::Stepped(outputs) => {
+                let tasks: Vec<_> = outputs.iter().map(|output| output.task).collect();
                 assert_eq!(
                     tasks,
                     [self.outstanding.pop_front().expect("a step was answered twice")]
@@ -177,12 +177,14 @@ impl World {
                 self.finished_steps += 1;
             }
             Action::Interrupted => self.outstanding.clear(),
-            Action::Blame { tasks, blame, .. } => {
-                self.blamed.extend(tasks.into_iter().map(|task| (task, blame)));
+            Action::TaskFault { tasks, fault, .. } => {
+                self.task_faults.extend(tasks.into_iter().map(|task| (task, fault)));
             }
             Action::Measured(_) => {}
-            Action::Refused(text) | Action::Warn(text) | Action::SlotLost { cause: text, .. } => {
-                self.said.push(text);
+            Action::LoadFailed(text)
+            | Action::Warn(text)
+            | Action::SlotLost { cause: text, .. } => {
+                self.warnings.push(text);
             }
             Action::Halt(halt) => self.halt = Some(halt),
         }
@@ -212,7 +214,7 @@ impl World {
         }
     }
 
-    pub fn afflict(&mut self, slot: usize, condition: Condition) {
+    pub fn set_condition(&mut self, slot: usize, condition: Condition) {
         if let Some(process) = &mut self.slots[slot].process {
             process.condition = condition;
         }
@@ -226,7 +228,7 @@ impl World {
 
     pub fn work(&mut self, slot: usize) {
         let Slot { process, events, .. } = &mut self.slots[slot];
-        let report = process.as_mut().and_then(|process| process.work(&mut self.meetings));
+        let report = process.as_mut().and_then(|process| process.work(&mut self.collective_counts));
         events.extend(report.map(HostEvent::Report));
     }
 
@@ -243,14 +245,14 @@ impl World {
     /// Lets time pass in which no rank does anything.
     pub fn pause(&mut self, time: Duration) {
         self.now += time;
-        let seen = self.slots.iter().enumerate().filter_map(|(index, slot)| {
+        let observed = self.slots.iter().enumerate().filter_map(|(index, slot)| {
             let Process { progress, condition, .. } = slot.process.as_ref()?;
             let stopped = *condition == Condition::Stopped;
             Some((index, Observation { progress: progress.clone(), stopped }))
         });
-        let seen = seen.collect();
+        let observed = observed.collect();
         if self.supervisor.is_waiting() {
-            self.call(|supervisor, now| supervisor.tick(seen, now));
+            self.call(|supervisor, now| supervisor.tick(observed, now));
         }
     }
 
@@ -266,7 +268,7 @@ impl World {
 
     pub fn run_for(&mut self, time: Duration) {
         let end = self.now + time;
-        self.run_until(|world| world.now >= end);
+        self.run_until(|sim| sim.now >= end);
     }
 
     #[track_caller]
@@ -274,7 +276,7 @@ impl World {
         let start = self.now;
         while !is_over(self) {
             let phase = self.supervisor.phase();
-            assert!(self.now - start <= PATIENCE, "still {phase:?} after {:#?}", self.said);
+            assert!(self.now - start <= MAX_WAIT, "still {phase:?} after {:#?}", self.warnings);
             self.turn();
         }
     }
@@ -283,15 +285,15 @@ impl World {
     #[track_caller]
     pub fn serves(&mut self) -> bool {
         let target = self.finished_steps + self.outstanding.len() + 1;
-        self.run_until(|world| {
-            if world.supervisor.phase() == Phase::Empty {
-                world.deploy(SLOTS);
+        self.run_until(|sim| {
+            if sim.supervisor.phase() == Phase::NoModel {
+                sim.deploy(SLOTS);
             }
-            if world.outstanding.is_empty() && world.finished_steps < target {
-                world.step(0);
+            if sim.outstanding.is_empty() && sim.finished_steps < target {
+                sim.step(0);
             }
-            let is_idle = !world.supervisor.is_waiting();
-            world.halt.is_some() || (world.finished_steps >= target && is_idle)
+            let is_idle = !sim.supervisor.is_waiting();
+            sim.halt.is_some() || (sim.finished_steps >= target && is_idle)
         });
         self.halt.is_none()
     }
