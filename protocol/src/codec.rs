@@ -29,7 +29,7 @@ fn settings() -> impl Config {
 
 pub fn encode<T: Serialize>(message: &T) -> Result<Vec<u8>, CodecError> {
     let malformed = |error: bincode::error::EncodeError| CodecError::Malformed(error.to_string());
-    // Measured first, since a frame that grows by doubling may take twice its size.
+    // The size is measured first, since a frame that grows by doubling may take twice its size.
     let mut size = SizeWriter { bytes_written: size_of_val(&VERSION) };
     bincode::serde::encode_into_writer(message, &mut size, settings()).map_err(malformed)?;
     if size.bytes_written > MAX_FRAME_BYTES {

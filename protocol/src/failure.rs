@@ -1,4 +1,4 @@
-//! What a rank says when it cannot do as it was told.
+//! The errors that a rank reports to the supervisor.
 
 use serde::{Deserialize, Serialize};
 
@@ -9,16 +9,16 @@ pub struct Failure {
     pub message: String,
 }
 
-/// Sorted by what the supervisor does next.
+/// Failures are classified by what the supervisor does next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum FailureKind {
     /// A file, library or setting is wrong, so trying again cannot help.
     Configuration,
-    /// An allocation failed. The rank itself is sound.
+    /// An allocation failed. The rank itself is healthy.
     OutOfMemory,
-    /// A collective failed or was aborted, usually because of a peer. The rank itself is sound.
+    /// A collective failed or was aborted, usually because of a peer. The rank itself is healthy.
     Collective,
-    /// A link carried other values than were sent.
+    /// A link delivered different values than were sent.
     Corruption,
     /// The device or the rank's own state can no longer be trusted.
     Fault,

@@ -1,4 +1,4 @@
-//! A command on its way from a launcher to one of its own ranks.
+//! How a command is framed between a launcher and one of its own ranks.
 //!
 //! A job's pictures follow it as plain bytes, a frame each. They may take 200 MB, which neither
 //! side then holds twice.
@@ -11,7 +11,7 @@ use crate::job::Job;
 use crate::message::Command;
 use crate::step::{Step, Work};
 
-/// A frame goes in pieces of this size, and ends with a shorter one. ipc-channel would cut a longer
+/// A frame goes in chunks of this size, and ends with a shorter one. ipc-channel would cut a longer
 /// message itself, and then wait for ever, holding its bytes, if the rank died in the middle.
 const CHUNK_BYTES: usize = 128 << 10;
 

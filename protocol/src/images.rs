@@ -12,7 +12,7 @@ pub struct VisionInput {
     pub pictures: Vec<Picture>,
     /// For red, green and blue, the 256 values that a byte has once rescaled and normalised.
     pub levels: [Vec<f32>; 3],
-    /// For a model whose rotation has axes.
+    /// Only for a model with M-RoPE.
     pub positions: Option<MropePositions>,
 }
 
@@ -26,7 +26,7 @@ pub struct Picture {
 }
 
 impl Picture {
-    /// One that has only its size.
+    /// A picture with a size and no pixels.
     pub fn blank(height: usize, width: usize) -> Self {
         Self { height, width, rgb: Vec::new() }
     }

@@ -9,7 +9,7 @@ pub type Token = u32;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Job {
     pub prompt: Vec<Token>,
-    /// What the prompt's image tokens stand for.
+    /// The images that the prompt's image tokens stand for.
     pub images: Option<VisionInput>,
     /// Whether [`crate::description::RopeScaling::Long`] takes its long factors.
     pub uses_long_rope: bool,
@@ -26,7 +26,7 @@ pub struct Job {
     pub digest: bool,
     /// Whether to send every step's logits back.
     pub keep_logits: bool,
-    /// Asks for each token's log-probability, and for this many of the likeliest with theirs.
+    /// Asks for each token's logprob, and for this many top logprobs.
     pub logprobs: Option<usize>,
 }
 
@@ -35,7 +35,7 @@ pub struct Job {
 pub struct Sampling {
     pub repetition_penalty: Option<f64>,
     pub rules: TokenRules,
-    /// `None` takes the largest logit.
+    /// `None` is greedy decoding.
     pub draw: Option<Draw>,
     /// With beams the fields above apply to log-probabilities, and the rows compete.
     pub beams: Option<Beams>,
@@ -43,24 +43,23 @@ pub struct Sampling {
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Beams {
-    /// How many of the best answers are wanted.
+    /// How many of the best hypotheses are returned.
     pub answers: usize,
-    /// An answer scores its log-probability, divided by its length to this power.
+    /// A hypothesis scores its log-probability, divided by its length to this power.
     pub length_penalty: f64,
     pub early_stopping: EarlyStopping,
 }
 
-/// When a search ends, once it has as many answers as beams.
+/// When a beam search ends, once it has as many finished hypotheses as beams.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum EarlyStopping {
+    /// At once, as with transformers' `early_stopping=True`.
     WhenFull,
-    /// When the best beam, at its present length, is no better than the worst answer.
+    /// When the best beam, at its present length, is no better than the worst hypothesis.
     WhenBehind,
     /// When it could not be better at any length up to `longest`. That is the length that was asked
     /// for, even if the job is shortened to fit.
-    Never {
-        longest: usize,
-    },
+    Never { longest: usize },
 }
 
 /// Bans and forced tokens, which only a model's generation config can ask for.
@@ -70,7 +69,7 @@ pub struct TokenRules {
     pub no_repeat_ngram: Option<usize>,
     /// The last token of each is banned when the sequence ends with the others.
     pub bad_words: Vec<Vec<Token>>,
-    /// End tokens are banned while the sequence, prompt included, is shorter than this.
+    /// EOS tokens are banned while the sequence, prompt included, is shorter than this.
     pub min_length: usize,
     /// When the sequence, prompt included, has the given length, only these tokens may follow.
     pub forced: Vec<(usize, Vec<Token>)>,
@@ -79,7 +78,7 @@ pub struct TokenRules {
     pub suppressed_at: Option<(usize, Vec<Token>)>,
 }
 
-/// The filters before a random draw. One that is `None` is skipped.
+/// The filters that apply before random sampling. One that is `None` is skipped.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Draw {
     pub temperature: Option<f64>,
@@ -108,7 +107,7 @@ impl Job {
         }
     }
 
-    /// Of all its pictures, whether or not it holds their bytes.
+    /// The pixel count of all the job's pictures, whether or not it holds their bytes.
     pub fn pixels(&self) -> usize {
         let pictures = self.images.iter().flat_map(|images| &images.pictures);
         pictures.map(|picture| picture.height * picture.width).sum()
@@ -130,7 +129,7 @@ impl Job {
         }
     }
 
-    /// The time, row and column by which the token at `index` of a row is rotated. Text goes on
+    /// The M-RoPE time, row and column of the token at `index` of a row. Generated text continues
     /// from the largest position of the prompt.
     pub fn positions_at(&self, index: usize) -> [u32; 3] {
         match self.images.as_ref().and_then(|images| images.positions.as_ref()) {

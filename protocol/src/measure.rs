@@ -25,7 +25,7 @@ pub enum Measurement {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct DeviceLimits {
     pub memory_bytes_per_s: f64,
-    /// Of a large matrix product in the loaded model's dtype.
+    /// The speed of a large matmul in the loaded model's dtype.
     pub flops_per_s: f64,
 }
 
@@ -33,14 +33,14 @@ pub struct DeviceLimits {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CollectiveTest {
     pub operation: CollectiveOp,
-    /// Of a rank's largest buffer. The ranks divide it, if the operation is in pieces.
+    /// The length of a rank's largest buffer. The ranks divide it, if the operation is in pieces.
     pub elements: u64,
     pub repeats: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct CollectiveResult {
-    /// Of one repeat.
+    /// The time of one repeat.
     pub seconds: f64,
     pub wrong_elements: u64,
 }
@@ -120,7 +120,7 @@ pub struct Timeline {
     pub exchanges: Vec<TimedExchange>,
 }
 
-/// From a rank's arrival at a collective to its leaving, so with any wait for the others.
+/// A collective from the rank's entry to its exit, including any wait for its peers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TimedExchange {
     pub kind: CollectiveKind,

@@ -1,4 +1,4 @@
-//! The conversation between the launcher and one rank.
+//! The messages between the launcher and one rank.
 //!
 //! A rank has three lifetimes. The process owns a device; `Load` and `Unload` own a shard; `Join`
 //! and `Leave` own one generation's communicator, graphs and tasks.
@@ -25,7 +25,7 @@ pub const BUILD_VARIABLE: &str = "CRYNUX_RANK_BUILD";
 /// Counts the times that a group has formed. A message about an older one is ignored.
 pub type Generation = u64;
 
-/// What the ranks of one generation meet under: NCCL's unique id, or a shared-memory segment's.
+/// Identifies one generation's communicator: NCCL's unique id, or a shared-memory segment's.
 pub type GroupId = Vec<u8>;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -94,10 +94,10 @@ pub struct JoinRequest {
     pub is_timed: bool,
 }
 
-/// A model and one rank's place in its plan.
+/// A model, its plan, and which of the plan's ranks the receiver is.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct LoadRequest<D = Description> {
-    /// Tells this load's answer from an earlier one's.
+    /// Tells this load's report from an earlier one's.
     pub load_id: u64,
     pub description: D,
     pub weights: Weights,
@@ -165,7 +165,7 @@ pub struct LoadedLibrary {
 }
 
 impl LoadedLibrary {
-    /// The name of the one that does no arithmetic.
+    /// The name of the only library that does no arithmetic.
     pub const DRIVER: &str = "CUDA driver";
 }
 

@@ -10,7 +10,7 @@ use std::time::Duration;
 use memmap2::MmapRaw;
 use serde::{Deserialize, Serialize};
 
-/// How often a live process beats, whatever its compute thread is doing.
+/// The interval of a live process's heartbeats, whatever its compute thread is doing.
 pub const HEARTBEAT: Duration = Duration::from_millis(250);
 
 const RECENT_COLLECTIVES: usize = 8;
@@ -98,7 +98,7 @@ struct Counters {
     ticks: AtomicU64,
     entered: AtomicU64,
     finished: AtomicU64,
-    /// Their labels.
+    /// The labels of the last collectives, as a ring buffer.
     recent: [AtomicU64; RECENT_COLLECTIVES],
 }
 

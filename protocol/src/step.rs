@@ -23,7 +23,7 @@ pub struct Step {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Work {
-    /// Takes a task in, runs its prompt and samples its first tokens.
+    /// Registers a task, runs its prefill and samples its first tokens.
     Admit {
         task: TaskId,
         /// Shared by the copies for all ranks, since its pixels may take 200 MB.
@@ -34,7 +34,7 @@ pub enum Work {
     Decode(Vec<DecodeInput>),
     /// Advances an image task.
     Image { task: TaskId, work: ImageWork },
-    /// Forgets a task, whether it ended or was cancelled.
+    /// Frees a task's memory, whether it ended or was cancelled.
     Release(TaskId),
 }
 
@@ -55,7 +55,7 @@ pub struct DecodeInput {
     pub parents: Option<Vec<u32>>,
 }
 
-/// What a rank that samples made of one task in one step.
+/// A sampling rank's output for one task in one step.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct TaskOutput {
     pub task: TaskId,
@@ -66,9 +66,10 @@ pub struct TaskOutput {
     pub digest: Option<[u8; 32]>,
     /// This step's logits, `[rows, vocab]` in little-endian float32, if the job asked for them.
     pub logits: Vec<u8>,
-    /// For each row, if the job asked for them.
+    /// Each row's logprobs, if the job asked for them.
     pub logprobs: Vec<Logprobs>,
-    /// In place of all the above, for a stroke. A rank with nothing to show answers with nothing.
+    /// The output of an image step, in place of all the above. A rank that has none sends no
+    /// `TaskOutput`.
     pub image: Option<ImageOutput>,
 }
 
@@ -84,14 +85,14 @@ pub struct Logprobs {
 pub struct BeamStep {
     /// For each token, the row of the step before that it continues.
     pub parents: Vec<u32>,
-    /// Best first, once the search is over.
+    /// The finished hypotheses, best first, once the search is over.
     pub answers: Option<Vec<BeamHypothesis>>,
 }
 
 /// The last step of a sequence, from which the rest can be traced back.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct BeamHypothesis {
-    /// In new tokens. It is 0 where the search found too few answers.
+    /// The length in new tokens. It is 0 where the search found too few hypotheses.
     pub length: u32,
     pub parent: u32,
     pub token: Token,

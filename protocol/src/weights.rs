@@ -13,7 +13,7 @@ use crate::description::{DType, TensorId};
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Weights {
     Checkpoint(Checkpoint),
-    /// Drawn on the device, to time a shape.
+    /// Random values made on the device, for benchmarks.
     Random,
 }
 
@@ -32,7 +32,8 @@ impl Weights {
     }
 }
 
-/// Changes whenever a file is written to or replaced. Unlike its date, no program can set it back.
+/// Identifies a file's version, and changes whenever the file is written to or replaced. Unlike the
+/// modification time, no program can set it back.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Stamp {
     inode: u64,

@@ -1,3 +1,5 @@
+//! The engine's handle and options: starting it, submitting jobs and asking for its status.
+
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, mpsc};
@@ -19,7 +21,8 @@ use crate::ranks::cluster::Leader;
 use crate::ranks::supervisor::Halt;
 use crate::util::units::parse_seconds;
 
-const WRONG_MEASUREMENT: &str = "a rank measured something else than it was asked to";
+const WRONG_MEASUREMENT: &str =
+    "a rank returned a different kind of measurement than was requested";
 
 #[derive(clap::Args, Clone, Debug)]
 pub struct EngineOptions {
@@ -33,7 +36,7 @@ pub struct EngineOptions {
     )]
     pub step_timeout: Duration,
 
-    /// How many restarts are allowed; each healthy minute earns one back
+    /// How many restarts are allowed; each minute without a failure restores one
     #[arg(long, env = "CRYNUX_LAUNCH_MAX_RESTARTS", value_name = "N", default_value_t = 10)]
     pub max_restarts: u32,
 
@@ -63,7 +66,7 @@ impl RankProgram {
 /// The devices that an engine runs on.
 #[derive(Clone)]
 pub struct EngineDevices {
-    /// With the slots of any other machines too.
+    /// This machine's slots, and those of any followers.
     pub machine: Machine,
     pub leader: Option<Arc<Leader>>,
 }
@@ -74,14 +77,15 @@ impl From<Machine> for EngineDevices {
     }
 }
 
-/// Gets each rank's timeline of each step, with its slot, on the engine's thread.
+/// Called on the engine's thread with a rank's slot and its timeline of each step.
 pub type TimelineObserver = Box<dyn FnMut(usize, Timeline) + Send>;
 
 /// A job, with the parts of its task that stay in the launcher.
 pub struct Request {
     pub job: Job,
-    /// For a job that may end for a reason that the ranks cannot see.
+    /// Ends the job for a reason that the ranks cannot see, such as a stop string.
     pub stop_condition: Option<StopCondition>,
+    /// Decodes the job's images, if the job holds only their sizes.
     pub pictures: Option<PictureSource>,
 }
 
@@ -93,7 +97,7 @@ impl From<Job> for Request {
 
 #[derive(Clone, Debug)]
 pub enum EngineEvent {
-    /// A group serves, where none did.
+    /// A group has started serving, when no group was.
     Serving,
     /// This model could not be loaded, which leaves the engine with none.
     LoadFailed(Arc<PlannedModel>),
@@ -109,7 +113,7 @@ pub enum Residency {
     All,
 }
 
-/// Asks after an engine from any thread, without keeping it alive.
+/// Queries an engine from any thread, without keeping it alive.
 #[derive(Clone)]
 pub struct EngineMonitor(mpsc::Sender<Input>);
 
@@ -144,7 +148,7 @@ pub struct Engine {
 }
 
 impl Engine {
-    /// Every model given to the engine must have been planned for the site's machine.
+    /// Every model given to the engine must have been planned for `devices.machine`.
     pub fn start(devices: impl Into<EngineDevices>, options: &EngineOptions) -> Self {
         let (inputs, received) = mpsc::channel();
         let driver = Driver::new(devices.into(), options, inputs.clone());
@@ -172,7 +176,7 @@ impl Engine {
         self.enqueue(model.planned(), new_task, is_context_limited)
     }
 
-    /// Queues an image job in the same line.
+    /// Queues an image job, in the same queue as text jobs.
     pub fn submit_image(
         &self,
         model: &Arc<Model<Pipeline>>,
@@ -210,14 +214,14 @@ impl Engine {
         EngineMonitor(self.inputs.clone())
     }
 
-    /// Those from now on, and a halt that has come already.
+    /// Subscribes to future events. An engine that has already halted reports that too.
     pub fn events(&self) -> mpsc::Receiver<EngineEvent> {
         let (events, receiver) = mpsc::channel();
         let _ = self.inputs.send(Input::Subscribe(events));
         receiver
     }
 
-    /// Measures rank 0's device. A model must be resident, and no task running.
+    /// Measures rank 0's device. A model must be loaded, and no task running.
     pub fn measure(&self) -> Result<DeviceLimits, EngineError> {
         match self.query(|reply| Input::Measure(MeasureRequest::DeviceLimits, reply))??[..] {
             [Measurement::DeviceLimits(limits)] => Ok(limits),
@@ -225,7 +229,8 @@ impl Engine {
         }
     }
 
-    /// Has the first group run a trial, and returns each rank's result. The same holds here.
+    /// Runs a collective on the first group, and returns each rank's result. A model must be
+    /// loaded, and no task running.
     pub fn try_links(&self, test: CollectiveTest) -> Result<Vec<CollectiveResult>, EngineError> {
         let measurements =
             self.query(|reply| Input::Measure(MeasureRequest::CollectiveTest(test), reply))??;
@@ -236,7 +241,7 @@ impl Engine {
         measurements.into_iter().map(result).collect()
     }
 
-    /// Starts or stops timing steps. Groups then form anew, and replay the tasks in flight.
+    /// Starts or stops timing steps. Each group then forms again, and replays its running tasks.
     pub fn observe(&self, observer: Option<TimelineObserver>) {
         let _ = self.inputs.send(Input::Observe(observer));
     }

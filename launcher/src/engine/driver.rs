@@ -1,4 +1,4 @@
-//! The engine's thread. It owns all state, and deals tasks from one queue to the groups.
+//! The engine's thread. It owns all state, and assigns tasks from one queue to the groups.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -42,7 +42,7 @@ pub enum Input {
 pub struct Submission {
     pub model: Arc<PlannedModel>,
     pub task: TaskState,
-    /// Whether the context, and not the client, set the job's length.
+    /// Whether the context, and not the request, set the job's `max_new_tokens`.
     pub is_context_limited: bool,
     pub outputs: UnboundedSender<TaskEvent>,
 }
@@ -50,12 +50,12 @@ pub struct Submission {
 pub struct Driver {
     shared: SharedResources,
     replicas: Vec<Replica>,
-    /// Tasks for which no group has room, or the model.
+    /// Tasks that wait for a group with spare capacity, or for one that can load their model.
     queue: VecDeque<(Arc<PlannedModel>, TaskState)>,
     output_processor: OutputProcessor,
     libraries: Libraries,
     observer: Option<TimelineObserver>,
-    /// Once every group has halted.
+    /// Whether every group has halted.
     has_halted: bool,
     /// Whether any group was serving when subscribers were last told.
     is_serving: bool,
@@ -208,7 +208,7 @@ impl Driver {
         }
     }
 
-    /// Moves tasks on as far as they can go now.
+    /// Assigns tasks, sends steps and passes results on, until nothing more can happen now.
     fn dispatch(&mut self) {
         self.collect_updates();
         loop {
@@ -243,8 +243,8 @@ impl Driver {
         }
     }
 
-    /// Passes updates on, and takes back the tasks of groups that are out. Returns whether there
-    /// were any of either, and so perhaps something new to deal.
+    /// Passes updates on, and requeues the tasks of groups that are down. Returns whether there
+    /// were any of either, since more tasks may then be assignable.
     fn collect_updates(&mut self) -> bool {
         let mut has_changed = false;
         for replica in &mut self.replicas {
@@ -265,7 +265,8 @@ impl Driver {
         has_changed
     }
 
-    /// The tasks fail only if no other group is left to try. The next task then starts afresh.
+    /// Requeues the tasks if another group may still load their model, and fails them otherwise.
+    /// The next task for that model then tries every group again.
     fn requeue_or_fail(&mut self, OrphanedTasks { model, error, tasks }: OrphanedTasks) {
         if !self.replicas.iter().any(|replica| replica.has_model() && replica.outage().is_none()) {
             self.broadcast(&EngineEvent::LoadFailed(model.clone()));
@@ -280,7 +281,7 @@ impl Driver {
         tasks.iter().for_each(|task| self.output_processor.fail(task.id(), error.clone()));
     }
 
-    /// Tasks start in order, each in the least busy group that can take it.
+    /// Assigns tasks in order, each to the group with the lowest placement cost.
     fn assign_tasks(&mut self) {
         while let Some((model, _)) = self.queue.front() {
             let has_alternative = self.replicas.iter().any(|replica| replica.may_load(model));
@@ -297,7 +298,7 @@ impl Driver {
 
     fn fail_queue_if_all_are_down(&mut self) {
         let outages: Option<Vec<_>> = self.replicas.iter().map(Replica::outage).collect();
-        // A lost machine may return, so it is the better news.
+        // A lost machine may return, so report that rather than another group's halt.
         let is_final = |outage: &EngineError| matches!(outage, EngineError::Halted(_));
         let Some(outage) = outages.into_iter().flatten().min_by_key(is_final) else { return };
         if let EngineError::Halted(halt) = &outage {

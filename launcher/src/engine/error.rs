@@ -1,8 +1,10 @@
+//! The errors that end a task.
+
 use crynux_protocol::description::ImageMismatch;
 
 use crate::ranks::supervisor::Halt;
 
-/// Why a task has no result. None of these quotes the task's text.
+/// Why a task has no result. No message quotes the task's text.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum EngineError {
     #[error("the prompt has no tokens")]
@@ -25,9 +27,9 @@ pub enum EngineError {
     InvariantBeams,
     #[error("{beams} beams cannot be searched in a vocabulary of {vocab}; lower num_beams")]
     TooManyBeams { beams: usize, vocab: usize },
-    #[error("the ranks ended a beam search with answers that its steps do not lead to")]
+    #[error("the ranks ended a beam search with hypotheses that do not match its steps")]
     Untraceable,
-    #[error("{0} tasks are waiting already")]
+    #[error("the engine's queue is full, with {0} tasks; try again later")]
     QueueFull(usize),
     #[error("the next token's probabilities are not finite; check the temperature and the dtype")]
     NotFinite,
@@ -35,9 +37,11 @@ pub enum EngineError {
     ImageNotFinite,
     #[error("out of memory: {0}")]
     OutOfMemory(String),
-    #[error("a rank went down twice under this task: {0}")]
+    #[error("a rank crashed twice while running this task: {0}")]
     Poisoned(String),
-    #[error("the rerun after a fault gave another token at step {0}, so neither can be trusted")]
+    #[error(
+        "the replay after a fault gave a different token at step {0}, so neither can be trusted"
+    )]
     Diverged(usize),
     #[error("{0}")]
     Refused(String),

@@ -1,4 +1,7 @@
-//! A waiting task keeps its images as files, since their pixels may take thousands of times more.
+//! Decodes a task's input images shortly before its prefill.
+//!
+//! A waiting task keeps its images encoded, since their pixels may take thousands of times more
+//! memory.
 
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
@@ -9,7 +12,7 @@ use crynux_protocol::step::TaskId;
 
 use super::driver::Input;
 
-/// Gives the pictures of a job that has only their sizes. It is called shortly before each prefill.
+/// Returns the pictures of a job that holds only their sizes. Called shortly before each prefill.
 pub type PictureSource = Arc<dyn Fn() -> DecodedPictures + Send + Sync>;
 
 pub type DecodedPictures = Result<Vec<Picture>, String>;

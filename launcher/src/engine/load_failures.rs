@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::PlannedModel;
 
-/// After this it is given the model again, since a download or a card's memory may have mended.
+/// After this long the group may try again, since a download may have finished or memory come free.
 const RETRY_AFTER: Duration = Duration::from_secs(60);
 
 #[derive(Default)]

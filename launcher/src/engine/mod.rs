@@ -1,8 +1,9 @@
 //! The one API that every front end uses: give it a model and a job, and get tokens back.
 //!
-//! One thread (`driver`) deals tasks to the groups. A group (`replica`) joins three parts: the
-//! `scheduler`, which decides the next step, the supervisor, which keeps the ranks alive, and the
-//! hosts, which do as the supervisor says.
+//! One thread (`driver`) assigns queued tasks to the groups. A group (`replica`) joins three parts:
+//! a `scheduler`, which decides the next step; the supervisor, which keeps the ranks alive; and the
+//! hosts, which carry out the supervisor's actions. Results return to each task's handle through
+//! `output_processor`.
 
 mod api;
 mod driver;

@@ -41,14 +41,14 @@ impl<D> Model<D> {
         &self.planned.deployment.plan
     }
 
-    /// The engine tells models apart by this.
+    /// The engine identifies a model by this pointer.
     pub fn planned(&self) -> &Arc<PlannedModel> {
         &self.planned
     }
 }
 
 impl Model<()> {
-    /// Nothing, on every slot: a group that is there for its links.
+    /// An empty model on every slot, for a group that only measures its links.
     pub fn links_only(machine: &Machine, numerics: Numerics) -> Arc<Self> {
         let (kind, plan) = (ModelKind::Nothing, planner::plan_links(machine, numerics));
         let deployment = Deployment { kind, weights: Weights::Random, plan };
@@ -57,7 +57,7 @@ impl Model<()> {
 }
 
 impl Model<Pipeline> {
-    /// `pixels` is the largest image that it is to have room for.
+    /// `pixels` is the size of the largest image to budget memory for.
     pub fn of_pipeline(
         pipeline: Pipeline,
         weights: Weights,
@@ -85,14 +85,14 @@ impl Model {
         Ok(Self::from_deployment(description, Deployment { kind, weights, plan }, options))
     }
 
-    /// Only the first rank of an `invariant` tensor-parallel plan, to time it without exchanges.
+    /// The first rank of an `invariant` tensor-parallel plan alone, to time it without collectives.
     pub fn first_shard(&self) -> Arc<Self> {
         let mut deployment = (*self.planned.deployment).clone();
         deployment.plan.ranks.truncate(1);
         Self::from_deployment(self.description.clone(), deployment, &self.planned.options)
     }
 
-    /// Refuses what would trip a rank, and shortens the job to the context that there is.
+    /// Rejects a job that the ranks cannot run, and lowers `max_new_tokens` to fit the context.
     pub(super) fn validate_and_truncate(&self, job: &mut Job) -> Result<(), EngineError> {
         let (vocab, tokens) = (self.description().vocab, job.prompt.len());
         let Plan { context, token_capacity: capacity, .. } = *self.plan();
@@ -134,14 +134,15 @@ impl Model {
         Ok(())
     }
 
-    /// A task keeps one set of factors for life. Returns the positions that it may then fill.
+    /// Chooses LongRoPE's short or long factors, which the task keeps to its end. Returns the most
+    /// positions that the task may reach, if the choice limits them.
     pub fn choose_rope_scaling(&self, job: &mut Job) -> Option<usize> {
         let RopeScaling::Long { original_positions, .. } = self.description().rope()?.scaling
         else {
             return None;
         };
         let max_position = match self.plan().numerics.matches_transformers() {
-            // transformers changes over in the middle of an answer, where ours then ends.
+            // transformers switches factors in the middle of a generation; ours ends there.
             true => job.prompt.len(),
             false => job.cached_positions(),
         };

@@ -1,4 +1,4 @@
-//! Those who wait for tasks, and what they are told.
+//! Turns the schedulers' updates into events for each task's handle, and records the task's timing.
 
 use std::collections::BTreeMap;
 use std::time::Instant;
@@ -16,14 +16,14 @@ pub struct OutputProcessor(BTreeMap<TaskId, OpenTask>);
 
 struct OpenTask {
     events: UnboundedSender<TaskEvent>,
-    /// Whether the context, and not the client, set the job's length.
+    /// Whether the context, and not the request, set the job's `max_new_tokens`.
     is_context_limited: bool,
     admitted: Option<Instant>,
     token_times: Vec<Instant>,
 }
 
 impl OutputProcessor {
-    /// Returns whether there was room. If not, the client has been told.
+    /// Returns false if the queue is full, in which case the task has been failed.
     pub fn add(
         &mut self,
         id: TaskId,
@@ -41,7 +41,7 @@ impl OutputProcessor {
         true
     }
 
-    /// Returns whether it was still waiting.
+    /// Returns whether the task was still open.
     pub fn remove(&mut self, id: TaskId) -> bool {
         self.0.remove(&id).is_some()
     }
@@ -58,7 +58,7 @@ impl OutputProcessor {
         }
     }
 
-    /// `status` is of the group that runs the task.
+    /// `status` gives the status of the group that runs the task.
     pub fn process(&mut self, id: TaskId, update: TaskUpdate, status: impl FnOnce() -> Status) {
         let Some(task) = self.0.get_mut(&id) else { return };
         if matches!(update, TaskUpdate::Tokens(_) | TaskUpdate::BeamStep | TaskUpdate::Denoised(_))
@@ -94,7 +94,7 @@ impl OutputProcessor {
 }
 
 impl OpenTask {
-    /// With the task's times, and nothing that it made.
+    /// A completion with the task's timing and no output.
     fn completion(&mut self, status: Status) -> Completion {
         Completion {
             images: Vec::new(),

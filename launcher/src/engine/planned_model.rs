@@ -1,4 +1,5 @@
-//! A model of either kind on the machine's slots, and on those that are left after a loss.
+//! A planned text or image model, and how it is placed on a group's slots, or on those that remain
+//! after a device is lost.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -16,13 +17,13 @@ pub struct PlannedModel {
 }
 
 impl PlannedModel {
-    /// Those of a group's slots that the plan uses. It counts them from the group's first.
+    /// The group's slots that the plan uses. The plan numbers them from the group's first.
     pub(super) fn slots(&self, group: &Range<usize>) -> impl Iterator<Item = usize> {
         self.deployment.plan.ranks.iter().map(|rank| group.start + rank.slot)
     }
 
-    /// The model on the group's slots that are not lost, if that gives the same bytes. Otherwise,
-    /// why not.
+    /// Places the model on the group's remaining slots. Fails if it does not fit there, or if its
+    /// results would change.
     pub(super) fn place(
         &self,
         machine: &Machine,
@@ -51,7 +52,7 @@ impl PlannedModel {
             .replan(&Machine { slots, replicas: 1, ..*machine })
             .map_err(|error| format!("the other devices cannot take over: {error}"))?;
         if plan.fingerprint != self.deployment.plan.fingerprint {
-            return Err("a plan for the other devices would give other bytes".into());
+            return Err("a plan for the other devices would give different results".into());
         }
         Ok(plan)
     }
@@ -59,7 +60,7 @@ impl PlannedModel {
     fn replan(&self, machine: &Machine) -> Result<Plan, PlanError> {
         let Deployment { kind, plan: original, .. } = &*self.deployment;
         let mut options = self.options.clone();
-        // Fewer cards may suddenly divide the heads, and tensor parallel would move the bits.
+        // Fewer cards may happen to divide the heads, and tensor parallel would change the results.
         if original.mode == Mode::DeviceMap {
             options.mode = ModeChoice::DeviceMap;
         } else if original.numerics.is_split_invariant() {

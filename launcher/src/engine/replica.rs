@@ -1,4 +1,4 @@
-//! One group of ranks with its supervisor, its model and the tasks that it has been given.
+//! One group of ranks, with its supervisor, its model and the tasks that are assigned to it.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -19,13 +19,13 @@ use crate::ranks::supervisor::{Action, GroupState, Halt, Limits, Phase, Supervis
 
 pub type MeasureReply = Sender<Result<Vec<Measurement>, EngineError>>;
 
-/// What the groups share.
+/// The machine and the rank processes, which all groups share.
 pub struct SharedResources {
     pub machine: Machine,
     pub hosts: Hosts,
 }
 
-/// The model that the ranks hold, and its tasks.
+/// The model that the ranks hold or are loading, and the scheduler of its tasks.
 struct ActiveModel {
     model: Arc<PlannedModel>,
     scheduler: Box<dyn Scheduler>,
@@ -41,13 +41,13 @@ pub struct OrphanedTasks {
 pub struct Replica {
     index: usize,
     pub slots: Range<usize>,
-    /// It knows every slot of the machine, and is only given plans for this group's.
+    /// The supervisor knows every slot of the machine, but only gets plans for this group's.
     pub supervisor: Supervisor,
     active: Option<ActiveModel>,
-    /// The first is being measured.
+    /// The first request is the one being measured.
     measure_requests: VecDeque<(MeasureRequest, MeasureReply)>,
     halt: Option<Halt>,
-    /// Of tasks whose model has gone.
+    /// Updates from the scheduler of a model that has since been dropped.
     leftover_updates: Vec<(TaskId, TaskUpdate)>,
     orphaned: Vec<OrphanedTasks>,
     pub load_failures: LoadFailures,
@@ -80,7 +80,7 @@ impl Replica {
         self.halt.as_ref()
     }
 
-    /// Why it can run nothing, for now or for good.
+    /// Why the group can run nothing, temporarily or for good.
     pub fn outage(&self) -> Option<EngineError> {
         let lost_machine =
             || Some(EngineError::MachineLost(self.supervisor.lost_machine()?.into()));
@@ -100,7 +100,8 @@ impl Replica {
         self.outage().is_none() && !self.load_failures.contains(model)
     }
 
-    /// How ill a task for `model` would be placed here, or `None` if it cannot be now.
+    /// The cost of assigning a task for `model` to this group, or `None` if it cannot take one now.
+    /// A healthy group is cheapest, then one with fewer tasks, then one that has the model.
     pub fn placement_cost(&self, model: &Arc<PlannedModel>) -> Option<impl Ord + use<>> {
         let (tasks, must_swap) = match &self.active {
             _ if self.outage().is_some() => return None,
@@ -113,7 +114,7 @@ impl Replica {
         Some((self.supervisor.state() == GroupState::Recovering, tasks, must_swap))
     }
 
-    /// For a model that [`Self::placement_cost`] has allowed.
+    /// Call it only for a model for which [`Self::placement_cost`] is `Some`.
     pub fn add_task(
         &mut self,
         shared: &mut SharedResources,
@@ -164,7 +165,7 @@ impl Replica {
         }
     }
 
-    /// Sends the ranks all that they can take now. `on_start` hears of each task that they begin.
+    /// Sends every step that the scheduler allows now. `on_start` gets each task that is started.
     pub fn advance(&mut self, shared: &mut SharedResources, mut on_start: impl FnMut(TaskId)) {
         if let (Phase::Serving, Some(active)) = (self.supervisor.phase(), &self.active) {
             self.load_failures.remove(&active.model);
@@ -203,7 +204,8 @@ impl Replica {
         std::mem::take(&mut self.orphaned)
     }
 
-    /// In an outage, its tasks as far as they have come, for another group to go on with.
+    /// During an outage, removes the group's tasks with their progress, for another group to
+    /// resume.
     pub fn drain_during_outage(&mut self) -> Vec<(Arc<PlannedModel>, TaskState)> {
         let Some(outage) = self.outage() else { return Vec::new() };
         self.fail_measure_requests(&outage);
@@ -211,7 +213,7 @@ impl Replica {
         scheduler.drain_tasks().into_iter().map(|task| (model.clone(), task)).collect()
     }
 
-    /// Has the supervisor take something in, and carries out what it decides.
+    /// Gives the supervisor an input, and executes the actions that it returns.
     pub fn apply(
         &mut self,
         shared: &mut SharedResources,
@@ -222,7 +224,7 @@ impl Replica {
     }
 
     fn execute(&mut self, shared: &mut SharedResources, actions: Vec<Action>) {
-        // What changes the supervisor waits until the rest of its actions are carried out.
+        // Actions that call back into the supervisor are deferred until the others are done.
         let (mut losses, mut halt) = (Vec::new(), None);
         for action in actions {
             match action {
@@ -268,7 +270,7 @@ impl Replica {
         }
     }
 
-    /// Places the resident model on the slots that are left. `loss` says why some may not be.
+    /// Places the active model on the remaining slots. `loss` says why any slot was lost.
     fn deploy(&mut self, shared: &mut SharedResources, loss: &str) {
         let Some(ActiveModel { model, scheduler }) = &mut self.active else { return };
         let is_lost = |slot| self.supervisor.is_lost(slot);
@@ -277,7 +279,7 @@ impl Replica {
             Ok(deployment) => {
                 if !has_all_slots {
                     let ranks = crate::util::units::count(deployment.plan.world_size(), "rank");
-                    tracing::warn!("{loss}; going on with {ranks}, which give the same bytes");
+                    tracing::warn!("{loss}; going on with {ranks}, which give identical results");
                 }
                 scheduler.replan(&deployment);
                 self.apply(shared, |supervisor, now| supervisor.deploy(deployment, now));
@@ -297,7 +299,7 @@ impl Replica {
         self.measure_requests.drain(..).for_each(|(_, reply)| drop(reply.send(Err(error.clone()))));
     }
 
-    /// Gives up a model that cannot be loaded, and its tasks.
+    /// Drops a model that cannot be loaded, and hands its tasks back to the driver.
     fn on_load_failed(&mut self, shared: &SharedResources, why: String) {
         let Some(ActiveModel { model, mut scheduler }) = self.active.take() else { return };
         if shared.machine.replicas > 1 {

@@ -1,4 +1,4 @@
-//! The engine at one moment.
+//! A snapshot of the engine's state, for the status page, metrics and reports.
 
 use std::sync::Arc;
 
@@ -8,7 +8,7 @@ use crynux_protocol::plan::RankPlan;
 use crate::ranks::host::Transport;
 use crate::ranks::supervisor::{Deployment, GroupState, Phase, RankState};
 
-/// Of one group, or of the whole engine as its best group has it.
+/// The status of one group, or of the whole engine as its readiest group has it.
 #[derive(Clone, Debug)]
 pub struct Status {
     pub replica: usize,
@@ -16,23 +16,23 @@ pub struct Status {
     pub state: GroupState,
     /// The supervisor's latest warning, or why it halted.
     pub last_fault: Option<Arc<str>>,
-    /// The resident model and its plan.
+    /// The active model and its plan.
     pub deployment: Option<Arc<Deployment>>,
-    /// By rank. The engine's are those of every group that holds this model.
+    /// By rank. The whole engine's status lists the ranks of every group that holds this model.
     pub ranks: Vec<RankStatus>,
-    /// By replica, whatever each holds.
+    /// Each replica's state, whichever model it holds.
     pub groups: Vec<GroupState>,
     pub restarts: u32,
-    /// Not the default once a link check has had to fall back.
+    /// Differs from the default once a link check has had to fall back.
     pub transport: Transport,
 }
 
 #[derive(Clone, Debug)]
 pub struct RankStatus {
-    /// Among the ranks of all groups.
+    /// The rank's number among the ranks of all groups.
     pub number: usize,
     pub replica: usize,
-    /// `None` for this one.
+    /// The follower that it runs on, or `None` for this machine.
     pub machine: Option<String>,
     pub device: Device,
     pub share: RankPlan,
@@ -42,7 +42,7 @@ pub struct RankStatus {
     /// `None` between two processes.
     pub pid: Option<u32>,
     pub planned_bytes: u64,
-    /// As loaded.
+    /// The bytes of weights that the rank has loaded.
     pub weight_bytes: u64,
     pub peak_rss_bytes: Option<u64>,
 }

@@ -1,4 +1,4 @@
-//! A task as its front end sees it.
+//! The handle through which a front end reads a task's output, and cancels it.
 
 use std::sync::mpsc;
 use std::task::{Context, Poll};
@@ -17,22 +17,22 @@ pub type StopCondition = Box<dyn FnMut(&[Token]) -> bool + Send>;
 
 const STOPPED: TaskEvent = TaskEvent::Ended(Err(EngineError::Stopped));
 
-/// Dropping it cancels the task on every rank.
+/// A submitted job. Dropping it cancels the task on every rank.
 pub struct Task {
     pub(super) id: TaskId,
-    /// Bounded by the job's length, so a slow reader holds up nobody.
+    /// Unbounded, so that a slow reader blocks nobody. The job's length limits its size.
     pub(super) events: UnboundedReceiver<TaskEvent>,
     pub(super) engine: mpsc::Sender<Input>,
 }
 
 #[derive(Debug)]
 pub enum TaskEvent {
-    /// Of the tokens that come next, if the job asked for log-probabilities.
+    /// The logprobs of the next [`Self::Tokens`], if the job asked for them.
     Logprobs(Vec<Logprobs>),
     /// The next token of each row. A fault neither repeats one nor skips one. A beam search
     /// has none, since its rows are known only at the end.
     Tokens(Vec<Token>),
-    /// How many strides an image task has taken, over all its images. It only grows.
+    /// How many denoising steps an image task has run, over all its images. It only grows.
     Denoised(usize),
     /// Always the last event.
     Ended(Result<Completion, EngineError>),
@@ -40,7 +40,7 @@ pub enum TaskEvent {
 
 #[derive(Clone, Debug)]
 pub struct Completion {
-    /// An image task has these, in order, and no rows.
+    /// An image task's images, in order. Such a task has no rows.
     pub images: Vec<Image>,
     /// The new tokens, all rows of one length.
     pub rows: Vec<Vec<Token>>,
@@ -50,19 +50,19 @@ pub struct Completion {
     pub logits: Vec<u8>,
     /// When its prefill went to the ranks.
     pub admitted: Instant,
-    /// When each step's tokens, or each stride, first came back. There is at least one.
+    /// When each step's tokens, or each denoising step, first came back. There is at least one.
     pub token_times: Vec<Instant>,
-    /// The group as the task ended.
+    /// The group's status when the task ended.
     pub status: Box<Status>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Finish {
-    /// Every row has reached an end token, a beam search expects no better answer, or the
+    /// Every row has reached an EOS token, a beam search expects no better hypothesis, or the
     /// task's [`StopCondition`] is met.
     Stop,
     MaxNewTokens,
-    /// The context was full before that.
+    /// The context was full before `max_new_tokens`.
     Context,
 }
 
@@ -92,7 +92,7 @@ impl Drop for Task {
 }
 
 impl Completion {
-    /// Over all rows. `None` if there was only the prefill.
+    /// Decode throughput over all rows. `None` if there was only the prefill.
     pub fn decode_tokens_per_s(&self) -> Option<f64> {
         let decoded: usize = self.rows.iter().map(|row| row.len().saturating_sub(1)).sum();
         let [first, .., last] = self.token_times[..] else { return None };

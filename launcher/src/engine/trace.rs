@@ -1,4 +1,4 @@
-//! Each rank's timeline as a file that Perfetto opens: Chrome's trace events, in JSON.
+//! Writes each rank's timeline as a file that Perfetto opens: Chrome's trace events, in JSON.
 
 use std::collections::BTreeSet;
 use std::fmt::Write;
@@ -21,7 +21,7 @@ const MAX_BYTES: Bytes = Bytes(512 << 20);
 /// Steps that may wait for a slow disk. Further ones are left out, so the engine never waits.
 const QUEUE_LENGTH: usize = 4096;
 const HEAD: &str = r#"{"version":1,"displayTimeUnit":"ms","traceEvents":["#;
-/// Written after each step and over again by the next, so that the file is always whole.
+/// Written after each step and overwritten by the next, so that the file is always valid JSON.
 const TAIL: &str = "\n]}\n";
 
 #[derive(clap::Args, Clone, Debug, Default)]
@@ -39,7 +39,7 @@ pub struct TraceError {
 }
 
 impl TraceOption {
-    /// Makes the file. Dropping the observer waits until all that it was given is written.
+    /// Creates the file. Dropping the observer waits until every queued step is written.
     pub fn start(&self) -> Result<Option<TimelineObserver>, TraceError> {
         let Some(path) = self.trace.clone() else { return Ok(None) };
         let file = create(&path).map_err(|cause| TraceError { path: path.clone(), cause })?;

@@ -1,14 +1,15 @@
-//! The bytes that a prefill takes for each of its tokens.
+//! The activation memory that a prefill takes for each of its tokens.
 
 use crynux_protocol::description::{Activation, Description};
 use crynux_protocol::plan::RankPlan;
 
 use super::cost::FLOAT32;
 
-/// The chunked delta rule relates so many positions at a time.
+/// The chunk length of the chunked delta rule, in positions.
 const CHUNK: usize = 64;
 
-/// A prefill's peak for each token: what lives through a layer, and its hungriest block.
+/// Peak bytes per token under `reference`: the tensors that last through a layer, plus those of its
+/// largest block.
 pub fn reference(model: &Description, rank_plan: &RankPlan, element_bytes: u64) -> u64 {
     let hidden = model.hidden as u64;
     let queries = (rank_plan.heads.len() * model.head_dim) as u64;
@@ -17,7 +18,7 @@ pub fn reference(model: &Description, rank_plan: &RankPlan, element_bytes: u64) 
     // The stage's input, the residual, a block's input and its output; cosines and sines.
     let persistent = 4 * hidden * element_bytes + 2 * model.head_dim as u64 * FLOAT32;
     let norm = 3 * hidden * FLOAT32;
-    // Rotation holds its input, two products and their sum. A mask makes KV heads repeat.
+    // RoPE holds its input, two products and their sum. A mask makes KV heads repeat.
     let head_norm = if model.qk_norm { 2 * queries * FLOAT32 } else { 0 };
     let gates = if model.gated_attention { 3 * queries } else { 0 };
     let attention = (4 * queries + 3 * keys + gates) * element_bytes
@@ -30,7 +31,8 @@ pub fn reference(model: &Description, rank_plan: &RankPlan, element_bytes: u64) 
     let copies = 3 + u64::from(model.activation == Activation::GeluNew);
     let mlp = copies * rank_plan.intermediate.len() as u64 * element_bytes;
 
-    // Each choice has its input, its inner values and its result, weighted and put back in order.
+    // Each chosen expert holds its input, its intermediate values and its output, which is weighted
+    // and put back in order.
     let experts = model.experts.map_or(0, |experts| {
         let inner = 4 * rank_plan.expert_intermediate.len() as u64 * element_bytes;
         let each = inner + hidden * (2 * element_bytes + 2 * FLOAT32);
@@ -40,7 +42,7 @@ pub fn reference(model: &Description, rank_plan: &RankPlan, element_bytes: u64) 
     persistent + norm.max(attention).max(linear).max(mlp).max(experts)
 }
 
-/// The same under `invariant`, where every rank holds each block's whole result.
+/// Peak bytes per token under `invariant`, where every rank holds each block's whole output.
 pub fn invariant(
     model: &Description,
     group: &[RankPlan],
@@ -54,7 +56,7 @@ pub fn invariant(
         let gathered = if group.len() > 1 { (group.len() + 1) * widest } else { 0 };
         (gathered + total) as u64 * element_bytes
     };
-    // A product may be held in float32 before it is rounded.
+    // A matmul's output may be held in float32 before it is rounded.
     let matmul_output = |columns: usize| columns as u64 * (FLOAT32 + element_bytes);
 
     let persistent =

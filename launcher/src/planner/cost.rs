@@ -1,4 +1,5 @@
-//! How much memory a rank takes. Everything is arithmetic on a few sums made once.
+//! The memory model: how many bytes a rank takes. Each query is arithmetic on a few precomputed
+//! sums.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -19,10 +20,10 @@ const KV_CACHE_SLAB: u64 = 64 * MIB;
 pub const FLOAT32: u64 = 4;
 /// The logits, their filtered copies, and a sort's values, indices and scratch space.
 const SAMPLING_BYTES_PER_LOGIT: u64 = 48;
-/// How many rows in flight are given room to sample, and for their linear attention.
+/// How many rows in flight get memory for sampling, and for their linear-attention state.
 pub const BUDGETED_ROWS: u64 = 16;
 
-/// A rank's place in its group.
+/// What a rank does besides running its layers.
 #[derive(Clone, Copy, Debug)]
 pub struct Role {
     pub embeds: bool,
@@ -30,12 +31,12 @@ pub struct Role {
     pub has_peers: bool,
 }
 
-/// The costs of one share of each layer. All sizes are bytes.
+/// The memory that a rank with a given shard of each layer takes. All sizes are in bytes.
 pub struct MemoryModel {
     is_cuda: bool,
     numerics: Numerics,
     tied_head: bool,
-    /// By number of layers, the most that any run of so many takes.
+    /// Indexed by layer count: the most that any span of that many consecutive layers takes.
     spans: Vec<LayerSpan>,
     vision: Option<Vision>,
     element_bytes: u64,
@@ -49,7 +50,7 @@ pub struct MemoryModel {
     sampling: u64,
     /// On a card, `reference` decodes with a copy of each row's experts. One row is budgeted.
     gathered_experts: u64,
-    /// For one token in one layer.
+    /// The keys and values of one token in one layer.
     kv_bytes_per_token: u64,
     activations_per_token: u64,
     score_bytes_per_pair: u64,
@@ -65,7 +66,7 @@ struct LayerSpan {
 }
 
 impl MemoryModel {
-    /// `group` gives the heads and rows of the ranks that share a layer, and nothing else is read.
+    /// Only the heads and rows of `group`, the ranks that split a layer, are read.
     pub fn new(
         model: &Description,
         dtype: DType,
@@ -136,18 +137,18 @@ impl MemoryModel {
         }
     }
 
-    /// What so many layers add to a rank whose cache holds this many tokens, wherever they start.
+    /// The most that this many consecutive layers take, with a KV cache of this many tokens.
     pub fn layers(&self, layer_count: usize, tokens: usize) -> u64 {
         self.spans[layer_count].bytes
             + self.per_token(layer_count) * self.numerics.kv_cache().allocated(tokens) as u64
     }
 
-    /// What a token takes in the cache of so many layers.
+    /// The KV cache bytes per token of this many layers.
     pub fn per_token(&self, layer_count: usize) -> u64 {
         self.spans[layer_count].cached_layers * self.kv_bytes_per_token
     }
 
-    /// The most layers that fit in `bytes`.
+    /// The most layers that fit in `bytes`, with a KV cache of this many tokens.
     pub fn max_layers(&self, bytes: u64, tokens: usize) -> usize {
         let kv_bytes = self.kv_bytes_per_token * self.numerics.kv_cache().allocated(tokens) as u64;
         self.spans.partition_point(|span| span.bytes + span.cached_layers * kv_bytes <= bytes) - 1
@@ -163,13 +164,14 @@ impl MemoryModel {
             + reserve(self.is_cuda, role.has_peers)
     }
 
-    /// Its scratch is free again before the prefill, but the allocator may not be able to reuse it.
+    /// The tower's scratch is freed before the prefill, but the allocator may be unable to reuse
+    /// it.
     fn vision_tower(&self, context: usize) -> u64 {
         let scratch = |vision: &Vision| vision.scratch_bytes(context, self.element_bytes);
         self.vision_weights + self.vision.as_ref().map_or(0, scratch)
     }
 
-    /// What comes and goes beside the weights and the cache.
+    /// Temporary memory, beside the weights and the KV cache.
     fn scratch(&self, context: usize) -> u64 {
         let tokens = self.numerics.kv_cache().allocated(context) as u64;
         let activations = tokens * self.activations_per_token;

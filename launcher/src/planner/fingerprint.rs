@@ -40,7 +40,7 @@ pub fn fingerprint(
         (env!("CARGO_PKG_VERSION"), architecture, dtype, numerics, all_reduce_size, &devices);
     let mut hash = Sha256::new_with_prefix(encode(&inputs));
     machine.ring_cards(numerics, mode, ranks).iter().for_each(|uuid| hash.update(encode(uuid)));
-    // Unlike cards round differently, so it matters which of them computes what.
+    // Different card models round differently, so it matters which of them computes what.
     if devices.len() > 1 {
         let parts = |rank: &RankPlan| match mode {
             Mode::TensorParallel => 1,
@@ -52,7 +52,7 @@ pub fn fingerprint(
     format!("{:.16x}", hash.finalize())
 }
 
-/// The pixels depend on neither the ranks nor their threads, so long as the cards are alike.
+/// Images depend on neither the ranks nor their threads, as long as the cards are of one model.
 pub fn pipeline_fingerprint(
     pipeline: &Pipeline,
     dtype: DType,

@@ -1,5 +1,5 @@
-//! Places an image pipeline: a copy on every card that has room for one, or else one run of its
-//! units on each of as few cards as will do.
+//! Plans an image pipeline: data parallel, with a copy on every card that has the memory, or else
+//! split into consecutive units over as few cards as possible.
 
 use std::cmp::Reverse;
 use std::ops::Range;
@@ -16,7 +16,7 @@ use super::plan::{PlanError, replicas_note};
 use crate::devices::Machine;
 use crate::util::units::Bytes;
 
-/// `pixels` is the largest image that the plan has room for.
+/// `pixels` is the size of the largest image to budget memory for.
 pub fn plan_pipeline(
     pipeline: &Pipeline,
     dtype: DType,
@@ -73,7 +73,7 @@ fn place(
         let reason = match replicated.len() {
             1 => format!("the pipeline fits on {}", devices(machine, 1)),
             many => format!(
-                "{} each hold the pipeline, and take images in turn",
+                "data parallel on {}, each with a whole copy of the pipeline",
                 devices(machine, many)
             ),
         };
@@ -85,7 +85,7 @@ fn place(
     by_free_memory.truncate(units.len());
     let min_stages = if must_split { by_free_memory.len() } else { 2 };
     for stages in min_stages..=by_free_memory.len() {
-        // The last stage decodes, which takes the most room.
+        // The last stage runs the VAE, which takes the most memory.
         let mut slots = by_free_memory[..stages].to_vec();
         slots.reverse();
         let utilization =
@@ -93,7 +93,7 @@ fn place(
         let ranges = balance_stages(units.len(), stages, utilization);
         if ranges.iter().zip(&slots).all(|(range, &slot)| memory(range) <= free(slot)) {
             let cause =
-                if must_split { "--split-pipeline asks for it" } else { "it fits on none alone" };
+                if must_split { "--split-pipeline asks for it" } else { "it does not fit on one" };
             let reason =
                 format!("the pipeline is split over {}, as {cause}", devices(machine, stages));
             return Ok((
@@ -104,7 +104,7 @@ fn place(
     }
     let largest = (0..units.len()).max_by_key(|&unit| memory(&(unit..unit + 1))).unwrap_or(0);
     Err(PlanError::PipelineDoesNotFit(format!(
-        "the pipeline does not fit on {}, of which the roomiest has {} free: at this size it takes {} \
+        "the pipeline does not fit on {}, with at most {} free on one: at this size it takes {} \
          on one, and its {} alone {}; use a smaller image, more memory, or float16 in place of float32",
         devices(machine, machine.slots.len()),
         Bytes(free(by_free_memory[0])),
@@ -114,13 +114,13 @@ fn place(
     )))
 }
 
-/// Cuts `count` units into a run for each stage, so that the fullest stage is as empty as can be.
+/// Cuts `count` units into a range for each stage, minimising the highest utilization.
 fn balance_stages(
     count: usize,
     stages: usize,
     utilization: impl Fn(usize, &Range<usize>) -> f64,
 ) -> Vec<Range<usize>> {
-    // By the number of units placed on the stages so far.
+    // Indexed by the number of units placed on the stages so far.
     let mut best: Vec<Option<(f64, Vec<Range<usize>>)>> = vec![None; count + 1];
     best[0] = Some((0.0, Vec::new()));
     for stage in 0..stages {

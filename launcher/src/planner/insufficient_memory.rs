@@ -1,4 +1,4 @@
-//! Why a model does not fit, and what would. Every remedy has been tried before it is offered.
+//! The error for a model that does not fit, with suggestions. Each is tested before it is offered.
 
 use std::fmt;
 
@@ -24,7 +24,7 @@ pub struct InsufficientMemory {
     pub weight_bytes: u64,
     /// Summed over the ranks that lack memory.
     pub missing_bytes: u64,
-    /// Each of these is enough by itself.
+    /// Each suggestion is enough by itself.
     pub suggestions: Vec<Suggestion>,
     /// The ranks and their memory, in words.
     devices: String,
@@ -130,12 +130,13 @@ impl Suggestion {
     fn describe(self, numerics: Numerics) -> String {
         match (self, numerics.is_split_invariant()) {
             (Self::Context(tokens), _) => format!("--context {tokens}"),
-            (Self::DType(dtype), _) => format!("--dtype {dtype} (which gives other bits)"),
+            (Self::DType(dtype), _) => format!("--dtype {dtype} (which gives different results)"),
             (Self::DeviceMap, true) => "--mode device-map".into(),
             (Self::TensorParallel, true) => "--mode tensor-parallel".into(),
-            (Self::DeviceMap, _) => "--mode device-map (which gives other bits)".into(),
+            (Self::DeviceMap, _) => "--mode device-map (which gives different results)".into(),
             (Self::TensorParallel, _) => {
-                "--mode tensor-parallel --tp-fallback reduce-gpus (which gives other bits)".into()
+                "--mode tensor-parallel --tp-fallback reduce-gpus (which gives different results)"
+                    .into()
             }
             (Self::Cards { number, free_bytes }, _) => {
                 format!("{} of {} free", count(number, "GPU"), Bytes(free_bytes))

@@ -1,8 +1,9 @@
-//! Decides who holds what: a pure function of the model, the machine and the options.
+//! Decides which rank holds what: a pure function of the model, the machine and the options.
 //!
-//! The mode and world size come first (`split`), from sizes alone, because they may move bits, and
-//! with them each rank's slice of a layer (`rank_plans`). Memory (`cost`) then settles the stages, the
-//! context and the cache (`placement`), or refuses.
+//! The mode and world size come first (`parallelism`), from the model's sizes alone, because they
+//! may change results. They determine each rank's shard of a layer (`sharding`). The memory model
+//! (`cost`) then settles the stages, the context and the KV cache (`placement`), or explains why
+//! the model does not fit (`insufficient_memory`).
 
 mod activations;
 mod cost;

@@ -1,11 +1,11 @@
-//! What a user may ask of the planner.
+//! The planner's command-line options.
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use crynux_protocol::plan::Numerics;
 
 #[derive(clap::Args, Clone, Debug, Default)]
 pub struct PlanOptions {
-    /// How ranks share the model. Under reference numerics the two modes give different bits
+    /// How the model is split over ranks. Under reference numerics the modes give different results
     #[arg(long, env = "CRYNUX_LAUNCH_MODE", value_enum, default_value_t)]
     pub mode: ModeChoice,
 
@@ -17,7 +17,7 @@ pub struct PlanOptions {
     #[arg(long, env = "CRYNUX_LAUNCH_CONTEXT", value_name = "N")]
     pub context: Option<usize>,
 
-    /// reference gives the same bits as transformers; invariant is faster, and gives the same bits
+    /// reference is bit-identical to transformers; invariant is faster, and gives identical results
     /// on any number of ranks [default: invariant for serve, else reference]
     #[arg(
         long,
@@ -36,10 +36,10 @@ pub enum ModeChoice {
     /// Tensor parallel where the model and the machine allow it
     #[default]
     Auto,
-    /// A slice of every layer on each rank, or an error
+    /// A shard of every layer on each rank; fails where that is impossible
     #[value(alias = "tensor_parallel")]
     TensorParallel,
-    /// Whole layers on each rank, with the same bits as one rank
+    /// Whole layers on each rank (pipeline parallel); results are identical to one rank's
     #[value(alias = "device_map")]
     DeviceMap,
 }

@@ -1,4 +1,5 @@
-//! The mode and world size, by the stock worker's rule under `reference`. Memory has no say in it.
+//! Chooses the mode and world size, by the stock worker's rule under `reference`. Free memory plays
+//! no part.
 
 use crynux_protocol::description::Description;
 use crynux_protocol::plan::Mode;
@@ -23,7 +24,7 @@ impl Parallelism {
     }
 }
 
-/// The split, and the reason for it.
+/// Returns the choice, and the plan's `reason` for it.
 pub fn choose(
     model: &Description,
     machine: &Machine,
@@ -39,7 +40,7 @@ pub fn choose(
     }
 }
 
-/// A world size and its reason, or the obstacle to any.
+/// A tensor-parallel world size and its reason, or why there is none.
 fn tensor_parallel(
     model: &Description,
     machine: &Machine,
@@ -54,7 +55,7 @@ fn tensor_parallel(
         return Err("Windows has no tensor parallel".into());
     }
     if options.numerics().is_split_invariant() {
-        return invariant_world_size(model, slots, &all);
+        return invariant_world_size(model, machine);
     }
     if !model.has_tp_plan {
         return Err(format!("{} models have no tensor-parallel plan", model.family));
@@ -77,11 +78,9 @@ fn tensor_parallel(
 }
 
 /// Under `invariant` a rank needs only one head, and one row of each matrix.
-fn invariant_world_size(
-    model: &Description,
-    slots: usize,
-    all: &str,
-) -> Result<(usize, String), String> {
+fn invariant_world_size(model: &Description, machine: &Machine) -> Result<(usize, String), String> {
+    let slots = machine.slots.len();
+    let all = devices(machine, slots);
     let expert_rows = model.experts.map_or(usize::MAX, |experts| experts.intermediate);
     let rows = model.hidden.min(model.intermediate).min(model.vocab).min(expert_rows);
     let heads = model.heads.min(model.linear_attention.map_or(usize::MAX, |it| it.value_heads));
@@ -95,11 +94,14 @@ fn invariant_world_size(
         _ if most < slots => {
             Ok((most, format!("the model has {limit}, so tensor parallel uses {most} of {all}")))
         }
-        _ => Ok((slots, format!("{all} share every matrix by its outputs, which moves no bit"))),
+        _ => {
+            let one = device_noun(machine);
+            Ok((slots, format!("tensor parallel on {all}; results are identical to one {one}'s")))
+        }
     }
 }
 
-/// The first size that this many ranks cannot share equally, in words.
+/// The first of the model's sizes that `ranks` does not divide, in words.
 fn indivisible_size(model: &Description, ranks: usize) -> Option<String> {
     let fails = |size: usize| !size.is_multiple_of(ranks);
     match *model {
@@ -138,10 +140,13 @@ fn valid_world_sizes(valid: &[usize]) -> String {
 
 /// `3 GPUs`, `1 CPU rank`.
 pub fn devices(machine: &Machine, number: usize) -> String {
-    let noun = match (machine.is_cuda(), machine.shares_a_card()) {
+    count(number, device_noun(machine))
+}
+
+fn device_noun(machine: &Machine) -> &'static str {
+    match (machine.is_cuda(), machine.shares_a_card()) {
         (false, _) => "CPU rank",
         (true, false) => "GPU",
         (true, true) => "GPU rank",
-    };
-    count(number, noun)
+    }
 }

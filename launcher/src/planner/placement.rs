@@ -1,4 +1,4 @@
-//! Puts a split onto slots, within each one's free memory.
+//! Assigns ranks to slots and layers to stages, within each slot's free memory.
 
 use std::cmp::Reverse;
 
@@ -13,14 +13,14 @@ use crate::devices::Machine;
 /// The cache is capped at this many whole contexts.
 const MAX_CONTEXTS_IN_CACHE: usize = 16;
 
+/// One rank of a candidate placement, before its layers are chosen.
 #[derive(Clone, Copy)]
 struct RankSpec {
     slot: usize,
     free_bytes: u64,
     role: Role,
-    /// Which of the shares it holds of each of its layers.
+    /// An index into [`Placer::rank_plans`].
     shard: usize,
-    /// The fewest layers that it may hold.
     min_layers: usize,
 }
 
@@ -33,11 +33,11 @@ pub struct Placer<'a> {
     model: &'a Description,
     parallelism: Parallelism,
     numerics: Numerics,
-    /// One for each tensor-parallel rank, or the whole layer that every stage holds.
+    /// The shard of each tensor-parallel rank, or the one whole layer that every stage holds.
     rank_plans: Vec<RankPlan>,
-    /// By share.
+    /// The memory model of each of `rank_plans`.
     costs: Vec<MemoryModel>,
-    /// The ways to seat the ranks, best first.
+    /// The candidate assignments of ranks to slots, best first.
     candidates: Vec<Vec<RankSpec>>,
 }
 
@@ -136,7 +136,7 @@ impl<'a> Placer<'a> {
         Some(Placement { ranks: ranks.collect(), token_capacity })
     }
 
-    /// The bytes lacking over all ranks, in the seating that comes closest.
+    /// The bytes missing over all ranks, in the candidate that comes closest to fitting.
     pub fn missing_bytes(&self, context: usize) -> u64 {
         let missing = |group: &Vec<RankSpec>| {
             let specs = group.iter().zip(self.layer_counts(group, context));
@@ -200,8 +200,9 @@ pub fn max_stages(model: &Description) -> usize {
     model.layers.len() + 1 - min_first_stage_layers(model)
 }
 
-/// Orders of stages to try: every slot, then ever fewer of the roomiest. Each set goes in slot
-/// order, then with its two roomiest at the ends, which also hold the embedding and the head.
+/// The orders of stages to try: every slot, then ever fewer of those with the most free memory.
+/// Each set comes in slot order, then with its two largest at the ends, which also hold the
+/// embedding and the head.
 fn stage_orders(by_free_memory: &[usize]) -> Vec<Vec<usize>> {
     let mut orders = Vec::new();
     for stages in (1..=by_free_memory.len()).rev() {

@@ -1,4 +1,4 @@
-//! From a request to a plan or a refusal.
+//! The planner's entry points for text models, and its errors.
 
 use crynux_protocol::description::{DType, Description, Positions};
 use crynux_protocol::plan::{Mode, Numerics, Plan, RankPlan};
@@ -13,7 +13,7 @@ use crate::devices::{Machine, ring_order_matters};
 use crate::models::MAX_POSITIONS;
 use crate::util::units::count;
 
-/// The planner shortens the context by itself no further than this.
+/// Without `--context`, the planner shortens the context no further than this.
 const MIN_DEFAULT_CONTEXT: usize = 2048;
 
 #[derive(Debug, thiserror::Error)]
@@ -29,7 +29,7 @@ pub enum PlanError {
     #[error("{0}")]
     PipelineDoesNotFit(String),
     #[error(
-        "each replica would sum over {0} cards in the order of its own links, so their bytes \
+        "each replica would all-reduce over {0} GPUs in the order of its own links, so their results \
          could differ; use --numerics invariant or --mode device-map"
     )]
     ReplicasMayDiffer(usize),
@@ -58,7 +58,7 @@ pub(super) fn replicas_note(machine: &Machine) -> String {
     }
 }
 
-/// A rank on every slot, holding nothing.
+/// A plan with an empty rank on every slot, for measuring links.
 pub fn plan_links(machine: &Machine, numerics: Numerics) -> Plan {
     let ranks = (0..machine.slots.len()).map(|slot| RankPlan { slot, ..RankPlan::default() });
     Plan {

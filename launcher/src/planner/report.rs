@@ -1,4 +1,4 @@
-//! A plan for people and for scripts.
+//! A plan as text and as JSON.
 
 use std::fmt;
 use std::ops::Range;
@@ -15,7 +15,7 @@ use crate::util::units::{Bytes, count};
 pub struct PlanReport {
     pub mode: Mode,
     pub world_size: usize,
-    /// How many such groups there are.
+    /// How many groups run this plan.
     pub replicas: usize,
     pub reason: String,
     pub family: String,
@@ -97,7 +97,7 @@ impl PlanReport {
 }
 
 impl RankReport {
-    /// Each under its heading.
+    /// The rank's table cells, each with its column's heading.
     fn cells(&self, units: &[String]) -> Vec<(&'static str, String)> {
         let span = |range: &Range<usize>| match range.len() {
             1 => range.start.to_string(),

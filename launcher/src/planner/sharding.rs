@@ -1,14 +1,14 @@
-//! What each rank of a tensor-parallel group holds of a layer.
+//! Each tensor-parallel rank's shard of a layer: its heads and its rows of each matrix.
 
 use std::ops::Range;
 
 use crynux_protocol::description::{Description, Layout};
 use crynux_protocol::plan::{Block, Numerics, RankPlan};
 
-/// The product kernels take this many of a matrix's rows at a time.
+/// The matmul kernels take this many of a matrix's rows at a time.
 const ROW_TILE: usize = 16;
 
-/// By rank. The world size is one that `parallelism::choose` gave.
+/// Returns each rank's shard. `world_size` must come from `parallelism::choose`.
 pub fn shard_layer(model: &Description, numerics: Numerics, world_size: usize) -> Vec<RankPlan> {
     match numerics {
         Numerics::Reference => {

@@ -1,3 +1,5 @@
+//! The floating-point types that a model can run in.
+
 use std::fmt;
 use std::str::FromStr;
 

@@ -18,7 +18,7 @@ pub struct Description {
     pub family: String,
     pub vocab: usize,
     pub hidden: usize,
-    /// Of a dense MLP or a shared expert. In a model with neither, that of the experts.
+    /// The intermediate size of a dense MLP or a shared expert; with neither, that of the experts.
     pub intermediate: usize,
     pub heads: usize,
     pub kv_heads: usize,
@@ -32,13 +32,13 @@ pub struct Description {
     /// The factor on token embeddings. It is rounded to the model's dtype first.
     pub embedding_scale: Option<f64>,
     pub positions: Positions,
-    /// What layers with a window rotate by, where that differs.
+    /// The RoPE of sliding-window layers, where that differs.
     pub window_rope: Option<Rope>,
     pub activation: Activation,
     /// Whether the MLP multiplies its activation by a second projection.
     pub gated_mlp: bool,
     pub layout: Layout,
-    /// Whether each query and key head is RMS-normalised before its rotation.
+    /// Whether each query and key head is RMS-normalised before RoPE.
     pub qk_norm: bool,
     /// Whether each query head is followed by as many gates, whose sigmoid scales its result.
     pub gated_attention: bool,
@@ -58,7 +58,7 @@ pub struct Description {
 pub struct Layer {
     /// How many positions a token attends to, itself included. `None` is all of them.
     pub window: Option<usize>,
-    /// The factor on query-key products.
+    /// The scale of the attention scores.
     pub attention_scale: f64,
     /// Whether it has [`LinearAttention`] in place of attention over a cache.
     pub is_linear: bool,
@@ -75,7 +75,7 @@ pub struct LinearAttention {
     pub value_heads: usize,
     pub key_dim: usize,
     pub value_dim: usize,
-    /// How many positions the convolution spans.
+    /// The convolution's kernel size.
     pub taps: usize,
 }
 
@@ -87,7 +87,7 @@ pub struct Experts {
     pub intermediate: usize,
     /// Whether the chosen probabilities are scaled to a sum of 1.
     pub renormalizes: bool,
-    /// Whether they stay in float32, and are not rounded to the model's dtype.
+    /// Whether the routing weights stay in float32, and are not rounded to the model's dtype.
     pub wide_weights: bool,
     /// Whether every token also takes the layer's dense MLP, scaled by a sigmoid gate.
     pub has_shared: bool,
@@ -124,8 +124,8 @@ pub enum Activation {
 pub enum Layout {
     /// `[outputs, inputs]`, with separate query, key and value matrices.
     Linear,
-    /// The same, but one product computes queries, keys and values, and one the gate and `up`.
-    /// They are still described, located and loaded as separate tensors.
+    /// Like `Linear`, but with fused matmuls: one for queries, keys and values, and one for the
+    /// gate and `up`. They are still described, located and loaded as separate tensors.
     Joined,
     /// GPT-2's `[inputs, outputs]`, with query, key and value in one matrix.
     Conv1d,

@@ -1,4 +1,4 @@
-//! How a token learns where it stands.
+//! Position embeddings: learned, or rotary (RoPE) with its kinds of scaling.
 
 use serde::{Deserialize, Serialize};
 
@@ -15,8 +15,8 @@ pub struct Rope {
     pub scaling: RopeScaling,
     /// How many of a head's first dimensions rotate. The others pass unchanged.
     pub dimensions: usize,
-    /// For each rotating pair, which of a token's three positions it follows: time, row or column.
-    /// Empty where a token has only one.
+    /// M-RoPE: for each rotating pair, which of a token's three positions it follows (time, row or
+    /// column). Empty where a token has only one position.
     pub axes: Vec<u8>,
 }
 
@@ -41,7 +41,8 @@ pub enum RopeScaling {
         truncate: bool,
         original_positions: usize,
     },
-    /// Each pair's period is stretched by its own factor, from the list that the job chooses.
+    /// LongRoPE: each pair's period is stretched by its own factor, from the list that the job
+    /// chooses.
     Long {
         short: Vec<f64>,
         long: Vec<f64>,

@@ -21,18 +21,18 @@ pub enum Part {
     LinearQuery,
     LinearKey,
     LinearValue,
-    /// The convolution's taps, `[channels, taps]`, for the three above.
+    /// The causal convolution's weights, `[channels, taps]`, for the three above.
     QueryTaps,
     KeyTaps,
     ValueTaps,
     /// Projects the gate of the heads' norm.
     LinearGate,
-    /// Projects how strongly each head writes.
+    /// Projects the delta rule's beta: how strongly each head writes to its state.
     Strength,
     /// Projects each head's time step, by which its state decays.
     TimeStep,
     TimeStepBias,
-    /// The logarithm of each head's rate of decay.
+    /// The logarithm of each head's decay rate (`A_log`).
     Decay,
     /// A plain RMS norm, whatever the model's others are.
     LinearNorm,
@@ -46,7 +46,7 @@ pub enum Part {
     ExpertGate,
     ExpertUp,
     ExpertDown,
-    /// `[1, hidden]`
+    /// The shared expert's gate, `[1, hidden]`.
     SharedGate,
     MlpResultNorm,
     FinalNorm,

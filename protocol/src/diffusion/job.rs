@@ -1,4 +1,5 @@
-//! An image task with no text and no named scheduler: the launcher has reduced both to linear sums.
+//! An image task as the ranks see it. The launcher tokenizes the prompts and computes each
+//! denoising step's coefficients, so ranks know nothing of text or samplers.
 
 use serde::{Deserialize, Serialize};
 
@@ -8,15 +9,16 @@ use crate::job::Token;
 pub struct ImageJob {
     pub width: usize,
     pub height: usize,
-    /// They draw their noise one after another from one CPU generator, whoever paints them.
+    /// The number of images. They draw their noise in turn from one CPU generator, whichever rank
+    /// generates them.
     pub images: usize,
     pub seed: u64,
     pub prompt: Conditioning,
-    /// With guidance, the other prompt. It has as many chunks as the first.
+    /// The negative prompt, under classifier-free guidance. It has as many chunks as `prompt`.
     pub negative: Option<Conditioning>,
-    /// The prediction is the negative one, plus this times the way from it to the other.
+    /// The guidance scale: the prediction is `negative + guidance * (positive - negative)`.
     pub guidance: f64,
-    /// The factor on an image's first noise.
+    /// The scale of an image's initial noise.
     pub initial_sigma: f64,
     pub steps: Vec<DenoiseStep>,
     pub checks_safety: bool,
@@ -30,10 +32,10 @@ pub struct Conditioning {
     pub pooled: Option<Vec<Token>>,
 }
 
-/// The sum of some encodings.
+/// A chunk's embedding is the weighted sum of its terms' encodings.
 pub type Chunk = Vec<Term>;
 
-/// Each list has an entry for every position of the encoder.
+/// One encoding and its weights. Each list has an entry for every position of the encoder.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Term {
     pub tokens: Vec<Token>,
@@ -42,20 +44,21 @@ pub struct Term {
     pub factors: Vec<f32>,
 }
 
-/// One step of a scheduler.
+/// One denoising step: `next = kept * latents + Σ from_estimates[i] * estimate[i] + noise`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct DenoiseStep {
     pub timestep: f64,
     /// The factor on the latents that the UNet is given.
     pub input_scale: f64,
-    /// The step's *estimate* is the latents times the first, plus the prediction times the second.
+    /// The step's *estimate* is `estimate[0] * latents + estimate[1] * prediction`.
     pub estimate: [f64; 2],
+    /// Clamps the estimate.
     pub limit: Option<Clamp>,
-    /// The next latents are the latents times this,
+    /// The coefficient of the current latents.
     pub kept: f64,
-    /// plus the estimates times these, this step's first and then ever older ones,
+    /// The coefficients of the estimates: this step's first, then ever older ones.
     pub from_estimates: Vec<f64>,
-    /// plus this. Noise is drawn whenever it is present, even with a factor of 0.
+    /// Noise is drawn whenever this is present, even with a factor of 0.
     pub noise: Option<Noise>,
 }
 
@@ -63,7 +66,8 @@ pub struct DenoiseStep {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Clamp {
     Clip(f64),
-    /// Clipped to, and divided by, this quantile of its magnitudes, held between 1 and `most`.
+    /// Dynamic thresholding: the estimate is clipped to, and divided by, this quantile of its
+    /// magnitudes, held between 1 and `most`.
     Threshold {
         quantile: f64,
         most: f64,

@@ -1,4 +1,4 @@
-//! Image generation as the ranks see it: networks, and numbers that say what to do with them.
+//! Image generation as the ranks see it: the networks, and the coefficients of each denoising step.
 
 mod job;
 mod networks;

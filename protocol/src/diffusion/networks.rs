@@ -10,7 +10,7 @@ pub struct Clip {
     pub heads: usize,
     pub intermediate: usize,
     pub epsilon: f64,
-    /// Whether the activation is `x × sigmoid(1.702 x)`, and not the exact GELU.
+    /// Whether the activation is QuickGELU, `x × sigmoid(1.702 x)`, and not the exact GELU.
     pub is_quick: bool,
 }
 
@@ -21,13 +21,13 @@ pub struct TextEncoder {
     pub positions: usize,
     /// The width of the pooled embedding, if the UNet takes one from this encoder.
     pub pooled: Option<usize>,
-    /// The state at the first such token is pooled. `None` means the highest token.
+    /// The hidden state at the first such token is pooled. `None` means the highest token id.
     pub end_token: Option<u32>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Unet {
-    /// Each has half the height and width of the one before, rounded up.
+    /// Each level has half the height and width of the one before, rounded up.
     pub levels: Vec<Level>,
     /// Residual layers in a block on the way down. On the way up there is one more.
     pub layers: usize,
@@ -36,12 +36,13 @@ pub struct Unet {
     pub time_width: usize,
     pub groups: usize,
     pub epsilon: f64,
-    /// How numbers become waves: which half comes first, and how the frequencies are spaced.
+    /// The sinusoidal embeddings' `flip_sin_to_cos`; `frequency_shift` is their `freq_shift`.
     pub cosines_first: bool,
     pub frequency_shift: f64,
-    /// Whether a transformer's outer projections are stored as matrices or as 1×1 filters.
+    /// Whether a transformer's `proj_in` and `proj_out` are linear layers, and not 1×1
+    /// convolutions.
     pub stores_matrices: bool,
-    /// Of the guidance scale's embedding, in a model that has learnt guidance.
+    /// The width of the guidance scale's embedding, in a guidance-distilled model.
     pub guidance_width: Option<usize>,
     pub addition: Option<AddedConditioning>,
 }
@@ -56,7 +57,7 @@ pub struct Level {
     pub attends_up: bool,
 }
 
-/// SDXL adds the pooled prompt and six numbers about the image's size to the time.
+/// SDXL adds the pooled prompt and six numbers about the image's size to the time embedding.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct AddedConditioning {
     pub pooled_width: usize,
@@ -114,7 +115,7 @@ impl Unet {
         }
     }
 
-    /// The skip connections that wait when the block starts, oldest first.
+    /// The skip connections that are stored when the block starts, oldest first.
     pub fn skips(&self, block: UnetBlock) -> Vec<Map> {
         let each = self.layers + 1;
         let count = match block {
@@ -135,7 +136,8 @@ impl Unet {
 /// The VAE's decoder.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Vae {
-    /// In the order in which they run. Between two, the height and width double.
+    /// The blocks' widths, in the order in which they run. Between two, the height and width
+    /// double.
     pub widths: Vec<usize>,
     /// Residual layers at each width.
     pub layers: usize,
@@ -150,9 +152,9 @@ pub struct Vae {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SafetyChecker {
     pub clip: Clip,
-    /// An image's shorter edge is resized to this,
+    /// An image's shorter edge is first resized to this.
     pub shorter_edge: usize,
-    /// and a square of this edge is cut from its middle.
+    /// The side of the centre crop.
     pub edge: usize,
     pub patch: usize,
     pub embedding: usize,

@@ -1,4 +1,4 @@
-//! The tensors of each piece, under the names that diffusers and transformers give them.
+//! The tensors of each component, under the names that diffusers and transformers give them.
 
 use super::{Clip, Component, Level, Pipeline, SafetyChecker, TextEncoder, Unet, UnetBlock, Vae};
 use crate::description::{Part, TensorId, TensorSpec};
@@ -12,7 +12,7 @@ const CONCEPTS: [(&str, usize); 2] = [("concept_embeds", 17), ("special_care_emb
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Parameter {
-    /// Within its network. CLIP's lack the prefixes that vary with transformers' version.
+    /// The name within its network. CLIP's lack the prefixes that vary with transformers' version.
     pub name: String,
     pub shape: Vec<usize>,
 }
@@ -22,7 +22,7 @@ impl Parameter {
         self.shape.iter().map(|&size| size as u64).product()
     }
 
-    /// The name of its module, if it is a matrix or a bank of filters.
+    /// The name of its module, if it is the weight of a linear layer or a convolution.
     pub fn module(&self) -> Option<&str> {
         self.name.strip_suffix(".weight").filter(|_| self.shape.len() > 1)
     }
@@ -71,7 +71,7 @@ impl ParameterList {
         self.0.push(Parameter { name: name.into(), shape: shape.into() });
     }
 
-    /// A norm, a matrix or a bank of filters, with its bias.
+    /// A norm, a linear layer or a convolution, with its bias.
     fn affine(&mut self, name: impl std::fmt::Display, shape: &[usize]) {
         self.add(format!("{name}.weight"), shape);
         self.add(format!("{name}.bias"), &shape[..1]);

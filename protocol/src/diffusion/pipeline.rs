@@ -1,4 +1,4 @@
-//! A pipeline as a row of units, of which each rank holds a run.
+//! A diffusion pipeline as a sequence of units, of which each rank holds a consecutive range.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -11,7 +11,7 @@ use crate::plan::Plan;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Pipeline {
-    /// For messages: no arithmetic depends on it.
+    /// The family's name. It is for messages: no arithmetic depends on it.
     pub family: String,
     pub encoders: Vec<TextEncoder>,
     pub unet: Unet,
@@ -21,14 +21,14 @@ pub struct Pipeline {
     pub adapters: BTreeMap<String, Adapter>,
 }
 
-/// A rank adds the product of two thin matrices to a weight as it loads it.
+/// One module's LoRA. A rank merges it into the weight as it loads it.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Adapter {
     pub rank: usize,
     pub scale: f64,
 }
 
-/// What a unit is.
+/// The part of a pipeline that one unit holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Component {
     Encoder(usize),
@@ -59,7 +59,7 @@ impl Pipeline {
         self.checker.is_some()
     }
 
-    /// Along one edge.
+    /// The VAE's scale factor, along one edge.
     pub fn pixels_per_latent(&self) -> usize {
         1 << (self.vae.widths.len() - 1)
     }
@@ -69,7 +69,7 @@ impl Pipeline {
         self.unet.guidance_width.is_some()
     }
 
-    /// One for each unit, in the order in which they run.
+    /// Each unit's component, in the order in which they run.
     pub fn components(&self) -> Vec<Component> {
         let encoders = (0..self.encoders.len()).map(Component::Encoder);
         let checker = self.checker.as_ref().map(|_| Component::SafetyChecker);
@@ -82,7 +82,7 @@ impl Pipeline {
         self.encoders.len()..self.encoders.len() + self.unet.blocks().count()
     }
 
-    /// What a piece computes in, when the pipeline is asked for `dtype`.
+    /// The dtype that a component computes in, when the pipeline is asked for `dtype`.
     pub fn dtype_of(&self, component: Component, dtype: DType) -> DType {
         match (component, dtype) {
             (Component::Vae, DType::Float16) if self.vae.upcasts => DType::Float32,

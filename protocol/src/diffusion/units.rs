@@ -5,19 +5,21 @@ use crate::description::DType;
 
 /// The prompt and the negative one.
 const BATCH: u64 = 2;
-/// The longest prompt that there is room for.
+/// The longest prompt that memory is budgeted for.
 const PROMPT_POSITIONS: u64 = 1 << 13;
-/// In activations of a block's width. A transformer's feed-forward holds 20 at once, and the rest
-/// is for a convolution's workspace and the allocator's gaps.
+/// The UNet's peak, in activations of a block's width. A transformer's feed-forward holds 20 at
+/// once, and the rest is for a convolution's workspace and the allocator's gaps.
 const UNET_ACTIVATIONS: u64 = 32;
-/// In the VAE's largest activation: a layer's input, two copies in its norm, and a workspace.
+/// The VAE's peak, in its largest activation: a layer's input, two copies in its norm, and a
+/// workspace.
 const VAE_ACTIVATIONS: u64 = 5;
 /// A float32 image, on its way to bytes.
 const PICTURE_BYTES_PER_PIXEL: u64 = 4 * 3 * 4;
 /// The latents, noise and a scheduler's estimates.
 const LATENT_COPIES: u64 = 16;
 
-/// The smallest piece that is placed: a text encoder, a block of the UNet, the VAE or the checker.
+/// The smallest part that is placed on a rank: a text encoder, a block of the UNet, the VAE or the
+/// safety checker.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Unit {
     pub name: String,
@@ -26,12 +28,13 @@ pub struct Unit {
     pub weight_bytes: u64,
     /// What it keeps until the rank's last unit has run, such as skip connections.
     pub kept_bytes: u64,
-    /// Its peak while it runs.
+    /// Its peak of temporary memory while it runs.
     pub scratch_bytes: u64,
 }
 
 impl Pipeline {
-    /// In the order in which they run, with their costs for one image of so many pixels.
+    /// The units in the order in which they run, with their memory for one image of this many
+    /// pixels.
     pub fn units(&self, dtype: DType, pixels: usize) -> Vec<Unit> {
         let unit = |component| {
             let bytes = self.dtype_of(component, dtype).bytes() as u64;
@@ -63,7 +66,7 @@ impl Pipeline {
         }
     }
 
-    /// The bytes that a piece keeps, and those that it needs besides while it runs.
+    /// The bytes that a component keeps, and those that it needs besides while it runs.
     fn activations(&self, component: Component, bytes: u64, pixels: u64) -> (u64, u64) {
         let latents = pixels.div_ceil(self.pixels_per_latent().pow(2) as u64);
         let picture = pixels * PICTURE_BYTES_PER_PIXEL;

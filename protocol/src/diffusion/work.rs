@@ -1,7 +1,7 @@
 //! The steps of an image task.
 //!
-//! Images are painted in rounds. Where every rank holds the whole pipeline, rank `r` takes image
-//! `first + r` of a round, if the job has so many. Where the pipeline is split, a round is one image.
+//! Images are generated in rounds. In a data-parallel plan, rank `r` takes image `first + r` of a
+//! round, if the job has that many. Where the pipeline is split, a round is one image.
 
 use serde::{Deserialize, Serialize};
 
@@ -9,23 +9,23 @@ use super::ImageJob;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum ImageWork {
-    /// Takes the task in, and encodes its prompts.
+    /// Registers the task, and encodes its prompts.
     Begin(Box<ImageJob>),
-    /// Takes one stride. Stride 0 starts a round, whichever came before it.
+    /// Runs one denoising step. Step 0 starts a round, whichever came before it.
     Denoise {
         first: usize,
         step: usize,
-        /// What the stride before gave as [`ImageOutput::Latents`], if it gave any.
+        /// The previous step's [`ImageOutput::Latents`], if it gave any.
         latents: Option<Vec<u8>>,
     },
-    /// Decodes the round's images.
+    /// Decodes the round's images with the VAE.
     Finish { first: usize },
 }
 
-/// What a rank has to show for a stroke.
+/// A rank's output for one [`ImageWork`].
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum ImageOutput {
-    /// From the last of the ranks that the UNet is split over, for the first of them.
+    /// The latents from the last rank of a split UNet, which the launcher passes to its first.
     Latents(Vec<u8>),
     Image(Image),
     /// In place of an image whose latents or pixels were not finite.
@@ -38,7 +38,7 @@ pub struct Image {
     /// `[height, width, 3]`, all black if it is flagged.
     pub rgb: Vec<u8>,
     pub safety: Safety,
-    /// What it was decoded from, in little-endian float32.
+    /// The latents that it was decoded from, in little-endian float32.
     pub latents: Vec<u8>,
 }
 

@@ -1,4 +1,4 @@
-//! Who holds what. The launcher's planner writes a plan, and each rank loads its share of it.
+//! Which rank holds what. The launcher's planner writes a plan, and each rank loads its part of it.
 
 mod numerics;
 mod shards;
@@ -15,9 +15,9 @@ use crate::description::{DType, Description};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Mode {
-    /// Every rank holds a slice of every layer.
+    /// Every rank holds a shard of every layer.
     TensorParallel,
-    /// Every rank holds whole layers, and hands its activations to the next.
+    /// Pipeline parallel: every rank holds whole layers, and sends its activations to the next.
     DeviceMap,
 }
 
@@ -37,21 +37,21 @@ pub struct Plan {
     pub dtype: DType,
     /// Why this mode and world size, in words.
     pub reason: String,
-    /// Under `invariant` tensor parallel these may be cut down to the first, which then runs with
-    /// its exchanges left out. That times a shard, and computes nothing of use.
+    /// Under `invariant` tensor parallel the list may be cut to its first rank, which then runs
+    /// without collectives. That times a shard, and computes nothing of use.
     pub ranks: Vec<RankPlan>,
     /// The most tokens in one sequence, prompt included.
     pub context: usize,
     /// The most tokens that the KV cache holds, over all tasks in flight. At least `context`.
     pub token_capacity: usize,
-    /// With linear attention, how many rows have room for their state, over all tasks in flight.
+    /// With linear attention, how many rows have memory for their state, over all tasks in flight.
     pub row_capacity: Option<usize>,
     /// A hash of the choices in the plan that change results. It leaves out the weights, the build
     /// and the libraries: with the same of those, plans with one fingerprint give the same bytes.
     pub fingerprint: String,
 }
 
-/// One rank's share. Under a device map every range but `layers` is whole.
+/// One rank's part of the model. Under a device map every range but `layers` is whole.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct RankPlan {
     /// The index of the rank's device among those that the planner was given.
@@ -63,17 +63,17 @@ pub struct RankPlan {
     pub linear_heads: Range<usize>,
     pub linear_key_heads: Range<usize>,
     pub intermediate: Range<usize>,
-    /// The same of each expert. Every rank holds a slice of all of them.
+    /// The intermediate range of each expert. Every rank holds a shard of all experts.
     pub expert_intermediate: Range<usize>,
     /// The outputs of attention and of the MLP that the rank computes. Under `reference` it
-    /// computes a part of the sum of each.
+    /// computes a partial sum of each.
     pub hidden: Range<usize>,
     /// The logits that the rank computes, if it holds the head.
     pub vocab: Range<usize>,
-    /// Under `reference` tensor parallel, the rank's block of the inputs of every product that is
-    /// summed, and of the outputs of those that transformers cuts with no regard to heads and then
-    /// gathers: the joined ones, and all of linear attention's. The heads and the intermediate
-    /// range that follow a gathered product are whole.
+    /// Under `reference` tensor parallel, the rank's block of the inputs of every row-parallel
+    /// matmul, and of the outputs of those that transformers cuts with no regard to heads and then
+    /// gathers: the fused ones, and all of linear attention's. The heads and the intermediate range
+    /// that follow a gathered matmul are whole.
     pub block: Block,
     /// Whether the rank turns tokens and images into embeddings.
     pub embeds: bool,
@@ -83,7 +83,7 @@ pub struct RankPlan {
     pub memory_bytes: u64,
 }
 
-/// One of some equal parts.
+/// Part `index` of `count` equal parts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Block {
     pub index: usize,
@@ -127,7 +127,7 @@ impl Plan {
         self.mode == Mode::DeviceMap && self.world_size() > 1
     }
 
-    /// Whether every rank holds a whole image pipeline, and paints images of its own.
+    /// Whether every rank holds a whole image pipeline, and generates images of its own.
     pub fn is_data_parallel(&self) -> bool {
         self.mode == Mode::DeviceMap && self.ranks.iter().all(|rank| rank.embeds && rank.samples)
     }
@@ -140,7 +140,7 @@ impl Plan {
 }
 
 impl RankPlan {
-    /// The share of a rank that runs the model alone.
+    /// The plan of a rank that runs the model alone.
     pub fn whole(model: &Description) -> Self {
         Self {
             slot: 0,

@@ -12,17 +12,17 @@ use crate::step::PAGE_TOKENS;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Numerics {
-    /// The same bits as transformers.
+    /// Bit-identical to transformers.
     #[default]
     Reference,
-    /// The same bits on any number of ranks, in either mode, alone or in a batch.
+    /// Bit-identical on any number of ranks, in either mode, alone or in a batch.
     Invariant,
 }
 
 /// How a rank keeps keys and values.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum KvCache {
-    /// A task takes room for all that it may generate as soon as it is admitted.
+    /// A task reserves memory for all that it may generate as soon as it is admitted.
     Contiguous,
     /// A task takes pages as it grows, and its rows share the full pages of their prompt.
     Paged,
@@ -31,7 +31,7 @@ pub enum KvCache {
 /// Which tasks share a decode step.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Batching {
-    /// Each task has steps of its own, since a batch would change its bits.
+    /// Each task has steps of its own, since a batch would change its results.
     PerTask,
     /// Tasks join and leave the batch between steps.
     Continuous,

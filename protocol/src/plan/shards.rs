@@ -1,12 +1,12 @@
-//! Which block of each tensor a rank's share comes to.
+//! Which rows and columns of each tensor a rank loads.
 
 use std::ops::Range;
 
 use super::{Numerics, RankPlan};
 use crate::description::{Description, Layout, Part, TensorId, TensorSpec};
 
-/// The block of a tensor that one rank holds. A vector is a matrix of one column. A rank's
-/// block of a joined product may miss one of its parts, whose shard then has no rows.
+/// The block of a tensor that one rank holds. A vector is a matrix of one column. A rank's block of
+/// a fused matmul may miss one of its parts, whose shard then has no rows.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Shard {
     pub tensor: TensorSpec,
@@ -50,7 +50,7 @@ impl RankPlan {
         };
         match (own.or_else(|| self.outputs(model, numerics, part)), part) {
             (Some(own), _) => *outputs = own,
-            // These sum across ranks, and each rank adds the whole bias afterwards.
+            // These are row-parallel, and each rank adds the whole bias after the all-reduce.
             (None, Part::AttentionOutput | Part::Down | Part::ExpertDown) if !bias => {
                 *inputs = self.block.of(inputs.len());
             }
@@ -90,7 +90,7 @@ impl RankPlan {
         })
     }
 
-    /// What falls to a part of `size` outputs from the rank's block of the product that holds it.
+    /// The rank's rows of a part with `size` outputs, where the part belongs to a gathered matmul.
     fn gathered_outputs(
         &self,
         model: &Description,

@@ -1,6 +1,6 @@
 //! The scheduler of image tasks. They run one at a time, since one fills a card.
 //!
-//! An image depends on its index alone, so after a fault only the unfinished round starts over.
+//! An image depends only on its index, so after a fault only the unfinished round is repeated.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -13,23 +13,23 @@ use super::{Scheduler, TaskState, TaskUpdate};
 use crate::engine::EngineError;
 use crate::ranks::supervisor::{Deployment, SELF_TEST, TaskFault};
 
-/// With a second stroke queued behind the first, the card never waits for the launcher.
+/// With a second step queued behind the first, the card never waits for the launcher.
 const MAX_STEPS_IN_FLIGHT: usize = 2;
 /// A multiple of every VAE's scale.
 const SELF_TEST_SIDE: usize = 64;
 
 pub struct ImageScheduler {
+    /// The UNet's range among the pipeline's units.
     unet: Range<usize>,
-    /// How many images a round has.
+    /// The number of ranks in a data-parallel plan, and otherwise 1.
     images_per_round: usize,
-    /// How many strokes may be in flight.
     max_steps_in_flight: usize,
-    /// The first is the one that runs.
+    /// Only the first task runs.
     tasks: VecDeque<ImageTaskState>,
     releases: VecDeque<TaskId>,
     in_flight: VecDeque<Option<(TaskId, Cursor)>>,
     updates: Vec<(TaskId, TaskUpdate)>,
-    /// The latest job under which a rank went down. A self-test is cut from it.
+    /// The latest job during which a rank failed. The self-test is a smaller copy of it.
     last_faulted_job: Option<ImageJob>,
 }
 
@@ -37,15 +37,16 @@ pub struct ImageTaskState {
     pub id: TaskId,
     job: ImageJob,
     images: Vec<Image>,
-    /// The next stroke to send. `None` before the ranks have been given the task.
+    /// The next step to send. `None` until the ranks have been given the task.
     next: Option<Cursor>,
     latents: Option<Vec<u8>>,
-    /// The most strides that the client has heard of.
+    /// The highest count of denoising steps that has been reported. A replay does not lower it.
     reported_steps: usize,
     has_crashed: bool,
 }
 
-/// In a round, the stroke after the last stride is the finish.
+/// A position in a task: a round, by its first image, and a denoising step. The step after the last
+/// one is the VAE decode.
 #[derive(Clone, Copy)]
 struct Cursor {
     first: usize,
@@ -112,7 +113,7 @@ impl ImageTaskState {
         Some((work, Some(cursor)))
     }
 
-    /// Takes in a stroke's answers, and returns how many strides are now done.
+    /// Records a step's outputs, and returns how many denoising steps are done over all images.
     fn on_outputs(
         &mut self,
         Cursor { first, step }: Cursor,
@@ -135,7 +136,9 @@ impl ImageTaskState {
         if !images.iter().map(|image| image.index).eq(expected)
             || !images.iter().all(has_all_pixels)
         {
-            return Err(EngineError::Refused("the ranks gave other images than were due".into()));
+            return Err(EngineError::Refused(
+                "the ranks returned different images than were requested".into(),
+            ));
         }
         self.images.extend(images);
         Ok(first * steps + round * steps.min(step + 1))
@@ -234,7 +237,7 @@ impl Scheduler for ImageScheduler {
         for prompt in [&mut job.prompt].into_iter().chain(&mut job.negative) {
             prompt.encoders.iter_mut().for_each(|chunks| chunks.truncate(1));
         }
-        // The suspect has just left, so no task has begun.
+        // The suspected task has just ended, so no other task has begun.
         self.tasks.push_front(ImageTaskState::new(SELF_TEST, job));
     }
 
@@ -277,7 +280,7 @@ mod tests {
         }
     }
 
-    /// Ranks whose image counts the strides that it has taken.
+    /// Simulated ranks, whose pixels hold the number of denoising steps that were run.
     #[derive(Default)]
     struct Ranks {
         job: Option<ImageJob>,

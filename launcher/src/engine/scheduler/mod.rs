@@ -1,4 +1,5 @@
-//! What the driver asks of a scheduler, whether of text or of images.
+//! The schedulers, which decide each group's next step: `text` for decoders, `image` for diffusion
+//! pipelines, and the trait through which the driver uses either.
 
 mod image;
 mod text;
@@ -15,7 +16,7 @@ use super::image_decoding::{DecodedPictures, PictureSource};
 use super::{EngineError, Finish};
 use crate::ranks::supervisor::{Deployment, ModelKind, TaskFault};
 
-/// A task and how far it has come, which no group is running.
+/// A task and its progress, while no scheduler holds it.
 pub enum TaskState {
     Text(Box<TextTaskState>),
     Image(Box<ImageTaskState>),
@@ -34,7 +35,7 @@ impl TaskState {
 pub enum TaskUpdate {
     Logprobs(Vec<Logprobs>),
     Tokens(Vec<Token>),
-    /// A step of a beam search, whose tokens may belong to no answer.
+    /// A step of a beam search. Its tokens are not streamed, since their beams may yet be dropped.
     BeamStep,
     Done {
         rows: Vec<Vec<Token>>,
@@ -42,19 +43,19 @@ pub enum TaskUpdate {
         digest: Option<[u8; 32]>,
         logits: Vec<u8>,
     },
-    /// How many strides all of a task's images have taken so far.
+    /// How many denoising steps the task has run so far, over all its images.
     Denoised(usize),
     Images(Vec<Image>),
     Failed(EngineError),
 }
 
-/// It is pure, and the one place where a task ends.
+/// A scheduler does no I/O and reads no clock. It alone decides when a task ends.
 pub trait Scheduler: Send {
-    /// For another plan of the same model. No task may be running.
+    /// Switches to another plan of the same model. No task may be running.
     fn replan(&mut self, deployment: &Deployment);
     fn add_task(&mut self, task: TaskState);
     fn task_count(&self) -> usize;
-    /// Whether one more task could start beside those that it has.
+    /// Whether the scheduler accepts one more task.
     fn has_capacity(&self) -> bool;
     /// Forgets a task, and has the ranks release it if they hold it.
     fn cancel(&mut self, id: TaskId);
@@ -62,24 +63,24 @@ pub trait Scheduler: Send {
     fn is_idle(&self) -> bool;
     /// What has happened to tasks since the last call.
     fn take_updates(&mut self) -> Vec<(TaskId, TaskUpdate)>;
-    /// The next step, if one can go out now. Each must be answered by [`Self::on_step_finished`] in order,
-    /// or all by [`Self::on_interrupted`].
+    /// The next step, if one can be sent now. Each must be followed by [`Self::on_step_finished`]
+    /// in order, or all by one [`Self::on_interrupted`].
     fn schedule(&mut self) -> Option<Work>;
     fn on_step_finished(&mut self, outputs: Vec<TaskOutput>);
-    /// The ranks have forgotten every task, so those that were running go first, and start over.
+    /// The ranks have dropped every task. The running ones go to the front of the queue for replay.
     fn on_interrupted(&mut self);
-    /// Fails a task that is known to be at fault, and has the others of the step run alone.
+    /// Fails a task that is known to have caused the fault. The step's other tasks then run alone.
     fn on_task_fault(&mut self, tasks: &[TaskId], fault: TaskFault, cause: &str);
-    /// Puts a small job first, with the id [`crate::ranks::supervisor::SELF_TEST`]. It runs alone, and
-    /// again after every crash.
+    /// Queues a small job first, with the id [`SELF_TEST`](crate::ranks::supervisor::SELF_TEST). It
+    /// runs alone, and again after every crash.
     fn queue_self_test(&mut self);
     /// A waiting task whose images should be decoded now.
     fn next_pictures_to_decode(&mut self) -> Option<(TaskId, PictureSource)> {
         None
     }
-    /// Takes what came of that, if the task is still here and waits for it.
+    /// Takes the decoded pictures out of `decoded`, if this scheduler still waits for them.
     fn on_pictures_decoded(&mut self, _id: TaskId, _decoded: &mut Option<DecodedPictures>) {}
-    /// Gives up every task, oldest first. The ranks must have forgotten them.
+    /// Removes and returns every task, oldest first. The ranks must have dropped them.
     fn drain_tasks(&mut self) -> Vec<TaskState>;
 }
 

@@ -1,4 +1,7 @@
-//! The scheduler of text tasks. An end token, a failure and a cancel are all just a release.
+//! The scheduler of text tasks: prefill first, then batched decode steps, with preemption when the
+//! KV cache is full.
+//!
+//! A task leaves the ranks by a release step, whether it finished, failed or was cancelled.
 
 mod limits;
 mod task;
@@ -18,7 +21,7 @@ use crate::ranks::supervisor::{Deployment, SELF_TEST, TaskFault};
 
 /// The most tasks that one group runs at once.
 pub const MAX_RUNNING: usize = 16;
-/// The most pixels that are decoded ahead of their prefill. The next task's may be more.
+/// The most pixels that are decoded ahead of their prefill. The first waiting task may exceed it.
 const MAX_PREFETCH_PIXELS: usize = 1 << 24;
 /// A prefill, and enough decode steps that graphs are captured and replayed.
 const SELF_TEST_TOKENS: usize = 8;
@@ -26,18 +29,19 @@ const SELF_TEST_TOKENS: usize = 8;
 pub struct TextScheduler {
     limits: SchedulerLimits,
     waiting: VecDeque<TextTaskState>,
-    /// The one that has waited longest for a step is first.
+    /// Ordered by how long each task has waited for a step, longest first.
     running: VecDeque<TextTaskState>,
     releases: VecDeque<TaskId>,
     in_flight: VecDeque<StepInFlight>,
-    /// The tasks whose pictures are being decoded, with their pixels. A cancel does not stop that.
+    /// The pixel count of each task whose pictures are being decoded. A cancel does not stop the
+    /// decoding, so an entry may outlive its task.
     decoding: BTreeMap<TaskId, usize>,
     updates: Vec<(TaskId, TaskUpdate)>,
 }
 
 /// A step that the ranks have not finished.
 struct StepInFlight {
-    /// As a release does not.
+    /// False for a release.
     is_compute: bool,
     pixels: usize,
 }
@@ -67,7 +71,7 @@ impl TextScheduler {
         let with_next = || self.running.iter().chain([next]);
         let max_running =
             if with_next().any(|task| task.last_fault.is_some()) { 1 } else { MAX_RUNNING };
-        // With less room than this, a task would be evicted before it had given anything new.
+        // With less cache than this, a task would be preempted before it had generated a new token.
         let needed_tokens =
             with_next().map(|task| kv_cache.used_tokens(&task.job, task.steps_to_progress()));
         // A task with more rows than were planned for runs alone, and fails alone if it must.
@@ -89,7 +93,8 @@ impl TextScheduler {
         Some(work)
     }
 
-    /// A step for the tasks that have waited longest, or the release that makes room for it.
+    /// A decode step for the tasks that have waited longest, or a preemption that frees pages for
+    /// it.
     fn schedule_decode(&mut self) -> Option<Work> {
         let (limits, kv_cache) = (self.limits, self.limits.kv_cache);
         let used =
@@ -108,7 +113,8 @@ impl TextScheduler {
             }
             match free_tokens.checked_sub(used(task, 1) - used(task, 0)) {
                 Some(left) => free_tokens = left,
-                // The youngest waits for room, and one whose last step is out is about to leave.
+                // The newest task waits for pages. If its last step has been sent, it is about to
+                // free its own.
                 None if task.id == newest.id || !newest.has_steps_left() => continue,
                 None => return self.preempt(newest.id),
             }
@@ -123,9 +129,9 @@ impl TextScheduler {
         (!inputs.is_empty()).then_some(Work::Decode(inputs))
     }
 
-    /// Takes a task's cache back. It runs again from its seed, before any task that is waiting.
+    /// Frees a task's KV cache. The task is recomputed from its prompt, before any waiting task.
     fn preempt(&mut self, id: TaskId) -> Option<Work> {
-        tracing::debug!(task = id, "the cache is full, so this task will be replayed");
+        tracing::debug!(task = id, "preempted, since the KV cache is full; it will be recomputed");
         let mut task = self.take_running(id)?;
         task.rewind();
         self.waiting.push_front(task);
@@ -197,7 +203,7 @@ impl Scheduler for TextScheduler {
         self.in_flight.pop_front();
         for output in outputs {
             let id = output.task;
-            // A step that ran ahead of a task's end is simply dropped.
+            // A step that was sent before the task ended is ignored.
             let Some(task) = self.find(id) else { continue };
             for update in task.on_output(output) {
                 if matches!(update, TaskUpdate::Done { .. } | TaskUpdate::Failed(_)) {

@@ -1,3 +1,5 @@
+//! Models and machines for the planner's tests.
+
 use crynux_protocol::description::Description;
 use crynux_protocol::message::Device;
 use serde_json::Value;

@@ -1,3 +1,5 @@
+//! The planner's tests.
+
 pub mod fixtures;
 mod properties;
 mod real_models;

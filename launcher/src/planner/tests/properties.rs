@@ -1,3 +1,5 @@
+//! Properties of every plan, over random models, machines and options.
+
 use std::collections::BTreeMap;
 use std::ops::Range;
 

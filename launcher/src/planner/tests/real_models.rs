@@ -1,3 +1,5 @@
+//! Plans for the configurations of published models.
+
 use std::path::Path;
 
 use crynux_protocol::description::DType;

@@ -1,3 +1,5 @@
+//! The planner's rules, one example each.
+
 use crynux_protocol::description::{DType, Description};
 use crynux_protocol::plan::{Mode, Numerics, Plan};
 use serde_json::json;

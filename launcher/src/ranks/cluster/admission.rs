@@ -1,4 +1,4 @@
-//! Whether a machine can be in one group with the others.
+//! Checks that a machine is compatible with the others before it joins.
 
 use crynux_protocol::message::Device;
 
@@ -6,9 +6,9 @@ use super::{Hello, Purpose};
 use crate::devices::{Slot, card_uuids};
 use crate::util::units::count;
 
-/// The build comes first, since another's greeting may have any other fields.
+/// Checks the build first, since another build's hello may have different fields.
 pub fn read_hello(frame: &[u8], leader: &Hello) -> Result<Hello, String> {
-    let unreadable = |error| format!("a machine's greeting is unreadable: {error}");
+    let unreadable = |error| format!("a machine's first message is unreadable: {error}");
     let hello: serde_json::Value = serde_json::from_slice(frame).map_err(unreadable)?;
     if hello["build"] != leader.build {
         let [hostname, build] = ["hostname", "build"].map(|key| hello[key].as_str().unwrap_or("?"));
@@ -23,8 +23,8 @@ pub fn read_hello(frame: &[u8], leader: &Hello) -> Result<Hello, String> {
     serde_json::from_value(hello).map_err(unreadable)
 }
 
-/// `others` are the machines known so far, the leader first. One of the same number is the one
-/// whose place it takes, and `is_formed` says whether a plan may rest on that one already.
+/// `others` are the machines known so far, the leader first. `new` replaces any that has its
+/// number. `is_formed` says whether a plan may already depend on that machine's slots.
 pub fn check(new: &Hello, others: &[&Hello], is_formed: bool) -> Result<(), String> {
     let (leader, name, leader_name) = (others[0], new.name(), others[0].name());
     if new.machines != leader.machines || !(1..leader.machines).contains(&new.number) {
@@ -62,14 +62,14 @@ pub fn check(new: &Hello, others: &[&Hello], is_formed: bool) -> Result<(), Stri
     Ok(())
 }
 
-/// For a machine that is back, once a plan's bits depend on which cards it has.
+/// Checks that a returning machine has the same cards, for a plan whose results depend on them.
 pub fn check_cards(new: &Hello, others: &[&Hello]) -> Result<(), String> {
     let cards = |hello: &Hello| card_uuids(&hello.slots).join(", ");
     match others.iter().find(|old| old.number == new.number && cards(old) != cards(new)) {
         None => Ok(()),
         Some(old) => Err(format!(
             "{} is back with {}, and had {}; under reference numerics other cards would give \
-             other bytes, so give it those or start all machines again",
+             different results, so give it those or start all machines again",
             new.name(),
             cards(new),
             cards(old)
@@ -77,7 +77,7 @@ pub fn check_cards(new: &Hello, others: &[&Hello]) -> Result<(), String> {
     }
 }
 
-/// All that moves bits.
+/// Describes everything about a device that affects results.
 fn kind(slot: &Slot, purpose: Purpose) -> String {
     match (&slot.device, purpose) {
         (Device::Cuda { .. }, _) => slot.name.clone(),

@@ -1,4 +1,5 @@
-//! A launcher's place among the machines, from its options or from whatever started it.
+//! The cluster's size, this machine's number and the rendezvous address, from the options or from
+//! the program that started this launcher.
 
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
@@ -22,7 +23,7 @@ pub struct ClusterOptions {
     #[arg(long, env = "CRYNUX_LAUNCH_NNODES", value_name = "N")]
     nnodes: Option<usize>,
 
-    /// This machine's number. Number 0 serves, and the others lend it their devices
+    /// This machine's number. Machine 0 serves, and the others run ranks for it
     #[arg(long, env = "CRYNUX_LAUNCH_NODE_RANK", value_name = "N")]
     node_rank: Option<usize>,
 
@@ -61,10 +62,10 @@ pub struct Rendezvous {
     pub port: u16,
 }
 
-/// The variables by which a program that starts others tells each its place.
+/// A program such as `mpirun` that starts launchers, and the names of the variables that it sets.
 struct ParentLauncher {
     name: &'static str,
-    /// Set only under this starter.
+    /// A variable that only this program sets.
     marker: &'static str,
     size: &'static str,
     rank: &'static str,
@@ -156,7 +157,7 @@ impl ClusterOptions {
     }
 }
 
-/// Of a Slurm list such as `gpu[03-05,9],big1`.
+/// The first host of a Slurm list such as `gpu[03-05,9],big1`.
 fn first_host(list: &str) -> String {
     let (mut host, mut rest) = (String::new(), list);
     loop {
@@ -193,8 +194,8 @@ impl Rendezvous {
         self.listening_addresses()[0].is_loopback()
     }
 
-    /// In order of preference. A name means every interface, since a machine's own name often
-    /// resolves to loopback there, and a pod's only once it runs.
+    /// The addresses to bind, in order of preference. A host name means every interface, since a
+    /// machine's own name often resolves to loopback there, and a pod's resolves only once it runs.
     pub(super) fn listening_addresses(&self) -> Vec<IpAddr> {
         match self.host.parse() {
             Ok(address) => vec![address],

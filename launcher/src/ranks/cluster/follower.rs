@@ -1,4 +1,4 @@
-//! Any machine but the first: it finds the leader, does as it is told, and finds it again.
+//! A follower's main loop: it connects to the leader, carries out its messages, and reconnects.
 
 use std::io;
 use std::net::{TcpStream, ToSocketAddrs};
@@ -14,7 +14,8 @@ use crate::util::process;
 const RETRY_INTERVAL: Duration = Duration::from_millis(250);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 const TICK: Duration = Duration::from_millis(200);
-/// A scheduler signals all machines at about the same time.
+/// How long after its own SIGTERM a follower waits for the leader's `Draining`. A job scheduler
+/// signals all machines at about the same time.
 const DRAIN_MESSAGE_WAIT: Duration = Duration::from_secs(1);
 
 /// What a follower does for the leader. Dropping it ends its processes.
@@ -27,7 +28,7 @@ pub trait FollowerRole {
     fn tick(&mut self) {}
 }
 
-/// The way to [`FollowerRole::handle`], from any thread.
+/// Sends an event to [`FollowerRole::handle`] from any thread.
 pub type RoleSender<E> = Arc<dyn Fn(E) + Send + Sync>;
 
 enum Input<E> {
@@ -35,7 +36,7 @@ enum Input<E> {
     Local(E),
 }
 
-/// Returns when the leader has ended. `new_role` is called each time that the leader is found.
+/// Returns when the leader has exited. `new_role` is called after each connection to the leader.
 pub fn follow<R: FollowerRole>(
     config: &Place,
     hello: &Hello,
@@ -83,14 +84,14 @@ fn connect_with_retries(config: &Place, hello: &Hello) -> Result<(Writer, Reader
     }
 }
 
-/// The inner error is the leader's refusal.
+/// The inner error is the leader's reason for rejecting this machine.
 fn connect(config: &Place, hello: &Hello) -> Result<Result<(Writer, Reader), String>, WireError> {
     let mut stream = Err(io::Error::other("its name has no address"));
     for address in (config.rendezvous.host.as_str(), config.rendezvous.port).to_socket_addrs()? {
         stream = stream.or_else(|_| TcpStream::connect_timeout(&address, CONNECT_TIMEOUT));
     }
     let stream = stream.map_err(WireError::Io)?;
-    // Dialling a free port of one's own machine often enough ends in a connection to oneself.
+    // Connecting to an unused local port often enough ends in a connection to oneself.
     if stream.local_addr()? == stream.peer_addr()? {
         return Err(WireError::Closed);
     }
@@ -134,7 +135,7 @@ fn serve<R: FollowerRole>(
                     return Ok(Err(ClusterError::LeaderFailed(code, why)));
                 }
                 LeaderMessage::Replaced => {
-                    let why = "another launcher has come with the same --node-rank";
+                    let why = "another launcher has joined with the same --node-rank";
                     return Ok(Err(ClusterError::Refused(why.into())));
                 }
                 message => role.as_mut().map_or((), |role| role.obey(message)),

@@ -1,8 +1,8 @@
 //! The Noise handshake by which two launchers prove their shared secret and agree on keys.
 //!
-//! Each side sends [`GREETING`]. The follower then begins `NNpsk0`, so whoever dials the leader
-//! without the secret gets nothing to test guesses against. The keys also depend on both sides'
-//! ephemeral keys, so a secret that leaks later decrypts no recording.
+//! Each side sends [`GREETING`]. The follower then begins `NNpsk0`, so whoever connects to the
+//! leader without the secret gets nothing to test guesses against. The keys also depend on both
+//! sides' ephemeral keys, so a secret that leaks later decrypts no recording.
 
 use std::io::{self, Read, Write};
 use std::net::TcpStream;
@@ -14,7 +14,7 @@ use snow::{Builder, HandshakeState, StatelessTransportState};
 
 use super::wire::WireError;
 
-/// Its number is the version of all that follows.
+/// The number in it is the version of the wire protocol.
 const GREETING: &[u8; 16] = b"crynux-launch 2\n";
 const PROTOCOL: &str = "Noise_NNpsk0_25519_ChaChaPoly_SHA256";
 /// Either message is a public key, and the tag of an empty payload.

@@ -20,9 +20,10 @@ const STOP_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Hosts {
     local: Host,
-    /// As the engine has heard of them, so that no order for a lost machine reaches its successor.
+    /// The followers as the engine last heard of them, so that no message for a lost machine
+    /// reaches its replacement.
     members: BTreeMap<usize, Member>,
-    /// The latest of each remote rank.
+    /// The latest snapshot of each remote rank.
     snapshots: BTreeMap<usize, RankSnapshot>,
     /// Gets one message from each follower that has stopped its ranks.
     stopped: mpsc::Receiver<usize>,
@@ -30,18 +31,18 @@ pub struct Hosts {
 }
 
 impl Hosts {
-    /// Whatever `on_follower_event` gets must be passed to [`Self::on_follower_event`].
+    /// Every event that `notify_follower` gets must be passed to [`Self::on_follower_event`].
     pub fn new(
         machine: Machine,
         leader: Option<&Leader>,
         program: PathBuf,
         on_event: impl Fn(usize, HostEvent) + Clone + Send + Sync + 'static,
-        on_follower_event: impl Fn(usize, FollowerEvent) + Send + 'static,
+        notify_follower: impl Fn(usize, FollowerEvent) + Send + 'static,
     ) -> Self {
         let (stops, stopped) = mpsc::channel();
         let listener = move |number, event| match event {
             FollowerEvent::FollowerMessage(FollowerMessage::Stopped) => drop(stops.send(number)),
-            event => on_follower_event(number, event),
+            event => notify_follower(number, event),
         };
         let members = leader.map(|leader| leader.listen(listener)).unwrap_or_default();
         for member in members.values().filter(|member| member.link.is_err()) {
@@ -53,7 +54,7 @@ impl Hosts {
         Self { local, members, snapshots, stopped, notify }
     }
 
-    /// What a follower's tidings mean for its slots.
+    /// Translates a follower's event into events of its slots.
     pub fn on_follower_event(
         &mut self,
         number: usize,
@@ -81,12 +82,12 @@ impl Hosts {
         }
     }
 
-    /// `None` for this machine.
+    /// The follower that has the slot, or `None` for this machine.
     pub fn machine_of(&self, slot: usize) -> Option<&Member> {
         self.members.values().find(|member| member.slots.contains(&slot))
     }
 
-    /// Whether the slot is another machine's.
+    /// Sends the message if the slot is a follower's, and returns whether it is.
     fn forward(&self, slot: usize, message: &LeaderMessage) -> bool {
         let link = self.machine_of(slot).map(|member| &member.link);
         if let Some(Ok(Err(error))) = link.map(|link| link.as_ref().map(|it| it.try_send(message)))
@@ -141,7 +142,7 @@ impl Hosts {
         }
     }
 
-    /// Lets go of a process whose exit has been reported.
+    /// Drops the record of a process whose exit has been reported.
     pub fn forget(&mut self, slot: usize) {
         self.snapshots.remove(&slot);
         self.local.forget(slot);

@@ -1,4 +1,4 @@
-//! The first machine: it gathers the others, and notices when one is lost or back.
+//! The leader's side of the cluster: it accepts followers, and notices when one is lost or returns.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -17,12 +17,12 @@ use super::{
 };
 use crate::devices::Slot;
 
-/// Connections beyond one a machine, which have yet to prove the secret.
+/// How many connections may be in their handshake at once, beyond one for each machine.
 const MAX_EXTRA_PENDING: usize = 64;
-/// For the followers to end their ranks.
+/// How long the leader waits at its exit for the followers to stop their ranks.
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_millis(900);
 
-/// A process leads once, and must tell its followers however it ends.
+/// A process has at most one leader, which must notify its followers however the process ends.
 static LEADER: OnceLock<Arc<Leader>> = OnceLock::new();
 
 pub struct Leader {
@@ -41,7 +41,7 @@ struct State {
     is_ending: bool,
     /// Whether a machine must come back with the cards that it had.
     requires_same_cards: bool,
-    /// Of a machine that knew the secret, before the group had formed.
+    /// Why a machine that knew the secret was rejected, before the group had formed.
     rejection: Option<String>,
     listener: Option<Box<dyn Fn(usize, FollowerEvent) + Send>>,
 }
@@ -49,28 +49,28 @@ struct State {
 struct Follower {
     hello: Hello,
     connection: u64,
-    /// Or why it is lost.
+    /// The connection, or why the machine is lost.
     link: Result<Sender, String>,
 }
 
-/// A follower, as it was when it last came.
+/// A follower, as of its latest connection.
 #[derive(Clone)]
 pub struct Member {
     pub name: String,
     pub slots: Range<usize>,
     pub devices: Vec<Device>,
-    /// Or why it is lost.
+    /// The connection, or why the machine is lost.
     pub link: Result<Sender, String>,
 }
 
 pub enum FollowerEvent {
     FollowerMessage(FollowerMessage),
-    /// It is lost, or back.
+    /// The follower was lost, or has returned.
     Changed(Member),
 }
 
 impl Leader {
-    /// Blocks until every machine is there.
+    /// Blocks until every machine has joined.
     pub fn gather(config: &Place, hello: Hello) -> Result<Arc<Self>, ClusterError> {
         let address = config.rendezvous.to_string();
         let listener = listen(config)
@@ -80,7 +80,7 @@ impl Leader {
         let _ = LEADER.set(leader.clone());
         let acceptor = leader.clone();
         std::thread::spawn(move || acceptor.accept_all(&listener));
-        tracing::info!("waiting on {address} until {} machines are here", config.machines);
+        tracing::info!("waiting on {address} until {} machines have joined", config.machines);
 
         let missing = |state: &State| -> Vec<String> {
             let is_here =
@@ -96,7 +96,7 @@ impl Leader {
         }
         if let numbers @ [_, ..] = &missing(&state)[..] {
             let numbers = numbers.join(", ");
-            let late = format!("no machine with --node-rank {numbers} has come to {address}");
+            let late = format!("no machine with --node-rank {numbers} has joined {address}");
             return Err(ClusterError::TimedOut(late));
         }
         state.is_formed = true;
@@ -113,8 +113,8 @@ impl Leader {
         self.slots_for(&self.lock(), 0)
     }
 
-    /// The followers by number. `listener` hears all that happens to them from now on, in place
-    /// of any earlier one, and must not block.
+    /// Returns the followers by number. `listener` replaces any earlier one, gets all their events
+    /// from now on, and must not block.
     pub fn listen(
         &self,
         listener: impl Fn(usize, FollowerEvent) + Send + 'static,
@@ -181,14 +181,14 @@ impl Leader {
             let (leader, pending, stream) = (self.clone(), pending.clone(), Arc::new(stream));
             pending.add(&stream);
             std::thread::spawn(move || match leader.serve_connection(stream, &pending) {
-                // A probe of the port says nothing, and is no news.
+                // A port probe sends nothing, and is not worth logging.
                 Ok(()) | Err(WireError::Closed) => {}
                 Err(error) => tracing::warn!("refused {}: {error}", peer.ip().to_canonical()),
             });
         }
     }
 
-    /// One connection's whole life.
+    /// Handles one connection, from its handshake until it closes.
     fn serve_connection(
         &self,
         stream: Arc<TcpStream>,
@@ -232,7 +232,7 @@ impl Leader {
             }
         };
         let (number, name) = (hello.number, hello.name());
-        // A machine that has restarted may be back before its old connection has fallen silent.
+        // A machine that has restarted may return before its old connection has timed out.
         if let Some(Follower { link: Ok(old), connection, .. }) = state.followers.get(&number) {
             old.send(&LeaderMessage::Replaced);
             let connection = *connection;
@@ -241,7 +241,7 @@ impl Leader {
         state.connections += 1;
         let connection = state.connections;
         state.followers.insert(number, Follower { hello, connection, link: Ok(writer.detach()) });
-        tracing::info!("{name} {}", if state.is_formed { "is back" } else { "is here" });
+        tracing::info!("{name} {}", if state.is_formed { "is back" } else { "has connected" });
         if state.is_formed {
             self.begin(&state, number);
         }
@@ -267,7 +267,7 @@ impl Leader {
     }
 
     fn mark_lost(&self, state: &mut State, number: usize, connection: u64, why: &str) {
-        // Once there is a group, whoever listens says what the loss means for it.
+        // Once the group has formed, the listener reports the loss.
         let should_log = !state.is_formed && !state.is_ending;
         if let Some(follower) =
             state.followers.get_mut(&number).filter(|it| it.connection == connection)
@@ -302,7 +302,7 @@ pub(super) fn require_same_cards() {
     LEADER.get().inspect(|leader| leader.lock().requires_same_cards = true);
 }
 
-/// Has any followers keep their ranks through a SIGTERM of their own.
+/// Tells any followers to keep their ranks running through a SIGTERM of their own.
 pub fn announce_drain() {
     LEADER.get().inspect(|leader| leader.broadcast(&LeaderMessage::Draining));
 }
@@ -315,7 +315,7 @@ pub fn pass_on(signal: i32) {
     }
 }
 
-/// Lets any followers go, with this process's exit code and error if it has failed.
+/// Tells any followers to exit, with this process's exit code and error if it has failed.
 pub fn dismiss(failure: Option<(u8, String)>) {
     let Some(leader) = LEADER.get() else { return };
     leader.lock().is_ending = true;

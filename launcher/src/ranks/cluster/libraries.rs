@@ -1,14 +1,14 @@
-//! Whether all machines compute with the same libraries, which only their ranks can tell.
+//! Checks that all machines compute with the same library versions, as their ranks report them.
 
 use crynux_protocol::message::{LoadedLibrary, Runtime};
 
-/// Those of the first rank to open its device. They hold for every replica, and for a machine
-/// that takes a lost one's place.
+/// The machine and library versions of the first rank to open its device. Every replica must match
+/// them, and so must a machine that replaces a lost one.
 #[derive(Default)]
 pub struct Libraries(Option<(String, Vec<String>)>);
 
 impl Libraries {
-    /// Their paths may differ, and so may the driver, which does no arithmetic.
+    /// The libraries' paths may differ, and so may the driver, which does no arithmetic.
     pub fn check(&mut self, machine: &str, runtime: &Runtime) -> Result<(), String> {
         let computing = runtime.libraries.iter().filter(|it| it.name != LoadedLibrary::DRIVER);
         let own = Vec::from_iter(computing.map(|it| format!("{} {}", it.name, it.version)));

@@ -1,4 +1,4 @@
-//! What launchers say to each other. A rank's commands and reports travel inside, unchanged.
+//! The messages between launchers. A rank's commands and reports travel inside them, unchanged.
 
 use std::ops::Range;
 
@@ -19,14 +19,15 @@ pub struct Hello {
     pub machines: usize,
     pub number: usize,
     pub hostname: String,
-    /// The same for all launchers under one kernel.
+    /// The kernel's boot id, which is the same for all launchers on one machine.
     pub boot: String,
     pub slots: Vec<Slot>,
     pub may_share_a_card: bool,
-    /// Those given with `--model`, a folder by its absolute path.
+    /// The models given with `--model`, a folder by its absolute path.
     pub models: Vec<String>,
 }
 
+/// What a cluster runs: the engine's ranks, or a program under `exec`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Purpose {
     Ranks,
@@ -63,6 +64,7 @@ impl Hello {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ClusterSlots {
     pub slots: Vec<Slot>,
+    /// The slots of the machine that holds this value.
     pub own: Range<usize>,
     /// What the leader calls the models.
     pub models: Vec<String>,
@@ -81,16 +83,16 @@ impl ClusterSlots {
     }
 }
 
-/// From the leader.
+/// From the leader to a follower.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum LeaderMessage {
-    /// The first, once every machine is there.
+    /// The first message, sent once every machine has joined.
     Begin(ClusterSlots),
     /// The leader has had a SIGTERM, and is finishing its tasks.
     Draining,
-    /// The last, with the leader's exit code and error if it has failed.
+    /// The last message, with the leader's exit code and error if it has failed.
     Shutdown(Option<(u8, String)>),
-    /// Another launcher has come with the follower's number.
+    /// Another launcher has joined with the follower's number.
     Replaced,
 
     Spawn {
@@ -102,7 +104,7 @@ pub enum LeaderMessage {
         slot: usize,
         command: Command,
     },
-    /// Of the files of a load that has been sent.
+    /// The leader's digests of the files of a load that has been sent.
     Digests {
         slot: usize,
         load_id: u64,
@@ -117,7 +119,7 @@ pub enum LeaderMessage {
     /// Ends every rank, and is answered by [`FollowerMessage::Stopped`].
     Stop,
 
-    /// Of `exec`, as are those that follow.
+    /// This message and those after it are for `exec`.
     Start(Attempt),
     TerminateAll,
     KillAll,
@@ -134,17 +136,17 @@ pub struct Attempt {
     pub port: u16,
 }
 
-/// From a follower.
+/// From a follower to the leader.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum FollowerMessage {
     Host(usize, HostEvent),
-    /// All of its ranks, several times a second.
+    /// A snapshot of each of the follower's ranks, sent several times a second.
     Snapshots(Vec<(usize, RankSnapshot)>),
     Stopped,
     Exited {
         rank: usize,
         exit: Exit,
     },
-    /// With a reason that starts with "cannot".
+    /// The program could not be started. The reason starts with "cannot".
     CannotRun(String),
 }

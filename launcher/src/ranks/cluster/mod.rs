@@ -1,7 +1,8 @@
-//! Several machines as one. The first launcher *leads*: it plans, supervises and serves. Each of
-//! the others *follows*: it starts and watches processes as it is told, and decides nothing.
+//! Runs ranks on several machines. The first launcher is the *leader*: it plans, supervises and
+//! serves. Each of the others is a *follower*: it starts and watches processes as it is told, and
+//! decides nothing.
 //!
-//! Whatever started the launchers, such as `mpirun` or Kubernetes, has placed them already.
+//! Starting one launcher on each machine is left to the user, or to `mpirun`, Slurm or Kubernetes.
 
 mod admission;
 mod config;
@@ -36,7 +37,7 @@ pub enum ClusterError {
     Refused(String),
     #[error("{0}; --rendezvous-timeout sets how long to wait")]
     TimedOut(String),
-    /// With the leader's exit code.
+    /// The leader's exit code and error.
     #[error("the first machine has failed: {1}")]
     LeaderFailed(u8, String),
 }

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::net::{Shutdown, TcpStream};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-/// The oldest is closed to make room, so that silent ones cannot keep a follower out.
+/// At the limit the oldest is closed, so that idle connections cannot keep a follower out.
 pub struct PendingConnections {
     limit: usize,
     streams: Mutex<VecDeque<Arc<TcpStream>>>,

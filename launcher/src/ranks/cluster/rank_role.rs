@@ -1,4 +1,4 @@
-//! A follower's ranks, which the leader's supervisor runs.
+//! Runs a follower's ranks on the commands of the leader's supervisor.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -12,7 +12,7 @@ use super::{ClusterSlots, FollowerMessage, FollowerRole, LeaderMessage, RoleSend
 use crate::models::hub::HubOptions;
 use crate::ranks::host::{Host, HostEvent};
 
-/// What a follower brings of its own.
+/// The settings that a follower takes from its own command line.
 #[derive(Clone)]
 pub struct RankSetup {
     pub program: PathBuf,
@@ -32,7 +32,7 @@ pub struct RankRole {
     leader: Sender,
     sender: RoleSender<Event>,
     host: Option<Host>,
-    /// Tells the events of a host that has been stopped from those of the next.
+    /// Counts stops, to tell the events of a stopped host from those of the next.
     epoch: u64,
     weight_checks: BTreeMap<usize, WeightCheck>,
     /// For each slot, how many ticks its files have taken to fetch and check.
@@ -91,7 +91,7 @@ impl RankRole {
         }
     }
 
-    /// Speaks for the rank, which has not been asked.
+    /// Reports a failure on behalf of the rank, which never got the command.
     fn report_failure(&self, slot: usize, during: Activity, why: String) {
         let failure = FailureKind::Configuration.because(why);
         self.leader.send(&FollowerMessage::Host(
@@ -151,7 +151,7 @@ impl FollowerRole for RankRole {
         let Some(host) = &self.host else { return };
         let snapshots = self.cluster.own.clone().filter_map(|slot| {
             let mut snapshot = host.snapshot(slot)?;
-            // A download is no hang.
+            // A download counts as progress, so the watchdog does not take it for a hang.
             let check_ticks = self.check_ticks.entry(slot).or_default();
             *check_ticks +=
                 u64::from(self.weight_checks.get(&slot).is_some_and(WeightCheck::is_holding));

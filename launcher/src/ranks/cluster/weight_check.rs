@@ -1,4 +1,5 @@
-//! Holds a load back, and whatever follows it, until both machines' files are known to be equal.
+//! Holds back a load, and the commands after it, until the follower's weight files are known to
+//! equal the leader's.
 
 use std::collections::{BTreeMap, VecDeque};
 
@@ -10,11 +11,11 @@ use super::weight_files;
 /// This machine's files, and their digests.
 pub type LocalFiles = Result<(Vec<StampedFile>, Vec<String>), String>;
 
-/// For one slot.
+/// The commands that are held back for one slot, and the digests that they wait for.
 #[derive(Default)]
 pub struct WeightCheck {
     queue: VecDeque<Command>,
-    /// By the load's ticket, as is the next.
+    /// Both maps are keyed by load id.
     pub local: BTreeMap<u64, LocalFiles>,
     pub leader_digests: BTreeMap<u64, Result<Vec<String>, String>>,
 }
@@ -28,7 +29,7 @@ impl WeightCheck {
         !self.queue.is_empty()
     }
 
-    /// The next command that may go to the rank, or the ticket of a load that may not, and why.
+    /// The next command that may go to the rank, or the id of a rejected load and the reason.
     pub fn pop_ready(&mut self) -> Option<Result<Command, (u64, String)>> {
         if let Some((load_id, files)) = weight_files::files_to_load(self.queue.front_mut()?) {
             if !self.local.contains_key(&load_id) || !self.leader_digests.contains_key(&load_id) {

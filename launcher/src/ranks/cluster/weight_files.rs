@@ -1,4 +1,4 @@
-//! A follower's own copies of the files that the leader names.
+//! Finds a follower's own copies of the weight files that the leader names.
 
 use std::path::{Path, PathBuf};
 
@@ -8,7 +8,7 @@ use crynux_protocol::weights::{StampedFile, Weights};
 use crate::models::hub::{self, HubOptions, Need};
 use crate::util::digests::{self, UnreadableFile};
 
-/// The ticket and the files of a load that reads any.
+/// The id and the files of a load command that reads any.
 pub fn files_to_load(command: &mut Command) -> Option<(u64, &mut Vec<StampedFile>)> {
     let (load_id, weights) = match command {
         Command::Load(request) => (request.load_id, &mut request.weights),
@@ -21,7 +21,7 @@ pub fn files_to_load(command: &mut Command) -> Option<(u64, &mut Vec<StampedFile
     }
 }
 
-/// It fails for a file that has changed, since ranks may hold what it was before.
+/// Fails for a file that has changed, since ranks may hold its earlier contents.
 pub fn digests(files: &[StampedFile]) -> Result<Vec<String>, String> {
     let digest = |file: &StampedFile| {
         let digest = digests::portable(&file.path)?;
@@ -44,7 +44,7 @@ impl FileResolver {
         StampedFile::now(&path).map_err(|error| UnreadableFile::at(&path)(error).to_string())
     }
 
-    /// In this machine's `--model` folder or cache, else at the same path, else from the hub.
+    /// Looks in this machine's `--model` folder or cache, then at the same path, then on the hub.
     fn find(&self, theirs: &Path) -> Result<PathBuf, String> {
         let renamed = self.names.iter().find_map(|(their_name, own_name)| {
             let folder = Some(Path::new(own_name)).filter(|it| it.is_dir())?;
@@ -60,7 +60,7 @@ impl FileResolver {
         if let Some(own) = [cached, theirs.into()].into_iter().find(|file| file.exists()) {
             return Ok(own);
         }
-        // It may be another commit, and the digests then say whether that matters.
+        // The download may be of another commit. The digests then show whether that matters.
         let folder = hub::fetch(&id, Need::Model, &self.hub);
         folder.map(|folder| folder.join(in_snapshot)).map_err(|error| {
             format!("it lacks {id}, which `crynux-launch download` fetches there ({error})")

@@ -20,18 +20,18 @@ use super::handshake::{self, PresharedKey, Side};
 const MESSAGE_BYTES: usize = 65_535;
 const TAG_BYTES: usize = 16;
 const PAYLOAD_BYTES: usize = MESSAGE_BYTES - TAG_BYTES;
-/// A side with nothing to say sends an empty frame this often.
+/// An idle side sends an empty frame this often.
 const HEARTBEAT: Duration = Duration::from_secs(1);
-/// After this the other machine counts as lost.
+/// After this long without a frame the other machine counts as lost.
 const READ_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Debug, thiserror::Error)]
 pub enum WireError {
     #[error("it is not a crynux-launch of this version")]
     WrongProtocol,
-    #[error("it has another secret")]
+    #[error("it has a different secret")]
     WrongSecret,
-    #[error("a frame was changed on its way")]
+    #[error("a frame was altered in transit")]
     Tampered,
     #[error("it has closed the connection")]
     Closed,
@@ -107,7 +107,7 @@ impl Writer {
         Ok(stream.flush()?)
     }
 
-    /// From here on a thread writes, so that a stalled machine blocks nobody.
+    /// Moves the writer to a thread, so that a stalled machine blocks nobody.
     pub fn detach(mut self) -> Sender {
         let (queue, frames) = mpsc::channel::<Vec<u8>>();
         std::thread::spawn(move || {
@@ -127,12 +127,12 @@ impl Writer {
     }
 }
 
-/// The connection stays open for as long as there is one.
+/// Queues messages for the writer thread. The connection stays open while any clone exists.
 #[derive(Clone)]
 pub struct Sender(mpsc::Sender<Vec<u8>>);
 
 impl Sender {
-    /// A machine that is lost gets nothing, and its reader says so.
+    /// A message to a lost machine is dropped. The connection's reader reports the loss.
     pub fn try_send(&self, message: &impl Serialize) -> Result<(), CodecError> {
         codec::encode(message).map(|frame| drop(self.0.send(frame)))
     }

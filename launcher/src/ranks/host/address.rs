@@ -1,5 +1,5 @@
-//! Where a rank finds the launcher: a socket that leaves nothing in the temp folder, even after
-//! SIGKILL.
+//! The socket on which a rank connects to the launcher. It leaves nothing in the temp folder, even
+//! after SIGKILL.
 
 use std::fs::{self, File};
 use std::io;
@@ -14,7 +14,7 @@ const MAX_TEMP_FOLDER_BYTES: usize = 80;
 
 pub struct Address {
     pub path: String,
-    /// What `path` leads through, once the socket has no name.
+    /// The descriptor that `path` refers to, once the socket is unlinked.
     handle: Option<File>,
 }
 

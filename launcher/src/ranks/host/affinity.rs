@@ -7,14 +7,14 @@ use crynux_protocol::message::Device;
 use crate::devices::{Cpus, numa_node};
 use crate::util::os;
 
-/// It takes effect before the program starts, so every thread inherits it.
+/// Pins the command to the CPUs near its card before it starts, so every thread inherits that.
 pub fn pin_near(device: &Device, command: &mut Command) {
     if let Some(cpus) = pinning(device) {
         os::run_on(command, cpus.mask());
     }
 }
 
-/// `None` where a process on this device is left to run anywhere.
+/// The CPUs for a process on this device, or `None` if it may run anywhere.
 pub fn pinning(device: &Device) -> Option<Cpus> {
     let Device::Cuda { uuid } = device else { return None };
     intersect(&allowed_cpus()?, &numa_node(uuid)?.cpus)

@@ -1,4 +1,4 @@
-//! The variables that a rank starts with.
+//! The environment variables that a rank starts with.
 
 use std::process::Command;
 
@@ -11,7 +11,7 @@ use crate::util::units::Bytes;
 /// NCCL's shared-memory transport takes tens of megabytes for each pair of ranks.
 const WANTED_SHARED_MEMORY: Bytes = Bytes(512 << 20);
 
-/// What NCCL may use. It reads these once, so a change needs new processes, for every rank alike.
+/// The transports that NCCL may use. It reads them once, so a change restarts every rank.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Transport {
     pub peer_access: bool,
@@ -66,7 +66,7 @@ impl RankSettings<'_> {
         // One would override the id that rank 0 makes, and the other forbids graphs.
         command.env_remove("NCCL_COMM_ID").env_remove("CUDA_LAUNCH_BLOCKING");
 
-        // Nothing needs NCCL's diagnostics listener, and one machine no port but on loopback.
+        // Nothing needs NCCL's diagnostics listener, and a single machine only needs loopback.
         let local = [("NCCL_SOCKET_IFNAME", "lo"), ("NCCL_IB_DISABLE", "1")];
         let local = local.into_iter().filter(|_| !self.is_networked);
         command.envs(

@@ -17,7 +17,7 @@ type Channels = (IpcBytesSender, IpcBytesReceiver);
 /// Commands wait here until the rank has connected.
 pub struct Link(mpsc::Sender<Frames>);
 
-/// The reading side, which ends with the rank.
+/// The thread that reads a rank's reports. It ends with the rank.
 pub struct Listener {
     pub address: Address,
     reader: Option<JoinHandle<()>>,

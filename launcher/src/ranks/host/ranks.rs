@@ -29,11 +29,11 @@ const FINAL_WAIT: Duration = Duration::from_secs(4);
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum HostEvent {
     Report(Report),
-    /// A frame could not be made or read.
+    /// A frame could not be encoded or decoded.
     Garbled(String),
     Exited(Exit),
     Probed(CardHealth),
-    /// Its machine is lost, with whatever ran there.
+    /// The slot's machine is lost, with whatever ran there.
     MachineLost(String),
     MachineReturned {
         device: Device,
@@ -48,7 +48,7 @@ pub struct Observation {
     pub stopped: bool,
 }
 
-/// The same, with what only people want to know.
+/// An observation, with the figures that only the status page shows.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct RankSnapshot {
     pub observation: Observation,
@@ -155,12 +155,12 @@ impl Host {
         }
     }
 
-    /// A rank has nothing to save, so it is never asked first.
+    /// Sends SIGKILL at once, since a rank has nothing to save.
     pub fn kill(&self, slot: usize) {
         self.processes.get(&slot).inspect(|rank| rank.child.kill());
     }
 
-    /// Lets go of a process whose exit has been reported.
+    /// Drops the record of a process whose exit has been reported.
     pub fn forget(&mut self, slot: usize) {
         self.processes.remove(&slot);
     }
@@ -219,7 +219,7 @@ fn log(rank: usize, line: &str) {
         Some(("INFO", text)) => tracing::info!(rank, "{text}"),
         Some(("WARN" | "ERROR", text)) => tracing::warn!(rank, "{text}"),
         _ if line.trim().is_empty() => {}
-        // libtorch remarks on the stock worker's small workspace, which the bits depend on.
+        // libtorch warns of the stock worker's small workspace, on which the results depend.
         _ if line.contains("unified CUBLASLT workspace") => tracing::debug!(rank, "{line}"),
         _ => tracing::info!(rank, "{line}"),
     }

@@ -27,17 +27,17 @@ pub enum Action {
 
     /// Every rank has finished the oldest outstanding step.
     Stepped(Vec<TaskOutput>),
-    /// From each rank that was asked, in order.
+    /// The measurement of each rank that was asked, in rank order.
     Measured(Vec<Measurement>),
-    /// The generation has ended, and the ranks have forgotten their tasks.
+    /// The generation has ended, and the ranks have dropped their tasks.
     Interrupted,
-    /// These tasks were running when something went wrong that they may have caused.
+    /// These tasks were running during a fault that they may have caused.
     TaskFault {
         tasks: Vec<TaskId>,
         fault: TaskFault,
         cause: String,
     },
-    /// The model cannot be loaded. The ranks are sound, and wait for another.
+    /// The model cannot be loaded. The ranks are healthy, and wait for another.
     LoadFailed(String),
     /// The slot will not be used again, and the group waits for a plan without it.
     SlotLost {
@@ -49,6 +49,7 @@ pub enum Action {
     Halt(Halt),
 }
 
+/// A kind of fault that a task can cause.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum TaskFault {
     Crash,

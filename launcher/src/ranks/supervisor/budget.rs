@@ -28,7 +28,7 @@ impl RestartBudget {
         self.healthy_since.get_or_insert(now);
     }
 
-    /// How many restarts count at this time.
+    /// How many restarts count against the limit at this time.
     pub fn spent(&self, now: Instant) -> u32 {
         let healthy = self.healthy_since.map_or(Duration::ZERO, |since| now - since);
         self.spent.saturating_sub(healthy.div_duration_f64(REFILL_INTERVAL) as u32)

@@ -1,4 +1,4 @@
-//! What the ranks are to hold.
+//! The model and plan that a group is to load.
 
 use crynux_protocol::description::Description;
 use crynux_protocol::diffusion::Pipeline;

@@ -1,4 +1,5 @@
-//! What each kind of failure costs: a process, a task, a card, or the engine.
+//! How each kind of failure is handled: by replacing a process, failing a task, giving up a card or
+//! halting.
 
 use crynux_protocol::failure::{Failure, FailureKind};
 use crynux_protocol::message::Activity;
@@ -9,15 +10,16 @@ use super::state::StepInFlight;
 use super::{Action, Halt, Phase, RestartBudget, SELF_TEST, Supervisor, TaskFault};
 use crate::util::process::Exit;
 
-/// After this many deaths of its own with no task finished, a slot is given up. A death under a
-/// client's task is not one of them.
+/// A slot is given up after this many crashes with no task finished. A crash while running a
+/// client's task does not count.
 const MAX_CONSECUTIVE_CRASHES: u32 = 5;
 
-/// Whose doing a rank's end was.
+/// Where the cause of a rank's end lies.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum FaultOrigin {
-    /// Its own, its card's or its task's.
+    /// The rank itself, its card or its task.
     Internal,
+    /// Something else, such as an operator's signal or a peer's failure.
     External,
 }
 
@@ -87,7 +89,7 @@ impl Supervisor {
                 self.interrupt();
                 self.incident = Some(Incident::Explained);
             }
-            // A peer may have complained first of the collective that this rank walked out of.
+            // A peer may have been first to report the collective that this rank abandoned.
             (Activity::Joining { .. }, FailureKind::Corruption) if !self.is_explained() => {
                 self.on_broken_links(&text)
             }
@@ -101,11 +103,11 @@ impl Supervisor {
         self.on_process_end(slot, what, origin);
     }
 
-    /// Accounts for a process that has ended or is about to.
+    /// Handles a process that has ended or has just been killed.
     fn on_process_end(&mut self, slot: usize, what: &str, origin: FaultOrigin) {
         let text = format!("{} {what}", self.name(slot));
         let was_in_group = self.ranks[slot].membership != Membership::Out;
-        // One bad task can bring down every rank at once, and one death can wedge all the others.
+        // One bad task can crash every rank at once, and one crash can hang all the others.
         let is_secondary = was_in_group && self.is_explained();
         let is_crash = origin == FaultOrigin::Internal && !is_secondary;
         let rank = &mut self.ranks[slot];
@@ -157,8 +159,8 @@ impl Supervisor {
         matches!(self.incident, Some(Incident::Unexplained { .. }))
     }
 
-    /// Only the first cause of an incident is laid at a task's door: the rest is its fallout.
-    /// Returns the clients' tasks that are blamed.
+    /// Attributes a fault to the tasks of step `number`, and returns those that are clients' tasks.
+    /// Only an incident's first fault is attributed, since the others follow from it.
     fn report_task_fault(&mut self, number: u64, fault: TaskFault, cause: String) -> Vec<TaskId> {
         let is_suspect = |step: &&StepInFlight| match step.number == number {
             true => !step.is_release,
@@ -173,7 +175,7 @@ impl Supervisor {
         tasks
     }
 
-    /// Ends the generation for a failure that names no culprit.
+    /// Ends the generation for a failure that points to no rank.
     pub(super) fn rejoin_unexplained(&mut self, text: String) {
         if self.phase != Phase::Gathering {
             let joining = matches!(self.phase, Phase::CreatingId | Phase::Joining);
@@ -182,7 +184,7 @@ impl Supervisor {
         }
     }
 
-    /// Every rank has left in good order, so nothing will explain the incident any more.
+    /// Called once every rank has left cleanly, when nothing will explain the incident any more.
     pub(super) fn resolve_incident(&mut self) {
         let Some(Incident::Unexplained { text, joining }) = self.incident.take() else { return };
         if !joining || self.has_passed_link_check {
@@ -245,14 +247,14 @@ impl Supervisor {
     pub(super) fn activity(&self, slot: usize) -> String {
         let rank = &self.ranks[slot];
         let step = self.steps.iter().find(|step| step.number == rank.next_step);
-        // A peer's complaint often ends the generation before its cause is known.
+        // A peer's error often ends the generation before its cause is known.
         let was_stepping = rank.membership == Membership::Joined
             || (rank.membership == Membership::Leaving && self.is_unexplained());
         match step.filter(|_| was_stepping) {
             Some(step) if step.prompt_tokens > 0 => {
                 format!("in a prefill of {} tokens", step.prompt_tokens)
             }
-            Some(step) if step.is_image => "while painting".to_owned(),
+            Some(step) if step.is_image => "while generating an image".to_owned(),
             Some(_) => "while decoding".to_owned(),
             None if self.is_measuring() => "while measuring".to_owned(),
             None => rank.activity().to_owned(),

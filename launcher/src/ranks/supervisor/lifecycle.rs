@@ -1,4 +1,4 @@
-//! The way from no processes to a serving group, and through its steps.
+//! A group's life cycle: spawning, joining, loading, running steps and leaving.
 
 use std::time::Duration;
 
@@ -13,7 +13,7 @@ use super::{Action, Halt, Phase, Supervisor};
 use crate::devices::CardHealth;
 use crate::util::units::{Bytes, count};
 
-/// How long a dead rank's memory may take to come free before its card is given up.
+/// How long a dead rank's memory may take to be freed before its card is given up.
 const MEMORY_WAIT: Duration = Duration::from_secs(30);
 const PROBE_INTERVAL: Duration = Duration::from_millis(200);
 
@@ -71,8 +71,8 @@ impl Supervisor {
         self.send(slot, Command::Open(self.ranks[slot].device.clone()));
     }
 
-    /// NCCL reads its variables once, and under `reference` they fix the order of its sums. So
-    /// cards that exchange anything get new processes for other numerics.
+    /// NCCL reads its variables once, and under `reference` they fix the order of its sums. So the
+    /// ranks of a multi-GPU plan get new processes when the numerics change.
     pub(super) fn end_ranks_of_other_numerics(&mut self, plan: &Plan) {
         for slot in plan.ranks.iter().map(|rank| rank.slot).filter(|_| plan.world_size() > 1) {
             let rank = &mut self.ranks[slot];
@@ -145,7 +145,7 @@ impl Supervisor {
         }
     }
 
-    /// A survivor keeps the shard that it has.
+    /// Loads each rank's shard. A rank that survived a fault keeps the one that it has.
     fn load(&mut self, members: &[usize]) {
         let (Some(deployment), load_id) = (self.deployment.clone(), self.load_id) else { return };
         self.phase = Phase::Loading;
@@ -180,7 +180,6 @@ impl Supervisor {
         }
     }
 
-    /// Takes the model off the ranks.
     pub(super) fn unload(&mut self) {
         self.interrupt();
         for slot in self.members() {
@@ -224,7 +223,8 @@ impl Supervisor {
             {
                 self.on_stepped(slot, number, outputs);
             }
-            // Too late for a result, but this is not the step to blame if the rank has crashed.
+            // The output is no longer wanted, but a later crash must not be attributed to this
+            // step.
             Report::Stepped { generation, number, .. }
                 if generation == current && number == rank.next_step =>
             {
@@ -232,7 +232,7 @@ impl Supervisor {
             }
             Report::Measured(measurement) => self.on_measured(slot, measurement),
             Report::Failed { during, failure } => self.on_failure(slot, during, &failure),
-            // It is about a generation or a model that has since been replaced.
+            // The report is about a generation or a model that has since been replaced.
             _ => {}
         }
     }
@@ -275,7 +275,7 @@ impl Supervisor {
             let what = format!("answered step {number} when step {expected} was due");
             return self.replace(slot, &what, FaultOrigin::Internal);
         };
-        // A task that got no token would wait for it under no deadline.
+        // A task that got no token would wait for it with no timeout.
         let has_outputs =
             if step.is_image { !outputs.is_empty() } else { samples && !step.is_release };
         let expected_tasks = if has_outputs { &step.tasks[..] } else { &[] };
@@ -286,7 +286,7 @@ impl Supervisor {
         if step.outputs.is_empty() || step.is_image {
             step.outputs.extend(outputs);
         } else if !outputs.is_empty() && step.outputs != outputs {
-            let text = format!("{} sampled other tokens than its peers", self.name(slot));
+            let text = format!("{} sampled different tokens than its peers", self.name(slot));
             return self.rejoin_unexplained(text);
         }
         self.ranks[slot].next_step += 1;

@@ -1,4 +1,4 @@
-//! Ranks on other machines, which may be lost all at once, and return.
+//! The loss and return of a follower, with all of its ranks at once.
 
 use crynux_protocol::message::Device;
 
@@ -13,7 +13,7 @@ impl Supervisor {
         plans.find_map(|plan| self.ranks[plan.slot].lost_machine.as_deref())
     }
 
-    /// It costs no restart, since waiting harms nothing.
+    /// A lost machine costs no restart, since waiting for it harms nothing.
     pub(super) fn on_machine_lost(&mut self, slot: usize, why: String) {
         if self.ranks[slot].process == Process::Lost {
             return;
@@ -30,7 +30,7 @@ impl Supervisor {
         }
     }
 
-    /// It may be another machine in the same place, so all that was known of it is forgotten.
+    /// The machine may be a replacement with the same number, so the slot's history is dropped.
     pub(super) fn on_machine_returned(&mut self, slot: usize, device: Device, machine: String) {
         let rank = &mut self.ranks[slot];
         if rank.process == Process::Unreachable {

@@ -1,9 +1,9 @@
 //! Keeps a group of ranks alive. It is a pure state machine: events and the time go in, actions
 //! come out, so every ordering of crashes can be tested with no process and no sleep.
 //!
-//! `forming` moves a group towards serving, `faults` decides what a failure costs, `restarts`
-//! whether it counts against the budget, and `watchdog` finds the ranks that have stopped without
-//! saying so. `machines` has what only several can do.
+//! `lifecycle` moves a group towards serving, `faults` decides how to recover from a failure,
+//! `restarts` whether that counts against the budget, and `watchdog` finds ranks that hang.
+//! `machines` handles the loss and return of a follower.
 
 mod action;
 mod budget;

@@ -1,5 +1,6 @@
-//! Keeps a group of any program's processes going. They cannot be told to rejoin, so one failure
-//! restarts them all. Like the supervisor of ranks, it is pure: exits and the time go in.
+//! The supervisor of `exec`'s processes. They cannot be told to rejoin, so one failure restarts
+//! them all. Like the supervisor of ranks, it is pure: exits and the time go in, and actions come
+//! out.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -23,7 +24,7 @@ pub enum Action {
     Start {
         restarts: u32,
     },
-    /// Ask the ranks that are left to end.
+    /// Send SIGTERM to the ranks that are left.
     Terminate,
     Kill,
     Warn(String),
@@ -35,7 +36,7 @@ pub enum Action {
 #[error("{cause}")]
 pub struct Failure {
     pub cause: String,
-    /// Of the rank that failed first in the last attempt, as a shell would report it.
+    /// The exit code of the rank that failed first in the last attempt, as a shell reports it.
     pub code: i32,
 }
 
@@ -102,7 +103,7 @@ impl Group {
 
     pub fn exited(&mut self, rank: usize, exit: &Exit, now: Instant) -> Vec<Action> {
         self.running.remove(&rank);
-        // Only an attempt's first failure is a cause. The rest are its fallout.
+        // Only an attempt's first failure is a cause. The others follow from it.
         let actions = match self.state {
             State::Running { since } if !exit.status.success() => {
                 let mut cause = format!("rank {rank} {exit}");
@@ -119,7 +120,7 @@ impl Group {
         self.settle(actions, now)
     }
 
-    /// The machine of these ranks is lost, and no more will be heard of them.
+    /// Handles the loss of these ranks' machine. Their exits will not be reported.
     pub fn lost(&mut self, ranks: Range<usize>, cause: &str, now: Instant) -> Vec<Action> {
         if self.running.extract_if(ranks, |_| true).count() == 0 {
             return Vec::new();

@@ -9,7 +9,7 @@ use crate::ranks::host::Observation;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Process {
-    /// There is none. The next may start at this time, once a plan needs it.
+    /// There is no process. The next may start at this time, once a plan needs it.
     Down {
         until: Instant,
     },
@@ -17,13 +17,15 @@ pub enum Process {
     Probing,
     Starting,
     Up,
-    /// It has been killed, and has not exited yet.
+    /// The process has been killed, and has not exited yet.
     Dying,
-    /// Its machine is lost, and may return.
+    /// The slot's machine is lost, and may return.
     Unreachable,
+    /// The slot has been given up for good.
     Lost,
 }
 
+/// Whether a rank is in its group's current generation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Membership {
     Out,
@@ -42,12 +44,12 @@ pub enum Shard {
 #[derive(Clone, Debug)]
 pub struct Rank {
     pub device: Device,
-    /// `None` on the launcher's own.
+    /// The follower that it runs on, or `None` for this machine.
     pub machine: Option<String>,
     /// Why its machine is lost, while it is.
     pub lost_machine: Option<String>,
     pub process: Process,
-    /// Those that its latest process was started for, which set NCCL's variables.
+    /// The numerics that its latest process was started for, which set NCCL's variables.
     pub numerics: Numerics,
     pub membership: Membership,
     pub shard: Shard,
@@ -59,15 +61,15 @@ pub struct Rank {
     pub last_heartbeat: Instant,
     /// Whether any process has ever opened the device.
     pub has_opened: bool,
-    /// Since when the card is being waited for, after a process on it has ended.
+    /// When the last process on the card exited.
     pub exited_at: Option<Instant>,
-    /// What NVML said if it could not tell about the card, until a process has opened it again.
+    /// NVML's error if it could not probe the card, until a process has opened the card again.
     pub nvml_error: Option<String>,
     /// Processes lost since the group last served.
     pub failures: u32,
-    /// Processes that died by themselves, under no client's task, since the slot last saw a task to its end.
+    /// Processes that crashed outside any client's task, since the slot last finished a task.
     pub crashes: u32,
-    /// Processes ever started, but for those that only changed the numerics.
+    /// Processes ever started, except those that only changed the numerics.
     pub spawned: u32,
 }
 
@@ -102,7 +104,7 @@ impl Rank {
         self.process == Process::Up && self.membership == Membership::Out
     }
 
-    /// Whether it is starting, leaving or ending, which have deadlines even outside a plan.
+    /// Whether the rank is starting, leaving or exiting, which have timeouts even outside a plan.
     pub fn is_transitioning(&self) -> bool {
         matches!(self.process, Process::Probing | Process::Starting | Process::Dying)
             || self.membership == Membership::Leaving
@@ -112,7 +114,7 @@ impl Rank {
         (self.last_progress, self.last_heartbeat) = (now, now);
     }
 
-    /// Everything that the process held goes with it.
+    /// Also resets everything that the previous process held.
     pub fn set_process(&mut self, process: Process, now: Instant) {
         (self.process, self.membership, self.shard) = (process, Membership::Out, Shard::Empty);
         self.observed = Observation::default();
@@ -129,7 +131,7 @@ impl Rank {
         self.observed = observed;
     }
 
-    /// What it was doing, for a message.
+    /// What the rank was doing, for a message.
     pub fn activity(&self) -> &'static str {
         match (self.process, self.membership, self.shard) {
             (Process::Starting, ..) => "while starting",

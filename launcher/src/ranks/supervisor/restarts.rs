@@ -1,8 +1,8 @@
 //! Which restarts count against the budget. Those that a task has caused do not, or one bad
 //! request could end the engine for everybody.
 //!
-//! So a restart under a task waits for that task's end. If the task finishes, the fault was the
-//! machine's. If not, the engine runs a small job of its own, whose faults are always the machine's.
+//! So a restart during a task is pending until that task ends. If the task finishes, the fault was
+//! the machine's. If not, the engine runs a small self-test, whose faults always count.
 
 use std::time::Instant;
 
@@ -10,7 +10,7 @@ use crynux_protocol::step::TaskId;
 
 use super::{Action, Halt, Phase, Supervisor};
 
-/// The id of that job.
+/// The task id of the self-test.
 pub const SELF_TEST: TaskId = TaskId::MAX;
 
 pub(super) struct PendingRestart {
@@ -20,7 +20,7 @@ pub(super) struct PendingRestart {
 }
 
 impl Supervisor {
-    /// A task has its result, so it has caused none of the restarts under it.
+    /// Call it when a task has its result, which shows that it caused none of its restarts.
     pub fn task_finished(&mut self, task: TaskId, now: Instant) -> Vec<Action> {
         self.transition(now, |this| {
             this.pending_restarts.iter_mut().for_each(|it| it.suspects.retain(|&id| id != task));
@@ -37,8 +37,8 @@ impl Supervisor {
         })
     }
 
-    /// A task has ended without a result. Returns whether any restart is put down to it, in which
-    /// case the ranks are due a [`SELF_TEST`].
+    /// Call it when a task has ended without a result. Returns whether any restart is attributed to
+    /// it, in which case the ranks must run a [`SELF_TEST`].
     pub fn task_dropped(&mut self, task: TaskId) -> bool {
         let before = self.pending_restarts.len();
         self.pending_restarts.retain(|it| !it.suspects.contains(&task));
@@ -48,7 +48,7 @@ impl Supervisor {
     /// Accounts for a restart that `suspects` may have caused, or halts if none is left.
     pub(super) fn restart(&mut self, cause: String, next_action: &str, suspects: Vec<TaskId>) {
         let limit = self.budget.limit();
-        // A budget of none forbids restarts, whoever causes them.
+        // A budget of zero forbids restarts, whoever causes them.
         let number = if suspects.is_empty() || limit == 0 {
             let Some(number) = self.spend(&cause) else { return };
             number

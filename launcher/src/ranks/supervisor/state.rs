@@ -1,4 +1,4 @@
-//! The supervisor's state, and the ways in.
+//! The supervisor's state and its public methods.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -24,11 +24,10 @@ pub struct Limits {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Phase {
-    /// There is no model.
     NoModel,
     /// Waiting until every rank of the plan runs and has left the last generation.
     Gathering,
-    /// Rank 0 is making the id.
+    /// Rank 0 is creating the group's id.
     CreatingId,
     Joining,
     Loading,
@@ -41,14 +40,14 @@ pub enum Phase {
 pub(super) struct StepInFlight {
     pub number: u64,
     pub tasks: Vec<TaskId>,
-    /// Of a prefill, which gets more time.
+    /// The prompt tokens of a prefill, which gets a longer timeout. Otherwise 0.
     pub prompt_tokens: usize,
     pub is_release: bool,
-    /// A rank takes these in as they come, while it still runs earlier steps.
+    /// A rank receives a step's pixels while it still runs earlier steps, and may crash on them.
     pub has_pixels: bool,
-    /// Whether any rank may answer with something, or with nothing.
+    /// In an image step any rank may report an output, or none.
     pub is_image: bool,
-    /// From the first rank that sampled.
+    /// The outputs of the first rank that sampled, or of all ranks in an image step.
     pub outputs: Vec<TaskOutput>,
 }
 
@@ -62,9 +61,9 @@ pub struct Supervisor {
     pub(super) load_id: u64,
     pub(super) generation: Generation,
     pub(super) next_step: u64,
-    /// Kept after an interruption, so that a late exit can still be laid at a task's door.
+    /// Kept after an interruption, so that a late exit can still be attributed to a task.
     pub(super) steps: VecDeque<StepInFlight>,
-    /// The slots that have been asked to measure something, with their answers so far.
+    /// The slots that have been asked to measure something, with their results so far.
     pub(super) measuring: Vec<(usize, Option<Measurement>)>,
     pub(super) is_timed: bool,
     /// What ended the last generation, until the next one starts.
@@ -109,7 +108,7 @@ impl Supervisor {
         }
     }
 
-    /// Replaces the model or its plan. Only other numerics may need new processes.
+    /// Replaces the model or its plan. Only a change of numerics may need new processes.
     pub fn deploy(&mut self, deployment: Arc<Deployment>, now: Instant) -> Vec<Action> {
         self.transition(now, |this| {
             this.unload();
@@ -148,7 +147,7 @@ impl Supervisor {
         })
     }
 
-    /// Asks the ranks, unless they are measuring already. The phase must be [`Phase::Serving`].
+    /// Starts a measurement, unless one is running. The phase must be [`Phase::Serving`].
     pub fn measure(&mut self, request: MeasureRequest, now: Instant) -> Vec<Action> {
         assert_eq!(self.phase, Phase::Serving);
         self.transition(now, |this| {
@@ -164,7 +163,7 @@ impl Supervisor {
         })
     }
 
-    /// A generation's graphs hold its stopwatch, so a change takes a new one.
+    /// Step timing is captured in a generation's graphs, so a change starts a new generation.
     pub fn set_timed(&mut self, is_timed: bool, now: Instant) -> Vec<Action> {
         self.transition(now, |this| {
             if std::mem::replace(&mut this.is_timed, is_timed) != is_timed {
@@ -258,7 +257,7 @@ impl Supervisor {
             }
             self.now = now;
             change(self);
-            // Before `advance`, which may settle an incident at once.
+            // This comes before `advance`, which may resolve an incident at once.
             self.history.is_recovering |= self.incident.is_some();
             self.advance();
             self.history.record(self.phase, &self.actions);

@@ -1,4 +1,4 @@
-//! The supervisor's state as an operator would put it. Nothing here steers the ranks.
+//! The supervisor's state as the status page reports it. Nothing here controls the ranks.
 
 use std::sync::Arc;
 
@@ -16,7 +16,7 @@ pub enum GroupState {
     Serving,
     /// Changing to another model.
     Swapping,
-    /// The ranks have served, but refused the latest model, and wait for another.
+    /// The ranks have served, but could not load the latest model, and wait for another.
     Vacant,
     Recovering,
     Halted,
@@ -29,7 +29,7 @@ pub enum RankState {
     Starting,
     Joining,
     Loading,
-    /// For its peers.
+    /// Waiting for its peers.
     Waiting,
     Serving,
     Lost,
@@ -37,7 +37,7 @@ pub enum RankState {
 
 #[derive(Default)]
 pub(super) struct History {
-    /// From an incident until the group serves again.
+    /// True from an incident until the group serves again.
     pub is_recovering: bool,
     has_served: bool,
     last_fault: Option<Arc<str>>,
@@ -74,7 +74,7 @@ impl Supervisor {
         }
     }
 
-    /// Of a slot that the plan uses.
+    /// The state of a slot that the plan uses.
     pub fn rank_state(&self, slot: usize) -> RankState {
         let rank = &self.ranks[slot];
         match (rank.process, rank.membership, rank.shard) {

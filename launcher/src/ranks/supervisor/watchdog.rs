@@ -1,4 +1,4 @@
-//! Finds hangs by progress, and names the rank that the others are waiting for.
+//! Detects hangs by lack of progress, and names the rank that the others are waiting for.
 
 use std::time::Duration;
 
@@ -10,16 +10,17 @@ use super::rank::{Membership, Process, Rank, Shard};
 use super::{Phase, Supervisor};
 use crate::ranks::host::Observation;
 
-/// Starting reads gigabytes of libraries, perhaps from a cold disk.
+/// Step timeouts allowed for starting, which reads gigabytes of libraries, perhaps from a cold
+/// disk.
 const START_TIMEOUTS: u32 = 4;
-/// For joining, for a block of weights and for a measurement.
+/// Step timeouts allowed for joining, for a block of weights and for a measurement.
 const SLOW_OPERATION_TIMEOUTS: u32 = 2;
-/// A prefill gets one more step timeout for every so many tokens.
+/// A prefill gets one more step timeout for each this many tokens.
 const PREFILL_TOKENS_PER_TIMEOUT: usize = 1024;
 const MAX_LEAVE_TIMEOUT: Duration = Duration::from_secs(10);
-/// For a killed process to exit, and for NVML to answer.
+/// How long a killed process may take to exit, and NVML to answer.
 const KERNEL_TIMEOUT: Duration = Duration::from_secs(30);
-/// After a longer gap between ticks it is the launcher that was not running.
+/// A longer gap between ticks means that the launcher itself was suspended.
 const MAX_TICK_GAP: Duration = Duration::from_secs(2);
 
 impl Supervisor {
@@ -38,7 +39,7 @@ impl Supervisor {
         self.watch_group();
     }
 
-    /// The waits in which a rank depends on no other.
+    /// Checks the timeouts of operations in which a rank depends on no other.
     fn watch_rank(&mut self, slot: usize) {
         let (rank, step) = (&self.ranks[slot], self.limits.step_timeout);
         let limit = match (rank.process, rank.membership, rank.shard) {
@@ -74,7 +75,7 @@ impl Supervisor {
         }
     }
 
-    /// The waits in which one stuck rank stops them all.
+    /// Checks the timeouts of operations in which one stuck rank blocks them all.
     fn watch_group(&mut self) {
         let prompt_tokens = self.steps.iter().map(|step| step.prompt_tokens).max();
         let timeouts = match (self.phase, prompt_tokens) {
@@ -178,7 +179,7 @@ impl Supervisor {
         }
     }
 
-    /// Whether the whole process stands still, and not just its compute thread.
+    /// Whether the whole process has stopped running, and not just its compute thread.
     fn is_frozen(&self, rank: &Rank) -> bool {
         let timeout = (self.limits.step_timeout / 2).max(3 * HEARTBEAT);
         rank.observed.stopped

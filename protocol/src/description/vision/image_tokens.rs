@@ -1,4 +1,4 @@
-//! Whether a job's pictures suit the tower and the prompt.
+//! Checks a job's pictures against the vision tower and the prompt's image tokens.
 
 use super::{TowerKind, Vision};
 use crate::images::{MAX_JOB_PIXELS, Picture};

@@ -17,7 +17,7 @@ use crate::job::Token;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Vision {
-    /// The token whose places in a prompt take the tower's embeddings.
+    /// The placeholder token, whose positions in a prompt take the tower's embeddings.
     pub image_token: Token,
     /// The side of a patch, in pixels.
     pub patch: usize,
@@ -29,7 +29,7 @@ pub struct Vision {
     pub hidden: usize,
     pub intermediate: usize,
     pub heads: usize,
-    /// The factor on query-key products.
+    /// The scale of the attention scores.
     pub attention_scale: f64,
     pub norm: Norm,
     pub activation: Activation,
@@ -44,17 +44,17 @@ pub enum TowerKind {
     /// Idefics3's and SmolVLM's. Pictures are squares of one size, and a patch takes the nearest
     /// learned position.
     Tiled { side: usize },
-    /// Qwen2.5-VL's. Heads rotate by row and column, and the MLP is gated.
+    /// Qwen2.5-VL's. RoPE is by row and column, and the MLP is gated.
     Windowed {
         /// The side of the squares that attention stays within, in tokens.
         window: usize,
         /// The blocks that attend to a whole picture instead.
         global: Vec<usize>,
     },
-    /// Qwen3-VL's and Qwen3.5's. Heads rotate, and a patch blends four learned positions.
+    /// Qwen3-VL's and Qwen3.5's. It uses RoPE, and a patch interpolates four learned positions.
     Interpolated {
         side: usize,
-        /// The blocks whose results are merged too, for the decoder's first layers. Ascending.
+        /// DeepStack: the blocks whose outputs also feed the decoder's first layers. Ascending.
         deep: Vec<usize>,
     },
 }

@@ -41,7 +41,7 @@ pub struct Module {
     pub has_bias: bool,
 }
 
-/// A module within its place: role, name, shape and whether it has a bias.
+/// A module within its scope: role, name, shape and whether it has a bias.
 type Entry = (Role, &'static str, Vec<usize>, bool);
 
 impl Vision {

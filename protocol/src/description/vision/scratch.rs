@@ -1,4 +1,5 @@
-//! The memory that encoding takes. It counts the tensors that the rank's `vision` holds at once.
+//! The vision tower's activation memory. It counts the tensors that the rank's `vision` holds at
+//! once.
 
 use super::{TowerKind, Vision};
 use crate::description::Activation;
@@ -22,7 +23,7 @@ impl Vision {
         (patches * persistent + work + results).saturating_mul(5 * tokens as u64) / 4
     }
 
-    /// For a token, until its patches are embedded.
+    /// The bytes per token until its patches are embedded.
     fn input_bytes(&self, element: u64) -> u64 {
         // A tile may have almost one more row and column of patches, which are left out.
         let across = self.merge + usize::from(matches!(self.design, TowerKind::Tiled { .. }));
@@ -35,7 +36,7 @@ impl Vision {
         lookup.max(4 * pixels + 2 * outputs * FLOAT32)
     }
 
-    /// For a patch. Adding the positions and merging take less than attention.
+    /// The bytes per patch in a block. Adding the positions and merging take less than attention.
     fn block_bytes(&self, element: u64) -> u64 {
         let (hidden, intermediate) = (self.hidden as u64, self.intermediate as u64);
         // The stream and its norm, three projections and two rotated copies; then either a

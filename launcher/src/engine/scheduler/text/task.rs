@@ -1,4 +1,4 @@
-//! How far one task has come, over all its runs.
+//! A text task's progress. Each fault or preemption ends a *run*, and the next run replays it.
 
 use crynux_protocol::images::Picture;
 use crynux_protocol::job::Job;
@@ -12,23 +12,23 @@ use crate::ranks::supervisor::TaskFault;
 pub struct TextTaskState {
     pub id: TaskId,
     pub job: Job,
-    /// Steps sent in this run, the admission included.
+    /// Steps sent in this run, the prefill included.
     pub steps_sent: usize,
-    /// Steps of abandoned runs whose answers are still to come.
+    /// Steps of abandoned runs whose outputs are still to come.
     pub stale_steps: usize,
     /// Whether another task has been running beside it in this run.
     pub ran_with_others: bool,
-    /// How a rank last failed under it. It then runs alone, so that a second failure is its own.
+    /// How a rank last failed while running it. It then runs alone, so a second fault is its own.
     pub last_fault: Option<TaskFault>,
     /// The most steps that an earlier run was sent.
     max_steps_sent: usize,
     token_log: TokenLog,
-    /// For each row, whether it has reached an end token.
+    /// For each row, whether it has reached an EOS token.
     ended: Vec<bool>,
     stop_condition: Option<StopCondition>,
-    /// Of every step so far, if the job keeps them.
+    /// The logits of every step so far, if the job keeps them.
     logits: Vec<u8>,
-    /// If the job has only the sizes of its pictures.
+    /// Decodes the job's pictures, if the job holds only their sizes.
     source: Option<PictureSource>,
     /// What `source` gave for the next prefill. The pictures are dropped once they are sent.
     pub decoded_pictures: Option<Vec<Picture>>,
@@ -53,7 +53,7 @@ impl TextTaskState {
         }
     }
 
-    /// Its source, if that has yet to be called.
+    /// The source of the task's pictures, if they must be decoded before its prefill.
     pub fn undecoded_source(&self) -> Option<&PictureSource> {
         self.source.as_ref().filter(|_| self.decoded_pictures.is_none())
     }
@@ -77,26 +77,26 @@ impl TextTaskState {
         self.steps_sent < self.job.max_new_tokens
     }
 
-    /// How many steps it must run to get further than it has ever been.
+    /// How many steps the task must run to get further than any earlier run.
     pub fn steps_to_progress(&self) -> usize {
         self.max_steps_sent.max(self.steps_sent) + 1
     }
 
-    /// The task's next step. Ranks that do not sample must be told what the last one gave.
+    /// The task's input to a decode step. Ranks that do not sample need the last step's tokens.
     pub fn decode_input(&self, with_last_tokens: bool) -> DecodeInput {
         let latest = self.token_log.latest().filter(|_| with_last_tokens).cloned();
         let (tokens, parents) = latest.map(|step| (step.tokens, step.parents)).unzip();
         DecodeInput { task: self.id, tokens, parents: parents.flatten() }
     }
 
-    /// Abandons this run. The next starts from the seed.
+    /// Abandons this run. The next starts from the prompt and the seed.
     pub fn rewind(&mut self) {
         self.stale_steps += self.steps_in_flight();
         self.max_steps_sent = self.max_steps_sent.max(std::mem::take(&mut self.steps_sent));
         self.token_log.rewind();
     }
 
-    /// What the client is to learn of a step's answer.
+    /// Records a step's output, and returns the updates for the task's handle.
     pub fn on_output(
         &mut self,
         TaskOutput { tokens, beams, digest, logits, logprobs, .. }: TaskOutput,

@@ -1,3 +1,5 @@
+//! The text scheduler against simulated ranks: batching, preemption, faults and replay.
+
 mod admission;
 
 use std::collections::BTreeMap;
@@ -23,12 +25,12 @@ fn job(seed: u64, rows: usize, max_new_tokens: usize) -> Job {
     Job { seed, rows, eos_tokens: vec![EOS], ..Job::greedy(vec![1; 5], max_new_tokens) }
 }
 
-/// It has no end token, so it runs to its length.
+/// A job with no EOS token, which runs to `max_new_tokens`.
 fn long_job(seed: u64, rows: usize, prompt: usize, max_new_tokens: usize) -> Job {
     Job { seed, rows, ..Job::greedy(vec![1; prompt], max_new_tokens) }
 }
 
-/// What a job gives when nothing else happens.
+/// The tokens of each step when a job runs alone and without faults.
 fn expected_steps(job: &Job) -> Vec<Vec<Token>> {
     let mut steps: Vec<Vec<Token>> = Vec::new();
     let has_ended = |steps: &[Vec<Token>], row: usize| {
@@ -45,7 +47,7 @@ struct Harness {
     scheduler: TextScheduler,
     limits: SchedulerLimits,
     sent: VecDeque<Work>,
-    /// Each resident task, and how many steps it has run.
+    /// Each task that the ranks hold, and how many steps it has run.
     on_ranks: BTreeMap<TaskId, (Job, usize)>,
     delivered: BTreeMap<TaskId, Vec<TaskUpdate>>,
     executed: Vec<Work>,
@@ -63,7 +65,7 @@ impl Harness {
         Self { scheduler: TextScheduler::new(limits), limits, sent, on_ranks, delivered, executed }
     }
 
-    /// As the ranks take it: a prompt's full pages once, and each row's other pages as it grows.
+    /// As the ranks count it: a prompt's full pages once, and each row's other pages as it grows.
     fn cache_in_use(&self) -> usize {
         let of_task = |(job, steps): &(Job, usize)| {
             if self.limits.kv_cache.layout == KvCache::Contiguous {
@@ -93,7 +95,7 @@ impl Harness {
                 );
                 Some(inputs.iter().map(|input| self.decode(input)).collect())
             }
-            Some(Work::Image { .. }) => unreachable!("text is not painted"),
+            Some(Work::Image { .. }) => unreachable!("a text scheduler sends no image steps"),
             Some(Work::Release(task)) => {
                 Some(self.on_ranks.remove(task).map(|_| Vec::new()).unwrap())
             }

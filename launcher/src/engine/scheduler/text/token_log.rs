@@ -1,16 +1,16 @@
-//! The tokens that a task has been given, and the check on its reruns.
+//! The tokens that a task has generated, against which its replays are checked.
 //!
-//! After a fault a job starts again from its seed, since a prefill over its generated tokens would
-//! give other bits than decoding them did.
+//! After a fault a job starts again from its prompt and seed, since a prefill over its generated
+//! tokens would give different results than decoding them did.
 
 use crynux_protocol::job::Token;
 use crynux_protocol::step::BeamHypothesis;
 
-/// What one step gave each row.
+/// The token that one step gave each row.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct StepTokens {
     pub tokens: Vec<Token>,
-    /// In a beam search, the rows that they continue.
+    /// In a beam search, the row that each token continues.
     pub parents: Option<Vec<u32>>,
 }
 
@@ -21,10 +21,11 @@ pub struct TokenLog {
     cursor: usize,
 }
 
+/// How a step compares with the same step of an earlier run.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Replay {
     New,
-    /// The client has it already.
+    /// The step equals the earlier one, which has been streamed already.
     Matched,
     Diverged,
 }
@@ -60,7 +61,7 @@ impl TokenLog {
         (0..count).map(|row| self.steps.iter().map(|step| step.tokens[row]).collect()).collect()
     }
 
-    /// The tokens of a beam search's answers, filled to one length. `None` if one leads nowhere.
+    /// Each hypothesis's tokens, padded to one length. `None` if one has no path through the log.
     pub fn backtrack(
         &self,
         hypotheses: &[BeamHypothesis],

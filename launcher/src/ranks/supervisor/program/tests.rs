@@ -1,3 +1,5 @@
+//! The `exec` supervisor: restarts, back-off and exit codes.
+
 use std::os::unix::process::ExitStatusExt;
 
 use proptest::prelude::*;

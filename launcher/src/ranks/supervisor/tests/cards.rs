@@ -1,4 +1,4 @@
-//! What is asked of a card before a new process gets it, and when it is given up.
+//! The checks on a card before a new process gets it, and when the card is given up.
 
 use std::time::Duration;
 

@@ -1,4 +1,4 @@
-//! Who is named for a fault, in what words, and what is no fault at all.
+//! Which rank is named for a fault and in what words, and what does not count as a fault.
 
 use std::os::unix::process::ExitStatusExt;
 

@@ -1,3 +1,5 @@
+//! The supervisor's tests, which run it against simulated ranks.
+
 mod cards;
 mod diagnosis;
 mod pixels;

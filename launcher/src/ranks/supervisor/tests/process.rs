@@ -16,9 +16,9 @@ pub type CollectiveCounts = BTreeMap<(Generation, usize), (u64, u64)>;
 pub enum Condition {
     #[default]
     Healthy,
-    /// It works, and never finishes.
+    /// It makes progress, and never finishes.
     Busy,
-    /// Only its heart beats.
+    /// It sends heartbeats, and makes no progress.
     Stalled,
     Stopped,
 }

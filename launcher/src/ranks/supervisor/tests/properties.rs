@@ -1,4 +1,4 @@
-//! What must hold whatever happens, and whenever. The world itself asserts that no slot has two
+//! Properties that hold for any order of events. The simulation itself asserts that no slot has two
 //! processes, that each step is answered once and in order, and that every wait ends.
 
 use std::time::Duration;
@@ -20,7 +20,7 @@ use crate::ranks::supervisor::{Halt, Phase};
 #[derive(Clone, Debug)]
 enum Event {
     Turns(usize),
-    /// One rank runs ahead of the schedule, or is heard ahead of it.
+    /// One rank runs, or has an event delivered, ahead of its turn.
     Work,
     Deliver,
     Step(usize),

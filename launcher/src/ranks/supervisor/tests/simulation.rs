@@ -32,7 +32,7 @@ pub struct Slot {
     pub card: CardHealth,
     /// Whether SIGKILL has no effect, as on a card that has left the bus.
     pub is_unkillable: bool,
-    /// On their way to the supervisor.
+    /// Events that have not reached the supervisor yet.
     pub events: VecDeque<HostEvent>,
     pub delivered: Vec<Report>,
     pub spawns: usize,
@@ -91,7 +91,7 @@ impl Simulation {
         sim
     }
 
-    /// After one step.
+    /// A simulation that has finished one step.
     pub fn serving(mode: Mode) -> Self {
         let mut sim = Self::new(mode, 10);
         assert!(sim.serves());
@@ -256,7 +256,8 @@ impl Simulation {
         }
     }
 
-    /// The smallest piece of a fair schedule: each rank works, each is heard, and the clock ticks.
+    /// One turn of a fair schedule, in which each rank runs, each delivers an event, and time
+    /// passes.
     pub fn turn(&mut self) {
         match self.turns % (2 * SLOTS + 1) {
             slot if slot < SLOTS => self.work(slot),

@@ -1,4 +1,4 @@
-//! What a task waits for besides the cache: room for its state, its pictures, and a self-test.
+//! What a prefill waits for besides the KV cache: state memory, decoded pictures and a self-test.
 
 use std::sync::Arc;
 
@@ -26,7 +26,7 @@ fn rows_with_a_state_stay_within_the_plan_and_a_larger_task_runs_alone() {
     }
 }
 
-/// Its picture's bytes stand for the task, whatever size it claims.
+/// The picture's one byte is the task's id, whatever size the picture claims.
 fn submit_with_picture(harness: &mut Harness, id: TaskId, pixels: usize) {
     let pictures = vec![Picture::blank(1, pixels)];
     let images = VisionInput { pictures, levels: Default::default(), positions: None };
