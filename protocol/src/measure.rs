@@ -138,6 +138,18 @@ pub enum StepKind {
     Release,
 }
 
+impl StepKind {
+    /// The name in traces and reports.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Prefill => "prefill",
+            Self::Decode => "decode",
+            Self::Image => "paint",
+            Self::Release => "release",
+        }
+    }
+}
+
 impl From<&Work> for StepKind {
     fn from(work: &Work) -> Self {
         match work {

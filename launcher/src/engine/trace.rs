@@ -122,9 +122,9 @@ fn events(track: usize, step: &Timeline, epoch: u64) -> String {
             r#"{{"ph":"X","cat":"{category}","name":"{name}","pid":{track},"tid":{track},"ts":{start},"dur":{length},"args":{{{details}}}}}"#
         )
     };
-    let (name, Timeline { generation, number, .. }) = (format!("{:?}", step.kind), step);
+    let Timeline { generation, number, .. } = step;
     let details = format_args!(r#""generation":{generation},"step":{number}"#);
-    let mut all = vec![event("step", &name.to_lowercase(), step.span, details)];
+    let mut all = vec![event("step", step.kind.name(), step.span, details)];
     for exchange in &step.exchanges {
         let details = format_args!(r#""bytes":{}"#, exchange.bytes);
         all.push(event("exchange", exchange.kind.name(), exchange.span, details));
