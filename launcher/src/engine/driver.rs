@@ -20,7 +20,7 @@ use super::{
 };
 use crate::ranks::cluster::{FollowerEvent, Hosts, Libraries};
 use crate::ranks::host::{self, HostEvent};
-use crate::ranks::supervisor::{Halt, Limits, Phase};
+use crate::ranks::supervisor::{Halt, Phase, SupervisorLimits};
 
 const TICK: Duration = Duration::from_millis(50);
 
@@ -78,8 +78,10 @@ impl Driver {
             move |number, event| drop(follower_events.send(Input::Follower(number, event))),
         );
         let shared = SharedResources { machine, hosts };
-        let limits =
-            Limits { step_timeout: options.step_timeout, max_restarts: options.max_restarts };
+        let limits = SupervisorLimits {
+            step_timeout: options.step_timeout,
+            max_restarts: options.max_restarts,
+        };
         let replicas = (0..shared.machine.replicas).map(|it| Replica::new(it, &shared, limits));
         let replicas = replicas.collect();
         let (queue, output_processor, libraries, observer, has_halted, is_serving, subscribers) =

@@ -15,7 +15,7 @@ use super::scheduler::{self, Scheduler, TaskState, TaskUpdate};
 use super::{EngineError, PlannedModel, RankStatus, Status};
 use crate::devices::Machine;
 use crate::ranks::cluster::Hosts;
-use crate::ranks::supervisor::{Action, GroupState, Halt, Limits, Phase, Supervisor};
+use crate::ranks::supervisor::{Action, GroupState, Halt, Phase, Supervisor, SupervisorLimits};
 
 pub type MeasureReply = Sender<Result<Vec<Measurement>, EngineError>>;
 
@@ -54,7 +54,7 @@ pub struct Replica {
 }
 
 impl Replica {
-    pub fn new(index: usize, shared: &SharedResources, limits: Limits) -> Self {
+    pub fn new(index: usize, shared: &SharedResources, limits: SupervisorLimits) -> Self {
         let slots = shared.machine.slots_of(index);
         let devices = shared.machine.slots.iter().map(|slot| slot.device.clone());
         let mut supervisor = Supervisor::new(devices, limits, Instant::now());

@@ -22,7 +22,7 @@ pub use action::{Action, Halt, TaskFault};
 pub use budget::RestartBudget;
 pub use deployment::{Deployment, ModelKind};
 pub use restarts::SELF_TEST;
-pub use state::{Limits, Phase, Supervisor};
+pub use state::{Phase, Supervisor, SupervisorLimits};
 pub use status::{GroupState, RankState};
 
 #[cfg(test)]

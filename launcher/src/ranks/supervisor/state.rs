@@ -16,7 +16,7 @@ use super::{Action, Deployment, Halt, RestartBudget};
 use crate::ranks::host::{HostEvent, Observation, Transport};
 
 #[derive(Clone, Copy, Debug)]
-pub struct Limits {
+pub struct SupervisorLimits {
     /// How long a step may go without progress. Every other deadline is a multiple of it.
     pub step_timeout: Duration,
     pub max_restarts: u32,
@@ -52,7 +52,7 @@ pub(super) struct StepInFlight {
 }
 
 pub struct Supervisor {
-    pub(super) limits: Limits,
+    pub(super) limits: SupervisorLimits,
     /// By slot.
     pub(super) ranks: Vec<Rank>,
     pub(super) phase: Phase,
@@ -82,7 +82,11 @@ pub struct Supervisor {
 }
 
 impl Supervisor {
-    pub fn new(devices: impl IntoIterator<Item = Device>, limits: Limits, now: Instant) -> Self {
+    pub fn new(
+        devices: impl IntoIterator<Item = Device>,
+        limits: SupervisorLimits,
+        now: Instant,
+    ) -> Self {
         Self {
             limits,
             ranks: devices.into_iter().map(|device| Rank::new(device, now)).collect(),

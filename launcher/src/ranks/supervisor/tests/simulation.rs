@@ -17,7 +17,9 @@ use super::process::{CollectiveCounts, Condition, Process};
 use crate::devices::CardHealth;
 use crate::models::ModelConfig;
 use crate::ranks::host::{HostEvent, Observation};
-use crate::ranks::supervisor::{Action, Deployment, Halt, Limits, Phase, Supervisor, TaskFault};
+use crate::ranks::supervisor::{
+    Action, Deployment, Halt, Phase, Supervisor, SupervisorLimits, TaskFault,
+};
 use crate::util::process::Exit;
 
 pub const SLOTS: usize = 3;
@@ -62,7 +64,8 @@ impl Simulation {
     /// With a model deployed on every slot, and no process started yet.
     pub fn new(mode: Mode, max_restarts: u32) -> Self {
         let devices = (0..SLOTS).map(|slot| Device::Cuda { uuid: format!("GPU-{slot}") });
-        let (limits, now) = (Limits { step_timeout: STEP_TIMEOUT, max_restarts }, Instant::now());
+        let (limits, now) =
+            (SupervisorLimits { step_timeout: STEP_TIMEOUT, max_restarts }, Instant::now());
         let slot = |_| Slot {
             process: None,
             card: FREE_CARD,
