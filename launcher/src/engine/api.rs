@@ -1,3 +1,5 @@
+//! The engine's handle and options: starting it, submitting jobs and asking for its status.
+
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, mpsc};
@@ -12,17 +14,15 @@ use crynux_protocol::measure::{
 use crynux_protocol::step::TaskId;
 
 use super::driver::{Driver, Input, Submission};
-use super::easel::ImageTaskState;
-use super::schedule::Order;
-use super::{
-    EngineError, Model, PictureSource, PlannedModel, Status, StopCondition, Task, scheduler,
-};
+use super::scheduler::{ImageTaskState, TaskState, TextTaskState};
+use super::{EngineError, Model, PictureSource, PlannedModel, Status, StopCondition, Task};
 use crate::devices::Machine;
 use crate::ranks::cluster::Leader;
 use crate::ranks::supervisor::Halt;
 use crate::util::units::parse_seconds;
 
-const OTHER_ANSWER: &str = "a rank measured something else than it was asked to";
+const WRONG_MEASUREMENT: &str =
+    "a rank returned a different kind of measurement than was requested";
 
 #[derive(clap::Args, Clone, Debug)]
 pub struct EngineOptions {
@@ -36,7 +36,7 @@ pub struct EngineOptions {
     )]
     pub step_timeout: Duration,
 
-    /// How many restarts are allowed; each healthy minute earns one back
+    /// How many restarts are allowed; each minute without a failure restores one
     #[arg(long, env = "CRYNUX_LAUNCH_MAX_RESTARTS", value_name = "N", default_value_t = 10)]
     pub max_restarts: u32,
 
@@ -66,7 +66,7 @@ impl RankProgram {
 /// The devices that an engine runs on.
 #[derive(Clone)]
 pub struct EngineDevices {
-    /// With the slots of any other machines too.
+    /// This machine's slots, and those of any followers.
     pub machine: Machine,
     pub leader: Option<Arc<Leader>>,
 }
@@ -77,14 +77,15 @@ impl From<Machine> for EngineDevices {
     }
 }
 
-/// Gets each rank's timeline of each step, with its slot, on the engine's thread.
+/// Called on the engine's thread with a rank's slot and its timeline of each step.
 pub type TimelineObserver = Box<dyn FnMut(usize, Timeline) + Send>;
 
 /// A job, with the parts of its task that stay in the launcher.
 pub struct Request {
     pub job: Job,
-    /// For a job that may end for a reason that the ranks cannot see.
+    /// Ends the job for a reason that the ranks cannot see, such as a stop string.
     pub stop_condition: Option<StopCondition>,
+    /// Decodes the job's images, if the job holds only their sizes.
     pub pictures: Option<PictureSource>,
 }
 
@@ -96,7 +97,7 @@ impl From<Job> for Request {
 
 #[derive(Clone, Debug)]
 pub enum EngineEvent {
-    /// A group serves, where none did.
+    /// A group has started serving, when no group was.
     Serving,
     /// This model could not be loaded, which leaves the engine with none.
     LoadFailed(Arc<PlannedModel>),
@@ -112,7 +113,7 @@ pub enum Residency {
     All,
 }
 
-/// Asks after an engine from any thread, without keeping it alive.
+/// Queries an engine from any thread, without keeping it alive.
 #[derive(Clone)]
 pub struct EngineMonitor(mpsc::Sender<Input>);
 
@@ -124,15 +125,15 @@ pub enum MonitorError {
 
 impl EngineMonitor {
     pub fn residency(&self, model: &Arc<PlannedModel>) -> Residency {
-        let (reply, answer) = mpsc::channel();
+        let (reply, response) = mpsc::channel();
         let _ = self.0.send(Input::Residency(model.clone(), reply));
-        answer.recv().unwrap_or(Residency::None)
+        response.recv().unwrap_or(Residency::None)
     }
 
-    pub fn status(&self, patience: Duration) -> Result<Status, MonitorError> {
-        let (reply, answer) = mpsc::channel();
+    pub fn status(&self, timeout: Duration) -> Result<Status, MonitorError> {
+        let (reply, response) = mpsc::channel();
         self.0.send(Input::Status(reply)).map_err(|_| MonitorError::Stopped)?;
-        answer.recv_timeout(patience).map_err(|error| match error {
+        response.recv_timeout(timeout).map_err(|error| match error {
             mpsc::RecvTimeoutError::Timeout => MonitorError::Late,
             mpsc::RecvTimeoutError::Disconnected => MonitorError::Stopped,
         })
@@ -147,10 +148,10 @@ pub struct Engine {
 }
 
 impl Engine {
-    /// Every model given to the engine must have been planned for the site's machine.
-    pub fn start(site: impl Into<EngineDevices>, options: &EngineOptions) -> Self {
+    /// Every model given to the engine must have been planned for `devices.machine`.
+    pub fn start(devices: impl Into<EngineDevices>, options: &EngineOptions) -> Self {
         let (inputs, received) = mpsc::channel();
-        let driver = Driver::new(site.into(), options, inputs.clone());
+        let driver = Driver::new(devices.into(), options, inputs.clone());
         let driver = std::thread::spawn(move || driver.run(&received));
         Self { inputs, next_task: AtomicU64::new(0), driver: Some(driver) }
     }
@@ -168,14 +169,14 @@ impl Engine {
     ) -> Result<Task, EngineError> {
         let mut request = request.into();
         let job = &mut request.job;
-        let asked_tokens = job.max_new_tokens;
-        model.fit(job)?;
-        let shortened = job.max_new_tokens < asked_tokens;
-        let order = |id| Order::Text(scheduler::Task::new(id, request).into());
-        self.order(model.planned(), order, shortened)
+        let requested_tokens = job.max_new_tokens;
+        model.validate_and_truncate(job)?;
+        let is_context_limited = job.max_new_tokens < requested_tokens;
+        let new_task = |id| TaskState::Text(TextTaskState::new(id, request).into());
+        self.enqueue(model.planned(), new_task, is_context_limited)
     }
 
-    /// Queues an image job in the same line.
+    /// Queues an image job, in the same queue as text jobs.
     pub fn submit_image(
         &self,
         model: &Arc<Model<Pipeline>>,
@@ -184,65 +185,74 @@ impl Engine {
         if job.images == 0 || job.steps.is_empty() {
             return Err(EngineError::NothingToGenerate);
         }
-        self.order(model.planned(), |id| Order::Images(ImageTaskState::new(id, job).into()), false)
+        self.enqueue(
+            model.planned(),
+            |id| TaskState::Image(ImageTaskState::new(id, job).into()),
+            false,
+        )
     }
 
-    fn order(
+    fn enqueue(
         &self,
         model: &Arc<PlannedModel>,
-        order: impl FnOnce(TaskId) -> Order,
-        shortened: bool,
+        new_task: impl FnOnce(TaskId) -> TaskState,
+        is_context_limited: bool,
     ) -> Result<Task, EngineError> {
         let id = self.next_task.fetch_add(1, Ordering::Relaxed);
-        let (client, events) = tokio::sync::mpsc::unbounded_channel();
-        let submission = Submission { model: model.clone(), order: order(id), shortened, client };
+        let (outputs, events) = tokio::sync::mpsc::unbounded_channel();
+        let submission =
+            Submission { model: model.clone(), task: new_task(id), is_context_limited, outputs };
         self.inputs.send(Input::Submit(Box::new(submission))).map_err(|_| EngineError::Stopped)?;
         Ok(Task { id, events, engine: self.inputs.clone() })
     }
 
     pub fn status(&self) -> Result<Status, EngineError> {
-        self.ask(Input::Status)
+        self.query(Input::Status)
     }
 
     pub fn watcher(&self) -> EngineMonitor {
         EngineMonitor(self.inputs.clone())
     }
 
-    /// Those from now on, and a halt that has come already.
+    /// Subscribes to future events. An engine that has already halted reports that too.
     pub fn events(&self) -> mpsc::Receiver<EngineEvent> {
         let (events, receiver) = mpsc::channel();
         let _ = self.inputs.send(Input::Subscribe(events));
         receiver
     }
 
-    /// Measures rank 0's device. A model must be resident, and no task running.
+    /// Measures rank 0's device. A model must be loaded, and no task running.
     pub fn measure(&self) -> Result<DeviceLimits, EngineError> {
-        match self.ask(|answer| Input::Measure(MeasureRequest::DeviceLimits, answer))??[..] {
-            [Measurement::DeviceLimits(ceilings)] => Ok(ceilings),
-            _ => Err(EngineError::Refused(OTHER_ANSWER.into())),
+        match self.query(|reply| Input::Measure(MeasureRequest::DeviceLimits, reply))??[..] {
+            [Measurement::DeviceLimits(limits)] => Ok(limits),
+            _ => Err(EngineError::Refused(WRONG_MEASUREMENT.into())),
         }
     }
 
-    /// Has the first group run a trial, and returns each rank's result. The same holds here.
-    pub fn try_links(&self, trial: CollectiveTest) -> Result<Vec<CollectiveResult>, EngineError> {
-        let answers =
-            self.ask(|answer| Input::Measure(MeasureRequest::CollectiveTest(trial), answer))??;
-        let result = |answer| match answer {
+    /// Runs a collective on the first group, and returns each rank's result. A model must be
+    /// loaded, and no task running.
+    pub fn try_links(&self, test: CollectiveTest) -> Result<Vec<CollectiveResult>, EngineError> {
+        let measurements =
+            self.query(|reply| Input::Measure(MeasureRequest::CollectiveTest(test), reply))??;
+        let result = |measurement| match measurement {
             Measurement::CollectiveTest(result) => Ok(result),
-            Measurement::DeviceLimits(_) => Err(EngineError::Refused(OTHER_ANSWER.into())),
+            Measurement::DeviceLimits(_) => Err(EngineError::Refused(WRONG_MEASUREMENT.into())),
         };
-        answers.into_iter().map(result).collect()
+        measurements.into_iter().map(result).collect()
     }
 
-    /// Starts or stops timing steps. Groups then form anew, and replay the tasks in flight.
+    /// Starts or stops timing steps. Each group then forms again, and replays its running tasks.
     pub fn observe(&self, observer: Option<TimelineObserver>) {
         let _ = self.inputs.send(Input::Observe(observer));
     }
 
-    fn ask<T>(&self, question: impl FnOnce(mpsc::Sender<T>) -> Input) -> Result<T, EngineError> {
-        let (reply, answer) = mpsc::channel();
-        self.inputs.send(question(reply)).map_err(|_| EngineError::Stopped)?;
-        answer.recv().map_err(|_| EngineError::Stopped)
+    fn query<T>(
+        &self,
+        make_input: impl FnOnce(mpsc::Sender<T>) -> Input,
+    ) -> Result<T, EngineError> {
+        let (reply, response) = mpsc::channel();
+        self.inputs.send(make_input(reply)).map_err(|_| EngineError::Stopped)?;
+        response.recv().map_err(|_| EngineError::Stopped)
     }
 }
 

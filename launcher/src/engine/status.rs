@@ -1,4 +1,4 @@
-//! The engine at one moment.
+//! A snapshot of the engine's state, for the status page, metrics and reports.
 
 use std::sync::Arc;
 
@@ -8,7 +8,7 @@ use crynux_protocol::plan::RankPlan;
 use crate::ranks::host::Transport;
 use crate::ranks::supervisor::{Deployment, GroupState, Phase, RankState};
 
-/// Of one group, or of the whole engine as its best group has it.
+/// The status of one group, or of the whole engine as its readiest group has it.
 #[derive(Clone, Debug)]
 pub struct Status {
     pub replica: usize,
@@ -16,23 +16,23 @@ pub struct Status {
     pub state: GroupState,
     /// The supervisor's latest warning, or why it halted.
     pub last_fault: Option<Arc<str>>,
-    /// The resident model and its plan.
+    /// The active model and its plan.
     pub deployment: Option<Arc<Deployment>>,
-    /// By rank. The engine's are those of every group that holds this model.
+    /// By rank. The whole engine's status lists the ranks of every group that holds this model.
     pub ranks: Vec<RankStatus>,
-    /// By replica, whatever each holds.
+    /// Each replica's state, whichever model it holds.
     pub groups: Vec<GroupState>,
     pub restarts: u32,
-    /// Not the default once a link check has had to fall back.
+    /// Differs from the default once a link check has had to fall back.
     pub transport: Transport,
 }
 
 #[derive(Clone, Debug)]
 pub struct RankStatus {
-    /// Among the ranks of all groups.
+    /// The rank's number among the ranks of all groups.
     pub number: usize,
     pub replica: usize,
-    /// `None` for this one.
+    /// The follower that it runs on, or `None` for this machine.
     pub machine: Option<String>,
     pub device: Device,
     pub share: RankPlan,
@@ -42,27 +42,28 @@ pub struct RankStatus {
     /// `None` between two processes.
     pub pid: Option<u32>,
     pub planned_bytes: u64,
-    /// As loaded.
+    /// The bytes of weights that the rank has loaded.
     pub weight_bytes: u64,
     pub peak_rss_bytes: Option<u64>,
 }
 
 impl Status {
     /// The engine is as ready as its readiest group, and its fault is that of the least ready.
-    pub(super) fn of_all(groups: Vec<Self>) -> Self {
+    pub(super) fn merge(groups: Vec<Self>) -> Self {
         use GroupState::{Halted, Recovering, Serving, Starting, Swapping, Unused, Vacant};
         const BEST_FIRST: [GroupState; 7] =
             [Serving, Swapping, Vacant, Recovering, Starting, Unused, Halted];
-        let unreadiness = |group: &&Self| BEST_FIRST.iter().position(|&state| state == group.state);
-        let best = groups.iter().min_by_key(unreadiness).expect("an engine has a group");
+        let readiness_order =
+            |group: &&Self| BEST_FIRST.iter().position(|&state| state == group.state);
+        let best = groups.iter().min_by_key(readiness_order).expect("an engine has a group");
         let faulty = groups.iter().filter(|group| group.last_fault.is_some());
-        let holds_the_same = |group: &&Self| match (&group.deployment, &best.deployment) {
+        let has_same_model = |group: &&Self| match (&group.deployment, &best.deployment) {
             (Some(own), Some(best)) => Arc::ptr_eq(own, best) || own.weights == best.weights,
             _ => false,
         };
         Self {
-            last_fault: faulty.max_by_key(unreadiness).and_then(|it| it.last_fault.clone()),
-            ranks: groups.iter().filter(holds_the_same).flat_map(|it| it.ranks.clone()).collect(),
+            last_fault: faulty.max_by_key(readiness_order).and_then(|it| it.last_fault.clone()),
+            ranks: groups.iter().filter(has_same_model).flat_map(|it| it.ranks.clone()).collect(),
             groups: groups.iter().map(|group| group.state).collect(),
             restarts: groups.iter().map(|group| group.restarts).sum(),
             ..best.clone()

@@ -1,26 +1,27 @@
-//! Decides who holds what: a pure function of the model, the machine and the options.
+//! Decides which rank holds what: a pure function of the model, the machine and the options.
 //!
-//! The mode and world size come first (`split`), from sizes alone, because they may move bits, and
-//! with them each rank's slice of a layer (`shares`). Memory (`cost`) then settles the stages, the
-//! context and the cache (`placement`), or refuses.
+//! The mode and world size come first (`parallelism`), from the model's sizes alone, because they
+//! may change results. They determine each rank's shard of a layer (`sharding`). The memory model
+//! (`cost`) then settles the stages, the context and the KV cache (`placement`), or explains why
+//! the model does not fit (`insufficient_memory`).
 
 mod activations;
 mod cost;
 mod fingerprint;
+mod image_pipeline;
+mod insufficient_memory;
 mod options;
-mod pipeline;
+mod parallelism;
 mod placement;
 mod plan;
 mod report;
-mod shares;
-mod shortfall;
-mod split;
+mod sharding;
 
+pub use image_pipeline::plan_pipeline;
+pub use insufficient_memory::{InsufficientMemory, Suggestion};
 pub use options::{ModeChoice, PlanOptions, TpFallback, numerics_by_name};
-pub use pipeline::plan_pipeline;
 pub use plan::{PlanError, plan, plan_links};
 pub use report::{PlanReport, RankReport};
-pub use shortfall::{Remedy, Shortfall};
 
 #[cfg(test)]
 mod tests;

@@ -1,4 +1,4 @@
-//! A plan for people and for scripts.
+//! A plan as text and as JSON.
 
 use std::fmt;
 use std::ops::Range;
@@ -15,7 +15,7 @@ use crate::util::units::{Bytes, count};
 pub struct PlanReport {
     pub mode: Mode,
     pub world_size: usize,
-    /// How many such groups there are.
+    /// How many groups run this plan.
     pub replicas: usize,
     pub reason: String,
     pub family: String,
@@ -65,16 +65,16 @@ impl PlanReport {
         weight_bytes: impl Fn(usize) -> u64,
         machine: &Machine,
     ) -> Self {
-        let ranks = plan.ranks.iter().enumerate().map(|(rank, share)| {
-            let slot = &machine.slots[share.slot];
+        let ranks = plan.ranks.iter().enumerate().map(|(rank, rank_plan)| {
+            let slot = &machine.slots[rank_plan.slot];
             RankReport {
                 rank,
                 device: slot.device.label().into(),
-                layers: share.layers.clone(),
-                heads: share.heads.clone(),
-                kv_heads: share.kv_heads.clone(),
+                layers: rank_plan.layers.clone(),
+                heads: rank_plan.heads.clone(),
+                kv_heads: rank_plan.kv_heads.clone(),
                 weight_bytes: weight_bytes(rank),
-                memory_bytes: share.memory_bytes,
+                memory_bytes: rank_plan.memory_bytes,
                 free_bytes: slot.free_bytes,
             }
         });
@@ -97,7 +97,7 @@ impl PlanReport {
 }
 
 impl RankReport {
-    /// Each under its heading.
+    /// The rank's table cells, each with its column's heading.
     fn cells(&self, units: &[String]) -> Vec<(&'static str, String)> {
         let span = |range: &Range<usize>| match range.len() {
             1 => range.start.to_string(),

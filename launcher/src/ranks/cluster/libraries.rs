@@ -1,14 +1,14 @@
-//! Whether all machines compute with the same libraries, which only their ranks can tell.
+//! Checks that all machines compute with the same library versions, as their ranks report them.
 
 use crynux_protocol::message::{LoadedLibrary, Runtime};
 
-/// Those of the first rank to open its device. They hold for every replica, and for a machine
-/// that takes a lost one's place.
+/// The machine and library versions of the first rank to open its device. Every replica must match
+/// them, and so must a machine that replaces a lost one.
 #[derive(Default)]
 pub struct Libraries(Option<(String, Vec<String>)>);
 
 impl Libraries {
-    /// Their paths may differ, and so may the driver, which does no arithmetic.
+    /// The libraries' paths may differ, and so may the driver, which does no arithmetic.
     pub fn check(&mut self, machine: &str, runtime: &Runtime) -> Result<(), String> {
         let computing = runtime.libraries.iter().filter(|it| it.name != LoadedLibrary::DRIVER);
         let own = Vec::from_iter(computing.map(|it| format!("{} {}", it.name, it.version)));
@@ -42,7 +42,7 @@ mod tests {
         };
         assert_eq!(check("a", "2.28", "13.0", "/here"), Ok(()));
         assert_eq!(check("b", "2.28", "13.1", "/there"), Ok(()));
-        let refusal = check("c", "2.29", "13.0", "/here").unwrap_err();
-        assert_eq!(refusal, "c has NCCL 2.29, but a has NCCL 2.28; they must be the same");
+        let rejection = check("c", "2.29", "13.0", "/here").unwrap_err();
+        assert_eq!(rejection, "c has NCCL 2.29, but a has NCCL 2.28; they must be the same");
     }
 }

@@ -1,29 +1,30 @@
-//! Several machines as one. The first launcher *leads*: it plans, supervises and serves. Each of
-//! the others *follows*: it starts and watches processes as it is told, and decides nothing.
+//! Runs ranks on several machines. The first launcher is the *leader*: it plans, supervises and
+//! serves. Each of the others is a *follower*: it starts and watches processes as it is told, and
+//! decides nothing.
 //!
-//! Whatever started the launchers, such as `mpirun` or Kubernetes, has placed them already.
+//! Starting one launcher on each machine is left to the user, or to `mpirun`, Slurm or Kubernetes.
 
 mod admission;
-mod customs;
-mod files;
+mod config;
 mod follower;
 mod handshake;
 mod hosts;
 mod leader;
 mod libraries;
 mod message;
-mod place;
-mod ranks;
-mod strangers;
+mod pending_connections;
+mod rank_role;
+mod weight_check;
+mod weight_files;
 mod wire;
 
+pub use config::{ClusterOptions, Place};
 pub use follower::{FollowerRole, RoleSender, follow};
 pub use hosts::Hosts;
 pub use leader::{FollowerEvent, Leader, Member, announce_drain, dismiss, pass_on};
 pub use libraries::Libraries;
 pub use message::{Attempt, ClusterSlots, FollowerMessage, Hello, LeaderMessage, Purpose};
-pub use place::{ClusterOptions, Place};
-pub use ranks::{RankRole, RankSetup};
+pub use rank_role::{RankRole, RankSetup};
 pub use wire::Sender;
 
 #[derive(Debug, thiserror::Error)]
@@ -35,8 +36,8 @@ pub enum ClusterError {
     #[error("{0}")]
     Refused(String),
     #[error("{0}; --rendezvous-timeout sets how long to wait")]
-    Late(String),
-    /// With the leader's exit code.
+    TimedOut(String),
+    /// The leader's exit code and error.
     #[error("the first machine has failed: {1}")]
     LeaderFailed(u8, String),
 }

@@ -17,7 +17,7 @@ type Channels = (IpcBytesSender, IpcBytesReceiver);
 /// Commands wait here until the rank has connected.
 pub struct Link(mpsc::Sender<Frames>);
 
-/// The reading side, which ends with the rank.
+/// The thread that reads a rank's reports. It ends with the rank.
 pub struct Listener {
     pub address: Address,
     reader: Option<JoinHandle<()>>,
@@ -32,7 +32,7 @@ pub fn open(
     let (queue, queued) = mpsc::channel::<Frames>();
     let reader = thread::spawn(move || {
         let Ok((_, (commands, reports))) = server.accept() else { return };
-        let send = move |frames: Frames| frames.pieces().try_for_each(|piece| commands.send(piece));
+        let send = move |frames: Frames| frames.chunks().try_for_each(|chunk| commands.send(chunk));
         thread::spawn(move || queued.into_iter().try_for_each(send));
         loop {
             match reports.recv() {

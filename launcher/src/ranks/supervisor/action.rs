@@ -27,18 +27,18 @@ pub enum Action {
 
     /// Every rank has finished the oldest outstanding step.
     Stepped(Vec<TaskOutput>),
-    /// From each rank that was asked, in order.
+    /// The measurement of each rank that was asked, in rank order.
     Measured(Vec<Measurement>),
-    /// The generation has ended, and the ranks have forgotten their tasks.
+    /// The generation has ended, and the ranks have dropped their tasks.
     Interrupted,
-    /// These tasks were running when something went wrong that they may have caused.
-    Blame {
+    /// These tasks were running during a fault that they may have caused.
+    TaskFault {
         tasks: Vec<TaskId>,
-        blame: Blame,
+        fault: TaskFault,
         cause: String,
     },
-    /// The model cannot be loaded. The ranks are sound, and wait for another.
-    Refused(String),
+    /// The model cannot be loaded. The ranks are healthy, and wait for another.
+    LoadFailed(String),
     /// The slot will not be used again, and the group waits for a plan without it.
     SlotLost {
         slot: usize,
@@ -49,8 +49,9 @@ pub enum Action {
     Halt(Halt),
 }
 
+/// A kind of fault that a task can cause.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Blame {
+pub enum TaskFault {
     Crash,
     OutOfMemory,
 }

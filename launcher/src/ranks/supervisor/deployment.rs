@@ -1,4 +1,4 @@
-//! What the ranks are to hold.
+//! The model and plan that a group is to load.
 
 use crynux_protocol::description::Description;
 use crynux_protocol::diffusion::Pipeline;
@@ -42,9 +42,8 @@ impl Deployment {
                 rank,
             })),
             ModelKind::Pipeline(pipeline) => {
-                let assignment =
-                    LoadRequest { load_id, description: *pipeline, weights, plan, rank };
-                Command::LoadPipeline(Box::new(assignment))
+                let request = LoadRequest { load_id, description: *pipeline, weights, plan, rank };
+                Command::LoadPipeline(Box::new(request))
             }
             ModelKind::Nothing => return None,
         })

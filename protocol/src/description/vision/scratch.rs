@@ -1,4 +1,5 @@
-//! The memory that encoding takes. It counts the tensors that the rank's `vision` holds at once.
+//! The vision tower's activation memory. It counts the tensors that the rank's `vision` holds at
+//! once.
 
 use super::{TowerKind, Vision};
 use crate::description::Activation;
@@ -14,15 +15,15 @@ impl Vision {
     pub fn scratch_bytes(&self, tokens: usize, element: u64) -> u64 {
         let patches = (self.merge * self.merge) as u64;
         // Angles, their doubled copy, cosines and sines.
-        let resident = 4 * self.head_dim() as u64 * FLOAT32 + INDEX_BYTES;
+        let persistent = 4 * self.head_dim() as u64 * FLOAT32 + INDEX_BYTES;
         let work = self.input_bytes(element).max(patches * self.block_bytes(element));
         // One more, for putting the embeddings back in order.
         let results = (self.deep_layers() as u64 + 2) * self.output as u64 * element;
         // A quarter more, for the blocks that the allocator caches but cannot reuse.
-        (patches * resident + work + results).saturating_mul(5 * tokens as u64) / 4
+        (patches * persistent + work + results).saturating_mul(5 * tokens as u64) / 4
     }
 
-    /// For a token, until its patches are embedded.
+    /// The bytes per token until its patches are embedded.
     fn input_bytes(&self, element: u64) -> u64 {
         // A tile may have almost one more row and column of patches, which are left out.
         let across = self.merge + usize::from(matches!(self.design, TowerKind::Tiled { .. }));
@@ -35,7 +36,7 @@ impl Vision {
         lookup.max(4 * pixels + 2 * outputs * FLOAT32)
     }
 
-    /// For a patch. Adding the positions and merging take less than attention.
+    /// The bytes per patch in a block. Adding the positions and merging take less than attention.
     fn block_bytes(&self, element: u64) -> u64 {
         let (hidden, intermediate) = (self.hidden as u64, self.intermediate as u64);
         // The stream and its norm, three projections and two rotated copies; then either a

@@ -1,7 +1,9 @@
+//! The supervisor's tests, which run it against simulated ranks.
+
 mod cards;
+mod diagnosis;
 mod pixels;
 mod process;
 mod properties;
 mod restarts;
-mod verdicts;
-mod world;
+mod simulation;

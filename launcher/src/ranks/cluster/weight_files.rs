@@ -1,4 +1,4 @@
-//! A follower's own copies of the files that the leader names.
+//! Finds a follower's own copies of the weight files that the leader names.
 
 use std::path::{Path, PathBuf};
 
@@ -8,11 +8,11 @@ use crynux_protocol::weights::{StampedFile, Weights};
 use crate::models::hub::{self, HubOptions, Need};
 use crate::util::digests::{self, UnreadableFile};
 
-/// The ticket and the files of a load that reads any.
-pub fn of_load(command: &mut Command) -> Option<(u64, &mut Vec<StampedFile>)> {
+/// The id and the files of a load command that reads any.
+pub fn files_to_load(command: &mut Command) -> Option<(u64, &mut Vec<StampedFile>)> {
     let (load_id, weights) = match command {
-        Command::Load(assignment) => (assignment.load_id, &mut assignment.weights),
-        Command::LoadPipeline(assignment) => (assignment.load_id, &mut assignment.weights),
+        Command::Load(request) => (request.load_id, &mut request.weights),
+        Command::LoadPipeline(request) => (request.load_id, &mut request.weights),
         _ => return None,
     };
     match weights {
@@ -21,7 +21,7 @@ pub fn of_load(command: &mut Command) -> Option<(u64, &mut Vec<StampedFile>)> {
     }
 }
 
-/// It fails for a file that has changed, since ranks may hold what it was before.
+/// Fails for a file that has changed, since ranks may hold its earlier contents.
 pub fn digests(files: &[StampedFile]) -> Result<Vec<String>, String> {
     let digest = |file: &StampedFile| {
         let digest = digests::portable(&file.path)?;
@@ -31,20 +31,20 @@ pub fn digests(files: &[StampedFile]) -> Result<Vec<String>, String> {
 }
 
 #[derive(Clone)]
-pub struct Finder {
+pub struct FileResolver {
     /// The leader's and this machine's name for each model.
     pub names: Vec<(String, String)>,
     pub hub: HubOptions,
 }
 
-impl Finder {
-    pub fn copy_of(&self, theirs: &StampedFile) -> Result<StampedFile, String> {
+impl FileResolver {
+    pub fn local_copy(&self, theirs: &StampedFile) -> Result<StampedFile, String> {
         let path = self.find(&theirs.path)?;
         hub::check_file(&path, &self.hub).map_err(|error| error.to_string())?;
         StampedFile::now(&path).map_err(|error| UnreadableFile::at(&path)(error).to_string())
     }
 
-    /// In this machine's `--model` folder or cache, else at the same path, else from the hub.
+    /// Looks in this machine's `--model` folder or cache, then at the same path, then on the hub.
     fn find(&self, theirs: &Path) -> Result<PathBuf, String> {
         let renamed = self.names.iter().find_map(|(their_name, own_name)| {
             let folder = Some(Path::new(own_name)).filter(|it| it.is_dir())?;
@@ -53,14 +53,14 @@ impl Finder {
         if let Some(own) = renamed {
             return Ok(own);
         }
-        let Some((id, in_cache, in_snapshot)) = in_the_cache(theirs) else {
+        let Some((id, in_cache, in_snapshot)) = parse_cache_path(theirs) else {
             return Ok(theirs.into());
         };
         let cached = self.hub.cache().map_err(|error| error.to_string())?.join(in_cache);
         if let Some(own) = [cached, theirs.into()].into_iter().find(|file| file.exists()) {
             return Ok(own);
         }
-        // It may be another commit, and the digests then say whether that matters.
+        // The download may be of another commit. The digests then show whether that matters.
         let folder = hub::fetch(&id, Need::Model, &self.hub);
         folder.map(|folder| folder.join(in_snapshot)).map_err(|error| {
             format!("it lacks {id}, which `crynux-launch download` fetches there ({error})")
@@ -69,7 +69,7 @@ impl Finder {
 }
 
 /// The model's id, and the file's path below the cache and below its snapshot.
-fn in_the_cache(file: &Path) -> Option<(String, PathBuf, PathBuf)> {
+fn parse_cache_path(file: &Path) -> Option<(String, PathBuf, PathBuf)> {
     let parts: Vec<_> = file.iter().collect();
     (0..parts.len().saturating_sub(3)).rev().find_map(|at| {
         let id = parts[at].to_str()?.strip_prefix("models--")?.replace("--", "/");
@@ -93,8 +93,9 @@ mod tests {
             ..Default::default()
         };
         let names = [("/data/llm", cache.path().to_str().unwrap()), ("/data/llm2", "org/llm")];
-        let finder = Finder { names: names.map(|it| (it.0.into(), it.1.into())).into(), hub };
-        let find = |path: &str| finder.find(Path::new(path));
+        let resolver =
+            FileResolver { names: names.map(|it| (it.0.into(), it.1.into())).into(), hub };
+        let find = |path: &str| resolver.find(Path::new(path));
 
         assert_eq!(find("/data/llm/a.safetensors"), Ok(cache.path().join("a.safetensors")));
         assert_eq!(find("/data/llm2/a.safetensors"), Ok("/data/llm2/a.safetensors".into()));

@@ -1,4 +1,5 @@
-//! The mode and world size, by the stock worker's rule under `reference`. Memory has no say in it.
+//! Chooses the mode and world size, by the stock worker's rule under `reference`. Free memory plays
+//! no part.
 
 use crynux_protocol::description::Description;
 use crynux_protocol::plan::Mode;
@@ -9,12 +10,12 @@ use crate::devices::{Machine, Platform};
 use crate::util::units::count;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Split {
+pub enum Parallelism {
     TensorParallel { world_size: usize },
     DeviceMap,
 }
 
-impl Split {
+impl Parallelism {
     pub fn mode(self) -> Mode {
         match self {
             Self::TensorParallel { .. } => Mode::TensorParallel,
@@ -23,23 +24,23 @@ impl Split {
     }
 }
 
-/// The split, and the reason for it.
+/// Returns the choice, and the plan's `reason` for it.
 pub fn choose(
     model: &Description,
     machine: &Machine,
     options: &PlanOptions,
-) -> Result<(Split, String), PlanError> {
+) -> Result<(Parallelism, String), PlanError> {
     if options.mode == ModeChoice::DeviceMap {
-        return Ok((Split::DeviceMap, "--mode asks for a device map".into()));
+        return Ok((Parallelism::DeviceMap, "--mode asks for a device map".into()));
     }
     match tensor_parallel(model, machine, options) {
-        Ok((world_size, reason)) => Ok((Split::TensorParallel { world_size }, reason)),
-        Err(obstacle) if options.mode == ModeChoice::Auto => Ok((Split::DeviceMap, obstacle)),
+        Ok((world_size, reason)) => Ok((Parallelism::TensorParallel { world_size }, reason)),
+        Err(obstacle) if options.mode == ModeChoice::Auto => Ok((Parallelism::DeviceMap, obstacle)),
         Err(obstacle) => Err(PlanError::NoTensorParallel(obstacle)),
     }
 }
 
-/// A world size and its reason, or the obstacle to any.
+/// A tensor-parallel world size and its reason, or why there is none.
 fn tensor_parallel(
     model: &Description,
     machine: &Machine,
@@ -54,12 +55,12 @@ fn tensor_parallel(
         return Err("Windows has no tensor parallel".into());
     }
     if options.numerics().is_split_invariant() {
-        return by_outputs(model, slots, &all);
+        return invariant_world_size(model, machine);
     }
     if !model.has_tp_plan {
         return Err(format!("{} models have no tensor-parallel plan", model.family));
     }
-    let Some(size) = undivided(model, slots) else {
+    let Some(size) = indivisible_size(model, slots) else {
         let Description { heads, kv_heads, .. } = model;
         let sizes = format!("{heads} attention heads, {kv_heads} KV heads and all other sizes");
         return Ok((slots, format!("{all} divide {sizes}")));
@@ -67,19 +68,21 @@ fn tensor_parallel(
 
     let obstacle = format!("{all} do not divide {size}");
     let valid: Vec<usize> =
-        (2..=model.kv_heads).filter(|&ranks| undivided(model, ranks).is_none()).collect();
+        (2..=model.kv_heads).filter(|&ranks| indivisible_size(model, ranks).is_none()).collect();
     match (options.tp_fallback, valid.iter().rfind(|&&ranks| ranks < slots)) {
         (TpFallback::ReduceGpus, Some(&fewer)) => {
             Ok((fewer, format!("{obstacle}, so tensor parallel uses {fewer} of them")))
         }
-        _ => Err(format!("{obstacle} ({})", sizes_that_would(&valid))),
+        _ => Err(format!("{obstacle} ({})", valid_world_sizes(&valid))),
     }
 }
 
 /// Under `invariant` a rank needs only one head, and one row of each matrix.
-fn by_outputs(model: &Description, slots: usize, all: &str) -> Result<(usize, String), String> {
-    let of_experts = model.experts.map_or(usize::MAX, |experts| experts.intermediate);
-    let rows = model.hidden.min(model.intermediate).min(model.vocab).min(of_experts);
+fn invariant_world_size(model: &Description, machine: &Machine) -> Result<(usize, String), String> {
+    let slots = machine.slots.len();
+    let all = devices(machine, slots);
+    let expert_rows = model.experts.map_or(usize::MAX, |experts| experts.intermediate);
+    let rows = model.hidden.min(model.intermediate).min(model.vocab).min(expert_rows);
     let heads = model.heads.min(model.linear_attention.map_or(usize::MAX, |it| it.value_heads));
     let (most, limit) = if rows < heads {
         (rows, format!("a matrix of only {}", count(rows, "row")))
@@ -91,12 +94,15 @@ fn by_outputs(model: &Description, slots: usize, all: &str) -> Result<(usize, St
         _ if most < slots => {
             Ok((most, format!("the model has {limit}, so tensor parallel uses {most} of {all}")))
         }
-        _ => Ok((slots, format!("{all} share every matrix by its outputs, which moves no bit"))),
+        _ => {
+            let one = device_noun(machine);
+            Ok((slots, format!("tensor parallel on {all}; results are identical to one {one}'s")))
+        }
     }
 }
 
-/// The first size that this many ranks cannot share equally, in words.
-fn undivided(model: &Description, ranks: usize) -> Option<String> {
+/// The first of the model's sizes that `ranks` does not divide, in words.
+fn indivisible_size(model: &Description, ranks: usize) -> Option<String> {
     let fails = |size: usize| !size.is_multiple_of(ranks);
     match *model {
         Description { heads, .. } if fails(heads) => Some(count(heads, "attention head")),
@@ -121,7 +127,7 @@ fn undivided(model: &Description, ranks: usize) -> Option<String> {
     }
 }
 
-fn sizes_that_would(valid: &[usize]) -> String {
+fn valid_world_sizes(valid: &[usize]) -> String {
     match valid {
         [] => "no number of ranks divides every size".into(),
         [only] => format!("tensor parallel needs {only}"),
@@ -134,10 +140,13 @@ fn sizes_that_would(valid: &[usize]) -> String {
 
 /// `3 GPUs`, `1 CPU rank`.
 pub fn devices(machine: &Machine, number: usize) -> String {
-    let noun = match (machine.is_cuda(), machine.shares_a_card()) {
+    count(number, device_noun(machine))
+}
+
+fn device_noun(machine: &Machine) -> &'static str {
+    match (machine.is_cuda(), machine.shares_a_card()) {
         (false, _) => "CPU rank",
         (true, false) => "GPU",
         (true, true) => "GPU rank",
-    };
-    count(number, noun)
+    }
 }

@@ -1,0 +1,110 @@
+//! Turns the schedulers' updates into events for each task's handle, and records the task's timing.
+
+use std::collections::BTreeMap;
+use std::time::Instant;
+
+use crynux_protocol::step::TaskId;
+use tokio::sync::mpsc::UnboundedSender;
+
+use super::scheduler::TaskUpdate;
+use super::{Completion, EngineError, Finish, Status, TaskEvent};
+
+const MAX_TASKS: usize = 4096;
+
+#[derive(Default)]
+pub struct OutputProcessor(BTreeMap<TaskId, OpenTask>);
+
+struct OpenTask {
+    events: UnboundedSender<TaskEvent>,
+    /// Whether the context, and not the request, set the job's `max_new_tokens`.
+    is_context_limited: bool,
+    admitted: Option<Instant>,
+    token_times: Vec<Instant>,
+}
+
+impl OutputProcessor {
+    /// Returns false if the queue is full, in which case the task has been failed.
+    pub fn add(
+        &mut self,
+        id: TaskId,
+        events: UnboundedSender<TaskEvent>,
+        is_context_limited: bool,
+    ) -> bool {
+        if self.0.len() >= MAX_TASKS {
+            let _ = events.send(TaskEvent::Ended(Err(EngineError::QueueFull(MAX_TASKS))));
+            return false;
+        }
+        self.0.insert(
+            id,
+            OpenTask { events, is_context_limited, admitted: None, token_times: Vec::new() },
+        );
+        true
+    }
+
+    /// Returns whether the task was still open.
+    pub fn remove(&mut self, id: TaskId) -> bool {
+        self.0.remove(&id).is_some()
+    }
+
+    pub fn mark_admitted(&mut self, id: TaskId) {
+        if let Some(task) = self.0.get_mut(&id) {
+            task.admitted.get_or_insert_with(Instant::now);
+        }
+    }
+
+    pub fn fail(&mut self, id: TaskId, error: EngineError) {
+        if let Some(task) = self.0.remove(&id) {
+            let _ = task.events.send(TaskEvent::Ended(Err(error)));
+        }
+    }
+
+    /// `status` gives the status of the group that runs the task.
+    pub fn process(&mut self, id: TaskId, update: TaskUpdate, status: impl FnOnce() -> Status) {
+        let Some(task) = self.0.get_mut(&id) else { return };
+        if matches!(update, TaskUpdate::Tokens(_) | TaskUpdate::BeamStep | TaskUpdate::Denoised(_))
+        {
+            task.token_times.push(Instant::now());
+        }
+        let event = match update {
+            TaskUpdate::Logprobs(logprobs) => TaskEvent::Logprobs(logprobs),
+            TaskUpdate::Tokens(tokens) => TaskEvent::Tokens(tokens),
+            TaskUpdate::BeamStep => return,
+            TaskUpdate::Denoised(steps) => TaskEvent::Denoised(steps),
+            TaskUpdate::Failed(error) => TaskEvent::Ended(Err(error)),
+            TaskUpdate::Images(images) => {
+                TaskEvent::Ended(Ok(Completion { images, ..task.completion(status()) }))
+            }
+            TaskUpdate::Done { rows, finish, digest, logits } => TaskEvent::Ended(Ok(Completion {
+                rows,
+                finish: match finish {
+                    Finish::MaxNewTokens if task.is_context_limited => Finish::Context,
+                    finish => finish,
+                },
+                logits_sha256: digest,
+                logits,
+                ..task.completion(status())
+            })),
+        };
+        let has_ended = matches!(event, TaskEvent::Ended(_));
+        let _ = task.events.send(event);
+        if has_ended {
+            self.0.remove(&id);
+        }
+    }
+}
+
+impl OpenTask {
+    /// A completion with the task's timing and no output.
+    fn completion(&mut self, status: Status) -> Completion {
+        Completion {
+            images: Vec::new(),
+            rows: Vec::new(),
+            finish: Finish::Stop,
+            logits_sha256: None,
+            logits: Vec::new(),
+            admitted: self.admitted.unwrap_or_else(Instant::now),
+            token_times: std::mem::take(&mut self.token_times),
+            status: Box::new(status),
+        }
+    }
+}

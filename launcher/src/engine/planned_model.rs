@@ -1,0 +1,81 @@
+//! A planned text or image model, and how it is placed on a group's slots, or on those that remain
+//! after a device is lost.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use crynux_protocol::plan::{Mode, Plan};
+
+use crate::devices::Machine;
+use crate::planner::{self, ModeChoice, PlanError, PlanOptions};
+use crate::ranks::supervisor::{Deployment, ModelKind};
+
+#[derive(Debug)]
+pub struct PlannedModel {
+    pub deployment: Arc<Deployment>,
+    pub(super) options: PlanOptions,
+}
+
+impl PlannedModel {
+    /// The group's slots that the plan uses. The plan numbers them from the group's first.
+    pub(super) fn slots(&self, group: &Range<usize>) -> impl Iterator<Item = usize> {
+        self.deployment.plan.ranks.iter().map(|rank| group.start + rank.slot)
+    }
+
+    /// Places the model on the group's remaining slots. Fails if it does not fit there, or if its
+    /// results would change.
+    pub(super) fn place(
+        &self,
+        machine: &Machine,
+        group: Range<usize>,
+        is_lost: impl Fn(usize) -> bool,
+    ) -> Result<Arc<Deployment>, String> {
+        let has_lost_one = self.slots(&group).any(&is_lost);
+        let (mut plan, remaining): (_, Vec<usize>) = match has_lost_one {
+            false if group.start == 0 => return Ok(self.deployment.clone()),
+            false => (self.deployment.plan.clone(), group.collect()),
+            true => {
+                let remaining: Vec<_> = group.filter(|&slot| !is_lost(slot)).collect();
+                (self.plan_on_slots(machine, &remaining)?, remaining)
+            }
+        };
+        plan.ranks.iter_mut().for_each(|rank| rank.slot = remaining[rank.slot]);
+        Ok(Arc::new(Deployment { plan, ..(*self.deployment).clone() }))
+    }
+
+    fn plan_on_slots(&self, machine: &Machine, remaining: &[usize]) -> Result<Plan, String> {
+        if remaining.is_empty() {
+            return Err("no other device is left".into());
+        }
+        let slots = remaining.iter().map(|&slot| machine.slots[slot].clone()).collect();
+        let plan = self
+            .replan(&Machine { slots, replicas: 1, ..*machine })
+            .map_err(|error| format!("the other devices cannot take over: {error}"))?;
+        if plan.fingerprint != self.deployment.plan.fingerprint {
+            return Err("a plan for the other devices would give different results".into());
+        }
+        Ok(plan)
+    }
+
+    fn replan(&self, machine: &Machine) -> Result<Plan, PlanError> {
+        let Deployment { kind, plan: original, .. } = &*self.deployment;
+        let mut options = self.options.clone();
+        // Fewer cards may happen to divide the heads, and tensor parallel would change the results.
+        if original.mode == Mode::DeviceMap {
+            options.mode = ModeChoice::DeviceMap;
+        } else if original.numerics.is_split_invariant() {
+            options.mode = ModeChoice::Auto;
+        }
+        match kind {
+            ModelKind::Decoder(model) => planner::plan(model, original.dtype, machine, &options),
+            ModelKind::Pipeline(pipeline) => planner::plan_pipeline(
+                pipeline,
+                original.dtype,
+                original.context,
+                machine,
+                &options,
+            ),
+            ModelKind::Nothing => Ok(planner::plan_links(machine, original.numerics)),
+        }
+    }
+}
