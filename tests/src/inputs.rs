@@ -1,8 +1,6 @@
 //! What tests feed the launcher: real models, recorded cases and task files.
 
 use std::collections::BTreeSet;
-use std::env;
-use std::io::{self, Write};
 use std::path::PathBuf;
 use std::sync::{Mutex, PoisonError};
 
@@ -25,18 +23,11 @@ pub fn fetch(model: &'static str) {
     }
 }
 
-/// A folder of recorded data beside the checkout. Without it a test skips, except in CI.
-pub fn shared(name: &str) -> Option<PathBuf> {
+/// A folder of recorded data beside the checkout, for a test that is marked as needing it.
+pub fn shared(name: &str) -> PathBuf {
     let folder = workspace().join("../shared").join(name);
-    if folder.is_dir() {
-        return Some(folder);
-    }
-    assert!(env::var_os("CI").is_none(), "{} is missing", folder.display());
-    // The test harness would hide `eprintln!`.
-    io::stderr()
-        .write_all(format!("skipped: {} is missing\n", folder.display()).as_bytes())
-        .unwrap();
-    None
+    assert!(folder.is_dir(), "{} is missing", folder.display());
+    folder
 }
 
 /// A float32 task of one user message.

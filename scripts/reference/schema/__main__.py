@@ -10,8 +10,6 @@ from typing import Any
 
 from reference.schema.near_valid import NearValid
 
-# The exit code where pydantic 2.7.4 has no wheel.
-_UNAVAILABLE = 77
 _DEFAULTS = {"tools": None, "seed": 0, "dtype": "auto", "quantize_bits": None}
 
 
@@ -41,7 +39,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     if version("pydantic") != "2.7.4":
-        sys.exit(_UNAVAILABLE)
+        sys.exit("pydantic 2.7.4 needs Python 3.12 or older")
     from pydantic import ValidationError
 
     from reference.schema.model import TASK

@@ -111,10 +111,10 @@ fn a_missing_task_file() {
 
 #[test]
 fn cuda_without_a_driver() {
-    if ["/dev/nvidiactl", "/dev/dxg"].iter().any(|device| Path::new(device).exists()) {
-        eprintln!("skipped: this machine has a GPU driver");
-        return;
-    }
+    // The loader finds this before any real driver's library, and cannot load it.
+    let libraries = tempfile::tempdir().unwrap();
+    fs::write(libraries.path().join("libnvidia-ml.so.1"), "").unwrap();
     let launch = Launch::new("run").option("--device", "cuda").option("--prompt", "Hi");
+    let launch = launch.env("LD_LIBRARY_PATH", libraries.path());
     launch.option("--model", Tiny::get().model("llama")).fails_with(&["driver"]);
 }

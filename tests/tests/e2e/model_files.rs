@@ -65,8 +65,9 @@ fn quantised_weights_refuse_a_plan_without_any_other_sign() {
 }
 
 #[test]
+#[ignore = "needs ../shared"]
 fn nvidia_s_fp8_llama_is_refused() {
-    let Some(configs) = shared("more-configs") else { return };
+    let configs = shared("more-configs");
     let model = configs.join("nvidia--Llama-3.1-70B-Instruct-FP8");
     plan(&model).fails_with(&["hf_quant_config.json", "FP8", "not quantised"]);
 }

@@ -76,8 +76,9 @@ fn a_model_that_cannot_fit_is_refused() {
 }
 
 #[test]
+#[ignore = "needs ../shared"]
 fn without_weights_the_dtype_of_a_text_config_counts() {
-    let Some(configs) = shared("model-configs") else { return };
+    let configs = shared("model-configs");
     let machine = machine(4, 24564);
     let config = configs.join("Qwen--Qwen3.5-35B-A3B/config.json");
     fs::copy(config, machine.path().join("config.json")).unwrap();

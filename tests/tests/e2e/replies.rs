@@ -71,8 +71,9 @@ fn assert_answers(cases: &[Value]) {
 }
 
 #[test]
+#[ignore = "needs ../shared"]
 fn the_recorded_replies_have_their_right_values() {
-    let Some(folder) = shared(".") else { return };
+    let folder = shared(".");
     let lines = fs::read_to_string(folder.join("reply-cases.jsonl")).unwrap();
     let cases: Vec<_> = lines.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
     assert_answers(&cases);
@@ -95,8 +96,9 @@ fn hermes_calls_survive_missing_tags_thinking_and_stop_strings() {
 }
 
 #[test]
+#[ignore = "needs ../shared"]
 fn tools_are_taken_only_under_the_real_templates_whose_calls_we_parse() {
-    let Some(folder) = shared("chat-templates") else { return };
+    let folder = shared("chat-templates");
     let paths = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
     let mut paths: Vec<_> = paths.filter(|it| it.extension() == Some("jinja".as_ref())).collect();
     paths.sort();

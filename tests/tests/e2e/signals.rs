@@ -1,10 +1,8 @@
 //! However the launcher ends, it leaves nothing behind; and it can be a container's first process.
 
 use std::fs;
-use std::io::{self, Write};
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
-use std::process::{Command, Stdio};
 
 use crynux_tests::{Launch, Process, Running, SMOLLM2, fetch, launcher};
 use libc::{SIGINT, SIGKILL, SIGTERM};
@@ -51,17 +49,6 @@ fn is_weights(file: &Path) -> bool {
         && file.metadata().is_ok_and(|it| it.len() > 100 << 20)
 }
 
-fn may_unshare() -> bool {
-    let mut unshare = Command::new("unshare");
-    let status = unshare.args(NEW_NAMESPACE).arg("true").stderr(Stdio::null()).status();
-    let allowed = status.is_ok_and(|status| status.success());
-    if !allowed {
-        // The test harness would hide `eprintln!`.
-        io::stderr().write_all(b"skipped: unshare cannot make a PID namespace here\n").unwrap();
-    }
-    allowed
-}
-
 fn as_init(subcommand: &str) -> Launch {
     Launch::of("unshare").args(NEW_NAMESPACE).arg(launcher()).arg(subcommand)
 }
@@ -105,24 +92,22 @@ fn ctrl_c_ends_an_answer_without_a_restart_or_an_error() {
 }
 
 #[test]
+#[ignore = "needs user namespaces"]
 fn as_init_it_ends_on_sigterm_while_loading() {
-    if may_unshare() {
-        let (run, _) = frozen_at(Moment::Load, || as_init("run"));
-        init_of(&run).signal(SIGTERM);
-        let run = run.finish();
-        assert_eq!(run.status.code(), Some(143), "{}", run.stderr);
-    }
+    let (run, _) = frozen_at(Moment::Load, || as_init("run"));
+    init_of(&run).signal(SIGTERM);
+    let run = run.finish();
+    assert_eq!(run.status.code(), Some(143), "{}", run.stderr);
 }
 
 #[test]
+#[ignore = "needs user namespaces"]
 fn as_init_it_reaps_a_grandchild() {
     // A zombie keeps its folder in /proc.
     let script = "orphan=$(sh -c 'sleep 0.3 >/dev/null & echo $!'); echo launcher $PPID
                   for _ in $(seq 600); do [ -e /proc/$orphan ] || exit 0; sleep 0.1; done; exit 1";
-    if may_unshare() {
-        let launch = as_init("exec").args(["--device", "cpu", "--", "sh", "-c", script]);
-        assert_eq!(launch.succeeds(), "[rank 0] launcher 1\n");
-    }
+    let launch = as_init("exec").args(["--device", "cpu", "--", "sh", "-c", script]);
+    assert_eq!(launch.succeeds(), "[rank 0] launcher 1\n");
 }
 
 /// Two ranks that print `asked` on SIGTERM, and then run `reaction`.

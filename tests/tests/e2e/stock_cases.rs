@@ -25,7 +25,7 @@ const SMOLLM2_CASES: &[&str] = &[
 const DISTILGPT2_CASES: &[&str] = &["no-template", "no-template-sample"];
 
 fn assert_stock_bytes(model: &'static str, cases: &[&str], ranks: usize) {
-    let Some(folder) = shared("stock-cases") else { return };
+    let folder = shared("stock-cases");
     fetch(model);
     let tasks: Vec<_> = cases.iter().map(|case| folder.join(case).join("task.json")).collect();
     let outcomes = run_tasks(&tasks, ranks, Mode::DeviceMap).outcomes;
@@ -40,28 +40,33 @@ fn assert_stock_bytes(model: &'static str, cases: &[&str], ranks: usize) {
 }
 
 #[test]
+#[ignore = "needs ../shared"]
 fn smollm2_on_one_rank() {
     assert_stock_bytes(SMOLLM2, SMOLLM2_CASES, 1);
 }
 
 #[test]
+#[ignore = "needs ../shared"]
 fn smollm2_on_two_stages() {
     assert_stock_bytes(SMOLLM2, SMOLLM2_CASES, 2);
 }
 
 #[test]
+#[ignore = "needs ../shared"]
 fn distilgpt2_on_one_rank() {
     assert_stock_bytes(DISTILGPT2, DISTILGPT2_CASES, 1);
 }
 
 #[test]
+#[ignore = "needs ../shared"]
 fn distilgpt2_on_two_stages() {
     assert_stock_bytes(DISTILGPT2, DISTILGPT2_CASES, 2);
 }
 
 #[test]
+#[ignore = "needs ../shared"]
 fn failures_have_the_stock_words() {
-    let Some(folder) = shared("stock-cases") else { return };
+    let folder = shared("stock-cases");
     fetch(SMOLLM2);
     for case in [
         "error-model-missing",
@@ -80,8 +85,9 @@ fn failures_have_the_stock_words() {
 }
 
 #[test]
+#[ignore = "needs ../shared"]
 fn stop_strings_work_where_the_stock_worker_fails() {
-    let Some(folder) = shared("stock-cases") else { return };
+    let folder = shared("stock-cases");
     fetch(SMOLLM2);
     let recorded = folder.join("error-stop-strings/task.json");
     // The model never writes the recorded task's "five", so a copy stops at a word that it does.

@@ -8,13 +8,13 @@ use serde_json::json;
 use super::rig::{Rig, assert_finding, column};
 
 /// Two CPUs that this process may use. With only one, no pinning could be seen.
-fn two_cpus() -> Option<[usize; 2]> {
+fn two_cpus() -> [usize; 2] {
     let list = Process::current().status("Cpus_allowed_list").unwrap();
     let mut cpus = list.split(',').flat_map(|run| {
         let (first, last) = run.split_once('-').unwrap_or((run, run));
         first.parse().unwrap()..=last.parse::<usize>().unwrap()
     });
-    Some([cpus.next()?, cpus.next()?])
+    [(); 2].map(|()| cpus.next().expect("two CPUs are allowed"))
 }
 
 /// The cards' nodes hold: one of the launcher's CPUs, the other, both, neither; the last is unknown.
@@ -39,8 +39,9 @@ fn recorded(rig: &Rig, file: String) -> String {
 }
 
 #[test]
+#[ignore = "needs two CPUs"]
 fn ranks_run_on_the_allowed_cpus_of_their_cards_node() {
-    let Some(cpus @ [a, b]) = two_cpus() else { return };
+    let cpus @ [a, b] = two_cpus();
     let rig = five_cards(cpus);
     // The copies have tests of their own.
     fs::remove_file(rig.path("real-rank")).unwrap();
@@ -56,8 +57,9 @@ fn ranks_run_on_the_allowed_cpus_of_their_cards_node() {
 }
 
 #[test]
+#[ignore = "needs two CPUs"]
 fn exec_pins_its_processes_alike() {
-    let Some(cpus) = two_cpus() else { return };
+    let cpus = two_cpus();
     let rig = five_cards(cpus);
     let script = r#"grep Cpus_allowed_list /proc/self/status > "$0-$RANK""#;
     let exec = rig.on_stubs(confined_to(cpus)).args(["exec", "--", "sh", "-c", script]);

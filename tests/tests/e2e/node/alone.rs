@@ -1,8 +1,6 @@
 //! Tasks under `--unverified`.
 
 use std::fs;
-use std::io::{self, Write};
-use std::process::Command;
 
 use crynux_tests::{Launch, SMOLLM2, chat_task, fetch, launcher, shared};
 use serde_json::json;
@@ -10,8 +8,9 @@ use serde_json::json;
 use super::rig::{EXECUTION, Rig, SHORT_RESULT, files, named, short_task, stop, task, verdicts};
 
 #[test]
+#[ignore = "needs ../shared"]
 fn every_text_case_gets_the_stock_answer() {
-    let Some(folder) = shared("stock-cases") else { return };
+    let folder = shared("stock-cases");
     fetch(SMOLLM2);
     let rig = Rig::new();
     let (launch, mut worker) = rig.start(rig.alone("inference"));
@@ -135,15 +134,11 @@ fn a_folder_that_takes_no_result_is_an_execution_error() {
 }
 
 #[test]
+#[ignore = "needs user namespaces"]
 fn a_full_or_read_only_disk_is_an_execution_error() {
     let own_mounts = ["--user", "--map-root-user", "--mount"];
     let rig = Rig::new();
     let (full, read_only, logs) = (rig.output("full"), rig.output("read-only"), rig.path("logs"));
-    let mut probe = Command::new("unshare");
-    probe.args(own_mounts).args(["mount", "-t", "tmpfs", "none"]).arg(&full);
-    if !probe.output().is_ok_and(|probe| probe.status.success()) {
-        return io::stderr().write_all(b"skipped: no file system can be mounted\n").unwrap();
-    }
     let script = r#"mkdir "$3" && mount -t tmpfs -o ro none "$2" || exit
         for disk in "$1" "$3"; do
             mount -t tmpfs -o size=4k none "$disk" && head -c 4096 /dev/zero > "$disk/filler" || exit

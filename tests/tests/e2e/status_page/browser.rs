@@ -1,6 +1,5 @@
 //! Headless Chromium, driven over its DevTools protocol.
 
-use std::io::{self, Write};
 use std::net::TcpStream;
 use std::time::Duration;
 use std::{env, fs};
@@ -37,18 +36,12 @@ pub struct Browser {
 }
 
 impl Browser {
-    /// Without Chromium a test skips, except in CI.
-    pub fn start() -> Option<Self> {
+    pub fn start() -> Self {
         let folders = env::var_os("PATH").unwrap_or_default();
         let names = ["chromium", "chromium-browser", "google-chrome"];
         let mut programs =
             env::split_paths(&folders).flat_map(|it| names.map(|name| it.join(name)));
-        let Some(program) = programs.find(|program| program.is_file()) else {
-            assert!(env::var_os("CI").is_none(), "chromium is not on PATH");
-            // The test harness would hide `eprintln!`.
-            io::stderr().write_all(b"skipped: chromium is not on PATH\n").unwrap();
-            return None;
-        };
+        let program = programs.find(|program| program.is_file()).expect("Chromium is on PATH");
         let profile = tempfile::tempdir().unwrap();
         // SAFETY: `geteuid` takes nothing and cannot fail.
         let is_root = unsafe { libc::geteuid() } == 0;
@@ -76,7 +69,7 @@ impl Browser {
         for domain in ["Runtime", "Log", "Page"] {
             browser.call(&format!("{domain}.enable"), json!({}));
         }
-        Some(browser)
+        browser
     }
 
     pub fn open(&mut self, url: &str) {

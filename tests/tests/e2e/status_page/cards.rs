@@ -17,8 +17,9 @@ fn cards(state: &str, sensors: &str) -> String {
 }
 
 #[test]
+#[ignore = "needs Chromium"]
 fn cards_are_shown_live_to_whoever_has_the_key() {
-    let Some(mut browser) = Browser::start() else { return };
+    let mut browser = Browser::start();
     let (folder, node) = (tempfile::tempdir().unwrap(), Node::listen());
     let path = |name| folder.path().join(name);
     let play = |script: String| {

@@ -96,8 +96,9 @@ fn only_a_first_load_and_a_recovery_are_unready() {
 }
 
 #[test]
+#[ignore = "needs Chromium"]
 fn the_page_follows_a_rank_kill() {
-    let Some(mut browser) = Browser::start() else { return };
+    let mut browser = Browser::start();
     let rig = Rig::new();
     let (served, mut worker) = start(&rig);
     browser.open(&served.url);

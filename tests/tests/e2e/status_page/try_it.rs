@@ -42,8 +42,9 @@ async fn chat(State(board): State<Board>, body: String) -> Result<Body, ApiError
 }
 
 #[test]
+#[ignore = "needs Chromium"]
 fn answers_stream_as_text_and_can_be_stopped() {
-    let Some(mut browser) = Browser::start() else { return };
+    let mut browser = Browser::start();
     let devices = DeviceOptions { device: DeviceKind::Cpu, ..Default::default() };
     let machine = Machine::discover(&devices).unwrap();
     let board = Board::new(&devices, &Default::default(), Some(&machine), vec![HOSTILE.into()]);
@@ -82,8 +83,9 @@ fn answers_stream_as_text_and_can_be_stopped() {
 }
 
 #[test]
+#[ignore = "needs Chromium"]
 fn a_real_model_answers_and_its_heads_are_drawn() {
-    let Some(mut browser) = Browser::start() else { return };
+    let mut browser = Browser::start();
     fetch(SMOLLM2);
     let served = Served::start(
         (Launch::new("serve").on_cpu(3).option("--model", SMOLLM2))
@@ -103,8 +105,9 @@ fn a_real_model_answers_and_its_heads_are_drawn() {
 }
 
 #[test]
+#[ignore = "needs Chromium"]
 fn a_pipeline_draws_and_its_copies_are_shown() {
-    let Some(mut browser) = Browser::start() else { return };
+    let mut browser = Browser::start();
     let model = small("sd15");
     let served = Served::start(Launch::new("serve").on_cpu(2).option("--model", model.path()));
     browser.open(&served.url);

@@ -87,7 +87,7 @@ towers!(
 );
 
 fn assert_stock_bytes(cases: &[&str], ranks: usize, mode: Mode) {
-    let Some(folder) = shared("stock-cases") else { return };
+    let folder = shared("stock-cases");
     fetch(SMOLVLM);
     let tasks: Vec<_> = cases.iter().map(|case| folder.join(case).join("task.json")).collect();
     for (case, outcome) in cases.iter().zip(run_tasks(&tasks, ranks, mode).outcomes) {
@@ -97,17 +97,20 @@ fn assert_stock_bytes(cases: &[&str], ranks: usize, mode: Mode) {
 }
 
 #[test]
+#[ignore = "needs ../shared"]
 fn real_weights_on_one_rank() {
     assert_stock_bytes(&["vlm-png", "vlm-jpeg"], 1, Mode::DeviceMap);
 }
 
 #[test]
+#[ignore = "needs ../shared"]
 fn real_weights_on_two_stages() {
     assert_stock_bytes(&["vlm-png", "vlm-jpeg"], 2, Mode::DeviceMap);
 }
 
 /// Every rank runs the tower, which on two cores makes a second case slow.
 #[test]
+#[ignore = "needs ../shared"]
 fn real_weights_on_three_tensor_parallel_ranks() {
     assert_stock_bytes(&["vlm-png"], 3, Mode::TensorParallel);
 }
