@@ -42,7 +42,7 @@ def expected_outcomes(
 ) -> list[Json]:
     """One outcome per task. More than one rank means `tp_plan="auto"`."""
     with tempfile.TemporaryDirectory() as folder:
-        command = module("generate", "--device", device, "--folder", folder, *tasks)
+        command = module("reference.generate", "--device", device, "--folder", folder, *tasks)
         group = [
             Process(command, Path(f"{log}-rank{rank}"), _rank_environment(rank, ranks, device))
             for rank in range(ranks)

@@ -54,7 +54,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory(dir="/var/tmp") as name:
         folder = Path(name)
         model, product = folder / args.shape, Product(args.bin.resolve(), "cpu")
-        make = module("checkpoint", folder, args.shape, "--layers", args.layers)
+        make = module("reference.checkpoint", folder, args.shape, "--layers", args.layers)
         try:
             run(make, folder / "checkpoint", timeout=600)
             print(f"checkpoint: {checkpoint_bytes(model) / GB:.2f} GB", flush=True)

@@ -84,5 +84,5 @@ def run(command: Command, log: Path, timeout: float, env: Mapping[str, str] | No
 
 
 def module(name: str, *arguments: str | int | Path) -> Command:
-    """The command that runs a module of this package."""
-    return [sys.executable, "-m", f"reference.{name}", *arguments]
+    """The command that runs a module. Give its whole name, by which the tests find its source."""
+    return [sys.executable, "-m", name, *arguments]

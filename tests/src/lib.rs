@@ -6,6 +6,7 @@ pub mod cue;
 mod inputs;
 mod launch;
 mod process;
+pub mod python;
 mod random;
 mod run;
 mod served;

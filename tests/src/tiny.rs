@@ -5,14 +5,13 @@ use std::env;
 use std::fs::{self, File};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
-use std::process::Command;
 use std::sync::{Mutex, OnceLock};
 
 use serde_json::Value;
 use tempfile::TempDir;
 
 use crate::binaries::{profile_dir, workspace};
-use crate::{Mode, Outcome};
+use crate::{Mode, Outcome, python};
 
 /// Names a folder in which several checkouts keep their fixtures, in place of `target`.
 const SHARED_ROOT: &str = "CRYNUX_TESTS_FIXTURES";
@@ -92,8 +91,8 @@ impl Tiny {
         lock.lock().unwrap();
         if !expected.exists() {
             let _ = fs::remove_dir_all(if shared_root.is_some() { &folder } else { &root });
-            let mut python = Command::new(scripts.join("python"));
-            python.current_dir(&scripts).args(["-m", &format!("reference.{maker}")]).arg(&folder);
+            let mut python = python::command(&format!("reference.{maker}"));
+            python.arg(&folder);
             let output = python.output().map_err(|error| format!("{python:?}: {error}"))?;
             if !output.status.success() {
                 return Err(format!("{python:?}:\n{}", String::from_utf8_lossy(&output.stderr)));
@@ -106,18 +105,13 @@ impl Tiny {
 /// Covers the sources, the place (tasks name models by path), the libtorch and the processor
 /// (which picks kernels, and so bits).
 fn fingerprint(scripts: &Path, maker: &str, root: &Path) -> u64 {
-    let package = scripts.join("reference");
-    let own = fs::read_dir(package.join(maker)).into_iter().flatten();
-    let entries = fs::read_dir(package).unwrap().chain(own);
-    let mut sources: Vec<_> = entries.map(|entry| entry.unwrap().path()).collect();
-    sources.retain(|path| path.extension().is_some_and(|extension| extension == "py"));
-    sources.sort();
-    let sources: Vec<_> = sources.iter().map(|path| fs::read(path).unwrap()).collect();
+    let sources = python::sources(scripts, &format!("reference.{maker}"));
+    let pins = fs::read(scripts.join("requirements/tools.txt")).unwrap();
     let libtorch = fs::read(workspace().join(".libtorch/version.py")).ok();
     let processors = fs::read_to_string("/proc/cpuinfo").unwrap();
     let processor = processors.lines().find(|line| line.starts_with("flags"));
 
     let mut hasher = DefaultHasher::new();
-    (sources, root, libtorch, processor).hash(&mut hasher);
+    (sources, pins, root, libtorch, processor).hash(&mut hasher);
     hasher.finish()
 }

@@ -1,11 +1,11 @@
-"""Writes the beam tasks into a folder, and prints what transformers makes of them in each mode."""
+"""Writes the beam tasks into a folder, with what transformers makes of them in each mode."""
 
 import argparse
-import json
 from pathlib import Path
 
 from reference.beams.cases import write_beam_tasks
 from reference.expected import expected_outcomes
+from reference.files import write_json
 
 _RANKS = {"device_map": 1, "tensor_parallel": 2}
 _TIMEOUT = 900
@@ -20,7 +20,7 @@ def main() -> None:
         mode: expected_outcomes(tasks, ranks, "cpu", folder / mode, _TIMEOUT)
         for mode, ranks in _RANKS.items()
     }
-    print(json.dumps(outcomes))
+    write_json(folder / "expected.json", outcomes)
 
 
 if __name__ == "__main__":

@@ -60,7 +60,7 @@ def _measure(harness: Harness, group: str, cases: list[tuple[str, Path, str]]) -
             runs += [*pair[0].result(), *pair[1].result()]
     if not finished:
         return
-    command = processes.module("float64", "--device", harness.device, *runs)
+    command = processes.module("reference.float64", "--device", harness.device, *runs)
     output = processes.run(command, harness.logs / f"accuracy-{group}-float64", harness.timeout)
     errors = json.loads(output)
     for (name, dtype), ours, theirs in zip(finished, errors[::2], errors[1::2], strict=True):

@@ -91,7 +91,7 @@ class _Contest:
         return self.harness.logs / f"images-{self.name}-{what}"
 
     def _diffusers(self, *arguments: str | Path) -> processes.Command:
-        return processes.module("diffusion.peer", "--device", self.harness.device, *arguments)
+        return processes.module("reference.diffusion.peer", "--device", self.harness.device, *arguments)
 
     def _paint(self, peer: str) -> processes.Command:
         return self._diffusers("paint", peer, self.task, self.folder / peer)

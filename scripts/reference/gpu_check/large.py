@@ -49,7 +49,7 @@ def _ours(harness: Harness, model: Path, numerics: str) -> str:
 def _stock(harness: Harness, models: list[Path]) -> None:
     """One process takes them all, since importing transformers costs as much as timing one."""
     options = [*_lengths(harness), "--device", harness.device]
-    command = processes.module("gpu_check.large_peer", *options, *models)
+    command = processes.module("reference.gpu_check.large_peer", *options, *models)
     process = processes.Process(command, harness.logs / "large-stock")
     try:
         processes.wait([process], len(models) * harness.timeout)

@@ -51,7 +51,7 @@ class Models:
         folder = self._scratch / name
         with self._locks.setdefault(name, threading.Lock()):
             if name not in self._made:
-                command = module("checkpoint", folder, *arguments)
+                command = module("reference.checkpoint", folder, *arguments)
                 run(command, self._logs / f"models-{name}", self._timeout)
                 self._made.add(name)
         return folder

@@ -53,7 +53,8 @@ def _tasks(harness: Harness, maker: str) -> dict[str, list[list[Path]]]:
     """By model, its tasks for one rank and those that transformers can run tensor parallel."""
     folder, log = harness.scratch / maker, harness.logs / f"models-{maker}"
     try:
-        processes.run(processes.module(maker, folder, "--tasks-only"), log, harness.timeout)
+        command = processes.module(f"reference.{maker}", folder, "--tasks-only")
+        processes.run(command, log, harness.timeout)
     except processes.ProcessError as error:
         harness.fail(f"modern: making the {maker} models", error)
         return {}

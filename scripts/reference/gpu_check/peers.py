@@ -22,7 +22,7 @@ _ON_AN_H100 = {**_TARGETS, ("invariant", "compiled"): 1.7}
 
 def _start(harness: Harness, name: str) -> Gated:
     options: list[str | int | Path] = [*workload(harness), "--device", harness.device]
-    command = processes.module("peers", name, *options, "--runs", _RUNS[name])
+    command = processes.module("reference.peers", name, *options, "--runs", _RUNS[name])
     return Gated(command, harness.scratch / f"{name}-is-warm", harness.logs / f"peers-{name}")
 
 

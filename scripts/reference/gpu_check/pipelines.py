@@ -66,7 +66,7 @@ def _same_bytes(several: Future[Gallery], one: Future[Gallery]) -> str:
 
 def run(harness: Harness) -> None:
     folder = harness.scratch / "pipelines"
-    make = processes.module("diffusion", folder, "--random-cases", 0)
+    make = processes.module("reference.diffusion", folder, "--random-cases", 0)
     processes.run(make, harness.logs / "pipelines-diffusers", harness.timeout)
     names = read_json(folder / "expected.json")["tasks"]
     tasks = [folder / "tasks" / f"{name}.json" for name in names]

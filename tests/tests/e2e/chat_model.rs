@@ -1,26 +1,16 @@
 //! A doubled BOS, several end tokens, sampling by default, tools and stop strings, as transformers
 //! has them.
 
-use std::fs;
-use std::process::Command;
-
-use crynux_tests::{Mode, run_tasks, workspace};
-use serde_json::Value;
+use crynux_tests::{Mode, Tiny, run_tasks};
 
 #[test]
 fn a_tiny_chat_model_answers_as_in_transformers() {
-    let (folder, scripts) = (tempfile::tempdir().unwrap(), workspace().join("scripts"));
-    let mut python = Command::new(scripts.join("python"));
-    python.current_dir(&scripts).args(["-m", "reference.text"]).arg(folder.path());
-    let output = python.output().unwrap();
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-    let cases = fs::read(folder.path().join("expected.json")).unwrap();
-    let cases: Vec<Value> = serde_json::from_slice(&cases).unwrap();
+    let cases = Tiny::made_by("text").expected().as_array().unwrap();
     let tasks: Vec<_> = cases.iter().map(|case| case["task"].as_str().unwrap()).collect();
 
     for ranks in [1, 2] {
         let outcomes = run_tasks(&tasks, ranks, Mode::DeviceMap).outcomes;
-        for ((task, case), outcome) in tasks.iter().zip(&cases).zip(outcomes) {
+        for ((task, case), outcome) in tasks.iter().zip(cases).zip(outcomes) {
             let (ours, theirs) = (&outcome.result, case["result"].as_str().unwrap());
             let has_stop_strings = task.contains("/stop-");
             if has_stop_strings {
