@@ -3,6 +3,7 @@
 
 mod crowd;
 mod growth;
+mod heap;
 mod request;
 
 use std::time::Instant;
@@ -12,6 +13,7 @@ use crynux_tests::{Launch, Random, Served, Tiny};
 
 use crowd::Crowd;
 use growth::Growth;
+use heap::HeapProbe;
 use request::Request;
 
 /// Each kind of request is asked alone first, and then about this many times in the crowd.
@@ -36,7 +38,8 @@ struct Options {
 fn main() {
     let Options { requests, clients, seed } = Options::parse();
     let (mut random, model) = (Random(seed), Tiny::get().model("llama"));
-    let serve = Launch::new("serve").on_cpu(2).option("--model", &model);
+    let probe = HeapProbe::build();
+    let serve = probe.attach(Launch::new("serve")).on_cpu(2).option("--model", &model);
     let mut served = Served::start(serve.option("--max-queue", (clients / 2).to_string()));
     served.wait_until_ready();
 
@@ -46,7 +49,7 @@ fn main() {
         (request, quiet)
     });
     let crowd = Crowd { served: &served, cases: cases.collect(), clients };
-    let mut growth = Growth::from_now(&served);
+    let mut growth = Growth::from_now(&served, &probe);
     crowd.run(requests / 5, &mut random, || ());
     growth.mark_warm();
 
@@ -59,7 +62,8 @@ fn main() {
     let is_mended = now.len() == ranks.len()
         && ranks.iter().all(|rank| now.contains(rank) == (*rank != victim));
     assert!(is_mended, "the kill of {victim:?} turned {ranks:?} into {now:?}");
-    growth.check(|| println!("again:\n{}", crowd.run(requests, &mut random, || ())));
+    growth
+        .check(requests, |more| println!("{more} more:\n{}", crowd.run(more, &mut random, || ())));
 
     served.launch.process().signal(libc::SIGTERM);
     let end = served.launch.finish();
