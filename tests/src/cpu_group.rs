@@ -9,6 +9,7 @@ use crynux_launch::models::hub::HubOptions;
 use crynux_launch::planner::{ModeChoice, PlanOptions};
 use crynux_launch::text::llm::Llm;
 use crynux_protocol::description::DType;
+use crynux_protocol::plan::Numerics;
 
 use crate::{Mode, Process};
 
@@ -41,10 +42,14 @@ impl CpuGroup {
         Self { engine: Engine::start(machine.clone(), &options), machine, plan }
     }
 
-    /// In float32, on every rank.
+    /// In float32 under `reference`, on every rank.
     pub fn open(&self, model: &str) -> Llm {
-        let hub = HubOptions::default();
-        let llm = Llm::open(model, Some(DType::Float32), &self.machine, &self.plan, &hub);
+        self.open_as(model, DType::Float32, Numerics::Reference)
+    }
+
+    pub fn open_as(&self, model: &str, dtype: DType, numerics: Numerics) -> Llm {
+        let plan = PlanOptions { numerics: Some(numerics), ..self.plan.clone() };
+        let llm = Llm::open(model, Some(dtype), &self.machine, &plan, &HubOptions::default());
         let llm = llm.unwrap_or_else(|error| panic!("{model}: {error}"));
         assert_eq!(llm.model.plan().world_size(), self.machine.slots.len());
         llm

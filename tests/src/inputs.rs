@@ -1,26 +1,52 @@
 //! What tests feed the launcher: real models, recorded cases and task files.
 
-use std::collections::BTreeSet;
+use std::fs;
+use std::os::unix::fs::symlink;
 use std::path::PathBuf;
-use std::sync::{Mutex, PoisonError};
+use std::sync::OnceLock;
 
 use serde_json::{Value, json};
 
 use crate::Launch;
 use crate::binaries::workspace;
+use crate::tiny::{fixtures_root, hash};
 
 pub const SMOLLM2: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 pub const DISTILGPT2: &str = "distilbert/distilgpt2";
+/// Enough for a device map of eight stages.
+pub const SHALLOW_LAYERS: usize = 8;
 
-/// Has the launcher bring a hub model into the cache, once for all the tests that use it.
-pub fn fetch(model: &'static str) {
-    static FETCHED: Mutex<BTreeSet<&str>> = Mutex::new(BTreeSet::new());
-    let mut fetched = FETCHED.lock().unwrap_or_else(PoisonError::into_inner);
-    if !fetched.contains(model) {
-        let launch = Launch::run_on_cpu(1).option("--model", model).option("--prompt", "Hi");
-        launch.option("--max-new-tokens", "1").option("--dtype", "float32").succeeds();
-        fetched.insert(model);
-    }
+/// Has the launcher bring a hub model into the cache, and returns its folder.
+pub fn fetch(model: &str) -> PathBuf {
+    let download = || Launch::new("download").arg(model);
+    let cached = download().arg("--offline").finish();
+    let folder = if cached.status.success() { cached.stdout } else { download().succeeds() };
+    folder.trim_end().into()
+}
+
+/// SmolLM2 cut off after its first layers: real widths, weights and tokenizer at a fraction of the
+/// work. Its answers make no sense.
+pub fn shallow_smollm2() -> &'static str {
+    static FOLDER: OnceLock<String> = OnceLock::new();
+    FOLDER.get_or_init(|| {
+        let real = fetch(SMOLLM2);
+        let name = format!("smollm2-{SHALLOW_LAYERS}-{:016x}", hash(&real));
+        let folder = fixtures_root().join(name);
+        fs::create_dir_all(fixtures_root()).unwrap();
+        let draft = tempfile::tempdir_in(fixtures_root()).unwrap();
+        for file in fs::read_dir(&real).unwrap().map(|entry| entry.unwrap().file_name()) {
+            if file != "config.json" {
+                symlink(real.join(&file), draft.path().join(file)).unwrap();
+            }
+        }
+        let config = fs::read(real.join("config.json")).unwrap();
+        let mut config: Value = serde_json::from_slice(&config).unwrap();
+        config["num_hidden_layers"] = SHALLOW_LAYERS.into();
+        fs::write(draft.path().join("config.json"), config.to_string()).unwrap();
+        // It fails if another test has made the folder first.
+        assert!(fs::rename(&draft, &folder).is_ok() || folder.is_dir());
+        folder.to_str().unwrap().to_owned()
+    })
 }
 
 /// A folder of recorded data beside the checkout, for a test that is marked as needing it.

@@ -15,7 +15,9 @@ mod tiny;
 
 pub use binaries::{launcher, workspace};
 pub use cpu_group::CpuGroup;
-pub use inputs::{DISTILGPT2, SMOLLM2, chat_task, fetch, shared, windows_text};
+pub use inputs::{
+    DISTILGPT2, SHALLOW_LAYERS, SMOLLM2, chat_task, fetch, shallow_smollm2, shared, windows_text,
+};
 pub use launch::{Finished, Launch, Running};
 pub use process::{Footprint, Process, holds_within};
 pub use random::Random;

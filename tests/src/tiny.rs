@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::env;
 use std::fs::{self, File};
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, OnceLock};
 
@@ -80,9 +80,7 @@ impl Tiny {
 
     fn load(maker: &str) -> Result<Self, String> {
         let scripts = workspace().join("scripts");
-        let shared_root = env::var_os(SHARED_ROOT).map(PathBuf::from);
-        let own_root = || profile_dir().with_file_name("tiny-models");
-        let root = shared_root.clone().unwrap_or_else(own_root).join(maker);
+        let (root, is_shared) = (fixtures_root().join(maker), env::var_os(SHARED_ROOT).is_some());
         let folder = root.join(format!("{:016x}", fingerprint(&scripts, maker, &root)));
         let expected = folder.join("expected.json");
 
@@ -90,7 +88,7 @@ impl Tiny {
         let lock = File::create(root.with_extension("lock")).unwrap();
         lock.lock().unwrap();
         if !expected.exists() {
-            let _ = fs::remove_dir_all(if shared_root.is_some() { &folder } else { &root });
+            let _ = fs::remove_dir_all(if is_shared { &folder } else { &root });
             let mut python = python::command(&format!("reference.{maker}"));
             python.arg(&folder);
             let output = python.output().map_err(|error| format!("{python:?}: {error}"))?;
@@ -102,6 +100,15 @@ impl Tiny {
     }
 }
 
+pub(crate) fn fixtures_root() -> PathBuf {
+    let own = || profile_dir().with_file_name("tiny-models");
+    env::var_os(SHARED_ROOT).map_or_else(own, PathBuf::from)
+}
+
+pub(crate) fn hash(value: impl Hash) -> u64 {
+    BuildHasherDefault::<DefaultHasher>::default().hash_one(value)
+}
+
 /// Covers the sources, the place (tasks name models by path), the libtorch and the processor
 /// (which picks kernels, and so bits).
 fn fingerprint(scripts: &Path, maker: &str, root: &Path) -> u64 {
@@ -110,8 +117,5 @@ fn fingerprint(scripts: &Path, maker: &str, root: &Path) -> u64 {
     let libtorch = fs::read(workspace().join(".libtorch/version.py")).ok();
     let processors = fs::read_to_string("/proc/cpuinfo").unwrap();
     let processor = processors.lines().find(|line| line.starts_with("flags"));
-
-    let mut hasher = DefaultHasher::new();
-    (sources, pins, root, libtorch, processor).hash(&mut hasher);
-    hasher.finish()
+    hash((sources, pins, root, libtorch, processor))
 }

@@ -4,7 +4,9 @@ use std::thread;
 use std::time::Duration;
 
 use crynux_protocol::job::Job;
-use crynux_tests::{CpuGroup, Launch, Mode, Process, SMOLLM2, fetch, holds_within, launcher};
+use crynux_tests::{
+    CpuGroup, Launch, Mode, Process, SMOLLM2, fetch, holds_within, launcher, shallow_smollm2,
+};
 
 fn story(launch: Launch) -> Launch {
     let launch = launch.option("--prompt", "Write a long story about a lighthouse.");
@@ -46,10 +48,9 @@ fn ranks_on_one_core_compute_on_one_thread() {
 
 #[test]
 fn idle_ranks_sleep() {
-    fetch(SMOLLM2);
     let rank_program = launcher().with_file_name("crynux-rank");
     let group = CpuGroup::start(3, Mode::TensorParallel, Duration::from_secs(60), rank_program);
-    let llm = group.open(SMOLLM2);
+    let llm = group.open(shallow_smollm2());
     group.engine.submit(&llm.model, Job::greedy(vec![1, 2, 3], 2)).unwrap().wait().unwrap();
 
     let ranks = group.ranks();

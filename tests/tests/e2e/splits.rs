@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::fs;
 
-use crynux_tests::{Mode, Run, SMOLLM2, chat_task, fetch, run_tasks};
+use crynux_tests::{Mode, Run, SMOLLM2, chat_task, fetch, run_tasks, shallow_smollm2};
 use serde_json::{Value, json};
 use tempfile::NamedTempFile;
 
@@ -13,9 +13,8 @@ fn task_file(task: &Value) -> NamedTempFile {
     file
 }
 
-fn run_greedy(ranks: usize, mode: Mode) -> Run {
-    fetch(SMOLLM2);
-    let task = chat_task(SMOLLM2, "Why is the sea salty?", json!({"max_new_tokens": 16}));
+fn run_greedy(model: &str, ranks: usize, mode: Mode) -> Run {
+    let task = chat_task(model, "Why is the sea salty?", json!({"max_new_tokens": 16}));
     run_tasks(&[task_file(&task)], ranks, mode)
 }
 
@@ -26,10 +25,10 @@ fn of_each_rank(run: &Run, key: &str) -> Vec<u64> {
 
 #[test]
 fn device_maps_give_the_same_logits() {
-    let whole = run_greedy(1, Mode::DeviceMap);
+    let whole = run_greedy(shallow_smollm2(), 1, Mode::DeviceMap);
     let model_bytes = of_each_rank(&whole, "weight_bytes")[0];
     for ranks in [2, 3] {
-        let split = run_greedy(ranks, Mode::DeviceMap);
+        let split = run_greedy(shallow_smollm2(), ranks, Mode::DeviceMap);
         assert_eq!(split.outcomes, whole.outcomes, "{ranks} stages");
         let stages = of_each_rank(&split, "weight_bytes");
         assert_eq!(stages.len(), ranks);
@@ -39,8 +38,9 @@ fn device_maps_give_the_same_logits() {
 
 #[test]
 fn three_tensor_parallel_ranks_share_the_model_and_say_the_same() {
-    let whole = run_greedy(1, Mode::DeviceMap);
-    let split = run_greedy(3, Mode::TensorParallel);
+    fetch(SMOLLM2);
+    let whole = run_greedy(SMOLLM2, 1, Mode::DeviceMap);
+    let split = run_greedy(SMOLLM2, 3, Mode::TensorParallel);
     assert_eq!(split.outcomes[0].result, whole.outcomes[0].result);
 
     let model_bytes = of_each_rank(&whole, "weight_bytes")[0];
@@ -53,7 +53,6 @@ fn three_tensor_parallel_ranks_share_the_model_and_say_the_same() {
 
 #[test]
 fn interleaved_sampled_tasks_equal_their_solo_runs() {
-    fetch(SMOLLM2);
     // The first two differ in their seed alone.
     let tasks = [
         (1, "Describe a harbour.", 12, 1),
@@ -68,7 +67,7 @@ fn interleaved_sampled_tasks_equal_their_solo_runs() {
             "max_new_tokens": tokens,
             "num_return_sequences": rows,
         });
-        let mut task = chat_task(SMOLLM2, prompt, sampling);
+        let mut task = chat_task(shallow_smollm2(), prompt, sampling);
         task["seed"] = seed.into();
         task_file(&task)
     });

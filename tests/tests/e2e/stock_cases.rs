@@ -24,7 +24,7 @@ const SMOLLM2_CASES: &[&str] = &[
 ];
 const DISTILGPT2_CASES: &[&str] = &["no-template", "no-template-sample"];
 
-fn assert_stock_bytes(model: &'static str, cases: &[&str], ranks: usize) {
+fn assert_stock_bytes(model: &str, cases: &[&str], ranks: usize) {
     let folder = shared("stock-cases");
     fetch(model);
     let tasks: Vec<_> = cases.iter().map(|case| folder.join(case).join("task.json")).collect();
@@ -39,12 +39,7 @@ fn assert_stock_bytes(model: &'static str, cases: &[&str], ranks: usize) {
     assert!(differences.is_empty(), "{}", differences.join("\n"));
 }
 
-#[test]
-#[ignore = "needs ../shared"]
-fn smollm2_on_one_rank() {
-    assert_stock_bytes(SMOLLM2, SMOLLM2_CASES, 1);
-}
-
+/// `node::alone` has the same cases on one rank.
 #[test]
 #[ignore = "needs ../shared"]
 fn smollm2_on_two_stages() {

@@ -2,32 +2,59 @@
 
 use std::fs;
 use std::path::Path;
-use std::process::Command;
+use std::time::Duration;
 
-use crynux_tests::{Launch, Mode, SMOLLM2, Tiny, workspace};
-use serde_json::Value;
+use crynux_protocol::description::DType;
+use crynux_protocol::job::{Job, Token};
+use crynux_protocol::plan::Numerics;
+use crynux_tests::{CpuGroup, Mode, SMOLLM2, Tiny, fetch, launcher, python};
+use serde_json::{Value, json};
 
-const STEPS: u64 = 24;
+const STEPS: usize = 24;
 /// Two runs that are both wrong could have any ratio, so the error is bounded by itself too.
-const LARGEST_RELATIVE_ERROR: [(&str, f64); 3] =
-    [("bfloat16", 1e-1), ("float16", 1e-2), ("float32", 1e-4)];
+const LARGEST_RELATIVE_ERROR: [(DType, f64); 3] =
+    [(DType::BFloat16, 1e-1), (DType::Float16, 1e-2), (DType::Float32, 1e-4)];
+/// "Tell a long story about a ship." in SmolLM2's chat template.
+const SMOLLM2_PROMPT: &[Token] = &[
+    1, 9690, 198, 2683, 359, 253, 5356, 5646, 11173, 3365, 3511, 308, 34519, 28, 7018, 411, 407,
+    19712, 8182, 2, 198, 1, 4093, 198, 31530, 253, 986, 1977, 563, 253, 5575, 30, 2, 198, 1, 520,
+    9531, 198,
+];
 
 /// A name, a model's folder, and a dtype with its bound.
-type Case<'a> = (&'a str, &'a Path, (&'a str, f64));
+type Case<'a> = (&'a str, &'a Path, (DType, f64));
 
-fn assert_accurate(cases: &[Case]) {
-    let (folder, scripts) = (tempfile::tempdir().unwrap(), workspace().join("scripts"));
-    let mut python = Command::new(scripts.join("python"));
-    python.current_dir(&scripts).args(["-m", "reference.float64"]);
-    for (name, model, (dtype, _)) in cases {
-        for numerics in ["invariant", "reference"] {
+/// One rank runs all of a test's models, since starting a rank costs more than a tiny model's task.
+fn one_rank() -> CpuGroup {
+    let rank_program = launcher().with_file_name("crynux-rank");
+    CpuGroup::start(1, Mode::DeviceMap, Duration::from_secs(120), rank_program)
+}
+
+/// The tiny models' chat template around a message, in their tokens: bytes, and these two.
+fn tiny_prompt(message: &str) -> Vec<Token> {
+    let (start, end) = ([257], [258]);
+    let bytes = |text: &str| Vec::from_iter(text.bytes().map(Token::from));
+    let user = bytes(&format!("user\n{message}"));
+    [&start[..], &user, &end, &bytes("\n"), &start, &bytes("assistant\n")].concat()
+}
+
+fn greedy(prompt: &[Token], steps: usize) -> Job {
+    Job { keep_logits: true, ..Job::greedy(prompt.into(), steps) }
+}
+
+fn assert_accurate(prompt: &[Token], cases: &[Case]) {
+    let (folder, group) = (tempfile::tempdir().unwrap(), one_rank());
+    let mut python = python::command("reference.float64");
+    for &(name, model, (dtype, _)) in cases {
+        for numerics in [Numerics::Invariant, Numerics::Reference] {
             let [report, logits] = ["json", "f32"]
                 .map(|kind| folder.path().join(format!("{name}-{dtype}-{numerics}.{kind}")));
-            let launch = Launch::run_on_cpu(1).args(["--numerics", numerics, "--dtype", dtype]);
-            let launch =
-                launch.option("--model", model).option("--max-new-tokens", STEPS.to_string());
-            let launch = launch.option("--prompt", "Tell a long story about a ship.");
-            launch.option("--report", &report).option("--logits", &logits).succeeds();
+            let llm = group.open_as(model.to_str().unwrap(), dtype, numerics);
+            let run =
+                group.engine.submit(&llm.model, greedy(prompt, STEPS)).unwrap().wait().unwrap();
+            let tokens = json!({"dtype": dtype.to_string(), "prompt_ids": prompt, "completion_ids": run.rows});
+            fs::write(&report, tokens.to_string()).unwrap();
+            fs::write(&logits, run.logits).unwrap();
             python.arg("--run").arg(model).args([report, logits]);
         }
     }
@@ -51,45 +78,39 @@ fn assert_accurate(cases: &[Case]) {
 
 #[test]
 fn on_real_weights() {
-    let folder = Launch::new("download").arg(SMOLLM2).succeeds();
-    let model = Path::new(folder.trim_end());
-    assert_accurate(&LARGEST_RELATIVE_ERROR.map(|dtype| ("SmolLM2", model, dtype)));
+    let model = fetch(SMOLLM2);
+    let cases = LARGEST_RELATIVE_ERROR.map(|dtype| ("SmolLM2", &*model, dtype));
+    assert_accurate(SMOLLM2_PROMPT, &cases);
 }
 
 #[test]
 fn on_every_family() {
     let tiny = Tiny::get();
-    let models: Vec<_> = tiny.names().map(|name| (name, tiny.copy_of(name))).collect();
+    let models: Vec<_> = tiny.names().map(|name| (name, tiny.model(name))).collect();
     let mut cases = Vec::new();
     for (name, model) in &models {
-        // With no end token, every run has all its steps.
-        fs::write(model.path().join("generation_config.json"), r#"{"eos_token_id": null}"#)
-            .unwrap();
-        let settings = model.path().join("tokenizer_config.json");
-        let mut tokenizer: Value = serde_json::from_slice(&fs::read(&settings).unwrap()).unwrap();
-        tokenizer["eos_token"] = Value::Null;
-        fs::write(settings, tokenizer.to_string()).unwrap();
         let dtypes =
             if ["llama-biases", "mistral", "qwen3", "gpt2"].contains(name) { 3 } else { 1 };
         let dtypes = LARGEST_RELATIVE_ERROR.into_iter().take(dtypes);
-        cases.extend(dtypes.map(|dtype| (*name, model.path(), dtype)));
+        cases.extend(dtypes.map(|dtype| (*name, &**model, dtype)));
     }
-    assert_accurate(&cases);
+    assert_accurate(&tiny_prompt("Tell a long story about a ship."), &cases);
 }
 
 /// Here `reference` stands in for float64: it has transformers' bits, and a tiny model's choices
 /// would hide a small mistake.
 #[test]
 fn modern_families_have_the_float32_logits_of_reference() {
-    let (tiny, file) = (Tiny::modern(), tempfile::NamedTempFile::new().unwrap());
+    let (tiny, group) = (Tiny::modern(), one_rank());
     for name in tiny.names() {
         let tasks = tiny.cases(name, Mode::DeviceMap).0;
         let task = tasks.iter().find(|task| task.ends_with("float32-greedy-long.json")).unwrap();
-        let [ours, theirs] = ["invariant", "reference"].map(|numerics| {
-            let launch = Launch::run_on_cpu(1).args(["--numerics", numerics]);
-            launch.option("--task", task).option("--logits", file.path()).succeeds();
-            let bytes = fs::read(&file).unwrap();
-            Vec::from_iter(bytes.as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes)))
+        let task: Value = serde_json::from_slice(&fs::read(task).unwrap()).unwrap();
+        let prompt = tiny_prompt(task["messages"][0]["content"].as_str().unwrap());
+        let [ours, theirs] = [Numerics::Invariant, Numerics::Reference].map(|numerics| {
+            let llm = group.open_as(task["model"].as_str().unwrap(), DType::Float32, numerics);
+            let run = group.engine.submit(&llm.model, greedy(&prompt, 6)).unwrap().wait().unwrap();
+            Vec::from_iter(run.logits.as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes)))
         });
         assert_eq!(ours.len(), theirs.len(), "{name}");
         let errors: f32 = ours.iter().zip(&theirs).map(|(a, b)| (a - b).powi(2)).sum();

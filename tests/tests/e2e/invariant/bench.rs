@@ -1,6 +1,6 @@
 //! What `bench decode` counts. Its speeds are not judged.
 
-use crynux_tests::{Launch, SMOLLM2, Tiny};
+use crynux_tests::{Launch, SHALLOW_LAYERS, Tiny, shallow_smollm2};
 
 /// The model has 3 layers of hidden size 128, with 8 heads on 4 KV heads of size 16, in float32.
 fn bench(numerics: &str, prompt_tokens: &str) -> Launch {
@@ -12,13 +12,14 @@ fn bench(numerics: &str, prompt_tokens: &str) -> Launch {
 #[test]
 fn a_batch_reads_the_weights_once_and_every_task_its_cache() {
     let bytes = |tasks| {
-        let launch = Launch::new("bench").arg("decode").on_cpu(1).option("--model", SMOLLM2);
+        let launch =
+            Launch::new("bench").arg("decode").on_cpu(1).option("--model", shallow_smollm2());
         let launch = launch.args(["--prompt-tokens", "20", "--new-tokens", "16", "--runs", "1"]);
         let report = launch.args(["--numerics", "invariant", "--tasks", tasks]).json();
         report["bytes_per_step"].as_u64().unwrap()
     };
-    // 30 layers of 3 KV heads of size 64 in bfloat16, halfway through the answer.
-    let cache = 30 * 2 * 3 * 64 * 2 * (20 + 8);
+    // Each layer has 3 KV heads of size 64 in bfloat16, halfway through the answer.
+    let cache = SHALLOW_LAYERS as u64 * 2 * 3 * 64 * 2 * (20 + 8);
     assert_eq!(bytes("4") - bytes("1"), 3 * cache);
 }
 

@@ -3,6 +3,7 @@
 mod accuracy;
 mod bench;
 mod families;
+mod golden;
 mod logits;
-mod real_weights;
 mod rig;
+mod splits;

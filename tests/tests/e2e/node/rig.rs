@@ -16,10 +16,7 @@ pub const NOT_DOWNLOADED: &str = "Task model not downloaded";
 pub const EXECUTION: &str = "Task execution error";
 
 /// Where the real cache has DistilGPT2.
-pub static SNAPSHOT: LazyLock<PathBuf> = LazyLock::new(|| {
-    fetch(DISTILGPT2);
-    Launch::new("download").arg(DISTILGPT2).succeeds().trim_end().into()
-});
+pub static SNAPSHOT: LazyLock<PathBuf> = LazyLock::new(|| fetch(DISTILGPT2));
 
 /// What `run` makes of [`short_task`].
 pub static SHORT_RESULT: LazyLock<String> = LazyLock::new(|| {

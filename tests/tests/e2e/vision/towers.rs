@@ -96,19 +96,21 @@ fn assert_stock_bytes(cases: &[&str], ranks: usize, mode: Mode) {
     }
 }
 
+// The tower takes half a minute for each image on each rank, so the modes share the two cases. The
+// launcher decodes a file, whatever the mode.
+
 #[test]
 #[ignore = "needs ../shared"]
 fn real_weights_on_one_rank() {
-    assert_stock_bytes(&["vlm-png", "vlm-jpeg"], 1, Mode::DeviceMap);
+    assert_stock_bytes(&["vlm-png"], 1, Mode::DeviceMap);
 }
 
 #[test]
 #[ignore = "needs ../shared"]
 fn real_weights_on_two_stages() {
-    assert_stock_bytes(&["vlm-png", "vlm-jpeg"], 2, Mode::DeviceMap);
+    assert_stock_bytes(&["vlm-jpeg"], 2, Mode::DeviceMap);
 }
 
-/// Every rank runs the tower, which on two cores makes a second case slow.
 #[test]
 #[ignore = "needs ../shared"]
 fn real_weights_on_three_tensor_parallel_ranks() {

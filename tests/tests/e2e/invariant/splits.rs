@@ -1,9 +1,10 @@
-//! SmolLM2 has 9 heads on 3 KV heads, so most rank counts split it unevenly.
+//! Ranks, threads and batches change no bit. SmolLM2 has 9 heads on 3 KV heads, so most rank counts
+//! split it unevenly. Its first layers serve here, and `golden` runs it whole.
 
 use std::collections::BTreeSet;
 use std::sync::LazyLock;
 
-use crynux_tests::{Mode, Outcome, SMOLLM2, chat_task, fetch, run_tasks_in};
+use crynux_tests::{Mode, Outcome, chat_task, run_tasks_in, shallow_smollm2};
 use serde_json::json;
 use tempfile::NamedTempFile;
 
@@ -11,7 +12,6 @@ use super::rig::{invariant, json_file};
 
 /// The prompt has 30 tokens and one more for each word. An odd seed samples.
 fn task(seed: usize, words: usize, new_tokens: usize, rows: usize) -> NamedTempFile {
-    fetch(SMOLLM2);
     let mut settings = json!({"max_new_tokens": new_tokens, "num_return_sequences": rows});
     if seed % 2 == 1 {
         for (key, value) in [("temperature", 1.5), ("top_p", 0.95), ("repetition_penalty", 1.2)] {
@@ -20,7 +20,7 @@ fn task(seed: usize, words: usize, new_tokens: usize, rows: usize) -> NamedTempF
         settings["do_sample"] = true.into();
     }
     let prompt = "Tell a long story about a".to_owned() + &" very".repeat(words - 8) + " old ship";
-    let mut task = chat_task(SMOLLM2, &prompt, settings);
+    let mut task = chat_task(shallow_smollm2(), &prompt, settings);
     (task["seed"], task["dtype"]) = (seed.into(), "bfloat16".into());
     json_file(&task)
 }
@@ -59,7 +59,7 @@ fn any_number_of_stages_gives_one_digest() {
 }
 
 #[test]
-fn the_thread_count_moves_no_bit() {
+fn any_number_of_threads_gives_one_digest() {
     assert_same_pair(1, 2, Mode::DeviceMap);
     assert_same_pair(2, 2, Mode::TensorParallel);
 }
