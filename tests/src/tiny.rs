@@ -3,16 +3,15 @@
 use std::collections::BTreeMap;
 use std::env;
 use std::fs::{self, File};
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::path::{Path, PathBuf};
-use std::process::Command;
 use std::sync::{Mutex, OnceLock};
 
 use serde_json::Value;
 use tempfile::TempDir;
 
 use crate::binaries::{profile_dir, workspace};
-use crate::{Mode, Outcome};
+use crate::{Mode, Outcome, python};
 
 /// Names a folder in which several checkouts keep their fixtures, in place of `target`.
 const SHARED_ROOT: &str = "CRYNUX_TESTS_FIXTURES";
@@ -81,9 +80,7 @@ impl Tiny {
 
     fn load(maker: &str) -> Result<Self, String> {
         let scripts = workspace().join("scripts");
-        let shared_root = env::var_os(SHARED_ROOT).map(PathBuf::from);
-        let own_root = || profile_dir().with_file_name("tiny-models");
-        let root = shared_root.clone().unwrap_or_else(own_root).join(maker);
+        let (root, is_shared) = (fixtures_root().join(maker), env::var_os(SHARED_ROOT).is_some());
         let folder = root.join(format!("{:016x}", fingerprint(&scripts, maker, &root)));
         let expected = folder.join("expected.json");
 
@@ -91,9 +88,9 @@ impl Tiny {
         let lock = File::create(root.with_extension("lock")).unwrap();
         lock.lock().unwrap();
         if !expected.exists() {
-            let _ = fs::remove_dir_all(if shared_root.is_some() { &folder } else { &root });
-            let mut python = Command::new(scripts.join("python"));
-            python.current_dir(&scripts).args(["-m", &format!("reference.{maker}")]).arg(&folder);
+            let _ = fs::remove_dir_all(if is_shared { &folder } else { &root });
+            let mut python = python::command(&format!("reference.{maker}"));
+            python.arg(&folder);
             let output = python.output().map_err(|error| format!("{python:?}: {error}"))?;
             if !output.status.success() {
                 return Err(format!("{python:?}:\n{}", String::from_utf8_lossy(&output.stderr)));
@@ -103,21 +100,22 @@ impl Tiny {
     }
 }
 
+pub(crate) fn fixtures_root() -> PathBuf {
+    let own = || profile_dir().with_file_name("tiny-models");
+    env::var_os(SHARED_ROOT).map_or_else(own, PathBuf::from)
+}
+
+pub(crate) fn hash(value: impl Hash) -> u64 {
+    BuildHasherDefault::<DefaultHasher>::default().hash_one(value)
+}
+
 /// Covers the sources, the place (tasks name models by path), the libtorch and the processor
 /// (which picks kernels, and so bits).
 fn fingerprint(scripts: &Path, maker: &str, root: &Path) -> u64 {
-    let package = scripts.join("reference");
-    let own = fs::read_dir(package.join(maker)).into_iter().flatten();
-    let entries = fs::read_dir(package).unwrap().chain(own);
-    let mut sources: Vec<_> = entries.map(|entry| entry.unwrap().path()).collect();
-    sources.retain(|path| path.extension().is_some_and(|extension| extension == "py"));
-    sources.sort();
-    let sources: Vec<_> = sources.iter().map(|path| fs::read(path).unwrap()).collect();
+    let sources = python::sources(scripts, &format!("reference.{maker}"));
+    let pins = fs::read(scripts.join("requirements/tools.txt")).unwrap();
     let libtorch = fs::read(workspace().join(".libtorch/version.py")).ok();
     let processors = fs::read_to_string("/proc/cpuinfo").unwrap();
     let processor = processors.lines().find(|line| line.starts_with("flags"));
-
-    let mut hasher = DefaultHasher::new();
-    (sources, root, libtorch, processor).hash(&mut hasher);
-    hasher.finish()
+    hash((sources, pins, root, libtorch, processor))
 }
