@@ -37,7 +37,7 @@ pub fn main(args: &Args) -> Result<()> {
         max_restarts: args.max_restarts,
         threads: args.devices.threads,
     };
-    let place = args.cluster.place().map_err(Failure::from)?;
+    let place = args.cluster.config().map_err(Failure::from)?;
     let machine = Machine::discover(&args.devices)?;
     let ranks = count(machine.slots.len(), if machine.is_cuda() { "GPU rank" } else { "CPU rank" });
     tracing::info!("{ranks} ({})", machine.slots[0].name);

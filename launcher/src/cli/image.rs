@@ -116,7 +116,7 @@ fn guidance(text: &str) -> Result<f64, String> {
 /// Prints the files' paths.
 pub fn main(args: &Args) -> Result<()> {
     let shared = &args.shared;
-    let Some(seat) = shared.take_seat(&args.cluster, vec![args.model.clone()])? else {
+    let Some(coordinator) = shared.lead_or_follow(&args.cluster, vec![args.model.clone()])? else {
         return Ok(());
     };
     args.check_output()?;
@@ -127,7 +127,7 @@ pub fn main(args: &Args) -> Result<()> {
     let prompt = stdin::prompt(&args.prompt)?;
     let negative_prompt = stdin::text_of("--negative-prompt", negative_prompt)?;
 
-    let devices = seat.open(Replicas::ONE)?;
+    let devices = coordinator.discover_devices(Replicas::ONE)?;
     let machine = &devices.machine;
     let config = PipelineConfig::fetch(&args.weights.spec(&args.model, machine)?, &shared.hub)?;
     let request = args.request(&config, prompt, negative_prompt);

@@ -3,6 +3,7 @@
 mod app;
 mod bench;
 mod completions;
+mod coordinator;
 mod doctor;
 mod download;
 mod examples;
@@ -17,7 +18,6 @@ mod options;
 mod plan;
 mod progress;
 mod run;
-mod seat;
 mod serve;
 mod setup;
 mod stdin;

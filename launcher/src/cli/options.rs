@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use crynux_protocol::description::{DType, Description};
 use serde::Serialize;
 
-use super::seat::Seat;
+use super::coordinator::Coordinator;
 use crate::devices::DeviceOptions;
 use crate::engine::{Engine, EngineDevices, EngineOptions};
 use crate::models::hub::{HubOptions, Need};
@@ -32,11 +32,15 @@ pub struct Shared {
 }
 
 impl Shared {
-    /// See [`Seat::take`]. `models` are this machine's names for the models.
-    pub fn take_seat(&self, cluster: &ClusterOptions, models: Vec<String>) -> Result<Option<Seat>> {
+    /// See [`Coordinator::lead_or_follow`]. `models` are this machine's names for the models.
+    pub fn lead_or_follow(
+        &self,
+        cluster: &ClusterOptions,
+        models: Vec<String>,
+    ) -> Result<Option<Coordinator>> {
         let setup =
             RankSetup { program: self.engine.rank_program.path(), hub: self.hub.clone(), models };
-        Seat::take(cluster, &self.devices, setup)
+        Coordinator::lead_or_follow(cluster, &self.devices, setup)
     }
 
     pub fn start_engine(&self, devices: &EngineDevices) -> Engine {

@@ -75,12 +75,12 @@ pub fn main(args: Args) -> Result<()> {
         replicas,
         cluster,
     } = args;
-    let Some(seat) = shared.take_seat(&cluster, models.clone())? else { return Ok(()) };
+    let Some(coordinator) = shared.lead_or_follow(&cluster, models.clone())? else { return Ok(()) };
     // Only the first machine listens, so only it needs the key.
     let access = access.for_listener(&listen).map_err(Failure::from)?;
     let Shared { devices, mut plan, engine, hub } = shared;
     plan.numerics.get_or_insert(Numerics::Invariant);
     let options = ServeOptions { models, dtype, limits, devices, plan, engine, hub, trace };
-    let halt = serve::serve(&listen, &access, options, || seat.open(replicas))?;
+    let halt = serve::serve(&listen, &access, options, || coordinator.discover_devices(replicas))?;
     Err(Failure::from(EngineError::Halted(halt)).into())
 }

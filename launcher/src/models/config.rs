@@ -124,9 +124,6 @@ impl ModelConfig {
         Ok(self)
     }
 
-    /// Does nothing, since [`Self::load`] has done it.
-    pub fn fit_to_checkpoint(&mut self, _: &Path) {}
-
     fn weight_files(&self, folder: &Path) -> Result<WeightFiles, CheckpointError> {
         WeightFiles::find(folder, self.weights_file.as_deref())
     }

@@ -18,12 +18,7 @@ fn long_search() -> String {
 
 #[test]
 fn tiny_models_equal_transformers_in_every_mode() {
-    let (folder, scripts) = (tempfile::tempdir().unwrap(), workspace().join("scripts"));
-    let mut python = Command::new(scripts.join("python"));
-    python.current_dir(&scripts).args(["-m", "reference.beams"]).arg(folder.path());
-    let output = python.output().unwrap();
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-    let expected: Value = serde_json::from_slice(&output.stdout).unwrap();
+    let expected = Tiny::made_by("beams").expected();
 
     for (ranks, mode) in [(1, Mode::DeviceMap), (2, Mode::DeviceMap), (2, Mode::TensorParallel)] {
         let cases = expected[mode.key()].as_array().unwrap();

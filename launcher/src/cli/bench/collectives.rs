@@ -3,9 +3,9 @@
 use anyhow::Result;
 use crynux_protocol::plan::Numerics;
 
+use crate::cli::coordinator::Coordinator;
 use crate::cli::exit::Failure;
 use crate::cli::options::Format;
-use crate::cli::seat::Seat;
 use crate::devices::{DeviceOptions, Replicas};
 use crate::engine::{Engine, EngineError, EngineOptions};
 use crate::frontends::bench::{self, CollectiveSweep};
@@ -39,8 +39,11 @@ pub struct Args {
 pub fn main(args: &Args) -> Result<()> {
     let (program, hub) = (args.engine.rank_program.path(), HubOptions::default());
     let setup = RankSetup { program, hub, models: Vec::new() };
-    let Some(seat) = Seat::take(&args.cluster, &args.devices, setup)? else { return Ok(()) };
-    let devices = seat.open(Replicas::ONE)?;
+    let Some(coordinator) = Coordinator::lead_or_follow(&args.cluster, &args.devices, setup)?
+    else {
+        return Ok(());
+    };
+    let devices = coordinator.discover_devices(Replicas::ONE)?;
     let engine = Engine::start(devices.clone(), &args.engine);
     let report = bench::collectives(&engine, &devices.machine, args.numerics, &args.sweep);
     let report = report.map_err(super::with_exit_code)?;

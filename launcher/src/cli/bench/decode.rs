@@ -28,8 +28,10 @@ pub struct Args {
 }
 
 pub fn main(args: &Args) -> Result<()> {
-    let Some(seat) = args.shared.take_seat(&args.cluster, Vec::new())? else { return Ok(()) };
-    let EngineDevices { mut machine, leader } = seat.open(Replicas::ONE)?;
+    let Some(coordinator) = args.shared.lead_or_follow(&args.cluster, Vec::new())? else {
+        return Ok(());
+    };
+    let EngineDevices { mut machine, leader } = coordinator.discover_devices(Replicas::ONE)?;
     let mut options = args.shared.plan.clone();
     if let Some(ranks) = args.shard_of {
         ensure!(options.numerics().is_split_invariant(), "--shard-of needs --numerics invariant");

@@ -36,9 +36,9 @@ pub struct Args {
 pub fn main(args: &Args) -> Result<()> {
     let Args { model, workload, modes, html, format, shared, cluster } = args;
     ensure!(shared.plan.mode == ModeChoice::Auto, "--modes chooses what is measured, not --mode");
-    let Some(seat) = shared.take_seat(cluster, Vec::new())? else { return Ok(()) };
+    let Some(coordinator) = shared.lead_or_follow(cluster, Vec::new())? else { return Ok(()) };
     check_destination(html, "the report")?;
-    let devices = seat.open(Replicas::ONE)?;
+    let devices = coordinator.discover_devices(Replicas::ONE)?;
     let (description, dtype) = model.describe(&shared.hub)?;
     let benchmark = ScalingBenchmark {
         name: &model.model,

@@ -81,7 +81,9 @@ pub struct Args {
 
 pub fn main(args: &Args) -> Result<()> {
     let models = args.prompt.iter().map(|_| args.model.model.clone()).collect();
-    let Some(seat) = args.shared.take_seat(&args.cluster, models)? else { return Ok(()) };
+    let Some(coordinator) = args.shared.lead_or_follow(&args.cluster, models)? else {
+        return Ok(());
+    };
     let prompt = args.prompt.iter().map(|text| ("--prompt", text.as_ref()));
     let images = args.image.iter().map(|path| ("--image", path.as_os_str()));
     let tasks = args.task.iter().map(|path| ("--task", path.as_os_str()));
@@ -95,8 +97,8 @@ pub fn main(args: &Args) -> Result<()> {
     }
     outputs::prepare(args)?;
     let finished = match &args.prompt {
-        Some(text) => vec![prompt::run(args, &seat, &stdin::prompt(text)?)?],
-        None => tasks::run(args, &seat)?,
+        Some(text) => vec![prompt::run(args, &coordinator, &stdin::prompt(text)?)?],
+        None => tasks::run(args, &coordinator)?,
     };
     if let Some(path) = &args.logits {
         logits::write(path, &finished[0])?;

@@ -10,9 +10,9 @@ use super::args::{Args, log_plan};
 use super::logits::enable_recording;
 use super::report::FinishedTask;
 use super::trace::Trace;
+use crate::cli::coordinator::Coordinator;
 use crate::cli::exit::Failure;
 use crate::cli::options::print;
-use crate::cli::seat::Seat;
 use crate::cli::stdin::is_stdin;
 use crate::engine::{Finish, TaskEvent};
 use crate::models::hub::Need;
@@ -23,9 +23,9 @@ use crate::text::vision_input::{ImageFile, MAX_FILE_BYTES, MAX_IMAGES, PromptErr
 
 const SMALL_VISION_MODEL: &str = "HuggingFaceTB/SmolVLM-256M-Instruct";
 
-pub fn run(args: &Args, seat: &Seat, text: &str) -> Result<FinishedTask> {
+pub fn run(args: &Args, coordinator: &Coordinator, text: &str) -> Result<FinishedTask> {
     let (name, dtype, shared) = (&args.model.model, args.model.dtype.0, &args.shared);
-    let devices = seat.open(args.replicas)?;
+    let devices = coordinator.discover_devices(args.replicas)?;
     ensure!(args.image.len() <= MAX_IMAGES, PromptError::TooManyImages(args.image.len()));
     let images = args.image.iter().map(|path| read_image(path)).collect::<Result<Vec<_>>>()?;
     ensure!(

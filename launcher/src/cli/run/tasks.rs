@@ -14,10 +14,10 @@ use super::outputs::{prepare_for_images, result_path, task_folder, warn_of_other
 use super::report::FinishedTask;
 use super::stale_outputs::StaleOutputs;
 use super::trace::Trace;
+use crate::cli::coordinator::Coordinator;
 use crate::cli::exit::Failure;
 use crate::cli::options::print;
 use crate::cli::progress;
-use crate::cli::seat::Seat;
 use crate::crynux::task::image_task::{ImageTask, image_path};
 use crate::crynux::task::{
     LlmTask, MAX_TASK_BYTES, RunError, RunningLlmTask, StockLlm, TaskError, Usage,
@@ -30,8 +30,8 @@ use crate::util::atomic_file::write_atomically;
 use crate::util::text_file;
 
 /// Runs every task, even if some fail, unless that would cost earlier results.
-pub fn run(args: &Args, seat: &Seat) -> Result<Vec<FinishedTask>> {
-    let devices = seat.open(args.replicas).map_err(TaskError::execution)?;
+pub fn run(args: &Args, coordinator: &Coordinator) -> Result<Vec<FinishedTask>> {
+    let devices = coordinator.discover_devices(args.replicas).map_err(TaskError::execution)?;
     if !devices.machine.is_cuda() && args.shared.devices.device == DeviceKind::Auto {
         tracing::warn!(
             "no GPU is available, and the CPU gives other bytes than a Crynux node's cards; \

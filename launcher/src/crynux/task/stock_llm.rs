@@ -21,7 +21,7 @@ pub struct StockLlm {
 impl StockLlm {
     pub fn new(base: impl Into<Arc<Llm>>) -> Self {
         // transformers builds the tokenizer class that the model names, even a wrong one.
-        Self { base: base.into(), preprocessor: Preprocessor::new(Trust::Class) }
+        Self { base: base.into(), preprocessor: Preprocessor::new(Trust::AutoTokenizer) }
     }
 
     pub fn tokenizer(&self) -> Result<&Tokenizer, TaskError> {

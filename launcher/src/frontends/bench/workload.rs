@@ -41,12 +41,12 @@ impl Workload {
         if prompt + new - 1 > context {
             return Err(BenchError::ExceedsContext { prompt, new, context });
         }
-        let tokens = self.tasks as usize * scheduler.held(&self.job(model, 0), new);
-        if tokens > scheduler.capacity() {
+        let tokens = self.tasks as usize * scheduler.kv_cache.used_tokens(&self.job(model, 0), new);
+        if tokens > scheduler.kv_cache.total_tokens() {
             return Err(BenchError::ExceedsKvCache {
                 tasks: self.tasks,
                 tokens,
-                capacity: scheduler.capacity(),
+                capacity: scheduler.kv_cache.total_tokens(),
             });
         }
         Ok(())

@@ -40,7 +40,7 @@ pub fn run(
     let on_follower_event =
         move |number, event| drop(followers.send(Input::Follower(number, event)));
     let (place, group) = (
-        leader.map(Leader::place),
+        leader.map(Leader::config),
         Group::new(cluster.slots.len(), program.max_restarts, Instant::now()),
     );
     let send_event = Arc::new(move |event| drop(local.send(Input::Local(event))));
@@ -93,19 +93,16 @@ impl Driver<'_> {
             None => self.group.tick(now),
             Some(
                 Input::Local(Event::Exited(rank, exit))
-                | Input::Follower(
-                    _,
-                    FollowerEvent::FollowerMessage(FollowerMessage::Exited { rank, exit }),
-                ),
+                | Input::Follower(_, FollowerEvent::Message(FollowerMessage::Exited { rank, exit })),
             ) => self.group.exited(rank, &exit, now),
             Some(Input::Local(Event::StdoutFailed(error))) => return Err(ExecError::Stdout(error)),
             Some(Input::Follower(
                 number,
-                FollowerEvent::FollowerMessage(FollowerMessage::CannotRun(why)),
+                FollowerEvent::Message(FollowerMessage::CannotRun(why)),
             )) => {
                 return Err(ExecError::Elsewhere(format!("{} {why}", self.members[&number].name)));
             }
-            Some(Input::Follower(_, FollowerEvent::FollowerMessage(_))) => Vec::new(),
+            Some(Input::Follower(_, FollowerEvent::Message(_))) => Vec::new(),
             Some(Input::Follower(number, FollowerEvent::Changed(member))) => {
                 let loss = member.link.as_ref().err();
                 let actions = loss.map(|why| self.group.lost(member.slots.clone(), why, now));

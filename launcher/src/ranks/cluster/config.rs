@@ -93,7 +93,7 @@ const LWS: &str = "LWS_GROUP_SIZE";
 
 impl ClusterOptions {
     /// `None` on a machine that works alone.
-    pub fn place(&self) -> Result<Option<Place>, ClusterError> {
+    pub fn config(&self) -> Result<Option<Place>, ClusterError> {
         self.read(|name| std::env::var(name).ok().filter(|it| !it.is_empty()))
             .map_err(ClusterError::Options)
     }

@@ -41,7 +41,7 @@ impl Hosts {
     ) -> Self {
         let (stops, stopped) = mpsc::channel();
         let listener = move |number, event| match event {
-            FollowerEvent::FollowerMessage(FollowerMessage::Stopped) => drop(stops.send(number)),
+            FollowerEvent::Message(FollowerMessage::Stopped) => drop(stops.send(number)),
             event => notify_follower(number, event),
         };
         let members = leader.map(|leader| leader.listen(listener)).unwrap_or_default();
@@ -62,17 +62,15 @@ impl Hosts {
     ) -> Vec<(usize, HostEvent)> {
         let slots = self.members[&number].slots.clone();
         match event {
-            FollowerEvent::FollowerMessage(FollowerMessage::Host(slot, event))
-                if slots.contains(&slot) =>
-            {
+            FollowerEvent::Message(FollowerMessage::Host(slot, event)) if slots.contains(&slot) => {
                 vec![(slot, event)]
             }
-            FollowerEvent::FollowerMessage(FollowerMessage::Snapshots(snapshots)) => {
+            FollowerEvent::Message(FollowerMessage::Snapshots(snapshots)) => {
                 self.snapshots
                     .extend(snapshots.into_iter().filter(|(slot, _)| slots.contains(slot)));
                 Vec::new()
             }
-            FollowerEvent::FollowerMessage(_) => Vec::new(),
+            FollowerEvent::Message(_) => Vec::new(),
             FollowerEvent::Changed(member) => {
                 self.snapshots.retain(|slot, _| !slots.contains(slot));
                 let events = events_of(&member).collect();

@@ -64,7 +64,7 @@ pub struct Member {
 }
 
 pub enum FollowerEvent {
-    FollowerMessage(FollowerMessage),
+    Message(FollowerMessage),
     /// The follower was lost, or has returned.
     Changed(Member),
 }
@@ -105,7 +105,7 @@ impl Leader {
         Ok(leader)
     }
 
-    pub fn place(&self) -> &Place {
+    pub fn config(&self) -> &Place {
         &self.config
     }
 
@@ -256,7 +256,7 @@ impl Leader {
             let is_current = state.followers[&number].connection == connection;
             match (message, &state.listener) {
                 (Ok(message), Some(listener)) if is_current => {
-                    listener(number, FollowerEvent::FollowerMessage(message))
+                    listener(number, FollowerEvent::Message(message))
                 }
                 (Ok(_), _) => {}
                 (Err(why), _) => {

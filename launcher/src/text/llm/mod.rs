@@ -59,9 +59,7 @@ pub fn describe(
 }
 
 fn read_config(folder: &Path) -> Result<ModelConfig, OpenError> {
-    let mut config = ModelConfig::load(folder)?;
-    config.fit_to_checkpoint(folder);
-    Ok(config)
+    Ok(ModelConfig::load(folder)?)
 }
 
 pub struct Llm {
@@ -121,7 +119,7 @@ impl Llm {
             absent_tower: config.absent_tower,
             model: Model::new(config.description, weights, dtype, machine, options)?,
             is_on_gpus: machine.is_cuda(),
-            preprocessor: Preprocessor::new(Trust::File),
+            preprocessor: Preprocessor::new(Trust::TokenizerJson),
         })
     }
 

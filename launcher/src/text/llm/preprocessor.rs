@@ -36,7 +36,7 @@ impl Preprocessor {
 
     #[cfg(test)]
     pub(super) fn of(tokenizer: Tokenizer, defaults: GenerationDefaults) -> Self {
-        Self { text: Ok((tokenizer, defaults)).into(), ..Self::new(Trust::File) }
+        Self { text: Ok((tokenizer, defaults)).into(), ..Self::new(Trust::TokenizerJson) }
     }
 
     pub fn tokenizer(&self, llm: &Llm) -> Result<&Tokenizer, LoadError> {

@@ -49,16 +49,16 @@ impl TextStream {
     pub fn push(&mut self, token: Token) -> Result<String, TokenizerError> {
         let Some(piece) = self.tokenizer.piece(token) else { return Ok(String::new()) };
         let text = match (self.tokenizer.spelling(), fallback_byte(&piece)) {
-            (Spelling::Bytes, _) => {
+            (Spelling::ByteLevel, _) => {
                 let bytes: Option<Vec<u8>> = piece.chars().map(byte_level_char_to_byte).collect();
                 self.bytes.extend(bytes.unwrap_or_else(|| piece.into_bytes()));
                 self.take_whole_characters()
             }
-            (Spelling::Pieces, Some(byte)) => {
+            (Spelling::SentencePiece, Some(byte)) => {
                 self.bytes.push(byte);
                 String::new()
             }
-            (Spelling::Pieces, None) => self.take_byte_run() + &piece.replace('▁', " "),
+            (Spelling::SentencePiece, None) => self.take_byte_run() + &piece.replace('▁', " "),
             (Spelling::Other, _) => {
                 self.tokens.push(token);
                 String::new()
@@ -70,8 +70,8 @@ impl TextStream {
     /// Returns the rest of the text.
     pub fn finish(mut self) -> Result<String, TokenizerError> {
         let text = match self.tokenizer.spelling() {
-            Spelling::Bytes => String::from_utf8_lossy(&self.bytes).into_owned(),
-            Spelling::Pieces => self.take_byte_run(),
+            Spelling::ByteLevel => String::from_utf8_lossy(&self.bytes).into_owned(),
+            Spelling::SentencePiece => self.take_byte_run(),
             Spelling::Other => self.tokenizer.decode(&self.tokens)?,
         };
         Ok(self.strip(&text))
@@ -139,8 +139,8 @@ mod tests {
             fixtures::sentencepiece(json!({})),
             fixtures::word_level(),
         ];
-        let spellings = tokenizers.each_ref().map(Tokenizer::spelling);
-        assert_eq!(spellings, [Spelling::Bytes, Spelling::Pieces, Spelling::Other]);
+        let kinds = tokenizers.each_ref().map(Tokenizer::spelling);
+        assert_eq!(kinds, [Spelling::ByteLevel, Spelling::SentencePiece, Spelling::Other]);
         let run = prop_oneof![
             (0..256_u32).prop_map(|byte| vec![byte]),
             (0..8_u32).prop_map(|word| vec![word]),

@@ -16,7 +16,7 @@ pub enum Piece {
     Reasoning(String),
     Content(String),
     /// A whole call. `arguments` is the text of a JSON object.
-    Call {
+    ToolCall {
         name: String,
         arguments: String,
     },
@@ -26,7 +26,7 @@ pub enum Piece {
 /// have come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Ending {
-    EndToken,
+    Eos,
     StopString,
     Length,
 }
@@ -135,7 +135,7 @@ impl ReplyParser {
 
 impl From<ToolCall> for Piece {
     fn from(ToolCall { name, arguments }: ToolCall) -> Self {
-        Self::Call { name, arguments }
+        Self::ToolCall { name, arguments }
     }
 }
 

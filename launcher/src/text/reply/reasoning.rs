@@ -78,7 +78,7 @@ impl ReasoningParser {
         match self.state {
             ReasoningState::Start => self.split.answer += &take(&mut self.buffer),
             // A reply that was cut off might still have closed its reasoning.
-            ReasoningState::Inside if reason == Ending::EndToken && !self.calls.is_empty() => {
+            ReasoningState::Inside if reason == Ending::Eos && !self.calls.is_empty() => {
                 self.split.calls = take(&mut self.calls);
             }
             ReasoningState::Inside => {

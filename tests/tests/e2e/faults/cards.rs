@@ -34,7 +34,11 @@ fn a_device_map_drops_a_lost_card_and_gives_the_same_bytes() {
 fn tensor_parallel_exits_and_never_changes_its_bytes() {
     let rig = Rig::new(&fault_with(cards(&[SOUND, ("lost", 0), SOUND])));
     let finished = rig.stream(rig.on_cards(TensorParallel));
-    assert_exit(&finished, 4, &["rank 1 (GPU-b) has lost its card", "would give other bytes"]);
+    assert_exit(
+        &finished,
+        4,
+        &["rank 1 (GPU-b) has lost its card", "would give different results"],
+    );
     assert_eq!(rig.count("Start"), [1; 3]);
 }
 

@@ -73,7 +73,8 @@ fn a_rank_that_skips_a_step_is_replaced() {
 #[test]
 fn a_failed_collective_or_a_disputed_token_forms_the_group_again() {
     let failure = Act::fail(FailureKind::Collective, "the sizes differ");
-    for (act, words) in [(failure, "the sizes differ"), (Act::Disagree, "sampled other tokens")] {
+    for (act, words) in [(failure, "the sizes differ"), (Act::Disagree, "sampled different tokens")]
+    {
         let rig = Rig::new(&[Cue::once(0, MID_TASK, act)]);
         let finished = rig.stream(rig.on_cpu(Mode::TensorParallel));
         assert_recovered(&finished, &[words, "forming the group again"]);

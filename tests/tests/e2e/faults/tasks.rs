@@ -25,7 +25,7 @@ fn assert_fails_alone(mode: Mode, slots: &[usize], act: &Act, words: &[&str]) ->
 #[test]
 fn a_task_that_crashes_a_rank_twice_fails_alone() {
     for mode in MODES {
-        let words = ["went down twice under this task", "rank 1 (CPU) crashed with SIGABRT"];
+        let words = ["crashed twice while running this task", "rank 1 (CPU) crashed with SIGABRT"];
         let rig = assert_fails_alone(mode, &[1], &Act::Raise(libc::SIGABRT), &words);
         assert_eq!(rig.count("Start"), [1, 3, 1]);
     }
@@ -50,7 +50,7 @@ fn no_number_of_bad_requests_ends_the_server_or_is_tried_again() {
 fn a_card_that_crashes_under_any_task_is_given_up_and_costs_one_task() {
     let rig = Rig::new(&[Cue::always(1, Moment::Token(4), Act::Raise(libc::SIGABRT))]);
     let (finished, results) = rig.run_tasks(rig.on_cards(Mode::DeviceMap), &["w4", "w5", "w6"]);
-    assert_exit(&finished, 1, &["1 of 3 tasks failed", "went down twice"]);
+    assert_exit(&finished, 1, &["1 of 3 tasks failed", "crashed twice"]);
     assert!(finished.stderr.contains("has died 5 times in a row"), "{}", finished.stderr);
     assert_eq!((results.len(), rig.count("Start")), (2, [1, 7, 1]));
 }
@@ -76,6 +76,6 @@ fn a_rerun_that_gives_another_token_is_no_result() {
     let kill = Cue::once(0, Moment::Token(5), Act::Raise(libc::SIGKILL));
     let rig = Rig::new(&[Cue::once(2, Moment::Token(2), Act::Disagree), kill]);
     let (finished, results) = rig.run_tasks(rig.on_cpu(Mode::DeviceMap), &["w4"]);
-    assert_exit(&finished, 1, &["gave another token at step 3"]);
+    assert_exit(&finished, 1, &["gave a different token at step 3"]);
     assert!(results.is_empty());
 }

@@ -89,7 +89,7 @@ fn tasks_that_wait_and_are_replayed_keep_their_bytes() {
     for ranks in [1, 2] {
         let launch = invariant(ranks, 1).args(["--context", "128", "--log", "debug"]);
         let cramped = run_tasks_in(launch, &tasks, ranks, Mode::DeviceMap);
-        assert!(cramped.log.contains("will be replayed"), "{}", cramped.log);
+        assert!(cramped.log.contains("it will be recomputed"), "{}", cramped.log);
         assert_eq!(cramped.outcomes, roomy.outcomes, "{ranks} ranks");
     }
 }

@@ -107,7 +107,7 @@ fn a_changed_or_repeated_byte_ends_the_link_and_the_next_one_serves() {
             wait_until(|| served.launch.stderr().matches("is back").count() == returns);
             served.wait_until_ready();
             let log = [&second, &served.launch][direction].stderr();
-            assert!(log.matches("a frame was changed on its way").count() > earlier, "{log}");
+            assert!(log.matches("a frame was altered in transit").count() > earlier, "{log}");
         }
     }
     assert_eq!(served.post("/v1/completions", &request).json()["choices"], before);

@@ -22,11 +22,11 @@ fn a_wrong_secret_is_refused_and_stops_nobody_else() {
     let machine = |number| rig.streaming(rendezvous.machine(number, run(&rig)));
     let first = machine(0).start();
     let stranger = machine(1).env(SECRET.0, "some other long secret").finish();
-    assert_exit(&stranger, 1, &["cannot join", "another secret"]);
+    assert_exit(&stranger, 1, &["cannot join", "a different secret"]);
     assert_eq!(rig.count("Start"), [0; 3]);
 
     assert_eq!(machine(1).succeeds(), "");
-    assert_recovered(&first.finish(), &["refused 127.0.0.1: it has another secret"]);
+    assert_recovered(&first.finish(), &["refused 127.0.0.1: it has a different secret"]);
 }
 
 #[test]
@@ -97,7 +97,7 @@ fn a_follower_learns_why_the_leader_could_not_begin() {
 #[test]
 fn a_machine_that_never_comes_is_named() {
     let rig = Rig::new(&[]);
-    for (number, words) in [(0, "no machine with --node-rank 1 has come"), (1, "cannot reach")] {
+    for (number, words) in [(0, "no machine with --node-rank 1 has joined"), (1, "cannot reach")] {
         let launch = Rendezvous::new().machine(number, run(&rig));
         assert_exit(&rig.stream(launch.option("--rendezvous-timeout", "0.5")), 1, &[words]);
     }

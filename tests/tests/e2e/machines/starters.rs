@@ -11,7 +11,7 @@ fn streams_as_one_launcher_does(starter: Launch) {
     let launch = starter.env(SECRET.0, SECRET.1).arg(launcher()).arg("run").on_cpu(1);
     let launch = launch.option("--rendezvous", Rendezvous::new().0);
     let finished = rig.stream(rig.with_stand_ins(launch, Mode::TensorParallel));
-    assert_recovered(&finished, &["is here"]);
+    assert_recovered(&finished, &["has connected"]);
     let ranks = rig.report()["ranks"].take();
     assert!(ranks[0]["machine"].is_null(), "{ranks}");
     assert!(ranks[1]["machine"].as_str().unwrap().starts_with("machine 1 ("), "{ranks}");

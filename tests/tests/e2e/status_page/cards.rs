@@ -45,7 +45,7 @@ fn cards_are_shown_live_to_whoever_has_the_key() {
     browser.open(&served.url);
     for (hint, key) in [("--api-key", "sésame"), ("wrong", "sesame")] {
         browser.wait_for("#key-hint", hint);
-        assert_eq!(browser.text("#board"), "");
+        assert_eq!(browser.text("#dashboard"), "");
         browser.type_into("#key", key);
         browser.click("#unlock button");
     }

@@ -116,7 +116,7 @@ fn a_pipeline_draws_and_its_copies_are_shown() {
     browser.click("#send");
     browser.wait_for("#outcome", "64×64 from seed");
     browser.wait_for("#tasks", "Succeeded");
-    assert_eq!(browser.on("#drawn img", "it.naturalWidth"), 64);
+    assert_eq!(browser.on("#image img", "it.naturalWidth"), 64);
     let bands = "[...it.children].map(({style}) => [parseInt(style.top), style.width])";
     assert_eq!(browser.on(".grid", bands), json!([[0, "100%"], [50, "100%"]]));
     browser.assert_fits_every_screen();

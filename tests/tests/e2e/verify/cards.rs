@@ -59,7 +59,11 @@ fn reducing_takes_the_first_visible_cards_and_the_fingerprint_follows_them() {
 fn no_spare_joins_a_ring_of_three() {
     let rig = rig_with(&[SOUND; 4], &loss_of_second_card(4));
     let finished = rig.stream(reducing(&rig, "run"));
-    assert_exit(&finished, 4, &["rank 1 (GPU-b) has lost its card", "would give other bytes"]);
+    assert_exit(
+        &finished,
+        4,
+        &["rank 1 (GPU-b) has lost its card", "would give different results"],
+    );
 }
 
 #[test]

@@ -52,13 +52,3 @@ impl SchedulerLimits {
         }
     }
 }
-
-impl SchedulerLimits {
-    pub fn held(&self, job: &crynux_protocol::job::Job, steps: usize) -> usize {
-        self.kv_cache.used_tokens(job, steps)
-    }
-
-    pub fn capacity(&self) -> usize {
-        self.kv_cache.total_tokens()
-    }
-}

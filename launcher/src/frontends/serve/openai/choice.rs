@@ -106,7 +106,8 @@ impl Choice {
             is_chat: request.parser.is_some(),
             max_calls: if request.stops_after_first_call { 1 } else { usize::MAX },
             calls: 0,
-            drops_space: request.parser.is_some() && tokenizer.spelling() == Spelling::Pieces,
+            drops_space: request.parser.is_some()
+                && tokenizer.spelling() == Spelling::SentencePiece,
             characters: 0,
             tokens: 0,
         };
@@ -128,7 +129,7 @@ impl Choice {
         (delta.is_first, self.tokens) = (self.tokens == 0, self.tokens + 1);
         delta.tokens = logprobs.map(|_| Vec::new());
         if self.eos_tokens.contains(&token) {
-            return self.end(delta, Ending::EndToken);
+            return self.end(delta, Ending::Eos);
         }
         let mut text = stream.push(token)?;
         if self.is_chat && self.tokenizer.piece(token).is_none() {
@@ -176,7 +177,7 @@ impl Choice {
                 _ if self.calls == self.max_calls => {}
                 Piece::Reasoning(text) => delta.reasoning += &text,
                 Piece::Content(text) => delta.content += &text,
-                Piece::Call { name, arguments } => {
+                Piece::ToolCall { name, arguments } => {
                     delta.calls.push(ToolCall { index: self.calls, name, arguments });
                     self.calls += 1;
                 }

@@ -66,8 +66,8 @@ fn parses_back(history: &str, tool: &Value, expected: &Value) -> bool {
     };
     let mut parser = ReplyParser::new("", std::slice::from_ref(tool));
     let mut pieces = parser.push(&history[start..]);
-    pieces.extend(parser.finish(Ending::EndToken));
-    matches!(pieces.first(), Some(Piece::Call { arguments, .. })
+    pieces.extend(parser.finish(Ending::Eos));
+    matches!(pieces.first(), Some(Piece::ToolCall { arguments, .. })
         if serde_json::from_str::<Value>(arguments).is_ok_and(|read| read == *expected))
 }
 

@@ -17,9 +17,9 @@ const END_OF_TEXT: &str = "<|endoftext|>";
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Trust {
     /// The class that the configuration names, as in transformers. Some models name a wrong one.
-    Class,
+    AutoTokenizer,
     /// `tokenizer.json` as it is saved.
-    File,
+    TokenizerJson,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

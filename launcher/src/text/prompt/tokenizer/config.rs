@@ -43,8 +43,8 @@ impl TokenizerConfig {
         let mut config: JsonObject = read_json(&folder.join(CONFIG))?;
         let (class, fallback_tokens) = match (mode, TokenizerClass::choose(folder, &model, &config))
         {
-            (Trust::Class, class) => (class?, &[][..]),
-            (Trust::File, class) => {
+            (Trust::AutoTokenizer, class) => (class?, &[][..]),
+            (Trust::TokenizerJson, class) => {
                 (TokenizerClass::AsSaved, class.map_or(&[][..], TokenizerClass::default_tokens))
             }
         };

@@ -42,9 +42,9 @@ pub struct Tokenizer {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Spelling {
     /// Each character of a token stands for one byte.
-    Bytes,
+    ByteLevel,
     /// Tokens are text with `▁` for a space, or one byte as `<0x0A>`.
-    Pieces,
+    SentencePiece,
     /// Later tokens may change earlier text.
     Other,
 }
@@ -171,7 +171,7 @@ impl Tokenizer {
 
 fn classify_decoder(decoder: &DecoderWrapper) -> Spelling {
     if matches!(decoder, DecoderWrapper::ByteLevel(_)) {
-        return Spelling::Bytes;
+        return Spelling::ByteLevel;
     }
     let description = serde_json::to_value(decoder).unwrap_or_default();
     let sentencepiece = [
@@ -181,10 +181,10 @@ fn classify_decoder(decoder: &DecoderWrapper) -> Spelling {
     ];
     match description["decoders"].as_array().and_then(|stages| stages.strip_prefix(&sentencepiece))
     {
-        Some([]) => Spelling::Pieces,
+        Some([]) => Spelling::SentencePiece,
         // Results are stripped anyway, so dropping leading spaces changes nothing.
         Some([last]) if last["type"] == "Strip" && last["content"] == " " && last["stop"] == 0 => {
-            Spelling::Pieces
+            Spelling::SentencePiece
         }
         _ => Spelling::Other,
     }

@@ -44,7 +44,7 @@ fn joined(mut parser: ReplyParser, parts: &[&str], reason: Ending) -> Vec<Piece>
 }
 
 fn split(prompt: &str, text: &str) -> Vec<Piece> {
-    joined(ReplyParser::new(prompt, &tools()), &[text], Ending::EndToken)
+    joined(ReplyParser::new(prompt, &tools()), &[text], Ending::Eos)
 }
 
 fn cut_off(prompt: &str, text: &str) -> Vec<Piece> {
@@ -53,7 +53,7 @@ fn cut_off(prompt: &str, text: &str) -> Vec<Piece> {
 
 fn stopped(prompt: &str, text: &str, stop: &str) -> Vec<Piece> {
     let parser = ReplyParser::new(prompt, &tools()).with_stops([stop.to_owned()].into());
-    joined(parser, &[text], Ending::EndToken)
+    joined(parser, &[text], Ending::Eos)
 }
 
 fn reasoning(text: &str) -> Piece {
@@ -65,7 +65,7 @@ fn content(text: &str) -> Piece {
 }
 
 fn call(arguments: &str) -> Piece {
-    Piece::Call { name: "f".into(), arguments: arguments.into() }
+    Piece::ToolCall { name: "f".into(), arguments: arguments.into() }
 }
 
 fn counted() -> Piece {
@@ -173,7 +173,7 @@ fn tags_out_of_place_are_content() {
         assert_eq!(split(PROMPT, text), [content(text)]);
     }
     let without_tools = ReplyParser::new(PROMPT, &[]);
-    assert_eq!(joined(without_tools, &[HERMES], Ending::EndToken), [content(HERMES)]);
+    assert_eq!(joined(without_tools, &[HERMES], Ending::Eos), [content(HERMES)]);
 }
 
 #[test]
@@ -216,7 +216,7 @@ fn xml_values_are_typed_by_the_schema() {
     ] {
         let answer = XML.replace("count>\n1", &format!("{key}>\n{text}"));
         let deltas = split(PROMPT, &answer);
-        let [Piece::Call { arguments, .. }] = &deltas[..] else { panic!("{deltas:?}") };
+        let [Piece::ToolCall { arguments, .. }] = &deltas[..] else { panic!("{deltas:?}") };
         assert_eq!(serde_json::from_str::<Value>(arguments).unwrap(), json!({key: value}));
     }
 }

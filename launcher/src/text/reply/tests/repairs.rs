@@ -151,7 +151,7 @@ fn a_long_run_of_tags_is_read_once() {
         (String::new(), format!("a {one_line}{} ", xml(" b ; )")), REPEATS),
     ] {
         let deltas = split(PROMPT, &(start + &repeated.repeat(REPEATS)));
-        assert_eq!(deltas.iter().filter(|it| matches!(it, Piece::Call { .. })).count(), calls);
+        assert_eq!(deltas.iter().filter(|it| matches!(it, Piece::ToolCall { .. })).count(), calls);
     }
 }
 

@@ -136,13 +136,13 @@ impl XmlReader {
 
     pub fn finish(&mut self, text: &str, reason: Ending, tools: &[Value]) -> ParseOutcome {
         let is_enough = |closing: &ClosingTags| match reason {
-            Ending::EndToken => closing.function || closing.call,
+            Ending::Eos => closing.function || closing.call,
             Ending::StopString => closing.count() >= 2,
             Ending::Length => closing.count() >= 2 && closing.call,
         };
         let last = self.closing.filter(|&it| is_enough(&it) && self.overrides_likely_end(it));
         // If the reply was cut off, the real end might still have come.
-        let earlier = self.likely_end.filter(|it| reason == Ending::EndToken || it.is_complete());
+        let earlier = self.likely_end.filter(|it| reason == Ending::Eos || it.is_complete());
         match last {
             Some(end) if end.starts_line || end.count() >= 2 => self.outcome(end, text, tools),
             _ => earlier.map_or(ParseOutcome::text(text.len()), |end| {

@@ -18,34 +18,35 @@ use crate::ranks::cluster::{
 const FAILURE_NOTICE_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// A launcher that runs the command itself, either alone or as the leader of several machines.
-pub struct Seat {
+pub struct Coordinator {
     place: Option<Place>,
     devices: DeviceOptions,
     models: Vec<String>,
     has_gathered: Cell<bool>,
 }
 
-impl Seat {
+impl Coordinator {
     /// A follower runs ranks for the leader until the leader has ended, and then gets `None`.
-    pub fn take(
+    pub fn lead_or_follow(
         cluster: &ClusterOptions,
         devices: &DeviceOptions,
         setup: RankSetup,
     ) -> Result<Option<Self>> {
-        let place = cluster.place().map_err(Failure::from)?;
+        let place = cluster.config().map_err(Failure::from)?;
         let models = setup.models.iter().map(|name| absolute_if_folder(name)).collect();
-        let seat = Self { place, devices: devices.clone(), models, has_gathered: false.into() };
-        let Some(place) = seat.place.as_ref().filter(|place| place.number > 0) else {
-            return Ok(Some(seat));
+        let coordinator =
+            Self { place, devices: devices.clone(), models, has_gathered: false.into() };
+        let Some(place) = coordinator.place.as_ref().filter(|place| place.number > 0) else {
+            return Ok(Some(coordinator));
         };
         let new_role =
             |slots, leader, send_event| RankRole::new(setup.clone(), slots, leader, send_event);
-        cluster::follow(place, &seat.hello(place)?, new_role).map_err(Failure::from)?;
+        cluster::follow(place, &coordinator.hello(place)?, new_role).map_err(Failure::from)?;
         Ok(None)
     }
 
     /// Finds the devices, which means waiting for any other machines.
-    pub fn open(&self, replicas: Replicas) -> Result<EngineDevices> {
+    pub fn discover_devices(&self, replicas: Replicas) -> Result<EngineDevices> {
         self.has_gathered.set(true);
         let leader = self.place.as_ref().map(|place| self.gather(place)).transpose()?;
         let machine = match &leader {
@@ -67,7 +68,7 @@ impl Seat {
 }
 
 /// A leader that fails before the rendezvous still holds it, so that the followers learn why.
-impl Drop for Seat {
+impl Drop for Coordinator {
     fn drop(&mut self) {
         let has_not_gathered = |place: &mut Place| place.number == 0 && !self.has_gathered.get();
         if let Some(mut place) = self.place.take_if(has_not_gathered) {
