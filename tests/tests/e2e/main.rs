@@ -15,6 +15,7 @@ mod gpus;
 mod images;
 mod install;
 mod invariant;
+mod layout;
 mod load;
 mod machines;
 mod model_files;
