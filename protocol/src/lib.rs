@@ -16,9 +16,3 @@ pub mod plan;
 pub mod progress;
 pub mod step;
 pub mod weights;
-
-/// A hash of this crate, the worker and the locked dependencies: 16 hex digits, which are the same
-/// for one revision however it was installed.
-pub const BUILD: &str = env!("CRYNUX_BUILD");
-/// As `--version` gives it, in both programs.
-pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (build ", env!("CRYNUX_BUILD"), ")");

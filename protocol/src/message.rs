@@ -19,7 +19,7 @@ use crate::weights::Weights;
 pub const SOCKET_VARIABLE: &str = "CRYNUX_RANK_SOCKET";
 /// Names the inherited descriptor of the rank's progress record.
 pub const PROGRESS_VARIABLE: &str = "CRYNUX_RANK_PROGRESS_FD";
-/// Holds the launcher's [`BUILD`](crate::BUILD). A rank of another build refuses to start.
+/// Holds the launcher's build id. A rank of another build refuses to start.
 pub const BUILD_VARIABLE: &str = "CRYNUX_RANK_BUILD";
 
 /// Counts the times that a group has formed. A message about an older one is ignored.

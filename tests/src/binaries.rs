@@ -43,3 +43,14 @@ fn build() -> bool {
     }
     cargo.status().is_ok_and(|status| status.success())
 }
+
+/// Of the binaries under test.
+pub fn build_id() -> &'static str {
+    static ID: OnceLock<String> = OnceLock::new();
+    ID.get_or_init(|| {
+        let version = Command::new(launcher()).arg("--version").output().unwrap().stdout;
+        let version = String::from_utf8(version).unwrap();
+        let (_, id) = version.split_once("(build ").expect("a version names its build");
+        id.trim_end().trim_end_matches(')').into()
+    })
+}

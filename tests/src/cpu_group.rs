@@ -7,11 +7,12 @@ use crynux_launch::devices::{DeviceKind, DeviceOptions, Machine};
 use crynux_launch::engine::{Engine, EngineOptions, Status};
 use crynux_launch::models::hub::HubOptions;
 use crynux_launch::planner::{ModeChoice, PlanOptions};
+use crynux_launch::ranks::install::Build;
 use crynux_launch::text::llm::Llm;
 use crynux_protocol::description::DType;
 use crynux_protocol::plan::Numerics;
 
-use crate::{Mode, Process};
+use crate::{Mode, Process, build_id};
 
 pub struct CpuGroup {
     pub engine: Engine,
@@ -22,6 +23,7 @@ pub struct CpuGroup {
 impl CpuGroup {
     /// Ranks of one thread each, whose restarts never run out.
     pub fn start(ranks: usize, mode: Mode, step_timeout: Duration, rank_program: PathBuf) -> Self {
+        Build { id: build_id(), rank_sources: &[] }.register();
         let devices = DeviceOptions {
             device: DeviceKind::Cpu,
             ranks: Some(ranks),

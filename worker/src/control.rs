@@ -7,7 +7,7 @@ use crynux_protocol::message::{
     BUILD_VARIABLE, Command, PROGRESS_VARIABLE, Report, SOCKET_VARIABLE,
 };
 use crynux_protocol::progress::{HEARTBEAT, Record};
-use crynux_protocol::{BUILD, VERSION, codec, frames};
+use crynux_protocol::{codec, frames};
 use ipc_channel::ipc::{self, IpcBytesReceiver, IpcBytesSender, IpcSender};
 
 use crate::collective::AbortHandle;
@@ -30,9 +30,9 @@ impl Outbox {
 }
 
 /// Runs a rank process until the launcher's channel closes.
-pub fn run() -> ExitCode {
+pub fn run(build: &str) -> ExitCode {
     if std::env::args_os().nth(1).is_some_and(|argument| argument == "--version") {
-        println!("crynux-rank {VERSION}");
+        println!("crynux-rank {} (build {build})", env!("CARGO_PKG_VERSION"));
         return ExitCode::SUCCESS;
     }
     if std::env::args_os().nth(1).is_some_and(|argument| argument == crate::peer_copy::ARGUMENT) {
@@ -55,7 +55,7 @@ pub fn run() -> ExitCode {
         tracing::error!("{}", panic.to_string().replace('\n', " "));
         os::exit_now(101);
     }));
-    exit(serve(socket))
+    exit(serve(socket, build))
 }
 
 fn exit(outcome: Result<(), Fatal>) -> ! {
@@ -66,12 +66,12 @@ fn exit(outcome: Result<(), Fatal>) -> ! {
     os::exit_now(0)
 }
 
-fn serve(socket: String) -> Result<(), Fatal> {
+fn serve(socket: String, build: &str) -> Result<(), Fatal> {
     let theirs = std::env::var(BUILD_VARIABLE).unwrap_or_else(|_| "unknown".into());
-    if theirs != BUILD {
+    if theirs != build {
         let program = std::env::current_exe()?;
         return Err(format!(
-            "{} is of build {BUILD}, but the launcher of build {theirs}; build both again, or \
+            "{} is of build {build}, but the launcher of build {theirs}; build both again, or \
              remove it and run `crynux-launch setup`",
             program.display()
         )

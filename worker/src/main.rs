@@ -1,5 +1,3 @@
-//! The `crynux-rank` program.
-
 fn main() -> std::process::ExitCode {
-    crynux_rank::run()
+    crynux_rank::run(crynux_sources::build_id!())
 }

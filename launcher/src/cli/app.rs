@@ -12,7 +12,7 @@ use super::{
 
 /// Turns a machine's identical GPUs into one inference engine.
 #[derive(Parser)]
-#[command(name = "crynux-launch", version = crate::ranks::install::VERSION, max_term_width = 100)]
+#[command(name = "crynux-launch", version = crate::ranks::install::version(), max_term_width = 100)]
 #[command(after_help = examples::FIRST_STEPS)]
 struct Cli {
     #[command(subcommand)]

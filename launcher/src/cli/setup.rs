@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::options::print;
 use crate::crynux::verify::Libtorch;
-use crate::ranks::install::{self, REMEDY, VERSION};
+use crate::ranks::install::{self, REMEDY};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -48,9 +48,10 @@ fn check(wanted: Option<&str>) -> Result<String> {
         .arg("--version")
         .output()?;
     let said = String::from_utf8_lossy(&[answer.stdout, answer.stderr].concat()).into_owned();
+    let version = install::version();
     ensure!(
-        said.contains(VERSION),
-        "this launcher is {VERSION}, but {rank} says {:?}; remove it and {REMEDY}",
+        said.contains(version),
+        "this launcher is {version}, but {rank} says {:?}; remove it and {REMEDY}",
         said.trim()
     );
     Ok(found)

@@ -1,15 +1,14 @@
 //! Beam searches give transformers' logits and results, bit for bit.
 
-use std::process::Command;
 use std::time::Duration;
 
 use crynux_launch::crynux::task::{LlmTask, StockLlm};
 use crynux_launch::engine::TaskEvent;
 use crynux_tests::{
-    CpuGroup, Launch, Mode, Outcome, SMOLLM2, chat_task, fetch, holds_within, launcher, run_tasks,
-    workspace,
+    CpuGroup, Launch, Mode, Outcome, SMOLLM2, Tiny, chat_task, fetch, holds_within, launcher,
+    run_tasks,
 };
-use serde_json::{Value, json};
+use serde_json::json;
 
 fn long_search() -> String {
     let search = json!({"num_beams": 3, "do_sample": true, "max_new_tokens": 12});

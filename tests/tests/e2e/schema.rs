@@ -1,11 +1,8 @@
 //! The task parser agrees with pydantic 2.7.4, and its errors are safe for a node to search.
 
-use std::io::{self, Write};
-use std::process::Command;
-
 use crynux_launch::crynux::task::{Block, Content, LlmTask, Message, TaskErrorKind};
 use crynux_launch::text::prompt::{Entries, Json};
-use crynux_tests::workspace;
+use crynux_tests::python;
 use serde_json::{Value, json};
 
 const TASKS: usize = 20_000;

@@ -43,7 +43,7 @@ impl Hello {
     ) -> Self {
         let (hostname, boot) = host::identity();
         Self {
-            build: crate::ranks::install::VERSION.into(),
+            build: crate::ranks::install::version().into(),
             purpose,
             machines: config.machines,
             number: config.number,

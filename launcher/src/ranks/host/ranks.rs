@@ -116,7 +116,7 @@ impl Host {
         let keep: Vec<_> =
             listener.address.descriptor().into_iter().chain([record_file.as_raw_fd()]).collect();
         command.env(PROGRESS_VARIABLE, record_file.as_raw_fd().to_string());
-        command.env(BUILD_VARIABLE, install::BUILD);
+        command.env(BUILD_VARIABLE, install::Build::current().id);
         let (device, shares_a_card) =
             (&self.machine.slots[slot].device, self.machine.shares_a_card());
         RankSettings {

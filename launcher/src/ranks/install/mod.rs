@@ -3,11 +3,12 @@
 //! In a checkout the rank lies beside the launcher and names its libtorch. Otherwise `setup` puts
 //! it in a cache folder of this build's own, beside a link to libtorch.
 
+mod build;
 mod paths;
 mod rank;
 mod sources;
 
-pub use crynux_protocol::{BUILD, VERSION};
+pub use build::{Build, version};
 pub use paths::{find_rank_program, rank_beside_launcher};
 pub use rank::install_rank;
 

@@ -3,7 +3,7 @@
 use std::env;
 use std::path::{Path, PathBuf};
 
-use super::BUILD;
+use super::Build;
 use crate::util::cache_dir;
 
 const RANK: &str = "crynux-rank";
@@ -26,7 +26,7 @@ pub(super) fn packaged() -> Option<PathBuf> {
 
 /// One for each build, so that an upgrade leaves a running launcher its rank.
 pub(super) fn rank_folder(cache: &Path) -> PathBuf {
-    cache.join(format!("rank-{BUILD}"))
+    cache.join(format!("rank-{}", Build::current().id))
 }
 
 fn launcher() -> PathBuf {

@@ -8,7 +8,7 @@ use std::sync::mpsc;
 
 use anyhow::{Context, Result, ensure};
 
-use super::{BUILD, paths, sources};
+use super::{Build, paths, sources};
 use crate::util::cache_dir;
 use crate::util::process::Child;
 
@@ -20,7 +20,7 @@ pub fn install_rank(torch: Option<&str>, is_done: impl Fn() -> bool) -> Result<(
     let cache = cache_dir().context("this user has no home; set CRYNUX_LAUNCH_HOME")?;
     let unwritable =
         || format!("cannot write to {}; set CRYNUX_LAUNCH_HOME to another folder", cache.display());
-    let _turn = wait_for_turn(&cache).with_context(unwritable)?;
+    let _lock = lock_cache(&cache).with_context(unwritable)?;
     if is_done() {
         return Ok(());
     }
@@ -29,15 +29,19 @@ pub fn install_rank(torch: Option<&str>, is_done: impl Fn() -> bool) -> Result<(
     sources::unpack(&work).with_context(unwritable)?;
 
     let mut script = Command::new("bash");
-    script.arg(work.join("scripts/install-rank")).arg(folder).arg(BUILD).args(paths::packaged());
+    script
+        .arg(work.join("scripts/install-rank"))
+        .arg(folder)
+        .arg(Build::current().id)
+        .args(paths::packaged());
     script.args(torch.map(|torch| format!("--torch={torch}")));
     script.env("CRYNUX_LAUNCH_HOME", &cache).env_remove("CRYNUX_LAUNCH_LIBTORCH");
     run(script)?;
     fs::remove_dir_all(&work).with_context(|| format!("cannot remove {}", work.display()))
 }
 
-/// The turn lasts as long as the file is open.
-fn wait_for_turn(cache: &Path) -> io::Result<File> {
+/// The lock lasts as long as the file is open.
+fn lock_cache(cache: &Path) -> io::Result<File> {
     fs::create_dir_all(cache)?;
     let lock = File::create(cache.join("rank.lock"))?;
     match lock.try_lock() {

@@ -3,13 +3,14 @@
 use std::path::Path;
 use std::{fs, io};
 
-const FILES: &[(&str, &[u8])] = include!(concat!(env!("OUT_DIR"), "/sources.rs"));
+use super::Build;
+
 /// The members that are not built, which cargo still wants a target for.
 const EMPTY: [(&str, &[u8]); 2] = [("launcher/src/lib.rs", b""), ("tests/src/lib.rs", b"")];
 
 /// Files that are right already keep their dates, so that an interrupted build goes on.
 pub(super) fn unpack(folder: &Path) -> io::Result<()> {
-    for &(name, contents) in FILES.iter().chain(&EMPTY) {
+    for &(name, contents) in Build::current().rank_sources.iter().chain(&EMPTY) {
         let path = folder.join(name);
         if !fs::read(&path).is_ok_and(|found| found == contents) {
             fs::create_dir_all(path.parent().unwrap_or(folder))?;

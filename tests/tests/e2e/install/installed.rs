@@ -4,8 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use crynux_launch::crynux::verify::Libtorch;
-use crynux_launch::ranks::install::BUILD;
-use crynux_tests::{Launch, Tiny, launcher, workspace};
+use crynux_tests::{Launch, Tiny, build_id, launcher, workspace};
 use tempfile::TempDir;
 
 /// It has the real cargo check the unpacked workspace, and then brings a finished rank.
@@ -81,7 +80,7 @@ impl Prefix {
     }
 
     fn rank_folder(&self) -> PathBuf {
-        self.path(&format!("cache/rank-{BUILD}"))
+        self.path(&format!("cache/rank-{}", build_id()))
     }
 
     fn builds(&self) -> String {
@@ -137,7 +136,10 @@ fn the_archives_rank_is_given_no_other_libtorch_and_no_other_launcher() {
     assert_refused(Prefix::of_archive("2.9.0").setup(), "is for libtorch 2.9.0");
     let prefix = Prefix::of_archive(&own_version());
     prefix.write("libexec/crynux-launch/crynux-rank", "#!/bin/sh\necho 'rank 0.1.0 (build 00)'");
-    assert_refused(prefix.setup(), &format!("(build 00), but the launcher is of build {BUILD}"));
+    assert_refused(
+        prefix.setup(),
+        &format!("(build 00), but the launcher is of build {}", build_id()),
+    );
     assert!(!prefix.rank_folder().exists());
 }
 
@@ -145,7 +147,9 @@ fn the_archives_rank_is_given_no_other_libtorch_and_no_other_launcher() {
 fn a_rank_refuses_a_launcher_of_another_build() {
     let prefix = Prefix::new();
     prefix.write("bin/crynux-rank", "#!/bin/sh\nCRYNUX_RANK_BUILD=00 exec \"$RANK\" \"$@\"");
-    prefix.run().fails_with(&[&format!("is of build {BUILD}, but the launcher of build 00")]);
+    prefix
+        .run()
+        .fails_with(&[&format!("is of build {}, but the launcher of build 00", build_id())]);
 }
 
 #[test]
