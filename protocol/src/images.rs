@@ -27,7 +27,7 @@ pub struct Picture {
 
 impl Picture {
     /// A picture with a size and no pixels.
-    pub fn blank(height: usize, width: usize) -> Self {
+    pub fn size_only(height: usize, width: usize) -> Self {
         Self { height, width, rgb: Vec::new() }
     }
 }

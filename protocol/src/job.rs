@@ -116,7 +116,8 @@ impl Job {
     /// A copy whose pictures have only their sizes.
     pub fn without_pixels(&self) -> Self {
         let images = self.images.as_ref().map(|VisionInput { pictures, levels, positions }| {
-            let blank = |&Picture { height, width, .. }: &Picture| Picture::blank(height, width);
+            let blank =
+                |&Picture { height, width, .. }: &Picture| Picture::size_only(height, width);
             let pictures = pictures.iter().map(blank).collect();
             VisionInput { pictures, levels: levels.clone(), positions: positions.clone() }
         });

@@ -103,9 +103,9 @@ struct Counters {
 }
 
 /// The shared record. The rank writes it and the launcher reads it.
-pub struct Record(MmapRaw);
+pub struct ProgressRecord(MmapRaw);
 
-impl Record {
+impl ProgressRecord {
     /// Maps `file`, giving it the size of a record.
     pub fn map(file: &File) -> io::Result<Self> {
         file.set_len(size_of::<Counters>() as u64)?;
@@ -174,7 +174,8 @@ mod tests {
     #[test]
     fn another_mapping_sees_the_last_collectives() {
         let file = tempfile::tempfile().unwrap();
-        let (rank, launcher) = (Record::map(&file).unwrap(), Record::map(&file).unwrap());
+        let (rank, launcher) =
+            (ProgressRecord::map(&file).unwrap(), ProgressRecord::map(&file).unwrap());
         for bytes in 1..=20 {
             let number = rank.enter(CollectiveKind::AllReduce, bytes);
             rank.finish(number);

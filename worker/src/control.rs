@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, PoisonError, mpsc};
 use crynux_protocol::message::{
     BUILD_VARIABLE, Command, PROGRESS_VARIABLE, Report, SOCKET_VARIABLE,
 };
-use crynux_protocol::progress::{HEARTBEAT, Record};
+use crynux_protocol::progress::{HEARTBEAT, ProgressRecord};
 use crynux_protocol::{codec, frames};
 use ipc_channel::ipc::{self, IpcBytesReceiver, IpcBytesSender, IpcSender};
 
@@ -78,7 +78,7 @@ fn serve(socket: String, build: &str) -> Result<(), Fatal> {
         .into());
     }
     let record = os::inherited_file(std::env::var(PROGRESS_VARIABLE)?.parse()?)?;
-    let progress = Arc::new(Record::map(&record)?);
+    let progress = Arc::new(ProgressRecord::map(&record)?);
     let heartbeat = progress.clone();
     spawn("heartbeat", move || {
         loop {

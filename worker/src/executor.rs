@@ -8,7 +8,7 @@ use crynux_protocol::description::DType;
 use crynux_protocol::diffusion::Pipeline;
 use crynux_protocol::measure::{MeasureRequest, Measurement, StepKind};
 use crynux_protocol::message::{Activity, Command, Generation, JoinRequest, LoadRequest, Report};
-use crynux_protocol::progress::Record;
+use crynux_protocol::progress::ProgressRecord;
 use crynux_protocol::step::{Step, Work};
 
 use crate::collective::{AbortHandle, Group, Rendezvous, bench};
@@ -26,7 +26,7 @@ use crate::{measure, numerics};
 /// A command, with the abort handle of the generation in which it came.
 pub type QueuedCommand = (Command, Arc<AbortHandle>);
 
-pub fn run(commands: &Receiver<QueuedCommand>, outbox: Outbox, progress: Arc<Record>) {
+pub fn run(commands: &Receiver<QueuedCommand>, outbox: Outbox, progress: Arc<ProgressRecord>) {
     // The no-grad mode is per thread.
     let _no_gradients = tch::no_grad_guard();
     let mut executor = None;
@@ -118,7 +118,7 @@ impl LoadedModel {
 
 struct Executor {
     device: Device,
-    progress: Arc<Record>,
+    progress: Arc<ProgressRecord>,
     reporter: Reporter,
     shard: Option<LoadedShard>,
     rendezvous: Option<Rendezvous>,
@@ -127,7 +127,7 @@ struct Executor {
 }
 
 impl Executor {
-    fn new(device: Device, outbox: Outbox, progress: Arc<Record>) -> Result<Self> {
+    fn new(device: Device, outbox: Outbox, progress: Arc<ProgressRecord>) -> Result<Self> {
         let reporter = Reporter::start(device, outbox, progress.clone())?;
         Ok(Self { device, progress, reporter, shard: None, rendezvous: None, group: None })
     }

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use crynux_protocol::description::DType;
 use crynux_protocol::measure::DeviceLimits;
-use crynux_protocol::progress::Record;
+use crynux_protocol::progress::ProgressRecord;
 use tch::{Kind, Tensor};
 
 use crate::device::{Device, kind_of};
@@ -14,7 +14,11 @@ use crate::error::Result;
 
 const TRIALS: usize = 7;
 
-pub fn device_limits(device: &Device, dtype: DType, progress: &Record) -> Result<DeviceLimits> {
+pub fn device_limits(
+    device: &Device,
+    dtype: DType,
+    progress: &ProgressRecord,
+) -> Result<DeviceLimits> {
     let random = |shape: &[i64]| Tensor::f_randn(shape, (kind_of(dtype), device.torch()));
     // The median of several trials, after one to warm up.
     let seconds = |repeats: usize, work: &mut dyn FnMut() -> Result<()>| -> Result<f64> {
@@ -65,7 +69,7 @@ type CacheLine = [u64; 8];
 /// The read bandwidth. It is the best of all trials, since nothing may beat a limit. A core can
 /// read several streams at once almost twice as fast as one, and processors differ in the number
 /// that suits them.
-fn read_rate(threads: usize, progress: &Record) -> f64 {
+fn read_rate(threads: usize, progress: &ProgressRecord) -> f64 {
     let lines: Vec<CacheLine> = (0..8 << 20).map(|line| [line; 8]).collect();
     let readers = [read::<1>, read::<4>, read::<8>];
     let trials = readers.iter().cycle().take(readers.len() * TRIALS).map(|read| {

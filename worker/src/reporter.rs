@@ -7,7 +7,7 @@ use crynux_protocol::diffusion::ImageOutput;
 use crynux_protocol::job::Token;
 use crynux_protocol::measure::{StepKind, Timeline};
 use crynux_protocol::message::{Activity, Generation, Report};
-use crynux_protocol::progress::Record;
+use crynux_protocol::progress::ProgressRecord;
 use crynux_protocol::step::{BeamHypothesis, BeamStep, TaskId, TaskOutput};
 use tch::Tensor;
 
@@ -28,7 +28,7 @@ pub enum StepOutput {
 pub struct Reporter {
     device: Device,
     outbox: Outbox,
-    progress: Arc<Record>,
+    progress: Arc<ProgressRecord>,
     queue: Sender<Queued>,
     /// Freeing pinned memory records an event on the stream, so it is left to the compute thread,
     /// which knows that it is not capturing.
@@ -46,7 +46,7 @@ struct Queued {
 }
 
 impl Reporter {
-    pub fn start(device: Device, outbox: Outbox, progress: Arc<Record>) -> Result<Self> {
+    pub fn start(device: Device, outbox: Outbox, progress: Arc<ProgressRecord>) -> Result<Self> {
         let (queue, queued) = mpsc::channel::<Queued>();
         let (returns, reported) = mpsc::channel();
         let (their_outbox, their_progress) = (outbox.clone(), progress.clone());
@@ -89,7 +89,7 @@ impl Reporter {
 }
 
 impl Queued {
-    fn report(&mut self, outbox: &Outbox, progress: &Record) {
+    fn report(&mut self, outbox: &Outbox, progress: &ProgressRecord) {
         let Self { generation, number, .. } = *self;
         let finished = self.wait();
         // What an aborted collective leaves behind is not a result.

@@ -70,18 +70,18 @@ pub fn main() -> ExitCode {
     crate::util::os::return_freed_memory();
     // This comes early, since a container's PID 1 ignores signals that it does not handle.
     let handled = crate::util::process::handle_signals(crate::util::process::SignalHooks {
-        pass_on: crate::ranks::cluster::pass_on,
+        pass_on: crate::ranks::cluster::forward_signal,
         before_exit: || {
             crate::util::atomic_file::wait_for_writes();
             crate::crynux::node::before_exit();
-            crate::ranks::cluster::dismiss(None);
+            crate::ranks::cluster::shut_down_followers(None);
         },
     });
     let cli = Cli::parse();
     if !matches!(cli.command, Command::Node(_)) {
         logging::start(cli.log, None);
     }
-    exit::conclude(handled.map_err(Into::into).and_then(|()| match cli.command {
+    exit::exit_code(handled.map_err(Into::into).and_then(|()| match cli.command {
         Command::Run(args) => run::main(&args),
         Command::Image(args) => image::main(&args),
         Command::Serve(args) => serve::main(args),

@@ -11,7 +11,7 @@ use super::exit::Failure;
 use crate::devices::{DeviceOptions, Machine, OtherMachine, Replicas};
 use crate::engine::EngineDevices;
 use crate::ranks::cluster::{
-    self, ClusterOptions, Hello, Leader, Place, Purpose, RankRole, RankSetup,
+    self, ClusterConfig, ClusterOptions, Hello, Leader, Purpose, RankRole, RankSetup,
 };
 
 /// How long a failed leader waits for its followers. Launchers start at about the same time.
@@ -19,7 +19,7 @@ const FAILURE_NOTICE_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// A launcher that runs the command itself, either alone or as the leader of several machines.
 pub struct Coordinator {
-    place: Option<Place>,
+    place: Option<ClusterConfig>,
     devices: DeviceOptions,
     models: Vec<String>,
     has_gathered: Cell<bool>,
@@ -50,17 +50,17 @@ impl Coordinator {
         self.has_gathered.set(true);
         let leader = self.place.as_ref().map(|place| self.gather(place)).transpose()?;
         let machine = match &leader {
-            Some(leader) => leader.roster().machine(),
-            None => replicas.survey(&self.devices, &OtherMachine::default())?,
+            Some(leader) => leader.cluster_slots().machine(),
+            None => replicas.discover(&self.devices, &OtherMachine::default())?,
         };
         Ok(EngineDevices { machine: replicas.divide(machine)?, leader })
     }
 
-    fn gather(&self, place: &Place) -> Result<Arc<Leader>> {
-        Ok(Leader::gather(place, self.hello(place)?).map_err(Failure::from)?)
+    fn gather(&self, place: &ClusterConfig) -> Result<Arc<Leader>> {
+        Ok(Leader::wait_for_followers(place, self.hello(place)?).map_err(Failure::from)?)
     }
 
-    fn hello(&self, place: &Place) -> Result<Hello> {
+    fn hello(&self, place: &ClusterConfig) -> Result<Hello> {
         let machine = Machine::discover(&self.devices)?;
         let hello = Hello::new(Purpose::Ranks, place, &machine, self.devices.share_gpu);
         Ok(Hello { models: self.models.clone(), ..hello })
@@ -70,9 +70,10 @@ impl Coordinator {
 /// A leader that fails before the rendezvous still holds it, so that the followers learn why.
 impl Drop for Coordinator {
     fn drop(&mut self) {
-        let has_not_gathered = |place: &mut Place| place.number == 0 && !self.has_gathered.get();
+        let has_not_gathered =
+            |place: &mut ClusterConfig| place.number == 0 && !self.has_gathered.get();
         if let Some(mut place) = self.place.take_if(has_not_gathered) {
-            place.patience = place.patience.min(FAILURE_NOTICE_TIMEOUT);
+            place.rendezvous_timeout = place.rendezvous_timeout.min(FAILURE_NOTICE_TIMEOUT);
             let _ = self.gather(&place);
         }
     }

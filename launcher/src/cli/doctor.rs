@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
-use super::options::Format;
+use super::options::OutputFormat;
 use crate::devices::DeviceOptions;
 use crate::engine::RankProgram;
 use crate::frontends::doctor;
@@ -13,7 +13,7 @@ use crate::util::units::parse_seconds;
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    format: Format,
+    format: OutputFormat,
 
     /// A rank has four times this long to run its kernel, and a pair of cards twice for its copies
     #[arg(

@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 
 use super::options::print;
 use crate::imagegen::{PipelineConfig, PipelineSpec};
-use crate::models::hub::{self, HubOptions, Need};
+use crate::models::hub::{self, FetchScope, HubOptions};
 use crate::text::llm;
 
 #[derive(clap::Args)]
@@ -32,9 +32,9 @@ pub fn main(args: &Args) -> Result<()> {
         config.warn_if_variant_is_missing();
         config.sources.base
     } else {
-        llm::describe(&args.model, Need::Config, options)?;
+        llm::describe(&args.model, FetchScope::Config, options)?;
         ensure!(args.variant.is_none(), "--variant is only for image pipelines");
-        hub::fetch(&args.model, Need::Model, options)?
+        hub::fetch(&args.model, FetchScope::Model, options)?
     };
     print(&format!("{}\n", folder.display()))
 }

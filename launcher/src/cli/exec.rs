@@ -54,8 +54,8 @@ pub fn main(args: &Args) -> Result<()> {
                 };
                 return Ok(cluster::follow(place, &hello, new_role).map_err(Failure::from)?);
             }
-            let leader = Leader::gather(place, hello).map_err(Failure::from)?;
-            exec::run(&program, leader.roster(), Some(&leader))
+            let leader = Leader::wait_for_followers(place, hello).map_err(Failure::from)?;
+            exec::run(&program, leader.cluster_slots(), Some(&leader))
         }
     };
     outcome.map_err(|error| match error {

@@ -7,7 +7,7 @@ use crate::crynux::task::RunError;
 use crate::engine::EngineError;
 use crate::frontends::exec::ExecError;
 use crate::ranks::cluster::{self, ClusterError};
-use crate::ranks::supervisor::Halt;
+use crate::ranks::supervisor::HaltReason;
 use crate::web::http::AccessError;
 
 const FAILED: u8 = 1;
@@ -43,9 +43,11 @@ impl From<RunError> for Failure {
 impl From<EngineError> for Failure {
     fn from(error: EngineError) -> Self {
         let code = match error {
-            EngineError::Halted(Halt::RestartsSpent(_)) => RESTARTS_SPENT,
-            EngineError::Halted(Halt::DeviceLost(_)) | EngineError::MachineLost(_) => DEVICE_LOST,
-            EngineError::Halted(Halt::BrokenLinks(_)) => BROKEN_LINKS,
+            EngineError::Halted(HaltReason::RestartsSpent(_)) => RESTARTS_SPENT,
+            EngineError::Halted(HaltReason::DeviceLost(_)) | EngineError::MachineLost(_) => {
+                DEVICE_LOST
+            }
+            EngineError::Halted(HaltReason::BrokenLinks(_)) => BROKEN_LINKS,
             _ => FAILED,
         };
         Self { code, message: error.to_string() }
@@ -79,17 +81,17 @@ impl From<ClusterError> for Failure {
 }
 
 /// Prints any error and gives the exit code. Other machines of the job repeat both.
-pub fn conclude(outcome: anyhow::Result<()>) -> ExitCode {
+pub fn exit_code(outcome: anyhow::Result<()>) -> ExitCode {
     let Err(error) = outcome else {
-        cluster::dismiss(None);
+        cluster::shut_down_followers(None);
         return ExitCode::SUCCESS;
     };
     if error.downcast_ref::<io::Error>().is_some_and(|io| io.kind() == io::ErrorKind::BrokenPipe) {
-        cluster::dismiss(None);
+        cluster::shut_down_followers(None);
         return BROKEN_PIPE.into();
     }
     let _ = writeln!(io::stderr(), "error: {error:#}");
     let code = error.downcast_ref::<Failure>().map_or(FAILED, |failure| failure.code);
-    cluster::dismiss(Some((code, format!("{error:#}"))));
+    cluster::shut_down_followers(Some((code, format!("{error:#}"))));
     code.into()
 }

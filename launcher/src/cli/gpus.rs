@@ -2,14 +2,14 @@
 
 use anyhow::Result;
 
-use super::options::Format;
+use super::options::OutputFormat;
 use crate::devices::{DeviceOptions, OtherMachine, gpus_report};
 use crate::planner::PlanOptions;
 
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    format: Format,
+    format: OutputFormat,
     #[command(flatten, next_help_heading = "Devices")]
     devices: DeviceOptions,
     #[command(flatten)]

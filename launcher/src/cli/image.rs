@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use clap::builder::{PossibleValuesParser, RangedU64ValueParser};
 
 use super::exit::Failure;
-use super::options::{DTypeChoice, Shared, print};
+use super::options::{DTypeChoice, SharedOptions, print};
 use super::{progress, run, stdin};
 use crate::devices::{Machine, Replicas};
 use crate::imagegen::{
@@ -67,7 +67,7 @@ pub struct Args {
     weights: Weights,
 
     #[command(flatten)]
-    shared: Shared,
+    shared: SharedOptions,
 
     #[command(flatten, next_help_heading = "Several machines")]
     cluster: ClusterOptions,

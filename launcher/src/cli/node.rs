@@ -4,7 +4,7 @@ use anyhow::{Result, bail};
 
 use super::exit::Failure;
 use super::logging::{self, Level};
-use super::options::Shared;
+use super::options::SharedOptions;
 use crate::crynux::node::{self, NodeOptions, Settings};
 use crate::crynux::verify::RecordsOption;
 use crate::web::http::AccessOptions;
@@ -31,7 +31,7 @@ pub struct Args {
     records: RecordsOption,
 
     #[command(flatten)]
-    shared: Shared,
+    shared: SharedOptions,
 }
 
 /// Starts the log itself, since the node says where that goes.
@@ -50,7 +50,7 @@ pub fn main(args: Args, level: Option<Level>) -> Result<()> {
     let access = listen.as_deref().map(|listen| access.for_listener(listen)).transpose();
     let access = access.inspect_err(|error| logging::to_file_only(error)).map_err(Failure::from)?;
     let (access, settings) = (access.unwrap_or_default(), settings?);
-    let Shared { devices, plan, engine, hub } = shared;
+    let SharedOptions { devices, plan, engine, hub } = shared;
     let options = NodeOptions {
         delegate,
         records: records.path(),

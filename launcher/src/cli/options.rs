@@ -11,7 +11,7 @@ use serde::Serialize;
 use super::coordinator::Coordinator;
 use crate::devices::DeviceOptions;
 use crate::engine::{Engine, EngineDevices, EngineOptions};
-use crate::models::hub::{HubOptions, Need};
+use crate::models::hub::{FetchScope, HubOptions};
 use crate::planner::PlanOptions;
 use crate::ranks::cluster::{ClusterOptions, RankSetup};
 use crate::text::llm;
@@ -20,7 +20,7 @@ pub const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 
 /// Everything that decides where and how a model runs.
 #[derive(clap::Args)]
-pub struct Shared {
+pub struct SharedOptions {
     #[command(flatten, next_help_heading = "Devices")]
     pub devices: DeviceOptions,
     #[command(flatten, next_help_heading = "Plan")]
@@ -31,7 +31,7 @@ pub struct Shared {
     pub hub: HubOptions,
 }
 
-impl Shared {
+impl SharedOptions {
     /// See [`Coordinator::lead_or_follow`]. `models` are this machine's names for the models.
     pub fn lead_or_follow(
         &self,
@@ -62,7 +62,7 @@ pub struct ModelChoice {
 impl ModelChoice {
     /// Reads the model's configuration, and fetches no weights.
     pub fn describe(&self, hub: &HubOptions) -> Result<(Description, DType)> {
-        let (folder, config) = llm::describe(&self.model, Need::Config, hub)?;
+        let (folder, config) = llm::describe(&self.model, FetchScope::Config, hub)?;
         let dtype = self.dtype.0.unwrap_or_else(|| config.auto_dtype(&folder));
         Ok((config.description, dtype))
     }
@@ -82,13 +82,13 @@ impl FromStr for DTypeChoice {
 }
 
 #[derive(clap::Args)]
-pub struct Format {
+pub struct OutputFormat {
     /// Print JSON
     #[arg(long)]
     json: bool,
 }
 
-impl Format {
+impl OutputFormat {
     pub fn print(&self, report: &(impl Serialize + Display)) -> Result<()> {
         let text =
             if self.json { serde_json::to_string_pretty(report)? } else { report.to_string() };

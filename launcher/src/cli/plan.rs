@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 
-use super::options::{Format, ModelChoice};
+use super::options::{ModelChoice, OutputFormat};
 use crate::devices::{DeviceOptions, OtherMachine, Replicas};
 use crate::imagegen::{ImageSize, PipelineConfig, PipelineSpec};
 use crate::models::hub::{self, HubOptions};
@@ -16,7 +16,7 @@ pub struct Args {
     #[arg(long, value_name = "WxH")]
     size: Option<ImageSize>,
     #[command(flatten)]
-    format: Format,
+    format: OutputFormat,
     #[command(flatten, next_help_heading = "Devices")]
     devices: DeviceOptions,
     #[command(flatten)]
@@ -30,7 +30,7 @@ pub struct Args {
 }
 
 pub fn main(args: &Args) -> Result<()> {
-    let machine = args.replicas.divide(args.replicas.survey(&args.devices, &args.other)?)?;
+    let machine = args.replicas.divide(args.replicas.discover(&args.devices, &args.other)?)?;
     if hub::is_pipeline(&args.model.model, &args.hub)? {
         let spec = PipelineSpec::new(&args.model.model, args.model.dtype.0, machine.is_cuda());
         let config = PipelineConfig::fetch(&spec, &args.hub)?;

@@ -4,7 +4,7 @@ use anyhow::Result;
 use crynux_protocol::plan::Numerics;
 
 use super::exit::Failure;
-use super::options::{DEFAULT_MODEL, DTypeChoice, Shared};
+use super::options::{DEFAULT_MODEL, DTypeChoice, SharedOptions};
 use crate::devices::Replicas;
 use crate::engine::{EngineError, TraceOption};
 use crate::frontends::serve::{self, Limits, ServeOptions};
@@ -54,7 +54,7 @@ pub struct Args {
     limits: Limits,
 
     #[command(flatten)]
-    shared: Shared,
+    shared: SharedOptions,
 
     #[command(flatten, next_help_heading = "Devices")]
     replicas: Replicas,
@@ -78,7 +78,7 @@ pub fn main(args: Args) -> Result<()> {
     let Some(coordinator) = shared.lead_or_follow(&cluster, models.clone())? else { return Ok(()) };
     // Only the first machine listens, so only it needs the key.
     let access = access.for_listener(&listen).map_err(Failure::from)?;
-    let Shared { devices, mut plan, engine, hub } = shared;
+    let SharedOptions { devices, mut plan, engine, hub } = shared;
     plan.numerics.get_or_insert(Numerics::Invariant);
     let options = ServeOptions { models, dtype, limits, devices, plan, engine, hub, trace };
     let halt = serve::serve(&listen, &access, options, || coordinator.discover_devices(replicas))?;

@@ -8,12 +8,12 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use crynux_protocol::message::Device;
 
-use super::options::{DTypeChoice, Format, Shared};
+use super::options::{DTypeChoice, OutputFormat, SharedOptions};
 use crate::crynux::delegate::DelegateSettings;
 use crate::crynux::task::MAX_TASK_BYTES;
 use crate::crynux::verify::{Comparison, RecordsOption, TestCase, TestCases};
 use crate::devices::{Machine, card_uuids};
-use crate::models::hub::{self, HubError, HubOptions, Need};
+use crate::models::hub::{self, FetchScope, HubError, HubOptions};
 use crate::planner::{ModeChoice, PlanOptions, TpFallback};
 use crate::util::text_file;
 
@@ -46,13 +46,13 @@ pub struct Args {
     #[command(flatten)]
     records: RecordsOption,
     #[command(flatten)]
-    format: Format,
+    format: OutputFormat,
     #[command(flatten)]
-    shared: Shared,
+    shared: SharedOptions,
 }
 
 pub fn main(args: &Args) -> Result<()> {
-    let Shared { devices, plan, engine, hub } = &args.shared;
+    let SharedOptions { devices, plan, engine, hub } = &args.shared;
     ensure!(
         plan.numerics().matches_transformers(),
         "invariant numerics never give the stock worker's bytes; drop --numerics"
@@ -101,7 +101,7 @@ fn read(path: &Path, model: &str) -> Result<TestCase> {
 /// A node's cache has the model in lower case, and a pass holds for either spelling.
 fn cached_name(model: &str, hub: &HubOptions) -> String {
     let offline = HubOptions { offline: true, ..hub.clone() };
-    let look_up = |model| hub::fetch(model, Need::Model, &offline);
+    let look_up = |model| hub::fetch(model, FetchScope::Model, &offline);
     let lower = model.to_lowercase();
     let is_missing = matches!(look_up(model), Err(HubError::NotCached { .. }));
     let is_pipeline = |model| hub::is_pipeline(model, &offline).unwrap_or(false);

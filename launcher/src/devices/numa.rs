@@ -47,11 +47,11 @@ fn set_bits(mask: &[u64]) -> impl Iterator<Item = usize> {
 }
 
 impl Cpus {
-    pub fn from_mask(set: &CpuSet) -> Self {
+    pub fn from_cpu_set(set: &CpuSet) -> Self {
         Self((0..CpuSet::MAX_CPU).filter(|&cpu| set.is_set(cpu)).collect())
     }
 
-    pub fn mask(&self) -> CpuSet {
+    pub fn to_cpu_set(&self) -> CpuSet {
         let mut set = CpuSet::new();
         self.0.iter().for_each(|&cpu| set.set(cpu));
         set
@@ -85,6 +85,6 @@ mod tests {
         (mask[0], mask[1], mask[15]) = (0b1011 | 1 << 63, 0b11, 1 << 63);
         let cpus = Cpus(set_bits(&mask).collect());
         assert_eq!(cpus.to_string(), "0-1,3,63-65,1023");
-        assert_eq!(Cpus::from_mask(&cpus.mask()), cpus);
+        assert_eq!(Cpus::from_cpu_set(&cpus.to_cpu_set()), cpus);
     }
 }

@@ -28,7 +28,7 @@ impl Replicas {
     pub const ONE: Self = Self { replicas: 1 };
 
     /// Like [`Machine::describe`], but with a CPU rank for each replica unless `--ranks` is given.
-    pub fn survey(
+    pub fn discover(
         self,
         options: &DeviceOptions,
         other: &OtherMachine,

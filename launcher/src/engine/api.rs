@@ -18,7 +18,7 @@ use super::scheduler::{ImageTaskState, TaskState, TextTaskState};
 use super::{EngineError, Model, PictureSource, PlannedModel, Status, StopCondition, Task};
 use crate::devices::Machine;
 use crate::ranks::cluster::Leader;
-use crate::ranks::supervisor::Halt;
+use crate::ranks::supervisor::HaltReason;
 use crate::util::units::parse_seconds;
 
 const WRONG_MEASUREMENT: &str =
@@ -102,7 +102,7 @@ pub enum EngineEvent {
     /// This model could not be loaded, which leaves the engine with none.
     LoadFailed(Arc<PlannedModel>),
     /// The engine will run no further task.
-    Halted(Halt),
+    Halted(HaltReason),
 }
 
 /// Which of the working groups have a model's weights loaded.
@@ -120,7 +120,7 @@ pub struct EngineMonitor(mpsc::Sender<Input>);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum MonitorError {
     Stopped,
-    Late,
+    TimedOut,
 }
 
 impl EngineMonitor {
@@ -134,7 +134,7 @@ impl EngineMonitor {
         let (reply, response) = mpsc::channel();
         self.0.send(Input::Status(reply)).map_err(|_| MonitorError::Stopped)?;
         response.recv_timeout(timeout).map_err(|error| match error {
-            mpsc::RecvTimeoutError::Timeout => MonitorError::Late,
+            mpsc::RecvTimeoutError::Timeout => MonitorError::TimedOut,
             mpsc::RecvTimeoutError::Disconnected => MonitorError::Stopped,
         })
     }
@@ -210,7 +210,7 @@ impl Engine {
         self.query(Input::Status)
     }
 
-    pub fn watcher(&self) -> EngineMonitor {
+    pub fn monitor(&self) -> EngineMonitor {
         EngineMonitor(self.inputs.clone())
     }
 
@@ -231,7 +231,10 @@ impl Engine {
 
     /// Runs a collective on the first group, and returns each rank's result. A model must be
     /// loaded, and no task running.
-    pub fn try_links(&self, test: CollectiveTest) -> Result<Vec<CollectiveResult>, EngineError> {
+    pub fn test_collective(
+        &self,
+        test: CollectiveTest,
+    ) -> Result<Vec<CollectiveResult>, EngineError> {
         let measurements =
             self.query(|reply| Input::Measure(MeasureRequest::CollectiveTest(test), reply))??;
         let result = |measurement| match measurement {
@@ -242,7 +245,7 @@ impl Engine {
     }
 
     /// Starts or stops timing steps. Each group then forms again, and replays its running tasks.
-    pub fn observe(&self, observer: Option<TimelineObserver>) {
+    pub fn set_timeline_observer(&self, observer: Option<TimelineObserver>) {
         let _ = self.inputs.send(Input::Observe(observer));
     }
 

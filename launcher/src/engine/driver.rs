@@ -20,7 +20,7 @@ use super::{
 };
 use crate::ranks::cluster::{FollowerEvent, Hosts, Libraries};
 use crate::ranks::host::{self, HostEvent};
-use crate::ranks::supervisor::{Halt, Phase, SupervisorLimits};
+use crate::ranks::supervisor::{HaltReason, Phase, SupervisorLimits};
 
 const TICK: Duration = Duration::from_millis(50);
 
@@ -205,7 +205,7 @@ impl Driver {
         let machine = self.shared.hosts.machine_of(slot).map_or("the first machine", |it| &it.name);
         let Err(why) = self.libraries.check(machine, runtime) else { return };
         for replica in self.replicas.iter_mut().filter(|it| it.halt().is_none()) {
-            let halt = Halt::Configuration(why.clone());
+            let halt = HaltReason::Configuration(why.clone());
             replica.apply(&mut self.shared, |supervisor, now| supervisor.force_halt(halt, now));
         }
     }

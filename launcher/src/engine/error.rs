@@ -2,7 +2,7 @@
 
 use crynux_protocol::description::ImageMismatch;
 
-use crate::ranks::supervisor::Halt;
+use crate::ranks::supervisor::HaltReason;
 
 /// Why a task has no result. No message quotes the task's text.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -16,7 +16,7 @@ pub enum EngineError {
     #[error(transparent)]
     Images(#[from] ImageMismatch),
     #[error("the images cannot be decoded: {0}")]
-    Undecodable(String),
+    ImageDecoding(String),
     #[error("the prompt has {tokens} tokens, which is past the context of {context}")]
     PromptTooLong { tokens: usize, context: usize },
     #[error("the task needs a KV cache of {tokens} tokens, and there is room for {capacity}")]
@@ -28,7 +28,7 @@ pub enum EngineError {
     #[error("{beams} beams cannot be searched in a vocabulary of {vocab}; lower num_beams")]
     TooManyBeams { beams: usize, vocab: usize },
     #[error("the ranks ended a beam search with hypotheses that do not match its steps")]
-    Untraceable,
+    InvalidBeams,
     #[error("the engine's queue is full, with {0} tasks; try again later")]
     QueueFull(usize),
     #[error("the next token's probabilities are not finite; check the temperature and the dtype")]
@@ -38,7 +38,7 @@ pub enum EngineError {
     #[error("out of memory: {0}")]
     OutOfMemory(String),
     #[error("a rank crashed twice while running this task: {0}")]
-    Poisoned(String),
+    RepeatedCrash(String),
     #[error(
         "the replay after a fault gave a different token at step {0}, so neither can be trusted"
     )]
@@ -52,7 +52,7 @@ pub enum EngineError {
     MachineLost(String),
     /// The engine will run no further task.
     #[error(transparent)]
-    Halted(#[from] Halt),
+    Halted(#[from] HaltReason),
     #[error("the engine has stopped")]
     Stopped,
 }

@@ -15,7 +15,9 @@ use super::scheduler::{self, Scheduler, TaskState, TaskUpdate};
 use super::{EngineError, PlannedModel, RankStatus, Status};
 use crate::devices::Machine;
 use crate::ranks::cluster::Hosts;
-use crate::ranks::supervisor::{Action, GroupState, Halt, Phase, Supervisor, SupervisorLimits};
+use crate::ranks::supervisor::{
+    Action, GroupState, HaltReason, Phase, Supervisor, SupervisorLimits,
+};
 
 pub type MeasureReply = Sender<Result<Vec<Measurement>, EngineError>>;
 
@@ -46,7 +48,7 @@ pub struct Replica {
     active: Option<ActiveModel>,
     /// The first request is the one being measured.
     measure_requests: VecDeque<(MeasureRequest, MeasureReply)>,
-    halt: Option<Halt>,
+    halt: Option<HaltReason>,
     /// Updates from the scheduler of a model that has since been dropped.
     leftover_updates: Vec<(TaskId, TaskUpdate)>,
     orphaned: Vec<OrphanedTasks>,
@@ -76,7 +78,7 @@ impl Replica {
         }
     }
 
-    pub fn halt(&self) -> Option<&Halt> {
+    pub fn halt(&self) -> Option<&HaltReason> {
         self.halt.as_ref()
     }
 
@@ -263,7 +265,7 @@ impl Replica {
         }
         if let Some(why) = halt {
             self.apply(shared, |supervisor, now| {
-                supervisor.force_halt(Halt::Configuration(why), now)
+                supervisor.force_halt(HaltReason::Configuration(why), now)
             });
         } else if !losses.is_empty() {
             self.deploy(shared, &losses.join("; "));
@@ -285,7 +287,7 @@ impl Replica {
                 self.apply(shared, |supervisor, now| supervisor.deploy(deployment, now));
             }
             Err(why) => {
-                let halt = Halt::DeviceLost(format!("{loss}; {why}"));
+                let halt = HaltReason::DeviceLost(format!("{loss}; {why}"));
                 self.apply(shared, |supervisor, now| supervisor.force_halt(halt, now));
             }
         }
@@ -327,7 +329,7 @@ impl Replica {
                 replica: self.index,
                 machine: shared.hosts.machine_of(slot).map(|member| member.name.clone()),
                 device: shared.machine.slots[slot].device.clone(),
-                share: rank_plan.clone(),
+                plan: rank_plan.clone(),
                 state: supervisor.rank_state(slot),
                 restarts: supervisor.rank_restarts(slot),
                 pid: snapshot.as_ref().map(|snapshot| snapshot.pid),

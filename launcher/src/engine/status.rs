@@ -35,7 +35,7 @@ pub struct RankStatus {
     /// The follower that it runs on, or `None` for this machine.
     pub machine: Option<String>,
     pub device: Device,
-    pub share: RankPlan,
+    pub plan: RankPlan,
     pub state: RankState,
     /// How often its slot's process has been replaced.
     pub restarts: u32,

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use serde_json::Value;
 
-use super::{ImageRequest, ImageSize, Method, PipelineConfig, PipelineSpec, SchedulerSpec};
+use super::{ImageRequest, ImageSize, PipelineConfig, PipelineSpec, SamplerKind, SchedulerSpec};
 use crate::util::{python_json, text_file};
 
 const MAX_CONFIG_BYTES: u64 = 16 << 20;
@@ -35,7 +35,8 @@ impl PipelineDefaults {
         };
         Self {
             size: ImageSize::new(side, side).unwrap_or_default(),
-            scheduler: SchedulerSpec::named(scheduler).unwrap_or(Method::DpmSolverMultistep.into()),
+            scheduler: SchedulerSpec::named(scheduler)
+                .unwrap_or(SamplerKind::DpmSolverMultistep.into()),
             steps,
             guidance,
         }

@@ -19,10 +19,12 @@ pub use defaults::PipelineDefaults;
 pub use error::ImageRequestError;
 pub use files::FileError;
 pub use model::{ImageModel, PipelineConfig, PreparedImageTask};
-pub use prompt::{Flaw, MAX_CHUNKS, MAX_PROMPT_BYTES, PromptError, Prompter, SyntaxError};
+pub use prompt::{
+    InvalidPrompt, MAX_CHUNKS, MAX_PROMPT_BYTES, PromptEncoder, PromptError, SyntaxError,
+};
 pub use request::{
     ImageRequest, Lora, MAX_GUIDANCE, MAX_IMAGES, MAX_SEED, MAX_STEPS, PipelineSpec, SchedulerSpec,
 };
 pub use running::{GeneratedImages, RunningImageTask};
-pub use samplers::{Method, Schedule, ScheduleError, schedule};
+pub use samplers::{SamplerKind, Schedule, ScheduleError, schedule};
 pub use size::{ImageSize, MAX_PIXELS};

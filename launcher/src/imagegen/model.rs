@@ -7,34 +7,34 @@ use crynux_protocol::diffusion::{ImageJob, Pipeline};
 use crynux_protocol::plan::Plan;
 
 use super::{
-    ImageRequest, ImageRequestError, ImageSize, PipelineDefaults, PipelineSpec, PromptError,
-    Prompter, RunningImageTask, Schedule, samplers,
+    ImageRequest, ImageRequestError, ImageSize, PipelineDefaults, PipelineSpec, PromptEncoder,
+    PromptError, RunningImageTask, Schedule, samplers,
 };
 use crate::devices::Machine;
 use crate::engine::{Engine, EngineError, Model, OpenError};
 use crate::models::FileSet;
-use crate::models::diffusion::{Sources, describe, locate};
-use crate::models::hub::{self, HubError, HubOptions, Need, Part};
+use crate::models::diffusion::{PipelinePaths, describe, locate};
+use crate::models::hub::{self, DiffusionAsset, FetchScope, HubError, HubOptions};
 use crate::planner::{self, PlanError, PlanOptions};
 
 /// A pipeline as its configurations describe it. None of its weights need be there.
 pub struct PipelineConfig {
     pub spec: PipelineSpec,
-    pub sources: Sources,
+    pub sources: PipelinePaths,
     pub pipeline: Pipeline,
     settings: FileSet,
 }
 
 impl PipelineConfig {
     pub fn fetch(spec: &PipelineSpec, hub: &HubOptions) -> Result<Self, OpenError> {
-        Self::load(spec, Need::Config, hub)
+        Self::load(spec, FetchScope::Config, hub)
     }
 
     pub fn fetch_weights(&self, hub: &HubOptions) -> Result<Self, OpenError> {
-        Self::load(&self.spec, Need::Model, hub)
+        Self::load(&self.spec, FetchScope::Model, hub)
     }
 
-    fn load(spec: &PipelineSpec, need: Need, hub: &HubOptions) -> Result<Self, OpenError> {
+    fn load(spec: &PipelineSpec, need: FetchScope, hub: &HubOptions) -> Result<Self, OpenError> {
         let sources = sources(spec, need, hub)?;
         let listed = sources.clone();
         let settings = FileSet::of_settings(move || settings_files(&listed));
@@ -76,27 +76,33 @@ impl PipelineConfig {
     }
 }
 
-fn settings_files(sources: &Sources) -> Vec<PathBuf> {
+fn settings_files(sources: &PipelinePaths) -> Vec<PathBuf> {
     let mut files = hub::pipeline_settings_files(&sources.base);
     files.extend(sources.unet.iter().chain(&sources.vae).map(|it| it.join("config.json")));
     files.retain(|path| path.is_file());
     files
 }
 
-fn sources(spec: &PipelineSpec, need: Need, hub: &HubOptions) -> Result<Sources, HubError> {
+fn sources(
+    spec: &PipelineSpec,
+    need: FetchScope,
+    hub: &HubOptions,
+) -> Result<PipelinePaths, HubError> {
     let PipelineSpec { base, variant, dtype: _, unet, vae, lora } = spec;
-    let fetch = |model: &str, part: Part<'_>| hub::fetch_part(model, part, need, hub);
+    let fetch = |model: &str, part: DiffusionAsset<'_>| hub::fetch_asset(model, part, need, hub);
     let network = |name: &Option<String>| {
-        name.as_deref().map(|name| fetch(name, Part::Network { variant: None })).transpose()
+        name.as_deref()
+            .map(|name| fetch(name, DiffusionAsset::Network { variant: None }))
+            .transpose()
     };
     // The LoRA is the smallest part, so a wrong name is found before the rest is downloaded.
-    let lora = lora.as_ref().filter(|_| need == Need::Model).map(|lora| {
-        let file = fetch(&lora.model, Part::Lora { file: lora.file.as_deref() });
+    let lora = lora.as_ref().filter(|_| need == FetchScope::Model).map(|lora| {
+        let file = fetch(&lora.model, DiffusionAsset::Lora { file: lora.file.as_deref() });
         file.map(|file| (file, lora.strength))
     });
-    Ok(Sources {
+    Ok(PipelinePaths {
         lora: lora.transpose()?,
-        base: fetch(base, Part::Pipeline { variant: variant.as_deref() })?,
+        base: fetch(base, DiffusionAsset::Pipeline { variant: variant.as_deref() })?,
         variant: variant.clone(),
         unet: network(unet)?,
         vae: network(vae)?,
@@ -113,7 +119,7 @@ pub struct ImageModel {
     machine: Machine,
     options: PlanOptions,
     /// Read on first use, by when the ranks are already starting.
-    prompter: OnceLock<Result<Prompter, Arc<PromptError>>>,
+    prompt_encoder: OnceLock<Result<PromptEncoder, Arc<PromptError>>>,
 }
 
 /// A task that is ready for the engine.
@@ -143,7 +149,7 @@ impl ImageModel {
             larger: Mutex::default(),
             machine: machine.clone(),
             options: options.clone(),
-            prompter: OnceLock::new(),
+            prompt_encoder: OnceLock::new(),
         })
     }
 
@@ -164,14 +170,14 @@ impl ImageModel {
     /// name to another revision.
     pub fn matches(&self, spec: &PipelineSpec, hub: &HubOptions) -> bool {
         self.config.spec == *spec
-            && sources(spec, Need::Model, hub).is_ok_and(|now| now == self.config.sources)
+            && sources(spec, FetchScope::Model, hub).is_ok_and(|now| now == self.config.sources)
             && self.files.check().is_ok()
     }
 
-    pub fn prompter(&self) -> Result<&Prompter, ImageRequestError> {
+    pub fn prompt_encoder(&self) -> Result<&PromptEncoder, ImageRequestError> {
         let PipelineConfig { sources, pipeline, .. } = &self.config;
-        let load = || Prompter::load(&sources.base, pipeline.is_xl()).map_err(Arc::new);
-        self.prompter
+        let load = || PromptEncoder::load(&sources.base, pipeline.is_xl()).map_err(Arc::new);
+        self.prompt_encoder
             .get_or_init(load)
             .as_ref()
             .map_err(|error| ImageRequestError::Tokenizer(error.clone()))
@@ -179,11 +185,14 @@ impl ImageModel {
 
     pub fn prepare(&self, request: &ImageRequest) -> Result<PreparedImageTask, ImageRequestError> {
         let (pipeline, model) = (&self.config.pipeline, self.model_for(request.size)?);
-        let Schedule { initial_sigma, strides } = self.config.schedule(request)?;
+        let Schedule { initial_sigma, steps: strides } = self.config.schedule(request)?;
         // As in diffusers: a UNet with a guidance embedding applies the guidance itself.
         let is_guided = request.guidance > 1.0 && !pipeline.takes_guidance_embedding();
-        let (prompt, negative) =
-            self.prompter()?.condition(&request.prompt, &request.negative_prompt, is_guided)?;
+        let (prompt, negative) = self.prompt_encoder()?.encode_prompt(
+            &request.prompt,
+            &request.negative_prompt,
+            is_guided,
+        )?;
         let job = ImageJob {
             width: request.size.width(),
             height: request.size.height(),

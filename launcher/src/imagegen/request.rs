@@ -3,7 +3,7 @@
 use crynux_protocol::description::DType;
 use serde_json::{Map, Value};
 
-use super::{ImageSize, Method};
+use super::{ImageSize, SamplerKind};
 
 pub const MAX_IMAGES: usize = 10;
 pub const MAX_STEPS: usize = 100;
@@ -11,10 +11,10 @@ pub const MAX_SEED: usize = (1 << 31) - 1;
 pub const MAX_GUIDANCE: f64 = 20.0;
 
 /// Each scheduler's short name, and its class in diffusers.
-const SCHEDULERS: [(Method, &str, &str); 3] = [
-    (Method::DpmSolverMultistep, "dpm-solver", "DPMSolverMultistepScheduler"),
-    (Method::EulerAncestral, "euler-ancestral", "EulerAncestralDiscreteScheduler"),
-    (Method::Lcm, "lcm", "LCMScheduler"),
+const SCHEDULERS: [(SamplerKind, &str, &str); 3] = [
+    (SamplerKind::DpmSolverMultistep, "dpm-solver", "DPMSolverMultistepScheduler"),
+    (SamplerKind::EulerAncestral, "euler-ancestral", "EulerAncestralDiscreteScheduler"),
+    (SamplerKind::Lcm, "lcm", "LCMScheduler"),
 ];
 
 #[derive(Clone, Debug, PartialEq)]
@@ -52,7 +52,7 @@ pub struct Lora {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct SchedulerSpec {
-    pub method: Method,
+    pub method: SamplerKind,
     /// Overrides of the model's own scheduler config. None of them is null.
     pub args: Map<String, Value>,
 }
@@ -85,8 +85,8 @@ impl SchedulerSpec {
 }
 
 /// The scheduler with the model's own config.
-impl From<Method> for SchedulerSpec {
-    fn from(method: Method) -> Self {
+impl From<SamplerKind> for SchedulerSpec {
+    fn from(method: SamplerKind) -> Self {
         Self { method, args: Map::new() }
     }
 }

@@ -7,7 +7,7 @@ use crynux_protocol::weights::Checkpoint;
 use serde_json::{Map, Value};
 
 use super::checkpoint::{self, CheckpointError, CheckpointProbe, FileProblem, WeightFiles};
-use super::families::{Family, Quirks};
+use super::families::{Family, FamilyCompat};
 use super::fields::{Fields, Unsupported};
 use super::quantization;
 
@@ -32,7 +32,7 @@ pub enum ConfigError {
 /// for a request with an image.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("this model reads only text, since its checkpoint lacks the vision tensor {tensor}")]
-pub struct AbsentTower {
+pub struct MissingVisionTower {
     /// The tower's description, since prompts are still built as for a vision model.
     pub vision: Vision,
     tensor: String,
@@ -41,14 +41,14 @@ pub struct AbsentTower {
 #[derive(Clone, Debug)]
 pub struct ModelConfig {
     pub description: Description,
-    pub absent_tower: Option<AbsentTower>,
+    pub missing_tower: Option<MissingVisionTower>,
     /// The dtype that the configuration names, if any.
     pub dtype: Option<DType>,
     /// The dtype in `text_config`, which transformers ignores. It predicts the dtype of weights
     /// that are not downloaded yet.
     text_dtype: Option<DType>,
     /// Whether the configuration names remote code, which the stock worker runs and we do not.
-    pub has_own_code: bool,
+    pub has_remote_code: bool,
     family: &'static Family,
     /// The weight file or index that the configuration names in place of the standard ones.
     weights_file: Option<String>,
@@ -81,23 +81,23 @@ impl ModelConfig {
         text.map_or(Ok(()), reject_unsupported_options)?;
         let names_remote_code =
             |map: &Value| REMOTE_CODE_CLASSES.iter().any(|class| map.get(class).is_some());
-        let has_own_code = config.get("auto_map").is_some_and(names_remote_code);
-        if has_own_code && !family.quirks.ignores_remote_code {
+        let has_remote_code = config.get("auto_map").is_some_and(names_remote_code);
+        if has_remote_code && !family.compat.ignores_remote_code {
             return Err(config.unsupported("auto_map", "remote code is never run"));
         }
         Ok(Self {
             description: (family.describe)(config)?,
-            absent_tower: None,
+            missing_tower: None,
             dtype: dtype(config)?,
             text_dtype: text.and_then(|text| dtype(text).ok().flatten()),
-            has_own_code,
+            has_remote_code,
             family,
             weights_file: config.optional_text("transformers_weights")?.map(String::from),
         })
     }
 
-    pub fn quirks(&self) -> Quirks {
-        self.family.quirks
+    pub fn compat(&self) -> FamilyCompat {
+        self.family.compat
     }
 
     /// Rejects a quantised checkpoint, and adapts the description to what the checkpoint stores.
@@ -119,7 +119,7 @@ impl ModelConfig {
         self.description.tied_head = is_tied;
         if let Some(tensor) = missing {
             let vision = self.description.vision.take();
-            self.absent_tower = vision.map(|vision| AbsentTower { vision, tensor });
+            self.missing_tower = vision.map(|vision| MissingVisionTower { vision, tensor });
         }
         Ok(self)
     }

@@ -62,7 +62,7 @@ impl<'a> Fields<'a> {
         let Some(value) = self.0.get(key) else {
             return Unsupported::new(format!("omitting `{key}`"), why);
         };
-        let mut shown = python_json::spelling(value);
+        let mut shown = python_json::to_python_string(value);
         if let Some((cut, _)) = shown.char_indices().nth(60) {
             shown.replace_range(cut.., "…");
         }

@@ -13,8 +13,8 @@ mod rope;
 mod vision;
 
 pub use checkpoint::{CheckpointError, FileProblem};
-pub use config::{AbsentTower, ConfigError, ModelConfig};
-pub use families::Quirks;
+pub use config::{ConfigError, MissingVisionTower, ModelConfig};
+pub use families::FamilyCompat;
 pub use fields::{MAX_POSITIONS, Unsupported};
 pub use file_set::FileSet;
 pub use quantization::QUANTIZATION_FILES;

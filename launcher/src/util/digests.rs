@@ -27,9 +27,9 @@ impl UnreadableFile {
 }
 
 /// Caches a value that is computed from a file, until that file changes.
-pub(crate) struct Memo<T>(Mutex<BTreeMap<PathBuf, (Stamp, T)>>);
+pub(crate) struct FileCache<T>(Mutex<BTreeMap<PathBuf, (Stamp, T)>>);
 
-impl<T: Clone> Memo<T> {
+impl<T: Clone> FileCache<T> {
     pub const fn new() -> Self {
         Self(Mutex::new(BTreeMap::new()))
     }
@@ -51,13 +51,13 @@ impl<T: Clone> Memo<T> {
 }
 
 pub(crate) fn of_contents(path: &Path) -> Result<String, UnreadableFile> {
-    static CACHE: Memo<String> = Memo::new();
+    static CACHE: FileCache<String> = FileCache::new();
     CACHE.get(path, || hash(File::open(path)?))
 }
 
 /// Hashes the size and first bytes of a file that is too large to read whole.
 pub(crate) fn of_head(path: &Path) -> Result<String, UnreadableFile> {
-    static CACHE: Memo<String> = Memo::new();
+    static CACHE: FileCache<String> = FileCache::new();
     CACHE.get(path, || {
         let file = File::open(path)?;
         hash(file.metadata()?.len().to_le_bytes().chain(file.take(HEAD_BYTES)))

@@ -43,7 +43,7 @@ pub fn affinity() -> Option<CpuSet> {
 }
 
 /// Pins the child to these CPUs. If the kernel refuses, the child runs unpinned.
-pub fn run_on(command: &mut Command, cpus: CpuSet) {
+pub fn set_affinity(command: &mut Command, cpus: CpuSet) {
     let prepare = move || {
         let _ = thread::sched_setaffinity(None, &cpus);
         Ok(())
@@ -100,7 +100,7 @@ pub fn exit_now(code: i32) -> ! {
 }
 
 /// Creates a file in memory that has no path, and is freed with the last process that holds it.
-pub fn anonymous_file(label: &CStr) -> io::Result<File> {
+pub fn memfd(label: &CStr) -> io::Result<File> {
     Ok(fs::memfd_create(label, MemfdFlags::CLOEXEC)?.into())
 }
 

@@ -25,7 +25,7 @@ pub fn non_finite(value: &Value) -> Option<&str> {
 }
 
 /// The value as its file spells it.
-pub fn spelling(value: &Value) -> String {
+pub fn to_python_string(value: &Value) -> String {
     non_finite(value).map_or_else(|| value.to_string(), String::from)
 }
 

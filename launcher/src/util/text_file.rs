@@ -31,17 +31,17 @@ pub fn read_argument(path: &Path, limit: u64) -> Result<String, TextError> {
 
 /// A byte-order mark, which [`read`] drops and Python does not.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Mark {
+pub enum Bom {
     Utf8,
     Utf16,
 }
 
 /// Returns `None` for a file that has no byte-order mark, or cannot be read.
-pub fn mark(path: &Path) -> Option<Mark> {
+pub fn bom(path: &Path) -> Option<Bom> {
     let mut start = [0; 3];
     File::open(path).ok()?.read_exact(&mut start).ok()?;
     let (encoding, _) = Encoding::for_bom(&start)?;
-    Some(if encoding == UTF_8 { Mark::Utf8 } else { Mark::Utf16 })
+    Some(if encoding == UTF_8 { Bom::Utf8 } else { Bom::Utf16 })
 }
 
 fn read_from(source: impl Read, limit: u64) -> Result<String, TextError> {

@@ -28,7 +28,7 @@ pub enum Part {
     /// Projects the gate of the heads' norm.
     LinearGate,
     /// Projects the delta rule's beta: how strongly each head writes to its state.
-    Strength,
+    Beta,
     /// Projects each head's time step, by which its state decays.
     TimeStep,
     TimeStepBias,
@@ -176,7 +176,7 @@ impl TensorList<'_> {
             self.weight(convolution, &[channels, taps]);
         }
         self.weight(Part::LinearGate, &[values, hidden]);
-        self.weight(Part::Strength, &[value_heads, hidden]);
+        self.weight(Part::Beta, &[value_heads, hidden]);
         self.weight(Part::TimeStep, &[value_heads, hidden]);
         self.weight(Part::TimeStepBias, &[value_heads]);
         self.weight(Part::Decay, &[value_heads]);

@@ -80,7 +80,7 @@ pub enum UnetBlock {
 
 /// The shape of an activation of the UNet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Map {
+pub struct FeatureMap {
     pub level: usize,
     pub channels: usize,
 }
@@ -105,10 +105,10 @@ impl Unet {
         }
     }
 
-    pub fn input(&self, block: UnetBlock) -> Map {
-        let map = |level, from: usize| Map { level, channels: self.levels[from].width };
+    pub fn input(&self, block: UnetBlock) -> FeatureMap {
+        let map = |level, from: usize| FeatureMap { level, channels: self.levels[from].width };
         match block {
-            UnetBlock::Down(0) => Map { level: 0, channels: self.latent_channels },
+            UnetBlock::Down(0) => FeatureMap { level: 0, channels: self.latent_channels },
             UnetBlock::Down(level) => map(level, level - 1),
             UnetBlock::Middle => map(self.deepest(), self.deepest()),
             UnetBlock::Up(level) => map(level, self.deepest().min(level + 1)),
@@ -116,7 +116,7 @@ impl Unet {
     }
 
     /// The skip connections that are stored when the block starts, oldest first.
-    pub fn skips(&self, block: UnetBlock) -> Vec<Map> {
+    pub fn skips(&self, block: UnetBlock) -> Vec<FeatureMap> {
         let each = self.layers + 1;
         let count = match block {
             UnetBlock::Down(0) => 0,
@@ -125,7 +125,7 @@ impl Unet {
             UnetBlock::Up(level) => (level + 1) * each,
         };
         // A level's first skip is its input, which has the width of the level before.
-        let skip = |index: usize| Map {
+        let skip = |index: usize| FeatureMap {
             level: index / each,
             channels: self.levels[index.saturating_sub(1) / each].width,
         };

@@ -1,6 +1,6 @@
 //! The memory that each unit needs. Attention is fused, so all of it grows with the pixels alone.
 
-use super::{Clip, Component, Map, Pipeline, UnetBlock};
+use super::{Clip, Component, FeatureMap, Pipeline, UnetBlock};
 use crate::description::DType;
 
 /// The prompt and the negative one.
@@ -103,13 +103,14 @@ impl Pipeline {
     /// Every skip connection, and the peak of the most demanding block.
     fn unet_elements(&self, latents: u64) -> u64 {
         let unet = &self.unet;
-        let elements = |map: Map| latents.div_ceil(1 << (2 * map.level)) * map.channels as u64;
+        let elements =
+            |map: FeatureMap| latents.div_ceil(1 << (2 * map.level)) * map.channels as u64;
         let skips: u64 = unet.skips(UnetBlock::Middle).into_iter().map(elements).sum();
         let peak = |level: usize| {
             let channels = unet.levels[level].width;
             let widest = channels.max(unet.input(UnetBlock::Up(level)).channels.div_ceil(2));
             let keys_and_values = 2 * PROMPT_POSITIONS * channels as u64;
-            UNET_ACTIVATIONS * elements(Map { level, channels: widest }) + keys_and_values
+            UNET_ACTIVATIONS * elements(FeatureMap { level, channels: widest }) + keys_and_values
         };
         BATCH * (skips + (0..unet.levels.len()).map(peak).max().unwrap_or(0))
     }

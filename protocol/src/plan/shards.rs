@@ -75,7 +75,7 @@ impl RankPlan {
             Part::LinearValue | Part::ValueTaps | Part::LinearGate => {
                 of(&self.linear_heads, linear?.value_dim)
             }
-            Part::Strength | Part::TimeStep | Part::TimeStepBias | Part::Decay => {
+            Part::Beta | Part::TimeStep | Part::TimeStepBias | Part::Decay => {
                 self.linear_heads.clone()
             }
             Part::Gate | Part::Up => self.intermediate.clone(),
@@ -106,7 +106,7 @@ impl RankPlan {
             Part::LinearQuery => (0, channels),
             Part::LinearKey => (linear_keys, channels),
             Part::LinearValue => (2 * linear_keys, channels),
-            Part::LinearGate | Part::Strength | Part::TimeStep | Part::LinearOutput => (0, size),
+            Part::LinearGate | Part::Beta | Part::TimeStep | Part::LinearOutput => (0, size),
             _ if model.layout != Layout::Joined => return None,
             Part::Query => (0, heads),
             Part::Key => (queries, heads),

@@ -83,7 +83,7 @@ fn recover(group: &CpuGroup, llm: &Llm, rank: usize) -> [Duration; 3] {
 
     let (victim, killed) = (group.ranks()[rank], Instant::now());
     victim.signal(libc::SIGKILL);
-    reaches(&[Phase::Gathering]);
+    reaches(&[Phase::WaitingForRanks]);
     let loading = reaches(&[Phase::Loading, Phase::Serving]);
     let loaded = reaches(&[Phase::Serving]);
     // A step that was under way at the kill may have left a token waiting, which does not count.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use crynux_protocol::message::{GroupId, JoinRequest};
 use crynux_protocol::progress::CollectiveKind::{self, AllGather, AllReduce, Receive};
-use crynux_protocol::progress::Record;
+use crynux_protocol::progress::ProgressRecord;
 use tch::Tensor;
 
 use super::mailboxes::Mailboxes;
@@ -46,7 +46,7 @@ pub struct Group {
     is_on_a_card: bool,
     transport: Box<dyn Transport>,
     abort_handle: Arc<AbortHandle>,
-    progress: Arc<Record>,
+    progress: Arc<ProgressRecord>,
     captured: RefCell<Option<CapturedCollectives>>,
     stopwatch: Option<Stopwatch>,
 }
@@ -57,7 +57,7 @@ impl Group {
         device: &Device,
         request: &JoinRequest,
         abort_handle: Arc<AbortHandle>,
-        progress: Arc<Record>,
+        progress: Arc<ProgressRecord>,
     ) -> Result<Self> {
         let JoinRequest { rank, world_size, ref id, .. } = *request;
         progress.start_generation();
@@ -183,7 +183,7 @@ impl Group {
 impl Group {
     /// A group over a transport of the test's own, with no link check.
     pub(super) fn over(transport: Box<dyn Transport>, rank: usize, world_size: usize) -> Self {
-        let progress = Arc::new(Record::map(&tempfile::tempfile().unwrap()).unwrap());
+        let progress = Arc::new(ProgressRecord::map(&tempfile::tempfile().unwrap()).unwrap());
         let (is_on_a_card, abort_handle, captured, stopwatch) = Default::default();
         Self {
             rank,

@@ -35,7 +35,7 @@ impl Mailboxes {
     /// A new segment, which others can open while the file is held.
     pub fn create() -> Result<(GroupId, File)> {
         let create = || {
-            let file = os::anonymous_file(c"crynux-collectives")?;
+            let file = os::memfd(c"crynux-collectives")?;
             // This is the process's number in the `/proc` that is mounted, unlike `getpid`.
             let process = std::fs::read_link("/proc/self")?;
             let (inode, descriptor) = (file.metadata()?.ino(), file.as_raw_fd());

@@ -6,7 +6,7 @@ use crynux_protocol::diffusion::{
     Component, Image, ImageJob, ImageOutput, ImageWork, Pipeline, Safety,
 };
 use crynux_protocol::message::LoadRequest;
-use crynux_protocol::progress::Record;
+use crynux_protocol::progress::ProgressRecord;
 use crynux_protocol::step::TaskId;
 use tch::{Kind, Tensor};
 
@@ -71,7 +71,7 @@ impl PipelineShard {
     pub fn load(
         device: Device,
         request: &LoadRequest<Pipeline>,
-        progress: &Record,
+        progress: &ProgressRecord,
     ) -> Result<Self> {
         Ok(Self {
             _single_thread: SingleThreadGuard::on(device),

@@ -6,7 +6,7 @@ use std::ops::Range;
 use crynux_protocol::description::TensorId;
 use crynux_protocol::diffusion::{ADAPTER_DOWN, ADAPTER_UP, Component, Pipeline};
 use crynux_protocol::message::LoadRequest;
-use crynux_protocol::progress::Record;
+use crynux_protocol::progress::ProgressRecord;
 use tch::{Kind, Tensor};
 
 use super::module::{Module, Tensors, channels_first, channels_last};
@@ -44,7 +44,7 @@ impl Stage {
     pub fn load(
         device: Device,
         request: &LoadRequest<Pipeline>,
-        progress: &Record,
+        progress: &ProgressRecord,
     ) -> Result<Self> {
         let LoadRequest { description: pipeline, plan, rank, .. } = request;
         let (units, components) = (plan.ranks[*rank].layers.clone(), pipeline.components());
@@ -105,7 +105,7 @@ fn load_unit(
     device: Device,
     request: &LoadRequest<Pipeline>,
     unit: usize,
-    progress: &Record,
+    progress: &ProgressRecord,
 ) -> Result<Tensors> {
     let pipeline = &request.description;
     let component = pipeline.components()[unit];

@@ -1,6 +1,6 @@
 //! A rank's blocks of the UNet. Nothing here waits for the device, so a graph can capture it all.
 
-use crynux_protocol::diffusion::{Component, Map, Unet, UnetBlock};
+use crynux_protocol::diffusion::{Component, FeatureMap, Unet, UnetBlock};
 use tch::{Kind, Tensor};
 
 use super::module::{
@@ -66,7 +66,7 @@ fn groups(unet: &Unet) -> GroupNormConfig {
 fn receive(stage: &Stage, group: &Group, block: UnetBlock, inputs: &Inputs) -> Result<Activations> {
     let (unet, batch) = (&stage.pipeline.unet, inputs.context.size3()?.0);
     let (_, _, height, width) = inputs.latents.size4()?;
-    let map = |Map { level, channels }| {
+    let map = |FeatureMap { level, channels }| {
         let shrunk = |edge: i64| (edge as u64).div_ceil(1 << level) as i64;
         stage.receive(group, &[batch, shrunk(height), shrunk(width), channels as i64], stage.kind)
     };

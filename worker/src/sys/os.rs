@@ -34,7 +34,7 @@ pub fn inherited_file(descriptor: RawFd) -> io::Result<File> {
 }
 
 /// A file in memory with no name in any folder, which ends with the last process that has it.
-pub fn anonymous_file(label: &CStr) -> io::Result<File> {
+pub fn memfd(label: &CStr) -> io::Result<File> {
     Ok(memfd_create(label, MemfdFlags::CLOEXEC)?.into())
 }
 

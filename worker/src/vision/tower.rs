@@ -43,10 +43,10 @@ impl Tower {
         let mut modules = BTreeMap::new();
         for module in vision.modules() {
             let weight = next()?;
-            let is_matmul = weight.dim() == 2 && module.place != ModuleScope::Input;
+            let is_matmul = weight.dim() == 2 && module.scope != ModuleScope::Input;
             let weight = if is_matmul { weight.f_tr()? } else { weight };
             let bias = module.has_bias.then(&mut next).transpose()?;
-            modules.insert((module.place, module.role), WeightAndBias { weight, bias });
+            modules.insert((module.scope, module.role), WeightAndBias { weight, bias });
         }
         let (kind, numerics) = (kind_of(plan.dtype), plan.numerics);
         Ok(Some(Self { vision, device, kind, numerics, modules }))

@@ -10,7 +10,7 @@ use std::io;
 use crynux_protocol::description::{DType, Part, TensorId, TensorSpec};
 use crynux_protocol::message::LoadRequest;
 use crynux_protocol::plan::Shard;
-use crynux_protocol::progress::Record;
+use crynux_protocol::progress::ProgressRecord;
 use crynux_protocol::weights::{Checkpoint, Weights};
 use tch::{Kind, Tensor};
 
@@ -30,13 +30,13 @@ pub struct Loader<'a> {
     kind: Kind,
     weights: &'a Weights,
     shards: BTreeMap<TensorId, Shard>,
-    progress: &'a Record,
+    progress: &'a ProgressRecord,
     readers: usize,
     loaded_bytes: u64,
 }
 
 impl<'a> Loader<'a> {
-    pub fn new(device: Device, request: &'a LoadRequest, progress: &'a Record) -> Self {
+    pub fn new(device: Device, request: &'a LoadRequest, progress: &'a ProgressRecord) -> Self {
         let LoadRequest { description, plan, rank, .. } = request;
         let shards = plan.ranks[*rank].shards(description, plan.numerics);
         Self::of(device, request, plan.dtype, shards, progress)
@@ -48,7 +48,7 @@ impl<'a> Loader<'a> {
         request: &'a LoadRequest<D>,
         dtype: DType,
         tensors: impl Iterator<Item = TensorSpec>,
-        progress: &'a Record,
+        progress: &'a ProgressRecord,
     ) -> Self {
         let whole = |tensor: TensorSpec| Shard {
             rows: 0..tensor.shape[0],
@@ -63,7 +63,7 @@ impl<'a> Loader<'a> {
         LoadRequest { weights, plan, .. }: &'a LoadRequest<D>,
         dtype: DType,
         shards: Vec<Shard>,
-        progress: &'a Record,
+        progress: &'a ProgressRecord,
     ) -> Self {
         Self {
             device,

@@ -5,14 +5,14 @@ use crynux_protocol::plan::Numerics;
 
 use crate::cli::coordinator::Coordinator;
 use crate::cli::exit::Failure;
-use crate::cli::options::Format;
+use crate::cli::options::OutputFormat;
 use crate::devices::{DeviceOptions, Replicas};
 use crate::engine::{Engine, EngineError, EngineOptions};
 use crate::frontends::bench::{self, CollectiveSweep};
 use crate::models::hub::HubOptions;
 use crate::planner::numerics_by_name;
 use crate::ranks::cluster::{ClusterOptions, RankSetup};
-use crate::ranks::supervisor::Halt;
+use crate::ranks::supervisor::HaltReason;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -27,7 +27,7 @@ pub struct Args {
     )]
     numerics: Numerics,
     #[command(flatten)]
-    format: Format,
+    format: OutputFormat,
     #[command(flatten, next_help_heading = "Devices")]
     devices: DeviceOptions,
     #[command(flatten, next_help_heading = "Supervision")]
@@ -50,7 +50,7 @@ pub fn main(args: &Args) -> Result<()> {
     args.format.print(&report)?;
     match report.first_corruption() {
         Some(corruption) => {
-            Err(Failure::from(EngineError::Halted(Halt::BrokenLinks(corruption))).into())
+            Err(Failure::from(EngineError::Halted(HaltReason::BrokenLinks(corruption))).into())
         }
         None => Ok(()),
     }

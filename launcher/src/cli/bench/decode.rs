@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use crynux_protocol::weights::Weights;
 
-use crate::cli::options::{Format, ModelChoice, Shared};
+use crate::cli::options::{ModelChoice, OutputFormat, SharedOptions};
 use crate::devices::Replicas;
 use crate::engine::{EngineDevices, Model};
 use crate::frontends::bench::{self, OmittedCollectives, Workload};
@@ -20,9 +20,9 @@ pub struct Args {
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(2..=1024))]
     shard_of: Option<u16>,
     #[command(flatten)]
-    format: Format,
+    format: OutputFormat,
     #[command(flatten)]
-    shared: Shared,
+    shared: SharedOptions,
     #[command(flatten, next_help_heading = "Several machines")]
     cluster: ClusterOptions,
 }

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::cli::options::{Format, ModelChoice, Shared};
+use crate::cli::options::{ModelChoice, OutputFormat, SharedOptions};
 use crate::cli::run::check_destination;
 use crate::devices::Replicas;
 use crate::frontends::bench::{ScalingBenchmark, ScalingMode, Workload};
@@ -26,9 +26,9 @@ pub struct Args {
     #[arg(long, value_name = "FILE", default_value = "scaling.html")]
     html: PathBuf,
     #[command(flatten)]
-    format: Format,
+    format: OutputFormat,
     #[command(flatten)]
-    shared: Shared,
+    shared: SharedOptions,
     #[command(flatten, next_help_heading = "Several machines")]
     cluster: ClusterOptions,
 }

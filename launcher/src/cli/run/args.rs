@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 
 use super::{logits, outputs, prompt, report, tasks};
-use crate::cli::options::{ModelChoice, Shared};
+use crate::cli::options::{ModelChoice, SharedOptions};
 use crate::cli::stdin;
 use crate::devices::{Machine, Replicas};
 use crate::engine::{Model, TraceOption};
@@ -70,7 +70,7 @@ pub struct Args {
     pub trace: TraceOption,
 
     #[command(flatten)]
-    pub shared: Shared,
+    pub shared: SharedOptions,
 
     #[command(flatten, next_help_heading = "Devices")]
     pub replicas: Replicas,

@@ -15,11 +15,11 @@ use crate::cli::exit::Failure;
 use crate::cli::options::print;
 use crate::cli::stdin::is_stdin;
 use crate::engine::{Finish, TaskEvent};
-use crate::models::hub::Need;
+use crate::models::hub::FetchScope;
 use crate::text::generation::SamplingParams;
 use crate::text::llm::{self, Llm};
-use crate::text::reply::TextStream;
-use crate::text::vision_input::{ImageFile, MAX_FILE_BYTES, MAX_IMAGES, PromptError, Reading};
+use crate::text::reply::IncrementalDetokenizer;
+use crate::text::vision_input::{DecodeMode, ImageFile, MAX_FILE_BYTES, MAX_IMAGES, PromptError};
 
 const SMALL_VISION_MODEL: &str = "HuggingFaceTB/SmolVLM-256M-Instruct";
 
@@ -30,7 +30,7 @@ pub fn run(args: &Args, coordinator: &Coordinator, text: &str) -> Result<Finishe
     let images = args.image.iter().map(|path| read_image(path)).collect::<Result<Vec<_>>>()?;
     ensure!(
         images.is_empty()
-            || llm::describe(name, Need::Config, &shared.hub)?.1.description.vision.is_some(),
+            || llm::describe(name, FetchScope::Config, &shared.hub)?.1.description.vision.is_some(),
         "{name} reads only text; --image needs a vision model, such as {SMALL_VISION_MODEL}"
     );
     let llm = Llm::open(name, dtype, &devices.machine, &shared.plan, &shared.hub)?;
@@ -49,7 +49,7 @@ pub fn run(args: &Args, coordinator: &Coordinator, text: &str) -> Result<Finishe
     trace.keep()?;
     log_plan(&llm.model, &devices.machine);
 
-    let (mut stream, mut line_is_open) = (TextStream::new(tokenizer), false);
+    let (mut stream, mut line_is_open) = (IncrementalDetokenizer::new(tokenizer), false);
     let outcome = loop {
         match task.next_event() {
             TaskEvent::Tokens(tokens) => {
@@ -91,5 +91,5 @@ fn read_image(path: &Path) -> Result<ImageFile> {
         false => (path.to_string_lossy(), File::open(path).and_then(|mut file| read(&mut file))),
     };
     outcome.with_context(|| format!("cannot read {name}"))?;
-    ImageFile::open(bytes, Reading::Displayed).map_err(|error| anyhow!("{name} {error}"))
+    ImageFile::open(bytes, DecodeMode::Displayed).map_err(|error| anyhow!("{name} {error}"))
 }

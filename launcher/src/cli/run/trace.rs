@@ -25,7 +25,7 @@ impl Trace {
             None => args.trace.clone(),
         };
         let engine = args.shared.start_engine(devices);
-        engine.observe(option.start()?);
+        engine.set_timeline_observer(option.start()?);
         Ok((engine, Self(replacement)))
     }
 

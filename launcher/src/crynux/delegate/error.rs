@@ -10,7 +10,7 @@ use crate::util::process::Exit;
 pub enum DelegateError {
     #[error("cannot start the delegate: {0}")]
     Start(io::Error),
-    #[error("the delegate {0}{words}", words = .0.last_words())]
+    #[error("the delegate {0}{words}", words = .0.last_output())]
     Exited(Exit),
     #[error(
         "the delegate did not connect within {} s; check that --delegate runs the stock worker",

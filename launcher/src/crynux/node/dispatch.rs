@@ -11,7 +11,7 @@ use crate::crynux::task::{PreparedLlmTask, TaskError};
 use crate::crynux::wire::frames::{Outcome, TaskFrame, TaskKind};
 use crate::imagegen::PreparedImageTask;
 use crate::models::hub::HubOptions;
-use crate::web::status::Entry;
+use crate::web::status::TaskRecorder;
 
 /// The release of the stock worker whose behaviour we follow.
 const FOLLOWED_VERSION: &str = "3.5.0";
@@ -28,7 +28,7 @@ pub struct Dispatcher {
     delegate: Option<Delegate>,
     status_page: Option<StatusPage>,
     /// The running task's entry on the status page.
-    entry: Option<Entry>,
+    entry: Option<TaskRecorder>,
     hub: HubOptions,
 }
 
@@ -182,7 +182,7 @@ impl Dispatcher {
         cancelled: &dyn Fn() -> bool,
     ) -> Result<Outcome, TaskError> {
         self.release_devices();
-        self.entry.iter().for_each(Entry::delegated);
+        self.entry.iter().for_each(TaskRecorder::delegated);
         let delegate = self.delegate.as_mut().expect("the route has checked for one");
         // A self-update interrupts it as a crash does, and neither is the task's fault.
         let mut retries = 1;

@@ -8,10 +8,10 @@ use super::native::Native;
 use crate::crynux::task::TaskError;
 use crate::crynux::wire::frames::{Outcome, TaskFrame, TaskKind};
 use crate::web::http::{Running, Server};
-use crate::web::status::{self, Board, Entry};
+use crate::web::status::{self, StatusTracker, TaskRecorder};
 
 pub struct StatusPage {
-    board: Board,
+    tracker: StatusTracker,
     _server: Running,
 }
 
@@ -22,12 +22,12 @@ impl StatusPage {
             .inspect_err(|error| tracing::warn!("going on without a status page: {error}"))
             .ok()?;
         let machine = native.machine().ok();
-        let board = Board::new(&options.devices, &options.plan, machine, Vec::new());
-        native.show_on(board.clone());
-        Some(Self { _server: server.spawn(status::routes(board.clone())), board })
+        let tracker = StatusTracker::new(&options.devices, &options.plan, machine, Vec::new());
+        native.show_on(tracker.clone());
+        Some(Self { _server: server.spawn(status::routes(tracker.clone())), tracker })
     }
 
-    pub fn begin(&self, task: &TaskFrame) -> Entry {
+    pub fn begin(&self, task: &TaskFrame) -> TaskRecorder {
         #[derive(Deserialize)]
         struct Named {
             model: String,
@@ -35,19 +35,19 @@ impl StatusPage {
         match &task.kind {
             TaskKind::Llm { args, .. } => {
                 let model = serde_json::from_str(args).map(|Named { model }| model);
-                self.board.begin(&model.unwrap_or_default(), "llm")
+                self.tracker.begin(&model.unwrap_or_default(), "llm")
             }
             TaskKind::Images { args, .. } => {
                 let task: Value = serde_json::from_str(args).unwrap_or_default();
                 let model = task["base_model"].as_str().or(task["base_model"]["name"].as_str());
-                self.board.begin(model.unwrap_or_default(), "image")
+                self.tracker.begin(model.unwrap_or_default(), "image")
             }
-            _ => self.board.begin("", "other"),
+            _ => self.tracker.begin("", "other"),
         }
     }
 }
 
-pub fn finish_task(entry: Entry, attempt: &Result<Outcome, TaskError>) {
+pub fn finish_task(entry: TaskRecorder, attempt: &Result<Outcome, TaskError>) {
     match attempt {
         Ok(Outcome::Success) => entry.succeed(),
         // Its traceback may quote the task.

@@ -11,7 +11,7 @@ impl StockLlm {
         if !llm.model.plan().numerics.matches_transformers() {
             return Some("invariant numerics round differently from the stock worker");
         }
-        if llm.has_own_code {
+        if llm.has_remote_code {
             return Some("the stock worker runs the model's own Python code");
         }
         if !matches!(
@@ -28,11 +28,11 @@ impl StockLlm {
         if let Some(why) = images_differ_from_stock(task) {
             return Some(why);
         }
-        if let (Executor::Classic, Some(why)) = (self.executor(), llm.quirks.differs_on_device_map)
+        if let (Executor::Classic, Some(why)) = (self.executor(), llm.compat.differs_on_device_map)
         {
             return Some(why);
         }
-        if llm.absent_tower.is_some() && !is_plain_greedy(task, defaults) {
+        if llm.missing_tower.is_some() && !is_plain_greedy(task, defaults) {
             return Some("the stock worker spends the task's random draws on the missing tower");
         }
         // Stock leaves these prompts' ids on the CPU, and transformers moves the logits to them.

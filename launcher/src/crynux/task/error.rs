@@ -3,7 +3,7 @@
 use std::fmt::Display;
 
 use crate::engine::EngineError;
-use crate::ranks::supervisor::Halt;
+use crate::ranks::supervisor::HaltReason;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum TaskErrorKind {
@@ -86,7 +86,7 @@ pub enum RunError {
     Task(#[from] TaskError),
     /// The engine will run no further task.
     #[error("{}", TaskError::execution(.0))]
-    Halted(Halt),
+    Halted(HaltReason),
 }
 
 impl From<EngineError> for RunError {
@@ -94,7 +94,9 @@ impl From<EngineError> for RunError {
         match error {
             EngineError::Halted(halt) => Self::Halted(halt),
             // A rank's message may hold the paths of the model's files.
-            EngineError::Refused(_) | EngineError::FilesChanged(_) | EngineError::Poisoned(_) => {
+            EngineError::Refused(_)
+            | EngineError::FilesChanged(_)
+            | EngineError::RepeatedCrash(_) => {
                 TaskError::execution(error).summarised("a rank could not run the task").into()
             }
             error => Self::Task(TaskError::execution(error)),

@@ -21,7 +21,7 @@ impl From<OpenError> for TaskError {
             OpenError::Hub(HubError::Damaged { .. }) => {
                 return Self::damaged_model(error).summarised("its files are damaged");
             }
-            OpenError::Hub(absent) if absent.is_absent() => {
+            OpenError::Hub(absent) if absent.is_not_found() => {
                 return Self::model_not_downloaded(error).summarised("its files are not available");
             }
             OpenError::Hub(_) => "the model's files cannot be fetched",
@@ -89,7 +89,7 @@ impl From<PrepareError> for TaskError {
             PrepareError::Template(error) => error.into(),
             PrepareError::Images(error) => error.into(),
             PrepareError::Tokenizer(_)
-            | PrepareError::AbsentTower(_)
+            | PrepareError::MissingVisionTower(_)
             | PrepareError::TextOnly
             | PrepareError::NoProcessorTemplate
             | PrepareError::EmptyPrompt => Self::execution(error),

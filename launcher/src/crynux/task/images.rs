@@ -1,7 +1,7 @@
 //! A task's images, and where the stock worker would see others.
 
 use super::{LlmTask, Message};
-use crate::text::vision_input::{ImageFile, PromptError, Reading};
+use crate::text::vision_input::{DecodeMode, ImageFile, PromptError};
 
 /// A processor takes any argument that its template does not use as a setting of its own, such as
 /// `max_pixels`. These arguments are known not to be settings.
@@ -10,7 +10,7 @@ const TEMPLATE_ONLY: [&str; 4] =
 
 pub(super) fn files(task: &LlmTask) -> Result<Vec<ImageFile>, PromptError> {
     let open = |(number, base64)| {
-        ImageFile::from_base64(base64, Reading::Stock)
+        ImageFile::from_base64(base64, DecodeMode::Stock)
             .map_err(|error| PromptError::Image(number, error))
     };
     (1..).zip(task.messages.iter().flat_map(Message::images)).map(open).collect()

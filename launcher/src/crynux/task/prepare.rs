@@ -10,7 +10,7 @@ use crate::text::llm::PrepareError;
 use crate::text::prompt::{
     ChatTemplates, Conversation, Encoded, Entries, MAX_PROMPT_BYTES, Tokenizer,
 };
-use crate::text::reply::answer_text;
+use crate::text::reply::decode_completion;
 use crate::text::vision_input::Processor;
 
 /// Which of the stock worker's executors to match. They tokenise and pad differently.
@@ -163,7 +163,7 @@ impl PreparedLlmTask {
             completion_tokens += completion.len() + row.len() - kept;
             choices.push(Choice {
                 finish_reason: if stopped { FinishReason::Stop } else { FinishReason::Length },
-                content: answer_text(tokenizer, completion).map_err(TaskError::execution)?,
+                content: decode_completion(tokenizer, completion).map_err(TaskError::execution)?,
             });
         }
         let usage = Usage {

@@ -10,7 +10,7 @@ use super::{
 use crate::engine::{Completion, Engine, Finish, Task, TaskEvent};
 use crate::text::generation::GenerationDefaults;
 use crate::text::llm::{Llm, Preprocessor};
-use crate::text::prompt::{Tokenizer, Trust};
+use crate::text::prompt::{Tokenizer, TokenizerMode};
 
 pub struct StockLlm {
     /// Its weights and plan can also serve other front ends. Its tokenizer is not used here.
@@ -21,7 +21,7 @@ pub struct StockLlm {
 impl StockLlm {
     pub fn new(base: impl Into<Arc<Llm>>) -> Self {
         // transformers builds the tokenizer class that the model names, even a wrong one.
-        Self { base: base.into(), preprocessor: Preprocessor::new(Trust::AutoTokenizer) }
+        Self { base: base.into(), preprocessor: Preprocessor::new(TokenizerMode::AutoTokenizer) }
     }
 
     pub fn tokenizer(&self) -> Result<&Tokenizer, TaskError> {

@@ -11,7 +11,7 @@ use crate::engine::EngineOptions;
 use crate::imagegen::ImageModel;
 use crate::planner::{PlanOptions, TpFallback};
 use crate::ranks::host::Transport;
-use crate::ranks::supervisor::Halt;
+use crate::ranks::supervisor::HaltReason;
 use crate::text::llm::Llm;
 use crate::util::digests::UnreadableFile;
 
@@ -139,7 +139,7 @@ pub fn check_transport(mode: Mode, transport: Transport) -> Result<(), RunError>
         return Ok(());
     }
     let why = "the links work only with NCCL settings that were not verified";
-    Err(RunError::Halted(Halt::BrokenLinks(why.into())))
+    Err(RunError::Halted(HaltReason::BrokenLinks(why.into())))
 }
 
 fn executor(options: &PlanOptions, machine: &Machine) -> &'static str {

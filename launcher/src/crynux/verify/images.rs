@@ -9,7 +9,7 @@ use super::TestCase;
 use crate::crynux::task::TaskError;
 use crate::crynux::task::image_task::{PerceptionHash, image_path};
 use crate::imagegen::{PipelineDefaults, PipelineSpec};
-use crate::text::vision_input::{ImageFile, Reading};
+use crate::text::vision_input::{DecodeMode, ImageFile};
 
 /// The Hamming distance allowed between two 64-bit hashes.
 ///
@@ -18,7 +18,7 @@ use crate::text::vision_input::{ImageFile, Reading};
 const MAX_DISTANCE: u32 = 2;
 
 pub(super) fn hash(png: Vec<u8>) -> Result<PerceptionHash, String> {
-    let picture = ImageFile::open(png, Reading::Stock).and_then(|file| file.decode());
+    let picture = ImageFile::open(png, DecodeMode::Stock).and_then(|file| file.decode());
     picture.map(|picture| PerceptionHash::of(&picture)).map_err(|error| error.to_string())
 }
 

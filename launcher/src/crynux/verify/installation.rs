@@ -8,7 +8,7 @@ use std::sync::OnceLock;
 
 use nvml_wrapper::Nvml;
 
-use crate::util::digests::{self, Memo, UnreadableFile};
+use crate::util::digests::{self, FileCache, UnreadableFile};
 use crate::util::secrets::withhold_secrets;
 
 const LIBRARIES: [&str; 6] = ["libtorch", "libc10", "libcu", "libnccl", "libnv", "libgomp"];
@@ -31,7 +31,7 @@ pub struct Libtorch(Vec<PathBuf>);
 
 impl Libtorch {
     pub fn loaded_by(rank_program: &Path) -> Result<Self, UnreadableFile> {
-        static LINKED: Memo<Vec<PathBuf>> = Memo::new();
+        static LINKED: FileCache<Vec<PathBuf>> = FileCache::new();
         let list = || {
             // As `ldd` does: the loader lists what it finds, and runs nothing.
             let mut loader = Command::new(rank_program);

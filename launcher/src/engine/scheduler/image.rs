@@ -223,7 +223,7 @@ impl Scheduler for ImageScheduler {
         let error = match fault {
             TaskFault::Crash if task.id == SELF_TEST => return,
             TaskFault::OutOfMemory => EngineError::OutOfMemory(cause.into()),
-            TaskFault::Crash if task.has_crashed => EngineError::Poisoned(cause.into()),
+            TaskFault::Crash if task.has_crashed => EngineError::RepeatedCrash(cause.into()),
             TaskFault::Crash => return task.has_crashed = true,
         };
         let id = task.id;

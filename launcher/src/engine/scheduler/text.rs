@@ -230,7 +230,7 @@ impl Scheduler for TextScheduler {
             let Some(task) = self.find(id) else { continue };
             match (fault, task.last_fault.replace(fault)) {
                 (TaskFault::Crash, Some(TaskFault::Crash)) if id != SELF_TEST => {
-                    self.fail(id, EngineError::Poisoned(cause.into()))
+                    self.fail(id, EngineError::RepeatedCrash(cause.into()))
                 }
                 (TaskFault::OutOfMemory, _) if !task.ran_with_others => {
                     self.fail(id, EngineError::OutOfMemory(cause.into()));
@@ -270,7 +270,7 @@ impl Scheduler for TextScheduler {
         let task = self.decoding.remove(&id).and_then(|_| self.find(id));
         match task.and_then(|task| Some((task, decoded.take()?))) {
             Some((task, Ok(pictures))) => task.decoded_pictures = Some(pictures),
-            Some((_, Err(why))) => self.fail(id, EngineError::Undecodable(why)),
+            Some((_, Err(why))) => self.fail(id, EngineError::ImageDecoding(why)),
             None => {}
         }
     }

@@ -116,7 +116,7 @@ pub fn collectives(
         for size in &sweep.sizes {
             let elements = (size / ELEMENT_BYTES / pieces).max(1) * pieces;
             let test = CollectiveTest { operation, elements, repeats: sweep.repeats };
-            results.push(CollectiveTiming::new(test, &engine.try_links(test)?));
+            results.push(CollectiveTiming::new(test, &engine.test_collective(test)?));
         }
     }
     let of = |operation| results.iter().filter(move |it| it.operation == operation);

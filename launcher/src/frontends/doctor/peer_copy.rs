@@ -28,7 +28,7 @@ pub fn between(uuids: [&str; 2], program: &Path, timeout: Duration) -> PeerCopy 
         Err(error) => return PeerCopy::Failed(format!("{}: {error}", program.display())),
     };
     let no_result = match exited.recv_timeout(timeout) {
-        Ok(exit) => PeerCopy::Failed(format!("its process {exit}{}", exit.last_words())),
+        Ok(exit) => PeerCopy::Failed(format!("its process {exit}{}", exit.last_output())),
         Err(_) => {
             child.kill();
             let _ = exited.recv_timeout(FINAL_WAIT);

@@ -52,8 +52,8 @@ fn outcome_of(first: HostEvent, wanted: &Device) -> Outcome {
             FailureKind::OutOfMemory => KernelOutcome::OutOfMemory(failure.message),
             _ => KernelOutcome::Failed(failure.message),
         },
-        HostEvent::Exited(exit) => KernelOutcome::Died(format!("{exit}{}", exit.last_words())),
-        HostEvent::Garbled(why) => {
+        HostEvent::Exited(exit) => KernelOutcome::Died(format!("{exit}{}", exit.last_output())),
+        HostEvent::ProtocolError(why) => {
             KernelOutcome::Failed(format!("its answer is unreadable: {why}"))
         }
         _ => KernelOutcome::Failed("it sent an unexpected message".into()),

@@ -11,7 +11,7 @@ use super::environment::Environment;
 use super::processes::{Event, Processes};
 use super::{ExecError, Program};
 use crate::ranks::cluster::{
-    Attempt, ClusterSlots, FollowerEvent, FollowerMessage, Leader, LeaderMessage, Member,
+    Attempt, ClusterSlots, FollowerEvent, FollowerInfo, FollowerMessage, Leader, LeaderMessage,
 };
 use crate::ranks::supervisor::program::{Action, Group};
 
@@ -23,7 +23,7 @@ enum Input {
 struct Driver<'a> {
     group: Group,
     processes: Processes<'a>,
-    members: BTreeMap<usize, Member>,
+    members: BTreeMap<usize, FollowerInfo>,
     /// How long to wait for a lost machine to come back.
     rejoin_timeout: Duration,
     inputs: mpsc::Receiver<Input>,
@@ -48,7 +48,7 @@ pub fn run(
         group,
         processes: Processes::new(Environment { program, cluster, place }, send_event),
         members: leader.map(|leader| leader.listen(on_follower_event)).unwrap_or_default(),
-        rejoin_timeout: place.map(|place| place.patience).unwrap_or_default(),
+        rejoin_timeout: place.map(|place| place.rendezvous_timeout).unwrap_or_default(),
         inputs,
     }
     .run()

@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::process::Command;
 
 use crate::devices::card_uuids;
-use crate::ranks::cluster::{Attempt, ClusterSlots, Place};
+use crate::ranks::cluster::{Attempt, ClusterConfig, ClusterSlots};
 use crate::ranks::host;
 
 pub struct Program {
@@ -19,7 +19,7 @@ pub struct Environment<'a> {
     pub program: &'a Program,
     pub cluster: ClusterSlots,
     /// `None` on a machine that works alone.
-    pub place: Option<&'a Place>,
+    pub place: Option<&'a ClusterConfig>,
 }
 
 impl Environment<'_> {

@@ -4,7 +4,7 @@ use super::Program;
 use super::environment::Environment;
 use super::processes::{Event, Processes};
 use crate::ranks::cluster::{
-    ClusterSlots, FollowerMessage, FollowerRole, LeaderMessage, Place, RoleSender, Sender,
+    ClusterConfig, ClusterSlots, FollowerMessage, FollowerRole, LeaderMessage, RoleSender, Sender,
 };
 
 pub struct ProgramRole<'a> {
@@ -15,7 +15,7 @@ pub struct ProgramRole<'a> {
 impl<'a> ProgramRole<'a> {
     pub fn new(
         program: &'a Program,
-        place: &'a Place,
+        place: &'a ClusterConfig,
         cluster: ClusterSlots,
         leader: Sender,
         send_event: RoleSender<Event>,
@@ -28,7 +28,7 @@ impl<'a> ProgramRole<'a> {
 impl FollowerRole for ProgramRole<'_> {
     type Event = Event;
 
-    fn obey(&mut self, message: LeaderMessage) {
+    fn on_leader_message(&mut self, message: LeaderMessage) {
         match message {
             LeaderMessage::Start(attempt) => {
                 if let Err(error) = self.processes.start(&attempt) {

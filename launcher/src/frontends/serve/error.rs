@@ -20,7 +20,7 @@ impl From<EngineError> for ApiError {
             | NothingToGenerate
             | UnknownToken { .. }
             | Images(_)
-            | Undecodable(_)
+            | ImageDecoding(_)
             | InvariantBeams
             | TooManyBeams { .. } => (StatusCode::BAD_REQUEST, "invalid_value"),
             QueueFull(_) => (StatusCode::TOO_MANY_REQUESTS, "queue_full"),
@@ -28,12 +28,11 @@ impl From<EngineError> for ApiError {
             MachineLost(_) => (StatusCode::SERVICE_UNAVAILABLE, "machine_lost"),
             FilesChanged(_) => (StatusCode::SERVICE_UNAVAILABLE, "model_changed"),
             OutOfMemory(_) => (StatusCode::INTERNAL_SERVER_ERROR, "out_of_memory"),
-            Untraceable | ImageNotFinite | NotFinite | Poisoned(_) | Diverged(_) | Refused(_) => {
-                (StatusCode::INTERNAL_SERVER_ERROR, "task_failed")
-            }
+            InvalidBeams | ImageNotFinite | NotFinite | RepeatedCrash(_) | Diverged(_)
+            | Refused(_) => (StatusCode::INTERNAL_SERVER_ERROR, "task_failed"),
         };
         // Such a task has failed even when it ran alone, so a retry would only delay the others.
-        let is_final = matches!(error, OutOfMemory(_) | Poisoned(_));
+        let is_final = matches!(error, OutOfMemory(_) | RepeatedCrash(_));
         Self { is_final, ..Self::new(status, code, error) }
     }
 }

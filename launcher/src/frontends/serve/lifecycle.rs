@@ -14,11 +14,11 @@ use super::state::ServerState;
 use super::{crynux, openai};
 use crate::engine::{Engine, EngineDevices};
 use crate::ranks::cluster;
-use crate::ranks::supervisor::{Halt, Phase};
+use crate::ranks::supervisor::{HaltReason, Phase};
 use crate::util::process;
 use crate::util::units;
 use crate::web::http::{Access, Server};
-use crate::web::status::{self, Board};
+use crate::web::status::{self, StatusTracker};
 
 /// How long the last responses and errors get to reach their clients.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
@@ -30,7 +30,7 @@ pub fn serve(
     access: &Access,
     mut options: ServeOptions,
     open_devices: impl FnOnce() -> anyhow::Result<EngineDevices>,
-) -> anyhow::Result<Halt> {
+) -> anyhow::Result<HaltReason> {
     let mut seen = BTreeSet::new();
     options.models.iter_mut().for_each(|name| *name = name.trim().into());
     options.models.retain(|name| !name.is_empty() && seen.insert(name.clone()));
@@ -40,20 +40,21 @@ pub fn serve(
     let (observer, devices) = (options.trace.start()?, open_devices()?);
     let machine = devices.machine.clone();
     let engine = Engine::start(devices, &options.engine);
-    engine.observe(observer);
-    let board = Board::new(&options.devices, &options.plan, Some(&machine), options.models.clone());
-    board.watch(&engine);
+    engine.set_timeline_observer(observer);
+    let tracker =
+        StatusTracker::new(&options.devices, &options.plan, Some(&machine), options.models.clone());
+    tracker.watch(&engine);
     let state = Arc::new(ServerState {
         queue: RequestQueue::new(options.limits.max_queue),
         catalog: SetOnce::new(),
         limits: options.limits,
         models: options.models.clone(),
         started: chrono::Utc::now().timestamp(),
-        board: board.clone(),
+        tracker: tracker.clone(),
         engine,
     });
     let router = openai::routes().merge(crynux::routes()).with_state(state.clone());
-    let router = router.merge(status::routes(board.clone()));
+    let router = router.merge(status::routes(tracker.clone()));
     let running = Arc::new(Mutex::new(Some(server.spawn(router))));
     // Both a drain and a halt may come here, and the second must wait for the first.
     let close = move |timeout| {
@@ -71,7 +72,7 @@ pub fn serve(
         }
     });
 
-    let catalog = Catalog::open(options, machine, board, state.engine.watcher());
+    let catalog = Catalog::open(options, machine, tracker, state.engine.monitor());
     let outcome = catalog.and_then(|catalog| {
         let _ = state.catalog.set(catalog);
         Ok(keep_a_model_loaded(&state, state.catalog.get().expect("it has just been set"))?)
@@ -87,7 +88,7 @@ pub fn serve(
 /// Returns how long clients may still take to read.
 fn drain(state: &ServerState) -> Duration {
     let deadline = Instant::now() + state.limits.drain_timeout;
-    state.board.set_draining();
+    state.tracker.set_draining();
     cluster::announce_drain();
     tracing::info!("draining {}", units::count(state.queue.close(), "request"));
     let remaining = state.queue.drain(deadline);

@@ -7,13 +7,16 @@ use std::time::Duration;
 use super::catalog::Catalog;
 use super::state::ServerState;
 use crate::engine::{EngineError, EngineEvent};
-use crate::ranks::supervisor::{Halt, RestartBudget};
+use crate::ranks::supervisor::{HaltReason, RestartBudget};
 
 /// How often the files are checked while a model is loaded.
 const CHECK_INTERVAL: Duration = Duration::from_secs(2);
 
 /// Loads the first model, and after a failed load the others in turn, until the engine halts.
-pub fn keep_a_model_loaded(state: &ServerState, catalog: &Catalog) -> Result<Halt, EngineError> {
+pub fn keep_a_model_loaded(
+    state: &ServerState,
+    catalog: &Catalog,
+) -> Result<HaltReason, EngineError> {
     let (events, models) = (state.engine.events(), state.models.len());
     // All of these start over once a model has been loaded.
     let (mut failed, mut attempts, mut logged) = (BTreeSet::new(), 0, BTreeSet::new());
@@ -51,6 +54,6 @@ pub fn keep_a_model_loaded(state: &ServerState, catalog: &Catalog) -> Result<Hal
             }
             Err(RecvTimeoutError::Disconnected) => return Err(EngineError::Stopped),
         }
-        state.board.set_failing(lacks_usable_model || failed.len() == models);
+        state.tracker.set_failing(lacks_usable_model || failed.len() == models);
     }
 }

@@ -9,7 +9,7 @@ use super::Limits;
 use super::admission::RequestQueue;
 use super::catalog::Catalog;
 use crate::engine::Engine;
-use crate::web::status::Board;
+use crate::web::status::StatusTracker;
 
 pub type AppState = State<Arc<ServerState>>;
 
@@ -20,7 +20,7 @@ pub struct ServerState {
     pub models: Vec<String>,
     pub limits: Limits,
     pub engine: Engine,
-    pub board: Board,
+    pub tracker: StatusTracker,
     /// In seconds since the Unix epoch.
     pub started: i64,
 }

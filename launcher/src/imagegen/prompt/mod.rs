@@ -21,11 +21,11 @@ pub enum PromptError {
     #[error(transparent)]
     File(#[from] FileError),
     #[error("cannot use the {field}: {cause}")]
-    Invalid { field: &'static str, cause: Flaw },
+    Invalid { field: &'static str, cause: InvalidPrompt },
 }
 
 #[derive(Debug, thiserror::Error)]
-pub enum Flaw {
+pub enum InvalidPrompt {
     #[error(transparent)]
     Syntax(#[from] SyntaxError),
     #[error("it is over the limit of {MAX_PROMPT_BYTES} bytes")]
@@ -40,12 +40,12 @@ pub enum Flaw {
     Tokenizer(tokenizers::Error),
 }
 
-pub struct Prompter {
+pub struct PromptEncoder {
     /// One tokenizer for each text encoder.
     tokenizers: Vec<ClipTokenizer>,
 }
 
-impl Prompter {
+impl PromptEncoder {
     /// `folder` is the pipeline's.
     pub fn load(folder: &Path, is_xl: bool) -> Result<Self, PromptError> {
         let names = ["tokenizer"].into_iter().chain(is_xl.then_some("tokenizer_2"));
@@ -55,7 +55,7 @@ impl Prompter {
 
     /// Encodes both prompts, padded to the longer one's length even if the negative prompt is then
     /// not used.
-    pub fn condition(
+    pub fn encode_prompt(
         &self,
         prompt: &str,
         negative: &str,
@@ -74,22 +74,22 @@ impl Prompter {
         Ok((prompt, guided.then_some(negative)))
     }
 
-    fn encode(&self, text: &str) -> Result<Conditioning, Flaw> {
+    fn encode(&self, text: &str) -> Result<Conditioning, InvalidPrompt> {
         if text.len() > MAX_PROMPT_BYTES {
-            return Err(Flaw::TooManyBytes);
+            return Err(InvalidPrompt::TooManyBytes);
         }
         let mut encoders = vec![Vec::new(); self.tokenizers.len()];
         for part in syntax::parse(text)? {
             for (chunks, clip) in encoders.iter_mut().zip(&self.tokenizers) {
                 chunks.extend(weighting::chunks(clip, &part)?);
                 if chunks.len() > MAX_CHUNKS {
-                    return Err(Flaw::TooManyChunks);
+                    return Err(InvalidPrompt::TooManyChunks);
                 }
             }
         }
         // The pooled embedding is of the text as typed, including its syntax.
         let pooled =
             self.tokenizers.get(1).map(|clip| Ok(clip.pad_with_bos_eos(&clip.encode(text)?)));
-        Ok(Conditioning { encoders, pooled: pooled.transpose().map_err(Flaw::Tokenizer)? })
+        Ok(Conditioning { encoders, pooled: pooled.transpose().map_err(InvalidPrompt::Tokenizer)? })
     }
 }

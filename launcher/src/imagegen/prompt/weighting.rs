@@ -11,7 +11,7 @@ use crynux_protocol::job::Token;
 
 use super::syntax::Subprompt;
 use super::tokenizer::ClipTokenizer;
-use super::{Flaw, MAX_CHUNKS};
+use super::{InvalidPrompt, MAX_CHUNKS};
 
 /// Keeps the blend weight of a masked encoding finite.
 const MIN_WEIGHT: f64 = 1e-5;
@@ -38,24 +38,29 @@ pub fn empty_chunk(clip: &ClipTokenizer) -> Chunk {
     }]
 }
 
-pub fn chunks(clip: &ClipTokenizer, part: &Subprompt) -> Result<Vec<Chunk>, Flaw> {
+pub fn chunks(clip: &ClipTokenizer, part: &Subprompt) -> Result<Vec<Chunk>, InvalidPrompt> {
     let encoded = part.fragments.iter().map(|each| Ok((clip.encode(&each.text)?, each.weight)));
-    let fragments = encoded.collect::<tokenizers::Result<Vec<_>>>().map_err(Flaw::Tokenizer)?;
+    let fragments =
+        encoded.collect::<tokenizers::Result<Vec<_>>>().map_err(InvalidPrompt::Tokenizer)?;
     let chunked = split_into_chunks(clip, &fragments)?;
     let downweights =
-        downweights(clip, &chunked.tokens, &fragments).ok_or(Flaw::AmbiguousPadding)?;
+        downweights(clip, &chunked.tokens, &fragments).ok_or(InvalidPrompt::AmbiguousPadding)?;
     let starts = (0..chunked.tokens.len()).step_by(clip.positions);
     let chunks: Vec<_> =
         starts.map(|start| chunk_terms(clip, &chunked, start, &downweights, part.weight)).collect();
     let mut factors = chunks.iter().flatten().flat_map(|term| &term.factors);
-    if factors.all(|factor| factor.is_finite()) { Ok(chunks) } else { Err(Flaw::WeightTooLarge) }
+    if factors.all(|factor| factor.is_finite()) {
+        Ok(chunks)
+    } else {
+        Err(InvalidPrompt::WeightTooLarge)
+    }
 }
 
 /// Splits after the last sentence that fits, or else phrase, or else word.
 fn split_into_chunks(
     clip: &ClipTokenizer,
     fragments: &[(Vec<Token>, f64)],
-) -> Result<ChunkedTokens, Flaw> {
+) -> Result<ChunkedTokens, InvalidPrompt> {
     let (tokens, weights): (Vec<Token>, Vec<f64>) = (fragments.iter())
         .flat_map(|(tokens, weight)| tokens.iter().map(move |&token| (token, *weight)))
         .unzip();
@@ -77,7 +82,7 @@ fn split_into_chunks(
         }
         start = end;
     }
-    Err(Flaw::TooManyChunks)
+    Err(InvalidPrompt::TooManyChunks)
 }
 
 /// compel looks for each fragment's tokens, and so may find a `!` in SDXL's padding.

@@ -6,7 +6,7 @@ use std::path::Path;
 use crynux_protocol::diffusion::Clamp;
 use serde_json::Value;
 
-use super::{Method, ScheduleError};
+use super::{SamplerKind, ScheduleError};
 use crate::imagegen::files::{self, Object};
 use crate::util::python_json::{MINUS_INFINITY, non_finite};
 
@@ -43,12 +43,12 @@ const DPM_SOLVER_ARGS: &[&str] = &[
 ];
 
 pub struct SchedulerConfig {
-    pub method: Method,
+    pub method: SamplerKind,
     values: Object,
 }
 
 impl SchedulerConfig {
-    pub fn load(folder: &Path, method: Method, args: &Object) -> Result<Self, ScheduleError> {
+    pub fn load(folder: &Path, method: SamplerKind, args: &Object) -> Result<Self, ScheduleError> {
         let path = folder.join("scheduler/scheduler_config.json");
         let mut values = files::object(&path)?;
         // Minus infinity is the default of DPM-Solver's `lambda_min_clipped`.
@@ -66,9 +66,9 @@ impl SchedulerConfig {
         }
 
         let own = match method {
-            Method::DpmSolverMultistep => DPM_SOLVER_ARGS,
-            Method::EulerAncestral => &[],
-            Method::Lcm => LCM_ARGS,
+            SamplerKind::DpmSolverMultistep => DPM_SOLVER_ARGS,
+            SamplerKind::EulerAncestral => &[],
+            SamplerKind::Lcm => LCM_ARGS,
         };
         for &name in COMMON_ARGS.iter().chain(own) {
             if let Some(value) = args.get(name).filter(|value| !value.is_null()) {

@@ -107,7 +107,7 @@ pub fn schedule(config: &SchedulerConfig, steps: usize) -> Result<Schedule, Sche
                 .then_some(Noise { factor: coefficients.noise, is_float32: true }),
         }
     };
-    Ok(Schedule { initial_sigma: 1.0, strides: timesteps.iter().enumerate().map(step).collect() })
+    Ok(Schedule { initial_sigma: 1.0, steps: timesteps.iter().enumerate().map(step).collect() })
 }
 
 fn timesteps_and_sigmas(

@@ -44,6 +44,6 @@ pub fn schedule(config: &SchedulerConfig, steps: usize) -> Result<Schedule, Sche
     let is_leading = matches!(spacing, TimestepSpacing::Leading(_));
     Ok(Schedule {
         initial_sigma: if is_leading { sigmas[0].hypot(1.0) } else { sigmas[0] },
-        strides: timesteps.iter().zip(sigmas.windows(2)).map(step).collect(),
+        steps: timesteps.iter().zip(sigmas.windows(2)).map(step).collect(),
     })
 }

@@ -52,5 +52,5 @@ pub fn schedule(config: &SchedulerConfig, steps: usize) -> Result<Schedule, Sche
             noise: next.map(|(_, factor)| Noise { factor, is_float32: false }),
         }
     };
-    Ok(Schedule { initial_sigma: 1.0, strides: (0..steps).map(step).collect() })
+    Ok(Schedule { initial_sigma: 1.0, steps: (0..steps).map(step).collect() })
 }

@@ -16,7 +16,7 @@ use super::FileError;
 use config::SchedulerConfig;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Method {
+pub enum SamplerKind {
     DpmSolverMultistep,
     EulerAncestral,
     Lcm,
@@ -25,7 +25,7 @@ pub enum Method {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Schedule {
     pub initial_sigma: f64,
-    pub strides: Vec<DenoiseStep>,
+    pub steps: Vec<DenoiseStep>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -47,7 +47,7 @@ pub enum ScheduleError {
 /// `folder` is the pipeline's, and `args` override its scheduler's config unless they are null.
 pub fn schedule(
     folder: &Path,
-    method: Method,
+    method: SamplerKind,
     args: &Map<String, Value>,
     steps: usize,
 ) -> Result<Schedule, ScheduleError> {
@@ -56,20 +56,20 @@ pub fn schedule(
         return Err(ScheduleError::Steps(steps));
     }
     let schedule = match method {
-        Method::DpmSolverMultistep => dpm_solver::schedule(&config, steps),
-        Method::EulerAncestral => euler::schedule(&config, steps),
-        Method::Lcm => lcm::schedule(&config, steps),
+        SamplerKind::DpmSolverMultistep => dpm_solver::schedule(&config, steps),
+        SamplerKind::EulerAncestral => euler::schedule(&config, steps),
+        SamplerKind::Lcm => lcm::schedule(&config, steps),
     }?;
     // diffusers finds its step index by the first timestep, and runs off the end if that timestep
     // is repeated.
-    match schedule.strides.as_slice() {
+    match schedule.steps.as_slice() {
         [] => return Err(ScheduleError::Steps(steps)),
         [first, second, ..] if first.timestep == second.timestep => {
             return Err(ScheduleError::Steps(steps));
         }
         _ => {}
     }
-    match schedule.strides.iter().position(|step| !is_finite(step)) {
+    match schedule.steps.iter().position(|step| !is_finite(step)) {
         Some(index) => Err(ScheduleError::NotFinite(index + 1)),
         None => Ok(schedule),
     }

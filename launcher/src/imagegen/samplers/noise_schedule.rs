@@ -8,7 +8,7 @@ use std::f64::consts::FRAC_PI_2;
 
 use serde_json::Value;
 
-use super::{Method, ScheduleError, SchedulerConfig};
+use super::{SamplerKind, ScheduleError, SchedulerConfig};
 
 const MAX_TIMESTEPS: usize = 100_000;
 
@@ -52,7 +52,7 @@ impl PredictionType {
             ("v_prediction", Self::Velocity),
             ("sample", Self::Sample),
         ];
-        let known = if config.method == Method::EulerAncestral { &all[..2] } else { &all[..] };
+        let known = if config.method == SamplerKind::EulerAncestral { &all[..2] } else { &all[..] };
         config.choice("prediction_type", known)
     }
 
@@ -86,7 +86,7 @@ pub fn alphas_cumprod(config: &SchedulerConfig) -> Result<Vec<f32>, ScheduleErro
         let stretched: Vec<f32> = alphas_cumprod.iter().map(stretch).collect();
         let before = [1.0].iter().chain(&stretched);
         alphas_cumprod = cumprod(stretched.iter().zip(before).map(|(now, before)| now / before));
-        if config.method != Method::Lcm {
+        if config.method != SamplerKind::Lcm {
             // Keeps the largest sigma finite.
             alphas_cumprod[stretched.len() - 1] = 2_f32.powi(-24);
         }
@@ -116,7 +116,7 @@ fn betas(config: &SchedulerConfig) -> Result<Vec<f32>, ScheduleError> {
         ("squaredcos_cap_v2", BetaSchedule::SquaredCos),
     ];
     let mut default = (0.0001, 0.02);
-    if config.method == Method::Lcm {
+    if config.method == SamplerKind::Lcm {
         schedules.swap(0, 1);
         default = (0.00085, 0.012);
     }

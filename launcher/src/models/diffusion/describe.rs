@@ -6,7 +6,7 @@ use crynux_protocol::diffusion::{Pipeline, SafetyChecker};
 use serde_json::{Map, Value};
 
 use super::files::DIFFUSERS_STEM;
-use super::{Sources, networks};
+use super::{PipelinePaths, networks};
 use crate::models::checkpoint::read_json;
 use crate::models::config::CONFIG_LIMIT;
 use crate::models::fields::Fields;
@@ -19,7 +19,7 @@ struct ModelIndex {
 }
 
 /// Describes the pipeline without reading any weights.
-pub fn describe(sources: &Sources) -> Result<Pipeline, ConfigError> {
+pub fn describe(sources: &PipelinePaths) -> Result<Pipeline, ConfigError> {
     let index_file = sources.base.join("model_index.json");
     if !index_file.exists() && sources.base.join("config.json").exists() {
         return Err(ConfigError::NoPipeline(sources.base.clone()));
@@ -57,7 +57,7 @@ fn parse<T>(
 
 /// A network's config file. A single weight file uses the config of the network that it replaces,
 /// unless diffusers saved one beside it.
-fn config_path(sources: &Sources, network: &str) -> PathBuf {
+fn config_path(sources: &PipelinePaths, network: &str) -> PathBuf {
     let usual = sources.base.join(network).join("config.json");
     match sources.replacement(network) {
         None => usual,

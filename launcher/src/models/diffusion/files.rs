@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use super::Sources;
+use super::PipelinePaths;
 use crate::models::CheckpointError;
 use crate::models::checkpoint::{WeightFiles, file_names};
 
@@ -13,7 +13,7 @@ const PICKLE_EXTENSIONS: [&str; 4] = [".bin", ".ckpt", ".pt", ".pth"];
 
 /// A network's weight files, as absolute paths. As in diffusers, a network that lacks the variant
 /// uses its default files.
-pub fn of_network(sources: &Sources, network: &str) -> Result<Vec<PathBuf>, CheckpointError> {
+pub fn of_network(sources: &PipelinePaths, network: &str) -> Result<Vec<PathBuf>, CheckpointError> {
     let stem = if matches!(network, "unet" | "vae") { DIFFUSERS_STEM } else { TRANSFORMERS_STEM };
     let default_names =
         vec![format!("{stem}.safetensors"), format!("{stem}.safetensors.index.json")];

@@ -6,7 +6,7 @@ use crynux_protocol::diffusion::{Component, Pipeline};
 use crynux_protocol::weights::{Checkpoint, Location, StampedFile, Weights};
 
 use super::lora::Lora;
-use super::{Sources, files};
+use super::{PipelinePaths, files};
 use crate::models::CheckpointError;
 use crate::models::checkpoint::header::Header;
 use crate::models::checkpoint::{open_weights, stamp_weights};
@@ -20,7 +20,10 @@ const LEGACY_NAMES: [(&str, &str); 4] = [
 ];
 
 /// Finds and checks every tensor, and adds a LoRA's adapters to the pipeline.
-pub fn locate(pipeline: &mut Pipeline, sources: &Sources) -> Result<Weights, CheckpointError> {
+pub fn locate(
+    pipeline: &mut Pipeline,
+    sources: &PipelinePaths,
+) -> Result<Weights, CheckpointError> {
     let mut checkpoint = Checkpoint::default();
     let mut lora_matrices = BTreeMap::new();
     pipeline.adapters.clear();
@@ -81,7 +84,7 @@ struct NetworkFiles {
 
 impl NetworkFiles {
     fn open(
-        sources: &Sources,
+        sources: &PipelinePaths,
         name: &'static str,
         all: &mut Vec<StampedFile>,
     ) -> Result<Self, CheckpointError> {

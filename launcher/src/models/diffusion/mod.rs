@@ -14,7 +14,7 @@ pub use locate::locate;
 
 /// Where a pipeline's files are.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Sources {
+pub struct PipelinePaths {
     /// The folder that holds `model_index.json`.
     pub base: PathBuf,
     pub variant: Option<String>,
@@ -25,7 +25,7 @@ pub struct Sources {
     pub lora: Option<(PathBuf, f64)>,
 }
 
-impl Sources {
+impl PipelinePaths {
     fn replacement(&self, network: &str) -> Option<&Path> {
         match network {
             "unet" => self.unet.as_deref(),

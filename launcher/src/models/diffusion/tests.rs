@@ -12,7 +12,7 @@ use safetensors::tensor::TensorView;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use super::{Sources, describe, locate};
+use super::{PipelinePaths, describe, locate};
 
 const VAE: &str = "vae/diffusion_pytorch_model.safetensors";
 const QUERY: &str = "down_blocks.1.attentions.0.transformer_blocks.0.attn1.to_q";
@@ -35,14 +35,14 @@ fn save(path: &Path, shapes: &Shapes, settings: Option<Value>) {
 
 /// A two-level SD 1.x pipeline.
 struct Folder {
-    sources: Sources,
+    sources: PipelinePaths,
     _root: TempDir,
 }
 
 impl Folder {
     fn new() -> Self {
         let root = TempDir::new().unwrap();
-        let sources = Sources { base: root.path().into(), ..Sources::default() };
+        let sources = PipelinePaths { base: root.path().into(), ..PipelinePaths::default() };
         let folder = Self { sources, _root: root };
         let index = json!({"_class_name": "StableDiffusionPipeline", "safety_checker": [null, null],
             "unet": ["", "UNet2DConditionModel"], "vae": ["", "AutoencoderKL"],
@@ -132,7 +132,8 @@ fn real_pipelines_have_the_parameters_that_diffusers_gives_them() {
         ("runwayml--stable-diffusion-v1-5", older, 2),
         ("stabilityai--stable-diffusion-xl-base-1.0", xl, 4),
     ] {
-        let pipeline = describe(&Sources { base: root.join(name), ..Sources::default() }).unwrap();
+        let pipeline =
+            describe(&PipelinePaths { base: root.join(name), ..PipelinePaths::default() }).unwrap();
         let units = pipeline.units(DType::Float16, 1 << 20);
         let mut counts = BTreeMap::new();
         for (component, unit) in pipeline.components().into_iter().zip(&units) {

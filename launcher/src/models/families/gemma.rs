@@ -6,7 +6,7 @@ use serde_json::{Map, Value, json};
 use super::common::{
     activation, attention_scale, describe_text_config, layer_types, require_divisible_heads,
 };
-use super::registry::{Family, Quirks};
+use super::registry::{Family, FamilyCompat};
 use super::{llama_like, tensor_names};
 use crate::models::fields::{Fields, MAX_LAYERS, MAX_POSITIONS, Unsupported};
 use crate::models::rope;
@@ -16,7 +16,7 @@ pub const GEMMA3_TEXT: Family = Family {
     architectures: ["Gemma3ForCausalLM", "Gemma3TextModel"],
     describe,
     names: tensor_names::LLAMA,
-    quirks: Quirks::NONE,
+    compat: FamilyCompat::NONE,
 };
 
 pub const GEMMA3: Family = Family {
@@ -24,11 +24,11 @@ pub const GEMMA3: Family = Family {
     architectures: ["Gemma3ForConditionalGeneration", "Gemma3Model"],
     describe: |config| describe_text_config(config, true, describe),
     names: tensor_names::NESTED,
-    quirks: Quirks {
+    compat: FamilyCompat {
         differs_on_device_map: Some(
             "on a device map the stock worker masks Gemma 3's attention as for images",
         ),
-        ..Quirks::NONE
+        ..FamilyCompat::NONE
     },
 };
 

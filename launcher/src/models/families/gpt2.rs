@@ -3,7 +3,7 @@
 use crynux_protocol::description::{Biases, Description, Layer, Layout, Norm, NormKind, Positions};
 
 use super::common::{activation, attention_scale, forbid_sliding_window, require_divisible_heads};
-use super::registry::{Family, Quirks};
+use super::registry::{Family, FamilyCompat};
 use super::tensor_names;
 use crate::models::fields::{
     Fields, MAX_HEADS, MAX_HIDDEN, MAX_INTERMEDIATE, MAX_LAYERS, MAX_POSITIONS, MAX_VOCAB,
@@ -15,7 +15,7 @@ pub const GPT2: Family = Family {
     architectures: ["GPT2LMHeadModel", "GPT2Model"],
     describe,
     names: tensor_names::GPT2,
-    quirks: Quirks::NONE,
+    compat: FamilyCompat::NONE,
 };
 
 // `reorder_and_upcast_attn` is not read: it only changes eager attention, and this is sdpa.

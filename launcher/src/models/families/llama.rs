@@ -3,7 +3,7 @@
 use crynux_protocol::description::{Biases, Description};
 
 use super::common::{forbid_sliding_window, require_divisible_heads};
-use super::registry::{Family, Quirks};
+use super::registry::{Family, FamilyCompat};
 use super::{llama_like, tensor_names};
 use crate::models::fields::{Fields, Unsupported};
 
@@ -12,7 +12,7 @@ pub const LLAMA: Family = Family {
     architectures: ["LlamaForCausalLM", "LlamaModel"],
     describe,
     names: tensor_names::LLAMA,
-    quirks: Quirks::NONE,
+    compat: FamilyCompat::NONE,
 };
 
 fn describe(config: Fields) -> Result<Description, Unsupported> {

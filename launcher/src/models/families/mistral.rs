@@ -3,7 +3,7 @@
 use crynux_protocol::description::Description;
 use serde_json::json;
 
-use super::registry::{Family, Quirks};
+use super::registry::{Family, FamilyCompat};
 use super::{llama_like, tensor_names};
 use crate::models::fields::{Fields, Unsupported};
 
@@ -12,7 +12,7 @@ pub const MISTRAL: Family = Family {
     architectures: ["MistralForCausalLM", "MistralModel"],
     describe,
     names: tensor_names::LLAMA,
-    quirks: Quirks::NONE,
+    compat: FamilyCompat::NONE,
 };
 
 fn describe(config: Fields) -> Result<Description, Unsupported> {

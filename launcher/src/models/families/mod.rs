@@ -29,7 +29,7 @@ mod tensor_names;
 mod vision_language;
 
 pub use common::{activation, attention_scale};
-pub use registry::{Family, Quirks};
+pub use registry::{Family, FamilyCompat};
 pub use tensor_names::{TensorLocator, TensorNames, TensorSource};
 
 #[cfg(test)]

@@ -3,7 +3,7 @@
 use crynux_protocol::description::{Description, Experts};
 use serde_json::json;
 
-use super::registry::{Family, Quirks};
+use super::registry::{Family, FamilyCompat};
 use super::{llama_like, tensor_names};
 use crate::models::fields::{Fields, MAX_EXPERTS, MAX_INTERMEDIATE, MAX_LAYERS, Unsupported};
 
@@ -12,7 +12,7 @@ pub const MIXTRAL: Family = Family {
     architectures: ["MixtralForCausalLM", "MixtralModel"],
     describe: describe_mixtral,
     names: tensor_names::LLAMA,
-    quirks: Quirks::NONE,
+    compat: FamilyCompat::NONE,
 };
 
 pub const QWEN3_MOE: Family = Family {
@@ -20,7 +20,7 @@ pub const QWEN3_MOE: Family = Family {
     architectures: ["Qwen3MoeForCausalLM", "Qwen3MoeModel"],
     describe: describe_qwen3_moe,
     names: tensor_names::LLAMA,
-    quirks: Quirks::NONE,
+    compat: FamilyCompat::NONE,
 };
 
 fn describe_mixtral(config: Fields) -> Result<Description, Unsupported> {

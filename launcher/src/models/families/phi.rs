@@ -3,7 +3,7 @@
 use crynux_protocol::description::{Description, Layout, RopeScaling};
 use serde_json::json;
 
-use super::registry::{Family, Quirks};
+use super::registry::{Family, FamilyCompat};
 use super::{llama_like, tensor_names};
 use crate::models::fields::{Fields, MAX_POSITIONS, Unsupported};
 
@@ -12,7 +12,7 @@ pub const PHI3: Family = Family {
     architectures: ["Phi3ForCausalLM", "Phi3Model"],
     describe,
     names: tensor_names::LLAMA,
-    quirks: Quirks { ignores_remote_code: true, ..Quirks::NONE },
+    compat: FamilyCompat { ignores_remote_code: true, ..FamilyCompat::NONE },
 };
 
 fn describe(config: Fields) -> Result<Description, Unsupported> {

@@ -4,7 +4,7 @@ use crynux_protocol::description::{Biases, Description};
 use serde_json::json;
 
 use super::common::layer_types;
-use super::registry::{Family, Quirks};
+use super::registry::{Family, FamilyCompat};
 use super::{llama_like, tensor_names};
 use crate::models::fields::{Fields, MAX_POSITIONS, Unsupported};
 
@@ -13,7 +13,7 @@ pub const QWEN2: Family = Family {
     architectures: ["Qwen2ForCausalLM", "Qwen2Model"],
     describe: describe_qwen2,
     names: tensor_names::LLAMA,
-    quirks: Quirks::NONE,
+    compat: FamilyCompat::NONE,
 };
 
 pub const QWEN3: Family = Family {
@@ -21,7 +21,7 @@ pub const QWEN3: Family = Family {
     architectures: ["Qwen3ForCausalLM", "Qwen3Model"],
     describe: describe_qwen3,
     names: tensor_names::LLAMA,
-    quirks: Quirks::NONE,
+    compat: FamilyCompat::NONE,
 };
 
 fn describe_common(config: Fields) -> Result<Description, Unsupported> {

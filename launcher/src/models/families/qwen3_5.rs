@@ -4,7 +4,7 @@ use crynux_protocol::description::{Description, Experts, LinearAttention, Norm, 
 use serde_json::json;
 
 use super::common::{describe_text_config, layer_types};
-use super::registry::{Family, Quirks};
+use super::registry::{Family, FamilyCompat};
 use super::{llama_like, moe, tensor_names};
 use crate::models::fields::{
     Fields, MAX_HEAD_DIM, MAX_HEADS, MAX_INTERMEDIATE, MAX_LAYERS, Unsupported,
@@ -18,7 +18,7 @@ pub const DENSE: Family = Family {
     architectures: ["Qwen3_5ForConditionalGeneration", "Qwen3_5Model"],
     describe: |config| with_tower(config, dense),
     names: tensor_names::NESTED,
-    quirks: Quirks::NONE,
+    compat: FamilyCompat::NONE,
 };
 
 pub const MOE: Family = Family {
@@ -26,7 +26,7 @@ pub const MOE: Family = Family {
     architectures: ["Qwen3_5MoeForConditionalGeneration", "Qwen3_5MoeModel"],
     describe: |config| Ok(Description { head_in_tp_plan: true, ..with_tower(config, sparse)? }),
     names: tensor_names::NESTED,
-    quirks: Quirks::NONE,
+    compat: FamilyCompat::NONE,
 };
 
 pub const DENSE_TEXT: Family = Family {
@@ -34,7 +34,7 @@ pub const DENSE_TEXT: Family = Family {
     architectures: ["Qwen3_5ForCausalLM", "Qwen3_5TextModel"],
     describe: dense,
     names: tensor_names::NESTED,
-    quirks: Quirks::NONE,
+    compat: FamilyCompat::NONE,
 };
 
 pub const MOE_TEXT: Family = Family {
@@ -42,7 +42,7 @@ pub const MOE_TEXT: Family = Family {
     architectures: ["Qwen3_5MoeForCausalLM", "Qwen3_5MoeTextModel"],
     describe: sparse,
     names: tensor_names::NESTED,
-    quirks: Quirks::NONE,
+    compat: FamilyCompat::NONE,
 };
 
 fn with_tower(

@@ -34,19 +34,19 @@ pub struct Family {
     pub architectures: [&'static str; 2],
     pub describe: fn(Fields) -> Result<Description, Unsupported>,
     pub names: TensorNames,
-    pub quirks: Quirks,
+    pub compat: FamilyCompat,
 }
 
 /// A family's compatibility rules, which do not change its arithmetic.
 #[derive(Clone, Copy, Debug)]
-pub struct Quirks {
+pub struct FamilyCompat {
     /// Whether `auto_map` is ignored, since it names code that is now part of transformers.
     pub ignores_remote_code: bool,
     /// Why the stock worker gives other bytes outside tensor parallel.
     pub differs_on_device_map: Option<&'static str>,
 }
 
-impl Quirks {
+impl FamilyCompat {
     pub const NONE: Self = Self { ignores_remote_code: false, differs_on_device_map: None };
 }
 

@@ -41,7 +41,7 @@ pub const LLAMA: TensorNames = TensorNames {
         (Part::KeyNorm, "self_attn.k_norm"),
         (Part::AttentionOutput, "self_attn.o_proj"),
         (Part::LinearGate, "linear_attn.in_proj_z"),
-        (Part::Strength, "linear_attn.in_proj_b"),
+        (Part::Beta, "linear_attn.in_proj_b"),
         (Part::TimeStep, "linear_attn.in_proj_a"),
         (Part::TimeStepBias, "linear_attn.dt_bias"),
         (Part::Decay, "linear_attn.A_log"),

@@ -4,7 +4,7 @@ use crynux_protocol::description::Description;
 use serde_json::json;
 
 use super::common::describe_text_config;
-use super::registry::{Family, Quirks};
+use super::registry::{Family, FamilyCompat};
 use super::{llama, llama_like, qwen, tensor_names};
 use crate::models::fields::{Fields, Unsupported};
 use crate::models::{rope, vision};
@@ -14,7 +14,7 @@ pub const IDEFICS3: Family = Family {
     architectures: ["Idefics3ForConditionalGeneration", "Idefics3Model"],
     describe: describe_idefics3,
     names: tensor_names::NESTED,
-    quirks: Quirks::NONE,
+    compat: FamilyCompat::NONE,
 };
 
 pub const SMOLVLM: Family = Family {
@@ -28,7 +28,7 @@ pub const QWEN2_5_VL: Family = Family {
     architectures: ["Qwen2_5_VLForConditionalGeneration", "Qwen2_5_VLModel"],
     describe: describe_qwen2_5_vl,
     names: tensor_names::NESTED,
-    quirks: Quirks::NONE,
+    compat: FamilyCompat::NONE,
 };
 
 pub const QWEN3_VL: Family = Family {
@@ -36,7 +36,7 @@ pub const QWEN3_VL: Family = Family {
     architectures: ["Qwen3VLForConditionalGeneration", "Qwen3VLModel"],
     describe: describe_qwen3_vl,
     names: tensor_names::NESTED,
-    quirks: Quirks::NONE,
+    compat: FamilyCompat::NONE,
 };
 
 fn describe_idefics3(config: Fields) -> Result<Description, Unsupported> {

@@ -72,7 +72,7 @@ pub enum HubError {
 impl HubError {
     /// Whether the model's name is malformed or this user cannot see such a model, as opposed to a
     /// model that exists but is unusable or unreachable.
-    pub fn is_absent(&self) -> bool {
+    pub fn is_not_found(&self) -> bool {
         use HubError::*;
         matches!(
             self,

@@ -12,7 +12,7 @@ use crate::models::QUANTIZATION_FILES;
 
 /// How much of a model to fetch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Need {
+pub enum FetchScope {
     /// `config.json`, the weights' index and any quantisation config: enough to plan a model, or to
     /// reject it before its weights are downloaded.
     Config,
@@ -24,7 +24,7 @@ pub enum Need {
 ///
 /// Once a model's `config.json` is cached, the model stays on that commit. Files in a cache are
 /// checked, whether they are named by id or by path.
-pub fn fetch(model: &str, scope: Need, options: &HubOptions) -> Result<PathBuf, HubError> {
+pub fn fetch(model: &str, scope: FetchScope, options: &HubOptions) -> Result<PathBuf, HubError> {
     if Path::new(model).is_dir() {
         return check_folder(Path::new(model), scope, &HubSettings::for_paths(options)?)
             .map(|()| model.into());
@@ -36,7 +36,7 @@ pub fn fetch(model: &str, scope: Need, options: &HubOptions) -> Result<PathBuf, 
 
 pub(super) fn fetch_repo(
     model: &str,
-    scope: Need,
+    scope: FetchScope,
     settings: &HubSettings,
 ) -> Result<PathBuf, HubError> {
     validate::check_repo_id(model)?;
@@ -45,7 +45,7 @@ pub(super) fn fetch_repo(
     cached.iter().try_for_each(|snapshot| check_folder(&snapshot.folder, scope, settings))?;
     let state = match &cached {
         None => SnapshotState::Missing(CONFIG.into()),
-        Some(snapshot) if scope == Need::Config => llm_files::state_of_config(snapshot),
+        Some(snapshot) if scope == FetchScope::Config => llm_files::state_of_config(snapshot),
         Some(snapshot) => llm_files::state(snapshot)?,
     };
     match (state, &cached) {
@@ -65,7 +65,7 @@ pub(super) fn fetch_repo(
             };
             match client.list_repo(&snapshot.commit) {
                 // A cache that holds only the configuration may be read-only.
-                Ok(listing) if scope == Need::Config => {
+                Ok(listing) if scope == FetchScope::Config => {
                     download_scope(&client, snapshot, &listing, scope)
                         .unwrap_or_else(warn_and_skip);
                 }
@@ -82,13 +82,13 @@ pub(super) fn fetch_repo(
 
 /// Verifies the needed files that are present. A file that names others is verified before it is
 /// read.
-fn check_folder(folder: &Path, scope: Need, settings: &HubSettings) -> Result<(), HubError> {
+fn check_folder(folder: &Path, scope: FetchScope, settings: &HubSettings) -> Result<(), HubError> {
     let check =
         |names: FileNames| integrity::check(names.iter().map(|it| folder.join(it)), settings);
     let entries = cache::entries(folder);
     check([CONFIG.into()].into())?;
     check(llm_files::weight_metadata_files(folder, &entries))?;
-    if scope == Need::Config {
+    if scope == FetchScope::Config {
         return Ok(());
     }
     integrity::check(llm_files::settings_files(folder), settings)?;
@@ -101,7 +101,7 @@ fn download_missing(
     client: &Client,
     repo: &Repo,
     pinned: Option<&Snapshot>,
-    scope: Need,
+    scope: FetchScope,
 ) -> Result<PathBuf, HubError> {
     let listing = match pinned {
         None => client.list_repo("main")?,
@@ -126,7 +126,7 @@ fn download_scope(
     client: &Client,
     snapshot: &Snapshot,
     listing: &RepoListing,
-    scope: Need,
+    scope: FetchScope,
 ) -> Result<(), HubError> {
     let RepoListing { names, files, .. } = listing;
     if !snapshot.uses_links() {
@@ -137,7 +137,7 @@ fn download_scope(
     for name in QUANTIZATION_FILES.into_iter().filter(|name| !names.contains(*name)) {
         snapshot.mark_no_exist(name);
     }
-    if scope == Need::Model { download_model(client, snapshot, names) } else { Ok(()) }
+    if scope == FetchScope::Model { download_model(client, snapshot, names) } else { Ok(()) }
 }
 
 fn download_model(

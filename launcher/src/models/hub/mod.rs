@@ -24,10 +24,10 @@ mod validate;
 mod tests;
 
 pub use error::HubError;
-pub use fetch::{Need, fetch};
+pub use fetch::{FetchScope, fetch};
 pub use integrity::check_file;
 pub use llm_files::settings_files;
-pub use pipeline::{download_part, fetch_part, has_variant, is_pipeline};
-pub use pipeline_files::{Part, pipeline_settings_files};
+pub use pipeline::{download_asset, fetch_asset, has_variant, is_pipeline};
+pub use pipeline_files::{DiffusionAsset, pipeline_settings_files};
 pub use settings::HubOptions;
-pub use top_level::download_as_stock;
+pub use top_level::download_top_level;

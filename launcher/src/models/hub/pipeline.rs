@@ -7,10 +7,10 @@ use sha2::{Digest, Sha256};
 use super::cache::{Repo, files_in};
 use super::client::Client;
 use super::llm_files::CONFIG;
-use super::pipeline_files::{MODEL_INDEX, Part, RepoFiles};
+use super::pipeline_files::{DiffusionAsset, MODEL_INDEX, RepoFiles};
 use super::settings::HubSettings;
 use super::transfer::ensure_cached;
-use super::{HubError, HubOptions, Need, integrity, validate};
+use super::{FetchScope, HubError, HubOptions, integrity, validate};
 
 /// Whether `model` is a diffusers pipeline. The hub is asked only if the cache cannot tell.
 pub fn is_pipeline(model: &str, options: &HubOptions) -> Result<bool, HubError> {
@@ -30,24 +30,26 @@ pub fn is_pipeline(model: &str, options: &HubOptions) -> Result<bool, HubError> 
 /// Whether any network in a pipeline's folder has weights of this variant.
 pub fn has_variant(folder: &Path, variant: &str) -> bool {
     let files = RepoFiles { model: "", listing: &files_in(folder) };
-    files.has_variant_of(Part::Pipeline { variant: Some(variant) })
+    files.has_variant_of(DiffusionAsset::Pipeline { variant: Some(variant) })
 }
 
 /// The local folder of `model`, or its file for a single file such as a LoRA. A cached model stays
 /// on its commit.
-pub fn fetch_part(
+pub fn fetch_asset(
     model: &str,
-    asset: Part,
-    scope: Need,
+    asset: DiffusionAsset,
+    scope: FetchScope,
     options: &HubOptions,
 ) -> Result<PathBuf, HubError> {
-    let (path, is_lora) = (Path::new(model), matches!(asset, Part::Lora { .. }));
+    let (path, is_lora) = (Path::new(model), matches!(asset, DiffusionAsset::Lora { .. }));
     match asset {
-        Part::Lora { file } if path.is_dir() => {
+        DiffusionAsset::Lora { file } if path.is_dir() => {
             let file = path.join(RepoFiles { model, listing: &files_in(path) }.lora(file)?);
             integrity::check_file(&file, options).map(|()| file)
         }
-        Part::Pipeline { .. } if path.is_file() => Err(HubError::NotAFolder(model.into())),
+        DiffusionAsset::Pipeline { .. } if path.is_file() => {
+            Err(HubError::NotAFolder(model.into()))
+        }
         _ if path.exists() => {
             check_local(path, asset, scope, &HubSettings::for_paths(options)?).map(|()| path.into())
         }
@@ -62,12 +64,12 @@ pub fn fetch_part(
 /// A folder or a file that is named by its path may still lie in a cache.
 fn check_local(
     path: &Path,
-    asset: Part,
-    scope: Need,
+    asset: DiffusionAsset,
+    scope: FetchScope,
     settings: &HubSettings,
 ) -> Result<(), HubError> {
     if path.is_file() {
-        let weights = (scope == Need::Model).then(|| path.into());
+        let weights = (scope == FetchScope::Model).then(|| path.into());
         return integrity::check(
             [path.with_file_name(CONFIG)].into_iter().chain(weights),
             settings,
@@ -88,20 +90,24 @@ fn check_local(
 
 /// Downloads the head of `main`, as a node's download task does. The cache stays on the earlier
 /// commit until the new one is complete.
-pub fn download_part(model: &str, asset: Part, options: &HubOptions) -> Result<PathBuf, HubError> {
+pub fn download_asset(
+    model: &str,
+    asset: DiffusionAsset,
+    options: &HubOptions,
+) -> Result<PathBuf, HubError> {
     let options = &options.rehashing();
     let settings = HubSettings::from_env(options)?;
     if is_url(model) || settings.offline {
-        return fetch_part(model, asset, Need::Model, options);
+        return fetch_asset(model, asset, FetchScope::Model, options);
     }
     validate::check_repo_id(model)?;
-    download(model, "main", asset, Need::Model, &settings)
+    download(model, "main", asset, FetchScope::Model, &settings)
 }
 
 pub(super) fn fetch_repo_asset(
     model: &str,
-    asset: Part,
-    scope: Need,
+    asset: DiffusionAsset,
+    scope: FetchScope,
     settings: &HubSettings,
 ) -> Result<PathBuf, HubError> {
     validate::check_repo_id(model)?;
@@ -123,7 +129,8 @@ pub(super) fn fetch_repo_asset(
     };
     // Without the saved listing, the hub may have the variant although only the default weights are
     // cached.
-    let is_right_variant = saved.is_some() || scope == Need::Config || files.has_variant_of(asset);
+    let is_right_variant =
+        saved.is_some() || scope == FetchScope::Config || files.has_variant_of(asset);
     match files.resolve(asset, scope, &snapshot.folder, look_up) {
         Ok(path) if is_right_variant || settings.offline => Ok(path),
         Err(HubError::NoSafetensors { found, .. }) if settings.offline && found.is_empty() => {
@@ -150,8 +157,8 @@ fn describe_missing(name: &str, snapshot: &Path) -> String {
 fn download(
     model: &str,
     revision: &str,
-    asset: Part,
-    scope: Need,
+    asset: DiffusionAsset,
+    scope: FetchScope,
     settings: &HubSettings,
 ) -> Result<PathBuf, HubError> {
     let (client, repo) = (Client::new(settings, model)?, Repo::new(&settings.cache, model));

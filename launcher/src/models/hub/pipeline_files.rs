@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use super::cache::{self, FileNames, files_in};
 use super::llm_files::{self, CONFIG};
-use super::{HubError, Need};
+use super::{FetchScope, HubError};
 
 pub(super) const MODEL_INDEX: &str = "model_index.json";
 const NETWORKS: [&str; 5] = ["text_encoder", "text_encoder_2", "unet", "vae", "safety_checker"];
@@ -18,7 +18,7 @@ const TRAINING_STATE: [&str; 3] = ["scheduler", "optimizer", "checkpoint"];
 /// What to fetch from a repository. A `variant` applies to each network that has it, and the others
 /// use their default weights.
 #[derive(Clone, Copy, Debug)]
-pub enum Part<'a> {
+pub enum DiffusionAsset<'a> {
     Pipeline {
         variant: Option<&'a str>,
     },
@@ -57,21 +57,21 @@ impl RepoFiles<'_> {
     /// the asset's path.
     pub fn resolve(
         &self,
-        asset: Part,
-        scope: Need,
+        asset: DiffusionAsset,
+        scope: FetchScope,
         root: &Path,
         get: impl Fn(Vec<String>) -> Result<(), HubError>,
     ) -> Result<PathBuf, HubError> {
         let (folders, variant) = match asset {
-            Part::Lora { file } => {
+            DiffusionAsset::Lora { file } => {
                 let name = self.lora(file)?;
                 return get(vec![name.clone()]).map(|()| root.join(name));
             }
-            Part::Network { variant } => {
+            DiffusionAsset::Network { variant } => {
                 get(vec![self.listed(CONFIG)?])?;
                 (vec![String::new()], variant)
             }
-            Part::Pipeline { variant } => {
+            DiffusionAsset::Pipeline { variant } => {
                 // The index comes last, so that a snapshot that has it has every config file.
                 let index = self.listed(MODEL_INDEX)?;
                 get(self.listing.iter().filter(|name| is_config_file(name)).cloned().collect())?;
@@ -81,7 +81,7 @@ impl RepoFiles<'_> {
                 (used.map(|network| format!("{network}/")).collect(), variant)
             }
         };
-        if scope == Need::Model {
+        if scope == FetchScope::Model {
             let entries = folders.iter().map(|folder| self.weights_entry_point(folder, variant));
             let entries = entries.collect::<Result<Vec<_>, _>>()?;
             get(entries.iter().filter(|entry| llm_files::is_index(entry)).cloned().collect())?;
@@ -97,10 +97,10 @@ impl RepoFiles<'_> {
     }
 
     /// Also true if the asset names no variant.
-    pub fn has_variant_of(&self, asset: Part) -> bool {
+    pub fn has_variant_of(&self, asset: DiffusionAsset) -> bool {
         match asset {
-            Part::Pipeline { variant: Some(variant) }
-            | Part::Network { variant: Some(variant) } => {
+            DiffusionAsset::Pipeline { variant: Some(variant) }
+            | DiffusionAsset::Network { variant: Some(variant) } => {
                 self.listing.iter().any(|name| name.contains(&format!(".{variant}.")))
             }
             _ => true,

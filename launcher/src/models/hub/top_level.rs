@@ -16,7 +16,7 @@ const WEIGHT_FORMATS: [&str; 6] = [".safetensors", ".bin", ".msgpack", ".h5", ".
 ///
 /// The cache stays on the model's earlier commit until the new one is complete. Files that are
 /// there already are hashed again.
-pub fn download_as_stock(model: &str, options: &HubOptions) -> Result<PathBuf, HubError> {
+pub fn download_top_level(model: &str, options: &HubOptions) -> Result<PathBuf, HubError> {
     download_top_level_with(model, &HubSettings::from_env(&options.rehashing())?)
 }
 

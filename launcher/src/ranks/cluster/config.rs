@@ -48,11 +48,11 @@ pub struct ClusterOptions {
 }
 
 #[derive(Clone)]
-pub struct Place {
+pub struct ClusterConfig {
     pub machines: usize,
     pub number: usize,
     pub rendezvous: Rendezvous,
-    pub patience: Duration,
+    pub rendezvous_timeout: Duration,
     pub(super) key: PresharedKey,
 }
 
@@ -93,12 +93,15 @@ const LWS: &str = "LWS_GROUP_SIZE";
 
 impl ClusterOptions {
     /// `None` on a machine that works alone.
-    pub fn config(&self) -> Result<Option<Place>, ClusterError> {
+    pub fn config(&self) -> Result<Option<ClusterConfig>, ClusterError> {
         self.read(|name| std::env::var(name).ok().filter(|it| !it.is_empty()))
             .map_err(ClusterError::Options)
     }
 
-    fn read(&self, variable: impl Fn(&str) -> Option<String>) -> Result<Option<Place>, String> {
+    fn read(
+        &self,
+        variable: impl Fn(&str) -> Option<String>,
+    ) -> Result<Option<ClusterConfig>, String> {
         if self.nnodes == Some(1) && self.node_rank.unwrap_or(0) == 0 {
             return Ok(None);
         }
@@ -137,7 +140,13 @@ impl ClusterOptions {
         let rendezvous = Rendezvous::parse(self.rendezvous.as_deref().unwrap_or(""), known_host)
             .map_err(explained)?;
         let key = PresharedKey::derive(&self.secret(variable(SECRET_VARIABLE)).map_err(explained)?);
-        Ok(Some(Place { machines, number, rendezvous, patience: self.rendezvous_timeout, key }))
+        Ok(Some(ClusterConfig {
+            machines,
+            number,
+            rendezvous,
+            rendezvous_timeout: self.rendezvous_timeout,
+            key,
+        }))
     }
 
     fn secret(&self, from_variable: Option<String>) -> Result<String, String> {

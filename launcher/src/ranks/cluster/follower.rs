@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use super::handshake::Side;
 use super::wire::{self, Reader, Sender, WireError, Writer};
-use super::{ClusterError, ClusterSlots, Hello, LeaderMessage, Place, Purpose};
+use super::{ClusterConfig, ClusterError, ClusterSlots, Hello, LeaderMessage, Purpose};
 use crate::util::process;
 
 const RETRY_INTERVAL: Duration = Duration::from_millis(250);
@@ -22,7 +22,7 @@ const DRAIN_MESSAGE_WAIT: Duration = Duration::from_secs(1);
 pub trait FollowerRole {
     type Event: Send + 'static;
 
-    fn obey(&mut self, message: LeaderMessage);
+    fn on_leader_message(&mut self, message: LeaderMessage);
     fn handle(&mut self, event: Self::Event);
     /// Called several times a second.
     fn tick(&mut self) {}
@@ -38,7 +38,7 @@ enum Input<E> {
 
 /// Returns when the leader has exited. `new_role` is called after each connection to the leader.
 pub fn follow<R: FollowerRole>(
-    config: &Place,
+    config: &ClusterConfig,
     hello: &Hello,
     new_role: impl Fn(ClusterSlots, Sender, RoleSender<R::Event>) -> R,
 ) -> Result<(), ClusterError> {
@@ -63,8 +63,11 @@ pub fn follow<R: FollowerRole>(
     }
 }
 
-fn connect_with_retries(config: &Place, hello: &Hello) -> Result<(Writer, Reader), ClusterError> {
-    let (address, deadline) = (&config.rendezvous, Instant::now() + config.patience);
+fn connect_with_retries(
+    config: &ClusterConfig,
+    hello: &Hello,
+) -> Result<(Writer, Reader), ClusterError> {
+    let (address, deadline) = (&config.rendezvous, Instant::now() + config.rendezvous_timeout);
     let mut has_logged = false;
     loop {
         match connect(config, hello) {
@@ -85,7 +88,10 @@ fn connect_with_retries(config: &Place, hello: &Hello) -> Result<(Writer, Reader
 }
 
 /// The inner error is the leader's reason for rejecting this machine.
-fn connect(config: &Place, hello: &Hello) -> Result<Result<(Writer, Reader), String>, WireError> {
+fn connect(
+    config: &ClusterConfig,
+    hello: &Hello,
+) -> Result<Result<(Writer, Reader), String>, WireError> {
     let mut stream = Err(io::Error::other("its name has no address"));
     for address in (config.rendezvous.host.as_str(), config.rendezvous.port).to_socket_addrs()? {
         stream = stream.or_else(|_| TcpStream::connect_timeout(&address, CONNECT_TIMEOUT));
@@ -138,7 +144,7 @@ fn serve<R: FollowerRole>(
                     let why = "another launcher has joined with the same --node-rank";
                     return Ok(Err(ClusterError::Refused(why.into())));
                 }
-                message => role.as_mut().map_or((), |role| role.obey(message)),
+                message => role.as_mut().map_or((), |role| role.on_leader_message(message)),
             },
             Ok(Input::Local(event)) => role.as_mut().map_or((), |role| role.handle(event)),
             Err(_) => {}

@@ -10,7 +10,8 @@ use crynux_protocol::message::Command;
 use crynux_protocol::plan::Numerics;
 
 use super::{
-    FollowerEvent, FollowerMessage, Leader, LeaderMessage, Member, Sender, leader, weight_files,
+    FollowerEvent, FollowerInfo, FollowerMessage, Leader, LeaderMessage, Sender, leader,
+    weight_files,
 };
 use crate::devices::{Machine, ring_order_matters};
 use crate::ranks::host::{Host, HostEvent, Observation, RankSnapshot, Transport};
@@ -22,7 +23,7 @@ pub struct Hosts {
     local: Host,
     /// The followers as the engine last heard of them, so that no message for a lost machine
     /// reaches its replacement.
-    members: BTreeMap<usize, Member>,
+    members: BTreeMap<usize, FollowerInfo>,
     /// The latest snapshot of each remote rank.
     snapshots: BTreeMap<usize, RankSnapshot>,
     /// Gets one message from each follower that has stopped its ranks.
@@ -49,7 +50,7 @@ impl Hosts {
             events_of(member).for_each(|(slot, event)| on_event(slot, event));
         }
         let local = Host::new(machine, program, on_event.clone())
-            .networked(leader.is_some_and(|leader| leader.roster().is_networked));
+            .networked(leader.is_some_and(|leader| leader.cluster_slots().is_networked));
         let (snapshots, notify) = (BTreeMap::new(), Arc::new(on_event));
         Self { local, members, snapshots, stopped, notify }
     }
@@ -81,7 +82,7 @@ impl Hosts {
     }
 
     /// The follower that has the slot, or `None` for this machine.
-    pub fn machine_of(&self, slot: usize) -> Option<&Member> {
+    pub fn machine_of(&self, slot: usize) -> Option<&FollowerInfo> {
         self.members.values().find(|member| member.slots.contains(&slot))
     }
 
@@ -90,7 +91,7 @@ impl Hosts {
         let link = self.machine_of(slot).map(|member| &member.link);
         if let Some(Ok(Err(error))) = link.map(|link| link.as_ref().map(|it| it.try_send(message)))
         {
-            (self.notify)(slot, HostEvent::Garbled(error.to_string()));
+            (self.notify)(slot, HostEvent::ProtocolError(error.to_string()));
         }
         link.is_some()
     }
@@ -175,7 +176,7 @@ impl Drop for Hosts {
     }
 }
 
-fn events_of(member: &Member) -> impl Iterator<Item = (usize, HostEvent)> {
+fn events_of(member: &FollowerInfo) -> impl Iterator<Item = (usize, HostEvent)> {
     let event = |device| match &member.link {
         Ok(_) => HostEvent::MachineReturned { device, machine: member.name.clone() },
         Err(why) => HostEvent::MachineLost(why.clone()),

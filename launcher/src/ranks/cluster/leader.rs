@@ -13,7 +13,8 @@ use super::handshake::Side;
 use super::pending_connections::PendingConnections;
 use super::wire::{self, Reader, Sender, WireError, Writer};
 use super::{
-    ClusterError, ClusterSlots, FollowerMessage, Hello, LeaderMessage, Place, Purpose, admission,
+    ClusterConfig, ClusterError, ClusterSlots, FollowerMessage, Hello, LeaderMessage, Purpose,
+    admission,
 };
 use crate::devices::Slot;
 
@@ -26,7 +27,7 @@ const SHUTDOWN_TIMEOUT: Duration = Duration::from_millis(900);
 static LEADER: OnceLock<Arc<Leader>> = OnceLock::new();
 
 pub struct Leader {
-    config: Place,
+    config: ClusterConfig,
     hello: Hello,
     state: Mutex<State>,
     changed: Condvar,
@@ -55,7 +56,7 @@ struct Follower {
 
 /// A follower, as of its latest connection.
 #[derive(Clone)]
-pub struct Member {
+pub struct FollowerInfo {
     pub name: String,
     pub slots: Range<usize>,
     pub devices: Vec<Device>,
@@ -66,12 +67,15 @@ pub struct Member {
 pub enum FollowerEvent {
     Message(FollowerMessage),
     /// The follower was lost, or has returned.
-    Changed(Member),
+    Changed(FollowerInfo),
 }
 
 impl Leader {
     /// Blocks until every machine has joined.
-    pub fn gather(config: &Place, hello: Hello) -> Result<Arc<Self>, ClusterError> {
+    pub fn wait_for_followers(
+        config: &ClusterConfig,
+        hello: Hello,
+    ) -> Result<Arc<Self>, ClusterError> {
         let address = config.rendezvous.to_string();
         let listener = listen(config)
             .map_err(|cause| ClusterError::Listen { address: address.clone(), cause })?;
@@ -89,7 +93,8 @@ impl Leader {
         };
         let is_waiting =
             |state: &mut State| state.rejection.is_none() && !missing(state).is_empty();
-        let waited = leader.changed.wait_timeout_while(leader.lock(), config.patience, is_waiting);
+        let waited =
+            leader.changed.wait_timeout_while(leader.lock(), config.rendezvous_timeout, is_waiting);
         let (mut state, _) = waited.unwrap_or_else(PoisonError::into_inner);
         if let Some(rejection) = state.rejection.take() {
             return Err(ClusterError::Refused(rejection));
@@ -105,11 +110,11 @@ impl Leader {
         Ok(leader)
     }
 
-    pub fn config(&self) -> &Place {
+    pub fn config(&self) -> &ClusterConfig {
         &self.config
     }
 
-    pub fn roster(&self) -> ClusterSlots {
+    pub fn cluster_slots(&self) -> ClusterSlots {
         self.slots_for(&self.lock(), 0)
     }
 
@@ -118,7 +123,7 @@ impl Leader {
     pub fn listen(
         &self,
         listener: impl Fn(usize, FollowerEvent) + Send + 'static,
-    ) -> BTreeMap<usize, Member> {
+    ) -> BTreeMap<usize, FollowerInfo> {
         let mut state = self.lock();
         state.listener = Some(Box::new(listener));
         state.followers.keys().map(|&number| (number, self.member(&state, number))).collect()
@@ -149,9 +154,9 @@ impl Leader {
         }
     }
 
-    fn member(&self, state: &State, number: usize) -> Member {
+    fn member(&self, state: &State, number: usize) -> FollowerInfo {
         let Follower { hello, link, .. } = &state.followers[&number];
-        Member {
+        FollowerInfo {
             name: hello.name(),
             slots: self.slots_for(state, number).own,
             devices: hello.slots.iter().map(|slot| slot.device.clone()).collect(),
@@ -290,7 +295,7 @@ impl Leader {
     }
 }
 
-fn listen(config: &Place) -> io::Result<TcpListener> {
+fn listen(config: &ClusterConfig) -> io::Result<TcpListener> {
     let addresses = config.rendezvous.listening_addresses().into_iter();
     let addresses: Vec<_> =
         addresses.map(|ip| SocketAddr::new(ip, config.rendezvous.port)).collect();
@@ -308,7 +313,7 @@ pub fn announce_drain() {
 }
 
 /// A program's processes on every machine must get the signal, to save their work together.
-pub fn pass_on(signal: i32) {
+pub fn forward_signal(signal: i32) {
     if let Some(leader) = LEADER.get().filter(|it| it.hello.purpose == Purpose::Program) {
         leader.lock().is_ending = true;
         leader.broadcast(&LeaderMessage::Signal(signal));
@@ -316,7 +321,7 @@ pub fn pass_on(signal: i32) {
 }
 
 /// Tells any followers to exit, with this process's exit code and error if it has failed.
-pub fn dismiss(failure: Option<(u8, String)>) {
+pub fn shut_down_followers(failure: Option<(u8, String)>) {
     let Some(leader) = LEADER.get() else { return };
     leader.lock().is_ending = true;
     leader.broadcast(&LeaderMessage::Shutdown(failure));

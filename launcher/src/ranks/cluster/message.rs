@@ -6,7 +6,7 @@ use crynux_protocol::message::Command;
 use crynux_protocol::plan::Numerics;
 use serde::{Deserialize, Serialize};
 
-use super::Place;
+use super::ClusterConfig;
 use crate::devices::{Machine, Platform, Slot};
 use crate::ranks::host::{self, HostEvent, RankSnapshot, Transport};
 use crate::util::process::Exit;
@@ -37,7 +37,7 @@ pub enum Purpose {
 impl Hello {
     pub fn new(
         purpose: Purpose,
-        config: &Place,
+        config: &ClusterConfig,
         machine: &Machine,
         may_share_a_card: bool,
     ) -> Self {

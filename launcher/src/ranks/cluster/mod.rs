@@ -18,10 +18,12 @@ mod weight_check;
 mod weight_files;
 mod wire;
 
-pub use config::{ClusterOptions, Place};
+pub use config::{ClusterConfig, ClusterOptions};
 pub use follower::{FollowerRole, RoleSender, follow};
 pub use hosts::Hosts;
-pub use leader::{FollowerEvent, Leader, Member, announce_drain, dismiss, pass_on};
+pub use leader::{
+    FollowerEvent, FollowerInfo, Leader, announce_drain, forward_signal, shut_down_followers,
+};
 pub use libraries::Libraries;
 pub use message::{Attempt, ClusterSlots, FollowerMessage, Hello, LeaderMessage, Purpose};
 pub use rank_role::{RankRole, RankSetup};

@@ -104,7 +104,7 @@ impl RankRole {
 impl FollowerRole for RankRole {
     type Event = Event;
 
-    fn obey(&mut self, message: LeaderMessage) {
+    fn on_leader_message(&mut self, message: LeaderMessage) {
         match message {
             LeaderMessage::Spawn { slot, numerics, transport } => {
                 if let Err(error) = self.host().spawn(slot, numerics, transport) {
@@ -137,8 +137,10 @@ impl FollowerRole for RankRole {
                     self.weight_checks.remove(&slot);
                 }
                 if let Err(error) = self.leader.try_send(&FollowerMessage::Host(slot, event)) {
-                    self.leader
-                        .send(&FollowerMessage::Host(slot, HostEvent::Garbled(error.to_string())));
+                    self.leader.send(&FollowerMessage::Host(
+                        slot,
+                        HostEvent::ProtocolError(error.to_string()),
+                    ));
                 }
             }
             Event::FilesResolved { slot, load_id, local_files } => {

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use crynux_protocol::message::Command;
 use crynux_protocol::weights::{StampedFile, Weights};
 
-use crate::models::hub::{self, HubOptions, Need};
+use crate::models::hub::{self, FetchScope, HubOptions};
 use crate::util::digests::{self, UnreadableFile};
 
 /// The id and the files of a load command that reads any.
@@ -61,7 +61,7 @@ impl FileResolver {
             return Ok(own);
         }
         // The download may be of another commit. The digests then show whether that matters.
-        let folder = hub::fetch(&id, Need::Model, &self.hub);
+        let folder = hub::fetch(&id, FetchScope::Model, &self.hub);
         folder.map(|folder| folder.join(in_snapshot)).map_err(|error| {
             format!("it lacks {id}, which `crynux-launch download` fetches there ({error})")
         })

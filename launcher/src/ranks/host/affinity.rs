@@ -10,7 +10,7 @@ use crate::util::os;
 /// Pins the command to the CPUs near its card before it starts, so every thread inherits that.
 pub fn pin_near(device: &Device, command: &mut Command) {
     if let Some(cpus) = pinning(device) {
-        os::run_on(command, cpus.mask());
+        os::set_affinity(command, cpus.to_cpu_set());
     }
 }
 
@@ -21,7 +21,7 @@ pub fn pinning(device: &Device) -> Option<Cpus> {
 }
 
 pub fn allowed_cpus() -> Option<Cpus> {
-    os::affinity().map(|mask| Cpus::from_mask(&mask))
+    os::affinity().map(|mask| Cpus::from_cpu_set(&mask))
 }
 
 fn intersect(allowed: &Cpus, node: &Cpus) -> Option<Cpus> {

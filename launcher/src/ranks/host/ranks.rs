@@ -11,7 +11,7 @@ use crynux_protocol::message::{
     BUILD_VARIABLE, Command, Device, PROGRESS_VARIABLE, Report, SOCKET_VARIABLE,
 };
 use crynux_protocol::plan::Numerics;
-use crynux_protocol::progress::{Progress, Record};
+use crynux_protocol::progress::{Progress, ProgressRecord};
 use serde::{Deserialize, Serialize};
 
 use super::Transport;
@@ -30,7 +30,7 @@ const FINAL_WAIT: Duration = Duration::from_secs(4);
 pub enum HostEvent {
     Report(Report),
     /// A frame could not be encoded or decoded.
-    Garbled(String),
+    ProtocolError(String),
     Exited(Exit),
     Probed(CardHealth),
     /// The slot's machine is lost, with whatever ran there.
@@ -67,7 +67,7 @@ pub struct Host {
 struct RankProcess {
     child: Child,
     link: Link,
-    record: Record,
+    record: ProgressRecord,
     /// Disconnects once the process is reaped.
     gone: mpsc::Receiver<()>,
 }
@@ -100,13 +100,16 @@ impl Host {
         numerics: Numerics,
         transport: Transport,
     ) -> io::Result<()> {
-        let record_file = os::anonymous_file(c"crynux-progress")?;
-        let record = Record::map(&record_file)?;
+        let record_file = os::memfd(c"crynux-progress")?;
+        let record = ProgressRecord::map(&record_file)?;
         let notify = self.notify.clone();
         let (link, listener) = link::open(move |report| {
             notify(
                 slot,
-                report.map_or_else(|bad| HostEvent::Garbled(bad.to_string()), HostEvent::Report),
+                report.map_or_else(
+                    |bad| HostEvent::ProtocolError(bad.to_string()),
+                    HostEvent::Report,
+                ),
             );
         })?;
 
@@ -151,7 +154,7 @@ impl Host {
 
     pub fn send(&self, slot: usize, command: &Command) {
         if let Some(Err(error)) = self.processes.get(&slot).map(|rank| rank.link.send(command)) {
-            (self.notify)(slot, HostEvent::Garbled(error.to_string()));
+            (self.notify)(slot, HostEvent::ProtocolError(error.to_string()));
         }
     }
 

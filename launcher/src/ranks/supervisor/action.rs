@@ -46,7 +46,7 @@ pub enum Action {
     },
     /// Something that the operator should know.
     Warn(String),
-    Halt(Halt),
+    Halt(HaltReason),
 }
 
 /// A kind of fault that a task can cause.
@@ -58,7 +58,7 @@ pub enum TaskFault {
 
 /// Why the engine cannot go on.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Halt {
+pub enum HaltReason {
     #[error("{0}")]
     Configuration(String),
     #[error("{0}")]

@@ -7,7 +7,7 @@ use crynux_protocol::step::TaskId;
 
 use super::rank::{Membership, Process, Shard};
 use super::state::StepInFlight;
-use super::{Action, Halt, Phase, RestartBudget, SELF_TEST, Supervisor, TaskFault};
+use super::{Action, HaltReason, Phase, RestartBudget, SELF_TEST, Supervisor, TaskFault};
 use crate::util::process::Exit;
 
 /// A slot is given up after this many crashes with no task finished. A crash while running a
@@ -35,10 +35,13 @@ pub(super) enum Incident {
 impl Supervisor {
     pub(super) fn on_exit(&mut self, slot: usize, exit: &Exit) {
         if self.ranks[slot].is_alive() {
-            let origin =
-                if exit.is_from_outside() { FaultOrigin::External } else { FaultOrigin::Internal };
+            let origin = if exit.was_killed_externally() {
+                FaultOrigin::External
+            } else {
+                FaultOrigin::Internal
+            };
             let last_output =
-                if origin == FaultOrigin::Internal { exit.last_words() } else { String::new() };
+                if origin == FaultOrigin::Internal { exit.last_output() } else { String::new() };
             self.on_process_end(
                 slot,
                 &format!("{exit} {}{last_output}", self.activity(slot)),
@@ -72,7 +75,7 @@ impl Supervisor {
             (Activity::Opening, FailureKind::Configuration)
                 if self.ranks[slot].nvml_error.is_none() =>
             {
-                self.halt(Halt::Configuration(text))
+                self.halt(HaltReason::Configuration(text))
             }
             (Activity::Opening | Activity::Leaving, _) | (_, FailureKind::Fault) => {
                 self.replace(slot, &what, FaultOrigin::Internal);
@@ -83,7 +86,7 @@ impl Supervisor {
                 self.unload();
                 self.actions.push(Action::LoadFailed(text));
             }
-            (_, FailureKind::Configuration) => self.halt(Halt::Configuration(text)),
+            (_, FailureKind::Configuration) => self.halt(HaltReason::Configuration(text)),
             (Activity::Step { number, .. }, FailureKind::OutOfMemory) => {
                 self.report_task_fault(number, TaskFault::OutOfMemory, text);
                 self.interrupt();
@@ -115,13 +118,13 @@ impl Supervisor {
         rank.failures += 1;
         if is_crash {
             if let Some(nvml) = rank.nvml_error.take() {
-                return self.halt(Halt::DeviceLost(format!(
+                return self.halt(HaltReason::DeviceLost(format!(
                     "{text}, and NVML no longer sees the card ({nvml}); in a container, recreate it"
                 )));
             }
             // A rank that has never started will not start the second time either.
             if !rank.has_opened {
-                return self.halt(Halt::Configuration(text));
+                return self.halt(HaltReason::Configuration(text));
             }
         }
         if !self.members().contains(&slot) {
@@ -177,7 +180,7 @@ impl Supervisor {
 
     /// Ends the generation for a failure that points to no rank.
     pub(super) fn rejoin_unexplained(&mut self, text: String) {
-        if self.phase != Phase::Gathering {
+        if self.phase != Phase::WaitingForRanks {
             let joining = matches!(self.phase, Phase::CreatingId | Phase::Joining);
             self.incident = Some(Incident::Unexplained { text, joining });
             self.interrupt();
@@ -211,7 +214,7 @@ impl Supervisor {
                 true => "NCCL_SOCKET_IFNAME and the firewalls between the machines",
                 false => "IOMMU and PCIe ACS in the firmware, and the risers",
             };
-            self.halt(Halt::BrokenLinks(format!(
+            self.halt(HaltReason::BrokenLinks(format!(
                 "{text}, with peer access off too; check {suspects}, or set NCCL_DEBUG=INFO to see \
                  more"
             )));
@@ -238,7 +241,7 @@ impl Supervisor {
         });
     }
 
-    pub(super) fn halt(&mut self, halt: Halt) {
+    pub(super) fn halt(&mut self, halt: HaltReason) {
         self.phase = Phase::Halted;
         self.actions.push(Action::Halt(halt));
     }

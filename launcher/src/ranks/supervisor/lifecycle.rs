@@ -9,7 +9,7 @@ use crynux_protocol::step::TaskOutput;
 
 use super::faults::FaultOrigin;
 use super::rank::{Membership, Process, Shard};
-use super::{Action, Halt, Phase, Supervisor};
+use super::{Action, HaltReason, Phase, Supervisor};
 use crate::devices::CardHealth;
 use crate::util::units::{Bytes, count};
 
@@ -24,10 +24,10 @@ impl Supervisor {
         let all = |this: &Self, holds: fn(&super::rank::Rank) -> bool| {
             members.iter().all(|&slot| holds(&this.ranks[slot]))
         };
-        if self.phase == Phase::Gathering && all(self, |rank| rank.is_ready_to_join()) {
+        if self.phase == Phase::WaitingForRanks && all(self, |rank| rank.is_ready_to_join()) {
             self.resolve_incident();
         }
-        if self.phase == Phase::Gathering {
+        if self.phase == Phase::WaitingForRanks {
             members.iter().for_each(|&slot| self.start_if_due(slot));
             if all(self, |rank| rank.is_ready_to_join()) {
                 self.request_group_id(&members);
@@ -166,10 +166,10 @@ impl Supervisor {
 
     /// Ends the generation. Every rank in it is told to abort what it is doing.
     pub(super) fn interrupt(&mut self) {
-        if matches!(self.phase, Phase::NoModel | Phase::Gathering | Phase::Halted) {
+        if matches!(self.phase, Phase::NoModel | Phase::WaitingForRanks | Phase::Halted) {
             return;
         }
-        (self.phase, self.measuring) = (Phase::Gathering, Vec::new());
+        (self.phase, self.measuring) = (Phase::WaitingForRanks, Vec::new());
         self.actions.push(Action::Interrupted);
         for slot in self.members() {
             let rank = &mut self.ranks[slot];
@@ -244,7 +244,7 @@ impl Supervisor {
                 Device::Cuda { uuid } => uuid.clone(),
             };
             let text = format!("{} opened another device: {other}", self.name(slot));
-            return self.halt(Halt::Configuration(text));
+            return self.halt(HaltReason::Configuration(text));
         }
         for library in &runtime.libraries {
             tracing::debug!(rank = slot, "runs on {library}");

@@ -18,7 +18,7 @@ mod state;
 mod status;
 mod watchdog;
 
-pub use action::{Action, Halt, TaskFault};
+pub use action::{Action, HaltReason, TaskFault};
 pub use budget::RestartBudget;
 pub use deployment::{Deployment, ModelKind};
 pub use restarts::SELF_TEST;

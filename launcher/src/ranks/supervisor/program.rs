@@ -107,11 +107,11 @@ impl Group {
         let actions = match self.state {
             State::Running { since } if !exit.status.success() => {
                 let mut cause = format!("rank {rank} {exit}");
-                if exit.is_from_outside() {
+                if exit.was_killed_externally() {
                     // A program that always fails after an hour must not earn its own restarts.
                     self.budget.mark_healthy(since);
                 } else {
-                    cause += &exit.last_words();
+                    cause += &exit.last_output();
                 }
                 self.fail(cause, exit.code(), since, now)
             }

@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use crynux_protocol::step::TaskId;
 
-use super::{Action, Halt, Phase, Supervisor};
+use super::{Action, HaltReason, Phase, Supervisor};
 
 /// The task id of the self-test.
 pub const SELF_TEST: TaskId = TaskId::MAX;
@@ -69,7 +69,7 @@ impl Supervisor {
         if number.is_none() {
             let history = if first == cause { first } else { format!("{first}; later, {cause}") };
             let limit = self.budget.limit();
-            self.halt(Halt::RestartsSpent(format!(
+            self.halt(HaltReason::RestartsSpent(format!(
                 "{history}; no restart is left (--max-restarts is {limit})"
             )));
         }

@@ -12,7 +12,7 @@ use super::faults::Incident;
 use super::rank::{Process, Rank, Shard};
 use super::restarts::PendingRestart;
 use super::status::History;
-use super::{Action, Deployment, Halt, RestartBudget};
+use super::{Action, Deployment, HaltReason, RestartBudget};
 use crate::ranks::host::{HostEvent, Observation, Transport};
 
 #[derive(Clone, Copy, Debug)]
@@ -26,7 +26,7 @@ pub struct SupervisorLimits {
 pub enum Phase {
     NoModel,
     /// Waiting until every rank of the plan runs and has left the last generation.
-    Gathering,
+    WaitingForRanks,
     /// Rank 0 is creating the group's id.
     CreatingId,
     Joining,
@@ -117,7 +117,7 @@ impl Supervisor {
         self.transition(now, |this| {
             this.unload();
             this.end_ranks_of_other_numerics(&deployment.plan);
-            (this.deployment, this.phase) = (Some(deployment), Phase::Gathering);
+            (this.deployment, this.phase) = (Some(deployment), Phase::WaitingForRanks);
             this.load_id += 1;
         })
     }
@@ -186,7 +186,7 @@ impl Supervisor {
             HostEvent::Report(report) if this.ranks[slot].is_alive() => {
                 this.on_report(slot, report)
             }
-            HostEvent::Garbled(why) if this.ranks[slot].is_alive() => {
+            HostEvent::ProtocolError(why) if this.ranks[slot].is_alive() => {
                 this.on_protocol_error(slot, &why)
             }
             HostEvent::Exited(exit) => this.on_exit(slot, &exit),
@@ -195,12 +195,12 @@ impl Supervisor {
             HostEvent::MachineReturned { device, machine } => {
                 this.on_machine_returned(slot, device, machine)
             }
-            HostEvent::Report(_) | HostEvent::Garbled(_) => {}
+            HostEvent::Report(_) | HostEvent::ProtocolError(_) => {}
         })
     }
 
     /// Halts for a reason that the supervisor cannot see by itself.
-    pub fn force_halt(&mut self, halt: Halt, now: Instant) -> Vec<Action> {
+    pub fn force_halt(&mut self, halt: HaltReason, now: Instant) -> Vec<Action> {
         self.transition(now, |this| this.halt(halt))
     }
 

@@ -35,7 +35,7 @@ impl GenerationDefaults {
         if values.get("max_time").and_then(python_json::non_finite) == Some(python_json::INFINITY) {
             values.shift_remove("max_time");
         }
-        let has_byte_order_mark = has_own_file && text_file::mark(&path).is_some();
+        let has_byte_order_mark = has_own_file && text_file::bom(&path).is_some();
         Ok(Self { file, values, has_byte_order_mark })
     }
 

@@ -8,13 +8,13 @@ use crynux_protocol::job::{Job, Token};
 use super::{GenerationDefaults, GenerationError, SamplingParams};
 use crate::engine::StopCondition;
 use crate::text::prompt::Tokenizer;
-use crate::text::reply::StopStrings;
+use crate::text::reply::StopStringCriteria;
 
 const MAX_STRINGS: usize = 256;
 const MAX_STRING_BYTES: usize = 1024;
 
 #[derive(Clone, Debug)]
-pub struct StopCriteria(StopStrings);
+pub struct StopCriteria(StopStringCriteria);
 
 impl StopCriteria {
     /// `None` if neither the request nor the model has stop strings.
@@ -38,7 +38,7 @@ impl StopCriteria {
                 "having over {MAX_STRINGS} stop_strings, or one over {MAX_STRING_BYTES} bytes,"
             )));
         }
-        Ok(Some(Self(StopStrings::after(prompt, strings, tokenizer.speller()))))
+        Ok(Some(Self(StopStringCriteria::after(prompt, strings, tokenizer.byte_decoder()))))
     }
 
     /// The condition is met once every row has reached a stop string or an EOS token.

@@ -81,7 +81,7 @@ impl Llm {
 
     /// Refuses images for a model whose checkpoint lacks the vision tower of its configuration.
     pub fn check_has_tower(&self) -> Result<(), PrepareError> {
-        self.absent_tower.clone().map_or(Ok(()), |tower| Err(Box::new(tower).into()))
+        self.missing_tower.clone().map_or(Ok(()), |tower| Err(Box::new(tower).into()))
     }
 
     /// Refuses a prompt without images whose text spells the model's image token.

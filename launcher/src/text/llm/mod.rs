@@ -15,13 +15,13 @@ pub use self::chat::{ChatEncoder, ContentPart};
 pub use self::preprocessor::{LoadError, Preprocessor};
 use crate::devices::Machine;
 use crate::engine::{Model, OpenError};
-use crate::models::hub::{self, HubOptions, Need};
-use crate::models::{AbsentTower, FileSet, ModelConfig, Quirks};
+use crate::models::hub::{self, FetchScope, HubOptions};
+use crate::models::{FamilyCompat, FileSet, MissingVisionTower, ModelConfig};
 use crate::planner::{self, PlanOptions};
 use crate::text::generation::{
     GenerationDefaults, GenerationError, PreparedJob, SamplingParams, StopCriteria, TokenizedPrompt,
 };
-use crate::text::prompt::{ChatError, Tokenizer, TokenizerError, Trust};
+use crate::text::prompt::{ChatError, Tokenizer, TokenizerError, TokenizerMode};
 use crate::text::vision_input::{ImageFile, PromptError};
 
 /// Why a request makes no job.
@@ -38,7 +38,7 @@ pub enum PrepareError {
     #[error(transparent)]
     Images(#[from] PromptError),
     #[error(transparent)]
-    AbsentTower(#[from] Box<AbsentTower>),
+    MissingVisionTower(#[from] Box<MissingVisionTower>),
     #[error("this model reads only text, and takes no image")]
     TextOnly,
     #[error("the model's processor has no chat template")]
@@ -50,7 +50,7 @@ pub enum PrepareError {
 /// Reads a model's configuration, and fetches no more than `need` says.
 pub fn describe(
     name: &str,
-    need: Need,
+    need: FetchScope,
     hub: &HubOptions,
 ) -> Result<(PathBuf, ModelConfig), OpenError> {
     let folder = hub::fetch(name, need, hub)?;
@@ -67,10 +67,10 @@ pub struct Llm {
     pub files: FileSet,
     /// The checkpoint's own dtype, which `auto` stands for.
     pub auto_dtype: DType,
-    pub absent_tower: Option<AbsentTower>,
+    pub missing_tower: Option<MissingVisionTower>,
     /// Whether the configuration names Python code of the model's own, which we never run.
-    pub has_own_code: bool,
-    pub quirks: Quirks,
+    pub has_remote_code: bool,
+    pub compat: FamilyCompat,
     pub is_on_gpus: bool,
     folder: PathBuf,
     preprocessor: Preprocessor,
@@ -86,11 +86,11 @@ impl Llm {
         hub: &HubOptions,
     ) -> Result<Self, OpenError> {
         // What is not supported or cannot fit is refused before any weights are downloaded.
-        let (_, config) = describe(name, Need::Config, hub)?;
+        let (_, config) = describe(name, FetchScope::Config, hub)?;
         let likely_dtype = dtype.or(config.dtype).unwrap_or(DType::Float16);
         planner::plan(&config.description, likely_dtype, machine, options)?;
 
-        let folder = hub::fetch(name, Need::Model, hub)?;
+        let folder = hub::fetch(name, FetchScope::Model, hub)?;
         let listed = folder.clone();
         let files = FileSet::of_settings(move || hub::settings_files(&listed));
         // Read it again, since the download may have brought another revision.
@@ -114,12 +114,12 @@ impl Llm {
             files: settings.with_weights(&weights),
             auto_dtype,
             folder,
-            has_own_code: config.has_own_code,
-            quirks: config.quirks(),
-            absent_tower: config.absent_tower,
+            has_remote_code: config.has_remote_code,
+            compat: config.compat(),
+            missing_tower: config.missing_tower,
             model: Model::new(config.description, weights, dtype, machine, options)?,
             is_on_gpus: machine.is_cuda(),
-            preprocessor: Preprocessor::new(Trust::TokenizerJson),
+            preprocessor: Preprocessor::new(TokenizerMode::TokenizerJson),
         })
     }
 
@@ -129,7 +129,7 @@ impl Llm {
 
     /// The vision tower that the configuration describes, whether or not the checkpoint has it.
     pub fn vision(&self) -> Option<&Vision> {
-        let absent = self.absent_tower.as_ref().map(|tower| &tower.vision);
+        let absent = self.missing_tower.as_ref().map(|tower| &tower.vision);
         self.model.description().vision.as_ref().or(absent)
     }
 

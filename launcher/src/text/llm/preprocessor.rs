@@ -4,7 +4,7 @@ use std::sync::{Arc, OnceLock};
 
 use super::Llm;
 use crate::text::generation::{GenerationDefaults, GenerationError};
-use crate::text::prompt::{Tokenizer, TokenizerError, Trust};
+use crate::text::prompt::{Tokenizer, TokenizerError, TokenizerMode};
 use crate::text::vision_input::{Processor, PromptError};
 use crate::util::digests::UnreadableFile;
 
@@ -24,19 +24,19 @@ pub enum LoadError {
 /// Each part is read on first use, by when the ranks are already starting. Every call must pass
 /// the same [`Llm`].
 pub struct Preprocessor {
-    trust: Trust,
+    trust: TokenizerMode,
     text: OnceLock<Result<(Tokenizer, GenerationDefaults), LoadError>>,
     image_processor: OnceLock<Result<Processor, LoadError>>,
 }
 
 impl Preprocessor {
-    pub fn new(trust: Trust) -> Self {
+    pub fn new(trust: TokenizerMode) -> Self {
         Self { trust, text: OnceLock::new(), image_processor: OnceLock::new() }
     }
 
     #[cfg(test)]
     pub(super) fn of(tokenizer: Tokenizer, defaults: GenerationDefaults) -> Self {
-        Self { text: Ok((tokenizer, defaults)).into(), ..Self::new(Trust::TokenizerJson) }
+        Self { text: Ok((tokenizer, defaults)).into(), ..Self::new(TokenizerMode::TokenizerJson) }
     }
 
     pub fn tokenizer(&self, llm: &Llm) -> Result<&Tokenizer, LoadError> {

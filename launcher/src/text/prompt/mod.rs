@@ -13,8 +13,8 @@ pub use template::{ChatTemplate, MAX_PROMPT_BYTES, TemplateError};
 pub(crate) use tokenizer::fixtures;
 pub(crate) use tokenizer::read_json;
 pub use tokenizer::{
-    Encoded, Speller, Spelling, Tokenizer, TokenizerError, Trust, byte_level_char_to_byte,
-    fallback_byte,
+    DecoderKind, Encoded, TokenByteDecoder, Tokenizer, TokenizerError, TokenizerMode,
+    byte_level_char_to_byte, fallback_byte,
 };
 
 /// A JSON object, with its keys in their written order.

@@ -6,16 +6,19 @@ use crynux_protocol::job::Token;
 
 use crate::text::prompt::python::is_space;
 use crate::text::prompt::{
-    Spelling, Tokenizer, TokenizerError, byte_level_char_to_byte, fallback_byte,
+    DecoderKind, Tokenizer, TokenizerError, byte_level_char_to_byte, fallback_byte,
 };
 
 /// The tokens decoded in one call, with both ends stripped as Python does.
-pub fn answer_text(tokenizer: &Tokenizer, tokens: &[Token]) -> Result<String, TokenizerError> {
+pub fn decode_completion(
+    tokenizer: &Tokenizer,
+    tokens: &[Token],
+) -> Result<String, TokenizerError> {
     Ok(tokenizer.decode(tokens)?.trim_matches(is_space).into())
 }
 
 /// Returns [`decode_completion`]'s text in parts, each as soon as no later token can change it.
-pub struct TextStream {
+pub struct IncrementalDetokenizer {
     tokenizer: Tokenizer,
     /// Bytes that later ones may still complete, or make invalid.
     bytes: Vec<u8>,
@@ -27,7 +30,7 @@ pub struct TextStream {
     is_verbatim: bool,
 }
 
-impl TextStream {
+impl IncrementalDetokenizer {
     pub fn new(tokenizer: &Tokenizer) -> Self {
         let (bytes, tokens, pending_spaces) = Default::default();
         Self {
@@ -47,19 +50,19 @@ impl TextStream {
 
     /// Returns the text that is now certain, which is often none.
     pub fn push(&mut self, token: Token) -> Result<String, TokenizerError> {
-        let Some(piece) = self.tokenizer.piece(token) else { return Ok(String::new()) };
-        let text = match (self.tokenizer.spelling(), fallback_byte(&piece)) {
-            (Spelling::ByteLevel, _) => {
+        let Some(piece) = self.tokenizer.non_special_piece(token) else { return Ok(String::new()) };
+        let text = match (self.tokenizer.decoder_kind(), fallback_byte(&piece)) {
+            (DecoderKind::ByteLevel, _) => {
                 let bytes: Option<Vec<u8>> = piece.chars().map(byte_level_char_to_byte).collect();
                 self.bytes.extend(bytes.unwrap_or_else(|| piece.into_bytes()));
                 self.take_whole_characters()
             }
-            (Spelling::SentencePiece, Some(byte)) => {
+            (DecoderKind::SentencePiece, Some(byte)) => {
                 self.bytes.push(byte);
                 String::new()
             }
-            (Spelling::SentencePiece, None) => self.take_byte_run() + &piece.replace('▁', " "),
-            (Spelling::Other, _) => {
+            (DecoderKind::SentencePiece, None) => self.take_byte_run() + &piece.replace('▁', " "),
+            (DecoderKind::Other, _) => {
                 self.tokens.push(token);
                 String::new()
             }
@@ -69,10 +72,10 @@ impl TextStream {
 
     /// Returns the rest of the text.
     pub fn finish(mut self) -> Result<String, TokenizerError> {
-        let text = match self.tokenizer.spelling() {
-            Spelling::ByteLevel => String::from_utf8_lossy(&self.bytes).into_owned(),
-            Spelling::SentencePiece => self.take_byte_run(),
-            Spelling::Other => self.tokenizer.decode(&self.tokens)?,
+        let text = match self.tokenizer.decoder_kind() {
+            DecoderKind::ByteLevel => String::from_utf8_lossy(&self.bytes).into_owned(),
+            DecoderKind::SentencePiece => self.take_byte_run(),
+            DecoderKind::Other => self.tokenizer.decode(&self.tokens)?,
         };
         Ok(self.strip(&text))
     }
@@ -115,7 +118,7 @@ mod tests {
     use crate::text::prompt::fixtures::{self, bytes};
 
     fn deltas(tokenizer: &Tokenizer, tokens: &[Token]) -> Vec<String> {
-        let mut stream = TextStream::new(tokenizer);
+        let mut stream = IncrementalDetokenizer::new(tokenizer);
         let mut deltas: Vec<_> = tokens.iter().map(|&token| stream.push(token).unwrap()).collect();
         deltas.push(stream.finish().unwrap());
         deltas
@@ -139,8 +142,8 @@ mod tests {
             fixtures::sentencepiece(json!({})),
             fixtures::word_level(),
         ];
-        let kinds = tokenizers.each_ref().map(Tokenizer::spelling);
-        assert_eq!(kinds, [Spelling::ByteLevel, Spelling::SentencePiece, Spelling::Other]);
+        let kinds = tokenizers.each_ref().map(Tokenizer::decoder_kind);
+        assert_eq!(kinds, [DecoderKind::ByteLevel, DecoderKind::SentencePiece, DecoderKind::Other]);
         let run = prop_oneof![
             (0..256_u32).prop_map(|byte| vec![byte]),
             (0..8_u32).prop_map(|word| vec![word]),
@@ -155,7 +158,7 @@ mod tests {
         proptest!(config, |(runs in prop::collection::vec(run, 0..12))| {
             let tokens = runs.concat();
             for tokenizer in &tokenizers {
-                prop_assert_eq!(deltas(tokenizer, &tokens).concat(), answer_text(tokenizer, &tokens).unwrap());
+                prop_assert_eq!(deltas(tokenizer, &tokens).concat(), decode_completion(tokenizer, &tokens).unwrap());
             }
         });
     }

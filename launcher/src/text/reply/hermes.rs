@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use serde::de::IgnoredAny;
 use serde_json::{Deserializer, Map, Value};
 
-use super::Ending;
+use super::StopReason;
 use super::lexer::{Lexeme, Tag};
 use super::tool_call::{ParseOutcome, ToolCall, find_tool};
 
@@ -72,9 +72,9 @@ impl HermesReader {
         }
     }
 
-    pub fn finish(&self, text: &str, reason: Ending, tools: &[Value]) -> ParseOutcome {
+    pub fn finish(&self, text: &str, reason: StopReason, tools: &[Value]) -> ParseOutcome {
         match self.state {
-            JsonState::After(end) if self.is_wrapped && reason != Ending::Length => {
+            JsonState::After(end) if self.is_wrapped && reason != StopReason::Length => {
                 self.outcome(&text[..end], tools)
             }
             _ => ParseOutcome::text(text.len()),

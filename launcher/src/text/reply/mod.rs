@@ -21,6 +21,6 @@ mod tool_call;
 mod whitespace;
 mod xml;
 
-pub use detokenize::{TextStream, answer_text};
-pub use parser::{Ending, Piece, ReplyParser};
-pub use stop_strings::StopStrings;
+pub use detokenize::{IncrementalDetokenizer, decode_completion};
+pub use parser::{ReplyDelta, ReplyParser, StopReason};
+pub use stop_strings::StopStringCriteria;

@@ -12,7 +12,7 @@ use super::whitespace::WhitespaceTrimmer;
 use crate::text::reply::stop_filter::StopFilter;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Piece {
+pub enum ReplyDelta {
     Reasoning(String),
     Content(String),
     /// A whole call. `arguments` is the text of a JSON object.
@@ -25,7 +25,7 @@ pub enum Piece {
 /// Why a reply ended. Missing closing tags are certain only after EOS: otherwise they might still
 /// have come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Ending {
+pub enum StopReason {
     Eos,
     StopString,
     Length,
@@ -66,7 +66,7 @@ impl ReplyParser {
     }
 
     /// Returns the deltas that `text` makes final.
-    pub fn push(&mut self, text: &str) -> Vec<Piece> {
+    pub fn push(&mut self, text: &str) -> Vec<ReplyDelta> {
         let split = match &mut self.reasoning_parser {
             Some(reasoning_parser) => reasoning_parser.push(text),
             None => ReasoningSplit { answer: text.into(), ..ReasoningSplit::default() },
@@ -76,7 +76,7 @@ impl ReplyParser {
 
     /// Returns what was buffered, once the reply has ended. A matched stop string overrides
     /// `reason`.
-    pub fn finish(&mut self, reason: Ending) -> Vec<Piece> {
+    pub fn finish(&mut self, reason: StopReason) -> Vec<ReplyDelta> {
         let split = self
             .reasoning_parser
             .take()
@@ -88,23 +88,29 @@ impl ReplyParser {
         self.scan(&lexemes, &mut deltas);
         if let Some(mut scanner) = self.scanner.take() {
             let mut segments = Vec::new();
-            scanner
-                .finish(if self.is_stopped() { Ending::StopString } else { reason }, &mut segments);
+            scanner.finish(
+                if self.is_stopped() { StopReason::StopString } else { reason },
+                &mut segments,
+            );
             self.emit_segments(segments, &mut deltas);
         }
         add_content(&mut deltas, self.trimmer.finish());
         deltas
     }
 
-    fn read(&mut self, ReasoningSplit { reasoning, calls, answer }: ReasoningSplit) -> Vec<Piece> {
-        let reasoning = (!reasoning.is_empty()).then_some(Piece::Reasoning(reasoning));
-        let mut deltas = reasoning.into_iter().chain(calls.into_iter().map(Piece::from)).collect();
+    fn read(
+        &mut self,
+        ReasoningSplit { reasoning, calls, answer }: ReasoningSplit,
+    ) -> Vec<ReplyDelta> {
+        let reasoning = (!reasoning.is_empty()).then_some(ReplyDelta::Reasoning(reasoning));
+        let mut deltas =
+            reasoning.into_iter().chain(calls.into_iter().map(ReplyDelta::from)).collect();
         let certain = self.stops.push(&answer);
         self.read_content(&certain, &mut deltas);
         deltas
     }
 
-    fn read_content(&mut self, text: &str, deltas: &mut Vec<Piece>) {
+    fn read_content(&mut self, text: &str, deltas: &mut Vec<ReplyDelta>) {
         if self.scanner.is_none() {
             return add_content(deltas, text.into());
         }
@@ -112,7 +118,7 @@ impl ReplyParser {
         self.scan(&lexemes, deltas);
     }
 
-    fn scan(&mut self, lexemes: &[Lexeme], deltas: &mut Vec<Piece>) {
+    fn scan(&mut self, lexemes: &[Lexeme], deltas: &mut Vec<ReplyDelta>) {
         let mut segments = Vec::new();
         if let Some(scanner) = &mut self.scanner {
             lexemes.iter().for_each(|lexeme| scanner.read(lexeme, &mut segments));
@@ -120,29 +126,29 @@ impl ReplyParser {
         self.emit_segments(segments, deltas);
     }
 
-    fn emit_segments(&mut self, segments: Vec<Segment>, deltas: &mut Vec<Piece>) {
+    fn emit_segments(&mut self, segments: Vec<Segment>, deltas: &mut Vec<ReplyDelta>) {
         for segment in segments {
             match segment {
                 Segment::Text(text) => add_content(deltas, self.trimmer.push(&text)),
                 Segment::Markup(_, call) => {
                     self.trimmer.on_tag();
-                    deltas.extend(call.map(Piece::from));
+                    deltas.extend(call.map(ReplyDelta::from));
                 }
             }
         }
     }
 }
 
-impl From<ToolCall> for Piece {
+impl From<ToolCall> for ReplyDelta {
     fn from(ToolCall { name, arguments }: ToolCall) -> Self {
         Self::ToolCall { name, arguments }
     }
 }
 
-fn add_content(deltas: &mut Vec<Piece>, text: String) {
+fn add_content(deltas: &mut Vec<ReplyDelta>, text: String) {
     match deltas.last_mut() {
         _ if text.is_empty() => {}
-        Some(Piece::Content(last)) => last.push_str(&text),
-        _ => deltas.push(Piece::Content(text)),
+        Some(ReplyDelta::Content(last)) => last.push_str(&text),
+        _ => deltas.push(ReplyDelta::Content(text)),
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::Ending;
+use super::StopReason;
 use super::lexer::{Lexeme, Lexer, THINK, THINK_END, Tag};
 use super::scanner::{Segment, ToolCallScanner};
 use super::tool_call::ToolCall;
@@ -70,7 +70,7 @@ impl ReasoningParser {
         take(&mut self.split)
     }
 
-    pub fn finish(&mut self, reason: Ending) -> ReasoningSplit {
+    pub fn finish(&mut self, reason: StopReason) -> ReasoningSplit {
         self.lexer.finish().iter().for_each(|lexeme| self.read(lexeme));
         if self.state == ReasoningState::Inside {
             self.finish_scanner(reason);
@@ -78,7 +78,7 @@ impl ReasoningParser {
         match self.state {
             ReasoningState::Start => self.split.answer += &take(&mut self.buffer),
             // A reply that was cut off might still have closed its reasoning.
-            ReasoningState::Inside if reason == Ending::Eos && !self.calls.is_empty() => {
+            ReasoningState::Inside if reason == StopReason::Eos && !self.calls.is_empty() => {
                 self.split.calls = take(&mut self.calls);
             }
             ReasoningState::Inside => {
@@ -117,7 +117,7 @@ impl ReasoningParser {
             lexeme.tag() == Some(Tag::ThinkEnd) && (starts_line || !self.scanner.is_in_value());
         let mut segments = Vec::new();
         if closes {
-            self.scanner.finish(Ending::Length, &mut segments);
+            self.scanner.finish(StopReason::Length, &mut segments);
             segments.push(Segment::Text(THINK_END.into()));
         } else {
             self.scanner.read(lexeme, &mut segments);
@@ -125,7 +125,7 @@ impl ReasoningParser {
         self.route_segments(segments);
     }
 
-    fn finish_scanner(&mut self, reason: Ending) {
+    fn finish_scanner(&mut self, reason: StopReason) {
         let mut segments = Vec::new();
         self.scanner.finish(reason, &mut segments);
         self.route_segments(segments);
@@ -158,7 +158,7 @@ impl ReasoningParser {
         }
         if self.state != ReasoningState::Inside {
             let mut unread = Vec::new();
-            self.scanner.finish(Ending::Length, &mut unread);
+            self.scanner.finish(StopReason::Length, &mut unread);
             after.extend(unread.into_iter().map(|(Segment::Text(it) | Segment::Markup(it, _))| it));
             Lexer::all(&after).iter().for_each(|lexeme| self.read(lexeme));
         }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::Ending;
+use super::StopReason;
 use super::hermes::HermesReader;
 use super::lexer::{Lexeme, Lexer, TOOL_CALL_END, Tag, name_in};
 use super::tool_call::{ParseOutcome, ToolCall, find_tool};
@@ -76,7 +76,7 @@ impl ToolCallScanner {
         }
     }
 
-    pub fn finish(&mut self, reason: Ending, segments: &mut Vec<Segment>) {
+    pub fn finish(&mut self, reason: StopReason, segments: &mut Vec<Segment>) {
         while let Some(reader) = &mut self.reader {
             let outcome = match reader {
                 Reader::Hermes(reader) => reader.finish(&self.body, reason, &self.tools),

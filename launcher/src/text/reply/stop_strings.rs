@@ -5,20 +5,20 @@
 
 use crynux_protocol::job::Token;
 
-use crate::text::prompt::Speller;
+use crate::text::prompt::TokenByteDecoder;
 
 /// The matching state of one row. A clone continues from the same position.
 #[derive(Clone, Debug)]
-pub struct StopStrings {
+pub struct StopStringCriteria {
     strings: Vec<String>,
-    byte_decoder: Speller,
+    byte_decoder: TokenByteDecoder,
     /// The row's latest bytes, as many as the longest string has.
     tail: Vec<u8>,
     longest: usize,
 }
 
-impl StopStrings {
-    pub fn after(prompt: &[Token], strings: Vec<String>, byte_decoder: Speller) -> Self {
+impl StopStringCriteria {
+    pub fn after(prompt: &[Token], strings: Vec<String>, byte_decoder: TokenByteDecoder) -> Self {
         let longest = strings.iter().map(String::len).max().unwrap_or(0);
         let recent = &prompt[prompt.len().saturating_sub(longest)..];
         let tail = recent.iter().flat_map(|&token| byte_decoder.bytes(token)).collect();
@@ -44,8 +44,11 @@ mod tests {
     use crate::text::prompt::fixtures::{self, SPACED_A, bytes};
 
     fn stop(tokenizer: &Tokenizer, prompt: &str, string: &str, row: &[Token]) -> Option<usize> {
-        let mut stops =
-            StopStrings::after(&bytes(prompt), vec![string.into()], tokenizer.speller());
+        let mut stops = StopStringCriteria::after(
+            &bytes(prompt),
+            vec![string.into()],
+            tokenizer.byte_decoder(),
+        );
         row.iter().position(|&token| stops.stops_at(token))
     }
 

@@ -26,7 +26,7 @@ const BASE64: GeneralPurpose = GeneralPurpose::new(
 
 /// How EXIF orientation and transparency are decoded.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Reading {
+pub enum DecodeMode {
     /// torchvision's `decode_image`, which a processor uses for base64. It ignores EXIF, and
     /// drops alpha, which leaves the colour beneath it.
     Stock,
@@ -34,7 +34,7 @@ pub enum Reading {
     Displayed,
 }
 
-impl Reading {
+impl DecodeMode {
     pub(super) fn remove_alpha(self, [red, green, blue, alpha]: [u8; 4]) -> [u8; 3] {
         let opacity = u32::from(if self == Self::Stock { u8::MAX } else { alpha });
         let on_white = |value: u8| (u32::from(value) * opacity + 255 * (255 - opacity) + 127) / 255;
@@ -63,7 +63,7 @@ impl fmt::Display for Size {
 pub struct ImageFile {
     bytes: Vec<u8>,
     format: &'static Format,
-    mode: Reading,
+    mode: DecodeMode,
     stored: Size,
     orientation: Orientation,
     stock_difference: Option<&'static str>,
@@ -71,7 +71,7 @@ pub struct ImageFile {
 
 impl ImageFile {
     /// Reads the header, and decodes no pixels.
-    pub fn open(bytes: Vec<u8>, mode: Reading) -> Result<Self, ImageError> {
+    pub fn open(bytes: Vec<u8>, mode: DecodeMode) -> Result<Self, ImageError> {
         if bytes.len() > MAX_FILE_BYTES {
             return Err(ImageError::FileTooLarge);
         }
@@ -85,12 +85,12 @@ impl ImageFile {
         if stored.pixels() > MAX_PIXELS || stored.height.max(stored.width) > MAX_SIDE {
             return Err(ImageError::TooManyPixels(stored));
         }
-        let exif = header.exif.filter(|_| mode == Reading::Displayed);
+        let exif = header.exif.filter(|_| mode == DecodeMode::Displayed);
         let orientation = exif.and_then(Orientation::of_exif).unwrap_or_default();
         Ok(Self { bytes, format, mode, stored, orientation, stock_difference })
     }
 
-    pub fn from_base64(text: &str, mode: Reading) -> Result<Self, ImageError> {
+    pub fn from_base64(text: &str, mode: DecodeMode) -> Result<Self, ImageError> {
         Self::open(BASE64.decode(text).map_err(|_| ImageError::Base64)?, mode)
     }
 

@@ -9,7 +9,7 @@ mod processor;
 mod resize;
 
 pub use error::ImageError;
-pub use file::{ImageFile, MAX_FILE_BYTES, MAX_PIXELS, MAX_SIDE, Reading, Size};
+pub use file::{DecodeMode, ImageFile, MAX_FILE_BYTES, MAX_PIXELS, MAX_SIDE, Size};
 pub use processor::{
     MAX_IMAGES, MAX_RESIZED_PIXELS, MAX_TOTAL_PIXELS, PendingImages, Processor, PromptError,
 };

@@ -26,7 +26,7 @@ fn read_status<'a, D: Deserializer<'a>>(deserializer: D) -> Result<ExitStatus, D
 
 impl Exit {
     /// Whether a user or another program ended the process, so that its task is not to blame.
-    pub fn is_from_outside(&self) -> bool {
+    pub fn was_killed_externally(&self) -> bool {
         use signal_hook::consts::{SIGHUP, SIGINT, SIGKILL, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
         let sent = [SIGKILL, SIGTERM, SIGINT, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2];
         !self.out_of_memory && self.status.signal().is_some_and(|signal| sent.contains(&signal))
@@ -38,7 +38,7 @@ impl Exit {
     }
 
     /// The process's last output as a suffix for a message, or nothing if it printed none.
-    pub fn last_words(&self) -> String {
+    pub fn last_output(&self) -> String {
         match self.last_lines.as_slice() {
             [] => String::new(),
             lines => format!(" (its last output: {})", lines.join(" | ")),
@@ -54,7 +54,7 @@ impl fmt::Display for Exit {
         let name = signal_hook::low_level::signal_name(signal).unwrap_or("a signal");
         if self.out_of_memory {
             f.write_str("was killed by the kernel for lack of host memory")
-        } else if self.is_from_outside() {
+        } else if self.was_killed_externally() {
             write!(f, "was killed by {name}")
         } else {
             write!(f, "crashed with {name}")

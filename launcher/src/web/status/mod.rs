@@ -1,6 +1,6 @@
 //! What an operator sees: the page, its JSON, the probes and the metrics.
 //!
-//! A front end reports its engine and its tasks to a [`Board`], and [`routes`] serves it.
+//! A front end reports its engine and its tasks to a [`StatusTracker`], and [`routes`] serves it.
 
 mod hardware;
 mod metrics;
@@ -10,8 +10,8 @@ mod task_stats;
 mod tracker;
 
 pub use routes::routes;
-pub use task_stats::Entry;
-pub use tracker::Board;
+pub use task_stats::TaskRecorder;
+pub use tracker::StatusTracker;
 
 #[cfg(test)]
 mod tests;

@@ -8,7 +8,7 @@ use axum::routing::get;
 use serde_json::json;
 
 use super::snapshot::State;
-use super::{Board, metrics};
+use super::{StatusTracker, metrics};
 
 /// Only our own files run, and Trusted Types turn any attempt to write markup into an error.
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; \
@@ -40,7 +40,7 @@ const FILES: &[(&str, &str, &str)] = &[
     asset!("try.js", SCRIPT),
 ];
 
-pub fn routes(tracker: Board) -> Router {
+pub fn routes(tracker: StatusTracker) -> Router {
     let live = Router::new()
         .route("/status", get(status))
         .route("/health", get(health))
@@ -52,25 +52,25 @@ pub fn routes(tracker: Board) -> Router {
     })
 }
 
-async fn status(Extract(tracker): Extract<Board>) -> Response {
+async fn status(Extract(tracker): Extract<StatusTracker>) -> Response {
     blocking(move || reply(JSON, json!(tracker.snapshot()).to_string())).await
 }
 
-async fn metrics(Extract(tracker): Extract<Board>) -> Response {
+async fn metrics(Extract(tracker): Extract<StatusTracker>) -> Response {
     blocking(move || reply(metrics::CONTENT_TYPE, metrics::render(&tracker.snapshot()))).await
 }
 
 /// Fails only where starting the process again is the cure.
-async fn health(Extract(tracker): Extract<Board>) -> Response {
+async fn health(Extract(tracker): Extract<StatusTracker>) -> Response {
     probe(tracker, |state| state != State::Halted).await
 }
 
-async fn ready(Extract(tracker): Extract<Board>) -> Response {
+async fn ready(Extract(tracker): Extract<StatusTracker>) -> Response {
     probe(tracker, State::is_ready).await
 }
 
 /// Probes need no key, so they reveal only the state.
-async fn probe(tracker: Board, passes: fn(State) -> bool) -> Response {
+async fn probe(tracker: StatusTracker, passes: fn(State) -> bool) -> Response {
     blocking(move || {
         let state = tracker.state();
         let code = if passes(state) { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };

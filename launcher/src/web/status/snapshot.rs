@@ -51,7 +51,7 @@ impl State {
         match group {
             Ok(GroupState::Halted) => Self::Halted,
             _ if is_draining => Self::Draining,
-            Err(MonitorError::Late) => Self::Unresponsive,
+            Err(MonitorError::TimedOut) => Self::Unresponsive,
             Err(MonitorError::Stopped) | Ok(GroupState::Unused) => Self::Idle,
             Ok(GroupState::Starting) => Self::Starting,
             Ok(GroupState::Serving) => Self::Serving,
@@ -123,8 +123,8 @@ impl PlanView {
             state: status.state,
             pid: status.pid,
             restarts: status.restarts,
-            layers: status.share.layers.clone(),
-            heads: status.share.heads.clone(),
+            layers: status.plan.layers.clone(),
+            heads: status.plan.heads.clone(),
             weight_bytes: status.planned_bytes,
         });
         Self {

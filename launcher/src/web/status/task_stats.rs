@@ -202,12 +202,12 @@ pub(super) fn truncated(text: &str) -> String {
 }
 
 /// Records one task's progress. If it is dropped before it has ended, it counts as cancelled.
-pub struct Entry {
+pub struct TaskRecorder {
     stats: Arc<Mutex<TaskStats>>,
     id: u64,
 }
 
-impl Entry {
+impl TaskRecorder {
     pub(super) fn begin(stats: &Arc<Mutex<TaskStats>>, model: &str, kind: &'static str) -> Self {
         Self { id: lock(stats).begin(model, kind), stats: stats.clone() }
     }
@@ -249,7 +249,7 @@ impl Entry {
     }
 }
 
-impl Drop for Entry {
+impl Drop for TaskRecorder {
     fn drop(&mut self) {
         lock(&self.stats).end(self.id, Outcome::Cancelled, None);
     }

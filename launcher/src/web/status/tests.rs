@@ -6,14 +6,14 @@ use serde_json::{Value, json};
 
 use super::snapshot::State;
 use super::task_stats::{LISTED_TASKS, MAX_TEXT_CHARS};
-use super::{Board, metrics};
+use super::{StatusTracker, metrics};
 use crate::devices::{DeviceKind, DeviceOptions, Machine};
 use crate::engine::MonitorError;
 use crate::ranks::supervisor::GroupState;
 
-fn tracker() -> Board {
+fn tracker() -> StatusTracker {
     let devices = DeviceOptions { device: DeviceKind::Cpu, ..Default::default() };
-    Board::new(
+    StatusTracker::new(
         &devices,
         &Default::default(),
         Some(&Machine::discover(&devices).unwrap()),
@@ -21,7 +21,7 @@ fn tracker() -> Board {
     )
 }
 
-fn tasks(tracker: &Board) -> Value {
+fn tasks(tracker: &StatusTracker) -> Value {
     json!(tracker.snapshot())["tasks"].take()
 }
 
@@ -94,7 +94,7 @@ fn a_swap_stays_ready_and_a_drain_never_is() {
         assert_eq!(State::of(Ok(group), false).is_ready(), is_ready, "{group:?}");
         assert!(!State::of(Ok(group), true).is_ready(), "{group:?}");
     }
-    assert!(!State::of(Err(MonitorError::Late), false).is_ready());
+    assert!(!State::of(Err(MonitorError::TimedOut), false).is_ready());
 }
 
 #[test]

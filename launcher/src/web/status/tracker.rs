@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use super::hardware::Hardware;
 use super::snapshot::{PlanView, Snapshot, State};
 use super::task_stats::{TaskStats, truncated};
-use super::{Entry, lock};
+use super::{TaskRecorder, lock};
 use crate::devices::{DeviceOptions, Machine};
 use crate::engine::{Engine, EngineMonitor, Model, MonitorError, PlannedModel, Status};
 use crate::planner::PlanOptions;
@@ -18,7 +18,7 @@ const ENGINE_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// A shared handle. Its memory is bounded, and it keeps neither an engine nor a model alive.
 #[derive(Clone)]
-pub struct Board(Arc<Shared>);
+pub struct StatusTracker(Arc<Shared>);
 
 struct Shared {
     created_at: Instant,
@@ -44,7 +44,7 @@ struct EnginePoll {
     restarts: u32,
 }
 
-impl Board {
+impl StatusTracker {
     /// `models` are what the try-it box offers. With none the page is read-only.
     pub fn new(
         devices: &DeviceOptions,
@@ -79,7 +79,7 @@ impl Board {
     pub fn watch(&self, engine: &Engine) {
         let mut monitor = lock(&self.0.monitor);
         let number = monitor.as_ref().map_or(0, |(number, _)| number + 1);
-        *monitor = Some((number, engine.watcher()));
+        *monitor = Some((number, engine.monitor()));
     }
 
     /// Sets the name that is shown for the model while it is loaded.
@@ -112,8 +112,8 @@ impl Board {
     }
 
     /// `kind` is a word such as `chat`, which labels the task on the page and in the metrics.
-    pub fn begin(&self, model: &str, kind: &'static str) -> Entry {
-        Entry::begin(&self.0.stats, model, kind)
+    pub fn begin(&self, model: &str, kind: &'static str) -> TaskRecorder {
+        TaskRecorder::begin(&self.0.stats, model, kind)
     }
 
     /// Blocks while the engine is polled.

@@ -72,7 +72,7 @@ mod tests {
             output: 8,
             design,
         };
-        let picture = |&[height, width]: &[usize; 2]| Picture::blank(height, width);
+        let picture = |&[height, width]: &[usize; 2]| Picture::size_only(height, width);
         vision.image_token_positions(prompt, &sizes.iter().map(picture).collect::<Vec<_>>())
     }
 

@@ -34,7 +34,7 @@ pub enum Role {
 /// A weight, and perhaps a bias for each of its rows.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Module {
-    pub place: ModuleScope,
+    pub scope: ModuleScope,
     pub role: Role,
     name: String,
     shape: Vec<usize>,
@@ -62,16 +62,16 @@ impl Vision {
         let deep = (0..self.deep_layers()).map(ModuleScope::Deep);
         let scopes =
             [ModuleScope::Input].into_iter().chain(blocks).chain(deep).chain([ModuleScope::Output]);
-        let modules = scopes.flat_map(|place| {
-            let entries = match place {
+        let modules = scopes.flat_map(|scope| {
+            let entries = match scope {
                 ModuleScope::Input => self.input(),
                 ModuleScope::Block(_) => self.block(),
-                ModuleScope::Deep(_) | ModuleScope::Output => self.merger(place),
+                ModuleScope::Deep(_) | ModuleScope::Output => self.merger(scope),
             };
             entries.into_iter().map(move |(role, name, shape, has_bias)| Module {
-                place,
+                scope,
                 role,
-                name: self.prefix(place) + name,
+                name: self.prefix(scope) + name,
                 shape,
                 has_bias,
             })
@@ -79,8 +79,8 @@ impl Vision {
         modules.collect()
     }
 
-    fn prefix(&self, place: ModuleScope) -> String {
-        match (&self.design, place) {
+    fn prefix(&self, scope: ModuleScope) -> String {
+        match (&self.design, scope) {
             (TowerKind::Tiled { .. }, ModuleScope::Input) => "vision_model.embeddings.".into(),
             (TowerKind::Tiled { .. }, ModuleScope::Block(index)) => {
                 format!("vision_model.encoder.layers.{index}.")
@@ -138,10 +138,10 @@ impl Vision {
         entries
     }
 
-    fn merger(&self, place: ModuleScope) -> Vec<Entry> {
+    fn merger(&self, scope: ModuleScope) -> Vec<Entry> {
         let merged = self.hidden * self.merge * self.merge;
         // A deep merger normalises a token's patches together.
-        let normed = if place == ModuleScope::Output { self.hidden } else { merged };
+        let normed = if scope == ModuleScope::Output { self.hidden } else { merged };
         let mlp = |norm, up, down| {
             vec![
                 self.norm_entry(Role::MlpNorm, norm, normed),

@@ -133,7 +133,7 @@ impl Round<'_> {
 
         let status = arena.group.status();
         let is_caught = match moment {
-            Moment::Spawn => status.phase == Phase::Gathering,
+            Moment::Spawn => status.phase == Phase::WaitingForRanks,
             Moment::Load => status.phase == Phase::Loading && status.ranks[rank].weight_bytes == 0,
             Moment::Prefill => status.phase == Phase::Serving && !batch.has_tokens(),
             // A few steps short of the end, so that the last cannot be on its way.
@@ -151,7 +151,8 @@ impl Round<'_> {
     fn kill_in_recovery(&mut self, rank: usize, survivor: Process, early: bool) {
         let (successor, group) = (self.successor(rank), &self.arena.group);
         if !early {
-            self.arena.wait_until("the group to form", || group.status().phase != Phase::Gathering);
+            self.arena
+                .wait_until("the group to form", || group.status().phase != Phase::WaitingForRanks);
         }
         successor.freeze();
         self.kill(survivor);

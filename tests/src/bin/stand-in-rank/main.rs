@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use crynux_protocol::frames;
 use crynux_protocol::message::{PROGRESS_VARIABLE, SOCKET_VARIABLE};
-use crynux_protocol::progress::{HEARTBEAT, Record};
+use crynux_protocol::progress::{HEARTBEAT, ProgressRecord};
 use crynux_tests::cue::Moment;
 use ipc_channel::ipc::{self, IpcSender};
 
@@ -22,7 +22,8 @@ type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 fn main() -> Result<()> {
     let script = Script::read()?;
     let record = format!("/proc/self/fd/{}", env::var(PROGRESS_VARIABLE)?);
-    let progress = Arc::new(Record::map(&File::options().read(true).write(true).open(record)?)?);
+    let progress =
+        Arc::new(ProgressRecord::map(&File::options().read(true).write(true).open(record)?)?);
     let heart = progress.clone();
     std::thread::spawn(move || {
         loop {

@@ -10,7 +10,7 @@ use crynux_protocol::measure::{CollectiveResult, MeasureRequest, Measurement};
 use crynux_protocol::message::{
     Activity, Command, Device, Generation, LoadRequest, LoadedLibrary, Report, Runtime,
 };
-use crynux_protocol::progress::{CollectiveKind, Record};
+use crynux_protocol::progress::{CollectiveKind, ProgressRecord};
 use crynux_protocol::step::{Step, TaskId, TaskOutput, Work};
 use crynux_tests::cue::{Act, Moment};
 
@@ -22,7 +22,7 @@ const FIRST_TOKEN: u64 = 3;
 
 pub struct Rank {
     script: Script,
-    progress: Arc<Record>,
+    progress: Arc<ProgressRecord>,
     shard: Option<Box<LoadRequest>>,
     /// With the number of tokens that each has been given.
     tasks: BTreeMap<TaskId, (Job, usize)>,
@@ -31,7 +31,7 @@ pub struct Rank {
 }
 
 impl Rank {
-    pub fn new(script: Script, progress: Arc<Record>) -> Self {
+    pub fn new(script: Script, progress: Arc<ProgressRecord>) -> Self {
         Self { script, progress, shard: None, tasks: BTreeMap::new(), is_out: false }
     }
 

@@ -2,14 +2,14 @@
 
 use std::fs;
 
-use crynux_launch::imagegen::{MAX_PROMPT_BYTES, Prompter};
+use crynux_launch::imagegen::{MAX_PROMPT_BYTES, PromptEncoder};
 use crynux_protocol::diffusion::{Chunk, Conditioning};
 use serde_json::{Value, json};
 
 use super::{fixtures, numbers};
 
-fn prompter(model: &str) -> Prompter {
-    Prompter::load(&fixtures().model(model), model == "sdxl").unwrap()
+fn prompt_encoder(model: &str) -> PromptEncoder {
+    PromptEncoder::load(&fixtures().model(model), model == "sdxl").unwrap()
 }
 
 fn sum(chunk: &Chunk) -> Vec<f64> {
@@ -38,13 +38,13 @@ fn agrees(ours: &Conditioning, sums: &Value, pooled: &Value) -> bool {
 
 #[test]
 fn random_prompts_are_read_as_compel_reads_them() {
-    let (sd15, sdxl) = (prompter("sd15"), prompter("sdxl"));
+    let (sd15, sdxl) = (prompt_encoder("sd15"), prompt_encoder("sdxl"));
     let cases = fixtures().expected()["prompts"].as_array().unwrap();
     let mut compared = 0;
     for case in cases.iter().filter(|case| case["error"].is_null()) {
-        let prompter = if case["model"] == "sdxl" { &sdxl } else { &sd15 };
+        let prompt_encoder = if case["model"] == "sdxl" { &sdxl } else { &sd15 };
         let texts = ["prompt", "negative"].map(|key| case[key].as_str().unwrap());
-        match prompter.condition(texts[0], texts[1], true) {
+        match prompt_encoder.encode_prompt(texts[0], texts[1], true) {
             Ok((prompt, negative)) => {
                 for (side, ours) in [prompt, negative.unwrap()].iter().enumerate() {
                     assert!(agrees(ours, &case["sums"][side], &case["pooled"][side]), "{texts:?}");
@@ -61,7 +61,7 @@ fn random_prompts_are_read_as_compel_reads_them() {
 
 #[test]
 fn what_is_not_implemented_or_past_a_limit_is_refused_by_name() {
-    let prompter = prompter("sd15");
+    let prompt_encoder = prompt_encoder("sd15");
     for (text, cause) in [
         ("a cat.swap(dog)".to_owned(), ".swap()"),
         (r#"("a cat", "a dog").blend(1, 1)"#.to_owned(), ".blend()"),
@@ -72,7 +72,7 @@ fn what_is_not_implemented_or_past_a_limit_is_refused_by_name() {
         ("x".repeat(MAX_PROMPT_BYTES + 1), "32768 bytes"),
         (format!("cat{}", "+".repeat(1000)), "too large"),
     ] {
-        let error = prompter.condition("a cat", &text, false).unwrap_err().to_string();
+        let error = prompt_encoder.encode_prompt("a cat", &text, false).unwrap_err().to_string();
         assert!(error.contains("negative_prompt") && error.contains(cause), "{error}");
     }
 }
@@ -85,13 +85,17 @@ fn a_tokenizer_in_one_file_reads_the_same() {
     let merges = read("merges.txt");
     let merges: Vec<_> = merges.lines().skip(1).map(|line| line.split_once(' ')).collect();
     let folder = tempfile::tempdir().unwrap();
-    let error = Prompter::load(folder.path(), false).err().unwrap();
+    let error = PromptEncoder::load(folder.path(), false).err().unwrap();
     assert!(error.to_string().contains("vocab.json"), "{error}");
 
     fs::create_dir(folder.path().join("tokenizer")).unwrap();
     let whole = json!({"added_tokens": [], "model": {"vocab": vocabulary, "merges": merges}});
     fs::write(folder.path().join("tokenizer/tokenizer.json"), whole.to_string()).unwrap();
-    let read =
-        |prompter: Prompter| prompter.condition("The old+ boat's 2 cats!", "", false).unwrap();
-    assert_eq!(read(Prompter::load(folder.path(), false).unwrap()), read(prompter("sd15")));
+    let read = |prompt_encoder: PromptEncoder| {
+        prompt_encoder.encode_prompt("The old+ boat's 2 cats!", "", false).unwrap()
+    };
+    assert_eq!(
+        read(PromptEncoder::load(folder.path(), false).unwrap()),
+        read(prompt_encoder("sd15"))
+    );
 }

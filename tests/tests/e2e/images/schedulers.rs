@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use crynux_launch::imagegen::{Method, Schedule, schedule};
+use crynux_launch::imagegen::{SamplerKind, Schedule, schedule};
 use crynux_protocol::diffusion::Clamp;
 use serde_json::{Value, json};
 
@@ -29,7 +29,7 @@ fn walk(schedule: &Schedule, noise: &Value) -> Vec<f64> {
     let mut latents = draws.next().unwrap();
     latents.iter_mut().for_each(|latent| *latent *= schedule.initial_sigma);
     let mut estimates = Vec::new();
-    for stride in &schedule.strides {
+    for stride in &schedule.steps {
         let estimate = latents.iter().map(|latent| {
             let output = (latent * stride.input_scale).tanh() / 2.0 + stride.timestep / 4000.0;
             latent * stride.estimate[0] + output * stride.estimate[1]
@@ -53,9 +53,9 @@ fn size(values: impl Iterator<Item = f64>) -> f64 {
 /// Whether there was anything to compare.
 fn compare(case: &Value, noise: &Value) -> Result<bool, String> {
     let method = match case["method"].as_str().unwrap() {
-        "LCMScheduler" => Method::Lcm,
-        "EulerAncestralDiscreteScheduler" => Method::EulerAncestral,
-        _ => Method::DpmSolverMultistep,
+        "LCMScheduler" => SamplerKind::Lcm,
+        "EulerAncestralDiscreteScheduler" => SamplerKind::EulerAncestral,
+        _ => SamplerKind::DpmSolverMultistep,
     };
     let folder = fixtures().model(case["model"].as_str().unwrap());
     let steps = case["steps"].as_u64().unwrap() as usize;
@@ -70,7 +70,7 @@ fn compare(case: &Value, noise: &Value) -> Result<bool, String> {
         }
         (Err(_), _) => return Ok(false),
     };
-    let timesteps: Vec<f64> = ours.strides.iter().map(|stride| stride.timestep).collect();
+    let timesteps: Vec<f64> = ours.steps.iter().map(|stride| stride.timestep).collect();
     if timesteps != numbers(&case["timesteps"]) {
         return Err(format!("timesteps {timesteps:?}, not {}", case["timesteps"]));
     }
@@ -109,9 +109,9 @@ fn a_config_that_python_wrote_is_read_and_bad_settings_are_named() {
         r#"{"lambda_min_clipped": -Infinity, "variance_type": null, "solver_type": "bh2"}"#;
     fs::write(folder.path().join("scheduler/scheduler_config.json"), config).unwrap();
     let with = |args: Value| {
-        schedule(folder.path(), Method::DpmSolverMultistep, args.as_object().unwrap(), 4)
+        schedule(folder.path(), SamplerKind::DpmSolverMultistep, args.as_object().unwrap(), 4)
     };
-    assert_eq!(with(json!({"solver_order": null})).unwrap().strides[0].timestep, 999.0);
+    assert_eq!(with(json!({"solver_order": null})).unwrap().steps[0].timestep, 999.0);
     for (name, value) in [
         ("solver_order", json!(0)),
         ("num_train_timesteps", json!(1_u64 << 40)),

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crynux_launch::text::vision_input::{ImageFile, Reading};
+use crynux_launch::text::vision_input::{DecodeMode, ImageFile};
 use crynux_tests::{Launch, Served, Tiny, holds_within};
 use serde_json::{Value, json};
 
@@ -34,7 +34,7 @@ fn it_answers_with_the_task_s_images_or_refuses_by_name() {
     let served = serve(1);
     let answer = served.post(IMAGES, &request(json!({}))).json();
     let data = answer["data"].as_array().unwrap_or_else(|| panic!("{answer}"));
-    let encoded = |png| Value::from(ImageFile::open(png, Reading::Stock).unwrap().to_base64());
+    let encoded = |png| Value::from(ImageFile::open(png, DecodeMode::Stock).unwrap().to_base64());
     let expected: Vec<_> =
         painted(&task(&model("sd15"), json!({}))).into_iter().map(encoded).collect();
     assert!(data.iter().map(|image| &image["b64_json"]).eq(&expected));

@@ -9,7 +9,7 @@ use axum::http::StatusCode;
 use axum::routing::post;
 use crynux_launch::devices::{DeviceKind, DeviceOptions, Machine};
 use crynux_launch::web::http::{Access, ApiError, Server};
-use crynux_launch::web::status::{self, Board};
+use crynux_launch::web::status::{self, StatusTracker};
 use crynux_tests::{Launch, SMOLLM2, Served, fetch};
 use futures_util::{StreamExt, stream};
 use serde_json::{Value, json};
@@ -19,7 +19,7 @@ use super::browser::Browser;
 use crate::images::rig::small;
 
 /// Reasons with the model's name and answers with the prompt, unless the prompt is a cue.
-async fn chat(State(board): State<Board>, body: String) -> Result<Body, ApiError> {
+async fn chat(State(tracker): State<StatusTracker>, body: String) -> Result<Body, ApiError> {
     let request: Value = serde_json::from_str(&body).unwrap();
     let (model, prompt) = (&request["model"], request["messages"][0]["content"].as_str().unwrap());
     let event = |data: Value| format!("data: {data}\n\n");
@@ -34,7 +34,7 @@ async fn chat(State(board): State<Board>, body: String) -> Result<Body, ApiError
     // A byte at a time, which splits lines and characters.
     let bytes = stream::iter((text + &ending).into_bytes());
     let bytes = bytes.chain(stream::pending().take(usize::from(prompt == "stall")));
-    let entry = board.begin(model.as_str().unwrap(), "chat");
+    let entry = tracker.begin(model.as_str().unwrap(), "chat");
     Ok(Body::from_stream(bytes.map(move |byte| {
         entry.tokens(1);
         Ok::<_, Infallible>(vec![byte])
@@ -47,11 +47,12 @@ fn answers_stream_as_text_and_can_be_stopped() {
     let mut browser = Browser::start();
     let devices = DeviceOptions { device: DeviceKind::Cpu, ..Default::default() };
     let machine = Machine::discover(&devices).unwrap();
-    let board = Board::new(&devices, &Default::default(), Some(&machine), vec![HOSTILE.into()]);
+    let tracker =
+        StatusTracker::new(&devices, &Default::default(), Some(&machine), vec![HOSTILE.into()]);
     let server = Server::bind("127.0.0.1:0", &Access::default()).unwrap();
     let url = format!("http://{}", server.address());
-    let chat = post(chat).with_state(board.clone());
-    let server = server.spawn(status::routes(board).route("/v1/chat/completions", chat));
+    let chat = post(chat).with_state(tracker.clone());
+    let server = server.spawn(status::routes(tracker).route("/v1/chat/completions", chat));
     browser.open(&url);
     browser.wait_for("#try", "Try a prompt");
     let ask = |browser: &mut Browser, prompt: &str, outcome: &str| {

@@ -4,8 +4,8 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use crynux_launch::crynux::task::{self as crynux, LlmTask, TaskError};
 use crynux_launch::models::ModelConfig;
 use crynux_launch::text::generation::GenerationDefaults;
-use crynux_launch::text::prompt::{Tokenizer, Trust};
-use crynux_launch::text::vision_input::{ImageError, ImageFile, MAX_IMAGES, Processor, Reading};
+use crynux_launch::text::prompt::{Tokenizer, TokenizerMode};
+use crynux_launch::text::vision_input::{DecodeMode, ImageError, ImageFile, MAX_IMAGES, Processor};
 use crynux_protocol::job::Job;
 use crynux_tests::Tiny;
 use serde_json::{Value, json};
@@ -30,8 +30,10 @@ fn job(task: &Value) -> Result<Job, TaskError> {
     let task = LlmTask::parse(&task.to_string()).unwrap();
     let folder = Tiny::made_by("images").model(&task.model);
     let description = ModelConfig::load(&folder).unwrap().description;
-    let (tokenizer, vision) =
-        (Tokenizer::load(&folder, Trust::AutoTokenizer).unwrap(), description.vision.unwrap());
+    let (tokenizer, vision) = (
+        Tokenizer::load(&folder, TokenizerMode::AutoTokenizer).unwrap(),
+        description.vision.unwrap(),
+    );
     let processor = Processor::load(&folder, &description.family, &vision, &tokenizer).unwrap();
     let defaults = GenerationDefaults::load(&folder).unwrap();
     let mut prepared =
@@ -54,13 +56,13 @@ fn jpeg_with_size(width: u16, height: u16) -> Vec<u8> {
 fn files_decode_as_displayed_and_as_in_torchvision() {
     let mut wrong = Vec::new();
     for case in expected("files") {
-        for (reading, key) in [(Reading::Displayed, "displayed"), (Reading::Stock, "stock")] {
+        for (reading, key) in [(DecodeMode::Displayed, "displayed"), (DecodeMode::Stock, "stock")] {
             let name = case["name"].as_str().unwrap();
             let file = ImageFile::from_base64(case["base64"].as_str().unwrap(), reading).unwrap();
             let picture = file.decode().unwrap_or_else(|error| panic!("{name} {error}"));
             assert_eq!((file.size().height, file.size().width), (picture.height, picture.width));
             let ours = match (reading, file.differs_from_stock()) {
-                (Reading::Stock, Some(_)) => {
+                (DecodeMode::Stock, Some(_)) => {
                     assert!(
                         case[key] != case["pillow"] || name == "inset.gif",
                         "{name} is doubted"
@@ -105,12 +107,12 @@ fn a_damaged_file_is_an_error_or_a_whole_picture() {
     for name in names.into_iter().chain(["turned-6.jpeg", "animated.png", "animated.webp"]) {
         let whole = file(name);
         let decode = |bytes: &[u8], reading| ImageFile::open(bytes.into(), reading)?.decode();
-        let cut = decode(&whole[..whole.len() / 3], Reading::Displayed);
+        let cut = decode(&whole[..whole.len() / 3], DecodeMode::Displayed);
         assert!(matches!(cut, Err(ImageError::Unreadable { .. })), "{name}");
         for at in (0..400).chain((400..whole.len()).step_by(17)).filter(|&at| at < whole.len()) {
             let mut damaged = whole.clone();
             damaged[at] ^= 1 << (at % 3);
-            for reading in [Reading::Displayed, Reading::Stock] {
+            for reading in [DecodeMode::Displayed, DecodeMode::Stock] {
                 for picture in
                     [&damaged, &whole[..at]].into_iter().flat_map(|it| decode(it, reading))
                 {
@@ -135,7 +137,7 @@ fn a_jpeg_on_which_decoders_disagree_is_refused_for_a_task() {
     unfinished.extend([0xff, 0xd9]);
     for jpeg in [loud, unfinished] {
         let decodes = |reading| ImageFile::open(jpeg.clone(), reading).unwrap().decode().is_ok();
-        assert_eq!((decodes(Reading::Displayed), decodes(Reading::Stock)), (true, false));
+        assert_eq!((decodes(DecodeMode::Displayed), decodes(DecodeMode::Stock)), (true, false));
     }
 }
 

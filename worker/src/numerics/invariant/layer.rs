@@ -139,8 +139,8 @@ impl LayerLoader<'_, '_> {
     }
 
     fn linear_qkv(&mut self) -> Result<Params> {
-        use Part::{LinearGate, LinearKey, LinearQuery, LinearValue, Strength, TimeStep};
-        let parts = [LinearQuery, LinearKey, LinearValue, LinearGate, Strength, TimeStep];
+        use Part::{Beta, LinearGate, LinearKey, LinearQuery, LinearValue, TimeStep};
+        let parts = [LinearQuery, LinearKey, LinearValue, LinearGate, Beta, TimeStep];
         Ok(Params { weight: self.stacked(&parts)?, bias: None })
     }
 

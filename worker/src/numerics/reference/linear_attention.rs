@@ -38,7 +38,7 @@ impl GatedDeltaNet {
             qkv: parts.joined(&[Part::LinearQuery, Part::LinearKey, Part::LinearValue])?,
             conv_weight: taps.f_unsqueeze(1)?,
             gate: parts.matrix(Part::LinearGate)?,
-            beta: parts.matrix(Part::Strength)?,
+            beta: parts.matrix(Part::Beta)?,
             dt: parts.matrix(Part::TimeStep)?,
             dt_bias: parts.weight(Part::TimeStepBias)?,
             decay_rate: parts.weight(Part::Decay)?.f_to_kind(Kind::Float)?.f_exp()?.f_neg()?,

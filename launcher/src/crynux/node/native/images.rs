@@ -10,7 +10,7 @@ use crate::crynux::task::{RunError, TaskError};
 use crate::crynux::verify::{Conditions, Features, RunContext};
 use crate::crynux::wire::frames::ImageModelName;
 use crate::imagegen::{GeneratedImages, ImageModel, PreparedImageTask};
-use crate::models::hub::{self, HubOptions, Part};
+use crate::models::hub::{self, DiffusionAsset, HubOptions};
 
 impl Native {
     /// [`Self::examine`] for an image task.
@@ -29,7 +29,7 @@ impl Native {
             None => ImageModel::for_request(&request, &machine, plan, hub)?,
         };
         let image_model = &*self.image_model.insert(image_model);
-        self.board.iter().for_each(|board| board.name_model(&image_model.model, name));
+        self.tracker.iter().for_each(|tracker| tracker.name_model(&image_model.model, name));
         let prepared = image_model.prepare(&request)?;
         let parity = match stock_version {
             None => Parity::Unverified("--unverified is given".into()),
@@ -52,7 +52,8 @@ impl Native {
         cancelled: &dyn Fn() -> bool,
     ) -> Result<GeneratedImages, TaskError> {
         let machine = self.machine()?.clone();
-        let engine = ensure_engine(&mut self.engine, &machine, &self.options, self.board.as_ref());
+        let engine =
+            ensure_engine(&mut self.engine, &machine, &self.options, self.tracker.as_ref());
         let running = prepared.submit(engine).map_err(RunError::from);
         let outcome = running.and_then(|it| Ok(run_cancellable(cancelled, || it.finish(drop))??));
         let generated = self.finish_task(outcome, cancelled)?;
@@ -82,12 +83,12 @@ pub fn download_images(
     let fetch = move || {
         let variant = model.variant.as_deref();
         let part = match model.kind.as_str() {
-            "base" => Part::Pipeline { variant },
-            "controlnet" => Part::Network { variant },
-            "lora" => Part::Lora { file: None },
+            "base" => DiffusionAsset::Pipeline { variant },
+            "controlnet" => DiffusionAsset::Network { variant },
+            "lora" => DiffusionAsset::Lora { file: None },
             _ => return Err(TaskError::execution("the model's type is not known")),
         };
-        hub::download_part(&model.id, part, &options).map_err(TaskError::execution)
+        hub::download_asset(&model.id, part, &options).map_err(TaskError::execution)
     };
     run_cancellable(cancelled, fetch)?.map(drop)
 }

@@ -19,11 +19,11 @@ use crate::crynux::verify::{Conditions, Features, Records, RunContext, check_tra
 use crate::devices::Machine;
 use crate::engine::Engine;
 use crate::imagegen::ImageModel;
-use crate::models::hub::{self, HubOptions, Need};
-use crate::ranks::supervisor::Halt;
+use crate::models::hub::{self, FetchScope, HubOptions};
+use crate::ranks::supervisor::HaltReason;
 use crate::text::llm::Llm;
 use crate::util::digests::UnreadableFile;
-use crate::web::status::{Board, Entry};
+use crate::web::status::{StatusTracker, TaskRecorder};
 
 const CANCEL_POLL: Duration = Duration::from_millis(20);
 
@@ -40,8 +40,8 @@ pub struct Native {
     model: Option<(String, Option<DType>, StockLlm)>,
     image_model: Option<ImageModel>,
     engine: Option<Engine>,
-    board: Option<Board>,
-    halt: Option<Halt>,
+    tracker: Option<StatusTracker>,
+    halt: Option<HaltReason>,
     /// Whether there was a delegate when the last task was examined.
     has_delegate: bool,
 }
@@ -59,7 +59,7 @@ impl Native {
             model: None,
             image_model: None,
             engine: None,
-            board: None,
+            tracker: None,
             halt: None,
             has_delegate: false,
         }
@@ -70,8 +70,8 @@ impl Native {
     }
 
     /// Shows on the status page every engine and model from now on.
-    pub fn show_on(&mut self, board: Board) {
-        self.board = Some(board);
+    pub fn show_on(&mut self, tracker: StatusTracker) {
+        self.tracker = Some(tracker);
     }
 
     pub fn has_devices(&self) -> bool {
@@ -108,7 +108,7 @@ impl Native {
         let mut task = LlmTask::parse(args)?;
         let (machine, options) = (self.machine_for_task()?, &self.options);
         // A download may have moved the model's name to another revision, or replaced a file.
-        let folder = hub::fetch(&task.model, Need::Config, &options.hub).ok();
+        let folder = hub::fetch(&task.model, FetchScope::Config, &options.hub).ok();
         let wanted = (&task.model, task.dtype, folder.as_deref());
         let llm = match &mut self.model {
             Some((name, dtype, llm))
@@ -125,13 +125,15 @@ impl Native {
                     &options.plan,
                     &options.hub,
                 )?);
-                self.board.iter().for_each(|board| board.name_model(&llm.base.model, &task.model));
+                self.tracker
+                    .iter()
+                    .for_each(|tracker| tracker.name_model(&llm.base.model, &task.model));
                 &slot.insert((task.model.clone(), task.dtype, llm)).2
             }
         };
         if stock_version.is_none() {
             // No one else needs the memory, so the model can load while its prompt is made.
-            ensure_engine(&mut self.engine, &machine, options, self.board.as_ref())
+            ensure_engine(&mut self.engine, &machine, options, self.tracker.as_ref())
                 .preload(&llm.base.model);
         }
         // A task's own template is untrusted code, and the task would go to the delegate in any
@@ -178,13 +180,14 @@ impl Native {
     pub fn run(
         &mut self,
         prepared: PreparedLlmTask,
-        entry: Option<&Entry>,
+        entry: Option<&TaskRecorder>,
         cancelled: &dyn Fn() -> bool,
     ) -> Result<String, TaskError> {
         let machine = self.machine()?.clone();
         let (_, _, llm) = self.model.as_ref().ok_or(TaskError::execution("no model is open"))?;
         entry.inspect(|entry| entry.prompt_tokens(prepared.job().prompt.len()));
-        let engine = ensure_engine(&mut self.engine, &machine, &self.options, self.board.as_ref());
+        let engine =
+            ensure_engine(&mut self.engine, &machine, &self.options, self.tracker.as_ref());
         let running = llm.submit(engine, prepared);
         let outcome = running.and_then(|running| run_cancellable(cancelled, || running.finish())?);
         let outcome = outcome.and_then(|done| match self.has_delegate {
@@ -227,11 +230,11 @@ fn ensure_engine<'a>(
     engine: &'a mut Option<Engine>,
     machine: &Machine,
     options: &NodeOptions,
-    board: Option<&Board>,
+    tracker: Option<&StatusTracker>,
 ) -> &'a Engine {
     engine.get_or_insert_with(|| {
         let engine = Engine::start(machine.clone(), &options.engine);
-        board.inspect(|board| board.watch(&engine));
+        tracker.inspect(|tracker| tracker.watch(&engine));
         engine
     })
 }
@@ -256,7 +259,7 @@ pub fn download(
     cancelled: &dyn Fn() -> bool,
 ) -> Result<(), TaskError> {
     let (model, options) = (model.to_owned(), options.clone());
-    let fetch = move || hub::download_as_stock(&model, &options).map_err(TaskError::execution);
+    let fetch = move || hub::download_top_level(&model, &options).map_err(TaskError::execution);
     run_cancellable(cancelled, fetch)?.map(drop)
 }
 

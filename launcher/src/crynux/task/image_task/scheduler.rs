@@ -5,7 +5,7 @@ use serde_json::{Map, Value};
 use self::Kind::{Flag, Integer, Number, Text};
 use crate::crynux::task::TaskError;
 use crate::crynux::task::fields::Field;
-use crate::imagegen::{Method, SchedulerSpec};
+use crate::imagegen::{SamplerKind, SchedulerSpec};
 
 #[derive(Clone, Copy)]
 enum Kind {
@@ -53,8 +53,11 @@ const LCM: Arguments = &[
     ("sample_max_value", Number),
     ("timestep_scaling", Number),
 ];
-const METHODS: [(Method, Arguments); 3] =
-    [(Method::DpmSolverMultistep, DPM_SOLVER), (Method::EulerAncestral, &[]), (Method::Lcm, LCM)];
+const METHODS: [(SamplerKind, Arguments); 3] = [
+    (SamplerKind::DpmSolverMultistep, DPM_SOLVER),
+    (SamplerKind::EulerAncestral, &[]),
+    (SamplerKind::Lcm, LCM),
+];
 
 pub(super) fn read(field: Field, unread: &mut Vec<String>) -> Result<SchedulerSpec, TaskError> {
     let mut fields = field.fields()?;

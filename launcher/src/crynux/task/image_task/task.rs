@@ -8,7 +8,7 @@ use crynux_protocol::description::DType;
 use super::scheduler;
 use crate::crynux::task::fields::{Field, Fields};
 use crate::crynux::task::{MAX_TASK_BYTES, TaskError, coerce, syntax};
-use crate::imagegen::{ImageRequest, ImageSize, Lora, Method, PipelineSpec};
+use crate::imagegen::{ImageRequest, ImageSize, Lora, PipelineSpec, SamplerKind};
 use crate::text::prompt::Json;
 
 /// The stock schema's bounds. They decide a verdict, so they stay apart from `imagegen`'s own.
@@ -86,7 +86,7 @@ impl ImageTask {
         let controlnet = fields.nullable("controlnet", unsupported_model)?;
         let scheduler = fields
             .optional("scheduler", |it| scheduler::read(it, &mut ignored_fields))?
-            .unwrap_or(Method::DpmSolverMultistep.into());
+            .unwrap_or(SamplerKind::DpmSolverMultistep.into());
         let vae = optional_name(&mut fields, "vae")?;
         let refiner = fields.nullable("refiner", unsupported_model)?;
         let inversion = optional_name(&mut fields, "textual_inversion")?;

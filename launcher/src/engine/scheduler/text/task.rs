@@ -149,7 +149,7 @@ impl TextTaskState {
         digest: Option<[u8; 32]>,
     ) -> TaskUpdate {
         let Some(rows) = self.token_log.backtrack(hypotheses, self.job.pad_token) else {
-            return TaskUpdate::Failed(EngineError::Untraceable);
+            return TaskUpdate::Failed(EngineError::InvalidBeams);
         };
         let hit_length_limit = self.token_log.steps_in_this_run() == self.job.max_new_tokens;
         let finish = if hit_length_limit { Finish::MaxNewTokens } else { Finish::Stop };

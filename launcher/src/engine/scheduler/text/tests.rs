@@ -276,7 +276,7 @@ fn two_running_tasks() -> Harness {
 #[test]
 fn a_task_runs_alone_after_a_fault_and_fails_alone_after_a_second() {
     for (fault, error) in [
-        (TaskFault::Crash, EngineError::Poisoned("why".into())),
+        (TaskFault::Crash, EngineError::RepeatedCrash("why".into())),
         (TaskFault::OutOfMemory, EngineError::OutOfMemory("why".into())),
     ] {
         let mut harness = two_running_tasks();

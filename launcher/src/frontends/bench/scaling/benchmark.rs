@@ -215,7 +215,9 @@ impl PlannedPoint {
     /// Records each slot's steps in extra runs, since recording would lower the measured rates.
     fn timelines(&self, engine: &Engine) -> Result<Vec<Vec<Timeline>>, BenchError> {
         let (sender, steps) = mpsc::channel();
-        engine.observe(Some(Box::new(move |slot, step| drop(sender.send((slot, step))))));
+        engine.set_timeline_observer(Some(Box::new(move |slot, step| {
+            drop(sender.send((slot, step)))
+        })));
         // The groups form anew, so they are cold again.
         self.workload.run(engine, &self.model)?;
         steps.try_iter().for_each(drop);

@@ -37,7 +37,7 @@ pub async fn admit<T: Send + 'static>(
     };
     let outcome = admitted.await;
     if let Err(error) = &outcome {
-        state.board.refused(error.status.as_u16());
+        state.tracker.refused(error.status.as_u16());
         body.discard().await;
     }
     outcome

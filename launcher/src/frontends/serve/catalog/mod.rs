@@ -15,7 +15,7 @@ use crate::devices::Machine;
 use crate::engine::{Engine, EngineMonitor, PlannedModel, Residency};
 use crate::models::hub;
 use crate::web::http::ApiError;
-use crate::web::status::Board;
+use crate::web::status::StatusTracker;
 
 pub struct Catalog {
     opener: Opener,
@@ -44,10 +44,10 @@ impl Catalog {
     pub fn open(
         options: ServeOptions,
         machine: Machine,
-        board: Board,
+        tracker: StatusTracker,
         engine: EngineMonitor,
     ) -> anyhow::Result<Self> {
-        let opener = Opener { options, machine, board };
+        let opener = Opener { options, machine, tracker };
         let open = |name: &String| {
             let model = hub::is_pipeline(name, &opener.options.hub)
                 .map_err(anyhow::Error::from)

@@ -17,7 +17,7 @@ use crate::models::FileSet;
 use crate::planner::PlanOptions;
 use crate::ranks::host::Transport;
 use crate::text::llm::Llm;
-use crate::web::status::Board;
+use crate::web::status::StatusTracker;
 
 #[derive(Clone)]
 pub(super) enum ServedModel {
@@ -45,7 +45,7 @@ pub(super) struct Opener {
     pub options: ServeOptions,
     /// The machine as it was with nothing loaded.
     pub machine: Machine,
-    pub board: Board,
+    pub tracker: StatusTracker,
 }
 
 impl Opener {
@@ -86,7 +86,7 @@ impl Opener {
         let llm = Arc::new(Llm::open(source, dtype, &self.machine, plan, hub)?);
         let environment = verify::environment_identity(&llm, &self.machine, engine)?;
         let identity = format!("{} {environment:?}", llm.model.plan().fingerprint);
-        self.board.name_model(&llm.model, name);
+        self.tracker.name_model(&llm.model, name);
         Ok(Arc::new(ServedLlm {
             name: name.into(),
             stock: StockLlm::new(llm.clone()),
@@ -101,9 +101,9 @@ impl Opener {
             PipelineConfig::fetch(&PipelineSpec::new(source, *dtype, self.machine.is_cuda()), hub)?;
         let defaults = config.defaults();
         let image_model = ImageModel::open(&config, defaults.size, &self.machine, plan, hub)?;
-        image_model.prompter()?;
-        self.board.name_model(&image_model.model, name);
-        self.board.offer_images(name);
+        image_model.prompt_encoder()?;
+        self.tracker.name_model(&image_model.model, name);
+        self.tracker.offer_images(name);
         Ok(ServedPipeline { name: name.into(), image_model, defaults })
     }
 }

@@ -16,11 +16,11 @@ use crate::frontends::serve::options::MAX_CHOICES;
 use crate::frontends::serve::prompt_limits;
 use crate::frontends::serve::state::{AppState, ServerState};
 use crate::web::http::ApiError;
-use crate::web::status::Entry;
+use crate::web::status::TaskRecorder;
 
 struct Submitted {
     running: RunningLlmTask,
-    entry: Entry,
+    entry: TaskRecorder,
     headers: [(&'static str, String); 2],
 }
 
@@ -30,7 +30,7 @@ pub async fn run(State(state): AppState, request: Request) -> Result<Response, A
 }
 
 fn submit(body: &str, catalog: &Catalog, state: &ServerState) -> Result<Submitted, ApiError> {
-    let ServerState { limits, engine, board, .. } = state;
+    let ServerState { limits, engine, tracker, .. } = state;
     let mut task = LlmTask::parse(body).map_err(|error| match ImageTask::detect(body) {
         true => ApiError::unsupported(
             "base_model",
@@ -65,7 +65,7 @@ fn submit(body: &str, catalog: &Catalog, state: &ServerState) -> Result<Submitte
         ("x-numerics", served.llm.model.plan().numerics.to_string()),
     ];
     let running = served.stock.submit(engine, prepared)?;
-    let entry = board.begin(&served.name, "task");
+    let entry = tracker.begin(&served.name, "task");
     entry.prompt_tokens(prompt_tokens);
     Ok(Submitted { running, entry, headers })
 }

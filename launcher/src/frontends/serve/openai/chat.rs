@@ -35,7 +35,7 @@ impl Endpoint for Chat {
         common.logprobs = read_logprobs(&mut params)?;
         let encoder = served.llm.chat_encoder().map_err(ApiError::internal)?;
         let (messages, files) = messages::read(&mut params, encoder)?;
-        if let Some(tower) = served.llm.absent_tower.as_ref().filter(|_| !files.is_empty()) {
+        if let Some(tower) = served.llm.missing_tower.as_ref().filter(|_| !files.is_empty()) {
             return Err(ApiError::invalid("messages", format!("hold an image, but {tower}")));
         }
         let tools = messages::tools(&mut params)?;

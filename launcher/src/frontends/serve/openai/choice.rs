@@ -4,8 +4,8 @@ use crynux_protocol::job::{Job, Token};
 use crynux_protocol::step::Logprobs;
 
 use super::request::GenerationRequest;
-use crate::text::prompt::{Speller, Spelling, Tokenizer, TokenizerError};
-use crate::text::reply::{Ending, Piece, ReplyParser, TextStream};
+use crate::text::prompt::{DecoderKind, TokenByteDecoder, Tokenizer, TokenizerError};
+use crate::text::reply::{IncrementalDetokenizer, ReplyDelta, ReplyParser, StopReason};
 
 /// Some tokenizers mark these tags as special, so that decoding would drop them.
 const TAGS: [&str; 4] = ["<think>", "</think>", "<tool_call>", "</tool_call>"];
@@ -73,10 +73,10 @@ impl Delta {
 pub struct Choice {
     index: usize,
     tokenizer: Tokenizer,
-    speller: Speller,
+    byte_decoder: TokenByteDecoder,
     eos_tokens: Vec<Token>,
     /// `None` once the choice has ended.
-    text: Option<TextStream>,
+    text: Option<IncrementalDetokenizer>,
     parser: ReplyParser,
     is_chat: bool,
     max_calls: usize,
@@ -90,7 +90,7 @@ pub struct Choice {
 
 impl Choice {
     pub fn for_request(request: &GenerationRequest) -> Vec<Self> {
-        let (tokenizer, speller) = (&request.tokenizer, request.tokenizer.speller());
+        let (tokenizer, byte_decoder) = (&request.tokenizer, request.tokenizer.byte_decoder());
         let rows = request
             .jobs
             .iter()
@@ -99,15 +99,15 @@ impl Choice {
         let choice = |(index, job): (usize, &Job)| Self {
             index,
             tokenizer: tokenizer.clone(),
-            speller: speller.clone(),
+            byte_decoder: byte_decoder.clone(),
             eos_tokens: job.eos_tokens.clone(),
-            text: Some(TextStream::verbatim(tokenizer)),
+            text: Some(IncrementalDetokenizer::verbatim(tokenizer)),
             parser: request.parser.clone().unwrap_or_default().with_stops(request.stops.clone()),
             is_chat: request.parser.is_some(),
             max_calls: if request.stops_after_first_call { 1 } else { usize::MAX },
             calls: 0,
             drops_space: request.parser.is_some()
-                && tokenizer.spelling() == Spelling::SentencePiece,
+                && tokenizer.decoder_kind() == DecoderKind::SentencePiece,
             characters: 0,
             tokens: 0,
         };
@@ -129,36 +129,37 @@ impl Choice {
         (delta.is_first, self.tokens) = (self.tokens == 0, self.tokens + 1);
         delta.tokens = logprobs.map(|_| Vec::new());
         if self.eos_tokens.contains(&token) {
-            return self.end(delta, Ending::Eos);
+            return self.end(delta, StopReason::Eos);
         }
         let mut text = stream.push(token)?;
-        if self.is_chat && self.tokenizer.piece(token).is_none() {
-            let name = self.speller.bytes(token);
+        if self.is_chat && self.tokenizer.non_special_piece(token).is_none() {
+            let name = self.byte_decoder.bytes(token);
             text.extend(TAGS.into_iter().find(|tag| tag.as_bytes() == name));
         }
         delta.tokens = logprobs.map(|logprobs| vec![self.token_logprobs(token, logprobs)]);
         self.parse(&text, &mut delta);
         match self.parser.is_stopped() || self.calls == self.max_calls {
-            true => self.end(delta, Ending::StopString),
+            true => self.end(delta, StopReason::StopString),
             false => Ok(delta),
         }
     }
 
     /// Ends the choice because the task has run out of tokens.
     pub fn finish_at_length(&mut self) -> Result<Delta, TokenizerError> {
-        self.end(Delta { index: self.index, ..Delta::default() }, Ending::Length)
+        self.end(Delta { index: self.index, ..Delta::default() }, StopReason::Length)
     }
 
-    fn end(&mut self, mut delta: Delta, ending: Ending) -> Result<Delta, TokenizerError> {
+    fn end(&mut self, mut delta: Delta, ending: StopReason) -> Result<Delta, TokenizerError> {
         let Some(stream) = self.text.take() else { return Ok(delta) };
         self.parse(&stream.finish()?, &mut delta);
         let rest = self.parser.finish(ending);
         self.add_pieces(rest, &mut delta);
-        delta.finish_reason = Some(match ending != Ending::Length || self.parser.is_stopped() {
-            true if self.calls > 0 => "tool_calls",
-            true => "stop",
-            false => "length",
-        });
+        delta.finish_reason =
+            Some(match ending != StopReason::Length || self.parser.is_stopped() {
+                true if self.calls > 0 => "tool_calls",
+                true => "stop",
+                false => "length",
+            });
         Ok(delta)
     }
 
@@ -171,13 +172,13 @@ impl Choice {
         self.add_pieces(pieces, delta);
     }
 
-    fn add_pieces(&mut self, pieces: Vec<Piece>, delta: &mut Delta) {
+    fn add_pieces(&mut self, pieces: Vec<ReplyDelta>, delta: &mut Delta) {
         for piece in pieces {
             match piece {
                 _ if self.calls == self.max_calls => {}
-                Piece::Reasoning(text) => delta.reasoning += &text,
-                Piece::Content(text) => delta.content += &text,
-                Piece::ToolCall { name, arguments } => {
+                ReplyDelta::Reasoning(text) => delta.reasoning += &text,
+                ReplyDelta::Content(text) => delta.content += &text,
+                ReplyDelta::ToolCall { name, arguments } => {
                     delta.calls.push(ToolCall { index: self.calls, name, arguments });
                     self.calls += 1;
                 }
@@ -187,7 +188,7 @@ impl Choice {
 
     fn token_logprobs(&self, token: Token, logprobs: &Logprobs) -> TokenLogprobs {
         let with_bytes = |&(token, logprob): &(Token, f32)| Logprob {
-            bytes: self.speller.bytes(token),
+            bytes: self.byte_decoder.bytes(token),
             logprob: logprob.max(MIN_LOGPROB),
         };
         TokenLogprobs {

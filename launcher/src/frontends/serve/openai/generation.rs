@@ -12,7 +12,7 @@ use super::request::GenerationRequest;
 use crate::engine::{Engine, Task, TaskEvent};
 use crate::frontends::serve::admission::Permit;
 use crate::web::http::ApiError;
-use crate::web::status::Entry;
+use crate::web::status::TaskRecorder;
 
 pub enum Event {
     Delta(Delta),
@@ -54,7 +54,7 @@ impl Generation {
     }
 
     /// The channel holds at most the whole completion. Dropping the receiver cancels the tasks.
-    pub fn spawn(mut self, permit: Permit, entry: Entry) -> UnboundedReceiver<Event> {
+    pub fn spawn(mut self, permit: Permit, entry: TaskRecorder) -> UnboundedReceiver<Event> {
         let (events, receiver) = mpsc::unbounded_channel();
         entry.prompt_tokens(self.prompt_tokens);
         tokio::spawn(async move {
@@ -76,7 +76,7 @@ impl Generation {
     async fn forward(
         &mut self,
         events: &UnboundedSender<Event>,
-        entry: &Entry,
+        entry: &TaskRecorder,
     ) -> Result<Usage, ApiError> {
         while !self.prompts.is_empty() {
             let (index, event) = self.next_event().await;

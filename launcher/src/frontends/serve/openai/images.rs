@@ -16,11 +16,11 @@ use crate::imagegen::{
     RunningImageTask, SchedulerSpec,
 };
 use crate::web::http::{self, ApiError};
-use crate::web::status::Entry;
+use crate::web::status::TaskRecorder;
 
 struct Submitted {
     running: RunningImageTask,
-    entry: Entry,
+    entry: TaskRecorder,
     /// The response, without its images.
     metadata: Value,
 }
@@ -51,7 +51,7 @@ fn submit(body: &str, catalog: &Catalog, state: &ServerState) -> Result<Submitte
         "seed": request.seed,
     });
     let running = prepared.submit(&state.engine)?;
-    Ok(Submitted { running, entry: state.board.begin(&pipeline.name, "image"), metadata })
+    Ok(Submitted { running, entry: state.tracker.begin(&pipeline.name, "image"), metadata })
 }
 
 fn read(mut params: Params, pipeline: &ServedPipeline) -> Result<ImageRequest, ApiError> {

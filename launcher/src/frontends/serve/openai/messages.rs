@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use crate::frontends::serve::params::Params;
 use crate::text::llm::{ChatEncoder, ContentPart};
 use crate::text::prompt::{Entries, Json, JsonObject};
-use crate::text::vision_input::{ImageFile, Reading};
+use crate::text::vision_input::{DecodeMode, ImageFile};
 use crate::web::http::ApiError;
 
 /// These control `apply_chat_template` itself, and a template of the client's own would be code.
@@ -147,7 +147,7 @@ fn image(params: &mut Params) -> Result<ImageFile, ApiError> {
         ApiError::unsupported(&image.path("url"), why)
     })?;
     // The base64 command breaks its output into lines.
-    let file = ImageFile::from_base64(&base64.replace(['\r', '\n'], ""), Reading::Displayed);
+    let file = ImageFile::from_base64(&base64.replace(['\r', '\n'], ""), DecodeMode::Displayed);
     let file = file.map_err(|error| image.invalid("url", error))?;
     image.finish().map(|()| file)
 }

@@ -90,7 +90,7 @@ pub async fn generate<E: Endpoint>(
     };
     let (permit, (metadata, response_mode, generation)) =
         admit(&state, http_request, submit).await?;
-    let events = generation.spawn(permit, state.board.begin(&metadata.model, E::KIND));
+    let events = generation.spawn(permit, state.tracker.begin(&metadata.model, E::KIND));
     match response_mode {
         ResponseMode::Json => json_response::<E>(metadata, events).await,
         ResponseMode::Stream { include_usage } => {

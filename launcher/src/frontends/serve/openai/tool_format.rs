@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::messages::entries;
 use crate::text::prompt::{ChatTemplates, Conversation};
-use crate::text::reply::{Ending, Piece, ReplyParser};
+use crate::text::reply::{ReplyDelta, ReplyParser, StopReason};
 
 const CALL: &str = "<tool_call>";
 const CALL_END: &str = "</tool_call>";
@@ -66,8 +66,8 @@ fn parses_back(history: &str, tool: &Value, expected: &Value) -> bool {
     };
     let mut parser = ReplyParser::new("", std::slice::from_ref(tool));
     let mut pieces = parser.push(&history[start..]);
-    pieces.extend(parser.finish(Ending::Eos));
-    matches!(pieces.first(), Some(Piece::ToolCall { arguments, .. })
+    pieces.extend(parser.finish(StopReason::Eos));
+    matches!(pieces.first(), Some(ReplyDelta::ToolCall { arguments, .. })
         if serde_json::from_str::<Value>(arguments).is_ok_and(|read| read == *expected))
 }
 

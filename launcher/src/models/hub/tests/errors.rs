@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::fixture::Fixture;
 use crate::models::hub::fetch::fetch_repo;
-use crate::models::hub::{HubError, Need};
+use crate::models::hub::{FetchScope, HubError};
 
 fn with_fast_retries() -> Fixture {
     let mut fixture = Fixture::new();
@@ -35,10 +35,10 @@ fn a_rate_limit_is_waited_for_only_so_long_and_then_named() {
         let mut fixture = with_fast_retries();
         fixture.settings.token = None;
         fixture.hub.state().error_responses = vec![("/", head); 10];
-        let error = fixture.fetch(Need::Config).unwrap_err();
+        let error = fixture.fetch(FetchScope::Config).unwrap_err();
         let text = error.to_string();
         assert!(text.contains("429") && text.contains(advice), "{text}");
-        assert!(!text.contains("connection") && !error.is_absent(), "{text}");
+        assert!(!text.contains("connection") && !error.is_not_found(), "{text}");
         assert_eq!(fixture.hub.state().requests.len(), requests);
     }
 }
@@ -47,7 +47,7 @@ fn a_rate_limit_is_waited_for_only_so_long_and_then_named() {
 fn weights_that_the_disk_cannot_hold_are_not_started() {
     let fixture = Fixture::new();
     fixture.hub.state().extra_size = 1 << 60;
-    let error = fixture.fetch(Need::Model).unwrap_err();
+    let error = fixture.fetch(FetchScope::Model).unwrap_err();
     assert!(matches!(error, HubError::NoSpace { .. }), "{error}");
     assert_eq!(fixture.offsets(), [0; 0]);
 }
@@ -60,7 +60,8 @@ fn a_token_is_suggested_only_for_a_name_that_could_be_private() {
     for (name, is_like_an_id) in [("src/qwen", false), ("qwen", false), ("owner/qwen", true)] {
         for head in ["401 No", "403 No", "404 No"] {
             fixture.hub.state().error_responses = vec![("/api/", head)];
-            let error = fetch_repo(name, Need::Config, &fixture.settings).unwrap_err().to_string();
+            let error =
+                fetch_repo(name, FetchScope::Config, &fixture.settings).unwrap_err().to_string();
             assert!(error.starts_with(&format!("there is no folder {name}")), "{error}");
             assert_eq!(error.contains("HF_TOKEN"), is_like_an_id, "{error}");
         }

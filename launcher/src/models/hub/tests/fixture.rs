@@ -9,7 +9,7 @@ use serde_json::json;
 use super::mock_hub::{MODEL, MockHub};
 use crate::models::hub::fetch::fetch_repo;
 use crate::models::hub::settings::HubSettings;
-use crate::models::hub::{HubError, Need};
+use crate::models::hub::{FetchScope, HubError};
 
 pub const WEIGHTS: &str = "model.safetensors";
 pub const INDEX: &str = "model.safetensors.index.json";
@@ -47,7 +47,7 @@ impl Fixture {
         self.publish(INDEX, json!({"weight_map": {"a": files[0], "b": files[1]}}).to_string());
     }
 
-    pub fn fetch(&self, scope: Need) -> Result<PathBuf, HubError> {
+    pub fn fetch(&self, scope: FetchScope) -> Result<PathBuf, HubError> {
         fetch_repo(MODEL, scope, &self.settings)
     }
 
@@ -65,7 +65,7 @@ impl Fixture {
 
     #[track_caller]
     pub fn assert_fetches_the_model(&self) {
-        let folder = self.fetch(Need::Model).unwrap();
+        let folder = self.fetch(FetchScope::Model).unwrap();
         self.assert_contains(&folder, &["config.json", "tokenizer.json", WEIGHTS]);
     }
 

@@ -10,7 +10,7 @@ use serde_json::json;
 use super::fixture::{Fixture, INDEX, WEIGHTS};
 use super::mock_hub::{Fault, MODEL};
 use crate::models::hub::top_level::download_top_level_with;
-use crate::models::hub::{HubError, HubOptions, Need, fetch};
+use crate::models::hub::{FetchScope, HubError, HubOptions, fetch};
 
 /// Keeps the file's size and its time of modification.
 fn overwrite(path: &Path) {
@@ -53,13 +53,16 @@ fn any_damaged_file_is_named_offline_and_replaced_online() {
     let names = ["config.json", "tokenizer.json", INDEX, "1.safetensors", "2.safetensors"];
     names[3..].iter().for_each(|name| fixture.publish(name, *name));
     fixture.publish_index([names[3], names[4]]);
-    let folder = fixture.fetch(Need::Model).unwrap();
+    let folder = fixture.fetch(FetchScope::Model).unwrap();
     for (name, damage) in names.iter().flat_map(|name| [overwrite, truncate].map(|it| (name, it))) {
         damage(&folder.join(name));
         fixture.settings.offline = true;
-        assert_eq!(fixture.requests_during(|| assert_damaged(fixture.fetch(Need::Model), name)), 0);
+        assert_eq!(
+            fixture.requests_during(|| assert_damaged(fixture.fetch(FetchScope::Model), name)),
+            0
+        );
         fixture.settings.offline = false;
-        fixture.assert_contains(&fixture.fetch(Need::Model).unwrap(), &names);
+        fixture.assert_contains(&fixture.fetch(FetchScope::Model).unwrap(), &names);
     }
     assert_eq!(fixture.offsets().len(), 2 + 4);
 }
@@ -67,9 +70,9 @@ fn any_damaged_file_is_named_offline_and_replaced_online() {
 #[test]
 fn a_load_trusts_a_hash_record_and_a_download_does_not() {
     let mut fixture = Fixture::new();
-    let weights = fixture.fetch(Need::Model).unwrap().join(WEIGHTS);
+    let weights = fixture.fetch(FetchScope::Model).unwrap().join(WEIGHTS);
     corrupt_silently(&weights, &record_of(&weights), 1);
-    assert_eq!(fixture.requests_during(|| drop(fixture.fetch(Need::Model).unwrap())), 0);
+    assert_eq!(fixture.requests_during(|| drop(fixture.fetch(FetchScope::Model).unwrap())), 0);
     fixture.settings.rehash_before = Some(Instant::now());
     fixture.assert_fetches_the_model();
 
@@ -81,7 +84,7 @@ fn a_load_trusts_a_hash_record_and_a_download_does_not() {
 #[test]
 fn without_a_record_of_this_version_a_file_is_hashed() {
     let fixture = Fixture::new();
-    let weights = fixture.fetch(Need::Model).unwrap().join(WEIGHTS);
+    let weights = fixture.fetch(FetchScope::Model).unwrap().join(WEIGHTS);
     corrupt_silently(&weights, &record_of(&weights), 2);
     fixture.assert_fetches_the_model();
 
@@ -98,18 +101,18 @@ fn a_read_only_cache_has_its_records_in_the_launcher_cache() {
     fs::create_dir_all(&repo).unwrap();
     // Permissions would not stop root.
     fs::write(repo.join(".crynux-launch"), "").unwrap();
-    let weights = fixture.fetch(Need::Model).unwrap().join(WEIGHTS);
+    let weights = fixture.fetch(FetchScope::Model).unwrap().join(WEIGHTS);
 
     let own = fixture.settings.launcher_cache.as_ref().unwrap().join("hashed");
     let own = fs::read_dir(own).unwrap().next().unwrap().unwrap().path();
     corrupt_silently(&weights, &own.join(record_of(&weights).file_name().unwrap()), 1);
-    assert_eq!(fixture.requests_during(|| drop(fixture.fetch(Need::Model).unwrap())), 0);
+    assert_eq!(fixture.requests_during(|| drop(fixture.fetch(FetchScope::Model).unwrap())), 0);
 }
 
 #[test]
 fn a_damaged_blob_is_not_linked_again() {
     let fixture = Fixture::new();
-    let weights = fixture.fetch(Need::Model).unwrap().join(WEIGHTS);
+    let weights = fixture.fetch(FetchScope::Model).unwrap().join(WEIGHTS);
     overwrite(&weights);
     fs::remove_file(weights).unwrap();
     fixture.assert_fetches_the_model();
@@ -118,9 +121,9 @@ fn a_damaged_blob_is_not_linked_again() {
 #[test]
 fn a_failed_repair_names_the_file_and_its_cause() {
     let fixture = Fixture::new();
-    overwrite(&fixture.fetch(Need::Model).unwrap().join(WEIGHTS));
+    overwrite(&fixture.fetch(FetchScope::Model).unwrap().join(WEIGHTS));
     fixture.hub.state().faults = vec![Fault::FlipAByte; 2];
-    let error = fixture.fetch(Need::Model).unwrap_err().to_string();
+    let error = fixture.fetch(FetchScope::Model).unwrap_err().to_string();
     assert!(error.contains("model.safetensors is damaged") && error.contains("twice"), "{error}");
     fixture.assert_fetches_the_model();
 }
@@ -132,7 +135,7 @@ fn an_edited_blob_is_backed_up_and_a_users_own_file_is_left_alone() {
     let folder = download_top_level_with(MODEL, &fixture.settings).unwrap();
     let config = folder.join("config.json");
     fs::write(&config, "{}").unwrap();
-    fixture.fetch(Need::Config).unwrap();
+    fixture.fetch(FetchScope::Config).unwrap();
     let kept = folder.join("../../.crynux-launch/replaced/config.json");
     assert_eq!(fs::read(kept).unwrap(), b"{}");
     assert_eq!(fs::read(&config).unwrap(), fixture.hub.state().files["config.json"]);
@@ -148,7 +151,7 @@ fn a_cache_without_links_is_checked_against_the_hubs_checksums() {
     for lists_hashes in [true, false] {
         let mut fixture = Fixture::new();
         fixture.hub.state().lists_hashes = lists_hashes;
-        let folder = fixture.fetch(Need::Model).unwrap();
+        let folder = fixture.fetch(FetchScope::Model).unwrap();
         for link in fs::read_dir(&folder).unwrap().map(|entry| entry.unwrap().path()) {
             fs::rename(link.canonicalize().unwrap(), link).unwrap();
         }
@@ -165,7 +168,7 @@ fn a_cache_without_links_is_checked_against_the_hubs_checksums() {
 #[test]
 fn weights_that_were_written_through_their_link_are_all_kept() {
     let fixture = Fixture::new();
-    let link = fixture.fetch(Need::Model).unwrap().join(WEIGHTS);
+    let link = fixture.fetch(FetchScope::Model).unwrap().join(WEIGHTS);
     for tuned in ["first", "second"] {
         fs::write(&link, tuned).unwrap();
         fixture.assert_fetches_the_model();
@@ -178,7 +181,7 @@ fn weights_that_were_written_through_their_link_are_all_kept() {
 #[test]
 fn a_blob_that_links_to_a_shared_store_is_checked() {
     let fixture = Fixture::new();
-    let blob = fixture.fetch(Need::Model).unwrap().join(WEIGHTS).canonicalize().unwrap();
+    let blob = fixture.fetch(FetchScope::Model).unwrap().join(WEIGHTS).canonicalize().unwrap();
     let stored = fixture.settings.cache.join("blobs/ff").join("f".repeat(64));
     fs::create_dir_all(stored.parent().unwrap()).unwrap();
     fs::rename(&blob, &stored).unwrap();
@@ -191,13 +194,13 @@ fn a_blob_that_links_to_a_shared_store_is_checked() {
 #[test]
 fn every_path_into_a_cache_is_checked() {
     let (fixture, own) = (Fixture::new(), tempfile::tempdir().unwrap());
-    let snapshot = fixture.fetch(Need::Model).unwrap();
+    let snapshot = fixture.fetch(FetchScope::Model).unwrap();
     let alias = own.path().join("alias");
     symlink(&snapshot, &alias).unwrap();
     symlink(snapshot.join(WEIGHTS), own.path().join(WEIGHTS)).unwrap();
     overwrite(&snapshot.join(WEIGHTS));
     let options = HubOptions { offline: true, ..HubOptions::default() };
     for folder in [&snapshot, &alias, own.path()] {
-        assert_damaged(fetch(folder.to_str().unwrap(), Need::Model, &options), WEIGHTS);
+        assert_damaged(fetch(folder.to_str().unwrap(), FetchScope::Model, &options), WEIGHTS);
     }
 }

@@ -8,10 +8,10 @@ use super::mock_hub::{MODEL, MockHub};
 use crate::models::hub::cache::files_in;
 use crate::models::hub::pipeline::fetch_repo_asset;
 use crate::models::hub::settings::HubSettings;
-use crate::models::hub::{HubError, Need, Part};
+use crate::models::hub::{DiffusionAsset, FetchScope, HubError};
 
-const PLAIN: Part = Part::Pipeline { variant: None };
-const FP16: Part = Part::Pipeline { variant: Some("fp16") };
+const PLAIN: DiffusionAsset = DiffusionAsset::Pipeline { variant: None };
+const FP16: DiffusionAsset = DiffusionAsset::Pipeline { variant: Some("fp16") };
 const SETTINGS: [&str; 3] = ["model_index.json", "tokenizer/merges.txt", "unet/config.json"];
 const UNET: &str = "unet/diffusion_pytorch_model.safetensors";
 const HALF_UNET: &str = "unet/diffusion_pytorch_model.fp16.safetensors";
@@ -42,12 +42,12 @@ impl PipelineFixture {
         Self { hub, settings, _home: home }
     }
 
-    fn fetch(&self, asset: Part, scope: Need) -> Result<PathBuf, HubError> {
+    fn fetch(&self, asset: DiffusionAsset, scope: FetchScope) -> Result<PathBuf, HubError> {
         fetch_repo_asset(MODEL, asset, scope, &self.settings)
     }
 
     #[track_caller]
-    fn assert_fetches(&self, asset: Part, scope: Need, weights: &[&str]) {
+    fn assert_fetches(&self, asset: DiffusionAsset, scope: FetchScope, weights: &[&str]) {
         let expected = SETTINGS.iter().chain(weights).map(ToString::to_string).collect();
         assert_eq!(files_in(&self.fetch(asset, scope).unwrap()), expected);
     }
@@ -57,11 +57,11 @@ impl PipelineFixture {
 fn only_the_files_of_the_variant_are_fetched_and_only_once() {
     for lists_hashes in [false, true] {
         let fixture = PipelineFixture::new(lists_hashes);
-        fixture.assert_fetches(PLAIN, Need::Config, &[]);
-        fixture.assert_fetches(PLAIN, Need::Model, &[UNET, VAE[0], VAE[1]]);
-        fixture.assert_fetches(FP16, Need::Model, &[UNET, HALF_UNET, VAE[0], VAE[1]]);
+        fixture.assert_fetches(PLAIN, FetchScope::Config, &[]);
+        fixture.assert_fetches(PLAIN, FetchScope::Model, &[UNET, VAE[0], VAE[1]]);
+        fixture.assert_fetches(FP16, FetchScope::Model, &[UNET, HALF_UNET, VAE[0], VAE[1]]);
         fixture.hub.state().requests.clear();
-        fixture.fetch(FP16, Need::Model).unwrap();
+        fixture.fetch(FP16, FetchScope::Model).unwrap();
         assert!(fixture.hub.state().requests.is_empty());
     }
 }
@@ -70,16 +70,16 @@ fn only_the_files_of_the_variant_are_fetched_and_only_once() {
 fn offline_a_pipeline_without_its_weights_is_not_found() {
     for lists_hashes in [false, true] {
         let mut fixture = PipelineFixture::new(lists_hashes);
-        fixture.fetch(FP16, Need::Config).unwrap();
+        fixture.fetch(FP16, FetchScope::Config).unwrap();
         fixture.settings.offline = true;
-        assert!(fixture.fetch(FP16, Need::Model).unwrap_err().is_absent());
+        assert!(fixture.fetch(FP16, FetchScope::Model).unwrap_err().is_not_found());
     }
 }
 
 #[test]
 fn a_lora_is_the_only_candidate_or_the_named_file() {
     let fixture = PipelineFixture::new(true);
-    let lora = |file| fixture.fetch(Part::Lora { file }, Need::Model);
+    let lora = |file| fixture.fetch(DiffusionAsset::Lora { file }, FetchScope::Model);
     assert!(matches!(lora(None), Err(HubError::SeveralLoras(..))));
     assert!(matches!(lora(Some("../x.safetensors")), Err(HubError::FileNotFound { .. })));
     assert!(lora(Some("whole.safetensors")).unwrap().is_file());
@@ -87,5 +87,10 @@ fn a_lora_is_the_only_candidate_or_the_named_file() {
     let fixture = PipelineFixture::new(true);
     let names = ["style.safetensors", "optimizer.safetensors"];
     fixture.hub.state().files = names.map(|name| (name.into(), name.into())).into();
-    assert!(fixture.fetch(Part::Lora { file: None }, Need::Model).unwrap().ends_with(names[0]));
+    assert!(
+        fixture
+            .fetch(DiffusionAsset::Lora { file: None }, FetchScope::Model)
+            .unwrap()
+            .ends_with(names[0])
+    );
 }

@@ -8,7 +8,7 @@ use crynux_protocol::plan::Mode::DeviceMap;
 use super::process::Condition;
 use super::simulation::{FREE_CARD, Simulation};
 use crate::devices::CardHealth;
-use crate::ranks::supervisor::{Halt, Phase};
+use crate::ranks::supervisor::{HaltReason, Phase};
 
 fn after_a_kill_on(card: CardHealth) -> Simulation {
     let mut sim = Simulation::serving(DeviceMap);
@@ -84,5 +84,5 @@ fn lost_telemetry_matters_only_if_the_new_rank_cannot_start() {
     sim.run_until(|sim| sim.slots[1].spawns == 2);
     sim.fail(1, FailureKind::Configuration);
     assert!(!sim.serves());
-    assert!(matches!(sim.halt, Some(Halt::DeviceLost(text)) if text.contains("recreate")));
+    assert!(matches!(sim.halt, Some(HaltReason::DeviceLost(text)) if text.contains("recreate")));
 }

@@ -46,7 +46,7 @@ fn a_rank_stuck_inside_a_collective_is_the_one_that_cannot_leave() {
     // The last to arrive went through, as only a simulated rank can.
     sim.slots[2].events.clear();
     sim.slots[2].process.as_mut().unwrap().progress.finished -= 1;
-    sim.run_until(|sim| sim.supervisor.phase() == Phase::Gathering);
+    sim.run_until(|sim| sim.supervisor.phase() == Phase::WaitingForRanks);
     [0, 2].into_iter().for_each(|slot| sim.set_condition(slot, Condition::Healthy));
     assert!(sim.serves());
     assert_eq!((sim.spawns(), sim.task_faults), (vec![1, 2, 1], vec![(task, TaskFault::Crash)]));

@@ -15,7 +15,7 @@ use super::process::Condition;
 use super::simulation::{SLOTS, Simulation};
 use crate::devices::CardHealth;
 use crate::ranks::host::HostEvent;
-use crate::ranks::supervisor::{Halt, Phase};
+use crate::ranks::supervisor::{HaltReason, Phase};
 
 #[derive(Clone, Debug)]
 enum Event {
@@ -99,7 +99,7 @@ fn play(sim: &mut Simulation, events: &[(usize, Event)]) {
             SetCondition(condition) => sim.set_condition(slot, condition),
             Fail(kind) => sim.fail(slot, kind),
             Garble if state.process.is_some() => {
-                state.events.push_back(HostEvent::Garbled("noise".into()));
+                state.events.push_back(HostEvent::ProtocolError("noise".into()));
             }
             Echo(index) if state.process.is_some() && !state.delivered.is_empty() => {
                 state.events.push_back(HostEvent::Report(index.get(&state.delivered).clone()));
@@ -130,7 +130,7 @@ proptest! {
         play(&mut sim, &events);
         if !sim.serves() {
             let halt = sim.halt.unwrap();
-            prop_assert!(!matches!(halt, Halt::RestartsSpent(_)), "a fault fed on itself: {halt}");
+            prop_assert!(!matches!(halt, HaltReason::RestartsSpent(_)), "a fault fed on itself: {halt}");
             let text = halt.to_string();
             prop_assert!(text.contains("rank") || text.contains("no slot is left"), "{text}");
         }
@@ -174,7 +174,7 @@ proptest! {
             sim.run_until(|sim| sim.halt.is_some() || sim.slots[victim].process.is_some());
             play(&mut sim, &[(victim, Turns(turns)), (victim, Signal(libc::SIGKILL))]);
         }
-        prop_assert!(matches!(sim.halt, Some(Halt::RestartsSpent(_))), "{:?}", sim.halt);
+        prop_assert!(matches!(sim.halt, Some(HaltReason::RestartsSpent(_))), "{:?}", sim.halt);
         prop_assert_eq!(sim.slots[victim].spawns, 1 + budget as usize);
     }
 }

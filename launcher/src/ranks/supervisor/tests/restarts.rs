@@ -6,7 +6,7 @@ use crynux_protocol::plan::Mode::TensorParallel;
 use crynux_protocol::step::{TaskId, Work};
 
 use super::simulation::Simulation;
-use crate::ranks::supervisor::{Halt, TaskFault};
+use crate::ranks::supervisor::{HaltReason, TaskFault};
 
 fn crash_under_a_task(sim: &mut Simulation) -> TaskId {
     let task = sim.step(5).unwrap();
@@ -36,7 +36,7 @@ fn a_death_counts_once_its_task_has_finished_after_all() {
         let task = crash_under_a_task(&mut sim);
         assert_eq!(sim.warnings.last().unwrap().ends_with("the task is at fault"), is_last);
         sim.call(|supervisor, now| supervisor.task_finished(task, now));
-        assert_eq!(matches!(sim.halt, Some(Halt::RestartsSpent(_))), is_last);
+        assert_eq!(matches!(sim.halt, Some(HaltReason::RestartsSpent(_))), is_last);
     }
 }
 

@@ -18,7 +18,7 @@ use crate::devices::CardHealth;
 use crate::models::ModelConfig;
 use crate::ranks::host::{HostEvent, Observation};
 use crate::ranks::supervisor::{
-    Action, Deployment, Halt, Phase, Supervisor, SupervisorLimits, TaskFault,
+    Action, Deployment, HaltReason, Phase, Supervisor, SupervisorLimits, TaskFault,
 };
 use crate::util::process::Exit;
 
@@ -51,7 +51,7 @@ pub struct Simulation {
     /// The warnings, and the causes of lost slots.
     pub warnings: Vec<String>,
     pub task_faults: Vec<(TaskId, TaskFault)>,
-    pub halt: Option<Halt>,
+    pub halt: Option<HaltReason>,
     /// Each step is for a task of its own, so that its answer can be told from any other.
     outstanding: VecDeque<TaskId>,
     next_task: TaskId,
@@ -108,7 +108,7 @@ impl Simulation {
         let slots: Vec<_> =
             (0..SLOTS).filter(|&slot| !self.supervisor.is_lost(slot)).take(ranks).collect();
         let Some((&first, &last)) = slots.first().zip(slots.last()) else {
-            let halt = Halt::DeviceLost("no slot is left".into());
+            let halt = HaltReason::DeviceLost("no slot is left".into());
             return self.call(|supervisor, now| supervisor.force_halt(halt, now));
         };
         let share = |slot| RankPlan {

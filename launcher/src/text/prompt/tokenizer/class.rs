@@ -15,7 +15,7 @@ const END_OF_TEXT: &str = "<|endoftext|>";
 
 /// Whether the tokenizer's class or its `tokenizer.json` decides, where the two disagree.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Trust {
+pub enum TokenizerMode {
     /// The class that the configuration names, as in transformers. Some models name a wrong one.
     AutoTokenizer,
     /// `tokenizer.json` as it is saved.

@@ -10,10 +10,10 @@ use serde_json::Value;
 use tokenizers::AddedToken;
 
 use super::TokenizerError;
-use super::class::{self, TokenizerClass, Trust};
+use super::class::{self, TokenizerClass, TokenizerMode};
 use super::files::{read_json, read_text, unreadable};
 use crate::text::prompt::{ChatTemplates, JsonObject};
-use crate::util::text_file::{self, Mark};
+use crate::util::text_file::{self, Bom};
 
 const CONFIG: &str = "tokenizer_config.json";
 const ROLES: [&str; 7] =
@@ -38,13 +38,13 @@ pub struct TokenizerConfig {
 }
 
 impl TokenizerConfig {
-    pub fn load(folder: &Path, mode: Trust) -> Result<Self, TokenizerError> {
+    pub fn load(folder: &Path, mode: TokenizerMode) -> Result<Self, TokenizerError> {
         let model: JsonObject = read_json(&folder.join("config.json"))?;
         let mut config: JsonObject = read_json(&folder.join(CONFIG))?;
         let (class, fallback_tokens) = match (mode, TokenizerClass::choose(folder, &model, &config))
         {
-            (Trust::AutoTokenizer, class) => (class?, &[][..]),
-            (Trust::TokenizerJson, class) => {
+            (TokenizerMode::AutoTokenizer, class) => (class?, &[][..]),
+            (TokenizerMode::TokenizerJson, class) => {
                 (TokenizerClass::AsSaved, class.map_or(&[][..], TokenizerClass::default_tokens))
             }
         };
@@ -220,7 +220,7 @@ fn template_files(folder: &Path) -> Result<BTreeMap<String, String>, TokenizerEr
         let Some(mut source) = read_text(&path)? else { continue };
         // transformers treats a byte order mark as the template's first character, so it reaches
         // the prompt.
-        if text_file::mark(&path) == Some(Mark::Utf8) {
+        if text_file::bom(&path) == Some(Bom::Utf8) {
             source.insert(0, '\u{feff}');
         }
         sources.insert(name, source);

@@ -10,7 +10,7 @@ use tokenizers::{DecoderWrapper, ModelWrapper};
 use super::build::build;
 use super::config::{TokenizerConfig, processor_template};
 use super::files::{read_text, unreadable};
-use super::{Speller, TokenizerError, Trust};
+use super::{TokenByteDecoder, TokenizerError, TokenizerMode};
 use crate::text::prompt::{ChatTemplates, JsonObject};
 
 /// `fix_mistral_regex` only applies to vocabularies larger than this.
@@ -34,13 +34,13 @@ pub struct Tokenizer {
     named_tokens: Arc<JsonObject>,
     eos_token: Option<Token>,
     cleans_up: bool,
-    decoder_kind: Spelling,
+    decoder_kind: DecoderKind,
     context: usize,
 }
 
 /// The kind of the tokenizer's decoder, which decides how early streamed text is final.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Spelling {
+pub enum DecoderKind {
     /// Each character of a token stands for one byte.
     ByteLevel,
     /// Tokens are text with `▁` for a space, or one byte as `<0x0A>`.
@@ -56,7 +56,7 @@ pub struct Encoded {
 }
 
 impl Tokenizer {
-    pub fn load(folder: &Path, mode: Trust) -> Result<Self, TokenizerError> {
+    pub fn load(folder: &Path, mode: TokenizerMode) -> Result<Self, TokenizerError> {
         let mut settings = TokenizerConfig::load(folder, mode)?;
         let path = folder.join("tokenizer.json");
         let json = read_text(&path)?.ok_or_else(|| TokenizerError::Missing(path.clone()))?;
@@ -75,7 +75,7 @@ impl Tokenizer {
             decoder_kind: backend
                 .get_decoder()
                 .filter(|_| !cleans_up)
-                .map_or(Spelling::Other, classify_decoder),
+                .map_or(DecoderKind::Other, classify_decoder),
             backend: Arc::new(backend),
             context: usize::MAX,
         })
@@ -110,12 +110,12 @@ impl Tokenizer {
         self.eos_token
     }
 
-    pub fn spelling(&self) -> Spelling {
+    pub fn decoder_kind(&self) -> DecoderKind {
         self.decoder_kind
     }
 
-    pub fn speller(&self) -> Speller {
-        Speller::new(self.backend.clone())
+    pub fn byte_decoder(&self) -> TokenByteDecoder {
+        TokenByteDecoder::new(self.backend.clone())
     }
 
     /// Encodes the text, and never truncates or pads.
@@ -163,15 +163,15 @@ impl Tokenizer {
     }
 
     /// A token's entry in the vocabulary, unless decoding skips it.
-    pub fn piece(&self, token: Token) -> Option<String> {
+    pub fn non_special_piece(&self, token: Token) -> Option<String> {
         let added = self.backend.get_added_vocabulary();
         self.id_to_token(token).filter(|piece| !added.is_special_token(piece))
     }
 }
 
-fn classify_decoder(decoder: &DecoderWrapper) -> Spelling {
+fn classify_decoder(decoder: &DecoderWrapper) -> DecoderKind {
     if matches!(decoder, DecoderWrapper::ByteLevel(_)) {
-        return Spelling::ByteLevel;
+        return DecoderKind::ByteLevel;
     }
     let description = serde_json::to_value(decoder).unwrap_or_default();
     let sentencepiece = [
@@ -181,11 +181,11 @@ fn classify_decoder(decoder: &DecoderWrapper) -> Spelling {
     ];
     match description["decoders"].as_array().and_then(|stages| stages.strip_prefix(&sentencepiece))
     {
-        Some([]) => Spelling::SentencePiece,
+        Some([]) => DecoderKind::SentencePiece,
         // Results are stripped anyway, so dropping leading spaces changes nothing.
         Some([last]) if last["type"] == "Strip" && last["content"] == " " && last["stop"] == 0 => {
-            Spelling::SentencePiece
+            DecoderKind::SentencePiece
         }
-        _ => Spelling::Other,
+        _ => DecoderKind::Other,
     }
 }

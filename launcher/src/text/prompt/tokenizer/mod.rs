@@ -11,7 +11,7 @@ mod loaded;
 mod tests;
 mod token_bytes;
 
-pub use class::Trust;
+pub use class::TokenizerMode;
 pub use files::{TokenizerError, read_json};
-pub use loaded::{Encoded, Spelling, Tokenizer};
-pub use token_bytes::{Speller, byte_level_char_to_byte, fallback_byte};
+pub use loaded::{DecoderKind, Encoded, Tokenizer};
+pub use token_bytes::{TokenByteDecoder, byte_level_char_to_byte, fallback_byte};

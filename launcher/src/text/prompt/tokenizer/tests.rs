@@ -47,8 +47,8 @@ fn each_class_splits_text_in_its_own_way() {
     let gemma = fixtures::sentencepiece(json!({"tokenizer_class": "GemmaTokenizer"}));
     assert_eq!(plain(&gemma, "a aé"), [260, SPACED_A, 0xc3, 0xa9]);
     assert_eq!(
-        (gemma.decode(&[SPACED_A]).unwrap().as_str(), gemma.spelling()),
-        (" a", Spelling::SentencePiece)
+        (gemma.decode(&[SPACED_A]).unwrap().as_str(), gemma.decoder_kind()),
+        (" a", DecoderKind::SentencePiece)
     );
     assert_eq!(plain(&fixtures::sentencepiece(json!({})), "a</s>a"), [SPACED_A, EOS, 260]);
     assert_eq!(
@@ -97,7 +97,7 @@ fn spaces_are_cleaned_up_except_for_bpe() {
 #[test]
 fn a_damaged_file_is_named() {
     let error = |files: &[(&str, Value)]| {
-        Tokenizer::load(fixtures::folder(files).path(), super::Trust::AutoTokenizer)
+        Tokenizer::load(fixtures::folder(files).path(), super::TokenizerMode::AutoTokenizer)
             .err()
             .unwrap()
             .to_string()

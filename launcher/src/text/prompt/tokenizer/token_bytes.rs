@@ -9,7 +9,7 @@ use crynux_protocol::job::Token;
 const PREFIX: &str = "abcdef";
 
 #[derive(Clone)]
-pub struct Speller {
+pub struct TokenByteDecoder {
     backend: Arc<tokenizers::Tokenizer>,
     prefix: Vec<Token>,
     has_byte_fallback: bool,
@@ -17,13 +17,13 @@ pub struct Speller {
 }
 
 /// Leaves the vocabulary out.
-impl fmt::Debug for Speller {
+impl fmt::Debug for TokenByteDecoder {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         formatter.debug_struct("TokenByteDecoder").finish_non_exhaustive()
     }
 }
 
-impl Speller {
+impl TokenByteDecoder {
     pub(super) fn new(backend: Arc<tokenizers::Tokenizer>) -> Self {
         let decoder = serde_json::to_string(&backend.get_decoder()).unwrap_or_default();
         let prefix = backend.encode_fast(PREFIX, false).map(|prefix| prefix.get_ids().to_vec());

@@ -29,12 +29,12 @@ fn tools() -> Vec<Value> {
 }
 
 /// The deltas of a reply that comes in `parts`, with neighbours of one kind joined.
-fn joined(mut parser: ReplyParser, parts: &[&str], reason: Ending) -> Vec<Piece> {
+fn joined(mut parser: ReplyParser, parts: &[&str], reason: StopReason) -> Vec<ReplyDelta> {
     let mut deltas: Vec<_> = parts.iter().flat_map(|part| parser.push(part)).collect();
     deltas.extend(parser.finish(reason));
     deltas.dedup_by(|next, last| match (last, next) {
-        (Piece::Reasoning(last), Piece::Reasoning(next))
-        | (Piece::Content(last), Piece::Content(next)) => {
+        (ReplyDelta::Reasoning(last), ReplyDelta::Reasoning(next))
+        | (ReplyDelta::Content(last), ReplyDelta::Content(next)) => {
             last.push_str(next);
             true
         }
@@ -43,32 +43,32 @@ fn joined(mut parser: ReplyParser, parts: &[&str], reason: Ending) -> Vec<Piece>
     deltas
 }
 
-fn split(prompt: &str, text: &str) -> Vec<Piece> {
-    joined(ReplyParser::new(prompt, &tools()), &[text], Ending::Eos)
+fn split(prompt: &str, text: &str) -> Vec<ReplyDelta> {
+    joined(ReplyParser::new(prompt, &tools()), &[text], StopReason::Eos)
 }
 
-fn cut_off(prompt: &str, text: &str) -> Vec<Piece> {
-    joined(ReplyParser::new(prompt, &tools()), &[text], Ending::Length)
+fn cut_off(prompt: &str, text: &str) -> Vec<ReplyDelta> {
+    joined(ReplyParser::new(prompt, &tools()), &[text], StopReason::Length)
 }
 
-fn stopped(prompt: &str, text: &str, stop: &str) -> Vec<Piece> {
+fn stopped(prompt: &str, text: &str, stop: &str) -> Vec<ReplyDelta> {
     let parser = ReplyParser::new(prompt, &tools()).with_stops([stop.to_owned()].into());
-    joined(parser, &[text], Ending::Eos)
+    joined(parser, &[text], StopReason::Eos)
 }
 
-fn reasoning(text: &str) -> Piece {
-    Piece::Reasoning(text.into())
+fn reasoning(text: &str) -> ReplyDelta {
+    ReplyDelta::Reasoning(text.into())
 }
 
-fn content(text: &str) -> Piece {
-    Piece::Content(text.into())
+fn content(text: &str) -> ReplyDelta {
+    ReplyDelta::Content(text.into())
 }
 
-fn call(arguments: &str) -> Piece {
-    Piece::ToolCall { name: "f".into(), arguments: arguments.into() }
+fn call(arguments: &str) -> ReplyDelta {
+    ReplyDelta::ToolCall { name: "f".into(), arguments: arguments.into() }
 }
 
-fn counted() -> Piece {
+fn counted() -> ReplyDelta {
     call(r#"{"count": 1}"#)
 }
 
@@ -153,7 +153,7 @@ fn stop_strings_apply_to_the_answer_alone() {
 #[test]
 fn a_plain_completion_has_no_thinking() {
     let parser = ReplyParser::default().with_stops(["b".to_owned()].into());
-    assert_eq!(joined(parser, &[" <think>a b"], Ending::Length), [content(" <think>a ")]);
+    assert_eq!(joined(parser, &[" <think>a b"], StopReason::Length), [content(" <think>a ")]);
 }
 
 #[test]
@@ -173,7 +173,7 @@ fn tags_out_of_place_are_content() {
         assert_eq!(split(PROMPT, text), [content(text)]);
     }
     let without_tools = ReplyParser::new(PROMPT, &[]);
-    assert_eq!(joined(without_tools, &[HERMES], Ending::Eos), [content(HERMES)]);
+    assert_eq!(joined(without_tools, &[HERMES], StopReason::Eos), [content(HERMES)]);
 }
 
 #[test]
@@ -216,7 +216,7 @@ fn xml_values_are_typed_by_the_schema() {
     ] {
         let answer = XML.replace("count>\n1", &format!("{key}>\n{text}"));
         let deltas = split(PROMPT, &answer);
-        let [Piece::ToolCall { arguments, .. }] = &deltas[..] else { panic!("{deltas:?}") };
+        let [ReplyDelta::ToolCall { arguments, .. }] = &deltas[..] else { panic!("{deltas:?}") };
         assert_eq!(serde_json::from_str::<Value>(arguments).unwrap(), json!({key: value}));
     }
 }

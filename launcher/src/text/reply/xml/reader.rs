@@ -5,7 +5,7 @@ use std::mem::{replace, take};
 use serde_json::Value;
 
 use super::parameters::{self, TagSpan};
-use crate::text::reply::Ending;
+use crate::text::reply::StopReason;
 use crate::text::reply::lexer::{Lexeme, Tag, name_in};
 use crate::text::reply::tool_call::{ParseOutcome, ToolCall, find_tool};
 
@@ -134,15 +134,15 @@ impl XmlReader {
         end.map(|end| self.outcome(end, text, tools))
     }
 
-    pub fn finish(&mut self, text: &str, reason: Ending, tools: &[Value]) -> ParseOutcome {
+    pub fn finish(&mut self, text: &str, reason: StopReason, tools: &[Value]) -> ParseOutcome {
         let is_enough = |closing: &ClosingTags| match reason {
-            Ending::Eos => closing.function || closing.call,
-            Ending::StopString => closing.count() >= 2,
-            Ending::Length => closing.count() >= 2 && closing.call,
+            StopReason::Eos => closing.function || closing.call,
+            StopReason::StopString => closing.count() >= 2,
+            StopReason::Length => closing.count() >= 2 && closing.call,
         };
         let last = self.closing.filter(|&it| is_enough(&it) && self.overrides_likely_end(it));
         // If the reply was cut off, the real end might still have come.
-        let earlier = self.likely_end.filter(|it| reason == Ending::Eos || it.is_complete());
+        let earlier = self.likely_end.filter(|it| reason == StopReason::Eos || it.is_complete());
         match last {
             Some(end) if end.starts_line || end.count() >= 2 => self.outcome(end, text, tools),
             _ => earlier.map_or(ParseOutcome::text(text.len()), |end| {

@@ -3,7 +3,7 @@
 use gif::{DecodeOptions, Decoder, DecodingError, Frame};
 
 use super::{Cause, Format, Header};
-use crate::text::vision_input::{Reading, Size};
+use crate::text::vision_input::{DecodeMode, Size};
 
 pub const FORMAT: Format = Format { name: "GIF", header, decode };
 
@@ -46,11 +46,11 @@ fn background(decoder: &Decoder<&[u8]>) -> Option<[u8; 3]> {
     decoder.global_palette()?.as_chunks().0.get(decoder.bg_color()?).copied()
 }
 
-fn decode(bytes: &[u8], size: Size, mode: Reading) -> Result<Vec<u8>, Cause> {
+fn decode(bytes: &[u8], size: Size, mode: DecodeMode) -> Result<Vec<u8>, Cause> {
     let (mut decoder, frame) = open(bytes, DecodeOptions::new())?;
     let mut palette = decoder.palette().map_err(cause)?.as_chunks::<3>().0.to_vec();
     // torchvision fills transparent pixels with the background colour.
-    let fill = if mode == Reading::Stock { background(&decoder) } else { Some(WHITE) };
+    let fill = if mode == DecodeMode::Stock { background(&decoder) } else { Some(WHITE) };
     if let Some((index, colour)) = frame.transparent.zip(fill) {
         palette.resize(palette.len().max(usize::from(index) + 1), [0; 3]);
         palette[usize::from(index)] = colour;

@@ -6,7 +6,7 @@ use std::iter;
 use std::sync::LazyLock;
 
 use super::{Cause, Format, Header, libjpeg};
-use crate::text::vision_input::{Reading, Size};
+use crate::text::vision_input::{DecodeMode, Size};
 
 pub const FORMAT: Format = Format { name: "JPEG", header, decode };
 
@@ -40,9 +40,9 @@ fn segments(bytes: &[u8]) -> impl Iterator<Item = (u8, &[u8])> {
     })
 }
 
-fn decode(bytes: &[u8], _: Size, mode: Reading) -> Result<Vec<u8>, Cause> {
+fn decode(bytes: &[u8], _: Size, mode: DecodeMode) -> Result<Vec<u8>, Cause> {
     // Builds of libjpeg agree on every valid file, but each makes its own guesses for these.
-    if mode == Reading::Stock && !libjpeg::read(bytes, |it| it.all_blocks(is_in_range))? {
+    if mode == DecodeMode::Stock && !libjpeg::read(bytes, |it| it.all_blocks(is_in_range))? {
         return Err("it lacks scans, or has coefficients that are out of range".into());
     }
     let (is_cmyk, samples) = libjpeg::read(bytes, |it| (it.is_cmyk(), it.samples()))?;

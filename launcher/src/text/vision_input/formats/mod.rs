@@ -6,12 +6,12 @@ mod libjpeg;
 mod png;
 mod webp;
 
-use super::{Reading, Size};
+use super::{DecodeMode, Size};
 
 /// Why a file cannot be read.
 type Cause = String;
 /// Decodes to `[height, width, 3]` for the header's size.
-type Decode = fn(&[u8], Size, Reading) -> Result<Vec<u8>, Cause>;
+type Decode = fn(&[u8], Size, DecodeMode) -> Result<Vec<u8>, Cause>;
 
 pub struct Format {
     pub name: &'static str,

@@ -6,7 +6,7 @@ use std::iter;
 use png::{BitDepth, ColorType, Decoder, DecodingError, Reader, Transformations};
 
 use super::{Cause, Format, Header};
-use crate::text::vision_input::{Reading, Size};
+use crate::text::vision_input::{DecodeMode, Size};
 
 pub const FORMAT: Format = Format { name: "PNG", header, decode };
 
@@ -52,9 +52,9 @@ fn chunks(bytes: &[u8]) -> impl Iterator<Item = (&[u8; 4], &[u8])> {
     })
 }
 
-fn decode(bytes: &[u8], size: Size, mode: Reading) -> Result<Vec<u8>, Cause> {
+fn decode(bytes: &[u8], size: Size, mode: DecodeMode) -> Result<Vec<u8>, Cause> {
     let mut reader = open(bytes)?;
-    let clips = mode == Reading::Stock && reader.info().color_type == ColorType::Grayscale;
+    let clips = mode == DecodeMode::Stock && reader.info().color_type == ColorType::Grayscale;
     let mut samples = vec![0; reader.output_buffer_size().ok_or("it is too large")?];
     let frame = reader.next_frame(&mut samples).map_err(cause)?;
     if (frame.height as usize, frame.width as usize) != (size.height, size.width) {

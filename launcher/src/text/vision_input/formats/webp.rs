@@ -5,7 +5,7 @@ use std::{iter, ptr, slice};
 use libwebp_sys as ffi;
 
 use super::{Cause, Format, Header};
-use crate::text::vision_input::{Reading, Size};
+use crate::text::vision_input::{DecodeMode, Size};
 
 pub const FORMAT: Format = Format { name: "WebP", header, decode };
 
@@ -38,7 +38,7 @@ fn chunks(bytes: &[u8]) -> impl Iterator<Item = (&[u8; 4], &[u8])> {
 }
 
 /// The animation decoder reads still images too, and Pillow uses it for both.
-fn decode(bytes: &[u8], size: Size, mode: Reading) -> Result<Vec<u8>, Cause> {
+fn decode(bytes: &[u8], size: Size, mode: DecodeMode) -> Result<Vec<u8>, Cause> {
     let data = ffi::WebPData { bytes: bytes.as_ptr(), size: bytes.len() };
     let (mut info, mut canvas, mut time) = (ffi::WebPAnimInfo::default(), ptr::null_mut(), 0);
     // SAFETY: The decoder borrows `bytes` and owns the canvas, which with default options is RGBA

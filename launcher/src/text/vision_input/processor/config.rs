@@ -128,7 +128,7 @@ impl ImageProcessorFile {
                 Some((key, value)) => {
                     format!(
                         "the image processor's {key} cannot be {:.60}",
-                        python_json::spelling(value)
+                        python_json::to_python_string(value)
                     )
                 }
                 None => error.to_string(),

@@ -203,6 +203,6 @@ impl Processor {
             ImageLayout::Tiles(tiles) => (tiles.tile(), tiles.count(expansion.shape)),
             ImageLayout::Grid(grid) => (grid.resized(expansion.shape), 1),
         };
-        vec![Picture::blank(height, width); count]
+        vec![Picture::size_only(height, width); count]
     }
 }

@@ -28,7 +28,7 @@ fn rows_with_a_state_stay_within_the_plan_and_a_larger_task_runs_alone() {
 
 /// The picture's one byte is the task's id, whatever size the picture claims.
 fn submit_with_picture(harness: &mut Harness, id: TaskId, pixels: usize) {
-    let pictures = vec![Picture::blank(1, pixels)];
+    let pictures = vec![Picture::size_only(1, pixels)];
     let images = VisionInput { pictures, levels: Default::default(), positions: None };
     let job = Job { images: Some(images), ..long_job(id, 1, 5, 6) };
     let source = move || Ok(vec![Picture { height: 1, width: pixels, rgb: vec![id as u8] }]);
@@ -98,7 +98,10 @@ fn pictures_that_cannot_be_decoded_fail_their_task_alone() {
     let (id, _) = harness.scheduler.next_pictures_to_decode().unwrap();
     harness.scheduler.on_pictures_decoded(id, &mut Some(Err("why".into())));
     harness.finish();
-    assert_eq!(harness.last_update(0), &TaskUpdate::Failed(EngineError::Undecodable("why".into())));
+    assert_eq!(
+        harness.last_update(0),
+        &TaskUpdate::Failed(EngineError::ImageDecoding("why".into()))
+    );
     assert!(matches!(harness.last_update(1), TaskUpdate::Done { .. }));
 }
 
