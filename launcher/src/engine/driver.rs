@@ -138,7 +138,9 @@ impl Driver {
     fn on_input(&mut self, input: Input) {
         match input {
             Input::Preload(model) => {
-                let is_free = |it: &&mut Replica| !it.has_model() && it.halt().is_none();
+                let is_free = |it: &&mut Replica| {
+                    !it.has_model() && it.halt().is_none() && !it.load_failures.is_recent(&model)
+                };
                 for replica in self.replicas.iter_mut().filter(is_free) {
                     replica.load_model(&mut self.shared, model.clone(), None);
                 }
