@@ -34,7 +34,7 @@ def _under(outcomes: list[Json], folder: Path) -> list[Json]:
     return [outcome for outcome in outcomes if Path(outcome["task"]).is_relative_to(folder)]
 
 
-def _check_that_the_tasks_bite(outcomes: list[Json], folder: Path) -> None:
+def _check_that_the_tasks_exercise_every_rule(outcomes: list[Json], folder: Path) -> None:
     """Refuses fixtures that a decoder with no sliding window or token rules would pass."""
     ruled = {
         Path(outcome["task"]).name: outcome["tokens"]
@@ -88,7 +88,7 @@ def main() -> None:
         sharded += write_tiny_tasks(tasks, model, shape, tensor_parallel=True)
     whole += _tasks_without_each_rule(folder)
 
-    write_expected(folder, TINY, whole, sharded, _check_that_the_tasks_bite)
+    write_expected(folder, TINY, whole, sharded, _check_that_the_tasks_exercise_every_rule)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 mod binaries;
 mod cpu_group;
-pub mod cue;
+pub mod injection;
 mod inputs;
 mod launch;
 mod process;

@@ -19,7 +19,7 @@ const FAILURE_NOTICE_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// A launcher that runs the command itself, either alone or as the leader of several machines.
 pub struct Coordinator {
-    place: Option<ClusterConfig>,
+    cluster_config: Option<ClusterConfig>,
     devices: DeviceOptions,
     models: Vec<String>,
     has_gathered: Cell<bool>,
@@ -32,23 +32,30 @@ impl Coordinator {
         devices: &DeviceOptions,
         setup: RankSetup,
     ) -> Result<Option<Self>> {
-        let place = cluster.config().map_err(Failure::from)?;
+        let cluster_config = cluster.config().map_err(Failure::from)?;
         let models = setup.models.iter().map(|name| absolute_if_folder(name)).collect();
         let coordinator =
-            Self { place, devices: devices.clone(), models, has_gathered: false.into() };
-        let Some(place) = coordinator.place.as_ref().filter(|place| place.number > 0) else {
+            Self { cluster_config, devices: devices.clone(), models, has_gathered: false.into() };
+        let Some(cluster_config) =
+            coordinator.cluster_config.as_ref().filter(|cluster_config| cluster_config.number > 0)
+        else {
             return Ok(Some(coordinator));
         };
         let new_role =
             |slots, leader, send_event| RankRole::new(setup.clone(), slots, leader, send_event);
-        cluster::follow(place, &coordinator.hello(place)?, new_role).map_err(Failure::from)?;
+        cluster::follow(cluster_config, &coordinator.hello(cluster_config)?, new_role)
+            .map_err(Failure::from)?;
         Ok(None)
     }
 
     /// Finds the devices, which means waiting for any other machines.
     pub fn discover_devices(&self, replicas: Replicas) -> Result<EngineDevices> {
         self.has_gathered.set(true);
-        let leader = self.place.as_ref().map(|place| self.gather(place)).transpose()?;
+        let leader = self
+            .cluster_config
+            .as_ref()
+            .map(|cluster_config| self.gather(cluster_config))
+            .transpose()?;
         let machine = match &leader {
             Some(leader) => leader.cluster_slots().machine(),
             None => replicas.discover(&self.devices, &OtherMachine::default())?,
@@ -56,13 +63,14 @@ impl Coordinator {
         Ok(EngineDevices { machine: replicas.divide(machine)?, leader })
     }
 
-    fn gather(&self, place: &ClusterConfig) -> Result<Arc<Leader>> {
-        Ok(Leader::wait_for_followers(place, self.hello(place)?).map_err(Failure::from)?)
+    fn gather(&self, cluster_config: &ClusterConfig) -> Result<Arc<Leader>> {
+        Ok(Leader::wait_for_followers(cluster_config, self.hello(cluster_config)?)
+            .map_err(Failure::from)?)
     }
 
-    fn hello(&self, place: &ClusterConfig) -> Result<Hello> {
+    fn hello(&self, cluster_config: &ClusterConfig) -> Result<Hello> {
         let machine = Machine::discover(&self.devices)?;
-        let hello = Hello::new(Purpose::Ranks, place, &machine, self.devices.share_gpu);
+        let hello = Hello::new(Purpose::Ranks, cluster_config, &machine, self.devices.share_gpu);
         Ok(Hello { models: self.models.clone(), ..hello })
     }
 }
@@ -70,11 +78,13 @@ impl Coordinator {
 /// A leader that fails before the rendezvous still holds it, so that the followers learn why.
 impl Drop for Coordinator {
     fn drop(&mut self) {
-        let has_not_gathered =
-            |place: &mut ClusterConfig| place.number == 0 && !self.has_gathered.get();
-        if let Some(mut place) = self.place.take_if(has_not_gathered) {
-            place.rendezvous_timeout = place.rendezvous_timeout.min(FAILURE_NOTICE_TIMEOUT);
-            let _ = self.gather(&place);
+        let has_not_gathered = |cluster_config: &mut ClusterConfig| {
+            cluster_config.number == 0 && !self.has_gathered.get()
+        };
+        if let Some(mut cluster_config) = self.cluster_config.take_if(has_not_gathered) {
+            cluster_config.rendezvous_timeout =
+                cluster_config.rendezvous_timeout.min(FAILURE_NOTICE_TIMEOUT);
+            let _ = self.gather(&cluster_config);
         }
     }
 }

@@ -37,24 +37,28 @@ pub fn main(args: &Args) -> Result<()> {
         max_restarts: args.max_restarts,
         threads: args.devices.threads,
     };
-    let place = args.cluster.config().map_err(Failure::from)?;
+    let cluster_config = args.cluster.config().map_err(Failure::from)?;
     let machine = Machine::discover(&args.devices)?;
     let ranks = count(machine.slots.len(), if machine.is_cuda() { "GPU rank" } else { "CPU rank" });
     tracing::info!("{ranks} ({})", machine.slots[0].name);
     if machine.is_cuda() && machine.slots.len() > 1 {
         host::shared_memory_warning().inspect(|warning| tracing::warn!("{warning}"));
     }
-    let outcome = match &place {
+    let outcome = match &cluster_config {
         None => exec::run(&program, ClusterSlots::alone(&machine), None),
-        Some(place) => {
-            let hello = Hello::new(Purpose::Program, place, &machine, args.devices.share_gpu);
-            if place.number > 0 {
+        Some(cluster_config) => {
+            let hello =
+                Hello::new(Purpose::Program, cluster_config, &machine, args.devices.share_gpu);
+            if cluster_config.number > 0 {
                 let new_role = |slots, leader, send_event| {
-                    ProgramRole::new(&program, place, slots, leader, send_event)
+                    ProgramRole::new(&program, cluster_config, slots, leader, send_event)
                 };
-                return Ok(cluster::follow(place, &hello, new_role).map_err(Failure::from)?);
+                return Ok(
+                    cluster::follow(cluster_config, &hello, new_role).map_err(Failure::from)?
+                );
             }
-            let leader = Leader::wait_for_followers(place, hello).map_err(Failure::from)?;
+            let leader =
+                Leader::wait_for_followers(cluster_config, hello).map_err(Failure::from)?;
             exec::run(&program, leader.cluster_slots(), Some(&leader))
         }
     };

@@ -185,7 +185,7 @@ impl ImageModel {
 
     pub fn prepare(&self, request: &ImageRequest) -> Result<PreparedImageTask, ImageRequestError> {
         let (pipeline, model) = (&self.config.pipeline, self.model_for(request.size)?);
-        let Schedule { initial_sigma, steps: strides } = self.config.schedule(request)?;
+        let Schedule { initial_sigma, steps } = self.config.schedule(request)?;
         // As in diffusers: a UNet with a guidance embedding applies the guidance itself.
         let is_guided = request.guidance > 1.0 && !pipeline.takes_guidance_embedding();
         let (prompt, negative) = self.prompt_encoder()?.encode_prompt(
@@ -202,7 +202,7 @@ impl ImageModel {
             negative,
             guidance: request.guidance,
             initial_sigma,
-            steps: strides,
+            steps,
             checks_safety: request.checks_safety && pipeline.has_checker(),
         };
         // The tokenizers and the scheduler's settings have been read only now.

@@ -21,8 +21,8 @@ class Errors(Case):
         self.assertEqual(caught.exception.code, "model_not_found")
 
     def test_a_wrong_key_is_refused(self) -> None:
-        with connect("wrong") as stranger:
-            self.assertRaises(AuthenticationError, stranger.models.list)
+        with connect("wrong") as wrong_key:
+            self.assertRaises(AuthenticationError, wrong_key.models.list)
 
     def test_a_parameter_is_refused_by_name_before_any_stream_begins(self) -> None:
         refused: dict[str, object] = {

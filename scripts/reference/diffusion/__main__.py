@@ -1,6 +1,6 @@
-"""Writes tiny random pipelines, tasks for them, and what diffusers paints for each.
+"""Writes tiny random pipelines, tasks for them, and what diffusers generates for each.
 
-FOLDER gets models/, tasks/NAME.json and painted/NAME/, which holds 0.png and so on, and
+FOLDER gets models/, tasks/NAME.json and generated/NAME/, which holds 0.png and so on, and
 tensors.safetensors with the prompts' embeddings and the final latents. expected.json comes last.
 """
 
@@ -16,14 +16,14 @@ from reference.diffusion.shapes import Config
 from reference.files import write_json
 
 
-def _paint(task: Config, folder: Path) -> None:
+def _generate(task: Config, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     pipeline = stock.load(task)
     embeddings = stock.embeddings(pipeline, task["prompt"], task.get("negative_prompt", ""))
     tensors = {name: tensor.clone() for name, tensor in embeddings.items()}
-    for index, painting in enumerate(stock.paint(pipeline, task)):
-        painting.image.save(folder / f"{index}.png")
-        tensors[f"latents.{index}"] = painting.latents.contiguous()
+    for index, result in enumerate(stock.generate(pipeline, task)):
+        result.image.save(folder / f"{index}.png")
+        tensors[f"latents.{index}"] = result.latents.contiguous()
     save_file(tensors, folder / "tensors.safetensors")
 
 
@@ -40,7 +40,7 @@ def main() -> None:
     tasks = cases.tasks(folder / "models")
     for name, task in tasks.items():
         write_json(folder / "tasks" / f"{name}.json", task)
-        _paint(task, folder / "painted" / name)
+        _generate(task, folder / "generated" / name)
     expected = {
         "tasks": list(tasks),
         "prompts": prompts.cases(folder / "models", args.random_cases // 5),

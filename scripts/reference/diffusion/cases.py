@@ -1,4 +1,4 @@
-"""The tiny pipelines, and the tasks that are painted on them."""
+"""The tiny pipelines, and the tasks that are generated on them."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""Writes a random pipeline, or paints a task with diffusers and prints how long that takes."""
+"""Writes a random pipeline, or generates a task with diffusers and prints how long that takes."""
 
 import argparse
 import statistics
@@ -20,7 +20,7 @@ def _write(args: argparse.Namespace) -> None:
         pipelines.write_pipeline(args.folder, shape, seed=1, variant="fp16")
 
 
-def _paint(args: argparse.Namespace) -> None:
+def _generate(args: argparse.Namespace) -> None:
     if args.settings != "plain":
         torch.use_deterministic_algorithms(True)
         torch.backends.cudnn.deterministic = True
@@ -34,12 +34,12 @@ def _paint(args: argparse.Namespace) -> None:
     generator = torch.Generator().manual_seed(config["seed"])
     noise = torch.randn(size, generator=generator, dtype=torch.float16).float() if is_wide else None
 
-    (painting,) = stock.paint(pipeline, task, noise)
-    painting.latents.numpy().tofile(args.latents)
-    painting.image.save(args.latents.with_suffix(".png"))
+    (result,) = stock.generate(pipeline, task, noise)
+    result.latents.numpy().tofile(args.latents)
+    result.image.save(args.latents.with_suffix(".png"))
     if args.gate:
         wait_at(args.gate)
-        times = timeit.repeat(lambda: stock.paint(pipeline, task), number=1, repeat=_TIMED_RUNS)
+        times = timeit.repeat(lambda: stock.generate(pipeline, task), number=1, repeat=_TIMED_RUNS)
         print(statistics.median(times))
 
 
@@ -51,12 +51,12 @@ def main() -> None:
     write.add_argument("name", choices=shapes.FULL)
     write.add_argument("folder", type=Path)
     write.set_defaults(run=_write)
-    paint = commands.add_parser("paint")
-    paint.add_argument("settings", choices=["float32", "stock", "plain"])
-    paint.add_argument("task", type=Path)
-    paint.add_argument("latents", type=Path, help="gets them as float32, and a PNG beside it")
-    paint.add_argument("--gate", type=Path, help="time more runs, once this file is removed")
-    paint.set_defaults(run=_paint)
+    generate = commands.add_parser("generate")
+    generate.add_argument("settings", choices=["float32", "stock", "plain"])
+    generate.add_argument("task", type=Path)
+    generate.add_argument("latents", type=Path, help="gets them as float32, and a PNG beside it")
+    generate.add_argument("--gate", type=Path, help="time more runs, once this file is removed")
+    generate.set_defaults(run=_generate)
     args = parser.parse_args()
     if args.device == "cpu":
         torch.set_num_threads(1)

@@ -1,4 +1,4 @@
-"""Paints a task with the calls that the stock worker makes."""
+"""Generates a task with the calls that the stock worker makes."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +10,7 @@ from reference.diffusion.shapes import Config
 
 
 @dataclass(frozen=True)
-class Painting:
+class GeneratedImage:
     image: Any
     latents: torch.Tensor
 
@@ -66,7 +66,7 @@ def embeddings(pipeline: Any, prompt: str, negative: str) -> dict[str, torch.Ten
     return {"prompt_embeds": wanted, "negative_prompt_embeds": unwanted}
 
 
-def paint(pipeline: Any, task: Config, noise: torch.Tensor | None = None) -> list[Painting]:
+def generate(pipeline: Any, task: Config, noise: torch.Tensor | None = None) -> list[GeneratedImage]:
     config = task["task_config"]
     latest: Config = {}
 
@@ -85,6 +85,6 @@ def paint(pipeline: Any, task: Config, noise: torch.Tensor | None = None) -> lis
         "callback_on_step_end": keep,
     }
     return [
-        Painting(pipeline(**arguments).images[0], latest["latents"].float().cpu())
+        GeneratedImage(pipeline(**arguments).images[0], latest["latents"].float().cpu())
         for _ in range(config["num_images"])
     ]

@@ -72,7 +72,7 @@ def _check_mode(harness: Harness, model: Path, numerics: str, mode: str) -> str:
             raise CheckError(f"{sent.name} caused {report['restarts']} restarts")
         digest = report.get("logits_sha256", quiet["logits_sha256"])
         if (again, digest) != (text, quiet["logits_sha256"]):
-            raise CheckError(f"other bytes after {sent.name}")
+            raise CheckError(f"different results after {sent.name}")
         if report["ranks"][0]["pid"] != fault.ranks[0]:
             raise CheckError(f"the survivor of {sent.name} was replaced")
         silences.append(f"{fault.silence:.1f} s after {sent.name}")

@@ -49,8 +49,8 @@ class _Contest:
         processes.run(write, self._log("write"), timeout)
         for peer, settings in _TIMED_PEERS.items():
             gate = self.folder / f"{peer}-is-warm"
-            self.peers[peer] = Gated(self._paint(peer), gate, self._log(peer), settings)
-        wide = processes.Process(self._paint("float32"), self._log("float32"), _WORKSPACE)
+            self.peers[peer] = Gated(self._generate(peer), gate, self._log(peer), settings)
+        wide = processes.Process(self._generate("float32"), self._log("float32"), _WORKSPACE)
         try:
             self._launch("latents", 1, "--latents", self.folder / "ours")
         finally:
@@ -93,8 +93,8 @@ class _Contest:
     def _diffusers(self, *arguments: str | Path) -> processes.Command:
         return processes.module("reference.diffusion.peer", "--device", self.harness.device, *arguments)
 
-    def _paint(self, peer: str) -> processes.Command:
-        return self._diffusers("paint", peer, self.task, self.folder / peer)
+    def _generate(self, peer: str) -> processes.Command:
+        return self._diffusers("generate", peer, self.task, self.folder / peer)
 
     def _launch(self, what: str, repeats: int, *options: str | Path) -> Path:
         results = self.folder / what

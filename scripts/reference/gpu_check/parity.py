@@ -22,7 +22,7 @@ def _task_between_chats(harness: Harness, model: Path, ranks: int, expected: Out
     if result != greedy["result"]:
         raise CheckError(f"the task gave {result}, and not {greedy['result']}")
     if after["choices"] != before["choices"]:
-        raise CheckError("a completion gave other bytes after the task")
+        raise CheckError("a completion gave different results after the task")
     return "transformers' result, and the same completion before and after"
 
 

@@ -11,16 +11,16 @@ from reference.files import read_json
 from reference.gpu_check.harness import CheckError, Harness
 
 # Each task's PNGs, by its name.
-Gallery = dict[str, list[Path]]
+ImagesByTask = dict[str, list[Path]]
 
 # Rounding in half precision depends on the order of operations.
 _MOST_MEAN_ERROR_IN_FP16 = 2.0
 _ON_SEVERAL_RANKS = ("sd15-several", "sd15-flagging-checked", "sdxl-lcm", "sdxl-fp16")
 # The ranks, and whether one pipeline is split among them.
-_GROUPS = {"dealt out to 3": (3, False), "split over 2": (2, True), "split over 3": (3, True)}
+_GROUPS = {"data parallel on 3": (3, False), "split over 2": (2, True), "split over 3": (3, True)}
 
 
-def _paint(harness: Harness, tasks: list[Path], ranks: int, splits: bool) -> Gallery:
+def _generate(harness: Harness, tasks: list[Path], ranks: int, splits: bool) -> ImagesByTask:
     name = f"pipelines-{ranks}-{'split' if splits else 'whole'}"
     results, report_file = harness.scratch / name, harness.scratch / f"{name}.json"
     arguments: list[str | int | Path] = ["run", "--ranks", ranks, "--step-timeout", 120]
@@ -41,20 +41,20 @@ def levels(png: Path) -> np.ndarray:
     return np.asarray(Image.open(png), np.float32)
 
 
-def _near_diffusers(gallery: Future[Gallery], painted: Path) -> str:
+def _near_diffusers(images_by_task: Future[ImagesByTask], generated: Path) -> str:
     faults = []
-    for name, images in gallery.result().items():
-        for ours, theirs in zip(images, sorted(painted.glob(f"{name}/*.png")), strict=True):
+    for name, images in images_by_task.result().items():
+        for ours, theirs in zip(images, sorted(generated.glob(f"{name}/*.png")), strict=True):
             errors = np.abs(levels(ours) - levels(theirs))
             most, mean = errors.max(), errors.mean()
             if mean > _MOST_MEAN_ERROR_IN_FP16 if name.endswith("fp16") else most > 1:
                 faults.append(f"{name}/{ours.name} is off by {most:.0f}, {mean:.2f} on average")
     if faults:
         raise CheckError("\n".join(faults))
-    return f"{len(gallery.result())} tasks, those in float32 within 1 of 255"
+    return f"{len(images_by_task.result())} tasks, those in float32 within 1 of 255"
 
 
-def _same_bytes(several: Future[Gallery], one: Future[Gallery]) -> str:
+def _same_bytes(several: Future[ImagesByTask], one: Future[ImagesByTask]) -> str:
     def read(images: list[Path]) -> list[bytes]:
         return [image.read_bytes() for image in images]
 
@@ -72,8 +72,8 @@ def run(harness: Harness) -> None:
     tasks = [folder / "tasks" / f"{name}.json" for name in names]
     few = [task for task in tasks if task.stem in _ON_SEVERAL_RANKS]
     with ThreadPoolExecutor() as pool:
-        one = pool.submit(_paint, harness, tasks, 1, False)
-        groups = {name: pool.submit(_paint, harness, few, *how) for name, how in _GROUPS.items()}
-    harness.check("pipelines: 1 rank beside diffusers", _near_diffusers, one, folder / "painted")
+        one = pool.submit(_generate, harness, tasks, 1, False)
+        groups = {name: pool.submit(_generate, harness, few, *how) for name, how in _GROUPS.items()}
+    harness.check("pipelines: 1 rank beside diffusers", _near_diffusers, one, folder / "generated")
     for name, several in groups.items():
         harness.check(f"pipelines: {name} = 1 rank", _same_bytes, several, one)

@@ -65,7 +65,7 @@ class _Comparison:
     def _same(self, name: str, product: Product, devices: int) -> Json:
         found, report = self._bytes_of(name, product, devices)
         if found != self._wanted or report["restarts"]:
-            raise CheckError(f"other bytes, or a restart ({report['restarts']})")
+            raise CheckError(f"different results, or a restart ({report['restarts']})")
         return report
 
     def traced(self) -> str:

@@ -59,8 +59,8 @@ def against_target(harness: Harness, is_met: bool, detail: str) -> str:
 
 
 def _rate(figures: Json) -> str:
-    share, floor = figures["share_of_floor"], figures["floor_tokens_per_s"]
-    return f"{figures['decode_tokens_per_s']:.1f} tokens/s, {share:.1%} of the floor of {floor:.0f}"
+    share, limit = figures["share_of_floor"], figures["floor_tokens_per_s"]
+    return f"{figures['decode_tokens_per_s']:.1f} tokens/s, {share:.1%} of the bandwidth limit of {limit:.0f}"
 
 
 def _prefill(figures: Json) -> str:
@@ -117,12 +117,12 @@ def _run(harness: Harness, model: Path) -> None:
     def check(name: str, body: Callable[..., str], *arguments: object) -> None:
         harness.check(f"speed: {name}", body, harness, *arguments)
 
-    check("invariant decode at 80% of the floor", _decode, "invariant", 0.8)
+    check("invariant decode at 80% of the bandwidth limit", _decode, "invariant", 0.8)
     check("invariant prefill of 512 tokens in 25 ms", _short_prompt, 25)
-    check("invariant decode at 8,192 tokens at 70% of the floor", _decode, "long-context", 0.7)
+    check("invariant decode at 8,192 tokens at 70% of the bandwidth limit", _decode, "long-context", 0.7)
     check("invariant, 16 tasks at 9x one", _batch, 9)
     check("invariant prefill of 4,096 tokens at half the matrix rate", _long_prompt, 0.5)
-    check("reference decode at 55% of the floor", _decode, "reference", 0.55)
+    check("reference decode at 55% of the bandwidth limit", _decode, "reference", 0.55)
     for ranks in _SHARDS:
         check(f"one rank's shard of {ranks}", _shard, ranks)
     for numerics in ("invariant", "reference"):

@@ -1,7 +1,7 @@
-//! Behaves as the stock worker does towards its node, and misbehaves on cue.
+//! Behaves as the stock worker does towards its node, and misbehaves on command.
 //!
 //! Its one argument is a folder. It reports the version in that folder's `version`, connects again
-//! when that changes, and tells what it does in `journal`. A task's id is its cue. It answers LLM
+//! when that changes, and tells what it does in `journal`. A task's id is its injection. It answers LLM
 //! tasks with `crynux-launch run`.
 
 use std::fs::{self, File};

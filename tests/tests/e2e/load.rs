@@ -3,7 +3,7 @@
 use crynux_tests::{Launch, launcher};
 
 #[test]
-fn a_crowd_and_a_kill_change_no_answer() {
+fn many_clients_and_a_kill_change_no_answer() {
     // The program then need not ask cargo.
     launcher();
     let load = Launch::of(env!("CARGO_BIN_EXE_load")).env("CRYNUX_TESTS_PREBUILT", "1");

@@ -42,7 +42,7 @@ fn essence<'a>(choices: impl Iterator<Item = &'a Value>, key: &str) -> Value {
 fn assert_answers(cases: &[Value]) {
     let (folder, scripts) = (tempfile::tempdir().unwrap(), workspace().join("scripts"));
     let python = Launch::of(scripts.join("python")).within(&scripts);
-    let python = python.option("-m", "reference.client.reciter").arg(folder.path());
+    let python = python.option("-m", "reference.client.scripted_model").arg(folder.path());
     let says = cases.iter().map(|case| format!("--says={}", case["says"].as_str().unwrap()));
     python.args(says).succeeds();
     let model = |index: usize| format!("{}/{index}", folder.path().display());

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
 
-use crynux_tests::cue::{CARDS_FILE, Cue, JOURNAL_FILE, SCRIPT_FILE};
+use crynux_tests::injection::{CARDS_FILE, Injection, JOURNAL_FILE, SCRIPT_FILE};
 use crynux_tests::{Finished, Launch, Mode, chat_task, holds_within};
 use serde_json::{Map, Value, json};
 use tempfile::TempDir;
@@ -36,10 +36,10 @@ pub fn cards(cards: &[(&str, u32)]) -> String {
 pub struct Rig(TempDir);
 
 impl Rig {
-    pub fn new(cues: &[Cue]) -> Self {
+    pub fn new(injections: &[Injection]) -> Self {
         let rig = Self(tempfile::tempdir().unwrap());
         std::os::unix::fs::symlink(STAND_IN, rig.path("rank")).unwrap();
-        rig.write(SCRIPT_FILE, serde_json::to_string(cues).unwrap());
+        rig.write(SCRIPT_FILE, serde_json::to_string(injections).unwrap());
         rig.write("config.json", config().to_string());
         rig.write("model.safetensors", zero_weights());
         // The word `w7` is token 7.

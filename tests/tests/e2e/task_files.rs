@@ -77,7 +77,7 @@ fn no_output_replaces_a_task_or_another_output() {
 fn a_task_that_falls_back_to_the_cpu_is_warned_of() {
     let warns = |device: &str| {
         let launch = Launch::new("run").env("CUDA_VISIBLE_DEVICES", "").option("--device", device);
-        launch.option("--task", "-").finish().stderr.contains("the CPU gives other bytes")
+        launch.option("--task", "-").finish().stderr.contains("the CPU gives different results")
     };
     assert!(warns("auto") && !warns("cpu"));
 }

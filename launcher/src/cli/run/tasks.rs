@@ -34,7 +34,7 @@ pub fn run(args: &Args, coordinator: &Coordinator) -> Result<Vec<FinishedTask>> 
     let devices = coordinator.discover_devices(args.replicas).map_err(TaskError::execution)?;
     if !devices.machine.is_cuda() && args.shared.devices.device == DeviceKind::Auto {
         tracing::warn!(
-            "no GPU is available, and the CPU gives other bytes than a Crynux node's cards; \
+            "no GPU is available, and the CPU gives different results from a Crynux node's cards; \
              --device cuda makes this an error"
         );
     }

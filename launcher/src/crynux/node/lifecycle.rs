@@ -31,7 +31,9 @@ const UNREGISTER_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Debug, thiserror::Error)]
 pub enum NodeError {
-    #[error("invariant numerics give other bytes than the stock worker's, so no node may use them")]
+    #[error(
+        "invariant numerics give different results from the stock worker's, so no node may use them"
+    )]
     Invariant,
     #[error("cannot write the pid file {path}: {1}", path = .0.display())]
     PidFile(PathBuf, io::Error),
@@ -140,7 +142,7 @@ fn start(settings: &Settings, options: NodeOptions) -> Result<Dispatcher, NodeEr
         Some(Err(error)) if delegate.is_none() => return Err(NodeError::Devices(error.detail)),
         Some(Err(error)) => tracing::warn!("every task will go to the delegate: {}", error.detail),
         Some(Ok(machine)) if !machine.is_cuda() && options.devices.device == DeviceKind::Auto => {
-            tracing::warn!("no GPU is available, and the CPU gives other bytes than a card");
+            tracing::warn!("no GPU is available, and the CPU gives different results from a card");
         }
         _ => {}
     }

@@ -1,4 +1,4 @@
-//! Where the stock worker is known to give other bytes than we do.
+//! Where the stock worker is known to give different results from ours.
 
 use super::generation::is_plain_greedy;
 use super::{Executor, LlmTask, StockLlm, images_differ_from_stock};
@@ -40,14 +40,14 @@ impl StockLlm {
         if llm.is_on_gpus && samples_on_host && !is_plain_greedy(task, defaults) {
             return Some(
                 "under tensor parallel or with images, the stock worker chooses tokens on the CPU, \
-                 which gives other bytes for anything but plain greedy",
+                 which gives different results for anything but plain greedy",
             );
         }
         let model = llm.model.description();
         let copies_head =
             self.executor() == Executor::TensorParallel && model.tied_head && model.head_in_tp_plan;
         (copies_head && !is_plain_greedy(task, defaults)).then_some(
-            "with a tied head under tensor parallel, the stock worker fails or gives other bytes \
+            "with a tied head under tensor parallel, the stock worker fails or gives different results \
              for anything but plain greedy; --mode device-map matches it",
         )
     }

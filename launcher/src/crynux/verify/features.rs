@@ -1,4 +1,4 @@
-//! What a task exercises, so that a pass vouches only for what was compared.
+//! What a task exercises, so that a pass covers only what was compared.
 
 use std::collections::BTreeSet;
 use std::fmt;
@@ -11,7 +11,7 @@ use crate::imagegen::{ImageRequest, PreparedImageTask};
 
 /// From about here, attention and matmuls use other kernels.
 pub(super) const LONG_PROMPT_TOKENS: usize = 512;
-/// So few steps say little about decoding, and vouch only for answers that are as short.
+/// So few steps say little about decoding, and cover only answers that are as short.
 const SHORT_ANSWER_TOKENS: usize = 16;
 /// Past this, a vision tower's matmuls may use other kernels.
 const SMALL_PIXELS: usize = 512 * 512;

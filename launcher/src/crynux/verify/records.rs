@@ -44,7 +44,7 @@ pub enum RecordsError {
     #[error("cannot write the records {}: {cause}; --records chooses another file", path.display())]
     Write { path: PathBuf, cause: String },
     #[error(
-        "no pass is recorded, since other bytes were seen under these conditions on {date}; once \
+        "no pass is recorded, since different results were seen under these conditions on {date}; once \
          the cause is fixed, delete that entry from \"differences\" in {}", path.display()
     )]
     Differed { path: PathBuf, date: String },

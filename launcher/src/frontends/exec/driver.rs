@@ -39,16 +39,18 @@ pub fn run(
     let followers = local.clone();
     let on_follower_event =
         move |number, event| drop(followers.send(Input::Follower(number, event)));
-    let (place, group) = (
+    let (cluster_config, group) = (
         leader.map(Leader::config),
         Group::new(cluster.slots.len(), program.max_restarts, Instant::now()),
     );
     let send_event = Arc::new(move |event| drop(local.send(Input::Local(event))));
     Driver {
         group,
-        processes: Processes::new(Environment { program, cluster, place }, send_event),
+        processes: Processes::new(Environment { program, cluster, cluster_config }, send_event),
         members: leader.map(|leader| leader.listen(on_follower_event)).unwrap_or_default(),
-        rejoin_timeout: place.map(|place| place.rendezvous_timeout).unwrap_or_default(),
+        rejoin_timeout: cluster_config
+            .map(|cluster_config| cluster_config.rendezvous_timeout)
+            .unwrap_or_default(),
         inputs,
     }
     .run()

@@ -19,7 +19,7 @@ pub struct Environment<'a> {
     pub program: &'a Program,
     pub cluster: ClusterSlots,
     /// `None` on a machine that works alone.
-    pub place: Option<&'a ClusterConfig>,
+    pub cluster_config: Option<&'a ClusterConfig>,
 }
 
 impl Environment<'_> {
@@ -35,8 +35,12 @@ impl Environment<'_> {
     fn variables(&self, rank: usize, attempt: &Attempt) -> Vec<(&'static str, String)> {
         let (world_size, own) = (self.cluster.slots.len(), &self.cluster.own);
         let shares_a_card = self.cluster.machine().shares_a_card();
-        let (machine, machines, first) = match self.place {
-            Some(place) => (place.number, place.machines, place.rendezvous.host.as_str()),
+        let (machine, machines, first) = match self.cluster_config {
+            Some(cluster_config) => (
+                cluster_config.number,
+                cluster_config.machines,
+                cluster_config.rendezvous.host.as_str(),
+            ),
             None => (0, 1, "127.0.0.1"),
         };
         let mut variables = vec![
@@ -124,7 +128,7 @@ mod tests {
             ClusterSlots { slots: slots.into(), own, models: Vec::new(), is_networked: false };
         let program =
             Program { name: "true".into(), arguments: Vec::new(), max_restarts: 0, threads: None };
-        Environment { program: &program, cluster, place: None }
+        Environment { program: &program, cluster, cluster_config: None }
             .variables(1, &Attempt::default())
             .into_iter()
             .collect()

@@ -15,12 +15,12 @@ pub struct ProgramRole<'a> {
 impl<'a> ProgramRole<'a> {
     pub fn new(
         program: &'a Program,
-        place: &'a ClusterConfig,
+        cluster_config: &'a ClusterConfig,
         cluster: ClusterSlots,
         leader: Sender,
         send_event: RoleSender<Event>,
     ) -> Self {
-        let environment = Environment { program, cluster, place: Some(place) };
+        let environment = Environment { program, cluster, cluster_config: Some(cluster_config) };
         Self { processes: Processes::new(environment, send_event), leader }
     }
 }

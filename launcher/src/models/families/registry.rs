@@ -42,7 +42,7 @@ pub struct Family {
 pub struct FamilyCompat {
     /// Whether `auto_map` is ignored, since it names code that is now part of transformers.
     pub ignores_remote_code: bool,
-    /// Why the stock worker gives other bytes outside tensor parallel.
+    /// Why the stock worker gives different results outside tensor parallel.
     pub differs_on_device_map: Option<&'static str>,
 }
 

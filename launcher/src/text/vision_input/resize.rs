@@ -1,6 +1,6 @@
 //! libtorch's antialiased resize of `uint8` images: horizontal, then vertical, with 16-bit weights.
 //!
-//! Pillow has the same windows but wider weights, and so gives other bytes.
+//! Pillow has the same windows but wider weights, and so gives different results.
 
 use std::f64::consts::PI;
 

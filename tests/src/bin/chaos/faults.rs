@@ -10,9 +10,9 @@ use crynux_launch::ranks::supervisor::Phase;
 use crynux_tests::{Process, Random};
 use libc::{SIGCONT, SIGKILL};
 
-use crate::arena::Arena;
 use crate::batch::{Batch, NEW_TOKENS};
-use crate::tally::Tally;
+use crate::counts::FaultCounts;
+use crate::harness::Harness;
 
 /// For what a victim sent before it froze to arrive.
 const IN_TRANSIT: Duration = Duration::from_millis(30);
@@ -45,11 +45,11 @@ impl Kind {
     pub const ALL: [Self; 4] = [Self::Kill, Self::Stop, Self::TwoAtOnce, Self::KillInRecovery];
 }
 
-pub fn play(arena: &mut Arena, moment: Moment, kind: Kind, tally: &mut Tally) {
-    let before = arena.group.ranks();
-    let [first, second] = arena.pick_victims();
-    let (heads, random) = (arena.random.below(2) == 0, arena.random.fork());
-    let mut round = Round { arena, tally, random, struck: Vec::new() };
+pub fn inject(harness: &mut Harness, moment: Moment, kind: Kind, counts: &mut FaultCounts) {
+    let before = harness.group.ranks();
+    let [first, second] = harness.pick_victims();
+    let (heads, random) = (harness.random.below(2) == 0, harness.random.fork());
+    let mut round = Round { harness, counts, random, struck: Vec::new() };
     let caught = (0..ATTEMPTS).find_map(|_| round.catch(first, moment));
     let (victim, batch) = caught.unwrap_or_else(|| panic!("no rank was caught at {moment:?}"));
 
@@ -68,28 +68,28 @@ pub fn play(arena: &mut Arena, moment: Moment, kind: Kind, tally: &mut Tally) {
         if kind != Kind::Stop {
             round.await_end(victim);
         }
-        round.arena.submit()
+        round.harness.submit()
     });
     if kind == Kind::KillInRecovery {
         round.kill_in_recovery(first, before[second], heads);
     }
-    round.arena.check(batch);
+    round.harness.check(batch);
 
     let Round { struck, .. } = round;
-    for (before, after) in before.into_iter().zip(arena.group.ranks()) {
+    for (before, after) in before.into_iter().zip(harness.group.ranks()) {
         assert!(!struck.contains(&after), "{after:?} was not replaced");
         if !struck.contains(&before) {
             assert_eq!(before, after, "a survivor was replaced, after {kind:?} at {moment:?}");
-            tally.survivors += 1;
+            counts.survivors += 1;
         }
     }
-    arena.check_leaks();
-    *tally.rounds.entry((moment, kind)).or_default() += 1;
+    harness.check_leaks();
+    *counts.rounds.entry((moment, kind)).or_default() += 1;
 }
 
 struct Round<'a> {
-    arena: &'a mut Arena,
-    tally: &'a mut Tally,
+    harness: &'a mut Harness,
+    counts: &'a mut FaultCounts,
     random: Random,
     struck: Vec<Process>,
 }
@@ -97,7 +97,7 @@ struct Round<'a> {
 impl Round<'_> {
     /// Returns the rank frozen at `moment`, with the tasks that are in flight.
     fn catch(&mut self, rank: usize, moment: Moment) -> Option<(Process, Option<Batch>)> {
-        let mut victim = self.arena.group.ranks()[rank];
+        let mut victim = self.harness.group.ranks()[rank];
         match moment {
             Moment::Idle => {
                 victim.freeze();
@@ -107,23 +107,23 @@ impl Round<'_> {
                 self.kill(victim);
                 victim = self.successor(rank);
             }
-            Moment::Load => self.arena.swap_models(),
+            Moment::Load => self.harness.swap_models(),
             Moment::Prefill | Moment::Decode => {}
         }
-        let (arena, batch) = (&*self.arena, self.arena.submit());
+        let (harness, batch) = (&*self.harness, self.harness.submit());
         match moment {
             // Either before it has connected to the launcher, or as it does.
             Moment::Spawn if self.random.below(2) == 0 => {
-                arena.wait_until("the rank's threads", || victim.footprint().threads != 1);
+                harness.wait_until("the rank's threads", || victim.footprint().threads != 1);
             }
             Moment::Spawn | Moment::Idle => {}
-            Moment::Load => arena.wait_until("the load", || {
-                arena.group.status().phase == Phase::Loading || batch.has_tokens()
+            Moment::Load => harness.wait_until("the load", || {
+                harness.group.status().phase == Phase::Loading || batch.has_tokens()
             }),
-            Moment::Prefill => thread::sleep(arena.prefill_time.mul_f32(self.random.fraction())),
+            Moment::Prefill => thread::sleep(harness.prefill_time.mul_f32(self.random.fraction())),
             Moment::Decode => {
                 let steps = 1 + self.random.below(NEW_TOKENS - 4);
-                arena.wait_until("some tokens", || {
+                harness.wait_until("some tokens", || {
                     batch.least_steps() >= steps || batch.has_ended()
                 });
             }
@@ -131,7 +131,7 @@ impl Round<'_> {
         victim.freeze();
         thread::sleep(IN_TRANSIT);
 
-        let status = arena.group.status();
+        let status = harness.group.status();
         let is_caught = match moment {
             Moment::Spawn => status.phase == Phase::WaitingForRanks,
             Moment::Load => status.phase == Phase::Loading && status.ranks[rank].weight_bytes == 0,
@@ -143,15 +143,15 @@ impl Round<'_> {
             return Some((victim, Some(batch)));
         }
         victim.signal(SIGCONT);
-        self.arena.check(batch);
+        self.harness.check(batch);
         None
     }
 
     /// Kills `survivor` while the successor of `rank` starts, or else once it has.
     fn kill_in_recovery(&mut self, rank: usize, survivor: Process, early: bool) {
-        let (successor, group) = (self.successor(rank), &self.arena.group);
+        let (successor, group) = (self.successor(rank), &self.harness.group);
         if !early {
-            self.arena
+            self.harness
                 .wait_until("the group to form", || group.status().phase != Phase::WaitingForRanks);
         }
         successor.freeze();
@@ -159,20 +159,20 @@ impl Round<'_> {
         // Were the tasks over by now, the checks would otherwise race this recovery.
         self.await_end(survivor);
         successor.signal(SIGCONT);
-        let group = &self.arena.group;
-        self.arena.wait_until("the recovery", || group.status().phase == Phase::Serving);
+        let group = &self.harness.group;
+        self.harness.wait_until("the recovery", || group.status().phase == Phase::Serving);
     }
 
     fn await_end(&self, victim: Process) {
-        self.arena.wait_until("a killed rank's end", || {
-            self.arena.group.status().ranks.iter().all(|rank| rank.pid != Some(victim.0))
+        self.harness.wait_until("a killed rank's end", || {
+            self.harness.group.status().ranks.iter().all(|rank| rank.pid != Some(victim.0))
         });
     }
 
     fn successor(&self, rank: usize) -> Process {
         let mut successor = None;
-        self.arena.wait_until("a new process", || {
-            let process = self.arena.group.status().ranks[rank].pid.map(Process);
+        self.harness.wait_until("a new process", || {
+            let process = self.harness.group.status().ranks[rank].pid.map(Process);
             successor = process.filter(|process| !self.struck.contains(process));
             successor.is_some()
         });
@@ -182,12 +182,12 @@ impl Round<'_> {
     fn kill(&mut self, victim: Process) {
         victim.signal(SIGKILL);
         self.struck.push(victim);
-        self.tally.kills += 1;
+        self.counts.kills += 1;
     }
 
     fn stop(&mut self, victim: Process) {
         victim.freeze();
         self.struck.push(victim);
-        self.tally.stops += 1;
+        self.counts.stops += 1;
     }
 }

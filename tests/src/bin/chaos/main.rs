@@ -3,22 +3,22 @@
 //!
 //! It is a program of its own so that its descriptors, threads and memory are the launcher's alone.
 
-mod arena;
 mod batch;
+mod counts;
 mod faults;
+mod harness;
 mod heap;
 mod leaks;
 mod model;
-mod tally;
 
 use std::time::{Duration, Instant};
 
 use clap::Parser;
 use crynux_tests::{Mode, Random};
 
-use arena::Arena;
+use counts::FaultCounts;
 use faults::{Kind, Moment};
-use tally::Tally;
+use harness::Harness;
 
 const GROUPS: [(Mode, usize); 4] = [
     (Mode::TensorParallel, 2),
@@ -61,21 +61,21 @@ fn main() {
     let (moments, kinds) = (random.shuffled(Moment::ALL), random.shuffled(Kind::ALL));
     let mut rounds = moments.iter().cycle().zip(kinds.iter().cycle());
 
-    let mut tally = Tally::default();
+    let mut counts = FaultCounts::default();
     let step_timeout = Duration::from_secs(options.step_timeout.unsigned_abs());
     for (index, (mode, ranks)) in GROUPS.into_iter().enumerate() {
-        let mut arena = Arena::start(folder.path(), mode, ranks, step_timeout, random.fork());
-        let (start, goal) = (tally.faults(), options.faults * (index + 1) / GROUPS.len());
-        while let Some((&moment, &kind)) = (tally.faults() < goal).then(|| rounds.next()).flatten()
+        let mut harness = Harness::start(folder.path(), mode, ranks, step_timeout, random.fork());
+        let (start, goal) = (counts.faults(), options.faults * (index + 1) / GROUPS.len());
+        while let Some((&moment, &kind)) = (counts.faults() < goal).then(|| rounds.next()).flatten()
         {
             // A leak shows only in a process that lives through many recoveries.
-            if ranks > 2 && 2 * tally.faults() >= start + goal {
-                arena.spare_a_rank();
+            if ranks > 2 && 2 * counts.faults() >= start + goal {
+                harness.spare_a_rank();
             }
             tracing::info!("{ranks} ranks, {mode:?}: {kind:?} at {moment:?}");
-            faults::play(&mut arena, moment, kind, &mut tally);
+            faults::inject(&mut harness, moment, kind, &mut counts);
         }
-        println!("{}, {ranks} ranks: {}", mode.key(), arena.finish());
+        println!("{}, {ranks} ranks: {}", mode.key(), harness.finish());
     }
-    println!("\n{tally}\nseed {}, {:.0?}", options.seed, started.elapsed());
+    println!("\n{counts}\nseed {}, {:.0?}", options.seed, started.elapsed());
 }

@@ -31,7 +31,7 @@ impl<'a> Growth<'a> {
         Self { served, probe, before: measure(served), heaps: Vec::new() }
     }
 
-    /// A crowd needs more memory than one client does. Threads and descriptors must all go again.
+    /// Many clients need more memory than one does. Threads and descriptors must all go again.
     pub fn mark_warm(&mut self) {
         let settled = self.settle();
         for (before, now) in self.before.iter_mut().zip(settled) {

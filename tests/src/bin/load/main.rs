@@ -1,7 +1,7 @@
-//! Crowds `serve` with clients, some of which hang up, and kills a rank in their midst. Whoever
+//! Loads `serve` with clients, some of which hang up, and kills a rank in their midst. Whoever
 //! stays must get the answer of a quiet server, and no process may grow.
 
-mod crowd;
+mod clients;
 mod growth;
 mod heap;
 mod request;
@@ -11,12 +11,12 @@ use std::time::Instant;
 use clap::Parser;
 use crynux_tests::{Launch, Random, Served, Tiny};
 
-use crowd::Crowd;
+use clients::Clients;
 use growth::Growth;
 use heap::HeapProbe;
 use request::Request;
 
-/// Each kind of request is asked alone first, and then about this many times in the crowd.
+/// Each kind of request is asked alone first, and then about this many times in the clients.
 const REPEATS: u32 = 10;
 
 /// Loads `serve` on two CPU ranks with a tiny model, and checks every answer.
@@ -36,11 +36,11 @@ struct Options {
 }
 
 fn main() {
-    let Options { requests, clients, seed } = Options::parse();
+    let Options { requests, clients: count, seed } = Options::parse();
     let (mut random, model) = (Random(seed), Tiny::get().model("llama"));
     let probe = HeapProbe::build();
     let serve = probe.attach(Launch::new("serve")).on_cpu(2).option("--model", &model);
-    let mut served = Served::start(serve.option("--max-queue", (clients / 2).to_string()));
+    let mut served = Served::start(serve.option("--max-queue", (count / 2).to_string()));
     served.wait_until_ready();
 
     let cases = (0..requests / REPEATS).map(|_| {
@@ -48,22 +48,23 @@ fn main() {
         let quiet = request.answer(request.send(&served).into());
         (request, quiet)
     });
-    let crowd = Crowd { served: &served, cases: cases.collect(), clients };
+    let clients = Clients { served: &served, cases: cases.collect(), count };
     let mut growth = Growth::from_now(&served, &probe);
-    crowd.run(requests / 5, &mut random, || ());
+    clients.run(requests / 5, &mut random, || ());
     growth.mark_warm();
 
     let (ranks, started) = (served.ranks(), Instant::now());
     let victim = ranks[random.below(ranks.len())];
-    let tally = crowd.run(requests, &mut random, || victim.signal(libc::SIGKILL));
-    println!("{requests} requests of {clients} clients in {:.0?}, seed {seed}", started.elapsed());
-    println!("{tally}");
+    let counts = clients.run(requests, &mut random, || victim.signal(libc::SIGKILL));
+    println!("{requests} requests of {count} clients in {:.0?}, seed {seed}", started.elapsed());
+    println!("{counts}");
     let now = served.ranks();
-    let is_mended = now.len() == ranks.len()
+    let is_replaced = now.len() == ranks.len()
         && ranks.iter().all(|rank| now.contains(rank) == (*rank != victim));
-    assert!(is_mended, "the kill of {victim:?} turned {ranks:?} into {now:?}");
-    growth
-        .check(requests, |more| println!("{more} more:\n{}", crowd.run(more, &mut random, || ())));
+    assert!(is_replaced, "the kill of {victim:?} turned {ranks:?} into {now:?}");
+    growth.check(requests, |more| {
+        println!("{more} more:\n{}", clients.run(more, &mut random, || ()))
+    });
 
     served.launch.process().signal(libc::SIGTERM);
     let end = served.launch.finish();

@@ -1,5 +1,5 @@
-//! Speaks the rank protocol without libtorch, and misbehaves as [`crynux_tests::cue`] describes.
-//! Its tokens depend on the job alone, and it waits for no peer unless it is cued to.
+//! Speaks the rank protocol without libtorch, and misbehaves as [`crynux_tests::injection`] describes.
+//! Its tokens depend on the job alone, and it waits for no peer unless it is injected to.
 
 mod rank;
 mod script;
@@ -11,7 +11,7 @@ use std::sync::Arc;
 use crynux_protocol::frames;
 use crynux_protocol::message::{PROGRESS_VARIABLE, SOCKET_VARIABLE};
 use crynux_protocol::progress::{HEARTBEAT, ProgressRecord};
-use crynux_tests::cue::Moment;
+use crynux_tests::injection::Moment;
 use ipc_channel::ipc::{self, IpcSender};
 
 use rank::Rank;

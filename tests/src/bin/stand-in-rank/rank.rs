@@ -12,7 +12,7 @@ use crynux_protocol::message::{
 };
 use crynux_protocol::progress::{CollectiveKind, ProgressRecord};
 use crynux_protocol::step::{Step, TaskId, TaskOutput, Work};
-use crynux_tests::cue::{Act, Moment};
+use crynux_tests::injection::{Fault, Moment};
 
 use crate::Result;
 use crate::script::Script;
@@ -69,7 +69,7 @@ impl Rank {
             }
             Command::Step { .. } if self.is_out => return Ok(None),
             Command::Step { generation, step } => return self.step(generation, step),
-            Command::LoadPipeline(_) => return Err("a stand-in cannot paint".into()),
+            Command::LoadPipeline(_) => return Err("a stand-in cannot generate images".into()),
             Command::Measure(MeasureRequest::DeviceLimits) => {
                 return Err("a stand-in has no device to measure".into());
             }
@@ -103,7 +103,7 @@ impl Rank {
             let (job, given) = self.tasks.get_mut(&task).ok_or("an unknown task was fed")?;
             let shift = match self.script.play(Moment::Token(*given), &job.prompt)? {
                 None => 0,
-                Some(Act::Disagree) => 1,
+                Some(Fault::Disagree) => 1,
                 Some(act) => return self.misbehave(act, Activity::Step { generation, number }),
             };
             let choices = shard.description.vocab as u64 - FIRST_TOKEN;
@@ -126,23 +126,23 @@ impl Rank {
         frame(&Report::Stepped { generation, number, sampled })
     }
 
-    fn misbehave(&mut self, act: Act, during: Activity) -> Result<Option<Vec<u8>>> {
+    fn misbehave(&mut self, act: Fault, during: Activity) -> Result<Option<Vec<u8>>> {
         match act {
-            Act::Fail(failure) => {
+            Fault::Fail(failure) => {
                 self.is_out = matches!(during, Activity::Joining { .. } | Activity::Step { .. });
                 frame(&Report::Failed { during, failure })
             }
-            Act::Wait => {
+            Fault::Wait => {
                 self.enter_collective();
                 self.is_out = true;
                 Ok(None)
             }
-            Act::OpenCard(uuid) => {
+            Fault::OpenCard(uuid) => {
                 let device = Device::Cuda { uuid };
                 frame(&Report::Opened(Runtime { device, libraries: Vec::new() }))
             }
-            Act::Garbage => Ok(Some(vec![codec::VERSION, 0xfe, 0xfe])),
-            Act::Skip => Ok(None),
+            Fault::Garbage => Ok(Some(vec![codec::VERSION, 0xfe, 0xfe])),
+            Fault::Skip => Ok(None),
             other => Err(format!("{other:?} cannot be acted during {during:?}").into()),
         }
     }

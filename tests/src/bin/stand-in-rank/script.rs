@@ -1,4 +1,4 @@
-//! One slot's cues, and the acts that need no connection.
+//! One slot's injections, and the acts that need no connection.
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -6,14 +6,14 @@ use std::path::PathBuf;
 use std::{env, process, thread};
 
 use crynux_protocol::job::Token;
-use crynux_tests::cue::{Act, CARDS_FILE, Cue, JOURNAL_FILE, Moment, SCRIPT_FILE};
+use crynux_tests::injection::{CARDS_FILE, Fault, Injection, JOURNAL_FILE, Moment, SCRIPT_FILE};
 
 use crate::Result;
 
 pub struct Script {
     folder: PathBuf,
     slot: usize,
-    cues: Vec<Cue>,
+    injections: Vec<Injection>,
 }
 
 impl Script {
@@ -22,8 +22,8 @@ impl Script {
             return Err("stand-in-rank is started by crynux-launch --rank-program".into());
         };
         let folder = PathBuf::from(link).with_file_name("");
-        let cues = serde_json::from_slice(&fs::read(folder.join(SCRIPT_FILE))?)?;
-        Ok(Self { folder, slot: slot.trim_start_matches("--slot=").parse()?, cues })
+        let injections = serde_json::from_slice(&fs::read(folder.join(SCRIPT_FILE))?)?;
+        Ok(Self { folder, slot: slot.trim_start_matches("--slot=").parse()?, injections })
     }
 
     pub fn note(&self, event: &str) -> Result<()> {
@@ -32,25 +32,25 @@ impl Script {
         Ok(journal.write_all(format!("{} {event}\n", self.slot).as_bytes())?)
     }
 
-    /// Acts the moment's cues, up to the first that changes the rank's answer, which it returns.
-    pub fn play(&self, moment: Moment, prompt: &[Token]) -> Result<Option<Act>> {
+    /// Acts the moment's injections, up to the first that changes the rank's answer, which it returns.
+    pub fn play(&self, moment: Moment, prompt: &[Token]) -> Result<Option<Fault>> {
         self.note(&format!("{moment:?}"))?;
-        for (index, cue) in self.cues.iter().enumerate() {
+        for (index, injection) in self.injections.iter().enumerate() {
             let is_set = |(name, value): &(String, String)| env::var(name).as_ref() == Ok(value);
             let is_first = || File::create_new(self.folder.join(format!("acted-{index}"))).is_ok();
-            let applies = (cue.slot, cue.moment) == (self.slot, moment)
-                && !cue.unless.as_ref().is_some_and(is_set)
-                && cue.under.is_none_or(|token| prompt.contains(&token))
-                && (!cue.once || is_first());
-            match &cue.act {
+            let applies = (injection.slot, injection.moment) == (self.slot, moment)
+                && !injection.unless.as_ref().is_some_and(is_set)
+                && injection.under.is_none_or(|token| prompt.contains(&token))
+                && (!injection.once || is_first());
+            match &injection.act {
                 _ if !applies => {}
-                Act::Exit(code) => process::exit(*code),
-                Act::Raise(signal) => raise(*signal),
-                Act::Stall => loop {
+                Fault::Exit(code) => process::exit(*code),
+                Fault::Raise(signal) => raise(*signal),
+                Fault::Stall => loop {
                     thread::park();
                 },
-                Act::Print(line, times) => eprint!("{}", format!("{line}\n").repeat(*times)),
-                Act::SetCards(cards) => {
+                Fault::Print(line, times) => eprint!("{}", format!("{line}\n").repeat(*times)),
+                Fault::SetCards(cards) => {
                     let draft = self.folder.join("next-cards");
                     fs::write(&draft, cards)?;
                     fs::rename(draft, self.folder.join(CARDS_FILE))?;

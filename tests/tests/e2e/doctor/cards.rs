@@ -1,7 +1,7 @@
 //! What is read from the cards, and cards that run no kernel.
 
 use crynux_protocol::failure::FailureKind;
-use crynux_tests::cue::{Act, Cue, Moment};
+use crynux_tests::injection::{Fault, Injection, Moment};
 use serde_json::json;
 
 use super::rig::{Rig, SHORT_TIMEOUT, assert_finding, column, refusal};
@@ -71,7 +71,7 @@ fn the_text_follows_the_selections_order() {
 }
 
 #[test]
-fn links_to_a_switch_count_and_links_to_a_stranger_do_not() {
+fn links_to_a_switch_count_and_links_to_an_unselected_card_do_not() {
     let links = "nvlinks GPU-a 200 200 201\nnvlinks GPU-b 200 201 201\n";
     for (nvlink_status, expected) in [(0, 3), (5, 0)] {
         let rig = Rig::new(2, &format!("{links}pair GPU-a GPU-b 50 0 {nvlink_status}"), &[]);
@@ -90,12 +90,16 @@ fn one_card_has_no_pair_even_when_ranks_share_it() {
 
 #[test]
 fn each_bad_card_is_named_and_the_others_are_still_examined() {
-    let cues = [
-        Cue::always(1, Moment::Open, Act::Raise(libc::SIGSEGV)),
-        Cue::always(2, Moment::Open, Act::fail(FailureKind::OutOfMemory, "0 bytes are free")),
-        Cue::always(3, Moment::Open, Act::OpenCard("GPU-a".into())),
+    let injections = [
+        Injection::always(1, Moment::Open, Fault::Raise(libc::SIGSEGV)),
+        Injection::always(
+            2,
+            Moment::Open,
+            Fault::fail(FailureKind::OutOfMemory, "0 bytes are free"),
+        ),
+        Injection::always(3, Moment::Open, Fault::OpenCard("GPU-a".into())),
     ];
-    let report = refusal(Rig::new(5, "", &cues).doctor());
+    let report = refusal(Rig::new(5, "", &injections).doctor());
     let kernels = json!(["ran", "died", "out_of_memory", "failed", "ran"]);
     assert_eq!(column(&report["ranks"], "kernel"), kernels);
     assert_finding(&report, "error", "GPU 1 crashed with SIGSEGV", "Xid");
@@ -108,7 +112,7 @@ fn each_bad_card_is_named_and_the_others_are_still_examined() {
 
 #[test]
 fn a_card_that_hangs_is_a_finding() {
-    let rig = Rig::new(2, "", &[Cue::always(1, Moment::Open, Act::Stall)]);
+    let rig = Rig::new(2, "", &[Injection::always(1, Moment::Open, Fault::Stall)]);
     let report = refusal(rig.doctor().option("--step-timeout", SHORT_TIMEOUT));
     assert_finding(&report, "error", "GPU 1 ran no kernel within 8s", "Xid");
 }

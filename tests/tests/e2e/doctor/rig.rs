@@ -5,7 +5,7 @@ use std::os::unix::fs::symlink;
 use std::path::PathBuf;
 use std::process::Command;
 
-use crynux_tests::cue::{CARDS_FILE, Cue, SCRIPT_FILE};
+use crynux_tests::injection::{CARDS_FILE, Injection, SCRIPT_FILE};
 use crynux_tests::{Launch, launcher, workspace};
 use serde_json::Value;
 use tempfile::TempDir;
@@ -17,7 +17,7 @@ pub struct Rig(TempDir);
 
 impl Rig {
     /// Its cards are `GPU-a`, `GPU-b` and so on, and `more` is added to the stubs' script.
-    pub fn new(cards: usize, more: &str, cues: &[Cue]) -> Self {
+    pub fn new(cards: usize, more: &str, injections: &[Injection]) -> Self {
         let rig = Self(tempfile::tempdir().unwrap());
         for (source, library) in
             [("nvml_stub.c", "libnvidia-ml.so.1"), ("cuda_stub.c", "libcuda.so")]
@@ -36,7 +36,7 @@ impl Rig {
         let card = |id| format!("card GPU-{id} ok 24000 23000 NVIDIA Fake\ncuda GPU-{id}\n");
         let cards: String = ('a'..).take(cards).map(card).collect();
         fs::write(rig.path(CARDS_FILE), format!("{cards}{more}\n")).unwrap();
-        fs::write(rig.path(SCRIPT_FILE), serde_json::to_string(cues).unwrap()).unwrap();
+        fs::write(rig.path(SCRIPT_FILE), serde_json::to_string(injections).unwrap()).unwrap();
         rig
     }
 

@@ -4,16 +4,17 @@ use std::time::Duration;
 
 use crynux_protocol::failure::FailureKind;
 use crynux_tests::Mode::{DeviceMap, TensorParallel};
-use crynux_tests::cue::{Act, CARDS_FILE, Cue, Moment};
+use crynux_tests::injection::{CARDS_FILE, Fault, Injection, Moment};
 
 use crate::stand_ins::{Rig, assert_exit, assert_recovered, cards, wait_until};
 
 const SOUND: (&str, u32) = ("ok", 24_000);
 
 /// In mid-task NVML starts to say this, and rank 1 meets a CUDA error.
-fn fault_with(nvml: String) -> Vec<Cue> {
-    let acts = [Act::SetCards(nvml), Act::fail(FailureKind::Fault, "unspecified launch failure")];
-    acts.map(|act| Cue::once(1, Moment::Token(5), act)).into()
+fn fault_with(nvml: String) -> Vec<Injection> {
+    let acts =
+        [Fault::SetCards(nvml), Fault::fail(FailureKind::Fault, "unspecified launch failure")];
+    acts.map(|act| Injection::once(1, Moment::Token(5), act)).into()
 }
 
 #[test]
@@ -53,7 +54,7 @@ fn invariant_tensor_parallel_goes_on_with_fewer_cards() {
 
 #[test]
 fn a_card_whose_rank_keeps_dying_is_dropped() {
-    let rig = Rig::new(&[Cue::always(0, Moment::Load, Act::Raise(libc::SIGBUS))]);
+    let rig = Rig::new(&[Injection::always(0, Moment::Load, Fault::Raise(libc::SIGBUS))]);
     let words = ["rank 0 (GPU-a) has died 5 times in a row", "going on with 2 ranks"];
     assert_recovered(&rig.stream(rig.on_cards(DeviceMap)), &words);
     assert_eq!(rig.count("Start"), [5, 1, 1]);
@@ -86,11 +87,15 @@ fn silence_from_nvml_alone_stops_nothing() {
 
 #[test]
 fn a_container_that_has_lost_its_gpus_must_be_recreated() {
-    let mut cues = fault_with("init unknown".into());
+    let mut injections = fault_with("init unknown".into());
     // The first process opens the card, and no later one can.
-    cues.push(Cue::once(1, Moment::Open, Act::OpenCard("GPU-b".into())));
-    cues.push(Cue::always(1, Moment::Open, Act::fail(FailureKind::Configuration, "no device")));
-    let rig = Rig::new(&cues);
+    injections.push(Injection::once(1, Moment::Open, Fault::OpenCard("GPU-b".into())));
+    injections.push(Injection::always(
+        1,
+        Moment::Open,
+        Fault::fail(FailureKind::Configuration, "no device"),
+    ));
+    let rig = Rig::new(&injections);
     let finished = rig.stream(rig.on_cards(DeviceMap));
     assert_exit(&finished, 4, &["rank 1 (GPU-b) failed while starting: no device", "recreate"]);
     assert_eq!(rig.count("CUDA_VISIBLE_DEVICES=GPU-b"), [0, 2, 0]);
@@ -109,7 +114,7 @@ fn each_rank_sees_only_its_own_card_by_uuid() {
 
 #[test]
 fn a_rank_that_opens_another_card_is_refused() {
-    let rig = Rig::new(&[Cue::always(2, Moment::Open, Act::OpenCard("GPU-a".into()))]);
+    let rig = Rig::new(&[Injection::always(2, Moment::Open, Fault::OpenCard("GPU-a".into()))]);
     let finished = rig.stream(rig.on_cards(DeviceMap));
     assert_exit(&finished, 1, &["rank 2 (GPU-c) opened another device: GPU-a"]);
     assert_eq!(rig.count("Load"), [0; 3]);

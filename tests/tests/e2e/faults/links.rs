@@ -2,19 +2,19 @@
 
 use crynux_protocol::failure::FailureKind;
 use crynux_tests::Mode::TensorParallel;
-use crynux_tests::cue::{Act, Cue, Moment};
+use crynux_tests::injection::{Fault, Injection, Moment};
 
 use crate::stand_ins::{Rig, SHORT_TIMEOUT, assert_exit, assert_recovered};
 
-fn wrong_values() -> Cue {
-    let failure = Act::fail(FailureKind::Corruption, "an all-reduce gave wrong values");
-    Cue::always(1, Moment::Join, failure)
+fn wrong_values() -> Injection {
+    let failure = Fault::fail(FailureKind::Corruption, "an all-reduce gave wrong values");
+    Injection::always(1, Moment::Join, failure)
 }
 
 #[test]
 fn a_hang_or_wrong_values_turn_peer_access_off() {
-    for cue in [Cue::always(1, Moment::Join, Act::Stall), wrong_values()] {
-        let rig = Rig::new(&[cue.unless("NCCL_P2P_DISABLE", "1")]);
+    for injection in [Injection::always(1, Moment::Join, Fault::Stall), wrong_values()] {
+        let rig = Rig::new(&[injection.unless("NCCL_P2P_DISABLE", "1")]);
         let launch = rig.on_cards(TensorParallel).option("--step-timeout", SHORT_TIMEOUT);
         let finished = rig.stream(launch.option("--max-restarts", "0"));
         assert_recovered(&finished, &["peer access off", "IOMMU"]);
@@ -36,10 +36,11 @@ fn a_join_that_fails_is_tried_with_each_safer_setting_on_every_rank() {
     for (variable, value, starts) in
         [("NCCL_CUMEM_HOST_ENABLE", "0", 2), ("NCCL_P2P_DISABLE", "1", 3)]
     {
-        let warning = Act::Print("NCCL WARN Cuda failure 1".into(), 1);
-        let acts = [warning, Act::fail(FailureKind::Collective, "unhandled cuda error")];
-        let rig =
-            Rig::new(&acts.map(|act| Cue::always(2, Moment::Join, act).unless(variable, value)));
+        let warning = Fault::Print("NCCL WARN Cuda failure 1".into(), 1);
+        let acts = [warning, Fault::fail(FailureKind::Collective, "unhandled cuda error")];
+        let rig = Rig::new(
+            &acts.map(|act| Injection::always(2, Moment::Join, act).unless(variable, value)),
+        );
         let setting = format!("{variable}={value}");
         let words = ["NCCL WARN Cuda failure 1", "unhandled cuda error", &setting];
         assert_recovered(&rig.stream(rig.on_cards(TensorParallel)), &words);

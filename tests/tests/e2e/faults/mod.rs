@@ -1,5 +1,5 @@
 //! Faults through the real launcher. All but `changed_files`, `real_ranks` and `requests` use
-//! stand-in ranks that misbehave on cue.
+//! stand-in ranks that misbehave on command.
 
 mod cards;
 pub mod changed_files;

@@ -2,26 +2,26 @@
 
 use crynux_protocol::failure::FailureKind;
 use crynux_tests::Mode;
-use crynux_tests::cue::{Act, Cue, Moment};
+use crynux_tests::injection::{Fault, Injection, Moment};
 
 use crate::stand_ins::{MODES, Rig, SHORT_TIMEOUT, assert_exit, assert_recovered};
 
-const KILL: Act = Act::Raise(libc::SIGKILL);
+const KILL: Fault = Fault::Raise(libc::SIGKILL);
 const MID_TASK: Moment = Moment::Token(5);
 
 #[test]
 fn only_the_rank_at_fault_is_replaced() {
-    let cuda_error = Act::fail(FailureKind::Fault, "CUDA error: an illegal memory access");
+    let cuda_error = Fault::fail(FailureKind::Fault, "CUDA error: an illegal memory access");
     for (moment, act, words) in [
         (Moment::Join, KILL, "was killed by SIGKILL while joining the group"),
-        (Moment::Load, Act::Exit(7), "exited with code 7 while loading"),
-        (Moment::Token(0), Act::Raise(libc::SIGSEGV), "crashed with SIGSEGV in a prefill of 2"),
+        (Moment::Load, Fault::Exit(7), "exited with code 7 while loading"),
+        (Moment::Token(0), Fault::Raise(libc::SIGSEGV), "crashed with SIGSEGV in a prefill of 2"),
         (MID_TASK, KILL, "was killed by SIGKILL while decoding"),
         (MID_TASK, cuda_error, "failed while decoding: CUDA error: an illegal memory access"),
-        (MID_TASK, Act::Garbage, "broke the protocol: a malformed frame"),
+        (MID_TASK, Fault::Garbage, "broke the protocol: a malformed frame"),
     ] {
         for mode in MODES {
-            let rig = Rig::new(&[Cue::once(1, moment, act.clone())]);
+            let rig = Rig::new(&[Injection::once(1, moment, act.clone())]);
             let finished = rig.stream(rig.on_cpu(mode));
             assert_recovered(&finished, &[&format!("rank 1 (CPU) {words}"), "restart 1 of 10"]);
             assert_eq!(rig.count("Start"), [1, 2, 1]);
@@ -33,14 +33,18 @@ fn only_the_rank_at_fault_is_replaced() {
 
 #[test]
 fn a_kill_during_recovery_is_recovered_from() {
-    let rig = Rig::new(&[Cue::once(0, MID_TASK, KILL), Cue::once(2, Moment::Leave, KILL)]);
+    let rig =
+        Rig::new(&[Injection::once(0, MID_TASK, KILL), Injection::once(2, Moment::Leave, KILL)]);
     assert_recovered(&rig.stream(rig.on_cpu(Mode::DeviceMap)), &["rank 0", "rank 2"]);
     assert_eq!(rig.count("Start"), [2, 1, 2]);
 }
 
 #[test]
 fn a_survivor_that_blocks_in_its_clean_up_is_replaced_too() {
-    let rig = Rig::new(&[Cue::once(1, MID_TASK, KILL), Cue::once(2, Moment::Leave, Act::Stall)]);
+    let rig = Rig::new(&[
+        Injection::once(1, MID_TASK, KILL),
+        Injection::once(2, Moment::Leave, Fault::Stall),
+    ]);
     let launch = rig.on_cpu(Mode::TensorParallel).option("--step-timeout", SHORT_TIMEOUT);
     let finished = rig.stream(launch.option("--max-restarts", "1"));
     assert_recovered(&finished, &["rank 2 (CPU) is", "while leaving the group; replacing it too"]);
@@ -49,10 +53,11 @@ fn a_survivor_that_blocks_in_its_clean_up_is_replaced_too() {
 
 #[test]
 fn a_hang_is_found_by_progress_whether_or_not_the_heart_beats() {
-    for (act, state) in [(Act::Stall, "stuck"), (Act::Raise(libc::SIGSTOP), "stopped by a signal")]
+    for (act, state) in
+        [(Fault::Stall, "stuck"), (Fault::Raise(libc::SIGSTOP), "stopped by a signal")]
     {
-        let waits = |slot| Cue::once(slot, MID_TASK, Act::Wait);
-        let rig = Rig::new(&[waits(0), waits(1), Cue::once(2, MID_TASK, act)]);
+        let waits = |slot| Injection::once(slot, MID_TASK, Fault::Wait);
+        let rig = Rig::new(&[waits(0), waits(1), Injection::once(2, MID_TASK, act)]);
         let launch = rig.on_cpu(Mode::TensorParallel).option("--step-timeout", SHORT_TIMEOUT);
         let verdict = format!(
             "rank 2 (CPU) is {state} and never reached collective 6 (all-reduce of 192 bytes), \
@@ -65,17 +70,18 @@ fn a_hang_is_found_by_progress_whether_or_not_the_heart_beats() {
 
 #[test]
 fn a_rank_that_skips_a_step_is_replaced() {
-    let rig = Rig::new(&[Cue::once(1, MID_TASK, Act::Skip)]);
+    let rig = Rig::new(&[Injection::once(1, MID_TASK, Fault::Skip)]);
     let finished = rig.stream(rig.on_cpu(Mode::TensorParallel));
     assert_recovered(&finished, &["rank 1 (CPU) answered step 6 when step 5 was due"]);
 }
 
 #[test]
 fn a_failed_collective_or_a_disputed_token_forms_the_group_again() {
-    let failure = Act::fail(FailureKind::Collective, "the sizes differ");
-    for (act, words) in [(failure, "the sizes differ"), (Act::Disagree, "sampled different tokens")]
+    let failure = Fault::fail(FailureKind::Collective, "the sizes differ");
+    for (act, words) in
+        [(failure, "the sizes differ"), (Fault::Disagree, "sampled different tokens")]
     {
-        let rig = Rig::new(&[Cue::once(0, MID_TASK, act)]);
+        let rig = Rig::new(&[Injection::once(0, MID_TASK, act)]);
         let finished = rig.stream(rig.on_cpu(Mode::TensorParallel));
         assert_recovered(&finished, &[words, "forming the group again"]);
         assert_eq!(
@@ -87,7 +93,7 @@ fn a_failed_collective_or_a_disputed_token_forms_the_group_again() {
 
 #[test]
 fn kills_from_outside_spend_only_the_budget() {
-    let rig = Rig::new(&[Cue::always(1, MID_TASK, KILL)]);
+    let rig = Rig::new(&[Injection::always(1, MID_TASK, KILL)]);
     let finished = rig.stream(rig.on_cpu(Mode::DeviceMap).option("--max-restarts", "6"));
     assert_exit(&finished, 3, &["rank 1 (CPU) was killed by SIGKILL", "--max-restarts is 6"]);
     assert_eq!(rig.count("Start"), [1, 7, 1]);

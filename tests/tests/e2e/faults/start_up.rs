@@ -1,7 +1,7 @@
 //! A rank that cannot start is reported at once, with its own words, and is not tried again.
 
 use crynux_protocol::failure::FailureKind;
-use crynux_tests::cue::{Act, Cue, Moment};
+use crynux_tests::injection::{Fault, Injection, Moment};
 use crynux_tests::{Launch, Mode};
 
 use crate::stand_ins::{Rig, assert_exit, assert_recovered};
@@ -9,11 +9,11 @@ use crate::stand_ins::{Rig, assert_exit, assert_recovered};
 #[test]
 fn an_exit_before_connecting_is_reported_with_the_last_of_a_flood() {
     let acts = [
-        Act::Print("noise ".repeat(100), 2000),
-        Act::Print("libtorch_cuda.so: cannot open shared object file".into(), 1),
-        Act::Exit(127),
+        Fault::Print("noise ".repeat(100), 2000),
+        Fault::Print("libtorch_cuda.so: cannot open shared object file".into(), 1),
+        Fault::Exit(127),
     ];
-    let rig = Rig::new(&acts.map(|act| Cue::always(1, Moment::Start, act)));
+    let rig = Rig::new(&acts.map(|act| Injection::always(1, Moment::Start, act)));
     let finished = rig.stream(rig.on_cpu(Mode::DeviceMap));
     let words = ["rank 1 (CPU) exited with code 127 while starting", "libtorch_cuda.so: cannot"];
     assert_exit(&finished, 1, &words);
@@ -22,15 +22,15 @@ fn an_exit_before_connecting_is_reported_with_the_last_of_a_flood() {
 
 #[test]
 fn a_flood_of_output_blocks_no_rank() {
-    let flood = Act::Print("DEBUG noise".repeat(100), 2000);
-    let rig = Rig::new(&[Cue::always(0, Moment::Token(3), flood)]);
+    let flood = Fault::Print("DEBUG noise".repeat(100), 2000);
+    let rig = Rig::new(&[Injection::always(0, Moment::Token(3), flood)]);
     assert_recovered(&rig.stream(rig.on_cpu(Mode::DeviceMap)), &[]);
     assert_eq!(rig.report()["restarts"], 0);
 }
 
 #[test]
 fn a_rank_that_never_connects_meets_a_deadline() {
-    let rig = Rig::new(&[Cue::always(0, Moment::Start, Act::Stall)]);
+    let rig = Rig::new(&[Injection::always(0, Moment::Start, Fault::Stall)]);
     let finished = rig.stream(rig.on_cpu(Mode::DeviceMap).option("--step-timeout", "0.25"));
     assert_exit(&finished, 1, &["rank 0 (CPU)", "for 1s while starting", "--step-timeout"]);
 }
@@ -38,8 +38,8 @@ fn a_rank_that_never_connects_meets_a_deadline() {
 #[test]
 fn a_configuration_error_is_never_retried() {
     for (moment, event) in [(Moment::Open, "Open"), (Moment::Join, "Join")] {
-        let failure = Act::fail(FailureKind::Configuration, "no kernels for this card");
-        let rig = Rig::new(&[Cue::always(2, moment, failure)]);
+        let failure = Fault::fail(FailureKind::Configuration, "no kernels for this card");
+        let rig = Rig::new(&[Injection::always(2, moment, failure)]);
         let finished = rig.stream(rig.on_cpu(Mode::TensorParallel));
         assert_exit(&finished, 1, &["rank 2 (CPU) failed", "no kernels for this card"]);
         assert_eq!((rig.count("Start")[2], rig.count(event)[2]), (1, 1));
@@ -48,8 +48,8 @@ fn a_configuration_error_is_never_retried() {
 
 #[test]
 fn a_model_that_cannot_load_costs_no_restart() {
-    let failure = Act::fail(FailureKind::OutOfMemory, "tried to allocate 2 GiB");
-    let rig = Rig::new(&[Cue::always(0, Moment::Load, failure)]);
+    let failure = Fault::fail(FailureKind::OutOfMemory, "tried to allocate 2 GiB");
+    let rig = Rig::new(&[Injection::always(0, Moment::Load, failure)]);
     let finished = rig.stream(rig.on_cpu(Mode::DeviceMap));
     assert_exit(&finished, 1, &["rank 0 (CPU) failed while loading: tried to allocate 2 GiB"]);
     assert_eq!(rig.count("Start"), [1; 3]);

@@ -6,7 +6,7 @@ use std::path::Path;
 use crynux_tests::{Launch, Tiny, chat_task};
 use serde_json::{Value, json};
 
-use super::rig::{files, model, painted, pngs, run, task};
+use super::rig::{files, generated, model, pngs, run, task};
 
 #[test]
 fn image_draws_what_the_same_task_draws() {
@@ -18,7 +18,7 @@ fn image_draws_what_the_same_task_draws() {
         .succeeds();
     assert_eq!(files(folder.path()), ["cat-0.png", "cat-1.png"]);
     let drawn: Vec<_> = printed.lines().map(|path| fs::read(path).unwrap()).collect();
-    assert!(drawn == painted(&task(&sd15, json!({}))) && drawn[0] != drawn[1]);
+    assert!(drawn == generated(&task(&sd15, json!({}))) && drawn[0] != drawn[1]);
 }
 
 fn image_in(folder: &Path) -> Launch {

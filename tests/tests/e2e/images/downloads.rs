@@ -7,8 +7,8 @@ use crynux_tests::stand_in_node::Worker;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
-use super::node::paint;
-use super::rig::{model, painted, pngs, run, task};
+use super::node::generate;
+use super::rig::{generated, model, pngs, run, task};
 use crate::node::rig::{NOT_DOWNLOADED, Rig, stop, verdicts};
 use crate::node::web::Web;
 use crate::tiny_hub::{TinyHub, tree};
@@ -33,7 +33,7 @@ fn download(worker: &mut Worker, id: &str, kind: &str, variant: Value) -> Result
 }
 
 #[test]
-fn a_variant_is_downloaded_alone_and_paints_offline() {
+fn a_variant_is_downloaded_alone_and_runs_offline() {
     for name in ["sd15", "sdxl"] {
         let (hub, id) = (TinyHub::start(), format!("diffusion/{name}"));
         hub.serving(Launch::new("plan").on_cpu(1).option("--model", &id)).succeeds();
@@ -44,13 +44,13 @@ fn a_variant_is_downloaded_alone_and_paints_offline() {
 
         let (requests, folder) = (hub.web.requests(), tempfile::tempdir().unwrap());
         hub.serving(run(&in_half(&id, json!({})), folder.path())).succeeds();
-        assert!(pngs(folder.path()) == painted(&in_half(model(name), json!({}))));
+        assert!(pngs(folder.path()) == generated(&in_half(model(name), json!({}))));
         let plain = || hub.serving(run(&task(id.as_ref(), json!({})), folder.path()));
         plain().arg("--offline").fails_with(&[NOT_DOWNLOADED, "only its fp16 variant"]);
         assert_eq!(hub.web.requests(), requests);
 
         plain().succeeds();
-        assert!(pngs(folder.path()) == painted(&task(&model(name), json!({}))));
+        assert!(pngs(folder.path()) == generated(&task(&model(name), json!({}))));
         assert_eq!(hub.sent("model.safetensors"), weights(name, false));
     }
 }
@@ -70,9 +70,9 @@ fn a_variant_that_no_network_has_is_warned_of() {
 }
 
 #[test]
-fn what_one_role_downloads_the_other_paints() {
+fn what_one_role_downloads_the_other_runs() {
     let (hub, downloads, inference) = (TinyHub::start(), Rig::new(), Rig::new());
-    let (running, mut painter) = inference.start(hub.serving(inference.alone("inference")));
+    let (running, mut worker) = inference.start(hub.serving(inference.alone("inference")));
     let (downloading, mut downloader) = downloads.start(hub.serving(downloads.alone("download")));
     let lora = "diffusion/sd15-kohya";
     let adapted = in_half(SD15, json!({"lora": {"model": lora}}));
@@ -80,13 +80,13 @@ fn what_one_role_downloads_the_other_paints() {
     download(&mut downloader, SD15, "base", json!("fp16")).unwrap();
     assert_eq!(hub.sent(".safetensors"), weights("sd15", true));
     let requests = hub.web.requests();
-    assert_eq!(verdicts(&paint(&inference, &mut painter, "early", &adapted)), [NOT_DOWNLOADED]);
+    assert_eq!(verdicts(&generate(&inference, &mut worker, "early", &adapted)), [NOT_DOWNLOADED]);
     assert_eq!(hub.web.requests(), requests);
 
     download(&mut downloader, lora, "lora", Value::Null).unwrap();
     let expected =
-        painted(&in_half(model("sd15"), json!({"lora": {"model": model("sd15-kohya")}})));
-    assert!(paint(&inference, &mut painter, "late", &adapted) == Ok(expected));
+        generated(&in_half(model("sd15"), json!({"lora": {"model": model("sd15-kohya")}})));
+    assert!(generate(&inference, &mut worker, "late", &adapted) == Ok(expected));
     stop(running);
     stop(downloading);
 }
@@ -114,9 +114,9 @@ fn a_lora_at_a_web_address_is_left_to_the_stock_worker_to_fetch() {
     fs::create_dir_all(&saved).unwrap();
     fs::copy(model("sd15-peft").join(LORA_FILE), saved.join("model.safetensors")).unwrap();
     let (launch, mut worker) = rig.start(hub.serving(rig.alone("inference")));
-    let expected = painted(&task(&sd15, json!({"lora": {"model": model("sd15-peft")}})));
-    assert!(expected != painted(&task(&sd15, json!({}))));
-    assert!(paint(&rig, &mut worker, "saved", &adapted) == Ok(expected));
+    let expected = generated(&task(&sd15, json!({"lora": {"model": model("sd15-peft")}})));
+    assert!(expected != generated(&task(&sd15, json!({}))));
+    assert!(generate(&rig, &mut worker, "saved", &adapted) == Ok(expected));
     stop(launch);
     assert!(site.requests().is_empty() && hub.web.requests().is_empty());
 }

@@ -1,4 +1,4 @@
-//! `node` and `verify`. Our own `node --unverified` stands in for a stock worker that paints.
+//! `node` and `verify`. Our own `node --unverified` stands in for a stock worker that generates images.
 
 use std::fs;
 use std::os::unix::fs::symlink;
@@ -8,10 +8,10 @@ use crynux_tests::stand_in_node::Worker;
 use crynux_tests::{Launch, launcher};
 use serde_json::{Value, json};
 
-use super::rig::{model, painted, pngs, small, task};
+use super::rig::{generated, model, pngs, small, task};
 use crate::node::rig::{EXECUTION, INVALID, NOT_DOWNLOADED, Rig, stop, verdicts};
 
-pub fn paint(
+pub fn generate(
     rig: &Rig,
     worker: &mut Worker,
     id: &str,
@@ -32,7 +32,7 @@ fn verify(rig: &Rig, model: &Path, before: &str) -> Launch {
 }
 
 #[test]
-fn alone_it_paints_or_gives_the_right_verdict() {
+fn alone_it_generates_or_gives_the_right_verdict() {
     let (rig, sd15) = (Rig::new(), model("sd15"));
     let (launch, mut worker) = rig.start(rig.alone("inference"));
     for (id, changes, verdict) in [
@@ -41,19 +41,19 @@ fn alone_it_paints_or_gives_the_right_verdict() {
         ("refined", json!({"refiner": {"model": "a/b"}}), EXECUTION),
         ("not-finite", json!({"vae": model("vae-nan")}), EXECUTION),
     ] {
-        assert_eq!(verdicts(&paint(&rig, &mut worker, id, &task(&sd15, changes))), [verdict]);
+        assert_eq!(verdicts(&generate(&rig, &mut worker, id, &task(&sd15, changes))), [verdict]);
     }
     // Unlike a warm stock worker, it does not keep the earlier task's scheduler.
     for method in ["LCMScheduler", "EulerAncestralDiscreteScheduler"] {
         let task = task(&sd15, json!({"scheduler": {"method": method}}));
-        assert!(paint(&rig, &mut worker, method, &task) == Ok(painted(&task)));
+        assert!(generate(&rig, &mut worker, method, &task) == Ok(generated(&task)));
     }
-    paint(&rig, &mut worker, "black", &task(&model("sd15-flagging"), json!({}))).unwrap();
+    generate(&rig, &mut worker, "black", &task(&model("sd15-flagging"), json!({}))).unwrap();
     assert!(stop(launch).contains("turned every image black"));
 }
 
 #[test]
-fn beside_a_delegate_it_paints_only_what_is_verified() {
+fn beside_a_delegate_it_runs_only_what_is_verified() {
     let (rig, sd15) = (Rig::new(), small("sd15"));
     let report = verify(&rig, sd15.path(), "").json();
     let trials = report["comparisons"][0]["tasks"].as_array().unwrap();
@@ -67,7 +67,7 @@ fn beside_a_delegate_it_paints_only_what_is_verified() {
     .unwrap();
     let (launch, mut worker) = rig.start(rig.delegating("inference"));
     let covered = task(sd15.path(), json!({}));
-    assert!(paint(&rig, &mut worker, "covered", &covered) == Ok(painted(&covered)));
+    assert!(generate(&rig, &mut worker, "covered", &covered) == Ok(generated(&covered)));
     let karras =
         json!({"method": "DPMSolverMultistepScheduler", "args": {"use_karras_sigmas": true}});
     for (id, changes) in [
@@ -77,7 +77,7 @@ fn beside_a_delegate_it_paints_only_what_is_verified() {
         ("long", json!({"task_config": {"steps": 51}})),
         ("large", json!({"task_config": {"image_width": 520, "image_height": 512}})),
     ] {
-        paint(&rig, &mut worker, id, &task(sd15.path(), changes)).unwrap();
+        generate(&rig, &mut worker, id, &task(sd15.path(), changes)).unwrap();
     }
     let log = stop(launch);
     assert_eq!(

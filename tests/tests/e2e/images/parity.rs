@@ -14,7 +14,7 @@ use super::fixtures;
 use super::rig::{self, model, pngs, task};
 
 /// Each task's PNGs, by its name.
-type Gallery = BTreeMap<&'static str, Vec<Vec<u8>>>;
+type ImagesByTask = BTreeMap<&'static str, Vec<Vec<u8>>>;
 
 /// Rounding in half precision depends on the order of operations.
 const MOST_MEAN_ERROR_IN_FP16: f64 = 2.0;
@@ -32,7 +32,7 @@ fn launch(ranks: usize, splits: bool, results: &Path) -> Launch {
     launch.args(splits.then_some("--split-pipeline"))
 }
 
-fn paint(names: &[&'static str], ranks: usize, splits: bool) -> Gallery {
+fn generate(names: &[&'static str], ranks: usize, splits: bool) -> ImagesByTask {
     let folder = tempfile::tempdir().unwrap();
     let report = folder.path().join("report.json");
     let launch = launch(ranks, splits, folder.path()).option("--report", &report);
@@ -43,9 +43,9 @@ fn paint(names: &[&'static str], ranks: usize, splits: bool) -> Gallery {
     names.iter().copied().zip(results).collect()
 }
 
-fn on_one_rank() -> &'static Gallery {
-    static GALLERY: OnceLock<Gallery> = OnceLock::new();
-    GALLERY.get_or_init(|| paint(&names().collect::<Vec<_>>(), 1, false))
+fn on_one_rank() -> &'static ImagesByTask {
+    static IMAGES: OnceLock<ImagesByTask> = OnceLock::new();
+    IMAGES.get_or_init(|| generate(&names().collect::<Vec<_>>(), 1, false))
 }
 
 fn decode(file: &[u8]) -> ((u32, u32), Vec<u8>) {
@@ -63,7 +63,7 @@ fn every_pixel_is_within_one_of_diffusers() {
         let task: Value = serde_json::from_slice(&fs::read(task_file(name)).unwrap()).unwrap();
         assert_eq!(task["task_config"]["num_images"], images.len(), "{name}");
         for (index, image) in images.iter().enumerate() {
-            let expected = fixtures().folder().join(format!("painted/{name}/{index}.png"));
+            let expected = fixtures().folder().join(format!("generated/{name}/{index}.png"));
             let (size, ours) = decode(image);
             let (expected_size, theirs) = decode(&fs::read(expected).unwrap());
             assert_eq!(size, expected_size, "{name}");
@@ -98,7 +98,7 @@ fn the_bytes_do_not_depend_on_the_ranks() {
         "sdxl-kohya",
     ];
     for (ranks, splits) in [(2, false), (3, false), (2, true), (3, true)] {
-        for (name, images) in paint(&names, ranks, splits) {
+        for (name, images) in generate(&names, ranks, splits) {
             assert!(images == on_one_rank()[name], "{name} on {ranks} ranks, split: {splits}");
         }
     }
@@ -109,7 +109,7 @@ fn a_rank_killed_in_mid_task_changes_no_byte() {
     let config = json!({"image_width": 64, "image_height": 64, "steps": 12, "num_images": 3});
     let scheduler = json!({"method": "EulerAncestralDiscreteScheduler"});
     let long = task(&model("sd15"), json!({"task_config": config, "scheduler": scheduler}));
-    let quiet = rig::painted(&long);
+    let quiet = rig::generated(&long);
     for splits in [false, true] {
         let folder = tempfile::tempdir().unwrap();
         let launch = launch(2, splits, folder.path()).option("--task", task_file("sd15-plain"));

@@ -41,7 +41,7 @@ pub fn with(mut object: Value, changes: Value) -> Value {
 }
 
 /// What `run` makes of a task.
-pub fn painted(task: &Value) -> Vec<Vec<u8>> {
+pub fn generated(task: &Value) -> Vec<Vec<u8>> {
     let folder = tempfile::tempdir().unwrap();
     run(task, folder.path()).succeeds();
     pngs(folder.path())

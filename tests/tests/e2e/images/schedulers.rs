@@ -29,16 +29,16 @@ fn walk(schedule: &Schedule, noise: &Value) -> Vec<f64> {
     let mut latents = draws.next().unwrap();
     latents.iter_mut().for_each(|latent| *latent *= schedule.initial_sigma);
     let mut estimates = Vec::new();
-    for stride in &schedule.steps {
+    for step in &schedule.steps {
         let estimate = latents.iter().map(|latent| {
-            let output = (latent * stride.input_scale).tanh() / 2.0 + stride.timestep / 4000.0;
-            latent * stride.estimate[0] + output * stride.estimate[1]
+            let output = (latent * step.input_scale).tanh() / 2.0 + step.timestep / 4000.0;
+            latent * step.estimate[0] + output * step.estimate[1]
         });
-        estimates.insert(0, limited(estimate.collect(), stride.limit));
-        let noise = stride.noise.map(|noise| (noise.factor, draws.next().unwrap()));
+        estimates.insert(0, limited(estimate.collect(), step.limit));
+        let noise = step.noise.map(|noise| (noise.factor, draws.next().unwrap()));
         for (index, latent) in latents.iter_mut().enumerate() {
-            let terms = stride.from_estimates.iter().zip(&estimates);
-            *latent *= stride.kept;
+            let terms = step.from_estimates.iter().zip(&estimates);
+            *latent *= step.kept;
             *latent += terms.map(|(factor, estimate)| factor * estimate[index]).sum::<f64>();
             *latent += noise.as_ref().map_or(0.0, |(factor, draw)| factor * draw[index]);
         }
@@ -70,7 +70,7 @@ fn compare(case: &Value, noise: &Value) -> Result<bool, String> {
         }
         (Err(_), _) => return Ok(false),
     };
-    let timesteps: Vec<f64> = ours.steps.iter().map(|stride| stride.timestep).collect();
+    let timesteps: Vec<f64> = ours.steps.iter().map(|step| step.timestep).collect();
     if timesteps != numbers(&case["timesteps"]) {
         return Err(format!("timesteps {timesteps:?}, not {}", case["timesteps"]));
     }

@@ -6,7 +6,7 @@ use crynux_launch::text::vision_input::{DecodeMode, ImageFile};
 use crynux_tests::{Launch, Served, Tiny, holds_within};
 use serde_json::{Value, json};
 
-use super::rig::{model, painted, task, with};
+use super::rig::{generated, model, task, with};
 
 const IMAGES: &str = "/v1/images/generations";
 const CHAT: &str = "/v1/chat/completions";
@@ -36,7 +36,7 @@ fn it_answers_with_the_task_s_images_or_refuses_by_name() {
     let data = answer["data"].as_array().unwrap_or_else(|| panic!("{answer}"));
     let encoded = |png| Value::from(ImageFile::open(png, DecodeMode::Stock).unwrap().to_base64());
     let expected: Vec<_> =
-        painted(&task(&model("sd15"), json!({}))).into_iter().map(encoded).collect();
+        generated(&task(&model("sd15"), json!({}))).into_iter().map(encoded).collect();
     assert!(data.iter().map(|image| &image["b64_json"]).eq(&expected));
 
     for (name, value) in [

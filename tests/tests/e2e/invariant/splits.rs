@@ -85,11 +85,11 @@ fn a_full_batch_is_the_same_when_it_is_split() {
 fn tasks_that_wait_and_are_replayed_keep_their_bytes() {
     // A context of 128 gives 32 pages. Each task starts in 10, and soon needs 20.
     let tasks = [1, 3, 5, 7].map(|seed| task(seed, 31, 7, 10));
-    let roomy = run_tasks_in(invariant(1, 1), &tasks, 1, Mode::DeviceMap);
+    let unlimited = run_tasks_in(invariant(1, 1), &tasks, 1, Mode::DeviceMap);
     for ranks in [1, 2] {
         let launch = invariant(ranks, 1).args(["--context", "128", "--log", "debug"]);
-        let cramped = run_tasks_in(launch, &tasks, ranks, Mode::DeviceMap);
-        assert!(cramped.log.contains("it will be recomputed"), "{}", cramped.log);
-        assert_eq!(cramped.outcomes, roomy.outcomes, "{ranks} ranks");
+        let preempted = run_tasks_in(launch, &tasks, ranks, Mode::DeviceMap);
+        assert!(preempted.log.contains("it will be recomputed"), "{}", preempted.log);
+        assert_eq!(preempted.outcomes, unlimited.outcomes, "{ranks} ranks");
     }
 }

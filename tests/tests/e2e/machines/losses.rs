@@ -1,5 +1,5 @@
 use crynux_protocol::failure::FailureKind;
-use crynux_tests::cue::{Act, Cue, Moment, SCRIPT_FILE};
+use crynux_tests::injection::{Fault, Injection, Moment, SCRIPT_FILE};
 use crynux_tests::{Launch, Mode, Served};
 use serde_json::{Value, json};
 
@@ -19,7 +19,7 @@ fn complete(served: &Served) -> (u16, Value) {
 
 #[test]
 fn a_rank_that_dies_on_another_machine_is_replaced() {
-    let rig = Rig::new(&[Cue::once(1, Moment::Token(5), Act::Raise(libc::SIGKILL))]);
+    let rig = Rig::new(&[Injection::once(1, Moment::Token(5), Fault::Raise(libc::SIGKILL))]);
     let rendezvous = Rendezvous::new();
     let second = rig.streaming(machine(&rig, &rendezvous, 1, "run")).start();
     assert_recovered(
@@ -32,7 +32,7 @@ fn a_rank_that_dies_on_another_machine_is_replaced() {
 
 #[test]
 fn a_lost_machine_fails_a_run_by_name() {
-    let rig = Rig::new(&[Cue::always(1, Moment::Token(5), Act::Stall)]);
+    let rig = Rig::new(&[Injection::always(1, Moment::Token(5), Fault::Stall)]);
     let rendezvous = Rendezvous::new();
     let [first, second] =
         [0, 1].map(|it| rig.streaming(machine(&rig, &rendezvous, it, "run")).start());
@@ -81,7 +81,7 @@ fn a_follower_waits_for_a_leader_that_was_killed() {
 
 #[test]
 fn a_server_is_not_ready_when_a_machine_is_lost_after_a_failed_load() {
-    let refusal = Act::fail(FailureKind::OutOfMemory, "no room");
+    let refusal = Fault::fail(FailureKind::OutOfMemory, "no room");
     let (rig, rendezvous) = (Rig::new(&[]), Rendezvous::new());
     let serve = |number| rig.with_model(machine(&rig, &rendezvous, number, "serve"));
     let second = serve(1).start();
@@ -89,7 +89,7 @@ fn a_server_is_not_ready_when_a_machine_is_lost_after_a_failed_load() {
     served.wait_until_ready();
 
     // Only a new process reads the script.
-    rig.write(SCRIPT_FILE, json!([Cue::always(1, Moment::Load, refusal)]).to_string());
+    rig.write(SCRIPT_FILE, json!([Injection::always(1, Moment::Load, refusal)]).to_string());
     second.descendants()[0].signal(libc::SIGKILL);
     served.launch.wait_until(|launch| launch.stderr().contains("no room"));
     second.process().signal(libc::SIGKILL);

@@ -1,6 +1,6 @@
 use std::fs;
 
-use crynux_tests::cue::CARDS_FILE;
+use crynux_tests::injection::CARDS_FILE;
 use crynux_tests::{Finished, Launch, Mode};
 
 use super::rendezvous::{Rendezvous, SECRET};
@@ -21,8 +21,8 @@ fn a_wrong_secret_is_refused_and_stops_nobody_else() {
     let (rig, rendezvous) = (Rig::new(&[]), Rendezvous::new());
     let machine = |number| rig.streaming(rendezvous.machine(number, run(&rig)));
     let first = machine(0).start();
-    let stranger = machine(1).env(SECRET.0, "some other long secret").finish();
-    assert_exit(&stranger, 1, &["cannot join", "a different secret"]);
+    let wrong_secret = machine(1).env(SECRET.0, "some other long secret").finish();
+    assert_exit(&wrong_secret, 1, &["cannot join", "a different secret"]);
     assert_eq!(rig.count("Start"), [0; 3]);
 
     assert_eq!(machine(1).succeeds(), "");

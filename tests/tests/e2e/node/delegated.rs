@@ -96,9 +96,9 @@ fn a_dying_delegate_is_replaced_and_its_task_is_answered() {
     let rig = Rig::new();
     let (mut launch, mut worker) = rig.start(rig.delegating("inference"));
     assert_eq!(rig.run(&mut worker, "die-once", &short_task()).as_ref(), Ok(&*SHORT_RESULT));
-    for cue in ["die", "garble"] {
-        assert_eq!(verdicts(&rig.run(&mut worker, cue, &short_task())), [EXECUTION]);
-        assert_eq!(rig.read("journal").matches(&format!("task {cue}\n")).count(), 2);
+    for injection in ["die", "garble"] {
+        assert_eq!(verdicts(&rig.run(&mut worker, injection, &short_task())), [EXECUTION]);
+        assert_eq!(rig.read("journal").matches(&format!("task {injection}\n")).count(), 2);
     }
 
     let starts = || rig.read("journal").matches("started").count();

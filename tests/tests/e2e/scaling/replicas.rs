@@ -2,7 +2,7 @@ use std::collections::BTreeSet;
 use std::fs;
 
 use crynux_protocol::failure::FailureKind;
-use crynux_tests::cue::{Act, Cue, Moment};
+use crynux_tests::injection::{Fault, Injection, Moment};
 use crynux_tests::{Launch, Mode, Reply, Served, Tiny, run_tasks_in};
 use serde_json::{Value, json};
 
@@ -38,8 +38,8 @@ fn any_replica_gives_the_bytes_of_transformers() {
 
 #[test]
 fn a_task_goes_to_the_least_busy_group() {
-    // No group ends a task before all have been dealt, since none can load.
-    let stopped = |slot| Cue::always(slot, Moment::Load, Act::Raise(libc::SIGSTOP));
+    // No group ends a task before all have been assigned, since none can load.
+    let stopped = |slot| Injection::always(slot, Moment::Load, Fault::Raise(libc::SIGSTOP));
     let rig = Rig::new(&[0, 1, 2].map(stopped));
     let serve = Launch::new("serve").on_cpu(3).option("--replicas", "3");
     let served = Served::start(rig.with_model(rig.with_stand_ins(serve, Mode::DeviceMap)));
@@ -60,7 +60,7 @@ fn a_task_goes_to_the_least_busy_group() {
 
 #[test]
 fn a_fault_stays_in_its_group() {
-    let rig = Rig::new(&[Cue::once(0, Moment::Token(5), Act::Raise(libc::SIGKILL))]);
+    let rig = Rig::new(&[Injection::once(0, Moment::Token(5), Fault::Raise(libc::SIGKILL))]);
     let (finished, results) = rig.run_tasks(three_replicas(&rig), &PROMPTS);
     assert_eq!(results, quiet_results(), "{}", finished.stderr);
     assert_eq!(rig.count("Start")[0], 2);
@@ -72,7 +72,7 @@ fn a_fault_stays_in_its_group() {
 
 #[test]
 fn the_tasks_of_a_group_that_has_stopped_for_good_go_to_the_others() {
-    let rig = Rig::new(&[Cue::always(0, Moment::Token(5), Act::Raise(libc::SIGKILL))]);
+    let rig = Rig::new(&[Injection::always(0, Moment::Token(5), Fault::Raise(libc::SIGKILL))]);
     let launch = three_replicas(&rig).option("--max-restarts", "0");
     let (finished, results) = rig.run_tasks(launch, &PROMPTS);
     assert_eq!(results, quiet_results(), "{}", finished.stderr);
@@ -82,8 +82,9 @@ fn the_tasks_of_a_group_that_has_stopped_for_good_go_to_the_others() {
 
 #[test]
 fn tasks_fail_only_if_no_group_can_load_their_model() {
-    let refusing =
-        |slot| Cue::always(slot, Moment::Load, Act::fail(FailureKind::Configuration, "torn"));
+    let refusing = |slot| {
+        Injection::always(slot, Moment::Load, Fault::fail(FailureKind::Configuration, "torn"))
+    };
     let rig = Rig::new(&[0, 2].map(refusing));
     let (finished, results) = rig.run_tasks(three_replicas(&rig), &PROMPTS);
     assert_eq!(results, quiet_results(), "{}", finished.stderr);
@@ -96,7 +97,7 @@ fn tasks_fail_only_if_no_group_can_load_their_model() {
 
 #[test]
 fn the_metrics_show_which_group_is_out() {
-    let rig = Rig::new(&[Cue::always(0, Moment::Load, Act::Raise(libc::SIGKILL))]);
+    let rig = Rig::new(&[Injection::always(0, Moment::Load, Fault::Raise(libc::SIGKILL))]);
     let serve = Launch::new("serve").on_cpu(2).args(["--replicas", "2", "--max-restarts", "0"]);
     let mut served = Served::start(rig.with_model(rig.with_stand_ins(serve, Mode::DeviceMap)));
     served.wait_until_ready();
@@ -108,7 +109,7 @@ fn the_metrics_show_which_group_is_out() {
 
 #[test]
 fn the_launcher_ends_once_every_group_has_stopped() {
-    let dying = |slot| Cue::always(slot, Moment::Token(5), Act::Raise(libc::SIGKILL));
+    let dying = |slot| Injection::always(slot, Moment::Token(5), Fault::Raise(libc::SIGKILL));
     let rig = Rig::new(&[0, 1, 2].map(dying));
     let finished =
         rig.stream(rig.on_cpu(Mode::DeviceMap).args(["--replicas", "3", "--max-restarts", "0"]));

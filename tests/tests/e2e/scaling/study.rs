@@ -3,7 +3,7 @@ use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::Duration;
 
-use crynux_tests::cue::{Act, Cue, Moment};
+use crynux_tests::injection::{Fault, Injection, Moment};
 use crynux_tests::{Launch, Running};
 use serde_json::{Value, json};
 
@@ -93,7 +93,7 @@ fn a_rank_that_is_slowed_on_purpose_is_the_one_named() {
 
 #[test]
 fn a_point_that_fails_leaves_the_others_in_the_report() {
-    let rig = Rig::new(&[Cue::always(1, Moment::Load, Act::Raise(libc::SIGKILL))]);
+    let rig = Rig::new(&[Injection::always(1, Moment::Load, Fault::Raise(libc::SIGKILL))]);
     let launch = rig.with_model(Launch::new("bench").arg("scaling").on_cpu(2));
     let launch = launch.option("--rank-program", rig.path("rank")).option("--max-restarts", "0");
     let launch = launch.args(["--modes", "tensor-parallel", "--prompt-tokens", "4", "--json"]);

@@ -24,7 +24,7 @@ fn bounds(slice: &Value) -> [i64; 2] {
 }
 
 #[test]
-fn a_trace_has_each_ranks_steps_and_exchanges_and_moves_no_bit() {
+fn a_trace_has_each_ranks_steps_and_exchanges_and_changes_no_result() {
     let modes = [(Mode::TensorParallel, ["all-reduce"; 2]), (Mode::DeviceMap, ["send", "receive"])];
     for (mode, exchanges) in modes {
         let folder = tempfile::tempdir().unwrap();

@@ -10,7 +10,7 @@ use serde_json::json;
 use crate::stand_ins::{Rig, wait_until};
 
 /// Below the 75 s after which idle connections end by themselves.
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 /// Half of them are for connections.
 const DESCRIPTORS: usize = 128;
 const COMPLETE: &str = "POST /v1/completions";
@@ -27,7 +27,7 @@ fn start(rig: &Rig) -> Served {
 /// Opens more connections than the server has descriptors, and sends `start` on each.
 fn crowd(served: &Served, start: &str) -> Vec<TcpStream> {
     let open = |_| {
-        let mut stream = TcpStream::connect_timeout(&served.address, PATIENCE).unwrap();
+        let mut stream = TcpStream::connect_timeout(&served.address, TIMEOUT).unwrap();
         // The server may have closed it already.
         let _ = stream.write_all(start.as_bytes());
         stream
@@ -37,7 +37,7 @@ fn crowd(served: &Served, start: &str) -> Vec<TcpStream> {
 
 #[track_caller]
 fn reply(stream: TcpStream) -> Reply {
-    stream.set_read_timeout(Some(PATIENCE)).unwrap();
+    stream.set_read_timeout(Some(TIMEOUT)).unwrap();
     stream.peek(&mut [0]).expect("the server is locked");
     Reply::from(stream)
 }
@@ -60,7 +60,7 @@ fn idle_and_stalled_connections_lock_nobody_out() {
 }
 
 #[test]
-fn a_request_in_hand_outlasts_any_crowd_and_its_rank_can_be_replaced() {
+fn an_active_request_outlasts_any_number_of_connections_and_its_rank_can_be_replaced() {
     let rig = Rig::new(&[]);
     let served = start(&rig);
     let quiet = reply(served.send(COMPLETE, &[], BODY.as_bytes())).json();
@@ -72,7 +72,7 @@ fn a_request_in_hand_outlasts_any_crowd_and_its_rank_can_be_replaced() {
     wait_until(|| served.get("/metrics").text().contains("tasks_in_flight 2"));
 
     let mut crowd = crowd(&served, "");
-    crowd[0].set_read_timeout(Some(PATIENCE)).unwrap();
+    crowd[0].set_read_timeout(Some(TIMEOUT)).unwrap();
     assert_eq!(crowd[0].read(&mut [0]).unwrap(), 0);
     assert_eq!(reply(served.send("GET /health", &[], b"")).status, 200);
     rank.signal(libc::SIGKILL);

@@ -43,7 +43,7 @@ fn a_task_without_a_dtype_takes_the_checkpoints_and_not_the_servers() {
 }
 
 #[test]
-fn a_task_for_which_stock_gives_other_bytes_is_refused() {
+fn a_task_for_which_stock_differs_is_refused() {
     let rig = Rig::new(&[]);
     let launch = rig.with_stand_ins(Launch::new("serve").on_cpu(3), Mode::TensorParallel);
     let served = Served::start(rig.with_model(launch));

@@ -18,7 +18,7 @@ use super::HOSTILE;
 use super::browser::Browser;
 use crate::images::rig::small;
 
-/// Reasons with the model's name and answers with the prompt, unless the prompt is a cue.
+/// Reasons with the model's name and answers with the prompt, unless the prompt is an injection.
 async fn chat(State(tracker): State<StatusTracker>, body: String) -> Result<Body, ApiError> {
     let request: Value = serde_json::from_str(&body).unwrap();
     let (model, prompt) = (&request["model"], request["messages"][0]["content"].as_str().unwrap());

@@ -3,7 +3,7 @@
 use std::fs;
 
 use crynux_protocol::failure::FailureKind;
-use crynux_tests::cue::{Act, CARDS_FILE, Cue, Moment};
+use crynux_tests::injection::{CARDS_FILE, Fault, Injection, Moment};
 use crynux_tests::stand_in_node::Node;
 use crynux_tests::{Launch, Mode, Running, Served, chat_task, launcher};
 use serde_json::{Value, json};
@@ -15,8 +15,8 @@ const SOUND: (&str, u32) = ("ok", 24_000);
 /// The model divides by three and not by four, and the last card has the most room.
 const FOUR: [(&str, u32); 4] = [("ok", 20_000), ("ok", 21_000), ("ok", 22_000), SOUND];
 
-fn rig_with(states: &[(&str, u32)], cues: &[Cue]) -> Rig {
-    let rig = Rig::new(cues);
+fn rig_with(states: &[(&str, u32)], injections: &[Injection]) -> Rig {
+    let rig = Rig::new(injections);
     // It builds the stub.
     rig.on_cards(Mode::TensorParallel);
     rig.write(CARDS_FILE, cards(states) + "driver 580.95.05 13000\n");
@@ -36,11 +36,11 @@ fn devices(rig: &Rig) -> Value {
 }
 
 /// In mid-task rank 1 meets a CUDA error, and NVML starts to say that its card is lost.
-fn loss_of_second_card(among: usize) -> [Cue; 2] {
+fn loss_of_second_card(among: usize) -> [Injection; 2] {
     let mut states = vec![SOUND; among];
     states[1] = ("lost", 0);
-    let acts = [Act::SetCards(cards(&states)), Act::fail(FailureKind::Fault, "launch failure")];
-    acts.map(|act| Cue::once(1, Moment::Token(5), act))
+    let acts = [Fault::SetCards(cards(&states)), Fault::fail(FailureKind::Fault, "launch failure")];
+    acts.map(|act| Injection::once(1, Moment::Token(5), act))
 }
 
 #[test]

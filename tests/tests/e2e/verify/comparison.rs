@@ -1,5 +1,5 @@
 //! Our own `node --unverified` stands in for the stock worker. From another folder it finds other
-//! weights under the model's name, and so gives other bytes.
+//! weights under the model's name, and so gives different results.
 
 use std::fs;
 use std::os::unix::fs::symlink;
@@ -86,12 +86,12 @@ fn a_difference_fails_and_withdraws_the_earlier_pass() {
     assert!(failed.stdout.contains("The earlier pass is withdrawn"), "{}", failed.stdout);
     assert!(bench.passes().is_empty());
 
-    bench.verify(1, "").arg(&task).fails_with(&["other bytes were seen"]);
+    bench.verify(1, "").arg(&task).fails_with(&["different results were seen"]);
     assert!(bench.passes().is_empty());
 }
 
 #[test]
-fn a_pass_vouches_for_each_template_argument_and_never_for_a_tasks_own_template() {
+fn a_pass_covers_each_template_argument_and_never_for_a_tasks_own_template() {
     let bench = Bench::new("llama");
     let tasks = [("tone", "dry"), ("chat_template", "Hi")].map(|(name, value)| {
         let mut task = chat_task("a/b", "Hello", json!({"max_new_tokens": 2}));

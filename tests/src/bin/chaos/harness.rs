@@ -1,4 +1,4 @@
-//! One engine that faults are played on, and what a quiet run of it looked like.
+//! One engine that faults are injected into, and what a quiet run of it looked like.
 
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -15,7 +15,7 @@ use crate::leaks::Leaks;
 /// Far above any real wait: it only turns a hang into a failure.
 const DEADLINE: Duration = Duration::from_secs(300);
 
-pub struct Arena {
+pub struct Harness {
     pub group: CpuGroup,
     pub random: Random,
     /// One model opened twice. The engine loads again whenever they change places.
@@ -29,7 +29,7 @@ pub struct Arena {
     tasks: usize,
 }
 
-impl Arena {
+impl Harness {
     pub fn start(
         folder: &Path,
         mode: Mode,
@@ -44,7 +44,7 @@ impl Arena {
             Batch::submit(&group.engine, &models[0].model, std::slice::from_ref(job)).answers()
         };
         let quiet = jobs.iter().flat_map(alone).collect();
-        let mut arena = Self {
+        let mut harness = Self {
             group,
             random,
             models,
@@ -55,13 +55,13 @@ impl Arena {
             spared: None,
             tasks: 0,
         };
-        let (submitted, batch) = (Instant::now(), arena.submit());
-        arena.wait_until("the first token", || batch.has_tokens());
-        arena.prefill_time = submitted.elapsed();
-        arena.check(batch);
-        assert_eq!(arena.group.status().restarts, 0, "the quiet run was not quiet");
-        arena.leaks = Leaks::new(&arena.processes());
-        arena
+        let (submitted, batch) = (Instant::now(), harness.submit());
+        harness.wait_until("the first token", || batch.has_tokens());
+        harness.prefill_time = submitted.elapsed();
+        harness.check(batch);
+        assert_eq!(harness.group.status().restarts, 0, "the quiet run was not quiet");
+        harness.leaks = Leaks::new(&harness.processes());
+        harness
     }
 
     pub fn submit(&self) -> Batch {

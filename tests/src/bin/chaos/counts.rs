@@ -6,20 +6,20 @@ use std::fmt;
 use crate::faults::{Kind, Moment};
 
 #[derive(Default)]
-pub struct Tally {
+pub struct FaultCounts {
     pub rounds: BTreeMap<(Moment, Kind), usize>,
     pub kills: usize,
     pub stops: usize,
     pub survivors: usize,
 }
 
-impl Tally {
+impl FaultCounts {
     pub fn faults(&self) -> usize {
         self.kills + self.stops
     }
 }
 
-impl fmt::Display for Tally {
+impl fmt::Display for FaultCounts {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let cell = |value: &dyn fmt::Debug| format!("{:>16}", format!("{value:?}"));
         writeln!(f, "{:8}{}", "Rounds", Kind::ALL.map(|kind| cell(&kind)).concat())?;

@@ -1,4 +1,4 @@
-//! The script of `stand-in-rank`, a rank without libtorch that misbehaves on cue.
+//! The script of `stand-in-rank`, a rank without libtorch that misbehaves on command.
 //!
 //! The stand-in is started through a link, and keeps its files in the folder of that link.
 
@@ -6,8 +6,8 @@ use crynux_protocol::failure::{Failure, FailureKind};
 use crynux_protocol::job::Token;
 use serde::{Deserialize, Serialize};
 
-/// A JSON list of cues. Those that apply at one moment are acted in order.
-pub const SCRIPT_FILE: &str = "cues.json";
+/// A JSON list of injections. Those that apply at one moment are carried out in order.
+pub const SCRIPT_FILE: &str = "injections.json";
 /// Gets a line `SLOT EVENT` for each thing that a stand-in does.
 pub const JOURNAL_FILE: &str = "journal";
 /// The script of the stub NVML.
@@ -26,7 +26,7 @@ pub enum Moment {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum Act {
+pub enum Fault {
     Exit(i32),
     Raise(i32),
     /// Does nothing more, with its heart still beating.
@@ -49,10 +49,10 @@ pub enum Act {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Cue {
+pub struct Injection {
     pub slot: usize,
     pub moment: Moment,
-    pub act: Act,
+    pub act: Fault,
     /// Only the first time, over all of the slot's processes.
     pub once: bool,
     /// Not if this variable has this value.
@@ -61,18 +61,18 @@ pub struct Cue {
     pub under: Option<Token>,
 }
 
-impl Act {
+impl Fault {
     pub fn fail(kind: FailureKind, message: &str) -> Self {
         Self::Fail(kind.because(message))
     }
 }
 
-impl Cue {
-    pub fn always(slot: usize, moment: Moment, act: Act) -> Self {
+impl Injection {
+    pub fn always(slot: usize, moment: Moment, act: Fault) -> Self {
         Self { slot, moment, act, once: false, unless: None, under: None }
     }
 
-    pub fn once(slot: usize, moment: Moment, act: Act) -> Self {
+    pub fn once(slot: usize, moment: Moment, act: Fault) -> Self {
         Self { once: true, ..Self::always(slot, moment, act) }
     }
 

@@ -123,7 +123,7 @@ def _write_weights(folder: Path, successors: dict[int, int]) -> None:
     save_file({f"{name}.weight": t for name, t in tensors.items()}, folder / "model.safetensors")
 
 
-def write_reciter(folder: Path, scripts: dict[str, str], template: str) -> None:
+def write_scripted_model(folder: Path, scripts: dict[str, str], template: str) -> None:
     symbols = byte_symbols()
     taken: set[bytes] = set()
     spellings: dict[str, int] = {}
@@ -154,6 +154,6 @@ if __name__ == "__main__":
     options = parser.parse_args()
     for index, text in enumerate(options.says or []):
         (options.folder / str(index)).mkdir()
-        write_reciter(options.folder / str(index), {"\n": text}, _ONE_SCRIPT_TEMPLATE)
+        write_scripted_model(options.folder / str(index), {"\n": text}, _ONE_SCRIPT_TEMPLATE)
     if not options.says:
-        write_reciter(options.folder, _SCRIPTS, _TEMPLATE)
+        write_scripted_model(options.folder, _SCRIPTS, _TEMPLATE)
