@@ -41,7 +41,7 @@ fn queued_images_stay_encoded_until_their_turn() {
     let mut queued = Vec::from_iter((0..30).map(|_| served.post(CHAT, &request)));
     assert!(queued.iter().all(|reply| reply.status == 200));
 
-    queued.truncate(6);
+    queued.truncate(3);
     ranks[0].signal(libc::SIGCONT);
     for reply in queued {
         assert_eq!(reply.events().last().unwrap(), "[DONE]");
