@@ -52,7 +52,7 @@ pub enum Fault {
 pub struct Injection {
     pub slot: usize,
     pub moment: Moment,
-    pub act: Fault,
+    pub fault: Fault,
     /// Only the first time, over all of the slot's processes.
     pub once: bool,
     /// Not if this variable has this value.
@@ -68,12 +68,12 @@ impl Fault {
 }
 
 impl Injection {
-    pub fn always(slot: usize, moment: Moment, act: Fault) -> Self {
-        Self { slot, moment, act, once: false, unless: None, under: None }
+    pub fn always(slot: usize, moment: Moment, fault: Fault) -> Self {
+        Self { slot, moment, fault, once: false, unless: None, under: None }
     }
 
-    pub fn once(slot: usize, moment: Moment, act: Fault) -> Self {
-        Self { once: true, ..Self::always(slot, moment, act) }
+    pub fn once(slot: usize, moment: Moment, fault: Fault) -> Self {
+        Self { once: true, ..Self::always(slot, moment, fault) }
     }
 
     pub fn unless(self, variable: &str, value: &str) -> Self {

@@ -1,4 +1,4 @@
-"""Thinking and tool calls, from the model that recites them."""
+"""Thinking and tool calls, from the model with scripted replies."""
 
 import json
 from typing import Any
@@ -6,7 +6,14 @@ from typing import Any
 from openai.types.chat.chat_completion import Choice
 
 from reference.client.case import HELLO, RECITER, Case, reasoning_of
-from reference.client.scripted_model import ARGUMENTS, FORECAST, GREETING, REASONING, REMARK, RESULTS
+from reference.client.scripted_model import (
+    ARGUMENTS,
+    FORECAST,
+    GREETING,
+    REASONING,
+    REMARK,
+    RESULTS,
+)
 
 _TYPES = {"city": {"type": "string"}, "days": {"type": "integer"}, "zip": {"type": "string"}}
 _WEATHER = {"name": "weather", "parameters": {"type": "object", "properties": _TYPES}}

@@ -66,7 +66,9 @@ def embeddings(pipeline: Any, prompt: str, negative: str) -> dict[str, torch.Ten
     return {"prompt_embeds": wanted, "negative_prompt_embeds": unwanted}
 
 
-def generate(pipeline: Any, task: Config, noise: torch.Tensor | None = None) -> list[GeneratedImage]:
+def generate(
+    pipeline: Any, task: Config, noise: torch.Tensor | None = None
+) -> list[GeneratedImage]:
     config = task["task_config"]
     latest: Config = {}
 

@@ -91,7 +91,9 @@ class _Contest:
         return self.harness.logs / f"images-{self.name}-{what}"
 
     def _diffusers(self, *arguments: str | Path) -> processes.Command:
-        return processes.module("reference.diffusion.peer", "--device", self.harness.device, *arguments)
+        return processes.module(
+            "reference.diffusion.peer", "--device", self.harness.device, *arguments
+        )
 
     def _generate(self, peer: str) -> processes.Command:
         return self._diffusers("generate", peer, self.task, self.folder / peer)

@@ -60,7 +60,8 @@ def against_target(harness: Harness, is_met: bool, detail: str) -> str:
 
 def _rate(figures: Json) -> str:
     share, limit = figures["share_of_floor"], figures["floor_tokens_per_s"]
-    return f"{figures['decode_tokens_per_s']:.1f} tokens/s, {share:.1%} of the bandwidth limit of {limit:.0f}"
+    rate = figures["decode_tokens_per_s"]
+    return f"{rate:.1f} tokens/s, {share:.1%} of the bandwidth limit of {limit:.0f}"
 
 
 def _prefill(figures: Json) -> str:
@@ -119,7 +120,12 @@ def _run(harness: Harness, model: Path) -> None:
 
     check("invariant decode at 80% of the bandwidth limit", _decode, "invariant", 0.8)
     check("invariant prefill of 512 tokens in 25 ms", _short_prompt, 25)
-    check("invariant decode at 8,192 tokens at 70% of the bandwidth limit", _decode, "long-context", 0.7)
+    check(
+        "invariant decode at 8,192 tokens at 70% of the bandwidth limit",
+        _decode,
+        "long-context",
+        0.7,
+    )
     check("invariant, 16 tasks at 9x one", _batch, 9)
     check("invariant prefill of 4,096 tokens at half the matrix rate", _long_prompt, 0.5)
     check("reference decode at 55% of the bandwidth limit", _decode, "reference", 0.55)

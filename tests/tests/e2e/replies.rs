@@ -1,4 +1,4 @@
-//! What `serve` makes of replies with tool calls, from models that recite them.
+//! What `serve` makes of replies with tool calls, from models with scripted replies.
 
 use std::fs;
 

@@ -37,7 +37,7 @@ fn main() -> Result<()> {
             script.note(&setting)?;
         }
     }
-    script.play(Moment::Start, &[])?;
+    script.inject(Moment::Start, &[])?;
 
     let (their_commands, commands) = ipc::bytes_channel()?;
     let (reports, their_reports) = ipc::bytes_channel()?;

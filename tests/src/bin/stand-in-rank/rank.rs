@@ -79,9 +79,9 @@ impl Rank {
                 return frame(&Report::Measured(Measurement::CollectiveTest(result)));
             }
         };
-        match self.script.play(moment, &[])? {
+        match self.script.inject(moment, &[])? {
             None => frame(&report),
-            Some(act) => self.misbehave(act, during),
+            Some(fault) => self.misbehave(fault, during),
         }
     }
 
@@ -101,10 +101,10 @@ impl Rank {
         for task in tasks {
             let shard = self.shard.as_ref().ok_or("no model is loaded")?;
             let (job, given) = self.tasks.get_mut(&task).ok_or("an unknown task was fed")?;
-            let shift = match self.script.play(Moment::Token(*given), &job.prompt)? {
+            let shift = match self.script.inject(Moment::Token(*given), &job.prompt)? {
                 None => 0,
                 Some(Fault::Disagree) => 1,
-                Some(act) => return self.misbehave(act, Activity::Step { generation, number }),
+                Some(fault) => return self.misbehave(fault, Activity::Step { generation, number }),
             };
             let choices = shard.description.vocab as u64 - FIRST_TOKEN;
             let token = |row| (FIRST_TOKEN + (draw(job, row, *given) + shift) % choices) as Token;
@@ -126,8 +126,8 @@ impl Rank {
         frame(&Report::Stepped { generation, number, sampled })
     }
 
-    fn misbehave(&mut self, act: Fault, during: Activity) -> Result<Option<Vec<u8>>> {
-        match act {
+    fn misbehave(&mut self, fault: Fault, during: Activity) -> Result<Option<Vec<u8>>> {
+        match fault {
             Fault::Fail(failure) => {
                 self.is_out = matches!(during, Activity::Joining { .. } | Activity::Step { .. });
                 frame(&Report::Failed { during, failure })

@@ -1,4 +1,4 @@
-//! One slot's injections, and the acts that need no connection.
+//! One slot's injections, and the faults that need no connection.
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -33,7 +33,7 @@ impl Script {
     }
 
     /// Acts the moment's injections, up to the first that changes the rank's answer, which it returns.
-    pub fn play(&self, moment: Moment, prompt: &[Token]) -> Result<Option<Fault>> {
+    pub fn inject(&self, moment: Moment, prompt: &[Token]) -> Result<Option<Fault>> {
         self.note(&format!("{moment:?}"))?;
         for (index, injection) in self.injections.iter().enumerate() {
             let is_set = |(name, value): &(String, String)| env::var(name).as_ref() == Ok(value);
@@ -42,7 +42,7 @@ impl Script {
                 && !injection.unless.as_ref().is_some_and(is_set)
                 && injection.under.is_none_or(|token| prompt.contains(&token))
                 && (!injection.once || is_first());
-            match &injection.act {
+            match &injection.fault {
                 _ if !applies => {}
                 Fault::Exit(code) => process::exit(*code),
                 Fault::Raise(signal) => raise(*signal),

@@ -12,9 +12,9 @@ const SOUND: (&str, u32) = ("ok", 24_000);
 
 /// In mid-task NVML starts to say this, and rank 1 meets a CUDA error.
 fn fault_with(nvml: String) -> Vec<Injection> {
-    let acts =
+    let faults =
         [Fault::SetCards(nvml), Fault::fail(FailureKind::Fault, "unspecified launch failure")];
-    acts.map(|act| Injection::once(1, Moment::Token(5), act)).into()
+    faults.map(|fault| Injection::once(1, Moment::Token(5), fault)).into()
 }
 
 #[test]

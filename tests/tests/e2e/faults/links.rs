@@ -37,9 +37,9 @@ fn a_join_that_fails_is_tried_with_each_safer_setting_on_every_rank() {
         [("NCCL_CUMEM_HOST_ENABLE", "0", 2), ("NCCL_P2P_DISABLE", "1", 3)]
     {
         let warning = Fault::Print("NCCL WARN Cuda failure 1".into(), 1);
-        let acts = [warning, Fault::fail(FailureKind::Collective, "unhandled cuda error")];
+        let faults = [warning, Fault::fail(FailureKind::Collective, "unhandled cuda error")];
         let rig = Rig::new(
-            &acts.map(|act| Injection::always(2, Moment::Join, act).unless(variable, value)),
+            &faults.map(|fault| Injection::always(2, Moment::Join, fault).unless(variable, value)),
         );
         let setting = format!("{variable}={value}");
         let words = ["NCCL WARN Cuda failure 1", "unhandled cuda error", &setting];

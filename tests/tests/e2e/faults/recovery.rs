@@ -12,7 +12,7 @@ const MID_TASK: Moment = Moment::Token(5);
 #[test]
 fn only_the_rank_at_fault_is_replaced() {
     let cuda_error = Fault::fail(FailureKind::Fault, "CUDA error: an illegal memory access");
-    for (moment, act, words) in [
+    for (moment, fault, words) in [
         (Moment::Join, KILL, "was killed by SIGKILL while joining the group"),
         (Moment::Load, Fault::Exit(7), "exited with code 7 while loading"),
         (Moment::Token(0), Fault::Raise(libc::SIGSEGV), "crashed with SIGSEGV in a prefill of 2"),
@@ -21,7 +21,7 @@ fn only_the_rank_at_fault_is_replaced() {
         (MID_TASK, Fault::Garbage, "broke the protocol: a malformed frame"),
     ] {
         for mode in MODES {
-            let rig = Rig::new(&[Injection::once(1, moment, act.clone())]);
+            let rig = Rig::new(&[Injection::once(1, moment, fault.clone())]);
             let finished = rig.stream(rig.on_cpu(mode));
             assert_recovered(&finished, &[&format!("rank 1 (CPU) {words}"), "restart 1 of 10"]);
             assert_eq!(rig.count("Start"), [1, 2, 1]);
@@ -53,11 +53,11 @@ fn a_survivor_that_blocks_in_its_clean_up_is_replaced_too() {
 
 #[test]
 fn a_hang_is_found_by_progress_whether_or_not_the_heart_beats() {
-    for (act, state) in
+    for (fault, state) in
         [(Fault::Stall, "stuck"), (Fault::Raise(libc::SIGSTOP), "stopped by a signal")]
     {
         let waits = |slot| Injection::once(slot, MID_TASK, Fault::Wait);
-        let rig = Rig::new(&[waits(0), waits(1), Injection::once(2, MID_TASK, act)]);
+        let rig = Rig::new(&[waits(0), waits(1), Injection::once(2, MID_TASK, fault)]);
         let launch = rig.on_cpu(Mode::TensorParallel).option("--step-timeout", SHORT_TIMEOUT);
         let verdict = format!(
             "rank 2 (CPU) is {state} and never reached collective 6 (all-reduce of 192 bytes), \
@@ -78,10 +78,10 @@ fn a_rank_that_skips_a_step_is_replaced() {
 #[test]
 fn a_failed_collective_or_a_disputed_token_forms_the_group_again() {
     let failure = Fault::fail(FailureKind::Collective, "the sizes differ");
-    for (act, words) in
+    for (fault, words) in
         [(failure, "the sizes differ"), (Fault::Disagree, "sampled different tokens")]
     {
-        let rig = Rig::new(&[Injection::once(0, MID_TASK, act)]);
+        let rig = Rig::new(&[Injection::once(0, MID_TASK, fault)]);
         let finished = rig.stream(rig.on_cpu(Mode::TensorParallel));
         assert_recovered(&finished, &[words, "forming the group again"]);
         assert_eq!(

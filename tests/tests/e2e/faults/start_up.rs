@@ -8,12 +8,12 @@ use crate::stand_ins::{Rig, assert_exit, assert_recovered};
 
 #[test]
 fn an_exit_before_connecting_is_reported_with_the_last_of_a_flood() {
-    let acts = [
+    let faults = [
         Fault::Print("noise ".repeat(100), 2000),
         Fault::Print("libtorch_cuda.so: cannot open shared object file".into(), 1),
         Fault::Exit(127),
     ];
-    let rig = Rig::new(&acts.map(|act| Injection::always(1, Moment::Start, act)));
+    let rig = Rig::new(&faults.map(|fault| Injection::always(1, Moment::Start, fault)));
     let finished = rig.stream(rig.on_cpu(Mode::DeviceMap));
     let words = ["rank 1 (CPU) exited with code 127 while starting", "libtorch_cuda.so: cannot"];
     assert_exit(&finished, 1, &words);

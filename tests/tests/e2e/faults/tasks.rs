@@ -7,11 +7,11 @@ use serde_json::json;
 
 use crate::stand_ins::{MODES, Rig, assert_exit};
 
-/// Runs a task that sets off `act` on the slots between two that do not.
+/// Runs a task that sets off `fault` on the slots between two that do not.
 #[track_caller]
-fn assert_fails_alone(mode: Mode, slots: &[usize], act: &Fault, words: &[&str]) -> Rig {
+fn assert_fails_alone(mode: Mode, slots: &[usize], fault: &Fault, words: &[&str]) -> Rig {
     let injection =
-        |&slot: &usize| Injection::always(slot, Moment::Token(4), act.clone()).under(13);
+        |&slot: &usize| Injection::always(slot, Moment::Token(4), fault.clone()).under(13);
     let rig = Rig::new(&slots.iter().map(injection).collect::<Vec<_>>());
     let launch = rig.on_cpu(mode).option("--max-restarts", "2");
     let (finished, results) = rig.run_tasks(launch, &["w4", "w5 w13", "w6"]);
@@ -67,8 +67,8 @@ fn a_task_that_trips_every_rank_at_once_fails_alone() {
 fn out_of_memory_fails_one_task_with_the_amounts_and_no_rank() {
     let amounts = "Tried to allocate 2.00 GiB, of which 1.25 GiB is free";
     for mode in MODES {
-        let act = Fault::fail(FailureKind::OutOfMemory, amounts);
-        let rig = assert_fails_alone(mode, &[2], &act, &["out of memory", "rank 2", amounts]);
+        let fault = Fault::fail(FailureKind::OutOfMemory, amounts);
+        let rig = assert_fails_alone(mode, &[2], &fault, &["out of memory", "rank 2", amounts]);
         assert_eq!((rig.count("Start"), rig.count("Load")), ([1; 3], [1; 3]));
     }
 }

@@ -25,7 +25,7 @@ fn start(rig: &Rig) -> Served {
 }
 
 /// Opens more connections than the server has descriptors, and sends `start` on each.
-fn crowd(served: &Served, start: &str) -> Vec<TcpStream> {
+fn open_many(served: &Served, start: &str) -> Vec<TcpStream> {
     let open = |_| {
         let mut stream = TcpStream::connect_timeout(&served.address, TIMEOUT).unwrap();
         // The server may have closed it already.
@@ -53,7 +53,7 @@ fn idle_and_stalled_connections_lock_nobody_out() {
         "POST /v1/completions HTTP/1.1\r\nContent-Length: 1000\r\n\r\n{",
         "POST /v1/completions HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n1\r\n{\r\n",
     ] {
-        let _crowd = crowd(&served, start);
+        let _connections = open_many(&served, start);
         assert_eq!(reply(served.send("GET /health", &[], b"")).status, 200, "{start}");
         assert_eq!(reply(served.send(COMPLETE, &[], BODY.as_bytes())).status, 200, "{start}");
     }
@@ -71,9 +71,9 @@ fn an_active_request_outlasts_any_number_of_connections_and_its_rank_can_be_repl
     let whole = served.send(COMPLETE, &[], BODY.as_bytes());
     wait_until(|| served.get("/metrics").text().contains("tasks_in_flight 2"));
 
-    let mut crowd = crowd(&served, "");
-    crowd[0].set_read_timeout(Some(TIMEOUT)).unwrap();
-    assert_eq!(crowd[0].read(&mut [0]).unwrap(), 0);
+    let mut connections = open_many(&served, "");
+    connections[0].set_read_timeout(Some(TIMEOUT)).unwrap();
+    assert_eq!(connections[0].read(&mut [0]).unwrap(), 0);
     assert_eq!(reply(served.send("GET /health", &[], b"")).status, 200);
     rank.signal(libc::SIGKILL);
     assert_eq!(reply(whole).json()["choices"], quiet["choices"]);
@@ -84,9 +84,10 @@ fn an_active_request_outlasts_any_number_of_connections_and_its_rank_can_be_repl
 fn uploads_that_stall_after_their_admission_leave_room_for_probes() {
     let rig = Rig::new(&[]);
     let served = start(&rig);
-    let mut crowd = crowd(&served, "POST /v1/tasks HTTP/1.1\r\nContent-Length: 2000000\r\n\r\n{");
+    let mut connections =
+        open_many(&served, "POST /v1/tasks HTTP/1.1\r\nContent-Length: 2000000\r\n\r\n{");
     assert_eq!(reply(served.send("GET /health", &[], b"")).status, 200);
     // The first has its place in the queue, and gets a verdict on its body.
-    crowd[0].write_all(&vec![b' '; 1_999_999]).unwrap();
-    assert_eq!(reply(crowd.swap_remove(0)).status, 400);
+    connections[0].write_all(&vec![b' '; 1_999_999]).unwrap();
+    assert_eq!(reply(connections.swap_remove(0)).status, 400);
 }

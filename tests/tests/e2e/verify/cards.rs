@@ -39,8 +39,9 @@ fn devices(rig: &Rig) -> Value {
 fn loss_of_second_card(among: usize) -> [Injection; 2] {
     let mut states = vec![SOUND; among];
     states[1] = ("lost", 0);
-    let acts = [Fault::SetCards(cards(&states)), Fault::fail(FailureKind::Fault, "launch failure")];
-    acts.map(|act| Injection::once(1, Moment::Token(5), act))
+    let faults =
+        [Fault::SetCards(cards(&states)), Fault::fail(FailureKind::Fault, "launch failure")];
+    faults.map(|fault| Injection::once(1, Moment::Token(5), fault))
 }
 
 #[test]
