@@ -1,6 +1,6 @@
 //! From a request's sampling parameters and a model's generation config to a job.
 //!
-//! A new sampler option is a field of [`SamplingParams`] and a line in `job.rs`.
+//! `docs/contributing.md` has the steps for adding a sampler option.
 
 mod defaults;
 mod error;
