@@ -33,13 +33,10 @@ const SUPPORTED: &[(&str, u64, &[usize])] = &[
 ];
 
 #[test]
+#[ignore = "needs ../shared"]
 fn real_configurations_are_planned_or_refused() {
     let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../shared/model-configs");
-    let Ok(entries) = root.read_dir() else {
-        assert!(std::env::var_os("CI").is_none(), "{} is missing", root.display());
-        println!("skipped: {} is missing", root.display());
-        return;
-    };
+    let entries = root.read_dir().expect("../shared has the data");
     for folder in entries.map(|entry| entry.unwrap().path()).filter(|path| path.is_dir()) {
         if !SUPPORTED.iter().any(|(name, ..)| folder.ends_with(name)) {
             let message = ModelConfig::load(&folder).unwrap_err().to_string();
