@@ -1,4 +1,4 @@
-"""Writes a model with scripted replies: each token names the next, and a prompt's last picks the script.
+"""Writes a scripted model: each token names the next, and a prompt's last picks the script.
 
 Random weights never think or call a tool, and a model that does is too large for a test.
 """

@@ -47,19 +47,15 @@ pub enum PrepareError {
     EmptyPrompt,
 }
 
-/// Reads a model's configuration, and fetches no more than `need` says.
+/// Reads a model's configuration, and fetches no more than `scope` says.
 pub fn describe(
     name: &str,
-    need: FetchScope,
+    scope: FetchScope,
     hub: &HubOptions,
 ) -> Result<(PathBuf, ModelConfig), OpenError> {
-    let folder = hub::fetch(name, need, hub)?;
-    let config = read_config(&folder)?;
+    let folder = hub::fetch(name, scope, hub)?;
+    let config = ModelConfig::load(&folder)?;
     Ok((folder, config))
-}
-
-fn read_config(folder: &Path) -> Result<ModelConfig, OpenError> {
-    Ok(ModelConfig::load(folder)?)
 }
 
 pub struct Llm {
@@ -94,7 +90,7 @@ impl Llm {
         let listed = folder.clone();
         let files = FileSet::of_settings(move || hub::settings_files(&listed));
         // Read it again, since the download may have brought another revision.
-        let config = read_config(&folder)?;
+        let config = ModelConfig::load(&folder)?;
         let weights = Weights::Checkpoint(config.checkpoint(&folder)?);
         Self::new(folder, files, config, weights, dtype, machine, options)
     }

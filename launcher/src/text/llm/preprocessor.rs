@@ -24,14 +24,14 @@ pub enum LoadError {
 /// Each part is read on first use, by when the ranks are already starting. Every call must pass
 /// the same [`Llm`].
 pub struct Preprocessor {
-    trust: TokenizerMode,
+    mode: TokenizerMode,
     text: OnceLock<Result<(Tokenizer, GenerationDefaults), LoadError>>,
     image_processor: OnceLock<Result<Processor, LoadError>>,
 }
 
 impl Preprocessor {
-    pub fn new(trust: TokenizerMode) -> Self {
-        Self { trust, text: OnceLock::new(), image_processor: OnceLock::new() }
+    pub fn new(mode: TokenizerMode) -> Self {
+        Self { mode, text: OnceLock::new(), image_processor: OnceLock::new() }
     }
 
     #[cfg(test)]
@@ -60,7 +60,7 @@ impl Preprocessor {
 
     fn text(&self, llm: &Llm) -> Result<&(Tokenizer, GenerationDefaults), LoadError> {
         load_once(&self.text, llm, || {
-            let tokenizer = Tokenizer::load(&llm.folder, self.trust)
+            let tokenizer = Tokenizer::load(&llm.folder, self.mode)
                 .map_err(|error| LoadError::Tokenizer(error.into()))?;
             let tokenizer = tokenizer.with_context(llm.model.plan().context);
             Ok((tokenizer, GenerationDefaults::load(&llm.folder)?))

@@ -22,7 +22,7 @@ fn cards_are_shown_live_to_whoever_has_the_key() {
     let mut browser = Browser::start();
     let (folder, node) = (tempfile::tempdir().unwrap(), Node::listen());
     let path = |name| folder.path().join(name);
-    let play = |script: String| {
+    let set_cards = |script: String| {
         fs::write(path("draft"), script).unwrap();
         fs::rename(path("draft"), path("cards")).unwrap();
     };
@@ -30,7 +30,7 @@ fn cards_are_shown_live_to_whoever_has_the_key() {
     let mut cc = Command::new("cc");
     cc.args(["-shared", "-fPIC", source, "-o"]).arg(path("libnvidia-ml.so.1"));
     assert!(cc.status().unwrap().success());
-    inject(cards("ok", "97 71"));
+    set_cards(cards("ok", "97 71"));
     let mut served = Served::start(
         (Launch::new("node").arg("--unverified").option("--api-key", "sesame"))
             .env("LD_LIBRARY_PATH", folder.path())
@@ -61,7 +61,7 @@ fn cards_are_shown_live_to_whoever_has_the_key() {
     });
     assert_ne!(backgrounds[0], backgrounds[1]);
 
-    inject(cards("lost", "3 40"));
+    set_cards(cards("lost", "3 40"));
     browser.wait_for(".device", "Load 3% Temp. 40 °C");
     browser.wait_for("#devices", "fallen off the bus");
     assert_eq!(served.get("/metrics").status, 401);
@@ -76,7 +76,7 @@ fn cards_are_shown_live_to_whoever_has_the_key() {
     }
 
     // The page goes on answering.
-    inject(cards("block", "3 40"));
+    set_cards(cards("block", "3 40"));
     browser.wait_for("#devices", "the NVIDIA driver did not answer");
     assert_eq!(browser.text("#state"), "Idle");
 }
