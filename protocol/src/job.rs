@@ -36,7 +36,7 @@ pub struct Sampling {
     pub repetition_penalty: Option<f64>,
     pub rules: TokenRules,
     /// `None` is greedy decoding.
-    pub draw: Option<Draw>,
+    pub draw: Option<SamplingFilters>,
     /// With beams the fields above apply to log-probabilities, and the rows compete.
     pub beams: Option<Beams>,
 }
@@ -56,7 +56,7 @@ pub enum EarlyStopping {
     /// At once, as with transformers' `early_stopping=True`.
     WhenFull,
     /// When the best beam, at its present length, is no better than the worst hypothesis.
-    WhenBehind,
+    Heuristic,
     /// When it could not be better at any length up to `longest`. That is the length that was asked
     /// for, even if the job is shortened to fit.
     Never { longest: usize },
@@ -80,7 +80,7 @@ pub struct TokenRules {
 
 /// The filters that apply before random sampling. One that is `None` is skipped.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Draw {
+pub struct SamplingFilters {
     pub temperature: Option<f64>,
     pub top_k: Option<usize>,
     pub top_p: Option<f64>,

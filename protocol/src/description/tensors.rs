@@ -22,9 +22,9 @@ pub enum Part {
     LinearKey,
     LinearValue,
     /// The causal convolution's weights, `[channels, taps]`, for the three above.
-    QueryTaps,
-    KeyTaps,
-    ValueTaps,
+    QueryConv,
+    KeyConv,
+    ValueConv,
     /// Projects the gate of the heads' norm.
     LinearGate,
     /// Projects the delta rule's beta: how strongly each head writes to its state.
@@ -168,9 +168,9 @@ impl TensorList<'_> {
         let (hidden, keys, values) =
             (self.model.hidden, key_heads * key_dim, value_heads * value_dim);
         for (projection, convolution, channels) in [
-            (Part::LinearQuery, Part::QueryTaps, keys),
-            (Part::LinearKey, Part::KeyTaps, keys),
-            (Part::LinearValue, Part::ValueTaps, values),
+            (Part::LinearQuery, Part::QueryConv, keys),
+            (Part::LinearKey, Part::KeyConv, keys),
+            (Part::LinearValue, Part::ValueConv, values),
         ] {
             self.weight(projection, &[channels, hidden]);
             self.weight(convolution, &[channels, taps]);

@@ -69,10 +69,10 @@ impl RankPlan {
                 of(&self.heads, model.head_dim * (1 + usize::from(model.gated_attention)))
             }
             Part::Key | Part::Value => of(&self.kv_heads, model.head_dim),
-            Part::LinearQuery | Part::LinearKey | Part::QueryTaps | Part::KeyTaps => {
+            Part::LinearQuery | Part::LinearKey | Part::QueryConv | Part::KeyConv => {
                 of(&self.linear_key_heads, linear?.key_dim)
             }
-            Part::LinearValue | Part::ValueTaps | Part::LinearGate => {
+            Part::LinearValue | Part::ValueConv | Part::LinearGate => {
                 of(&self.linear_heads, linear?.value_dim)
             }
             Part::Beta | Part::TimeStep | Part::TimeStepBias | Part::Decay => {

@@ -1,7 +1,7 @@
 //! LLM tasks, from their JSON to a job and from its tokens to a result.
 
 use crynux_protocol::description::DType;
-use crynux_protocol::job::{Draw, Job, TokenRules};
+use crynux_protocol::job::{Job, SamplingFilters, TokenRules};
 use serde_json::{Value, json};
 
 use super::Executor::{Classic, TensorParallel};
@@ -149,8 +149,12 @@ fn the_task_overrides_the_model_which_overrides_transformers() {
         "max_new_tokens": 5, "num_return_sequences": 2, "eos_token_id": [7, 8]});
     let merged =
         job(json!({"generation_config": {"top_p": 1.5, "temperature": 2}}), model.clone()).unwrap();
-    let draw =
-        Draw { temperature: Some(2.0), top_k: Some(50), min_p: Some(0.1), ..Draw::default() };
+    let draw = SamplingFilters {
+        temperature: Some(2.0),
+        top_k: Some(50),
+        min_p: Some(0.1),
+        ..SamplingFilters::default()
+    };
     assert_eq!(merged.sampling.draw, Some(draw));
     assert_eq!((merged.max_new_tokens, merged.rows, merged.eos_tokens), (256, 1, vec![7, 8]));
     let greedy = json!({"generation_config": {"do_sample": false, "temperature": 0, "num_return_sequences": 0}});

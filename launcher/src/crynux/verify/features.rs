@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::fmt;
 
-use crynux_protocol::job::{Draw, Job, Sampling};
+use crynux_protocol::job::{Job, Sampling, SamplingFilters};
 use serde::{Deserialize, Serialize};
 
 use crate::crynux::task::{LlmTask, Message, image_formats};
@@ -44,7 +44,8 @@ impl Features {
             keep_logits: _,
             logprobs: _,
         } = job;
-        let Draw { temperature, top_k, top_p, min_p, typical_p } = draw.unwrap_or_default();
+        let SamplingFilters { temperature, top_k, top_p, min_p, typical_p } =
+            draw.unwrap_or_default();
         let pictures = images.iter().flat_map(|images| &images.pictures);
         let has_beams = beams.is_some();
         let features = [

@@ -173,8 +173,8 @@ fn fused(model: &Description, tensor: &TensorSpec) -> Option<TensorSource> {
         LinearQuery | LinearKey | LinearValue => {
             ("linear_attn.in_proj_qkv.weight", &[LinearQuery, LinearKey, LinearValue], &channels)
         }
-        QueryTaps | KeyTaps | ValueTaps => {
-            ("linear_attn.conv1d.weight", &[QueryTaps, KeyTaps, ValueTaps], &channels)
+        QueryConv | KeyConv | ValueConv => {
+            ("linear_attn.conv1d.weight", &[QueryConv, KeyConv, ValueConv], &channels)
         }
         ExpertGate | ExpertUp => {
             ("mlp.experts.gate_up_proj", &[ExpertGate, ExpertUp], &[rows, rows])
@@ -185,7 +185,7 @@ fn fused(model: &Description, tensor: &TensorSpec) -> Option<TensorSource> {
     let total: usize = sizes.iter().sum();
     let before: usize = sizes[..parts.iter().position(|&other| other == part)?].iter().sum();
     let shape = match part {
-        QueryTaps | KeyTaps | ValueTaps => vec![total, 1, columns],
+        QueryConv | KeyConv | ValueConv => vec![total, 1, columns],
         ExpertGate | ExpertUp | ExpertDown => vec![model.experts?.count, total, columns],
         _ => vec![total, columns],
     };

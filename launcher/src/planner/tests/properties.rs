@@ -72,7 +72,7 @@ fn assert_every_element_is_owned(model: &Description, plan: &Plan) {
         use Part::*;
         let (part, held) = (tensor.id.part, &held[&tensor.id]);
         // These follow the query or value heads, which `assert_within_budget` checks.
-        let is_shared = matches!(part, Key | Value | LinearQuery | LinearKey | QueryTaps | KeyTaps);
+        let is_shared = matches!(part, Key | Value | LinearQuery | LinearKey | QueryConv | KeyConv);
         if plan.numerics == Numerics::Invariant && is_shared {
             continue;
         }

@@ -1,6 +1,8 @@
 //! Merges a request's sampling parameters over the model's defaults and transformers', into a job.
 
-use crynux_protocol::job::{Beams, Draw, EarlyStopping, Job, Sampling, Token, TokenRules};
+use crynux_protocol::job::{
+    Beams, EarlyStopping, Job, Sampling, SamplingFilters, Token, TokenRules,
+};
 use serde_json::Value;
 
 use super::{GenerationDefaults, GenerationError, SamplingParams};
@@ -89,7 +91,7 @@ fn beams(
         return Err(GenerationError::Unsupported("the model's low_memory".into()));
     }
     let early_stopping = match defaults.get("early_stopping")? {
-        None | Some(Value::Bool(false)) => EarlyStopping::WhenBehind,
+        None | Some(Value::Bool(false)) => EarlyStopping::Heuristic,
         Some(Value::Bool(true)) => EarlyStopping::WhenFull,
         Some(word) if word == "never" => EarlyStopping::Never { longest: max_new_tokens },
         Some(_) => return Err(defaults.malformed("early_stopping")),
@@ -102,13 +104,16 @@ fn beams(
 }
 
 /// A filter that would remove nothing becomes `None`.
-fn draw(params: &SamplingParams, defaults: &GenerationDefaults) -> Result<Draw, GenerationError> {
+fn draw(
+    params: &SamplingParams,
+    defaults: &GenerationDefaults,
+) -> Result<SamplingFilters, GenerationError> {
     let temperature = defaults.resolve_factor(params.temperature, "temperature")?;
     let top_k = defaults.resolve(params.top_k, "top_k")?.unwrap_or(DEFAULT_TOP_K);
     let top_p = defaults.resolve(params.top_p, "top_p")?;
     let min_p = defaults.resolve(params.min_p, "min_p")?;
     let typical_p = defaults.resolve(params.typical_p, "typical_p")?;
-    Ok(Draw {
+    Ok(SamplingFilters {
         temperature: positive(
             "temperature",
             temperature.filter(|&temperature| temperature != 1.0),

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::thread::{self, JoinHandle};
 
 use crynux_launch::engine::{Engine, Model, Task, TaskEvent};
-use crynux_protocol::job::{Draw, Job, Token};
+use crynux_protocol::job::{Job, SamplingFilters, Token};
 use crynux_tests::Random;
 
 use crate::model::VOCAB;
@@ -24,7 +24,7 @@ pub struct Batch(Vec<(Arc<AtomicUsize>, JoinHandle<Answer>)>);
 
 /// Two greedy and two sampled. The first has a long prompt, so that a fault can land in its prefill.
 pub fn jobs(random: &mut Random) -> Vec<Job> {
-    let draw = Draw { temperature: Some(1.2), top_p: Some(0.9), ..Default::default() };
+    let draw = SamplingFilters { temperature: Some(1.2), top_p: Some(0.9), ..Default::default() };
     let job = |(length, rows, draw)| {
         let prompt = (0..length).map(|_| random.below(VOCAB) as Token).collect();
         let greedy = Job::greedy(prompt, NEW_TOKENS);

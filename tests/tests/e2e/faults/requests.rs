@@ -8,7 +8,7 @@ use crynux_launch::engine::{Engine, EngineError, EngineOptions, Model, Task, Tas
 use crynux_launch::models::ModelConfig;
 use crynux_launch::planner::{ModeChoice, PlanOptions};
 use crynux_protocol::description::DType;
-use crynux_protocol::job::{Draw, Job, Token};
+use crynux_protocol::job::{Job, SamplingFilters, Token};
 use crynux_protocol::weights::Weights;
 use crynux_tests::launcher;
 
@@ -113,7 +113,8 @@ fn a_bad_request_harms_no_rank() {
 
     let at = |temperature| {
         let mut job = short();
-        job.sampling.draw = Some(Draw { temperature: Some(temperature), ..Draw::default() });
+        job.sampling.draw =
+            Some(SamplingFilters { temperature: Some(temperature), ..SamplingFilters::default() });
         service.run(&model, job)
     };
     assert_eq!(at(1e-45), Err(EngineError::NotFinite));

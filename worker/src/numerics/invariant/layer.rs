@@ -145,7 +145,7 @@ impl LayerLoader<'_, '_> {
     }
 
     fn linear_attention(&mut self) -> Result<LinearAttentionWeights> {
-        let taps = self.stacked(&[Part::QueryTaps, Part::KeyTaps, Part::ValueTaps])?;
+        let taps = self.stacked(&[Part::QueryConv, Part::KeyConv, Part::ValueConv])?;
         Ok(LinearAttentionWeights {
             conv_weight: taps.f_tr()?.f_contiguous()?,
             dt_bias: self.weight(Part::TimeStepBias)?,

@@ -31,7 +31,7 @@ pub struct GatedDeltaNet {
 
 impl GatedDeltaNet {
     pub fn load(parts: &mut LayerLoader, sizes: LinearAttention, slot: usize) -> Result<Self> {
-        let taps = parts.stacked(&[Part::QueryTaps, Part::KeyTaps, Part::ValueTaps])?;
+        let taps = parts.stacked(&[Part::QueryConv, Part::KeyConv, Part::ValueConv])?;
         Ok(Self {
             sizes,
             slot,

@@ -1,6 +1,6 @@
 //! Samples tokens from logits on the device, without the host waiting for them.
 
-use crynux_protocol::job::{Draw, Job};
+use crynux_protocol::job::{Job, SamplingFilters};
 use tch::{Kind, Tensor};
 
 use crate::decoder::{Rules, TokenConstraints, seen_tokens_mask};
@@ -15,7 +15,7 @@ pub struct Sampler {
     device: Device,
     penalty: Option<Penalty>,
     rules: Option<Rules>,
-    draw: Option<(Draw, Generator)>,
+    draw: Option<(SamplingFilters, Generator)>,
     min_tokens_to_keep: i64,
     /// `None` for beams, and for a single row, whose end is the task's end.
     padding: Option<Padding>,
@@ -160,19 +160,21 @@ impl Sampler {
 }
 
 /// Each filter leaves at least `min_keep` tokens.
-fn filter(mut scores: Tensor, draw: &Draw, min_keep: i64) -> Result<Tensor> {
-    if let Some(temperature) = draw.temperature {
+fn filter(mut scores: Tensor, draw: &SamplingFilters, min_keep: i64) -> Result<Tensor> {
+    // In full, so that a new filter cannot be left out.
+    let SamplingFilters { temperature, top_k, top_p, min_p, typical_p } = *draw;
+    if let Some(temperature) = temperature {
         scores = scores.f_div_scalar(temperature)?;
     }
-    if let Some(k) = draw.top_k {
+    if let Some(k) = top_k {
         let k = (k as i64).max(min_keep).min(scores.size2()?.1);
         let smallest_kept = scores.f_topk(k, -1, true, true)?.0.f_narrow(1, k - 1, 1)?;
         scores = scores.f_masked_fill(&scores.f_lt_tensor(&smallest_kept)?, FILTERED)?;
     }
-    if let Some(p) = draw.top_p {
+    if let Some(p) = top_p {
         scores = scores.f_masked_fill(&outside_top_p(&scores, p, min_keep)?, FILTERED)?;
     }
-    if let Some(p) = draw.min_p {
+    if let Some(p) = min_p {
         let probabilities = scores.f_softmax(-1, None)?;
         let floor = probabilities.f_amax(-1, true)?.f_mul_scalar(p)?;
         let mut unlikely = probabilities.f_lt_tensor(&floor)?;
@@ -182,7 +184,7 @@ fn filter(mut scores: Tensor, draw: &Draw, min_keep: i64) -> Result<Tensor> {
         }
         scores = scores.f_masked_fill(&unlikely, FILTERED)?;
     }
-    if let Some(p) = draw.typical_p {
+    if let Some(p) = typical_p {
         scores = scores.f_masked_fill(&atypical(&scores, p, min_keep)?, FILTERED)?;
     }
     Ok(scores)

@@ -51,9 +51,9 @@ fn largest_loss(stats: &PhaseStats, mode: ScalingMode) -> String {
     if slower_compute >= communication.max(waiting) {
         let why = match mode {
             ScalingMode::TensorParallel => {
-                "its shards are too small to fill it, or all ranks draw on one memory or power supply"
+                "its shards are too small to fill it, or all ranks share one memory bus or power supply"
             }
-            _ => "all ranks draw on one memory, processor or power supply",
+            _ => "all ranks share one memory bus, processor or power supply",
         };
         format!("each rank computes more slowly than it did alone: {why}")
     } else if communication >= waiting {

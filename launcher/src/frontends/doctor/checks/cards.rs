@@ -73,7 +73,7 @@ fn power_limit(card: &CardDetails) -> Option<Finding> {
 fn clock_setting(card: &CardDetails) -> Option<Finding> {
     let index = card.index;
     is_throttled_by(card, Slowdown::ClockSetting).then(|| {
-        let problem = format!("GPU {index} is held to clocks that were set for it");
+        let problem = format!("GPU {index} has its clocks locked");
         let fix = format!("unless that is meant, run `sudo nvidia-smi -i {index} -rgc` and `-rac`");
         Level::Note.of("throttling", problem, fix)
     })

@@ -189,7 +189,8 @@ fn tool(params: &mut Params) -> Result<Value, ApiError> {
     let mut checked = Params::of(&params.path("function"), function.clone().into())?;
     checked.required::<String>("name", "a string")?;
     if checked.flag("strict")? == Some(true) {
-        let why = "is not supported, as nothing holds the model to the schema; set it to false";
+        let why =
+            "is not supported, since decoding is not constrained to the schema; set it to false";
         return Err(ApiError::unsupported(&checked.path("strict"), why));
     }
     Ok(json!({"type": "function", "function": function}))

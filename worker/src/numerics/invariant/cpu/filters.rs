@@ -1,7 +1,7 @@
 //! Top-k, top-p, min-p and typical-p. Each filter finds its cut by selection, in linear time, and
 //! keeps all tokens that tie there.
 
-use crynux_protocol::job::{Draw, Token};
+use crynux_protocol::job::{SamplingFilters, Token};
 
 use super::math;
 use super::simd::Simd;
@@ -23,8 +23,14 @@ struct Candidate {
 impl Candidates {
     /// `None` if the probabilities are not finite.
     #[inline(always)]
-    pub fn filtered<S: Simd>(simd: S, mut scores: Vec<f32>, draw: &Draw) -> Option<Self> {
-        if let Some(temperature) = draw.temperature {
+    pub fn filtered<S: Simd>(
+        simd: S,
+        mut scores: Vec<f32>,
+        draw: &SamplingFilters,
+    ) -> Option<Self> {
+        // In full, so that a new filter cannot be left out.
+        let SamplingFilters { temperature, top_k, top_p, min_p, typical_p } = *draw;
+        if let Some(temperature) = temperature {
             for score in &mut scores {
                 *score /= temperature as f32;
             }
@@ -33,20 +39,20 @@ impl Candidates {
         if !largest.is_finite() || math::has_nan(&scores) {
             return None;
         }
-        let least = draw.top_k.map_or(f32::MIN, |k| kth_largest(&scores, k).max(f32::MIN));
+        let least = top_k.map_or(f32::MIN, |k| kth_largest(&scores, k).max(f32::MIN));
         let kept = (0..).zip(scores).filter(|&(_, score)| score >= least);
         let mut candidates = Self(Vec::from_iter(kept.map(|(token, score)| {
             let gap = (largest - score).min(f32::MAX);
             Candidate { token, gap, mass: (math::exp(-gap) * MAX_MASS) as u64 }
         })));
-        if let Some(p) = draw.top_p {
+        if let Some(p) = top_p {
             candidates.keep_nearest(p, |candidate| candidate.gap);
         }
-        if let Some(p) = draw.min_p {
+        if let Some(p) = min_p {
             let least = p.min(1.0) * f64::from(MAX_MASS);
             candidates.0.retain(|candidate| candidate.mass as f64 >= least);
         }
-        if let Some(p) = draw.typical_p {
+        if let Some(p) = typical_p {
             // A gap is -log p less a constant, so the mean gap is the entropy less the same.
             let gaps = candidates.0.iter().map(|one| f64::from(one.gap) * one.mass as f64);
             let mean = (gaps.sum::<f64>() / candidates.mass() as f64) as f32;

@@ -1,7 +1,7 @@
 //! Rows as the kernels see them. A graph reads them from one fixed table, so it holds no task's
 //! address.
 
-use crynux_protocol::job::Job;
+use crynux_protocol::job::{Job, SamplingFilters};
 use crynux_protocol::step::{BATCH_ROWS, PAGE_TOKENS};
 use tch::{Kind, Tensor};
 
@@ -86,7 +86,9 @@ impl SequenceTable {
             .then(|| self.device.upload(forced.iter().chain(&*banned).copied()))
             .transpose()?;
 
-        let draw = job.sampling.draw.unwrap_or_default();
+        // In full, so that a new filter cannot be left out.
+        let SamplingFilters { temperature, top_k, top_p, min_p, typical_p } =
+            job.sampling.draw.unwrap_or_default();
         Ok(Sequence {
             pages: Address::of(&state.page_table),
             state: Address::of(&state.token_state),
@@ -101,12 +103,12 @@ impl SequenceTable {
             forced_count: forced.len() as i32,
             banned_count: banned.len() as i32,
             draws: job.sampling.draw.is_some().into(),
-            top_k: draw.top_k.map_or(0, |k| i32::try_from(k).unwrap_or(0)),
+            top_k: top_k.map_or(0, |k| i32::try_from(k).unwrap_or(0)),
             penalty: job.sampling.repetition_penalty.unwrap_or(1.0) as f32,
-            temperature: draw.temperature.unwrap_or(1.0) as f32,
-            top_p: draw.top_p.unwrap_or(1.0) as f32,
-            min_p: draw.min_p.unwrap_or(0.0) as f32,
-            typical_p: draw.typical_p.unwrap_or(1.0) as f32,
+            temperature: temperature.unwrap_or(1.0) as f32,
+            top_p: top_p.unwrap_or(1.0) as f32,
+            min_p: min_p.unwrap_or(0.0) as f32,
+            typical_p: typical_p.unwrap_or(1.0) as f32,
             recurrent_state: Address::or_null(&row.recurrent_state),
             mrope_positions: Address::or_null(&state.mrope_positions),
             rope_position: job.positions_at(row.position)[0] as i32,

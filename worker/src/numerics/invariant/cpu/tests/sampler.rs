@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use crynux_protocol::job::{Draw, Job, Token};
+use crynux_protocol::job::{Job, SamplingFilters, Token};
 use proptest::prelude::*;
 
 use super::super::filters::Candidates;
@@ -11,20 +11,20 @@ use super::super::simd::Portable;
 use super::support::*;
 use crate::decoder::TokenConstraints;
 
-const PLAIN: Draw =
-    Draw { temperature: None, top_k: None, top_p: None, min_p: None, typical_p: None };
+const PLAIN: SamplingFilters =
+    SamplingFilters { temperature: None, top_k: None, top_p: None, min_p: None, typical_p: None };
 const UNCONSTRAINED: &TokenConstraints =
     &TokenConstraints { forced: Vec::new(), banned: Vec::new() };
 
 /// Every token that some draw gives, if none is rarer than one in a thousand.
-fn survivors(weights: &[f32], draw: Draw) -> Vec<Token> {
+fn survivors(weights: &[f32], draw: SamplingFilters) -> Vec<Token> {
     let logits = weights.iter().map(|weight| weight.ln()).collect();
     let candidates = Candidates::filtered(Portable, logits, &draw).unwrap();
     let draws = (0..=1000).map(|step| candidates.pick(u64::MAX / 1000 * step));
     BTreeSet::from_iter(draws).into_iter().collect()
 }
 
-fn job(draw: Option<Draw>) -> Job {
+fn job(draw: Option<SamplingFilters>) -> Job {
     let mut job = Job::greedy(vec![0, 1, 1], 8);
     job.sampling.draw = draw;
     job
@@ -40,7 +40,8 @@ fn first_choice(input: &SampleInput) -> Option<Token> {
 
 #[test]
 fn top_k_keeps_ties() {
-    let top = |k| survivors(&[1.0, 3.0, 2.0, 4.0, 2.0, 0.0], Draw { top_k: Some(k), ..PLAIN });
+    let top =
+        |k| survivors(&[1.0, 3.0, 2.0, 4.0, 2.0, 0.0], SamplingFilters { top_k: Some(k), ..PLAIN });
     assert_eq!(top(1), [3]);
     assert_eq!(top(2), [1, 3]);
     assert_eq!(top(3), [1, 2, 3, 4]);
@@ -49,7 +50,8 @@ fn top_k_keeps_ties() {
 
 #[test]
 fn top_p_keeps_the_token_that_reaches_it_and_its_ties() {
-    let top = |p| survivors(&[0.1, 0.5, 0.05, 0.25, 0.1], Draw { top_p: Some(p), ..PLAIN });
+    let top =
+        |p| survivors(&[0.1, 0.5, 0.05, 0.25, 0.1], SamplingFilters { top_p: Some(p), ..PLAIN });
     assert_eq!(top(0.0), [1]);
     assert_eq!(top(0.49), [1]);
     assert_eq!(top(0.51), [1, 3]);
@@ -59,7 +61,8 @@ fn top_p_keeps_the_token_that_reaches_it_and_its_ties() {
 
 #[test]
 fn min_p_is_a_share_of_the_largest() {
-    let above = |p| survivors(&[0.4, 0.1, 0.4, 0.06, 0.04], Draw { min_p: Some(p), ..PLAIN });
+    let above =
+        |p| survivors(&[0.4, 0.1, 0.4, 0.06, 0.04], SamplingFilters { min_p: Some(p), ..PLAIN });
     assert_eq!(above(1.0), [0, 2]);
     assert_eq!(above(0.2), [0, 1, 2]);
     assert_eq!(above(0.0), [0, 1, 2, 3, 4]);
@@ -68,7 +71,8 @@ fn min_p_is_a_share_of_the_largest() {
 #[test]
 fn typical_p_may_drop_the_likeliest() {
     // The entropy is 1.47, and the surprises are 0.92, 1.61, 1.61, 2.30 and 2.30.
-    let near = |p| survivors(&[0.4, 0.2, 0.2, 0.1, 0.1], Draw { typical_p: Some(p), ..PLAIN });
+    let near =
+        |p| survivors(&[0.4, 0.2, 0.2, 0.1, 0.1], SamplingFilters { typical_p: Some(p), ..PLAIN });
     assert_eq!(near(0.1), [1, 2]);
     assert_eq!(near(0.5), [0, 1, 2]);
     assert_eq!(near(0.85), [0, 1, 2, 3, 4]);
@@ -77,9 +81,12 @@ fn typical_p_may_drop_the_likeliest() {
 #[test]
 fn each_filter_sees_what_the_one_before_left() {
     let (weights, top_p) = ([0.4, 0.3, 0.2, 0.1], Some(0.5));
-    assert_eq!(survivors(&weights, Draw { top_p, ..PLAIN }), [0, 1]);
-    assert_eq!(survivors(&weights, Draw { top_k: Some(2), top_p, ..PLAIN }), [0]);
-    assert_eq!(survivors(&weights, Draw { temperature: Some(0.5), top_p, ..PLAIN }), [0]);
+    assert_eq!(survivors(&weights, SamplingFilters { top_p, ..PLAIN }), [0, 1]);
+    assert_eq!(survivors(&weights, SamplingFilters { top_k: Some(2), top_p, ..PLAIN }), [0]);
+    assert_eq!(
+        survivors(&weights, SamplingFilters { temperature: Some(0.5), top_p, ..PLAIN }),
+        [0]
+    );
 }
 
 proptest! {
@@ -103,7 +110,7 @@ proptest! {
         let expected = (0..).zip(&weights).filter(|&(_, weight)| Some(weight) >= least);
         let expected = Vec::from_iter(expected.map(|(token, _)| token));
         let weights = Vec::from_iter(weights.iter().map(|&weight| f32::from(weight)));
-        assert_eq!(survivors(&weights, Draw { top_k: Some(k), top_p: Some(p), ..PLAIN }), expected);
+        assert_eq!(survivors(&weights, SamplingFilters { top_k: Some(k), top_p: Some(p), ..PLAIN }), expected);
     }
 }
 
@@ -112,7 +119,7 @@ fn draws_follow_the_probabilities_over_seeds_rows_and_positions() {
     const DRAWS: usize = 20_000;
     let probabilities = [0.05f32, 0.5, 0.15, 0.3];
     let logits = probabilities.map(|probability| 2.0 * probability.ln());
-    let mut job = job(Some(Draw { temperature: Some(2.0), ..PLAIN }));
+    let mut job = job(Some(SamplingFilters { temperature: Some(2.0), ..PLAIN }));
     for [seed, row, position] in [[1, 0, 0], [0, 1, 0], [0, 0, 1]] {
         let mut draw = |index: usize| {
             job.seed = (seed * index) as u64;
@@ -165,7 +172,7 @@ fn the_penalty_applies_once_to_each_token_of_prompt_and_output() {
 
 #[test]
 fn bans_apply_after_forced_tokens() {
-    for job in [job(None), job(Some(Draw { top_k: Some(1), ..PLAIN }))] {
+    for job in [job(None), job(Some(SamplingFilters { top_k: Some(1), ..PLAIN }))] {
         let choose = |forced: &[Token], banned: &[Token]| {
             let constraints =
                 &TokenConstraints { forced: forced.to_vec(), banned: banned.to_vec() };
@@ -187,7 +194,7 @@ fn a_row_that_has_ended_gives_the_pad_token() {
 
 #[test]
 fn probabilities_that_are_not_finite_give_no_token() {
-    let job = job(Some(Draw { temperature: Some(0.5), top_k: Some(1), ..PLAIN }));
+    let job = job(Some(SamplingFilters { temperature: Some(0.5), top_k: Some(1), ..PLAIN }));
     for logits in [[0.0, f32::NAN], [0.0, f32::MAX], [f32::NEG_INFINITY; 2]] {
         let mut sampler = Sampler::new(&job, 2);
         assert_eq!(sampler.choose(Portable, &input(&job, &logits)), None);

@@ -6,7 +6,7 @@ mod compile;
 use std::rc::Rc;
 
 use crynux_protocol::description::*;
-use crynux_protocol::job::{Draw, Job};
+use crynux_protocol::job::{Job, SamplingFilters};
 use crynux_protocol::plan::RankPlan;
 use crynux_protocol::step::PAGE_TOKENS;
 use tch::{Kind, Tensor};
@@ -271,7 +271,7 @@ fn draws_follow_the_filtered_distribution() {
         .zip(probabilities)
         .for_each(|(&id, probabilities): (_, f32)| logits[id] = probabilities.ln() + 2.0);
     let logits = Tensor::from_slice(&logits).to(rig.stage.device.torch()).repeat([16, 1]);
-    let mut shares = |draw: Option<Draw>, penalty: Option<f64>, banned: &[u32]| {
+    let mut shares = |draw: Option<SamplingFilters>, penalty: Option<f64>, banned: &[u32]| {
         let mut counts = [0.0; 5];
         for seed in 0..128 {
             let mut job = Job { seed, ..Job::greedy(vec![2900], 1) };
@@ -289,21 +289,26 @@ fn draws_follow_the_filtered_distribution() {
         }
         counts
     };
-    let all = Draw::default();
+    let all = SamplingFilters::default();
     for (draw, penalty, banned, weights) in [
         (None, None, &[][..], [1.0, 0.0, 0.0, 0.0, 0.0]),
         (None, Some(3.0), &[], [0.0, 1.0, 0.0, 0.0, 0.0]),
         (Some(all), None, &[], probabilities),
         (
-            Some(Draw { temperature: Some(0.5), ..all }),
+            Some(SamplingFilters { temperature: Some(0.5), ..all }),
             None,
             &[],
             probabilities.map(|probabilities| probabilities * probabilities),
         ),
-        (Some(Draw { top_k: Some(2), ..all }), None, &[7], [0.4, 0.0, 0.2, 0.0, 0.0]),
-        (Some(Draw { top_p: Some(0.7), ..all }), None, &[], [0.4, 0.25, 0.2, 0.0, 0.0]),
-        (Some(Draw { min_p: Some(0.2), ..all }), None, &[], [0.4, 0.25, 0.2, 0.1, 0.0]),
-        (Some(Draw { typical_p: Some(0.4), ..all }), None, &[], [0.0, 0.25, 0.2, 0.0, 0.0]),
+        (Some(SamplingFilters { top_k: Some(2), ..all }), None, &[7], [0.4, 0.0, 0.2, 0.0, 0.0]),
+        (Some(SamplingFilters { top_p: Some(0.7), ..all }), None, &[], [0.4, 0.25, 0.2, 0.0, 0.0]),
+        (Some(SamplingFilters { min_p: Some(0.2), ..all }), None, &[], [0.4, 0.25, 0.2, 0.1, 0.0]),
+        (
+            Some(SamplingFilters { typical_p: Some(0.4), ..all }),
+            None,
+            &[],
+            [0.0, 0.25, 0.2, 0.0, 0.0],
+        ),
     ] {
         let (seen, total) = (shares(draw, penalty, banned), weights.iter().sum::<f32>());
         for (seen, weight) in seen.into_iter().zip(weights) {
@@ -315,7 +320,10 @@ fn draws_follow_the_filtered_distribution() {
             );
         }
     }
-    assert_eq!(shares(Some(Draw { temperature: Some(1e-45), ..all }), None, &[]), [0.0; 5]);
+    assert_eq!(
+        shares(Some(SamplingFilters { temperature: Some(1e-45), ..all }), None, &[]),
+        [0.0; 5]
+    );
 }
 
 #[test]
