@@ -5,18 +5,20 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::OnceLock;
 
+use crynux_launch::ranks::install::Build;
+
 pub fn workspace() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("the crate is inside the workspace")
 }
 
-/// Such as `target/release`, which holds the running program, or the running test in its `deps`.
+/// Such as `target/debug`, which holds the running program, or the running test in its `deps`.
 pub fn profile_dir() -> PathBuf {
     let program = env::current_exe().expect("the program's own path");
     let profile = program.ancestors().skip(1).find(|folder| !folder.ends_with("deps"));
     profile.expect("the program is inside a target folder").to_owned()
 }
 
-/// `cargo test` builds no other package's binaries, so this does, unless `CRYNUX_TESTS_PREBUILT`
+/// A test run builds no other package's binaries, so this does, unless `CRYNUX_TESTS_PREBUILT`
 /// says that they are up to date.
 pub fn launcher() -> PathBuf {
     static READY: OnceLock<bool> = OnceLock::new();
@@ -53,4 +55,10 @@ pub fn build_id() -> &'static str {
         let (_, id) = version.split_once("(build ").expect("a version names its build");
         id.trim_end().trim_end_matches(')').into()
     })
+}
+
+/// The rank under test, for an engine in this process, which then claims the same build.
+pub fn rank_program() -> PathBuf {
+    Build { id: build_id(), rank_sources: &[] }.register();
+    launcher().with_file_name("crynux-rank")
 }

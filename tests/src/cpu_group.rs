@@ -1,18 +1,16 @@
 //! An engine in this process, with real CPU ranks.
 
-use std::path::PathBuf;
 use std::time::Duration;
 
 use crynux_launch::devices::{DeviceKind, DeviceOptions, Machine};
 use crynux_launch::engine::{Engine, EngineOptions, Status};
 use crynux_launch::models::hub::HubOptions;
 use crynux_launch::planner::{ModeChoice, PlanOptions};
-use crynux_launch::ranks::install::Build;
 use crynux_launch::text::llm::Llm;
 use crynux_protocol::description::DType;
 use crynux_protocol::plan::Numerics;
 
-use crate::{Mode, Process, build_id};
+use crate::{Mode, Process, rank_program};
 
 pub struct CpuGroup {
     pub engine: Engine,
@@ -22,8 +20,7 @@ pub struct CpuGroup {
 
 impl CpuGroup {
     /// Ranks of one thread each, whose restarts never run out.
-    pub fn start(ranks: usize, mode: Mode, step_timeout: Duration, rank_program: PathBuf) -> Self {
-        Build { id: build_id(), rank_sources: &[] }.register();
+    pub fn start(ranks: usize, mode: Mode, step_timeout: Duration) -> Self {
         let devices = DeviceOptions {
             device: DeviceKind::Cpu,
             ranks: Some(ranks),
@@ -39,7 +36,7 @@ impl CpuGroup {
         let options = EngineOptions {
             step_timeout,
             max_restarts: u32::MAX,
-            rank_program: rank_program.into(),
+            rank_program: rank_program().into(),
         };
         Self { engine: Engine::start(machine.clone(), &options), machine, plan }
     }

@@ -13,7 +13,7 @@ mod served;
 pub mod stand_in_node;
 mod tiny;
 
-pub use binaries::{build_id, launcher, workspace};
+pub use binaries::{build_id, launcher, rank_program, workspace};
 pub use cpu_group::CpuGroup;
 pub use inputs::{
     DISTILGPT2, SHALLOW_LAYERS, SMOLLM2, chat_task, fetch, shallow_smollm2, shared, windows_text,

@@ -39,7 +39,7 @@ fn main() {
     for mode in [Mode::TensorParallel, Mode::DeviceMap] {
         println!("\n{}", mode.key());
         let timeout = Duration::from_secs(30);
-        let group = CpuGroup::start(options.ranks, mode, timeout, beside_this("crynux-rank"));
+        let group = CpuGroup::start(options.ranks, mode, timeout);
         let llm = group.open(&options.model);
         for rank in 0..options.ranks {
             let [restart, load, replay] =

@@ -5,8 +5,7 @@ use std::time::Duration;
 use crynux_launch::crynux::task::{LlmTask, StockLlm};
 use crynux_launch::engine::TaskEvent;
 use crynux_tests::{
-    CpuGroup, Launch, Mode, Outcome, SMOLLM2, Tiny, chat_task, fetch, holds_within, launcher,
-    run_tasks,
+    CpuGroup, Launch, Mode, Outcome, SMOLLM2, Tiny, chat_task, fetch, holds_within, run_tasks,
 };
 use serde_json::json;
 
@@ -33,8 +32,7 @@ fn tiny_models_equal_transformers_in_every_mode() {
 fn a_search_streams_nothing_and_survives_a_killed_rank() {
     fetch(SMOLLM2);
     let timeout = Duration::from_secs(120);
-    let group =
-        CpuGroup::start(2, Mode::DeviceMap, timeout, launcher().with_file_name("crynux-rank"));
+    let group = CpuGroup::start(2, Mode::DeviceMap, timeout);
     let llm = StockLlm::new(group.open(SMOLLM2));
     let mut job = llm.prepare(&LlmTask::parse(&long_search()).unwrap()).unwrap().request.job;
     job.digest = true;

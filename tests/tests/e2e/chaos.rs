@@ -4,10 +4,11 @@ use crynux_tests::{Launch, launcher};
 
 #[test]
 fn faults_of_every_kind_at_every_moment_change_no_byte() {
-    // Builds the rank program.
+    // The program then need not ask cargo.
     launcher();
     // The timeout is long so that no healthy rank of a loaded machine is taken for stuck.
-    let chaos = Launch::of(env!("CARGO_BIN_EXE_chaos")).option("--faults", "16");
+    let chaos = Launch::of(env!("CARGO_BIN_EXE_chaos")).env("CRYNUX_TESTS_PREBUILT", "1");
+    let chaos = chaos.option("--faults", "16");
     let report = chaos.option("--step-timeout", "8").arg("--verbose").succeeds();
 
     let table = report.lines().skip_while(|line| !line.starts_with("Rounds")).skip(1).take(5);

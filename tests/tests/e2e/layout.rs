@@ -1,4 +1,4 @@
-//! A module of the launcher or the worker uses only those below it.
+//! Which modules may use which: the launcher's order in full, and the worker's `numerics`.
 
 use std::fs;
 use std::path::{Path, PathBuf};

@@ -48,8 +48,7 @@ fn ranks_on_one_core_compute_on_one_thread() {
 
 #[test]
 fn idle_ranks_sleep() {
-    let rank_program = launcher().with_file_name("crynux-rank");
-    let group = CpuGroup::start(3, Mode::TensorParallel, Duration::from_secs(60), rank_program);
+    let group = CpuGroup::start(3, Mode::TensorParallel, Duration::from_secs(60));
     let llm = group.open(shallow_smollm2());
     group.engine.submit(&llm.model, Job::greedy(vec![1, 2, 3], 2)).unwrap().wait().unwrap();
 

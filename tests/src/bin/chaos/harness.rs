@@ -3,7 +3,6 @@
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use crynux_launch::ranks::install::find_rank_program;
 use crynux_launch::ranks::supervisor::Phase;
 use crynux_launch::text::llm::Llm;
 use crynux_protocol::job::Job;
@@ -37,7 +36,7 @@ impl Harness {
         step_timeout: Duration,
         mut random: Random,
     ) -> Self {
-        let group = CpuGroup::start(ranks, mode, step_timeout, find_rank_program());
+        let group = CpuGroup::start(ranks, mode, step_timeout);
         let models = [(); 2].map(|()| group.open(&folder.to_string_lossy()));
         let jobs = batch::jobs(&mut random);
         let alone = |job: &Job| {

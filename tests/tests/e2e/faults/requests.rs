@@ -32,7 +32,7 @@ impl Service {
             step_timeout: Duration::from_secs(60),
             // A rank that went down would halt the engine, and so fail the test.
             max_restarts: 0,
-            rank_program: launcher().with_file_name("crynux-rank").into(),
+            rank_program: rank_program().into(),
         };
         Self { engine: Engine::start(machine.clone(), &options), machine }
     }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use crynux_protocol::description::DType;
 use crynux_protocol::job::{Job, Token};
 use crynux_protocol::plan::Numerics;
-use crynux_tests::{CpuGroup, Mode, SMOLLM2, Tiny, fetch, launcher, python};
+use crynux_tests::{CpuGroup, Mode, SMOLLM2, Tiny, fetch, python};
 use serde_json::{Value, json};
 
 const STEPS: usize = 24;
@@ -26,8 +26,7 @@ type Case<'a> = (&'a str, &'a Path, (DType, f64));
 
 /// One rank runs all of a test's models, since starting a rank costs more than a tiny model's task.
 fn one_rank() -> CpuGroup {
-    let rank_program = launcher().with_file_name("crynux-rank");
-    CpuGroup::start(1, Mode::DeviceMap, Duration::from_secs(120), rank_program)
+    CpuGroup::start(1, Mode::DeviceMap, Duration::from_secs(120))
 }
 
 /// The tiny models' chat template around a message, in their tokens: bytes, and these two.
