@@ -10,7 +10,7 @@ use crynux_launch::planner::{ModeChoice, PlanOptions};
 use crynux_protocol::description::DType;
 use crynux_protocol::job::{Job, SamplingFilters, Token};
 use crynux_protocol::weights::Weights;
-use crynux_tests::launcher;
+use crynux_tests::rank_program;
 
 use crate::stand_ins::{config, wait_until};
 
