@@ -57,8 +57,15 @@ pub fn build_id() -> &'static str {
     })
 }
 
-/// The rank under test, for an engine in this process, which then claims the same build.
+/// The rank under test. This process takes its build id, so that an engine here can start it.
 pub fn rank_program() -> PathBuf {
     Build { id: build_id(), rank_sources: &[] }.register();
     launcher().with_file_name("crynux-rank")
+}
+
+/// Compiles a C file of `tests/fixtures` into a shared library.
+pub fn build_library(source: &str, library: &Path) {
+    let mut cc = Command::new("cc");
+    cc.args(["-shared", "-fPIC", "-pthread"]).arg(workspace().join("tests/fixtures").join(source));
+    assert!(cc.arg("-o").arg(library).status().unwrap().success());
 }

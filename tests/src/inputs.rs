@@ -1,11 +1,13 @@
 //! What tests feed the launcher: real models, recorded cases and task files.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::PathBuf;
-use std::sync::OnceLock;
+use std::sync::{Mutex, OnceLock, PoisonError};
 
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
+use tempfile::NamedTempFile;
 
 use crate::Launch;
 use crate::binaries::workspace;
@@ -16,12 +18,18 @@ pub const DISTILGPT2: &str = "distilbert/distilgpt2";
 /// Enough for a device map of eight stages.
 pub const SHALLOW_LAYERS: usize = 8;
 
-/// Has the launcher bring a hub model into the cache, and returns its folder.
+/// Has the launcher bring a hub model into the cache, and returns its folder. It asks only once,
+/// since `download` hashes the weights.
 pub fn fetch(model: &str) -> PathBuf {
-    let download = || Launch::new("download").arg(model);
-    let cached = download().arg("--offline").finish();
-    let folder = if cached.status.success() { cached.stdout } else { download().succeeds() };
-    folder.trim_end().into()
+    static FOLDERS: Mutex<BTreeMap<String, PathBuf>> = Mutex::new(BTreeMap::new());
+    let mut folders = FOLDERS.lock().unwrap_or_else(PoisonError::into_inner);
+    let folder = folders.entry(model.into()).or_insert_with(|| {
+        let download = || Launch::new("download").arg(model);
+        let cached = download().arg("--offline").finish();
+        let folder = if cached.status.success() { cached.stdout } else { download().succeeds() };
+        folder.trim_end().into()
+    });
+    folder.clone()
 }
 
 /// SmolLM2 cut off after its first layers: real widths, weights and tokenizer at a fraction of the
@@ -69,4 +77,28 @@ pub fn chat_task(model: &str, prompt: &str, generation_config: Value) -> Value {
 /// The text as Notepad saves it: with a byte order mark and CRLF.
 pub fn windows_text(text: &str) -> String {
     format!("\u{feff}{}", text.replace('\n', "\r\n"))
+}
+
+pub fn json_file(value: &Value) -> NamedTempFile {
+    let file = NamedTempFile::new().unwrap();
+    fs::write(&file, value.to_string()).unwrap();
+    file
+}
+
+/// The bytes of a checkpoint. `value` gives each element in turn, from its tensor's name and shape.
+pub fn f32_safetensors(
+    tensors: impl IntoIterator<Item = (String, Vec<usize>)>,
+    mut value: impl FnMut(&str, &[usize]) -> f32,
+) -> Vec<u8> {
+    let (mut header, mut data) = (Map::new(), Vec::new());
+    for (name, shape) in tensors {
+        let start = data.len();
+        for _ in 0..shape.iter().product() {
+            data.extend(value(&name, &shape).to_le_bytes());
+        }
+        let offsets = [start, data.len()];
+        header.insert(name, json!({"dtype": "F32", "shape": shape, "data_offsets": offsets}));
+    }
+    let header = serde_json::to_vec(&header).unwrap();
+    [&(header.len() as u64).to_le_bytes()[..], &header, &data].concat()
 }

@@ -13,10 +13,11 @@ mod served;
 pub mod stand_in_node;
 mod tiny;
 
-pub use binaries::{build_id, launcher, rank_program, workspace};
+pub use binaries::{build_id, build_library, launcher, rank_program, workspace};
 pub use cpu_group::CpuGroup;
 pub use inputs::{
-    DISTILGPT2, SHALLOW_LAYERS, SMOLLM2, chat_task, fetch, shallow_smollm2, shared, windows_text,
+    DISTILGPT2, SHALLOW_LAYERS, SMOLLM2, chat_task, f32_safetensors, fetch, json_file,
+    shallow_smollm2, shared, windows_text,
 };
 pub use launch::{Finished, Launch, Running};
 pub use process::{Footprint, Process, holds_within};

@@ -5,7 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use crate::workspace;
+use crate::{Launch, workspace};
 
 /// Runs a module with the pinned packages.
 pub fn command(module: &str) -> Command {
@@ -13,6 +13,12 @@ pub fn command(module: &str) -> Command {
     let mut python = Command::new(scripts.join("python"));
     python.current_dir(scripts).args(["-m", module]);
     python
+}
+
+/// The same with a deadline, for a script whose processes the test watches.
+pub fn launch(module: &str) -> Launch {
+    let scripts = workspace().join("scripts");
+    Launch::of(scripts.join("python")).within(scripts).option("-m", module)
 }
 
 /// The text of a module, and of every `reference.*` module that it names, directly or not.

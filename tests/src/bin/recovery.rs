@@ -1,7 +1,6 @@
 //! Measures what a fault costs on CPU ranks, what an idle group uses, and how long SIGTERM takes.
 
 use std::io::Read;
-use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -117,12 +116,8 @@ fn time_to_end(command: &mut Command, signal: i32) -> f64 {
 }
 
 fn launcher(subcommand: &str, ranks: usize) -> Command {
-    let mut command = Command::new(beside_this("crynux-launch"));
+    let mut command = Command::new(crynux_tests::launcher());
     command.args([subcommand, "--log", "warn", "--device", "cpu", "--threads", "1"]);
     command.args(["--ranks", &ranks.to_string()]);
     command
-}
-
-fn beside_this(program: &str) -> PathBuf {
-    std::env::current_exe().unwrap().with_file_name(program)
 }

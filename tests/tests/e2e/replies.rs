@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use crynux_tests::{Launch, Served, Tiny, shared, workspace};
+use crynux_tests::{Launch, Served, Tiny, python, shared};
 use serde_json::{Value, json};
 
 const CHAT: &str = "/v1/chat/completions";
@@ -40,9 +40,8 @@ fn essence<'a>(choices: impl Iterator<Item = &'a Value>, key: &str) -> Value {
 /// A case has what the model `says`, whether the prompt opens its `thinking`, any `stop` strings,
 /// and the right `reasoning`, `content` and `calls`.
 fn assert_answers(cases: &[Value]) {
-    let (folder, scripts) = (tempfile::tempdir().unwrap(), workspace().join("scripts"));
-    let python = Launch::of(scripts.join("python")).within(&scripts);
-    let python = python.option("-m", "reference.client.scripted_model").arg(folder.path());
+    let folder = tempfile::tempdir().unwrap();
+    let python = python::launch("reference.client.scripted_model").arg(folder.path());
     let says = cases.iter().map(|case| format!("--says={}", case["says"].as_str().unwrap()));
     python.args(says).succeeds();
     let model = |index: usize| format!("{}/{index}", folder.path().display());

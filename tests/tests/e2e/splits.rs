@@ -1,21 +1,13 @@
 //! A real model's answer depends neither on how it is split nor on what runs beside it.
 
 use std::collections::BTreeSet;
-use std::fs;
 
-use crynux_tests::{Mode, Run, SMOLLM2, chat_task, fetch, run_tasks, shallow_smollm2};
-use serde_json::{Value, json};
-use tempfile::NamedTempFile;
-
-fn task_file(task: &Value) -> NamedTempFile {
-    let file = NamedTempFile::new().unwrap();
-    fs::write(&file, task.to_string()).unwrap();
-    file
-}
+use crynux_tests::{Mode, Run, SMOLLM2, chat_task, fetch, json_file, run_tasks, shallow_smollm2};
+use serde_json::json;
 
 fn run_greedy(model: &str, ranks: usize, mode: Mode) -> Run {
     let task = chat_task(model, "Why is the sea salty?", json!({"max_new_tokens": 16}));
-    run_tasks(&[task_file(&task)], ranks, mode)
+    run_tasks(&[json_file(&task)], ranks, mode)
 }
 
 fn of_each_rank(run: &Run, key: &str) -> Vec<u64> {
@@ -69,7 +61,7 @@ fn interleaved_sampled_tasks_equal_their_solo_runs() {
         });
         let mut task = chat_task(shallow_smollm2(), prompt, sampling);
         task["seed"] = seed.into();
-        task_file(&task)
+        json_file(&task)
     });
 
     let solo: Vec<_> =

@@ -2,12 +2,13 @@
 
 use std::fs;
 use std::path::PathBuf;
-use std::process::Command;
 use std::time::Duration;
 
 use crynux_tests::injection::{CARDS_FILE, Injection, JOURNAL_FILE, SCRIPT_FILE};
-use crynux_tests::{Finished, Launch, Mode, chat_task, holds_within};
-use serde_json::{Map, Value, json};
+use crynux_tests::{
+    Finished, Launch, Mode, build_library, chat_task, f32_safetensors, holds_within,
+};
+use serde_json::{Value, json};
 use tempfile::TempDir;
 
 pub const MODES: [Mode; 2] = [Mode::TensorParallel, Mode::DeviceMap];
@@ -69,10 +70,7 @@ impl Rig {
     }
 
     pub fn command_on_cards(&self, command: &str, mode: Mode) -> Launch {
-        let source = concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures/nvml_stub.c");
-        let mut cc = Command::new("cc");
-        cc.args(["-shared", "-fPIC", source, "-o"]).arg(self.path("libnvidia-ml.so.1"));
-        assert!(cc.status().unwrap().success());
+        build_library("nvml_stub.c", &self.path("libnvidia-ml.so.1"));
         self.write(CARDS_FILE, cards(&[("ok", 24_000); 3]) + "driver 580.95.05 13000\n");
         let launch = Launch::new(command).env("LD_LIBRARY_PATH", self.0.path());
         self.with_stand_ins(launch.env("NVML_STUB_SCRIPT", self.path(CARDS_FILE)), mode)
@@ -141,15 +139,9 @@ fn zero_weights() -> Vec<u8> {
             shapes.push((format!("layers.{layer}.{module}"), vec![WIDTH; dimensions]));
         }
     }
-    let (mut header, mut end) = (Map::new(), 0);
-    for (module, shape) in shapes {
-        let start = end;
-        end += 4 * shape.iter().product::<usize>();
-        let entry = json!({"dtype": "F32", "shape": shape, "data_offsets": [start, end]});
-        header.insert(format!("model.{module}.weight"), entry);
-    }
-    let header = serde_json::to_vec(&header).unwrap();
-    [(header.len() as u64).to_le_bytes().to_vec(), header, vec![0; end]].concat()
+    let tensors =
+        shapes.into_iter().map(|(module, shape)| (format!("model.{module}.weight"), shape));
+    f32_safetensors(tensors, |_, _| 0.0)
 }
 
 /// The stream is that of a run with no fault, and the log says each of these things.

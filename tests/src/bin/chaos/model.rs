@@ -2,8 +2,8 @@
 
 use std::fs;
 
-use crynux_tests::Random;
-use serde_json::{Map, json};
+use crynux_tests::{Random, f32_safetensors};
+use serde_json::json;
 use tempfile::TempDir;
 
 pub const VOCAB: usize = 384;
@@ -14,16 +14,11 @@ const HEADS: usize = 12;
 const KV_HEADS: usize = 6;
 
 pub fn write(random: &mut Random) -> TempDir {
-    let (mut header, mut data) = (Map::new(), Vec::new());
-    for (name, shape) in tensors() {
-        let (start, centre) = (data.len(), if shape.len() == 1 { 1.0 } else { 0.0 });
-        for _ in 0..shape.iter().product() {
-            data.extend((centre + 0.3 * (random.fraction() - 0.5)).to_le_bytes());
-        }
-        let entry = json!({"dtype": "F32", "shape": shape, "data_offsets": [start, data.len()]});
-        header.insert(name + ".weight", entry);
-    }
-    let header = serde_json::to_vec(&header).unwrap();
+    let tensors = tensors().into_iter().map(|(name, shape)| (name + ".weight", shape));
+    let weights = f32_safetensors(tensors, |_, shape| {
+        let centre = if shape.len() == 1 { 1.0 } else { 0.0 };
+        centre + 0.3 * (random.fraction() - 0.5)
+    });
     let config = json!({
         "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",
@@ -38,7 +33,6 @@ pub fn write(random: &mut Random) -> TempDir {
     });
 
     let folder = tempfile::tempdir().unwrap();
-    let weights = [&(header.len() as u64).to_le_bytes()[..], &header, &data].concat();
     fs::write(folder.path().join("model.safetensors"), weights).unwrap();
     fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
     folder

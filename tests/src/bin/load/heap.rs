@@ -1,11 +1,10 @@
 //! The live heap of other processes, through `tests/fixtures/heap_probe.c`.
 
 use std::fs;
-use std::process::Command;
 use std::thread;
 use std::time::Duration;
 
-use crynux_tests::{Launch, Process, workspace};
+use crynux_tests::{Launch, Process, build_library};
 use tempfile::TempDir;
 
 const LIBRARY: &str = "heap_probe.so";
@@ -15,10 +14,7 @@ pub struct HeapProbe(TempDir);
 impl HeapProbe {
     pub fn build() -> Self {
         let folder = tempfile::tempdir().unwrap();
-        let mut cc = Command::new("cc");
-        cc.args(["-shared", "-fPIC", "-pthread"])
-            .arg(workspace().join("tests/fixtures/heap_probe.c"));
-        assert!(cc.arg("-o").arg(folder.path().join(LIBRARY)).status().unwrap().success());
+        build_library("heap_probe.c", &folder.path().join(LIBRARY));
         Self(folder)
     }
 

@@ -3,10 +3,9 @@
 use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::PathBuf;
-use std::process::Command;
 
 use crynux_tests::injection::{CARDS_FILE, Injection, SCRIPT_FILE};
-use crynux_tests::{Launch, launcher, workspace};
+use crynux_tests::{Launch, build_library, rank_program, workspace};
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -22,13 +21,11 @@ impl Rig {
         for (source, library) in
             [("nvml_stub.c", "libnvidia-ml.so.1"), ("cuda_stub.c", "libcuda.so")]
         {
-            let mut cc = Command::new("cc");
-            cc.args(["-shared", "-fPIC"]).arg(workspace().join("tests/fixtures").join(source));
-            assert!(cc.arg("-o").arg(rig.path(library)).status().unwrap().success());
+            build_library(source, &rig.path(library));
         }
         for (target, link) in [
             (workspace().join("tests/tests/e2e/doctor/rank.sh"), "rank"),
-            (launcher().with_file_name("crynux-rank"), "real-rank"),
+            (rank_program(), "real-rank"),
             (env!("CARGO_BIN_EXE_stand-in-rank").into(), "stand-in"),
         ] {
             symlink(target, rig.path(link)).unwrap();

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use crynux_launch::crynux::verify::Libtorch;
-use crynux_tests::{Launch, Tiny, build_id, launcher, workspace};
+use crynux_tests::{Launch, Tiny, build_id, launcher, rank_program, workspace};
 use tempfile::TempDir;
 
 /// It has the real cargo check the unpacked workspace, and then brings a finished rank.
@@ -19,12 +19,8 @@ install -D "$RANK" "$7/release/crynux-rank"
 
 struct Prefix(TempDir);
 
-fn real_rank() -> PathBuf {
-    launcher().with_file_name("crynux-rank")
-}
-
 fn libtorch() -> Libtorch {
-    Libtorch::loaded_by(&real_rank()).unwrap()
+    Libtorch::loaded_by(&rank_program()).unwrap()
 }
 
 impl Prefix {
@@ -37,7 +33,7 @@ impl Prefix {
 
     fn of_archive(libtorch_version: &str) -> Self {
         let prefix = Self::new();
-        prefix.put("libexec/crynux-launch/crynux-rank", &real_rank());
+        prefix.put("libexec/crynux-launch/crynux-rank", &rank_program());
         prefix.write("libexec/crynux-launch/libtorch-version", libtorch_version);
         prefix.write("tools/cargo", "#!/bin/sh\nexit 127");
         prefix
@@ -66,7 +62,7 @@ impl Prefix {
             .env("CARGO_TARGET_DIR", self.path("target"))
             .env("REAL_CARGO", env!("CARGO"))
             .env("WORKSPACE", workspace())
-            .env("RANK", real_rank())
+            .env("RANK", rank_program())
             .env("JOURNAL", self.path("journal"))
     }
 

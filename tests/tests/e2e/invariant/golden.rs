@@ -6,10 +6,13 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::{env, fs};
 
-use crynux_tests::{Mode, Random, SMOLLM2, Tiny, chat_task, fetch, run_tasks_in, workspace};
-use serde_json::{Map, Value, json};
+use crynux_tests::{
+    Mode, Random, SMOLLM2, Tiny, chat_task, f32_safetensors, fetch, json_file, run_tasks_in,
+    workspace,
+};
+use serde_json::{Value, json};
 
-use super::rig::{invariant, json_file};
+use super::rig::invariant;
 
 const DTYPES: [&str; 3] = ["float32", "float16", "bfloat16"];
 /// Longer than a page, a sliding window and a chunk of linear attention.
@@ -64,24 +67,19 @@ fn redraw_weights(model: &Path) {
         serde_json::from_slice(&file[8..][..length]).unwrap();
     tensors.remove("__metadata__");
 
-    let (mut random, mut header, mut data) = (Random(1), Map::new(), Vec::new());
-    for (name, tensor) in tensors {
-        let shape: Vec<usize> = serde_json::from_value(tensor["shape"].clone()).unwrap();
-        let (mean, range) = match shape[..] {
+    let shape = |tensor: Value| serde_json::from_value(tensor["shape"].clone()).unwrap();
+    let shapes = tensors.into_iter().map(|(name, tensor)| (name, shape(tensor)));
+    let mut random = Random(1);
+    let weights = f32_safetensors(shapes, |name, shape| {
+        let (mean, range) = match shape {
             _ if name.ends_with(".bias") => (0.0, 0.3),
             _ if name.ends_with("A_log") => (-3.0, 3.0),
             [_] => (1.0, 0.6),
             _ => (0.0, 4.0 / (shape[shape.len() - 1] as f32).sqrt()),
         };
-        let start = data.len();
-        for _ in 0..shape.iter().product() {
-            data.extend((mean + range * (random.fraction() - 0.5)).to_le_bytes());
-        }
-        let offsets = [start, data.len()];
-        header.insert(name, json!({"dtype": "F32", "shape": shape, "data_offsets": offsets}));
-    }
-    let header = serde_json::to_vec(&header).unwrap();
-    fs::write(path, [&(header.len() as u64).to_le_bytes()[..], &header, &data].concat()).unwrap();
+        mean + range * (random.fraction() - 0.5)
+    });
+    fs::write(path, weights).unwrap();
 }
 
 #[test]

@@ -2,11 +2,11 @@
 
 use std::fs;
 
-use crynux_tests::{Launch, Mode, SMOLLM2, Tiny, chat_task, fetch, run_tasks_in};
+use crynux_tests::{Launch, Mode, SMOLLM2, Tiny, chat_task, fetch, json_file, run_tasks_in};
 use serde_json::json;
 use sha2::{Digest, Sha256};
 
-use super::rig::{invariant, json_file};
+use super::rig::invariant;
 
 #[test]
 fn the_file_holds_what_the_digest_hashes() {

@@ -4,11 +4,11 @@
 use std::collections::BTreeSet;
 use std::sync::LazyLock;
 
-use crynux_tests::{Mode, Outcome, chat_task, run_tasks_in, shallow_smollm2};
+use crynux_tests::{Mode, Outcome, chat_task, json_file, run_tasks_in, shallow_smollm2};
 use serde_json::json;
 use tempfile::NamedTempFile;
 
-use super::rig::{invariant, json_file};
+use super::rig::invariant;
 
 /// The prompt has 30 tokens and one more for each word. An odd seed samples.
 fn task(seed: usize, words: usize, new_tokens: usize, rows: usize) -> NamedTempFile {

@@ -1,10 +1,9 @@
 //! Cards that a stand-in for NVML describes, behind an API key.
 
 use std::fs;
-use std::process::Command;
 
 use crynux_tests::stand_in_node::Node;
-use crynux_tests::{Launch, Reply, Served};
+use crynux_tests::{Launch, Reply, Served, build_library};
 
 use super::browser::Browser;
 
@@ -26,10 +25,7 @@ fn cards_are_shown_live_to_whoever_has_the_key() {
         fs::write(path("draft"), script).unwrap();
         fs::rename(path("draft"), path("cards")).unwrap();
     };
-    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures/nvml_stub.c");
-    let mut cc = Command::new("cc");
-    cc.args(["-shared", "-fPIC", source, "-o"]).arg(path("libnvidia-ml.so.1"));
-    assert!(cc.status().unwrap().success());
+    build_library("nvml_stub.c", &path("libnvidia-ml.so.1"));
     set_cards(cards("ok", "97 71"));
     let mut served = Served::start(
         (Launch::new("node").arg("--unverified").option("--api-key", "sesame"))

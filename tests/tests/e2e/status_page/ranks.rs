@@ -6,7 +6,7 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::thread;
 
 use crynux_tests::stand_in_node::Worker;
-use crynux_tests::{Launch, Process, Served, chat_task, launcher};
+use crynux_tests::{Launch, Process, Served, chat_task, rank_program};
 use serde_json::{Value, json};
 
 use super::HOSTILE;
@@ -15,7 +15,7 @@ use crate::node::rig::{Rig, SHORT_RESULT, SNAPSHOT, short_task, stop};
 
 /// A worker whose new ranks wait to start for as long as the rig has a file named `gate`.
 fn start(rig: &Rig) -> (Served, Worker) {
-    let (gate, rank) = (rig.path("gate"), launcher().with_file_name("crynux-rank"));
+    let (gate, rank) = (rig.path("gate"), rank_program());
     let (gate, rank) = (gate.display(), rank.display());
     let script =
         format!("#!/bin/sh\nwhile [ -e '{gate}' ]; do sleep 0.05; done\nexec '{rank}' \"$@\"\n");
