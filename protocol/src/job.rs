@@ -39,6 +39,9 @@ pub struct Sampling {
     pub draw: Option<SamplingFilters>,
     /// With beams the fields above apply to log-probabilities, and the rows compete.
     pub beams: Option<Beams>,
+    /// Under `reference`, copies the logits to the CPU and does all of the above there. A card
+    /// rounds differently, and has another random number generator.
+    pub on_host: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

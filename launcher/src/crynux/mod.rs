@@ -11,3 +11,5 @@ pub mod delegate;
 pub mod wire;
 
 pub mod task;
+
+pub mod release;

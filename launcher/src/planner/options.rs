@@ -1,7 +1,7 @@
 //! The planner's command-line options.
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use crynux_protocol::plan::Numerics;
+use crynux_protocol::plan::{Numerics, Transformers};
 
 #[derive(clap::Args, Clone, Debug, Default)]
 pub struct PlanOptions {
@@ -29,6 +29,10 @@ pub struct PlanOptions {
     /// Split an image pipeline over all ranks even where each could hold a copy, to save memory
     #[arg(long, env = "CRYNUX_LAUNCH_SPLIT_PIPELINE", hide_short_help = true)]
     pub split_pipeline: bool,
+
+    /// Chosen by a Crynux task's release.
+    #[arg(skip)]
+    pub transformers: Transformers,
 }
 
 #[derive(clap::ValueEnum, Clone, Copy, Debug, Default, PartialEq, Eq)]

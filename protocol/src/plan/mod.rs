@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::numerics::{Batching, KvCache, Numerics};
+pub use self::numerics::{Batching, KvCache, Numerics, Transformers};
 pub use self::shards::Shard;
 use crate::description::{DType, Description};
 

@@ -19,6 +19,14 @@ pub enum Numerics {
     Invariant,
 }
 
+/// The release of transformers whose arithmetic `reference` has.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Transformers {
+    #[default]
+    V5_14,
+    V5_19,
+}
+
 /// How a rank keeps keys and values.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum KvCache {

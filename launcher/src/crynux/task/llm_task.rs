@@ -3,7 +3,8 @@
 use crynux_protocol::description::DType;
 
 use super::fields::{Field, Fields};
-use super::{Message, TaskError, syntax};
+use super::{Message, ModelKey, TaskError, syntax};
+use crate::crynux::release::{self, Release};
 use crate::text::prompt::{Entries, Json};
 
 /// Room for a conversation with many images.
@@ -11,7 +12,10 @@ pub const MAX_TASK_BYTES: u64 = 64 << 20;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct LlmTask {
+    /// Whose rules it is run by.
+    pub release: &'static Release,
     pub model: String,
+    pub revision: Option<String>,
     pub messages: Vec<Message>,
     pub tools: Option<Vec<Entries>>,
     pub generation_config: GenerationConfig,
@@ -51,6 +55,15 @@ impl LlmTask {
         json: &str,
         ignored: &mut dyn FnMut(String),
     ) -> Result<Self, TaskError> {
+        Self::parse_for(&release::V3_5, json, ignored)
+    }
+
+    /// Parses it as a worker of `release` does, whatever the task's own `version` says.
+    pub fn parse_for(
+        release: &'static Release,
+        json: &str,
+        ignored: &mut dyn FnMut(String),
+    ) -> Result<Self, TaskError> {
         if json.len() as u64 > MAX_TASK_BYTES {
             return Err(TaskError::unsupported(format_args!(
                 "a task over {} MiB",
@@ -60,7 +73,9 @@ impl LlmTask {
         let mut fields = Fields::of_task(syntax::parse(json)?)?;
         let dtype = |name: Field| name.one_of(&["float16", "bfloat16", "float32", "auto"]);
         let task = Self {
+            release,
             model: fields.required("model")?.non_empty_string()?,
+            revision: None,
             messages: fields.required("messages")?.list(|it| Message::read(it, ignored))?,
             tools: fields.nullable("tools", |tools| tools.list(Field::object))?,
             generation_config: fields
@@ -78,6 +93,11 @@ impl LlmTask {
             ));
         }
         Ok(task)
+    }
+
+    pub fn model_key(&self) -> ModelKey {
+        let Self { release, model, revision, dtype, .. } = self;
+        ModelKey { name: model.clone(), revision: revision.clone(), dtype: *dtype, release }
     }
 
     pub fn has_custom_template(&self) -> bool {

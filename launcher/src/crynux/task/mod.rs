@@ -25,4 +25,4 @@ pub use llm_task::{GenerationConfig, LlmTask, MAX_TASK_BYTES};
 pub use message::{Block, Content, Message};
 pub use prepare::{Executor, PreparedLlmTask, prepare, prepare_with_processor};
 pub use result::{Choice, FinishReason, LlmResult, Usage};
-pub use stock_llm::{RunningLlmTask, StockLlm};
+pub use stock_llm::{ModelKey, RunningLlmTask, StockLlm};

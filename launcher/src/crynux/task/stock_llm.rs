@@ -3,14 +3,36 @@
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
+use crynux_protocol::description::DType;
+
 use super::{
     Executor, LlmResult, LlmTask, PreparedLlmTask, RunError, TaskError, prepare,
     prepare_with_processor,
 };
-use crate::engine::{Completion, Engine, Finish, Task, TaskEvent};
+use crate::crynux::release::Release;
+use crate::devices::Machine;
+use crate::engine::{Completion, Engine, Finish, OpenError, Task, TaskEvent};
+use crate::models::hub::HubOptions;
+use crate::planner::PlanOptions;
 use crate::text::generation::GenerationDefaults;
 use crate::text::llm::{Llm, Preprocessor};
 use crate::text::prompt::{Tokenizer, TokenizerMode};
+
+/// All of a task that decides which model is opened for it.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct ModelKey {
+    pub name: String,
+    pub revision: Option<String>,
+    /// `None` is the checkpoint's dtype.
+    pub dtype: Option<DType>,
+    pub release: &'static Release,
+}
+
+impl ModelKey {
+    pub fn hub_options(&self, hub: &HubOptions) -> HubOptions {
+        HubOptions { revision: self.revision.clone().or(hub.revision.clone()), ..hub.clone() }
+    }
+}
 
 pub struct StockLlm {
     /// Its weights and plan can also serve other front ends. Its tokenizer is not used here.
@@ -22,6 +44,16 @@ impl StockLlm {
     pub fn new(base: impl Into<Arc<Llm>>) -> Self {
         // transformers builds the tokenizer class that the model names, even a wrong one.
         Self { base: base.into(), preprocessor: Preprocessor::new(TokenizerMode::AutoTokenizer) }
+    }
+
+    pub fn open(
+        key: &ModelKey,
+        machine: &Machine,
+        plan: &PlanOptions,
+        hub: &HubOptions,
+    ) -> Result<Self, OpenError> {
+        let plan = PlanOptions { transformers: key.release.transformers, ..plan.clone() };
+        Llm::open(&key.name, key.dtype, machine, &plan, &key.hub_options(hub)).map(Self::new)
     }
 
     pub fn tokenizer(&self) -> Result<&Tokenizer, TaskError> {
@@ -87,6 +119,15 @@ impl StockLlm {
         let tokenizer = self.tokenizer()?.clone();
         let task = engine.submit(&self.base.model, prepared.request.take_request())?;
         Ok(RunningLlmTask { prepared, tokenizer, task })
+    }
+
+    /// The result of a job that the caller has submitted itself.
+    pub fn result(
+        &self,
+        prepared: &PreparedLlmTask,
+        completion: &Completion,
+    ) -> Result<LlmResult, TaskError> {
+        result(prepared, self.tokenizer()?, completion)
     }
 }
 

@@ -35,7 +35,7 @@ impl Features {
             images,
             uses_long_rope,
             rows,
-            sampling: Sampling { repetition_penalty, rules: _, draw, beams },
+            sampling: Sampling { repetition_penalty, rules: _, draw, beams, on_host: _ },
             max_new_tokens,
             seed: _,
             eos_tokens: _,

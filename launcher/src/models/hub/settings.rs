@@ -21,6 +21,10 @@ pub struct HubOptions {
     #[arg(long, env = "CRYNUX_LAUNCH_OFFLINE", value_parser = BoolishValueParser::new())]
     pub offline: bool,
 
+    /// The commit, branch or tag of the model to use. `None` is the cached `main`.
+    #[arg(skip)]
+    pub revision: Option<String>,
+
     /// A proxy that overrides the environment's, as `[http://][USER[:PASSWORD]@]HOST:PORT`.
     #[arg(skip)]
     pub proxy: Option<String>,

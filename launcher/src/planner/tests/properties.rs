@@ -59,7 +59,7 @@ prop_compose! {
         context in proptest::option::of(1..100_000usize),
         numerics in select(vec![Numerics::Reference, Numerics::Invariant]),
     ) -> PlanOptions {
-        PlanOptions { mode, tp_fallback, context, numerics: Some(numerics), split_pipeline: false }
+        PlanOptions { mode, tp_fallback, context, numerics: Some(numerics), ..PlanOptions::default() }
     }
 }
 

@@ -57,6 +57,7 @@ pub fn build_job(
             rules: rules(defaults, &eos_tokens, prompt.len(), max_new_tokens)?,
             draw: do_sample.then(|| draw(params, defaults)).transpose()?,
             beams,
+            on_host: false,
         },
         pad_token: pad_token.or(eos_tokens.first().copied()).unwrap_or(0),
         prompt,
