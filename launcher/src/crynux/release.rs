@@ -57,6 +57,8 @@ pub static V3_8: Release = Release {
     runs_unets: false,
 };
 
+pub static NEWEST: &Release = &V3_8;
+
 impl Release {
     /// The rules of a worker that announces `version`. Those between and after the described
     /// releases are not known.

@@ -6,7 +6,6 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use anyhow::{Context, Result, ensure};
-use crynux_protocol::description::DType;
 
 use super::args::{Args, log_plan};
 use super::logits::enable_recording;
@@ -20,12 +19,11 @@ use crate::cli::options::print;
 use crate::cli::progress;
 use crate::crynux::task::image_task::{ImageTask, image_path};
 use crate::crynux::task::{
-    LlmTask, MAX_TASK_BYTES, RunError, RunningLlmTask, StockLlm, TaskError, Usage,
+    LlmTask, MAX_TASK_BYTES, ModelKey, RunError, RunningLlmTask, StockLlm, TaskError, Usage,
 };
 use crate::devices::{DeviceKind, Machine};
 use crate::engine::{Engine, EngineError};
 use crate::imagegen::{ImageModel, ImageRequest, RunningImageTask};
-use crate::text::llm::Llm;
 use crate::util::atomic_file::write_atomically;
 use crate::util::text_file;
 
@@ -124,7 +122,7 @@ struct Batch<'a> {
     args: &'a Args,
     machine: Machine,
     engine: Engine,
-    models: HashMap<(String, Option<DType>), Rc<StockLlm>>,
+    models: HashMap<ModelKey, Rc<StockLlm>>,
     image_models: Vec<ImageModel>,
 }
 
@@ -183,12 +181,11 @@ impl Batch<'_> {
             "an LLM task has no latents; --logits keeps its logits"
         );
         let shared = &self.args.shared;
-        let (llm, is_new) = match self.models.entry((task.model.clone(), task.dtype)) {
+        let (llm, is_new) = match self.models.entry(task.model_key()) {
             Entry::Occupied(known) => (known.get().clone(), false),
             Entry::Vacant(new) => {
-                let llm =
-                    Llm::open(&task.model, task.dtype, &self.machine, &shared.plan, &shared.hub);
-                (new.insert(Rc::new(StockLlm::new(llm.map_err(TaskError::from)?))).clone(), true)
+                let llm = StockLlm::open(new.key(), &self.machine, &shared.plan, &shared.hub);
+                (new.insert(Rc::new(llm.map_err(TaskError::from)?)).clone(), true)
             }
         };
         self.engine.preload(&llm.base.model);

@@ -1,5 +1,7 @@
 //! Where the stock worker is known to give different results from ours.
 
+use crynux_protocol::plan::Transformers;
+
 use super::generation::is_plain_greedy;
 use super::{Executor, LlmTask, StockLlm, images_differ_from_stock};
 
@@ -35,17 +37,11 @@ impl StockLlm {
         if llm.missing_tower.is_some() && !is_plain_greedy(task, defaults) {
             return Some("the stock worker spends the task's random draws on the missing tower");
         }
-        // Stock leaves these prompts' ids on the CPU, and transformers moves the logits to them.
-        let samples_on_host = self.executor() == Executor::TensorParallel || task.has_images();
-        if llm.is_on_gpus && samples_on_host && !is_plain_greedy(task, defaults) {
-            return Some(
-                "under tensor parallel or with images, the stock worker chooses tokens on the CPU, \
-                 which gives different results for anything but plain greedy",
-            );
-        }
         let model = llm.model.description();
-        let copies_head =
-            self.executor() == Executor::TensorParallel && model.tied_head && model.head_in_tp_plan;
+        let copies_head = task.release.transformers == Transformers::V5_14
+            && self.executor() == Executor::TensorParallel
+            && model.tied_head
+            && model.head_in_tp_plan;
         (copies_head && !is_plain_greedy(task, defaults)).then_some(
             "with a tied head under tensor parallel, the stock worker fails or gives different results \
              for anything but plain greedy; --mode device-map matches it",
@@ -67,8 +63,6 @@ mod tests {
     use crate::models::{FileSet, ModelConfig};
     use crate::planner::PlanOptions;
     use crate::text::llm::Llm;
-
-    const ON_THE_CPU: &str = "chooses tokens on the CPU";
 
     fn cards(count: usize) -> Machine {
         machine((0..count).map(|index| Device::Cuda { uuid: format!("GPU-{index}") }))
@@ -97,20 +91,21 @@ mod tests {
     }
 
     fn task(settings: &Value, has_image: bool) -> LlmTask {
+        task_for("3.5.0", settings, has_image)
+    }
+
+    fn task_for(version: &str, settings: &Value, has_image: bool) -> LlmTask {
         let image = json!([{"type": "image", "base64": "AAAA"}]);
         let messages =
             json!([{"role": "user", "content": if has_image { image } else { "a".into() }}]);
-        let task = json!({"model": "a/b", "messages": messages, "generation_config": settings});
+        let task = json!({
+            "version": version, "model": "a/b", "messages": messages, "generation_config": settings,
+        });
         LlmTask::parse(&task.to_string()).unwrap()
     }
 
     /// `generation` is the model's own `generation_config.json`.
-    fn reason(
-        config: &Value,
-        generation: Value,
-        machine: &Machine,
-        task: &LlmTask,
-    ) -> &'static str {
+    fn open(config: &Value, generation: Value, machine: &Machine) -> StockLlm {
         let folder = tempfile::tempdir().unwrap();
         let words = json!({"model": {"type": "WordLevel", "vocab": {"a": 0}, "unk_token": "a"}});
         fs::write(folder.path().join("tokenizer.json"), words.to_string()).unwrap();
@@ -121,35 +116,44 @@ mod tests {
         let llm = Llm::new(path, files, config, Weights::Random, dtype, machine, &options).unwrap();
         let llm = StockLlm::new(llm);
         llm.tokenizer().unwrap();
-        llm.differs_from_stock(task).unwrap_or_default()
+        llm
+    }
+
+    fn reason(
+        config: &Value,
+        generation: Value,
+        machine: &Machine,
+        task: &LlmTask,
+    ) -> &'static str {
+        open(config, generation, machine).differs_from_stock(task).unwrap_or_default()
     }
 
     #[test]
-    fn cards_match_only_plain_greedy_under_tensor_parallel_or_with_images() {
+    fn cards_choose_tokens_on_the_host_where_the_stock_worker_does() {
         let (llama, greedy) = (decoder("llama"), json!({"temperature": 0.5}));
         let others = [
             json!({"do_sample": true}),
             json!({"num_beams": 2}),
             json!({"repetition_penalty": 1.1}),
         ];
-        for (machine, has_image, differs) in [
-            (cards(1), false, false),
-            (cards(2), false, true),
-            (cards(3), false, false),
-            (cards(1), true, true),
-            (cards(2), true, true),
-            (cards(3), true, true),
-            (cpu_ranks(2), false, false),
-            (cpu_ranks(1), true, false),
+        for (version, machine, text, with_image) in [
+            ("3.5.0", cards(1), false, true),
+            ("3.5.0", cards(2), true, true),
+            ("3.5.0", cards(3), false, true),
+            ("3.5.0", cpu_ranks(2), false, false),
+            ("3.8.0", cards(2), false, false),
         ] {
-            let why = |own, asked| reason(&llama, own, &machine, &task(asked, has_image));
-            assert_eq!(why(json!({}), &greedy), "");
+            let on_host = |own, asked| {
+                let (llm, task) = (open(&llama, own, &machine), task_for(version, asked, false));
+                assert_eq!(llm.differs_from_stock(&task), None);
+                assert_eq!(llm.samples_on_host(&task_for(version, asked, true)), with_image);
+                llm.prepare(&task).unwrap().job().sampling.on_host
+            };
+            assert!(!on_host(json!({}), &greedy));
             for settings in &others {
                 // The model's own settings count as much as the task's.
-                for why in [why(json!({}), settings), why(settings.clone(), &greedy)] {
-                    let is_right = if differs { why.contains(ON_THE_CPU) } else { why.is_empty() };
-                    assert!(is_right, "{settings}, image {has_image}, {machine:?}: {why:?}");
-                }
+                let found = [on_host(json!({}), settings), on_host(settings.clone(), &greedy)];
+                assert_eq!(found, [text; 2], "{version}, {settings}, {machine:?}");
             }
         }
     }
@@ -162,6 +166,8 @@ mod tests {
             |ranks, settings| reason(&tied, json!({}), &cpu_ranks(ranks), &task(&settings, false));
         assert!(why(2, json!({"do_sample": true})).contains("tied head"));
         assert_eq!([why(2, json!({})), why(3, json!({"do_sample": true}))], [""; 2]);
+        let newer = task_for("3.8.0", &json!({"do_sample": true}), false);
+        assert_eq!(reason(&tied, json!({}), &cpu_ranks(2), &newer), "");
     }
 
     #[test]

@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 
+use crate::crynux::release;
 use crate::engine::EngineError;
 use crate::ranks::supervisor::HaltReason;
 
@@ -61,6 +62,11 @@ impl TaskError {
     /// The error for something that the stock worker may run but we cannot.
     pub(super) fn unsupported(what: impl Display) -> Self {
         Self::execution(format_args!("{what} is not supported"))
+    }
+
+    pub(super) fn newer_release() -> Self {
+        let newest = release::NEWEST.version;
+        Self::unsupported(format_args!("a task for a newer stock worker than {newest}"))
     }
 
     fn new(kind: TaskErrorKind, detail: impl Display) -> Self {

@@ -32,6 +32,11 @@ impl Fields {
         self.entries.iter().all(|(key, _)| keys.contains(&key.as_str()))
     }
 
+    /// The last value of `key`, which stays unread.
+    pub fn peek(&self, key: &str) -> Option<&Json> {
+        self.entries.iter().rfind(|(name, _)| name == key).map(|(_, value)| value)
+    }
+
     /// The paths of the keys that have not been read.
     pub fn unread(&self) -> impl Iterator<Item = String> {
         let left = self.entries.iter().enumerate().filter(|(at, _)| !self.taken.contains(at));

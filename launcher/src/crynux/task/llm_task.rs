@@ -4,7 +4,7 @@ use crynux_protocol::description::DType;
 
 use super::fields::{Field, Fields};
 use super::{Message, ModelKey, TaskError, syntax};
-use crate::crynux::release::{self, Release};
+use crate::crynux::release::Release;
 use crate::text::prompt::{Entries, Json};
 
 /// Room for a conversation with many images.
@@ -44,7 +44,8 @@ pub struct GenerationConfig {
 }
 
 impl LlmTask {
-    /// Checks the schema only. [`prepare`](super::prepare()) checks that the values can run.
+    /// Checks only the schema, of the release that the task's `version` names.
+    /// [`prepare`](super::prepare()) checks that the values can run.
     pub fn parse(json: &str) -> Result<Self, TaskError> {
         Self::parse_reporting_ignored(json, &mut drop)
     }
@@ -55,7 +56,10 @@ impl LlmTask {
         json: &str,
         ignored: &mut dyn FnMut(String),
     ) -> Result<Self, TaskError> {
-        Self::parse_for(&release::V3_5, json, ignored)
+        let fields = fields_of(json)?;
+        let release = Release::of_task(fields.peek("version").and_then(Json::as_str))
+            .ok_or_else(TaskError::newer_release)?;
+        Self::read(release, fields, ignored)
     }
 
     /// Parses it as a worker of `release` does, whatever the task's own `version` says.
@@ -64,13 +68,14 @@ impl LlmTask {
         json: &str,
         ignored: &mut dyn FnMut(String),
     ) -> Result<Self, TaskError> {
-        if json.len() as u64 > MAX_TASK_BYTES {
-            return Err(TaskError::unsupported(format_args!(
-                "a task over {} MiB",
-                MAX_TASK_BYTES >> 20
-            )));
-        }
-        let mut fields = Fields::of_task(syntax::parse(json)?)?;
+        Self::read(release, fields_of(json)?, ignored)
+    }
+
+    fn read(
+        release: &'static Release,
+        mut fields: Fields,
+        ignored: &mut dyn FnMut(String),
+    ) -> Result<Self, TaskError> {
         let dtype = |name: Field| name.one_of(&["float16", "bfloat16", "float32", "auto"]);
         let task = Self {
             release,
@@ -86,6 +91,8 @@ impl LlmTask {
             dtype: fields.optional("dtype", dtype)?.and_then(|name| name.parse().ok()),
             quantize_bits: fields.nullable("quantize_bits", quantize_bits)?,
         };
+        // The relay reads it, so it is no mistake.
+        fields.optional("version", Ok)?;
         fields.unread().for_each(ignored);
         if task.messages.iter().any(Message::has_surplus_padding) {
             return Err(TaskError::unsupported(
@@ -112,6 +119,14 @@ impl LlmTask {
     pub fn has_images(&self) -> bool {
         self.messages.iter().any(|message| message.images().next().is_some())
     }
+}
+
+fn fields_of(json: &str) -> Result<Fields, TaskError> {
+    if json.len() as u64 > MAX_TASK_BYTES {
+        let what = format_args!("a task over {} MiB", MAX_TASK_BYTES >> 20);
+        return Err(TaskError::unsupported(what));
+    }
+    Fields::of_task(syntax::parse(json)?)
 }
 
 fn quantize_bits(field: Field) -> Result<u8, TaskError> {

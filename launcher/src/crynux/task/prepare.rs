@@ -5,6 +5,7 @@ use crynux_protocol::job::{Job, Token};
 use super::{
     Choice, FinishReason, LlmResult, LlmTask, Message, TaskError, Usage, generation, images,
 };
+use crate::crynux::release::Stopping;
 use crate::text::generation::{GenerationDefaults, PreparedJob, StopCriteria, TokenizedPrompt};
 use crate::text::llm::PrepareError;
 use crate::text::prompt::{
@@ -25,6 +26,7 @@ pub enum Executor {
 pub struct PreparedLlmTask {
     pub request: PreparedJob,
     model: String,
+    stopping: Stopping,
     /// The prompt without special tokens, if the classic executor would search the output for it.
     searched_prompt: Option<Vec<Token>>,
     /// How many rows the result shows at most.
@@ -117,6 +119,7 @@ impl PreparedLlmTask {
         Ok(Self {
             request,
             model: task.model.clone(),
+            stopping: task.release.stopping,
             searched_prompt: None,
             max_choices: usize::MAX,
         })
@@ -151,14 +154,23 @@ impl PreparedLlmTask {
             None => job.prompt.len(),
         };
         let mut choices = Vec::new();
-        let mut completion_tokens = 0;
+        let (mut completion_tokens, mut met_stop_string, mut ended_on_other_eos) =
+            (0, false, false);
         for row in rows.iter().take(self.max_choices) {
             let stop = stop_criteria.and_then(|criteria| criteria.stopped_length(job, row));
             let kept = stop.unwrap_or(row.len());
             let sequence = sequence(&row[..kept]);
             let completion = sequence.get(prompt_tokens..).unwrap_or_default();
-            let stopped = stop.is_some()
-                || row.last().is_some_and(|&last| Some(last) == tokenizer.eos_token());
+            let is_own_eos = row.last().is_some_and(|&last| Some(last) == tokenizer.eos_token());
+            let is_eos = match self.stopping {
+                Stopping::TokenizerEos => is_own_eos,
+                Stopping::AnyEosOrString => {
+                    row.last().is_some_and(|it| job.eos_tokens.contains(it))
+                }
+            };
+            let stopped = stop.is_some() || is_eos;
+            met_stop_string |= stop.is_some();
+            ended_on_other_eos |= stop.is_none() && is_eos != is_own_eos;
             // What follows a stop string counts as padding.
             completion_tokens += completion.len() + row.len() - kept;
             choices.push(Choice {
@@ -171,7 +183,13 @@ impl PreparedLlmTask {
             completion_tokens,
             total_tokens: prompt_tokens + completion_tokens,
         };
-        Ok(LlmResult { model: self.model.clone(), choices, usage })
+        Ok(LlmResult {
+            model: self.model.clone(),
+            choices,
+            usage,
+            met_stop_string,
+            ended_on_other_eos,
+        })
     }
 }
 

@@ -7,6 +7,10 @@ pub struct LlmResult {
     pub model: String,
     pub choices: Vec<Choice>,
     pub usage: Usage,
+    /// A stop string ended some row. Like the next field, it is not in the result's bytes.
+    pub met_stop_string: bool,
+    /// A row without a stop string has another `finish_reason` than `Stopping::TokenizerEos` gives.
+    pub ended_on_other_eos: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

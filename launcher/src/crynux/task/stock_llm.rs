@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use crynux_protocol::description::DType;
+use crynux_protocol::job::Sampling;
 
 use super::{
     Executor, LlmResult, LlmTask, PreparedLlmTask, RunError, TaskError, prepare,
@@ -102,7 +103,19 @@ impl StockLlm {
         };
         // The engine would choose the same, but `verify` must know first.
         llm.model.choose_rope_scaling(&mut prepared.request.job);
+        let sampling = &mut prepared.request.job.sampling;
+        // The largest logit is the same on any device.
+        sampling.on_host = self.samples_on_host(task) && *sampling != Sampling::default();
         Ok(prepared)
+    }
+
+    /// Whether stock leaves the prompt's ids on the CPU, so that transformers moves the logits to
+    /// them.
+    pub(super) fn samples_on_host(&self, task: &LlmTask) -> bool {
+        task.release.samples_on_host
+            && self.base.is_on_gpus
+            && self.base.model.plan().numerics.matches_transformers()
+            && (self.executor() == Executor::TensorParallel || task.has_images())
     }
 
     /// Prepares and queues a task. The model loads while the prompt is tokenised.

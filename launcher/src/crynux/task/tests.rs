@@ -46,6 +46,15 @@ fn the_unused_copy_of_a_repeated_key_is_named() {
 }
 
 #[test]
+fn a_tasks_version_chooses_its_release() {
+    let release = |version| parse(json!({"version": version})).map(|task| task.release.version);
+    assert_eq!(parse(json!({})).unwrap().release.version, "3.5.0");
+    assert_eq!(["3.0.0", "3.7.0"].map(release), ["3.5.0", "3.8.0"].map(Ok));
+    let newer = release("3.9.0").unwrap_err();
+    assert!(newer.kind == Execution && newer.detail.ends_with("3.8.0 is not supported"), "{newer}");
+}
+
+#[test]
 fn only_what_the_stock_schema_refuses_is_invalid() {
     let block = |block: Value| json!({"messages": [{"content": [block]}]});
     let config = |config: Value| json!({"generation_config": config});
