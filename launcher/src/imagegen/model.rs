@@ -89,7 +89,11 @@ fn sources(
     hub: &HubOptions,
 ) -> Result<PipelinePaths, HubError> {
     let PipelineSpec { base, variant, dtype: _, unet, vae, lora } = spec;
-    let fetch = |model: &str, part: DiffusionAsset<'_>| hub::fetch_asset(model, part, need, hub);
+    // The revision is the base model's, and means nothing in another repository.
+    let of_parts = HubOptions { revision: None, ..hub.clone() };
+    let fetch =
+        |model: &str, part: DiffusionAsset<'_>| hub::fetch_asset(model, part, need, &of_parts);
+    let whole = DiffusionAsset::Pipeline { variant: variant.as_deref() };
     let network = |name: &Option<String>| {
         name.as_deref()
             .map(|name| fetch(name, DiffusionAsset::Network { variant: None }))
@@ -102,7 +106,7 @@ fn sources(
     });
     Ok(PipelinePaths {
         lora: lora.transpose()?,
-        base: fetch(base, DiffusionAsset::Pipeline { variant: variant.as_deref() })?,
+        base: hub::fetch_asset(base, whole, need, hub)?,
         variant: variant.clone(),
         unet: network(unet)?,
         vae: network(vae)?,

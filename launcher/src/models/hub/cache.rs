@@ -1,5 +1,5 @@
-//! One repository's folder in the cache: `refs/main` names a commit, whose folder under
-//! `snapshots/` holds symlinks into `blobs/`.
+//! One repository's folder in the cache: each commit's folder under `snapshots/` holds symlinks
+//! into `blobs/`, and a file under `refs/` names the commit of a branch or tag.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -11,6 +11,7 @@ use serde_json::{Map, Value, json};
 use tempfile::Builder;
 
 use super::client::{FileMetadata, RepoSibling};
+use super::revision::Revision;
 use super::{HubError, validate};
 use crate::models::checkpoint::file_names;
 use crate::util::{python_json, text_file};
@@ -54,9 +55,29 @@ impl Repo {
         HubError::NotCached { model: self.id.clone(), cache: self.cache.clone(), detail }
     }
 
-    pub fn main(&self) -> Option<Snapshot<'_>> {
-        let commit = text_file::read(&self.folder.join("refs/main"), 1024).ok()?;
-        validate::is_hash(commit.trim()).then(|| self.snapshot(commit.trim()))
+    /// [`Self::not_cached`] for a revision that has no snapshot. It lists those that there are.
+    pub fn revision_not_cached(&self, revision: &Revision) -> HubError {
+        let mut commits = entries(&self.folder.join("snapshots"));
+        commits.retain(|commit| validate::is_hash(commit));
+        self.not_cached(match Vec::from_iter(commits).join(" or ") {
+            commits if commits.is_empty() => "every file is missing".into(),
+            commits => format!("{revision} is missing, but --revision can name {commits}"),
+        })
+    }
+
+    /// The cached snapshot of a revision, which may lack files. A commit needs no `refs/` file.
+    pub fn find(&self, revision: &Revision) -> Option<Snapshot<'_>> {
+        match revision {
+            Revision::Commit(commit) => Some(self.snapshot(commit)).filter(|it| it.folder.is_dir()),
+            Revision::Ref(name) => {
+                let commit = text_file::read(&self.ref_path(name), 1024).ok()?;
+                validate::is_hash(commit.trim()).then(|| self.snapshot(commit.trim()))
+            }
+        }
+    }
+
+    fn ref_path(&self, name: &str) -> PathBuf {
+        self.folder.join("refs").join(name)
     }
 
     pub fn snapshot(&self, commit: &str) -> Snapshot<'_> {
@@ -178,9 +199,11 @@ impl Snapshot<'_> {
         create().map_err(HubError::write_failed(&path))
     }
 
-    pub fn set_main_ref(&self) -> Result<(), HubError> {
+    /// Points a branch or tag at this commit. A commit has no ref, so it moves none.
+    pub fn set_ref(&self, revision: &Revision) -> Result<(), HubError> {
+        let Revision::Ref(name) = revision else { return Ok(()) };
         // huggingface_hub would take a leftover temp file in `refs` for a branch.
-        write_via_temp(&self.repo.folder, &self.repo.folder.join("refs/main"), &self.commit)
+        write_via_temp(&self.repo.folder, &self.repo.ref_path(name), &self.commit)
     }
 }
 

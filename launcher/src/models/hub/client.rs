@@ -12,6 +12,7 @@ use ureq::{Agent, Body, Proxy, ProxyProtocol};
 
 use super::cache::FileNames;
 use super::retry::{RequestError, RetryPolicy, transient};
+use super::revision::Revision;
 use super::settings::HubSettings;
 use super::{HubError, validate};
 
@@ -55,6 +56,13 @@ pub(super) struct FileMetadata {
     path: String,
 }
 
+/// What a request asks for, which decides what a refusal means.
+#[derive(Clone, Copy)]
+enum Resource<'a> {
+    Listing(&'a Revision),
+    File(&'a str),
+}
+
 impl<'a> Client<'a> {
     pub fn new(settings: &'a HubSettings, model: &'a str) -> Result<Client<'a>, HubError> {
         let Some(endpoint) = origin(&settings.endpoint) else {
@@ -87,36 +95,49 @@ impl<'a> Client<'a> {
         Ok(Client { agent: config.build().new_agent(), retries, settings, model })
     }
 
-    pub fn list_repo(&self, revision: &str) -> Result<RepoListing, HubError> {
+    pub fn list_repo(&self, revision: &Revision) -> Result<RepoListing, HubError> {
         #[derive(Deserialize)]
         struct Info {
             sha: String,
             siblings: Vec<RepoSibling>,
         }
 
-        let path = format!("/api/models/{}/revision/{revision}?blobs=true", self.model);
+        let (segment, listing) = (revision.url_segment(), Resource::Listing(revision));
+        let path = format!("/api/models/{}/revision/{segment}?blobs=true", self.model);
         let json = self.retries.run(self.model, || {
-            let body = self.request(Method::GET, &path, 0, None)?.into_body();
+            let body = self.request(Method::GET, &path, 0, listing)?.into_body();
             body.into_with_config().limit(LISTING_LIMIT).read_to_vec().map_err(transient)
         })?;
+        let bad_response = |problem| HubError::BadResponse { what: self.model.into(), problem };
         match serde_json::from_slice::<Info>(&json) {
+            Ok(Info { sha, .. }) if matches!(revision, Revision::Commit(asked) if *asked != sha) => {
+                Err(bad_response("is of another commit than the one asked for"))
+            }
             Ok(Info { sha, siblings }) if validate::is_hash(&sha) => Ok(RepoListing {
                 commit: sha,
                 names: siblings.iter().map(|file| file.name.clone()).collect(),
                 files: siblings,
             }),
-            _ => Err(HubError::BadResponse {
-                what: self.model.into(),
-                problem: "is not a list of files",
-            }),
+            _ => Err(bad_response("is not a list of files")),
         }
+    }
+
+    /// Lists `commit`, which is what the cache has for `revision`.
+    pub fn list_cached(&self, commit: &str, revision: &Revision) -> Result<RepoListing, HubError> {
+        self.list_repo(&Revision::Commit(commit.into())).map_err(|error| match (error, revision) {
+            (HubError::RevisionNotFound { model, revision: commit }, Revision::Ref(_)) => {
+                HubError::CommitGone { update: revision.update_command(&model), model, commit }
+            }
+            (error, _) => error,
+        })
     }
 
     pub fn file_metadata(&self, commit: &str, name: &str) -> Result<FileMetadata, HubError> {
         let path = format!("/{}/resolve/{commit}/{}", self.model, validate::url_path(name));
         let what = self.label(name);
-        let response =
-            self.retries.run(&what, || self.request(Method::HEAD, &path, 0, Some(name)))?;
+        let response = self
+            .retries
+            .run(&what, || self.request(Method::HEAD, &path, 0, Resource::File(name)))?;
         let either = |linked, plain| header(&response, linked).or(header(&response, plain));
         let hash = either("x-linked-etag", "etag")
             .map(|tag| tag.trim_start_matches("W/").trim_matches('"'));
@@ -131,7 +152,7 @@ impl<'a> Client<'a> {
 
     /// The file's bytes and where they start: at `offset`, or at 0 if the server has no ranges.
     pub fn read(&self, file: &FileMetadata, offset: u64) -> Result<(u64, impl Read), RequestError> {
-        let response = self.request(Method::GET, &file.path, offset, Some(&file.name))?;
+        let response = self.request(Method::GET, &file.path, offset, Resource::File(&file.name))?;
         let start = if response.status() == 206 { offset } else { 0 };
         Ok((start, response.into_body().into_reader()))
     }
@@ -140,19 +161,19 @@ impl<'a> Client<'a> {
         format!("{file} of {}", self.model)
     }
 
-    /// Sends a request and follows its redirects. `file` is `None` if it is about the whole
-    /// repository.
+    /// Sends a request and follows its redirects.
     fn request(
         &self,
         method: Method,
         path: &str,
         offset: u64,
-        file: Option<&str>,
+        resource: Resource,
     ) -> Result<Response<Body>, RequestError> {
         let mut url = format!("{}{path}", self.settings.endpoint);
         let mut linked_tag = None;
+        let is_api_call = matches!(resource, Resource::Listing(_));
         for _ in 0..MAX_REDIRECTS {
-            let mut response = self.send(&method, &url, offset, file.is_none())?;
+            let mut response = self.send(&method, &url, offset, is_api_call)?;
             // The hub states the checksum on its redirect; the storage behind it has other tags.
             linked_tag = linked_tag.or(response.headers().get("x-linked-etag").cloned());
             if let Some(tag) = &linked_tag {
@@ -161,19 +182,30 @@ impl<'a> Client<'a> {
             let has_metadata =
                 method == Method::HEAD && header(&response, "x-linked-size").is_some();
             let (model, code) = (self.model.to_owned(), header(&response, "x-error-code"));
-            match (response.status().as_u16(), header(&response, "location"), file) {
+            match (response.status().as_u16(), header(&response, "location"), resource) {
                 (200 | 206, ..) => return Ok(response),
                 (300..=399, ..) if has_metadata => return Ok(response),
                 (300..=399, Some(location), _) => url = resolve_redirect(&url, location),
+                // A mirror may send no code, but a repository without `main` is rare.
+                (404, _, Resource::Listing(revision))
+                    if code == Some("RevisionNotFound")
+                        || code.is_none() && *revision != Revision::main() =>
+                {
+                    Err(HubError::RevisionNotFound { model, revision: revision.to_string() })?
+                }
                 // The hub returns 401 for a model that does not exist, as for a private one. A
                 // mirror may return 403.
-                (status @ (401 | 403 | 404), _, None) if code != Some("GatedRepo") => {
+                (status @ (401 | 403 | 404), _, Resource::Listing(_))
+                    if code != Some("GatedRepo") =>
+                {
                     Err(HubError::RepoNotFound { model, status, advice: self.not_found_advice() })?
                 }
                 (401 | 403, ..) if self.is_hub(&url) => {
                     Err(HubError::AccessDenied(model, self.settings.token_advice()))?
                 }
-                (404, _, Some(file)) => Err(HubError::FileNotFound { model, file: file.into() })?,
+                (404, _, Resource::File(file)) => {
+                    Err(HubError::FileNotFound { model, file: file.into() })?
+                }
                 _ => {
                     return Err(RequestError::from_response(response.status(), response.headers()));
                 }

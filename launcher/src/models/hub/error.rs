@@ -17,11 +17,12 @@ pub enum HubError {
     RepoNotFound { model: String, status: u16, advice: String },
     #[error("the hub denies access to {0}; accept the model's terms on its page, and {1}")]
     AccessDenied(String, &'static str),
-    #[error(
-        "the hub no longer has {model} at commit {commit}; delete {} to get the current one",
-        folder.display()
-    )]
-    RevisionNotFound { model: String, commit: String, folder: PathBuf },
+    #[error("the revision {0:?} is not a commit, or the name of a branch or tag")]
+    MalformedRevision(String),
+    #[error("the hub has no commit, branch or tag {revision} of {model}")]
+    RevisionNotFound { model: String, revision: String },
+    #[error("the hub no longer has {model} at commit {commit}; `{update}` gets the current one")]
+    CommitGone { model: String, commit: String, update: String },
     #[error("{model} has no {file} on the hub")]
     FileNotFound { model: String, file: String },
     #[error(
@@ -81,7 +82,9 @@ impl HubError {
                 | UrlUnsupported
                 | RepoNotFound { .. }
                 | AccessDenied(..)
+                | MalformedRevision(_)
                 | RevisionNotFound { .. }
+                | CommitGone { .. }
                 | FileNotFound { .. }
                 | NotCached { .. }
         )

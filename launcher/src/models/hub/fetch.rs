@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use super::cache::{self, FileNames, Repo, Snapshot};
 use super::client::{Client, RepoListing};
 use super::llm_files::{self, CONFIG, SnapshotState};
+use super::revision::Revision;
 use super::settings::HubSettings;
 use super::transfer::ensure_cached;
 use super::{HubError, HubOptions, integrity, validate};
@@ -22,7 +23,8 @@ pub enum FetchScope {
 
 /// The local folder of `model`, which is a folder or a hub id.
 ///
-/// Once a model's `config.json` is cached, the model stays on that commit. Files in a cache are
+/// Once a branch's `config.json` is cached, the branch stays on that commit. A folder has no
+/// revisions, so as in transformers `options.revision` does not apply to one. Files in a cache are
 /// checked, whether they are named by id or by path.
 pub fn fetch(model: &str, scope: FetchScope, options: &HubOptions) -> Result<PathBuf, HubError> {
     if Path::new(model).is_dir() {
@@ -40,8 +42,12 @@ pub(super) fn fetch_repo(
     settings: &HubSettings,
 ) -> Result<PathBuf, HubError> {
     validate::check_repo_id(model)?;
-    let repo = Repo::new(&settings.cache, model);
-    let cached = repo.main().filter(|snapshot| snapshot.has(CONFIG));
+    let (repo, revision) = (Repo::new(&settings.cache, model), settings.revision()?);
+    let found = repo.find(&revision);
+    if found.is_none() && settings.offline {
+        return Err(repo.revision_not_cached(&revision));
+    }
+    let cached = found.filter(|snapshot| snapshot.has(CONFIG));
     cached.iter().try_for_each(|snapshot| check_folder(&snapshot.folder, scope, settings))?;
     let state = match &cached {
         None => SnapshotState::Missing(CONFIG.into()),
@@ -63,7 +69,7 @@ pub(super) fn fetch_repo(
             let warn_and_skip = |error: HubError| {
                 tracing::warn!("using the cached {model} without {name}: {error}")
             };
-            match client.list_repo(&snapshot.commit) {
+            match client.list_cached(&snapshot.commit, &revision) {
                 // A cache that holds only the configuration may be read-only.
                 Ok(listing) if scope == FetchScope::Config => {
                     download_scope(&client, snapshot, &listing, scope)
@@ -75,7 +81,8 @@ pub(super) fn fetch_repo(
             Ok(snapshot.folder.clone())
         }
         (_, pinned) => {
-            download_missing(&Client::new(settings, model)?, &repo, pinned.as_ref(), scope)
+            let client = Client::new(settings, model)?;
+            download_missing(&client, &repo, &revision, pinned.as_ref(), scope)
         }
     }
 }
@@ -96,27 +103,22 @@ fn check_folder(folder: &Path, scope: FetchScope, settings: &HubSettings) -> Res
     check(entry.and_then(|entry| llm_files::weight_files(folder, &entry).ok()).unwrap_or_default())
 }
 
-/// Downloads what the `pinned` snapshot lacks, or else the head of `main`.
+/// Downloads what the `pinned` snapshot lacks, or else the hub's current commit of `revision`.
 fn download_missing(
     client: &Client,
     repo: &Repo,
+    revision: &Revision,
     pinned: Option<&Snapshot>,
     scope: FetchScope,
 ) -> Result<PathBuf, HubError> {
     let listing = match pinned {
-        None => client.list_repo("main")?,
-        Some(snapshot) => client.list_repo(&snapshot.commit).map_err(|error| match error {
-            HubError::RepoNotFound { model, status: 401 | 404, .. } => {
-                let (commit, folder) = (snapshot.commit.clone(), repo.folder.clone());
-                HubError::RevisionNotFound { model, commit, folder }
-            }
-            other => other,
-        })?,
+        None => client.list_repo(revision)?,
+        Some(snapshot) => client.list_cached(&snapshot.commit, revision)?,
     };
     let snapshot = repo.snapshot(&listing.commit);
     if pinned.is_none() {
         ensure_cached(client, &snapshot, [CONFIG.into()])?;
-        snapshot.set_main_ref()?;
+        snapshot.set_ref(revision)?;
     }
     download_scope(client, &snapshot, &listing, scope)?;
     Ok(snapshot.folder)

@@ -9,6 +9,7 @@ use super::cached_file::CachedFile;
 use super::client::Client;
 use super::parallel::in_parallel;
 use super::progress::{Activity, Progress};
+use super::revision::Revision;
 use super::settings::HubSettings;
 use super::transfer::transfer;
 use super::{HubError, HubOptions};
@@ -42,7 +43,7 @@ fn fetch_checksums(files: &[CachedFile], settings: &HubSettings) -> Result<(), H
         return Ok(());
     }
     let client = Client::new(settings, &snapshot.repo.id)?;
-    let listing = client.list_repo(&snapshot.commit)?;
+    let listing = client.list_repo(&Revision::Commit(snapshot.commit.clone()))?;
     snapshot.save_listing(&listing.files)?;
     // A mirror may list only names.
     let is_unknown =
@@ -85,8 +86,11 @@ fn repair(damaged: &[&CachedFile], settings: &HubSettings) -> Result<(), HubErro
     let model = &first.repo.id;
     let failure = |remedy| HubError::Damaged { path: first.path(), remedy };
     if settings.offline {
+        let is_main =
+            first.repo.find(&Revision::main()).is_some_and(|it| it.commit == first.commit);
+        let option = if is_main { String::new() } else { format!(" --revision {}", first.commit) };
         return Err(failure(format!(
-            "nothing is downloaded while offline; `crynux-launch download {model}` repairs it"
+            "nothing is downloaded while offline; `crynux-launch download {model}{option}` repairs it"
         )));
     }
     for file in damaged {

@@ -8,6 +8,7 @@ use super::cache::{Repo, files_in};
 use super::client::Client;
 use super::llm_files::CONFIG;
 use super::pipeline_files::{DiffusionAsset, MODEL_INDEX, RepoFiles};
+use super::revision::Revision;
 use super::settings::HubSettings;
 use super::transfer::ensure_cached;
 use super::{FetchScope, HubError, HubOptions, integrity, validate};
@@ -18,12 +19,13 @@ pub fn is_pipeline(model: &str, options: &HubOptions) -> Result<bool, HubError> 
         return Ok(Path::new(model).join(MODEL_INDEX).exists());
     }
     let settings = HubSettings::from_env(options)?;
-    match Repo::new(&settings.cache, model).main() {
+    let revision = settings.revision()?;
+    match Repo::new(&settings.cache, model).find(&revision) {
         Some(cached) if cached.has(MODEL_INDEX) || cached.has(CONFIG) => {
             Ok(cached.has(MODEL_INDEX))
         }
         _ if settings.offline => Ok(false),
-        _ => Ok(Client::new(&settings, model)?.list_repo("main")?.names.contains(MODEL_INDEX)),
+        _ => Ok(Client::new(&settings, model)?.list_repo(&revision)?.names.contains(MODEL_INDEX)),
     }
 }
 
@@ -88,8 +90,8 @@ fn check_local(
     }
 }
 
-/// Downloads the head of `main`, as a node's download task does. The cache stays on the earlier
-/// commit until the new one is complete.
+/// Downloads `options.revision`, or else the head of `main`, as a node's download task does. A
+/// branch stays on its earlier commit until the new one is complete.
 pub fn download_asset(
     model: &str,
     asset: DiffusionAsset,
@@ -101,7 +103,7 @@ pub fn download_asset(
         return fetch_asset(model, asset, FetchScope::Model, options);
     }
     validate::check_repo_id(model)?;
-    download(model, "main", asset, FetchScope::Model, &settings)
+    download(model, &settings.revision()?, None, asset, FetchScope::Model, &settings)
 }
 
 pub(super) fn fetch_repo_asset(
@@ -111,12 +113,13 @@ pub(super) fn fetch_repo_asset(
     settings: &HubSettings,
 ) -> Result<PathBuf, HubError> {
     validate::check_repo_id(model)?;
-    let repo = Repo::new(&settings.cache, model);
+    let (repo, revision) = (Repo::new(&settings.cache, model), settings.revision()?);
+    let download = |pinned| download(model, &revision, pinned, asset, scope, settings);
     let not_cached = |detail| repo.not_cached(detail);
-    let Some(snapshot) = repo.main() else {
+    let Some(snapshot) = repo.find(&revision) else {
         return match settings.offline {
-            true => Err(not_cached("every file is missing".into())),
-            false => download(model, "main", asset, scope, settings),
+            true => Err(repo.revision_not_cached(&revision)),
+            false => download(None),
         };
     };
 
@@ -137,7 +140,7 @@ pub(super) fn fetch_repo_asset(
             Err(not_cached("a weight file is missing".into()))
         }
         Err(error) if settings.offline || matches!(error, HubError::Damaged { .. }) => Err(error),
-        cached => download(model, &snapshot.commit, asset, scope, settings).or_else(|error| {
+        cached => download(Some(&snapshot.commit)).or_else(|error| {
             let Ok(path) = cached else { return Err(error) };
             tracing::warn!("using the cached {model} without its variant: {error}");
             Ok(path)
@@ -154,15 +157,20 @@ fn describe_missing(name: &str, snapshot: &Path) -> String {
     }
 }
 
+/// Downloads what the `pinned` commit lacks, or else the hub's current commit of `revision`.
 fn download(
     model: &str,
-    revision: &str,
+    revision: &Revision,
+    pinned: Option<&str>,
     asset: DiffusionAsset,
     scope: FetchScope,
     settings: &HubSettings,
 ) -> Result<PathBuf, HubError> {
     let (client, repo) = (Client::new(settings, model)?, Repo::new(&settings.cache, model));
-    let mut listing = client.list_repo(revision)?;
+    let mut listing = match pinned {
+        None => client.list_repo(revision)?,
+        Some(commit) => client.list_cached(commit, revision)?,
+    };
     listing.names.retain(|name| validate::is_file_name(name));
     let snapshot = repo.snapshot(&listing.commit);
     let files = RepoFiles { model, listing: &listing.names };
@@ -170,7 +178,9 @@ fn download(
         ensure_cached(&client, &snapshot, names)
     })?;
     snapshot.save_listing(&listing.files)?;
-    snapshot.set_main_ref()?;
+    if pinned.is_none() {
+        snapshot.set_ref(revision)?;
+    }
     Ok(path)
 }
 

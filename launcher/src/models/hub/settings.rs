@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use clap::builder::BoolishValueParser;
 
 use super::HubError;
+use super::revision::Revision;
 use crate::util::cache_dir;
 use crate::util::text_file;
 
@@ -54,6 +55,8 @@ pub(super) struct HubSettings {
     pub launcher_cache: Option<PathBuf>,
     pub rehash_before: Option<Instant>,
     pub offline: bool,
+    /// Unchecked, since it means nothing for a folder.
+    pub revision: Option<String>,
     /// The hub's URL, without a trailing slash.
     pub endpoint: String,
     pub token: Option<String>,
@@ -117,6 +120,7 @@ impl HubSettings {
             launcher_cache: cache_dir(),
             rehash_before: options.rehash_before,
             offline: options.offline || text(&["HF_HUB_OFFLINE"]).is_some_and(is_on),
+            revision: options.revision.clone(),
             endpoint: endpoint.trim_end_matches('/').into(),
             token: token.filter(|token| !token.is_empty() && !is_token_disabled),
             is_token_disabled,
@@ -134,6 +138,10 @@ impl HubSettings {
     pub fn for_paths(options: &HubOptions) -> Result<HubSettings, HubError> {
         let options = HubOptions { cache_dir: Some(".".into()), ..options.clone() };
         Self::from_env(&options)
+    }
+
+    pub fn revision(&self) -> Result<Revision, HubError> {
+        self.revision.as_deref().map_or_else(|| Ok(Revision::main()), str::parse)
     }
 
     pub fn token_advice(&self) -> &'static str {

@@ -11,27 +11,34 @@ use super::{HubError, HubOptions, llm_files, validate};
 /// In order of preference. A file is of a format if its name contains that text anywhere.
 const WEIGHT_FORMATS: [&str; 6] = [".safetensors", ".bin", ".msgpack", ".h5", ".tflite", ".ot"];
 
-/// Downloads the head of `main`, whether or not we can run the model, and returns its folder. The
-/// files are the ones that the stock worker selects.
+/// A complete snapshot.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Download {
+    pub folder: PathBuf,
+    pub commit: String,
+}
+
+/// Downloads `options.revision`, or else the head of `main`, whether or not we can run the model.
+/// The files are the ones that the stock worker selects.
 ///
-/// The cache stays on the model's earlier commit until the new one is complete. Files that are
-/// there already are hashed again.
-pub fn download_top_level(model: &str, options: &HubOptions) -> Result<PathBuf, HubError> {
+/// A branch stays on its earlier commit until the new one is complete, and a download by commit
+/// moves no branch. Files that are there already are hashed again.
+pub fn download_top_level(model: &str, options: &HubOptions) -> Result<Download, HubError> {
     download_top_level_with(model, &HubSettings::from_env(&options.rehashing())?)
 }
 
 pub(super) fn download_top_level_with(
     model: &str,
     settings: &HubSettings,
-) -> Result<PathBuf, HubError> {
+) -> Result<Download, HubError> {
     validate::check_repo_id(model)?;
     if settings.offline {
         return Err(HubError::Setting(
             "nothing is downloaded while offline; drop --offline and HF_HUB_OFFLINE",
         ));
     }
-    let client = Client::new(settings, model)?;
-    let listing = client.list_repo("main")?;
+    let (client, revision) = (Client::new(settings, model)?, settings.revision()?);
+    let listing = client.list_repo(&revision)?;
     let files = select_files(&listing.names);
     if !files.iter().all(|name| validate::is_file_name(name)) {
         return Err(HubError::BadResponse {
@@ -47,8 +54,8 @@ pub(super) fn download_top_level_with(
         snapshot.mark_no_exist(name);
     }
     snapshot.save_listing(&listing.files)?;
-    snapshot.set_main_ref()?;
-    Ok(snapshot.folder)
+    snapshot.set_ref(&revision)?;
+    Ok(Download { folder: snapshot.folder, commit: snapshot.commit })
 }
 
 /// The top-level files, less the weight formats below the best one that any folder has.

@@ -205,7 +205,7 @@ fn a_top_level_download_is_filed_under_the_id_asked_for_and_runs_offline() {
         fixture.hub.state().lists_hashes = lists_hashes;
         fixture.publish("onnx/model.onnx", "other");
         fixture.publish("empty", "");
-        let folder = download_top_level_with(OLD_NAME, &fixture.settings).unwrap();
+        let folder = download_top_level_with(OLD_NAME, &fixture.settings).unwrap().folder;
         let repo = fixture.settings.cache.join("models--owner--former");
         assert_eq!(folder, repo.join("snapshots").join("a".repeat(40)));
         let expected = ["config.json", "tokenizer.json", "README.md", "empty", WEIGHTS];
@@ -231,7 +231,7 @@ fn a_top_level_download_is_filed_under_the_id_asked_for_and_runs_offline() {
 #[test]
 fn a_top_level_download_moves_to_a_new_commit_only_once_that_is_complete() {
     let fixture = Fixture::new();
-    let old = download_top_level_with(MODEL, &fixture.settings).unwrap();
+    let old = download_top_level_with(MODEL, &fixture.settings).unwrap().folder;
     fixture.hub.state().main = "b".repeat(40);
     fixture.publish(WEIGHTS, vec![7; 5000]);
     fixture.hub.state().faults = vec![Fault::FlipAByte; 2];
@@ -242,7 +242,7 @@ fn a_top_level_download_moves_to_a_new_commit_only_once_that_is_complete() {
     assert_eq!(fixture.fetch(FetchScope::Model).unwrap(), old);
 
     fixture.hub.state().faults = vec![Fault::CutAfter(1200)];
-    let new = download_top_level_with(MODEL, &fixture.settings).unwrap();
+    let new = download_top_level_with(MODEL, &fixture.settings).unwrap().folder;
     assert_eq!(fixture.offsets().last(), Some(&1200));
     assert_eq!(fs::read(new.join(WEIGHTS)).unwrap(), vec![7; 5000]);
     assert_eq!(fixture.fetch(FetchScope::Model).unwrap(), new);

@@ -132,7 +132,7 @@ fn a_failed_repair_names_the_file_and_its_cause() {
 fn an_edited_blob_is_backed_up_and_a_users_own_file_is_left_alone() {
     let fixture = Fixture::new();
     fixture.hub.state().lists_hashes = true;
-    let folder = download_top_level_with(MODEL, &fixture.settings).unwrap();
+    let folder = download_top_level_with(MODEL, &fixture.settings).unwrap().folder;
     let config = folder.join("config.json");
     fs::write(&config, "{}").unwrap();
     fixture.fetch(FetchScope::Config).unwrap();

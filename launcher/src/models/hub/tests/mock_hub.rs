@@ -18,6 +18,10 @@ pub const OLD_NAME: &str = "owner/former";
 #[derive(Default)]
 pub struct State {
     pub main: String,
+    /// The other branches and tags, by their names in a URL.
+    pub refs: BTreeMap<&'static str, String>,
+    /// Commits that the hub does not have. It has every other one, with the same files.
+    pub lost_commits: Vec<String>,
     pub files: BTreeMap<String, Vec<u8>>,
     pub gated: bool,
     pub lists_hashes: bool,
@@ -135,7 +139,13 @@ impl State {
         {
             let revision = revision.trim_end_matches("?blobs=true");
             let siblings: Vec<_> = self.files.iter().map(|file| self.listed(file)).collect();
-            let commit = if revision == "main" { &self.main } else { revision };
+            let is_commit = revision.len() == 40 && !self.lost_commits.contains(&revision.into());
+            let commit = match self.refs.get(revision) {
+                Some(commit) => commit,
+                None if revision == "main" => &self.main,
+                None if is_commit => revision,
+                None => return bare("404 No\r\nx-error-code: RevisionNotFound"),
+            };
             return (
                 "200 OK".into(),
                 json!({"sha": commit, "siblings": siblings}).to_string().into(),

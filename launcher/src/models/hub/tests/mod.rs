@@ -6,3 +6,4 @@ mod fixture;
 mod integrity;
 mod mock_hub;
 mod pipeline;
+mod revisions;
