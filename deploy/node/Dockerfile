@@ -1,6 +1,7 @@
 # A Crynux node whose worker is crynux-launch. From the checkout's root:
 #   docker build --file deploy/node/Dockerfile --tag crynux-node-launch .
-ARG NODE_IMAGE=ghcr.io/crynux-network/crynux-node:3.5.0
+# The tag names the release and the blockchain: -base or -near. Give the image that you run now.
+ARG NODE_IMAGE=ghcr.io/crynux-network/crynux-node:3.5.0-base
 
 FROM rust:1.95-slim-bookworm AS rust
 
