@@ -7,7 +7,7 @@ services:
     # NCCL's shared-memory transport outgrows Docker's 64 MB.
     shm_size: 1gb
     volumes:
-      # verify's records, which outlive the container.
+      # The records of what is verified, and the tasks kept to replay, which hold prompts.
       - crynux-launch:/app/crynux-launch
 
 volumes:

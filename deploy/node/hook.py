@@ -4,12 +4,15 @@
 The stock worker updates itself by patching its own Python files, so none of them is touched. A
 source or Docker install gets a .pth file in the worker's virtual environment, which Python runs
 before the worker's script. A frozen build has its worker's program renamed, and a script put there.
+In a checkout, install and verify first build crynux-launch against the node's torch.
 """
 
 import argparse
+import json
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 from collections.abc import Mapping
@@ -22,6 +25,11 @@ SIGNATURE = "# Written by crynux-launch's "
 MARK = f"{SIGNATURE}deploy/node/hook.py, which also removes it."
 # The stock worker that we run as a delegate is given another address.
 NODE_PATH = "/manager/v1/worker/"
+# Starts the hook's line that tells `status` what was installed.
+INSTALLED = "# Installed: "
+# In the node's folder: the launcher's records, and beside them the tasks that it keeps to replay.
+STATE = "crynux-launch"
+CHECKOUT = Path(__file__).resolve().parent.parent.parent
 
 
 class HookError(Exception):
@@ -48,14 +56,34 @@ def is_ours(path: Path) -> bool:
         return SIGNATURE.encode() in file.read(256)
 
 
+def header(launcher: str, torch: str | None) -> str:
+    return f"{MARK}\n{INSTALLED}{json.dumps({'launcher': launcher, 'torch': torch})}\n"
+
+
+def read_config(path: Path) -> str:
+    return path.read_text(encoding="utf-8-sig", errors="replace") if path.is_file() else ""
+
+
 class SourceNode:
     def __init__(self, folder: Path) -> None:
         worker = folder / "worker"
         packages = sorted(worker.glob("venv/lib/python3*/site-packages"))
         if len(packages) != 1:
             raise HookError(f"{worker}/venv is not the worker's virtual environment")
-        self.hook = packages[0] / "crynux_launch.pth"
+        self.packages = packages[0]
+        # Python runs .pth files in the order of their names. Docker's own loads native libraries,
+        # which the launcher should neither wait for nor inherit anything from.
+        self.hook = self.packages / "0_crynux_launch.pth"
         self.stock = [str(worker / "venv/bin/python"), str(worker / f"{WORKER}.py")]
+        self.torch_option = str(folder)
+
+    def torch_version(self) -> str | None:
+        source = read_config(self.packages / "torch/version.py")
+        match = re.search(r"^__version__ = '(.*)'", source, re.MULTILINE)
+        return match[1] if match else None
+
+    def hooks(self) -> list[Path]:
+        return sorted(filter(is_ours, self.packages.glob("*crynux_launch.pth")))
 
     def install(self, launcher: str, arguments: list[str]) -> None:
         conditions = [
@@ -64,22 +92,36 @@ class SourceNode:
             f"os.access({launcher!a}, os.X_OK)",
             f"os.execv({launcher!a}, {[WORKER, *arguments]!a})",
         ]
-        write(self.hook, f"{MARK}\nimport os, sys; {' and '.join(conditions)}\n", 0o644)
+        code = f"import os, sys; {' and '.join(conditions)}\n"
+        write(self.hook, header(launcher, self.torch_version()) + code, 0o644)
+        for hook in self.hooks():
+            if hook != self.hook:
+                hook.unlink()
 
     def remove(self) -> None:
-        self.hook.unlink(missing_ok=True)
+        for hook in self.hooks():
+            hook.unlink()
 
 
 class FrozenNode:
+    # Its own torch has no headers to build against, so the version that it pins is downloaded.
+    torch_option = "2.12.0"
+
     def __init__(self, folder: Path) -> None:
         self.hook = folder / WORKER / WORKER
         # In the same folder, where it looks for its libraries.
         self.renamed = self.hook.with_suffix(".stock")
         self.stock = [str(self.renamed if is_ours(self.hook) else self.hook)]
 
+    def torch_version(self) -> str:
+        return self.torch_option
+
+    def hooks(self) -> list[Path]:
+        return [self.hook] if is_ours(self.hook) else []
+
     def install(self, launcher: str, arguments: list[str]) -> None:
         script = (
-            f"#!/bin/bash\n{MARK}\n"
+            f"#!/bin/bash\n{header(launcher, self.torch_version())}"
             f'[[ -x {shlex.quote(launcher)} ]] || exec {shlex.quote(str(self.renamed))} "$@"\n'
             f"exec -a {WORKER} {shlex.join([launcher, *arguments])}\n"
         )
@@ -109,18 +151,31 @@ def find_node(folder: Path) -> SourceNode | FrozenNode:
     )
 
 
-def find_launcher(given: Path | None) -> str:
-    checkout = Path(__file__).resolve().parents[2]
-    built = Path(os.environ.get("CARGO_TARGET_DIR", checkout / "target")) / "release"
+def build(script: Path, torch_option: str) -> None:
+    command = [str(script), "setup", "--torch", torch_option]
+    print(f"Building crynux-launch for the node's torch: {shlex.join(command)}", file=sys.stderr)
+    # It would outrank --torch.
+    variables = {k: v for k, v in os.environ.items() if k != "CRYNUX_LAUNCH_LIBTORCH"}
+    # Our own output may be verify's JSON.
+    if subprocess.run(command, env=variables, stdout=sys.stderr, check=False).returncode != 0:
+        raise HookError("the build failed, for the reason above; the node was not changed")
+
+
+def is_program(path: Path) -> bool:
+    return path.is_file() and os.access(path, os.X_OK)
+
+
+def prepare_launcher(given: Path | None, torch_option: str) -> str:
+    script = CHECKOUT / "scripts/crynux-launch"
+    # The Docker image has the programs, and nothing to build them from.
+    if given is None and script.is_file():
+        build(script, torch_option)
+    built = Path(os.environ.get("CARGO_TARGET_DIR") or CHECKOUT / "target") / "release"
     launcher = (given or built / "crynux-launch").resolve()
     for program in (launcher, launcher.with_name("crynux-rank")):
-        if not (program.is_file() and os.access(program, os.X_OK)):
+        if not is_program(program):
             raise HookError(f"there is no {program}; run scripts/crynux-launch setup first")
     return str(launcher)
-
-
-def read_config(path: Path) -> str:
-    return path.read_text(encoding="utf-8-sig", errors="replace") if path.is_file() else ""
 
 
 def worker_environment(folder: Path, inherited: Mapping[str, str]) -> dict[str, str]:
@@ -132,6 +187,8 @@ def worker_environment(folder: Path, inherited: Mapping[str, str]) -> dict[str, 
     for line in read_config(folder / "config/.env").splitlines():
         if match := re.fullmatch(setting, line):
             variables[match[1]] = match[2] or match[3] or match[4] or ""
+    if (programs := folder / "worker/venv/bin").is_dir():
+        variables["PATH"] = f"{programs}:{variables.get('PATH') or os.defpath}"
     config = read_config(folder / "config/config.yml")
     reduces = re.search(r"""^\s+tp_fallback:\s*["']?reduce_gpus""", config, re.MULTILINE)
     variables["GPT_TP_FALLBACK"] = "reduce_gpus" if reduces else "device_map"
@@ -153,32 +210,66 @@ def check_options(command: list[str], folder: Path) -> None:
         raise HookError(f"crynux-launch would not start with these options: {said}")
 
 
+def find_fault(node: SourceNode | FrozenNode, hook: Path, folder: Path) -> str | None:
+    """Why the hook's launcher cannot run tasks itself, as after an upgrade of the node."""
+    _, found, rest = read_config(hook).partition(f"\n{INSTALLED}")
+    if not found:
+        return "the hook does not say which torch it was installed for"
+    installed = json.loads(rest.partition("\n")[0])
+    launcher = Path(installed["launcher"])
+    for program in (launcher, launcher.with_name("crynux-rank")):
+        if not is_program(program):
+            return f"there is no {program}"
+    if (torch := node.torch_version()) != installed["torch"]:
+        return f"the node's torch was {installed['torch']}, and is now {torch or 'missing'}"
+    # With a rank beside the launcher, this installs nothing and only tries that rank.
+    command = [str(launcher), "setup", "--torch", node.torch_option]
+    variables = worker_environment(folder, os.environ)
+    trial = subprocess.run(command, env=variables, capture_output=True, text=True, check=False)
+    if trial.returncode != 0:
+        return trial.stderr.strip().removeprefix("error: ") or f"{launcher} does not start"
+    return None
+
+
+def delete_replays(folder: Path) -> None:
+    replays = folder / STATE / "replays"
+    if replays.exists():
+        shutil.rmtree(replays)
+        print(f"Deleted the tasks kept in {replays}, which held prompts.")
+        if (folder / "tmp/crynux_worker.pid").exists():
+            print("A running node keeps more of them, so run this again once it has stopped.")
+
+
 def act(action: str, folder: Path, launcher: Path | None, options: list[str]) -> None:
     node = find_node(folder)
 
     def arguments(command: str) -> list[str]:
-        records = folder / "crynux-launch/verified.json"
+        records = folder / STATE / "verified.json"
         delegate = f"exec {shlex.join(node.stock)}"
         return [command, "--delegate", delegate, "--records", str(records), *options]
 
     if action == "verify":
-        program = find_launcher(launcher)
+        program = prepare_launcher(launcher, node.torch_option)
         os.execve(program, [program, *arguments("verify")], worker_environment(folder, os.environ))
     elif action == "install":
-        program = find_launcher(launcher)
+        program = prepare_launcher(launcher, node.torch_option)
         check_options([program, *arguments("node")], folder)
         if isinstance(node, FrozenNode):
             node.set_stock_aside()
         node.install(program, arguments("node"))
     elif action == "remove":
         node.remove()
-    worker = "crynux-launch" if is_ours(node.hook) else "the stock worker"
+        delete_replays(folder)
+    hooks = node.hooks()
+    worker = "crynux-launch" if hooks else "the stock worker"
     print(f"From its next start, the node in {folder} runs {worker}.")
+    if action == "status" and hooks and (fault := find_fault(node, hooks[0], folder)):
+        print(f"Its tasks may all go to the stock worker until you run install again: {fault}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--launcher", type=Path, help="crynux-launch [default: this checkout's]")
+    parser.add_argument("--launcher", type=Path, help="use this crynux-launch, and build none")
     parser.add_argument("action", choices=["verify", "install", "remove", "status"])
     parser.add_argument("node", type=Path, help="the folder that the node runs in")
     parser.add_argument(
@@ -191,6 +282,8 @@ def main() -> None:
         act(args.action, args.node.resolve(), args.launcher, args.options)
     except (HookError, OSError) as error:
         sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
 
 
 if __name__ == "__main__":

@@ -11,17 +11,25 @@ const NODE_URL: &str = "ws://127.0.0.1:7412/manager/v1/worker/";
 const FROZEN: &str = "crynux_worker_process/crynux_worker_process";
 /// Runs the delegate as the real one does.
 const LAUNCHER: &str = r#"#!/bin/sh
+[ "$1" != setup ] || exec "${0%/*}/crynux-rank"
 [ "$6" != --typo ] || { echo "error: unexpected argument '$6'" >&2; exit 2; }
 [ "$1" != node ] || [ -n "$cw_node_url" ] || { echo "error: cw_node_url is not set" >&2; exit 1; }
 echo "ours $1 $6 [$GPT_EXECUTOR,$GPT_TP_FALLBACK,$NCCL_P2P_DISABLE]"
 cw_node_url=ws://127.0.0.1:1/other/ exec sh -c "$3"
+"#;
+/// Stands in for `scripts/crynux-launch`, and builds by copying the node's `ours`.
+const BUILD: &str = r#"#!/bin/sh
+cd "${0%/*}/.."
+echo "$*$CRYNUX_LAUNCH_LIBTORCH" | tee -a builds
+[ -z "$BROKEN" ] || { echo "c++: install g++" >&2; exit 1; }
+mkdir -p target/release && cp ../*node/ours/* target/release
 "#;
 
 struct Node {
     folder: PathBuf,
     /// What the node runs.
     worker: Vec<PathBuf>,
-    _root: TempDir,
+    root: TempDir,
 }
 
 fn write_program(path: &Path, text: &str) {
@@ -36,8 +44,8 @@ impl Node {
         let root = tempfile::tempdir().unwrap();
         let folder = root.path().join("Zoë's $node");
         write_program(&folder.join("ours/crynux-launch"), LAUNCHER);
-        write_program(&folder.join("ours/crynux-rank"), "");
-        Self { worker: worker.iter().map(|name| folder.join(name)).collect(), folder, _root: root }
+        write_program(&folder.join("ours/crynux-rank"), "#!/bin/sh");
+        Self { worker: worker.iter().map(|name| folder.join(name)).collect(), folder, root }
     }
 
     fn source() -> Self {
@@ -58,6 +66,26 @@ impl Node {
         let hook = Launch::of(workspace().join("deploy/node/hook.py"));
         hook.option("--launcher", self.folder.join("ours/crynux-launch"))
             .option(action, &self.folder)
+    }
+
+    /// A copy of the hook in a checkout of its own, with no `--launcher`.
+    fn hook_in_checkout(&self, action: &str) -> Launch {
+        let hook = self.checkout().join("deploy/node/hook.py");
+        if !hook.exists() {
+            let source = fs::read_to_string(workspace().join("deploy/node/hook.py")).unwrap();
+            write_program(&hook, &source);
+            write_program(&self.checkout().join("scripts/crynux-launch"), BUILD);
+        }
+        Launch::of(hook).env("CARGO_TARGET_DIR", "").option(action, &self.folder)
+    }
+
+    fn checkout(&self) -> PathBuf {
+        self.root.path().join("checkout")
+    }
+
+    fn packages(&self) -> PathBuf {
+        let mut pythons = fs::read_dir(self.folder.join("worker/venv/lib")).unwrap();
+        pythons.next().unwrap().unwrap().path().join("site-packages")
     }
 
     fn start_worker(&self) -> String {
@@ -85,6 +113,96 @@ fn the_hook_starts_us_with_stock_as_the_delegate_and_leaves_no_trace() {
         }
         assert_eq!(node.contents(), before);
     }
+}
+
+#[test]
+fn a_checkout_builds_for_the_nodes_torch_and_a_failed_build_changes_nothing() {
+    for (node, version) in [(Node::source(), None), (Node::frozen(), Some("2.12.0"))] {
+        let before = node.contents();
+        let broken = node.hook_in_checkout("install").env("BROKEN", "1").finish();
+        assert!(!broken.status.success());
+        assert!(broken.stderr.contains("g++\nerror: the build failed"), "{}", broken.stderr);
+        assert_eq!(node.contents(), before);
+
+        let verify = node.hook_in_checkout("verify").env("CRYNUX_LAUNCH_LIBTORCH", "2.11.0");
+        assert_eq!(verify.succeeds(), "ours verify  [,device_map,]\nstock 1\n");
+        node.hook_in_checkout("install").succeeds();
+        assert_eq!(node.start_worker(), "ours node  [,,]\nstock 1\n");
+        node.hook_in_checkout("remove").succeeds();
+        let folder = node.folder.canonicalize().unwrap();
+        let build = format!("setup --torch {}\n", version.unwrap_or(folder.to_str().unwrap()));
+        assert_eq!(fs::read_to_string(node.checkout().join("builds")).unwrap(), build.repeat(3));
+
+        // As in the Docker image.
+        fs::remove_dir_all(node.checkout().join("scripts")).unwrap();
+        node.hook_in_checkout("install").succeeds();
+        assert_eq!(node.start_worker(), "ours node  [,,]\nstock 1\n");
+    }
+}
+
+#[test]
+fn removing_deletes_the_kept_prompts_and_keeps_the_records() {
+    let node = Node::frozen();
+    let state = node.folder.join("crynux-launch");
+    fs::create_dir_all(state.join("replays")).unwrap();
+    fs::write(state.join("replays/task.json"), "a prompt").unwrap();
+    fs::write(state.join("verified.json"), "passes").unwrap();
+    node.hook("install").succeeds();
+    assert!(state.join("replays/task.json").exists());
+    node.hook("remove").succeeds();
+    assert!(!state.join("replays").exists());
+    assert_eq!(fs::read_to_string(state.join("verified.json")).unwrap(), "passes");
+}
+
+#[test]
+fn status_names_what_an_upgrade_has_broken() {
+    let node = Node::source();
+    let set_torch = |version: &str| {
+        let source = format!("__version__ = '{version}'\n");
+        write_program(&node.packages().join("torch/version.py"), &source);
+    };
+    let warning = || node.hook("status").succeeds().lines().skip(1).collect::<String>();
+    set_torch("2.12.0+cu130");
+    node.hook("install").succeeds();
+    set_torch("2.13.0+cu130");
+    assert!(warning().ends_with("torch was 2.12.0+cu130, and is now 2.13.0+cu130"));
+    node.hook("install").succeeds();
+    assert_eq!(warning(), "");
+
+    let rank = node.folder.join("ours/crynux-rank");
+    write_program(&rank, "#!/bin/sh\necho undefined symbol >&2; exit 127");
+    assert!(warning().ends_with("run install again: undefined symbol"));
+    fs::remove_file(&rank).unwrap();
+    assert!(warning().ends_with("ours/crynux-rank"));
+}
+
+#[test]
+fn a_hook_under_the_released_name_is_found_replaced_and_removed() {
+    let node = Node::source();
+    let released = node.packages().join("crynux_launch.pth");
+    for action in ["install", "remove"] {
+        fs::write(&released, "# Written by crynux-launch's deploy/node/hook.py\n").unwrap();
+        assert!(node.hook("status").succeeds().contains("runs crynux-launch"));
+        node.hook(action).succeeds();
+        assert!(!released.exists());
+    }
+}
+
+#[test]
+fn the_docker_images_own_pth_file_runs_only_in_the_delegate() {
+    let node = Node::source();
+    let preload = "import os; os.environ['NCCL_P2P_DISABLE'] = 'preloaded'\n";
+    fs::write(node.packages().join("crynux_gptqmodel_marlin.pth"), preload).unwrap();
+    fs::write(&node.worker[1], "import os; print(os.environ['NCCL_P2P_DISABLE'])").unwrap();
+    node.hook("install").succeeds();
+    assert_eq!(node.start_worker(), "ours node  [,,]\npreloaded\n");
+}
+
+#[test]
+fn verify_puts_the_workers_own_programs_first_on_its_path() {
+    let node = Node::source();
+    fs::write(&node.worker[1], "import os; print(os.environ['PATH'].split(':')[0])").unwrap();
+    assert!(node.hook("verify").succeeds().ends_with("$node/worker/venv/bin\n"));
 }
 
 #[test]
