@@ -1,4 +1,7 @@
-"""Prints a line for each near-valid task: its text, and what pydantic makes of it or null."""
+"""Prints a line for each near-valid task: its text, and what pydantic makes of it.
+
+That is null if it is invalid, and "unsupported" if it is constrained or quantized.
+"""
 
 import argparse
 import json
@@ -8,9 +11,12 @@ import sys
 from importlib.metadata import version
 from typing import Any
 
+from reference.schema.near_strict import NearStrict
 from reference.schema.near_valid import NearValid
 
-_DEFAULTS = {"tools": None, "seed": 0, "dtype": "auto", "quantize_bits": None}
+_NULL_BY_DEFAULT = ("revision", "tools", "tool_choice", "quantize_bits")
+_DEFAULTS = dict.fromkeys(_NULL_BY_DEFAULT) | {"seed": 0, "dtype": "auto"}
+_ONLY_CHECKED = ("version", "response_format", "quantization_config")
 
 
 def exact(value: Any) -> Any:
@@ -26,31 +32,35 @@ def exact(value: Any) -> Any:
     return value
 
 
-def line(text: str, task: dict[str, Any] | None) -> str:
-    if task is not None:
-        objects = {key: task.get(key) or {} for key in ("generation_config", "template_args")}
-        task = {key: exact(value) for key, value in (_DEFAULTS | task | objects).items()}
-    return json.dumps([text, task])
+def values(task: dict[str, Any]) -> dict[str, Any]:
+    objects = {key: task.get(key) or {} for key in ("generation_config", "template_args")}
+    merged = _DEFAULTS | task | objects
+    return {key: exact(value) for key, value in merged.items() if key not in _ONLY_CHECKED}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("count", type=int)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--strict", action="store_true")
     args = parser.parse_args()
-    if version("pydantic") != "2.7.4":
+    if version("pydantic") not in (("2.7.4", "2.12.5") if args.strict else ("2.7.4",)):
         sys.exit("pydantic 2.7.4 needs Python 3.12 or older")
     from pydantic import ValidationError
 
-    from reference.schema.model import TASK
+    from reference.schema import model, strict_model
 
-    tasks = NearValid(args.seed)
+    schema = strict_model.TASK if args.strict else model.TASK
+    tasks = NearStrict(args.seed) if args.strict else NearValid(args.seed)
     for _ in range(args.count):
         text = tasks.task()
         try:
-            print(line(text, TASK.validate_json(text)))
+            task = schema.validate_json(text)
         except ValidationError:
-            print(line(text, None))
+            print(json.dumps([text, None]))
+            continue
+        is_unsupported = args.strict and strict_model.is_constrained_or_quantized(task)
+        print(json.dumps([text, "unsupported" if is_unsupported else values(task)]))
 
 
 if __name__ == "__main__":

@@ -28,10 +28,13 @@ _TEXT = [
     r"\uD83D\ude80",
 ]
 _NUMERALS = [*"000011559___..--+ e", ".0", "\u2003", "\x1c", "\u0665", "inf", "NaN", "inity"]
-_FLAGS = ["0", "1", "t", "F", "y", "N", "TRUE", "false", "Yes", "no", "oN", "off", " 1", "1.0"]
+FLAGS = ["0", "1", "t", "F", "y", "N", "TRUE", "false", "Yes", "no", "oN", "off", " 1", "1.0"]
 
 
 class NearValid:
+    _REPEAT_RATE = 0.2
+    _UNKNOWN_RATE = 0.1
+
     def __init__(self, seed: int) -> None:
         self._random = Random(seed)
 
@@ -80,11 +83,11 @@ class NearValid:
     def _object(self, required: dict[str, Writer], optional: dict[str, Writer], rate: float) -> str:
         keys = [key for key in required if self._chance(0.99)]
         keys += [key for key in optional if self._chance(rate)]
-        while keys and self._chance(0.2):
+        while keys and self._chance(self._REPEAT_RATE):
             keys.append(self._random.choice(keys))
         writers = required | optional
         entries = [f'"{key}": {self._slip(writers[key])}' for key in keys]
-        if self._chance(0.1):
+        if self._chance(self._UNKNOWN_RATE):
             # Past 16 entries, pydantic picks among repeated keys in another way.
             entries += [
                 f'"k{index}":0' for index in range(self._random.choice([1, 12, 13, 14, 15]))
@@ -122,10 +125,11 @@ class NearValid:
         floats = ["temperature", "typical_p", "top_p", "min_p", "repetition_penalty"]
         keys: dict[str, Writer] = dict.fromkeys(integers + floats, self._number)
         keys["stop_strings"] = self._list(self._string)
-        keys["do_sample"] = self._one_of(*_FLAGS, 0, 1, 2, 1.0, -0.0, 0.5, True, False)
+        keys["do_sample"] = self._one_of(*FLAGS, 0, 1, 2, 1.0, -0.0, 0.5, True, False)
         return self._object({}, keys, 0.15)
 
-    def task(self) -> str:
+    def _keys(self) -> tuple[dict[str, Writer], dict[str, Writer]]:
+        """A task's required keys, and its optional ones."""
         optional = {
             "tools": self._list(self._free),
             "generation_config": self._settings,
@@ -134,7 +138,10 @@ class NearValid:
             "dtype": self._one_of("float16", "bfloat16", "float32", "auto"),
             "quantize_bits": self._one_of(4, 8, None, 4, 8, None, 4.0, "8"),
         }
-        required = {"model": self._string, "messages": self._list(self._message)}
+        return {"model": self._string, "messages": self._list(self._message)}, optional
+
+    def task(self) -> str:
+        required, optional = self._keys()
         text = self._slip(lambda: self._object(required, optional, 0.4))
         if self._chance(0.05):
             at = self._random.randint(0, len(text))

@@ -1,11 +1,13 @@
 //! The task parser agrees with pydantic 2.7.4, and its errors are safe for a node to search.
 
+use crynux_launch::crynux::release::{Release, Schema, V3_5, V3_8};
 use crynux_launch::crynux::task::{Block, Content, LlmTask, Message, TaskErrorKind};
 use crynux_launch::text::prompt::{Entries, Json};
 use crynux_tests::python;
 use serde_json::{Value, json};
 
-const TASKS: usize = 20_000;
+const UNSUPPORTED: [&str; 4] =
+    ["forces a call", "strict tool", "response_format is", "quantization_config is"];
 
 /// Writes a value as `scripts/reference/schema` does.
 fn exact(value: &Json) -> Value {
@@ -74,6 +76,8 @@ fn parsed(task: &LlmTask) -> Value {
     ]);
     json!({
         "model": task.model,
+        "revision": task.revision,
+        "tool_choice": task.tool_choice,
         "messages": exact(&Json::List(task.messages.iter().map(message).collect())),
         "tools": exact(&objects(&task.tools)),
         "generation_config": exact(&settings),
@@ -87,26 +91,61 @@ fn parsed(task: &LlmTask) -> Value {
 #[test]
 #[ignore = "needs Python 3.12 or older"]
 fn verdicts_and_values_are_pydantics() {
-    let output = python::command("reference.schema").arg(TASKS.to_string()).output().unwrap();
+    let agreed = compare(&V3_5, 20_000);
+    assert!(agreed.valid > 5000 && agreed.invalid > 5000, "{agreed:?}");
+    assert!(agreed.undecided < 200, "{agreed:?}");
+}
+
+#[test]
+#[ignore = "needs Python 3.12 or older"]
+fn strict_verdicts_and_values_are_pydantics() {
+    let agreed = compare(&V3_8, 10_000);
+    assert!(agreed.valid > 2000 && agreed.invalid > 2500 && agreed.unsupported > 300, "{agreed:?}");
+    assert!(agreed.undecided < 400, "{agreed:?}");
+}
+
+#[derive(Debug, Default)]
+struct Agreed {
+    valid: usize,
+    invalid: usize,
+    /// Valid, but constrained or quantised.
+    unsupported: usize,
+    undecided: usize,
+}
+
+fn compare(release: &'static Release, tasks: usize) -> Agreed {
+    let is_strict = release.schema == Schema::Strict;
+    let mut command = python::command("reference.schema");
+    let output = command.arg(tasks.to_string()).args(is_strict.then_some("--strict"));
+    let output = output.output().unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
 
-    let (mut valid, mut invalid, mut differences) = (0, 0, Vec::new());
+    let (mut agreed, mut differences) = (Agreed::default(), Vec::new());
     for line in str::from_utf8(&output.stdout).unwrap().lines() {
         let (task, expected): (String, Value) = serde_json::from_str(line).unwrap();
-        match LlmTask::parse(&task).map(|task| parsed(&task)) {
-            Ok(ours) if ours == expected => valid += 1,
+        let ours = LlmTask::parse_for(release, &task, &mut drop).map(|task| parsed(&task));
+        let says = |words: &[&str]| {
+            ours.as_ref().is_err_and(|error| {
+                error.kind == TaskErrorKind::Execution
+                    && words.iter().any(|word| error.detail.contains(word))
+            })
+        };
+        match &ours {
+            Ok(ours) if *ours == expected => agreed.valid += 1,
             Err(error) if error.kind == TaskErrorKind::ArgsInvalid && expected.is_null() => {
-                invalid += 1
+                agreed.invalid += 1
             }
+            _ if expected == "unsupported" && says(&UNSUPPORTED) => agreed.unsupported += 1,
             // The verdict depends on Python's version, so we give none.
-            Err(error) if error.detail.contains("surplus padding") && task.contains("=\"") => {}
-            ours => differences.push(format!("{task}\n  ours     {ours:?}\n  pydantic {expected}")),
+            _ if says(&["surplus padding"]) && task.contains("=\"") => agreed.undecided += 1,
+            _ if is_strict && says(&["versions of pydantic", "128 bits"]) => agreed.undecided += 1,
+            _ => differences.push(format!("{task}\n  ours     {ours:?}\n  pydantic {expected}")),
         }
     }
-    println!("{valid} valid and {invalid} invalid tasks agree");
+    println!("{agreed:?}");
     differences.sort_by_key(String::len);
     let shortest = differences[..differences.len().min(8)].join("\n");
     assert!(differences.is_empty(), "{} differ, such as:\n{shortest}", differences.len());
-    assert!(valid > TASKS / 4 && invalid > TASKS / 4, "{valid} valid, {invalid} invalid");
-    assert!(valid + invalid > TASKS * 99 / 100, "{valid} valid, {invalid} invalid");
+    assert_eq!(agreed.valid + agreed.invalid + agreed.unsupported + agreed.undecided, tasks);
+    agreed
 }

@@ -60,6 +60,13 @@ fn ignored_keys_are_named_and_change_no_byte() {
 }
 
 #[test]
+fn an_image_task_of_a_later_release_is_not_supported() {
+    let task = json!({"version": "3.7.0", "base_model": {"name": "a/b"}, "prompt": "a"});
+    let launch = Launch::run_on_cpu(1).option("--task", "-").stdin(task.to_string());
+    launch.fails_with(&["Task execution error", "image task", "not supported"]);
+}
+
+#[test]
 fn no_output_replaces_a_task_or_another_output() {
     let folder = tempfile::tempdir().unwrap();
     let [zero, task] = ["0.json", "task.json"].map(|name| folder.path().join(name));

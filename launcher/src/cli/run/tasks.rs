@@ -113,8 +113,9 @@ fn read(args: &Args, path: &Path) -> Result<AnyTask> {
     if !ImageTask::detect(&json) {
         return Ok(AnyTask::Text(LlmTask::parse_reporting_ignored(&json, &mut warn)?.into()));
     }
+    ImageTask::check_release(&json)?;
     let task = ImageTask::parse(&json)?;
-    task.ignored_fields.into_iter().for_each(warn);
+    task.unknown_keys.into_iter().chain(task.ignored_fields).for_each(warn);
     Ok(AnyTask::Images(task.request.into()))
 }
 

@@ -42,6 +42,16 @@ pub fn boolean(value: &Json) -> Option<bool> {
     }
 }
 
+/// Whether pydantic 2.12.5 may read it otherwise. It takes `"-05"`, and refuses `"-_5"`.
+pub fn is_disputed_integer(value: &Json) -> bool {
+    value.as_str().is_some_and(|text| text.contains("-0") || text.contains("-_"))
+}
+
+/// Whether pydantic 2.12.5 reads it otherwise. It takes an integer of any width.
+pub fn is_disputed_float(value: &Json) -> bool {
+    matches!(value, Json::Integer(_) | Json::Huge { .. }) && float(value).is_none()
+}
+
 /// Strips the sign, zeros and underscores in pydantic's order, by which `"0-5"` is -5 and `"-05"`
 /// is invalid.
 fn parse_integer(text: &str) -> Option<Json> {

@@ -4,23 +4,42 @@ use crynux_protocol::plan::Transformers;
 
 use super::generation::is_plain_greedy;
 use super::{Executor, LlmTask, StockLlm, images_differ_from_stock};
+use crate::crynux::release::Stopping;
 
 impl StockLlm {
     /// Why a task that we can run would not get the stock worker's bytes, if that is known.
     /// It costs no more than reading the model's tokenizer once, and the images' headers.
     pub fn differs_from_stock(&self, task: &LlmTask) -> Option<&'static str> {
+        self.other_bytes(task).or_else(|| self.stock_failure(task))
+    }
+
+    /// The reason of [`Self::differs_from_stock`], if it is only that the stock worker fails, and so
+    /// has no bytes to differ from.
+    pub fn beyond_stock(&self, task: &LlmTask) -> Option<&'static str> {
+        self.stock_failure(task).filter(|_| self.other_bytes(task).is_none())
+    }
+
+    fn stock_failure(&self, task: &LlmTask) -> Option<&'static str> {
+        let (requested, why) = match task.release.stopping {
+            Stopping::TokenizerEos => (
+                task.generation_config.stop_strings.as_deref(),
+                "the stock worker fails on stop_strings",
+            ),
+            // It takes them out of the settings, and transformers then puts the model's back.
+            Stopping::AnyEosOrString => {
+                (None, "the stock worker fails on a model that has stop_strings of its own")
+            }
+        };
+        (self.generation_defaults().ok()?.stop_strings(requested) != Ok(None)).then_some(why)
+    }
+
+    fn other_bytes(&self, task: &LlmTask) -> Option<&'static str> {
         let (llm, defaults) = (&self.base, self.generation_defaults().ok()?);
         if !llm.model.plan().numerics.matches_transformers() {
             return Some("invariant numerics round differently from the stock worker");
         }
         if llm.has_remote_code {
             return Some("the stock worker runs the model's own Python code");
-        }
-        if !matches!(
-            defaults.stop_strings(task.generation_config.stop_strings.as_deref()),
-            Ok(None)
-        ) {
-            return Some("the stock worker fails on stop_strings");
         }
         if task.has_custom_template() {
             return Some(
@@ -34,10 +53,17 @@ impl StockLlm {
         {
             return Some(why);
         }
-        if llm.missing_tower.is_some() && !is_plain_greedy(task, defaults) {
+        let do_sample = defaults.resolve(task.generation_config.do_sample, "do_sample");
+        if llm.missing_tower.is_some() && do_sample == Ok(Some(true)) {
             return Some("the stock worker spends the task's random draws on the missing tower");
         }
         let model = llm.model.description();
+        if model.experts.is_some() && !llm.is_on_gpus && stops_rows_separately(task) {
+            return Some(
+                "on the CPU, experts round differently once the stock worker pads a sequence that \
+                 has met a stop string",
+            );
+        }
         let copies_head = task.release.transformers == Transformers::V5_14
             && self.executor() == Executor::TensorParallel
             && model.tied_head
@@ -47,6 +73,14 @@ impl StockLlm {
              for anything but plain greedy; --mode device-map matches it",
         )
     }
+}
+
+/// Whether stock may feed a row its pad token where we go on with the row's own tokens.
+fn stops_rows_separately(task: &LlmTask) -> bool {
+    let config = &task.generation_config;
+    task.release.stopping == Stopping::AnyEosOrString
+        && config.num_return_sequences > Some(1)
+        && config.stop_strings.iter().flatten().any(|string| !string.is_empty())
 }
 
 #[cfg(test)]
@@ -168,6 +202,26 @@ mod tests {
         assert_eq!([why(2, json!({})), why(3, json!({"do_sample": true}))], [""; 2]);
         let newer = task_for("3.8.0", &json!({"do_sample": true}), false);
         assert_eq!(reason(&tied, json!({}), &cpu_ranks(2), &newer), "");
+    }
+
+    #[test]
+    fn stop_strings_are_beyond_stock_only_where_it_fails_and_nothing_else_differs() {
+        let (stops, none) = (json!({"stop_strings": ["a"]}), json!({}));
+        let verdict = |config: &Value, version, own: &Value, asked| {
+            let llm = open(config, own.clone(), &cpu_ranks(1));
+            let task = task_for(version, asked, false);
+            (llm.differs_from_stock(&task).is_some(), llm.beyond_stock(&task).is_some())
+        };
+        let llama = decoder("llama");
+        assert_eq!(verdict(&llama, "3.5.0", &none, &stops), (true, true));
+        assert_eq!(verdict(&llama, "3.8.0", &none, &stops), (false, false));
+        assert_eq!(verdict(&llama, "3.8.0", &stops, &none), (true, true));
+        let gemma = json!({"model_type": "gemma3", "text_config": decoder("gemma3_text")});
+        assert_eq!(verdict(&gemma, "3.5.0", &none, &stops), (true, false));
+
+        let rows = json!({"stop_strings": ["a"], "do_sample": true, "num_return_sequences": 2});
+        assert_eq!(verdict(&llama, "3.8.0", &none, &rows), (false, false));
+        assert_eq!(verdict(&decoder("mixtral"), "3.8.0", &none, &rows), (true, false));
     }
 
     #[test]

@@ -30,6 +30,7 @@ pub(super) fn sampling_params(
         ("prefill_chunk_size", json!([])),
         ("prompt_lookup_num_tokens", json!([])),
         ("return_dict_in_generate", json!([false])),
+        ("speculation_type", json!([])),
         ("use_cache", json!([true])),
         ("use_mtp", json!([false])),
     ])?;

@@ -19,7 +19,7 @@ pub(super) fn files(task: &LlmTask) -> Result<Vec<ImageFile>, PromptError> {
 /// Why the stock worker would see other pixels, if it would. Only the headers are read.
 pub fn images_differ_from_stock(task: &LlmTask) -> Option<&'static str> {
     let files = files(task).ok().filter(|files| !files.is_empty())?;
-    if task.template_args.iter().any(|(name, _)| !TEMPLATE_ONLY.contains(&name.as_str())) {
+    if task.effective_template_args().any(|(name, _)| !TEMPLATE_ONLY.contains(&name.as_str())) {
         return Some("the stock worker may take these template_args as settings for the images");
     }
     files.iter().find_map(ImageFile::differs_from_stock)

@@ -3,8 +3,8 @@
 use crynux_protocol::description::DType;
 
 use super::fields::{Field, Fields};
-use super::{Message, ModelKey, TaskError, syntax};
-use crate::crynux::release::Release;
+use super::{Message, ModelKey, TaskError, strict, syntax};
+use crate::crynux::release::{Release, Schema};
 use crate::text::prompt::{Entries, Json};
 
 /// Room for a conversation with many images.
@@ -18,6 +18,8 @@ pub struct LlmTask {
     pub revision: Option<String>,
     pub messages: Vec<Message>,
     pub tools: Option<Vec<Entries>>,
+    /// `none` or `auto`. The others constrain the answer, and are refused.
+    pub tool_choice: Option<&'static str>,
     pub generation_config: GenerationConfig,
     pub template_args: Entries,
     /// Wide, because a seed out of range passes the schema and fails later.
@@ -56,10 +58,10 @@ impl LlmTask {
         json: &str,
         ignored: &mut dyn FnMut(String),
     ) -> Result<Self, TaskError> {
-        let fields = fields_of(json)?;
-        let release = Release::of_task(fields.peek("version").and_then(Json::as_str))
+        let task = syntax::parse_task(json)?;
+        let release = Release::of_task(task.get("version").and_then(Json::as_str))
             .ok_or_else(TaskError::newer_release)?;
-        Self::read(release, fields, ignored)
+        Self::read(release, task, ignored)
     }
 
     /// Parses it as a worker of `release` does, whatever the task's own `version` says.
@@ -68,32 +70,44 @@ impl LlmTask {
         json: &str,
         ignored: &mut dyn FnMut(String),
     ) -> Result<Self, TaskError> {
-        Self::read(release, fields_of(json)?, ignored)
+        Self::read(release, syntax::parse_task(json)?, ignored)
     }
 
     fn read(
         release: &'static Release,
-        mut fields: Fields,
+        task: Json,
         ignored: &mut dyn FnMut(String),
     ) -> Result<Self, TaskError> {
+        let mut fields = Fields::of_task(task, release.schema)?;
+        let tool = match release.schema {
+            Schema::Lenient => Field::object,
+            Schema::Strict => strict::tool,
+        };
         let dtype = |name: Field| name.one_of(&["float16", "bfloat16", "float32", "auto"]);
-        let task = Self {
+        let mut task = Self {
             release,
             model: fields.required("model")?.non_empty_string()?,
             revision: None,
             messages: fields.required("messages")?.list(|it| Message::read(it, ignored))?,
-            tools: fields.nullable("tools", |tools| tools.list(Field::object))?,
+            tools: fields.nullable("tools", |tools| tools.list(tool))?,
+            tool_choice: None,
             generation_config: fields
                 .nullable("generation_config", |it| GenerationConfig::read(it, ignored))?
                 .unwrap_or_default(),
             template_args: fields.nullable("template_args", Field::object)?.unwrap_or_default(),
             seed: fields.optional("seed", Field::integer)?.unwrap_or(0),
             dtype: fields.optional("dtype", dtype)?.and_then(|name| name.parse().ok()),
-            quantize_bits: fields.nullable("quantize_bits", quantize_bits)?,
+            quantize_bits: None,
         };
-        // The relay reads it, so it is no mistake.
-        fields.optional("version", Ok)?;
-        fields.unread().for_each(ignored);
+        match release.schema {
+            Schema::Lenient => {
+                task.quantize_bits = fields.nullable("quantize_bits", quantize_bits)?;
+                // The relay reads it, so it is no mistake.
+                fields.optional("version", Ok)?;
+                fields.unread().for_each(ignored);
+            }
+            Schema::Strict => strict::read_own_keys(fields, &mut task)?,
+        }
         if task.messages.iter().any(Message::has_surplus_padding) {
             return Err(TaskError::unsupported(
                 "base64 with surplus padding, which only some versions of Python accept,",
@@ -105,6 +119,18 @@ impl LlmTask {
     pub fn model_key(&self) -> ModelKey {
         let Self { release, model, revision, dtype, .. } = self;
         ModelKey { name: model.clone(), revision: revision.clone(), dtype: *dtype, release }
+    }
+
+    /// The `template_args` that reach the template.
+    pub(super) fn effective_template_args(&self) -> impl Iterator<Item = &(String, Json)> {
+        let is_fixed = |name: &str| match name {
+            "tokenize" | "add_generation_prompt" => true,
+            "tools" => self.tools.is_some(),
+            "tool_choice" => self.tool_choice.is_some(),
+            _ => false,
+        };
+        let is_lenient = self.release.schema == Schema::Lenient;
+        self.template_args.iter().filter(move |(name, _)| is_lenient || !is_fixed(name))
     }
 
     pub fn has_custom_template(&self) -> bool {
@@ -119,14 +145,6 @@ impl LlmTask {
     pub fn has_images(&self) -> bool {
         self.messages.iter().any(|message| message.images().next().is_some())
     }
-}
-
-fn fields_of(json: &str) -> Result<Fields, TaskError> {
-    if json.len() as u64 > MAX_TASK_BYTES {
-        let what = format_args!("a task over {} MiB", MAX_TASK_BYTES >> 20);
-        return Err(TaskError::unsupported(what));
-    }
-    Fields::of_task(syntax::parse(json)?)
 }
 
 fn quantize_bits(field: Field) -> Result<u8, TaskError> {
@@ -152,7 +170,7 @@ impl GenerationConfig {
             repetition_penalty: fields.optional("repetition_penalty", Field::float)?,
             num_return_sequences: fields.optional("num_return_sequences", Field::integer)?,
         };
-        fields.unread().for_each(ignored);
+        fields.finish(ignored)?;
         Ok(config)
     }
 }

@@ -37,7 +37,7 @@ impl Message {
             tool_calls: fields
                 .optional("tool_calls", |calls| calls.or_null(|calls| calls.list(Field::object)))?,
         };
-        fields.unread().for_each(ignored);
+        fields.finish(ignored)?;
         Ok(message)
     }
 

@@ -8,11 +8,15 @@ mod fields;
 mod generation;
 pub mod image_task;
 mod images;
+mod json_schema;
 mod llm_task;
 mod message;
 mod prepare;
 mod result;
 mod stock_llm;
+mod strict;
+#[cfg(test)]
+mod strict_tests;
 mod syntax;
 #[cfg(test)]
 mod tests;

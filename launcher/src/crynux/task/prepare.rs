@@ -8,10 +8,10 @@ use super::{
 use crate::crynux::release::Stopping;
 use crate::text::generation::{GenerationDefaults, PreparedJob, StopCriteria, TokenizedPrompt};
 use crate::text::llm::PrepareError;
+use crate::text::prompt::python::is_space;
 use crate::text::prompt::{
     ChatTemplates, Conversation, Encoded, Entries, MAX_PROMPT_BYTES, Tokenizer,
 };
-use crate::text::reply::decode_completion;
 use crate::text::vision_input::Processor;
 
 /// Which of the stock worker's executors to match. They tokenise and pad differently.
@@ -76,9 +76,10 @@ fn render(
     task: &LlmTask,
     messages: &[Entries],
 ) -> Result<String, TaskError> {
-    let (tools, arguments) = (task.tools.as_deref(), &task.template_args);
+    let (tools, tool_choice) = (task.tools.as_deref(), task.tool_choice);
+    let arguments = &task.effective_template_args().cloned().collect::<Vec<_>>();
     let now = chrono::Local::now().naive_local();
-    Ok(templates.render(&Conversation { messages, tools, arguments, now })?)
+    Ok(templates.render(&Conversation { messages, tools, tool_choice, arguments, now })?)
 }
 
 fn prompt_text(task: &LlmTask, tokenizer: &Tokenizer) -> Result<String, TaskError> {
@@ -112,8 +113,14 @@ impl PreparedLlmTask {
     ) -> Result<Self, TaskError> {
         let params = generation::sampling_params(task, defaults)?;
         let strings = task.generation_config.stop_strings.as_deref();
-        let stop_criteria =
-            StopCriteria::new(strings, &params, defaults, tokenizer, &prompt.tokens)?;
+        let stop_criteria = match task.release.stopping {
+            Stopping::TokenizerEos => {
+                StopCriteria::new(strings, &params, defaults, tokenizer, &prompt.tokens)?
+            }
+            Stopping::AnyEosOrString => {
+                StopCriteria::on_decoded_text(strings, &params, defaults, tokenizer)?
+            }
+        };
         let mut request = PreparedJob::new(prompt, &params, defaults, fallback_pad)?;
         request.stop_criteria = stop_criteria;
         Ok(Self {
@@ -145,51 +152,62 @@ impl PreparedLlmTask {
         rows: &[Vec<Token>],
         tokenizer: &Tokenizer,
     ) -> Result<LlmResult, TaskError> {
-        let (job, stop_criteria) = (self.job(), self.request.stop_criteria.as_ref());
-        let sequence = |row: &[Token]| [&job.prompt, row].concat();
+        let prompt = &self.job().prompt;
         let first =
             rows.first().ok_or_else(|| TaskError::execution("the job returned no sequence"))?;
         let prompt_tokens = match &self.searched_prompt {
-            Some(prompt) => search_prompt_end(prompt, &sequence(first)).unwrap_or(prompt.len()),
-            None => job.prompt.len(),
+            Some(searched) => search_prompt_end(searched, &[prompt, &first[..]].concat())
+                .unwrap_or(searched.len()),
+            None => prompt.len(),
         };
-        let mut choices = Vec::new();
-        let (mut completion_tokens, mut met_stop_string, mut ended_on_other_eos) =
-            (0, false, false);
+        let mut result = LlmResult { model: self.model.clone(), ..LlmResult::default() };
+        let mut completion_tokens = 0;
         for row in rows.iter().take(self.max_choices) {
-            let stop = stop_criteria.and_then(|criteria| criteria.stopped_length(job, row));
-            let kept = stop.unwrap_or(row.len());
-            let sequence = sequence(&row[..kept]);
-            let completion = sequence.get(prompt_tokens..).unwrap_or_default();
-            let is_own_eos = row.last().is_some_and(|&last| Some(last) == tokenizer.eos_token());
-            let is_eos = match self.stopping {
-                Stopping::TokenizerEos => is_own_eos,
-                Stopping::AnyEosOrString => {
-                    row.last().is_some_and(|it| job.eos_tokens.contains(it))
-                }
-            };
-            let stopped = stop.is_some() || is_eos;
-            met_stop_string |= stop.is_some();
-            ended_on_other_eos |= stop.is_none() && is_eos != is_own_eos;
+            self.add_choice(&mut result, row, prompt_tokens, tokenizer)?;
             // What follows a stop string counts as padding.
-            completion_tokens += completion.len() + row.len() - kept;
-            choices.push(Choice {
-                finish_reason: if stopped { FinishReason::Stop } else { FinishReason::Length },
-                content: decode_completion(tokenizer, completion).map_err(TaskError::execution)?,
-            });
+            completion_tokens += (prompt.len() + row.len()).saturating_sub(prompt_tokens);
         }
-        let usage = Usage {
-            prompt_tokens,
-            completion_tokens,
-            total_tokens: prompt_tokens + completion_tokens,
+        let total_tokens = prompt_tokens + completion_tokens;
+        Ok(LlmResult { usage: Usage { prompt_tokens, completion_tokens, total_tokens }, ..result })
+    }
+
+    fn add_choice(
+        &self,
+        result: &mut LlmResult,
+        row: &[Token],
+        prompt_tokens: usize,
+        tokenizer: &Tokenizer,
+    ) -> Result<(), TaskError> {
+        let (job, criteria) = (self.job(), self.request.stop_criteria.as_ref());
+        let mut sequence = [&job.prompt, row].concat();
+        let stop = criteria.and_then(|criteria| criteria.stopped_length(job, row));
+        match (self.stopping, stop.map(|length| job.prompt.len() + length)) {
+            (Stopping::TokenizerEos, Some(end)) => sequence.truncate(end),
+            // Without an EOS token transformers pads no row, and a stopped one goes on.
+            (Stopping::AnyEosOrString, Some(end)) if !job.eos_tokens.is_empty() => {
+                sequence[end..].fill(job.pad_token);
+            }
+            _ => {}
+        }
+        let completion = sequence.get(prompt_tokens..).unwrap_or_default();
+        let text = tokenizer.decode(completion).map_err(TaskError::execution)?;
+        let cut = criteria.and_then(|criteria| criteria.cut(&text));
+
+        let is_own_eos = completion.last().is_some_and(|&it| Some(it) == tokenizer.eos_token());
+        let (met_stop_string, is_eos) = match self.stopping {
+            Stopping::TokenizerEos => (stop.is_some(), is_own_eos),
+            Stopping::AnyEosOrString => {
+                (cut.is_some(), completion.last().is_some_and(|it| job.eos_tokens.contains(it)))
+            }
         };
-        Ok(LlmResult {
-            model: self.model.clone(),
-            choices,
-            usage,
-            met_stop_string,
-            ended_on_other_eos,
-        })
+        result.met_stop_string |= met_stop_string;
+        result.ended_on_other_eos |= !met_stop_string && is_eos != is_own_eos;
+        let stopped = met_stop_string || is_eos;
+        result.choices.push(Choice {
+            finish_reason: if stopped { FinishReason::Stop } else { FinishReason::Length },
+            content: text[..cut.unwrap_or(text.len())].trim_matches(is_space).into(),
+        });
+        Ok(())
     }
 }
 

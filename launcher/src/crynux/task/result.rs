@@ -2,7 +2,7 @@
 
 use crate::text::prompt::python::json_string;
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct LlmResult {
     pub model: String,
     pub choices: Vec<Choice>,
@@ -21,7 +21,7 @@ pub struct Choice {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FinishReason {
-    /// The row's last token, padding included, is the tokenizer's own EOS token, or the row
+    /// The row's last token, padding included, is one that the release reports as EOS, or the row
     /// met a stop string.
     Stop,
     Length,

@@ -43,8 +43,10 @@ pub struct StockLlm {
 
 impl StockLlm {
     pub fn new(base: impl Into<Arc<Llm>>) -> Self {
+        let base = base.into();
         // transformers builds the tokenizer class that the model names, even a wrong one.
-        Self { base: base.into(), preprocessor: Preprocessor::new(TokenizerMode::AutoTokenizer) }
+        let preprocessor = Preprocessor::new(TokenizerMode::AutoTokenizer(base.transformers));
+        Self { base, preprocessor }
     }
 
     pub fn open(

@@ -3,7 +3,7 @@
 
 use jiter::{Jiter, JiterError, JsonError, JsonErrorType, Peek};
 
-use super::TaskError;
+use super::{MAX_TASK_BYTES, TaskError};
 use crate::text::prompt::Json;
 
 const MAX_DEPTH: usize = 128;
@@ -22,6 +22,15 @@ impl From<JiterError> for ReadError {
     fn from(error: JiterError) -> Self {
         Self::Syntax(error)
     }
+}
+
+/// Like [`parse`], after checking the task's size.
+pub fn parse_task(text: &str) -> Result<Json, TaskError> {
+    if text.len() as u64 > MAX_TASK_BYTES {
+        let limit = MAX_TASK_BYTES >> 20;
+        return Err(TaskError::unsupported(format_args!("a task over {limit} MiB")));
+    }
+    parse(text)
 }
 
 pub fn parse(text: &str) -> Result<Json, TaskError> {

@@ -11,18 +11,18 @@ use crate::text::generation::GenerationDefaults;
 use crate::text::prompt::Tokenizer;
 use crate::text::prompt::fixtures::{self, BOS, EOS, bytes};
 
-fn parse(fields: Value) -> Result<LlmTask, TaskError> {
+pub(super) fn parse(fields: Value) -> Result<LlmTask, TaskError> {
     let mut task = json!({"model": "a/b", "messages": [{"role": "user", "content": "hi"}]});
     task.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
     LlmTask::parse(&task.to_string())
 }
 
-fn defaults(values: Value) -> GenerationDefaults {
+pub(super) fn defaults(values: Value) -> GenerationDefaults {
     GenerationDefaults::load(fixtures::folder(&[("generation_config.json", values)]).path())
         .unwrap()
 }
 
-fn with_template(template: impl Into<Value>) -> Tokenizer {
+pub(super) fn with_template(template: impl Into<Value>) -> Tokenizer {
     fixtures::byte_level(json!({"chat_template": template.into()}))
 }
 
@@ -32,7 +32,7 @@ fn job(fields: Value, model: Value) -> Result<Job, TaskError> {
         .job)
 }
 
-fn prompt(tokenizer: &Tokenizer, fields: Value) -> Result<String, TaskError> {
+pub(super) fn prompt(tokenizer: &Tokenizer, fields: Value) -> Result<String, TaskError> {
     let prepared = prepare(&parse(fields)?, tokenizer, &defaults(json!({})), Classic)?;
     Ok(tokenizer.decode(&prepared.job().prompt).unwrap())
 }

@@ -1,4 +1,4 @@
-//! Where stop strings end a job's rows, as in transformers.
+//! Where stop strings end a job's rows.
 //!
 //! The ranks know no text, so they decode a stopped row until every row has ended. No row's tokens
 //! depend on another's, so padding it afterwards gives what transformers gives.
@@ -8,16 +8,22 @@ use crynux_protocol::job::{Job, Token};
 use super::{GenerationDefaults, GenerationError, SamplingParams};
 use crate::engine::StopCondition;
 use crate::text::prompt::Tokenizer;
-use crate::text::reply::StopStringCriteria;
+use crate::text::reply::{DecodedStopStrings, StopStringCriteria};
 
 const MAX_STRINGS: usize = 256;
 const MAX_STRING_BYTES: usize = 1024;
 
 #[derive(Clone, Debug)]
-pub struct StopCriteria(StopStringCriteria);
+pub struct StopCriteria(Matcher);
+
+#[derive(Clone, Debug)]
+enum Matcher {
+    Tokens(StopStringCriteria),
+    Decoded(DecodedStopStrings),
+}
 
 impl StopCriteria {
-    /// `None` if neither the request nor the model has stop strings.
+    /// Matches as transformers does. `None` if neither the request nor the model has stop strings.
     pub fn new(
         requested: Option<&[String]>,
         params: &SamplingParams,
@@ -26,19 +32,30 @@ impl StopCriteria {
         prompt: &[Token],
     ) -> Result<Option<Self>, GenerationError> {
         let strings = defaults.stop_strings(requested)?.unwrap_or_default();
-        if strings.is_empty() {
-            return Ok(None);
+        let matcher =
+            |strings| StopStringCriteria::after(prompt, strings, tokenizer.byte_decoder());
+        Ok(checked(strings, params, defaults)?.map(|it| Self(Matcher::Tokens(matcher(it)))))
+    }
+
+    /// Matches in a row's decoded new text, and ignores empty strings.
+    pub fn on_decoded_text(
+        requested: Option<&[String]>,
+        params: &SamplingParams,
+        defaults: &GenerationDefaults,
+        tokenizer: &Tokenizer,
+    ) -> Result<Option<Self>, GenerationError> {
+        let mut strings = defaults.stop_strings(requested)?.unwrap_or_default();
+        strings.retain(|string| !string.is_empty());
+        let matcher = |strings| DecodedStopStrings::new(strings, tokenizer);
+        Ok(checked(strings, params, defaults)?.map(|it| Self(Matcher::Decoded(matcher(it)))))
+    }
+
+    /// Where a row's decoded text is cut. transformers cuts nothing.
+    pub fn cut(&self, text: &str) -> Option<usize> {
+        match &self.0 {
+            Matcher::Tokens(_) => None,
+            Matcher::Decoded(strings) => strings.find(text),
         }
-        if defaults.resolve(params.num_beams, "num_beams")?.is_some_and(|beams| beams != 1) {
-            let what = "stop_strings with num_beams other than 1";
-            return Err(GenerationError::Unsupported(what.into()));
-        }
-        if strings.len() > MAX_STRINGS || strings.iter().any(|it| it.len() > MAX_STRING_BYTES) {
-            return Err(GenerationError::Unsupported(format!(
-                "having over {MAX_STRINGS} stop_strings, or one over {MAX_STRING_BYTES} bytes,"
-            )));
-        }
-        Ok(Some(Self(StopStringCriteria::after(prompt, strings, tokenizer.byte_decoder()))))
     }
 
     /// The condition is met once every row has reached a stop string or an EOS token.
@@ -59,4 +76,34 @@ impl StopCriteria {
         let live = &row[..end.map_or(row.len(), |end| end + 1)];
         live.iter().position(|&token| strings.stops_at(token)).map(|last| last + 1)
     }
+}
+
+impl Matcher {
+    fn stops_at(&mut self, token: Token) -> bool {
+        match self {
+            Self::Tokens(strings) => strings.stops_at(token),
+            Self::Decoded(strings) => strings.stops_at(token),
+        }
+    }
+}
+
+/// The strings, if there are any and a job can obey them.
+fn checked(
+    strings: Vec<String>,
+    params: &SamplingParams,
+    defaults: &GenerationDefaults,
+) -> Result<Option<Vec<String>>, GenerationError> {
+    if strings.is_empty() {
+        return Ok(None);
+    }
+    if defaults.resolve(params.num_beams, "num_beams")?.is_some_and(|beams| beams != 1) {
+        let what = "stop_strings with num_beams other than 1";
+        return Err(GenerationError::Unsupported(what.into()));
+    }
+    if strings.len() > MAX_STRINGS || strings.iter().any(|it| it.len() > MAX_STRING_BYTES) {
+        return Err(GenerationError::Unsupported(format!(
+            "having over {MAX_STRINGS} stop_strings, or one over {MAX_STRING_BYTES} bytes,"
+        )));
+    }
+    Ok(Some(strings))
 }

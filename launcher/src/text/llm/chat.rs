@@ -112,8 +112,13 @@ impl Llm {
             let message =
                 vec![("role".into(), json!("user").into()), ("content".into(), content.into())];
             let now = chrono::Local::now().naive_local();
-            let conversation =
-                Conversation { messages: &[message], tools: None, arguments: &[], now };
+            let conversation = Conversation {
+                messages: &[message],
+                tools: None,
+                tool_choice: None,
+                arguments: &[],
+                now,
+            };
             encoder.encode(&templates.render(&conversation)?, images, self.model.plan().context)?
         } else {
             let Encoded { plain, with_special } = encoder.tokenizer.encode(text)?;

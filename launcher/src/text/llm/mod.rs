@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use crynux_protocol::description::{DType, Vision};
+use crynux_protocol::plan::Transformers;
 use crynux_protocol::weights::Weights;
 
 pub use self::chat::{ChatEncoder, ContentPart};
@@ -68,6 +69,8 @@ pub struct Llm {
     pub has_remote_code: bool,
     pub compat: FamilyCompat,
     pub is_on_gpus: bool,
+    /// The release of transformers that it was opened to match.
+    pub transformers: Transformers,
     folder: PathBuf,
     preprocessor: Preprocessor,
 }
@@ -115,6 +118,7 @@ impl Llm {
             missing_tower: config.missing_tower,
             model: Model::new(config.description, weights, dtype, machine, options)?,
             is_on_gpus: machine.is_cuda(),
+            transformers: options.transformers,
             preprocessor: Preprocessor::new(TokenizerMode::TokenizerJson),
         })
     }

@@ -36,6 +36,8 @@ pub enum ChatError {
 pub struct Conversation<'a> {
     pub messages: &'a [Entries],
     pub tools: Option<&'a [Entries]>,
+    /// A variable that, like `tools`, is kept when the arguments are retried.
+    pub tool_choice: Option<&'a str>,
     /// Keyword arguments of the call. Most become template variables.
     pub arguments: &'a [(String, Json)],
     /// The local time that templates see.
@@ -101,6 +103,8 @@ impl ChatTemplates {
         let mut variables: Variables = tokens.map(|(name, token)| (name, token.into())).collect();
         variables.insert("messages".into(), Json::objects(conversation.messages));
         variables.insert("tools".into(), conversation.tools.map_or(Json::Null, Json::objects));
+        let tool_choice = conversation.tool_choice.map(|choice| Json::String(choice.into()));
+        variables.extend(tool_choice.map(|choice| ("tool_choice".into(), choice)));
         variables.insert("documents".into(), Json::Null);
         variables.insert("add_generation_prompt".into(), Json::Bool(true));
         let mut choice = None;

@@ -32,6 +32,12 @@ impl Json {
         }
     }
 
+    /// An object's last value for `key`.
+    pub fn get(&self, key: &str) -> Option<&Self> {
+        let Self::Object(entries) = self else { return None };
+        entries.iter().rfind(|(name, _)| name == key).map(|(_, value)| value)
+    }
+
     pub fn holds_huge_integer(&self) -> bool {
         match self {
             Self::Huge { .. } => true,

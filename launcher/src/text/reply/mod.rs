@@ -1,8 +1,9 @@
 //! Turns generated tokens into a reply: its text, stop strings, reasoning and tool calls.
 //!
 //! - `detokenize` turns tokens into text, all at once or incrementally.
-//! - `stop_strings` finds stop strings in tokens, as transformers does. `stop_filter` finds them in
-//!   text and cuts them off, as OpenAI's API does.
+//! - `stop_strings` finds stop strings in tokens, as transformers does, and `stop_decoded` in a
+//!   row's decoded text. `stop_filter` finds them in a stream and cuts them off, as OpenAI's API
+//!   does.
 //! - `parser` splits the text: `reasoning` takes the reasoning off the front, `stop_filter` cuts
 //!   the rest, and `scanner` finds the tool calls in that, in the `hermes` or `xml` format. Each
 //!   reads a character or a whole tag at a time, so token boundaries cannot change the result.
@@ -13,6 +14,7 @@ mod lexer;
 mod parser;
 mod reasoning;
 mod scanner;
+mod stop_decoded;
 mod stop_filter;
 mod stop_strings;
 #[cfg(test)]
@@ -23,4 +25,5 @@ mod xml;
 
 pub use detokenize::{IncrementalDetokenizer, decode_completion};
 pub use parser::{ReplyDelta, ReplyParser, StopReason};
+pub use stop_decoded::DecodedStopStrings;
 pub use stop_strings::StopStringCriteria;

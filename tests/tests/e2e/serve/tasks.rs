@@ -3,7 +3,7 @@
 use std::fs;
 
 use crynux_tests::{Launch, Mode, Reply, Served, Tiny, chat_task};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::rig::*;
 use crate::stand_ins::Rig;
@@ -43,6 +43,41 @@ fn a_task_without_a_dtype_takes_the_checkpoints_and_not_the_servers() {
 }
 
 #[test]
+fn a_task_of_either_release_is_answered_from_the_served_commit_only() {
+    let (cache, commit) = (tempfile::tempdir().unwrap(), "c".repeat(40));
+    let folder = cache.path().join("snapshots").join(&commit);
+    fs::create_dir(cache.path().join("snapshots")).unwrap();
+    std::os::unix::fs::symlink(Tiny::get().model("llama"), &folder).unwrap();
+    let launch = Launch::new("serve").on_cpu(1).option("--numerics", "reference");
+    let served = Served::start(launch.option("--model", &folder));
+    let post = |stop_strings: &[char], keys: Value| {
+        let settings = json!({"max_new_tokens": 40, "stop_strings": stop_strings});
+        let mut task = chat_task(folder.to_str().unwrap(), "Hello", settings);
+        task.as_object_mut().unwrap().extend(keys.as_object().unwrap().clone());
+        served.post("/v1/tasks", &task)
+    };
+    let whole = post(&[], json!({})).json();
+    let (at, stop) = content(&whole).char_indices().find(|it| it.1.is_alphabetic()).unwrap();
+    // Only the later release cuts the string off.
+    let uncut = post(&[stop], json!({})).json();
+    assert!(content(&uncut).contains(stop) && content(&uncut).len() < content(&whole).len());
+    for revision in [Value::Null, "main".into(), commit.as_str().into()] {
+        let cut = post(&[stop], json!({"version": "3.8.0", "revision": revision})).json();
+        assert_eq!(content(&cut), content(&whole)[..at].trim_end());
+        assert_eq!(cut["choices"][0]["finish_reason"], "stop");
+    }
+    for (keys, status, named) in [
+        (json!({"version": "3.8.0", "revision": "d".repeat(40)}), 404, commit.as_str()),
+        (json!({"version": "3.8.0", "sead": 1}), 400, "Task args invalid: sead"),
+        (json!({"version": "3.9.0"}), 400, "not supported"),
+    ] {
+        let reply = post(&[], keys);
+        assert_eq!(reply.status, status);
+        assert!(reply.text().contains(named), "{named}");
+    }
+}
+
+#[test]
 fn a_task_for_which_stock_differs_is_refused() {
     let rig = Rig::new(&[]);
     let launch = rig.with_stand_ins(Launch::new("serve").on_cpu(3), Mode::TensorParallel);
@@ -76,5 +111,9 @@ fn cards_get_the_variables_that_fix_nccls_sums_only_for_a_task() {
         let counts = ["Start", "NCCL_ALGO=Ring"].map(|event| rig.count(event));
         assert_eq!(counts, [[starts; 3], [in_ring_order; 3]]);
     }
+    let settings = json!({"max_new_tokens": 4, "do_sample": true, "repetition_penalty": 1.1});
+    let mut sampled = chat_task(&model, "w4", settings);
+    sampled["version"] = "3.8.0".into();
+    answer(&served, "/v1/tasks", &sampled);
     assert_eq!(served.get("/status").json()["restarts"], 0);
 }

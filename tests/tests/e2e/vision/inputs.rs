@@ -31,7 +31,7 @@ fn job(task: &Value) -> Result<Job, TaskError> {
     let folder = Tiny::made_by("images").model(&task.model);
     let description = ModelConfig::load(&folder).unwrap().description;
     let (tokenizer, vision) = (
-        Tokenizer::load(&folder, TokenizerMode::AutoTokenizer).unwrap(),
+        Tokenizer::load(&folder, TokenizerMode::AutoTokenizer(Default::default())).unwrap(),
         description.vision.unwrap(),
     );
     let processor = Processor::load(&folder, &description.family, &vision, &tokenizer).unwrap();

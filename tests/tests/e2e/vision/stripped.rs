@@ -124,4 +124,6 @@ fn every_way_in_refuses_an_image_and_takes_text_as_for_a_vision_model() {
     let result: Value = serde_json::from_str(&result).unwrap();
     assert_eq!(result["choices"].as_array().unwrap().len(), 1);
     assert!(served.post("/v1/tasks", &task).text().contains("draws on the missing tower"));
+    task["generation_config"] = json!({"max_new_tokens": 2, "repetition_penalty": 1.1});
+    assert_eq!(served.post("/v1/tasks", &task).status, 200);
 }

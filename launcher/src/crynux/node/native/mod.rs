@@ -105,7 +105,7 @@ impl Native {
         stock_version: Option<&str>,
     ) -> Result<(Parity, PreparedLlmTask), TaskError> {
         self.begin_task(stock_version)?;
-        let mut task = LlmTask::parse(args)?;
+        let task = LlmTask::parse(args)?;
         let (machine, options) = (self.machine_for_task()?, &self.options);
         // A download may have moved the model's name to another revision, or replaced a file.
         let folder = hub::fetch(&task.model, FetchScope::Config, &options.hub).ok();
@@ -145,11 +145,10 @@ impl Native {
             return Err(TaskError::execution(why));
         }
         let prepared = llm.prepare(&task)?;
-        let beyond_stock = llm.differs_from_stock(&task);
-        task.generation_config.stop_strings = None;
+        let beyond_stock = llm.beyond_stock(&task);
         let parity = match (llm.differs_from_stock(&task), beyond_stock, stock_version) {
-            (Some(why), _, _) => Parity::Differs(why),
-            (None, Some(why), _) => Parity::BeyondStock(why),
+            (_, Some(why), _) => Parity::BeyondStock(why),
+            (Some(why), None, _) => Parity::Differs(why),
             (None, None, None) => Parity::Unverified("--unverified is given".into()),
             (None, None, Some(stock_version)) => {
                 let NodeOptions { plan, engine, records, .. } = options;

@@ -6,8 +6,9 @@ use std::path::{Path, PathBuf};
 use crynux_protocol::description::DType;
 
 use super::scheduler;
+use crate::crynux::release::{Release, Schema};
 use crate::crynux::task::fields::{Field, Fields};
-use crate::crynux::task::{MAX_TASK_BYTES, TaskError, coerce, syntax};
+use crate::crynux::task::{TaskError, coerce, syntax};
 use crate::imagegen::{ImageRequest, ImageSize, Lora, PipelineSpec, SamplerKind};
 use crate::text::prompt::Json;
 
@@ -19,6 +20,17 @@ const MAX_GUIDANCE: f64 = 20.0;
 
 const VERSIONS: [&str; 5] = ["1.0.0", "2.0.0", "2.1.0", "2.5.0", "3.0.0"];
 
+/// The paths of the keys that only the later schema has, which needs no `version`.
+const LATER_KEYS: [&str; 7] = [
+    "base_model.revision",
+    "components",
+    "images",
+    "quantization_config",
+    "strength",
+    "task_config.guidance_scale",
+    "task_config.num_images_per_prompt",
+];
+
 const DEFAULT_SIDE: i128 = 512;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -26,6 +38,8 @@ pub struct ImageTask {
     pub request: ImageRequest,
     /// The fields that it sets although they have no effect on the stock worker, and so none here.
     pub ignored_fields: Vec<String>,
+    /// The keys that the schema does not have, at any depth, and the unused copies of repeated ones.
+    pub unknown_keys: Vec<String>,
 }
 
 /// Chooses the dtype as the stock worker does: the `fp16` variant outranks it, and `auto` is
@@ -66,26 +80,45 @@ impl ImageTask {
         !has("messages") && (has("base_model") || has("task_config"))
     }
 
+    /// Refuses a task that is meant for a release with another image schema than [`Self::parse`]'s.
+    pub fn check_release(json: &str) -> Result<(), TaskError> {
+        let task = syntax::parse_task(json)?;
+        let version = task.get("version");
+        let release = Release::of_task(version.and_then(Json::as_str))
+            .ok_or_else(TaskError::newer_release)?;
+        let newest = VERSIONS[VERSIONS.len() - 1];
+        if !release.runs_unets {
+            return Err(TaskError::execution(format_args!(
+                "an image task for stock worker {} is not supported; versions up to {newest} are",
+                release.version
+            )));
+        }
+        let is_given = |path: &&str| path.split('.').try_fold(&task, Json::get).is_some();
+        match LATER_KEYS.into_iter().find(is_given).filter(|_| version.is_none()) {
+            Some(key) => Err(TaskError::execution(format_args!(
+                "{key} makes this an image task of a version after {newest}, which is not \
+                 supported; with \"version\": \"{newest}\" it runs and that key is ignored"
+            ))),
+            None => Ok(()),
+        }
+    }
+
     /// Checks the whole schema first, since only that may say `Task args invalid`.
     pub fn parse(json: &str) -> Result<Self, TaskError> {
-        if json.len() as u64 > MAX_TASK_BYTES {
-            let limit = MAX_TASK_BYTES >> 20;
-            return Err(TaskError::unsupported(format_args!("a task over {limit} MiB")));
-        }
-        let mut fields = Fields::of_task(syntax::parse(json)?)?;
+        let mut fields = Fields::of_task(syntax::parse_task(json)?, Schema::Lenient)?;
         fields.optional("version", |version| version.one_of(&VERSIONS))?;
-        let mut ignored_fields = Vec::new();
-        let (base, variant) = base_model(fields.required("base_model")?, &mut ignored_fields)?;
+        let mut unknown_keys = Vec::new();
+        let (base, variant) = base_model(fields.required("base_model")?, &mut unknown_keys)?;
         let dtype = |name: Field| name.one_of(&["float16", "bfloat16", "float32", "auto"]);
         let dtype = fields.optional("dtype", dtype)?.and_then(|name| name.parse().ok());
         let unet = optional_name(&mut fields, "unet")?;
         let prompt = fields.required("prompt")?.non_empty_string()?;
         let negative_prompt = optional_name(&mut fields, "negative_prompt")?.unwrap_or_default();
-        let config = Config::read(fields.required("task_config")?, &mut ignored_fields)?;
-        let (lora, weight) = fields.nullable("lora", |it| lora(it, &mut ignored_fields))?.unzip();
+        let config = Config::read(fields.required("task_config")?, &mut unknown_keys)?;
+        let (lora, weight) = fields.nullable("lora", |it| lora(it, &mut unknown_keys))?.unzip();
         let controlnet = fields.nullable("controlnet", unsupported_model)?;
         let scheduler = fields
-            .optional("scheduler", |it| scheduler::read(it, &mut ignored_fields))?
+            .optional("scheduler", |it| scheduler::read(it, &mut unknown_keys))?
             .unwrap_or(SamplerKind::DpmSolverMultistep.into());
         let vae = optional_name(&mut fields, "vae")?;
         let refiner = fields.nullable("refiner", unsupported_model)?;
@@ -100,10 +133,10 @@ impl ImageTask {
             TaskError::execution(format_args!("the image (image_width by image_height) {rule}"))
         })?;
         let misspelt = ["clip_samples", "clip_samples_range"].into_iter();
-        ignored_fields
-            .extend(misspelt.filter(|&it| scheduler.args.contains_key(it)).map(String::from));
+        let mut ignored_fields: Vec<_> =
+            misspelt.filter(|&it| scheduler.args.contains_key(it)).map(String::from).collect();
         ignored_fields.extend(weight.filter(|&weight| weight != 1.0).map(|_| "lora.weight".into()));
-        ignored_fields.extend(fields.unread());
+        unknown_keys.extend(fields.unread());
         let request = ImageRequest {
             spec: PipelineSpec { unet, vae, lora, ..stock_pipeline_spec(&base, variant, dtype) },
             prompt,
@@ -116,7 +149,7 @@ impl ImageTask {
             guidance: config.guidance,
             scheduler,
         };
-        Ok(Self { request, ignored_fields })
+        Ok(Self { request, ignored_fields, unknown_keys })
     }
 }
 

@@ -34,12 +34,13 @@ fn values_are_read_as_the_stock_worker_reads_them() {
         "scheduler": {"method": "LCMScheduler", "args": args},
         "lora": {"model": "c/d", "weight": 40},
     }));
-    let ImageTask { request: task, ignored_fields } = task.unwrap();
+    let ImageTask { request: task, ignored_fields, unknown_keys } = task.unwrap();
     assert_eq!((task.steps, task.guidance, task.checks_safety), (4, 7.5, false));
     assert_eq!((task.spec.dtype, task.size.width()), (DType::Float16, 64));
     assert_eq!(Value::from(task.scheduler.args), json!({"steps_offset": 1, "thresholding": true}));
     assert_eq!(task.spec.lora.unwrap().strength, 1.0);
-    assert_eq!(ignored_fields, ["scheduler.args.solver_order", "lora.weight"]);
+    assert_eq!(ignored_fields, ["lora.weight"]);
+    assert_eq!(unknown_keys, ["scheduler.args.solver_order"]);
     assert!(
         parse(json!({"lora": {"model": "c/d", "weight": 1}})).unwrap().ignored_fields.is_empty()
     );
@@ -56,7 +57,7 @@ fn an_unknown_key_is_named_at_every_level() {
     }));
     let places = "base_model.varient task_config.step lora.file scheduler.args.beta \
                   scheduler.arguments negative";
-    assert_eq!(task.unwrap().ignored_fields.join(" "), places);
+    assert_eq!(task.unwrap().unknown_keys.join(" "), places);
 }
 
 #[test]
@@ -86,6 +87,24 @@ fn only_schema_errors_are_invalid_and_each_error_names_its_field() {
         let error = parse(fields.clone()).unwrap_err();
         assert_eq!(error.kind, kind, "{fields}");
         assert!(error.detail.contains(named) && !error.detail.contains("secret"), "{error}");
+    }
+}
+
+#[test]
+fn a_task_for_a_later_release_is_not_supported() {
+    for (task, named) in [
+        (json!({"version": "3.7.0"}), Some("3.8.0")),
+        (json!({"version": "4.0.0"}), Some("newer")),
+        (json!({"task_config": {"num_images_per_prompt": 1}}), Some("num_images_per_prompt")),
+        (json!({"version": "3.0.0", "strength": 1}), None),
+        (json!({"base_model": "a/b", "task_config": {"num_images": 1}}), None),
+    ] {
+        let refusal = ImageTask::check_release(&task.to_string()).err();
+        assert_eq!(refusal.is_some(), named.is_some(), "{task}");
+        if let Some((TaskError { kind, detail, .. }, named)) = refusal.zip(named) {
+            assert_eq!(kind, TaskErrorKind::Execution);
+            assert!(detail.contains(named) && detail.contains("not supported"), "{detail}");
+        }
     }
 }
 

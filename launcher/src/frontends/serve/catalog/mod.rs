@@ -6,11 +6,11 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::Context;
 use axum::http::StatusCode;
-use crynux_protocol::description::DType;
 
 use self::served::{Opener, ServedModel};
 pub use self::served::{ServedLlm, ServedPipeline};
 use super::ServeOptions;
+use crate::crynux::task::ModelKey;
 use crate::devices::Machine;
 use crate::engine::{Engine, EngineMonitor, PlannedModel, Residency};
 use crate::models::hub;
@@ -22,7 +22,7 @@ pub struct Catalog {
     engine: EngineMonitor,
     /// In the order of `options.models`. One whose files have changed is replaced.
     models: Mutex<Vec<ServedModel>>,
-    /// The same models as Crynux tasks need them, where that is another dtype or other numerics.
+    /// The same models as Crynux tasks need them, where that is another dtype or other arithmetic.
     for_tasks: Mutex<Vec<Arc<ServedLlm>>>,
     /// Held while a model is opened again, which may take long.
     reopening: Mutex<()>,
@@ -102,20 +102,18 @@ impl Catalog {
         }
     }
 
-    /// Finds a model as the stock worker runs it: under `reference`, in the task's dtype or else
-    /// its own.
-    pub fn find_for_task(
-        &self,
-        name: &str,
-        dtype: Option<DType>,
-    ) -> Result<Arc<ServedLlm>, ApiError> {
+    /// Finds a model as the stock worker runs it: under `reference` with its release's arithmetic,
+    /// in the task's dtype or else its own. The key's revision is not looked at.
+    pub fn find_for_task(&self, key: &ModelKey) -> Result<Arc<ServedLlm>, ApiError> {
+        let name = key.name.as_str();
         let configured = self.model(self.choose(Some(name), false)?).into_llm();
         let configured = configured.ok_or_else(|| wrong_kind(false))?;
         let is_match = |served: &&Arc<ServedLlm>| {
             let (plan, llm) = (served.llm.model.plan(), &served.llm);
             served.name == configured.name
                 && plan.numerics.matches_transformers()
-                && plan.dtype == dtype.unwrap_or(llm.auto_dtype)
+                && llm.transformers == key.release.transformers
+                && plan.dtype == key.dtype.unwrap_or(llm.auto_dtype)
         };
         if is_match(&&configured)
             && let Some(current) = [self.find(Some(name))?].iter().find(is_match)
@@ -132,15 +130,16 @@ impl Catalog {
             return Ok(served.clone());
         }
         known.retain(|served| !is_match(&served));
-        let opened = self.opener.open_for_tasks(&configured, dtype).map_err(|error| {
-            match configured.llm.files.check() {
-                Ok(()) => {
-                    let why = format!("cannot run as the stock worker would run it: {error:#}");
-                    ApiError::invalid("model", why)
+        let opened =
+            self.opener.open_for_tasks(&configured, key).map_err(|error| {
+                match configured.llm.files.check() {
+                    Ok(()) => {
+                        let why = format!("cannot run as the stock worker would run it: {error:#}");
+                        ApiError::invalid("model", why)
+                    }
+                    Err(_) => unavailable(&error),
                 }
-                Err(_) => unavailable(&error),
-            }
-        })?;
+            })?;
         known.push(opened.clone());
         Ok(opened)
     }

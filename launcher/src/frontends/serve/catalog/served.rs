@@ -3,11 +3,12 @@
 use std::sync::Arc;
 
 use anyhow::Result;
+use axum::http::StatusCode;
 use crynux_protocol::description::DType;
 use crynux_protocol::plan::{Numerics, Plan};
 use sha2::{Digest, Sha256};
 
-use crate::crynux::task::StockLlm;
+use crate::crynux::task::{ModelKey, StockLlm};
 use crate::crynux::verify;
 use crate::devices::Machine;
 use crate::engine::{Engine, PlannedModel};
@@ -17,6 +18,7 @@ use crate::models::FileSet;
 use crate::planner::PlanOptions;
 use crate::ranks::host::Transport;
 use crate::text::llm::Llm;
+use crate::web::http::ApiError;
 use crate::web::status::StatusTracker;
 
 #[derive(Clone)]
@@ -65,14 +67,15 @@ impl Opener {
         Ok(model)
     }
 
-    pub fn open_for_tasks(
-        &self,
-        configured: &ServedLlm,
-        dtype: Option<DType>,
-    ) -> Result<Arc<ServedLlm>> {
-        let plan = PlanOptions { numerics: Some(Numerics::Reference), ..self.options.plan.clone() };
+    pub fn open_for_tasks(&self, configured: &ServedLlm, key: &ModelKey) -> Result<Arc<ServedLlm>> {
+        let plan = PlanOptions {
+            numerics: Some(Numerics::Reference),
+            transformers: key.release.transformers,
+            ..self.options.plan.clone()
+        };
         // Open it by its folder, so that the hub is not asked.
-        self.open_llm(&configured.name, &configured.llm.folder().to_string_lossy(), dtype, &plan)
+        let folder = configured.llm.folder().to_string_lossy();
+        self.open_llm(&configured.name, &folder, key.dtype, &plan)
     }
 
     fn open_llm(
@@ -144,6 +147,19 @@ impl ServedModel {
 }
 
 impl ServedLlm {
+    /// A request may say which commit it expects, but cannot choose one.
+    pub fn check_revision(&self, revision: Option<&str>) -> Result<(), ApiError> {
+        let folder = self.llm.folder();
+        let is_cached = folder.parent().is_some_and(|parent| parent.ends_with("snapshots"));
+        let commit = folder.file_name().and_then(|name| name.to_str()).filter(|_| is_cached);
+        if revision.is_none_or(|revision| revision == "main" || Some(revision) == commit) {
+            return Ok(());
+        }
+        let or_commit = commit.map(|commit| format!(" or {commit}")).unwrap_or_default();
+        let why = format!("that revision is not served here; use main{or_commit}");
+        Err(ApiError::new(StatusCode::NOT_FOUND, "model_not_found", why).about("revision"))
+    }
+
     /// OpenAI's `system_fingerprint`. It may wait for the engine.
     pub fn fingerprint(&self, engine: &Engine) -> String {
         let plan = self.llm.model.plan();

@@ -31,7 +31,7 @@ pub async fn run(State(state): AppState, request: Request) -> Result<Response, A
 
 fn submit(body: &str, catalog: &Catalog, state: &ServerState) -> Result<Submitted, ApiError> {
     let ServerState { limits, engine, tracker, .. } = state;
-    let mut task = LlmTask::parse(body).map_err(|error| match ImageTask::detect(body) {
+    let task = LlmTask::parse(body).map_err(|error| match ImageTask::detect(body) {
         true => ApiError::unsupported(
             "base_model",
             "makes it an image task; use /v1/images/generations",
@@ -41,12 +41,13 @@ fn submit(body: &str, catalog: &Catalog, state: &ServerState) -> Result<Submitte
     if task.has_custom_template() {
         return Err(ApiError::unsupported("template_args.chat_template", "is not supported"));
     }
-    let served = catalog.find_for_task(&task.model, task.dtype)?;
+    let served = catalog.find_for_task(&task.model_key())?;
+    served.check_revision(task.revision.as_deref())?;
     prompt_limits::check_text(task.text_bytes(), &served, limits)?;
     let prepared = served.stock.prepare_for_queue(&task)?;
-    // The stock worker only fails on stop strings, so it has no bytes to differ from.
-    task.generation_config.stop_strings = None;
-    if let Some(why) = served.stock.differs_from_stock(&task) {
+    if let Some(why) = served.stock.differs_from_stock(&task)
+        && served.stock.beyond_stock(&task).is_none()
+    {
         return Err(TaskError::execution(why).into());
     }
     let job = prepared.job();

@@ -52,6 +52,7 @@ impl Endpoint for Chat {
         })?;
         let tool_entries: Vec<_> = tools.iter().cloned().map(messages::entries).collect();
         let text = templates.render(&Conversation {
+            tool_choice: None,
             messages: &messages,
             tools: Some(&tool_entries[..]).filter(|tools| !tools.is_empty()),
             arguments: &arguments,

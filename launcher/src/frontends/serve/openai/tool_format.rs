@@ -20,6 +20,7 @@ pub fn supports_tool_calls(templates: &ChatTemplates) -> bool {
     let tool = json!({"type": "function", "function": function});
     let render = |messages: &[Value]| {
         let text = templates.render(&Conversation {
+            tool_choice: None,
             messages: &messages.iter().cloned().map(entries).collect::<Vec<_>>(),
             tools: Some(&[entries(tool.clone())]),
             arguments: &[],

@@ -72,12 +72,16 @@ impl JsonStyle {
 /// A value that JSON writes without quotes or brackets.
 fn scalar_json(value: &Value) -> Result<String, Error> {
     Ok(match (value.kind(), as_float(value)) {
-        (_, Some(float)) => float_repr(float).replace("nan", "NaN").replace("inf", "Infinity"),
+        (_, Some(float)) => json_float(float),
         (ValueKind::None, _) => "null".into(),
         (ValueKind::Bool, _) => value.is_true().to_string(),
         (ValueKind::Number, _) => value.to_string(),
         _ => return Err(Error::new(ErrorKind::InvalidOperation, "the value has no JSON form")),
     })
+}
+
+pub fn json_float(float: f64) -> String {
+    float_repr(float).replace("nan", "NaN").replace("inf", "Infinity")
 }
 
 /// `text` in quotes, escaped as `json.dumps` does.

@@ -5,7 +5,7 @@ mod repr;
 mod strings;
 
 pub(super) use json::JsonStyle;
-pub use json::json_string;
+pub use json::{json_float, json_string};
 pub(super) use repr::to_str;
 pub use strings::is_space;
 pub(super) use strings::{split, split_lines, strip};

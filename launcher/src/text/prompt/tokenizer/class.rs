@@ -3,21 +3,19 @@
 
 use std::path::Path;
 
+use crynux_protocol::plan::Transformers;
 use serde_json::Value;
 
 use super::TokenizerError;
 use crate::text::prompt::JsonObject;
 
-/// Hub repositories for which transformers uses `tokenizer.json` and ignores the declared class.
-const AS_SAVED_REPOSITORIES: [&str; 2] =
-    ["models--deepseek-ai--deepseek-r1-distill-", "models--deepseek-ai--deepseek-coder-"];
 const END_OF_TEXT: &str = "<|endoftext|>";
 
 /// Whether the tokenizer's class or its `tokenizer.json` decides, where the two disagree.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum TokenizerMode {
     /// The class that the configuration names, as in transformers. Some models name a wrong one.
-    AutoTokenizer,
+    AutoTokenizer(Transformers),
     /// `tokenizer.json` as it is saved.
     TokenizerJson,
 }
@@ -39,17 +37,25 @@ impl TokenizerClass {
         folder: &Path,
         model: &JsonObject,
         config: &JsonObject,
+        transformers: Transformers,
     ) -> Result<Self, TokenizerError> {
         let code = config.get("auto_map");
         if code.is_some_and(|code| code.is_array() || !code["AutoTokenizer"].is_null()) {
             return Err(TokenizerError::Unsupported("remote code (auto_map)".into()));
         }
-        if is_as_saved_repository(folder) {
+        if is_as_saved_repository(folder, transformers) {
             return Ok(Self::AsSaved);
         }
         let declared = text(config, "tokenizer_class").or(text(model, "tokenizer_class"));
         let declared = declared.map(|name| name.trim_end_matches("Fast"));
         Ok(match (text(model, "model_type"), declared) {
+            // Qwen3.5's checkpoints declare Qwen2's class, which splits combining marks otherwise.
+            (Some("qwen3_5" | "qwen3_5_moe" | "qwen3_5_moe_text"), _)
+            | (Some("qwen3_5_text"), None)
+                if transformers == Transformers::V5_19 =>
+            {
+                Self::Qwen35
+            }
             (Some("mistral" | "phi3" | "smolvlm"), _) => Self::AsSaved,
             (Some("qwen2"), _)
             | (Some("qwen3" | "qwen3_moe" | "qwen2_5_vl" | "qwen3_vl"), None)
@@ -100,12 +106,18 @@ pub fn may_patch_regex(model: &JsonObject) -> bool {
     })
 }
 
-/// transformers goes by the hub id, which a cached model has in its path:
-/// `models--<org>--<name>/snapshots/<commit>`.
-fn is_as_saved_repository(folder: &Path) -> bool {
+/// Whether transformers uses `tokenizer.json` and ignores the declared class. It goes by the hub
+/// id, which a cached model has in its path: `models--<org>--<name>/snapshots/<commit>`.
+fn is_as_saved_repository(folder: &Path, transformers: Transformers) -> bool {
+    let distilled = match transformers {
+        Transformers::V5_14 => "models--deepseek-ai--deepseek-r1-distill-",
+        Transformers::V5_19 => "models--deepseek-ai--deepseek-r1-distill-llama-",
+    };
     let repository = folder.ancestors().nth(2).and_then(Path::file_name).unwrap_or_default();
     let repository = repository.to_string_lossy().to_lowercase();
-    AS_SAVED_REPOSITORIES.iter().any(|prefix| repository.starts_with(prefix))
+    [distilled, "models--deepseek-ai--deepseek-coder-"]
+        .iter()
+        .any(|prefix| repository.starts_with(prefix))
 }
 
 fn text<'a>(object: &'a JsonObject, key: &str) -> Option<&'a str> {

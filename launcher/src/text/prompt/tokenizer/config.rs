@@ -6,6 +6,7 @@ use std::fs;
 use std::path::Path;
 
 use crynux_protocol::job::Token;
+use crynux_protocol::plan::Transformers;
 use serde_json::Value;
 use tokenizers::AddedToken;
 
@@ -41,10 +42,11 @@ impl TokenizerConfig {
     pub fn load(folder: &Path, mode: TokenizerMode) -> Result<Self, TokenizerError> {
         let model: JsonObject = read_json(&folder.join("config.json"))?;
         let mut config: JsonObject = read_json(&folder.join(CONFIG))?;
-        let (class, fallback_tokens) = match (mode, TokenizerClass::choose(folder, &model, &config))
-        {
-            (TokenizerMode::AutoTokenizer, class) => (class?, &[][..]),
-            (TokenizerMode::TokenizerJson, class) => {
+        let choose = |transformers| TokenizerClass::choose(folder, &model, &config, transformers);
+        let (class, fallback_tokens) = match mode {
+            TokenizerMode::AutoTokenizer(transformers) => (choose(transformers)?, &[][..]),
+            TokenizerMode::TokenizerJson => {
+                let class = choose(Transformers::default());
                 (TokenizerClass::AsSaved, class.map_or(&[][..], TokenizerClass::default_tokens))
             }
         };

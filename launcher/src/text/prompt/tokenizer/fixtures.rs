@@ -30,7 +30,8 @@ pub fn folder(files: &[(&str, Value)]) -> TempDir {
 }
 
 pub fn load(files: &[(&str, Value)]) -> Tokenizer {
-    Tokenizer::load(folder(files).path(), super::TokenizerMode::AutoTokenizer).unwrap()
+    Tokenizer::load(folder(files).path(), super::TokenizerMode::AutoTokenizer(Default::default()))
+        .unwrap()
 }
 
 /// A `tokenizer.json` that puts BOS first, and asks for a truncation that must not happen.

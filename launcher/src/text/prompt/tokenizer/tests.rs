@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use crynux_protocol::plan::Transformers::{V5_14, V5_19};
 use serde_json::{Value, json};
 
 use super::class::TokenizerClass;
@@ -14,16 +15,18 @@ fn plain(tokenizer: &Tokenizer, text: &str) -> Vec<u32> {
 
 #[test]
 fn the_model_type_can_overrule_the_declared_class() {
-    let choose = |folder: &str, model_type: &str, declared: Value| {
+    let choose_in = |transformers, folder: &str, model_type: &str, declared: Value| {
         let [model, config] =
             [json!({"model_type": model_type}), json!({"tokenizer_class": declared})];
         TokenizerClass::choose(
             Path::new(folder),
             model.as_object().unwrap(),
             config.as_object().unwrap(),
+            transformers,
         )
         .ok()
     };
+    let choose = |folder, model_type, declared| choose_in(V5_14, folder, model_type, declared);
     let llama = || json!("LlamaTokenizerFast");
     assert_eq!(choose("m", "llama", llama()), Some(TokenizerClass::Llama));
     assert_eq!(choose("m", "mistral", llama()), Some(TokenizerClass::AsSaved));
@@ -36,6 +39,13 @@ fn the_model_type_can_overrule_the_declared_class() {
     assert_eq!(choose("m", "llama", json!("CodeLlamaTokenizer")), None);
     let distilled = "models--deepseek-ai--DeepSeek-R1-Distill-Qwen-7B/snapshots/0";
     assert_eq!(choose(distilled, "qwen2", llama()), Some(TokenizerClass::AsSaved));
+
+    assert_eq!(choose_in(V5_19, distilled, "qwen2", llama()), Some(TokenizerClass::Qwen2));
+    let qwen3_5 = |transformers| choose_in(transformers, "m", "qwen3_5", json!("Qwen2Tokenizer"));
+    assert_eq!(
+        [V5_14, V5_19].map(qwen3_5),
+        [TokenizerClass::Qwen2, TokenizerClass::Qwen35].map(Some)
+    );
 }
 
 #[test]
@@ -97,10 +107,13 @@ fn spaces_are_cleaned_up_except_for_bpe() {
 #[test]
 fn a_damaged_file_is_named() {
     let error = |files: &[(&str, Value)]| {
-        Tokenizer::load(fixtures::folder(files).path(), super::TokenizerMode::AutoTokenizer)
-            .err()
-            .unwrap()
-            .to_string()
+        Tokenizer::load(
+            fixtures::folder(files).path(),
+            super::TokenizerMode::AutoTokenizer(Default::default()),
+        )
+        .err()
+        .unwrap()
+        .to_string()
     };
     assert!(error(&[]).contains("tokenizer.json is missing"));
     assert!(error(&[("tokenizer.json", json!("{\"model\": {"))]).contains("tokenizer.json: EOF"));
