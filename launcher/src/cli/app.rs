@@ -3,7 +3,7 @@
 use std::env;
 use std::process::ExitCode;
 
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{Arg, CommandFactory, Parser, Subcommand};
 
 use super::{
     bench, completions, doctor, download, examples, exec, exit, gpus, image, logging, node, plan,
@@ -34,7 +34,7 @@ enum Command {
     /// Serve an OpenAI-compatible API and a status page
     Serve(serve::Args),
     /// Run as the worker of a Crynux node
-    #[command(after_help = examples::NODE)]
+    #[command(after_help = examples::NODE, mut_arg("revision", refused_by_node))]
     Node(node::Args),
     /// Show which GPUs are selected, and why
     #[command(after_help = examples::GPUS)]
@@ -63,6 +63,12 @@ enum Command {
     /// Print a script that completes commands and options
     #[command(after_help = examples::COMPLETIONS)]
     Completions(completions::Args),
+}
+
+/// `node` gets `--revision` with the shared options.
+fn refused_by_node(revision: Arg) -> Arg {
+    let refuse = |_: &str| Err::<String, _>("the node chooses each model's revision");
+    revision.hide(true).value_parser(refuse)
 }
 
 pub fn main() -> ExitCode {

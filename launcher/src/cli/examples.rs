@@ -76,7 +76,11 @@ pub const BENCH_DECODE: &str = "Examples:
 pub const DOWNLOAD: &str = "Examples:
   crynux-launch download Qwen/Qwen3-8B
   crynux-launch download Qwen/Qwen3-8B --cache-dir /data/models
-  crynux-launch download stabilityai/sdxl-turbo --variant fp16";
+  crynux-launch download stabilityai/sdxl-turbo --variant fp16
+  # A commit, branch or tag other than main
+  crynux-launch download Qwen/Qwen3-8B --revision refs/pr/1
+  # Move a cached model to the hub's current commit
+  crynux-launch download Qwen/Qwen3-8B --update";
 
 pub const SETUP: &str = "Examples:
   # Once after installing or upgrading; the first time, it downloads 2.5 GB

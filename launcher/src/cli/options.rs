@@ -38,9 +38,15 @@ impl SharedOptions {
         cluster: &ClusterOptions,
         models: Vec<String>,
     ) -> Result<Option<Coordinator>> {
+        let revision_check = self.hub.check_revision(&models);
         let setup =
             RankSetup { program: self.engine.rank_program.path(), hub: self.hub.clone(), models };
-        Coordinator::lead_or_follow(cluster, &self.devices, setup)
+        let coordinator = Coordinator::lead_or_follow(cluster, &self.devices, setup)?;
+        // A follower loads the leader's commit, which it may keep in a folder.
+        if coordinator.is_some() {
+            revision_check?;
+        }
+        Ok(coordinator)
     }
 
     pub fn start_engine(&self, devices: &EngineDevices) -> Engine {
@@ -62,6 +68,7 @@ pub struct ModelChoice {
 impl ModelChoice {
     /// Reads the model's configuration, and fetches no weights.
     pub fn describe(&self, hub: &HubOptions) -> Result<(Description, DType)> {
+        hub.check_revision(&[&self.model])?;
         let (folder, config) = llm::describe(&self.model, FetchScope::Config, hub)?;
         let dtype = self.dtype.0.unwrap_or_else(|| config.auto_dtype(&folder));
         Ok((config.description, dtype))

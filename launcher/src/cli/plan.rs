@@ -30,6 +30,7 @@ pub struct Args {
 }
 
 pub fn main(args: &Args) -> Result<()> {
+    args.hub.check_revision(&[&args.model.model])?;
     let machine = args.replicas.divide(args.replicas.discover(&args.devices, &args.other)?)?;
     if hub::is_pipeline(&args.model.model, &args.hub)? {
         let spec = PipelineSpec::new(&args.model.model, args.model.dtype.0, machine.is_cuda());

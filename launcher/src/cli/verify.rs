@@ -53,6 +53,7 @@ pub struct Args {
 
 pub fn main(args: &Args) -> Result<()> {
     let SharedOptions { devices, plan, engine, hub } = &args.shared;
+    hub.check_revision(&[&args.model])?;
     ensure!(
         plan.numerics().matches_transformers(),
         "invariant numerics never give the stock worker's bytes; drop --numerics"

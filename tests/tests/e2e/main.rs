@@ -26,6 +26,7 @@ mod plan;
 mod prompt;
 mod rate_limits;
 mod replies;
+mod revisions;
 mod scaling;
 mod schema;
 mod serve;

@@ -11,7 +11,10 @@ use tempfile::TempDir;
 
 use crate::node::web::{Answer, Web};
 
-const COMMIT: &str = "0123456789012345678901234567890123456789";
+/// The head of `main`.
+pub const COMMIT: &str = "0123456789012345678901234567890123456789";
+/// The commit of the tag `old`, which has the same files.
+pub const OLD_COMMIT: &str = "abcdefabcdefabcdefabcdefabcdefabcdefabcd";
 /// Every pipeline lists these, and fails whoever asks for them.
 const UNWANTED: [&str; 3] = ["pytorch_model.bin", "onnx/model.safetensors", "unet/model.bin"];
 
@@ -65,6 +68,12 @@ fn answer(path: &str) -> Option<Answer> {
     };
     let maker = ["diffusion", "vision"].into_iter().find(|known| *known == maker)?;
     let folder = Some(Tiny::made_by(maker).model(name)).filter(|folder| folder.is_dir())?;
+    let (revision, name) = rest.split_once('/')?.1.split_once(['/', '?'])?;
+    let commit = match revision {
+        "main" | COMMIT => COMMIT,
+        "old" | OLD_COMMIT => OLD_COMMIT,
+        _ => return None,
+    };
     if listed.is_some() {
         let unwanted = UNWANTED.into_iter().filter(|_| folder.join("model_index.json").exists());
         let names = tree(&folder).into_iter().chain(unwanted.map(String::from));
@@ -72,10 +81,10 @@ fn answer(path: &str) -> Option<Answer> {
             let size = folder.join(&name).metadata().map_or(0, |file| file.len());
             json!({"rfilename": name, "size": size, "blobId": COMMIT})
         };
-        let listing = json!({"sha": COMMIT, "siblings": names.map(entry).collect::<Vec<_>>()});
+        let listing = json!({"sha": commit, "siblings": names.map(entry).collect::<Vec<_>>()});
         return Some(("200 OK".into(), listing.to_string().into()));
     }
-    let bytes = fs::read(folder.join(rest.strip_prefix(&format!("resolve/{COMMIT}/"))?)).ok()?;
+    let bytes = fs::read(folder.join(name)).ok()?;
     Some((format!("200 OK\r\netag: \"{:x}\"", Sha256::digest(&bytes)), bytes))
 }
 

@@ -19,6 +19,8 @@ pub enum HubError {
     AccessDenied(String, &'static str),
     #[error("the revision {0:?} is not a commit, or the name of a branch or tag")]
     MalformedRevision(String),
+    #[error("{option} is only for a model on the hub, and {path} is a local path")]
+    HasNoRevisions { option: &'static str, path: String },
     #[error("the hub has no commit, branch or tag {revision} of {model}")]
     RevisionNotFound { model: String, revision: String },
     #[error("the hub no longer has {model} at commit {commit}; `{update}` gets the current one")]

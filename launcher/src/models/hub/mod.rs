@@ -19,6 +19,7 @@ mod revision;
 mod settings;
 mod top_level;
 mod transfer;
+mod update;
 mod validate;
 
 #[cfg(test)]
@@ -32,3 +33,4 @@ pub use pipeline::{download_asset, fetch_asset, has_variant, is_pipeline};
 pub use pipeline_files::{DiffusionAsset, pipeline_settings_files};
 pub use settings::HubOptions;
 pub use top_level::{Download, download_top_level};
+pub use update::{Update, update};

@@ -2,7 +2,7 @@
 
 use std::env;
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use clap::builder::BoolishValueParser;
@@ -22,8 +22,9 @@ pub struct HubOptions {
     #[arg(long, env = "CRYNUX_LAUNCH_OFFLINE", value_parser = BoolishValueParser::new())]
     pub offline: bool,
 
-    /// The commit, branch or tag of the model to use. `None` is the cached `main`.
-    #[arg(skip)]
+    /// The model's commit, branch or tag on the hub [default: main]
+    // No variable sets it, since one that was meant for one model would reach every other.
+    #[arg(long, value_name = "REV", value_parser = checked_revision)]
     pub revision: Option<String>,
 
     /// A proxy that overrides the environment's, as `[http://][USER[:PASSWORD]@]HOST:PORT`.
@@ -36,7 +37,25 @@ pub struct HubOptions {
     pub rehash_before: Option<Instant>,
 }
 
+fn checked_revision(text: &str) -> Result<String, HubError> {
+    text.parse::<Revision>().map(|revision| revision.to_string())
+}
+
 impl HubOptions {
+    /// Refuses a revision for the models that a user has named, unless they are one hub id.
+    pub fn check_revision(&self, models: &[impl AsRef<str>]) -> Result<(), HubError> {
+        match (&self.revision, models) {
+            (Some(_), [_, _, ..]) => Err(HubError::Setting(
+                "--revision is for one --model; for several, give each as the folder that \
+                 `crynux-launch download M --revision REV` prints",
+            )),
+            (Some(_), [model]) if Path::new(model.as_ref()).exists() => {
+                Err(HubError::HasNoRevisions { option: "--revision", path: model.as_ref().into() })
+            }
+            _ => Ok(()),
+        }
+    }
+
     /// These options with every file hashed again, which also finds damage that leaves timestamps
     /// unchanged. Downloads use it.
     pub fn rehashing(&self) -> Self {
@@ -50,6 +69,7 @@ impl HubOptions {
 }
 
 /// The options resolved against the environment. Not `Debug`, since it holds the token.
+#[derive(Clone)]
 pub(super) struct HubSettings {
     pub cache: PathBuf,
     pub launcher_cache: Option<PathBuf>,
@@ -68,6 +88,7 @@ pub(super) struct HubSettings {
     pub backoff_unit: Duration,
 }
 
+#[derive(Clone)]
 pub(super) struct Proxies {
     http: Option<String>,
     https: Option<String>,
@@ -142,6 +163,12 @@ impl HubSettings {
 
     pub fn revision(&self) -> Result<Revision, HubError> {
         self.revision.as_deref().map_or_else(|| Ok(Revision::main()), str::parse)
+    }
+
+    pub fn require_online(&self) -> Result<(), HubError> {
+        const OFFLINE: &str =
+            "nothing is downloaded while offline; drop --offline and HF_HUB_OFFLINE";
+        if self.offline { Err(HubError::Setting(OFFLINE)) } else { Ok(()) }
     }
 
     pub fn token_advice(&self) -> &'static str {

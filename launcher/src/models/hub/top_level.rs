@@ -32,11 +32,7 @@ pub(super) fn download_top_level_with(
     settings: &HubSettings,
 ) -> Result<Download, HubError> {
     validate::check_repo_id(model)?;
-    if settings.offline {
-        return Err(HubError::Setting(
-            "nothing is downloaded while offline; drop --offline and HF_HUB_OFFLINE",
-        ));
-    }
+    settings.require_online()?;
     let (client, revision) = (Client::new(settings, model)?, settings.revision()?);
     let listing = client.list_repo(&revision)?;
     let files = select_files(&listing.names);

@@ -67,8 +67,7 @@ impl RankRole {
             let (theirs, resolver, sender) =
                 (theirs.clone(), self.resolver.clone(), self.sender.clone());
             std::thread::spawn(move || {
-                let own: Result<Vec<_>, _> =
-                    theirs.iter().map(|file| resolver.local_copy(file)).collect();
+                let own = resolver.local_copies(&theirs);
                 let local_files =
                     own.and_then(|own| weight_files::digests(&own).map(|digests| (own, digests)));
                 sender(Event::FilesResolved { slot, load_id, local_files });

@@ -1,5 +1,7 @@
 //! Finds a follower's own copies of the weight files that the leader names.
 
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::path::{Path, PathBuf};
 
 use crynux_protocol::message::Command;
@@ -37,15 +39,22 @@ pub struct FileResolver {
     pub hub: HubOptions,
 }
 
+/// The folder for each model and commit of a load, so that an unreachable hub is tried only once.
+type Fetched = BTreeMap<(String, String), PathBuf>;
+
 impl FileResolver {
-    pub fn local_copy(&self, theirs: &StampedFile) -> Result<StampedFile, String> {
-        let path = self.find(&theirs.path)?;
-        hub::check_file(&path, &self.hub).map_err(|error| error.to_string())?;
-        StampedFile::now(&path).map_err(|error| UnreadableFile::at(&path)(error).to_string())
+    pub fn local_copies(&self, theirs: &[StampedFile]) -> Result<Vec<StampedFile>, String> {
+        let mut fetched = Fetched::new();
+        let local_copy = |theirs: &StampedFile| {
+            let path = self.find(&theirs.path, &mut fetched)?;
+            hub::check_file(&path, &self.hub).map_err(|error| error.to_string())?;
+            StampedFile::now(&path).map_err(|error| UnreadableFile::at(&path)(error).to_string())
+        };
+        theirs.iter().map(local_copy).collect()
     }
 
     /// Looks in this machine's `--model` folder or cache, then at the same path, then on the hub.
-    fn find(&self, theirs: &Path) -> Result<PathBuf, String> {
+    fn find(&self, theirs: &Path, fetched: &mut Fetched) -> Result<PathBuf, String> {
         let renamed = self.names.iter().find_map(|(their_name, own_name)| {
             let folder = Some(Path::new(own_name)).filter(|it| it.is_dir())?;
             Some(folder.join(theirs.strip_prefix(their_name).ok()?))
@@ -53,29 +62,56 @@ impl FileResolver {
         if let Some(own) = renamed {
             return Ok(own);
         }
-        let Some((id, in_cache, in_snapshot)) = parse_cache_path(theirs) else {
+        let Some(CachePath { id, commit, in_cache, in_snapshot }) = CachePath::parse(theirs) else {
             return Ok(theirs.into());
         };
         let cached = self.hub.cache().map_err(|error| error.to_string())?.join(in_cache);
         if let Some(own) = [cached, theirs.into()].into_iter().find(|file| file.exists()) {
             return Ok(own);
         }
-        // The download may be of another commit. The digests then show whether that matters.
-        let folder = hub::fetch(&id, FetchScope::Model, &self.hub);
-        folder.map(|folder| folder.join(in_snapshot)).map_err(|error| {
-            format!("it lacks {id}, which `crynux-launch download` fetches there ({error})")
+        let folder = match fetched.entry((id, commit)) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(new) => {
+                let folder = self.fetch(&new.key().0, &new.key().1)?;
+                new.insert(folder)
+            }
+        };
+        Ok(folder.join(in_snapshot))
+    }
+
+    /// The folder of the leader's commit. Failing that, a commit that is cached here may have the
+    /// same weights, which the digests then show.
+    fn fetch(&self, id: &str, commit: &str) -> Result<PathBuf, String> {
+        let leaders = HubOptions { revision: Some(commit.into()), ..self.hub.clone() };
+        let cached = HubOptions { offline: true, ..self.hub.clone() };
+        hub::fetch(id, FetchScope::Model, &leaders).or_else(|error| {
+            hub::fetch(id, FetchScope::Model, &cached).map_err(|_| {
+                let command = format!("crynux-launch download {id} --revision {commit}");
+                format!("it lacks {id}, which `{command}` fetches there ({error})")
+            })
         })
     }
 }
 
-/// The model's id, and the file's path below the cache and below its snapshot.
-fn parse_cache_path(file: &Path) -> Option<(String, PathBuf, PathBuf)> {
-    let parts: Vec<_> = file.iter().collect();
-    (0..parts.len().saturating_sub(3)).rev().find_map(|at| {
-        let id = parts[at].to_str()?.strip_prefix("models--")?.replace("--", "/");
-        let below = |skipped: usize| parts[at + skipped..].iter().collect();
-        (parts[at + 1] == "snapshots").then(|| (id, below(0), below(3)))
-    })
+/// The path of a file in a cache's snapshot.
+struct CachePath {
+    id: String,
+    commit: String,
+    in_cache: PathBuf,
+    in_snapshot: PathBuf,
+}
+
+impl CachePath {
+    fn parse(file: &Path) -> Option<Self> {
+        let parts: Vec<_> = file.iter().collect();
+        (0..parts.len().saturating_sub(3)).rev().find_map(|at| {
+            let id = parts[at].to_str()?.strip_prefix("models--")?.replace("--", "/");
+            let commit = parts[at + 2].to_str()?.into();
+            let below = |skipped: usize| parts[at + skipped..].iter().collect();
+            let path = Self { id, commit, in_cache: below(0), in_snapshot: below(3) };
+            (parts[at + 1] == "snapshots").then_some(path)
+        })
+    }
 }
 
 #[cfg(test)]
@@ -95,12 +131,28 @@ mod tests {
         let names = [("/data/llm", cache.path().to_str().unwrap()), ("/data/llm2", "org/llm")];
         let resolver =
             FileResolver { names: names.map(|it| (it.0.into(), it.1.into())).into(), hub };
-        let find = |path: &str| resolver.find(Path::new(path));
+        let find = |path: &str| resolver.find(Path::new(path), &mut Fetched::new());
 
         assert_eq!(find("/data/llm/a.safetensors"), Ok(cache.path().join("a.safetensors")));
         assert_eq!(find("/data/llm2/a.safetensors"), Ok("/data/llm2/a.safetensors".into()));
         assert_eq!(find(&format!("/elsewhere/hub/{cached}")), Ok(cache.path().join(cached)));
         let lacking = find("/elsewhere/models--org--other/snapshots/abc/x").unwrap_err();
         assert!(lacking.contains("it lacks org/other"), "{lacking}");
+        assert!(lacking.contains("download org/other --revision abc`"), "{lacking}");
+    }
+
+    #[test]
+    fn without_the_hub_a_followers_own_commit_is_offered_for_the_digests_to_judge() {
+        let (cache, own, leaders) = (tempfile::tempdir().unwrap(), "a".repeat(40), "b".repeat(40));
+        let snapshot = cache.path().join("models--org--llm/snapshots").join(&own);
+        std::fs::create_dir_all(&snapshot).unwrap();
+        for name in ["config.json", "tokenizer.json", "model.safetensors"] {
+            std::fs::write(snapshot.join(name), "{}").unwrap();
+        }
+        let (cache_dir, revision) = (Some(cache.path().into()), Some(own));
+        let hub = HubOptions { cache_dir, revision, offline: true, ..Default::default() };
+        let theirs = format!("/elsewhere/models--org--llm/snapshots/{leaders}/model.safetensors");
+        let found = FileResolver { names: vec![], hub }.find(theirs.as_ref(), &mut Fetched::new());
+        assert_eq!(found, Ok(snapshot.join("model.safetensors")));
     }
 }

@@ -7,3 +7,4 @@ mod integrity;
 mod mock_hub;
 mod pipeline;
 mod revisions;
+mod update;
