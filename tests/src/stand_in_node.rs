@@ -35,6 +35,11 @@ impl Node {
     /// Fails the test if `launch` ends first.
     #[track_caller]
     pub fn accept(&self, launch: &mut Running) -> Worker {
+        self.accept_with(launch, json!({"worker_id": 7}))
+    }
+
+    #[track_caller]
+    pub fn accept_with(&self, launch: &mut Running, welcome: Value) -> Worker {
         let mut accepted = None;
         launch.wait_until(|_| {
             accepted = self.0.accept().ok();
@@ -45,7 +50,7 @@ impl Node {
         let mut worker =
             Worker { hello: Value::Null, socket: tungstenite::accept(stream).unwrap() };
         worker.hello = worker.read().expect("a greeting");
-        worker.send(json!({"worker_id": 7}).to_string());
+        worker.send(welcome.to_string());
         worker
     }
 }
@@ -58,10 +63,10 @@ impl Worker {
     }
 
     pub fn send_inference(&mut self, id: &str, task_type: u8, args: &str, output_dir: &Path) {
-        let task = json!({
-            "task_name": "inference", "task_type": task_type, "task_id": id, "models": [],
-            "task_args": args, "output_dir": output_dir,
-        });
+        self.send_task(inference(id, task_type, args, output_dir));
+    }
+
+    pub fn send_task(&mut self, task: Value) {
         self.send(json!({"task": task}).to_string());
     }
 
@@ -72,7 +77,7 @@ impl Worker {
     pub fn send_download_of(&mut self, id: &str, task_type: u8, model: Value) {
         let task =
             json!({"task_name": "download", "task_type": task_type, "task_id": id, "model": model});
-        self.send(json!({"task": task}).to_string());
+        self.send_task(task);
     }
 
     /// Returns once the worker has answered a ping, which must come before any other frame.
@@ -94,16 +99,39 @@ impl Worker {
         }
     }
 
-    /// The next frame must answer the task `id`. An error is its traceback.
+    /// The next frame must answer the task `id`.
     #[track_caller]
-    pub fn outcome(&mut self, id: &str) -> Result<(), String> {
-        let reply = self.read().expect("a result");
+    pub fn result(&mut self, id: &str) -> Value {
+        let mut reply = self.read().expect("a result");
         assert_eq!(reply["task_name"], self.hello["role"]);
         assert_eq!(reply["task_id_commitment"], id);
-        if reply["result"] == json!({"status": "success"}) {
+        reply["result"].take()
+    }
+
+    /// [`Self::result`] under release 3.5. An error is its traceback.
+    #[track_caller]
+    pub fn outcome(&mut self, id: &str) -> Result<(), String> {
+        let result = self.result(id);
+        if result == json!({"status": "success"}) {
             return Ok(());
         }
-        assert_eq!(reply["result"]["status"], "error");
-        Err(reply["result"]["traceback"].as_str().unwrap().to_owned())
+        assert_eq!(result["status"], "error");
+        Err(result["traceback"].as_str().unwrap().to_owned())
     }
+}
+
+/// An inference task as release 3.5 sends it.
+pub fn inference(id: &str, task_type: u8, args: &str, output_dir: &Path) -> Value {
+    json!({
+        "task_name": "inference", "task_type": task_type, "task_id": id, "models": [],
+        "task_args": args, "output_dir": output_dir,
+    })
+}
+
+/// An entry of release 3.8's `model_files` and `execution_model_files`.
+pub fn model_file(repository: &str, revision: &str) -> Value {
+    json!({
+        "source_type": "huggingface", "repository": repository, "revision": revision,
+        "format": "", "format_kwargs": {},
+    })
 }

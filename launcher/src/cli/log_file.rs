@@ -6,19 +6,17 @@ use std::path::{Path, PathBuf};
 
 use rolling_file::{BasicRollingFileAppender, RollingConditionBasic};
 
-const MAX_BYTES: u64 = 50 << 20;
-const BACKUPS: usize = 5;
-
 /// A node's workers share one log, so the file is opened and measured again for each line.
 pub struct LogFile {
     path: PathBuf,
     max_bytes: u64,
+    backups: usize,
 }
 
 impl LogFile {
-    pub fn open(path: &Path) -> io::Result<Self> {
+    pub fn open(path: &Path, max_bytes: u64, backups: usize) -> io::Result<Self> {
         path.parent().map(fs::create_dir_all).transpose()?;
-        let log = Self { path: path.into(), max_bytes: MAX_BYTES };
+        let log = Self { path: path.into(), max_bytes, backups };
         log.appender()?;
         Ok(log)
     }
@@ -37,7 +35,7 @@ impl LogFile {
     /// It gets no size condition: a rollover of its own reports a failure with `eprintln!`, which
     /// panics on a closed stderr.
     fn appender(&self) -> io::Result<BasicRollingFileAppender> {
-        BasicRollingFileAppender::new(&self.path, RollingConditionBasic::new(), BACKUPS)
+        BasicRollingFileAppender::new(&self.path, RollingConditionBasic::new(), self.backups)
     }
 }
 
@@ -48,19 +46,17 @@ mod tests {
     #[test]
     fn the_newest_lines_are_kept() {
         let folder = tempfile::tempdir().unwrap();
-        let mut log =
-            LogFile { max_bytes: 6, ..LogFile::open(&folder.path().join("w.log")).unwrap() };
+        let mut log = LogFile::open(&folder.path().join("w.log"), 6, 5).unwrap();
         (10..25).for_each(|number| log.append(format!("{number}\n").as_bytes()).unwrap());
         let read = |name| fs::read_to_string(folder.path().join(name)).unwrap();
         assert_eq!(["w.log", "w.log.1", "w.log.5"].map(read), ["24\n", "22\n23\n", "14\n15\n"]);
-        assert_eq!(fs::read_dir(&folder).unwrap().count(), 1 + BACKUPS);
+        assert_eq!(fs::read_dir(&folder).unwrap().count(), 1 + 5);
     }
 
     #[test]
     fn two_writers_share_the_log_and_survive_a_deleted_backup() {
         let folder = tempfile::tempdir().unwrap();
-        let open =
-            || LogFile { max_bytes: 6, ..LogFile::open(&folder.path().join("w.log")).unwrap() };
+        let open = || LogFile::open(&folder.path().join("w.log"), 6, 5).unwrap();
         let mut logs = [open(), open()];
         for number in 10..19 {
             logs[number % 2].append(format!("{number}\n").as_bytes()).unwrap();
@@ -75,7 +71,7 @@ mod tests {
     #[test]
     fn an_unusable_path_is_an_error() {
         let file = tempfile::NamedTempFile::new().unwrap();
-        assert!(LogFile::open(&file.path().join("logs/w.log")).is_err());
-        assert!(LogFile::open(tempfile::tempdir().unwrap().path()).is_err());
+        assert!(LogFile::open(&file.path().join("logs/w.log"), 6, 5).is_err());
+        assert!(LogFile::open(tempfile::tempdir().unwrap().path(), 6, 5).is_err());
     }
 }

@@ -42,8 +42,9 @@ pub fn start(level: Option<Level>, file: Option<&LogSettings>) {
     } else {
         logger.init();
     }
-    if let Some(path) = file.map(|file| file.dir.join(&file.filename)) {
-        match LogFile::open(&path) {
+    if let Some(LogSettings { dir, filename, max_bytes, backups, .. }) = file {
+        let path = dir.join(filename);
+        match LogFile::open(&path, *max_bytes, *backups) {
             Ok(file) => drop(FILE.set(Mutex::new(file))),
             Err(error) => tracing::warn!("cannot keep a log in {}: {error}", path.display()),
         }

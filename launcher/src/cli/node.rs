@@ -5,19 +5,24 @@ use anyhow::{Result, bail};
 use super::exit::Failure;
 use super::logging::{self, Level};
 use super::options::SharedOptions;
-use crate::crynux::node::{self, NodeOptions, Settings};
+use crate::crynux::node::{self, NodeOptions, ReplayOptions, Settings};
+use crate::crynux::release::{V3_5, V3_8};
 use crate::crynux::verify::RecordsOption;
 use crate::web::http::AccessOptions;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The stock worker's command line, which gets every task that `verify` has not covered
+    /// The stock worker's command line, which gets every task that is not verified
     #[arg(long, env = "CRYNUX_LAUNCH_DELEGATE", value_name = "CMD")]
     delegate: Option<String>,
 
     /// Run without the stock worker. Bytes that differ from its own can cost the node's stake
     #[arg(long, conflicts_with = "delegate")]
     unverified: bool,
+
+    /// With --unverified, the release of the stock worker to announce to the node
+    #[arg(long, value_name = "V", default_value = V3_5.version, value_parser = [V3_5.version, V3_8.version], conflicts_with = "delegate")]
+    stock_version: String,
 
     /// Offer a read-only status page, probes and metrics at this address or loopback port.
     /// Beyond loopback it needs --api-key
@@ -30,13 +35,17 @@ pub struct Args {
     #[command(flatten)]
     records: RecordsOption,
 
+    #[command(flatten, next_help_heading = "Self-verification")]
+    replay: ReplayOptions,
+
     #[command(flatten)]
     shared: SharedOptions,
 }
 
 /// Starts the log itself, since the node says where that goes.
 pub fn main(args: Args, level: Option<Level>) -> Result<()> {
-    let Args { delegate, unverified, listen, access, records, shared } = args;
+    let Args { delegate, unverified, stock_version, listen, access, records, replay, shared } =
+        args;
     let delegate = delegate.filter(|command| !command.trim().is_empty());
     if delegate.is_none() && !unverified {
         bail!(
@@ -53,7 +62,9 @@ pub fn main(args: Args, level: Option<Level>) -> Result<()> {
     let SharedOptions { devices, plan, engine, hub } = shared;
     let options = NodeOptions {
         delegate,
+        version: stock_version,
         records: records.path(),
+        replay,
         listen,
         access,
         devices,

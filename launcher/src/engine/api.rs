@@ -158,7 +158,11 @@ impl Engine {
 
     /// Starts loading a model ahead of its first task, in each group that has none.
     pub fn preload<D>(&self, model: &Arc<Model<D>>) {
-        let _ = self.inputs.send(Input::Preload(model.planned().clone()));
+        self.preload_planned(model.planned().clone());
+    }
+
+    pub fn preload_planned(&self, model: Arc<PlannedModel>) {
+        let _ = self.inputs.send(Input::Preload(model));
     }
 
     /// Queues a job. Jobs start in order; one for another model waits until those before it end.

@@ -47,6 +47,13 @@ impl<D> Model<D> {
     }
 }
 
+impl<D: Clone> Model<D> {
+    /// This model under another plan that [has its results](PlannedModel::has_results_of).
+    pub fn planned_as(&self, planned: &Arc<PlannedModel>) -> Arc<Self> {
+        Arc::new(Self { description: self.description.clone(), planned: planned.clone() })
+    }
+}
+
 impl Model<()> {
     /// An empty model on every slot, for a group that only measures its links.
     pub fn links_only(machine: &Machine, numerics: Numerics) -> Arc<Self> {
@@ -90,6 +97,12 @@ impl Model {
         let mut deployment = (*self.planned.deployment).clone();
         deployment.plan.ranks.truncate(1);
         Self::from_deployment(self.description.clone(), deployment, &self.planned.options)
+    }
+
+    /// How many of the job's new tokens the plan has room for.
+    pub fn room_for(&self, job: &Job) -> usize {
+        let mut job = job.without_pixels();
+        self.validate_and_truncate(&mut job).map_or(0, |()| job.max_new_tokens)
     }
 
     /// Rejects a job that the ranks cannot run, and lowers `max_new_tokens` to fit the context.

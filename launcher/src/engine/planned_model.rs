@@ -17,6 +17,21 @@ pub struct PlannedModel {
 }
 
 impl PlannedModel {
+    /// The same model, planned for other amounts of free memory on the same devices. `None` if it
+    /// does not fit, or if its results would change.
+    pub fn with_memory_of(&self, machine: &Machine) -> Option<Arc<Self>> {
+        let deployment =
+            Deployment { plan: self.replan(machine).ok()?, ..(*self.deployment).clone() };
+        let planned = Self { deployment: Arc::new(deployment), options: self.options.clone() };
+        planned.has_results_of(self).then(|| Arc::new(planned))
+    }
+
+    pub fn has_results_of(&self, other: &Self) -> bool {
+        let (one, other) = (&self.deployment, &other.deployment);
+        one.plan.fingerprint == other.plan.fingerprint
+            && (&one.kind, &one.weights) == (&other.kind, &other.weights)
+    }
+
     /// The group's slots that the plan uses. The plan numbers them from the group's first.
     pub(super) fn slots(&self, group: &Range<usize>) -> impl Iterator<Item = usize> {
         self.deployment.plan.ranks.iter().map(|rank| group.start + rank.slot)

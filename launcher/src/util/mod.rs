@@ -2,6 +2,7 @@
 
 pub mod atomic_file;
 mod cache_dir;
+pub mod cancel;
 pub mod digests;
 pub mod os;
 pub mod process;

@@ -1,4 +1,4 @@
-//! A hub on loopback that publishes the tiny models as `diffusion/NAME` and `vision/NAME`.
+//! A hub on loopback that publishes the tiny models as `MAKER/NAME`, such as `vision/NAME`.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -66,7 +66,7 @@ fn answer(path: &str) -> Option<Answer> {
     else {
         return None;
     };
-    let maker = ["diffusion", "vision"].into_iter().find(|known| *known == maker)?;
+    let maker = ["diffusion", "fixtures", "vision"].into_iter().find(|known| *known == maker)?;
     let folder = Some(Tiny::made_by(maker).model(name)).filter(|folder| folder.is_dir())?;
     let (revision, name) = rest.split_once('/')?.1.split_once(['/', '?'])?;
     let commit = match revision {

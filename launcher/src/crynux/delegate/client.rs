@@ -1,50 +1,52 @@
-//! Starts the stock worker, keeps it running, and sends it tasks.
+//! Keeps the stock worker running, and relays frames between it and the node.
 
-use std::fs;
 use std::path::PathBuf;
-use std::sync::mpsc;
 use std::time::{Duration, Instant};
+use std::{fs, mem};
 
 use tempfile::TempDir;
 
-use super::listener::{Event, Listener};
-use super::{DelegateError, DelegateSettings, orphans};
-use crate::crynux::wire::frames::{Outcome, Role, TaskFrame};
-use crate::crynux::wire::socket::Writer;
-use crate::util::process::Child;
+use super::process::{Process, Update};
+use super::{DelegateError, DelegateSettings};
+use crate::crynux::release::Release;
+use crate::crynux::wire::socket::Frame;
+use crate::crynux::wire::{Hello, Reply, Role, TaskFrame, Welcome};
+use crate::util::cancel::CANCEL_POLL;
 
-/// The node gives its workers 120 s, and ours should say what is wrong before that.
-const START_TIMEOUT: Duration = Duration::from_secs(110);
-/// Stock comes back at once from a dropped socket, and after 10 s from other errors.
-const RECONNECT_TIMEOUT: Duration = Duration::from_secs(30);
-const KILL_TIMEOUT: Duration = Duration::from_secs(30);
 /// While no task needs it, a delegate that keeps dying is started no more often than this.
 const RESTART_INTERVAL: Duration = Duration::from_secs(10);
-const CANCEL_POLL: Duration = Duration::from_millis(20);
+
+/// Whoever the delegate works for.
+pub trait Upstream {
+    /// Whether the running task is no longer wanted.
+    fn is_cancelled(&self) -> bool;
+
+    /// A frame that has come for the delegate while it runs a task.
+    fn next_frame(&self) -> Option<Frame> {
+        None
+    }
+
+    /// Takes a frame of the delegate's that is not the awaited reply.
+    fn relay(&self, _frame: Frame) {}
+}
 
 /// Dropping it ends the stock worker and all that it has started.
 pub struct Delegate {
     command: String,
     role: Role,
     settings: DelegateSettings,
-    version: String,
+    hello: Hello,
+    welcome: Welcome,
     process: Option<Process>,
     started: Instant,
+    /// Its frames that no one was waiting for, until they are relayed.
+    unsolicited: Vec<Frame>,
+    /// If its current connection has carried frames that were [passed on](Self::pass_on), how many
+    /// tasks among them are unanswered.
+    passed_on: Option<usize>,
+    has_dropped_work: bool,
     folder: PathBuf,
     _temporary: Option<TempDir>,
-}
-
-/// One run of the delegate's command. Each has its own port, so that an earlier one cannot connect.
-struct Process {
-    child: Child,
-    events: mpsc::Receiver<Event>,
-    _listener: Listener,
-    connection: Option<(i64, Box<Writer>)>,
-    /// When it must have connected, and how long it was given.
-    connect_deadline: (Instant, Duration),
-    /// Whether it has had a task since its memory was last known to be free.
-    may_hold_memory: bool,
-    has_exited: bool,
 }
 
 impl Delegate {
@@ -66,9 +68,13 @@ impl Delegate {
             command: command.into(),
             role,
             settings: settings.clone(),
-            version: String::new(),
+            hello: Hello::default(),
+            welcome: Welcome { worker_id: 1.into(), ..Welcome::default() },
             process: None,
             started: Instant::now(),
+            unsolicited: Vec::new(),
+            passed_on: None,
+            has_dropped_work: false,
             folder,
             _temporary: temporary,
         };
@@ -76,38 +82,73 @@ impl Delegate {
         Ok(delegate)
     }
 
-    /// The version that it reported at its latest connection. A self-update changes it.
-    pub fn version(&self) -> &str {
-        &self.version
+    /// Its latest greeting. A self-update changes it.
+    pub fn hello(&self) -> &Hello {
+        &self.hello
     }
 
-    pub fn run(&mut self, task: &TaskFrame) -> Result<Outcome, DelegateError> {
-        self.run_unless(task, &|| false)
+    /// `None` if its version is not described.
+    pub fn release(&self) -> Option<&'static Release> {
+        Release::of_worker(&self.hello.version)
     }
 
-    /// Waits for as long as the task takes, unless `cancelled` turns true. After an error the
-    /// delegate has stopped working on the task, and the next call gets a fresh one.
-    pub fn run_unless(
+    pub fn may_hold_memory(&self) -> bool {
+        self.process.as_ref().is_some_and(Process::may_hold_memory)
+    }
+
+    /// The delegate connects before we do, so it connects again if the node's welcome has news.
+    pub fn set_welcome(&mut self, welcome: Welcome) {
+        if mem::replace(&mut self.welcome, welcome).unknown != self.welcome.unknown {
+            self.disconnect();
+        }
+    }
+
+    /// Waits for as long as the task takes, unless it is cancelled. After an error the delegate has
+    /// stopped working on the task, and the next call gets a fresh one.
+    pub fn run(
         &mut self,
         task: &TaskFrame,
-        cancelled: &dyn Fn() -> bool,
-    ) -> Result<Outcome, DelegateError> {
-        self.poll();
-        self.await_connection(cancelled)?;
-        let outcome = self.exchange(task, cancelled);
-        if outcome.is_err() {
-            self.release()?;
+        upstream: &dyn Upstream,
+    ) -> Result<Reply, DelegateError> {
+        self.poll(upstream);
+        self.await_connection(&|| upstream.is_cancelled())?;
+        let reply = self.exchange(task, upstream);
+        if reply.is_err() {
+            self.unload()?;
         }
-        outcome
+        reply
+    }
+
+    /// Sends a frame whose answer we would not recognise. [`Self::poll`] relays whatever comes.
+    pub fn pass_on(
+        &mut self,
+        frame: Frame,
+        is_task: bool,
+        upstream: &dyn Upstream,
+    ) -> Result<(), DelegateError> {
+        self.poll(upstream);
+        self.await_connection(&|| upstream.is_cancelled())?;
+        *self.passed_on.get_or_insert(0) += usize::from(is_task);
+        self.send(frame)
+    }
+
+    /// Whether a task that was passed on may still be running.
+    pub fn is_busy(&self) -> bool {
+        self.passed_on.is_some_and(|unanswered| unanswered > 0)
+    }
+
+    /// Whether it has dropped a connection that had carried such a frame, since the last call.
+    pub fn take_dropped_work(&mut self) -> bool {
+        mem::take(&mut self.has_dropped_work)
     }
 
     /// Makes the delegate drop its model, and waits until the memory is free. It stays up, and goes
     /// on updating itself.
-    pub fn release(&mut self) -> Result<(), DelegateError> {
-        let Some(process) = self.process.as_mut().filter(|it| it.may_hold_memory) else {
+    pub fn unload(&mut self) -> Result<(), DelegateError> {
+        if !self.may_hold_memory() {
             return Ok(());
-        };
-        process.disconnect();
+        }
+        self.disconnect();
         // Stock connects again only once the process that held the model has ended.
         match self.await_connection(&|| false) {
             Err(error @ DelegateError::StillRunning(_)) => return Err(error),
@@ -115,19 +156,22 @@ impl Delegate {
             Err(error) => tracing::warn!("{error}; it will be started again"),
             Ok(()) => {}
         }
-        self.process.as_mut().map_or(Ok(()), |process| {
-            orphans::kill_orphans(process.child.pid())?;
-            process.may_hold_memory = false;
-            Ok(())
-        })
+        self.process.as_mut().map_or(Ok(()), Process::free_memory)
     }
 
-    /// Handles the delegate's pending events, and restarts it if it has died. Call
-    /// it often while there is no task.
-    pub fn poll(&mut self) {
+    /// Relays the delegate's pending frames, and restarts it if it has died. Call it often while
+    /// there is no task.
+    pub fn poll(&mut self, upstream: &dyn Upstream) {
+        self.keep_alive();
+        self.unsolicited.drain(..).for_each(|frame| upstream.relay(frame));
+    }
+
+    /// [`Self::poll`] for while there is no node to relay to.
+    pub fn keep_alive(&mut self) {
         while self.process.is_some() {
-            match self.next_event(Duration::ZERO) {
+            match self.next_update(Duration::ZERO) {
                 Ok(None) => return,
+                Ok(Some(Update::Sent(frame))) => self.on_unsolicited(frame),
                 Ok(Some(_)) => {}
                 Err(error) => tracing::warn!("{error}; it will be started again"),
             }
@@ -139,131 +183,101 @@ impl Delegate {
         }
     }
 
+    /// The node has cancelled all that it had sent, and would refuse a late answer.
+    pub fn on_node_lost(&mut self) {
+        if self.is_busy() {
+            self.unload().unwrap_or_else(|error| tracing::warn!("{error}"));
+        }
+        (self.unsolicited, self.has_dropped_work) = (Vec::new(), false);
+    }
+
     fn exchange(
         &mut self,
         task: &TaskFrame,
-        cancelled: &dyn Fn() -> bool,
-    ) -> Result<Outcome, DelegateError> {
+        upstream: &dyn Upstream,
+    ) -> Result<Reply, DelegateError> {
         let broken = |why: &str| DelegateError::Disconnected(why.into());
-        let process = self.process.as_mut().ok_or_else(|| broken("it has ended"))?;
-        let (_, writer) =
-            process.connection.as_mut().ok_or_else(|| broken("it has disconnected"))?;
-        process.may_hold_memory = true;
-        writer.send_text(task.frame()).map_err(|error| broken(&error.to_string()))?;
-        while !cancelled() {
-            match self.next_event(CANCEL_POLL)? {
-                Some(Update::Reply(id, outcome)) if id == task.id => return Ok(outcome),
-                Some(Update::Reply(..)) => return Err(broken("it answered another task")),
+        self.send(task.frame().into())?;
+        while !upstream.is_cancelled() {
+            while let Some(frame) = upstream.next_frame() {
+                self.send(frame)?;
+            }
+            match self.next_update(CANCEL_POLL)? {
+                Some(Update::Sent(frame)) => match frame.to_text().ok().and_then(Reply::parse) {
+                    Some((id, reply)) if id == task.id => {
+                        return reply.ok_or_else(|| broken("its result has no status"));
+                    }
+                    _ => {
+                        self.on_unsolicited(frame);
+                        self.unsolicited.drain(..).for_each(|frame| upstream.relay(frame));
+                    }
+                },
                 Some(Update::Disconnected(why)) => return Err(broken(&why)),
-                Some(Update::Connected) => return Err(broken("it connected anew")),
+                Some(Update::Connected(_)) => return Err(broken("it connected anew")),
                 Some(Update::Stale) | None => {}
             }
         }
         Err(DelegateError::Cancelled)
     }
 
+    fn on_unsolicited(&mut self, frame: Frame) {
+        if frame.to_text().ok().and_then(Reply::parse).is_some() {
+            self.passed_on = self.passed_on.map(|unanswered| unanswered.saturating_sub(1));
+        }
+        self.unsolicited.push(frame);
+    }
+
+    fn send(&mut self, frame: Frame) -> Result<(), DelegateError> {
+        let ended = || DelegateError::Disconnected("it has ended".into());
+        self.process.as_mut().ok_or_else(ended)?.send(frame)
+    }
+
+    fn disconnect(&mut self) {
+        self.passed_on = None;
+        self.process.iter_mut().for_each(Process::disconnect);
+    }
+
     fn await_connection(&mut self, cancelled: &dyn Fn() -> bool) -> Result<(), DelegateError> {
         if self.process.is_none() {
             self.spawn()?;
         }
-        while self.process.as_ref().is_some_and(|process| process.connection.is_none()) {
+        while self.process.as_ref().is_some_and(|process| !process.is_connected()) {
             if cancelled() {
                 return Err(DelegateError::Cancelled);
             }
-            self.next_event(CANCEL_POLL)?;
+            self.next_update(CANCEL_POLL)?;
         }
         Ok(())
     }
 
     /// After an error there is no process.
-    fn next_event(&mut self, timeout: Duration) -> Result<Option<Update>, DelegateError> {
+    fn next_update(&mut self, timeout: Duration) -> Result<Option<Update>, DelegateError> {
         let Some(process) = &mut self.process else { return Ok(None) };
-        let current = process.connection.as_ref().map(|(connection, _)| *connection);
-        let error = match process.events.recv_timeout(timeout) {
-            Ok(Event::Connected { connection, writer, version }) => {
-                tracing::debug!("the delegate has connected, as version {version}");
-                (process.connection, self.version) = (Some((connection, writer)), version);
-                return Ok(Some(Update::Connected));
-            }
-            Ok(Event::Replied { connection, reply }) if current == Some(connection) => {
-                return Ok(Some(Update::Reply(reply.task_id, reply.result)));
-            }
-            Ok(Event::Disconnected { connection, why }) if current == Some(connection) => {
-                process.disconnect();
-                return Ok(Some(Update::Disconnected(why)));
-            }
-            Ok(Event::Replied { .. } | Event::Disconnected { .. }) => {
-                return Ok(Some(Update::Stale));
-            }
-            Ok(Event::Exited(exit)) => {
-                process.has_exited = true;
-                DelegateError::Exited(exit)
-            }
-            Err(_) if current.is_none() && Instant::now() > process.connect_deadline.0 => {
-                DelegateError::NeverConnected(process.connect_deadline.1)
-            }
-            Err(_) => return Ok(None),
-        };
-        self.stop()?;
-        Err(error)
+        let update = process.next_update(timeout, &self.welcome);
+        if let Ok(Some(Update::Connected(_) | Update::Disconnected(_))) | Err(_) = &update {
+            self.has_dropped_work |= self.passed_on.take().is_some();
+        }
+        match &update {
+            Ok(Some(Update::Connected(hello))) => self.hello = hello.clone(),
+            Err(_) => self.process.take().map_or(Ok(()), Process::stop)?,
+            Ok(_) => {}
+        }
+        update
     }
 
     fn spawn(&mut self) -> Result<(), DelegateError> {
         self.started = Instant::now();
-        let (sender, events) = mpsc::channel();
-        let listener = Listener::start(sender.clone()).map_err(DelegateError::Start)?;
-        let child = Child::spawn(
-            self.settings.command(&self.command, self.role, &listener.address(), &self.folder),
-            &[],
-            |_, line| tracing::debug!("delegate: {}", String::from_utf8_lossy(line).trim_end()),
-            move |exit| drop(exit.map(|exit| sender.send(Event::Exited(exit)))),
-        );
-        self.process = Some(Process {
-            child: child.map_err(DelegateError::Start)?,
-            events,
-            _listener: listener,
-            connection: None,
-            connect_deadline: (self.started + START_TIMEOUT, START_TIMEOUT),
-            may_hold_memory: false,
-            has_exited: false,
-        });
+        let Self { command, role, settings, folder, .. } = self;
+        let process = Process::spawn(|address| settings.command(command, *role, address, folder))?;
+        self.process = Some(process);
         Ok(())
-    }
-
-    fn stop(&mut self) -> Result<(), DelegateError> {
-        let Some(mut process) = self.process.take() else { return Ok(()) };
-        process.child.kill();
-        let deadline = Instant::now() + KILL_TIMEOUT;
-        while !process.has_exited {
-            let left = deadline.saturating_duration_since(Instant::now());
-            let event = process.events.recv_timeout(left);
-            let event = event.map_err(|_| DelegateError::StillRunning(process.child.pid()))?;
-            process.has_exited = matches!(event, Event::Exited(_));
-        }
-        orphans::kill_orphans(process.child.pid())
     }
 }
 
 impl Drop for Delegate {
     fn drop(&mut self) {
-        if let Err(error) = self.stop() {
+        if let Some(Err(error)) = self.process.take().map(Process::stop) {
             tracing::warn!("{error}");
-        }
-    }
-}
-
-/// What an event means for a task in flight.
-enum Update {
-    Connected,
-    Reply(String, Outcome),
-    Disconnected(String),
-    Stale,
-}
-
-impl Process {
-    fn disconnect(&mut self) {
-        if self.connection.take().is_some() {
-            self.connect_deadline = (Instant::now() + RECONNECT_TIMEOUT, RECONNECT_TIMEOUT);
         }
     }
 }

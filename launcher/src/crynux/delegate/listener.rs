@@ -8,8 +8,8 @@ use std::sync::{Arc, mpsc};
 use std::thread;
 use std::time::Duration;
 
-use crate::crynux::wire::frames::{Hello, Reply, Welcome};
-use crate::crynux::wire::socket::{self, Writer};
+use crate::crynux::wire::Hello;
+use crate::crynux::wire::socket::{self, Frame, Writer};
 use crate::util::process::Exit;
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
@@ -17,9 +17,20 @@ const MAX_REQUEST_BYTES: u64 = 1 << 16;
 
 /// Connections are numbered, so that a late message from an old one is ignored.
 pub enum Event {
-    Connected { connection: i64, writer: Box<Writer>, version: String },
-    Replied { connection: i64, reply: Reply },
-    Disconnected { connection: i64, why: String },
+    /// It now waits for its welcome.
+    Connected {
+        connection: i64,
+        writer: Box<Writer>,
+        hello: Hello,
+    },
+    Sent {
+        connection: i64,
+        frame: Frame,
+    },
+    Disconnected {
+        connection: i64,
+        why: String,
+    },
     Exited(Exit),
 }
 
@@ -78,13 +89,12 @@ fn serve(
     if start != upgrade.as_bytes() {
         return Ok(acknowledge(&stream)?);
     }
-    let (mut reader, mut writer) = socket::accept(stream)?;
-    let Hello { version, .. } = Hello::parse(&reader.read()?)?;
-    writer.send(&Welcome { worker_id: connection })?;
+    let (mut reader, writer) = socket::accept(stream)?;
+    let hello = Hello::parse(reader.read_text()?)?;
     reader.clear_read_timeout()?;
-    events.send(Event::Connected { connection, writer: Box::new(writer), version })?;
+    events.send(Event::Connected { connection, writer: Box::new(writer), hello })?;
     loop {
-        events.send(Event::Replied { connection, reply: Reply::parse(&reader.read()?)? })?;
+        events.send(Event::Sent { connection, frame: reader.read()? })?;
     }
 }
 

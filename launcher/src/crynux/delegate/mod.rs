@@ -4,8 +4,9 @@ mod client;
 mod error;
 mod listener;
 mod orphans;
+mod process;
 mod settings;
 
-pub use client::Delegate;
+pub use client::{Delegate, Upstream};
 pub use error::DelegateError;
 pub use settings::DelegateSettings;

@@ -1,13 +1,14 @@
 //! The stock worker's command and environment.
 
+use std::collections::BTreeMap;
 use std::env;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use serde_json::json;
+use serde_json::{Map, Value};
 
-use crate::crynux::wire::frames::Role;
+use crate::crynux::wire::{LOG_BACKUPS, LOG_MAX_BYTES, Role, Variables};
 
 /// The delegate inherits the rest of its environment from us.
 #[derive(Clone, Debug, Default)]
@@ -16,8 +17,6 @@ pub struct DelegateSettings {
     pub cache_dir: Option<PathBuf>,
     /// Where it logs and keeps its pid file. `None` is a temporary folder.
     pub log_dir: Option<PathBuf>,
-    /// One of Python's level names. `None` is `INFO`.
-    pub log_level: Option<String>,
     /// Variables to set, or with `None` to remove, such as `GPT_EXECUTOR`.
     pub variables: Vec<(String, Option<OsString>)>,
 }
@@ -27,15 +26,10 @@ impl DelegateSettings {
     pub(super) fn command(&self, line: &str, role: Role, address: &str, folder: &Path) -> Command {
         let mut command = Command::new("/bin/sh");
         command.arg("-c").arg(line);
-        let log = json!({
-            "dir": folder.to_string_lossy(),
-            "level": self.log_level.as_deref().unwrap_or("INFO"),
-            // Two processes cannot rotate one file.
-            "filename": format!("crynux-worker-delegate-{role}.log"),
-        });
         // It would send even a request for loopback to its proxy, so there it gets an address that
         // fails at once. It logs that and goes on.
-        let scheme = if inherited("cw_proxy").next().is_some() { "unregistered" } else { "http" };
+        let proxy = Variables::new(&Variables::environment()).and_then(|values| values.proxy());
+        let scheme = if matches!(proxy, Ok(Some(_))) { "unregistered" } else { "http" };
         let mut set = |name: &str, value: OsString| {
             for spelling in inherited(name) {
                 command.env_remove(spelling);
@@ -46,7 +40,7 @@ impl DelegateSettings {
         set("cw_node_url", format!("ws://{address}/").into());
         set("cw_worker_url", format!("{scheme}://{address}").into());
         set("cw_pid_file", folder.join(format!("crynux-worker-delegate-{role}.pid")).into());
-        set("cw_log", log.to_string().into());
+        set("cw_log", log_settings(role, folder).to_string().into());
         // A YAML file would override all of these.
         set("CRYNUX_WORKER_CONFIG", folder.join("absent.yml").into());
         if let Some(cache) = &self.cache_dir {
@@ -67,6 +61,27 @@ impl DelegateSettings {
         }
         command
     }
+}
+
+/// The node's `cw_log`, with a file of the delegate's own: two processes cannot rotate one.
+fn log_settings(role: Role, folder: &Path) -> Value {
+    let mut log = Map::from_iter([
+        ("level".into(), "INFO".into()),
+        ("max_bytes".into(), LOG_MAX_BYTES.into()),
+        ("backup_count".into(), LOG_BACKUPS.into()),
+    ]);
+    let lower_case =
+        |name: OsString| Some((name.to_string_lossy().to_lowercase(), env::var(name).ok()?));
+    // A part sorts after the whole, and so overrides it.
+    for (name, value) in BTreeMap::from_iter(inherited("cw_log").filter_map(lower_case)) {
+        match name.strip_prefix("cw_log__") {
+            Some(part) => drop(log.insert(part.into(), value.into())),
+            None => log.extend(serde_json::from_str::<Map<_, _>>(&value).unwrap_or_default()),
+        }
+    }
+    log.insert("dir".into(), folder.to_string_lossy().into());
+    log.insert("filename".into(), format!("crynux-worker-delegate-{role}.log").into());
+    log.into()
 }
 
 /// Our variables that stock reads as the setting `name`: in any case, or as a part of it.

@@ -6,16 +6,14 @@ use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 use std::{fs, io, process, thread};
 
-use tracing::Level;
-
-use super::Settings;
+use super::devices::Devices;
 use super::dispatch::Dispatcher;
-use super::native::Native;
+use super::inference::InferenceWorker;
 use super::relay::Relay;
 use super::session::{Session, SessionEnd};
-use super::status_page::StatusPage;
+use super::{ReplayOptions, Settings};
 use crate::crynux::delegate::{Delegate, DelegateError, DelegateSettings};
-use crate::crynux::wire::frames::{Hello, Role};
+use crate::crynux::wire::Role;
 use crate::devices::{DeviceKind, DeviceOptions};
 use crate::engine::EngineOptions;
 use crate::models::hub::HubOptions;
@@ -49,8 +47,11 @@ pub enum NodeError {
 pub struct NodeOptions {
     /// The stock worker's command line. Without it nothing is checked against stock.
     pub delegate: Option<String>,
-    /// The file that `verify` writes.
+    /// The version to announce without a delegate.
+    pub version: String,
+    /// The file of passes and differences.
     pub records: PathBuf,
+    pub replay: ReplayOptions,
     /// Where the inference role offers its status page.
     pub listen: Option<String>,
     pub access: Access,
@@ -127,18 +128,15 @@ fn apply_settings(settings: &Settings, options: &mut NodeOptions) {
 }
 
 fn start(settings: &Settings, options: NodeOptions) -> Result<Dispatcher, NodeError> {
-    let level =
-        |level: Level| if level == Level::WARN { "WARNING".into() } else { level.to_string() };
     let for_delegate = DelegateSettings {
         cache_dir: options.hub.cache_dir.clone(),
         log_dir: settings.log.as_ref().map(|log| log.dir.clone()),
-        log_level: settings.log.as_ref().map(|log| level(log.level)),
         ..DelegateSettings::default()
     };
     let start_delegate = |command| Delegate::start(command, settings.role, &for_delegate);
     let delegate = options.delegate.as_deref().map(start_delegate).transpose()?;
-    let mut native = (settings.role == Role::Inference).then(|| Native::new(options.clone()));
-    match native.as_ref().map(Native::machine) {
+    let devices = (settings.role == Role::Inference).then(|| Devices::new(options.clone()));
+    match devices.as_ref().map(Devices::roomiest) {
         Some(Err(error)) if delegate.is_none() => return Err(NodeError::Devices(error.detail)),
         Some(Err(error)) => tracing::warn!("every task will go to the delegate: {}", error.detail),
         Some(Ok(machine)) if !machine.is_cuda() && options.devices.device == DeviceKind::Auto => {
@@ -146,9 +144,8 @@ fn start(settings: &Settings, options: NodeOptions) -> Result<Dispatcher, NodeEr
         }
         _ => {}
     }
-    // A node gives both roles one command line, and only one of them can have the port.
-    let status_page = native.as_mut().and_then(|native| StatusPage::open(&options, native));
-    Ok(Dispatcher::new(native, delegate, status_page, options.hub))
+    let inference = devices.map(|devices| InferenceWorker::new(options.clone(), devices));
+    Ok(Dispatcher::new(inference, delegate, options.version, options.hub))
 }
 
 fn stay_connected(
@@ -158,8 +155,7 @@ fn stay_connected(
 ) -> Result<Infallible, NodeError> {
     let (mut last_contact, mut backoff, mut has_warned) = (Instant::now(), Duration::ZERO, false);
     loop {
-        let hello = Hello { version: dispatcher.version().into(), role: settings.role };
-        match Session::open(&settings.node_url, hello) {
+        match Session::open(&settings.node_url, &mut dispatcher) {
             Ok(session) => {
                 let opened = Instant::now();
                 relay.inspect(|relay| relay.join(&session.hello.version));

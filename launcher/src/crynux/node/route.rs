@@ -2,13 +2,16 @@
 
 use std::fmt;
 
-use crate::crynux::task::TaskError;
+use crate::crynux::task::{TaskError, TaskErrorKind};
+use crate::crynux::verify::Uncovered;
 
 /// What is known of whether our result for a task would be the stock worker's.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Parity {
-    /// A record of `verify` covers it.
+    /// The records cover it.
     Verified,
+    /// They do, but it has no room beside the delegate, which should keep the model.
+    LoadedOnDelegate,
     /// It is a download, which has no bytes to agree on.
     Download,
     /// The result should be the stock worker's, but no record says so.
@@ -34,9 +37,26 @@ pub fn route(parity: &Parity, has_delegate: bool) -> Route {
         Parity::Verified | Parity::Download => Route::Native,
         Parity::Failing(error) if error.is_damaged_model => Route::Refuse(error.clone()),
         _ if has_delegate => Route::Delegate,
-        Parity::Unverified(_) | Parity::BeyondStock(_) => Route::Native,
+        Parity::LoadedOnDelegate | Parity::Unverified(_) | Parity::BeyondStock(_) => Route::Native,
         Parity::Differs(why) => Route::Refuse(TaskError::execution(why)),
         Parity::Failing(error) => Route::Refuse(error.clone()),
+    }
+}
+
+impl Parity {
+    pub fn from_records(covered: Result<(), Uncovered>) -> Self {
+        covered.map_or_else(|why| Self::Unverified(why.to_string()), |()| Self::Verified)
+    }
+
+    /// Like `Display`, but with nothing of the task's text.
+    pub fn summary(&self) -> String {
+        match self {
+            Self::Failing(error) if error.kind == TaskErrorKind::Execution => {
+                error.public_detail().into()
+            }
+            Self::Failing(error) => error.kind.to_string(),
+            parity => parity.to_string(),
+        }
     }
 }
 
@@ -44,6 +64,9 @@ impl fmt::Display for Parity {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Verified => f.write_str("a verification covers it"),
+            Self::LoadedOnDelegate => f.write_str(
+                "the stock worker has this model loaded, and most of its latest tasks need it there",
+            ),
             Self::Download => f.write_str("it downloads a language model"),
             Self::Unverified(why) => f.write_str(why),
             Self::BeyondStock(why) | Self::Differs(why) => f.write_str(why),
@@ -72,6 +95,7 @@ mod tests {
         let absent = TaskError::model_not_downloaded("absent");
         for (parity, with_delegate, alone) in [
             (Parity::Verified, Route::Native, Route::Native),
+            (Parity::LoadedOnDelegate, Route::Delegate, Route::Native),
             (Parity::Download, Route::Native, Route::Native),
             (Parity::Unverified("no record".into()), Route::Delegate, Route::Native),
             (Parity::BeyondStock("stops"), Route::Delegate, Route::Native),

@@ -1,18 +1,18 @@
 //! One connection to the node.
 
+use std::cell::RefCell;
+use std::collections::VecDeque;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, OnceLock};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::dispatch::Dispatcher;
-use crate::crynux::wire::frames::{
-    Hello, MalformedFrame, Outcome, Reply, Role, TaskFrame, Welcome,
-};
-use crate::crynux::wire::socket::{self, Reader, SocketError, Writer};
+use serde_json::Value;
 
-/// How often an idle worker polls its delegate.
-const IDLE_POLL: Duration = Duration::from_millis(250);
+use super::dispatch::Dispatcher;
+use crate::crynux::delegate::{DelegateError, Upstream};
+use crate::crynux::wire::socket::{self, Frame, Reader, SocketError, Writer};
+use crate::crynux::wire::{Hello, MalformedFrame, Outcome, TaskFrame, Welcome, final_exception};
 
 /// Why a session is over. The node then cancels its pending tasks.
 #[derive(Debug, thiserror::Error)]
@@ -22,83 +22,157 @@ pub enum SessionEnd {
     #[error("the node sent {0}")]
     Malformed(#[from] MalformedFrame),
     #[error("{0}")]
-    Reading(String),
+    Lost(String),
     #[error("the stock worker has updated itself to {0}")]
     NewVersion(String),
+    #[error(transparent)]
+    Delegate(#[from] DelegateError),
+    /// The node would have seen the stock worker do the same.
+    #[error("the delegate has dropped its socket after a frame that we passed on")]
+    Dropped,
+}
+
+enum Incoming {
+    Task(TaskFrame),
+    /// A task that we cannot read, which may need the devices.
+    UnknownTask(Frame),
+    /// Any other frame. It may be about the running task, so it does not wait for its end.
+    Message(Frame),
 }
 
 pub struct Session {
     pub hello: Hello,
-    writer: Writer,
-    tasks: mpsc::Receiver<TaskFrame>,
+    writer: RefCell<Writer>,
+    frames: mpsc::Receiver<Incoming>,
+    /// The frames that have been received and not yet handled.
+    waiting: RefCell<VecDeque<Incoming>>,
     /// Set as soon as the socket fails, even while a task runs.
     lost: Arc<OnceLock<String>>,
 }
 
 impl Session {
-    pub fn open(url: &str, hello: Hello) -> Result<Self, SessionEnd> {
+    pub fn open(url: &str, dispatcher: &mut Dispatcher) -> Result<Self, SessionEnd> {
+        let hello = dispatcher.hello();
         let (mut reader, mut writer) = socket::connect(url)?;
-        writer.send(&hello)?;
-        let Welcome { worker_id } = Welcome::parse(&reader.read()?)?;
+        writer.send(hello.frame.as_str())?;
+        let welcome = Welcome::parse(&reader.read_text()?)?;
         reader.clear_read_timeout()?;
-        let Hello { role, version } = &hello;
-        tracing::info!("connected to the node as {role} worker {worker_id}, version {version}");
+        let (role, id, version) = (dispatcher.role, &welcome.worker_id, &hello.version);
+        tracing::info!("connected to the node as {role} worker {id}, version {version}");
+        dispatcher.on_connected(welcome);
 
-        let ((sender, tasks), lost) = (mpsc::channel(), Arc::new(OnceLock::new()));
-        let (role, loss) = (*role, lost.clone());
+        let ((sender, frames), lost) = (mpsc::channel(), Arc::new(OnceLock::new()));
+        let (has_delegate, loss) = (dispatcher.has_delegate(), lost.clone());
         thread::spawn(move || {
-            if let Err(why) = read_tasks(&mut reader, role, &sender) {
+            if let Err(why) = read_frames(&mut reader, has_delegate, &sender) {
                 let _ = loss.set(why.to_string());
             }
         });
-        Ok(Self { hello, writer, tasks, lost })
+        Ok(Self { hello, writer: writer.into(), frames, waiting: RefCell::default(), lost })
     }
 
     /// Answers tasks in order, for as long as the connection lasts.
-    pub fn serve(mut self, dispatcher: &mut Dispatcher) -> SessionEnd {
+    pub fn serve(self, dispatcher: &mut Dispatcher) -> SessionEnd {
         let ended = loop {
-            if let Some(why) = self.lost.get() {
-                break SessionEnd::Reading(why.clone());
-            }
-            match self.tasks.recv_timeout(IDLE_POLL) {
-                Ok(task) => match self.run_and_reply(&task, dispatcher) {
-                    Ok(()) => {}
-                    Err(error) => break error.into(),
-                },
-                // The node learns a version only from a new connection.
-                Err(RecvTimeoutError::Timeout) => match dispatcher.version() {
-                    version if version == self.hello.version => {}
-                    version => break SessionEnd::NewVersion(version.into()),
-                },
-                Err(RecvTimeoutError::Disconnected) => {
-                    self.lost.get_or_init(|| SocketError::Closed.to_string());
-                }
+            if let Err(ended) = self.step(dispatcher) {
+                break ended;
             }
         };
-        self.tasks.try_iter().for_each(|task| report_cancelled(&task));
+        for incoming in self.waiting.take().into_iter().chain(self.frames.try_iter()) {
+            if let Incoming::Task(task) = incoming {
+                report_cancelled(&task);
+            }
+        }
+        dispatcher.on_disconnected();
         ended
     }
 
-    fn run_and_reply(
-        &mut self,
-        task: &TaskFrame,
-        dispatcher: &mut Dispatcher,
-    ) -> Result<(), SocketError> {
-        let start = Instant::now();
-        let Some(result) = dispatcher.run(task, &|| self.lost.get().is_some()) else {
-            report_cancelled(task);
-            return Ok(());
-        };
-        let (id, seconds) = (&task.id, start.elapsed().as_secs_f64());
-        match &result {
+    fn step(&self, dispatcher: &mut Dispatcher) -> Result<(), SessionEnd> {
+        if let Some(why) = self.lost.get() {
+            return Err(SessionEnd::Lost(why.clone()));
+        }
+        match self.next(dispatcher.poll_interval()) {
+            Some(Incoming::Task(task)) => match dispatcher.relays_everything(self) {
+                true => dispatcher.pass_on_task(&task, self)?,
+                false => self.run_and_reply(&task, dispatcher),
+            },
+            Some(Incoming::UnknownTask(frame)) => dispatcher.pass_on(frame, true, self)?,
+            Some(Incoming::Message(frame)) => dispatcher.pass_on(frame, false, self)?,
+            None if dispatcher.has_dropped_work(self) => return Err(SessionEnd::Dropped),
+            // The node learns a version only from a new connection.
+            None => match dispatcher.hello().version {
+                version if version != self.hello.version => {
+                    return Err(SessionEnd::NewVersion(version));
+                }
+                _ => dispatcher.use_idle_time(&|| self.is_cancelled() || self.has_task_waiting()),
+            },
+        }
+        Ok(())
+    }
+
+    fn next(&self, timeout: Duration) -> Option<Incoming> {
+        let waiting = self.waiting.borrow_mut().pop_front();
+        waiting.or_else(|| match self.frames.recv_timeout(timeout) {
+            Ok(incoming) => Some(incoming),
+            Err(RecvTimeoutError::Timeout) => None,
+            Err(RecvTimeoutError::Disconnected) => {
+                self.lose(&SocketError::Closed);
+                None
+            }
+        })
+    }
+
+    fn has_task_waiting(&self) -> bool {
+        let mut waiting = self.waiting.borrow_mut();
+        waiting.extend(self.frames.try_iter());
+        !waiting.is_empty()
+    }
+
+    fn lose(&self, why: &SocketError) {
+        self.lost.get_or_init(|| why.to_string());
+    }
+
+    fn run_and_reply(&self, task: &TaskFrame, dispatcher: &mut Dispatcher) {
+        let (id, start) = (&task.id, Instant::now());
+        if task.role != dispatcher.role {
+            return tracing::warn!(
+                "task {id:?} is for the {} worker, and gets no reply",
+                task.role
+            );
+        }
+        let Some(reply) = dispatcher.run(task, self) else { return report_cancelled(task) };
+        let seconds = start.elapsed().as_secs_f64();
+        match &reply.outcome {
             Outcome::Success => tracing::info!("task {id:?} succeeded in {seconds:.2} s"),
-            Outcome::Error { traceback, .. } => {
-                let cause = traceback.lines().rfind(|line| !line.is_empty()).unwrap_or_default();
+            Outcome::Error(traceback) => {
+                let cause = final_exception(traceback);
                 tracing::error!("task {id:?} failed in {seconds:.2} s: {cause}");
             }
+            Outcome::Other(status) => tracing::info!("task {id:?} ended as {status:?}"),
         }
-        let reply = Reply { task_name: task.role(), task_id: id.clone(), result };
-        self.writer.send(&reply).inspect_err(|_| report_cancelled(task))
+        self.relay(reply.frame.into());
+        if self.is_cancelled() {
+            report_cancelled(task);
+        }
+    }
+}
+
+impl Upstream for Session {
+    fn is_cancelled(&self) -> bool {
+        self.lost.get().is_some()
+    }
+
+    fn next_frame(&self) -> Option<Frame> {
+        let mut waiting = self.waiting.borrow_mut();
+        waiting.extend(self.frames.try_iter());
+        match waiting.pop_front_if(|next| matches!(next, Incoming::Message(_)))? {
+            Incoming::Message(frame) => Some(frame),
+            _ => None,
+        }
+    }
+
+    fn relay(&self, frame: Frame) {
+        self.writer.borrow_mut().send(frame).unwrap_or_else(|error| self.lose(&error));
     }
 }
 
@@ -106,21 +180,30 @@ fn report_cancelled(task: &TaskFrame) {
     tracing::warn!("task {:?} is cancelled, since its connection has ended", task.id);
 }
 
-fn read_tasks(
+fn read_frames(
     reader: &mut Reader,
-    role: Role,
-    tasks: &mpsc::Sender<TaskFrame>,
+    has_delegate: bool,
+    frames: &mpsc::Sender<Incoming>,
 ) -> Result<(), SessionEnd> {
     loop {
-        let task = TaskFrame::parse(reader.read()?)?;
-        if task.role() != role {
-            tracing::warn!(
-                "task {:?} is for the {} worker, and gets no reply",
-                task.id,
-                task.role()
-            );
-        } else if tasks.send(task).is_err() {
+        let frame = reader.read()?;
+        let task = match &frame {
+            Frame::Text(text) => TaskFrame::parse(text).map_err(SessionEnd::from),
+            _ => Err(SocketError::Binary.into()),
+        };
+        let incoming = match task {
+            Ok(task) => Incoming::Task(task),
+            Err(unreadable) if !has_delegate => return Err(unreadable),
+            Err(_) if holds_task(&frame) => Incoming::UnknownTask(frame),
+            Err(_) => Incoming::Message(frame),
+        };
+        if frames.send(incoming).is_err() {
             return Ok(());
         }
     }
+}
+
+fn holds_task(frame: &Frame) -> bool {
+    let fields = serde_json::from_str::<Value>(frame.to_text().unwrap_or_default());
+    fields.is_ok_and(|fields| fields.get("task").is_some())
 }

@@ -52,7 +52,12 @@ impl TaskError {
     /// The text for a node, which searches all of it for the kinds' words. It has this kind's, no
     /// other kind's, and nothing of the task's text.
     pub fn traceback(&self) -> String {
-        Self::new(self.kind, self.summary.unwrap_or(&self.detail)).to_string()
+        Self::new(self.kind, self.public_detail()).to_string()
+    }
+
+    /// The detail, or its summary if it may hold text of the task.
+    pub fn public_detail(&self) -> &str {
+        self.summary.unwrap_or(&self.detail)
     }
 
     pub(super) fn invalid(detail: impl Display) -> Self {

@@ -5,8 +5,9 @@ use crynux_protocol::description::DType;
 use serde_json::{Value, json};
 
 use super::features::LONG_PROMPT_TOKENS;
+use crate::crynux::release::{Release, Schema, Stopping};
 use crate::crynux::task::image_task::ImageTask;
-use crate::crynux::task::{LlmTask, StockLlm, TaskError};
+use crate::crynux::task::{LlmTask, ModelKey, StockLlm, TaskError};
 use crate::imagegen::ImageRequest;
 
 /// Enough steps for a difference in the last bit of a logit to have many chances to show.
@@ -58,13 +59,24 @@ impl TestCase {
         }
         Self::new(name, &fields.to_string(), model)
     }
+
+    /// The task as a worker of `release` reads it, with a `version` if it needs one.
+    pub(super) fn for_release(self, release: &'static Release) -> Result<Self, TaskError> {
+        let Self { name, mut args, task: ParsedTask::Text(_) } = self else { return Ok(self) };
+        if release.schema == Schema::Strict
+            && let Ok(Value::Object(mut fields)) = serde_json::from_str(&args)
+            && !fields.contains_key("version")
+        {
+            fields.insert("version".into(), release.version.into());
+            args = Value::Object(fields).to_string();
+        }
+        let task = ParsedTask::Text(LlmTask::parse_for(release, &args, &mut drop)?.into());
+        Ok(Self { name, args, task })
+    }
 }
 
-pub(super) fn built_in(
-    model: &str,
-    dtype: Option<DType>,
-    llm: &StockLlm,
-) -> Result<Vec<TestCase>, TaskError> {
+pub(super) fn built_in(key: &ModelKey, llm: &StockLlm) -> Result<Vec<TestCase>, TaskError> {
+    let &ModelKey { name: ref model, dtype, release, .. } = key;
     let ask = |prompt: &str| json!([{"role": "user", "content": prompt}]);
     let story = || ask("Tell a long story about a lighthouse keeper who collects clocks.");
     let greedy = || json!({"do_sample": false, "num_beams": 1});
@@ -102,17 +114,27 @@ pub(super) fn built_in(
     ];
     let has_vision = llm.base.model.description().vision.is_some();
     let images = has_vision.then(|| ("images", json!({"messages": two_images()}), greedy()));
+    // The strings are met within a few words. The rows then end at different times, and are padded.
+    let stopped = json!({"stop_strings": ["k", "w", "y", "."], "num_return_sequences": 2});
+    let stopped = (release.stopping == Stopping::AnyEosOrString)
+        .then(|| ("stop strings", json!({"messages": story()}), sampled(stopped)));
+    let choices = ["auto", "none"].into_iter().filter(|_| release.schema == Schema::Strict);
+    let choices = choices.map(|choice| {
+        let mut task = tool_use();
+        (task["tool_choice"], task["version"]) = (choice.into(), release.version.into());
+        (if choice == "auto" { "tool_choice auto" } else { "tool_choice none" }, task, greedy())
+    });
     let case = |(seed, (name, mut task, mut settings)): (u32, (&str, Value, Value))| {
         if settings["max_new_tokens"].is_null() {
             settings["max_new_tokens"] = NEW_TOKENS.into();
         }
         task["generation_config"] = settings;
-        task["model"] = model.into();
+        task["model"] = model.as_str().into();
         task["dtype"] = dtype.map_or("auto".into(), |dtype| dtype.to_string()).into();
         task["seed"] = seed.into();
-        TestCase::new(name, &task.to_string(), model)
+        TestCase::new(name, &task.to_string(), model)?.for_release(release)
     };
-    (1..).zip(tasks.into_iter().chain(images)).map(case).collect()
+    (1..).zip(tasks.into_iter().chain(images).chain(stopped).chain(choices)).map(case).collect()
 }
 
 fn conversation() -> Value {

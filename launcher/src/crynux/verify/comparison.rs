@@ -4,23 +4,19 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 use std::{fs, io};
 
-use crynux_protocol::description::DType;
-
-use super::cases::{self, ParsedTask, TestCase, TestCases};
-use super::images;
+use super::cases::{ParsedTask, TestCase, TestCases};
+use super::groups::CaseGroup;
 use super::native::{ModelUnderTest, run_natively};
 use super::report::{CaseReport, GroupReport, Outcome, Output, Report, Verdict};
-use super::{Conditions, Features, Records, RecordsError, RunContext};
-use crate::crynux::delegate::{Delegate, DelegateError, DelegateSettings};
-use crate::crynux::task::image_task::stock_pipeline_spec;
-use crate::crynux::task::{StockLlm, TaskError};
-use crate::crynux::wire::frames::{self, Role};
+use super::{Conditions, Features, Records, RecordsError, RunContext, Score, Timing};
+use crate::crynux::delegate::{Delegate, DelegateError, DelegateSettings, Upstream};
+use crate::crynux::release::Release;
+use crate::crynux::task::{ModelKey, TaskError};
+use crate::crynux::wire::{self, ModelFile, Reply, Role, TaskFrame, final_exception};
 use crate::devices::Machine;
 use crate::engine::{Engine, EngineOptions, OpenError};
-use crate::imagegen::{ImageModel, PipelineConfig};
-use crate::models::hub::{self, HubOptions};
+use crate::models::hub::HubOptions;
 use crate::planner::PlanOptions;
-use crate::text::llm::Llm;
 use crate::util::digests::UnreadableFile;
 
 #[derive(Debug, thiserror::Error)]
@@ -41,6 +37,12 @@ pub enum VerifyError {
     Updated(String, String),
     #[error("--variant is only for image pipelines")]
     Variant,
+    #[error("this build does not know the stock worker's release {0}, so node gives it every task")]
+    UnknownRelease(String),
+    #[error("this release of the stock worker runs only image pipelines that we do not have")]
+    OtherPipelines,
+    #[error("this release of the stock worker loads only the branch main; drop --revision")]
+    Revision,
 }
 
 pub struct Comparison<'a> {
@@ -57,22 +59,18 @@ pub struct Comparison<'a> {
     pub records: &'a Path,
 }
 
-/// Test cases that use the same weights in one dtype, and so share their conditions.
-struct CaseGroup {
-    model: ModelUnderTest,
-    cases: Vec<TestCase>,
-}
-
 impl Comparison<'_> {
     pub fn run(&self, tasks: TestCases) -> Result<Report, VerifyError> {
         Records::check_writable(self.records)?;
-        let groups = self.group(tasks)?;
         tracing::info!("starting the stock worker");
         let mut stock = Delegate::start(self.command, Role::Inference, self.delegate)?;
+        let unknown = || VerifyError::UnknownRelease(stock.hello().version.clone());
+        let release = stock.release().ok_or_else(unknown)?;
+        let groups = self.group(tasks, release)?;
         let mut comparisons = Vec::new();
         for group in &groups {
-            stock.release()?;
-            comparisons.push(self.compare(group, &mut stock)?);
+            stock.unload()?;
+            comparisons.push(self.compare(group, &mut stock, release)?);
         }
         let any = |is: fn(&Outcome) -> bool| comparisons.iter().any(|it| is(&it.outcome));
         let passed = any(|it| matches!(it, Outcome::Passed { .. }))
@@ -80,61 +78,16 @@ impl Comparison<'_> {
         Ok(Report { passed, records: self.records.into(), comparisons })
     }
 
-    fn group(&self, tasks: TestCases) -> Result<Vec<CaseGroup>, VerifyError> {
-        let given = match tasks {
-            TestCases::BuiltIn { dtype, variant } => {
-                return Ok(vec![self.built_in(dtype, variant)?]);
-            }
-            TestCases::Given(given) => given,
-        };
-        let mut groups: Vec<CaseGroup> = Vec::new();
-        for case in given {
-            let model = match &case.task {
-                ParsedTask::Text(task) => ModelUnderTest::Llm(self.open(task.dtype)?.into()),
-                ParsedTask::Images(task) => ModelUnderTest::ImageModel(
-                    ImageModel::for_request(task, self.machine, self.plan, self.hub)
-                        .map_err(TaskError::from)?
-                        .into(),
-                ),
-            };
-            match groups.iter_mut().find(|group| group.model.shares_conditions(&model)) {
-                Some(group) => group.cases.push(case),
-                None => groups.push(CaseGroup { model, cases: vec![case] }),
-            }
-        }
-        Ok(groups)
-    }
-
-    fn open(&self, dtype: Option<DType>) -> Result<StockLlm, OpenError> {
-        Llm::open(self.model, dtype, self.machine, self.plan, self.hub).map(StockLlm::new)
-    }
-
-    fn built_in(
+    fn compare(
         &self,
-        dtype: Option<DType>,
-        variant: Option<String>,
-    ) -> Result<CaseGroup, VerifyError> {
-        if hub::is_pipeline(self.model, self.hub).map_err(OpenError::from)? {
-            let config =
-                PipelineConfig::fetch(&stock_pipeline_spec(self.model, variant, dtype), self.hub)?;
-            let defaults = config.defaults();
-            let image_model =
-                ImageModel::open(&config, defaults.size, self.machine, self.plan, self.hub)?;
-            let cases = images::built_in(&config.spec, &defaults)?;
-            return Ok(CaseGroup { model: ModelUnderTest::ImageModel(image_model.into()), cases });
-        } else if variant.is_some() {
-            return Err(VerifyError::Variant);
-        }
-        let llm = self.open(dtype)?;
-        let cases = cases::built_in(self.model, dtype, &llm)?;
-        Ok(CaseGroup { model: ModelUnderTest::Llm(llm.into()), cases })
-    }
-
-    fn compare(&self, group: &CaseGroup, stock: &mut Delegate) -> Result<GroupReport, VerifyError> {
-        let (machine, plan, stock_version) = (self.machine, self.plan, stock.version());
+        group: &CaseGroup,
+        stock: &mut Delegate,
+        release: &Release,
+    ) -> Result<GroupReport, VerifyError> {
+        let (machine, plan, stock_version) = (self.machine, self.plan, &stock.hello().version);
         let context = RunContext { machine, plan, engine: self.engine, stock_version };
         let conditions = match &group.model {
-            ModelUnderTest::Llm(llm) => Conditions::of_llm(self.model, &llm.base, context)?,
+            ModelUnderTest::Llm(key, llm) => Conditions::of_llm(key, &llm.base, context)?,
             ModelUnderTest::ImageModel(image_model) => {
                 Conditions::of_pipeline(image_model, context)?
             }
@@ -153,10 +106,13 @@ impl Comparison<'_> {
                 if let ParsedTask::Images(task) = &case.task
                     && loaded_with.replace(&task.scheduler) != Some(&task.scheduler)
                 {
-                    stock.release()?;
+                    stock.unload()?;
                 }
                 let folder = tempfile::tempdir().map_err(VerifyError::Scratch)?;
-                set_verdict(row, self.run_on_stock(stock, case, folder.path()));
+                set_verdict(
+                    row,
+                    self.run_on_stock(stock, release, &group.model, case, folder.path()),
+                );
             }
             // Record it at once, since whoever sees a difference may well interrupt the rest.
             if is_failure(row) {
@@ -175,12 +131,19 @@ impl Comparison<'_> {
         same.for_each(|row| features.add(&row.features));
         let outcome = if rows.iter().any(is_failure) {
             Outcome::Failed { withdrawn }
-        } else if stock.version() != conditions.stock_version {
-            return Err(VerifyError::Updated(conditions.stock_version, stock.version().into()));
+        } else if stock.hello().version != conditions.stock_version {
+            return Err(VerifyError::Updated(
+                conditions.stock_version,
+                stock.hello().version.clone(),
+            ));
         } else if features.is_empty() {
             Outcome::NothingCompared
         } else {
-            Outcome::Passed { covered: Records::add(self.records, &conditions, &features)? }
+            let covered = Records::add(self.records, &conditions, &features)?;
+            if matches!(group.model, ModelUnderTest::Llm(..)) {
+                Records::add_timing(self.records, &conditions, warm_timing(&rows))?;
+            }
+            Outcome::Passed { covered }
         };
         Ok(GroupReport { conditions, tasks: rows, outcome })
     }
@@ -188,22 +151,35 @@ impl Comparison<'_> {
     fn run_on_stock(
         &self,
         stock: &mut Delegate,
+        release: &Release,
+        model: &ModelUnderTest,
         case: &TestCase,
         folder: &Path,
     ) -> Result<Output, String> {
         tracing::info!("stock: {}", case.name);
         let started = Instant::now();
         let (id, args) = (folder.to_string_lossy(), &case.args);
-        let task = match case.task {
-            ParsedTask::Text(_) => frames::TaskFrame::llm(&id, args, folder),
-            ParsedTask::Images(_) => frames::TaskFrame::images(&id, args, folder),
+        let task = match model {
+            ModelUnderTest::Llm(ModelKey { name, revision, .. }, _) => TaskFrame::llm(
+                &id,
+                args,
+                folder,
+                revision.as_ref().map(|it| ModelFile::llm(name, it)),
+            ),
+            ModelUnderTest::ImageModel(_) => TaskFrame::images(&id, args, folder),
         };
-        match stock.run_unless(&task, &|| started.elapsed() > self.timeout) {
-            Ok(frames::Outcome::Success) => read_output(case, folder, started.elapsed()),
-            Ok(frames::Outcome::Error { traceback, .. }) => {
+        match stock.run(&task, &Deadline { started, timeout: self.timeout }) {
+            Ok(Reply { outcome: wire::Outcome::Error(traceback), .. }) => {
                 tracing::warn!("the stock worker's error:\n{}", traceback.trim_end());
-                let last_line = traceback.trim_end().lines().last().unwrap_or_default();
-                Err(format!("the stock worker said {last_line:.200}"))
+                Err(format!("the stock worker said {:.200}", final_exception(&traceback)))
+            }
+            Ok(reply) => {
+                match Reply::of_inference(&task, release, model.dtype()).differing_field(&reply) {
+                    Some(field) => {
+                        Err(format!("the stock worker's reply differs from ours in {field}"))
+                    }
+                    None => read_output(case, folder, started.elapsed()),
+                }
             }
             Err(DelegateError::Cancelled) => Err(format!(
                 "the stock worker had no answer after {} s; --timeout allows more",
@@ -217,6 +193,26 @@ impl Comparison<'_> {
     }
 }
 
+struct Deadline {
+    started: Instant,
+    timeout: Duration,
+}
+
+impl Upstream for Deadline {
+    fn is_cancelled(&self) -> bool {
+        self.started.elapsed() > self.timeout
+    }
+}
+
+/// Leaves out the first task, in which each side loads the model.
+fn warm_timing(rows: &[CaseReport]) -> Timing {
+    let pairs = rows.iter().filter_map(|row| row.ours.as_ref().zip(row.stock.as_ref())).skip(1);
+    pairs.fold(Timing::default(), |sum, (ours, stock)| Timing {
+        stock_seconds: sum.stock_seconds + stock.seconds,
+        native_seconds: sum.native_seconds + ours.seconds,
+    })
+}
+
 fn read_output(case: &TestCase, folder: &Path, time: Duration) -> Result<Output, String> {
     match &case.task {
         ParsedTask::Text(_) => match fs::read(folder.join("0.json")) {
@@ -224,7 +220,7 @@ fn read_output(case: &TestCase, folder: &Path, time: Duration) -> Result<Output,
             Err(error) => Err(format!("the stock worker left no 0.json: {error}")),
         },
         ParsedTask::Images(task) => {
-            Ok(Output::of_images(images::hashes_in(folder, task.images)?, time))
+            Ok(Output::of_images(Score::of_images_in(folder, task.images)?, time))
         }
     }
 }

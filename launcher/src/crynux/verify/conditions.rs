@@ -5,9 +5,9 @@ use crynux_protocol::plan::{Mode, Plan};
 use serde::{Deserialize, Serialize};
 
 use super::installation::{self, Libtorch};
-use crate::crynux::task::RunError;
+use crate::crynux::task::ModelKey;
 use crate::devices::{Machine, Slot};
-use crate::engine::EngineOptions;
+use crate::engine::{EngineError, EngineOptions};
 use crate::imagegen::ImageModel;
 use crate::planner::{PlanOptions, TpFallback};
 use crate::ranks::host::Transport;
@@ -47,11 +47,20 @@ pub struct RunContext<'a> {
 }
 
 impl Conditions {
-    /// The conditions under which `llm`, opened as `model`, would run now. It touches no GPU, and
+    /// The conditions under which `llm`, opened for `key`, would run now. It touches no GPU, and
     /// after the first call reads only files that have changed.
-    pub fn of_llm(model: &str, llm: &Llm, context: RunContext) -> Result<Self, UnreadableFile> {
-        let files = llm.files.digest()?;
-        Self::new(model, files, llm.model.plan(), executor(context.plan, context.machine), context)
+    pub fn of_llm(key: &ModelKey, llm: &Llm, context: RunContext) -> Result<Self, UnreadableFile> {
+        let mut files = llm.files.digest()?;
+        if let Some(commit) = key.revision.as_ref().filter(|_| key.release.loads_by_commit) {
+            files += &format!(" at {commit}");
+        }
+        Self::new(
+            &key.name,
+            files,
+            llm.model.plan(),
+            executor(context.plan, context.machine),
+            context,
+        )
     }
 
     /// The conditions of an image pipeline, which the stock worker runs alike under either
@@ -134,12 +143,12 @@ pub fn environment_identity(
 }
 
 /// Another transport may give NCCL other rings, and so another order of summing than was verified.
-pub fn check_transport(mode: Mode, transport: Transport) -> Result<(), RunError> {
+pub fn check_transport(mode: Mode, transport: Transport) -> Result<(), EngineError> {
     if mode == Mode::DeviceMap || transport == Transport::default() {
         return Ok(());
     }
     let why = "the links work only with NCCL settings that were not verified";
-    Err(RunError::Halted(HaltReason::BrokenLinks(why.into())))
+    Err(EngineError::Halted(HaltReason::BrokenLinks(why.into())))
 }
 
 fn executor(options: &PlanOptions, machine: &Machine) -> &'static str {
@@ -180,7 +189,7 @@ mod tests {
         assert_eq!(check_transport(Mode::TensorParallel, Transport::default()), Ok(()));
         assert!(matches!(
             check_transport(Mode::TensorParallel, fallback),
-            Err(RunError::Halted(_))
+            Err(EngineError::Halted(_))
         ));
     }
 }

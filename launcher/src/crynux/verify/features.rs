@@ -6,7 +6,7 @@ use std::fmt;
 use crynux_protocol::job::{Job, Sampling, SamplingFilters};
 use serde::{Deserialize, Serialize};
 
-use crate::crynux::task::{LlmTask, Message, image_formats};
+use crate::crynux::task::{LlmResult, LlmTask, Message, image_formats};
 use crate::imagegen::{ImageRequest, PreparedImageTask};
 
 /// From about here, attention and matmuls use other kernels.
@@ -35,7 +35,7 @@ impl Features {
             images,
             uses_long_rope,
             rows,
-            sampling: Sampling { repetition_penalty, rules: _, draw, beams, on_host: _ },
+            sampling: Sampling { repetition_penalty, rules: _, draw, beams, on_host },
             max_new_tokens,
             seed: _,
             eos_tokens: _,
@@ -75,7 +75,18 @@ impl Features {
         let arguments = task.template_args.iter().map(|(name, _)| format!("template_args.{name}"));
         // Each has a decoder of its own, on both sides.
         let formats = image_formats(task).into_iter().map(|name| format!("{name} images"));
-        Self(used.map(String::from).chain(arguments).chain(formats).collect())
+        // The host has kernels and a random number generator of its own.
+        let on_host = features[..4].iter().filter(|(_, is_used)| *is_used && *on_host);
+        let choice = task.tool_choice.iter().map(|choice| format!("tool_choice {choice}"));
+        let on_host = on_host.map(|(method, _)| format!("{method} on the host"));
+        Self(
+            used.map(String::from)
+                .chain(arguments)
+                .chain(formats)
+                .chain(choice)
+                .chain(on_host)
+                .collect(),
+        )
     }
 
     /// The features of an image task, whose UNet, VAE and LoRA are among the conditions.
@@ -115,11 +126,25 @@ impl Features {
     }
 
     /// The features that a task really exercised, given how many tokens it generated.
-    pub(super) fn after(mut self, new_tokens: usize) -> Self {
+    pub fn after(mut self, new_tokens: usize) -> Self {
         if new_tokens <= SHORT_ANSWER_TOKENS {
             self.0.remove(LONG_ANSWER);
         }
         self
+    }
+
+    /// Adds the rules that only the end of an answer brings out.
+    pub fn ending_in(mut self, result: &LlmResult) -> Self {
+        let endings = [
+            ("ending at a stop string", result.met_stop_string),
+            ("ending at another EOS token", result.ended_on_other_eos),
+        ];
+        self.0.extend(endings.into_iter().filter(|it| it.1).map(|(name, _)| name.into()));
+        self
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.0.iter().map(String::as_str)
     }
 
     pub fn is_empty(&self) -> bool {
@@ -143,7 +168,7 @@ impl<'a> FromIterator<&'a str> for Features {
 
 impl fmt::Display for Features {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0.iter().map(String::as_str).collect::<Vec<_>>().join(", "))
+        f.write_str(&self.names().collect::<Vec<_>>().join(", "))
     }
 }
 

@@ -1,44 +1,10 @@
-//! The built-in image tasks, and how two sides' images are compared.
-
-use std::fs;
-use std::path::Path;
+//! The built-in image tasks.
 
 use serde_json::{Value, json};
 
 use super::TestCase;
 use crate::crynux::task::TaskError;
-use crate::crynux::task::image_task::{PerceptionHash, image_path};
 use crate::imagegen::{PipelineDefaults, PipelineSpec};
-use crate::text::vision_input::{DecodeMode, ImageFile};
-
-/// The Hamming distance allowed between two 64-bit hashes.
-///
-/// The relay's own threshold is not published, and validators have other
-/// cards, so this allows only the least change that there is: two bits trading places.
-const MAX_DISTANCE: u32 = 2;
-
-pub(super) fn hash(png: Vec<u8>) -> Result<PerceptionHash, String> {
-    let picture = ImageFile::open(png, DecodeMode::Stock).and_then(|file| file.decode());
-    picture.map(|picture| PerceptionHash::of(&picture)).map_err(|error| error.to_string())
-}
-
-/// Hashes the images that the stock worker has left in `folder`.
-pub(super) fn hashes_in(folder: &Path, images: usize) -> Result<Vec<PerceptionHash>, String> {
-    let read = |index| {
-        let png = fs::read(image_path(folder, index));
-        let png = png.map_err(|error| format!("the stock worker left no {index}.png: {error}"))?;
-        hash(png).map_err(|why| format!("the stock worker's {index}.png {why}"))
-    };
-    (0..images).map(read).collect()
-}
-
-/// Describes the worst pair, if it is too far apart.
-pub(super) fn difference(ours: &[PerceptionHash], stock: &[PerceptionHash]) -> Option<String> {
-    let distances = ours.iter().zip(stock).map(|(ours, stock)| ours.distance(*stock));
-    let (index, bits) = distances.enumerate().max_by_key(|&(_, bits)| bits)?;
-    (bits > MAX_DISTANCE)
-        .then(|| format!("image {index} is {bits} bits off, and {MAX_DISTANCE} are allowed"))
-}
 
 /// The tasks of one scheduler are adjacent, since the stock worker must load again for each.
 pub(super) fn built_in(
@@ -55,6 +21,12 @@ pub(super) fn built_in(
     let tasks = [
         ("start-up task", weighted, plain(solver), json!({"steps": 40, "safety_checker": false})),
         ("three images", scene, plain(solver), json!({"steps": 12, "num_images": 3})),
+        (
+            "heartbeat",
+            weighted,
+            plain(solver),
+            json!({"steps": 25, "cfg": 0, "safety_checker": false}),
+        ),
         ("long prompt", long.as_str(), plain(solver), json!({"steps": 12})),
         ("odd size", scene, plain(solver), json!({"steps": 12, "image_width": side + 8})),
         ("Euler ancestral", scene, plain(euler), json!({"steps": 30})),
@@ -79,17 +51,4 @@ pub(super) fn built_in(
         TestCase::new(name, &task.to_string(), &spec.base)
     };
     (1..).zip(tasks).map(case).collect()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_worst_pair_decides() {
-        let hashes = |all: [u64; 2]| all.map(PerceptionHash);
-        assert_eq!(difference(&hashes([0b0110, 7]), &hashes([0b0101, 7])), None);
-        let found = difference(&hashes([1, 0b0011]), &hashes([1, 0b1100])).unwrap();
-        assert!(found.starts_with("image 1 is 4 bits off"), "{found}");
-    }
 }

@@ -2,31 +2,42 @@
 
 use std::time::Instant;
 
+use crynux_protocol::description::DType;
+
 use super::cases::{ParsedTask, TestCase};
 use super::report::{CaseReport, Output, Verdict};
-use super::{Features, check_transport, images};
-use crate::crynux::task::{LlmTask, RunError, StockLlm};
+use super::{Features, Score, check_transport};
+use crate::crynux::task::{LlmTask, ModelKey, RunError, StockLlm};
 use crate::engine::Engine;
 use crate::imagegen::{ImageModel, ImageRequest};
 use crate::models::FileSet;
 
 pub(super) enum ModelUnderTest {
-    Llm(Box<StockLlm>),
+    Llm(ModelKey, Box<StockLlm>),
     ImageModel(Box<ImageModel>),
 }
 
 impl ModelUnderTest {
     pub fn files(&self) -> &FileSet {
         match self {
-            Self::Llm(llm) => &llm.base.files,
+            Self::Llm(_, llm) => &llm.base.files,
             Self::ImageModel(image_model) => &image_model.files,
+        }
+    }
+
+    pub fn dtype(&self) -> DType {
+        match self {
+            Self::Llm(_, llm) => llm.base.model.plan().dtype,
+            Self::ImageModel(image_model) => image_model.model.plan().dtype,
         }
     }
 
     /// Whether two models that were opened by one name share their conditions.
     pub fn shares_conditions(&self, other: &Self) -> bool {
         match (self, other) {
-            (Self::Llm(a), Self::Llm(b)) => a.base.model.plan().dtype == b.base.model.plan().dtype,
+            (Self::Llm(a, _), Self::Llm(b, _)) => {
+                (&a.revision, self.dtype()) == (&b.revision, other.dtype())
+            }
             (Self::ImageModel(a), Self::ImageModel(b)) => a.config.spec == b.config.spec,
             _ => false,
         }
@@ -40,7 +51,7 @@ type Attempt = Result<(Features, Result<Output, String>), String>;
 pub(super) fn run_natively(model: &ModelUnderTest, engine: &Engine, case: &TestCase) -> CaseReport {
     tracing::info!("ours: {}", case.name);
     let attempt = match (model, &case.task) {
-        (ModelUnderTest::Llm(llm), ParsedTask::Text(task)) => generate_text(llm, engine, task),
+        (ModelUnderTest::Llm(_, llm), ParsedTask::Text(task)) => generate_text(llm, engine, task),
         (ModelUnderTest::ImageModel(image_model), ParsedTask::Images(task)) => {
             generate_images(image_model, engine, task)
         }
@@ -66,10 +77,10 @@ fn generate_text(llm: &StockLlm, engine: &Engine, task: &LlmTask) -> Attempt {
     };
     let mode = llm.base.model.plan().mode;
     let result =
-        result.and_then(|done| check_transport(mode, done.1.status.transport).map(|()| done));
+        result.and_then(|done| Ok(check_transport(mode, done.1.status.transport).map(|()| done)?));
     Ok(match result {
         Ok((result, completion)) => (
-            features.after(completion.rows.first().map_or(0, Vec::len)),
+            features.after(completion.rows.first().map_or(0, Vec::len)).ending_in(&result),
             Ok(Output::new(result.to_json().into(), started.elapsed())),
         ),
         Err(error) => (features, Err(error.to_string())),
@@ -84,8 +95,7 @@ fn generate_images(image_model: &ImageModel, engine: &Engine, request: &ImageReq
     let output =
         generated.map_err(|error| RunError::from(error).to_string()).and_then(|generated| {
             let (files, time) = (generated.pngs(), started.elapsed());
-            let hashes = files.into_iter().map(images::hash).collect::<Result<_, _>>()?;
-            Ok(Output::of_images(hashes, time))
+            Ok(Output::of_images(Score::of_pngs(files)?, time))
         });
     Ok((features, output))
 }

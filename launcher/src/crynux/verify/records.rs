@@ -1,4 +1,4 @@
-//! `verified.json`, which records the passes and differences that `verify` has seen.
+//! `verified.json`, which records the passes and differences that `verify` and `node` have seen.
 
 use std::env;
 use std::fs::{self, File};
@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::tally::{Agreement, Tally, Timing};
 use super::{Conditions, Features};
 use crate::util::atomic_file::write_atomically;
 use crate::util::text_file::{self, TextError};
@@ -16,10 +17,11 @@ const VERSION: u64 = 1;
 const MAX_FILE_BYTES: u64 = 64 << 20;
 /// Older passes are kept so that going back to an earlier build needs no new ones.
 const MAX_PASSES: usize = 1000;
+const MAX_TALLIES: usize = 32;
 
 #[derive(clap::Args, Clone, Debug, Default)]
 pub struct RecordsOption {
-    /// The file of verify's passes [default: crynux-launch/verified.json in ~/.local/state]
+    /// The file of passes [default: crynux-launch/verified.json in ~/.local/state]
     #[arg(long, env = "CRYNUX_LAUNCH_RECORDS", value_name = "FILE")]
     pub records: Option<PathBuf>,
 }
@@ -55,24 +57,29 @@ pub enum RecordsError {
 pub enum Uncovered {
     #[error(transparent)]
     Records(#[from] RecordsError),
-    #[error("this model has not passed verify")]
+    #[error("this model has not passed verification")]
     Model,
-    #[error("this model passed verify under other conditions: {}", .0.join("; "))]
+    #[error("this model passed verification under other conditions: {}", .0.join("; "))]
     Conditions(Vec<String>),
-    #[error("this model's pass of verify did not cover {0}")]
+    #[error("this model's pass does not cover {0}")]
     Features(Features),
+    #[error("this model's results differed from the stock worker's on {0}")]
+    Differed(String),
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 struct Contents {
     version: u64,
     /// Oldest first.
     passes: Vec<Pass>,
     /// A task that agrees later does not undo one that did not.
     differences: Vec<Difference>,
+    /// The least recently changed first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    tallies: Vec<Tally>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 struct Difference {
     date: String,
     conditions: Conditions,
@@ -85,9 +92,9 @@ struct Pass {
     features: Features,
 }
 
-/// The passes as they were when loaded. A file that cannot be understood covers nothing.
+/// The records as they were when loaded. A file that cannot be understood covers nothing.
 #[derive(Clone, Debug)]
-pub struct Records(Result<Vec<Pass>, RecordsError>);
+pub struct Records(Result<Contents, RecordsError>);
 
 impl Records {
     pub fn default_path() -> PathBuf {
@@ -99,11 +106,14 @@ impl Records {
 
     /// Quick enough for every task, so that a new or withdrawn pass counts at once.
     pub fn load(path: &Path) -> Self {
-        Self(read(path).map(|contents| contents.passes))
+        Self(read(path))
     }
 
     pub fn covers(&self, conditions: &Conditions, features: &Features) -> Result<(), Uncovered> {
-        let passes = self.0.as_ref().map_err(Clone::clone)?;
+        let contents @ Contents { passes, .. } = self.0.as_ref().map_err(Clone::clone)?;
+        if let Some(date) = contents.date_of_difference(conditions) {
+            return Err(Uncovered::Differed(date.into()));
+        }
         let of_model = passes.iter().rev().filter(|pass| pass.conditions.model == conditions.model);
         let (changes, nearest) = of_model
             .map(|pass| (conditions.changes_since(&pass.conditions), pass))
@@ -114,6 +124,52 @@ impl Records {
             missing if !missing.is_empty() => Err(Uncovered::Features(missing)),
             _ => Ok(()),
         }
+    }
+
+    /// Like [`Self::covers`], but a task that has itself agreed needs no pass.
+    pub fn covers_task(&self, conditions: &Conditions, task: &Agreement) -> Result<(), Uncovered> {
+        match self.tally(conditions) {
+            Some(tally) if tally.has_task(task) => Ok(()),
+            _ => self.covers(conditions, &task.features),
+        }
+    }
+
+    pub fn tally(&self, conditions: &Conditions) -> Option<&Tally> {
+        self.0.as_ref().ok()?.tallies.iter().find(|tally| tally.conditions == *conditions)
+    }
+
+    /// The records as they would be if these tasks agreed too.
+    pub fn assuming<'a>(
+        &self,
+        conditions: &Conditions,
+        tasks: impl IntoIterator<Item = &'a Agreement>,
+        needed_tokens: usize,
+    ) -> Self {
+        Self(self.0.clone().map(|mut contents| {
+            tasks
+                .into_iter()
+                .for_each(|task| drop(contents.agree(conditions, task, needed_tokens)));
+            contents
+        }))
+    }
+
+    /// Counts a task that has got the stock worker's result, and returns the features that pass
+    /// only now.
+    pub fn add_agreement(
+        path: &Path,
+        conditions: &Conditions,
+        task: &Agreement,
+        needed_tokens: usize,
+    ) -> Result<Features, RecordsError> {
+        update(path, |contents| contents.agree(conditions, task, needed_tokens))
+    }
+
+    pub fn add_timing(
+        path: &Path,
+        conditions: &Conditions,
+        timing: Timing,
+    ) -> Result<(), RecordsError> {
+        update(path, |contents| contents.tally(conditions).add_timing(timing))
     }
 
     /// Fails as [`Self::add`] would, before any work goes into a pass.
@@ -127,21 +183,9 @@ impl Records {
         conditions: &Conditions,
         features: &Features,
     ) -> Result<Features, RecordsError> {
-        update(path, |Contents { passes, differences, .. }| {
-            if let Some(seen) = differences.iter().find(|seen| seen.conditions == *conditions) {
-                return Err(RecordsError::Differed { path: path.into(), date: seen.date.clone() });
-            }
-            let mut features = features.clone();
-            for earlier in passes.extract_if(.., |pass| pass.conditions == *conditions) {
-                features.add(&earlier.features);
-            }
-            passes.push(Pass {
-                date: now(),
-                conditions: conditions.clone(),
-                features: features.clone(),
-            });
-            passes.drain(..passes.len().saturating_sub(MAX_PASSES));
-            Ok(features)
+        update(path, |contents| match contents.date_of_difference(conditions) {
+            Some(date) => Err(RecordsError::Differed { path: path.into(), date: date.into() }),
+            None => Ok(contents.pass(conditions, features.clone())),
         })?
     }
 
@@ -161,7 +205,52 @@ impl Records {
 }
 
 impl Contents {
+    fn date_of_difference(&self, conditions: &Conditions) -> Option<&str> {
+        Some(&self.differences.iter().find(|seen| seen.conditions == *conditions)?.date)
+    }
+
+    fn pass(&mut self, conditions: &Conditions, mut features: Features) -> Features {
+        for earlier in self.passes.extract_if(.., |pass| pass.conditions == *conditions) {
+            features.add(&earlier.features);
+        }
+        let pass = Pass { date: now(), conditions: conditions.clone(), features: features.clone() };
+        self.passes.push(pass);
+        self.passes.drain(..self.passes.len().saturating_sub(MAX_PASSES));
+        features
+    }
+
+    fn tally(&mut self, conditions: &Conditions) -> &mut Tally {
+        let known = self.tallies.extract_if(.., |tally| tally.conditions == *conditions).last();
+        self.tallies.drain(..self.tallies.len().saturating_sub(MAX_TALLIES - 1));
+        self.tallies.push_mut(known.unwrap_or_else(|| Tally::new(conditions.clone())))
+    }
+
+    fn agree(
+        &mut self,
+        conditions: &Conditions,
+        task: &Agreement,
+        needed_tokens: usize,
+    ) -> Features {
+        if self.date_of_difference(conditions).is_some() {
+            return Features::default();
+        }
+        let earlier = self.passes.iter().find(|pass| pass.conditions == *conditions);
+        let earlier = earlier.map(|pass| pass.features.clone());
+        let tally = self.tally(conditions);
+        tally.count(task, needed_tokens);
+        let new = match earlier {
+            Some(earlier) => tally.passed_features(needed_tokens).without(&earlier),
+            None if tally.tokens >= needed_tokens => tally.passed_features(needed_tokens),
+            None => Features::default(),
+        };
+        if !new.is_empty() {
+            self.pass(conditions, new.clone());
+        }
+        new
+    }
+
     fn withdraw(&mut self, conditions: &Conditions) -> bool {
+        self.tallies.retain(|tally| tally.conditions != *conditions);
         self.passes.extract_if(.., |pass| pass.conditions == *conditions).count() > 0
     }
 }
@@ -175,7 +264,8 @@ fn read(path: &Path) -> Result<Contents, RecordsError> {
     let text = match text_file::read(path, MAX_FILE_BYTES) {
         Ok(text) => text,
         Err(TextError::Io(cause)) if cause.kind() == io::ErrorKind::NotFound => {
-            return Ok(Contents { version: VERSION, passes: vec![], differences: vec![] });
+            let (passes, differences, tallies) = Default::default();
+            return Ok(Contents { version: VERSION, passes, differences, tallies });
         }
         Err(TextError::Io(cause)) => {
             return Err(RecordsError::Read { path: path.into(), cause: cause.to_string() });
@@ -211,98 +301,4 @@ fn lock(path: &Path) -> io::Result<File> {
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn conditions(model: &str, stock_version: &str) -> Conditions {
-        Conditions {
-            model: model.into(),
-            stock_version: stock_version.into(),
-            ..Default::default()
-        }
-    }
-
-    fn refusal(path: &Path, conditions: &Conditions, features: &[&str]) -> Option<String> {
-        let features = features.iter().copied().collect();
-        Records::load(path).covers(conditions, &features).err().map(|why| why.to_string())
-    }
-
-    #[test]
-    fn a_pass_covers_its_own_conditions_and_features_until_withdrawn() {
-        let folder = tempfile::tempdir().unwrap();
-        let (path, passed) = (folder.path().join("new/records"), conditions("a/b", "3.5.0"));
-        assert!(refusal(&path, &passed, &[]).unwrap().contains("has not passed"));
-        for feature in ["greedy", "tools"] {
-            Records::add(&path, &passed, &Features::from_iter([feature])).unwrap();
-        }
-        assert_eq!(refusal(&path, &passed, &["greedy", "tools"]), None);
-        assert!(refusal(&path, &passed, &["beams", "tools"]).unwrap().ends_with("cover beams"));
-        let updated = refusal(&path, &conditions("a/b", "3.5.1"), &["greedy"]).unwrap();
-        assert!(updated.ends_with("conditions: stock version 3.5.0, now 3.5.1"), "{updated}");
-        assert!(refusal(&path, &conditions("a/c", "3.5.0"), &["greedy"]).is_some());
-
-        assert!(Records::withdraw(&path, &passed).unwrap());
-        assert!(refusal(&path, &passed, &["greedy"]).is_some());
-    }
-
-    #[test]
-    fn a_file_of_release_0_1_0_is_kept_whole_beside_a_new_pass() {
-        let folder = tempfile::tempdir().unwrap();
-        let path = folder.path().join("records");
-        let released = include_str!("../../../../tests/fixtures/verified-0.1.0.json");
-        fs::write(&path, released).unwrap();
-        Records::check_writable(&path).unwrap();
-        assert_eq!(fs::read_to_string(&path).unwrap(), released);
-
-        let old = read(&path).unwrap().passes.remove(0).conditions;
-        let new = Conditions { mode: format!("{} (GPU-a, GPU-b, GPU-c)", old.mode), ..old.clone() };
-        assert!(refusal(&path, &new, &["greedy"]).unwrap().contains("other conditions: mode"));
-        Records::add(&path, &new, &Features::from_iter(["greedy"])).unwrap();
-        assert_eq!([&old, &new].map(|it| refusal(&path, it, &["greedy"])), [None, None]);
-        let differed = read(&path).unwrap().differences.remove(0).conditions;
-        Records::add(&path, &differed, &Features::default()).unwrap_err();
-    }
-
-    #[test]
-    fn every_condition_counts() {
-        let all = serde_json::to_value(Conditions::default()).unwrap();
-        for key in all.as_object().unwrap().keys() {
-            let mut changed = all.clone();
-            changed[key] = "other".into();
-            let changed = Conditions::deserialize(changed).unwrap();
-            assert_eq!(changed.changes_since(&Conditions::default()).len(), 1, "{key}");
-        }
-    }
-
-    #[test]
-    fn a_file_that_is_not_understood_covers_nothing_and_is_kept() {
-        let folder = tempfile::tempdir().unwrap();
-        let (path, passed) = (folder.path().join("records"), conditions("a/b", "3.5.0"));
-        Records::add(&path, &passed, &Features::default()).unwrap();
-        let good = fs::read_to_string(&path).unwrap();
-        for (text, cause) in [
-            (good.replace("\"version\": 1", "\"version\": 2"), "format 2"),
-            (good.replace("\"driver\"", "\"other\""), "damaged"),
-            (good[..good.len() / 2].into(), "damaged"),
-            ("[]".into(), "damaged"),
-        ] {
-            fs::write(&path, &text).unwrap();
-            assert!(refusal(&path, &passed, &[]).unwrap().contains(cause), "{text}");
-            Records::add(&path, &passed, &Features::default()).unwrap_err();
-            assert_eq!(fs::read_to_string(&path).unwrap(), text);
-        }
-    }
-
-    #[test]
-    fn writers_at_the_same_time_lose_nothing() {
-        let folder = tempfile::tempdir().unwrap();
-        let path = folder.path().join("records");
-        let all: Vec<_> = (0..12).map(|model| conditions(&model.to_string(), "3.5.0")).collect();
-        std::thread::scope(|scope| {
-            for passed in &all {
-                scope.spawn(|| Records::add(&path, passed, &Features::default()).unwrap());
-            }
-        });
-        assert!(all.iter().all(|passed| refusal(&path, passed, &[]).is_none()));
-    }
-}
+mod tests;

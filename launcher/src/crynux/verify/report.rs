@@ -5,10 +5,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use serde::Serialize;
-use sha2::{Digest, Sha256};
 
-use super::{Conditions, Features, images};
-use crate::crynux::task::image_task::PerceptionHash;
+use super::{Conditions, Features, Score};
 
 const EXCERPT_BYTES: usize = 48;
 
@@ -61,52 +59,28 @@ pub(super) enum Verdict {
 pub(super) struct Output {
     #[serde(flatten)]
     score: Score,
-    seconds: f64,
-}
-
-/// The task's score on the network.
-#[derive(Serialize)]
-#[serde(untagged)]
-enum Score {
-    Text {
-        sha256: String,
-        #[serde(skip)]
-        bytes: Vec<u8>,
-    },
-    Images {
-        phash: Vec<String>,
-        #[serde(skip)]
-        hashes: Vec<PerceptionHash>,
-    },
+    /// An LLM task's `0.json`.
+    #[serde(skip)]
+    text: Vec<u8>,
+    pub seconds: f64,
 }
 
 impl Output {
-    pub fn new(bytes: Vec<u8>, time: Duration) -> Self {
-        let sha256 = format!("{:x}", Sha256::digest(&bytes));
-        Self { score: Score::Text { sha256, bytes }, seconds: time.as_secs_f64() }
+    pub fn new(text: Vec<u8>, time: Duration) -> Self {
+        Self { score: Score::of_text(&text), text, seconds: time.as_secs_f64() }
     }
 
-    pub fn of_images(hashes: Vec<PerceptionHash>, time: Duration) -> Self {
-        let phash = hashes.iter().map(ToString::to_string).collect();
-        Self { score: Score::Images { phash, hashes }, seconds: time.as_secs_f64() }
+    pub fn of_images(score: Score, time: Duration) -> Self {
+        Self { score, text: Vec::new(), seconds: time.as_secs_f64() }
     }
 
-    /// Black images agree whatever was computed.
     pub fn is_blank(&self) -> bool {
-        matches!(&self.score, Score::Images { hashes, .. } if hashes.iter().all(|it| it.is_blank()))
+        self.score.is_blank()
     }
 
     /// How this differs from the stock worker's, if it does.
     pub fn difference(&self, stock: &Self) -> Option<String> {
-        match (&self.score, &stock.score) {
-            (Score::Text { bytes: ours, .. }, Score::Text { bytes: stock, .. }) => {
-                first_difference(ours, stock)
-            }
-            (Score::Images { hashes: ours, .. }, Score::Images { hashes: stock, .. }) => {
-                images::difference(ours, stock)
-            }
-            _ => unreachable!("both are outputs of one task"),
-        }
+        first_difference(&self.text, &stock.text).or_else(|| self.score.difference(&stock.score))
     }
 }
 
@@ -149,13 +123,7 @@ impl fmt::Display for GroupReport {
         let width = self.tasks.iter().map(|row| row.name.chars().count()).fold(4, usize::max);
         writeln!(f, "\n{:<width$}  {:<22}  {:<22}  verdict", "task", "ours", "stock")?;
         let cell = |output: &Option<Output>| match output {
-            Some(Output { score, seconds }) => {
-                let hash = match score {
-                    Score::Text { sha256, .. } => sha256,
-                    Score::Images { phash, .. } => &phash[0],
-                };
-                format!("{hash:.12} {seconds:>7.2} s")
-            }
+            Some(Output { score, seconds, .. }) => format!("{score:.12} {seconds:>7.2} s"),
             None => "-".into(),
         };
         for CaseReport { name, verdict, ours, stock, detail, .. } in &self.tasks {

@@ -5,11 +5,12 @@ use std::net::{Shutdown, TcpStream, ToSocketAddrs};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use serde::Serialize;
+use tungstenite::WebSocket;
 use tungstenite::client::IntoClientRequest;
 use tungstenite::error::{CapacityError, ProtocolError};
 use tungstenite::protocol::{Role, WebSocketConfig};
-use tungstenite::{Message, WebSocket};
+
+pub use tungstenite::Message as Frame;
 
 /// Room for the largest task after a second round of JSON escapes.
 pub const MAX_FRAME_BYTES: usize = 256 << 20;
@@ -22,7 +23,7 @@ pub enum SocketError {
     Closed,
     #[error("the other end was silent for {} s", TIMEOUT.as_secs())]
     TimedOut,
-    #[error("a frame is binary, and the protocol has only text")]
+    #[error("a frame is binary, where the protocol has text")]
     Binary,
     #[error("a frame is over the limit of {} MiB", MAX_FRAME_BYTES >> 20)]
     TooLarge,
@@ -128,15 +129,23 @@ pub fn accept(stream: TcpStream) -> Result<(Reader, Writer), SocketError> {
 }
 
 impl Reader {
-    /// Reads the next text frame. Empty frames are keep-alives, and are skipped.
-    pub fn read(&mut self) -> Result<String, SocketError> {
+    /// Reads the next text or binary frame. Empty text frames are keep-alives, and are skipped.
+    pub fn read(&mut self) -> Result<Frame, SocketError> {
         loop {
             match self.0.read()? {
-                Message::Text(text) if !text.is_empty() => return Ok(text.as_str().to_owned()),
-                Message::Binary(_) => return Err(SocketError::Binary),
-                Message::Close(_) => return Err(SocketError::Closed),
+                Frame::Close(_) => return Err(SocketError::Closed),
+                frame if frame.is_binary() || frame.is_text() && !frame.is_empty() => {
+                    return Ok(frame);
+                }
                 _ => {}
             }
+        }
+    }
+
+    pub fn read_text(&mut self) -> Result<String, SocketError> {
+        match self.read()? {
+            Frame::Text(text) => Ok(text.as_str().to_owned()),
+            _ => Err(SocketError::Binary),
         }
     }
 
@@ -146,12 +155,8 @@ impl Reader {
 }
 
 impl Writer {
-    pub fn send_text(&mut self, text: &str) -> Result<(), SocketError> {
-        Ok(self.0.send(Message::text(text))?)
-    }
-
-    pub fn send(&mut self, frame: &impl Serialize) -> Result<(), SocketError> {
-        self.send_text(&serde_json::to_string(frame).map_err(io::Error::other)?)
+    pub fn send(&mut self, frame: impl Into<Frame>) -> Result<(), SocketError> {
+        Ok(self.0.send(frame.into())?)
     }
 }
 

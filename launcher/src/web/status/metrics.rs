@@ -10,6 +10,7 @@ use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::metrics::info::Info;
 use prometheus_client::registry::Registry;
 
+use super::Routing;
 use super::hardware::CardView;
 use super::snapshot::{Snapshot, State};
 use crate::ranks::supervisor::RankState;
@@ -61,6 +62,7 @@ pub(super) fn render(snapshot: &Snapshot) -> String {
     let mut registry = Registry::with_prefix("crynux_launch");
     register_engine(&mut registry, snapshot);
     register_tasks(&mut registry, snapshot);
+    snapshot.routing.iter().for_each(|routing| register_routing(&mut registry, routing));
     register_cards(&mut registry, &snapshot.machine.cards);
     let mut text = String::new();
     prometheus_text::encode(&mut text, &registry).expect("writing to a string cannot fail");
@@ -101,6 +103,17 @@ fn register_tasks(registry: &mut Registry, snapshot: &Snapshot) {
     registry.register("first_token_seconds", help, tasks.first_token_seconds);
     let help = "From a task's arrival to its success";
     registry.register("task_duration_seconds", help, tasks.duration_seconds);
+}
+
+fn register_routing(registry: &mut Registry, routing: &Routing) {
+    if let Some(share) = routing.native_share() {
+        let help = "The share of the latest tasks that ran natively";
+        registry.register("native_tasks_ratio", help, ConstGauge::new(share));
+    }
+    if let Some(speed_up) = routing.speed_up {
+        let help = "The stock worker's time for those tasks over ours";
+        registry.register("native_speed_up_ratio", help, ConstGauge::new(speed_up));
+    }
 }
 
 fn register_cards(registry: &mut Registry, cards: &[CardView]) {

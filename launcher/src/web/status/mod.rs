@@ -5,12 +5,14 @@
 mod hardware;
 mod metrics;
 mod routes;
+mod routing;
 mod snapshot;
 mod task_stats;
 mod tracker;
 
 pub use routes::routes;
-pub use task_stats::TaskRecorder;
+pub use routing::{DelegatedTasks, Routing, Verification};
+pub use task_stats::{TaskRecorder, truncated};
 pub use tracker::StatusTracker;
 
 #[cfg(test)]

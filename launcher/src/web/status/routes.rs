@@ -36,6 +36,7 @@ const FILES: &[(&str, &str, &str)] = &[
     asset!("machine.js", SCRIPT),
     asset!("main.js", SCRIPT),
     asset!("plan.js", SCRIPT),
+    asset!("routing.js", SCRIPT),
     asset!("tasks.js", SCRIPT),
     asset!("try.js", SCRIPT),
 ];

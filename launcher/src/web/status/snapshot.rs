@@ -6,6 +6,7 @@ use crynux_protocol::description::DType;
 use crynux_protocol::plan::{Mode, Numerics};
 use serde::Serialize;
 
+use super::Routing;
 use super::hardware::MachineView;
 use super::task_stats::TasksView;
 use crate::engine::{MonitorError, Status};
@@ -28,6 +29,8 @@ pub(super) struct Snapshot {
     /// Each replica's state.
     pub replicas: Vec<State>,
     pub tasks: TasksView,
+    /// Only a node has it.
+    pub routing: Option<Routing>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]

@@ -194,7 +194,7 @@ impl TaskStats {
     }
 }
 
-pub(super) fn truncated(text: &str) -> String {
+pub fn truncated(text: &str) -> String {
     match text.char_indices().nth(MAX_TEXT_CHARS) {
         Some((end, _)) => format!("{}…", &text[..end]),
         None => text.into(),

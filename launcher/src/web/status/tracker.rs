@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use super::hardware::Hardware;
 use super::snapshot::{PlanView, Snapshot, State};
 use super::task_stats::{TaskStats, truncated};
-use super::{TaskRecorder, lock};
+use super::{Routing, TaskRecorder, lock};
 use crate::devices::{DeviceOptions, Machine};
 use crate::engine::{Engine, EngineMonitor, Model, MonitorError, PlannedModel, Status};
 use crate::planner::PlanOptions;
@@ -32,6 +32,7 @@ struct Shared {
     /// Held while the engine is polled, so that it gets one status request at a time.
     poll: Mutex<EnginePoll>,
     stats: Arc<Mutex<TaskStats>>,
+    routing: Mutex<Option<Routing>>,
 }
 
 #[derive(Clone)]
@@ -72,6 +73,7 @@ impl StatusTracker {
             monitor: Mutex::default(),
             poll: Mutex::new(poll),
             stats: Arc::new(Mutex::new(TaskStats::new())),
+            routing: Mutex::default(),
         }))
     }
 
@@ -95,6 +97,10 @@ impl StatusTracker {
         if !pipelines.iter().any(|known| known == model) {
             pipelines.push(model.into());
         }
+    }
+
+    pub fn set_routing(&self, routing: Routing) {
+        *lock(&self.0.routing) = Some(routing);
     }
 
     pub fn set_draining(&self) {
@@ -143,6 +149,7 @@ impl StatusTracker {
             plan,
             replicas: groups.map(|&group| State::of(Ok(group), false)).collect(),
             tasks: lock(&self.0.stats).view(),
+            routing: lock(&self.0.routing).clone(),
         }
     }
 

@@ -6,11 +6,12 @@ use crynux_tests::{DISTILGPT2, Launch};
 use serde_json::json;
 
 use super::rig::{
-    EXECUTION, INVALID, Rig, SHORT_RESULT, cache, files, named, short_task, stop, task, verdicts,
+    EXECUTION, INVALID, NOT_DOWNLOADED, Rig, SHORT_RESULT, cache, files, named, short_task, stop,
+    task, verdicts, wait_for_log,
 };
 
 /// Records a pass for plain greedy tasks, and empties the delegate's journal.
-fn verify(rig: &Rig) {
+pub fn verify(rig: &Rig) {
     fs::write(rig.path("task.json"), short_task()).unwrap();
     (Launch::new("verify").on_cpu(1).option("--delegate", rig.delegate()))
         .option("--model", DISTILGPT2)
@@ -44,19 +45,19 @@ fn without_a_record_every_answer_is_the_delegates() {
 }
 
 #[test]
-fn only_what_is_verified_runs_here_and_one_side_holds_the_devices() {
+fn only_what_is_verified_runs_here_and_the_delegate_has_the_devices_to_itself() {
     let rig = Rig::new();
     verify(&rig);
     let (mut launch, mut worker) = rig.start(rig.delegating("inference"));
-    let holders = |launch: &_| ["crynux-rank", "sleep"].map(|name| named(launch, name).len());
+    let ranks = |launch: &_| named(launch, "crynux-rank").len();
     for (id, generation_config) in [
         ("sampled", json!({"max_new_tokens": 2, "do_sample": true})),
         ("stopped", json!({"max_new_tokens": 2, "stop_strings": ["."]})),
     ] {
         rig.run(&mut worker, id, &task(generation_config)).unwrap();
-        assert_eq!(holders(&launch), [0, 1]);
+        assert_eq!(ranks(&launch), 0);
         assert_eq!(rig.run(&mut worker, "ours", &short_task()).as_ref(), Ok(&*SHORT_RESULT));
-        assert_eq!(holders(&launch), [1, 0]);
+        assert_eq!(ranks(&launch), 1);
     }
     assert_eq!(rig.read("journal"), "started\ntask sampled\ntask stopped\n");
 
@@ -70,6 +71,30 @@ fn only_what_is_verified_runs_here_and_one_side_holds_the_devices() {
     let log = stop(launch);
     assert!(log.contains("\"ours\" runs natively: a verification covers it"), "{log}");
     assert!(log.contains("stock version 3.5.7, now 3.5.8"), "{log}");
+}
+
+#[test]
+fn a_task_that_stock_rejects_or_a_cancel_leaves_our_model_loaded() {
+    let rig = Rig::new();
+    verify(&rig);
+    let (mut launch, mut worker) = rig.start(rig.delegating("inference"));
+    rig.run(&mut worker, "first", &short_task()).unwrap();
+    let [rank] = named(&launch, "crynux-rank")[..] else { panic!("expected one rank") };
+    assert_eq!(verdicts(&rig.run(&mut worker, "invalid", "{}")), [INVALID]);
+    let absent = short_task().replace(DISTILGPT2, "owner/absent");
+    assert_eq!(verdicts(&rig.run(&mut worker, "absent", &absent)), [NOT_DOWNLOADED]);
+
+    rank.freeze();
+    worker.send_inference("cancelled", 1, &short_task(), &rig.output("cancelled"));
+    wait_for_log(&mut launch, "\"cancelled\" runs natively", 1);
+    drop(worker);
+    let mut worker = rig.node.accept(&mut launch);
+    rank.signal(libc::SIGCONT);
+    assert_eq!(rig.run(&mut worker, "next", &short_task()).as_ref(), Ok(&*SHORT_RESULT));
+    assert_eq!(named(&launch, "crynux-rank"), [rank]);
+    assert_eq!(rig.delegated(), ["invalid", "absent"]);
+    assert!(files(&rig.output("cancelled")).is_empty());
+    stop(launch);
 }
 
 #[test]

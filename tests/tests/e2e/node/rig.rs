@@ -1,11 +1,12 @@
 //! A node's folders, its relay and its way of starting a worker.
 
-use std::fs;
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
 use crynux_tests::stand_in_node::{Node, Worker};
-use crynux_tests::{DISTILGPT2, Launch, Process, Running, chat_task, fetch, launcher};
+use crynux_tests::{DISTILGPT2, Launch, Process, Running, Tiny, chat_task, fetch, launcher};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -58,8 +59,12 @@ impl Rig {
     }
 
     pub fn on_ranks(&self, launch: Launch, role: &str, ranks: usize) -> Launch {
+        self.as_worker(launch.on_cpu(ranks), role)
+    }
+
+    pub fn as_worker(&self, launch: Launch, role: &str) -> Launch {
         let log = json!({"dir": self.path("logs"), "level": "INFO", "filename": "worker.log"});
-        let launch = launch.on_cpu(ranks).option("--records", self.path("records.json"));
+        let launch = launch.option("--records", self.path("records.json"));
         (launch.env("cw_worker_role", role))
             .env("CW_NODE_URL", self.node.url())
             .env("CW_WORKER_URL", format!("http://{}/v1/worker", self.relay.address))
@@ -73,8 +78,37 @@ impl Rig {
         self.configure(Launch::new("node").arg("--unverified"), role)
     }
 
+    /// Only `verify` records its passes.
     pub fn delegating(&self, role: &str) -> Launch {
-        self.configure(Launch::new("node").option("--delegate", self.delegate()), role)
+        let launch = Launch::new("node").arg("--no-self-verify");
+        self.configure(launch.option("--delegate", self.delegate()), role)
+    }
+
+    /// It runs in the rig's folder.
+    pub fn self_verifying(&self, tokens: usize) -> Launch {
+        let launch = Launch::new("node").within(self.path(""));
+        let launch = launch.option("--verify-tokens", tokens.to_string());
+        self.configure(launch.option("--delegate", self.delegate()), "inference")
+    }
+
+    /// The ids of the tasks that the delegate has got.
+    pub fn delegated(&self) -> Vec<String> {
+        self.read("journal")
+            .lines()
+            .filter_map(|it| it.strip_prefix("task "))
+            .map(String::from)
+            .collect()
+    }
+
+    /// The tasks that wait for a replay.
+    pub fn kept(&self) -> Vec<PathBuf> {
+        let entries = fs::read_dir(self.path("replays")).into_iter().flatten();
+        entries.map(|entry| entry.unwrap().path()).collect()
+    }
+
+    pub fn write_script(&self, name: &str, script: &str) {
+        fs::write(self.path(name), format!("#!/bin/sh\n{script}\n")).unwrap();
+        fs::set_permissions(self.path(name), Permissions::from_mode(0o755)).unwrap();
     }
 
     pub fn delegate(&self) -> String {
@@ -111,6 +145,16 @@ impl Rig {
     }
 }
 
+/// Makes `folder` a copy of a tiny model that has no EOS token, and so gives whole answers.
+pub fn copy_endless(model: &str, folder: &Path) {
+    fs::create_dir_all(folder).unwrap();
+    let source = Tiny::get().model(model);
+    for name in files(&source) {
+        fs::copy(source.join(&name), folder.join(name)).unwrap();
+    }
+    fs::write(folder.join("generation_config.json"), r#"{"pad_token_id": 0}"#).unwrap();
+}
+
 pub fn cache() -> &'static Path {
     SNAPSHOT.ancestors().nth(3).unwrap()
 }
@@ -131,6 +175,12 @@ pub fn verdicts<T: std::fmt::Debug>(outcome: &Result<T, String>) -> Vec<&'static
 pub fn named(launch: &Running, name: &str) -> Vec<Process> {
     let has_name = |process: &Process| process.status("Name").as_deref() == Some(name);
     launch.descendants().into_iter().filter(has_name).collect()
+}
+
+/// Returns once the log has said `words` this many times.
+#[track_caller]
+pub fn wait_for_log(launch: &mut Running, words: &str, times: usize) {
+    launch.wait_until(|launch| launch.stderr().matches(words).count() >= times);
 }
 
 /// Ends it as a service manager does, and returns its log.

@@ -4,14 +4,17 @@
 //! which says whether it is above their median.
 
 use std::f64::consts::PI;
+use std::num::ParseIntError;
 use std::{array, fmt};
 
 use crynux_protocol::images::Picture;
+use serde::{Deserialize, Serialize};
 
 const SIDE: usize = 64;
 const BAND: usize = 8;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
 pub struct PerceptionHash(pub u64);
 
 impl PerceptionHash {
@@ -44,6 +47,20 @@ impl PerceptionHash {
 impl fmt::Display for PerceptionHash {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(&format!("{:016x}", self.0))
+    }
+}
+
+impl From<PerceptionHash> for String {
+    fn from(hash: PerceptionHash) -> Self {
+        hash.to_string()
+    }
+}
+
+impl TryFrom<String> for PerceptionHash {
+    type Error = ParseIntError;
+
+    fn try_from(digits: String) -> Result<Self, Self::Error> {
+        u64::from_str_radix(&digits, 16).map(Self)
     }
 }
 

@@ -5,6 +5,7 @@ import { byId, setText } from "./dom.js";
 import { duration } from "./format.js";
 import { showMachine } from "./machine.js";
 import { showPlan } from "./plan.js";
+import { showRouting } from "./routing.js";
 import { showTasks } from "./tasks.js";
 import { offerModels } from "./try.js";
 
@@ -38,6 +39,7 @@ function show(status) {
   setText("about", `${status.version} · up ${duration(Math.max(1, status.uptime_seconds))}`);
   showMachine(status);
   showPlan(status);
+  showRouting(status.routing);
   showTasks(status.tasks);
   offerModels(status.models, status.image_models);
   byId("dashboard").hidden = false;

@@ -1,0 +1,163 @@
+//! What the stock worker has loaded, inferred from the tasks that it was given.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use serde_json::{Value, json};
+
+use crate::crynux::wire::{Inference, TaskFrame, TaskKind};
+
+/// For Python's imports and the start of tensor-parallel ranks, where a load did not include them.
+const START_UP: Duration = Duration::from_secs(10);
+
+#[derive(Default)]
+pub struct DelegateCache {
+    model: Option<Loaded>,
+    /// The base model and the settings of each pipeline that it may hold. It ignores a later
+    /// task's own scheduler and dtype for as long as it keeps the pipeline.
+    pipelines: BTreeSet<(String, String)>,
+}
+
+struct Loaded {
+    identity: Value,
+    /// The task that loaded it.
+    first: Run,
+    warm_seconds_per_token: Option<f64>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Run {
+    pub time: Duration,
+    pub tokens: usize,
+    /// Whether the worker had run no task since it connected.
+    pub was_empty: bool,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Observation {
+    pub was_loaded: bool,
+    /// Whether the result is the one that a cold worker would give.
+    pub is_own_result: bool,
+}
+
+impl DelegateCache {
+    pub fn holds(&self, task: &TaskFrame) -> bool {
+        self.model.as_ref().is_some_and(|model| model.identity == identity(task))
+    }
+
+    /// How much longer the next task takes if the worker is unloaded. It errs on the long side.
+    pub fn cold_start(&self) -> Duration {
+        let Some(Loaded { first, warm_seconds_per_token, .. }) = &self.model else {
+            return START_UP;
+        };
+        let warm = warm_seconds_per_token.unwrap_or(0.0) * first.tokens as f64;
+        let loading = first.time.saturating_sub(Duration::from_secs_f64(warm));
+        if first.was_empty { loading } else { loading + START_UP }
+    }
+
+    pub fn on_success(&mut self, task: &TaskFrame, run: Run) -> Observation {
+        if run.was_empty {
+            *self = Self::default();
+        }
+        let was_loaded = self.holds(task);
+        match &mut self.model {
+            Some(model) if was_loaded && run.tokens > 0 => {
+                let rate = run.time.as_secs_f64() / run.tokens as f64;
+                let fastest = model.warm_seconds_per_token.get_or_insert(rate);
+                *fastest = fastest.min(rate);
+            }
+            Some(_) if was_loaded => {}
+            model => {
+                *model = Some(Loaded {
+                    identity: identity(task),
+                    first: run,
+                    warm_seconds_per_token: None,
+                });
+            }
+        }
+        match pipeline(task) {
+            Some(pipeline) => {
+                self.pipelines.retain(|(base, _)| *base == pipeline.0 || base.is_empty());
+                self.pipelines.insert(pipeline);
+            }
+            None if matches!(task.kind, TaskKind::Llm(_)) => self.pipelines.clear(),
+            None => {}
+        }
+        Observation { was_loaded, is_own_result: self.pipelines.len() <= 1 }
+    }
+
+    /// It may have got as far as loading the task's model.
+    pub fn on_failure(&mut self, task: &TaskFrame) {
+        self.model.take_if(|model| model.identity != identity(task));
+        self.pipelines.extend(pipeline(task));
+    }
+
+    pub fn on_unknown_work(&mut self) {
+        self.model = None;
+        self.pipelines.insert(Default::default());
+    }
+}
+
+fn arguments(task: &TaskFrame) -> Value {
+    task.inference().and_then(|task| serde_json::from_str(&task.args).ok()).unwrap_or_default()
+}
+
+fn identity(task: &TaskFrame) -> Value {
+    let (args, files) = (arguments(task), task.inference().map(|Inference { files, .. }| files));
+    let keys = ["model", "base_model", "dtype", "quantize_bits", "quantization_config", "lora"];
+    json!([keys.map(|key| &args[key]), files])
+}
+
+fn pipeline(task: &TaskFrame) -> Option<(String, String)> {
+    let args = matches!(task.kind, TaskKind::Images(_)).then(|| arguments(task))?;
+    Some((task.model_name(), json!([args["scheduler"], args["dtype"]]).to_string()))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::path::Path;
+
+    use super::*;
+
+    fn llm(model: &str) -> TaskFrame {
+        TaskFrame::llm("a", &json!({"model": model}).to_string(), Path::new("out"), None)
+    }
+
+    fn images(model: &str, method: &str) -> TaskFrame {
+        let args = json!({"base_model": {"name": model}, "scheduler": {"method": method}});
+        TaskFrame::images("a", &args.to_string(), Path::new("out"))
+    }
+
+    fn run(seconds: u64, tokens: usize, was_empty: bool) -> Run {
+        Run { time: Duration::from_secs(seconds), tokens, was_empty }
+    }
+
+    #[test]
+    fn a_cold_start_is_the_first_tasks_time_less_what_its_tokens_take() {
+        let mut cache = DelegateCache::default();
+        assert!(!cache.on_success(&llm("a/b"), run(120, 400, true)).was_loaded);
+        assert_eq!(cache.cold_start().as_secs(), 120);
+        assert!(cache.on_success(&llm("a/b"), run(25, 100, false)).was_loaded);
+        cache.on_success(&llm("a/b"), run(2, 1, false));
+        assert_eq!(cache.cold_start().as_secs(), 20);
+
+        cache.on_success(&llm("a/c"), run(7, 100, false));
+        assert!(cache.holds(&llm("a/c")) && !cache.holds(&llm("a/b")));
+        assert_eq!(cache.cold_start(), Duration::from_secs(7) + START_UP);
+    }
+
+    #[test]
+    fn an_image_from_a_pipeline_with_an_earlier_scheduler_is_not_the_tasks_own() {
+        let mut cache = DelegateCache::default();
+        let mut is_own = |task| cache.on_success(&task, run(1, 0, false)).is_own_result;
+        let tasks = [("a", "dpm"), ("a", "dpm"), ("a", "lcm"), ("a", "dpm"), ("b", "lcm")];
+        assert_eq!(tasks.map(|it| is_own(images(it.0, it.1))), [true, true, false, false, true]);
+        assert!(is_own(llm("c")) && is_own(images("b", "dpm")));
+
+        cache.on_failure(&images("a", "lcm"));
+        assert!(!cache.on_success(&images("a", "dpm"), run(1, 0, false)).is_own_result);
+        assert!(cache.on_success(&images("a", "dpm"), run(1, 0, true)).is_own_result);
+        cache.on_unknown_work();
+        assert!(!cache.on_success(&images("b", "dpm"), run(1, 0, false)).is_own_result);
+    }
+}
