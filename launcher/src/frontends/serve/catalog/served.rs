@@ -41,6 +41,8 @@ pub struct ServedLlm {
     pub stock: StockLlm,
     /// What the model's results depend on, as the input of its fingerprint.
     identity: String,
+    /// The branch, tag or commit that it was opened by.
+    revision: String,
 }
 
 pub(super) struct Opener {
@@ -95,6 +97,7 @@ impl Opener {
             stock: StockLlm::new(llm.clone()),
             llm,
             identity,
+            revision: hub.revision.clone().unwrap_or("main".into()),
         }))
     }
 
@@ -152,11 +155,12 @@ impl ServedLlm {
         let folder = self.llm.folder();
         let is_cached = folder.parent().is_some_and(|parent| parent.ends_with("snapshots"));
         let commit = folder.file_name().and_then(|name| name.to_str()).filter(|_| is_cached);
-        if revision.is_none_or(|revision| revision == "main" || Some(revision) == commit) {
+        if revision.is_none_or(|revision| revision == self.revision || Some(revision) == commit) {
             return Ok(());
         }
-        let or_commit = commit.map(|commit| format!(" or {commit}")).unwrap_or_default();
-        let why = format!("that revision is not served here; use main{or_commit}");
+        let other = commit.filter(|commit| *commit != self.revision);
+        let or_commit = other.map(|commit| format!(" or {commit}")).unwrap_or_default();
+        let why = format!("that revision is not served here; use {}{or_commit}", self.revision);
         Err(ApiError::new(StatusCode::NOT_FOUND, "model_not_found", why).about("revision"))
     }
 
