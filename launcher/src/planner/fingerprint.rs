@@ -1,5 +1,5 @@
 //! A short hash of the choices in a plan that change results: the architecture, the dtype, the
-//! numerics, the kinds of device and any split that is summed over.
+//! numerics, the release of transformers, the kinds of device and any split that is summed over.
 //!
 //! It covers neither the weights, nor the build, nor libtorch and the driver. `serve`'s
 //! `system_fingerprint` and `verify`'s records add those.
@@ -10,20 +10,22 @@ use std::iter::repeat_n;
 use crynux_protocol::description::{DType, Description};
 use crynux_protocol::diffusion::Pipeline;
 use crynux_protocol::message::Device;
-use crynux_protocol::plan::{Mode, Numerics, RankPlan};
+use crynux_protocol::plan::{Mode, RankPlan, Transformers};
 use serde::Serialize;
 use sha2::{Digest, Sha256};
 
+use super::options::PlanOptions;
 use crate::devices::Machine;
 
 pub fn fingerprint(
     model: &Description,
     dtype: DType,
-    numerics: Numerics,
+    options: &PlanOptions,
     mode: Mode,
     ranks: &[RankPlan],
     machine: &Machine,
 ) -> String {
+    let (numerics, transformers) = (options.numerics(), options.transformers());
     let architecture = Description { family: String::new(), ..model.clone() };
     let split_matters = !numerics.is_split_invariant();
     // A device map of any size computes what one rank does.
@@ -40,6 +42,11 @@ pub fn fingerprint(
         (env!("CARGO_PKG_VERSION"), architecture, dtype, numerics, all_reduce_size, &devices);
     let mut hash = Sha256::new_with_prefix(encode(&inputs));
     machine.ring_cards(numerics, mode, ranks).iter().for_each(|uuid| hash.update(encode(uuid)));
+    let splits_head = ranks[0].vocab.len() < model.vocab;
+    let releases_differ = model.linear_attention.is_some() || model.vision.is_some() || splits_head;
+    if releases_differ && transformers != Transformers::default() {
+        hash.update(encode(&transformers));
+    }
     // Different card models round differently, so it matters which of them computes what.
     if devices.len() > 1 {
         let parts = |rank: &RankPlan| match mode {

@@ -32,6 +32,7 @@ pub fn plan_pipeline(
     Ok(Plan {
         mode,
         numerics,
+        transformers: Default::default(),
         dtype,
         reason,
         ranks,

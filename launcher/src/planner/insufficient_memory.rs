@@ -52,10 +52,10 @@ impl InsufficientMemory {
         parallelism: Parallelism,
     ) -> Self {
         let (context, numerics) = (min_context(model, options), options.numerics());
-        let placer = Placer::new(model, dtype, numerics, machine, parallelism);
+        let placer = Placer::new(model, dtype, options, machine, parallelism);
         let fits = |dtype, machine: &Machine, options: &PlanOptions| {
             parallelism::choose(model, machine, options).is_ok_and(|(parallelism, _)| {
-                Placer::new(model, dtype, numerics, machine, parallelism).fits(context)
+                Placer::new(model, dtype, options, machine, parallelism).fits(context)
             })
         };
 

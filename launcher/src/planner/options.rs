@@ -69,6 +69,14 @@ impl PlanOptions {
         self.numerics.unwrap_or_default()
     }
 
+    /// `invariant` has one arithmetic, whichever release is asked for.
+    pub fn transformers(&self) -> Transformers {
+        match self.numerics().matches_transformers() {
+            true => self.transformers,
+            false => Transformers::default(),
+        }
+    }
+
     pub fn allows_tensor_parallel(&self) -> bool {
         self.mode != ModeChoice::DeviceMap
     }

@@ -2,7 +2,7 @@
 //! no part.
 
 use crynux_protocol::description::Description;
-use crynux_protocol::plan::Mode;
+use crynux_protocol::plan::{Mode, Transformers};
 
 use super::options::{ModeChoice, PlanOptions, TpFallback};
 use super::plan::PlanError;
@@ -60,7 +60,8 @@ fn tensor_parallel(
     if !model.has_tp_plan {
         return Err(format!("{} models have no tensor-parallel plan", model.family));
     }
-    let Some(size) = indivisible_size(model, slots) else {
+    let indivisible = |ranks| indivisible_size(model, options.transformers(), ranks);
+    let Some(size) = indivisible(slots) else {
         let Description { heads, kv_heads, .. } = model;
         let sizes = format!("{heads} attention heads, {kv_heads} KV heads and all other sizes");
         return Ok((slots, format!("{all} divide {sizes}")));
@@ -68,7 +69,7 @@ fn tensor_parallel(
 
     let obstacle = format!("{all} do not divide {size}");
     let valid: Vec<usize> =
-        (2..=model.kv_heads).filter(|&ranks| indivisible_size(model, ranks).is_none()).collect();
+        (2..=model.kv_heads).filter(|&ranks| indivisible(ranks).is_none()).collect();
     match (options.tp_fallback, valid.iter().rfind(|&&ranks| ranks < slots)) {
         (TpFallback::ReduceGpus, Some(&fewer)) => {
             Ok((fewer, format!("{obstacle}, so tensor parallel uses {fewer} of them")))
@@ -102,7 +103,13 @@ fn invariant_world_size(model: &Description, machine: &Machine) -> Result<(usize
 }
 
 /// The first of the model's sizes that `ranks` does not divide, in words.
-fn indivisible_size(model: &Description, ranks: usize) -> Option<String> {
+fn indivisible_size(
+    model: &Description,
+    transformers: Transformers,
+    ranks: usize,
+) -> Option<String> {
+    // The stock worker asks this even of a tied head that is never split.
+    let vocab_must_divide = model.head_in_tp_plan || transformers.splits_embedding(model);
     let fails = |size: usize| !size.is_multiple_of(ranks);
     match *model {
         Description { heads, .. } if fails(heads) => Some(count(heads, "attention head")),
@@ -111,8 +118,7 @@ fn indivisible_size(model: &Description, ranks: usize) -> Option<String> {
         Description { intermediate, .. } if fails(intermediate) => {
             Some(format!("an intermediate size of {intermediate}"))
         }
-        // The stock worker asks this even of a tied head, which it never splits.
-        Description { vocab, head_in_tp_plan: true, .. } if fails(vocab) => {
+        Description { vocab, .. } if vocab_must_divide && fails(vocab) => {
             Some(format!("a vocabulary of {vocab}"))
         }
         Description { experts: Some(experts), .. } if fails(experts.intermediate) => {

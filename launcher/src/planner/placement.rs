@@ -6,6 +6,7 @@ use crynux_protocol::description::{DType, Description};
 use crynux_protocol::plan::{Numerics, RankPlan};
 
 use super::cost::{MemoryModel, Role};
+use super::options::PlanOptions;
 use super::parallelism::Parallelism;
 use super::sharding::shard_layer;
 use crate::devices::Machine;
@@ -45,19 +46,20 @@ impl<'a> Placer<'a> {
     pub fn new(
         model: &'a Description,
         dtype: DType,
-        numerics: Numerics,
+        options: &PlanOptions,
         machine: &Machine,
         parallelism: Parallelism,
     ) -> Self {
+        let numerics = options.numerics();
         let mut by_free_memory: Vec<usize> = (0..machine.slots.len()).collect();
         by_free_memory.sort_by_key(|&slot| Reverse(machine.slots[slot].free_bytes));
         let (rank_plans, orders) = match parallelism {
             // The stock worker's rank r takes the rth card, whatever its memory.
             Parallelism::TensorParallel { world_size } if numerics.matches_transformers() => {
-                (shard_layer(model, numerics, world_size), vec![(0..world_size).collect()])
+                (shard_layer(model, options, world_size), vec![(0..world_size).collect()])
             }
             Parallelism::TensorParallel { world_size } => (
-                shard_layer(model, numerics, world_size),
+                shard_layer(model, options, world_size),
                 vec![sorted(&by_free_memory[..world_size])],
             ),
             Parallelism::DeviceMap => {

@@ -1,7 +1,7 @@
 //! The planner's entry points for text models, and its errors.
 
 use crynux_protocol::description::{DType, Description, Positions};
-use crynux_protocol::plan::{Mode, Numerics, Plan, RankPlan};
+use crynux_protocol::plan::{Mode, Numerics, Plan, RankPlan, Transformers};
 
 use super::cost::BUDGETED_ROWS;
 use super::fingerprint::fingerprint;
@@ -64,6 +64,7 @@ pub fn plan_links(machine: &Machine, numerics: Numerics) -> Plan {
     Plan {
         mode: Mode::TensorParallel,
         numerics,
+        transformers: Transformers::default(),
         dtype: DType::Float32,
         reason: "every link is measured".into(),
         ranks: ranks.collect(),
@@ -82,7 +83,7 @@ fn plan_group(
 ) -> Result<Plan, PlanError> {
     check_context(model, options)?;
     let (parallelism, mut reason) = parallelism::choose(model, machine, options)?;
-    let placer = Placer::new(model, dtype, options.numerics(), machine, parallelism);
+    let placer = Placer::new(model, dtype, options, machine, parallelism);
     let wanted = options.context.unwrap_or(model.max_positions);
     let context = placer.longest_context(wanted).unwrap_or(0).max(min_context(model, options));
     let Some(Placement { ranks, token_capacity }) = placer.place(context) else {
@@ -109,12 +110,13 @@ fn plan_group(
             reason += ", with room for a prompt that is all images";
         }
     }
-    let (mode, numerics) = (parallelism.mode(), options.numerics());
-    let fingerprint = fingerprint(model, dtype, numerics, mode, &ranks, machine);
+    let mode = parallelism.mode();
+    let fingerprint = fingerprint(model, dtype, options, mode, &ranks, machine);
     let row_capacity = model.linear_attention.map(|_| BUDGETED_ROWS as usize);
     Ok(Plan {
         mode,
-        numerics,
+        numerics: options.numerics(),
+        transformers: options.transformers(),
         dtype,
         reason,
         ranks,

@@ -3,26 +3,29 @@
 use std::ops::Range;
 
 use crynux_protocol::description::{Description, Layout};
-use crynux_protocol::plan::{Block, Numerics, RankPlan};
+use crynux_protocol::plan::{Block, Numerics, RankPlan, Transformers};
+
+use super::options::PlanOptions;
 
 /// The matmul kernels take this many of a matrix's rows at a time.
 const ROW_TILE: usize = 16;
 
 /// Returns each rank's shard. `world_size` must come from `parallelism::choose`.
-pub fn shard_layer(model: &Description, numerics: Numerics, world_size: usize) -> Vec<RankPlan> {
-    match numerics {
-        Numerics::Reference => {
-            (0..world_size).map(|rank| reference_shard(model, rank, world_size)).collect()
-        }
+pub fn shard_layer(model: &Description, options: &PlanOptions, world_size: usize) -> Vec<RankPlan> {
+    match options.numerics() {
+        Numerics::Reference => (0..world_size)
+            .map(|index| Block { index, count: world_size })
+            .map(|block| reference_shard(model, options.transformers(), block))
+            .collect(),
         Numerics::Invariant => invariant_shards(model, world_size),
     }
 }
 
-fn reference_shard(model: &Description, rank: usize, world_size: usize) -> RankPlan {
-    let block = Block { index: rank, count: world_size };
+fn reference_shard(model: &Description, transformers: Transformers, block: Block) -> RankPlan {
     let whole = RankPlan::whole(model);
     let unless_gathered = if model.layout == Layout::Joined { Block::WHOLE } else { block };
-    let splits_head = model.head_in_tp_plan && !model.tied_head;
+    let splits_head =
+        model.head_in_tp_plan && (!model.tied_head || transformers.splits_embedding(model));
     RankPlan {
         heads: unless_gathered.of(model.heads),
         kv_heads: unless_gathered.of(model.kv_heads),

@@ -52,6 +52,10 @@ pub struct Description {
     pub has_tp_plan: bool,
     /// Whether that plan names the head. Most vision-language models' do not, and keep it whole.
     pub head_in_tp_plan: bool,
+    /// Whether the language model's own configuration says that the head is tied. That of a vision
+    /// model around it may disagree, and decides `tied_head`. Only the launcher reads this.
+    #[serde(skip)]
+    pub declares_tied_head: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

@@ -34,6 +34,8 @@ impl fmt::Display for Mode {
 pub struct Plan {
     pub mode: Mode,
     pub numerics: Numerics,
+    /// Always the default under `invariant`. The fingerprint tells whether it changes results.
+    pub transformers: Transformers,
     pub dtype: DType,
     /// Why this mode and world size, in words.
     pub reason: String,
@@ -68,7 +70,8 @@ pub struct RankPlan {
     /// The outputs of attention and of the MLP that the rank computes. Under `reference` it
     /// computes a partial sum of each.
     pub hidden: Range<usize>,
-    /// The logits that the rank computes, if it holds the head.
+    /// The logits that the rank computes, if it holds the head. Under `reference` these are also
+    /// its rows of an embedding that is tied to the head.
     pub vocab: Range<usize>,
     /// Under `reference` tensor parallel, the rank's block of the inputs of every row-parallel
     /// matmul, and of the outputs of those that transformers cuts with no regard to heads and then

@@ -7,6 +7,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::Mode;
+use crate::description::Description;
 use crate::step::PAGE_TOKENS;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -75,6 +76,13 @@ impl Numerics {
     /// exchange only carries bytes.
     pub fn all_reduces(self, mode: Mode) -> bool {
         mode == Mode::TensorParallel && !self.is_split_invariant()
+    }
+}
+
+impl Transformers {
+    /// Whether its tensor-parallel plan splits the embedding by vocabulary.
+    pub fn splits_embedding(self, model: &Description) -> bool {
+        self == Self::V5_19 && model.declares_tied_head
     }
 }
 

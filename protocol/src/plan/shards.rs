@@ -81,6 +81,9 @@ impl RankPlan {
             Part::Gate | Part::Up => self.intermediate.clone(),
             Part::ExpertGate | Part::ExpertUp => self.expert_intermediate.clone(),
             Part::Head => self.vocab.clone(),
+            Part::Embedding if model.tied_head && numerics == Numerics::Reference => {
+                self.vocab.clone()
+            }
             Part::AttentionOutput | Part::LinearOutput | Part::Down | Part::ExpertDown
                 if numerics == Numerics::Invariant =>
             {

@@ -1,6 +1,7 @@
 //! Which tokens a job's [`TokenRules`] allow next.
 
 use crynux_protocol::job::{Job, Token, TokenRules};
+use crynux_protocol::plan::Transformers;
 use tch::Tensor;
 
 use crate::device::Device;
@@ -18,18 +19,25 @@ pub struct Rules {
     rules: TokenRules,
     eos_tokens: Vec<Token>,
     vocab: usize,
+    transformers: Transformers,
     /// Each row's tokens so far. Empty if no rule reads them.
     histories: Vec<Vec<Token>>,
 }
 
 impl Rules {
     /// `None` for the usual job, which has no rules.
-    pub fn of(job: &Job, vocab: usize) -> Option<Self> {
+    pub fn of(job: &Job, vocab: usize, transformers: Transformers) -> Option<Self> {
         let rules = job.sampling.rules.clone();
         let reads_history = rules.no_repeat_ngram.is_some() || !rules.bad_words.is_empty();
         let histories = vec![job.prompt.clone(); if reads_history { job.rows } else { 0 }];
         let eos_tokens = job.eos_tokens.clone();
-        (rules != TokenRules::default()).then_some(Self { rules, eos_tokens, vocab, histories })
+        (rules != TokenRules::default()).then_some(Self {
+            rules,
+            eos_tokens,
+            vocab,
+            transformers,
+            histories,
+        })
     }
 
     /// Whether [`Self::push`] must be given every step's tokens, which makes the host wait.
@@ -62,7 +70,9 @@ impl Rules {
             let ngrams =
                 rules.no_repeat_ngram.into_iter().flat_map(|size| history.windows(size.max(1)));
             let words = rules.bad_words.iter().map(Vec::as_slice);
-            let words = words.filter(|word| word.len() <= history.len());
+            // 5.14 overlooks a word whose start is the whole sequence.
+            let checks_all = self.transformers == Transformers::V5_19;
+            let words = words.filter(|word| checks_all || word.len() <= history.len());
             for (last, start) in ngrams.chain(words).filter_map(<[Token]>::split_last) {
                 if history.ends_with(start) {
                     next.banned.push(*last);
@@ -93,7 +103,7 @@ mod tests {
     fn rules(prompt: &[Token], rules: TokenRules) -> Rules {
         let mut job = Job::greedy(prompt.to_vec(), 8);
         (job.sampling.rules, job.eos_tokens) = (rules, vec![9]);
-        Rules::of(&job, 10).unwrap()
+        Rules::of(&job, 10, Transformers::V5_14).unwrap()
     }
 
     #[test]
@@ -106,6 +116,13 @@ mod tests {
         assert_eq!(rules.next(0, 3).banned, [6]);
         rules.push(&[1]);
         assert_eq!(rules.next(0, 4).banned, [2, 5]);
+    }
+
+    #[test]
+    fn only_5_19_bans_a_word_that_starts_with_the_whole_prompt() {
+        let old = rules(&[1], TokenRules { bad_words: vec![vec![1, 5]], ..Default::default() });
+        assert!(old.next(0, 1).banned.is_empty());
+        assert_eq!(Rules { transformers: Transformers::V5_19, ..old }.next(0, 1).banned, [5]);
     }
 
     #[test]

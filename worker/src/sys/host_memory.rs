@@ -1,6 +1,6 @@
 //! The bytes of tensors in host memory.
 
-use tch::{Device, Tensor};
+use tch::{Device, Kind, Tensor};
 
 pub fn byte_size(tensor: &Tensor) -> usize {
     tensor.numel() * tensor.kind().elt_size_in_bytes()
@@ -24,6 +24,23 @@ pub fn bytes(tensor: &Tensor) -> &[u8] {
 /// The elements of a contiguous CPU tensor of 64-bit integers, read without a call to libtorch.
 pub fn i64_values(tensor: &Tensor) -> impl Iterator<Item = i64> {
     bytes(tensor).as_chunks().0.iter().map(|&word| i64::from_ne_bytes(word))
+}
+
+/// [`bytes`], for a tensor of float32.
+pub fn f32_values(tensor: &Tensor) -> &[f32] {
+    // SAFETY: any four bytes are a float.
+    let (before, values, _) = unsafe { bytes(tensor).align_to() };
+    assert!(tensor.kind() == Kind::Float && before.is_empty());
+    values
+}
+
+/// [`bytes_mut`], for a tensor of float32.
+pub fn f32_values_mut(tensor: &mut Tensor) -> &mut [f32] {
+    assert!(tensor.kind() == Kind::Float);
+    // SAFETY: any four bytes are a float.
+    let (before, values, _) = unsafe { bytes_mut(tensor).align_to_mut() };
+    assert!(before.is_empty());
+    values
 }
 
 /// The memory of a contiguous CPU tensor. Do not use a view of it meanwhile.

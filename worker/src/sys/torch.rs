@@ -100,6 +100,9 @@ pub fn pinned(shape: &[i64], kind: Kind) -> Result<Tensor> {
 /// A random generator of one task. It draws what the global one would after `manual_seed`.
 pub struct Generator(*mut c_void);
 
+// SAFETY: libtorch's generators belong to no thread, and this one has a single owner.
+unsafe impl Send for Generator {}
+
 impl Generator {
     pub fn new(device: tch::Device, seed: u64) -> Result<Self> {
         let mut generator = null_mut();

@@ -36,7 +36,7 @@ impl Tower {
         match self.vision.design {
             TowerKind::Tiled { side } => positions::add_nearest(&hidden, table()?, side, layout)?,
             TowerKind::Interpolated { side, .. } => {
-                positions::add_interpolated(self.device, &hidden, table()?, side, layout)?;
+                positions::add_interpolated(self, &hidden, table()?, side, layout)?;
             }
             TowerKind::Windowed { .. } => {}
         }

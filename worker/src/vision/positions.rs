@@ -2,10 +2,11 @@
 //!
 //! Fractions are computed on the device, since a card rounds a range otherwise than the CPU.
 
+use crynux_protocol::plan::Transformers;
 use tch::{Kind, Tensor};
 
+use super::Tower;
 use super::layout::PatchLayout;
-use crate::device::Device;
 use crate::error::Result;
 
 /// A patch takes the cell of the table in which it starts. Where it starts is rounded to the
@@ -30,17 +31,18 @@ pub fn add_nearest(
 
 /// The table is stretched over each picture, and a patch interpolates the four cells around it.
 pub fn add_interpolated(
-    device: Device,
+    tower: &Tower,
     hidden: &Tensor,
     table: &Tensor,
     side: usize,
     layout: &PatchLayout,
 ) -> Result<()> {
+    let device = tower.device;
     let pictures = hidden.f_split_with_sizes(layout.lengths(), 0)?;
     for (&grid, mut patches) in layout.grids.iter().zip(pictures) {
         let along = |axis: usize| {
             let coordinates = device.upload(layout.coordinates(grid).map(|at| at[axis]))?;
-            neighbours(&coordinates, grid[axis], side)
+            neighbours(tower.transformers, &coordinates, grid[axis], side)
         };
         let (rows, columns) = (along(0)?, along(1)?);
         let mut blend = Tensor::f_zeros(patches.size(), (Kind::Float, device.torch()))?;
@@ -59,11 +61,30 @@ pub fn add_interpolated(
 
 /// Along an axis of `patches` patches, the cells before and after each coordinate, and their
 /// weights.
-fn neighbours(coordinates: &Tensor, patches: usize, side: usize) -> Result<[(Tensor, Tensor); 2]> {
+fn neighbours(
+    transformers: Transformers,
+    coordinates: &Tensor,
+    patches: usize,
+    side: usize,
+) -> Result<[(Tensor, Tensor); 2]> {
     let (last, float) = (side as i64 - 1, (Kind::Float, coordinates.device()));
-    let exact =
-        Tensor::f_linspace(0, last, patches as i64, float)?.f_index_select(0, coordinates)?;
+    let exact = match transformers {
+        Transformers::V5_14 => {
+            Tensor::f_linspace(0, last, patches as i64, float)?.f_index_select(0, coordinates)?
+        }
+        Transformers::V5_19 => {
+            // A tensor, since a card would multiply by a number's reciprocal.
+            let steps = Tensor::f_full([1], (patches as i64 - 1).max(1), float)?;
+            coordinates.f_to_kind(Kind::Float)?.f_mul_scalar(last)?.f_div(&steps)?
+        }
+    };
     let before = exact.f_to_kind(Kind::Int64)?;
     let (after, past) = (before.f_add_scalar(1)?.f_clamp_max(last)?, exact.f_sub(&before)?);
-    Ok([(before, past.f_rsub_scalar(1)?), (after, past)])
+    let short = past.f_rsub_scalar(1)?;
+    let past = match transformers {
+        Transformers::V5_14 => past,
+        // Each weight is one less the distance, which rounds once more.
+        Transformers::V5_19 => short.f_rsub_scalar(1)?,
+    };
+    Ok([(before, short), (after, past)])
 }

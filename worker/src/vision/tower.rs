@@ -6,7 +6,7 @@ use crynux_protocol::description::{ModuleScope, Part, Role, TensorId, Vision};
 use crynux_protocol::images::VisionInput;
 use crynux_protocol::job::Job;
 use crynux_protocol::message::LoadRequest;
-use crynux_protocol::plan::Numerics;
+use crynux_protocol::plan::{Numerics, Transformers};
 use tch::{Kind, Tensor};
 
 use super::attention::Attention;
@@ -22,6 +22,7 @@ pub struct Tower {
     pub(super) device: Device,
     pub(super) kind: Kind,
     pub(super) numerics: Numerics,
+    pub(super) transformers: Transformers,
     modules: BTreeMap<(ModuleScope, Role), WeightAndBias>,
 }
 
@@ -48,8 +49,9 @@ impl Tower {
             let bias = module.has_bias.then(&mut next).transpose()?;
             modules.insert((module.scope, module.role), WeightAndBias { weight, bias });
         }
-        let (kind, numerics) = (kind_of(plan.dtype), plan.numerics);
-        Ok(Some(Self { vision, device, kind, numerics, modules }))
+        let (kind, numerics, transformers) =
+            (kind_of(plan.dtype), plan.numerics, plan.transformers);
+        Ok(Some(Self { vision, device, kind, numerics, transformers, modules }))
     }
 
     /// `images` are the job's, which the launcher has checked against its prompt.
@@ -57,10 +59,16 @@ impl Tower {
         let token_positions = self.vision.image_token_positions(&job.prompt, &images.pictures);
         let token_positions =
             token_positions.map_err(|mismatch| Error::fault(mismatch.to_string()))?;
-        let (embeddings, deepstack) = match self.numerics {
-            Numerics::Reference => self.run(group, images, job.rows)?,
+        let (embeddings, deepstack) = match (self.numerics, self.transformers) {
+            (Numerics::Reference, Transformers::V5_14) => self.run(group, images, job.rows)?,
+            // It encodes the pictures before it repeats the prompt for each row.
+            (Numerics::Reference, Transformers::V5_19) => {
+                let (embeddings, deepstack) = self.run(group, images, 1)?;
+                let repeat = |features: &Tensor| Ok(features.f_repeat([job.rows as i64, 1])?);
+                (repeat(&embeddings)?, deepstack.iter().map(repeat).collect::<Result<_>>()?)
+            }
             // libtorch's sums depend on how many threads share them.
-            Numerics::Invariant => {
+            (Numerics::Invariant, _) => {
                 tch::set_num_threads(1);
                 let outcome = self.run(group, images, 1);
                 tch::set_num_threads(self.device.threads() as i32);

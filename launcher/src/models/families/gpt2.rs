@@ -63,5 +63,6 @@ fn describe(config: Fields) -> Result<Description, Unsupported> {
         tied_head: config.flag("tie_word_embeddings", true)?,
         has_tp_plan: false,
         head_in_tp_plan: false,
+        declares_tied_head: false,
     })
 }

@@ -38,6 +38,7 @@ pub fn describe_partial_rotary(config: Fields) -> Result<Description, Unsupporte
     }
     let max_positions = config.size("max_position_embeddings", 2048, MAX_POSITIONS)?;
     let layer = Layer::plain(attention_scale(head_dim));
+    let tied_head = config.flag("tie_word_embeddings", false)?;
     Ok(Description {
         family: config.text("model_type", Some(""))?.into(),
         vocab: config.size("vocab_size", 32_000, MAX_VOCAB)?,
@@ -62,9 +63,10 @@ pub fn describe_partial_rotary(config: Fields) -> Result<Description, Unsupporte
         linear_attention: None,
         experts: None,
         vision: None,
-        tied_head: config.flag("tie_word_embeddings", false)?,
+        tied_head,
         has_tp_plan: true,
         head_in_tp_plan: true,
+        declares_tied_head: tied_head,
     })
 }
 

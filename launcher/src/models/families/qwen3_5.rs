@@ -12,13 +12,15 @@ use crate::models::fields::{
 use crate::models::{rope, vision};
 
 const MAX_CONV_KERNEL: usize = 16;
+const WITH_TOWER: FamilyCompat =
+    FamilyCompat { mixes_up_repeated_images: true, ..FamilyCompat::NONE };
 
 pub const DENSE: Family = Family {
     model_type: "qwen3_5",
     architectures: ["Qwen3_5ForConditionalGeneration", "Qwen3_5Model"],
     describe: |config| with_tower(config, dense),
     names: tensor_names::NESTED,
-    compat: FamilyCompat::NONE,
+    compat: WITH_TOWER,
 };
 
 pub const MOE: Family = Family {
@@ -26,7 +28,7 @@ pub const MOE: Family = Family {
     architectures: ["Qwen3_5MoeForConditionalGeneration", "Qwen3_5MoeModel"],
     describe: |config| Ok(Description { head_in_tp_plan: true, ..with_tower(config, sparse)? }),
     names: tensor_names::NESTED,
-    compat: FamilyCompat::NONE,
+    compat: WITH_TOWER,
 };
 
 pub const DENSE_TEXT: Family = Family {

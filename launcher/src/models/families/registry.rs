@@ -44,10 +44,16 @@ pub struct FamilyCompat {
     pub ignores_remote_code: bool,
     /// Why the stock worker gives different results outside tensor parallel.
     pub differs_on_device_map: Option<&'static str>,
+    /// Whether transformers 5.19 repeats each patch, and not each image, for several rows.
+    pub mixes_up_repeated_images: bool,
 }
 
 impl FamilyCompat {
-    pub const NONE: Self = Self { ignores_remote_code: false, differs_on_device_map: None };
+    pub const NONE: Self = Self {
+        ignores_remote_code: false,
+        differs_on_device_map: None,
+        mixes_up_repeated_images: false,
+    };
 }
 
 impl Family {

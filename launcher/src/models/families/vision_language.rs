@@ -53,7 +53,11 @@ fn describe_qwen2_5_vl(config: Fields) -> Result<Description, Unsupported> {
     // Early checkpoints keep the language model's keys at the top.
     let model = match config.get("text_config") {
         Some(_) => describe_text_config(config, false, qwen2_5_text)?,
-        None => Description { head_in_tp_plan: false, ..qwen2_5_text(config)? },
+        None => Description {
+            head_in_tp_plan: false,
+            declares_tied_head: false,
+            ..qwen2_5_text(config)?
+        },
     };
     Ok(Description { vision: Some(vision::qwen2_5_vl(config, &model)?), ..model })
 }

@@ -81,6 +81,12 @@ fn read_qwen_merger(tower: Fields, vision: &mut Vision) -> Result<(), Unsupporte
         let why = format!("it must be the language model's hidden size, {}", vision.output);
         return Err(tower.unsupported("out_hidden_size", why));
     }
+    // transformers 5.14 ignores these, and 5.19 obeys them.
+    for rope in [Some(tower), tower.optional_object("rope_parameters")?].into_iter().flatten() {
+        if rope.optional_positive("rope_theta")?.is_some_and(|theta| theta != 10_000.0) {
+            return Err(rope.unsupported("rope_theta", "a vision tower's must be 10000"));
+        }
+    }
     vision.merge = tower.size("spatial_merge_size", 2, MAX_SIDE)?;
     vision.frames = tower.size("temporal_patch_size", 2, MAX_SIDE)?;
     Ok(())

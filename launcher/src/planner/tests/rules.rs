@@ -1,7 +1,7 @@
 //! The planner's rules, one example each.
 
 use crynux_protocol::description::{DType, Description};
-use crynux_protocol::plan::{Mode, Numerics, Plan};
+use crynux_protocol::plan::{Mode, Numerics, Plan, Transformers};
 use serde_json::json;
 
 use super::fixtures::{cards, cpu_ranks, describe};
@@ -62,9 +62,58 @@ fn reduce_gpus_takes_the_first_cards_as_the_stock_worker_does() {
 
 #[test]
 fn a_tied_head_stays_whole() {
-    let tied = auto(&Description { tied_head: true, ..model() }, &cards(&[80; 2]));
+    let tied = auto(&tied(), &cards(&[80; 2]));
     assert_eq!(tied.ranks[1].vocab, 0..32_000);
     assert_eq!(auto(&model(), &cards(&[80; 2])).ranks[1].vocab, 16_000..32_000);
+}
+
+fn under_5_19(model: &Description, machine: &Machine, numerics: Numerics) -> Plan {
+    let (numerics, transformers) = (Some(numerics), Transformers::V5_19);
+    let options = PlanOptions { numerics, transformers, ..PlanOptions::default() };
+    plan(model, DType::BFloat16, machine, &options).unwrap()
+}
+
+fn tied() -> Description {
+    Description { tied_head: true, declares_tied_head: true, ..model() }
+}
+
+#[test]
+fn transformers_5_19_splits_a_tied_embedding_with_its_head() {
+    let (model, machine) = (tied(), cards(&[80; 2]));
+    let (old, new) = (auto(&model, &machine), under_5_19(&model, &machine, Numerics::Reference));
+    assert_eq!(new.ranks[1].vocab, 16_000..32_000);
+    let half = (16_000 * model.hidden * 2) as u64;
+    assert_eq!(old.weight_bytes(&model, 1) - new.weight_bytes(&model, 1), half);
+    let kv_bytes_per_token = model.layers.len() * model.kv_heads * model.head_dim * 2;
+    assert_eq!(new.token_capacity - old.token_capacity, half as usize / kv_bytes_per_token);
+
+    // Even where the head is outside the plan, the embedding must now divide.
+    let odd = Description { head_in_tp_plan: false, vocab: 32_001, ..model };
+    assert_eq!(auto(&odd, &machine).mode, Mode::TensorParallel);
+    assert_eq!(under_5_19(&odd, &machine, Numerics::Reference).mode, Mode::DeviceMap);
+}
+
+#[test]
+fn the_release_of_transformers_is_in_a_fingerprint_only_where_it_changes_results() {
+    let hybrid = describe(json!({"model_type": "qwen3_5_text"}));
+    let seeing = describe(json!({"model_type": "qwen3_vl", "text_config": {}}));
+    for (model, count, differs) in [
+        (model(), 1, false),
+        (model(), 2, true),
+        (tied(), 1, false),
+        (tied(), 2, true),
+        (hybrid, 1, true),
+        (seeing, 1, true),
+    ] {
+        let machine = cards(&vec![80; count]);
+        let new = under_5_19(&model, &machine, Numerics::Reference);
+        assert_eq!(new.transformers, Transformers::V5_19);
+        assert_eq!(new.fingerprint != auto(&model, &machine).fingerprint, differs);
+
+        let options = PlanOptions { numerics: Some(Numerics::Invariant), ..PlanOptions::default() };
+        let invariant = plan(&model, DType::BFloat16, &machine, &options).unwrap();
+        assert_eq!(under_5_19(&model, &machine, Numerics::Invariant), invariant);
+    }
 }
 
 #[test]

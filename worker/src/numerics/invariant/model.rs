@@ -180,7 +180,8 @@ impl<B: Backend + 'static> Model for Invariant<B> {
         for index in 1..job.rows {
             rows.push(self.fork(&rows[0], index)?);
         }
-        let rules = Rules::of(&job, self.stage.model.vocab).filter(|_| self.stage.shard.samples);
+        let rules = Rules::of(&job, self.stage.model.vocab, Default::default())
+            .filter(|_| self.stage.shard.samples);
         let task = InvariantTask { rows, rules, logits_recorder: LogitsRecorder::of(&job) };
         self.step(vec![(id, task)], |backend, stage, rows| {
             let Some(logits) = &logits else { return Ok(None) };

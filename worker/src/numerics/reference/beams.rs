@@ -1,4 +1,4 @@
-//! Beam search on the device, without the host waiting for it.
+//! Beam search on the sampler's device. On a card the host does not wait for it.
 //!
 //! Which of two equal scores `topk` prefers depends on the device and on the whole tensor, so each
 //! call sees the values that transformers' does, losers included. No sequence is kept here: a step

@@ -1,6 +1,7 @@
 //! Linear attention: a short convolution, the delta rule and a gated norm.
 
 use crynux_protocol::description::{LinearAttention, Norm, NormKind, Part};
+use crynux_protocol::plan::Transformers;
 use tch::{Kind, Tensor};
 
 use super::delta_rule::{self, Qkv, Rates};
@@ -76,22 +77,26 @@ impl GatedDeltaNet {
         project: &dyn Fn(&WeightAndBias) -> Result<Tensor>,
     ) -> Result<Tensor> {
         let RecurrentState { mut conv_state, mut recurrent_state } = input.states.of(self.slot);
+        let transformers = matmuls.stage.transformers;
         let vectors = || {
-            Qkv::new(self.heads(match input.phase {
-                Phase::Prefill => self.convolve_prompt(channels, &mut conv_state)?,
+            let qkv = self.heads(match input.phase {
+                Phase::Prefill => self.convolve_prompt(transformers, channels, &mut conv_state)?,
                 Phase::Decode | Phase::Captured => {
                     self.convolve_token(&channels, &mut conv_state)?
                 }
-            })?)
+            })?;
+            Qkv::new(transformers, input.phase, qkv)
         };
         let rates = || {
             let dt = project(&self.dt)?.f_to_kind(Kind::Float)?;
             let log_decays = self.decay_rate.f_mul(&dt.f_add(&self.dt_bias)?.f_softplus()?)?;
-            Rates::new(project(&self.beta)?.f_sigmoid()?, log_decays)
+            Rates::new(transformers, project(&self.beta)?.f_sigmoid()?, log_decays)
         };
         let (vectors, rates) = matmuls.both(Fork::Inner, vectors, rates)?;
         match input.phase {
-            Phase::Prefill => delta_rule::chunked(vectors, rates, &mut recurrent_state),
+            Phase::Prefill => {
+                delta_rule::chunked(transformers, vectors, rates, &mut recurrent_state)
+            }
             Phase::Decode | Phase::Captured => {
                 delta_rule::recurrent(&vectors, &rates, &mut recurrent_state)
             }
@@ -105,10 +110,19 @@ impl GatedDeltaNet {
     }
 
     /// `channels` and the result are `[rows, channels, positions]`.
-    fn convolve_prompt(&self, channels: Tensor, conv_state: &mut Tensor) -> Result<Tensor> {
+    fn convolve_prompt(
+        &self,
+        transformers: Transformers,
+        channels: Tensor,
+        conv_state: &mut Tensor,
+    ) -> Result<Tensor> {
         let (length, taps) = (channels.size3()?.2, self.sizes.taps as i64);
         conv_state.f_copy_(&channels.f_constant_pad_nd([taps - length, 0])?)?;
-        Ok(self.convolve(&channels, taps - 1)?.f_narrow(2, 0, length)?.f_silu()?)
+        // 5.19 convolves the padded state in place of a prompt that is shorter.
+        let is_padded = transformers == Transformers::V5_19 && length < taps;
+        let (channels, all) = if is_padded { (&*conv_state, taps) } else { (&channels, length) };
+        let convolved = self.convolve(channels, taps - 1)?.f_narrow(2, 0, all)?.f_silu()?;
+        Ok(convolved.f_narrow(2, all - length, length)?)
     }
 
     fn convolve_token(&self, channels: &Tensor, conv_state: &mut Tensor) -> Result<Tensor> {

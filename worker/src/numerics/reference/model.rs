@@ -76,7 +76,7 @@ impl Reference {
         } else {
             task.run_eagerly(stage, group, &task.next_input(stage)?)?
         };
-        task.advance(input.task, logits)
+        task.advance(stage, input.task, logits)
     }
 
     /// Graphs that hold gathered experts or linear states are too large to keep in reserve.
@@ -120,21 +120,29 @@ impl ReferenceTask {
         pass::run(stage, group, input, &mut |heads| self.cache.attend(stage, &heads))
     }
 
-    fn advance(&mut self, task: TaskId, logits: Option<Tensor>) -> Result<Option<SampledTokens>> {
+    fn advance(
+        &mut self,
+        stage: &Stage,
+        task: TaskId,
+        logits: Option<Tensor>,
+    ) -> Result<Option<SampledTokens>> {
         self.cache.length += self.tokens.size2()?.1;
         let (Some(logits), Some(sampler)) = (logits, &mut self.sampler) else { return Ok(None) };
+        let logits = sampler.fetch(logits)?;
         let recorded = self.logits_recorder.record(&logits)?;
         let to_host =
             |numbers: &Tensor| numbers.f_to_device_(tch::Device::Cpu, Kind::Int64, true, true);
+        let to_device =
+            |numbers: Tensor| numbers.f_to_device_(stage.device.torch(), Kind::Int64, true, false);
         let (choice, beams) = match &mut self.search {
             Some(search) => {
                 let (choice, record) = search.step(sampler, &logits)?;
-                self.parents = Some(record.f_select(1, 0)?.f_contiguous()?);
+                self.parents = Some(to_device(record.f_select(1, 0)?.f_contiguous()?)?);
                 (choice, Some(to_host(&record)?))
             }
             None => (sampler.choose(&logits)?, None),
         };
-        self.tokens = choice.tokens;
+        self.tokens = to_device(choice.tokens)?;
         Ok(Some(SampledTokens { task, tokens: to_host(&choice.checked)?, beams, recorded }))
     }
 }
@@ -150,9 +158,13 @@ impl Model for Reference {
         let graph_key = GraphKey { rows: job.rows as i64, uses_long_rope: job.uses_long_rope };
         self.drop_spare_graphs(graph_key);
         let stage = &self.stage;
-        let sampler =
-            stage.shard.samples.then(|| Sampler::new(stage.device, job, stage.model.vocab));
-        let beams = job.sampling.beams.filter(|_| stage.shard.samples);
+        let sampler = stage
+            .shard
+            .samples
+            .then(|| Sampler::new(stage.device, job, stage.model.vocab, stage.transformers));
+        let sampler = sampler.transpose()?;
+        let search = sampler.as_ref().zip(job.sampling.beams);
+        let search = search.map(|(sampler, beams)| BeamSearch::new(sampler.device(), job, beams));
         let mut task = ReferenceTask {
             graph_key,
             // In a beam search transformers keeps to grouped experts, which may wait for the card.
@@ -164,12 +176,12 @@ impl Model for Reference {
                 .upload(job.prompt.iter().copied())?
                 .f_repeat([graph_key.rows, 1])?,
             parents: None,
-            sampler: sampler.transpose()?,
-            search: beams.map(|beams| BeamSearch::new(stage.device, job, beams)).transpose()?,
+            sampler,
+            search: search.transpose()?,
             logits_recorder: LogitsRecorder::of(job),
         };
         let logits = task.prefill(stage, group, PrefillImages::of(stage.device, job, features)?)?;
-        let sampled = task.advance(id, logits)?;
+        let sampled = task.advance(stage, id, logits)?;
         self.tasks.insert(id, task);
         Ok(sampled.into_iter().collect())
     }

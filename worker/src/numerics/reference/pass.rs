@@ -1,5 +1,6 @@
 //! The decoder's blocks, for one pass over one task.
 
+use crynux_protocol::plan::Transformers;
 use tch::{Kind, Tensor};
 
 use super::fused::Normalized;
@@ -128,6 +129,14 @@ impl Pass<'_, '_> {
         Ok(Hidden { residual, delta: Some(delta) })
     }
 
+    /// Each token's row is on one rank, and the others add zeros to it.
+    fn look_up_in_shards(&self, table: &Tensor) -> Result<Tensor> {
+        let rows = self.input.tokens.f_sub_scalar(self.stage.shard.vocab.start as i64)?;
+        let own = rows.f_clamp(0, table.size2()?.0 - 1)?;
+        let is_elsewhere = own.f_ne_tensor(&rows)?.f_unsqueeze(2)?;
+        self.matmuls.sum(look_up(table, &own)?.f_masked_fill_(&is_elsewhere, 0)?)
+    }
+
     fn add_deepstack_features(&self, layer: usize, hidden: Hidden) -> Result<Hidden> {
         let deepstack = self.input.images.as_ref().and_then(|images| images.deepstack(layer));
         let Some((tokens, features)) = deepstack else { return Ok(hidden) };
@@ -137,14 +146,20 @@ impl Pass<'_, '_> {
     }
 }
 
+fn look_up(table: &Tensor, indices: &Tensor) -> Result<Tensor> {
+    Ok(Tensor::f_embedding(table, indices, -1, false, false)?)
+}
+
 impl Blocks for Pass<'_, '_> {
     type Hidden = Hidden;
 
     fn embed(&mut self) -> Result<Hidden> {
-        let look_up = |table, indices| Tensor::f_embedding(table, indices, -1, false, false);
         let table = self.stage.embedding.as_ref();
         let table = table.ok_or_else(|| Error::fault("the first stage has no embedding"))?;
-        let mut hidden = look_up(table, &self.input.tokens)?;
+        let mut hidden = match table.size2()?.0 < self.stage.model.vocab as i64 {
+            true => self.look_up_in_shards(table)?,
+            false => look_up(table, &self.input.tokens)?,
+        };
         if let Some(scale) = &self.stage.embedding_scale {
             hidden = hidden.f_mul(scale)?;
         }
@@ -200,9 +215,15 @@ impl Blocks for Pass<'_, '_> {
         // This normalises all positions, although one is used: on a card a mean's order depends on
         // their number.
         let all = self.normalize(hidden, &head.norm)?.output;
-        let last = all.f_view([self.rows, self.length, -1])?.f_select(1, self.length - 1)?;
-        let mut logits = project(&last, &head.projection)?;
-        if self.stage.shard.vocab.len() < self.stage.model.vocab {
+        let last = all.f_view([self.rows, self.length, -1])?.f_narrow(1, self.length - 1, 1)?;
+        let is_split = self.stage.shard.vocab.len() < self.stage.model.vocab;
+        let mut logits = if is_split && self.stage.transformers == Transformers::V5_19 {
+            // Its shard is no parameter, so libtorch multiplies the rows of a prefill as a batch.
+            last.f_matmul(&head.projection.weight)?.f_select(1, 0)?
+        } else {
+            project(&last.f_select(1, 0)?, &head.projection)?
+        };
+        if is_split {
             logits = self.matmuls.gather(&logits)?;
         }
         Ok(logits.f_to_kind(Kind::Float)?)

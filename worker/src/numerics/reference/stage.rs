@@ -2,7 +2,7 @@
 
 use crynux_protocol::description::{Description, Part, TensorId};
 use crynux_protocol::message::LoadRequest;
-use crynux_protocol::plan::{Mode, RankPlan};
+use crynux_protocol::plan::{Mode, RankPlan, Transformers};
 use tch::{Kind, Tensor};
 
 use super::fused::Fused;
@@ -19,10 +19,12 @@ use crate::weights::Loader;
 pub struct Stage {
     pub device: Device,
     pub kind: Kind,
+    pub transformers: Transformers,
     pub model: Description,
     pub shard: RankPlan,
     /// Whether each layer is spread over the ranks, whose partial results are then summed.
     pub sharded: bool,
+    /// If it is tied to a head that is split, it has only the rank's range of the vocabulary.
     pub embedding: Option<Tensor>,
     /// A single number in the model's dtype.
     pub embedding_scale: Option<Tensor>,
@@ -64,6 +66,7 @@ impl Stage {
         let mut stage = Self {
             device,
             kind,
+            transformers: plan.transformers,
             model: model.clone(),
             sharded: plan.mode == Mode::TensorParallel && plan.world_size() > 1,
             head: head.transpose()?,

@@ -120,6 +120,7 @@ impl Simulation {
         let plan = Plan {
             mode: self.mode,
             numerics: Numerics::Reference,
+            transformers: Default::default(),
             dtype: DType::Float32,
             reason: String::new(),
             ranks: slots.into_iter().map(share).collect(),

@@ -54,6 +54,7 @@ fn model(window: Option<usize>) -> Description {
         tied_head: false,
         has_tp_plan: true,
         head_in_tp_plan: true,
+        declares_tied_head: false,
     }
 }
 

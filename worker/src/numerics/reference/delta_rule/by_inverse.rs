@@ -1,63 +1,11 @@
-//! The gated delta rule. A head's state is a matrix from keys to values. At each token it decays,
-//! is corrected towards giving the token's value for its key, and is read with the query.
+//! The chunked form as transformers 5.14 has it: it inverts each chunk's system row by row.
 
 use tch::{Kind, Tensor};
 
+use super::{CHUNK, Qkv, Rates};
 use crate::error::Result;
 
-/// How many positions of a prompt are solved together.
-const CHUNK: i64 = 64;
-const L2_NORM_EPSILON: f64 = 1e-6;
-
-/// Queries, keys and values in float32, each `[rows, heads, positions, width]`. The output has the
-/// shape of the values.
-pub struct Qkv {
-    queries: Tensor,
-    keys: Tensor,
-    values: Tensor,
-}
-
-impl Qkv {
-    /// The arguments have their positions before their heads.
-    pub fn new([queries, keys, values]: [Tensor; 3]) -> Result<Self> {
-        let scale = 1.0 / (queries.size4()?.3 as f64).sqrt();
-        Ok(Self {
-            queries: by_head(l2_normalize(queries)?)?.f_mul_scalar(scale)?,
-            keys: by_head(l2_normalize(keys)?)?,
-            values: by_head(values)?,
-        })
-    }
-}
-
-/// In float32, each `[rows, heads, positions]`.
-pub struct Rates {
-    /// How much of each correction is made.
-    betas: Tensor,
-    /// The logarithm of the factor by which each token decays the state.
-    log_decays: Tensor,
-}
-
-impl Rates {
-    /// The arguments have their positions before their heads.
-    pub fn new(betas: Tensor, log_decays: Tensor) -> Result<Self> {
-        Ok(Self { betas: by_head(betas)?, log_decays: by_head(log_decays)? })
-    }
-}
-
-/// The recurrent form, for one position.
-pub fn recurrent(vectors: &Qkv, rates: &Rates, recurrent_state: &mut Tensor) -> Result<Tensor> {
-    let column = |vectors: &Tensor| vectors.f_select(2, 0)?.f_unsqueeze(3);
-    let read = |recurrent_state: &Tensor, by: &Tensor| {
-        recurrent_state.f_mul(by)?.f_sum_dim_intlist(2, true, None)
-    };
-    let key = column(&vectors.keys)?;
-    let _ = recurrent_state.f_mul_(&rates.log_decays.f_exp()?.f_unsqueeze(3)?)?;
-    let error = vectors.values.f_sub(&read(recurrent_state, &key)?)?;
-    let _ = recurrent_state.f_add_(&key.f_mul(&error.f_mul(&rates.betas.f_unsqueeze(3)?)?)?)?;
-    Ok(read(recurrent_state, &column(&vectors.queries)?)?)
-}
-
-/// The chunked form, for a prompt. `recurrent_state` is overwritten.
+/// `recurrent_state` is overwritten.
 pub fn chunked(vectors: Qkv, rates: Rates, recurrent_state: &mut Tensor) -> Result<Tensor> {
     let length = vectors.keys.size4()?.2;
     let chunks = Chunks::new(vectors, rates)?;
@@ -142,14 +90,4 @@ fn invert_unit_lower(overlaps: Tensor) -> Result<Tensor> {
         target.f_copy_(&row.f_add(&indirect)?)?;
     }
     Ok(inverse.f_add(&Tensor::f_eye(CHUNK, (Kind::Float, device))?)?)
-}
-
-fn by_head(part: Tensor) -> Result<Tensor> {
-    Ok(part.f_transpose(1, 2)?.f_contiguous()?.f_to_kind(Kind::Float)?)
-}
-
-/// This computes in the model's dtype.
-fn l2_normalize(vectors: Tensor) -> Result<Tensor> {
-    let squares = vectors.f_mul(&vectors)?.f_sum_dim_intlist(-1, true, None)?;
-    Ok(vectors.f_mul(&squares.f_add_scalar(L2_NORM_EPSILON)?.f_rsqrt()?)?)
 }

@@ -1,21 +1,33 @@
-//! Samples tokens from logits on the device, without the host waiting for them.
+//! Samples tokens from logits. On a card the host does not wait for them, unless the job wants
+//! the CPU's random numbers or its beam search.
 
-use crynux_protocol::job::{Job, SamplingFilters};
+mod filters;
+mod host;
+mod noise;
+#[cfg(test)]
+mod tests;
+
+use crynux_protocol::job::{Job, Sampling, SamplingFilters};
+use crynux_protocol::plan::Transformers;
 use tch::{Kind, Tensor};
 
+use self::filters::filter;
+use self::noise::Noise;
 use crate::decoder::{Rules, TokenConstraints, seen_tokens_mask};
 use crate::device::Device;
 use crate::error::Result;
-use crate::sys::torch::Generator;
 
 const FILTERED: f64 = f64::NEG_INFINITY;
 
 /// One task's state.
 pub struct Sampler {
+    /// Where tokens are chosen.
     device: Device,
+    /// Where the logits are computed.
+    model_device: Device,
     penalty: Option<Penalty>,
     rules: Option<Rules>,
-    draw: Option<(SamplingFilters, Generator)>,
+    draw: Option<(SamplingFilters, Noise)>,
     min_tokens_to_keep: i64,
     /// `None` for beams, and for a single row, whose end is the task's end.
     padding: Option<Padding>,
@@ -25,6 +37,9 @@ pub struct Sampler {
 
 struct Penalty {
     factor: f64,
+    /// The factor on the device, if the job wants the CPU's bits. A card divides by a tensor as the
+    /// CPU does, but given a number it multiplies by the reciprocal.
+    exact_divisor: Option<Tensor>,
     /// `[rows, vocab]`
     seen: Tensor,
 }
@@ -45,18 +60,32 @@ pub struct NextTokens {
 }
 
 impl Sampler {
-    pub fn new(device: Device, job: &Job, vocab: usize) -> Result<Self> {
+    pub fn new(
+        model_device: Device,
+        job: &Job,
+        vocab: usize,
+        transformers: Transformers,
+    ) -> Result<Self> {
+        let Sampling { draw, beams, on_host, .. } = job.sampling;
+        // Greedy decoding only multiplies, divides and compares, which a card does as the CPU does.
+        let needs_host = on_host && (draw.is_some() || beams.is_some());
+        let device = if needs_host { Device::Cpu { threads: 1 } } else { model_device };
         let rows = job.rows as i64;
         let penalty = job.sampling.repetition_penalty.map(|factor| -> Result<_> {
+            let divisor = || Tensor::f_scalar_tensor(factor, (Kind::Float, device.torch()));
             Ok(Penalty {
                 factor,
+                exact_divisor: on_host.then(divisor).transpose()?,
                 seen: seen_tokens_mask(&job.prompt, vocab, device)?.f_repeat([rows, 1])?,
             })
         });
-        let draw = job
-            .sampling
-            .draw
-            .map(|draw| -> Result<_> { Ok((draw, Generator::new(device.torch(), job.seed)?)) });
+        let draw = draw.map(|draw| -> Result<_> {
+            let noise = match on_host {
+                true => Noise::drawn_ahead(job.seed, job.rows * vocab)?,
+                false => Noise::drawn_on(device, job.seed)?,
+            };
+            Ok((draw, noise))
+        });
         let padding = job.feeds_padding().then(|| -> Result<_> {
             Ok(Padding {
                 eos_tokens: device.upload(job.eos_tokens.iter().copied())?,
@@ -66,8 +95,9 @@ impl Sampler {
         });
         Ok(Self {
             device,
+            model_device,
             penalty: penalty.transpose()?,
-            rules: Rules::of(job, vocab),
+            rules: Rules::of(job, vocab, transformers),
             draw: draw.transpose()?,
             min_tokens_to_keep: job.min_tokens_to_keep() as i64,
             padding: padding.transpose()?,
@@ -75,14 +105,26 @@ impl Sampler {
         })
     }
 
+    pub fn device(&self) -> Device {
+        self.device
+    }
+
+    /// The logits on the device that chooses tokens. If that is the host, this waits for them.
+    pub fn fetch(&self, logits: Tensor) -> Result<Tensor> {
+        if logits.device() == self.device.torch() {
+            return Ok(logits);
+        }
+        // A copy that does not block goes to pinned memory, which is the faster.
+        let copy = logits.f_to_device_(self.device.torch(), Kind::Float, true, true)?;
+        self.model_device.synchronize()?;
+        Ok(copy)
+    }
+
     pub fn choose(&mut self, logits: &Tensor) -> Result<NextTokens> {
-        let scores = self.process(logits)?;
-        let (mut tokens, is_nan) = match self.sampling_keys(&scores)? {
+        let scores = self.apply_constraints(self.penalize(logits)?)?;
+        let (mut tokens, is_nan) = match &mut self.draw {
             None => (scores.f_argmax(-1, true)?, None),
-            Some(ranking) => {
-                let (best, tokens) = ranking.f_max_dim(-1, true)?;
-                (tokens, Some(best.f_isnan()?))
-            }
+            Some((filters, noise)) => draw_one(&noise.next_like(&scores)?, scores, filters)?,
         };
         if let Some(Padding { eos_tokens, pad_token, ended }) = &mut self.padding {
             tokens = tokens.f_masked_fill(ended, *pad_token)?;
@@ -105,14 +147,10 @@ impl Sampler {
         }
     }
 
-    /// If the task samples, returns keys whose top k are a draw without replacement. This is
-    /// `multinomial` spelled out, since its check for NaN is an assert on the card.
+    /// If the task samples, returns keys whose top k are a draw without replacement.
     pub fn sampling_keys(&mut self, scores: &Tensor) -> Result<Option<Tensor>> {
-        let Some((_, generator)) = &mut self.draw else { return Ok(None) };
-        let probabilities = scores.f_softmax(-1, None)?;
-        let mut noise = probabilities.f_empty_like()?;
-        generator.exponential(&mut noise)?;
-        Ok(Some(probabilities.f_div(&noise)?))
+        let Some((_, noise)) = &mut self.draw else { return Ok(None) };
+        keys(scores, &noise.next_like(scores)?).map(Some)
     }
 
     /// Each row takes over what its parent has seen.
@@ -127,10 +165,17 @@ impl Sampler {
     }
 
     fn penalize(&self, scores: &Tensor) -> Result<Tensor> {
-        let Some(Penalty { factor, seen }) = &self.penalty else {
+        let Some(Penalty { factor, exact_divisor, seen }) = &self.penalty else {
             return Ok(scores.shallow_clone());
         };
-        let (multiplied, divided) = (scores.f_mul_scalar(*factor)?, scores.f_div_scalar(*factor)?);
+        if scores.device() == tch::Device::Cpu {
+            return host::penalize(scores, seen, *factor as f32);
+        }
+        let divided = match exact_divisor {
+            Some(divisor) => scores.f_div(divisor)?,
+            None => scores.f_div_scalar(*factor)?,
+        };
+        let multiplied = scores.f_mul_scalar(*factor)?;
         Ok(multiplied.f_where_self(&scores.f_lt(0)?, &divided)?.f_where_self(seen, scores)?)
     }
 
@@ -159,54 +204,22 @@ impl Sampler {
     }
 }
 
-/// Each filter leaves at least `min_keep` tokens.
-fn filter(mut scores: Tensor, draw: &SamplingFilters, min_keep: i64) -> Result<Tensor> {
-    // In full, so that a new filter cannot be left out.
-    let SamplingFilters { temperature, top_k, top_p, min_p, typical_p } = *draw;
-    if let Some(temperature) = temperature {
-        scores = scores.f_div_scalar(temperature)?;
+/// Each row's token, and whether its probabilities were not finite, unless they all are.
+fn draw_one(
+    noise: &Tensor,
+    scores: Tensor,
+    filters: &SamplingFilters,
+) -> Result<(Tensor, Option<Tensor>)> {
+    if scores.device() == tch::Device::Cpu
+        && let Some(tokens) = host::draw(&scores, filters, noise)?
+    {
+        return Ok((tokens, None));
     }
-    if let Some(k) = top_k {
-        let k = (k as i64).max(min_keep).min(scores.size2()?.1);
-        let smallest_kept = scores.f_topk(k, -1, true, true)?.0.f_narrow(1, k - 1, 1)?;
-        scores = scores.f_masked_fill(&scores.f_lt_tensor(&smallest_kept)?, FILTERED)?;
-    }
-    if let Some(p) = top_p {
-        scores = scores.f_masked_fill(&outside_top_p(&scores, p, min_keep)?, FILTERED)?;
-    }
-    if let Some(p) = min_p {
-        let probabilities = scores.f_softmax(-1, None)?;
-        let floor = probabilities.f_amax(-1, true)?.f_mul_scalar(p)?;
-        let mut unlikely = probabilities.f_lt_tensor(&floor)?;
-        if min_keep > 1 {
-            let top = probabilities.f_topk(min_keep, -1, true, true)?.1;
-            let _ = unlikely.f_scatter_value_(1, &top, 0)?;
-        }
-        scores = scores.f_masked_fill(&unlikely, FILTERED)?;
-    }
-    if let Some(p) = typical_p {
-        scores = scores.f_masked_fill(&atypical(&scores, p, min_keep)?, FILTERED)?;
-    }
-    Ok(scores)
+    let (best, tokens) = keys(&filter(scores, filters, 1)?, noise)?.f_max_dim(-1, true)?;
+    Ok((tokens, Some(best.f_isnan()?)))
 }
 
-fn outside_top_p(scores: &Tensor, p: f64, min_keep: i64) -> Result<Tensor> {
-    let (ascending, order) = scores.f_sort(-1, false)?;
-    let outside = ascending.f_softmax(-1, None)?.f_cumsum(-1, None)?.f_le(1.0 - p)?;
-    let _ = outside.f_narrow(1, -min_keep, min_keep)?.f_fill_(0)?;
-    Ok(outside.f_scatter(1, &order, &outside)?)
-}
-
-fn atypical(scores: &Tensor, p: f64, min_keep: i64) -> Result<Tensor> {
-    let log_p = scores.f_log_softmax(-1, None)?;
-    let entropy = log_p.f_mul(&log_p.f_exp()?)?.f_nansum(-1, true, None)?.f_neg()?;
-    let distance = log_p.f_neg()?.f_sub(&entropy)?.f_abs()?;
-    let (nearest_first, order) = distance.f_sort(-1, false)?;
-    let mass = scores.f_gather(-1, &order, false)?.f_softmax(-1, None)?.f_cumsum(-1, None)?;
-    let cut = mass.f_lt(p)?.f_sum_dim_intlist(1, true, None)?.f_clamp_max(scores.size2()?.1 - 1)?;
-    let mut too_far = distance.f_gt_tensor(&nearest_first.f_gather(1, &cut, false)?)?;
-    if min_keep > 1 {
-        let _ = too_far.f_scatter_value_(1, &order.f_narrow(1, 0, min_keep)?, 0)?;
-    }
-    Ok(too_far)
+/// This is `multinomial` spelled out, since its check for NaN is an assert on the card.
+fn keys(scores: &Tensor, noise: &Tensor) -> Result<Tensor> {
+    Ok(scores.f_softmax(-1, None)?.f_div_(noise)?)
 }
