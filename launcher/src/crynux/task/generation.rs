@@ -1,11 +1,10 @@
 //! A task's `generation_config` as sampling parameters, and what only the stock worker's bytes
 //! need.
 
-use crynux_protocol::job::Sampling;
 use serde_json::json;
 
 use super::{GenerationConfig, LlmTask, TaskError};
-use crate::text::generation::{GenerationDefaults, SamplingParams, build_job};
+use crate::text::generation::{GenerationDefaults, SamplingParams};
 
 /// Refuses what the stock worker would compute in a way that we do not match.
 pub(super) fn sampling_params(
@@ -65,11 +64,4 @@ pub(super) fn sampling_params(
         repetition_penalty,
         ..SamplingParams::default()
     })
-}
-
-/// Whether every token is simply the largest logit's, whatever the prompt.
-pub(super) fn is_plain_greedy(task: &LlmTask, defaults: &GenerationDefaults) -> bool {
-    let Ok(params) = sampling_params(task, defaults) else { return false };
-    // A one-token prompt brings out every token rule.
-    build_job(&params, defaults, vec![0], None).is_ok_and(|job| job.sampling == Sampling::default())
 }
