@@ -9,6 +9,7 @@ from pathlib import Path
 
 from reference.files import read_json
 from reference.processes import Process, ProcessError, module, wait
+from reference.releases import release_of
 from reference.shapes import Json
 
 
@@ -40,11 +41,14 @@ def _rank_environment(rank: int, ranks: int, device: str) -> dict[str, str]:
 def expected_outcomes(
     tasks: Sequence[Path], ranks: int, device: str, log: Path, timeout: float
 ) -> list[Json]:
-    """One outcome per task. More than one rank means `tp_plan="auto"`."""
+    """One outcome per task. All are of one release. More than one rank is tensor parallel."""
+    packages = release_of(read_json(tasks[0])).packages()
     with tempfile.TemporaryDirectory() as folder:
         command = module("reference.generate", "--device", device, "--folder", folder, *tasks)
         group = [
-            Process(command, Path(f"{log}-rank{rank}"), _rank_environment(rank, ranks, device))
+            Process(
+                command, Path(f"{log}-rank{rank}"), _rank_environment(rank, ranks, device), packages
+            )
             for rank in range(ranks)
         ]
         wait(group, timeout)

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import transformers
 from PIL.Image import Resampling
 from transformers import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
@@ -26,6 +27,7 @@ from transformers import (
 )
 
 from reference.files import read_json, write_json
+from reference.releases import Release, release_of
 from reference.shapes import Json
 from reference.stock import apply_stock_settings
 
@@ -36,24 +38,38 @@ def _has_images(task: Json) -> bool:
     return any(block["type"] == "image" for block in blocks)
 
 
+def _sharding(release: Release) -> Json:
+    if not release.has_distributed_config:
+        return {"tp_plan": "auto"}
+    library: Any = transformers
+    size = dist.get_world_size()
+    return {"distributed_config": library.DistributedConfig(tp_size=size, tp_plan="auto")}
+
+
 class Reference:
     """A loaded model, whole or as this rank's shard."""
 
-    def __init__(self, model: str, dtype: str, device: str, tensor_parallel: bool) -> None:
-        self.key = (model, dtype)
+    def __init__(
+        self, model: str, dtype: str, release: Release, device: str, tensor_parallel: bool
+    ) -> None:
+        if transformers.__version__ != release.transformers:
+            raise ImportError(f"{release} cannot be judged by {transformers.__version__}")
+        self.key = (model, dtype, release)
+        self.release = release
         self.tensor_parallel = tensor_parallel
         self.tokenizer: Any = AutoTokenizer.from_pretrained(model)
-        plan = "auto" if tensor_parallel else None
+        sharding = _sharding(release) if tensor_parallel else {}
         sees = type(AutoConfig.from_pretrained(model)) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
         loader: Any = AutoModelForImageTextToText if sees else AutoModelForCausalLM
         # Casting after the load would round the rotary frequencies too.
-        self.model: Any = loader.from_pretrained(model, dtype=dtype, tp_plan=plan)
+        self.model: Any = loader.from_pretrained(model, dtype=dtype, **sharding)
         if not tensor_parallel:
             self.model.to(device)
         if device == "cpu":
             # The alignment of weights mapped from a file moves float32 bits.
             for parameter in self.model.parameters():
-                parameter.data = parameter.data.clone()
+                shard = getattr(parameter, "_local_tensor", parameter)
+                shard.data = shard.data.clone()
 
     @cached_property
     def processor(self) -> Any:
@@ -68,15 +84,22 @@ class Reference:
 
     def run(self, task: Json) -> Json:
         prompt = self._prompt_with_images(task) if _has_images(task) else self._prompt(task)
+        if not (self.release.samples_on_host and (self.tensor_parallel or _has_images(task))):
+            prompt = {name: tensor.to(self.model.device) for name, tensor in prompt.items()}
+        settings = self._settings(task)
         torch.manual_seed(task.get("seed", 0))
-        output = self.model.generate(**prompt, generation_config=self._settings(task))
+        output = self.model.generate(**prompt, generation_config=settings)
+        ends = [self.tokenizer.eos_token_id]
+        if self.release.stops_on_any_end:
+            ends = settings.eos_token_id
+            ends = ends if isinstance(ends, list) else [ends]
         prompt_tokens = prompt["input_ids"].shape[1]
         rows = output.sequences[:, prompt_tokens:].tolist()
         texts = [self.tokenizer.decode(row, skip_special_tokens=True).strip() for row in rows]
         completion_tokens = sum(map(len, rows))
         choices = [
             {
-                "finish_reason": "stop" if row[-1] == self.tokenizer.eos_token_id else "length",
+                "finish_reason": "stop" if row[-1] in ends else "length",
                 "message": {"role": "assistant", "content": text},
                 "index": index,
             }
@@ -104,7 +127,7 @@ class Reference:
         else:
             text = "\n".join(message["content"] for message in task["messages"])
         ids = self.tokenizer.encode(text, add_special_tokens=not self.tensor_parallel)
-        tokens = torch.tensor([ids], device=self.model.device)
+        tokens = torch.tensor([ids])
         return {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
 
     def _prompt_with_images(self, task: Json) -> dict[str, torch.Tensor]:
@@ -115,7 +138,7 @@ class Reference:
             return_dict=True,
             return_tensors="pt",
         )
-        return dict(encoded.to(self.model.device))
+        return dict(encoded)
 
     def _settings(self, task: Json) -> Any:
         settings = copy.deepcopy(self.model.generation_config)
@@ -133,7 +156,7 @@ class Reference:
         return settings
 
     def _digest(self, steps: tuple[torch.Tensor, ...]) -> str:
-        # Under tensor parallel a tied head yields one copy of the vocabulary per rank.
+        # Under 5.14.1's tensor parallel a tied head yields one copy of the vocabulary per rank.
         vocab = self.model.config.get_text_config().vocab_size
         logits = torch.stack(steps)[..., :vocab].float().cpu()
         if not logits.isfinite().all():
@@ -160,7 +183,7 @@ def main() -> None:
     outcomes = []
     for path in args.tasks:
         task = read_json(path)
-        key = (task["model"], task.get("dtype", "auto"))
+        key = (task["model"], task.get("dtype", "auto"), release_of(task))
         if loaded is None or loaded.key != key:
             loaded = Reference(*key, args.device, tensor_parallel=ranks > 1)
         outcomes.append({"task": str(path), **loaded.run(task)})

@@ -22,11 +22,18 @@ class ProcessError(Exception):
 class Process:
     """A command in a process group of its own, writing to `<log>.out` and `<log>.err`."""
 
-    def __init__(self, command: Command, log: Path, env: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self,
+        command: Command,
+        log: Path,
+        env: Mapping[str, str] | None = None,
+        packages: Sequence[str] = (),
+    ) -> None:
+        """`packages` are folders in which Python looks before the usual ones."""
         log.parent.mkdir(parents=True, exist_ok=True)
         self._log = log
         self._stdout, self._stderr = Path(f"{log}.out"), Path(f"{log}.err")
-        search_path = filter(None, [str(_SCRIPTS), os.environ.get("PYTHONPATH")])
+        search_path = filter(None, [str(_SCRIPTS), *packages, os.environ.get("PYTHONPATH")])
         with self._stdout.open("wb") as stdout, self._stderr.open("wb") as stderr:
             self.child = subprocess.Popen(
                 [str(word) for word in command],

@@ -125,6 +125,15 @@ _QWEN3_8B = tiny(
     torch_dtype="bfloat16",
 )
 
+QWEN3_1_7B = "qwen3-1-7b"
+_QWEN3_1_7B = _QWEN3_8B | {
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 16,
+    "tie_word_embeddings": True,
+}
+
 # Four layers of Qwen3.5-27B, with a small vocabulary.
 HYBRID_LAYERS = "qwen3-5-27b-layers"
 _HYBRID_LAYERS = tiny(
@@ -163,5 +172,6 @@ SHAPES = {
     **TINY,
     SMALL: Shape(_SMALL),
     QWEN3_8B: Shape(_QWEN3_8B),
+    QWEN3_1_7B: Shape(_QWEN3_1_7B),
     HYBRID_LAYERS: Shape(_HYBRID_LAYERS),
 }

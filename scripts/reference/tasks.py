@@ -22,6 +22,16 @@ FILTERS = {
     "typical_p": 0.85,
 }
 
+# What the network sends: its heartbeat, and API tasks with Qwen2.5's defaults.
+HEARTBEAT = {"do_sample": False, "repetition_penalty": 1.1}
+QWEN_DEFAULTS = {
+    "do_sample": True,
+    "repetition_penalty": 1.05,
+    "temperature": 0.7,
+    "top_k": 20,
+    "top_p": 0.8,
+}
+
 PLAIN_GREEDY = ("greedy", "greedy-long")
 
 

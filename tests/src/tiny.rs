@@ -67,6 +67,13 @@ impl Tiny {
         copy
     }
 
+    /// The cases of every model that has any.
+    pub fn all_cases(&self, mode: Mode) -> (Vec<PathBuf>, Vec<Outcome>) {
+        let has_cases = |name: &&str| self.expected[mode.key()][name].get(0).is_some();
+        let cases = self.names().filter(has_cases).map(|name| self.cases(name, mode));
+        cases.flat_map(|(tasks, outcomes)| tasks.into_iter().zip(outcomes)).unzip()
+    }
+
     /// Task files and their outcomes: on one device for a device map, else on two ranks.
     pub fn cases(&self, model: &str, mode: Mode) -> (Vec<PathBuf>, Vec<Outcome>) {
         let cases = self.expected[mode.key()][model].as_array().filter(|cases| !cases.is_empty());
@@ -113,7 +120,8 @@ pub(crate) fn hash(value: impl Hash) -> u64 {
 /// (which picks kernels, and so bits).
 fn fingerprint(scripts: &Path, maker: &str, root: &Path) -> u64 {
     let sources = python::sources(scripts, &format!("reference.{maker}"));
-    let pins = fs::read(scripts.join("requirements/tools.txt")).unwrap();
+    let pins = ["tools.txt", "transformers-5.19.0.txt"]
+        .map(|list| fs::read(scripts.join("requirements").join(list)).unwrap());
     let libtorch = fs::read(workspace().join(".libtorch/version.py")).ok();
     let processors = fs::read_to_string("/proc/cpuinfo").unwrap();
     let processor = processors.lines().find(|line| line.starts_with("flags"));

@@ -23,9 +23,12 @@ from reference.gpu_check import (
     parity,
     peers,
     pipelines,
+    sampling,
+    sampling_speed,
     sanitizer,
     scaling,
     speed,
+    transformers_5_19,
 )
 from reference.gpu_check.harness import Harness
 from reference.product import RELEASE_BINARIES, Product
@@ -35,6 +38,8 @@ _UNTIMED: dict[str, Callable[[Harness], None]] = {
     "parity": parity.run,
     "families": families.run,
     "modern": modern.run,
+    "sampling": sampling.run,
+    "transformers-5.19": transformers_5_19.run,
     "pipelines": pipelines.run,
     "memory": memory.run,
     "faults": faults.run,
@@ -45,11 +50,16 @@ _UNTIMED: dict[str, Callable[[Harness], None]] = {
 }
 # These need the whole card from their start.
 _ALONE: dict[str, Callable[[Harness], None]] = {"large": large.run, "images": images.run}
-# The three between prepare beside other work, and are timed with the machine to themselves.
-_SECTIONS = [*_UNTIMED, "speed", "http", "peers", *_ALONE]
+# The four between prepare beside other work, and are timed with the machine to themselves.
+_SECTIONS = [*_UNTIMED, "speed", "sampling-speed", "http", "peers", *_ALONE]
 # Each process takes a context's memory, and all at once would not fit a card of 80 GB. These wait
 # for the sections of earlier turns. The others have turn 0.
-_TURNS = {"invariant": 1, "accuracy": 1, "modern": 2, "pipelines": 3, "scaling": 3, "doctor": 3}
+_TURNS = {
+    **dict.fromkeys(["invariant", "accuracy"], 1),
+    "modern": 2,
+    **dict.fromkeys(["pipelines", "scaling", "doctor"], 3),
+    **dict.fromkeys(["sampling", "transformers-5.19"], 4),
+}
 
 
 def _arguments() -> argparse.Namespace:
@@ -68,7 +78,7 @@ def _arguments() -> argparse.Namespace:
         action="append",
         default=[],
         metavar="MODEL",
-        help="of the models in modern, large and images, a name as in a verdict or a pattern",
+        help="a name as in a verdict or a pattern, for modern, transformers-5.19, large and images",
     )
     args = parser.parse_args()
     if unknown := [name for name in args.sections if name not in _SECTIONS]:
@@ -98,6 +108,8 @@ def _run(chosen: list[str], harness: Harness) -> None:
     with ThreadPoolExecutor() as pool:
         if "speed" in chosen:
             prepared["speed"] = pool.submit(speed.prepare, harness)
+        if "sampling-speed" in chosen:
+            prepared["sampling-speed"] = pool.submit(sampling_speed.prepare, harness)
         if "http" in chosen:
             prepared["http"] = pool.submit(http.prepare, harness)
         for turn in sorted(set(turns.values())):

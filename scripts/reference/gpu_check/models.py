@@ -7,7 +7,7 @@ from pathlib import Path
 
 from reference.files import read_json, write_json
 from reference.processes import module, run
-from reference.shapes import HYBRID_LAYERS, QWEN3_8B, SHAPES, SMALL, TINY
+from reference.shapes import HYBRID_LAYERS, QWEN3_1_7B, QWEN3_8B, SHAPES, SMALL, TINY
 
 _FEW_LAYERS = 3
 _END_TOKEN_KEYS = {
@@ -31,6 +31,11 @@ class Models:
     def real(self, layers: int = _FEW_LAYERS, drawn_on: str | None = None) -> Path:
         options = ["--layers", str(layers), "--device", drawn_on or self._device]
         return self._make(f"{layers}-layers", [self.shape, *options]) / self.shape
+
+    def tied(self) -> Path:
+        shape = QWEN3_1_7B if self._device == "cuda" else "llama-tied"
+        options = ["--layers", str(_FEW_LAYERS), "--device", self._device]
+        return self._make("tied", [shape, *options]) / shape
 
     def hybrid(self) -> Path:
         shape = HYBRID_LAYERS if self._device == "cuda" else self.shape

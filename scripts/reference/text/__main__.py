@@ -13,6 +13,7 @@ import torch
 from reference.checkpoint import write_model
 from reference.files import read_json, write_json
 from reference.generate import Reference
+from reference.releases import V3_5
 from reference.shapes import END, PAD, STOP, TINY, Json
 from reference.stock import apply_stock_settings
 from reference.tasks import task, write_tasks
@@ -42,7 +43,7 @@ class ChatReference(Reference):
     """Also hands tools to the template, and the tokenizer to `generate` for stop strings."""
 
     def __init__(self, model: Path) -> None:
-        super().__init__(str(model), "float32", "cpu", tensor_parallel=False)
+        super().__init__(str(model), "float32", V3_5, "cpu", tensor_parallel=False)
         self.model.generate = partial(self.model.generate, tokenizer=self.tokenizer)
 
     def _prompt(self, task: Json) -> dict[str, torch.Tensor]:

@@ -11,7 +11,7 @@ from reference.checkpoint import random_tensor
 from reference.files import read_json, write_json
 from reference.shapes import END, START
 from reference.tokenizer import write_tokenizer
-from reference.vision.models import IMAGE_TOKEN, VOCAB, Model
+from reference.vision.models import IMAGE_TOKEN, Model
 
 _TEMPLATE = (
     "{% for message in messages %}{{ '<|start|>' + message.role + '\\n' }}"
@@ -25,7 +25,7 @@ _TEMPLATE = (
 
 def _write_tokenizer(folder: Path, model: Model) -> None:
     """The plain models' tokenizer, some of whose spare ids become special tokens."""
-    write_tokenizer(folder, VOCAB, adds_start_token=False)
+    write_tokenizer(folder, model.vocab, adds_start_token=False)
     tokenizer = read_json(folder / "tokenizer.json")
     special = dict(enumerate(model.special_tokens, start=IMAGE_TOKEN))
     vocab = tokenizer["model"]["vocab"]
@@ -59,11 +59,15 @@ def _write_weights(folder: Path, model: Model) -> None:
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
 
 
-def write_model(folder: Path, model: Model) -> None:
+def write_all_but_weights(folder: Path, model: Model) -> None:
     write_json(folder / "config.json", model.config)
     write_json(folder / "generation_config.json", {"bos_token_id": START, "eos_token_id": END})
     write_json(folder / "preprocessor_config.json", model.image_processor)
     if model.processor:
         write_json(folder / "processor_config.json", model.processor)
     _write_tokenizer(folder, model)
+
+
+def write_model(folder: Path, model: Model) -> None:
+    write_all_but_weights(folder, model)
     _write_weights(folder, model)

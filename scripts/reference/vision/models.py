@@ -19,6 +19,10 @@ class Model:
     processor: Json = field(default_factory=dict)
     has_tp_plan: bool = True
 
+    @property
+    def vocab(self) -> int:
+        return int(self.config.get("text_config", self.config)["vocab_size"])
+
 
 _TEXT: Json = {
     "vocab_size": VOCAB,

@@ -11,7 +11,7 @@ from reference.shapes import Json
 from reference.tasks import DTYPES, FILTERS, task, write_tasks
 
 
-def _image(width: int, height: int) -> Json:
+def image(width: int, height: int) -> Json:
     """Noise, in which no patch can stand in for another."""
     pixels = random.Random(width).randbytes(3 * width * height)
     file = io.BytesIO()
@@ -24,7 +24,7 @@ def _text(text: str) -> Json:
 
 
 # Neither fills whole windows. The wide one makes one row of tiles, and the tall one two.
-_WIDE, _TALL = _image(86, 40), _image(57, 75)
+_WIDE, _TALL = image(86, 40), image(57, 75)
 _ONE = [_WIDE, _text("What is it?")]
 _TWO = [_text("Is "), _TALL, _text(" like "), _WIDE, _text("?")]
 _DRAW: Json = {**FILTERS, "num_return_sequences": 2}
@@ -39,7 +39,7 @@ _TASKS: _Tasks = {
 }
 
 # With over 4,096 patches, whose heads a CPU rank takes in turn. It is slow, so one model has it.
-_LARGE: _Tasks = {"greedy-large-image": ([_image(396, 384)], {})}
+_LARGE: _Tasks = {"greedy-large-image": ([image(396, 384)], {})}
 
 
 def write_model_tasks(folder: Path, model: Path) -> list[Path]:

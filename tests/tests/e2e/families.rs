@@ -1,9 +1,14 @@
 //! Tiny random models give transformers' logits and results, bit for bit, in every dtype.
 
-use crynux_tests::{Mode, Tiny, run_tasks};
+use std::path::PathBuf;
+
+use crynux_tests::{Mode, Outcome, Tiny, run_tasks};
 
 fn assert_equals_transformers(tiny: &Tiny, model: &str, ranks: usize, mode: Mode) {
-    let (tasks, expected) = tiny.cases(model, mode);
+    assert_outcomes(tiny.cases(model, mode), ranks, mode);
+}
+
+fn assert_outcomes((tasks, expected): (Vec<PathBuf>, Vec<Outcome>), ranks: usize, mode: Mode) {
     let actual = run_tasks(&tasks, ranks, mode).outcomes;
     let differences: Vec<_> = (tasks.iter().zip(actual.iter().zip(&expected)))
         .filter(|(_, (actual, expected))| actual != expected)
@@ -66,6 +71,14 @@ with_a_tensor_parallel_plan!(
 fn a_device_map_of_any_modern_family_equals_one_rank() {
     for model in Tiny::modern().names() {
         assert_equals_transformers(Tiny::modern(), model, 2, Mode::DeviceMap);
+    }
+}
+
+/// Only the models in which it differs from 5.14.1. `gpu-check` compares every family.
+#[test]
+fn tasks_for_stock_3_8_get_the_bits_of_transformers_5_19() {
+    for (ranks, mode) in [(1, Mode::DeviceMap), (2, Mode::TensorParallel)] {
+        assert_outcomes(Tiny::made_by("transformers_5_19").all_cases(mode), ranks, mode);
     }
 }
 
