@@ -29,6 +29,7 @@ impl PlannedModel {
     pub fn has_results_of(&self, other: &Self) -> bool {
         let (one, other) = (&self.deployment, &other.deployment);
         one.plan.fingerprint == other.plan.fingerprint
+            && one.plan.transformers == other.plan.transformers
             && (&one.kind, &one.weights) == (&other.kind, &other.weights)
     }
 

@@ -24,6 +24,7 @@ impl From<OpenError> for TaskError {
             OpenError::Hub(absent) if absent.is_not_found() => {
                 return Self::model_not_downloaded(error).summarised("its files are not available");
             }
+            OpenError::Hub(HubError::Unchecked(_)) => "the model's files are still being checked",
             OpenError::Hub(_) => "the model's files cannot be fetched",
             OpenError::Config(_) => "the model's configuration is unreadable or not supported",
             OpenError::Plan(_) => "the model cannot be placed on these devices",

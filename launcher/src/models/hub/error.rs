@@ -25,6 +25,8 @@ pub enum HubError {
     RevisionNotFound { model: String, revision: String },
     #[error("the hub no longer has {model} at commit {commit}; `{update}` gets the current one")]
     CommitGone { model: String, commit: String, update: String },
+    #[error("the files of {0} are still being checked")]
+    Unchecked(String),
     #[error("{model} has no {file} on the hub")]
     FileNotFound { model: String, file: String },
     #[error(

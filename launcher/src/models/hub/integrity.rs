@@ -1,8 +1,9 @@
 //! Verifies cached files before they are read, and downloads the damaged ones again.
 
-use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+use std::{fs, thread};
 
 use super::cache::make_parent;
 use super::cached_file::CachedFile;
@@ -69,6 +70,10 @@ fn damaged<'a>(
             }
         }
     }
+    if settings.hash_later_above.is_some_and(|limit| bytes > limit) {
+        check_in_background(unhashed.iter().map(|(file, _)| file.path()).collect(), settings);
+        return Err(HubError::Unchecked(files[0].repo.id.clone()));
+    }
     let progress = Progress::new(Activity::Check, &files[0].repo.id, bytes);
     let found = in_parallel(&unhashed, |(file, hash)| {
         let mut file_progress = progress.for_file();
@@ -78,6 +83,14 @@ fn damaged<'a>(
     damaged.extend(found.into_iter().flatten());
     damaged.sort_by(|a, b| a.name.cmp(&b.name));
     Ok(damaged)
+}
+
+/// One check runs at a time. Its results are saved, where the next fetch finds them.
+fn check_in_background(paths: Vec<PathBuf>, settings: &HubSettings) {
+    static RUNNING: Mutex<()> = Mutex::new(());
+    let mut settings = settings.clone();
+    (settings.hash_later_above, settings.offline) = (None, true);
+    thread::spawn(move || RUNNING.try_lock().map(|_running| drop(check(paths, &settings))).is_ok());
 }
 
 /// A damaged file stays until its replacement is complete.

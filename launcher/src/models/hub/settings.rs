@@ -35,6 +35,11 @@ pub struct HubOptions {
     /// unchanged.
     #[arg(skip)]
     pub rehash_before: Option<Instant>,
+
+    /// If more bytes than this have never been hashed, they are hashed in the background, and
+    /// fetching fails until that is done.
+    #[arg(skip)]
+    pub hash_later_above: Option<u64>,
 }
 
 fn checked_revision(text: &str) -> Result<String, HubError> {
@@ -74,6 +79,7 @@ pub(super) struct HubSettings {
     pub cache: PathBuf,
     pub launcher_cache: Option<PathBuf>,
     pub rehash_before: Option<Instant>,
+    pub hash_later_above: Option<u64>,
     pub offline: bool,
     /// Unchecked, since it means nothing for a folder.
     pub revision: Option<String>,
@@ -140,6 +146,7 @@ impl HubSettings {
             cache: std::path::absolute(&cache).unwrap_or(cache),
             launcher_cache: cache_dir(),
             rehash_before: options.rehash_before,
+            hash_later_above: options.hash_later_above,
             offline: options.offline || text(&["HF_HUB_OFFLINE"]).is_some_and(is_on),
             revision: options.revision.clone(),
             endpoint: endpoint.trim_end_matches('/').into(),

@@ -204,3 +204,18 @@ fn every_path_into_a_cache_is_checked() {
         assert_damaged(fetch(folder.to_str().unwrap(), FetchScope::Model, &options), WEIGHTS);
     }
 }
+
+#[test]
+fn a_caller_that_cannot_wait_has_a_large_file_hashed_in_the_background() {
+    let mut fixture = Fixture::new();
+    let weights = fixture.fetch(FetchScope::Model).unwrap().join(WEIGHTS);
+    overwrite(&weights);
+    (fixture.settings.hash_later_above, fixture.settings.offline) = (Some(1000), true);
+    let is_unchecked = |it: &Result<_, _>| matches!(it, Err(HubError::Unchecked(_)));
+    assert!(is_unchecked(&fixture.fetch(FetchScope::Model)));
+    let retries = (0..6000).map(|_| {
+        std::thread::sleep(std::time::Duration::from_millis(10));
+        fixture.fetch(FetchScope::Model)
+    });
+    assert_damaged(retries.into_iter().find(|it| !is_unchecked(it)).unwrap(), WEIGHTS);
+}
