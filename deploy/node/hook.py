@@ -17,6 +17,7 @@ import subprocess
 import sys
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 # The node kills a leftover worker only if its command line has this.
 WORKER = "crynux_worker_process"
@@ -56,12 +57,19 @@ def is_ours(path: Path) -> bool:
         return SIGNATURE.encode() in file.read(256)
 
 
-def header(launcher: str, torch: str | None) -> str:
-    return f"{MARK}\n{INSTALLED}{json.dumps({'launcher': launcher, 'torch': torch})}\n"
+def header(launcher: str, torch: str | None, options: list[str]) -> str:
+    installed = {"launcher": launcher, "torch": torch, "options": options}
+    return f"{MARK}\n{INSTALLED}{json.dumps(installed)}\n"
 
 
 def read_config(path: Path) -> str:
     return path.read_text(encoding="utf-8-sig", errors="replace") if path.is_file() else ""
+
+
+def read_header(hooks: list[Path]) -> dict[str, Any]:
+    """Empty if there is no hook, or one that does not say."""
+    _, found, rest = "".join(map(read_config, hooks)).partition(f"\n{INSTALLED}")
+    return dict(json.loads(rest.partition("\n")[0])) if found else {}
 
 
 class SourceNode:
@@ -85,7 +93,7 @@ class SourceNode:
     def hooks(self) -> list[Path]:
         return sorted(filter(is_ours, self.packages.glob("*crynux_launch.pth")))
 
-    def install(self, launcher: str, arguments: list[str]) -> None:
+    def install(self, launcher: str, arguments: list[str], options: list[str]) -> None:
         conditions = [
             f"sys.orig_argv[-1].endswith('{WORKER}.py')",
             f"os.environ.get('cw_node_url', '').endswith({NODE_PATH!r})",
@@ -93,7 +101,7 @@ class SourceNode:
             f"os.execv({launcher!a}, {[WORKER, *arguments]!a})",
         ]
         code = f"import os, sys; {' and '.join(conditions)}\n"
-        write(self.hook, header(launcher, self.torch_version()) + code, 0o644)
+        write(self.hook, header(launcher, self.torch_version(), options) + code, 0o644)
         for hook in self.hooks():
             if hook != self.hook:
                 hook.unlink()
@@ -119,9 +127,9 @@ class FrozenNode:
     def hooks(self) -> list[Path]:
         return [self.hook] if is_ours(self.hook) else []
 
-    def install(self, launcher: str, arguments: list[str]) -> None:
+    def install(self, launcher: str, arguments: list[str], options: list[str]) -> None:
         script = (
-            f"#!/bin/bash\n{header(launcher, self.torch_version())}"
+            f"#!/bin/bash\n{header(launcher, self.torch_version(), options)}"
             f'[[ -x {shlex.quote(launcher)} ]] || exec {shlex.quote(str(self.renamed))} "$@"\n'
             f"exec -a {WORKER} {shlex.join([launcher, *arguments])}\n"
         )
@@ -210,12 +218,10 @@ def check_options(command: list[str], folder: Path) -> None:
         raise HookError(f"crynux-launch would not start with these options: {said}")
 
 
-def find_fault(node: SourceNode | FrozenNode, hook: Path, folder: Path) -> str | None:
+def find_fault(node: SourceNode | FrozenNode, folder: Path) -> str | None:
     """Why the hook's launcher cannot run tasks itself, as after an upgrade of the node."""
-    _, found, rest = read_config(hook).partition(f"\n{INSTALLED}")
-    if not found:
+    if not (installed := read_header(node.hooks())):
         return "the hook does not say which torch it was installed for"
-    installed = json.loads(rest.partition("\n")[0])
     launcher = Path(installed["launcher"])
     for program in (launcher, launcher.with_name("crynux-rank")):
         if not is_program(program):
@@ -242,6 +248,10 @@ def delete_replays(folder: Path) -> None:
 
 def act(action: str, folder: Path, launcher: Path | None, options: list[str]) -> None:
     node = find_node(folder)
+    earlier = read_header(node.hooks()).get("options", [])
+    if action == "install":
+        # An update must not undo a choice such as --no-self-verify.
+        options = options or earlier
 
     def arguments(command: str) -> list[str]:
         records = folder / STATE / "verified.json"
@@ -256,14 +266,18 @@ def act(action: str, folder: Path, launcher: Path | None, options: list[str]) ->
         check_options([program, *arguments("node")], folder)
         if isinstance(node, FrozenNode):
             node.set_stock_aside()
-        node.install(program, arguments("node"))
+        node.install(program, arguments("node"), options)
+        if earlier and earlier != options:
+            print(f"These options replace the earlier ones, which were: {shlex.join(earlier)}")
     elif action == "remove":
         node.remove()
         delete_replays(folder)
     hooks = node.hooks()
     worker = "crynux-launch" if hooks else "the stock worker"
     print(f"From its next start, the node in {folder} runs {worker}.")
-    if action == "status" and hooks and (fault := find_fault(node, hooks[0], folder)):
+    if installed := read_header(hooks).get("options"):
+        print(f"Its options are: {shlex.join(installed)}")
+    if action == "status" and hooks and (fault := find_fault(node, folder)):
         print(f"Its tasks may all go to the stock worker until you run install again: {fault}")
 
 

@@ -102,8 +102,11 @@ impl Node {
 fn the_hook_starts_us_with_stock_as_the_delegate_and_leaves_no_trace() {
     for node in [Node::source(), Node::frozen()] {
         let before = node.contents();
-        for _ in 0..2 {
-            node.hook("install").arg("--offline").succeeds();
+        node.hook("install").arg("--unverified").succeeds();
+        // Other options replace the earlier ones, and none keep them.
+        for (options, said) in [(&["--offline"][..], "were: --unverified"), (&[], "are: --offline")]
+        {
+            assert!(node.hook("install").args(options).succeeds().contains(said));
             assert_eq!(node.start_worker(), "ours node --offline [,,]\nstock 1\n");
         }
         assert!(node.hook("status").succeeds().contains("runs crynux-launch"));
