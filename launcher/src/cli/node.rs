@@ -1,6 +1,6 @@
 //! `node`: works for a Crynux node in place of its stock worker.
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 
 use super::exit::Failure;
 use super::logging::{self, Level};
@@ -53,6 +53,10 @@ pub fn main(args: Args, level: Option<Level>) -> Result<()> {
              --unverified runs without it, at the risk of the node's stake"
         );
     }
+    ensure!(
+        shared.plan.numerics().matches_transformers(),
+        "invariant numerics give different results from the stock worker's, so no node may use them"
+    );
     let settings = Settings::from_environment();
     logging::start(level, settings.as_ref().ok().and_then(|settings| settings.log.as_ref()));
     // Ahead of the settings' errors, since the hook tries its options without a node's variables.

@@ -41,9 +41,9 @@ pub struct Delegate {
     started: Instant,
     /// Its frames that no one was waiting for, until they are relayed.
     unsolicited: Vec<Frame>,
-    /// If its current connection has carried frames that were [passed on](Self::pass_on), how many
-    /// tasks among them are unanswered.
-    passed_on: Option<usize>,
+    /// If its current connection has carried frames that were [passed on](Self::pass_on), the ids
+    /// of the unanswered tasks among them.
+    passed_on: Option<Vec<String>>,
     has_dropped_work: bool,
     folder: PathBuf,
     _temporary: Option<TempDir>,
@@ -123,18 +123,18 @@ impl Delegate {
     pub fn pass_on(
         &mut self,
         frame: Frame,
-        is_task: bool,
+        task_id: Option<&str>,
         upstream: &dyn Upstream,
     ) -> Result<(), DelegateError> {
         self.poll(upstream);
         self.await_connection(&|| upstream.is_cancelled())?;
-        *self.passed_on.get_or_insert(0) += usize::from(is_task);
+        self.passed_on.get_or_insert_default().extend(task_id.map(String::from));
         self.send(frame)
     }
 
     /// Whether a task that was passed on may still be running.
     pub fn is_busy(&self) -> bool {
-        self.passed_on.is_some_and(|unanswered| unanswered > 0)
+        self.passed_on.as_ref().is_some_and(|unanswered| !unanswered.is_empty())
     }
 
     /// Whether it has dropped a connection that had carried such a frame, since the last call.
@@ -221,8 +221,12 @@ impl Delegate {
     }
 
     fn on_unsolicited(&mut self, frame: Frame) {
-        if frame.to_text().ok().and_then(Reply::parse).is_some() {
-            self.passed_on = self.passed_on.map(|unanswered| unanswered.saturating_sub(1));
+        // Stock works in order, so it is also done with the earlier tasks, answered or not.
+        if let Some((id, _)) = frame.to_text().ok().and_then(Reply::parse)
+            && let Some(unanswered) = &mut self.passed_on
+            && let Some(position) = unanswered.iter().position(|other| *other == id)
+        {
+            unanswered.drain(..=position);
         }
         self.unsolicited.push(frame);
     }

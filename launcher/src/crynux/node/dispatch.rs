@@ -3,8 +3,8 @@
 use std::panic::{self, AssertUnwindSafe};
 use std::time::{Duration, Instant};
 
-use super::examine::{Candidate, Stock};
-use super::inference::{Delegated, InferenceWorker};
+use super::examine::{Candidate, StockVersion};
+use super::inference::{Delegated, InferenceWorker, NativeOutcome};
 use super::route::{Parity, Route, route};
 use super::status_page;
 use super::{downloads, results};
@@ -71,10 +71,14 @@ impl Dispatcher {
         if self.delegate.as_ref().is_some_and(Delegate::is_busy) { CANCEL_POLL } else { IDLE_POLL }
     }
 
-    /// Relays the delegate's frames, and says whether it has dropped its socket over one of the
-    /// node's.
-    pub fn has_dropped_work(&mut self, node: &dyn Upstream) -> bool {
+    /// Relays the delegate's frames, and deletes the tasks that have been kept too long.
+    pub fn poll(&mut self, node: &dyn Upstream) {
         self.delegate.iter_mut().for_each(|delegate| delegate.poll(node));
+        self.inference.iter_mut().for_each(InferenceWorker::expire_kept_tasks);
+    }
+
+    /// Whether the delegate has dropped its socket over a frame of the node's, since the last call.
+    pub fn take_dropped_work(&mut self) -> bool {
         self.delegate.as_mut().is_some_and(Delegate::take_dropped_work)
     }
 
@@ -82,15 +86,17 @@ impl Dispatcher {
         if let (Some(stock), Some(inference), Some(delegate)) =
             (self.stock(), &mut self.inference, self.delegate.as_mut().filter(|it| !it.is_busy()))
         {
-            let replay = || Ok(inference.replay(delegate, &stock, interrupted));
+            let replay = || {
+                inference.use_idle_time(delegate, &stock, interrupted);
+                Ok(())
+            };
             catch_panic(replay).unwrap_or_else(|_| inference.stop_replaying());
         }
     }
 
     /// With a release that is not described, not even a reply can be recognised for sure. And a
     /// task that we could not read keeps the devices until it is answered.
-    pub fn relays_everything(&mut self, node: &dyn Upstream) -> bool {
-        self.delegate.iter_mut().for_each(|delegate| delegate.poll(node));
+    pub fn relays_everything(&self) -> bool {
         self.delegate.as_ref().is_some_and(|it| it.release().is_none() || it.is_busy())
     }
 
@@ -105,20 +111,20 @@ impl Dispatcher {
         };
         tracing::info!("task {:?} {}: {reason}", task.id, Route::Delegate);
         self.inference.iter_mut().for_each(|it| it.count_passed_on(task, reason.clone()));
-        self.pass_on(task.frame().into(), true, node)
+        self.pass_on(task.frame().into(), Some(&task.id), node)
     }
 
     pub fn pass_on(
         &mut self,
         frame: Frame,
-        is_task: bool,
+        task_id: Option<&str>,
         node: &dyn Upstream,
     ) -> Result<(), DelegateError> {
         tracing::debug!("a frame of {} bytes is passed on to the delegate", frame.len());
-        if is_task {
+        if task_id.is_some() {
             self.inference.iter_mut().for_each(InferenceWorker::give_way);
         }
-        self.delegate.as_mut().map_or(Ok(()), |delegate| delegate.pass_on(frame, is_task, node))
+        self.delegate.as_mut().map_or(Ok(()), |delegate| delegate.pass_on(frame, task_id, node))
     }
 
     /// `None` if the task was cancelled. Only a success leaves results in the task's folder.
@@ -151,8 +157,8 @@ impl Dispatcher {
                 Route::Refuse(error) => return Err(error),
                 Route::Native => {
                     match catch_panic(|| self.run_natively(task, &mut candidate, node)) {
-                        Ok(Ok(reply)) => return Ok(reply),
-                        Ok(Err(parity)) => parity,
+                        Ok(NativeOutcome::Answered(reply)) => return Ok(reply),
+                        Ok(NativeOutcome::HandedOver(parity)) => parity,
                         Err(error) if node.is_cancelled() => return Err(error),
                         Err(error) if !self.has_delegate() => {
                             // The node may be told less than this.
@@ -172,9 +178,12 @@ impl Dispatcher {
         }
     }
 
-    fn stock(&self) -> Option<Stock> {
+    fn stock(&self) -> Option<StockVersion> {
         let delegate = self.delegate.as_ref()?;
-        Some(Stock { version: delegate.hello().version.clone(), release: delegate.release()? })
+        Some(StockVersion {
+            version: delegate.hello().version.clone(),
+            release: delegate.release()?,
+        })
     }
 
     fn examine(&mut self, task: &TaskFrame) -> (Parity, Option<Candidate>) {
@@ -189,19 +198,18 @@ impl Dispatcher {
         }
     }
 
-    /// The inner error is why the task belongs with the delegate after all.
     fn run_natively(
         &mut self,
         task: &TaskFrame,
         candidate: &mut Option<Candidate>,
         node: &dyn Upstream,
-    ) -> Result<Result<Reply, Parity>, TaskError> {
+    ) -> Result<NativeOutcome, TaskError> {
         let cancelled = &|| node.is_cancelled();
         match (&mut self.inference, candidate) {
             (Some(inference), Some(candidate)) => {
                 inference.run(task, candidate, self.delegate.as_mut(), cancelled)
             }
-            _ => downloads::run(task, &self.hub, cancelled).map(Ok),
+            _ => downloads::run(task, &self.hub, cancelled).map(NativeOutcome::Answered),
         }
     }
 
@@ -235,9 +243,12 @@ impl Dispatcher {
                 }
             }
         }
-        inference.release_devices();
+        inference.make_way(task, candidate.as_ref(), delegate)?;
+        let version = delegate.hello().version.clone();
         let delegated = ask(delegate, task, node);
-        inference.learn_from(task, candidate, delegated.as_ref().ok(), delegate);
+        // After a self-update, the answer is another release's than the task was examined for.
+        let candidate = candidate.filter(|_| delegate.hello().version == version);
+        inference.learn_from(task, parity, candidate.as_ref(), delegated.as_ref().ok());
         Ok(delegated?.reply)
     }
 }

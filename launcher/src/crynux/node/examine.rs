@@ -23,7 +23,7 @@ use crate::web::status::StatusTracker;
 
 /// The delegate, as its greeting describes it.
 #[derive(Clone)]
-pub struct Stock {
+pub struct StockVersion {
     pub version: String,
     pub release: &'static Release,
 }
@@ -34,8 +34,8 @@ pub struct Candidate {
     pub work: Work,
     /// What the node is told if it succeeds.
     pub reply: Reply,
-    /// Set if the records decide its parity. Its tokens are not counted yet.
-    pub claim: Option<(Conditions, Agreement)>,
+    /// Set if the records decide its parity: its conditions, and what it would count for.
+    pub comparable: Option<(Conditions, Agreement)>,
     pub preparation: Duration,
 }
 
@@ -51,7 +51,7 @@ pub struct Examiner {
 }
 
 /// What is known of a task before the records are read.
-enum Finding {
+enum Comparability {
     Decided(Parity),
     Comparable(Box<Conditions>, Agreement),
 }
@@ -66,25 +66,25 @@ impl Examiner {
         &self,
         frame: &TaskFrame,
         machine: &Machine,
-        stock: Option<&Stock>,
+        stock: Option<&StockVersion>,
     ) -> Result<Candidate, TaskError> {
         let started = Instant::now();
-        let (work, reply, finding) = match &frame.kind {
+        let (work, reply, comparability) = match &frame.kind {
             TaskKind::Llm(task) => self.text(frame, task, machine, stock)?,
             TaskKind::Images(task) => self.images(frame, task, machine, stock)?,
             _ => {
                 return Err(TaskError::execution("only the stock worker takes tasks of this type"));
             }
         };
-        let (parity, claim) = match finding {
-            Finding::Decided(parity) => (parity, None),
-            Finding::Comparable(conditions, task) => {
+        let (parity, comparable) = match comparability {
+            Comparability::Decided(parity) => (parity, None),
+            Comparability::Comparable(conditions, task) => {
                 // They are read for each task, so that a new or withdrawn pass needs no restart.
                 let covered = Records::load(&self.options.records).covers_task(&conditions, &task);
                 (Parity::from_records(covered), Some((*conditions, task)))
             }
         };
-        Ok(Candidate { parity, work, reply, claim, preparation: started.elapsed() })
+        Ok(Candidate { parity, work, reply, comparable, preparation: started.elapsed() })
     }
 
     fn text(
@@ -92,8 +92,8 @@ impl Examiner {
         frame: &TaskFrame,
         Inference { args, files, .. }: &Inference,
         machine: &Machine,
-        stock: Option<&Stock>,
-    ) -> Result<(Work, Reply, Finding), TaskError> {
+        stock: Option<&StockVersion>,
+    ) -> Result<(Work, Reply, Comparability), TaskError> {
         let mut unknown_keys = Vec::new();
         let mut task = match stock {
             Some(stock) => {
@@ -114,9 +114,9 @@ impl Examiner {
             return Err(TaskError::execution(why));
         }
         let prepared = llm.prepare(&task)?;
-        let finding = match (llm.beyond_stock(&task), differs) {
-            (Some(why), _) => Finding::Decided(Parity::BeyondStock(why)),
-            (None, Some(why)) => Finding::Decided(Parity::Differs(why)),
+        let comparability = match (llm.beyond_stock(&task), differs) {
+            (Some(why), _) => Comparability::Decided(Parity::BeyondStock(why)),
+            (None, Some(why)) => Comparability::Decided(Parity::Differs(why)),
             (None, None) => self.compare_with(stock, machine, |context| {
                 let (job, conditions) =
                     (prepared.job(), Conditions::of_llm(key, &llm.base, context)?);
@@ -124,7 +124,7 @@ impl Examiner {
             }),
         };
         let reply = Reply::of_inference(frame, task.release, llm.base.model.plan().dtype);
-        Ok((Work::Text(opened.clone(), prepared.into()), reply, finding))
+        Ok((Work::Text(opened.clone(), prepared.into()), reply, comparability))
     }
 
     fn images(
@@ -132,8 +132,8 @@ impl Examiner {
         frame: &TaskFrame,
         Inference { args, .. }: &Inference,
         machine: &Machine,
-        stock: Option<&Stock>,
-    ) -> Result<(Work, Reply, Finding), TaskError> {
+        stock: Option<&StockVersion>,
+    ) -> Result<(Work, Reply, Comparability), TaskError> {
         let release = stock.map_or(&release::V3_5, |stock| stock.release);
         if !release.runs_unets {
             return Err(TaskError::execution(
@@ -145,7 +145,7 @@ impl Examiner {
         let pipeline = self.models.pipeline(&request, machine, &self.options)?;
         self.tracker.iter().for_each(|it| it.name_model(&pipeline.model, &request.spec.base));
         let prepared = pipeline.prepare(&request)?;
-        let finding = self.compare_with(stock, machine, |context| {
+        let comparability = self.compare_with(stock, machine, |context| {
             let conditions = Conditions::of_pipeline(&pipeline, context)?;
             Ok((
                 conditions,
@@ -154,31 +154,31 @@ impl Examiner {
             ))
         });
         let reply = Reply::of_inference(frame, release, request.spec.dtype);
-        Ok((Work::Images(request.into(), prepared.into()), reply, finding))
+        Ok((Work::Images(request.into(), prepared.into()), reply, comparability))
     }
 
     fn compare_with(
         &self,
-        stock: Option<&Stock>,
+        stock: Option<&StockVersion>,
         machine: &Machine,
         describe: impl FnOnce(RunContext) -> Result<(Conditions, Sha256, Features), UnreadableFile>,
-    ) -> Finding {
-        let Some(Stock { version, .. }) = stock else {
-            return Finding::Decided(Parity::Unverified("--unverified is given".into()));
+    ) -> Comparability {
+        let Some(StockVersion { version, .. }) = stock else {
+            return Comparability::Decided(Parity::Unverified("--unverified is given".into()));
         };
         let NodeOptions { plan, engine, .. } = &self.options;
         match describe(RunContext { machine, plan, engine, stock_version: version }) {
             Ok((conditions, identity, features)) => {
                 let task = format!("{:x}", identity.finalize());
-                Finding::Comparable(conditions.into(), Agreement { task, tokens: 0, features })
+                Comparability::Comparable(conditions.into(), Agreement::new(task, features))
             }
-            Err(unreadable) => Finding::Decided(Parity::Unverified(unreadable.to_string())),
+            Err(unreadable) => Comparability::Decided(Parity::Unverified(unreadable.to_string())),
         }
     }
 }
 
 /// The described release drops such a key, but a patched worker may well obey it.
-fn refuse_unknown_keys(keys: &[String], stock: Option<&Stock>) -> Result<(), TaskError> {
+fn refuse_unknown_keys(keys: &[String], stock: Option<&StockVersion>) -> Result<(), TaskError> {
     match keys.first().filter(|_| stock.is_some()) {
         Some(key) => Err(TaskError::execution(format_args!("the key {key:.80} is not known"))),
         None => Ok(()),

@@ -4,9 +4,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::devices::Devices;
-use super::examine::{Candidate, Examiner, Stock};
+use super::examine::{Candidate, Examiner, StockVersion};
 use super::native::{self, Answer, Context, Output};
-use super::replay::{Replayer, Sides};
+use super::placement::{Placement, Run};
+use super::replay::{Answered, IdleWorker, Replayer, StockText};
 use super::route::Parity;
 use super::statistics::{Side, Statistics};
 use super::status_page::StatusPage;
@@ -14,7 +15,7 @@ use super::{NodeOptions, results};
 use crate::crynux::delegate::Delegate;
 use crate::crynux::task::TaskError;
 use crate::crynux::verify::{Records, Tally};
-use crate::crynux::wire::{Reply, TaskFrame};
+use crate::crynux::wire::{Outcome, Reply, TaskFrame};
 use crate::web::status::{Routing, TaskRecorder};
 
 /// The log has a summary after this many tasks.
@@ -28,9 +29,16 @@ pub struct Delegated {
     pub was_empty: bool,
 }
 
+pub enum NativeOutcome {
+    Answered(Reply),
+    /// The task belongs with the delegate after all.
+    HandedOver(Parity),
+}
+
 pub struct InferenceWorker {
     examiner: Arc<Examiner>,
     devices: Devices,
+    placement: Placement,
     replayer: Replayer,
     statistics: Statistics,
     status_page: Option<StatusPage>,
@@ -45,6 +53,7 @@ impl InferenceWorker {
         let tracker = status_page.as_ref().map(|page| page.tracker.clone());
         tracker.iter().for_each(|tracker| devices.show_on(tracker.clone()));
         let worker = Self {
+            placement: Placement::new(options.replay.max_cold_start),
             replayer: Replayer::new(&options),
             examiner: Examiner::new(options, tracker).into(),
             devices,
@@ -67,22 +76,28 @@ impl InferenceWorker {
 
     pub fn release_devices(&mut self) {
         self.devices.release();
-        self.replayer.on_released();
     }
 
     /// The delegate may load something that we know nothing of.
     pub fn give_way(&mut self) {
-        self.release_devices();
-        self.replayer.on_unknown_work();
+        self.devices.release();
+        self.placement.delegate.on_unknown_work();
+    }
+
+    pub fn expire_kept_tasks(&mut self) {
+        if self.replayer.expire() {
+            self.publish();
+        }
     }
 
     pub fn begin(&mut self, task: &TaskFrame) {
-        self.replayer.on_task_start();
+        self.placement.on_task_start();
         self.model = task.model_name();
         self.entry = self.status_page.as_ref().map(|page| page.begin(task, &self.model));
     }
 
     pub fn end(&mut self) -> Option<TaskRecorder> {
+        self.placement.on_task_end();
         self.replayer.on_task_end();
         self.entry.take()
     }
@@ -91,7 +106,7 @@ impl InferenceWorker {
         &mut self,
         task: &TaskFrame,
         delegate: Option<&Delegate>,
-        stock: Option<&Stock>,
+        stock: Option<&StockVersion>,
     ) -> Result<Candidate, TaskError> {
         if let Some(halt) = self.devices.halt().filter(|_| delegate.is_some()) {
             return Err(TaskError::execution(format_args!("the engine has halted: {halt}")));
@@ -100,32 +115,29 @@ impl InferenceWorker {
         self.examiner.examine(task, self.devices.roomiest()?, stock)
     }
 
-    /// The inner error is why the task belongs with the delegate after all.
     pub fn run(
         &mut self,
         task: &TaskFrame,
         candidate: &mut Candidate,
         delegate: Option<&mut Delegate>,
         cancelled: &dyn Fn() -> bool,
-    ) -> Result<Result<Reply, Parity>, TaskError> {
-        // Taking turns with one model would have both sides load it again and again.
-        let may_unload_delegate =
-            !self.replayer.delegate_holds(task) || self.statistics.is_mostly_covered(&self.model);
+    ) -> Result<NativeOutcome, TaskError> {
+        let may_unload_delegate = self.placement.may_unload_for_task(task);
         let context =
             Context { devices: &mut self.devices, delegate, may_unload_delegate, cancelled };
         let Some(Answer { output, features, loading, running }) = native::run(candidate, context)?
         else {
-            return Ok(Err(Parity::LoadedOnDelegate));
+            return Ok(NativeOutcome::HandedOver(Parity::LoadedOnDelegate));
         };
         let mut speed_up = None;
-        if let Some((conditions, agreement)) = &mut candidate.claim {
+        if let Some((conditions, agreement)) = &mut candidate.comparable {
             let records = Records::load(&self.examiner.options.records);
             agreement.features = features;
             if let uncovered @ Err(_) = records.covers_task(conditions, agreement) {
-                return Ok(Err(Parity::from_records(uncovered)));
+                return Ok(NativeOutcome::HandedOver(Parity::from_records(uncovered)));
             }
             speed_up = records.tally(conditions).and_then(Tally::speed_up);
-            self.replayer.on_native_task(conditions, candidate.work.model(), loading);
+            self.placement.on_native_task(conditions, candidate.work.model(), loading);
         }
         let folder = task.output_dir.as_deref().expect("an examined task has a folder");
         match output {
@@ -133,55 +145,92 @@ impl InferenceWorker {
                 results::write(folder, &result.to_json())?;
                 if let Some(entry) = &self.entry {
                     entry.prompt_tokens(result.usage.prompt_tokens);
-                    completion
-                        .token_times
-                        .iter()
-                        .for_each(|&at| entry.tokens_at(completion.rows.len(), at));
+                    let rows = completion.rows.len();
+                    completion.token_times.iter().for_each(|&time| entry.tokens_at(rows, time));
                 }
             }
             Output::Images(images) => results::write_images(folder, &images)?,
         }
         self.count(Side::Native { time: running, speed_up });
-        Ok(Ok(candidate.reply.clone()))
+        Ok(NativeOutcome::Answered(candidate.reply.clone()))
     }
 
     pub fn count_delegated(&mut self, parity: &Parity) {
         self.entry.iter().for_each(TaskRecorder::delegated);
-        let is_covered = *parity == Parity::LoadedOnDelegate;
-        self.count(Side::Delegate { reason: parity.summary(), is_covered });
+        self.count(Side::Delegate { reason: parity.summary() });
     }
 
     pub fn count_passed_on(&mut self, task: &TaskFrame, reason: String) {
         self.model = task.model_name();
-        self.count(Side::Delegate { reason, is_covered: false });
+        self.count(Side::Delegate { reason });
+    }
+
+    /// Gives the delegate all the memory, and no model whose files have changed since it was loaded.
+    pub fn make_way(
+        &mut self,
+        task: &TaskFrame,
+        candidate: Option<&Candidate>,
+        delegate: &mut Delegate,
+    ) -> Result<(), TaskError> {
+        self.devices.release();
+        self.placement.on_delegated_task();
+        if files(candidate)
+            .is_some_and(|files| self.placement.delegate.holds_other_files(task, files))
+        {
+            delegate.unload().map_err(TaskError::execution)?;
+        }
+        Ok(())
     }
 
     /// `delegated` is `None` if the delegate gave no answer.
     pub fn learn_from(
         &mut self,
         task: &TaskFrame,
-        candidate: Option<Candidate>,
+        parity: &Parity,
+        candidate: Option<&Candidate>,
         delegated: Option<&Delegated>,
-        delegate: &Delegate,
     ) {
-        self.replayer.on_delegated_task(task, candidate, delegated, &delegate.hello().version);
+        let Self { placement, replayer, devices, .. } = self;
+        if let Some((candidate, Delegated { reply, .. })) = candidate.zip(delegated)
+            && replayer.judge_reply(candidate, reply, devices)
+        {
+            candidate.comparable.iter().for_each(|it| placement.on_difference(&it.0));
+        }
+        match delegated.filter(|it| it.reply.outcome == Outcome::Success) {
+            Some(&Delegated { time, was_empty, .. }) => {
+                let text = StockText::read(task);
+                let tokens = text.as_ref().map_or(0, |text| text.tokens);
+                let is_covered = *parity == Parity::LoadedOnDelegate;
+                let run = Run { time, tokens, was_empty, is_covered };
+                let observation = placement.delegate.on_success(task, files(candidate), run);
+                if let Some(candidate) = candidate {
+                    replayer.on_success(Answered { task, candidate, time, text, observation });
+                }
+            }
+            None => placement.delegate.on_failure(task),
+        }
         self.publish();
     }
 
-    pub fn replay(
+    /// Replays kept tasks until none may run, or a real task comes.
+    pub fn use_idle_time(
         &mut self,
         delegate: &mut Delegate,
-        stock: &Stock,
+        stock: &StockVersion,
         interrupted: &dyn Fn() -> bool,
     ) {
-        let Self { examiner, devices, replayer, .. } = self;
-        if replayer.use_idle_time(Sides { examiner, devices, delegate, stock }, interrupted) {
+        while !interrupted() && self.devices.halt().is_none() {
+            let Self { examiner, devices, placement, replayer, .. } = self;
+            let mut worker = IdleWorker { examiner, devices, placement, delegate, stock };
+            if !replayer.use_idle_time(&mut worker, interrupted) {
+                return placement.prepare_for_next_task(devices, delegate);
+            }
             self.publish();
         }
     }
 
     pub fn stop_replaying(&mut self) {
-        self.release_devices();
+        self.devices.release();
         self.replayer.stop();
     }
 
@@ -200,4 +249,8 @@ impl InferenceWorker {
     fn publish(&self) {
         self.status_page.iter().for_each(|page| page.tracker.set_routing(self.summary()));
     }
+}
+
+fn files(candidate: Option<&Candidate>) -> Option<&str> {
+    Some(&candidate?.comparable.as_ref()?.0.files)
 }

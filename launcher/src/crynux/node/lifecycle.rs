@@ -25,14 +25,12 @@ use crate::web::http::Access;
 const NODE_TIMEOUT: Duration = Duration::from_secs(120);
 const MIN_BACKOFF: Duration = Duration::from_millis(50);
 const MAX_BACKOFF: Duration = Duration::from_secs(2);
+/// About a second's worth. A task with a deadline goes to the delegate rather than wait for more.
+const MAX_HASHED_BYTES: u64 = 1 << 30;
 const UNREGISTER_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Debug, thiserror::Error)]
 pub enum NodeError {
-    #[error(
-        "invariant numerics give different results from the stock worker's, so no node may use them"
-    )]
-    Invariant,
     #[error("cannot write the pid file {path}: {1}", path = .0.display())]
     PidFile(PathBuf, io::Error),
     #[error(transparent)]
@@ -91,9 +89,6 @@ pub fn before_exit() {
 
 /// Works for the node until a signal ends the process, or the node is gone.
 pub fn serve(settings: &Settings, mut options: NodeOptions) -> Result<Infallible, NodeError> {
-    if !options.plan.numerics().matches_transformers() {
-        return Err(NodeError::Invariant);
-    }
     apply_settings(settings, &mut options);
     let worker_url = settings.worker_url.as_ref().filter(|_| settings.role == Role::Inference);
     let cleanup = CLEANUP.get_or_init(|| Cleanup {
@@ -121,6 +116,11 @@ fn apply_settings(settings: &Settings, options: &mut NodeOptions) {
     let cache_dir = settings.cache_dir.clone().or(hub.cache_dir.take());
     hub.cache_dir = Some(cache_dir.unwrap_or("models/huggingface".into()));
     hub.offline |= settings.role == Role::Inference;
+    hub.hash_later_above = options
+        .delegate
+        .as_ref()
+        .filter(|_| settings.role == Role::Inference)
+        .map(|_| MAX_HASHED_BYTES);
     hub.proxy = settings.proxy.clone();
     if let Some(file) = Settings::ignored_file() {
         tracing::warn!("{} is ignored: settings come from the cw_ variables", file.display());

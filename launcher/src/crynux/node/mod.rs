@@ -3,7 +3,8 @@
 //!
 //! [`session`] receives a task, [`examine`] prepares it and looks it up in the records, [`route`]
 //! chooses a side, and [`dispatch`] runs it there. Between tasks, [`replay`] repeats the delegate's
-//! tasks natively, which is how a model earns its pass.
+//! tasks natively, which is how a model earns its pass. [`placement`] decides when either may unload
+//! a model.
 
 mod devices;
 mod dispatch;
@@ -13,6 +14,7 @@ mod inference;
 mod lifecycle;
 mod native;
 mod open_models;
+mod placement;
 mod relay;
 mod replay;
 mod results;

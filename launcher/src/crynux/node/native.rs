@@ -85,7 +85,7 @@ pub fn run(candidate: &Candidate, context: Context) -> Result<Option<Answer>, Ta
     let (output, features) = match (work, generated) {
         (Work::Text(opened, prepared), Generated::Tokens(completion)) => {
             let result = opened.1.result(prepared, &completion)?;
-            let features = candidate.claim.as_ref().map(|(_, task)| task.features.clone());
+            let features = candidate.comparable.as_ref().map(|(_, task)| task.features.clone());
             let features = features.unwrap_or_default().ending_in(&result);
             (Output::Text(result, completion), features)
         }

@@ -65,7 +65,7 @@ impl fmt::Display for Parity {
         match self {
             Self::Verified => f.write_str("a verification covers it"),
             Self::LoadedOnDelegate => f.write_str(
-                "the stock worker has this model loaded, and most of its latest tasks need it there",
+                "the stock worker has this model loaded, and a recent task has needed it there",
             ),
             Self::Download => f.write_str("it downloads a language model"),
             Self::Unverified(why) => f.write_str(why),

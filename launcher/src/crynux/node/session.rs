@@ -34,8 +34,8 @@ pub enum SessionEnd {
 
 enum Incoming {
     Task(TaskFrame),
-    /// A task that we cannot read, which may need the devices.
-    UnknownTask(Frame),
+    /// A task that we cannot read, which may need the devices. Its id is empty if it shows none.
+    UnknownTask(Frame, String),
     /// Any other frame. It may be about the running task, so it does not wait for its end.
     Message(Frame),
 }
@@ -91,20 +91,22 @@ impl Session {
         if let Some(why) = self.lost.get() {
             return Err(SessionEnd::Lost(why.clone()));
         }
-        match self.next(dispatcher.poll_interval()) {
-            Some(Incoming::Task(task)) => match dispatcher.relays_everything(self) {
-                true => dispatcher.pass_on_task(&task, self)?,
-                false => self.run_and_reply(&task, dispatcher),
-            },
-            Some(Incoming::UnknownTask(frame)) => dispatcher.pass_on(frame, true, self)?,
-            Some(Incoming::Message(frame)) => dispatcher.pass_on(frame, false, self)?,
-            None if dispatcher.has_dropped_work(self) => return Err(SessionEnd::Dropped),
+        let incoming = self.next(dispatcher.poll_interval());
+        dispatcher.poll(self);
+        match incoming {
+            Some(Incoming::Task(task)) if dispatcher.relays_everything() => {
+                dispatcher.pass_on_task(&task, self)?;
+            }
+            Some(Incoming::Task(task)) => self.run_and_reply(&task, dispatcher),
+            Some(Incoming::UnknownTask(frame, id)) => dispatcher.pass_on(frame, Some(&id), self)?,
+            Some(Incoming::Message(frame)) => dispatcher.pass_on(frame, None, self)?,
+            None if dispatcher.take_dropped_work() => return Err(SessionEnd::Dropped),
             // The node learns a version only from a new connection.
             None => match dispatcher.hello().version {
                 version if version != self.hello.version => {
                     return Err(SessionEnd::NewVersion(version));
                 }
-                _ => dispatcher.use_idle_time(&|| self.is_cancelled() || self.has_task_waiting()),
+                _ => dispatcher.use_idle_time(&|| self.is_cancelled() || self.has_frame_waiting()),
             },
         }
         Ok(())
@@ -122,7 +124,7 @@ impl Session {
         })
     }
 
-    fn has_task_waiting(&self) -> bool {
+    fn has_frame_waiting(&self) -> bool {
         let mut waiting = self.waiting.borrow_mut();
         waiting.extend(self.frames.try_iter());
         !waiting.is_empty()
@@ -194,8 +196,10 @@ fn read_frames(
         let incoming = match task {
             Ok(task) => Incoming::Task(task),
             Err(unreadable) if !has_delegate => return Err(unreadable),
-            Err(_) if holds_task(&frame) => Incoming::UnknownTask(frame),
-            Err(_) => Incoming::Message(frame),
+            Err(_) => match task_id(&frame) {
+                Some(id) => Incoming::UnknownTask(frame, id),
+                None => Incoming::Message(frame),
+            },
         };
         if frames.send(incoming).is_err() {
             return Ok(());
@@ -203,7 +207,8 @@ fn read_frames(
     }
 }
 
-fn holds_task(frame: &Frame) -> bool {
-    let fields = serde_json::from_str::<Value>(frame.to_text().unwrap_or_default());
-    fields.is_ok_and(|fields| fields.get("task").is_some())
+/// `None` if the frame holds no task.
+fn task_id(frame: &Frame) -> Option<String> {
+    let fields: Value = serde_json::from_str(frame.to_text().ok()?).ok()?;
+    Some(fields.get("task")?["task_id"].as_str().unwrap_or_default().into())
 }

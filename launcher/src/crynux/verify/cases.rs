@@ -89,7 +89,11 @@ pub(super) fn built_in(key: &ModelKey, llm: &StockLlm) -> Result<Vec<TestCase>, 
     let penalised = json!({"do_sample": false, "num_beams": 1, "repetition_penalty": 1.3});
     let tasks = [
         ("model's defaults", json!({"messages": story()}), json!({})),
-        ("greedy", json!({"messages": conversation()}), greedy()),
+        (
+            "greedy",
+            json!({"messages": conversation(), "template_args": {"enable_thinking": true}}),
+            greedy(),
+        ),
         ("penalty", json!({"messages": story()}), penalised),
         (
             "sampled",

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::crynux::task::{LlmResult, LlmTask, Message, image_formats};
 use crate::imagegen::{ImageRequest, PreparedImageTask};
+use crate::text::prompt::Json;
 
 /// From about here, attention and matmuls use other kernels.
 pub(super) const LONG_PROMPT_TOKENS: usize = 512;
@@ -15,6 +16,11 @@ pub(super) const LONG_PROMPT_TOKENS: usize = 512;
 const SHORT_ANSWER_TOKENS: usize = 16;
 /// Past this, a vision tower's matmuls may use other kernels.
 const SMALL_PIXELS: usize = 512 * 512;
+/// Another class, so that a pass on a page of text does not stand for a book.
+const VERY_LONG_PROMPT_TOKENS: usize = 4096;
+/// A temperature or a probability mass below this leaves the draw little to decide.
+const NARROW: f64 = 0.3;
+const STOP_STRING_MET: &str = "ending at a stop string";
 const LONG_ANSWER: &str = "long answer";
 /// Rounding adds up over a schedule, so each scheduler must be compared past each of these.
 const STEP_CLASSES: [usize; 3] = [10, 25, 50];
@@ -47,12 +53,18 @@ impl Features {
         let SamplingFilters { temperature, top_k, top_p, min_p, typical_p } =
             draw.unwrap_or_default();
         let pictures = images.iter().flat_map(|images| &images.pictures);
-        let has_beams = beams.is_some();
+        let masses = [temperature, top_p, typical_p, min_p.map(|share| 1.0 - share)];
+        let is_narrow = top_k == Some(1) || masses.into_iter().flatten().any(|it| it < NARROW);
+        let method = match (beams, draw) {
+            (None, None) => "greedy",
+            (None, Some(_)) if is_narrow => "nearly greedy sampling",
+            (None, Some(_)) => "sampling",
+            (Some(_), None) => "beams",
+            (Some(_), Some(_)) => "sampled beams",
+        };
+        let mut stop_strings = task.generation_config.stop_strings.iter().flatten();
         let features = [
-            ("greedy", !has_beams && draw.is_none()),
-            ("sampling", !has_beams && draw.is_some()),
-            ("beams", has_beams && draw.is_none()),
-            ("sampled beams", has_beams && draw.is_some()),
+            (method, true),
             ("several sequences", beams.map_or(*rows, |beams| beams.answers) > 1),
             ("temperature", temperature.is_some()),
             ("top_k", top_k.is_some()),
@@ -61,7 +73,9 @@ impl Features {
             ("typical_p", typical_p.is_some()),
             ("repetition_penalty", repetition_penalty.is_some()),
             ("stop_strings", task.generation_config.stop_strings.is_some()),
+            (STOP_STRING_MET, stop_strings.any(|string| !string.is_empty())),
             ("long prompt", prompt.len() >= LONG_PROMPT_TOKENS),
+            ("very long prompt", prompt.len() >= VERY_LONG_PROMPT_TOKENS),
             (LONG_ANSWER, *max_new_tokens > SHORT_ANSWER_TOKENS),
             ("tools", task.tools.as_ref().is_some_and(|tools| !tools.is_empty())),
             ("tool calls", task.messages.iter().any(is_tool_use)),
@@ -71,22 +85,20 @@ impl Features {
             ("long rotation", *uses_long_rope),
         ];
         let used = features.into_iter().filter_map(|(name, is_used)| is_used.then_some(name));
-        // Each argument can open another branch of the template.
-        let arguments = task.template_args.iter().map(|(name, _)| format!("template_args.{name}"));
+        let mut names = BTreeSet::from_iter(used.map(String::from));
+        // Each argument can open another branch of the template, and a switch opens one for each
+        // value. Other values are not named, since they may be private.
+        names.extend(task.template_args.iter().map(|(name, value)| match value {
+            Json::Bool(value) => format!("template_args.{name}={value}"),
+            Json::Null => format!("template_args.{name}=null"),
+            _ => format!("template_args.{name}"),
+        }));
+        names.extend(task.tool_choice.map(|choice| format!("tool_choice {choice}")));
         // Each has a decoder of its own, on both sides.
-        let formats = image_formats(task).into_iter().map(|name| format!("{name} images"));
+        names.extend(image_formats(task).into_iter().map(|name| format!("{name} images")));
         // The host has kernels and a random number generator of its own.
-        let on_host = features[..4].iter().filter(|(_, is_used)| *is_used && *on_host);
-        let choice = task.tool_choice.iter().map(|choice| format!("tool_choice {choice}"));
-        let on_host = on_host.map(|(method, _)| format!("{method} on the host"));
-        Self(
-            used.map(String::from)
-                .chain(arguments)
-                .chain(formats)
-                .chain(choice)
-                .chain(on_host)
-                .collect(),
-        )
+        names.extend(on_host.then(|| format!("{method} on the host")));
+        Self(names)
     }
 
     /// The features of an image task, whose UNet, VAE and LoRA are among the conditions.
@@ -133,13 +145,12 @@ impl Features {
         self
     }
 
-    /// Adds the rules that only the end of an answer brings out.
+    /// The features that a task really exercised, given how its answer ended.
     pub fn ending_in(mut self, result: &LlmResult) -> Self {
-        let endings = [
-            ("ending at a stop string", result.met_stop_string),
-            ("ending at another EOS token", result.ended_on_other_eos),
-        ];
-        self.0.extend(endings.into_iter().filter(|it| it.1).map(|(name, _)| name.into()));
+        if !result.met_stop_string {
+            self.0.remove(STOP_STRING_MET);
+        }
+        self.0.extend(result.ended_on_other_eos.then(|| "ending at another EOS token".into()));
         self
     }
 
@@ -182,6 +193,30 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+
+    #[test]
+    fn a_pass_does_not_reach_past_what_its_tasks_could_show() {
+        let features = |thinking: bool, draw: SamplingFilters, prompt_tokens| {
+            let task =
+                json!({"model": "a/b", "messages": [], "template_args": {"think": thinking}});
+            let mut job = Job::greedy(vec![1; prompt_tokens], 1);
+            job.sampling.draw = Some(draw);
+            Features::of(&LlmTask::parse(&task.to_string()).unwrap(), &job)
+        };
+        let broad =
+            SamplingFilters { top_k: Some(20), temperature: Some(0.7), ..Default::default() };
+        for narrow in [
+            SamplingFilters { top_k: Some(1), ..broad },
+            SamplingFilters { temperature: Some(0.01), ..broad },
+            SamplingFilters { min_p: Some(0.9), ..broad },
+        ] {
+            let uncovered = features(true, broad, 5000).without(&features(false, narrow, 600));
+            assert_eq!(
+                uncovered.to_string(),
+                "sampling, template_args.think=true, very long prompt"
+            );
+        }
+    }
 
     #[test]
     fn a_pass_on_one_image_format_does_not_cover_another() {

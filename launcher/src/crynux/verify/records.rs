@@ -240,7 +240,7 @@ impl Contents {
         tally.count(task, needed_tokens);
         let new = match earlier {
             Some(earlier) => tally.passed_features(needed_tokens).without(&earlier),
-            None if tally.tokens >= needed_tokens => tally.passed_features(needed_tokens),
+            None if tally.tokens() >= needed_tokens => tally.passed_features(needed_tokens),
             None => Features::default(),
         };
         if !new.is_empty() {

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::{Conditions, Features};
 
 const MAX_TASKS: usize = 128;
+const MAX_RESULTS: usize = 16;
 /// Tasks choose some of the names.
 const MAX_FEATURES: usize = 256;
 
@@ -15,6 +16,8 @@ const MAX_FEATURES: usize = 256;
 pub struct Agreement {
     /// A hash of all that decides the task's result.
     pub task: String,
+    /// The start of its result's hash.
+    pub result: String,
     /// How many tokens it generated.
     pub tokens: usize,
     pub features: Features,
@@ -30,15 +33,37 @@ pub struct Timing {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Tally {
     pub(super) conditions: Conditions,
-    pub tokens: usize,
-    features: BTreeMap<String, usize>,
+    all: Count,
+    features: BTreeMap<String, Count>,
     /// The latest tasks that were counted.
     tasks: Vec<String>,
     #[serde(flatten)]
     timing: Timing,
 }
 
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+struct Count {
+    tokens: usize,
+    /// The latest results that were counted. Tasks that differ in a setting of no effect share one.
+    results: Vec<String>,
+}
+
+impl Count {
+    fn add(&mut self, result: &String, tokens: usize) {
+        if !self.results.contains(result) {
+            self.tokens += tokens;
+            self.results.push(result.clone());
+            self.results.drain(..self.results.len().saturating_sub(MAX_RESULTS));
+        }
+    }
+}
+
 impl Agreement {
+    /// For a task that has not run yet.
+    pub fn new(task: String, features: Features) -> Self {
+        Self { task, result: String::new(), tokens: 0, features }
+    }
+
     /// An image counts for as much as one feature needs.
     pub fn tokens_of_images(images: usize, needed_tokens: usize) -> usize {
         images * needed_per_feature(needed_tokens)
@@ -47,8 +72,12 @@ impl Agreement {
 
 impl Tally {
     pub(super) fn new(conditions: Conditions) -> Self {
-        let (tokens, features, tasks, timing) = Default::default();
-        Self { conditions, tokens, features, tasks, timing }
+        let (all, features, tasks, timing) = Default::default();
+        Self { conditions, all, features, tasks, timing }
+    }
+
+    pub fn tokens(&self) -> usize {
+        self.all.tokens
     }
 
     /// How many times as fast as the stock worker we were.
@@ -72,10 +101,10 @@ impl Tally {
         }
         // A long answer may be a loop, in which no small error changes a token.
         let tokens = task.tokens.min(needed_tokens.div_ceil(2));
-        self.tokens += tokens;
+        self.all.add(&task.result, tokens);
         for name in task.features.names() {
             if self.features.len() < MAX_FEATURES || self.features.contains_key(name) {
-                *self.features.entry(name.into()).or_default() += tokens;
+                self.features.entry(name.into()).or_default().add(&task.result, tokens);
             }
         }
         self.tasks.push(task.task.clone());
@@ -83,7 +112,8 @@ impl Tally {
     }
 
     pub(super) fn passed_features(&self, needed_tokens: usize) -> Features {
-        let has_enough = |(_, tokens): &(_, &usize)| **tokens >= needed_per_feature(needed_tokens);
+        let has_enough =
+            |(_, count): &(_, &Count)| count.tokens >= needed_per_feature(needed_tokens);
         self.features.iter().filter(has_enough).map(|(name, _)| name.as_str()).collect()
     }
 }

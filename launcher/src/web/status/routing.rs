@@ -32,8 +32,8 @@ pub struct Verification {
     pub agreed_tokens: usize,
     pub needed_tokens: usize,
     pub kept_tasks: usize,
-    /// What it waits for.
-    pub state: String,
+    /// What holds it up, other than a lack of tasks.
+    pub obstacle: Option<String>,
 }
 
 impl Routing {
@@ -44,17 +44,19 @@ impl Routing {
 
 impl fmt::Display for Routing {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { tasks, native_tasks, speed_up, delegated, .. } = self;
+        let Self { tasks, native_tasks, speed_up, delegated, verifying } = self;
         let percent = 100.0 * self.native_share().unwrap_or(0.0);
         write!(f, "{native_tasks} of the last {tasks} tasks ran natively ({percent:.0}%)")?;
         if let Some(speed_up) = speed_up {
-            write!(f, ", {speed_up:.1} times as fast as the stock worker")?;
+            write!(f, ", {speed_up:.1} times as fast as the stock worker once loaded")?;
         }
-        delegated.iter().take(LOGGED_REASONS).try_for_each(
-            |DelegatedTasks { model, reason, tasks }| {
-                let model = if model.is_empty() { "no named model" } else { model };
-                write!(f, "; {tasks} of {} went to the delegate: {reason}", model.escape_debug())
-            },
-        )
+        for DelegatedTasks { model, reason, tasks } in delegated.iter().take(LOGGED_REASONS) {
+            let model = if model.is_empty() { "no named model" } else { model };
+            write!(f, "; {tasks} of {} went to the delegate: {reason}", model.escape_debug())?;
+        }
+        let held_up = verifying.iter().filter_map(|it| Some((&it.model, it.obstacle.as_ref()?)));
+        held_up
+            .take(LOGGED_REASONS)
+            .try_for_each(|(model, why)| write!(f, "; {model} waits: {why}"))
     }
 }

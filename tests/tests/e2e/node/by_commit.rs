@@ -96,6 +96,9 @@ fn a_download_reports_its_commits() {
 #[test]
 fn a_pass_holds_for_the_allocated_commit_and_for_each_way_to_end() {
     let (rig, hub) = (rig(), two_commits());
+    // Past 20 tokens, an answer soon meets an EOS token that is not the tokenizer's.
+    let endings = json!({"min_new_tokens": 20, "eos_token_id": Vec::from_iter(128..256)});
+    fs::write(hub.snapshot(MODEL).join("generation_config.json"), endings.to_string()).unwrap();
     let (mut launch, mut worker) = rig.start(hub.serving(rig.self_verifying(1)));
     let plain = |prompt| task(prompt, json!({}));
     let first = run(&rig, &mut worker, "first", &plain("One"), COMMIT).unwrap();
@@ -115,9 +118,12 @@ fn a_pass_holds_for_the_allocated_commit_and_for_each_way_to_end() {
         Ok(&first)
     );
     wait_for_log(&mut launch, "now runs natively: stop_strings", 1);
-    // Only the native answer shows that it ends in a way that has not been compared.
     assert_ne!(run(&rig, &mut worker, "met", &stopping(&met), COMMIT).unwrap(), first);
     wait_for_log(&mut launch, "now runs natively: ending at a stop string", 1);
+    // Only the native answer shows that it ends in a way that has not been compared.
+    let longer = task("One", json!({"generation_config": {"max_new_tokens": 99}}));
+    assert!(run(&rig, &mut worker, "longer", &longer, COMMIT).unwrap().contains("\"stop\""));
+    wait_for_log(&mut launch, "now runs natively: ending at another EOS token", 1);
 
     assert_ne!(run(&rig, &mut worker, "other", &plain("One"), OTHER_COMMIT).unwrap(), first);
     let constrained = task("One", json!({"response_format": {"type": "json_object"}}));
@@ -128,11 +134,14 @@ fn a_pass_holds_for_the_allocated_commit_and_for_each_way_to_end() {
     ] {
         assert!(run(&rig, &mut worker, id, &task, COMMIT).unwrap_err().starts_with("stock: "));
     }
-    assert_eq!(rig.delegated(), ["first", "unmet", "met", "other", "constrained", "quantised"]);
+    assert_eq!(
+        rig.delegated(),
+        ["first", "unmet", "met", "longer", "other", "constrained", "quantised"]
+    );
     assert!(hub.web.requests().is_empty());
     let log = stop(launch);
     assert!(
-        log.contains("\"met\" runs natively") && log.contains(&format!("at {OTHER_COMMIT}")),
+        log.contains("\"longer\" runs natively") && log.contains(&format!("at {OTHER_COMMIT}")),
         "{log}"
     );
 }

@@ -49,15 +49,18 @@ fn only_what_is_verified_runs_here_and_the_delegate_has_the_devices_to_itself() 
     let rig = Rig::new();
     verify(&rig);
     let (mut launch, mut worker) = rig.start(rig.delegating("inference"));
-    let ranks = |launch: &_| named(launch, "crynux-rank").len();
     for (id, generation_config) in [
         ("sampled", json!({"max_new_tokens": 2, "do_sample": true})),
         ("stopped", json!({"max_new_tokens": 2, "stop_strings": ["."]})),
     ] {
-        rig.run(&mut worker, id, &task(generation_config)).unwrap();
-        assert_eq!(ranks(&launch), 0);
         assert_eq!(rig.run(&mut worker, "ours", &short_task()).as_ref(), Ok(&*SHORT_RESULT));
-        assert_eq!(ranks(&launch), 1);
+        let [rank] = named(&launch, "crynux-rank")[..] else { panic!("expected one rank") };
+        worker.send_inference(id, 1, &task(generation_config), &rig.output(id));
+        launch.wait_until(|_| rig.delegated().contains(&id.into()));
+        assert!(!launch.descendants().contains(&rank));
+        rig.result(&mut worker, id).unwrap();
+        // Our model fits beside the delegate's, and is loaded again before a task asks for it.
+        launch.wait_until(|launch| named(launch, "crynux-rank").len() == 1);
     }
     assert_eq!(rig.read("journal"), "started\ntask sampled\ntask stopped\n");
 

@@ -7,14 +7,12 @@ use crynux_protocol::failure::FailureKind;
 use crynux_tests::injection::{CARDS_FILE, Fault, Injection, Moment};
 use crynux_tests::stand_in_node::Worker;
 use crynux_tests::{Mode, Running, chat_task, launcher};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::rig::{Rig, named, stop, wait_for_log};
 use crate::stand_ins::{self, cards};
 
 const ALL: u32 = 24_000;
-/// The delegate's first task takes a second longer than the others.
-const SLOW_LOAD: &str = r#"[ -e "$0.loaded" ] || { touch "$0.loaded"; sleep 1; }"#;
 
 struct Machine {
     node: Rig,
@@ -54,12 +52,29 @@ impl Machine {
     /// Runs a task of four tokens, and says whether it ran natively.
     #[track_caller]
     fn run(&mut self, word: usize) -> bool {
-        let model = self.ours.path("");
-        let task =
-            chat_task(model.to_str().unwrap(), &format!("w{word}"), json!({"max_new_tokens": 4}));
+        self.run_with(word, json!({"max_new_tokens": 4}))
+    }
+
+    #[track_caller]
+    fn run_with(&mut self, word: usize, settings: Value) -> bool {
+        let task = chat_task(self.ours.path("").to_str().unwrap(), &format!("w{word}"), settings);
         let before = self.node.delegated().len();
         self.node.run(&mut self.worker, &word.to_string(), &task.to_string()).unwrap();
         self.node.delegated().len() == before
+    }
+
+    /// Sends tasks until only a long pause is lacking, however slow the machine, and then pauses.
+    fn run_until_verified(&mut self) {
+        for word in (10..60).cycle() {
+            let log = self.launch.stderr();
+            if log.contains("a longer pause") || log.contains("a model was unloaded") {
+                break;
+            }
+            self.run(word);
+            // An idle worker looks for replays four times a second.
+            thread::sleep(Duration::from_millis(300));
+        }
+        self.wait_for_log("now runs natively", 1);
     }
 
     /// Its ranks outlive all but an unloading.
@@ -92,32 +107,50 @@ fn a_real_task_ends_a_replay_and_finds_the_delegate_warm() {
 
 #[test]
 fn a_delegate_that_leaves_no_room_is_unloaded_only_once_that_pays_back() {
-    let mut machine = Machine::start(&[], 1, &format!("{SLOW_LOAD}; sleep 0.2"), &[]);
-    assert!(!machine.run(10) && !machine.run(11));
-    assert!(!machine.run(12));
-    machine.wait_for_log("would not pay back yet", 1);
-    assert!(machine.delegate_is_loaded() && machine.ours.journal()[0].is_empty());
-    // Enough is kept for a pass, so later prompts are not.
-    assert_eq!(machine.node.kept().len(), 2);
-
-    for word in 13..60 {
-        if machine.launch.stderr().contains("a longer pause") || machine.run(word) {
-            break;
-        }
-        // An idle worker looks for replays four times a second.
-        thread::sleep(Duration::from_millis(300));
-    }
-    machine.wait_for_log("now runs natively", 1);
+    let mut machine = Machine::start(&[], 1, "", &[]);
+    machine.run_until_verified();
     assert!(machine.run(9) && !machine.delegate_is_loaded());
-    assert_eq!(stop(machine.launch).matches("a model was unloaded").count(), 1);
+    let log = stop(machine.launch);
+    let (before, after) = log.split_once("a model was unloaded").unwrap();
+    // Two tasks are enough for a pass, and only later ones can show what it would gain.
+    assert!(before.contains("task \"12\" succeeded") && !before.contains("agrees with"), "{log}");
+    assert_eq!(after.matches("agrees with").count(), 2, "{log}");
+}
+
+#[test]
+fn the_two_sides_do_not_take_turns_with_one_model() {
+    let mut machine = Machine::start(&[], 1, "", &[]);
+    machine.run_until_verified();
+    for word in 1..4 {
+        assert!(!machine.run_with(word, json!({"max_new_tokens": 4, "unknown": 1})));
+        assert!(!machine.run(word));
+    }
+    assert!((20..60).cycle().any(|word| machine.run(word)));
+    assert!(stop(machine.launch).contains("a recent task has needed it there"));
 }
 
 #[test]
 fn a_delegate_that_loads_too_slowly_for_a_deadline_is_never_unloaded_for_a_replay() {
-    let mut machine = Machine::start(&[], 1, SLOW_LOAD, &["--max-cold-start", "0.1"]);
-    assert!((10..13).all(|word| !machine.run(word)));
-    machine.wait_for_log("--max-cold-start", 1);
+    let slow_load = r#"[ -e "$0.loaded" ] || { touch "$0.loaded"; sleep 2; }"#;
+    let mut machine = Machine::start(&[], 1, slow_load, &["--max-cold-start", "0.1"]);
+    assert!((10..19).all(|word| !machine.run(word)));
+    machine.wait_for_log("cannot be verified now", 1);
     assert!(machine.delegate_is_loaded() && machine.ours.journal()[0].is_empty());
+    // Enough is kept for a pass, so later prompts are not.
+    assert_eq!(machine.node.kept().len(), 2);
+    machine.run(19);
+    let log = stop(machine.launch);
+    let summary = log.lines().find(|line| line.contains("0 of the last 10 tasks")).unwrap();
+    assert!(summary.contains("--max-cold-start"), "{summary}");
+}
+
+#[test]
+fn a_delegate_that_holds_older_files_of_a_model_loads_them_again() {
+    let mut machine = Machine::start(&[], 1, "", &["--no-self-verify"]);
+    let connections = |machine: &Machine| machine.node.read("frames").matches("worker_id").count();
+    assert!(!machine.run(10) && !machine.run(11) && connections(&machine) == 1);
+    machine.ours.write("generation_config.json", "{}");
+    assert!(!machine.run(12) && connections(&machine) == 2);
     stop(machine.launch);
 }
 
@@ -126,8 +159,9 @@ fn ranks_that_fail_beside_the_delegate_halt_nothing_and_share_no_more() {
     let refusal = Fault::fail(FailureKind::Configuration, "the card is in exclusive mode");
     let mut machine =
         Machine::start(&[Injection::once(0, Moment::Open, refusal)], ALL / 2, "", &[]);
-    assert!(!machine.run(10));
+    assert!(!machine.run(1));
     machine.wait_for_log("from now on the delegate is unloaded before a native task", 1);
-    assert!(!machine.run(11));
-    assert!(!stop(machine.launch).contains("goes to the delegate: the engine has halted"));
+    machine.run_until_verified();
+    assert!(machine.run(9) && !machine.delegate_is_loaded());
+    stop(machine.launch);
 }

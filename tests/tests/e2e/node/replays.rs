@@ -1,13 +1,13 @@
 //! Self-verification, with a tiny model on real ranks.
 
-use std::fs;
+use std::fs::{self, File};
 use std::os::unix::fs::PermissionsExt;
+use std::time::SystemTime;
 
 use crynux_tests::{Served, chat_task, launcher};
 use serde_json::{Value, json};
 
 use super::rig::{Rig, copy_endless, stop, wait_for_log};
-use crate::status_page::Browser;
 
 const TOKENS: usize = 20;
 const RELEASED: &str = include_str!("../../../fixtures/verified-0.1.0.json");
@@ -47,7 +47,6 @@ fn records(rig: &Rig) -> Value {
 }
 
 #[test]
-#[ignore = "needs Chromium"]
 fn tasks_start_with_the_delegate_and_become_native_with_the_same_bytes() {
     let rig = with_model();
     fs::write(rig.path("records.json"), RELEASED).unwrap();
@@ -81,13 +80,7 @@ fn tasks_start_with_the_delegate_and_become_native_with_the_same_bytes() {
     assert!(routing["speed_up"].as_f64() > Some(0.0), "{routing}");
     assert_eq!(routing["verifying"], json!([]));
     assert!(served.get("/metrics").text().contains("\ncrynux_launch_native_tasks_ratio 0.5\n"));
-    let mut browser = Browser::start();
-    browser.open(&served.url);
-    browser.wait_for("#routing", "4 of the last 8 tasks ran natively (50%), ");
-    browser.wait_for("#routing", "2 tasks This model has not passed verification");
-    browser.wait_for("#routing", "1 task The key <b>new</b> is not known");
-    browser.assert_no_markup();
-    browser.assert_fits_every_screen();
+    assert_eq!(routing["delegated"][0]["tasks"], 2);
     stop(served.launch);
 
     let (now, released) = (records(&rig), serde_json::from_str::<Value>(RELEASED).unwrap());
@@ -145,6 +138,11 @@ fn a_kept_task_is_private_and_is_replayed_after_a_restart() {
     assert!(fs::read_to_string(file).unwrap().contains("A secret"));
     assert_eq!(file.metadata().unwrap().permissions().mode() & 0o777, 0o600);
     let log = stop(first);
+    let stale = file.with_file_name("kept-task-stale.json");
+    fs::copy(file, &stale).unwrap();
+    File::open(&stale).unwrap().set_modified(SystemTime::UNIX_EPOCH).unwrap();
+    stop(rig.start(rig.alone("inference")).0);
+    assert_eq!(rig.kept(), [file.as_path()]);
 
     fs::write(rig.path("stuck.off"), "").unwrap();
     let (mut second, _worker) = rig.start(launch());
@@ -154,12 +152,20 @@ fn a_kept_task_is_private_and_is_replayed_after_a_restart() {
 }
 
 #[test]
-fn an_answer_in_a_reply_that_we_would_not_give_is_no_evidence() {
-    let rig = with_model();
-    fs::write(rig.path("extra"), r#"{"proof": "needed"}"#).unwrap();
-    let (launch, mut worker) = rig.start(rig.self_verifying(1));
-    worker.send_inference("proved", 1, &heartbeat("One", 1), &rig.output("proved"));
-    assert_eq!(worker.result("proved")["proof"], "needed");
-    assert!(rig.kept().is_empty());
-    assert!(stop(launch).contains("reply differs from ours in proof"));
+fn a_verdict_or_a_reply_that_we_would_not_give_is_a_difference() {
+    for (id, cause) in
+        [("proved", "differs from ours in proof"), ("rejected", "calls a task invalid")]
+    {
+        let rig = with_model();
+        fs::write(rig.path("extra"), r#"{"proof": "needed"}"#).unwrap();
+        if id == "rejected" {
+            rig.write_script("run", "echo Task args invalid >&2; exit 1");
+        }
+        let (launch, mut worker) = rig.start(rig.self_verifying(1));
+        worker.send_inference(id, 1, &heartbeat("One", 1), &rig.output(id));
+        assert_eq!(worker.result(id)["proof"], "needed");
+        assert!(rig.kept().is_empty());
+        assert_eq!(records(&rig)["differences"][0]["conditions"]["model"], "model");
+        assert!(stop(launch).contains(cause));
+    }
 }

@@ -3,9 +3,8 @@
 mod browser;
 mod cards;
 mod ranks;
+mod routing;
 mod try_it;
-
-pub use browser::Browser;
 
 /// It would run as markup, and is too long for a phone's line. It can be a folder's name.
 const HOSTILE: &str = "<img src=x onerror=alert(1)><b>\"'&amp;\

@@ -5,18 +5,21 @@ use std::sync::Arc;
 use super::kept::KeptTask;
 use crate::crynux::delegate::Delegate;
 use crate::crynux::node::devices::Devices;
-use crate::crynux::node::examine::{Examiner, Stock};
+use crate::crynux::node::examine::{Examiner, StockVersion};
 use crate::crynux::node::native::{self, Answer, Context, Output};
+use crate::crynux::node::placement::Placement;
 use crate::crynux::task::TaskError;
 use crate::crynux::verify::{Agreement, Score, Timing};
 use crate::crynux::wire::TaskFrame;
 use crate::util::cancel::spawn_unless;
 
-pub struct Sides<'a> {
+/// The parts of the worker that a replay borrows.
+pub struct IdleWorker<'a> {
     pub examiner: &'a Arc<Examiner>,
     pub devices: &'a mut Devices,
+    pub placement: &'a mut Placement,
     pub delegate: &'a mut Delegate,
-    pub stock: &'a Stock,
+    pub stock: &'a StockVersion,
 }
 
 pub enum Verdict {
@@ -29,7 +32,7 @@ pub enum Verdict {
 /// An error says nothing about the results. One follows an interruption too.
 pub fn replay(
     kept: &KeptTask,
-    Sides { examiner, devices, delegate, stock }: &mut Sides,
+    IdleWorker { examiner, devices, delegate, stock, .. }: &mut IdleWorker,
     may_unload_delegate: bool,
     interrupted: &dyn Fn() -> bool,
 ) -> Result<Verdict, TaskError> {
@@ -41,7 +44,7 @@ pub fn replay(
         let task = task.ok_or_else(|| TaskError::execution("its file cannot be read"))?;
         examiner.examine(&task, &machine, Some(&stock))
     })??;
-    match &candidate.claim {
+    match &candidate.comparable {
         Some((now, task))
             if *now == evidence.conditions && task.task == evidence.agreement.task => {}
         _ => return Err(TaskError::execution("its conditions or its prompt have changed since")),

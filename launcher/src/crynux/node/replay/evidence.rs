@@ -1,18 +1,18 @@
 //! Turns the delegate's answer to a task into evidence.
 
 use std::fs;
+use std::time::Duration;
 
 use serde_json::Value;
 
-use super::delegate_cache::Observation;
 use super::kept::Evidence;
 use crate::crynux::node::examine::{Candidate, Work};
-use crate::crynux::node::inference::Delegated;
-use crate::crynux::verify::{Agreement, Score};
+use crate::crynux::node::placement::Observation;
+use crate::crynux::verify::{Agreement, Conditions, Score};
 use crate::crynux::wire::TaskFrame;
 
-/// A prefill cannot be interrupted, so a replay must not start a long one.
-const MAX_PROMPT_TOKENS: usize = 8192;
+/// A native task waits for a replay's prefill, so that must not be long.
+const MAX_PROMPT_TOKENS: usize = 16_384;
 /// Tasks choose some of the names, which go into the records.
 const MAX_FEATURE_BYTES: usize = 4096;
 
@@ -33,24 +33,26 @@ impl StockText {
     }
 }
 
+/// A task that the delegate has run with success.
 pub struct Answered<'a> {
     pub task: &'a TaskFrame,
     pub candidate: &'a Candidate,
-    pub delegated: &'a Delegated,
+    pub time: Duration,
     pub text: Option<StockText>,
     pub observation: Observation,
 }
 
 impl Answered<'_> {
     /// The error says why a replay of it would prove nothing.
-    pub fn into_evidence(self, needed_tokens: usize) -> Result<Evidence, String> {
-        let Self { task, candidate, delegated, text, observation } = self;
-        let (conditions, claimed) = candidate.claim.clone().ok_or("it cannot be compared")?;
-        if let Some(field) = candidate.reply.differing_field(&delegated.reply) {
-            return Err(format!("the stock worker's reply differs from ours in {field:.80}"));
-        }
-        if claimed.features.names().map(str::len).sum::<usize>() > MAX_FEATURE_BYTES {
-            return Err("the latest task has too many arguments".into());
+    pub fn into_evidence(
+        self,
+        conditions: &Conditions,
+        agreement: &Agreement,
+        needed_tokens: usize,
+    ) -> Result<Evidence, String> {
+        let Self { task, candidate, time, text, observation } = self;
+        if agreement.features.names().map(str::len).sum::<usize>() > MAX_FEATURE_BYTES {
+            return Err("it has too many arguments".into());
         }
         let (score, tokens) = match (&candidate.work, &task.output_dir) {
             (Work::Text(_, prepared), _) if prepared.job().prompt.len() > MAX_PROMPT_TOKENS => {
@@ -66,13 +68,14 @@ impl Answered<'_> {
             _ => text.map(|it| (it.score, it.tokens)).ok_or("the stock worker left no 0.json")?,
         };
         if score.is_blank() {
-            return Err("the stock worker's latest images were black".into());
+            return Err("its images are black".into());
         }
+        let (task, features) = (agreement.task.clone(), agreement.features.clone().after(tokens));
         Ok(Evidence {
-            conditions,
-            agreement: Agreement { tokens, features: claimed.features.after(tokens), ..claimed },
+            conditions: conditions.clone(),
+            agreement: Agreement { task, result: format!("{score:.16}"), tokens, features },
             score,
-            stock_time: delegated.time,
+            stock_time: time,
             was_loaded: observation.was_loaded,
         })
     }

@@ -144,7 +144,7 @@ mod tests {
     fn add(kept: &mut KeptTasks, frame: &str) {
         let evidence = Evidence {
             conditions: Conditions::default(),
-            agreement: Agreement { task: "a".into(), tokens: 1, features: Default::default() },
+            agreement: Agreement::new("a".into(), Default::default()),
             score: Score::of_text(b""),
             stock_time: Duration::ZERO,
             was_loaded: true,

@@ -2,13 +2,12 @@
 //! natively while the node is idle. Enough agreement records a pass, and one difference ends it.
 
 mod attempt;
-mod delegate_cache;
 mod evidence;
 mod kept;
 mod options;
-mod policy;
 mod replayer;
 
-pub use attempt::Sides;
+pub use attempt::IdleWorker;
+pub use evidence::{Answered, StockText};
 pub use options::ReplayOptions;
 pub use replayer::Replayer;

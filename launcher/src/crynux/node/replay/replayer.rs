@@ -1,38 +1,30 @@
-//! Watches the real tasks, and keeps those whose replay is needed.
+//! Judges the delegate's answers to real tasks, and keeps the tasks whose replay is needed.
 
 mod idle;
 
 use std::path::PathBuf;
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::SystemTime;
 
-use super::delegate_cache::{DelegateCache, Run};
-use super::evidence::{Answered, StockText};
+use super::evidence::Answered;
 use super::kept::{KeptTask, KeptTasks};
-use super::options::ReplayOptions;
-use super::policy::{Demand, Pauses, Wait};
 use crate::crynux::node::NodeOptions;
+use crate::crynux::node::devices::Devices;
 use crate::crynux::node::examine::Candidate;
-use crate::crynux::node::inference::Delegated;
+use crate::crynux::node::placement::{Demand, Wait};
+use crate::crynux::task::TaskErrorKind;
 use crate::crynux::verify::{Conditions, Records, Uncovered};
-use crate::crynux::wire::{Outcome, TaskFrame};
-use crate::engine::PlannedModel;
+use crate::crynux::wire::{Outcome, Reply};
 use crate::web::status::Verification;
 
 const MAX_MODELS: usize = 16;
 
 pub struct Replayer {
-    options: ReplayOptions,
+    is_enabled: bool,
+    needed_tokens: usize,
     records: PathBuf,
     kept: KeptTasks,
     /// The models that are being verified, the most recently used first.
     models: Vec<Model>,
-    delegate_cache: DelegateCache,
-    pauses: Pauses,
-    /// Our model of the last real task, if that ran natively.
-    resident: Option<Resident>,
-    /// Set by a replay, to whether its model is likely to get the next task.
-    keeps_replayed_model: Option<bool>,
 }
 
 struct Model {
@@ -41,28 +33,21 @@ struct Model {
     agreed_tokens: usize,
     /// Whether it has been found not to fit beside the delegate's model, in this pause.
     lacks_room: bool,
-    state: String,
-}
-
-struct Resident {
-    conditions: Conditions,
-    model: Arc<PlannedModel>,
-    loading: Duration,
+    /// What holds it up, other than a lack of tasks.
+    obstacle: Option<String>,
 }
 
 impl Replayer {
     pub fn new(NodeOptions { replay, records, .. }: &NodeOptions) -> Self {
         let mut replayer = Self {
-            options: replay.clone(),
+            is_enabled: !replay.no_self_verify,
+            needed_tokens: replay.verify_tokens.get(),
             records: records.clone(),
             kept: KeptTasks::open(records.with_file_name("replays")),
             models: Vec::new(),
-            delegate_cache: DelegateCache::default(),
-            pauses: Pauses::new(Instant::now()),
-            resident: None,
-            keeps_replayed_model: None,
         };
         replayer.kept.remove(|_| replay.no_self_verify);
+        replayer.expire();
         for KeptTask { evidence, .. } in Vec::from_iter(replayer.kept.iter().cloned()) {
             replayer.model(&evidence.conditions);
         }
@@ -71,101 +56,93 @@ impl Replayer {
 
     /// For the rest of this process.
     pub fn stop(&mut self) {
-        (self.options.no_self_verify, self.models) = (true, Vec::new());
+        (self.is_enabled, self.models) = (false, Vec::new());
         self.kept.remove(|_| true);
     }
 
-    pub fn delegate_holds(&self, task: &TaskFrame) -> bool {
-        self.delegate_cache.holds(task)
+    /// Deletes the tasks that have been kept too long, and says whether there were any.
+    pub fn expire(&mut self) -> bool {
+        self.kept.expire(SystemTime::now())
     }
 
     pub fn progress(&self) -> Vec<Verification> {
-        let progress = |Model { conditions, agreed_tokens, state, .. }: &Model| Verification {
+        let progress = |Model { conditions, agreed_tokens, obstacle, .. }: &Model| Verification {
             model: conditions.model.clone(),
             agreed_tokens: *agreed_tokens,
-            needed_tokens: self.options.verify_tokens.get(),
+            needed_tokens: self.needed_tokens,
             kept_tasks: self.kept.under(conditions).count(),
-            state: state.clone(),
+            obstacle: obstacle.clone(),
         };
         self.models.iter().map(progress).collect()
     }
 
-    pub fn on_task_start(&mut self) {
-        self.pauses.end(Instant::now());
-        self.keeps_replayed_model = None;
-    }
-
     pub fn on_task_end(&mut self) {
-        self.pauses.start(Instant::now());
         self.models.iter_mut().for_each(|model| model.lacks_room = false);
     }
 
-    pub fn on_released(&mut self) {
-        self.resident = None;
-    }
-
-    pub fn on_unknown_work(&mut self) {
-        self.delegate_cache.on_unknown_work();
-    }
-
-    pub fn on_native_task(
+    /// Records a difference if the delegate's reply alone shows one, and says whether it does.
+    pub fn judge_reply(
         &mut self,
-        conditions: &Conditions,
-        model: &Arc<PlannedModel>,
-        loading: Duration,
-    ) {
-        let earlier = self.resident.take().filter(|it| it.conditions == *conditions);
-        let loading = earlier.map_or(loading, |it| it.loading.max(loading));
-        self.resident =
-            Some(Resident { conditions: conditions.clone(), model: model.clone(), loading });
+        candidate: &Candidate,
+        stock: &Reply,
+        devices: &mut Devices,
+    ) -> bool {
+        let Some((conditions, _)) = &candidate.comparable else { return false };
+        let how = match &stock.outcome {
+            Outcome::Error(traceback) => (traceback
+                .contains(&TaskErrorKind::ArgsInvalid.to_string()))
+            .then(|| "it calls a task invalid that we would run".into()),
+            _ => (candidate.reply.differing_field(stock))
+                .map(|field| format!("its reply differs from ours in {field:.80}")),
+        };
+        how.inspect(|how| self.on_difference(conditions, how, devices)).is_some()
     }
 
     /// Call it before the node hears of the result, after which it may delete the files.
-    pub fn on_delegated_task(
-        &mut self,
-        task: &TaskFrame,
-        candidate: Option<Candidate>,
-        delegated: Option<&Delegated>,
-        stock_version: &str,
-    ) {
-        let Some(delegated) = delegated.filter(|it| it.reply.outcome == Outcome::Success) else {
-            return self.delegate_cache.on_failure(task);
-        };
-        let (text, &Delegated { time, was_empty, .. }) = (StockText::read(task), delegated);
-        let run = Run { time, tokens: text.as_ref().map_or(0, |text| text.tokens), was_empty };
-        let observation = self.delegate_cache.on_success(task, run);
-
-        let Some(candidate) = candidate.as_ref().filter(|_| !self.options.no_self_verify) else {
+    pub fn on_success(&mut self, answered: Answered) {
+        let Answered { task, candidate, time, .. } = answered;
+        let Some((conditions, agreement)) =
+            candidate.comparable.as_ref().filter(|_| self.is_enabled)
+        else {
             return;
         };
-        let claim = candidate.claim.as_ref().filter(|(it, _)| it.stock_version == stock_version);
-        let Some((conditions, claimed)) = claim else { return };
-        let (records, needed_tokens) =
-            (Records::load(&self.records), self.options.verify_tokens.get());
+        let records = Records::load(&self.records);
         if let Ok(()) | Err(Uncovered::Records(_) | Uncovered::Differed(_)) =
-            records.covers_task(conditions, claimed)
+            records.covers_task(conditions, agreement)
         {
             return;
         }
         let kept = self.kept.under(conditions).map(|task| &task.evidence.agreement);
-        if records
-            .assuming(conditions, kept, needed_tokens)
-            .covers_task(conditions, claimed)
-            .is_ok()
-        {
+        let after_replays = records.assuming(conditions, kept, self.needed_tokens);
+        if after_replays.covers_task(conditions, agreement).is_ok() {
             return self.model(conditions).demand.on_missed_task(time);
         }
-        let answered = Answered { task, candidate, delegated, text, observation };
-        let kept = answered.into_evidence(needed_tokens).and_then(|evidence| {
-            self.kept
-                .add(evidence, task.frame())
-                .map_err(|error| format!("it cannot be written: {error}"))
-        });
+        let kept =
+            answered.into_evidence(conditions, agreement, self.needed_tokens).and_then(|it| {
+                self.kept
+                    .add(it, task.frame())
+                    .map_err(|error| format!("it cannot be written: {error}"))
+            });
         let model = self.model(conditions);
         if let Err(why) = kept {
             tracing::info!("task {:?} is not kept for a replay: {why}", task.id);
-            model.state = why;
+            model.obstacle = Some(format!("a task was not kept, since {why}"));
         }
+    }
+
+    fn on_difference(&mut self, conditions: &Conditions, how: &str, devices: &mut Devices) {
+        tracing::error!(
+            "{} stays with the stock worker, which has differed: {how}",
+            conditions.model
+        );
+        if let Err(error) = Records::add_difference(&self.records, conditions) {
+            // An earlier pass still stands. A kept task stays, to show it again after a restart.
+            tracing::error!("every task now goes to the delegate: {error}");
+            return devices.stop("a difference could not be recorded");
+        }
+        self.kept.remove(|task| task.evidence.conditions == *conditions);
+        self.models.retain(|model| model.conditions != *conditions);
+        devices.release();
     }
 
     /// Moves the model to the front.
@@ -174,12 +151,31 @@ impl Replayer {
         let new = || Model {
             conditions: conditions.clone(),
             demand: Demand::default(),
-            agreed_tokens: Records::load(&self.records).tally(conditions).map_or(0, |it| it.tokens),
+            agreed_tokens: Records::load(&self.records)
+                .tally(conditions)
+                .map_or(0, |it| it.tokens()),
             lacks_room: false,
-            state: Wait::Tasks.to_string(),
+            obstacle: None,
         };
         self.models.insert(0, known.unwrap_or_else(new));
         self.models.truncate(MAX_MODELS);
         &mut self.models[0]
+    }
+}
+
+impl Model {
+    /// Says whether that is news.
+    fn waits_for(&mut self, wait: Wait) -> bool {
+        let obstacle = (wait != Wait::Tasks).then(|| wait.to_string());
+        let is_news = obstacle.is_some() && self.obstacle != obstacle;
+        if is_news {
+            let name = &self.conditions.model;
+            match wait {
+                Wait::Deadline(_) => tracing::warn!("{name} cannot be verified now: {wait}"),
+                _ => tracing::info!("{name} is not verified yet: {wait}"),
+            }
+            self.obstacle = obstacle;
+        }
+        is_news
     }
 }

@@ -89,7 +89,13 @@ fn writers_at_the_same_time_lose_nothing() {
 }
 
 fn agreement(task: &str, tokens: usize, features: &[&str]) -> Agreement {
-    Agreement { task: task.into(), tokens, features: features.iter().copied().collect() }
+    // Tasks whose names start alike have one result.
+    Agreement {
+        task: task.into(),
+        result: task[..1].into(),
+        tokens,
+        features: features.iter().copied().collect(),
+    }
 }
 
 #[test]
@@ -101,7 +107,7 @@ fn a_model_passes_after_enough_tokens_of_several_tasks_and_each_feature_after_a_
         Records::add_agreement(&path, &model, &task, 100).unwrap().to_string()
     };
     // One answer counts for half at most, and once.
-    assert_eq!([agree("long", 8000, &["greedy"]), agree("long", 8000, &["greedy"])], ["", ""]);
+    assert_eq!(["long", "long", "long again"].map(|task| agree(task, 8000, &["greedy"])), [""; 3]);
     assert_eq!(agree("a", 24, &["greedy", "tools"]), "");
     assert_eq!(agree("b", 25, &["sampling"]), "");
     assert!(refusal(&path, &model, &["greedy"]).is_some());

@@ -17,8 +17,9 @@ export function showRouting(routing) {
 function share({ tasks, native_tasks: native, speed_up: speedUp }) {
   if (tasks === 0) return "No task yet.";
   const percent = integer((100 * native) / tasks);
-  const speed = speedUp === null ? "" : `, ${speedUp.toFixed(1)} times as fast as the stock worker`;
-  return `${integer(native)} of the last ${count(tasks, "task")} ran natively (${percent}%)${speed}.`;
+  const ran = `${integer(native)} of the last ${count(tasks, "task")} ran natively (${percent}%)`;
+  if (speedUp === null) return `${ran}.`;
+  return `${ran}, ${speedUp.toFixed(1)} times as fast as the stock worker once loaded.`;
 }
 
 const list = (heading, items) => (items.length ? [make("h2", heading), ...items] : []);
@@ -32,7 +33,9 @@ const item = (model, figures, note) =>
 
 const delegated = ({ model, tasks, reason }) => item(model, count(tasks, "task"), reason);
 
-function verifying({ model, agreed_tokens: agreed, needed_tokens: needed, kept_tasks: kept, state }) {
+function verifying(progress) {
+  const { model, agreed_tokens: agreed, needed_tokens: needed, kept_tasks: kept } = progress;
   const tokens = agreed < needed ? `${integer(agreed)} of ${integer(needed)}` : integer(agreed);
-  return item(model, `${tokens} tokens agree, ${count(kept, "task")} kept`, state);
+  const figures = `${tokens} tokens agree, ${count(kept, "task")} kept`;
+  return item(model, figures, progress.obstacle ?? "it needs more tasks, and pauses to replay them");
 }

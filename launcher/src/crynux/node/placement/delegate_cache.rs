@@ -23,6 +23,10 @@ struct Loaded {
     /// The task that loaded it.
     first: Run,
     warm_seconds_per_token: Option<f64>,
+    /// What its files were, if any of its tasks has told. Stock does not notice a change.
+    files: Option<String>,
+    /// Its time on the covered tasks since the last one that was not.
+    covered_time: Duration,
 }
 
 #[derive(Clone, Copy)]
@@ -31,6 +35,8 @@ pub struct Run {
     pub tokens: usize,
     /// Whether the worker had run no task since it connected.
     pub was_empty: bool,
+    /// Whether the task could have run natively.
+    pub is_covered: bool,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -41,8 +47,17 @@ pub struct Observation {
 }
 
 impl DelegateCache {
-    pub fn holds(&self, task: &TaskFrame) -> bool {
-        self.model.as_ref().is_some_and(|model| model.identity == identity(task))
+    fn holding(&self, task: &TaskFrame) -> Option<&Loaded> {
+        self.model.as_ref().filter(|model| model.identity == identity(task))
+    }
+
+    /// `None` if it does not hold the task's model.
+    pub fn covered_time(&self, task: &TaskFrame) -> Option<Duration> {
+        self.holding(task).map(|model| model.covered_time)
+    }
+
+    pub fn holds_other_files(&self, task: &TaskFrame, files: &str) -> bool {
+        self.holding(task).and_then(|model| model.files.as_ref()).is_some_and(|held| held != files)
     }
 
     /// How much longer the next task takes if the worker is unloaded. It errs on the long side.
@@ -55,25 +70,28 @@ impl DelegateCache {
         if first.was_empty { loading } else { loading + START_UP }
     }
 
-    pub fn on_success(&mut self, task: &TaskFrame, run: Run) -> Observation {
+    pub fn on_success(&mut self, task: &TaskFrame, files: Option<&str>, run: Run) -> Observation {
         if run.was_empty {
             *self = Self::default();
         }
-        let was_loaded = self.holds(task);
-        match &mut self.model {
-            Some(model) if was_loaded && run.tokens > 0 => {
-                let rate = run.time.as_secs_f64() / run.tokens as f64;
-                let fastest = model.warm_seconds_per_token.get_or_insert(rate);
-                *fastest = fastest.min(rate);
-            }
-            Some(_) if was_loaded => {}
-            model => {
-                *model = Some(Loaded {
-                    identity: identity(task),
-                    first: run,
-                    warm_seconds_per_token: None,
-                });
-            }
+        let identity = identity(task);
+        self.model.take_if(|model| model.identity != identity);
+        let was_loaded = self.model.is_some();
+        let (warm_seconds_per_token, covered_time) = Default::default();
+        let model = self.model.get_or_insert(Loaded {
+            identity,
+            first: run,
+            warm_seconds_per_token,
+            files: None,
+            covered_time,
+        });
+        model.files = model.files.take().or(files.map(String::from));
+        model.covered_time =
+            if run.is_covered { model.covered_time + run.time } else { Duration::ZERO };
+        if was_loaded && run.tokens > 0 {
+            let rate = run.time.as_secs_f64() / run.tokens as f64;
+            model.warm_seconds_per_token =
+                Some(model.warm_seconds_per_token.map_or(rate, |it| it.min(rate)));
         }
         match pipeline(task) {
             Some(pipeline) => {
@@ -104,7 +122,16 @@ fn arguments(task: &TaskFrame) -> Value {
 
 fn identity(task: &TaskFrame) -> Value {
     let (args, files) = (arguments(task), task.inference().map(|Inference { files, .. }| files));
-    let keys = ["model", "base_model", "dtype", "quantize_bits", "quantization_config", "lora"];
+    let keys = [
+        "model",
+        "base_model",
+        "dtype",
+        "quantize_bits",
+        "quantization_config",
+        "lora",
+        "unet",
+        "vae",
+    ];
     json!([keys.map(|key| &args[key]), files])
 }
 
@@ -129,35 +156,46 @@ mod tests {
     }
 
     fn run(seconds: u64, tokens: usize, was_empty: bool) -> Run {
-        Run { time: Duration::from_secs(seconds), tokens, was_empty }
+        Run { time: Duration::from_secs(seconds), tokens, was_empty, is_covered: false }
     }
 
     #[test]
     fn a_cold_start_is_the_first_tasks_time_less_what_its_tokens_take() {
         let mut cache = DelegateCache::default();
-        assert!(!cache.on_success(&llm("a/b"), run(120, 400, true)).was_loaded);
+        assert!(!cache.on_success(&llm("a/b"), None, run(120, 400, true)).was_loaded);
         assert_eq!(cache.cold_start().as_secs(), 120);
-        assert!(cache.on_success(&llm("a/b"), run(25, 100, false)).was_loaded);
-        cache.on_success(&llm("a/b"), run(2, 1, false));
+        assert!(cache.on_success(&llm("a/b"), None, run(25, 100, false)).was_loaded);
+        cache.on_success(&llm("a/b"), None, run(2, 1, false));
         assert_eq!(cache.cold_start().as_secs(), 20);
 
-        cache.on_success(&llm("a/c"), run(7, 100, false));
-        assert!(cache.holds(&llm("a/c")) && !cache.holds(&llm("a/b")));
+        cache.on_success(&llm("a/c"), None, run(7, 100, false));
+        assert!(cache.holding(&llm("a/c")).is_some() && cache.holding(&llm("a/b")).is_none());
         assert_eq!(cache.cold_start(), Duration::from_secs(7) + START_UP);
+    }
+
+    #[test]
+    fn an_uncovered_task_starts_the_covered_time_anew() {
+        let mut cache = DelegateCache::default();
+        let mut after = |is_covered| {
+            cache.on_success(&llm("a/b"), None, Run { is_covered, ..run(5, 1, false) });
+            cache.covered_time(&llm("a/b")).unwrap().as_secs()
+        };
+        assert_eq!([false, true, true, false, true].map(&mut after), [0, 5, 10, 0, 5]);
+        assert_eq!(cache.covered_time(&llm("a/c")), None);
     }
 
     #[test]
     fn an_image_from_a_pipeline_with_an_earlier_scheduler_is_not_the_tasks_own() {
         let mut cache = DelegateCache::default();
-        let mut is_own = |task| cache.on_success(&task, run(1, 0, false)).is_own_result;
+        let mut is_own = |task| cache.on_success(&task, None, run(1, 0, false)).is_own_result;
         let tasks = [("a", "dpm"), ("a", "dpm"), ("a", "lcm"), ("a", "dpm"), ("b", "lcm")];
         assert_eq!(tasks.map(|it| is_own(images(it.0, it.1))), [true, true, false, false, true]);
         assert!(is_own(llm("c")) && is_own(images("b", "dpm")));
 
         cache.on_failure(&images("a", "lcm"));
-        assert!(!cache.on_success(&images("a", "dpm"), run(1, 0, false)).is_own_result);
-        assert!(cache.on_success(&images("a", "dpm"), run(1, 0, true)).is_own_result);
+        assert!(!cache.on_success(&images("a", "dpm"), None, run(1, 0, false)).is_own_result);
+        assert!(cache.on_success(&images("a", "dpm"), None, run(1, 0, true)).is_own_result);
         cache.on_unknown_work();
-        assert!(!cache.on_success(&images("b", "dpm"), run(1, 0, false)).is_own_result);
+        assert!(!cache.on_success(&images("b", "dpm"), None, run(1, 0, false)).is_own_result);
     }
 }

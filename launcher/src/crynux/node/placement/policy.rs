@@ -1,7 +1,7 @@
-//! Decides whether a replay may unload a model that the next real task could need.
+//! The rules for unloading a model that the next real task could need.
 //!
-//! Each rule bounds one harm: a missed deadline, time that is never won back, and a replay that has
-//! no chance to finish.
+//! For a replay, each bounds one harm: a missed deadline, time that is never won back, and a replay
+//! that has no chance to finish.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -16,7 +16,7 @@ pub enum Wait {
     Tasks,
     #[error(
         "a replay has no room beside the loaded model, which would take about {} s to load again; \
-         it waits for another model to be loaded, or for verify or a higher --max-cold-start",
+         it waits for a lighter model, a restart of the node, verify, or a higher --max-cold-start",
         .0.as_secs()
     )]
     Deadline(Duration),
@@ -80,6 +80,12 @@ impl Pauses {
     }
 }
 
+/// Whether the stock worker has spent so long on tasks that could have been native, that waiting has
+/// lost as much as a cold start would.
+pub fn pays_back(missed: Duration, cold_start: Duration) -> bool {
+    missed >= cold_start.saturating_mul(PAYBACK)
+}
+
 pub struct Unloading {
     /// What a real task would lose by loading that model again.
     pub cold_start: Duration,
@@ -93,15 +99,13 @@ pub struct Unloading {
 impl Unloading {
     pub fn check(&self) -> Result<(), Wait> {
         let Self { cold_start, demand: Demand { missed, attempts }, .. } = *self;
-        // Waiting has then lost as much as the unloading can cost, and twice that after each try
-        // that brought no pass. So tries that keep failing cost an ever smaller share.
-        let paid_back =
-            cold_start.saturating_mul(PAYBACK.saturating_mul(2_u32.saturating_pow(attempts)));
+        // Doubling it after each try that brought no pass makes such tries cost an ever smaller share.
+        let at_stake = cold_start.saturating_mul(2_u32.saturating_pow(attempts));
         if missed.is_zero() {
             Err(Wait::Tasks)
         } else if cold_start > self.max_cold_start {
             Err(Wait::Deadline(cold_start))
-        } else if missed < paid_back {
+        } else if !pays_back(missed, at_stake) {
             Err(Wait::Payback)
         } else if self.expected_pause < cold_start + self.first_replay {
             Err(Wait::Pause)
