@@ -23,7 +23,7 @@ FILTERS = {
 }
 
 # What the network sends: its heartbeat, and API tasks with Qwen2.5's defaults.
-HEARTBEAT = {"do_sample": False, "repetition_penalty": 1.1}
+HEARTBEAT: Json = {"do_sample": False, "repetition_penalty": 1.1}
 QWEN_DEFAULTS = {
     "do_sample": True,
     "repetition_penalty": 1.05,

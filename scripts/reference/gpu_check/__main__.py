@@ -50,7 +50,11 @@ _UNTIMED: dict[str, Callable[[Harness], None]] = {
     "sanitizer": sanitizer.run,
 }
 # These need the whole card from their start.
-_ALONE: dict[str, Callable[[Harness], None]] = {"large": large.run, "images": images.run, "replays": replays.run}
+_ALONE: dict[str, Callable[[Harness], None]] = {
+    "large": large.run,
+    "images": images.run,
+    "replays": replays.run,
+}
 # The four between prepare beside other work, and are timed with the machine to themselves.
 _SECTIONS = [*_UNTIMED, "speed", "sampling-speed", "http", "peers", *_ALONE]
 # Each process takes a context's memory, and all at once would not fit a card of 80 GB. These wait

@@ -93,7 +93,9 @@ def _worker(harness: Harness) -> Iterator[_Worker]:
         # No pass, so that only a task that has itself agreed runs natively.
         arguments += [*plan, "--verify-tokens", "1000000", "--listen", "127.0.0.1:0"]
         product = replace(harness.product, wrapper=["env", *variables])
-        process = product.start([*arguments, "--records", folder / "records"], harness.logs / "node")
+        process = product.start(
+            [*arguments, "--records", folder / "records"], harness.logs / "node"
+        )
         try:
             connection = connections.get(timeout=harness.timeout)
 

@@ -63,7 +63,7 @@ pub fn replay(
         return Ok(Verdict::Different(difference));
     }
     let features = features.after(evidence.agreement.tokens);
-    let timing = evidence.was_loaded.then(|| Timing {
+    let timing = evidence.was_loaded.then_some(Timing {
         stock_seconds: evidence.stock_time.as_secs_f64(),
         native_seconds: running.as_secs_f64(),
     });

@@ -37,5 +37,9 @@ function verifying(progress) {
   const { model, agreed_tokens: agreed, needed_tokens: needed, kept_tasks: kept } = progress;
   const tokens = agreed < needed ? `${integer(agreed)} of ${integer(needed)}` : integer(agreed);
   const figures = `${tokens} tokens agree, ${count(kept, "task")} kept`;
-  return item(model, figures, progress.obstacle ?? "it needs more tasks, and pauses to replay them");
+  return item(
+    model,
+    figures,
+    progress.obstacle ?? "it needs more tasks, and pauses to replay them",
+  );
 }
