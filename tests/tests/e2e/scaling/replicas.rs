@@ -90,8 +90,16 @@ fn tasks_fail_only_if_no_group_can_load_their_model() {
     assert_eq!(results, quiet_results(), "{}", finished.stderr);
     assert_eq!((replicas_used(&rig.report()), rig.count("Load")[0]), (vec![1; 6], 1));
 
-    let rig = Rig::new(&[0, 1, 2].map(refusing));
-    assert_exit(&rig.stream(rig.on_cpu(Mode::DeviceMap).option("--replicas", "3")), 1, &["torn"]);
+    // The loads wait for the task, since one that came after their failure would try them again.
+    let stopped = |slot| Injection::always(slot, Moment::Load, Fault::Raise(libc::SIGSTOP));
+    let rig = Rig::new(&[[0, 1, 2].map(stopped), [0, 1, 2].map(refusing)].concat());
+    let mut launch = rig.streaming(rig.on_cpu(Mode::DeviceMap).option("--replicas", "3")).start();
+    launch.wait_until(|it| it.stderr().contains("1 CPU rank"));
+    launch.wait_until(|it| {
+        it.descendants().into_iter().for_each(|rank| rank.signal(libc::SIGCONT));
+        it.stderr().matches("cannot load the model").count() == 3
+    });
+    assert_exit(&launch.finish(), 1, &["torn"]);
     assert_eq!(rig.count("Load"), [1; 3]);
 }
 
