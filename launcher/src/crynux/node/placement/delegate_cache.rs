@@ -23,6 +23,7 @@ struct Loaded {
     /// The task that loaded it.
     first: Run,
     warm_seconds_per_token: Option<f64>,
+    longest_warm_time: Duration,
     /// What its files were, if any of its tasks has told. Stock does not notice a change.
     files: Option<String>,
     /// Its time on the covered tasks since the last one that was not.
@@ -62,11 +63,14 @@ impl DelegateCache {
 
     /// How much longer the next task takes if the worker is unloaded. It errs on the long side.
     pub fn cold_start(&self) -> Duration {
-        let Some(Loaded { first, warm_seconds_per_token, .. }) = &self.model else {
+        let Some(Loaded { first, warm_seconds_per_token, longest_warm_time, .. }) = &self.model
+        else {
             return START_UP;
         };
         let warm = warm_seconds_per_token.unwrap_or(0.0) * first.tokens as f64;
-        let loading = first.time.saturating_sub(Duration::from_secs_f64(warm));
+        // A short answer's time is mostly its prompt's, so its rate could hide the whole load.
+        let warm = Duration::from_secs_f64(warm).min(*longest_warm_time);
+        let loading = first.time.saturating_sub(warm);
         if first.was_empty { loading } else { loading + START_UP }
     }
 
@@ -77,11 +81,12 @@ impl DelegateCache {
         let identity = identity(task);
         self.model.take_if(|model| model.identity != identity);
         let was_loaded = self.model.is_some();
-        let (warm_seconds_per_token, covered_time) = Default::default();
+        let (warm_seconds_per_token, longest_warm_time, covered_time) = Default::default();
         let model = self.model.get_or_insert(Loaded {
             identity,
             first: run,
             warm_seconds_per_token,
+            longest_warm_time,
             files: None,
             covered_time,
         });
@@ -92,6 +97,7 @@ impl DelegateCache {
             let rate = run.time.as_secs_f64() / run.tokens as f64;
             model.warm_seconds_per_token =
                 Some(model.warm_seconds_per_token.map_or(rate, |it| it.min(rate)));
+            model.longest_warm_time = model.longest_warm_time.max(run.time);
         }
         match pipeline(task) {
             Some(pipeline) => {
@@ -164,7 +170,9 @@ mod tests {
         let mut cache = DelegateCache::default();
         assert!(!cache.on_success(&llm("a/b"), None, run(120, 400, true)).was_loaded);
         assert_eq!(cache.cold_start().as_secs(), 120);
-        assert!(cache.on_success(&llm("a/b"), None, run(25, 100, false)).was_loaded);
+        assert!(cache.on_success(&llm("a/b"), None, run(2, 1, false)).was_loaded);
+        assert_eq!(cache.cold_start().as_secs(), 118);
+        cache.on_success(&llm("a/b"), None, run(125, 500, false));
         cache.on_success(&llm("a/b"), None, run(2, 1, false));
         assert_eq!(cache.cold_start().as_secs(), 20);
 
