@@ -63,18 +63,24 @@ impl Machine {
         self.node.delegated().len() == before
     }
 
-    /// Sends tasks until only a long pause is lacking, however slow the machine, and then pauses.
+    /// Sends tasks while the replays lack them, and pauses otherwise, however slow the machine.
+    /// A task can meet a replay that has just begun, which then lacks tasks again.
     fn run_until_verified(&mut self) {
-        for word in (10..60).cycle() {
+        for word in (10..60).cycle().take(1000) {
             let log = self.launch.stderr();
-            if log.contains("a longer pause") || log.contains("a model was unloaded") {
-                break;
+            if log.contains("now runs natively") {
+                return;
             }
-            self.run(word);
+            let latest = |lines: &[&str]| lines.iter().filter_map(|it| log.rfind(it)).max();
+            if latest(&["a longer pause", "a model was unloaded", "agrees with"])
+                <= latest(&["was interrupted", "would not pay back"])
+            {
+                self.run(word);
+            }
             // An idle worker looks for replays four times a second.
             thread::sleep(Duration::from_millis(300));
         }
-        self.wait_for_log("now runs natively", 1);
+        panic!("it was never verified:\n{}", self.launch.stderr());
     }
 
     /// Its ranks outlive all but an unloading.
@@ -119,8 +125,11 @@ fn a_delegate_that_leaves_no_room_is_unloaded_only_once_that_pays_back() {
 
 #[test]
 fn the_two_sides_do_not_take_turns_with_one_model() {
-    let mut machine = Machine::start(&[], 1, "", &[]);
+    let slow_load = r#"[ ! -e "$0.slow" ] || { rm "$0.slow"; sleep 2; }"#;
+    let mut machine = Machine::start(&[], 1, slow_load, &[]);
     machine.run_until_verified();
+    // Taking turns would be right if a load cost nothing.
+    machine.node.write_script("run.slow", "");
     for word in 1..4 {
         assert!(!machine.run_with(word, json!({"max_new_tokens": 4, "unknown": 1})));
         assert!(!machine.run(word));
