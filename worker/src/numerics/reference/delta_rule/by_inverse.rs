@@ -2,7 +2,7 @@
 
 use tch::{Kind, Tensor};
 
-use super::{CHUNK, Qkv, Rates};
+use super::{CHUNK, Qkv, Rates, scan};
 use crate::error::Result;
 
 /// `recurrent_state` is overwritten.
@@ -10,12 +10,7 @@ pub fn chunked(vectors: Qkv, rates: Rates, recurrent_state: &mut Tensor) -> Resu
     let length = vectors.keys.size4()?.2;
     let chunks = Chunks::new(vectors, rates)?;
     let reads = chunks.values.f_empty_like()?;
-    let mut carried = recurrent_state.f_zeros_like()?;
-    for index in 0..reads.size()[2] {
-        carried = chunks.pass(index, &carried, &mut reads.f_select(2, index)?)?;
-    }
-    recurrent_state.f_copy_(&carried)?;
-    Ok(reads.f_flatten(2, 3)?.f_narrow(2, 0, length)?)
+    scan(reads, length, recurrent_state, |index, carried, reads| chunks.pass(index, carried, reads))
 }
 
 /// Everything that does not depend on the state. Shapes start with `[rows, heads, chunks, CHUNK]`.

@@ -86,6 +86,22 @@ pub fn chunked(
     }
 }
 
+/// Carries the state through the chunks, and returns the first `length` positions of `reads`. `pass`
+/// gets a chunk's index, the state before it and its part of `reads`, and returns the next state.
+fn scan(
+    reads: Tensor,
+    length: i64,
+    recurrent_state: &mut Tensor,
+    pass: impl Fn(i64, &Tensor, &mut Tensor) -> Result<Tensor>,
+) -> Result<Tensor> {
+    let mut carried = recurrent_state.f_zeros_like()?;
+    for index in 0..reads.size()[2] {
+        carried = pass(index, &carried, &mut reads.f_select(2, index)?)?;
+    }
+    recurrent_state.f_copy_(&carried)?;
+    Ok(reads.f_flatten(2, 3)?.f_narrow(2, 0, length)?)
+}
+
 fn by_head(transformers: Transformers, part: Tensor) -> Result<Tensor> {
     let part = part.f_transpose(1, 2)?;
     // 5.19 copies only to convert, and the strides decide the order of later sums.
