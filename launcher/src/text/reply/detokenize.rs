@@ -1,4 +1,4 @@
-//! Turns generated tokens into text, all at once or incrementally.
+//! Turns generated tokens into text as they come.
 
 use std::mem;
 
@@ -9,15 +9,8 @@ use crate::text::prompt::{
     DecoderKind, Tokenizer, TokenizerError, byte_level_char_to_byte, fallback_byte,
 };
 
-/// The tokens decoded in one call, with both ends stripped as Python does.
-pub fn decode_completion(
-    tokenizer: &Tokenizer,
-    tokens: &[Token],
-) -> Result<String, TokenizerError> {
-    Ok(tokenizer.decode(tokens)?.trim_matches(is_space).into())
-}
-
-/// Returns [`decode_completion`]'s text in parts, each as soon as no later token can change it.
+/// Returns text in parts, each as soon as no later token can change it. Together they are the tokens
+/// decoded in one call, with both ends stripped as Python does.
 pub struct IncrementalDetokenizer {
     tokenizer: Tokenizer,
     /// Bytes that later ones may still complete, or make invalid.
@@ -158,7 +151,8 @@ mod tests {
         proptest!(config, |(runs in prop::collection::vec(run, 0..12))| {
             let tokens = runs.concat();
             for tokenizer in &tokenizers {
-                prop_assert_eq!(deltas(tokenizer, &tokens).concat(), decode_completion(tokenizer, &tokens).unwrap());
+                let whole = tokenizer.decode(&tokens).unwrap();
+                prop_assert_eq!(deltas(tokenizer, &tokens).concat(), whole.trim_matches(is_space));
             }
         });
     }

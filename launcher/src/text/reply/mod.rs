@@ -1,6 +1,6 @@
 //! Turns generated tokens into a reply: its text, stop strings, reasoning and tool calls.
 //!
-//! - `detokenize` turns tokens into text, all at once or incrementally.
+//! - `detokenize` turns tokens into text as they come.
 //! - `stop_strings` finds stop strings in tokens, as transformers does, and `stop_decoded` in a
 //!   row's decoded text. `stop_filter` finds them in a stream and cuts them off, as OpenAI's API
 //!   does.
@@ -23,7 +23,7 @@ mod tool_call;
 mod whitespace;
 mod xml;
 
-pub use detokenize::{IncrementalDetokenizer, decode_completion};
+pub use detokenize::IncrementalDetokenizer;
 pub use parser::{ReplyDelta, ReplyParser, StopReason};
 pub use stop_decoded::DecodedStopStrings;
 pub use stop_strings::StopStringCriteria;
