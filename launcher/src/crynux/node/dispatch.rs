@@ -19,7 +19,6 @@ use crate::util::cancel::{CANCEL_POLL, Unfinished};
 const IDLE_POLL: Duration = Duration::from_millis(250);
 
 pub struct Dispatcher {
-    pub role: Role,
     /// `None` in the download role, which leaves the devices alone.
     inference: Option<InferenceWorker>,
     delegate: Option<Delegate>,
@@ -35,8 +34,11 @@ impl Dispatcher {
         version: String,
         hub: HubOptions,
     ) -> Self {
-        let role = if inference.is_some() { Role::Inference } else { Role::Download };
-        Self { role, inference, delegate, version, hub }
+        Self { inference, delegate, version, hub }
+    }
+
+    pub fn role(&self) -> Role {
+        if self.inference.is_some() { Role::Inference } else { Role::Download }
     }
 
     pub fn has_delegate(&self) -> bool {
@@ -47,7 +49,7 @@ impl Dispatcher {
     pub fn hello(&mut self) -> Hello {
         self.delegate.iter_mut().for_each(Delegate::keep_alive);
         let relayed = self.delegate.as_ref().map(|delegate| delegate.hello().clone());
-        relayed.unwrap_or_else(|| Hello::new(&self.version, self.role))
+        relayed.unwrap_or_else(|| Hello::new(&self.version, self.role()))
     }
 
     pub fn on_connected(&mut self, welcome: Welcome) {

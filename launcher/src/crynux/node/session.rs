@@ -57,7 +57,7 @@ impl Session {
         writer.send(hello.frame.as_str())?;
         let welcome = Welcome::parse(&reader.read_text()?)?;
         reader.clear_read_timeout()?;
-        let (role, id, version) = (dispatcher.role, &welcome.worker_id, &hello.version);
+        let (role, id, version) = (dispatcher.role(), &welcome.worker_id, &hello.version);
         tracing::info!("connected to the node as {role} worker {id}, version {version}");
         dispatcher.on_connected(welcome);
 
@@ -136,7 +136,7 @@ impl Session {
 
     fn run_and_reply(&self, task: &TaskFrame, dispatcher: &mut Dispatcher) {
         let (id, start) = (&task.id, Instant::now());
-        if task.role != dispatcher.role {
+        if task.role != dispatcher.role() {
             return tracing::warn!(
                 "task {id:?} is for the {} worker, and gets no reply",
                 task.role

@@ -13,7 +13,8 @@ pub struct StatusPage {
 }
 
 impl StatusPage {
-    /// Only the inference role opens it, since a node gives both roles one command line. A port that is taken costs only the page, since a node would not notice our exit.
+    /// Only the inference role opens it, since a node gives both roles one command line. A port
+    /// that is taken costs only the page, since a node would not notice our exit.
     pub fn open(options: &NodeOptions, machine: Option<&Machine>) -> Option<Self> {
         let server = Server::bind(options.listen.as_ref()?, &options.access)
             .inspect_err(|error| tracing::warn!("going on without a status page: {error}"))
