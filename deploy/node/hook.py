@@ -169,8 +169,9 @@ def build(script: Path, torch_option: str) -> None:
         raise HookError("the build failed, for the reason above; the node was not changed")
 
 
-def is_program(path: Path) -> bool:
-    return path.is_file() and os.access(path, os.X_OK)
+def missing_program(launcher: Path) -> Path | None:
+    programs = (launcher, launcher.with_name("crynux-rank"))
+    return next((it for it in programs if not (it.is_file() and os.access(it, os.X_OK))), None)
 
 
 def prepare_launcher(given: Path | None, torch_option: str) -> str:
@@ -180,9 +181,8 @@ def prepare_launcher(given: Path | None, torch_option: str) -> str:
         build(script, torch_option)
     built = Path(os.environ.get("CARGO_TARGET_DIR") or CHECKOUT / "target") / "release"
     launcher = (given or built / "crynux-launch").resolve()
-    for program in (launcher, launcher.with_name("crynux-rank")):
-        if not is_program(program):
-            raise HookError(f"there is no {program}; run scripts/crynux-launch setup first")
+    if program := missing_program(launcher):
+        raise HookError(f"there is no {program}; run scripts/crynux-launch setup first")
     return str(launcher)
 
 
@@ -223,9 +223,8 @@ def find_fault(node: SourceNode | FrozenNode, folder: Path) -> str | None:
     if not (installed := read_header(node.hooks())):
         return "the hook does not say which torch it was installed for"
     launcher = Path(installed["launcher"])
-    for program in (launcher, launcher.with_name("crynux-rank")):
-        if not is_program(program):
-            return f"there is no {program}"
+    if program := missing_program(launcher):
+        return f"there is no {program}"
     if (torch := node.torch_version()) != installed["torch"]:
         return f"the node's torch was {installed['torch']}, and is now {torch or 'missing'}"
     # With a rank beside the launcher, this installs nothing and only tries that rank.

@@ -54,6 +54,15 @@ def _check_that_the_tasks_exercise_every_rule(outcomes: list[Json], folder: Path
             raise ValueError(f"the tasks of {model} do not pass its window in both phases")
 
 
+def maker_arguments(description: str | None) -> tuple[Path, bool]:
+    """The folder to write, and whether only the tasks are wanted."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--tasks-only", action="store_true", help="list every task, and run none")
+    args = parser.parse_args()
+    return args.folder.resolve(), args.tasks_only
+
+
 def write_expected(
     folder: Path,
     names: Collection[str],

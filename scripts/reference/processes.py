@@ -54,6 +54,14 @@ class Process:
         lines = self.stderr().splitlines()
         return ProcessError("\n".join([f"{self._log.name} {what}", *lines[-_TAIL_LINES:]]))
 
+    def wait_until(self, condition: Callable[[], object], timeout: float, failure: str) -> None:
+        """Raises `failure` if the process ends or the time is up first."""
+        deadline = time.monotonic() + timeout
+        while not condition():
+            if self.child.poll() is not None or time.monotonic() > deadline:
+                raise self.error(failure)
+            time.sleep(0.02)
+
     def kill(self) -> None:
         if self.child.poll() is None:
             with contextlib.suppress(ProcessLookupError):

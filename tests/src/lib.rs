@@ -17,7 +17,7 @@ pub use binaries::{build_id, build_library, launcher, rank_program, workspace};
 pub use cpu_group::CpuGroup;
 pub use inputs::{
     DISTILGPT2, SHALLOW_LAYERS, SMOLLM2, chat_task, f32_safetensors, fetch, json_file,
-    shallow_smollm2, shared, windows_text,
+    shallow_smollm2, shared, windows_text, write_program,
 };
 pub use launch::{Finished, Launch, Running};
 pub use process::{Footprint, Process, holds_within};

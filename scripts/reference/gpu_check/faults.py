@@ -99,11 +99,11 @@ def _check_changed_weights(harness: Harness) -> str:
         weights.unlink()
         weights.write_bytes(other)
         os.kill(max(children_of(server.process.child.pid)), signal.SIGKILL)
-        deadline = time.monotonic() + harness.timeout
-        while "has changed since the model was opened" not in server.process.stderr():
-            if time.monotonic() > deadline:
-                raise server.process.error("never noticed the change")
-            time.sleep(0.05)
+        server.process.wait_until(
+            lambda: "has changed since the model was opened" in server.process.stderr(),
+            harness.timeout,
+            "never noticed the change",
+        )
         after = _complete(server)
     with serve(harness, "faults-fresh", ["--model", model, *on_ranks(harness, 1)]) as server:
         if after != _complete(server) or after[0] == before[0] or after[1] == before[1]:

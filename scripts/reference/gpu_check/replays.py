@@ -57,11 +57,7 @@ class _Worker:
             return str(json.load(response)["state"])
 
     def wait_until(self, condition: Callable[[], bool]) -> None:
-        deadline = time.monotonic() + self.harness.timeout
-        while not condition():
-            if time.monotonic() > deadline:
-                raise self.process.error("never got there")
-            time.sleep(0.02)
+        self.process.wait_until(condition, self.harness.timeout, "never got there")
 
 
 @contextmanager

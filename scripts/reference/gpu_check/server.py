@@ -2,7 +2,6 @@
 
 import json
 import re
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -36,13 +35,13 @@ def on_ranks(harness: Harness, ranks: int) -> Command:
 def serve(harness: Harness, name: str, options: Command) -> Iterator[Server]:
     arguments = ["serve", *options, "--listen", "127.0.0.1:0"]
     process = harness.product.start(arguments, harness.logs / name)
-    deadline = time.monotonic() + harness.timeout
+
+    def addresses() -> list[str]:
+        return re.findall(r"listening on http://([\d.:]+)\s", process.stderr())
+
     try:
-        while not (address := re.search(r"listening on http://([\d.:]+)\s", process.stderr())):
-            if process.child.poll() is not None or time.monotonic() > deadline:
-                raise process.error("never listened")
-            time.sleep(0.02)
-        yield Server(process, HTTPConnection(address[1], timeout=harness.timeout))
+        process.wait_until(addresses, harness.timeout, "never listened")
+        yield Server(process, HTTPConnection(addresses()[0], timeout=harness.timeout))
         process.child.terminate()
         process.child.wait(harness.timeout)
     finally:

@@ -1,10 +1,9 @@
 """Makes the models, their tasks and their outcomes, laid out as `reference.fixtures` does."""
 
-import argparse
 from pathlib import Path
 
 from reference.files import write_json
-from reference.fixtures import write_expected
+from reference.fixtures import maker_arguments, write_expected
 from reference.modern.folder import write_modern_model
 from reference.modern.shapes import MODERN
 from reference.tasks import DTYPES, task, write_tasks, write_tiny_tasks
@@ -18,11 +17,7 @@ def _write_searches(folder: Path, model: Path) -> list[Path]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("--tasks-only", action="store_true", help="list the tasks, and run none")
-    args = parser.parse_args()
-    folder = args.folder.resolve()
+    folder, tasks_only = maker_arguments(__doc__)
 
     whole, sharded = [], []
     for name, shape in MODERN.items():
@@ -33,7 +28,7 @@ def main() -> None:
     searches = _write_searches(folder / "tasks", folder / "models" / "qwen3-5-moe")
     whole += searches
     sharded += searches
-    if args.tasks_only:
+    if tasks_only:
         write_json(folder / "tasks.json", [list(map(str, tasks)) for tasks in (whole, sharded)])
     else:
         write_expected(folder, MODERN, whole, sharded)

@@ -1,10 +1,7 @@
 """Makes the tests' share of the cases and its outcomes, laid out as `reference.fixtures` does."""
 
-import argparse
-from pathlib import Path
-
 from reference.files import write_json
-from reference.fixtures import write_expected
+from reference.fixtures import maker_arguments, write_expected
 from reference.transformers_5_19.cases import CASES
 
 # Where 5.19.0 differs from 5.14.1, on one rank and tensor parallel.
@@ -13,15 +10,11 @@ _SHARDED = ("qwen3-5", "llama-tied", "gemma3")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("--tasks-only", action="store_true", help="list every case, and run none")
-    args = parser.parse_args()
-    folder = args.folder.resolve()
+    folder, tasks_only = maker_arguments(__doc__)
 
-    names = list(CASES if args.tasks_only else dict.fromkeys(_WHOLE + _SHARDED))
+    names = list(CASES if tasks_only else dict.fromkeys(_WHOLE + _SHARDED))
     tasks = {name: CASES[name].write(folder, name) for name in names}
-    if args.tasks_only:
+    if tasks_only:
         write_json(folder / "tasks.json", {name: list(map(str, tasks[name])) for name in names})
         return
     whole = [it for name in _WHOLE for it in tasks[name] if not it.name.startswith("float16")]

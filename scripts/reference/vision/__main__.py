@@ -1,21 +1,14 @@
 """Makes the tiny vision-language models, their tasks and transformers' outcomes."""
 
-import argparse
-from pathlib import Path
-
 from reference.files import write_json
-from reference.fixtures import write_expected
+from reference.fixtures import maker_arguments, write_expected
 from reference.vision.folder import write_model
 from reference.vision.models import FULL_TILES, MODELS
 from reference.vision.tasks import write_model_tasks
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("--tasks-only", action="store_true", help="list the tasks, and run none")
-    args = parser.parse_args()
-    folder = args.folder.resolve()
+    folder, tasks_only = maker_arguments(__doc__)
 
     whole, sharded = [], []
     for name, model in MODELS.items():
@@ -26,7 +19,7 @@ def main() -> None:
 
     write_model(folder / "models" / "full-tiles", FULL_TILES)
 
-    if args.tasks_only:
+    if tasks_only:
         write_json(folder / "tasks.json", [list(map(str, tasks)) for tasks in (whole, sharded)])
     else:
         write_expected(folder, MODELS, whole, sharded)

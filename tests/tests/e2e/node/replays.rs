@@ -4,7 +4,8 @@ use std::fs::{self, File};
 use std::os::unix::fs::PermissionsExt;
 use std::time::SystemTime;
 
-use crynux_tests::{Served, chat_task, launcher};
+use crynux_tests::stand_in_node::Worker;
+use crynux_tests::{Running, Served, chat_task, launcher};
 use serde_json::{Value, json};
 
 use super::rig::{Rig, copy_endless, stop, wait_for_log};
@@ -33,13 +34,17 @@ fn with_model() -> Rig {
     rig
 }
 
-/// Its delegate adds a line break to the result of the task `planted`.
-fn planting() -> Rig {
+/// A node whose model has passed on the task `honest`. Its delegate adds a line break to the result
+/// of the task `planted`.
+fn passed_then_planting() -> (Rig, Running, Worker) {
     let rig = with_model();
     let run = format!("'{}' run --device cpu --threads 1 \"$@\" || exit", launcher().display());
     let plant = "for folder; do :; done; case $folder in *planted) echo >>\"$folder/0.json\"; esac";
     rig.write_script("run", &format!("{run}\n{plant}"));
-    rig
+    let (mut launch, mut worker) = rig.start(rig.self_verifying(1));
+    rig.run(&mut worker, "honest", &heartbeat("One", 1)).unwrap();
+    wait_for_log(&mut launch, "now runs natively", 1);
+    (rig, launch, worker)
 }
 
 fn records(rig: &Rig) -> Value {
@@ -93,10 +98,7 @@ fn tasks_start_with_the_delegate_and_become_native_with_the_same_bytes() {
 
 #[test]
 fn one_difference_keeps_a_model_with_the_delegate_even_after_a_pass() {
-    let rig = planting();
-    let (mut launch, mut worker) = rig.start(rig.self_verifying(1));
-    rig.run(&mut worker, "honest", &heartbeat("One", 1)).unwrap();
-    wait_for_log(&mut launch, "now runs natively", 1);
+    let (rig, mut launch, mut worker) = passed_then_planting();
 
     assert!(rig.run(&mut worker, "planted", &sampled(2)).unwrap().ends_with('\n'));
     launch.wait_until(|_| records(&rig)["passes"] == json!([]) && rig.kept().is_empty());
@@ -109,10 +111,7 @@ fn one_difference_keeps_a_model_with_the_delegate_even_after_a_pass() {
 
 #[test]
 fn a_difference_that_cannot_be_recorded_stops_all_native_tasks() {
-    let rig = planting();
-    let (mut launch, mut worker) = rig.start(rig.self_verifying(1));
-    rig.run(&mut worker, "honest", &heartbeat("One", 1)).unwrap();
-    wait_for_log(&mut launch, "now runs natively", 1);
+    let (rig, mut launch, mut worker) = passed_then_planting();
     fs::remove_file(rig.path("records.json.lock")).unwrap();
     fs::create_dir(rig.path("records.json.lock")).unwrap();
 

@@ -1,12 +1,13 @@
 //! A node's folders, its relay and its way of starting a worker.
 
-use std::fs::{self, Permissions};
-use std::os::unix::fs::PermissionsExt;
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
 use crynux_tests::stand_in_node::{Node, Worker};
-use crynux_tests::{DISTILGPT2, Launch, Process, Running, Tiny, chat_task, fetch, launcher};
+use crynux_tests::{
+    DISTILGPT2, Launch, Process, Running, Tiny, chat_task, fetch, launcher, write_program,
+};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -107,8 +108,7 @@ impl Rig {
     }
 
     pub fn write_script(&self, name: &str, script: &str) {
-        fs::write(self.path(name), format!("#!/bin/sh\n{script}\n")).unwrap();
-        fs::set_permissions(self.path(name), Permissions::from_mode(0o755)).unwrap();
+        write_program(&self.path(name), &format!("#!/bin/sh\n{script}\n"));
     }
 
     pub fn delegate(&self) -> String {

@@ -1,10 +1,9 @@
 //! `deploy/node/hook.py`, on made-up nodes whose programs only say how they were started.
 
-use std::fs::{self, Permissions};
-use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::fs;
+use std::path::PathBuf;
 
-use crynux_tests::{Launch, launcher, windows_text, workspace};
+use crynux_tests::{Launch, launcher, windows_text, workspace, write_program};
 use tempfile::TempDir;
 
 const NODE_URL: &str = "ws://127.0.0.1:7412/manager/v1/worker/";
@@ -30,13 +29,6 @@ struct Node {
     /// What the node runs.
     worker: Vec<PathBuf>,
     root: TempDir,
-}
-
-fn write_program(path: &Path, text: &str) {
-    fs::create_dir_all(path.parent().unwrap()).unwrap();
-    let _ = fs::remove_file(path);
-    fs::write(path, text).unwrap();
-    fs::set_permissions(path, Permissions::from_mode(0o755)).unwrap();
 }
 
 impl Node {
