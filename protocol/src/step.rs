@@ -13,6 +13,8 @@ pub type TaskId = u64;
 pub const PAGE_TOKENS: usize = 64;
 /// Under `invariant` this many rows share one pass over the weights. A step may hold more.
 pub const BATCH_ROWS: usize = 16;
+/// Under `invariant` a group runs up to this many tasks at once.
+pub const MAX_TASKS: usize = 128;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Step {

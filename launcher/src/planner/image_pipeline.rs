@@ -39,6 +39,7 @@ pub fn plan_pipeline(
         context: pixels,
         token_capacity: pixels,
         row_capacity: None,
+        paging: None,
         fingerprint,
     })
 }

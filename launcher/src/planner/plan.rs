@@ -71,6 +71,7 @@ pub fn plan_links(machine: &Machine, numerics: Numerics) -> Plan {
         context: 0,
         token_capacity: 0,
         row_capacity: None,
+        paging: None,
         fingerprint: format!("{} links", machine.slots.len()),
     }
 }
@@ -123,6 +124,7 @@ fn plan_group(
         context,
         token_capacity,
         row_capacity,
+        paging: None,
         fingerprint,
     })
 }

@@ -1,6 +1,7 @@
 //! Which rank holds what. The launcher's planner writes a plan, and each rank loads its part of it.
 
 mod numerics;
+mod paging;
 mod shards;
 
 use std::fmt;
@@ -9,6 +10,7 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 pub use self::numerics::{Batching, KvCache, Numerics, Transformers};
+pub use self::paging::{Paging, PerPool, Pool, SLAB_PAGES};
 pub use self::shards::Shard;
 use crate::description::{DType, Description};
 
@@ -46,8 +48,10 @@ pub struct Plan {
     pub context: usize,
     /// The most tokens that the KV cache holds, over all tasks in flight. At least `context`.
     pub token_capacity: usize,
-    /// With linear attention, how many rows have memory for their state, over all tasks in flight.
+    /// How many rows have memory of their own, over all tasks in flight, if that is a limit.
     pub row_capacity: Option<usize>,
+    /// The blocks of the cache, for a decoder under `invariant`.
+    pub paging: Option<Paging>,
     /// A hash of the choices in the plan that change results. It leaves out the weights, the build
     /// and the libraries: with the same of those, plans with one fingerprint give the same bytes.
     pub fingerprint: String,

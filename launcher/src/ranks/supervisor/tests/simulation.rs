@@ -127,6 +127,7 @@ impl Simulation {
             context: 1 << 16,
             token_capacity: 1 << 16,
             row_capacity: None,
+            paging: None,
             fingerprint: String::new(),
         };
         let deployment = Arc::new(Deployment {
