@@ -9,7 +9,7 @@ use crate::codec::{self, CodecError};
 use crate::images::Picture;
 use crate::job::Job;
 use crate::message::Command;
-use crate::step::{Step, Work};
+use crate::step::Step;
 
 /// A frame goes in chunks of this size, and ends with a shorter one. ipc-channel would cut a longer
 /// message itself, and then wait for ever, holding its bytes, if the rank died in the middle.
@@ -22,17 +22,13 @@ pub struct Frames {
 
 impl Frames {
     pub fn of(command: &Command) -> Result<Self, CodecError> {
-        let &Command::Step {
-            generation,
-            step: Step { number, work: ref work @ Work::Admit { ref job, .. } },
-        } = command
-        else {
+        let Command::Step { generation, step: Step { number, work } } = command else {
             return Ok(Self { head: codec::encode(command)?, job: None });
         };
-        let step = Step { number, work: work.without_pixels() };
+        let step = Step { number: *number, work: work.without_pixels() };
         Ok(Self {
-            head: codec::encode(&Command::Step { generation, step })?,
-            job: Some(job.clone()),
+            head: codec::encode(&Command::Step { generation: *generation, step })?,
+            job: work.job().cloned(),
         })
     }
 
@@ -63,7 +59,9 @@ pub fn receive(
     };
     let Some(head) = next_frame(0) else { return Ok(None) };
     let mut command = codec::decode(&head)?;
-    if let Command::Step { step: Step { work: Work::Admit { job, .. }, .. }, .. } = &mut command {
+    if let Command::Step { step, .. } = &mut command
+        && let Some(job) = step.work.job_mut()
+    {
         let images = &mut Arc::make_mut(job).images;
         for Picture { height, width, rgb } in
             images.iter_mut().flat_map(|images| &mut images.pictures)
@@ -79,6 +77,7 @@ pub fn receive(
 mod tests {
     use super::*;
     use crate::images::VisionInput;
+    use crate::step::Work;
 
     #[test]
     fn commands_and_their_pictures_arrive_whole_in_small_chunks() {

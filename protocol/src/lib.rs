@@ -14,5 +14,6 @@ pub mod measure;
 pub mod message;
 pub mod plan;
 pub mod progress;
+pub mod span;
 pub mod step;
 pub mod weights;

@@ -5,6 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use crate::progress::CollectiveKind;
+use crate::span::Span;
 use crate::step::Work;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -135,6 +136,8 @@ pub enum StepKind {
     Decode,
     #[serde(rename = "paint")]
     Image,
+    Admit,
+    Copy,
     Release,
 }
 
@@ -145,6 +148,8 @@ impl StepKind {
             Self::Prefill => "prefill",
             Self::Decode => "decode",
             Self::Image => "paint",
+            Self::Admit => "admit",
+            Self::Copy => "copy",
             Self::Release => "release",
         }
     }
@@ -153,8 +158,11 @@ impl StepKind {
 impl From<&Work> for StepKind {
     fn from(work: &Work) -> Self {
         match work {
-            Work::Admit { .. } => Self::Prefill,
-            Work::Decode(_) => Self::Decode,
+            Work::Prefill { .. } => Self::Prefill,
+            Work::Spans(spans) if spans.iter().any(Span::is_prompt) => Self::Prefill,
+            Work::Decode(_) | Work::Spans(_) => Self::Decode,
+            Work::Admit { .. } => Self::Admit,
+            Work::Copy(_) => Self::Copy,
             Work::Image { .. } => Self::Image,
             Work::Release(_) => Self::Release,
         }

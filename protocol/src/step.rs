@@ -1,11 +1,13 @@
 //! The one stream of numbered steps that every rank of a group executes in order.
 
+use std::iter::repeat_n;
 use std::sync::Arc;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::diffusion::{ImageOutput, ImageWork};
 use crate::job::{Job, Token};
+use crate::span::{BlockCopy, Span, SpanKind};
 
 pub type TaskId = u64;
 
@@ -25,15 +27,26 @@ pub struct Step {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Work {
-    /// Registers a task, runs its prefill and samples its first tokens.
-    Admit {
+    /// Under `reference`, registers a task, runs its prefill and samples its first tokens.
+    Prefill {
         task: TaskId,
         /// Shared by the copies for all ranks, since its pixels may take 200 MB.
         #[serde(serialize_with = "write_job", deserialize_with = "read_job")]
         job: Arc<Job>,
     },
-    /// Advances every row of these tasks by one token.
-    Decode(Vec<DecodeInput>),
+    /// Under `reference`, advances every row of a task by one token.
+    Decode(DecodeInput),
+    /// Under `invariant`, only registers a task. A picture that the prefix cache covers has no
+    /// pixels.
+    Admit {
+        task: TaskId,
+        #[serde(serialize_with = "write_job", deserialize_with = "read_job")]
+        job: Arc<Job>,
+    },
+    /// Under `invariant`, computes these in order. Neighbouring generated spans share their passes.
+    Spans(Vec<Span>),
+    /// Under `invariant`, copies blocks of the cache.
+    Copy(Vec<BlockCopy>),
     /// Advances an image task.
     Image { task: TaskId, work: ImageWork },
     /// Frees a task's memory, whether it ended or was cancelled.
@@ -57,7 +70,7 @@ pub struct DecodeInput {
     pub parents: Option<Vec<u32>>,
 }
 
-/// A sampling rank's output for one task in one step.
+/// A sampling rank's output for one position of a task.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct TaskOutput {
     pub task: TaskId,
@@ -101,22 +114,63 @@ pub struct BeamHypothesis {
 }
 
 impl Work {
+    /// The job of a step that brings a task to the ranks.
+    pub fn job(&self) -> Option<&Arc<Job>> {
+        match self {
+            Self::Prefill { job, .. } | Self::Admit { job, .. } => Some(job),
+            _ => None,
+        }
+    }
+
+    pub fn job_mut(&mut self) -> Option<&mut Arc<Job>> {
+        match self {
+            Self::Prefill { job, .. } | Self::Admit { job, .. } => Some(job),
+            _ => None,
+        }
+    }
+
     /// A copy for a rank that has no vision tower.
     pub fn without_pixels(&self) -> Self {
-        match self {
-            Self::Admit { task, job } if job.images.is_some() => {
-                Self::Admit { task: *task, job: job.without_pixels().into() }
-            }
-            other => other.clone(),
+        let mut work = self.clone();
+        if let Some(job) = work.job_mut().filter(|job| job.images.is_some()) {
+            *job = job.without_pixels().into();
         }
+        work
     }
 
     pub fn tasks(&self) -> Vec<TaskId> {
         match self {
-            Self::Admit { task, .. } | Self::Image { task, .. } | Self::Release(task) => {
-                vec![*task]
+            Self::Prefill { task, .. }
+            | Self::Decode(DecodeInput { task, .. })
+            | Self::Admit { task, .. }
+            | Self::Image { task, .. }
+            | Self::Release(task) => vec![*task],
+            Self::Spans(spans) => spans.iter().map(|span| span.task).collect(),
+            Self::Copy(_) => Vec::new(),
+        }
+    }
+
+    /// The task of each output that a rank reports, if it samples or has an image.
+    pub fn output_tasks(&self) -> Vec<TaskId> {
+        match self {
+            Self::Prefill { .. } | Self::Decode(_) | Self::Image { .. } => self.tasks(),
+            Self::Spans(spans) => {
+                spans.iter().flat_map(|span| repeat_n(span.task, span.outputs())).collect()
             }
-            Self::Decode(inputs) => inputs.iter().map(|input| input.task).collect(),
+            Self::Admit { .. } | Self::Copy(_) | Self::Release(_) => Vec::new(),
+        }
+    }
+
+    /// The size of the prefill that the step is, or is a part of. It is 0 for any other step.
+    pub fn prompt_tokens(&self) -> usize {
+        let of_span = |span: &Span| match span.kind {
+            SpanKind::Prompt { length } => length,
+            SpanKind::Decode | SpanKind::Replay => 0,
+        };
+        match self {
+            Self::Prefill { job, .. } => job.rows * job.prompt.len(),
+            Self::Spans(spans) => spans.iter().map(of_span).sum(),
+            _ => 0,
         }
     }
 }

@@ -19,7 +19,6 @@ use crate::diffusion::PipelineShard;
 use crate::error::{Error, Result};
 use crate::reporter::{Reporter, StepOutput};
 use crate::stopwatch::Stopwatch;
-use crate::vision::Tower;
 use crate::weights::Loader;
 use crate::{measure, numerics};
 
@@ -73,30 +72,14 @@ struct LoadedShard {
 }
 
 enum LoadedModel {
-    Decoder(Box<dyn Model>, Option<Box<Tower>>),
+    Decoder(Box<dyn Model>),
     Pipeline(Box<PipelineShard>),
 }
 
 impl LoadedModel {
     fn run(&mut self, group: &Group, work: &Work) -> Result<StepOutput> {
         Ok(match (self, work) {
-            (Self::Decoder(model, tower), Work::Admit { task, job }) => {
-                let vision = tower.as_ref().zip(job.images.as_ref());
-                let features = vision.map(|(tower, images)| tower.encode(group, job, images));
-                StepOutput::Tokens(model.admit(
-                    group,
-                    *task,
-                    job,
-                    features.transpose()?.as_ref(),
-                )?)
-            }
-            (Self::Decoder(model, _), Work::Decode(inputs)) => {
-                StepOutput::Tokens(model.decode(group, inputs)?)
-            }
-            (Self::Decoder(model, _), Work::Release(task)) => {
-                model.release(*task);
-                StepOutput::Tokens(Vec::new())
-            }
+            (Self::Decoder(model), work) => StepOutput::Tokens(model.run(group, work)?),
             (Self::Pipeline(pipeline), Work::Image { task, work }) => {
                 StepOutput::Image(*task, pipeline.run(group, *task, work)?)
             }
@@ -110,7 +93,7 @@ impl LoadedModel {
 
     fn end_generation(&mut self) {
         match self {
-            Self::Decoder(model, _) => model.end_generation(),
+            Self::Decoder(model) => model.end_generation(),
             Self::Pipeline(pipeline) => pipeline.end_generation(),
         }
     }
@@ -189,14 +172,8 @@ impl Executor {
         let started = Instant::now();
         let mut loader = Loader::new(self.device, request, &self.progress);
         let model = numerics::load(self.device, request, &mut loader)?;
-        let tower = Tower::load(self.device, request, &mut loader)?;
         let weight_bytes = loader.loaded_bytes();
-        self.finish_load(
-            LoadedModel::Decoder(model, tower.map(Box::new)),
-            request,
-            weight_bytes,
-            started,
-        )
+        self.finish_load(LoadedModel::Decoder(model), request, weight_bytes, started)
     }
 
     fn load_pipeline(&mut self, request: &LoadRequest<Pipeline>) -> Result<Report> {

@@ -87,11 +87,13 @@ pub struct Request {
     pub stop_condition: Option<StopCondition>,
     /// Decodes the job's images, if the job holds only their sizes.
     pub pictures: Option<PictureSource>,
+    /// The job shares the prefix cache only with others of the same salt.
+    pub cache_salt: Option<String>,
 }
 
 impl From<Job> for Request {
     fn from(job: Job) -> Self {
-        Self { job, stop_condition: None, pictures: None }
+        Self { job, stop_condition: None, pictures: None, cache_salt: None }
     }
 }
 

@@ -21,6 +21,8 @@ pub enum EngineError {
     PromptTooLong { tokens: usize, context: usize },
     #[error("the task needs a KV cache of {tokens} tokens, and there is room for {capacity}")]
     OverCapacity { tokens: usize, capacity: usize },
+    #[error("the task has {rows} sequences, and there is room for the state of {capacity}")]
+    TooManyStates { rows: usize, capacity: usize },
     #[error(
         "num_beams above 1 is not supported under invariant numerics; use --numerics reference"
     )]

@@ -27,10 +27,11 @@ pub use api::{
 };
 pub use error::EngineError;
 pub use image_decoding::PictureSource;
+pub use kv_cache::CacheUsage;
 pub use model::Model;
 pub use open_error::OpenError;
 pub use planned_model::PlannedModel;
-pub use scheduler::{MAX_RUNNING, SchedulerLimits};
+pub use scheduler::SchedulerLimits;
 pub use status::{RankStatus, Status};
 pub use task::{Completion, Finish, StopCondition, Task, TaskEvent};
 pub use trace::{TraceError, TraceOption};

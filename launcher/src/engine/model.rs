@@ -108,7 +108,7 @@ impl Model {
     /// Rejects a job that the ranks cannot run, and lowers `max_new_tokens` to fit the context.
     pub(super) fn validate_and_truncate(&self, job: &mut Job) -> Result<(), EngineError> {
         let (vocab, tokens) = (self.description().vocab, job.prompt.len());
-        let Plan { context, token_capacity: capacity, .. } = *self.plan();
+        let context = self.plan().context;
         let padding = job.feeds_padding().then_some(&job.pad_token);
         if let Some(&token) = job.prompt.iter().chain(padding).find(|&&id| id as usize >= vocab) {
             return Err(EngineError::UnknownToken { token, vocab });
@@ -134,14 +134,7 @@ impl Model {
         if tokens > context {
             return Err(EngineError::PromptTooLong { tokens, context });
         }
-        let kv_cache = KvCacheBudget::from(self.plan());
-        let max_length = context.min(kv_cache.max_sequence_length(job));
-        if tokens > max_length {
-            return Err(EngineError::OverCapacity {
-                tokens: kv_cache.used_tokens(&Job { max_new_tokens: 1, ..job.without_pixels() }, 1),
-                capacity,
-            });
-        }
+        let max_length = KvCacheBudget::from(self.plan()).max_sequence_length(job, context)?;
         let max_length = max_length.min(self.choose_rope_scaling(job).unwrap_or(max_length));
         job.max_new_tokens = job.max_new_tokens.min(max_length - tokens + 1);
         Ok(())

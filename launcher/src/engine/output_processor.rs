@@ -19,6 +19,8 @@ struct OpenTask {
     /// Whether the context, and not the request, set the job's `max_new_tokens`.
     is_context_limited: bool,
     admitted: Option<Instant>,
+    /// Whether the task has been told what the prefix cache had of its prompt.
+    has_looked_up: bool,
     token_times: Vec<Instant>,
 }
 
@@ -34,9 +36,10 @@ impl OutputProcessor {
             let _ = events.send(TaskEvent::Ended(Err(EngineError::QueueFull(MAX_TASKS))));
             return false;
         }
+        let (admitted, has_looked_up, token_times) = Default::default();
         self.0.insert(
             id,
-            OpenTask { events, is_context_limited, admitted: None, token_times: Vec::new() },
+            OpenTask { events, is_context_limited, admitted, has_looked_up, token_times },
         );
         true
     }
@@ -66,9 +69,14 @@ impl OutputProcessor {
             task.token_times.push(Instant::now());
         }
         let event = match update {
+            // A task that resumes may find its own pages.
+            TaskUpdate::CachedTokens(_) if std::mem::replace(&mut task.has_looked_up, true) => {
+                return;
+            }
+            TaskUpdate::CachedTokens(tokens) => TaskEvent::CachedTokens(tokens),
             TaskUpdate::Logprobs(logprobs) => TaskEvent::Logprobs(logprobs),
             TaskUpdate::Tokens(tokens) => TaskEvent::Tokens(tokens),
-            TaskUpdate::BeamStep => return,
+            TaskUpdate::BeamStep | TaskUpdate::Preempted => return,
             TaskUpdate::Denoised(steps) => TaskEvent::Denoised(steps),
             TaskUpdate::Failed(error) => TaskEvent::Ended(Err(error)),
             TaskUpdate::Images(images) => {

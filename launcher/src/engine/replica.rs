@@ -53,6 +53,7 @@ pub struct Replica {
     leftover_updates: Vec<(TaskId, TaskUpdate)>,
     orphaned: Vec<OrphanedTasks>,
     pub load_failures: LoadFailures,
+    preemptions: u64,
 }
 
 impl Replica {
@@ -75,6 +76,7 @@ impl Replica {
             leftover_updates,
             orphaned,
             load_failures,
+            preemptions: 0,
         }
     }
 
@@ -175,7 +177,10 @@ impl Replica {
         while self.supervisor.phase() == Phase::Serving
             && let Some(work) = self.with_scheduler(|it| it.schedule()).flatten()
         {
-            if let Work::Admit { task, .. } | Work::Image { task, .. } = &work {
+            if let Work::Prefill { task, .. }
+            | Work::Admit { task, .. }
+            | Work::Image { task, .. } = &work
+            {
                 on_start(*task);
             }
             self.apply(shared, |supervisor, now| supervisor.step(work, now));
@@ -196,6 +201,7 @@ impl Replica {
                     self.apply(shared, |supervisor, now| supervisor.task_finished(*id, now));
                 }
                 TaskUpdate::Failed(_) => self.on_dropped(*id),
+                TaskUpdate::Preempted => self.preemptions += 1,
                 _ => {}
             }
         }
@@ -347,6 +353,8 @@ impl Replica {
             groups: vec![supervisor.state()],
             deployment: deployment.cloned(),
             restarts: supervisor.restarts(),
+            cache: self.active.as_ref().and_then(|active| active.scheduler.cache_usage()),
+            preemptions: self.preemptions,
             transport: supervisor.transport(),
         }
     }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use crynux_protocol::message::Device;
 use crynux_protocol::plan::RankPlan;
 
+use super::CacheUsage;
 use crate::ranks::host::Transport;
 use crate::ranks::supervisor::{Deployment, GroupState, Phase, RankState};
 
@@ -23,6 +24,10 @@ pub struct Status {
     /// Each replica's state, whichever model it holds.
     pub groups: Vec<GroupState>,
     pub restarts: u32,
+    /// `None` unless a model with a paged cache is loaded. The whole engine's is the groups' sum.
+    pub cache: Option<CacheUsage>,
+    /// How often a task has given up its part of a full cache.
+    pub preemptions: u64,
     /// Differs from the default once a link check has had to fall back.
     pub transport: Transport,
 }
@@ -66,6 +71,8 @@ impl Status {
             ranks: groups.iter().filter(has_same_model).flat_map(|it| it.ranks.clone()).collect(),
             groups: groups.iter().map(|group| group.state).collect(),
             restarts: groups.iter().map(|group| group.restarts).sum(),
+            cache: groups.iter().filter_map(|group| group.cache).reduce(CacheUsage::plus),
+            preemptions: groups.iter().map(|group| group.preemptions).sum(),
             ..best.clone()
         }
     }

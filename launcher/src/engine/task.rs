@@ -27,6 +27,8 @@ pub struct Task {
 
 #[derive(Debug)]
 pub enum TaskEvent {
+    /// How many of the prompt's tokens came from the prefix cache. It comes at most once, first.
+    CachedTokens(usize),
     /// The logprobs of the next [`Self::Tokens`], if the job asked for them.
     Logprobs(Vec<Logprobs>),
     /// The next token of each row. A fault neither repeats one nor skips one. A beam search

@@ -1,28 +1,18 @@
 //! The interface between the executor and a loaded model shard.
 
 use crynux_protocol::job::Job;
-use crynux_protocol::step::{DecodeInput, TaskId};
+use crynux_protocol::step::{TaskId, Work};
 use sha2::{Digest, Sha256};
 use tch::{Device, Tensor};
 
 use super::logprobs::Distribution;
 use crate::collective::Group;
 use crate::error::Result;
-use crate::nn::ImageFeatures;
 use crate::sys::host_memory::bytes;
 
 /// A shard and the tasks in flight on it. A rank that does not sample returns no tokens.
 pub trait Model {
-    /// Only a rank that embeds gets `features`.
-    fn admit(
-        &mut self,
-        group: &Group,
-        task: TaskId,
-        job: &Job,
-        features: Option<&ImageFeatures>,
-    ) -> Result<Vec<SampledTokens>>;
-    fn decode(&mut self, group: &Group, inputs: &[DecodeInput]) -> Result<Vec<SampledTokens>>;
-    fn release(&mut self, task: TaskId);
+    fn run(&mut self, group: &Group, work: &Work) -> Result<Vec<SampledTokens>>;
     /// Forgets every task and graph, and keeps the weights.
     fn end_generation(&mut self);
 }
@@ -61,13 +51,14 @@ impl LogitsRecorder {
         Self { digest, keeps_logits: job.keep_logits, logprobs: job.logprobs }
     }
 
-    pub fn is_enabled(&self) -> bool {
-        self.digest.is_some() || self.keeps_logits || self.logprobs.is_some()
+    /// A replay only has to bring the digest up to date.
+    pub fn is_enabled(&self, is_replay: bool) -> bool {
+        self.digest.is_some() || (!is_replay && (self.keeps_logits || self.logprobs.is_some()))
     }
 
     /// Records one step's logits. If the job asked for anything, this waits for the device.
-    pub fn record(&mut self, logits: &Tensor) -> Result<RecordedLogits> {
-        if !self.is_enabled() {
+    pub fn record(&mut self, logits: &Tensor, is_replay: bool) -> Result<RecordedLogits> {
+        if !self.is_enabled(is_replay) {
             return Ok(RecordedLogits::default());
         }
         let logits = logits.f_to(Device::Cpu)?.f_contiguous()?;
@@ -75,6 +66,9 @@ impl LogitsRecorder {
             digest.update(bytes(&logits));
             digest.clone().finalize().into()
         });
+        if is_replay {
+            return Ok(RecordedLogits { digest, ..RecordedLogits::default() });
+        }
         let mut distributions = Vec::new();
         if let Some(alternatives) = self.logprobs {
             for row in logits.f_unbind(0)? {

@@ -7,7 +7,7 @@ use tch::Tensor;
 use crate::device::Device;
 use crate::error::Result;
 
-#[derive(Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct TokenConstraints {
     /// If there are any, these get the logit 0 and all others are removed.
     pub forced: Vec<Token>,

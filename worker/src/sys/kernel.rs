@@ -26,7 +26,7 @@ impl Argument for Address {}
 
 /// Where a tensor is on the card. libtorch reuses memory in stream order, so the tensor need only
 /// last until the kernel is queued.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 #[repr(transparent)]
 pub struct Address(u64);
 

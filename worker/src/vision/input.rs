@@ -2,7 +2,6 @@
 
 use crynux_protocol::description::{ModuleScope, Role, TowerKind};
 use crynux_protocol::images::Picture;
-use crynux_protocol::plan::Numerics;
 use tch::{Kind, Tensor};
 
 use super::Tower;
@@ -21,16 +20,7 @@ impl Tower {
         levels: &[Vec<f32>; 3],
         layout: &PatchLayout,
     ) -> Result<Tensor> {
-        let convolve = |pictures: &[&Picture]| self.convolve(&self.pixels(pictures, levels)?);
-        let hidden = match self.numerics {
-            // transformers' bits depend on the size of the batch.
-            Numerics::Reference => convolve(pictures)?,
-            // Pictures go one at a time. As floats, all the pixels would take four times the bytes
-            // that were sent, and be held twice.
-            Numerics::Invariant => {
-                Tensor::f_cat(&pictures.chunks(1).map(convolve).collect::<Result<Vec<_>>>()?, 0)?
-            }
-        };
+        let hidden = self.convolve(&self.pixels(pictures, levels)?)?;
         group.tick()?;
         let table = || self.module(ModuleScope::Input, Role::Positions).map(|table| &table.weight);
         match self.vision.design {

@@ -1,7 +1,7 @@
 //! The vision tower, which every rank that embeds holds whole.
 //!
-//! Both numerics run it on libtorch's kernels, in transformers' order and shapes: all of a job's
-//! pictures pass through each matmul together.
+//! Both numerics run it on libtorch's kernels, in transformers' order. Under `reference` all of a
+//! job's pictures pass through each matmul together, and under `invariant` one at a time.
 
 mod attention;
 mod blocks;

@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 
 use crynux_protocol::description::{ModuleScope, Part, Role, TensorId, Vision};
-use crynux_protocol::images::VisionInput;
+use crynux_protocol::images::{Picture, VisionInput};
 use crynux_protocol::job::Job;
 use crynux_protocol::message::LoadRequest;
-use crynux_protocol::plan::{Numerics, Transformers};
+use crynux_protocol::plan::Transformers;
 use tch::{Kind, Tensor};
 
 use super::attention::Attention;
@@ -21,7 +21,6 @@ pub struct Tower {
     pub(super) vision: Vision,
     pub(super) device: Device,
     pub(super) kind: Kind,
-    pub(super) numerics: Numerics,
     pub(super) transformers: Transformers,
     modules: BTreeMap<(ModuleScope, Role), WeightAndBias>,
 }
@@ -49,44 +48,56 @@ impl Tower {
             let bias = module.has_bias.then(&mut next).transpose()?;
             modules.insert((module.scope, module.role), WeightAndBias { weight, bias });
         }
-        let (kind, numerics, transformers) =
-            (kind_of(plan.dtype), plan.numerics, plan.transformers);
-        Ok(Some(Self { vision, device, kind, numerics, transformers, modules }))
+        let (kind, transformers) = (kind_of(plan.dtype), plan.transformers);
+        Ok(Some(Self { vision, device, kind, transformers, modules }))
     }
 
-    /// `images` are the job's, which the launcher has checked against its prompt.
+    /// All of a job's pictures in one batch, as transformers encodes them. `images` are the job's,
+    /// which the launcher has checked against its prompt.
     pub fn encode(&self, group: &Group, job: &Job, images: &VisionInput) -> Result<ImageFeatures> {
         let token_positions = self.vision.image_token_positions(&job.prompt, &images.pictures);
         let token_positions =
             token_positions.map_err(|mismatch| Error::fault(mismatch.to_string()))?;
-        let (embeddings, deepstack) = match (self.numerics, self.transformers) {
-            (Numerics::Reference, Transformers::V5_14) => self.run(group, images, job.rows)?,
+        let run = |copies| {
+            let pictures = Vec::from_iter((0..copies).flat_map(|_| &images.pictures));
+            self.run(group, &pictures, &images.levels)
+        };
+        let (embeddings, deepstack) = match self.transformers {
+            Transformers::V5_14 => run(job.rows)?,
             // It encodes the pictures before it repeats the prompt for each row.
-            (Numerics::Reference, Transformers::V5_19) => {
-                let (embeddings, deepstack) = self.run(group, images, 1)?;
+            Transformers::V5_19 => {
+                let (embeddings, deepstack) = run(1)?;
                 let repeat = |features: &Tensor| Ok(features.f_repeat([job.rows as i64, 1])?);
                 (repeat(&embeddings)?, deepstack.iter().map(repeat).collect::<Result<_>>()?)
             }
-            // libtorch's sums depend on how many threads share them.
-            (Numerics::Invariant, _) => {
-                tch::set_num_threads(1);
-                let outcome = self.run(group, images, 1);
-                tch::set_num_threads(self.device.threads() as i32);
-                outcome?
-            }
         };
+        Ok(ImageFeatures { token_positions, embeddings, deepstack })
+    }
+
+    /// One picture, whose features then depend on no other.
+    pub fn encode_picture(
+        &self,
+        group: &Group,
+        images: &VisionInput,
+        index: usize,
+        token_positions: Vec<usize>,
+    ) -> Result<ImageFeatures> {
+        // libtorch's sums depend on how many threads share them.
+        tch::set_num_threads(1);
+        let outcome = self.run(group, &[&images.pictures[index]], &images.levels);
+        tch::set_num_threads(self.device.threads() as i32);
+        let (embeddings, deepstack) = outcome?;
         Ok(ImageFeatures { token_positions, embeddings, deepstack })
     }
 
     fn run(
         &self,
         group: &Group,
-        images: &VisionInput,
-        rows: usize,
+        pictures: &[&Picture],
+        levels: &[Vec<f32>; 3],
     ) -> Result<(Tensor, Vec<Tensor>)> {
-        let pictures: Vec<_> = (0..rows).flat_map(|_| &images.pictures).collect();
-        let layout = PatchLayout::new(&self.vision, &pictures);
-        let mut hidden = self.embed(group, &pictures, &images.levels, &layout)?;
+        let layout = PatchLayout::new(&self.vision, pictures);
+        let mut hidden = self.embed(group, pictures, levels, &layout)?;
         let attention = Attention::new(self, &layout)?;
         let mut deepstack = Vec::new();
         for block in 0..self.vision.depth {

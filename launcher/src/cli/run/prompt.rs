@@ -57,7 +57,7 @@ pub fn run(args: &Args, coordinator: &Coordinator, text: &str) -> Result<Finishe
                 line_is_open |= !piece.is_empty();
                 print(&piece)?;
             }
-            TaskEvent::Logprobs(_) | TaskEvent::Denoised(_) => {}
+            TaskEvent::CachedTokens(_) | TaskEvent::Logprobs(_) | TaskEvent::Denoised(_) => {}
             TaskEvent::Ended(outcome) => break outcome,
         }
     };

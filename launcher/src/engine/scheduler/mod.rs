@@ -11,8 +11,9 @@ use crynux_protocol::step::{Logprobs, TaskId, TaskOutput, Work};
 use self::image::ImageScheduler;
 pub use self::image::ImageTaskState;
 use self::text::TextScheduler;
-pub use self::text::{MAX_RUNNING, SchedulerLimits, TextTaskState};
+pub use self::text::{SchedulerLimits, TextTaskState};
 use super::image_decoding::{DecodedPictures, PictureSource};
+use super::kv_cache::CacheUsage;
 use super::{EngineError, Finish};
 use crate::ranks::supervisor::{Deployment, ModelKind, TaskFault};
 
@@ -33,6 +34,9 @@ impl TaskState {
 
 #[derive(Debug, PartialEq)]
 pub enum TaskUpdate {
+    /// The task is admitted, with this many of its prompt's tokens from the prefix cache.
+    CachedTokens(usize),
+    Preempted,
     Logprobs(Vec<Logprobs>),
     Tokens(Vec<Token>),
     /// A step of a beam search. Its tokens are not streamed, since their beams may yet be dropped.
@@ -57,6 +61,10 @@ pub trait Scheduler: Send {
     fn task_count(&self) -> usize;
     /// Whether the scheduler accepts one more task.
     fn has_capacity(&self) -> bool;
+    /// `None` unless the cache is paged.
+    fn cache_usage(&self) -> Option<CacheUsage> {
+        None
+    }
     /// Forgets a task, and has the ranks release it if they hold it.
     fn cancel(&mut self, id: TaskId);
     /// Whether there is no task, and the ranks have nothing left to do.

@@ -1,37 +1,43 @@
-//! The scheduler of text tasks: prefill first, then batched decode steps, with preemption when the
-//! KV cache is full.
+//! The scheduler of text tasks. This file has their queue, and what ends or interrupts them. The
+//! steps themselves come from `per_task` under `reference`, and from `spans` under `invariant`.
 //!
 //! A task leaves the ranks by a release step, whether it finished, failed or was cancelled.
 
 mod limits;
+mod pacing;
+mod per_task;
+mod pictures;
+mod spans;
 mod task;
 mod token_log;
 
 use std::collections::{BTreeMap, VecDeque};
 
+use crynux_protocol::description::{Description, Vision};
 use crynux_protocol::job::Job;
 use crynux_protocol::step::{TaskId, TaskOutput, Work};
 
 pub use self::limits::SchedulerLimits;
+use self::pacing::Pacing;
 pub use self::task::TextTaskState;
 use super::{Scheduler, TaskState, TaskUpdate};
 use crate::engine::EngineError;
 use crate::engine::image_decoding::{DecodedPictures, PictureSource};
-use crate::ranks::supervisor::{Deployment, SELF_TEST, TaskFault};
+use crate::engine::kv_cache::{BlockManager, CacheUsage, KvCacheBudget};
+use crate::ranks::supervisor::{Deployment, ModelKind, SELF_TEST, TaskFault};
 
-/// The most tasks that one group runs at once.
-pub const MAX_RUNNING: usize = 16;
-/// The most pixels that are decoded ahead of their prefill. The first waiting task may exceed it.
-const MAX_PREFETCH_PIXELS: usize = 1 << 24;
 /// A prefill, and enough decode steps that graphs are captured and replayed.
 const SELF_TEST_TOKENS: usize = 8;
 
 pub struct TextScheduler {
     limits: SchedulerLimits,
+    /// `None` under `reference`.
+    paged: Option<Paged>,
     waiting: VecDeque<TextTaskState>,
     /// Ordered by how long each task has waited for a step, longest first.
     running: VecDeque<TextTaskState>,
-    releases: VecDeque<TaskId>,
+    /// Steps that are decided, and go out in this order.
+    outbox: VecDeque<Work>,
     in_flight: VecDeque<StepInFlight>,
     /// The pixel count of each task whose pictures are being decoded. A cancel does not stop the
     /// decoding, so an entry may outlive its task.
@@ -39,17 +45,36 @@ pub struct TextScheduler {
     updates: Vec<(TaskId, TaskUpdate)>,
 }
 
+/// What the scheduler needs to make spans.
+struct Paged {
+    blocks: BlockManager,
+    pacing: Pacing,
+    vision: Option<Vision>,
+}
+
 /// A step that the ranks have not finished.
 struct StepInFlight {
-    /// False for a release.
-    is_compute: bool,
+    runs_the_model: bool,
     pixels: usize,
+}
+
+impl Paged {
+    fn of(limits: &SchedulerLimits, model: Option<&Description>) -> Option<Self> {
+        let KvCacheBudget::Paged(paging) = limits.kv_cache else { return None };
+        let break_even = model.map_or(u32::MAX as usize, pacing::break_even);
+        Some(Self {
+            blocks: BlockManager::new(paging),
+            pacing: Pacing::new(paging.chunk_tokens, break_even),
+            vision: model.and_then(|model| model.vision.clone()),
+        })
+    }
 }
 
 impl TextScheduler {
     pub fn new(limits: SchedulerLimits) -> Self {
-        let (waiting, running, releases, in_flight, decoding, updates) = Default::default();
-        Self { limits, waiting, running, releases, in_flight, decoding, updates }
+        let (waiting, running, outbox, in_flight, decoding, updates) = Default::default();
+        let paged = Paged::of(&limits, None);
+        Self { limits, paged, waiting, running, outbox, in_flight, decoding, updates }
     }
 
     #[cfg(test)]
@@ -57,85 +82,43 @@ impl TextScheduler {
         self.add_task(TaskState::Text(TextTaskState::new(id, job.into()).into()));
     }
 
-    fn schedule_prefill(&mut self) -> Option<Work> {
-        let SchedulerLimits { kv_cache, row_capacity, .. } = self.limits;
-        while let Some(task) = self.waiting.front()
-            && let Some(tokens) = kv_cache.over_capacity(&task.job)
-        {
-            self.fail(
-                task.id,
-                EngineError::OverCapacity { tokens, capacity: kv_cache.token_capacity },
-            );
+    /// A plan for fewer devices may have no room for a task that the first plan had.
+    fn fail_oversized_tasks(&mut self) {
+        let check = |task: &TextTaskState| {
+            let fits = self.limits.kv_cache.check(&task.job, task.job.cached_positions(), 1);
+            Some((task.id, fits.err()?))
+        };
+        for (id, error) in Vec::from_iter(self.waiting.iter().filter_map(check)) {
+            self.fail(id, error);
         }
-        let next = self.waiting.front()?;
+    }
+
+    /// Whether a task may run beside those that do, cache aside.
+    fn has_place_for(&self, next: &TextTaskState) -> bool {
         let with_next = || self.running.iter().chain([next]);
-        let max_running =
-            if with_next().any(|task| task.last_fault.is_some()) { 1 } else { MAX_RUNNING };
-        // With less cache than this, a task would be preempted before it had generated a new token.
-        let needed_tokens =
-            with_next().map(|task| kv_cache.used_tokens(&task.job, task.steps_to_progress()));
-        // A task with more rows than were planned for runs alone, and fails alone if it must.
         let rows: usize = with_next().map(|task| task.job.rows).sum();
-        let exceeds_row_capacity =
-            !self.running.is_empty() && row_capacity.is_some_and(|max| rows > max);
-        if self.running.len() >= max_running
-            || needed_tokens.sum::<usize>() > kv_cache.total_tokens()
-            || exceeds_row_capacity
-        {
-            return None;
-        }
-        let job = self.waiting.front_mut()?.take_prefill_job()?;
-        let mut task = self.waiting.pop_front()?;
-        (task.steps_sent, task.ran_with_others) = (1, !self.running.is_empty());
+        // A task with more rows than were planned for runs alone, and fails alone if it must.
+        self.running.is_empty()
+            || (self.running.len() < self.limits.max_tasks()
+                && self.limits.row_capacity.is_none_or(|capacity| rows <= capacity)
+                && with_next().all(|task| task.last_fault.is_none()))
+    }
+
+    /// Makes a waiting task a running one.
+    fn start(&mut self, index: usize) -> Option<&mut TextTaskState> {
+        let mut task = self.waiting.remove(index)?;
+        task.ran_with_others = !self.running.is_empty();
         self.running.iter_mut().for_each(|other| other.ran_with_others = true);
-        let work = Work::Admit { task: task.id, job: job.into() };
         self.running.push_back(task);
-        Some(work)
+        self.running.back_mut()
     }
 
-    /// A decode step for the tasks that have waited longest, or a preemption that frees pages for
-    /// it.
-    fn schedule_decode(&mut self) -> Option<Work> {
-        let (limits, kv_cache) = (self.limits, self.limits.kv_cache);
-        let used =
-            |task: &TextTaskState, steps| kv_cache.used_tokens(&task.job, task.steps_sent + steps);
-        let used_tokens: usize = self.running.iter().map(|task| used(task, 0)).sum();
-        let mut free_tokens = kv_cache.total_tokens() - used_tokens;
-        let max_rows = limits.batch_rows(self.running.iter().map(|task| task.job.rows).sum());
-        let newest = self.running.iter().max_by_key(|task| task.id)?;
-
-        let (mut inputs, mut rows) = (Vec::new(), 0);
-        for task in &self.running {
-            let awaits_tokens = limits.is_pipelined() && task.steps_in_flight() > 0;
-            let overflows_batch = rows > 0 && rows + task.job.rows > max_rows;
-            if !task.has_steps_left() || awaits_tokens || overflows_batch {
-                continue;
-            }
-            match free_tokens.checked_sub(used(task, 1) - used(task, 0)) {
-                Some(left) => free_tokens = left,
-                // The newest task waits for pages. If its last step has been sent, it is about to
-                // free its own.
-                None if task.id == newest.id || !newest.has_steps_left() => continue,
-                None => return self.preempt(newest.id),
-            }
-            rows += task.job.rows;
-            inputs.push(task.decode_input(limits.is_pipelined()));
-        }
-        for input in &inputs {
-            let mut task = self.take_running(input.task)?;
-            task.steps_sent += 1;
-            self.running.push_back(task);
-        }
-        (!inputs.is_empty()).then_some(Work::Decode(inputs))
-    }
-
-    /// Frees a task's KV cache. The task is recomputed from its prompt, before any waiting task.
-    fn preempt(&mut self, id: TaskId) -> Option<Work> {
-        tracing::debug!(task = id, "preempted, since the KV cache is full; it will be recomputed");
-        let mut task = self.take_running(id)?;
-        task.rewind();
-        self.waiting.push_front(task);
-        Some(Work::Release(id))
+    /// Takes a running task off the ranks.
+    fn release(&mut self, id: TaskId) -> Option<TextTaskState> {
+        let task = self.take_running(id)?;
+        self.paged.iter_mut().for_each(|paged| paged.blocks.release(id));
+        self.outbox.push_back(Work::Release(id));
+        Some(task)
     }
 
     fn take_running(&mut self, id: TaskId) -> Option<TextTaskState> {
@@ -155,6 +138,11 @@ impl TextScheduler {
 impl Scheduler for TextScheduler {
     fn replan(&mut self, deployment: &Deployment) {
         self.limits = (&deployment.plan).into();
+        let model = match &deployment.kind {
+            ModelKind::Decoder(model) => Some(&**model),
+            ModelKind::Pipeline(_) | ModelKind::Nothing => None,
+        };
+        self.paged = Paged::of(&self.limits, model);
     }
 
     fn add_task(&mut self, task: TaskState) {
@@ -167,20 +155,22 @@ impl Scheduler for TextScheduler {
     }
 
     fn has_capacity(&self) -> bool {
-        self.task_count() < MAX_RUNNING
+        self.task_count() < self.limits.max_tasks()
+    }
+
+    fn cache_usage(&self) -> Option<CacheUsage> {
+        Some(self.paged.as_ref()?.blocks.usage())
     }
 
     fn cancel(&mut self, id: TaskId) {
-        if self.take_running(id).is_some() {
-            self.releases.push_back(id);
-        } else if let Some(index) = self.waiting.iter().position(|task| task.id == id) {
-            self.waiting.remove(index);
+        if self.release(id).is_none() {
+            self.waiting.retain(|task| task.id != id);
         }
     }
 
     fn is_idle(&self) -> bool {
         let no_tasks = self.waiting.is_empty() && self.running.is_empty();
-        no_tasks && self.releases.is_empty() && self.in_flight.is_empty()
+        no_tasks && self.outbox.is_empty() && self.in_flight.is_empty()
     }
 
     fn take_updates(&mut self) -> Vec<(TaskId, TaskUpdate)> {
@@ -188,14 +178,19 @@ impl Scheduler for TextScheduler {
     }
 
     fn schedule(&mut self) -> Option<Work> {
-        let computing = self.in_flight.iter().filter(|step| step.is_compute).count();
-        let can_compute = computing < self.limits.max_steps_in_flight();
-        let work = self.releases.pop_front().map(Work::Release).or_else(|| {
-            can_compute.then(|| self.schedule_prefill().or_else(|| self.schedule_decode()))?
-        })?;
-        let pixels = if let Work::Admit { job, .. } = &work { job.pixels() } else { 0 };
-        self.in_flight
-            .push_back(StepInFlight { is_compute: !matches!(work, Work::Release(_)), pixels });
+        let computing = self.in_flight.iter().filter(|step| step.runs_the_model).count();
+        if self.outbox.is_empty() && computing < self.limits.max_steps_in_flight() {
+            self.fail_oversized_tasks();
+            match self.limits.kv_cache {
+                KvCacheBudget::Contiguous { tokens } => self.schedule_per_task(tokens),
+                KvCacheBudget::Paged(_) => self.schedule_spans(),
+            }
+        }
+        let work = self.outbox.pop_front()?;
+        self.in_flight.push_back(StepInFlight {
+            runs_the_model: matches!(work, Work::Prefill { .. } | Work::Decode(_) | Work::Spans(_)),
+            pixels: work.job().map_or(0, |job| job.pixels()),
+        });
         Some(work)
     }
 
@@ -220,7 +215,8 @@ impl Scheduler for TextScheduler {
             task.rewind();
             self.waiting.push_front(task);
         }
-        self.releases.clear();
+        self.paged.iter_mut().for_each(|it| it.blocks = BlockManager::new(*it.blocks.paging()));
+        self.outbox.clear();
         self.in_flight.clear();
         self.waiting.iter_mut().for_each(|task| task.stale_steps = 0);
     }
@@ -250,35 +246,17 @@ impl Scheduler for TextScheduler {
     }
 
     fn next_pictures_to_decode(&mut self) -> Option<(TaskId, PictureSource)> {
-        let is_due = |task: &TextTaskState| {
-            task.undecoded_source().is_some() && !self.decoding.contains_key(&task.id)
-        };
-        let index = self.waiting.iter().position(is_due)?;
-        let sent = self.in_flight.iter().map(|step| step.pixels);
-        let in_progress: usize = sent.chain(self.decoding.values().copied()).sum();
-        let decoded = self.waiting.iter().filter(|task| task.decoded_pictures.is_some());
-        let prefetched = in_progress + decoded.map(|task| task.job.pixels()).sum::<usize>();
-        let task = &self.waiting[index];
-        if (index, in_progress) != (0, 0) && prefetched + task.job.pixels() > MAX_PREFETCH_PIXELS {
-            return None;
-        }
-        self.decoding.insert(task.id, task.job.pixels());
-        Some((task.id, task.undecoded_source()?.clone()))
+        self.start_decoding()
     }
 
     fn on_pictures_decoded(&mut self, id: TaskId, decoded: &mut Option<DecodedPictures>) {
-        let task = self.decoding.remove(&id).and_then(|_| self.find(id));
-        match task.and_then(|task| Some((task, decoded.take()?))) {
-            Some((task, Ok(pictures))) => task.decoded_pictures = Some(pictures),
-            Some((_, Err(why))) => self.fail(id, EngineError::ImageDecoding(why)),
-            None => {}
-        }
+        self.finish_decoding(id, decoded);
     }
 
     fn drain_tasks(&mut self) -> Vec<TaskState> {
         self.on_interrupted();
         self.waiting.retain(|task| task.id != SELF_TEST);
-        self.waiting.iter_mut().for_each(|task| task.decoded_pictures = None);
+        self.waiting.iter_mut().for_each(TextTaskState::drop_decoded_pictures);
         self.waiting.drain(..).map(|task| TaskState::Text(task.into())).collect()
     }
 }

@@ -16,6 +16,8 @@ pub enum BenchError {
          {capacity}; use fewer or shorter tasks"
     )]
     ExceedsKvCache { tasks: u32, tokens: usize, capacity: usize },
+    #[error("--tasks {tasks} is over the {most} that this plan runs at once")]
+    TooManyTasks { tasks: u32, most: usize },
     #[error("a task ended before the last had begun to decode; raise --new-tokens")]
     NoOverlap,
     #[error("a rank has the memory to check messages of {room}, and --sizes asks for {size}")]

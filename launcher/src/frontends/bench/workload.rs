@@ -1,13 +1,15 @@
 //! The tasks that a benchmark runs, and how they are timed.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
 use crynux_protocol::job::{Job, Token};
+use crynux_protocol::step::MAX_TASKS;
 use serde::Serialize;
 
 use super::BenchError;
-use crate::engine::{Completion, Engine, Model, SchedulerLimits, Task};
+use crate::engine::{Completion, Engine, EngineError, Model, Request, SchedulerLimits, Task};
 
 #[derive(clap::Args, Clone, Copy, Debug, Serialize)]
 pub struct Workload {
@@ -20,7 +22,7 @@ pub struct Workload {
     pub new_tokens: u32,
 
     /// How many tasks run at once
-    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=16))]
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=MAX_TASKS as i64))]
     pub tasks: u32,
 
     /// How many timed runs the median is taken of, after one to warm up
@@ -41,15 +43,23 @@ impl Workload {
         if prompt + new - 1 > context {
             return Err(BenchError::ExceedsContext { prompt, new, context });
         }
-        let tokens = self.tasks as usize * scheduler.kv_cache.used_tokens(&self.job(model, 0), new);
-        if tokens > scheduler.kv_cache.total_tokens() {
-            return Err(BenchError::ExceedsKvCache {
+        if self.tasks as usize > scheduler.max_tasks() {
+            return Err(BenchError::TooManyTasks {
                 tasks: self.tasks,
-                tokens,
-                capacity: scheduler.kv_cache.total_tokens(),
+                most: scheduler.max_tasks(),
             });
         }
-        Ok(())
+        let fit =
+            scheduler.kv_cache.check(&self.job(model, 0), prompt + new - 1, self.tasks as usize);
+        fit.map_err(|error| match error {
+            EngineError::OverCapacity { tokens, capacity } => {
+                BenchError::ExceedsKvCache { tasks: self.tasks, tokens, capacity }
+            }
+            EngineError::TooManyStates { capacity: most, .. } => {
+                BenchError::TooManyTasks { tasks: self.tasks, most }
+            }
+            other => other.into(),
+        })
     }
 
     fn job(self, model: &Model, task: u32) -> Job {
@@ -89,7 +99,11 @@ impl Workload {
 
     fn complete(self, engine: &Engine, model: &Arc<Model>) -> Result<Vec<Completion>, BenchError> {
         let jobs: Vec<_> = (0..self.tasks).map(|task| self.job(model, task)).collect();
-        let tasks = jobs.into_iter().map(|job| engine.submit(model, job));
+        // A prompt that came from the prefix cache would time no prefill.
+        static SUBMITTED: AtomicU64 = AtomicU64::new(0);
+        let salt = || Some(SUBMITTED.fetch_add(1, Ordering::Relaxed).to_string());
+        let requests = jobs.into_iter().map(|job| Request { cache_salt: salt(), ..job.into() });
+        let tasks = requests.map(|request| engine.submit(model, request));
         let tasks = tasks.collect::<Result<Vec<_>, _>>()?;
         Ok(tasks.into_iter().map(Task::wait).collect::<Result<_, _>>()?)
     }

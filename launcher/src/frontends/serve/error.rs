@@ -22,6 +22,7 @@ impl From<EngineError> for ApiError {
             | Images(_)
             | ImageDecoding(_)
             | InvariantBeams
+            | TooManyStates { .. }
             | TooManyBeams { .. } => (StatusCode::BAD_REQUEST, "invalid_value"),
             QueueFull(_) => (StatusCode::TOO_MANY_REQUESTS, "queue_full"),
             Halted(_) | Stopped => (StatusCode::SERVICE_UNAVAILABLE, "engine_halted"),

@@ -276,9 +276,8 @@ impl Supervisor {
             return self.replace(slot, &what, FaultOrigin::Internal);
         };
         // A task that got no token would wait for it with no timeout.
-        let has_outputs =
-            if step.is_image { !outputs.is_empty() } else { samples && !step.is_release };
-        let expected_tasks = if has_outputs { &step.tasks[..] } else { &[] };
+        let has_outputs = if step.is_image { !outputs.is_empty() } else { samples };
+        let expected_tasks = if has_outputs { &step.output_tasks[..] } else { &[] };
         if !outputs.iter().map(|output| &output.task).eq(expected_tasks) {
             return self
                 .on_protocol_error(slot, &format!("it answered step {number} for other tasks"));

@@ -40,6 +40,8 @@ pub enum Phase {
 pub(super) struct StepInFlight {
     pub number: u64,
     pub tasks: Vec<TaskId>,
+    /// The task of each output that is due.
+    pub output_tasks: Vec<TaskId>,
     /// The prompt tokens of a prefill, which gets a longer timeout. Otherwise 0.
     pub prompt_tokens: usize,
     pub is_release: bool,
@@ -134,11 +136,9 @@ impl Supervisor {
             this.steps.push_back(StepInFlight {
                 number,
                 tasks: work.tasks(),
-                prompt_tokens: match &work {
-                    Work::Admit { job, .. } => job.rows * job.prompt.len(),
-                    _ => 0,
-                },
-                has_pixels: matches!(&work, Work::Admit { job, .. } if job.images.is_some()),
+                output_tasks: work.output_tasks(),
+                prompt_tokens: work.prompt_tokens(),
+                has_pixels: work.job().is_some_and(|job| job.images.is_some()),
                 is_image: matches!(work, Work::Image { .. }),
                 is_release: matches!(work, Work::Release(_)),
                 outputs: Vec::new(),

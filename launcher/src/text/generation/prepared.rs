@@ -60,6 +60,6 @@ impl PreparedJob {
         let stop_condition = self.stop_criteria.as_ref().map(|it| it.stop_condition(&self.job));
         let pictures = self.pending_images.take().map(PendingImages::into_source);
         let kept = self.job.without_pixels();
-        Request { job: std::mem::replace(&mut self.job, kept), stop_condition, pictures }
+        Request { stop_condition, pictures, ..std::mem::replace(&mut self.job, kept).into() }
     }
 }

@@ -13,6 +13,7 @@ use prometheus_client::registry::Registry;
 use super::Routing;
 use super::hardware::CardView;
 use super::snapshot::{Snapshot, State};
+use crate::engine::CacheUsage;
 use crate::ranks::supervisor::RankState;
 
 pub(super) const CONTENT_TYPE: &str = prometheus_text::CONTENT_TYPE;
@@ -29,6 +30,7 @@ pub(super) struct TaskMetrics {
     ended: Family<Labels, Counter>,
     refused: Family<Labels, Counter>,
     pub prompt_tokens: Counter,
+    pub cached_tokens: Counter,
     pub generated_tokens: Counter,
     pub first_token_seconds: Histogram,
     /// Only tasks that succeeded are observed.
@@ -41,6 +43,7 @@ impl TaskMetrics {
             ended: Family::default(),
             refused: Family::default(),
             prompt_tokens: Counter::default(),
+            cached_tokens: Counter::default(),
             generated_tokens: Counter::default(),
             first_token_seconds: Histogram::new(BUCKETS),
             duration_seconds: Histogram::new(BUCKETS),
@@ -62,6 +65,7 @@ pub(super) fn render(snapshot: &Snapshot) -> String {
     let mut registry = Registry::with_prefix("crynux_launch");
     register_engine(&mut registry, snapshot);
     register_tasks(&mut registry, snapshot);
+    register_cache(&mut registry, snapshot);
     snapshot.routing.iter().for_each(|routing| register_routing(&mut registry, routing));
     register_cards(&mut registry, &snapshot.machine.cards);
     let mut text = String::new();
@@ -98,11 +102,31 @@ fn register_tasks(registry: &mut Registry, snapshot: &Snapshot) {
     registry.register("tasks_in_flight", "Tasks that wait or run", in_flight);
     registry.register("requests_refused", "Requests that never became a task", tasks.refused);
     registry.register("prompt_tokens", "Tokens in prompts", tasks.prompt_tokens);
+    registry.register(
+        "cached_prompt_tokens",
+        "Prompt tokens from the prefix cache",
+        tasks.cached_tokens,
+    );
     registry.register("generated_tokens", "Tokens generated", tasks.generated_tokens);
     let help = "From a task's arrival to its first token";
     registry.register("first_token_seconds", help, tasks.first_token_seconds);
     let help = "From a task's arrival to its success";
     registry.register("task_duration_seconds", help, tasks.duration_seconds);
+}
+
+fn register_cache(registry: &mut Registry, snapshot: &Snapshot) {
+    let preemptions = ConstCounter::new(snapshot.preemptions);
+    registry.register("preemptions", "Times that a task gave way in a full KV cache", preemptions);
+    let Some(CacheUsage { capacity, in_use, evictable }) = snapshot.cache else { return };
+    let states =
+        [("in_use", in_use), ("evictable", evictable), ("free", capacity - in_use - evictable)];
+    let tokens =
+        states.into_iter().map(|(state, tokens)| (vec![("state", state.into())], tokens as u64));
+    registry.register(
+        "kv_cache_tokens",
+        "The KV cache's tokens, by who holds them",
+        gauges(tokens),
+    );
 }
 
 fn register_routing(registry: &mut Registry, routing: &Routing) {

@@ -9,7 +9,7 @@ use serde::Serialize;
 use super::Routing;
 use super::hardware::MachineView;
 use super::task_stats::TasksView;
-use crate::engine::{MonitorError, Status};
+use crate::engine::{CacheUsage, MonitorError, Status};
 use crate::ranks::supervisor::{Deployment, GroupState, ModelKind, RankState};
 
 #[derive(Debug, Serialize)]
@@ -29,6 +29,10 @@ pub(super) struct Snapshot {
     /// Each replica's state.
     pub replicas: Vec<State>,
     pub tasks: TasksView,
+    #[serde(skip)]
+    pub cache: Option<CacheUsage>,
+    #[serde(skip)]
+    pub preemptions: u64,
     /// Only a node has it.
     pub routing: Option<Routing>,
 }

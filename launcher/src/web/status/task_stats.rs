@@ -46,6 +46,8 @@ pub(super) struct TaskView {
     started_at: i64,
     seconds: f64,
     prompt_tokens: Option<usize>,
+    /// How many of them came from the prefix cache.
+    cached_tokens: usize,
     tokens: usize,
     first_token_seconds: Option<f64>,
     /// The decode rate, which leaves out the first token.
@@ -148,6 +150,7 @@ impl TaskStats {
             started_at: chrono::Utc::now().timestamp_millis(),
             seconds: 0.0,
             prompt_tokens: None,
+            cached_tokens: 0,
             tokens: 0,
             first_token_seconds: None,
             tokens_per_s: None,
@@ -226,6 +229,12 @@ impl TaskRecorder {
     pub fn prompt_tokens(&self, count: usize) {
         lock(&self.stats).metrics.prompt_tokens.inc_by(count as u64);
         self.update(|view| *view.prompt_tokens.get_or_insert(0) += count);
+    }
+
+    /// Adds to the prompt tokens that came from the prefix cache.
+    pub fn cached_tokens(&self, count: usize) {
+        lock(&self.stats).metrics.cached_tokens.inc_by(count as u64);
+        self.update(|view| view.cached_tokens += count);
     }
 
     /// Marks the task as run by the stock worker, so its tokens are not counted.

@@ -149,6 +149,8 @@ impl StatusTracker {
             plan,
             replicas: groups.map(|&group| State::of(Ok(group), false)).collect(),
             tasks: lock(&self.0.stats).view(),
+            cache: status.and_then(|status| status.cache),
+            preemptions: status.map_or(0, |status| status.preemptions),
             routing: lock(&self.0.routing).clone(),
         }
     }

@@ -26,7 +26,7 @@ impl Vision {
             return Err(ImageMismatch::Pixels(pixels));
         }
         let (token, mut embeddings) = (self.merge * self.patch, 0);
-        for &Picture { height, width, .. } in pictures {
+        for picture @ &Picture { height, width, .. } in pictures {
             let fits = match self.design {
                 TowerKind::Tiled { .. } => {
                     [height, width] == [pictures[0].height; 2] && height % token < self.patch
@@ -36,7 +36,7 @@ impl Vision {
             if !fits || height.min(width) < token {
                 return Err(ImageMismatch::Size { token, height, width });
             }
-            embeddings += (height / token) * (width / token);
+            embeddings += self.tokens_of(picture);
         }
         let positions: Vec<_> =
             (0..prompt.len()).filter(|&at| prompt[at] == self.image_token).collect();
@@ -44,6 +44,22 @@ impl Vision {
             return Err(ImageMismatch::Count { tokens: positions.len(), embeddings });
         }
         Ok(positions)
+    }
+
+    /// The same positions, picture by picture.
+    pub fn positions_by_picture(
+        &self,
+        prompt: &[Token],
+        pictures: &[Picture],
+    ) -> Result<Vec<Vec<usize>>, ImageMismatch> {
+        let mut positions = self.image_token_positions(prompt, pictures)?.into_iter();
+        let of_picture = |picture| positions.by_ref().take(self.tokens_of(picture)).collect();
+        Ok(pictures.iter().map(of_picture).collect())
+    }
+
+    fn tokens_of(&self, picture: &Picture) -> usize {
+        let token = self.merge * self.patch;
+        (picture.height / token) * (picture.width / token)
     }
 }
 

@@ -86,15 +86,14 @@ impl Rank {
     }
 
     fn step(&mut self, generation: Generation, step: Step) -> Result<Option<Vec<u8>>> {
-        let (number, mut tasks) = (step.number, step.work.tasks());
+        let (number, tasks) = (step.number, step.work.output_tasks());
         match step.work {
-            Work::Admit { task, job } => {
+            Work::Prefill { task, job } | Work::Admit { task, job } => {
                 drop(self.tasks.insert(task, (Arc::unwrap_or_clone(job), 0)))
             }
-            Work::Decode(_) | Work::Image { .. } => {}
+            Work::Decode(_) | Work::Spans(_) | Work::Copy(_) | Work::Image { .. } => {}
             Work::Release(task) => {
                 self.tasks.remove(&task).ok_or("an unknown task was released")?;
-                tasks.clear();
             }
         }
         let mut sampled = Vec::new();

@@ -1,17 +1,19 @@
 //! The traits that a CPU or CUDA backend implements.
 
+use std::ops::Range;
 use std::rc::Rc;
 
 use crynux_protocol::job::{Job, Token};
+use crynux_protocol::plan::{PerPool, Pool};
 use tch::Tensor;
 
+use super::blocks::BlockTable;
+use super::images::PassImages;
 use super::layer::Params;
-use super::pages::Page;
 use super::stage::Stage;
 use crate::collective::Group;
 use crate::decoder::TokenConstraints;
 use crate::error::Result;
-use crate::nn::ImageFeatures;
 
 /// The arithmetic of one pass. Tensors are contiguous `[tokens, columns]` in the model's dtype.
 ///
@@ -64,7 +66,7 @@ pub trait Kernels {
         epilogue: Epilogue,
         width: usize,
     ) -> Result<Tensor>;
-    /// The tokens whose logits are wanted: a prompt's last, or all of a decode step.
+    /// The tokens whose logits are wanted: a chunk's last, or all of a decode pass.
     fn last_tokens(&self, hidden: Tensor) -> Result<Tensor>;
 }
 
@@ -86,27 +88,34 @@ pub enum Epilogue<'a> {
 /// One sequence of a task.
 pub struct Row<State> {
     pub job: Rc<Job>,
-    /// Which of the job's rows it is.
+    /// Which of the job's rows it is. A draw is a function of the seed, this and the position.
     pub index: usize,
-    /// The position of the last token of the pass. A draw is a function of the seed, `index` and
-    /// this.
-    pub position: usize,
-    /// The KV cache's pages, up to that position. The full pages of a prompt are shared by its
-    /// rows.
-    pub pages: Vec<Rc<Page>>,
-    /// The row's state in linear attention, if the stage has any.
-    pub recurrent_state: Option<Tensor>,
-    /// The next input token, if the launcher sent it. Otherwise it is the one last sampled.
-    pub input_token: Option<Token>,
-    pub constraints: TokenConstraints,
+    pub blocks: PerPool<BlockTable>,
     pub state: State,
 }
 
-/// The logits and sampled tokens of a batch of rows. The next pass may overwrite both.
+impl<State> Row<State> {
+    /// The row's state in linear attention, if the stage has any.
+    pub fn recurrent_state(&self) -> Option<&Tensor> {
+        self.blocks[Pool::States].first()?.as_deref()
+    }
+}
+
+/// Consecutive positions of one row, each of which samples a token.
+pub struct RowSpan<'a, State> {
+    pub row: &'a mut Row<State>,
+    pub positions: Range<usize>,
+    /// Each position's input. Without any, the only position takes the token last sampled.
+    pub tokens: Vec<Token>,
+    /// Each position's constraints.
+    pub constraints: Vec<TokenConstraints>,
+}
+
+/// The logits and sampled tokens of a pass, span by span. The next pass may overwrite both.
 pub struct SampledBatch {
-    /// `[rows, vocab]` in float32, before any filter.
+    /// `[positions, vocab]` in float32, before any filter.
     pub logits: Tensor,
-    /// `[rows]` in int64, on the device. -1 marks NaN logits, or a draw from probabilities that
+    /// `[positions]` in int64, on the device. -1 marks NaN logits, or a draw from probabilities that
     /// are not finite.
     pub tokens: Tensor,
 }
@@ -118,28 +127,29 @@ pub trait Backend: Sized {
 
     fn new(stage: &Stage) -> Result<Self>;
     fn state(&self, stage: &Stage, job: &Job) -> Result<Self::State>;
-    /// Runs the job's prompt into the row. A rank that samples returns `[1, vocab]`.
+    /// Runs a chunk of the prompt, which starts on a page. A rank that samples returns the
+    /// `[1, vocab]` logits of its last position.
     fn prefill(
         &mut self,
         stage: &Stage,
         group: &Group,
         row: &mut Row<Self::State>,
-        features: Option<&ImageFeatures>,
+        positions: &Range<usize>,
+        images: Option<PassImages>,
     ) -> Result<Option<Tensor>>;
-    /// Samples `[rows, vocab]` logits, for at most `BATCH_ROWS` rows. Returns
-    /// [`SampledBatch::tokens`].
+    /// Samples the logits of at most `BATCH_ROWS` positions. Returns [`SampledBatch::tokens`].
     fn sample(
         &mut self,
         stage: &Stage,
         logits: &Tensor,
-        rows: &mut [&mut Row<Self::State>],
+        spans: &mut [RowSpan<Self::State>],
     ) -> Result<Tensor>;
-    /// Advances at most `BATCH_ROWS` rows by a token each.
+    /// Runs and samples at most `BATCH_ROWS` generated positions.
     fn decode(
         &mut self,
         stage: &Stage,
         group: &Group,
-        rows: &mut [&mut Row<Self::State>],
+        spans: &mut [RowSpan<Self::State>],
     ) -> Result<Option<SampledBatch>>;
     /// Drops whatever holds the generation's communicator.
     fn end_generation(&mut self) {}

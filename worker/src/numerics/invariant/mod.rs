@@ -2,9 +2,10 @@
 //!
 //! Every matrix is split by its outputs, so no sum crosses ranks, and the order of every sum
 //! depends on the model and the phase alone. `pass` is the decoder's blocks over a backend's
-//! kernels, and `model` the tasks in flight.
+//! kernels, and `model` runs the launcher's steps on the tasks in flight.
 
 mod backend;
+mod blocks;
 mod cpu;
 mod cuda;
 mod gather;
@@ -12,9 +13,9 @@ mod images;
 mod layer;
 mod linear_attention;
 mod model;
-mod pages;
 mod pass;
 mod rope;
 mod stage;
+mod task;
 
 pub use model::load;

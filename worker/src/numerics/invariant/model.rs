@@ -1,164 +1,156 @@
-//! Tasks in flight under `invariant`: their rows are decoded together.
+//! Runs the steps of `invariant`. The spans of a step share as few passes as they fit in.
 
 use std::collections::BTreeMap;
-use std::rc::Rc;
 
-use crynux_protocol::job::Job;
 use crynux_protocol::message::LoadRequest;
-use crynux_protocol::step::{BATCH_ROWS, DecodeInput, PAGE_TOKENS, TaskId};
+use crynux_protocol::span::Span;
+use crynux_protocol::step::{BATCH_ROWS, TaskId, Work};
 use tch::{Kind, Tensor};
 
-use super::backend::{Backend, Row, SampledBatch};
+use super::backend::{Backend, RowSpan, SampledBatch};
+use super::blocks::BlockStore;
 use super::cpu::Cpu;
 use super::cuda::Cuda;
-use super::pages::PagePool;
 use super::stage::Stage;
+use super::task::InvariantTask;
 use crate::collective::Group;
-use crate::decoder::{LogitsRecorder, Model, Rules, SampledTokens};
+use crate::decoder::{Model, SampledTokens};
 use crate::device::Device;
 use crate::error::{Error, Result};
-use crate::nn::ImageFeatures;
+use crate::vision::Tower;
 use crate::weights::Loader;
 
 pub fn load(device: Device, request: &LoadRequest, loader: &mut Loader) -> Result<Box<dyn Model>> {
-    let stage = Stage::load(device, request, loader)?;
+    let (stage, tower) =
+        (Stage::load(device, request, loader)?, Tower::load(device, request, loader)?);
     match device {
-        Device::Cpu { .. } => Invariant::<Cpu>::boxed(stage),
-        Device::Cuda { .. } => Invariant::<Cuda>::boxed(stage),
+        Device::Cpu { .. } => Invariant::<Cpu>::boxed(stage, tower),
+        Device::Cuda { .. } => Invariant::<Cuda>::boxed(stage, tower),
     }
 }
 
 struct Invariant<B: Backend> {
     stage: Stage,
+    tower: Option<Tower>,
     backend: B,
-    pool: PagePool,
+    store: BlockStore,
     tasks: BTreeMap<TaskId, InvariantTask<B>>,
 }
 
-struct InvariantTask<B: Backend> {
-    rows: Vec<Row<B::State>>,
-    rules: Option<Rules>,
-    logits_recorder: LogitsRecorder,
-}
+/// A task that is out of the map while its span runs.
+type Running<'a, B> = (&'a Span, InvariantTask<B>);
 
 impl<B: Backend + 'static> Invariant<B> {
-    fn boxed(stage: Stage) -> Result<Box<dyn Model>> {
-        let (backend, pool, tasks) = (B::new(&stage)?, PagePool::default(), BTreeMap::new());
-        Ok(Box::new(Self { stage, backend, pool, tasks }))
+    fn boxed(stage: Stage, tower: Option<Tower>) -> Result<Box<dyn Model>> {
+        let (backend, (store, tasks)) = (B::new(&stage)?, Default::default());
+        Ok(Box::new(Self { stage, tower, backend, store, tasks }))
     }
 
-    fn new_row(&self, job: &Rc<Job>, index: usize) -> Result<Row<B::State>> {
-        Ok(Row {
-            job: job.clone(),
-            index,
-            position: job.prompt.len() - 1,
-            pages: Vec::new(),
-            recurrent_state: self.stage.new_recurrent_state()?,
-            input_token: None,
-            constraints: Default::default(),
-            state: self.backend.state(&self.stage, job)?,
+    fn begin<'a>(&mut self, span: &'a Span) -> Result<Running<'a, B>> {
+        let task = self.tasks.remove(&span.task);
+        let mut task =
+            task.ok_or_else(|| Error::fault(format!("task {} is unknown", span.task)))?;
+        task.add_blocks(&self.stage, &mut self.store, span)?;
+        Ok((span, task))
+    }
+
+    fn prefill(&mut self, group: &Group, span: &Span) -> Result<Vec<SampledTokens>> {
+        let (_, mut task) = self.begin(span)?;
+        let (row, positions) = (&mut task.rows[0], &span.positions);
+        if let Some(state) = row.recurrent_state().filter(|_| positions.start == 0) {
+            let _ = state.shallow_clone().f_zero_()?;
+        }
+        let pictures = task.pictures.as_mut().zip(self.tower.as_ref());
+        let images = pictures.map(|(pictures, tower)| pictures.encode(tower, group, positions));
+        let logits =
+            self.backend.prefill(&self.stage, group, row, positions, images.transpose()?)?;
+        task.pictures = task.pictures.take().and_then(|pictures| pictures.after(positions.end));
+        if span.outputs() == 0 {
+            self.tasks.insert(span.task, task);
+            return Ok(Vec::new());
+        }
+        self.sample(vec![(span, task)], |backend, stage, rows| {
+            let Some(logits) = &logits else { return Ok(None) };
+            let logits = logits.f_expand([rows.len() as i64, -1], false)?.f_contiguous()?;
+            Ok(Some(SampledBatch { tokens: backend.sample(stage, &logits, rows)?, logits }))
         })
     }
 
-    fn grow(&self, row: &mut Row<B::State>) -> Result<()> {
-        while self.stage.paged_layers() > 0 && row.pages.len() * PAGE_TOKENS <= row.position {
-            row.pages.push(self.pool.take(&self.stage)?);
-        }
-        Ok(())
+    fn decode(&mut self, group: &Group, spans: &[Span]) -> Result<Vec<SampledTokens>> {
+        let tasks = spans.iter().map(|span| self.begin(span)).collect::<Result<_>>()?;
+        self.sample(tasks, |backend, stage, rows| backend.decode(stage, group, rows))
     }
 
-    /// Makes another row of the same prompt. Of the pages, only the one still being written is
-    /// copied.
-    fn fork(&self, first: &Row<B::State>, index: usize) -> Result<Row<B::State>> {
-        let mut row = self.new_row(&first.job, index)?;
-        let full = first.job.prompt.len() / PAGE_TOKENS;
-        row.pages = first.pages.iter().take(full).cloned().collect();
-        self.grow(&mut row)?;
-        if let (Some(own), Some(source)) = (row.pages.get(full), first.pages.get(full)) {
-            own.tensor.shallow_clone().f_copy_(&source.tensor)?;
-        }
-        if let (Some(own), Some(source)) = (&mut row.recurrent_state, &first.recurrent_state) {
-            own.f_copy_(source)?;
-        }
-        Ok(row)
-    }
-
-    /// Takes a task out of the map, with its rows moved on by one position.
-    fn advance(&mut self, input: &DecodeInput) -> Result<(TaskId, InvariantTask<B>)> {
-        let task = self.tasks.remove(&input.task);
-        let mut task =
-            task.ok_or_else(|| Error::fault(format!("task {} is unknown", input.task)))?;
-        for row in &mut task.rows {
-            row.position += 1;
-            row.input_token = input.tokens.as_ref().map(|tokens| tokens[row.index]);
-            self.grow(row)?;
-        }
-        Ok((input.task, task))
-    }
-
-    /// Runs the rows of `tasks` through `pass`, a batch at a time, and keeps the tasks.
-    fn step(
+    /// Runs the rows of `tasks` through `pass`, a batch at a time, and puts the tasks back.
+    fn sample(
         &mut self,
-        mut tasks: Vec<(TaskId, InvariantTask<B>)>,
-        mut pass: impl FnMut(&mut B, &Stage, &mut [&mut Row<B::State>]) -> Result<Option<SampledBatch>>,
+        mut tasks: Vec<Running<B>>,
+        mut pass: impl FnMut(&mut B, &Stage, &mut [RowSpan<B::State>]) -> Result<Option<SampledBatch>>,
     ) -> Result<Vec<SampledTokens>> {
-        let records_logits = tasks.iter().any(|(_, task)| task.logits_recorder.is_enabled());
-        let mut rows: Vec<_> =
-            tasks.iter_mut().flat_map(|(_, task)| task.constrained_rows()).collect();
-        let is_one_batch = rows.len() <= BATCH_ROWS;
-        let (mut tokens, mut logits) = (Vec::new(), Vec::new());
-        for batch in rows.chunks_mut(BATCH_ROWS) {
+        let needs_logits = tasks.iter().any(|(span, task)| task.needs_logits(span));
+        let mut rows =
+            Vec::from_iter(tasks.iter_mut().flat_map(|(span, task)| task.row_spans(span)));
+        let (mut tokens, mut logits, mut rest) = (Vec::new(), Vec::new(), &mut rows[..]);
+        while !rest.is_empty() {
+            let batch;
+            (batch, rest) = rest.split_at_mut(batch_length(rest)?);
             let Some(sampled) = pass(&mut self.backend, &self.stage, batch)? else { continue };
-            let kept = |tensor: Tensor| match is_one_batch {
+            let kept = |tensor: Tensor| match rest.is_empty() {
                 true => Ok(tensor),
                 false => tensor.f_to_device_(tensor.device(), tensor.kind(), true, true),
             };
             tokens.push(kept(sampled.tokens)?);
-            logits.extend(records_logits.then(|| kept(sampled.logits)).transpose()?);
+            logits.extend(needs_logits.then(|| kept(sampled.logits)).transpose()?);
         }
         let sampled = match stack(tokens)? {
-            Some(tokens) => self.split_by_task(&mut tasks, &tokens, stack(logits)?)?,
+            Some(tokens) => self.split_by_task(&mut tasks, tokens, stack(logits)?)?,
             None => Vec::new(),
         };
-        self.tasks.extend(tasks);
+        self.tasks.extend(tasks.into_iter().map(|(span, task)| (span.task, task)));
         Ok(sampled)
     }
 
     fn split_by_task(
         &self,
-        tasks: &mut [(TaskId, InvariantTask<B>)],
-        tokens: &Tensor,
+        tasks: &mut [Running<B>],
+        tokens: Tensor,
         logits: Option<Tensor>,
     ) -> Result<Vec<SampledTokens>> {
-        let on_host = tokens.f_to_device_(tch::Device::Cpu, Kind::Int64, true, true)?;
-        let mut next_row = 0;
-        let pick = |(id, task): &mut (TaskId, InvariantTask<B>)| {
-            let (first, count) = (next_row, task.rows.len() as i64);
-            next_row += count;
-            let tokens = on_host.f_narrow(0, first, count)?;
-            if let Some(rules) = task.rules.as_mut().filter(|rules| rules.reads_history()) {
-                self.stage.device.synchronize()?;
-                rules.push(&Vec::<i64>::try_from(&tokens)?);
-            }
-            let recorded = match &logits {
-                Some(logits) => task.logits_recorder.record(&logits.f_narrow(0, first, count)?)?,
-                None => Default::default(),
-            };
-            Ok(SampledTokens { task: *id, tokens, beams: None, recorded })
+        // A pass has each row's positions together, and an output has a position's rows.
+        let mut order = Vec::new();
+        for (span, task) in &*tasks {
+            let (first, positions, rows) = (order.len(), span.outputs(), task.rows.len());
+            let slot = |index| (first + index % rows * positions + index / rows) as i64;
+            order.extend((0..positions * rows).map(slot));
+        }
+        let order = (!order.is_sorted()).then(|| self.stage.device.upload(order)).transpose()?;
+        let in_order = |all: Tensor| match &order {
+            Some(order) => all.f_index_select(0, order),
+            None => Ok(all),
         };
-        tasks.iter_mut().map(pick).collect()
+        let tokens = in_order(tokens)?.f_to_device_(tch::Device::Cpu, Kind::Int64, true, true)?;
+        let logits = logits.map(in_order).transpose()?;
+
+        let (mut sampled, mut first) = (Vec::new(), 0);
+        for (span, task) in tasks {
+            let count = (span.outputs() * task.rows.len()) as i64;
+            let own = |all: &Tensor| all.f_narrow(0, first, count);
+            let logits = logits.as_ref().map(own).transpose()?;
+            sampled.extend(task.outputs(&self.stage, span, &own(&tokens)?, logits)?);
+            first += count;
+        }
+        Ok(sampled)
     }
 }
 
-impl<B: Backend> InvariantTask<B> {
-    fn constrained_rows(&mut self) -> &mut [Row<B::State>] {
-        if let Some(rules) = &self.rules {
-            for row in &mut self.rows {
-                row.constraints = rules.next(row.index, row.position + 1);
-            }
-        }
-        &mut self.rows
-    }
+/// How many of the first rows fit in one pass.
+fn batch_length<State>(rows: &[RowSpan<State>]) -> Result<usize> {
+    let mut positions = 0;
+    let fitting = rows.iter().take_while(|row| {
+        positions += row.positions.len();
+        positions <= BATCH_ROWS
+    });
+    Some(fitting.count()).filter(|&rows| rows > 0).ok_or_else(|| Error::fault("a span is too long"))
 }
 
 fn stack(mut parts: Vec<Tensor>) -> Result<Option<Tensor>> {
@@ -166,42 +158,34 @@ fn stack(mut parts: Vec<Tensor>) -> Result<Option<Tensor>> {
 }
 
 impl<B: Backend + 'static> Model for Invariant<B> {
-    fn admit(
-        &mut self,
-        group: &Group,
-        id: TaskId,
-        job: &Job,
-        features: Option<&ImageFeatures>,
-    ) -> Result<Vec<SampledTokens>> {
-        let job = Rc::new(job.without_pixels());
-        let mut rows = vec![self.new_row(&job, 0)?];
-        self.grow(&mut rows[0])?;
-        let logits = self.backend.prefill(&self.stage, group, &mut rows[0], features)?;
-        for index in 1..job.rows {
-            rows.push(self.fork(&rows[0], index)?);
+    fn run(&mut self, group: &Group, work: &Work) -> Result<Vec<SampledTokens>> {
+        let mut sampled = Vec::new();
+        match work {
+            Work::Admit { task, job } => {
+                self.tasks.insert(*task, InvariantTask::new(&self.stage, &self.backend, job)?);
+            }
+            Work::Spans(spans) => {
+                for spans in spans.chunk_by(|span, next| !span.is_prompt() && !next.is_prompt()) {
+                    sampled.extend(match spans {
+                        [span] if span.is_prompt() => self.prefill(group, span)?,
+                        _ => self.decode(group, spans)?,
+                    });
+                }
+            }
+            Work::Copy(copies) => {
+                copies.iter().try_for_each(|&copy| self.store.copy(&self.stage, copy))?;
+            }
+            Work::Release(task) => drop(self.tasks.remove(task)),
+            Work::Prefill { .. } | Work::Decode(_) | Work::Image { .. } => {
+                return Err(Error::fault("the step is for another kind of model"));
+            }
         }
-        let rules = Rules::of(&job, self.stage.model.vocab, Default::default())
-            .filter(|_| self.stage.shard.samples);
-        let task = InvariantTask { rows, rules, logits_recorder: LogitsRecorder::of(&job) };
-        self.step(vec![(id, task)], |backend, stage, rows| {
-            let Some(logits) = &logits else { return Ok(None) };
-            let logits = logits.f_expand([rows.len() as i64, -1], false)?.f_contiguous()?;
-            Ok(Some(SampledBatch { tokens: backend.sample(stage, &logits, rows)?, logits }))
-        })
-    }
-
-    fn decode(&mut self, group: &Group, inputs: &[DecodeInput]) -> Result<Vec<SampledTokens>> {
-        let tasks = inputs.iter().map(|input| self.advance(input)).collect::<Result<_>>()?;
-        self.step(tasks, |backend, stage, rows| backend.decode(stage, group, rows))
-    }
-
-    fn release(&mut self, task: TaskId) {
-        self.tasks.remove(&task);
+        Ok(sampled)
     }
 
     fn end_generation(&mut self) {
         self.tasks.clear();
-        self.pool = PagePool::default();
+        self.store = BlockStore::default();
         self.backend.end_generation();
     }
 }

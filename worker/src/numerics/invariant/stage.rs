@@ -2,7 +2,7 @@
 
 use crynux_protocol::description::{Description, Experts, Layout, Part, Rope, TensorId};
 use crynux_protocol::message::LoadRequest;
-use crynux_protocol::plan::{Mode, RankPlan};
+use crynux_protocol::plan::{Mode, Paging, Pool, RankPlan};
 use tch::{Kind, Tensor};
 
 use super::gather::{Gather, all_gather_columns, repeat_own_columns};
@@ -19,6 +19,7 @@ pub struct Stage {
     pub kind: Kind,
     pub model: Description,
     pub shard: RankPlan,
+    pub paging: Paging,
     /// The shards of the ranks that hold these layers, this one's included, by rank.
     pub peer_shards: Vec<RankPlan>,
     pub gather: Gather,
@@ -60,6 +61,7 @@ impl Stage {
             device,
             kind: kind_of(plan.dtype),
             model: model.clone(),
+            paging: plan.paging.ok_or_else(|| Error::fault("the plan has no paged cache"))?,
             peer_shards: match plan.mode {
                 Mode::TensorParallel => plan.ranks.clone(),
                 Mode::DeviceMap => vec![shard.clone()],
@@ -105,23 +107,17 @@ impl Stage {
         self.model.experts.ok_or_else(|| Error::fault("the model has no experts"))
     }
 
-    /// A layer's index in a page, or for linear attention in a row's recurrent state.
+    pub fn pool_of(&self, layer: usize) -> Pool {
+        self.paging.pool_of(&self.settings(layer))
+    }
+
+    /// A layer's index in a block of its pool.
     pub fn slot(&self, layer: usize) -> usize {
-        let is_linear = self.settings(layer).is_linear;
-        (0..layer).filter(|&earlier| self.settings(earlier).is_linear == is_linear).count()
+        (0..layer).filter(|&earlier| self.pool_of(earlier) == self.pool_of(layer)).count()
     }
 
-    /// How many layers keep keys and values.
-    pub fn paged_layers(&self) -> usize {
-        self.layers.iter().filter(|layer| layer.linear_attention.is_none()).count()
-    }
-
-    /// The initial recurrent state of a row: `[layers, state_size]`.
-    pub fn new_recurrent_state(&self) -> Result<Option<Tensor>> {
-        let layers = self.layers.len() - self.paged_layers();
-        let Some(linear) = self.linear().filter(|_| layers > 0) else { return Ok(None) };
-        let shape = [layers as i64, linear.state_size() as i64];
-        Ok(Some(Tensor::f_zeros(shape, (Kind::Float, self.device.torch()))?))
+    pub fn layers_in(&self, pool: Pool) -> usize {
+        (0..self.layers.len()).filter(|&layer| self.pool_of(layer) == pool).count()
     }
 }
 

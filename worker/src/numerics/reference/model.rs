@@ -5,7 +5,7 @@ use std::collections::hash_map::Entry;
 
 use crynux_protocol::job::Job;
 use crynux_protocol::message::LoadRequest;
-use crynux_protocol::step::{DecodeInput, TaskId};
+use crynux_protocol::step::{DecodeInput, TaskId, Work};
 use tch::{Kind, Tensor};
 
 use super::beams::BeamSearch;
@@ -19,7 +19,7 @@ use crate::collective::Group;
 use crate::decoder::{LogitsRecorder, Model, SampledTokens};
 use crate::device::Device;
 use crate::error::{Error, Result};
-use crate::nn::ImageFeatures;
+use crate::vision::Tower;
 use crate::weights::Loader;
 
 /// How many graph keys keep their graphs once no task uses them.
@@ -27,6 +27,7 @@ const MAX_SPARE_GRAPHS: usize = 4;
 
 pub struct Reference {
     stage: Stage,
+    tower: Option<Tower>,
     tasks: HashMap<TaskId, ReferenceTask>,
     graph_cache: HashMap<GraphKey, DecodeGraphs>,
 }
@@ -48,10 +49,47 @@ struct ReferenceTask {
 impl Reference {
     pub fn load(device: Device, request: &LoadRequest, loader: &mut Loader) -> Result<Self> {
         let stage = Stage::load(device, request, loader)?;
-        Ok(Self { stage, tasks: HashMap::new(), graph_cache: HashMap::new() })
+        let tower = Tower::load(device, request, loader)?;
+        Ok(Self { stage, tower, tasks: HashMap::new(), graph_cache: HashMap::new() })
     }
 
-    fn decode_one(&mut self, group: &Group, input: &DecodeInput) -> Result<Option<SampledTokens>> {
+    fn prefill(&mut self, group: &Group, id: TaskId, job: &Job) -> Result<Option<SampledTokens>> {
+        let vision = self.tower.as_ref().zip(job.images.as_ref());
+        let features =
+            vision.map(|(tower, images)| tower.encode(group, job, images)).transpose()?;
+        let graph_key = GraphKey { rows: job.rows as i64, uses_long_rope: job.uses_long_rope };
+        self.drop_spare_graphs(graph_key);
+        let stage = &self.stage;
+        let sampler = stage
+            .shard
+            .samples
+            .then(|| Sampler::new(stage.device, job, stage.model.vocab, stage.transformers));
+        let sampler = sampler.transpose()?;
+        let search = sampler.as_ref().zip(job.sampling.beams);
+        let search = search.map(|(sampler, beams)| BeamSearch::new(sampler.device(), job, beams));
+        let mut task = ReferenceTask {
+            graph_key,
+            // In a beam search transformers keeps to grouped experts, which may wait for the card.
+            replays: stage.model.experts.is_none() || job.sampling.beams.is_none(),
+            cache: KvCache::new(stage, job)?,
+            // Several sequences are a batch from the prefill on, as in transformers.
+            tokens: stage
+                .device
+                .upload(job.prompt.iter().copied())?
+                .f_repeat([graph_key.rows, 1])?,
+            parents: None,
+            sampler,
+            search: search.transpose()?,
+            logits_recorder: LogitsRecorder::of(job),
+        };
+        let logits =
+            task.prefill(stage, group, PrefillImages::of(stage.device, job, features.as_ref())?)?;
+        let sampled = task.advance(stage, id, logits)?;
+        self.tasks.insert(id, task);
+        Ok(sampled)
+    }
+
+    fn decode(&mut self, group: &Group, input: &DecodeInput) -> Result<Option<SampledTokens>> {
         let stage = &self.stage;
         let task = self.tasks.get_mut(&input.task);
         let task = task.ok_or_else(|| Error::fault(format!("task {} is unknown", input.task)))?;
@@ -129,7 +167,7 @@ impl ReferenceTask {
         self.cache.length += self.tokens.size2()?.1;
         let (Some(logits), Some(sampler)) = (logits, &mut self.sampler) else { return Ok(None) };
         let logits = sampler.fetch(logits)?;
-        let recorded = self.logits_recorder.record(&logits)?;
+        let recorded = self.logits_recorder.record(&logits, false)?;
         let to_host =
             |numbers: &Tensor| numbers.f_to_device_(tch::Device::Cpu, Kind::Int64, true, true);
         let to_device =
@@ -148,50 +186,16 @@ impl ReferenceTask {
 }
 
 impl Model for Reference {
-    fn admit(
-        &mut self,
-        group: &Group,
-        id: TaskId,
-        job: &Job,
-        features: Option<&ImageFeatures>,
-    ) -> Result<Vec<SampledTokens>> {
-        let graph_key = GraphKey { rows: job.rows as i64, uses_long_rope: job.uses_long_rope };
-        self.drop_spare_graphs(graph_key);
-        let stage = &self.stage;
-        let sampler = stage
-            .shard
-            .samples
-            .then(|| Sampler::new(stage.device, job, stage.model.vocab, stage.transformers));
-        let sampler = sampler.transpose()?;
-        let search = sampler.as_ref().zip(job.sampling.beams);
-        let search = search.map(|(sampler, beams)| BeamSearch::new(sampler.device(), job, beams));
-        let mut task = ReferenceTask {
-            graph_key,
-            // In a beam search transformers keeps to grouped experts, which may wait for the card.
-            replays: stage.model.experts.is_none() || job.sampling.beams.is_none(),
-            cache: KvCache::new(stage, job)?,
-            // Several sequences are a batch from the prefill on, as in transformers.
-            tokens: stage
-                .device
-                .upload(job.prompt.iter().copied())?
-                .f_repeat([graph_key.rows, 1])?,
-            parents: None,
-            sampler,
-            search: search.transpose()?,
-            logits_recorder: LogitsRecorder::of(job),
+    fn run(&mut self, group: &Group, work: &Work) -> Result<Vec<SampledTokens>> {
+        let sampled = match work {
+            Work::Prefill { task, job } => self.prefill(group, *task, job)?,
+            Work::Decode(input) => self.decode(group, input)?,
+            Work::Release(task) => self.tasks.remove(task).and(None),
+            Work::Admit { .. } | Work::Spans(_) | Work::Copy(_) | Work::Image { .. } => {
+                return Err(Error::fault("the step is for another kind of model"));
+            }
         };
-        let logits = task.prefill(stage, group, PrefillImages::of(stage.device, job, features)?)?;
-        let sampled = task.advance(stage, id, logits)?;
-        self.tasks.insert(id, task);
         Ok(sampled.into_iter().collect())
-    }
-
-    fn decode(&mut self, group: &Group, inputs: &[DecodeInput]) -> Result<Vec<SampledTokens>> {
-        inputs.iter().filter_map(|input| self.decode_one(group, input).transpose()).collect()
-    }
-
-    fn release(&mut self, task: TaskId) {
-        self.tasks.remove(&task);
     }
 
     fn end_generation(&mut self) {

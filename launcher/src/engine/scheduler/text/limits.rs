@@ -1,20 +1,21 @@
-//! The limits that a plan sets on the text scheduler: batch size, steps in flight and memory.
+//! The limits that a plan sets on the text scheduler: tasks, batch size, steps in flight and memory.
 
-use crynux_protocol::plan::{Batching, Plan};
-use crynux_protocol::step::BATCH_ROWS;
+use crynux_protocol::plan::Plan;
+use crynux_protocol::step::{BATCH_ROWS, MAX_TASKS};
 
 use crate::engine::kv_cache::KvCacheBudget;
 
 /// A single stage keeps its tokens on the device, so a second step can queue behind the first.
 const SINGLE_STAGE_STEPS_IN_FLIGHT: usize = 2;
+/// Tasks that are not batched only take turns, so more of them would gain nothing.
+const MAX_UNBATCHED_TASKS: usize = 16;
 
 #[derive(Clone, Copy, Debug)]
 pub struct SchedulerLimits {
     pub kv_cache: KvCacheBudget,
-    pub batching: Batching,
     /// The number of pipeline stages: how many ranks a step passes through in turn.
     pub stages: usize,
-    /// How many rows have memory for their linear-attention state, in a model that has any.
+    /// See [`Plan::row_capacity`].
     pub row_capacity: Option<usize>,
 }
 
@@ -22,7 +23,6 @@ impl From<&Plan> for SchedulerLimits {
     fn from(plan: &Plan) -> Self {
         Self {
             kv_cache: plan.into(),
-            batching: plan.batching(),
             stages: if plan.is_pipelined() { plan.world_size() } else { 1 },
             row_capacity: plan.row_capacity,
         }
@@ -34,21 +34,28 @@ impl SchedulerLimits {
         self.stages > 1
     }
 
-    /// How many prefill and decode steps may be in flight. Releases do not count.
+    /// Whether tasks share decode steps. Under `reference` a batch would change their results.
+    fn is_batched(&self) -> bool {
+        matches!(self.kv_cache, KvCacheBudget::Paged(_))
+    }
+
+    /// The most tasks that one group runs at once.
+    pub fn max_tasks(&self) -> usize {
+        if self.is_batched() { MAX_TASKS } else { MAX_UNBATCHED_TASKS }
+    }
+
+    /// How many steps that run the model may be in flight.
     pub fn max_steps_in_flight(&self) -> usize {
-        match self.batching {
-            _ if !self.is_pipelined() => SINGLE_STAGE_STEPS_IN_FLIGHT,
-            Batching::PerTask => usize::MAX,
+        match (self.is_pipelined(), self.is_batched()) {
+            (false, _) => SINGLE_STAGE_STEPS_IN_FLIGHT,
             // With one step for each stage, tasks gather into batches while they wait.
-            Batching::Continuous => self.stages,
+            (true, true) => self.stages,
+            (true, false) => usize::MAX,
         }
     }
 
     /// The batch size, in rows, past which a decode step takes no further task.
     pub fn batch_rows(&self, running_rows: usize) -> usize {
-        match self.batching {
-            Batching::PerTask => 1,
-            Batching::Continuous => running_rows.div_ceil(self.stages).min(BATCH_ROWS),
-        }
+        if self.is_batched() { running_rows.div_ceil(self.stages).min(BATCH_ROWS) } else { 1 }
     }
 }

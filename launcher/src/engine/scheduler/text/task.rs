@@ -1,10 +1,15 @@
 //! A text task's progress. Each fault or preemption ends a *run*, and the next run replays it.
 
+use std::ops::Range;
+
+use crynux_protocol::description::Vision;
 use crynux_protocol::images::Picture;
-use crynux_protocol::job::Job;
+use crynux_protocol::job::{Job, Token};
 use crynux_protocol::step::{BeamHypothesis, DecodeInput, TaskId, TaskOutput};
 
 use super::token_log::{Replay, StepTokens, TokenLog};
+use crate::engine::image_decoding::Pictures;
+use crate::engine::kv_cache::{PictureDigest, PrefixKeys, picture_digest};
 use crate::engine::scheduler::TaskUpdate;
 use crate::engine::{EngineError, Finish, PictureSource, Request, StopCondition};
 use crate::ranks::supervisor::TaskFault;
@@ -12,7 +17,7 @@ use crate::ranks::supervisor::TaskFault;
 pub struct TextTaskState {
     pub id: TaskId,
     pub job: Job,
-    /// Steps sent in this run, the prefill included.
+    /// Steps sent in this run. A step is one token of each row, and the prefill gives the first.
     pub steps_sent: usize,
     /// Steps of abandoned runs whose outputs are still to come.
     pub stale_steps: usize,
@@ -31,13 +36,22 @@ pub struct TextTaskState {
     /// Decodes the job's pictures, if the job holds only their sizes.
     source: Option<PictureSource>,
     /// What `source` gave for the next prefill. The pictures are dropped once they are sent.
-    pub decoded_pictures: Option<Vec<Picture>>,
+    decoded_pictures: Option<Vec<Picture>>,
+    picture_digests: Vec<PictureDigest>,
+    cache_salt: Option<String>,
+    prefix_keys: Option<PrefixKeys>,
 }
 
 impl TextTaskState {
-    pub fn new(id: TaskId, Request { job, stop_condition, pictures }: Request) -> Self {
+    pub fn new(id: TaskId, request: Request) -> Self {
+        let Request { job, stop_condition, pictures, cache_salt } = request;
+        let held =
+            job.images.iter().flat_map(|images| &images.pictures).filter(|_| pictures.is_none());
         Self {
             id,
+            picture_digests: held.map(picture_digest).collect(),
+            cache_salt,
+            prefix_keys: None,
             ended: vec![false; job.rows],
             job,
             stop_condition,
@@ -58,15 +72,61 @@ impl TextTaskState {
         self.source.as_ref().filter(|_| self.decoded_pictures.is_none())
     }
 
-    /// The job as the ranks get it, or `None` until its pictures are decoded.
-    pub fn take_prefill_job(&mut self) -> Option<Job> {
-        if self.source.is_none() {
-            return Some(self.job.clone());
-        }
-        let pictures = self.decoded_pictures.take()?;
+    pub fn has_decoded_pictures(&self) -> bool {
+        self.decoded_pictures.is_some()
+    }
+
+    pub fn set_pictures(&mut self, Pictures { pictures, digests }: Pictures) {
+        (self.decoded_pictures, self.picture_digests) = (Some(pictures), digests);
+    }
+
+    pub fn drop_decoded_pictures(&mut self) {
+        self.decoded_pictures = None;
+    }
+
+    /// The pixels that a rank keeps for a running task, until its prefill has ended.
+    pub fn pixels_on_ranks(&self) -> usize {
+        if self.steps_sent == 0 { self.job.pixels() } else { 0 }
+    }
+
+    /// The job as the ranks get it. Its pictures must have been decoded.
+    pub fn take_job(&mut self) -> Job {
         let mut job = self.job.clone();
-        job.images.as_mut()?.pictures = pictures;
-        Some(job)
+        if let Some((images, pictures)) = job.images.as_mut().zip(self.decoded_pictures.take()) {
+            images.pictures = pictures;
+        }
+        job
+    }
+
+    /// The same, without the pixels of pictures that end within the first `cached` tokens.
+    pub fn take_job_after(&mut self, cached: usize, vision: Option<&Vision>) -> Job {
+        let mut job = self.take_job();
+        let pictures = job.images.iter_mut().flat_map(|images| &mut images.pictures);
+        for (picture, positions) in pictures.zip(self.picture_positions(vision)) {
+            if positions.last().is_some_and(|&last| last < cached) {
+                picture.rgb = Vec::new();
+            }
+        }
+        job
+    }
+
+    /// Its pictures must have been decoded.
+    pub fn prefix_keys(&mut self, vision: Option<&Vision>) -> PrefixKeys {
+        if self.prefix_keys.is_none() {
+            let starts = self.picture_positions(vision).into_iter().map(|positions| positions[0]);
+            let pictures = Vec::from_iter(starts.zip(self.picture_digests.iter().copied()));
+            let keys = PrefixKeys::new(&self.job, self.cache_salt.as_deref(), &pictures);
+            self.prefix_keys = Some(keys);
+        }
+        self.prefix_keys.clone().unwrap_or_default()
+    }
+
+    fn picture_positions(&self, vision: Option<&Vision>) -> Vec<Vec<usize>> {
+        let Some((vision, images)) = vision.zip(self.job.images.as_ref()) else {
+            return Vec::new();
+        };
+        let positions = vision.positions_by_picture(&self.job.prompt, &images.pictures);
+        positions.expect("the engine checks a job's pictures when it is submitted")
     }
 
     pub fn steps_in_flight(&self) -> usize {
@@ -77,9 +137,35 @@ impl TextTaskState {
         self.steps_sent < self.job.max_new_tokens
     }
 
-    /// How many steps the task must run to get further than any earlier run.
-    pub fn steps_to_progress(&self) -> usize {
-        self.max_steps_sent.max(self.steps_sent) + 1
+    /// Ranks of a pipeline that do not sample need the tokens of the last step.
+    pub fn can_decode(&self, is_pipelined: bool) -> bool {
+        self.has_steps_left() && !(is_pipelined && self.steps_in_flight() > 0)
+    }
+
+    /// The position of the next generated input. The prefill must have been sent.
+    pub fn next_position(&self) -> usize {
+        self.job.prompt.len() + self.steps_sent - 1
+    }
+
+    /// How many positions come before the first that gives a new token, the prompt's last aside.
+    pub fn known_positions(&self) -> usize {
+        self.job.prompt.len() + self.token_log.steps().saturating_sub(1)
+    }
+
+    /// Whether the prefill and the replay have been sent.
+    pub fn has_caught_up(&self) -> bool {
+        self.steps_sent >= self.token_log.steps().max(1)
+    }
+
+    /// How many positions the task needs to get further than any earlier run.
+    pub fn positions_to_progress(&self) -> usize {
+        (self.job.prompt.len() + self.max_steps_sent.max(1)).min(self.job.cached_positions())
+    }
+
+    /// The inputs of generated positions whose tokens are known, as `[positions, rows]`.
+    pub fn inputs(&self, positions: &Range<usize>) -> Vec<Token> {
+        let steps = positions.clone().map(|position| position - self.job.prompt.len());
+        steps.flat_map(|step| self.token_log.tokens(step)).copied().collect()
     }
 
     /// The task's input to a decode step. Ranks that do not sample need the last step's tokens.
@@ -89,7 +175,7 @@ impl TextTaskState {
         DecodeInput { task: self.id, tokens, parents: parents.flatten() }
     }
 
-    /// Abandons this run. The next starts from the prompt and the seed.
+    /// Abandons this run.
     pub fn rewind(&mut self) {
         self.stale_steps += self.steps_in_flight();
         self.max_steps_sent = self.max_steps_sent.max(std::mem::take(&mut self.steps_sent));

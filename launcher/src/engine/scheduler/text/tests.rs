@@ -1,21 +1,30 @@
 //! The text scheduler against simulated ranks: batching, preemption, faults and replay.
 
 mod admission;
+mod chunks;
+mod prefix_cache;
+mod ranks;
 
 use std::collections::BTreeMap;
 
 use crynux_protocol::job::{Job, Token};
-use crynux_protocol::plan::{Batching, KvCache, Numerics};
-use crynux_protocol::step::{BATCH_ROWS, DecodeInput, PAGE_TOKENS};
+use crynux_protocol::plan::{Paging, PerPool};
+use crynux_protocol::span::{Span, SpanKind};
+use crynux_protocol::step::{BATCH_ROWS, MAX_TASKS, PAGE_TOKENS};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
+use self::ranks::Ranks;
 use super::*;
-use crate::engine::kv_cache::KvCacheBudget;
 
 const EOS: Token = 0;
-const REFERENCE: Numerics = Numerics::Reference;
-const INVARIANT: Numerics = Numerics::Invariant;
+const CHUNK: usize = 128;
+const WINDOW: usize = 100;
+/// Ample blocks for a model whose layers are all full, all windowed, both, or full and linear.
+const DENSE: [usize; 3] = [1000, 0, 0];
+const WINDOWED: [usize; 3] = [0, 100, 0];
+const MIXED: [usize; 3] = [1000, 100, 0];
+const HYBRID: [usize; 3] = [1000, 0, 100];
 
 fn token(seed: u64, row: usize, step: usize) -> Token {
     ((seed + 1) * (row as u64 + 3) * (step as u64 + 7) % 11) as Token
@@ -27,7 +36,7 @@ fn job(seed: u64, rows: usize, max_new_tokens: usize) -> Job {
 
 /// A job with no EOS token, which runs to `max_new_tokens`.
 fn long_job(seed: u64, rows: usize, prompt: usize, max_new_tokens: usize) -> Job {
-    Job { seed, rows, ..Job::greedy(vec![1; prompt], max_new_tokens) }
+    Job { seed, rows, ..Job::greedy(vec![seed as Token; prompt], max_new_tokens) }
 }
 
 /// The tokens of each step when a job runs alone and without faults.
@@ -42,116 +51,88 @@ fn expected_steps(job: &Job) -> Vec<Vec<Token>> {
     steps
 }
 
-/// A scheduler with ranks that check every step that they are sent.
+fn contiguous(tokens: usize, stages: usize) -> SchedulerLimits {
+    SchedulerLimits { kv_cache: KvCacheBudget::Contiguous { tokens }, stages, row_capacity: None }
+}
+
+fn paging(blocks: [usize; 3]) -> Paging {
+    let window = (blocks[1] > 0).then_some(WINDOW);
+    Paging { blocks: PerPool(blocks), window, chunk_tokens: CHUNK, prefix_cache: true }
+}
+
+fn paged(blocks: [usize; 3], stages: usize) -> SchedulerLimits {
+    SchedulerLimits { kv_cache: KvCacheBudget::Paged(paging(blocks)), stages, row_capacity: None }
+}
+
 struct Harness {
     scheduler: TextScheduler,
-    limits: SchedulerLimits,
+    ranks: Ranks,
     sent: VecDeque<Work>,
-    /// Each task that the ranks hold, and how many steps it has run.
-    on_ranks: BTreeMap<TaskId, (Job, usize)>,
     delivered: BTreeMap<TaskId, Vec<TaskUpdate>>,
     executed: Vec<Work>,
 }
 
-fn limits(numerics: Numerics, stages: usize, token_capacity: usize) -> SchedulerLimits {
-    let kv_cache = KvCacheBudget { layout: numerics.kv_cache(), token_capacity };
-    SchedulerLimits { kv_cache, batching: numerics.batching(), stages, row_capacity: None }
-}
-
 impl Harness {
-    fn new(numerics: Numerics, stages: usize, token_capacity: usize) -> Self {
-        let limits = limits(numerics, stages, token_capacity);
-        let (sent, on_ranks, delivered, executed) = Default::default();
-        Self { scheduler: TextScheduler::new(limits), limits, sent, on_ranks, delivered, executed }
-    }
-
-    /// As the ranks count it: a prompt's full pages once, and each row's other pages as it grows.
-    fn cache_in_use(&self) -> usize {
-        let of_task = |(job, steps): &(Job, usize)| {
-            if self.limits.kv_cache.layout == KvCache::Contiguous {
-                return job.rows * job.cached_positions();
-            }
-            let pages = (job.prompt.len() + steps - 2) / PAGE_TOKENS + 1;
-            (job.rows * pages - (job.rows - 1) * (job.prompt.len() / PAGE_TOKENS)) * PAGE_TOKENS
-        };
-        self.on_ranks.values().map(of_task).sum()
+    fn new(limits: SchedulerLimits) -> Self {
+        let (sent, delivered, executed) = Default::default();
+        let (scheduler, ranks) = (TextScheduler::new(limits), Ranks::new(limits));
+        Self { scheduler, ranks, sent, delivered, executed }
     }
 
     /// Sends what can be sent, and finishes the oldest step. False if there was none.
     fn turn(&mut self) -> bool {
         self.sent.extend(std::iter::from_fn(|| self.scheduler.schedule()));
         let work = self.sent.pop_front();
-        let outputs = match &work {
-            Some(Work::Admit { task, job }) => {
-                assert!(self.on_ranks.insert(*task, (Job::clone(job), 0)).is_none());
-                Some(vec![self.sample(*task)])
-            }
-            Some(Work::Decode(inputs)) => {
-                let rows: usize =
-                    inputs.iter().map(|input| self.on_ranks[&input.task].0.rows).sum();
-                assert!(
-                    inputs.len() == 1
-                        || (self.limits.batching == Batching::Continuous && rows <= BATCH_ROWS)
-                );
-                Some(inputs.iter().map(|input| self.decode(input)).collect())
-            }
-            Some(Work::Image { .. }) => unreachable!("a text scheduler sends no image steps"),
-            Some(Work::Release(task)) => {
-                Some(self.on_ranks.remove(task).map(|_| Vec::new()).unwrap())
-            }
-            None => None,
-        };
-        assert!(self.cache_in_use() <= self.limits.kv_cache.token_capacity);
+        work.iter().for_each(|work| self.scheduler.on_step_finished(self.ranks.run(work)));
         self.executed.extend(work.clone());
-        outputs.into_iter().for_each(|outputs| self.scheduler.on_step_finished(outputs));
         for (id, update) in self.scheduler.take_updates() {
             self.delivered.entry(id).or_default().push(update);
         }
         work.is_some()
     }
 
-    fn decode(&mut self, input: &DecodeInput) -> TaskOutput {
-        let (job, steps) = &self.on_ranks[&input.task];
-        assert!(*steps < job.max_new_tokens, "the cache has no room for this step");
-        let last = (0..job.rows).map(|row| token(job.seed, row, steps - 1)).collect();
-        assert_eq!(input.tokens, self.limits.is_pipelined().then_some(last));
-        self.sample(input.task)
-    }
-
-    fn sample(&mut self, task: TaskId) -> TaskOutput {
-        let (job, steps) = self.on_ranks.get_mut(&task).unwrap();
-        let tokens = (0..job.rows).map(|row| token(job.seed, row, *steps)).collect();
-        *steps += 1;
-        TaskOutput {
-            task,
-            tokens: Some(tokens),
-            beams: None,
-            digest: Some([*steps as u8; 32]),
-            logits: vec![*steps as u8],
-            logprobs: Vec::new(),
-            image: None,
-        }
-    }
-
     fn interrupt(&mut self) {
         self.scheduler.on_interrupted();
         self.sent.clear();
-        self.on_ranks.clear();
+        self.ranks = Ranks::new(self.scheduler.limits);
     }
 
     fn finish(&mut self) {
-        while self.turn() {}
-        assert!(self.scheduler.is_idle() && self.on_ranks.is_empty());
+        assert!((0..100_000).any(|_| !self.turn()), "the tasks get no further");
+        assert!(self.scheduler.is_idle() && self.ranks.tasks.is_empty());
+        assert!(
+            self.scheduler.paged.iter().all(|paged| paged.blocks.is_unused()),
+            "a block leaked"
+        );
+    }
+
+    fn spans(&self) -> impl Iterator<Item = &Span> {
+        self.executed
+            .iter()
+            .flat_map(|work| if let Work::Spans(spans) = work { &spans[..] } else { &[] })
     }
 
     /// How many tasks each decode step carried.
     fn batches(&self) -> Vec<usize> {
-        let decodes = self.executed.iter().filter(|work| matches!(work, Work::Decode(_)));
+        let decodes = self.executed.iter().filter(|work| is_decode(work));
         decodes.map(|work| work.tasks().len()).collect()
     }
 
+    fn streamed(&self, id: TaskId) -> Vec<Vec<Token>> {
+        let tokens = |update: &TaskUpdate| match update {
+            TaskUpdate::Tokens(tokens) => Some(tokens.clone()),
+            _ => None,
+        };
+        self.delivered.get(&id).into_iter().flatten().filter_map(tokens).collect()
+    }
+
+    fn cached_tokens(&self, id: TaskId) -> usize {
+        let TaskUpdate::CachedTokens(tokens) = self.delivered[&id][0] else { panic!("task {id}") };
+        tokens
+    }
+
     fn admissions(&self, id: TaskId) -> usize {
-        let admits = |work: &&Work| matches!(work, Work::Admit { task, .. } if *task == id);
+        let admits = |work: &&Work| work.job().is_some() && work.tasks() == [id];
         self.executed.iter().filter(admits).count()
     }
 
@@ -160,21 +141,50 @@ impl Harness {
     }
 }
 
+fn is_decode(work: &Work) -> bool {
+    matches!(work, Work::Spans(spans) if spans[0].kind == SpanKind::Decode)
+}
+
 #[derive(Clone, Debug)]
 enum Event {
     Submit(Box<Job>),
     Cancel(TaskId),
     Interrupt,
-    Turn,
+    Turns(usize),
+}
+
+/// Its prompt is runs of two tokens, so it often shares a prefix with another, or with a reply.
+fn branching_job() -> impl Strategy<Value = Job> {
+    let run = (1..3 as Token, prop::sample::select(vec![1, 30, 63, 64, 128]));
+    (0..99u64, 1..4usize, prop::collection::vec(run, 1..4), 1..90usize).prop_map(
+        |(seed, rows, runs, new)| {
+            let prompt = runs.into_iter().flat_map(|(token, length)| vec![token; length]).collect();
+            Job { seed, rows, ..Job::greedy(prompt, new) }
+        },
+    )
+}
+
+/// Any kind of cache, with room for the largest job alone and not much more.
+fn tight_limits() -> impl Strategy<Value = SchedulerLimits> {
+    (0..6usize, 1..4usize, 14..30usize, 12..20usize, 3..8usize).prop_map(
+        |(kind, stages, pages, window_pages, states)| match kind {
+            0 => contiguous(2 * pages * PAGE_TOKENS, stages),
+            1 => paged([pages, 0, 0], stages),
+            2 => paged([0, window_pages, 0], stages),
+            3 => paged([pages, window_pages, 0], stages),
+            4 => paged([pages, 0, states], stages),
+            _ => paged([pages, window_pages, states], stages),
+        },
+    )
 }
 
 fn event() -> impl Strategy<Value = Event> {
     prop_oneof![
         3 => (0..99u64, 1..3usize, 1..12usize).prop_map(|(seed, rows, tokens)| Event::Submit(job(seed, rows, tokens).into())),
-        2 => (0..99u64, 1..4usize, 50..70usize, 1..20usize).prop_map(|(seed, rows, prompt, tokens)| Event::Submit(long_job(seed, rows, prompt, tokens).into())),
+        4 => branching_job().prop_map(|job| Event::Submit(job.into())),
         1 => (0..20u64).prop_map(Event::Cancel),
         1 => Just(Event::Interrupt),
-        20 => Just(Event::Turn),
+        20 => (1..12usize).prop_map(Event::Turns),
     ]
 }
 
@@ -182,13 +192,11 @@ proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(2), ..Default::default() })]
 
     #[test]
-    fn every_task_gets_each_of_its_tokens_once(
-        numerics in prop::sample::select(vec![REFERENCE, INVARIANT]),
-        stages in 1..4usize,
-        pages in 6..24usize,
-        history in prop::collection::vec(event(), 0..150),
+    fn every_task_reads_only_its_own_blocks_and_gets_each_token_once(
+        limits in tight_limits(),
+        history in prop::collection::vec(event(), 0..100),
     ) {
-        let mut harness = Harness::new(numerics, stages, pages * PAGE_TOKENS);
+        let mut harness = Harness::new(limits);
         let mut jobs: Vec<Option<Job>> = Vec::new();
         for event in history {
             match event {
@@ -201,14 +209,14 @@ proptest! {
                     jobs.get_mut(id as usize).map(Option::take);
                 }
                 Event::Interrupt => harness.interrupt(),
-                Event::Turn => drop(harness.turn()),
+                Event::Turns(count) => (0..count).for_each(|_| _ = harness.turn()),
             }
         }
         harness.finish();
         for (id, job) in (0..).zip(jobs).filter_map(|(id, job)| Some((id, job?))) {
             let steps = expected_steps(&job);
-            let (last, streamed) = harness.delivered[&id].split_last().unwrap();
-            prop_assert_eq!(streamed, steps.iter().cloned().map(TaskUpdate::Tokens).collect::<Vec<_>>());
+            prop_assert_eq!(&harness.streamed(id), &steps);
+            let last = harness.last_update(id);
             let TaskUpdate::Done { rows, digest, logits, .. } = last else { panic!("{last:?}") };
             prop_assert_eq!(logits, &(1..=steps.len() as u8).collect::<Vec<_>>());
             prop_assert_eq!(*digest, Some([steps.len() as u8; 32]));
@@ -219,10 +227,10 @@ proptest! {
 
 /// Sixteen tasks of 100 tokens, each submitted a step after the one before.
 fn staggered(stages: usize) -> Harness {
-    let mut harness = Harness::new(INVARIANT, stages, 1 << 20);
+    let mut harness = Harness::new(paged(DENSE, stages));
     for id in 0..16 {
         harness.scheduler.submit(id, long_job(id, 1, 5, 100));
-        (0..2).for_each(|_| assert!(harness.turn()));
+        (0..3).for_each(|_| assert!(harness.turn()));
     }
     harness
 }
@@ -240,10 +248,10 @@ fn tasks_that_come_one_by_one_merge_into_a_batch_for_each_stage() {
 #[test]
 fn a_task_that_leaves_does_not_hold_up_the_next_step() {
     let mut harness = staggered(1);
-    while harness.on_ranks.len() > 1 {
+    while harness.ranks.tasks.len() > 1 {
         assert!(harness.turn());
         let has_steps_left = harness.scheduler.running.iter().any(TextTaskState::has_steps_left);
-        assert!(!has_steps_left || harness.sent.iter().any(|work| matches!(work, Work::Decode(_))));
+        assert!(!has_steps_left || harness.sent.iter().any(|work| matches!(work, Work::Spans(_))));
     }
 }
 
@@ -251,25 +259,25 @@ fn a_task_that_leaves_does_not_hold_up_the_next_step() {
 fn the_newest_task_is_preempted_when_the_kv_cache_is_full() {
     for stages in [1, 3] {
         // Each starts in one page and ends in three.
-        let mut harness = Harness::new(INVARIANT, stages, 4 * PAGE_TOKENS);
+        let mut harness = Harness::new(paged([4, 0, 0], stages));
         (0..5).for_each(|id| harness.scheduler.submit(id, long_job(id, 1, 40, 120)));
         (0..9).for_each(|_| assert!(harness.turn()));
         assert!(
-            harness.on_ranks.keys().eq(&[0, 1, 2, 3]),
+            harness.ranks.tasks.keys().eq(&[0, 1, 2, 3]),
             "nothing is reserved, and the fifth waits"
         );
         harness.finish();
         assert_eq!(harness.admissions(0), 1);
         assert!((2..5).contains(&harness.admissions(3)), "{}", harness.admissions(3));
-        assert!(harness.delivered.values().all(|updates| updates.len() == 121));
+        assert!((0..5).all(|id| harness.streamed(id).len() == 120));
     }
 }
 
 fn two_running_tasks() -> Harness {
-    let mut harness = Harness::new(REFERENCE, 2, 100);
+    let mut harness = Harness::new(contiguous(100, 2));
     (0..2).for_each(|id| harness.scheduler.submit(id, job(1, 1, 4)));
     (0..2).for_each(|_| assert!(harness.turn()));
-    assert_eq!(harness.on_ranks.len(), 2);
+    assert_eq!(harness.ranks.tasks.len(), 2);
     harness
 }
 
@@ -284,7 +292,7 @@ fn a_task_runs_alone_after_a_fault_and_fails_alone_after_a_second() {
             harness.scheduler.on_task_fault(&[0], fault, "why");
             harness.interrupt();
             (0..2).for_each(|_| assert!(harness.turn()));
-            assert_eq!(harness.on_ranks.len(), 1);
+            assert_eq!(harness.ranks.tasks.len(), 1);
         }
         harness.finish();
         assert_eq!(harness.last_update(0), &TaskUpdate::Failed(error));
@@ -303,7 +311,7 @@ fn a_replay_that_differs_is_an_error_and_never_a_result() {
 
 #[test]
 fn a_task_that_no_longer_fits_fails_and_blocks_nobody() {
-    let mut harness = Harness::new(REFERENCE, 1, 10);
+    let mut harness = Harness::new(contiguous(10, 1));
     harness.scheduler.submit(0, job(1, 2, 4));
     harness.scheduler.submit(1, job(1, 1, 4));
     harness.finish();

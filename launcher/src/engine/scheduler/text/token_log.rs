@@ -1,7 +1,6 @@
 //! The tokens that a task has generated, against which its replays are checked.
 //!
-//! After a fault a job starts again from its prompt and seed, since a prefill over its generated
-//! tokens would give different results than decoding them did.
+//! After a fault they are decoded again, since a prefill over them would give different results.
 
 use crynux_protocol::job::Token;
 use crynux_protocol::step::BeamHypothesis;
@@ -45,6 +44,15 @@ impl TokenLog {
 
     pub fn rewind(&mut self) {
         self.cursor = 0;
+    }
+
+    /// How many steps any run has given.
+    pub fn steps(&self) -> usize {
+        self.steps.len()
+    }
+
+    pub fn tokens(&self, step: usize) -> &[Token] {
+        &self.steps[step].tokens
     }
 
     pub fn steps_in_this_run(&self) -> usize {

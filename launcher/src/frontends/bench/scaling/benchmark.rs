@@ -15,7 +15,7 @@ use crynux_protocol::weights::Weights;
 use super::report::{PhaseStats, Point, ScalingMode, ScalingReport, Skipped, Straggler, VERSION};
 use super::{analysis, time_split};
 use crate::devices::Machine;
-use crate::engine::{Engine, EngineDevices, EngineOptions, MAX_RUNNING, Model, RankStatus};
+use crate::engine::{Engine, EngineDevices, EngineOptions, Model, RankStatus, SchedulerLimits};
 use crate::frontends::bench::cost::RankCost;
 use crate::frontends::bench::{BenchError, Workload, median};
 use crate::planner::{ModeChoice, PlanOptions, TpFallback};
@@ -125,7 +125,8 @@ impl ScalingBenchmark<'_> {
         if (model.plan().mode, model.plan().world_size()) != (wanted, size) {
             return Err(model.plan().reason.clone());
         }
-        let tasks = (self.workload.tasks * stages as u32).min(MAX_RUNNING as u32);
+        let most = SchedulerLimits::from(model.plan()).max_tasks() as u32;
+        let tasks = (self.workload.tasks * stages as u32).min(most);
         Workload { tasks, ..self.workload }.check(&model).map_err(|error| error.to_string())?;
         let workload = Workload { tasks: tasks * machine.replicas as u32, ..self.workload };
         Ok(PlannedPoint { mode, machine, model, workload })

@@ -78,6 +78,7 @@ impl Submitted {
             loop {
                 match poll_fn(|context| running.poll_event(context)).await {
                     TaskEvent::Logprobs(_) | TaskEvent::Denoised(_) => {}
+                    TaskEvent::CachedTokens(tokens) => entry.cached_tokens(tokens),
                     TaskEvent::Tokens(tokens) => entry.tokens(tokens.len()),
                     TaskEvent::Ended(outcome) => {
                         let completion = outcome.map_err(|error| {

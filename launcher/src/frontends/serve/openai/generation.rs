@@ -9,7 +9,7 @@ use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 
 use super::choice::{Choice, Delta};
 use super::request::GenerationRequest;
-use crate::engine::{Engine, Task, TaskEvent};
+use crate::engine::{Engine, Request, Task, TaskEvent};
 use crate::frontends::serve::admission::Permit;
 use crate::web::http::ApiError;
 use crate::web::status::TaskRecorder;
@@ -23,6 +23,8 @@ pub enum Event {
 #[derive(Clone, Copy)]
 pub struct Usage {
     pub prompt_tokens: usize,
+    /// How many of them came from the prefix cache.
+    pub cached_tokens: usize,
     pub completion_tokens: usize,
 }
 
@@ -47,7 +49,9 @@ impl Generation {
         let mut prompts = Vec::new();
         for (index, mut prepared) in request.jobs.into_iter().enumerate() {
             let choices = index * prepared.job.rows..(index + 1) * prepared.job.rows;
-            let task = engine.submit(&request.served.llm.model, prepared.take_request())?;
+            let salted =
+                Request { cache_salt: request.cache_salt.clone(), ..prepared.take_request() };
+            let task = engine.submit(&request.served.llm.model, salted)?;
             prompts.push(PromptTask { task, choices, logprobs: Vec::new() });
         }
         Ok(Self { prompts, choices, prompt_tokens })
@@ -78,6 +82,7 @@ impl Generation {
         events: &UnboundedSender<Event>,
         entry: &TaskRecorder,
     ) -> Result<Usage, ApiError> {
+        let mut cached_tokens = 0;
         while !self.prompts.is_empty() {
             let (index, event) = self.next_event().await;
             let prompt = &mut self.prompts[index];
@@ -85,6 +90,11 @@ impl Generation {
             let deltas: Vec<_> = match event {
                 TaskEvent::Logprobs(logprobs) => {
                     prompt.logprobs = logprobs;
+                    continue;
+                }
+                TaskEvent::CachedTokens(tokens) => {
+                    entry.cached_tokens(tokens);
+                    cached_tokens += tokens;
                     continue;
                 }
                 TaskEvent::Denoised(_) => continue,
@@ -110,7 +120,7 @@ impl Generation {
             }
         }
         let completion_tokens = self.choices.iter().map(|choice| choice.tokens).sum();
-        Ok(Usage { prompt_tokens: self.prompt_tokens, completion_tokens })
+        Ok(Usage { prompt_tokens: self.prompt_tokens, cached_tokens, completion_tokens })
     }
 
     async fn next_event(&mut self) -> (usize, TaskEvent) {

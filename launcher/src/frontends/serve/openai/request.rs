@@ -20,6 +20,7 @@ use crate::web::http::ApiError;
 pub const MAX_TOP_LOGPROBS: usize = 20;
 /// The most log-probabilities in one response, each of which takes a kilobyte or two to write.
 const MAX_LOGPROBS: usize = 1 << 18;
+const MAX_SALT_BYTES: usize = 1024;
 const MAX_STOPS: usize = 16;
 const MAX_STOP_BYTES: usize = 256;
 
@@ -35,6 +36,7 @@ pub struct GenerationRequest {
     /// Whether a choice ends with its first tool call.
     pub stops_after_first_call: bool,
     pub response_mode: ResponseMode,
+    pub cache_salt: Option<String>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -50,6 +52,7 @@ pub struct CommonParams {
     ignore_eos: bool,
     stops: Vec<String>,
     response_mode: ResponseMode,
+    cache_salt: Option<String>,
     pub max_tokens: Option<usize>,
     /// How many top alternatives to report, if log-probabilities are wanted at all.
     pub logprobs: Option<usize>,
@@ -65,6 +68,7 @@ impl CommonParams {
             ignore_eos: params.flag("ignore_eos")?.unwrap_or(false),
             stops: stops(params)?,
             response_mode: response_mode(params)?,
+            cache_salt: cache_salt(params)?,
             max_tokens: params.count("max_tokens", 1..=limits.max_output_tokens)?,
             logprobs: None,
         })
@@ -116,6 +120,7 @@ impl CommonParams {
             parser: None,
             stops_after_first_call: false,
             response_mode,
+            cache_salt: self.cache_salt,
         })
     }
 }
@@ -164,6 +169,16 @@ fn stops(params: &mut Params) -> Result<Vec<String>, ApiError> {
         let rule = format!("must be up to {MAX_STOPS} strings of 1 to {MAX_STOP_BYTES} bytes");
         params.invalid("stop", rule)
     })
+}
+
+fn cache_salt(params: &mut Params) -> Result<Option<String>, ApiError> {
+    let kind = format!("a string of 1 to {MAX_SALT_BYTES} bytes");
+    match params.optional::<String>("cache_salt", &kind)? {
+        Some(salt) if !(1..=MAX_SALT_BYTES).contains(&salt.len()) => {
+            Err(params.invalid("cache_salt", format!("must be {kind}")))
+        }
+        salt => Ok(salt),
+    }
 }
 
 fn response_mode(params: &mut Params) -> Result<ResponseMode, ApiError> {

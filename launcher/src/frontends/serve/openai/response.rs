@@ -172,11 +172,12 @@ fn with_index(mut choice: Value, delta: &Delta) -> Value {
     choice
 }
 
-fn usage(Usage { prompt_tokens, completion_tokens }: Usage) -> Value {
+fn usage(Usage { prompt_tokens, cached_tokens, completion_tokens }: Usage) -> Value {
     json!({
         "prompt_tokens": prompt_tokens,
         "completion_tokens": completion_tokens,
         "total_tokens": prompt_tokens + completion_tokens,
+        "prompt_tokens_details": { "cached_tokens": cached_tokens },
     })
 }
 

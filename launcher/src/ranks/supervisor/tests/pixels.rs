@@ -15,10 +15,10 @@ fn received(mode: Mode) -> Vec<(usize, usize)> {
     let images = VisionInput { pictures, levels: Default::default(), positions: None };
     let job = Job { images: Some(images), ..Job::greedy(vec![0], 1) }.into();
     let mut sim = Simulation::serving(mode);
-    let actions = sim.supervisor.step(Work::Admit { task: 9, job }, sim.now);
+    let actions = sim.supervisor.step(Work::Prefill { task: 9, job }, sim.now);
     let pictures = actions.into_iter().filter_map(|action| match action {
         Action::Send {
-            command: Command::Step { step: Step { work: Work::Admit { job, .. }, .. }, .. },
+            command: Command::Step { step: Step { work: Work::Prefill { job, .. }, .. }, .. },
             ..
         } => job.images.clone()?.pictures.pop(),
         _ => None,

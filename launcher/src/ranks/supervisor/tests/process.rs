@@ -76,8 +76,8 @@ impl Process {
                 assert_eq!(group.generation, generation);
                 let samples = self.samples.expect("a step came before a shard");
                 self.run_collective(collective_counts, group.mode)?;
-                let mut tasks = step.work.tasks();
-                tasks.retain(|_| samples && !matches!(step.work, Work::Release(_)));
+                let mut tasks = step.work.output_tasks();
+                tasks.retain(|_| samples);
                 let sample = |task| TaskOutput {
                     beams: None,
                     task,

@@ -56,7 +56,7 @@ fn a_queued_prefill_with_images_is_suspected_beside_the_running_step() {
     sim.step(5);
     let images = VisionInput { pictures: Vec::new(), levels: Default::default(), positions: None };
     let job = Job { images: Some(images), ..Job::greedy(vec![0], 1) }.into();
-    sim.call(|supervisor, now| supervisor.step(Work::Admit { task: 99, job }, now));
+    sim.call(|supervisor, now| supervisor.step(Work::Prefill { task: 99, job }, now));
     sim.end(1, libc::SIGABRT);
     sim.deliver(1);
     assert_eq!(sim.task_faults, [(running, TaskFault::Crash), (99, TaskFault::Crash)]);

@@ -40,6 +40,7 @@ const COLUMNS = {
     ),
   State: ({ state }) => badge(capitalise(state), TONES[state]),
   Prompt: (task) => orNone(task.prompt_tokens, integer),
+  Cached: (task) => (task.cached_tokens ? integer(task.cached_tokens) : NONE),
   Output: (task) => (task.tokens ? integer(task.tokens) : NONE),
   "First token": (task) => orNone(task.first_token_seconds, duration),
   "Tokens/s": (task) => orNone(task.tokens_per_s, rate),

@@ -37,7 +37,7 @@ pub struct Attention<'a> {
 /// Consecutive tokens of one row, whose keys and values are in the cache already.
 pub struct PagedSequence<'a, E> {
     pub positions: Range<usize>,
-    /// One layer of each page, as [`store`] fills it.
+    /// One layer of each page, as [`store`] fills it. Those behind the window may be empty.
     pub pages: Vec<&'a [E]>,
 }
 

@@ -1,10 +1,12 @@
 //! The CPU backend: runs prefills and decode steps in the best instruction set that there is.
 
+use std::ops::Range;
+
 use crynux_protocol::job::{Job, Token};
 use half::{bf16, f16};
 use tch::{Kind, Tensor};
 
-use super::super::backend::{Backend, Row, SampledBatch};
+use super::super::backend::{Backend, Row, RowSpan, SampledBatch};
 use super::super::images::PassImages;
 use super::super::pass;
 use super::super::stage::Stage;
@@ -18,11 +20,6 @@ use super::thread_pool::ThreadPool;
 use crate::collective::Group;
 use crate::device::Device;
 use crate::error::Result;
-use crate::nn::ImageFeatures;
-
-/// The chunk size of a prefill. Chunking does not change the result. It bounds the memory and the
-/// time between signs of progress, and lets the stages of a device map work at once.
-const PASS_TOKENS: usize = 512;
 
 pub struct Cpu {
     avx2: Option<Avx2>,
@@ -90,56 +87,58 @@ impl Backend for Cpu {
         stage: &Stage,
         group: &Group,
         row: &mut Row<Sampler>,
-        features: Option<&ImageFeatures>,
+        positions: &Range<usize>,
+        images: Option<PassImages>,
     ) -> Result<Option<Tensor>> {
-        let mut logits = None;
-        for (tokens, first) in row.job.prompt.chunks(PASS_TOKENS).zip((0..).step_by(PASS_TOKENS)) {
-            let spans = &[Span::of(row, first..first + tokens.len())];
-            let images = features.map(|features| PassImages { features, first });
-            logits = self.run(stage, group, &Input { is_prefill: true, tokens, spans, images })?;
-        }
-        Ok(logits)
+        let (tokens, spans) =
+            (&row.job.prompt[positions.clone()], &[Span::of(row, positions.clone())]);
+        self.run(stage, group, &Input { is_prefill: true, tokens, spans, images })
     }
 
     fn sample(
         &mut self,
         stage: &Stage,
         logits: &Tensor,
-        rows: &mut [&mut Row<Sampler>],
+        spans: &mut [RowSpan<Sampler>],
     ) -> Result<Tensor> {
-        let logits = elements::<f32>(logits).chunks(stage.model.vocab);
-        let inputs = rows.iter_mut().zip(logits).map(|(row, logits)| {
-            let Row { job, index, position, constraints, state, .. } = &mut **row;
-            (
-                state,
-                SampleInput { job, row: *index, position: *position, constraints, logits },
-                None,
-            )
+        let mut logits = elements::<f32>(logits).chunks(stage.model.vocab);
+        let rows = spans.iter_mut().map(|RowSpan { row, positions, constraints, .. }| {
+            let Row { job, index, state, .. } = &mut **row;
+            let (job, row): (&Job, _) = (job, *index);
+            let inputs = positions.clone().zip(&*constraints).zip(&mut logits);
+            let inputs = inputs.map(|((position, constraints), logits)| {
+                (SampleInput { job, row, position, constraints, logits }, None)
+            });
+            (state, Vec::from_iter(inputs))
         });
-        let mut inputs: Vec<_> = inputs.collect();
-        self.threads.for_each_mut(&mut inputs, |(sampler, input, token)| {
-            *token = match self.avx2 {
-                Some(avx2) => sampler.choose(avx2, input),
-                None => sampler.choose(Portable, input),
-            };
+        let mut rows: Vec<_> = rows.collect();
+        self.threads.for_each_mut(&mut rows, |(sampler, inputs)| {
+            for (input, token) in inputs {
+                *token = match self.avx2 {
+                    Some(avx2) => sampler.choose(avx2, input),
+                    None => sampler.choose(Portable, input),
+                };
+            }
         });
-        stage.device.upload(inputs.iter().map(|(_, _, token)| token.map_or(-1, i64::from)))
+        let sampled = rows.iter().flat_map(|(_, inputs)| inputs);
+        stage.device.upload(sampled.map(|(_, token)| token.map_or(-1, i64::from)))
     }
 
     fn decode(
         &mut self,
         stage: &Stage,
         group: &Group,
-        rows: &mut [&mut Row<Sampler>],
+        row_spans: &mut [RowSpan<Sampler>],
     ) -> Result<Option<SampledBatch>> {
+        let inputs = row_spans.iter().flat_map(|RowSpan { row, tokens, .. }| {
+            tokens.iter().copied().chain(tokens.is_empty().then(|| row.state.last()))
+        });
         // A pad token need not be in the vocabulary, and nobody reads what follows it.
-        let last_known = stage.model.vocab as Token - 1;
-        let tokens =
-            rows.iter().map(|row| row.input_token.unwrap_or(row.state.last()).min(last_known));
-        let spans = rows.iter().map(|row| Span::of(row, row.position..row.position + 1));
-        let (tokens, spans): (Vec<_>, Vec<_>) = tokens.zip(spans).unzip();
+        let tokens = Vec::from_iter(inputs.map(|token| token.min(stage.model.vocab as Token - 1)));
+        let spans =
+            Vec::from_iter(row_spans.iter().map(|it| Span::of(it.row, it.positions.clone())));
         let input = Input { is_prefill: false, tokens: &tokens, spans: &spans, images: None };
         let Some(logits) = self.run(stage, group, &input)? else { return Ok(None) };
-        Ok(Some(SampledBatch { tokens: self.sample(stage, &logits, rows)?, logits }))
+        Ok(Some(SampledBatch { tokens: self.sample(stage, &logits, row_spans)?, logits }))
     }
 }

@@ -13,7 +13,7 @@ use super::input::Span;
 use super::kernels::CpuKernels;
 use super::math;
 use super::simd::Simd;
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 impl<S: Simd, E: Element> CpuKernels<'_, S, E> {
     pub(super) fn paged_attention(
@@ -27,10 +27,14 @@ impl<S: Simd, E: Element> CpuKernels<'_, S, E> {
             return Ok(self.stage.matrix(self.tokens(), width)?.f_zero_()?);
         }
         let heads = self.prepare_heads(layer, elements(qkv));
-        self.store_keys_and_values(layer, &heads);
-        let sequences = self.input.spans.iter().map(|Span { positions, pages, .. }| {
-            let in_page = self.in_page(layer);
-            let pages = pages.iter().map(|page| &elements::<E>(&page.tensor)[in_page.clone()]);
+        self.store_keys_and_values(layer, &heads)?;
+        let (pool, in_page) = (self.stage.pool_of(layer), self.in_page(layer));
+        let sequences = self.input.spans.iter().map(|Span { positions, blocks, .. }| {
+            let first = self.stage.paging.first_visible_page(pool, positions.start);
+            let pages = blocks[pool].iter().enumerate().map(|(index, page)| match page {
+                Some(page) if index >= first => &elements::<E>(page)[in_page.clone()],
+                _ => &[],
+            });
             PagedSequence { positions: positions.clone(), pages: pages.collect() }
         });
         let settings = self.stage.settings(layer);
@@ -98,13 +102,16 @@ impl<S: Simd, E: Element> CpuKernels<'_, S, E> {
         slot * size..(slot + 1) * size
     }
 
-    fn store_keys_and_values(&self, layer: usize, heads: &[f32]) {
+    fn store_keys_and_values(&self, layer: usize, heads: &[f32]) -> Result<()> {
         let (simd, head_dim) = (self.simd, self.stage.model.head_dim);
         let (shard, in_page) = (&self.stage.shard, self.in_page(layer));
         let mut rows = heads.chunks(heads.len() / self.tokens());
-        for Span { positions, pages, .. } in self.input.spans {
+        for Span { positions, blocks, .. } in self.input.spans {
+            let pages = &blocks[self.stage.pool_of(layer)];
             for (position, row) in positions.clone().zip(&mut rows) {
-                let mut page = pages[position / PAGE_TOKENS].tensor.shallow_clone();
+                let page = pages.get(position / PAGE_TOKENS).and_then(Option::as_ref);
+                let mut page =
+                    page.ok_or_else(|| Error::fault("a position has no page"))?.shallow_clone();
                 let page = &mut elements_mut::<E>(&mut page)[in_page.clone()];
                 let new_kv =
                     &row[shard.heads.len() * head_dim..][..2 * shard.kv_heads.len() * head_dim];
@@ -114,6 +121,7 @@ impl<S: Simd, E: Element> CpuKernels<'_, S, E> {
                 );
             }
         }
+        Ok(())
     }
 
     /// The gates are the last columns of `heads`.

@@ -1,14 +1,14 @@
 //! The input of a pass on the CPU: its tokens, and the rows that they belong to.
 
 use std::ops::Range;
-use std::rc::Rc;
 
 use crynux_protocol::job::{Job, Token};
+use crynux_protocol::plan::PerPool;
 use tch::Tensor;
 
 use super::super::backend::Row;
+use super::super::blocks::BlockTable;
 use super::super::images::PassImages;
-use super::super::pages::Page;
 use super::super::rope::RopeTable;
 use super::element::elements;
 
@@ -23,7 +23,7 @@ pub struct Input<'a> {
 pub struct Span<'a> {
     pub positions: Range<usize>,
     pub job: &'a Job,
-    pub pages: &'a [Rc<Page>],
+    pub blocks: &'a PerPool<BlockTable>,
     pub recurrent_state: Option<&'a Tensor>,
 }
 
@@ -32,8 +32,8 @@ impl<'a> Span<'a> {
         Self {
             positions,
             job: &row.job,
-            pages: &row.pages,
-            recurrent_state: row.recurrent_state.as_ref(),
+            blocks: &row.blocks,
+            recurrent_state: row.recurrent_state(),
         }
     }
 }

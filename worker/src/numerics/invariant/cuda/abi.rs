@@ -5,13 +5,18 @@ use crate::kernels::{kernel_enum, kernel_struct};
 use crate::sys::kernel::Address;
 
 kernel_struct! {
+    #[derive(Default)]
     pub struct Sequence {
         pub pages: Address,
+        pub window_pages: Address,
         pub state: Address,
         pub seen: Address,
         pub constrained_tokens: Address,
         pub seed: u64,
         pub position: i32,
+        pub first: i32,
+        pub last: i32,
+        pub is_padding: i32,
         pub index: i32,
         pub input_token: i32,
         pub pad_token: i32,
@@ -46,6 +51,7 @@ kernel_struct! {
         pub kv_count: i32,
         pub group_offset: i32,
         pub window: i32,
+        pub has_window_pages: i32,
         pub scale: f32,
     }
 }

@@ -1,5 +1,6 @@
 //! Launches the kernels of attention over the cache.
 
+use crynux_protocol::plan::Pool;
 use tch::{Kind, Tensor};
 
 use super::abi::HeadLayout;
@@ -24,6 +25,7 @@ impl CudaKernels<'_> {
             kv_count: kv_count as i32,
             group_offset: (shard.heads.start % model.heads_per_kv()) as i32,
             window: settings.window.and_then(|window| window.try_into().ok()).unwrap_or(i32::MAX),
+            has_window_pages: (self.stage.pool_of(layer) == Pool::WindowPages).into(),
             scale: settings.attention_scale as f32,
         };
         self.rope_and_cache(layer, &heads, qkv)?;

@@ -1,10 +1,11 @@
 //! The CUDA backend: runs prefills eagerly, and decode steps as captured graphs.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use crynux_protocol::job::Job;
-use crynux_protocol::step::PAGE_TOKENS;
-use tch::Tensor;
+use crynux_protocol::step::{BATCH_ROWS, PAGE_TOKENS};
+use tch::{Kind, Tensor};
 
 use super::kernels::CudaKernels;
 use super::prefill_matmul::PrefillMatmuls;
@@ -13,8 +14,7 @@ use super::rows::{RowState, SequenceTable};
 use crate::collective::{CapturedCollectives, Group};
 use crate::device::Device;
 use crate::error::{Error, Result};
-use crate::nn::ImageFeatures;
-use crate::numerics::invariant::backend::{Backend, Row, SampledBatch};
+use crate::numerics::invariant::backend::{Backend, Row, RowSpan, SampledBatch};
 use crate::numerics::invariant::images::PassImages;
 use crate::numerics::invariant::pass;
 use crate::numerics::invariant::stage::Stage;
@@ -22,13 +22,16 @@ use crate::sys::cuda::Stream;
 use crate::sys::torch::{Capture, Graph};
 
 pub struct Cuda {
-    /// The captured graphs by number of rows. They share one memory pool, and must be dropped
-    /// before the kernels that they run.
+    /// The captured graphs by number of rows. That is a power of two, since each graph takes time
+    /// to capture and keeps its logits. They share one memory pool, and must be dropped before the
+    /// kernels that they run.
     graphs: BTreeMap<usize, DecodeGraph>,
     stream: Stream,
     programs: Programs,
     prefill_matmuls: PrefillMatmuls,
     pub(super) table: SequenceTable,
+    /// `[BATCH_ROWS, vocab]` floats on a rank that samples.
+    sampler_scratch: Tensor,
 }
 
 /// A whole decode step, sampling included.
@@ -62,7 +65,10 @@ impl Cuda {
         let capture = Capture::begin(self.graphs.values().next().map(|step| &step.graph))?;
         group.begin_capture();
         let sampled = match pass::run(stage, group, &kernels, None)? {
-            Some(logits) => Some(SampledBatch { tokens: kernels.sample(&logits)?, logits }),
+            Some(logits) => Some(SampledBatch {
+                tokens: kernels.sample(&logits, &self.sampler_scratch)?,
+                logits,
+            }),
             None => None,
         };
         Ok(DecodeGraph { graph: capture.end()?, collectives: group.end_capture(), sampled })
@@ -76,7 +82,12 @@ impl Backend for Cuda {
         let Device::Cuda { card, stream } = stage.device else {
             return Err(Error::fault("CUDA kernels need a card"));
         };
+        let scratch = if stage.shard.samples { BATCH_ROWS * stage.model.vocab } else { 0 };
         Ok(Self {
+            sampler_scratch: Tensor::f_empty(
+                [scratch as i64],
+                (Kind::Float, stage.device.torch()),
+            )?,
             graphs: BTreeMap::new(),
             stream,
             programs: Programs::load(card, &stage.model, stage.kind)?,
@@ -94,43 +105,45 @@ impl Backend for Cuda {
         stage: &Stage,
         group: &Group,
         row: &mut Row<RowState>,
-        features: Option<&ImageFeatures>,
+        positions: &Range<usize>,
+        images: Option<PassImages>,
     ) -> Result<Option<Tensor>> {
-        let prompt = stage.device.upload(row.job.prompt.iter().copied())?;
-        let tokens = row.job.prompt.len().next_multiple_of(PAGE_TOKENS);
-        self.table.write(&mut [row])?;
-        let images = features.map(|features| PassImages { features, first: 0 });
-        pass::run(stage, group, &self.pass(stage, tokens, Some(&prompt)), images)
+        let chunk = stage.device.upload(row.job.prompt[positions.clone()].iter().copied())?;
+        let tokens = positions.len().next_multiple_of(PAGE_TOKENS);
+        self.table.write_chunk(row, positions)?;
+        pass::run(stage, group, &self.pass(stage, tokens, Some(&chunk)), images)
     }
 
     fn sample(
         &mut self,
         stage: &Stage,
         logits: &Tensor,
-        rows: &mut [&mut Row<RowState>],
+        spans: &mut [RowSpan<RowState>],
     ) -> Result<Tensor> {
-        self.table.write(rows)?;
-        self.pass(stage, rows.len(), None).sample(logits)
+        let positions = logits.size2()?.0 as usize;
+        self.table.write_spans(spans, positions)?;
+        self.pass(stage, positions, None).sample(logits, &self.sampler_scratch)
     }
 
     fn decode(
         &mut self,
         stage: &Stage,
         group: &Group,
-        rows: &mut [&mut Row<RowState>],
+        spans: &mut [RowSpan<RowState>],
     ) -> Result<Option<SampledBatch>> {
-        if !self.graphs.contains_key(&rows.len()) {
-            let step = self.capture(stage, group, rows.len())?;
-            self.graphs.insert(rows.len(), step);
+        let positions: usize = spans.iter().map(|span| span.positions.len()).sum();
+        let rows = positions.next_power_of_two();
+        if !self.graphs.contains_key(&rows) {
+            let step = self.capture(stage, group, rows)?;
+            self.graphs.insert(rows, step);
         }
-        let DecodeGraph { graph, collectives, sampled } = &self.graphs[&rows.len()];
-        self.table.write(rows)?;
+        let DecodeGraph { graph, collectives, sampled } = &self.graphs[&rows];
+        self.table.write_spans(spans, rows)?;
         group.before_replay(collectives)?;
         graph.replay()?;
-        Ok(sampled.as_ref().map(|SampledBatch { logits, tokens }| SampledBatch {
-            logits: logits.shallow_clone(),
-            tokens: tokens.shallow_clone(),
-        }))
+        let Some(SampledBatch { logits, tokens }) = sampled else { return Ok(None) };
+        let unpadded = |all: &Tensor| all.f_narrow(0, 0, positions as i64);
+        Ok(Some(SampledBatch { logits: unpadded(logits)?, tokens: unpadded(tokens)? }))
     }
 
     fn end_generation(&mut self) {

@@ -25,15 +25,15 @@ pub struct CudaKernels<'a> {
     pub sequences: Address,
     /// The number of tokens, which in a prefill is padded to whole pages.
     pub tokens: usize,
-    /// The prompt's token ids, or `None` in a decode step.
+    /// The token ids of a prompt's chunk, or `None` in a decode pass.
     pub prompt: Option<&'a Tensor>,
 }
 
 impl CudaKernels<'_> {
-    pub fn sample(&self, logits: &Tensor) -> Result<Tensor> {
-        let scratch = logits.f_empty_like()?;
+    /// `scratch` is at least as large as `logits`.
+    pub fn sample(&self, logits: &Tensor, scratch: &Tensor) -> Result<Tensor> {
         let tokens = Tensor::f_empty([self.tokens as i64], (Kind::Int64, logits.device()))?;
-        let [logits, copy, chosen] = [logits, &scratch, &tokens].map(Address::of);
+        let [logits, copy, chosen] = [logits, scratch, &tokens].map(Address::of);
         let arguments: &[&dyn Argument] = &[&self.sequences, &logits, &copy, &chosen];
         self.programs.sample.launch(self.stream, [self.tokens, 1, 1], 1024, arguments)?;
         Ok(tokens)

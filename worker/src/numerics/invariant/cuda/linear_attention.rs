@@ -47,7 +47,7 @@ impl CudaKernels<'_> {
             self.stream,
             [(shard.values() * TEAM).div_ceil(RULE_THREADS), sequences, 1],
             RULE_THREADS,
-            &[&batch, &heads, &conv_out, &rates, &output],
+            &[&batch, &heads, &qkv, &conv_out, &rates, &output],
         )?;
         let (epsilon, result) = (self.stage.model.norm.epsilon as f32, Address::of(&attended));
         kernels.gated_norm.launch(

@@ -1,7 +1,10 @@
 //! Rows as the kernels see them. A graph reads them from one fixed table, so it holds no task's
 //! address.
 
+use std::ops::Range;
+
 use crynux_protocol::job::{Job, SamplingFilters};
+use crynux_protocol::plan::Pool;
 use crynux_protocol::step::{BATCH_ROWS, PAGE_TOKENS};
 use tch::{Kind, Tensor};
 
@@ -9,16 +12,17 @@ use super::abi::Sequence;
 use crate::decoder::TokenConstraints;
 use crate::device::Device;
 use crate::error::Result;
-use crate::numerics::invariant::backend::Row;
+use crate::numerics::invariant::backend::{Row, RowSpan};
 use crate::sys::cuda::Stream;
 use crate::sys::kernel::Address;
+
+const PAGED_POOLS: [Pool; 2] = [Pool::Pages, Pool::WindowPages];
 
 pub struct RowState {
     token_state: Tensor,
     seen: Option<Tensor>,
-    page_table: Tensor,
-    listed_pages: usize,
-    constrained_tokens: Option<Tensor>,
+    /// The addresses of the row's pages, and how many are listed, for each of [`PAGED_POOLS`].
+    page_tables: [(Tensor, usize); 2],
     mrope_positions: Option<Tensor>,
 }
 
@@ -29,15 +33,14 @@ impl RowState {
             .repetition_penalty
             .map(|_| crate::decoder::seen_tokens_mask(&job.prompt, vocab, device));
         let pages = job.cached_positions().div_ceil(PAGE_TOKENS) as i64;
+        let page_table = || Tensor::f_empty([pages], (Kind::Int64, device.torch()));
         let mrope_positions = job.images.as_ref().and_then(|images| images.positions.as_ref());
         let mrope_positions =
             mrope_positions.map(|all| device.upload(all.prompt.as_flattened().iter().copied()));
         Ok(Self {
             token_state: device.upload([0, 0].iter().chain(eos_tokens(job)).copied())?,
             seen: seen.transpose()?,
-            page_table: Tensor::f_empty([pages], (Kind::Int64, device.torch()))?,
-            listed_pages: 0,
-            constrained_tokens: None,
+            page_tables: [(page_table()?, 0), (page_table()?, 0)],
             mrope_positions: mrope_positions.transpose()?,
         })
     }
@@ -52,6 +55,8 @@ pub struct SequenceTable {
     device: Device,
     stream: Stream,
     sequences: Tensor,
+    /// The tokens that the sequences' constraints name.
+    constrained_tokens: Option<Tensor>,
 }
 
 impl SequenceTable {
@@ -60,6 +65,7 @@ impl SequenceTable {
         Ok(Self {
             device,
             stream,
+            constrained_tokens: None,
             sequences: Tensor::f_empty([bytes], (Kind::Uint8, device.torch()))?,
         })
     }
@@ -68,40 +74,70 @@ impl SequenceTable {
         Address::of(&self.sequences)
     }
 
-    /// Queues a copy of the rows behind the work that still reads the last ones.
-    pub fn write(&self, rows: &mut [&mut Row<RowState>]) -> Result<()> {
-        let sequences =
-            rows.iter_mut().map(|row| self.describe(row)).collect::<Result<Vec<_>>>()?;
+    /// Queues a copy of a prompt's row behind the work that still reads the table.
+    pub fn write_chunk(&mut self, row: &mut Row<RowState>, positions: &Range<usize>) -> Result<()> {
+        self.stream.write(&self.sequences, 0, &[self.describe(row, positions)?])
+    }
+
+    /// The same for a decode pass, which has a sequence for each position, padded to `rows`.
+    pub fn write_spans(&mut self, spans: &mut [RowSpan<RowState>], rows: usize) -> Result<()> {
+        let constraints = spans.iter().flat_map(|span| &span.constraints);
+        let named =
+            Vec::from_iter(constraints.flat_map(|it| it.forced.iter().chain(&it.banned)).copied());
+        self.constrained_tokens =
+            (!named.is_empty()).then(|| self.device.upload(named)).transpose()?;
+
+        let (mut sequences, mut next_named) = (Vec::with_capacity(rows), 0);
+        for RowSpan { row, positions, tokens, constraints } in spans {
+            let sequence = self.describe(row, positions)?;
+            for (offset, TokenConstraints { forced, banned }) in constraints.iter().enumerate() {
+                let named = self.constrained_tokens.as_ref();
+                sequences.push(Sequence {
+                    position: (positions.start + offset) as i32,
+                    rope_position: row.job.positions_at(positions.start + offset)[0] as i32,
+                    input_token: tokens.get(offset).map_or(-1, |&token| token as i32),
+                    constrained_tokens: named
+                        .map_or(Address::NULL, |all| Address::of_element(all, next_named)),
+                    forced_count: forced.len() as i32,
+                    banned_count: banned.len() as i32,
+                    ..sequence
+                });
+                next_named += forced.len() + banned.len();
+            }
+        }
+        sequences.resize(rows, Sequence { is_padding: 1, ..Sequence::default() });
         self.stream.write(&self.sequences, 0, &sequences)
     }
 
-    fn describe(&self, row: &mut Row<RowState>) -> Result<Sequence> {
-        let Row { job, state, constraints: TokenConstraints { forced, banned }, .. } = row;
-        let new_pages: Vec<_> =
-            row.pages[state.listed_pages..].iter().map(|page| Address::of(&page.tensor)).collect();
-        self.stream.write(&state.page_table, state.listed_pages, &new_pages)?;
-        state.listed_pages = row.pages.len();
-        let is_constrained = !forced.is_empty() || !banned.is_empty();
-        state.constrained_tokens = is_constrained
-            .then(|| self.device.upload(forced.iter().chain(&*banned).copied()))
-            .transpose()?;
+    /// The row at the last of `positions`, with no input and no constraints.
+    fn describe(&self, row: &mut Row<RowState>, positions: &Range<usize>) -> Result<Sequence> {
+        let recurrent_state = row.recurrent_state().map_or(Address::NULL, Address::of);
+        let Row { job, index, blocks, state } = row;
+        for (pool, (table, listed)) in PAGED_POOLS.into_iter().zip(&mut state.page_tables) {
+            let new_pages = blocks[pool][*listed..].iter().map(Option::as_deref);
+            let addresses =
+                Vec::from_iter(new_pages.map(|page| page.map_or(Address::NULL, Address::of)));
+            self.stream.write(table, *listed, &addresses)?;
+            *listed = blocks[pool].len();
+        }
+        let [pages, window_pages] =
+            state.page_tables.each_ref().map(|(table, _)| Address::of(table));
 
         // In full, so that a new filter cannot be left out.
         let SamplingFilters { temperature, top_k, top_p, min_p, typical_p } =
             job.sampling.draw.unwrap_or_default();
         Ok(Sequence {
-            pages: Address::of(&state.page_table),
+            pages,
+            window_pages,
             state: Address::of(&state.token_state),
             seen: Address::or_null(&state.seen),
-            constrained_tokens: Address::or_null(&state.constrained_tokens),
             seed: job.seed,
-            position: row.position as i32,
-            index: row.index as i32,
-            input_token: row.input_token.map_or(-1, |token| token as i32),
+            position: positions.end as i32 - 1,
+            first: positions.start as i32,
+            last: positions.end as i32 - 1,
+            index: *index as i32,
             pad_token: job.pad_token as i32,
             eos_count: eos_tokens(job).len() as i32,
-            forced_count: forced.len() as i32,
-            banned_count: banned.len() as i32,
             draws: job.sampling.draw.is_some().into(),
             top_k: top_k.map_or(0, |k| i32::try_from(k).unwrap_or(0)),
             penalty: job.sampling.repetition_penalty.unwrap_or(1.0) as f32,
@@ -109,10 +145,10 @@ impl SequenceTable {
             top_p: top_p.unwrap_or(1.0) as f32,
             min_p: min_p.unwrap_or(0.0) as f32,
             typical_p: typical_p.unwrap_or(1.0) as f32,
-            recurrent_state: Address::or_null(&row.recurrent_state),
+            recurrent_state,
             mrope_positions: Address::or_null(&state.mrope_positions),
-            rope_position: job.positions_at(row.position)[0] as i32,
             uses_long_rope: job.uses_long_rope.into(),
+            ..Sequence::default()
         })
     }
 }

@@ -109,10 +109,10 @@ struct Pages {
     const HeadLayout& heads;
     int kv_head, first, last, step;
 
-    // What lies past the sequence's end belongs to another task, and is read as zeros.
+    // What lies past the sequence's position may be another task's, and is read as zeros.
     __device__ void fetch(Value* tile, int page, size_t offset) const {
         if (page <= last) {
-            const Value* from = sequence.pages[page] + offset;
+            const Value* from = heads.pages(sequence)[page] + offset;
             const int written = sequence.position + 1 - page * PAGE_TOKENS;
 #pragma unroll
             for (int i = 0; i < PAGE_TOKENS * HEAD_DIM; i += 128 * 8) {
@@ -150,19 +150,20 @@ struct Pages {
     }
 };
 
-// A block takes one head of a page of the prompt's tokens, the last and longest first.
+// A block takes one head of a page of the chunk's tokens, the last and longest first.
 extern "C" __global__ void __launch_bounds__(128)
 prefill_attention(Batch batch, HeadLayout heads, const Value* qkv, Value* attended, int width) {
     launch_dependents();
     await_inputs();
-    const int head = blockIdx.x, page = gridDim.y - 1 - blockIdx.y;
+    const int head = blockIdx.x, first = batch.sequences->first;
+    const int page = first / PAGE_TOKENS + gridDim.y - 1 - blockIdx.y;
     const int first_page = heads.first_visible(page * PAGE_TOKENS) / PAGE_TOKENS;
     const Pages pages = {*batch.sequences, heads, heads.kv_of(head), first_page, page, 1};
     pages.begin();
 
-    const int token = page * PAGE_TOKENS + threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
+    const int position = page * PAGE_TOKENS + threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4, token = position - first;
     const Value* upper = qkv + (size_t)token * heads.qkv_width() + head * HEAD_DIM;
-    Queries queries(upper, upper + 8 * heads.qkv_width(), token, token + 8);
+    Queries queries(upper, upper + 8 * heads.qkv_width(), position, position + 8);
     pages.attend<PAGE_TOKENS>(queries, 0);
 
 #pragma unroll
@@ -214,15 +215,15 @@ decode_attention(Batch batch, HeadLayout heads, const Value* qkv, Partial* parti
     const Sequence& sequence = batch.sequence(token);
     const int position = sequence.position, first_page = heads.first_visible(position) / PAGE_TOKENS;
     const Pages pages = {sequence, heads, kv_head, first_page + split, position / PAGE_TOKENS, SPLITS};
-    if (pages.first > pages.last) return;
-    // Only the last page is still being written.
-    if (pages.first < pages.last) {
+    if (pages.first > pages.last || sequence.is_padding) return;
+    // The kernel before this one may still be writing any page of the span.
+    if (pages.first < sequence.first / PAGE_TOKENS) {
         pages.begin();
         await_inputs();
     } else {
         for (int element = threadIdx.x * 32; element < PAGE_TOKENS * HEAD_DIM; element += 128 * 32) {
-            prefetch(sequence.pages[pages.first] + heads.keys_at(kv_head) + element);
-            prefetch(sequence.pages[pages.first] + heads.values_at(kv_head) + element);
+            prefetch(heads.pages(sequence)[pages.first] + heads.keys_at(kv_head) + element);
+            prefetch(heads.pages(sequence)[pages.first] + heads.values_at(kv_head) + element);
         }
         await_inputs();
         pages.begin();
@@ -269,8 +270,10 @@ merge_splits(Batch batch, HeadLayout heads, const Partial* partials, Value* atte
     launch_dependents();
     const int head = blockIdx.x, token = blockIdx.y, position = batch.position(token);
     const int pages = position / PAGE_TOKENS - heads.first_visible(position) / PAGE_TOKENS + 1;
+    const bool is_padding = batch.is_padding(token);
     await_inputs();
-    const Merged merged = merge(partials + (token * heads.count + head) * SPLITS, min(pages, SPLITS), threadIdx.x);
+    const Partial* own = partials + (token * heads.count + head) * SPLITS;
+    const Merged merged = is_padding ? Merged{0.f, 0.f, 1.f} : merge(own, min(pages, SPLITS), threadIdx.x);
     attended[token * width + head * HEAD_DIM + threadIdx.x] = narrow(merged.sum / merged.total);
 }
 #else
@@ -289,8 +292,9 @@ fallback_attention(Batch batch, HeadLayout heads, const Value* qkv, Value* atten
 #pragma unroll
     for (int i = 0; i < PER_LANE; i++) query[i] = load(qkv + (size_t)token * heads.qkv_width() + head * HEAD_DIM, i);
 
-    for (int key = heads.first_visible(position); key <= position; key++) {
-        const Value* slot = batch.sequence(token).pages[key / PAGE_TOKENS] + key % PAGE_TOKENS * HEAD_DIM;
+    const bool is_padding = batch.is_padding(token);
+    for (int key = heads.first_visible(position); key <= position && !is_padding; key++) {
+        const Value* slot = heads.pages(batch.sequence(token))[key / PAGE_TOKENS] + key % PAGE_TOKENS * HEAD_DIM;
         float score = 0.f;
 #pragma unroll
         for (int i = 0; i < PER_LANE; i++) {
@@ -309,7 +313,7 @@ fallback_attention(Batch batch, HeadLayout heads, const Value* qkv, Value* atten
     for (int i = 0; i < PER_LANE; i++) {
         const int dimension = i * 32 + threadIdx.x;
         if (dimension < HEAD_DIM) {
-            attended[(size_t)token * width + head * HEAD_DIM + dimension] = narrow(sums[i] / total);
+            attended[(size_t)token * width + head * HEAD_DIM + dimension] = narrow(is_padding ? 0.f : sums[i] / total);
         }
     }
 }

@@ -32,8 +32,8 @@ struct alignas(8) Rates {
 constexpr int PER_LANE = ((KEY_DIM > VALUE_DIM ? KEY_DIM : VALUE_DIM) + 31) / 32;
 
 // One warp per query, key or value head of a token. `conv_out` is [tokens, channels], and `rates`
-// is [tokens, value heads]. A prompt starts at position 0, so it only writes the convolution's
-// state.
+// is [tokens, value heads]. Several tokens may read the convolution's state, so `delta_rule` is
+// left to move it on.
 extern "C" __global__ void causal_conv(Batch batch, LinearHeadLayout heads, const Value* qkv, const Value* taps,
                                     const Value* dt_bias, const Value* a_log, float* conv_out, Rates* rates) {
     launch_dependents();
@@ -50,33 +50,24 @@ extern "C" __global__ void causal_conv(Batch batch, LinearHeadLayout heads, cons
         }
     };
 
-    float* conv_state = heads.conv_state(batch.sequence(token));
-    float inputs[PER_LANE][TAPS], values[PER_LANE], squares = 0.f;
+    const float* conv_state = heads.conv_state(batch.sequence(token));
+    const int offset = batch.offset(token);
+    float values[PER_LANE], squares = 0.f;
     each([&](int i, int channel) {
         float sum = 0.f;
 #pragma unroll
         for (int tap = 0; tap < TAPS; tap++) {
-            const int source = token - (TAPS - 1) + tap;
-            if (!batch.prompt && source < token) {
-                inputs[i][tap] = conv_state[tap * channels + channel];
-            } else {
-                inputs[i][tap] = source < 0 ? 0.f : widen(qkv[(size_t)source * heads.qkv_width() + channel]);
-            }
-            sum = fmaf(widen(taps[tap * channels + channel]), inputs[i][tap], sum);
+            const int age = TAPS - 1 - tap;
+            const float input = age > offset ? conv_state[(tap + offset) * channels + channel]
+                                             : widen(qkv[(size_t)(token - age) * heads.qkv_width() + channel]);
+            sum = fmaf(widen(taps[tap * channels + channel]), input, sum);
         }
         values[i] = sum * sigmoid(sum);
         squares = fmaf(values[i], values[i], squares);
     });
     float factor = is_value ? 1.f : rsqrtf(warp_sum(squares) + L2_NORM_EPSILON);
     if (head < heads.key_count) factor *= rsqrtf((float)KEY_DIM);
-    const bool is_last = !batch.prompt || batch.is_padding(token + 1);
-    each([&](int i, int channel) {
-        conv_out[(size_t)token * channels + channel] = values[i] * factor;
-#pragma unroll
-        for (int tap = 1; tap < TAPS; tap++) {
-            if (is_last) conv_state[(tap - 1) * channels + channel] = inputs[i][tap];
-        }
-    });
+    each([&](int i, int channel) { conv_out[(size_t)token * channels + channel] = values[i] * factor; });
 
     if (!is_value || lane > 0) return;
     const Value* scalars = qkv + (size_t)token * heads.qkv_width() + channels + heads.values();
@@ -129,17 +120,37 @@ struct Fragment {
     }
 };
 
-// A row of blocks takes a sequence's tokens in order. `output` is [tokens, values].
+// Shifts the `count` tokens of a span, which `qkv` starts with, into the convolution's state.
+__device__ inline void advance_conv_state(const LinearHeadLayout& heads, float* conv_state, const Value* qkv, int count) {
+    const int channels = heads.channels();
+    for (int channel = blockIdx.x * blockDim.x + threadIdx.x; channel < channels; channel += gridDim.x * blockDim.x) {
+        float kept[TAPS];
+#pragma unroll
+        for (int tap = 0; tap < TAPS - 1; tap++) {
+            const int token = tap + count - (TAPS - 1);
+            kept[tap] = token < 0 ? conv_state[(tap + count) * channels + channel]
+                                  : widen(qkv[(size_t)token * heads.qkv_width() + channel]);
+        }
+#pragma unroll
+        for (int tap = 0; tap < TAPS - 1; tap++) conv_state[tap * channels + channel] = kept[tap];
+    }
+}
+
+// The row of blocks of a span's first token takes all its tokens in order. `output` is
+// [tokens, values].
 extern "C" __global__ void __launch_bounds__(128)
-delta_rule(Batch batch, LinearHeadLayout heads, const float* conv_out, const Rates* rates, float* output) {
+delta_rule(Batch batch, LinearHeadLayout heads, const Value* qkv, const float* conv_out, const Rates* rates,
+           float* output) {
     launch_dependents();
+    const Sequence& sequence = batch.sequence(blockIdx.y);
+    const int first = blockIdx.y, last = first + sequence.last - sequence.first;
+    if (batch.is_padding(first) || batch.offset(first) > 0) return;
     const int team = (blockIdx.x * blockDim.x + threadIdx.x) / TEAM;
     // A surplus team stays for the shuffles, and writes nothing.
     const bool exists = team < heads.values();
     const int column = exists ? team : 0, head = column / VALUE_DIM;
     const int key_head = (head + heads.group_offset) / VALUES_PER_KEY;
-    const int first = blockIdx.y, last = batch.prompt ? batch.sequences->position : first;
-    float* state_cells = heads.matrices(batch.sequence(first)) + (size_t)column * KEY_DIM;
+    float* state_cells = heads.matrices(sequence) + (size_t)column * KEY_DIM;
     for (int cell = threadIdx.x % TEAM * 16; cell < KEY_DIM; cell += TEAM * 16) prefetch(state_cells + cell);
     await_inputs();
 
@@ -166,6 +177,7 @@ delta_rule(Batch batch, LinearHeadLayout heads, const float* conv_out, const Rat
         if (exists && threadIdx.x % TEAM == 0) output[(size_t)token * heads.values() + column] = result;
     }
     if (exists) cells.store(state_cells);
+    advance_conv_state(heads, heads.conv_state(sequence), qkv + (size_t)first * heads.qkv_width(), last - first + 1);
 }
 
 // One warp per value head of a token. Padding, which the kernels above skip, becomes zeros.

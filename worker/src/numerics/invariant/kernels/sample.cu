@@ -1,4 +1,4 @@
-// Samples a token from logits without sorting, with one block of 1024 threads per row.
+// Samples a token from logits without sorting, with one block of 1024 threads per position.
 //
 // Top-k, top-p and min-p each come down to a threshold on the scores, which a radix selection
 // finds. It adds probabilities as integers, so the order of its atomics does not change the result.
@@ -188,20 +188,29 @@ __device__ inline const float* constrain_scores(const Sequence& sequence, const 
     return copy;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS)
-sample(const Sequence* sequences, const float* logits, float* scratch, i64* tokens) {
-    const Sequence sequence = sequences[blockIdx.x];
-    await_inputs();
-    const size_t row = (size_t)blockIdx.x * VOCAB;
-    const float* scores = constrain_scores(sequence, logits + row, scratch + row);
-    int token = choose(sequence, scores);
-    if (threadIdx.x > 0) return;
-
+// Pads a row that has ended, and records its token.
+__device__ inline int finish(const Sequence& sequence, int token) {
     i64* state = sequence.state;
     if (state[1]) token = sequence.pad_token;
     for (int i = 0; i < sequence.eos_count; i++) state[1] |= token == state[2 + i];
-    tokens[blockIdx.x] = token;
     // The next step may already be queued, and must find a token of the vocabulary.
-    state[0] = max(token, 0);
+    if (sequence.position == sequence.last) state[0] = max(token, 0);
     if (sequence.seen) sequence.seen[max(token, 0)] = true;
+    return token;
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+sample(const Sequence* sequences, const float* logits, float* scratch, i64* tokens) {
+    Sequence sequence = sequences[blockIdx.x];
+    // Where a draw depends on those before it, the first block of a span takes them all.
+    const bool is_serial = sequence.seen || sequence.eos_count > 0;
+    if (sequence.is_padding || (is_serial && sequence.position > sequence.first)) return;
+    await_inputs();
+    for (int slot = blockIdx.x;; sequence = sequences[++slot]) {
+        const size_t row = (size_t)slot * VOCAB;
+        const int token = choose(sequence, constrain_scores(sequence, logits + row, scratch + row));
+        if (threadIdx.x == 0) tokens[slot] = finish(sequence, token);
+        if (!is_serial || sequence.position == sequence.last) return;
+        __syncthreads();
+    }
 }

@@ -3,8 +3,10 @@
 #include "common.cuh"
 
 struct Sequence {
-    // A page is [paged layers, 2, kv_heads, PAGE_TOKENS, HEAD_DIM], keys before values.
+    // A page is [layers, 2, kv_heads, PAGE_TOKENS, HEAD_DIM], keys before values.
     Value* const* pages;
+    // Those of sliding-window layers. An entry behind the window must not be read.
+    Value* const* window_pages;
     // The last token, whether the row has ended, and then the EOS tokens.
     i64* state;
     // For each token of the vocabulary, whether the row holds it. Null without a penalty.
@@ -12,8 +14,13 @@ struct Sequence {
     // The forced tokens, and then the banned ones.
     const i64* constrained_tokens;
     u64 seed;
-    // The position of the last token of the pass.
+    // The token's position, or in a prefill the last token's.
     int position;
+    // The span of the row's positions that this pass computes.
+    int first;
+    int last;
+    // Whether it only fills a decode pass up to its graph's size. All other fields are then 0.
+    int is_padding;
     int index;
     // The input token, or -1 for the one in `state`.
     int input_token;
@@ -39,18 +46,22 @@ struct Sequence {
     int uses_long_rope;
 };
 
-// A prefill is one sequence's positions, padded to whole pages. A decode step is one position of
-// each sequence.
+// A prefill is one sequence's positions from the start of a page, padded to whole pages. A decode
+// pass has a sequence for each token, and those of one row's span are neighbours.
 struct Batch {
     const Sequence* sequences;
-    // Null in a decode step.
+    // The chunk's tokens. Null in a decode pass.
     const i64* prompt;
 
     __device__ const Sequence& sequence(int token) const { return sequences[prompt ? 0 : token]; }
-    __device__ bool is_padding(int token) const { return prompt && token > sequences->position; }
-    __device__ int position(int token) const {
-        return prompt ? min(token, sequences->position) : sequences[token].position;
+    __device__ bool is_padding(int token) const {
+        return prompt ? sequences->first + token > sequences->last : sequences[token].is_padding;
     }
+    __device__ int position(int token) const {
+        return prompt ? min(sequences->first + token, sequences->last) : sequences[token].position;
+    }
+    // How many tokens of its span come before a token.
+    __device__ int offset(int token) const { return position(token) - sequence(token).first; }
     __device__ int rope_position_of(int token, int axis) const {
         if (!prompt) return sequences[token].rope_position;
         return sequences->mrope_positions ? (int)sequences->mrope_positions[3 * position(token) + axis]
@@ -60,15 +71,19 @@ struct Batch {
 
 // The heads that this rank holds, in one layer.
 struct HeadLayout {
-    // The layer's index among those with a KV cache.
+    // The layer's index in a page.
     int layer;
     int count;
     int kv_count;
     // The first query head's index among those that share its KV head.
     int group_offset;
     int window;
+    int has_window_pages;
     float scale;
 
+    __device__ Value* const* pages(const Sequence& sequence) const {
+        return has_window_pages ? sequence.window_pages : sequence.pages;
+    }
     __device__ int qkv_width() const { return ((1 + GATED_ATTENTION) * count + 2 * kv_count) * HEAD_DIM; }
     __device__ int kv_of(int head) const { return (head + group_offset) / HEADS_PER_KV; }
     __device__ size_t keys_at(int kv_head) const {

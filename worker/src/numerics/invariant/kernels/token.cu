@@ -7,7 +7,7 @@ extern "C" __global__ void embed(Batch batch, const Value* table, const Value* p
     await_inputs();
     const int token = blockIdx.x, position = batch.position(token);
     const Sequence& sequence = batch.sequence(token);
-    const i64 id = batch.prompt ? batch.prompt[position]
+    const i64 id = batch.prompt ? batch.prompt[batch.offset(token)]
                                 : sequence.input_token >= 0 ? sequence.input_token : sequence.state[0];
 #pragma unroll 4
     for (int column = threadIdx.x; column < HIDDEN; column += blockDim.x) {
@@ -111,7 +111,7 @@ extern "C" __global__ void rope_and_cache(Batch batch, HeadLayout heads, Value* 
     Value* source = qkv + (size_t)token * heads.qkv_width() + head * HEAD_DIM;
     Value* target = source;
     if (kv_head >= 0) {
-        Value* page = batch.sequence(token).pages[position / PAGE_TOKENS];
+        Value* page = heads.pages(batch.sequence(token))[position / PAGE_TOKENS];
         target = page + heads.keys_at(kv_head) + position % PAGE_TOKENS * HEAD_DIM;
     }
 

@@ -1,0 +1,161 @@
+//! Simulated ranks, which check every step that they are sent.
+//!
+//! A position's keys and values, and the state after it, are one hash of all that they depend on.
+//! So a block that is stale, another task's, or made by the other arithmetic is noticed when read.
+
+use std::collections::{BTreeMap, HashMap};
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+use crynux_protocol::plan::{PerPool, Pool};
+use crynux_protocol::span::{BlockId, Span, SpanKind};
+
+use super::*;
+
+pub struct Ranks {
+    limits: SchedulerLimits,
+    pub tasks: BTreeMap<TaskId, RankTask>,
+    /// A state is cell 0 of its block.
+    memory: PerPool<HashMap<BlockId, [u64; PAGE_TOKENS]>>,
+}
+
+pub struct RankTask {
+    pub job: Job,
+    steps: usize,
+    rows: Vec<Row>,
+}
+
+#[derive(Clone)]
+struct Row {
+    /// The hash of each position so far, and of the whole prompt from the start.
+    hashes: Vec<u64>,
+    tables: PerPool<HashMap<usize, BlockId>>,
+}
+
+fn push_hash(hashes: &mut Vec<u64>, token: Token, is_prompt: bool) {
+    let mut hasher = DefaultHasher::new();
+    (hashes.last(), token, is_prompt).hash(&mut hasher);
+    hashes.push(hasher.finish());
+}
+
+impl RankTask {
+    fn new(job: &Job) -> Self {
+        let mut hashes = Vec::new();
+        job.prompt.iter().for_each(|&token| push_hash(&mut hashes, token, true));
+        let rows = vec![Row { hashes, tables: Default::default() }; job.rows];
+        Self { job: job.clone(), steps: 0, rows }
+    }
+
+    fn tokens(&self, step: usize) -> Vec<Token> {
+        (0..self.job.rows).map(|row| token(self.job.seed, row, step)).collect()
+    }
+
+    fn sample(&mut self, task: TaskId) -> TaskOutput {
+        assert!(self.steps < self.job.max_new_tokens, "the cache has no room for this step");
+        self.steps += 1;
+        TaskOutput {
+            task,
+            tokens: Some(self.tokens(self.steps - 1)),
+            digest: Some([self.steps as u8; 32]),
+            logits: vec![self.steps as u8],
+            ..TaskOutput::default()
+        }
+    }
+
+    fn rows_of(&self, span: &Span) -> &[Row] {
+        if span.is_prompt() { &self.rows[..1] } else { &self.rows }
+    }
+}
+
+impl Ranks {
+    pub fn new(limits: SchedulerLimits) -> Self {
+        Self { limits, tasks: BTreeMap::new(), memory: Default::default() }
+    }
+
+    pub fn run(&mut self, work: &Work) -> Vec<TaskOutput> {
+        if let Some(job) = work.job() {
+            assert!(self.tasks.insert(work.tasks()[0], RankTask::new(job)).is_none());
+        }
+        match (work, self.limits.kv_cache) {
+            (Work::Prefill { .. }, KvCacheBudget::Contiguous { tokens }) => {
+                let jobs = self.tasks.values().map(|task| &task.job);
+                assert!(jobs.map(|job| job.rows * job.cached_positions()).sum::<usize>() <= tokens);
+            }
+            (Work::Decode(input), KvCacheBudget::Contiguous { .. }) => {
+                let task = &self.tasks[&input.task];
+                assert_eq!(
+                    input.tokens,
+                    self.limits.is_pipelined().then(|| task.tokens(task.steps - 1))
+                );
+            }
+            (Work::Admit { .. }, KvCacheBudget::Paged(_)) => {}
+            (Work::Spans(spans), KvCacheBudget::Paged(paging)) => {
+                let size = |it: &Span| it.positions.len() * self.tasks[&it.task].rows_of(it).len();
+                let most = if spans[0].is_prompt() { paging.chunk_tokens } else { BATCH_ROWS };
+                assert!(spans.iter().map(size).sum::<usize>() <= most);
+                // A pass writes all its positions before it reads any.
+                spans.iter().for_each(|span| self.write(&paging, span));
+                spans.iter().for_each(|span| self.read(&paging, span));
+            }
+            (Work::Copy(copies), KvCacheBudget::Paged(_)) => {
+                for copy in copies {
+                    let contents = self.memory[copy.pool][&copy.from];
+                    self.memory[copy.pool].insert(copy.to, contents);
+                }
+            }
+            (Work::Release(task), _) => assert!(self.tasks.remove(task).is_some()),
+            _ => panic!("{work:?} is for another kind of model"),
+        }
+        work.output_tasks()
+            .into_iter()
+            .map(|id| self.tasks.get_mut(&id).unwrap().sample(id))
+            .collect()
+    }
+
+    fn write(&mut self, paging: &Paging, span: &Span) {
+        let task = self.tasks.get_mut(&span.task).unwrap();
+        for new in &span.new_blocks {
+            assert!(new.blocks.iter().all(|&id| (id as usize) < paging.blocks[new.pool]));
+            task.rows[new.row].tables[new.pool].extend((new.first..).zip(new.blocks.clone()));
+        }
+        if span.is_prompt() {
+            assert!(span.positions.start.is_multiple_of(PAGE_TOKENS) && span.tokens.is_empty());
+        } else {
+            assert_eq!(span.positions.start, task.job.prompt.len() + task.steps - 1);
+            let steps = (task.steps - 1..).take(span.positions.len());
+            let inputs = Vec::from_iter(steps.flat_map(|step| task.tokens(step)));
+            let is_on_device = span.kind == SpanKind::Decode && !self.limits.is_pipelined();
+            assert_eq!(span.tokens, if is_on_device { &[] } else { &inputs[..] });
+            for (row, &input) in (0..task.job.rows).cycle().zip(&inputs) {
+                push_hash(&mut task.rows[row].hashes, input, false);
+            }
+        }
+        for Row { hashes, tables } in task.rows_of(span) {
+            for pool in Pool::ALL.into_iter().filter(|&pool| paging.blocks[pool] > 0) {
+                for position in span.positions.clone() {
+                    let at = if pool == Pool::States { 0 } else { position };
+                    let block = self.memory[pool].entry(tables[pool][&(at / PAGE_TOKENS)]);
+                    let cell = &mut block.or_insert([0; PAGE_TOKENS])[at % PAGE_TOKENS];
+                    if pool == Pool::States && position > 0 {
+                        assert_eq!(*cell, hashes[position - 1], "the state before {position}");
+                    }
+                    *cell = hashes[position];
+                }
+            }
+        }
+    }
+
+    fn read(&self, paging: &Paging, span: &Span) {
+        for Row { hashes, tables } in self.tasks[&span.task].rows_of(span) {
+            let windows = [(Pool::Pages, None), (Pool::WindowPages, paging.window)];
+            for (pool, window) in windows.into_iter().filter(|&(pool, _)| paging.blocks[pool] > 0) {
+                let first = window.map_or(0, |it| (span.positions.start + 1).saturating_sub(it));
+                for page in first / PAGE_TOKENS..span.positions.end.div_ceil(PAGE_TOKENS) {
+                    let start = page * PAGE_TOKENS;
+                    let expected = &hashes[start..span.positions.end.min(start + PAGE_TOKENS)];
+                    let cells = &self.memory[pool][&tables[pool][&page]];
+                    assert!(cells.starts_with(expected), "page {page} of {pool:?}");
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,106 @@
+//! A task on a rank: its rows, and what it needs to start and to finish a span.
+
+use std::ops::Range;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use crynux_protocol::job::Job;
+use crynux_protocol::span::{Span, SpanKind};
+use tch::Tensor;
+
+use super::backend::{Backend, Row, RowSpan};
+use super::blocks::BlockStore;
+use super::images::PromptPictures;
+use super::stage::Stage;
+use crate::decoder::{LogitsRecorder, Rules, SampledTokens, TokenConstraints};
+use crate::error::{Error, Result};
+
+pub struct InvariantTask<B: Backend> {
+    pub rows: Vec<Row<B::State>>,
+    /// Only on a rank that embeds, and only until the prompt has run.
+    pub pictures: Option<PromptPictures>,
+    rules: Option<Rules>,
+    logits_recorder: LogitsRecorder,
+}
+
+impl<B: Backend> InvariantTask<B> {
+    pub fn new(stage: &Stage, backend: &B, sent: &Arc<Job>) -> Result<Self> {
+        let job = Rc::new(sent.without_pixels());
+        let row = |index| {
+            let state = backend.state(stage, &job)?;
+            Ok(Row { job: job.clone(), index, blocks: Default::default(), state })
+        };
+        Ok(Self {
+            rows: (0..job.rows).map(row).collect::<Result<_>>()?,
+            pictures: PromptPictures::of(stage, sent)?,
+            rules: Rules::of(&job, stage.model.vocab, Default::default())
+                .filter(|_| stage.shard.samples),
+            logits_recorder: LogitsRecorder::of(&job),
+        })
+    }
+
+    pub fn add_blocks(&mut self, stage: &Stage, store: &mut BlockStore, span: &Span) -> Result<()> {
+        for new in &span.new_blocks {
+            let row = self.rows.get_mut(new.row).ok_or_else(|| Error::fault("a row is unknown"))?;
+            store.extend(stage, &mut row.blocks[new.pool], new)?;
+        }
+        Ok(())
+    }
+
+    pub fn needs_logits(&self, span: &Span) -> bool {
+        self.logits_recorder.is_enabled(span.kind == SpanKind::Replay)
+    }
+
+    /// Each row's part of the positions of `span` that sample.
+    pub fn row_spans(&mut self, span: &Span) -> Vec<RowSpan<'_, B::State>> {
+        let (rows, positions) = (self.rows.len(), sampled_positions(span));
+        let mut constraints = vec![Vec::new(); rows];
+        for (offset, position) in positions.clone().enumerate() {
+            // The first input is in the history already, as the last span's output.
+            if let Some(rules) = self.rules.as_mut().filter(|_| offset > 0) {
+                let inputs = span.tokens.iter().skip(offset * rows).take(rows);
+                rules.push(&Vec::from_iter(inputs.map(|&token| i64::from(token))));
+            }
+            for (row, own) in constraints.iter_mut().enumerate() {
+                let next = |rules: &Rules| rules.next(row, position + 1);
+                own.push(self.rules.as_ref().map_or_else(TokenConstraints::default, next));
+            }
+        }
+        let row_spans = self.rows.iter_mut().zip(constraints).map(|(row, constraints)| RowSpan {
+            tokens: span.tokens.iter().skip(row.index).step_by(rows).copied().collect(),
+            row,
+            positions: positions.clone(),
+            constraints,
+        });
+        row_spans.collect()
+    }
+
+    /// An output for each position that sampled. `tokens`, which the device is still copying to the
+    /// host, and `logits` have the rows of one position after those of another.
+    pub fn outputs(
+        &mut self,
+        stage: &Stage,
+        span: &Span,
+        tokens: &Tensor,
+        logits: Option<Tensor>,
+    ) -> Result<Vec<SampledTokens>> {
+        let (rows, is_replay) = (self.rows.len() as i64, span.kind == SpanKind::Replay);
+        if let Some(rules) = self.rules.as_mut().filter(|rules| rules.reads_history()) {
+            stage.device.synchronize()?;
+            rules.push(&Vec::<i64>::try_from(tokens.f_narrow(0, -rows, rows)?)?);
+        }
+        let output = |offset: i64| {
+            let own = |all: &Tensor| all.f_narrow(0, offset * rows, rows);
+            let recorded = match &logits {
+                Some(logits) => self.logits_recorder.record(&own(logits)?, is_replay)?,
+                None => Default::default(),
+            };
+            Ok(SampledTokens { task: span.task, tokens: own(tokens)?, beams: None, recorded })
+        };
+        (0..span.outputs() as i64).map(output).collect()
+    }
+}
+
+fn sampled_positions(span: &Span) -> Range<usize> {
+    span.positions.end - span.outputs()..span.positions.end
+}
