@@ -92,7 +92,7 @@ impl FromStr for DTypeChoice {
 pub struct OutputFormat {
     /// Print JSON
     #[arg(long)]
-    json: bool,
+    pub json: bool,
 }
 
 impl OutputFormat {

@@ -1,12 +1,13 @@
 //! `plan`: shows how a model would be placed, without loading it.
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
+use crynux_protocol::plan::Numerics;
 
-use super::options::{ModelChoice, OutputFormat};
+use super::options::{ModelChoice, OutputFormat, print};
 use crate::devices::{DeviceOptions, OtherMachine, Replicas};
 use crate::imagegen::{ImageSize, PipelineConfig, PipelineSpec};
 use crate::models::hub::{self, HubOptions};
-use crate::planner::{self, PlanOptions, PlanReport};
+use crate::planner::{self, PlanError, PlanOptions, PlanReport};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -41,6 +42,31 @@ pub fn main(args: &Args) -> Result<()> {
     }
     let (description, dtype) = args.model.describe(&args.hub)?;
     ensure!(args.size.is_none(), "--size is only for image pipelines");
-    let plan = planner::plan(&description, dtype, &machine, &args.plan)?;
-    args.format.print(&PlanReport::new(&plan, &description, &machine))
+    let report = |numerics| -> Result<_, PlanError> {
+        let options = PlanOptions { numerics, ..args.plan.clone() };
+        let plan = planner::plan(&description, dtype, &machine, &options)?;
+        Ok(PlanReport::new(&plan, &description, &machine))
+    };
+    if args.format.json || args.plan.numerics.is_some() {
+        return args.format.print(&report(args.plan.numerics)?);
+    }
+    print_both(report(Some(Numerics::Invariant)), report(Some(Numerics::Reference)))
+}
+
+/// Fails only if neither command has a plan.
+fn print_both(
+    serve: Result<PlanReport, PlanError>,
+    node: Result<PlanReport, PlanError>,
+) -> Result<()> {
+    const SERVE: &str = "serve (invariant numerics)";
+    const NODE: &str = "node (reference numerics)";
+    let section = |label: &str, report: Result<PlanReport, PlanError>| match report {
+        Ok(report) => format!("== {label} ==\n{report}\n"),
+        Err(error) => format!("== {label} ==\nno plan: {error}\n"),
+    };
+    match (serve, node) {
+        (Err(serve), Err(node)) if serve.to_string() == node.to_string() => Err(node.into()),
+        (Err(serve), Err(node)) => bail!("for {SERVE}, {serve}; and for {NODE}, {node}"),
+        (serve, node) => print(&[section(SERVE, serve), section(NODE, node)].join("\n")),
+    }
 }

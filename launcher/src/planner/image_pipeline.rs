@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use crynux_protocol::description::DType;
 use crynux_protocol::diffusion::{Pipeline, Unit};
-use crynux_protocol::plan::{Mode, Numerics, Plan, RankPlan};
+use crynux_protocol::plan::{MemoryParts, Mode, Numerics, Plan, RankPlan};
 
 use super::cost::reserve;
 use super::fingerprint::pipeline_fingerprint;
@@ -50,18 +50,21 @@ fn place(
     must_split: bool,
 ) -> Result<(Vec<RankPlan>, String), PlanError> {
     let reserve = reserve(machine.is_cuda(), machine.slots.len() > 1);
-    let memory = |range: &Range<usize>| {
+    let parts = |range: &Range<usize>| {
         // What earlier stages keep passes through this one.
         let kept: u64 = units[..range.end].iter().map(|unit| unit.kept_bytes).sum();
         let own = &units[range.clone()];
         let weights: u64 = own.iter().map(|unit| unit.weight_bytes).sum();
-        reserve + weights + kept + own.iter().map(|unit| unit.scratch_bytes).max().unwrap_or(0)
+        let activations = kept + own.iter().map(|unit| unit.scratch_bytes).max().unwrap_or(0);
+        MemoryParts { weights, activations, reserve, ..MemoryParts::default() }
     };
+    let memory = |range: &Range<usize>| parts(range).total();
     let rank = |slot: usize, range: Range<usize>| RankPlan {
         slot,
         embeds: range.start == 0,
         samples: range.end == units.len(),
         memory_bytes: memory(&range),
+        memory_parts: parts(&range),
         layers: range,
         ..RankPlan::default()
     };

@@ -6,10 +6,11 @@ use crynux_protocol::description::{DType, Description};
 use crynux_protocol::message::Device;
 use crynux_protocol::plan::{Mode, Numerics};
 
+use super::cache::Concurrency;
+use super::context::min_context;
 use super::options::{ModeChoice, PlanOptions, TpFallback};
 use super::parallelism::{self, Parallelism};
 use super::placement::Placer;
-use super::plan::min_context;
 use crate::devices::{Machine, Slot};
 use crate::util::units::{Bytes, count};
 
@@ -59,8 +60,8 @@ impl InsufficientMemory {
             })
         };
 
-        let mut suggestions =
-            Vec::from_iter(placer.longest_context(context).map(Suggestion::Context));
+        let longest = placer.longest_context(context, Concurrency::LEAST);
+        let mut suggestions = Vec::from_iter((longest > 0).then_some(Suggestion::Context(longest)));
         if dtype == DType::Float32 && fits(DType::BFloat16, machine, options) {
             suggestions.push(Suggestion::DType(DType::BFloat16));
         }

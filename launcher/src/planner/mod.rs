@@ -2,10 +2,11 @@
 //!
 //! The mode and world size come first (`parallelism`), from the model's sizes alone, because they
 //! may change results. They determine each rank's shard of a layer (`sharding`). The memory model
-//! (`cost`) then settles the stages, the context and the KV cache (`placement`), or explains why
-//! the model does not fit (`insufficient_memory`).
+//! (`cost`) then settles the context (`context`), the stages (`placement`) and the cache
+//! (`cache`), or explains why the model does not fit (`insufficient_memory`).
 
-mod activations;
+mod cache;
+mod context;
 mod cost;
 mod fingerprint;
 mod image_pipeline;
@@ -15,13 +16,14 @@ mod parallelism;
 mod placement;
 mod plan;
 mod report;
+mod search;
 mod sharding;
 
 pub use image_pipeline::plan_pipeline;
 pub use insufficient_memory::{InsufficientMemory, Suggestion};
 pub use options::{ModeChoice, PlanOptions, TpFallback, numerics_by_name};
 pub use plan::{PlanError, plan, plan_links};
-pub use report::{PlanReport, RankReport};
+pub use report::{PagingReport, PlanReport, RankReport};
 
 #[cfg(test)]
 mod tests;

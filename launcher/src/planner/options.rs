@@ -1,7 +1,13 @@
 //! The planner's command-line options.
 
-use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::builder::{
+    BoolishValueParser, PossibleValuesParser, RangedU64ValueParser, TypedValueParser,
+};
 use crynux_protocol::plan::{Numerics, Transformers};
+
+/// A longer chunk is no faster, and would stall every other task for seconds.
+const MAX_CHUNK_TOKENS: u64 = 32_768;
+const MAX_CACHE_TOKENS: u64 = 1 << 32;
 
 #[derive(clap::Args, Clone, Debug, Default)]
 pub struct PlanOptions {
@@ -18,13 +24,43 @@ pub struct PlanOptions {
     pub context: Option<usize>,
 
     /// reference is bit-identical to transformers; invariant is faster, and gives identical results
-    /// on any number of ranks [default: invariant for serve, else reference]
+    /// on any number of ranks [default: invariant for serve and run --prompt, else reference]
     #[arg(
         long,
         env = "CRYNUX_LAUNCH_NUMERICS",
         value_parser = numerics_by_name()
     )]
     pub numerics: Option<Numerics>,
+
+    /// The most tokens in the KV cache, over all tasks [default: what fits]
+    #[arg(
+        long,
+        env = "CRYNUX_LAUNCH_CACHE_TOKENS",
+        value_name = "N",
+        value_parser = tokens_up_to(MAX_CACHE_TOKENS),
+        hide_short_help = true
+    )]
+    pub cache_tokens: Option<usize>,
+
+    /// The most tokens of a prompt in one pass, under invariant numerics [default: 2048 on GPUs,
+    /// 512 in a device map of several, 256 on the CPU]
+    #[arg(
+        long,
+        env = "CRYNUX_LAUNCH_CHUNK_TOKENS",
+        value_name = "N",
+        value_parser = tokens_up_to(MAX_CHUNK_TOKENS),
+        hide_short_help = true
+    )]
+    pub chunk_tokens: Option<usize>,
+
+    /// Compute every prompt in full, and reuse nothing that earlier prompts left in the cache
+    #[arg(
+        long,
+        env = "CRYNUX_LAUNCH_NO_PREFIX_CACHE",
+        value_parser = BoolishValueParser::new(),
+        hide_short_help = true
+    )]
+    pub no_prefix_cache: bool,
 
     /// Split an image pipeline over all ranks even where each could hold a copy, to save memory
     #[arg(long, env = "CRYNUX_LAUNCH_SPLIT_PIPELINE", hide_short_help = true)]
@@ -62,6 +98,10 @@ pub enum TpFallback {
 pub fn numerics_by_name() -> impl TypedValueParser<Value = Numerics> {
     PossibleValuesParser::new(["reference", "invariant"])
         .map(|name| if name == "reference" { Numerics::Reference } else { Numerics::Invariant })
+}
+
+fn tokens_up_to(most: u64) -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(1..=most)
 }
 
 impl PlanOptions {

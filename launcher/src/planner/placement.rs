@@ -3,16 +3,15 @@
 use std::cmp::Reverse;
 
 use crynux_protocol::description::{DType, Description};
-use crynux_protocol::plan::{Numerics, RankPlan};
+use crynux_protocol::plan::{Paging, RankPlan};
 
-use super::cost::{MemoryModel, Role};
+use super::cache::{CacheRules, Concurrency};
+use super::cost::{CacheSize, LayerSpan, MemoryModel, RankShard, Role, Workload};
 use super::options::PlanOptions;
 use super::parallelism::Parallelism;
+use super::search::largest;
 use super::sharding::shard_layer;
 use crate::devices::Machine;
-
-/// The cache is capped at this many whole contexts.
-const MAX_CONTEXTS_IN_CACHE: usize = 16;
 
 /// One rank of a candidate placement, before its layers are chosen.
 #[derive(Clone, Copy)]
@@ -28,12 +27,14 @@ struct RankSpec {
 pub struct Placement {
     pub ranks: Vec<RankPlan>,
     pub token_capacity: usize,
+    pub paging: Option<Paging>,
 }
 
 pub struct Placer<'a> {
     model: &'a Description,
     parallelism: Parallelism,
-    numerics: Numerics,
+    options: &'a PlanOptions,
+    is_cuda: bool,
     /// The shard of each tensor-parallel rank, or the one whole layer that every stage holds.
     rank_plans: Vec<RankPlan>,
     /// The memory model of each of `rank_plans`.
@@ -46,7 +47,7 @@ impl<'a> Placer<'a> {
     pub fn new(
         model: &'a Description,
         dtype: DType,
-        options: &PlanOptions,
+        options: &'a PlanOptions,
         machine: &Machine,
         parallelism: Parallelism,
     ) -> Self {
@@ -90,83 +91,117 @@ impl<'a> Placer<'a> {
             });
             specs.collect()
         };
-        let costs =
-            |rank| MemoryModel::new(model, dtype, numerics, &rank_plans, rank, machine.is_cuda());
-        let costs = (0..rank_plans.len()).map(costs).collect();
+        let (is_cuda, group) = (machine.is_cuda(), &rank_plans);
+        let shard = |rank_plan| RankShard { model, dtype, numerics, is_cuda, group, rank_plan };
+        let costs = group.iter().map(|rank_plan| MemoryModel::new(&shard(rank_plan))).collect();
         let candidates = orders.into_iter().map(specs_for).collect();
-        Self { model, parallelism, numerics, rank_plans, costs, candidates }
+        Self { model, parallelism, options, is_cuda, rank_plans, costs, candidates }
     }
 
     pub fn fits(&self, context: usize) -> bool {
-        self.candidates.iter().any(|group| self.fits_on(group, context))
+        self.first_fitting(context, Concurrency::LEAST).is_some()
     }
 
-    /// The longest context that fits, up to `limit`.
-    pub fn longest_context(&self, limit: usize) -> Option<usize> {
-        let (mut fitting, mut too_long) = (0, limit + 1);
-        while too_long - fitting > 1 {
-            let middle = fitting.midpoint(too_long);
-            if self.fits(middle) { fitting = middle } else { too_long = middle }
-        }
-        (fitting > 0).then_some(fitting)
+    /// The longest context that fits, up to `limit`, or 0.
+    pub fn longest_context(&self, limit: usize, concurrency: Concurrency) -> usize {
+        largest(0, limit, |context| self.first_fitting(context, concurrency).is_some())
     }
 
     pub fn place(&self, context: usize) -> Option<Placement> {
-        let group = self.candidates.iter().find(|group| self.fits_on(group, context))?;
-        let layer_counts = self.layer_counts(group, context);
-        let spare_tokens = group.iter().zip(&layer_counts).map(|(spec, &layer_count)| {
-            let spare = spec.free_bytes - self.memory(spec, layer_count, context, context);
-            spare.checked_div(self.costs[spec.shard].per_token(layer_count)).unwrap_or(u64::MAX)
-                as usize
-        });
-        let kv_cache = self.numerics.kv_cache();
-        let (sequence, page) = (kv_cache.allocated(context), kv_cache.page_tokens());
-        let spare_tokens = spare_tokens.fold((MAX_CONTEXTS_IN_CACHE - 1) * sequence, Ord::min);
-        let token_capacity = sequence + spare_tokens / page * page;
-
+        let group = self.first_fitting(context, Concurrency::LEAST)?;
+        let least = self.least_workload(group, context, Concurrency::LEAST);
         let mut next_layer = 0;
-        let ranks = group.iter().zip(layer_counts).map(|(spec, layer_count)| {
-            let mut rank_plan = self.rank_plans[spec.shard].clone();
-            if self.parallelism == Parallelism::DeviceMap {
-                rank_plan.layers = next_layer..next_layer + layer_count;
-                next_layer += layer_count;
-            }
-            let Role { embeds, samples, .. } = spec.role;
-            let memory_bytes = self.memory(spec, layer_count, context, token_capacity);
-            RankPlan { slot: spec.slot, embeds, samples, memory_bytes, ..rank_plan }
-        });
-        Some(Placement { ranks: ranks.collect(), token_capacity })
+        let ranks =
+            group.iter().zip(self.layer_counts(group, &least)).map(|(spec, layer_count)| {
+                let mut rank_plan = self.rank_plans[spec.shard].clone();
+                if self.parallelism == Parallelism::DeviceMap {
+                    rank_plan.layers = next_layer..next_layer + layer_count;
+                    next_layer += layer_count;
+                }
+                let Role { embeds, samples, .. } = spec.role;
+                RankPlan { slot: spec.slot, embeds, samples, ..rank_plan }
+            });
+        let mut ranks: Vec<_> = ranks.collect();
+        let span = |(spec, rank): (&RankSpec, &RankPlan)| {
+            self.costs[spec.shard].layers.span(rank.layers.clone())
+        };
+        let spans: Vec<_> = group.iter().zip(&ranks).map(span).collect();
+
+        let cache = self.largest_cache(group, &spans, &least);
+        for ((rank, spec), span) in ranks.iter_mut().zip(group).zip(&spans) {
+            let parts = self.costs[spec.shard].parts(spec.role, span, &Workload { context, cache });
+            (rank.memory_parts, rank.memory_bytes) = (parts, parts.total());
+        }
+        let token_capacity = self.cache_rules(group, context).token_capacity(&cache);
+        let paging = if let CacheSize::Paged(paging) = cache { Some(paging) } else { None };
+        Some(Placement { ranks, token_capacity, paging })
     }
 
     /// The bytes missing over all ranks, in the candidate that comes closest to fitting.
     pub fn missing_bytes(&self, context: usize) -> u64 {
         let missing = |group: &Vec<RankSpec>| {
-            let specs = group.iter().zip(self.layer_counts(group, context));
+            let workload = self.least_workload(group, context, Concurrency::LEAST);
+            let specs = group.iter().zip(self.layer_counts(group, &workload));
             specs
                 .map(|(spec, layer_count)| {
-                    self.memory(spec, layer_count, context, context).saturating_sub(spec.free_bytes)
+                    self.memory(spec, layer_count, &workload).saturating_sub(spec.free_bytes)
                 })
                 .fold(0, u64::saturating_add)
         };
         self.candidates.iter().map(missing).min().unwrap_or_default()
     }
 
-    fn memory(
-        &self,
-        spec: &RankSpec,
-        layer_count: usize,
-        context: usize,
-        cached_tokens: usize,
-    ) -> u64 {
-        let costs = &self.costs[spec.shard];
-        costs.fixed(spec.role, context) + costs.layers(layer_count, cached_tokens)
+    fn cache_rules(&self, group: &[RankSpec], context: usize) -> CacheRules<'a> {
+        let Self { model, options, is_cuda, .. } = *self;
+        let is_pipelined = self.parallelism == Parallelism::DeviceMap && group.len() > 1;
+        CacheRules { model, options, is_cuda, is_pipelined, context }
     }
 
-    fn fits_on(&self, group: &[RankSpec], context: usize) -> bool {
+    fn least_workload(&self, group: &[RankSpec], context: usize, rows: Concurrency) -> Workload {
+        Workload { context, cache: self.cache_rules(group, context).least(rows) }
+    }
+
+    /// `spans` are the ranks' layers.
+    fn largest_cache(
+        &self,
+        group: &[RankSpec],
+        spans: &[LayerSpan],
+        least: &Workload,
+    ) -> CacheSize {
+        let room = |(spec, span): (&RankSpec, _)| {
+            let costs = &self.costs[spec.shard];
+            let parts = costs.parts(spec.role, span, least);
+            let remaining = spec.free_bytes - (parts.total() - parts.cache);
+            // The prefix cache fills every pool in time, and the host has other uses for memory.
+            let is_halved = !self.is_cuda && matches!(least.cache, CacheSize::Paged(_));
+            let room = if is_halved { parts.cache.max(remaining / 2) } else { remaining };
+            (&costs.layers, span, room)
+        };
+        let ranks: Vec<_> = group.iter().zip(spans).map(room).collect();
+        self.cache_rules(group, least.context).largest(
+            |paging, pool| {
+                ranks.iter().map(|(layers, span, _)| layers.block_bytes(span, paging, pool)).sum()
+            },
+            |cache| ranks.iter().all(|(layers, span, room)| layers.cache(span, &cache) <= *room),
+        )
+    }
+
+    /// The most that a rank takes with this many layers, whichever they are.
+    fn memory(&self, spec: &RankSpec, layer_count: usize, workload: &Workload) -> u64 {
+        let costs = &self.costs[spec.shard];
+        costs.parts(spec.role, &costs.layers.largest_span(layer_count), workload).total()
+    }
+
+    fn first_fitting(&self, context: usize, concurrency: Concurrency) -> Option<&[RankSpec]> {
+        let mut groups = self.candidates.iter().map(Vec::as_slice);
+        groups.find(|group| self.fits_on(group, &self.least_workload(group, context, concurrency)))
+    }
+
+    fn fits_on(&self, group: &[RankSpec], workload: &Workload) -> bool {
         let total = group.iter().try_fold(0, |total, spec| {
             let costs = &self.costs[spec.shard];
-            let spare_bytes = spec.free_bytes.checked_sub(costs.fixed(spec.role, context))?;
-            let layer_count = costs.max_layers(spare_bytes, context);
+            let spare_bytes = spec.free_bytes.checked_sub(costs.fixed(spec.role, workload))?;
+            let layer_count = costs.layers.max_layers(spare_bytes, &workload.cache);
             (layer_count >= spec.min_layers).then_some(total + layer_count)
         });
         total.is_some_and(|total| total >= self.model.layers.len())
@@ -174,15 +209,12 @@ impl<'a> Placer<'a> {
 
     /// How many layers each rank holds. In a device map each further layer goes to the stage that
     /// it leaves least full, so no stage overflows while another has room.
-    fn layer_counts(&self, group: &[RankSpec], context: usize) -> Vec<usize> {
-        let layers = self.model.layers.len();
-        let costs = &self.costs[0];
-        let fixed: Vec<u64> = group.iter().map(|spec| costs.fixed(spec.role, context)).collect();
+    fn layer_counts(&self, group: &[RankSpec], workload: &Workload) -> Vec<usize> {
         let mut layer_counts: Vec<usize> = group.iter().map(|spec| spec.min_layers).collect();
-        for _ in layer_counts.iter().sum()..layers {
+        for _ in layer_counts.iter().sum()..self.model.layers.len() {
             // Two fractions, compared exactly by cross-multiplying.
             let scaled_usage = |stage: usize, other: usize| {
-                let bytes = fixed[stage] + costs.layers(layer_counts[stage] + 1, context);
+                let bytes = self.memory(&group[stage], layer_counts[stage] + 1, workload);
                 u128::from(bytes) * u128::from(group[other].free_bytes)
             };
             let emptiest =

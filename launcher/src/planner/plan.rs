@@ -1,9 +1,10 @@
 //! The planner's entry points for text models, and its errors.
 
-use crynux_protocol::description::{DType, Description, Positions};
+use crynux_protocol::description::{DType, Description};
 use crynux_protocol::plan::{Mode, Numerics, Plan, RankPlan, Transformers};
 
-use super::cost::BUDGETED_ROWS;
+use super::context::{check_context, choose_context, wanted_context};
+use super::cost::{INVARIANT_ROWS, REFERENCE_ROWS};
 use super::fingerprint::fingerprint;
 use super::insufficient_memory::InsufficientMemory;
 use super::options::PlanOptions;
@@ -13,9 +14,6 @@ use crate::devices::{Machine, ring_order_matters};
 use crate::models::MAX_POSITIONS;
 use crate::util::units::count;
 
-/// Without `--context`, the planner shortens the context no further than this.
-const MIN_DEFAULT_CONTEXT: usize = 2048;
-
 #[derive(Debug, thiserror::Error)]
 pub enum PlanError {
     #[error("cannot run tensor parallel: {0}; use --mode auto or --mode device-map")]
@@ -24,6 +22,11 @@ pub enum PlanError {
     ContextOutOfRange(usize),
     #[error("--context {requested} is past the {learned} positions that this model has learned")]
     ContextPastLearnedPositions { requested: usize, learned: usize },
+    #[error(
+        "--cache-tokens {cache} is less than --context {context}; the cache must hold one whole \
+         context"
+    )]
+    CacheBelowContext { cache: usize, context: usize },
     #[error("{0}")]
     DoesNotFit(Box<InsufficientMemory>),
     #[error("{0}")]
@@ -85,9 +88,8 @@ fn plan_group(
     check_context(model, options)?;
     let (parallelism, mut reason) = parallelism::choose(model, machine, options)?;
     let placer = Placer::new(model, dtype, options, machine, parallelism);
-    let wanted = options.context.unwrap_or(model.max_positions);
-    let context = placer.longest_context(wanted).unwrap_or(0).max(min_context(model, options));
-    let Some(Placement { ranks, token_capacity }) = placer.place(context) else {
+    let context = choose_context(model, options, &placer);
+    let Some(Placement { ranks, token_capacity, paging }) = placer.place(context) else {
         let insufficient = InsufficientMemory::new(model, dtype, machine, options, parallelism);
         return Err(PlanError::DoesNotFit(Box::new(insufficient)));
     };
@@ -105,15 +107,13 @@ fn plan_group(
             parallelism::devices(machine, slots)
         );
     }
-    if context < wanted {
-        reason += &format!("; the context is shortened from {wanted} to {context} tokens to fit");
-        if model.vision.is_some() {
-            reason += ", with room for a prompt that is all images";
-        }
-    }
+    reason += &shortening_note(model, options, context);
     let mode = parallelism.mode();
     let fingerprint = fingerprint(model, dtype, options, mode, &ranks, machine);
-    let row_capacity = model.linear_attention.map(|_| BUDGETED_ROWS as usize);
+    let row_capacity = match paging {
+        Some(_) => Some(INVARIANT_ROWS),
+        None => model.linear_attention.map(|_| REFERENCE_ROWS),
+    };
     Ok(Plan {
         mode,
         numerics: options.numerics(),
@@ -124,25 +124,20 @@ fn plan_group(
         context,
         token_capacity,
         row_capacity,
-        paging: None,
+        paging,
         fingerprint,
     })
 }
 
-/// The context that must fit for there to be a plan.
-pub fn min_context(model: &Description, options: &PlanOptions) -> usize {
-    options.context.unwrap_or(model.max_positions.min(MIN_DEFAULT_CONTEXT))
-}
-
-fn check_context(model: &Description, options: &PlanOptions) -> Result<(), PlanError> {
-    let learned = model.max_positions;
-    match options.context {
-        Some(requested) if model.positions == Positions::Learned && requested > learned => {
-            Err(PlanError::ContextPastLearnedPositions { requested, learned })
+fn shortening_note(model: &Description, options: &PlanOptions, context: usize) -> String {
+    let own = options.context.unwrap_or(model.max_positions);
+    let purpose = match context < wanted_context(model, options) {
+        false if context == own => return String::new(),
+        false => "by --cache-tokens",
+        true if model.vision.is_some() && options.numerics().matches_transformers() => {
+            "to fit, with room for a prompt that is all images"
         }
-        Some(requested) if !(1..=MAX_POSITIONS).contains(&requested) => {
-            Err(PlanError::ContextOutOfRange(requested))
-        }
-        _ => Ok(()),
-    }
+        true => "to fit",
+    };
+    format!("; the context is shortened from {own} to {context} tokens {purpose}")
 }

@@ -5,7 +5,8 @@ use std::ops::Range;
 
 use crynux_protocol::description::{DType, Description};
 use crynux_protocol::diffusion::Pipeline;
-use crynux_protocol::plan::{Mode, Numerics, Plan};
+use crynux_protocol::plan::{MemoryParts, Mode, Numerics, Paging, Plan, Pool};
+use crynux_protocol::step::PAGE_TOKENS;
 use serde::Serialize;
 
 use crate::devices::Machine;
@@ -24,11 +25,25 @@ pub struct PlanReport {
     pub numerics: Numerics,
     pub context: usize,
     pub token_capacity: usize,
+    /// Only for a text model under `invariant`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub paging: Option<PagingReport>,
     pub fingerprint: String,
     pub ranks: Vec<RankReport>,
     /// An image pipeline's parts, which its ranks' `layers` count. Its context is in pixels.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub units: Vec<String>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct PagingReport {
+    pub page_tokens: usize,
+    pub pages: usize,
+    pub window_pages: usize,
+    pub states: usize,
+    pub window: Option<usize>,
+    pub chunk_tokens: usize,
+    pub prefix_cache: bool,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -41,6 +56,7 @@ pub struct RankReport {
     pub kv_heads: Range<usize>,
     pub weight_bytes: u64,
     pub memory_bytes: u64,
+    pub memory_parts: MemoryParts,
     pub free_bytes: u64,
 }
 
@@ -75,6 +91,7 @@ impl PlanReport {
                 kv_heads: rank_plan.kv_heads.clone(),
                 weight_bytes: weight_bytes(rank),
                 memory_bytes: rank_plan.memory_bytes,
+                memory_parts: rank_plan.memory_parts,
                 free_bytes: slot.free_bytes,
             }
         });
@@ -89,6 +106,7 @@ impl PlanReport {
             numerics: plan.numerics,
             context: plan.context,
             token_capacity: plan.token_capacity,
+            paging: plan.paging.map(PagingReport::new),
             fingerprint: plan.fingerprint.clone(),
             ranks: ranks.collect(),
             units: Vec::new(),
@@ -96,9 +114,38 @@ impl PlanReport {
     }
 }
 
+impl PagingReport {
+    fn new(Paging { blocks, window, chunk_tokens, prefix_cache }: Paging) -> Self {
+        Self {
+            page_tokens: PAGE_TOKENS,
+            pages: blocks[Pool::Pages],
+            window_pages: blocks[Pool::WindowPages],
+            states: blocks[Pool::States],
+            window,
+            chunk_tokens,
+            prefix_cache,
+        }
+    }
+
+    /// What each pool holds, in words.
+    fn pools(&self) -> String {
+        let window = self.window.unwrap_or_default();
+        let (tokens, in_windows) = (self.pages * PAGE_TOKENS, self.window_pages * PAGE_TOKENS);
+        let pools = [
+            (tokens, "tokens".into()),
+            (in_windows, format!("tokens in layers with a sliding window of {window}")),
+            (self.states, "linear-attention states".into()),
+        ];
+        let pools = pools.iter().filter(|(size, _)| *size > 0);
+        pools.map(|(size, unit)| format!("{size} {unit}")).collect::<Vec<_>>().join(", and ")
+    }
+}
+
+/// A table's row: its cells, each with its column's heading.
+type Row = Vec<(&'static str, String)>;
+
 impl RankReport {
-    /// The rank's table cells, each with its column's heading.
-    fn cells(&self, units: &[String]) -> Vec<(&'static str, String)> {
+    fn shard_row(&self, units: &[String]) -> Row {
         let span = |range: &Range<usize>| match range.len() {
             1 => range.start.to_string(),
             _ => format!("{}-{}", range.start, range.end - 1),
@@ -115,12 +162,20 @@ impl RankReport {
                 ("KV heads", span(&self.kv_heads)),
             ]),
         }
-        cells.extend([
-            ("weights", Bytes(self.weight_bytes).to_string()),
-            ("budget", Bytes(self.memory_bytes).to_string()),
-            ("free", Bytes(self.free_bytes).to_string()),
-        ]);
         cells
+    }
+
+    /// A part that none of `all` ranks has gets no column.
+    fn memory_row(&self, all: &[Self]) -> Row {
+        let is_used = |part: usize| all.iter().any(|rank| rank.memory_parts.named()[part].1 > 0);
+        let parts = self.memory_parts.named().into_iter().enumerate();
+        let parts = parts.filter_map(|(index, part)| is_used(index).then_some(part));
+        let sizes = parts.chain([("budget", self.memory_bytes), ("free", self.free_bytes)]);
+        let cells = sizes.map(|(heading, bytes)| match bytes {
+            0 => (heading, "-".into()),
+            _ => (heading, Bytes(bytes).to_string()),
+        });
+        [("rank", self.rank.to_string())].into_iter().chain(cells).collect()
     }
 }
 
@@ -136,23 +191,38 @@ impl fmt::Display for PlanReport {
         writeln!(f, "model        {}, {parameters} parameters, {}", self.family, self.dtype)?;
         writeln!(f, "mode         {} on {}", self.mode, count(self.world_size, "rank"))?;
         writeln!(f, "reason       {}", self.reason)?;
-        let Self { context, token_capacity, .. } = self;
-        match self.units.is_empty() {
-            true => writeln!(f, "context      {context} tokens; the cache holds {token_capacity}")?,
-            false => writeln!(f, "images       up to {context} pixels")?,
+        match (&self.paging, self.units.is_empty()) {
+            (_, false) => writeln!(f, "images       up to {} pixels", self.context)?,
+            (None, true) => {
+                writeln!(f, "context      {} tokens", self.context)?;
+                writeln!(f, "cache        {} tokens", self.token_capacity)?;
+            }
+            (Some(paging), true) => {
+                let reuse = if paging.prefix_cache { "on" } else { "off" };
+                let chunk = paging.chunk_tokens;
+                writeln!(f, "context      {} tokens", self.context)?;
+                writeln!(f, "cache        {}", paging.pools())?;
+                writeln!(f, "prefill      chunks of {chunk} tokens; the prefix cache is {reuse}")?;
+            }
         }
         writeln!(f, "numerics     {numerics}")?;
         writeln!(f, "fingerprint  {}", self.fingerprint)?;
 
-        let ranks: Vec<_> = self.ranks.iter().map(|rank| rank.cells(&self.units)).collect();
-        let mut rows: Vec<Vec<&str>> = vec![ranks[0].iter().map(|cell| cell.0).collect()];
-        rows.extend(ranks.iter().map(|cells| cells.iter().map(|cell| &*cell.1).collect()));
-        let width = |column: usize| rows.iter().map(|row| row[column].len()).fold(0, Ord::max);
-        for row in &rows {
-            let cell = |(column, cell): (usize, &&str)| format!("{cell:>0$}", width(column));
-            let cells: Vec<_> = row.iter().enumerate().map(cell).collect();
-            write!(f, "\n{}", cells.join("  "))?;
-        }
-        Ok(())
+        write_table(f, self.ranks.iter().map(|rank| rank.shard_row(&self.units)).collect())?;
+        writeln!(f)?;
+        write_table(f, self.ranks.iter().map(|rank| rank.memory_row(&self.ranks)).collect())
     }
+}
+
+/// Starts each line with a newline.
+fn write_table(f: &mut fmt::Formatter<'_>, ranks: Vec<Row>) -> fmt::Result {
+    let mut rows: Vec<Vec<&str>> = vec![ranks[0].iter().map(|cell| cell.0).collect()];
+    rows.extend(ranks.iter().map(|cells| cells.iter().map(|cell| &*cell.1).collect()));
+    let width = |column: usize| rows.iter().map(|row| row[column].len()).fold(0, Ord::max);
+    for row in &rows {
+        let cell = |(column, cell): (usize, &&str)| format!("{cell:>0$}", width(column));
+        let cells: Vec<_> = row.iter().enumerate().map(cell).collect();
+        write!(f, "\n{}", cells.join("  "))?;
+    }
+    Ok(())
 }

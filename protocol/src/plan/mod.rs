@@ -1,5 +1,6 @@
 //! Which rank holds what. The launcher's planner writes a plan, and each rank loads its part of it.
 
+mod memory;
 mod numerics;
 mod paging;
 mod shards;
@@ -9,6 +10,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
+pub use self::memory::MemoryParts;
 pub use self::numerics::{Batching, KvCache, Numerics, Transformers};
 pub use self::paging::{Paging, PerPool, Pool, SLAB_PAGES};
 pub use self::shards::Shard;
@@ -88,6 +90,8 @@ pub struct RankPlan {
     pub samples: bool,
     /// All the memory that the planner expects the rank to take, weights included.
     pub memory_bytes: u64,
+    /// What that is the sum of.
+    pub memory_parts: MemoryParts,
 }
 
 /// Part `index` of `count` equal parts.
@@ -164,6 +168,7 @@ impl RankPlan {
             embeds: true,
             samples: true,
             memory_bytes: 0,
+            memory_parts: MemoryParts::default(),
         }
     }
 }

@@ -72,7 +72,65 @@ fn the_other_fallback_uses_fewer_cards() {
 
 #[test]
 fn a_model_that_cannot_fit_is_refused() {
-    plan_on(&machine(2, 4096)).fails_with(&["fit"]);
+    plan_on(&machine(2, 4096)).fails_with(&["fit", "for serve", "for node"]);
+}
+
+#[test]
+fn the_text_shows_serve_and_node_unless_numerics_are_given() {
+    let machine = machine(3, 24000);
+    let both = plan_on(&machine).succeeds();
+    let [serve, node] = ["invariant", "reference"]
+        .map(|numerics| plan_on(&machine).option("--numerics", numerics).succeeds());
+    assert!(serve.contains("tensor parallel on 3 ranks") && node.contains("device map on 3 ranks"));
+    let labelled = "== serve (invariant numerics) ==\n".to_owned() + &serve;
+    assert_eq!(both, labelled + "\n== node (reference numerics) ==\n" + &node);
+}
+
+#[test]
+fn where_only_serve_fits_the_text_says_so_and_json_fails() {
+    let machine = machine(1, 24000);
+    let plan = || plan_on(&machine).option("--context", "80000");
+    let text = plan().succeeds();
+    assert!(text.contains("context      80000 tokens"), "{text}");
+    assert!(text.contains("(reference numerics) ==\nno plan: the model does not fit"), "{text}");
+    plan().args(["--json"]).fails_with(&["does not fit"]);
+}
+
+#[test]
+fn json_gives_the_parts_of_a_budget_and_the_pools() {
+    let machine = machine(2, 24000);
+    let reference = plan_on(&machine).json();
+    assert_eq!((&reference["numerics"], reference.get("paging")), (&json!("reference"), None));
+    let plan = plan_on(&machine)
+        .args(["--numerics", "invariant", "--chunk-tokens", "100"])
+        .env("CRYNUX_LAUNCH_CACHE_TOKENS", "6400")
+        .env("CRYNUX_LAUNCH_NO_PREFIX_CACHE", "1")
+        .json();
+    let paging = json!({
+        "page_tokens": 64, "pages": 100, "window_pages": 0, "states": 0, "window": null,
+        "chunk_tokens": 128, "prefix_cache": false,
+    });
+    assert_eq!(plan["paging"], paging);
+    let rank = &plan["ranks"][1];
+    assert_eq!(rank["memory_parts"]["cache"], 6400 * 32 * 2 * 4 * 128 * 2);
+    let parts = rank["memory_parts"].as_object().unwrap().values();
+    assert_eq!(rank["memory_bytes"], parts.map(|bytes| bytes.as_u64().unwrap()).sum::<u64>());
+}
+
+#[test]
+fn bad_sizes_of_the_cache_and_of_chunks_are_refused() {
+    let machine = machine(1, 24000);
+    for (options, cause) in [
+        ("--chunk-tokens 0", "--chunk-tokens"),
+        ("--chunk-tokens 32769", "32768"),
+        ("--cache-tokens 0", "--cache-tokens"),
+        (
+            "--cache-tokens 100 --context 200",
+            "error: --cache-tokens 100 is less than --context 200",
+        ),
+    ] {
+        plan_on(&machine).args(options.split(' ')).fails_with(&[cause]);
+    }
 }
 
 #[test]

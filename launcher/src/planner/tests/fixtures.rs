@@ -2,15 +2,26 @@
 
 use crynux_protocol::description::Description;
 use crynux_protocol::message::Device;
-use serde_json::Value;
+use crynux_protocol::plan::Numerics;
+use serde_json::{Value, json};
 
 use crate::devices::{Machine, Platform, Slot};
 use crate::models::ModelConfig;
+use crate::planner::PlanOptions;
 
 pub const GIB: u64 = 1 << 30;
 
 pub fn describe(config: Value) -> Description {
     ModelConfig::from_json(config.as_object().unwrap()).unwrap().description
+}
+
+/// 7 billion parameters, with 32 heads and 8 KV heads.
+pub fn dense() -> Description {
+    describe(json!({"model_type": "mistral", "sliding_window": null}))
+}
+
+pub fn invariant() -> PlanOptions {
+    PlanOptions { numerics: Some(Numerics::Invariant), ..PlanOptions::default() }
 }
 
 pub fn cards(free_gib: &[u64]) -> Machine {

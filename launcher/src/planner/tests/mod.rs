@@ -1,5 +1,6 @@
 //! The planner's tests.
 
+mod budget;
 pub mod fixtures;
 mod properties;
 mod real_models;

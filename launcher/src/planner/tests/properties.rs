@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use crynux_protocol::description::{DType, Description, Experts, Layout, Part};
-use crynux_protocol::plan::{Mode, Numerics, Plan, RankPlan, Shard};
+use crynux_protocol::plan::{Mode, Numerics, Plan, Pool, RankPlan, SLAB_PAGES, Shard};
 use crynux_protocol::step::PAGE_TOKENS;
 use proptest::prelude::*;
 use proptest::sample::select;
@@ -40,12 +40,14 @@ prop_compose! {
         positions in select(vec![512, 32_768, 131_072]),
         tied in any::<bool>(),
         biased in any::<bool>(),
+        window in select(vec![100, 4096]),
     ) -> Description {
         describe(json!({
             "model_type": family, "num_hidden_layers": layers, "num_key_value_heads": kv_heads,
             "num_attention_heads": kv_heads * heads_per_kv, "hidden_size": kv_heads * heads_per_kv * 128,
             "intermediate_size": intermediate, "vocab_size": vocab, "tie_word_embeddings": tied,
             "max_position_embeddings": positions, "attention_bias": biased, "mlp_bias": biased,
+            "sliding_window": ["mistral", "gemma3_text"].contains(&family).then_some(window),
             "num_experts": 8, "num_experts_per_tok": 2, "mlp_only_layers": [0, 3],
             "linear_num_key_heads": kv_heads, "linear_num_value_heads": kv_heads * heads_per_kv,
         }))
@@ -58,8 +60,15 @@ prop_compose! {
         tp_fallback in select(vec![TpFallback::DeviceMap, TpFallback::ReduceGpus]),
         context in proptest::option::of(1..100_000usize),
         numerics in select(vec![Numerics::Reference, Numerics::Invariant]),
+        chunk_tokens in proptest::option::of(1..5000usize),
+        more_cache in proptest::option::weighted(0.3, 0..300_000usize),
+        no_prefix_cache in any::<bool>(),
     ) -> PlanOptions {
-        PlanOptions { mode, tp_fallback, context, numerics: Some(numerics), ..PlanOptions::default() }
+        let cache_tokens = more_cache.map(|more| context.unwrap_or(1) + more);
+        PlanOptions {
+            mode, tp_fallback, context, numerics: Some(numerics), chunk_tokens, cache_tokens,
+            no_prefix_cache, ..PlanOptions::default()
+        }
     }
 }
 
@@ -103,11 +112,54 @@ fn assert_every_element_is_owned(model: &Description, plan: &Plan) {
     }
 }
 
-fn assert_within_budget(model: &Description, machine: &Machine, plan: &Plan) {
-    let page = if plan.numerics == Numerics::Invariant { PAGE_TOKENS } else { 1 };
+fn assert_cache_is_within_limits(model: &Description, options: &PlanOptions, plan: &Plan) {
+    let page = plan.kv_cache().page_tokens();
     let sequence = plan.context.next_multiple_of(page);
-    assert!((sequence..=16 * sequence).contains(&plan.token_capacity));
+    let contexts = if plan.numerics == Numerics::Invariant { 128 } else { 16 };
+    assert!((sequence..=contexts * sequence).contains(&plan.token_capacity));
     assert!(plan.token_capacity.is_multiple_of(page));
+    assert!(options.cache_tokens.is_none_or(|cap| plan.token_capacity < cap + page));
+    assert_eq!(plan.paging.is_some(), plan.numerics == Numerics::Invariant);
+    let Some(paging) = plan.paging else { return };
+
+    assert!((PAGE_TOKENS..=sequence).contains(&paging.chunk_tokens));
+    assert!(paging.chunk_tokens.is_multiple_of(PAGE_TOKENS));
+    assert_eq!(paging.prefix_cache, !options.no_prefix_cache);
+    let pages = sequence / PAGE_TOKENS;
+    let in_windows = 7 * paging.window_pages_per_row() + paging.window_pages_in_prefill();
+    for (pool, least) in Pool::ALL.into_iter().zip([pages, in_windows.min(pages), 16]) {
+        match model.layers.iter().any(|layer| paging.pool_of(layer) == pool) {
+            true => assert!(paging.blocks[pool] >= least.max(1), "{paging:?}"),
+            false => assert_eq!(paging.blocks[pool], 0),
+        }
+    }
+    assert!([0, plan.token_capacity / PAGE_TOKENS].contains(&paging.blocks[Pool::Pages]));
+    assert!(paging.blocks[Pool::States] <= 192);
+}
+
+/// The sizes of the tensors that a rank allocates for a full cache.
+fn cache_tensors(model: &Description, plan: &Plan, rank: &RankPlan) -> Vec<usize> {
+    let layers = || model.layers[rank.layers.clone()].iter();
+    let entry = 2 * rank.kv_heads.len() * model.head_dim * plan.dtype.bytes();
+    let Some(paging) = plan.paging else {
+        return vec![layers().filter(|it| !it.is_linear).count() * entry * plan.token_capacity];
+    };
+    let state = model.linear_attention.map_or(0, |linear| {
+        let values = rank.linear_heads.len() * linear.value_dim;
+        let channels = 2 * rank.linear_key_heads.len() * linear.key_dim + values;
+        4 * (values * linear.key_dim + (linear.taps - 1) * channels)
+    });
+    let tensors = Pool::ALL.into_iter().flat_map(|pool| {
+        let layers = layers().filter(|layer| paging.pool_of(layer) == pool).count();
+        let (bytes, slab) =
+            if pool == Pool::States { (state, 1) } else { (entry * PAGE_TOKENS, SLAB_PAGES) };
+        let blocks = paging.blocks[pool];
+        (0..blocks).step_by(slab).map(move |first| slab.min(blocks - first) * layers * bytes)
+    });
+    tensors.collect()
+}
+
+fn assert_within_budget(model: &Description, machine: &Machine, plan: &Plan) {
     for (rank, rank_plan) in plan.ranks.iter().enumerate() {
         assert!(!rank_plan.layers.is_empty());
         let used = |head: usize| head / model.heads_per_kv();
@@ -116,9 +168,6 @@ fn assert_within_budget(model: &Description, machine: &Machine, plan: &Plan) {
             used(rank_plan.heads.start)..used(rank_plan.heads.end - 1) + 1
         );
         assert!(plan.ranks[..rank].iter().all(|other| other.slot != rank_plan.slot));
-        let entry = 2 * rank_plan.kv_heads.len() * model.head_dim * plan.dtype.bytes();
-        let cached = model.layers[rank_plan.layers.clone()].iter().filter(|layer| !layer.is_linear);
-        let cache = (cached.count() * entry * plan.token_capacity) as u64;
         if let Some(linear) = model.linear_attention {
             let (heads, heads_per_kv) = (&rank_plan.linear_heads, linear.values_per_key());
             assert_eq!(
@@ -126,7 +175,17 @@ fn assert_within_budget(model: &Description, machine: &Machine, plan: &Plan) {
                 heads.start / heads_per_kv..heads.end.div_ceil(heads_per_kv)
             );
         }
-        assert!(plan.weight_bytes(model, rank) + cache + GIB < rank_plan.memory_bytes);
+        let rounded = |bytes: usize| {
+            bytes.next_multiple_of(if bytes < 10 << 20 { 1 } else { 2 << 20 }) as u64
+        };
+        let cache: u64 = cache_tensors(model, plan, rank_plan).into_iter().map(rounded).sum();
+        let parts = rank_plan.memory_parts;
+        assert!(cache <= parts.cache, "{cache} {parts:?}");
+        assert!(plan.paging.is_none() || parts.cache <= 2 * cache, "{cache} {parts:?}");
+        assert_eq!(parts.weights, plan.weight_bytes(model, rank));
+        assert!(parts.reserve >= GIB && parts.activations > 0);
+        assert_eq!(parts.sampling > 0, rank_plan.samples);
+        assert_eq!(parts.total(), rank_plan.memory_bytes);
         assert!(rank_plan.memory_bytes <= machine.slots[rank_plan.slot].free_bytes);
     }
     if plan.mode == Mode::DeviceMap {
@@ -227,6 +286,10 @@ proptest! {
             Ok(planned) => {
                 assert_every_element_is_owned(&model, &planned);
                 assert_within_budget(&model, &machine, &planned);
+                assert_cache_is_within_limits(&model, &options, &planned);
+                let options = PlanOptions {
+                    chunk_tokens: None, cache_tokens: None, no_prefix_cache: false, ..options
+                };
                 let unlimited = plan(&model, dtype, &cards(&vec![1 << 20; free.len()]), &options);
                 prop_assert_eq!(unlimited.unwrap().fingerprint, planned.fingerprint);
                 return Ok(());

@@ -1,11 +1,11 @@
 //! Plans for the configurations of published models.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use crynux_protocol::description::DType;
-use crynux_protocol::plan::Mode;
+use crynux_protocol::plan::{Mode, Pool};
 
-use super::fixtures::cards;
+use super::fixtures::{GIB, cards, invariant};
 use crate::models::ModelConfig;
 use crate::planner::{PlanOptions, TpFallback, plan};
 
@@ -32,10 +32,31 @@ const SUPPORTED: &[(&str, u64, &[usize])] = &[
     ("mistralai--Mistral-7B-v0.1", 7_241_732_096, &[2, 4, 8]),
 ];
 
+fn configurations() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../../shared/model-configs")
+}
+
+#[test]
+#[ignore = "needs ../shared"]
+fn consumer_cards_hold_long_contexts_under_invariant() {
+    for (name, number, states) in [
+        ("Qwen--Qwen3.5-27B", 4, 20),
+        ("meta-llama--Llama-3.1-8B-Instruct", 2, 0),
+        ("google--gemma-3-27b-it", 4, 0),
+    ] {
+        let model = ModelConfig::load(&configurations().join(name)).unwrap().description;
+        let mut machine = cards(&vec![24; number]);
+        machine.slots.iter_mut().for_each(|slot| slot.free_bytes -= GIB / 2);
+        let plan = plan(&model, DType::BFloat16, &machine, &invariant()).unwrap();
+        assert!(plan.context >= 131_072, "{name}: {}", plan.context);
+        assert!(plan.paging.unwrap().blocks[Pool::States] >= states, "{name}: {:?}", plan.paging);
+    }
+}
+
 #[test]
 #[ignore = "needs ../shared"]
 fn real_configurations_are_planned_or_refused() {
-    let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../shared/model-configs");
+    let root = configurations();
     let entries = root.read_dir().expect("../shared has the data");
     for folder in entries.map(|entry| entry.unwrap().path()).filter(|path| path.is_dir()) {
         if !SUPPORTED.iter().any(|(name, ..)| folder.ends_with(name)) {

@@ -4,14 +4,9 @@ use crynux_protocol::description::{DType, Description};
 use crynux_protocol::plan::{Mode, Numerics, Plan, Transformers};
 use serde_json::json;
 
-use super::fixtures::{cards, cpu_ranks, describe};
+use super::fixtures::{cards, cpu_ranks, dense, describe};
 use crate::devices::{Machine, Platform};
 use crate::planner::{ModeChoice, PlanOptions, PlanReport, TpFallback, plan};
-
-/// 7 billion parameters, with 32 heads and 8 KV heads.
-fn model() -> Description {
-    describe(json!({"model_type": "mistral", "sliding_window": null}))
-}
 
 fn in_mode(mode: ModeChoice) -> PlanOptions {
     PlanOptions { mode, ..PlanOptions::default() }
@@ -34,12 +29,12 @@ fn a_fallback_gives_its_reason_and_is_an_error_when_the_mode_is_explicit() {
     let gpt2 = describe(json!({"model_type": "gpt2"}));
     let windows = Machine { platform: Platform::Windows, ..cards(&[80; 2]) };
     for (model, machine, reason) in [
-        (model(), cards(&[80; 3]), "3 GPUs do not divide 32 attention heads"),
-        (model(), cards(&[80; 3]), "needs 2, 4 or 8"),
-        (model(), cpu_ranks(16, 1), "16 CPU ranks do not divide 8 KV heads"),
-        (Description { vocab: 32_001, ..model() }, cards(&[80; 2]), "a vocabulary of 32001"),
-        (model(), cards(&[80]), "only 1 GPU"),
-        (model(), windows, "Windows"),
+        (dense(), cards(&[80; 3]), "3 GPUs do not divide 32 attention heads"),
+        (dense(), cards(&[80; 3]), "needs 2, 4 or 8"),
+        (dense(), cpu_ranks(16, 1), "16 CPU ranks do not divide 8 KV heads"),
+        (Description { vocab: 32_001, ..dense() }, cards(&[80; 2]), "a vocabulary of 32001"),
+        (dense(), cards(&[80]), "only 1 GPU"),
+        (dense(), windows, "Windows"),
         (gpt2, cards(&[80; 2]), "no tensor-parallel plan"),
     ] {
         let plan = auto(&model, &machine);
@@ -55,16 +50,16 @@ fn a_fallback_gives_its_reason_and_is_an_error_when_the_mode_is_explicit() {
 fn reduce_gpus_takes_the_first_cards_as_the_stock_worker_does() {
     let tp_fallback = TpFallback::ReduceGpus;
     let options = PlanOptions { tp_fallback, ..in_mode(ModeChoice::TensorParallel) };
-    let plan = plan(&model(), DType::BFloat16, &cards(&[21, 12, 24]), &options).unwrap();
+    let plan = plan(&dense(), DType::BFloat16, &cards(&[21, 12, 24]), &options).unwrap();
     assert_eq!(plan.ranks.iter().map(|rank| rank.slot).collect::<Vec<_>>(), [0, 1]);
-    assert!(error_message(&model(), &cards(&[24, 1, 24]), &options).contains("does not fit"));
+    assert!(error_message(&dense(), &cards(&[24, 1, 24]), &options).contains("does not fit"));
 }
 
 #[test]
 fn a_tied_head_stays_whole() {
     let tied = auto(&tied(), &cards(&[80; 2]));
     assert_eq!(tied.ranks[1].vocab, 0..32_000);
-    assert_eq!(auto(&model(), &cards(&[80; 2])).ranks[1].vocab, 16_000..32_000);
+    assert_eq!(auto(&dense(), &cards(&[80; 2])).ranks[1].vocab, 16_000..32_000);
 }
 
 fn under_5_19(model: &Description, machine: &Machine, numerics: Numerics) -> Plan {
@@ -74,7 +69,7 @@ fn under_5_19(model: &Description, machine: &Machine, numerics: Numerics) -> Pla
 }
 
 fn tied() -> Description {
-    Description { tied_head: true, declares_tied_head: true, ..model() }
+    Description { tied_head: true, declares_tied_head: true, ..dense() }
 }
 
 #[test]
@@ -85,7 +80,9 @@ fn transformers_5_19_splits_a_tied_embedding_with_its_head() {
     let half = (16_000 * model.hidden * 2) as u64;
     assert_eq!(old.weight_bytes(&model, 1) - new.weight_bytes(&model, 1), half);
     let kv_bytes_per_token = model.layers.len() * model.kv_heads * model.head_dim * 2;
-    assert_eq!(new.token_capacity - old.token_capacity, half as usize / kv_bytes_per_token);
+    // The allocator rounds the half from 125 MiB up to 126.
+    let freed = half as usize - (1 << 20);
+    assert_eq!(new.token_capacity - old.token_capacity, freed / kv_bytes_per_token);
 
     // Even where the head is outside the plan, the embedding must now divide.
     let odd = Description { head_in_tp_plan: false, vocab: 32_001, ..model };
@@ -98,8 +95,8 @@ fn the_release_of_transformers_is_in_a_fingerprint_only_where_it_changes_results
     let hybrid = describe(json!({"model_type": "qwen3_5_text"}));
     let seeing = describe(json!({"model_type": "qwen3_vl", "text_config": {}}));
     for (model, count, differs) in [
-        (model(), 1, false),
-        (model(), 2, true),
+        (dense(), 1, false),
+        (dense(), 2, true),
         (tied(), 1, false),
         (tied(), 2, true),
         (hybrid, 1, true),
@@ -118,14 +115,14 @@ fn the_release_of_transformers_is_in_a_fingerprint_only_where_it_changes_results
 
 #[test]
 fn a_head_outside_the_plan_stays_whole_and_need_not_divide() {
-    let model = Description { head_in_tp_plan: false, vocab: 32_001, ..model() };
+    let model = Description { head_in_tp_plan: false, vocab: 32_001, ..dense() };
     let plan = auto(&model, &cards(&[80; 2]));
     assert_eq!((plan.mode, &plan.ranks[1].vocab), (Mode::TensorParallel, &(0..32_001)));
 }
 
 #[test]
 fn stages_follow_free_memory_and_skip_a_full_card() {
-    let model = Description { max_positions: 4096, ..model() };
+    let model = Description { max_positions: 4096, ..dense() };
     let plan = auto(&model, &cards(&[21, 24, 1, 12, 0]));
     let stages: Vec<_> = plan.ranks.iter().map(|rank| (rank.slot, rank.layers.len())).collect();
     let [(0, middling), (1, most), (3, least)] = stages[..] else { panic!("{stages:?}") };
@@ -135,26 +132,26 @@ fn stages_follow_free_memory_and_skip_a_full_card() {
 
 #[test]
 fn a_small_last_card_serves_as_a_middle_stage() {
-    let model = Description { vocab: 500_000, max_positions: 2048, ..model() };
+    let model = Description { vocab: 500_000, max_positions: 2048, ..dense() };
     let plan = auto(&model, &cards(&[24, 24, 4]));
     assert_eq!((plan.world_size(), plan.ranks[1].slot), (3, 2));
 }
 
 #[test]
 fn memory_never_changes_the_mode() {
-    let message = error_message(&model(), &cards(&[24, 6]), &PlanOptions::default());
+    let message = error_message(&dense(), &cards(&[24, 6]), &PlanOptions::default());
     assert!(message.contains("short") && message.contains("--mode device-map"), "{message}");
 }
 
 #[test]
 fn the_context_is_the_longest_that_fits_unless_given() {
     let machine = cards(&[24]);
-    let shortened = auto(&model(), &machine);
+    let shortened = auto(&dense(), &machine);
     assert!(shortened.reason.contains("shortened from 131072"), "{}", shortened.reason);
-    let message = error_message(&model(), &machine, &with_context(shortened.context + 1));
+    let message = error_message(&dense(), &machine, &with_context(shortened.context + 1));
     assert!(message.contains(&format!("--context {}", shortened.context)), "{message}");
 
-    let short = Description { max_positions: 1024, ..model() };
+    let short = Description { max_positions: 1024, ..dense() };
     assert_eq!(plan(&short, DType::BFloat16, &machine, &with_context(2000)).unwrap().context, 2000);
     let gpt2 = describe(json!({"model_type": "gpt2"}));
     assert!(error_message(&gpt2, &machine, &with_context(2000)).contains("1024 positions"));
@@ -176,7 +173,7 @@ fn the_largest_accepted_sizes_are_refused_without_overflow() {
 
 #[test]
 fn fingerprints_change_only_when_results_do() {
-    let model = model();
+    let model = dense();
     let fingerprint = |machine: &Machine| auto(&model, machine).fingerprint;
     let single = fingerprint(&cards(&[80]));
     assert_eq!(single, fingerprint(&cards(&[24; 3])));
@@ -203,7 +200,7 @@ fn on_mixed_cards_the_fingerprint_depends_on_the_placement() {
         let mut machine = cards(free_gib);
         machine.slots[0].name = "Another card".into();
         let options = PlanOptions { numerics: Some(numerics), ..in_mode(mode) };
-        plan(&model(), DType::BFloat16, &machine, &options).unwrap().fingerprint
+        plan(&dense(), DType::BFloat16, &machine, &options).unwrap().fingerprint
     };
     for numerics in [Numerics::Reference, Numerics::Invariant] {
         let staged = |free_gib| fingerprint(free_gib, numerics, ModeChoice::DeviceMap);
@@ -217,12 +214,16 @@ fn on_mixed_cards_the_fingerprint_depends_on_the_placement() {
 
 #[test]
 fn the_report_has_a_json_and_a_text_form() {
-    let (model, machine) = (model(), cards(&[80]));
+    let (model, machine) = (dense(), cards(&[80]));
     let report = PlanReport::new(&auto(&model, &machine), &model, &machine);
     let json = serde_json::to_value(&report).unwrap();
     assert_eq!((&json["mode"], &json["world_size"]), (&json!("device_map"), &json!(1)));
     assert_eq!(json["reason"], "there is only 1 GPU");
     assert_eq!(json["ranks"][0]["weight_bytes"], 2 * 7_241_732_096u64);
     let text = report.to_string();
-    assert!(text.contains("   0  GPU-00000000    0-31   0-31       0-7  13.5 GiB"), "{text}");
+    assert!(text.contains("   0  GPU-00000000    0-31   0-31       0-7\n"), "{text}");
+    let [.., headings, sizes] = &text.lines().collect::<Vec<_>>()[..] else { panic!("{text}") };
+    let expected = "rank weights cache activations sampling reserve budget free";
+    assert!(headings.split_whitespace().eq(expected.split(' ')), "{text}");
+    assert!(sizes.starts_with("   0  13.5 GiB") && sizes.ends_with("80.0 GiB"), "{text}");
 }

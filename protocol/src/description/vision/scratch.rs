@@ -7,8 +7,23 @@ use crate::description::Activation;
 const FLOAT32: u64 = 4;
 /// A patch's row, column and place in its window, and the indices and weights made from them.
 const INDEX_BYTES: u64 = 64;
+/// The default maximum of the Qwen processors.
+const MAX_PICTURE_TOKENS: usize = 16_384;
 
 impl Vision {
+    /// The tokens of the largest picture that is budgeted, which for a tiled tower is one tile.
+    pub fn picture_tokens(&self) -> usize {
+        match self.design {
+            TowerKind::Tiled { side } => side.div_ceil(self.merge).pow(2),
+            TowerKind::Windowed { .. } | TowerKind::Interpolated { .. } => MAX_PICTURE_TOKENS,
+        }
+    }
+
+    /// The embeddings and the DeepStack features of so many image tokens.
+    pub fn feature_bytes(&self, tokens: usize, element: u64) -> u64 {
+        (tokens * (1 + self.deep_layers()) * self.output) as u64 * element
+    }
+
     /// The most memory that encoding takes beside the weights, its result included, for so many
     /// image tokens over all rows. Every head size that is accepted has a fused attention kernel,
     /// so nothing grows faster than the tokens.
@@ -16,11 +31,13 @@ impl Vision {
         let patches = (self.merge * self.merge) as u64;
         // Angles, their doubled copy, cosines and sines.
         let persistent = 4 * self.head_dim() as u64 * FLOAT32 + INDEX_BYTES;
-        let work = self.input_bytes(element).max(patches * self.block_bytes(element));
-        // One more, for putting the embeddings back in order.
-        let results = (self.deep_layers() as u64 + 2) * self.output as u64 * element;
-        // A quarter more, for the blocks that the allocator caches but cannot reuse.
-        (patches * persistent + work + results).saturating_mul(5 * tokens as u64) / 4
+        let block = patches * self.block_bytes(element);
+        let (embedding, features) = (self.output as u64 * element, self.feature_bytes(1, element));
+        // The stream and its norm's copies, and then the embeddings before and after reordering.
+        let merging = patches * self.hidden as u64 * (2 * element + 3 * FLOAT32) + 2 * embedding;
+        let work = self.input_bytes(element).max(block.max(merging) + features - embedding);
+        // `reference` may copy the features for the rows of a job.
+        (patches * persistent + work).max(2 * features).saturating_mul(tokens as u64)
     }
 
     /// The bytes per token until its patches are embedded.
@@ -36,7 +53,7 @@ impl Vision {
         lookup.max(4 * pixels + 2 * outputs * FLOAT32)
     }
 
-    /// The bytes per patch in a block. Adding the positions and merging take less than attention.
+    /// The bytes per patch in a block. Adding the positions takes less than attention.
     fn block_bytes(&self, element: u64) -> u64 {
         let (hidden, intermediate) = (self.hidden as u64, self.intermediate as u64);
         // The stream and its norm, three projections and two rotated copies; then either a

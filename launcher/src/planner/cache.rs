@@ -1,0 +1,163 @@
+//! Sizes the cache: the least that a context needs, and how further memory is shared out.
+
+use crynux_protocol::description::Description;
+use crynux_protocol::plan::{KvCache, Paging, PerPool, Pool};
+use crynux_protocol::step::PAGE_TOKENS;
+
+use super::cost::CacheSize;
+use super::options::PlanOptions;
+use super::search::largest;
+
+const MAX_STATES: usize = 192;
+/// The most whole contexts in a contiguous cache.
+const MAX_CONTIGUOUS_CONTEXTS: usize = 16;
+const MAX_PAGED_CONTEXTS_ON_CARDS: usize = 128;
+const MAX_PAGED_CONTEXTS_ON_CPU: usize = 16;
+/// The pools' shares of the cache's memory, in twelfths. [`Pool::Pages`] has the rest.
+const WINDOW_SHARE: u64 = 4;
+const STATES_SHARE: u64 = 3;
+const ALL_SHARES: u64 = 12;
+
+/// How many rows the pools beside [`Pool::Pages`] must serve.
+#[derive(Clone, Copy)]
+pub struct Concurrency {
+    states: usize,
+    /// The rows that decode in sliding-window layers while one more runs its prompt.
+    window_rows: usize,
+}
+
+impl Concurrency {
+    /// What every plan has.
+    pub const LEAST: Self = Self { states: 16, window_rows: 7 };
+    /// What a context that is shortened anyway leaves room for, if it can.
+    pub const PREFERRED: Self = Self { states: 64, window_rows: 31 };
+}
+
+/// The rules for one model's cache on one group of ranks.
+pub struct CacheRules<'a> {
+    pub model: &'a Description,
+    pub options: &'a PlanOptions,
+    pub is_cuda: bool,
+    pub is_pipelined: bool,
+    pub context: usize,
+}
+
+impl CacheRules<'_> {
+    pub fn least(&self, concurrency: Concurrency) -> CacheSize {
+        match self.options.numerics().kv_cache() {
+            KvCache::Contiguous => CacheSize::Contiguous { tokens: self.context },
+            KvCache::Paged => CacheSize::Paged(self.least_paging(concurrency)),
+        }
+    }
+
+    /// The largest cache that `fits`, which the least must. `block_bytes` is over all ranks.
+    pub fn largest(
+        &self,
+        block_bytes: impl Fn(&Paging, Pool) -> u64,
+        fits: impl Fn(CacheSize) -> bool,
+    ) -> CacheSize {
+        let cap = self.options.cache_tokens.unwrap_or(usize::MAX);
+        match self.least(Concurrency::LEAST) {
+            CacheSize::Contiguous { tokens } => {
+                let most = cap.min(MAX_CONTIGUOUS_CONTEXTS * tokens);
+                let fits = |tokens| fits(CacheSize::Contiguous { tokens });
+                CacheSize::Contiguous { tokens: largest(tokens, most, fits) }
+            }
+            CacheSize::Paged(least) => {
+                let block_bytes = PerPool::from_fn(|pool| block_bytes(&least, pool));
+                let fits = |blocks| fits(CacheSize::Paged(Paging { blocks, ..least }));
+                let blocks = self.share_memory(least.blocks, block_bytes, fits);
+                let (pages, cap) = (self.page_capacity(blocks), cap.div_ceil(PAGE_TOKENS));
+                let capped = |pool| (blocks[pool] * cap.min(pages) / pages).max(least.blocks[pool]);
+                CacheSize::Paged(Paging { blocks: PerPool::from_fn(capped), ..least })
+            }
+        }
+    }
+
+    pub fn token_capacity(&self, cache: &CacheSize) -> usize {
+        match cache {
+            CacheSize::Contiguous { tokens } => *tokens,
+            CacheSize::Paged(paging) => self.page_capacity(paging.blocks) * PAGE_TOKENS,
+        }
+    }
+
+    /// Where every layer has a window, a context fits in fewer pages than it has positions for.
+    fn page_capacity(&self, blocks: PerPool<usize>) -> usize {
+        match blocks[Pool::Pages] {
+            0 => blocks[Pool::WindowPages].max(self.context_pages()),
+            pages => pages,
+        }
+    }
+
+    fn context_pages(&self) -> usize {
+        self.context.div_ceil(PAGE_TOKENS)
+    }
+
+    fn least_paging(&self, concurrency: Concurrency) -> Paging {
+        let (layers, pages) = (&self.model.layers, self.context_pages());
+        let mut paging = Paging {
+            blocks: PerPool::default(),
+            window: layers.iter().filter(|it| !it.is_linear).filter_map(|it| it.window).max(),
+            chunk_tokens: self.chunk_tokens().div_ceil(PAGE_TOKENS).min(pages) * PAGE_TOKENS,
+            prefix_cache: !self.options.no_prefix_cache,
+        };
+        if paging.window.is_some_and(|window| window >= self.context)
+            || paging.window_pages_per_row() >= pages
+        {
+            paging.window = None;
+        }
+        let window_pages = concurrency.window_rows * paging.window_pages_per_row()
+            + paging.window_pages_in_prefill();
+        let blocks = PerPool::from_fn(|pool| match pool {
+            _ if layers.iter().all(|layer| paging.pool_of(layer) != pool) => 0,
+            Pool::Pages => pages,
+            Pool::WindowPages => window_pages.min(pages),
+            Pool::States => concurrency.states,
+        });
+        Paging { blocks, ..paging }
+    }
+
+    fn chunk_tokens(&self) -> usize {
+        self.options.chunk_tokens.unwrap_or(match (self.is_cuda, self.is_pipelined) {
+            (true, false) => 2048,
+            // Stages work at once only on different chunks.
+            (true, true) => 512,
+            (false, _) => 256,
+        })
+    }
+
+    /// Grows the pools together, each by its share and within its limits.
+    fn share_memory(
+        &self,
+        least: PerPool<usize>,
+        block_bytes: PerPool<u64>,
+        fits: impl Fn(PerPool<usize>) -> bool,
+    ) -> PerPool<usize> {
+        let contexts =
+            if self.is_cuda { MAX_PAGED_CONTEXTS_ON_CARDS } else { MAX_PAGED_CONTEXTS_ON_CPU };
+        let most = PerPool::from_fn(|pool| match pool {
+            _ if least[pool] == 0 => 0,
+            Pool::States => MAX_STATES,
+            Pool::Pages | Pool::WindowPages => contexts * self.context_pages(),
+        });
+        let if_exists = |pool, share| if least[pool] > 0 { share } else { 0 };
+        let [window, states] =
+            [if_exists(Pool::WindowPages, WINDOW_SHARE), if_exists(Pool::States, STATES_SHARE)];
+        let shares = PerPool([ALL_SHARES - window - states, window, states]);
+        let blocks_at = |share_bytes: usize| {
+            PerPool::from_fn(|pool| {
+                let blocks = (share_bytes as u64 * shares[pool]).checked_div(block_bytes[pool]);
+                (blocks.unwrap_or(0) as usize).clamp(least[pool], most[pool])
+            })
+        };
+        // No machine has this much, and it leaves room for the sums of the memory model.
+        let max_share_bytes = 1 << 52;
+        let mut blocks = blocks_at(largest(0, max_share_bytes, |bytes| fits(blocks_at(bytes))));
+        // The pool that no longer fitted may have larger blocks than another, or other ranks.
+        for pool in Pool::ALL {
+            let with = |count| PerPool::from_fn(|it| if it == pool { count } else { blocks[it] });
+            blocks = with(largest(blocks[pool], most[pool], |count| fits(with(count))));
+        }
+        blocks
+    }
+}

@@ -1,0 +1,161 @@
+//! The temporary memory of a rank under `invariant`. It counts the tensors that the rank's
+//! `numerics::invariant` holds at once.
+
+use crynux_protocol::plan::RankPlan;
+use crynux_protocol::step::BATCH_ROWS;
+
+use super::allocator::{MEDIUM_SEGMENT, with_fragmentation};
+use super::{FLOAT32, INVARIANT_ROWS, RankShard};
+
+/// The most rows in a decode pass.
+const PASS_ROWS: u64 = 64;
+const _: () = assert!(BATCH_ROWS as u64 <= PASS_ROWS);
+/// A card has a graph for each power of two, and one cannot use the blocks of a smaller one.
+const GRAPH_ROWS: u64 = 2 * PASS_ROWS - 1;
+/// Decode attention on a card cuts a row's keys into this many parts.
+const ATTENTION_SPLITS: usize = 32;
+/// The graphs' pool rounds each graph's large tensors up, and has segments that are partly filled.
+const GRAPH_POOL_SLACK: u64 = 3 * MEDIUM_SEGMENT;
+
+pub struct InvariantScratch {
+    per_prompt_token: u64,
+    /// The private pool of the decode graphs, without their logits.
+    graphs: u64,
+    pub sampling: u64,
+}
+
+impl InvariantScratch {
+    pub fn new(shard: &RankShard) -> Self {
+        let RankShard { model, rank_plan, is_cuda, .. } = *shard;
+        let per_token = Pass(shard).peak();
+        let partials = rank_plan.heads.len() * ATTENTION_SPLITS * (model.head_dim + 2);
+        let graphs = GRAPH_ROWS * (per_token + partials as u64 * FLOAT32) + GRAPH_POOL_SLACK;
+
+        let vocab = model.vocab as u64;
+        let logits = Pass(shard).gathered(model.vocab, |rank| rank.vocab.len()) * FLOAT32;
+        // The sampler's scratch, and the logits that a step keeps beside those of its last pass.
+        let copies = 2 * PASS_ROWS * vocab * FLOAT32;
+        // A card marks the tokens that each row has seen, for its repetition penalty.
+        let (rows, seen) =
+            if is_cuda { (GRAPH_ROWS, INVARIANT_ROWS as u64 * vocab) } else { (PASS_ROWS, 0) };
+        Self {
+            per_prompt_token: with_fragmentation(per_token),
+            graphs: if is_cuda { graphs } else { 0 },
+            sampling: rows * logits + copies + seen,
+        }
+    }
+
+    /// What a chunk takes. The vision tower can use this memory too.
+    pub fn prefill(&self, chunk_tokens: usize) -> u64 {
+        chunk_tokens as u64 * self.per_prompt_token
+    }
+
+    pub fn decode(&self) -> u64 {
+        self.graphs
+    }
+}
+
+/// Peaks are in bytes per token, and leave out a step's input.
+struct Pass<'a>(&'a RankShard<'a>);
+
+impl Pass<'_> {
+    fn peak(&self) -> u64 {
+        let residual = self.row(self.0.model.hidden);
+        residual + self.attention().max(self.linear_attention()).max(self.feed_forward())
+    }
+
+    fn row(&self, columns: usize) -> u64 {
+        columns as u64 * self.0.element_bytes()
+    }
+
+    fn matmul(&self, depth: usize, outputs: usize) -> u64 {
+        match self.0.is_cuda {
+            // A shape's first use holds a random input, two results and their comparison.
+            true => self.row(depth + 2 * outputs) + outputs as u64,
+            false => (depth + outputs) as u64 * FLOAT32 + self.row(outputs),
+        }
+    }
+
+    /// The elements of the rank's part, of all parts padded to the widest, and of their joined copy.
+    fn gathered(&self, total: usize, columns: impl Fn(&RankPlan) -> usize) -> u64 {
+        let group = self.0.group;
+        let widest = group.iter().map(columns).max().unwrap_or_default();
+        (total + if group.len() > 1 { (group.len() + 1) * widest } else { 0 }) as u64
+    }
+
+    fn gather(&self, total: usize, columns: impl Fn(&RankPlan) -> usize) -> u64 {
+        self.gathered(total, columns) * self.0.element_bytes()
+    }
+
+    /// A block's last matmul with its input, the gather, and the norm of its result.
+    fn output(&self, depth: usize) -> u64 {
+        let hidden = self.0.model.hidden;
+        let matmul = self.matmul(depth, self.0.rank_plan.hidden.len());
+        let gather = self.gather(hidden, |rank| rank.hidden.len());
+        self.row(depth) + matmul.max(gather).max(self.row(2 * hidden))
+    }
+
+    /// A block that projects `qkv` columns, mixes them with `scratch` bytes, and gathers `total`.
+    fn mixer(
+        &self,
+        qkv: usize,
+        scratch: u64,
+        total: usize,
+        columns: impl Fn(&RankPlan) -> usize,
+    ) -> u64 {
+        let hidden = self.0.model.hidden;
+        let widest = self.0.group.iter().map(&columns).max().unwrap_or_default();
+        let mixing = self.row(qkv + widest) + scratch;
+        let until_gathered = self.matmul(hidden, qkv).max(mixing).max(self.gather(total, columns));
+        (self.row(hidden) + until_gathered).max(self.output(total))
+    }
+
+    fn attention(&self) -> u64 {
+        let RankShard { model, rank_plan, .. } = *self.0;
+        let queries = (1 + usize::from(model.gated_attention)) * rank_plan.heads.len();
+        let qkv = (queries + 2 * rank_plan.kv_heads.len()) * model.head_dim;
+        self.mixer(qkv, 0, model.heads * model.head_dim, |rank| rank.heads.len() * model.head_dim)
+    }
+
+    fn linear_attention(&self) -> u64 {
+        let RankShard { model, rank_plan, .. } = *self.0;
+        let Some(linear) = model.linear_attention else { return 0 };
+        let keys = rank_plan.linear_key_heads.len() * linear.key_dim;
+        // Each value head has values, gates, a beta and a time step. The kernels' float32 scratch
+        // is as wide, with outputs in place of the gates.
+        let qkv = 2 * keys + rank_plan.linear_heads.len() * (2 * linear.value_dim + 2);
+        self.mixer(qkv, qkv as u64 * FLOAT32, linear.value_heads * linear.value_dim, |rank| {
+            rank.linear_heads.len() * linear.value_dim
+        })
+    }
+
+    fn feed_forward(&self) -> u64 {
+        let model = self.0.model;
+        let has_dense = (0..model.layers.len()).any(|layer| model.has_dense_mlp(layer));
+        self.row(model.hidden) + self.experts().max(if has_dense { self.mlp() } else { 0 })
+    }
+
+    fn mlp(&self) -> u64 {
+        let RankShard { model, rank_plan, .. } = *self.0;
+        let outputs = (1 + usize::from(model.gated_mlp)) * rank_plan.intermediate.len();
+        let gather = self.gather(model.intermediate, |rank| rank.intermediate.len());
+        self.matmul(model.hidden, outputs).max(gather).max(self.output(model.intermediate))
+    }
+
+    fn experts(&self) -> u64 {
+        let RankShard { model, rank_plan, group, .. } = *self.0;
+        let Some(experts) = model.experts else { return 0 };
+        let columns = |rank: &RankPlan| rank.expert_intermediate.len();
+        let widest = group.iter().map(columns).max().unwrap_or_default();
+        let (active, result) = (experts.active as u64, rank_plan.hidden.len());
+        let per_pick = self
+            .row(2 * columns(rank_plan) + widest)
+            .max(self.gather(experts.intermediate, columns))
+            .max(self.row(experts.intermediate + result));
+        let router = self.matmul(model.hidden, experts.count + 1);
+        let combining = active * self.row(result) + self.output(0);
+        // The shared expert's result, and each pick's expert, weight and place in a tile.
+        let lasting = self.row(result) + 4 * active * FLOAT32;
+        lasting + router.max(active * per_pick).max(combining)
+    }
+}

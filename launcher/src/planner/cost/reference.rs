@@ -1,0 +1,203 @@
+//! The temporary memory of a rank under `reference`. It counts the tensors that the rank's
+//! `numerics::reference` holds at once.
+
+use crynux_protocol::description::{Activation, DType, Layout, NormKind};
+
+use super::allocator::with_fragmentation;
+use super::{FLOAT32, REFERENCE_ROWS, RankShard};
+
+/// The chunk length of the chunked delta rule, in positions.
+const CHUNK: usize = 64;
+/// The logits, their filtered copies, and a sort's values, indices and scratch space.
+const SAMPLING_BYTES_PER_LOGIT: u64 = 48;
+/// A token's id and its positions.
+const INDEX_BYTES: u64 = 64;
+/// The widest norm that the fused kernel takes in a prefill.
+const MAX_FUSED_HIDDEN: usize = 8160;
+
+pub struct ReferenceScratch {
+    /// The peak per token over all blocks.
+    per_token: u64,
+    /// What a token holds while attention's scores and mask exist.
+    attention_per_token: u64,
+    score_bytes_per_pair: u64,
+    mask_bytes_per_pair: u64,
+    narrowest_window: Option<usize>,
+    /// A card decodes with a copy of each row's experts. One row is budgeted.
+    gathered_experts: u64,
+    pub sampling: u64,
+}
+
+impl ReferenceScratch {
+    pub fn new(shard: &RankShard) -> Self {
+        let RankShard { model, rank_plan, dtype, is_cuda, .. } = *shard;
+        let element = shard.element_bytes();
+        let is_fused = is_cuda
+            && dtype != DType::Float32
+            && model.norm.kind != NormKind::Layer
+            && model.hidden <= MAX_FUSED_HIDDEN
+            && model.hidden.is_multiple_of(8);
+        let (usual, unfused) = (Pass { shard, is_fused }, Pass { shard, is_fused: false });
+        // No fused CUDA kernel takes float32 with grouped KV heads. The plain one holds the
+        // scores, their softmax and a masked copy of that.
+        let holds_scores = is_cuda && dtype == DType::Float32 && model.heads_per_kv() > 1;
+        let scores = if holds_scores { 3 * FLOAT32 * rank_plan.heads.len() as u64 } else { 0 };
+        let gathered = model.experts.filter(|_| is_cuda).map_or(0, |experts| {
+            3 * experts.active * rank_plan.expert_intermediate.len() * model.hidden
+        });
+        Self {
+            // A rank gives up its fused kernels if they fail their check on its card.
+            per_token: with_fragmentation(usual.peak()).max(unfused.peak()),
+            attention_per_token: with_fragmentation(usual.lasting() + usual.attention()),
+            score_bytes_per_pair: scores,
+            // Booleans and their additive form, which a card copies to align its rows.
+            mask_bytes_per_pair: 1 + element * (1 + u64::from(is_cuda)),
+            narrowest_window: model.layers.iter().filter_map(|layer| layer.window).min(),
+            gathered_experts: gathered as u64 * element,
+            sampling: REFERENCE_ROWS as u64 * SAMPLING_BYTES_PER_LOGIT * model.vocab as u64,
+        }
+    }
+
+    /// What a prompt of a whole context takes. The vision tower can use this memory too.
+    pub fn prefill(&self, context: usize) -> u64 {
+        let is_masked = self.narrowest_window.is_some_and(|window| context >= window);
+        let per_pair =
+            self.score_bytes_per_pair + if is_masked { self.mask_bytes_per_pair } else { 0 };
+        let tokens = context as u64;
+        tokens * self.per_token.max(self.attention_per_token + tokens * per_pair)
+    }
+
+    pub fn decode(&self) -> u64 {
+        self.gathered_experts
+    }
+}
+
+/// Peaks are in bytes per token, and leave out what lasts through a block.
+struct Pass<'a> {
+    shard: &'a RankShard<'a>,
+    is_fused: bool,
+}
+
+impl Pass<'_> {
+    fn peak(&self) -> u64 {
+        let blocks =
+            [self.norms(), self.attention(), self.linear_attention(), self.mlp(), self.experts()];
+        self.lasting() + blocks.into_iter().fold(0, Ord::max)
+    }
+
+    fn row(&self, columns: usize) -> u64 {
+        columns as u64 * self.shard.element_bytes()
+    }
+
+    /// The residual stream, its norm, and the cosines and sines of up to two RoPEs.
+    fn lasting(&self) -> u64 {
+        let model = self.shard.model;
+        self.row(2 * model.hidden + 4 * model.head_dim) + INDEX_BYTES
+    }
+
+    /// libtorch's RMS norm holds up to three float32 copies beside its result.
+    fn norm(&self, columns: usize) -> u64 {
+        3 * columns as u64 * FLOAT32 + self.row(columns)
+    }
+
+    /// The steps between blocks.
+    fn norms(&self) -> u64 {
+        let model = self.shard.model;
+        let (hidden, norm) = (self.row(model.hidden), self.norm(model.hidden));
+        let before = if self.is_fused { 2 * hidden } else { norm - hidden };
+        let after = if model.result_norms { hidden + norm } else { 0 };
+        let is_deep = model.vision.as_ref().is_some_and(|vision| vision.deep_layers() > 0);
+        before.max(after).max(if is_deep { 4 * hidden } else { 0 })
+    }
+
+    /// A matmul's result. Where the ranks gather it, there are also the parts and the rank's own.
+    fn column_parallel(&self, columns: usize) -> u64 {
+        match self.shard.group.len() {
+            1 => self.row(columns),
+            ranks => self.row(2 * columns + columns.div_ceil(ranks)),
+        }
+    }
+
+    /// A block's last matmul: its input, a rank's copy of a part of that, the sum and a biased one.
+    fn row_parallel(&self, depth: usize) -> u64 {
+        let (model, ranks) = (self.shard.model, self.shard.group.len());
+        let part = if model.layout == Layout::Joined { depth / ranks } else { 0 };
+        self.row(depth + part + 2 * model.hidden)
+    }
+
+    fn attention(&self) -> u64 {
+        let RankShard { model, rank_plan, dtype, .. } = *self.shard;
+        let queries = rank_plan.heads.len() * model.head_dim;
+        let keys = rank_plan.kv_heads.len() * model.head_dim;
+        // The gates are projected with the queries, and then copied out.
+        let qkv = queries * if model.gated_attention { 3 } else { 1 } + 2 * keys;
+        let projection = if model.layout == Layout::Joined { self.column_parallel(qkv) } else { 0 };
+        let head_norm = if model.qk_norm { self.norm(queries) } else { 0 };
+        // RoPE holds the rotated keys, the swapped halves, two products and their sum. Attention
+        // holds the rotated queries, repeated keys and values and its result, and libtorch's
+        // plain kernel scales the queries and the keys too.
+        let copies = if dtype == DType::Float32 { 6 } else { 4 };
+        let work = head_norm.max(self.row(copies * queries + keys)).max(self.row_parallel(queries));
+        projection.max(self.row(qkv) + work)
+    }
+
+    fn linear_attention(&self) -> u64 {
+        let Some(linear) = self.shard.model.linear_attention else { return 0 };
+        let (key, value) = (linear.key_dim, linear.value_dim);
+        let channels = 2 * linear.key_heads * key + linear.value_heads * value;
+        // The projection, its contiguous copy, the convolution and its activation.
+        let convolution = self.row(4 * channels);
+        // Each head's floats while a chunk's system is built, while it is solved for the keys, and
+        // in the norm of what was read.
+        let floats = (3 * key + 3 * value + 5 * CHUNK).max(6 * key + value + 3 * CHUNK);
+        let delta_rule = (linear.value_heads * floats.max(7 * value)) as u64 * FLOAT32;
+        let output = self.column_parallel(self.shard.model.hidden);
+        convolution.max(delta_rule + self.row(channels).max(output))
+    }
+
+    fn mlp(&self) -> u64 {
+        let RankShard { model, rank_plan, .. } = *self.shard;
+        if !(0..model.layers.len()).any(|layer| model.has_dense_mlp(layer)) {
+            return 0;
+        }
+        let width = rank_plan.intermediate.len();
+        let is_in_place = self.is_fused
+            && model.activation == Activation::Silu
+            && model.layout != Layout::Joined
+            && width.is_multiple_of(4);
+        let copies = match (model.gated_mlp, is_in_place) {
+            (true, true) => 2,
+            (true, false) => 2 + self.activation_copies().max(2),
+            (false, _) => 1 + self.activation_copies(),
+        };
+        let is_joined = model.layout == Layout::Joined;
+        let projection = if is_joined { self.column_parallel(2 * width) } else { 0 };
+        // A shared expert runs beside the others' sum, and its result is scaled.
+        let beside = if model.experts.is_some() { self.row(2 * model.hidden) } else { 0 };
+        beside + projection.max(self.row(copies * width)).max(self.row_parallel(width))
+    }
+
+    fn activation_copies(&self) -> usize {
+        if self.shard.model.activation == Activation::GeluNew { 4 } else { 1 }
+    }
+
+    fn experts(&self) -> u64 {
+        let RankShard { model, rank_plan, is_cuda, .. } = *self.shard;
+        let Some(experts) = model.experts else { return 0 };
+        let (hidden, width) = (model.hidden, rank_plan.expert_intermediate.len());
+        let wide = hidden as u64 * FLOAT32;
+        // The CPU converts the results before it multiplies them by float32 weights.
+        let weighted = match experts.wide_weights {
+            true => wide * (1 + u64::from(!is_cuda)),
+            false => self.row(hidden),
+        };
+        let steps = [
+            self.row(hidden + 2 * width),
+            self.row((2 + self.activation_copies().max(2)) * width),
+            self.row(hidden) + weighted,
+        ];
+        let per_pick = steps.into_iter().fold(0, Ord::max) + INDEX_BYTES;
+        let router = 3 * experts.count as u64 * FLOAT32;
+        router.max(experts.active as u64 * per_pick + wide)
+    }
+}
