@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io;
+use std::ops::Range;
 
 use crynux_protocol::description::{DType, Part, TensorId, TensorSpec};
 use crynux_protocol::message::LoadRequest;
@@ -17,12 +18,26 @@ use tch::{Kind, Tensor};
 use super::file_slice::FileSlice;
 use crate::device::{Device, kind_of};
 use crate::error::{Error, Result};
-use crate::sys::host_memory::{byte_size, bytes_mut};
+use crate::sys::host_memory::bytes_mut;
 
 /// How much of a file is mapped at once.
 const BLOCK_BYTES: usize = 64 << 20;
 /// Page faults bound a copy from the page cache, and a few threads hide them.
 const MAX_READERS: usize = 8;
+
+/// Some rows of a stacked matrix: the outputs of one of the rank's shards.
+#[derive(Clone)]
+pub struct Rows {
+    pub id: TensorId,
+    /// Counted from the shard's first output. `None` is all of them.
+    pub outputs: Option<Range<usize>>,
+}
+
+impl Rows {
+    pub fn all(id: TensorId) -> Self {
+        Self { id, outputs: None }
+    }
+}
 
 /// Hands out each of a rank's shards once, in the plan's dtype.
 pub struct Loader<'a> {
@@ -80,6 +95,10 @@ impl<'a> Loader<'a> {
         self.loaded_bytes
     }
 
+    pub fn has(&self, id: TensorId) -> bool {
+        self.shards.contains_key(&id)
+    }
+
     pub fn weight(&mut self, layer: Option<usize>, part: Part) -> Result<Tensor> {
         self.take(TensorId::weight(layer, part))?
             .ok_or_else(|| Error::fault(format!("the plan lacks {part:?} of layer {layer:?}")))
@@ -87,7 +106,7 @@ impl<'a> Loader<'a> {
 
     /// `None` if the model or this rank has no such tensor.
     pub fn take(&mut self, id: TensorId) -> Result<Option<Tensor>> {
-        let Some(shard) = self.shards.remove(&id) else { return Ok(None) };
+        let Some(shard) = self.hand_out(id) else { return Ok(None) };
         let matrix = self.empty(shard.rows.len(), shard.columns.len())?;
         self.fill(&shard, matrix.shallow_clone())?;
         let shape: Vec<_> = shard.tensor.shape.iter().map(|&size| size as i64).collect();
@@ -100,25 +119,54 @@ impl<'a> Loader<'a> {
 
     /// Shards of one width as one matrix, each below the one before, with no copy held twice.
     pub fn stacked(&mut self, ids: impl IntoIterator<Item = TensorId>) -> Result<Tensor> {
-        let take = |id| {
-            self.shards.remove(&id).ok_or_else(|| Error::fault(format!("the plan lacks {id:?}")))
+        self.stacked_rows(&Vec::from_iter(ids.into_iter().map(Rows::all)), false)
+    }
+
+    /// The same for parts of shards. They are stored as `[inputs, outputs]` if `is_transposed`.
+    pub fn stacked_rows(&mut self, parts: &[Rows], is_transposed: bool) -> Result<Tensor> {
+        let block = |Rows { id, outputs }: &Rows| {
+            let shard = self.shards.get(id).cloned();
+            let mut block = shard.ok_or_else(|| Error::fault(format!("the plan lacks {id:?}")))?;
+            let own = if is_transposed { &mut block.columns } else { &mut block.rows };
+            if let Some(outputs) = outputs {
+                *own = own.start + outputs.start..own.start + outputs.end;
+            }
+            Ok(block)
         };
-        let shards = ids.into_iter().map(take).collect::<Result<Vec<_>>>()?;
-        let rows = shards.iter().map(|shard| shard.rows.len()).sum();
-        let matrix = self.empty(rows, shards.first().map_or(0, |shard| shard.columns.len()))?;
+        let blocks = parts.iter().map(block).collect::<Result<Vec<_>>>()?;
+        let size = |block: &Shard| match is_transposed {
+            true => (block.columns.len(), block.rows.len()),
+            false => (block.rows.len(), block.columns.len()),
+        };
+        let rows = blocks.iter().map(|block| size(block).0).sum();
+        let matrix = self.empty(rows, blocks.first().map_or(0, |block| size(block).1))?;
         let mut first = 0;
-        for shard in &shards {
-            self.fill(shard, matrix.f_narrow(0, first, shard.rows.len() as i64)?)?;
-            first += shard.rows.len() as i64;
+        for block in &blocks {
+            let rows = size(block).0 as i64;
+            let target = matrix.f_narrow(0, first, rows)?;
+            self.fill(block, if is_transposed { target.f_tr()? } else { target })?;
+            self.hand_out(block.tensor.id);
+            first += rows;
         }
         Ok(matrix)
     }
 
-    fn empty(&self, rows: usize, columns: usize) -> Result<Tensor> {
-        Ok(Tensor::f_empty([rows as i64, columns as i64], (self.kind, self.device.torch()))?)
+    fn hand_out(&mut self, id: TensorId) -> Option<Shard> {
+        let shard = self.shards.remove(&id)?;
+        self.loaded_bytes += shard.elements() * self.kind.elt_size_in_bytes() as u64;
+        Some(shard)
     }
 
-    fn fill(&mut self, shard: &Shard, mut matrix: Tensor) -> Result<()> {
+    fn empty(&self, rows: usize, columns: usize) -> Result<Tensor> {
+        let device = self.device.torch();
+        // Blocks arrive on a card in a temporary. Its memory is held meanwhile, or the allocator
+        // would put this weight there, and take a new segment for the next block.
+        let temporary = || Tensor::f_empty([BLOCK_BYTES as i64], (Kind::Uint8, device));
+        let _held = device.is_cuda().then(temporary).transpose()?;
+        Ok(Tensor::f_empty([rows as i64, columns as i64], (self.kind, device))?)
+    }
+
+    fn fill(&self, shard: &Shard, mut matrix: Tensor) -> Result<()> {
         let id = shard.tensor.id;
         match self.weights {
             Weights::Checkpoint(checkpoint) => self.read(checkpoint, shard, &matrix)?,
@@ -132,7 +180,6 @@ impl<'a> Loader<'a> {
                 self.progress.tick();
             }
         }
-        self.loaded_bytes += byte_size(&matrix) as u64;
         Ok(())
     }
 
@@ -173,7 +220,9 @@ impl<'a> Loader<'a> {
     /// Host memory for a block as the file has it: the target itself where that will do.
     fn staging(&self, target: &Tensor, stored: Kind) -> Result<Tensor> {
         match self.device {
-            Device::Cpu { .. } if stored == self.kind => Ok(target.shallow_clone()),
+            Device::Cpu { .. } if stored == self.kind && target.is_contiguous() => {
+                Ok(target.shallow_clone())
+            }
             Device::Cpu { .. } => Ok(Tensor::f_empty(target.size(), (stored, tch::Device::Cpu))?),
             // libtorch reuses a pinned block once its copy to the card has ended.
             Device::Cuda { .. } => crate::sys::torch::pinned(&target.size(), stored),

@@ -3,4 +3,4 @@
 mod file_slice;
 mod loader;
 
-pub use loader::Loader;
+pub use loader::{Loader, Rows};

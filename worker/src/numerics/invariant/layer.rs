@@ -7,7 +7,7 @@ use crynux_protocol::plan::RankPlan;
 use tch::Tensor;
 
 use crate::error::Result;
-use crate::weights::Loader;
+use crate::weights::{Loader, Rows};
 
 pub struct Layer {
     pub attention_norm: Params,
@@ -70,7 +70,7 @@ impl Layer {
         };
         let experts = model.experts.filter(|_| settings.is_sparse);
         Ok(Self {
-            attention_norm: parts.affine(Part::AttentionNorm)?,
+            attention_norm: parts.norm(Part::AttentionNorm)?,
             qkv,
             head_norms: match model.qk_norm && !settings.is_linear {
                 true => Some([parts.weight(Part::QueryNorm)?, parts.weight(Part::KeyNorm)?]),
@@ -78,13 +78,13 @@ impl Layer {
             },
             linear_attention,
             output: parts.affine(output)?,
-            mlp_norm: parts.affine(Part::MlpNorm)?,
+            mlp_norm: parts.norm(Part::MlpNorm)?,
             mlp: model.has_dense_mlp(layer).then(|| parts.mlp()).transpose()?,
             experts: experts.map(|them| parts.experts(them.count, them.has_shared)).transpose()?,
             result_norms: match model.result_norms {
                 true => [
-                    Some(parts.affine(Part::AttentionResultNorm)?),
-                    Some(parts.affine(Part::MlpResultNorm)?),
+                    Some(parts.norm(Part::AttentionResultNorm)?),
+                    Some(parts.norm(Part::MlpResultNorm)?),
                 ],
                 false => [None, None],
             },
@@ -105,6 +105,11 @@ impl LayerLoader<'_, '_> {
         self.loader.weight(self.layer, part)
     }
 
+    /// A vector is stored alike in every layout.
+    fn norm(&mut self, part: Part) -> Result<Params> {
+        Params::load(Layout::Linear, self.layer, part, self.loader)
+    }
+
     fn affine(&mut self, part: Part) -> Result<Params> {
         Params::load(self.model.layout, self.layer, part, self.loader)
     }
@@ -113,29 +118,35 @@ impl LayerLoader<'_, '_> {
         self.loader.stacked(parts.iter().map(|&part| TensorId::weight(self.layer, part)))
     }
 
+    fn all_rows(&self, part: Part) -> Rows {
+        Rows::all(TensorId::weight(self.layer, part))
+    }
+
+    fn stacked_affine(&mut self, parts: &[Rows]) -> Result<Params> {
+        Params::load_stacked(self.model.layout, parts, self.loader)
+    }
+
     fn qkv(&mut self) -> Result<Params> {
         let Self { model, shard, .. } = *self;
-        let heads = |all: &Params, first: usize, own: &Range<usize>| {
-            all.rows(&((first + own.start) * model.head_dim..(first + own.end) * model.head_dim))
+        let heads = |part: Part, first: usize, own: &Range<usize>| {
+            let outputs = (first + own.start) * model.head_dim..(first + own.end) * model.head_dim;
+            Rows { outputs: Some(outputs), ..self.all_rows(part) }
         };
-        if model.layout == Layout::Conv1d {
-            let all = self.affine(Part::QueryKeyValue)?;
-            return Params::stack(&[
-                heads(&all, 0, &shard.heads)?,
-                heads(&all, model.heads, &shard.kv_heads)?,
-                heads(&all, model.heads + model.kv_heads, &shard.kv_heads)?,
-            ]);
-        }
-        let queries = self.affine(Part::Query)?;
-        let (keys, values) = (self.affine(Part::Key)?, self.affine(Part::Value)?);
-        if !model.gated_attention {
-            return Params::stack(&[queries, keys, values]);
-        }
+        let keys_and_values = [Part::Key, Part::Value].map(|part| self.all_rows(part));
+        // Each head's queries are followed by its gates.
         let every_other = |first: usize| {
-            let own = (0..shard.heads.len()).map(|head| heads(&queries, first + 2 * head, &(0..1)));
-            Params::stack(&own.collect::<Result<Vec<_>>>()?)
+            (0..shard.heads.len()).map(move |head| heads(Part::Query, first + 2 * head, &(0..1)))
         };
-        Params::stack(&[every_other(0)?, keys, values, every_other(1)?])
+        let parts: Vec<_> = match (model.layout, model.gated_attention) {
+            (Layout::Conv1d, _) => vec![
+                heads(Part::QueryKeyValue, 0, &shard.heads),
+                heads(Part::QueryKeyValue, model.heads, &shard.kv_heads),
+                heads(Part::QueryKeyValue, model.heads + model.kv_heads, &shard.kv_heads),
+            ],
+            (_, true) => every_other(0).chain(keys_and_values).chain(every_other(1)).collect(),
+            (_, false) => [self.all_rows(Part::Query)].into_iter().chain(keys_and_values).collect(),
+        };
+        self.stacked_affine(&parts)
     }
 
     fn linear_qkv(&mut self) -> Result<Params> {
@@ -156,7 +167,7 @@ impl LayerLoader<'_, '_> {
 
     fn mlp(&mut self) -> Result<Mlp> {
         let up = match self.model.gated_mlp {
-            true => Params::stack(&[self.affine(Part::Gate)?, self.affine(Part::Up)?])?,
+            true => self.stacked_affine(&[self.all_rows(Part::Gate), self.all_rows(Part::Up)])?,
             false => self.affine(Part::Up)?,
         };
         Ok(Mlp { up, down: self.affine(Part::Down)? })
@@ -187,21 +198,29 @@ impl Params {
         part: Part,
         loader: &mut Loader,
     ) -> Result<Self> {
-        let stored = loader.weight(layer, part)?;
-        let weight = if layout == Layout::Conv1d { stored.f_tr()?.f_contiguous()? } else { stored };
+        if layout == Layout::Conv1d {
+            return Self::load_stacked(layout, &[Rows::all(TensorId::weight(layer, part))], loader);
+        }
+        let weight = loader.weight(layer, part)?;
         Ok(Self { weight, bias: loader.take(TensorId::bias(layer, part))? })
+    }
+
+    /// Loads each part straight into its place, since a card's allocator would keep the memory of
+    /// a temporary.
+    fn load_stacked(layout: Layout, parts: &[Rows], loader: &mut Loader) -> Result<Self> {
+        let bias = |rows: &Rows| Rows { id: TensorId { bias: true, ..rows.id }, ..rows.clone() };
+        let biases: Vec<_> = parts.iter().map(bias).collect();
+        let is_biased = biases.iter().all(|rows| loader.has(rows.id));
+        let bias = is_biased.then(|| loader.stacked_rows(&biases, false)).transpose()?;
+        Ok(Self {
+            weight: loader.stacked_rows(parts, layout == Layout::Conv1d)?,
+            bias: bias.map(|column| column.f_view([-1])).transpose()?,
+        })
     }
 
     pub fn rows(&self, range: &Range<usize>) -> Result<Self> {
         let bias = self.bias.as_ref().map(|bias| rows(bias, range)).transpose()?;
         Ok(Self { weight: rows(&self.weight, range)?, bias })
-    }
-
-    fn stack(parts: &[Self]) -> Result<Self> {
-        let weights: Vec<_> = parts.iter().map(|part| &part.weight).collect();
-        let biases: Option<Vec<_>> = parts.iter().map(|part| part.bias.as_ref()).collect();
-        let bias = biases.map(|biases| Tensor::f_cat(&biases, 0)).transpose()?;
-        Ok(Self { weight: Tensor::f_cat(&weights, 0)?, bias })
     }
 }
 
