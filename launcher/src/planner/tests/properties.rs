@@ -47,7 +47,7 @@ prop_compose! {
             "num_attention_heads": kv_heads * heads_per_kv, "hidden_size": kv_heads * heads_per_kv * 128,
             "intermediate_size": intermediate, "vocab_size": vocab, "tie_word_embeddings": tied,
             "max_position_embeddings": positions, "attention_bias": biased, "mlp_bias": biased,
-            "sliding_window": ["mistral", "gemma3_text"].contains(&family).then_some(window),
+            "sliding_window": matches!(family, "mistral" | "gemma3_text").then_some(window),
             "num_experts": 8, "num_experts_per_tok": 2, "mlp_only_layers": [0, 3],
             "linear_num_key_heads": kv_heads, "linear_num_value_heads": kv_heads * heads_per_kv,
         }))
