@@ -69,9 +69,12 @@ fn main() {
 fn recover(group: &CpuGroup, llm: &Llm, rank: usize) -> [Duration; 3] {
     let job = Job::greedy((1..=PROMPT_TOKENS).collect(), 4 * TOKENS_BEFORE_KILL);
     let mut task = group.engine.submit(&llm.model, job).unwrap();
-    let mut next_token = move || match task.next_event() {
-        TaskEvent::Logprobs(_) | TaskEvent::Denoised(_) | TaskEvent::Tokens(_) => Instant::now(),
-        TaskEvent::Ended(outcome) => panic!("the task ended early: {:?}", outcome.err()),
+    let mut next_token = move || loop {
+        match task.next_event() {
+            TaskEvent::Tokens(_) => return Instant::now(),
+            TaskEvent::Ended(outcome) => panic!("the task ended early: {:?}", outcome.err()),
+            _ => {}
+        }
     };
     (0..TOKENS_BEFORE_KILL).for_each(|_| _ = next_token());
     let reaches = |phases: &[Phase]| {

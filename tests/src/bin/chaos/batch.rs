@@ -67,6 +67,7 @@ fn read(mut task: Task, steps: &AtomicUsize) -> Answer {
     let mut streamed = Vec::new();
     loop {
         match task.next_event() {
+            TaskEvent::CachedTokens(_) => continue,
             TaskEvent::Logprobs(_) | TaskEvent::Denoised(_) => {}
             TaskEvent::Tokens(tokens) => streamed.push(tokens),
             TaskEvent::Ended(outcome) => {

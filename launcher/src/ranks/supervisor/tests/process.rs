@@ -7,7 +7,7 @@ use crynux_protocol::measure::{DeviceLimits, Measurement};
 use crynux_protocol::message::{Activity, Command, Generation, JoinRequest, Report, Runtime};
 use crynux_protocol::plan::Mode;
 use crynux_protocol::progress::{Collective, CollectiveKind, Progress};
-use crynux_protocol::step::{TaskOutput, Work};
+use crynux_protocol::step::TaskOutput;
 
 /// How many collectives each rank of each generation has entered, and how many it has finished.
 pub type CollectiveCounts = BTreeMap<(Generation, usize), (u64, u64)>;

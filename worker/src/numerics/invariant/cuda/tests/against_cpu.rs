@@ -1,7 +1,5 @@
 //! Compares the newer families' blocks on a card with the CPU's on the same weights and inputs.
 
-use std::rc::Rc;
-
 use crynux_protocol::description::*;
 use crynux_protocol::images::{MropePositions, VisionInput};
 use crynux_protocol::job::Job;
@@ -11,6 +9,7 @@ use half::{bf16, f16};
 use tch::Tensor;
 
 use super::super::Cuda;
+use super::rows::{PAGING, new_row, span};
 use super::{ROPE, assert_close, card, model, wide};
 use crate::device::Device;
 use crate::numerics::invariant::backend::{Backend, Epilogue, Kernels, Row};
@@ -18,15 +17,14 @@ use crate::numerics::invariant::cpu::{CpuKernels, Element, Input, Portable, Span
 use crate::numerics::invariant::gather::all_gather_columns;
 use crate::numerics::invariant::layer::{self, LinearAttentionWeights, Params};
 use crate::numerics::invariant::linear_attention::LinearAttentionShard;
-use crate::numerics::invariant::pages::PagePool;
 use crate::numerics::invariant::rope::RopeTable;
 use crate::numerics::invariant::stage::{Stage, ropes};
 
 /// Prompt lengths: shorter than the convolution, around a page's end, and enough rows for the wider
 /// matmuls.
 const PROMPTS: [usize; 10] = [150, 1, 2, 64, 65, 3, 63, 5, 4, 7];
-/// How many of the rows each decode step takes.
-const STEPS: [usize; 3] = [10, 1, 5];
+/// How many of the rows each decode pass takes, and how many positions of each.
+const STEPS: [[usize; 2]; 5] = [[10, 1], [1, 1], [5, 1], [10, 6], [3, 2]];
 /// Columns past a result's own, as a narrower rank has.
 const PADDING: usize = 8;
 
@@ -117,6 +115,7 @@ fn stage(device: Device, model: &Description, kind: tch::Kind) -> Stage {
         peer_shards: vec![shard.clone()],
         gather: all_gather_columns,
         shard,
+        paging: PAGING,
         embedding: None,
         position_embedding: None,
         rope_tables: ropes(model)
@@ -148,14 +147,9 @@ fn stage(device: Device, model: &Description, kind: tch::Kind) -> Stage {
 }
 
 /// Every other row uses long RoPE, and every third has a picture.
-fn row<State>(
-    stage: &Stage,
-    pool: &PagePool,
-    index: usize,
-    state: impl Fn(&Job) -> State,
-) -> Row<State> {
+fn row<State>(stage: &Stage, index: usize, state: impl Fn(&Job) -> State) -> Row<State> {
     let length = PROMPTS[index] as u32;
-    let mut job = Job::greedy((0..length).map(|offset| offset % 7).collect(), 1 + STEPS.len());
+    let mut job = Job::greedy((0..length).map(|offset| offset % 7).collect(), 12);
     job.uses_long_rope = index.is_multiple_of(2);
     if index.is_multiple_of(3) && !stage.model.rope().unwrap().axes.is_empty() {
         let prompt = (0..length).map(|offset| [offset / 9, offset / 3, offset % 3]).collect();
@@ -163,20 +157,7 @@ fn row<State>(
         job.images =
             Some(VisionInput { pictures: Vec::new(), levels: Default::default(), positions });
     }
-    let pages =
-        (0..job.cached_positions().div_ceil(PAGE_TOKENS)).map(|_| pool.take(stage).unwrap());
-    let pages: Vec<_> = pages.collect();
-    pages.iter().for_each(|page| drop(page.tensor.shallow_clone().fill_(f64::NAN)));
-    Row {
-        state: state(&job),
-        job: Rc::new(job),
-        index: 0,
-        position: PROMPTS[index] - 1,
-        pages,
-        recurrent_state: stage.new_recurrent_state().unwrap(),
-        input_token: Some(index as u32 % 7),
-        constraints: Default::default(),
-    }
+    new_row(stage, &job, 0, state(&job))
 }
 
 /// What each kernel makes of random inputs, for the first `tokens` of a pass.
@@ -242,45 +223,61 @@ fn compare<E: Element>(model: &Description) {
     let (host, threads) =
         (stage(Device::Cpu { threads: 1 }, model, E::KIND), ThreadPool::new(1).unwrap());
     let stage = stage(card(), model, E::KIND);
-    let (cuda, pools) = (Cuda::new(&stage).unwrap(), [PagePool::default(), PagePool::default()]);
+    let mut cuda = Cuda::new(&stage).unwrap();
     let both = |index| {
         let state = |job: &Job| cuda.state(&stage, job).unwrap();
-        (row(&host, &pools[0], index, |_| ()), row(&stage, &pools[1], index, state))
+        (row(&host, index, |_| ()), row(&stage, index, state))
     };
-    let (mut host_rows, mut rows): (Vec<_>, Vec<_>) = (0..PROMPTS.len()).map(both).unzip();
-    let check = |input: &Input, padded: usize, prompt: Option<&Tensor>, seed: usize| {
-        let (tokens, cpu) =
-            (input.tokens.len(), CpuKernels::<_, E>::new(Portable, &threads, &host, input));
-        let actual = results(&stage, &cuda.pass(&stage, padded, prompt), tokens, seed);
-        for ((name, actual), (_, expected)) in actual.iter().zip(results(&host, &cpu, tokens, seed))
-        {
-            let what = format!("{name} of {tokens} tokens (a prompt: {})", input.is_prefill);
-            assert_close(&what, actual, &wide(&expected));
-        }
-    };
+    let (host_rows, mut rows): (Vec<_>, Vec<_>) = (0..PROMPTS.len()).map(both).unzip();
+    let check =
+        |cuda: &Cuda, input: &Input, padded: usize, prompt: Option<&Tensor>, seed: usize| {
+            let (tokens, cpu) =
+                (input.tokens.len(), CpuKernels::<_, E>::new(Portable, &threads, &host, input));
+            let actual = results(&stage, &cuda.pass(&stage, padded, prompt), tokens, seed);
+            for ((name, actual), (_, expected)) in
+                actual.iter().zip(results(&host, &cpu, tokens, seed))
+            {
+                let what = format!("{name} of {tokens} tokens (a prompt: {})", input.is_prefill);
+                assert_close(&what, actual, &wide(&expected));
+            }
+        };
 
     for (index, (host_row, row)) in host_rows.iter().zip(&mut rows).enumerate() {
-        let tokens = &host_row.job.prompt;
-        let prompt = stage.device.upload(tokens.iter().copied()).unwrap();
-        cuda.table.write(&mut [row]).unwrap();
-        let spans = &[Span::of(host_row, 0..tokens.len())];
-        let input = Input { is_prefill: true, tokens, spans, images: None };
-        check(&input, tokens.len().next_multiple_of(PAGE_TOKENS), Some(&prompt), 10 * index);
+        for (tokens, first) in
+            host_row.job.prompt.chunks(PAGE_TOKENS).zip((0..).step_by(PAGE_TOKENS))
+        {
+            let (chunk, positions) =
+                (stage.device.upload(tokens.iter().copied()), first..first + tokens.len());
+            cuda.table.write_chunk(row, &positions).unwrap();
+            let input = Input {
+                is_prefill: true,
+                tokens,
+                spans: &[Span::of(host_row, positions)],
+                images: None,
+            };
+            check(&cuda, &input, PAGE_TOKENS, Some(&chunk.unwrap()), 10 * index + first);
+        }
     }
-    for count in STEPS {
-        host_rows[..count].iter_mut().for_each(|row| row.position += 1);
-        rows[..count].iter_mut().for_each(|row| row.position += 1);
-        cuda.table.write(&mut Vec::from_iter(&mut rows[..count])).unwrap();
-        let own = host_rows[..count].iter();
-        let own = own
-            .map(|row| (row.input_token.unwrap(), Span::of(row, row.position..row.position + 1)));
-        let (tokens, spans): (Vec<_>, Vec<_>) = own.unzip();
-        check(
-            &Input { is_prefill: false, tokens: &tokens, spans: &spans, images: None },
-            count,
-            None,
-            100 * count,
-        );
+    let mut lengths = PROMPTS;
+    for [count, positions] in STEPS {
+        let spans =
+            rows[..count].iter_mut().zip(&mut lengths).zip(0..).map(|((row, length), index)| {
+                *length += positions;
+                span(row, *length - positions..*length, index % 7)
+            });
+        let (mut on_card, padded) =
+            (Vec::from_iter(spans), (count * positions).next_power_of_two());
+        cuda.table.write_spans(&mut on_card, padded).unwrap();
+        let tokens = Vec::from_iter(on_card.iter().flat_map(|span| span.tokens.clone()));
+        let spans =
+            host_rows.iter().zip(&on_card).map(|(row, it)| Span::of(row, it.positions.clone()));
+        let input = Input {
+            is_prefill: false,
+            tokens: &tokens,
+            spans: &Vec::from_iter(spans),
+            images: None,
+        };
+        check(&cuda, &input, padded, None, 100 * count);
     }
 }
 

@@ -2,8 +2,7 @@
 
 mod against_cpu;
 mod compile;
-
-use std::rc::Rc;
+mod rows;
 
 use crynux_protocol::description::*;
 use crynux_protocol::job::{Job, SamplingFilters};
@@ -11,14 +10,13 @@ use crynux_protocol::plan::RankPlan;
 use crynux_protocol::step::PAGE_TOKENS;
 use tch::{Kind, Tensor};
 
+use self::rows::{PAGING, new_row, span};
 use super::Cuda;
 use super::rows::RowState;
-use crate::decoder::TokenConstraints;
 use crate::kernels::test_support::{assert_close, card, wide};
 use crate::numerics::invariant::backend::{Backend, Epilogue, Kernels, Row};
 use crate::numerics::invariant::gather::all_gather_columns;
 use crate::numerics::invariant::layer::{self, Params};
-use crate::numerics::invariant::pages::PagePool;
 use crate::numerics::invariant::rope::RopeTable;
 use crate::numerics::invariant::stage::Stage;
 
@@ -62,7 +60,6 @@ fn model(window: Option<usize>) -> Description {
 struct Rig {
     stage: Stage,
     cuda: Cuda,
-    pool: PagePool,
 }
 
 impl Rig {
@@ -90,12 +87,13 @@ impl Rig {
             peer_shards: vec![shard.clone()],
             gather: all_gather_columns,
             shard,
+            paging: PAGING,
             embedding: None,
             position_embedding: None,
             layers: vec![layer],
             head: None,
         };
-        Self { cuda: Cuda::new(&stage).unwrap(), stage, pool: PagePool::default() }
+        Self { cuda: Cuda::new(&stage).unwrap(), stage }
     }
 
     fn whole(kind: Kind) -> Self {
@@ -109,22 +107,8 @@ impl Rig {
         values
     }
 
-    fn row(&self, job: &Job, index: usize, position: usize) -> Row<RowState> {
-        let pages = (0..=position / PAGE_TOKENS).map(|_| self.pool.take(&self.stage).unwrap());
-        let pages: Vec<_> = pages.collect();
-        pages.iter().for_each(|page| drop(page.tensor.shallow_clone().fill_(f64::NAN)));
-        let (state, constraints) =
-            (self.cuda.state(&self.stage, job).unwrap(), TokenConstraints::default());
-        Row {
-            job: Rc::new(job.clone()),
-            index,
-            position,
-            pages,
-            recurrent_state: None,
-            input_token: None,
-            constraints,
-            state,
-        }
+    fn row(&self, job: &Job, index: usize) -> Row<RowState> {
+        new_row(&self.stage, job, index, self.cuda.state(&self.stage, job).unwrap())
     }
 }
 
@@ -222,42 +206,52 @@ fn exact_attention(stage: &Stage, qkv: &Tensor, window: i64) -> Tensor {
     attended.transpose(0, 1).flatten(1, 2)
 }
 
-/// The last position is a decode step, and all before it are the prompt.
-fn attention(rig: &Rig, qkv: &Tensor) -> Tensor {
-    let (prompt_tokens, width) = (qkv.size()[0] - 1, rig.stage.shard.heads.len() * 128);
-    let job = Job::greedy(vec![0; prompt_tokens as usize], 2);
-    let mut row = rig.row(&job, 0, prompt_tokens as usize);
-    let padded = (prompt_tokens as usize).next_multiple_of(PAGE_TOKENS);
-    let input =
-        qkv.narrow(0, 0, prompt_tokens).constant_pad_nd([0, 0, 0, padded as i64 - prompt_tokens]);
-    let (prompt, step_input) = (Tensor::from_slice(&[0]), qkv.narrow(0, prompt_tokens, 1).copy());
-    row.position -= 1;
-    rig.cuda.table.write(&mut [&mut row]).unwrap();
-    let prefill =
-        rig.cuda.pass(&rig.stage, padded, Some(&prompt)).attention(0, input, width).unwrap();
-    row.position += 1;
-    rig.cuda.table.write(&mut [&mut row]).unwrap();
-    let step = rig.cuda.pass(&rig.stage, 1, None).attention(0, step_input, width).unwrap();
-    Tensor::cat(&[prefill.narrow(0, 0, prompt_tokens), step], 0)
+/// The first `prompt` positions run in chunks of this many, and the rest in decode spans of that.
+fn attention(rig: &mut Rig, qkv: &Tensor, prompt: usize, [chunk, spanned]: [usize; 2]) -> Tensor {
+    let (length, width) = (qkv.size()[0] as usize, rig.stage.shard.heads.len() * 128);
+    let mut row = rig.row(&Job::greedy(vec![0; prompt], length - prompt + 1), 0);
+    let chunks = (0..prompt).step_by(chunk).map(|first| first..prompt.min(first + chunk));
+    let spans = (prompt..length).step_by(spanned).map(|first| first..length.min(first + spanned));
+    let tokens = Tensor::from_slice(&[0]);
+    let passes = chunks.chain(spans).map(|positions| {
+        let (first, count, is_prompt) =
+            (positions.start, positions.len(), positions.start < prompt);
+        let padded =
+            if is_prompt { count.next_multiple_of(PAGE_TOKENS) } else { count.next_power_of_two() };
+        let input = qkv.narrow(0, first as i64, count as i64).copy();
+        let input = input.constant_pad_nd([0, 0, 0, (padded - count) as i64]);
+        match is_prompt {
+            true => rig.cuda.table.write_chunk(&mut row, &positions).unwrap(),
+            false => {
+                rig.cuda.table.write_spans(&mut [span(&mut row, positions, 0)], padded).unwrap()
+            }
+        }
+        let pass = rig.cuda.pass(&rig.stage, padded, is_prompt.then_some(&tokens));
+        pass.attention(0, input, width).unwrap().narrow(0, 0, count as i64)
+    });
+    Tensor::cat(&Vec::from_iter(passes), 0)
 }
 
 #[test]
 #[ignore = "needs a GPU"]
-fn attention_is_right_and_ignores_other_heads() {
+fn attention_is_right_and_ignores_other_heads_and_the_length_of_a_span() {
     for (kind, window) in KINDS.into_iter().flat_map(|kind| [(kind, None), (kind, Some(70))]) {
         let model = model(window);
-        let whole = Rig::new(model.clone(), kind, RankPlan::whole(&model));
-        let part =
+        let mut whole = Rig::new(model.clone(), kind, RankPlan::whole(&model));
+        let mut part =
             Rig::new(model.clone(), kind, RankPlan { heads: 2..4, ..RankPlan::whole(&model) });
-        for length in [2, 65, 200, 2300] {
+        for prompt in [1, 64, 200, 2300] {
+            let length = prompt as i64 + 100;
             let qkv = whole.random(&[length, 1280]);
             let exact =
                 exact_attention(&whole.stage, &qkv, window.map_or(length, |window| window as i64));
-            let attended = attention(&whole, &qkv);
+            let attended = attention(&mut whole, &qkv, prompt, [4096, 1]);
             assert_close("a prefill", &attended, &exact);
             assert_close("a step", &attended.get(length - 1), &exact.get(length - 1));
             let own = Tensor::cat(&[qkv.narrow(1, 256, 256), qkv.narrow(1, 768, 512)], 1);
-            assert!(attention(&part, &own).equal(&attended.narrow(1, 256, 256)));
+            assert!(
+                attention(&mut part, &own, prompt, [128, 61]).equal(&attended.narrow(1, 256, 256))
+            );
         }
     }
 }
@@ -277,10 +271,10 @@ fn draws_follow_the_filtered_distribution() {
         for seed in 0..128 {
             let mut job = Job { seed, ..Job::greedy(vec![2900], 1) };
             (job.sampling.draw, job.sampling.repetition_penalty) = (draw, penalty);
-            let mut rows: Vec<_> = (0..16).map(|index| rig.row(&job, index, 0)).collect();
-            rows.iter_mut().for_each(|row| row.constraints.banned = banned.to_vec());
-            let tokens =
-                rig.cuda.sample(&rig.stage, &logits, &mut Vec::from_iter(&mut rows)).unwrap();
+            let mut rows = Vec::from_iter((0..16).map(|index| rig.row(&job, index)));
+            let mut spans = Vec::from_iter(rows.iter_mut().map(|row| span(row, 0..1, 0)));
+            spans.iter_mut().for_each(|span| span.constraints[0].banned = banned.to_vec());
+            let tokens = rig.cuda.sample(&rig.stage, &logits, &mut spans).unwrap();
             for token in Vec::<i64>::try_from(tokens).unwrap() {
                 ids.iter()
                     .position(|&id| id as i64 == token)
@@ -334,7 +328,8 @@ fn greedy_marks_nan_and_takes_the_lowest_of_a_tie() {
     let mut logits = vec![0.0f32; 2 * 3001];
     (logits[40], logits[2100], logits[3001 + 5]) = (1.0, 1.0, f32::NAN);
     let logits = Tensor::from_slice(&logits).to(rig.stage.device.torch()).view([2, 3001]);
-    let mut rows = [0, 1].map(|_| rig.row(&Job::greedy(vec![0], 1), 0, 0));
-    let tokens = rig.cuda.sample(&rig.stage, &logits, &mut rows.each_mut()).unwrap();
+    let mut rows = [0, 1].map(|_| rig.row(&Job::greedy(vec![0], 1), 0));
+    let mut spans = rows.each_mut().map(|row| span(row, 0..1, 0));
+    let tokens = rig.cuda.sample(&rig.stage, &logits, &mut spans).unwrap();
     assert_eq!(Vec::<i64>::try_from(tokens).unwrap(), [40, -1]);
 }
