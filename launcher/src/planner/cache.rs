@@ -18,19 +18,16 @@ const WINDOW_SHARE: u64 = 4;
 const STATES_SHARE: u64 = 3;
 const ALL_SHARES: u64 = 12;
 
-/// How many rows the pools beside [`Pool::Pages`] must serve.
+/// How many rows the pools beside [`Pool::Pages`] must serve. Each has a state, and half of them
+/// have window pages at a time.
 #[derive(Clone, Copy)]
-pub struct Concurrency {
-    states: usize,
-    /// The rows that decode in sliding-window layers while one more runs its prompt.
-    window_rows: usize,
-}
+pub struct Concurrency(pub usize);
 
 impl Concurrency {
     /// What every plan has.
-    pub const LEAST: Self = Self { states: 16, window_rows: 7 };
+    pub const LEAST: Self = Self(16);
     /// What a context that is shortened anyway leaves room for, if it can.
-    pub const PREFERRED: Self = Self { states: 64, window_rows: 31 };
+    pub const PREFERRED: Self = Self(64);
 }
 
 /// The rules for one model's cache on one group of ranks.
@@ -50,14 +47,16 @@ impl CacheRules<'_> {
         }
     }
 
-    /// The largest cache that `fits`, which the least must. `block_bytes` is over all ranks.
+    /// The largest cache that `fits`, from the `least`, which must. `block_bytes` is over all
+    /// ranks.
     pub fn largest(
         &self,
+        least: CacheSize,
         block_bytes: impl Fn(&Paging, Pool) -> u64,
         fits: impl Fn(CacheSize) -> bool,
     ) -> CacheSize {
         let cap = self.options.cache_tokens.unwrap_or(usize::MAX);
-        match self.least(Concurrency::LEAST) {
+        match least {
             CacheSize::Contiguous { tokens } => {
                 let most = cap.min(MAX_CONTIGUOUS_CONTEXTS * tokens);
                 let fits = |tokens| fits(CacheSize::Contiguous { tokens });
@@ -68,7 +67,8 @@ impl CacheRules<'_> {
                 let fits = |blocks| fits(CacheSize::Paged(Paging { blocks, ..least }));
                 let blocks = self.share_memory(least.blocks, block_bytes, fits);
                 let (pages, cap) = (self.page_capacity(blocks), cap.div_ceil(PAGE_TOKENS));
-                let capped = |pool| (blocks[pool] * cap.min(pages) / pages).max(least.blocks[pool]);
+                let floor = self.least_paging(Concurrency::LEAST).blocks;
+                let capped = |pool| (blocks[pool] * cap.min(pages) / pages).max(floor[pool]);
                 CacheSize::Paged(Paging { blocks: PerPool::from_fn(capped), ..least })
             }
         }
@@ -93,7 +93,7 @@ impl CacheRules<'_> {
         self.context.div_ceil(PAGE_TOKENS)
     }
 
-    fn least_paging(&self, concurrency: Concurrency) -> Paging {
+    fn least_paging(&self, Concurrency(rows): Concurrency) -> Paging {
         let (layers, pages) = (&self.model.layers, self.context_pages());
         let mut paging = Paging {
             blocks: PerPool::default(),
@@ -106,13 +106,14 @@ impl CacheRules<'_> {
         {
             paging.window = None;
         }
-        let window_pages = concurrency.window_rows * paging.window_pages_per_row()
-            + paging.window_pages_in_prefill();
+        // One of the rows runs its prompt.
+        let window_pages =
+            (rows / 2 - 1) * paging.window_pages_per_row() + paging.window_pages_in_prefill();
         let blocks = PerPool::from_fn(|pool| match pool {
             _ if layers.iter().all(|layer| paging.pool_of(layer) != pool) => 0,
             Pool::Pages => pages,
             Pool::WindowPages => window_pages.min(pages),
-            Pool::States => concurrency.states,
+            Pool::States => rows,
         });
         Paging { blocks, ..paging }
     }

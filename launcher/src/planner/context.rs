@@ -7,6 +7,7 @@ use super::cache::Concurrency;
 use super::options::PlanOptions;
 use super::placement::Placer;
 use super::plan::PlanError;
+use super::search::largest;
 use crate::models::MAX_POSITIONS;
 
 /// Without `--context`, memory shortens the context no further than this.
@@ -40,14 +41,20 @@ pub fn min_context(model: &Description, options: &PlanOptions) -> usize {
 
 /// A context that has to be shortened gives up at most a quarter more, for the states and window
 /// pages of more rows.
-pub fn choose_context(model: &Description, options: &PlanOptions, placer: &Placer) -> usize {
+pub fn choose_context(
+    model: &Description,
+    options: &PlanOptions,
+    placer: &Placer,
+) -> (usize, Concurrency) {
     let wanted = wanted_context(model, options);
     let longest = placer.longest_context(wanted, Concurrency::LEAST);
     if longest == wanted {
-        return wanted;
+        return (wanted, Concurrency::LEAST);
     }
     let floor = (longest / 4 * 3).next_multiple_of(PAGE_TOKENS).min(longest);
     let floor = if longest >= LONG_CONTEXT { floor.max(LONG_CONTEXT) } else { floor };
     let preferred = placer.longest_context(longest, Concurrency::PREFERRED);
-    preferred.max(floor).max(min_context(model, options))
+    let context = preferred.max(floor).max(min_context(model, options));
+    let fits = |rows| placer.fits(context, Concurrency(rows));
+    (context, Concurrency(largest(Concurrency::LEAST.0, Concurrency::PREFERRED.0, fits)))
 }

@@ -56,7 +56,8 @@ impl InsufficientMemory {
         let placer = Placer::new(model, dtype, options, machine, parallelism);
         let fits = |dtype, machine: &Machine, options: &PlanOptions| {
             parallelism::choose(model, machine, options).is_ok_and(|(parallelism, _)| {
-                Placer::new(model, dtype, options, machine, parallelism).fits(context)
+                Placer::new(model, dtype, options, machine, parallelism)
+                    .fits(context, Concurrency::LEAST)
             })
         };
 

@@ -98,18 +98,18 @@ impl<'a> Placer<'a> {
         Self { model, parallelism, options, is_cuda, rank_plans, costs, candidates }
     }
 
-    pub fn fits(&self, context: usize) -> bool {
-        self.first_fitting(context, Concurrency::LEAST).is_some()
+    pub fn fits(&self, context: usize, concurrency: Concurrency) -> bool {
+        self.first_fitting(context, concurrency).is_some()
     }
 
     /// The longest context that fits, up to `limit`, or 0.
     pub fn longest_context(&self, limit: usize, concurrency: Concurrency) -> usize {
-        largest(0, limit, |context| self.first_fitting(context, concurrency).is_some())
+        largest(0, limit, |context| self.fits(context, concurrency))
     }
 
-    pub fn place(&self, context: usize) -> Option<Placement> {
-        let group = self.first_fitting(context, Concurrency::LEAST)?;
-        let least = self.least_workload(group, context, Concurrency::LEAST);
+    pub fn place(&self, context: usize, concurrency: Concurrency) -> Option<Placement> {
+        let group = self.first_fitting(context, concurrency)?;
+        let least = self.least_workload(group, context, concurrency);
         let mut next_layer = 0;
         let ranks =
             group.iter().zip(self.layer_counts(group, &least)).map(|(spec, layer_count)| {
@@ -179,6 +179,7 @@ impl<'a> Placer<'a> {
         };
         let ranks: Vec<_> = group.iter().zip(spans).map(room).collect();
         self.cache_rules(group, least.context).largest(
+            least.cache,
             |paging, pool| {
                 ranks.iter().map(|(layers, span, _)| layers.block_bytes(span, paging, pool)).sum()
             },

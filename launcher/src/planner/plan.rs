@@ -88,8 +88,9 @@ fn plan_group(
     check_context(model, options)?;
     let (parallelism, mut reason) = parallelism::choose(model, machine, options)?;
     let placer = Placer::new(model, dtype, options, machine, parallelism);
-    let context = choose_context(model, options, &placer);
-    let Some(Placement { ranks, token_capacity, paging }) = placer.place(context) else {
+    let (context, concurrency) = choose_context(model, options, &placer);
+    let Some(Placement { ranks, token_capacity, paging }) = placer.place(context, concurrency)
+    else {
         let insufficient = InsufficientMemory::new(model, dtype, machine, options, parallelism);
         return Err(PlanError::DoesNotFit(Box::new(insufficient)));
     };

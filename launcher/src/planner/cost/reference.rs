@@ -95,9 +95,11 @@ impl Pass<'_> {
         self.row(2 * model.hidden + 4 * model.head_dim) + INDEX_BYTES
     }
 
-    /// libtorch's RMS norm holds up to three float32 copies beside its result.
+    /// libtorch's RMS norm holds a normalised and a scaled float32 copy, and converts before and
+    /// after.
     fn norm(&self, columns: usize) -> u64 {
-        3 * columns as u64 * FLOAT32 + self.row(columns)
+        let wide = columns as u64 * FLOAT32;
+        2 * wide + if self.shard.dtype == DType::Float32 { 0 } else { wide + self.row(columns) }
     }
 
     /// The steps between blocks.
@@ -126,7 +128,7 @@ impl Pass<'_> {
     }
 
     fn attention(&self) -> u64 {
-        let RankShard { model, rank_plan, dtype, .. } = *self.shard;
+        let RankShard { model, rank_plan, dtype, is_cuda, .. } = *self.shard;
         let queries = rank_plan.heads.len() * model.head_dim;
         let keys = rank_plan.kv_heads.len() * model.head_dim;
         // The gates are projected with the queries, and then copied out.
@@ -134,9 +136,9 @@ impl Pass<'_> {
         let projection = if model.layout == Layout::Joined { self.column_parallel(qkv) } else { 0 };
         let head_norm = if model.qk_norm { self.norm(queries) } else { 0 };
         // RoPE holds the rotated keys, the swapped halves, two products and their sum. Attention
-        // holds the rotated queries, repeated keys and values and its result, and libtorch's
-        // plain kernel scales the queries and the keys too.
-        let copies = if dtype == DType::Float32 { 6 } else { 4 };
+        // holds the rotated queries, repeated keys and values and its result, and a card's
+        // plain kernel for float32 scales the queries and the keys too.
+        let copies = if is_cuda && dtype == DType::Float32 { 6 } else { 4 };
         let work = head_norm.max(self.row(copies * queries + keys)).max(self.row_parallel(queries));
         projection.max(self.row(qkv) + work)
     }
@@ -182,13 +184,13 @@ impl Pass<'_> {
     }
 
     fn experts(&self) -> u64 {
-        let RankShard { model, rank_plan, is_cuda, .. } = *self.shard;
+        let RankShard { model, rank_plan, dtype, is_cuda, .. } = *self.shard;
         let Some(experts) = model.experts else { return 0 };
         let (hidden, width) = (model.hidden, rank_plan.expert_intermediate.len());
         let wide = hidden as u64 * FLOAT32;
         // The CPU converts the results before it multiplies them by float32 weights.
         let weighted = match experts.wide_weights {
-            true => wide * (1 + u64::from(!is_cuda)),
+            true => wide * (1 + u64::from(!is_cuda && dtype != DType::Float32)),
             false => self.row(hidden),
         };
         let steps = [

@@ -121,6 +121,11 @@ fn a_shortened_context_leaves_room_for_more_rows() {
     assert!(plan.paging.unwrap().blocks[Pool::States] >= 64);
     let longer = planned(&model, &machine, with_context(plan.context + 65_536));
     assert!(longer.paging.unwrap().blocks[Pool::States] < 32);
+
+    // Where 64 states would take more than a quarter, all that the context gives up goes to them.
+    let plan = planned(&model, &cards(&[22]), invariant());
+    assert!((17..64).contains(&plan.paging.unwrap().blocks[Pool::States]), "{:?}", plan.paging);
+    assert!(plan.token_capacity < plan.context + 2048, "{} {:?}", plan.context, plan.paging);
 }
 
 #[test]

@@ -175,8 +175,10 @@ fn assert_within_budget(model: &Description, machine: &Machine, plan: &Plan) {
                 heads.start / heads_per_kv..heads.end.div_ceil(heads_per_kv)
             );
         }
+        // A contiguous cache is a tensor for each task, so its rounding is left to the reserve.
+        let is_rounded = |bytes: usize| plan.paging.is_some() && bytes >= 10 << 20;
         let rounded = |bytes: usize| {
-            bytes.next_multiple_of(if bytes < 10 << 20 { 1 } else { 2 << 20 }) as u64
+            bytes.next_multiple_of(if is_rounded(bytes) { 2 << 20 } else { 1 }) as u64
         };
         let cache: u64 = cache_tensors(model, plan, rank_plan).into_iter().map(rounded).sum();
         let parts = rank_plan.memory_parts;

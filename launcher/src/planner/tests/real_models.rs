@@ -40,7 +40,7 @@ fn configurations() -> PathBuf {
 #[ignore = "needs ../shared"]
 fn consumer_cards_hold_long_contexts_under_invariant() {
     for (name, number, states) in [
-        ("Qwen--Qwen3.5-27B", 4, 20),
+        ("Qwen--Qwen3.5-27B", 4, 30),
         ("meta-llama--Llama-3.1-8B-Instruct", 2, 0),
         ("google--gemma-3-27b-it", 4, 0),
     ] {
