@@ -65,6 +65,10 @@ def _split_into_files(sizes: Sizes, dtype: torch.dtype) -> list[Sizes]:
 def _write_weights(folder: Path, dtype: torch.dtype, device: str) -> None:
     model = build_model(folder, "meta", dtype)
     sizes = {name: parameter.shape for name, parameter in model.named_parameters()}
+    write_random_files(folder, sizes, dtype, device)
+
+
+def write_random_files(folder: Path, sizes: Sizes, dtype: torch.dtype, device: str) -> None:
     files = _split_into_files(sizes, dtype)
     weight_map: dict[str, str] = {}
     for number, held in enumerate(files, start=1):

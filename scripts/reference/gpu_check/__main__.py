@@ -11,6 +11,7 @@ from pathlib import Path
 
 from reference.gpu_check import (
     accuracy,
+    budget,
     doctor,
     families,
     faults,
@@ -54,6 +55,7 @@ _ALONE: dict[str, Callable[[Harness], None]] = {
     "large": large.run,
     "images": images.run,
     "replays": replays.run,
+    "budget": budget.run,
 }
 # The four between prepare beside other work, and are timed with the machine to themselves.
 _SECTIONS = [*_UNTIMED, "speed", "sampling-speed", "http", "peers", *_ALONE]
@@ -83,7 +85,7 @@ def _arguments() -> argparse.Namespace:
         action="append",
         default=[],
         metavar="MODEL",
-        help="a name as in a verdict or a pattern, for modern, transformers-5.19, large and images",
+        help="a verdict's name or a pattern, for modern, transformers-5.19, large, images, budget",
     )
     args = parser.parse_args()
     if unknown := [name for name in args.sections if name not in _SECTIONS]:
