@@ -5,13 +5,17 @@ use tch::{Kind, Tensor};
 
 use super::abi::ExpertOperands;
 use super::kernels::{CudaKernels, THREADS, WARPS, epilogue_args};
+use super::matmul::{NARROW_ROWS, NARROW_TOKENS};
 use super::programs::{ExpertKernels, MATMUL_WARPS};
+use super::tiling;
 use crate::error::{Error, Result};
 use crate::numerics::invariant::backend::Epilogue;
 use crate::sys::kernel::{Address, Argument};
 
 const TILE_PICKS: usize = 64;
 const TILE_OUTPUTS: usize = 128;
+/// At a smaller depth, some warps of the narrow decode matmul have no run of 64 columns to take.
+const MIN_NARROW_DEPTH: i64 = MATMUL_WARPS as i64 * 64;
 
 pub struct Routes {
     /// Each pick's expert.
@@ -61,7 +65,7 @@ impl CudaKernels<'_> {
         width: usize,
     ) -> Result<Tensor> {
         let (kernels, picks) = (self.expert_kernels()?, routes.experts.numel());
-        let (_, rows, depth) = matrices.size3()?;
+        let (experts, rows, depth) = matrices.size3()?;
         let operands = ExpertOperands {
             input: Address::of(input),
             matrices: Address::of(matrices),
@@ -76,17 +80,22 @@ impl CudaKernels<'_> {
         let args = epilogue_args(epilogue, &result, outputs, width);
         let tiles =
             routes.tiles.as_ref().map(|tiles| (Address::of(tiles), tiles.size()[0] as usize));
+        let chosen = Address::of(&routes.experts);
+        let is_narrow = self.tokens <= NARROW_TOKENS && depth >= MIN_NARROW_DEPTH;
         match (kernels.matmuls.as_ref().zip(self.programs.matmuls.as_ref()), tiles) {
-            (Some((matmuls, _)), None) => {
-                let kernel = if self.tokens <= 8 { &matmuls.decode_8 } else { &matmuls.decode_16 };
-                let arguments: &[&dyn Argument] =
-                    &[&operands, &Address::of(&routes.experts), &args];
-                kernel.launch(
+            (Some((matmuls, _)), None) if is_narrow => {
+                let (grid, threads) = ([rows.div_ceil(NARROW_ROWS), picks, 1], MATMUL_WARPS * 32);
+                matmuls.decode_8.launch(
                     self.stream,
-                    [rows.div_ceil(16), picks, 1],
-                    MATMUL_WARPS * 32,
-                    arguments,
+                    grid,
+                    threads,
+                    &[&operands, &chosen, &args],
                 )?;
+            }
+            (Some((matmuls, _)), None) => {
+                let grid = [rows.div_ceil(tiling::EXPERT.rows), picks.min(experts as usize), 1];
+                let arguments: &[&dyn Argument] = &[&operands, &chosen, &(picks as i32), &args];
+                matmuls.tiled.launch(self.stream, grid, tiling::EXPERT.threads(), arguments)?;
             }
             (Some((matmuls, dense)), Some((tiles, count))) => {
                 let sums = (width != rows || is_gated).then(|| self.stage.matrix(picks, rows));

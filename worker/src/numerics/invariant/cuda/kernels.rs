@@ -5,7 +5,7 @@ use tch::{Kind, Tensor};
 use super::abi::{self, Batch, EpilogueArgs};
 use super::experts::Routes;
 use super::prefill_matmul::PrefillMatmuls;
-use super::programs::{MATMUL_WARPS, Matmuls, NORM_THREADS, Programs};
+use super::programs::{Matmuls, NORM_THREADS, Programs};
 use crate::error::{Error, Result};
 use crate::numerics::invariant::backend::{Epilogue, Kernels};
 use crate::numerics::invariant::layer::Params;
@@ -132,54 +132,7 @@ impl Kernels for CudaKernels<'_> {
         epilogue: Epilogue,
         width: usize,
     ) -> Result<Tensor> {
-        let (tokens, depth) =
-            input.size2().map(|(tokens, depth)| (tokens as usize, depth as usize))?;
-        let matrix_rows = matrix.weight.size2()?.0 as usize;
-        let is_paired = matches!(epilogue, Epilogue::Activate) && self.stage.model.gated_mlp;
-        let outputs = if is_paired { matrix_rows / 2 } else { matrix_rows };
-        let matmuls = self.programs.matmuls.as_ref().filter(|_| depth.is_multiple_of(8));
-
-        // A prompt's logits are those of one token, and are computed like a step's.
-        let prefill =
-            matmuls.filter(|_| self.prompt.is_some() && !matches!(epilogue, Epilogue::Logits));
-        let sums = prefill
-            .map(|matmuls| self.prefill_matmuls.multiply(&matmuls.prefill, input, &matrix.weight));
-        let is_finished =
-            matches!(epilogue, Epilogue::Identity) && matrix.bias.is_none() && width == outputs;
-        let sums = match sums.transpose()? {
-            Some(sums) if is_finished => return Ok(sums),
-            sums => sums,
-        };
-        let result = match epilogue {
-            Epilogue::Logits => self.empty(Kind::Float, tokens, width)?,
-            _ => self.stage.matrix(tokens, width)?,
-        };
-        let bias = Address::or_null(&matrix.bias);
-        let args = EpilogueArgs { bias, ..epilogue_args(epilogue, &result, outputs, width) };
-        let arguments: &[&dyn Argument] = &[
-            &Address::of(input),
-            &Address::of(&matrix.weight),
-            &(tokens as i32),
-            &(depth as i32),
-            &args,
-        ];
-        match (matmuls, sums) {
-            (Some(matmuls), Some(sums)) => self.launch_epilogue(matmuls, &sums, &args)?,
-            (Some(matmuls), None) => {
-                let kernel = if tokens <= 8 { &matmuls.decode_8 } else { &matmuls.decode_16 };
-                kernel.launch(
-                    self.stream,
-                    [matrix_rows.div_ceil(16), 1, 1],
-                    MATMUL_WARPS * 32,
-                    arguments,
-                )?;
-            }
-            (None, _) => {
-                let grid = [tokens.div_ceil(8), outputs.div_ceil(WARPS), 1];
-                self.programs.fallback_matmul.launch(self.stream, grid, THREADS, arguments)?;
-            }
-        }
-        Ok(result)
+        self.launch_matmul(input, matrix, epilogue, width)
     }
 
     fn attention(&self, layer: usize, qkv: Tensor, width: usize) -> Result<Tensor> {

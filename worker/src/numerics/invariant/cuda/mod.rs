@@ -6,10 +6,12 @@ mod backend;
 mod experts;
 mod kernels;
 mod linear_attention;
+mod matmul;
 mod prefill_matmul;
 mod programs;
 mod rows;
 #[cfg(test)]
 mod tests;
+mod tiling;
 
 pub use backend::Cuda;

@@ -1,10 +1,11 @@
 //! Compiles the kernels for one model's sizes, and looks them up.
 
 use crynux_protocol::description::{Activation, Description, NormKind, RopeScaling};
-use crynux_protocol::step::PAGE_TOKENS;
+use crynux_protocol::step::{BATCH_ROWS, PAGE_TOKENS};
 use tch::Kind;
 
 use super::abi;
+use super::tiling::{self, Tiling};
 use crate::error::{Error, Result};
 use crate::kernels::{Build, Source, source};
 use crate::numerics::invariant::linear_attention::L2_NORM_EPSILON;
@@ -20,16 +21,18 @@ pub const TEAM: usize = 8;
 
 const MAX_TENSOR_CORE_HEAD_DIM: usize = 256;
 
-const HEADERS: [Source; 5] = [
+const HEADERS: [Source; 6] = [
     source!("../kernels/", "sequence.cuh", abi::Sequence, abi::Batch, abi::HeadLayout),
     source!("../kernels/", "epilogue.cuh", abi::EpilogueArgs, abi::EpilogueKind),
     source!("../kernels/", "tensor_core.cuh"),
     source!("../kernels/", "matmul.cuh"),
+    source!("../kernels/", "tiled_matmul.cuh"),
     source!("../kernels/", "prefill_matmul.cuh"),
 ];
-pub const SOURCES: [Source; 5] = [
+pub const SOURCES: [Source; 6] = [
     source!("../kernels/", "token.cu"),
     source!("../kernels/", "matmul.cu"),
+    source!("../kernels/", "tiled_matmul.cu"),
     source!("../kernels/", "prefill_matmul.cu"),
     source!("../kernels/", "attention.cu"),
     source!("../kernels/", "sample.cu"),
@@ -56,7 +59,7 @@ pub struct Programs {
 
 pub struct Matmuls {
     pub decode_8: Kernel,
-    pub decode_16: Kernel,
+    pub tiled: Vec<(Tiling, Kernel)>,
     pub prefill: Kernel,
     pub epilogue_by_8: Kernel,
     pub epilogue_by_1: Kernel,
@@ -78,7 +81,7 @@ pub struct ExpertKernels {
 
 pub struct ExpertMatmuls {
     pub decode_8: Kernel,
-    pub decode_16: Kernel,
+    pub tiled: Kernel,
     pub prefill: Kernel,
 }
 
@@ -94,7 +97,7 @@ fn has_tensor_core_heads(model: &Description, kind: Kind) -> bool {
         && model.head_dim <= MAX_TENSOR_CORE_HEAD_DIM
 }
 
-pub fn build(model: &Description, kind: Kind) -> Build {
+pub fn build(model: &Description, kind: Kind, architecture: u32) -> Build {
     let activation = match model.activation {
         Activation::Silu => "SILU",
         Activation::Gelu => "GELU",
@@ -104,6 +107,8 @@ pub fn build(model: &Description, kind: Kind) -> Build {
     let pairs = model.rope().map_or(model.head_dim.div_ceil(2), |rope| rope.dimensions / 2);
     let has_axes = ropes(model).any(|rope| !rope.axes.is_empty());
     let may_be_long = ropes(model).any(|rope| matches!(rope.scaling, RopeScaling::Long { .. }));
+    let tiled_kernels = tiling::DENSE
+        .map(|(name, tiling)| format!("KERNEL({name}, {})", tiling.fitted_to(architecture)));
     let mut build = Build::new(kind, &HEADERS)
         .define("HIDDEN", model.hidden)
         .define("VOCAB", model.vocab)
@@ -114,6 +119,7 @@ pub fn build(model: &Description, kind: Kind) -> Build {
         .define("TENSOR_CORE_HEADS", u8::from(has_tensor_core_heads(model, kind)))
         .define("PAGE_TOKENS", PAGE_TOKENS)
         .define("MATMUL_WARPS", MATMUL_WARPS)
+        .define("TILED_KERNELS", tiled_kernels.join(" "))
         .define("NORM_THREADS", NORM_THREADS)
         .define("SPLITS", SPLITS)
         .define("NORM_FROM_ONE", u8::from(model.norm.kind == NormKind::RmsFromOne))
@@ -130,7 +136,9 @@ pub fn build(model: &Description, kind: Kind) -> Build {
             .define("EXPERTS", experts.count)
             .define("ACTIVE", experts.active)
             .define("RENORMALIZES", u8::from(experts.renormalizes))
-            .define("SHARED_EXPERT", u8::from(experts.has_shared));
+            .define("SHARED_EXPERT", u8::from(experts.has_shared))
+            .define("EXPERT_TILING", tiling::EXPERT)
+            .define("BATCH_ROWS", BATCH_ROWS);
     }
     if let Some(linear) = model.linear_attention {
         build = build
@@ -151,8 +159,9 @@ impl Programs {
                 "on a card, all layers must apply RoPE to the same number of dimensions",
             ));
         }
-        let build = build(model, kind);
-        let [token, matmul, prefill, attention, sample] = build.load(card, SOURCES)?;
+        let architecture = card.architecture()?;
+        let build = build(model, kind, architecture);
+        let [token, matmul, tiled, prefill, attention, sample] = build.load(card, SOURCES)?;
         let experts = model.experts.map(|experts| {
             let is_packed =
                 model.hidden.is_multiple_of(8) && experts.intermediate.is_multiple_of(8);
@@ -160,9 +169,13 @@ impl Programs {
         });
         let linear = model.linear_attention.map(|_| LinearAttentionKernels::load(card, &build));
         let matmuls = (kind != Kind::Float).then(|| -> Result<_> {
+            let tiled = tiling::DENSE.into_iter().map(|(name, tiling)| {
+                let tiling = tiling.fitted_to(architecture);
+                Ok((tiling, tiled.kernel(name)?.with_shared_memory(tiling.shared_bytes())?))
+            });
             Ok(Matmuls {
                 decode_8: matmul.kernel("decode_matmul_8")?,
-                decode_16: matmul.kernel("decode_matmul_16")?,
+                tiled: tiled.collect::<Result<_>>()?,
                 prefill: prefill.kernel("prefill_matmul")?,
                 epilogue_by_8: prefill.kernel("epilogue_by_8")?,
                 epilogue_by_1: prefill.kernel("epilogue_by_1")?,
@@ -198,7 +211,9 @@ impl ExpertKernels {
         let matmuls = on_tensor_cores.then(|| -> Result<_> {
             Ok(ExpertMatmuls {
                 decode_8: module.kernel("expert_decode_matmul_8")?,
-                decode_16: module.kernel("expert_decode_matmul_16")?,
+                tiled: module
+                    .kernel("expert_tiled_matmul")?
+                    .with_shared_memory(tiling::EXPERT.shared_bytes())?,
                 prefill: module.kernel("expert_prefill_matmul")?,
             })
         });

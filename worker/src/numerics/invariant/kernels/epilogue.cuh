@@ -20,6 +20,17 @@ struct EpilogueArgs {
 
     // Whether output n is made of matrix rows n and `outputs` + n.
     __device__ bool is_paired() const { return GATED && kind == ACTIVATE; }
+
+    // Whether outputs can be loaded and stored 8 at a time.
+    __device__ bool is_aligned_to_8() const {
+        return outputs % 8 == 0 && width % 8 == 0 && HIDDEN % 8 == 0 && (u64)residual % sizeof(Pack<8>) == 0;
+    }
+};
+
+// Neighbouring floats that move in as few loads or stores as possible.
+template <int COUNT>
+struct alignas(COUNT < 4 ? COUNT * 4 : 16) Floats {
+    float values[COUNT];
 };
 
 __device__ inline float activate(float x) {
@@ -40,6 +51,7 @@ __device__ inline void apply_epilogue(const EpilogueArgs& epilogue, int token, i
                               const float (&first)[COUNT], const float (&second)[COUNT]) {
     const size_t index = (size_t)token * epilogue.width + column;
     Pack<COUNT> residual = {}, result;
+    Floats<COUNT> logits;
     if (epilogue.kind == ADD_RESIDUAL) {
         residual = Pack<COUNT>::at(epilogue.residual + (size_t)token * HIDDEN + column);
     }
@@ -52,8 +64,12 @@ __device__ inline void apply_epilogue(const EpilogueArgs& epilogue, int token, i
         if (epilogue.kind == ACTIVATE) value = activate(value);
         if (epilogue.is_paired()) value = __fmul_rn(value, biased(second[i], epilogue.outputs + column));
         if (epilogue.kind == ADD_RESIDUAL) value = __fadd_rn(value, residual[i]);
-        if (epilogue.kind == LOGITS) ((float*)epilogue.result)[index + i] = value;
+        logits.values[i] = value;
         result.values[i] = narrow(value);
     }
-    if (epilogue.kind != LOGITS) result.store((Value*)epilogue.result + index);
+    if (epilogue.kind == LOGITS) {
+        *(Floats<COUNT>*)((float*)epilogue.result + index) = logits;
+    } else {
+        result.store((Value*)epilogue.result + index);
+    }
 }

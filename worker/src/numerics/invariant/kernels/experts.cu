@@ -5,6 +5,7 @@
 // reads another row, a pick's result depends neither on the other picks nor on its slot.
 #include "matmul.cuh"
 #include "prefill_matmul.cuh"
+#include "tiled_matmul.cuh"
 
 constexpr int NONE = -1;
 constexpr int PER_LANE = (EXPERTS + 31) / 32;
@@ -127,11 +128,10 @@ struct Picks {
     __device__ int result_row(int slot) const { return picks_at[slot]; }
 };
 
-// In a decode step, each pick has a row of blocks. The first pick of an expert does the work of all
-// its picks, with each in its token's slot, so the expert is read once.
-template <int GROUPS>
-__device__ inline void decode_expert_matmul(const ExpertOperands& operands, const int* experts,
-                                            const EpilogueArgs& epilogue) {
+// For up to 8 tokens, each pick has a row of blocks. The first pick of an expert does the work of
+// all its picks, with each in its token's slot, so the expert is read once.
+extern "C" __global__ void __launch_bounds__(WARPS * 32, 2)
+expert_decode_matmul_8(ExpertOperands operands, const int* experts, EpilogueArgs epilogue) {
     launch_dependents();
     await_inputs();
     const int expert = experts[blockIdx.y], tokens = gridDim.y / ACTIVE, token = threadIdx.x;
@@ -142,19 +142,45 @@ __device__ inline void decode_expert_matmul(const ExpertOperands& operands, cons
             if (experts[token * ACTIVE + rank] == expert) pick = token * ACTIVE + rank;
         }
     }
-    if (token < GROUPS * 8) Picks::set(token, pick, operands);
+    if (token < SLOTS) Picks::set(token, pick, operands);
     if (__syncthreads_or(pick != NONE && pick < (int)blockIdx.y)) return;
-    matmul<GROUPS>(operands.input, operands.matrix(expert), Picks{}, GROUPS * 8, operands.depth, epilogue);
+    matmul(operands.input, operands.matrix(expert), Picks{}, SLOTS, operands.depth, epilogue);
 }
 
-extern "C" __global__ void __launch_bounds__(WARPS * 32, 2)
-expert_decode_matmul_8(ExpertOperands operands, const int* experts, EpilogueArgs epilogue) {
-    decode_expert_matmul<1>(operands, experts, epilogue);
-}
+struct PicksFrom {
+    int first;
 
-extern "C" __global__ void __launch_bounds__(WARPS * 32, 2)
-expert_decode_matmul_16(ExpertOperands operands, const int* experts, EpilogueArgs epilogue) {
-    decode_expert_matmul<2>(operands, experts, epilogue);
+    __device__ int input_row(int slot) const { return inputs_at[first + slot]; }
+    __device__ int result_row(int slot) const { return picks_at[first + slot]; }
+};
+
+using ExpertTiling = Tiling<EXPERT_TILING>;
+static_assert(BATCH_ROWS <= TILE_TOKENS, "every token may pick the same expert");
+
+// For a decode step of any size. Each expert has a row of blocks, or each pick if those are fewer,
+// and then an expert's first pick does the work. Few tokens share an expert, so a block gathers the
+// expert's picks into neighbouring slots, and rarely needs more than one tile for them.
+extern "C" __global__ void __launch_bounds__(ExpertTiling::THREADS, ExpertTiling::BLOCKS_PER_SM)
+expert_tiled_matmul(ExpertOperands operands, const int* experts, int picks, EpilogueArgs epilogue) {
+    launch_dependents();
+    __shared__ int taken;
+    if (threadIdx.x == 0) taken = 0;
+    __syncthreads();
+    await_inputs();
+    const bool by_pick = picks < EXPERTS;
+    const int expert = by_pick ? experts[blockIdx.y] : blockIdx.y;
+    bool has_earlier_pick = false;
+    for (int pick = threadIdx.x; pick < picks; pick += ExpertTiling::THREADS) {
+        if (experts[pick] != expert) continue;
+        Picks::set(atomicAdd(&taken, 1), pick, operands);
+        has_earlier_pick |= pick < (int)blockIdx.y;
+    }
+    if (__syncthreads_or(by_pick && has_earlier_pick)) return;
+    for (int first = 0; first < taken; first += ExpertTiling::TOKENS) {
+        tiled_matmul<ExpertTiling>(operands.input, operands.matrix(expert), PicksFrom{first},
+                                   min(taken - first, ExpertTiling::TOKENS), operands.depth, blockIdx.x, epilogue);
+        __syncthreads();
+    }
 }
 
 // An expert's tiles are neighbours, so they run together and share its weights in the L2 cache.

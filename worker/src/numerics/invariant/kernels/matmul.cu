@@ -1,4 +1,4 @@
-// The decode matmul on tensor cores, and the fallback matmul without them.
+// The decode matmul of up to 8 tokens on tensor cores, and the fallback matmul without them.
 #include "matmul.cuh"
 
 #if DTYPE != FLOAT32
@@ -10,12 +10,7 @@ struct AllTokens {
 
 extern "C" __global__ void __launch_bounds__(WARPS * 32, 2)
 decode_matmul_8(const Value* input, const Value* matrix, int tokens, int depth, EpilogueArgs epilogue) {
-    matmul<1>(input, matrix, AllTokens{}, tokens, depth, epilogue);
-}
-
-extern "C" __global__ void __launch_bounds__(WARPS * 32, 2)
-decode_matmul_16(const Value* input, const Value* matrix, int tokens, int depth, EpilogueArgs epilogue) {
-    matmul<2>(input, matrix, AllTokens{}, tokens, depth, epilogue);
+    matmul(input, matrix, AllTokens{}, tokens, depth, epilogue);
 }
 #endif
 

@@ -1,7 +1,7 @@
-// Matmuls of a few tokens with a matrix of [outputs, depth], which is read once at memory speed.
+// Matmuls of up to 8 tokens with a matrix of [outputs, depth], which is read once at memory speed.
 //
 // The order of every sum depends on `depth` alone: not on the other tokens, and not on which other
-// rows of the matrix this rank holds.
+// rows of the matrix this rank holds. `tiled_matmul.cuh` keeps the same order for more tokens.
 //
 // A matmul has a slot for each token. `Rows` says whether a slot is taken (`has`), and which row it
 // reads (`input_row`) and writes (`result_row`).
@@ -10,8 +10,10 @@
 #include "tensor_core.cuh"
 
 #if DTYPE != FLOAT32
-// A block takes 16 rows. Its warps take turns at runs of 64 columns, and keep two runs in flight.
+// A block takes 16 rows and 8 slots. Its warps take turns at runs of 64 columns, and keep two runs
+// in flight.
 constexpr int WARPS = MATMUL_WARPS;
+constexpr int SLOTS = 8;
 constexpr int RUN = 64;
 constexpr int ROUND = WARPS * RUN;
 constexpr int RUNS_AHEAD = 2;
@@ -28,8 +30,8 @@ __device__ inline uint4 stream_weights(const Value* address, bool wanted) {
     return values;
 }
 
-// GROUPS is the number of tokens in eights. `depth` must be a multiple of 8.
-template <int GROUPS, class Rows>
+// `depth` must be a multiple of 8.
+template <class Rows>
 __device__ inline void matmul(const Value* input, const Value* matrix, Rows rows, int tokens,
                                int depth, const EpilogueArgs& epilogue) {
     launch_dependents();
@@ -62,32 +64,26 @@ __device__ inline void matmul(const Value* input, const Value* matrix, Rows rows
     }
     await_inputs();
 
-    float sums[GROUPS][4] = {};
+    float sums[4] = {};
     for (int round_start = 0; round_start < depth; round_start += RUNS_AHEAD * ROUND) {
 #pragma unroll
         for (int piece = 0; piece < 2 * RUNS_AHEAD; piece++) {
             const int run = piece / 2, half = piece % 2;
             const int column = start + round_start + run * ROUND + half * 32;
             const uint4 up = weights[run][half][0], low = weights[run][half][1];
-#pragma unroll
-            for (int group = 0; group < GROUPS; group++) {
-                const int token = group * 8 + g;
-                uint4 x = {};
-                if (token < tokens && column < depth && rows.has(token)) {
-                    x = *(const uint4*)(input + rows.input_row(token) * depth + column);
-                }
-                mma(sums[group], {up.x, low.x, up.y, low.y}, x.x, x.y);
-                mma(sums[group], {up.z, low.z, up.w, low.w}, x.z, x.w);
+            uint4 x = {};
+            if (g < tokens && column < depth && rows.has(g)) {
+                x = *(const uint4*)(input + rows.input_row(g) * depth + column);
             }
+            mma(sums, {up.x, low.x, up.y, low.y}, x.x, x.y);
+            mma(sums, {up.z, low.z, up.w, low.w}, x.z, x.w);
             fetch(run, half, column + RUNS_AHEAD * ROUND);
         }
     }
 
-    __shared__ float partial[WARPS][GROUPS * 8][16];
+    __shared__ float partial[WARPS][SLOTS][16];
 #pragma unroll
-    for (int i = 0; i < GROUPS * 4; i++) {
-        partial[warp][i / 4 * 8 + 2 * t + i % 2][g + i / 2 % 2 * 8] = sums[i / 4][i % 4];
-    }
+    for (int i = 0; i < 4; i++) partial[warp][2 * t + i % 2][g + i / 2 * 8] = sums[i];
     __syncthreads();
     const int token = threadIdx.x / 16, row = threadIdx.x % 16;
     if (token >= tokens || (paired && row >= 8) || first_output + row > last_output) return;

@@ -52,18 +52,27 @@ __device__ inline void load_b_from_rows(u32 (&b)[4], const Value* tile, int pitc
 }
 
 // Starts copying 8 values to shared memory, or zeros if they are not `wanted`.
-__device__ inline void copy_async(Value* to, const Value* from, bool wanted) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
-                 "l"(from), "r"(wanted ? 16 : 0)
+__device__ inline void copy_async(u32 to, const void* from, bool wanted) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(wanted ? 16 : 0)
                  : "memory");
+}
+
+__device__ inline void copy_async(Value* to, const Value* from, bool wanted) {
+    copy_async(shared_address(to), from, wanted);
 }
 
 __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
-// Waits, with the whole block, for all groups of copies but the latest `PENDING`.
+// Waits for all of this thread's groups of copies but the latest `PENDING`.
+template <int PENDING>
+__device__ inline void await_own_copies() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
+// The same for the whole block's copies.
 template <int PENDING>
 __device__ inline void await_copies() {
-    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+    await_own_copies<PENDING>();
     __syncthreads();
 }
 #endif

@@ -9,7 +9,7 @@ use crate::kernels::Source;
 use crate::kernels::test_support::{ARCHITECTURES, assert_compiles, assert_kernels_exist};
 
 fn compile(model: &Description, kind: Kind, architecture: u32, sources: &[Source]) -> Vec<Vec<u8>> {
-    let build = programs::build(model, kind);
+    let build = programs::build(model, kind, architecture);
     sources.iter().map(|&source| assert_compiles(&build, source, architecture)).collect()
 }
 
@@ -33,7 +33,7 @@ fn every_kernel_compiles_for_every_card() {
 
 #[test]
 fn the_newer_blocks_compile_for_every_card() {
-    let [token, _, _, attention, _] = programs::SOURCES;
+    let [token, _, _, _, attention, _] = programs::SOURCES;
     let sources = [token, programs::EXPERTS[0], programs::LINEAR_ATTENTION[0]];
     for architecture in ARCHITECTURES {
         compile(&against_cpu::modern(), Kind::BFloat16, architecture, &sources);
@@ -47,7 +47,7 @@ fn the_newer_blocks_compile_for_every_card() {
 
 #[test]
 fn every_kernel_that_is_looked_up_exists() {
-    let (model, [_, _, _, attention, _]) = (against_cpu::modern(), programs::SOURCES);
+    let (model, [_, _, _, _, attention, _]) = (against_cpu::modern(), programs::SOURCES);
     let all = [&programs::SOURCES[..], &programs::EXPERTS, &programs::LINEAR_ATTENTION].concat();
     let mut binaries = compile(&model, Kind::BFloat16, 86, &all);
     // Attention without tensor cores is compiled in place of the other kernels, not beside them.

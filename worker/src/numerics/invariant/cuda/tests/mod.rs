@@ -167,6 +167,32 @@ fn matmuls_are_right_and_ignore_other_tokens_and_rows() {
                 "{kind:?}, {tokens} tokens"
             );
         }
+
+        // Between them, these sizes reach every tiling. Logits show a sum's bits unrounded.
+        let (input, residual) = (rig.random(&[64, depth]), rig.random(&[64, 1304]));
+        for rows in [86, 1040, 2048, 4096, 6144, 8192, 12288, 16384, 24576] {
+            let matrix =
+                Params { weight: rig.random(&[rows, depth]) / 32, bias: Some(rig.random(&[rows])) };
+            rig.stage.device.synchronize().unwrap();
+            let matmuls = |first: i64, tokens: i64| {
+                let [input, residual] = [&input, &residual].map(|all| all.narrow(0, first, tokens));
+                let added = Epilogue::AddResidual { residual: &residual, first_column: 8 };
+                let pass = rig.cuda.pass(&rig.stage, tokens as usize, None);
+                let mut epilogues = vec![(Epilogue::Logits, rows), (Epilogue::Activate, rows / 2)];
+                epilogues.extend((rows < 1304).then_some((added, rows)));
+                let results = epilogues.into_iter().map(|(epilogue, width)| {
+                    wide(&pass.matmul(&input, &matrix, epilogue, width as usize).unwrap())
+                });
+                Tensor::cat(&Vec::from_iter(results), 1)
+            };
+            let alone = Tensor::cat(&Vec::from_iter((0..64).map(|token| matmuls(token, 1))), 0);
+            for tokens in [9, 16, 17, 32, 33, 64] {
+                assert!(
+                    matmuls(0, tokens).equal(&alone.narrow(0, 0, tokens)),
+                    "{kind:?}, {tokens} tokens by [{rows}, {depth}]"
+                );
+            }
+        }
     }
 }
 
