@@ -12,7 +12,7 @@ pub type TaskId = u64;
 /// Under `invariant` a row takes cache memory this many positions at a time.
 pub const PAGE_TOKENS: usize = 64;
 /// Under `invariant` this many rows share one pass over the weights. A step may hold more.
-pub const BATCH_ROWS: usize = 16;
+pub const BATCH_ROWS: usize = 64;
 /// Under `invariant` a group runs up to this many tasks at once.
 pub const MAX_TASKS: usize = 128;
 
