@@ -54,6 +54,7 @@ fn main() {
 
         let mut run = launcher("run", options.ranks);
         run.args(["--model", &options.model, "--mode", &mode.key().replace('_', "-")]);
+        run.args(["--numerics", "reference"]);
         run.args(["--dtype", "float32", "--prompt", "Write a long story about a lighthouse."]);
         for (name, signal) in [("SIGTERM", libc::SIGTERM), ("SIGINT", libc::SIGINT)] {
             println!("  {name} while decoding, to exit: {:.3} s", time_to_end(&mut run, signal));

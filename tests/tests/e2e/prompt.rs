@@ -1,4 +1,4 @@
-//! `run --prompt` streams the text that the same task would hold.
+//! `run --prompt` streams the text that the same task would hold, under the same numerics.
 
 use std::fs;
 use std::path::Path;
@@ -15,6 +15,7 @@ fn assert_streams_the_task_text(model: &str, prompt: &str, tokens: usize) -> Str
 
     let launch = Launch::run_on_cpu(1).option("--model", model).option("--prompt", prompt);
     let launch = launch.option("--dtype", "float32").option("--max-new-tokens", tokens.to_string());
+    let launch = launch.option("--numerics", "reference");
     // A result is stripped as Python does it, which takes the four separator controls too.
     let is_space = |c: char| c.is_whitespace() || ('\x1c'..='\x1f').contains(&c);
     assert_eq!(launch.succeeds().trim_matches(is_space), text);
@@ -46,6 +47,7 @@ fn edit(path: &Path, change: impl FnOnce(&mut Value)) {
 fn answers(model: &Path) -> [String; 3] {
     const PROMPT: &str = "Name a long river.";
     let launch = Launch::run_on_cpu(1).option("--model", model).option("--prompt", PROMPT);
+    let launch = launch.option("--numerics", "reference");
     let printed = launch.args(["--max-new-tokens", "40", "--dtype", "float32"]).succeeds();
     let launch =
         Launch::new("serve").on_cpu(1).args(["--numerics", "reference", "--dtype", "float32"]);
@@ -84,6 +86,50 @@ fn only_a_crynux_task_runs_past_the_tokenizers_end_token() {
     let [printed, chat, task] = answers(model.path());
     assert_eq!([&*printed, &chat], [whole.split(&format!(" {word}")).next().unwrap().trim(); 2]);
     assert!(task.len() > printed.len(), "{task:?}");
+}
+
+/// The run's report, without its times, and its log.
+fn report(launch: Launch) -> (Value, String) {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let run = launch.option("--report", file.path()).arg("--digest").finish();
+    assert!(run.status.success(), "{}", run.stderr);
+    let report: Value = serde_json::from_slice(&fs::read(file.path()).unwrap()).unwrap();
+    (json!({"numerics": report["numerics"], "digest": report["logits_sha256"]}), run.stderr)
+}
+
+fn prompt(model: &Path, ranks: usize) -> Launch {
+    let launch = Launch::run_on_cpu(ranks).option("--model", model);
+    launch.args(["--prompt", "Name a river.", "--max-new-tokens", "8"])
+}
+
+#[test]
+fn a_prompt_defaults_to_invariant_and_a_task_to_reference() {
+    let model = Tiny::get().model("llama");
+    let (alone, _) = report(prompt(&model, 1));
+    assert_eq!(alone["numerics"], "invariant");
+    assert_eq!(report(prompt(&model, 3)).0, alone);
+    let (chosen, _) = report(prompt(&model, 1).env("CRYNUX_LAUNCH_NUMERICS", "reference"));
+    assert_eq!(chosen["numerics"], "reference");
+
+    let task = chat_task(model.to_str().unwrap(), "Name a river.", json!({"max_new_tokens": 8}));
+    let (task, _) = report(Launch::run_on_cpu(1).option("--task", "-").stdin(task.to_string()));
+    assert_eq!(task["numerics"], "reference");
+}
+
+#[test]
+fn a_models_own_beams_are_searched_only_under_reference() {
+    let model = Tiny::get().copy_of("llama");
+    let both = || {
+        let reference = prompt(model.path(), 1).option("--numerics", "reference");
+        (report(prompt(model.path(), 1)), report(reference))
+    };
+    let (plain, plain_reference) = both();
+    edit(&model.path().join("generation_config.json"), |config| config["num_beams"] = 3.into());
+    let (invariant, reference) = both();
+    assert_eq!(invariant.0, plain.0);
+    assert_ne!(reference.0, plain_reference.0);
+    let warns = |(_, log): (Value, String)| log.contains("beams, which only --numerics reference");
+    assert_eq!([plain, invariant, reference].map(warns), [false, true, false]);
 }
 
 #[test]

@@ -85,8 +85,9 @@ impl Rig {
         launch.option("--model", self.0.path())
     }
 
-    /// Has `run` stream twelve tokens.
+    /// Has `run` stream twelve tokens, under `reference` unless the launch has `--numerics`.
     pub fn streaming(&self, launch: Launch) -> Launch {
+        let launch = launch.env("CRYNUX_LAUNCH_NUMERICS", "reference");
         let launch = self.with_model(launch).option("--prompt", "w4 w5");
         launch.option("--max-new-tokens", "12").option("--report", self.path("report"))
     }

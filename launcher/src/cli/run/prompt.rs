@@ -5,6 +5,7 @@ use std::io::{self, Read};
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use crynux_protocol::plan::Numerics;
 
 use super::args::{Args, log_plan};
 use super::logits::enable_recording;
@@ -33,13 +34,16 @@ pub fn run(args: &Args, coordinator: &Coordinator, text: &str) -> Result<Finishe
             || llm::describe(name, FetchScope::Config, &shared.hub)?.1.description.vision.is_some(),
         "{name} reads only text; --image needs a vision model, such as {SMALL_VISION_MODEL}"
     );
-    let llm = Llm::open(name, dtype, &devices.machine, &shared.plan, &shared.hub)?;
+    let mut plan = shared.plan.clone();
+    plan.numerics.get_or_insert(Numerics::Invariant);
+    let llm = Llm::open(name, dtype, &devices.machine, &plan, &shared.hub)?;
     let (engine, trace) = Trace::start_engine(args, &devices)?;
     engine.preload(&llm.model);
 
     let params = SamplingParams {
         max_new_tokens: args.max_new_tokens.map(i128::from),
         seed: args.seed.unwrap_or(0).into(),
+        num_beams: num_beams(&llm)?,
         ..SamplingParams::default()
     };
     let mut prepared = llm.prepare_message(text, images, &params)?;
@@ -80,6 +84,20 @@ pub fn run(args: &Args, coordinator: &Coordinator, text: &str) -> Result<Finishe
     let (prompt, completion_tokens) =
         (prepared.job.prompt, completion.rows.iter().map(Vec::len).sum());
     Ok(FinishedTask { prompt_tokens: prompt.len(), completion_tokens, prompt, completion })
+}
+
+/// Overrides a model's default of beam search where the numerics have none, as `serve` does.
+fn num_beams(llm: &Llm) -> Result<Option<i128>> {
+    if llm.model.plan().numerics.matches_transformers() {
+        return Ok(None);
+    }
+    let asked: Option<i128> = llm.generation_defaults()?.resolve(None, "num_beams")?;
+    if let Some(beams @ 2..) = asked {
+        tracing::warn!(
+            "the model asks for {beams} beams, which only --numerics reference searches"
+        );
+    }
+    Ok(Some(1))
 }
 
 fn read_image(path: &Path) -> Result<ImageFile> {

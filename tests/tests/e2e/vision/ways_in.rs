@@ -51,6 +51,7 @@ fn only_a_task_ignores_the_orientation() {
         let report = folder.path().join("report.json");
         let launch = Launch::run_on_cpu(1).option("--model", &model).option("--prompt", QUESTION);
         let launch = launch.option("--image", write(name, &file(name))).option("--report", &report);
+        let launch = launch.option("--numerics", "reference");
         let text = launch.args(["--max-new-tokens", "12", "--digest"]).succeeds();
         let report: Value = serde_json::from_slice(&fs::read(report).unwrap()).unwrap();
         (text.trim().to_owned(), report["logits_sha256"].clone())
@@ -60,7 +61,7 @@ fn only_a_task_ignores_the_orientation() {
     assert_ne!(plain.0, turned.0);
     let piped = Launch::run_on_cpu(1).option("--model", &model).option("--prompt", QUESTION);
     let piped = piped.args(["--max-new-tokens", "12", "--image", "-"]).stdin(file("turned-6.png"));
-    assert_eq!(piped.succeeds().trim(), turned.0);
+    assert_eq!(piped.option("--numerics", "reference").succeeds().trim(), turned.0);
 
     let launch = Launch::new("serve").on_cpu(1).option("--numerics", "reference");
     let served = Served::start(launch.option("--model", &model));
