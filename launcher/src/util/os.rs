@@ -114,6 +114,15 @@ pub fn descriptor_limit() -> u64 {
     process::getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
 }
 
+/// Raises the soft limit on open files to `wanted`, or as near as the hard limit allows.
+pub fn raise_descriptor_limit(wanted: u64) {
+    let mut limit = process::getrlimit(Resource::Nofile);
+    if limit.current.is_some_and(|current| current < wanted) {
+        limit.current = Some(wanted.min(limit.maximum.unwrap_or(wanted)));
+        let _ = process::setrlimit(Resource::Nofile, limit);
+    }
+}
+
 /// The value of a line of `/proc/PID/status`, such as `State`.
 pub fn status_field(pid: Pid, name: &str) -> Option<String> {
     let status = std::fs::read_to_string(format!("/proc/{}/status", pid.as_raw_pid())).ok()?;

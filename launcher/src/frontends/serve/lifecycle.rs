@@ -15,9 +15,8 @@ use super::{crynux, openai};
 use crate::engine::{Engine, EngineDevices};
 use crate::ranks::cluster;
 use crate::ranks::supervisor::{HaltReason, Phase};
-use crate::util::process;
-use crate::util::units;
-use crate::web::http::{Access, Server};
+use crate::util::{os, process, units};
+use crate::web::http::{Access, Server, WANTED_DESCRIPTORS};
 use crate::web::status::{self, StatusTracker};
 
 /// How long the last responses and errors get to reach their clients.
@@ -36,7 +35,16 @@ pub fn serve(
     options.models.retain(|name| !name.is_empty() && seen.insert(name.clone()));
     anyhow::ensure!(!options.models.is_empty(), "--model names no model");
 
+    os::raise_descriptor_limit(WANTED_DESCRIPTORS);
     let server = Server::bind(address, access)?;
+    if server.work_limit() < options.limits.max_queue {
+        tracing::warn!(
+            "the limit on open files allows {} requests at once, and --max-queue is {}; raise \
+             `ulimit -Hn` to {WANTED_DESCRIPTORS}",
+            server.work_limit(),
+            options.limits.max_queue
+        );
+    }
     let (observer, devices) = (options.trace.start()?, open_devices()?);
     let machine = devices.machine.clone();
     let engine = Engine::start(devices, &options.engine);
@@ -45,7 +53,7 @@ pub fn serve(
         StatusTracker::new(&options.devices, &options.plan, Some(&machine), options.models.clone());
     tracker.watch(&engine);
     let state = Arc::new(ServerState {
-        queue: RequestQueue::new(options.limits.max_queue),
+        queue: RequestQueue::new(options.limits.max_queue, options.limits.max_body_bytes()),
         catalog: SetOnce::new(),
         limits: options.limits,
         models: options.models.clone(),

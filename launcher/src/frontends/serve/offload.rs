@@ -11,6 +11,8 @@ static TEXT_BYTES: Semaphore = Semaphore::const_new(2 * LARGE_BYTES);
 const LARGE_BYTES: usize = 512 << 10;
 /// Work up to this size never waits behind larger work.
 const SMALL_BYTES: usize = 16 << 10;
+/// Each piece of small work takes a thread, and a full queue may arrive at once.
+static SMALL_WORK: Semaphore = Semaphore::const_new(64);
 
 /// `json_bytes` is about the size of the text that the work reads or writes.
 pub async fn offload<T: Send + 'static>(
@@ -18,7 +20,7 @@ pub async fn offload<T: Send + 'static>(
     work: impl FnOnce() -> T + Send + 'static,
 ) -> Result<T, ApiError> {
     let permit = match json_bytes {
-        ..=SMALL_BYTES => None,
+        ..=SMALL_BYTES => SMALL_WORK.acquire().await.ok(),
         bytes => TEXT_BYTES.acquire_many(bytes.min(LARGE_BYTES) as u32).await.ok(),
     };
     let work = move || {

@@ -31,8 +31,8 @@ pub struct Limits {
         long,
         env = "CRYNUX_LAUNCH_MAX_QUEUE",
         value_name = "N",
-        default_value_t = 64,
-        value_parser = up_to(256)
+        default_value_t = 256,
+        value_parser = up_to(1024)
     )]
     pub max_queue: usize,
 
@@ -74,6 +74,12 @@ pub struct Limits {
         value_parser = crate::util::units::parse_seconds
     )]
     pub drain_timeout: Duration,
+}
+
+impl Limits {
+    pub(super) fn max_body_bytes(&self) -> usize {
+        self.max_body_mib << 20
+    }
 }
 
 fn up_to(max: u32) -> RangedU64ValueParser<usize> {

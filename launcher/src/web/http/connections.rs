@@ -5,9 +5,12 @@ use std::time::{Duration, Instant};
 
 use tokio::task::JoinHandle;
 
-const MAX_CONNECTIONS: u64 = 768;
+/// The share of these that may be active must hold the longest `--max-queue`.
+const MAX_CONNECTIONS: u64 = 2048;
 /// These are kept for ranks, model files and other machines.
 const RESERVED_DESCRIPTORS: u64 = 256;
+/// The limit on open files that allows every connection.
+pub const WANTED_DESCRIPTORS: u64 = MAX_CONNECTIONS + RESERVED_DESCRIPTORS;
 /// A client gets this long to begin its request before it can be evicted.
 const MIN_IDLE: Duration = Duration::from_millis(50);
 const BUSY_RETRY: Duration = Duration::from_millis(10);
@@ -111,6 +114,6 @@ mod tests {
     #[test]
     fn descriptors_are_left_for_the_ranks() {
         let limits = [128, 512, 600, 1024, 1 << 20, u64::MAX];
-        assert_eq!(limits.map(limit_for), [64, 256, 344, 768, 768, 768]);
+        assert_eq!(limits.map(limit_for), [64, 256, 344, 768, 2048, 2048]);
     }
 }

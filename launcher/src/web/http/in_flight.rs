@@ -20,8 +20,8 @@ use super::connections::{ConnectionActivity, InFlight};
 use super::read_ahead::read_ahead;
 
 /// A third of the connections is never taken by work, so a probe always finds one to replace.
-pub fn work_permits(connections: usize) -> Arc<Semaphore> {
-    Arc::new(Semaphore::new(connections * 2 / 3))
+pub fn work_limit(connections: usize) -> usize {
+    connections * 2 / 3
 }
 
 pub async fn track(

@@ -55,6 +55,18 @@ pub struct ApiKey([u8; 32]);
 
 impl KeyOptions {
     pub fn read(&self) -> Result<Option<ApiKey>, KeyError> {
+        self.read_with(ApiKey::parse)
+    }
+
+    /// The key itself, for a client to send.
+    pub fn read_text(&self) -> Result<Option<String>, KeyError> {
+        self.read_with(|text| ApiKey::parse(text).map(|_| text.trim().to_owned()))
+    }
+
+    fn read_with<T>(
+        &self,
+        parse: fn(&str) -> Result<T, InvalidKey>,
+    ) -> Result<Option<T>, KeyError> {
         let (text, origin) = match (&self.api_key, &self.api_key_file) {
             (Some(key), _) => {
                 (key.to_string_lossy().into_owned(), format!("--api-key or {KEY_VARIABLE}"))
@@ -66,7 +78,7 @@ impl KeyOptions {
             }
             (None, None) => return Ok(None),
         };
-        ApiKey::parse(&text).map(Some).map_err(|problem| KeyError::Unusable { origin, problem })
+        parse(&text).map(Some).map_err(|problem| KeyError::Unusable { origin, problem })
     }
 }
 

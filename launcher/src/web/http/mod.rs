@@ -13,5 +13,7 @@ mod tests;
 
 pub use access::{Access, AccessError, AccessOptions};
 pub use body_deadline::BodyDeadline;
+pub use connections::WANTED_DESCRIPTORS;
 pub use error::{ApiError, json};
+pub use key::KeyOptions;
 pub use server::{BindError, Running, Server};

@@ -21,7 +21,7 @@ use rustix::io::Errno;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::net::TcpStream;
 use tokio::runtime::Runtime;
-use tokio::sync::watch;
+use tokio::sync::{Semaphore, watch};
 
 use super::connections::{self, ConnectionActivity, Connections};
 use super::{Access, ApiError, access, in_flight};
@@ -78,6 +78,11 @@ impl Server {
         self.address
     }
 
+    /// The most requests for work that its connections allow at once.
+    pub fn work_limit(&self) -> usize {
+        in_flight::work_limit(self.connections)
+    }
+
     /// Handlers share one thread, so they must not block.
     pub fn spawn(self, router: Router) -> Running {
         let Self { listener, address, access, runtime, connections: limit } = self;
@@ -85,10 +90,11 @@ impl Server {
         if access.is_public_without_key(address) {
             tracing::warn!("with --no-api-key, anyone who can reach {address} may use it");
         }
+        let permits = Arc::new(Semaphore::new(in_flight::work_limit(limit)));
         let router = router
             .fallback(no_route)
             .method_not_allowed_fallback(wrong_method)
-            .layer(middleware::from_fn_with_state(in_flight::work_permits(limit), in_flight::track))
+            .layer(middleware::from_fn_with_state(permits, in_flight::track))
             .layer(middleware::from_fn_with_state(Arc::new(access), guard));
         let ((open, closed), (end, ended)) = (watch::channel(()), mpsc::channel());
         thread::spawn(move || {

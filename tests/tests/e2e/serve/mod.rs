@@ -4,6 +4,7 @@ mod answers;
 mod connections;
 mod keys;
 mod memory;
+mod queue;
 mod refusals;
 mod rig;
 mod routing;

@@ -9,6 +9,7 @@ use axum::http::header::{CONTENT_ENCODING, EXPECT};
 use futures_util::StreamExt;
 use tokio::time::timeout;
 
+use super::Permit;
 use crate::frontends::serve::Limits;
 use crate::util::text_file;
 use crate::web::http::{ApiError, BodyDeadline};
@@ -35,7 +36,7 @@ impl RequestBody {
         }
     }
 
-    pub async fn read(&mut self, limits: &Limits) -> Result<String, ApiError> {
+    pub async fn read(&mut self, limits: &Limits, permit: &Permit) -> Result<String, ApiError> {
         let refuse = |status, why: String| ApiError::new(status, "invalid_body", why);
         if self.is_compressed {
             let why = "Content-Encoding is not supported; send the body as it is";
@@ -43,12 +44,13 @@ impl RequestBody {
         }
         let (mut bytes, deadline) = (Vec::new(), BodyDeadline::from_now());
         loop {
-            if self.content_length.max(bytes.len() as u64) > (limits.max_body_mib as u64) << 20 {
+            if self.content_length.max(bytes.len() as u64) > limits.max_body_bytes() as u64 {
                 let why = format!("the body is over {} MiB (--max-body-mib)", limits.max_body_mib);
                 return Err(refuse(StatusCode::PAYLOAD_TOO_LARGE, why));
             }
             self.expects_continue = false;
             let Some(data) = deadline.wait_for(self.data.next()).await? else { break };
+            permit.reserve(data.len())?;
             bytes.extend_from_slice(&data);
         }
         // curl sends a file as it was saved, which on Windows may be with a byte-order mark.

@@ -24,7 +24,7 @@ pub async fn admit<T: Send + 'static>(
     let mut body = RequestBody::of(request);
     let admitted = async {
         let permit = state.queue.try_acquire()?;
-        let text = permit.unless_aborted(body.read(&state.limits)).await??;
+        let text = permit.unless_aborted(body.read(&state.limits, &permit)).await??;
         permit.unless_aborted(state.catalog.wait()).await?;
         let (state, bytes) = (state.clone(), text.len());
         // The work holds the permit, so that a client cannot pile up work by disconnecting.
