@@ -51,7 +51,7 @@ enum Command {
     /// Compare results with the stock Crynux worker's, and record a pass for node
     #[command(after_help = examples::VERIFY)]
     Verify(verify::Args),
-    /// Benchmark this machine
+    /// Benchmark this machine, or a running server
     #[command(subcommand, after_help = examples::BENCH)]
     Bench(bench::Command),
     /// Fetch a model into the cache

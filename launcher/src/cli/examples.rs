@@ -8,8 +8,8 @@ pub const FIRST_STEPS: &str = r#"Examples:
 pub const RUN: &str = r#"Examples:
   # Ask the small default model, on the GPUs or else the CPU
   crynux-launch run --prompt "What is the capital of France?"
-  # Get the same bytes on any number of GPUs
-  crynux-launch run --model Qwen/Qwen3-8B --numerics invariant --seed 7 --prompt "Name a bird."
+  # Get the same bytes as transformers
+  crynux-launch run --model Qwen/Qwen3-8B --numerics reference --seed 7 --prompt "Name a bird."
   # Run a Crynux task into results/0.json, or results/0.png and so on
   crynux-launch run --task task.json --output-dir results"#;
 
@@ -54,7 +54,16 @@ pub const VERIFY: &str = r#"Examples:
 pub const BENCH: &str = "Examples:
   crynux-launch bench decode --model Qwen/Qwen3-8B
   crynux-launch bench collectives
-  crynux-launch bench scaling --model Qwen/Qwen3-8B";
+  crynux-launch bench scaling --model Qwen/Qwen3-8B
+  crynux-launch bench serve --clients 64";
+
+pub const BENCH_SERVE: &str = "Examples:
+  # Against `crynux-launch serve` on this machine
+  crynux-launch bench serve --clients 64 --prompt-tokens 512 --new-tokens 256
+  # Long chats that share a system message
+  crynux-launch bench serve --clients 4 --turns 5 --prompt-tokens 8000 --system-tokens 2000
+  # Another server with OpenAI's API
+  crynux-launch bench serve --url http://gpu0:8080 --api-key-file key.txt --json";
 
 pub const BENCH_COLLECTIVES: &str = "Examples:
   crynux-launch bench collectives

@@ -5,6 +5,7 @@ use std::process::ExitCode;
 
 use crate::crynux::task::RunError;
 use crate::engine::EngineError;
+use crate::frontends::bench::ServeBenchError;
 use crate::frontends::exec::ExecError;
 use crate::ranks::cluster::{self, ClusterError};
 use crate::ranks::supervisor::HaltReason;
@@ -70,6 +71,13 @@ impl From<ExecError> for Failure {
 impl From<AccessError> for Failure {
     fn from(error: AccessError) -> Self {
         Self { code: USAGE, message: error.to_string() }
+    }
+}
+
+impl From<ServeBenchError> for Failure {
+    fn from(error: ServeBenchError) -> Self {
+        let code = if error.is_about_the_key() { USAGE } else { FAILED };
+        Self { code, message: error.to_string() }
     }
 }
 

@@ -17,6 +17,8 @@ use crate::ranks::cluster::{ClusterOptions, RankSetup};
 use crate::text::llm;
 
 pub const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
+/// Where `serve` listens, and `bench serve` looks for it.
+pub const DEFAULT_ADDRESS: &str = "127.0.0.1:8000";
 
 /// Everything that decides where and how a model runs.
 #[derive(clap::Args)]

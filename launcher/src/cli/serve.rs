@@ -4,7 +4,7 @@ use anyhow::Result;
 use crynux_protocol::plan::Numerics;
 
 use super::exit::Failure;
-use super::options::{DEFAULT_MODEL, DTypeChoice, SharedOptions};
+use super::options::{DEFAULT_ADDRESS, DEFAULT_MODEL, DTypeChoice, SharedOptions};
 use crate::devices::Replicas;
 use crate::engine::{EngineError, TraceOption};
 use crate::frontends::serve::{self, Limits, ServeOptions};
@@ -40,7 +40,7 @@ pub struct Args {
         long,
         env = "CRYNUX_LAUNCH_LISTEN",
         value_name = "ADDR",
-        default_value = "127.0.0.1:8000"
+        default_value = DEFAULT_ADDRESS
     )]
     listen: String,
 

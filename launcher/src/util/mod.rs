@@ -4,6 +4,7 @@ pub mod atomic_file;
 mod cache_dir;
 pub mod cancel;
 pub mod digests;
+pub mod http_client;
 pub mod os;
 pub mod process;
 pub mod python_json;

@@ -2,6 +2,7 @@
 
 mod bad_input;
 mod beams;
+mod bench_serve;
 mod chaos;
 mod chat_model;
 mod damaged_cache;

@@ -3,6 +3,7 @@
 mod collectives;
 mod decode;
 mod scaling;
+mod serve;
 
 use anyhow::Result;
 
@@ -21,6 +22,9 @@ pub enum Command {
     /// Show how throughput scales with the ranks in each mode, and where the time goes
     #[command(after_help = examples::BENCH_SCALING)]
     Scaling(scaling::Args),
+    /// Measure a running server's throughput and latency, with many clients and long chats
+    #[command(after_help = examples::BENCH_SERVE)]
+    Serve(serve::Args),
 }
 
 pub fn main(command: &Command) -> Result<()> {
@@ -28,6 +32,7 @@ pub fn main(command: &Command) -> Result<()> {
         Command::Decode(args) => decode::main(args),
         Command::Collectives(args) => collectives::main(args),
         Command::Scaling(args) => scaling::main(args),
+        Command::Serve(args) => serve::main(args),
     }
 }
 

@@ -1,10 +1,11 @@
-//! Measurements of this machine, through the engine that runs real tasks.
+//! Measurements of this machine, through the engine that runs real tasks, and of a running server.
 
 mod collectives;
 mod cost;
 mod decode;
 mod error;
 mod scaling;
+mod serve;
 mod shard;
 mod workload;
 
@@ -12,6 +13,7 @@ pub use collectives::{CollectiveSweep, CollectivesReport, collectives};
 pub use decode::{DecodeReport, decode};
 pub use error::BenchError;
 pub use scaling::{ScalingBenchmark, ScalingMode, ScalingReport};
+pub use serve::{ApiClient, ApiUrl, Load, ServeBenchError, ServeReport, serve};
 pub use shard::OmittedCollectives;
 pub use workload::Workload;
 

@@ -2,12 +2,10 @@
 
 use std::io::Read;
 use std::path::Path;
-use std::sync::Arc;
 use std::time::Duration;
 
 use serde::Deserialize;
 use ureq::http::{Method, Request, Response, Uri};
-use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body, Proxy, ProxyProtocol};
 
 use super::cache::FileNames;
@@ -15,6 +13,7 @@ use super::retry::{RequestError, RetryPolicy, transient};
 use super::revision::Revision;
 use super::settings::HubSettings;
 use super::{HubError, validate};
+use crate::util::http_client;
 
 const MAX_REDIRECTS: usize = 10;
 const LISTING_LIMIT: u64 = 64 << 20;
@@ -73,16 +72,8 @@ impl<'a> Client<'a> {
                 "the Hugging Face token contains spaces or non-ASCII characters",
             ));
         }
-        #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but builds quickly")]
-        let tls = TlsConfig::builder()
-            .root_certs(RootCerts::PlatformVerifier)
-            .unversioned_rustls_crypto_provider(Arc::new(rustls::crypto::ring::default_provider()));
         let timeout = Some(settings.timeout);
-        let config = Agent::config_builder()
-            .tls_config(tls.build())
-            .user_agent(concat!("crynux-launch/", env!("CARGO_PKG_VERSION")))
-            .accept_encoding("identity")
-            .http_status_as_error(false)
+        let config = http_client::config()
             // `request` follows redirects itself, to read each hop's headers and to choose its
             // proxy and token.
             .max_redirects(0)
