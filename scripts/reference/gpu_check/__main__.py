@@ -28,6 +28,7 @@ from reference.gpu_check import (
     sampling_speed,
     sanitizer,
     scaling,
+    serving,
     speed,
     transformers_5_19,
 )
@@ -51,6 +52,7 @@ _UNTIMED: dict[str, Callable[[Harness], None]] = {
 }
 # These need the whole card from their start.
 _ALONE: dict[str, Callable[[Harness], None]] = {
+    "serving": serving.run,
     "large": large.run,
     "images": images.run,
     "replays": replays.run,
@@ -83,7 +85,8 @@ def _arguments() -> argparse.Namespace:
         action="append",
         default=[],
         metavar="MODEL",
-        help="a name as in a verdict or a pattern, for modern, transformers-5.19, large and images",
+        help="a name as in a verdict or a pattern, for modern, transformers-5.19, large, images "
+        "and serving",
     )
     args = parser.parse_args()
     if unknown := [name for name in args.sections if name not in _SECTIONS]:
