@@ -83,6 +83,17 @@ impl Device {
         Ok(Tensor::f_from_slice(&values)?.f_to_device_(self.torch(), Kind::Int64, true, false)?)
     }
 
+    /// An uninitialised tensor that lasts long. On a card it is never cut from a cached block of
+    /// activations, whose rest it would strand: libtorch keeps each stream's blocks apart. The
+    /// device must be synchronised before it is dropped.
+    pub fn allocate_apart(&self, shape: &[i64], kind: Kind) -> Result<Tensor> {
+        let allocate = || Ok(Tensor::f_empty(shape, (kind, self.torch()))?);
+        let Some(stream) = self.stream() else { return allocate() };
+        torch::use_stream(torch::side_streams()?[0])?;
+        let tensor = allocate();
+        torch::use_stream(stream).and(tensor)
+    }
+
     pub fn synchronize(&self) -> Result<()> {
         self.stream().map_or(Ok(()), Stream::synchronize)
     }

@@ -19,8 +19,7 @@ struct OpenTask {
     /// Whether the context, and not the request, set the job's `max_new_tokens`.
     is_context_limited: bool,
     admitted: Option<Instant>,
-    /// Whether the task has been told what the prefix cache had of its prompt.
-    has_looked_up: bool,
+    cached_tokens: Option<usize>,
     token_times: Vec<Instant>,
 }
 
@@ -36,10 +35,10 @@ impl OutputProcessor {
             let _ = events.send(TaskEvent::Ended(Err(EngineError::QueueFull(MAX_TASKS))));
             return false;
         }
-        let (admitted, has_looked_up, token_times) = Default::default();
+        let (admitted, cached_tokens, token_times) = Default::default();
         self.0.insert(
             id,
-            OpenTask { events, is_context_limited, admitted, has_looked_up, token_times },
+            OpenTask { events, is_context_limited, admitted, cached_tokens, token_times },
         );
         true
     }
@@ -70,10 +69,10 @@ impl OutputProcessor {
         }
         let event = match update {
             // A task that resumes may find its own pages.
-            TaskUpdate::CachedTokens(_) if std::mem::replace(&mut task.has_looked_up, true) => {
-                return;
+            TaskUpdate::CachedTokens(_) if task.cached_tokens.is_some() => return,
+            TaskUpdate::CachedTokens(tokens) => {
+                TaskEvent::CachedTokens(*task.cached_tokens.insert(tokens))
             }
-            TaskUpdate::CachedTokens(tokens) => TaskEvent::CachedTokens(tokens),
             TaskUpdate::Logprobs(logprobs) => TaskEvent::Logprobs(logprobs),
             TaskUpdate::Tokens(tokens) => TaskEvent::Tokens(tokens),
             TaskUpdate::BeamStep | TaskUpdate::Preempted => return,
@@ -110,6 +109,7 @@ impl OpenTask {
             finish: Finish::Stop,
             logits_sha256: None,
             logits: Vec::new(),
+            cached_tokens: self.cached_tokens.unwrap_or(0),
             admitted: self.admitted.unwrap_or_else(Instant::now),
             token_times: std::mem::take(&mut self.token_times),
             status: Box::new(status),

@@ -50,6 +50,8 @@ pub struct Completion {
     pub logits_sha256: Option<[u8; 32]>,
     /// `[steps, rows, vocab]` in little-endian float32, if the job asked to keep them.
     pub logits: Vec<u8>,
+    /// How many of the prompt's tokens came from the prefix cache.
+    pub cached_tokens: usize,
     /// When its prefill went to the ranks.
     pub admitted: Instant,
     /// When each step's tokens, or each denoising step, first came back. There is at least one.

@@ -11,7 +11,7 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 pub use self::memory::MemoryParts;
-pub use self::numerics::{Batching, KvCache, Numerics, Transformers};
+pub use self::numerics::{KvCache, Numerics, Transformers};
 pub use self::paging::{Paging, PerPool, Pool, SLAB_PAGES};
 pub use self::shards::Shard;
 use crate::description::{DType, Description};
@@ -122,10 +122,6 @@ impl Plan {
 
     pub fn kv_cache(&self) -> KvCache {
         self.numerics.kv_cache()
-    }
-
-    pub fn batching(&self) -> Batching {
-        self.numerics.batching()
     }
 
     /// See [`Numerics::all_reduces`].

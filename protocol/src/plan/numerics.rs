@@ -1,4 +1,4 @@
-//! The two kinds of arithmetic, and what each means for caching, batching and splitting.
+//! The two kinds of arithmetic, and what each means for caching and splitting.
 //!
 //! The launcher asks these questions and does not match on [`Numerics`] itself.
 
@@ -37,27 +37,11 @@ pub enum KvCache {
     Paged,
 }
 
-/// Which tasks share a decode step.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Batching {
-    /// Each task has steps of its own, since a batch would change its results.
-    PerTask,
-    /// Tasks join and leave the batch between steps.
-    Continuous,
-}
-
 impl Numerics {
     pub fn kv_cache(self) -> KvCache {
         match self {
             Self::Reference => KvCache::Contiguous,
             Self::Invariant => KvCache::Paged,
-        }
-    }
-
-    pub fn batching(self) -> Batching {
-        match self {
-            Self::Reference => Batching::PerTask,
-            Self::Invariant => Batching::Continuous,
         }
     }
 

@@ -90,6 +90,10 @@ impl Tower {
         Ok(ImageFeatures { token_positions, embeddings, deepstack })
     }
 
+    pub fn release_activations(&self) -> Result<()> {
+        self.device.release_cached_memory()
+    }
+
     fn run(
         &self,
         group: &Group,

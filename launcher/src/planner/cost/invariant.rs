@@ -8,8 +8,7 @@ use super::allocator::{MEDIUM_SEGMENT, with_fragmentation};
 use super::{FLOAT32, INVARIANT_ROWS, RankShard};
 
 /// The most rows in a decode pass.
-const PASS_ROWS: u64 = 64;
-const _: () = assert!(BATCH_ROWS as u64 <= PASS_ROWS);
+const PASS_ROWS: u64 = BATCH_ROWS as u64;
 /// A card has a graph for each power of two, and one cannot use the blocks of a smaller one.
 const GRAPH_ROWS: u64 = 2 * PASS_ROWS - 1;
 /// Decode attention on a card cuts a row's keys into this many parts.

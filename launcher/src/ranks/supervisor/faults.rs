@@ -88,6 +88,7 @@ impl Supervisor {
             }
             (_, FailureKind::Configuration) => self.halt(HaltReason::Configuration(text)),
             (Activity::Step { number, .. }, FailureKind::OutOfMemory) => {
+                self.actions.push(Action::Warn(text.clone()));
                 self.report_task_fault(number, TaskFault::OutOfMemory, text);
                 self.interrupt();
                 self.incident = Some(Incident::Explained);

@@ -89,7 +89,7 @@ fn tasks_that_wait_and_are_replayed_keep_their_bytes() {
     for ranks in [1, 2] {
         let launch = invariant(ranks, 1).args(["--context", "128", "--log", "debug"]);
         let preempted = run_tasks_in(launch, &tasks, ranks, Mode::DeviceMap);
-        assert!(preempted.log.contains("it will be recomputed"), "{}", preempted.log);
+        assert!(preempted.log.contains("it will resume"), "{}", preempted.log);
         assert_eq!(preempted.outcomes, unlimited.outcomes, "{ranks} ranks");
     }
 }

@@ -70,5 +70,5 @@ fn new_slab(stage: &Stage, pool: Pool, most: usize) -> Result<Tensor> {
         ),
     };
     let shape = Vec::from_iter(shape.into_iter().map(|size| size as i64));
-    Ok(Tensor::f_empty(shape, (kind, stage.device.torch()))?)
+    stage.device.allocate_apart(&shape, kind)
 }

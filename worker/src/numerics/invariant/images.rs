@@ -39,6 +39,7 @@ impl PromptPictures {
         group: &Group,
         chunk: &Range<usize>,
     ) -> Result<PassImages<'_>> {
+        let kept = self.encoded.len();
         while let Some((index, positions)) = self.upcoming.pop_front_if(|(_, it)| it[0] < chunk.end)
         {
             if let Some(images) =
@@ -46,6 +47,10 @@ impl PromptPictures {
             {
                 self.encoded.push(tower.encode_picture(group, images, index, positions)?);
             }
+        }
+        if self.encoded.len() > kept {
+            // The plan has room for the tower's activations or for a chunk's, and not for both.
+            tower.release_activations()?;
         }
         Ok(PassImages { features: &self.encoded, first: chunk.start })
     }

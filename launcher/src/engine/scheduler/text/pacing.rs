@@ -29,7 +29,7 @@ impl Pacing {
     /// prompt's first chunk does. There are few lengths, since each has its kernels chosen once.
     pub fn chunk_beside_streams(&self, position: usize) -> usize {
         let unit = self.least_cost().next_multiple_of(PAGE_TOKENS);
-        let tokens = self.budget * self.break_even / (self.break_even + position);
+        let tokens = self.budget - self.budget * position / (self.break_even + position);
         (tokens / unit * unit).max(unit)
     }
 

@@ -32,6 +32,7 @@ pub struct Cuda {
     pub(super) table: SequenceTable,
     /// `[BATCH_ROWS, vocab]` floats on a rank that samples.
     sampler_scratch: Tensor,
+    longest_chunk: usize,
 }
 
 /// A whole decode step, sampling included.
@@ -61,6 +62,8 @@ impl Cuda {
     }
 
     fn capture(&self, stage: &Stage, group: &Group, rows: usize) -> Result<DecodeGraph> {
+        // A capture cannot take back what the allocator has cached.
+        stage.device.release_cached_memory()?;
         let kernels = self.pass(stage, rows, None);
         let capture = Capture::begin(self.graphs.values().next().map(|step| &step.graph))?;
         group.begin_capture();
@@ -89,6 +92,7 @@ impl Backend for Cuda {
                 (Kind::Float, stage.device.torch()),
             )?,
             graphs: BTreeMap::new(),
+            longest_chunk: 0,
             stream,
             programs: Programs::load(card, &stage.model, stage.kind)?,
             prefill_matmuls: PrefillMatmuls::new(stream)?,
@@ -110,6 +114,11 @@ impl Backend for Cuda {
     ) -> Result<Option<Tensor>> {
         let chunk = stage.device.upload(row.job.prompt[positions.clone()].iter().copied())?;
         let tokens = positions.len().next_multiple_of(PAGE_TOKENS);
+        if tokens > self.longest_chunk {
+            // The allocator would keep the shorter chunks' activations, which are now too small.
+            stage.device.release_cached_memory()?;
+            self.longest_chunk = tokens;
+        }
         self.table.write_chunk(row, positions)?;
         pass::run(stage, group, &self.pass(stage, tokens, Some(&chunk)), images)
     }
@@ -148,5 +157,6 @@ impl Backend for Cuda {
 
     fn end_generation(&mut self) {
         self.graphs.clear();
+        self.longest_chunk = 0;
     }
 }

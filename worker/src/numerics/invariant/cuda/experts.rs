@@ -37,7 +37,7 @@ impl CudaKernels<'_> {
         let weights = self.empty(Kind::Float, self.tokens, active + usize::from(has_shared))?;
         let [logits, chosen, routing_weights] = [logits, &experts, &weights].map(Address::of);
         let arguments: &[&dyn Argument] =
-            &[&logits, &(self.tokens as i32), &chosen, &routing_weights];
+            &[&self.batch(), &logits, &(self.tokens as i32), &chosen, &routing_weights];
         kernels.route.launch(
             self.stream,
             [self.tokens.div_ceil(WARPS), 1, 1],

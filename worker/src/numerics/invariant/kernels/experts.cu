@@ -5,6 +5,7 @@
 // reads another row, a pick's result depends neither on the other picks nor on its slot.
 #include "matmul.cuh"
 #include "prefill_matmul.cuh"
+#include "sequence.cuh"
 #include "tiled_matmul.cuh"
 
 constexpr int NONE = -1;
@@ -20,12 +21,13 @@ __device__ inline u32 ordered(float value) {
 
 // One warp per token. Of experts that tie, the first is taken. Whatever the logits, a token's
 // experts exist and differ.
-extern "C" __global__ void route(const Value* logits, int tokens, int* experts, float* weights) {
+extern "C" __global__ void route(Batch batch, const Value* logits, int tokens, int* experts, float* weights) {
     launch_dependents();
     await_inputs();
     const int token = (blockIdx.x * blockDim.x + threadIdx.x) / 32, lane = threadIdx.x % 32;
     if (token >= tokens) return;
-    logits += (size_t)token * (EXPERTS + SHARED_EXPERT);
+    // Padding takes the first token's experts, so that no more weights are read for it.
+    logits += (size_t)(batch.is_padding(token) ? 0 : token) * (EXPERTS + SHARED_EXPERT);
 
     float scores[PER_LANE], largest = -INFINITE;
     u32 keys[PER_LANE];
