@@ -63,6 +63,8 @@ struct TaskStats {
     /// The replica that finished the task.
     replica: usize,
     prompt_tokens: usize,
+    /// How many of the prompt's tokens came from the prefix cache.
+    cached_tokens: usize,
     completion_tokens: usize,
     prefill_ms: f64,
     decode_tokens_per_s: Option<f64>,
@@ -101,6 +103,7 @@ impl TaskStats {
         Self {
             replica: completion.status.replica,
             prompt_tokens,
+            cached_tokens: completion.cached_tokens,
             completion_tokens,
             prefill_ms: completion.prefill_ms(),
             decode_tokens_per_s: completion.decode_tokens_per_s().filter(|_| images.is_none()),
