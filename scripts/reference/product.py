@@ -3,7 +3,7 @@
 import importlib.util
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -52,6 +52,7 @@ class Product:
         timeout: float,
         memory: RankMemory | None = None,
         devices: int | None = None,
+        meanwhile: Callable[[Process], None] = lambda _: None,
     ) -> Launch:
         """Runs the tasks in one launch. `mode` is spelled as in a report, which must confirm it.
 
@@ -70,7 +71,13 @@ class Product:
         elif ranks > 1:
             arguments.append("--share-gpu")
         process = self.start(arguments, log)
-        wait([process], timeout, lambda: memory.sample(process.child.pid) if memory else None)
+
+        def watch() -> None:
+            if memory:
+                memory.sample(process.child.pid)
+            meanwhile(process)
+
+        wait([process], timeout, watch)
 
         # The bits would be right, and the kernels unchecked.
         if "without fused kernels" in process.stderr():

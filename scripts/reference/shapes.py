@@ -168,10 +168,20 @@ _SMALL = tiny(
     max_position_embeddings=2048,
 )
 
+# Qwen3-8B's attention, in a model that is quick to write and to load.
+REAL_HEADS = "real-heads"
+_REAL_HEADS = _QWEN3_8B | {
+    "vocab_size": 320,
+    "hidden_size": 256,
+    "intermediate_size": 512,
+    "num_hidden_layers": 2,
+}
+
 SHAPES = {
     **TINY,
     SMALL: Shape(_SMALL),
     QWEN3_8B: Shape(_QWEN3_8B),
     QWEN3_1_7B: Shape(_QWEN3_1_7B),
     HYBRID_LAYERS: Shape(_HYBRID_LAYERS),
+    REAL_HEADS: Shape(_REAL_HEADS),
 }

@@ -12,6 +12,7 @@ from pathlib import Path
 from reference.gpu_check import (
     accuracy,
     budget,
+    caching,
     doctor,
     families,
     faults,
@@ -53,6 +54,7 @@ _UNTIMED: dict[str, Callable[[Harness], None]] = {
 }
 # These need the whole card from their start.
 _ALONE: dict[str, Callable[[Harness], None]] = {
+    "caching": caching.run,
     "serving": serving.run,
     "large": large.run,
     "images": images.run,
@@ -88,7 +90,7 @@ def _arguments() -> argparse.Namespace:
         default=[],
         metavar="MODEL",
         help="a name as in a verdict or a pattern, for modern, transformers-5.19, large, images, "
-        "budget and serving",
+        "budget, caching and serving",
     )
     args = parser.parse_args()
     if unknown := [name for name in args.sections if name not in _SECTIONS]:

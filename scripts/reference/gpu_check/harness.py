@@ -117,9 +117,12 @@ class Harness:
 
 
 def same_outcomes(actual: Outcomes, expected: Outcomes) -> str:
-    """Compares every task of `actual` with the same task in `expected`."""
-    outcomes = actual.result()
-    by_task = {outcome["task"]: outcome for outcome in expected.result()}
+    return compare_outcomes(actual.result(), expected.result())
+
+
+def compare_outcomes(outcomes: list[Json], expected: list[Json]) -> str:
+    """Compares every task of `outcomes` with the same task in `expected`."""
+    by_task = {outcome["task"]: outcome for outcome in expected}
     differences = []
     for outcome in outcomes:
         keys = [key for key in _COMPARED if outcome[key] != by_task[outcome["task"]][key]]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from reference.files import read_json, write_json
 from reference.processes import module, run
-from reference.shapes import HYBRID_LAYERS, QWEN3_1_7B, QWEN3_8B, SHAPES, SMALL, TINY
+from reference.shapes import HYBRID_LAYERS, QWEN3_1_7B, QWEN3_8B, REAL_HEADS, SHAPES, SMALL, TINY
 
 _FEW_LAYERS = 3
 _END_TOKEN_KEYS = {
@@ -44,6 +44,13 @@ class Models:
     def small(self) -> Path:
         return self._make(SMALL, [SMALL]) / SMALL
 
+    def real_heads(self) -> Path:
+        return self._make(REAL_HEADS, [REAL_HEADS]) / REAL_HEADS
+
+    def with_tasks(self, maker: str) -> Path:
+        """The folder that `reference.modern` or `reference.vision` fills."""
+        return self._make(maker, ["--tasks-only"], f"reference.{maker}")
+
     def whole(self) -> Path:
         """With every layer, and on disk: the kernel must not be writing it out during timings."""
         model = self.real(SHAPES[self.shape].config["num_hidden_layers"], "cpu")
@@ -52,11 +59,13 @@ class Models:
                 os.fsync(file.fileno())
         return model
 
-    def _make(self, name: str, arguments: Sequence[str]) -> Path:
+    def _make(
+        self, name: str, arguments: Sequence[str], maker: str = "reference.checkpoint"
+    ) -> Path:
         folder = self._scratch / name
         with self._locks.setdefault(name, threading.Lock()):
             if name not in self._made:
-                command = module("reference.checkpoint", folder, *arguments)
+                command = module(maker, folder, *arguments)
                 run(command, self._logs / f"models-{name}", self._timeout)
                 self._made.add(name)
         return folder

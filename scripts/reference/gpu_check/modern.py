@@ -51,10 +51,8 @@ def _check_real_widths(harness: Harness) -> None:
 
 def _tasks(harness: Harness, maker: str) -> dict[str, list[list[Path]]]:
     """By model, its tasks for one rank and those that transformers can run tensor parallel."""
-    folder, log = harness.scratch / maker, harness.logs / f"models-{maker}"
     try:
-        command = processes.module(f"reference.{maker}", folder, "--tasks-only")
-        processes.run(command, log, harness.timeout)
+        folder = harness.models.with_tasks(maker)
     except processes.ProcessError as error:
         harness.fail(f"modern: making the {maker} models", error)
         return {}

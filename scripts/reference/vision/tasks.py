@@ -11,9 +11,9 @@ from reference.shapes import Json
 from reference.tasks import DTYPES, FILTERS, task, write_tasks
 
 
-def image(width: int, height: int) -> Json:
+def image(width: int, height: int, seed: int = 0) -> Json:
     """Noise, in which no patch can stand in for another."""
-    pixels = random.Random(width).randbytes(3 * width * height)
+    pixels = random.Random(width + seed).randbytes(3 * width * height)
     file = io.BytesIO()
     Image.frombytes("RGB", (width, height), pixels).save(file, "PNG")
     return {"type": "image", "base64": base64.b64encode(file.getvalue()).decode()}
