@@ -15,7 +15,7 @@ use crate::{Mode, Process, rank_program};
 pub struct CpuGroup {
     pub engine: Engine,
     machine: Machine,
-    plan: PlanOptions,
+    mode: ModeChoice,
 }
 
 impl CpuGroup {
@@ -32,13 +32,12 @@ impl CpuGroup {
             Mode::DeviceMap => ModeChoice::DeviceMap,
             Mode::TensorParallel => ModeChoice::TensorParallel,
         };
-        let plan = PlanOptions { mode, ..Default::default() };
         let options = EngineOptions {
             step_timeout,
             max_restarts: u32::MAX,
             rank_program: rank_program().into(),
         };
-        Self { engine: Engine::start(machine.clone(), &options), machine, plan }
+        Self { engine: Engine::start(machine.clone(), &options), machine, mode }
     }
 
     /// In float32 under `reference`, on every rank.
@@ -47,7 +46,12 @@ impl CpuGroup {
     }
 
     pub fn open_as(&self, model: &str, dtype: DType, numerics: Numerics) -> Llm {
-        let plan = PlanOptions { numerics: Some(numerics), ..self.plan.clone() };
+        self.open_with(model, dtype, PlanOptions { numerics: Some(numerics), ..Default::default() })
+    }
+
+    /// The mode is the group's, whatever `plan` says.
+    pub fn open_with(&self, model: &str, dtype: DType, plan: PlanOptions) -> Llm {
+        let plan = PlanOptions { mode: self.mode, ..plan };
         let llm = Llm::open(model, Some(dtype), &self.machine, &plan, &HubOptions::default());
         let llm = llm.unwrap_or_else(|error| panic!("{model}: {error}"));
         assert_eq!(llm.model.plan().world_size(), self.machine.slots.len());

@@ -2,6 +2,7 @@
 
 mod accuracy;
 mod bench;
+mod caching;
 mod families;
 mod golden;
 mod logits;

@@ -1,0 +1,133 @@
+//! Runs jobs together on real ranks, and keeps all that a client could see of them.
+
+use std::path::Path;
+use std::time::Duration;
+
+use crynux_launch::engine::{Finish, Request, Task, TaskEvent};
+use crynux_launch::planner::PlanOptions;
+use crynux_launch::text::llm::Llm;
+use crynux_protocol::description::DType;
+use crynux_protocol::job::{Job, Token};
+use crynux_protocol::plan::Numerics;
+use crynux_protocol::step::Logprobs;
+use crynux_tests::{CpuGroup, Mode};
+
+#[derive(Debug, PartialEq)]
+pub struct Answer {
+    pub rows: Vec<Vec<Token>>,
+    pub finish: Finish,
+    streamed: Vec<Vec<Token>>,
+    logprobs: Vec<Vec<Logprobs>>,
+    digest: [u8; 32],
+}
+
+/// Jobs, and what each gives alone on one rank, in one chunk and without a prefix cache.
+pub struct Expected {
+    pub jobs: Vec<Job>,
+    pub answers: Vec<Answer>,
+}
+
+/// A model that a group has loaded, with an empty cache.
+pub struct Rig<'a> {
+    group: &'a CpuGroup,
+    pub llm: Llm,
+    /// For failure messages.
+    pub name: String,
+}
+
+pub fn group(ranks: usize, mode: Mode) -> CpuGroup {
+    CpuGroup::start(ranks, mode, Duration::from_secs(300))
+}
+
+impl<'a> Rig<'a> {
+    pub fn new(group: &'a CpuGroup, model: &Path, plan: PlanOptions) -> Self {
+        let plan = PlanOptions { numerics: Some(Numerics::Invariant), context: Some(512), ..plan };
+        let llm = group.open_with(model.to_str().unwrap(), DType::BFloat16, plan);
+        group.engine.submit(&llm.model, Job::greedy(vec![0], 1)).unwrap().wait().unwrap();
+        let plan = llm.model.plan();
+        let name = format!("{}, {:?} on {}", model.display(), plan.mode, plan.world_size());
+        Self { group, llm, name }
+    }
+
+    pub fn cold(group: &'a CpuGroup, model: &Path) -> Self {
+        let chunk_tokens = Some(512);
+        let plan = PlanOptions { no_prefix_cache: true, chunk_tokens, ..Default::default() };
+        Self::new(group, model, plan)
+    }
+
+    /// Call it on a [cold](Self::cold) rig.
+    pub fn expect(&self, jobs: Vec<Job>) -> Expected {
+        let alone = |job: &Job| {
+            let (answer, cached) = read(self.submit(job.clone().into()));
+            assert_eq!(cached, 0, "{}", self.name);
+            answer
+        };
+        Expected { answers: jobs.iter().map(alone).collect(), jobs }
+    }
+
+    /// Runs the jobs together, and compares their answers. Returns each one's cached tokens.
+    #[track_caller]
+    pub fn check(&self, expected: &Expected) -> Vec<usize> {
+        self.check_requests(expected.jobs.iter().cloned().map(Request::from).collect(), expected)
+    }
+
+    /// The same, and the last rank is killed when the last job has so many tokens.
+    #[track_caller]
+    pub fn check_with_a_kill(&self, expected: &Expected, after_tokens: usize) {
+        let (victim, restarts) = (self.group.ranks().pop().unwrap(), self.group.status().restarts);
+        let mut requests = Vec::from_iter(expected.jobs.iter().cloned().map(Request::from));
+        let mut tokens = 0;
+        // This runs on the engine's thread, so no further step is sent before the signal is.
+        requests.last_mut().unwrap().stop_condition = Some(Box::new(move |_| {
+            tokens += 1;
+            if tokens == after_tokens {
+                victim.signal(libc::SIGKILL);
+            }
+            false
+        }));
+        self.check_requests(requests, expected);
+        assert_eq!(self.group.status().restarts, restarts + 1, "{}", self.name);
+    }
+
+    pub fn preemptions(&self) -> u64 {
+        self.group.status().preemptions
+    }
+
+    #[track_caller]
+    fn check_requests(&self, requests: Vec<Request>, expected: &Expected) -> Vec<usize> {
+        // No task gets far before the last is queued, however slow this thread is.
+        let ranks = self.group.ranks();
+        ranks.iter().for_each(|rank| rank.freeze());
+        let tasks = Vec::from_iter(requests.into_iter().map(|request| self.submit(request)));
+        ranks.iter().for_each(|rank| rank.signal(libc::SIGCONT));
+
+        let (answers, hits): (Vec<_>, Vec<_>) = tasks.into_iter().map(read).unzip();
+        for (index, (answer, cold)) in answers.iter().zip(&expected.answers).enumerate() {
+            assert_eq!(answer, cold, "job {index} of {}, with hits of {hits:?}", self.name);
+        }
+        hits
+    }
+
+    fn submit(&self, request: Request) -> Task {
+        self.group.engine.submit(&self.llm.model, request).unwrap()
+    }
+}
+
+/// Also returns the task's cached tokens.
+fn read(mut task: Task) -> (Answer, usize) {
+    let (mut streamed, mut logprobs) = (Vec::new(), Vec::new());
+    loop {
+        match task.next_event() {
+            TaskEvent::Tokens(tokens) => streamed.push(tokens),
+            TaskEvent::Logprobs(step) => logprobs.push(step),
+            TaskEvent::CachedTokens(_) | TaskEvent::Denoised(_) => {}
+            TaskEvent::Ended(outcome) => {
+                let completion = outcome.unwrap();
+                let (rows, finish) = (completion.rows, completion.finish);
+                let digest = completion.logits_sha256.unwrap();
+                let answer = Answer { rows, finish, streamed, logprobs, digest };
+                return (answer, completion.cached_tokens);
+            }
+        }
+    }
+}
