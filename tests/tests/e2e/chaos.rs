@@ -10,6 +10,7 @@ fn faults_of_every_kind_at_every_moment_change_no_byte() {
     let chaos = Launch::of(env!("CARGO_BIN_EXE_chaos")).env("CRYNUX_TESTS_PREBUILT", "1");
     let chaos = chaos.option("--faults", "16");
     let report = chaos.option("--step-timeout", "8").arg("--verbose").succeeds();
+    assert_eq!(report.matches(" cached tokens, ").count(), 2, "{report}");
 
     let table = report.lines().skip_while(|line| !line.starts_with("Rounds")).skip(1).take(5);
     let counts = |line: &str| line.split_whitespace().skip(1).map(|n| n.parse().unwrap()).collect();

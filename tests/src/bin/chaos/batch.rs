@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::thread::{self, JoinHandle};
 
-use crynux_launch::engine::{Engine, Model, Task, TaskEvent};
+use crynux_launch::engine::{Engine, Model, Request, Task, TaskEvent};
 use crynux_protocol::job::{Job, SamplingFilters, Token};
 use crynux_tests::Random;
 
@@ -20,25 +20,51 @@ pub struct Answer {
     digest: [u8; 32],
 }
 
-pub struct Batch(Vec<(Arc<AtomicUsize>, JoinHandle<Answer>)>);
+pub struct Batch(Vec<(Arc<AtomicUsize>, JoinHandle<Finished>)>);
+
+pub struct Finished {
+    pub answer: Answer,
+    pub cached_tokens: usize,
+}
 
 /// Two greedy and two sampled. The first has a long prompt, so that a fault can land in its prefill.
-pub fn jobs(random: &mut Random) -> Vec<Job> {
-    let draw = SamplingFilters { temperature: Some(1.2), top_p: Some(0.9), ..Default::default() };
-    let job = |(length, rows, draw)| {
-        let prompt = (0..length).map(|_| random.below(VOCAB) as Token).collect();
-        let greedy = Job::greedy(prompt, NEW_TOKENS);
-        let mut job = Job { rows, seed: random.word() >> 32, digest: true, ..greedy };
-        job.sampling.draw = draw;
-        job
+pub fn unrelated_jobs(random: &mut Random) -> Vec<Job> {
+    let shapes = [(400, 1, false), (30, 2, true), (7, 1, false), (19, 1, true)];
+    shapes.map(|(length, rows, samples)| job(tokens(random, length), rows, samples, random)).into()
+}
+
+/// The same, with prompts that start alike. The first three fill eight pages, and each needs
+/// another before it ends.
+pub fn jobs_with_shared_prefixes(random: &mut Random) -> Vec<Job> {
+    let prefix = tokens(random, 320);
+    let shapes = [(320, 50, 1, false), (320, 55, 1, true), (320, 60, 1, false), (256, 50, 2, true)];
+    let job = |(shared, own, rows, samples)| {
+        job([&prefix[..shared], &tokens(random, own)].concat(), rows, samples, random)
     };
-    [(400, 1, None), (30, 2, Some(draw)), (7, 1, None), (19, 1, Some(draw))].map(job).into()
+    shapes.map(job).into()
+}
+
+fn tokens(random: &mut Random, count: usize) -> Vec<Token> {
+    (0..count).map(|_| random.below(VOCAB) as Token).collect()
+}
+
+fn job(prompt: Vec<Token>, rows: usize, samples: bool, random: &mut Random) -> Job {
+    let draw = SamplingFilters { temperature: Some(1.2), top_p: Some(0.9), ..Default::default() };
+    let greedy = Job::greedy(prompt, NEW_TOKENS);
+    let mut job = Job { rows, seed: random.word() >> 32, digest: true, ..greedy };
+    job.sampling.draw = samples.then_some(draw);
+    job
 }
 
 impl Batch {
+    /// Each batch has its own salt, so that it has a prefill for a fault to land in, and evicts
+    /// what the last one cached.
     pub fn submit(engine: &Engine, model: &Arc<Model>, jobs: &[Job]) -> Self {
+        static BATCHES: AtomicUsize = AtomicUsize::new(0);
+        let salt = BATCHES.fetch_add(1, SeqCst).to_string();
         let start = |job: &Job| {
-            let task = engine.submit(model, job.clone()).unwrap();
+            let request = Request { cache_salt: Some(salt.clone()), ..job.clone().into() };
+            let task = engine.submit(model, request).unwrap();
             let steps = Arc::new(AtomicUsize::new(0));
             (steps.clone(), thread::spawn(move || read(task, &steps)))
         };
@@ -58,12 +84,12 @@ impl Batch {
         self.0.iter().all(|(_, reader)| reader.is_finished())
     }
 
-    pub fn answers(self) -> Vec<Answer> {
+    pub fn finish(self) -> Vec<Finished> {
         self.0.into_iter().map(|(_, reader)| reader.join().expect("every task succeeds")).collect()
     }
 }
 
-fn read(mut task: Task, steps: &AtomicUsize) -> Answer {
+fn read(mut task: Task, steps: &AtomicUsize) -> Finished {
     let mut streamed = Vec::new();
     loop {
         match task.next_event() {
@@ -74,7 +100,8 @@ fn read(mut task: Task, steps: &AtomicUsize) -> Answer {
                 let completion = outcome.unwrap_or_else(|error| panic!("a task failed: {error}"));
                 let digest = completion.logits_sha256.expect("a digest was asked for");
                 assert_eq!(streamed.len(), NEW_TOKENS);
-                return Answer { streamed, rows: completion.rows, digest };
+                let answer = Answer { streamed, rows: completion.rows, digest };
+                return Finished { answer, cached_tokens: completion.cached_tokens };
             }
         }
         steps.fetch_add(1, SeqCst);

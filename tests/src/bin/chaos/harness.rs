@@ -3,9 +3,14 @@
 use std::path::Path;
 use std::time::{Duration, Instant};
 
+use crynux_launch::engine::Status;
+use crynux_launch::planner::PlanOptions;
 use crynux_launch::ranks::supervisor::Phase;
 use crynux_launch::text::llm::Llm;
+use crynux_protocol::description::DType;
 use crynux_protocol::job::Job;
+use crynux_protocol::plan::Numerics;
+use crynux_protocol::step::PAGE_TOKENS;
 use crynux_tests::{CpuGroup, Mode, Process, Random, holds_within};
 
 use crate::batch::{self, Answer, Batch};
@@ -13,6 +18,13 @@ use crate::leaks::Leaks;
 
 /// Far above any real wait: it only turns a hang into a failure.
 const DEADLINE: Duration = Duration::from_secs(300);
+
+#[derive(Clone, Copy)]
+pub struct Group {
+    pub mode: Mode,
+    pub ranks: usize,
+    pub numerics: Numerics,
+}
 
 pub struct Harness {
     pub group: CpuGroup,
@@ -26,23 +38,33 @@ pub struct Harness {
     leaks: Leaks,
     spared: Option<usize>,
     tasks: usize,
+    cached_tokens: usize,
 }
 
 impl Harness {
     pub fn start(
         folder: &Path,
-        mode: Mode,
-        ranks: usize,
+        Group { mode, ranks, numerics }: Group,
         step_timeout: Duration,
         mut random: Random,
     ) -> Self {
         let group = CpuGroup::start(ranks, mode, step_timeout);
-        let models = [(); 2].map(|()| group.open(&folder.to_string_lossy()));
-        let jobs = batch::jobs(&mut random);
-        let alone = |job: &Job| {
-            Batch::submit(&group.engine, &models[0].model, std::slice::from_ref(job)).answers()
+        let open = |plan| group.open_with(&folder.to_string_lossy(), DType::Float32, plan);
+        let plain = PlanOptions { numerics: Some(numerics), ..Default::default() };
+        let (plan, jobs) = match numerics {
+            Numerics::Reference => (plain.clone(), batch::unrelated_jobs(&mut random)),
+            Numerics::Invariant => {
+                let (chunk_tokens, cache_tokens) = (Some(PAGE_TOKENS), Some(8 * PAGE_TOKENS));
+                let tight = PlanOptions { chunk_tokens, cache_tokens, ..plain.clone() };
+                (tight, batch::jobs_with_shared_prefixes(&mut random))
+            }
         };
-        let quiet = jobs.iter().flat_map(alone).collect();
+        let models = [(); 2].map(|()| open(plan.clone()));
+        let uncached = open(PlanOptions { no_prefix_cache: true, ..plain });
+        let alone = |job: &Job| {
+            Batch::submit(&group.engine, &uncached.model, std::slice::from_ref(job)).finish()
+        };
+        let quiet = jobs.iter().flat_map(alone).map(|task| task.answer).collect();
         let mut harness = Self {
             group,
             random,
@@ -53,7 +75,10 @@ impl Harness {
             leaks: Leaks::default(),
             spared: None,
             tasks: 0,
+            cached_tokens: 0,
         };
+        // The load must not count as part of the prefill.
+        harness.check(harness.submit());
         let (submitted, batch) = (Instant::now(), harness.submit());
         harness.wait_until("the first token", || batch.has_tokens());
         harness.prefill_time = submitted.elapsed();
@@ -95,7 +120,10 @@ impl Harness {
     /// Waits for a batch, and compares it with the quiet run.
     pub fn check(&mut self, batch: Batch) {
         self.wait_until("the tasks to end", || batch.has_ended());
-        assert_eq!(batch.answers(), self.quiet, "the bytes differ from the quiet run's");
+        let finished = batch.finish();
+        self.cached_tokens += finished.iter().map(|task| task.cached_tokens).sum::<usize>();
+        let answers = Vec::from_iter(finished.into_iter().map(|task| task.answer));
+        assert_eq!(answers, self.quiet, "the bytes differ from the quiet run's");
         assert_eq!(self.group.status().phase, Phase::Serving);
         self.tasks += self.jobs.len();
     }
@@ -108,8 +136,14 @@ impl Harness {
     pub fn finish(mut self) -> String {
         self.check(self.submit());
         self.check_leaks();
-        let restarts = self.group.status().restarts;
-        format!("{restarts} restarts, {} tasks equal to the quiet run\n{}", self.tasks, self.leaks)
+        let Status { restarts, preemptions, cache, .. } = self.group.status();
+        let Self { tasks, cached_tokens, leaks, .. } = self;
+        let mut summary = format!("{restarts} restarts, {tasks} tasks equal to the quiet run");
+        if cache.is_some() {
+            summary += &format!(", {cached_tokens} cached tokens, {preemptions} preemptions");
+            assert!(cached_tokens > 0 && preemptions > 0, "the cache was not exercised: {summary}");
+        }
+        format!("{summary}\n{leaks}")
     }
 
     fn processes(&self) -> Vec<Process> {

@@ -14,17 +14,18 @@ mod model;
 use std::time::{Duration, Instant};
 
 use clap::Parser;
+use crynux_protocol::plan::Numerics;
 use crynux_tests::{Mode, Random};
 
 use counts::FaultCounts;
 use faults::{Kind, Moment};
-use harness::Harness;
+use harness::{Group, Harness};
 
-const GROUPS: [(Mode, usize); 4] = [
-    (Mode::TensorParallel, 2),
-    (Mode::DeviceMap, 3),
-    (Mode::TensorParallel, 3),
-    (Mode::DeviceMap, 2),
+const GROUPS: [Group; 4] = [
+    Group { mode: Mode::TensorParallel, ranks: 2, numerics: Numerics::Reference },
+    Group { mode: Mode::DeviceMap, ranks: 3, numerics: Numerics::Reference },
+    Group { mode: Mode::TensorParallel, ranks: 3, numerics: Numerics::Invariant },
+    Group { mode: Mode::DeviceMap, ranks: 2, numerics: Numerics::Invariant },
 ];
 
 /// Kills and stops CPU ranks, and checks that every task keeps its bytes.
@@ -63,8 +64,8 @@ fn main() {
 
     let mut counts = FaultCounts::default();
     let step_timeout = Duration::from_secs(options.step_timeout.unsigned_abs());
-    for (index, (mode, ranks)) in GROUPS.into_iter().enumerate() {
-        let mut harness = Harness::start(folder.path(), mode, ranks, step_timeout, random.fork());
+    for (index, group @ Group { mode, ranks, numerics }) in GROUPS.into_iter().enumerate() {
+        let mut harness = Harness::start(folder.path(), group, step_timeout, random.fork());
         let (start, goal) = (counts.faults(), options.faults * (index + 1) / GROUPS.len());
         while let Some((&moment, &kind)) = (counts.faults() < goal).then(|| rounds.next()).flatten()
         {
@@ -75,7 +76,7 @@ fn main() {
             tracing::info!("{ranks} ranks, {mode:?}: {kind:?} at {moment:?}");
             faults::inject(&mut harness, moment, kind, &mut counts);
         }
-        println!("{}, {ranks} ranks: {}", mode.key(), harness.finish());
+        println!("{}, {ranks} ranks, {numerics:?}: {}", mode.key(), harness.finish());
     }
     println!("\n{counts}\nseed {}, {:.0?}", options.seed, started.elapsed());
 }
