@@ -33,6 +33,17 @@ fn chats_have_the_lengths_that_were_asked_for() {
 }
 
 #[test]
+fn later_turns_report_the_tokens_that_were_cached() {
+    let load = "--clients 2 --chats 3 --turns 2 --prompt-tokens 230 --new-tokens 4";
+    let cached = |launch| {
+        let report = bench(&Served::start(launch).url, load).json();
+        ["first_turns", "later_turns"].map(|turns| report[turns]["cached_tokens"].as_u64())
+    };
+    assert_eq!(cached(serve()), [Some(0), Some(3 * 192)]);
+    assert_eq!(cached(serve().arg("--no-prefix-cache")), [Some(0), Some(0)]);
+}
+
+#[test]
 fn the_key_is_taken_as_serve_takes_it() {
     const KEY: &str = "the-right-key";
     let served = Served::start(serve().option("--api-key", KEY));

@@ -3,4 +3,4 @@
 mod collectives;
 mod replicas;
 mod study;
-mod trace;
+pub mod trace;

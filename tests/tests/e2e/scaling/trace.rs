@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use crate::stand_ins::wait_until;
 
 /// The slices on one rank's track.
-fn slices(trace: &Path, rank: usize) -> Vec<Value> {
+pub fn slices(trace: &Path, rank: usize) -> Vec<Value> {
     let trace: Value = serde_json::from_slice(&fs::read(trace).unwrap()).unwrap();
     let events = trace["traceEvents"].as_array().unwrap();
     let Some(track) = events.iter().find(|it| it["args"]["name"] == format!("rank {rank}")) else {

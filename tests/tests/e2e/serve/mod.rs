@@ -1,9 +1,11 @@
 //! `serve`, over plain HTTP.
 
 mod answers;
+mod chunked_prefill;
 mod connections;
 mod keys;
 mod memory;
+mod prefix_cache;
 mod queue;
 mod refusals;
 mod rig;

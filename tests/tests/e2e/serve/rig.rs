@@ -36,6 +36,30 @@ pub fn answer(served: &Served, path: &str, request: &Value) -> Value {
     body
 }
 
+pub fn cached_tokens(answer: &Value) -> u64 {
+    answer["usage"]["prompt_tokens_details"]["cached_tokens"].as_u64().unwrap()
+}
+
+/// `name` has its labels, and lacks the product's prefix.
+pub fn metric(served: &Served, name: &str) -> Option<u64> {
+    let (metrics, start) = (served.get("/metrics").text(), format!("crynux_launch_{name} "));
+    metrics.lines().find_map(|line| line.strip_prefix(&start)?.parse().ok())
+}
+
+pub fn kv_cache_tokens(served: &Served, state: &str) -> Option<u64> {
+    metric(served, &format!("kv_cache_tokens{{state=\"{state}\"}}"))
+}
+
+/// The rank stands still during `action`, so all that it sends finds the engine in one state.
+pub fn while_frozen<T>(served: &mut Served, action: impl FnOnce(&Served) -> T) -> T {
+    served.wait_until_ready();
+    let rank = served.ranks()[0];
+    rank.freeze();
+    let result = action(served);
+    rank.signal(libc::SIGCONT);
+    result
+}
+
 pub fn content(answer: &Value) -> &str {
     answer["choices"][0]["message"]["content"].as_str().unwrap()
 }
