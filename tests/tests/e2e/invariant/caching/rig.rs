@@ -27,7 +27,8 @@ pub struct Expected {
     pub answers: Vec<Answer>,
 }
 
-/// A model that a group has loaded, with an empty cache.
+/// A model on a group, which loads it only once its first jobs are all queued. Linear attention
+/// then has a snapshot wherever their prompts part.
 pub struct Rig<'a> {
     group: &'a CpuGroup,
     pub llm: Llm,
@@ -42,8 +43,12 @@ pub fn group(ranks: usize, mode: Mode) -> CpuGroup {
 impl<'a> Rig<'a> {
     pub fn new(group: &'a CpuGroup, model: &Path, plan: PlanOptions) -> Self {
         let plan = PlanOptions { numerics: Some(Numerics::Invariant), context: Some(512), ..plan };
-        let llm = group.open_with(model.to_str().unwrap(), DType::BFloat16, plan);
-        group.engine.submit(&llm.model, Job::greedy(vec![0], 1)).unwrap().wait().unwrap();
+        let open = || group.open_with(model.to_str().unwrap(), DType::BFloat16, plan.clone());
+        // A rank must have started before it can be frozen.
+        if group.ranks().is_empty() {
+            group.engine.submit(&open().model, Job::greedy(vec![0], 1)).unwrap().wait().unwrap();
+        }
+        let llm = open();
         let plan = llm.model.plan();
         let name = format!("{}, {:?} on {}", model.display(), plan.mode, plan.world_size());
         Self { group, llm, name }
