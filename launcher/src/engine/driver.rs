@@ -287,13 +287,13 @@ impl Driver {
 
     /// Assigns tasks in order, each to the group with the lowest placement cost.
     fn assign_tasks(&mut self) {
-        while let Some((model, _)) = self.queue.front() {
+        while let Some((model, task)) = self.queue.front() {
             let has_alternative = self.replicas.iter().any(|replica| replica.may_load(model));
             let candidates = self
                 .replicas
                 .iter_mut()
                 .filter(|it| !(has_alternative && it.load_failures.is_recent(model)));
-            let costs = candidates.filter_map(|it| Some((it.placement_cost(model)?, it)));
+            let costs = candidates.filter_map(|it| Some((it.placement_cost(model, task)?, it)));
             let Some((_, replica)) = costs.min_by(|one, other| one.0.cmp(&other.0)) else { return };
             let Some((model, task)) = self.queue.pop_front() else { return };
             replica.add_task(&mut self.shared, model, task);

@@ -19,6 +19,10 @@ use crate::ranks::supervisor::{
     Action, GroupState, HaltReason, Phase, Supervisor, SupervisorLimits,
 };
 
+/// A task joins a group with one more task if that has this much more of its prompt cached. So a
+/// long chat stays with its cache, and a short shared prefix does not crowd one group.
+const CACHED_TOKENS_PER_TASK: usize = 2048;
+
 pub type MeasureReply = Sender<Result<Vec<Measurement>, EngineError>>;
 
 /// The machine and the rank processes, which all groups share.
@@ -105,17 +109,18 @@ impl Replica {
     }
 
     /// The cost of assigning a task for `model` to this group, or `None` if it cannot take one now.
-    /// A healthy group is cheapest, then one with fewer tasks, then one that has the model.
-    pub fn placement_cost(&self, model: &Arc<PlannedModel>) -> Option<impl Ord + use<>> {
-        let (tasks, must_swap) = match &self.active {
+    /// A healthy group is cheapest, then one with less load, then one that has the model.
+    pub fn placement_cost(&self, model: &Arc<PlannedModel>, task: &TaskState) -> Option<impl Ord + use<>> {
+        let (load, must_swap) = match &self.active {
             _ if self.outage().is_some() => return None,
-            Some(it) if Arc::ptr_eq(&it.model, model) => {
-                it.scheduler.has_capacity().then(|| (it.scheduler.task_count(), false))?
+            Some(ActiveModel { model: own, scheduler }) if Arc::ptr_eq(own, model) => {
+                let tasks = scheduler.has_capacity().then(|| scheduler.task_count())?;
+                ((tasks * CACHED_TOKENS_PER_TASK) as i64 - scheduler.cached_tokens(task) as i64, false)
             }
             Some(it) if !it.scheduler.is_idle() => return None,
             _ => (0, true),
         };
-        Some((self.supervisor.state() == GroupState::Recovering, tasks, must_swap))
+        Some((self.supervisor.state() == GroupState::Recovering, load, must_swap))
     }
 
     /// Call it only for a model for which [`Self::placement_cost`] is `Some`.

@@ -92,6 +92,11 @@ impl BlockManager {
         self.tasks[&id].position
     }
 
+    /// How many of a prompt's tokens [`Self::admit`] would find now.
+    pub fn cached_tokens(&self, job: &Job, keys: &PrefixKeys) -> usize {
+        self.longest_hit(reusable(job, keys)).1 * PAGE_TOKENS
+    }
+
     /// Whether a task is about to compute a prefix of this prompt, which is then worth waiting for.
     /// That task will leave a checkpoint where the two part.
     pub fn await_prefix(&mut self, job: &Job, keys: &PrefixKeys) -> bool {

@@ -65,6 +65,10 @@ pub trait Scheduler: Send {
     fn cache_usage(&self) -> Option<CacheUsage> {
         None
     }
+    /// How many of a task's prompt tokens the prefix cache has now.
+    fn cached_tokens(&self, _task: &TaskState) -> usize {
+        0
+    }
     /// Forgets a task, and has the ranks release it if they hold it.
     fn cancel(&mut self, id: TaskId);
     /// Whether there is no task, and the ranks have nothing left to do.

@@ -23,7 +23,7 @@ pub use self::task::TextTaskState;
 use super::{Scheduler, TaskState, TaskUpdate};
 use crate::engine::EngineError;
 use crate::engine::image_decoding::{DecodedPictures, PictureSource};
-use crate::engine::kv_cache::{BlockManager, CacheUsage, KvCacheBudget};
+use crate::engine::kv_cache::{BlockManager, CacheUsage, KvCacheBudget, PrefixKeys};
 use crate::ranks::supervisor::{Deployment, ModelKind, SELF_TEST, TaskFault};
 
 /// A prefill, and enough decode steps that graphs are captured and replayed.
@@ -67,6 +67,14 @@ impl Paged {
             pacing: Pacing::new(paging.chunk_tokens, break_even),
             vision: model.and_then(|model| model.vision.clone()),
         })
+    }
+
+    /// The task's pictures must have been decoded.
+    fn keys_of(&self, task: &TextTaskState) -> PrefixKeys {
+        match self.blocks.paging().prefix_cache {
+            true => task.prefix_keys(self.vision.as_ref()).clone(),
+            false => PrefixKeys::default(),
+        }
     }
 }
 
@@ -160,6 +168,16 @@ impl Scheduler for TextScheduler {
 
     fn cache_usage(&self) -> Option<CacheUsage> {
         Some(self.paged.as_ref()?.blocks.usage())
+    }
+
+    fn cached_tokens(&self, task: &TaskState) -> usize {
+        match (task, &self.paged) {
+            // Pictures are known by their pixels, which are not decoded yet.
+            (TaskState::Text(task), Some(paged)) if task.undecoded_source().is_none() => {
+                paged.blocks.cached_tokens(&task.job, &paged.keys_of(task))
+            }
+            _ => 0,
+        }
     }
 
     fn cancel(&mut self, id: TaskId) {

@@ -26,11 +26,14 @@ impl Pacing {
     }
 
     /// The length of a chunk from `position` that holds running streams up no longer than a
-    /// prompt's first chunk does. There are few lengths, since each has its kernels chosen once.
+    /// prompt's first chunk does. It is only ever halved, since the lengths in between leave the
+    /// last wave of a matmul's or of attention's blocks partly empty.
     pub fn chunk_beside_streams(&self, position: usize) -> usize {
-        let unit = self.least_cost().next_multiple_of(PAGE_TOKENS);
-        let tokens = self.budget - self.budget * position / (self.break_even + position);
-        (tokens / unit * unit).max(unit)
+        let mut tokens = self.budget;
+        while self.cost(position, tokens) > self.budget && tokens / 2 >= self.least_cost().max(PAGE_TOKENS) {
+            tokens = tokens / 2 / PAGE_TOKENS * PAGE_TOKENS;
+        }
+        tokens
     }
 
     pub fn cost(&self, position: usize, tokens: usize) -> usize {
@@ -86,11 +89,11 @@ mod tests {
         let positions = [0, 2048, 24_000, 100_000, 1_000_000];
         assert_eq!(
             positions.map(|at| pacing.chunk_beside_streams(at)),
-            [2048, 1792, 1024, 256, 256]
+            [2048, 1024, 1024, 256, 256]
         );
         for position in &positions[..4] {
             assert!(pacing.cost(*position, pacing.chunk_beside_streams(*position)) <= 2048);
         }
-        assert_eq!(Pacing::new(64, 100).chunk_beside_streams(5000), 64);
+        assert_eq!([64, 192].map(|it| Pacing::new(it, 100).chunk_beside_streams(5000)), [64, 64]);
     }
 }

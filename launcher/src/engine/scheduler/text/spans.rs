@@ -53,10 +53,7 @@ impl TextScheduler {
                 index += 1;
                 continue;
             }
-            let keys = match paged.blocks.paging().prefix_cache {
-                true => task.prefix_keys(paged.vision.as_ref()),
-                false => Default::default(),
-            };
+            let keys = paged.keys_of(task);
             if paged.blocks.await_prefix(&task.job, &keys) {
                 index += 1;
                 continue;

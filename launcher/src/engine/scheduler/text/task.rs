@@ -1,5 +1,6 @@
 //! A text task's progress. Each fault or preemption ends a *run*, and the next run replays it.
 
+use std::cell::OnceCell;
 use std::ops::Range;
 
 use crynux_protocol::description::Vision;
@@ -39,7 +40,7 @@ pub struct TextTaskState {
     decoded_pictures: Option<Vec<Picture>>,
     picture_digests: Vec<PictureDigest>,
     cache_salt: Option<String>,
-    prefix_keys: Option<PrefixKeys>,
+    prefix_keys: OnceCell<PrefixKeys>,
 }
 
 impl TextTaskState {
@@ -51,7 +52,7 @@ impl TextTaskState {
             id,
             picture_digests: held.map(picture_digest).collect(),
             cache_salt,
-            prefix_keys: None,
+            prefix_keys: OnceCell::new(),
             ended: vec![false; job.rows],
             job,
             stop_condition,
@@ -110,15 +111,12 @@ impl TextTaskState {
         job
     }
 
-    /// Its pictures must have been decoded.
-    pub fn prefix_keys(&mut self, vision: Option<&Vision>) -> PrefixKeys {
-        if self.prefix_keys.is_none() {
+    pub fn prefix_keys(&self, vision: Option<&Vision>) -> &PrefixKeys {
+        self.prefix_keys.get_or_init(|| {
             let starts = self.picture_positions(vision).into_iter().map(|positions| positions[0]);
             let pictures = Vec::from_iter(starts.zip(self.picture_digests.iter().copied()));
-            let keys = PrefixKeys::new(&self.job, self.cache_salt.as_deref(), &pictures);
-            self.prefix_keys = Some(keys);
-        }
-        self.prefix_keys.clone().unwrap_or_default()
+            PrefixKeys::new(&self.job, self.cache_salt.as_deref(), &pictures)
+        })
     }
 
     fn picture_positions(&self, vision: Option<&Vision>) -> Vec<Vec<usize>> {

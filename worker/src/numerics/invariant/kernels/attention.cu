@@ -42,34 +42,48 @@ struct Queries {
         }
     }
 
+    template <int KEYS>
+    __device__ void mask(float (&scores)[KEYS / 8][4], int first_key, const HeadLayout& heads) const {
+        // Of a long prompt's pages, nearly all are wholly visible.
+        const bool sees_all = positions[0] - first_key >= KEYS - 1 && positions[1] - first_key < heads.window;
+        if (KEYS == PAGE_TOKENS && __all_sync(ALL_LANES, sees_all)) return;
+#pragma unroll
+        for (int i = 0; i < KEYS / 2; i++) {
+            const int key = first_key + i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2;
+            if ((u32)(positions[i / 2 % 2] - key) >= (u32)heads.window) scores[i / 4][i % 4] = -INFINITE;
+        }
+    }
+
     // Turns scores into weights, and scales what has been summed so far to match.
     template <int KEYS>
-    __device__ void update_softmax(float (&scores)[KEYS / 8][4], int first_key, const HeadLayout& heads) {
+    __device__ void update_softmax(float (&scores)[KEYS / 8][4], float scale) {
+        float rescales[2];
 #pragma unroll
         for (int row = 0; row < 2; row++) {
-            const int age = positions[row] - first_key - threadIdx.x % 4 * 2;
             float top = largest[row];
 #pragma unroll
             for (int i = 0; i < KEYS / 4; i++) {
                 float& score = scores[i / 2][2 * row + i % 2];
-                const bool visible = (u32)(age - i / 2 * 8 - i % 2) < (u32)heads.window;
-                score = visible ? score * (heads.scale * LOG2_E) : -INFINITE;
+                score *= scale * LOG2_E;
                 top = fmaxf(top, score);
             }
             top = fmaxf(top, __shfl_xor_sync(ALL_LANES, top, 1));
             top = fmaxf(top, __shfl_xor_sync(ALL_LANES, top, 2));
-            const float base = top == -INFINITE ? 0.f : top, rescale = power_of_two(largest[row] - base);
+            const float base = top == -INFINITE ? 0.f : top;
+            rescales[row] = power_of_two(largest[row] - base);
             largest[row] = top;
-            totals[row] *= rescale;
+            totals[row] *= rescales[row];
 #pragma unroll
             for (int i = 0; i < KEYS / 4; i++) {
                 float& score = scores[i / 2][2 * row + i % 2];
                 score = power_of_two(score - base);
                 totals[row] += score;
             }
-#pragma unroll
-            for (int i = 0; i < 4 * SLICES; i++) sums[i / 2][2 * row + i % 2] *= rescale;
         }
+        // A long prompt's later pages seldom hold a new maximum.
+        if (KEYS == PAGE_TOKENS && __all_sync(ALL_LANES, rescales[0] == 1.f && rescales[1] == 1.f)) return;
+#pragma unroll
+        for (int i = 0; i < 8 * SLICES; i++) sums[i / 4][i % 4] *= rescales[i / 2 % 2];
     }
 
     template <int KEYS>
@@ -105,15 +119,15 @@ struct Queries {
 
 // Some pages of one KV head.
 struct Pages {
-    const Sequence& sequence;
+    Value* const* table;
     const HeadLayout& heads;
-    int kv_head, first, last, step;
+    int position, kv_head, first, last, step;
 
-    // What lies past the sequence's position may be another task's, and is read as zeros.
+    // What lies past `position` may be another task's, and is read as zeros.
     __device__ void fetch(Value* tile, int page, size_t offset) const {
         if (page <= last) {
-            const Value* from = heads.pages(sequence)[page] + offset;
-            const int written = sequence.position + 1 - page * PAGE_TOKENS;
+            const Value* from = table[page] + offset;
+            const int written = position + 1 - page * PAGE_TOKENS;
 #pragma unroll
             for (int i = 0; i < PAGE_TOKENS * HEAD_DIM; i += 128 * 8) {
                 const int element = i + threadIdx.x * 8, key = element / HEAD_DIM;
@@ -140,7 +154,8 @@ struct Pages {
             queries.score<KEYS>(scores, keys() + offset * PITCH);
             __syncthreads();
             fetch(keys(), page + step, heads.keys_at(kv_head));
-            queries.update_softmax<KEYS>(scores, page * PAGE_TOKENS + offset, heads);
+            queries.mask<KEYS>(scores, page * PAGE_TOKENS + offset, heads);
+            queries.update_softmax<KEYS>(scores, heads.scale);
             await_copies<1>();
             queries.add<KEYS>(scores, values() + offset * PITCH);
             __syncthreads();
@@ -158,7 +173,7 @@ prefill_attention(Batch batch, HeadLayout heads, const Value* qkv, Value* attend
     const int head = blockIdx.x, first = batch.sequences->first;
     const int page = first / PAGE_TOKENS + gridDim.y - 1 - blockIdx.y;
     const int first_page = heads.first_visible(page * PAGE_TOKENS) / PAGE_TOKENS;
-    const Pages pages = {*batch.sequences, heads, heads.kv_of(head), first_page, page, 1};
+    const Pages pages = {heads.pages(*batch.sequences), heads, batch.sequences->last, heads.kv_of(head), first_page, page, 1};
     pages.begin();
 
     const int position = page * PAGE_TOKENS + threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4, token = position - first;
@@ -214,7 +229,7 @@ decode_attention(Batch batch, HeadLayout heads, const Value* qkv, Partial* parti
     const int kv_head = blockIdx.x / TILES_PER_KV, token = blockIdx.y, split = blockIdx.z;
     const Sequence& sequence = batch.sequence(token);
     const int position = sequence.position, first_page = heads.first_visible(position) / PAGE_TOKENS;
-    const Pages pages = {sequence, heads, kv_head, first_page + split, position / PAGE_TOKENS, SPLITS};
+    const Pages pages = {heads.pages(sequence), heads, position, kv_head, first_page + split, position / PAGE_TOKENS, SPLITS};
     if (pages.first > pages.last || sequence.is_padding) return;
     // The kernel before this one may still be writing any page of the span.
     if (pages.first < sequence.first / PAGE_TOKENS) {
@@ -222,8 +237,8 @@ decode_attention(Batch batch, HeadLayout heads, const Value* qkv, Partial* parti
         await_inputs();
     } else {
         for (int element = threadIdx.x * 32; element < PAGE_TOKENS * HEAD_DIM; element += 128 * 32) {
-            prefetch(heads.pages(sequence)[pages.first] + heads.keys_at(kv_head) + element);
-            prefetch(heads.pages(sequence)[pages.first] + heads.values_at(kv_head) + element);
+            prefetch(pages.table[pages.first] + heads.keys_at(kv_head) + element);
+            prefetch(pages.table[pages.first] + heads.values_at(kv_head) + element);
         }
         await_inputs();
         pages.begin();
