@@ -42,12 +42,16 @@ pub fn memfd(label: &CStr) -> io::Result<File> {
 pub fn map_range(file: &File, bytes: Range<u64>) -> io::Result<Mmap> {
     // Touching a page past the end would be a SIGBUS and not an error.
     if file.metadata()?.len() < bytes.end {
-        return Err(io::Error::other("it has become shorter since it was checked"));
+        return Err(file_has_shrunk());
     }
     let mut options = MmapOptions::new();
     options.offset(bytes.start).len((bytes.end - bytes.start) as usize).populate();
     // SAFETY: the mapping is only copied from, and the copy is dropped if the file has changed.
     unsafe { options.map(file) }
+}
+
+pub fn file_has_shrunk() -> io::Error {
+    io::Error::other("it has become shorter since it was checked")
 }
 
 /// Sleeps while `word` holds `value`, for at most `timeout`. It may return early.

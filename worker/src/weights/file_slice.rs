@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io;
 use std::ops::Range;
+use std::os::unix::fs::FileExt;
 
 use crate::sys::os;
 
@@ -39,13 +40,16 @@ impl FileSlice {
         let width = self.columns.len();
         let start = self.offset + (first_row * self.row_bytes) as u64;
         let end = start + (target.len() / width * self.row_bytes) as u64;
-        let mapped = os::map_range(&self.file, start..end)?;
+        // Reading saves mapping every page, which is slow where the page cache has small ones.
         if width == self.row_bytes {
-            target.copy_from_slice(&mapped);
-        } else {
-            for (to, from) in target.chunks_mut(width).zip(mapped.chunks(self.row_bytes)) {
-                to.copy_from_slice(&from[self.columns.clone()]);
-            }
+            return self.file.read_exact_at(target, start).map_err(|error| match error.kind() {
+                io::ErrorKind::UnexpectedEof => os::file_has_shrunk(),
+                _ => error,
+            });
+        }
+        let mapped = os::map_range(&self.file, start..end)?;
+        for (to, from) in target.chunks_mut(width).zip(mapped.chunks(self.row_bytes)) {
+            to.copy_from_slice(&from[self.columns.clone()]);
         }
         Ok(())
     }
@@ -81,7 +85,10 @@ mod tests {
 
     #[test]
     fn a_file_that_shrank_is_an_error() {
-        let outcome = source(&[0; ROW_BYTES], 0..ROW_BYTES).copy(1, &mut [0; ROW_BYTES], 1);
-        assert!(outcome.unwrap_err().to_string().contains("shorter"));
+        for columns in [0..ROW_BYTES, 0..9] {
+            let mut row = vec![0; columns.len()];
+            let outcome = source(&[0; ROW_BYTES], columns).copy(1, &mut row, 1);
+            assert!(outcome.unwrap_err().to_string().contains("shorter"));
+        }
     }
 }

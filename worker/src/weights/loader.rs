@@ -1,6 +1,6 @@
 //! Copies a rank's shards to its device.
 //!
-//! A file is mapped one block at a time, so host memory stays small whatever the model's size.
+//! A file is read one block at a time, so host memory stays small whatever the model's size.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -20,10 +20,10 @@ use crate::device::{Device, kind_of};
 use crate::error::{Error, Result};
 use crate::sys::host_memory::bytes_mut;
 
-/// How much of a file is mapped at once.
+/// How much of a file is read at once.
 const BLOCK_BYTES: usize = 64 << 20;
-/// Page faults bound a copy from the page cache, and a few threads hide them.
-const MAX_READERS: usize = 8;
+/// One thread copies from the page cache much more slowly than a card can take the bytes.
+const MAX_READERS: usize = 16;
 
 /// Some rows of a stacked matrix: the outputs of one of the rank's shards.
 #[derive(Clone)]

@@ -76,7 +76,8 @@ pub fn break_even(model: &Description) -> usize {
         .sum();
     let full = model.layers.iter().filter(|layer| layer.window.is_none() && !layer.is_linear);
     let per_position = 2 * model.heads * model.head_dim * full.count();
-    multiplied.checked_div(per_position).unwrap_or(u32::MAX as usize)
+    // Attention's kernel runs at a lower rate than the matmuls do.
+    (multiplied * 3 / 4).checked_div(per_position).unwrap_or(u32::MAX as usize)
 }
 
 #[cfg(test)]
