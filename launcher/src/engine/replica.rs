@@ -110,12 +110,19 @@ impl Replica {
 
     /// The cost of assigning a task for `model` to this group, or `None` if it cannot take one now.
     /// A healthy group is cheapest, then one with less load, then one that has the model.
-    pub fn placement_cost(&self, model: &Arc<PlannedModel>, task: &TaskState) -> Option<impl Ord + use<>> {
+    pub fn placement_cost(
+        &self,
+        model: &Arc<PlannedModel>,
+        task: &TaskState,
+    ) -> Option<impl Ord + use<>> {
         let (load, must_swap) = match &self.active {
             _ if self.outage().is_some() => return None,
             Some(ActiveModel { model: own, scheduler }) if Arc::ptr_eq(own, model) => {
                 let tasks = scheduler.has_capacity().then(|| scheduler.task_count())?;
-                ((tasks * CACHED_TOKENS_PER_TASK) as i64 - scheduler.cached_tokens(task) as i64, false)
+                (
+                    (tasks * CACHED_TOKENS_PER_TASK) as i64 - scheduler.cached_tokens(task) as i64,
+                    false,
+                )
             }
             Some(it) if !it.scheduler.is_idle() => return None,
             _ => (0, true),

@@ -65,10 +65,11 @@ pub(super) fn peak_blocks(paging: &Paging, job: &Job, positions: usize) -> PerPo
     let own = positions.div_ceil(PAGE_TOKENS) - shared;
     let pages = job.rows.saturating_mul(own).saturating_add(shared);
     let windows = job.rows.saturating_mul(paging.window_pages_per_row());
+    let in_prefill = paging.window_pages_in_prefill().min(job.prompt.len().div_ceil(PAGE_TOKENS));
     PerPool::from_fn(|pool| match pool {
         _ if paging.blocks[pool] == 0 => 0,
         Pool::Pages => pages,
-        Pool::WindowPages => pages.min(windows.max(paging.window_pages_in_prefill())),
+        Pool::WindowPages => pages.min(windows.max(in_prefill)),
         Pool::States => job.rows,
     })
 }
@@ -100,6 +101,13 @@ mod tests {
     fn a_sliding_window_limits_the_rows_and_not_the_length() {
         assert_eq!(longest(paged([0, 8, 0], Some(100)), 2, 500), Ok(10_000));
         assert_eq!(longest(paged([0, 8, 0], Some(100)), 3, 100), Ok(3 * PAGE_TOKENS));
+    }
+
+    #[test]
+    fn a_short_prompt_needs_no_window_pages_for_a_whole_chunk() {
+        let KvCacheBudget::Paged(paging) = paged([0, 8, 0], Some(100)) else { unreachable!() };
+        let budget = KvCacheBudget::Paged(Paging { chunk_tokens: 512, ..paging });
+        assert_eq!(longest(budget, 2, 58), Ok(10_000));
     }
 
     #[test]

@@ -30,7 +30,9 @@ impl Pacing {
     /// last wave of a matmul's or of attention's blocks partly empty.
     pub fn chunk_beside_streams(&self, position: usize) -> usize {
         let mut tokens = self.budget;
-        while self.cost(position, tokens) > self.budget && tokens / 2 >= self.least_cost().max(PAGE_TOKENS) {
+        while self.cost(position, tokens) > self.budget
+            && tokens / 2 >= self.least_cost().max(PAGE_TOKENS)
+        {
             tokens = tokens / 2 / PAGE_TOKENS * PAGE_TOKENS;
         }
         tokens
