@@ -29,7 +29,11 @@ pub struct Span {
 pub enum SpanKind {
     /// A chunk of a prompt of this length. It starts on a page, and runs in the task's first row.
     /// The last chunk samples every row's first token.
-    Prompt { length: usize },
+    Prompt {
+        length: usize,
+        /// About how many tokens at the start of a prompt would take as long. It sets the timeout.
+        cost: usize,
+    },
     /// Generated positions of every row, each of which samples the next token.
     Decode,
     /// The same, where the launcher has the outputs already, and so wants no logits or logprobs.
@@ -47,6 +51,8 @@ pub struct NewBlocks {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct BlockCopy {
+    /// Whom the copy is for. Its target may be memory that the rank has yet to allocate.
+    pub task: TaskId,
     pub pool: Pool,
     pub from: BlockId,
     pub to: BlockId,
@@ -60,7 +66,7 @@ impl Span {
     /// How many outputs a rank that samples reports for it.
     pub fn outputs(&self) -> usize {
         match self.kind {
-            SpanKind::Prompt { length } => usize::from(self.positions.end == length),
+            SpanKind::Prompt { length, .. } => usize::from(self.positions.end == length),
             SpanKind::Decode | SpanKind::Replay => self.positions.len(),
         }
     }

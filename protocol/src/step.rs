@@ -16,7 +16,7 @@ pub const PAGE_TOKENS: usize = 64;
 /// Under `invariant` this many rows share one pass over the weights. A step may hold more.
 pub const BATCH_ROWS: usize = 64;
 /// Under `invariant` a group runs up to this many tasks at once.
-pub const MAX_TASKS: usize = 128;
+pub const MAX_RUNNING_TASKS: usize = 128;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Step {
@@ -146,7 +146,9 @@ impl Work {
             | Self::Image { task, .. }
             | Self::Release(task) => vec![*task],
             Self::Spans(spans) => spans.iter().map(|span| span.task).collect(),
-            Self::Copy(_) => Vec::new(),
+            Self::Copy(copies) => {
+                copies.chunk_by(|one, next| one.task == next.task).map(|run| run[0].task).collect()
+            }
         }
     }
 
@@ -163,14 +165,23 @@ impl Work {
 
     /// The size of the prefill that the step is, or is a part of. It is 0 for any other step.
     pub fn prompt_tokens(&self) -> usize {
-        let of_span = |span: &Span| match span.kind {
-            SpanKind::Prompt { length } => length,
-            SpanKind::Decode | SpanKind::Replay => 0,
+        self.prefill_sizes().map(|[tokens, _]| tokens).sum()
+    }
+
+    /// About how many tokens at the start of a prompt would take as long as the step's prefill.
+    pub fn prefill_cost(&self) -> usize {
+        self.prefill_sizes().map(|[_, cost]| cost).sum()
+    }
+
+    fn prefill_sizes(&self) -> impl Iterator<Item = [usize; 2]> {
+        let (whole, spans) = match self {
+            Self::Prefill { job, .. } => (Some([job.rows * job.prompt.len(); 2]), &[][..]),
+            Self::Spans(spans) => (None, &spans[..]),
+            _ => (None, &[][..]),
         };
-        match self {
-            Self::Prefill { job, .. } => job.rows * job.prompt.len(),
-            Self::Spans(spans) => spans.iter().map(of_span).sum(),
-            _ => 0,
-        }
+        whole.into_iter().chain(spans.iter().filter_map(|span| match span.kind {
+            SpanKind::Prompt { length, cost } => Some([length, cost]),
+            SpanKind::Decode | SpanKind::Replay => None,
+        }))
     }
 }

@@ -89,11 +89,13 @@ pub struct Request {
     pub pictures: Option<PictureSource>,
     /// The job shares the prefix cache only with others of the same salt.
     pub cache_salt: Option<String>,
+    /// Whether running tasks wait for its whole prefill. A benchmark's tasks then decode together.
+    pub stalls_streams: bool,
 }
 
 impl From<Job> for Request {
     fn from(job: Job) -> Self {
-        Self { job, stop_condition: None, pictures: None, cache_salt: None }
+        Self { job, stop_condition: None, pictures: None, cache_salt: None, stalls_streams: false }
     }
 }
 

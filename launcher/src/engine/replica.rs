@@ -20,8 +20,10 @@ use crate::ranks::supervisor::{
 };
 
 /// A task joins a group with one more task if that has this much more of its prompt cached. So a
-/// long chat stays with its cache, and a short shared prefix does not crowd one group.
+/// long chat stays with its cache.
 const CACHED_TOKENS_PER_TASK: usize = 2048;
+/// More counts no further, or a long shared prefix would crowd one group while another idles.
+const MAX_COUNTED_CACHED_TOKENS: usize = 4 * CACHED_TOKENS_PER_TASK;
 
 pub type MeasureReply = Sender<Result<Vec<Measurement>, EngineError>>;
 
@@ -119,10 +121,8 @@ impl Replica {
             _ if self.outage().is_some() => return None,
             Some(ActiveModel { model: own, scheduler }) if Arc::ptr_eq(own, model) => {
                 let tasks = scheduler.has_capacity().then(|| scheduler.task_count())?;
-                (
-                    (tasks * CACHED_TOKENS_PER_TASK) as i64 - scheduler.cached_tokens(task) as i64,
-                    false,
-                )
+                let cached = scheduler.cached_tokens(task).min(MAX_COUNTED_CACHED_TOKENS);
+                ((tasks * CACHED_TOKENS_PER_TASK) as i64 - cached as i64, false)
             }
             Some(it) if !it.scheduler.is_idle() => return None,
             _ => (0, true),

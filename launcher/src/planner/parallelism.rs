@@ -97,7 +97,7 @@ fn invariant_world_size(model: &Description, machine: &Machine) -> Result<(usize
         }
         _ => {
             let one = device_noun(machine);
-            Ok((slots, format!("tensor parallel on {all}; results are identical to one {one}'s")))
+            Ok((slots, format!("results on {all} are identical to one {one}'s")))
         }
     }
 }

@@ -44,7 +44,9 @@ def _essence(completion: ChatCompletion) -> list[Json]:
             ],
             "logprobs": choice.logprobs and choice.logprobs.content,
             "finish_reason": choice.finish_reason,
-            "usage": completion.usage,
+            # The second of two equal requests finds its prompt cached.
+            "usage": completion.usage
+            and completion.usage.model_dump(exclude={"prompt_tokens_details"}),
             "fingerprint": completion.system_fingerprint,
         }
         for choice in completion.choices

@@ -3,22 +3,18 @@
 //! Ranks run steps in the order in which they are scheduled. So a block can be shared as soon as
 //! the span that fills it is scheduled, and reused as soon as the last span that reads it is.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::ops::Range;
+use std::collections::{BTreeMap, VecDeque};
 
 use crynux_protocol::job::Job;
 use crynux_protocol::plan::{Paging, PerPool, Pool};
 use crynux_protocol::span::{BlockCopy, NewBlocks};
 use crynux_protocol::step::{PAGE_TOKENS, TaskId};
 
+use super::allocation::Allocation;
 use super::budget::peak_blocks;
-use super::pool::{BlockPool, Priority};
+use super::pool::BlockPool;
 use super::prefix::{PrefixKey, PrefixKeys, common_pages};
 use super::tables::Tables;
-
-/// A chat's next prompt may lack this many of the last tokens, since templates open a reply in
-/// other words than they quote it.
-const REPLY_OPENING_TOKENS: usize = 16;
 
 /// The state of the pool that holds keys and values longest, in tokens.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -48,21 +44,6 @@ pub struct BlockManager {
     copies: Vec<BlockCopy>,
 }
 
-struct Allocation {
-    keys: PrefixKeys,
-    prompt_tokens: usize,
-    rows: usize,
-    /// The first position that has not been scheduled.
-    position: usize,
-    /// Admission leaves the task `promised_blocks` until it has this many positions.
-    promised_positions: usize,
-    promised_blocks: PerPool<usize>,
-    /// The page boundaries, counted in pages, from which other prompts are likely to continue.
-    /// Going on from one needs more than the pages before it: the state there, and the window.
-    checkpoints: BTreeSet<usize>,
-    tables: PerPool<Tables>,
-}
-
 impl BlockManager {
     pub fn new(paging: Paging) -> Self {
         let pools = PerPool::from_fn(|pool| BlockPool::new(paging.blocks[pool]));
@@ -82,6 +63,11 @@ impl BlockManager {
         }
     }
 
+    /// Whether no block is in use or cached.
+    pub fn is_empty(&self) -> bool {
+        self.pools.0.iter().all(|pool| pool.in_use() + pool.evictable() == 0)
+    }
+
     #[cfg(test)]
     pub fn is_unused(&self) -> bool {
         self.tasks.is_empty() && self.pools.0.iter().all(|pool| pool.in_use() == 0)
@@ -97,15 +83,25 @@ impl BlockManager {
         self.longest_hit(reusable(job, keys)).1 * PAGE_TOKENS
     }
 
-    /// Whether a task is about to compute a prefix of this prompt, which is then worth waiting for.
-    /// That task will leave a checkpoint where the two part.
-    pub fn await_prefix(&mut self, job: &Job, keys: &PrefixKeys) -> bool {
-        let keys = reusable(job, keys);
-        let shares = self.tasks.values_mut().filter(|task| task.position < task.prompt_tokens);
-        let shares = shares.map(|task| (common_pages(task.keys.pages(), keys), task));
-        let ahead = shares.filter(|(pages, task)| pages * PAGE_TOKENS > task.position);
-        let longest = ahead.max_by_key(|(pages, _)| *pages);
-        longest.map(|(pages, task)| task.checkpoints.insert(pages)).is_some()
+    /// The task that has yet to compute the longest prefix of this prompt, and that prefix's pages.
+    pub fn upcoming_prefix(&self, job: &Job, keys: &PrefixKeys) -> Option<(TaskId, usize)> {
+        let prefilling = self.tasks.iter().filter(|(_, task)| task.position < task.prompt_tokens);
+        let upcoming = prefilling.filter_map(|(&id, task)| {
+            let pages = common_pages(task.keys.pages(), reusable(job, keys));
+            (pages * PAGE_TOKENS > task.position).then_some((id, pages))
+        });
+        upcoming.max_by_key(|&(_, pages)| pages)
+    }
+
+    /// Has a task leave a checkpoint after this many pages, where another prompt parts from it.
+    pub fn add_branch(&mut self, id: TaskId, pages: usize) {
+        self.tasks.entry(id).and_modify(|task| _ = task.branches.insert(pages));
+    }
+
+    /// The position of the next such checkpoint, which another task may be waiting for.
+    pub fn next_branch(&self, id: TaskId) -> Option<usize> {
+        let Allocation { branches, position, .. } = &self.tasks[&id];
+        branches.range(position / PAGE_TOKENS + 1..).next().map(|pages| pages * PAGE_TOKENS)
     }
 
     /// Admits a task if there is room for `positions` of each row, beside what other tasks were
@@ -129,10 +125,15 @@ impl BlockManager {
             return None;
         }
 
-        let shared = job.prompt.len() / PAGE_TOKENS;
+        // Where an earlier prompt only ended, this is its chat's next turn. And one page is not
+        // worth a pass of its own.
+        let last_match = candidates[..matched].last().and_then(|key| pages.find(key));
+        let has_parted = last_match.is_some_and(|page| !pages.hints(page).ends_a_prompt);
+        let branch = (has_parted && matched > hit + 1).then_some(matched);
+        let (shared, restored) = (job.prompt.len() / PAGE_TOKENS, hit_keys.last().copied());
         let tables = PerPool::from_fn(|pool| match pool {
             _ if !self.has(pool) => Tables::new(0, VecDeque::new(), 0),
-            Pool::States => self.restore_state(hit_keys.last()),
+            Pool::States => self.restore_state(id, restored),
             Pool::Pages | Pool::WindowPages => {
                 let first = self.paging.first_visible_page(pool, position);
                 let pool = &mut self.pools[pool];
@@ -142,12 +143,9 @@ impl BlockManager {
                 Tables::new(first, blocks, shared)
             }
         });
-        let next_turn = job.prompt.len().saturating_sub(REPLY_OPENING_TOKENS) / PAGE_TOKENS;
-        // An earlier prompt parted from this one there. One page is not worth a pass of its own.
-        let branch = (matched > hit + 1).then_some(matched);
-        let checkpoints = branch.into_iter().chain([next_turn.min(keys.pages().len())]);
         let allocation = Allocation {
-            checkpoints: checkpoints.collect(),
+            branches: branch.into_iter().collect(),
+            restored,
             keys,
             prompt_tokens: job.prompt.len(),
             rows: job.rows,
@@ -162,9 +160,10 @@ impl BlockManager {
 
     /// Where the next chunk of a prompt must end at the latest, for a snapshot of the state there.
     pub fn chunk_limit(&self, id: TaskId) -> usize {
-        let Allocation { checkpoints, position, prompt_tokens, .. } = &self.tasks[&id];
-        let next = checkpoints.range(position / PAGE_TOKENS + 1..).next();
-        next.filter(|_| self.has(Pool::States)).map_or(*prompt_tokens, |pages| pages * PAGE_TOKENS)
+        let task = &self.tasks[&id];
+        let next =
+            task.checkpoint_after(task.position / PAGE_TOKENS).filter(|_| self.has(Pool::States));
+        next.map_or(task.prompt_tokens, |pages| pages * PAGE_TOKENS)
     }
 
     /// Gives a task the blocks for its positions up to `end`, or nothing if there are too few.
@@ -183,7 +182,12 @@ impl BlockManager {
         for pool in pools {
             let tables = &mut task.tables[pool];
             let copies = tables.grow(&mut self.pools[pool], rows, entries(pool));
-            self.copies.extend(copies.into_iter().map(|[from, to]| BlockCopy { pool, from, to }));
+            self.copies.extend(copies.into_iter().map(|[from, to]| BlockCopy {
+                task: id,
+                pool,
+                from,
+                to,
+            }));
             let unsent = tables.take_unsent();
             new_blocks.extend(unsent.map(|(row, first, blocks)| NewBlocks {
                 row,
@@ -205,33 +209,18 @@ impl BlockManager {
             let first_visible = self.paging.first_visible_page(pool, end);
             task.tables[pool].release_before(&mut self.pools[pool], first_visible);
         }
-        let states = &mut self.pools[Pool::States];
-        if task.checkpoints.contains(&filled.end)
-            && let Some((from, key)) = task.tables[Pool::States].get(0).zip(task.key_of_state())
-            && let Some(to) = states.allocate()
-        {
-            self.copies.push(BlockCopy { pool: Pool::States, from, to });
-            states.publish(to, key, Priority::Normal);
-            states.release(to);
-        }
+        let (pool, copy) = (Pool::States, task.snapshot(&mut self.pools[Pool::States]));
+        self.copies.extend(copy.map(|[from, to]| BlockCopy { task: id, pool, from, to }));
     }
 
     pub fn take_copies(&mut self) -> Vec<BlockCopy> {
         std::mem::take(&mut self.copies)
     }
 
-    /// Frees a task's blocks. A prompt that was cut short can go on from there if it comes again.
     pub fn release(&mut self, id: TaskId) {
-        let Some(mut task) = self.tasks.remove(&id) else { return };
-        if let Some(key) = task.key_of_state() {
-            task.checkpoints.insert(task.position / PAGE_TOKENS);
-            let (pool, window) = (Pool::WindowPages, task.tables[Pool::WindowPages].entries());
-            task.publish_pages(&self.paging, pool, &mut self.pools[pool], window);
-            if let Some(state) = task.tables[Pool::States].get(0) {
-                self.pools[Pool::States].publish(state, key, Priority::Normal);
-            }
+        if let Some(task) = self.tasks.remove(&id) {
+            task.release(&self.paging, &mut self.pools);
         }
-        Pool::ALL.into_iter().for_each(|pool| task.tables[pool].release_all(&mut self.pools[pool]));
     }
 
     fn has(&self, pool: Pool) -> bool {
@@ -261,50 +250,23 @@ impl BlockManager {
                 hit = pages;
             }
         }
-        (if self.has(Pool::Pages) { matched } else { hit }, hit)
+        (matched, hit)
     }
 
     /// A state of the task's own, which starts as a copy of the snapshot under `key`.
-    fn restore_state(&mut self, key: Option<&PrefixKey>) -> Tables {
+    fn restore_state(&mut self, task: TaskId, key: Option<PrefixKey>) -> Tables {
         let states = &mut self.pools[Pool::States];
-        let snapshot = key.and_then(|key| states.find(key));
+        let snapshot = key.and_then(|key| states.find(&key));
         if let Some(snapshot) = snapshot {
             // Now it is evicted last. With no other block left, the task takes it over.
+            states.hints_mut(snapshot).prompts += 1;
             states.share(snapshot);
             states.release(snapshot);
         }
         let own = states.allocate();
         let copy = snapshot.zip(own).filter(|(from, to)| from != to);
-        self.copies.extend(copy.map(|(from, to)| BlockCopy { pool: Pool::States, from, to }));
+        self.copies.extend(copy.map(|(from, to)| BlockCopy { task, pool: Pool::States, from, to }));
         Tables::new(0, own.into_iter().collect(), 0)
-    }
-}
-
-impl Allocation {
-    /// The key of the row's state, if it stands at a page boundary of its prompt.
-    fn key_of_state(&self) -> Option<PrefixKey> {
-        let page = (self.position / PAGE_TOKENS).checked_sub(1)?;
-        self.keys.pages().get(page).copied().filter(|_| self.position.is_multiple_of(PAGE_TOKENS))
-    }
-
-    /// Only the prompt's pages have keys. Those of a reply come from other arithmetic than a later
-    /// prompt's would.
-    fn publish_pages(
-        &self,
-        paging: &Paging,
-        pool: Pool,
-        blocks: &mut BlockPool,
-        pages: Range<usize>,
-    ) {
-        for page in pages {
-            let both = self.tables[pool].get(page).zip(self.keys.pages().get(page));
-            let Some((block, &key)) = both else { return };
-            // A long prompt's other windows would push out those that are likely to be used.
-            let is_needed = self.checkpoints.range(page + 1..).next().is_none_or(|checkpoint| {
-                paging.first_visible_page(pool, checkpoint * PAGE_TOKENS) <= page
-            });
-            blocks.publish(block, key, if is_needed { Priority::Normal } else { Priority::Low });
-        }
     }
 }
 

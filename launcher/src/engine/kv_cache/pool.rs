@@ -14,8 +14,18 @@ pub enum Priority {
     Normal,
 }
 
+/// What is known of a cached block's use, for choosing which snapshots to take and to keep.
+#[derive(Clone, Copy, Default)]
+pub struct Hints {
+    /// For a page: the prompt that filled it ended soon after.
+    pub ends_a_prompt: bool,
+    /// For a snapshot: how many other prompts are known to go on from it.
+    pub prompts: usize,
+}
+
 #[derive(Default)]
 struct Block {
+    hints: Hints,
     users: usize,
     key: Option<PrefixKey>,
     priority: Priority,
@@ -74,6 +84,21 @@ impl BlockPool {
 
     pub fn is_in_use(&self, id: BlockId) -> bool {
         self.blocks[id as usize].users > 0
+    }
+
+    pub fn hints(&self, id: BlockId) -> Hints {
+        self.blocks[id as usize].hints
+    }
+
+    pub fn hints_mut(&mut self, id: BlockId) -> &mut Hints {
+        &mut self.block(id).hints
+    }
+
+    /// Gives a cached block [`Priority::Low`].
+    pub fn demote(&mut self, id: BlockId) {
+        self.share(id);
+        self.block(id).priority = Priority::Low;
+        self.release(id);
     }
 
     /// Adds a user to a block that is in use or cached.

@@ -3,6 +3,10 @@
 //!
 //! A task leaves the ranks by a release step, whether it finished, failed or was cancelled.
 
+mod admission;
+mod blame;
+mod catch_up;
+mod costs;
 mod limits;
 mod pacing;
 mod per_task;
@@ -17,6 +21,7 @@ use crynux_protocol::description::{Description, Vision};
 use crynux_protocol::job::Job;
 use crynux_protocol::step::{TaskId, TaskOutput, Work};
 
+use self::costs::Costs;
 pub use self::limits::SchedulerLimits;
 use self::pacing::Pacing;
 pub use self::task::TextTaskState;
@@ -32,7 +37,7 @@ const SELF_TEST_TOKENS: usize = 8;
 pub struct TextScheduler {
     limits: SchedulerLimits,
     /// `None` under `reference`.
-    paged: Option<Paged>,
+    paged: Option<PagedState>,
     waiting: VecDeque<TextTaskState>,
     /// Ordered by how long each task has waited for a step, longest first.
     running: VecDeque<TextTaskState>,
@@ -46,10 +51,12 @@ pub struct TextScheduler {
 }
 
 /// What the scheduler needs to make spans.
-struct Paged {
+struct PagedState {
     blocks: BlockManager,
     pacing: Pacing,
     vision: Option<Vision>,
+    /// How many spans have run to catch up.
+    passes: usize,
 }
 
 /// A step that the ranks have not finished.
@@ -58,13 +65,13 @@ struct StepInFlight {
     pixels: usize,
 }
 
-impl Paged {
+impl PagedState {
     fn of(limits: &SchedulerLimits, model: Option<&Description>) -> Option<Self> {
         let KvCacheBudget::Paged(paging) = limits.kv_cache else { return None };
-        let break_even = model.map_or(u32::MAX as usize, pacing::break_even);
         Some(Self {
             blocks: BlockManager::new(paging),
-            pacing: Pacing::new(paging.chunk_tokens, break_even),
+            pacing: Pacing::new(paging.chunk_tokens, model.map(Costs::of).unwrap_or_default()),
+            passes: 0,
             vision: model.and_then(|model| model.vision.clone()),
         })
     }
@@ -81,7 +88,7 @@ impl Paged {
 impl TextScheduler {
     pub fn new(limits: SchedulerLimits) -> Self {
         let (waiting, running, outbox, in_flight, decoding, updates) = Default::default();
-        let paged = Paged::of(&limits, None);
+        let paged = PagedState::of(&limits, None);
         Self { limits, paged, waiting, running, outbox, in_flight, decoding, updates }
     }
 
@@ -102,21 +109,21 @@ impl TextScheduler {
     }
 
     /// Whether a task may run beside those that do, cache aside.
-    fn has_place_for(&self, next: &TextTaskState) -> bool {
+    fn may_run_with_others(&self, next: &TextTaskState) -> bool {
         let with_next = || self.running.iter().chain([next]);
         let rows: usize = with_next().map(|task| task.job.rows).sum();
         // A task with more rows than were planned for runs alone, and fails alone if it must.
         self.running.is_empty()
             || (self.running.len() < self.limits.max_tasks()
                 && self.limits.row_capacity.is_none_or(|capacity| rows <= capacity)
-                && with_next().all(|task| task.last_fault.is_none()))
+                && with_next().all(|task| task.suspicion.fault.is_none()))
     }
 
     /// Makes a waiting task a running one.
     fn start(&mut self, index: usize) -> Option<&mut TextTaskState> {
         let mut task = self.waiting.remove(index)?;
-        task.ran_with_others = !self.running.is_empty();
-        self.running.iter_mut().for_each(|other| other.ran_with_others = true);
+        task.shared_memory = !self.running.is_empty();
+        self.running.iter_mut().for_each(|other| other.shared_memory = true);
         self.running.push_back(task);
         self.running.back_mut()
     }
@@ -127,6 +134,13 @@ impl TextScheduler {
         self.paged.iter_mut().for_each(|paged| paged.blocks.release(id));
         self.outbox.push_back(Work::Release(id));
         Some(task)
+    }
+
+    /// Takes a running task off the ranks, to resume before any waiting task.
+    fn requeue(&mut self, id: TaskId) {
+        let Some(mut task) = self.release(id) else { return };
+        task.rewind();
+        self.waiting.push_front(task);
     }
 
     fn take_running(&mut self, id: TaskId) -> Option<TextTaskState> {
@@ -150,7 +164,7 @@ impl Scheduler for TextScheduler {
             ModelKind::Decoder(model) => Some(&**model),
             ModelKind::Pipeline(_) | ModelKind::Nothing => None,
         };
-        self.paged = Paged::of(&self.limits, model);
+        self.paged = PagedState::of(&self.limits, model);
     }
 
     fn add_task(&mut self, task: TaskState) {
@@ -240,25 +254,14 @@ impl Scheduler for TextScheduler {
     }
 
     fn on_task_fault(&mut self, tasks: &[TaskId], fault: TaskFault, cause: &str) {
-        for &id in tasks {
-            let Some(task) = self.find(id) else { continue };
-            match (fault, task.last_fault.replace(fault)) {
-                (TaskFault::Crash, Some(TaskFault::Crash)) if id != SELF_TEST => {
-                    self.fail(id, EngineError::RepeatedCrash(cause.into()))
-                }
-                (TaskFault::OutOfMemory, _) if !task.ran_with_others => {
-                    self.fail(id, EngineError::OutOfMemory(cause.into()));
-                }
-                _ => {}
-            }
-        }
+        self.blame(tasks, fault, cause);
     }
 
     fn queue_self_test(&mut self) {
         if self.find(SELF_TEST).is_none() {
             let mut task =
                 TextTaskState::new(SELF_TEST, Job::greedy(vec![0], SELF_TEST_TOKENS).into());
-            task.last_fault = Some(TaskFault::Crash);
+            task.suspicion.fault = Some(TaskFault::Crash);
             self.waiting.push_front(task);
         }
     }

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
 use crynux_protocol::job::{Job, Token};
-use crynux_protocol::step::MAX_TASKS;
+use crynux_protocol::step::MAX_RUNNING_TASKS;
 use serde::Serialize;
 
 use super::BenchError;
@@ -22,7 +22,7 @@ pub struct Workload {
     pub new_tokens: u32,
 
     /// How many tasks run at once
-    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=MAX_TASKS as i64))]
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=MAX_RUNNING_TASKS as i64))]
     pub tasks: u32,
 
     /// How many timed runs the median is taken of, after one to warm up
@@ -102,7 +102,11 @@ impl Workload {
         // A prompt that came from the prefix cache would time no prefill.
         static SUBMITTED: AtomicU64 = AtomicU64::new(0);
         let salt = || Some(SUBMITTED.fetch_add(1, Ordering::Relaxed).to_string());
-        let requests = jobs.into_iter().map(|job| Request { cache_salt: salt(), ..job.into() });
+        let requests = jobs.into_iter().map(|job| Request {
+            cache_salt: salt(),
+            stalls_streams: true,
+            ..job.into()
+        });
         let tasks = requests.map(|request| engine.submit(model, request));
         let tasks = tasks.collect::<Result<Vec<_>, _>>()?;
         Ok(tasks.into_iter().map(Task::wait).collect::<Result<_, _>>()?)

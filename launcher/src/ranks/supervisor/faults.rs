@@ -2,6 +2,7 @@
 //! halting.
 
 use crynux_protocol::failure::{Failure, FailureKind};
+use crynux_protocol::measure::StepKind;
 use crynux_protocol::message::Activity;
 use crynux_protocol::step::TaskId;
 
@@ -167,7 +168,7 @@ impl Supervisor {
     /// Only an incident's first fault is attributed, since the others follow from it.
     fn report_task_fault(&mut self, number: u64, fault: TaskFault, cause: String) -> Vec<TaskId> {
         let is_suspect = |step: &&StepInFlight| match step.number == number {
-            true => !step.is_release,
+            true => step.kind != StepKind::Release,
             false => step.number > number && step.has_pixels && fault == TaskFault::Crash,
         };
         let steps = self.steps.iter().filter(is_suspect).filter(|_| !self.is_explained());
@@ -258,7 +259,9 @@ impl Supervisor {
             Some(step) if step.prompt_tokens > 0 => {
                 format!("in a prefill of {} tokens", step.prompt_tokens)
             }
-            Some(step) if step.is_image => "while generating an image".to_owned(),
+            Some(step) if step.kind == StepKind::Image => "while generating an image".to_owned(),
+            Some(step) if step.kind == StepKind::Admit => "while admitting a task".to_owned(),
+            Some(step) if step.kind == StepKind::Copy => "while copying in its cache".to_owned(),
             Some(_) => "while decoding".to_owned(),
             None if self.is_measuring() => "while measuring".to_owned(),
             None => rank.activity().to_owned(),

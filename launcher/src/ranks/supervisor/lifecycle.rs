@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use crynux_protocol::measure::Measurement;
+use crynux_protocol::measure::StepKind;
 use crynux_protocol::message::{Command, Device, GroupId, JoinRequest, Report, Runtime};
 use crynux_protocol::plan::Plan;
 use crynux_protocol::step::TaskOutput;
@@ -275,14 +276,16 @@ impl Supervisor {
             let what = format!("answered step {number} when step {expected} was due");
             return self.replace(slot, &what, FaultOrigin::Internal);
         };
-        // A task that got no token would wait for it with no timeout.
-        let has_outputs = if step.is_image { !outputs.is_empty() } else { samples };
+        let is_image = step.kind == StepKind::Image;
+        // In an image step any rank may report an output, or none.
+        let has_outputs = if is_image { !outputs.is_empty() } else { samples };
         let expected_tasks = if has_outputs { &step.output_tasks[..] } else { &[] };
+        // A task that got no token would wait for it with no timeout.
         if !outputs.iter().map(|output| &output.task).eq(expected_tasks) {
             return self
                 .on_protocol_error(slot, &format!("it answered step {number} for other tasks"));
         }
-        if step.outputs.is_empty() || step.is_image {
+        if step.outputs.is_empty() || is_image {
             step.outputs.extend(outputs);
         } else if !outputs.is_empty() && step.outputs != outputs {
             let text = format!("{} sampled different tokens than its peers", self.name(slot));
@@ -294,7 +297,7 @@ impl Supervisor {
         if members.iter().all(|&slot| self.ranks[slot].next_step > number)
             && let Some(step) = self.steps.pop_front()
         {
-            if step.is_release {
+            if step.kind == StepKind::Release {
                 members.iter().for_each(|&slot| self.ranks[slot].crashes = 0);
             }
             self.actions.push(Action::Stepped(step.outputs));

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crynux_protocol::measure::{MeasureRequest, Measurement};
+use crynux_protocol::measure::{MeasureRequest, Measurement, StepKind};
 use crynux_protocol::message::{Command, Device, Generation};
 use crynux_protocol::step::{Step, TaskId, TaskOutput, Work};
 
@@ -42,13 +42,13 @@ pub(super) struct StepInFlight {
     pub tasks: Vec<TaskId>,
     /// The task of each output that is due.
     pub output_tasks: Vec<TaskId>,
-    /// The prompt tokens of a prefill, which gets a longer timeout. Otherwise 0.
+    /// The prompt tokens of a prefill. Otherwise 0.
     pub prompt_tokens: usize,
-    pub is_release: bool,
+    /// See [`Work::prefill_cost`]. A prefill gets a longer timeout.
+    pub prefill_cost: usize,
+    pub kind: StepKind,
     /// A rank receives a step's pixels while it still runs earlier steps, and may crash on them.
     pub has_pixels: bool,
-    /// In an image step any rank may report an output, or none.
-    pub is_image: bool,
     /// The outputs of the first rank that sampled, or of all ranks in an image step.
     pub outputs: Vec<TaskOutput>,
 }
@@ -138,9 +138,9 @@ impl Supervisor {
                 tasks: work.tasks(),
                 output_tasks: work.output_tasks(),
                 prompt_tokens: work.prompt_tokens(),
+                prefill_cost: work.prefill_cost(),
                 has_pixels: work.job().is_some_and(|job| job.images.is_some()),
-                is_image: matches!(work, Work::Image { .. }),
-                is_release: matches!(work, Work::Release(_)),
+                kind: StepKind::from(&work),
                 outputs: Vec::new(),
             });
             let plans = this.deployment.iter().flat_map(|deployment| &deployment.plan.ranks);

@@ -77,8 +77,8 @@ impl Supervisor {
 
     /// Checks the timeouts of operations in which one stuck rank blocks them all.
     fn watch_group(&mut self) {
-        let prompt_tokens = self.steps.iter().map(|step| step.prompt_tokens).max();
-        let timeouts = match (self.phase, prompt_tokens) {
+        let prefill_cost = self.steps.iter().map(|step| step.prefill_cost).max();
+        let timeouts = match (self.phase, prefill_cost) {
             (Phase::CreatingId | Phase::Joining, _) => SLOW_OPERATION_TIMEOUTS,
             (Phase::Serving, _) if self.is_measuring() => SLOW_OPERATION_TIMEOUTS,
             (Phase::Serving, Some(tokens)) => 1 + (tokens / PREFILL_TOKENS_PER_TIMEOUT) as u32,

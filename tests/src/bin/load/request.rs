@@ -48,7 +48,7 @@ impl Request {
         served.send(&format!("POST {}", self.path), &[], self.body.to_string().as_bytes())
     }
 
-    /// The answer or its chunks, without their id and time.
+    /// The answer or its chunks, without their id, their time and how much of the prompt was cached.
     pub fn answer(&self, reply: Reply) -> Vec<Value> {
         let status = reply.status;
         assert!(status == 200, "{} was answered {status}: {}", self.body, reply.text());
@@ -58,6 +58,9 @@ impl Request {
         }
         for part in parts.iter_mut().filter_map(Value::as_object_mut) {
             part.retain(|key, _| !matches!(key.as_str(), "id" | "created"));
+            if let Some(usage) = part.get_mut("usage").and_then(Value::as_object_mut) {
+                usage.remove("prompt_tokens_details");
+            }
         }
         parts
     }

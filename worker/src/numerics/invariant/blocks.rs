@@ -37,7 +37,11 @@ impl BlockStore {
         Ok(())
     }
 
-    pub fn copy(&mut self, stage: &Stage, BlockCopy { pool, from, to }: BlockCopy) -> Result<()> {
+    pub fn copy(
+        &mut self,
+        stage: &Stage,
+        BlockCopy { pool, from, to, .. }: BlockCopy,
+    ) -> Result<()> {
         if stage.layers_in(pool) > 0 {
             let source = self.get(stage, pool, from)?;
             self.get(stage, pool, to)?.shallow_clone().f_copy_(&source)?;

@@ -1,7 +1,7 @@
 //! The limits that a plan sets on the text scheduler: tasks, batch size, steps in flight and memory.
 
 use crynux_protocol::plan::Plan;
-use crynux_protocol::step::{BATCH_ROWS, MAX_TASKS};
+use crynux_protocol::step::{BATCH_ROWS, MAX_RUNNING_TASKS};
 
 use crate::engine::kv_cache::KvCacheBudget;
 
@@ -41,7 +41,7 @@ impl SchedulerLimits {
 
     /// The most tasks that one group runs at once.
     pub fn max_tasks(&self) -> usize {
-        if self.is_batched() { MAX_TASKS } else { MAX_UNBATCHED_TASKS }
+        if self.is_batched() { MAX_RUNNING_TASKS } else { MAX_UNBATCHED_TASKS }
     }
 
     /// How many steps that run the model may be in flight.

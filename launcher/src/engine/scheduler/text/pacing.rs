@@ -1,45 +1,45 @@
-//! How much prefill may run between two decode steps.
-//!
-//! The scheduler reads no clock, so time is estimated from the arithmetic, in the time that one
-//! token takes at the start of a prompt.
+//! How much prefill may run between two decode steps. Time is in the unit of [`Costs`].
 
-use crynux_protocol::description::Description;
+use std::ops::Range;
+
 use crynux_protocol::step::PAGE_TOKENS;
 
-/// A pass reads all the weights, however few its tokens. It counts as this share of a whole chunk.
+use super::costs::Costs;
+use super::task::PictureTokens;
+
+/// Every pass reads all the weights, so even those of a few tokens must be counted.
 const MAX_PASSES_PER_DECODE: usize = 8;
 
 pub struct Pacing {
+    costs: Costs,
     /// What may be spent between two decode steps: the time of a prompt's first chunk.
     budget: usize,
-    /// The position at which a token's attention takes as long as its matmuls.
-    break_even: usize,
     spent: usize,
-    /// Whether the oldest task had the last turn. It alternates with the one that has least to do,
-    /// so a short prompt does not wait for a long one, and a long one is never starved.
-    was_oldest: bool,
 }
 
 impl Pacing {
-    pub fn new(chunk_tokens: usize, break_even: usize) -> Self {
-        Self { budget: chunk_tokens, break_even: break_even.max(1), spent: 0, was_oldest: false }
+    pub fn new(chunk_tokens: usize, costs: Costs) -> Self {
+        Self { costs, budget: chunk_tokens, spent: 0 }
     }
 
-    /// The length of a chunk from `position` that holds running streams up no longer than a
-    /// prompt's first chunk does. It is only ever halved, since the lengths in between leave the
-    /// last wave of a matmul's or of attention's blocks partly empty.
-    pub fn chunk_beside_streams(&self, position: usize) -> usize {
+    /// Where a chunk from `first` ends if it is to keep within the budget, as far as one can: a
+    /// picture is encoded whole.
+    pub fn chunk_end(&self, first: usize, pictures: &[PictureTokens]) -> usize {
+        // Lengths in between would leave the last wave of a kernel's blocks partly empty.
         let mut tokens = self.budget;
-        while self.cost(position, tokens) > self.budget
-            && tokens / 2 >= self.least_cost().max(PAGE_TOKENS)
-        {
-            tokens = tokens / 2 / PAGE_TOKENS * PAGE_TOKENS;
+        while self.cost(&(first..first + tokens), pictures) > self.budget && tokens > PAGE_TOKENS {
+            let has_pictures = self.encoding_cost(&(first..first + tokens), pictures) > 0;
+            if tokens / 2 < self.least_cost() && !has_pictures {
+                break;
+            }
+            tokens = (tokens / 2 / PAGE_TOKENS).max(1) * PAGE_TOKENS;
         }
-        tokens
+        first + tokens
     }
 
-    pub fn cost(&self, position: usize, tokens: usize) -> usize {
-        (tokens + tokens * position / self.break_even).max(self.least_cost())
+    pub fn cost(&self, positions: &Range<usize>, pictures: &[PictureTokens]) -> usize {
+        let tokens = self.costs.tokens(positions.start, positions.len());
+        (tokens + self.encoding_cost(positions, pictures)).max(self.least_cost())
     }
 
     /// Whether a decode step is due before a pass of this cost.
@@ -47,17 +47,17 @@ impl Pacing {
         self.spent > 0 && self.spent + cost > self.budget
     }
 
-    pub fn is_oldest_next(&self) -> bool {
-        !self.was_oldest
-    }
-
     pub fn on_pass(&mut self, cost: usize) {
         self.spent = self.spent.saturating_add(cost);
-        self.was_oldest = !self.was_oldest;
     }
 
     pub fn on_decode(&mut self) {
         self.spent = 0;
+    }
+
+    fn encoding_cost(&self, positions: &Range<usize>, pictures: &[PictureTokens]) -> usize {
+        let reached = pictures.iter().filter(|picture| positions.contains(&picture.first));
+        reached.map(|picture| self.costs.picture(picture.count)).sum()
     }
 
     fn least_cost(&self) -> usize {
@@ -65,38 +65,25 @@ impl Pacing {
     }
 }
 
-/// See [`Pacing::break_even`]. Sliding windows and linear attention take the same at any position.
-pub fn break_even(model: &Description) -> usize {
-    let in_layers = model.tensors_with(0..model.layers.len());
-    let in_layers = in_layers.iter().filter(|tensor| tensor.id.layer.is_some());
-    let multiplied: usize = in_layers
-        .map(|tensor| {
-            let weights = tensor.shape.iter().product::<usize>();
-            let experts = model.experts.filter(|_| tensor.id.part.is_of_expert());
-            experts.map_or(weights, |experts| weights * experts.active / experts.count)
-        })
-        .sum();
-    let full = model.layers.iter().filter(|layer| layer.window.is_none() && !layer.is_linear);
-    let per_position = 2 * model.heads * model.head_dim * full.count();
-    // Attention's kernel runs at a lower rate than the matmuls do.
-    (multiplied * 3 / 4).checked_div(per_position).unwrap_or(u32::MAX as usize)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
-    fn chunks_shrink_as_attention_grows_and_keep_within_the_budget() {
-        let pacing = Pacing::new(2048, 24_000);
-        let positions = [0, 2048, 24_000, 100_000, 1_000_000];
-        assert_eq!(
-            positions.map(|at| pacing.chunk_beside_streams(at)),
-            [2048, 1024, 1024, 256, 256]
-        );
-        for position in &positions[..4] {
-            assert!(pacing.cost(*position, pacing.chunk_beside_streams(*position)) <= 2048);
-        }
-        assert_eq!([64, 192].map(|it| Pacing::new(it, 100).chunk_beside_streams(5000)), [64, 64]);
+    fn chunks_are_halved_as_attention_grows() {
+        let costs = Costs { per_position: 1.0 / 24_000.0, ..Costs::default() };
+        let length = |chunk, first| Pacing::new(chunk, costs).chunk_end(first, &[]) - first;
+        let lengths = [0, 2048, 24_000, 24_064, 1_000_000].map(|first| length(2048, first));
+        assert_eq!(lengths, [2048, 1024, 1024, 512, 256]);
+        assert_eq!([64, 192].map(|chunk| length(chunk, 1_000_000)), [64, 64]);
+    }
+
+    #[test]
+    fn a_chunk_reaches_only_the_pictures_that_it_has_time_to_encode() {
+        let pacing = Pacing::new(2048, Costs { per_image_token: 20.0, ..Costs::default() });
+        let tiles =
+            [600, 666, 732].map(|first| PictureTokens { first, last: first + 63, count: 64 });
+        let ends = std::iter::successors(Some(0), |&first| Some(pacing.chunk_end(first, &tiles)));
+        assert_eq!(Vec::from_iter(ends.take(5)), [0, 512, 640, 704, 704 + 512]);
     }
 }

@@ -16,7 +16,8 @@ impl TextScheduler {
         let next = self.waiting.front()?;
         let reserved = |task: &TextTaskState| task.job.rows * task.job.cached_positions();
         let tokens: usize = self.running.iter().chain([next]).map(reserved).sum();
-        if !self.has_place_for(next) || tokens > capacity || next.undecoded_source().is_some() {
+        if !self.may_run_with_others(next) || tokens > capacity || next.undecoded_source().is_some()
+        {
             return None;
         }
         let task = self.start(0)?;

@@ -8,12 +8,19 @@ use crynux_protocol::images::Picture;
 use crynux_protocol::job::{Job, Token};
 use crynux_protocol::step::{BeamHypothesis, DecodeInput, TaskId, TaskOutput};
 
+use super::blame::Suspicion;
 use super::token_log::{Replay, StepTokens, TokenLog};
 use crate::engine::image_decoding::Pictures;
 use crate::engine::kv_cache::{PictureDigest, PrefixKeys, picture_digest};
 use crate::engine::scheduler::TaskUpdate;
 use crate::engine::{EngineError, Finish, PictureSource, Request, StopCondition};
-use crate::ranks::supervisor::TaskFault;
+
+/// The positions of a picture's image tokens.
+pub struct PictureTokens {
+    pub first: usize,
+    pub last: usize,
+    pub count: usize,
+}
 
 pub struct TextTaskState {
     pub id: TaskId,
@@ -22,10 +29,11 @@ pub struct TextTaskState {
     pub steps_sent: usize,
     /// Steps of abandoned runs whose outputs are still to come.
     pub stale_steps: usize,
-    /// Whether another task has been running beside it in this run.
-    pub ran_with_others: bool,
-    /// How a rank last failed while running it. It then runs alone, so a second fault is its own.
-    pub last_fault: Option<TaskFault>,
+    /// Whether other tasks, or the prompts that they left, have held memory in this run.
+    pub shared_memory: bool,
+    pub suspicion: Suspicion,
+    /// See [`Request::stalls_streams`].
+    pub stalls_streams: bool,
     /// The most steps that an earlier run was sent.
     max_steps_sent: usize,
     token_log: TokenLog,
@@ -39,13 +47,14 @@ pub struct TextTaskState {
     /// What `source` gave for the next prefill. The pictures are dropped once they are sent.
     decoded_pictures: Option<Vec<Picture>>,
     picture_digests: Vec<PictureDigest>,
+    picture_tokens: OnceCell<Vec<PictureTokens>>,
     cache_salt: Option<String>,
     prefix_keys: OnceCell<PrefixKeys>,
 }
 
 impl TextTaskState {
     pub fn new(id: TaskId, request: Request) -> Self {
-        let Request { job, stop_condition, pictures, cache_salt } = request;
+        let Request { job, stop_condition, pictures, cache_salt, stalls_streams } = request;
         let held =
             job.images.iter().flat_map(|images| &images.pictures).filter(|_| pictures.is_none());
         Self {
@@ -58,8 +67,10 @@ impl TextTaskState {
             stop_condition,
             steps_sent: 0,
             stale_steps: 0,
-            ran_with_others: false,
-            last_fault: None,
+            shared_memory: false,
+            suspicion: Suspicion::default(),
+            stalls_streams,
+            picture_tokens: OnceCell::new(),
             max_steps_sent: 0,
             token_log: TokenLog::default(),
             logits: Vec::new(),
@@ -103,8 +114,8 @@ impl TextTaskState {
     pub fn take_job_after(&mut self, cached: usize, vision: Option<&Vision>) -> Job {
         let mut job = self.take_job();
         let pictures = job.images.iter_mut().flat_map(|images| &mut images.pictures);
-        for (picture, positions) in pictures.zip(self.picture_positions(vision)) {
-            if positions.last().is_some_and(|&last| last < cached) {
+        for (picture, tokens) in pictures.zip(self.picture_tokens(vision)) {
+            if tokens.last < cached {
                 picture.rgb = Vec::new();
             }
         }
@@ -113,22 +124,32 @@ impl TextTaskState {
 
     pub fn prefix_keys(&self, vision: Option<&Vision>) -> &PrefixKeys {
         self.prefix_keys.get_or_init(|| {
-            let starts = self.picture_positions(vision).into_iter().map(|positions| positions[0]);
+            let starts = self.picture_tokens(vision).iter().map(|tokens| tokens.first);
             let pictures = Vec::from_iter(starts.zip(self.picture_digests.iter().copied()));
             PrefixKeys::new(&self.job, self.cache_salt.as_deref(), &pictures)
         })
     }
 
-    fn picture_positions(&self, vision: Option<&Vision>) -> Vec<Vec<usize>> {
-        let Some((vision, images)) = vision.zip(self.job.images.as_ref()) else {
-            return Vec::new();
-        };
-        let positions = vision.positions_by_picture(&self.job.prompt, &images.pictures);
-        positions.expect("the engine checks a job's pictures when it is submitted")
+    pub fn picture_tokens(&self, vision: Option<&Vision>) -> &[PictureTokens] {
+        let Some((vision, images)) = vision.zip(self.job.images.as_ref()) else { return &[] };
+        self.picture_tokens.get_or_init(|| {
+            let all = vision.positions_by_picture(&self.job.prompt, &images.pictures);
+            let all = all.expect("the engine checks a job's pictures when it is submitted");
+            let tokens = |own: &Vec<usize>| PictureTokens {
+                first: own[0],
+                last: own[own.len() - 1],
+                count: own.len(),
+            };
+            all.iter().map(tokens).collect()
+        })
+    }
+
+    pub fn steps_done(&self) -> usize {
+        self.token_log.steps_in_this_run()
     }
 
     pub fn steps_in_flight(&self) -> usize {
-        self.steps_sent - self.token_log.steps_in_this_run()
+        self.steps_sent - self.steps_done()
     }
 
     pub fn has_steps_left(&self) -> bool {
@@ -155,9 +176,15 @@ impl TextTaskState {
         self.steps_sent >= self.token_log.steps().max(1)
     }
 
-    /// How many positions the task needs to get further than any earlier run.
+    /// How many steps the task must run to get further than any run so far.
+    pub fn steps_to_progress(&self) -> usize {
+        self.max_steps_sent.max(self.steps_sent) + 1
+    }
+
+    /// The positions that those steps take, and at least one decode step's.
     pub fn positions_to_progress(&self) -> usize {
-        (self.job.prompt.len() + self.max_steps_sent.max(1)).min(self.job.cached_positions())
+        (self.job.prompt.len() + self.steps_to_progress().max(2) - 1)
+            .min(self.job.cached_positions())
     }
 
     /// The inputs of generated positions whose tokens are known, as `[positions, rows]`.

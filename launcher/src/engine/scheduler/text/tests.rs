@@ -1,6 +1,7 @@
 //! The text scheduler against simulated ranks: batching, preemption, faults and replay.
 
 mod admission;
+mod blame;
 mod chunks;
 mod prefix_cache;
 mod ranks;
@@ -10,7 +11,7 @@ use std::collections::BTreeMap;
 use crynux_protocol::job::{Job, Token};
 use crynux_protocol::plan::{Paging, PerPool};
 use crynux_protocol::span::{Span, SpanKind};
-use crynux_protocol::step::{BATCH_ROWS, MAX_TASKS, PAGE_TOKENS};
+use crynux_protocol::step::{BATCH_ROWS, MAX_RUNNING_TASKS, PAGE_TOKENS};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 

@@ -1,6 +1,7 @@
 //! Prompts in chunks between decode steps, and replays of many positions a step.
 
 use super::*;
+use crate::engine::Request;
 
 fn turn_until(harness: &mut Harness, is_done: impl Fn(&Harness) -> bool) {
     while !is_done(harness) {
@@ -60,8 +61,19 @@ fn a_replay_takes_a_whole_batch_of_positions_a_step() {
 fn the_most_tasks_run_at_once_in_full_batches() {
     let mut harness = Harness::new(paged(DENSE, 1));
     (0..200).for_each(|id| harness.scheduler.submit(id, long_job(id, 1, 5, 50)));
-    turn_until(&mut harness, |it| !it.streamed(MAX_TASKS as TaskId - 1).is_empty());
+    turn_until(&mut harness, |it| !it.streamed(MAX_RUNNING_TASKS as TaskId - 1).is_empty());
     (0..10).for_each(|_| assert!(harness.turn()));
-    assert_eq!(harness.ranks.tasks.len(), MAX_TASKS);
+    assert_eq!(harness.ranks.tasks.len(), MAX_RUNNING_TASKS);
     assert_eq!(harness.batches().last_chunk(), Some(&[BATCH_ROWS; 8]));
+}
+
+#[test]
+fn a_benchmarks_tasks_start_to_decode_together() {
+    let mut harness = Harness::new(paged(DENSE, 1));
+    for id in 0..5 {
+        let request = Request { stalls_streams: true, ..long_job(id, 1, 3 * CHUNK, 4).into() };
+        harness.scheduler.add_task(TaskState::Text(TextTaskState::new(id, request).into()));
+    }
+    harness.finish();
+    assert_eq!(harness.batches(), [5; 3]);
 }

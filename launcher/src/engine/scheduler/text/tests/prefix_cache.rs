@@ -95,3 +95,32 @@ fn nothing_is_shared_across_salts_faults_or_with_the_cache_off() {
     let mut harness = Harness::new(SchedulerLimits { kv_cache, ..paged(DENSE, 1) });
     assert_eq!([0; 2].map(|_| cached_tokens(&mut harness, salted(None))), [0, 0]);
 }
+
+#[test]
+fn each_chat_takes_one_state_and_gets_it_back_after_a_miss() {
+    let mut harness = Harness::new(paged([1000, 0, 8], 1));
+    let mut hits = |chats: TaskId, turn: usize| {
+        let prompts = (0..chats).map(|chat| branch(chat, 0, 200 * turn));
+        prompts.map(|job| cached_tokens(&mut harness, job)).filter(|&cached| cached > 0).count()
+    };
+    let turns = [(7, 1), (7, 2), (7, 3), (7, 4), (20, 5), (7, 6), (7, 7), (7, 8)];
+    assert_eq!(turns.map(|(chats, turn)| hits(chats, turn)), [0, 7, 7, 7, 7, 0, 7, 7]);
+}
+
+#[test]
+fn a_shared_prefix_keeps_its_state_while_other_snapshots_come_and_go() {
+    let mut harness = Harness::new(paged([1000, 0, 4], 1));
+    let cached =
+        Vec::from_iter((0..12).map(|id| cached_tokens(&mut harness, branch(id, 330, 300))));
+    assert_eq!(cached[2..], [320; 10]);
+}
+
+#[test]
+fn a_short_prompt_waits_only_for_the_prefix_that_it_shares() {
+    let mut harness = Harness::new(paged(DENSE, 1));
+    let jobs = [branch(0, 0, 20 * CHUNK), branch(1, 100, 21 * CHUNK), branch(2, 100, 20)];
+    (0..).zip(jobs).for_each(|(id, job)| harness.scheduler.submit(id, job));
+    harness.finish();
+    assert_eq!(Vec::from_iter(harness.spans().map(|span| span.task).take(4)), [0, 1, 0, 2]);
+    assert_eq!(harness.cached_tokens(2), 64);
+}
