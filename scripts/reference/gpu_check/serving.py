@@ -7,6 +7,7 @@ as " w300". So an answer's token arrives as text at once, and is about 7 tokens 
 import json
 import os
 import random
+import re
 import signal
 import string
 import time
@@ -194,7 +195,8 @@ class _Checks:
             raise CheckError("the answer was complete before the kill took effect")
         pause, is_same = max(gaps), disturbed.text == quiet.text
         self._figures["kill"] = {"after_pieces": pieces, "pause_s": pause, "same_text": is_same}
-        detail = f"a pause of {pause:.2f} s after {pieces} pieces of text"
+        *_, load = re.findall(r"loaded \d+ bytes in (\S+)", self._server.process.stderr())
+        detail = f"a pause of {pause:.2f} s after {pieces} pieces of text, with {load} to load"
         if not is_same:
             raise CheckError(f"the text differs from an undisturbed run's, with {detail}")
         return against_target(self._harness, pause <= _PAUSE_S, f"the same text, with {detail}")
@@ -217,7 +219,7 @@ def run(harness: Harness) -> None:
         return
     models = harness.models
     model = models.real(SHAPES[models.shape].config["num_hidden_layers"], "cpu")
-    options = ["--model", str(model), "--ranks", "1"]
+    options = ["--model", str(model), "--ranks", "1", "--log", "debug"]
     if harness.device == "cpu":
         options += ["--context", "4096", "--threads", "1"]
 
