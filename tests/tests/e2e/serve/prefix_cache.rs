@@ -58,6 +58,24 @@ fn only_requests_with_the_same_salt_share_a_prefix() {
 }
 
 #[test]
+fn a_prompt_returns_to_the_replica_that_has_it() {
+    let mut served = Served::start(launch("llama", 2).args(["--replicas", "2"]));
+    let requests = ["a", "b"].map(|salt| two_pages(salt.into()));
+    // The first cannot end, so the second goes to the other replica.
+    let replies = while_frozen(&mut served, |served| {
+        requests.clone().map(|mut request| {
+            request["stream"] = true.into();
+            served.post(CHAT, &request)
+        })
+    });
+    let first = replies.map(|reply| joined(&reply.events(), 0));
+    for (request, first) in requests.iter().zip(first) {
+        let again = answer(&served, CHAT, request);
+        assert_eq!((cached_tokens(&again), content(&again)), (128, first.as_str()));
+    }
+}
+
+#[test]
 fn a_bad_salt_is_refused_by_name() {
     let served = serve("llama");
     answer(&served, CHAT, &two_pages("a".repeat(1024).into()));

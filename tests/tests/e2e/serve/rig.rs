@@ -50,13 +50,13 @@ pub fn kv_cache_tokens(served: &Served, state: &str) -> Option<u64> {
     metric(served, &format!("kv_cache_tokens{{state=\"{state}\"}}"))
 }
 
-/// The rank stands still during `action`, so all that it sends finds the engine in one state.
+/// The ranks stand still during `action`, so all that it sends finds the engine in one state.
 pub fn while_frozen<T>(served: &mut Served, action: impl FnOnce(&Served) -> T) -> T {
     served.wait_until_ready();
-    let rank = served.ranks()[0];
-    rank.freeze();
+    let ranks = served.ranks();
+    ranks.iter().for_each(|rank| rank.freeze());
     let result = action(served);
-    rank.signal(libc::SIGCONT);
+    ranks.iter().for_each(|rank| rank.signal(libc::SIGCONT));
     result
 }
 
