@@ -6,7 +6,7 @@ use crynux_protocol::step::PAGE_TOKENS;
 
 use super::cost::CacheSize;
 use super::options::PlanOptions;
-use super::search::largest;
+use crate::util::search::largest;
 
 const MAX_STATES: usize = 192;
 /// The most whole contexts in a contiguous cache.

@@ -7,8 +7,8 @@ use super::cache::Concurrency;
 use super::options::PlanOptions;
 use super::placement::Placer;
 use super::plan::PlanError;
-use super::search::largest;
 use crate::models::MAX_POSITIONS;
+use crate::util::search::largest;
 
 /// Without `--context`, memory shortens the context no further than this.
 const MIN_DEFAULT_CONTEXT: usize = 2048;

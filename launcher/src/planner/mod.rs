@@ -16,7 +16,6 @@ mod parallelism;
 mod placement;
 mod plan;
 mod report;
-mod search;
 mod sharding;
 
 pub use image_pipeline::plan_pipeline;

@@ -9,9 +9,9 @@ use super::cache::{CacheRules, Concurrency};
 use super::cost::{CacheSize, LayerSpan, MemoryModel, RankShard, Role, Workload};
 use super::options::PlanOptions;
 use super::parallelism::Parallelism;
-use super::search::largest;
 use super::sharding::shard_layer;
 use crate::devices::Machine;
+use crate::util::search::largest;
 
 /// One rank of a candidate placement, before its layers are chosen.
 #[derive(Clone, Copy)]

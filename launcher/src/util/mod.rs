@@ -8,6 +8,7 @@ pub mod http_client;
 pub mod os;
 pub mod process;
 pub mod python_json;
+pub mod search;
 pub mod secrets;
 pub mod text_file;
 pub mod units;

@@ -5,6 +5,7 @@ use crynux_protocol::plan::{Paging, PerPool, Plan, Pool};
 use crynux_protocol::step::PAGE_TOKENS;
 
 use crate::engine::EngineError;
+use crate::util::search::largest;
 
 #[derive(Clone, Copy, Debug)]
 pub enum KvCacheBudget {
@@ -49,13 +50,8 @@ impl KvCacheBudget {
 
     /// The most positions, up to `limit`, that each row of a job reaches with the cache to itself.
     pub fn max_sequence_length(&self, job: &Job, limit: usize) -> Result<usize, EngineError> {
-        let (mut fitting, mut too_long) = (job.prompt.len(), limit + 1);
-        self.check(job, fitting, 1)?;
-        while too_long - fitting > 1 {
-            let middle = fitting.midpoint(too_long);
-            if self.check(job, middle, 1).is_ok() { fitting = middle } else { too_long = middle }
-        }
-        Ok(fitting)
+        self.check(job, job.prompt.len(), 1)?;
+        Ok(largest(job.prompt.len(), limit, |positions| self.check(job, positions, 1).is_ok()))
     }
 }
 

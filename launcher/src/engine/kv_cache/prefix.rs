@@ -10,6 +10,8 @@ use crynux_protocol::job::Job;
 use crynux_protocol::step::PAGE_TOKENS;
 use sha2::{Digest, Sha256};
 
+use crate::util::search::largest;
+
 pub type PrefixKey = [u8; 32];
 pub type PictureDigest = [u8; 32];
 
@@ -55,12 +57,7 @@ impl PrefixKeys {
 
 /// How many leading pages two prompts have in common.
 pub(super) fn common_pages(one: &[PrefixKey], other: &[PrefixKey]) -> usize {
-    let (mut equal, mut unequal) = (0, one.len().min(other.len()) + 1);
-    while unequal - equal > 1 {
-        let middle = equal.midpoint(unequal);
-        if one[middle - 1] == other[middle - 1] { equal = middle } else { unequal = middle }
-    }
-    equal
+    largest(0, one.len().min(other.len()), |pages| one[pages - 1] == other[pages - 1])
 }
 
 #[cfg(test)]

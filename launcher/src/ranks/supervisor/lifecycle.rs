@@ -2,8 +2,7 @@
 
 use std::time::Duration;
 
-use crynux_protocol::measure::Measurement;
-use crynux_protocol::measure::StepKind;
+use crynux_protocol::measure::{Measurement, StepKind};
 use crynux_protocol::message::{Command, Device, GroupId, JoinRequest, Report, Runtime};
 use crynux_protocol::plan::Plan;
 use crynux_protocol::step::TaskOutput;

@@ -1,4 +1,4 @@
-//! The binary search that sizes contexts and caches.
+//! A binary search over numbers.
 
 /// The largest number up to `most` that `fits`, or `least` if none above that does.
 pub fn largest(least: usize, most: usize, fits: impl Fn(usize) -> bool) -> usize {
