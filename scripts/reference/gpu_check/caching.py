@@ -38,8 +38,8 @@ from reference.vision.models import MODELS as VISION
 _ALL_WINDOWS = ("mistral", "modern-phi3")
 # Ranks that share a card are slow at collectives, so several run only one model of each family.
 _ONE_RANK_ONLY = ("llama-", "modern-phi3-long")
-# For the same reason only these run a long answer on several: one with states, one with windows.
-_INTERRUPTED = {"modern-qwen3-5": TENSOR_PARALLEL, "modern-gemma3": STAGES}
+# This one, which has two pools of pages, is also interrupted in a device map.
+_DEVICE_MAP_MODEL = "modern-gemma3"
 _GROUPS_AT_ONCE = 3
 _WIDE_BATCH_MODEL = "qwen3"
 _NO_CACHE: Command = ["--no-prefix-cache", "--chunk-tokens", 4096]
@@ -96,9 +96,10 @@ class _Checks:
         kill = f"killed after {observed.decode_steps} decode steps"
         return f"{self._compare(observed)}; {self._check_hits(observed)}; {kill}"
 
-    def evicted(self) -> str:
-        name, options = f"{self.name}-eviction", _cache_of(SMALL_CACHE, chunk=SMALL_CACHE)
-        observed = launch(self.harness, name, self._eviction, ONE_RANK, options)
+    def evicted(self, split: Split) -> str:
+        name = f"{self.name}-{split.ranks}-eviction"
+        options = _cache_of(SMALL_CACHE, chunk=SMALL_CACHE)
+        observed = launch(self.harness, name, self._eviction, split, options)
         equal, hit = self._compare(observed), observed.hits[-1]
         _require(hit < 4 * PAGE, "nothing was evicted")
         return f"{equal}; {hit} of {4 * PAGE} tokens were left"
@@ -113,12 +114,16 @@ class _Checks:
         return f"{equal}; {count} preempted{released}"
 
     def killed_and_preempted(self, split: Split) -> str:
-        name, options = f"{self.name}-{split.mode}-kill", _cache_of(SMALLEST_CACHE)
-        steps = range(8, BRIEF_ANSWER - 2)
-        observed = launch_and_kill(self.harness, name, self._brief, split, options, steps)
+        name, steps = f"{self.name}-{split.mode}-kill", range(8, BRIEF_ANSWER - 2)
+        tasks, options = self._brief, _cache_of(SMALLEST_CACHE)
+        if self.name in _ALL_WINDOWS:
+            # The brief tasks give up their pages too soon to fill the cache.
+            tasks, options = [self._long[0], *self._preemption], _cache_of(SMALL_CACHE)
+        observed = launch_and_kill(self.harness, name, tasks, split, options, steps)
         equal = self._compare(observed)
         _require(observed.preempted > 0, "no task was preempted")
-        return f"{equal}; killed after {observed.decode_steps} decode steps, and 1 preempted"
+        kill = f"killed after {observed.decode_steps} decode steps"
+        return f"{equal}; {kill}, and {observed.preempted} preempted"
 
     def wide_batch(self) -> str:
         tasks = self.tasks.wide_batch()
@@ -190,11 +195,21 @@ def _check_on_one_rank(harness: Harness, name: str, find: Callable[[], Path]) ->
         return None
     harness.check(f"caching: {name}, chunks of 64", checks.cached, ONE_RANK, PAGE)
     harness.check(f"caching: {name}, chunks of 192 and a kill", checks.killed)
-    harness.check(f"caching: {name}, eviction", checks.evicted)
+    harness.check(f"caching: {name}, eviction", checks.evicted, ONE_RANK)
     harness.check(f"caching: {name}, preemption", checks.preempted)
     if name == _WIDE_BATCH_MODEL:
         harness.check(f"caching: {name}, 72 rows = solo runs", checks.wide_batch)
     return checks
+
+
+def _check_on_three_ranks(harness: Harness, checks: _Checks) -> None:
+    name = f"caching: {checks.name}, 3 ranks"
+    for chunk in (PAGE, 3 * PAGE) if checks.name != REAL_HEADS else (16 * PAGE, 32 * PAGE):
+        harness.check(f"{name}, chunks of {chunk}", checks.cached, TENSOR_PARALLEL, chunk)
+    harness.check(f"{name}, eviction", checks.evicted, TENSOR_PARALLEL)
+    for split in [TENSOR_PARALLEL, *[STAGES] * (checks.name == _DEVICE_MAP_MODEL)]:
+        title = f"{name}, {split.mode}, a kill and a preemption"
+        harness.check(title, checks.killed_and_preempted, split)
 
 
 def run(harness: Harness) -> None:
@@ -206,11 +221,5 @@ def run(harness: Harness) -> None:
     # Only now, since every rank that waits for a peer takes turns on the card from the others.
     with ThreadPoolExecutor(_GROUPS_AT_ONCE) as pool:
         for checks in models:
-            if split := _INTERRUPTED.get(checks.name):
-                name = f"caching: {checks.name}, 3 ranks, {split.mode}, a kill and a preemption"
-                pool.submit(harness.check, name, checks.killed_and_preempted, split)
-        for checks in models:
             if not checks.name.startswith(_ONE_RANK_ONLY):
-                chunk = 3 * PAGE if checks.name != REAL_HEADS else 32 * PAGE
-                name = f"caching: {checks.name}, 3 ranks, chunks of {chunk}"
-                pool.submit(harness.check, name, checks.cached, TENSOR_PARALLEL, chunk)
+                pool.submit(_check_on_three_ranks, harness, checks)
