@@ -44,7 +44,7 @@ fn fetch_checksums(files: &[CachedFile], settings: &HubSettings) -> Result<(), H
         return Ok(());
     }
     let client = Client::new(settings, &snapshot.repo.id)?;
-    let listing = client.list_repo(&Revision::Commit(snapshot.commit.clone()))?;
+    let listing = client.list_cached(&snapshot.commit, &settings.revision()?)?;
     snapshot.save_listing(&listing.files)?;
     // A mirror may list only names.
     let is_unknown =

@@ -9,6 +9,7 @@ use serde_json::json;
 
 use super::fixture::{Fixture, INDEX, WEIGHTS};
 use super::mock_hub::{Fault, MODEL};
+use super::revisions::commit;
 use crate::models::hub::top_level::download_top_level_with;
 use crate::models::hub::{FetchScope, HubError, HubOptions, fetch};
 
@@ -148,9 +149,10 @@ fn an_edited_blob_is_backed_up_and_a_users_own_file_is_left_alone() {
 
 #[test]
 fn a_cache_without_links_is_checked_against_the_hubs_checksums() {
-    for lists_hashes in [true, false] {
+    for (lists_hashes, lists_commits) in [(true, true), (false, true), (false, false)] {
         let mut fixture = Fixture::new();
         fixture.hub.state().lists_hashes = lists_hashes;
+        fixture.hub.state().lost_commits.extend((!lists_commits).then(|| commit('a')));
         let folder = fixture.fetch(FetchScope::Model).unwrap();
         for link in fs::read_dir(&folder).unwrap().map(|entry| entry.unwrap().path()) {
             fs::rename(link.canonicalize().unwrap(), link).unwrap();

@@ -20,7 +20,7 @@ pub struct State {
     pub main: String,
     /// The other branches and tags, by their names in a URL.
     pub refs: BTreeMap<&'static str, String>,
-    /// Commits that the hub does not have. It has every other one, with the same files.
+    /// Commits that the hub does not list by their hash. It lists every other, with the same files.
     pub lost_commits: Vec<String>,
     pub files: BTreeMap<String, Vec<u8>>,
     pub gated: bool,

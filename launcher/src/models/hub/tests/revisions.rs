@@ -99,12 +99,26 @@ fn a_top_level_download_by_commit_leaves_main_alone() {
 }
 
 #[test]
+fn a_mirror_that_lists_only_branches_completes_a_cached_commit() {
+    let mut fixture = Fixture::new();
+    fixture.hub.state().refs.insert("dev", commit('b'));
+    fixture.hub.state().lost_commits = vec![commit('a'), commit('b')];
+    for (name, digit) in [("main", 'a'), ("dev", 'b')] {
+        fixture.settings.revision = Some(name.into());
+        assert!(!fixture.fetch(FetchScope::Config).unwrap().join(WEIGHTS).exists());
+        fixture.assert_fetches_the_model();
+        assert!(fixture.snapshot(digit).join(WEIGHTS).exists());
+    }
+}
+
+#[test]
 fn errors_name_the_command_that_mends_the_revision() {
     let mut fixture = Fixture::new();
     fixture.hub.state().refs.insert("dev", commit('b'));
     for (name, digit, option) in [("main", 'a', ""), ("dev", 'b', " --revision dev")] {
         fs::remove_file(fixture.fetch_at(name).unwrap().join(WEIGHTS)).unwrap();
         fixture.hub.state().lost_commits.push(commit(digit));
+        fixture.hub.state().refs.insert(name, commit('d'));
         let error = fixture.fetch_at(name).unwrap_err().to_string();
         assert!(error.contains(&format!("download {MODEL}{option} --update`")), "{error}");
     }
