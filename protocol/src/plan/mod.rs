@@ -120,10 +120,6 @@ impl Plan {
         self.ranks.len()
     }
 
-    pub fn kv_cache(&self) -> KvCache {
-        self.numerics.kv_cache()
-    }
-
     /// See [`Numerics::all_reduces`].
     pub fn all_reduces(&self) -> bool {
         self.numerics.all_reduces(self.mode)

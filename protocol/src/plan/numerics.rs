@@ -8,7 +8,6 @@ use serde::{Deserialize, Serialize};
 
 use super::Mode;
 use crate::description::Description;
-use crate::step::PAGE_TOKENS;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -67,21 +66,6 @@ impl Transformers {
     /// Whether its tensor-parallel plan splits the embedding by vocabulary.
     pub fn splits_embedding(self, model: &Description) -> bool {
         self == Self::V5_19 && model.declares_tied_head
-    }
-}
-
-impl KvCache {
-    /// Memory is allocated this many positions at a time.
-    pub fn page_tokens(self) -> usize {
-        match self {
-            Self::Contiguous => 1,
-            Self::Paged => PAGE_TOKENS,
-        }
-    }
-
-    /// The positions that are allocated for a sequence of this length.
-    pub fn allocated(self, tokens: usize) -> usize {
-        tokens.next_multiple_of(self.page_tokens())
     }
 }
 

@@ -113,7 +113,7 @@ fn assert_every_element_is_owned(model: &Description, plan: &Plan) {
 }
 
 fn assert_cache_is_within_limits(model: &Description, options: &PlanOptions, plan: &Plan) {
-    let page = plan.kv_cache().page_tokens();
+    let page = if plan.numerics == Numerics::Invariant { PAGE_TOKENS } else { 1 };
     let sequence = plan.context.next_multiple_of(page);
     let contexts = if plan.numerics == Numerics::Invariant { 128 } else { 16 };
     assert!((sequence..=contexts * sequence).contains(&plan.token_capacity));
