@@ -1,15 +1,16 @@
 """Requests that make a server take all the memory that its plan has."""
 
 import base64
+import io
 import json
 import math
 import random
-import struct
-import zlib
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from http.client import HTTPConnection
+
+from PIL import Image
 
 from reference.gpu_check.harness import CheckError
 from reference.gpu_check.server import Server
@@ -24,12 +25,10 @@ _SAMPLING: Json = {"temperature": 0.8, "top_p": 0.9, "repetition_penalty": 1.1, 
 
 
 def _png(side: int) -> bytes:
-    def chunk(kind: bytes, data: bytes) -> bytes:
-        return struct.pack(f">I4s{len(data)}sI", len(data), kind, data, zlib.crc32(kind + data))
-
-    rows = b"".join(b"\0" + bytes([row % 251]) * side for row in range(side))
-    header = chunk(b"IHDR", struct.pack(">IIBBBBB", side, side, 8, 0, 0, 0, 0))
-    return b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b"")
+    pixels = b"".join(bytes([row % 251]) * side for row in range(side))
+    file = io.BytesIO()
+    Image.frombytes("L", (side, side), pixels).save(file, "PNG")
+    return file.getvalue()
 
 
 class Load:
