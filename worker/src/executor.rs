@@ -170,7 +170,7 @@ impl Executor {
     fn load(&mut self, request: &LoadRequest) -> Result<Report> {
         self.unload()?;
         let started = Instant::now();
-        let mut loader = Loader::new(self.device, request, &self.progress);
+        let mut loader = Loader::new(self.device, request, &self.progress)?;
         let model = numerics::load(self.device, request, &mut loader)?;
         let weight_bytes = loader.loaded_bytes();
         self.finish_load(LoadedModel::Decoder(model), request, weight_bytes, started)

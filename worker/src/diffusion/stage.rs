@@ -114,7 +114,7 @@ fn load_unit(
         listed.iter().map(|(name, tensor)| (name.as_str(), tensor.id)).collect();
     let dtype = pipeline.dtype_of(component, request.plan.dtype);
     let whole = listed.iter().map(|(_, tensor)| tensor.clone());
-    let mut loader = Loader::of_whole(device, request, dtype, whole, progress);
+    let mut loader = Loader::of_whole(device, request, dtype, whole, progress)?;
     let mut take = |name: &str| {
         let tensor = ids.get(name).map(|&id| loader.take(id)).transpose()?.flatten();
         tensor.ok_or_else(|| Error::fault(format!("the plan lacks {name}")))

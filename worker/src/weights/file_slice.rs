@@ -5,10 +5,13 @@ use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
+use rayon::ThreadPool;
+use rayon::prelude::*;
+
 use crate::sys::os;
 
-/// Below this a thread costs more than it saves.
-const MIN_READER_BYTES: usize = 2 << 20;
+/// How much a thread copies at once.
+const PIECE_BYTES: usize = 1 << 20;
 
 /// Some columns of a matrix in a file. Sizes are in bytes.
 pub struct FileSlice {
@@ -20,19 +23,18 @@ pub struct FileSlice {
 
 impl FileSlice {
     /// Fills `target` with rows from `first_row` on.
-    pub fn copy(&self, first_row: usize, target: &mut [u8], readers: usize) -> io::Result<()> {
+    pub fn copy(
+        &self,
+        first_row: usize,
+        target: &mut [u8],
+        readers: &ThreadPool,
+    ) -> io::Result<()> {
         let width = self.columns.len();
-        let readers = readers.min(target.len() / MIN_READER_BYTES);
-        if readers <= 1 {
-            return self.copy_rows(first_row, target);
-        }
-        let rows_each = (target.len() / width).div_ceil(readers);
-        std::thread::scope(|scope| {
-            let pieces = target.chunks_mut(rows_each * width).zip((first_row..).step_by(rows_each));
-            let threads: Vec<_> = pieces
-                .map(|(piece, row)| scope.spawn(move || self.copy_rows(row, piece)))
-                .collect();
-            threads.into_iter().try_for_each(|thread| thread.join().expect("a panic ends the rank"))
+        let rows_each = PIECE_BYTES.div_ceil(width);
+        let pieces = target.par_chunks_mut(rows_each * width).enumerate();
+        readers.install(|| {
+            pieces
+                .try_for_each(|(index, piece)| self.copy_rows(first_row + index * rows_each, piece))
         })
     }
 
@@ -69,6 +71,10 @@ mod tests {
         FileSlice { file, offset: 3, row_bytes: ROW_BYTES, columns }
     }
 
+    fn pool(threads: usize) -> ThreadPool {
+        rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap()
+    }
+
     #[test]
     fn any_number_of_readers_copies_the_same_block() {
         let bytes: Vec<u8> = (0..ROW_BYTES * 3000).map(|index| (index % 241) as u8).collect();
@@ -77,7 +83,7 @@ mod tests {
             let expected: Vec<u8> = rows.flat_map(|row| row[columns.clone()].to_vec()).collect();
             for readers in [1, 3] {
                 let mut block = vec![0; expected.len()];
-                source(&bytes, columns.clone()).copy(11, &mut block, readers).unwrap();
+                source(&bytes, columns.clone()).copy(11, &mut block, &pool(readers)).unwrap();
                 assert!(block == expected);
             }
         }
@@ -87,7 +93,7 @@ mod tests {
     fn a_file_that_shrank_is_an_error() {
         for columns in [0..ROW_BYTES, 0..9] {
             let mut row = vec![0; columns.len()];
-            let outcome = source(&[0; ROW_BYTES], columns).copy(1, &mut row, 1);
+            let outcome = source(&[0; ROW_BYTES], columns).copy(1, &mut row, &pool(1));
             assert!(outcome.unwrap_err().to_string().contains("shorter"));
         }
     }

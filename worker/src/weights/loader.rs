@@ -13,6 +13,7 @@ use crynux_protocol::message::LoadRequest;
 use crynux_protocol::plan::Shard;
 use crynux_protocol::progress::ProgressRecord;
 use crynux_protocol::weights::{Checkpoint, Weights};
+use rayon::{ThreadPool, ThreadPoolBuilder};
 use tch::{Kind, Tensor};
 
 use super::file_slice::FileSlice;
@@ -20,8 +21,8 @@ use crate::device::{Device, kind_of};
 use crate::error::{Error, Result};
 use crate::sys::host_memory::bytes_mut;
 
-/// How much of a file is read at once.
-const BLOCK_BYTES: usize = 64 << 20;
+/// How much of a file is read at once. Pinning larger blocks costs more time than they save.
+const BLOCK_BYTES: usize = 32 << 20;
 /// One thread copies from the page cache much more slowly than a card can take the bytes.
 const MAX_READERS: usize = 16;
 
@@ -46,12 +47,17 @@ pub struct Loader<'a> {
     weights: &'a Weights,
     shards: BTreeMap<TensorId, Shard>,
     progress: &'a ProgressRecord,
-    readers: usize,
+    /// Kept for the whole load, since a block takes only about a millisecond.
+    readers: ThreadPool,
     loaded_bytes: u64,
 }
 
 impl<'a> Loader<'a> {
-    pub fn new(device: Device, request: &'a LoadRequest, progress: &'a ProgressRecord) -> Self {
+    pub fn new(
+        device: Device,
+        request: &'a LoadRequest,
+        progress: &'a ProgressRecord,
+    ) -> Result<Self> {
         let LoadRequest { description, plan, rank, .. } = request;
         let shards = plan.ranks[*rank].shards(description, plan.numerics);
         Self::of(device, request, plan.dtype, shards, progress)
@@ -64,7 +70,7 @@ impl<'a> Loader<'a> {
         dtype: DType,
         tensors: impl Iterator<Item = TensorSpec>,
         progress: &'a ProgressRecord,
-    ) -> Self {
+    ) -> Result<Self> {
         let whole = |tensor: TensorSpec| Shard {
             rows: 0..tensor.shape[0],
             columns: 0..tensor.columns(),
@@ -79,16 +85,20 @@ impl<'a> Loader<'a> {
         dtype: DType,
         shards: Vec<Shard>,
         progress: &'a ProgressRecord,
-    ) -> Self {
-        Self {
+    ) -> Result<Self> {
+        let count = (Device::cores() / plan.world_size()).clamp(1, MAX_READERS);
+        let readers = ThreadPoolBuilder::new().num_threads(count).build().map_err(|error| {
+            Error::configuration(format!("cannot start {count} threads to read weights: {error}"))
+        })?;
+        Ok(Self {
             device,
             kind: kind_of(dtype),
             weights,
             shards: shards.into_iter().map(|shard| (shard.tensor.id, shard)).collect(),
             progress,
-            readers: (Device::cores() / plan.world_size()).clamp(1, MAX_READERS),
+            readers,
             loaded_bytes: 0,
-        }
+        })
     }
 
     pub fn loaded_bytes(&self) -> u64 {
@@ -204,7 +214,7 @@ impl<'a> Loader<'a> {
             let mut target = matrix.f_narrow(0, done as i64, rows as i64)?;
             let mut staging = self.staging(&target, kind_of(location.dtype))?;
             source
-                .copy(shard.rows.start + done, bytes_mut(&mut staging), self.readers)
+                .copy(shard.rows.start + done, bytes_mut(&mut staging), &self.readers)
                 .map_err(unreadable)?;
             if staging.data_ptr() != target.data_ptr() {
                 // The conversion is faster on the card, and rounds as it would on the host.
