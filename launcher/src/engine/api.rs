@@ -14,6 +14,7 @@ use crynux_protocol::measure::{
 use crynux_protocol::step::TaskId;
 
 use super::driver::{Driver, Input, Submission};
+use super::model::LengthLimit;
 use super::scheduler::{ImageTaskState, TaskState, TextTaskState};
 use super::{EngineError, Model, PictureSource, PlannedModel, Status, StopCondition, Task};
 use crate::devices::Machine;
@@ -176,12 +177,9 @@ impl Engine {
         request: impl Into<Request>,
     ) -> Result<Task, EngineError> {
         let mut request = request.into();
-        let job = &mut request.job;
-        let requested_tokens = job.max_new_tokens;
-        model.validate_and_truncate(job)?;
-        let is_context_limited = job.max_new_tokens < requested_tokens;
+        let length_limit = model.validate_and_truncate(&mut request.job)?;
         let new_task = |id| TaskState::Text(TextTaskState::new(id, request).into());
-        self.enqueue(model.planned(), new_task, is_context_limited)
+        self.enqueue(model.planned(), new_task, length_limit)
     }
 
     /// Queues an image job, in the same queue as text jobs.
@@ -196,7 +194,7 @@ impl Engine {
         self.enqueue(
             model.planned(),
             |id| TaskState::Image(ImageTaskState::new(id, job).into()),
-            false,
+            LengthLimit::Request,
         )
     }
 
@@ -204,12 +202,12 @@ impl Engine {
         &self,
         model: &Arc<PlannedModel>,
         new_task: impl FnOnce(TaskId) -> TaskState,
-        is_context_limited: bool,
+        length_limit: LengthLimit,
     ) -> Result<Task, EngineError> {
         let id = self.next_task.fetch_add(1, Ordering::Relaxed);
         let (outputs, events) = tokio::sync::mpsc::unbounded_channel();
         let submission =
-            Submission { model: model.clone(), task: new_task(id), is_context_limited, outputs };
+            Submission { model: model.clone(), task: new_task(id), length_limit, outputs };
         self.inputs.send(Input::Submit(Box::new(submission))).map_err(|_| EngineError::Stopped)?;
         Ok(Task { id, events, engine: self.inputs.clone() })
     }

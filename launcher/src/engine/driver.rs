@@ -11,6 +11,7 @@ use crynux_protocol::step::TaskId;
 use tokio::sync::mpsc::UnboundedSender;
 
 use super::image_decoding::{self, DecodedPictures};
+use super::model::LengthLimit;
 use super::output_processor::OutputProcessor;
 use super::replica::{MeasureReply, OrphanedTasks, Replica, SharedResources};
 use super::scheduler::TaskState;
@@ -42,8 +43,7 @@ pub enum Input {
 pub struct Submission {
     pub model: Arc<PlannedModel>,
     pub task: TaskState,
-    /// Whether the context, and not the request, set the job's `max_new_tokens`.
-    pub is_context_limited: bool,
+    pub length_limit: LengthLimit,
     pub outputs: UnboundedSender<TaskEvent>,
 }
 
@@ -146,8 +146,8 @@ impl Driver {
                 }
             }
             Input::Submit(submission) => {
-                let Submission { model, task, is_context_limited, outputs } = *submission;
-                if self.output_processor.add(task.id(), outputs, is_context_limited) {
+                let Submission { model, task, length_limit, outputs } = *submission;
+                if self.output_processor.add(task.id(), outputs, length_limit) {
                     self.queue.push_back((model, task));
                 }
             }

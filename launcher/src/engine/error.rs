@@ -21,6 +21,11 @@ pub enum EngineError {
     PromptTooLong { tokens: usize, context: usize },
     #[error("the task needs a KV cache of {tokens} tokens, and there is room for {capacity}")]
     OverCapacity { tokens: usize, capacity: usize },
+    #[error(
+        "the KV cache was full after {tokens} new tokens in each of {rows} sequences; ask for \
+         fewer sequences or new tokens"
+    )]
+    CacheFull { rows: usize, tokens: usize },
     #[error("the task has {rows} sequences, and there is room for the state of {capacity}")]
     TooManyStates { rows: usize, capacity: usize },
     #[error(

@@ -9,13 +9,33 @@ use crynux_protocol::plan::{Numerics, Plan};
 use crynux_protocol::weights::Weights;
 
 use super::kv_cache::KvCacheBudget;
-use super::{EngineError, PlannedModel};
+use super::{EngineError, Finish, PlannedModel};
 use crate::devices::Machine;
 use crate::planner::{self, PlanError, PlanOptions};
 use crate::ranks::supervisor::{Deployment, ModelKind};
 
 /// The most tokens, over all beams, that libtorch's `multinomial` draws from.
 const MAX_MULTINOMIAL_CATEGORIES: usize = 1 << 24;
+
+/// What set a job's `max_new_tokens`.
+#[derive(Clone, Copy)]
+pub enum LengthLimit {
+    Request,
+    Context,
+    Cache { rows: usize, tokens: usize },
+}
+
+impl LengthLimit {
+    /// How a task ends that reaches the limit.
+    pub fn finish(self) -> Result<Finish, EngineError> {
+        match self {
+            Self::Request => Ok(Finish::MaxNewTokens),
+            Self::Context => Ok(Finish::Context),
+            // A larger cache would give a longer answer, so this one must not pass for it.
+            Self::Cache { rows, tokens } => Err(EngineError::CacheFull { rows, tokens }),
+        }
+    }
+}
 
 #[derive(Debug)]
 pub struct Model<D = Description> {
@@ -102,11 +122,11 @@ impl Model {
     /// How many of the job's new tokens the plan has room for.
     pub fn room_for(&self, job: &Job) -> usize {
         let mut job = job.without_pixels();
-        self.validate_and_truncate(&mut job).map_or(0, |()| job.max_new_tokens)
+        self.validate_and_truncate(&mut job).map_or(0, |_| job.max_new_tokens)
     }
 
-    /// Rejects a job that the ranks cannot run, and lowers `max_new_tokens` to fit the context.
-    pub(super) fn validate_and_truncate(&self, job: &mut Job) -> Result<(), EngineError> {
+    /// Rejects a job that the ranks cannot run, and lowers `max_new_tokens` to what fits.
+    pub(super) fn validate_and_truncate(&self, job: &mut Job) -> Result<LengthLimit, EngineError> {
         let (vocab, tokens) = (self.description().vocab, job.prompt.len());
         let context = self.plan().context;
         let padding = job.feeds_padding().then_some(&job.pad_token);
@@ -134,10 +154,17 @@ impl Model {
         if tokens > context {
             return Err(EngineError::PromptTooLong { tokens, context });
         }
+        let context = context.min(self.choose_rope_scaling(job).unwrap_or(context));
         let max_length = KvCacheBudget::from(self.plan()).max_sequence_length(job, context)?;
-        let max_length = max_length.min(self.choose_rope_scaling(job).unwrap_or(max_length));
-        job.max_new_tokens = job.max_new_tokens.min(max_length - tokens + 1);
-        Ok(())
+        let room = max_length - tokens + 1;
+        if job.max_new_tokens <= room {
+            return Ok(LengthLimit::Request);
+        }
+        job.max_new_tokens = room;
+        Ok(match max_length < context {
+            true => LengthLimit::Cache { rows: job.rows, tokens: room },
+            false => LengthLimit::Context,
+        })
     }
 
     /// Chooses LongRoPE's short or long factors, which the task keeps to its end. Returns the most

@@ -6,6 +6,7 @@ use std::time::Instant;
 use crynux_protocol::step::TaskId;
 use tokio::sync::mpsc::UnboundedSender;
 
+use super::model::LengthLimit;
 use super::scheduler::TaskUpdate;
 use super::{Completion, EngineError, Finish, Status, TaskEvent};
 
@@ -16,8 +17,7 @@ pub struct OutputProcessor(BTreeMap<TaskId, OpenTask>);
 
 struct OpenTask {
     events: UnboundedSender<TaskEvent>,
-    /// Whether the context, and not the request, set the job's `max_new_tokens`.
-    is_context_limited: bool,
+    length_limit: LengthLimit,
     admitted: Option<Instant>,
     cached_tokens: Option<usize>,
     token_times: Vec<Instant>,
@@ -29,17 +29,14 @@ impl OutputProcessor {
         &mut self,
         id: TaskId,
         events: UnboundedSender<TaskEvent>,
-        is_context_limited: bool,
+        length_limit: LengthLimit,
     ) -> bool {
         if self.0.len() >= MAX_TASKS {
             let _ = events.send(TaskEvent::Ended(Err(EngineError::QueueFull(MAX_TASKS))));
             return false;
         }
         let (admitted, cached_tokens, token_times) = Default::default();
-        self.0.insert(
-            id,
-            OpenTask { events, is_context_limited, admitted, cached_tokens, token_times },
-        );
+        self.0.insert(id, OpenTask { events, length_limit, admitted, cached_tokens, token_times });
         true
     }
 
@@ -81,16 +78,19 @@ impl OutputProcessor {
             TaskUpdate::Images(images) => {
                 TaskEvent::Ended(Ok(Completion { images, ..task.completion(status()) }))
             }
-            TaskUpdate::Done { rows, finish, digest, logits } => TaskEvent::Ended(Ok(Completion {
-                rows,
-                finish: match finish {
-                    Finish::MaxNewTokens if task.is_context_limited => Finish::Context,
-                    finish => finish,
-                },
-                logits_sha256: digest,
-                logits,
-                ..task.completion(status())
-            })),
+            TaskUpdate::Done { rows, finish, digest, logits } => {
+                let finish = match finish {
+                    Finish::MaxNewTokens => task.length_limit.finish(),
+                    finish => Ok(finish),
+                };
+                TaskEvent::Ended(finish.map(|finish| Completion {
+                    rows,
+                    finish,
+                    logits_sha256: digest,
+                    logits,
+                    ..task.completion(status())
+                }))
+            }
         };
         let has_ended = matches!(event, TaskEvent::Ended(_));
         let _ = task.events.send(event);

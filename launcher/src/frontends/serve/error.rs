@@ -13,7 +13,7 @@ impl From<EngineError> for ApiError {
     fn from(error: EngineError) -> Self {
         use EngineError::*;
         let (status, code) = match error {
-            PromptTooLong { .. } | OverCapacity { .. } => {
+            PromptTooLong { .. } | OverCapacity { .. } | CacheFull { .. } => {
                 return context_length_exceeded(error.to_string());
             }
             EmptyPrompt

@@ -117,3 +117,31 @@ fn the_metrics_show_who_holds_the_cache_and_count_preemptions() {
     assert_eq!(together, requests.map(|it| joined(&served.post(CHAT, &it).events(), 0)));
     wait_until(|| metric(&served, "preemptions_total") == Some(1));
 }
+
+#[test]
+fn choices_that_outgrow_the_cache_fail_and_are_never_cut_short() {
+    let start = |cache| {
+        Served::start(launch("llama", 1).args(["--context", "256", "--cache-tokens", cache]))
+    };
+    let (small, large) = (start("256"), start("1024"));
+    let choices = |served, request: &Value| answer(served, CHAT, request)["choices"].clone();
+
+    let mut request = chat(json!({"n": 4, "max_tokens": 300}));
+    assert_eq!(choices(&large, &request)[3]["finish_reason"], "length");
+    let reply = small.post(CHAT, &request);
+    assert_eq!(reply.status, 400);
+    let message = reply.json()["error"]["message"].to_string();
+    assert!(message.contains("KV cache was full after 41 new tokens in each of 4"), "{message}");
+    request["stream"] = true.into();
+    let events = small.post(CHAT, &request).events();
+    assert_eq!(events.last().unwrap()["error"]["code"], "context_length_exceeded");
+
+    let all_that_fits = chat(json!({"n": 4, "max_tokens": 41}));
+    let fills_the_context = chat(json!({"max_tokens": 300}));
+    let greedy = content(&answer(&large, CHAT, &chat(json!({"temperature": 0})))).to_owned();
+    let stop = greedy.chars().next().unwrap().to_string();
+    let stops_early = chat(json!({"n": 4, "max_tokens": 300, "temperature": 0, "stop": stop}));
+    for request in [all_that_fits, fills_the_context, stops_early] {
+        assert_eq!(choices(&small, &request), choices(&large, &request));
+    }
+}
