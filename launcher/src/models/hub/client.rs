@@ -87,6 +87,21 @@ impl<'a> Client<'a> {
     }
 
     pub fn list_repo(&self, revision: &Revision) -> Result<RepoListing, HubError> {
+        let listing = self.request_listing(revision);
+        let (Err(HubError::RevisionNotFound { .. }), Revision::Commit(commit)) =
+            (&listing, revision)
+        else {
+            return listing;
+        };
+        // A mirror may list a commit only under the name of its branch.
+        match self.request_listing(&self.settings.branch()?) {
+            Ok(of_branch) if of_branch.commit == *commit => Ok(of_branch),
+            Ok(_) | Err(HubError::RevisionNotFound { .. }) => listing,
+            Err(error) => Err(error),
+        }
+    }
+
+    fn request_listing(&self, revision: &Revision) -> Result<RepoListing, HubError> {
         #[derive(Deserialize)]
         struct Info {
             sha: String,
@@ -115,16 +130,12 @@ impl<'a> Client<'a> {
 
     /// Lists `commit`, which is what the cache has for `revision`.
     pub fn list_cached(&self, commit: &str, revision: &Revision) -> Result<RepoListing, HubError> {
-        let listing = match (self.list_repo(&Revision::Commit(commit.into())), revision) {
-            // A mirror may list a commit only under the name of its branch.
-            (Err(HubError::RevisionNotFound { .. }), Revision::Ref(_)) => self.list_repo(revision),
-            (by_hash, _) => by_hash,
-        }?;
-        if listing.commit != commit {
-            let (model, update) = (self.model.into(), revision.update_command(self.model));
-            return Err(HubError::CommitGone { model, commit: commit.into(), update });
-        }
-        Ok(listing)
+        self.list_repo(&Revision::Commit(commit.into())).map_err(|error| match (error, revision) {
+            (HubError::RevisionNotFound { model, revision: commit }, Revision::Ref(_)) => {
+                HubError::CommitGone { update: revision.update_command(&model), model, commit }
+            }
+            (error, _) => error,
+        })
     }
 
     pub fn file_metadata(&self, commit: &str, name: &str) -> Result<FileMetadata, HubError> {

@@ -27,6 +27,10 @@ pub struct HubOptions {
     #[arg(long, value_name = "REV", value_parser = checked_revision)]
     pub revision: Option<String>,
 
+    /// The branch or tag that names the commit in `revision`, if that is known.
+    #[arg(skip)]
+    pub branch: Option<String>,
+
     /// A proxy that overrides the environment's, as `[http://][USER[:PASSWORD]@]HOST:PORT`.
     #[arg(skip)]
     pub proxy: Option<String>,
@@ -83,6 +87,7 @@ pub(super) struct HubSettings {
     pub offline: bool,
     /// Unchecked, since it means nothing for a folder.
     pub revision: Option<String>,
+    pub branch: Option<String>,
     /// The hub's URL, without a trailing slash.
     pub endpoint: String,
     pub token: Option<String>,
@@ -149,6 +154,7 @@ impl HubSettings {
             hash_later_above: options.hash_later_above,
             offline: options.offline || text(&["HF_HUB_OFFLINE"]).is_some_and(is_on),
             revision: options.revision.clone(),
+            branch: options.branch.clone(),
             endpoint: endpoint.trim_end_matches('/').into(),
             token: token.filter(|token| !token.is_empty() && !is_token_disabled),
             is_token_disabled,
@@ -170,6 +176,14 @@ impl HubSettings {
 
     pub fn revision(&self) -> Result<Revision, HubError> {
         self.revision.as_deref().map_or_else(|| Ok(Revision::main()), str::parse)
+    }
+
+    /// The branch or tag that the wanted commit is most likely on.
+    pub fn branch(&self) -> Result<Revision, HubError> {
+        match self.branch.as_deref().map_or_else(|| self.revision(), str::parse)? {
+            Revision::Commit(_) => Ok(Revision::main()),
+            named => Ok(named),
+        }
     }
 
     pub fn require_online(&self) -> Result<(), HubError> {

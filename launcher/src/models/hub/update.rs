@@ -30,7 +30,8 @@ pub fn update<E: From<HubError>>(
         return Err(HubError::HasNoRevisions { option: "--update", path: model.into() }.into());
     }
     let fetch_commit = |settings: &HubSettings| {
-        fetch(&HubOptions { revision: settings.revision.clone(), ..options.clone() })
+        let (revision, branch) = (settings.revision.clone(), settings.branch.clone());
+        fetch(&HubOptions { revision, branch, ..options.clone() })
     };
     update_with(model, &HubSettings::from_env(options)?, fetch_commit)
 }
@@ -50,7 +51,7 @@ pub(super) fn update_with<E: From<HubError>>(
     let listing = client.list_repo(&revision)?;
     let (previous, snapshot) = (repo.find(&revision), repo.snapshot(&listing.commit));
     let mut by_commit = settings.clone();
-    by_commit.revision = Some(listing.commit.clone());
+    by_commit.branch = by_commit.revision.replace(listing.commit.clone());
 
     // Another variant of the weights, or what another tool downloaded, must not go missing.
     let had = previous.as_ref().map(|it| files_in(&it.folder)).unwrap_or_default();

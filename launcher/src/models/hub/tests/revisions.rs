@@ -112,6 +112,15 @@ fn a_mirror_that_lists_only_branches_completes_a_cached_commit() {
 }
 
 #[test]
+fn such_a_mirror_gives_the_commit_of_main_by_its_hash_and_no_other() {
+    let mut fixture = Fixture::new();
+    fixture.hub.state().lost_commits = vec![commit('a'), commit('b')];
+    assert_eq!(fixture.fetch_at(&commit('a')).unwrap(), fixture.snapshot('a'));
+    let error = fixture.fetch_at(&commit('b')).unwrap_err();
+    assert!(matches!(error, HubError::RevisionNotFound { .. }), "{error}");
+}
+
+#[test]
 fn errors_name_the_command_that_mends_the_revision() {
     let mut fixture = Fixture::new();
     fixture.hub.state().refs.insert("dev", commit('b'));

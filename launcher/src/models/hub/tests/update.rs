@@ -58,6 +58,19 @@ fn a_branch_moves_only_once_the_new_commit_is_complete_and_moves_alone() {
 }
 
 #[test]
+fn a_mirror_that_lists_only_branches_is_updated_from() {
+    let mut fixture = Fixture::new();
+    fixture.hub.state().lost_commits = ['a', 'b', 'c', 'd'].map(commit).into();
+    for (branch, old, new) in [("main", 'a', 'b'), ("dev", 'c', 'd')] {
+        fixture.hub.state().refs.insert(branch, commit(old));
+        fixture.fetch_at(branch).unwrap();
+        fixture.hub.state().refs.insert(branch, commit(new));
+        assert_eq!(update(&fixture).unwrap(), (Some(commit(old)), commit(new)));
+        assert!(fixture.snapshot(new).join(WEIGHTS).exists());
+    }
+}
+
+#[test]
 fn a_lora_or_a_vae_is_updated_as_what_it_is() {
     let (lora, vae) =
         (DiffusionAsset::Lora { file: None }, DiffusionAsset::Network { variant: None });
