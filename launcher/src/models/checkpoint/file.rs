@@ -28,6 +28,8 @@ pub enum FileProblem {
     LfsPointer,
     #[error("it is truncated, at {actual} of {expected} bytes; delete it and download it again")]
     Truncated { actual: u64, expected: u64 },
+    #[error("it is truncated in its header, at {0} bytes; delete it and download it again")]
+    TruncatedHeader(u64),
     #[error("it is not a valid safetensors file ({0}); delete it and download it again")]
     Damaged(String),
     #[error("its JSON is broken ({0}); fix it or download it again")]

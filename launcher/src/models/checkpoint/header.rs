@@ -44,9 +44,8 @@ pub fn read(path: &Path) -> Result<Header, FileProblem> {
 pub fn read_with_metadata(path: &Path) -> Result<(Header, HashMap<String, String>), FileProblem> {
     let mut file = file::open(path)?;
     let actual = file.metadata()?.len();
-    let require = |expected| {
-        if actual < expected { Err(FileProblem::Truncated { actual, expected }) } else { Ok(()) }
-    };
+    let require =
+        |bytes| if actual < bytes { Err(FileProblem::TruncatedHeader(actual)) } else { Ok(()) };
 
     require(LENGTH_BYTES)?;
     let mut length = [0; LENGTH_BYTES as usize];
@@ -65,7 +64,9 @@ pub fn read_with_metadata(path: &Path) -> Result<(Header, HashMap<String, String
     let metadata: Metadata =
         serde_json::from_slice(&json).map_err(|error| FileProblem::Damaged(error.to_string()))?;
     let expected = data_start.saturating_add(metadata.data_len() as u64);
-    require(expected)?;
+    if actual < expected {
+        return Err(FileProblem::Truncated { actual, expected });
+    }
     if actual > expected {
         return Err(FileProblem::Damaged(format!("it has {actual} bytes, not {expected}")));
     }

@@ -176,8 +176,8 @@ fn damaged_files_are_explained() {
     let folder = Folder::with_tensors(&tensors(""));
     let whole = fs::read(folder.path(SINGLE)).unwrap();
     for (bytes, cause) in [
-        (&whole[..0], "truncated"),
-        (&whole[..20], "truncated"),
+        (&whole[..0], "truncated in its header, at 0 bytes"),
+        (&whole[..20], "truncated in its header, at 20 bytes"),
         (&whole[..whole.len() - 1], "truncated"),
         (&[&whole[..], b"x"].concat(), "not a valid"),
         (b"<!DOCTYPE html>", "not a valid"),
