@@ -15,7 +15,7 @@ from reference.gpu_check.harness import CheckError, Harness
 from reference.processes import ProcessError
 from reference.tasks import FILTERS, task, text_of, write_tasks
 
-# Between them they run every kind of block, and every dtype.
+# Between them they run every dtype, and every block of a dense text model.
 _RUNS = {
     "memcheck": [
         ("qwen3", "bfloat16"),
