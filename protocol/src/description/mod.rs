@@ -1,6 +1,8 @@
 //! A decoder as the ranks need to know it. A model family is a way to fill this in.
 
 mod dtype;
+mod format;
+mod packing;
 mod positions;
 mod tensors;
 mod vision;
@@ -8,6 +10,8 @@ mod vision;
 use serde::{Deserialize, Serialize};
 
 pub use dtype::DType;
+pub use format::*;
+pub use packing::{Formats, Quantize};
 pub use positions::{Positions, Rope, RopeScaling};
 pub use tensors::{Part, TensorId, TensorSpec};
 pub use vision::*;
@@ -46,6 +50,8 @@ pub struct Description {
     pub linear_attention: Option<LinearAttention>,
     pub experts: Option<Experts>,
     pub vision: Option<Vision>,
+    /// The matrices that are quantised.
+    pub formats: Formats,
     /// Whether the head is the embedding matrix.
     pub tied_head: bool,
     /// Whether transformers has a tensor-parallel plan for the family.

@@ -136,9 +136,8 @@ impl Plan {
     }
 
     pub fn weight_bytes(&self, model: &Description, rank: usize) -> u64 {
-        let elements: u64 =
-            self.ranks[rank].shards(model, self.numerics).iter().map(Shard::elements).sum();
-        elements * self.dtype.bytes() as u64
+        let shards = self.ranks[rank].shards(model, self.numerics);
+        shards.iter().map(|shard| shard.bytes(model, self.dtype)).sum()
     }
 }
 

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::{Numerics, RankPlan};
-use crate::description::{Description, Layout, Part, TensorId, TensorSpec};
+use crate::description::{DType, Description, Layout, Part, TensorId, TensorSpec};
 
 /// The block of a tensor that one rank holds. A vector is a matrix of one column. A rank's block of
 /// a fused matmul may miss one of its parts, whose shard then has no rows.
@@ -17,6 +17,15 @@ pub struct Shard {
 impl Shard {
     pub fn elements(&self) -> u64 {
         self.rows.len() as u64 * self.columns.len() as u64
+    }
+
+    /// What it takes on its device, if it is loaded alone.
+    pub fn bytes(&self, model: &Description, dtype: DType) -> u64 {
+        let depth = model.depth_of(&self.tensor);
+        match model.formats.get(self.tensor.id) {
+            Some(format) => format.bytes(self.elements() as usize / depth, depth),
+            None => self.elements() * dtype.bytes() as u64,
+        }
     }
 }
 

@@ -98,7 +98,7 @@ pub fn locate(
         })?;
         tensors.insert(tensor.id, location);
     }
-    Ok(Checkpoint { files, tensors })
+    Ok(Checkpoint { files, tensors, encoded: BTreeMap::new() })
 }
 
 /// A file's header, and the version of the file that it belongs to.

@@ -60,6 +60,7 @@ fn describe(config: Fields) -> Result<Description, Unsupported> {
         linear_attention: None,
         experts: None,
         vision: None,
+        formats: Default::default(),
         tied_head: config.flag("tie_word_embeddings", true)?,
         has_tp_plan: false,
         head_in_tp_plan: false,

@@ -63,6 +63,7 @@ pub fn describe_partial_rotary(config: Fields) -> Result<Description, Unsupporte
         linear_attention: None,
         experts: None,
         vision: None,
+        formats: Default::default(),
         tied_head,
         has_tp_plan: true,
         head_in_tp_plan: true,

@@ -46,6 +46,7 @@ fn model(window: Option<usize>) -> Description {
         linear_attention: None,
         experts: None,
         vision: None,
+        formats: Default::default(),
         layout: Layout::Linear,
         qk_norm: true,
         biases: Biases::default(),

@@ -1,5 +1,8 @@
 //! Where a model's weights come from. The launcher has checked the files; ranks only copy.
 
+pub mod gguf;
+pub mod quantized;
+
 use std::collections::BTreeMap;
 use std::fs::{self, File, Metadata};
 use std::io;
@@ -20,7 +23,17 @@ pub enum Weights {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Checkpoint {
     pub files: Vec<StampedFile>,
+    /// The tensors that can be copied as they are.
     pub tensors: BTreeMap<TensorId, Location>,
+    /// All the others.
+    pub encoded: BTreeMap<TensorId, Encoding>,
+}
+
+/// How a tensor is stored whose rows must be decoded. A matrix's rows are always its outputs.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Encoding {
+    Gguf(gguf::GgufTensor),
+    Quantized(quantized::QuantizedTensor),
 }
 
 impl Weights {

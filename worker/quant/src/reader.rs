@@ -1,0 +1,62 @@
+//! Reads the rows of a tensor, whatever its file's format.
+
+use crynux_protocol::description::Format;
+use crynux_protocol::weights::Encoding;
+
+use crate::row::Row;
+use crate::{gguf, quantized};
+
+/// The whole of each of a checkpoint's files.
+pub type Files<'a> = &'a [&'a [u8]];
+
+/// A tensor's contents contradict its checkpoint's settings. The message names the tensor.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Invalid(pub String);
+
+/// Rows are a matrix's outputs, in the description's order. A vector has rows of one column.
+pub enum Reader<'a> {
+    Floats(Box<dyn FloatRows + 'a>),
+    Quantized(Box<dyn QuantizedRows + 'a>),
+}
+
+pub trait FloatRows: Sync {
+    fn read(&self, row: usize, values: &mut [f32]);
+}
+
+pub trait QuantizedRows: Sync {
+    fn format(&self) -> Format;
+    /// The input that each stored column multiplies, if the format is permuted.
+    fn column_order(&self) -> Option<&[u32]>;
+    /// `into` has this format, and the matrix's depth.
+    fn read(&self, row: usize, into: &mut Row);
+}
+
+impl<'a> Reader<'a> {
+    /// `depth` is the length of a row.
+    pub fn open(encoding: &'a Encoding, depth: usize, files: Files<'a>) -> Result<Self, Invalid> {
+        match encoding {
+            Encoding::Gguf(tensor) => gguf::open(tensor, depth, files),
+            Encoding::Quantized(tensor) => quantized::open(tensor, depth, files),
+        }
+    }
+
+    /// Fills `values` with rows from `first_row` on, dequantised and in the input's order.
+    pub fn read_values(&self, first_row: usize, depth: usize, values: &mut [f32]) {
+        let rows = (first_row..).zip(values.chunks_mut(depth));
+        let reader = match self {
+            Self::Floats(reader) => return rows.for_each(|(row, values)| reader.read(row, values)),
+            Self::Quantized(reader) => reader,
+        };
+        let (mut codes, mut stored) = (Row::new(reader.format(), depth), vec![0.0; depth]);
+        for (row, values) in rows {
+            reader.read(row, &mut codes);
+            let Some(order) = reader.column_order() else {
+                codes.dequantize(values);
+                continue;
+            };
+            codes.dequantize(&mut stored);
+            order.iter().zip(&stored).for_each(|(&input, &value)| values[input as usize] = value);
+        }
+    }
+}
