@@ -116,6 +116,7 @@ fn guidance(text: &str) -> Result<f64, String> {
 /// Prints the files' paths.
 pub fn main(args: &Args) -> Result<()> {
     let shared = &args.shared;
+    shared.plan.check_for_images()?;
     let Some(coordinator) = shared.lead_or_follow(&args.cluster, vec![args.model.clone()])? else {
         return Ok(());
     };

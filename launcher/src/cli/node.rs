@@ -57,13 +57,14 @@ pub fn main(args: Args, level: Option<Level>) -> Result<()> {
         shared.plan.numerics().matches_transformers(),
         "invariant numerics give different results from the stock worker's, so no node may use them"
     );
+    let plan = shared.plan.for_tasks()?;
     let settings = Settings::from_environment();
     logging::start(level, settings.as_ref().ok().and_then(|settings| settings.log.as_ref()));
     // Ahead of the settings' errors, since the hook tries its options without a node's variables.
     let access = listen.as_deref().map(|listen| access.for_listener(listen)).transpose();
     let access = access.inspect_err(|error| logging::to_file_only(error)).map_err(Failure::from)?;
     let (access, settings) = (access.unwrap_or_default(), settings?);
-    let SharedOptions { devices, plan, engine, hub } = shared;
+    let SharedOptions { devices, engine, hub, .. } = shared;
     let options = NodeOptions {
         delegate,
         version: stock_version,

@@ -9,10 +9,10 @@ use crynux_protocol::description::{DType, Description};
 use serde::Serialize;
 
 use super::coordinator::Coordinator;
-use crate::devices::DeviceOptions;
+use crate::devices::{DeviceOptions, Machine};
 use crate::engine::{Engine, EngineDevices, EngineOptions};
 use crate::models::hub::{FetchScope, HubOptions};
-use crate::planner::PlanOptions;
+use crate::planner::{self, PlanOptions};
 use crate::ranks::cluster::{ClusterOptions, RankSetup};
 use crate::text::llm;
 
@@ -69,11 +69,16 @@ pub struct ModelChoice {
 
 impl ModelChoice {
     /// Reads the model's configuration, and fetches no weights.
-    pub fn describe(&self, hub: &HubOptions) -> Result<(Description, DType)> {
+    pub fn describe(
+        &self,
+        machine: &Machine,
+        plan: &PlanOptions,
+        hub: &HubOptions,
+    ) -> Result<(Description, DType)> {
         hub.check_revision(&[&self.model])?;
         let (folder, config) = llm::describe(&self.model, FetchScope::Config, hub)?;
-        let dtype = self.dtype.0.unwrap_or_else(|| config.auto_dtype(&folder));
-        Ok((config.description, dtype))
+        let auto_dtype = config.auto_dtype(&folder);
+        Ok(planner::apply_precision(config.description, self.dtype.0, auto_dtype, machine, plan)?)
     }
 }
 

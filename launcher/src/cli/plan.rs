@@ -34,21 +34,23 @@ pub fn main(args: &Args) -> Result<()> {
     args.hub.check_revision(&[&args.model.model])?;
     let machine = args.replicas.divide(args.replicas.discover(&args.devices, &args.other)?)?;
     if hub::is_pipeline(&args.model.model, &args.hub)? {
+        args.plan.check_for_images()?;
         let spec = PipelineSpec::new(&args.model.model, args.model.dtype.0, machine.is_cuda());
         let config = PipelineConfig::fetch(&spec, &args.hub)?;
         let size = args.size.unwrap_or_else(|| config.defaults().size);
         let plan = config.plan(size, &machine, &args.plan)?;
         return args.format.print(&PlanReport::of_pipeline(&plan, &config.pipeline, &machine));
     }
-    let (description, dtype) = args.model.describe(&args.hub)?;
+    let (description, dtype) = args.model.describe(&machine, &args.plan, &args.hub)?;
     ensure!(args.size.is_none(), "--size is only for image pipelines");
+    let options = args.plan.for_model(&description)?;
     let report = |numerics| -> Result<_, PlanError> {
-        let options = PlanOptions { numerics, ..args.plan.clone() };
+        let options = PlanOptions { numerics, ..options.clone() };
         let plan = planner::plan(&description, dtype, &machine, &options)?;
         Ok(PlanReport::new(&plan, &description, &machine))
     };
-    if args.format.json || args.plan.numerics.is_some() {
-        return args.format.print(&report(args.plan.numerics)?);
+    if args.format.json || options.numerics.is_some() {
+        return args.format.print(&report(options.numerics)?);
     }
     print_both(report(Some(Numerics::Invariant)), report(Some(Numerics::Reference)))
 }

@@ -58,8 +58,9 @@ pub fn main(args: &Args) -> Result<()> {
         plan.numerics().matches_transformers(),
         "invariant numerics never give the stock worker's bytes; drop --numerics"
     );
+    let plan = plan.for_tasks()?;
     let machine = Machine::discover(devices)?;
-    let plan = node_plan_options(plan, &machine);
+    let plan = node_plan_options(&plan, &machine);
     let node_cache = env::var_os("cw_data_dir__models__huggingface").map(PathBuf::from);
     let hub = HubOptions { cache_dir: hub.cache_dir.clone().or(node_cache), ..hub.clone() };
     let model = &cached_name(&args.model, &hub);

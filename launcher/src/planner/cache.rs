@@ -96,6 +96,7 @@ impl CacheRules<'_> {
     fn least_paging(&self, Concurrency(rows): Concurrency) -> Paging {
         let (layers, pages) = (&self.model.layers, self.context_pages());
         let mut paging = Paging {
+            dtype: self.options.kv_cache,
             blocks: PerPool::default(),
             window: layers.iter().filter(|it| !it.is_linear).filter_map(|it| it.window).max(),
             chunk_tokens: self.chunk_tokens().div_ceil(PAGE_TOKENS).min(pages) * PAGE_TOKENS,

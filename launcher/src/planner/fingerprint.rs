@@ -1,5 +1,6 @@
-//! A short hash of the choices in a plan that change results: the architecture, the dtype, the
-//! numerics, the release of transformers, the kinds of device and any split that is summed over.
+//! A short hash of the choices in a plan that change results: the architecture, the formats of the
+//! weights and the cache, the dtype, the numerics, the release of transformers, the kinds of device
+//! and any split that is summed over.
 //!
 //! It covers neither the weights, nor the build, nor libtorch and the driver. `serve`'s
 //! `system_fingerprint` and `verify`'s records add those.
@@ -10,7 +11,7 @@ use std::iter::repeat_n;
 use crynux_protocol::description::{DType, Description};
 use crynux_protocol::diffusion::Pipeline;
 use crynux_protocol::message::Device;
-use crynux_protocol::plan::{Mode, RankPlan, Transformers};
+use crynux_protocol::plan::{CacheDType, Mode, RankPlan, Transformers};
 use serde::Serialize;
 use sha2::{Digest, Sha256};
 
@@ -42,6 +43,9 @@ pub fn fingerprint(
         (env!("CARGO_PKG_VERSION"), architecture, dtype, numerics, all_reduce_size, &devices);
     let mut hash = Sha256::new_with_prefix(encode(&inputs));
     machine.ring_cards(numerics, mode, ranks).iter().for_each(|uuid| hash.update(encode(uuid)));
+    if options.kv_cache != CacheDType::Model {
+        hash.update(encode(&options.kv_cache));
+    }
     let splits_head = ranks[0].vocab.len() < model.vocab;
     let releases_differ = model.linear_attention.is_some() || model.vision.is_some() || splits_head;
     if releases_differ && transformers != Transformers::default() {

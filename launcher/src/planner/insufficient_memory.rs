@@ -4,7 +4,7 @@ use std::fmt;
 
 use crynux_protocol::description::{DType, Description};
 use crynux_protocol::message::Device;
-use crynux_protocol::plan::{Mode, Numerics};
+use crynux_protocol::plan::{Mode, Numerics, RankPlan};
 
 use super::cache::Concurrency;
 use super::context::min_context;
@@ -93,12 +93,17 @@ impl InsufficientMemory {
             numerics,
             dtype,
             context,
-            weight_bytes: model.parameters() * dtype.bytes() as u64,
+            weight_bytes: weight_bytes(model, dtype, numerics),
             missing_bytes: placer.missing_bytes(context),
             suggestions,
             devices: format!("{} with {free} free{each}", parallelism::devices(machine, slots)),
         }
     }
+}
+
+fn weight_bytes(model: &Description, dtype: DType, numerics: Numerics) -> u64 {
+    let shards = RankPlan::whole(model).shards(model, numerics);
+    shards.iter().map(|shard| shard.bytes(model, dtype)).sum()
 }
 
 /// The same machine with another number of cards.

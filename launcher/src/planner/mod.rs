@@ -15,6 +15,8 @@ mod options;
 mod parallelism;
 mod placement;
 mod plan;
+mod precision;
+mod quantization_report;
 mod report;
 mod sharding;
 
@@ -22,6 +24,8 @@ pub use image_pipeline::plan_pipeline;
 pub use insufficient_memory::{InsufficientMemory, Suggestion};
 pub use options::{ModeChoice, PlanOptions, TpFallback, numerics_by_name};
 pub use plan::{PlanError, plan, plan_links};
+pub use precision::{PrecisionError, apply_precision};
+pub use quantization_report::{FormatReport, QuantizationReport};
 pub use report::{PagingReport, PlanReport, RankReport};
 
 #[cfg(test)]

@@ -3,7 +3,8 @@
 use clap::builder::{
     BoolishValueParser, PossibleValuesParser, RangedU64ValueParser, TypedValueParser,
 };
-use crynux_protocol::plan::{Numerics, Transformers};
+use crynux_protocol::description::Quantize;
+use crynux_protocol::plan::{CacheDType, Numerics, Transformers};
 
 /// A longer chunk is no faster, and would stall every other task for seconds.
 const MAX_CHUNK_TOKENS: u64 = 32_768;
@@ -24,13 +25,28 @@ pub struct PlanOptions {
     pub context: Option<usize>,
 
     /// reference is bit-identical to transformers; invariant is faster, and gives identical results
-    /// on any number of ranks [default: invariant for serve and run --prompt, else reference]
+    /// on any number of ranks [default: invariant for serve, run --prompt and whatever is
+    /// quantised, else reference]
     #[arg(
         long,
         env = "CRYNUX_LAUNCH_NUMERICS",
         value_parser = numerics_by_name()
     )]
     pub numerics: Option<Numerics>,
+
+    /// Quantise a 16-bit checkpoint's matrices as they load, to about 8.1 or 4.6 bits a weight
+    #[arg(long, env = "CRYNUX_LAUNCH_QUANTIZE", value_name = "Q", value_parser = quantize_by_name())]
+    pub quantize: Option<Quantize>,
+
+    /// What the KV cache holds: auto is the model's dtype, and fp8 takes half the memory of 16 bits
+    #[arg(
+        long,
+        env = "CRYNUX_LAUNCH_KV_CACHE",
+        value_name = "D",
+        default_value = "auto",
+        value_parser = cache_dtype_by_name()
+    )]
+    pub kv_cache: CacheDType,
 
     /// The most tokens in the KV cache, over all tasks [default: what fits]
     #[arg(
@@ -69,6 +85,10 @@ pub struct PlanOptions {
     /// Chosen by a Crynux task's release.
     #[arg(skip)]
     pub transformers: Transformers,
+
+    /// See [`Self::for_tasks`].
+    #[arg(skip)]
+    pub is_for_tasks: bool,
 }
 
 #[derive(clap::ValueEnum, Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -98,6 +118,16 @@ pub enum TpFallback {
 pub fn numerics_by_name() -> impl TypedValueParser<Value = Numerics> {
     PossibleValuesParser::new(["reference", "invariant"])
         .map(|name| if name == "reference" { Numerics::Reference } else { Numerics::Invariant })
+}
+
+fn quantize_by_name() -> impl TypedValueParser<Value = Quantize> {
+    PossibleValuesParser::new(["int8", "int4"])
+        .map(|name| if name == "int8" { Quantize::Int8 } else { Quantize::Int4 })
+}
+
+fn cache_dtype_by_name() -> impl TypedValueParser<Value = CacheDType> {
+    PossibleValuesParser::new(["auto", "fp8"])
+        .map(|name| if name == "auto" { CacheDType::Model } else { CacheDType::Fp8 })
 }
 
 fn tokens_up_to(most: u64) -> RangedU64ValueParser<usize> {

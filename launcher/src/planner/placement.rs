@@ -91,8 +91,16 @@ impl<'a> Placer<'a> {
             });
             specs.collect()
         };
-        let (is_cuda, group) = (machine.is_cuda(), &rank_plans);
-        let shard = |rank_plan| RankShard { model, dtype, numerics, is_cuda, group, rank_plan };
+        let (is_cuda, group, cache_dtype) = (machine.is_cuda(), &rank_plans, options.kv_cache);
+        let shard = |rank_plan| RankShard {
+            model,
+            dtype,
+            cache_dtype,
+            numerics,
+            is_cuda,
+            group,
+            rank_plan,
+        };
         let costs = group.iter().map(|rank_plan| MemoryModel::new(&shard(rank_plan))).collect();
         let candidates = orders.into_iter().map(specs_for).collect();
         Self { model, parallelism, options, is_cuda, rank_plans, costs, candidates }

@@ -10,6 +10,7 @@ use super::insufficient_memory::InsufficientMemory;
 use super::options::PlanOptions;
 use super::parallelism::{self, Parallelism};
 use super::placement::{Placement, Placer, max_stages};
+use super::precision::{PrecisionError, check_dtype};
 use crate::devices::{Machine, ring_order_matters};
 use crate::models::MAX_POSITIONS;
 use crate::util::units::count;
@@ -27,6 +28,8 @@ pub enum PlanError {
          context"
     )]
     CacheBelowContext { cache: usize, context: usize },
+    #[error(transparent)]
+    Precision(#[from] PrecisionError),
     #[error("{0}")]
     DoesNotFit(Box<InsufficientMemory>),
     #[error("{0}")]
@@ -38,14 +41,17 @@ pub enum PlanError {
     ReplicasMayDiffer(usize),
 }
 
-/// A plan for the first of the machine's replicas, which fits each of them.
+/// A plan for the first of the machine's replicas, which fits each of them. The model and its dtype
+/// are those that [`apply_precision`](super::apply_precision) gives.
 pub fn plan(
     model: &Description,
     dtype: DType,
     machine: &Machine,
     options: &PlanOptions,
 ) -> Result<Plan, PlanError> {
-    let mut plan = plan_group(model, dtype, &machine.one_replica(), options)?;
+    let options = options.for_model(model)?;
+    check_dtype(model, dtype, machine)?;
+    let mut plan = plan_group(model, dtype, &machine.one_replica(), &options)?;
     let follows_ring = ring_order_matters(plan.numerics, plan.mode, plan.world_size());
     if machine.replicas > 1 && machine.is_cuda() && follows_ring {
         return Err(PlanError::ReplicasMayDiffer(plan.world_size()));

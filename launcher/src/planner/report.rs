@@ -9,8 +9,9 @@ use crynux_protocol::plan::{MemoryParts, Mode, Numerics, Paging, Plan, Pool};
 use crynux_protocol::step::PAGE_TOKENS;
 use serde::Serialize;
 
+use super::QuantizationReport;
 use crate::devices::Machine;
-use crate::util::units::{Bytes, count};
+use crate::util::units::{Bytes, Parameters, count};
 
 #[derive(Clone, Debug, Serialize)]
 pub struct PlanReport {
@@ -22,6 +23,8 @@ pub struct PlanReport {
     pub family: String,
     pub parameters: u64,
     pub dtype: DType,
+    #[serde(flatten)]
+    pub quantization: QuantizationReport,
     pub numerics: Numerics,
     pub context: usize,
     pub token_capacity: usize,
@@ -63,7 +66,8 @@ pub struct RankReport {
 impl PlanReport {
     pub fn new(plan: &Plan, model: &Description, machine: &Machine) -> Self {
         let weight_bytes = |rank| plan.weight_bytes(model, rank);
-        Self::of(plan, &model.family, model.parameters(), weight_bytes, machine)
+        let report = Self::of(plan, &model.family, model.parameters(), weight_bytes, machine);
+        Self { quantization: QuantizationReport::new(model, plan), ..report }
     }
 
     pub fn of_pipeline(plan: &Plan, pipeline: &Pipeline, machine: &Machine) -> Self {
@@ -103,6 +107,7 @@ impl PlanReport {
             family: family.into(),
             parameters,
             dtype: plan.dtype,
+            quantization: QuantizationReport::default(),
             numerics: plan.numerics,
             context: plan.context,
             token_capacity: plan.token_capacity,
@@ -115,7 +120,7 @@ impl PlanReport {
 }
 
 impl PagingReport {
-    fn new(Paging { blocks, window, chunk_tokens, prefix_cache }: Paging) -> Self {
+    fn new(Paging { blocks, window, chunk_tokens, prefix_cache, .. }: Paging) -> Self {
         Self {
             page_tokens: PAGE_TOKENS,
             pages: blocks[Pool::Pages],
@@ -182,13 +187,9 @@ impl RankReport {
 /// Ends without a newline.
 impl fmt::Display for PlanReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let parameters = match self.parameters as f64 {
-            number @ 1e9.. => format!("{:.2} billion", number / 1e9),
-            number @ 1e6.. => format!("{:.0} million", number / 1e6),
-            number => number.to_string(),
-        };
-        let numerics = self.numerics;
-        writeln!(f, "model        {}, {parameters} parameters, {}", self.family, self.dtype)?;
+        let (parameters, numerics) = (Parameters(self.parameters), self.numerics);
+        writeln!(f, "model        {}, {parameters}, {}", self.family, self.dtype)?;
+        write!(f, "{:12}", self.quantization)?;
         writeln!(f, "mode         {} on {}", self.mode, count(self.world_size, "rank"))?;
         writeln!(f, "reason       {}", self.reason)?;
         match (&self.paging, self.units.is_empty()) {

@@ -18,6 +18,19 @@ impl fmt::Display for Bytes {
     }
 }
 
+/// A number of parameters, as in `8.03 billion parameters`.
+pub struct Parameters(pub u64);
+
+impl fmt::Display for Parameters {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.0 as f64 {
+            number @ 1e9.. => write!(f, "{:.2} billion parameters", number / 1e9),
+            number @ 1e6.. => write!(f, "{:.0} million parameters", number / 1e6),
+            number => write!(f, "{number} parameters"),
+        }
+    }
+}
+
 /// Formats a count with its noun, as in `1 rank` or `3 ranks`.
 pub fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })

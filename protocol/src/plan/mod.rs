@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::memory::MemoryParts;
 pub use self::numerics::{KvCache, Numerics, Transformers};
-pub use self::paging::{Paging, PerPool, Pool, SLAB_PAGES};
+pub use self::paging::{CacheDType, Paging, PerPool, Pool, SLAB_PAGES};
 pub use self::shards::Shard;
 use crate::description::{DType, Description};
 

@@ -5,7 +5,7 @@ use std::ops::{Index, IndexMut};
 
 use serde::{Deserialize, Serialize};
 
-use crate::description::Layer;
+use crate::description::{DType, Layer};
 use crate::step::PAGE_TOKENS;
 
 /// A rank allocates pages this many at a time, when it is first told to use one of them.
@@ -50,9 +50,31 @@ impl<T> IndexMut<Pool> for PerPool<T> {
     }
 }
 
-/// No field changes any result.
+/// What pages hold their keys and values in.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum CacheDType {
+    /// The model's dtype.
+    #[default]
+    Model,
+    /// e4m3, with one more byte for each head of a token: the exponent of its scale.
+    Fp8,
+}
+
+impl CacheDType {
+    /// The bytes of one head's key, or of its value.
+    pub fn head_bytes(self, head_dim: usize, model: DType) -> usize {
+        match self {
+            Self::Model => head_dim * model.bytes(),
+            Self::Fp8 => head_dim + 1,
+        }
+    }
+}
+
+/// No field but `dtype` changes any result.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Paging {
+    pub dtype: CacheDType,
     /// How many blocks each pool has. It is 0 exactly where the model has no layer for the pool.
     pub blocks: PerPool<usize>,
     /// The widest sliding window. `None` puts sliding-window layers in [`Pool::Pages`].

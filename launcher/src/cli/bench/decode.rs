@@ -32,14 +32,15 @@ pub fn main(args: &Args) -> Result<()> {
         return Ok(());
     };
     let EngineDevices { mut machine, leader } = coordinator.discover_devices(Replicas::ONE)?;
-    let mut options = args.shared.plan.clone();
+    let (description, dtype) =
+        args.model.describe(&machine, &args.shared.plan, &args.shared.hub)?;
+    let mut options = args.shared.plan.for_model(&description)?;
     if let Some(ranks) = args.shard_of {
         ensure!(options.numerics().is_split_invariant(), "--shard-of needs --numerics invariant");
         ensure!(options.allows_tensor_parallel(), "--shard-of cannot time --mode device-map");
         options.mode = ModeChoice::TensorParallel;
         machine.slots = vec![machine.slots[0].clone(); ranks.into()];
     }
-    let (description, dtype) = args.model.describe(&args.shared.hub)?;
     let mut model = Model::new(description, Weights::Random, dtype, &machine, &options)?;
     let omitted = args.shard_of.map(|_| OmittedCollectives::of(&model));
     if let Some(ranks) = args.shard_of {

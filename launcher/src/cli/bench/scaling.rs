@@ -39,14 +39,15 @@ pub fn main(args: &Args) -> Result<()> {
     let Some(coordinator) = shared.lead_or_follow(cluster, Vec::new())? else { return Ok(()) };
     check_destination(html, "the report")?;
     let devices = coordinator.discover_devices(Replicas::ONE)?;
-    let (description, dtype) = model.describe(&shared.hub)?;
+    let (description, dtype) = model.describe(&devices.machine, &shared.plan, &shared.hub)?;
+    let plan = shared.plan.for_model(&description)?;
     let benchmark = ScalingBenchmark {
         name: &model.model,
         description,
         dtype,
         devices,
         workload: *workload,
-        plan: &shared.plan,
+        plan: &plan,
         engine: &shared.engine,
     };
     let report = benchmark.run(modes).map_err(super::with_exit_code)?;

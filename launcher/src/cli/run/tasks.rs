@@ -24,11 +24,13 @@ use crate::crynux::task::{
 use crate::devices::{DeviceKind, Machine};
 use crate::engine::{Engine, EngineError};
 use crate::imagegen::{ImageModel, ImageRequest, RunningImageTask};
+use crate::planner::PlanOptions;
 use crate::util::atomic_file::write_atomically;
 use crate::util::text_file;
 
 /// Runs every task, even if some fail, unless that would cost earlier results.
 pub fn run(args: &Args, coordinator: &Coordinator) -> Result<Vec<FinishedTask>> {
+    let plan = args.shared.plan.for_tasks()?;
     let devices = coordinator.discover_devices(args.replicas).map_err(TaskError::execution)?;
     if !devices.machine.is_cuda() && args.shared.devices.device == DeviceKind::Auto {
         tracing::warn!(
@@ -44,7 +46,7 @@ pub fn run(args: &Args, coordinator: &Coordinator) -> Result<Vec<FinishedTask>> 
 
     let ((engine, trace), machine) = (Trace::start_engine(args, &devices)?, devices.machine);
     let mut batch =
-        Batch { args, machine, engine, models: HashMap::new(), image_models: Vec::new() };
+        Batch { args, plan, machine, engine, models: HashMap::new(), image_models: Vec::new() };
     let started = tasks.into_iter().enumerate().map(|(index, task)| batch.start(index, &task?));
     let started = abort_if_files_at_risk(args, at_risk.as_deref(), started)?;
     if started.iter().any(Result::is_ok) {
@@ -121,6 +123,7 @@ fn read(args: &Args, path: &Path) -> Result<AnyTask> {
 
 struct Batch<'a> {
     args: &'a Args,
+    plan: PlanOptions,
     machine: Machine,
     engine: Engine,
     models: HashMap<ModelKey, Rc<StockLlm>>,
@@ -162,7 +165,7 @@ impl Batch<'_> {
         let known = self.image_models.iter().position(|it| it.config.spec == request.spec);
         if known.is_none() {
             self.image_models.push(
-                ImageModel::for_request(request, &self.machine, &shared.plan, &shared.hub)
+                ImageModel::for_request(request, &self.machine, &self.plan, &shared.hub)
                     .map_err(TaskError::from)?,
             );
         }
@@ -185,7 +188,7 @@ impl Batch<'_> {
         let (llm, is_new) = match self.models.entry(task.model_key()) {
             Entry::Occupied(known) => (known.get().clone(), false),
             Entry::Vacant(new) => {
-                let llm = StockLlm::open(new.key(), &self.machine, &shared.plan, &shared.hub);
+                let llm = StockLlm::open(new.key(), &self.machine, &self.plan, &shared.hub);
                 (new.insert(Rc::new(llm.map_err(TaskError::from)?)).clone(), true)
             }
         };

@@ -76,7 +76,14 @@ mod tests {
 
     fn paged(blocks: [usize; 3], window: Option<usize>) -> KvCacheBudget {
         let blocks = PerPool(blocks);
-        KvCacheBudget::Paged(Paging { blocks, window, chunk_tokens: 128, prefix_cache: true })
+        let dtype = Default::default();
+        KvCacheBudget::Paged(Paging {
+            dtype,
+            blocks,
+            window,
+            chunk_tokens: 128,
+            prefix_cache: true,
+        })
     }
 
     fn longest(budget: KvCacheBudget, rows: usize, prompt: usize) -> Result<usize, EngineError> {

@@ -1,7 +1,7 @@
 //! The minimum bytes that a rank reads in a decode step, and its FLOPs in a prefill.
 
-use crynux_protocol::description::Description;
-use crynux_protocol::plan::{Plan, RankPlan};
+use crynux_protocol::description::{Description, Part};
+use crynux_protocol::plan::{Plan, RankPlan, Shard};
 
 pub struct RankCost {
     pub step_bytes: u64,
@@ -18,8 +18,8 @@ impl RankCost {
         new: usize,
     ) -> Self {
         let shards = rank.shards(model, plan.numerics);
-        // The weights that so many tokens use between them, if they choose experts at random.
-        let used_by = |tokens: usize| {
+        // The size of the weights that so many tokens use, if they choose experts at random.
+        let used_by = |tokens: usize, size: &dyn Fn(&Shard) -> u64| {
             let skipped = model.experts.map_or(0.0, |it| 1.0 - it.active as f64 / it.count as f64);
             let used = shards.iter().filter(|shard| shard.tensor.id.layer.is_some()).map(|shard| {
                 let chance = if shard.tensor.id.part.is_of_expert() {
@@ -27,22 +27,30 @@ impl RankCost {
                 } else {
                     1.0
                 };
-                shard.elements() as f64 * chance
+                size(shard) as f64 * chance
             });
             used.sum::<f64>() as u64
         };
-        let head = if rank.samples { rank.vocab.len() * model.hidden } else { 0 } as u64;
+        let bytes = |shard: &Shard| shard.bytes(model, plan.dtype);
+        // A rank may hold all of a tied head, and multiplies only its own rows.
+        let part = if model.tied_head { Part::Embedding } else { Part::Head };
+        let head = shards.iter().find(|shard| rank.samples && shard.tensor.id.part == part);
+        let head = head.map(|head| Shard { rows: rank.vocab.clone(), ..head.clone() });
+        let (head, head_bytes) = head.map_or((0, 0), |head| (head.elements(), bytes(&head)));
+        let cache_dtype = plan.paging.map(|paging| paging.dtype).unwrap_or_default();
+        let token_bytes =
+            2 * rank.kv_heads.len() * cache_dtype.head_bytes(model.head_dim, plan.dtype);
         let (mut cache, mut attention) = (0, 0.0);
         for layer in model.layers[rank.layers.clone()].iter().filter(|layer| !layer.is_linear) {
             let window = layer.window.unwrap_or(usize::MAX);
-            cache += 2 * rank.kv_heads.len() * model.head_dim * window.min(prompt + new / 2);
+            cache += token_bytes * window.min(prompt + new / 2);
             attention += (4 * rank.heads.len() * model.head_dim * prompt) as f64
                 * window.min(prompt / 2) as f64;
         }
+        let per_token = used_by(1, &Shard::elements);
         Self {
-            step_bytes: (used_by(batch) + head + (batch * cache) as u64)
-                * plan.dtype.bytes() as u64,
-            prefill_flops: 2.0 * (used_by(1) as f64 * prompt as f64 + head as f64) + attention,
+            step_bytes: used_by(batch, &bytes) + head_bytes + (batch * cache) as u64,
+            prefill_flops: 2.0 * (per_token as f64 * prompt as f64 + head as f64) + attention,
         }
     }
 }

@@ -11,6 +11,7 @@ use super::cost::RankCost;
 use super::{BenchError, OmittedCollectives, Workload, median};
 use crate::devices::Machine;
 use crate::engine::{Engine, Model, SchedulerLimits};
+use crate::planner::QuantizationReport;
 use crate::util::units::{Bytes, count};
 
 #[derive(Debug, Serialize)]
@@ -20,6 +21,8 @@ pub struct DecodeReport {
     pub world_size: usize,
     pub numerics: Numerics,
     pub dtype: DType,
+    #[serde(flatten)]
+    pub quantization: QuantizationReport,
     #[serde(flatten)]
     pub workload: Workload,
     /// Present if only one rank's shard was timed.
@@ -79,6 +82,7 @@ pub fn decode(
         world_size: plan.world_size(),
         numerics: plan.numerics,
         dtype: plan.dtype,
+        quantization: QuantizationReport::new(description, plan),
         workload,
         omitted,
         prefill_ms,
@@ -106,6 +110,7 @@ impl fmt::Display for DecodeReport {
              {new_tokens} tokens",
             count(tasks as usize, "task")
         )?;
+        write!(f, "{:9}", self.quantization)?;
         writeln!(
             f,
             "prefill  {:8.1} ms        {:3.0}% of the measured matmul rate, {:.2} TFLOP/s",

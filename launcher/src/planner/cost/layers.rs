@@ -65,12 +65,12 @@ impl LayerCosts {
             linear: layer.is_linear.into(),
         });
         let layers: Vec<_> = layers.collect();
-        let kv_elements = 2 * rank_plan.kv_heads.len() * model.head_dim;
+        let head_bytes = shard.cache_dtype.head_bytes(model.head_dim, shard.dtype);
         Self {
             is_cuda,
             largest: largest_spans(&layers),
             layers,
-            kv_bytes_per_token: kv_elements as u64 * shard.element_bytes(),
+            kv_bytes_per_token: (2 * rank_plan.kv_heads.len() * head_bytes) as u64,
             state_bytes: state_bytes(shard),
         }
     }

@@ -1,7 +1,7 @@
 //! Adds up the parts of a rank's budget.
 
 use crynux_protocol::description::{DType, Description, Part, Vision};
-use crynux_protocol::plan::{MemoryParts, Numerics, Paging, RankPlan};
+use crynux_protocol::plan::{CacheDType, MemoryParts, Numerics, Paging, RankPlan};
 
 use super::allocator::{MIB, with_fragmentation};
 use super::invariant::InvariantScratch;
@@ -26,6 +26,7 @@ const KEPT_PICTURES: usize = 2;
 pub struct RankShard<'a> {
     pub model: &'a Description,
     pub dtype: DType,
+    pub cache_dtype: CacheDType,
     pub numerics: Numerics,
     pub is_cuda: bool,
     /// The ranks that split a layer, this one included.

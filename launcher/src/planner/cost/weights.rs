@@ -42,7 +42,7 @@ impl Weights {
             let id = held.tensor.id;
             if id.layer == layer && is_counted(id.part) {
                 *allocations.entry(first_of_stack(shard, id)).or_default() +=
-                    held.elements() * shard.element_bytes();
+                    held.bytes(shard.model, shard.dtype);
             }
         }
         let each = |bytes| Self { bytes, allocated: allocated(bytes, shard.is_cuda) };

@@ -86,8 +86,10 @@ impl Llm {
     ) -> Result<Self, OpenError> {
         // What is not supported or cannot fit is refused before any weights are downloaded.
         let (_, config) = describe(name, FetchScope::Config, hub)?;
-        let likely_dtype = dtype.or(config.dtype).unwrap_or(DType::Float16);
-        planner::plan(&config.description, likely_dtype, machine, options)?;
+        let likely_dtype = config.dtype.unwrap_or(DType::Float16);
+        let (model, likely_dtype) =
+            planner::apply_precision(config.description, dtype, likely_dtype, machine, options)?;
+        planner::plan(&model, likely_dtype, machine, options)?;
 
         let folder = hub::fetch(name, FetchScope::Model, hub)?;
         let listed = folder.clone();
@@ -107,16 +109,17 @@ impl Llm {
         machine: &Machine,
         options: &PlanOptions,
     ) -> Result<Self, OpenError> {
-        let auto_dtype = config.auto_dtype(&folder);
-        let dtype = dtype.unwrap_or(auto_dtype);
+        let (auto_dtype, compat) = (config.auto_dtype(&folder), config.compat());
+        let (model, dtype) =
+            planner::apply_precision(config.description, dtype, auto_dtype, machine, options)?;
         Ok(Self {
             files: settings.with_weights(&weights),
             auto_dtype,
             folder,
             has_remote_code: config.has_remote_code,
-            compat: config.compat(),
+            compat,
             missing_tower: config.missing_tower,
-            model: Model::new(config.description, weights, dtype, machine, options)?,
+            model: Model::new(model, weights, dtype, machine, options)?,
             is_on_gpus: machine.is_cuda(),
             transformers: options.transformers,
             preprocessor: Preprocessor::new(TokenizerMode::TokenizerJson),

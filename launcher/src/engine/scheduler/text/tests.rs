@@ -58,7 +58,8 @@ fn contiguous(tokens: usize, stages: usize) -> SchedulerLimits {
 
 fn paging(blocks: [usize; 3]) -> Paging {
     let window = (blocks[1] > 0).then_some(WINDOW);
-    Paging { blocks: PerPool(blocks), window, chunk_tokens: CHUNK, prefix_cache: true }
+    let dtype = Default::default();
+    Paging { dtype, blocks: PerPool(blocks), window, chunk_tokens: CHUNK, prefix_cache: true }
 }
 
 fn paged(blocks: [usize; 3], stages: usize) -> SchedulerLimits {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use axum::http::StatusCode;
 use crynux_protocol::description::DType;
-use crynux_protocol::plan::{Numerics, Plan};
+use crynux_protocol::plan::{CacheDType, Numerics, Plan};
 use sha2::{Digest, Sha256};
 
 use crate::crynux::task::{ModelKey, StockLlm};
@@ -73,6 +73,9 @@ impl Opener {
         let plan = PlanOptions {
             numerics: Some(Numerics::Reference),
             transformers: key.release.transformers,
+            quantize: None,
+            kv_cache: CacheDType::Model,
+            is_for_tasks: true,
             ..self.options.plan.clone()
         };
         // Open it by its folder, so that the hub is not asked.

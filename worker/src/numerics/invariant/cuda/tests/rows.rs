@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use crynux_protocol::job::{Job, Token};
-use crynux_protocol::plan::{Paging, PerPool, Pool};
+use crynux_protocol::plan::{CacheDType, Paging, PerPool, Pool};
 use crynux_protocol::span::NewBlocks;
 use crynux_protocol::step::PAGE_TOKENS;
 
@@ -13,8 +13,13 @@ use crate::numerics::invariant::blocks::{BlockStore, BlockTable};
 use crate::numerics::invariant::stage::Stage;
 
 /// Its window is that of every test's sliding-window layers, or wider.
-pub const PAGING: Paging =
-    Paging { blocks: PerPool([64; 3]), window: Some(70), chunk_tokens: 4096, prefix_cache: false };
+pub const PAGING: Paging = Paging {
+    dtype: CacheDType::Model,
+    blocks: PerPool([64; 3]),
+    window: Some(70),
+    chunk_tokens: 4096,
+    prefix_cache: false,
+};
 
 /// Its pages start as NaN, so that reading what was never written shows.
 pub fn new_row<State>(stage: &Stage, job: &Job, index: usize, state: State) -> Row<State> {

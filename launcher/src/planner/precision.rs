@@ -1,0 +1,87 @@
+//! What `--quantize`, `--kv-cache` and a quantised checkpoint mean for the numerics and the dtype.
+
+use crynux_protocol::description::{DType, Description};
+use crynux_protocol::plan::{CacheDType, Numerics};
+
+use super::options::PlanOptions;
+use super::plan::PlanError;
+use crate::devices::Machine;
+
+#[derive(Debug, thiserror::Error)]
+pub enum PrecisionError {
+    #[error("{0} needs invariant numerics; drop --numerics reference")]
+    NeedsInvariant(&'static str),
+    #[error("{0} cannot be used for Crynux tasks, whose results must be the stock worker's")]
+    NotForTasks(&'static str),
+    #[error("{0} is only for language models")]
+    NotForImages(&'static str),
+    #[error("this checkpoint is already quantised; drop --quantize, or use its 16-bit original")]
+    AlreadyQuantized,
+    #[error("quantised weights cannot run in float32 on GPUs; use --dtype bfloat16 or float16")]
+    Float32OnCards,
+}
+
+/// The model and its dtype as they are planned and loaded. `stored` describes the checkpoint, whose
+/// own dtype is `auto_dtype`.
+pub fn apply_precision(
+    mut stored: Description,
+    dtype: Option<DType>,
+    auto_dtype: DType,
+    machine: &Machine,
+    options: &PlanOptions,
+) -> Result<(Description, DType), PlanError> {
+    if let Some(quantize) = options.quantize {
+        if !stored.formats.is_empty() {
+            return Err(PrecisionError::AlreadyQuantized.into());
+        }
+        stored.quantize(quantize);
+    }
+    let auto_dtype = match check_dtype(&stored, auto_dtype, machine) {
+        Ok(()) => auto_dtype,
+        Err(_) => DType::BFloat16,
+    };
+    Ok((stored, dtype.unwrap_or(auto_dtype)))
+}
+
+/// A card multiplies packed matrices on its tensor cores.
+pub(super) fn check_dtype(
+    model: &Description,
+    dtype: DType,
+    machine: &Machine,
+) -> Result<(), PrecisionError> {
+    match dtype == DType::Float32 && machine.is_cuda() && !model.formats.is_empty() {
+        true => Err(PrecisionError::Float32OnCards),
+        false => Ok(()),
+    }
+}
+
+impl PlanOptions {
+    /// These options with the numerics that the model needs, if it needs any.
+    pub fn for_model(&self, model: &Description) -> Result<Self, PrecisionError> {
+        let checkpoint = (!model.formats.is_empty()).then_some("a quantised checkpoint");
+        match (self.precision_option().or(checkpoint), self.numerics) {
+            (None, _) => Ok(self.clone()),
+            (Some(cause), _) if self.is_for_tasks => Err(PrecisionError::NotForTasks(cause)),
+            (Some(cause), Some(Numerics::Reference)) => Err(PrecisionError::NeedsInvariant(cause)),
+            _ => Ok(Self { numerics: Some(Numerics::Invariant), ..self.clone() }),
+        }
+    }
+
+    /// These options for Crynux tasks, under which no quantised model has a plan.
+    pub fn for_tasks(&self) -> Result<Self, PrecisionError> {
+        match self.precision_option() {
+            Some(option) => Err(PrecisionError::NotForTasks(option)),
+            None => Ok(Self { is_for_tasks: true, ..self.clone() }),
+        }
+    }
+
+    pub fn check_for_images(&self) -> Result<(), PrecisionError> {
+        self.precision_option().map_or(Ok(()), |option| Err(PrecisionError::NotForImages(option)))
+    }
+
+    /// An option that lowers the precision, if one is given.
+    fn precision_option(&self) -> Option<&'static str> {
+        let cache = (self.kv_cache == CacheDType::Fp8).then_some("--kv-cache fp8");
+        self.quantize.map(|_| "--quantize").or(cache)
+    }
+}
