@@ -50,6 +50,26 @@ pub fn map_range(file: &File, bytes: Range<u64>) -> io::Result<Mmap> {
     unsafe { options.map(file) }
 }
 
+/// A whole file, whose pages are read when they are touched.
+pub struct MappedFile(Mmap);
+
+impl MappedFile {
+    pub fn new(file: &File) -> io::Result<Self> {
+        // SAFETY: the mapping is only read, and what was read is dropped if the file has changed.
+        unsafe { Mmap::map(file) }.map(Self)
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        &self.0
+    }
+
+    /// Stops the pages that were touched from counting as this process's memory.
+    pub fn release_pages(&self) {
+        // SAFETY: the mapping is of a file and never written, so its pages come back unchanged.
+        let _ = unsafe { self.0.unchecked_advise(memmap2::UncheckedAdvice::DontNeed) };
+    }
+}
+
 pub fn file_has_shrunk() -> io::Error {
     io::Error::other("it has become shorter since it was checked")
 }

@@ -2,29 +2,29 @@
 //!
 //! A file is read one block at a time, so host memory stays small whatever the model's size.
 
+use std::cell::OnceCell;
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::io;
 use std::ops::Range;
 
-use crynux_protocol::description::{DType, Part, TensorId, TensorSpec};
+use crynux_protocol::description::{DType, Description, Format, Part, TensorId, TensorSpec};
 use crynux_protocol::message::LoadRequest;
 use crynux_protocol::plan::Shard;
 use crynux_protocol::progress::ProgressRecord;
-use crynux_protocol::weights::{Checkpoint, Weights};
-use rayon::{ThreadPool, ThreadPoolBuilder};
+use crynux_protocol::weights::{Checkpoint, Location, Weights};
+use rayon::prelude::*;
 use tch::{Kind, Tensor};
 
 use super::file_slice::FileSlice;
+use super::readers::{MappedFiles, Oriented, unreadable};
+use super::target::{BLOCK_BYTES, Target};
 use crate::device::{Device, kind_of};
 use crate::error::{Error, Result};
-use crate::sys::host_memory::bytes_mut;
+use crate::sys::host_memory::{bytes_mut, f32_values_mut};
 
-/// How much of a file is read at once. Pinning larger blocks costs more time than they save.
-const BLOCK_BYTES: usize = 32 << 20;
-/// One thread copies from the page cache much more slowly than a card can take the bytes.
-const MAX_READERS: usize = 16;
+/// Some file formats interleave rows, so a thread decodes several neighbours.
+const DECODED_ROWS: usize = 16;
 
 /// Some rows of a stacked matrix: the outputs of one of the rank's shards.
 #[derive(Clone)]
@@ -40,15 +40,15 @@ impl Rows {
     }
 }
 
-/// Hands out each of a rank's shards once, in the plan's dtype.
+/// Hands out each of a rank's shards once: in the plan's dtype, or packed.
 pub struct Loader<'a> {
-    device: Device,
-    kind: Kind,
-    weights: &'a Weights,
+    pub(super) target: Target<'a>,
+    pub(super) weights: &'a Weights,
+    dtype: DType,
+    /// `None` for an image pipeline.
+    model: Option<&'a Description>,
     shards: BTreeMap<TensorId, Shard>,
-    progress: &'a ProgressRecord,
-    /// Kept for the whole load, since a block takes only about a millisecond.
-    readers: ThreadPool,
+    files: OnceCell<MappedFiles<'a>>,
     loaded_bytes: u64,
 }
 
@@ -60,7 +60,8 @@ impl<'a> Loader<'a> {
     ) -> Result<Self> {
         let LoadRequest { description, plan, rank, .. } = request;
         let shards = plan.ranks[*rank].shards(description, plan.numerics);
-        Self::of(device, request, plan.dtype, shards, progress)
+        let loader = Self::of(device, request, plan.dtype, shards, progress)?;
+        Ok(Self { model: Some(description), ..loader })
     }
 
     /// For tensors that are not divided among ranks.
@@ -86,17 +87,13 @@ impl<'a> Loader<'a> {
         shards: Vec<Shard>,
         progress: &'a ProgressRecord,
     ) -> Result<Self> {
-        let count = (Device::cores() / plan.world_size()).clamp(1, MAX_READERS);
-        let readers = ThreadPoolBuilder::new().num_threads(count).build().map_err(|error| {
-            Error::configuration(format!("cannot start {count} threads to read weights: {error}"))
-        })?;
         Ok(Self {
-            device,
-            kind: kind_of(dtype),
+            target: Target::new(device, plan.world_size(), progress)?,
             weights,
+            dtype,
+            model: None,
             shards: shards.into_iter().map(|shard| (shard.tensor.id, shard)).collect(),
-            progress,
-            readers,
+            files: OnceCell::new(),
             loaded_bytes: 0,
         })
     }
@@ -129,21 +126,19 @@ impl<'a> Loader<'a> {
 
     /// Shards of one width as one matrix, each below the one before, with no copy held twice.
     pub fn stacked(&mut self, ids: impl IntoIterator<Item = TensorId>) -> Result<Tensor> {
-        self.stacked_rows(&Vec::from_iter(ids.into_iter().map(Rows::all)), false)
+        self.stacked_rows(&Vec::from_iter(ids.into_iter().map(Rows::all)))
     }
 
-    /// The same for parts of shards. They are stored as `[inputs, outputs]` if `is_transposed`.
-    pub fn stacked_rows(&mut self, parts: &[Rows], is_transposed: bool) -> Result<Tensor> {
-        let block = |Rows { id, outputs }: &Rows| {
-            let shard = self.shards.get(id).cloned();
-            let mut block = shard.ok_or_else(|| Error::fault(format!("the plan lacks {id:?}")))?;
-            let own = if is_transposed { &mut block.columns } else { &mut block.rows };
-            if let Some(outputs) = outputs {
-                *own = own.start + outputs.start..own.start + outputs.end;
-            }
-            Ok(block)
-        };
-        let blocks = parts.iter().map(block).collect::<Result<Vec<_>>>()?;
+    /// The same for parts of shards, as `[outputs, inputs]`.
+    pub fn stacked_rows(&mut self, parts: &[Rows]) -> Result<Tensor> {
+        let matrix = self.dense(parts)?;
+        parts.iter().for_each(|part| drop(self.hand_out(part.id)));
+        Ok(matrix)
+    }
+
+    pub(super) fn dense(&self, parts: &[Rows]) -> Result<Tensor> {
+        let blocks = parts.iter().map(|part| self.block(part)).collect::<Result<Vec<_>>>()?;
+        let is_transposed = blocks.iter().any(|block| self.orient(&block.tensor).is_transposed);
         let size = |block: &Shard| match is_transposed {
             true => (block.columns.len(), block.rows.len()),
             false => (block.rows.len(), block.columns.len()),
@@ -155,87 +150,128 @@ impl<'a> Loader<'a> {
             let rows = size(block).0 as i64;
             let target = matrix.f_narrow(0, first, rows)?;
             self.fill(block, if is_transposed { target.f_tr()? } else { target })?;
-            self.hand_out(block.tensor.id);
             first += rows;
         }
         Ok(matrix)
     }
 
-    fn hand_out(&mut self, id: TensorId) -> Option<Shard> {
+    pub(super) fn block(&self, Rows { id, outputs }: &Rows) -> Result<Shard> {
+        let shard = self.shards.get(id).cloned();
+        let mut block = shard.ok_or_else(|| Error::fault(format!("the plan lacks {id:?}")))?;
+        let is_transposed = self.orient(&block.tensor).is_transposed;
+        let own = if is_transposed { &mut block.columns } else { &mut block.rows };
+        if let Some(outputs) = outputs {
+            *own = own.start + outputs.start..own.start + outputs.end;
+        }
+        Ok(block)
+    }
+
+    pub(super) fn hand_out(&mut self, id: TensorId) -> Option<Shard> {
         let shard = self.shards.remove(&id)?;
-        self.loaded_bytes += shard.elements() * self.kind.elt_size_in_bytes() as u64;
+        self.loaded_bytes += match self.model {
+            Some(model) => shard.bytes(model, self.dtype),
+            None => shard.elements() * self.dtype.bytes() as u64,
+        };
         Some(shard)
     }
 
+    pub(super) fn format_of(&self, id: TensorId) -> Option<Format> {
+        self.model?.formats.get(id)
+    }
+
+    pub(super) fn orient(&self, tensor: &TensorSpec) -> Oriented {
+        let is_transposed = self.model.is_some_and(|model| model.is_transposed(tensor));
+        let (rows, columns) = (tensor.shape[0], tensor.columns());
+        let (outputs, depth) = if is_transposed { (columns, rows) } else { (rows, columns) };
+        Oriented { id: tensor.id, outputs, depth, is_transposed }
+    }
+
+    pub(super) fn files(&self) -> Result<&MappedFiles<'a>> {
+        if let Some(files) = self.files.get() {
+            return Ok(files);
+        }
+        let files = MappedFiles::open(self.weights.files())?;
+        Ok(self.files.get_or_init(|| files))
+    }
+
     fn empty(&self, rows: usize, columns: usize) -> Result<Tensor> {
-        let device = self.device.torch();
-        // Blocks arrive on a card in a temporary. Its memory is held meanwhile, or the allocator
-        // would put this weight there, and take a new segment for the next block.
-        let temporary = || Tensor::f_empty([BLOCK_BYTES as i64], (Kind::Uint8, device));
-        let _held = device.is_cuda().then(temporary).transpose()?;
-        Ok(Tensor::f_empty([rows as i64, columns as i64], (self.kind, device))?)
+        self.target.empty(&[rows, columns], kind_of(self.dtype))
     }
 
     fn fill(&self, shard: &Shard, mut matrix: Tensor) -> Result<()> {
         let id = shard.tensor.id;
-        match self.weights {
-            Weights::Checkpoint(checkpoint) => self.read(checkpoint, shard, &matrix)?,
-            Weights::Random => {
-                // Every rank that holds a block, now or after a restart, must draw the same one.
-                let mut block = DefaultHasher::new();
-                (id, &shard.rows, &shard.columns).hash(&mut block);
-                tch::manual_seed(block.finish() as i64);
-                let is_norm = shard.tensor.shape.len() == 1 && !id.bias;
-                let _ = matrix.f_normal_(if is_norm { 1.0 } else { 0.0 }, 0.02)?;
-                self.progress.tick();
-            }
+        let Weights::Checkpoint(checkpoint) = self.weights else {
+            // Every rank that holds a block, now or after a restart, must draw the same one.
+            let mut block = DefaultHasher::new();
+            (id, &shard.rows, &shard.columns).hash(&mut block);
+            tch::manual_seed(block.finish() as i64);
+            let is_norm = shard.tensor.shape.len() == 1 && !id.bias;
+            let _ = matrix.f_normal_(if is_norm { 1.0 } else { 0.0 }, 0.02)?;
+            self.target.progress.tick();
+            return Ok(());
+        };
+        match checkpoint.tensors.get(&id) {
+            Some(location) => self.copy(checkpoint, location, shard, &matrix),
+            None => self.decode(checkpoint, shard, matrix),
         }
-        Ok(())
     }
 
-    fn read(&self, checkpoint: &Checkpoint, shard: &Shard, matrix: &Tensor) -> Result<()> {
-        let id = shard.tensor.id;
-        let location = checkpoint.tensors.get(&id);
-        let location = location.ok_or_else(|| Error::fault(format!("no file holds {id:?}")))?;
-        let file = &checkpoint.files[location.file];
-        let unreadable = |error: io::Error| {
-            Error::configuration(format!("cannot read {}: {error}", file.path.display()))
-        };
-        let element = location.dtype.bytes();
+    fn copy(
+        &self,
+        checkpoint: &Checkpoint,
+        location: &Location,
+        shard: &Shard,
+        matrix: &Tensor,
+    ) -> Result<()> {
+        let (file, element) = (&checkpoint.files[location.file], location.dtype.bytes());
         let source = FileSlice {
-            file: File::open(&file.path).map_err(unreadable)?,
+            file: File::open(&file.path).map_err(unreadable(file))?,
             offset: location.offset,
             row_bytes: shard.tensor.columns() * element,
             columns: shard.columns.start * element..shard.columns.end * element,
         };
-        let block_rows = (BLOCK_BYTES / source.row_bytes).max(1);
-        for done in (0..shard.rows.len()).step_by(block_rows) {
-            let rows = block_rows.min(shard.rows.len() - done);
-            let mut target = matrix.f_narrow(0, done as i64, rows as i64)?;
-            let mut staging = self.staging(&target, kind_of(location.dtype))?;
-            source
-                .copy(shard.rows.start + done, bytes_mut(&mut staging), &self.readers)
-                .map_err(unreadable)?;
-            if staging.data_ptr() != target.data_ptr() {
-                // The conversion is faster on the card, and rounds as it would on the host.
-                let moved = staging.f_to_device_(target.device(), staging.kind(), true, false)?;
-                target.f_copy_(&moved)?;
-            }
-            self.progress.tick();
+        for (first, block) in blocks(&shard.rows, source.row_bytes, matrix)? {
+            self.target.write(block, kind_of(location.dtype), |staging| {
+                source
+                    .copy(first, bytes_mut(staging), &self.target.threads)
+                    .map_err(unreadable(file))
+            })?;
         }
         // This is checked afterwards, so that a write during the copy is noticed too.
-        file.check_opened(&source.file).map_err(unreadable)
+        file.check_opened(&source.file).map_err(unreadable(file))
     }
 
-    /// Host memory for a block as the file has it: the target itself where that will do.
-    fn staging(&self, target: &Tensor, stored: Kind) -> Result<Tensor> {
-        match self.device {
-            Device::Cpu { .. } if stored == self.kind && target.is_contiguous() => {
-                Ok(target.shallow_clone())
+    /// For a tensor that is encoded in its file, and not packed on the device.
+    fn decode(&self, checkpoint: &Checkpoint, shard: &Shard, matrix: Tensor) -> Result<()> {
+        let oriented = self.orient(&shard.tensor);
+        let (outputs, inputs, matrix) = match oriented.is_transposed {
+            true => (&shard.columns, &shard.rows, matrix.f_tr()?),
+            false => (&shard.rows, &shard.columns, matrix),
+        };
+        self.files()?.read(|files| {
+            let (reader, depth) = (oriented.open(checkpoint, files)?, oriented.depth);
+            let decode_rows = |first: usize, target: &mut [f32]| {
+                let mut whole = vec![0.0; target.len() / inputs.len() * depth];
+                reader.read_values(first, depth, &mut whole);
+                for (own, row) in target.chunks_mut(inputs.len()).zip(whole.chunks(depth)) {
+                    own.copy_from_slice(&row[inputs.clone()]);
+                }
+            };
+            for (first, block) in blocks(outputs, depth * size_of::<f32>(), &matrix)? {
+                self.target.write(block, Kind::Float, |staging| {
+                    let parts = f32_values_mut(staging).par_chunks_mut(DECODED_ROWS * inputs.len());
+                    let decode = |(index, part)| decode_rows(first + index * DECODED_ROWS, part);
+                    self.target.threads.install(|| parts.enumerate().for_each(decode));
+                    Ok(())
+                })?;
             }
-            Device::Cpu { .. } => Ok(Tensor::f_empty(target.size(), (stored, tch::Device::Cpu))?),
-            // libtorch reuses a pinned block once its copy to the card has ended.
-            Device::Cuda { .. } => crate::sys::torch::pinned(&target.size(), stored),
-        }
+            Ok(())
+        })
     }
+}
+
+/// Cuts `matrix`, which holds a tensor's `rows`, into blocks. Each comes with its first row.
+fn blocks(rows: &Range<usize>, row_bytes: usize, matrix: &Tensor) -> Result<Vec<(usize, Tensor)>> {
+    let block_rows = (BLOCK_BYTES / row_bytes).max(1);
+    Ok(rows.clone().step_by(block_rows).zip(matrix.f_split(block_rows as i64, 0)?).collect())
 }

@@ -1,6 +1,12 @@
-//! Loads weights: from files, or at random for benchmarks.
+//! Loads weights: from files, or at random for benchmarks. File formats end here.
 
 mod file_slice;
 mod loader;
+mod matrix;
+mod packer;
+mod readers;
+mod stacking;
+mod target;
 
 pub use loader::{Loader, Rows};
+pub use matrix::{Matrix, Packed, Segment};

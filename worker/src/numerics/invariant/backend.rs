@@ -9,11 +9,12 @@ use tch::Tensor;
 
 use super::blocks::BlockTable;
 use super::images::PassImages;
-use super::layer::Params;
+use super::layer::{Linear, Params};
 use super::stage::Stage;
 use crate::collective::Group;
 use crate::decoder::TokenConstraints;
 use crate::error::Result;
+use crate::weights::Matrix;
 
 /// The arithmetic of one pass. Tensors are contiguous `[tokens, columns]` in the model's dtype.
 ///
@@ -35,7 +36,7 @@ pub trait Kernels {
     fn matmul(
         &self,
         input: &Tensor,
-        matrix: &Params,
+        matrix: &Linear,
         epilogue: Epilogue,
         width: usize,
     ) -> Result<Tensor>;
@@ -52,7 +53,7 @@ pub trait Kernels {
         &self,
         routes: &Self::Routes,
         input: &Tensor,
-        matrices: &Tensor,
+        matrices: &Matrix,
         is_gated: bool,
         width: usize,
     ) -> Result<Tensor>;

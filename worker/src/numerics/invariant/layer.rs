@@ -7,17 +7,17 @@ use crynux_protocol::plan::RankPlan;
 use tch::Tensor;
 
 use crate::error::Result;
-use crate::weights::{Loader, Rows};
+use crate::weights::{Loader, Matrix, Rows};
 
 pub struct Layer {
     pub attention_norm: Params,
     /// The rank's query heads, then its key heads, its value heads, and any gates. In linear
     /// attention each value head's beta follows, and then each one's dt.
-    pub qkv: Params,
+    pub qkv: Linear,
     /// The norms of the queries and of the keys.
     pub head_norms: Option<[Tensor; 2]>,
     pub linear_attention: Option<LinearAttentionWeights>,
-    pub output: Params,
+    pub output: Linear,
     pub mlp_norm: Params,
     /// In a layer with experts, this is the shared expert.
     pub mlp: Option<Mlp>,
@@ -37,19 +37,24 @@ pub struct LinearAttentionWeights {
 
 pub struct Mlp {
     /// In a gated MLP, the gate's rows and then as many of `up`.
-    pub up: Params,
-    pub down: Params,
+    pub up: Linear,
+    pub down: Linear,
 }
 
 pub struct Experts {
     /// A row for each expert, and then the shared one's gate.
-    pub router: Params,
-    /// Each is `[experts, outputs, inputs]`, of matrices like an [`Mlp`]'s.
-    pub up: Tensor,
-    pub down: Tensor,
+    pub router: Linear,
+    /// Each has a matrix like an [`Mlp`]'s for every expert.
+    pub up: Matrix,
+    pub down: Matrix,
 }
 
-/// A contiguous matrix or a norm's scale, with its bias.
+pub struct Linear {
+    pub weight: Matrix,
+    pub bias: Option<Tensor>,
+}
+
+/// A norm's scale and bias.
 pub struct Params {
     pub weight: Tensor,
     pub bias: Option<Tensor>,
@@ -77,7 +82,7 @@ impl Layer {
                 false => None,
             },
             linear_attention,
-            output: parts.affine(output)?,
+            output: parts.affine(&[output], false)?,
             mlp_norm: parts.norm(Part::MlpNorm)?,
             mlp: model.has_dense_mlp(layer).then(|| parts.mlp()).transpose()?,
             experts: experts.map(|them| parts.experts(them.count, them.has_shared)).transpose()?,
@@ -105,13 +110,13 @@ impl LayerLoader<'_, '_> {
         self.loader.weight(self.layer, part)
     }
 
-    /// A vector is stored alike in every layout.
     fn norm(&mut self, part: Part) -> Result<Params> {
-        Params::load(Layout::Linear, self.layer, part, self.loader)
+        Params::load(self.layer, part, self.loader)
     }
 
-    fn affine(&mut self, part: Part) -> Result<Params> {
-        Params::load(self.model.layout, self.layer, part, self.loader)
+    fn affine(&mut self, parts: &[Part], is_gated: bool) -> Result<Linear> {
+        let parts = Vec::from_iter(parts.iter().map(|&part| self.all_rows(part)));
+        Linear::load(&parts, is_gated, self.loader)
     }
 
     fn stacked(&mut self, parts: &[Part]) -> Result<Tensor> {
@@ -122,11 +127,7 @@ impl LayerLoader<'_, '_> {
         Rows::all(TensorId::weight(self.layer, part))
     }
 
-    fn stacked_affine(&mut self, parts: &[Rows]) -> Result<Params> {
-        Params::load_stacked(self.model.layout, parts, self.loader)
-    }
-
-    fn qkv(&mut self) -> Result<Params> {
+    fn qkv(&mut self) -> Result<Linear> {
         let Self { model, shard, .. } = *self;
         let heads = |part: Part, first: usize, own: &Range<usize>| {
             let outputs = (first + own.start) * model.head_dim..(first + own.end) * model.head_dim;
@@ -146,13 +147,12 @@ impl LayerLoader<'_, '_> {
             (_, true) => every_other(0).chain(keys_and_values).chain(every_other(1)).collect(),
             (_, false) => [self.all_rows(Part::Query)].into_iter().chain(keys_and_values).collect(),
         };
-        self.stacked_affine(&parts)
+        Linear::load(&parts, false, self.loader)
     }
 
-    fn linear_qkv(&mut self) -> Result<Params> {
+    fn linear_qkv(&mut self) -> Result<Linear> {
         use Part::{Beta, LinearGate, LinearKey, LinearQuery, LinearValue, TimeStep};
-        let parts = [LinearQuery, LinearKey, LinearValue, LinearGate, Beta, TimeStep];
-        Ok(Params { weight: self.stacked(&parts)?, bias: None })
+        self.affine(&[LinearQuery, LinearKey, LinearValue, LinearGate, Beta, TimeStep], false)
     }
 
     fn linear_attention(&mut self) -> Result<LinearAttentionWeights> {
@@ -166,64 +166,48 @@ impl LayerLoader<'_, '_> {
     }
 
     fn mlp(&mut self) -> Result<Mlp> {
-        let up = match self.model.gated_mlp {
-            true => self.stacked_affine(&[self.all_rows(Part::Gate), self.all_rows(Part::Up)])?,
-            false => self.affine(Part::Up)?,
-        };
-        Ok(Mlp { up, down: self.affine(Part::Down)? })
+        let is_gated = self.model.gated_mlp;
+        let up = self.affine(&[Part::Gate, Part::Up][usize::from(!is_gated)..], is_gated)?;
+        Ok(Mlp { up, down: self.affine(&[Part::Down], false)? })
     }
 
     fn experts(&mut self, count: usize, has_shared: bool) -> Result<Experts> {
         let router =
-            self.stacked(&[Part::Router, Part::SharedGate][..1 + usize::from(has_shared)])?;
-        let layer = self.layer;
-        let mut of_each = |parts: &[Part]| -> Result<Tensor> {
-            let ids = |expert| parts.iter().map(move |&part| TensorId::item(layer, part, expert));
-            let all = self.loader.stacked((0..count).flat_map(ids))?;
-            let (rows, columns) = all.size2()?;
-            Ok(all.f_view([count as i64, rows / count as i64, columns])?)
+            self.affine(&[Part::Router, Part::SharedGate][..1 + usize::from(has_shared)], false)?;
+        let of_each = |parts: &[Part]| {
+            let rows = |part, expert| Rows::all(TensorId::item(self.layer, part, expert));
+            Vec::from_iter(
+                (0..count).map(|expert| parts.iter().map(|&part| rows(part, expert)).collect()),
+            )
         };
+        let (up, down) =
+            (of_each(&[Part::ExpertGate, Part::ExpertUp]), of_each(&[Part::ExpertDown]));
         Ok(Experts {
-            router: Params { weight: router, bias: None },
-            up: of_each(&[Part::ExpertGate, Part::ExpertUp])?,
-            down: of_each(&[Part::ExpertDown])?,
+            router,
+            up: self.loader.expert_matrices(&up, true)?,
+            down: self.loader.expert_matrices(&down, false)?,
+        })
+    }
+}
+
+impl Linear {
+    /// Loads each part straight into its place, since a card's allocator would keep the memory of
+    /// a temporary. See [`Loader::matrix`].
+    pub fn load(parts: &[Rows], is_gated: bool, loader: &mut Loader) -> Result<Self> {
+        let bias = |rows: &Rows| Rows { id: TensorId { bias: true, ..rows.id }, ..rows.clone() };
+        let biases: Vec<_> = parts.iter().map(bias).collect();
+        let is_biased = biases.iter().all(|rows| loader.has(rows.id));
+        let bias = is_biased.then(|| loader.stacked_rows(&biases)).transpose()?;
+        Ok(Self {
+            weight: loader.matrix(parts, is_gated)?,
+            bias: bias.map(|column| column.f_view([-1])).transpose()?,
         })
     }
 }
 
 impl Params {
-    pub fn load(
-        layout: Layout,
-        layer: Option<usize>,
-        part: Part,
-        loader: &mut Loader,
-    ) -> Result<Self> {
-        if layout == Layout::Conv1d {
-            return Self::load_stacked(layout, &[Rows::all(TensorId::weight(layer, part))], loader);
-        }
+    pub fn load(layer: Option<usize>, part: Part, loader: &mut Loader) -> Result<Self> {
         let weight = loader.weight(layer, part)?;
         Ok(Self { weight, bias: loader.take(TensorId::bias(layer, part))? })
     }
-
-    /// Loads each part straight into its place, since a card's allocator would keep the memory of
-    /// a temporary.
-    fn load_stacked(layout: Layout, parts: &[Rows], loader: &mut Loader) -> Result<Self> {
-        let bias = |rows: &Rows| Rows { id: TensorId { bias: true, ..rows.id }, ..rows.clone() };
-        let biases: Vec<_> = parts.iter().map(bias).collect();
-        let is_biased = biases.iter().all(|rows| loader.has(rows.id));
-        let bias = is_biased.then(|| loader.stacked_rows(&biases, false)).transpose()?;
-        Ok(Self {
-            weight: loader.stacked_rows(parts, layout == Layout::Conv1d)?,
-            bias: bias.map(|column| column.f_view([-1])).transpose()?,
-        })
-    }
-
-    pub fn rows(&self, range: &Range<usize>) -> Result<Self> {
-        let bias = self.bias.as_ref().map(|bias| rows(bias, range)).transpose()?;
-        Ok(Self { weight: rows(&self.weight, range)?, bias })
-    }
-}
-
-fn rows(tensor: &Tensor, range: &Range<usize>) -> Result<Tensor> {
-    Ok(tensor.f_narrow(0, range.start as i64, range.len() as i64)?)
 }

@@ -5,7 +5,7 @@ use tch::Tensor;
 
 use super::backend::{Epilogue, Kernels};
 use super::images::PassImages;
-use super::layer::{Experts, Mlp, Params};
+use super::layer::{Experts, Linear, Mlp, Params};
 use super::stage::Stage;
 use crate::collective::Group;
 use crate::decoder::{Blocks, forward};
@@ -72,8 +72,8 @@ impl<K: Kernels> Pass<'_, K> {
     }
 
     /// A matmul that stays on the rank.
-    fn project(&self, input: &Tensor, matrix: &Params) -> Result<Tensor> {
-        self.kernels.matmul(input, matrix, Epilogue::Identity, matrix.weight.size2()?.0 as usize)
+    fn project(&self, input: &Tensor, matrix: &Linear) -> Result<Tensor> {
+        self.kernels.matmul(input, matrix, Epilogue::Identity, matrix.weight.rows())
     }
 
     fn attend(&self, index: usize, input: &Tensor) -> Result<Tensor> {
@@ -107,7 +107,7 @@ impl<K: Kernels> Pass<'_, K> {
         let Self { stage, kernels, .. } = self;
         let routes = kernels.route(&self.project(input, &experts.router)?)?;
         let inner = self.gather_columns(
-            experts.down.size3()?.2 as usize,
+            experts.down.depth(),
             |rank| rank.expert_intermediate.len(),
             |width| kernels.expert_matmul(&routes, input, &experts.up, true, width),
         )?;

@@ -1,17 +1,17 @@
 //! A rank's weights under `invariant`.
 
-use crynux_protocol::description::{Description, Experts, Layout, Part, Rope, TensorId};
+use crynux_protocol::description::{Description, Experts, Part, Rope, TensorId};
 use crynux_protocol::message::LoadRequest;
 use crynux_protocol::plan::{Mode, Paging, Pool, RankPlan};
 use tch::{Kind, Tensor};
 
 use super::gather::{Gather, all_gather_columns, repeat_own_columns};
-use super::layer::{Layer, LinearAttentionWeights, Params};
+use super::layer::{Layer, Linear, LinearAttentionWeights, Params};
 use super::linear_attention::LinearAttentionShard;
 use super::rope::RopeTable;
 use crate::device::{Device, kind_of};
 use crate::error::{Error, Result};
-use crate::weights::Loader;
+use crate::weights::{Loader, Matrix, Rows};
 
 /// The layers that a rank holds. Layer indices count from the first of the stage.
 pub struct Stage {
@@ -23,7 +23,7 @@ pub struct Stage {
     /// The shards of the ranks that hold these layers, this one's included, by rank.
     pub peer_shards: Vec<RankPlan>,
     pub gather: Gather,
-    pub embedding: Option<Tensor>,
+    pub embedding: Option<Matrix>,
     pub position_embedding: Option<Tensor>,
     /// The model's table, and then that of sliding-window layers, if they have their own.
     pub rope_tables: Vec<RopeTable>,
@@ -33,28 +33,25 @@ pub struct Stage {
 
 pub struct Head {
     pub norm: Params,
-    pub projection: Params,
+    pub projection: Linear,
 }
 
 impl Stage {
     pub fn load(device: Device, request: &LoadRequest, loader: &mut Loader) -> Result<Self> {
         let LoadRequest { description: model, plan, rank, .. } = request;
         let shard = plan.ranks[*rank].clone();
-        let embedding = loader.take(TensorId::weight(None, Part::Embedding))?;
+        let [table, head] =
+            [Part::Embedding, Part::Head].map(|part| Rows::all(TensorId::weight(None, part)));
+        let embedding = loader.has(table.id).then(|| loader.matrix(&[table], false)).transpose()?;
         let position_embedding = loader.take(TensorId::weight(None, Part::PositionEmbedding))?;
         let layers = shard.layers.clone().map(|layer| Layer::load(model, &shard, layer, loader));
         let layers = layers.collect::<Result<_>>()?;
         let head = shard.samples.then(|| -> Result<_> {
             let projection = match embedding.as_ref().filter(|_| model.tied_head) {
-                Some(all) => {
-                    Params { weight: all.shallow_clone(), bias: None }.rows(&shard.vocab)?
-                }
-                None => Params::load(Layout::Linear, None, Part::Head, loader)?,
+                Some(all) => Linear { weight: all.slice(&shard.vocab)?, bias: None },
+                None => Linear::load(&[head], false, loader)?,
             };
-            Ok(Head {
-                norm: Params::load(Layout::Linear, None, Part::FinalNorm, loader)?,
-                projection,
-            })
+            Ok(Head { norm: Params::load(None, Part::FinalNorm, loader)?, projection })
         });
         let rope_tables = ropes(model).map(|rope| RopeTable::new(rope, device.torch()));
         Ok(Self {

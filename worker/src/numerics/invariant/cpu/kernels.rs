@@ -6,7 +6,7 @@ use crynux_protocol::description::NormKind;
 use tch::{Device, Kind, Tensor};
 
 use super::super::backend::{Epilogue, Kernels};
-use super::super::layer::Params;
+use super::super::layer::{Linear, Params};
 use super::super::stage::Stage;
 use super::element::{AlignedFloats, Element, add_to, elements, elements_mut, narrow, widen};
 use super::experts::Routes;
@@ -17,6 +17,7 @@ use super::matmul::{Matmul, SliceEpilogue, SumOrder};
 use super::simd::{LANES, Simd};
 use super::thread_pool::ThreadPool;
 use crate::error::{Error, Result};
+use crate::weights::Matrix;
 
 pub struct CpuKernels<'a, S, E> {
     pub(super) simd: S,
@@ -113,7 +114,8 @@ impl<S: Simd, E: Element> Kernels for CpuKernels<'_, S, E> {
             (simd.to_f32(E::load(simd, &scale))[0], AlignedFloats::zeros(hidden));
         let rows = elements_mut::<E>(&mut result).chunks_mut(hidden);
         for ((row, &token), position) in rows.zip(self.input.tokens).zip(self.input.positions()) {
-            let embedding = look_up(table, token as usize, "token")?;
+            let embedding = table.dequantized(E::KIND, Some(token as usize))?;
+            let embedding = elements::<E>(&embedding);
             let learned = self.stage.position_embedding.as_ref();
             let learned = learned.map(|table| look_up(table, position, "position")).transpose()?;
             simd.vectorize(
@@ -142,18 +144,19 @@ impl<S: Simd, E: Element> Kernels for CpuKernels<'_, S, E> {
     fn matmul(
         &self,
         input: &Tensor,
-        matrix: &Params,
+        matrix: &Linear,
         epilogue: Epilogue,
         width: usize,
     ) -> Result<Tensor> {
         let model = &self.stage.model;
         let (tokens, length) = input.size2()?;
         let is_head = matches!(epilogue, Epilogue::Logits);
+        let dense = matrix.weight.dequantized(E::KIND, None)?;
         let matmul = Matmul {
             // The head sees only one token of a prompt.
             order: if is_head { SumOrder::Gemv } else { self.order() },
             input: elements::<E>(input),
-            weights: elements(&matrix.weight),
+            weights: elements(&dense),
             length: length as usize,
             bias: matrix.bias.as_ref().map(elements),
             epilogue: match epilogue {
@@ -213,14 +216,15 @@ impl<S: Simd, E: Element> Kernels for CpuKernels<'_, S, E> {
         &self,
         routes: &Routes,
         input: &Tensor,
-        matrices: &Tensor,
+        matrices: &Matrix,
         is_gated: bool,
         width: usize,
     ) -> Result<Tensor> {
+        let dense = matrices.dequantized(E::KIND, None)?;
         let all = Matmul {
             order: self.order(),
             input: elements::<E>(input),
-            weights: elements(matrices),
+            weights: elements(&dense),
             length: input.size2()?.1 as usize,
             bias: None,
             epilogue: if is_gated {

@@ -7,6 +7,7 @@
 mod attention;
 mod avx2;
 mod backend;
+mod dequantized;
 mod element;
 mod experts;
 mod filters;

@@ -8,10 +8,11 @@ use super::prefill_matmul::PrefillMatmuls;
 use super::programs::{Matmuls, NORM_THREADS, Programs};
 use crate::error::{Error, Result};
 use crate::numerics::invariant::backend::{Epilogue, Kernels};
-use crate::numerics::invariant::layer::Params;
+use crate::numerics::invariant::layer::{Linear, Params};
 use crate::numerics::invariant::stage::Stage;
 use crate::sys::cuda::Stream;
 use crate::sys::kernel::{Address, Argument};
+use crate::weights::Matrix;
 
 /// The block size of kernels in which each thread or warp works alone.
 pub const THREADS: usize = 256;
@@ -64,6 +65,13 @@ impl CudaKernels<'_> {
     }
 }
 
+pub fn dense(matrix: &Matrix) -> Result<&Tensor> {
+    match &matrix.segments[..] {
+        [crate::weights::Segment::Dense(dense)] => Ok(dense),
+        _ => Err(Error::configuration("quantised models run only on the CPU")),
+    }
+}
+
 /// The arguments for an epilogue with no bias.
 pub fn epilogue_args(
     epilogue: Epilogue,
@@ -92,8 +100,9 @@ impl Kernels for CudaKernels<'_> {
 
     fn embed(&self) -> Result<Tensor> {
         let hidden = self.stage.matrix(self.tokens, self.stage.model.hidden)?;
-        let [table, positions] =
-            [&self.stage.embedding, &self.stage.position_embedding].map(Address::or_null);
+        let table = self.stage.embedding.as_ref().map(dense).transpose()?;
+        let table = table.map_or(Address::NULL, Address::of);
+        let positions = Address::or_null(&self.stage.position_embedding);
         let arguments: &[&dyn Argument] =
             &[&self.batch(), &table, &positions, &Address::of(&hidden)];
         self.programs.embed.launch(self.stream, [self.tokens, 1, 1], 1024, arguments)?;
@@ -128,7 +137,7 @@ impl Kernels for CudaKernels<'_> {
     fn matmul(
         &self,
         input: &Tensor,
-        matrix: &Params,
+        matrix: &Linear,
         epilogue: Epilogue,
         width: usize,
     ) -> Result<Tensor> {
@@ -151,11 +160,11 @@ impl Kernels for CudaKernels<'_> {
         &self,
         routes: &Routes,
         input: &Tensor,
-        matrices: &Tensor,
+        matrices: &Matrix,
         is_gated: bool,
         width: usize,
     ) -> Result<Tensor> {
-        self.launch_expert_matmul(routes, input, matrices, is_gated, width)
+        self.launch_expert_matmul(routes, input, dense(matrices)?, is_gated, width)
     }
 
     fn combine_experts(

@@ -8,7 +8,7 @@ use super::programs::MATMUL_WARPS;
 use super::tiling::Tiling;
 use crate::error::{Error, Result};
 use crate::numerics::invariant::backend::Epilogue;
-use crate::numerics::invariant::layer::Params;
+use crate::numerics::invariant::layer::Linear;
 use crate::sys::kernel::{Address, Argument, Kernel};
 
 /// A block of the narrow decode matmul, `matmul.cuh`, takes this many tokens and matrix rows.
@@ -19,13 +19,14 @@ impl CudaKernels<'_> {
     pub(super) fn launch_matmul(
         &self,
         input: &Tensor,
-        matrix: &Params,
+        matrix: &Linear,
         epilogue: Epilogue,
         width: usize,
     ) -> Result<Tensor> {
         let (tokens, depth) =
             input.size2().map(|(tokens, depth)| (tokens as usize, depth as usize))?;
-        let matrix_rows = matrix.weight.size2()?.0 as usize;
+        let matrix_rows = matrix.weight.rows();
+        let weight = super::kernels::dense(&matrix.weight)?;
         let is_paired = matches!(epilogue, Epilogue::Activate) && self.stage.model.gated_mlp;
         let outputs = if is_paired { matrix_rows / 2 } else { matrix_rows };
         let matmuls = self.programs.matmuls.as_ref().filter(|_| depth.is_multiple_of(8));
@@ -33,8 +34,8 @@ impl CudaKernels<'_> {
         // A prompt's logits are those of one token, and are computed like a step's.
         let prefill =
             matmuls.filter(|_| self.prompt.is_some() && !matches!(epilogue, Epilogue::Logits));
-        let sums = prefill
-            .map(|matmuls| self.prefill_matmuls.multiply(&matmuls.prefill, input, &matrix.weight));
+        let sums =
+            prefill.map(|matmuls| self.prefill_matmuls.multiply(&matmuls.prefill, input, weight));
         let is_finished =
             matches!(epilogue, Epilogue::Identity) && matrix.bias.is_none() && width == outputs;
         let sums = match sums.transpose()? {
@@ -47,13 +48,8 @@ impl CudaKernels<'_> {
         };
         let bias = Address::or_null(&matrix.bias);
         let args = EpilogueArgs { bias, ..epilogue_args(epilogue, &result, outputs, width) };
-        let arguments: &[&dyn Argument] = &[
-            &Address::of(input),
-            &Address::of(&matrix.weight),
-            &(tokens as i32),
-            &(depth as i32),
-            &args,
-        ];
+        let arguments: &[&dyn Argument] =
+            &[&Address::of(input), &Address::of(weight), &(tokens as i32), &(depth as i32), &args];
         match (matmuls, sums) {
             (Some(matmuls), Some(sums)) => self.launch_epilogue(matmuls, &sums, &args)?,
             (Some(matmuls), None) if tokens <= NARROW_TOKENS => {

@@ -10,7 +10,7 @@ use tch::Tensor;
 
 use super::super::Cuda;
 use super::rows::{PAGING, new_row, span};
-use super::{ROPE, assert_close, card, model, wide};
+use super::{ROPE, assert_close, card, model, no_matrix, wide};
 use crate::device::Device;
 use crate::numerics::invariant::backend::{Backend, Epilogue, Kernels, Row};
 use crate::numerics::invariant::cpu::{CpuKernels, Element, Input, Portable, Span, ThreadPool};
@@ -127,7 +127,7 @@ fn stage(device: Device, model: &Description, kind: tch::Kind) -> Stage {
     let (linear, none) = (stage.linear().unwrap(), || Params { weight: Tensor::new(), bias: None });
     let layers = model.layers.iter().map(|settings| layer::Layer {
         attention_norm: none(),
-        qkv: none(),
+        qkv: no_matrix(),
         head_norms: Some([1, 2].map(|seed| random(&stage, seed, &[model.head_dim]))),
         linear_attention: settings.is_linear.then(|| LinearAttentionWeights {
             conv_weight: random(&stage, 3, &[linear.model.taps, linear.channels()]),
@@ -135,14 +135,14 @@ fn stage(device: Device, model: &Description, kind: tch::Kind) -> Stage {
             a_log: random(&stage, 5, &[linear.value_heads]),
             norm: random(&stage, 6, &[linear.model.value_dim]),
         }),
-        output: none(),
+        output: no_matrix(),
         mlp_norm: none(),
         mlp: None,
         experts: None,
         result_norms: [None, None],
     });
     stage.layers = layers.collect();
-    stage.embedding = Some(random(&stage, 7, &[model.vocab, model.hidden]));
+    stage.embedding = Some(random(&stage, 7, &[model.vocab, model.hidden]).into());
     stage
 }
 
@@ -199,8 +199,8 @@ fn results(
 
     let Experts { count, intermediate, has_shared, .. } = stage.experts().unwrap();
     let columns = shard.hidden.len();
-    let up = random(stage, 9, &[count, 2 * intermediate, model.hidden]) / 4;
-    let down = random(stage, 10, &[count, columns, intermediate]) / 4;
+    let up = (random(stage, 9, &[count, 2 * intermediate, model.hidden]) / 4).into();
+    let down = (random(stage, 10, &[count, columns, intermediate]) / 4).into();
     let routes = kernels.route(&(input(2, count + usize::from(has_shared)) * 2)).unwrap();
     let inner = kernels.expert_matmul(&routes, &hidden, &up, true, intermediate + PADDING).unwrap();
     let inner = inner.narrow(1, 0, intermediate as i64).contiguous();

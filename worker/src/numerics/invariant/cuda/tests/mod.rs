@@ -16,7 +16,7 @@ use super::rows::RowState;
 use crate::kernels::test_support::{assert_close, card, wide};
 use crate::numerics::invariant::backend::{Backend, Epilogue, Kernels, Row};
 use crate::numerics::invariant::gather::all_gather_columns;
-use crate::numerics::invariant::layer::{self, Params};
+use crate::numerics::invariant::layer::{self, Linear, Params};
 use crate::numerics::invariant::rope::RopeTable;
 use crate::numerics::invariant::stage::Stage;
 
@@ -57,6 +57,10 @@ fn model(window: Option<usize>) -> Description {
     }
 }
 
+fn no_matrix() -> Linear {
+    Linear { weight: Tensor::new().into(), bias: None }
+}
+
 /// A stage with no matrices, on the card.
 struct Rig {
     stage: Stage,
@@ -71,9 +75,9 @@ impl Rig {
         let none = || Params { weight: Tensor::new(), bias: None };
         let layer = layer::Layer {
             attention_norm: none(),
-            qkv: none(),
+            qkv: no_matrix(),
             head_norms: Some([ramp(0.5, 1.5), ramp(2.0, 1.0)]),
-            output: none(),
+            output: no_matrix(),
             mlp_norm: none(),
             linear_attention: None,
             mlp: None,
@@ -122,16 +126,15 @@ fn rms_norm(input: &Tensor, scale: &Tensor) -> Tensor {
 fn matmuls_are_right_and_ignore_other_tokens_and_rows() {
     for (kind, depth) in KINDS.into_iter().flat_map(|kind| [(kind, 4104), (kind, 75)]) {
         let rig = Rig::whole(kind);
-        let matrix =
-            Params { weight: rig.random(&[1040, depth]) / 32, bias: Some(rig.random(&[1040])) };
-        let slice = Params {
-            weight: matrix.weight.narrow(0, 5, 43).copy(),
-            bias: matrix.bias.as_ref().map(|bias| bias.narrow(0, 5, 43)),
-        };
+        let (weight, bias) = (rig.random(&[1040, depth]) / 32, rig.random(&[1040]));
+        let [matrix, slice] = [(0, 1040), (5, 43)].map(|(first, rows)| Linear {
+            weight: weight.narrow(0, first, rows).copy().into(),
+            bias: Some(bias.narrow(0, first, rows)),
+        });
         let prompt = Tensor::from_slice(&[0; 128]);
         for (tokens, few, prompt) in [(13, 1, None), (128, 64, Some(&prompt))] {
             let (input, residual) = (rig.random(&[tokens, depth]), rig.random(&[tokens, 1304]));
-            let exact = wide(&input).linear(&wide(&matrix.weight), matrix.bias.as_ref().map(wide));
+            let exact = wide(&input).linear(&wide(&weight), Some(wide(&bias)));
             let matmul = |tokens: i64, matrix, epilogue, width| {
                 let pass = rig.cuda.pass(&rig.stage, tokens as usize, prompt);
                 pass.matmul(&input.narrow(0, 0, tokens), matrix, epilogue, width).unwrap()
@@ -156,8 +159,10 @@ fn matmuls_are_right_and_ignore_other_tokens_and_rows() {
         // Between them, these sizes reach every tiling. Logits show a sum's bits unrounded.
         let (input, residual) = (rig.random(&[64, depth]), rig.random(&[64, 1304]));
         for rows in [86, 1040, 2048, 4096, 6144, 8192, 12288, 16384, 24576] {
-            let matrix =
-                Params { weight: rig.random(&[rows, depth]) / 32, bias: Some(rig.random(&[rows])) };
+            let matrix = Linear {
+                weight: (rig.random(&[rows, depth]) / 32).into(),
+                bias: Some(rig.random(&[rows])),
+            };
             rig.stage.device.synchronize().unwrap();
             let matmuls = |first: i64, tokens: i64| {
                 let [input, residual] = [&input, &residual].map(|all| all.narrow(0, first, tokens));
