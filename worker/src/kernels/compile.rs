@@ -25,6 +25,7 @@ pub fn supports(card: Card) -> Result<bool> {
     Ok(card.architecture()? >= MIN_ARCHITECTURE)
 }
 
+#[derive(Clone)]
 pub struct Build {
     headers: Vec<nvrtc::File>,
     options: Vec<String>,
@@ -42,9 +43,13 @@ impl Build {
         let options = ["--std=c++17", "--fmad=false", "--device-as-default-execution-space"]
             .map(String::from)
             .to_vec();
-        let headers =
-            COMMON_HEADERS.iter().chain(headers).map(Source::with_layout_checks).collect();
-        Self { headers, options }.define("DTYPE", dtype)
+        let build = Self { headers: Vec::new(), options };
+        build.with_headers(&COMMON_HEADERS).with_headers(headers).define("DTYPE", dtype)
+    }
+
+    pub fn with_headers(mut self, headers: &[Source]) -> Self {
+        self.headers.extend(headers.iter().map(Source::with_layout_checks));
+        self
     }
 
     pub fn define(mut self, name: &str, value: impl Display) -> Self {
@@ -54,6 +59,12 @@ impl Build {
 
     /// Compiles the sources in parallel, and loads them.
     pub fn load<const N: usize>(&self, card: Card, sources: [Source; N]) -> Result<[Module; N]> {
+        let modules = Self::load_each(card, &sources.map(|source| (self, source)))?;
+        Ok(modules.try_into().unwrap_or_else(|_| unreachable!("there is a module for each source")))
+    }
+
+    /// The same for sources that each have their own build.
+    pub fn load_each(card: Card, sources: &[(&Self, Source)]) -> Result<Vec<Module>> {
         let architecture = card.architecture()?;
         if !supports(card)? {
             return Err(Error::configuration(format!(
@@ -63,13 +74,12 @@ impl Build {
         let folder = cache_folder();
         let binaries = std::thread::scope(|scope| {
             let folder = folder.as_deref();
-            let threads = sources
-                .map(|source| scope.spawn(move || self.binary(source, architecture, folder)));
-            threads.map(|thread| thread.join().expect("a panic ends the rank"))
+            let threads = Vec::from_iter(sources.iter().map(|&(build, source)| {
+                scope.spawn(move || build.binary(source, architecture, folder))
+            }));
+            Vec::from_iter(threads.into_iter().map(|it| it.join().expect("a panic ends the rank")))
         });
-        let modules = binaries.into_iter().map(|binary| Module::load(card, &binary?));
-        let modules = modules.collect::<Result<Vec<_>>>()?;
-        Ok(modules.try_into().unwrap_or_else(|_| unreachable!("there is a module for each source")))
+        binaries.into_iter().map(|binary| Module::load(card, &binary?)).collect()
     }
 
     pub fn binary(

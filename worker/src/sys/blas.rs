@@ -128,7 +128,16 @@ pub struct Shape {
     pub tokens: i64,
     pub outputs: i64,
     pub depth: i64,
+    /// How far apart the rows of the result lie.
+    pub width: i64,
     pub kind: Kind,
+}
+
+impl Shape {
+    pub fn of(input: &Tensor, sums: &Tensor) -> Result<Self> {
+        let ((tokens, outputs), (_, depth)) = (sums.size2()?, input.size2()?);
+        Ok(Self { tokens, outputs, depth, width: sums.stride()[0], kind: sums.f_kind()? })
+    }
 }
 
 /// A shape with one of the kernels that can compute it.
@@ -161,14 +170,14 @@ impl Blas {
         // candidates as are asked for.
         let objects = unsafe {
             // Its matrices are column-major, so it sees the transposes of ours.
-            let columns = |height, count| {
-                Owned::new(layout.1, |raw| layout.0(raw, dtype, height, count, height))
+            let columns = |height, count, stride| {
+                Owned::new(layout.1, |raw| layout.0(raw, dtype, height, count, stride))
             };
             let objects = [
                 Owned::new(description.1, |raw| description.0(raw, COMPUTE_32F, REAL_32F))?,
-                columns(shape.depth, shape.outputs)?,
-                columns(shape.depth, shape.tokens)?,
-                columns(shape.outputs, shape.tokens)?,
+                columns(shape.depth, shape.outputs, shape.depth)?,
+                columns(shape.depth, shape.tokens, shape.depth)?,
+                columns(shape.outputs, shape.tokens, shape.width)?,
             ];
             let [operation, matrix, input, result] = objects.each_ref().map(|object| object.0);
             check(description.2(operation, DESCRIPTION_TRANSPOSE_A, &1, size_of::<c_int>()))?;
@@ -213,13 +222,13 @@ impl Blas {
         chosen: &MatmulAlgorithm,
         input: &Tensor,
         matrix: &Tensor,
+        sums: &Tensor,
         stream: Stream,
-    ) -> Result<Tensor> {
-        let Shape { tokens, outputs, depth, kind } = chosen.shape;
-        assert_eq!((input.size2()?, matrix.size2()?), ((tokens, depth), (outputs, depth)));
-        let sums = Tensor::f_empty([tokens, outputs], (kind, input.device()))?;
+    ) -> Result<()> {
+        assert_eq!(Shape::of(input, sums)?, chosen.shape);
+        assert_eq!(matrix.size2()?, (chosen.shape.outputs, chosen.shape.depth));
         let [operation, a, b, c] = chosen.objects.each_ref().map(|object| object.0);
-        let [matrix, input, result] = [matrix, input, &sums].map(Tensor::data_ptr);
+        let [matrix, input, result] = [matrix, input, sums].map(Tensor::data_ptr);
         // SAFETY: the objects are live and describe these tensors.
         #[rustfmt::skip]
         let status = unsafe {
@@ -228,6 +237,6 @@ impl Blas {
                 &chosen.algorithm, null_mut(), 0, stream.raw(),
             )
         };
-        check(status).map(|()| sums)
+        check(status)
     }
 }

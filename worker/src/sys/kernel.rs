@@ -80,7 +80,7 @@ impl Module {
     }
 
     /// The kernel must call `await_inputs` as `common.cuh` says.
-    pub fn kernel(&self, name: &'static str) -> Result<Kernel> {
+    pub fn kernel(&self, name: &str) -> Result<Kernel> {
         // SAFETY: the module is loaded.
         let raw = unsafe {
             result::module::get_function(self.0.raw, CString::new(name).unwrap_or_default())
@@ -94,13 +94,13 @@ impl Module {
                 .map(|()| size)
         };
         let parameters = (0..).map_while(size_of_parameter).collect();
-        Ok(Kernel { raw, name, parameters, shared_bytes: 0, module: self.0.clone() })
+        Ok(Kernel { raw, name: name.into(), parameters, shared_bytes: 0, module: self.0.clone() })
     }
 }
 
 pub struct Kernel {
     raw: sys::CUfunction,
-    name: &'static str,
+    name: String,
     /// The size of each parameter.
     parameters: Vec<usize>,
     shared_bytes: u32,

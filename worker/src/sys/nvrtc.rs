@@ -8,7 +8,7 @@ use cudarc::nvrtc::sys::nvrtcProgram;
 use super::library::{Library, loaded_path, once};
 use crate::error::{Error, Result};
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct File {
     pub name: &'static str,
     pub text: String,

@@ -95,6 +95,12 @@ impl Layer {
             },
         })
     }
+
+    pub fn matrices(&self) -> impl Iterator<Item = &Matrix> {
+        let mlp = self.mlp.iter().flat_map(|mlp| [&mlp.up, &mlp.down]);
+        let experts = self.experts.iter().flat_map(|it| [&it.router.weight, &it.up, &it.down]);
+        [&self.qkv, &self.output].into_iter().chain(mlp).map(|it| &it.weight).chain(experts)
+    }
 }
 
 /// Loads one layer's tensors.

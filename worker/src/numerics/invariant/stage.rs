@@ -3,6 +3,7 @@
 use crynux_protocol::description::{Description, Experts, Part, Rope, TensorId};
 use crynux_protocol::message::LoadRequest;
 use crynux_protocol::plan::{Mode, Paging, Pool, RankPlan};
+use crynux_quant::Tiles;
 use tch::{Kind, Tensor};
 
 use super::gather::{Gather, all_gather_columns, repeat_own_columns};
@@ -11,7 +12,7 @@ use super::linear_attention::LinearAttentionShard;
 use super::rope::RopeTable;
 use crate::device::{Device, kind_of};
 use crate::error::{Error, Result};
-use crate::weights::{Loader, Matrix, Rows};
+use crate::weights::{Loader, Matrix, Rows, Segment};
 
 /// The layers that a rank holds. Layer indices count from the first of the stage.
 pub struct Stage {
@@ -77,6 +78,16 @@ impl Stage {
     /// An uninitialised matrix in the model's dtype.
     pub fn matrix(&self, rows: usize, columns: usize) -> Result<Tensor> {
         Ok(Tensor::f_empty([rows as i64, columns as i64], (self.kind, self.device.torch()))?)
+    }
+
+    /// The layout of each packed matrix, with repeats.
+    pub fn packed_layouts(&self) -> impl Iterator<Item = Tiles> {
+        let head = self.head.iter().map(|head| &head.projection.weight);
+        let all = self.layers.iter().flat_map(Layer::matrices).chain(&self.embedding).chain(head);
+        all.flat_map(|matrix| &matrix.segments).filter_map(|segment| match segment {
+            Segment::Dense(_) => None,
+            Segment::Packed(packed) => Some(packed.tiles),
+        })
     }
 
     pub fn settings(&self, layer: usize) -> crynux_protocol::description::Layer {

@@ -76,6 +76,16 @@ kernel_struct! {
 }
 
 kernel_struct! {
+    pub struct PackedMatrix {
+        pub bytes: Address,
+        pub factors: Address,
+        pub halves: i32,
+        pub half_rows: i32,
+        pub depth: i32,
+    }
+}
+
+kernel_struct! {
     pub struct EpilogueArgs {
         pub bias: Address,
         pub residual: Address,

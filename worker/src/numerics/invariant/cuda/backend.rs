@@ -8,6 +8,7 @@ use crynux_protocol::step::{BATCH_ROWS, PAGE_TOKENS};
 use tch::{Kind, Tensor};
 
 use super::kernels::CudaKernels;
+use super::packed::PackedPrograms;
 use super::prefill_matmul::PrefillMatmuls;
 use super::programs::Programs;
 use super::rows::{RowState, SequenceTable};
@@ -28,6 +29,7 @@ pub struct Cuda {
     graphs: BTreeMap<usize, DecodeGraph>,
     stream: Stream,
     programs: Programs,
+    pub(super) packed: PackedPrograms,
     prefill_matmuls: PrefillMatmuls,
     pub(super) table: SequenceTable,
     /// `[BATCH_ROWS, vocab]` floats on a rank that samples.
@@ -49,10 +51,11 @@ impl Cuda {
         tokens: usize,
         prompt: Option<&'a Tensor>,
     ) -> CudaKernels<'a> {
-        let Self { programs, prefill_matmuls, stream, .. } = self;
+        let Self { programs, packed, prefill_matmuls, stream, .. } = self;
         CudaKernels {
             stage,
             programs,
+            packed,
             prefill_matmuls,
             stream: *stream,
             sequences: self.table.address(),
@@ -95,6 +98,7 @@ impl Backend for Cuda {
             longest_chunk: 0,
             stream,
             programs: Programs::load(card, &stage.model, stage.kind)?,
+            packed: PackedPrograms::load(card, stage, stage.packed_layouts())?,
             prefill_matmuls: PrefillMatmuls::new(stream)?,
             table: SequenceTable::new(stage.device, stream)?,
         })

@@ -3,26 +3,35 @@
 use crynux_protocol::description::Experts;
 use tch::{Kind, Tensor};
 
-use super::abi::ExpertOperands;
+use super::abi::{EpilogueArgs, ExpertOperands};
 use super::kernels::{CudaKernels, THREADS, WARPS, epilogue_args};
 use super::matmul::{NARROW_ROWS, NARROW_TOKENS};
+use super::prefill_matmul::{self, TILE_OUTPUTS, TILE_TOKENS};
 use super::programs::{ExpertKernels, MATMUL_WARPS};
+use super::segments::Matmul;
 use super::tiling;
 use crate::error::{Error, Result};
 use crate::numerics::invariant::backend::Epilogue;
 use crate::sys::kernel::{Address, Argument};
+use crate::weights::{Matrix, Segment};
 
-const TILE_PICKS: usize = 64;
-const TILE_OUTPUTS: usize = 128;
 /// At a smaller depth, some warps of the narrow decode matmul have no run of 64 columns to take.
 const MIN_NARROW_DEPTH: i64 = MATMUL_WARPS as i64 * 64;
 
 pub struct Routes {
     /// Each pick's expert.
-    experts: Tensor,
+    pub(super) experts: Tensor,
     weights: Tensor,
     /// The picks sorted by expert. A decode step on tensor cores needs none.
     tiles: Option<Tensor>,
+}
+
+impl Routes {
+    /// The sorted picks, and how many tiles they have.
+    pub(super) fn tiles(&self) -> Result<(Address, usize)> {
+        let tiles = self.tiles.as_ref().ok_or_else(|| Error::fault("the picks were not sorted"))?;
+        Ok((Address::of(tiles), tiles.size2()?.0 as usize))
+    }
 }
 
 impl CudaKernels<'_> {
@@ -48,8 +57,8 @@ impl CudaKernels<'_> {
             return Ok(Routes { experts, weights, tiles: None });
         }
         // Each expert leaves at most one tile partly filled.
-        let max_tiles = picks / TILE_PICKS + count.min(picks);
-        let tiles = self.empty(Kind::Int, max_tiles, 1 + TILE_PICKS)?;
+        let max_tiles = picks / TILE_TOKENS + count.min(picks);
+        let tiles = self.empty(Kind::Int, max_tiles, 1 + TILE_TOKENS)?;
         let arguments: &[&dyn Argument] =
             &[&chosen, &(picks as i32), &Address::of(&tiles), &(max_tiles as i32)];
         kernels.sort_picks.launch(self.stream, [1, 1, 1], 1024, arguments)?;
@@ -60,10 +69,29 @@ impl CudaKernels<'_> {
         &self,
         routes: &Routes,
         input: &Tensor,
-        matrices: &Tensor,
+        weight: &Matrix,
         is_gated: bool,
         width: usize,
     ) -> Result<Tensor> {
+        let has_tensor_cores = self.expert_kernels()?.matmuls.is_some()
+            || weight.segments.iter().any(|segment| matches!(segment, Segment::Packed(_)));
+        let is_prefill = self.prompt.is_some() && has_tensor_cores;
+        let epilogue = if is_gated { Epilogue::Activate } else { Epilogue::Identity };
+        let rows = routes.experts.numel();
+        let matmul = Matmul { weight, bias: None, epilogue, rows, width, is_prefill };
+        self.by_segment(matmul, |segment, _, args| match segment {
+            Segment::Dense(dense) => self.dense_expert_matmul(routes, input, dense, args),
+            Segment::Packed(packed) => self.packed_expert_matmul(routes, input, packed, args),
+        })
+    }
+
+    fn dense_expert_matmul(
+        &self,
+        routes: &Routes,
+        input: &Tensor,
+        matrices: &Tensor,
+        args: &EpilogueArgs,
+    ) -> Result<()> {
         let (kernels, picks) = (self.expert_kernels()?, routes.experts.numel());
         let (experts, rows, depth) = matrices.size3()?;
         let operands = ExpertOperands {
@@ -73,50 +101,30 @@ impl CudaKernels<'_> {
             depth: depth as i32,
             picks_per_input: (picks / input.size2()?.0 as usize) as i32,
         };
-        let rows = rows as usize;
-        let (epilogue, outputs) =
-            if is_gated { (Epilogue::Activate, rows / 2) } else { (Epilogue::Identity, rows) };
-        let result = self.stage.matrix(picks, width)?;
-        let args = epilogue_args(epilogue, &result, outputs, width);
-        let tiles =
-            routes.tiles.as_ref().map(|tiles| (Address::of(tiles), tiles.size()[0] as usize));
-        let chosen = Address::of(&routes.experts);
-        let is_narrow = self.tokens <= NARROW_TOKENS && depth >= MIN_NARROW_DEPTH;
-        match (kernels.matmuls.as_ref().zip(self.programs.matmuls.as_ref()), tiles) {
-            (Some((matmuls, _)), None) if is_narrow => {
-                let (grid, threads) = ([rows.div_ceil(NARROW_ROWS), picks, 1], MATMUL_WARPS * 32);
-                matmuls.decode_8.launch(
-                    self.stream,
-                    grid,
-                    threads,
-                    &[&operands, &chosen, &args],
-                )?;
-            }
-            (Some((matmuls, _)), None) => {
-                let grid = [rows.div_ceil(tiling::EXPERT.rows), picks.min(experts as usize), 1];
-                let arguments: &[&dyn Argument] = &[&operands, &chosen, &(picks as i32), &args];
-                matmuls.tiled.launch(self.stream, grid, tiling::EXPERT.threads(), arguments)?;
-            }
-            (Some((matmuls, dense)), Some((tiles, count))) => {
-                let sums = (width != rows || is_gated).then(|| self.stage.matrix(picks, rows));
-                let sums = sums.transpose()?;
-                let target = Address::of(sums.as_ref().unwrap_or(&result));
+        let (rows, chosen) = (rows as usize, Address::of(&routes.experts));
+        match &kernels.matmuls {
+            Some(matmuls) if self.prompt.is_some() => {
+                let (tiles, count) = routes.tiles()?;
                 let grid = [count, rows.div_ceil(TILE_OUTPUTS), 1];
-                matmuls.prefill.launch(self.stream, grid, 128, &[&operands, &tiles, &target])?;
-                sums.map_or(Ok(()), |sums| self.launch_epilogue(dense, &sums, &args))?;
+                let arguments: &[&dyn Argument] = &[&operands, &tiles, &args.result, &args.width];
+                matmuls.prefill.launch(self.stream, grid, prefill_matmul::THREADS, arguments)
             }
-            (None, Some((tiles, count))) => {
-                let grid = [count, outputs.div_ceil(WARPS), 1];
-                kernels.fallback_matmul.launch(
-                    self.stream,
-                    grid,
-                    THREADS,
-                    &[&operands, &tiles, &args],
-                )?;
+            Some(matmuls) if self.tokens <= NARROW_TOKENS && depth >= MIN_NARROW_DEPTH => {
+                let (grid, threads) = ([rows.div_ceil(NARROW_ROWS), picks, 1], MATMUL_WARPS * 32);
+                matmuls.decode_8.launch(self.stream, grid, threads, &[&operands, &chosen, args])
             }
-            (None, None) => return Err(Error::fault("the picks were not sorted")),
+            Some(matmuls) => {
+                let grid = [rows.div_ceil(tiling::EXPERT.rows), picks.min(experts as usize), 1];
+                let arguments: &[&dyn Argument] = &[&operands, &chosen, &(picks as i32), args];
+                matmuls.tiled.launch(self.stream, grid, tiling::EXPERT.threads(), arguments)
+            }
+            None => {
+                let (tiles, count) = routes.tiles()?;
+                let grid = [count, (args.outputs as usize).div_ceil(WARPS), 1];
+                let arguments: &[&dyn Argument] = &[&operands, &tiles, args];
+                kernels.fallback_matmul.launch(self.stream, grid, THREADS, arguments)
+            }
         }
-        Ok(result)
     }
 
     pub(super) fn launch_combine_experts(

@@ -4,15 +4,16 @@ use tch::{Kind, Tensor};
 
 use super::abi::{self, Batch, EpilogueArgs};
 use super::experts::Routes;
+use super::packed::PackedPrograms;
 use super::prefill_matmul::PrefillMatmuls;
-use super::programs::{Matmuls, NORM_THREADS, Programs};
+use super::programs::{NORM_THREADS, Programs};
 use crate::error::{Error, Result};
 use crate::numerics::invariant::backend::{Epilogue, Kernels};
 use crate::numerics::invariant::layer::{Linear, Params};
 use crate::numerics::invariant::stage::Stage;
 use crate::sys::cuda::Stream;
 use crate::sys::kernel::{Address, Argument};
-use crate::weights::Matrix;
+use crate::weights::{Matrix, Segment};
 
 /// The block size of kernels in which each thread or warp works alone.
 pub const THREADS: usize = 256;
@@ -21,6 +22,7 @@ pub const WARPS: usize = THREADS / 32;
 pub struct CudaKernels<'a> {
     pub stage: &'a Stage,
     pub programs: &'a Programs,
+    pub packed: &'a PackedPrograms,
     pub prefill_matmuls: &'a PrefillMatmuls,
     pub stream: Stream,
     pub sequences: Address,
@@ -46,29 +48,6 @@ impl CudaKernels<'_> {
 
     pub(super) fn empty(&self, kind: Kind, rows: usize, columns: usize) -> Result<Tensor> {
         Ok(Tensor::f_empty([rows as i64, columns as i64], (kind, self.stage.device.torch()))?)
-    }
-
-    /// Applies the epilogue to a prefill's rounded sums.
-    pub(super) fn launch_epilogue(
-        &self,
-        matmuls: &Matmuls,
-        sums: &Tensor,
-        args: &EpilogueArgs,
-    ) -> Result<()> {
-        let sizes = [args.outputs as usize, args.width as usize, self.stage.model.hidden];
-        let in_eights =
-            sizes.iter().all(|size| size.is_multiple_of(8)) && args.residual.is_aligned(16);
-        let (kernel, columns) =
-            if in_eights { (&matmuls.epilogue_by_8, 8) } else { (&matmuls.epilogue_by_1, 1) };
-        let grid = [sums.size2()?.0 as usize, sizes[0].div_ceil(THREADS * columns), 1];
-        kernel.launch(self.stream, grid, THREADS, &[&Address::of(sums), args])
-    }
-}
-
-pub fn dense(matrix: &Matrix) -> Result<&Tensor> {
-    match &matrix.segments[..] {
-        [crate::weights::Segment::Dense(dense)] => Ok(dense),
-        _ => Err(Error::configuration("quantised models run only on the CPU")),
     }
 }
 
@@ -100,8 +79,14 @@ impl Kernels for CudaKernels<'_> {
 
     fn embed(&self) -> Result<Tensor> {
         let hidden = self.stage.matrix(self.tokens, self.stage.model.hidden)?;
-        let table = self.stage.embedding.as_ref().map(dense).transpose()?;
-        let table = table.map_or(Address::NULL, Address::of);
+        let table = match self.stage.embedding.as_ref().map(|table| &table.segments[..]) {
+            Some([Segment::Dense(table)]) => Address::of(table),
+            Some([Segment::Packed(table)]) => {
+                self.look_up_rows(table, &hidden)?;
+                Address::NULL
+            }
+            _ => return Err(Error::fault("the stage has no embedding")),
+        };
         let positions = Address::or_null(&self.stage.position_embedding);
         let arguments: &[&dyn Argument] =
             &[&self.batch(), &table, &positions, &Address::of(&hidden)];
@@ -164,7 +149,7 @@ impl Kernels for CudaKernels<'_> {
         is_gated: bool,
         width: usize,
     ) -> Result<Tensor> {
-        self.launch_expert_matmul(routes, input, dense(matrices)?, is_gated, width)
+        self.launch_expert_matmul(routes, input, matrices, is_gated, width)
     }
 
     fn combine_experts(

@@ -1,15 +1,17 @@
-//! Chooses and launches the kernel of a dense matmul.
+//! Chooses and launches the kernel of a matmul that belongs to no expert.
 
-use tch::{Kind, Tensor};
+use tch::Tensor;
 
 use super::abi::EpilogueArgs;
-use super::kernels::{CudaKernels, THREADS, WARPS, epilogue_args};
-use super::programs::MATMUL_WARPS;
+use super::kernels::{CudaKernels, THREADS, WARPS};
+use super::programs::{MATMUL_WARPS, Matmuls};
+use super::segments::Matmul;
 use super::tiling::Tiling;
 use crate::error::{Error, Result};
 use crate::numerics::invariant::backend::Epilogue;
 use crate::numerics::invariant::layer::Linear;
 use crate::sys::kernel::{Address, Argument, Kernel};
+use crate::weights::Segment;
 
 /// A block of the narrow decode matmul, `matmul.cuh`, takes this many tokens and matrix rows.
 pub const NARROW_TOKENS: usize = 8;
@@ -23,50 +25,50 @@ impl CudaKernels<'_> {
         epilogue: Epilogue,
         width: usize,
     ) -> Result<Tensor> {
-        let (tokens, depth) =
-            input.size2().map(|(tokens, depth)| (tokens as usize, depth as usize))?;
-        let matrix_rows = matrix.weight.rows();
-        let weight = super::kernels::dense(&matrix.weight)?;
-        let is_paired = matches!(epilogue, Epilogue::Activate) && self.stage.model.gated_mlp;
-        let outputs = if is_paired { matrix_rows / 2 } else { matrix_rows };
-        let matmuls = self.programs.matmuls.as_ref().filter(|_| depth.is_multiple_of(8));
-
+        let Linear { weight, bias } = matrix;
+        let matmuls = self.programs.matmuls.as_ref().filter(|_| weight.depth().is_multiple_of(8));
         // A prompt's logits are those of one token, and are computed like a step's.
         let prefill =
             matmuls.filter(|_| self.prompt.is_some() && !matches!(epilogue, Epilogue::Logits));
-        let sums =
-            prefill.map(|matmuls| self.prefill_matmuls.multiply(&matmuls.prefill, input, weight));
-        let is_finished =
-            matches!(epilogue, Epilogue::Identity) && matrix.bias.is_none() && width == outputs;
-        let sums = match sums.transpose()? {
-            Some(sums) if is_finished => return Ok(sums),
-            sums => sums,
-        };
-        let result = match epilogue {
-            Epilogue::Logits => self.empty(Kind::Float, tokens, width)?,
-            _ => self.stage.matrix(tokens, width)?,
-        };
-        let bias = Address::or_null(&matrix.bias);
-        let args = EpilogueArgs { bias, ..epilogue_args(epilogue, &result, outputs, width) };
+        let (rows, is_prefill) = (input.size2()?.0 as usize, prefill.is_some());
+        let matmul = Matmul { weight, bias: bias.as_ref(), epilogue, rows, width, is_prefill };
+        self.by_segment(matmul, |segment, columns, args| match (segment, prefill) {
+            (Segment::Dense(dense), Some(matmuls)) => {
+                self.prefill_matmuls.multiply(&matmuls.prefill, input, dense, columns)
+            }
+            (Segment::Dense(dense), None) => self.dense_matmul(matmuls, input, dense, args),
+            (Segment::Packed(packed), Some(matmuls)) => {
+                self.packed_prefill_matmul(&matmuls.prefill, input, packed, columns)
+            }
+            (Segment::Packed(packed), None) => self.packed_decode_matmul(input, packed, args),
+        })
+    }
+
+    fn dense_matmul(
+        &self,
+        matmuls: Option<&Matmuls>,
+        input: &Tensor,
+        matrix: &Tensor,
+        args: &EpilogueArgs,
+    ) -> Result<()> {
+        let ((tokens, depth), rows) = (input.size2()?, matrix.size2()?.0 as usize);
         let arguments: &[&dyn Argument] =
-            &[&Address::of(input), &Address::of(weight), &(tokens as i32), &(depth as i32), &args];
-        match (matmuls, sums) {
-            (Some(matmuls), Some(sums)) => self.launch_epilogue(matmuls, &sums, &args)?,
-            (Some(matmuls), None) if tokens <= NARROW_TOKENS => {
-                let grid = [matrix_rows.div_ceil(NARROW_ROWS), 1, 1];
-                matmuls.decode_8.launch(self.stream, grid, MATMUL_WARPS * 32, arguments)?;
+            &[&Address::of(input), &Address::of(matrix), &(tokens as i32), &(depth as i32), args];
+        let tokens = tokens as usize;
+        match matmuls {
+            Some(matmuls) if tokens <= NARROW_TOKENS => {
+                let grid = [rows.div_ceil(NARROW_ROWS), 1, 1];
+                matmuls.decode_8.launch(self.stream, grid, MATMUL_WARPS * 32, arguments)
             }
-            (Some(matmuls), None) => {
-                let (tiling, kernel) = cheapest(&matmuls.tiled, tokens, matrix_rows)?;
-                let grid = tiling.grid(tokens, matrix_rows);
-                kernel.launch(self.stream, grid, tiling.threads(), arguments)?;
+            Some(matmuls) => {
+                let (tiling, kernel) = cheapest(&matmuls.tiled, tokens, rows)?;
+                kernel.launch(self.stream, tiling.grid(tokens, rows), tiling.threads(), arguments)
             }
-            (None, _) => {
-                let grid = [tokens.div_ceil(8), outputs.div_ceil(WARPS), 1];
-                self.programs.fallback_matmul.launch(self.stream, grid, THREADS, arguments)?;
+            None => {
+                let grid = [tokens.div_ceil(8), (args.outputs as usize).div_ceil(WARPS), 1];
+                self.programs.fallback_matmul.launch(self.stream, grid, THREADS, arguments)
             }
         }
-        Ok(result)
     }
 }
 

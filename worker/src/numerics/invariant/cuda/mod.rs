@@ -7,9 +7,11 @@ mod experts;
 mod kernels;
 mod linear_attention;
 mod matmul;
+mod packed;
 mod prefill_matmul;
 mod programs;
 mod rows;
+mod segments;
 #[cfg(test)]
 mod tests;
 mod tiling;

@@ -14,8 +14,12 @@ use crate::sys::blas::{Blas, MatmulAlgorithm, Shape};
 use crate::sys::cuda::Stream;
 use crate::sys::kernel::{Address, Kernel};
 
-const TILE_TOKENS: usize = 64;
-const TILE_OUTPUTS: usize = 128;
+/// A block of any of our prefill matmuls has this many threads, tokens and matrix rows.
+pub const THREADS: usize = 128;
+pub const TILE_TOKENS: usize = 64;
+pub const TILE_OUTPUTS: usize = 128;
+/// cuBLASLt's kernels need this of an address.
+const BLAS_ALIGNMENT: u64 = 16;
 /// The fewest sums worth comparing. Another order shows in only a few rounded sums in ten thousand,
 /// so fewer could agree by luck.
 const MIN_COMPARED_SUMS: i64 = 1 << 18;
@@ -32,39 +36,49 @@ impl PrefillMatmuls {
         Ok(Self { blas: Blas::new()?, stream, chosen: RefCell::default() })
     }
 
-    /// `input` times the transpose of `matrix`, rounded once.
-    pub fn multiply(&self, own: &Kernel, input: &Tensor, matrix: &Tensor) -> Result<Tensor> {
-        let ((tokens, depth), (outputs, _)) = (input.size2()?, matrix.size2()?);
-        let shape = Shape { tokens, outputs, depth, kind: input.f_kind()? };
+    /// Fills `sums`, which may be some columns of a tensor, with `input` times the transpose of
+    /// `matrix`, rounded once.
+    pub fn multiply(
+        &self,
+        own: &Kernel,
+        input: &Tensor,
+        matrix: &Tensor,
+        sums: &Tensor,
+    ) -> Result<()> {
+        if !Address::of(sums).is_aligned(BLAS_ALIGNMENT) {
+            return self.multiply_with_own_kernel(own, input, matrix, sums);
+        }
         let mut chosen = self.chosen.borrow_mut();
-        let algorithm = match chosen.entry(shape) {
+        let algorithm = match chosen.entry(Shape::of(input, sums)?) {
             Entry::Occupied(known) => known.into_mut(),
-            Entry::Vacant(new) => new.insert(self.choose(own, shape, input, matrix)?),
+            Entry::Vacant(new) => new.insert(self.choose(own, input, matrix, sums)?),
         };
         match algorithm {
-            Some(algorithm) => self.blas.matmul(algorithm, input, matrix, self.stream),
-            None => self.multiply_with_own_kernel(own, input, matrix),
+            Some(algorithm) => self.blas.matmul(algorithm, input, matrix, sums, self.stream),
+            None => self.multiply_with_own_kernel(own, input, matrix, sums),
         }
     }
 
+    /// Overwrites `sums`.
     fn choose(
         &self,
         own: &Kernel,
-        shape: Shape,
         like: &Tensor,
         matrix: &Tensor,
+        sums: &Tensor,
     ) -> Result<Option<MatmulAlgorithm>> {
+        let shape = Shape::of(like, sums)?;
         if shape.tokens * shape.outputs < MIN_COMPARED_SUMS {
             return Ok(None);
         }
         let input = like.f_randn_like()?;
-        let expected =
-            self.multiply_with_own_kernel(own, &input, matrix)?.f_view_dtype(Kind::Int16)?;
+        let expected = Tensor::f_empty(sums.size(), (shape.kind, sums.device()))?;
+        self.multiply_with_own_kernel(own, &input, matrix, &expected)?;
         for (index, algorithm) in
             self.blas.algorithms_without_split_k(shape)?.into_iter().enumerate()
         {
-            let sums = self.blas.matmul(&algorithm, &input, matrix, self.stream)?;
-            if sums.f_view_dtype(Kind::Int16)?.f_equal(&expected)? {
+            self.blas.matmul(&algorithm, &input, matrix, sums, self.stream)?;
+            if sums.f_view_dtype(Kind::Int16)?.f_equal(&expected.f_view_dtype(Kind::Int16)?)? {
                 tracing::debug!("{shape:?} runs on cuBLASLt's choice {}", index + 1);
                 return Ok(Some(algorithm));
             }
@@ -75,22 +89,17 @@ impl PrefillMatmuls {
         Ok(None)
     }
 
-    pub(super) fn multiply_with_own_kernel(
+    fn multiply_with_own_kernel(
         &self,
         own: &Kernel,
         input: &Tensor,
         matrix: &Tensor,
-    ) -> Result<Tensor> {
-        let ((tokens, depth), (outputs, _)) = (input.size2()?, matrix.size2()?);
-        let sums = Tensor::f_empty([tokens, outputs], (input.f_kind()?, input.device()))?;
+        sums: &Tensor,
+    ) -> Result<()> {
+        let Shape { tokens, outputs, depth, width, .. } = Shape::of(input, sums)?;
         let grid = [tokens as usize / TILE_TOKENS, (outputs as usize).div_ceil(TILE_OUTPUTS), 1];
-        let [input, matrix, result] = [input, matrix, &sums].map(Address::of);
-        own.launch(
-            self.stream,
-            grid,
-            128,
-            &[&input, &matrix, &result, &(outputs as i32), &(depth as i32)],
-        )?;
-        Ok(sums)
+        let [input, matrix, sums] = [input, matrix, sums].map(Address::of);
+        let [width, outputs, depth] = [width, outputs, depth].map(|size| size as i32);
+        own.launch(self.stream, grid, THREADS, &[&input, &matrix, &sums, &width, &outputs, &depth])
     }
 }

@@ -21,13 +21,14 @@ pub const TEAM: usize = 8;
 
 const MAX_TENSOR_CORE_HEAD_DIM: usize = 256;
 
-const HEADERS: [Source; 6] = [
+const HEADERS: [Source; 7] = [
     source!("../kernels/", "sequence.cuh", abi::Sequence, abi::Batch, abi::HeadLayout),
     source!("../kernels/", "epilogue.cuh", abi::EpilogueArgs, abi::EpilogueKind),
     source!("../kernels/", "tensor_core.cuh"),
     source!("../kernels/", "matmul.cuh"),
     source!("../kernels/", "tiled_matmul.cuh"),
     source!("../kernels/", "prefill_matmul.cuh"),
+    source!("../kernels/", "picks.cuh"),
 ];
 pub const SOURCES: [Source; 6] = [
     source!("../kernels/", "token.cu"),

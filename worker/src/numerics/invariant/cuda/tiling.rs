@@ -3,7 +3,7 @@
 use std::fmt;
 
 /// The SMs of an H100, on which the tilings were chosen.
-const SMS: usize = 132;
+pub const SMS: usize = 132;
 /// The bytes in a run of 64 columns.
 const RUN_BYTES: usize = 128;
 /// With fewer stages, a block waits out the latency of every load.
@@ -101,7 +101,7 @@ impl fmt::Display for Tiling {
 }
 
 /// The most shared memory that a block may have.
-fn max_shared_bytes(architecture: u32) -> usize {
+pub fn max_shared_bytes(architecture: u32) -> usize {
     let kibibytes = match architecture {
         80 => 163,
         90 | 100 | 103 => 227,

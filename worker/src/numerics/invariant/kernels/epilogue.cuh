@@ -23,8 +23,17 @@ struct EpilogueArgs {
 
     // Whether outputs can be loaded and stored 8 at a time.
     __device__ bool is_aligned_to_8() const {
-        return outputs % 8 == 0 && width % 8 == 0 && HIDDEN % 8 == 0 && (u64)residual % sizeof(Pack<8>) == 0;
+        return outputs % 8 == 0 && width % 8 == 0 && HIDDEN % 8 == 0 &&
+               ((u64)residual | (u64)result) % sizeof(Pack<8>) == 0;
     }
+};
+
+// The slots of a matmul that takes consecutive tokens.
+struct TokensFrom {
+    int first;
+
+    __device__ int input_row(int slot) const { return first + slot; }
+    __device__ int result_row(int slot) const { return first + slot; }
 };
 
 // Neighbouring floats that move in as few loads or stores as possible.

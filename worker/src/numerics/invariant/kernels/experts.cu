@@ -1,14 +1,12 @@
 // Mixture of experts: routing, the experts' matmuls and their weighted sum.
 //
-// A pick is one of a token's ACTIVE experts. Picks are numbered token by token, the likeliest
-// first. The matmuls are the dense ones, on the picks that share an expert, and since no sum there
-// reads another row, a pick's result depends neither on the other picks nor on its slot.
+// The matmuls are the dense ones, on the picks that share an expert, and since no sum there reads
+// another row, a pick's result depends neither on the other picks nor on its slot.
 #include "matmul.cuh"
-#include "prefill_matmul.cuh"
+#include "picks.cuh"
 #include "sequence.cuh"
 #include "tiled_matmul.cuh"
 
-constexpr int NONE = -1;
 constexpr int PER_LANE = (EXPERTS + 31) / 32;
 // A token's weights are its picks', and then the shared expert's.
 constexpr int WEIGHTS = ACTIVE + SHARED_EXPERT;
@@ -73,12 +71,6 @@ extern "C" __global__ void route(Batch batch, const Value* logits, int tokens, i
     if (SHARED_EXPERT && lane == 0) weights[token * WEIGHTS + ACTIVE] = sigmoid(widen(logits[EXPERTS]));
 }
 
-// Picks of one expert. A slot that is not taken, and the expert of an empty tile, are NONE.
-struct Tile {
-    int expert;
-    int picks[TILE_TOKENS];
-};
-
 // One block sorts the picks into tiles, of which there must be enough for any routes.
 extern "C" __global__ void __launch_bounds__(1024)
 sort_picks(const int* experts, int picks, Tile* tiles, int tile_count) {
@@ -117,19 +109,6 @@ struct ExpertOperands {
 };
 
 #if DTYPE != FLOAT32
-// The pick and the input row of each slot in a block's matmul.
-__shared__ int picks_at[TILE_TOKENS], inputs_at[TILE_TOKENS];
-
-struct Picks {
-    __device__ static void set(int slot, int pick, const ExpertOperands& operands) {
-        picks_at[slot] = pick;
-        inputs_at[slot] = max(pick, 0) / operands.picks_per_input;
-    }
-    __device__ bool has(int slot) const { return picks_at[slot] != NONE; }
-    __device__ int input_row(int slot) const { return inputs_at[slot]; }
-    __device__ int result_row(int slot) const { return picks_at[slot]; }
-};
-
 // For up to 8 tokens, each pick has a row of blocks. The first pick of an expert does the work of
 // all its picks, with each in its token's slot, so the expert is read once.
 extern "C" __global__ void __launch_bounds__(WARPS * 32, 2)
@@ -144,56 +123,28 @@ expert_decode_matmul_8(ExpertOperands operands, const int* experts, EpilogueArgs
             if (experts[token * ACTIVE + rank] == expert) pick = token * ACTIVE + rank;
         }
     }
-    if (token < SLOTS) Picks::set(token, pick, operands);
+    if (token < SLOTS) Picks::set(token, pick, operands.picks_per_input);
     if (__syncthreads_or(pick != NONE && pick < (int)blockIdx.y)) return;
     matmul(operands.input, operands.matrix(expert), Picks{}, SLOTS, operands.depth, epilogue);
 }
 
-struct PicksFrom {
-    int first;
-
-    __device__ int input_row(int slot) const { return inputs_at[first + slot]; }
-    __device__ int result_row(int slot) const { return picks_at[first + slot]; }
-};
-
 using ExpertTiling = Tiling<EXPERT_TILING>;
-static_assert(BATCH_ROWS <= TILE_TOKENS, "every token may pick the same expert");
 
-// For a decode step of any size. Each expert has a row of blocks, or each pick if those are fewer,
-// and then an expert's first pick does the work. Few tokens share an expert, so a block gathers the
-// expert's picks into neighbouring slots, and rarely needs more than one tile for them.
 extern "C" __global__ void __launch_bounds__(ExpertTiling::THREADS, ExpertTiling::BLOCKS_PER_SM)
 expert_tiled_matmul(ExpertOperands operands, const int* experts, int picks, EpilogueArgs epilogue) {
-    launch_dependents();
-    __shared__ int taken;
-    if (threadIdx.x == 0) taken = 0;
-    __syncthreads();
-    await_inputs();
-    const bool by_pick = picks < EXPERTS;
-    const int expert = by_pick ? experts[blockIdx.y] : blockIdx.y;
-    bool has_earlier_pick = false;
-    for (int pick = threadIdx.x; pick < picks; pick += ExpertTiling::THREADS) {
-        if (experts[pick] != expert) continue;
-        Picks::set(atomicAdd(&taken, 1), pick, operands);
-        has_earlier_pick |= pick < (int)blockIdx.y;
-    }
-    if (__syncthreads_or(by_pick && has_earlier_pick)) return;
-    for (int first = 0; first < taken; first += ExpertTiling::TOKENS) {
-        tiled_matmul<ExpertTiling>(operands.input, operands.matrix(expert), PicksFrom{first},
-                                   min(taken - first, ExpertTiling::TOKENS), operands.depth, blockIdx.x, epilogue);
-        __syncthreads();
-    }
+    for_own_picks<ExpertTiling::TOKENS>(experts, picks, operands.picks_per_input, [&](int expert, auto slots, int count) {
+        tiled_matmul<ExpertTiling>(operands.input, operands.matrix(expert), slots, count, operands.depth, blockIdx.x, epilogue);
+    });
 }
 
 // An expert's tiles are neighbours, so they run together and share its weights in the L2 cache.
 extern "C" __global__ void __launch_bounds__(128)
-expert_prefill_matmul(ExpertOperands operands, const Tile* tiles, Value* sums) {
+expert_prefill_matmul(ExpertOperands operands, const Tile* tiles, Value* sums, int width) {
     await_inputs();
     const Tile& tile = tiles[blockIdx.x];
     if (tile.expert == NONE) return;
-    if (threadIdx.x < TILE_TOKENS) Picks::set(threadIdx.x, tile.picks[threadIdx.x], operands);
-    __syncthreads();
-    tile_matmul(operands.input, operands.matrix(tile.expert), Picks{}, sums, operands.rows, operands.depth);
+    Picks::set_all(tile, operands.picks_per_input);
+    tile_matmul(operands.input, operands.matrix(tile.expert), Picks{}, sums, width, operands.rows, operands.depth);
 }
 #endif
 

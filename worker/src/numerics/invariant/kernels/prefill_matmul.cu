@@ -6,17 +6,11 @@
 #include "prefill_matmul.cuh"
 
 #if DTYPE != FLOAT32
-struct WholeTile {
-    __device__ bool has(int) const { return true; }
-    __device__ int input_row(int slot) const { return (int)(blockIdx.x * TILE_TOKENS) + slot; }
-    __device__ int result_row(int slot) const { return input_row(slot); }
-};
-
 // There must be a multiple of TILE_TOKENS tokens.
 extern "C" __global__ void __launch_bounds__(128)
-prefill_matmul(const Value* input, const Value* matrix, Value* sums, int outputs, int depth) {
+prefill_matmul(const Value* input, const Value* matrix, Value* sums, int width, int outputs, int depth) {
     await_inputs();
-    tile_matmul(input, matrix, WholeTile{}, sums, outputs, depth);
+    tile_matmul(input, matrix, WholeTile{}, sums, width, outputs, depth);
 }
 
 template <int COUNT>

@@ -12,11 +12,17 @@ constexpr int SLICE = 32;
 constexpr int PITCH = SLICE + 8;
 constexpr int STAGES = 3;
 
+struct WholeTile {
+    __device__ bool has(int) const { return true; }
+    __device__ int input_row(int slot) const { return (int)(blockIdx.x * TILE_TOKENS) + slot; }
+    __device__ int result_row(int slot) const { return input_row(slot); }
+};
+
 // `Rows` is as in `matmul.cuh`, and the input row of every slot is read. `depth` must be a multiple
-// of 8.
+// of 8. `sums_out` has rows that lie `width` apart.
 template <class Rows>
 __device__ inline void tile_matmul(const Value* input, const Value* matrix, Rows slots,
-                                    Value* sums_out, int outputs, int depth) {
+                                    Value* sums_out, int width, int outputs, int depth) {
     __shared__ __align__(16) Value tiles[STAGES][TILE_TOKENS + OUTPUTS][PITCH];
     const int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
     const int first_output = blockIdx.y * OUTPUTS;
@@ -62,7 +68,7 @@ __device__ inline void tile_matmul(const Value* input, const Value* matrix, Rows
         const int slot = m * 16 + g + element / 2 * 8;
         const int output = first_output + warp * 32 + n * 8 + 2 * t + element % 2;
         if (output < outputs && slots.has(slot)) {
-            sums_out[(size_t)slots.result_row(slot) * outputs + output] = narrow(sums[m][n][element]);
+            sums_out[(size_t)slots.result_row(slot) * width + output] = narrow(sums[m][n][element]);
         }
     }
 }

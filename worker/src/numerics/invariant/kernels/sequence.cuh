@@ -62,6 +62,10 @@ struct Batch {
     }
     // How many tokens of its span come before a token.
     __device__ int offset(int token) const { return position(token) - sequence(token).first; }
+    __device__ i64 token_id(int token) const {
+        if (prompt) return prompt[offset(token)];
+        return sequences[token].input_token >= 0 ? sequences[token].input_token : sequences[token].state[0];
+    }
     __device__ int rope_position_of(int token, int axis) const {
         if (!prompt) return sequences[token].rope_position;
         return sequences->mrope_positions ? (int)sequences->mrope_positions[3 * position(token) + axis]

@@ -2,13 +2,6 @@
 #include "tiled_matmul.cuh"
 
 #if DTYPE != FLOAT32
-struct TokensFrom {
-    int first;
-
-    __device__ int input_row(int slot) const { return first + slot; }
-    __device__ int result_row(int slot) const { return first + slot; }
-};
-
 // Blocks with the same matrix rows are neighbours, so they run together and share their weights in
 // the L2 cache.
 template <class T>

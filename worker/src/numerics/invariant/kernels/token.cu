@@ -1,17 +1,15 @@
 // The per-token kernels: embedding, norms, RoPE with the cache write, and gates.
 #include "sequence.cuh"
 
-// One block per token.
+// One block per token. Without a `table`, `hidden` holds the tokens' rows of it already.
 extern "C" __global__ void embed(Batch batch, const Value* table, const Value* positions, Value* hidden) {
     launch_dependents();
     await_inputs();
     const int token = blockIdx.x, position = batch.position(token);
-    const Sequence& sequence = batch.sequence(token);
-    const i64 id = batch.prompt ? batch.prompt[batch.offset(token)]
-                                : sequence.input_token >= 0 ? sequence.input_token : sequence.state[0];
+    const Value* row = table ? table + batch.token_id(token) * HIDDEN : hidden + (size_t)token * HIDDEN;
 #pragma unroll 4
     for (int column = threadIdx.x; column < HIDDEN; column += blockDim.x) {
-        float value = widen(table[id * HIDDEN + column]);
+        float value = widen(row[column]);
 #ifdef EMBEDDING_SCALE
         value *= widen(narrow(EMBEDDING_SCALE));
 #endif

@@ -1,8 +1,11 @@
 //! Compiles every kernel source, which also checks the layouts in `abi.rs`. This needs no card.
 
 use crynux_protocol::description::{Activation, Description, Positions};
+use crynux_quant::Tiles;
+use crynux_quant::random::SAMPLE_FORMATS;
 use tch::Kind;
 
+use super::super::packed::programs as packed;
 use super::super::programs;
 use super::{against_cpu, model};
 use crate::kernels::Source;
@@ -53,4 +56,24 @@ fn every_kernel_that_is_looked_up_exists() {
     // Attention without tensor cores is compiled in place of the other kernels, not beside them.
     binaries.extend(compile(&model, Kind::Float, 86, &[attention]));
     assert_kernels_exist(include_str!("../programs.rs"), &binaries);
+}
+
+/// Each format takes turns at the cards, dtypes and depths, since all of them would take minutes.
+#[test]
+fn every_packed_format_compiles() {
+    let (model, kinds) = (against_cpu::modern(), [Kind::BFloat16, Kind::Half].into_iter().cycle());
+    let cases =
+        kinds.zip(ARCHITECTURES.into_iter().cycle()).zip([96, 128, 256].into_iter().cycle());
+    for (index, (format, ((kind, architecture), depth))) in
+        SAMPLE_FORMATS.into_iter().zip(cases).enumerate()
+    {
+        let common = programs::build(&model, kind, architecture);
+        let build = packed::with_format(common, Tiles::new(format, depth), architecture);
+        let sources = &packed::SOURCES[..];
+        let binaries =
+            Vec::from_iter(sources.iter().map(|&it| assert_compiles(&build, it, architecture)));
+        if index == 0 {
+            assert_kernels_exist(include_str!("../packed/programs.rs"), &binaries);
+        }
+    }
 }

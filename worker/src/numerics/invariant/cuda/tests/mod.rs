@@ -2,6 +2,7 @@
 
 mod against_cpu;
 mod compile;
+mod packed;
 mod rows;
 
 use crynux_protocol::description::*;

@@ -1,0 +1,154 @@
+//! The tilings of the packed decode matmuls, and the choice among them. All give the same bits.
+
+use std::fmt;
+
+use crynux_protocol::description::{Offset, Scale, TILE_ROWS};
+use crynux_quant::Tiles;
+
+use super::super::tiling::{SMS, max_shared_bytes};
+
+/// An SM needs about this many warps to decode weights as fast as they arrive.
+const WARPS_PER_SM: usize = 24;
+/// What each block takes of an SM's shared memory besides its ring.
+const RESERVED_BYTES: usize = 2 << 10;
+/// From this many tiles on, there are enough blocks if each takes two, which share their input.
+const MANY_TILES: usize = 512;
+
+/// The tiles and tokens of a block of `packed_narrow.cuh`.
+const NARROW: [[usize; 2]; 6] = [[1, 1], [2, 1], [1, 4], [2, 4], [1, 8], [2, 8]];
+const NARROW_FOR_EXPERTS: [[usize; 2]; 2] = [[2, 1], [2, 8]];
+/// The same for `packed_wide.cuh`, and then a warp's share of them.
+const WIDE: [[[usize; 2]; 2]; 3] = [[[8, 16], [2, 16]], [[8, 32], [2, 32]], [[8, 64], [2, 32]]];
+
+#[derive(Clone, Copy)]
+pub struct PackedTiling {
+    layout: Tiles,
+    /// A block's tiles of the matrix, and its tokens.
+    pub tiles: usize,
+    pub tokens: usize,
+    /// A warp's share of them. In a narrow tiling each warp takes them all, for one partial sum.
+    warp_share: Option<[usize; 2]>,
+    /// How many blocks of the depth a ring in shared memory holds.
+    stages: usize,
+    /// Limits a thread's registers, so that this many blocks fit.
+    blocks_per_sm: usize,
+}
+
+/// How many partial sums make a sum, so changing it changes the bits. A round takes 1,024 columns,
+/// unless the blocks are short.
+pub fn partials(layout: &Tiles) -> usize {
+    (1024 / layout.layout.columns).min(8)
+}
+
+/// A block's columns make one group if the format has none.
+pub fn group_columns(layout: &Tiles) -> usize {
+    layout.format.groups.map_or(layout.layout.columns, |groups| groups.columns)
+}
+
+impl PackedTiling {
+    /// By rising number of tokens.
+    pub fn all(layout: Tiles, architecture: u32) -> Vec<Self> {
+        let narrow = NARROW.map(|block| Self::narrow(layout, block, architecture));
+        let wide = WIDE.into_iter().filter_map(|it| Self::wide(layout, it, architecture));
+        narrow.into_iter().chain(wide).collect()
+    }
+
+    pub fn for_experts(layout: Tiles, architecture: u32) -> Vec<Self> {
+        NARROW_FOR_EXPERTS.map(|block| Self::narrow(layout, block, architecture)).into()
+    }
+
+    fn narrow(layout: Tiles, [tiles, tokens]: [usize; 2], architecture: u32) -> Self {
+        let blocks_per_sm = WARPS_PER_SM / partials(&layout);
+        let most = Self { layout, tiles, tokens, warp_share: None, stages: 6, blocks_per_sm };
+        most.fitted_to(architecture).unwrap_or(Self { stages: 1, blocks_per_sm: 1, ..most })
+    }
+
+    fn wide(layout: Tiles, [block, warp]: [[usize; 2]; 2], architecture: u32) -> Option<Self> {
+        let ([tiles, tokens], warp_share) = (block, Some(warp));
+        let most = Self { layout, tiles, tokens, warp_share, stages: 4, blocks_per_sm: 1 };
+        let warps_per_sm = if warp[0] * warp[1] > 32 { 8 } else { 16 };
+        Self { blocks_per_sm: (warps_per_sm * 32 / most.threads()).max(1), ..most }
+            .fitted_to(architecture)
+    }
+
+    /// Gives up stages down to two, and then blocks, until an SM holds them.
+    fn fitted_to(mut self, architecture: u32) -> Option<Self> {
+        while self.blocks_per_sm * (self.shared_bytes() + RESERVED_BYTES)
+            > max_shared_bytes(architecture)
+        {
+            match (self.stages, self.blocks_per_sm) {
+                (2, 1) => return None,
+                (2, _) => self.blocks_per_sm -= 1,
+                _ => self.stages -= 1,
+            }
+        }
+        Some(self)
+    }
+
+    pub fn is_wide(&self) -> bool {
+        self.warp_share.is_some()
+    }
+
+    pub fn name(&self) -> String {
+        let kind = if self.is_wide() { "wide" } else { "narrow" };
+        format!("packed_{kind}_{}x{}", self.tokens, self.tiles * TILE_ROWS)
+    }
+
+    pub fn threads(&self) -> usize {
+        let warps = |[tiles, tokens]: [usize; 2]| self.tiles / tiles * (self.tokens / tokens);
+        32 * self.warp_share.map_or(partials(&self.layout), warps)
+    }
+
+    /// The size of the kernel's `Shared`, which checks it.
+    pub fn shared_bytes(&self) -> usize {
+        let Self { layout: Tiles { format, layout: block, .. }, tiles, tokens, .. } = *self;
+        let (group, warps) = (group_columns(&self.layout), self.threads() / 32);
+        let input_row = 2 * (block.columns + group.clamp(16, 32));
+        let ring = self.stages * (tiles * block.bytes + tokens * input_row);
+
+        let has_byte_scales = format.groups.is_some_and(|it| !matches!(it.scale, Scale::Float(_)));
+        let groups = Some(block.columns / group).filter(|&count| has_byte_scales && count >= 4);
+        let numbers = if format.offset() == Offset::Minimum { 2 } else { 1 };
+        let scales = groups.unwrap_or(1) * TILE_ROWS * numbers * size_of::<f32>();
+        let sums = |padding| tokens * (tiles * TILE_ROWS + padding) * size_of::<f32>();
+        match self.warp_share {
+            None => warps * (ring.max(sums(0)) + tiles * scales),
+            Some([own_tiles, _]) => ring.max(sums(4)) + warps * own_tiles * scales,
+        }
+    }
+
+    /// How many blocks a matrix's rows take.
+    pub fn parts(&self, halves: usize, tiles_per_half: usize) -> usize {
+        tiles_per_half.div_ceil(self.tiles / halves)
+    }
+
+    /// Whether a wide matmul has so few blocks that each had better take just one partial sum.
+    pub fn splits_depth(&self, blocks: usize) -> bool {
+        blocks < SMS * self.blocks_per_sm
+    }
+}
+
+/// The first tiling that takes all the tokens, or else the widest.
+pub fn choose<T>(
+    all: &[(PackedTiling, T)],
+    tokens: usize,
+    halves: usize,
+    tiles_per_half: usize,
+) -> &(PackedTiling, T) {
+    let tiles = if tiles_per_half >= MANY_TILES { 2 } else { halves };
+    let suits = |(tiling, _): &&(PackedTiling, T)| tiling.tokens >= tokens && tiling.tiles >= tiles;
+    all.iter().find(suits).unwrap_or(&all[all.len() - 1])
+}
+
+/// A call of the macro that defines its kernel.
+impl fmt::Display for PackedTiling {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        let Self { tiles, tokens, stages, blocks_per_sm, .. } = self;
+        let (name, bytes) = (self.name(), self.shared_bytes());
+        let common = format!("{name}, {bytes}, {blocks_per_sm}, {tiles}, {tokens}, {stages}");
+        match self.warp_share {
+            None => write!(formatter, "NARROW({common})"),
+            Some([tiles, tokens]) => write!(formatter, "WIDE({common}, {tiles}, {tokens})"),
+        }
+    }
+}
