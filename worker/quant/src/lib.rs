@@ -3,6 +3,7 @@
 //! A [`Reader`] turns a file's bytes into [`Row`]s, as does [`quantize`] for 16-bit weights.
 //! [`Tiles`] packs rows into the layout that the kernels of every device read.
 
+pub mod cpu;
 mod gguf;
 pub mod minifloat;
 mod quantize;

@@ -12,15 +12,13 @@ pub struct Avx2(());
 
 impl Avx2 {
     pub fn detect() -> Option<Self> {
-        let is_present = is_x86_feature_detected!("avx2")
-            && is_x86_feature_detected!("fma")
-            && is_x86_feature_detected!("f16c");
-        is_present.then_some(Self(()))
+        crynux_quant::cpu::has_avx2().then_some(Self(()))
     }
 }
 
 impl Simd for Avx2 {
     type Vector = __m256;
+    const IS_AVX2: bool = true;
 
     #[inline(always)]
     fn vectorize<R>(self, work: impl FnOnce() -> R) -> R {

@@ -61,7 +61,6 @@ impl Routes {
     ) {
         let (length, width) = (all.length, result.len() / self.picks());
         let picks_per_input = self.picks() / (all.input.len() / length);
-        let size = all.weights.len() / self.picks.len();
         let (mut input, mut outputs) = (Vec::new(), Vec::new());
         for (expert, picks) in self.picks.iter().enumerate().filter(|(_, picks)| !picks.is_empty())
         {
@@ -70,7 +69,8 @@ impl Routes {
                 input.extend_from_slice(&all.input[pick / picks_per_input * length..][..length]);
             }
             outputs.resize(picks.len() * width, E::default());
-            let weights = &all.weights[expert * size..][..size];
+            let weights = all.weights.iter().map(|all| all.expert(expert, self.picks.len()));
+            let weights = &Vec::from_iter(weights);
             Matmul { input: &input, weights, ..*all }.compute(simd, threads, &mut outputs);
             for (row, pick) in picks.iter().enumerate() {
                 result[pick * width..][..width].copy_from_slice(&outputs[row * width..][..width]);

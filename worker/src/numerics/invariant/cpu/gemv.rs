@@ -7,7 +7,7 @@ use super::simd::{LANES, Simd};
 use super::views::ZippedRows;
 
 /// A tile has at most eight sums, which keeps both multipliers busy and spills no register.
-pub const TILE_ROWS: usize = 4;
+const TILE_ROWS: usize = 4;
 const TILE_INPUTS: usize = 2;
 
 /// `rows` has `length` columns, and `inputs` has them padded with zeros to whole vectors. Input

@@ -16,6 +16,7 @@ use super::math;
 use super::matmul::{Matmul, SliceEpilogue, SumOrder};
 use super::simd::{LANES, Simd};
 use super::thread_pool::ThreadPool;
+use super::weights::Weights;
 use crate::error::{Error, Result};
 use crate::weights::Matrix;
 
@@ -101,12 +102,14 @@ impl<S: Simd, E: Element> Kernels for CpuKernels<'_, S, E> {
 
     fn embed(&self) -> Result<Tensor> {
         let (simd, hidden) = (self.simd, self.stage.model.hidden);
-        let look_up = |table, index: usize, what: &str| {
-            let row = elements::<E>(table).chunks(hidden).nth(index);
-            row.ok_or_else(|| Error::fault(format!("{what} {index} has no embedding")))
+        let missing = |what, index| Error::fault(format!("{what} {index} has no embedding"));
+        let look_up = |table, position| {
+            let row = elements::<E>(table).chunks(hidden).nth(position);
+            row.ok_or_else(|| missing("position", position))
         };
         let table = self.stage.embedding.as_ref();
         let table = table.ok_or_else(|| Error::fault("the first stage has no embedding"))?;
+        let (vocab, table) = (table.rows(), Weights::<E>::of(table)[0]);
         let mut result = self.stage.matrix(self.tokens(), hidden)?;
         let scale =
             E::round(simd, &[self.stage.model.embedding_scale.unwrap_or(1.0) as f32; LANES]);
@@ -114,14 +117,16 @@ impl<S: Simd, E: Element> Kernels for CpuKernels<'_, S, E> {
             (simd.to_f32(E::load(simd, &scale))[0], AlignedFloats::zeros(hidden));
         let rows = elements_mut::<E>(&mut result).chunks_mut(hidden);
         for ((row, &token), position) in rows.zip(self.input.tokens).zip(self.input.positions()) {
-            let embedding = table.dequantized(E::KIND, Some(token as usize))?;
-            let embedding = elements::<E>(&embedding);
+            if token as usize >= vocab {
+                return Err(missing("token", token as usize));
+            }
             let learned = self.stage.position_embedding.as_ref();
-            let learned = learned.map(|table| look_up(table, position, "position")).transpose()?;
+            let learned = learned.map(|table| look_up(table, position)).transpose()?;
             simd.vectorize(
                 #[inline(always)]
                 || {
-                    widen(simd, embedding, &mut wide);
+                    table.read_row(simd, token as usize, row);
+                    widen(simd, row, &mut wide);
                     wide.iter_mut().for_each(|value| *value *= scale);
                     if let Some(learned) = learned {
                         add_to(simd, learned, &mut wide);
@@ -151,12 +156,11 @@ impl<S: Simd, E: Element> Kernels for CpuKernels<'_, S, E> {
         let model = &self.stage.model;
         let (tokens, length) = input.size2()?;
         let is_head = matches!(epilogue, Epilogue::Logits);
-        let dense = matrix.weight.dequantized(E::KIND, None)?;
         let matmul = Matmul {
             // The head sees only one token of a prompt.
             order: if is_head { SumOrder::Gemv } else { self.order() },
             input: elements::<E>(input),
-            weights: elements(&dense),
+            weights: &Weights::of(&matrix.weight),
             length: length as usize,
             bias: matrix.bias.as_ref().map(elements),
             epilogue: match epilogue {
@@ -220,11 +224,10 @@ impl<S: Simd, E: Element> Kernels for CpuKernels<'_, S, E> {
         is_gated: bool,
         width: usize,
     ) -> Result<Tensor> {
-        let dense = matrices.dequantized(E::KIND, None)?;
         let all = Matmul {
             order: self.order(),
             input: elements::<E>(input),
-            weights: elements(&dense),
+            weights: &Weights::of(matrices),
             length: input.size2()?.1 as usize,
             bias: None,
             epilogue: if is_gated {

@@ -2,15 +2,17 @@
 
 use std::ops::Range;
 
-use crynux_protocol::description::Activation;
+use crynux_protocol::description::{self, Activation};
+use crynux_quant::cpu::{Inputs, TILE_TOKENS};
 
 use super::element::{AlignedFloats, Element, add_to, narrow, widen};
 use super::gemm::{self, PANEL_ROWS};
-use super::gemv::{TILE_ROWS, gemv};
+use super::gemv::gemv;
 use super::math;
 use super::simd::{LANES, Simd};
 use super::thread_pool::ThreadPool;
 use super::views::DisjointMut;
+use super::weights::{PackedWeights, Weights};
 
 /// The weights in a GEMV block: enough for memory streams to reach full speed, and few enough to
 /// balance the threads.
@@ -19,7 +21,10 @@ const STREAMED_BYTES: usize = 1 << 20;
 const BLOCK_TOKENS: usize = 44 * gemm::TILE_INPUTS;
 const PANEL_COLUMNS: usize = 4 * PANEL_ROWS;
 
-/// Which kernel runs, and so the order of a matmul's sums.
+// Dense and packed segments share their blocks.
+const _: () = assert!(PANEL_ROWS == description::TILE_ROWS && gemm::TILE_INPUTS == TILE_TOKENS);
+
+/// Which kernel runs, and so the order of a dense matmul's sums. A packed one has only one order.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum SumOrder {
     Gemv,
@@ -52,11 +57,17 @@ pub struct Matmul<'a, E> {
     pub order: SumOrder,
     /// `[tokens, length]`
     pub input: &'a [E],
-    /// `[outputs, length]`
-    pub weights: &'a [E],
+    /// From the first outputs to the last.
+    pub weights: &'a [Weights<'a, E>],
     pub length: usize,
     pub bias: Option<&'a [E]>,
     pub epilogue: SliceEpilogue<'a, E>,
+}
+
+/// A segment, and the input as its kernel takes it.
+enum Operands<'a, E> {
+    Dense(&'a [E], AlignedFloats),
+    Packed(&'a PackedWeights<'a>, Vec<Inputs>),
 }
 
 impl<E: Element> Matmul<'_, E> {
@@ -67,7 +78,11 @@ impl<E: Element> Matmul<'_, E> {
         for token in 0..tokens {
             result[token * width..][columns..width].fill(R::default());
         }
-        let (wide, result) = (self.widen_input(simd, threads), DisjointMut::new(result, width));
+        let operands = Vec::from_iter(self.weights.iter().map(|weights| match weights {
+            Weights::Dense(dense) => Operands::Dense(dense, self.widen_input(simd, threads)),
+            Weights::Packed(it) => Operands::Packed(it, it.prepare(simd, threads, self.input)),
+        }));
+        let result = DisjointMut::new(result, width);
         let block_columns = self.block_columns(threads.count());
         let across = columns.div_ceil(block_columns);
         threads.for_each(tokens.div_ceil(BLOCK_TOKENS) * across, &|block| {
@@ -76,7 +91,7 @@ impl<E: Element> Matmul<'_, E> {
             simd.vectorize(
                 #[inline(always)]
                 || {
-                    let sums = self.block(simd, &wide, &tokens, &columns);
+                    let sums = self.block(simd, &operands, &tokens, &columns);
                     for (token, sums) in tokens.zip(sums.chunks(stride_of(&columns))) {
                         // SAFETY: blocks do not overlap.
                         narrow(simd, sums, unsafe { result.part(token, columns.clone()) });
@@ -87,15 +102,18 @@ impl<E: Element> Matmul<'_, E> {
     }
 
     fn columns(&self) -> usize {
-        let outputs = self.weights.len() / self.length;
+        let segments = self.weights.iter().map(|weights| weights.halves(self.length));
+        let outputs: usize = segments.map(|(halves, rows)| halves * rows).sum();
         if matches!(self.epilogue, SliceEpilogue::Gate(_)) { outputs / 2 } else { outputs }
     }
 
     fn block_columns(&self, threads: usize) -> usize {
-        let blocks = (self.columns() * self.length * size_of::<E>()).div_ceil(STREAMED_BYTES);
+        let bytes: usize = self.weights.iter().map(Weights::byte_size).sum();
+        let halves = if matches!(self.epilogue, SliceEpilogue::Gate(_)) { 2 } else { 1 };
+        let blocks = bytes.div_ceil(halves * STREAMED_BYTES);
         let even = self.columns().div_ceil(blocks.max(1).next_multiple_of(threads)).max(1);
         match self.order {
-            SumOrder::Gemv => even.next_multiple_of(TILE_ROWS),
+            SumOrder::Gemv => even.next_multiple_of(PANEL_ROWS),
             SumOrder::Gemm => even.next_multiple_of(PANEL_ROWS).min(PANEL_COLUMNS),
         }
     }
@@ -121,18 +139,18 @@ impl<E: Element> Matmul<'_, E> {
     fn block<S: Simd>(
         &self,
         simd: S,
-        wide: &[f32],
+        operands: &[Operands<E>],
         tokens: &Range<usize>,
         columns: &Range<usize>,
     ) -> AlignedFloats {
-        let mut sums = self.sums(simd, wide, tokens, columns);
+        let mut sums = self.sums(simd, operands, tokens, columns);
         match self.epilogue {
             SliceEpilogue::Identity => {}
             SliceEpilogue::Activate(activation) => math::activate(activation, &mut sums),
             SliceEpilogue::Gate(activation) => {
                 math::activate(activation, &mut sums);
                 let second_half = columns.start + self.columns()..columns.end + self.columns();
-                let factors = self.sums(simd, wide, tokens, &second_half);
+                let factors = self.sums(simd, operands, tokens, &second_half);
                 for (sum, factor) in sums.iter_mut().zip(factors.iter()) {
                     *sum *= factor;
                 }
@@ -151,26 +169,74 @@ impl<E: Element> Matmul<'_, E> {
     fn sums<S: Simd>(
         &self,
         simd: S,
-        wide: &[f32],
+        operands: &[Operands<E>],
         tokens: &Range<usize>,
         outputs: &Range<usize>,
     ) -> AlignedFloats {
-        let Self { order, length, .. } = *self;
-        let (count, stride) = (order.padded_tokens(tokens.len()), stride_of(outputs));
-        let input_stride = length.next_multiple_of(LANES);
-        let inputs = &wide[tokens.start * input_stride..][..count * input_stride];
-        let rows = &self.weights[outputs.start * length..outputs.end * length];
-        let mut sums = AlignedFloats::zeros(count * stride);
-        match order {
-            SumOrder::Gemv => gemv(simd, rows, length, inputs, &mut sums, stride),
-            SumOrder::Gemm => gemm::gemm(simd, rows, length, inputs, &mut sums, stride),
+        let (count, stride) = (self.order.padded_tokens(tokens.len()), stride_of(outputs));
+        let (mut sums, mut first) = (None, 0);
+        for (weights, operands) in self.weights.iter().zip(operands) {
+            let (halves, rows) = weights.halves(self.length);
+            for half in 0..halves {
+                let own = outputs.start.max(first)..outputs.end.min(first + rows);
+                if !own.is_empty() {
+                    let local = own.start - first..own.end - first;
+                    let (part, skipped) = self.half_sums(simd, operands, half, tokens, &local);
+                    if own == *outputs && skipped == 0 {
+                        sums = Some(part);
+                    } else {
+                        let all = sums.get_or_insert_with(|| AlignedFloats::zeros(count * stride));
+                        for (all, part) in
+                            all.chunks_mut(stride).zip(part.chunks(part.len() / count))
+                        {
+                            all[own.start - outputs.start..][..own.len()]
+                                .copy_from_slice(&part[skipped..][..own.len()]);
+                        }
+                    }
+                }
+                first += rows;
+            }
         }
+        let mut sums = sums.expect("a block has outputs");
         if let Some(bias) = self.bias {
             for sums in sums.chunks_mut(stride) {
                 add_to(simd, &bias[outputs.clone()], sums);
             }
         }
         sums
+    }
+
+    /// The sums of some `rows` of a segment's half, and how many others precede them in each token's
+    /// row, since a packed kernel takes whole tiles.
+    fn half_sums<S: Simd>(
+        &self,
+        simd: S,
+        operands: &Operands<E>,
+        half: usize,
+        tokens: &Range<usize>,
+        rows: &Range<usize>,
+    ) -> (AlignedFloats, usize) {
+        let (length, count) = (self.length, self.order.padded_tokens(tokens.len()));
+        match operands {
+            Operands::Dense(weights, wide) => {
+                let (stride, input_stride) = (stride_of(rows), length.next_multiple_of(LANES));
+                let inputs = &wide[tokens.start * input_stride..][..count * input_stride];
+                let rows = &weights[rows.start * length..rows.end * length];
+                let mut sums = AlignedFloats::zeros(count * stride);
+                match self.order {
+                    SumOrder::Gemv => gemv(simd, rows, length, inputs, &mut sums, stride),
+                    SumOrder::Gemm => gemm::gemm(simd, rows, length, inputs, &mut sums, stride),
+                }
+                (sums, 0)
+            }
+            Operands::Packed(weights, inputs) => {
+                let tiles = rows.start / PANEL_ROWS..rows.end.div_ceil(PANEL_ROWS);
+                let inputs = &inputs[tokens.start / TILE_TOKENS..tokens.end.div_ceil(TILE_TOKENS)];
+                let mut sums = AlignedFloats::zeros(count * tiles.len() * PANEL_ROWS);
+                weights.multiply::<S>(half, tiles, inputs, &mut sums);
+                (sums, rows.start % PANEL_ROWS)
+            }
+        }
     }
 }
 

@@ -7,7 +7,6 @@
 mod attention;
 mod avx2;
 mod backend;
-mod dequantized;
 mod element;
 mod experts;
 mod filters;
@@ -26,6 +25,7 @@ mod tests;
 mod thread_pool;
 mod views;
 mod weighted_sum;
+mod weights;
 
 pub use backend::Cpu;
 #[cfg(test)]

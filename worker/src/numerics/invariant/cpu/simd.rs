@@ -10,6 +10,7 @@ pub const CACHE_LINE: usize = 64;
 /// An instruction set. Holding a value proves that the processor has it.
 pub trait Simd: Copy + Send + Sync {
     type Vector: Copy;
+    const IS_AVX2: bool = false;
 
     /// Compiles `work` for this instruction set. That reaches only code which is inlined into it,
     /// so the closure and the kernels that it calls are marked `#[inline(always)]`.

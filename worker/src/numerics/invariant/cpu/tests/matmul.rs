@@ -11,6 +11,7 @@ use super::super::element::{Element, elements, elements_mut};
 use super::super::matmul::{Matmul, SliceEpilogue, SumOrder};
 use super::super::simd::{Portable, Simd};
 use super::super::thread_pool::ThreadPool;
+use super::super::weights::Weights;
 use super::support::*;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -82,7 +83,7 @@ impl Case {
         let matmul = Matmul::<E> {
             order: self.order,
             input: elements(&input),
-            weights: elements(&weights),
+            weights: &[Weights::Dense(elements(&weights))],
             length: self.length,
             bias: self.has_bias.then(|| elements(&bias)),
             epilogue: match self.kind {

@@ -3,6 +3,7 @@
 mod attention;
 mod math;
 mod matmul;
+mod packed;
 mod sampler;
 mod support;
 mod thread_pool;
