@@ -80,6 +80,7 @@ pub struct TaskOutput {
     /// The SHA-256 of the task's float32 logits up to this step, if the job asked for it.
     pub digest: Option<[u8; 32]>,
     /// This step's logits, `[rows, vocab]` in little-endian float32, if the job asked for them.
+    #[serde(with = "serde_bytes")]
     pub logits: Vec<u8>,
     /// Each row's logprobs, if the job asked for them.
     pub logprobs: Vec<Logprobs>,
