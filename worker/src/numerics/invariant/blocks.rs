@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use crynux_protocol::plan::{PerPool, Pool, SLAB_PAGES};
+use crynux_protocol::plan::{CacheDType, PerPool, Pool, SLAB_PAGES};
 use crynux_protocol::span::{BlockCopy, BlockId, NewBlocks};
 use crynux_protocol::step::PAGE_TOKENS;
 use tch::{Kind, Tensor};
@@ -12,8 +12,9 @@ use crate::error::{Error, Result};
 use crate::sys::host_memory::byte_size;
 
 /// A page is `[layers, 2, kv_heads, PAGE_TOKENS, head_dim]`, keys before values, and on the CPU each
-/// head's keys are transposed. A state is `[layers, state_size]` in float32. What has not been
-/// written is left from another task, and may not be finite.
+/// head's keys are transposed. In FP8 a head has one more byte, and each backend orders a layer's
+/// bytes in its own way. A state is `[layers, state_size]` in float32. What has not been written is
+/// left from another task, and may not be finite.
 pub type Block = Rc<Tensor>;
 
 /// A row's blocks in one pool. An entry behind the row's sliding window is missing, or by now
@@ -66,12 +67,13 @@ impl BlockStore {
 /// At least one block, and no more than `most`.
 fn new_slab(stage: &Stage, pool: Pool, most: usize) -> Result<Tensor> {
     let (layers, heads) = (stage.layers_in(pool), stage.shard.kv_heads.len());
+    let (head_size, kind) = match stage.paging.dtype {
+        CacheDType::Model => (stage.model.head_dim, stage.kind),
+        CacheDType::Fp8 => (stage.model.head_dim + 1, Kind::Uint8),
+    };
     let (shape, kind) = match stage.linear().filter(|_| pool == Pool::States) {
         Some(linear) => (vec![1, layers, linear.state_size()], Kind::Float),
-        None => (
-            vec![most.min(SLAB_PAGES), layers, 2, heads, PAGE_TOKENS, stage.model.head_dim],
-            stage.kind,
-        ),
+        None => (vec![most.min(SLAB_PAGES), layers, 2, heads, PAGE_TOKENS, head_size], kind),
     };
     let shape = Vec::from_iter(shape.into_iter().map(|size| size as i64));
     stage.device.allocate_apart(&shape, kind)

@@ -8,6 +8,7 @@ mod backend;
 mod blocks;
 mod cpu;
 mod cuda;
+mod fp8_cache;
 mod gather;
 mod images;
 mod layer;

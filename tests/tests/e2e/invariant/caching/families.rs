@@ -4,14 +4,17 @@ use std::path::Path;
 
 use crynux_launch::engine::Finish;
 use crynux_launch::planner::PlanOptions;
+use crynux_protocol::description::Quantize;
 use crynux_protocol::job::Job;
-use crynux_protocol::plan::Pool;
+use crynux_protocol::plan::{CacheDType, Pool};
 use crynux_protocol::step::PAGE_TOKENS as PAGE;
 use crynux_tests::{CpuGroup, Mode, Tiny};
 
 use super::jobs::*;
 use super::rig::{Expected, Rig, group};
 
+const SPLITS: [(usize, Mode); 3] =
+    [(1, Mode::DeviceMap), (3, Mode::TensorParallel), (3, Mode::DeviceMap)];
 /// A replay of so many tokens takes several passes, and crosses a page.
 const TOKENS_BEFORE_THE_KILL: usize = 70;
 
@@ -61,11 +64,11 @@ impl Cases {
         cases
     }
 
-    fn check(&self, group: &CpuGroup, model: &Path) {
+    fn check(&self, group: &CpuGroup, model: &Path, options: &PlanOptions) {
         let plan = |chunk, cache_tokens| PlanOptions {
             chunk_tokens: Some(chunk),
             cache_tokens,
-            ..Default::default()
+            ..options.clone()
         };
         let roomy = Rig::new(group, model, plan(PAGE, None));
         assert_eq!(roomy.check(&self.shared), self.hits, "{}", roomy.name);
@@ -113,15 +116,18 @@ fn shared_picture(Rig { llm, name, .. }: &Rig) -> Sharing {
     (jobs, vec![0, inside, past, PAGE], with_a_picture(llm, 1, 80))
 }
 
+/// The first group gives the cold answers.
+fn check_model(groups: &[CpuGroup], model: &Path, options: PlanOptions) {
+    let cases = Cases::new(&Rig::cold(&groups[0], model, options.clone()));
+    groups.iter().for_each(|group| cases.check(group, model, &options));
+}
+
 fn check_every_model(tiny: &Tiny) {
-    let splits = [(1, Mode::DeviceMap), (3, Mode::TensorParallel), (3, Mode::DeviceMap)];
-    let groups = splits.map(|(ranks, mode)| group(ranks, mode));
+    let groups = SPLITS.map(|(ranks, mode)| group(ranks, mode));
     for name in tiny.names() {
-        let model = tiny.model(name);
-        let cases = Cases::new(&Rig::cold(&groups[0], &model));
         // Llama's variants keep their cache as it does, so one rank shows enough of them.
         let groups = if name.starts_with("llama-") { &groups[..1] } else { &groups };
-        groups.iter().for_each(|group| cases.check(group, &model));
+        check_model(groups, &tiny.model(name), PlanOptions::default());
     }
 }
 
@@ -140,10 +146,23 @@ fn vision_families_keep_their_cold_answers() {
     check_every_model(Tiny::made_by("vision"));
 }
 
+/// The first model's keys have a bias, and some of its layers have a window.
+#[test]
+fn an_fp8_cache_and_quantised_weights_keep_their_cold_answers() {
+    let groups = SPLITS.map(|(ranks, mode)| group(ranks, mode));
+    for (model, quantize) in [
+        (Tiny::get().model("qwen2-sliding"), None),
+        (Tiny::modern().model("qwen3-5-moe"), Some(Quantize::Int4)),
+    ] {
+        let options = PlanOptions { quantize, kv_cache: CacheDType::Fp8, ..Default::default() };
+        check_model(&groups, &model, options);
+    }
+}
+
 #[test]
 fn long_rope_does_not_reuse_a_page_of_short_rope() {
     let (group, model) = (group(1, Mode::DeviceMap), Tiny::modern().model("phi3-long"));
-    let cold = Rig::cold(&group, &model);
+    let cold = Rig::cold(&group, &model, PlanOptions::default());
     let mut jobs = [greedy(1, PAGE, 1), greedy(1, PAGE + 30, 3)];
     jobs.iter_mut().for_each(|job| _ = cold.llm.model.choose_rope_scaling(job));
     assert_eq!(jobs.each_ref().map(|job| job.uses_long_rope), [false, true]);

@@ -54,10 +54,12 @@ impl<'a> Rig<'a> {
         Self { group, llm, name }
     }
 
-    pub fn cold(group: &'a CpuGroup, model: &Path) -> Self {
-        let chunk_tokens = Some(512);
-        let plan = PlanOptions { no_prefix_cache: true, chunk_tokens, ..Default::default() };
-        Self::new(group, model, plan)
+    pub fn cold(group: &'a CpuGroup, model: &Path, plan: PlanOptions) -> Self {
+        Self::new(
+            group,
+            model,
+            PlanOptions { no_prefix_cache: true, chunk_tokens: Some(512), ..plan },
+        )
     }
 
     /// Call it on a [cold](Self::cold) rig.

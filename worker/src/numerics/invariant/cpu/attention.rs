@@ -9,6 +9,7 @@ use std::ops::Range;
 use crynux_protocol::step::PAGE_TOKENS;
 
 use super::element::{AlignedFloats, Element, narrow};
+use super::fp8::multiply_by_scales;
 use super::math;
 use super::simd::{LANES, Simd};
 use super::thread_pool::ThreadPool;
@@ -39,11 +40,13 @@ pub struct PagedSequence<'a, E> {
     pub positions: Range<usize>,
     /// One layer of each page, as [`store`] fills it. Those behind the window may be empty.
     pub pages: Vec<&'a [E]>,
+    /// In FP8, the `[2, kv_heads, PAGE_TOKENS]` exponents of each page's scales.
+    pub exponents: Option<Vec<&'a [u8]>>,
 }
 
 /// Some tokens' queries for one KV head. Heads count from the rank's first.
 struct Block<'a, E> {
-    pages: &'a [&'a [E]],
+    sequence: &'a PagedSequence<'a, E>,
     first_token: usize,
     positions: Range<usize>,
     kv_head: usize,
@@ -83,11 +86,11 @@ pub fn store<S: Simd, E: Element>(
 
 impl Attention<'_> {
     /// Fills `result`, which is `[tokens, width]`. Its padding becomes zero.
-    pub fn compute<S: Simd, E: Element>(
+    pub fn compute<S: Simd, C: Element, E: Element>(
         &self,
         simd: S,
         threads: &ThreadPool,
-        sequences: &[PagedSequence<E>],
+        sequences: &[PagedSequence<C>],
         result: &mut [E],
     ) {
         let tokens = self.queries.len() / self.stride;
@@ -123,10 +126,10 @@ impl Attention<'_> {
             let own = |head: usize| head.clamp(self.heads.start, self.heads.end) - self.heads.start;
             let heads = own(in_model * self.heads_per_kv)..own((in_model + 1) * self.heads_per_kv);
             let mut first_token = 0;
-            for PagedSequence { positions, pages } in sequences {
-                for positions in cut_at_multiples(positions.clone(), BLOCK_TOKENS) {
+            for sequence in sequences {
+                for positions in cut_at_multiples(sequence.positions.clone(), BLOCK_TOKENS) {
                     let (tokens, heads) = (positions.len(), heads.clone());
-                    blocks.push(Block { pages, first_token, positions, kv_head, heads });
+                    blocks.push(Block { sequence, first_token, positions, kv_head, heads });
                     first_token += tokens;
                 }
             }
@@ -159,12 +162,22 @@ impl Attention<'_> {
         segment: Range<usize>,
     ) -> Partial {
         let (head_dim, count) = (self.head_dim, block.heads.len() * block.positions.len());
+        let index = |half: usize| half * self.kv_heads.len() + block.kv_head;
         let head = |half: usize, position: usize| {
-            let (size, index) =
-                (PAGE_TOKENS * head_dim, half * self.kv_heads.len() + block.kv_head);
-            &block.pages[position / PAGE_TOKENS][index * size..][..size]
+            let size = PAGE_TOKENS * head_dim;
+            &block.sequence.pages[position / PAGE_TOKENS][index(half) * size..][..size]
         };
         let pages = || cut_at_multiples(segment.clone(), PAGE_TOKENS);
+        // A key's scale goes to its scores, and a value's to its weights.
+        let apply_scales = |half: usize, scores: &mut [f32]| {
+            let Some(exponents) = &block.sequence.exponents else { return };
+            for page in pages() {
+                let first = index(half) * PAGE_TOKENS + page.start % PAGE_TOKENS;
+                let exponents = &exponents[page.start / PAGE_TOKENS][first..][..page.len()];
+                let rows = scores[page.start % SEGMENT_TOKENS..].chunks_mut(SEGMENT_TOKENS);
+                multiply_by_scales(simd, rows, exponents);
+            }
+        };
         let keys_then_values =
             (0..2).flat_map(|half| pages().map(move |page| head(half, page.start)));
         let mut upcoming = keys_then_values.skip(1);
@@ -181,7 +194,9 @@ impl Attention<'_> {
                 WeightedSum { rows, width: PAGE_TOKENS, weights: &queries, stride: head_dim, next };
             keys.add_to(simd, &mut scores[first..], SEGMENT_TOKENS);
         }
+        apply_scales(0, &mut scores);
         let softmaxes = self.softmax_weights(simd, block, &segment, &mut scores);
+        apply_scales(1, &mut scores);
         let mut sums = AlignedFloats::zeros(count * head_dim.next_multiple_of(LANES));
         for page in pages() {
             let rows = &head(1, page.start)[page.start % PAGE_TOKENS * head_dim..]
@@ -223,10 +238,10 @@ impl Attention<'_> {
         softmaxes.collect()
     }
 
-    fn finish<S: Simd, E: Element>(
+    fn finish<S: Simd, C, E: Element>(
         &self,
         simd: S,
-        block: &Block<E>,
+        block: &Block<C>,
         mut partials: impl Iterator<Item = Partial>,
         result: &DisjointMut<E>,
     ) {

@@ -1,19 +1,19 @@
 //! The steps around attention over the cache: norms, RoPE, the cache write, and gates.
 
-use std::ops::Range;
-
-use crynux_protocol::step::PAGE_TOKENS;
+use crynux_protocol::plan::CacheDType;
 use tch::Tensor;
 
 use super::super::backend::Kernels;
+use super::super::fp8_cache::KeyBias;
 use super::super::stage::Stage;
-use super::attention::{Attention, PagedSequence, store};
+use super::attention::Attention;
 use super::element::{AlignedFloats, Element, elements, elements_mut, narrow, widen};
-use super::input::Span;
+use super::fp8::Fp8;
 use super::kernels::CpuKernels;
 use super::math;
+use super::pages::LayerCache;
 use super::simd::Simd;
-use crate::error::{Error, Result};
+use crate::error::Result;
 
 impl<S: Simd, E: Element> CpuKernels<'_, S, E> {
     pub(super) fn paged_attention(
@@ -27,16 +27,7 @@ impl<S: Simd, E: Element> CpuKernels<'_, S, E> {
             return Ok(self.stage.matrix(self.tokens(), width)?.f_zero_()?);
         }
         let heads = self.prepare_heads(layer, elements(qkv));
-        self.store_keys_and_values(layer, &heads)?;
-        let (pool, in_page) = (self.stage.pool_of(layer), self.in_page(layer));
-        let sequences = self.input.spans.iter().map(|Span { positions, blocks, .. }| {
-            let first = self.stage.paging.first_visible_page(pool, positions.start);
-            let pages = blocks[pool].iter().enumerate().map(|(index, page)| match page {
-                Some(page) if index >= first => &elements::<E>(page)[in_page.clone()],
-                _ => &[],
-            });
-            PagedSequence { positions: positions.clone(), pages: pages.collect() }
-        });
+        let cache = LayerCache::new(self.stage, layer);
         let settings = self.stage.settings(layer);
         let attention = Attention {
             heads: shard.heads.clone(),
@@ -49,8 +40,17 @@ impl<S: Simd, E: Element> CpuKernels<'_, S, E> {
             stride: heads.len() / self.tokens(),
         };
         let mut result = self.stage.matrix(self.tokens(), width)?;
-        let sequences: Vec<_> = sequences.collect();
-        attention.compute(self.simd, self.threads, &sequences, elements_mut(&mut result));
+        let (Self { simd, threads, input, .. }, attended) = (self, elements_mut::<E>(&mut result));
+        match self.stage.paging.dtype {
+            CacheDType::Model => {
+                cache.write::<S, E>(*simd, input, &heads)?;
+                attention.compute(*simd, threads, &cache.sequences::<E>(input), attended);
+            }
+            CacheDType::Fp8 => {
+                cache.write_fp8(*simd, input, &heads, &self.key_offsets(layer))?;
+                attention.compute(*simd, threads, &cache.sequences::<Fp8>(input), attended);
+            }
+        }
         if model.gated_attention {
             self.gate(&heads, elements_mut(&mut result));
         }
@@ -95,33 +95,30 @@ impl<S: Simd, E: Element> CpuKernels<'_, S, E> {
         heads
     }
 
-    /// Where a layer lies in a page.
-    fn in_page(&self, layer: usize) -> Range<usize> {
-        let size = 2 * self.stage.shard.kv_heads.len() * PAGE_TOKENS * self.stage.model.head_dim;
-        let slot = self.stage.slot(layer);
-        slot * size..(slot + 1) * size
-    }
-
-    fn store_keys_and_values(&self, layer: usize, heads: &[f32]) -> Result<()> {
-        let (simd, head_dim) = (self.simd, self.stage.model.head_dim);
-        let (shard, in_page) = (&self.stage.shard, self.in_page(layer));
-        let mut rows = heads.chunks(heads.len() / self.tokens());
-        for Span { positions, blocks, .. } in self.input.spans {
-            let pages = &blocks[self.stage.pool_of(layer)];
-            for (position, row) in positions.clone().zip(&mut rows) {
-                let page = pages.get(position / PAGE_TOKENS).and_then(Option::as_ref);
-                let mut page =
-                    page.ok_or_else(|| Error::fault("a position has no page"))?.shallow_clone();
-                let page = &mut elements_mut::<E>(&mut page)[in_page.clone()];
-                let new_kv =
-                    &row[shard.heads.len() * head_dim..][..2 * shard.kv_heads.len() * head_dim];
-                simd.vectorize(
-                    #[inline(always)]
-                    || store(simd, new_kv, head_dim, position, page),
-                );
+    /// What [`KeyBias`] takes from each of the rank's key heads, or nothing.
+    fn key_offsets(&self, layer: usize) -> Vec<f32> {
+        let Some(KeyBias { qkv, max_frequency }) = KeyBias::of(self.stage, layer) else {
+            return Vec::new();
+        };
+        let Stage { model, shard, rope_tables, .. } = self.stage;
+        let mut offsets = vec![0.0; shard.kv_heads.len() * model.head_dim];
+        let bias = &elements::<E>(qkv)[shard.heads.len() * model.head_dim..][..offsets.len()];
+        self.simd.vectorize(
+            #[inline(always)]
+            || widen(self.simd, bias, &mut offsets),
+        );
+        if let Some(rope) = rope_tables.get(self.stage.rope_table_index(layer)) {
+            let table = elements::<f32>(&rope.table);
+            let frequencies = &table[..table.len() / 3];
+            for head in offsets.chunks_mut(model.head_dim) {
+                for (offset, &frequency) in
+                    head.iter_mut().zip(frequencies.iter().chain(frequencies))
+                {
+                    *offset *= if frequency <= max_frequency { rope.mscale as f32 } else { 0.0 };
+                }
             }
         }
-        Ok(())
+        offsets
     }
 
     /// The gates are the last columns of `heads`.

@@ -10,6 +10,7 @@ mod backend;
 mod element;
 mod experts;
 mod filters;
+mod fp8;
 mod gemm;
 mod gemv;
 mod heads;
@@ -18,6 +19,7 @@ mod kernels;
 mod linear_attention;
 mod math;
 mod matmul;
+mod pages;
 mod sampler;
 mod simd;
 #[cfg(test)]

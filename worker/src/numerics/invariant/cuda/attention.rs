@@ -1,14 +1,27 @@
 //! Launches the kernels of attention over the cache.
 
-use crynux_protocol::plan::Pool;
+use crynux_protocol::plan::{CacheDType, Pool};
 use tch::{Kind, Tensor};
 
 use super::abi::HeadLayout;
 use super::kernels::{CudaKernels, THREADS, WARPS};
 use super::programs::{Attention, SPLITS};
 use crate::error::Result;
+use crate::kernels::Build;
+use crate::numerics::invariant::fp8_cache::{EXPONENTS, KeyBias};
 use crate::numerics::invariant::stage::Stage;
 use crate::sys::kernel::{Address, Argument};
+
+/// Makes the kernels read and write pages of `dtype`.
+pub fn with_cache(build: Build, dtype: CacheDType) -> Build {
+    match dtype {
+        CacheDType::Model => build,
+        CacheDType::Fp8 => build
+            .define("FP8_CACHE", 1)
+            .define("MIN_SCALE_EXPONENT", EXPONENTS.start())
+            .define("MAX_SCALE_EXPONENT", EXPONENTS.end()),
+    }
+}
 
 impl CudaKernels<'_> {
     pub(super) fn paged_attention(
@@ -66,6 +79,8 @@ impl CudaKernels<'_> {
         let rope = self.stage.rope_tables.get(self.stage.rope_table_index(layer));
         let (frequencies, mscale) = rope
             .map_or((Address::NULL, 1.0), |rope| (Address::of(&rope.table), rope.mscale as f32));
+        let (bias, max_frequency) = KeyBias::of(self.stage, layer)
+            .map_or((Address::NULL, 0.0), |bias| (Address::of(bias.qkv), bias.max_frequency));
         let epsilon = self.stage.model.norm.epsilon as f32;
         let grid = [self.tokens, ((heads.count + 2 * heads.kv_count) as usize).div_ceil(WARPS), 1];
         self.programs.rope_and_cache.launch(
@@ -81,6 +96,8 @@ impl CudaKernels<'_> {
                 &frequencies,
                 &mscale,
                 &epsilon,
+                &bias,
+                &max_frequency,
             ],
         )
     }

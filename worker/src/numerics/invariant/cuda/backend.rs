@@ -97,7 +97,7 @@ impl Backend for Cuda {
             graphs: BTreeMap::new(),
             longest_chunk: 0,
             stream,
-            programs: Programs::load(card, &stage.model, stage.kind)?,
+            programs: Programs::load(card, &stage.model, stage.kind, stage.paging.dtype)?,
             packed: PackedPrograms::load(card, stage, stage.packed_layouts())?,
             prefill_matmuls: PrefillMatmuls::new(stream)?,
             table: SequenceTable::new(stage.device, stream)?,

@@ -1,10 +1,12 @@
 //! Compiles the kernels for one model's sizes, and looks them up.
 
 use crynux_protocol::description::{Activation, Description, NormKind, RopeScaling};
+use crynux_protocol::plan::CacheDType;
 use crynux_protocol::step::{BATCH_ROWS, PAGE_TOKENS};
 use tch::Kind;
 
 use super::abi;
+use super::attention::with_cache;
 use super::tiling::{self, Tiling};
 use crate::error::{Error, Result};
 use crate::kernels::{Build, Source, source};
@@ -21,8 +23,10 @@ pub const TEAM: usize = 8;
 
 const MAX_TENSOR_CORE_HEAD_DIM: usize = 256;
 
-const HEADERS: [Source; 7] = [
+const HEADERS: [Source; 9] = [
     source!("../kernels/", "sequence.cuh", abi::Sequence, abi::Batch, abi::HeadLayout),
+    source!("../kernels/", "fp8_cache.cuh"),
+    source!("../kernels/", "page_tiles.cuh"),
     source!("../kernels/", "epilogue.cuh", abi::EpilogueArgs, abi::EpilogueKind),
     source!("../kernels/", "tensor_core.cuh"),
     source!("../kernels/", "matmul.cuh"),
@@ -154,14 +158,14 @@ pub fn build(model: &Description, kind: Kind, architecture: u32) -> Build {
 }
 
 impl Programs {
-    pub fn load(card: Card, model: &Description, kind: Kind) -> Result<Self> {
+    pub fn load(card: Card, model: &Description, kind: Kind, cache: CacheDType) -> Result<Self> {
         if ropes(model).zip(ropes(model).skip(1)).any(|(a, b)| a.dimensions != b.dimensions) {
             return Err(Error::configuration(
                 "on a card, all layers must apply RoPE to the same number of dimensions",
             ));
         }
         let architecture = card.architecture()?;
-        let build = build(model, kind, architecture);
+        let build = with_cache(build(model, kind, architecture), cache);
         let [token, matmul, tiled, prefill, attention, sample] = build.load(card, SOURCES)?;
         let experts = model.experts.map(|experts| {
             let is_packed =

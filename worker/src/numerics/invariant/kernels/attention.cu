@@ -1,15 +1,9 @@
 // Attention over the paged cache. How a query's keys are split up depends on its position alone.
-#include "sequence.cuh"
-#include "tensor_core.cuh"
+#include "page_tiles.cuh"
 
 constexpr float LOG2_E = 1.44269504f;
 
 #if TENSOR_CORE_HEADS
-// Blocks have four warps, and a page's keys and values in shared memory.
-constexpr int PITCH = HEAD_DIM + 8;
-constexpr int SLICES = HEAD_DIM / 16;
-extern __shared__ __align__(16) unsigned char shared[];
-
 // A running softmax, in powers of two, of a warp's 16 queries. Lane 4g + t has queries g and g + 8.
 struct Queries {
     u32 fragments[SLICES][4];
@@ -117,53 +111,20 @@ struct Queries {
     }
 };
 
-// Some pages of one KV head.
-struct Pages {
-    Value* const* table;
-    const HeadLayout& heads;
-    int position, kv_head, first, last, step;
-
-    // What lies past `position` may be another task's, and is read as zeros.
-    __device__ void fetch(Value* tile, int page, size_t offset) const {
-        if (page <= last) {
-            const Value* from = table[page] + offset;
-            const int written = position + 1 - page * PAGE_TOKENS;
-#pragma unroll
-            for (int i = 0; i < PAGE_TOKENS * HEAD_DIM; i += 128 * 8) {
-                const int element = i + threadIdx.x * 8, key = element / HEAD_DIM;
-                copy_async(tile + key * PITCH + element % HEAD_DIM, from + element, key < written);
-            }
-        }
-        commit_copies();
+// The warp attends to KEYS keys of each page, from `offset` on.
+template <int KEYS>
+__device__ inline void attend(Queries& queries, Pages& pages, int offset) {
+    for (int page = pages.first; page <= pages.last; page += pages.step) {
+        float scores[KEYS / 8][4] = {};
+        queries.score<KEYS>(scores, pages.acquire(KEY_TILE, page) + offset * PITCH);
+        pages.release(KEY_TILE, page);
+        queries.mask<KEYS>(scores, page * PAGE_TOKENS + offset, pages.heads);
+        queries.update_softmax<KEYS>(scores, pages.heads.scale);
+        queries.add<KEYS>(scores, pages.acquire(VALUE_TILE, page) + offset * PITCH);
+        pages.release(VALUE_TILE, page);
     }
-
-    __device__ Value* keys() const { return (Value*)shared; }
-    __device__ Value* values() const { return keys() + PAGE_TOKENS * PITCH; }
-
-    __device__ void begin() const {
-        fetch(keys(), first, heads.keys_at(kv_head));
-        fetch(values(), first, heads.values_at(kv_head));
-    }
-
-    // The warp attends to KEYS keys of each page, from `offset` on.
-    template <int KEYS>
-    __device__ void attend(Queries& queries, int offset) const {
-        for (int page = first; page <= last; page += step) {
-            float scores[KEYS / 8][4] = {};
-            await_copies<1>();
-            queries.score<KEYS>(scores, keys() + offset * PITCH);
-            __syncthreads();
-            fetch(keys(), page + step, heads.keys_at(kv_head));
-            queries.mask<KEYS>(scores, page * PAGE_TOKENS + offset, heads);
-            queries.update_softmax<KEYS>(scores, heads.scale);
-            await_copies<1>();
-            queries.add<KEYS>(scores, values() + offset * PITCH);
-            __syncthreads();
-            fetch(values(), page + step, heads.values_at(kv_head));
-        }
-        queries.join_totals();
-    }
-};
+    queries.join_totals();
+}
 
 // A block takes one head of a page of the chunk's tokens, the last and longest first.
 extern "C" __global__ void __launch_bounds__(128)
@@ -173,13 +134,13 @@ prefill_attention(Batch batch, HeadLayout heads, const Value* qkv, Value* attend
     const int head = blockIdx.x, first = batch.sequences->first;
     const int page = first / PAGE_TOKENS + gridDim.y - 1 - blockIdx.y;
     const int first_page = heads.first_visible(page * PAGE_TOKENS) / PAGE_TOKENS;
-    const Pages pages = {heads.pages(*batch.sequences), heads, batch.sequences->last, heads.kv_of(head), first_page, page, 1};
+    Pages pages = {heads.pages(*batch.sequences), heads, batch.sequences->last, heads.kv_of(head), first_page, page, 1};
     pages.begin();
 
     const int position = page * PAGE_TOKENS + threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4, token = position - first;
     const Value* upper = qkv + (size_t)token * heads.qkv_width() + head * HEAD_DIM;
     Queries queries(upper, upper + 8 * heads.qkv_width(), position, position + 8);
-    pages.attend<PAGE_TOKENS>(queries, 0);
+    attend<PAGE_TOKENS>(queries, pages, 0);
 
 #pragma unroll
     for (int row = 0; row < 2; row++) {
@@ -229,16 +190,16 @@ decode_attention(Batch batch, HeadLayout heads, const Value* qkv, Partial* parti
     const int kv_head = blockIdx.x / TILES_PER_KV, token = blockIdx.y, split = blockIdx.z;
     const Sequence& sequence = batch.sequence(token);
     const int position = sequence.position, first_page = heads.first_visible(position) / PAGE_TOKENS;
-    const Pages pages = {heads.pages(sequence), heads, position, kv_head, first_page + split, position / PAGE_TOKENS, SPLITS};
+    Pages pages = {heads.pages(sequence), heads, position, kv_head, first_page + split, position / PAGE_TOKENS, SPLITS};
     if (pages.first > pages.last || sequence.is_padding) return;
     // The kernel before this one may still be writing any page of the span.
     if (pages.first < sequence.first / PAGE_TOKENS) {
         pages.begin();
         await_inputs();
     } else {
-        for (int element = threadIdx.x * 32; element < PAGE_TOKENS * HEAD_DIM; element += 128 * 32) {
-            prefetch(pages.table[pages.first] + heads.keys_at(kv_head) + element);
-            prefetch(pages.table[pages.first] + heads.values_at(kv_head) + element);
+        for (int element = threadIdx.x * 32; element < PAGE_TOKENS * CACHED_HEAD; element += 128 * 32) {
+            prefetch(pages.in_cache(KEY_TILE, pages.first) + element);
+            prefetch(pages.in_cache(VALUE_TILE, pages.first) + element);
         }
         await_inputs();
         pages.begin();
@@ -252,7 +213,7 @@ decode_attention(Batch batch, HeadLayout heads, const Value* qkv, Partial* parti
         return qkv + token * heads.qkv_width() + min(first_head + row, heads.count - 1) * HEAD_DIM;
     };
     Queries queries(query(g), query(g + 8), position, position);
-    pages.attend<16>(queries, warp * 16);
+    attend<16>(queries, pages, warp * 16);
 
     // [16 queries, 4 warps], over the tiles.
     Partial* of_warps = (Partial*)shared;
@@ -303,17 +264,26 @@ fallback_attention(Batch batch, HeadLayout heads, const Value* qkv, Value* atten
     auto load = [](const Value* vector, int i) {
         return i * 32 + threadIdx.x < HEAD_DIM ? widen(vector[i * 32 + threadIdx.x]) : 0.f;
     };
+    auto load_cached = [&](const Cached* head, int slot, int i) {
+#if FP8_CACHE
+        const int dimension = i * 32 + threadIdx.x;
+        return dimension < HEAD_DIM ? decode(head[code_index(slot, dimension)], head[HEAD_CODES + slot]) : 0.f;
+#else
+        return load(head + slot * HEAD_DIM, i);
+#endif
+    };
     float query[PER_LANE], sums[PER_LANE] = {}, largest = -INFINITE, total = 0.f;
 #pragma unroll
     for (int i = 0; i < PER_LANE; i++) query[i] = load(qkv + (size_t)token * heads.qkv_width() + head * HEAD_DIM, i);
 
     const bool is_padding = batch.is_padding(token);
     for (int key = heads.first_visible(position); key <= position && !is_padding; key++) {
-        const Value* slot = heads.pages(batch.sequence(token))[key / PAGE_TOKENS] + key % PAGE_TOKENS * HEAD_DIM;
+        const Cached* page = heads.pages(batch.sequence(token))[key / PAGE_TOKENS];
+        const int slot = key % PAGE_TOKENS;
         float score = 0.f;
 #pragma unroll
         for (int i = 0; i < PER_LANE; i++) {
-            score = fmaf(query[i], load(slot + heads.keys_at(heads.kv_of(head)), i), score);
+            score = fmaf(query[i], load_cached(page + heads.keys_at(heads.kv_of(head)), slot, i), score);
         }
         score = warp_sum(score) * heads.scale;
         const float top = fmaxf(largest, score), rescale = expf(largest - top), weight = expf(score - top);
@@ -321,7 +291,7 @@ fallback_attention(Batch batch, HeadLayout heads, const Value* qkv, Value* atten
         total = fmaf(total, rescale, weight);
 #pragma unroll
         for (int i = 0; i < PER_LANE; i++) {
-            sums[i] = fmaf(sums[i], rescale, weight * load(slot + heads.values_at(heads.kv_of(head)), i));
+            sums[i] = fmaf(sums[i], rescale, weight * load_cached(page + heads.values_at(heads.kv_of(head)), slot, i));
         }
     }
 #pragma unroll

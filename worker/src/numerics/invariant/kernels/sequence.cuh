@@ -2,11 +2,19 @@
 #pragma once
 #include "common.cuh"
 
+#if FP8_CACHE
+typedef unsigned char Cached;
+constexpr int CACHED_HEAD = HEAD_DIM + 1;
+#else
+typedef Value Cached;
+constexpr int CACHED_HEAD = HEAD_DIM;
+#endif
+
 struct Sequence {
-    // A page is [layers, 2, kv_heads, PAGE_TOKENS, HEAD_DIM], keys before values.
-    Value* const* pages;
+    // A page is [layers, 2, kv_heads, PAGE_TOKENS, CACHED_HEAD], keys before values.
+    Cached* const* pages;
     // Those of sliding-window layers. An entry behind the window must not be read.
-    Value* const* window_pages;
+    Cached* const* window_pages;
     // The last token, whether the row has ended, and then the EOS tokens.
     i64* state;
     // For each token of the vocabulary, whether the row holds it. Null without a penalty.
@@ -85,13 +93,13 @@ struct HeadLayout {
     int has_window_pages;
     float scale;
 
-    __device__ Value* const* pages(const Sequence& sequence) const {
+    __device__ Cached* const* pages(const Sequence& sequence) const {
         return has_window_pages ? sequence.window_pages : sequence.pages;
     }
     __device__ int qkv_width() const { return ((1 + GATED_ATTENTION) * count + 2 * kv_count) * HEAD_DIM; }
     __device__ int kv_of(int head) const { return (head + group_offset) / HEADS_PER_KV; }
     __device__ size_t keys_at(int kv_head) const {
-        return (size_t)(2 * layer * kv_count + kv_head) * PAGE_TOKENS * HEAD_DIM;
+        return (size_t)(2 * layer * kv_count + kv_head) * PAGE_TOKENS * CACHED_HEAD;
     }
     __device__ size_t values_at(int kv_head) const { return keys_at(kv_count + kv_head); }
     __device__ int first_visible(int position) const { return max(position - window + 1, 0); }

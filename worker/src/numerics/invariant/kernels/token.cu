@@ -1,5 +1,5 @@
 // The per-token kernels: embedding, norms, RoPE with the cache write, and gates.
-#include "sequence.cuh"
+#include "fp8_cache.cuh"
 
 // One block per token. Without a `table`, `hidden` holds the tokens' rows of it already.
 extern "C" __global__ void embed(Batch batch, const Value* table, const Value* positions, Value* hidden) {
@@ -95,10 +95,11 @@ __device__ inline float angle_of(const Batch& batch, int token, int position, co
     return rope_position * frequencies[LONG_ROPE && batch.sequence(token).uses_long_rope ? ROTARY_PAIRS + pair : pair];
 }
 
-// One warp per head of a token. Queries stay in `qkv`, and keys and values go to the cache.
+// One warp per head of a token. Queries stay in `qkv`, and keys and values go to the cache. `bias`
+// and `max_frequency` are those of `KeyBias`, if there is one.
 extern "C" __global__ void rope_and_cache(Batch batch, HeadLayout heads, Value* qkv, const Value* query_scale,
                                        const Value* key_scale, const float* frequencies,
-                                       float mscale, float epsilon) {
+                                       float mscale, float epsilon, const Value* bias, float max_frequency) {
     launch_dependents();
     const int token = blockIdx.x, lane = threadIdx.x % 32;
     const int head = (blockIdx.y * blockDim.x + threadIdx.x) / 32, kv_head = head - heads.count;
@@ -107,11 +108,14 @@ extern "C" __global__ void rope_and_cache(Batch batch, HeadLayout heads, Value* 
     const Value* scale = is_value ? nullptr : kv_head < 0 ? query_scale : key_scale;
     const int position = batch.position(token);
     Value* source = qkv + (size_t)token * heads.qkv_width() + head * HEAD_DIM;
+    const int slot = position % PAGE_TOKENS;
+    Cached* cached = nullptr;
+    if (kv_head >= 0) cached = heads.pages(batch.sequence(token))[position / PAGE_TOKENS] + heads.keys_at(kv_head);
+#if FP8_CACHE
     Value* target = source;
-    if (kv_head >= 0) {
-        Value* page = heads.pages(batch.sequence(token))[position / PAGE_TOKENS];
-        target = page + heads.keys_at(kv_head) + position % PAGE_TOKENS * HEAD_DIM;
-    }
+#else
+    Value* target = kv_head < 0 ? source : cached + slot * HEAD_DIM;
+#endif
 
     float scales[PAIRS][2], cosines[PAIRS], sines[PAIRS], values[PAIRS][2], squares = 0.f;
     auto each = [&](auto body) {
@@ -136,13 +140,37 @@ extern "C" __global__ void rope_and_cache(Batch batch, HeadLayout heads, Value* 
     });
     const float factor = scale ? rsqrtf(warp_sum(squares) / HEAD_DIM + epsilon) : 1.f;
     each([&](int pair, int side, int, bool) { values[pair][side] *= factor * scales[pair][side]; });
-    each([&](int pair, int side, int dimension, bool exists) {
+    auto rotated = [&](int pair, int side) {
         float value = values[pair][side];
         if (frequencies && !is_value && is_rotary(pair * 32 + lane)) {
             const float other = side == 0 ? -values[pair][1] : values[pair][0];
             value = mscale * fmaf(value, cosines[pair], other * sines[pair]);
         }
-        if (exists) target[dimension] = narrow(value);
+        return value;
+    };
+#if FP8_CACHE
+    if (kv_head >= 0) {
+        float stored[PAIRS][2];
+        u32 largest = 0;
+        each([&](int pair, int side, int dimension, bool exists) {
+            float value = exists ? rotated(pair, side) : 0.f;
+            const bool turns = frequencies && is_rotary(pair * 32 + lane);
+            if (exists && bias && !is_value && (!turns || frequencies[pair * 32 + lane] <= max_frequency)) {
+                value -= (turns ? mscale : 1.f) * widen(bias[head * HEAD_DIM + dimension]);
+            }
+            stored[pair][side] = value;
+            largest = max(largest, __float_as_uint(value) & 0x7fffffff);
+        });
+        const u32 exponent = exponent_for(__reduce_max_sync(ALL_LANES, largest));
+        each([&](int pair, int side, int dimension, bool exists) {
+            if (exists) cached[code_index(slot, dimension)] = encode(stored[pair][side], exponent);
+        });
+        if (lane == 0) cached[HEAD_CODES + slot] = exponent;
+        return;
+    }
+#endif
+    each([&](int pair, int side, int dimension, bool exists) {
+        if (exists) target[dimension] = narrow(rotated(pair, side));
     });
 }
 

@@ -78,6 +78,7 @@ impl Case {
             Vec::from_iter(spans.iter().zip(&pages).map(|(span, pages)| PagedSequence {
                 positions: span.clone(),
                 pages: pages.iter().map(elements::<E>).collect(),
+                exponents: None,
             }));
         let queries = select(&self.queries(), spans, heads);
         let attention = Attention {
@@ -93,7 +94,7 @@ impl Case {
         let tokens = spans.iter().map(Range::len).sum();
         let mut padded = unwritten::<E>(&[tokens, heads.len() + 1, head_dim]);
         let threads = ThreadPool::new(threads).unwrap();
-        attention.compute(simd, &threads, &sequences, elements_mut(&mut padded));
+        attention.compute(simd, &threads, &sequences, elements_mut::<E>(&mut padded));
         assert_eq!(padded.select(1, -1).count_nonzero(None).int64_value(&[]), 0);
         cut(&padded, 1, &(0..heads.len()))
     }

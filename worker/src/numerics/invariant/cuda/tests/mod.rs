@@ -2,6 +2,7 @@
 
 mod against_cpu;
 mod compile;
+mod fp8_cache;
 mod packed;
 mod rows;
 
@@ -241,7 +242,8 @@ fn exact_attention(stage: &Stage, qkv: &Tensor, window: i64) -> Tensor {
 
 /// The first `prompt` positions run in chunks of this many, and the rest in decode spans of that.
 fn attention(rig: &mut Rig, qkv: &Tensor, prompt: usize, [chunk, spanned]: [usize; 2]) -> Tensor {
-    let (length, width) = (qkv.size()[0] as usize, rig.stage.shard.heads.len() * 128);
+    let (length, width) =
+        (qkv.size()[0] as usize, rig.stage.shard.heads.len() * rig.stage.model.head_dim);
     let mut row = rig.row(&Job::greedy(vec![0; prompt], length - prompt + 1), 0);
     let chunks = (0..prompt).step_by(chunk).map(|first| first..prompt.min(first + chunk));
     let spans = (prompt..length).step_by(spanned).map(|first| first..length.min(first + spanned));

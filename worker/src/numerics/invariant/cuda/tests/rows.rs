@@ -23,10 +23,13 @@ pub const PAGING: Paging = Paging {
 
 /// Its pages start as NaN, so that reading what was never written shows.
 pub fn new_row<State>(stage: &Stage, job: &Job, index: usize, state: State) -> Row<State> {
+    let pages = job.cached_positions().div_ceil(PAGE_TOKENS);
     let blocks = PerPool::from_fn(|pool| {
         let (count, fill) = match pool {
             Pool::States => (1, 0.0),
-            _ => (job.cached_positions().div_ceil(PAGE_TOKENS), f64::NAN),
+            // That exponent makes the scale infinite.
+            _ if stage.paging.dtype == CacheDType::Fp8 => (pages, 255.0),
+            _ => (pages, f64::NAN),
         };
         let new = NewBlocks { row: index, pool, first: 0, blocks: (0..count as u32).collect() };
         let mut table = BlockTable::new();
