@@ -1,5 +1,7 @@
 //! Sizes the cache: the least that a context needs, and how further memory is shared out.
 
+use std::iter::{once, successors};
+
 use crynux_protocol::description::Description;
 use crynux_protocol::plan::{KvCache, Paging, PerPool, Pool};
 use crynux_protocol::step::PAGE_TOKENS;
@@ -8,6 +10,9 @@ use super::cost::CacheSize;
 use super::options::PlanOptions;
 use crate::util::search::largest;
 
+/// The default on cards, which is halved down to the least where a model only then fits.
+const CHUNK_TOKENS_ON_CARDS: usize = 2048;
+const LEAST_CHUNK_TOKENS_ON_CARDS: usize = 512;
 const MAX_STATES: usize = 192;
 /// The most whole contexts in a contiguous cache.
 const MAX_CONTIGUOUS_CONTEXTS: usize = 16;
@@ -28,6 +33,16 @@ impl Concurrency {
     pub const LEAST: Self = Self(16);
     /// What a context that is shortened anyway leaves room for, if it can.
     pub const PREFERRED: Self = Self(64);
+}
+
+/// The options to try in turn: as they were given, and then with ever shorter chunks. Those take
+/// less memory and change no result.
+pub fn with_shorter_chunks(options: &PlanOptions, is_cuda: bool) -> Vec<PlanOptions> {
+    let may_shorten = is_cuda && options.chunk_tokens.is_none();
+    let halves = successors(Some(CHUNK_TOKENS_ON_CARDS / 2), |tokens| Some(tokens / 2));
+    let shorter = halves.take_while(|&tokens| may_shorten && tokens >= LEAST_CHUNK_TOKENS_ON_CARDS);
+    let all = once(options.chunk_tokens).chain(shorter.map(Some));
+    all.map(|chunk_tokens| PlanOptions { chunk_tokens, ..options.clone() }).collect()
 }
 
 /// The rules for one model's cache on one group of ranks.
@@ -121,9 +136,9 @@ impl CacheRules<'_> {
 
     fn chunk_tokens(&self) -> usize {
         self.options.chunk_tokens.unwrap_or(match (self.is_cuda, self.is_pipelined) {
-            (true, false) => 2048,
+            (true, false) => CHUNK_TOKENS_ON_CARDS,
             // Stages work at once only on different chunks.
-            (true, true) => 512,
+            (true, true) => LEAST_CHUNK_TOKENS_ON_CARDS,
             (false, _) => 256,
         })
     }

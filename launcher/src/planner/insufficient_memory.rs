@@ -2,15 +2,16 @@
 
 use std::fmt;
 
-use crynux_protocol::description::{DType, Description};
+use crynux_protocol::description::{DType, Description, Quantize};
 use crynux_protocol::message::Device;
-use crynux_protocol::plan::{Mode, Numerics, RankPlan};
+use crynux_protocol::plan::{CacheDType, Mode, Numerics, RankPlan};
 
 use super::cache::Concurrency;
 use super::context::min_context;
 use super::options::{ModeChoice, PlanOptions, TpFallback};
 use super::parallelism::{self, Parallelism};
 use super::placement::Placer;
+use super::precision::check_dtype;
 use crate::devices::{Machine, Slot};
 use crate::util::units::{Bytes, count};
 
@@ -21,6 +22,7 @@ pub struct InsufficientMemory {
     pub mode: Mode,
     pub numerics: Numerics,
     pub dtype: DType,
+    pub is_quantized: bool,
     pub context: usize,
     pub weight_bytes: u64,
     /// Summed over the ranks that lack memory.
@@ -35,6 +37,7 @@ pub struct InsufficientMemory {
 pub enum Suggestion {
     Context(usize),
     DType(DType),
+    Precision(LowerPrecision),
     DeviceMap,
     /// With `--tp-fallback reduce-gpus`, so that it holds for any rank count.
     TensorParallel,
@@ -42,6 +45,15 @@ pub enum Suggestion {
         number: usize,
         free_bytes: u64,
     },
+}
+
+/// Options to add, or to put in place of those that were given.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct LowerPrecision {
+    pub quantize: Option<Quantize>,
+    pub kv_cache: Option<CacheDType>,
+    /// Where quantised weights cannot run in the model's own.
+    pub dtype: Option<DType>,
 }
 
 impl InsufficientMemory {
@@ -54,32 +66,29 @@ impl InsufficientMemory {
     ) -> Self {
         let (context, numerics) = (min_context(model, options), options.numerics());
         let placer = Placer::new(model, dtype, options, machine, parallelism);
-        let fits = |dtype, machine: &Machine, options: &PlanOptions| {
-            parallelism::choose(model, machine, options).is_ok_and(|(parallelism, _)| {
-                Placer::new(model, dtype, options, machine, parallelism)
-                    .fits(context, Concurrency::LEAST)
-            })
-        };
 
         let longest = placer.longest_context(context, Concurrency::LEAST);
         let mut suggestions = Vec::from_iter((longest > 0).then_some(Suggestion::Context(longest)));
-        if dtype == DType::Float32 && fits(DType::BFloat16, machine, options) {
+        if dtype == DType::Float32 && fits(model, DType::BFloat16, machine, options) {
             suggestions.push(Suggestion::DType(DType::BFloat16));
         }
+        let lower = lower_precisions(model, dtype, machine, options);
+        suggestions.extend(lower.into_iter().map(Suggestion::Precision));
         let (other_mode, mode) = match parallelism {
             Parallelism::TensorParallel { .. } => (Suggestion::DeviceMap, ModeChoice::DeviceMap),
             Parallelism::DeviceMap => (Suggestion::TensorParallel, ModeChoice::TensorParallel),
         };
         let tp_fallback = TpFallback::ReduceGpus;
-        if fits(dtype, machine, &PlanOptions { mode, tp_fallback, ..options.clone() }) {
+        if fits(model, dtype, machine, &PlanOptions { mode, tp_fallback, ..options.clone() }) {
             suggestions.push(other_mode);
         }
         let free = || machine.slots.iter().map(|slot| slot.free_bytes);
         let (least, most) = (free().min().unwrap_or_default(), free().max().unwrap_or_default());
         // More CPU ranks, or more ranks on one card, would bring no more memory.
         if machine.is_cuda() && !machine.shares_a_card() {
-            let enough =
-                |&number: &usize| fits(dtype, &with_card_count(machine, number, most), options);
+            let enough = |&number: &usize| {
+                fits(model, dtype, &with_card_count(machine, number, most), options)
+            };
             let number = (1..=MAX_CARDS_SUGGESTED).find(enough);
             suggestions.extend(number.map(|number| Suggestion::Cards { number, free_bytes: most }));
         }
@@ -92,6 +101,7 @@ impl InsufficientMemory {
             mode: parallelism.mode(),
             numerics,
             dtype,
+            is_quantized: !model.formats.is_empty(),
             context,
             weight_bytes: weight_bytes(model, dtype, numerics),
             missing_bytes: placer.missing_bytes(context),
@@ -99,6 +109,46 @@ impl InsufficientMemory {
             devices: format!("{} with {free} free{each}", parallelism::devices(machine, slots)),
         }
     }
+}
+
+fn fits(model: &Description, dtype: DType, machine: &Machine, options: &PlanOptions) -> bool {
+    parallelism::choose(model, machine, options).is_ok_and(|(parallelism, _)| {
+        Placer::new(model, dtype, options, machine, parallelism)
+            .fits(min_context(model, options), Concurrency::LEAST)
+    })
+}
+
+/// Those that fit, the most precise first. Two options come together only if neither is enough.
+fn lower_precisions(
+    model: &Description,
+    dtype: DType,
+    machine: &Machine,
+    options: &PlanOptions,
+) -> Vec<LowerPrecision> {
+    let attempt = |quantize: Option<Quantize>, kv_cache: Option<CacheDType>| {
+        let mut model = model.clone();
+        quantize.into_iter().for_each(|quantize| model.quantize(quantize));
+        let lower = PlanOptions {
+            quantize: quantize.or(options.quantize),
+            kv_cache: kv_cache.unwrap_or(options.kv_cache),
+            ..options.clone()
+        };
+        let other_dtype = check_dtype(&model, dtype, machine).is_err().then_some(DType::BFloat16);
+        fits(&model, other_dtype.unwrap_or(dtype), machine, &lower.for_model(&model).ok()?)
+            .then_some(LowerPrecision { quantize, kv_cache, dtype: other_dtype })
+    };
+    let smaller_weights: &[_] = match options.quantize {
+        None if model.formats.is_empty() => &[Quantize::Int8, Quantize::Int4],
+        Some(Quantize::Int8) => &[Quantize::Int4],
+        _ => &[],
+    };
+    let fp8 = Some(CacheDType::Fp8);
+    let by_cache = attempt(None, fp8);
+    let by_weights = smaller_weights.iter().filter_map(|&quantize| {
+        let with_cache = || attempt(Some(quantize), fp8).filter(|_| by_cache.is_none());
+        attempt(Some(quantize), None).or_else(with_cache)
+    });
+    by_cache.into_iter().chain(by_weights).collect()
 }
 
 fn weight_bytes(model: &Description, dtype: DType, numerics: Numerics) -> u64 {
@@ -119,9 +169,10 @@ impl fmt::Display for InsufficientMemory {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { mode, dtype, context, devices, .. } = self;
         let (weights, missing) = (Bytes(self.weight_bytes), Bytes(self.missing_bytes));
+        let kind = if self.is_quantized { "quantised".into() } else { dtype.to_string() };
         write!(
             f,
-            "the model does not fit on {devices} ({mode}): {weights} of {dtype} weights and a \
+            "the model does not fit on {devices} ({mode}): {weights} of {kind} weights and a \
              context of {context} tokens leave it {missing} short; "
         )?;
         if self.suggestions.is_empty() {
@@ -138,6 +189,15 @@ impl Suggestion {
         match (self, numerics.is_split_invariant()) {
             (Self::Context(tokens), _) => format!("--context {tokens}"),
             (Self::DType(dtype), _) => format!("--dtype {dtype} (which gives different results)"),
+            (Self::Precision(LowerPrecision { quantize, kv_cache, dtype }), _) => {
+                let quantize = quantize.map(|quantize| match quantize {
+                    Quantize::Int8 => "--quantize int8".into(),
+                    Quantize::Int4 => "--quantize int4".into(),
+                });
+                let kv_cache = kv_cache.map(|_| "--kv-cache fp8".into());
+                let options = [dtype.map(|dtype| format!("--dtype {dtype}")), quantize, kv_cache];
+                Vec::from_iter(options.into_iter().flatten()).join(" ")
+            }
             (Self::DeviceMap, true) => "--mode device-map".into(),
             (Self::TensorParallel, true) => "--mode tensor-parallel".into(),
             (Self::DeviceMap, _) => "--mode device-map (which gives different results)".into(),

@@ -21,7 +21,7 @@ mod report;
 mod sharding;
 
 pub use image_pipeline::plan_pipeline;
-pub use insufficient_memory::{InsufficientMemory, Suggestion};
+pub use insufficient_memory::{InsufficientMemory, LowerPrecision, Suggestion};
 pub use options::{ModeChoice, PlanOptions, TpFallback, numerics_by_name};
 pub use plan::{PlanError, plan, plan_links};
 pub use precision::{PrecisionError, apply_precision};

@@ -59,7 +59,7 @@ pub struct PlanOptions {
     pub cache_tokens: Option<usize>,
 
     /// The most tokens of a prompt in one pass, under invariant numerics [default: 2048 on GPUs,
-    /// 512 in a device map of several, 256 on the CPU]
+    /// or less to fit; 512 in a device map of several; 256 on the CPU]
     #[arg(
         long,
         env = "CRYNUX_LAUNCH_CHUNK_TOKENS",

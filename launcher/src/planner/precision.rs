@@ -67,9 +67,11 @@ impl PlanOptions {
         }
     }
 
-    /// These options for Crynux tasks, under which no quantised model has a plan.
+    /// These options for Crynux tasks. Nothing quantised then has a plan, unless the numerics that
+    /// were asked for already give up the stock worker's results.
     pub fn for_tasks(&self) -> Result<Self, PrecisionError> {
         match self.precision_option() {
+            _ if !self.numerics().matches_transformers() => Ok(self.clone()),
             Some(option) => Err(PrecisionError::NotForTasks(option)),
             None => Ok(Self { is_for_tasks: true, ..self.clone() }),
         }

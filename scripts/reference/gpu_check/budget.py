@@ -22,6 +22,9 @@ _FREE = 24 * _GIB
 _LEAST_RATIO = 0.9
 # On a card this is more than fits. The CPU only rehearses.
 _DENSE_POSITIONS = {"cuda": 1 << 20, "cpu": 1024}
+# Attention over all that fits in FP8 would take minutes, so many shorter prompts fill this cache.
+_QUANTIZED_CONTEXT = {"cuda": 32_768, "cpu": 1024}
+_QUANTIZED_LAYERS = 12
 
 
 @contextmanager
@@ -63,7 +66,8 @@ def _plan(harness: Harness, name: str, options: processes.Command) -> Json:
     process = harness.product.start(arguments, harness.logs / f"budget-{name}-plan")
     processes.wait([process], harness.timeout)
     plan: Json = json.loads(process.stdout())
-    if harness.device == "cuda" and "shortened" not in plan["reason"]:
+    is_limited = "--context" in options or "shortened" in plan["reason"]
+    if harness.device == "cuda" and not is_limited:
         raise CheckError(f"memory does not limit the context of {plan['context']}")
     return plan
 
@@ -101,6 +105,9 @@ def _check_for_retries(trace: Path) -> None:
 def _check(harness: Harness, ballast: Process | None, name: str, model: Path) -> str:
     first_reading = _wait_until_idle(harness, ballast) if ballast else 0
     options: processes.Command = ["--model", model, "--ranks", 1]
+    if name == "quantized":
+        lower = ["--quantize", "int4", "--kv-cache", "fp8"]
+        options = [*options, *lower, "--context", _QUANTIZED_CONTEXT[harness.device]]
     plan = _plan(harness, name, options)
     figures = harness.figures.setdefault("budget", {})[name] = {"plan": plan}
     trace = harness.scratch / f"budget-{name}-trace.json"
@@ -133,8 +140,13 @@ def _hybrid(harness: Harness) -> Path:
     return model
 
 
+def _quantized(harness: Harness) -> Path:
+    model = harness.models.real(_QUANTIZED_LAYERS, "cpu")
+    return endless(model, harness.scratch / "budget-quantized")
+
+
 def run(harness: Harness) -> None:
-    makers = {"dense": _dense, "hybrid": _hybrid}
+    makers = {"dense": _dense, "hybrid": _hybrid, "quantized": _quantized}
     with _ballast(harness) as ballast, ThreadPoolExecutor() as pool:
         made = {name: pool.submit(makers[name], harness) for name in makers if harness.wants(name)}
         for name, model in made.items():

@@ -162,6 +162,7 @@ impl Batch<'_> {
             logits.is_none() && !digest,
             "an image task has no logits; --latents keeps its latents"
         );
+        self.plan.check_for_images()?;
         let known = self.image_models.iter().position(|it| it.config.spec == request.spec);
         if known.is_none() {
             self.image_models.push(

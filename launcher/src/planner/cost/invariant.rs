@@ -5,6 +5,7 @@ use crynux_protocol::plan::RankPlan;
 use crynux_protocol::step::BATCH_ROWS;
 
 use super::allocator::{MEDIUM_SEGMENT, with_fragmentation};
+use super::packed::PackedScratch;
 use super::{FLOAT32, INVARIANT_ROWS, RankShard};
 
 /// The most rows in a decode pass.
@@ -18,6 +19,7 @@ const GRAPH_POOL_SLACK: u64 = 3 * MEDIUM_SEGMENT;
 
 pub struct InvariantScratch {
     per_prompt_token: u64,
+    packed: PackedScratch,
     /// The private pool of the decode graphs, without their logits.
     graphs: u64,
     pub sampling: u64,
@@ -26,9 +28,11 @@ pub struct InvariantScratch {
 impl InvariantScratch {
     pub fn new(shard: &RankShard) -> Self {
         let RankShard { model, rank_plan, is_cuda, .. } = *shard;
-        let per_token = Pass(shard).peak();
+        let (packed, head) = (PackedScratch::of_layers(shard), PackedScratch::of_head(shard));
+        let per_token = Pass(shard).peak() + packed.permuted_input;
         let partials = rank_plan.heads.len() * ATTENTION_SPLITS * (model.head_dim + 2);
-        let graphs = GRAPH_ROWS * (per_token + partials as u64 * FLOAT32) + GRAPH_POOL_SLACK;
+        let per_row = per_token + partials as u64 * FLOAT32 + packed.partial_sums;
+        let graphs = GRAPH_ROWS * per_row + GRAPH_POOL_SLACK;
 
         let vocab = model.vocab as u64;
         let logits = Pass(shard).gathered(model.vocab, |rank| rank.vocab.len()) * FLOAT32;
@@ -39,14 +43,15 @@ impl InvariantScratch {
             if is_cuda { (GRAPH_ROWS, INVARIANT_ROWS as u64 * vocab) } else { (PASS_ROWS, 0) };
         Self {
             per_prompt_token: with_fragmentation(per_token),
+            packed,
             graphs: if is_cuda { graphs } else { 0 },
-            sampling: rows * logits + copies + seen,
+            sampling: rows * (logits + head.permuted_input + head.partial_sums) + copies + seen,
         }
     }
 
     /// What a chunk takes. The vision tower can use this memory too.
     pub fn prefill(&self, chunk_tokens: usize) -> u64 {
-        chunk_tokens as u64 * self.per_prompt_token
+        chunk_tokens as u64 * self.per_prompt_token + self.packed.dequantized(chunk_tokens)
     }
 
     pub fn decode(&self) -> u64 {

@@ -7,7 +7,7 @@ use crynux_protocol::plan::{Numerics, Paging, Pool, SLAB_PAGES};
 use crynux_protocol::step::PAGE_TOKENS;
 
 use super::allocator::allocated;
-use super::weights::Weights;
+use super::weights::{Weights, first_alike_layers};
 use super::{CacheSize, FLOAT32, REFERENCE_ROWS, RankShard};
 
 /// Consecutive layers, counted by how they attend.
@@ -54,16 +54,15 @@ pub struct LayerCosts {
 impl LayerCosts {
     pub fn new(shard: &RankShard) -> Self {
         let RankShard { model, rank_plan, is_cuda, .. } = *shard;
-        let mut by_kind = BTreeMap::new();
-        let layers = model.layers.iter().enumerate().map(|(index, layer)| LayerSpan {
-            weights: *by_kind
-                .entry((layer.is_linear, layer.is_sparse))
-                .or_insert_with(|| Weights::of_layer(shard, index)),
-            attention: (!layer.is_linear).into(),
-            full: (!layer.is_linear && layer.window.is_none()).into(),
-            windowed: (!layer.is_linear && layer.window.is_some()).into(),
-            linear: layer.is_linear.into(),
-        });
+        let mut known = BTreeMap::new();
+        let layers =
+            model.layers.iter().zip(first_alike_layers(model)).map(|(layer, first)| LayerSpan {
+                weights: *known.entry(first).or_insert_with(|| Weights::of_layer(shard, first)),
+                attention: (!layer.is_linear).into(),
+                full: (!layer.is_linear && layer.window.is_none()).into(),
+                windowed: (!layer.is_linear && layer.window.is_some()).into(),
+                linear: layer.is_linear.into(),
+            });
         let layers: Vec<_> = layers.collect();
         let head_bytes = shard.cache_dtype.head_bytes(model.head_dim, shard.dtype);
         Self {

@@ -5,6 +5,7 @@ mod allocator;
 mod invariant;
 mod layers;
 mod memory_model;
+mod packed;
 mod reference;
 mod weights;
 

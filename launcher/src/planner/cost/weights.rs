@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Add;
 
-use crynux_protocol::description::{Layout, Part, TensorId};
+use crynux_protocol::description::{Description, Format, Layout, Part, TensorId};
 use crynux_protocol::plan::Numerics;
 
 use super::RankShard;
@@ -16,6 +16,18 @@ pub struct Weights {
     pub allocated: u64,
 }
 
+/// What a rank loads as one: the matrices that share an input, as far as they have one format.
+#[derive(Clone, Copy)]
+pub struct Segment {
+    /// The first tensor of those that share the input.
+    pub stack: TensorId,
+    pub format: Option<Format>,
+    pub depth: usize,
+    /// Those of every expert.
+    pub rows: usize,
+    pub bytes: u64,
+}
+
 impl Add for Weights {
     type Output = Self;
 
@@ -26,28 +38,69 @@ impl Add for Weights {
 
 impl Weights {
     pub fn of_layer(shard: &RankShard, layer: usize) -> Self {
-        Self::of(shard, Some(layer), |_| true)
+        Self::of(shard, segments(shard, Some(layer)))
     }
 
     /// Of some parts that belong to no layer.
     pub fn of_parts(shard: &RankShard, parts: &[Part]) -> Self {
-        Self::of(shard, None, |part| parts.contains(&part))
+        let all = segments(shard, None).into_iter();
+        Self::of(shard, all.filter(|segment| parts.contains(&segment.stack.part)))
     }
 
-    fn of(shard: &RankShard, layer: Option<usize>, is_counted: impl Fn(Part) -> bool) -> Self {
-        let mut rank_plan = shard.rank_plan.clone();
-        rank_plan.layers = layer.map_or(0..0, |layer| layer..layer + 1);
-        let mut allocations = BTreeMap::<_, u64>::new();
-        for held in rank_plan.shards(shard.model, shard.numerics) {
-            let id = held.tensor.id;
-            if id.layer == layer && is_counted(id.part) {
-                *allocations.entry(first_of_stack(shard, id)).or_default() +=
-                    held.bytes(shard.model, shard.dtype);
-            }
-        }
+    fn of(shard: &RankShard, segments: impl IntoIterator<Item = Segment>) -> Self {
         let each = |bytes| Self { bytes, allocated: allocated(bytes, shard.is_cuda) };
-        allocations.into_values().map(each).fold(Self::default(), Add::add)
+        segments
+            .into_iter()
+            .flat_map(Segment::allocations)
+            .map(each)
+            .fold(Self::default(), Add::add)
     }
+}
+
+impl Segment {
+    /// The weights, and any row factors and column orders.
+    fn allocations(self) -> [u64; 2] {
+        let only_tiles = |format| Format { row_factor: None, is_permuted: false, ..format };
+        let tiles = self.format.map(|format| only_tiles(format).bytes(self.rows, self.depth));
+        let weights = tiles.unwrap_or(self.bytes);
+        [weights, self.bytes - weights]
+    }
+}
+
+/// Those of a layer, or those that belong to none.
+pub fn segments(shard: &RankShard, layer: Option<usize>) -> Vec<Segment> {
+    let (model, mut rank_plan) = (shard.model, shard.rank_plan.clone());
+    rank_plan.layers = layer.map_or(0..0, |layer| layer..layer + 1);
+    let held = rank_plan.shards(model, shard.numerics).into_iter();
+    let parts = held.filter(|held| held.tensor.id.layer == layer).map(|held| {
+        let (id, depth) = (held.tensor.id, model.depth_of(&held.tensor));
+        let (stack, format) = (first_of_stack(shard, id), model.formats.get(id));
+        let (rows, bytes) = (held.elements() as usize / depth, held.bytes(model, shard.dtype));
+        (id.part, Segment { stack, format, depth, rows, bytes })
+    });
+    // A stack has its parts in the order in which they are declared.
+    let mut parts = Vec::from_iter(parts);
+    parts.sort_by_key(|(part, segment)| (segment.stack, *part));
+    let runs = parts.chunk_by(|(_, a), (_, b)| (a.stack, a.format) == (b.stack, b.format));
+    let join = |run: &[(Part, Segment)]| Segment {
+        rows: run.iter().map(|(_, part)| part.rows).sum(),
+        bytes: run.iter().map(|(_, part)| part.bytes).sum(),
+        ..run[0].1
+    };
+    runs.map(join).collect()
+}
+
+/// For each layer, the first that has the same tensors in the same formats.
+pub fn first_alike_layers(model: &Description) -> Vec<usize> {
+    let mut formats = vec![Vec::new(); model.layers.len()];
+    for (id, format) in model.formats.iter() {
+        if let Some(layer) = id.layer {
+            formats[layer].push((id.part, format));
+        }
+    }
+    let mut firsts = BTreeMap::new();
+    let kinds = model.layers.iter().zip(formats).map(|(it, own)| (it.is_linear, it.is_sparse, own));
+    kinds.enumerate().map(|(index, kind)| *firsts.entry(kind).or_insert(index)).collect()
 }
 
 /// A rank loads the matrices that share an input into one tensor. This is the first of them.

@@ -1,13 +1,13 @@
 //! Models and machines for the planner's tests.
 
-use crynux_protocol::description::Description;
+use crynux_protocol::description::{DType, Description};
 use crynux_protocol::message::Device;
-use crynux_protocol::plan::Numerics;
+use crynux_protocol::plan::{Numerics, Plan};
 use serde_json::{Value, json};
 
 use crate::devices::{Machine, Platform, Slot};
 use crate::models::ModelConfig;
-use crate::planner::PlanOptions;
+use crate::planner::{PlanError, PlanOptions, apply_precision, plan};
 
 pub const GIB: u64 = 1 << 30;
 
@@ -31,6 +31,24 @@ pub fn cards(free_gib: &[u64]) -> Machine {
         free_bytes: gib * GIB,
     });
     Machine { slots: slots.collect(), platform: Platform::Linux, replicas: 1 }
+}
+
+/// What is free on cards that are sold as 24 GB.
+pub fn consumer_cards(number: usize) -> Machine {
+    let mut machine = cards(&vec![24; number]);
+    machine.slots.iter_mut().for_each(|slot| slot.free_bytes -= GIB / 2);
+    machine
+}
+
+/// Plans a checkpoint as a command does, with any `--quantize`.
+pub fn plan_stored(
+    stored: &Description,
+    dtype: DType,
+    machine: &Machine,
+    options: &PlanOptions,
+) -> Result<Plan, PlanError> {
+    let (model, dtype) = apply_precision(stored.clone(), Some(dtype), dtype, machine, options)?;
+    plan(&model, dtype, machine, options)
 }
 
 pub fn cpu_ranks(ranks: usize, threads: usize) -> Machine {

@@ -3,15 +3,15 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use crynux_protocol::description::{DType, Description, Experts, Layout, Part};
-use crynux_protocol::plan::{Mode, Numerics, Plan, Pool, RankPlan, SLAB_PAGES, Shard};
+use crynux_protocol::description::{DType, Description, Experts, Layout, Part, Quantize};
+use crynux_protocol::plan::{CacheDType, Mode, Numerics, Plan, Pool, RankPlan, SLAB_PAGES, Shard};
 use crynux_protocol::step::PAGE_TOKENS;
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::RngSeed;
 use serde_json::json;
 
-use super::fixtures::{GIB, cards, cpu_ranks, describe};
+use super::fixtures::{GIB, cards, cpu_ranks, describe, plan_stored};
 use crate::devices::Machine;
 use crate::planner::{ModeChoice, PlanError, PlanOptions, Suggestion, TpFallback, plan};
 
@@ -63,11 +63,17 @@ prop_compose! {
         chunk_tokens in proptest::option::of(1..5000usize),
         more_cache in proptest::option::weighted(0.3, 0..300_000usize),
         no_prefix_cache in any::<bool>(),
+        quantize in select(vec![None, None, Some(Quantize::Int8), Some(Quantize::Int4)]),
+        kv_cache in select(vec![CacheDType::Model, CacheDType::Model, CacheDType::Fp8]),
     ) -> PlanOptions {
         let cache_tokens = more_cache.map(|more| context.unwrap_or(1) + more);
-        PlanOptions {
+        let options = PlanOptions {
             mode, tp_fallback, context, numerics: Some(numerics), chunk_tokens, cache_tokens,
             no_prefix_cache, ..PlanOptions::default()
+        };
+        match numerics {
+            Numerics::Invariant => PlanOptions { quantize, kv_cache, ..options },
+            Numerics::Reference => options,
         }
     }
 }
@@ -140,7 +146,9 @@ fn assert_cache_is_within_limits(model: &Description, options: &PlanOptions, pla
 /// The sizes of the tensors that a rank allocates for a full cache.
 fn cache_tensors(model: &Description, plan: &Plan, rank: &RankPlan) -> Vec<usize> {
     let layers = || model.layers[rank.layers.clone()].iter();
-    let entry = 2 * rank.kv_heads.len() * model.head_dim * plan.dtype.bytes();
+    let is_fp8 = plan.paging.is_some_and(|paging| paging.dtype == CacheDType::Fp8);
+    let head = if is_fp8 { model.head_dim + 1 } else { model.head_dim * plan.dtype.bytes() };
+    let entry = 2 * rank.kv_heads.len() * head;
     let Some(paging) = plan.paging else {
         return vec![layers().filter(|it| !it.is_linear).count() * entry * plan.token_capacity];
     };
@@ -284,8 +292,11 @@ proptest! {
         options in options(),
     ) {
         let machine = cards(&free);
-        let insufficient = match plan(&model, dtype, &machine, &options) {
+        let dtype = options.quantize.map_or(dtype, |_| DType::BFloat16);
+        let insufficient = match plan_stored(&model, dtype, &machine, &options) {
             Ok(planned) => {
+                let mut model = model;
+                options.quantize.into_iter().for_each(|quantize| model.quantize(quantize));
                 assert_every_element_is_owned(&model, &planned);
                 assert_within_budget(&model, &machine, &planned);
                 assert_cache_is_within_limits(&model, &options, &planned);
@@ -308,6 +319,11 @@ proptest! {
             match suggestion {
                 Suggestion::Context(tokens) => options.context = Some(tokens),
                 Suggestion::DType(smaller) => dtype = smaller,
+                Suggestion::Precision(lower) => {
+                    options.quantize = lower.quantize.or(options.quantize);
+                    options.kv_cache = lower.kv_cache.unwrap_or(options.kv_cache);
+                    dtype = lower.dtype.unwrap_or(dtype);
+                }
                 Suggestion::DeviceMap => options.mode = ModeChoice::DeviceMap,
                 Suggestion::TensorParallel => {
                     options.mode = ModeChoice::TensorParallel;
@@ -317,7 +333,7 @@ proptest! {
                     machine = cards(&vec![free_bytes / GIB; number]);
                 }
             }
-            prop_assert!(plan(&model, dtype, &machine, &options).is_ok(), "{}", insufficient);
+            prop_assert!(plan_stored(&model, dtype, &machine, &options).is_ok(), "{}", insufficient);
         }
     }
 }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use crynux_protocol::description::DType;
 use crynux_protocol::plan::{Mode, Pool};
 
-use super::fixtures::{GIB, cards, invariant};
+use super::fixtures::{cards, consumer_cards, invariant};
 use crate::models::ModelConfig;
 use crate::planner::{PlanOptions, TpFallback, plan};
 
@@ -45,9 +45,7 @@ fn consumer_cards_hold_long_contexts_under_invariant() {
         ("google--gemma-3-27b-it", 4, 0),
     ] {
         let model = ModelConfig::load(&configurations().join(name)).unwrap().description;
-        let mut machine = cards(&vec![24; number]);
-        machine.slots.iter_mut().for_each(|slot| slot.free_bytes -= GIB / 2);
-        let plan = plan(&model, DType::BFloat16, &machine, &invariant()).unwrap();
+        let plan = plan(&model, DType::BFloat16, &consumer_cards(number), &invariant()).unwrap();
         assert!(plan.context >= 131_072, "{name}: {}", plan.context);
         assert!(plan.paging.unwrap().blocks[Pool::States] >= states, "{name}: {:?}", plan.paging);
     }

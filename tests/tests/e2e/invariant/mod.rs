@@ -6,5 +6,6 @@ mod caching;
 mod families;
 mod golden;
 mod logits;
+mod precision;
 mod rig;
 mod splits;

@@ -54,9 +54,13 @@ impl Catalog {
                 .and_then(|is_pipeline| opener.open(name, name, is_pipeline));
             model.with_context(|| format!("cannot serve {name}"))
         };
-        let models = opener.options.models.iter().map(open).collect::<Result<Vec<_>, _>>()?.into();
+        let models = opener.options.models.iter().map(open).collect::<Result<Vec<_>, _>>()?;
+        // Beside a language model, a pipeline leaves these options to it.
+        if models.iter().all(ServedModel::is_pipeline) {
+            opener.options.plan.check_for_images()?;
+        }
         let (for_tasks, reopening) = Default::default();
-        Ok(Self { opener, engine, models, for_tasks, reopening })
+        Ok(Self { opener, engine, models: models.into(), for_tasks, reopening })
     }
 
     /// Starts loading a model as its files now are, fetching any that the cache has lost.
