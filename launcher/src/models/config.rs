@@ -3,13 +3,13 @@
 use std::path::{Path, PathBuf};
 
 use crynux_protocol::description::{DType, Description, Vision};
-use crynux_protocol::weights::Checkpoint;
+use crynux_protocol::weights::{Checkpoint, Encoding};
 use serde_json::{Map, Value};
 
 use super::checkpoint::{self, CheckpointError, CheckpointProbe, FileProblem, WeightFiles};
 use super::families::{Family, FamilyCompat};
 use super::fields::{Fields, Unsupported};
-use super::quantization;
+use super::quantization::{self, Quantization};
 
 pub(super) const CONFIG_LIMIT: u64 = 16 << 20;
 const REMOTE_CODE_CLASSES: [&str; 2] = ["AutoModelForCausalLM", "AutoModelForImageTextToText"];
@@ -50,6 +50,7 @@ pub struct ModelConfig {
     /// Whether the configuration names remote code, which the stock worker runs and we do not.
     pub has_remote_code: bool,
     family: &'static Family,
+    quantization: Option<Quantization>,
     /// The weight file or index that the configuration names in place of the standard ones.
     weights_file: Option<String>,
 }
@@ -85,22 +86,39 @@ impl ModelConfig {
         if has_remote_code && !family.compat.ignores_remote_code {
             return Err(config.unsupported("auto_map", "remote code is never run"));
         }
-        Ok(Self {
+        let mut model = Self {
             description: (family.describe)(config)?,
             missing_tower: None,
             dtype: dtype(config)?,
             text_dtype: text.and_then(|text| dtype(text).ok().flatten()),
             has_remote_code,
             family,
+            quantization: None,
             weights_file: config.optional_text("transformers_weights")?.map(String::from),
-        })
+        };
+        model.predict_formats(Quantization::declared(config)?);
+        Ok(model)
+    }
+
+    /// Whether the checkpoint is quantised, or tells transformers that it is. That may be so though
+    /// no matrix stays packed.
+    pub fn is_quantized(&self) -> bool {
+        self.quantization.is_some()
+    }
+
+    fn predict_formats(&mut self, quantization: Option<Quantization>) {
+        if let Some(settings) = &quantization {
+            let dtype = self.dtype.or(self.text_dtype).unwrap_or(DType::BFloat16);
+            settings.predict(&mut self.description, &self.family.names, dtype);
+        }
+        self.quantization = quantization;
     }
 
     pub fn compat(&self) -> FamilyCompat {
         self.family.compat
     }
 
-    /// Rejects a quantised checkpoint, and adapts the description to what the checkpoint stores.
+    /// Adapts the description to what the checkpoint stores.
     ///
     /// A head that is stored beside the embedding is untied. transformers ties two stored matrices
     /// only if they are equal, and never under tensor parallel, where it compares them after
@@ -110,10 +128,16 @@ impl ModelConfig {
     /// which no text passes through.
     fn fit(mut self, folder: &Path, json: Fields) -> Result<Self, ConfigError> {
         let Ok(files) = self.weight_files(folder) else {
-            return quantization::reject(folder, json, None).map(|()| self);
+            if !self.is_quantized() {
+                self.predict_formats(Quantization::undeclared(folder, json)?);
+            }
+            return Ok(self);
         };
         let probe = CheckpointProbe::new(&self.description, &self.family.names, files);
-        quantization::reject(folder, json, probe.typical_matrix())?;
+        let undeclared = match self.is_quantized() {
+            true => None,
+            false => quantization::of_weights(folder, json, probe.typical_matrix())?,
+        };
         let is_tied = self.description.tied_head && !probe.has_head_and_embedding();
         let missing = probe.missing_from_tower();
         self.description.tied_head = is_tied;
@@ -121,29 +145,50 @@ impl ModelConfig {
             let vision = self.description.vision.take();
             self.missing_tower = vision.map(|vision| MissingVisionTower { vision, tensor });
         }
+        if undeclared.is_some() {
+            self.predict_formats(undeclared);
+        }
+        if self.is_quantized()
+            && let Ok(checkpoint) = self.checkpoint(folder)
+        {
+            self.take_formats(&checkpoint);
+        }
         Ok(self)
+    }
+
+    fn take_formats(&mut self, checkpoint: &Checkpoint) {
+        self.description.set_formats(|tensor| match checkpoint.encoded.get(&tensor.id)? {
+            Encoding::Quantized(matrix) => Some(matrix.format),
+            Encoding::Gguf(_) => None,
+        });
+        let is_left_over = |it: &mut Quantization| checkpoint.encoded.is_empty() && !it.is_declared;
+        self.quantization.take_if(is_left_over);
     }
 
     fn weight_files(&self, folder: &Path) -> Result<WeightFiles, CheckpointError> {
         WeightFiles::find(folder, self.weights_file.as_deref())
     }
 
-    /// Finds and checks every tensor. It reads only headers, unless a tied head is stored beside
-    /// the embedding, when it also compares the two.
+    /// Finds and checks every tensor. It reads only headers and a quantised matrix's small
+    /// tensors, unless a tied head is stored beside the embedding, when it also compares the two.
     pub fn checkpoint(&self, folder: &Path) -> Result<Checkpoint, CheckpointError> {
-        checkpoint::locate(&self.description, &self.family.names, self.weight_files(folder)?)
+        let (files, settings) = (self.weight_files(folder)?, self.quantization.as_ref());
+        checkpoint::locate(&self.description, &self.family.names, files, settings)
     }
 
-    /// What `dtype="auto"` means: the configuration's, else the checkpoint's, else float32.
+    /// What `dtype="auto"` means: the configuration's, else the checkpoint's, else float32. A
+    /// quantised model takes bfloat16 in place of float32.
     pub fn auto_dtype(&self, folder: &Path) -> DType {
         let stored = || self.weight_files(folder).ok()?.dtype();
-        self.dtype.or_else(stored).or(self.text_dtype).unwrap_or(DType::Float32)
+        match self.dtype.or_else(stored).or(self.text_dtype).unwrap_or(DType::Float32) {
+            DType::Float32 if self.is_quantized() => DType::BFloat16,
+            dtype => dtype,
+        }
     }
 }
 
 /// Rejects the options, common to all families, that change what transformers computes.
 fn reject_unsupported_options(config: Fields) -> Result<(), Unsupported> {
-    config.forbid(&["quantization_config"], quantization::ADVICE)?;
     config.forbid(&["per_layer_config"], "all layers must have one shape")?;
     if config.get("add_cross_attention") == Some(&Value::Bool(true)) {
         return Err(config.unsupported("add_cross_attention", "the decoder has no cross attention"));

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use crynux_tests::{Launch, Tiny, shared};
+use crynux_tests::{Launch, Tiny};
 use serde_json::json;
 
 const WEIGHTS: &str = "model.safetensors";
@@ -24,21 +24,24 @@ fn append(path: &Path, entries: &str) {
 }
 
 #[test]
-fn every_sign_of_quantisation_refuses_a_plan_unless_the_weights_are_plain() {
+fn an_unsupported_quantisation_refuses_a_plan_unless_the_weights_are_plain() {
     for (file, entries) in [
-        ("hf_quant_config.json", r#""quantization": {"quant_algo": "FP8"}"#),
-        ("hf_quant_config.json", r#""quant_algo": "NVFP4""#),
-        ("quantize_config.json", r#""bits": 4"#),
-        ("quant_config.json", r#""w_bit": 4"#),
+        ("hf_quant_config.json", r#""quantization": {"quant_algo": "W4A8_AWQ"}"#),
+        ("hf_quant_config.json", r#""quant_algo": "MXFP8""#),
+        ("quantize_config.json", r#""bits": 4, "checkpoint_format": "marlin""#),
+        ("quant_config.json", r#""w_bit": 4, "version": "GEMV""#),
         ("config.json", r#""quantization": {"group_size": 64, "bits": 4}"#),
         ("config.json", r#""text_config": {"quantization": {"bits": 4}}"#),
-        ("config.json", r#""compression_config": {"format": "int-quantized"}"#),
+        (
+            "config.json",
+            r#""compression_config": {"sparsity_config": {"format": "sparse-bitmask"}}"#,
+        ),
     ] {
         let model = Tiny::get().copy_of("llama");
         append(&model.path().join(file), entries);
         plan(model.path()).succeeds();
         fs::remove_file(model.path().join(WEIGHTS)).unwrap();
-        plan(model.path()).fails_with(&[file, "not quantised"]);
+        plan(model.path()).fails_with(&[file, "not supported", "--quantize"]);
     }
 }
 
@@ -61,15 +64,7 @@ fn quantised_weights_refuse_a_plan_without_any_other_sign() {
     let header = serde_json::Value::from_iter((0..8).map(matrix)).to_string();
     let file = [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &[0; 8]].concat();
     fs::write(model.path().join(WEIGHTS), file).unwrap();
-    plan(model.path()).fails_with(&["F8_E4M3", "not quantised"]);
-}
-
-#[test]
-#[ignore = "needs ../shared"]
-fn nvidia_s_fp8_llama_is_refused() {
-    let configs = shared("more-configs");
-    let model = configs.join("nvidia--Llama-3.1-70B-Instruct-FP8");
-    plan(&model).fails_with(&["hf_quant_config.json", "FP8", "not quantised"]);
+    plan(model.path()).fails_with(&["down_proj.weight is F8_E4M3", "quantization_config"]);
 }
 
 #[test]

@@ -91,6 +91,10 @@ impl StockLlm {
 
     fn encode(&self, task: &LlmTask) -> Result<PreparedLlmTask, TaskError> {
         let (llm, mut processor) = (&self.base, None);
+        // The stock worker would compute with the quantiser's own kernels.
+        if llm.is_quantized {
+            return Err(TaskError::unsupported("a quantised checkpoint"));
+        }
         if task.has_images() {
             llm.check_has_tower()?;
             processor = self.preprocessor.image_processor(llm)?;

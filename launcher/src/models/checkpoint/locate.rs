@@ -1,18 +1,19 @@
 //! Finds each of a description's tensors in the weight files, and checks its shape and dtype.
 
-use std::collections::BTreeMap;
-use std::fs::File;
-use std::io;
-use std::os::unix::fs::FileExt;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use crynux_protocol::description::{Description, Part, TensorId, TensorSpec};
-use crynux_protocol::weights::{Checkpoint, Location, StampedFile};
+use crynux_protocol::weights::quantized::{QuantizedTensor, Start};
+use crynux_protocol::weights::{Checkpoint, Encoding, Location, StampedFile};
 
+use super::contents::{Contents, Stored};
 use super::file::{self, FileProblem};
 use super::header::{self, Header};
+use super::quantized::{StoredMatrix, code_name};
 use super::weight_files::WeightFiles;
 use crate::models::families::{TensorLocator, TensorNames, TensorSource};
+use crate::models::quantization::Quantization;
 
 #[derive(Debug, thiserror::Error)]
 pub enum CheckpointError {
@@ -59,6 +60,14 @@ pub enum CheckpointError {
     )]
     DType { path: PathBuf, name: String, dtype: String },
     #[error(
+        "the tensor {name} in {} {problem}; check that the quantisation settings belong to these \
+         weights, or download the model again",
+        path.display()
+    )]
+    Mismatch { path: PathBuf, name: String, problem: String },
+    #[error("the tensor {name} in {} {problem}", path.display())]
+    Unusable { path: PathBuf, name: String, problem: String },
+    #[error(
         "config.json ties lm_head to the embedding, but {} holds a different lm_head.weight, \
          which is not supported; set `tie_word_embeddings` to false in config.json",
         .0.display()
@@ -80,25 +89,37 @@ pub fn locate(
     model: &Description,
     names: &TensorNames,
     weight_files: WeightFiles,
+    quantization: Option<&Quantization>,
 ) -> Result<Checkpoint, CheckpointError> {
-    let opened = weight_files.files.iter().map(|path| open_weights(path));
-    let (files, headers) = opened.collect::<Result<_, _>>()?;
-    let contents = OpenCheckpoint { weight_files, headers, locator: names.of(model) };
-
-    let mut tensors = BTreeMap::new();
+    let (files, contents) = Contents::open(weight_files)?;
+    let open = OpenCheckpoint { contents, model, locator: names.of(model), quantization };
+    let (mut tensors, mut quantized) = (BTreeMap::new(), BTreeMap::new());
     for tensor in model.tensors() {
-        let location = if model.tied_head && tensor.id.part == Part::Embedding {
-            contents.find_tied(&tensor)?
+        let found = if model.tied_head && tensor.id.part == Part::Embedding {
+            open.find_tied(&tensor)?
         } else {
-            contents.find(&tensor)?
+            open.find(&tensor)?
         };
-        let location = location.ok_or_else(|| {
-            let name = contents.locator.sources(&tensor).swap_remove(0).name;
-            CheckpointError::MissingTensor { path: contents.weight_files.source.clone(), name }
-        })?;
-        tensors.insert(tensor.id, location);
+        match found.ok_or_else(|| open.missing(&tensor))? {
+            Found::Plain(location) => _ = tensors.insert(tensor.id, location),
+            Found::Quantized(matrix) => _ = quantized.insert(tensor.id, *matrix),
+        }
     }
-    Ok(Checkpoint { files, tensors, encoded: BTreeMap::new() })
+    permute_experts_alike(&mut quantized);
+    let encoded = quantized.into_iter().map(|(id, matrix)| (id, Encoding::Quantized(matrix)));
+    Ok(Checkpoint { files, tensors, encoded: encoded.collect() })
+}
+
+/// Experts stay packed only if they have one format, and one that calibration never chose may have
+/// its groups in order.
+fn permute_experts_alike(matrices: &mut BTreeMap<TensorId, QuantizedTensor>) {
+    let is_permuted = |(id, matrix): (&TensorId, &QuantizedTensor)| {
+        (id.part.is_of_expert() && matrix.format.is_permuted).then_some((id.layer, id.part))
+    };
+    let permuted = BTreeSet::from_iter(matrices.iter().filter_map(is_permuted));
+    for (id, matrix) in matrices {
+        matrix.format.is_permuted |= permuted.contains(&(id.layer, id.part));
+    }
 }
 
 /// A file's header, and the version of the file that it belongs to.
@@ -114,77 +135,92 @@ pub fn stamp_weights(path: &Path) -> Result<StampedFile, CheckpointError> {
 }
 
 struct OpenCheckpoint<'a> {
-    weight_files: WeightFiles,
-    /// One header for each weight file.
-    headers: Vec<Header>,
+    contents: Contents,
+    model: &'a Description,
     locator: TensorLocator<'a>,
+    quantization: Option<&'a Quantization>,
+}
+
+enum Found {
+    Plain(Location),
+    Quantized(Box<QuantizedTensor>),
 }
 
 impl OpenCheckpoint<'_> {
-    fn file_of(&self, name: &str) -> Option<usize> {
-        match &self.weight_files.weight_map {
-            Some(weight_map) => weight_map.get(name).copied(),
-            None => self.headers[0].contains_key(name).then_some(0),
+    fn find(&self, tensor: &TensorSpec) -> Result<Option<Found>, CheckpointError> {
+        for source in self.locator.sources(tensor) {
+            let is_transposed = self.model.is_transposed(tensor);
+            if let Some(settings) = self.quantization
+                && let Some(stored) =
+                    StoredMatrix::new(&self.contents, tensor, &source, is_transposed)
+                && let Some(matrix) = stored.find(settings)?
+            {
+                return Ok(Some(Found::Quantized(matrix.into())));
+            }
+            if let Some(stored) = self.contents.get(&source.name)? {
+                return plain(stored, source).map(|location| Some(Found::Plain(location)));
+            }
         }
+        Ok(None)
     }
 
-    fn find(&self, tensor: &TensorSpec) -> Result<Option<Location>, CheckpointError> {
-        let mut sources = self.locator.sources(tensor).into_iter();
-        let found = sources.find_map(|source| Some((self.file_of(&source.name)?, source)));
-        let Some((file, TensorSource { name, shape, element_offset })) = found else {
-            return Ok(None);
-        };
-        let path = self.weight_files.files[file].clone();
-        let Some(stored) = self.headers[file].get(&name) else {
-            return Err(CheckpointError::WrongIndex { path, name });
-        };
-        let Some(dtype) = stored.supported_dtype() else {
-            return Err(CheckpointError::DType { path, name, dtype: stored.dtype.to_string() });
-        };
-        if stored.shape != shape {
-            let (actual, expected) = (stored.shape.clone(), shape);
-            return Err(CheckpointError::Shape { path, name, actual, expected });
-        }
-        Ok(Some(Location {
-            file,
-            offset: stored.offset + element_offset * dtype.bytes() as u64,
-            dtype,
-        }))
+    /// The error names the tensor that would hold the codes, if the settings quantise it.
+    fn missing(&self, tensor: &TensorSpec) -> CheckpointError {
+        let name = self.locator.sources(tensor).swap_remove(0).name;
+        let settings = self.quantization.filter(|_| tensor.shape.len() == 2);
+        let scheme = settings.and_then(|settings| settings.scheme_of(tensor.id.part, &[&name]));
+        self.contents.missing(scheme.map_or(name.clone(), |it| code_name(&name, it.container)))
     }
 
     /// A tied matrix may be stored under either name, or both. Where the two differ transformers
     /// unties them, which the plan, made from the configuration, does not account for.
-    fn find_tied(&self, embedding: &TensorSpec) -> Result<Option<Location>, CheckpointError> {
+    fn find_tied(&self, embedding: &TensorSpec) -> Result<Option<Found>, CheckpointError> {
         let as_embedding = self.find(embedding)?;
         let as_head =
             self.find(&TensorSpec { id: TensorId::weight(None, Part::Head), ..embedding.clone() })?;
-        if let (Some(first), Some(head)) = (as_embedding, as_head) {
-            let path = &self.weight_files.files[head.file];
-            let equal = self.equal([first, head], embedding.elements());
-            if !equal.map_err(CheckpointError::reading(path))? {
-                return Err(CheckpointError::HeadDiffers(path.clone()));
+        let (file, is_equal) = match (&as_embedding, &as_head) {
+            (None, _) | (_, None) => return Ok(as_embedding.or(as_head)),
+            (Some(Found::Plain(first)), Some(Found::Plain(head))) => {
+                (head.file, self.equal([*first, *head], embedding.elements())?)
             }
+            (_, Some(Found::Plain(head))) => (head.file, false),
+            (_, Some(Found::Quantized(head))) => (head.codes.start.file, false),
+        };
+        match is_equal {
+            true => Ok(as_embedding),
+            false => Err(CheckpointError::HeadDiffers(self.contents.path(file).into())),
         }
-        Ok(as_embedding.or(as_head))
     }
 
-    fn equal(&self, [left, right]: [Location; 2], elements: u64) -> io::Result<bool> {
+    fn equal(&self, [left, right]: [Location; 2], elements: u64) -> Result<bool, CheckpointError> {
         const CHUNK: usize = 1 << 20;
         if left.dtype != right.dtype {
             return Ok(false);
         }
         let length = elements * left.dtype.bytes() as u64;
-        let left_file = File::open(&self.weight_files.files[left.file])?;
-        let right_file = File::open(&self.weight_files.files[right.file])?;
-        let (mut left_bytes, mut right_bytes) = (vec![0; CHUNK], vec![0; CHUNK]);
         for start in (0..length).step_by(CHUNK) {
-            let size = CHUNK.min((length - start) as usize);
-            left_file.read_exact_at(&mut left_bytes[..size], left.offset + start)?;
-            right_file.read_exact_at(&mut right_bytes[..size], right.offset + start)?;
-            if left_bytes[..size] != right_bytes[..size] {
+            let read = |Location { file, offset, .. }| {
+                let size = CHUNK.min((length - start) as usize);
+                self.contents.read(Start { file, offset: offset + start }, size)
+            };
+            if read(left)? != read(right)? {
                 return Ok(false);
             }
         }
         Ok(true)
     }
+}
+
+fn plain(stored: Stored, source: TensorSource) -> Result<Location, CheckpointError> {
+    let Stored { info, file, path, .. } = stored;
+    let TensorSource { name, shape, element_offset } = source;
+    let Some(dtype) = info.supported_dtype() else {
+        let (path, dtype) = (path.into(), info.dtype.to_string());
+        return Err(CheckpointError::DType { path, name, dtype });
+    };
+    if info.shape != shape {
+        let (path, actual) = (path.into(), info.shape.clone());
+        return Err(CheckpointError::Shape { path, name, actual, expected: shape });
+    }
+    Ok(Location { file, offset: info.offset + element_offset * dtype.bytes() as u64, dtype })
 }

@@ -1,9 +1,11 @@
 //! Finds and validates a model's weight files, before any rank maps them.
 
+mod contents;
 mod file;
 pub mod header;
 mod locate;
 mod probe;
+mod quantized;
 mod weight_files;
 
 pub use file::{FileProblem, file_names, read_json};

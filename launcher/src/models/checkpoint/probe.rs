@@ -5,6 +5,7 @@ use std::cell::OnceCell;
 use crynux_protocol::description::{Description, Part, TensorId, TensorSpec};
 
 use super::header::{self, Header, TensorInfo};
+use super::quantized::code_names;
 use super::weight_files::WeightFiles;
 use crate::models::families::{TensorLocator, TensorNames};
 
@@ -39,15 +40,12 @@ impl<'a> CheckpointProbe<'a> {
 
     /// A matrix that every quantiser converts: a middle layer's down projection, since some skip
     /// the outer layers, the attention or the shared expert.
-    pub fn typical_matrix(&self) -> Option<&TensorInfo> {
+    pub fn typical_matrix(&self) -> Option<(&String, &TensorInfo)> {
         let middle = self.model.layers.len() / 2;
         let tensors = self.model.tensors_with(middle..middle + 1);
         let matrix = |part| tensors.iter().find(|it| it.id.part == part && !it.id.bias);
-        let sources =
-            self.locator.sources(matrix(Part::ExpertDown).or_else(|| matrix(Part::Down))?);
-        sources
-            .iter()
-            .find_map(|source| self.header(self.file_of(&source.name)?)?.get(&source.name))
+        self.names(matrix(Part::ExpertDown).or_else(|| matrix(Part::Down))?)
+            .find_map(|name| self.header(self.file_of(&name)?)?.get_key_value(&name))
     }
 
     /// Whether the checkpoint has the tensor, if that is known. A file's header overrides the
@@ -56,13 +54,14 @@ impl<'a> CheckpointProbe<'a> {
         if self.weight_files.weight_map.is_none() {
             self.header(0)?;
         }
-        let is_in = |file, name| self.header(file).is_none_or(|header| header.contains_key(name));
-        let sources = self.locator.sources(tensor);
-        Some(
-            sources
-                .iter()
-                .any(|it| self.file_of(&it.name).is_some_and(|file| is_in(file, &it.name))),
-        )
+        let is_in =
+            |file, name: &str| self.header(file).is_none_or(|header| header.contains_key(name));
+        Some(self.names(tensor).any(|name| self.file_of(&name).is_some_and(|it| is_in(it, &name))))
+    }
+
+    /// Every name that the tensor may have, quantised or not.
+    fn names(&self, tensor: &TensorSpec) -> impl Iterator<Item = String> {
+        self.locator.sources(tensor).into_iter().flat_map(|source| code_names(&source.name))
     }
 
     fn file_of(&self, name: &str) -> Option<usize> {

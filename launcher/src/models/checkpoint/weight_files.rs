@@ -10,6 +10,7 @@ use serde_json::Value;
 use super::file::{self, FileProblem, file_names};
 use super::header::{self, TensorInfo};
 use super::locate::CheckpointError;
+use crate::models::quantization::lone_quantized_file;
 
 const SINGLE_FILE: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
@@ -86,6 +87,9 @@ fn entry_point(folder: &Path) -> Result<String, CheckpointError> {
     let indexes: Vec<_> = names.iter().filter(|name| name.ends_with(INDEX_SUFFIX)).collect();
     if let [index] = indexes[..] {
         return Ok(index.clone());
+    }
+    if let Some(name) = lone_quantized_file(&names) {
+        return Ok(name.clone());
     }
     let folder = folder.to_owned();
     let ending = |suffix: &str| names.iter().find(|name| name.ends_with(suffix)).cloned();

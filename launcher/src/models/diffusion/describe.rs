@@ -10,7 +10,7 @@ use super::{PipelinePaths, networks};
 use crate::models::checkpoint::read_json;
 use crate::models::config::CONFIG_LIMIT;
 use crate::models::fields::Fields;
-use crate::models::{ConfigError, FileProblem, Unsupported, quantization};
+use crate::models::{ConfigError, FileProblem, Unsupported};
 
 /// What `model_index.json` says.
 struct ModelIndex {
@@ -49,7 +49,8 @@ fn parse<T>(
     let json: Map<String, Value> = read_json(path, CONFIG_LIMIT)
         .map_err(|problem| ConfigError::File { path: path.into(), problem })?;
     let config = Fields(&json);
-    let unquantized = config.forbid(&["quantization_config"], quantization::ADVICE);
+    let unquantized =
+        config.forbid(&["quantization_config"], "use a checkpoint that is not quantised");
     unquantized
         .and_then(|()| read(config))
         .map_err(|cause| ConfigError::Unsupported { path: path.into(), cause })

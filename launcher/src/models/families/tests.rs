@@ -144,7 +144,7 @@ fn unsupported_options_are_rejected_by_name() {
         ("qwen3_5_text", json!({"num_hidden_layers": 1, "layer_types": ["mamba"]}), "mamba"),
         ("qwen3_moe", json!({"auto_map": {"AutoModelForCausalLM": "a.B"}}), "auto_map"),
         ("llama", json!({"architectures": ["LlamaForTokenClassification"]}), "TokenClass"),
-        ("llama", json!({"quantization_config": {"quant_method": "awq"}}), "awq"),
+        ("llama", json!({"quantization_config": {"quant_method": "hqq"}}), "hqq"),
         ("llama", json!({"rope_scaling": {"type": "dynamic", "factor": 2}}), "dynamic"),
         ("llama", json!({"rope_scaling": {"type": "llama3", "factor": 2}}), "low_freq_factor"),
         ("llama", json!({"partial_rotary_factor": 0.5}), "partial_rotary_factor"),

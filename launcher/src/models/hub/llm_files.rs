@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use super::cache::{self, FileNames, Snapshot};
 use super::{HubError, validate};
 use crate::models::QUANTIZATION_FILES;
+use crate::models::quantization::lone_quantized_file;
 
 pub(super) const CONFIG: &str = "config.json";
 const GENERATION_CONFIG: &str = "generation_config.json";
@@ -82,7 +83,7 @@ pub(super) fn weights_entry_point(folder: &Path, listing: &FileNames) -> Option<
     match (standard.into_iter().find(|name| listing.contains(*name)), &indexes[..]) {
         (Some(name), _) => Some(name.into()),
         (None, [index]) => Some(index.to_string()),
-        (None, _) => None,
+        (None, _) => lone_quantized_file(listing).filter(|name| is_weights(name)).cloned(),
     }
 }
 

@@ -67,6 +67,8 @@ pub struct Llm {
     pub missing_tower: Option<MissingVisionTower>,
     /// Whether the configuration names Python code of the model's own, which we never run.
     pub has_remote_code: bool,
+    /// Whether the checkpoint is quantised, even if no matrix stays packed.
+    pub is_quantized: bool,
     pub compat: FamilyCompat,
     pub is_on_gpus: bool,
     /// The release of transformers that it was opened to match.
@@ -109,10 +111,12 @@ impl Llm {
         machine: &Machine,
         options: &PlanOptions,
     ) -> Result<Self, OpenError> {
+        let is_quantized = config.is_quantized();
         let (auto_dtype, compat) = (config.auto_dtype(&folder), config.compat());
         let (model, dtype) =
             planner::apply_precision(config.description, dtype, auto_dtype, machine, options)?;
         Ok(Self {
+            is_quantized,
             files: settings.with_weights(&weights),
             auto_dtype,
             folder,

@@ -1,0 +1,333 @@
+//! Finds the tensors of a quantised matrix, and checks them against the checkpoint's settings.
+
+use crynux_protocol::description::{Codes, DType, Scale, TensorSpec};
+use crynux_protocol::weights::Location;
+use crynux_protocol::weights::quantized::{
+    Integers, Packing, QuantizedTensor, Scales, Start, column_order,
+};
+use safetensors::Dtype;
+
+use super::contents::{Contents, Stored};
+use super::locate::CheckpointError;
+use crate::models::families::TensorSource;
+use crate::models::quantization::{ADVICE, Container, Quantization, Scheme};
+
+const FLOATS: [Dtype; 3] = [Dtype::F32, Dtype::F16, Dtype::BF16];
+const WORD_BYTES: usize = 4;
+
+/// The names under which a weight's codes may be stored, which include its own.
+pub fn code_names(weight: &str) -> [String; 3] {
+    [Container::Awq, Container::Packed, Container::Bytes].map(|it| code_name(weight, it))
+}
+
+pub fn code_name(weight: &str, container: Container) -> String {
+    match container {
+        Container::Gptq { .. } | Container::Awq => format!("{}.qweight", module_of(weight)),
+        Container::Packed => format!("{weight}_packed"),
+        Container::Bytes => weight.into(),
+    }
+}
+
+fn module_of(weight: &str) -> &str {
+    weight.strip_suffix(".weight").unwrap_or(weight)
+}
+
+/// A matrix as it is stored, of which a tensor of the description is some rows.
+pub struct StoredMatrix<'a> {
+    contents: &'a Contents,
+    tensor: &'a TensorSpec,
+    /// The name that it would have if it were not quantised.
+    weight: &'a str,
+    rows: usize,
+    depth: usize,
+    /// Which expert it is, and of how many, if they are stacked in one tensor.
+    stack: Option<[usize; 2]>,
+    own_rows: std::ops::Range<usize>,
+}
+
+impl<'a> StoredMatrix<'a> {
+    /// `None` for a tensor that is not a matrix.
+    pub fn new(
+        contents: &'a Contents,
+        tensor: &'a TensorSpec,
+        source: &'a TensorSource,
+        is_transposed: bool,
+    ) -> Option<Self> {
+        let (experts, rows, depth) = match source.shape[..] {
+            [inputs, outputs] if is_transposed => (None, outputs, inputs),
+            [rows, depth] => (None, rows, depth),
+            [experts, rows, depth] if tensor.id.part.is_of_expert() => (Some(experts), rows, depth),
+            _ => return None,
+        };
+        let first = source.element_offset as usize / depth % rows;
+        let own_rows = first..first + tensor.elements() as usize / depth;
+        let stack = experts.map(|experts| [tensor.id.item, experts]);
+        Some(Self { contents, tensor, weight: &source.name, rows, depth, stack, own_rows })
+    }
+
+    /// `None` if it is not quantised. The scheme that the settings give it is tried first. Any other
+    /// of theirs will do too, since they may know the module by a name that we do not.
+    pub fn find(
+        &self,
+        settings: &Quantization,
+    ) -> Result<Option<QuantizedTensor>, CheckpointError> {
+        let Some(codes) = self.contents.first_of(code_names(self.weight))? else { return Ok(None) };
+        let is_float = codes.name == self.weight && codes.info.supported_dtype().is_some();
+        if is_float
+            && !(settings.is_declared && self.contents.first_of(self.scale_names())?.is_some())
+        {
+            return Ok(None);
+        }
+        if let Some(other) = self.sibling("pre_quant_scale")? {
+            return Err(
+                other.unusable(format!("scales the inputs, which is not supported; {ADVICE}"))
+            );
+        }
+        let own = match settings.schemes() {
+            [_] if !is_float => None,
+            _ => settings.scheme_of(self.tensor.id.part, &[self.weight]),
+        };
+        if is_float && own.is_none() {
+            return Ok(None);
+        }
+        let mut first_error = None;
+        for scheme in own.iter().chain(settings.schemes()) {
+            let name = code_name(self.weight, scheme.container);
+            match (name == codes.name).then(|| self.read(&codes, *scheme)) {
+                None => {}
+                Some(Err(error @ CheckpointError::Mismatch { .. })) => {
+                    first_error.get_or_insert(error);
+                }
+                Some(Err(error)) => return Err(first_error.unwrap_or(error)),
+                Some(Ok(found)) => return Ok(Some(found)),
+            }
+        }
+        let problem = "is not quantised in a way that the checkpoint's settings name";
+        Err(first_error.unwrap_or_else(|| codes.mismatch(problem)))
+    }
+
+    fn read(&self, codes: &Stored, scheme: Scheme) -> Result<QuantizedTensor, CheckpointError> {
+        let codes = self.codes(codes, scheme)?;
+        let (scales, block) = self.scales(scheme)?;
+        let zero_points = self.zero_points(scheme, block)?;
+        let group_indices = self.group_indices(scheme, block)?;
+        let global_scale = self.global_scale(scheme)?;
+        self.check_recorded_shape()?;
+        let has_zero_points = match zero_points {
+            Some(all) => scheme.has_zero_points || !self.starts_symmetric(all, scheme, block)?,
+            None => false,
+        };
+        let (scale, is_permuted) = (Some(scales.dtype), group_indices.is_some());
+        let stored = Scheme { scale, has_zero_points, is_permuted, ..scheme };
+        let format = stored.format(self.depth, DType::Float32);
+        Ok(QuantizedTensor {
+            name: module_of(self.weight).into(),
+            format,
+            rows: self.own_rows.clone(),
+            codes,
+            block,
+            scales,
+            zero_points,
+            global_scale,
+            group_indices,
+        })
+    }
+
+    fn codes(&self, stored: &Stored, scheme: Scheme) -> Result<Integers, CheckpointError> {
+        let (rows, depth, words) = (self.rows, self.depth, |count| words(count, scheme));
+        let (dtype, shape, packing) = match (scheme.container, scheme.codes) {
+            (_, Codes::E2m1) => (Dtype::U8, [rows, depth.div_ceil(2)], Packing::Columns),
+            (_, Codes::E4m3) => (Dtype::F8_E4M3, [rows, depth], Packing::Columns),
+            (Container::Bytes, _) => (Dtype::I8, [rows, depth], Packing::Signed),
+            (Container::Packed, _) => (Dtype::I32, [rows, words(depth)], Packing::Columns),
+            (Container::Awq, _) => (Dtype::I32, [depth, words(rows)], Packing::Awq),
+            (Container::Gptq { .. }, _) => {
+                (Dtype::I32, [words(depth), rows], Packing::ColumnsTransposed)
+            }
+        };
+        self.integers(stored, dtype, shape, packing)
+    }
+
+    fn scale_names(&self) -> [String; 3] {
+        let (weight, module) = (self.weight, module_of(self.weight));
+        // `weight_scale_inv` multiplies too, despite its name.
+        [format!("{weight}_scale"), format!("{weight}_scale_inv"), format!("{module}.scales")]
+    }
+
+    /// The scales, and the block that each covers.
+    fn scales(&self, scheme: Scheme) -> Result<(Scales, [usize; 2]), CheckpointError> {
+        let [scale, inverse, scales] = self.scale_names();
+        let is_transposed = matches!(scheme.container, Container::Gptq { .. } | Container::Awq);
+        let stored = match scheme.codes {
+            _ if is_transposed => self.contents.require([scales])?,
+            Codes::E4m3 if scheme.block.is_some() => self.contents.require([inverse, scale])?,
+            _ => self.contents.require([scale, inverse])?,
+        };
+        let is_single = !is_transposed && self.has_shape(&stored, [1, 1]);
+        let whole = [if is_single { self.rows } else { 1 }, self.depth];
+        let block = scheme.block.unwrap_or(whole);
+        let [down, across] = self.blocks(block);
+        let (shape, strides) =
+            if is_transposed { ([across, down], [1, down]) } else { ([down, across], [across, 1]) };
+        let dtypes: &[_] = if scheme.codes == Codes::E2m1 { &[Dtype::F8_E4M3] } else { &FLOATS };
+        let start = self.start(&stored, dtypes, shape)?;
+        let dtype = stored.info.supported_dtype().map_or(Scale::E4m3, Scale::Float);
+        Ok((Scales { start, dtype, strides }, block))
+    }
+
+    fn zero_points(
+        &self,
+        scheme: Scheme,
+        block: [usize; 2],
+    ) -> Result<Option<Integers>, CheckpointError> {
+        let [down, across] = self.blocks(block);
+        let packing = match (scheme.container, scheme.codes) {
+            (_, Codes::E4m3 | Codes::E2m1) => return Ok(None),
+            (Container::Awq, _) => Packing::Awq,
+            (Container::Gptq { is_version_1 }, _) => {
+                Packing::RowsTransposed { is_one_less: is_version_1 }
+            }
+            (Container::Bytes | Container::Packed, _) => {
+                let name = format!("{}_zero_point", self.weight);
+                if !scheme.has_zero_points && self.contents.get(&name)?.is_none() {
+                    return Ok(None);
+                }
+                let stored = self.contents.require([name])?;
+                let (dtype, down, packing) = match stored.info.dtype {
+                    Dtype::I32 => (Dtype::I32, words(down, scheme), Packing::Rows),
+                    _ => (Dtype::I8, down, Packing::Signed),
+                };
+                return self.integers(&stored, dtype, [down, across], packing).map(Some);
+            }
+        };
+        let stored = self.contents.require([format!("{}.qzeros", module_of(self.weight))])?;
+        self.integers(&stored, Dtype::I32, [across, words(down, scheme)], packing).map(Some)
+    }
+
+    /// Whether the first zero points are all in the middle of the range. Some old checkpoints are
+    /// wrongly called symmetric. A rank checks the rest.
+    fn starts_symmetric(
+        &self,
+        zero_points: Integers,
+        scheme: Scheme,
+        block: [usize; 2],
+    ) -> Result<bool, CheckpointError> {
+        let (bits, [down, across]) = (scheme.codes.bits(), self.blocks(block));
+        let (count, bits, middle) = match zero_points.packing {
+            Packing::Signed => (down * across, 8, 0),
+            // Its words hold rows of different groups in turn.
+            Packing::Rows => (down.min(32 / bits), bits, 1 << (bits - 1)),
+            Packing::RowsTransposed { is_one_less: true } => (down, bits, (1 << (bits - 1)) - 1),
+            _ => (down, bits, 1 << (bits - 1)),
+        };
+        let count = count.min(256);
+        let bytes = self.contents.read(zero_points.start, (count * bits).div_ceil(8))?;
+        Ok((0..count * bits).all(|at| bytes[at / 8] >> (at % 8) & 1 == middle >> (at % bits) & 1))
+    }
+
+    /// `None` if the groups are in order.
+    fn group_indices(
+        &self,
+        scheme: Scheme,
+        [_, group_size]: [usize; 2],
+    ) -> Result<Option<Start>, CheckpointError> {
+        let name = match scheme.container {
+            Container::Gptq { .. } => format!("{}.g_idx", module_of(self.weight)),
+            _ => format!("{}_g_idx", self.weight),
+        };
+        if !(scheme.is_permuted && group_size < self.depth) && self.contents.get(&name)?.is_none() {
+            return Ok(None);
+        }
+        let stored = self.contents.require([name])?;
+        let start = self.start(&stored, &[Dtype::I32], [1, self.depth])?;
+        let indices = self.contents.read(start, self.depth * WORD_BYTES)?;
+        // compressed-tensors leaves them at -1 where it did not reorder.
+        if scheme.container == Container::Packed && indices.iter().all(|&byte| byte == u8::MAX) {
+            return Ok(None);
+        }
+        let order = column_order(&indices, group_size)
+            .map_err(|error| stored.mismatch(error.to_string()))?;
+        Ok((!order.is_sorted()).then_some(start))
+    }
+
+    fn global_scale(&self, scheme: Scheme) -> Result<Option<Location>, CheckpointError> {
+        let suffix = match (scheme.codes, scheme.container) {
+            (Codes::E2m1, Container::Packed) => "global_scale",
+            (Codes::E2m1, _) => "scale_2",
+            _ => return Ok(None),
+        };
+        let stored = self.contents.require([format!("{}_{suffix}", self.weight)])?;
+        let Start { file, offset } = self.start(&stored, &FLOATS, [1, 1])?;
+        Ok(stored.info.supported_dtype().map(|dtype| Location { file, offset, dtype }))
+    }
+
+    fn check_recorded_shape(&self) -> Result<(), CheckpointError> {
+        let Some(stored) = self.sibling("weight_shape")? else { return Ok(()) };
+        let start = self.start(&stored, &[Dtype::I64, Dtype::I32], [1, 2])?;
+        let size = stored.info.dtype.bitsize() / 8;
+        let number =
+            |bytes: &[u8]| bytes.iter().rfold(0, |all, &byte| all << 8 | usize::from(byte));
+        let recorded =
+            Vec::from_iter(self.contents.read(start, 2 * size)?.chunks(size).map(number));
+        let expected = [self.rows, self.depth];
+        match recorded == expected {
+            true => Ok(()),
+            false => Err(stored.mismatch(format!("holds {recorded:?}, not {expected:?}"))),
+        }
+    }
+
+    fn sibling(&self, name: &str) -> Result<Option<Stored<'a>>, CheckpointError> {
+        self.contents.get(&format!("{}.{name}", module_of(self.weight)))
+    }
+
+    fn blocks(&self, [rows, columns]: [usize; 2]) -> [usize; 2] {
+        [self.rows.div_ceil(rows), self.depth.div_ceil(columns)]
+    }
+
+    fn integers(
+        &self,
+        stored: &Stored,
+        dtype: Dtype,
+        shape: [usize; 2],
+        packing: Packing,
+    ) -> Result<Integers, CheckpointError> {
+        let start = self.start(stored, &[dtype], shape)?;
+        Ok(Integers { start, packing, stride: shape[1] * dtype.bitsize() / 8 })
+    }
+
+    fn stored_shape(&self, shape: [usize; 2]) -> Vec<usize> {
+        self.stack.map(|[_, experts]| experts).into_iter().chain(shape).collect()
+    }
+
+    /// Quantisers disagree about axes of length 1.
+    fn has_shape(&self, stored: &Stored, shape: [usize; 2]) -> bool {
+        let is_long = |length: &&usize| **length != 1;
+        stored.info.shape.iter().filter(is_long).eq(self.stored_shape(shape).iter().filter(is_long))
+    }
+
+    /// Checks a tensor, and finds this matrix's part of it.
+    fn start(
+        &self,
+        stored: &Stored,
+        dtypes: &[Dtype],
+        shape: [usize; 2],
+    ) -> Result<Start, CheckpointError> {
+        let (dtype, actual) = (stored.info.dtype, &stored.info.shape);
+        if !dtypes.contains(&dtype) {
+            let expected = Vec::from_iter(dtypes.iter().map(Dtype::to_string)).join(" or ");
+            return Err(stored.mismatch(format!("is {dtype}, not {expected}")));
+        }
+        if !self.has_shape(stored, shape) {
+            let expected = self.stored_shape(shape);
+            return Err(stored.mismatch(format!("has the shape {actual:?}, not {expected:?}")));
+        }
+        let before = self.stack.map_or(0, |[expert, _]| expert) * shape[0] * shape[1];
+        let offset = stored.info.offset + (before * dtype.bitsize() / 8) as u64;
+        Ok(Start { file: stored.file, offset })
+    }
+}
+
+/// How many 32-bit words hold `count` codes.
+fn words(count: usize, scheme: Scheme) -> usize {
+    (count * scheme.codes.bits()).div_ceil(8 * WORD_BYTES)
+}
