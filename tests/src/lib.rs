@@ -12,6 +12,7 @@ mod run;
 mod served;
 pub mod stand_in_node;
 mod tiny;
+mod weights;
 
 pub use binaries::{build_id, build_library, launcher, rank_program, workspace};
 pub use cpu_group::CpuGroup;
@@ -25,3 +26,4 @@ pub use random::Random;
 pub use run::{Mode, Outcome, Run, run_tasks, run_tasks_in};
 pub use served::{Reply, Served};
 pub use tiny::Tiny;
+pub use weights::same_weights;

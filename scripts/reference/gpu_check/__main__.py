@@ -25,6 +25,7 @@ from reference.gpu_check import (
     parity,
     peers,
     pipelines,
+    quantized,
     replays,
     sampling,
     sampling_speed,
@@ -54,6 +55,7 @@ _UNTIMED: dict[str, Callable[[Harness], None]] = {
 }
 # These need the whole card from their start.
 _ALONE: dict[str, Callable[[Harness], None]] = {
+    "quantized": quantized.run,
     "caching": caching.run,
     "serving": serving.run,
     "large": large.run,
@@ -90,7 +92,7 @@ def _arguments() -> argparse.Namespace:
         default=[],
         metavar="MODEL",
         help="a name as in a verdict or a pattern, for modern, transformers-5.19, large, images, "
-        "budget, caching and serving",
+        "budget, caching, quantized and serving",
     )
     args = parser.parse_args()
     if unknown := [name for name in args.sections if name not in _SECTIONS]:

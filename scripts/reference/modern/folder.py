@@ -14,7 +14,11 @@ _SEPARATE_EXPERTS = {
 }
 
 
-def _separate_experts(path: Path, block: str, parts: tuple[str, str, str]) -> None:
+def separate_experts(
+    path: Path,
+    block: str = "mlp",
+    parts: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
+) -> None:
     tensors = load_file(path)
     for name in [name for name in tensors if name.endswith("experts.gate_up_proj")]:
         stem = name.removesuffix("gate_up_proj")
@@ -28,4 +32,4 @@ def _separate_experts(path: Path, block: str, parts: tuple[str, str, str]) -> No
 def write_modern_model(folder: Path, name: str) -> None:
     write_model(folder, MODERN[name])
     if name in _SEPARATE_EXPERTS:
-        _separate_experts(folder / "model.safetensors", *_SEPARATE_EXPERTS[name])
+        separate_experts(folder / "model.safetensors", *_SEPARATE_EXPERTS[name])

@@ -25,6 +25,7 @@ mod node;
 mod openai_client;
 mod plan;
 mod prompt;
+mod quantized;
 mod rate_limits;
 mod replies;
 mod revisions;

@@ -30,6 +30,11 @@ pub trait QuantizedRows: Sync {
     fn column_order(&self) -> Option<&[u32]>;
     /// `into` has this format, and the matrix's depth.
     fn read(&self, row: usize, into: &mut Row);
+
+    /// Reads neighbouring rows, which is much faster where a file interleaves them.
+    fn read_many(&self, first_row: usize, rows: &mut [Row]) {
+        (first_row..).zip(rows).for_each(|(row, into)| self.read(row, into));
+    }
 }
 
 impl<'a> Reader<'a> {
@@ -43,14 +48,16 @@ impl<'a> Reader<'a> {
 
     /// Fills `values` with rows from `first_row` on, dequantised and in the input's order.
     pub fn read_values(&self, first_row: usize, depth: usize, values: &mut [f32]) {
+        let count = values.len() / depth;
         let rows = (first_row..).zip(values.chunks_mut(depth));
         let reader = match self {
             Self::Floats(reader) => return rows.for_each(|(row, values)| reader.read(row, values)),
             Self::Quantized(reader) => reader,
         };
-        let (mut codes, mut stored) = (Row::new(reader.format(), depth), vec![0.0; depth]);
-        for (row, values) in rows {
-            reader.read(row, &mut codes);
+        let mut all = vec![Row::new(reader.format(), depth); count];
+        reader.read_many(first_row, &mut all);
+        let mut stored = vec![0.0; depth];
+        for ((_, values), codes) in rows.zip(all) {
             let Some(order) = reader.column_order() else {
                 codes.dequantize(values);
                 continue;

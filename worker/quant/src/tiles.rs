@@ -209,7 +209,8 @@ fn store(kind: Scale, value: f32, all: &mut [u8], slot: usize) {
     }
 }
 
-fn load(kind: Scale, all: &[u8], slot: usize) -> f32 {
+#[inline]
+pub(crate) fn load(kind: Scale, all: &[u8], slot: usize) -> f32 {
     match kind {
         Scale::Float(DType::Float32) => f32::from_le_bytes(bytes_at(all, 4 * slot)),
         Scale::Float(DType::Float16) => f16::from_le_bytes(bytes_at(all, 2 * slot)).to_f32(),

@@ -97,17 +97,25 @@ fn pack_tile(tiles: Tiles, rows: &[(&Reader, usize)], tile: &mut [u8], factors: 
     if rows.len() < TILE_ROWS {
         tile.fill(0);
     }
-    let (mut row, mut values) = (Row::new(tiles.format, tiles.depth), Vec::new());
-    for (index, &(reader, number)) in rows.iter().enumerate() {
+    let mut unpacked = vec![Row::new(tiles.format, tiles.depth); rows.len()];
+    let (mut unread, mut values) = (&mut unpacked[..], Vec::new());
+    for run in rows.chunk_by(|a, b| std::ptr::eq(a.0, b.0)) {
+        let (reader, first_row) = run[0];
+        let own;
+        (own, unread) = unread.split_at_mut(run.len());
         match reader {
-            Reader::Quantized(reader) => reader.read(number, &mut row),
+            Reader::Quantized(reader) => reader.read_many(first_row, own),
             Reader::Floats(reader) => {
                 values.resize(tiles.depth, 0.0);
-                reader.read(number, &mut values);
-                quantize(&values, &mut row);
+                for (number, row) in (first_row..).zip(own) {
+                    reader.read(number, &mut values);
+                    quantize(&values, row);
+                }
             }
         }
-        tiles.pack(&row, index, tile);
+    }
+    for (index, row) in unpacked.iter().enumerate() {
+        tiles.pack(row, index, tile);
         factors[index] = row.factor;
     }
 }

@@ -1,0 +1,1 @@
+"""Quantised checkpoints, each beside the plain model that has its dequantised weights."""

@@ -1,0 +1,65 @@
+//! Compares a quantised checkpoint's weights, as a rank packs them, with a plain checkpoint's.
+
+use std::error::Error;
+use std::fs;
+use std::path::Path;
+
+use crynux_launch::models::ModelConfig;
+use crynux_protocol::description::{DType, TILE_ROWS};
+use crynux_quant::{Reader, Row, Tiles};
+
+/// Returns how many weights are quantised, and how many of those stay packed. `dequantized` must
+/// have them in float32.
+pub fn same_weights(quantized: &Path, dequantized: &Path) -> Result<[u64; 2], Box<dyn Error>> {
+    let open = |folder| -> Result<_, Box<dyn Error>> {
+        let config = ModelConfig::load(folder)?;
+        let checkpoint = config.checkpoint(folder)?;
+        let files: Result<Vec<_>, _> =
+            checkpoint.files.iter().map(|it| fs::read(&it.path)).collect();
+        Ok((config.description, checkpoint, files?))
+    };
+    let ((model, checkpoint, files), (_, plain, plain_files)) =
+        (open(quantized)?, open(dequantized)?);
+    let files = Vec::from_iter(files.iter().map(Vec::as_slice));
+    let mut counts = [0; 2];
+    for tensor in model.tensors() {
+        let Some(encoding) = checkpoint.encoded.get(&tensor.id) else { continue };
+        let (depth, location) = (model.depth_of(&tensor), plain.tensors[&tensor.id]);
+        let rows = tensor.elements() as usize / depth;
+        let reader = Reader::open(encoding, depth, &files)?;
+        let mut values = vec![0.0; rows * depth];
+        reader.read_values(0, depth, &mut values);
+
+        assert_eq!(location.dtype, DType::Float32);
+        let expected = plain_files[location.file][location.offset as usize..].as_chunks().0;
+        let is_transposed = model.is_transposed(&tensor);
+        for (index, &value) in values.iter().enumerate() {
+            let place = if is_transposed { index % depth * rows + index / depth } else { index };
+            let expected = f32::from_le_bytes(expected[place]);
+            if value != expected {
+                Err(format!("weight {index} of {:?} is {value}, not {expected}", tensor.id))?;
+            }
+        }
+        counts[0] += tensor.elements();
+        if let Some(format) = model.formats.get(tensor.id) {
+            if !survives_packing(&reader, Tiles::new(format, depth), rows) {
+                Err(format!("packing changes {:?}", tensor.id))?;
+            }
+            counts[1] += tensor.elements();
+        }
+    }
+    Ok(counts)
+}
+
+fn survives_packing(reader: &Reader, tiles: Tiles, rows: usize) -> bool {
+    let Reader::Quantized(reader) = reader else { return false };
+    let (mut row, mut tile) = (Row::new(tiles.format, tiles.depth), vec![0; tiles.tile_bytes()]);
+    let mut unpacked = row.clone();
+    (0..rows).all(|number| {
+        reader.read(number, &mut row);
+        tiles.pack(&row, number % TILE_ROWS, &mut tile);
+        tiles.unpack(&tile, number % TILE_ROWS, &mut unpacked);
+        unpacked.factor = row.factor;
+        unpacked == row
+    })
+}
