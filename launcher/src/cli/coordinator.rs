@@ -33,7 +33,7 @@ impl Coordinator {
         setup: RankSetup,
     ) -> Result<Option<Self>> {
         let cluster_config = cluster.config().map_err(Failure::from)?;
-        let models = setup.models.iter().map(|name| absolute_if_folder(name)).collect();
+        let models = setup.models.iter().map(|name| absolute_if_local(name)).collect();
         let coordinator =
             Self { cluster_config, devices: devices.clone(), models, has_gathered: false.into() };
         let Some(cluster_config) =
@@ -89,8 +89,8 @@ impl Drop for Coordinator {
     }
 }
 
-/// A load request names a folder's files by their absolute paths.
-fn absolute_if_folder(model: &str) -> String {
-    let folder = path::absolute(model).ok().filter(|_| Path::new(model).is_dir());
-    folder.map_or(model.into(), |folder| folder.to_string_lossy().into_owned())
+/// A load request names a local model's files by their absolute paths.
+fn absolute_if_local(model: &str) -> String {
+    let path = path::absolute(model).ok().filter(|_| Path::new(model).exists());
+    path.map_or(model.into(), |path| path.to_string_lossy().into_owned())
 }

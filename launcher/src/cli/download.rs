@@ -6,12 +6,12 @@ use anyhow::{Result, ensure};
 
 use super::options::print;
 use crate::imagegen::{PipelineConfig, PipelineSpec};
-use crate::models::hub::{self, Download, FetchScope, HubOptions, Update};
+use crate::models::hub::{self, Download, FetchScope, GgufFiles, HubOptions, Update};
 use crate::text::llm;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A hub id
+    /// A hub id, with a tag such as :Q4_K_M for a GGUF model
     #[arg(value_name = "M")]
     model: String,
     /// Which of an image pipeline's weights to fetch, such as fp16
@@ -24,7 +24,7 @@ pub struct Args {
     hub: HubOptions,
 }
 
-/// Prints the folder that holds the model, all of whose files have been hashed by then.
+/// Prints the model's folder, or its first GGUF file. All its files have been hashed by then.
 pub fn main(args: &Args) -> Result<()> {
     let (model, options) = (&args.model, &args.hub.rehashing());
     options.check_revision(&[model])?;
@@ -55,7 +55,10 @@ fn fetch(args: &Args, options: &HubOptions) -> Result<PathBuf> {
         config.warn_if_variant_is_missing();
         return Ok(config.sources.base);
     }
-    llm::describe(&args.model, FetchScope::Config, options)?;
     ensure!(args.variant.is_none(), "--variant is only for image pipelines");
+    if let Some(files) = GgufFiles::find(&args.model, options)? {
+        return Ok(llm::fetch_gguf(files)?);
+    }
+    llm::describe(&args.model, FetchScope::Config, options)?;
     Ok(hub::fetch(&args.model, FetchScope::Model, options)?)
 }

@@ -58,7 +58,7 @@ impl SharedOptions {
 
 #[derive(clap::Args)]
 pub struct ModelChoice {
-    /// A hub id or a folder
+    /// A hub id, a folder, a GGUF file, or a hub id with a GGUF tag such as :Q4_K_M
     #[arg(long, value_name = "M", default_value = DEFAULT_MODEL)]
     pub model: String,
 

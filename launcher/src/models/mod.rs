@@ -7,6 +7,7 @@ pub mod diffusion;
 mod families;
 mod fields;
 mod file_set;
+pub mod gguf;
 pub mod hub;
 mod quantization;
 mod rope;

@@ -14,11 +14,10 @@ _SEPARATE_EXPERTS = {
 }
 
 
-def separate_experts(
-    path: Path,
-    block: str = "mlp",
-    parts: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
-) -> None:
+def separate_experts(folder: Path, model: str) -> None:
+    if model not in _SEPARATE_EXPERTS:
+        return
+    path, (block, parts) = folder / "model.safetensors", _SEPARATE_EXPERTS[model]
     tensors = load_file(path)
     for name in [name for name in tensors if name.endswith("experts.gate_up_proj")]:
         stem = name.removesuffix("gate_up_proj")
@@ -31,5 +30,4 @@ def separate_experts(
 
 def write_modern_model(folder: Path, name: str) -> None:
     write_model(folder, MODERN[name])
-    if name in _SEPARATE_EXPERTS:
-        separate_experts(folder / "model.safetensors", *_SEPARATE_EXPERTS[name])
+    separate_experts(folder, name)

@@ -12,6 +12,7 @@ mod earlier_results;
 mod exec;
 mod families;
 mod faults;
+mod gguf;
 mod gpus;
 mod images;
 mod install;

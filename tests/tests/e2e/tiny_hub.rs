@@ -26,7 +26,12 @@ pub struct TinyHub {
 impl TinyHub {
     pub fn start() -> Self {
         let answer = |path: &str| answer(path).unwrap_or(("404 Not Found".into(), vec![]));
-        Self { web: Web::start(answer), home: tempfile::tempdir().unwrap() }
+        Self::of(Web::start(answer))
+    }
+
+    /// For a server that publishes other models.
+    pub fn of(web: Web) -> Self {
+        Self { web, home: tempfile::tempdir().unwrap() }
     }
 
     /// It starts empty.

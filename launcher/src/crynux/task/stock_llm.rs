@@ -56,7 +56,8 @@ impl StockLlm {
         hub: &HubOptions,
     ) -> Result<Self, OpenError> {
         let plan = PlanOptions { transformers: key.release.transformers, ..plan.clone() };
-        Llm::open(&key.name, key.dtype, machine, &plan, &key.hub_options(hub)).map(Self::new)
+        let hub = key.hub_options(hub);
+        Llm::open_safetensors(&key.name, key.dtype, machine, &plan, &hub).map(Self::new)
     }
 
     pub fn tokenizer(&self) -> Result<&Tokenizer, TaskError> {

@@ -8,7 +8,7 @@ mod probe;
 mod quantized;
 mod weight_files;
 
-pub use file::{FileProblem, file_names, read_json};
+pub use file::{FileProblem, file_names, open as open_file, read_json};
 pub use locate::{CheckpointError, locate, open_weights, stamp_weights};
 pub use probe::CheckpointProbe;
 pub use weight_files::WeightFiles;

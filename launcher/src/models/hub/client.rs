@@ -1,6 +1,6 @@
 //! The HTTP client for the hub: a commit's file list, a file's metadata, and its bytes.
 
-use std::io::Read;
+use std::io::{self, Read};
 use std::path::Path;
 use std::time::Duration;
 
@@ -111,7 +111,7 @@ impl<'a> Client<'a> {
         let (segment, listing) = (revision.url_segment(), Resource::Listing(revision));
         let path = format!("/api/models/{}/revision/{segment}?blobs=true", self.model);
         let json = self.retries.run(self.model, || {
-            let body = self.request(Method::GET, &path, 0, listing)?.into_body();
+            let body = self.request(Method::GET, &path, None, listing)?.into_body();
             body.into_with_config().limit(LISTING_LIMIT).read_to_vec().map_err(transient)
         })?;
         let bad_response = |problem| HubError::BadResponse { what: self.model.into(), problem };
@@ -143,7 +143,7 @@ impl<'a> Client<'a> {
         let what = self.label(name);
         let response = self
             .retries
-            .run(&what, || self.request(Method::HEAD, &path, 0, Resource::File(name)))?;
+            .run(&what, || self.request(Method::HEAD, &path, None, Resource::File(name)))?;
         let either = |linked, plain| header(&response, linked).or(header(&response, plain));
         let hash = either("x-linked-etag", "etag")
             .map(|tag| tag.trim_start_matches("W/").trim_matches('"'));
@@ -158,7 +158,36 @@ impl<'a> Client<'a> {
 
     /// The file's bytes and where they start: at `offset`, or at 0 if the server has no ranges.
     pub fn read(&self, file: &FileMetadata, offset: u64) -> Result<(u64, impl Read), RequestError> {
-        let response = self.request(Method::GET, &file.path, offset, Resource::File(&file.name))?;
+        self.read_to(file, offset, None)
+    }
+
+    /// Fills `bytes`, which is not empty, from `offset` in the file.
+    pub fn read_range(
+        &self,
+        file: &FileMetadata,
+        offset: u64,
+        bytes: &mut [u8],
+    ) -> Result<(), HubError> {
+        let last = offset + bytes.len() as u64 - 1;
+        self.retries.run(&self.label(&file.name), || {
+            let (start, mut body) = self.read_to(file, offset, Some(last))?;
+            let skipped = io::copy(&mut body.by_ref().take(offset - start), &mut io::sink());
+            skipped.and_then(|_| body.read_exact(bytes)).map_err(transient)
+        })
+    }
+
+    fn read_to(
+        &self,
+        file: &FileMetadata,
+        offset: u64,
+        last: Option<u64>,
+    ) -> Result<(u64, impl Read + use<>), RequestError> {
+        let range = match last {
+            Some(last) => Some(format!("bytes={offset}-{last}")),
+            None => (offset > 0).then(|| format!("bytes={offset}-")),
+        };
+        let resource = Resource::File(&file.name);
+        let response = self.request(Method::GET, &file.path, range.as_deref(), resource)?;
         let start = if response.status() == 206 { offset } else { 0 };
         Ok((start, response.into_body().into_reader()))
     }
@@ -172,14 +201,14 @@ impl<'a> Client<'a> {
         &self,
         method: Method,
         path: &str,
-        offset: u64,
+        range: Option<&str>,
         resource: Resource,
     ) -> Result<Response<Body>, RequestError> {
         let mut url = format!("{}{path}", self.settings.endpoint);
         let mut linked_tag = None;
         let is_api_call = matches!(resource, Resource::Listing(_));
         for _ in 0..MAX_REDIRECTS {
-            let mut response = self.send(&method, &url, offset, is_api_call)?;
+            let mut response = self.send(&method, &url, range, is_api_call)?;
             // The hub states the checksum on its redirect; the storage behind it has other tags.
             linked_tag = linked_tag.or(response.headers().get("x-linked-etag").cloned());
             if let Some(tag) = &linked_tag {
@@ -241,15 +270,15 @@ impl<'a> Client<'a> {
         &self,
         method: &Method,
         url: &str,
-        offset: u64,
+        range: Option<&str>,
         is_api_call: bool,
     ) -> Result<Response<Body>, RequestError> {
         let mut request = Request::builder().method(method).uri(url);
         if let Some(token) = self.settings.token.as_ref().filter(|_| self.is_hub(url)) {
             request = request.header("authorization", format!("Bearer {token}"));
         }
-        if offset > 0 {
-            request = request.header("range", format!("bytes={offset}-"));
+        if let Some(range) = range {
+            request = request.header("range", range);
         }
         let request = request.body(()).map_err(transient)?;
         let proxy = self.proxy_for(request.uri())?;

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use ureq::http::StatusCode;
 
+use crate::models::gguf::GgufError;
 use crate::util::units::Bytes;
 
 #[derive(Debug, thiserror::Error)]
@@ -35,8 +36,26 @@ pub enum HubError {
         cache.display()
     )]
     NotCached { model: String, cache: PathBuf, detail: String },
-    #[error("{model} has no safetensors weights{found}; no other format is supported")]
+    #[error("{model} has no safetensors weights{found}; the only other format that runs is GGUF")]
     NoSafetensors { model: String, found: String },
+    #[error("{model} has only GGUF files; choose one as in {model}:{example}, from {tags}")]
+    NeedsTag { model: String, example: String, tags: String, has_config: bool },
+    #[error("{model} has no GGUF file for {tag}; it has {tags}")]
+    UnknownTag { model: String, tag: String, tags: String },
+    #[error("{model} has several GGUF files for {tag}; after the colon, name one of {files}")]
+    AmbiguousTag { model: String, tag: String, files: String },
+    #[error("{model} has no GGUF files; name it without :{tag}")]
+    NoGguf { model: String, tag: String },
+    #[error("there is no file {}; a GGUF model on the hub is named as in owner/repo:Q4_K_M", .0.display())]
+    NoGgufFile(PathBuf),
+    #[error("{} holds several GGUF models; give the path of one of {files}", folder.display())]
+    SeveralGgufs { folder: PathBuf, files: String },
+    #[error(
+        "{0} is a GGUF model, which a Crynux task cannot use; `run --prompt` and `serve` run it"
+    )]
+    GgufForTask(String),
+    #[error(transparent)]
+    Gguf(#[from] GgufError),
     #[error("{0} has several LoRA files, such as {1:?}; name the one to use")]
     SeveralLoras(String, String),
     #[error("weights are not fetched from a web address; download the file and give its path")]
@@ -83,6 +102,8 @@ impl HubError {
             self,
             Malformed(_)
                 | NotAFolder(_)
+                | GgufForTask(_)
+                | NeedsTag { has_config: false, .. }
                 | UrlUnsupported
                 | RepoNotFound { .. }
                 | AccessDenied(..)

@@ -8,7 +8,7 @@ use super::llm_files::{self, CONFIG, SnapshotState};
 use super::revision::Revision;
 use super::settings::HubSettings;
 use super::transfer::ensure_cached;
-use super::{HubError, HubOptions, integrity, validate};
+use super::{HubError, HubOptions, gguf, integrity, validate};
 use crate::models::QUANTIZATION_FILES;
 
 /// How much of a model to fetch.
@@ -21,7 +21,7 @@ pub enum FetchScope {
     Model,
 }
 
-/// The local folder of `model`, which is a folder or a hub id.
+/// The local folder of `model`, which is a folder or a hub id, and not a GGUF model.
 ///
 /// Once a branch's `config.json` is cached, the branch stays on that commit. A folder has no
 /// revisions, so as in transformers `options.revision` does not apply to one. Files in a cache are
@@ -30,6 +30,8 @@ pub fn fetch(model: &str, scope: FetchScope, options: &HubOptions) -> Result<Pat
     if Path::new(model).is_dir() {
         return check_folder(Path::new(model), scope, &HubSettings::for_paths(options)?)
             .map(|()| model.into());
+    } else if gguf::is_file_or_tag(model) {
+        return Err(HubError::GgufForTask(model.into()));
     } else if Path::new(model).is_file() {
         return Err(HubError::NotAFolder(model.into()));
     }
@@ -69,7 +71,9 @@ pub(super) fn fetch_repo(
             let warn_and_skip = |error: HubError| {
                 tracing::warn!("using the cached {model} without {name}: {error}")
             };
-            match client.list_cached(&snapshot.commit, &revision) {
+            let listing = client.list_cached(&snapshot.commit, &revision);
+            listing.iter().try_for_each(|it| gguf::reject_gguf_only(model, &it.names))?;
+            match listing {
                 // A cache that holds only the configuration may be read-only.
                 Ok(listing) if scope == FetchScope::Config => {
                     download_scope(&client, snapshot, &listing, scope)
@@ -115,6 +119,7 @@ fn download_missing(
         None => client.list_repo(revision)?,
         Some(snapshot) => client.list_cached(&snapshot.commit, revision)?,
     };
+    gguf::reject_gguf_only(client.model, &listing.names)?;
     let snapshot = repo.snapshot(&listing.commit);
     if pinned.is_none() {
         ensure_cached(client, &snapshot, [CONFIG.into()])?;
@@ -148,8 +153,10 @@ fn download_model(
     listing: &FileNames,
 ) -> Result<(), HubError> {
     let Some(entry) = llm_files::weights_entry_point(&snapshot.folder, listing) else {
-        let is_other_format = |name: &&String| name.ends_with(".bin") || name.ends_with(".gguf");
-        let found = listing.iter().find(is_other_format).map(|name| format!(", only {name:?}"));
+        let found = listing
+            .iter()
+            .find(|name| name.ends_with(".bin"))
+            .map(|name| format!(", only {name:?}"));
         let found = found.unwrap_or(" under a usual name".into());
         return Err(HubError::NoSafetensors { model: client.model.into(), found });
     };

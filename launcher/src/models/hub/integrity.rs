@@ -14,6 +14,7 @@ use super::revision::Revision;
 use super::settings::HubSettings;
 use super::transfer::transfer;
 use super::{HubError, HubOptions};
+use crate::models::gguf::file_names::is_gguf;
 
 /// Verifies a file given by its path. A file outside any cache always passes.
 pub fn check_file(path: &Path, options: &HubOptions) -> Result<(), HubError> {
@@ -102,8 +103,9 @@ fn repair(damaged: &[&CachedFile], settings: &HubSettings) -> Result<(), HubErro
         let is_main =
             first.repo.find(&Revision::main()).is_some_and(|it| it.commit == first.commit);
         let option = if is_main { String::new() } else { format!(" --revision {}", first.commit) };
+        let tag = if is_gguf(&first.name) { format!(":{}", first.name) } else { String::new() };
         return Err(failure(format!(
-            "nothing is downloaded while offline; `crynux-launch download {model}{option}` repairs it"
+            "nothing is downloaded while offline; `crynux-launch download {model}{tag}{option}` repairs it"
         )));
     }
     for file in damaged {

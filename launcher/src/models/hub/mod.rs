@@ -8,6 +8,7 @@ mod client;
 mod download;
 mod error;
 mod fetch;
+mod gguf;
 mod integrity;
 mod llm_files;
 mod parallel;
@@ -27,6 +28,7 @@ mod tests;
 
 pub use error::HubError;
 pub use fetch::{FetchScope, fetch};
+pub use gguf::{GgufFiles, gguf_part};
 pub use integrity::check_file;
 pub use llm_files::settings_files;
 pub use pipeline::{download_asset, fetch_asset, has_variant, is_pipeline};

@@ -10,7 +10,7 @@ use super::pipeline_files::{DiffusionAsset, MODEL_INDEX};
 use super::revision::Revision;
 use super::settings::HubSettings;
 use super::transfer::ensure_cached;
-use super::{Download, FetchScope, HubError, HubOptions, validate};
+use super::{Download, FetchScope, HubError, HubOptions, gguf, validate};
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Update {
@@ -41,6 +41,8 @@ pub(super) fn update_with<E: From<HubError>>(
     settings: &HubSettings,
     fetch: impl FnOnce(&HubSettings) -> Result<PathBuf, E>,
 ) -> Result<Update, E> {
+    let tagged = gguf::split_tag(model);
+    let model = tagged.map_or(model, |(id, _)| id);
     validate::check_repo_id(model)?;
     let revision = settings.revision()?;
     if matches!(revision, Revision::Commit(_)) {
@@ -56,7 +58,9 @@ pub(super) fn update_with<E: From<HubError>>(
     // Another variant of the weights, or what another tool downloaded, must not go missing.
     let had = previous.as_ref().map(|it| files_in(&it.folder)).unwrap_or_default();
     let kept = &had & &listing.names;
+    let mut folder = snapshot.folder.clone();
     match previous.as_ref().and_then(|previous| pipeline_part(previous, &had)) {
+        _ if tagged.is_some() => folder = fetch(&by_commit)?,
         None => drop(fetch(&by_commit)?),
         Some(part) => {
             snapshot.save_listing(&listing.files)?;
@@ -69,7 +73,7 @@ pub(super) fn update_with<E: From<HubError>>(
     snapshot.set_ref(&revision)?;
     Ok(Update {
         previous: previous.map(|previous| previous.commit),
-        current: Download { folder: snapshot.folder, commit: snapshot.commit },
+        current: Download { folder, commit: snapshot.commit },
     })
 }
 

@@ -7,7 +7,8 @@ use std::path::{Path, PathBuf};
 use crynux_protocol::message::Command;
 use crynux_protocol::weights::{StampedFile, Weights};
 
-use crate::models::hub::{self, FetchScope, HubOptions};
+use crate::models::gguf::file_names::is_gguf;
+use crate::models::hub::{self, FetchScope, GgufFiles, HubError, HubOptions};
 use crate::util::digests::{self, UnreadableFile};
 
 /// The id and the files of a load command that reads any.
@@ -55,6 +56,9 @@ impl FileResolver {
 
     /// Looks in this machine's `--model` folder or cache, then at the same path, then on the hub.
     fn find(&self, theirs: &Path, fetched: &mut Fetched) -> Result<PathBuf, String> {
+        if let Some(own) = self.own_gguf(theirs).map_err(|error| error.to_string())? {
+            return Ok(own);
+        }
         let renamed = self.names.iter().find_map(|(their_name, own_name)| {
             let folder = Some(Path::new(own_name)).filter(|it| it.is_dir())?;
             Some(folder.join(theirs.strip_prefix(their_name).ok()?))
@@ -66,26 +70,59 @@ impl FileResolver {
             return Ok(theirs.into());
         };
         let cached = self.hub.cache().map_err(|error| error.to_string())?.join(in_cache);
-        if let Some(own) = [cached, theirs.into()].into_iter().find(|file| file.exists()) {
+        if let Some(own) = [cached.clone(), theirs.into()].into_iter().find(|file| file.exists()) {
             return Ok(own);
+        }
+        if let Some(name) = in_snapshot.to_str().filter(|name| is_gguf(name)) {
+            let fetch = |model: &str, hub: &HubOptions| {
+                let paths = GgufFiles::find(model, hub)?.map(GgufFiles::fetch).transpose()?;
+                Ok(paths.and_then(|all| all.into_iter().nth(hub::gguf_part(theirs).0)))
+            };
+            let own = self.fetch(&format!("{id}:{name}"), &commit, fetch)?;
+            return Ok(own.unwrap_or(cached));
         }
         let folder = match fetched.entry((id, commit)) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(new) => {
-                let folder = self.fetch(&new.key().0, &new.key().1)?;
+                let fetch = |id: &str, hub: &HubOptions| hub::fetch(id, FetchScope::Model, hub);
+                let folder = self.fetch(&new.key().0, &new.key().1, fetch)?;
                 new.insert(folder)
             }
         };
         Ok(folder.join(in_snapshot))
     }
 
-    /// The folder of the leader's commit. Failing that, a commit that is cached here may have the
-    /// same weights, which the digests then show.
-    fn fetch(&self, id: &str, commit: &str) -> Result<PathBuf, String> {
+    /// The same part of the local GGUF model that this machine names in place of the leader's.
+    fn own_gguf(&self, theirs: &Path) -> Result<Option<PathBuf>, HubError> {
+        let (part, first) = hub::gguf_part(theirs);
+        let repo = CachePath::parse(theirs).map(|it| format!("{}:", it.id));
+        let is_of = |name: &String| {
+            theirs.starts_with(name)
+                || hub::gguf_part(name.as_ref()).1 == first
+                || repo.as_ref().is_some_and(|repo| name.starts_with(repo))
+        };
+        let mut names = self.names.iter().filter(|(their_name, _)| is_of(their_name));
+        // Several tags of one repository cannot be told apart by a file's path.
+        match (names.next(), names.next()) {
+            (Some((_, own)), None) if Path::new(own).exists() => {
+                Ok(GgufFiles::find(own, &self.hub)?.and_then(|it| it.paths().get(part).cloned()))
+            }
+            _ => Ok(None),
+        }
+    }
+
+    /// Fetches the leader's commit. Failing that, a commit that is cached here may have the same
+    /// weights, which the digests then show.
+    fn fetch<T>(
+        &self,
+        id: &str,
+        commit: &str,
+        fetch: impl Fn(&str, &HubOptions) -> Result<T, HubError>,
+    ) -> Result<T, String> {
         let leaders = HubOptions { revision: Some(commit.into()), ..self.hub.clone() };
         let cached = HubOptions { offline: true, ..self.hub.clone() };
-        hub::fetch(id, FetchScope::Model, &leaders).or_else(|error| {
-            hub::fetch(id, FetchScope::Model, &cached).map_err(|_| {
+        fetch(id, &leaders).or_else(|error| {
+            fetch(id, &cached).map_err(|_| {
                 let command = format!("crynux-launch download {id} --revision {commit}");
                 format!("it lacks {id}, which `{command}` fetches there ({error})")
             })

@@ -39,6 +39,11 @@ impl GenerationDefaults {
         Ok(Self { file, values, has_byte_order_mark })
     }
 
+    /// The settings of a GGUF file, under the names that `generation_config.json` has for them.
+    pub fn of_gguf(values: JsonObject) -> Self {
+        Self { file: "GGUF metadata", values, has_byte_order_mark: false }
+    }
+
     /// Whether `generation_config.json` begins with one.
     pub fn has_byte_order_mark(&self) -> bool {
         self.has_byte_order_mark

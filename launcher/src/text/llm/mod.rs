@@ -1,6 +1,7 @@
 //! A language model by name: its files, its plan and its tokenizer, ready for requests.
 
 mod chat;
+mod gguf;
 mod preprocessor;
 #[cfg(test)]
 mod tests;
@@ -13,12 +14,13 @@ use crynux_protocol::plan::Transformers;
 use crynux_protocol::weights::Weights;
 
 pub use self::chat::{ChatEncoder, ContentPart};
+pub use self::gguf::fetch_gguf;
 pub use self::preprocessor::{LoadError, Preprocessor};
 use crate::devices::Machine;
 use crate::engine::{Model, OpenError};
-use crate::models::hub::{self, FetchScope, HubOptions};
+use crate::models::hub::{self, FetchScope, GgufFiles, HubOptions};
 use crate::models::{FamilyCompat, FileSet, MissingVisionTower, ModelConfig};
-use crate::planner::{self, PlanOptions};
+use crate::planner::{self, PlanError, PlanOptions};
 use crate::text::generation::{
     GenerationDefaults, GenerationError, PreparedJob, SamplingParams, StopCriteria, TokenizedPrompt,
 };
@@ -48,15 +50,32 @@ pub enum PrepareError {
     EmptyPrompt,
 }
 
-/// Reads a model's configuration, and fetches no more than `scope` says.
+/// Reads a model's configuration, and fetches no more than `scope` says. Of a GGUF model it reads
+/// only the headers.
 pub fn describe(
     name: &str,
     scope: FetchScope,
     hub: &HubOptions,
 ) -> Result<(PathBuf, ModelConfig), OpenError> {
+    if let Some(files) = GgufFiles::find(name, hub)? {
+        return Ok((files.paths()[0].clone(), files.describe()?.config));
+    }
     let folder = hub::fetch(name, scope, hub)?;
     let config = ModelConfig::load(&folder)?;
     Ok((folder, config))
+}
+
+/// Plans a model whose weights may not be here yet.
+fn check_fit(
+    config: ModelConfig,
+    dtype: Option<DType>,
+    machine: &Machine,
+    options: &PlanOptions,
+) -> Result<(), PlanError> {
+    let likely_dtype = config.dtype.unwrap_or(DType::Float16);
+    let (model, likely_dtype) =
+        planner::apply_precision(config.description, dtype, likely_dtype, machine, options)?;
+    planner::plan(&model, likely_dtype, machine, options).map(drop)
 }
 
 pub struct Llm {
@@ -86,12 +105,23 @@ impl Llm {
         options: &PlanOptions,
         hub: &HubOptions,
     ) -> Result<Self, OpenError> {
+        match GgufFiles::find(name, hub)? {
+            Some(files) => Self::open_gguf(files, dtype, machine, options),
+            None => Self::open_safetensors(name, dtype, machine, options, hub),
+        }
+    }
+
+    /// The same, but only for a model that transformers would load by this name.
+    pub fn open_safetensors(
+        name: &str,
+        dtype: Option<DType>,
+        machine: &Machine,
+        options: &PlanOptions,
+        hub: &HubOptions,
+    ) -> Result<Self, OpenError> {
         // What is not supported or cannot fit is refused before any weights are downloaded.
-        let (_, config) = describe(name, FetchScope::Config, hub)?;
-        let likely_dtype = config.dtype.unwrap_or(DType::Float16);
-        let (model, likely_dtype) =
-            planner::apply_precision(config.description, dtype, likely_dtype, machine, options)?;
-        planner::plan(&model, likely_dtype, machine, options)?;
+        let config = ModelConfig::load(&hub::fetch(name, FetchScope::Config, hub)?)?;
+        check_fit(config, dtype, machine, options)?;
 
         let folder = hub::fetch(name, FetchScope::Model, hub)?;
         let listed = folder.clone();
@@ -130,6 +160,7 @@ impl Llm {
         })
     }
 
+    /// For a GGUF model, its first file.
     pub fn folder(&self) -> &Path {
         &self.folder
     }

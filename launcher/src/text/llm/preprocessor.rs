@@ -3,6 +3,7 @@
 use std::sync::{Arc, OnceLock};
 
 use super::Llm;
+use crate::models::gguf::Vocabulary;
 use crate::text::generation::{GenerationDefaults, GenerationError};
 use crate::text::prompt::{Tokenizer, TokenizerError, TokenizerMode};
 use crate::text::vision_input::{Processor, PromptError};
@@ -24,14 +25,32 @@ pub enum LoadError {
 /// Each part is read on first use, by when the ranks are already starting. Every call must pass
 /// the same [`Llm`].
 pub struct Preprocessor {
-    mode: TokenizerMode,
+    source: TextSource,
     text: OnceLock<Result<(Tokenizer, GenerationDefaults), LoadError>>,
     image_processor: OnceLock<Result<Processor, LoadError>>,
 }
 
+enum TextSource {
+    /// The files in the model's folder.
+    Folder(TokenizerMode),
+    Gguf(Box<Vocabulary>),
+}
+
 impl Preprocessor {
     pub fn new(mode: TokenizerMode) -> Self {
-        Self { mode, text: OnceLock::new(), image_processor: OnceLock::new() }
+        Self::from_source(TextSource::Folder(mode))
+    }
+
+    pub(super) fn of_gguf(vocabulary: Vocabulary) -> Self {
+        Self::from_source(TextSource::Gguf(vocabulary.into()))
+    }
+
+    fn from_source(source: TextSource) -> Self {
+        Self { source, text: OnceLock::new(), image_processor: OnceLock::new() }
+    }
+
+    pub(super) fn is_of_gguf(&self) -> bool {
+        matches!(self.source, TextSource::Gguf(_))
     }
 
     #[cfg(test)]
@@ -60,10 +79,17 @@ impl Preprocessor {
 
     fn text(&self, llm: &Llm) -> Result<&(Tokenizer, GenerationDefaults), LoadError> {
         load_once(&self.text, llm, || {
-            let tokenizer = Tokenizer::load(&llm.folder, self.mode)
-                .map_err(|error| LoadError::Tokenizer(error.into()))?;
-            let tokenizer = tokenizer.with_context(llm.model.plan().context);
-            Ok((tokenizer, GenerationDefaults::load(&llm.folder)?))
+            let (tokenizer, defaults) = match &self.source {
+                TextSource::Folder(mode) => {
+                    (Tokenizer::load(&llm.folder, *mode), GenerationDefaults::load(&llm.folder))
+                }
+                TextSource::Gguf(vocabulary) => (
+                    Tokenizer::of_gguf(vocabulary, &llm.folder),
+                    Ok(GenerationDefaults::of_gguf(vocabulary.generation_config.clone())),
+                ),
+            };
+            let tokenizer = tokenizer.map_err(|error| LoadError::Tokenizer(error.into()))?;
+            Ok((tokenizer.with_context(llm.model.plan().context), defaults?))
         })
     }
 }

@@ -112,6 +112,9 @@ impl Catalog {
         let name = key.name.as_str();
         let configured = self.model(self.choose(Some(name), false)?).into_llm();
         let configured = configured.ok_or_else(|| wrong_kind(false))?;
+        if configured.llm.is_gguf() {
+            return Err(ApiError::invalid("model", "is a GGUF model, which a task cannot use"));
+        }
         let is_match = |served: &&Arc<ServedLlm>| {
             let (plan, llm) = (served.llm.model.plan(), &served.llm);
             served.name == configured.name

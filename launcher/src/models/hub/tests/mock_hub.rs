@@ -48,6 +48,8 @@ pub enum Fault {
 pub struct LoggedRequest {
     pub path: String,
     pub offset: usize,
+    /// The end of the range, if it has one.
+    pub last: Option<usize>,
     pub has_token: bool,
 }
 
@@ -85,9 +87,11 @@ fn serve(mut stream: TcpStream, state: &Mutex<State>) -> io::Result<()> {
     let lines = BufReader::new(&stream).lines().map_while(Result::ok);
     let lines: Vec<String> = lines.take_while(|line| !line.is_empty()).collect();
     let header = |name: &str| lines.iter().find_map(|line| line.strip_prefix(name));
+    let range = header("range: bytes=").and_then(|range| range.split_once('-'));
     let request = LoggedRequest {
         path: lines[0].split(' ').nth(1).unwrap().into(),
-        offset: header("range: bytes=").map_or(0, |it| it.trim_end_matches('-').parse().unwrap()),
+        offset: range.map_or(0, |(first, _)| first.parse().unwrap()),
+        last: range.and_then(|(_, last)| last.parse().ok()),
         has_token: header("authorization: Bearer ") == Some("secret"),
     };
     let mut state = state.lock().unwrap();
@@ -113,6 +117,10 @@ fn serve(mut stream: TcpStream, state: &Mutex<State>) -> io::Result<()> {
     }
 }
 
+fn is_weights(name: &str) -> bool {
+    name.ends_with(".safetensors") || name.ends_with(".gguf")
+}
+
 fn blob_id(bytes: &[u8]) -> String {
     format!("{:x}", Sha1::digest([format!("blob {}\0", bytes.len()).as_bytes(), bytes].concat()))
 }
@@ -123,7 +131,7 @@ impl State {
             return json!({"rfilename": name});
         }
         let large = json!({"sha256": format!("{:x}", Sha256::digest(bytes))});
-        let lfs = name.ends_with(".safetensors").then_some(large);
+        let lfs = is_weights(name).then_some(large);
         json!({"rfilename": name, "size": bytes.len(), "blobId": blob_id(bytes), "lfs": lfs})
     }
 
@@ -156,7 +164,7 @@ impl State {
             return match self.files.get(name) {
                 _ if self.gated && !request.has_token => bare("401 No\r\nx-error-code: GatedRepo"),
                 None => bare("404 No"),
-                Some(bytes) if name.ends_with(".safetensors") => bare(&format!(
+                Some(bytes) if is_weights(name) => bare(&format!(
                     "302 Found\r\nlocation: {}/storage/{name}\r\nx-linked-etag: \"{:x}\"\r\n\
                      x-linked-size: {}",
                     self.storage,
@@ -179,7 +187,10 @@ impl State {
         match fault {
             Some(Fault::Unavailable) => bare("503 Unavailable"),
             Some(Fault::IgnoreRange) => ("200 OK".into(), bytes),
-            _ if request.offset > 0 => ("206 Part".into(), bytes[request.offset..].into()),
+            _ if request.offset > 0 || request.last.is_some() => {
+                let last = request.last.unwrap_or(bytes.len() - 1);
+                ("206 Part".into(), bytes[request.offset..=last].into())
+            }
             _ => ("200 OK\r\netag: \"opaque\"".into(), bytes),
         }
     }

@@ -3,6 +3,7 @@
 mod errors;
 mod fetch;
 mod fixture;
+mod gguf;
 mod integrity;
 mod mock_hub;
 mod pipeline;

@@ -10,7 +10,8 @@ use tokenizers::{DecoderWrapper, ModelWrapper};
 use super::build::build;
 use super::config::{TokenizerConfig, processor_template};
 use super::files::{read_text, unreadable};
-use super::{TokenByteDecoder, TokenizerError, TokenizerMode};
+use super::{TokenByteDecoder, TokenizerError, TokenizerMode, gguf};
+use crate::models::gguf::Vocabulary;
 use crate::text::prompt::{ChatTemplates, JsonObject};
 
 /// `fix_mistral_regex` only applies to vocabularies larger than this.
@@ -76,6 +77,25 @@ impl Tokenizer {
                 .get_decoder()
                 .filter(|_| !cleans_up)
                 .map_or(DecoderKind::Other, classify_decoder),
+            backend: Arc::new(backend),
+            context: usize::MAX,
+        })
+    }
+
+    /// `path` is the file's, for messages.
+    pub fn of_gguf(vocabulary: &Vocabulary, path: &Path) -> Result<Self, TokenizerError> {
+        let backend = gguf::build(vocabulary).map_err(|error| unreadable(path, error))?;
+        let Vocabulary { tokens, named, templates, .. } = vocabulary;
+        let text = |(&role, &id): (&&str, &Token)| (role.into(), json!(tokens[id as usize].0));
+        let named_tokens: JsonObject = named.iter().map(text).collect();
+        let is_named = templates.keys().any(|name| name != "default");
+        let compile = || ChatTemplates::new(templates.clone(), is_named, named_tokens.clone());
+        Ok(Self {
+            templates: (!templates.is_empty()).then(compile).map(Arc::new),
+            named_tokens: Arc::new(named_tokens),
+            eos_token: named.get("eos_token").copied(),
+            cleans_up: false,
+            decoder_kind: backend.get_decoder().map_or(DecoderKind::Other, classify_decoder),
             backend: Arc::new(backend),
             context: usize::MAX,
         })

@@ -6,6 +6,7 @@ mod config;
 mod files;
 #[cfg(test)]
 pub(crate) mod fixtures;
+mod gguf;
 mod loaded;
 #[cfg(test)]
 mod tests;

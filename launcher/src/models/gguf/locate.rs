@@ -1,0 +1,105 @@
+//! Finds each of a description's tensors in a GGUF model, and says how conversion changed it.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crynux_protocol::description::{Description, NormKind, Part, TensorId, TensorSpec};
+use crynux_protocol::weights::gguf::{AxisSwap, BlockType, GgufTensor, Transform};
+
+use super::error::{GgufError, Problem};
+use super::header::TensorEntry;
+use super::parts::Parts;
+use super::rope;
+use super::tensor_names::{StoredAs, ways_to_store};
+
+/// A tensor that the model has no use for is refused, since llama.cpp may have one.
+pub fn locate(
+    model: &Description,
+    parts: &Parts,
+) -> Result<BTreeMap<TensorId, GgufTensor>, GgufError> {
+    let (mut located, mut used) = (BTreeMap::new(), BTreeSet::from(rope::TENSORS));
+    // Layer by layer, so that metadata that lies about their number is refused early.
+    let layers = (0..model.layers.len()).flat_map(|layer| model.tensors_with(layer..layer + 1));
+    for tensor in layers {
+        let mut ways = ways_to_store(model, &tensor);
+        let Some((way, (file, entry))) =
+            ways.iter().find_map(|way| Some((way, parts.tensors.get(&way.name)?)))
+        else {
+            return Err(parts.error(0, Problem::MissingTensor(ways.swap_remove(0).name)));
+        };
+        let found = check(model, &tensor, way, *file, entry);
+        located.insert(tensor.id, found.map_err(|problem| parts.error(*file, problem))?);
+        used.insert(&entry.name);
+    }
+    let has_draft_layers = parts.metadata.keys().any(|key| key.ends_with(".nextn_predict_layers"));
+    let predicts_further_tokens = |name: &str| {
+        let layer = name.strip_prefix("blk.").and_then(|rest| rest.split('.').next()?.parse().ok());
+        has_draft_layers && layer.is_some_and(|layer: usize| layer >= model.layers.len())
+    };
+    let is_unknown = |name: &str| !used.contains(name) && !predicts_further_tokens(name);
+    match parts.tensors.iter().find(|(name, _)| is_unknown(name)) {
+        Some((name, (file, _))) => Err(parts.error(*file, Problem::UnknownTensor(name.clone()))),
+        None => Ok(located),
+    }
+}
+
+fn check(
+    model: &Description,
+    tensor: &TensorSpec,
+    way: &StoredAs,
+    file: usize,
+    entry: &TensorEntry,
+) -> Result<GgufTensor, Problem> {
+    let name = || entry.name.clone();
+    let block_type = BlockType::from_id(entry.type_id)
+        .ok_or_else(|| Problem::Type { name: name(), id: entry.type_id })?;
+    // Writers differ in whether they keep dimensions of 1.
+    let sizes = |shape: &[usize]| Vec::from_iter(shape.iter().copied().filter(|&size| size != 1));
+    if sizes(&entry.shape) != sizes(&way.shape) {
+        let (actual, expected) = (entry.shape.clone(), way.shape.clone());
+        return Err(Problem::Shape { name: name(), actual, expected });
+    }
+    let depth = model.depth_of(tensor);
+    if !depth.is_multiple_of(block_type.columns()) {
+        return Err(Problem::bad_tensor(&entry.name, format!("is {block_type:?}, but no matrix")));
+    }
+    let part = tensor.id.part;
+    Ok(GgufTensor {
+        file,
+        offset: entry.offset + way.first_row as u64 * block_type.row_bytes(depth) as u64,
+        block_type,
+        row_order: row_order(model, tensor),
+        column_order: value_head_order(model, depth).filter(|_| part == Part::LinearOutput),
+        transform: transform(model, part),
+    })
+}
+
+fn row_order(model: &Description, tensor: &TensorSpec) -> Option<AxisSwap> {
+    use Part::*;
+    let is_llama = ["llama", "mistral", "mixtral"].contains(&model.family.as_str());
+    match tensor.id.part {
+        // ggml rotates neighbouring dimensions of Llama's heads, where we rotate one of each half.
+        Query | Key if is_llama => Some(AxisSwap { outer: 2, inner: model.head_dim / 2, run: 1 }),
+        LinearValue | ValueConv | LinearGate | Beta | TimeStep | TimeStepBias | Decay => {
+            value_head_order(model, tensor.shape[0])
+        }
+        _ => None,
+    }
+}
+
+/// Value heads that share a key head are neighbours for us. In the file, they take turns with the
+/// other key heads'. `size` is that of all heads together.
+fn value_head_order(model: &Description, size: usize) -> Option<AxisSwap> {
+    let linear = model.linear_attention?;
+    let (outer, inner) = (linear.key_heads, linear.values_per_key());
+    (outer > 1 && inner > 1).then_some(AxisSwap { outer, inner, run: size / linear.value_heads })
+}
+
+fn transform(model: &Description, part: Part) -> Option<Transform> {
+    use Part::*;
+    match part {
+        Decay => Some(Transform::NegativeExp),
+        AttentionNorm | QueryNorm | KeyNorm | AttentionResultNorm | MlpNorm | MlpResultNorm
+        | FinalNorm => (model.norm.kind == NormKind::RmsFromOne).then_some(Transform::PlusOne),
+        _ => None,
+    }
+}

@@ -1,0 +1,86 @@
+//! A GGUF model, as its headers describe it.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use crynux_protocol::description::{DType, Part, TensorId};
+use crynux_protocol::weights::gguf::GgufTensor;
+use crynux_protocol::weights::{Checkpoint, Encoding, Location, StampedFile};
+
+use super::config::{EMBEDDING, config_json};
+use super::error::{GgufError, Problem};
+use super::locate::locate;
+use super::parts::Parts;
+use super::source::{LocalFile, Source};
+use super::vocabulary::Vocabulary;
+use crate::models::ModelConfig;
+
+pub struct GgufModel {
+    pub config: ModelConfig,
+    /// A model can be planned and timed without one.
+    pub vocabulary: Result<Vocabulary, GgufError>,
+    tensors: BTreeMap<TensorId, GgufTensor>,
+}
+
+impl GgufModel {
+    /// Reads and checks the headers of all of a model's files, in order. There is at least one.
+    pub fn read(sources: &[&dyn Source]) -> Result<Self, GgufError> {
+        let mut parts = Parts::read(sources)?;
+        let config = config_json(&parts).and_then(|json| Ok(ModelConfig::from_json(&json)?));
+        let mut config = config.map_err(|problem| parts.error(0, problem))?;
+        let tensors = locate(&config.description, &parts)?;
+        config.description.set_formats(|tensor| tensors[&tensor.id].format());
+        config.dtype = Some(auto_dtype(&config.description.family, &tensors));
+        let lists = std::mem::take(&mut parts.token_lists);
+        let (tokens, rows) = (lists.tokens.len(), config.description.vocab);
+        if tokens > rows {
+            let problem = format!("has {rows} rows, for {tokens} tokens");
+            return Err(parts.error(0, Problem::bad_tensor(EMBEDDING, problem)));
+        }
+        let vocabulary = Vocabulary::new(&parts.metadata, lists).map_err(|it| parts.error(0, it));
+        Ok(Self { config, vocabulary, tensors })
+    }
+
+    /// Also returns where ranks find the tensors, in the versions of the files that were read.
+    pub fn open(paths: &[PathBuf]) -> Result<(Self, Checkpoint), GgufError> {
+        let open = |path: &PathBuf| -> Result<_, Problem> {
+            let stamped = std::path::absolute(path).and_then(StampedFile::now);
+            // Opening the file gives the most specific error.
+            let file = LocalFile::open(path)?;
+            Ok((stamped?, file))
+        };
+        let opened = paths.iter().map(|path| open(path).map_err(GgufError::at(path)));
+        let (stamped, files): (_, Vec<_>) = opened.collect::<Result<_, _>>()?;
+        let model = Self::read(&Vec::from_iter(files.iter().map(|file| file as &dyn Source)))?;
+        let checkpoint = model.checkpoint(stamped);
+        Ok((model, checkpoint))
+    }
+
+    fn checkpoint(&self, files: Vec<StampedFile>) -> Checkpoint {
+        let (model, mut checkpoint) =
+            (&self.config.description, Checkpoint { files, ..Checkpoint::default() });
+        for spec in model.tensors() {
+            let tensor = self.tensors[&spec.id];
+            let GgufTensor { file, offset, row_order, column_order, transform, .. } = tensor;
+            let is_unchanged = (row_order, column_order, transform) == (None, None, None)
+                && !model.is_transposed(&spec);
+            if let Some(dtype) = tensor.block_type.dtype().filter(|_| is_unchanged) {
+                checkpoint.tensors.insert(spec.id, Location { file, offset, dtype });
+            } else {
+                checkpoint.encoded.insert(spec.id, Encoding::Gguf(tensor));
+            }
+        }
+        checkpoint
+    }
+}
+
+/// A file of floats runs in its embedding's dtype, since its vectors are always float32.
+fn auto_dtype(family: &str, tensors: &BTreeMap<TensorId, GgufTensor>) -> DType {
+    let is_quantized = tensors.values().any(|tensor| tensor.format().is_some());
+    match tensors[&TensorId::weight(None, Part::Embedding)].block_type.dtype() {
+        // Gemma's activations overflow float16. llama.cpp keeps them in float32.
+        Some(DType::Float16) if family == "gemma3_text" => DType::BFloat16,
+        Some(dtype) if !is_quantized => dtype,
+        _ => DType::BFloat16,
+    }
+}

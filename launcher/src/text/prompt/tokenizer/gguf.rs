@@ -1,0 +1,138 @@
+//! Builds, from a GGUF file's vocabulary, the tokenizer that the model's `tokenizer.json` holds.
+
+use crynux_protocol::job::Token;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+use tokenizers::models::bpe::{BPE, Merges, Vocab};
+use tokenizers::processors::template::{SpecialToken, TemplateProcessing};
+use tokenizers::{
+    AddedToken, DecoderWrapper, NormalizerWrapper, PreTokenizerWrapper, Result, Tokenizer,
+};
+
+use super::build::{QWEN2_PATTERN, QWEN35_PATTERN};
+use crate::models::gguf::{PreTokenizer, TokenKind, TokenizerModel, Vocabulary};
+
+const CL100K_PATTERN: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+const O200K_PATTERN: &str = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+const TEKKEN_PATTERN: &str = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+/// No SentencePiece model merges a piece this long, and the search for its merges is quadratic.
+const MAX_PIECE_BYTES: usize = 128;
+/// Phi-3's special tokens that leave the whitespace after them.
+const UNSTRIPPED: [&str; 3] = ["<unk>", "<s>", "<|endoftext|>"];
+
+pub fn build(vocabulary: &Vocabulary) -> Result<Tokenizer> {
+    let Vocabulary { model, tokens, named, adds_bos, .. } = vocabulary;
+    // Added tokens are in it too, which is how they keep their ids. Of two equal tokens, the first
+    // counts.
+    let used = tokens.iter().enumerate().rev().filter(|(_, (_, kind))| *kind != TokenKind::Unused);
+    let vocab: Vocab = used.map(|(id, (text, _))| (text.clone(), id as Token)).collect();
+    let text_of = |role| named.get(role).map(|&id| tokens[id as usize].0.clone());
+
+    let (bpe, [normalizer, pre_tokenizer, decoder], strips) = match model {
+        TokenizerModel::ByteLevel { pre_tokenizer, merges } => {
+            let merges = listed_merges(merges, &vocab)?;
+            let bpe = BPE::builder().vocab_and_merges(vocab, merges);
+            (bpe.ignore_merges(pre_tokenizer.is_of_tiktoken()), byte_level(*pre_tokenizer), false)
+        }
+        TokenizerModel::SentencePiece {
+            scores,
+            adds_space,
+            adds_space_once,
+            strips_after_markers,
+        } => {
+            let merges = implied_merges(tokens, scores, &vocab);
+            let mut bpe = BPE::builder().vocab_and_merges(vocab, merges).byte_fallback(true);
+            if let Some(unknown) = text_of("unk_token") {
+                bpe = bpe.unk_token(unknown).fuse_unk(true);
+            }
+            (bpe, sentencepiece(*adds_space, *adds_space_once), *strips_after_markers)
+        }
+    };
+    let mut tokenizer = Tokenizer::new(bpe.build()?);
+    tokenizer.with_normalizer(stage::<NormalizerWrapper>(&normalizer)?);
+    tokenizer.with_pre_tokenizer(stage::<PreTokenizerWrapper>(&pre_tokenizer)?);
+    tokenizer.with_decoder(stage::<DecoderWrapper>(&decoder)?);
+
+    let added = |(text, kind): &(String, TokenKind)| {
+        let token = AddedToken::from(text, *kind == TokenKind::Special).normalized(false);
+        token.rstrip(strips && !UNSTRIPPED.contains(&text.as_str()))
+    };
+    let whole = tokens.iter().filter(|it| matches!(it.1, TokenKind::Special | TokenKind::Added));
+    tokenizer.add_tokens(&Vec::from_iter(whole.map(added)));
+    if let Some((&id, text)) = named.get("bos_token").zip(text_of("bos_token"))
+        && *adds_bos
+    {
+        let bos = SpecialToken::new("bos".into(), vec![id], vec![text])?;
+        let mut template = TemplateProcessing::builder();
+        template.try_single("bos $A")?.special_tokens(vec![bos]);
+        tokenizer.with_post_processor(Some(template.build()?));
+    }
+    Ok(tokenizer)
+}
+
+/// Some of the library's readers borrow their strings, so they need text.
+fn stage<T: DeserializeOwned>(description: &Value) -> Result<Option<T>> {
+    Ok(serde_json::from_str(&description.to_string())?)
+}
+
+fn listed_merges(merges: &[String], vocab: &Vocab) -> Result<Merges> {
+    let parse = |(index, merge): (usize, &String)| match merge.split_once(' ') {
+        Some((left, right)) if vocab.contains_key(&[left, right].concat()) => {
+            Ok((left.into(), right.into()))
+        }
+        _ => Err(format!("its merge number {index} does not give a token").into()),
+    };
+    merges.iter().enumerate().map(parse).collect()
+}
+
+/// SentencePiece joins any two pieces that make a third, starting with the best score.
+fn implied_merges(tokens: &[(String, TokenKind)], scores: &[f32], vocab: &Vocab) -> Merges {
+    let mut ranked = Vec::new();
+    for (id, (text, kind)) in tokens.iter().enumerate() {
+        if *kind == TokenKind::Normal && text.len() <= MAX_PIECE_BYTES {
+            ranked.extend(text.char_indices().skip(1).filter_map(|(at, _)| {
+                Some(((id, *vocab.get(&text[..at])?, *vocab.get(&text[at..])?), text.split_at(at)))
+            }));
+        }
+    }
+    ranked.sort_by(|(a, _), (b, _)| scores[b.0].total_cmp(&scores[a.0]).then(a.cmp(b)));
+    ranked.into_iter().map(|(_, (left, right))| (left.into(), right.into())).collect()
+}
+
+/// The normaliser, pre-tokenizer and decoder.
+fn byte_level(pre_tokenizer: PreTokenizer) -> [Value; 3] {
+    let bytes = |use_regex: bool| json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true, "use_regex": use_regex});
+    let words = |pattern: &str| json!([{"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false}, bytes(false)]);
+    let stages = match pre_tokenizer {
+        PreTokenizer::Gpt2 => json!([bytes(true)]),
+        PreTokenizer::SmolLm => json!([{"type": "Digits", "individual_digits": true}, bytes(true)]),
+        PreTokenizer::Llama3 | PreTokenizer::Cl100k => words(CL100K_PATTERN),
+        PreTokenizer::O200k => words(O200K_PATTERN),
+        PreTokenizer::Tekken => words(TEKKEN_PATTERN),
+        PreTokenizer::Qwen2 => words(QWEN2_PATTERN),
+        PreTokenizer::Qwen35 => words(QWEN35_PATTERN),
+    };
+    let is_qwen = matches!(pre_tokenizer, PreTokenizer::Qwen2 | PreTokenizer::Qwen35);
+    let normalizer = if is_qwen { json!({"type": "NFC"}) } else { Value::Null };
+    [normalizer, json!({"type": "Sequence", "pretokenizers": stages}), bytes(true)]
+}
+
+/// The normaliser, pre-tokenizer and decoder.
+fn sentencepiece(adds_space: bool, adds_space_once: bool) -> [Value; 3] {
+    let replace = |from, to| json!({"type": "Replace", "pattern": {"String": from}, "content": to});
+    let decoder = json!({"type": "Sequence", "decoders": [
+        replace("▁", " "),
+        {"type": "ByteFallback"},
+        {"type": "Fuse"},
+        {"type": "Strip", "content": " ", "start": u8::from(adds_space), "stop": 0},
+    ]});
+    if !adds_space {
+        [replace(" ", "▁"), Value::Null, decoder]
+    } else if adds_space_once {
+        let spaces = json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": false});
+        [Value::Null, spaces, decoder]
+    } else {
+        let steps = json!([{"type": "Prepend", "prepend": "▁"}, replace(" ", "▁")]);
+        [json!({"type": "Sequence", "normalizers": steps}), Value::Null, decoder]
+    }
+}

@@ -1,0 +1,82 @@
+"""The tiny models that are converted, with only those settings that a GGUF file records."""
+
+from dataclasses import dataclass, field
+
+from reference.modern.shapes import MODERN
+from reference.shapes import SLIDING_WINDOW, TINY, Json
+
+
+@dataclass(frozen=True)
+class Conversion:
+    config: Json
+    # For the converter, and for `llama-quantize`.
+    options: list[str] = field(default_factory=list)
+    quantize_options: list[str] = field(default_factory=list)
+
+
+def families(width: int, layers: int) -> dict[str, Conversion]:
+    """K types need a width of 256, and fall back to others below it."""
+    sizes: Json = {
+        "vocab_size": 272,
+        "hidden_size": width,
+        "intermediate_size": width,
+        "num_hidden_layers": layers,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "torch_dtype": "bfloat16",
+    }
+    shapes = {name: shape.config | sizes for name, shape in (TINY | MODERN).items()}
+    experts = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": width}
+    # The output of linear attention has a depth of 256 at any width, and blocks that span heads.
+    hybrid = {
+        "num_hidden_layers": 2,
+        "layer_types": ["linear_attention", "full_attention"],
+        "linear_num_value_heads": 4,
+        "linear_value_head_dim": 64,
+    }
+    pairs = range(3 * width // 32)
+    long_rope = {
+        "type": "longrope",
+        "short_factor": [1.0 + pair / 10 for pair in pairs],
+        "long_factor": [1.1 + pair * pair for pair in pairs],
+    }
+    metas_rope = shapes["llama-llama3-rope"]["rope_scaling"] | {
+        "original_max_position_embeddings": 8192
+    }
+    gemma = {"query_pre_attn_scalar": 32, "sliding_window_pattern": 6, "num_hidden_layers": 6}
+    gpt2 = {"vocab_size": 272, "n_embd": width, "n_head": 4, "n_layer": layers, "n_ctx": 512}
+    sparse_hybrid = shapes["qwen3-5-moe"] | hybrid | experts
+    plain = ["llama", "llama-tied", "llama-llama3-rope", "llama-yarn-rope", "llama-linear-rope"]
+    configs = {name: shapes[name] for name in [*plain, "llama-biases", "qwen2", "qwen3"]} | {
+        "llama3": shapes["llama-llama3-rope"] | {"rope_scaling": metas_rope},
+        "mistral": shapes["mistral"] | {"sliding_window": None, "head_dim": 32},
+        "mixtral": shapes["mixtral"] | {"num_local_experts": 3},
+        "qwen3-moe": shapes["qwen3-moe"] | experts | {"mlp_only_layers": []},
+        "qwen3-5": shapes["qwen3-5"] | hybrid,
+        "qwen3-5-moe": sparse_hybrid,
+        "gemma3": shapes["gemma3"] | gemma | {"sliding_window": SLIDING_WINDOW},
+        "phi3": shapes["phi3"] | {"original_max_position_embeddings": 512},
+        "phi3-long": shapes["phi3-long"] | {"rope_scaling": long_rope},
+        "gpt2": TINY["gpt2"].config | gpt2 | {"torch_dtype": "bfloat16"},
+    }
+    return {name: Conversion(config) for name, config in configs.items()} | {
+        "llama-fused": Conversion(shapes["llama-biases"], ["--fuse-qkv"]),
+        "qwen3-5-moe-fused": Conversion(sparse_hybrid, ["--fuse-qkv", "--fuse-gate-up-exps"]),
+    }
+
+
+def every_type() -> Conversion:
+    """A Llama with a matrix of every type: K types where the depth is 256, and others at 32."""
+    sizes = {"intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
+    config = families(256, 3)["llama-tied"].config | sizes | {"head_dim": 16}
+    deep = ["Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS", "F16", "BF16"]
+    shallow = ["Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "IQ4_NL"]
+    options = ["--token-embedding-type", "Q3_K"]
+    for kinds, parts in [
+        (deep, ["attn_q", "attn_k", "attn_v", "ffn_gate", "ffn_up"]),
+        (shallow, ["attn_output", "ffn_down"]),
+    ]:
+        names = [f"blk.{layer}.{part}" for layer in range(3) for part in parts]
+        for index, name in enumerate(names):
+            options += ["--tensor-type", f"{name}={kinds[index % len(kinds)]}"]
+    return Conversion(config, quantize_options=options)
