@@ -3,6 +3,7 @@
 //! A *rank* is a process, a *shard* its slice of a tensor, a *stage* its run of layers, and a
 //! *group* the ranks of one plan.
 
+pub mod bitsandbytes;
 pub mod codec;
 pub mod description;
 pub mod diffusion;

@@ -120,7 +120,7 @@ pub(crate) fn hash(value: impl Hash) -> u64 {
 /// (which picks kernels, and so bits).
 fn fingerprint(scripts: &Path, maker: &str, root: &Path) -> u64 {
     let sources = python::sources(scripts, &format!("reference.{maker}"));
-    let pins = ["tools.txt", "transformers-5.19.0.txt"]
+    let pins = ["tools.txt", "transformers-5.19.0.txt", "bitsandbytes.txt"]
         .map(|list| fs::read(scripts.join("requirements").join(list)).unwrap());
     let libtorch = fs::read(workspace().join(".libtorch/version.py")).ok();
     let processors = fs::read_to_string("/proc/cpuinfo").unwrap();

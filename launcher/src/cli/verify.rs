@@ -10,7 +10,7 @@ use crynux_protocol::message::Device;
 
 use super::options::{DTypeChoice, OutputFormat, SharedOptions};
 use crate::crynux::delegate::DelegateSettings;
-use crate::crynux::task::MAX_TASK_BYTES;
+use crate::crynux::task::{MAX_TASK_BYTES, Quantization};
 use crate::crynux::verify::{Comparison, RecordsOption, TestCase, TestCases};
 use crate::devices::{Machine, card_uuids};
 use crate::models::hub::{self, FetchScope, HubError, HubOptions};
@@ -39,6 +39,10 @@ pub struct Args {
     #[arg(long, value_name = "V", conflicts_with = "tasks")]
     variant: Option<String>,
 
+    /// Have the built-in tasks ask for this quantisation
+    #[arg(long, value_name = "MODE", conflicts_with = "tasks")]
+    bitsandbytes: Option<BitsandbytesMode>,
+
     /// How long the stock worker may take over one task
     #[arg(long, value_name = "SECONDS", default_value_t = 1800)]
     timeout: u64,
@@ -49,6 +53,14 @@ pub struct Args {
     format: OutputFormat,
     #[command(flatten)]
     shared: SharedOptions,
+}
+
+#[derive(Clone, Copy, Debug, clap::ValueEnum)]
+enum BitsandbytesMode {
+    /// 4 bits, computed in bfloat16, as the network's heartbeats ask
+    Nf4,
+    /// 8 bits, with the default threshold
+    Int8,
 }
 
 pub fn main(args: &Args) -> Result<()> {
@@ -65,7 +77,14 @@ pub fn main(args: &Args) -> Result<()> {
     let hub = HubOptions { cache_dir: hub.cache_dir.clone().or(node_cache), ..hub.clone() };
     let model = &cached_name(&args.model, &hub);
     let tasks = match &args.tasks[..] {
-        [] => TestCases::BuiltIn { dtype: args.dtype.0, variant: args.variant.clone() },
+        [] => TestCases::BuiltIn {
+            dtype: args.dtype.0,
+            variant: args.variant.clone(),
+            quantization: args.bitsandbytes.map(|mode| match mode {
+                BitsandbytesMode::Nf4 => Quantization::NF4,
+                BitsandbytesMode::Int8 => Quantization::INT8,
+            }),
+        },
         paths => {
             TestCases::Given(paths.iter().map(|path| read(path, model)).collect::<Result<_>>()?)
         }

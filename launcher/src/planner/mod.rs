@@ -23,6 +23,7 @@ mod sharding;
 pub use image_pipeline::plan_pipeline;
 pub use insufficient_memory::{InsufficientMemory, LowerPrecision, Suggestion};
 pub use options::{ModeChoice, PlanOptions, TpFallback, numerics_by_name};
+pub use parallelism::calls_for_tensor_parallel;
 pub use plan::{PlanError, plan, plan_links};
 pub use precision::{PrecisionError, apply_precision};
 pub use quantization_report::{FormatReport, QuantizationReport};

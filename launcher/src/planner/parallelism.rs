@@ -33,11 +33,26 @@ pub fn choose(
     if options.mode == ModeChoice::DeviceMap {
         return Ok((Parallelism::DeviceMap, "--mode asks for a device map".into()));
     }
-    match tensor_parallel(model, machine, options) {
+    let split =
+        tensor_parallel(model, machine, options).and_then(|split| match model.bitsandbytes {
+            Some(_) => Err("bitsandbytes' matrices cannot be split".into()),
+            None => Ok(split),
+        });
+    match split {
         Ok((world_size, reason)) => Ok((Parallelism::TensorParallel { world_size }, reason)),
         Err(obstacle) if options.mode == ModeChoice::Auto => Ok((Parallelism::DeviceMap, obstacle)),
         Err(obstacle) => Err(PlanError::NoTensorParallel(obstacle)),
     }
+}
+
+/// Whether the options and the model's sizes call for tensor parallel, quantised or not.
+pub fn calls_for_tensor_parallel(
+    model: &Description,
+    machine: &Machine,
+    options: &PlanOptions,
+) -> bool {
+    options.allows_tensor_parallel()
+        && tensor_parallel(model, &machine.one_replica(), options).is_ok()
 }
 
 /// A tensor-parallel world size and its reason, or why there is none.

@@ -19,6 +19,10 @@ pub enum PrecisionError {
     AlreadyQuantized,
     #[error("quantised weights cannot run in float32 on GPUs; use --dtype bfloat16 or float16")]
     Float32OnCards,
+    #[error(
+        "a task with a quantization_config needs reference numerics; drop --numerics invariant"
+    )]
+    BitsandbytesNeedsReference,
 }
 
 /// The model and its dtype as they are planned and loaded. `stored` describes the checkpoint, whose
@@ -60,8 +64,13 @@ impl PlanOptions {
     pub fn for_model(&self, model: &Description) -> Result<Self, PrecisionError> {
         let checkpoint = (!model.formats.is_empty()).then_some("a quantised checkpoint");
         match (self.precision_option().or(checkpoint), self.numerics) {
+            (None, Some(Numerics::Invariant)) if model.bitsandbytes.is_some() => {
+                Err(PrecisionError::BitsandbytesNeedsReference)
+            }
             (None, _) => Ok(self.clone()),
-            (Some(cause), _) if self.is_for_tasks => Err(PrecisionError::NotForTasks(cause)),
+            (Some(cause), _) if self.is_for_tasks || model.bitsandbytes.is_some() => {
+                Err(PrecisionError::NotForTasks(cause))
+            }
             (Some(cause), Some(Numerics::Reference)) => Err(PrecisionError::NeedsInvariant(cause)),
             _ => Ok(Self { numerics: Some(Numerics::Invariant), ..self.clone() }),
         }

@@ -1,5 +1,6 @@
 //! A decoder as the ranks need to know it. A model family is a way to fill this in.
 
+mod bitsandbytes;
 mod dtype;
 mod format;
 mod packing;
@@ -9,6 +10,7 @@ mod vision;
 
 use serde::{Deserialize, Serialize};
 
+pub use bitsandbytes::{Bitsandbytes, FourBit, QuantType, Threshold};
 pub use dtype::DType;
 pub use format::*;
 pub use packing::{Formats, Quantize};
@@ -52,6 +54,8 @@ pub struct Description {
     pub vision: Option<Vision>,
     /// The matrices that are quantised.
     pub formats: Formats,
+    /// How bitsandbytes quantises it, if a Crynux task asks for that.
+    pub bitsandbytes: Option<Bitsandbytes>,
     /// Whether the head is the embedding matrix.
     pub tied_head: bool,
     /// Whether transformers has a tensor-parallel plan for the family.

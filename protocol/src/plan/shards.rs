@@ -22,6 +22,10 @@ impl Shard {
     /// What it takes on its device, if it is loaded alone.
     pub fn bytes(&self, model: &Description, dtype: DType) -> u64 {
         let depth = model.depth_of(&self.tensor);
+        if let Some(settings) = model.bitsandbytes_of(&self.tensor) {
+            let sections = settings.sections(self.elements() as usize / depth, depth);
+            return sections.iter().sum::<usize>() as u64;
+        }
         match model.formats.get(self.tensor.id) {
             Some(format) => format.bytes(self.elements() as usize / depth, depth),
             None => self.elements() * dtype.bytes() as u64,

@@ -22,6 +22,7 @@ from reference.gpu_check import (
     large,
     memory,
     modern,
+    nf4,
     parity,
     peers,
     pipelines,
@@ -62,6 +63,7 @@ _ALONE: dict[str, Callable[[Harness], None]] = {
     "images": images.run,
     "replays": replays.run,
     "budget": budget.run,
+    "nf4": nf4.run,
 }
 # The four between prepare beside other work, and are timed with the machine to themselves.
 _SECTIONS = [*_UNTIMED, "speed", "sampling-speed", "http", "peers", *_ALONE]
@@ -92,7 +94,7 @@ def _arguments() -> argparse.Namespace:
         default=[],
         metavar="MODEL",
         help="a name as in a verdict or a pattern, for modern, transformers-5.19, large, images, "
-        "budget, caching, quantized and serving",
+        "budget, caching, quantized, serving and nf4",
     )
     args = parser.parse_args()
     if unknown := [name for name in args.sections if name not in _SECTIONS]:

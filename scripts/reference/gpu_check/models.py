@@ -48,7 +48,7 @@ class Models:
         return self._make(REAL_HEADS, [REAL_HEADS]) / REAL_HEADS
 
     def with_tasks(self, maker: str) -> Path:
-        """The folder that `reference.modern` or `reference.vision` fills."""
+        """The folder that a maker such as `reference.modern` fills."""
         return self._make(maker, ["--tasks-only"], f"reference.{maker}")
 
     def whole(self) -> Path:

@@ -14,7 +14,8 @@ _SEPARATE_EXPERTS = {
 }
 
 
-def separate_experts(folder: Path, model: str) -> None:
+def separate_experts(folder: Path, model: str = "qwen3-moe") -> None:
+    """Stores the experts as that model's are published."""
     if model not in _SEPARATE_EXPERTS:
         return
     path, (block, parts) = folder / "model.safetensors", _SEPARATE_EXPERTS[model]

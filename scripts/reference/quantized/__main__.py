@@ -39,7 +39,7 @@ def _write_case(folder: Path, case: Case) -> None:
     # Without an end token, every answer has decode steps.
     write_model(dequantized, Shape(case.config, {"suppress_tokens": [case.config["eos_token_id"]]}))
     if not case.stacks_experts:
-        separate_experts(dequantized / _WEIGHTS)
+        separate_experts(dequantized)
     shutil.copytree(dequantized, folder)
     plain, stored = load_file(dequantized / _WEIGHTS), {}
     for name, weight in plain.items():

@@ -3,6 +3,7 @@
 mod bad_input;
 mod beams;
 mod bench_serve;
+mod bitsandbytes;
 mod chaos;
 mod chat_model;
 mod damaged_cache;

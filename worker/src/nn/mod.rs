@@ -1,9 +1,11 @@
 //! Building blocks that the decoder, the numerics and the vision tower share.
 
 mod image_features;
+mod linear;
 mod ops;
 mod rope;
 
 pub use image_features::ImageFeatures;
+pub use linear::{Linear, Quantizer};
 pub use ops::{WeightAndBias, activate, gate_halves, mean_square, normalize, project};
 pub use rope::RopeFrequencies;

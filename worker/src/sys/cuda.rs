@@ -71,6 +71,12 @@ impl Card {
         Ok((get(MAJOR)? * 10 + get(MINOR)?) as u32)
     }
 
+    pub fn multiprocessors(&self) -> Result<u32> {
+        let attribute = sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT;
+        // SAFETY: the driver has named this device.
+        Ok(unsafe { result::device::get_attribute(self.device, attribute) }? as u32)
+    }
+
     /// The card's UUID, as NVML spells it.
     pub fn uuid(&self) -> Result<String> {
         let mut text = String::from("GPU");

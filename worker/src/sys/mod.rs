@@ -1,6 +1,7 @@
 //! Thin wrappers over everything foreign: the C++ shim, the CUDA driver, NVIDIA's libraries
 //! and Linux.
 
+pub mod bitsandbytes;
 pub mod blas;
 pub mod cuda;
 pub mod host_memory;

@@ -1,5 +1,6 @@
 //! Safe wrappers over `shim.cpp`.
 
+use std::cell::Cell;
 use std::ffi::{CStr, c_char, c_void};
 use std::ptr::null_mut;
 
@@ -77,10 +78,19 @@ pub fn side_streams() -> Result<[Stream; 2]> {
     STREAMS.with(Clone::clone)
 }
 
+thread_local!(static CURRENT_STREAM: Cell<Option<Stream>> = const { Cell::new(None) });
+
 /// Makes this thread's tensor operations run on `stream`.
 pub fn use_stream(stream: Stream) -> Result<()> {
     // SAFETY: a `Stream` is valid for the life of the process.
-    unsafe { crynux_stream_use(stream.raw().cast()) }.check()
+    unsafe { crynux_stream_use(stream.raw().cast()) }.check()?;
+    CURRENT_STREAM.set(Some(stream));
+    Ok(())
+}
+
+/// The stream that this thread last gave to [`use_stream`].
+pub fn current_stream() -> Result<Stream> {
+    CURRENT_STREAM.get().ok_or_else(|| Error::fault("this thread has no stream"))
 }
 
 /// Gives the card's unused blocks back to the driver.

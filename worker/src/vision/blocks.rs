@@ -10,7 +10,7 @@ use super::attention::Attention;
 use super::layout::PatchLayout;
 use crate::collective::Group;
 use crate::error::Result;
-use crate::nn::{activate, normalize, project};
+use crate::nn::{activate, normalize};
 
 impl Tower {
     pub(super) fn run_block(
@@ -86,6 +86,6 @@ impl Tower {
         input: &Tensor,
     ) -> Result<Tensor> {
         group.tick()?;
-        project(input, self.module(scope, role)?)
+        self.linear(scope, role)?.forward(input)
     }
 }

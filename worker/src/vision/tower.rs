@@ -14,7 +14,7 @@ use super::layout::PatchLayout;
 use crate::collective::Group;
 use crate::device::{Device, kind_of};
 use crate::error::{Error, Result};
-use crate::nn::{ImageFeatures, WeightAndBias};
+use crate::nn::{ImageFeatures, Linear, Quantizer, WeightAndBias};
 use crate::weights::Loader;
 
 pub struct Tower {
@@ -23,6 +23,7 @@ pub struct Tower {
     pub(super) kind: Kind,
     pub(super) transformers: Transformers,
     modules: BTreeMap<(ModuleScope, Role), WeightAndBias>,
+    linears: BTreeMap<(ModuleScope, Role), Linear>,
 }
 
 impl Tower {
@@ -40,16 +41,21 @@ impl Tower {
             let tensor = ids.next().map(|id| loader.take(id)).transpose()?.flatten();
             tensor.ok_or_else(|| Error::fault("the plan lacks a tensor of the vision tower"))
         };
-        let mut modules = BTreeMap::new();
+        let quantizer = Quantizer::new(device, description.bitsandbytes)?;
+        let (mut modules, mut linears) = (BTreeMap::new(), BTreeMap::new());
         for module in vision.modules() {
             let weight = next()?;
-            let is_matmul = weight.dim() == 2 && module.scope != ModuleScope::Input;
-            let weight = if is_matmul { weight.f_tr()? } else { weight };
             let bias = module.has_bias.then(&mut next).transpose()?;
-            modules.insert((module.scope, module.role), WeightAndBias { weight, bias });
+            let key = (module.scope, module.role);
+            if weight.dim() == 2 && module.scope != ModuleScope::Input {
+                let matrix = WeightAndBias { weight: weight.f_tr()?, bias };
+                linears.insert(key, quantizer.linear(matrix)?);
+            } else {
+                modules.insert(key, WeightAndBias { weight, bias });
+            }
         }
         let (kind, transformers) = (kind_of(plan.dtype), plan.transformers);
-        Ok(Some(Self { vision, device, kind, transformers, modules }))
+        Ok(Some(Self { vision, device, kind, transformers, modules, linears }))
     }
 
     /// All of a job's pictures in one batch, as transformers encodes them. `images` are the job's,
@@ -119,11 +125,18 @@ impl Tower {
     }
 
     pub(super) fn has(&self, scope: ModuleScope, role: Role) -> bool {
-        self.modules.contains_key(&(scope, role))
+        self.linears.contains_key(&(scope, role)) || self.modules.contains_key(&(scope, role))
+    }
+
+    pub(super) fn linear(&self, scope: ModuleScope, role: Role) -> Result<&Linear> {
+        self.linears.get(&(scope, role)).ok_or_else(|| lacks(scope, role))
     }
 
     pub(super) fn module(&self, scope: ModuleScope, role: Role) -> Result<&WeightAndBias> {
-        let module = self.modules.get(&(scope, role));
-        module.ok_or_else(|| Error::fault(format!("the tower has no {role:?} at {scope:?}")))
+        self.modules.get(&(scope, role)).ok_or_else(|| lacks(scope, role))
     }
+}
+
+fn lacks(scope: ModuleScope, role: Role) -> Error {
+    Error::fault(format!("the tower has no {role:?} at {scope:?}"))
 }

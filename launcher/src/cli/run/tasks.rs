@@ -21,6 +21,7 @@ use crate::crynux::task::image_task::{ImageTask, image_path};
 use crate::crynux::task::{
     LlmTask, MAX_TASK_BYTES, ModelKey, RunError, RunningLlmTask, StockLlm, TaskError, Usage,
 };
+use crate::crynux::verify::check_libraries;
 use crate::devices::{DeviceKind, Machine};
 use crate::engine::{Engine, EngineError};
 use crate::imagegen::{ImageModel, ImageRequest, RunningImageTask};
@@ -189,6 +190,7 @@ impl Batch<'_> {
         let (llm, is_new) = match self.models.entry(task.model_key()) {
             Entry::Occupied(known) => (known.get().clone(), false),
             Entry::Vacant(new) => {
+                check_libraries(new.key(), &self.machine, &shared.engine)?;
                 let llm = StockLlm::open(new.key(), &self.machine, &self.plan, &shared.hub);
                 (new.insert(Rc::new(llm.map_err(TaskError::from)?)).clone(), true)
             }

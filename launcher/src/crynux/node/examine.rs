@@ -14,7 +14,9 @@ use super::route::Parity;
 use crate::crynux::release::{self, Release};
 use crate::crynux::task::image_task::ImageTask;
 use crate::crynux::task::{LlmTask, ModelKey, PreparedLlmTask, StockLlm, TaskError};
-use crate::crynux::verify::{Agreement, Conditions, Features, Records, RunContext};
+use crate::crynux::verify::{
+    Agreement, Conditions, Features, Records, RunContext, check_libraries,
+};
 use crate::crynux::wire::{Inference, ModelFile, Reply, TaskFrame, TaskKind};
 use crate::devices::Machine;
 use crate::imagegen::{ImageRequest, PreparedImageTask};
@@ -105,6 +107,7 @@ impl Examiner {
         if task.release.loads_by_commit && (stock.is_some() || files.is_some()) {
             task.revision = Some(allocated_commit(&task, files.as_deref().unwrap_or_default())?);
         }
+        check_libraries(&task.model_key(), machine, &self.options.engine)?;
         let opened = self.models.llm(&task.model_key(), machine, &self.options)?;
         let (key, llm) = &*opened;
         self.tracker.iter().for_each(|tracker| tracker.name_model(&llm.base.model, &task.model));

@@ -3,7 +3,7 @@
 use crynux_protocol::description::DType;
 
 use super::fields::{Field, Fields};
-use super::{Message, ModelKey, TaskError, strict, syntax};
+use super::{Message, ModelKey, Quantization, TaskError, strict, syntax};
 use crate::crynux::release::{Release, Schema};
 use crate::text::prompt::{Entries, Json};
 
@@ -27,6 +27,7 @@ pub struct LlmTask {
     /// `None` is the checkpoint's dtype.
     pub dtype: Option<DType>,
     pub quantize_bits: Option<u8>,
+    pub quantization: Option<Quantization>,
 }
 
 /// What a task may set. A setting that is `None` is left to the model.
@@ -98,6 +99,7 @@ impl LlmTask {
             seed: fields.optional("seed", Field::integer)?.unwrap_or(0),
             dtype: fields.optional("dtype", dtype)?.and_then(|name| name.parse().ok()),
             quantize_bits: None,
+            quantization: None,
         };
         match release.schema {
             Schema::Lenient => {
@@ -117,8 +119,8 @@ impl LlmTask {
     }
 
     pub fn model_key(&self) -> ModelKey {
-        let Self { release, model, revision, dtype, .. } = self;
-        ModelKey { name: model.clone(), revision: revision.clone(), dtype: *dtype, release }
+        let &Self { release, ref model, ref revision, dtype, quantization, .. } = self;
+        ModelKey { name: model.clone(), revision: revision.clone(), dtype, quantization, release }
     }
 
     /// The `template_args` that reach the template.

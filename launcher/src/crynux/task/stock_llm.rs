@@ -7,14 +7,15 @@ use crynux_protocol::description::DType;
 use crynux_protocol::job::Sampling;
 
 use super::{
-    Executor, LlmResult, LlmTask, PreparedLlmTask, RunError, TaskError, prepare,
+    Executor, LlmResult, LlmTask, PreparedLlmTask, Quantization, RunError, TaskError, prepare,
     prepare_with_processor,
 };
 use crate::crynux::release::Release;
 use crate::devices::Machine;
 use crate::engine::{Completion, Engine, Finish, OpenError, Task, TaskEvent};
+use crate::models::ModelConfig;
 use crate::models::hub::HubOptions;
-use crate::planner::PlanOptions;
+use crate::planner::{self, PlanOptions};
 use crate::text::generation::GenerationDefaults;
 use crate::text::llm::{Llm, Preprocessor};
 use crate::text::prompt::{Tokenizer, TokenizerMode};
@@ -26,6 +27,7 @@ pub struct ModelKey {
     pub revision: Option<String>,
     /// `None` is the checkpoint's dtype.
     pub dtype: Option<DType>,
+    pub quantization: Option<Quantization>,
     pub release: &'static Release,
 }
 
@@ -38,6 +40,10 @@ impl ModelKey {
 pub struct StockLlm {
     /// Its weights and plan can also serve other front ends. Its tokenizer is not used here.
     pub base: Arc<Llm>,
+    /// As the task that it was opened for spelled it.
+    pub quantization: Option<Quantization>,
+    /// Whether it is quantised, and the stock worker would still try tensor parallel.
+    pub(super) stock_splits_quantized: bool,
     preprocessor: Preprocessor,
 }
 
@@ -46,7 +52,7 @@ impl StockLlm {
         let base = base.into();
         // transformers builds the tokenizer class that the model names, even a wrong one.
         let preprocessor = Preprocessor::new(TokenizerMode::AutoTokenizer(base.transformers));
-        Self { base, preprocessor }
+        Self { base, quantization: None, stock_splits_quantized: false, preprocessor }
     }
 
     pub fn open(
@@ -56,8 +62,15 @@ impl StockLlm {
         hub: &HubOptions,
     ) -> Result<Self, OpenError> {
         let plan = PlanOptions { transformers: key.release.transformers, ..plan.clone() };
-        let hub = key.hub_options(hub);
-        Llm::open_safetensors(&key.name, key.dtype, machine, &plan, &hub).map(Self::new)
+        let &ModelKey { ref name, dtype, quantization, .. } = key;
+        let quantize = |mut config: ModelConfig| {
+            config.description.bitsandbytes = quantization.map(|it| it.for_model(&config));
+            config
+        };
+        let llm = Llm::open_safetensors(name, dtype, machine, &plan, &key.hub_options(hub), quantize)?;
+        let stock_splits_quantized = quantization.is_some()
+            && planner::calls_for_tensor_parallel(llm.model.description(), machine, &plan);
+        Ok(Self { quantization, stock_splits_quantized, ..Self::new(llm) })
     }
 
     pub fn tokenizer(&self) -> Result<&Tokenizer, TaskError> {

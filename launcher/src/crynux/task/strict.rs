@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 
 use super::fields::{Field, Fields};
+use super::quantization::QuantizationConfig;
 use super::{LlmTask, TaskError, json_schema};
 use crate::text::prompt::{Entries, Json};
 
@@ -11,14 +12,14 @@ enum ToolChoice {
     Named(String),
 }
 
-/// Reads the keys that are left of a task. It refuses a constrained or quantised task last, since
-/// an invalid one must be called so.
+/// Reads the keys that are left of a task. It refuses what is not supported last, since an invalid
+/// task must be called so.
 pub(super) fn read_own_keys(mut fields: Fields, task: &mut LlmTask) -> Result<(), TaskError> {
     fields.required("version")?.non_empty_string()?;
     task.revision = fields.nullable("revision", Field::non_empty_string)?;
     let choice = fields.nullable("tool_choice", tool_choice)?;
     let has_format = fields.nullable("response_format", check_response_format)?.is_some();
-    let is_quantized = fields.nullable("quantization_config", check_quantization)?.is_some();
+    let quantization = fields.nullable("quantization_config", QuantizationConfig::read)?;
     fields.refuse_unread()?;
 
     let tools = task.tools.iter().flatten().flatten();
@@ -30,10 +31,10 @@ pub(super) fn read_own_keys(mut fields: Fields, task: &mut LlmTask) -> Result<()
         Some(ToolChoice::Mode(mode @ ("none" | "auto"))) => Some(mode),
         Some(_) => return Err(TaskError::unsupported("a tool_choice that forces a call")),
     };
+    task.quantization = quantization.map(|config| config.resolve(task.dtype)).transpose()?;
     let unsupported = [
         ("a strict tool", has_strict_tool && task.tool_choice != Some("none")),
         ("response_format", has_format),
-        ("quantization_config", is_quantized),
     ];
     match unsupported.into_iter().find(|&(_, is_used)| is_used) {
         Some((feature, _)) => Err(TaskError::unsupported(feature)),
@@ -98,15 +99,6 @@ fn check_response_format(field: Field) -> Result<(), TaskError> {
         json_schema::read(definition.required("schema")?)?;
         definition.optional("strict", Field::boolean)?;
         definition.refuse_unread()?;
-    }
-    fields.refuse_unread()
-}
-
-fn check_quantization(field: Field) -> Result<(), TaskError> {
-    let mut fields = field.fields()?;
-    fields.required("quant_method")?.non_empty_string()?;
-    if fields.required("quant_kwargs")?.object()?.iter().any(|(key, _)| key == "dequantize") {
-        return Err(TaskError::invalid("quantization_config.quant_kwargs cannot have dequantize"));
     }
     fields.refuse_unread()
 }

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::features::LONG_PROMPT_TOKENS;
 use crate::crynux::release::{Release, Schema, Stopping};
 use crate::crynux::task::image_task::ImageTask;
-use crate::crynux::task::{LlmTask, ModelKey, StockLlm, TaskError};
+use crate::crynux::task::{LlmTask, ModelKey, Quantization, StockLlm, TaskError};
 use crate::imagegen::ImageRequest;
 
 /// Enough steps for a difference in the last bit of a logit to have many chances to show.
@@ -21,6 +21,7 @@ pub enum TestCases {
     BuiltIn {
         dtype: Option<DType>,
         variant: Option<String>,
+        quantization: Option<Quantization>,
     },
     Given(Vec<TestCase>),
 }
@@ -76,7 +77,7 @@ impl TestCase {
 }
 
 pub(super) fn built_in(key: &ModelKey, llm: &StockLlm) -> Result<Vec<TestCase>, TaskError> {
-    let &ModelKey { name: ref model, dtype, release, .. } = key;
+    let &ModelKey { name: ref model, dtype, quantization, release, .. } = key;
     let ask = |prompt: &str| json!([{"role": "user", "content": prompt}]);
     let story = || ask("Tell a long story about a lighthouse keeper who collects clocks.");
     let greedy = || json!({"do_sample": false, "num_beams": 1});
@@ -136,6 +137,10 @@ pub(super) fn built_in(key: &ModelKey, llm: &StockLlm) -> Result<Vec<TestCase>, 
         task["model"] = model.as_str().into();
         task["dtype"] = dtype.map_or("auto".into(), |dtype| dtype.to_string()).into();
         task["seed"] = seed.into();
+        if let Some(quantization) = quantization {
+            task["quantization_config"] = quantization.to_json();
+            task["version"] = release.version.into();
+        }
         TestCase::new(name, &task.to_string(), model)?.for_release(release)
     };
     (1..).zip(tasks.into_iter().chain(images).chain(stopped).chain(choices)).map(case).collect()

@@ -37,6 +37,8 @@ pub enum VerifyError {
     Updated(String, String),
     #[error("--variant is only for image pipelines")]
     Variant,
+    #[error("--bitsandbytes is only for language models, beside stock release 3.8")]
+    Bitsandbytes,
     #[error("this build does not know the stock worker's release {0}, so node gives it every task")]
     UnknownRelease(String),
     #[error("this release of the stock worker runs only image pipelines that we do not have")]

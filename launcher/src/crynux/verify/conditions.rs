@@ -22,6 +22,7 @@ pub struct Conditions {
     /// In lower case, as the network names it.
     pub model: String,
     pub files: String,
+    /// With bitsandbytes' settings, if there are any.
     pub dtype: String,
     /// What the stock worker is told to prefer.
     pub executor: String,
@@ -32,6 +33,7 @@ pub struct Conditions {
     pub driver: String,
     /// NCCL's, cuBLAS's and libtorch's variables and files.
     pub settings: String,
+    /// With bitsandbytes, for a model that it quantises.
     pub libtorch: String,
     pub build: String,
     pub stock_version: String,
@@ -54,13 +56,14 @@ impl Conditions {
         if let Some(commit) = key.revision.as_ref().filter(|_| key.release.loads_by_commit) {
             files += &format!(" at {commit}");
         }
-        Self::new(
-            &key.name,
-            files,
-            llm.model.plan(),
-            executor(context.plan, context.machine),
-            context,
-        )
+        let executor = executor(context.plan, context.machine);
+        let mut conditions = Self::new(&key.name, files, llm.model.plan(), executor, context)?;
+        if let Some(settings) = llm.model.description().bitsandbytes {
+            let libtorch = Libtorch::loaded_by(&context.engine.rank_program.path())?;
+            conditions.dtype += &format!(" with {settings}");
+            conditions.libtorch += &format!(" and {}", libtorch.bitsandbytes(context.machine)?);
+        }
+        Ok(conditions)
     }
 
     /// The conditions of an image pipeline, which the stock worker runs alike under either
@@ -129,11 +132,11 @@ pub fn environment_identity(
 ) -> Result<Vec<String>, UnreadableFile> {
     let (plan, is_cuda) = (llm.model.plan(), machine.is_cuda());
     let rank_program = engine.rank_program.path();
-    let mut parts = vec![
-        llm.files.digest()?,
-        Libtorch::loaded_by(&rank_program)?.identity()?,
-        installation::build(&rank_program)?,
-    ];
+    let libtorch = Libtorch::loaded_by(&rank_program)?;
+    let mut parts =
+        vec![llm.files.digest()?, libtorch.identity()?, installation::build(&rank_program)?];
+    let settings = llm.model.description().bitsandbytes;
+    parts.extend(settings.map(|_| libtorch.bitsandbytes(machine)).transpose()?);
     // Under `invariant` the libraries choose kernels and summation orders only in a vision tower.
     if plan.numerics.matches_transformers() || llm.model.description().vision.is_some() {
         parts.push(installation::library_settings()?);

@@ -6,7 +6,7 @@ use std::fmt;
 use crynux_protocol::job::{Job, Sampling, SamplingFilters};
 use serde::{Deserialize, Serialize};
 
-use crate::crynux::task::{LlmResult, LlmTask, Message, image_formats};
+use crate::crynux::task::{LlmResult, LlmTask, Message, Quantization, image_formats};
 use crate::imagegen::{ImageRequest, PreparedImageTask};
 use crate::text::prompt::Json;
 
@@ -94,6 +94,10 @@ impl Features {
             _ => format!("template_args.{name}"),
         }));
         names.extend(task.tool_choice.map(|choice| format!("tool_choice {choice}")));
+        // The other settings of bitsandbytes are among the conditions.
+        if let Some(Quantization::FourBit { storage: Some(storage), .. }) = task.quantization {
+            names.insert(format!("4-bit weights stored as {storage}"));
+        }
         // Each has a decoder of its own, on both sides.
         names.extend(image_formats(task).into_iter().map(|name| format!("{name} images")));
         // The host has kernels and a random number generator of its own.

@@ -6,10 +6,10 @@ use crynux_protocol::description::DType;
 
 use super::cases::{self, ParsedTask, TestCase, TestCases};
 use super::native::ModelUnderTest;
-use super::{Comparison, VerifyError, images};
-use crate::crynux::release::Release;
+use super::{Comparison, VerifyError, check_libraries, images};
+use crate::crynux::release::{Release, Schema};
 use crate::crynux::task::image_task::stock_pipeline_spec;
-use crate::crynux::task::{ModelKey, StockLlm, TaskError};
+use crate::crynux::task::{ModelKey, Quantization, StockLlm, TaskError};
 use crate::engine::OpenError;
 use crate::imagegen::{ImageModel, PipelineConfig};
 use crate::models::hub::{self, FetchScope};
@@ -17,7 +17,7 @@ use crate::models::hub::{self, FetchScope};
 /// What a model in a plain folder is allocated. Neither side looks at it.
 const NO_COMMIT: &str = "0000000000000000000000000000000000000000";
 
-/// Test cases that use the same weights in one dtype, and so share their conditions.
+/// Test cases with the same weights, dtype and quantisation, which so share their conditions.
 pub(super) struct CaseGroup {
     pub model: ModelUnderTest,
     pub cases: Vec<TestCase>,
@@ -33,8 +33,8 @@ impl Comparison<'_> {
             return Err(VerifyError::Revision);
         }
         let given = match tasks {
-            TestCases::BuiltIn { dtype, variant } => {
-                return Ok(vec![self.built_in(dtype, variant, release)?]);
+            TestCases::BuiltIn { dtype, variant, quantization } => {
+                return Ok(vec![self.built_in(dtype, variant, quantization, release)?]);
             }
             TestCases::Given(given) => given,
         };
@@ -64,22 +64,30 @@ impl Comparison<'_> {
     }
 
     /// The key that is returned has the commit, if the release loads by commit.
-    fn open(&self, mut key: ModelKey) -> Result<(ModelKey, StockLlm), OpenError> {
+    fn open(&self, mut key: ModelKey) -> Result<(ModelKey, StockLlm), VerifyError> {
+        check_libraries(&key, self.machine, self.engine)?;
         if key.release.loads_by_commit {
-            let snapshot = hub::fetch(&key.name, FetchScope::Config, &key.hub_options(self.hub))?;
+            let snapshot = hub::fetch(&key.name, FetchScope::Config, &key.hub_options(self.hub))
+                .map_err(OpenError::from)?;
             let commit = snapshot.file_name().filter(|_| !Path::new(&key.name).is_dir());
             key.revision = Some(commit.map_or(NO_COMMIT.into(), |it| it.to_string_lossy().into()));
         }
-        StockLlm::open(&key, self.machine, self.plan, self.hub).map(|llm| (key, llm))
+        let llm = StockLlm::open(&key, self.machine, self.plan, self.hub)?;
+        Ok((key, llm))
     }
 
     fn built_in(
         &self,
         dtype: Option<DType>,
         variant: Option<String>,
+        quantization: Option<Quantization>,
         release: &'static Release,
     ) -> Result<CaseGroup, VerifyError> {
-        if hub::is_pipeline(self.model, self.hub).map_err(OpenError::from)? {
+        let is_pipeline = hub::is_pipeline(self.model, self.hub).map_err(OpenError::from)?;
+        if quantization.is_some() && (is_pipeline || release.schema != Schema::Strict) {
+            return Err(VerifyError::Bitsandbytes);
+        }
+        if is_pipeline {
             if !release.runs_unets {
                 return Err(VerifyError::OtherPipelines);
             }
@@ -93,8 +101,13 @@ impl Comparison<'_> {
         } else if variant.is_some() {
             return Err(VerifyError::Variant);
         }
-        let (key, llm) =
-            self.open(ModelKey { name: self.model.into(), revision: None, dtype, release })?;
+        let (key, llm) = self.open(ModelKey {
+            name: self.model.into(),
+            revision: None,
+            dtype,
+            quantization,
+            release,
+        })?;
         let cases = cases::built_in(&key, &llm)?;
         Ok(CaseGroup { model: ModelUnderTest::Llm(key, llm.into()), cases })
     }

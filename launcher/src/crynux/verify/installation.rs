@@ -2,12 +2,17 @@
 
 use std::env;
 use std::fs;
+use std::io;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::OnceLock;
 
+use crynux_protocol::bitsandbytes::{self, MissingLibrary};
 use nvml_wrapper::Nvml;
 
+use crate::crynux::task::{ModelKey, TaskError};
+use crate::devices::Machine;
+use crate::engine::EngineOptions;
 use crate::util::digests::{self, FileCache, UnreadableFile};
 use crate::util::secrets::withhold_secrets;
 
@@ -54,9 +59,36 @@ impl Libtorch {
         version.map_or("unknown", |quoted| quoted.trim_matches(['\'', '"'])).into()
     }
 
+    fn find_bitsandbytes(&self, machine: &Machine) -> Result<PathBuf, MissingLibrary> {
+        bitsandbytes::find(self.folder().unwrap_or(Path::new("torch")), machine.is_cuda())
+    }
+
+    /// Identifies the library that ranks load for a quantised task.
+    pub(super) fn bitsandbytes(&self, machine: &Machine) -> Result<String, UnreadableFile> {
+        let missing = |why| UnreadableFile::at(Path::new("bitsandbytes"))(io::Error::other(why));
+        let digest = digests::of_contents(&self.find_bitsandbytes(machine).map_err(missing)?)?;
+        Ok(format!("bitsandbytes {} ({digest})", bitsandbytes::VERSION))
+    }
+
     pub(super) fn identity(&self) -> Result<String, UnreadableFile> {
         Ok(format!("{} ({})", self.version(), digests::of_all(&self.0, digests::of_head)?))
     }
+}
+
+/// Refuses a quantised model whose library the ranks would not find, before any of it is fetched.
+pub fn check_libraries(
+    key: &ModelKey,
+    machine: &Machine,
+    engine: &EngineOptions,
+) -> Result<(), TaskError> {
+    if key.quantization.is_none() {
+        return Ok(());
+    }
+    let libtorch = Libtorch::loaded_by(&engine.rank_program.path());
+    let found = libtorch
+        .map_err(TaskError::execution)
+        .and_then(|libtorch| libtorch.find_bitsandbytes(machine).map_err(TaskError::execution));
+    found.map(drop).map_err(|error| error.summarised("the pinned bitsandbytes is not installed"))
 }
 
 fn torch_libraries(listing: &str) -> Vec<PathBuf> {

@@ -18,7 +18,7 @@ pub use cases::{TestCase, TestCases};
 pub use comparison::{Comparison, VerifyError};
 pub use conditions::{Conditions, RunContext, check_transport, environment_identity};
 pub use features::Features;
-pub use installation::Libtorch;
+pub use installation::{Libtorch, check_libraries};
 pub use records::{Records, RecordsError, RecordsOption, Uncovered};
 pub use report::Report;
 pub use score::Score;

@@ -35,8 +35,10 @@ impl ModelUnderTest {
     /// Whether two models that were opened by one name share their conditions.
     pub fn shares_conditions(&self, other: &Self) -> bool {
         match (self, other) {
-            (Self::Llm(a, _), Self::Llm(b, _)) => {
-                (&a.revision, self.dtype()) == (&b.revision, other.dtype())
+            (Self::Llm(a, one), Self::Llm(b, another)) => {
+                let quantized = |llm: &StockLlm| llm.base.model.description().bitsandbytes;
+                (&a.revision, self.dtype(), quantized(one))
+                    == (&b.revision, other.dtype(), quantized(another))
             }
             (Self::ImageModel(a), Self::ImageModel(b)) => a.config.spec == b.config.spec,
             _ => false,

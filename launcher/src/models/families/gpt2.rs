@@ -61,6 +61,7 @@ fn describe(config: Fields) -> Result<Description, Unsupported> {
         experts: None,
         vision: None,
         formats: Default::default(),
+        bitsandbytes: None,
         tied_head: config.flag("tie_word_embeddings", true)?,
         has_tp_plan: false,
         head_in_tp_plan: false,

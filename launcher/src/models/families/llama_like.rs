@@ -64,6 +64,7 @@ pub fn describe_partial_rotary(config: Fields) -> Result<Description, Unsupporte
         experts: None,
         vision: None,
         formats: Default::default(),
+        bitsandbytes: None,
         tied_head,
         has_tp_plan: true,
         head_in_tp_plan: true,

@@ -2,6 +2,7 @@
 //! sums.
 
 mod allocator;
+mod bitsandbytes;
 mod invariant;
 mod layers;
 mod memory_model;

@@ -4,6 +4,7 @@
 use crynux_protocol::description::{Activation, DType, Layout, NormKind};
 
 use super::allocator::with_fragmentation;
+use super::bitsandbytes::BitsandbytesScratch;
 use super::{FLOAT32, REFERENCE_ROWS, RankShard};
 
 /// The chunk length of the chunked delta rule, in positions.
@@ -25,6 +26,7 @@ pub struct ReferenceScratch {
     narrowest_window: Option<usize>,
     /// A card decodes with a copy of each row's experts. One row is budgeted.
     gathered_experts: u64,
+    bitsandbytes: BitsandbytesScratch,
     pub sampling: u64,
 }
 
@@ -54,6 +56,7 @@ impl ReferenceScratch {
             mask_bytes_per_pair: 1 + element * (1 + u64::from(is_cuda)),
             narrowest_window: model.layers.iter().filter_map(|layer| layer.window).min(),
             gathered_experts: gathered as u64 * element,
+            bitsandbytes: BitsandbytesScratch::new(shard),
             sampling: REFERENCE_ROWS as u64 * SAMPLING_BYTES_PER_LOGIT * model.vocab as u64,
         }
     }
@@ -64,11 +67,12 @@ impl ReferenceScratch {
         let per_pair =
             self.score_bytes_per_pair + if is_masked { self.mask_bytes_per_pair } else { 0 };
         let tokens = context as u64;
-        tokens * self.per_token.max(self.attention_per_token + tokens * per_pair)
+        let per_token = self.per_token.max(self.attention_per_token + tokens * per_pair);
+        tokens * (per_token + self.bitsandbytes.per_token)
     }
 
     pub fn decode(&self) -> u64 {
-        self.gathered_experts
+        self.gathered_experts + self.bitsandbytes.matrices
     }
 }
 

@@ -107,27 +107,29 @@ impl Llm {
     ) -> Result<Self, OpenError> {
         match GgufFiles::find(name, hub)? {
             Some(files) => Self::open_gguf(files, dtype, machine, options),
-            None => Self::open_safetensors(name, dtype, machine, options, hub),
+            None => Self::open_safetensors(name, dtype, machine, options, hub, |config| config),
         }
     }
 
-    /// The same, but only for a model that transformers would load by this name.
+    /// The same, but only for a model that transformers would load by this name, and with `adapt`
+    /// applied to its configuration.
     pub fn open_safetensors(
         name: &str,
         dtype: Option<DType>,
         machine: &Machine,
         options: &PlanOptions,
         hub: &HubOptions,
+        adapt: impl Fn(ModelConfig) -> ModelConfig,
     ) -> Result<Self, OpenError> {
         // What is not supported or cannot fit is refused before any weights are downloaded.
-        let config = ModelConfig::load(&hub::fetch(name, FetchScope::Config, hub)?)?;
+        let config = adapt(ModelConfig::load(&hub::fetch(name, FetchScope::Config, hub)?)?);
         check_fit(config, dtype, machine, options)?;
 
         let folder = hub::fetch(name, FetchScope::Model, hub)?;
         let listed = folder.clone();
         let files = FileSet::of_settings(move || hub::settings_files(&listed));
         // Read it again, since the download may have brought another revision.
-        let config = ModelConfig::load(&folder)?;
+        let config = adapt(ModelConfig::load(&folder)?);
         let weights = Weights::Checkpoint(config.checkpoint(&folder)?);
         Self::new(folder, files, config, weights, dtype, machine, options)
     }

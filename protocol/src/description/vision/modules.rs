@@ -57,6 +57,11 @@ impl Vision {
         tensors
     }
 
+    /// How many of the first [`Self::tensors`] embed the patches.
+    pub fn input_tensors(&self) -> usize {
+        self.input().iter().map(|&(.., has_bias)| 1 + usize::from(has_bias)).sum()
+    }
+
     pub fn modules(&self) -> Vec<Module> {
         let blocks = (0..self.depth).map(ModuleScope::Block);
         let deep = (0..self.deep_layers()).map(ModuleScope::Deep);

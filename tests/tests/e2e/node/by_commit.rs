@@ -11,10 +11,10 @@ use super::rig::{
 };
 use crate::tiny_hub::{COMMIT, TinyHub};
 
-const MODEL: &str = "fixtures/llama";
+pub(super) const MODEL: &str = "fixtures/llama";
 const OTHER_COMMIT: &str = "bbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbbb";
 
-fn rig() -> Rig {
+pub(super) fn rig() -> Rig {
     let rig = Rig::new();
     fs::write(rig.path("version"), "3.8.0").unwrap();
     rig
@@ -30,7 +30,7 @@ fn download(worker: &mut Worker, id: &str, task_type: u8, files: Value) -> Value
 
 /// A hub whose cache has the tiny Llama at [`COMMIT`], and the tiny Qwen under the same name at
 /// [`OTHER_COMMIT`]. It has no `refs`.
-fn two_commits() -> TinyHub {
+pub(super) fn two_commits() -> TinyHub {
     let hub = TinyHub::start();
     for (commit, model) in [(COMMIT, "llama"), (OTHER_COMMIT, "qwen3")] {
         copy_endless(model, &hub.snapshot(MODEL).with_file_name(commit));
@@ -38,7 +38,7 @@ fn two_commits() -> TinyHub {
     hub
 }
 
-fn task(prompt: &str, changes: Value) -> Value {
+pub(super) fn task(prompt: &str, changes: Value) -> Value {
     let mut task = chat_task(MODEL, prompt, json!({"max_new_tokens": 20, "do_sample": false}));
     task["version"] = "3.7.0".into();
     task.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
@@ -47,7 +47,7 @@ fn task(prompt: &str, changes: Value) -> Value {
 
 /// The bytes of `0.json`, or the traceback.
 #[track_caller]
-fn run(
+pub(super) fn run(
     rig: &Rig,
     worker: &mut Worker,
     id: &str,
@@ -127,7 +127,7 @@ fn a_pass_holds_for_the_allocated_commit_and_for_each_way_to_end() {
 
     assert_ne!(run(&rig, &mut worker, "other", &plain("One"), OTHER_COMMIT).unwrap(), first);
     let constrained = task("One", json!({"response_format": {"type": "json_object"}}));
-    let quantised = json!({"quant_method": "bitsandbytes", "quant_kwargs": {"load_in_4bit": true}});
+    let quantised = json!({"quant_method": "fp8", "quant_kwargs": {}});
     for (id, task) in [
         ("constrained", constrained),
         ("quantised", task("One", json!({"quantization_config": quantised}))),

@@ -1,6 +1,7 @@
 //! `node`, between a stand-in node and a stand-in for the stock worker.
 
 mod alone;
+mod bitsandbytes;
 mod by_commit;
 mod delegated;
 mod downloads;

@@ -10,7 +10,7 @@ use super::parallel::{ParallelMatmul, into_array};
 use super::pass::{Attend, Input};
 use super::rope::CosSin;
 use crate::error::Result;
-use crate::nn::{WeightAndBias, normalize};
+use crate::nn::{Linear, WeightAndBias, normalize};
 
 pub struct Attention {
     pub settings: description::Layer,
@@ -19,12 +19,12 @@ pub struct Attention {
     qkv: QkvProjection,
     /// The norms of the queries and of the keys.
     head_norms: Option<[WeightAndBias; 2]>,
-    output: WeightAndBias,
+    output: Linear,
 }
 
 enum QkvProjection {
-    Separate([WeightAndBias; 3]),
-    Joined(WeightAndBias),
+    Separate([Linear; 3]),
+    Joined(Linear),
 }
 
 impl Attention {
@@ -39,18 +39,18 @@ impl Attention {
             slot,
             qkv: match parts.model.layout {
                 Layout::Linear => QkvProjection::Separate([
-                    parts.matrix(query)?,
-                    parts.matrix(key)?,
-                    parts.matrix(value)?,
+                    parts.linear(query)?,
+                    parts.linear(key)?,
+                    parts.linear(value)?,
                 ]),
                 Layout::Joined => QkvProjection::Joined(parts.joined(&[query, key, value])?),
-                Layout::Conv1d => QkvProjection::Joined(parts.matrix(Part::QueryKeyValue)?),
+                Layout::Conv1d => QkvProjection::Joined(parts.linear(Part::QueryKeyValue)?),
             },
             head_norms: match parts.model.qk_norm {
                 true => Some([parts.norm(Part::QueryNorm)?, parts.norm(Part::KeyNorm)?]),
                 false => None,
             },
-            output: parts.matrix(Part::AttentionOutput)?,
+            output: parts.linear(Part::AttentionOutput)?,
         })
     }
 

@@ -9,7 +9,7 @@ use super::mlp::Mlp;
 use super::parallel::ParallelMatmul;
 use super::pass::Phase;
 use crate::error::Result;
-use crate::nn::{WeightAndBias, gate_halves, project};
+use crate::nn::{Linear, WeightAndBias, gate_halves, project};
 
 pub struct Experts {
     routing: description::Experts,
@@ -20,7 +20,7 @@ pub struct Experts {
     /// `[experts, hidden, intermediate]`
     down: Tensor,
     /// The MLP that every token takes, and its gate.
-    shared: Option<(Mlp, WeightAndBias)>,
+    shared: Option<(Mlp, Linear)>,
 }
 
 /// Each token's experts in turn. Both are `[tokens × active]`.
@@ -44,7 +44,7 @@ impl Experts {
             activation: parts.model.activation,
             router: parts.matrix(Part::Router)?,
             shared: match routing.has_shared {
-                true => Some((Mlp::load(parts)?, parts.matrix(Part::SharedGate)?)),
+                true => Some((Mlp::load(parts)?, parts.linear(Part::SharedGate)?)),
                 false => None,
             },
         })
@@ -53,7 +53,7 @@ impl Experts {
     pub fn run(&self, matmuls: &ParallelMatmul, phase: Phase, input: &Tensor) -> Result<Tensor> {
         let mixed = matmuls.sum(self.mix(phase, input)?)?;
         let Some((mlp, gate)) = &self.shared else { return Ok(mixed) };
-        let shared = project(input, gate)?.f_sigmoid()?.f_mul(&mlp.run(matmuls, input)?)?;
+        let shared = gate.forward(input)?.f_sigmoid()?.f_mul(&mlp.run(matmuls, input)?)?;
         Ok(mixed.f_add(&shared)?)
     }
 

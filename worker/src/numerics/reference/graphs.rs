@@ -45,8 +45,9 @@ impl DecodeGraphs {
         if let Some(linear) = stage.linear_layers().next() {
             linear.warm_up(&states)?;
         }
-        if stage.model.experts.is_some() {
-            // Gathered experts are large, and a capture cannot reclaim what a prefill left cached.
+        if stage.model.experts.is_some() || stage.model.bitsandbytes.is_some() {
+            // Gathered experts and dequantised matrices are large, and a capture cannot reclaim
+            // what a prefill left cached.
             stage.device.release_cached_memory()?;
         }
         let input = Input::step(Phase::Captured, tokens, cache_info, key.uses_long_rope, states)?;

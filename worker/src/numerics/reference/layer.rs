@@ -8,7 +8,7 @@ use super::experts::Experts;
 use super::linear_attention::GatedDeltaNet;
 use super::mlp::Mlp;
 use crate::error::Result;
-use crate::nn::WeightAndBias;
+use crate::nn::{Linear, Quantizer, WeightAndBias};
 use crate::weights::Loader;
 
 pub struct Layer {
@@ -37,9 +37,10 @@ impl Layer {
         index: usize,
         slot: usize,
         loader: &mut Loader,
+        quantizer: &Quantizer,
     ) -> Result<Self> {
         let settings = model.layers[index];
-        let parts = &mut LayerLoader { model, layer: Some(index), loader };
+        let parts = &mut LayerLoader { model, layer: Some(index), loader, quantizer };
         Ok(Self {
             attention_norm: parts.norm(Part::AttentionNorm)?,
             mixer: match model.linear_attention.filter(|_| settings.is_linear) {
@@ -62,6 +63,7 @@ pub struct LayerLoader<'a, 'b> {
     pub model: &'a Description,
     pub layer: Option<usize>,
     pub loader: &'a mut Loader<'b>,
+    pub quantizer: &'a Quantizer,
 }
 
 impl LayerLoader<'_, '_> {
@@ -69,6 +71,11 @@ impl LayerLoader<'_, '_> {
         self.loader.weight(self.layer, part)
     }
 
+    pub fn linear(&mut self, part: Part) -> Result<Linear> {
+        self.quantizer.linear(self.matrix(part)?)
+    }
+
+    /// A matrix that is never quantised.
     pub fn matrix(&mut self, part: Part) -> Result<WeightAndBias> {
         let stored = self.weight(part)?;
         let is_transposed = self.model.layout == Layout::Conv1d && self.layer.is_some();
@@ -77,12 +84,12 @@ impl LayerLoader<'_, '_> {
     }
 
     /// Several matrices as one, with their outputs side by side.
-    pub fn joined(&mut self, parts: &[Part]) -> Result<WeightAndBias> {
+    pub fn joined(&mut self, parts: &[Part]) -> Result<Linear> {
         let weight = self.stacked(parts)?.f_tr()?;
         let biases = parts.iter().filter_map(|&part| self.bias(part).transpose());
         let biases = biases.collect::<Result<Vec<_>>>()?;
         let bias = (!biases.is_empty()).then(|| Tensor::f_cat(&biases, 0));
-        Ok(WeightAndBias { weight, bias: bias.transpose()? })
+        self.quantizer.linear(WeightAndBias { weight, bias: bias.transpose()? })
     }
 
     pub fn stacked(&mut self, parts: &[Part]) -> Result<Tensor> {

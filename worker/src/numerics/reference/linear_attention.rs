@@ -11,23 +11,23 @@ use super::pass::{Input, Phase};
 use super::recurrent_states::{RecurrentState, RecurrentStates};
 use super::side_streams::Fork;
 use crate::error::Result;
-use crate::nn::{WeightAndBias, normalize};
+use crate::nn::{Linear, WeightAndBias, normalize};
 
 pub struct GatedDeltaNet {
     sizes: LinearAttention,
     /// Which of a task's states is this layer's.
     slot: usize,
-    qkv: WeightAndBias,
+    qkv: Linear,
     /// `[channels, 1, taps]`
     conv_weight: Tensor,
-    gate: WeightAndBias,
-    beta: WeightAndBias,
-    dt: WeightAndBias,
+    gate: Linear,
+    beta: Linear,
+    dt: Linear,
     dt_bias: Tensor,
     /// For each head, the log decay per unit of dt: `-exp(A_log)`.
     decay_rate: Tensor,
     norm: WeightAndBias,
-    output: WeightAndBias,
+    output: Linear,
 }
 
 impl GatedDeltaNet {
@@ -38,20 +38,20 @@ impl GatedDeltaNet {
             slot,
             qkv: parts.joined(&[Part::LinearQuery, Part::LinearKey, Part::LinearValue])?,
             conv_weight: taps.f_unsqueeze(1)?,
-            gate: parts.matrix(Part::LinearGate)?,
-            beta: parts.matrix(Part::Beta)?,
-            dt: parts.matrix(Part::TimeStep)?,
+            gate: parts.linear(Part::LinearGate)?,
+            beta: parts.linear(Part::Beta)?,
+            dt: parts.linear(Part::TimeStep)?,
             dt_bias: parts.weight(Part::TimeStepBias)?,
             decay_rate: parts.weight(Part::Decay)?.f_to_kind(Kind::Float)?.f_exp()?.f_neg()?,
             norm: WeightAndBias { weight: parts.weight(Part::LinearNorm)?, bias: None },
-            output: parts.matrix(Part::LinearOutput)?,
+            output: parts.linear(Part::LinearOutput)?,
         })
     }
 
     /// Advances the layer's state. Under tensor parallel every rank holds all of it.
     pub fn run(&self, matmuls: &ParallelMatmul, input: &Input, normed: &Tensor) -> Result<Tensor> {
         let (rows, length) = input.tokens.size2()?;
-        let project = |matrix: &WeightAndBias| -> Result<Tensor> {
+        let project = |matrix: &Linear| -> Result<Tensor> {
             Ok(matmuls.column_parallel(normed, matrix)?.f_view([rows, length, -1])?)
         };
         let each_head = [-1, self.sizes.value_dim as i64];
@@ -74,7 +74,7 @@ impl GatedDeltaNet {
         matmuls: &ParallelMatmul,
         input: &Input,
         channels: Tensor,
-        project: &dyn Fn(&WeightAndBias) -> Result<Tensor>,
+        project: &dyn Fn(&Linear) -> Result<Tensor>,
     ) -> Result<Tensor> {
         let RecurrentState { mut conv_state, mut recurrent_state } = input.states.of(self.slot);
         let transformers = matmuls.stage.transformers;

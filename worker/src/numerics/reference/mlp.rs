@@ -6,29 +6,29 @@ use tch::Tensor;
 use super::layer::LayerLoader;
 use super::parallel::ParallelMatmul;
 use crate::error::Result;
-use crate::nn::{WeightAndBias, activate, gate_halves, project};
+use crate::nn::{Linear, activate, gate_halves};
 
 pub struct Mlp {
     up_projection: UpProjection,
-    down: WeightAndBias,
+    down: Linear,
 }
 
 enum UpProjection {
-    Plain(WeightAndBias),
+    Plain(Linear),
     /// The gate and `up`.
-    Gated([WeightAndBias; 2]),
+    Gated([Linear; 2]),
     /// The gate and `up` in one matmul.
-    Joined(WeightAndBias),
+    Joined(Linear),
 }
 
 impl Mlp {
     pub fn load(parts: &mut LayerLoader) -> Result<Self> {
         let up_projection = match (parts.model.gated_mlp, parts.model.layout) {
-            (false, _) => UpProjection::Plain(parts.matrix(Part::Up)?),
+            (false, _) => UpProjection::Plain(parts.linear(Part::Up)?),
             (true, Layout::Joined) => UpProjection::Joined(parts.joined(&[Part::Gate, Part::Up])?),
-            (true, _) => UpProjection::Gated([parts.matrix(Part::Gate)?, parts.matrix(Part::Up)?]),
+            (true, _) => UpProjection::Gated([parts.linear(Part::Gate)?, parts.linear(Part::Up)?]),
         };
-        Ok(Self { up_projection, down: parts.matrix(Part::Down)? })
+        Ok(Self { up_projection, down: parts.linear(Part::Down)? })
     }
 
     pub fn run(&self, matmuls: &ParallelMatmul, input: &Tensor) -> Result<Tensor> {
@@ -38,7 +38,7 @@ impl Mlp {
     fn project_up(&self, matmuls: &ParallelMatmul, input: &Tensor) -> Result<Tensor> {
         let activation = matmuls.stage.model.activation;
         match &self.up_projection {
-            UpProjection::Plain(up) => activate(&project(input, up)?, activation),
+            UpProjection::Plain(up) => activate(&up.forward(input)?, activation),
             UpProjection::Joined(both) => {
                 gate_halves(&matmuls.column_parallel(input, both)?, activation)
             }

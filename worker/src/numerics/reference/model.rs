@@ -70,7 +70,8 @@ impl Reference {
         let mut task = ReferenceTask {
             graph_key,
             // In a beam search transformers keeps to grouped experts, which may wait for the card.
-            replays: stage.model.experts.is_none() || job.sampling.beams.is_none(),
+            replays: (stage.model.experts.is_none() || job.sampling.beams.is_none())
+                && !stage.model.bitsandbytes.is_some_and(|it| it.separates_outliers()),
             cache: KvCache::new(stage, job)?,
             // Several sequences are a batch from the prefill on, as in transformers.
             tokens: stage
@@ -117,10 +118,14 @@ impl Reference {
         task.advance(stage, input.task, logits)
     }
 
-    /// Graphs that hold gathered experts or linear states are too large to keep in reserve.
+    /// Graphs that hold gathered experts, linear states or dequantised matrices are too large to
+    /// keep in reserve.
     fn drop_spare_graphs(&mut self, wanted: GraphKey) {
         let model = &self.stage.model;
-        if model.experts.is_some() || model.linear_attention.is_some() {
+        if model.experts.is_some()
+            || model.linear_attention.is_some()
+            || model.bitsandbytes.is_some()
+        {
             let in_use = |graph_key| self.tasks.values().any(|task| task.graph_key == graph_key);
             self.graph_cache.retain(|&graph_key, _| graph_key == wanted || in_use(graph_key));
         } else if self.tasks.is_empty() && self.graph_cache.len() > MAX_SPARE_GRAPHS {

@@ -6,7 +6,7 @@ use super::side_streams::{Fork, SideStreams};
 use super::stage::Stage;
 use crate::collective::Group;
 use crate::error::{Error, Result};
-use crate::nn::{WeightAndBias, project};
+use crate::nn::Linear;
 
 /// Inputs and results are `[tokens, width]`.
 pub struct ParallelMatmul<'a> {
@@ -20,12 +20,12 @@ impl ParallelMatmul<'_> {
     pub fn each<const N: usize>(
         &self,
         input: &Tensor,
-        matrices: [&WeightAndBias; N],
+        matrices: [&Linear; N],
     ) -> Result<[Tensor; N]> {
         into_array(match self.side_streams {
             Some(side_streams) => side_streams.project(input, matrices)?,
             None => {
-                matrices.into_iter().map(|matrix| project(input, matrix)).collect::<Result<_>>()?
+                matrices.into_iter().map(|matrix| matrix.forward(input)).collect::<Result<_>>()?
             }
         })
     }
@@ -45,8 +45,8 @@ impl ParallelMatmul<'_> {
     }
 
     /// A matmul whose outputs are spread over the ranks, if the layer is.
-    pub fn column_parallel(&self, input: &Tensor, matrix: &WeightAndBias) -> Result<Tensor> {
-        let part = project(input, matrix)?;
+    pub fn column_parallel(&self, input: &Tensor, matrix: &Linear) -> Result<Tensor> {
+        let part = matrix.forward(input)?;
         if self.stage.sharded { self.gather(&part) } else { Ok(part) }
     }
 
@@ -57,10 +57,12 @@ impl ParallelMatmul<'_> {
 
     /// A matmul whose inputs are spread over the ranks, if the layer is. Of an input that was
     /// gathered, the rank takes its own block.
-    pub fn row_parallel(&self, input: &Tensor, matrix: &WeightAndBias) -> Result<Tensor> {
-        if !self.stage.sharded {
-            return project(input, matrix);
-        }
+    pub fn row_parallel(&self, input: &Tensor, matrix: &Linear) -> Result<Tensor> {
+        let matrix = match matrix {
+            Linear::Float(shard) if self.stage.sharded => shard,
+            // A quantised model is never sharded.
+            whole => return whole.forward(input),
+        };
         let own = matrix.weight.size2()?.0;
         let sum = self.sum(if input.size2()?.1 == own {
             input.f_mm(&matrix.weight)?

@@ -4,7 +4,7 @@
 use tch::{Device, Kind, Tensor};
 
 use crate::error::Result;
-use crate::nn::{WeightAndBias, project};
+use crate::nn::{Linear, WeightAndBias};
 use crate::sys::cuda::Stream;
 use crate::sys::torch;
 
@@ -27,7 +27,7 @@ impl SideStreams {
         // cuBLAS takes a workspace for each stream at first use, which must not be in a graph.
         let weight = Tensor::f_zeros([64, 64], options)?;
         for bias in [None, Some(weight.f_get(0)?)] {
-            let matrix = WeightAndBias { weight: weight.shallow_clone(), bias };
+            let matrix = Linear::Float(WeightAndBias { weight: weight.shallow_clone(), bias });
             side_streams.project(&weight, [&matrix; 3])?;
         }
         Ok(side_streams)
@@ -37,13 +37,14 @@ impl SideStreams {
     pub fn project<const N: usize>(
         &self,
         input: &Tensor,
-        matrices: [&WeightAndBias; N],
+        matrices: [&Linear; N],
     ) -> Result<Vec<Tensor>> {
         let sides = &self.sides[..N - 1];
         sides.iter().try_for_each(|side| side.wait_for(self.main))?;
         let streams = std::iter::once(&self.main).chain(sides);
-        let on_stream =
-            |(matrix, &stream)| torch::use_stream(stream).and_then(|()| project(input, matrix));
+        let on_stream = |(matrix, &stream): (&Linear, _)| {
+            torch::use_stream(stream).and_then(|()| matrix.forward(input))
+        };
         let matmuls = matrices.into_iter().zip(streams).map(on_stream).collect();
         torch::use_stream(self.main)?;
         sides.iter().try_for_each(|&side| self.main.wait_for(side))?;

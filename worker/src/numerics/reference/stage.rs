@@ -13,7 +13,7 @@ use super::rope::RotaryEmbedding;
 use super::side_streams::SideStreams;
 use crate::device::{Device, kind_of};
 use crate::error::{Error, Result};
-use crate::nn::WeightAndBias;
+use crate::nn::{Quantizer, WeightAndBias};
 use crate::weights::Loader;
 
 pub struct Stage {
@@ -48,12 +48,13 @@ impl Stage {
     pub fn load(device: Device, request: &LoadRequest, loader: &mut Loader) -> Result<Self> {
         let LoadRequest { description: model, plan, rank, .. } = request;
         let shard = plan.ranks[*rank].clone();
+        let quantizer = Quantizer::new(device, model.bitsandbytes)?;
         let embedding = loader.take(TensorId::weight(None, Part::Embedding))?;
         let position_embedding = loader.take(TensorId::weight(None, Part::PositionEmbedding))?;
         let layers = shard.layers.clone().map(|index| {
             let earlier = model.layers[shard.layers.start..index].iter();
             let slot = earlier.filter(|layer| layer.is_linear == model.layers[index].is_linear);
-            Layer::load(model, index, slot.count(), loader)
+            Layer::load(model, index, slot.count(), loader, &quantizer)
         });
         let layers = layers.collect::<Result<_>>()?;
         let head = shard.samples.then(|| Head::load(model, embedding.as_ref(), loader));
@@ -116,7 +117,7 @@ impl Stage {
 
 impl Head {
     fn load(model: &Description, embedding: Option<&Tensor>, loader: &mut Loader) -> Result<Self> {
-        let mut parts = LayerLoader { model, layer: None, loader };
+        let mut parts = LayerLoader { model, layer: None, loader, quantizer: &Quantizer::None };
         Ok(Self {
             norm: parts.norm(Part::FinalNorm)?,
             projection: match embedding.filter(|_| model.tied_head) {

@@ -5,6 +5,7 @@ mod tests;
 
 use crynux_protocol::job::{Job, Sampling};
 use crynux_protocol::plan::Transformers;
+use crynux_protocol::weights::Weights;
 
 use super::generation::sampling_params;
 use super::{Executor, LlmTask, StockLlm, images_differ_from_stock};
@@ -28,6 +29,12 @@ impl StockLlm {
     }
 
     fn stock_failure(&self, task: &LlmTask) -> Option<&'static str> {
+        if self.stock_splits_quantized {
+            return Some(
+                "the stock worker fails on a quantised task under tensor parallel; this one runs \
+                 as a device map",
+            );
+        }
         let (requested, why) = match task.release.stopping {
             Stopping::TokenizerEos => (
                 task.generation_config.stop_strings.as_deref(),
@@ -48,6 +55,12 @@ impl StockLlm {
         }
         if llm.has_remote_code {
             return Some("the stock worker runs the model's own Python code");
+        }
+        if matches!(llm.model.weights(), Weights::Checkpoint(it) if !it.encoded.is_empty()) {
+            return Some("the stock worker runs a quantised checkpoint with kernels of its own");
+        }
+        if llm.missing_tower.is_some() && task.quantization.is_some() {
+            return Some("the stock worker has no weights to quantise for the missing tower");
         }
         if task.has_custom_template() {
             return Some(

@@ -107,7 +107,8 @@ impl Catalog {
     }
 
     /// Finds a model as the stock worker runs it: under `reference` with its release's arithmetic,
-    /// in the task's dtype or else its own. The key's revision is not looked at.
+    /// in the task's dtype or else its own, and quantised as the task says. The key's revision is not
+    /// looked at.
     pub fn find_for_task(&self, key: &ModelKey) -> Result<Arc<ServedLlm>, ApiError> {
         let name = key.name.as_str();
         let configured = self.model(self.choose(Some(name), false)?).into_llm();
@@ -121,6 +122,7 @@ impl Catalog {
                 && plan.numerics.matches_transformers()
                 && llm.transformers == key.release.transformers
                 && plan.dtype == key.dtype.unwrap_or(llm.auto_dtype)
+                && served.stock.quantization == key.quantization
         };
         if is_match(&&configured)
             && let Some(current) = [self.find(Some(name))?].iter().find(is_match)
@@ -136,7 +138,12 @@ impl Catalog {
         {
             return Ok(served.clone());
         }
-        known.retain(|served| !is_match(&served));
+        // There are hundreds of ways to quantise a model, and each would keep a tokenizer.
+        let both_quantized = |served: &ServedLlm| {
+            served.name == configured.name
+                && served.stock.quantization.and(key.quantization).is_some()
+        };
+        known.retain(|served| !is_match(&served) && !both_quantized(served));
         let opened =
             self.opener.open_for_tasks(&configured, key).map_err(|error| {
                 match configured.llm.files.check() {

@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use axum::http::StatusCode;
-use crynux_protocol::description::DType;
 use crynux_protocol::plan::{CacheDType, Numerics, Plan};
 use sha2::{Digest, Sha256};
 
@@ -55,11 +54,14 @@ pub(super) struct Opener {
 impl Opener {
     /// `source` is the name, or the folder that it has led to.
     pub fn open(&self, name: &str, source: &str, is_pipeline: bool) -> Result<ServedModel> {
-        let ServeOptions { dtype, plan, .. } = &self.options;
+        let ServeOptions { dtype, plan, hub, .. } = &self.options;
         let model = if is_pipeline {
             ServedModel::Pipeline(self.open_pipeline(name, source)?.into())
         } else {
-            let served = self.open_llm(name, source, *dtype, plan)?;
+            let served = self.serve_llm(
+                name,
+                StockLlm::new(Llm::open(source, *dtype, &self.machine, plan, hub)?),
+            )?;
             // Read the tokenizer now, since the files may be gone by the first request.
             served.llm.chat_encoder()?;
             ServedModel::Llm(served)
@@ -72,32 +74,28 @@ impl Opener {
     pub fn open_for_tasks(&self, configured: &ServedLlm, key: &ModelKey) -> Result<Arc<ServedLlm>> {
         let plan = PlanOptions {
             numerics: Some(Numerics::Reference),
-            transformers: key.release.transformers,
             quantize: None,
             kv_cache: CacheDType::Model,
             is_for_tasks: true,
             ..self.options.plan.clone()
         };
         // Open it by its folder, so that the hub is not asked.
-        let folder = configured.llm.folder().to_string_lossy();
-        self.open_llm(&configured.name, &folder, key.dtype, &plan)
+        let name = configured.llm.folder().to_string_lossy().into();
+        let key = ModelKey { name, revision: None, ..*key };
+        verify::check_libraries(&key, &self.machine, &self.options.engine)?;
+        let stock = StockLlm::open(&key, &self.machine, &plan, &self.options.hub)?;
+        self.serve_llm(&configured.name, stock)
     }
 
-    fn open_llm(
-        &self,
-        name: &str,
-        source: &str,
-        dtype: Option<DType>,
-        plan: &PlanOptions,
-    ) -> Result<Arc<ServedLlm>> {
+    fn serve_llm(&self, name: &str, stock: StockLlm) -> Result<Arc<ServedLlm>> {
         let ServeOptions { hub, engine, .. } = &self.options;
-        let llm = Arc::new(Llm::open(source, dtype, &self.machine, plan, hub)?);
+        let llm = stock.base.clone();
         let environment = verify::environment_identity(&llm, &self.machine, engine)?;
         let identity = format!("{} {environment:?}", llm.model.plan().fingerprint);
         self.tracker.name_model(&llm.model, name);
         Ok(Arc::new(ServedLlm {
             name: name.into(),
-            stock: StockLlm::new(llm.clone()),
+            stock,
             llm,
             identity,
             revision: hub.revision.clone().unwrap_or("main".into()),

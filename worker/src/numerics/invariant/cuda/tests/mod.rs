@@ -49,6 +49,7 @@ fn model(window: Option<usize>) -> Description {
         experts: None,
         vision: None,
         formats: Default::default(),
+        bitsandbytes: None,
         layout: Layout::Linear,
         qk_norm: true,
         biases: Biases::default(),
