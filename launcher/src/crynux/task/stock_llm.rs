@@ -67,7 +67,8 @@ impl StockLlm {
             config.description.bitsandbytes = quantization.map(|it| it.for_model(&config));
             config
         };
-        let llm = Llm::open_safetensors(name, dtype, machine, &plan, &key.hub_options(hub), quantize)?;
+        let llm =
+            Llm::open_safetensors(name, dtype, machine, &plan, &key.hub_options(hub), quantize)?;
         let stock_splits_quantized = quantization.is_some()
             && planner::calls_for_tensor_parallel(llm.model.description(), machine, &plan);
         Ok(Self { quantization, stock_splits_quantized, ..Self::new(llm) })

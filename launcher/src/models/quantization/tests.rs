@@ -3,7 +3,7 @@
 use std::fs;
 
 use crynux_protocol::description::{Codes, Format, Offset, Part::*, RowFactor, Scale};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::*;
 use crate::models::ModelConfig;

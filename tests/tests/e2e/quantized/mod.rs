@@ -94,7 +94,8 @@ fn reference_numerics_and_crynux_tasks_refuse_a_quantised_checkpoint() {
     prompt().option("--quantize", "int4").fails_with(&["already quantised"]);
     let task = json_file(&chat_task(model.to_str().unwrap(), "Hi", json!({})));
     for numerics in ["reference", "invariant"] {
-        let launch = Launch::run_on_cpu(1).option("--numerics", numerics).option("--task", &task);
+        let launch =
+            Launch::run_on_cpu(1).option("--numerics", numerics).option("--task", task.path());
         launch.option("--output-dir", results.path()).fails_with(&["quantised", "Crynux tasks"]);
     }
 }

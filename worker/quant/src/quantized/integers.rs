@@ -128,7 +128,7 @@ impl<'a> IntegerMatrix<'a> {
         const BATCH: usize = 16;
         let mut all = vec![Word::default(); words.len() * lines];
         for first in (0..lines).step_by(BATCH) {
-            let line = |index| self.line((first + index).min(lines - 1)).as_chunks().0;
+            let line = |index: usize| self.line((first + index).min(lines - 1)).as_chunks().0;
             let batch: [&[Word]; BATCH] = std::array::from_fn(line);
             for (word, own) in words.clone().zip(all.chunks_mut(lines)) {
                 own[first..].iter_mut().zip(batch).for_each(|(own, line)| *own = line[word]);
