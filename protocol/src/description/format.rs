@@ -10,6 +10,12 @@ use super::DType;
 pub const TILE_ROWS: usize = 16;
 /// A packed matrix's depth is a multiple of this, which is what two tensor-core steps take.
 pub const CHUNK_COLUMNS: usize = 32;
+/// On a card, a prompt's chunk of more tokens multiplies dequantised slices of a matrix.
+pub const MAX_FUSED_TOKENS: usize = 256;
+/// The most weights in such a slice.
+pub const MAX_DEQUANTIZED_WEIGHTS: usize = 64 << 20;
+/// The most memory that a decode matmul on a card takes for its partial sums.
+pub const MAX_PARTIAL_SUM_BYTES: usize = 16 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Format {

@@ -41,7 +41,7 @@ impl Quantize {
         match (self, part) {
             (_, Part::Beta | Part::TimeStep) => None,
             // An error in the head goes straight into the logits.
-            (Self::Int8, _) | (_, Part::Embedding | Part::Head) => {
+            (Self::Int8, _) | (_, Part::Head) => {
                 Some(Format::grouped(int8, widest_group, bf16, Offset::None))
             }
             (Self::Int4, _) => Some(Format::grouped(
@@ -73,7 +73,11 @@ impl Description {
 
     pub fn quantize(&mut self, quantize: Quantize) {
         let model = self.clone();
-        self.set_formats(|tensor| quantize.format(tensor.id.part, model.depth_of(tensor)));
+        self.set_formats(|tensor| {
+            let is_head = model.tied_head && tensor.id.part == Part::Embedding;
+            let part = if is_head { Part::Head } else { tensor.id.part };
+            quantize.format(part, model.depth_of(tensor))
+        });
     }
 
     /// Whether a tensor is described as `[inputs, outputs]`. Packed, it is `[outputs, inputs]`.

@@ -29,8 +29,10 @@ fn every_family_and_setting_equals_transformers_on_one_rank_and_in_a_device_map(
     for ranks in [1, 2] {
         let launch = with_library(Launch::run_on_cpu(ranks)).option("--log", "debug");
         let run = run_tasks_in(launch, &tasks, ranks, Mode::DeviceMap);
-        let logged = run.log.lines().filter_map(|line| line.split_once("quantised a matrix of "));
-        assert_eq!(BTreeSet::from_iter(logged.map(|(_, it)| it.to_owned())), matrices);
+        let logged = run.log.lines().filter_map(|line| {
+            Some(line.split_once("quantised a matrix of ")?.1.split_once(" rank=")?.0.to_owned())
+        });
+        assert_eq!(BTreeSet::from_iter(logged), matrices);
         let differing = (0..tasks.len()).filter(|&at| run.outcomes[at] != expected[at]);
         assert_eq!(Vec::from_iter(differing.map(|at| tasks[at].to_str().unwrap())), [""; 0]);
     }

@@ -166,10 +166,12 @@ impl OpenCheckpoint<'_> {
 
     /// The error names the tensor that would hold the codes, if the settings quantise it.
     fn missing(&self, tensor: &TensorSpec) -> CheckpointError {
-        let name = self.locator.sources(tensor).swap_remove(0).name;
+        let mut sources = self.locator.sources(tensor);
         let settings = self.quantization.filter(|_| tensor.shape.len() == 2);
-        let scheme = settings.and_then(|settings| settings.scheme_of(tensor.id.part, &[&name]));
-        self.contents.missing(scheme.map_or(name.clone(), |it| code_name(&name, it.container)))
+        let codes = sources.iter().find_map(|TensorSource { name, .. }| {
+            Some(code_name(name, settings?.scheme_of(tensor.id.part, &[name])?.container))
+        });
+        self.contents.missing(codes.unwrap_or_else(|| sources.swap_remove(0).name))
     }
 
     /// A tied matrix may be stored under either name, or both. Where the two differ transformers

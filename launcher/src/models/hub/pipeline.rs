@@ -12,10 +12,11 @@ use super::revision::Revision;
 use super::settings::HubSettings;
 use super::transfer::ensure_cached;
 use super::{FetchScope, HubError, HubOptions, integrity, validate};
+use crate::models::gguf::file_names::is_gguf;
 
 /// Whether `model` is a diffusers pipeline. The hub is asked only if the cache cannot tell.
 pub fn is_pipeline(model: &str, options: &HubOptions) -> Result<bool, HubError> {
-    if Path::new(model).exists() || validate::check_repo_id(model).is_err() {
+    if Path::new(model).exists() || is_gguf(model) || validate::check_repo_id(model).is_err() {
         return Ok(Path::new(model).join(MODEL_INDEX).exists());
     }
     let settings = HubSettings::from_env(options)?;

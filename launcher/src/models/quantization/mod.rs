@@ -113,7 +113,9 @@ impl Quantization {
         let unpacked = model.clone();
         let (locator, mut formats) = (names.of(&unpacked), BTreeMap::new());
         let format_of = |tensor: &TensorSpec| {
-            let sources = locator.sources(tensor);
+            let mut sources = locator.sources(tensor);
+            // A pattern for `up_proj` would also match the `gate_up_proj` of stacked experts.
+            sources.retain(|source| source.shape.len() == 2);
             let names = Vec::from_iter(sources.iter().map(|source| source.name.as_str()));
             Some(self.scheme_of(tensor.id.part, &names)?.format(unpacked.depth_of(tensor), dtype))
         };

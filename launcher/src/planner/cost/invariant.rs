@@ -28,11 +28,11 @@ pub struct InvariantScratch {
 impl InvariantScratch {
     pub fn new(shard: &RankShard) -> Self {
         let RankShard { model, rank_plan, is_cuda, .. } = *shard;
-        let (packed, head) = (PackedScratch::of_layers(shard), PackedScratch::of_head(shard));
+        let packed = PackedScratch::new(shard);
         let per_token = Pass(shard).peak() + packed.permuted_input;
         let partials = rank_plan.heads.len() * ATTENTION_SPLITS * (model.head_dim + 2);
-        let per_row = per_token + partials as u64 * FLOAT32 + packed.partial_sums;
-        let graphs = GRAPH_ROWS * per_row + GRAPH_POOL_SLACK;
+        let per_row = per_token + partials as u64 * FLOAT32;
+        let graphs = GRAPH_ROWS * per_row + packed.partial_sums + GRAPH_POOL_SLACK;
 
         let vocab = model.vocab as u64;
         let logits = Pass(shard).gathered(model.vocab, |rank| rank.vocab.len()) * FLOAT32;
@@ -45,7 +45,7 @@ impl InvariantScratch {
             per_prompt_token: with_fragmentation(per_token),
             packed,
             graphs: if is_cuda { graphs } else { 0 },
-            sampling: rows * (logits + head.permuted_input + head.partial_sums) + copies + seen,
+            sampling: rows * logits + copies + seen,
         }
     }
 

@@ -58,12 +58,12 @@ fn packed_matmuls_have_working_memory() {
     let added = |model: &Description, chunk| {
         parts(model, chunk).activations - parts(&dense(), chunk).activations
     };
-    // The decode graphs have 127 rows between them, each with 8 float32 sums of an output.
-    let partial_sums = |outputs: u64| 127 * 8 * 4 * outputs;
+    // Each of the three widest decode graphs may hold partial sums.
+    let partial_sums = 3 * 16 * MIB;
     let output = packed(FP8, |_, part| part == Part::AttentionOutput);
-    assert_eq!(added(&output, 256), partial_sums(4096));
-    assert_eq!(added(&output, 320), partial_sums(4096) + 32 * MIB);
-    assert_eq!(added(&packed(FP8, |_, _| true), 320), partial_sums(2 * 14_336) + 128 * MIB);
+    assert_eq!(added(&output, 256), partial_sums);
+    assert_eq!(added(&output, 320), partial_sums + 32 * MIB);
+    assert_eq!(added(&packed(FP8, |_, _| true), 320), partial_sums + 128 * MIB);
 
     let permuted = packed(Format { is_permuted: true, ..FP8 }, |_, it| it == Part::AttentionOutput);
     assert_eq!(added(&permuted, 256) - added(&output, 256), (127 + 256 * 5 / 4) * 4096 * 2);
@@ -76,11 +76,11 @@ fn a_refusal_names_each_lower_precision_that_is_enough() {
     let on = |gib, options| suggested(&dense(), &cards(&[gib]), options);
     let long = || with_context(131_072);
     assert_eq!(on(28, long()), [fp8, int8, int4]);
-    assert_eq!(on(23, long()), [&format!("{int8} {fp8}"), int4]);
+    assert_eq!(on(21, long()), [&format!("{int8} {fp8}"), int4]);
     assert_eq!(on(16, long()), [format!("{int4} {fp8}")]);
-    assert_eq!(on(23, PlanOptions { quantize: Some(Quantize::Int8), ..long() }), [fp8, int4]);
-    assert_eq!(on(23, PlanOptions { kv_cache: CacheDType::Fp8, ..long() }), [int8, int4]);
-    assert_eq!(suggested(&packed(FP8, |_, _| true), &cards(&[23]), long()), [fp8]);
+    assert_eq!(on(21, PlanOptions { quantize: Some(Quantize::Int8), ..long() }), [fp8, int4]);
+    assert_eq!(on(21, PlanOptions { kv_cache: CacheDType::Fp8, ..long() }), [int8, int4]);
+    assert_eq!(suggested(&packed(FP8, |_, _| true), &cards(&[21]), long()), [fp8]);
 
     let short = || PlanOptions { numerics: None, ..with_context(2048) };
     assert_eq!(on(13, short()), [int8, int4]);

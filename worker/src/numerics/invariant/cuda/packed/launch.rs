@@ -1,6 +1,8 @@
 //! Launches the kernels of one packed segment.
 
-use crynux_protocol::description::TILE_ROWS;
+use crynux_protocol::description::{
+    MAX_DEQUANTIZED_WEIGHTS, MAX_FUSED_TOKENS, MAX_PARTIAL_SUM_BYTES, TILE_ROWS,
+};
 use tch::{Kind, Tensor};
 
 use super::super::abi::{EpilogueArgs, PackedMatrix};
@@ -13,8 +15,6 @@ use crate::error::{Error, Result};
 use crate::sys::kernel::{Address, Argument, Kernel};
 use crate::weights::Packed;
 
-const MAX_FUSED_TOKENS: usize = 256;
-const MAX_DEQUANTIZED_WEIGHTS: usize = 64 << 20;
 /// The most rows that a tile of cuBLASLt's has. Slices are cut at multiples of it.
 const BLAS_TILE_ROWS: usize = 256;
 
@@ -56,11 +56,12 @@ impl CudaKernels<'_> {
         if !tiling.is_wide() {
             return launch(1, &[&input, &matrix, &count, args]);
         }
-        if !tiling.splits_depth(batches * parts) {
+        let (splits, rows) = (partials(&packed.tiles), halves * tiles * TILE_ROWS);
+        let has_room = splits * tokens * rows * size_of::<f32>() <= MAX_PARTIAL_SUM_BYTES;
+        if !(has_room && tiling.splits_depth(batches * parts)) {
             return launch(1, &[&input, &matrix, &count, args, &Address::NULL]);
         }
-        let splits = partials(&packed.tiles);
-        let partials = self.empty(Kind::Float, splits * tokens, halves * tiles * TILE_ROWS)?;
+        let partials = self.empty(Kind::Float, splits * tokens, rows)?;
         let (sums, grid) =
             (Address::of(&partials), [tokens, tiles.div_ceil(ADDED_TILES / halves), 1]);
         launch(splits, &[&input, &matrix, &count, args, &sums])?;

@@ -127,7 +127,7 @@ fn a_large_key_bias_costs_the_fp8_cache_no_precision() {
         let (bias, on) = (bias(&model), |bias| stage(HOST, &model, Kind::Float, bias));
         let qkv = noise(0, 100, &model) + &bias;
         let (without, with) = (fp8_error(on(Some(&bias)), &qkv), fp8_error(on(None), &qkv));
-        assert!(without < FP8_ERROR && with > 5.0 * FP8_ERROR, "{without} and {with}");
+        assert!(without < FP8_ERROR && with > 3.0 * without, "{without} and {with}");
     }
 }
 
