@@ -15,7 +15,7 @@ pub const MAX_FUSED_TOKENS: usize = 256;
 /// The most weights in such a slice.
 pub const MAX_DEQUANTIZED_WEIGHTS: usize = 64 << 20;
 /// The most memory that a decode matmul on a card takes for its partial sums.
-pub const MAX_PARTIAL_SUM_BYTES: usize = 16 << 20;
+pub const MAX_PARTIAL_SUM_BYTES: usize = 32 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Format {

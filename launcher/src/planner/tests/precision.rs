@@ -59,7 +59,7 @@ fn packed_matmuls_have_working_memory() {
         parts(model, chunk).activations - parts(&dense(), chunk).activations
     };
     // Each of the three widest decode graphs may hold partial sums.
-    let partial_sums = 3 * 16 * MIB;
+    let partial_sums = 3 * 32 * MIB;
     let output = packed(FP8, |_, part| part == Part::AttentionOutput);
     assert_eq!(added(&output, 256), partial_sums);
     assert_eq!(added(&output, 320), partial_sums + 32 * MIB);
@@ -76,11 +76,11 @@ fn a_refusal_names_each_lower_precision_that_is_enough() {
     let on = |gib, options| suggested(&dense(), &cards(&[gib]), options);
     let long = || with_context(131_072);
     assert_eq!(on(28, long()), [fp8, int8, int4]);
-    assert_eq!(on(21, long()), [&format!("{int8} {fp8}"), int4]);
+    assert_eq!(on(22, long()), [&format!("{int8} {fp8}"), int4]);
     assert_eq!(on(16, long()), [format!("{int4} {fp8}")]);
-    assert_eq!(on(21, PlanOptions { quantize: Some(Quantize::Int8), ..long() }), [fp8, int4]);
-    assert_eq!(on(21, PlanOptions { kv_cache: CacheDType::Fp8, ..long() }), [int8, int4]);
-    assert_eq!(suggested(&packed(FP8, |_, _| true), &cards(&[21]), long()), [fp8]);
+    assert_eq!(on(22, PlanOptions { quantize: Some(Quantize::Int8), ..long() }), [fp8, int4]);
+    assert_eq!(on(22, PlanOptions { kv_cache: CacheDType::Fp8, ..long() }), [int8, int4]);
+    assert_eq!(suggested(&packed(FP8, |_, _| true), &cards(&[22]), long()), [fp8]);
 
     let short = || PlanOptions { numerics: None, ..with_context(2048) };
     assert_eq!(on(13, short()), [int8, int4]);

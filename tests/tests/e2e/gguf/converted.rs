@@ -136,9 +136,8 @@ fn any_number_of_ranks_gives_one_digest() {
     for case in &cases(is_wanted) {
         let digests = [1, 2, 3].map(|ranks| {
             let (report, _) = run(Launch::run_on_cpu(ranks), case);
-            // The smallest fixtures have only two heads to share out.
-            let used = report["world_size"].as_u64().unwrap() as usize;
-            assert!(used == ranks || used == 2 && case.tensors.is_empty(), "{report:#}");
+            let lacks_heads = report["reason"].as_str().unwrap().contains("only 2 attention heads");
+            assert_eq!(report["world_size"], if lacks_heads { 2 } else { ranks }, "{report:#}");
             println!("{}: {} on {ranks}: {}", case.file, report["mode"], report["logits_sha256"]);
             report["logits_sha256"].as_str().unwrap().to_owned()
         });

@@ -7,8 +7,9 @@ use crynux_quant::Tiles;
 
 use super::super::tiling::{SMS, max_shared_bytes};
 
-/// An SM needs about this many warps to decode weights as fast as they arrive.
-const WARPS_PER_SM: usize = 24;
+/// With more, their rings are too short to keep memory busy. A kernel also starts while the previous
+/// one ends, so the blocks of a small matrix would crowd onto the first SMs that come free.
+const BLOCKS_PER_SM: usize = 3;
 /// What each block takes of an SM's shared memory besides its ring.
 const RESERVED_BYTES: usize = 2 << 10;
 /// From this many tiles on, there are enough blocks if each takes two, which share their input.
@@ -18,7 +19,8 @@ const MANY_TILES: usize = 512;
 const NARROW: [[usize; 2]; 6] = [[1, 1], [2, 1], [1, 4], [2, 4], [1, 8], [2, 8]];
 const NARROW_FOR_EXPERTS: [[usize; 2]; 2] = [[2, 1], [2, 8]];
 /// The same for `packed_wide.cuh`, and then a warp's share of them.
-const WIDE: [[[usize; 2]; 2]; 3] = [[[8, 16], [2, 16]], [[8, 32], [2, 32]], [[8, 64], [2, 32]]];
+/// Two blocks of 32 tokens are faster than one of 64.
+const WIDE: [[[usize; 2]; 2]; 2] = [[[8, 16], [2, 16]], [[8, 32], [2, 32]]];
 
 #[derive(Clone, Copy)]
 pub struct PackedTiling {
@@ -58,17 +60,15 @@ impl PackedTiling {
     }
 
     fn narrow(layout: Tiles, [tiles, tokens]: [usize; 2], architecture: u32) -> Self {
-        let blocks_per_sm = WARPS_PER_SM / partials(&layout);
+        let blocks_per_sm = BLOCKS_PER_SM;
         let most = Self { layout, tiles, tokens, warp_share: None, stages: 6, blocks_per_sm };
         most.fitted_to(architecture).unwrap_or(Self { stages: 1, blocks_per_sm: 1, ..most })
     }
 
     fn wide(layout: Tiles, [block, warp]: [[usize; 2]; 2], architecture: u32) -> Option<Self> {
         let ([tiles, tokens], warp_share) = (block, Some(warp));
-        let most = Self { layout, tiles, tokens, warp_share, stages: 4, blocks_per_sm: 1 };
-        let warps_per_sm = if warp[0] * warp[1] > 32 { 8 } else { 16 };
-        Self { blocks_per_sm: (warps_per_sm * 32 / most.threads()).max(1), ..most }
-            .fitted_to(architecture)
+        let blocks_per_sm = BLOCKS_PER_SM + usize::from(tokens <= 16);
+        Self { layout, tiles, tokens, warp_share, stages: 3, blocks_per_sm }.fitted_to(architecture)
     }
 
     /// Gives up stages down to two, and then blocks, until an SM holds them.
