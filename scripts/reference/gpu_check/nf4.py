@@ -89,7 +89,10 @@ def _tasks(harness: Harness, name: str) -> list[Path]:
         return [task for task in tasks if task.name.startswith("int8") == is_int8]
 
     def real(label: str, model: Path, settings: list[str]) -> list[Path]:
-        return write_model_tasks(harness.scratch / f"{name}-{label}", model, settings, REAL_INPUTS)
+        # The tiny model of a rehearsal has a short context.
+        skipped = "prompt-600" if harness.device == "cpu" else None
+        inputs = {key: value for key, value in REAL_INPUTS.items() if key != skipped}
+        return write_model_tasks(harness.scratch / f"{name}-{label}", model, settings, inputs)
 
     if name == "tiny":
         return tiny(is_int8=False)
