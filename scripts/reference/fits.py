@@ -69,7 +69,11 @@ def main() -> None:
     parser.add_argument("models", nargs="+", help="hub ids, or folders with a config.json")
     parser.add_argument("--bin", type=Path, default=RELEASE_BINARIES, help="the binaries' folder")
     args = parser.parse_args()
-    headings = ["Model", "Options", *(f"{gpus} \N{MULTIPLICATION SIGN} {gb} GB" for gb, gpus in _MACHINES)]
+    headings = [
+        "Model",
+        "Options",
+        *(f"{gpus} \N{MULTIPLICATION SIGN} {gb} GB" for gb, gpus in _MACHINES),
+    ]
     print("|", " | ".join(headings), "|")
     print("|" + "---|" * len(headings))
     for model in args.models:

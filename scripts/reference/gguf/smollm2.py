@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from huggingface_hub import snapshot_download
 
-from reference.gguf.llama_cpp import QUANTIZED_TYPES, LlamaCpp, tensor_digest
+from reference.gguf.llama_cpp import QUANTIZED_TYPES, TYPES_OF_256, LlamaCpp, tensor_digest
 from reference.gguf.oracle import first_logits, load_model
 from reference.shapes import Json
 
@@ -41,11 +41,13 @@ def _case(tools: LlamaCpp, original: Path, files: list[Path], kinds: list[str]) 
 
 
 def small(tools: LlamaCpp, folder: Path) -> Iterator[Json]:
-    """135M, with a file for each type. Only its `ffn_down` is deep enough for K types."""
+    """135M, with a file for each type. Only its `ffn_down` is deep enough for blocks of 256."""
     original, floats = _download("135M"), folder / "SmolLM2-135M-BF16.gguf"
     for kind in ["BF16", "F16", "F32", *QUANTIZED_TYPES]:
         file = folder / f"SmolLM2-135M-{kind}.gguf"
-        if kind in QUANTIZED_TYPES:
+        if kind in TYPES_OF_256:
+            tools.quantize(floats, file, "Q8_0", "--tensor-type", f"ffn_down={kind}")
+        elif kind in QUANTIZED_TYPES:
             tools.quantize(floats, file, kind, "--pure")
         else:
             tools.convert(original, file, kind)
