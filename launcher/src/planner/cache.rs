@@ -29,20 +29,32 @@ const ALL_SHARES: u64 = 12;
 pub struct Concurrency(pub usize);
 
 impl Concurrency {
-    /// What every plan has.
-    pub const LEAST: Self = Self(16);
+    /// What a plan has, unless the model fits only with [`Self::FEW`].
+    const USUAL: Self = Self(16);
+    pub const FEW: Self = Self(4);
     /// What a context that is shortened anyway leaves room for, if it can.
     pub const PREFERRED: Self = Self(64);
+
+    pub fn least(options: &PlanOptions) -> Self {
+        if options.has_few_rows { Self::FEW } else { Self::USUAL }
+    }
 }
 
-/// The options to try in turn: as they were given, and then with ever shorter chunks. Those take
-/// less memory and change no result.
-pub fn with_shorter_chunks(options: &PlanOptions, is_cuda: bool) -> Vec<PlanOptions> {
+/// The options to try in turn: as they were given, with ever shorter chunks, and then with room for
+/// fewer rows. Those take less memory and change no result.
+pub fn with_less_memory(options: &PlanOptions, is_cuda: bool) -> Vec<PlanOptions> {
     let may_shorten = is_cuda && options.chunk_tokens.is_none();
     let halves = successors(Some(CHUNK_TOKENS_ON_CARDS / 2), |tokens| Some(tokens / 2));
     let shorter = halves.take_while(|&tokens| may_shorten && tokens >= LEAST_CHUNK_TOKENS_ON_CARDS);
-    let all = once(options.chunk_tokens).chain(shorter.map(Some));
-    all.map(|chunk_tokens| PlanOptions { chunk_tokens, ..options.clone() }).collect()
+    let chunks = Vec::from_iter(once(options.chunk_tokens).chain(shorter.map(Some)));
+    let leanest = (chunks[chunks.len() - 1], true);
+    let all = chunks.into_iter().map(|chunk_tokens| (chunk_tokens, false)).chain([leanest]);
+    let with = |(chunk_tokens, has_few_rows)| PlanOptions {
+        chunk_tokens,
+        has_few_rows,
+        ..options.clone()
+    };
+    all.map(with).collect()
 }
 
 /// The rules for one model's cache on one group of ranks.
@@ -82,7 +94,7 @@ impl CacheRules<'_> {
                 let fits = |blocks| fits(CacheSize::Paged(Paging { blocks, ..least }));
                 let blocks = self.share_memory(least.blocks, block_bytes, fits);
                 let (pages, cap) = (self.page_capacity(blocks), cap.div_ceil(PAGE_TOKENS));
-                let floor = self.least_paging(Concurrency::LEAST).blocks;
+                let floor = self.least_paging(Concurrency::least(self.options)).blocks;
                 let capped = |pool| (blocks[pool] * cap.min(pages) / pages).max(floor[pool]);
                 CacheSize::Paged(Paging { blocks: PerPool::from_fn(capped), ..least })
             }

@@ -46,15 +46,15 @@ pub fn choose_context(
     options: &PlanOptions,
     placer: &Placer,
 ) -> (usize, Concurrency) {
-    let wanted = wanted_context(model, options);
-    let longest = placer.longest_context(wanted, Concurrency::LEAST);
+    let (wanted, least) = (wanted_context(model, options), Concurrency::least(options));
+    let longest = placer.longest_context(wanted, least);
     if longest == wanted {
-        return (wanted, Concurrency::LEAST);
+        return (wanted, least);
     }
     let floor = (longest / 4 * 3).next_multiple_of(PAGE_TOKENS).min(longest);
     let floor = if longest >= LONG_CONTEXT { floor.max(LONG_CONTEXT) } else { floor };
     let preferred = placer.longest_context(longest, Concurrency::PREFERRED);
     let context = preferred.max(floor).max(min_context(model, options));
     let fits = |rows| placer.fits(context, Concurrency(rows));
-    (context, Concurrency(largest(Concurrency::LEAST.0, Concurrency::PREFERRED.0, fits)))
+    (context, Concurrency(largest(least.0, Concurrency::PREFERRED.0, fits)))
 }

@@ -67,7 +67,7 @@ impl InsufficientMemory {
         let (context, numerics) = (min_context(model, options), options.numerics());
         let placer = Placer::new(model, dtype, options, machine, parallelism);
 
-        let longest = placer.longest_context(context, Concurrency::LEAST);
+        let longest = placer.longest_context(context, Concurrency::least(options));
         let mut suggestions = Vec::from_iter((longest > 0).then_some(Suggestion::Context(longest)));
         if dtype == DType::Float32 && fits(model, DType::BFloat16, machine, options) {
             suggestions.push(Suggestion::DType(DType::BFloat16));
@@ -114,7 +114,7 @@ impl InsufficientMemory {
 fn fits(model: &Description, dtype: DType, machine: &Machine, options: &PlanOptions) -> bool {
     parallelism::choose(model, machine, options).is_ok_and(|(parallelism, _)| {
         Placer::new(model, dtype, options, machine, parallelism)
-            .fits(min_context(model, options), Concurrency::LEAST)
+            .fits(min_context(model, options), Concurrency::least(options))
     })
 }
 

@@ -89,6 +89,10 @@ pub struct PlanOptions {
     /// See [`Self::for_tasks`].
     #[arg(skip)]
     pub is_for_tasks: bool,
+
+    /// Set by the planner, for a model that fits only if fewer rows run at once.
+    #[arg(skip)]
+    pub has_few_rows: bool,
 }
 
 #[derive(clap::ValueEnum, Clone, Copy, Debug, Default, PartialEq, Eq)]

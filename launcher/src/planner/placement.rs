@@ -148,7 +148,7 @@ impl<'a> Placer<'a> {
     /// The bytes missing over all ranks, in the candidate that comes closest to fitting.
     pub fn missing_bytes(&self, context: usize) -> u64 {
         let missing = |group: &Vec<RankSpec>| {
-            let workload = self.least_workload(group, context, Concurrency::LEAST);
+            let workload = self.least_workload(group, context, Concurrency::least(self.options));
             let specs = group.iter().zip(self.layer_counts(group, &workload));
             specs
                 .map(|(spec, layer_count)| {

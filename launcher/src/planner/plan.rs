@@ -3,7 +3,7 @@
 use crynux_protocol::description::{DType, Description};
 use crynux_protocol::plan::{Mode, Numerics, Plan, RankPlan, Transformers};
 
-use super::cache::with_shorter_chunks;
+use super::cache::with_less_memory;
 use super::context::{check_context, choose_context, wanted_context};
 use super::cost::{INVARIANT_ROWS, REFERENCE_ROWS};
 use super::fingerprint::fingerprint;
@@ -94,13 +94,13 @@ fn plan_group(
 ) -> Result<Plan, PlanError> {
     check_context(model, options)?;
     let (parallelism, mut reason) = parallelism::choose(model, machine, options)?;
-    let attempts = with_shorter_chunks(options, machine.is_cuda());
+    let attempts = with_less_memory(options, machine.is_cuda());
     let placed = attempts.iter().find_map(|options| {
         let placer = Placer::new(model, dtype, options, machine, parallelism);
         let (context, concurrency) = choose_context(model, options, &placer);
-        Some((placer.place(context, concurrency)?, context, options.chunk_tokens))
+        Some((placer.place(context, concurrency)?, context, options))
     });
-    let Some((Placement { ranks, token_capacity, paging }, context, chunk_tokens)) = placed else {
+    let Some((Placement { ranks, token_capacity, paging }, context, fitted)) = placed else {
         let leanest = attempts.last().unwrap_or(options);
         let insufficient = InsufficientMemory::new(model, dtype, machine, leanest, parallelism);
         return Err(PlanError::DoesNotFit(Box::new(insufficient)));
@@ -120,8 +120,11 @@ fn plan_group(
         );
     }
     reason += &shortening_note(model, options, context);
-    if let Some(tokens) = chunk_tokens.filter(|_| options.chunk_tokens.is_none()) {
+    if let Some(tokens) = fitted.chunk_tokens.filter(|_| options.chunk_tokens.is_none()) {
         reason += &format!("; chunks are shortened to {tokens} tokens to fit");
+    }
+    if fitted.has_few_rows {
+        reason += "; fewer sequences run at once to fit";
     }
     let mode = parallelism.mode();
     let fingerprint = fingerprint(model, dtype, options, mode, &ranks, machine);

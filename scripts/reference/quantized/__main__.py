@@ -41,7 +41,8 @@ def _write_case(folder: Path, case: Case) -> None:
     if not case.stacks_experts:
         separate_experts(dequantized)
     shutil.copytree(dequantized, folder)
-    plain, stored = load_file(dequantized / _WEIGHTS), {}
+    plain = load_file(dequantized / _WEIGHTS)
+    stored: dict[str, torch.Tensor] = {}
     for name, weight in plain.items():
         encoder = case.encoder_of(name.removesuffix(".weight"))
         if encoder and weight.dim() > 1:

@@ -29,7 +29,7 @@ Encoder = Callable[[Tensor], Encoded]
 def _largest(weight: Tensor, rows: int, columns: int) -> Tensor:
     """The largest magnitude of each block."""
     padded = pad(weight.abs(), (0, -weight.shape[1] % columns, 0, -weight.shape[0] % rows))
-    return padded.unflatten(1, (-1, columns)).unflatten(0, (-1, rows)).amax((1, 3))
+    return padded.reshape(len(padded) // rows, rows, -1, columns).amax((1, 3))
 
 
 def _spread(scales: Tensor, rows: int, columns: int, like: Tensor) -> Tensor:
@@ -40,7 +40,7 @@ def _spread(scales: Tensor, rows: int, columns: int, like: Tensor) -> Tensor:
 def _words(integers: Tensor, bits: int) -> Tensor:
     """Packs each row as a stream of bits, the low ones first."""
     stream = (integers.to(torch.uint8)[..., None] >> torch.arange(bits).byte() & 1).flatten(1)
-    stream = pad(stream, (0, -stream.shape[1] % 32)).unflatten(1, (-1, 8))
+    stream = pad(stream, (0, -stream.shape[1] % 32)).reshape(len(stream), -1, 8)
     return (stream << torch.arange(8).byte()).sum(2, dtype=torch.uint8).view(torch.int32)
 
 
@@ -126,7 +126,8 @@ class Integers:
 
     def awq(self, weight: Tensor) -> Encoded:
         def pack(integers: Tensor) -> Tensor:
-            return _words(integers.T.unflatten(1, (-1, 8))[..., _AWQ_ORDER].flatten(1), self.bits)
+            eights = torch.unflatten(integers.T, 1, (-1, 8))
+            return _words(eights[..., _AWQ_ORDER].flatten(1), self.bits)
 
         codes, zeros, scales, _, values = self._round(weight, torch.float16)
         return Encoded({"qweight": pack(codes), "qzeros": pack(zeros), "scales": scales.T}, values)

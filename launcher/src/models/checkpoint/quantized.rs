@@ -114,7 +114,7 @@ impl<'a> StoredMatrix<'a> {
         let global_scale = self.global_scale(scheme)?;
         self.check_recorded_shape()?;
         let has_zero_points = match zero_points {
-            Some(all) => scheme.has_zero_points || !self.starts_symmetric(all, scheme, block)?,
+            Some(all) => scheme.has_zero_points || self.first_differ(all, scheme, block)?,
             None => false,
         };
         let (scale, is_permuted) = (Some(scales.dtype), group_indices.is_some());
@@ -204,25 +204,25 @@ impl<'a> StoredMatrix<'a> {
         self.integers(&stored, Dtype::I32, [across, words(down, scheme)], packing).map(Some)
     }
 
-    /// Whether the first zero points are all in the middle of the range. Some old checkpoints are
-    /// wrongly called symmetric. A rank checks the rest.
-    fn starts_symmetric(
+    /// Whether the first zero points differ from one another, as in some old checkpoints that are
+    /// wrongly called symmetric. A rank checks that equal ones are all in the middle of the range.
+    fn first_differ(
         &self,
         zero_points: Integers,
         scheme: Scheme,
         block: [usize; 2],
     ) -> Result<bool, CheckpointError> {
         let (bits, [down, across]) = (scheme.codes.bits(), self.blocks(block));
-        let (count, bits, middle) = match zero_points.packing {
-            Packing::Signed => (down * across, 8, 0),
+        let (count, bits) = match zero_points.packing {
+            Packing::Signed => (down * across, 8),
             // Its words hold rows of different groups in turn.
-            Packing::Rows => (down.min(32 / bits), bits, 1 << (bits - 1)),
-            Packing::RowsTransposed { is_one_less: true } => (down, bits, (1 << (bits - 1)) - 1),
-            _ => (down, bits, 1 << (bits - 1)),
+            Packing::Rows => (down.min(32 / bits), bits),
+            _ => (down, bits),
         };
         let count = count.min(256);
         let bytes = self.contents.read(zero_points.start, (count * bits).div_ceil(8))?;
-        Ok((0..count * bits).all(|at| bytes[at / 8] >> (at % 8) & 1 == middle >> (at % bits) & 1))
+        let bit = |at: usize| bytes[at / 8] >> (at % 8) & 1;
+        Ok((bits..count * bits).any(|at| bit(at) != bit(at % bits)))
     }
 
     /// `None` if the groups are in order.

@@ -41,7 +41,10 @@ pub(super) enum Problem {
     TensorCount { actual: usize, expected: i64 },
     #[error("the tensor {0} is missing")]
     MissingTensor(String),
-    #[error("the tensor {0} is not supported: this architecture has no use for it here")]
+    #[error(
+        "the tensor {0} is not supported: this architecture has no use for it here; use a file \
+         from llama.cpp's converter, which keeps any vision encoder apart"
+    )]
     UnknownTensor(String),
     #[error("the tensor {name} has the shape {actual:?}, but the metadata implies {expected:?}")]
     Shape { name: String, actual: Vec<usize>, expected: Vec<usize> },

@@ -48,6 +48,8 @@ const END_TOKENS: [&str; 8] = [
     "<end_of_turn>",
     "<eos>",
 ];
+/// Some converters type these and the end tokens as ordinary text, which would then never match.
+const START_TOKENS: [&str; 3] = ["<|im_start|>", "<start_of_turn>", "<bos>"];
 
 pub struct Vocabulary {
     pub model: TokenizerModel,
@@ -114,7 +116,11 @@ impl Vocabulary {
             let problem = "its tokens, their types or their scores are missing or differ in number";
             return Err(Problem::Damaged(problem.into()));
         }
-        let tokens = Vec::from_iter(tokens.into_iter().zip(types.into_iter().map(token_kind)));
+        let with_kind = |(text, ggml_type): (String, i64)| {
+            let kind = token_kind(&text, ggml_type);
+            (text, kind)
+        };
+        let tokens = Vec::from_iter(tokens.into_iter().zip(types).map(with_kind));
 
         let id_of = |role: &str| {
             let id = fields.get(&format!("tokenizer.ggml.{role}_token_id"))?.as_u64()?;
@@ -122,8 +128,8 @@ impl Vocabulary {
             (id < tokens.len() as u64).then_some(id as Token)
         };
         let mut end_tokens = Vec::from_iter(["eos", "eot", "eom"].into_iter().filter_map(id_of));
-        for (id, (text, kind)) in (0..).zip(&tokens) {
-            if *kind != TokenKind::Normal && END_TOKENS.contains(&text.as_str()) {
+        for (id, (text, _)) in (0..).zip(&tokens) {
+            if END_TOKENS.contains(&text.as_str()) {
                 end_tokens.extend(Some(id).filter(|id| !end_tokens.contains(id)));
             }
         }
@@ -184,11 +190,12 @@ fn tokenizer_model(
     }
 }
 
-fn token_kind(ggml_type: i64) -> TokenKind {
+fn token_kind(text: &str, ggml_type: i64) -> TokenKind {
     match ggml_type {
         2 | 3 => TokenKind::Special,
         4 => TokenKind::Added,
         5 => TokenKind::Unused,
+        _ if START_TOKENS.contains(&text) || END_TOKENS.contains(&text) => TokenKind::Special,
         _ => TokenKind::Normal,
     }
 }
@@ -221,4 +228,28 @@ fn sampling_defaults(fields: Fields) -> Result<Map<String, Value>, Unsupported> 
     }
     config.extend(number("penalty_repeat").map(|it| ("repetition_penalty".into(), it.into())));
     Ok(config)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn turn_markers_that_are_typed_as_text_are_still_special() {
+        let metadata = json!({
+            "general.architecture": "gemma3", MODEL: "llama", "tokenizer.ggml.eos_token_id": 0,
+        });
+        let lists = TokenLists {
+            tokens: ["<eos>", "<b>", "<start_of_turn>", "<end_of_turn>"].map(String::from).into(),
+            merges: Vec::new(),
+            scores: vec![0.0; 4],
+            types: vec![3, 1, 1, 1],
+        };
+        let vocabulary = Vocabulary::new(metadata.as_object().unwrap(), lists).unwrap();
+        let is_special = vocabulary.tokens.iter().map(|(_, kind)| *kind == TokenKind::Special);
+        assert_eq!(Vec::from_iter(is_special), [true, false, true, true]);
+        assert_eq!(vocabulary.generation_config["eos_token_id"], json!([0, 3]));
+    }
 }

@@ -26,9 +26,10 @@ struct Remote {
     names: Vec<String>,
 }
 
-/// Splits `owner/repo:TAG`. A path that exists is never that.
+/// Splits `owner/repo:TAG`, which Ollama spells with `hf.co/`. A path that exists is never that.
 pub(super) fn split_tag(model: &str) -> Option<(&str, &str)> {
     let (id, tag) = model.split_once(':').filter(|_| !Path::new(model).exists())?;
+    let id = id.strip_prefix("hf.co/").unwrap_or(id);
     (validate::check_repo_id(id).is_ok() && validate::is_file_name(tag)).then_some((id, tag))
 }
 
@@ -42,7 +43,7 @@ pub(super) fn is_file_or_tag(model: &str) -> bool {
 /// would load.
 fn gguf_only_models(names: &FileNames) -> Vec<String> {
     let is_other = |name: &String| {
-        !name.contains('/') && (name.contains(".safetensors") || name == "model_index.json")
+        !name.contains('/') && (name.ends_with(".safetensors") || name == "model_index.json")
     };
     if names.iter().any(is_other) { Vec::new() } else { file_names::models(names) }
 }

@@ -75,6 +75,12 @@ fn rules(settings: Fields, container: Container) -> Result<Rules, Unsupported> {
     for (name, own) in entries(settings, "extra_config")? {
         rules.add(Target::loose(name), overridden(name, own)?)?;
     }
+    // An entry of `dynamic` only changes a module that is quantised anyway.
+    let has_head = settings.get("lm_head") == Some(&Value::Bool(true));
+    rules.add(Target::Class(Class::Embedding), None)?;
+    if !has_head {
+        rules.add(Target::Class(Class::Head), None)?;
+    }
     for (name, own) in entries(settings, "dynamic")? {
         match name.strip_prefix("-:") {
             Some(pattern) => rules.add(Target::Pattern(pattern.into()), None)?,
@@ -84,9 +90,7 @@ fn rules(settings: Fields, container: Container) -> Result<Rules, Unsupported> {
             }
         }
     }
-    if settings.get("lm_head") == Some(&Value::Bool(true)) {
-        rules.add(Target::Class(Class::Head), usual)?;
-    }
+    rules.add(Target::Class(Class::Head), usual)?;
     let key = "modules_in_block_to_quantize";
     match settings.list::<Vec<String>>(key, "lists of module names")? {
         None => rules.add(Target::Class(Class::Linear), usual)?,

@@ -106,6 +106,15 @@ fn the_quantisers_own_files_count_where_config_json_says_nothing() {
     }
 }
 
+/// Qwen's own GPTQ checkpoints have such entries.
+#[test]
+fn an_entry_of_dynamic_quantises_neither_the_head_nor_the_embedding() {
+    let dynamic = json!({"lm_head": {}, "model.embed_tokens": {}, "-:.*attn.*": {}});
+    let model = load(json!({"quant_method": "gptq", "dynamic": dynamic}), &[]).unwrap();
+    let parts = BTreeSet::from_iter(model.description.formats.iter().map(|(id, _)| id.part));
+    assert_eq!(parts, BTreeSet::from([Gate, Up, Down]));
+}
+
 #[test]
 fn each_methods_lists_and_patterns_choose_the_modules() {
     let group = |bits, targets| json!({"targets": targets, "weights": {"num_bits": bits}});

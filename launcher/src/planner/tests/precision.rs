@@ -1,7 +1,7 @@
 //! The memory of quantised weights and of the FP8 cache, and when they are suggested.
 
 use crynux_protocol::description::{Codes, DType, Description, Format, Part, Quantize};
-use crynux_protocol::plan::{CacheDType, MemoryParts, Mode, Numerics};
+use crynux_protocol::plan::{CacheDType, MemoryParts, Mode, Numerics, Pool};
 use serde_json::json;
 
 use super::fixtures::{cards, consumer_cards, dense, describe, invariant, plan_stored};
@@ -105,6 +105,24 @@ fn chunks_are_shortened_only_where_nothing_else_fits() {
         assert!(on(free_bytes, Some(expected)).is_err());
     }
     assert!(on(free_bytes, None).is_err());
+}
+
+#[test]
+fn states_are_given_up_only_where_nothing_else_fits() {
+    let model = describe(json!({"model_type": "qwen3_5_text"}));
+    let on = |free_bytes| {
+        let mut machine = cards(&[0]);
+        machine.slots[0].free_bytes = free_bytes;
+        let (chunk_tokens, cache_tokens) = (Some(512), Some(4096));
+        let options = PlanOptions { chunk_tokens, cache_tokens, ..with_context(4096) };
+        plan_stored(&model, DType::BFloat16, &machine, &options)
+    };
+    let usual = on(u64::from(u32::MAX) << 5).unwrap();
+    assert_eq!(usual.paging.unwrap().blocks[Pool::States], 16);
+    assert!(!usual.reason.contains("fewer sequences"));
+    let lean = on(usual.ranks[0].memory_bytes - 1).unwrap();
+    assert!((4..16).contains(&lean.paging.unwrap().blocks[Pool::States]));
+    assert!(lean.reason.contains("fewer sequences"));
 }
 
 #[test]

@@ -22,14 +22,15 @@ _PROMPT = ("--prompt", "What is the capital of France?", "--max-new-tokens", 8)
 _REQUIREMENTS = Path(__file__).resolve().parents[3] / "requirements" / "quantizers.txt"
 # The last release that writes `weight_g_idx`.
 _OLDER_RELEASE = "compressed-tensors==0.14.0.1"
-_LARGEST_ERROR = 1e-4
+# Of the logits in float32. The kernels of the other formats round their inputs to 16 bits.
+_FP8_ERROR, _OTHER_ERROR = 1e-4, 3e-3
 _TIMEOUT = 1200
 
 
 def _install(target: Path, *requirements: str | Path) -> str:
     """The tests' Python has no pip of its own."""
     if not target.exists():
-        pip = [Path(sys.base_prefix) / "bin" / "python3", "-m", "pip", "install", "--no-deps"]
+        pip = [f"{sys.base_prefix}/bin/python3", "-m", "pip", "install", "--no-deps"]
         processes.run([*pip, "--target", target, *requirements], target, _TIMEOUT)
     return str(target)
 
@@ -54,7 +55,7 @@ def _check(binaries: Path, model: Path, log: Path) -> str:
     digests = {each.report["logits_sha256"][:12] for each in answers}
     error = max(errors_by_step(plain, answers[0].report_file, answers[0].logits_file))
     found = f"{values}; digests {sorted(digests)}; error {error:.1e}; {answers[0].text.strip()!r}"
-    if len(digests) > 1 or not error <= _LARGEST_ERROR:
+    if len(digests) > 1 or not error <= (_FP8_ERROR if "fp8" in model.name else _OTHER_ERROR):
         raise processes.ProcessError(found)
     return found
 

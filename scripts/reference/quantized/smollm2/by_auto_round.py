@@ -32,8 +32,9 @@ def write(source: Path, folder: Path, export: str, bits: int, sym: bool) -> Orac
         is_version_1 = packing.endswith("gptq")
         sizes = (len(codes) * 32 // bits, codes.shape[1])
         layer = (qlinear_torch_zp if is_version_1 else qlinear_torch).QuantLinear(
-            bits, _GROUP_SIZE, *sizes, bias=False, g_idx="g_idx" in tensors
+            bits, _GROUP_SIZE, *sizes, bias=False
         )
-        return values_of_gptq(layer, tensors)
+        # Its groups are in order, and its own use of `g_idx` fails on a wide matrix.
+        return values_of_gptq(layer, {key: it for key, it in tensors.items() if key != "g_idx"})
 
     return oracle

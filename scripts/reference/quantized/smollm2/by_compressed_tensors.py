@@ -19,8 +19,8 @@ def _scales(weight: torch.Tensor, args: Any) -> Tensors:
         "block": args.block_structure,
     }.get(args.strategy, (1, args.group_size))
     padding = (0, -weight.shape[1] % columns, 0, -weight.shape[0] % rows)
-    blocks = torch.nn.functional.pad(weight, padding).unflatten(1, (-1, columns))
-    blocks = blocks.unflatten(0, (-1, rows))
+    blocks = torch.unflatten(torch.nn.functional.pad(weight, padding), 1, (-1, columns))
+    blocks = torch.unflatten(blocks, 0, (-1, rows))
     found = {}
     if args.strategy == "tensor_group":
         found["weight_global_scale"] = utils.generate_gparam(weight.min(), weight.max())

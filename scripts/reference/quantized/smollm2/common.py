@@ -32,7 +32,7 @@ def write_by_module(
     source: Path, folder: Path, settings: Json, encode: Callable[[torch.Tensor], Tensors]
 ) -> None:
     """For packages that cannot save a whole model of this transformers, or without a GPU."""
-    stored = {}
+    stored: dict[str, torch.Tensor] = {}
     for name, weight in load_file(source / WEIGHTS).items():
         own = encode(weight) if name.endswith("_proj.weight") else {"weight": weight}
         stored |= {name.removesuffix("weight") + key: it.contiguous() for key, it in own.items()}
@@ -43,6 +43,6 @@ def write_by_module(
 
 def values_of_gptq(layer: Any, tensors: Tensors) -> torch.Tensor:
     """GPTQ's layers only multiply, so they are given the identity."""
-    layer.load_state_dict(tensors)
-    values: torch.Tensor = layer.float()(torch.eye(layer.infeatures))
+    layer.float().load_state_dict(tensors)
+    values: torch.Tensor = layer(torch.eye(layer.infeatures))
     return values.T

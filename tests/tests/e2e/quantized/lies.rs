@@ -6,6 +6,7 @@ use std::fs;
 use crynux_tests::{Launch, same_weights};
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
+use serde_json::Value;
 use tempfile::TempDir;
 
 use super::{dequantized, tiny};
@@ -95,4 +96,15 @@ fn a_rank_refuses_wrong_values_by_their_matrix() {
             run(&copy).fails_with(&[&message]);
         }
     }
+}
+
+/// The two versions' zero points differ by one, and so would every weight.
+#[test]
+fn the_wrong_version_of_gptq_is_refused() {
+    let copy = tiny().copy_of("gptq");
+    let path = copy.path().join("config.json");
+    let mut config: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
+    config["quantization_config"]["checkpoint_format"] = "gptq_v2".into();
+    fs::write(&path, config.to_string()).unwrap();
+    run(&copy).fails_with(&["model.layers.0.", "checkpoint_format"]);
 }

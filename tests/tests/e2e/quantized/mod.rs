@@ -82,7 +82,6 @@ fn every_format_answers_as_its_dequantised_weights_do() {
             let differences = (0..20).map(|place| logprob(packed, place) - logprob(plain, place));
             let largest = differences.map(f64::abs).fold(0.0, f64::max);
             // The packed kernels round their inputs to 16 bits.
-            println!("{name} {largest}");
             assert!(largest < 1e-2, "{name} is off by {largest}");
         }
     }

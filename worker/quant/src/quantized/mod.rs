@@ -74,7 +74,8 @@ impl Matrix<'_> {
         let is_symmetric = format.offset() == Offset::None;
         if is_symmetric && zero_points.is_some_and(|all| !all.are_middle(&down, across)) {
             return Err(
-                "is symmetric according to the checkpoint's settings, but not to its zero points",
+                "is symmetric according to the checkpoint's settings, but not to its zero points, \
+                 so `sym`, `checkpoint_format` or `packing_format` is wrong",
             );
         }
         Ok(())
