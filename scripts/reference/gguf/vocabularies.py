@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
+from unicodedata import is_normalized
 
 import numpy as np
 from huggingface_hub import snapshot_download
@@ -61,7 +62,9 @@ def real(tools: LlamaCpp, folder: Path) -> Iterator[Json]:
         _with_weights(tools, source, file)
         texts, lines = _texts(Path(f"{source}.inp")), Path(f"{source}.out").read_text().splitlines()
         ids = [[int(token) for token in line.split()] for line in lines]
-        yield {"file": file.name, "texts": list(zip(texts, ids, strict=True))}
+        # Qwen's own tokenizers compose accents first, as ours do. llama.cpp's does not.
+        pairs = [it for it in zip(texts, ids, strict=True) if is_normalized("NFC", it[0])]
+        yield {"file": file.name, "texts": pairs}
 
     texts += [path.read_text() for path in sorted((tools.source / "docs").glob("*.md"))]
     for name in _CONVERTED:
