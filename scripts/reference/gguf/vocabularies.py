@@ -75,7 +75,10 @@ def real(tools: LlamaCpp, folder: Path) -> Iterator[Json]:
         source.unlink()
         tokenizer: Any = AutoTokenizer.from_pretrained(original)
         own = [*texts, " a\n".join(tokenizer.get_added_vocab())]
-        encoded = [[text, tokenizer.encode(text, add_special_tokens=False)] for text in own]
+        # transformers would replace the file's pre-tokenizer with its class's.
+        library = importlib.import_module("tokenizers")
+        saved = library.Tokenizer.from_file(str(original / "tokenizer.json"))
+        encoded = [[text, saved.encode(text, add_special_tokens=False).ids] for text in own]
         yield {"file": file.name, "texts": encoded, "template": tokenizer.chat_template}
 
 
