@@ -15,11 +15,7 @@ use tokenizers::{
 
 use super::class::TokenizerClass;
 use super::config::TokenizerConfig;
-
-/// The pre-tokenizer regex of `Qwen2Tokenizer`, which overrides the file's.
-pub const QWEN2_PATTERN: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
-/// `Qwen3_5Tokenizer` keeps combining marks in their word.
-pub const QWEN35_PATTERN: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+use super::stages::{self, QWEN2_PATTERN, QWEN35_PATTERN, Stages, byte_level, replace};
 
 #[derive(Deserialize)]
 struct Saved<Model> {
@@ -73,15 +69,8 @@ fn assemble<Model>(
 ) -> Result<Tokenizer> {
     let mut tokenizer = Tokenizer::new(build_model(saved.model)?);
     tokenizer.with_post_processor(saved.post_processor);
-    if let Some([normalizer, pre_tokenizer, decoder]) = class_stages(settings) {
-        // Some of the library's readers borrow their strings, so they need text.
-        tokenizer.with_normalizer(serde_json::from_str::<Option<NormalizerWrapper>>(
-            &normalizer.to_string(),
-        )?);
-        tokenizer.with_pre_tokenizer(Some(serde_json::from_str::<PreTokenizerWrapper>(
-            &pre_tokenizer.to_string(),
-        )?));
-        tokenizer.with_decoder(Some(serde_json::from_str::<DecoderWrapper>(&decoder.to_string())?));
+    if let Some(own) = class_stages(settings) {
+        stages::install(&mut tokenizer, own)?;
     } else {
         tokenizer.with_normalizer(saved.normalizer);
         tokenizer.with_pre_tokenizer(saved.pre_tokenizer);
@@ -102,26 +91,17 @@ fn assemble<Model>(
 }
 
 /// The normaliser, pre-tokenizer and decoder that a class puts in place of the saved ones.
-fn class_stages(settings: &TokenizerConfig) -> Option<[Value; 3]> {
+fn class_stages(settings: &TokenizerConfig) -> Option<Stages> {
     let prefix_space =
         settings.flag("add_prefix_space").unwrap_or(settings.class == TokenizerClass::Llama);
-    let byte_level = |use_regex: bool| json!({"type": "ByteLevel", "add_prefix_space": prefix_space, "trim_offsets": true, "use_regex": use_regex});
     Some(match settings.class {
         TokenizerClass::AsSaved => return None,
-        TokenizerClass::Gpt2 => [Value::Null, byte_level(true), byte_level(true)],
-        TokenizerClass::Qwen2 | TokenizerClass::Qwen35 => {
-            let pattern = if settings.class == TokenizerClass::Qwen2 {
-                QWEN2_PATTERN
-            } else {
-                QWEN35_PATTERN
-            };
-            let words = json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false});
-            let stages = json!({"type": "Sequence", "pretokenizers": [words, byte_level(false)]});
-            [json!({"type": "NFC"}), stages, byte_level(true)]
+        TokenizerClass::Gpt2 => {
+            [Value::Null, byte_level(prefix_space, true), byte_level(prefix_space, true)]
         }
+        TokenizerClass::Qwen2 => stages::qwen(QWEN2_PATTERN, prefix_space),
+        TokenizerClass::Qwen35 => stages::qwen(QWEN35_PATTERN, prefix_space),
         TokenizerClass::Gemma => {
-            let replace =
-                |from, to| json!({"type": "Replace", "pattern": {"String": from}, "content": to});
             let words = json!({"type": "Split", "pattern": {"String": " "}, "behavior": "MergedWithPrevious", "invert": false});
             let decoders = json!([replace("▁", " "), {"type": "ByteFallback"}, {"type": "Fuse"}]);
             [replace(" ", "▁"), words, json!({"type": "Sequence", "decoders": decoders})]
@@ -132,14 +112,7 @@ fn class_stages(settings: &TokenizerConfig) -> Option<[Value; 3]> {
                 (true, Some(true)) => "always",
                 (true, _) => "first",
             };
-            let spaces = json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": false});
-            let decoders = json!([
-                {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
-                {"type": "ByteFallback"},
-                {"type": "Fuse"},
-                {"type": "Strip", "content": " ", "start": u8::from(prefix_space), "stop": 0},
-            ]);
-            [Value::Null, spaces, json!({"type": "Sequence", "decoders": decoders})]
+            [Value::Null, stages::metaspace(scheme), stages::sentencepiece_decoder(prefix_space)]
         }
     })
 }

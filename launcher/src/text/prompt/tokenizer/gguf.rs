@@ -1,15 +1,12 @@
 //! Builds, from a GGUF file's vocabulary, the tokenizer that the model's `tokenizer.json` holds.
 
 use crynux_protocol::job::Token;
-use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tokenizers::models::bpe::{BPE, Merges, Vocab};
 use tokenizers::processors::template::{SpecialToken, TemplateProcessing};
-use tokenizers::{
-    AddedToken, DecoderWrapper, NormalizerWrapper, PreTokenizerWrapper, Result, Tokenizer,
-};
+use tokenizers::{AddedToken, Result, Tokenizer};
 
-use super::build::{QWEN2_PATTERN, QWEN35_PATTERN};
+use super::stages::{self, QWEN2_PATTERN, QWEN35_PATTERN, Stages, replace};
 use crate::models::gguf::{PreTokenizer, TokenKind, TokenizerModel, Vocabulary};
 
 const CL100K_PATTERN: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
@@ -28,7 +25,7 @@ pub fn build(vocabulary: &Vocabulary) -> Result<Tokenizer> {
     let vocab: Vocab = used.map(|(id, (text, _))| (text.clone(), id as Token)).collect();
     let text_of = |role| named.get(role).map(|&id| tokens[id as usize].0.clone());
 
-    let (bpe, [normalizer, pre_tokenizer, decoder], strips) = match model {
+    let (bpe, own_stages, strips) = match model {
         TokenizerModel::ByteLevel { pre_tokenizer, merges } => {
             let merges = listed_merges(merges, &vocab)?;
             let bpe = BPE::builder().vocab_and_merges(vocab, merges);
@@ -49,9 +46,7 @@ pub fn build(vocabulary: &Vocabulary) -> Result<Tokenizer> {
         }
     };
     let mut tokenizer = Tokenizer::new(bpe.build()?);
-    tokenizer.with_normalizer(stage::<NormalizerWrapper>(&normalizer)?);
-    tokenizer.with_pre_tokenizer(stage::<PreTokenizerWrapper>(&pre_tokenizer)?);
-    tokenizer.with_decoder(stage::<DecoderWrapper>(&decoder)?);
+    stages::install(&mut tokenizer, own_stages)?;
 
     let added = |(text, kind): &(String, TokenKind)| {
         let token = AddedToken::from(text, *kind == TokenKind::Special).normalized(false);
@@ -68,11 +63,6 @@ pub fn build(vocabulary: &Vocabulary) -> Result<Tokenizer> {
         tokenizer.with_post_processor(Some(template.build()?));
     }
     Ok(tokenizer)
-}
-
-/// Some of the library's readers borrow their strings, so they need text.
-fn stage<T: DeserializeOwned>(description: &Value) -> Result<Option<T>> {
-    Ok(serde_json::from_str(&description.to_string())?)
 }
 
 fn listed_merges(merges: &[String], vocab: &Vocab) -> Result<Merges> {
@@ -99,38 +89,31 @@ fn implied_merges(tokens: &[(String, TokenKind)], scores: &[f32], vocab: &Vocab)
     ranked.into_iter().map(|(_, (left, right))| (left.into(), right.into())).collect()
 }
 
-/// The normaliser, pre-tokenizer and decoder.
-fn byte_level(pre_tokenizer: PreTokenizer) -> [Value; 3] {
-    let bytes = |use_regex: bool| json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true, "use_regex": use_regex});
-    let words = |pattern: &str| json!([{"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false}, bytes(false)]);
-    let stages = match pre_tokenizer {
-        PreTokenizer::Gpt2 => json!([bytes(true)]),
-        PreTokenizer::SmolLm => json!([{"type": "Digits", "individual_digits": true}, bytes(true)]),
-        PreTokenizer::Llama3 | PreTokenizer::Cl100k => words(CL100K_PATTERN),
-        PreTokenizer::O200k => words(O200K_PATTERN),
-        PreTokenizer::Tekken => words(TEKKEN_PATTERN),
-        PreTokenizer::Qwen2 => words(QWEN2_PATTERN),
-        PreTokenizer::Qwen35 => words(QWEN35_PATTERN),
+fn byte_level(pre_tokenizer: PreTokenizer) -> Stages {
+    let bytes = || stages::byte_level(false, true);
+    let sequence = |steps: Value| json!({"type": "Sequence", "pretokenizers": steps});
+    let words = match pre_tokenizer {
+        PreTokenizer::Gpt2 => sequence(json!([bytes()])),
+        PreTokenizer::SmolLm => {
+            sequence(json!([{"type": "Digits", "individual_digits": true}, bytes()]))
+        }
+        PreTokenizer::Llama3 | PreTokenizer::Cl100k => {
+            stages::words_as_bytes(CL100K_PATTERN, false)
+        }
+        PreTokenizer::O200k => stages::words_as_bytes(O200K_PATTERN, false),
+        PreTokenizer::Tekken => stages::words_as_bytes(TEKKEN_PATTERN, false),
+        PreTokenizer::Qwen2 => return stages::qwen(QWEN2_PATTERN, false),
+        PreTokenizer::Qwen35 => return stages::qwen(QWEN35_PATTERN, false),
     };
-    let is_qwen = matches!(pre_tokenizer, PreTokenizer::Qwen2 | PreTokenizer::Qwen35);
-    let normalizer = if is_qwen { json!({"type": "NFC"}) } else { Value::Null };
-    [normalizer, json!({"type": "Sequence", "pretokenizers": stages}), bytes(true)]
+    [Value::Null, words, bytes()]
 }
 
-/// The normaliser, pre-tokenizer and decoder.
-fn sentencepiece(adds_space: bool, adds_space_once: bool) -> [Value; 3] {
-    let replace = |from, to| json!({"type": "Replace", "pattern": {"String": from}, "content": to});
-    let decoder = json!({"type": "Sequence", "decoders": [
-        replace("▁", " "),
-        {"type": "ByteFallback"},
-        {"type": "Fuse"},
-        {"type": "Strip", "content": " ", "start": u8::from(adds_space), "stop": 0},
-    ]});
+fn sentencepiece(adds_space: bool, adds_space_once: bool) -> Stages {
+    let decoder = stages::sentencepiece_decoder(adds_space);
     if !adds_space {
         [replace(" ", "▁"), Value::Null, decoder]
     } else if adds_space_once {
-        let spaces = json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": false});
-        [Value::Null, spaces, decoder]
+        [Value::Null, stages::metaspace("first"), decoder]
     } else {
         let steps = json!([{"type": "Prepend", "prepend": "▁"}, replace(" ", "▁")]);
         [json!({"type": "Sequence", "normalizers": steps}), Value::Null, decoder]

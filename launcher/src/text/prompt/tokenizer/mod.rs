@@ -8,6 +8,7 @@ mod files;
 pub(crate) mod fixtures;
 mod gguf;
 mod loaded;
+mod stages;
 #[cfg(test)]
 mod tests;
 mod token_bytes;
