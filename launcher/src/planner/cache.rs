@@ -31,7 +31,7 @@ pub struct Concurrency(pub usize);
 impl Concurrency {
     /// What a plan has, unless the model fits only with [`Self::FEW`].
     const USUAL: Self = Self(16);
-    pub const FEW: Self = Self(4);
+    const FEW: Self = Self(4);
     /// What a context that is shortened anyway leaves room for, if it can.
     pub const PREFERRED: Self = Self(64);
 
@@ -46,15 +46,11 @@ pub fn with_less_memory(options: &PlanOptions, is_cuda: bool) -> Vec<PlanOptions
     let may_shorten = is_cuda && options.chunk_tokens.is_none();
     let halves = successors(Some(CHUNK_TOKENS_ON_CARDS / 2), |tokens| Some(tokens / 2));
     let shorter = halves.take_while(|&tokens| may_shorten && tokens >= LEAST_CHUNK_TOKENS_ON_CARDS);
-    let chunks = Vec::from_iter(once(options.chunk_tokens).chain(shorter.map(Some)));
-    let leanest = (chunks[chunks.len() - 1], true);
-    let all = chunks.into_iter().map(|chunk_tokens| (chunk_tokens, false)).chain([leanest]);
-    let with = |(chunk_tokens, has_few_rows)| PlanOptions {
-        chunk_tokens,
-        has_few_rows,
-        ..options.clone()
-    };
-    all.map(with).collect()
+    let chunks = once(options.chunk_tokens).chain(shorter.map(Some));
+    let mut all =
+        Vec::from_iter(chunks.map(|chunk_tokens| PlanOptions { chunk_tokens, ..options.clone() }));
+    all.extend(all.last().cloned().map(|shortest| PlanOptions { has_few_rows: true, ..shortest }));
+    all
 }
 
 /// The rules for one model's cache on one group of ranks.

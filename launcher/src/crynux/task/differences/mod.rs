@@ -5,7 +5,6 @@ mod tests;
 
 use crynux_protocol::job::{Job, Sampling};
 use crynux_protocol::plan::Transformers;
-use crynux_protocol::weights::Weights;
 
 use super::generation::sampling_params;
 use super::{Executor, LlmTask, StockLlm, images_differ_from_stock};
@@ -56,7 +55,7 @@ impl StockLlm {
         if llm.has_remote_code {
             return Some("the stock worker runs the model's own Python code");
         }
-        if matches!(llm.model.weights(), Weights::Checkpoint(it) if !it.encoded.is_empty()) {
+        if llm.is_quantized {
             return Some("the stock worker runs a quantised checkpoint with kernels of its own");
         }
         if llm.missing_tower.is_some() && task.quantization.is_some() {
