@@ -94,9 +94,9 @@ fn reference_numerics_and_crynux_tasks_refuse_a_quantised_checkpoint() {
     prompt().option("--numerics", "reference").fails_with(&["quantised", "needs invariant"]);
     prompt().option("--quantize", "int4").fails_with(&["already quantised"]);
     let task = json_file(&chat_task(model.to_str().unwrap(), "Hi", json!({})));
-    for numerics in ["reference", "invariant"] {
+    for (numerics, why) in [("reference", "Crynux tasks"), ("invariant", "is not supported")] {
         let launch =
             Launch::run_on_cpu(1).option("--numerics", numerics).option("--task", task.path());
-        launch.option("--output-dir", results.path()).fails_with(&["a quantised checkpoint"]);
+        launch.option("--output-dir", results.path()).fails_with(&["a quantised checkpoint", why]);
     }
 }
