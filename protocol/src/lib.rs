@@ -11,6 +11,7 @@ pub mod failure;
 pub mod frames;
 pub mod images;
 pub mod job;
+pub mod links;
 pub mod measure;
 pub mod message;
 pub mod plan;

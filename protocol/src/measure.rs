@@ -4,6 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use crate::links::Transport;
 use crate::progress::CollectiveKind;
 use crate::span::Span;
 use crate::step::Work;
@@ -37,6 +38,8 @@ pub struct CollectiveTest {
     /// The length of a rank's largest buffer. The ranks divide it, if the operation is in pieces.
     pub elements: u64,
     pub repeats: u32,
+    /// One that has passed its link check. `None` is the group's own choice.
+    pub transport: Option<Transport>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

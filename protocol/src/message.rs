@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::description::Description;
 use crate::diffusion::Pipeline;
 use crate::failure::Failure;
+use crate::links::{LinkCheck, LinkOptions};
 use crate::measure::{MeasureRequest, Measurement, Timeline};
 use crate::plan::{Mode, Plan};
 use crate::step::{Step, TaskOutput};
@@ -25,8 +26,13 @@ pub const BUILD_VARIABLE: &str = "CRYNUX_RANK_BUILD";
 /// Counts the times that a group has formed. A message about an older one is ignored.
 pub type Generation = u64;
 
-/// Identifies one generation's communicator: NCCL's unique id, or a shared-memory segment's.
-pub type GroupId = Vec<u8>;
+/// Where one generation's ranks meet. An id that the group does not need is empty.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct GroupId {
+    /// NCCL's unique id.
+    pub nccl: Vec<u8>,
+    pub shared_memory: String,
+}
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Device {
@@ -62,6 +68,7 @@ pub enum Command {
     MakeId {
         generation: Generation,
         world_size: usize,
+        links: LinkOptions,
     },
     /// Answered by `Joined`, once every link has carried known values.
     Join(JoinRequest),
@@ -90,6 +97,7 @@ pub struct JoinRequest {
     pub world_size: usize,
     /// Decides which links are used, and so checked.
     pub mode: Mode,
+    pub links: LinkOptions,
     /// Whether each step is reported with its timeline.
     pub is_timed: bool,
 }
@@ -114,6 +122,8 @@ pub enum Report {
     },
     Joined {
         generation: Generation,
+        /// One for each transport that was asked for.
+        links: Vec<LinkCheck>,
     },
     Left {
         generation: Generation,
@@ -154,6 +164,8 @@ pub struct Runtime {
     /// The device that was really opened.
     pub device: Device,
     pub libraries: Vec<LoadedLibrary>,
+    /// Whether CUDA offers it direct access to any other card.
+    pub has_peer_access: bool,
 }
 
 /// libtorch, the CUDA driver or NCCL, as a rank found it.

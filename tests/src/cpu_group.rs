@@ -33,6 +33,7 @@ impl CpuGroup {
             Mode::TensorParallel => ModeChoice::TensorParallel,
         };
         let options = EngineOptions {
+            exchange: Default::default(),
             step_timeout,
             max_restarts: u32::MAX,
             rank_program: rank_program().into(),

@@ -12,6 +12,10 @@ pub const SCRIPT_FILE: &str = "injections.json";
 pub const JOURNAL_FILE: &str = "journal";
 /// The script of the stub NVML.
 pub const CARDS_FILE: &str = "cards";
+/// Stands for a variable, whose value is the transports of the latest join, as in `peer,host`.
+pub const TRANSPORTS: &str = "TRANSPORTS";
+/// The bytes a second that a stand-in claims for every transport.
+pub const LINK_SPEED_VARIABLE: &str = "STAND_IN_LINK_SPEED";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Moment {
@@ -55,8 +59,8 @@ pub struct Injection {
     pub fault: Fault,
     /// Only the first time, over all of the slot's processes.
     pub once: bool,
-    /// Not if this variable has this value.
-    pub unless: Option<(String, String)>,
+    /// Not if there are some, and all these variables have these values.
+    pub unless: Vec<(String, String)>,
     /// Only for a task whose prompt holds this token.
     pub under: Option<Token>,
 }
@@ -69,15 +73,16 @@ impl Fault {
 
 impl Injection {
     pub fn always(slot: usize, moment: Moment, fault: Fault) -> Self {
-        Self { slot, moment, fault, once: false, unless: None, under: None }
+        Self { slot, moment, fault, once: false, unless: Vec::new(), under: None }
     }
 
     pub fn once(slot: usize, moment: Moment, fault: Fault) -> Self {
         Self { once: true, ..Self::always(slot, moment, fault) }
     }
 
-    pub fn unless(self, variable: &str, value: &str) -> Self {
-        Self { unless: Some((variable.into(), value.into())), ..self }
+    pub fn unless(mut self, variable: &str, value: &str) -> Self {
+        self.unless.push((variable.into(), value.into()));
+        self
     }
 
     pub fn under(self, token: Token) -> Self {

@@ -37,7 +37,11 @@ impl Device {
             }
             Error::configuration(format!("{} has no kernels for this card", libraries[0]))
         })?;
-        Ok((device, Runtime { device: opened, libraries }))
+        let has_peer_access = match device {
+            Self::Cpu { .. } => false,
+            Self::Cuda { card, .. } => card.has_peer_access()?,
+        };
+        Ok((device, Runtime { device: opened, libraries, has_peer_access }))
     }
 
     /// This also makes cuBLAS take its workspace now, outside any graph.

@@ -2,7 +2,7 @@
 
 use crynux_protocol::failure::{Failure, FailureKind};
 
-pub type Result<T> = std::result::Result<T, Error>;
+pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 #[derive(Clone, Debug, thiserror::Error)]
 #[error(transparent)]

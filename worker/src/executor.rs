@@ -11,7 +11,7 @@ use crynux_protocol::message::{Activity, Command, Generation, JoinRequest, LoadR
 use crynux_protocol::progress::ProgressRecord;
 use crynux_protocol::step::{Step, Work};
 
-use crate::collective::{AbortHandle, Group, Rendezvous, bench};
+use crate::collective::{AbortHandle, Group, Rendezvous, bench, join};
 use crate::control::Outbox;
 use crate::decoder::Model;
 use crate::device::Device;
@@ -105,14 +105,17 @@ struct Executor {
     reporter: Reporter,
     shard: Option<LoadedShard>,
     rendezvous: Option<Rendezvous>,
-    /// `None` outside a generation, and after a step has failed in one.
+    /// `None` outside a generation.
     group: Option<Group>,
+    /// After a step has failed the ranks are out of step, and wait to leave.
+    has_failed: bool,
 }
 
 impl Executor {
     fn new(device: Device, outbox: Outbox, progress: Arc<ProgressRecord>) -> Result<Self> {
         let reporter = Reporter::start(device, outbox, progress.clone())?;
-        Ok(Self { device, progress, reporter, shard: None, rendezvous: None, group: None })
+        let (shard, rendezvous, group, has_failed) = Default::default();
+        Ok(Self { device, progress, reporter, shard, rendezvous, group, has_failed })
     }
 
     fn execute(
@@ -122,18 +125,19 @@ impl Executor {
     ) -> Result<Option<Report>> {
         Ok(Some(match command {
             Command::Open(_) => return Err(Error::fault("the device is already open")),
-            Command::MakeId { generation, world_size } => {
-                let rendezvous = self.rendezvous.insert(Rendezvous::new(&self.device, world_size)?);
+            Command::MakeId { generation, world_size, links } => {
+                let rendezvous = self.rendezvous.insert(Rendezvous::new(world_size, &links)?);
                 Report::Id { generation, id: rendezvous.id.clone() }
             }
             Command::Join(request) => {
                 abort_handle.check()?;
                 let (abort_handle, progress) = (abort_handle.clone(), self.progress.clone());
-                self.group = Some(Group::join(&self.device, &request, abort_handle, progress)?);
+                let (group, links) = join(&self.device, &request, abort_handle, progress)?;
+                self.group = Some(group);
                 // This frees the link check's tensors, which a rank that survives a restart would
                 // otherwise keep until it unloads.
                 self.device.release_cached_memory()?;
-                Report::Joined { generation: request.generation }
+                Report::Joined { generation: request.generation, links }
             }
             Command::Leave { generation } => {
                 self.leave(abort_handle)?;
@@ -209,12 +213,12 @@ impl Executor {
         step: Step,
         abort_handle: &Arc<AbortHandle>,
     ) -> Result<()> {
-        // After a failure the ranks are out of step, so the group is put back only on success.
-        let Some(group) = self.group.take() else { return Ok(()) };
+        let Some(group) = self.group.as_ref().filter(|_| !self.has_failed) else { return Ok(()) };
+        self.has_failed = true;
         group.tick()?;
         let shard = self.shard.as_mut().ok_or_else(|| Error::fault("no model is loaded"))?;
         group.stopwatch().map(Stopwatch::begin).transpose()?;
-        let output = shard.model.run(&group, &step.work)?;
+        let output = shard.model.run(group, &step.work)?;
         let timings = group.stopwatch().map(Stopwatch::end).transpose()?;
         let timings = timings.map(|timings| (StepKind::from(&step.work), timings));
         self.reporter.when_finished(
@@ -224,7 +228,7 @@ impl Executor {
             timings,
             abort_handle.clone(),
         )?;
-        self.group = Some(group);
+        self.has_failed = false;
         Ok(())
     }
 
@@ -234,7 +238,7 @@ impl Executor {
         if let Some(shard) = &mut self.shard {
             shard.model.end_generation();
         }
-        (self.group, self.rendezvous) = (None, None);
+        (self.group, self.rendezvous, self.has_failed) = (None, None, false);
         abort_handle.close();
         self.device.release_cached_memory()
     }

@@ -60,7 +60,7 @@ impl Coordinator {
             Some(leader) => leader.cluster_slots().machine(),
             None => replicas.discover(&self.devices, &OtherMachine::default())?,
         };
-        Ok(EngineDevices { machine: replicas.divide(machine)?, leader })
+        Ok(EngineDevices { leader, ..replicas.divide(machine)?.into() })
     }
 
     fn gather(&self, cluster_config: &ClusterConfig) -> Result<Arc<Leader>> {

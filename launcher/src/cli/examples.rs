@@ -65,6 +65,11 @@ pub const BENCH_SERVE: &str = "Examples:
   # Another server with OpenAI's API
   crynux-launch bench serve --url http://gpu0:8080 --api-key-file key.txt --json";
 
+pub const BENCH_REPORT: &str = "Examples:
+  crynux-launch bench report > report.md
+  # A larger shape, in 4 bits
+  crynux-launch bench report --model Qwen/Qwen3-32B --quantize int4";
+
 pub const BENCH_COLLECTIVES: &str = "Examples:
   crynux-launch bench collectives
   # The sizes that tensor parallel sends for one token and for a long prompt

@@ -1,7 +1,6 @@
 //! `serve`: the OpenAI-compatible HTTP server.
 
 use anyhow::Result;
-use crynux_protocol::plan::Numerics;
 
 use super::exit::Failure;
 use super::options::{DEFAULT_ADDRESS, DEFAULT_MODEL, DTypeChoice, SharedOptions};
@@ -78,8 +77,7 @@ pub fn main(args: Args) -> Result<()> {
     let Some(coordinator) = shared.lead_or_follow(&cluster, models.clone())? else { return Ok(()) };
     // Only the first machine listens, so only it needs the key.
     let access = access.for_listener(&listen).map_err(Failure::from)?;
-    let SharedOptions { devices, mut plan, engine, hub } = shared;
-    plan.numerics.get_or_insert(Numerics::Invariant);
+    let SharedOptions { devices, plan, engine, hub } = shared;
     let options = ServeOptions { models, dtype, limits, devices, plan, engine, hub, trace };
     let halt = serve::serve(&listen, &access, options, || coordinator.discover_devices(replicas))?;
     Err(Failure::from(EngineError::Halted(halt)).into())

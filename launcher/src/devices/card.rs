@@ -12,6 +12,9 @@ pub struct Card {
     pub name: String,
     pub total_mib: u64,
     pub free_mib: u64,
+    /// Its compute capability, as in `sm_86`.
+    #[serde(skip)]
+    pub architecture: Option<u32>,
     #[serde(skip)]
     pub(super) state: CardState,
 }
@@ -35,6 +38,7 @@ impl Card {
             name: name.into(),
             total_mib,
             free_mib: total_mib,
+            architecture: None,
             state: CardState::Usable,
         };
         (0..).zip(models).map(card).collect()

@@ -4,20 +4,14 @@ use std::fs;
 use std::path::Path;
 use std::thread::available_parallelism;
 
-use crynux_protocol::message::Device;
-
 use super::{DeviceOptions, Slot};
 
 pub(super) fn slots(options: &DeviceOptions) -> Vec<Slot> {
     let ranks = options.ranks.unwrap_or(1).max(1);
     // The standard library counts both the affinity mask and the cgroup's quota.
     let cores = available_parallelism().map_or(1, usize::from);
-    let slot = Slot {
-        device: Device::Cpu { threads: options.threads.unwrap_or(cores / ranks).max(1) },
-        name: model_name(),
-        free_bytes: available_memory(Path::new("/")) / ranks as u64,
-    };
-    vec![slot; ranks]
+    let threads = options.threads.unwrap_or(cores / ranks).max(1);
+    vec![Slot::cpu(model_name(), threads, available_memory(Path::new("/")) / ranks as u64); ranks]
 }
 
 fn model_name() -> String {
@@ -88,6 +82,8 @@ fn read(path: &Path) -> String {
 
 #[cfg(test)]
 mod tests {
+    use crynux_protocol::message::Device;
+
     use super::*;
 
     fn available_with(files: &[(&str, &str)]) -> u64 {

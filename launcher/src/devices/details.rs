@@ -2,7 +2,7 @@
 //! not have is `None`.
 
 use std::time::Duration;
-use std::{fs, thread};
+use std::{fmt, fs, thread};
 
 use nvml_wrapper::bitmasks::device::ThrottleReasons;
 use nvml_wrapper::enum_wrappers::device::{ComputeMode, TemperatureSensor};
@@ -63,6 +63,12 @@ pub struct CardDetails {
 pub struct Pcie {
     pub generation: u32,
     pub width: u32,
+}
+
+impl fmt::Display for Pcie {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.0 x{}", self.generation, self.width)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]

@@ -27,11 +27,7 @@ impl Machine {
             Discovered::Cpu { .. } => cpu::slots(options),
             Discovered::Cuda(selection) => cuda_slots(&selection.selected, options),
         };
-        Ok(Machine {
-            slots,
-            platform: other.platform.unwrap_or_else(Platform::detect),
-            replicas: 1,
-        })
+        Ok(Machine::new(slots, other.platform.unwrap_or_else(Platform::detect)))
     }
 }
 
@@ -41,6 +37,7 @@ fn cuda_slots(cards: &[Card], options: &DeviceOptions) -> Vec<Slot> {
         device: Device::Cuda { uuid: card.uuid.clone() },
         name: card.name.clone(),
         free_bytes: card.free_mib * MIB / ranks_per_card as u64,
+        architecture: card.architecture,
     };
     cards.iter().flat_map(|card| vec![slot(card); ranks_per_card]).collect()
 }
@@ -129,6 +126,7 @@ mod tests {
             device: Device::Cuda { uuid: "GPU-0a".into() },
             name: "A".into(),
             free_bytes: 300 * MIB,
+            architecture: None,
         };
         assert_eq!(cuda_slots(&cards, &options), vec![slot; 3]);
     }

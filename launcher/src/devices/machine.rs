@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use crynux_protocol::links::LinkSpeed;
 use crynux_protocol::message::Device;
 use serde::{Deserialize, Serialize};
 
@@ -13,6 +14,8 @@ pub struct Machine {
     pub platform: Platform,
     /// How many equal groups the slots form, in order.
     pub replicas: usize,
+    /// The speed of an all-gather between a group's cards, if it is known.
+    pub links: Option<LinkSpeed>,
 }
 
 /// The device of one rank. Slots may name the same card, and then split its memory.
@@ -22,6 +25,14 @@ pub struct Slot {
     /// The card's or the processor's model name.
     pub name: String,
     pub free_bytes: u64,
+    /// A card's compute capability, as in `sm_86`, if it is known.
+    pub architecture: Option<u32>,
+}
+
+impl Slot {
+    pub fn cpu(name: String, threads: usize, free_bytes: u64) -> Self {
+        Self { device: Device::Cpu { threads }, name, free_bytes, architecture: None }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -39,6 +50,16 @@ pub fn card_uuids(slots: &[Slot]) -> Vec<&str> {
 }
 
 impl Machine {
+    pub fn new(slots: Vec<Slot>, platform: Platform) -> Self {
+        Self { slots, platform, replicas: 1, links: None }
+    }
+
+    /// The compute capability of its cards, if they are older than the RTX 30 series. They then
+    /// have neither the kernels of `invariant` nor libtorch's flash attention.
+    pub fn architecture_before_ampere(&self) -> Option<u32> {
+        self.slots[0].architecture.filter(|&architecture| architecture < 80)
+    }
+
     pub fn slots_of(&self, replica: usize) -> Range<usize> {
         let size = self.slots.len() / self.replicas;
         replica * size..(replica + 1) * size

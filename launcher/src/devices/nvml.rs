@@ -112,6 +112,7 @@ fn read_card(nvml: &Nvml, index: u32) -> Card {
         name: "unknown".into(),
         total_mib: 0,
         free_mib: 0,
+        architecture: None,
         state: CardState::Usable,
     };
     if let Err(error) = fill_in(nvml, &mut card) {
@@ -131,6 +132,8 @@ fn fill_in(nvml: &Nvml, card: &mut Card) -> Result<(), NvmlError> {
     }
     let memory = device.memory_info()?;
     (card.total_mib, card.free_mib) = (memory.total / MIB, memory.free / MIB);
+    let capability = device.cuda_compute_capability().ok();
+    card.architecture = capability.map(|it| (it.major * 10 + it.minor) as u32);
     numa::record(&card.uuid, &device);
     Ok(())
 }
@@ -177,7 +180,7 @@ mod tests {
     fn cards_are_listed_with_their_state() {
         let stub = NvmlStub::new();
         let library = stub.with_script(
-            "card GPU-a ok 24564 21000 NVIDIA GeForce RTX 4090\n\
+            "card GPU-a ok 24564 21000 NVIDIA GeForce RTX 4090\ncapability GPU-a 8 9\n\
              card GPU-b lost 1 1 A\ncard GPU-c mig 1 1 NVIDIA H100\n",
         );
         let cards = list_with_library(library, LONG_TIMEOUT).unwrap().unwrap();
@@ -187,6 +190,7 @@ mod tests {
             name: "NVIDIA GeForce RTX 4090".into(),
             total_mib: 24564,
             free_mib: 21000,
+            architecture: Some(89),
             state: CardState::Usable,
         };
         assert_eq!(cards[0], expected);

@@ -3,11 +3,10 @@
 use std::path::PathBuf;
 
 use clap::builder::{BoolishValueParser, RangedU64ValueParser};
+pub use crynux_protocol::links::MAX_RANKS;
 
 use super::Platform;
 
-/// The most ranks that one launcher starts.
-pub const MAX_RANKS: usize = 64;
 const MAX_THREADS: usize = 1024;
 
 #[derive(clap::Args, Clone, Debug, Default)]

@@ -76,6 +76,7 @@ struct Columns {
     total: usize,
     used: Option<usize>,
     free: Option<usize>,
+    capability: Option<usize>,
 }
 
 impl Columns {
@@ -101,6 +102,7 @@ impl Columns {
                 total: need("memory.total")?,
                 used: find("memory.used"),
                 free: find("memory.free"),
+                capability: find("compute_cap"),
             }));
         }
         Ok(None)
@@ -146,7 +148,17 @@ impl Columns {
             }
             None => position as u32,
         };
-        Ok(Card { index, uuid, name, total_mib, free_mib, state: CardState::Usable })
+        // nvidia-smi puts what it does not know in brackets.
+        let capability = self.capability.and_then(|column| fields.get(column));
+        let architecture =
+            capability.filter(|it| !it.is_empty() && !it.starts_with('[')).map(|it| {
+                let version =
+                    it.replace(',', ".").parse::<f64>().ok().filter(|it| (1.0..100.0).contains(it));
+                let problem = || format!("has {it:?} for compute_cap; write a version, as in 8.6");
+                version.map(|version| (version * 10.0).round() as u32).ok_or_else(problem)
+            });
+        let architecture = architecture.transpose()?;
+        Ok(Card { index, uuid, name, total_mib, free_mib, architecture, state: CardState::Usable })
     }
 }
 

@@ -4,6 +4,8 @@ use nvml_wrapper::enum_wrappers::device::{P2pCapabilitiesIndex, P2pStatus, Topol
 use nvml_wrapper::{Device, Nvml};
 use serde::Serialize;
 
+use crate::util::units::count;
+
 /// `NVML_NVLINK_MAX_LINKS`. Querying a link that a card lacks is a harmless error.
 const MAX_NVLINKS: u32 = 36;
 
@@ -16,6 +18,23 @@ pub struct Link {
     pub pcie_path: Option<PciePath>,
     /// Whether the driver advertises peer access, for reads and writes in both directions.
     pub advertised: Option<bool>,
+}
+
+impl Link {
+    /// What joins the pair, in words.
+    pub fn path(&self) -> Option<String> {
+        let over_pcie = self.pcie_path.map(|path| match path {
+            PciePath::Switch => "PCIe switch",
+            PciePath::Switches => "PCIe switches",
+            PciePath::HostBridge => "host bridge",
+            PciePath::HostBridges => "host bridges",
+            PciePath::NumaNodes => "across NUMA",
+        });
+        match self.nvlinks {
+            0 => over_pcie.map(Into::into),
+            links => Some(count(links, "NVLink")),
+        }
+    }
 }
 
 /// The farthest thing that PCIe traffic crosses.

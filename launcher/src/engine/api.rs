@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use crynux_protocol::diffusion::{ImageJob, Pipeline};
 use crynux_protocol::job::Job;
+use crynux_protocol::links::Transport;
 use crynux_protocol::measure::{
     CollectiveResult, CollectiveTest, DeviceLimits, MeasureRequest, Measurement, Timeline,
 };
@@ -19,7 +20,8 @@ use super::scheduler::{ImageTaskState, TaskState, TextTaskState};
 use super::{EngineError, Model, PictureSource, PlannedModel, Status, StopCondition, Task};
 use crate::devices::Machine;
 use crate::ranks::cluster::Leader;
-use crate::ranks::supervisor::HaltReason;
+use crate::ranks::host;
+use crate::ranks::supervisor::{ExchangeChoice, HaltReason};
 use crate::util::units::parse_seconds;
 
 const WRONG_MEASUREMENT: &str =
@@ -40,6 +42,17 @@ pub struct EngineOptions {
     /// How many restarts are allowed; each minute without a failure restores one
     #[arg(long, env = "CRYNUX_LAUNCH_MAX_RESTARTS", value_name = "N", default_value_t = 10)]
     pub max_restarts: u32,
+
+    /// What carries bytes between GPUs, which changes no result. Reference tensor parallel and
+    /// several machines always use NCCL
+    #[arg(
+        long,
+        env = "CRYNUX_LAUNCH_EXCHANGE",
+        value_enum,
+        default_value_t,
+        hide_short_help = true
+    )]
+    pub exchange: ExchangeChoice,
 
     #[command(flatten)]
     pub rank_program: RankProgram,
@@ -70,11 +83,13 @@ pub struct EngineDevices {
     /// This machine's slots, and those of any followers.
     pub machine: Machine,
     pub leader: Option<Arc<Leader>>,
+    /// For each replica whose links were measured, the transports that failed then.
+    pub failed_transports: Vec<Vec<Transport>>,
 }
 
 impl From<Machine> for EngineDevices {
     fn from(machine: Machine) -> Self {
-        Self { machine, leader: None }
+        Self { machine, leader: None, failed_transports: Vec::new() }
     }
 }
 
@@ -155,10 +170,22 @@ pub struct Engine {
 impl Engine {
     /// Every model given to the engine must have been planned for `devices.machine`.
     pub fn start(devices: impl Into<EngineDevices>, options: &EngineOptions) -> Self {
-        let (inputs, received) = mpsc::channel();
-        let driver = Driver::new(devices.into(), options, inputs.clone());
+        let (devices, (inputs, received)) = (devices.into(), mpsc::channel());
+        let driver = Driver::new(devices.clone(), options, inputs.clone());
         let driver = std::thread::spawn(move || driver.run(&received));
-        Self { inputs, next_task: AtomicU64::new(0), driver: Some(driver) }
+        let engine = Self { inputs, next_task: AtomicU64::new(0), driver: Some(driver) };
+        engine.avoid_transports(&devices.failed_transports);
+        if host::is_peer_access_disabled() {
+            engine.avoid_transports(&vec![vec![Transport::Peer]; devices.machine.replicas]);
+        }
+        engine
+    }
+
+    /// Leaves each replica's transports out of what `--exchange auto` tries, before its first model.
+    pub fn avoid_transports(&self, by_replica: &[Vec<Transport>]) {
+        for (replica, transports) in by_replica.iter().enumerate() {
+            let _ = self.inputs.send(Input::Avoid(replica, transports.clone()));
+        }
     }
 
     /// Starts loading a model ahead of its first task, in each group that has none.

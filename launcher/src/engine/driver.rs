@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender};
 use std::time::{Duration, Instant};
 
+use crynux_protocol::links::Transport;
 use crynux_protocol::measure::MeasureRequest;
 use crynux_protocol::message::{Report, Runtime};
 use crynux_protocol::step::TaskId;
@@ -21,7 +22,7 @@ use super::{
 };
 use crate::ranks::cluster::{FollowerEvent, Hosts, Libraries};
 use crate::ranks::host::{self, HostEvent};
-use crate::ranks::supervisor::{HaltReason, Phase, SupervisorLimits};
+use crate::ranks::supervisor::{HaltReason, Phase};
 
 const TICK: Duration = Duration::from_millis(50);
 
@@ -29,6 +30,8 @@ pub enum Input {
     Preload(Arc<PlannedModel>),
     Submit(Box<Submission>),
     Cancel(TaskId),
+    /// A replica, and the transports that it is not to try.
+    Avoid(usize, Vec<Transport>),
     Status(Sender<Status>),
     Measure(MeasureRequest, MeasureReply),
     Observe(Option<TimelineObserver>),
@@ -65,7 +68,7 @@ pub struct Driver {
 
 impl Driver {
     pub fn new(devices: EngineDevices, options: &EngineOptions, inputs: Sender<Input>) -> Self {
-        let EngineDevices { machine, leader } = devices;
+        let EngineDevices { machine, leader, .. } = devices;
         if machine.is_cuda() && machine.slots_of(0).len() > 1 {
             host::shared_memory_warning().inspect(|warning| tracing::warn!("{warning}"));
         }
@@ -78,11 +81,7 @@ impl Driver {
             move |number, event| drop(follower_events.send(Input::Follower(number, event))),
         );
         let shared = SharedResources { machine, hosts };
-        let limits = SupervisorLimits {
-            step_timeout: options.step_timeout,
-            max_restarts: options.max_restarts,
-        };
-        let replicas = (0..shared.machine.replicas).map(|it| Replica::new(it, &shared, limits));
+        let replicas = (0..shared.machine.replicas).map(|it| Replica::new(it, &shared, options));
         let replicas = replicas.collect();
         let (queue, output_processor, libraries, observer, has_halted, is_serving, subscribers) =
             Default::default();
@@ -157,6 +156,9 @@ impl Driver {
                 self.replicas.iter_mut().for_each(|replica| replica.cancel(id));
             }
             Input::Cancel(_) | Input::Stop => {}
+            Input::Avoid(replica, transports) => {
+                self.replicas[replica].supervisor.avoid_transports(&transports)
+            }
             Input::Status(reply) => drop(reply.send(self.status())),
             Input::Measure(request, reply) => self.replicas[0].request_measurement(request, reply),
             Input::Observe(observer) => {

@@ -10,6 +10,7 @@ mod driver;
 mod error;
 mod image_decoding;
 mod kv_cache;
+mod link_probe;
 mod load_failures;
 mod model;
 mod open_error;
@@ -20,6 +21,7 @@ mod scheduler;
 mod status;
 mod task;
 mod trace;
+mod transport_report;
 
 pub use api::{
     Engine, EngineDevices, EngineEvent, EngineMonitor, EngineOptions, MonitorError, RankProgram,
@@ -35,3 +37,4 @@ pub use scheduler::SchedulerLimits;
 pub use status::{RankStatus, Status};
 pub use task::{Completion, Finish, StopCondition, Task, TaskEvent};
 pub use trace::{TraceError, TraceOption};
+pub use transport_report::TransportReport;

@@ -112,7 +112,7 @@ impl Model {
         Ok(Self::from_deployment(description, Deployment { kind, weights, plan }, options))
     }
 
-    /// The first rank of an `invariant` tensor-parallel plan alone, to time it without collectives.
+    /// The first rank of an `invariant` tensor-parallel plan alone, to time it without its peers.
     pub fn first_shard(&self) -> Arc<Self> {
         let mut deployment = (*self.planned.deployment).clone();
         deployment.plan.ranks.truncate(1);

@@ -12,9 +12,10 @@ use crynux_protocol::step::{TaskId, Work};
 use super::image_decoding::{DecodedPictures, PictureSource};
 use super::load_failures::LoadFailures;
 use super::scheduler::{self, Scheduler, TaskState, TaskUpdate};
-use super::{EngineError, PlannedModel, RankStatus, Status};
+use super::{EngineError, EngineOptions, PlannedModel, RankStatus, Status};
 use crate::devices::Machine;
 use crate::ranks::cluster::Hosts;
+use crate::ranks::host::RankEnvironment;
 use crate::ranks::supervisor::{
     Action, GroupState, HaltReason, Phase, Supervisor, SupervisorLimits,
 };
@@ -63,10 +64,12 @@ pub struct Replica {
 }
 
 impl Replica {
-    pub fn new(index: usize, shared: &SharedResources, limits: SupervisorLimits) -> Self {
+    pub fn new(index: usize, shared: &SharedResources, options: &EngineOptions) -> Self {
+        let EngineOptions { step_timeout, max_restarts, exchange, .. } = *options;
+        let limits = SupervisorLimits { step_timeout, max_restarts };
         let slots = shared.machine.slots_of(index);
         let devices = shared.machine.slots.iter().map(|slot| slot.device.clone());
-        let mut supervisor = Supervisor::new(devices, limits, Instant::now());
+        let mut supervisor = Supervisor::new(devices, limits, exchange, Instant::now());
         for slot in slots.clone() {
             supervisor.set_machine(slot, shared.hosts.machine_of(slot).map(|it| it.name.clone()));
         }
@@ -248,8 +251,12 @@ impl Replica {
         let (mut losses, mut halt) = (Vec::new(), None);
         for action in actions {
             match action {
-                Action::Spawn { slot, numerics, transport } => {
-                    let failure = shared.hosts.spawn(slot, numerics, transport).err();
+                Action::Spawn { slot, numerics, nccl } => {
+                    // A lost card could keep CUDA from starting on the others.
+                    let usable = self.slots.clone().filter(|&it| !self.supervisor.is_lost(it));
+                    let environment =
+                        RankEnvironment { numerics, nccl, neighbours: usable.collect() };
+                    let failure = shared.hosts.spawn(slot, environment).err();
                     halt =
                         halt.or(failure.map(|error| format!("cannot start rank {slot}: {error}")));
                 }
@@ -367,7 +374,8 @@ impl Replica {
             restarts: supervisor.restarts(),
             cache: self.active.as_ref().and_then(|active| active.scheduler.cache_usage()),
             preemptions: self.preemptions,
-            transport: supervisor.transport(),
+            nccl: supervisor.nccl_settings(),
+            links: supervisor.link_checks(),
         }
     }
 }

@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
+use crynux_protocol::links::LinkCheck;
 use crynux_protocol::message::Device;
 use crynux_protocol::plan::RankPlan;
 
 use super::CacheUsage;
-use crate::ranks::host::Transport;
+use crate::ranks::host::NcclSettings;
 use crate::ranks::supervisor::{Deployment, GroupState, Phase, RankState};
 
 /// The status of one group, or of the whole engine as its readiest group has it.
@@ -29,7 +30,9 @@ pub struct Status {
     /// How often a task has given up its part of a full cache.
     pub preemptions: u64,
     /// Differs from the default once a link check has had to fall back.
-    pub transport: Transport,
+    pub nccl: NcclSettings,
+    /// What the group found of each transport between its cards.
+    pub links: Vec<LinkCheck>,
 }
 
 #[derive(Clone, Debug)]

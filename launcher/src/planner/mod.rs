@@ -3,7 +3,8 @@
 //! The mode and world size come first (`parallelism`), from the model's sizes alone, because they
 //! may change results. They determine each rank's shard of a layer (`sharding`). The memory model
 //! (`cost`) then settles the context (`context`), the stages (`placement`) and the cache
-//! (`cache`), or explains why the model does not fit (`insufficient_memory`).
+//! (`cache`), or explains why the model does not fit (`insufficient_memory`). Where both modes
+//! give the same results, the speed of the `links` and each rank's `work` choose between them.
 
 mod cache;
 mod context;
@@ -11,6 +12,7 @@ mod cost;
 mod fingerprint;
 mod image_pipeline;
 mod insufficient_memory;
+mod links;
 mod options;
 mod parallelism;
 mod placement;
@@ -19,15 +21,18 @@ mod precision;
 mod quantization_report;
 mod report;
 mod sharding;
+mod work;
 
 pub use image_pipeline::plan_pipeline;
 pub use insufficient_memory::{InsufficientMemory, LowerPrecision, Suggestion};
+pub use links::{Traffic, assumed_link_speed};
 pub use options::{ModeChoice, PlanOptions, TpFallback, numerics_by_name};
 pub use parallelism::calls_for_tensor_parallel;
 pub use plan::{PlanError, plan, plan_links};
 pub use precision::{PrecisionError, apply_precision};
 pub use quantization_report::{FormatReport, QuantizationReport};
 pub use report::{PagingReport, PlanReport, RankReport};
+pub use work::RankCost;
 
 #[cfg(test)]
 mod tests;

@@ -26,7 +26,7 @@ pub struct PlanOptions {
 
     /// reference is bit-identical to transformers; invariant is faster, and gives identical results
     /// on any number of ranks [default: invariant for serve, run --prompt and whatever is
-    /// quantised, else reference]
+    /// quantised; else, and on GPUs before the RTX 30 series, reference]
     #[arg(
         long,
         env = "CRYNUX_LAUNCH_NUMERICS",
@@ -97,7 +97,8 @@ pub struct PlanOptions {
 
 #[derive(clap::ValueEnum, Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum ModeChoice {
-    /// Tensor parallel where the model and the machine allow it
+    /// Tensor parallel where the model and the machine allow it, unless the links make a device map
+    /// faster and the results stay the same
     #[default]
     Auto,
     /// A shard of every layer on each rank; fails where that is impossible

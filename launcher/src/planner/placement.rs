@@ -98,6 +98,7 @@ impl<'a> Placer<'a> {
             cache_dtype,
             numerics,
             is_cuda,
+            is_before_ampere: machine.architecture_before_ampere().is_some(),
             group,
             rank_plan,
         };

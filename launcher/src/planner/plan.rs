@@ -1,6 +1,7 @@
 //! The planner's entry points for text models, and its errors.
 
 use crynux_protocol::description::{DType, Description};
+use crynux_protocol::links::LinkSpeed;
 use crynux_protocol::plan::{Mode, Numerics, Plan, RankPlan, Transformers};
 
 use super::cache::with_less_memory;
@@ -8,10 +9,11 @@ use super::context::{check_context, choose_context, wanted_context};
 use super::cost::{INVARIANT_ROWS, REFERENCE_ROWS};
 use super::fingerprint::fingerprint;
 use super::insufficient_memory::InsufficientMemory;
-use super::options::PlanOptions;
+use super::links::is_faster;
+use super::options::{ModeChoice, PlanOptions};
 use super::parallelism::{self, Parallelism};
 use super::placement::{Placement, Placer, max_stages};
-use super::precision::{PrecisionError, check_dtype};
+use super::precision::{PrecisionError, check_architecture, check_dtype};
 use crate::devices::{Machine, ring_order_matters};
 use crate::models::MAX_POSITIONS;
 use crate::util::units::count;
@@ -52,13 +54,49 @@ pub fn plan(
 ) -> Result<Plan, PlanError> {
     let options = options.for_model(model)?;
     check_dtype(model, dtype, machine)?;
-    let mut plan = plan_group(model, dtype, &machine.one_replica(), &options)?;
+    check_architecture(machine, &options)?;
+    let group = machine.one_replica();
+    let mut plan = plan_group(model, dtype, &group, &options)?;
+    let may_change_mode = options.mode == ModeChoice::Auto && plan.numerics.is_split_invariant();
+    if let Some(link) =
+        machine.links.filter(|_| may_change_mode && plan.mode == Mode::TensorParallel)
+    {
+        plan = faster_mode(model, plan, link, &group, &options);
+    }
     let follows_ring = ring_order_matters(plan.numerics, plan.mode, plan.world_size());
     if machine.replicas > 1 && machine.is_cuda() && follows_ring {
         return Err(PlanError::ReplicasMayDiffer(plan.world_size()));
     }
     plan.reason += &replicas_note(machine);
     Ok(plan)
+}
+
+/// The tensor-parallel plan, or a device map if the links make one faster. A speed is measured anew
+/// at each start, so it may not cost much of the context.
+fn faster_mode(
+    model: &Description,
+    split: Plan,
+    link: LinkSpeed,
+    machine: &Machine,
+    options: &PlanOptions,
+) -> Plan {
+    let rate = link.bytes_per_s / 1e9;
+    let on_links = format!("on links of {rate:.0$} GB/s", if rate < 0.1 { 3 } else { 1 });
+    let choice = (Parallelism::DeviceMap, format!("tensor parallel would be slower {on_links}"));
+    let Ok(stages) = place_group(model, split.dtype, machine, options, choice) else {
+        return split;
+    };
+    let is_short = |plan: &Plan, other: &Plan| 10 * plan.context < 9 * other.context;
+    let (context, is_faster) = (stages.context, is_faster(model, &stages, &split, link));
+    let note = match is_faster {
+        true if !is_short(&stages, &split) => return stages,
+        true => format!("faster {on_links}, but has a context of only {context} tokens"),
+        false if is_short(&split, &stages) => {
+            format!("slower {on_links}, but has a context of {context} tokens")
+        }
+        false => format!("slower {on_links}"),
+    };
+    Plan { reason: format!("a device map would be {note}; {}", split.reason), ..split }
 }
 
 pub(super) fn replicas_note(machine: &Machine) -> String {
@@ -93,7 +131,16 @@ fn plan_group(
     options: &PlanOptions,
 ) -> Result<Plan, PlanError> {
     check_context(model, options)?;
-    let (parallelism, mut reason) = parallelism::choose(model, machine, options)?;
+    place_group(model, dtype, machine, options, parallelism::choose(model, machine, options)?)
+}
+
+fn place_group(
+    model: &Description,
+    dtype: DType,
+    machine: &Machine,
+    options: &PlanOptions,
+    (parallelism, mut reason): (Parallelism, String),
+) -> Result<Plan, PlanError> {
     let attempts = with_less_memory(options, machine.is_cuda());
     let placed = attempts.iter().find_map(|options| {
         let placer = Placer::new(model, dtype, options, machine, parallelism);

@@ -23,6 +23,11 @@ pub enum PrecisionError {
         "a task with a quantization_config needs reference numerics; drop --numerics invariant"
     )]
     BitsandbytesNeedsReference,
+    #[error(
+        "invariant numerics, which quantised models need too, take an RTX 30-series card or newer \
+         (sm_80), and a {card} is sm_{architecture}; use --numerics reference with a 16-bit model"
+    )]
+    CardTooOld { card: String, architecture: u32 },
 }
 
 /// The model and its dtype as they are planned and loaded. `stored` describes the checkpoint, whose
@@ -59,7 +64,25 @@ pub(super) fn check_dtype(
     }
 }
 
+pub(super) fn check_architecture(
+    machine: &Machine,
+    options: &PlanOptions,
+) -> Result<(), PrecisionError> {
+    match machine.architecture_before_ampere().filter(|_| options.numerics().is_split_invariant()) {
+        Some(architecture) => {
+            Err(PrecisionError::CardTooOld { card: machine.slots[0].name.clone(), architecture })
+        }
+        None => Ok(()),
+    }
+}
+
 impl PlanOptions {
+    /// These options with `invariant` as their default, on a machine that can run it.
+    pub fn preferring_invariant(&self, machine: &Machine) -> Self {
+        let default = machine.architecture_before_ampere().is_none().then_some(Numerics::Invariant);
+        Self { numerics: self.numerics.or(default), ..self.clone() }
+    }
+
     /// These options with the numerics that the model needs, if it needs any.
     pub fn for_model(&self, model: &Description) -> Result<Self, PrecisionError> {
         let checkpoint = (!model.formats.is_empty()).then_some("a quantised checkpoint");

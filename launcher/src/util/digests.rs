@@ -103,6 +103,10 @@ pub(crate) fn of_all(
     Ok(short(hasher))
 }
 
+pub(crate) fn hex(digest: &[u8]) -> String {
+    digest.iter().map(|byte| format!("{byte:02x}")).collect::<Vec<_>>().concat()
+}
+
 fn hash(mut source: impl Read) -> io::Result<String> {
     let mut hasher = Sha256::new();
     io::copy(&mut source, &mut hasher)?;

@@ -44,7 +44,7 @@ pub struct Plan {
     /// Why this mode and world size, in words.
     pub reason: String,
     /// Under `invariant` tensor parallel the list may be cut to its first rank, which then runs
-    /// without collectives. That times a shard, and computes nothing of use.
+    /// without peers. That times a shard, and computes nothing of use.
     pub ranks: Vec<RankPlan>,
     /// The most tokens in one sequence, prompt included.
     pub context: usize,

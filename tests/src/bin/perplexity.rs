@@ -94,8 +94,15 @@ fn main() -> Result<(), Box<dyn Error>> {
     let mut save = save.map(File::create).transpose()?;
 
     let (step_timeout, rank_program) = (Duration::from_secs(600), rank_program().into());
-    let engine =
-        Engine::start(machine, &EngineOptions { step_timeout, max_restarts: 0, rank_program });
+    let engine = Engine::start(
+        machine,
+        &EngineOptions {
+            step_timeout,
+            max_restarts: 0,
+            exchange: Default::default(),
+            rank_program,
+        },
+    );
     let mut scores = Vec::new();
     for batch in all.chunks(BATCH * tokens) {
         let submit = |own| engine.submit(&llm.model, forced_job(own, prompt_tokens));

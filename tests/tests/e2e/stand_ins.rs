@@ -70,10 +70,15 @@ impl Rig {
     }
 
     pub fn command_on_cards(&self, command: &str, mode: Mode) -> Launch {
+        self.with_stand_ins(self.on_cards_as(command), mode)
+    }
+
+    /// A command that sees three fake cards, with no options yet.
+    pub fn on_cards_as(&self, command: &str) -> Launch {
         build_library("nvml_stub.c", &self.path("libnvidia-ml.so.1"));
         self.write(CARDS_FILE, cards(&[("ok", 24_000); 3]) + "driver 580.95.05 13000\n");
         let launch = Launch::new(command).env("LD_LIBRARY_PATH", self.0.path());
-        self.with_stand_ins(launch.env("NVML_STUB_SCRIPT", self.path(CARDS_FILE)), mode)
+        launch.env("NVML_STUB_SCRIPT", self.path(CARDS_FILE))
     }
 
     pub fn with_stand_ins(&self, launch: Launch, mode: Mode) -> Launch {

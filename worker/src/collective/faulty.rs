@@ -3,8 +3,8 @@
 use tch::Tensor;
 
 use super::bench::BenchCollectives;
+use super::link::Link;
 use super::shared_memory::SharedMemory;
-use super::transport::Transport;
 use crate::error::Result;
 use crate::sys::host_memory::bytes_mut;
 
@@ -18,7 +18,7 @@ impl Faulty {
     }
 }
 
-impl Transport for Faulty {
+impl Link for Faulty {
     fn all_reduce(&self, tensor: &mut Tensor) -> Result<()> {
         self.0.all_reduce(tensor).map(|()| self.corrupt(tensor))
     }

@@ -4,43 +4,52 @@
 //! zeros with no error, and sometimes only for large messages.
 
 use crynux_protocol::failure::FailureKind;
+use crynux_protocol::links::LinkSpeed;
 use crynux_protocol::plan::Mode;
 use tch::{Kind, Tensor};
 
-use super::Group;
+use super::{Group, timing};
 use crate::device::Device;
 use crate::error::Result;
 
-/// The message sizes in float32 elements: 1 KiB and 4 MiB.
-const SIZES: [i64; 2] = [1 << 8, 1 << 20];
+/// The message sizes in float32 elements: 1 KiB, and 8 MiB, which goes round our ring of chunks.
+const SIZES: [i64; 2] = [1 << 8, 2 << 20];
+/// The bytes that are gathered for timing: a token's hidden state in a 32B model, and a chunk of a
+/// prompt's. Each has the most repeats that are worth their time.
+const TIMED: [(usize, f64); 2] = [(10 << 10, 256.0), (16 << 20, 8.0)];
+/// About how long each size is timed for.
+const TIMING_SECONDS: f64 = 0.01;
 
-pub fn run(group: &Group, device: &Device, mode: Mode) -> Result<()> {
+/// Returns once the device is done. `sums` says whether the transport has an all-reduce.
+pub fn run(group: &Group, device: &Device, mode: Mode, sums: bool) -> Result<()> {
     let (rank, world_size) = (group.rank(), group.world_size());
     if world_size == 1 {
         return Ok(());
     }
+    // Every collective runs before the verdict, so that no peer is left waiting.
+    let mut wrong = Vec::new();
     for size in SIZES {
         // Small integers, whose sums are exact in any order.
-        let pattern = Tensor::f_arange(size, (Kind::Float, device.torch()))?.f_remainder(251)?;
+        let pattern = Tensor::f_arange(size, (Kind::Float, device.torch()))?.f_remainder(1021)?;
         let of_rank = |rank: usize| pattern.f_add_scalar(rank as i64 + 1);
-        let expect = |what: &str, got: &Tensor, wanted: &Tensor| -> Result<()> {
-            if got.f_equal(wanted)? {
-                return Ok(());
-            }
-            let message = format!("{what} of {} bytes gave wrong values", size * 4);
-            Err(FailureKind::Corruption.because(message).into())
+        let mut expect = |what: &str, got: &Tensor, wanted: &Tensor| -> Result<()> {
+            let message = || format!("{what} of {} bytes gave wrong values", size * 4);
+            wrong.extend((!got.f_equal(wanted)?).then(message));
+            Ok(())
         };
         match mode {
             Mode::TensorParallel => {
                 let all =
                     (0..world_size).map(of_rank).collect::<std::result::Result<Vec<_>, _>>()?;
-                let all = Tensor::f_stack(&all, 0)?;
-                let mut sum = of_rank(rank)?;
-                // Both collectives run before either check, so that no peer is left waiting.
-                let gathered = group.all_gather(&sum)?;
-                group.all_reduce(&mut sum)?;
+                let (all, mut own) = (Tensor::f_stack(&all, 0)?, of_rank(rank)?);
+                // Memory from the allocator could still hold another transport's right answer.
+                let mut gathered = all.f_zeros_like()?;
+                group.all_gather_into(&own, &mut gathered)?;
                 expect("an all-gather", &gathered, &all)?;
-                expect("an all-reduce", &sum, &all.f_sum_dim_intlist(0, false, None)?)?;
+                if sums {
+                    group.all_reduce(&mut own)?;
+                    expect("an all-reduce", &own, &all.f_sum_dim_intlist(0, false, None)?)?;
+                }
             }
             Mode::DeviceMap => {
                 if let Some(previous) = rank.checked_sub(1) {
@@ -58,7 +67,35 @@ pub fn run(group: &Group, device: &Device, mode: Mode) -> Result<()> {
             }
         }
     }
-    device.synchronize()
+    device.synchronize()?;
+    group.finish_work()?;
+    wrong.first().map_or(Ok(()), |message| Err(FailureKind::Corruption.because(message).into()))
+}
+
+/// Times the all-gathers of a group on cards.
+pub fn time(group: &Group, device: &Device) -> Result<LinkSpeed> {
+    let (ranks, options) = (group.world_size(), (Kind::Float, device.torch()));
+    let mut speeds = Vec::new();
+    for (bytes, most_repeats) in TIMED {
+        let elements = (bytes / size_of::<f32>() / ranks) as i64;
+        let part = Tensor::f_ones([elements], options)?;
+        let mut whole = group.all_gather(&part)?;
+        let mut time = |repeats| {
+            let run = || group.all_gather_into(&part, &mut whole);
+            timing::seconds_per_run(group, device, [1, repeats], run)
+        };
+        // All ranks must repeat alike, so the slowest one's first time decides.
+        let once = group.all_gather(&Tensor::f_full([1], time(1)?, options)?)?;
+        let once = once.f_max()?.f_double_value(&[])?;
+        group.finish_work()?;
+        let seconds = match (TIMING_SECONDS / once).min(most_repeats) as u64 {
+            0 | 1 => once,
+            repeats => time(repeats)?,
+        };
+        speeds.push((seconds, ((ranks - 1) * size_of::<f32>()) as f64 * elements as f64 / seconds));
+    }
+    group.finish_work()?;
+    Ok(LinkSpeed { latency_s: speeds[0].0, bytes_per_s: speeds[1].1 })
 }
 
 #[cfg(test)]
@@ -70,8 +107,9 @@ mod tests {
     fn last_ranks_verdict(mode: Mode, corrupted_byte: usize) -> Option<FailureKind> {
         let verdicts = on_ranks(2, |link| {
             let rank = link.rank();
-            let group = Group::over(Box::new(Faulty(link, corrupted_byte)), rank, 2);
-            run(&group, &Device::Cpu { threads: 1 }, mode).err().map(|error| error.0.kind)
+            let (device, link) = (Device::Cpu { threads: 1 }, Faulty(link, corrupted_byte));
+            let group = Group::over(&device, std::rc::Rc::new(link), [rank, 2]);
+            run(&group, &device, mode, true).err().map(|error| error.0.kind)
         });
         verdicts[1]
     }

@@ -1,21 +1,16 @@
-//! Carries bytes between CPU ranks, through shared memory.
+//! Carries bytes between the ranks' processes, through shared memory.
 //!
 //! There is a mailbox for each ordered pair of ranks, and a rank's mailbox to itself is read by
-//! all. The segment has no name in `/dev/shm`, so nothing remains of it however the ranks end.
+//! all.
 
-use std::fs::File;
-use std::os::fd::AsRawFd;
-use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
-use crynux_protocol::message::GroupId;
-
 use super::AbortHandle;
 use crate::error::{Error, Result};
 use crate::sys::os;
-use crate::sys::segment::{CHUNK_BYTES, Counter, Segment};
+use crate::sys::segment::{CHUNK_BYTES, Counter, Segment, SharedFile};
 
 /// How long a rank with a core of its own polls before it sleeps.
 const SPIN: Duration = Duration::from_micros(200);
@@ -33,39 +28,19 @@ pub struct Mailboxes {
 
 impl Mailboxes {
     /// A new segment, which others can open while the file is held.
-    pub fn create() -> Result<(GroupId, File)> {
-        let create = || {
-            let file = os::memfd(c"crynux-collectives")?;
-            // This is the process's number in the `/proc` that is mounted, unlike `getpid`.
-            let process = std::fs::read_link("/proc/self")?;
-            let (inode, descriptor) = (file.metadata()?.ino(), file.as_raw_fd());
-            Ok((format!("{inode} /proc/{}/fd/{descriptor}", process.display()).into_bytes(), file))
-        };
-        create().map_err(|error: std::io::Error| {
-            Error::configuration(format!("cannot make shared memory: {error}"))
-        })
+    pub fn create() -> Result<SharedFile> {
+        SharedFile::create(c"crynux-collectives", 0)
     }
 
     pub fn open(
-        id: &[u8],
+        id: &str,
         rank: usize,
         world_size: usize,
         may_spin: bool,
         abort_handle: Arc<AbortHandle>,
     ) -> Result<Self> {
-        let id = String::from_utf8_lossy(id);
-        let (inode, path) = id.split_once(' ').unwrap_or_default();
-        let open = || {
-            let file = File::options().read(true).write(true).open(path)?;
-            // Rank 0 may have moved on, and used the descriptor for something else.
-            if file.metadata()?.ino().to_string() != inode {
-                return Err(std::io::ErrorKind::NotFound.into());
-            }
-            Segment::map(&file, world_size * world_size)
-        };
-        let segment = open().map_err(|error| {
-            Error::collective(format!("cannot open rank 0's shared memory at {path}: {error}"))
-        })?;
+        let segment = Segment::map(&SharedFile::open(id)?, world_size * world_size)
+            .map_err(|error| Error::collective(format!("cannot map shared memory: {error}")))?;
         Ok(Self { segment, rank, world_size, may_spin, abort_handle })
     }
 

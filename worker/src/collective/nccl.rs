@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
+use crynux_protocol::message::JoinRequest;
 use tch::Tensor;
 
 use super::AbortHandle;
 use super::bench::BenchCollectives;
-use super::transport::Transport;
+use super::link::Link;
 use crate::error::Result;
 use crate::sys::cuda::Stream;
 use crate::sys::nccl::Communicator;
@@ -18,20 +19,16 @@ pub struct Nccl {
 }
 
 impl Nccl {
-    pub fn join(
-        id: &[u8],
-        rank: usize,
-        world_size: usize,
-        stream: Stream,
-        abort_handle: &AbortHandle,
-    ) -> Result<Self> {
-        let communicator = Arc::new(Communicator::join(id, rank, world_size)?);
+    pub fn join(request: &JoinRequest, stream: Stream, abort_handle: &AbortHandle) -> Result<Self> {
+        let JoinRequest { rank, world_size, ref id, .. } = *request;
+        let communicator = Arc::new(Communicator::start(&id.nccl, rank, world_size)?);
         abort_handle.attach(&communicator)?;
+        communicator.wait()?;
         Ok(Self { communicator, world_size, stream })
     }
 }
 
-impl Transport for Nccl {
+impl Link for Nccl {
     fn all_reduce(&self, tensor: &mut Tensor) -> Result<()> {
         self.communicator.all_reduce(tensor, self.stream)
     }
@@ -41,11 +38,11 @@ impl Transport for Nccl {
     }
 
     fn send(&self, tensor: &Tensor, peer: usize) -> Result<()> {
-        self.communicator.send(tensor, peer, self.stream)
+        self.communicator.transfer(&[(tensor, peer)], &[], self.stream)
     }
 
     fn receive(&self, tensor: &mut Tensor, peer: usize) -> Result<()> {
-        self.communicator.receive(tensor, peer, self.stream)
+        self.communicator.transfer(&[], &[(tensor, peer)], self.stream)
     }
 
     fn bench_collectives(&self) -> Option<&dyn BenchCollectives> {

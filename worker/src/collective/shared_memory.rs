@@ -5,8 +5,8 @@ use crynux_protocol::progress::CollectiveKind::{self, AllGather, AllReduce};
 use tch::Tensor;
 
 use super::bench::BenchCollectives;
+use super::link::Link;
 use super::mailboxes::Mailboxes;
-use super::transport::Transport;
 use crate::error::Result;
 use crate::sys::host_memory::{byte_size, bytes, bytes_mut};
 use crate::sys::segment::CHUNK_BYTES;
@@ -40,7 +40,7 @@ impl SharedMemory {
     }
 }
 
-impl Transport for SharedMemory {
+impl Link for SharedMemory {
     fn all_reduce(&self, tensor: &mut Tensor) -> Result<()> {
         let label = label(AllReduce, tensor);
         for mut sum in chunks(&tensor.f_view([-1])?)? {
@@ -87,9 +87,11 @@ pub(super) mod tests {
 
     /// Runs `body` on one thread per rank, and returns their results.
     pub fn on_ranks<T: Send>(world_size: usize, body: impl Fn(SharedMemory) -> T + Sync) -> Vec<T> {
-        let (id, _file) = Mailboxes::create().unwrap();
+        let file = Mailboxes::create().unwrap();
         let join = |rank| {
-            SharedMemory(Mailboxes::open(&id, rank, world_size, false, Arc::default()).unwrap())
+            SharedMemory(
+                Mailboxes::open(&file.id, rank, world_size, false, Arc::default()).unwrap(),
+            )
         };
         std::thread::scope(|scope| {
             let (join, body) = (&join, &body);
@@ -151,9 +153,10 @@ pub(super) mod tests {
 
     #[test]
     fn aborting_frees_a_rank_whose_peer_never_comes() {
-        let (id, _file) = Mailboxes::create().unwrap();
+        let file = Mailboxes::create().unwrap();
         let abort_handle = Arc::<AbortHandle>::default();
-        let link = SharedMemory(Mailboxes::open(&id, 0, 2, false, abort_handle.clone()).unwrap());
+        let link =
+            SharedMemory(Mailboxes::open(&file.id, 0, 2, false, abort_handle.clone()).unwrap());
         let waiting = std::thread::spawn(move || link.all_reduce(&mut values(0, 4)));
         abort_handle.abort();
         assert!(waiting.join().unwrap().is_err());

@@ -9,7 +9,7 @@ use super::stage::Stage;
 use super::unet::{self, Inputs};
 use crate::collective::{CapturedCollectives, Group};
 use crate::error::Result;
-use crate::sys::torch::{Capture, Graph};
+use crate::sys::torch::Graph;
 
 #[derive(Default)]
 pub struct UnetGraph {
@@ -59,11 +59,10 @@ impl CapturedStep {
             context: like.context.f_empty_like()?,
             pooled: like.pooled.as_ref().map(Tensor::f_empty_like).transpose()?,
         };
-        let capture = Capture::begin(None)?;
-        group.begin_capture();
-        let predictions = unet::run(stage, group, &inputs);
-        let collectives = group.end_capture();
-        Ok(Self { predictions: predictions?, graph: capture.end()?, inputs, collectives })
+        let capture = group.begin_capture(None)?;
+        let predictions = unet::run(stage, group, &inputs)?;
+        let (graph, collectives) = group.end_capture(capture)?;
+        Ok(Self { predictions, graph, inputs, collectives })
     }
 
     fn replay(&mut self, group: &Group, inputs: &Inputs) -> Result<Option<Tensor>> {

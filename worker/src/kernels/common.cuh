@@ -68,6 +68,12 @@ __device__ inline void await_inputs() {
 #endif
 }
 
+__device__ inline u64 nanoseconds() {
+    u64 now;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+    return now;
+}
+
 __device__ inline void prefetch(const void* address) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
@@ -77,6 +83,13 @@ __device__ inline float sigmoid(float x) { return 1.f / (1.f + expf(-x)); }
 __device__ inline float warp_sum(float value) {
     for (int distance = 16; distance > 0; distance /= 2) {
         value += __shfl_xor_sync(ALL_LANES, value, distance);
+    }
+    return value;
+}
+
+__device__ inline float warp_max(float value) {
+    for (int distance = 16; distance > 0; distance /= 2) {
+        value = fmaxf(value, __shfl_xor_sync(ALL_LANES, value, distance));
     }
     return value;
 }

@@ -18,17 +18,16 @@ use crate::sys::kernel::Module;
 use crate::sys::nvrtc;
 
 const COMMON_HEADERS: [Source; 2] = [source!("", "common.cuh"), source!("", "layout.cuh")];
-/// The kernels use Ampere's tensor-core and copy instructions.
-const MIN_ARCHITECTURE: u32 = 80;
-
-pub fn supports(card: Card) -> Result<bool> {
-    Ok(card.architecture()? >= MIN_ARCHITECTURE)
-}
+/// The oldest that CUDA 13 compiles for.
+const TURING: u32 = 75;
+/// It brought bfloat16, and the tensor-core and copy instructions that we use.
+pub const AMPERE: u32 = 80;
 
 #[derive(Clone)]
 pub struct Build {
     headers: Vec<nvrtc::File>,
     options: Vec<String>,
+    min_architecture: u32,
 }
 
 impl Build {
@@ -43,8 +42,19 @@ impl Build {
         let options = ["--std=c++17", "--fmad=false", "--device-as-default-execution-space"]
             .map(String::from)
             .to_vec();
-        let build = Self { headers: Vec::new(), options };
+        let min_architecture = if kind == Kind::BFloat16 { AMPERE } else { TURING };
+        let build = Self { headers: Vec::new(), options, min_architecture };
         build.with_headers(&COMMON_HEADERS).with_headers(headers).define("DTYPE", dtype)
+    }
+
+    /// For kernels that use instructions of `architecture`.
+    pub fn needing(mut self, architecture: u32) -> Self {
+        self.min_architecture = self.min_architecture.max(architecture);
+        self
+    }
+
+    pub fn runs_on(&self, card: Card) -> Result<bool> {
+        Ok(card.architecture()? >= self.min_architecture)
     }
 
     pub fn with_headers(mut self, headers: &[Source]) -> Self {
@@ -66,9 +76,12 @@ impl Build {
     /// The same for sources that each have their own build.
     pub fn load_each(card: Card, sources: &[(&Self, Source)]) -> Result<Vec<Module>> {
         let architecture = card.architecture()?;
-        if !supports(card)? {
+        if let Some((build, source)) =
+            sources.iter().find(|it| it.0.min_architecture > architecture)
+        {
             return Err(Error::configuration(format!(
-                "our kernels need an RTX 30-series card or newer (sm_80), and this one is sm_{architecture}"
+                "the kernels of {} need sm_{} or newer, and this card is sm_{architecture}",
+                source.name, build.min_architecture
             )));
         }
         let folder = cache_folder();

@@ -80,6 +80,10 @@ macro_rules! kernel_struct {
             };
         }
 
+        impl $crate::kernels::Field for $name {
+            const CUDA_TYPE: &str = stringify!($name);
+        }
+
         impl $crate::sys::kernel::Argument for $name {}
     };
 }

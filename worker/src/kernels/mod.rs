@@ -2,12 +2,14 @@
 
 mod compile;
 mod layout;
+mod prefetch;
 mod source;
 #[cfg(test)]
 pub mod test_support;
 
-pub use compile::{Build, supports};
+pub use compile::{AMPERE, Build};
 pub use layout::{Field, Layout};
 pub(crate) use layout::{kernel_enum, kernel_struct};
+pub use prefetch::{PREFETCH_HEADER, Prefetch};
 pub use source::Source;
 pub(crate) use source::source;

@@ -8,6 +8,8 @@ use crate::device::Device;
 
 /// RTX 3090 is 86, 4090 is 89 and 5090 is 120; A100 is 80, and H100 and H200 are 90.
 pub const ARCHITECTURES: [u32; 5] = [80, 86, 89, 90, 120];
+/// With the T4 and the RTX 20 series, for the kernels that also run outside `invariant`.
+pub const WITH_TURING: [u32; 6] = [80, 86, 89, 90, 120, 75];
 
 pub fn card() -> Device {
     // Opening it again would move the thread's tensor operations to another stream.

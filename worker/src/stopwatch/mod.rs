@@ -78,15 +78,15 @@ impl Stopwatch {
         self.stamp(Moment::Begin, 0)
     }
 
-    pub fn time(
+    pub fn time<T>(
         &self,
         kind: CollectiveKind,
         bytes: u64,
-        exchange: impl FnOnce() -> Result<()>,
-    ) -> Result<()> {
+        exchange: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
         self.stamp(Moment::Enter, kind.label(bytes) as i64)?;
-        exchange()?;
-        self.stamp(Moment::Leave, 0)
+        let result = exchange()?;
+        self.stamp(Moment::Leave, 0).map(|()| result)
     }
 
     pub fn end(&self) -> Result<StepTimings> {
@@ -141,11 +141,11 @@ impl StepTimings {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::kernels::test_support::{ARCHITECTURES, assert_compiles, assert_kernels_exist};
+    use crate::kernels::test_support::{WITH_TURING, assert_compiles, assert_kernels_exist};
 
     #[test]
     fn the_stamp_compiles_for_every_card() {
-        for architecture in ARCHITECTURES {
+        for architecture in WITH_TURING {
             let binary = assert_compiles(&build(), SOURCE, architecture);
             assert_kernels_exist(include_str!("mod.rs"), &[binary]);
         }

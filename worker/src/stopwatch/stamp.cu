@@ -7,8 +7,7 @@ enum Moment { BEGIN, END, ENTER, LEAVE };
 
 extern "C" __global__ void stamp(long long* log, int moment, long long label) {
     await_inputs();
-    long long now;
-    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+    const long long now = nanoseconds();
     if (moment == BEGIN) {
         log[0] = 0;
         log[1] = now;

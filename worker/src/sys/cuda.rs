@@ -4,10 +4,11 @@ use std::fmt::Write;
 
 use crynux_protocol::message::LoadedLibrary;
 use cudarc::driver::result::{self, DriverError};
-use cudarc::driver::sys;
+use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUevent_flags as EventFlags};
 use tch::Tensor;
 
 use super::host_memory::byte_size;
+use super::kernel::Address;
 use crate::error::{Error, Result};
 
 /// libtorch's wheels are built for CUDA 13, which came with driver 580.
@@ -20,7 +21,7 @@ impl From<DriverError> for Error {
     }
 }
 
-/// The one card that the process sees.
+/// The process's own card, which is the first that it sees.
 #[derive(Clone, Copy)]
 pub struct Card {
     device: sys::CUdevice,
@@ -49,8 +50,14 @@ impl Card {
             )));
         }
         let device = result::device::get(0)?;
+        // By default a thread that waits for the card keeps a core busy.
+        let sleeps = sys::CUctx_flags::CU_CTX_SCHED_BLOCKING_SYNC as u32;
         // SAFETY: the driver has just named this device.
-        let card = Self { device, context: unsafe { result::primary_ctx::retain(device) }? };
+        let context = unsafe {
+            sys::cuDevicePrimaryCtxSetFlags_v2(device, sleeps).result()?;
+            result::primary_ctx::retain(device)?
+        };
+        let card = Self { device, context };
         card.bind()?;
         Ok(card)
     }
@@ -60,21 +67,29 @@ impl Card {
         Ok(unsafe { result::ctx::set_current(self.context) }?)
     }
 
+    fn attribute(&self, attribute: Attribute) -> Result<u32> {
+        // SAFETY: the driver has named this device.
+        Ok(unsafe { result::device::get_attribute(self.device, attribute) }? as u32)
+    }
+
     /// The card's compute capability, as in `sm_90`.
     pub fn architecture(&self) -> Result<u32> {
-        use sys::CUdevice_attribute::{
-            CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR as MAJOR,
-            CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR as MINOR,
-        };
-        // SAFETY: the driver has named this device.
-        let get = |attribute| unsafe { result::device::get_attribute(self.device, attribute) };
-        Ok((get(MAJOR)? * 10 + get(MINOR)?) as u32)
+        let major = self.attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+        Ok(major * 10 + self.attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?)
     }
 
     pub fn multiprocessors(&self) -> Result<u32> {
-        let attribute = sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT;
-        // SAFETY: the driver has named this device.
-        Ok(unsafe { result::device::get_attribute(self.device, attribute) }? as u32)
+        self.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)
+    }
+
+    /// Whether CUDA offers direct access to any other card that the process sees.
+    pub fn has_peer_access(&self) -> Result<bool> {
+        for ordinal in 1..result::device::get_count()? {
+            if super::peer::can_access(self.device, result::device::get(ordinal)?)? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     /// The card's UUID, as NVML spells it.
@@ -112,6 +127,14 @@ impl Stream {
         Self(raw)
     }
 
+    /// A new stream whose kernels get the first SM that comes free.
+    pub fn urgent() -> Result<Self> {
+        let (mut raw, flags) = (std::ptr::null_mut(), sys::CUstream_flags::CU_STREAM_NON_BLOCKING);
+        // SAFETY: the pointer is valid for the call, and the driver clamps the priority.
+        unsafe { sys::cuStreamCreateWithPriority(&mut raw, flags as u32, -100) }.result()?;
+        Ok(Self(raw))
+    }
+
     pub fn raw(self) -> sys::CUstream {
         self.0
     }
@@ -134,16 +157,62 @@ impl Stream {
         Ok(unsafe { result::memcpy_htod_async(target, values, self.0) }?)
     }
 
+    /// Queues a copy of `rows` runs of `bytes` for a copy engine. Each side is an address that the
+    /// card can reach, with the distance between its rows. A wrong one is a fault on the card.
+    pub fn copy_rows(
+        self,
+        (to, to_pitch): (Address, usize),
+        (from, from_pitch): (Address, usize),
+        [rows, bytes]: [usize; 2],
+    ) -> Result<()> {
+        let (to, from) = (i64::from(to) as u64, i64::from(from) as u64);
+        if rows == 1 || [to_pitch, from_pitch] == [bytes; 2] {
+            // SAFETY: the stream is live, and the driver checks both ranges.
+            return Ok(unsafe { sys::cuMemcpyAsync(to, from, rows * bytes, self.0) }.result()?);
+        }
+        let any = sys::CUmemorytype::CU_MEMORYTYPE_UNIFIED;
+        let copy = sys::CUDA_MEMCPY2D {
+            srcXInBytes: 0,
+            srcY: 0,
+            srcMemoryType: any,
+            srcHost: std::ptr::null(),
+            srcDevice: from,
+            srcArray: std::ptr::null_mut(),
+            srcPitch: from_pitch,
+            dstXInBytes: 0,
+            dstY: 0,
+            dstMemoryType: any,
+            dstHost: std::ptr::null_mut(),
+            dstDevice: to,
+            dstArray: std::ptr::null_mut(),
+            dstPitch: to_pitch,
+            WidthInBytes: bytes,
+            Height: rows,
+        };
+        // SAFETY: as above.
+        Ok(unsafe { sys::cuMemcpy2DAsync_v2(&copy, self.0) }.result()?)
+    }
+
     /// Makes what is queued here from now on wait for what is queued on `other` so far.
     pub fn wait_for(self, other: Self) -> Result<()> {
-        let (event, flags) = (other.event()?, sys::CUevent_wait_flags::CU_EVENT_WAIT_DEFAULT);
+        self.wait_until(&other.event()?)
+    }
+
+    pub fn wait_until(self, event: &Event) -> Result<()> {
+        let flags = sys::CUevent_wait_flags::CU_EVENT_WAIT_DEFAULT;
         // SAFETY: the stream and the event are live.
         Ok(unsafe { result::stream::wait_event(self.0, event.0, flags) }?)
     }
 
-    /// Records an event at the end of the work that is queued so far.
+    /// Records an event at the end of the work that is queued so far. A thread that waits for it
+    /// sleeps.
     pub fn event(self) -> Result<Event> {
-        let event = Event(result::event::create(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING)?);
+        let flags =
+            EventFlags::CU_EVENT_DISABLE_TIMING as u32 | EventFlags::CU_EVENT_BLOCKING_SYNC as u32;
+        let mut raw = std::ptr::null_mut();
+        // SAFETY: the pointer is valid for the call.
+        unsafe { sys::cuEventCreate(&mut raw, flags) }.result()?;
+        let event = Event(raw);
         // SAFETY: the event and the stream are live.
         unsafe { result::event::record(event.0, self.0) }?;
         Ok(event)

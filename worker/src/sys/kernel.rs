@@ -23,12 +23,13 @@ impl Argument for i32 {}
 impl Argument for i64 {}
 impl Argument for f32 {}
 impl Argument for Address {}
+impl<const N: usize> Argument for [i32; N] {}
 
 /// Where a tensor is on the card. libtorch reuses memory in stream order, so the tensor need only
 /// last until the kernel is queued.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 #[repr(transparent)]
-pub struct Address(u64);
+pub struct Address(pub(super) u64);
 
 impl Address {
     pub const NULL: Self = Self(0);
@@ -42,7 +43,11 @@ impl Address {
     }
 
     pub fn of_element(tensor: &Tensor, index: usize) -> Self {
-        Self(Self::of(tensor).0 + (index * tensor.kind().elt_size_in_bytes()) as u64)
+        Self::of(tensor).plus(index * tensor.kind().elt_size_in_bytes())
+    }
+
+    pub fn plus(self, bytes: usize) -> Self {
+        Self(self.0 + bytes as u64)
     }
 
     pub fn is_aligned(self, bytes: u64) -> bool {
@@ -123,6 +128,18 @@ impl Kernel {
         threads: usize,
         arguments: &[&dyn Argument],
     ) -> Result<()> {
+        self.launch_with_shared_memory(stream, grid, threads, self.shared_bytes as usize, arguments)
+    }
+
+    /// `shared_bytes` is at most what [`Self::with_shared_memory`] was given.
+    pub fn launch_with_shared_memory(
+        &self,
+        stream: Stream,
+        grid: [usize; 3],
+        threads: usize,
+        shared_bytes: usize,
+        arguments: &[&dyn Argument],
+    ) -> Result<()> {
         if !arguments
             .iter()
             .map(|&argument| size_of_val(argument))
@@ -149,7 +166,7 @@ impl Kernel {
             blockDimX: threads as u32,
             blockDimY: 1,
             blockDimZ: 1,
-            sharedMemBytes: self.shared_bytes,
+            sharedMemBytes: shared_bytes as u32,
             hStream: stream.raw(),
             attrs: &mut overlap,
             numAttrs: self.module.overlaps.into(),

@@ -12,4 +12,5 @@ pub mod nvrtc;
 pub mod os;
 pub mod peer;
 pub mod segment;
+pub mod shared;
 pub mod torch;

@@ -1,17 +1,17 @@
 //! NCCL, on cudarc's types and the library that libtorch has loaded.
 //!
 //! cudarc's own `Comm` cannot be aborted from a second thread, which is how a rank survives its
-//! peer.
+//! peer. NCCL allows an abort only while no thread is inside it, so the communicator is
+//! non-blocking: each call returns at once, under a lock, and is then polled until it has ended.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
-use std::ptr::null_mut;
-use std::sync::Once;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::ptr::{null, null_mut};
+use std::sync::{Mutex, Once, PoisonError};
 use std::time::{Duration, Instant};
 
 use crynux_protocol::message::LoadedLibrary;
 use cudarc::driver::sys::CUstream;
-use cudarc::nccl::sys::{ncclComm_t, ncclDataType_t, ncclRedOp_t, ncclUniqueId};
+use cudarc::nccl::sys::{ncclComm_t, ncclConfig_t, ncclDataType_t, ncclRedOp_t, ncclUniqueId};
 use tch::{Kind, Tensor};
 
 use super::cuda::Stream;
@@ -19,9 +19,12 @@ use super::host_memory::byte_size;
 use super::library::{Library, loaded_path, once};
 use crate::error::{Error, Result};
 
-/// A call that has not returned after this long is waiting for a peer, and only an abort ends it.
-const CALL_GRACE: Duration = Duration::from_millis(300);
+/// Queueing a collective takes far less than this. A call that takes longer waits for a peer, and
+/// is polled at this interval.
+const POLL_INTERVAL: Duration = Duration::from_micros(500);
 
+const SUCCESS: Status = 0;
+const IN_PROGRESS: Status = 7;
 const SUM: ncclRedOp_t = ncclRedOp_t::ncclSum;
 
 type Status = c_int;
@@ -42,7 +45,8 @@ type Transfer =
 struct Api {
     version: unsafe extern "C" fn(&mut c_int) -> Status,
     unique_id: unsafe extern "C" fn(&mut ncclUniqueId) -> Status,
-    init_rank: unsafe extern "C" fn(&mut ncclComm_t, c_int, ncclUniqueId, c_int) -> Status,
+    init_rank:
+        unsafe extern "C" fn(&mut ncclComm_t, c_int, ncclUniqueId, c_int, &ncclConfig_t) -> Status,
     abort: unsafe extern "C" fn(ncclComm_t) -> Status,
     async_error: unsafe extern "C" fn(ncclComm_t, &mut Status) -> Status,
     error_string: unsafe extern "C" fn(Status) -> *const c_char,
@@ -90,7 +94,7 @@ impl Api {
             Ok(Self {
                 version: library.function(c"ncclGetVersion")?,
                 unique_id: library.function(c"ncclGetUniqueId")?,
-                init_rank: library.function(c"ncclCommInitRank")?,
+                init_rank: library.function(c"ncclCommInitRankConfig")?,
                 abort: library.function(c"ncclCommAbort")?,
                 async_error: library.function(c"ncclCommGetAsyncError")?,
                 error_string: library.function(c"ncclGetErrorString")?,
@@ -109,7 +113,7 @@ impl Api {
     }
 
     fn check(&self, status: Status) -> Result<()> {
-        if status == 0 {
+        if matches!(status, SUCCESS | IN_PROGRESS) {
             return Ok(());
         }
         // SAFETY: both return static C strings, and the second ignores its argument.
@@ -138,30 +142,69 @@ pub fn unique_id() -> Result<Vec<u8>> {
     Ok(id.internal.map(|byte| byte as u8).to_vec())
 }
 
+/// `NCCL_CONFIG_INITIALIZER` of NCCL 2.28, which later versions accept, with `blocking` off.
+fn non_blocking() -> ncclConfig_t {
+    const UNDEFINED: c_int = c_int::MIN;
+    ncclConfig_t {
+        size: size_of::<ncclConfig_t>(),
+        magic: 0xcafe_beef,
+        version: 22_800,
+        blocking: 0,
+        cgaClusterSize: UNDEFINED,
+        minCTAs: UNDEFINED,
+        maxCTAs: UNDEFINED,
+        netName: null(),
+        splitShare: UNDEFINED,
+        trafficClass: UNDEFINED,
+        commName: null(),
+        collnetEnable: UNDEFINED,
+        CTAPolicy: UNDEFINED,
+        shrinkShare: UNDEFINED,
+        nvlsCTAs: UNDEFINED,
+        nChannelsPerNetPeer: UNDEFINED,
+        nvlinkCentricSched: UNDEFINED,
+    }
+}
+
 pub struct Communicator {
     api: &'static Api,
-    raw: ncclComm_t,
+    /// `None` once it has been aborted.
+    raw: Mutex<Option<ncclComm_t>>,
     world_size: usize,
-    calls_in_flight: AtomicUsize,
-    closed: AtomicBool,
     aborted: Once,
 }
 
-// SAFETY: one thread queues collectives. NCCL lets others poll for errors and abort.
+// SAFETY: NCCL may be called from any thread, one at a time, which the lock ensures.
 unsafe impl Send for Communicator {}
 // SAFETY: as above.
 unsafe impl Sync for Communicator {}
 
 impl Communicator {
-    /// Blocks until every rank has called it.
-    pub fn join(id: &[u8], rank: usize, world_size: usize) -> Result<Self> {
+    /// Starts to meet the other ranks. [`Self::wait`] returns once all have come.
+    pub fn start(id: &[u8], rank: usize, world_size: usize) -> Result<Self> {
         let id: [u8; 128] = id.try_into().map_err(|_| Error::fault("a malformed NCCL id"))?;
         let id = ncclUniqueId { internal: id.map(|byte| byte as c_char) };
-        let (api, mut raw) = (Api::get()?, null_mut());
-        // SAFETY: the reference is valid for the call.
-        api.check(unsafe { (api.init_rank)(&mut raw, world_size as c_int, id, rank as c_int) })?;
-        let (calls_in_flight, closed) = Default::default();
-        Ok(Self { api, raw, world_size, calls_in_flight, closed, aborted: Once::new() })
+        let (api, mut raw, config) = (Api::get()?, null_mut(), non_blocking());
+        // SAFETY: the references are valid for the call, and NCCL copies the configuration.
+        let status =
+            unsafe { (api.init_rank)(&mut raw, world_size as c_int, id, rank as c_int, &config) };
+        // With a communicator, the error is also what `wait` returns, and the abort frees it.
+        if raw.is_null() {
+            api.check(status)?;
+        }
+        Ok(Self { api, raw: Mutex::new(Some(raw)), world_size, aborted: Once::new() })
+    }
+
+    /// Waits until the last call has ended, or the communicator is aborted.
+    pub fn wait(&self) -> Result<()> {
+        let started = Instant::now();
+        while self.status()? == IN_PROGRESS {
+            match started.elapsed() < POLL_INTERVAL {
+                true => std::thread::yield_now(),
+                false => std::thread::sleep(POLL_INTERVAL),
+            }
+        }
+        Ok(())
     }
 
     pub fn all_reduce(&self, tensor: &mut Tensor, stream: Stream) -> Result<()> {
@@ -207,74 +250,64 @@ impl Communicator {
         })
     }
 
-    pub fn send(&self, tensor: &Tensor, peer: usize, stream: Stream) -> Result<()> {
-        self.transfer(self.api.send, tensor, peer, stream)
-    }
-
-    pub fn receive(&self, tensor: &mut Tensor, peer: usize, stream: Stream) -> Result<()> {
-        self.transfer(self.api.receive, tensor, peer, stream)
-    }
-
-    /// Starts the sends and receives of `calls` as one, so that none waits for another.
-    pub fn grouped(&self, calls: impl FnOnce() -> Result<()>) -> Result<()> {
-        let mut queued = Ok(());
-        // SAFETY: neither takes an argument, and a group that has begun is always ended.
-        self.call(|_| unsafe {
-            match (self.api.group_start)() {
-                0 => {
-                    queued = calls();
-                    (self.api.group_end)()
-                }
-                refusal => refusal,
-            }
-        })
-        .and(queued)
-    }
-
-    fn transfer(
+    /// Starts sends and receives, each with its peer, as one call, so that none waits for another.
+    pub fn transfer(
         &self,
-        function: Transfer,
-        tensor: &Tensor,
-        peer: usize,
+        sends: &[(&Tensor, usize)],
+        receives: &[(&Tensor, usize)],
         stream: Stream,
     ) -> Result<()> {
-        let (data, bytes) = (buffer(tensor)?, byte_size(tensor));
-        // SAFETY: the buffer holds `bytes`, and libtorch reuses it in stream order.
+        let mut calls = Vec::new();
+        for (function, messages) in [(self.api.send, sends), (self.api.receive, receives)] {
+            for &(tensor, peer) in messages {
+                calls.push((function, buffer(tensor)?, byte_size(tensor), peer as c_int));
+            }
+        }
+        // SAFETY: each buffer holds its bytes, and libtorch reuses it in stream order. The group is
+        // always ended, and its end returns the error of any call in it.
         self.call(|raw| unsafe {
-            function(data, bytes, DataType::ncclUint8, peer as c_int, raw, stream.raw())
+            (self.api.group_start)();
+            for (function, data, bytes, peer) in calls {
+                function(data, bytes, DataType::ncclUint8, peer, raw, stream.raw());
+            }
+            (self.api.group_end)()
         })
     }
 
     /// Fails if a collective went wrong after it was queued.
     pub fn check_health(&self) -> Result<()> {
-        let mut status = 0;
-        // SAFETY: the reference is valid for the call.
-        self.call(|raw| unsafe { (self.api.async_error)(raw, &mut status) })?;
-        self.api.check(status)
+        self.status().map(drop)
     }
 
     /// Frees every collective that waits for a peer, and the communicator. It returns, on every
     /// thread that calls it, only once the graphs that captured the communicator are destroyed.
     pub fn abort(&self) {
         self.aborted.call_once(|| {
-            self.closed.store(true, SeqCst);
-            let deadline = Instant::now() + CALL_GRACE;
-            while self.calls_in_flight.load(SeqCst) > 0 && Instant::now() < deadline {
-                std::thread::sleep(Duration::from_millis(1));
-            }
-            // SAFETY: this runs once, and no call starts after it. One still under way is blocked
-            // on a peer, where NCCL polls the flag that this sets.
-            let status = unsafe { (self.api.abort)(self.raw) };
+            let raw = self.raw.lock().unwrap_or_else(PoisonError::into_inner).take();
+            // SAFETY: no call is under way, and none can start.
+            let status = raw.map_or(SUCCESS, |raw| unsafe { (self.api.abort)(raw) });
             if let Err(error) = self.api.check(status) {
                 tracing::debug!("aborting the communicator: {error}");
             }
         });
     }
 
+    fn status(&self) -> Result<Status> {
+        let mut status = SUCCESS;
+        // SAFETY: the reference is valid for the call.
+        self.enter(|raw| unsafe { (self.api.async_error)(raw, &mut status) })?;
+        self.api.check(status).map(|()| status)
+    }
+
+    /// Returns once the work is in its stream, so that what is queued next comes after it.
     fn call(&self, function: impl FnOnce(ncclComm_t) -> Status) -> Result<()> {
-        self.calls_in_flight.fetch_add(1, SeqCst);
-        let status = (!self.closed.load(SeqCst)).then(|| function(self.raw));
-        self.calls_in_flight.fetch_sub(1, SeqCst);
+        self.enter(function)?;
+        self.wait()
+    }
+
+    fn enter(&self, function: impl FnOnce(ncclComm_t) -> Status) -> Result<()> {
+        let raw = self.raw.lock().unwrap_or_else(PoisonError::into_inner);
+        let status = raw.map(function);
         self.api.check(status.ok_or_else(|| Error::collective("the communicator was aborted"))?)
     }
 }

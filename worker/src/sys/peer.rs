@@ -4,6 +4,13 @@ use cudarc::driver::{result, sys};
 
 use crate::error::{Error, Result};
 
+pub(super) fn can_access(device: sys::CUdevice, other: sys::CUdevice) -> Result<bool> {
+    let mut can = 0;
+    // SAFETY: the pointer is valid for the call, and the driver checks the devices.
+    unsafe { sys::cuDeviceCanAccessPeer(&mut can, device, other) }.result()?;
+    Ok(can != 0)
+}
+
 /// One of several cards that the process sees.
 #[derive(Clone, Copy)]
 pub struct Peer {
@@ -24,10 +31,7 @@ impl Peer {
     }
 
     pub fn can_access(self, other: Self) -> Result<bool> {
-        let mut can = 0;
-        // SAFETY: the driver has named both devices, and the pointer is valid for the call.
-        unsafe { sys::cuDeviceCanAccessPeer(&mut can, self.device, other.device) }.result()?;
-        Ok(can != 0)
+        can_access(self.device, other.device)
     }
 
     /// Enables peer access in this direction only. Without it, the driver takes copies through the

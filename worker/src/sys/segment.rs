@@ -1,10 +1,55 @@
 //! Memory that several processes share, cut into mailboxes.
 
+use std::ffi::CStr;
 use std::fs::File;
 use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use memmap2::MmapRaw;
+
+use super::os;
+use crate::error::{Error, Result};
+
+/// A file in memory, which other processes can open by its id while this is held. It has no name in
+/// `/dev/shm`, so nothing remains of it however the ranks end.
+pub struct SharedFile {
+    pub id: String,
+    _file: File,
+}
+
+impl SharedFile {
+    pub fn create(label: &CStr, bytes: usize) -> Result<Self> {
+        let create = || {
+            let file = os::memfd(label)?;
+            file.set_len(bytes as u64)?;
+            // This is the process's number in the `/proc` that is mounted, unlike `getpid`.
+            let process = std::fs::read_link("/proc/self")?;
+            let (inode, descriptor) = (file.metadata()?.ino(), file.as_raw_fd());
+            let id = format!("{inode} /proc/{}/fd/{descriptor}", process.display());
+            Ok(Self { id, _file: file })
+        };
+        create().map_err(|error: io::Error| {
+            Error::configuration(format!("cannot make shared memory: {error}"))
+        })
+    }
+
+    pub fn open(id: &str) -> Result<File> {
+        let (inode, path) = id.split_once(' ').unwrap_or_default();
+        let open = || {
+            let file = File::options().read(true).write(true).open(path)?;
+            // Its owner may have moved on, and used the descriptor for something else.
+            match file.metadata()?.ino().to_string() == inode {
+                true => Ok(file),
+                false => Err(io::Error::from(io::ErrorKind::NotFound)),
+            }
+        };
+        open().map_err(|error| {
+            Error::collective(format!("cannot open a peer's shared memory at {path}: {error}"))
+        })
+    }
+}
 
 /// The size of one chunk. Larger tensors are sent in several.
 pub const CHUNK_BYTES: usize = 512 << 10;

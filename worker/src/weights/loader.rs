@@ -5,7 +5,6 @@
 use std::cell::OnceCell;
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
 
 use crynux_protocol::description::{DType, Description, Format, Part, TensorId, TensorSpec};
@@ -17,6 +16,7 @@ use rayon::prelude::*;
 use tch::{Kind, Tensor};
 
 use super::file_slice::FileSlice;
+use super::random;
 use super::readers::{MappedFiles, Oriented, unreadable};
 use super::target::{BLOCK_BYTES, Target};
 use crate::device::{Device, kind_of};
@@ -198,17 +198,10 @@ impl<'a> Loader<'a> {
         self.target.empty(&[rows, columns], kind_of(self.dtype))
     }
 
-    fn fill(&self, shard: &Shard, mut matrix: Tensor) -> Result<()> {
+    fn fill(&self, shard: &Shard, matrix: Tensor) -> Result<()> {
         let id = shard.tensor.id;
         let Weights::Checkpoint(checkpoint) = self.weights else {
-            // Every rank that holds a block, now or after a restart, must draw the same one.
-            let mut block = DefaultHasher::new();
-            (id, &shard.rows, &shard.columns).hash(&mut block);
-            tch::manual_seed(block.finish() as i64);
-            let is_norm = shard.tensor.shape.len() == 1 && !id.bias;
-            let _ = matrix.f_normal_(if is_norm { 1.0 } else { 0.0 }, 0.02)?;
-            self.target.progress.tick();
-            return Ok(());
+            return random::fill(shard, &matrix).map(|()| self.target.progress.tick());
         };
         match checkpoint.tensors.get(&id) {
             Some(location) => self.copy(checkpoint, location, shard, &matrix),

@@ -4,6 +4,7 @@ mod file_slice;
 mod loader;
 mod matrix;
 mod packer;
+mod random;
 mod readers;
 mod stacking;
 mod target;

@@ -4,15 +4,13 @@ use anyhow::Result;
 use crynux_protocol::plan::Numerics;
 
 use crate::cli::coordinator::Coordinator;
-use crate::cli::exit::Failure;
 use crate::cli::options::OutputFormat;
 use crate::devices::{DeviceOptions, Replicas};
-use crate::engine::{Engine, EngineError, EngineOptions};
+use crate::engine::{Engine, EngineOptions};
 use crate::frontends::bench::{self, CollectiveSweep};
 use crate::models::hub::HubOptions;
 use crate::planner::numerics_by_name;
 use crate::ranks::cluster::{ClusterOptions, RankSetup};
-use crate::ranks::supervisor::HaltReason;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -48,10 +46,5 @@ pub fn main(args: &Args) -> Result<()> {
     let report = bench::collectives(&engine, &devices.machine, args.numerics, &args.sweep);
     let report = report.map_err(super::with_exit_code)?;
     args.format.print(&report)?;
-    match report.first_corruption() {
-        Some(corruption) => {
-            Err(Failure::from(EngineError::Halted(HaltReason::BrokenLinks(corruption))).into())
-        }
-        None => Ok(()),
-    }
+    super::check_bytes(report.first_corruption())
 }

@@ -4,11 +4,12 @@ use anyhow::{Result, ensure};
 use crynux_protocol::weights::Weights;
 
 use crate::cli::options::{ModelChoice, OutputFormat, SharedOptions};
-use crate::devices::Replicas;
-use crate::engine::{EngineDevices, Model};
-use crate::frontends::bench::{self, OmittedCollectives, Workload};
+use crate::devices::{MAX_RANKS, Replicas};
+use crate::engine::Model;
+use crate::frontends::bench::{self, ShardExchanges, Workload};
 use crate::planner::ModeChoice;
 use crate::ranks::cluster::ClusterOptions;
+use crate::ranks::supervisor::ExchangeChoice;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -16,8 +17,8 @@ pub struct Args {
     model: ModelChoice,
     #[command(flatten)]
     workload: Workload,
-    /// Time the first rank's shard of N such devices, without its collectives (invariant only)
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(2..=1024))]
+    /// Time the first rank's shard of N such devices, with peers that answer at once (invariant only)
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(2..=MAX_RANKS as i64))]
     shard_of: Option<u16>,
     #[command(flatten)]
     format: OutputFormat,
@@ -31,18 +32,24 @@ pub fn main(args: &Args) -> Result<()> {
     let Some(coordinator) = args.shared.lead_or_follow(&args.cluster, Vec::new())? else {
         return Ok(());
     };
-    let EngineDevices { mut machine, leader } = coordinator.discover_devices(Replicas::ONE)?;
+    let mut devices = coordinator.discover_devices(Replicas::ONE)?;
     let (description, dtype) =
-        args.model.describe(&machine, &args.shared.plan, &args.shared.hub)?;
+        args.model.describe(&devices.machine, &args.shared.plan, &args.shared.hub)?;
     let mut options = args.shared.plan.for_model(&description)?;
+    if args.shard_of.is_none() {
+        devices = devices.with_measured_links(&options, &args.shared.engine);
+    }
+    let machine = &mut devices.machine;
     if let Some(ranks) = args.shard_of {
+        let is_nccl = args.shared.engine.exchange == ExchangeChoice::Nccl;
+        ensure!(!is_nccl, "--shard-of cannot time --exchange nccl, which needs real peers");
         ensure!(options.numerics().is_split_invariant(), "--shard-of needs --numerics invariant");
         ensure!(options.allows_tensor_parallel(), "--shard-of cannot time --mode device-map");
         options.mode = ModeChoice::TensorParallel;
         machine.slots = vec![machine.slots[0].clone(); ranks.into()];
     }
-    let mut model = Model::new(description, Weights::Random, dtype, &machine, &options)?;
-    let omitted = args.shard_of.map(|_| OmittedCollectives::of(&model));
+    let mut model = Model::new(description, Weights::Random, dtype, machine, &options)?;
+    let shard = args.shard_of.map(|_| ShardExchanges::of(&model));
     if let Some(ranks) = args.shard_of {
         let plan = model.plan();
         ensure!(
@@ -53,8 +60,7 @@ pub fn main(args: &Args) -> Result<()> {
         model = model.first_shard();
         machine.slots.truncate(1);
     }
-    let devices = EngineDevices { machine, leader };
     let engine = args.shared.start_engine(&devices);
-    let report = bench::decode(&engine, &devices.machine, &model, args.workload, omitted);
+    let report = bench::decode(&engine, &devices.machine, &model, args.workload, shard);
     args.format.print(&report.map_err(super::with_exit_code)?)
 }

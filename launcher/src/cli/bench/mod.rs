@@ -2,6 +2,7 @@
 
 mod collectives;
 mod decode;
+mod report;
 mod scaling;
 mod serve;
 
@@ -9,10 +10,15 @@ use anyhow::Result;
 
 use super::examples;
 use super::exit::Failure;
+use crate::engine::EngineError;
 use crate::frontends::bench::BenchError;
+use crate::ranks::supervisor::HaltReason;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
+    /// Check and time this machine's GPUs and links in a few minutes, and print Markdown to share
+    #[command(after_help = examples::BENCH_REPORT)]
+    Report(report::Args),
     /// Time a model's shape on random weights, against the device's memory-bandwidth limit
     #[command(after_help = examples::BENCH_DECODE)]
     Decode(decode::Args),
@@ -29,11 +35,18 @@ pub enum Command {
 
 pub fn main(command: &Command) -> Result<()> {
     match command {
+        Command::Report(args) => report::main(args),
         Command::Decode(args) => decode::main(args),
         Command::Collectives(args) => collectives::main(args),
         Command::Scaling(args) => scaling::main(args),
         Command::Serve(args) => serve::main(args),
     }
+}
+
+/// Fails with the exit code of broken links if a benchmark has found `wrong` bytes.
+fn check_bytes(wrong: Option<String>) -> Result<()> {
+    let halt = wrong.map(|wrong| EngineError::Halted(HaltReason::BrokenLinks(wrong)));
+    halt.map_or(Ok(()), |halt| Err(Failure::from(halt).into()))
 }
 
 /// Converts the error so that an engine failure keeps its exit code.

@@ -5,7 +5,6 @@ use std::io::{self, Read};
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use crynux_protocol::plan::Numerics;
 
 use super::args::{Args, log_plan};
 use super::logits::enable_recording;
@@ -34,8 +33,8 @@ pub fn run(args: &Args, coordinator: &Coordinator, text: &str) -> Result<Finishe
             || llm::describe(name, FetchScope::Config, &shared.hub)?.1.description.vision.is_some(),
         "{name} reads only text; --image needs a vision model, such as {SMALL_VISION_MODEL}"
     );
-    let mut plan = shared.plan.clone();
-    plan.numerics.get_or_insert(Numerics::Invariant);
+    let plan = shared.plan.preferring_invariant(&devices.machine);
+    let devices = devices.with_measured_links(&plan, &shared.engine);
     let llm = Llm::open(name, dtype, &devices.machine, &plan, &shared.hub)?;
     let (engine, trace) = Trace::start_engine(args, &devices)?;
     engine.preload(&llm.model);

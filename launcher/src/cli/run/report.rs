@@ -98,7 +98,7 @@ impl TaskStats {
     fn new(
         &FinishedTask { prompt_tokens, completion_tokens, ref completion, .. }: &FinishedTask,
     ) -> Self {
-        let hex = |digest: [u8; 32]| digest.map(|byte| format!("{byte:02x}")).concat();
+        let hex = |digest: [u8; 32]| crate::util::digests::hex(&digest);
         let images = ImageStats::new(completion);
         Self {
             replica: completion.status.replica,

@@ -33,6 +33,7 @@ use crate::util::text_file;
 pub fn run(args: &Args, coordinator: &Coordinator) -> Result<Vec<FinishedTask>> {
     let plan = args.shared.plan.for_tasks()?;
     let devices = coordinator.discover_devices(args.replicas).map_err(TaskError::execution)?;
+    let devices = devices.with_measured_links(&plan, &args.shared.engine);
     if !devices.machine.is_cuda() && args.shared.devices.device == DeviceKind::Auto {
         tracing::warn!(
             "no GPU is available, and the CPU gives different results from a Crynux node's cards; \

@@ -72,10 +72,8 @@ pub fn run(candidate: &Candidate, context: Context) -> Result<Option<Answer>, Ta
     let Some((engine, planned)) = devices.acquire(&request, delegate)? else { return Ok(None) };
 
     let generated = generate(work, engine, &planned, cancelled)?.and_then(|generated| {
-        let (mode, transport) =
-            (planned.deployment.plan.mode, generated.completion().status.transport);
         if has_delegate {
-            check_transport(mode, transport)?;
+            check_transport(&planned.deployment.plan, generated.completion().status.nccl)?;
         }
         Ok(generated)
     });

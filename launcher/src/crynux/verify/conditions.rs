@@ -10,7 +10,7 @@ use crate::devices::{Machine, Slot};
 use crate::engine::{EngineError, EngineOptions};
 use crate::imagegen::ImageModel;
 use crate::planner::{PlanOptions, TpFallback};
-use crate::ranks::host::Transport;
+use crate::ranks::host::NcclSettings;
 use crate::ranks::supervisor::HaltReason;
 use crate::text::llm::Llm;
 use crate::util::digests::UnreadableFile;
@@ -145,9 +145,10 @@ pub fn environment_identity(
     Ok(parts)
 }
 
-/// Another transport may give NCCL other rings, and so another order of summing than was verified.
-pub fn check_transport(mode: Mode, transport: Transport) -> Result<(), EngineError> {
-    if mode == Mode::DeviceMap || transport == Transport::default() {
+/// Fails if NCCL has fallen back to settings under which it may sum in another order than was
+/// verified.
+pub fn check_transport(plan: &Plan, nccl: NcclSettings) -> Result<(), EngineError> {
+    if !nccl.may_reorder_sums(plan) {
         return Ok(());
     }
     let why = "the links work only with NCCL settings that were not verified";
@@ -183,16 +184,24 @@ fn card(slot: &Slot) -> String {
 
 #[cfg(test)]
 mod tests {
+    use crynux_protocol::plan::Numerics::{Invariant, Reference};
+
     use super::*;
 
     #[test]
-    fn only_sums_across_ranks_depend_on_the_transport() {
-        let fallback = Transport { peer_access: false, ..Transport::default() };
-        assert_eq!(check_transport(Mode::DeviceMap, fallback), Ok(()));
-        assert_eq!(check_transport(Mode::TensorParallel, Transport::default()), Ok(()));
-        assert!(matches!(
-            check_transport(Mode::TensorParallel, fallback),
-            Err(EngineError::Halted(_))
-        ));
+    fn only_a_fallback_that_can_reorder_a_sum_is_refused() {
+        let is_refused = |numerics, mode, ranks, nccl| {
+            let slot = Slot::cpu("CPU".into(), 1, 0);
+            let machine = Machine::new(vec![slot; ranks], crate::devices::Platform::Linux);
+            let plan = Plan { mode, ..crate::planner::plan_links(&machine, numerics) };
+            matches!(check_transport(&plan, nccl), Err(EngineError::Halted(_)))
+        };
+        let no_peers = NcclSettings { peer_access: false, ..NcclSettings::default() };
+        let no_cumem = NcclSettings { peer_access: true, cumem_host: false, cumem: false };
+        assert!(is_refused(Reference, Mode::TensorParallel, 3, no_peers));
+        assert!(!is_refused(Reference, Mode::TensorParallel, 3, no_cumem));
+        assert!(!is_refused(Reference, Mode::TensorParallel, 2, no_peers));
+        assert!(!is_refused(Reference, Mode::DeviceMap, 3, no_peers));
+        assert!(!is_refused(Invariant, Mode::TensorParallel, 3, no_peers));
     }
 }

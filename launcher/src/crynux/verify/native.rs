@@ -77,9 +77,9 @@ fn generate_text(llm: &StockLlm, engine: &Engine, task: &LlmTask) -> Attempt {
         Err(RunError::Task(refusal)) => return Err(refusal.detail),
         Err(error) => (Features::default(), Err(error)),
     };
-    let mode = llm.base.model.plan().mode;
+    let plan = llm.base.model.plan();
     let result =
-        result.and_then(|done| Ok(check_transport(mode, done.1.status.transport).map(|()| done)?));
+        result.and_then(|done| Ok(check_transport(plan, done.1.status.nccl).map(|()| done)?));
     Ok(match result {
         Ok((result, completion)) => (
             features.after(completion.rows.first().map_or(0, Vec::len)).ending_in(&result),

@@ -3,13 +3,15 @@
 use std::fmt;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
+use crynux_protocol::links::Transport;
 use crynux_protocol::measure::{CollectiveOp, CollectiveResult, CollectiveTest};
 use crynux_protocol::plan::Numerics;
 use serde::Serialize;
 
 use super::BenchError;
 use crate::devices::Machine;
-use crate::engine::{Engine, Model};
+use crate::engine::{Engine, EngineError, TransportReport};
+use crate::util::table::{aligned, with_header};
 use crate::util::units::{Bytes, count};
 
 const VERSION: u32 = 1;
@@ -67,11 +69,15 @@ pub struct CollectivesReport {
     version: u32,
     device: String,
     world_size: usize,
-    transport: &'static str,
+    transport: String,
     numerics: Numerics,
     /// If the ranks share a card, the times say nothing about any link.
     shares_a_card: bool,
     results: Vec<CollectiveTiming>,
+    /// What the ranks found of each transport between cards as they joined.
+    transports: Vec<TransportReport>,
+    /// The all-gather over each working transport but `transport`.
+    other_transports: Vec<OtherTransport>,
     /// All-reduce beside reduce-scatter plus all-gather, for each size at which both were run.
     all_reduce_in_halves: Vec<AllReduceComparison>,
 }
@@ -87,6 +93,12 @@ struct CollectiveTiming {
     bus_gb_per_s: f64,
     /// One count for each rank.
     wrong_elements: Vec<u64>,
+}
+
+#[derive(Debug, Serialize)]
+struct OtherTransport {
+    transport: Transport,
+    results: Vec<CollectiveTiming>,
 }
 
 #[derive(Debug, Serialize)]
@@ -107,18 +119,21 @@ pub fn collectives(
     if let Some(&size) = sweep.sizes.iter().find(|&&size| size > room) {
         return Err(BenchError::ExceedsMemory { size: Bytes(size), room: Bytes(room) });
     }
-    engine.preload(&Model::links_only(machine, numerics));
-    let is_wanted =
-        |it: &CollectiveOp| sweep.operations.is_empty() || sweep.operations.contains(it);
-    let mut results = Vec::new();
-    for operation in CollectiveOp::ALL.into_iter().filter(is_wanted) {
-        let pieces = if operation.is_in_pieces() { ranks as u64 } else { 1 };
-        for size in &sweep.sizes {
-            let elements = (size / ELEMENT_BYTES / pieces).max(1) * pieces;
-            let test = CollectiveTest { operation, elements, repeats: sweep.repeats };
-            results.push(CollectiveTiming::new(test, &engine.test_collective(test)?));
-        }
+    let checks = engine.check_links(machine, numerics)?;
+    let working = checks.iter().filter(|check| check.failure.is_none());
+    let mut working = Vec::from_iter(working.map(|check| check.transport));
+    // NCCL comes last, and is the only one that has every collective.
+    let main = working.pop();
+    let results = sweep.run(engine, ranks, main)?;
+    if results.is_empty() {
+        let why =
+            "only NCCL has these operations, and it is not in use; add all-gather to --operations";
+        return Err(EngineError::Refused(why.into()).into());
     }
+    let other = |transport| {
+        Ok(OtherTransport { transport, results: sweep.run(engine, ranks, Some(transport))? })
+    };
+    let other_transports = working.into_iter().map(other).collect::<Result<_, BenchError>>()?;
     let of = |operation| results.iter().filter(move |it| it.operation == operation);
     let pairs = of(CollectiveOp::AllReduce).zip(of(CollectiveOp::ReduceScatterAllGather));
     let comparison =
@@ -131,16 +146,44 @@ pub fn collectives(
         version: VERSION,
         device: machine.slots[0].name.clone(),
         world_size: ranks,
-        transport: match (ranks, machine.is_cuda()) {
-            (1, _) => "none",
-            (_, true) => "nccl",
-            (_, false) => "shared_memory",
+        transport: match main {
+            Some(transport) => transport.to_string(),
+            None if ranks == 1 => "none".into(),
+            None => "shared_memory".into(),
         },
+        transports: TransportReport::of_all(&checks),
+        other_transports,
         numerics,
         shares_a_card: machine.shares_a_card(),
         all_reduce_in_halves: pairs.map(comparison).collect(),
         results,
     })
+}
+
+impl CollectiveSweep {
+    /// Those of the wanted collectives that the transport has.
+    fn run(
+        &self,
+        engine: &Engine,
+        ranks: usize,
+        transport: Option<Transport>,
+    ) -> Result<Vec<CollectiveTiming>, BenchError> {
+        let has_all = matches!(transport, None | Some(Transport::Nccl));
+        let is_wanted = |it: &CollectiveOp| {
+            (has_all || *it == CollectiveOp::AllGather)
+                && (self.operations.is_empty() || self.operations.contains(it))
+        };
+        let mut results = Vec::new();
+        for operation in CollectiveOp::ALL.into_iter().filter(is_wanted) {
+            let pieces = if operation.is_in_pieces() { ranks as u64 } else { 1 };
+            for size in &self.sizes {
+                let elements = (size / ELEMENT_BYTES / pieces).max(1) * pieces;
+                let test = CollectiveTest { operation, elements, repeats: self.repeats, transport };
+                results.push(CollectiveTiming::new(test, &engine.test_collective(test)?));
+            }
+        }
+        Ok(results)
+    }
 }
 
 impl CollectiveTiming {
@@ -176,7 +219,8 @@ fn bus_factor(operation: CollectiveOp, ranks: usize) -> f64 {
 impl CollectivesReport {
     /// Describes the first wrong result, if there was one.
     pub fn first_corruption(&self) -> Option<String> {
-        self.results.iter().find_map(|CollectiveTiming { operation, bytes, wrong_elements, .. }| {
+        let others = self.other_transports.iter().flat_map(|other| &other.results);
+        self.results.iter().chain(others).find_map(|CollectiveTiming { operation, bytes, wrong_elements, .. }| {
             let rank = wrong_elements.iter().position(|&wrong| wrong > 0)?;
             let values = count(wrong_elements[rank] as usize, "wrong value");
             Some(format!(
@@ -189,15 +233,25 @@ impl CollectivesReport {
 
 impl fmt::Display for CollectivesReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let over = match self.transport {
+        let over = match self.transport.as_str() {
             "none" => ", so nothing is exchanged; --ranks starts more",
-            "nccl" if self.shares_a_card => " over NCCL on one card, so the times measure no link",
+            "shared_memory" => " over shared memory",
             "nccl" => " over NCCL",
-            _ => " over shared memory",
+            _ => " over our own exchange, which has only the all-gather",
         };
-        write!(f, "{}: {}{over}", self.device, count(self.world_size, "rank"))?;
-        for rows in self.results.chunk_by(|one, other| one.operation == other.operation) {
-            let name = rows[0].operation;
+        let caveat =
+            if self.shares_a_card { ", on one card, so the times measure no link" } else { "" };
+        write!(f, "{}: {}{over}{caveat}", self.device, count(self.world_size, "rank"))?;
+        if !self.transports.is_empty() {
+            let rows = self.transports.iter().map(TransportReport::cells);
+            write!(f, "\n\n{}", aligned(with_header(&TransportReport::TITLES, rows)))?;
+        }
+        let tables = self.results.chunk_by(|one, other| one.operation == other.operation);
+        let tables = tables.map(|rows| (rows[0].operation.to_string(), rows));
+        let others = self.other_transports.iter().filter(|other| !other.results.is_empty());
+        let others = others
+            .map(|it| (format!("all-gather by the {} exchange", it.transport), &it.results[..]));
+        for (name, rows) in tables.chain(others) {
             write!(f, "\n\n{name}\n       bytes     time µs  algbw GB/s  busbw GB/s   wrong")?;
             for CollectiveTiming {
                 bytes,
@@ -236,7 +290,7 @@ mod tests {
             [0.5, 1.0, 1.0, 1.5].map(|seconds| CollectiveResult { seconds, wrong_elements: 0 });
         let timings = CollectiveOp::ALL.map(|operation| {
             CollectiveTiming::new(
-                CollectiveTest { operation, elements: 1_000_000_000, repeats: 1 },
+                CollectiveTest { operation, elements: 1_000_000_000, repeats: 1, transport: None },
                 &ranks,
             )
         });

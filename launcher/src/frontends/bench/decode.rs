@@ -7,11 +7,11 @@ use crynux_protocol::description::DType;
 use crynux_protocol::plan::{Mode, Numerics};
 use serde::Serialize;
 
-use super::cost::RankCost;
-use super::{BenchError, OmittedCollectives, Workload, median};
+use super::workload::Timing;
+use super::{BenchError, ShardExchanges, Workload};
 use crate::devices::Machine;
 use crate::engine::{Engine, Model, SchedulerLimits};
-use crate::planner::QuantizationReport;
+use crate::planner::{QuantizationReport, RankCost};
 use crate::util::units::{Bytes, count};
 
 #[derive(Debug, Serialize)]
@@ -27,7 +27,7 @@ pub struct DecodeReport {
     pub workload: Workload,
     /// Present if only one rank's shard was timed.
     #[serde(flatten)]
-    pub omitted: Option<OmittedCollectives>,
+    pub shard: Option<ShardExchanges>,
     /// The prefill time of the first task, which has the device to itself.
     pub prefill_ms: f64,
     /// The prefill's FLOP/s, over the measured rate of a large matmul.
@@ -50,17 +50,16 @@ pub fn decode(
     machine: &Machine,
     model: &Arc<Model>,
     workload: Workload,
-    omitted: Option<OmittedCollectives>,
+    shard: Option<ShardExchanges>,
 ) -> Result<DecodeReport, BenchError> {
     let (description, plan) = (model.description(), model.plan());
     let (prompt, new) = (workload.prompt_tokens as usize, workload.new_tokens as usize);
     workload.check(model)?;
-    workload.run(engine, model)?;
-    let runs = (0..workload.runs).map(|_| workload.run(engine, model));
-    let runs = runs.map(|run| run.map(|timing| (timing.prefill_ms, timing.tokens_per_s)));
-    let (prefills, rates): (Vec<_>, Vec<_>) = runs.collect::<Result<_, _>>()?;
-    let (prefill_ms, decode_tokens_per_s) = (median(prefills), median(rates));
+    let Timing { prefill_ms, tokens_per_s: decode_tokens_per_s } =
+        workload.median_run(engine, model)?;
     let limits = engine.measure()?;
+    let exchange = engine.status()?.links.first().map(|link| link.transport);
+    let shard = shard.map(|shard| ShardExchanges { exchange, ..shard });
 
     let (scheduler, tasks) = (SchedulerLimits::from(plan), workload.tasks as usize);
     let batch = scheduler.batch_rows(tasks);
@@ -84,7 +83,7 @@ pub fn decode(
         dtype: plan.dtype,
         quantization: QuantizationReport::new(description, plan),
         workload,
-        omitted,
+        shard,
         prefill_ms,
         prefill_share_of_matrix_rate: flops / (prefill_ms / 1e3) / limits.flops_per_s,
         decode_tokens_per_s,
@@ -99,8 +98,8 @@ pub fn decode(
 impl fmt::Display for DecodeReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Workload { prompt_tokens, new_tokens, tasks, .. } = self.workload;
-        let ranks = match self.omitted {
-            Some(OmittedCollectives { shard_of, .. }) => format!("one rank's shard of {shard_of}"),
+        let ranks = match self.shard {
+            Some(ShardExchanges { shard_of, .. }) => format!("one rank's shard of {shard_of}"),
             None => count(self.world_size, "rank"),
         };
         let Self { device, mode, dtype, numerics, .. } = self;
@@ -131,6 +130,6 @@ impl fmt::Display for DecodeReport {
             Bytes(self.bytes_per_step),
             self.memory_bytes_per_s / 1e9
         )?;
-        self.omitted.map_or(Ok(()), |omitted| write!(f, "\n{omitted}"))
+        self.shard.map_or(Ok(()), |shard| write!(f, "\n{shard}"))
     }
 }

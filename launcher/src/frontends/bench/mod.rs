@@ -1,9 +1,9 @@
 //! Measurements of this machine, through the engine that runs real tasks, and of a running server.
 
 mod collectives;
-mod cost;
 mod decode;
 mod error;
+mod rig;
 mod scaling;
 mod serve;
 mod shard;
@@ -12,9 +12,10 @@ mod workload;
 pub use collectives::{CollectiveSweep, CollectivesReport, collectives};
 pub use decode::{DecodeReport, decode};
 pub use error::BenchError;
+pub use rig::{RigBenchmark, RigReport};
 pub use scaling::{ScalingBenchmark, ScalingMode, ScalingReport};
 pub use serve::{ApiClient, ApiUrl, Load, ServeBenchError, ServeReport, serve};
-pub use shard::OmittedCollectives;
+pub use shard::ShardExchanges;
 pub use workload::Workload;
 
 /// Takes the upper middle value of an even count. `values` must not be empty.

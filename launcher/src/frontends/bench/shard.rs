@@ -1,62 +1,51 @@
-//! The collectives that `bench decode --shard-of` leaves out when it times one rank's shard.
+//! What `bench decode --shard-of` exchanges when it times one rank's shard.
 
 use std::fmt;
 
-use crynux_protocol::plan::RankPlan;
+use crynux_protocol::links::Transport;
 use serde::Serialize;
 
 use crate::engine::Model;
+use crate::planner::Traffic;
 use crate::util::units::Bytes;
 
-/// What the whole group would exchange for one token, and a shard's timing leaves out.
 #[derive(Clone, Copy, Debug, Serialize)]
-pub struct OmittedCollectives {
+pub struct ShardExchanges {
     pub shard_of: usize,
     pub collectives_per_token: usize,
     /// The all-gathers' results on each rank, padding and the rank's own part included.
     pub gathered_bytes_per_token: u64,
+    /// What the rank sent its parts through, and read them back from as each peer's. A CPU rank
+    /// only copies them.
+    pub exchange: Option<Transport>,
 }
 
-impl OmittedCollectives {
+impl ShardExchanges {
     /// `whole` must be planned tensor parallel under `invariant`.
     pub fn of(whole: &Model) -> Self {
-        let (model, plan) = (whole.description(), whole.plan());
-        let gathered = |columns: fn(&RankPlan) -> usize| {
-            plan.world_size() * plan.ranks.iter().map(columns).max().unwrap_or_default()
-        };
-        let hidden = gathered(|rank| rank.hidden.len());
-        let mut widths = Vec::new();
-        for (index, layer) in model.layers.iter().enumerate() {
-            let attended = match model.linear_attention.filter(|_| layer.is_linear) {
-                Some(linear) => gathered(|rank| rank.linear_heads.len()) * linear.value_dim,
-                None => gathered(|rank| rank.heads.len()) * model.head_dim,
-            };
-            widths.extend([attended, hidden, hidden]);
-            widths.extend(
-                model.has_dense_mlp(index).then(|| gathered(|rank| rank.intermediate.len())),
-            );
-            let experts = model.experts.filter(|_| layer.is_sparse);
-            widths.extend(
-                experts.map(|it| it.active * gathered(|rank| rank.expert_intermediate.len())),
-            );
-        }
-        let layers = widths.iter().sum::<usize>() * plan.dtype.bytes();
-        let logits = gathered(|rank| rank.vocab.len()) * size_of::<f32>();
+        let traffic = Traffic::of(whole.description(), whole.plan());
         Self {
-            shard_of: plan.world_size(),
-            collectives_per_token: widths.len() + 1,
-            gathered_bytes_per_token: (layers + logits) as u64,
+            shard_of: whole.plan().world_size(),
+            collectives_per_token: traffic.all_gathers,
+            gathered_bytes_per_token: (traffic.layer_bytes + traffic.logit_bytes) as u64,
+            exchange: None,
         }
     }
 }
 
-impl fmt::Display for OmittedCollectives {
+impl fmt::Display for ShardExchanges {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { shard_of, collectives_per_token, .. } = self;
+        let how = match self.exchange {
+            Some(transport) => {
+                format!("use the {transport} exchange, with peers that answer at once")
+            }
+            None => "are left out".into(),
+        };
         write!(
             f,
-            "This is not the speed of {} ranks: it leaves out {} all-gathers a token, of {} in all.",
-            self.shard_of,
-            self.collectives_per_token,
+            "This is not the speed of {shard_of} ranks: its {collectives_per_token} all-gathers a \
+             token, of {} in all, {how}.",
             Bytes(self.gathered_bytes_per_token)
         )
     }

@@ -8,7 +8,7 @@ use crynux_protocol::job::{Job, Token};
 use crynux_protocol::step::MAX_RUNNING_TASKS;
 use serde::Serialize;
 
-use super::BenchError;
+use super::{BenchError, median};
 use crate::engine::{Completion, Engine, EngineError, Model, Request, SchedulerLimits, Task};
 
 #[derive(clap::Args, Clone, Copy, Debug, Serialize)]
@@ -62,7 +62,7 @@ impl Workload {
         })
     }
 
-    fn job(self, model: &Model, task: u32) -> Job {
+    pub(super) fn job(self, model: &Model, task: u32) -> Job {
         let vocab = model.description().vocab as u64;
         let spread = |index: u32| ((u64::from(index) * 7919 + u64::from(task)) % vocab) as Token;
         Job::greedy((0..self.prompt_tokens).map(spread).collect(), self.new_tokens as usize)
@@ -80,6 +80,19 @@ impl Workload {
             prefill_ms,
             tokens_per_s: rates.sum::<Option<_>>().ok_or(BenchError::NoOverlap)?,
         })
+    }
+
+    /// The medians of the timed runs, after one to warm up.
+    pub(super) fn median_run(
+        self,
+        engine: &Engine,
+        model: &Arc<Model>,
+    ) -> Result<Timing, BenchError> {
+        self.run(engine, model)?;
+        let runs = (0..self.runs).map(|_| self.run(engine, model));
+        let runs = runs.map(|run| run.map(|timing| (timing.prefill_ms, timing.tokens_per_s)));
+        let (prefills, rates): (Vec<_>, Vec<_>) = runs.collect::<Result<_, _>>()?;
+        Ok(Timing { prefill_ms: median(prefills), tokens_per_s: median(rates) })
     }
 
     /// Prompt tokens a second in a stream of prefills, timed from the end of the first round,

@@ -6,6 +6,7 @@ use crynux_protocol::message::LoadedLibrary;
 use serde::{Serialize, Serializer};
 
 use crate::devices::{CardDetails, Cpus, Driver, Link};
+use crate::engine::TransportReport;
 
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Facts {
@@ -19,6 +20,12 @@ pub struct Facts {
     /// There is one probe for each slot. If no card has run a kernel, the last is on the CPU.
     pub ranks: Vec<RankProbe>,
     pub pairs: Vec<Pair>,
+    /// What a group of all the ranks found, or why it could not form.
+    pub transports: Vec<TransportReport>,
+    pub group_error: Option<String>,
+    /// The cards' compute capability, if they are too old for `invariant`.
+    #[serde(skip)]
+    pub old_architecture: Option<u32>,
     /// Whether the environment has turned NCCL's peer access off.
     pub peer_access_disabled: bool,
     /// The CPUs that the launcher may run on.
@@ -88,6 +95,10 @@ fn as_text<S: Serializer>(timeout: &Duration, serializer: S) -> Result<S::Ok, S:
 }
 
 impl Facts {
+    pub fn has_hung_copy(&self) -> bool {
+        self.pairs.iter().any(|pair| matches!(pair.copy, PeerCopy::Hung(_)))
+    }
+
     pub fn card_of(&self, probe: &RankProbe) -> Option<&CardDetails> {
         self.cards.iter().find(|card| probe.uuid.as_ref() == Some(&card.uuid))
     }

@@ -6,11 +6,10 @@ use std::time::{Duration, Instant};
 
 use crynux_protocol::failure::FailureKind;
 use crynux_protocol::message::{Command, Device, LoadedLibrary, Report};
-use crynux_protocol::plan::Numerics;
 
 use super::facts::KernelOutcome;
 use crate::devices::Machine;
-use crate::ranks::host::{Host, HostEvent, Transport};
+use crate::ranks::host::{Host, HostEvent, RankEnvironment};
 
 /// The libraries that a rank ran its kernel on, or why it ran none.
 pub type Outcome = Result<Vec<LoadedLibrary>, KernelOutcome>;
@@ -22,7 +21,7 @@ pub fn open_all(machine: &Machine, program: &Path, timeout: Duration) -> Vec<Out
     let mut host = Host::new(machine.clone(), program.into(), notify);
     let mut outcomes = vec![None; machine.slots.len()];
     for (slot, outcome) in outcomes.iter_mut().enumerate() {
-        match host.spawn(slot, Numerics::default(), Transport::default()) {
+        match host.spawn(slot, &RankEnvironment::default()) {
             Ok(()) => host.send(slot, &Command::Open(machine.slots[slot].device.clone())),
             Err(error) => *outcome = Some(Err(KernelOutcome::NotStarted(error.to_string()))),
         }

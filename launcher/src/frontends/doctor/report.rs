@@ -6,10 +6,10 @@ use serde::Serialize;
 
 use super::checks::{Finding, Level, check};
 use super::facts::{Facts, KernelOutcome, Pair, PeerCopy};
-use crate::devices::{CardDetails, Pcie, PciePath, Slowdown};
+use crate::devices::{CardDetails, Slowdown};
+use crate::engine::TransportReport;
+use crate::util::table::{Rows, aligned, or_unknown, with_header};
 use crate::util::units::{Bytes, count};
-
-const UNKNOWN: &str = "?";
 
 #[derive(Serialize)]
 pub struct Report {
@@ -42,39 +42,25 @@ impl Report {
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let facts = &self.facts;
-        table(f, software(facts))?;
-        table(f, ranks(facts))?;
+        let mut table = |rows| writeln!(f, "{}\n", aligned(rows));
+        table(software(facts))?;
+        table(ranks(facts))?;
         if !facts.cards.is_empty() {
-            table(f, cards(facts))?;
+            table(cards(facts))?;
         }
         if !facts.pairs.is_empty() {
-            table(f, matrix(facts, "Path", path))?;
-            table(f, matrix(facts, "Peer access: advertised, copy", peer_access))?;
+            table(matrix(facts, "Path", |pair| or_unknown(pair.link.path())))?;
+            table(matrix(facts, "Peer access: advertised, copy", peer_access))?;
+        }
+        if !facts.transports.is_empty() {
+            let rows = facts.transports.iter().map(TransportReport::cells);
+            table(with_header(&TransportReport::TITLES, rows))?;
         }
         for Finding { level, problem, fix, .. } in &self.findings {
             writeln!(f, "{:7}  {problem}\n{:7}  Fix: {fix}\n", format!("{level:?}"), "")?;
         }
         f.write_str(&self.summary())
     }
-}
-
-type Rows = Vec<Vec<String>>;
-
-fn table(f: &mut Formatter<'_>, rows: Rows) -> fmt::Result {
-    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max();
-    for row in &rows {
-        let padded = |(column, cell)| format!("{cell:0$}  ", width(column).unwrap_or(0));
-        writeln!(f, "{}", row.iter().enumerate().map(padded).collect::<String>().trim_end())?;
-    }
-    writeln!(f)
-}
-
-fn with_header(titles: &[&str], rows: impl Iterator<Item = Vec<String>>) -> Rows {
-    [titles.iter().map(ToString::to_string).collect()].into_iter().chain(rows).collect()
-}
-
-fn or_unknown(value: Option<impl ToString>) -> String {
-    value.map_or(UNKNOWN.into(), |value| value.to_string())
 }
 
 fn software(facts: &Facts) -> Rows {
@@ -110,16 +96,13 @@ fn ranks(facts: &Facts) -> Rows {
 }
 
 fn cards(facts: &Facts) -> Rows {
-    let pcie = |link: Option<Pcie>| {
-        or_unknown(link.map(|it| format!("{}.0 x{}", it.generation, it.width)))
-    };
     let rows = facts.cards.iter().map(|card| {
         vec![
             card.index.to_string(),
             card.name.clone(),
             card.free_mib.to_string(),
-            pcie(card.pcie),
-            pcie(card.pcie_max),
+            or_unknown(card.pcie),
+            or_unknown(card.pcie_max),
             or_unknown(card.numa.as_ref().and_then(|node| node.id)),
             or_unknown(card.celsius),
             or_unknown(card.power_limit_w),
@@ -159,20 +142,6 @@ fn matrix(facts: &Facts, title: &str, cell: fn(&Pair) -> String) -> Rows {
     let head = [title.to_owned()].into_iter().chain(indices().map(name)).collect();
     let row = |a| [name(a)].into_iter().chain(indices().map(|b| between(a, b))).collect();
     [head].into_iter().chain(indices().map(row)).collect()
-}
-
-fn path(pair: &Pair) -> String {
-    let over_pcie = pair.link.pcie_path.map(|path| match path {
-        PciePath::Switch => "PCIe switch",
-        PciePath::Switches => "PCIe switches",
-        PciePath::HostBridge => "host bridge",
-        PciePath::HostBridges => "host bridges",
-        PciePath::NumaNodes => "across NUMA",
-    });
-    match pair.link.nvlinks {
-        0 => or_unknown(over_pcie),
-        links => count(links, "NVLink"),
-    }
 }
 
 fn peer_access(pair: &Pair) -> String {

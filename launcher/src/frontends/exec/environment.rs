@@ -122,8 +122,12 @@ mod tests {
         own: std::ops::Range<usize>,
     ) -> BTreeMap<&'static str, String> {
         let device = |uuid: &str| Device::Cuda { uuid: uuid.into() };
-        let slots =
-            cards.map(|uuid| Slot { device: device(uuid), name: "A".into(), free_bytes: 1 });
+        let slots = cards.map(|uuid| Slot {
+            device: device(uuid),
+            name: "A".into(),
+            architecture: None,
+            free_bytes: 1,
+        });
         let cluster =
             ClusterSlots { slots: slots.into(), own, models: Vec::new(), is_networked: false };
         let program =

@@ -46,11 +46,11 @@ pub fn serve(
         );
     }
     let (observer, devices) = (options.trace.start()?, open_devices()?);
-    let machine = devices.machine.clone();
-    let engine = Engine::start(devices, &options.engine);
+    options.plan = options.plan.preferring_invariant(&devices.machine);
+    let (machine, engine) = (&devices.machine, Engine::start(devices.clone(), &options.engine));
     engine.set_timeline_observer(observer);
     let tracker =
-        StatusTracker::new(&options.devices, &options.plan, Some(&machine), options.models.clone());
+        StatusTracker::new(&options.devices, &options.plan, Some(machine), options.models.clone());
     tracker.watch(&engine);
     let state = Arc::new(ServerState {
         queue: RequestQueue::new(options.limits.max_queue, options.limits.max_body_bytes()),
@@ -80,7 +80,9 @@ pub fn serve(
         }
     });
 
-    let catalog = Catalog::open(options, machine, tracker, state.engine.monitor());
+    let devices = devices.with_measured_links(&options.plan, &options.engine);
+    state.engine.avoid_transports(&devices.failed_transports);
+    let catalog = Catalog::open(options, devices.machine, tracker, state.engine.monitor());
     let outcome = catalog.and_then(|catalog| {
         let _ = state.catalog.set(catalog);
         Ok(keep_a_model_loaded(&state, state.catalog.get().expect("it has just been set"))?)

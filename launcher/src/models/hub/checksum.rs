@@ -42,7 +42,6 @@ impl<'a> Checksum<'a> {
     }
 
     pub fn matches(self) -> bool {
-        let hash = self.hasher.finalize();
-        hash.iter().map(|byte| format!("{byte:02x}")).collect::<String>() == self.expected
+        crate::util::digests::hex(&self.hasher.finalize()) == self.expected
     }
 }

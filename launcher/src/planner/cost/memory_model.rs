@@ -29,6 +29,7 @@ pub struct RankShard<'a> {
     pub cache_dtype: CacheDType,
     pub numerics: Numerics,
     pub is_cuda: bool,
+    pub is_before_ampere: bool,
     /// The ranks that split a layer, this one included.
     pub group: &'a [RankPlan],
     pub rank_plan: &'a RankPlan,

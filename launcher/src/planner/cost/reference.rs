@@ -40,9 +40,8 @@ impl ReferenceScratch {
             && model.hidden <= MAX_FUSED_HIDDEN
             && model.hidden.is_multiple_of(8);
         let (usual, unfused) = (Pass { shard, is_fused }, Pass { shard, is_fused: false });
-        // No fused CUDA kernel takes float32 with grouped KV heads. The plain one holds the
-        // scores, their softmax and a masked copy of that.
-        let holds_scores = is_cuda && dtype == DType::Float32 && model.heads_per_kv() > 1;
+        // The plain kernel holds the scores, their softmax and a masked copy of that.
+        let holds_scores = has_plain_attention(shard);
         let scores = if holds_scores { 3 * FLOAT32 * rank_plan.heads.len() as u64 } else { 0 };
         let gathered = model.experts.filter(|_| is_cuda).map_or(0, |experts| {
             3 * experts.active * rank_plan.expert_intermediate.len() * model.hidden
@@ -74,6 +73,15 @@ impl ReferenceScratch {
     pub fn decode(&self) -> u64 {
         self.gathered_experts + self.bitsandbytes.matrices
     }
+}
+
+/// Whether libtorch has no fused attention kernel for a card. Only flash attention takes grouped KV
+/// heads, and it needs Ampere and 16 bits. Older cards have none for bfloat16 either.
+fn has_plain_attention(shard: &RankShard) -> bool {
+    let RankShard { model, dtype, is_cuda, is_before_ampere, .. } = *shard;
+    let lacks_flash = dtype == DType::Float32 || is_before_ampere;
+    let lacks_any = is_before_ampere && dtype == DType::BFloat16;
+    is_cuda && (lacks_any || lacks_flash && model.heads_per_kv() > 1)
 }
 
 /// Peaks are in bytes per token, and leave out what lasts through a block.
@@ -141,8 +149,12 @@ impl Pass<'_> {
         let head_norm = if model.qk_norm { self.norm(queries) } else { 0 };
         // RoPE holds the rotated keys, the swapped halves, two products and their sum. Attention
         // holds the rotated queries, repeated keys and values and its result, and a card's
-        // plain kernel for float32 scales the queries and the keys too.
-        let copies = if is_cuda && dtype == DType::Float32 { 6 } else { 4 };
+        // plain kernel scales the queries and the keys too, in float32 copies of them all.
+        let copies = match dtype {
+            DType::Float32 if is_cuda => 6,
+            _ if has_plain_attention(self.shard) => 14,
+            _ => 4,
+        };
         let work = head_norm.max(self.row(copies * queries + keys)).max(self.row_parallel(queries));
         projection.max(self.row(qkv) + work)
     }

@@ -26,11 +26,12 @@ pub fn invariant() -> PlanOptions {
 
 pub fn cards(free_gib: &[u64]) -> Machine {
     let slots = free_gib.iter().enumerate().map(|(index, gib)| Slot {
+        architecture: None,
         device: Device::Cuda { uuid: format!("GPU-{index:08x}-0000") },
         name: "A card".into(),
         free_bytes: gib * GIB,
     });
-    Machine { slots: slots.collect(), platform: Platform::Linux, replicas: 1 }
+    Machine::new(slots.collect(), Platform::Linux)
 }
 
 /// What is free on cards that are sold as 24 GB.
@@ -52,6 +53,6 @@ pub fn plan_stored(
 }
 
 pub fn cpu_ranks(ranks: usize, threads: usize) -> Machine {
-    let slot = Slot { device: Device::Cpu { threads }, name: "A CPU".into(), free_bytes: 64 * GIB };
-    Machine { slots: vec![slot; ranks], platform: Platform::Linux, replicas: 1 }
+    let slot = Slot::cpu("A CPU".into(), threads, 64 * GIB);
+    Machine::new(vec![slot; ranks], Platform::Linux)
 }

@@ -2,6 +2,7 @@
 
 mod budget;
 pub mod fixtures;
+mod hardware;
 mod precision;
 mod properties;
 mod real_models;

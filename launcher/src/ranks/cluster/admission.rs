@@ -97,6 +97,7 @@ mod tests {
             device: Device::Cuda { uuid: uuid.to_string() },
             name: card.into(),
             free_bytes: 1,
+            architecture: None,
         };
         Hello {
             build: "0.1 (build a)".into(),

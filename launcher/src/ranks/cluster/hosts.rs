@@ -7,14 +7,13 @@ use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use crynux_protocol::message::Command;
-use crynux_protocol::plan::Numerics;
 
 use super::{
     FollowerEvent, FollowerInfo, FollowerMessage, Leader, LeaderMessage, Sender, leader,
     weight_files,
 };
 use crate::devices::{Machine, ring_order_matters};
-use crate::ranks::host::{Host, HostEvent, Observation, RankSnapshot, Transport};
+use crate::ranks::host::{Host, HostEvent, Observation, RankEnvironment, RankSnapshot};
 
 /// A little longer than a follower waits for its own ranks.
 const STOP_TIMEOUT: Duration = Duration::from_secs(5);
@@ -96,15 +95,13 @@ impl Hosts {
         link.is_some()
     }
 
-    pub fn spawn(
-        &mut self,
-        slot: usize,
-        numerics: Numerics,
-        transport: Transport,
-    ) -> io::Result<()> {
-        match self.forward(slot, &LeaderMessage::Spawn { slot, numerics, transport }) {
+    /// Those of the environment's neighbours that are on other machines are left out.
+    pub fn spawn(&mut self, slot: usize, mut environment: RankEnvironment) -> io::Result<()> {
+        let machine = |slot| self.machine_of(slot).map(|member| &member.slots);
+        environment.neighbours.retain(|&other| machine(other) == machine(slot));
+        match self.forward(slot, &LeaderMessage::Spawn { slot, environment: environment.clone() }) {
             true => Ok(()),
-            false => self.local.spawn(slot, numerics, transport),
+            false => self.local.spawn(slot, &environment),
         }
     }
 

@@ -37,8 +37,14 @@ mod tests {
                 path: path.into(),
             };
             let loaded = [("NCCL", nccl), (LoadedLibrary::DRIVER, driver)].map(library).into();
-            libraries
-                .check(machine, &Runtime { device: Device::Cpu { threads: 1 }, libraries: loaded })
+            libraries.check(
+                machine,
+                &Runtime {
+                    has_peer_access: false,
+                    device: Device::Cpu { threads: 1 },
+                    libraries: loaded,
+                },
+            )
         };
         assert_eq!(check("a", "2.28", "13.0", "/here"), Ok(()));
         assert_eq!(check("b", "2.28", "13.1", "/there"), Ok(()));

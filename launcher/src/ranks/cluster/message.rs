@@ -3,12 +3,11 @@
 use std::ops::Range;
 
 use crynux_protocol::message::Command;
-use crynux_protocol::plan::Numerics;
 use serde::{Deserialize, Serialize};
 
 use super::ClusterConfig;
 use crate::devices::{Machine, Platform, Slot};
-use crate::ranks::host::{self, HostEvent, RankSnapshot, Transport};
+use crate::ranks::host::{self, HostEvent, RankEnvironment, RankSnapshot};
 use crate::util::process::Exit;
 
 /// A follower's first frame. It is JSON, as is the answer, so that any two builds can read them.
@@ -79,7 +78,7 @@ impl ClusterSlots {
     }
 
     pub fn machine(&self) -> Machine {
-        Machine { slots: self.slots.clone(), platform: Platform::detect(), replicas: 1 }
+        Machine::new(self.slots.clone(), Platform::detect())
     }
 }
 
@@ -97,8 +96,7 @@ pub enum LeaderMessage {
 
     Spawn {
         slot: usize,
-        numerics: Numerics,
-        transport: Transport,
+        environment: RankEnvironment,
     },
     Send {
         slot: usize,

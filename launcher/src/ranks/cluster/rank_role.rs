@@ -105,8 +105,8 @@ impl FollowerRole for RankRole {
 
     fn on_leader_message(&mut self, message: LeaderMessage) {
         match message {
-            LeaderMessage::Spawn { slot, numerics, transport } => {
-                if let Err(error) = self.host().spawn(slot, numerics, transport) {
+            LeaderMessage::Spawn { slot, environment } => {
+                if let Err(error) = self.host().spawn(slot, &environment) {
                     self.report_failure(slot, Activity::Opening, error.to_string());
                 }
             }

@@ -3,25 +3,50 @@
 use std::process::Command;
 
 use crynux_protocol::message::Device;
-use crynux_protocol::plan::Numerics;
+use crynux_protocol::plan::{Numerics, Plan};
 use serde::{Deserialize, Serialize};
 
+use crate::devices::{Machine, ring_order_matters};
 use crate::util::units::Bytes;
 
 /// NCCL's shared-memory transport takes tens of megabytes for each pair of ranks.
 const WANTED_SHARED_MEMORY: Bytes = Bytes(512 << 20);
 
-/// The transports that NCCL may use. It reads them once, so a change restarts every rank.
+/// What NCCL may use. It reads its variables once, so a change restarts every rank.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Transport {
+pub struct NcclSettings {
     pub peer_access: bool,
+    /// CUDA's newer ways to allocate buffers, in host memory and anywhere.
     pub cumem_host: bool,
+    pub cumem: bool,
 }
 
-impl Default for Transport {
+impl Default for NcclSettings {
     fn default() -> Self {
-        Self { peer_access: true, cumem_host: true }
+        Self { peer_access: true, cumem_host: true, cumem: true }
     }
+}
+
+impl NcclSettings {
+    /// Whether the plan's sums may run in another order than by default. Peer access decides
+    /// NCCL's rings, and the way that it allocates does not.
+    pub fn may_reorder_sums(self, plan: &Plan) -> bool {
+        !self.peer_access && ring_order_matters(plan.numerics, plan.mode, plan.world_size())
+    }
+}
+
+/// Owners of machines whose direct copies are broken set this, so our own exchange obeys it too.
+pub fn is_peer_access_disabled() -> bool {
+    std::env::var("NCCL_P2P_DISABLE").is_ok_and(|value| value == "1")
+}
+
+/// What a rank's process is started with, besides its slot.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RankEnvironment {
+    pub numerics: Numerics,
+    pub nccl: NcclSettings,
+    /// The slots on its machine that it may form a group with.
+    pub neighbours: Vec<usize>,
 }
 
 /// This machine's name, and an id of its running kernel.
@@ -43,32 +68,37 @@ fn warn_if_small(free: Bytes) -> Option<String> {
     })
 }
 
-pub(super) struct RankSettings<'a> {
-    pub slot: usize,
-    pub device: &'a Device,
-    pub shares_a_card: bool,
-    pub numerics: Numerics,
-    pub transport: Transport,
-    pub is_networked: bool,
-}
-
-impl RankSettings<'_> {
-    pub fn apply(&self, command: &mut Command) {
-        let (visible, threads) = match self.device {
-            Device::Cpu { threads } => ("", *threads),
-            Device::Cuda { uuid } => (uuid.as_str(), 1),
+impl RankEnvironment {
+    pub(super) fn apply(
+        &self,
+        command: &mut Command,
+        machine: &Machine,
+        slot: usize,
+        is_networked: bool,
+    ) {
+        let threads = match machine.slots[slot].device {
+            Device::Cpu { threads } => threads,
+            Device::Cuda { .. } => 1,
         };
-        command.env("CUDA_VISIBLE_DEVICES", visible);
+        // Its own card comes first. NCCL asks CUDA about peer access only for cards that it sees.
+        let mut visible = Vec::new();
+        for &slot in [slot].iter().chain(&self.neighbours) {
+            visible.extend(machine.slots[slot].device.uuid().filter(|it| !visible.contains(it)));
+        }
+        command.env("CUDA_VISIBLE_DEVICES", visible.join(","));
         command
             .envs(["OMP_NUM_THREADS", "MKL_NUM_THREADS"].map(|name| (name, threads.to_string())));
         // The workspace's size decides which kernels cuBLAS picks.
         command.env("CUBLAS_WORKSPACE_CONFIG", ":16:8");
-        // One would override the id that rank 0 makes, and the other forbids graphs.
-        command.env_remove("NCCL_COMM_ID").env_remove("CUDA_LAUNCH_BLOCKING");
+        // These would override the id that rank 0 makes, make a join impossible to abort, and
+        // forbid graphs.
+        for name in ["NCCL_COMM_ID", "NCCL_COMM_BLOCKING", "CUDA_LAUNCH_BLOCKING"] {
+            command.env_remove(name);
+        }
 
         // Nothing needs NCCL's diagnostics listener, and a single machine only needs loopback.
         let local = [("NCCL_SOCKET_IFNAME", "lo"), ("NCCL_IB_DISABLE", "1")];
-        let local = local.into_iter().filter(|_| !self.is_networked);
+        let local = local.into_iter().filter(|_| !is_networked);
         command.envs(
             local
                 .chain([("NCCL_RAS_ENABLE", "0")])
@@ -82,16 +112,17 @@ impl RankSettings<'_> {
                 ("NCCL_NVLS_ENABLE", "0"),
             ]);
         }
-        if self.shares_a_card {
+        if machine.shares_a_card() {
             // NCCL refuses two ranks on one card unless it takes them for different machines.
-            command.env("NCCL_HOSTID", format!("crynux-slot-{}", self.slot));
+            command.env("NCCL_HOSTID", format!("crynux-slot-{slot}"));
         }
-        if !self.transport.peer_access {
-            command.env("NCCL_P2P_DISABLE", "1");
-        }
-        if !self.transport.cumem_host {
-            command.env("NCCL_CUMEM_HOST_ENABLE", "0");
-        }
+        let NcclSettings { peer_access, cumem_host, cumem } = self.nccl;
+        let switches = [
+            (peer_access, ("NCCL_P2P_DISABLE", "1")),
+            (cumem_host, ("NCCL_CUMEM_HOST_ENABLE", "0")),
+            (cumem, ("NCCL_CUMEM_ENABLE", "0")),
+        ];
+        command.envs(switches.into_iter().filter(|(is_on, _)| !is_on).map(|(_, off)| off));
     }
 }
 

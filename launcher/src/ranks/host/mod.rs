@@ -7,5 +7,7 @@ mod link;
 mod ranks;
 
 pub use affinity::{allowed_cpus, pin_near, pinning};
-pub use environment::{Transport, identity, shared_memory_warning};
+pub use environment::{
+    NcclSettings, RankEnvironment, identity, is_peer_access_disabled, shared_memory_warning,
+};
 pub use ranks::{Host, HostEvent, Observation, RankSnapshot};

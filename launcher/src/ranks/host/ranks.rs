@@ -10,12 +10,10 @@ use std::time::Duration;
 use crynux_protocol::message::{
     BUILD_VARIABLE, Command, Device, PROGRESS_VARIABLE, Report, SOCKET_VARIABLE,
 };
-use crynux_protocol::plan::Numerics;
 use crynux_protocol::progress::{Progress, ProgressRecord};
 use serde::{Deserialize, Serialize};
 
-use super::Transport;
-use super::environment::RankSettings;
+use super::RankEnvironment;
 use super::link::{self, Link};
 use crate::devices::{self, CardHealth, Machine};
 use crate::ranks::install;
@@ -94,12 +92,7 @@ impl Host {
         self
     }
 
-    pub fn spawn(
-        &mut self,
-        slot: usize,
-        numerics: Numerics,
-        transport: Transport,
-    ) -> io::Result<()> {
+    pub fn spawn(&mut self, slot: usize, environment: &RankEnvironment) -> io::Result<()> {
         let record_file = os::memfd(c"crynux-progress")?;
         let record = ProgressRecord::map(&record_file)?;
         let notify = self.notify.clone();
@@ -120,18 +113,8 @@ impl Host {
             listener.address.descriptor().into_iter().chain([record_file.as_raw_fd()]).collect();
         command.env(PROGRESS_VARIABLE, record_file.as_raw_fd().to_string());
         command.env(BUILD_VARIABLE, install::Build::current().id);
-        let (device, shares_a_card) =
-            (&self.machine.slots[slot].device, self.machine.shares_a_card());
-        RankSettings {
-            slot,
-            device,
-            shares_a_card,
-            numerics,
-            transport,
-            is_networked: self.is_networked,
-        }
-        .apply(&mut command);
-        super::pin_near(device, &mut command);
+        environment.apply(&mut command, &self.machine, slot, self.is_networked);
+        super::pin_near(&self.machine.slots[slot].device, &mut command);
 
         let (notify, (alive, gone)) = (self.notify.clone(), mpsc::channel());
         let on_exit = move |exit: Option<Exit>| {

@@ -5,14 +5,14 @@ use crynux_protocol::message::Command;
 use crynux_protocol::plan::Numerics;
 use crynux_protocol::step::{TaskId, TaskOutput};
 
-use crate::ranks::host::Transport;
+use crate::ranks::host::NcclSettings;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Action {
     Spawn {
         slot: usize,
         numerics: Numerics,
-        transport: Transport,
+        nccl: NcclSettings,
     },
     Send {
         slot: usize,

@@ -132,6 +132,9 @@ impl Supervisor {
         if !self.members().contains(&slot) {
             return self.actions.push(Action::Warn(format!("{text}; no plan needs it now")));
         }
+        if is_crash && self.is_checking_links() {
+            return self.on_broken_links(&text);
+        }
         let suspects = match is_crash && was_in_group {
             true => {
                 self.report_task_fault(self.ranks[slot].next_step, TaskFault::Crash, text.clone())
@@ -192,45 +195,13 @@ impl Supervisor {
     /// Called once every rank has left cleanly, when nothing will explain the incident any more.
     pub(super) fn resolve_incident(&mut self) {
         let Some(Incident::Unexplained { text, joining }) = self.incident.take() else { return };
-        if !joining || self.has_passed_link_check {
-            let oldest = self.steps.front().map(|step| step.number);
-            let suspects =
-                oldest.map(|number| self.report_task_fault(number, TaskFault::Crash, text.clone()));
-            self.restart(text, "forming the group again", suspects.unwrap_or_default());
-        } else if std::mem::replace(&mut self.transport.cumem_host, false) {
-            self.respawn_all(format!("{text}; trying once more with NCCL_CUMEM_HOST_ENABLE=0"));
-        } else {
-            self.on_broken_links(&text);
+        if joining && self.ladder.is_unproven() {
+            return self.on_broken_links(&text);
         }
-    }
-
-    /// The link check hung, failed or carried wrong values.
-    pub(super) fn on_broken_links(&mut self, text: &str) {
-        if std::mem::replace(&mut self.transport.peer_access, false) {
-            self.respawn_all(format!(
-                "{text}; trying once more with peer access off (NCCL_P2P_DISABLE=1), since IOMMU \
-                 or PCIe ACS often breaks it"
-            ));
-        } else {
-            let suspects = match self.ranks.iter().any(|rank| rank.machine.is_some()) {
-                true => "NCCL_SOCKET_IFNAME and the firewalls between the machines",
-                false => "IOMMU and PCIe ACS in the firmware, and the risers",
-            };
-            self.halt(HaltReason::BrokenLinks(format!(
-                "{text}, with peer access off too; check {suspects}, or set NCCL_DEBUG=INFO to see \
-                 more"
-            )));
-        }
-    }
-
-    fn respawn_all(&mut self, warning: String) {
-        self.actions.push(Action::Warn(warning));
-        for (slot, rank) in self.ranks.iter_mut().enumerate().filter(|(_, rank)| rank.is_alive()) {
-            rank.set_process(Process::Dying, self.now);
-            self.actions.push(Action::Kill { slot });
-        }
-        self.interrupt();
-        self.incident = None;
+        let oldest = self.steps.front().map(|step| step.number);
+        let suspects =
+            oldest.map(|number| self.report_task_fault(number, TaskFault::Crash, text.clone()));
+        self.restart(text, "forming the group again", suspects.unwrap_or_default());
     }
 
     pub(super) fn mark_lost(&mut self, slot: usize, what: &str) {

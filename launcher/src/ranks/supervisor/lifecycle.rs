@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use crynux_protocol::measure::{Measurement, StepKind};
 use crynux_protocol::message::{Command, Device, GroupId, JoinRequest, Report, Runtime};
-use crynux_protocol::plan::Plan;
 use crynux_protocol::step::TaskOutput;
 
 use super::faults::FaultOrigin;
@@ -34,7 +33,7 @@ impl Supervisor {
             }
         }
         if self.phase == Phase::Joining && all(self, |rank| rank.membership == Membership::Joined) {
-            self.has_passed_link_check |= members.len() > 1;
+            self.on_links_proven();
             self.load(&members);
         }
         if self.phase == Phase::Loading
@@ -62,26 +61,14 @@ impl Supervisor {
     }
 
     fn spawn(&mut self, slot: usize) {
+        let numerics = self.deployment.as_ref().map(|it| it.plan.numerics).unwrap_or_default();
+        let nccl = self.nccl_settings();
         let rank = &mut self.ranks[slot];
         rank.set_process(Process::Starting, self.now);
         rank.spawned += 1;
-        rank.numerics = self.deployment.as_ref().map_or(rank.numerics, |it| it.plan.numerics);
-        let (numerics, transport) = (rank.numerics, self.transport);
-        self.actions.push(Action::Spawn { slot, numerics, transport });
+        rank.started_for = (numerics, nccl);
+        self.actions.push(Action::Spawn { slot, numerics, nccl });
         self.send(slot, Command::Open(self.ranks[slot].device.clone()));
-    }
-
-    /// NCCL reads its variables once, and under `reference` they fix the order of its sums. So the
-    /// ranks of a multi-GPU plan get new processes when the numerics change.
-    pub(super) fn end_ranks_of_other_numerics(&mut self, plan: &Plan) {
-        for slot in plan.ranks.iter().map(|rank| rank.slot).filter(|_| plan.world_size() > 1) {
-            let rank = &mut self.ranks[slot];
-            if rank.is_alive() && rank.device.uuid().is_some() && rank.numerics != plan.numerics {
-                rank.set_process(Process::Dying, self.now);
-                rank.spawned -= 1;
-                self.actions.push(Action::Kill { slot });
-            }
-        }
     }
 
     pub(super) fn on_probe(&mut self, slot: usize, health: CardHealth) {
@@ -127,7 +114,11 @@ impl Supervisor {
         self.reset_timers();
         self.send(
             members[0],
-            Command::MakeId { generation: self.generation, world_size: members.len() },
+            Command::MakeId {
+                generation: self.generation,
+                world_size: members.len(),
+                links: self.link_options(),
+            },
         );
     }
 
@@ -140,7 +131,8 @@ impl Supervisor {
         for (rank, &slot) in members.iter().enumerate() {
             (self.ranks[slot].membership, self.ranks[slot].next_step) = (Membership::Joining, 0);
             let (id, world_size, is_timed) = (id.clone(), members.len(), self.is_timed);
-            let request = JoinRequest { generation, id, rank, world_size, mode, is_timed };
+            let links = self.link_options();
+            let request = JoinRequest { generation, id, rank, world_size, mode, links, is_timed };
             self.send(slot, Command::Join(request));
         }
     }
@@ -205,10 +197,11 @@ impl Supervisor {
             {
                 self.send_join(&id);
             }
-            Report::Joined { generation }
+            Report::Joined { generation, links }
                 if generation == current && rank.membership == Membership::Joining =>
             {
                 rank.membership = Membership::Joined;
+                self.link_checks = links;
             }
             Report::Left { .. } if rank.membership == Membership::Leaving => {
                 rank.membership = Membership::Out
@@ -251,6 +244,7 @@ impl Supervisor {
         }
         let rank = &mut self.ranks[slot];
         (rank.process, rank.has_opened, rank.nvml_error) = (Process::Up, true, None);
+        rank.has_peer_access = runtime.has_peer_access;
     }
 
     fn on_measured(&mut self, slot: usize, measurement: Measurement) {

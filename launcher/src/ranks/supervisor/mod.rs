@@ -3,13 +3,16 @@
 //!
 //! `lifecycle` moves a group towards serving, `faults` decides how to recover from a failure,
 //! `restarts` whether that counts against the budget, and `watchdog` finds ranks that hang.
-//! `machines` handles the loss and return of a follower.
+//! `links` and `ladder` find a way for the ranks to reach each other, and `machines` handles the
+//! loss and return of a follower.
 
 mod action;
 mod budget;
 mod deployment;
 mod faults;
+mod ladder;
 mod lifecycle;
+mod links;
 mod machines;
 pub mod program;
 mod rank;
@@ -21,6 +24,7 @@ mod watchdog;
 pub use action::{Action, HaltReason, TaskFault};
 pub use budget::RestartBudget;
 pub use deployment::{Deployment, ModelKind};
+pub use ladder::ExchangeChoice;
 pub use restarts::SELF_TEST;
 pub use state::{Phase, Supervisor, SupervisorLimits};
 pub use status::{GroupState, RankState};

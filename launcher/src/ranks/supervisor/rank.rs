@@ -5,7 +5,7 @@ use std::time::Instant;
 use crynux_protocol::message::Device;
 use crynux_protocol::plan::Numerics;
 
-use crate::ranks::host::Observation;
+use crate::ranks::host::{NcclSettings, Observation};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Process {
@@ -49,8 +49,9 @@ pub struct Rank {
     /// Why its machine is lost, while it is.
     pub lost_machine: Option<String>,
     pub process: Process,
-    /// The numerics that its latest process was started for, which set NCCL's variables.
-    pub numerics: Numerics,
+    /// What set NCCL's variables in its latest process.
+    pub started_for: (Numerics, NcclSettings),
+    pub has_peer_access: bool,
     pub membership: Membership,
     pub shard: Shard,
     /// The first step of the generation that it has not finished.
@@ -69,7 +70,7 @@ pub struct Rank {
     pub failures: u32,
     /// Processes that crashed outside any client's task, since the slot last finished a task.
     pub crashes: u32,
-    /// Processes ever started, except those that only changed the numerics.
+    /// Processes ever started, except those that only changed NCCL's variables.
     pub spawned: u32,
 }
 
@@ -80,7 +81,8 @@ impl Rank {
             machine: None,
             lost_machine: None,
             process: Process::Down { until: now },
-            numerics: Numerics::default(),
+            started_for: Default::default(),
+            has_peer_access: false,
             membership: Membership::Out,
             shard: Shard::Empty,
             next_step: 0,

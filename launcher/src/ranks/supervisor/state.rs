@@ -4,16 +4,18 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use crynux_protocol::links::LinkCheck;
 use crynux_protocol::measure::{MeasureRequest, Measurement, StepKind};
 use crynux_protocol::message::{Command, Device, Generation};
 use crynux_protocol::step::{Step, TaskId, TaskOutput, Work};
 
 use super::faults::Incident;
+use super::ladder::{ExchangeChoice, Ladder};
 use super::rank::{Process, Rank, Shard};
 use super::restarts::PendingRestart;
 use super::status::History;
 use super::{Action, Deployment, HaltReason, RestartBudget};
-use crate::ranks::host::{HostEvent, Observation, Transport};
+use crate::ranks::host::{HostEvent, Observation};
 
 #[derive(Clone, Copy, Debug)]
 pub struct SupervisorLimits {
@@ -71,9 +73,8 @@ pub struct Supervisor {
     /// What ended the last generation, until the next one starts.
     pub(super) incident: Option<Incident>,
     pub(super) first_failure: Option<String>,
-    pub(super) transport: Transport,
-    /// Whether a group has ever passed its link check.
-    pub(super) has_passed_link_check: bool,
+    pub(super) ladder: Ladder,
+    pub(super) link_checks: Vec<LinkCheck>,
     pub(super) budget: RestartBudget,
     pub(super) pending_restarts: Vec<PendingRestart>,
     pub(super) restarts: u32,
@@ -87,6 +88,7 @@ impl Supervisor {
     pub fn new(
         devices: impl IntoIterator<Item = Device>,
         limits: SupervisorLimits,
+        exchange: ExchangeChoice,
         now: Instant,
     ) -> Self {
         Self {
@@ -102,8 +104,8 @@ impl Supervisor {
             is_timed: false,
             incident: None,
             first_failure: None,
-            transport: Transport::default(),
-            has_passed_link_check: false,
+            ladder: Ladder::new(exchange),
+            link_checks: Vec::new(),
             budget: RestartBudget::new(limits.max_restarts),
             pending_restarts: Vec::new(),
             restarts: 0,
@@ -114,11 +116,11 @@ impl Supervisor {
         }
     }
 
-    /// Replaces the model or its plan. Only a change of numerics may need new processes.
+    /// Replaces the model or its plan. Only a change of NCCL's variables may need new processes.
     pub fn deploy(&mut self, deployment: Arc<Deployment>, now: Instant) -> Vec<Action> {
         self.transition(now, |this| {
             this.unload();
-            this.end_ranks_of_other_numerics(&deployment.plan);
+            this.select_links(&deployment);
             (this.deployment, this.phase) = (Some(deployment), Phase::WaitingForRanks);
             this.load_id += 1;
         })
@@ -232,10 +234,6 @@ impl Supervisor {
 
     pub fn restarts(&self) -> u32 {
         self.restarts
-    }
-
-    pub fn transport(&self) -> Transport {
-        self.transport
     }
 
     pub fn is_lost(&self, slot: usize) -> bool {

@@ -90,11 +90,7 @@ impl Supervisor {
         }
         let frozen: Vec<_> =
             members.iter().copied().filter(|&slot| self.is_frozen(&self.ranks[slot])).collect();
-        if frozen.is_empty()
-            && self.phase == Phase::Joining
-            && !self.has_passed_link_check
-            && members.len() > 1
-        {
+        if frozen.is_empty() && self.is_checking_links() {
             return self
                 .on_broken_links(&format!("the ranks did not pass their link check in {limit:?}"));
         }

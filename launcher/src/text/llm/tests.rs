@@ -3,7 +3,6 @@
 use std::fs;
 
 use crynux_protocol::job::Job;
-use crynux_protocol::message::Device;
 use serde_json::{Value, json};
 
 use super::*;
@@ -20,8 +19,8 @@ fn job(template: Value, generation_config: impl ToString) -> Result<Job, Prepare
         "max_position_embeddings": 512,
     });
     let config = ModelConfig::from_json(config.as_object().unwrap()).unwrap();
-    let slot = Slot { device: Device::Cpu { threads: 1 }, name: "CPU".into(), free_bytes: 1 << 36 };
-    let machine = Machine { slots: vec![slot], platform: Platform::Linux, replicas: 1 };
+    let slot = Slot::cpu("CPU".into(), 1, 1 << 36);
+    let machine = Machine::new(vec![slot], Platform::Linux);
     let (path, files) = (folder.path().into(), FileSet::of_settings(Vec::new));
     let (dtype, options) = (Some(DType::Float32), PlanOptions::default());
     let mut llm =

@@ -6,13 +6,14 @@ use std::sync::Arc;
 
 use crynux_protocol::codec;
 use crynux_protocol::job::{Job, Token};
+use crynux_protocol::links::{LinkCheck, LinkSpeed, Transport};
 use crynux_protocol::measure::{CollectiveResult, MeasureRequest, Measurement};
 use crynux_protocol::message::{
-    Activity, Command, Device, Generation, LoadRequest, LoadedLibrary, Report, Runtime,
+    Activity, Command, Device, Generation, GroupId, LoadRequest, LoadedLibrary, Report, Runtime,
 };
 use crynux_protocol::progress::{CollectiveKind, ProgressRecord};
 use crynux_protocol::step::{Step, TaskId, TaskOutput, Work};
-use crynux_tests::injection::{Fault, Moment};
+use crynux_tests::injection::{Fault, LINK_SPEED_VARIABLE, Moment};
 
 use crate::Result;
 use crate::script::Script;
@@ -41,15 +42,19 @@ impl Rank {
             Command::Open(device) => {
                 let [name, version, path] = ["libtorch", "0.0", "nowhere"].map(String::from);
                 let libraries = vec![LoadedLibrary { name, version, path }];
-                (Moment::Open, Activity::Opening, Report::Opened(Runtime { device, libraries }))
+                let runtime = Runtime { device, libraries, has_peer_access: true };
+                (Moment::Open, Activity::Opening, Report::Opened(runtime))
             }
             Command::MakeId { generation, .. } => {
-                return frame(&Report::Id { generation, id: Vec::new() });
+                return frame(&Report::Id { generation, id: GroupId::default() });
             }
             Command::Join(membership) => {
                 self.progress.start_generation();
-                let generation = membership.generation;
-                (Moment::Join, Activity::Joining { generation }, Report::Joined { generation })
+                let (generation, transports) =
+                    (membership.generation, &membership.links.transports);
+                self.script.set_transports(transports)?;
+                let joined = Report::Joined { generation, links: link_checks(transports) };
+                (Moment::Join, Activity::Joining { generation }, joined)
             }
             Command::Leave { generation } => {
                 self.tasks.clear();
@@ -138,7 +143,11 @@ impl Rank {
             }
             Fault::OpenCard(uuid) => {
                 let device = Device::Cuda { uuid };
-                frame(&Report::Opened(Runtime { device, libraries: Vec::new() }))
+                frame(&Report::Opened(Runtime {
+                    device,
+                    libraries: Vec::new(),
+                    has_peer_access: false,
+                }))
             }
             Fault::Garbage => Ok(Some(vec![codec::VERSION, 0xfe, 0xfe])),
             Fault::Skip => Ok(None),
@@ -149,6 +158,19 @@ impl Rank {
     fn enter_collective(&self) -> u64 {
         self.progress.enter(CollectiveKind::AllReduce, 192)
     }
+}
+
+/// Every transport works, and the first is chosen.
+fn link_checks(transports: &[Transport]) -> Vec<LinkCheck> {
+    let rate = std::env::var(LINK_SPEED_VARIABLE).ok().and_then(|rate| rate.parse().ok());
+    let check = |&transport: &Transport| LinkCheck {
+        transport,
+        failure: None,
+        speed: rate.map(|bytes_per_s| LinkSpeed { latency_s: 5e-6, bytes_per_s }),
+        carries_small: transport == transports[0],
+        carries_large: transport == transports[0],
+    };
+    transports.iter().map(check).collect()
 }
 
 fn frame(report: &Report) -> Result<Option<Vec<u8>>> {

@@ -6,7 +6,10 @@ use std::path::PathBuf;
 use std::{env, process, thread};
 
 use crynux_protocol::job::Token;
-use crynux_tests::injection::{CARDS_FILE, Fault, Injection, JOURNAL_FILE, Moment, SCRIPT_FILE};
+use crynux_protocol::links::Transport;
+use crynux_tests::injection::{
+    CARDS_FILE, Fault, Injection, JOURNAL_FILE, Moment, SCRIPT_FILE, TRANSPORTS,
+};
 
 use crate::Result;
 
@@ -14,6 +17,8 @@ pub struct Script {
     folder: PathBuf,
     slot: usize,
     injections: Vec<Injection>,
+    /// Those of the latest join, as the value of [`TRANSPORTS`].
+    transports: String,
 }
 
 impl Script {
@@ -23,7 +28,13 @@ impl Script {
         };
         let folder = PathBuf::from(link).with_file_name("");
         let injections = serde_json::from_slice(&fs::read(folder.join(SCRIPT_FILE))?)?;
-        Ok(Self { folder, slot: slot.trim_start_matches("--slot=").parse()?, injections })
+        let slot = slot.trim_start_matches("--slot=").parse()?;
+        Ok(Self { folder, slot, injections, transports: String::new() })
+    }
+
+    pub fn set_transports(&mut self, transports: &[Transport]) -> Result<()> {
+        self.transports = Vec::from_iter(transports.iter().map(Transport::to_string)).join(",");
+        self.note(&format!("{TRANSPORTS}={}", self.transports))
     }
 
     pub fn note(&self, event: &str) -> Result<()> {
@@ -36,10 +47,13 @@ impl Script {
     pub fn inject(&self, moment: Moment, prompt: &[Token]) -> Result<Option<Fault>> {
         self.note(&format!("{moment:?}"))?;
         for (index, injection) in self.injections.iter().enumerate() {
-            let is_set = |(name, value): &(String, String)| env::var(name).as_ref() == Ok(value);
+            let is_set = |(name, value): &(String, String)| match name.as_str() {
+                TRANSPORTS => self.transports == *value,
+                _ => env::var(name).as_ref() == Ok(value),
+            };
             let is_first = || File::create_new(self.folder.join(format!("acted-{index}"))).is_ok();
             let applies = (injection.slot, injection.moment) == (self.slot, moment)
-                && !injection.unless.as_ref().is_some_and(is_set)
+                && (injection.unless.is_empty() || !injection.unless.iter().all(is_set))
                 && injection.under.is_none_or(|token| prompt.contains(&token))
                 && (!injection.once || is_first());
             match &injection.fault {

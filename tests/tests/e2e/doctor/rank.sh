@@ -4,5 +4,5 @@ folder=${0%/*}
 if [ "$1" = --peer-copy ]; then
     exec "$folder/real-rank" "$@"
 fi
-grep Cpus_allowed_list /proc/self/status >"$folder/cpus-of-$CUDA_VISIBLE_DEVICES"
+grep Cpus_allowed_list /proc/self/status >"$folder/cpus-of-${CUDA_VISIBLE_DEVICES%%,*}"
 exec "$folder/stand-in" "$@"

@@ -98,17 +98,18 @@ fn a_container_that_has_lost_its_gpus_must_be_recreated() {
     let rig = Rig::new(&injections);
     let finished = rig.stream(rig.on_cards(DeviceMap));
     assert_exit(&finished, 4, &["rank 1 (GPU-b) failed while starting: no device", "recreate"]);
-    assert_eq!(rig.count("CUDA_VISIBLE_DEVICES=GPU-b"), [0, 2, 0]);
+    assert_eq!(rig.count("CUDA_VISIBLE_DEVICES=GPU-b,GPU-a,GPU-c"), [0, 2, 0]);
 }
 
 #[test]
-fn each_rank_sees_only_its_own_card_by_uuid() {
+fn each_rank_sees_its_own_card_first_and_then_its_peers() {
     let rig = Rig::new(&[]);
-    let launch = rig.on_cards(DeviceMap).env("CUDA_VISIBLE_DEVICES", "2,1,0");
+    let launch = rig.on_cards(DeviceMap).env("CUDA_VISIBLE_DEVICES", "2,0");
     assert_recovered(&rig.stream(launch), &[]);
-    for (slot, events) in rig.journal().iter().enumerate() {
-        let uuid = rig.report()["ranks"][slot]["device"].take();
-        assert!(events.contains(&format!("CUDA_VISIBLE_DEVICES={}", uuid.as_str().unwrap())));
+    for (slot, peer) in [(0, 1), (1, 0)] {
+        let uuids = [slot, peer].map(|slot| rig.report()["ranks"][slot]["device"].take());
+        let visible = uuids.each_ref().map(|uuid| uuid.as_str().unwrap()).join(",");
+        assert!(rig.journal()[slot].contains(&format!("CUDA_VISIBLE_DEVICES={visible}")));
     }
 }
 

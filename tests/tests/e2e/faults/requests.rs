@@ -29,6 +29,7 @@ impl Service {
             DeviceOptions { device: DeviceKind::Cpu, ranks, threads, ..Default::default() };
         let machine = Machine::discover(&devices).unwrap();
         let options = EngineOptions {
+            exchange: Default::default(),
             step_timeout: Duration::from_secs(60),
             // A rank that went down would halt the engine, and so fail the test.
             max_restarts: 0,

@@ -2,11 +2,11 @@
 
 use tch::Tensor;
 
-use crate::collective::transport::{SingleRank, Transport, copy};
+use crate::collective::link::{Link, SingleRank, copy};
 use crate::error::Result;
 
-/// The conventions are those of [`Transport`].
-pub trait BenchCollectives: Transport {
+/// The conventions are those of [`Link`].
+pub trait BenchCollectives: Link {
     /// Replaces `root`'s tensor by the sum over all ranks. The others keep theirs.
     fn reduce(&self, tensor: &mut Tensor, root: usize) -> Result<()>;
     fn broadcast(&self, tensor: &mut Tensor, root: usize) -> Result<()>;

@@ -4,7 +4,6 @@ use tch::Tensor;
 
 use super::BenchCollectives;
 use crate::collective::nccl::Nccl;
-use crate::collective::transport::Transport;
 use crate::error::Result;
 
 impl BenchCollectives for Nccl {
@@ -22,19 +21,12 @@ impl BenchCollectives for Nccl {
 
     fn all_to_all(&self, outgoing: &Tensor, incoming: &mut Tensor) -> Result<()> {
         let pieces = |whole: &Tensor| whole.f_view([self.world_size as i64, -1])?.f_unbind(0);
-        let pairs = pieces(outgoing)?.into_iter().zip(pieces(incoming)?);
-        self.communicator.grouped(|| {
-            pairs.enumerate().try_for_each(|(peer, (outgoing, mut incoming))| {
-                self.send(&outgoing, peer)?;
-                self.receive(&mut incoming, peer)
-            })
-        })
+        let pieces = [pieces(outgoing)?, pieces(incoming)?];
+        let [sends, receives] = pieces.each_ref().map(|it| Vec::from_iter(it.iter().zip(0..)));
+        self.communicator.transfer(&sends, &receives, self.stream)
     }
 
     fn send_receive(&self, send: (&Tensor, usize), receive: (&mut Tensor, usize)) -> Result<()> {
-        self.communicator.grouped(|| {
-            self.send(send.0, send.1)?;
-            self.receive(receive.0, receive.1)
-        })
+        self.communicator.transfer(&[send], &[(receive.0, receive.1)], self.stream)
     }
 }

@@ -1,7 +1,5 @@
 //! Runs one collective on known values, counts the wrong elements, and times it.
 
-use std::time::Instant;
-
 use crynux_protocol::measure::{CollectiveOp, CollectiveResult, CollectiveTest};
 use crynux_protocol::progress::CollectiveKind::{
     self, AllToAll, Broadcast, Reduce, ReduceScatter, SendReceive,
@@ -9,7 +7,7 @@ use crynux_protocol::progress::CollectiveKind::{
 use tch::{Kind, Tensor};
 
 use super::BenchCollectives;
-use crate::collective::Group;
+use crate::collective::{Group, timing};
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::sys::host_memory::byte_size;
@@ -21,25 +19,19 @@ const PERIOD: i64 = 1021;
 const QUEUED_ELEMENTS: u64 = 64 << 20;
 
 pub fn run(group: &Group, device: &Device, test: CollectiveTest) -> Result<CollectiveResult> {
+    let only = test.transport.map(|transport| group.over_only(device, transport)).transpose()?;
+    let group = only.as_ref().unwrap_or(group);
     let case = Case::new(group, device, test);
     // The first run also makes NCCL connect the peers.
     let mut wrong_elements = case.check()?;
     let (input, mut scratch, mut output) = case.buffers()?;
     case.run_once(&input, &mut scratch, &mut output)?;
-    // No rank's clock starts before all are ready.
-    group.all_reduce(&mut Tensor::f_zeros([1], (Kind::Float, device.torch()))?)?;
-    device.synchronize()?;
-    let started = Instant::now();
-    let max_queued = (QUEUED_ELEMENTS / test.elements.max(1)).max(1);
-    for repeat in 1..=u64::from(test.repeats) {
-        case.run_once(&input, &mut scratch, &mut output)?;
-        if repeat.is_multiple_of(max_queued) {
-            device.synchronize()?;
-            group.tick()?;
-        }
-    }
-    device.synchronize()?;
-    let seconds = started.elapsed().as_secs_f64() / f64::from(test.repeats.max(1));
+    let repeats = u64::from(test.repeats.max(1));
+    let batches = repeats.div_ceil((QUEUED_ELEMENTS / test.elements.max(1)).max(1));
+    let seconds =
+        timing::seconds_per_run(group, device, [batches, repeats.div_ceil(batches)], || {
+            case.run_once(&input, &mut scratch, &mut output)
+        })?;
     drop((input, scratch, output));
     wrong_elements += case.check()?;
     group.finish_work()?;
@@ -179,9 +171,11 @@ mod tests {
             let wrong = |corrupted_byte| {
                 on_ranks(3, |link| {
                     let rank = link.rank();
-                    let group = Group::over(Box::new(Faulty(link, corrupted_byte)), rank, 3);
-                    let test = CollectiveTest { operation, elements: 3 * 37, repeats: 1 };
-                    run(&group, &Device::Cpu { threads: 1 }, test).unwrap().wrong_elements
+                    let (device, link) = (Device::Cpu { threads: 1 }, Faulty(link, corrupted_byte));
+                    let group = Group::over(&device, std::rc::Rc::new(link), [rank, 3]);
+                    let test =
+                        CollectiveTest { operation, elements: 3 * 37, repeats: 1, transport: None };
+                    run(&group, &device, test).unwrap().wrong_elements
                 })
             };
             assert_eq!(wrong(usize::MAX), [0; 3], "{operation}");

@@ -9,7 +9,6 @@ use tch::{Kind, Tensor};
 
 use crate::device::Device;
 use crate::error::Result;
-use crate::kernels;
 
 pub struct Norm<'a> {
     pub weight: &'a Tensor,
@@ -49,7 +48,7 @@ pub trait Ops {
 /// after an error would compute other pixels than its neighbours.
 pub fn load(device: Device, kind: Kind) -> Result<Box<dyn Ops>> {
     Ok(match device {
-        Device::Cuda { card, stream } if kernels::supports(card)? => {
+        Device::Cuda { card, stream } if fused::build(kind).runs_on(card)? => {
             Box::new(fused::Fused::load(card, stream, kind)?)
         }
         _ => Box::new(libtorch::Libtorch),

@@ -5,14 +5,14 @@ use tch::{Kind, Tensor};
 use super::libtorch::Libtorch;
 use super::{GroupNorm, Norm, Ops, fused, load};
 use crate::kernels::test_support::{
-    ARCHITECTURES, assert_close, assert_compiles, assert_kernels_exist, card, wide,
+    WITH_TURING, assert_close, assert_compiles, assert_kernels_exist, card, wide,
 };
 
 const KINDS: [Kind; 3] = [Kind::Half, Kind::BFloat16, Kind::Float];
 
 #[test]
 fn the_image_kernels_compile_for_every_card() {
-    for (architecture, kind) in ARCHITECTURES.into_iter().zip(KINDS.into_iter().cycle()) {
+    for (architecture, kind) in WITH_TURING.into_iter().zip(KINDS.into_iter().cycle()) {
         let binary = assert_compiles(&fused::build(kind), fused::SOURCE, architecture);
         assert_kernels_exist(include_str!("fused.rs"), &[binary]);
     }

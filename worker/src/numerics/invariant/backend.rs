@@ -11,9 +11,10 @@ use super::blocks::BlockTable;
 use super::images::PassImages;
 use super::layer::{Linear, Params};
 use super::stage::Stage;
-use crate::collective::Group;
+use crate::collective::{Columns, Group};
 use crate::decoder::TokenConstraints;
 use crate::error::Result;
+use crate::kernels::Prefetch;
 use crate::weights::Matrix;
 
 /// The arithmetic of one pass. Tensors are contiguous `[tokens, columns]` in the model's dtype.
@@ -28,6 +29,17 @@ pub trait Kernels {
 
     /// How many rows the pass's tensors have.
     fn tokens(&self) -> usize;
+    /// Joins the rank's columns, which `compute` gives, with the other ranks'. A backend may send
+    /// them as they are computed, and prefetch what `next` will read while it waits.
+    fn gather_columns(
+        &self,
+        group: &Group,
+        columns: &Columns,
+        _next: Option<NextMatmul>,
+        compute: impl FnOnce(&Self) -> Result<Tensor>,
+    ) -> Result<Tensor> {
+        group.all_gather_columns(&compute(self)?, columns, Prefetch::default())
+    }
     /// Token embeddings, with the scale or the learned positions if the model has them.
     fn embed(&self) -> Result<Tensor>;
     fn norm(&self, input: &Tensor, scale: &Params) -> Result<Tensor>;
@@ -40,6 +52,17 @@ pub trait Kernels {
         epilogue: Epilogue,
         width: usize,
     ) -> Result<Tensor>;
+    /// The matmul of the input's norm, and that norm.
+    fn norm_matmul(
+        &self,
+        (input, scale): (&Tensor, &Params),
+        matrix: &Linear,
+        epilogue: Epilogue,
+        width: usize,
+    ) -> Result<(Tensor, Tensor)> {
+        let normed = self.norm(input, scale)?;
+        Ok((self.matmul(&normed, matrix, epilogue, width)?, normed))
+    }
     /// Applies the head norms and RoPE, stores the keys and values, attends, and gates.
     fn attention(&self, layer: usize, qkv: Tensor, width: usize) -> Result<Tensor>;
     /// Linear attention, from the convolution to the gated norm. It advances the rows' recurrent
@@ -69,6 +92,13 @@ pub trait Kernels {
     ) -> Result<Tensor>;
     /// The tokens whose logits are wanted: a chunk's last, or all of a decode pass.
     fn last_tokens(&self, hidden: Tensor) -> Result<Tensor>;
+}
+
+/// The matrix that a pass multiplies after an all-gather.
+#[derive(Clone, Copy)]
+pub struct NextMatmul<'a> {
+    pub matrix: &'a Matrix,
+    pub is_gated: bool,
 }
 
 /// What is applied to a matmul's outputs after the bias.

@@ -9,7 +9,6 @@ mod blocks;
 mod cpu;
 mod cuda;
 mod fp8_cache;
-mod gather;
 mod images;
 mod layer;
 mod linear_attention;

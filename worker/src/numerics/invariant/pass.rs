@@ -1,15 +1,23 @@
 //! The decoder's blocks: each rank computes its own columns, and an all-gather joins them.
 
+use std::ops::Range;
+
 use crynux_protocol::plan::RankPlan;
+use crynux_protocol::step::PAGE_TOKENS;
 use tch::Tensor;
 
-use super::backend::{Epilogue, Kernels};
+use super::backend::{Epilogue, Kernels, NextMatmul};
 use super::images::PassImages;
 use super::layer::{Experts, Linear, Mlp, Params};
 use super::stage::Stage;
-use crate::collective::Group;
+use crate::collective::{Columns, Group};
 use crate::decoder::{Blocks, forward};
 use crate::error::{Error, Result};
+
+/// The fewest tokens in a slice of a matmul whose all-gather overlaps the next slice. A quantised
+/// matrix is dequantised again for each, so its slices are longer.
+const SLICE_TOKENS: usize = 512;
+const QUANTIZED_SLICE_TOKENS: usize = 1024;
 
 /// Returns the logits, on a rank that samples.
 pub fn run(
@@ -28,93 +36,148 @@ struct Pass<'a, K> {
     images: Option<PassImages<'a>>,
 }
 
+/// A matmul's input, with the norm that comes first if there is one.
+type Input<'a> = (&'a Tensor, Option<&'a Params>);
+
+fn next(matrix: &Linear) -> Option<NextMatmul<'_>> {
+    Some(NextMatmul { matrix: &matrix.weight, is_gated: false })
+}
+
 impl<K: Kernels> Pass<'_, K> {
-    /// Computes a matrix of `total` columns, of which each rank computes as many as `columns` says.
-    /// All parts are padded to the widest, which is the width that `compute` is given.
-    fn gather_columns(
-        &self,
-        total: usize,
-        columns: impl Fn(&RankPlan) -> usize,
-        compute: impl FnOnce(usize) -> Result<Tensor>,
-    ) -> Result<Tensor> {
-        let widths: Vec<usize> = self.stage.peer_shards.iter().map(columns).collect();
-        let widest = widths.iter().copied().max().unwrap_or(total);
-        let part = compute(widest)?;
-        if widest == total {
-            return Ok(part);
+    /// A matrix of `total` columns, of which each rank computes as many as `width` says.
+    fn columns(&self, total: usize, width: impl Fn(&RankPlan) -> usize) -> Columns {
+        match &self.stage.peer_shards[..] {
+            [alone] => Columns::repeating(width(alone), total),
+            all => Columns::new(all.iter().map(width).collect()),
         }
-        (self.stage.gather)(self.group, &part, &widths, total)
     }
 
-    /// Ends a block, whose last step `compute` takes for the rank's columns.
+    fn hidden_columns(&self) -> Columns {
+        self.columns(self.stage.model.hidden, |rank| rank.hidden.len())
+    }
+
+    /// `compute` is given the widest part's width, to which the rank's is padded.
+    fn gather(
+        &self,
+        columns: &Columns,
+        next: Option<NextMatmul>,
+        compute: impl FnOnce(&K, usize) -> Result<Tensor>,
+    ) -> Result<Tensor> {
+        let compute = |kernels: &K| compute(kernels, columns.widest());
+        match columns.ranks() {
+            1 => compute(self.kernels),
+            _ => self.kernels.gather_columns(self.group, columns, next, compute),
+        }
+    }
+
+    /// A prompt's chunk is multiplied in slices where that hides their all-gathers.
+    fn matmul(
+        &self,
+        (input, norm): Input,
+        (matrix, epilogue): (&Linear, Epilogue),
+        columns: &Columns,
+        next: Option<NextMatmul>,
+    ) -> Result<Tensor> {
+        let multiply = |kernels: &K, input: &Tensor, epilogue: Epilogue| match norm {
+            Some(norm) => {
+                Ok(kernels.norm_matmul((input, norm), matrix, epilogue, columns.widest())?.0)
+            }
+            None => kernels.matmul(input, matrix, epilogue, columns.widest()),
+        };
+        let is_quantized = !self.stage.model.formats.is_empty();
+        let least = if is_quantized { QUANTIZED_SLICE_TOKENS } else { SLICE_TOKENS };
+        let tokens = input.size2()?.0 as usize;
+        if tokens < 2 * least || columns.ranks() == 1 || !self.group.overlaps() {
+            return self.gather(columns, next, |kernels, _| multiply(kernels, input, epilogue));
+        }
+        self.group.all_gather_slices(&slices(tokens, least), columns, |rows| {
+            let slice = |all: &Tensor| all.f_narrow(0, rows.start as i64, rows.len() as i64);
+            match epilogue {
+                Epilogue::AddResidual { residual, first_column } => {
+                    let epilogue =
+                        Epilogue::AddResidual { residual: &slice(residual)?, first_column };
+                    multiply(self.kernels, &slice(input)?, epilogue)
+                }
+                other => multiply(self.kernels, &slice(input)?, other),
+            }
+        })
+    }
+
+    /// Ends a block, whose last step `compute` takes with the epilogue that it is given.
     fn add_result(
         &self,
         residual: &Tensor,
         norm: Option<&Params>,
-        compute: impl FnOnce(Epilogue, usize) -> Result<Tensor>,
+        compute: impl FnOnce(Epilogue) -> Result<Tensor>,
     ) -> Result<Tensor> {
-        let gather_columns = |epilogue| {
-            self.gather_columns(
-                self.stage.model.hidden,
-                |rank| rank.hidden.len(),
-                |width| compute(epilogue, width),
-            )
-        };
+        let first_column = self.stage.shard.hidden.start;
         match norm {
-            Some(norm) => {
-                self.kernels.add_norm(residual, &gather_columns(Epilogue::Identity)?, norm)
-            }
-            None => gather_columns(Epilogue::AddResidual {
-                residual,
-                first_column: self.stage.shard.hidden.start,
-            }),
+            Some(norm) => self.kernels.add_norm(residual, &compute(Epilogue::Identity)?, norm),
+            None => compute(Epilogue::AddResidual { residual, first_column }),
         }
     }
 
-    /// A matmul that stays on the rank.
-    fn project(&self, input: &Tensor, matrix: &Linear) -> Result<Tensor> {
-        self.kernels.matmul(input, matrix, Epilogue::Identity, matrix.weight.rows())
+    /// A matmul of a norm that stays on the rank, and that norm.
+    fn project(&self, input: (&Tensor, &Params), matrix: &Linear) -> Result<(Tensor, Tensor)> {
+        self.kernels.norm_matmul(input, matrix, Epilogue::Identity, matrix.weight.rows())
     }
 
-    fn attend(&self, index: usize, input: &Tensor) -> Result<Tensor> {
-        let Stage { model, layers, .. } = self.stage;
-        let qkv = || self.project(input, &layers[index].qkv);
-        let Some(linear) = self.stage.linear().filter(|_| layers[index].linear_attention.is_some())
-        else {
-            return self.gather_columns(
-                model.heads * model.head_dim,
-                |rank| rank.heads.len() * model.head_dim,
-                |width| self.kernels.attention(index, qkv()?, width),
-            );
+    fn attend(&self, index: usize, hidden: &Tensor) -> Result<Tensor> {
+        let (model, layer) = (&self.stage.model, &self.stage.layers[index]);
+        let (input, output) = ((hidden, &layer.attention_norm), next(&layer.output));
+        let (qkv, _) = self.project(input, &layer.qkv)?;
+        let Some(linear) = self.stage.linear().filter(|_| layer.linear_attention.is_some()) else {
+            let columns = self
+                .columns(model.heads * model.head_dim, |rank| rank.heads.len() * model.head_dim);
+            return self
+                .gather(&columns, output, |kernels, width| kernels.attention(index, qkv, width));
         };
-        self.gather_columns(
-            linear.model.value_heads * linear.model.value_dim,
-            |rank| rank.linear_heads.len() * linear.model.value_dim,
-            |width| self.kernels.linear_attention(index, qkv()?, width),
-        )
+        let (heads, size) = (linear.model.value_heads, linear.model.value_dim);
+        let columns = self.columns(heads * size, |rank| rank.linear_heads.len() * size);
+        self.gather(&columns, output, |kernels, width| kernels.linear_attention(index, qkv, width))
     }
 
-    fn activations(&self, input: &Tensor, mlp: &Mlp) -> Result<Tensor> {
-        self.gather_columns(
-            self.stage.model.intermediate,
-            |rank| rank.intermediate.len(),
-            |width| self.kernels.matmul(input, &mlp.up, Epilogue::Activate, width),
-        )
+    fn activations(&self, input: Input, mlp: &Mlp) -> Result<Tensor> {
+        let columns = self.columns(self.stage.model.intermediate, |rank| rank.intermediate.len());
+        self.matmul(input, (&mlp.up, Epilogue::Activate), &columns, next(&mlp.down))
     }
 
-    /// The routes, and each pick's outputs in the rank's columns.
-    fn run_experts(&self, input: &Tensor, experts: &Experts) -> Result<(K::Routes, Tensor)> {
-        let Self { stage, kernels, .. } = self;
-        let routes = kernels.route(&self.project(input, &experts.router)?)?;
-        let inner = self.gather_columns(
-            experts.down.depth(),
-            |rank| rank.expert_intermediate.len(),
-            |width| kernels.expert_matmul(&routes, input, &experts.up, true, width),
-        )?;
-        let columns = stage.shard.hidden.len();
-        let picks = kernels.expert_matmul(&routes, &inner, &experts.down, false, columns)?;
-        Ok((routes, picks))
+    /// The routes, each pick's outputs in the rank's columns, and the shared expert's.
+    fn run_experts(
+        &self,
+        index: usize,
+        hidden: &Tensor,
+        experts: &Experts,
+    ) -> Result<(K::Routes, Tensor, Option<Tensor>)> {
+        let (stage, layer) = (self.stage, &self.stage.layers[index]);
+        let (logits, input) = self.project((hidden, &layer.mlp_norm), &experts.router)?;
+        let routes = self.kernels.route(&logits)?;
+        let own = stage.shard.hidden.len();
+        let shared = layer.mlp.as_ref().map(|mlp| {
+            let inner = self.activations((&input, None), mlp)?;
+            self.kernels.matmul(&inner, &mlp.down, Epilogue::Identity, own)
+        });
+        let shared = shared.transpose()?;
+        let columns = self.columns(experts.down.depth(), |rank| rank.expert_intermediate.len());
+        let inner = self.gather(&columns, None, |kernels, width| {
+            kernels.expert_matmul(&routes, &input, &experts.up, true, width)
+        })?;
+        let picks = self.kernels.expert_matmul(&routes, &inner, &experts.down, false, own)?;
+        Ok((routes, picks, shared))
     }
+
+    /// The first matmul after a layer, if it is on this rank.
+    fn after(&self, index: usize) -> Option<NextMatmul<'_>> {
+        let head = self.stage.head.as_ref().map(|head| &head.projection);
+        next(self.stage.layers.get(index + 1).map(|layer| &layer.qkv).or(head)?)
+    }
+}
+
+/// Cuts a chunk of whole pages into as many even slices as have `least` tokens.
+fn slices(tokens: usize, least: usize) -> Vec<Range<usize>> {
+    let (pages, count) = (tokens / PAGE_TOKENS, tokens / least);
+    let start = |slice: usize| pages * slice / count * PAGE_TOKENS;
+    (0..count).map(|slice| start(slice)..start(slice + 1)).collect()
 }
 
 impl<K: Kernels> Blocks for Pass<'_, K> {
@@ -133,32 +196,35 @@ impl<K: Kernels> Blocks for Pass<'_, K> {
     }
 
     fn attention(&mut self, index: usize, hidden: Tensor) -> Result<Tensor> {
-        let layer = &self.stage.layers[index];
-        let attended = self.attend(index, &self.kernels.norm(&hidden, &layer.attention_norm)?)?;
-        self.add_result(&hidden, layer.result_norms[0].as_ref(), |epilogue, width| {
-            self.kernels.matmul(&attended, &layer.output, epilogue, width)
+        let (layer, attended) = (&self.stage.layers[index], self.attend(index, &hidden)?);
+        let next = match (&layer.experts, &layer.mlp) {
+            (Some(experts), _) => next(&experts.router),
+            (None, mlp) => mlp.as_ref().map(|mlp| NextMatmul {
+                matrix: &mlp.up.weight,
+                is_gated: self.stage.model.gated_mlp,
+            }),
+        };
+        self.add_result(&hidden, layer.result_norms[0].as_ref(), |epilogue| {
+            self.matmul((&attended, None), (&layer.output, epilogue), &self.hidden_columns(), next)
         })
     }
 
     fn mlp(&mut self, index: usize, hidden: Tensor) -> Result<Tensor> {
-        let layer = &self.stage.layers[index];
-        let input = self.kernels.norm(&hidden, &layer.mlp_norm)?;
-        let norm = layer.result_norms[1].as_ref();
+        let (layer, next) = (&self.stage.layers[index], self.after(index));
+        let (norm, columns) = (layer.result_norms[1].as_ref(), self.hidden_columns());
         let hidden = match (&layer.experts, &layer.mlp) {
-            (Some(experts), shared) => {
-                let shared = shared.as_ref();
-                let shared =
-                    shared.map(|mlp| self.project(&self.activations(&input, mlp)?, &mlp.down));
-                let (shared, (routes, picks)) =
-                    (shared.transpose()?, self.run_experts(&input, experts)?);
-                self.add_result(&hidden, norm, |epilogue, width| {
-                    self.kernels.combine_experts(&routes, &picks, shared.as_ref(), epilogue, width)
+            (Some(experts), _) => {
+                let (routes, picks, shared) = self.run_experts(index, &hidden, experts)?;
+                self.add_result(&hidden, norm, |epilogue| {
+                    self.gather(&columns, next, |kernels, width| {
+                        kernels.combine_experts(&routes, &picks, shared.as_ref(), epilogue, width)
+                    })
                 })?
             }
             (None, Some(mlp)) => {
-                let inner = self.activations(&input, mlp)?;
-                self.add_result(&hidden, norm, |epilogue, width| {
-                    self.kernels.matmul(&inner, &mlp.down, epilogue, width)
+                let inner = self.activations((&hidden, Some(&layer.mlp_norm)), mlp)?;
+                self.add_result(&hidden, norm, |epilogue| {
+                    self.matmul((&inner, None), (&mlp.down, epilogue), &columns, next)
                 })?
             }
             (None, None) => return Err(Error::fault("a layer has neither experts nor an MLP")),
@@ -174,11 +240,8 @@ impl<K: Kernels> Blocks for Pass<'_, K> {
     fn head(&mut self, hidden: Tensor) -> Result<Tensor> {
         let head = self.stage.head.as_ref();
         let head = head.ok_or_else(|| Error::fault("the last stage has no head"))?;
-        let input = self.kernels.norm(&self.kernels.last_tokens(hidden)?, &head.norm)?;
-        self.gather_columns(
-            self.stage.model.vocab,
-            |rank| rank.vocab.len(),
-            |width| self.kernels.matmul(&input, &head.projection, Epilogue::Logits, width),
-        )
+        let input = (&self.kernels.last_tokens(hidden)?, Some(&head.norm));
+        let columns = self.columns(self.stage.model.vocab, |rank| rank.vocab.len());
+        self.matmul(input, (&head.projection, Epilogue::Logits), &columns, None)
     }
 }

@@ -6,7 +6,6 @@ use crynux_protocol::plan::{Mode, Paging, Pool, RankPlan};
 use crynux_quant::Tiles;
 use tch::{Kind, Tensor};
 
-use super::gather::{Gather, all_gather_columns, repeat_own_columns};
 use super::layer::{Layer, Linear, LinearAttentionWeights, Params};
 use super::linear_attention::LinearAttentionShard;
 use super::rope::RopeTable;
@@ -23,7 +22,6 @@ pub struct Stage {
     pub paging: Paging,
     /// The shards of the ranks that hold these layers, this one's included, by rank.
     pub peer_shards: Vec<RankPlan>,
-    pub gather: Gather,
     pub embedding: Option<Matrix>,
     pub position_embedding: Option<Tensor>,
     /// The model's table, and then that of sliding-window layers, if they have their own.
@@ -64,8 +62,6 @@ impl Stage {
                 Mode::TensorParallel => plan.ranks.clone(),
                 Mode::DeviceMap => vec![shard.clone()],
             },
-            // A single rank that holds the whole model never gathers.
-            gather: if plan.world_size() > 1 { all_gather_columns } else { repeat_own_columns },
             head: head.transpose()?,
             shard,
             embedding,

@@ -83,7 +83,7 @@ pub fn mean_lanes(count: usize, width: usize) -> Option<usize> {
 }
 
 impl Fused {
-    /// `None` on the CPU, and for models that these kernels were not written for.
+    /// `None` on the CPU, and for cards and models that these kernels were not written for.
     pub fn load(device: Device, model: &Description, kind: Kind) -> Result<Option<Self>> {
         let Device::Cuda { card, stream } = device else { return Ok(None) };
         let rows_fit = model.hidden <= MAX_HIDDEN && model.hidden.is_multiple_of(8);
@@ -91,6 +91,9 @@ impl Fused {
             return Ok(None);
         }
         let build = build(kind, model.norm.kind, model.hidden, model.head_dim);
+        if !build.runs_on(card)? {
+            return Ok(None);
+        }
         let [module] = build.load(card, [SOURCE])?;
         Ok(Some(Self {
             stream,
@@ -196,12 +199,12 @@ impl Fused {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::kernels::test_support::{ARCHITECTURES, assert_compiles, assert_kernels_exist};
+    use crate::kernels::test_support::{WITH_TURING, assert_compiles, assert_kernels_exist};
 
     #[test]
     fn the_kernels_compile_for_every_card() {
         for (architecture, kind) in
-            ARCHITECTURES.into_iter().zip([Kind::BFloat16, Kind::Half].into_iter().cycle())
+            WITH_TURING.into_iter().zip([Kind::BFloat16, Kind::Half].into_iter().cycle())
         {
             for (norm, head_dim) in [(NormKind::Rms, 128), (NormKind::RmsFromOne, 256)] {
                 let binary =

@@ -100,14 +100,13 @@ struct SegmentCapture<'a> {
 
 impl SegmentCapture<'_> {
     fn begin(&mut self) -> Result<()> {
-        self.open = Some(Capture::begin(self.segments.first().map(|(graph, _)| graph))?);
-        self.group.begin_capture();
+        self.open = Some(self.group.begin_capture(self.segments.first().map(|(graph, _)| graph))?);
         Ok(())
     }
 
     fn end(&mut self) -> Result<()> {
         if let Some(capture) = self.open.take() {
-            self.segments.push((capture.end()?, self.group.end_capture()));
+            self.segments.push(self.group.end_capture(capture)?);
         }
         Ok(())
     }

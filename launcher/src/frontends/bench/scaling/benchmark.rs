@@ -16,9 +16,8 @@ use super::report::{PhaseStats, Point, ScalingMode, ScalingReport, Skipped, Stra
 use super::{analysis, time_split};
 use crate::devices::Machine;
 use crate::engine::{Engine, EngineDevices, EngineOptions, Model, RankStatus, SchedulerLimits};
-use crate::frontends::bench::cost::RankCost;
 use crate::frontends::bench::{BenchError, Workload, median};
-use crate::planner::{ModeChoice, PlanOptions, TpFallback};
+use crate::planner::{ModeChoice, PlanOptions, RankCost, TpFallback};
 use crate::util::units::count;
 
 /// Beyond this many ranks only the powers of two are measured, and all of them together.
@@ -134,8 +133,7 @@ impl ScalingBenchmark<'_> {
 
     fn measure(&self, planned: &PlannedPoint, first: Option<&Point>) -> Result<Point, BenchError> {
         let PlannedPoint { mode, machine, model, workload } = planned;
-        let devices =
-            EngineDevices { machine: machine.clone(), leader: self.devices.leader.clone() };
+        let devices = EngineDevices { machine: machine.clone(), ..self.devices.clone() };
         let engine = Engine::start(devices, self.engine);
         engine.preload(model);
         workload.run(&engine, model)?;

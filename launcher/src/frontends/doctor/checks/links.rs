@@ -1,4 +1,6 @@
-//! Checks communication between the cards: peer access, the topology and `/dev/shm`.
+//! Checks communication between the cards: peer access, transports, the topology and `/dev/shm`.
+
+use crynux_protocol::links::Transport;
 
 use super::{Facts, Finding, Level, join_with_and};
 use crate::devices::PciePath;
@@ -42,12 +44,45 @@ pub fn check(facts: &Facts) -> Vec<Finding> {
         let fix = format!("choose cards of one node with --gpus; or, {DEVICE_MAP_HINT}");
         findings.push(Level::Note.of("topology", problem, fix));
     }
+    findings.extend(transports(facts));
     // CPU ranks communicate through a memfd, and a single rank needs no shared memory.
     let on_cards = facts.ranks.iter().filter(|probe| probe.uuid.is_some()).count();
     if let Some(warning) = facts.shm_warning.as_ref().filter(|_| on_cards > 1) {
         findings.push(Level::Warning.of_message("shared_memory", warning, "enlarge /dev/shm"));
     }
     findings
+}
+
+fn transports(facts: &Facts) -> Vec<Finding> {
+    let broken = facts.transports.iter().filter_map(|report| {
+        let failure = report.cause()?;
+        let (problem, fix) = match report.transport {
+            // The copies have told already why it cannot work.
+            Transport::Peer if facts.pairs.iter().any(|it| it.copy != PeerCopy::Intact) => {
+                return None;
+            }
+            Transport::Peer => (
+                format!("the peer exchange cannot be used ({failure})"),
+                "the others take its place; set NCCL_P2P_DISABLE=1 to stop trying it",
+            ),
+            Transport::Host => (
+                format!("the exchange through host memory cannot be used ({failure})"),
+                "NCCL takes its place, more slowly; the ranks must be allowed to pin memory and to \
+                 open each other's files in /proc",
+            ),
+            Transport::Nccl => (
+                format!("NCCL did not pass its check with its usual settings ({failure})"),
+                "only reference tensor parallel and several machines need it; `crynux-launch bench \
+                 collectives --exchange nccl` tries its safer settings",
+            ),
+        };
+        Some(Level::Warning.of("transport", problem, fix))
+    });
+    let unformed = facts
+        .group_error
+        .iter()
+        .map(|error| Level::Error.of_message("transport", error, "use one GPU, with --ranks 1"));
+    broken.chain(unformed).collect()
 }
 
 fn name(pair: &Pair) -> String {

@@ -58,6 +58,11 @@ fn selection(facts: &Facts) -> Vec<Finding> {
         }
         Selection::Cpu(None) | Selection::Cuda => {}
     }
+    if let Some(architecture) = facts.old_architecture {
+        let problem = format!("these GPUs are sm_{architecture}, so only reference numerics run");
+        let fix = "invariant numerics and quantised models need an RTX 30-series card or newer";
+        findings.push(Level::Note.of("devices", problem, fix));
+    }
     if let Some(error) = &facts.nvml_error {
         let error = format!("the cards and their links were not examined, since {error}");
         findings.push(Level::Warning.of_message("devices", &error, DRIVER_HINT));

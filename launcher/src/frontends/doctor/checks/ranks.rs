@@ -87,7 +87,7 @@ fn fix(group: &[&RankProbe], facts: &Facts) -> String {
     }
 }
 
-/// A rank keeps a CPU busy while it decodes.
+/// A rank keeps a CPU busy while it queues a prefill's kernels.
 fn oversubscription(group: &[&RankProbe]) -> Option<Finding> {
     let cpus = group[0].pinned_to.as_ref().filter(|cpus| cpus.0.len() < group.len())?;
     let problem =

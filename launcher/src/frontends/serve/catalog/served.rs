@@ -15,7 +15,6 @@ use crate::frontends::serve::ServeOptions;
 use crate::imagegen::{ImageModel, PipelineConfig, PipelineDefaults, PipelineSpec};
 use crate::models::FileSet;
 use crate::planner::PlanOptions;
-use crate::ranks::host::Transport;
 use crate::text::llm::Llm;
 use crate::web::http::ApiError;
 use crate::web::status::StatusTracker;
@@ -169,10 +168,8 @@ impl ServedLlm {
     pub fn fingerprint(&self, engine: &Engine) -> String {
         let plan = self.llm.model.plan();
         let mut hash = Sha256::new_with_prefix(&self.identity);
-        // Only sums across ranks follow the rings that a fallback transport changes.
-        if plan.all_reduces() {
-            let transport = engine.status().map_or(Transport::default(), |it| it.transport);
-            hash.update(format!("{transport:?}"));
+        if plan.all_reduces() && engine.status().is_ok_and(|it| it.nccl.may_reorder_sums(plan)) {
+            hash.update("without peer access");
         }
         format!("fp_{:.16x}", hash.finalize())
     }

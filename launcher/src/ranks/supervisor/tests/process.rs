@@ -47,8 +47,12 @@ impl Process {
         let command = self.inbox.front()?.clone();
         let report = match command {
             Command::Join(_) | Command::Step { .. } if is_aborted || self.has_failed => None,
-            Command::Open(device) => Some(Report::Opened(Runtime { device, libraries: vec![] })),
-            Command::MakeId { generation, .. } => Some(Report::Id { generation, id: vec![] }),
+            Command::Open(device) => {
+                Some(Report::Opened(Runtime { has_peer_access: true, device, libraries: vec![] }))
+            }
+            Command::MakeId { generation, .. } => {
+                Some(Report::Id { generation, id: Default::default() })
+            }
             Command::Join(request) => {
                 let generation = request.generation;
                 match self.group.replace(request) {
@@ -56,7 +60,7 @@ impl Process {
                     None => (self.progress.collectives, self.progress.finished) = (vec![], 0),
                 }
                 self.run_collective(collective_counts, Mode::TensorParallel)?;
-                Some(Report::Joined { generation })
+                Some(Report::Joined { generation, links: Vec::new() })
             }
             Command::Leave { generation } => {
                 (self.group, self.has_failed) = (None, false);

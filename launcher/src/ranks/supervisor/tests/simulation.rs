@@ -77,7 +77,7 @@ impl Simulation {
             is_taken: false,
         };
         let mut sim = Self {
-            supervisor: Supervisor::new(devices, limits, now),
+            supervisor: Supervisor::new(devices, limits, Default::default(), now),
             now,
             slots: (0..SLOTS).map(slot).collect(),
             mode,

@@ -1,6 +1,7 @@
 //! The types that the kernels take. Their CUDA definitions document the fields, and are checked
 //! against these whenever they are compiled.
 
+use crate::collective::Put;
 use crate::kernels::{kernel_enum, kernel_struct};
 use crate::sys::kernel::Address;
 
@@ -66,12 +67,21 @@ kernel_struct! {
 }
 
 kernel_struct! {
+    pub struct Routes {
+        pub logits: Address,
+        pub experts: Address,
+        pub weights: Address,
+    }
+}
+
+kernel_struct! {
     pub struct ExpertOperands {
         pub input: Address,
         pub matrices: Address,
         pub rows: i32,
         pub depth: i32,
         pub picks_per_input: i32,
+        pub knows_routes: i32,
     }
 }
 
@@ -93,6 +103,37 @@ kernel_struct! {
         pub outputs: i32,
         pub width: i32,
         pub kind: EpilogueKind,
+        pub put: Put,
+    }
+}
+
+kernel_struct! {
+    pub struct Schedule {
+        pub block_outputs: i32,
+        pub tile_outputs: i32,
+        pub stages: i32,
+        pub held_tiles: i32,
+    }
+}
+
+kernel_struct! {
+    pub struct NormArgs {
+        pub scale: Address,
+        pub bias: Address,
+        pub result: Address,
+        pub epsilon: f32,
+    }
+}
+
+kernel_struct! {
+    pub struct RopeArgs {
+        pub query_scale: Address,
+        pub key_scale: Address,
+        pub frequencies: Address,
+        pub bias: Address,
+        pub mscale: f32,
+        pub epsilon: f32,
+        pub max_frequency: f32,
     }
 }
 

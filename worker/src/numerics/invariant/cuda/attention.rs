@@ -3,8 +3,9 @@
 use crynux_protocol::plan::{CacheDType, Pool};
 use tch::{Kind, Tensor};
 
-use super::abi::HeadLayout;
+use super::abi::{HeadLayout, RopeArgs};
 use super::kernels::{CudaKernels, THREADS, WARPS};
+use super::narrow::NARROW_TOKENS;
 use super::programs::{Attention, SPLITS};
 use crate::error::Result;
 use crate::kernels::Build;
@@ -41,28 +42,42 @@ impl CudaKernels<'_> {
             has_window_pages: (self.stage.pool_of(layer) == Pool::WindowPages).into(),
             scale: settings.attention_scale as f32,
         };
-        self.rope_and_cache(layer, &heads, qkv)?;
-
-        let attended = self.stage.matrix(self.tokens, width)?;
+        let (rope, attended) = (self.rope_args(layer), self.stage.matrix(self.tokens, width)?);
         let (batch, queries, result, width) =
             (self.batch(), Address::of(qkv), Address::of(&attended), width as i32);
+        let rope_and_cache = || {
+            let grid = [self.tokens, (count + 2 * kv_count).div_ceil(WARPS), 1];
+            let arguments: &[&dyn Argument] = &[&batch, &heads, &rope, &queries];
+            self.programs.rope_and_cache.launch(self.stream, grid, THREADS, arguments)
+        };
         let whole: &[&dyn Argument] = &[&batch, &heads, &queries, &result, &width];
         match &self.programs.attention {
             Attention::Fallback(kernel) => {
+                rope_and_cache()?;
                 kernel.launch(self.stream, [self.tokens, count, 1], 32, whole)?
             }
             Attention::TensorCores { prefill, .. } if self.prompt.is_some() => {
+                rope_and_cache()?;
                 let pages = self.tokens / crynux_protocol::step::PAGE_TOKENS;
                 prefill.launch(self.stream, [count, pages, 1], 128, whole)?;
             }
-            Attention::TensorCores { decode, merge, .. } => {
+            Attention::TensorCores { decode, decode_with_rope, merge, .. } => {
+                let decode = match self.tokens <= NARROW_TOKENS {
+                    true => decode_with_rope,
+                    false => rope_and_cache().map(|()| decode)?,
+                };
                 let scratch =
                     self.empty(Kind::Float, self.tokens * count * SPLITS, model.head_dim + 2)?;
-                let partials = Address::of(&scratch);
+                let (partials, put) = (Address::of(&scratch), self.put(&attended));
                 let grid = [kv_count * model.heads_per_kv().div_ceil(16), self.tokens, SPLITS];
-                decode.launch(self.stream, grid, 128, &[&batch, &heads, &queries, &partials])?;
-                let arguments: &[&dyn Argument] = &[&batch, &heads, &partials, &result, &width];
-                merge.launch(self.stream, [count, self.tokens, 1], model.head_dim, arguments)?;
+                let arguments: &[&dyn Argument] = &[&batch, &heads, &rope, &queries, &partials];
+                decode.launch(self.stream, grid, 128, arguments)?;
+                let (grid, threads) =
+                    ([count, self.tokens, 1], model.head_dim.next_multiple_of(32));
+                let arguments: &[&dyn Argument] =
+                    &[&batch, &heads, &partials, &queries, &result, &width, &put];
+                // This applies any gates too.
+                return merge.launch(self.stream, grid, threads, arguments).map(|()| attended);
             }
         }
         if let Some(kernel) = &self.programs.gate_heads {
@@ -72,7 +87,7 @@ impl CudaKernels<'_> {
         Ok(attended)
     }
 
-    fn rope_and_cache(&self, layer: usize, heads: &HeadLayout, qkv: &Tensor) -> Result<()> {
+    fn rope_args(&self, layer: usize) -> RopeArgs {
         let norms = self.stage.layers[layer].head_norms.as_ref();
         let [query_scale, key_scale] =
             norms.map_or([Address::NULL; 2], |norms| norms.each_ref().map(Address::of));
@@ -82,23 +97,6 @@ impl CudaKernels<'_> {
         let (bias, max_frequency) = KeyBias::of(self.stage, layer)
             .map_or((Address::NULL, 0.0), |bias| (Address::of(bias.qkv), bias.max_frequency));
         let epsilon = self.stage.model.norm.epsilon as f32;
-        let grid = [self.tokens, ((heads.count + 2 * heads.kv_count) as usize).div_ceil(WARPS), 1];
-        self.programs.rope_and_cache.launch(
-            self.stream,
-            grid,
-            THREADS,
-            &[
-                &self.batch(),
-                heads,
-                &Address::of(qkv),
-                &query_scale,
-                &key_scale,
-                &frequencies,
-                &mscale,
-                &epsilon,
-                &bias,
-                &max_frequency,
-            ],
-        )
+        RopeArgs { query_scale, key_scale, frequencies, bias, mscale, epsilon, max_frequency }
     }
 }

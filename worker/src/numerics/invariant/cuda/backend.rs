@@ -8,6 +8,7 @@ use crynux_protocol::step::{BATCH_ROWS, PAGE_TOKENS};
 use tch::{Kind, Tensor};
 
 use super::kernels::CudaKernels;
+use super::narrow::Scheduler;
 use super::packed::PackedPrograms;
 use super::prefill_matmul::PrefillMatmuls;
 use super::programs::Programs;
@@ -20,7 +21,7 @@ use crate::numerics::invariant::images::PassImages;
 use crate::numerics::invariant::pass;
 use crate::numerics::invariant::stage::Stage;
 use crate::sys::cuda::Stream;
-use crate::sys::torch::{Capture, Graph};
+use crate::sys::torch::Graph;
 
 pub struct Cuda {
     /// The captured graphs by number of rows. That is a power of two, since each graph takes time
@@ -28,6 +29,7 @@ pub struct Cuda {
     /// kernels that they run.
     graphs: BTreeMap<usize, DecodeGraph>,
     stream: Stream,
+    narrow: Scheduler,
     programs: Programs,
     pub(super) packed: PackedPrograms,
     prefill_matmuls: PrefillMatmuls,
@@ -61,15 +63,17 @@ impl Cuda {
             sequences: self.table.address(),
             tokens,
             prompt,
+            narrow: self.narrow,
+            group: None,
+            sent_columns: None,
         }
     }
 
     fn capture(&self, stage: &Stage, group: &Group, rows: usize) -> Result<DecodeGraph> {
         // A capture cannot take back what the allocator has cached.
         stage.device.release_cached_memory()?;
-        let kernels = self.pass(stage, rows, None);
-        let capture = Capture::begin(self.graphs.values().next().map(|step| &step.graph))?;
-        group.begin_capture();
+        let kernels = CudaKernels { group: Some(group), ..self.pass(stage, rows, None) };
+        let capture = group.begin_capture(self.graphs.values().next().map(|step| &step.graph))?;
         let sampled = match pass::run(stage, group, &kernels, None)? {
             Some(logits) => Some(SampledBatch {
                 tokens: kernels.sample(&logits, &self.sampler_scratch)?,
@@ -77,7 +81,8 @@ impl Cuda {
             }),
             None => None,
         };
-        Ok(DecodeGraph { graph: capture.end()?, collectives: group.end_capture(), sampled })
+        let (graph, collectives) = group.end_capture(capture)?;
+        Ok(DecodeGraph { graph, collectives, sampled })
     }
 }
 
@@ -97,6 +102,7 @@ impl Backend for Cuda {
             graphs: BTreeMap::new(),
             longest_chunk: 0,
             stream,
+            narrow: Scheduler::new(card)?,
             programs: Programs::load(card, &stage.model, stage.kind, stage.paging.dtype)?,
             packed: PackedPrograms::load(card, stage, stage.packed_layouts())?,
             prefill_matmuls: PrefillMatmuls::new(stream)?,

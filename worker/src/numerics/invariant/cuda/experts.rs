@@ -1,13 +1,15 @@
 //! Launches the kernels of `experts.cu`. Routes never leave the card.
 
+use std::cell::Cell;
+
 use crynux_protocol::description::Experts;
 use tch::{Kind, Tensor};
 
-use super::abi::{EpilogueArgs, ExpertOperands};
+use super::abi::{self, EpilogueArgs, ExpertOperands};
 use super::kernels::{CudaKernels, THREADS, WARPS, epilogue_args};
-use super::matmul::{NARROW_ROWS, NARROW_TOKENS};
+use super::narrow::{Launch, NARROW_THREADS, NARROW_TOKENS, Shape};
 use super::prefill_matmul::{self, TILE_OUTPUTS, TILE_TOKENS};
-use super::programs::{ExpertKernels, MATMUL_WARPS};
+use super::programs::ExpertKernels;
 use super::segments::Matmul;
 use super::tiling;
 use crate::error::{Error, Result};
@@ -15,10 +17,11 @@ use crate::numerics::invariant::backend::Epilogue;
 use crate::sys::kernel::{Address, Argument};
 use crate::weights::{Matrix, Segment};
 
-/// At a smaller depth, some warps of the narrow decode matmul have no run of 64 columns to take.
-const MIN_NARROW_DEPTH: i64 = MATMUL_WARPS as i64 * 64;
-
 pub struct Routes {
+    /// The router's result, until a kernel has been given it to choose by.
+    logits: Cell<Option<Tensor>>,
+    /// Whether a matmul has been queued that waits for the routes.
+    is_used: Cell<bool>,
     /// Each pick's expert.
     pub(super) experts: Tensor,
     weights: Tensor,
@@ -27,6 +30,12 @@ pub struct Routes {
 }
 
 impl Routes {
+    /// The logits must be kept until the kernel is queued.
+    fn with_logits(&self, logits: &Option<Tensor>) -> abi::Routes {
+        let [experts, weights] = [&self.experts, &self.weights].map(Address::of);
+        abi::Routes { logits: Address::or_null(logits), experts, weights }
+    }
+
     /// The sorted picks, and how many tiles they have.
     pub(super) fn tiles(&self) -> Result<(Address, usize)> {
         let tiles = self.tiles.as_ref().ok_or_else(|| Error::fault("the picks were not sorted"))?;
@@ -44,25 +53,33 @@ impl CudaKernels<'_> {
         let (kernels, picks) = (self.expert_kernels()?, self.tokens * active);
         let experts = self.empty(Kind::Int, picks, 1)?;
         let weights = self.empty(Kind::Float, self.tokens, active + usize::from(has_shared))?;
-        let [logits, chosen, routing_weights] = [logits, &experts, &weights].map(Address::of);
-        let arguments: &[&dyn Argument] =
-            &[&self.batch(), &logits, &(self.tokens as i32), &chosen, &routing_weights];
-        kernels.route.launch(
-            self.stream,
-            [self.tokens.div_ceil(WARPS), 1, 1],
-            THREADS,
-            arguments,
-        )?;
+        let logits = Cell::new(Some(logits.shallow_clone()));
+        let routes = Routes { logits, is_used: Cell::new(false), experts, weights, tiles: None };
+        // In a decode step the first matmul may choose by itself.
         if self.prompt.is_none() && kernels.matmuls.is_some() {
-            return Ok(Routes { experts, weights, tiles: None });
+            return Ok(routes);
         }
+        self.finish_routing(&routes)?;
         // Each expert leaves at most one tile partly filled.
         let max_tiles = picks / TILE_TOKENS + count.min(picks);
         let tiles = self.empty(Kind::Int, max_tiles, 1 + TILE_TOKENS)?;
-        let arguments: &[&dyn Argument] =
-            &[&chosen, &(picks as i32), &Address::of(&tiles), &(max_tiles as i32)];
+        let arguments: &[&dyn Argument] = &[
+            &Address::of(&routes.experts),
+            &(picks as i32),
+            &Address::of(&tiles),
+            &(max_tiles as i32),
+        ];
         kernels.sort_picks.launch(self.stream, [1, 1, 1], 1024, arguments)?;
-        Ok(Routes { experts, weights, tiles: Some(tiles) })
+        Ok(Routes { tiles: Some(tiles), ..routes })
+    }
+
+    /// Chooses the experts, unless that has been done.
+    fn finish_routing(&self, routes: &Routes) -> Result<()> {
+        let logits @ Some(_) = routes.logits.take() else { return Ok(()) };
+        let arguments: &[&dyn Argument] =
+            &[&self.batch(), &routes.with_logits(&logits), &(self.tokens as i32)];
+        let grid = [self.tokens.div_ceil(WARPS), 1, 1];
+        self.expert_kernels()?.route.launch(self.stream, grid, THREADS, arguments)
     }
 
     pub(super) fn launch_expert_matmul(
@@ -79,15 +96,20 @@ impl CudaKernels<'_> {
         let epilogue = if is_gated { Epilogue::Activate } else { Epilogue::Identity };
         let rows = routes.experts.numel();
         let matmul = Matmul { weight, bias: None, epilogue, rows, width, is_prefill };
+        // See `await_routes` in `picks.cuh`.
+        let knows_routes = routes.is_used.replace(true) && !is_gated;
         self.by_segment(matmul, |segment, _, args| match segment {
-            Segment::Dense(dense) => self.dense_expert_matmul(routes, input, dense, args),
-            Segment::Packed(packed) => self.packed_expert_matmul(routes, input, packed, args),
+            Segment::Dense(it) => self.dense_expert_matmul((routes, knows_routes), input, it, args),
+            Segment::Packed(it) => {
+                self.finish_routing(routes)?;
+                self.packed_expert_matmul((routes, knows_routes), input, it, args)
+            }
         })
     }
 
     fn dense_expert_matmul(
         &self,
-        routes: &Routes,
+        (routes, knows_routes): (&Routes, bool),
         input: &Tensor,
         matrices: &Tensor,
         args: &EpilogueArgs,
@@ -100,6 +122,7 @@ impl CudaKernels<'_> {
             rows: rows as i32,
             depth: depth as i32,
             picks_per_input: (picks / input.size2()?.0 as usize) as i32,
+            knows_routes: knows_routes.into(),
         };
         let (rows, chosen) = (rows as usize, Address::of(&routes.experts));
         match &kernels.matmuls {
@@ -109,11 +132,26 @@ impl CudaKernels<'_> {
                 let arguments: &[&dyn Argument] = &[&operands, &tiles, &args.result, &args.width];
                 matmuls.prefill.launch(self.stream, grid, prefill_matmul::THREADS, arguments)
             }
-            Some(matmuls) if self.tokens <= NARROW_TOKENS && depth >= MIN_NARROW_DEPTH => {
-                let (grid, threads) = ([rows.div_ceil(NARROW_ROWS), picks, 1], MATMUL_WARPS * 32);
-                matmuls.decode_8.launch(self.stream, grid, threads, &[&operands, &chosen, args])
+            Some(matmuls) if self.tokens <= NARROW_TOKENS && picks <= NARROW_THREADS => {
+                let (matrices, outputs) = (picks / self.tokens, args.outputs as usize);
+                let shape =
+                    Shape { matrices, halves: rows / outputs, outputs, depth: depth as usize };
+                let Launch { schedule, blocks, shared_bytes } =
+                    self.narrow.launch(&shape, self.tokens, 0);
+                let (kernel, grid, logits) =
+                    (&matmuls.decode_8, [blocks, picks, 1], routes.logits.take());
+                let arguments: &[&dyn Argument] =
+                    &[&operands, &self.batch(), &routes.with_logits(&logits), args, &schedule];
+                kernel.launch_with_shared_memory(
+                    self.stream,
+                    grid,
+                    NARROW_THREADS,
+                    shared_bytes,
+                    arguments,
+                )
             }
             Some(matmuls) => {
+                self.finish_routing(routes)?;
                 let grid = [rows.div_ceil(tiling::EXPERT.rows), picks.min(experts as usize), 1];
                 let arguments: &[&dyn Argument] = &[&operands, &chosen, &(picks as i32), args];
                 matmuls.tiled.launch(self.stream, grid, tiling::EXPERT.threads(), arguments)
@@ -136,7 +174,10 @@ impl CudaKernels<'_> {
         width: usize,
     ) -> Result<Tensor> {
         let (outputs, result) = (picks.size2()?.1 as usize, self.stage.matrix(self.tokens, width)?);
-        let args = epilogue_args(epilogue, &result, outputs, width);
+        let args = EpilogueArgs {
+            put: self.put(&result),
+            ..epilogue_args(epilogue, &result, outputs, width)
+        };
         let shared = shared.map_or(Address::NULL, Address::of);
         self.expert_kernels()?.combine_experts.launch(
             self.stream,

@@ -2,13 +2,15 @@
 
 use tch::{Kind, Tensor};
 
-use super::abi::{self, Batch, EpilogueArgs};
+use super::abi::{self, Batch, EpilogueArgs, NormArgs};
 use super::experts::Routes;
+use super::narrow::{NARROW_TOKENS, Scheduler};
 use super::packed::PackedPrograms;
 use super::prefill_matmul::PrefillMatmuls;
 use super::programs::{NORM_THREADS, Programs};
+use crate::collective::{Columns, Group, Put};
 use crate::error::{Error, Result};
-use crate::numerics::invariant::backend::{Epilogue, Kernels};
+use crate::numerics::invariant::backend::{Epilogue, Kernels, NextMatmul};
 use crate::numerics::invariant::layer::{Linear, Params};
 use crate::numerics::invariant::stage::Stage;
 use crate::sys::cuda::Stream;
@@ -19,6 +21,7 @@ use crate::weights::{Matrix, Segment};
 pub const THREADS: usize = 256;
 pub const WARPS: usize = THREADS / 32;
 
+#[derive(Clone, Copy)]
 pub struct CudaKernels<'a> {
     pub stage: &'a Stage,
     pub programs: &'a Programs,
@@ -30,6 +33,10 @@ pub struct CudaKernels<'a> {
     pub tokens: usize,
     /// The token ids of a prompt's chunk, or `None` in a decode pass.
     pub prompt: Option<&'a Tensor>,
+    pub narrow: Scheduler,
+    pub group: Option<&'a Group>,
+    /// The rank's columns of the result, if the kernel that computes them may also send them.
+    pub sent_columns: Option<usize>,
 }
 
 impl CudaKernels<'_> {
@@ -44,6 +51,28 @@ impl CudaKernels<'_> {
 
     pub(super) fn batch(&self) -> Batch {
         Batch { sequences: self.sequences, prompt: self.prompt.map_or(Address::NULL, Address::of) }
+    }
+
+    /// For the last kernel of a step, which fills `result`.
+    pub(super) fn put(&self, result: &Tensor) -> Put {
+        let sender = self.group.zip(self.sent_columns);
+        sender.and_then(|(group, columns)| group.put(result, columns)).unwrap_or_default()
+    }
+
+    pub(super) fn norm_args(&self, scale: &Params, result: &Tensor) -> NormArgs {
+        NormArgs {
+            scale: Address::of(&scale.weight),
+            bias: Address::or_null(&scale.bias),
+            result: Address::of(result),
+            epsilon: self.stage.model.norm.epsilon as f32,
+        }
+    }
+
+    fn launch_norm(&self, input: &Tensor, scale: &Params, residual: Address) -> Result<Tensor> {
+        let (grid, result) = ([input.size2()?.0 as usize, 1, 1], input.f_empty_like()?);
+        let arguments: &[&dyn Argument] =
+            &[&Address::of(input), &self.norm_args(scale, &result), &residual];
+        self.programs.norm.launch(self.stream, grid, NORM_THREADS, arguments).map(|()| result)
     }
 
     pub(super) fn empty(&self, kind: Kind, rows: usize, columns: usize) -> Result<Tensor> {
@@ -67,7 +96,15 @@ pub fn epilogue_args(
         Epilogue::Logits => (abi::EpilogueKind::Logits, Address::NULL),
     };
     let (result, outputs, width) = (Address::of(result), outputs as i32, width as i32);
-    EpilogueArgs { bias: Address::NULL, residual, result, outputs, width, kind }
+    EpilogueArgs {
+        bias: Address::NULL,
+        residual,
+        result,
+        outputs,
+        width,
+        kind,
+        put: Put::default(),
+    }
 }
 
 impl Kernels for CudaKernels<'_> {
@@ -94,29 +131,37 @@ impl Kernels for CudaKernels<'_> {
         Ok(hidden)
     }
 
+    fn gather_columns(
+        &self,
+        group: &Group,
+        columns: &Columns,
+        next: Option<NextMatmul>,
+        compute: impl FnOnce(&Self) -> Result<Tensor>,
+    ) -> Result<Tensor> {
+        // Wider kernels store several columns at once, which they cannot send as they are.
+        let is_narrow = self.prompt.is_none() && self.tokens <= NARROW_TOKENS;
+        let sent_columns = is_narrow.then(|| columns.of_rank(group.rank()));
+        let part = compute(&Self { sent_columns, ..*self })?;
+        let next = next.filter(|_| is_narrow).map(|next| self.narrow.prefetch(next));
+        group.all_gather_columns(&part, columns, next.unwrap_or_default())
+    }
+
     fn norm(&self, input: &Tensor, scale: &Params) -> Result<Tensor> {
-        let (tokens, output) = (input.size2()?.0 as usize, input.f_empty_like()?);
-        let [input, weight, result] = [input, &scale.weight, &output].map(Address::of);
-        let (bias, epsilon) = (Address::or_null(&scale.bias), self.stage.model.norm.epsilon as f32);
-        self.programs.norm.launch(
-            self.stream,
-            [tokens, 1, 1],
-            NORM_THREADS,
-            &[&input, &weight, &bias, &result, &epsilon],
-        )?;
-        Ok(output)
+        self.launch_norm(input, scale, Address::NULL)
     }
 
     fn add_norm(&self, residual: &Tensor, input: &Tensor, scale: &Params) -> Result<Tensor> {
-        let kernel = self.programs.add_norm.as_ref();
-        let kernel = kernel.ok_or_else(|| Error::fault("the model does not normalise results"))?;
-        let output = input.f_empty_like()?;
-        let [input, weight, result, residual] =
-            [input, &scale.weight, &output, residual].map(Address::of);
-        let (bias, epsilon) = (Address::or_null(&scale.bias), self.stage.model.norm.epsilon as f32);
-        let arguments: &[&dyn Argument] = &[&input, &weight, &bias, &result, &epsilon, &residual];
-        kernel.launch(self.stream, [self.tokens, 1, 1], NORM_THREADS, arguments)?;
-        Ok(output)
+        self.launch_norm(input, scale, Address::of(residual))
+    }
+
+    fn norm_matmul(
+        &self,
+        (input, scale): (&Tensor, &Params),
+        matrix: &Linear,
+        epilogue: Epilogue,
+        width: usize,
+    ) -> Result<(Tensor, Tensor)> {
+        self.launch_norm_matmul((input, scale), matrix, epilogue, width)
     }
 
     fn matmul(

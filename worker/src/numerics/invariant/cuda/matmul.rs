@@ -4,18 +4,19 @@ use tch::Tensor;
 
 use super::abi::EpilogueArgs;
 use super::kernels::{CudaKernels, THREADS, WARPS};
-use super::programs::{MATMUL_WARPS, Matmuls};
+use super::narrow::{Launch, MAX_KEPT_BYTES, NARROW_THREADS, NARROW_TOKENS, Shape};
+use super::programs::Matmuls;
 use super::segments::Matmul;
 use super::tiling::Tiling;
 use crate::error::{Error, Result};
-use crate::numerics::invariant::backend::Epilogue;
-use crate::numerics::invariant::layer::Linear;
+use crate::numerics::invariant::backend::{Epilogue, Kernels};
+use crate::numerics::invariant::layer::{Linear, Params};
+use crate::sys::host_memory::byte_size;
 use crate::sys::kernel::{Address, Argument, Kernel};
 use crate::weights::Segment;
 
-/// A block of the narrow decode matmul, `matmul.cuh`, takes this many tokens and matrix rows.
-pub const NARROW_TOKENS: usize = 8;
-pub const NARROW_ROWS: usize = 16;
+/// A block of `norm_matmul_8` takes its tokens in turn, so more are quicker in a kernel of their own.
+const MAX_NORMALIZED_TOKENS: usize = 2;
 
 impl CudaKernels<'_> {
     pub(super) fn launch_matmul(
@@ -44,6 +45,42 @@ impl CudaKernels<'_> {
         })
     }
 
+    /// One kernel does both for a few tokens and a dense matrix.
+    pub(super) fn launch_norm_matmul(
+        &self,
+        (input, scale): (&Tensor, &Params),
+        matrix: &Linear,
+        epilogue: Epilogue,
+        width: usize,
+    ) -> Result<(Tensor, Tensor)> {
+        let (Linear { weight, bias }, rows) = (matrix, input.size2()?.0 as usize);
+        let fits = rows <= MAX_NORMALIZED_TOKENS && byte_size(input) <= MAX_KEPT_BYTES;
+        let matmuls =
+            self.programs.matmuls.as_ref().filter(|_| fits && weight.depth().is_multiple_of(8));
+        let (Some(matmuls), [Segment::Dense(dense)]) = (matmuls, &weight.segments[..]) else {
+            let normed = self.norm(input, scale)?;
+            return Ok((self.launch_matmul(&normed, matrix, epilogue, width)?, normed));
+        };
+        let normed = input.f_empty_like()?;
+        let matmul =
+            Matmul { weight, bias: bias.as_ref(), epilogue, rows, width, is_prefill: false };
+        let result = self.by_segment(matmul, |_, _, args| {
+            let Launch { schedule, blocks, shared_bytes } =
+                self.narrow.launch(&shape_of(dense, args)?, rows, byte_size(input));
+            let norm = self.norm_args(scale, &normed);
+            let arguments: &[&dyn Argument] =
+                &[&Address::of(input), &norm, &Address::of(dense), &(rows as i32), args, &schedule];
+            matmuls.norm_8.launch_with_shared_memory(
+                self.stream,
+                [blocks, 1, 1],
+                NARROW_THREADS,
+                shared_bytes,
+                arguments,
+            )
+        })?;
+        Ok((result, normed))
+    }
+
     fn dense_matmul(
         &self,
         matmuls: Option<&Matmuls>,
@@ -57,8 +94,20 @@ impl CudaKernels<'_> {
         let tokens = tokens as usize;
         match matmuls {
             Some(matmuls) if tokens <= NARROW_TOKENS => {
-                let grid = [rows.div_ceil(NARROW_ROWS), 1, 1];
-                matmuls.decode_8.launch(self.stream, grid, MATMUL_WARPS * 32, arguments)
+                let kept = Some(byte_size(input)).filter(|&bytes| bytes <= MAX_KEPT_BYTES);
+                let Launch { schedule, blocks, shared_bytes } =
+                    self.narrow.launch(&shape_of(matrix, args)?, tokens, kept.unwrap_or(0));
+                let keeps_input = i32::from(kept.is_some());
+                let (grid, arguments) =
+                    ([blocks, 1, 1], &[arguments, &[&schedule, &keeps_input]].concat());
+                let kernel = &matmuls.decode_8;
+                kernel.launch_with_shared_memory(
+                    self.stream,
+                    grid,
+                    NARROW_THREADS,
+                    shared_bytes,
+                    arguments,
+                )
             }
             Some(matmuls) => {
                 let (tiling, kernel) = cheapest(&matmuls.tiled, tokens, rows)?;
@@ -70,6 +119,11 @@ impl CudaKernels<'_> {
             }
         }
     }
+}
+
+fn shape_of(matrix: &Tensor, args: &EpilogueArgs) -> Result<Shape> {
+    let ((rows, depth), outputs) = (matrix.size2()?, args.outputs as usize);
+    Ok(Shape { matrices: 1, halves: rows as usize / outputs, outputs, depth: depth as usize })
 }
 
 /// Leaves out tiles that would be half empty, which multiply their empty slots too.

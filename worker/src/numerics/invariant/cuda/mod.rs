@@ -7,6 +7,7 @@ mod experts;
 mod kernels;
 mod linear_attention;
 mod matmul;
+mod narrow;
 mod packed;
 mod prefill_matmul;
 mod programs;

@@ -7,9 +7,11 @@ use tch::Kind;
 
 use super::abi;
 use super::attention::with_cache;
+use super::narrow;
 use super::tiling::{self, Tiling};
+use crate::collective::with_put;
 use crate::error::{Error, Result};
-use crate::kernels::{Build, Source, source};
+use crate::kernels::{AMPERE, Build, Source, source};
 use crate::numerics::invariant::linear_attention::L2_NORM_EPSILON;
 use crate::numerics::invariant::stage::ropes;
 use crate::sys::cuda::Card;
@@ -17,22 +19,25 @@ use crate::sys::kernel::Kernel;
 
 /// These four decide the order of sums, so changing one changes the bits.
 pub const MATMUL_WARPS: usize = 16;
-pub const NORM_THREADS: usize = 256;
+pub const NORM_THREADS: usize = MATMUL_WARPS * 32;
 pub const SPLITS: usize = 32;
 pub const TEAM: usize = 8;
 
 const MAX_TENSOR_CORE_HEAD_DIM: usize = 256;
 
-const HEADERS: [Source; 9] = [
+const HEADERS: [Source; 12] = [
     source!("../kernels/", "sequence.cuh", abi::Sequence, abi::Batch, abi::HeadLayout),
     source!("../kernels/", "fp8_cache.cuh"),
     source!("../kernels/", "page_tiles.cuh"),
     source!("../kernels/", "epilogue.cuh", abi::EpilogueArgs, abi::EpilogueKind),
     source!("../kernels/", "tensor_core.cuh"),
-    source!("../kernels/", "matmul.cuh"),
+    source!("../kernels/", "norm.cuh", abi::NormArgs),
+    source!("../kernels/", "rope.cuh", abi::RopeArgs),
+    source!("../kernels/", "matmul.cuh", abi::Schedule),
     source!("../kernels/", "tiled_matmul.cuh"),
     source!("../kernels/", "prefill_matmul.cuh"),
     source!("../kernels/", "picks.cuh"),
+    source!("../kernels/", "route.cuh", abi::Routes),
 ];
 pub const SOURCES: [Source; 6] = [
     source!("../kernels/", "token.cu"),
@@ -50,7 +55,6 @@ pub const LINEAR_ATTENTION: [Source; 1] =
 pub struct Programs {
     pub embed: Kernel,
     pub norm: Kernel,
-    pub add_norm: Option<Kernel>,
     pub rope_and_cache: Kernel,
     pub gate_heads: Option<Kernel>,
     pub fallback_matmul: Kernel,
@@ -64,14 +68,16 @@ pub struct Programs {
 
 pub struct Matmuls {
     pub decode_8: Kernel,
+    pub norm_8: Kernel,
     pub tiled: Vec<(Tiling, Kernel)>,
     pub prefill: Kernel,
     pub epilogue_by_8: Kernel,
     pub epilogue_by_1: Kernel,
 }
 
+#[expect(clippy::large_enum_variant, reason = "a model has only one")]
 pub enum Attention {
-    TensorCores { prefill: Kernel, decode: Kernel, merge: Kernel },
+    TensorCores { prefill: Kernel, decode: Kernel, decode_with_rope: Kernel, merge: Kernel },
     Fallback(Kernel),
 }
 
@@ -114,7 +120,8 @@ pub fn build(model: &Description, kind: Kind, architecture: u32) -> Build {
     let may_be_long = ropes(model).any(|rope| matches!(rope.scaling, RopeScaling::Long { .. }));
     let tiled_kernels = tiling::DENSE
         .map(|(name, tiling)| format!("KERNEL({name}, {})", tiling.fitted_to(architecture)));
-    let mut build = Build::new(kind, &HEADERS)
+    let mut build = with_put(Build::new(kind, &HEADERS))
+        .needing(AMPERE)
         .define("HIDDEN", model.hidden)
         .define("VOCAB", model.vocab)
         .define("HEAD_DIM", model.head_dim)
@@ -124,6 +131,7 @@ pub fn build(model: &Description, kind: Kind, architecture: u32) -> Build {
         .define("TENSOR_CORE_HEADS", u8::from(has_tensor_core_heads(model, kind)))
         .define("PAGE_TOKENS", PAGE_TOKENS)
         .define("MATMUL_WARPS", MATMUL_WARPS)
+        .define("NARROW_STAGES", narrow::stages(architecture))
         .define("TILED_KERNELS", tiled_kernels.join(" "))
         .define("NORM_THREADS", NORM_THREADS)
         .define("SPLITS", SPLITS)
@@ -167,10 +175,15 @@ impl Programs {
         let architecture = card.architecture()?;
         let build = with_cache(build(model, kind, architecture), cache);
         let [token, matmul, tiled, prefill, attention, sample] = build.load(card, SOURCES)?;
+        let narrow_bytes = narrow::shared_bytes(narrow::stages(architecture));
         let experts = model.experts.map(|experts| {
             let is_packed =
                 model.hidden.is_multiple_of(8) && experts.intermediate.is_multiple_of(8);
-            ExpertKernels::load(card, &build, kind != Kind::Float && is_packed)
+            ExpertKernels::load(
+                card,
+                &build,
+                (kind != Kind::Float && is_packed).then_some(narrow_bytes),
+            )
         });
         let linear = model.linear_attention.map(|_| LinearAttentionKernels::load(card, &build));
         let matmuls = (kind != Kind::Float).then(|| -> Result<_> {
@@ -179,7 +192,8 @@ impl Programs {
                 Ok((tiling, tiled.kernel(name)?.with_shared_memory(tiling.shared_bytes())?))
             });
             Ok(Matmuls {
-                decode_8: matmul.kernel("decode_matmul_8")?,
+                decode_8: matmul.kernel("decode_matmul_8")?.with_shared_memory(narrow_bytes)?,
+                norm_8: matmul.kernel("norm_matmul_8")?.with_shared_memory(narrow_bytes)?,
                 tiled: tiled.collect::<Result<_>>()?,
                 prefill: prefill.kernel("prefill_matmul")?,
                 epilogue_by_8: prefill.kernel("epilogue_by_8")?,
@@ -190,7 +204,6 @@ impl Programs {
         Ok(Self {
             embed: token.kernel("embed")?,
             norm: token.kernel("normalize")?,
-            add_norm: model.result_norms.then(|| token.kernel("add_normalized")).transpose()?,
             rope_and_cache: token.kernel("rope_and_cache")?,
             gate_heads: model.gated_attention.then(|| token.kernel("gate_heads")).transpose()?,
             fallback_matmul: matmul.kernel("fallback_matmul")?,
@@ -199,6 +212,9 @@ impl Programs {
                 true => Attention::TensorCores {
                     prefill: attention.kernel("prefill_attention")?.with_shared_memory(tiles)?,
                     decode: attention.kernel("decode_attention")?.with_shared_memory(tiles)?,
+                    decode_with_rope: attention
+                        .kernel("decode_attention_with_rope")?
+                        .with_shared_memory(tiles)?,
                     merge: attention.kernel("merge_splits")?,
                 },
                 false => Attention::Fallback(attention.kernel("fallback_attention")?),
@@ -211,11 +227,14 @@ impl Programs {
 }
 
 impl ExpertKernels {
-    fn load(card: Card, build: &Build, on_tensor_cores: bool) -> Result<Self> {
+    /// Without `narrow_bytes` of shared memory, the matmuls do not use tensor cores.
+    fn load(card: Card, build: &Build, narrow_bytes: Option<usize>) -> Result<Self> {
         let [module] = build.load(card, EXPERTS)?;
-        let matmuls = on_tensor_cores.then(|| -> Result<_> {
+        let matmuls = narrow_bytes.map(|narrow_bytes| -> Result<_> {
             Ok(ExpertMatmuls {
-                decode_8: module.kernel("expert_decode_matmul_8")?,
+                decode_8: module
+                    .kernel("expert_decode_matmul_8")?
+                    .with_shared_memory(narrow_bytes)?,
                 tiled: module
                     .kernel("expert_tiled_matmul")?
                     .with_shared_memory(tiling::EXPERT.shared_bytes())?,

@@ -4,6 +4,7 @@ use tch::{Kind, Tensor};
 
 use super::abi::EpilogueArgs;
 use super::kernels::{CudaKernels, THREADS, epilogue_args};
+use crate::collective::Put;
 use crate::error::{Error, Result};
 use crate::numerics::invariant::backend::Epilogue;
 use crate::sys::kernel::Address;
@@ -31,10 +32,10 @@ impl CudaKernels<'_> {
         let is_paired = matches!(epilogue, Epilogue::Activate) && self.stage.model.gated_mlp;
         let halves = if is_paired { 2 } else { 1 };
         let kind = if matches!(epilogue, Epilogue::Logits) { Kind::Float } else { self.stage.kind };
-        let args_for = |columns: &Tensor, first: usize, epilogue| -> Result<_> {
+        let args_for = |columns: &Tensor, first: usize, epilogue, put: Put| -> Result<_> {
             let bias = bias.map_or(Address::NULL, |bias| Address::of_element(bias, first));
             let args = epilogue_args(epilogue, columns, columns.size2()?.1 as usize, width);
-            Ok(EpilogueArgs { bias, ..args })
+            Ok(EpilogueArgs { bias, put: Put { first_column: first as i32, ..put }, ..args })
         };
 
         let is_plain = matches!(epilogue, Epilogue::Identity) && bias.is_none();
@@ -42,12 +43,14 @@ impl CudaKernels<'_> {
         if !is_plain && (is_prefill || is_paired && weight.segments.len() > 1) {
             let plain =
                 Matmul { bias: None, epilogue: Epilogue::Identity, width: weight.rows(), ..matmul };
-            let (sums, result) = (self.by_segment(plain, launch)?, self.empty(kind, rows, width)?);
+            let sums = Self { sent_columns: None, ..*self }.by_segment(plain, launch)?;
+            let result = self.empty(kind, rows, width)?;
             let columns = result.f_narrow(1, 0, (weight.rows() / halves) as i64)?;
-            self.launch_epilogue(&sums, &args_for(&columns, 0, epilogue)?)?;
+            self.launch_epilogue(&sums, &args_for(&columns, 0, epilogue, Put::default())?)?;
             return Ok(result);
         }
         let result = self.empty(kind, rows, width)?;
+        let put = self.put(&result);
         for (first, segment) in weight.placed_segments() {
             let columns = result.f_narrow(1, first as i64, (segment.rows() / halves) as i64)?;
             let epilogue = match epilogue {
@@ -56,7 +59,7 @@ impl CudaKernels<'_> {
                 }
                 other => other,
             };
-            launch(segment, &columns, &args_for(&columns, first, epilogue)?)?;
+            launch(segment, &columns, &args_for(&columns, first, epilogue, put)?)?;
         }
         Ok(result)
     }

@@ -1,5 +1,7 @@
 // Attention over the paged cache. How a query's keys are split up depends on its position alone.
 #include "page_tiles.cuh"
+#include "put.cuh"
+#include "rope.cuh"
 
 constexpr float LOG2_E = 1.44269504f;
 
@@ -181,37 +183,81 @@ __device__ inline Merged merge(const Partial* partials, int count, int dimension
 
 constexpr int TILES_PER_KV = (HEADS_PER_KV + 15) / 16;
 
+// What `rope_and_cache` does for one block of a decode step: its queries go to `queries`, and the
+// keys and values of its span go to those pages that it reads. Several blocks may write the same.
+__device__ inline void rope_own_heads(const Batch& batch, const TokenRope& rope, const Pages& pages, const Value* qkv,
+                                      int first_head, int count, Value* queries) {
+    const HeadLayout& heads = pages.heads;
+    const int token = blockIdx.y, warp = threadIdx.x / 32;
+    auto reads = [&](int position) {
+        return position / PAGE_TOKENS >= pages.first && (position / PAGE_TOKENS - pages.first) % SPLITS == 0;
+    };
+    // Jobs 0 and 1 are the key and the value, and the queries follow.
+    auto kv_head = [&](int job) { return job * heads.kv_count + pages.kv_head; };
+    auto load = [&](int token, int job) {
+        const int head = job < 2 ? heads.count + kv_head(job) : first_head + job - 2;
+        return TokenRope::load(qkv + token * heads.qkv_width() + head * HEAD_DIM);
+    };
+    constexpr int JOBS = ((HEADS_PER_KV < 16 ? HEADS_PER_KV : 16) + 2 + 3) / 4;
+    auto is_due = [&](int job) { return job < 2 ? reads(pages.position) : job - 2 < count; };
+    TokenRope::Head loaded[JOBS];
+#pragma unroll
+    for (int i = 0; i < JOBS; i++) {
+        if (is_due(4 * i + warp)) loaded[i] = load(token, 4 * i + warp);
+    }
+#pragma unroll
+    for (int i = 0; i < JOBS; i++) {
+        const int job = 4 * i + warp;
+        if (is_due(job) && job < 2) rope.store_in_cache(loaded[i], kv_head(job));
+        if (is_due(job) && job >= 2) rope.store_query(loaded[i], queries + (job - 2) * HEAD_DIM);
+    }
+    for (int back = 1 + warp / 2; back <= batch.offset(token); back += 2) {
+        if (!reads(pages.position - back)) continue;
+        TokenRope(batch, heads, rope.args, token - back).store_in_cache(load(token - back, warp % 2), kv_head(warp % 2));
+    }
+    __syncthreads();
+}
+
 // In a decode step the visible pages are assigned round-robin to SPLITS blocks. A block's queries
 // are the heads that share a KV head, and its warps take a quarter of each page. `partials` is
 // [tokens, heads, SPLITS].
-extern "C" __global__ void __launch_bounds__(128, HEAD_DIM <= 128 ? 3 : 1)
-decode_attention(Batch batch, HeadLayout heads, const Value* qkv, Partial* partials) {
+template <bool APPLIES_ROPE>
+__device__ inline void decode_split(const Batch& batch, const HeadLayout& heads, const RopeArgs& rope_args,
+                                    const Value* qkv, Partial* partials) {
     launch_dependents();
     const int kv_head = blockIdx.x / TILES_PER_KV, token = blockIdx.y, split = blockIdx.z;
     const Sequence& sequence = batch.sequence(token);
     const int position = sequence.position, first_page = heads.first_visible(position) / PAGE_TOKENS;
     Pages pages = {heads.pages(sequence), heads, position, kv_head, first_page + split, position / PAGE_TOKENS, SPLITS};
     if (pages.first > pages.last || sequence.is_padding) return;
-    // The kernel before this one may still be writing any page of the span.
-    if (pages.first < sequence.first / PAGE_TOKENS) {
+    // Any page of the span is yet to be written.
+    const bool is_written = pages.first < sequence.first / PAGE_TOKENS;
+    if (is_written) {
         pages.begin();
-        await_inputs();
     } else {
         for (int element = threadIdx.x * 32; element < PAGE_TOKENS * CACHED_HEAD; element += 128 * 32) {
             prefetch(pages.in_cache(KEY_TILE, pages.first) + element);
             prefetch(pages.in_cache(VALUE_TILE, pages.first) + element);
         }
-        await_inputs();
-        pages.begin();
     }
 
     const int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
     const int group = kv_head * HEADS_PER_KV - heads.group_offset;
     const int first_head = max(group, 0) + blockIdx.x % TILES_PER_KV * 16;
     const int count = min(min(group + HEADS_PER_KV, heads.count) - first_head, 16);
-    auto query = [&](int row) {
-        return qkv + token * heads.qkv_width() + min(first_head + row, heads.count - 1) * HEAD_DIM;
-    };
+    if (count <= 0) return await_own_copies<0>();
+    const Value* first_query = qkv + token * heads.qkv_width() + first_head * HEAD_DIM;
+    if constexpr (APPLIES_ROPE) {
+        __shared__ __align__(16) Value rotated[(HEADS_PER_KV < 16 ? HEADS_PER_KV : 16) * HEAD_DIM];
+        const TokenRope rope(batch, heads, rope_args, token);
+        await_inputs();
+        rope_own_heads(batch, rope, pages, qkv, first_head, count, rotated);
+        first_query = rotated;
+    } else {
+        await_inputs();
+    }
+    if (!is_written) pages.begin();
+    auto query = [&](int row) { return first_query + min(row, count - 1) * HEAD_DIM; };
     Queries queries(query(g), query(g + 8), position, position);
     attend<16>(queries, pages, warp * 16);
 
@@ -240,17 +286,46 @@ decode_attention(Batch batch, HeadLayout heads, const Value* qkv, Partial* parti
     }
 }
 
-// One block per head of a token, and one thread per dimension.
-extern "C" __global__ void
-merge_splits(Batch batch, HeadLayout heads, const Partial* partials, Value* attended, int width) {
+extern "C" __global__ void __launch_bounds__(128, HEAD_DIM <= 128 ? 3 : 1)
+decode_attention(Batch batch, HeadLayout heads, RopeArgs rope, const Value* qkv, Partial* partials) {
+    decode_split<false>(batch, heads, rope, qkv, partials);
+}
+
+// For a few tokens, whose step would otherwise wait for `rope_and_cache`.
+extern "C" __global__ void __launch_bounds__(128, HEAD_DIM <= 128 ? 2 : 1)
+decode_attention_with_rope(Batch batch, HeadLayout heads, RopeArgs rope, const Value* qkv, Partial* partials) {
+    decode_split<true>(batch, heads, rope, qkv, partials);
+}
+
+// One block per head of a token, and one thread per dimension, in whole warps. It is `merge` with all
+// its loads at once: each lane reads one split's largest score and total for its warp.
+extern "C" __global__ void merge_splits(Batch batch, HeadLayout heads, const Partial* partials, const Value* qkv,
+                                        Value* attended, int width, Put put) {
+    static_assert(SPLITS == 32);
     launch_dependents();
-    const int head = blockIdx.x, token = blockIdx.y, position = batch.position(token);
+    const int head = blockIdx.x, token = blockIdx.y, position = batch.position(token), lane = threadIdx.x % 32;
     const int pages = position / PAGE_TOKENS - heads.first_visible(position) / PAGE_TOKENS + 1;
-    const bool is_padding = batch.is_padding(token);
+    const int count = batch.is_padding(token) ? 0 : min(pages, SPLITS), dimension = min(threadIdx.x, HEAD_DIM - 1);
     await_inputs();
     const Partial* own = partials + (token * heads.count + head) * SPLITS;
-    const Merged merged = is_padding ? Merged{0.f, 0.f, 1.f} : merge(own, min(pages, SPLITS), threadIdx.x);
-    attended[token * width + head * HEAD_DIM + threadIdx.x] = narrow(merged.sum / merged.total);
+    const float own_largest = lane < count ? own[lane].largest : -INFINITE, own_total = lane < count ? own[lane].total : 0.f;
+    float sums[SPLITS], sum = 0.f, total = 0.f;
+#pragma unroll
+    for (int i = 0; i < SPLITS; i++) sums[i] = i < count ? own[i].sums[dimension] : 0.f;
+    const float largest = warp_max(own_largest);
+    const float own_weight = lane < count ? Queries::power_of_two(own_largest - largest) : 0.f;
+#pragma unroll
+    for (int i = 0; i < SPLITS; i++) {
+        const float weight = __shfl_sync(ALL_LANES, own_weight, i);
+        sum = fmaf(weight, sums[i], sum);
+        total = fmaf(weight, __shfl_sync(ALL_LANES, own_total, i), total);
+    }
+    if (threadIdx.x >= HEAD_DIM) return;
+    const int column = head * HEAD_DIM + dimension;
+    Value result = narrow(count > 0 ? sum / total : 0.f);
+    if (GATED_ATTENTION) result = gated(result, heads, qkv, token, column);
+    put.send(token, column, result);
+    attended[token * width + column] = result;
 }
 #else
 constexpr int PER_LANE = (HEAD_DIM + 31) / 32;

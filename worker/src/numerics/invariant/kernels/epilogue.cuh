@@ -1,6 +1,6 @@
 // A matmul's epilogue: bias, activation, and the residual sum.
 #pragma once
-#include "common.cuh"
+#include "put.cuh"
 
 #define SILU 0
 #define GELU 1
@@ -17,13 +17,15 @@ struct EpilogueArgs {
     int outputs;
     int width;
     int kind;
+    // Only outputs that are stored one at a time are sent.
+    Put put;
 
     // Whether output n is made of matrix rows n and `outputs` + n.
     __device__ bool is_paired() const { return GATED && kind == ACTIVATE; }
 
     // Whether outputs can be loaded and stored 8 at a time.
     __device__ bool is_aligned_to_8() const {
-        return outputs % 8 == 0 && width % 8 == 0 && HIDDEN % 8 == 0 &&
+        return outputs % 8 == 0 && width % 8 == 0 && HIDDEN % 8 == 0 && put.outbox_count == 0 &&
                ((u64)residual | (u64)result) % sizeof(Pack<8>) == 0;
     }
 };
@@ -77,8 +79,10 @@ __device__ inline void apply_epilogue(const EpilogueArgs& epilogue, int token, i
         result.values[i] = narrow(value);
     }
     if (epilogue.kind == LOGITS) {
+        if (COUNT == 1) epilogue.put.send(token, column, logits.values[0]);
         *(Floats<COUNT>*)((float*)epilogue.result + index) = logits;
     } else {
+        if (COUNT == 1) epilogue.put.send(token, column, result.values[0]);
         result.store((Value*)epilogue.result + index);
     }
 }

@@ -3,72 +3,18 @@
 // The matmuls are the dense ones, on the picks that share an expert, and since no sum there reads
 // another row, a pick's result depends neither on the other picks nor on its slot.
 #include "matmul.cuh"
-#include "picks.cuh"
-#include "sequence.cuh"
+#include "route.cuh"
 #include "tiled_matmul.cuh"
 
-constexpr int PER_LANE = (EXPERTS + 31) / 32;
-// A token's weights are its picks', and then the shared expert's.
-constexpr int WEIGHTS = ACTIVE + SHARED_EXPERT;
-
-// A sort key that grows with the value, NaN included, and is never 0.
-__device__ inline u32 ordered(float value) {
-    const u32 bits = __float_as_uint(value);
-    return max(bits >> 31 ? ~bits : bits | 0x80000000u, 1u);
-}
-
-// One warp per token. Of experts that tie, the first is taken. Whatever the logits, a token's
-// experts exist and differ.
-extern "C" __global__ void route(Batch batch, const Value* logits, int tokens, int* experts, float* weights) {
+// One warp per token.
+extern "C" __global__ void route(Batch batch, Routes routes, int tokens) {
     launch_dependents();
     await_inputs();
-    const int token = (blockIdx.x * blockDim.x + threadIdx.x) / 32, lane = threadIdx.x % 32;
+    const int token = (blockIdx.x * blockDim.x + threadIdx.x) / 32;
     if (token >= tokens) return;
-    // Padding takes the first token's experts, so that no more weights are read for it.
-    logits += (size_t)(batch.is_padding(token) ? 0 : token) * (EXPERTS + SHARED_EXPERT);
-
-    float scores[PER_LANE], largest = -INFINITE;
-    u32 keys[PER_LANE];
-    int ranks[PER_LANE];
-#pragma unroll
-    for (int i = 0; i < PER_LANE; i++) {
-        const bool exists = i * 32 + lane < EXPERTS;
-        scores[i] = exists ? widen(logits[i * 32 + lane]) : -INFINITE;
-        keys[i] = exists ? ordered(scores[i]) : 0;
-        ranks[i] = NONE;
-        largest = fmaxf(largest, scores[i]);
-    }
-    for (int distance = 16; distance > 0; distance /= 2) {
-        largest = fmaxf(largest, __shfl_xor_sync(ALL_LANES, largest, distance));
-    }
-    for (int rank = 0; rank < ACTIVE; rank++) {
-        u32 key = 0, expert = EXPERTS;
-#pragma unroll
-        for (int i = 0; i < PER_LANE; i++) {
-            if (ranks[i] == NONE && keys[i] > key) key = keys[i], expert = i * 32 + lane;
-        }
-        const bool leads = key == __reduce_max_sync(ALL_LANES, key);
-        const u32 chosen = __reduce_min_sync(ALL_LANES, leads ? expert : (u32)EXPERTS);
-#pragma unroll
-        for (int i = 0; i < PER_LANE; i++) {
-            if (i * 32 + lane == chosen) ranks[i] = rank;
-        }
-    }
-
-    float total = 0.f;
-#pragma unroll
-    for (int i = 0; i < PER_LANE; i++) {
-        scores[i] = expf(scores[i] - largest);
-        if (!RENORMALIZES || ranks[i] != NONE) total += scores[i];
-    }
-    total = warp_sum(total);
-#pragma unroll
-    for (int i = 0; i < PER_LANE; i++) {
-        if (ranks[i] == NONE) continue;
-        experts[token * ACTIVE + ranks[i]] = i * 32 + lane;
-        weights[token * WEIGHTS + ranks[i]] = scores[i] / total;
-    }
-    if (SHARED_EXPERT && lane == 0) weights[token * WEIGHTS + ACTIVE] = sigmoid(widen(logits[EXPERTS]));
+    Route route(routes, token, batch.is_padding(token));
+    route.store_experts(routes.experts, token);
+    route.store_weights(routes.weights, token);
 }
 
 // One block sorts the picks into tiles, of which there must be enough for any routes.
@@ -104,35 +50,51 @@ struct ExpertOperands {
     int rows;
     int depth;
     int picks_per_input;
+    int knows_routes;
 
     __device__ const Value* matrix(int expert) const { return matrices + (size_t)expert * rows * depth; }
 };
 
 #if DTYPE != FLOAT32
-// For up to 8 tokens, each pick has a row of blocks. The first pick of an expert does the work of
-// all its picks, with each in its token's slot, so the expert is read once.
+// For up to 8 tokens, and no more picks than threads. Each pick has a row of blocks. The first pick of
+// an expert does the work of all its picks, with each in its token's slot, so the expert is read once.
+//
+// If it is given logits, each block routes the tokens for itself, which is quicker than waiting for
+// `route`. The first one also stores the routes.
 extern "C" __global__ void __launch_bounds__(WARPS * 32, 2)
-expert_decode_matmul_8(ExpertOperands operands, const int* experts, EpilogueArgs epilogue) {
-    launch_dependents();
-    await_inputs();
-    const int expert = experts[blockIdx.y], tokens = gridDim.y / ACTIVE, token = threadIdx.x;
-    int pick = NONE;
-    if (token < tokens) {
-#pragma unroll
-        for (int rank = 0; rank < ACTIVE; rank++) {
-            if (experts[token * ACTIVE + rank] == expert) pick = token * ACTIVE + rank;
+expert_decode_matmul_8(ExpertOperands operands, Batch batch, Routes routes, EpilogueArgs epilogue, Schedule schedule) {
+    __shared__ int experts[SLOTS * ACTIVE];
+    const int tokens = gridDim.y / ACTIVE, token = threadIdx.x / 32, pick = threadIdx.x;
+    const bool is_routing = routes.logits && token < tokens, is_padding = is_routing && batch.is_padding(token);
+    await_routes(operands.knows_routes);
+    if (is_routing) {
+        Route route(routes, token, is_padding);
+        route.store_experts(experts, token);
+        if (blockIdx.x + blockIdx.y == 0) {
+            route.store_experts(routes.experts, token);
+            route.store_weights(routes.weights, token);
+            __threadfence();
         }
     }
-    if (token < SLOTS) Picks::set(token, pick, operands.picks_per_input);
-    if (__syncthreads_or(pick != NONE && pick < (int)blockIdx.y)) return;
-    matmul(operands.input, operands.matrix(expert), Picks{}, SLOTS, operands.depth, epilogue);
+    if (!routes.logits && pick < gridDim.y) experts[pick] = __ldcg(routes.experts + pick);
+    if (pick < SLOTS) Picks::set(pick, NONE, 1);
+    __syncthreads();
+    launch_dependents();
+    const int expert = experts[blockIdx.y];
+    const bool is_its_pick = pick < gridDim.y && experts[pick] == expert;
+    if (is_its_pick) Picks::set(pick / ACTIVE, pick, operands.picks_per_input);
+    if (__syncthreads_or(is_its_pick && pick < (int)blockIdx.y)) return;
+    matmul(operands.matrix(expert), Picks{}, tokens, operands.depth, schedule, epilogue, [&](Value*) {
+        if (operands.knows_routes) await_inputs();
+        return operands.input;
+    });
 }
 
 using ExpertTiling = Tiling<EXPERT_TILING>;
 
 extern "C" __global__ void __launch_bounds__(ExpertTiling::THREADS, ExpertTiling::BLOCKS_PER_SM)
 expert_tiled_matmul(ExpertOperands operands, const int* experts, int picks, EpilogueArgs epilogue) {
-    for_own_picks<ExpertTiling::TOKENS>(experts, picks, operands.picks_per_input, [&](int expert, auto slots, int count) {
+    for_own_picks<ExpertTiling::TOKENS>(experts, picks, operands.picks_per_input, operands.knows_routes, [&](int expert, auto slots, int count) {
         tiled_matmul<ExpertTiling>(operands.input, operands.matrix(expert), slots, count, operands.depth, blockIdx.x, epilogue);
     });
 }

@@ -1,5 +1,6 @@
 // The decode matmul of up to 8 tokens on tensor cores, and the fallback matmul without them.
 #include "matmul.cuh"
+#include "norm.cuh"
 
 #if DTYPE != FLOAT32
 struct AllTokens {
@@ -8,9 +9,41 @@ struct AllTokens {
     __device__ int result_row(int slot) const { return slot; }
 };
 
+// With `keeps_input` a block first copies the input to shared memory, so that no step waits for L2.
 extern "C" __global__ void __launch_bounds__(WARPS * 32, 2)
-decode_matmul_8(const Value* input, const Value* matrix, int tokens, int depth, EpilogueArgs epilogue) {
-    matmul(input, matrix, AllTokens{}, tokens, depth, epilogue);
+decode_matmul_8(const Value* input, const Value* matrix, int tokens, int depth, EpilogueArgs epilogue, Schedule schedule,
+                int keeps_input) {
+    matmul(matrix, AllTokens{}, tokens, depth, schedule, epilogue, [&](Value* kept) -> const Value* {
+        await_inputs();
+        launch_dependents();
+        if (!keeps_input) return input;
+#pragma unroll 2
+        for (int i = threadIdx.x * 8; i < tokens * depth; i += WARPS * 32 * 8) Pack<8>::at(input + i).store(kept + i);
+        __syncthreads();
+        return kept;
+    });
+}
+
+// Each block normalises the input for itself, which is quicker than waiting for a kernel that does.
+// The first one also stores it.
+extern "C" __global__ void __launch_bounds__(WARPS * 32, 2)
+norm_matmul_8(const Value* input, NormArgs args, const Value* matrix, int tokens, EpilogueArgs epilogue, Schedule schedule) {
+    static_assert(NORM_THREADS == WARPS * 32);
+    // Its scales must not queue behind the weights.
+    const RowNorm norm(args);
+    matmul(matrix, AllTokens{}, tokens, HIDDEN, schedule, epilogue, [&](Value* kept) {
+        await_inputs();
+        launch_dependents();
+#pragma unroll 1
+        for (int token = 0; token < tokens; token++) {
+            norm.apply(input + token * HIDDEN, nullptr, [&](int column, auto values) {
+                values.store(kept + token * HIDDEN + column);
+                if (blockIdx.x == 0) values.store(args.result + token * HIDDEN + column);
+            });
+        }
+        __syncthreads();
+        return kept;
+    });
 }
 #endif
 

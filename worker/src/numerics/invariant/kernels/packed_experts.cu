@@ -7,9 +7,10 @@
     using name##_tiling = Narrow<__VA_ARGS__>;                                                                   \
     extern "C" __global__ void __launch_bounds__(name##_tiling::THREADS, BLOCKS_PER_SM)                          \
     name(const Value* input, PackedMatrix matrices, int picks_per_input, const int* experts, int picks,          \
-         EpilogueArgs epilogue) {                                                                                \
+         int knows_routes, EpilogueArgs epilogue) {                                                              \
         auto& shared = shared_memory<name##_tiling, SHARED_BYTES>();                                             \
-        for_own_picks<name##_tiling::TOKENS>(experts, picks, picks_per_input, [&](int expert, auto slots, int count) { \
+        for_own_picks<name##_tiling::TOKENS>(experts, picks, picks_per_input, knows_routes,                     \
+                                             [&](int expert, auto slots, int count) {                            \
             name##_tiling::matmul(shared, input, matrices.of_expert(expert), slots, count, blockIdx.x, epilogue); \
         });                                                                                                      \
     }

@@ -26,12 +26,6 @@ __device__ inline typename Tiling::Shared& shared_memory() {
     return *(typename Tiling::Shared*)packed_memory;
 }
 
-// Hides how a value came about, or the compiler would compute it again in every round of a loop.
-__device__ inline u32 opaque(u32 value) {
-    asm("" : "+r"(value));
-    return value;
-}
-
 // The rows of a thread block: TILES tiles, of which with a gate the first half are the gate's and
 // the second half `up`'s.
 template <int TILES>

@@ -38,6 +38,12 @@ struct PicksFrom {
     __device__ int result_row(int slot) const { return picks_at[first + slot]; }
 };
 
+// No kernel starts beside a layer's first expert matmul before that has the routes. So the second one
+// `knows_routes`, and can load its weights while the first still runs.
+__device__ inline void await_routes(bool knows_routes) {
+    if (!knows_routes) await_inputs();
+}
+
 static_assert(BATCH_ROWS <= TILE_TOKENS, "every token may pick the same expert");
 
 // For a decode step of any size. Each expert has a row of blocks, or each pick if those are fewer,
@@ -45,17 +51,18 @@ static_assert(BATCH_ROWS <= TILE_TOKENS, "every token may pick the same expert")
 // expert's picks into neighbouring slots, and calls `multiply(expert, slots, count)` for each TOKENS
 // of them, which is rarely more than once.
 template <int TOKENS, class Multiply>
-__device__ inline void for_own_picks(const int* experts, int picks, int picks_per_input, Multiply multiply) {
-    launch_dependents();
+__device__ inline void for_own_picks(const int* experts, int picks, int picks_per_input, bool knows_routes,
+                                     Multiply multiply) {
     __shared__ int taken;
     if (threadIdx.x == 0) taken = 0;
     __syncthreads();
-    await_inputs();
+    await_routes(knows_routes);
+    launch_dependents();
     const bool by_pick = picks < EXPERTS;
-    const int expert = by_pick ? experts[blockIdx.y] : blockIdx.y;
+    const int expert = by_pick ? __ldcg(experts + blockIdx.y) : blockIdx.y;
     bool has_earlier_pick = false;
     for (int pick = threadIdx.x; pick < picks; pick += blockDim.x) {
-        if (experts[pick] != expert) continue;
+        if (__ldcg(experts + pick) != expert) continue;
         Picks::set(atomicAdd(&taken, 1), pick, picks_per_input);
         has_earlier_pick |= pick < (int)blockIdx.y;
     }

@@ -9,7 +9,7 @@ constexpr float TOTAL_MASS = 2147483648.f;
 
 template <typename Body>
 __device__ inline void for_each_score(const float* scores, Body body) {
-    constexpr int AT_ONCE = 8;
+    constexpr int AT_ONCE = 16;
     for (int first = threadIdx.x; first < VOCAB; first += AT_ONCE * THREADS) {
         float loaded[AT_ONCE];
 #pragma unroll

@@ -18,6 +18,12 @@ __device__ inline u32 narrow_pair(float first, float second) {
     return pair;
 }
 
+// Hides how a value came about, or the compiler would compute it again in every round of a loop.
+__device__ inline u32 opaque(u32 value) {
+    asm("" : "+r"(value));
+    return value;
+}
+
 __device__ inline u32 shared_address(const void* pointer) {
     return (u32)__cvta_generic_to_shared(pointer);
 }

@@ -110,7 +110,7 @@ impl CudaKernels<'_> {
 
     pub fn packed_expert_matmul(
         &self,
-        routes: &Routes,
+        (routes, knows_routes): (&Routes, bool),
         input: &Tensor,
         packed: &Packed,
         args: &EpilogueArgs,
@@ -131,8 +131,15 @@ impl CudaKernels<'_> {
         let (tiling, kernel) = choose(&kernels.decode, self.tokens, halves, tiles);
         let grid = [tiling.parts(halves, tiles), picks.min(packed.experts), 1];
         let chosen = Address::of(&routes.experts);
-        let arguments: &[&dyn Argument] =
-            &[&input, &matrices, &picks_per_input, &chosen, &(picks as i32), args];
+        let arguments: &[&dyn Argument] = &[
+            &input,
+            &matrices,
+            &picks_per_input,
+            &chosen,
+            &(picks as i32),
+            &i32::from(knows_routes),
+            args,
+        ];
         kernel.launch(self.stream, grid, tiling.threads(), arguments)
     }
 

@@ -14,7 +14,6 @@ use super::{ROPE, assert_close, card, model, no_matrix, wide};
 use crate::device::Device;
 use crate::numerics::invariant::backend::{Backend, Epilogue, Kernels, Row};
 use crate::numerics::invariant::cpu::{CpuKernels, Element, Input, Portable, Span, ThreadPool};
-use crate::numerics::invariant::gather::all_gather_columns;
 use crate::numerics::invariant::layer::{self, LinearAttentionWeights, Params};
 use crate::numerics::invariant::linear_attention::LinearAttentionShard;
 use crate::numerics::invariant::rope::RopeTable;
@@ -113,7 +112,6 @@ fn stage(device: Device, model: &Description, kind: tch::Kind) -> Stage {
         kind,
         model: model.clone(),
         peer_shards: vec![shard.clone()],
-        gather: all_gather_columns,
         shard,
         paging: PAGING,
         embedding: None,

@@ -14,7 +14,6 @@ use crate::device::Device;
 use crate::kernels::test_support::{ARCHITECTURES, assert_compiles};
 use crate::numerics::invariant::backend::{Backend, Kernels};
 use crate::numerics::invariant::cpu::{CpuKernels, Element, Input, Portable, Span, ThreadPool};
-use crate::numerics::invariant::gather::all_gather_columns;
 use crate::numerics::invariant::layer::{Layer, Linear, Params};
 use crate::numerics::invariant::rope::RopeTable;
 use crate::numerics::invariant::stage::Stage;
@@ -70,7 +69,6 @@ fn stage(device: Device, model: &Description, kind: Kind, bias: Option<&Tensor>)
         rope_tables: vec![RopeTable::new(model.rope().unwrap(), device.torch()).unwrap()],
         model: model.clone(),
         peer_shards: vec![RankPlan::whole(model)],
-        gather: all_gather_columns,
         shard: RankPlan::whole(model),
         paging: Paging { dtype: CacheDType::Fp8, ..PAGING },
         embedding: None,

@@ -17,7 +17,6 @@ use super::Cuda;
 use super::rows::RowState;
 use crate::kernels::test_support::{assert_close, card, wide};
 use crate::numerics::invariant::backend::{Backend, Epilogue, Kernels, Row};
-use crate::numerics::invariant::gather::all_gather_columns;
 use crate::numerics::invariant::layer::{self, Linear, Params};
 use crate::numerics::invariant::rope::RopeTable;
 use crate::numerics::invariant::stage::Stage;
@@ -93,7 +92,6 @@ impl Rig {
             rope_tables: vec![RopeTable::new(model.rope().unwrap(), device.torch()).unwrap()],
             model,
             peer_shards: vec![shard.clone()],
-            gather: all_gather_columns,
             shard,
             paging: PAGING,
             embedding: None,
@@ -285,9 +283,10 @@ fn attention_is_right_and_ignores_other_heads_and_the_length_of_a_span() {
             assert_close("a prefill", &attended, &exact);
             assert_close("a step", &attended.get(length - 1), &exact.get(length - 1));
             let own = Tensor::cat(&[qkv.narrow(1, 256, 256), qkv.narrow(1, 768, 512)], 1);
-            assert!(
-                attention(&mut part, &own, prompt, [128, 61]).equal(&attended.narrow(1, 256, 256))
-            );
+            for spanned in [7, 61] {
+                let of_part = attention(&mut part, &own, prompt, [128, spanned]);
+                assert!(of_part.equal(&attended.narrow(1, 256, 256)), "spans of {spanned}");
+            }
         }
     }
 }
