@@ -14,6 +14,7 @@ from reference.gpu_check import (
     budget,
     caching,
     doctor,
+    exchanges,
     families,
     faults,
     http,
@@ -33,6 +34,7 @@ from reference.gpu_check import (
     sanitizer,
     scaling,
     serving,
+    shards,
     speed,
     transformers_5_19,
 )
@@ -56,9 +58,11 @@ _UNTIMED: dict[str, Callable[[Harness], None]] = {
 }
 # These need the whole card from their start.
 _ALONE: dict[str, Callable[[Harness], None]] = {
+    "exchanges": exchanges.run,
     "quantized": quantized.run,
     "caching": caching.run,
     "serving": serving.run,
+    "shards": shards.run,
     "large": large.run,
     "images": images.run,
     "replays": replays.run,
@@ -94,7 +98,8 @@ def _arguments() -> argparse.Namespace:
         default=[],
         metavar="MODEL",
         help="a name as in a verdict or a pattern, for modern, transformers-5.19, large, images, "
-        "budget, caching, quantized, serving and nf4",
+        "budget, caching, quantized, sanitizer, serving, shards and nf4; "
+        "digests, faults or report, for exchanges",
     )
     args = parser.parse_args()
     if unknown := [name for name in args.sections if name not in _SECTIONS]:

@@ -20,6 +20,9 @@ from reference.shapes import Json
 _MODES = ("tensor-parallel", "device-map")
 _NUMERICS = ("reference", "invariant")
 
+# The numerics, the mode and the exchange.
+Case = tuple[str, str, str]
+
 
 @dataclass
 class _Fault:
@@ -45,14 +48,15 @@ class _Fault:
 
 
 def _answer(
-    harness: Harness, model: Path, numerics: str, mode: str, sent: signal.Signals | None
+    harness: Harness, model: Path, case: Case, sent: signal.Signals | None
 ) -> tuple[str, Json, _Fault | None]:
-    log = harness.logs / f"faults-{numerics}-{mode}-{sent.name if sent else 'quiet'}"
+    numerics, mode, exchange = case
+    log = harness.logs / "-".join(["faults", *case, sent.name if sent else "quiet"])
     arguments: list[str | int | Path] = ["run", "--model", model, "--prompt", "Name a river."]
     # Long enough to be hit, where ranks that take turns on a card are slow at collectives.
     new_tokens = 60 if (harness.device, mode) == ("cuda", "tensor-parallel") else 400
     arguments += ["--ranks", 2, "--mode", mode, "--max-new-tokens", new_tokens]
-    arguments += ["--numerics", numerics]
+    arguments += ["--numerics", numerics, "--exchange", exchange]
     arguments += ["--report", f"{log}.json", "--log", "debug", "--step-timeout", 10]
     arguments += ["--share-gpu"] if harness.device == "cuda" else ["--threads", 1]
     # A digest makes the host wait for each step, so the kill goes without and meets a run-ahead.
@@ -63,11 +67,11 @@ def _answer(
     return process.stdout(), read_json(Path(f"{log}.json")), fault
 
 
-def _check_mode(harness: Harness, model: Path, numerics: str, mode: str) -> str:
-    text, quiet, _ = _answer(harness, model, numerics, mode, None)
+def check_recovery(harness: Harness, model: Path, case: Case) -> str:
+    text, quiet, _ = _answer(harness, model, case, None)
     silences = []
     for sent in (signal.SIGKILL, signal.SIGSTOP):
-        again, report, fault = _answer(harness, model, numerics, mode, sent)
+        again, report, fault = _answer(harness, model, case, sent)
         if fault is None or not fault.ranks or report["restarts"] != 1:
             raise CheckError(f"{sent.name} caused {report['restarts']} restarts")
         digest = report.get("logits_sha256", quiet["logits_sha256"])
@@ -117,4 +121,6 @@ def run(harness: Harness) -> None:
         pool.submit(harness.check, "faults: replaced weights", _check_changed_weights, harness)
         for numerics, mode in product(_NUMERICS, _MODES):
             name = f"faults: {numerics}, {mode}"
-            pool.submit(harness.check, name, _check_mode, harness, model, numerics, mode)
+            pool.submit(
+                harness.check, name, check_recovery, harness, model, (numerics, mode, "auto")
+            )

@@ -51,6 +51,9 @@ class Models:
         """The folder that a maker such as `reference.modern` fills."""
         return self._make(maker, ["--tasks-only"], f"reference.{maker}")
 
+    def quantized(self, cases: Sequence[str]) -> Path:
+        return self._make("quantized", cases, "reference.quantized") / "models"
+
     def whole(self) -> Path:
         """With every layer, and on disk: the kernel must not be writing it out during timings."""
         model = self.real(SHAPES[self.shape].config["num_hidden_layers"], "cpu")

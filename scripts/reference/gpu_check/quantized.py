@@ -32,7 +32,7 @@ _RANKS = (1, 2, 3)
 
 
 @dataclass(frozen=True)
-class _Case:
+class Case:
     model: Path
     options: list[str]
     # What transformers runs.
@@ -40,21 +40,20 @@ class _Case:
     largest_error: float | None
 
 
-def _cases(harness: Harness) -> dict[str, _Case]:
-    models = harness.scratch / "quantized" / "models"
-    cases = {
-        name: _Case(models / name, [], models / f"{name}-dequantized", _ROUNDING_ERROR)
+def cases(harness: Harness) -> dict[str, Case]:
+    models = harness.models.quantized(_CHECKPOINTS)
+    plain = models / "plain"
+    found = {
+        name: Case(models / name, [], models / f"{name}-dequantized", _ROUNDING_ERROR)
         for name in _CHECKPOINTS
     }
     for options, error in _OPTIONS.items():
         words = options.split()
-        cases[f"plain-{words[1]}"] = _Case(models / "plain", words, models / "plain", error)
-    maker = processes.module("reference.quantized", models.parent, *_CHECKPOINTS)
-    processes.run(maker, harness.logs / "models-quantized", harness.timeout)
-    return {name: case for name, case in cases.items() if harness.wants(name)}
+        found[f"plain-{words[1]}"] = Case(plain, words, plain, error)
+    return found
 
 
-def _launch(harness: Harness, name: str, case: _Case, ranks: int) -> Answer:
+def _launch(harness: Harness, name: str, case: Case, ranks: int) -> Answer:
     product = harness.product.with_options(*case.options, "--step-timeout", 120)
     product = product.with_options("--prompt", text_of(_PROMPT_BYTES), "--max-new-tokens", _STEPS)
     log = harness.logs / f"quantized-{name}-{ranks}"
@@ -77,7 +76,7 @@ def _judge(errors: list[float], largest: float) -> str:
     return detail
 
 
-def _compare(harness: Harness, cases: dict[str, _Case], alone: dict[str, Future[Answer]]) -> None:
+def _compare(harness: Harness, cases: dict[str, Case], alone: dict[str, Future[Answer]]) -> None:
     limits = {name: it.largest_error for name, it in cases.items() if it.largest_error}
     finished = {name: alone[name].result() for name in limits if not alone[name].exception()}
     command = list(processes.module("reference.quantized.errors"))
@@ -89,14 +88,17 @@ def _compare(harness: Harness, cases: dict[str, _Case], alone: dict[str, Future[
 
 
 def run(harness: Harness) -> None:
-    cases = _cases(harness)
+    chosen = {name: case for name, case in cases(harness).items() if harness.wants(name)}
     # The lone ranks go first, and leave their kernels compiled for the others.
     with ThreadPoolExecutor(max(1, len(os.sched_getaffinity(0)) * 2 // 3)) as pool:
         launches = {
-            ranks: {name: pool.submit(_launch, harness, name, cases[name], ranks) for name in cases}
+            ranks: {
+                name: pool.submit(_launch, harness, name, case, ranks)
+                for name, case in chosen.items()
+            }
             for ranks in _RANKS
         }
-        _compare(harness, cases, launches[1])
-        for name in cases:
+        _compare(harness, chosen, launches[1])
+        for name in chosen:
             answers = [launches[ranks][name] for ranks in _RANKS]
             harness.check(f"quantized: {name}, 1, 2 and 3 ranks", _one_digest, answers)

@@ -11,7 +11,6 @@ from reference.gpu_check.harness import CheckError, Harness
 from reference.shapes import SHAPES, Json
 from reference.tasks import text_of
 
-_SHARDS = (2, 3, 4, 8)
 _START_UP_SECONDS = 10
 
 
@@ -34,7 +33,6 @@ def _options(harness: Harness, name: str) -> list[str]:
         "long-context": [*workload(harness, 8192 - 64), "--runs", "1"],
         "batch": [*workload(harness), "--tasks", "16", "--runs", "1"],
         "long-prompt": workload(harness, 4096, 2),
-        **{f"shard-of-{n}": [*workload(harness), "--shard-of", str(n)] for n in _SHARDS},
     }[name]
 
 
@@ -58,7 +56,7 @@ def against_target(harness: Harness, is_met: bool, detail: str) -> str:
     return detail
 
 
-def _rate(figures: Json) -> str:
+def rate_of(figures: Json) -> str:
     share, limit = figures["share_of_floor"], figures["floor_tokens_per_s"]
     rate = figures["decode_tokens_per_s"]
     return f"{rate:.1f} tokens/s, {share:.1%} of the bandwidth limit of {limit:.0f}"
@@ -71,13 +69,13 @@ def _prefill(figures: Json) -> str:
 
 def _decode(harness: Harness, name: str, share: float) -> str:
     figures = bench(harness, name)
-    return against_target(harness, figures["share_of_floor"] >= share, _rate(figures))
+    return against_target(harness, figures["share_of_floor"] >= share, rate_of(figures))
 
 
 def _batch(harness: Harness, times: float) -> str:
     figures = bench(harness, "batch")
     ratio = figures["decode_tokens_per_s"] / bench(harness, "invariant")["decode_tokens_per_s"]
-    return against_target(harness, ratio >= times, f"{ratio:.2f}x: {_rate(figures)}")
+    return against_target(harness, ratio >= times, f"{ratio:.2f}x: {rate_of(figures)}")
 
 
 def _short_prompt(harness: Harness, milliseconds: float) -> str:
@@ -89,13 +87,6 @@ def _long_prompt(harness: Harness, share: float) -> str:
     figures = bench(harness, "long-prompt")
     is_met = figures["prefill_share_of_matrix_rate"] >= share
     return against_target(harness, is_met, _prefill(figures))
-
-
-def _shard(harness: Harness, ranks: int) -> str:
-    figures = bench(harness, f"shard-of-{ranks}")
-    megabytes = figures["gathered_bytes_per_token"] / 1e6
-    left_out = f"{figures['collectives_per_token']} all-gathers a token, of {megabytes:.2f} MB"
-    return f"{_rate(figures)}, prefill {figures['prefill_ms']:.1f} ms; without {left_out}"
 
 
 def _start_up(harness: Harness, model: Path, numerics: str) -> str:
@@ -118,7 +109,7 @@ def _run(harness: Harness, model: Path) -> None:
     def check(name: str, body: Callable[..., str], *arguments: object) -> None:
         harness.check(f"speed: {name}", body, harness, *arguments)
 
-    check("invariant decode at 80% of the bandwidth limit", _decode, "invariant", 0.8)
+    check("invariant decode at 85% of the bandwidth limit", _decode, "invariant", 0.85)
     check("invariant prefill of 512 tokens in 25 ms", _short_prompt, 25)
     check(
         "invariant decode at 8,192 tokens at 70% of the bandwidth limit",
@@ -129,8 +120,6 @@ def _run(harness: Harness, model: Path) -> None:
     check("invariant, 16 tasks at 9x one", _batch, 9)
     check("invariant prefill of 4,096 tokens at half the matrix rate", _long_prompt, 0.5)
     check("reference decode at 55% of the bandwidth limit", _decode, "reference", 0.55)
-    for ranks in _SHARDS:
-        check(f"one rank's shard of {ranks}", _shard, ranks)
     for numerics in ("invariant", "reference"):
         check(f"{numerics} launch to first token in 10 s", _start_up, model, numerics)
 
