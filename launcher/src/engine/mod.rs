@@ -34,7 +34,7 @@ pub use model::Model;
 pub use open_error::OpenError;
 pub use planned_model::PlannedModel;
 pub use scheduler::SchedulerLimits;
-pub use status::{RankStatus, Status};
+pub use status::{RankStatus, ReplayProgress, Status};
 pub use task::{Completion, Finish, StopCondition, Task, TaskEvent};
 pub use trace::{TraceError, TraceOption};
 pub use transport_report::{TransportReport, Unusable};

@@ -14,7 +14,7 @@ use self::text::TextScheduler;
 pub use self::text::{SchedulerLimits, TextTaskState};
 use super::image_decoding::{DecodedPictures, PictureSource};
 use super::kv_cache::CacheUsage;
-use super::{EngineError, Finish};
+use super::{EngineError, Finish, ReplayProgress};
 use crate::ranks::supervisor::{Deployment, ModelKind, TaskFault};
 
 /// A task and its progress, while no scheduler holds it.
@@ -63,6 +63,10 @@ pub trait Scheduler: Send {
     fn has_capacity(&self) -> bool;
     /// `None` unless the cache is paged.
     fn cache_usage(&self) -> Option<CacheUsage> {
+        None
+    }
+    /// `None` unless running tasks are computing tokens that they have already given.
+    fn replay(&self) -> Option<ReplayProgress> {
         None
     }
     /// How many of a task's prompt tokens the prefix cache has now.

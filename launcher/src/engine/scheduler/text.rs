@@ -26,9 +26,9 @@ pub use self::limits::SchedulerLimits;
 use self::pacing::Pacing;
 pub use self::task::TextTaskState;
 use super::{Scheduler, TaskState, TaskUpdate};
-use crate::engine::EngineError;
 use crate::engine::image_decoding::{DecodedPictures, PictureSource};
 use crate::engine::kv_cache::{BlockManager, CacheUsage, KvCacheBudget, PrefixKeys};
+use crate::engine::{EngineError, ReplayProgress};
 use crate::ranks::supervisor::{Deployment, ModelKind, SELF_TEST, TaskFault};
 
 /// A prefill, and enough decode steps that graphs are captured and replayed.
@@ -182,6 +182,10 @@ impl Scheduler for TextScheduler {
 
     fn cache_usage(&self) -> Option<CacheUsage> {
         Some(self.paged.as_ref()?.blocks.usage())
+    }
+
+    fn replay(&self) -> Option<ReplayProgress> {
+        self.running.iter().filter_map(TextTaskState::replay).reduce(ReplayProgress::plus)
     }
 
     fn cached_tokens(&self, task: &TaskState) -> usize {

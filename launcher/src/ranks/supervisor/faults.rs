@@ -89,7 +89,7 @@ impl Supervisor {
             }
             (_, FailureKind::Configuration) => self.halt(HaltReason::Configuration(text)),
             (Activity::Step { number, .. }, FailureKind::OutOfMemory) => {
-                self.actions.push(Action::Warn(text.clone()));
+                self.warn(&text, None);
                 self.report_task_fault(number, TaskFault::OutOfMemory, text);
                 self.interrupt();
                 self.incident = Some(Incident::Explained);
@@ -130,7 +130,7 @@ impl Supervisor {
             }
         }
         if !self.members().contains(&slot) {
-            return self.actions.push(Action::Warn(format!("{text}; no plan needs it now")));
+            return self.warn(&text, Some("no plan needs it now"));
         }
         if is_crash && self.is_checking_links() {
             return self.on_broken_links(&text);
@@ -153,7 +153,7 @@ impl Supervisor {
             );
         } else if is_secondary {
             self.restarts += 1;
-            self.actions.push(Action::Warn(format!("{text}; replacing it too")));
+            self.warn(&text, Some("replacing it too"));
         } else {
             self.restart(text, "replacing it", suspects);
         }
@@ -207,11 +207,10 @@ impl Supervisor {
     pub(super) fn mark_lost(&mut self, slot: usize, what: &str) {
         self.ranks[slot].set_process(Process::Lost, self.now);
         let cause = format!("{} {what}", self.name(slot));
-        self.actions.push(if self.members().contains(&slot) {
-            Action::SlotLost { slot, cause }
-        } else {
-            Action::Warn(format!("{cause}; no plan needs it now"))
-        });
+        match self.members().contains(&slot) {
+            true => self.actions.push(Action::SlotLost { slot, cause }),
+            false => self.warn(&cause, Some("no plan needs it now")),
+        }
     }
 
     pub(super) fn halt(&mut self, halt: HaltReason) {

@@ -115,7 +115,8 @@ impl Supervisor {
                 "{text}, and no other way is left to try; {advice}"
             )));
         };
-        self.actions.push(Action::Warn(format!("{text}; trying once more {}", rung.describe())));
+        let response = format!("trying once more {}", rung.describe());
+        self.warn(text, Some(&response));
         for slot in members {
             if self.ranks[slot].is_alive() {
                 self.ranks[slot].set_process(Process::Dying, self.now);

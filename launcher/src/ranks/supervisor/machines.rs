@@ -2,9 +2,9 @@
 
 use crynux_protocol::message::Device;
 
+use super::Supervisor;
 use super::faults::Incident;
 use super::rank::{Process, Rank};
-use super::{Action, Supervisor};
 
 impl Supervisor {
     /// Why the group cannot form, if it waits for a machine.
@@ -25,7 +25,7 @@ impl Supervisor {
             self.interrupt();
             self.incident = Some(Incident::Explained);
             if is_first_loss {
-                self.actions.push(Action::Warn(why));
+                self.warn(&why, None);
             }
         }
     }

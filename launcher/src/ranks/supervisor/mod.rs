@@ -27,7 +27,7 @@ pub use deployment::{Deployment, ModelKind};
 pub use ladder::ExchangeChoice;
 pub use restarts::SELF_TEST;
 pub use state::{Phase, Supervisor, SupervisorLimits};
-pub use status::{GroupState, RankState};
+pub use status::{Fault, GroupState, RankState};
 
 #[cfg(test)]
 mod tests;

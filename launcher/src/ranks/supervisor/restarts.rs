@@ -57,10 +57,11 @@ impl Supervisor {
             self.budget.spent(self.now) + self.pending_restarts.len() as u32
         };
         self.restarts += 1;
-        self.actions.push(Action::Warn(match number <= limit {
-            true => format!("{cause}; {next_action}, restart {number} of {limit}"),
-            false => format!("{cause}; {next_action} to see whether the task is at fault"),
-        }));
+        let response = match number <= limit {
+            true => format!("{next_action}, restart {number} of {limit}"),
+            false => format!("{next_action} to see whether the task is at fault"),
+        };
+        self.warn(&cause, Some(&response));
     }
 
     fn spend(&mut self, cause: &str) -> Option<u32> {

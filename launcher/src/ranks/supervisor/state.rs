@@ -262,7 +262,7 @@ impl Supervisor {
             // This comes before `advance`, which may resolve an incident at once.
             self.history.is_recovering |= self.incident.is_some();
             self.advance();
-            self.history.record(self.phase, &self.actions);
+            self.history.record(self.phase, &self.actions, now);
         }
         std::mem::take(&mut self.actions)
     }

@@ -1,6 +1,7 @@
 //! The supervisor's state as the status page reports it. Nothing here controls the ranks.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use serde::Serialize;
 
@@ -35,30 +36,57 @@ pub enum RankState {
     Lost,
 }
 
+/// Something that a group warned of or halted for, and what became of it.
+#[derive(Clone, Debug)]
+pub struct Fault {
+    pub cause: Arc<str>,
+    /// What the supervisor set out to do about it, such as "replacing it, restart 1 of 10".
+    pub response: Option<Arc<str>>,
+    pub at: Instant,
+    /// When the group next served. It equals `at` if the group never stopped serving.
+    pub served_at: Option<Instant>,
+}
+
 #[derive(Default)]
 pub(super) struct History {
     /// True from an incident until the group serves again.
     pub is_recovering: bool,
     has_served: bool,
-    last_fault: Option<Arc<str>>,
+    last_fault: Option<Fault>,
 }
 
 impl History {
-    pub fn record(&mut self, phase: Phase, actions: &[Action]) {
+    pub fn record(&mut self, phase: Phase, actions: &[Action], now: Instant) {
         self.has_served |= phase == Phase::Serving;
         self.is_recovering &= !matches!(phase, Phase::Serving | Phase::NoModel);
         for action in actions {
-            self.last_fault = Some(match action {
-                Action::Warn(text) | Action::LoadFailed(text) => text.as_str().into(),
-                Action::SlotLost { cause, .. } => cause.as_str().into(),
-                Action::Halt(halt) => halt.to_string().into(),
-                _ => continue,
-            });
+            match action {
+                Action::LoadFailed(cause) | Action::SlotLost { cause, .. } => {
+                    self.record_fault(cause, None, now)
+                }
+                Action::Halt(halt) => self.record_fault(&halt.to_string(), None, now),
+                _ => {}
+            }
         }
+        if let (Phase::Serving, Some(fault)) = (phase, &mut self.last_fault) {
+            fault.served_at.get_or_insert(now);
+        }
+    }
+
+    fn record_fault(&mut self, cause: &str, response: Option<&str>, at: Instant) {
+        let (cause, response) = (cause.into(), response.map(Into::into));
+        self.last_fault = Some(Fault { cause, response, at, served_at: None });
     }
 }
 
 impl Supervisor {
+    /// Tells the operator of a fault, in the log and on the status page.
+    pub(super) fn warn(&mut self, cause: &str, response: Option<&str>) {
+        self.history.record_fault(cause, response, self.now);
+        let text = response.map_or_else(|| cause.into(), |response| format!("{cause}; {response}"));
+        self.actions.push(Action::Warn(text));
+    }
+
     pub fn state(&self) -> GroupState {
         match self.phase {
             Phase::Halted => GroupState::Halted,
@@ -96,7 +124,7 @@ impl Supervisor {
         self.ranks[slot].spawned.saturating_sub(1)
     }
 
-    pub fn last_fault(&self) -> Option<Arc<str>> {
+    pub fn last_fault(&self) -> Option<Fault> {
         self.history.last_fault.clone()
     }
 }

@@ -76,7 +76,7 @@ pub(super) fn render(snapshot: &Snapshot) -> String {
 // The encoder appends `_total` to a counter's name, `_info` to an info's, and a full stop to help.
 
 fn register_engine(registry: &mut Registry, snapshot: &Snapshot) {
-    let Snapshot { version, ready, restarts, plan, replicas, .. } = snapshot;
+    let Snapshot { version, ready, restarts, plan, other_plans, replicas, .. } = snapshot;
     registry.register("build", "The launcher's version", Info::new([("version", *version)]));
     registry.register("ready", "Whether /ready answers 200", ConstGauge::new(u64::from(*ready)));
     registry.register(
@@ -85,10 +85,10 @@ fn register_engine(registry: &mut Registry, snapshot: &Snapshot) {
         ConstCounter::new(*restarts),
     );
 
-    let ranks = plan.iter().flat_map(|plan| &plan.ranks).map(|rank| {
+    let ranks = plan.iter().chain(other_plans).flat_map(|plan| &plan.ranks).map(|rank| {
         (vec![("rank", rank.rank.to_string())], u64::from(rank.state == RankState::Serving))
     });
-    registry.register("rank_serving", "Whether a rank of the plan serves", gauges(ranks));
+    registry.register("rank_serving", "Whether a rank serves", gauges(ranks));
     let replicas = replicas.iter().enumerate().map(|(replica, &state)| {
         (vec![("replica", replica.to_string())], u64::from(state == State::Serving))
     });

@@ -2,6 +2,7 @@
 //!
 //! A front end reports its engine and its tasks to a [`StatusTracker`], and [`routes`] serves it.
 
+mod fault;
 mod hardware;
 mod metrics;
 mod routes;

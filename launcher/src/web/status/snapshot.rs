@@ -7,9 +7,10 @@ use crynux_protocol::plan::{Mode, Numerics};
 use serde::Serialize;
 
 use super::Routing;
+use super::fault::FaultView;
 use super::hardware::MachineView;
 use super::task_stats::TasksView;
-use crate::engine::{CacheUsage, MonitorError, Status};
+use crate::engine::{CacheUsage, MonitorError, ReplayProgress, Status};
 use crate::ranks::supervisor::{Deployment, GroupState, ModelKind, RankState};
 
 #[derive(Debug, Serialize)]
@@ -19,16 +20,20 @@ pub(super) struct Snapshot {
     pub state: State,
     pub ready: bool,
     pub restarts: u32,
-    pub last_fault: Option<String>,
-    /// The models that the try-it box offers.
+    pub last_fault: Option<FaultView>,
+    /// The models that the chat offers.
     pub models: Vec<String>,
     /// The offered models that generate images.
     pub image_models: Vec<String>,
     pub machine: MachineView,
+    /// The model of the readiest replica.
     pub plan: Option<PlanView>,
+    /// The other models that replicas hold.
+    pub other_plans: Vec<PlanView>,
     /// Each replica's state.
     pub replicas: Vec<State>,
     pub tasks: TasksView,
+    pub replay: Option<ReplayProgress>,
     #[serde(skip)]
     pub cache: Option<CacheUsage>,
     #[serde(skip)]

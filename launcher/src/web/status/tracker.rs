@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
+use super::fault::FaultView;
 use super::hardware::Hardware;
 use super::snapshot::{PlanView, Snapshot, State};
 use super::task_stats::{TaskStats, truncated};
@@ -46,7 +47,7 @@ struct EnginePoll {
 }
 
 impl StatusTracker {
-    /// `models` are what the try-it box offers. With none the page is read-only.
+    /// `models` are what the page's chat offers. With none the page is read-only.
     pub fn new(
         devices: &DeviceOptions,
         plan: &PlanOptions,
@@ -131,10 +132,11 @@ impl StatusTracker {
     pub(super) fn snapshot(&self) -> Snapshot {
         let poll = self.poll_engine();
         let (state, status) = (self.state_of(&poll), poll.status.as_ref().ok());
-        let plan = status.and_then(|status| {
+        let plan_of = |status: &Status| {
             let deployment = status.deployment.as_ref()?;
             Some(PlanView::new(status, deployment, self.name_of(deployment)))
-        });
+        };
+        let other_models = status.map(Status::other_models).unwrap_or_default();
         let groups = status.iter().flat_map(|status| &status.groups);
         Snapshot {
             version: env!("CARGO_PKG_VERSION"),
@@ -142,13 +144,15 @@ impl StatusTracker {
             state,
             ready: state.is_ready(),
             restarts: poll.restarts,
-            last_fault: status.and_then(|status| status.last_fault.as_deref()).map(truncated),
+            last_fault: status.and_then(FaultView::newest),
             models: self.0.models.clone(),
             image_models: lock(&self.0.pipelines).clone(),
             machine: self.0.hardware.view(),
-            plan,
-            replicas: groups.map(|&group| State::of(Ok(group), false)).collect(),
+            plan: status.and_then(plan_of),
+            other_plans: other_models.iter().filter_map(plan_of).collect(),
+            replicas: groups.map(|group| State::of(Ok(group.state), false)).collect(),
             tasks: lock(&self.0.stats).view(),
+            replay: status.and_then(|status| status.replay),
             cache: status.and_then(|status| status.cache),
             preemptions: status.map_or(0, |status| status.preemptions),
             routing: lock(&self.0.routing).clone(),

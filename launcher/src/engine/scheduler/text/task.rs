@@ -13,7 +13,7 @@ use super::token_log::{Replay, StepTokens, TokenLog};
 use crate::engine::image_decoding::Pictures;
 use crate::engine::kv_cache::{PictureDigest, PrefixKeys, picture_digest};
 use crate::engine::scheduler::TaskUpdate;
-use crate::engine::{EngineError, Finish, PictureSource, Request, StopCondition};
+use crate::engine::{EngineError, Finish, PictureSource, ReplayProgress, Request, StopCondition};
 
 /// The positions of a picture's image tokens.
 pub struct PictureTokens {
@@ -146,6 +146,12 @@ impl TextTaskState {
 
     pub fn steps_done(&self) -> usize {
         self.token_log.steps_in_this_run()
+    }
+
+    /// `None` unless this run is behind an earlier one.
+    pub fn replay(&self) -> Option<ReplayProgress> {
+        let (replayed_tokens, tokens) = (self.steps_done(), self.token_log.steps());
+        (replayed_tokens < tokens).then_some(ReplayProgress { tasks: 1, replayed_tokens, tokens })
     }
 
     pub fn steps_in_flight(&self) -> usize {

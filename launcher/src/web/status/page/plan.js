@@ -24,7 +24,7 @@ export function showPlan({ plan, machine, restarts, last_fault: fault }) {
     "ranks-up",
     plan ? `${serving} of ${count(plan.ranks.length, "rank")} serving` : "no ranks",
   );
-  setText("fault", fault ? `Last fault: ${fault}` : "");
+  setText("fault", fault ? `Last fault: ${fault.cause}` : "");
   byId("fault").hidden = !fault;
   if (plan)
     setChildren("plan", description(plan), diagram(oneReplica(plan)), ranks(plan, machine.cards));
