@@ -1,5 +1,6 @@
 //! Language and vision-language models: from a conversation to a job, and from tokens to a reply.
 
+pub mod chat;
 pub mod generation;
 pub mod llm;
 pub mod prompt;

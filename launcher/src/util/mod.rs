@@ -10,6 +10,7 @@ pub mod process;
 pub mod python_json;
 pub mod search;
 pub mod secrets;
+pub mod surrogates;
 pub mod table;
 pub mod text_file;
 pub mod units;

@@ -10,7 +10,7 @@ use crate::text::generation::{GenerationDefaults, PreparedJob, StopCriteria, Tok
 use crate::text::llm::PrepareError;
 use crate::text::prompt::python::is_space;
 use crate::text::prompt::{
-    ChatTemplates, Conversation, Encoded, Entries, MAX_PROMPT_BYTES, Tokenizer,
+    ChatTemplates, Encoded, Entries, MAX_PROMPT_BYTES, TemplateInput, Tokenizer,
 };
 use crate::text::vision_input::Processor;
 
@@ -79,7 +79,7 @@ fn render(
     let (tools, tool_choice) = (task.tools.as_deref(), task.tool_choice);
     let arguments = &task.effective_template_args().cloned().collect::<Vec<_>>();
     let now = chrono::Local::now().naive_local();
-    Ok(templates.render(&Conversation { messages, tools, tool_choice, arguments, now })?)
+    Ok(templates.render(&TemplateInput { messages, tools, tool_choice, arguments, now })?)
 }
 
 fn prompt_text(task: &LlmTask, tokenizer: &Tokenizer) -> Result<String, TaskError> {

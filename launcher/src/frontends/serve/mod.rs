@@ -10,7 +10,9 @@ mod openai;
 // What they share.
 mod admission;
 mod catalog;
+mod conversation;
 mod error;
+mod generation;
 mod offload;
 mod params;
 mod prompt_limits;
@@ -23,3 +25,8 @@ mod reload;
 
 pub use lifecycle::serve;
 pub use options::{Limits, ServeOptions};
+
+fn random_u64() -> u64 {
+    use std::hash::{BuildHasher, RandomState};
+    RandomState::new().hash_one(())
+}

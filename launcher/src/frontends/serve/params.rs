@@ -1,4 +1,4 @@
-//! Reads a request's parameters by name. Whatever is not read is refused, so none is ignored.
+//! Reads a request's parameters by name. Whatever is not read is refused, or else logged.
 
 use std::fmt::Display;
 use std::ops::RangeInclusive;
@@ -8,33 +8,46 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use crate::text::prompt::JsonObject;
-use crate::web::http::ApiError;
+use crate::util::surrogates;
+use crate::web::http::{ApiError, RequestLog};
+
+const MAX_NAME_CHARS: usize = 64;
+const MAX_LOGGED_NAMES: usize = 8;
 
 /// A JSON object. A key that is null counts as absent.
 pub struct Params {
     /// Such as `messages[2].`, or nothing at the top.
     prefix: String,
     values: JsonObject,
+    ignores_unknown: bool,
 }
 
 impl Params {
     pub fn of_body(body: &str) -> Result<Self, ApiError> {
-        let values = serde_json::from_str(body).map_err(|error| {
-            let is_half_pair =
-                ["hex escape", "surrogate"].iter().any(|it| error.to_string().contains(it));
-            let hint =
-                if is_half_pair { "; a string may have been cut inside an emoji" } else { "" };
-            let why = format!("the body is not a JSON object: {error}{hint}");
+        let values = serde_json::from_str(&surrogates::replace_lone(body)).map_err(|error| {
+            let why = format!("the body is not a JSON object: {error}");
             ApiError::new(StatusCode::BAD_REQUEST, "invalid_json", why)
         })?;
-        Ok(Self { prefix: String::new(), values })
+        Ok(Self { prefix: String::new(), values, ignores_unknown: false })
     }
 
     pub fn of(path: &str, value: Value) -> Result<Self, ApiError> {
         match value {
-            Value::Object(values) => Ok(Self { prefix: format!("{path}."), values }),
+            Value::Object(values) => {
+                Ok(Self { prefix: format!("{path}."), values, ignores_unknown: false })
+            }
             _ => Err(ApiError::invalid(path, "must be an object")),
         }
+    }
+
+    /// Accepts keys that are not read, here and in the objects within. Coding agents add keys with
+    /// most releases, and their users cannot take them out.
+    pub fn ignore_unknown(&mut self) {
+        self.ignores_unknown = true;
+    }
+
+    fn inner(&self, path: &str, value: Value) -> Result<Self, ApiError> {
+        Ok(Self { ignores_unknown: self.ignores_unknown, ..Self::of(path, value)? })
     }
 
     pub fn path(&self, name: &str) -> String {
@@ -43,6 +56,10 @@ impl Params {
 
     pub fn invalid(&self, name: &str, complaint: impl Display) -> ApiError {
         ApiError::invalid(&self.path(name), complaint)
+    }
+
+    pub fn unsupported(&self, name: &str, complaint: impl Display) -> ApiError {
+        ApiError::unsupported(&self.path(name), complaint)
     }
 
     pub fn value(&mut self, name: &str) -> Option<Value> {
@@ -108,7 +125,11 @@ impl Params {
     }
 
     pub fn object(&mut self, name: &str) -> Result<Option<Self>, ApiError> {
-        self.value(name).map(|value| Self::of(&self.path(name), value)).transpose()
+        self.value(name).map(|value| self.inner(&self.path(name), value)).transpose()
+    }
+
+    pub fn required_object(&mut self, name: &str) -> Result<Self, ApiError> {
+        self.object(name)?.ok_or_else(|| self.invalid(name, "is required"))
     }
 
     /// Reads each object of a list.
@@ -119,7 +140,7 @@ impl Params {
     ) -> Result<Vec<T>, ApiError> {
         let items: Vec<Value> = self.optional(name, "a list")?.unwrap_or_default();
         let read = |(index, item)| {
-            let mut item = Self::of(&format!("{}[{index}]", self.path(name)), item)?;
+            let mut item = self.inner(&format!("{}[{index}]", self.path(name)), item)?;
             let value = read(&mut item)?;
             item.finish().map(|()| value)
         };
@@ -133,10 +154,9 @@ impl Params {
             *value == neutral || value.as_f64().is_some_and(|it| Some(it) == neutral.as_f64())
         };
         match self.value(name) {
-            Some(value) if !is_neutral(&value) => Err(ApiError::unsupported(
-                &self.path(name),
-                format!("is supported only as {neutral}"),
-            )),
+            Some(value) if !is_neutral(&value) => {
+                Err(self.unsupported(name, format!("is supported only as {neutral}")))
+            }
             _ => Ok(()),
         }
     }
@@ -148,12 +168,24 @@ impl Params {
 
     /// Refuses any parameter that has not been read.
     pub fn finish(self) -> Result<(), ApiError> {
-        match self.values.iter().find(|(_, value)| !value.is_null()) {
-            Some((name, _)) => {
-                let name: String = name.chars().take(64).collect();
-                Err(ApiError::unsupported(&self.path(&name), "is not supported"))
-            }
+        match self.unread().next().filter(|_| !self.ignores_unknown) {
+            Some(name) => Err(self.unsupported(&name, "is not supported")),
             None => Ok(()),
         }
+    }
+
+    /// The same, but the log names those that are ignored.
+    pub fn finish_and_log(self, log: &RequestLog) -> Result<(), ApiError> {
+        let ignored: Vec<_> = self.unread().take(MAX_LOGGED_NAMES).collect();
+        self.finish()?;
+        if !ignored.is_empty() {
+            log.add(format_args!("ignoring {ignored:?}"));
+        }
+        Ok(())
+    }
+
+    fn unread(&self) -> impl Iterator<Item = String> {
+        let unread = self.values.iter().filter(|(_, value)| !value.is_null());
+        unread.map(|(name, _)| name.chars().take(MAX_NAME_CHARS).collect())
     }
 }

@@ -3,19 +3,12 @@
 use super::Limits;
 use super::catalog::ServedLlm;
 use super::error::context_length_exceeded;
+use crate::text::prompt::check_text_length;
 use crate::web::http::ApiError;
 
-/// Far above any real text's average, so that a prompt past it need not be tokenised.
-const MAX_BYTES_PER_TOKEN: usize = 32;
-
 pub fn check_text(bytes: usize, served: &ServedLlm, limits: &Limits) -> Result<(), ApiError> {
-    let limit = max_prompt_tokens(served, limits);
-    match bytes / MAX_BYTES_PER_TOKEN > limit {
-        true => Err(context_length_exceeded(format!(
-            "the prompt has {bytes} bytes, far past the limit of {limit} tokens"
-        ))),
-        false => Ok(()),
-    }
+    check_text_length(bytes, max_prompt_tokens(served, limits))
+        .map_err(|error| context_length_exceeded(error.to_string()))
 }
 
 pub fn check_length(tokens: usize, served: &ServedLlm, limits: &Limits) -> Result<(), ApiError> {

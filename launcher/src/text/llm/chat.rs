@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::{Llm, LoadError, PrepareError};
 use crate::text::generation::TokenizedPrompt;
-use crate::text::prompt::{ChatTemplates, Conversation, Encoded, Tokenizer};
+use crate::text::prompt::{ChatTemplates, Encoded, TemplateInput, Tokenizer};
 use crate::text::vision_input::{ImageFile, Processor, PromptError};
 
 /// A part of a message's content.
@@ -112,7 +112,7 @@ impl Llm {
             let message =
                 vec![("role".into(), json!("user").into()), ("content".into(), content.into())];
             let now = chrono::Local::now().naive_local();
-            let conversation = Conversation {
+            let conversation = TemplateInput {
                 messages: &[message],
                 tools: None,
                 tool_choice: None,

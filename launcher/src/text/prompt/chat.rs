@@ -33,7 +33,7 @@ pub enum ChatError {
     HugeInteger,
 }
 
-pub struct Conversation<'a> {
+pub struct TemplateInput<'a> {
     pub messages: &'a [Entries],
     pub tools: Option<&'a [Entries]>,
     /// A variable that, like `tools`, is kept when the arguments are retried.
@@ -63,7 +63,7 @@ impl ChatTemplates {
     }
 
     /// After a type error the stock worker tries the arguments one at a time, and then none.
-    pub fn render(&self, conversation: &Conversation) -> Result<String, ChatError> {
+    pub fn render(&self, conversation: &TemplateInput) -> Result<String, ChatError> {
         let is_type_error = |outcome: &Result<String, ChatError>| {
             matches!(
                 outcome,
@@ -96,7 +96,7 @@ impl ChatTemplates {
 
     fn render_with(
         &self,
-        conversation: &Conversation,
+        conversation: &TemplateInput,
         arguments: &[(String, Json)],
     ) -> Result<String, ChatError> {
         let tokens = self.special_tokens.clone().into_iter();

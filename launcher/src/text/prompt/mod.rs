@@ -2,12 +2,14 @@
 
 mod chat;
 mod json;
+mod length;
 pub mod python;
 mod template;
 mod tokenizer;
 
-pub use chat::{ChatError, ChatTemplates, Conversation};
+pub use chat::{ChatError, ChatTemplates, TemplateInput};
 pub use json::{Entries, Json};
+pub use length::{TextTooLong, check_text_length};
 pub use template::{ChatTemplate, MAX_PROMPT_BYTES, TemplateError};
 #[cfg(test)]
 pub(crate) use tokenizer::fixtures;

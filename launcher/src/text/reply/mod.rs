@@ -8,6 +8,7 @@
 //!   the rest, and `scanner` finds the tool calls in that, in the `hermes` or `xml` format. Each
 //!   reads a character or a whole tag at a time, so token boundaries cannot change the result.
 
+mod decoder;
 mod detokenize;
 mod hermes;
 mod lexer;
@@ -23,7 +24,8 @@ mod tool_call;
 mod whitespace;
 mod xml;
 
+pub use decoder::{FinishReason, ReplyDecoder, ReplyDelta};
 pub use detokenize::IncrementalDetokenizer;
-pub use parser::{ReplyDelta, ReplyParser, StopReason};
+pub use parser::{Piece, ReplyParser, StopReason};
 pub use stop_decoded::DecodedStopStrings;
 pub use stop_strings::StopStringCriteria;

@@ -12,7 +12,7 @@ use super::whitespace::WhitespaceTrimmer;
 use crate::text::reply::stop_filter::StopFilter;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum ReplyDelta {
+pub enum Piece {
     Reasoning(String),
     Content(String),
     /// A whole call. `arguments` is the text of a JSON object.
@@ -42,6 +42,8 @@ pub struct ReplyParser {
     /// `None` without tools.
     scanner: Option<ToolCallScanner>,
     trimmer: WhitespaceTrimmer,
+    /// Whether the reply ends with its first call.
+    pub is_single_call: bool,
 }
 
 impl ReplyParser {
@@ -61,12 +63,12 @@ impl ReplyParser {
         Self { stops: StopFilter::new(strings), ..self }
     }
 
-    pub fn is_stopped(&self) -> bool {
-        self.stops.is_stopped()
+    pub fn matched_stop(&self) -> Option<&str> {
+        self.stops.matched()
     }
 
     /// Returns the deltas that `text` makes final.
-    pub fn push(&mut self, text: &str) -> Vec<ReplyDelta> {
+    pub fn push(&mut self, text: &str) -> Vec<Piece> {
         let split = match &mut self.reasoning_parser {
             Some(reasoning_parser) => reasoning_parser.push(text),
             None => ReasoningSplit { answer: text.into(), ..ReasoningSplit::default() },
@@ -76,7 +78,7 @@ impl ReplyParser {
 
     /// Returns what was buffered, once the reply has ended. A matched stop string overrides
     /// `reason`.
-    pub fn finish(&mut self, reason: StopReason) -> Vec<ReplyDelta> {
+    pub fn finish(&mut self, reason: StopReason) -> Vec<Piece> {
         let split = self
             .reasoning_parser
             .take()
@@ -89,7 +91,7 @@ impl ReplyParser {
         if let Some(mut scanner) = self.scanner.take() {
             let mut segments = Vec::new();
             scanner.finish(
-                if self.is_stopped() { StopReason::StopString } else { reason },
+                if self.matched_stop().is_some() { StopReason::StopString } else { reason },
                 &mut segments,
             );
             self.emit_segments(segments, &mut deltas);
@@ -98,19 +100,15 @@ impl ReplyParser {
         deltas
     }
 
-    fn read(
-        &mut self,
-        ReasoningSplit { reasoning, calls, answer }: ReasoningSplit,
-    ) -> Vec<ReplyDelta> {
-        let reasoning = (!reasoning.is_empty()).then_some(ReplyDelta::Reasoning(reasoning));
-        let mut deltas =
-            reasoning.into_iter().chain(calls.into_iter().map(ReplyDelta::from)).collect();
+    fn read(&mut self, ReasoningSplit { reasoning, calls, answer }: ReasoningSplit) -> Vec<Piece> {
+        let reasoning = (!reasoning.is_empty()).then_some(Piece::Reasoning(reasoning));
+        let mut deltas = reasoning.into_iter().chain(calls.into_iter().map(Piece::from)).collect();
         let certain = self.stops.push(&answer);
         self.read_content(&certain, &mut deltas);
         deltas
     }
 
-    fn read_content(&mut self, text: &str, deltas: &mut Vec<ReplyDelta>) {
+    fn read_content(&mut self, text: &str, deltas: &mut Vec<Piece>) {
         if self.scanner.is_none() {
             return add_content(deltas, text.into());
         }
@@ -118,7 +116,7 @@ impl ReplyParser {
         self.scan(&lexemes, deltas);
     }
 
-    fn scan(&mut self, lexemes: &[Lexeme], deltas: &mut Vec<ReplyDelta>) {
+    fn scan(&mut self, lexemes: &[Lexeme], deltas: &mut Vec<Piece>) {
         let mut segments = Vec::new();
         if let Some(scanner) = &mut self.scanner {
             lexemes.iter().for_each(|lexeme| scanner.read(lexeme, &mut segments));
@@ -126,29 +124,29 @@ impl ReplyParser {
         self.emit_segments(segments, deltas);
     }
 
-    fn emit_segments(&mut self, segments: Vec<Segment>, deltas: &mut Vec<ReplyDelta>) {
+    fn emit_segments(&mut self, segments: Vec<Segment>, deltas: &mut Vec<Piece>) {
         for segment in segments {
             match segment {
                 Segment::Text(text) => add_content(deltas, self.trimmer.push(&text)),
                 Segment::Markup(_, call) => {
                     self.trimmer.on_tag();
-                    deltas.extend(call.map(ReplyDelta::from));
+                    deltas.extend(call.map(Piece::from));
                 }
             }
         }
     }
 }
 
-impl From<ToolCall> for ReplyDelta {
+impl From<ToolCall> for Piece {
     fn from(ToolCall { name, arguments }: ToolCall) -> Self {
         Self::ToolCall { name, arguments }
     }
 }
 
-fn add_content(deltas: &mut Vec<ReplyDelta>, text: String) {
+fn add_content(deltas: &mut Vec<Piece>, text: String) {
     match deltas.last_mut() {
         _ if text.is_empty() => {}
-        Some(ReplyDelta::Content(last)) => last.push_str(&text),
-        _ => deltas.push(ReplyDelta::Content(text)),
+        Some(Piece::Content(last)) => last.push_str(&text),
+        _ => deltas.push(Piece::Content(text)),
     }
 }

@@ -7,27 +7,30 @@ pub struct StopFilter {
     strings: Arc<[String]>,
     /// Buffered text that may be the start of a stop string.
     buffer: String,
-    is_stopped: bool,
+    /// The index of the string that has been found.
+    matched: Option<usize>,
 }
 
 impl StopFilter {
     pub fn new(strings: Arc<[String]>) -> Self {
-        Self { strings, buffer: String::new(), is_stopped: false }
+        Self { strings, buffer: String::new(), matched: None }
     }
 
-    pub fn is_stopped(&self) -> bool {
-        self.is_stopped
+    pub fn matched(&self) -> Option<&str> {
+        self.matched.map(|index| self.strings[index].as_str())
     }
 
     /// Returns the text that is certain to come before any stop.
     pub fn push(&mut self, text: &str) -> String {
-        if self.is_stopped {
+        if self.matched.is_some() {
             return String::new();
         }
         self.buffer.push_str(text);
-        let found = |string: &String| self.buffer.find(string).map(|at| (at + string.len(), at));
-        if let Some((_, start)) = self.strings.iter().filter_map(found).min() {
-            self.is_stopped = true;
+        let found = |(index, string): (usize, &String)| {
+            self.buffer.find(string).map(|at| (at + string.len(), at, index))
+        };
+        if let Some((_, start, index)) = self.strings.iter().enumerate().filter_map(found).min() {
+            self.matched = Some(index);
             self.buffer.truncate(start);
             return self.finish();
         }
@@ -55,7 +58,7 @@ mod tests {
         let mut filter = StopFilter::new(["END".to_owned()].into());
         let given = ["aE", "Nb", "EN", "Dc", "d"].map(|text| filter.push(text));
         assert_eq!(given, ["a", "ENb", "", "", ""]);
-        assert!(filter.is_stopped());
+        assert_eq!(filter.matched(), Some("END"));
     }
 
     #[test]

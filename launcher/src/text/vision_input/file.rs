@@ -40,6 +40,7 @@ impl DecodeMode {
     }
 }
 
+#[derive(Clone)]
 pub struct ImageFile {
     bytes: Vec<u8>,
     format: &'static Format,

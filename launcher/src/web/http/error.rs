@@ -65,6 +65,7 @@ impl ApiError {
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         let mut response = (self.status, json(&self.body())).into_response();
+        response.extensions_mut().insert(self.clone());
         let (name, value) = match self.status {
             _ if self.is_final => (SHOULD_RETRY, "false"),
             StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => (RETRY_AFTER, "1"),

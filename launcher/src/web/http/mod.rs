@@ -7,6 +7,7 @@ mod error;
 mod in_flight;
 mod key;
 mod read_ahead;
+mod request_log;
 mod server;
 #[cfg(test)]
 mod tests;
@@ -16,4 +17,5 @@ pub use body_deadline::BodyDeadline;
 pub use connections::WANTED_DESCRIPTORS;
 pub use error::{ApiError, json};
 pub use key::KeyOptions;
+pub use request_log::RequestLog;
 pub use server::{BindError, Running, Server};

@@ -24,7 +24,7 @@ use tokio::runtime::Runtime;
 use tokio::sync::{Semaphore, watch};
 
 use super::connections::{self, ConnectionActivity, Connections};
-use super::{Access, ApiError, access, in_flight};
+use super::{Access, ApiError, access, in_flight, request_log};
 use crate::util::os;
 
 /// With std's 128, a burst of connections has the kernel drop a probe's first packet.
@@ -95,7 +95,8 @@ impl Server {
             .fallback(no_route)
             .method_not_allowed_fallback(wrong_method)
             .layer(middleware::from_fn_with_state(permits, in_flight::track))
-            .layer(middleware::from_fn_with_state(Arc::new(access), guard));
+            .layer(middleware::from_fn_with_state(Arc::new(access), guard))
+            .layer(middleware::from_fn(request_log::record));
         let ((open, closed), (end, ended)) = (watch::channel(()), mpsc::channel());
         thread::spawn(move || {
             runtime.block_on(accept(listener, Connections::new(limit), router, closed));

@@ -3,6 +3,7 @@
 
 use axum::http::StatusCode;
 
+use crate::util::surrogates;
 use crate::web::http::ApiError;
 
 /// Room for a prompt of a million token ids.
@@ -43,7 +44,8 @@ impl Count {
                     // A tool call's arguments are JSON in a string, and become a tree too.
                     if is_body && last_string == r#""arguments""# {
                         self.add(
-                            &serde_json::from_str::<String>(string).unwrap_or_default(),
+                            &serde_json::from_str::<String>(&surrogates::replace_lone(string))
+                                .unwrap_or_default(),
                             false,
                         );
                     }

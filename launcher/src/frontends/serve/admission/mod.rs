@@ -19,7 +19,7 @@ use crate::web::http::ApiError;
 pub async fn admit<T: Send + 'static>(
     state: &Arc<ServerState>,
     request: Request,
-    submit: fn(&str, &Catalog, &ServerState) -> Result<T, ApiError>,
+    submit: impl FnOnce(&str, &Catalog, &ServerState) -> Result<T, ApiError> + Send + 'static,
 ) -> Result<(Permit, T), ApiError> {
     let mut body = RequestBody::of(request);
     let admitted = async {

@@ -1,13 +1,13 @@
 //! `/v1/completions`.
 
-use crynux_protocol::job::Token;
 use serde_json::{Value, json};
 
-use super::choice::{Delta, TokenLogprobs};
-use super::request::{self, CommonParams, GenerationRequest, MAX_TOP_LOGPROBS};
-use super::response::Endpoint;
-use crate::frontends::serve::catalog::Catalog;
-use crate::frontends::serve::options::{Limits, MAX_CHOICES};
+use super::choices::{ChoiceFormat, ChoiceWriter};
+use crate::frontends::serve::generation::{
+    BlockEvent, BlockKind, GenerationParams, Input, MAX_TOP_LOGPROBS, Prompt, Reply, TokenLogprobs,
+    Update,
+};
+use crate::frontends::serve::options::MAX_CHOICES;
 use crate::frontends::serve::params::Params;
 use crate::text::prompt::JsonObject;
 use crate::web::http::ApiError;
@@ -15,50 +15,37 @@ use crate::web::http::ApiError;
 /// OpenAI's default, which only this endpoint has.
 const DEFAULT_MAX_TOKENS: usize = 16;
 
-pub struct Completions;
+pub type Completions = ChoiceWriter<Text>;
 
-enum Prompt {
-    Text(String),
-    Tokens(Vec<Token>),
-}
+pub struct Text;
 
-impl Endpoint for Completions {
+impl ChoiceFormat for Text {
     const KIND: &str = "completion";
     const ID_PREFIX: &str = "cmpl";
     const OBJECT: &str = "text_completion";
     const CHUNK_OBJECT: &str = "text_completion";
 
-    fn read(
-        mut params: Params,
-        catalog: &Catalog,
-        limits: &Limits,
-    ) -> Result<GenerationRequest, ApiError> {
-        let served = catalog.find(params.optional::<String>("model", "a string")?.as_deref())?;
-        let mut common = CommonParams::read(&mut params, limits)?;
-        common.max_tokens.get_or_insert(DEFAULT_MAX_TOKENS.min(limits.max_output_tokens));
-        common.logprobs = params.count("logprobs", 0..=MAX_TOP_LOGPROBS)?;
-        let prompts = prompts(&mut params)?;
+    fn read(params: &mut Params, generation: &mut GenerationParams) -> Result<Input, ApiError> {
+        generation.max_tokens.get_or_insert(DEFAULT_MAX_TOKENS);
+        generation.logprobs = params.count("logprobs", 0..=MAX_TOP_LOGPROBS)?;
         params.only("echo", json!(false))?;
         params.only("best_of", json!(1))?;
         params.only("suffix", json!(""))?;
-        params.finish()?;
+        prompts(params).map(Input::Prompts)
+    }
 
-        let tokens = prompts.into_iter().map(|prompt| match prompt {
-            Prompt::Text(text) => {
-                Ok(request::encode_text(&text, &served, limits)?.with_special.into())
-            }
-            Prompt::Tokens(tokens) => Ok(tokens.into()),
+    fn whole(_: usize, reply: &Reply, _: &str) -> Value {
+        let logprobs = reply.logprobs.as_deref().map(logprobs_json);
+        json!({"text": reply.joined(&BlockKind::Text), "logprobs": logprobs})
+    }
+
+    fn chunk(update: &Update, _: &str) -> Value {
+        let pieces = update.events.iter().filter_map(|event| match event {
+            BlockEvent::Extended(_, text) => Some(text.as_str()),
+            _ => None,
         });
-        let tokens = tokens.collect::<Result<_, ApiError>>().map_err(|it| it.about("prompt"))?;
-        common.into_request(served, tokens, "prompt", limits)
-    }
-
-    fn choice_json(choice: &Delta, _: &str) -> Value {
-        json!({"text": choice.content, "logprobs": choice.tokens.as_deref().map(logprobs_json)})
-    }
-
-    fn delta_json(delta: &Delta, id: &str) -> Value {
-        Self::choice_json(delta, id)
+        let logprobs = update.logprobs.as_deref().map(logprobs_json);
+        json!({"text": pieces.collect::<String>(), "logprobs": logprobs})
     }
 }
 

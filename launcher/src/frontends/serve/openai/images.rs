@@ -6,10 +6,10 @@ use axum::response::Response;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
-use super::random_u64;
 use crate::frontends::serve::admission::{Permit, admit};
 use crate::frontends::serve::catalog::{Catalog, ServedPipeline};
 use crate::frontends::serve::params::Params;
+use crate::frontends::serve::random_u64;
 use crate::frontends::serve::state::{AppState, ServerState};
 use crate::imagegen::{
     GeneratedImages, ImageRequest, ImageSize, MAX_GUIDANCE, MAX_IMAGES, MAX_SEED, MAX_STEPS,

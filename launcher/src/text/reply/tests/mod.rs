@@ -29,12 +29,12 @@ fn tools() -> Vec<Value> {
 }
 
 /// The deltas of a reply that comes in `parts`, with neighbours of one kind joined.
-fn joined(mut parser: ReplyParser, parts: &[&str], reason: StopReason) -> Vec<ReplyDelta> {
+fn joined(mut parser: ReplyParser, parts: &[&str], reason: StopReason) -> Vec<Piece> {
     let mut deltas: Vec<_> = parts.iter().flat_map(|part| parser.push(part)).collect();
     deltas.extend(parser.finish(reason));
     deltas.dedup_by(|next, last| match (last, next) {
-        (ReplyDelta::Reasoning(last), ReplyDelta::Reasoning(next))
-        | (ReplyDelta::Content(last), ReplyDelta::Content(next)) => {
+        (Piece::Reasoning(last), Piece::Reasoning(next))
+        | (Piece::Content(last), Piece::Content(next)) => {
             last.push_str(next);
             true
         }
@@ -43,32 +43,32 @@ fn joined(mut parser: ReplyParser, parts: &[&str], reason: StopReason) -> Vec<Re
     deltas
 }
 
-fn split(prompt: &str, text: &str) -> Vec<ReplyDelta> {
+fn split(prompt: &str, text: &str) -> Vec<Piece> {
     joined(ReplyParser::new(prompt, &tools()), &[text], StopReason::Eos)
 }
 
-fn cut_off(prompt: &str, text: &str) -> Vec<ReplyDelta> {
+fn cut_off(prompt: &str, text: &str) -> Vec<Piece> {
     joined(ReplyParser::new(prompt, &tools()), &[text], StopReason::Length)
 }
 
-fn stopped(prompt: &str, text: &str, stop: &str) -> Vec<ReplyDelta> {
+fn stopped(prompt: &str, text: &str, stop: &str) -> Vec<Piece> {
     let parser = ReplyParser::new(prompt, &tools()).with_stops([stop.to_owned()].into());
     joined(parser, &[text], StopReason::Eos)
 }
 
-fn reasoning(text: &str) -> ReplyDelta {
-    ReplyDelta::Reasoning(text.into())
+fn reasoning(text: &str) -> Piece {
+    Piece::Reasoning(text.into())
 }
 
-fn content(text: &str) -> ReplyDelta {
-    ReplyDelta::Content(text.into())
+fn content(text: &str) -> Piece {
+    Piece::Content(text.into())
 }
 
-fn call(arguments: &str) -> ReplyDelta {
-    ReplyDelta::ToolCall { name: "f".into(), arguments: arguments.into() }
+fn call(arguments: &str) -> Piece {
+    Piece::ToolCall { name: "f".into(), arguments: arguments.into() }
 }
 
-fn counted() -> ReplyDelta {
+fn counted() -> Piece {
     call(r#"{"count": 1}"#)
 }
 
@@ -146,7 +146,7 @@ fn stop_strings_apply_to_the_answer_alone() {
     let mut parser = ReplyParser::new(THINKING_PROMPT, &[]).with_stops(["b".to_owned()].into());
     for (text, is_stopped) in [("ab", false), ("</think>a", false), ("b", true)] {
         parser.push(text);
-        assert_eq!(parser.is_stopped(), is_stopped);
+        assert_eq!(parser.matched_stop().is_some(), is_stopped);
     }
 }
 
@@ -216,7 +216,7 @@ fn xml_values_are_typed_by_the_schema() {
     ] {
         let answer = XML.replace("count>\n1", &format!("{key}>\n{text}"));
         let deltas = split(PROMPT, &answer);
-        let [ReplyDelta::ToolCall { arguments, .. }] = &deltas[..] else { panic!("{deltas:?}") };
+        let [Piece::ToolCall { arguments, .. }] = &deltas[..] else { panic!("{deltas:?}") };
         assert_eq!(serde_json::from_str::<Value>(arguments).unwrap(), json!({key: value}));
     }
 }

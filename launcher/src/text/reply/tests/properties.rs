@@ -47,7 +47,7 @@ proptest! {
     fn an_answer_without_thinking_or_calls_comes_out_whole(text in answers()) {
         let text = format!("a{text}");
         let deltas = split(PROMPT, &text);
-        if !deltas.iter().any(|delta| matches!(delta, ReplyDelta::ToolCall { .. })) {
+        if !deltas.iter().any(|delta| matches!(delta, Piece::ToolCall { .. })) {
             prop_assert_eq!(deltas, [content(&text)]);
         }
     }
@@ -74,7 +74,7 @@ proptest! {
         let text = xml(&words.take(kept).collect::<Vec<_>>().join(" "));
         let meant = [("a", "b"), ("c", "d"), ("e", "f")].map(|(text, maybe)| json!({"text": text, "maybe": maybe}));
         for delta in joined(ReplyParser::new(PROMPT, &tools()), &[&text], reason) {
-            if let ReplyDelta::ToolCall { arguments, .. } = delta {
+            if let Piece::ToolCall { arguments, .. } = delta {
                 prop_assert!(meant.contains(&serde_json::from_str(&arguments).unwrap()), "{arguments} in {text}");
             }
         }

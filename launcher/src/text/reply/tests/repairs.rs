@@ -16,7 +16,7 @@ pub fn xml(words: &str) -> String {
     words.split(' ').map(line).collect::<Vec<_>>().join("\n")
 }
 
-fn pair(text: &str, maybe: &str) -> ReplyDelta {
+fn pair(text: &str, maybe: &str) -> Piece {
     call(&format!(r#"{{"text": {}, "maybe": {}}}"#, json!(text), json!(maybe)))
 }
 
@@ -151,10 +151,7 @@ fn a_long_run_of_tags_is_read_once() {
         (String::new(), format!("a {one_line}{} ", xml(" b ; )")), REPEATS),
     ] {
         let deltas = split(PROMPT, &(start + &repeated.repeat(REPEATS)));
-        assert_eq!(
-            deltas.iter().filter(|it| matches!(it, ReplyDelta::ToolCall { .. })).count(),
-            calls
-        );
+        assert_eq!(deltas.iter().filter(|it| matches!(it, Piece::ToolCall { .. })).count(), calls);
     }
 }
 

@@ -4,8 +4,8 @@ use std::ops::RangeInclusive;
 
 use serde_json::json;
 
-use super::random_u64;
 use crate::frontends::serve::params::Params;
+use crate::frontends::serve::random_u64;
 use crate::text::generation::SamplingParams;
 use crate::text::llm::{Llm, PrepareError};
 use crate::web::http::ApiError;

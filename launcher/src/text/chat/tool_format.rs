@@ -2,9 +2,9 @@
 
 use serde_json::{Value, json};
 
-use super::messages::entries;
-use crate::text::prompt::{ChatTemplates, Conversation};
-use crate::text::reply::{ReplyDelta, ReplyParser, StopReason};
+use super::render::entries;
+use crate::text::prompt::{ChatTemplates, TemplateInput};
+use crate::text::reply::{Piece, ReplyParser, StopReason};
 
 const CALL: &str = "<tool_call>";
 const CALL_END: &str = "</tool_call>";
@@ -19,7 +19,7 @@ pub fn supports_tool_calls(templates: &ChatTemplates) -> bool {
     let function = json!({"name": "weather", "description": "Forecast", "parameters": parameters});
     let tool = json!({"type": "function", "function": function});
     let render = |messages: &[Value]| {
-        let text = templates.render(&Conversation {
+        let text = templates.render(&TemplateInput {
             tool_choice: None,
             messages: &messages.iter().cloned().map(entries).collect::<Vec<_>>(),
             tools: Some(&[entries(tool.clone())]),
@@ -68,7 +68,7 @@ fn parses_back(history: &str, tool: &Value, expected: &Value) -> bool {
     let mut parser = ReplyParser::new("", std::slice::from_ref(tool));
     let mut pieces = parser.push(&history[start..]);
     pieces.extend(parser.finish(StopReason::Eos));
-    matches!(pieces.first(), Some(ReplyDelta::ToolCall { arguments, .. })
+    matches!(pieces.first(), Some(Piece::ToolCall { arguments, .. })
         if serde_json::from_str::<Value>(arguments).is_ok_and(|read| read == *expected))
 }
 

@@ -1,0 +1,139 @@
+//! Makes the jobs for a conversation or for plain prompts.
+
+use crynux_protocol::job::Token;
+
+use super::GenerationParams;
+use super::sampling::with_openai_defaults;
+use crate::frontends::serve::catalog::ServedLlm;
+use crate::frontends::serve::error::context_length_exceeded;
+use crate::frontends::serve::options::{Limits, MAX_CHOICES};
+use crate::frontends::serve::prompt_limits::{check_length, check_text, max_prompt_tokens};
+use crate::text::chat::{ChatPrompt, Conversation, ConversationError};
+use crate::text::generation::{PreparedJob, SamplingParams};
+use crate::text::prompt::{Encoded, TokenizerError};
+use crate::text::reply::ReplyParser;
+use crate::text::vision_input::PromptError;
+use crate::web::http::ApiError;
+
+/// The most log-probabilities in one response, each of which takes a kilobyte or two to write.
+const MAX_LOGPROBS: usize = 1 << 18;
+
+pub enum Input {
+    Chat(Conversation, ParamNames),
+    Prompts(Vec<Prompt>),
+}
+
+pub enum Prompt {
+    Text(String),
+    Tokens(Vec<Token>),
+}
+
+/// What an API calls the parts of a conversation, for its errors.
+#[derive(Clone, Copy)]
+pub struct ParamNames {
+    pub messages: &'static str,
+    pub response_format: &'static str,
+}
+
+/// One job for each prompt, with a row for each of its choices, and a chat's parser.
+pub fn prepare(
+    input: Input,
+    params: &GenerationParams,
+    served: &ServedLlm,
+    limits: &Limits,
+) -> Result<(Vec<PreparedJob>, Option<ReplyParser>), ApiError> {
+    let (prompts, param) = match &input {
+        Input::Chat(_, names) => (1, names.messages),
+        Input::Prompts(prompts) => (prompts.len(), "prompt"),
+    };
+    if prompts * params.choices > MAX_CHOICES {
+        return Err(ApiError::invalid(param, format!("and n make over {MAX_CHOICES} choices")));
+    }
+    let sampling = sampling(params, prompts, served, limits)?;
+    let (mut jobs, parser) = match input {
+        Input::Chat(conversation, names) => {
+            let chat = encode_conversation(conversation, names, served, limits)?;
+            let prepared = served.llm.prepare_chat(chat, &sampling);
+            prepared.map(|(job, parser)| (vec![job], Some(parser))).map_err(ApiError::internal)?
+        }
+        Input::Prompts(prompts) => {
+            let job = |prompt| {
+                let tokens = match prompt {
+                    Prompt::Text(text) => encode_text(&text, served, limits)?.with_special,
+                    Prompt::Tokens(tokens) => tokens,
+                };
+                served.llm.prepare(tokens.into(), &sampling).map_err(ApiError::internal)
+            };
+            (prompts.into_iter().map(job).collect::<Result<_, _>>()?, None)
+        }
+    };
+    for prepared in &mut jobs {
+        check_length(prepared.job.prompt.len(), served, limits).map_err(|it| it.about(param))?;
+        prepared.check_images().map_err(|error| prompt_error(error, param))?;
+        let job = &mut prepared.job;
+        job.eos_tokens.retain(|_| !params.ignore_eos);
+        job.eos_tokens.extend(&params.stop_tokens);
+        job.pad_token = job.eos_tokens.first().copied().unwrap_or(0);
+        (job.rows, job.logprobs) = (params.choices, params.logprobs);
+    }
+    Ok((jobs, parser))
+}
+
+fn sampling(
+    params: &GenerationParams,
+    prompts: usize,
+    served: &ServedLlm,
+    limits: &Limits,
+) -> Result<SamplingParams, ApiError> {
+    let vocabulary = served.llm.model.description().vocab;
+    if let Some(token) = params.stop_tokens.iter().find(|&&token| token as usize >= vocabulary) {
+        let why = format!("has {token}, and the model has only {vocabulary} tokens");
+        return Err(ApiError::invalid("stop_token_ids", why));
+    }
+    let with_logprobs =
+        params.logprobs.map(|top| MAX_LOGPROBS / (prompts * params.choices * (1 + top)).max(1));
+    let ceilings = params.max_tokens.into_iter().chain(with_logprobs);
+    let max_new_tokens = Some(ceilings.fold(limits.max_output_tokens, usize::min) as i128);
+    let sampling = SamplingParams { max_new_tokens, ..params.sampling.clone() };
+    with_openai_defaults(sampling, &served.llm).map_err(ApiError::internal)
+}
+
+pub fn encode_text(text: &str, served: &ServedLlm, limits: &Limits) -> Result<Encoded, ApiError> {
+    check_text(text.len(), served, limits).map_err(|error| error.about("prompt"))?;
+    let tokenizer = served.llm.tokenizer().map_err(ApiError::internal)?;
+    tokenizer.encode(text).map_err(|error| prompt_error(error.into(), "prompt"))
+}
+
+pub fn encode_conversation(
+    conversation: Conversation,
+    names: ParamNames,
+    served: &ServedLlm,
+    limits: &Limits,
+) -> Result<ChatPrompt, ApiError> {
+    use ConversationError::*;
+    let encoded = served.llm.encode_conversation(conversation, max_prompt_tokens(served, limits));
+    let unusable = |param, why| ApiError::unsupported(param, format!("cannot be used: {why}"));
+    encoded.map_err(|error| match error {
+        Load(_) => ApiError::internal(error),
+        NoTemplate => ApiError::invalid("model", "has no chat template; use /v1/completions"),
+        Template(error) => {
+            ApiError::invalid(names.messages, format!("cannot be rendered: {error}"))
+        }
+        TooLong(_) => context_length_exceeded(error.to_string()).about(names.messages),
+        Prompt(error) => prompt_error(error, names.messages),
+        NoVision(why) => unusable(names.messages, format!("there is an image, but {why}")),
+        Tools(why) => unusable("tools", why),
+        ToolChoice(why) => unusable("tool_choice", why),
+        ResponseFormat(why) => unusable(names.response_format, why),
+    })
+}
+
+fn prompt_error(error: PromptError, param: &str) -> ApiError {
+    match error {
+        PromptError::TooLong { .. } | PromptError::Tokenizer(TokenizerError::TooLong(_)) => {
+            context_length_exceeded(error.to_string()).about(param)
+        }
+        PromptError::Tokenizer(_) | PromptError::Settings(_) => ApiError::internal(error),
+        _ => ApiError::invalid(param, format!("cannot be used: {error}")),
+    }
+}
