@@ -1,20 +1,22 @@
 //! Parses the command line, installs the signal handlers and runs the command.
 
 use std::env;
+use std::ffi::OsString;
 use std::process::ExitCode;
 
+use clap::error::ErrorKind;
 use clap::{Arg, CommandFactory, Parser, Subcommand};
 
 use super::{
-    bench, completions, doctor, download, examples, exec, exit, gpus, image, logging, node, plan,
-    run, serve, setup, verify,
+    bench, compat, completions, doctor, download, examples, exec, exit, gpus, image, logging, node,
+    plan, run, serve, setup, verify,
 };
 
 /// Turns a machine's identical GPUs into one inference engine.
 #[derive(Parser)]
 #[command(name = "crynux-launch", version = crate::ranks::install::version(), max_term_width = 100)]
 #[command(after_help = examples::FIRST_STEPS)]
-struct Cli {
+pub(super) struct Cli {
     #[command(subcommand)]
     command: Command,
 
@@ -46,7 +48,7 @@ enum Command {
     #[command(after_help = examples::PLAN)]
     Plan(plan::Args),
     /// Run any program once per selected device, as torchrun does
-    #[command(after_help = examples::EXEC)]
+    #[command(after_help = examples::EXEC, mut_arg("nnodes", with_torchrun_ranges))]
     Exec(exec::Args),
     /// Compare results with the stock Crynux worker's, and record a pass for node
     #[command(after_help = examples::VERIFY)]
@@ -71,6 +73,21 @@ fn refused_by_node(revision: Arg) -> Arg {
     revision.hide(true).value_parser(refuse)
 }
 
+fn with_torchrun_ranges(nnodes: Arg) -> Arg {
+    nnodes.value_parser(compat::parse_nnodes)
+}
+
+/// Also gives a warning for each option that is ignored.
+fn parse(
+    words: impl IntoIterator<Item = impl Into<OsString>>,
+) -> Result<(Cli, Vec<String>), clap::Error> {
+    let rewritten = compat::rewrite(&Cli::command(), words.into_iter().map(Into::into));
+    let rewritten = rewritten.map_err(|errors| {
+        clap::Error::raw(ErrorKind::UnknownArgument, errors.replace('\n', "\nerror: ") + "\n")
+    })?;
+    Ok((Cli::try_parse_from(rewritten.words)?, rewritten.warnings))
+}
+
 pub fn main() -> ExitCode {
     unset_empty_variables();
     crate::util::os::return_freed_memory();
@@ -83,10 +100,11 @@ pub fn main() -> ExitCode {
             crate::ranks::cluster::shut_down_followers(None);
         },
     });
-    let cli = Cli::parse();
+    let (cli, warnings) = parse(env::args_os()).unwrap_or_else(|error| error.exit());
     if !matches!(cli.command, Command::Node(_)) {
         logging::start(cli.log, None);
     }
+    warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
     exit::exit_code(handled.map_err(Into::into).and_then(|()| match cli.command {
         Command::Run(args) => run::main(&args),
         Command::Image(args) => image::main(&args),
@@ -116,8 +134,6 @@ fn unset_empty_variables() {
 
 #[cfg(test)]
 mod tests {
-    use clap::error::ErrorKind;
-
     use super::*;
 
     #[test]
@@ -140,8 +156,7 @@ mod tests {
             let help = command.get_after_help().or(command.get_after_long_help());
             let help = help.map(ToString::to_string).unwrap_or_default();
             let lines = help.lines().map(str::trim).filter(|it| it.starts_with("crynux-launch "));
-            let errors: Vec<_> =
-                lines.map(|it| Cli::try_parse_from(shell_words(it)).err()).collect();
+            let errors: Vec<_> = lines.map(|it| parse(shell_words(it)).err()).collect();
             assert!(!errors.is_empty(), "{} has no example", command.get_name());
             for error in errors.into_iter().flatten() {
                 assert_eq!(error.kind(), ErrorKind::DisplayHelp, "{error}");

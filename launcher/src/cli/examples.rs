@@ -37,11 +37,15 @@ pub const PLAN: &str = "Examples:
   crynux-launch plan --device cpu --ranks 3 --json";
 
 pub const EXEC: &str = "Examples:
-  crynux-launch exec -- python train.py --epochs 3
+  crynux-launch exec train.py --epochs 3
+  # With torchrun's options
+  crynux-launch exec --standalone --nproc_per_node=2 -m trainer.main --epochs 3
+  # Any other command
+  crynux-launch exec -- ./train.sh
   # Start every rank again after a failure, at most twice
-  crynux-launch exec --max-restarts 2 -- python train.py
+  crynux-launch exec --max-restarts 2 train.py
   # The second of two machines, both with CRYNUX_LAUNCH_SECRET set
-  crynux-launch exec --nnodes 2 --node-rank 1 --rendezvous gpu0 -- python train.py";
+  crynux-launch exec --nnodes 2 --node-rank 1 --rendezvous gpu0 train.py";
 
 pub const VERIFY: &str = r#"Examples:
   # Compare the built-in tasks

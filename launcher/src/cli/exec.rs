@@ -5,6 +5,7 @@ use std::io;
 
 use anyhow::{Context, Result};
 
+use super::compat::TorchrunOptions;
 use super::exit::Failure;
 use crate::devices::{DeviceOptions, Machine};
 use crate::frontends::exec::{self, ExecError, Program, ProgramRole};
@@ -18,9 +19,13 @@ pub struct Args {
     #[arg(long, env = "CRYNUX_LAUNCH_MAX_RESTARTS", value_name = "N", default_value_t = 0)]
     max_restarts: u32,
 
-    /// The program and its arguments, as in: -- python train.py
+    /// A Python script and its arguments, as in: train.py --epochs 3. Or any command, as in:
+    /// -- python train.py
     #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
+
+    #[command(flatten, next_help_heading = "As in torchrun")]
+    torchrun: TorchrunOptions,
 
     #[command(flatten, next_help_heading = "Devices")]
     devices: DeviceOptions,
@@ -30,15 +35,19 @@ pub struct Args {
 }
 
 pub fn main(args: &Args) -> Result<()> {
-    let (name, arguments) = args.command.split_first().context("no program was given")?;
+    // clap does not say whether it has seen a `--`.
+    let before_command = std::env::args_os().rev().nth(args.command.len());
+    let command = args.torchrun.command(&args.command, before_command.is_some_and(|it| it == "--"));
+    let (name, arguments) = command.split_first().context("no program was given")?;
     let program = Program {
         name: name.clone(),
         arguments: arguments.to_vec(),
         max_restarts: args.max_restarts,
         threads: args.devices.threads,
+        job: args.torchrun.job(),
     };
-    let cluster_config = args.cluster.config().map_err(Failure::from)?;
-    let machine = Machine::discover(&args.devices)?;
+    let cluster_config = args.torchrun.cluster(&args.cluster)?.config().map_err(Failure::from)?;
+    let machine = Machine::discover(&args.torchrun.devices(&args.devices)?)?;
     let ranks = count(machine.slots.len(), if machine.is_cuda() { "GPU rank" } else { "CPU rank" });
     tracing::info!("{ranks} ({})", machine.slots[0].name);
     if machine.is_cuda() && machine.slots.len() > 1 {

@@ -31,6 +31,12 @@ pub struct Failure {
     pub message: String,
 }
 
+impl Failure {
+    pub fn usage(message: impl Into<String>) -> Self {
+        Self { code: USAGE, message: message.into() }
+    }
+}
+
 impl From<RunError> for Failure {
     fn from(error: RunError) -> Self {
         let message = error.to_string();
@@ -61,7 +67,10 @@ impl From<ExecError> for Failure {
             ExecError::Failed(failure) => failure.code.try_into().unwrap_or(FAILED),
             ExecError::NotFound { .. } => NOT_FOUND,
             ExecError::CannotRun { .. } => CANNOT_RUN,
-            ExecError::NoPort(_) | ExecError::Stdout(_) | ExecError::Elsewhere(_) => FAILED,
+            ExecError::NoPort(_)
+            | ExecError::PortTaken(..)
+            | ExecError::Stdout(_)
+            | ExecError::Elsewhere(_) => FAILED,
             ExecError::MachineLost(_) => DEVICE_LOST,
         };
         Self { code, message: error.to_string() }

@@ -2,6 +2,7 @@
 
 mod app;
 mod bench;
+mod compat;
 mod completions;
 mod coordinator;
 mod doctor;

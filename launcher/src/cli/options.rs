@@ -90,6 +90,12 @@ impl FromStr for DTypeChoice {
     type Err = &'static str;
 
     fn from_str(name: &str) -> Result<Self, Self::Err> {
+        // vLLM's and PyTorch's other names.
+        let name = match name {
+            "half" => "float16",
+            "float" => "float32",
+            name => name,
+        };
         let dtype = (name != "auto").then(|| name.parse()).transpose();
         dtype.map(Self).or(Err("it must be float32, float16, bfloat16 or auto"))
     }

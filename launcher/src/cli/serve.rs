@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 
+use super::compat::ServerOptions;
 use super::exit::Failure;
 use super::options::{DEFAULT_ADDRESS, DEFAULT_MODEL, DTypeChoice, SharedOptions};
 use crate::devices::Replicas;
@@ -12,6 +13,7 @@ use crate::web::http::AccessOptions;
 
 const EXAMPLES: &str = "Examples:
   crynux-launch serve
+  crynux-launch serve Qwen/Qwen3-8B --port 8080 -tp 2 --max-model-len 32768
   crynux-launch serve --model Qwen/Qwen3-8B --model ./my-model
   crynux-launch serve --model Qwen/Qwen3-8B --replicas 2
   crynux-launch serve --listen 0.0.0.0:8000 --api-key-file key.txt";
@@ -19,6 +21,10 @@ const EXAMPLES: &str = "Examples:
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
+    /// The model to serve, in place of --model
+    #[arg(value_name = "MODEL")]
+    model_argument: Option<String>,
+
     /// A language model or image pipeline (hub id or folder) that requests may name.
     /// Repeat it for more; the first is loaded first
     #[arg(
@@ -60,20 +66,28 @@ pub struct Args {
 
     #[command(flatten, next_help_heading = "Several machines")]
     cluster: ClusterOptions,
+
+    #[command(flatten, next_help_heading = "As in vLLM and llama.cpp")]
+    compat: ServerOptions,
 }
 
 pub fn main(args: Args) -> Result<()> {
     let Args {
+        model_argument,
         models,
         dtype: DTypeChoice(dtype),
         listen,
         access,
         trace,
         limits,
-        shared,
-        replicas,
+        mut shared,
+        mut replicas,
         cluster,
+        compat,
     } = args;
+    let models = model_argument.map_or(models, |model| vec![model]);
+    let listen = compat.address(listen);
+    compat.apply(&mut shared, &mut replicas, &cluster)?;
     let Some(coordinator) = shared.lead_or_follow(&cluster, models.clone())? else { return Ok(()) };
     // Only the first machine listens, so only it needs the key.
     let access = access.for_listener(&listen).map_err(Failure::from)?;

@@ -13,7 +13,7 @@ pub struct Replicas {
         default_value_t = 1,
         value_parser = super::options::up_to(1024)
     )]
-    replicas: usize,
+    pub replicas: usize,
 }
 
 #[derive(Debug, thiserror::Error)]

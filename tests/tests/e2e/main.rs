@@ -21,6 +21,7 @@ mod invariant;
 mod layout;
 mod load;
 mod machines;
+mod migrating;
 mod model_files;
 mod neighbours;
 mod node;

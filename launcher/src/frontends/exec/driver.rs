@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use super::environment::Environment;
 use super::processes::{Event, Processes};
-use super::{ExecError, Program};
+use super::{ExecError, JobOptions, Program};
 use crate::ranks::cluster::{
     Attempt, ClusterSlots, FollowerEvent, FollowerInfo, FollowerMessage, Leader, LeaderMessage,
 };
@@ -53,19 +53,23 @@ pub fn run(
             .unwrap_or_default(),
         inputs,
     }
-    .run()
+    .run(&program.job)
 }
 
 impl Driver<'_> {
-    fn run(mut self) -> Result<(), ExecError> {
-        let run_id = format!("{:016x}", RandomState::new().hash_one(std::process::id()));
+    fn run(mut self, job: &JobOptions) -> Result<(), ExecError> {
+        let random_id = format!("{:016x}", RandomState::new().hash_one(std::process::id()));
+        let run_id = job.run_id.clone().unwrap_or(random_id);
         let mut port = 0;
         loop {
             for action in self.next_actions()? {
                 match action {
                     Action::Start { restarts } => {
                         self.await_machines()?;
-                        port = free_port(port).map_err(ExecError::NoPort)?;
+                        port = match job.master_port {
+                            Some(chosen) => check_free(chosen)?,
+                            None => free_port(port).map_err(ExecError::NoPort)?,
+                        };
                         let attempt = Attempt { run_id: run_id.clone(), restarts, port };
                         self.processes.start(&attempt)?;
                         self.broadcast(&LeaderMessage::Start(attempt));
@@ -133,6 +137,12 @@ impl Driver<'_> {
     fn broadcast(&self, message: &LeaderMessage) {
         self.members.values().flat_map(|member| &member.link).for_each(|link| link.send(message));
     }
+}
+
+/// On a port that is taken, the ranks could join the store of another job.
+fn check_free(port: u16) -> Result<u16, ExecError> {
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, port));
+    listener.map(|_| port).map_err(|error| ExecError::PortTaken(port, error))
 }
 
 /// Finds a free port other than `last`, to which a stray process may still be connecting.

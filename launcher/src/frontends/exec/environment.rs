@@ -13,6 +13,19 @@ pub struct Program {
     pub max_restarts: u32,
     /// The threads for each rank, if the user chose a number.
     pub threads: Option<usize>,
+    pub job: JobOptions,
+}
+
+/// What the launcher chooses itself, unless the user has.
+#[derive(Default)]
+pub struct JobOptions {
+    /// For a machine that works alone. Several machines use the host of their rendezvous.
+    pub master_addr: Option<String>,
+    pub master_port: Option<u16>,
+    pub run_id: Option<String>,
+    pub role: Option<String>,
+    /// Whose output is shown, by their position on this machine. Empty means all.
+    pub shown_local_ranks: Vec<usize>,
 }
 
 pub struct Environment<'a> {
@@ -32,8 +45,14 @@ impl Environment<'_> {
         command
     }
 
+    pub fn shows_output(&self, rank: usize) -> bool {
+        let shown = &self.program.job.shown_local_ranks;
+        shown.is_empty() || shown.contains(&(rank - self.cluster.own.start))
+    }
+
     fn variables(&self, rank: usize, attempt: &Attempt) -> Vec<(&'static str, String)> {
         let (world_size, own) = (self.cluster.slots.len(), &self.cluster.own);
+        let job = &self.program.job;
         let shares_a_card = self.cluster.machine().shares_a_card();
         let (machine, machines, first) = match self.cluster_config {
             Some(cluster_config) => (
@@ -41,7 +60,7 @@ impl Environment<'_> {
                 cluster_config.machines,
                 cluster_config.rendezvous.host.as_str(),
             ),
-            None => (0, 1, "127.0.0.1"),
+            None => (0, 1, job.master_addr.as_deref().unwrap_or("127.0.0.1")),
         };
         let mut variables = vec![
             ("RANK", rank.to_string()),
@@ -52,7 +71,7 @@ impl Environment<'_> {
             ("LOCAL_WORLD_SIZE", own.len().to_string()),
             ("GROUP_RANK", machine.to_string()),
             ("GROUP_WORLD_SIZE", machines.to_string()),
-            ("ROLE_NAME", "default".into()),
+            ("ROLE_NAME", job.role.as_deref().unwrap_or("default").into()),
             ("ROLE_RANK", rank.to_string()),
             ("ROLE_WORLD_SIZE", world_size.to_string()),
             ("MASTER_ADDR", first.into()),
@@ -130,8 +149,13 @@ mod tests {
         });
         let cluster =
             ClusterSlots { slots: slots.into(), own, models: Vec::new(), is_networked: false };
-        let program =
-            Program { name: "true".into(), arguments: Vec::new(), max_restarts: 0, threads: None };
+        let program = Program {
+            name: "true".into(),
+            arguments: Vec::new(),
+            max_restarts: 0,
+            threads: None,
+            job: JobOptions::default(),
+        };
         Environment { program: &program, cluster, cluster_config: None }
             .variables(1, &Attempt::default())
             .into_iter()

@@ -17,6 +17,8 @@ pub enum ExecError {
     CannotRun { program: OsString, why: String },
     #[error("cannot find a free port for MASTER_PORT: {0}")]
     NoPort(io::Error),
+    #[error("cannot use --master-port {0}: {1}; leave it out, and a free port is chosen")]
+    PortTaken(u16, io::Error),
     #[error("cannot write to stdout: {0}")]
     Stdout(io::Error),
     /// The error happened on another machine.

@@ -11,6 +11,6 @@ mod follower;
 mod processes;
 
 pub use driver::run;
-pub use environment::Program;
+pub use environment::{JobOptions, Program};
 pub use error::ExecError;
 pub use follower::ProgramRole;

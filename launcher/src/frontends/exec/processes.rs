@@ -38,7 +38,8 @@ impl<'a> Processes<'a> {
     pub fn start(&mut self, attempt: &Attempt) -> Result<(), ExecError> {
         self.children.clear();
         for rank in self.environment.cluster.own.clone() {
-            let child = self.relay.spawn(rank, self.environment.command(rank, attempt));
+            let command = self.environment.command(rank, attempt);
+            let child = self.relay.spawn(rank, command, self.environment.shows_output(rank));
             self.children.push(child.map_err(|error| explain(self.environment.program, &error))?);
         }
         Ok(())
@@ -70,9 +71,10 @@ struct Relay {
 }
 
 impl Relay {
-    fn spawn(self: &Arc<Self>, rank: usize, command: Command) -> io::Result<Child> {
+    fn spawn(self: &Arc<Self>, rank: usize, command: Command, is_shown: bool) -> io::Result<Child> {
         let relay = self.clone();
         let on_line = move |output, line: &[u8]| match output {
+            _ if !is_shown => {}
             Output::Stdout => relay.check(lock(&relay.stdout).write(rank, line)),
             Output::Stderr => drop(lock(&relay.stderr).write(rank, line)),
         };

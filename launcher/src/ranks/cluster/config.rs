@@ -21,15 +21,15 @@ pub struct ClusterOptions {
     /// How many machines run this command, at most 128 [default: as mpirun, srun, torchrun or a
     /// LeaderWorkerSet says, or else 1]
     #[arg(long, env = "CRYNUX_LAUNCH_NNODES", value_name = "N")]
-    nnodes: Option<usize>,
+    pub nnodes: Option<usize>,
 
     /// This machine's number. Machine 0 serves, and the others run ranks for it
     #[arg(long, env = "CRYNUX_LAUNCH_NODE_RANK", value_name = "N")]
-    node_rank: Option<usize>,
+    pub node_rank: Option<usize>,
 
     /// Where machine 0 waits for the others; the port is 29600 unless given
     #[arg(long, env = "CRYNUX_LAUNCH_RENDEZVOUS", value_name = "HOST[:PORT]")]
-    rendezvous: Option<String>,
+    pub rendezvous: Option<String>,
 
     /// Holds the secret that the machines share, in place of CRYNUX_LAUNCH_SECRET
     #[arg(long, env = "CRYNUX_LAUNCH_SECRET_FILE", value_name = "FILE")]
@@ -94,8 +94,12 @@ const LWS: &str = "LWS_GROUP_SIZE";
 impl ClusterOptions {
     /// `None` on a machine that works alone.
     pub fn config(&self) -> Result<Option<ClusterConfig>, ClusterError> {
-        self.read(|name| std::env::var(name).ok().filter(|it| !it.is_empty()))
-            .map_err(ClusterError::Options)
+        self.read(variable).map_err(ClusterError::Options)
+    }
+
+    /// Whether a program such as `srun` has started this launcher.
+    pub fn has_parent_launcher() -> bool {
+        PARENT_LAUNCHERS.iter().any(|parent| variable(parent.marker).is_some())
     }
 
     fn read(
@@ -164,6 +168,10 @@ impl ClusterOptions {
         }
         Ok(secret.trim().into())
     }
+}
+
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|it| !it.is_empty())
 }
 
 /// The first host of a Slurm list such as `gpu[03-05,9],big1`.
