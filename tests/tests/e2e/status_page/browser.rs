@@ -66,9 +66,11 @@ impl Browser {
         let tab = browser.call("Target.createTarget", json!({"url": "about:blank"}));
         let tab = json!({"targetId": tab["targetId"], "flatten": true});
         browser.session = Some(browser.call("Target.attachToTarget", tab)["sessionId"].take());
-        for domain in ["Runtime", "Log", "Page"] {
+        for domain in ["Runtime", "Log", "Page", "Network", "Performance"] {
             browser.call(&format!("{domain}.enable"), json!({}));
         }
+        browser.call("Emulation.setFocusEmulationEnabled", json!({"enabled": true}));
+        browser.resize(1280, 800);
         browser
     }
 
@@ -91,6 +93,16 @@ impl Browser {
         assert!(held, "no {expected:?} in {selector}; the page says: {}", self.text("body"));
     }
 
+    /// Waits for a script to give `true`. Unlike [`Self::wait_for`], this need not force a layout.
+    #[track_caller]
+    pub fn wait_until(&mut self, selector: &str, script: &str) {
+        let held = holds_within(DEADLINE, POLL, || {
+            self.on(selector, script) == true || !self.complaints.is_empty()
+        });
+        assert_eq!(self.complaints, [Value::Null; 0]);
+        assert!(held, "never {script} of {selector}; the page says: {}", self.text("body"));
+    }
+
     pub fn type_into(&mut self, selector: &str, text: &str) {
         self.on(selector, "it.select(), it.focus()");
         self.call("Input.insertText", json!({"text": text}));
@@ -98,6 +110,60 @@ impl Browser {
 
     pub fn click(&mut self, selector: &str) {
         assert_eq!(self.on(selector, "it.click(), true"), true);
+    }
+
+    /// Types a message into the chat, and presses Enter.
+    pub fn say(&mut self, message: &str) {
+        self.type_into("#prompt", message);
+        self.press_enter(false);
+    }
+
+    pub fn press_enter(&mut self, with_shift: bool) {
+        let modifiers = if with_shift { 8 } else { 0 };
+        let key = json!({
+            "type": "keyDown", "key": "Enter", "text": "\r", "windowsVirtualKeyCode": 13,
+            "modifiers": modifiers,
+        });
+        self.call("Input.dispatchKeyEvent", key);
+    }
+
+    /// The middle of an element, as the mouse needs it.
+    pub fn point(&mut self, selector: &str) -> Value {
+        let middle = "(({x, y, width, height}) => ({x: x + width / 2, y: y + height / 2}))";
+        self.on(selector, &format!("{middle}(it.getBoundingClientRect())"))
+    }
+
+    /// A real click on whatever is at that point. The second of a double click has a `count` of 2.
+    pub fn click_at(&mut self, point: &Value, count: u32) {
+        for kind in ["mousePressed", "mouseReleased"] {
+            let (x, y) = (&point["x"], &point["y"]);
+            let event =
+                json!({"type": kind, "x": x, "y": y, "button": "left", "clickCount": count});
+            self.call("Input.dispatchMouseEvent", event);
+        }
+    }
+
+    pub fn focused_id(&mut self) -> Value {
+        self.on("html", "document.activeElement.id")
+    }
+
+    pub fn layout_count(&mut self) -> u64 {
+        let metrics = self.call("Performance.getMetrics", json!({}))["metrics"].take();
+        let count = metrics.as_array().unwrap().iter().find(|it| it["name"] == "LayoutCount");
+        count.unwrap()["value"].as_f64().unwrap() as u64
+    }
+
+    pub fn set_offline(&mut self, is_offline: bool) {
+        let network = json!({
+            "offline": is_offline, "latency": 0, "downloadThroughput": -1, "uploadThroughput": -1,
+        });
+        self.call("Network.emulateNetworkConditions", network);
+    }
+
+    pub fn resize(&mut self, width: u32, height: u32) {
+        let screen =
+            json!({"width": width, "height": height, "deviceScaleFactor": 1, "mobile": false});
+        self.call("Emulation.setDeviceMetricsOverride", screen);
     }
 
     pub fn prefer(&mut self, scheme: &str) {
@@ -109,12 +175,13 @@ impl Browser {
     #[track_caller]
     pub fn assert_fits_every_screen(&mut self) {
         for width in [320, 700, 1280] {
-            let screen =
-                json!({"width": width, "height": 800, "deviceScaleFactor": 1, "mobile": false});
-            self.call("Emulation.setDeviceMetricsOverride", screen);
-            let overflowing = "[it, ...it.querySelectorAll('.panel')] \
+            self.resize(width, 800);
+            let overflowing = "[it, ...it.querySelectorAll('header, .panel, #log')] \
                 .filter((box) => box.scrollWidth > box.clientWidth).map((box) => box.innerText)";
-            assert_eq!(self.on("html", overflowing), json!([]), "at {width} px");
+            for view in ["chat", "status"] {
+                self.click(&format!("#views [value={view}]"));
+                assert_eq!(self.on("html", overflowing), json!([]), "the {view} at {width} px");
+            }
         }
     }
 
@@ -124,16 +191,16 @@ impl Browser {
         assert_eq!(self.on("main", "it.querySelectorAll('img, b').length"), 0);
     }
 
-    /// Evaluates JavaScript in which `it` is the selector's first element.
+    /// Evaluates JavaScript in which `it` is the selector's first element, and awaits its result.
     pub fn on(&mut self, selector: &str, script: &str) -> Value {
         let script = format!("((it) => ({script}))(document.querySelector({}))", json!(selector));
-        let mut answer =
-            self.call("Runtime.evaluate", json!({"expression": script, "returnByValue": true}));
+        let evaluation = json!({"expression": script, "returnByValue": true, "awaitPromise": true});
+        let mut answer = self.call("Runtime.evaluate", evaluation);
         assert!(answer["exceptionDetails"].is_null(), "{script}: {answer}");
         answer["result"]["value"].take()
     }
 
-    fn call(&mut self, method: &str, parameters: Value) -> Value {
+    pub fn call(&mut self, method: &str, parameters: Value) -> Value {
         let mut request = json!({"id": 1, "method": method, "params": parameters});
         if let Some(session) = &self.session {
             request["sessionId"] = session.clone();

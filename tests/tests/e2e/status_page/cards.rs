@@ -4,6 +4,7 @@ use std::fs;
 
 use crynux_tests::stand_in_node::Node;
 use crynux_tests::{Launch, Reply, Served, build_library};
+use serde_json::json;
 
 use super::browser::Browser;
 
@@ -39,13 +40,20 @@ fn cards_are_shown_live_to_whoever_has_the_key() {
     let _worker = node.accept(&mut served.launch);
 
     browser.open(&served.url);
-    for (hint, key) in [("--api-key", "sésame"), ("wrong", "sesame")] {
-        browser.wait_for("#key-hint", hint);
-        assert_eq!(browser.text("#dashboard"), "");
-        browser.type_into("#key", key);
-        browser.click("#unlock button");
-    }
+    browser.wait_for("#key-hint", "asks for the key");
+    assert_eq!(browser.text("#key-error"), "");
+    let colour = "getComputedStyle(it).borderColor";
+    let usual = browser.on("#key", colour);
+    browser.type_into("#key", "sésame");
+    browser.press_enter(false);
+    browser.wait_for("#key-error", "That key is wrong");
+    assert_ne!(browser.on("#key", colour), usual);
+    assert_eq!((browser.text("#dashboard"), browser.focused_id()), (String::new(), json!("key")));
+    browser.type_into("#key", "sesame");
+    assert_eq!((browser.text("#key-error"), browser.on("#key", colour)), (String::new(), usual));
+    browser.press_enter(false);
     browser.wait_for("#summary", "48 GB of VRAM · the Crynux network sees “2x RTX 4090+");
+    assert_eq!(browser.text("#unlock"), "");
     browser.wait_for(".device", "Memory 20.0 of 24.0 GiB Load 97% Temp. 71 °C");
     browser.wait_for(".ignored", "<b>RTX 3060");
     browser.wait_for(".ignored", "Another model, with 1 card against 2");

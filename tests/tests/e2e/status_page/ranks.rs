@@ -103,7 +103,7 @@ fn the_page_follows_a_rank_kill() {
     let (served, mut worker) = start(&rig);
     browser.open(&served.url);
     browser.wait_for("#plan", "No model is loaded");
-    assert_eq!(browser.text("#try"), "");
+    assert_eq!(browser.text("#chat"), "");
 
     let task = task_for(&rig, HOSTILE);
     let quiet = rig.run(&mut worker, "quiet", &task).unwrap();
@@ -127,12 +127,15 @@ fn the_page_follows_a_rank_kill() {
     browser.wait_for("#state", "Recovering");
     browser.wait_for("#plan tbody tr:last-child", "Rank 1 Starting");
     browser.wait_for("#fault", "SIGKILL");
+    browser.wait_for("#fault", "Recovering: replacing it, restart 1 of 10.");
     browser.wait_for("#tasks tbody tr", "Running");
     fs::remove_file(rig.path("gate")).unwrap();
     assert_eq!(rig.result(&mut worker, "waiting").unwrap(), quiet);
     browser.wait_for("#succeeded", "2");
     browser.wait_for("#state", "Serving");
     assert_eq!(browser.text("#restarts"), "1");
+    browser.wait_for("#fault", "Recovered in");
+    assert!(!browser.text("#fault").contains("replacing"));
     let (survivor, successor) = (&stages[0]["pid"], &rank(&served, 1)["pid"]);
     assert_ne!(successor, &stages[1]["pid"]);
     assert!(browser.text("#plan tbody tr:first-child").ends_with(&format!(" {survivor} 0")));

@@ -21,6 +21,13 @@ export function setText(id, text) {
   if (byId(id).textContent !== text) byId(id).textContent = text;
 }
 
+/** An empty notice is hidden. */
+export function setNotice(id, text, tone) {
+  setText(id, text);
+  byId(id).hidden = !text;
+  byId(id).className = `notice ${tone}`;
+}
+
 /** Leaves unchanged children alone, for the same reason. */
 export function setChildren(id, ...children) {
   const old = byId(id).children;
@@ -43,5 +50,5 @@ export function table(columns, rows) {
       return cell;
     });
   const body = make("tbody", ...rows.map((row) => make("tr", ...cells(row))));
-  return make("table", make("thead", make("tr", ...headings)), body);
+  return make("table.rows", make("thead", make("tr", ...headings)), body);
 }

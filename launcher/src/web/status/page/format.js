@@ -9,6 +9,7 @@ export const compact = (number) =>
   number < 1e4 ? integer(number) : number.toLocaleString("en", { notation: "compact" });
 export const count = (number, noun) => `${integer(number)} ${noun}${number === 1 ? "" : "s"}`;
 export const capitalise = (text) => text.charAt(0).toUpperCase() + text.slice(1);
+export const sentence = (text) => capitalise(text) + (/[.!?…]$/.test(text) ? "" : ".");
 export const gib = (bytes) => (bytes / GIB).toFixed(1);
 export const percent = (part, all) => `${(100 * part) / all}%`;
 export const size = (bytes) => (bytes < GIB ? `${rate(bytes / 2 ** 20)} MiB` : `${gib(bytes)} GiB`);

@@ -5,12 +5,13 @@ import { capitalise, count, gib, NONE, percent } from "./format.js";
 
 const HOT_CELSIUS = 83;
 
-export function showMachine({ machine, plan }) {
+export function showMachine({ machine, plan, other_plans: others }) {
   setText("name", machine.processor ?? machine.name);
   const known = `${machine.vram_gib} GB of VRAM · the Crynux network sees “${machine.node_name}”`;
   setText("summary", machine.node_name ? known : capitalise(machine.reason));
 
-  const ranksOn = (device) => plan?.ranks.filter((rank) => rank.device === device) ?? [];
+  const ranks = [plan, ...others].flatMap((it) => it?.ranks ?? []);
+  const ranksOn = (device) => ranks.filter((rank) => rank.device === device);
   const blocks = machine.cards.map((it) => card(it, ranksOn(it.uuid)));
   if (machine.processor) blocks.push(processor(machine.processor, ranksOn("cpu")));
   setChildren("devices", ...(blocks.length ? blocks : [make("p.quiet", "None can be used.")]));

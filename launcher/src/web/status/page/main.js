@@ -1,66 +1,48 @@
 // Polls /status, and hands each panel its part.
 
-import { HttpError, hasKey, request, setKey } from "./api.js";
-import { byId, setText } from "./dom.js";
+import { describeState } from "./activity.js";
+import { requestJson } from "./api.js";
+import { offerModels, showChat } from "./chat.js";
+import { byId, setNotice, setText } from "./dom.js";
+import { showFault } from "./fault.js";
 import { duration } from "./format.js";
+import { askForKey, closeKeyForm } from "./key.js";
 import { showMachine } from "./machine.js";
-import { showPlan } from "./plan.js";
+import { showPlans } from "./plan.js";
 import { showRouting } from "./routing.js";
 import { showTasks } from "./tasks.js";
-import { offerModels } from "./try.js";
 
 const INTERVAL_MS = 1000;
 const TIMEOUT_MS = 8000;
 
-const STATES = {
-  idle: ["Idle", ""],
-  starting: ["Loading", "busy"],
-  serving: ["Serving", "good"],
-  swapping: ["Changing model", "busy"],
-  vacant: ["No model", "warn"],
-  failing: ["No model can be loaded", "bad"],
-  recovering: ["Recovering", "warn"],
-  draining: ["Draining", "warn"],
-  unresponsive: ["Not answering", "bad"],
-  halted: ["Halted", "bad"],
-};
-
-function showState(label, tone, notice = "") {
+function showState(status, notice = "") {
+  const { label, tone } = describeState(status);
   setText("state", label);
   byId("state").className = `badge ${tone}`;
   document.title = `${label} · crynux-launch`;
-  setText("notice", notice);
-  byId("notice").hidden = !notice;
+  setNotice("notice", notice, "bad");
   byId("dashboard").classList.toggle("stale", Boolean(notice));
+  showChat(status);
+}
+
+function showPanels(hasDashboard, hasChat) {
+  byId("dashboard").hidden = !hasDashboard;
+  byId("chat").hidden = !hasChat;
+  byId("views").hidden = !hasChat;
+  document.body.classList.toggle("has-chat", hasChat);
 }
 
 function show(status) {
-  showState(...(STATES[status.state] ?? [status.state, ""]));
+  offerModels(status.models, status.image_models);
+  showState(status);
   setText("about", `${status.version} · up ${duration(Math.max(1, status.uptime_seconds))}`);
   showMachine(status);
-  showPlan(status);
+  showPlans(status);
+  showFault(status);
   showRouting(status.routing);
-  showTasks(status.tasks);
-  offerModels(status.models, status.image_models);
-  byId("dashboard").hidden = false;
-}
-
-/** Resolves once a key has been entered. */
-function askForKey() {
-  showState("Locked", "");
-  setText("key-hint", hasKey() ? "That key is wrong." : "This server was started with --api-key.");
-  byId("dashboard").hidden = true;
-  byId("unlock").hidden = false;
-  byId("key").focus();
-  return new Promise((resolve) => {
-    byId("unlock").onsubmit = (event) => {
-      event.preventDefault();
-      setKey(byId("key").value);
-      byId("unlock").reset();
-      byId("unlock").hidden = true;
-      resolve();
-    };
-  });
+  showTasks(status);
+  closeKeyForm();
+  showPanels(true, status.models.length > 0);
 }
 
 /** A hidden tab does not poll. */
@@ -71,17 +53,25 @@ async function nextPoll() {
   }
 }
 
+// A narrow screen shows either the dashboard or the chat.
+byId("views").addEventListener("click", ({ target }) => {
+  if (!target.value) return;
+  document.body.dataset.view = target.value;
+  for (const button of byId("views").children) button.ariaPressed = button === target;
+});
+
 for (;;) {
   let status = null;
   try {
-    status = await (await request("status", AbortSignal.timeout(TIMEOUT_MS))).json();
+    status = await requestJson("status", AbortSignal.timeout(TIMEOUT_MS));
   } catch (error) {
     if (error.status === 401) {
+      showState({ state: "locked" });
+      showPanels(false, false);
       await askForKey();
       continue;
     }
-    const why = error instanceof HttpError ? `answers: ${error.message}` : "does not answer";
-    showState("Offline", "bad", `The server ${why}. Trying again.`);
+    showState({ state: "offline" }, `${error.message} Trying again.`);
   }
   if (status) show(status);
   await nextPoll();

@@ -1,6 +1,6 @@
-// The loaded model: each rank's shard and state.
+// The loaded models: each rank's shard and state.
 
-import { badge, byId, make, setChildren, setText, styled, table } from "./dom.js";
+import { badge, make, setChildren, setText, styled, table } from "./dom.js";
 import { capitalise, count, integer, NONE, parameters, percent, size, span } from "./format.js";
 
 const COLOURS = [
@@ -17,18 +17,31 @@ const COLOURS = [
 const MAX_GRID_HEADS = 32;
 const TONES = { serving: "good", waiting: "", down: "bad", lost: "bad" };
 
-export function showPlan({ plan, machine, restarts, last_fault: fault }) {
-  const serving = plan?.ranks.filter((rank) => rank.state === "serving").length;
+export function showPlans({ plan, other_plans: others, replicas, machine, restarts }) {
+  // The readiest replica's plan comes first from the server, and would change places at each fault.
+  const plans = [plan, ...others].filter(Boolean);
+  plans.sort((one, other) => one.ranks[0].replica - other.ranks[0].replica);
+  const all = plans.flatMap((it) => it.ranks);
+  const serving = all.filter((rank) => rank.state === "serving").length;
   setText("restarts", integer(restarts));
   setText(
     "ranks-up",
-    plan ? `${serving} of ${count(plan.ranks.length, "rank")} serving` : "no ranks",
+    all.length ? `${serving} of ${count(all.length, "rank")} serving` : "no ranks",
   );
-  setText("fault", fault ? `Last fault: ${fault.cause}` : "");
-  byId("fault").hidden = !fault;
-  if (plan)
-    setChildren("plan", description(plan), diagram(oneReplica(plan)), ranks(plan, machine.cards));
-  else setChildren("plan", make("p.quiet", "No model is loaded."));
+
+  const hasReplicas = replicas.length > 1;
+  const model = (it) =>
+    make(
+      "div.model",
+      description(it),
+      diagram(oneReplica(it)),
+      ranks(it, machine.cards, hasReplicas),
+    );
+  const empty = [...replicas.keys()].filter((it) => !all.some(({ replica }) => replica === it));
+  const notes = plans.length
+    ? empty.map((it) => `Replica ${it} has no model.`)
+    : ["No model is loaded."];
+  setChildren("plan", ...plans.map(model), ...notes.map((note) => make("p.quiet", note)));
 }
 
 const oneReplica = (plan) => ({
@@ -99,7 +112,7 @@ function diagram(plan) {
   return figure;
 }
 
-function ranks(plan, cards) {
+function ranks(plan, cards, hasReplicas) {
   const device = (uuid) => {
     const card = cards.find((it) => it.uuid === uuid);
     return card ? `GPU ${card.index}` : uuid.slice(0, 12).toUpperCase();
@@ -107,7 +120,7 @@ function ranks(plan, cards) {
   const columns = {
     Rank: ({ rank }) => coloured(make("span.rank", `Rank ${rank}`), rank),
     State: ({ state }) => badge(capitalise(state), TONES[state] ?? "warn"),
-    ...(plan.ranks.some((rank) => rank.replica) && { Replica: (rank) => rank.replica }),
+    ...(hasReplicas && { Replica: (rank) => rank.replica }),
     ...(plan.ranks.some((rank) => rank.machine) && {
       Machine: (rank) => rank.machine ?? "this one",
     }),

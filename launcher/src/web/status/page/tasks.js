@@ -1,12 +1,14 @@
 // The figures at the top, and the latest tasks.
 
-import { badge, make, setChildren, setText, styled, table } from "./dom.js";
+import { describeReplay } from "./activity.js";
+import { badge, make, setChildren, setNotice, setText, styled, table } from "./dom.js";
 import { capitalise, clock, compact, duration, integer, NONE, percent, rate } from "./format.js";
 
 const AVERAGED_SECONDS = 5;
 const TONES = { running: "busy", succeeded: "good", failed: "bad" };
 
-export function showTasks(tasks) {
+export function showTasks({ tasks, replay }) {
+  setNotice("replay", replay ? describeReplay(replay) : "", "busy");
   showRate(tasks.tokens_by_second);
   setText("in-flight", integer(tasks.in_flight));
   setText("refused", `${integer(tasks.refused)} refused`);
