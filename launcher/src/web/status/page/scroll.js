@@ -9,6 +9,8 @@ const log = byId("log");
 let isFollowing = true;
 let lastTop = 0;
 
+const distanceToEnd = () => log.scrollHeight - log.clientHeight - log.scrollTop;
+
 function setFollowing(follows) {
   isFollowing = follows;
   byId("latest").hidden = follows;
@@ -27,11 +29,16 @@ export function jumpToEnd() {
 
 log.addEventListener("scroll", () => {
   const top = log.scrollTop;
-  const gap = log.scrollHeight - log.clientHeight - top;
-  if (top < lastTop) setFollowing(gap <= 1);
-  else if (gap < NEAR_PIXELS) setFollowing(true);
+  if (top < lastTop) setFollowing(distanceToEnd() <= 1);
+  else if (distanceToEnd() < NEAR_PIXELS) setFollowing(true);
   lastTop = top;
 });
+
+// Unfolding a finished turn's reasoning moves the end out of sight without any scrolling.
+function onToggle({ target }) {
+  if (!target.closest(".running")) setFollowing(distanceToEnd() <= 1);
+}
+log.addEventListener("toggle", onToggle, { capture: true });
 
 // A longer message or a phone's keyboard takes room from the log.
 new ResizeObserver(followEnd).observe(log);
