@@ -34,7 +34,11 @@ pub struct Job {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Sampling {
     pub repetition_penalty: Option<f64>,
+    pub offsets: LogitOffsets,
     pub rules: TokenRules,
+    /// Whether a grammar decides which tokens are allowed. Every pass then holds its logits for a
+    /// [`crate::step::Work::Sample`].
+    pub is_masked: bool,
     /// `None` is greedy decoding.
     pub draw: Option<SamplingFilters>,
     /// With beams the fields above apply to log-probabilities, and the rows compete.
@@ -42,6 +46,31 @@ pub struct Sampling {
     /// Under `reference`, copies the logits to the CPU and does all of the above there. A card
     /// rounds differently, and has another random number generator.
     pub on_host: bool,
+}
+
+/// What OpenAI's options add to a token's logit. The default is nothing.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct LogitOffsets {
+    /// Subtracted if the row has generated the token. Its prompt does not count.
+    pub presence_penalty: f32,
+    /// Subtracted for each time that it has.
+    pub frequency_penalty: f32,
+    /// No token is listed twice. Minus infinity bans one.
+    pub bias: Vec<(Token, f32)>,
+}
+
+impl LogitOffsets {
+    pub fn counts_tokens(&self) -> bool {
+        self.presence_penalty != 0.0 || self.frequency_penalty != 0.0
+    }
+}
+
+impl Sampling {
+    /// The tokens that are banned at every position, perhaps with repeats.
+    pub fn banned_tokens(&self) -> impl Iterator<Item = Token> {
+        let banned = self.offsets.bias.iter().filter(|(_, bias)| *bias == f32::NEG_INFINITY);
+        banned.map(|&(token, _)| token).chain(self.rules.suppressed.iter().copied())
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -65,7 +94,7 @@ pub enum EarlyStopping {
     Never { longest: usize },
 }
 
-/// Bans and forced tokens, which only a model's generation config can ask for.
+/// Bans and forced tokens. Only a model's generation config can ask for them, `min_length` aside.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct TokenRules {
     /// No run of this many tokens may occur twice, prompt included.

@@ -12,6 +12,7 @@ pub mod frames;
 pub mod images;
 pub mod job;
 pub mod links;
+pub mod mask;
 pub mod measure;
 pub mod message;
 pub mod plan;

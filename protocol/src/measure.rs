@@ -137,6 +137,7 @@ pub struct TimedExchange {
 pub enum StepKind {
     Prefill,
     Decode,
+    Sample,
     #[serde(rename = "paint")]
     Image,
     Admit,
@@ -150,6 +151,7 @@ impl StepKind {
         match self {
             Self::Prefill => "prefill",
             Self::Decode => "decode",
+            Self::Sample => "sample",
             Self::Image => "paint",
             Self::Admit => "admit",
             Self::Copy => "copy",
@@ -164,6 +166,7 @@ impl From<&Work> for StepKind {
             Work::Prefill { .. } => Self::Prefill,
             Work::Spans(spans) if spans.iter().any(Span::is_prompt) => Self::Prefill,
             Work::Decode(_) | Work::Spans(_) => Self::Decode,
+            Work::Sample(_) => Self::Sample,
             Work::Admit { .. } => Self::Admit,
             Work::Copy(_) => Self::Copy,
             Work::Image { .. } => Self::Image,

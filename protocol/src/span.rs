@@ -22,6 +22,8 @@ pub struct Span {
     pub tokens: Vec<Token>,
     /// What the rows' block tables gain before the span runs.
     pub new_blocks: Vec<NewBlocks>,
+    /// Whether its logits are kept for a [`crate::step::Work::Sample`], which then has its outputs.
+    pub holds_logits: bool,
 }
 
 /// The kind alone decides a position's arithmetic, so a span's length changes no result.
@@ -63,7 +65,7 @@ impl Span {
         matches!(self.kind, SpanKind::Prompt { .. })
     }
 
-    /// How many outputs a rank that samples reports for it.
+    /// How many of its positions sample, each of which gives an output.
     pub fn outputs(&self) -> usize {
         match self.kind {
             SpanKind::Prompt { length, .. } => usize::from(self.positions.end == length),

@@ -7,6 +7,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::diffusion::{ImageOutput, ImageWork};
 use crate::job::{Job, Token};
+use crate::mask::TaskMasks;
 use crate::span::{BlockCopy, Span, SpanKind};
 
 pub type TaskId = u64;
@@ -45,6 +46,8 @@ pub enum Work {
     },
     /// Under `invariant`, computes these in order. Neighbouring generated spans share their passes.
     Spans(Vec<Span>),
+    /// Samples the logits that these tasks hold. Each needs this before its next pass.
+    Sample(Vec<TaskMasks>),
     /// Under `invariant`, copies blocks of the cache.
     Copy(Vec<BlockCopy>),
     /// Advances an image task.
@@ -68,6 +71,8 @@ pub struct DecodeInput {
     pub tokens: Option<Vec<Token>>,
     /// With the tokens of a beam search, the row that each one continues.
     pub parents: Option<Vec<u32>>,
+    /// See [`crate::job::Sampling::is_masked`].
+    pub holds_logits: bool,
 }
 
 /// A sampling rank's output for one position of a task.
@@ -139,6 +144,14 @@ impl Work {
         work
     }
 
+    /// The step for a rank that does not sample.
+    pub fn without_masks(mut self) -> Self {
+        if let Self::Sample(tasks) = &mut self {
+            tasks.iter_mut().for_each(|task| task.masks.clear());
+        }
+        self
+    }
+
     pub fn tasks(&self) -> Vec<TaskId> {
         match self {
             Self::Prefill { task, .. }
@@ -147,6 +160,7 @@ impl Work {
             | Self::Image { task, .. }
             | Self::Release(task) => vec![*task],
             Self::Spans(spans) => spans.iter().map(|span| span.task).collect(),
+            Self::Sample(tasks) => tasks.iter().map(|masks| masks.task).collect(),
             Self::Copy(copies) => {
                 copies.chunk_by(|one, next| one.task == next.task).map(|run| run[0].task).collect()
             }
@@ -156,9 +170,15 @@ impl Work {
     /// The task of each output that a rank reports, if it samples or has an image.
     pub fn output_tasks(&self) -> Vec<TaskId> {
         match self {
+            Self::Prefill { job, .. } if job.sampling.is_masked => Vec::new(),
+            Self::Decode(input) if input.holds_logits => Vec::new(),
             Self::Prefill { .. } | Self::Decode(_) | Self::Image { .. } => self.tasks(),
             Self::Spans(spans) => {
-                spans.iter().flat_map(|span| repeat_n(span.task, span.outputs())).collect()
+                let sampled = spans.iter().filter(|span| !span.holds_logits);
+                sampled.flat_map(|span| repeat_n(span.task, span.outputs())).collect()
+            }
+            Self::Sample(tasks) => {
+                tasks.iter().flat_map(|masks| repeat_n(masks.task, masks.positions)).collect()
             }
             Self::Admit { .. } | Self::Copy(_) | Self::Release(_) => Vec::new(),
         }

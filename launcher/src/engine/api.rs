@@ -17,7 +17,9 @@ use crynux_protocol::step::TaskId;
 use super::driver::{Driver, Input, Submission};
 use super::model::LengthLimit;
 use super::scheduler::{ImageTaskState, TaskState, TextTaskState};
-use super::{EngineError, Model, PictureSource, PlannedModel, Status, StopCondition, Task};
+use super::{
+    EngineError, Model, PictureSource, PlannedModel, Status, StopCondition, Task, TokenMatcher,
+};
 use crate::devices::Machine;
 use crate::ranks::cluster::Leader;
 use crate::ranks::supervisor::{ExchangeChoice, HaltReason};
@@ -100,6 +102,8 @@ pub struct Request {
     pub job: Job,
     /// Ends the job for a reason that the ranks cannot see, such as a stop string.
     pub stop_condition: Option<StopCondition>,
+    /// Decides which tokens each row may have next.
+    pub grammar: Option<Box<dyn TokenMatcher>>,
     /// Decodes the job's images, if the job holds only their sizes.
     pub pictures: Option<PictureSource>,
     /// The job shares the prefix cache only with others of the same salt.
@@ -110,7 +114,8 @@ pub struct Request {
 
 impl From<Job> for Request {
     fn from(job: Job) -> Self {
-        Self { job, stop_condition: None, pictures: None, cache_salt: None, stalls_streams: false }
+        let (stop_condition, grammar, pictures, cache_salt) = Default::default();
+        Self { job, stop_condition, grammar, pictures, cache_salt, stalls_streams: false }
     }
 }
 
@@ -200,6 +205,9 @@ impl Engine {
         request: impl Into<Request>,
     ) -> Result<Task, EngineError> {
         let mut request = request.into();
+        if request.grammar.is_some() && request.job.sampling.beams.is_some() {
+            return Err(EngineError::Grammar("a beam search cannot be constrained".into()));
+        }
         let length_limit = model.validate_and_truncate(&mut request.job)?;
         let new_task = |id| TaskState::Text(TextTaskState::new(id, request).into());
         self.enqueue(model.planned(), new_task, length_limit)

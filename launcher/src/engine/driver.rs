@@ -13,6 +13,7 @@ use crynux_protocol::step::TaskId;
 use tokio::sync::mpsc::UnboundedSender;
 
 use super::image_decoding::{self, DecodedPictures};
+use super::masks::MaskWorkers;
 use super::model::LengthLimit;
 use super::output_processor::OutputProcessor;
 use super::replica::{MeasureReply, OrphanedTasks, Replica, SharedResources};
@@ -39,6 +40,8 @@ pub enum Input {
     Subscribe(Sender<EngineEvent>),
     Residency(Arc<PlannedModel>, Sender<Residency>),
     PicturesDecoded(TaskId, DecodedPictures),
+    /// Only wakes the engine, since the masks are in their task's state.
+    MasksComputed,
     Host(usize, HostEvent),
     Follower(usize, FollowerEvent),
     Stop,
@@ -57,6 +60,7 @@ pub struct Driver {
     /// Tasks that wait for a group with spare capacity, or for one that can load their model.
     queue: VecDeque<(Arc<PlannedModel>, TaskState)>,
     output_processor: OutputProcessor,
+    mask_workers: MaskWorkers,
     libraries: Libraries,
     observer: Option<TimelineObserver>,
     /// Whether every group has halted.
@@ -95,6 +99,7 @@ impl Driver {
             replicas,
             queue,
             output_processor,
+            mask_workers: MaskWorkers::default(),
             libraries,
             observer,
             has_halted,
@@ -160,7 +165,7 @@ impl Driver {
                 self.queue.retain(|(_, task)| task.id() != id);
                 self.replicas.iter_mut().for_each(|replica| replica.cancel(id));
             }
-            Input::Cancel(_) | Input::Stop => {}
+            Input::Cancel(_) | Input::MasksComputed | Input::Stop => {}
             Input::Avoid(replica, transports) => {
                 self.replicas[replica].supervisor.avoid_transports(&transports)
             }
@@ -226,6 +231,9 @@ impl Driver {
             self.assign_tasks();
             for replica in &mut self.replicas {
                 replica.advance(&mut self.shared, |id| self.output_processor.mark_admitted(id));
+                for job in replica.take_mask_jobs() {
+                    self.mask_workers.spawn(job, &self.inputs);
+                }
                 while let Some((id, source)) = replica.next_pictures_to_decode() {
                     image_decoding::decode(id, source, &self.inputs);
                 }

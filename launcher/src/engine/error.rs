@@ -13,6 +13,12 @@ pub enum EngineError {
     NothingToGenerate,
     #[error("token {token} is outside the model's vocabulary of {vocab}; check its tokenizer")]
     UnknownToken { token: u32, vocab: usize },
+    #[error("logit_bias names token {token}, and the model's vocabulary has {vocab}")]
+    UnknownBiasToken { token: u32, vocab: usize },
+    #[error("logit_bias bans every token that could come next")]
+    AllTokensBanned,
+    #[error("the answer cannot follow its schema or grammar: {0}")]
+    Grammar(String),
     #[error(transparent)]
     Images(#[from] ImageMismatch),
     #[error("the images cannot be decoded: {0}")]

@@ -12,6 +12,7 @@ mod image_decoding;
 mod kv_cache;
 mod link_probe;
 mod load_failures;
+mod masks;
 mod model;
 mod open_error;
 mod output_processor;
@@ -30,6 +31,7 @@ pub use api::{
 pub use error::EngineError;
 pub use image_decoding::PictureSource;
 pub use kv_cache::CacheUsage;
+pub use masks::TokenMatcher;
 pub use model::Model;
 pub use open_error::OpenError;
 pub use planned_model::PlannedModel;

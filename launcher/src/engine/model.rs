@@ -1,5 +1,6 @@
 //! A model as the engine takes it: described, planned and checked.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use crynux_protocol::description::{DType, Description, RopeScaling};
@@ -139,6 +140,7 @@ impl Model {
         if job.rows == 0 || job.max_new_tokens == 0 {
             return Err(EngineError::NothingToGenerate);
         }
+        check_logit_bias(job, vocab)?;
         if let (Some(vision), Some(images)) = (&self.description().vision, &job.images) {
             vision.image_token_positions(&job.prompt, &images.pictures)?;
         }
@@ -181,5 +183,19 @@ impl Model {
         };
         job.uses_long_rope = max_position > original_positions;
         (!job.uses_long_rope).then_some(original_positions)
+    }
+}
+
+fn check_logit_bias(job: &Job, vocab: usize) -> Result<(), EngineError> {
+    let bias = &job.sampling.offsets.bias;
+    if let Some(&(token, _)) = bias.iter().find(|&&(token, _)| token as usize >= vocab) {
+        return Err(EngineError::UnknownBiasToken { token, vocab });
+    }
+    let too_early = job.eos_tokens.iter().filter(|_| job.sampling.rules.min_length > 0);
+    let banned = job.sampling.banned_tokens().chain(too_early.copied());
+    let banned = banned.filter(|&token| (token as usize) < vocab);
+    match !bias.is_empty() && HashSet::<_>::from_iter(banned).len() == vocab {
+        true => Err(EngineError::AllTokensBanned),
+        false => Ok(()),
     }
 }

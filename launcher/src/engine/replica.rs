@@ -11,6 +11,7 @@ use crynux_protocol::step::{TaskId, Work};
 
 use super::image_decoding::{DecodedPictures, PictureSource};
 use super::load_failures::LoadFailures;
+use super::masks::MaskJob;
 use super::scheduler::{self, Scheduler, TaskState, TaskUpdate};
 use super::{EngineError, EngineOptions, PlannedModel, RankStatus, Status};
 use crate::devices::Machine;
@@ -170,6 +171,10 @@ impl Replica {
         if self.supervisor.task_dropped(id) {
             self.with_scheduler(|scheduler| scheduler.queue_self_test());
         }
+    }
+
+    pub fn take_mask_jobs(&mut self) -> Vec<MaskJob> {
+        self.with_scheduler(|scheduler| scheduler.take_mask_jobs()).unwrap_or_default()
     }
 
     pub fn next_pictures_to_decode(&mut self) -> Option<(TaskId, PictureSource)> {

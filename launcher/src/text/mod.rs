@@ -2,6 +2,7 @@
 
 pub mod chat;
 pub mod generation;
+pub mod grammar;
 pub mod llm;
 pub mod prompt;
 pub mod reply;

@@ -1,6 +1,7 @@
 //! Which tokens a job's [`TokenRules`] allow next.
 
 use crynux_protocol::job::{Job, Token, TokenRules};
+use crynux_protocol::mask::TokenMask;
 use crynux_protocol::plan::Transformers;
 use tch::Tensor;
 
@@ -9,6 +10,8 @@ use crate::error::Result;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct TokenConstraints {
+    /// A grammar's mask. The tokens that it does not allow are removed first.
+    pub mask: Option<TokenMask>,
     /// If there are any, these get the logit 0 and all others are removed.
     pub forced: Vec<Token>,
     /// These are removed after `forced` is applied.
@@ -129,8 +132,8 @@ mod tests {
     fn a_forced_token_outranks_the_minimum_length() {
         let forced = vec![(4, vec![9])];
         let rules = rules(&[1], TokenRules { min_length: 6, forced, ..Default::default() });
-        assert_eq!(rules.next(0, 3), TokenConstraints { forced: vec![], banned: vec![9] });
-        assert_eq!(rules.next(0, 4), TokenConstraints { forced: vec![9], banned: vec![] });
+        assert_eq!(rules.next(0, 3), TokenConstraints { banned: vec![9], ..Default::default() });
+        assert_eq!(rules.next(0, 4), TokenConstraints { forced: vec![9], ..Default::default() });
         assert_eq!(rules.next(0, 6), TokenConstraints::default());
     }
 }

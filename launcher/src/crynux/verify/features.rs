@@ -41,7 +41,8 @@ impl Features {
             images,
             uses_long_rope,
             rows,
-            sampling: Sampling { repetition_penalty, rules: _, draw, beams, on_host },
+            sampling:
+                Sampling { repetition_penalty, offsets, rules: _, is_masked, draw, beams, on_host },
             max_new_tokens,
             seed: _,
             eos_tokens: _,
@@ -72,6 +73,8 @@ impl Features {
             ("min_p", min_p.is_some()),
             ("typical_p", typical_p.is_some()),
             ("repetition_penalty", repetition_penalty.is_some()),
+            ("logit offsets", *offsets != Default::default()),
+            ("grammar", *is_masked),
             ("stop_strings", task.generation_config.stop_strings.is_some()),
             (STOP_STRING_MET, stop_strings.any(|string| !string.is_empty())),
             ("long prompt", prompt.len() >= LONG_PROMPT_TOKENS),

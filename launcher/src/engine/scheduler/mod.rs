@@ -14,6 +14,7 @@ use self::text::TextScheduler;
 pub use self::text::{SchedulerLimits, TextTaskState};
 use super::image_decoding::{DecodedPictures, PictureSource};
 use super::kv_cache::CacheUsage;
+use super::masks::MaskJob;
 use super::{EngineError, Finish, ReplayProgress};
 use crate::ranks::supervisor::{Deployment, ModelKind, TaskFault};
 
@@ -90,6 +91,10 @@ pub trait Scheduler: Send {
     /// Queues a small job first, with the id [`SELF_TEST`](crate::ranks::supervisor::SELF_TEST). It
     /// runs alone, and again after every crash.
     fn queue_self_test(&mut self);
+    /// The masks that should be computed now. [`Self::schedule`] finds their results.
+    fn take_mask_jobs(&mut self) -> Vec<MaskJob> {
+        Vec::new()
+    }
     /// A waiting task whose images should be decoded now.
     fn next_pictures_to_decode(&mut self) -> Option<(TaskId, PictureSource)> {
         None

@@ -8,6 +8,7 @@ mod blame;
 mod catch_up;
 mod costs;
 mod limits;
+mod masks;
 mod pacing;
 mod per_task;
 mod pictures;
@@ -28,6 +29,7 @@ pub use self::task::TextTaskState;
 use super::{Scheduler, TaskState, TaskUpdate};
 use crate::engine::image_decoding::{DecodedPictures, PictureSource};
 use crate::engine::kv_cache::{BlockManager, CacheUsage, KvCacheBudget, PrefixKeys};
+use crate::engine::masks::MaskJob;
 use crate::engine::{EngineError, ReplayProgress};
 use crate::ranks::supervisor::{Deployment, ModelKind, SELF_TEST, TaskFault};
 
@@ -62,6 +64,7 @@ struct PagedState {
 /// A step that the ranks have not finished.
 struct StepInFlight {
     runs_the_model: bool,
+    samples_held_logits: bool,
     pixels: usize,
 }
 
@@ -215,16 +218,25 @@ impl Scheduler for TextScheduler {
 
     fn schedule(&mut self) -> Option<Work> {
         let computing = self.in_flight.iter().filter(|step| step.runs_the_model).count();
-        if self.outbox.is_empty() && computing < self.limits.max_steps_in_flight() {
-            self.fail_oversized_tasks();
-            match self.limits.kv_cache {
-                KvCacheBudget::Contiguous { tokens } => self.schedule_per_task(tokens),
-                KvCacheBudget::Paged(_) => self.schedule_spans(),
+        self.receive_masks();
+        if self.outbox.is_empty() && !self.awaits_masks(computing > 0) {
+            self.sample_held_logits();
+            // A pipeline's batch would part if its other tasks went on before these have tokens.
+            let is_ending = self.limits.is_pipelined()
+                && self.in_flight.front().is_some_and(|step| step.samples_held_logits);
+            let has_room = computing + usize::from(is_ending) < self.limits.max_steps_in_flight();
+            if self.outbox.is_empty() && has_room {
+                self.fail_oversized_tasks();
+                match self.limits.kv_cache {
+                    KvCacheBudget::Contiguous { tokens } => self.schedule_per_task(tokens),
+                    KvCacheBudget::Paged(_) => self.schedule_spans(),
+                }
             }
         }
         let work = self.outbox.pop_front()?;
         self.in_flight.push_back(StepInFlight {
             runs_the_model: matches!(work, Work::Prefill { .. } | Work::Decode(_) | Work::Spans(_)),
+            samples_held_logits: matches!(work, Work::Sample(_)),
             pixels: work.job().map_or(0, |job| job.pixels()),
         });
         Some(work)
@@ -268,6 +280,10 @@ impl Scheduler for TextScheduler {
             task.suspicion.fault = Some(TaskFault::Crash);
             self.waiting.push_front(task);
         }
+    }
+
+    fn take_mask_jobs(&mut self) -> Vec<MaskJob> {
+        self.due_mask_jobs()
     }
 
     fn next_pictures_to_decode(&mut self) -> Option<(TaskId, PictureSource)> {

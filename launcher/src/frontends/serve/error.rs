@@ -19,6 +19,9 @@ impl From<EngineError> for ApiError {
             EmptyPrompt
             | NothingToGenerate
             | UnknownToken { .. }
+            | UnknownBiasToken { .. }
+            | AllTokensBanned
+            | Grammar(_)
             | Images(_)
             | ImageDecoding(_)
             | InvariantBeams

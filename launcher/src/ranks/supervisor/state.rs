@@ -146,8 +146,10 @@ impl Supervisor {
                 outputs: Vec::new(),
             });
             let plans = this.deployment.iter().flat_map(|deployment| &deployment.plan.ranks);
-            for (slot, embeds) in plans.map(|plan| (plan.slot, plan.embeds)).collect::<Vec<_>>() {
+            let roles = Vec::from_iter(plans.map(|plan| (plan.slot, plan.embeds, plan.samples)));
+            for (slot, embeds, samples) in roles {
                 let work = if embeds { work.clone() } else { work.without_pixels() };
+                let work = if samples { work } else { work.without_masks() };
                 this.send(slot, Command::Step { generation, step: Step { number, work } });
             }
         })

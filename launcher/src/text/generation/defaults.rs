@@ -86,7 +86,7 @@ impl GenerationDefaults {
     }
 
     /// Reads a setting that is one token id or a list of them.
-    pub(super) fn tokens(&self, key: &str) -> Result<Vec<Token>, GenerationError> {
+    pub fn tokens(&self, key: &str) -> Result<Vec<Token>, GenerationError> {
         match self.get(key) {
             Ok(Some(token)) => Ok(vec![token]),
             _ => Ok(self.get(key)?.unwrap_or_default()),

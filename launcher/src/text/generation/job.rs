@@ -5,6 +5,7 @@ use crynux_protocol::job::{
 };
 use serde_json::Value;
 
+use super::offsets::offsets;
 use super::{GenerationDefaults, GenerationError, SamplingParams};
 
 const DEFAULT_NEW_TOKENS: i128 = 256;
@@ -39,6 +40,11 @@ pub fn build_job(
     if rows > 1 && !do_sample && beams.is_none() {
         return Err(GenerationError::SeveralGreedySequences);
     }
+    let offsets = offsets(params)?;
+    if beams.is_some() && offsets != Default::default() {
+        let what = "presence_penalty, frequency_penalty or logit_bias in a beam search";
+        return Err(GenerationError::Unsupported(what.into()));
+    }
     let eos_tokens = defaults.tokens("eos_token_id")?;
     let pad_token = match defaults.get("pad_token_id") {
         // Old checkpoints say -1, which does no harm until a row is padded.
@@ -48,13 +54,17 @@ pub fn build_job(
     let penalty = defaults.resolve_factor(params.repetition_penalty, "repetition_penalty")?;
     // A beam search treats a pad token of 0 as unset.
     let pad_token = pad_token.or(fallback_pad).filter(|&token| token != 0 || beams.is_none());
+    let repetition_penalty = positive("repetition_penalty", penalty.filter(|&it| it != 1.0))?;
+    let mut rules = rules(defaults, &eos_tokens, prompt.len(), max_new_tokens)?;
+    if let Some(tokens) = params.min_tokens {
+        rules.min_length = if tokens == 0 { 0 } else { prompt.len() + tokens.min(max_new_tokens) };
+    }
     Ok(Job {
         sampling: Sampling {
-            repetition_penalty: positive(
-                "repetition_penalty",
-                penalty.filter(|&penalty| penalty != 1.0),
-            )?,
-            rules: rules(defaults, &eos_tokens, prompt.len(), max_new_tokens)?,
+            repetition_penalty,
+            offsets,
+            rules,
+            is_masked: false,
             draw: do_sample.then(|| draw(params, defaults)).transpose()?,
             beams,
             on_host: false,
@@ -203,6 +213,10 @@ fn fraction(name: &'static str, value: Option<f64>) -> Result<Option<f64>, Gener
     }
 }
 
-fn out_of_range(name: &'static str, expected: &str, value: impl ToString) -> GenerationError {
+pub(super) fn out_of_range(
+    name: &'static str,
+    expected: &str,
+    value: impl ToString,
+) -> GenerationError {
     GenerationError::OutOfRange { name, expected: expected.into(), value: value.to_string() }
 }

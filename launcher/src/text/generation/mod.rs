@@ -5,6 +5,7 @@
 mod defaults;
 mod error;
 mod job;
+mod offsets;
 mod params;
 mod prepared;
 mod stop;

@@ -1,4 +1,4 @@
-//! A job with what stays in the launcher: its image files and its stop strings.
+//! A job with what stays in the launcher: its image files, its stop strings and its grammar.
 
 use std::sync::Arc;
 
@@ -7,6 +7,7 @@ use crynux_protocol::job::{Job, Token};
 
 use super::{GenerationDefaults, GenerationError, SamplingParams, StopCriteria, build_job};
 use crate::engine::Request;
+use crate::text::grammar::Grammar;
 use crate::text::vision_input::{PendingImages, PromptError};
 
 pub struct TokenizedPrompt {
@@ -25,6 +26,8 @@ impl From<Vec<Token>> for TokenizedPrompt {
 pub struct PreparedJob {
     pub job: Job,
     pub stop_criteria: Option<StopCriteria>,
+    /// Constrains every row's answer.
+    pub grammar: Option<Grammar>,
     /// Set while the job has only the sizes of its images.
     pending_images: Option<Arc<PendingImages>>,
 }
@@ -39,7 +42,12 @@ impl PreparedJob {
     ) -> Result<Self, GenerationError> {
         let (images, pending_images) = prompt.images.unzip();
         let job = Job { images, ..build_job(params, defaults, prompt.tokens, fallback_pad)? };
-        Ok(Self { job, stop_criteria: None, pending_images: pending_images.map(Arc::new) })
+        Ok(Self {
+            job,
+            stop_criteria: None,
+            grammar: None,
+            pending_images: pending_images.map(Arc::new),
+        })
     }
 
     /// Decodes the images now, for a job that runs at once.
@@ -55,11 +63,17 @@ impl PreparedJob {
         self.pending_images.iter().try_for_each(|pending| pending.check())
     }
 
-    /// What the engine needs. The images move into it, so this is called once.
+    /// What the engine needs. The images and the grammar move into it, so this is called once.
     pub fn take_request(&mut self) -> Request {
         let stop_condition = self.stop_criteria.as_ref().map(|it| it.stop_condition(&self.job));
         let pictures = self.pending_images.take().map(PendingImages::into_source);
+        let grammar = self.grammar.take().map(|grammar| grammar.matcher(&self.job.eos_tokens));
         let kept = self.job.without_pixels();
-        Request { stop_condition, pictures, ..std::mem::replace(&mut self.job, kept).into() }
+        Request {
+            stop_condition,
+            grammar,
+            pictures,
+            ..std::mem::replace(&mut self.job, kept).into()
+        }
     }
 }

@@ -7,7 +7,7 @@ mod preprocessor;
 mod tests;
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use crynux_protocol::description::{DType, Vision};
 use crynux_protocol::plan::Transformers;
@@ -24,6 +24,7 @@ use crate::planner::{self, PlanError, PlanOptions};
 use crate::text::generation::{
     GenerationDefaults, GenerationError, PreparedJob, SamplingParams, StopCriteria, TokenizedPrompt,
 };
+use crate::text::grammar::{GrammarError, GrammarVocabulary};
 use crate::text::prompt::{ChatError, Tokenizer, TokenizerError, TokenizerMode};
 use crate::text::vision_input::{ImageFile, PromptError};
 
@@ -94,6 +95,7 @@ pub struct Llm {
     pub transformers: Transformers,
     folder: PathBuf,
     preprocessor: Preprocessor,
+    grammar_vocabulary: OnceLock<Result<GrammarVocabulary, GrammarError>>,
 }
 
 impl Llm {
@@ -159,6 +161,7 @@ impl Llm {
             is_on_gpus: machine.is_cuda(),
             transformers: options.transformers,
             preprocessor: Preprocessor::new(TokenizerMode::TokenizerJson),
+            grammar_vocabulary: OnceLock::new(),
         })
     }
 
@@ -179,6 +182,19 @@ impl Llm {
 
     pub fn generation_defaults(&self) -> Result<&GenerationDefaults, LoadError> {
         self.preprocessor.generation_defaults(self)
+    }
+
+    /// It is built on first use.
+    pub fn grammar_vocabulary(&self) -> Result<&GrammarVocabulary, GrammarError> {
+        let build = || {
+            let unreadable = |error: LoadError| GrammarError::Model(error.to_string());
+            let tokenizer = self.tokenizer().map_err(unreadable)?;
+            let listed = self.generation_defaults().and_then(|it| Ok(it.tokens("eos_token_id")?));
+            let mut eos_tokens = listed.map_err(unreadable)?;
+            eos_tokens.extend(tokenizer.eos_token());
+            GrammarVocabulary::new(tokenizer, self.model.description().vocab, &eos_tokens)
+        };
+        self.grammar_vocabulary.get_or_init(build).as_ref().map_err(Clone::clone)
     }
 
     /// Makes the job for a prompt that has been tokenised.

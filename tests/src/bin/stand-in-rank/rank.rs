@@ -96,7 +96,11 @@ impl Rank {
             Work::Prefill { task, job } | Work::Admit { task, job } => {
                 drop(self.tasks.insert(task, (Arc::unwrap_or_clone(job), 0)))
             }
-            Work::Decode(_) | Work::Spans(_) | Work::Copy(_) | Work::Image { .. } => {}
+            Work::Decode(_)
+            | Work::Spans(_)
+            | Work::Sample(_)
+            | Work::Copy(_)
+            | Work::Image { .. } => {}
             Work::Release(task) => {
                 self.tasks.remove(&task).ok_or("an unknown task was released")?;
             }

@@ -3,6 +3,7 @@
 mod accuracy;
 mod bench;
 mod caching;
+mod constrained;
 mod families;
 mod golden;
 mod logits;

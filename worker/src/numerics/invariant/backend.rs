@@ -153,6 +153,8 @@ pub struct RowSpan<'a, State> {
     pub tokens: Vec<Token>,
     /// Each position's constraints.
     pub constraints: Vec<TokenConstraints>,
+    /// Whether the sampler passes over it, which leaves its tokens undefined and its state as it is.
+    pub holds_logits: bool,
 }
 
 /// The logits and sampled tokens of a pass, span by span. The next pass may overwrite both.
@@ -166,7 +168,7 @@ pub struct SampledBatch {
 
 pub trait Backend: Sized {
     /// What is kept of a row between steps: its last token, whether it has ended (after which it
-    /// gives the pad token), and the tokens that its repetition penalty has seen.
+    /// gives the pad token), and the tokens that its penalties have seen.
     type State;
 
     fn new(stage: &Stage) -> Result<Self>;

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use crynux_protocol::mask::TaskMasks;
 use crynux_protocol::message::LoadRequest;
 use crynux_protocol::span::Span;
 use crynux_protocol::step::{BATCH_ROWS, TaskId, Work};
@@ -46,10 +47,12 @@ impl<B: Backend + 'static> Invariant<B> {
         Ok(Box::new(Self { stage, tower, backend, store, tasks }))
     }
 
+    fn take(&mut self, task: TaskId) -> Result<InvariantTask<B>> {
+        self.tasks.remove(&task).ok_or_else(|| Error::fault(format!("task {task} is unknown")))
+    }
+
     fn begin<'a>(&mut self, span: &'a Span) -> Result<Running<'a, B>> {
-        let task = self.tasks.remove(&span.task);
-        let mut task =
-            task.ok_or_else(|| Error::fault(format!("task {} is unknown", span.task)))?;
+        let mut task = self.take(span.task)?;
         task.add_blocks(&self.stage, &mut self.store, span)?;
         Ok((span, task))
     }
@@ -79,6 +82,24 @@ impl<B: Backend + 'static> Invariant<B> {
     fn decode(&mut self, group: &Group, spans: &[Span]) -> Result<Vec<SampledTokens>> {
         let tasks = spans.iter().map(|span| self.begin(span)).collect::<Result<_>>()?;
         self.sample(tasks, |backend, stage, rows| backend.decode(stage, group, rows))
+    }
+
+    fn sample_held(&mut self, all: &[TaskMasks]) -> Result<Vec<SampledTokens>> {
+        let (mut spans, mut tasks, mut held) = (Vec::new(), Vec::new(), Vec::new());
+        for TaskMasks { task, masks, .. } in all {
+            let mut task = self.take(*task)?;
+            let (span, logits) = task.take_held(masks)?;
+            spans.push(span);
+            tasks.push(task);
+            held.push(logits);
+        }
+        let (Some(held), mut first) = (stack(held)?, 0) else { return Ok(Vec::new()) };
+        self.sample(spans.iter().zip(tasks).collect(), |backend, stage, rows| {
+            let positions = rows.iter().map(|row| row.positions.len() as i64).sum();
+            let logits = held.f_narrow(0, first, positions)?;
+            first += positions;
+            Ok(Some(SampledBatch { tokens: backend.sample(stage, &logits, rows)?, logits }))
+        })
     }
 
     /// Runs the rows of `tasks` through `pass`, a batch at a time, and puts the tasks back.
@@ -129,14 +150,18 @@ impl<B: Backend + 'static> Invariant<B> {
             None => Ok(all),
         };
         let tokens = in_order(tokens)?.f_to_device_(tch::Device::Cpu, Kind::Int64, true, true)?;
-        let logits = logits.map(in_order).transpose()?;
+        let recorded = logits.as_ref().map(|all| in_order(all.shallow_clone())).transpose()?;
 
         let (mut sampled, mut first) = (Vec::new(), 0);
         for (span, task) in tasks {
             let count = (span.outputs() * task.rows.len()) as i64;
             let own = |all: &Tensor| all.f_narrow(0, first, count);
-            let logits = logits.as_ref().map(own).transpose()?;
-            sampled.extend(task.outputs(&self.stage, span, &own(&tokens)?, logits)?);
+            if let Some(logits) = logits.as_ref().filter(|_| span.holds_logits) {
+                task.hold(span, &own(logits)?)?;
+            } else {
+                let logits = recorded.as_ref().map(own).transpose()?;
+                sampled.extend(task.outputs(&self.stage, span, &own(&tokens)?, logits)?);
+            }
             first += count;
         }
         Ok(sampled)
@@ -172,6 +197,8 @@ impl<B: Backend + 'static> Model for Invariant<B> {
                     });
                 }
             }
+            Work::Sample(tasks) if self.stage.shard.samples => sampled = self.sample_held(tasks)?,
+            Work::Sample(_) => {}
             Work::Copy(copies) => {
                 copies.iter().try_for_each(|&copy| self.store.copy(&self.stage, copy))?;
             }

@@ -5,6 +5,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use crynux_protocol::job::Job;
+use crynux_protocol::mask::TokenMask;
 use crynux_protocol::span::{Span, SpanKind};
 use tch::Tensor;
 
@@ -21,6 +22,10 @@ pub struct InvariantTask<B: Backend> {
     pub pictures: Option<PromptPictures>,
     rules: Option<Rules>,
     logits_recorder: LogitsRecorder,
+    /// A span that waits for its masks, and its logits in the order of a pass.
+    held: Option<(Span, Tensor)>,
+    /// `[positions, rows]`, for the span that is about to be sampled.
+    masks: Vec<TokenMask>,
 }
 
 impl<B: Backend> InvariantTask<B> {
@@ -36,6 +41,8 @@ impl<B: Backend> InvariantTask<B> {
             rules: Rules::of(&job, stage.model.vocab, Default::default())
                 .filter(|_| stage.shard.samples),
             logits_recorder: LogitsRecorder::of(&job),
+            held: None,
+            masks: Vec::new(),
         })
     }
 
@@ -48,22 +55,40 @@ impl<B: Backend> InvariantTask<B> {
     }
 
     pub fn needs_logits(&self, span: &Span) -> bool {
-        self.logits_recorder.is_enabled(span.kind == SpanKind::Replay)
+        span.holds_logits || self.logits_recorder.is_enabled(span.kind == SpanKind::Replay)
+    }
+
+    /// Keeps a copy of the logits, which the next pass would overwrite.
+    pub fn hold(&mut self, span: &Span, logits: &Tensor) -> Result<()> {
+        let logits = logits.f_to_device_(logits.device(), logits.kind(), true, true)?;
+        match self.held.replace((Span { holds_logits: false, ..span.clone() }, logits)) {
+            Some(_) => Err(Error::fault("a task has run again before it was sampled")),
+            None => Ok(()),
+        }
+    }
+
+    /// The span and the logits that were held, which are next sampled under `masks`.
+    pub fn take_held(&mut self, masks: &[TokenMask]) -> Result<(Span, Tensor)> {
+        self.masks = masks.into();
+        let fits = |(span, _): &(Span, _)| span.outputs() * self.rows.len() == masks.len();
+        self.held.take().filter(fits).ok_or_else(|| Error::fault("the masks fit no held logits"))
     }
 
     /// Each row's part of the positions of `span` that sample.
     pub fn row_spans(&mut self, span: &Span) -> Vec<RowSpan<'_, B::State>> {
         let (rows, positions) = (self.rows.len(), sampled_positions(span));
         let mut constraints = vec![Vec::new(); rows];
+        let mut masks = std::mem::take(&mut self.masks).into_iter();
+        let mut rules = self.rules.as_mut().filter(|_| !span.holds_logits);
         for (offset, position) in positions.clone().enumerate() {
             // The first input is in the history already, as the last span's output.
-            if let Some(rules) = self.rules.as_mut().filter(|_| offset > 0) {
+            if let Some(rules) = rules.as_mut().filter(|_| offset > 0) {
                 let inputs = span.tokens.iter().skip(offset * rows).take(rows);
                 rules.push(&Vec::from_iter(inputs.map(|&token| i64::from(token))));
             }
             for (row, own) in constraints.iter_mut().enumerate() {
-                let next = |rules: &Rules| rules.next(row, position + 1);
-                own.push(self.rules.as_ref().map_or_else(TokenConstraints::default, next));
+                let next = rules.as_ref().map(|rules| rules.next(row, position + 1));
+                own.push(TokenConstraints { mask: masks.next(), ..next.unwrap_or_default() });
             }
         }
         let row_spans = self.rows.iter_mut().zip(constraints).map(|(row, constraints)| RowSpan {
@@ -71,6 +96,7 @@ impl<B: Backend> InvariantTask<B> {
             row,
             positions: positions.clone(),
             constraints,
+            holds_logits: span.holds_logits,
         });
         row_spans.collect()
     }

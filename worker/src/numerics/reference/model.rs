@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 
 use crynux_protocol::job::Job;
+use crynux_protocol::mask::{TaskMasks, TokenMask};
 use crynux_protocol::message::LoadRequest;
 use crynux_protocol::step::{DecodeInput, TaskId, Work};
 use tch::{Kind, Tensor};
@@ -13,7 +14,7 @@ use super::graphs::{DecodeGraphs, GraphKey};
 use super::images::PrefillImages;
 use super::kv_cache::KvCache;
 use super::pass::{self, Input, Phase};
-use super::sampler::Sampler;
+use super::sampler::{Sampler, apply_masks};
 use super::stage::Stage;
 use crate::collective::Group;
 use crate::decoder::{LogitsRecorder, Model, SampledTokens};
@@ -44,6 +45,8 @@ struct ReferenceTask {
     sampler: Option<Sampler>,
     search: Option<BeamSearch>,
     logits_recorder: LogitsRecorder,
+    /// The last pass's logits, while they wait for their masks.
+    held: Option<Tensor>,
 }
 
 impl Reference {
@@ -82,10 +85,11 @@ impl Reference {
             sampler,
             search: search.transpose()?,
             logits_recorder: LogitsRecorder::of(job),
+            held: None,
         };
         let logits =
             task.prefill(stage, group, PrefillImages::of(stage.device, job, features.as_ref())?)?;
-        let sampled = task.advance(stage, id, logits)?;
+        let sampled = task.advance(stage, id, logits, job.sampling.is_masked)?;
         self.tasks.insert(id, task);
         Ok(sampled)
     }
@@ -115,7 +119,19 @@ impl Reference {
         } else {
             task.run_eagerly(stage, group, &task.next_input(stage)?)?
         };
-        task.advance(stage, input.task, logits)
+        task.advance(stage, input.task, logits, input.holds_logits)
+    }
+
+    fn sample_held(
+        &mut self,
+        TaskMasks { task: id, masks, .. }: &TaskMasks,
+    ) -> Result<Option<SampledTokens>> {
+        if !self.stage.shard.samples {
+            return Ok(None);
+        }
+        let held = self.tasks.get_mut(id).and_then(|task| Some((task.held.take()?, task)));
+        let (logits, task) = held.ok_or_else(|| Error::fault("the masks fit no held logits"))?;
+        task.sample(&self.stage, *id, logits, Some(masks))
     }
 
     /// Graphs that hold gathered experts, linear states or dequantised matrices are too large to
@@ -168,11 +184,32 @@ impl ReferenceTask {
         stage: &Stage,
         task: TaskId,
         logits: Option<Tensor>,
+        holds_logits: bool,
     ) -> Result<Option<SampledTokens>> {
         self.cache.length += self.tokens.size2()?.1;
-        let (Some(logits), Some(sampler)) = (logits, &mut self.sampler) else { return Ok(None) };
+        let Some(logits) = logits else { return Ok(None) };
+        if !holds_logits {
+            return self.sample(stage, task, logits, None);
+        }
+        // A graph's next replay overwrites its logits.
+        self.held = Some(logits.f_to_device_(logits.device(), logits.kind(), true, true)?);
+        Ok(None)
+    }
+
+    fn sample(
+        &mut self,
+        stage: &Stage,
+        task: TaskId,
+        logits: Tensor,
+        masks: Option<&[TokenMask]>,
+    ) -> Result<Option<SampledTokens>> {
+        let Some(sampler) = &mut self.sampler else { return Ok(None) };
         let logits = sampler.fetch(logits)?;
         let recorded = self.logits_recorder.record(&logits, false)?;
+        let logits = match masks {
+            Some(masks) => apply_masks(&logits, masks)?,
+            None => logits,
+        };
         let to_host =
             |numbers: &Tensor| numbers.f_to_device_(tch::Device::Cpu, Kind::Int64, true, true);
         let to_device =
@@ -195,6 +232,9 @@ impl Model for Reference {
         let sampled = match work {
             Work::Prefill { task, job } => self.prefill(group, *task, job)?,
             Work::Decode(input) => self.decode(group, input)?,
+            Work::Sample(tasks) => {
+                return tasks.iter().filter_map(|it| self.sample_held(it).transpose()).collect();
+            }
             Work::Release(task) => self.tasks.remove(task).and(None),
             Work::Admit { .. } | Work::Spans(_) | Work::Copy(_) | Work::Image { .. } => {
                 return Err(Error::fault("the step is for another kind of model"));

@@ -21,7 +21,7 @@ impl TextScheduler {
             return None;
         }
         let task = self.start(0)?;
-        task.steps_sent = 1;
+        task.on_steps_sent(1);
         Some(Work::Prefill { task: task.id, job: task.take_job().into() })
     }
 
@@ -30,7 +30,7 @@ impl TextScheduler {
         let index = self.running.iter().position(|task| task.can_decode(is_pipelined))?;
         let mut task = self.running.remove(index)?;
         let input = task.decode_input(is_pipelined);
-        task.steps_sent += 1;
+        task.on_steps_sent(1);
         self.running.push_back(task);
         Some(Work::Decode(input))
     }

@@ -93,8 +93,10 @@ impl TextScheduler {
             SpanKind::Decode => self.limits.is_pipelined(),
             SpanKind::Replay => true,
         };
-        let tokens = if needs_tokens { self.find(task)?.inputs(&positions) } else { Vec::new() };
-        Some(Span { task, kind, positions, tokens, new_blocks })
+        let state = self.find(task)?;
+        let tokens = if needs_tokens { state.inputs(&positions) } else { Vec::new() };
+        let holds_logits = state.job.sampling.is_masked;
+        Some(Span { task, kind, positions, tokens, new_blocks, holds_logits })
     }
 
     fn send(&mut self, spans: Vec<Span>) {
@@ -102,7 +104,7 @@ impl TextScheduler {
         for span in &spans {
             self.paged().blocks.advance(span.task, span.positions.end);
             let Some(mut task) = self.take_running(span.task) else { continue };
-            task.steps_sent += span.outputs();
+            task.on_steps_sent(span.outputs());
             self.running.push_back(task);
         }
         self.outbox.push_back(Work::Spans(spans));

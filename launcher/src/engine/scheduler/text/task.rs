@@ -9,9 +9,11 @@ use crynux_protocol::job::{Job, Token};
 use crynux_protocol::step::{BeamHypothesis, DecodeInput, TaskId, TaskOutput};
 
 use super::blame::Suspicion;
+use super::masks::MaskState;
 use super::token_log::{Replay, StepTokens, TokenLog};
 use crate::engine::image_decoding::Pictures;
 use crate::engine::kv_cache::{PictureDigest, PrefixKeys, picture_digest};
+use crate::engine::masks::RowMatchers;
 use crate::engine::scheduler::TaskUpdate;
 use crate::engine::{EngineError, Finish, PictureSource, ReplayProgress, Request, StopCondition};
 
@@ -36,7 +38,9 @@ pub struct TextTaskState {
     pub stalls_streams: bool,
     /// The most steps that an earlier run was sent.
     max_steps_sent: usize,
-    token_log: TokenLog,
+    pub(super) token_log: TokenLog,
+    /// `None` without a grammar.
+    pub(super) masks: Option<MaskState>,
     /// For each row, whether it has reached an EOS token.
     ended: Vec<bool>,
     stop_condition: Option<StopCondition>,
@@ -54,7 +58,9 @@ pub struct TextTaskState {
 
 impl TextTaskState {
     pub fn new(id: TaskId, request: Request) -> Self {
-        let Request { job, stop_condition, pictures, cache_salt, stalls_streams } = request;
+        let Request { mut job, stop_condition, grammar, pictures, cache_salt, stalls_streams } =
+            request;
+        let masks = grammar.map(|grammar| MaskState::new(RowMatchers::new(grammar, &mut job)));
         let held =
             job.images.iter().flat_map(|images| &images.pictures).filter(|_| pictures.is_none());
         Self {
@@ -73,6 +79,7 @@ impl TextTaskState {
             picture_tokens: OnceCell::new(),
             max_steps_sent: 0,
             token_log: TokenLog::default(),
+            masks,
             logits: Vec::new(),
             source: pictures,
             decoded_pictures: None,
@@ -158,13 +165,24 @@ impl TextTaskState {
         self.steps_sent - self.steps_done()
     }
 
+    pub fn on_steps_sent(&mut self, steps: usize) {
+        self.steps_sent += steps;
+        self.masks.iter_mut().for_each(|masks| masks.held_steps += steps);
+    }
+
+    /// How many of the steps in flight have yet to be sampled by another.
+    fn held_steps(&self) -> usize {
+        self.masks.as_ref().map_or(0, |masks| masks.held_steps)
+    }
+
     pub fn has_steps_left(&self) -> bool {
         self.steps_sent < self.job.max_new_tokens
     }
 
     /// Ranks of a pipeline that do not sample need the tokens of the last step.
     pub fn can_decode(&self, is_pipelined: bool) -> bool {
-        self.has_steps_left() && !(is_pipelined && self.steps_in_flight() > 0)
+        let unfinished = if is_pipelined { self.steps_in_flight() } else { self.held_steps() };
+        self.has_steps_left() && unfinished == 0
     }
 
     /// The position of the next generated input. The prefill must have been sent.
@@ -203,12 +221,14 @@ impl TextTaskState {
     pub fn decode_input(&self, with_last_tokens: bool) -> DecodeInput {
         let latest = self.token_log.latest().filter(|_| with_last_tokens).cloned();
         let (tokens, parents) = latest.map(|step| (step.tokens, step.parents)).unzip();
-        DecodeInput { task: self.id, tokens, parents: parents.flatten() }
+        let holds_logits = self.job.sampling.is_masked;
+        DecodeInput { task: self.id, tokens, parents: parents.flatten(), holds_logits }
     }
 
     /// Abandons this run.
     pub fn rewind(&mut self) {
-        self.stale_steps += self.steps_in_flight();
+        self.stale_steps += self.steps_in_flight() - self.held_steps();
+        self.masks.iter_mut().for_each(|masks| masks.held_steps = 0);
         self.max_steps_sent = self.max_steps_sent.max(std::mem::take(&mut self.steps_sent));
         self.token_log.rewind();
     }
@@ -233,6 +253,7 @@ impl TextTaskState {
             Replay::Diverged => return vec![TaskUpdate::Failed(EngineError::Diverged(steps))],
             Replay::New => self.logits.extend(logits),
         }
+        self.masks.iter_mut().for_each(|masks| masks.on_tokens(&tokens));
         if let Some(beams) = self.job.sampling.beams {
             let mut hypotheses = hypotheses.flatten();
             hypotheses.iter_mut().for_each(|best| best.truncate(beams.answers));

@@ -3,6 +3,7 @@
 mod admission;
 mod blame;
 mod chunks;
+mod masks;
 mod prefix_cache;
 mod ranks;
 
@@ -72,17 +73,26 @@ struct Harness {
     sent: VecDeque<Work>,
     delivered: BTreeMap<TaskId, Vec<TaskUpdate>>,
     executed: Vec<Work>,
+    /// How many of the next mask jobs wait in `delayed` and do not run at once.
+    slow_jobs: usize,
+    delayed: Vec<MaskJob>,
 }
 
 impl Harness {
     fn new(limits: SchedulerLimits) -> Self {
-        let (sent, delivered, executed) = Default::default();
+        let (sent, delivered, executed, delayed) = Default::default();
         let (scheduler, ranks) = (TextScheduler::new(limits), Ranks::new(limits));
-        Self { scheduler, ranks, sent, delivered, executed }
+        Self { scheduler, ranks, sent, delivered, executed, slow_jobs: 0, delayed }
     }
 
     /// Sends what can be sent, and finishes the oldest step. False if there was none.
     fn turn(&mut self) -> bool {
+        self.sent.extend(std::iter::from_fn(|| self.scheduler.schedule()));
+        let mut jobs = self.scheduler.take_mask_jobs();
+        let slow = self.slow_jobs.min(jobs.len());
+        self.slow_jobs -= slow;
+        self.delayed.extend(jobs.drain(..slow));
+        jobs.into_iter().for_each(MaskJob::run);
         self.sent.extend(std::iter::from_fn(|| self.scheduler.schedule()));
         let work = self.sent.pop_front();
         work.iter().for_each(|work| self.scheduler.on_step_finished(self.ranks.run(work)));
@@ -99,7 +109,13 @@ impl Harness {
         self.ranks = Ranks::new(self.scheduler.limits);
     }
 
+    fn run_delayed_jobs(&mut self) {
+        self.slow_jobs = 0;
+        self.delayed.drain(..).for_each(MaskJob::run);
+    }
+
     fn finish(&mut self) {
+        self.run_delayed_jobs();
         assert!((0..100_000).any(|_| !self.turn()), "the tasks get no further");
         assert!(self.scheduler.is_idle() && self.ranks.tasks.is_empty());
         assert!(
@@ -153,6 +169,8 @@ enum Event {
     Cancel(TaskId),
     Interrupt,
     Turns(usize),
+    DelayMasks(usize),
+    RunDelayedMasks,
 }
 
 /// Its prompt is runs of two tokens, so it often shares a prefix with another, or with a reply.
@@ -186,6 +204,8 @@ fn event() -> impl Strategy<Value = Event> {
         4 => branching_job().prop_map(|job| Event::Submit(job.into())),
         1 => (0..20u64).prop_map(Event::Cancel),
         1 => Just(Event::Interrupt),
+        2 => (1..4usize).prop_map(Event::DelayMasks),
+        2 => Just(Event::RunDelayedMasks),
         20 => (1..12usize).prop_map(Event::Turns),
     ]
 }
@@ -202,6 +222,10 @@ proptest! {
         let mut jobs: Vec<Option<Job>> = Vec::new();
         for event in history {
             match event {
+                Event::Submit(job) if job.seed % 2 == 1 => {
+                    harness.submit_masked(jobs.len() as TaskId, *job.clone(), Default::default());
+                    jobs.push(Some(*job));
+                }
                 Event::Submit(job) => {
                     harness.scheduler.submit(jobs.len() as TaskId, *job.clone());
                     jobs.push(Some(*job));
@@ -211,6 +235,8 @@ proptest! {
                     jobs.get_mut(id as usize).map(Option::take);
                 }
                 Event::Interrupt => harness.interrupt(),
+                Event::DelayMasks(count) => harness.slow_jobs = count,
+                Event::RunDelayedMasks => harness.run_delayed_jobs(),
                 Event::Turns(count) => (0..count).for_each(|_| _ = harness.turn()),
             }
         }

@@ -201,7 +201,9 @@ impl Simulation {
         self.next_task += 1;
         self.outstanding.push_back(task);
         let work = match prompt_tokens {
-            0 => Work::Decode(DecodeInput { task, tokens: None, parents: None }),
+            0 => {
+                Work::Decode(DecodeInput { task, tokens: None, parents: None, holds_logits: false })
+            }
             _ => Work::Prefill { task, job: Job::greedy(vec![0; prompt_tokens], 1).into() },
         };
         self.call(|supervisor, now| supervisor.step(work, now));

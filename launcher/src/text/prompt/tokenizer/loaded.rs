@@ -178,6 +178,11 @@ impl Tokenizer {
         Ok(text)
     }
 
+    /// One more than the largest id.
+    pub fn id_limit(&self) -> usize {
+        self.backend.get_vocab(true).into_values().max().map_or(0, |id| id as usize + 1)
+    }
+
     pub fn id_to_token(&self, token: Token) -> Option<String> {
         self.backend.id_to_token(token)
     }

@@ -102,17 +102,20 @@ impl Backend for Cpu {
         spans: &mut [RowSpan<Sampler>],
     ) -> Result<Tensor> {
         let mut logits = elements::<f32>(logits).chunks(stage.model.vocab);
-        let rows = spans.iter_mut().map(|RowSpan { row, positions, constraints, .. }| {
-            let Row { job, index, state, .. } = &mut **row;
-            let (job, row): (&Job, _) = (job, *index);
-            let inputs = positions.clone().zip(&*constraints).zip(&mut logits);
-            let inputs = inputs.map(|((position, constraints), logits)| {
-                (SampleInput { job, row, position, constraints, logits }, None)
-            });
-            (state, Vec::from_iter(inputs))
-        });
+        let rows = spans.iter_mut().map(
+            |RowSpan { row, positions, constraints, holds_logits, .. }| {
+                let Row { job, index, state, .. } = &mut **row;
+                let (job, row): (&Job, _) = (job, *index);
+                let inputs = positions.clone().zip(&*constraints).zip(&mut logits);
+                let inputs = inputs.map(|((position, constraints), logits)| {
+                    (SampleInput { job, row, position, constraints, logits }, None)
+                });
+                (Some(state).filter(|_| !*holds_logits), Vec::from_iter(inputs))
+            },
+        );
         let mut rows: Vec<_> = rows.collect();
         self.threads.for_each_mut(&mut rows, |(sampler, inputs)| {
+            let Some(sampler) = sampler else { return };
             for (input, token) in inputs {
                 *token = match self.avx2 {
                     Some(avx2) => sampler.choose(avx2, input),

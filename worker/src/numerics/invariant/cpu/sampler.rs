@@ -1,8 +1,9 @@
 //! Samples one row's next token from its logits.
 
 use std::borrow::Cow;
+use std::collections::BTreeMap;
 
-use crynux_protocol::job::{Job, Token};
+use crynux_protocol::job::{Job, LogitOffsets, Token};
 
 use super::filters::Candidates;
 use super::math;
@@ -15,6 +16,8 @@ pub struct Sampler {
     has_ended: bool,
     /// The row's distinct tokens in order, if the job has a repetition penalty.
     seen: Vec<Token>,
+    /// How often the row has generated each token, if the job's offsets count them.
+    counts: BTreeMap<Token, u32>,
 }
 
 /// What the sampler needs for one step of one row.
@@ -32,7 +35,7 @@ impl Sampler {
         seen.retain(|&token| (token as usize) < vocab);
         seen.sort_unstable();
         seen.dedup();
-        Self { last: 0, has_ended: false, seen }
+        Self { last: 0, has_ended: false, seen, counts: BTreeMap::new() }
     }
 
     pub fn last(&self) -> Token {
@@ -63,6 +66,9 @@ impl Sampler {
         {
             self.seen.insert(index, self.last);
         }
+        if job.sampling.offsets.counts_tokens() {
+            *self.counts.entry(self.last).or_default() += 1;
+        }
         Some(self.last)
     }
 
@@ -75,7 +81,20 @@ impl Sampler {
                     if *score < 0.0 { *score * penalty as f32 } else { *score / penalty as f32 };
             }
         }
-        let TokenConstraints { forced, banned } = input.constraints;
+        let LogitOffsets { presence_penalty, frequency_penalty, bias } =
+            &input.job.sampling.offsets;
+        for (&token, &count) in &self.counts {
+            scores.to_mut()[token as usize] -= count as f32 * frequency_penalty + presence_penalty;
+        }
+        bias.iter().for_each(|&(token, bias)| scores.to_mut()[token as usize] += bias);
+        let TokenConstraints { mask, forced, banned } = input.constraints;
+        if let Some(mask) = mask {
+            for (score, is_allowed) in
+                scores.to_mut().iter_mut().zip(mask.flags(input.logits.len()))
+            {
+                *score = if is_allowed { *score } else { f32::NEG_INFINITY };
+            }
+        }
         if !forced.is_empty() {
             scores = vec![f32::NEG_INFINITY; scores.len()].into();
         }

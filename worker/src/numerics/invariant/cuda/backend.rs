@@ -106,7 +106,7 @@ impl Backend for Cuda {
             programs: Programs::load(card, &stage.model, stage.kind, stage.paging.dtype)?,
             packed: PackedPrograms::load(card, stage, stage.packed_layouts())?,
             prefill_matmuls: PrefillMatmuls::new(stream)?,
-            table: SequenceTable::new(stage.device, stream)?,
+            table: SequenceTable::new(stage.device, stream, stage.model.vocab)?,
         })
     }
 

@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use crynux_protocol::job::{Job, SamplingFilters};
+use crynux_protocol::job::{Job, LogitOffsets, SamplingFilters};
 use crynux_protocol::plan::Pool;
 use crynux_protocol::step::{BATCH_ROWS, PAGE_TOKENS};
 use tch::{Kind, Tensor};
@@ -17,10 +17,17 @@ use crate::sys::cuda::Stream;
 use crate::sys::kernel::Address;
 
 const PAGED_POOLS: [Pool; 2] = [Pool::Pages, Pool::WindowPages];
+/// The driver queues a copy of 64 KiB from pageable memory at once. For more, it may wait for the card.
+const WORDS_PER_COPY: usize = (64 << 10) / size_of::<u32>();
+const FIRST_COUNTS: i64 = 256;
 
 pub struct RowState {
     token_state: Tensor,
     seen: Option<Tensor>,
+    /// The kernel's `TokenCount`s, with room for every token so far to be a new one.
+    counts: Option<Tensor>,
+    /// The kernel's `TokenBias`es.
+    biases: Option<Tensor>,
     /// The addresses of the row's pages, and how many are listed, for each of [`PAGED_POOLS`].
     page_tables: [(Tensor, usize); 2],
     mrope_positions: Option<Tensor>,
@@ -37,7 +44,14 @@ impl RowState {
         let mrope_positions = job.images.as_ref().and_then(|images| images.positions.as_ref());
         let mrope_positions =
             mrope_positions.map(|all| device.upload(all.prompt.as_flattened().iter().copied()));
+        let offsets = &job.sampling.offsets;
+        let counts = || Tensor::f_zeros([FIRST_COUNTS], (Kind::Int64, device.torch()));
+        let entry =
+            |&(token, bias): &(u32, f32)| i64::from(bias.to_bits()) << 32 | i64::from(token);
+        let biases = || device.upload(offsets.bias.iter().map(entry));
         Ok(Self {
+            counts: offsets.counts_tokens().then(counts).transpose()?,
+            biases: (!offsets.bias.is_empty()).then(biases).transpose()?,
             token_state: device.upload([0, 0].iter().chain(eos_tokens(job)).copied())?,
             seen: seen.transpose()?,
             page_tables: [(page_table()?, 0), (page_table()?, 0)],
@@ -57,15 +71,20 @@ pub struct SequenceTable {
     sequences: Tensor,
     /// The tokens that the sequences' constraints name.
     constrained_tokens: Option<Tensor>,
+    /// Their masks, one after another.
+    masks: Option<Tensor>,
+    vocab: usize,
 }
 
 impl SequenceTable {
-    pub fn new(device: Device, stream: Stream) -> Result<Self> {
+    pub fn new(device: Device, stream: Stream, vocab: usize) -> Result<Self> {
         let bytes = (BATCH_ROWS * size_of::<Sequence>()) as i64;
         Ok(Self {
             device,
             stream,
             constrained_tokens: None,
+            masks: None,
+            vocab,
             sequences: Tensor::f_empty([bytes], (Kind::Uint8, device.torch()))?,
         })
     }
@@ -87,10 +106,14 @@ impl SequenceTable {
         self.constrained_tokens =
             (!named.is_empty()).then(|| self.device.upload(named)).transpose()?;
 
+        let mut masks = self.write_masks(spans)?.into_iter();
+
         let (mut sequences, mut next_named) = (Vec::with_capacity(rows), 0);
-        for RowSpan { row, positions, tokens, constraints } in spans {
+        for RowSpan { row, positions, tokens, constraints, holds_logits } in spans {
             let sequence = self.describe(row, positions)?;
-            for (offset, TokenConstraints { forced, banned }) in constraints.iter().enumerate() {
+            for (offset, TokenConstraints { mask, forced, banned }) in
+                constraints.iter().enumerate()
+            {
                 let named = self.constrained_tokens.as_ref();
                 sequences.push(Sequence {
                     position: (positions.start + offset) as i32,
@@ -100,6 +123,8 @@ impl SequenceTable {
                         .map_or(Address::NULL, |all| Address::of_element(all, next_named)),
                     forced_count: forced.len() as i32,
                     banned_count: banned.len() as i32,
+                    mask: mask.as_ref().and_then(|_| masks.next()).unwrap_or(Address::NULL),
+                    holds_logits: (*holds_logits).into(),
                     ..sequence
                 });
                 next_named += forced.len() + banned.len();
@@ -107,6 +132,23 @@ impl SequenceTable {
         }
         sequences.resize(rows, Sequence { is_padding: 1, ..Sequence::default() });
         self.stream.write(&self.sequences, 0, &sequences)
+    }
+
+    /// Queues a copy of the spans' masks, and returns where each will be.
+    fn write_masks(&mut self, spans: &[RowSpan<RowState>]) -> Result<Vec<Address>> {
+        let masks = spans.iter().flat_map(|span| &span.constraints).flat_map(|it| &it.mask);
+        let words = Vec::from_iter(masks.map(|mask| mask.words(self.vocab))).concat();
+        self.masks = None;
+        if words.is_empty() {
+            return Ok(Vec::new());
+        }
+        let all = Tensor::f_empty([words.len() as i64], (Kind::Int, self.device.torch()))?;
+        for (index, part) in words.chunks(WORDS_PER_COPY).enumerate() {
+            self.stream.write(&all, index * WORDS_PER_COPY, part)?;
+        }
+        let (all, starts) =
+            (self.masks.insert(all), (0..words.len()).step_by(self.vocab.div_ceil(32)));
+        Ok(starts.map(|start| Address::of_element(all, start)).collect())
     }
 
     /// The row at the last of `positions`, with no input and no constraints.
@@ -123,6 +165,14 @@ impl SequenceTable {
         let [pages, window_pages] =
             state.page_tables.each_ref().map(|(table, _)| Address::of(table));
 
+        let entries = 1 + (positions.end + 1).saturating_sub(job.prompt.len()) as i64;
+        if let Some(counts) = &mut state.counts
+            && counts.size1()? < entries
+        {
+            *counts = counts.f_constant_pad_nd([0, entries])?;
+        }
+
+        let LogitOffsets { presence_penalty, frequency_penalty, bias } = &job.sampling.offsets;
         // In full, so that a new filter cannot be left out.
         let SamplingFilters { temperature, top_k, top_p, min_p, typical_p } =
             job.sampling.draw.unwrap_or_default();
@@ -131,6 +181,11 @@ impl SequenceTable {
             window_pages,
             state: Address::of(&state.token_state),
             seen: Address::or_null(&state.seen),
+            counts: Address::or_null(&state.counts),
+            biases: Address::or_null(&state.biases),
+            bias_count: bias.len() as i32,
+            presence_penalty: *presence_penalty,
+            frequency_penalty: *frequency_penalty,
             seed: job.seed,
             position: positions.end as i32 - 1,
             first: positions.start as i32,

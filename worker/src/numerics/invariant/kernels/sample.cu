@@ -170,22 +170,48 @@ __device__ inline int choose(const Sequence& sequence, const float* scores) {
     }).token;
 }
 
-// Applies the penalty and the constraints to a copy, and returns where the scores are.
+// Applies the penalties, the biases and the constraints to a copy, and returns where the scores are.
 __device__ inline const float* constrain_scores(const Sequence& sequence, const float* logits, float* copy) {
     const int forced = sequence.forced_count, banned = sequence.banned_count;
-    if (!sequence.seen && forced + banned == 0) return logits;
     const bool* seen = sequence.seen;
+    const u32* mask = sequence.mask;
+    if (!seen && !mask && !sequence.counts && sequence.bias_count + forced + banned == 0) return logits;
     const float penalty = sequence.penalty;
     for_each_score(logits, [&](int token, float score) {
         if (seen && seen[token]) score = score < 0.f ? score * penalty : score / penalty;
-        copy[token] = forced > 0 ? -INFINITE : score;
+        const bool is_masked = mask && !(__ldg(mask + token / 32) >> token % 32 & 1);
+        copy[token] = forced > 0 || is_masked ? -INFINITE : score;
     });
+    __syncthreads();
+    for (int i = threadIdx.x; sequence.counts && i < sequence.counts[0].count; i += THREADS) {
+        const TokenCount entry = sequence.counts[1 + i];
+        // Rounded at each step, as on the CPU.
+        copy[entry.token] -= __fadd_rn(__fmul_rn(entry.count, sequence.frequency_penalty), sequence.presence_penalty);
+    }
+    __syncthreads();
+    for (int i = threadIdx.x; i < sequence.bias_count; i += THREADS) {
+        copy[sequence.biases[i].token] += sequence.biases[i].bias;
+    }
     __syncthreads();
     for (int i = threadIdx.x; i < forced; i += THREADS) copy[sequence.constrained_tokens[i]] = 0.f;
     __syncthreads();
     for (int i = threadIdx.x; i < banned; i += THREADS) copy[sequence.constrained_tokens[forced + i]] = -INFINITE;
     __syncthreads();
     return copy;
+}
+
+// The whole block searches the list, which grows only by tokens that are new.
+__device__ inline void count_token(TokenCount* counts, int token) {
+    const int length = counts[0].count;
+    bool is_listed = false;
+    for (int i = 1 + threadIdx.x; i <= length; i += THREADS) {
+        if (counts[i].token != token) continue;
+        counts[i].count++;
+        is_listed = true;
+    }
+    if (__syncthreads_or(is_listed) || threadIdx.x > 0) return;
+    counts[1 + length] = {token, 1};
+    counts[0].count = length + 1;
 }
 
 // Pads a row that has ended, and records its token.
@@ -203,12 +229,15 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 sample(const Sequence* sequences, const float* logits, float* scratch, i64* tokens) {
     Sequence sequence = sequences[blockIdx.x];
     // Where a draw depends on those before it, the first block of a span takes them all.
-    const bool is_serial = sequence.seen || sequence.eos_count > 0;
+    const bool is_serial = sequence.seen || sequence.counts || sequence.eos_count > 0;
     if (sequence.is_padding || (is_serial && sequence.position > sequence.first)) return;
+    // Even with nothing to sample, the kernel must not end before the logits are complete.
     await_inputs();
+    if (sequence.holds_logits) return;
     for (int slot = blockIdx.x;; sequence = sequences[++slot]) {
         const size_t row = (size_t)slot * VOCAB;
         const int token = choose(sequence, constrain_scores(sequence, logits + row, scratch + row));
+        if (sequence.counts) count_token(sequence.counts, max(token, 0));
         if (threadIdx.x == 0) tokens[slot] = finish(sequence, token);
         if (!is_serial || sequence.position == sequence.last) return;
         __syncthreads();

@@ -10,6 +10,16 @@ typedef Value Cached;
 constexpr int CACHED_HEAD = HEAD_DIM;
 #endif
 
+struct TokenCount {
+    int token;
+    int count;
+};
+
+struct TokenBias {
+    int token;
+    float bias;
+};
+
 struct Sequence {
     // A page is [layers, 2, kv_heads, PAGE_TOKENS, CACHED_HEAD], keys before values.
     Cached* const* pages;
@@ -21,6 +31,12 @@ struct Sequence {
     bool* seen;
     // The forced tokens, and then the banned ones.
     const i64* constrained_tokens;
+    // A bit for each token of the vocabulary, set if it is allowed. Null without a grammar.
+    const u32* mask;
+    // The distinct tokens that the row has generated, from entry 1 on. Entry 0 counts them. Null
+    // without a presence or frequency penalty.
+    TokenCount* counts;
+    const TokenBias* biases;
     u64 seed;
     // The token's position, or in a prefill the last token's.
     int position;
@@ -36,10 +52,15 @@ struct Sequence {
     int eos_count;
     int forced_count;
     int banned_count;
+    int bias_count;
+    // Whether a later launch samples it, once its mask is known.
+    int holds_logits;
     int draws;
     // A filter that is off has the value 0, or for `top_p` and `typical_p` 1.
     int top_k;
     float penalty;
+    float presence_penalty;
+    float frequency_penalty;
     float temperature;
     float top_p;
     float min_p;

@@ -4,6 +4,7 @@
 mod filters;
 mod host;
 mod noise;
+mod offsets;
 #[cfg(test)]
 mod tests;
 
@@ -13,6 +14,8 @@ use tch::{Kind, Tensor};
 
 use self::filters::filter;
 use self::noise::Noise;
+use self::offsets::Offsets;
+pub use self::offsets::apply_masks;
 use crate::decoder::{Rules, TokenConstraints, seen_tokens_mask};
 use crate::device::Device;
 use crate::error::Result;
@@ -26,6 +29,7 @@ pub struct Sampler {
     /// Where the logits are computed.
     model_device: Device,
     penalty: Option<Penalty>,
+    offsets: Option<Offsets>,
     rules: Option<Rules>,
     draw: Option<(SamplingFilters, Noise)>,
     min_tokens_to_keep: i64,
@@ -79,6 +83,8 @@ impl Sampler {
                 seen: seen_tokens_mask(&job.prompt, vocab, device)?.f_repeat([rows, 1])?,
             })
         });
+        let offsets = Some(&job.sampling.offsets).filter(|&it| *it != Default::default());
+        let offsets = offsets.map(|offsets| Offsets::new(offsets, rows, vocab, device.torch()));
         let draw = draw.map(|draw| -> Result<_> {
             let noise = match on_host {
                 true => Noise::drawn_ahead(job.seed, job.rows * vocab)?,
@@ -97,6 +103,7 @@ impl Sampler {
             device,
             model_device,
             penalty: penalty.transpose()?,
+            offsets: offsets.transpose()?,
             rules: Rules::of(job, vocab, transformers),
             draw: draw.transpose()?,
             min_tokens_to_keep: job.min_tokens_to_keep() as i64,
@@ -121,7 +128,11 @@ impl Sampler {
     }
 
     pub fn choose(&mut self, logits: &Tensor) -> Result<NextTokens> {
-        let scores = self.apply_constraints(self.penalize(logits)?)?;
+        let mut scores = self.penalize(logits)?;
+        if let Some(offsets) = &self.offsets {
+            scores = offsets.apply(&scores)?;
+        }
+        let scores = self.apply_constraints(scores)?;
         let (mut tokens, is_nan) = match &mut self.draw {
             None => (scores.f_argmax(-1, true)?, None),
             Some((filters, noise)) => draw_one(&noise.next_like(&scores)?, scores, filters)?,
@@ -183,7 +194,7 @@ impl Sampler {
         let Some(rules) = &self.rules else { return Ok(scores) };
         let scores = scores.f_internal_to_copy((Kind::Float, self.device.torch()), false)?;
         for (index, mut row) in scores.f_unbind(0)?.into_iter().enumerate() {
-            let TokenConstraints { forced, banned } = rules.next(index, self.length);
+            let TokenConstraints { forced, banned, .. } = rules.next(index, self.length);
             if !forced.is_empty() {
                 let _ = row.f_fill_(FILTERED)?.f_index_fill_(0, &self.device.upload(forced)?, 0)?;
             }
@@ -194,6 +205,7 @@ impl Sampler {
 
     pub fn remember(&mut self, tokens: &Tensor) -> Result<()> {
         self.length += 1;
+        self.offsets.iter_mut().try_for_each(|offsets| offsets.count(tokens))?;
         if let Some(penalty) = &mut self.penalty {
             let _ = penalty.seen.f_scatter_value_(1, tokens, 1)?;
         }

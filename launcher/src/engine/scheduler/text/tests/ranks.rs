@@ -6,6 +6,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::hash::{DefaultHasher, Hash, Hasher};
 
+use crynux_protocol::mask::{TaskMasks, TokenMask};
 use crynux_protocol::plan::{PerPool, Pool};
 use crynux_protocol::span::{BlockId, Span, SpanKind};
 
@@ -21,6 +22,8 @@ pub struct Ranks {
 pub struct RankTask {
     pub job: Job,
     steps: usize,
+    /// How many positions' logits wait for their masks.
+    held: usize,
     rows: Vec<Row>,
 }
 
@@ -42,7 +45,7 @@ impl RankTask {
         let mut hashes = Vec::new();
         job.prompt.iter().for_each(|&token| push_hash(&mut hashes, token, true));
         let rows = vec![Row { hashes, tables: Default::default() }; job.rows];
-        Self { job: job.clone(), steps: 0, rows }
+        Self { job: job.clone(), steps: 0, held: 0, rows }
     }
 
     fn tokens(&self, step: usize) -> Vec<Token> {
@@ -61,6 +64,26 @@ impl RankTask {
         }
     }
 
+    fn hold(&mut self, holds_logits: bool, positions: usize) {
+        assert_eq!((holds_logits, self.held), (self.job.sampling.is_masked, 0));
+        self.held = if holds_logits { positions } else { 0 };
+    }
+
+    /// A mask must be the one for its row's history, or in a replay allow just the known token.
+    fn check_masks(&mut self, TaskMasks { positions, masks, .. }: &TaskMasks) {
+        assert_eq!([*positions, masks.len()], [self.held, self.held * self.job.rows]);
+        self.held = 0;
+        for (index, mask) in masks.iter().enumerate() {
+            let (step, row) = (self.steps + index / self.job.rows, index % self.job.rows);
+            let history = Vec::from_iter((0..step).map(|step| token(self.job.seed, row, step)));
+            assert!(
+                history.iter().any(|token| self.job.eos_tokens.contains(token))
+                    || *mask == TokenMask::from_words(&[masks::mask_after(&history)])
+                    || *mask == TokenMask::Only(vec![token(self.job.seed, row, step)])
+            );
+        }
+    }
+
     fn rows_of(&self, span: &Span) -> &[Row] {
         if span.is_prompt() { &self.rows[..1] } else { &self.rows }
     }
@@ -76,12 +99,14 @@ impl Ranks {
             assert!(self.tasks.insert(work.tasks()[0], RankTask::new(job)).is_none());
         }
         match (work, self.limits.kv_cache) {
-            (Work::Prefill { .. }, KvCacheBudget::Contiguous { tokens }) => {
+            (Work::Prefill { task, job }, KvCacheBudget::Contiguous { tokens }) => {
+                self.tasks.get_mut(task).unwrap().hold(job.sampling.is_masked, 1);
                 let jobs = self.tasks.values().map(|task| &task.job);
                 assert!(jobs.map(|job| job.rows * job.cached_positions()).sum::<usize>() <= tokens);
             }
             (Work::Decode(input), KvCacheBudget::Contiguous { .. }) => {
-                let task = &self.tasks[&input.task];
+                let task = self.tasks.get_mut(&input.task).unwrap();
+                task.hold(input.holds_logits, 1);
                 assert_eq!(
                     input.tokens,
                     self.limits.is_pipelined().then(|| task.tokens(task.steps - 1))
@@ -102,6 +127,9 @@ impl Ranks {
                     self.memory[copy.pool].insert(copy.to, contents);
                 }
             }
+            (Work::Sample(all), _) => {
+                all.iter().for_each(|it| self.tasks.get_mut(&it.task).unwrap().check_masks(it));
+            }
             (Work::Release(task), _) => assert!(self.tasks.remove(task).is_some()),
             _ => panic!("{work:?} is for another kind of model"),
         }
@@ -113,6 +141,7 @@ impl Ranks {
 
     fn write(&mut self, paging: &Paging, span: &Span) {
         let task = self.tasks.get_mut(&span.task).unwrap();
+        task.hold(span.holds_logits, span.outputs());
         for new in &span.new_blocks {
             assert!(new.blocks.iter().all(|&id| (id as usize) < paging.blocks[new.pool]));
             task.rows[new.row].tables[new.pool].extend((new.first..).zip(new.blocks.clone()));

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use crynux_protocol::job::{Job, SamplingFilters, Token};
+use crynux_protocol::job::{Job, LogitOffsets, SamplingFilters, Token};
+use crynux_protocol::mask::TokenMask;
 use proptest::prelude::*;
 
 use super::super::filters::Candidates;
@@ -14,7 +15,7 @@ use crate::decoder::TokenConstraints;
 const PLAIN: SamplingFilters =
     SamplingFilters { temperature: None, top_k: None, top_p: None, min_p: None, typical_p: None };
 const UNCONSTRAINED: &TokenConstraints =
-    &TokenConstraints { forced: Vec::new(), banned: Vec::new() };
+    &TokenConstraints { mask: None, forced: Vec::new(), banned: Vec::new() };
 
 /// Every token that some draw gives, if none is rarer than one in a thousand.
 fn survivors(weights: &[f32], draw: SamplingFilters) -> Vec<Token> {
@@ -171,11 +172,35 @@ fn the_penalty_applies_once_to_each_token_of_prompt_and_output() {
 }
 
 #[test]
+fn presence_and_frequency_count_only_generated_tokens() {
+    let tokens = |presence_penalty, frequency_penalty, bias: &[(Token, f32)]| {
+        let mut job = job(None);
+        job.sampling.offsets =
+            LogitOffsets { presence_penalty, frequency_penalty, bias: bias.into() };
+        let mut sampler = Sampler::new(&job, 3);
+        [(); 6].map(|()| sampler.choose(Portable, &input(&job, &[1.5, 4.0, 2.25])).unwrap())
+    };
+    assert_eq!(tokens(2.0, 0.0, &[]), [1, 2, 1, 1, 1, 1]);
+    assert_eq!(tokens(0.0, 1.0, &[]), [1, 1, 2, 1, 0, 2]);
+    assert_eq!(tokens(0.0, 1.0, &[(0, 2.0), (1, f32::NEG_INFINITY)]), [0, 0, 2, 0, 2, 0]);
+}
+
+#[test]
+fn a_mask_applies_before_the_filters() {
+    let constraints =
+        &TokenConstraints { mask: Some(TokenMask::Only(vec![1, 3])), ..Default::default() };
+    for job in [job(None), job(Some(SamplingFilters { top_k: Some(1), ..PLAIN }))] {
+        let masked = SampleInput { constraints, ..input(&job, &[4.0, 1.0, 3.0, 2.0]) };
+        assert_eq!(first_choice(&masked), Some(3));
+    }
+}
+
+#[test]
 fn bans_apply_after_forced_tokens() {
     for job in [job(None), job(Some(SamplingFilters { top_k: Some(1), ..PLAIN }))] {
         let choose = |forced: &[Token], banned: &[Token]| {
             let constraints =
-                &TokenConstraints { forced: forced.to_vec(), banned: banned.to_vec() };
+                &TokenConstraints { mask: None, forced: forced.to_vec(), banned: banned.to_vec() };
             first_choice(&SampleInput { constraints, ..input(&job, &[4.0, 3.0, 2.0, 1.0]) })
         };
         assert_eq!(choose(&[], &[0]), Some(1));

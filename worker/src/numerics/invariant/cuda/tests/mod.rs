@@ -5,6 +5,7 @@ mod compile;
 mod fp8_cache;
 mod packed;
 mod rows;
+mod sampler;
 
 use crynux_protocol::description::*;
 use crynux_protocol::job::{Job, SamplingFilters};

@@ -47,5 +47,5 @@ pub fn span<State>(
 ) -> RowSpan<'_, State> {
     let (tokens, constraints) =
         (vec![input; positions.len()], vec![Default::default(); positions.len()]);
-    RowSpan { row, positions, tokens, constraints }
+    RowSpan { row, positions, tokens, constraints, holds_logits: false }
 }

@@ -1,0 +1,194 @@
+//! What each keyword of a schema becomes.
+
+use serde_json::{Map, Value, json};
+
+use super::normalize::{Result, Walk, within};
+use super::size::ExpandedSize;
+use super::strings::FORMATS;
+
+const MAX_PROPERTIES: usize = 500;
+/// llguidance holds numbers as floats, which have every integer up to this one.
+const MAX_EXACT_INTEGER: i64 = (1 << 53) - 1;
+
+type Keywords = Map<String, Value>;
+
+impl Walk<'_> {
+    /// The keywords keep their order, which decides that of the answer's properties.
+    pub(super) fn keywords(&mut self, all: &Keywords) -> Result<(Keywords, ExpandedSize)> {
+        let (mut kept, mut own, mut combined) = (Keywords::new(), ExpandedSize::ONE, Vec::new());
+        // Drafts before 2020 write a tuple as an array of `items`.
+        let is_old_tuple = all.get("items").is_some_and(Value::is_array);
+        for (keyword, value) in all {
+            let name = match keyword.as_str() {
+                "items" if is_old_tuple => "prefixItems",
+                "additionalItems" if is_old_tuple => "items",
+                name => name,
+            };
+            let (value, children) = match name {
+                "items" | "additionalProperties" => {
+                    self.child(&[keyword], value).map(|(child, size)| (child, vec![size]))?
+                }
+                "prefixItems" => {
+                    self.children(keyword, value).map(|(items, sizes)| (items.into(), sizes))?
+                }
+                "properties" | "patternProperties" => self.properties(name, value)?,
+                "$ref" | "allOf" | "anyOf" | "oneOf" | "enum" | "const" => {
+                    let (value, size) = self.combination(all, name, value)?;
+                    combined.push(size);
+                    (value, Vec::new())
+                }
+                _ => match self.assertion(all, name, value)? {
+                    Some(value) => (value, Vec::new()),
+                    None => continue,
+                },
+            };
+            own = children.into_iter().fold(own, ExpandedSize::with_child);
+            kept.insert(name.into(), value);
+        }
+        if let Some(names) = all.get("propertyNames") {
+            own = own.all_of(self.property_names(names, &mut kept)?);
+        }
+        Ok((kept, combined.into_iter().fold(own, ExpandedSize::all_of)))
+    }
+
+    fn properties(&mut self, keyword: &str, all: &Value) -> Result<(Value, Vec<ExpandedSize>)> {
+        let all = all.as_object().ok_or_else(|| self.refuse(keyword, "must be an object"))?;
+        within(all.len(), MAX_PROPERTIES, "properties in one object")?;
+        let (mut kept, mut sizes) = (Keywords::new(), Vec::new());
+        for (name, schema) in all {
+            let (schema, size) = self.child(&[keyword, name], schema)?;
+            let is_pattern = keyword == "patternProperties";
+            let name = if is_pattern { self.pattern(keyword, Some(name))? } else { name.clone() };
+            kept.insert(name, schema);
+            sizes.push(size);
+        }
+        Ok((kept.into(), sizes))
+    }
+
+    /// A keyword that gives further schemas or constants for the same value.
+    fn combination(
+        &mut self,
+        all: &Keywords,
+        keyword: &str,
+        value: &Value,
+    ) -> Result<(Value, ExpandedSize)> {
+        if keyword == "$ref" {
+            return self.reference(value);
+        }
+        if ["enum", "const"].contains(&keyword) {
+            let inexact = || self.refuse(keyword, "has an integer beyond 2^53");
+            let size = match value.as_array().filter(|_| keyword == "enum") {
+                Some(values) => {
+                    let sizes: Option<Vec<_>> = values.iter().map(size_of_constant).collect();
+                    sizes.map(ExpandedSize::any_of)
+                }
+                None => size_of_constant(value),
+            };
+            return Ok((value.clone(), size.ok_or_else(inexact)?));
+        }
+        let (mut options, sizes) = self.children(keyword, value)?;
+        if keyword == "oneOf" {
+            let tag = all.get("discriminator").and_then(|it| it["propertyName"].as_str());
+            self.add_choice(&mut options, tag);
+        }
+        let size = match keyword {
+            "allOf" => sizes.into_iter().fold(ExpandedSize::ONE, ExpandedSize::all_of),
+            _ => ExpandedSize::any_of(sizes),
+        };
+        Ok((options.into(), size))
+    }
+
+    /// A keyword without subschemas. `None` if it says nothing of which values fit.
+    fn assertion(&mut self, all: &Keywords, keyword: &str, value: &Value) -> Result<Option<Value>> {
+        let required = all.get("required").and_then(Value::as_array).map_or(0, Vec::len);
+        let is_closed = all.get("additionalProperties") == Some(&json!(false))
+            && !all.contains_key("patternProperties");
+        Ok(Some(match keyword {
+            "minProperties" if !is_closed && value.as_u64() > Some(required as u64 + 1) => {
+                return Err(self.refuse(keyword, "cannot be enforced, since free keys may repeat"));
+            }
+            "required" => {
+                within(required, MAX_PROPERTIES, "properties in one object")?;
+                value.clone()
+            }
+            "type" | "minItems" | "maxItems" | "minLength" | "maxLength" | "minProperties"
+            | "maxProperties" | "multipleOf" => value.clone(),
+            "minimum" | "exclusiveMinimum" | "maximum" | "exclusiveMaximum"
+                if is_inexact(value) =>
+            {
+                let is_lower = keyword.ends_with("inimum");
+                if is_lower != (value.as_f64() < Some(0.0)) {
+                    return Err(self.refuse(keyword, "is an integer beyond 2^53"));
+                }
+                json!(if is_lower { -MAX_EXACT_INTEGER } else { MAX_EXACT_INTEGER })
+            }
+            "minimum" | "exclusiveMinimum" | "maximum" | "exclusiveMaximum" => value.clone(),
+            "pattern" => self.pattern(keyword, value.as_str())?.into(),
+            // zod gives a format's own pattern with it, and both together can be too much work.
+            "format" if FORMATS.iter().any(|it| value == it) && !all.contains_key("pattern") => {
+                value.clone()
+            }
+            "uniqueItems" if *value == false => return Ok(None),
+            "if"
+            | "then"
+            | "else"
+            | "not"
+            | "contains"
+            | "minContains"
+            | "maxContains"
+            | "uniqueItems"
+            | "dependencies"
+            | "dependentRequired"
+            | "dependentSchemas"
+            | "unevaluatedItems"
+            | "unevaluatedProperties"
+            | "$dynamicRef"
+            | "$recursiveRef" => {
+                return Err(self.refuse(keyword, "is not supported"));
+            }
+            _ => return Ok(None),
+        }))
+    }
+
+    /// Rewrites the `propertyNames` of a map, as pydantic and zod write it, into its properties.
+    /// Returns a choice for each of those.
+    fn property_names(&mut self, names: &Value, kept: &mut Keywords) -> Result<ExpandedSize> {
+        let (names, _) = self.child(&["propertyNames"], names)?;
+        let names = self.resolved(&names).clone();
+        let rules = names.as_object().into_iter().flatten();
+        let mut rules = rules.filter(|&(key, value)| key != "type" || value != "string");
+        let is_map = !kept.contains_key("properties") && !kept.contains_key("patternProperties");
+        let values = kept.get("additionalProperties").cloned().unwrap_or(json!(true));
+        let (keyword, keys) = match (rules.next(), rules.next()) {
+            (None, _) if names.is_object() || names == true => return Ok(ExpandedSize::ONE),
+            (Some((rule, Value::Array(keys))), None) if is_map && rule == "enum" => {
+                ("properties", keys.iter().filter_map(Value::as_str).collect())
+            }
+            (Some((rule, Value::String(pattern))), None) if is_map && rule == "pattern" => {
+                ("patternProperties", vec![pattern.as_str()])
+            }
+            _ => {
+                let problem = "is supported only as an enum or a pattern for the keys of a map";
+                return Err(self.refuse("propertyNames", problem));
+            }
+        };
+        within(keys.len(), MAX_PROPERTIES, "properties in one object")?;
+        let values = self.define(values);
+        kept.insert(keyword.into(), keys.iter().map(|&key| (key, values.clone())).collect());
+        kept.insert("additionalProperties".into(), json!(false));
+        Ok(ExpandedSize::any_of(keys.iter().map(|_| ExpandedSize::ONE)))
+    }
+}
+
+fn is_inexact(value: &Value) -> bool {
+    let magnitude = value.as_u64().or(value.as_i64().map(i64::unsigned_abs));
+    magnitude > Some(MAX_EXACT_INTEGER as u64 + 1)
+}
+
+/// `None` if it holds a number that llguidance would round.
+fn size_of_constant(value: &Value) -> Option<ExpandedSize> {
+    let items = value.as_array().into_iter().flatten();
+    let mut parts = items.chain(value.as_object().into_iter().flat_map(Map::values));
+    let own = (!is_inexact(value)).then_some(ExpandedSize::ONE)?;
+    parts.try_fold(own, |size, part| Some(size.with_child(size_of_constant(part)?)))
+}
