@@ -13,6 +13,7 @@ from reference.gpu_check import (
     accuracy,
     budget,
     caching,
+    constrained,
     doctor,
     exchanges,
     families,
@@ -62,6 +63,7 @@ _ALONE: dict[str, Callable[[Harness], None]] = {
     "quantized": quantized.run,
     "caching": caching.run,
     "serving": serving.run,
+    "constrained": constrained.run,
     "shards": shards.run,
     "large": large.run,
     "images": images.run,
@@ -99,7 +101,7 @@ def _arguments() -> argparse.Namespace:
         metavar="MODEL",
         help="a name as in a verdict or a pattern, for modern, transformers-5.19, large, images, "
         "budget, caching, quantized, sanitizer, serving, shards and nf4; "
-        "digests, faults or report, for exchanges",
+        "digests, faults or report, for exchanges; equality or speed, for constrained",
     )
     args = parser.parse_args()
     if unknown := [name for name in args.sections if name not in _SECTIONS]:

@@ -16,7 +16,14 @@ from reference.shapes import Json
 class Stream:
     """The request is sent at once. Its answer is sampled with a fixed seed, to its full length."""
 
-    def __init__(self, server: Server, messages: list[Json], tokens: int, timeout: float) -> None:
+    def __init__(
+        self,
+        server: Server,
+        messages: list[Json],
+        tokens: int,
+        timeout: float,
+        options: Json | None = None,
+    ) -> None:
         self.arrivals: list[float] = []
         self.text = ""
         self.usage: Json = {}
@@ -35,6 +42,7 @@ class Stream:
             "ignore_eos": True,
             "stream": True,
             "stream_options": {"include_usage": True},
+            **(options or {}),
         }
         arguments = (replace(server, connection=connection), request)
         self._reader = threading.Thread(target=self._read, args=arguments, daemon=True)
