@@ -130,8 +130,8 @@ impl TokenMatcher for RowMatcher {
 
 /// llguidance's own message may quote the answer.
 fn failure(error: impl fmt::Display) -> String {
-    let message = error.to_string();
-    let why = if message.starts_with(&StopReason::NoExtensionBias.to_string()) {
+    let message = error.to_string().to_lowercase();
+    let why = if message.starts_with(&StopReason::NoExtensionBias.to_string().to_lowercase()) {
         "no token of the vocabulary can continue the answer"
     } else if message.starts_with("lexer error") || message.starts_with("parser error") {
         "it needs more work for one token than the limit allows; simplify its patterns and choices"
@@ -144,7 +144,15 @@ fn failure(error: impl fmt::Display) -> String {
 /// The first line of a compiler's error, without its place in a grammar that the user never saw.
 fn summary(error: impl fmt::Display) -> String {
     let message = format!("{error:#}");
+    // An assertion is all that guards the width of llguidance's symbol ids.
+    if message.contains("symbols.len()") {
+        return format!("its grammar is over the limit of {} symbols", u16::MAX);
+    }
     let line = message.lines().next().unwrap_or_default();
     let placed = line.strip_prefix("at ").and_then(|rest| rest.split_once("): "));
-    placed.map_or(line, |(_, what)| what).chars().take(MAX_MESSAGE_CHARS).collect()
+    let what = placed.map_or(line, |(_, what)| what);
+    what.trim_start_matches("failed to compile JSON schema: ")
+        .chars()
+        .take(MAX_MESSAGE_CHARS)
+        .collect()
 }

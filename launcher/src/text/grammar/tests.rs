@@ -93,6 +93,8 @@ fn what_libraries_write_is_enforced() {
         (json!({"oneOf": tagged}), r#"{"b":[]}"#, "2"),
         (json!({"type": "array", "items": {"$ref": "#"}, "maxItems": 1}), "[[[]]]", "[[],[]]"),
         (json!({"properties": {"not": {"const": 1}}}), r#"{"not":1,"x":2}"#, r#"{"\u006eot":2}"#),
+        (map(json!({"minLength": 1})), r#"{"k":null}"#, r#"{"":null}"#),
+        (json!({"const": "a\0b"}), r#""a\u0000b""#, r#""ab""#),
         (tuple, "[1]", "[1,1]"),
         (long, "-12", "9223372036854775808"),
         (json!(true), r#"{"a":[null]}"#, "{a}"),
@@ -113,7 +115,7 @@ fn what_cannot_be_enforced_is_refused_by_name() {
         (json!({"$ref": "other.json"}), "$ref"),
         (json!({"$id": "inner", "$ref": "#"}), "$ref"),
         (json!({"minProperties": 2}), "minProperties"),
-        (json!({"propertyNames": {"maxLength": 2}}), "propertyNames"),
+        (json!({"propertyNames": {"format": "uuid"}}), "propertyNames"),
         (json!({"enum": [u64::MAX]}), "enum"),
     ] {
         let message = refusal(object(json!({"a/b": schema})));
@@ -139,6 +141,7 @@ fn a_large_schema_is_refused_by_its_limit() {
     for (schema, limit) in [
         ((0..64).fold(json!({}), |inner, _| json!({"items": inner})), "64 levels of nested JSON"),
         (json!({"title": "a".repeat(1 << 20)}), "1048576 bytes"),
+        (json!({"allOf": vec![json!({"patternProperties": {"a": true}}); 33]}), "32 patterns"),
         (wide(501), "500 properties"),
         (json!({"anyOf": vec![true; 10_000]}), "10000 subschemas"),
         (chain(200, |next| next), "128 levels"),

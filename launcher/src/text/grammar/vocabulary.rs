@@ -14,8 +14,10 @@ use crate::text::prompt::{DecoderKind, Tokenizer, byte_level_char_to_byte, fallb
 const MARKER: u8 = TokTrie::SPECIAL_TOKEN_MARKER;
 /// The trie cannot hold a longer token.
 const MAX_TOKEN_BYTES: usize = 1024;
-/// An optional property takes a few Earley items, and llguidance's default is 2,000.
+// llguidance's defaults for these are too low to choose among 500 optional properties.
 const MAX_ITEMS_IN_ROW: usize = 10_000;
+const STEP_MAX_ITEMS: usize = 1_000_000;
+const STEP_LEXER_FUEL: u64 = 1_000_000;
 
 pub struct GrammarVocabulary(pub(super) ParserFactory);
 
@@ -53,6 +55,8 @@ impl GrammarVocabulary {
         // The limits count work and not time, so a grammar fails on every machine or on none.
         *factory.quiet().limits_mut() = ParserLimits {
             max_items_in_row: MAX_ITEMS_IN_ROW,
+            step_max_items: STEP_MAX_ITEMS,
+            step_lexer_fuel: STEP_LEXER_FUEL,
             verbose_errors: false,
             ..ParserLimits::default()
         };

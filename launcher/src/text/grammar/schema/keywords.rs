@@ -45,6 +45,11 @@ impl Walk<'_> {
             own = children.into_iter().fold(own, ExpandedSize::with_child);
             kept.insert(name.into(), value);
         }
+        if all.contains_key("minProperties") || all.contains_key("maxProperties") {
+            // Each property may be the one that is present.
+            let listed = all.get("properties").and_then(Value::as_object).map_or(0, Map::len);
+            own = own.all_of(ExpandedSize::any_of(vec![ExpandedSize::ONE; listed]));
+        }
         if let Some(names) = all.get("propertyNames") {
             own = own.all_of(self.property_names(names, &mut kept)?);
         }
@@ -76,7 +81,8 @@ impl Walk<'_> {
             return self.reference(value);
         }
         if ["enum", "const"].contains(&keyword) {
-            let inexact = || self.refuse(keyword, "has an integer beyond 2^53");
+            let unusable =
+                || self.refuse(keyword, "has an integer beyond 2^53, or too many properties");
             let size = match value.as_array().filter(|_| keyword == "enum") {
                 Some(values) => {
                     let sizes: Option<Vec<_>> = values.iter().map(size_of_constant).collect();
@@ -84,7 +90,7 @@ impl Walk<'_> {
                 }
                 None => size_of_constant(value),
             };
-            return Ok((value.clone(), size.ok_or_else(inexact)?));
+            return Ok((value.clone(), size.ok_or_else(unusable)?));
         }
         let (mut options, sizes) = self.children(keyword, value)?;
         if keyword == "oneOf" {
@@ -156,24 +162,36 @@ impl Walk<'_> {
         let (names, _) = self.child(&["propertyNames"], names)?;
         let names = self.resolved(&names).clone();
         let rules = names.as_object().into_iter().flatten();
-        let mut rules = rules.filter(|&(key, value)| key != "type" || value != "string");
+        let rules =
+            Vec::from_iter(rules.filter(|&(key, value)| key != "type" || value != "string"));
         let is_map = !kept.contains_key("properties") && !kept.contains_key("patternProperties");
-        let values = kept.get("additionalProperties").cloned().unwrap_or(json!(true));
-        let (keyword, keys) = match (rules.next(), rules.next()) {
-            (None, _) if names.is_object() || names == true => return Ok(ExpandedSize::ONE),
-            (Some((rule, Value::Array(keys))), None) if is_map && rule == "enum" => {
+        let is_length =
+            |(rule, value): &(&String, &Value)| rule.ends_with("Length") && value.is_u64();
+        let [least, most] = ["minLength", "maxLength"].map(|rule| names[rule].as_u64());
+        let most = most.map(|most| most.to_string()).unwrap_or_default();
+        let lengths = format!("^(?s:.){{{},{most}}}$", least.unwrap_or(0));
+        let (keyword, keys) = match rules[..] {
+            [] if names.is_object() || names == true => return Ok(ExpandedSize::ONE),
+            [(rule, Value::Array(keys))] if is_map && rule == "enum" => {
                 ("properties", keys.iter().filter_map(Value::as_str).collect())
             }
-            (Some((rule, Value::String(pattern))), None) if is_map && rule == "pattern" => {
+            [(rule, Value::String(pattern))] if is_map && rule == "pattern" => {
                 ("patternProperties", vec![pattern.as_str()])
             }
+            [_, ..] if is_map && rules.iter().all(is_length) => {
+                ("patternProperties", vec![&*lengths])
+            }
             _ => {
-                let problem = "is supported only as an enum or a pattern for the keys of a map";
+                let problem =
+                    "is supported only as an enum, a pattern or a length for a map's keys";
                 return Err(self.refuse("propertyNames", problem));
             }
         };
         within(keys.len(), MAX_PROPERTIES, "properties in one object")?;
-        let values = self.define(values);
+        if keyword == "patternProperties" {
+            self.pattern("propertyNames", keys.first().copied())?;
+        }
+        let values = self.define(kept.get("additionalProperties").cloned().unwrap_or(json!(true)));
         kept.insert(keyword.into(), keys.iter().map(|&key| (key, values.clone())).collect());
         kept.insert("additionalProperties".into(), json!(false));
         Ok(ExpandedSize::any_of(keys.iter().map(|_| ExpandedSize::ONE)))
@@ -185,10 +203,11 @@ fn is_inexact(value: &Value) -> bool {
     magnitude > Some(MAX_EXACT_INTEGER as u64 + 1)
 }
 
-/// `None` if it holds a number that llguidance would round.
+/// `None` if it holds a number that llguidance would round, or an object that is too large.
 fn size_of_constant(value: &Value) -> Option<ExpandedSize> {
     let items = value.as_array().into_iter().flatten();
     let mut parts = items.chain(value.as_object().into_iter().flat_map(Map::values));
-    let own = (!is_inexact(value)).then_some(ExpandedSize::ONE)?;
+    let is_too_wide = value.as_object().is_some_and(|it| it.len() > MAX_PROPERTIES);
+    let own = (!is_inexact(value) && !is_too_wide).then_some(ExpandedSize::ONE)?;
     parts.try_fold(own, |size, part| Some(size.with_child(size_of_constant(part)?)))
 }

@@ -28,9 +28,12 @@ pub fn json_rule(schema: &Value) -> Result<String, GrammarError> {
         return Err(GrammarError::TooLarge { limit: MAX_BYTES, unit: "bytes" });
     }
     let mut schema = normalize::normalize(schema)?;
+    // A control character has no other spelling, and llguidance would drop it from a constant.
+    let text = schema.to_string();
+    let may_name_controls = [r"\u", r"\x", "\x7f"].iter().any(|sign| text.contains(sign));
     schema["x-guidance"] = json!({
         "whitespace_pattern": WHITESPACE,
-        "json_allowed_escapes": ESCAPES,
+        "json_allowed_escapes": format!("{ESCAPES}{}", if may_name_controls { "u" } else { "" }),
         // The options of each `oneOf` have been shown to exclude each other.
         "coerce_one_of": true,
     });

@@ -14,6 +14,8 @@ const MAX_SUBSCHEMAS: usize = 10_000;
 const MAX_EXPANDED_SUBSCHEMAS: usize = 200_000;
 const MAX_NESTING: usize = 128;
 const MAX_PATTERN_BYTES: usize = 64 << 10;
+/// llguidance compares every pair of them.
+const MAX_KEY_PATTERNS: usize = 32;
 const MAX_POINTER_CHARS: usize = 200;
 const DEFINITIONS: &str = "#/$defs/";
 
@@ -36,7 +38,7 @@ pub fn normalize(root: &Value) -> Result<Value> {
     }
     let mut prover = Prover::new(&schema);
     if let Some((at, _)) = walk.choices.iter().find(|(_, it)| !prover.are_exclusive(it)) {
-        let problem = "has options that may overlap; give them different types or a required \
+        let problem = "has options that cannot be told apart; give them different types or a required \
                        property with different constants, or use anyOf";
         return Err(refusal("oneOf", at, problem));
     }
@@ -53,6 +55,7 @@ pub(super) struct Walk<'a> {
     is_rebased: bool,
     subschemas: usize,
     pattern_bytes: usize,
+    key_patterns: usize,
     definitions: Vec<Value>,
     /// The index in `definitions` of each pointer, and its size once that is known.
     known: HashMap<String, (usize, ExpandedSize)>,
@@ -88,7 +91,11 @@ impl Walk<'_> {
     }
 
     fn schema(&mut self, schema: &Value) -> Result<(Value, ExpandedSize)> {
-        self.subschemas += 1;
+        // A required property that is not listed is as much work as one that is.
+        let required =
+            schema["required"].as_array().into_iter().flatten().filter_map(Value::as_str);
+        self.subschemas +=
+            1 + required.filter(|name| schema["properties"].get(name).is_none()).count();
         within(self.subschemas, MAX_SUBSCHEMAS, "subschemas")?;
         let keywords = match schema {
             Value::Bool(_) => return Ok((schema.clone(), ExpandedSize::ONE)),
@@ -158,6 +165,8 @@ impl Walk<'_> {
 
     pub(super) fn pattern(&mut self, keyword: &str, pattern: Option<&str>) -> Result<String> {
         let pattern = pattern.ok_or_else(|| self.refuse(keyword, "must be a string"))?;
+        self.key_patterns += usize::from(keyword != "pattern");
+        within(self.key_patterns, MAX_KEY_PATTERNS, "patterns for keys")?;
         self.pattern_bytes += pattern.len();
         within(self.pattern_bytes, MAX_PATTERN_BYTES, "bytes of patterns")?;
         runnable_pattern(pattern).map_err(|problem| self.refuse(keyword, &problem))
