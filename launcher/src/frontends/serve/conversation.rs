@@ -81,6 +81,14 @@ pub fn tool(params: &mut Params, schema_name: &str) -> Result<Tool, ApiError> {
     Ok(Tool { is_strict, ..Tool::new(name, description, parameters) })
 }
 
+/// What the model is told when its search for tools has found these.
+pub fn found_tools(names: &[String]) -> Part {
+    Part::Text(match names {
+        [] => "No tool was found.".into(),
+        _ => format!("You can now call {}.", names.join(", ")),
+    })
+}
+
 /// A response format with a `type`. Chat completions have the schema one level further down.
 pub fn response_format(format: Option<Params>) -> Result<ResponseFormat, ApiError> {
     let Some(mut format) = format else { return Ok(ResponseFormat::Text) };

@@ -1,6 +1,5 @@
 //! Starts the server, drains it on SIGTERM, and closes it when the engine halts.
 
-use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -8,10 +7,10 @@ use tokio::sync::SetOnce;
 
 use super::ServeOptions;
 use super::admission::RequestQueue;
-use super::catalog::Catalog;
+use super::catalog::{Catalog, ModelNames};
 use super::reload::keep_a_model_loaded;
 use super::state::ServerState;
-use super::{crynux, openai};
+use super::{anthropic, crynux, openai, tokenize};
 use crate::engine::{Engine, EngineDevices};
 use crate::ranks::cluster;
 use crate::ranks::supervisor::{HaltReason, Phase};
@@ -30,11 +29,7 @@ pub fn serve(
     mut options: ServeOptions,
     open_devices: impl FnOnce() -> anyhow::Result<EngineDevices>,
 ) -> anyhow::Result<HaltReason> {
-    let mut seen = BTreeSet::new();
-    options.models.iter_mut().for_each(|name| *name = name.trim().into());
-    options.models.retain(|name| !name.is_empty() && seen.insert(name.clone()));
-    anyhow::ensure!(!options.models.is_empty(), "--model names no model");
-
+    let names = ModelNames::new(&options.models, &options.served_names)?;
     os::raise_descriptor_limit(WANTED_DESCRIPTORS);
     let server = Server::bind(address, access)?;
     if server.work_limit() < options.limits.max_queue {
@@ -49,20 +44,20 @@ pub fn serve(
     options.plan = options.plan.preferring_invariant(&devices.machine);
     let (machine, engine) = (&devices.machine, Engine::start(devices.clone(), &options.engine));
     engine.set_timeline_observer(observer);
-    let tracker =
-        StatusTracker::new(&options.devices, &options.plan, Some(machine), options.models.clone());
+    let offered = (0..names.count()).map(|index| names.name(index).into()).collect();
+    let tracker = StatusTracker::new(&options.devices, &options.plan, Some(machine), offered);
     tracker.watch(&engine);
     let state = Arc::new(ServerState {
         queue: RequestQueue::new(options.limits.max_queue, options.limits.max_body_bytes()),
         catalog: SetOnce::new(),
         limits: options.limits,
-        models: options.models.clone(),
+        names: names.clone(),
         started: chrono::Utc::now().timestamp(),
         tracker: tracker.clone(),
         engine,
     });
-    let router = openai::routes().merge(crynux::routes()).with_state(state.clone());
-    let router = router.merge(status::routes(tracker.clone()));
+    let apis = openai::routes().merge(anthropic::routes()).merge(tokenize::routes()).merge(crynux::routes());
+    let router = apis.with_state(state.clone()).merge(status::routes(tracker.clone()));
     let running = Arc::new(Mutex::new(Some(server.spawn(router))));
     // Both a drain and a halt may come here, and the second must wait for the first.
     let close = move |timeout| {
@@ -82,7 +77,7 @@ pub fn serve(
 
     let devices = devices.with_measured_links(&options.plan, &options.engine);
     state.engine.avoid_transports(&devices.failed_transports);
-    let catalog = Catalog::open(options, devices.machine, tracker, state.engine.monitor());
+    let catalog = Catalog::open(names, options, devices.machine, tracker, state.engine.monitor());
     let outcome = catalog.and_then(|catalog| {
         let _ = state.catalog.set(catalog);
         Ok(keep_a_model_loaded(&state, state.catalog.get().expect("it has just been set"))?)

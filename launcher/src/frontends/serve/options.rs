@@ -15,6 +15,7 @@ pub const MAX_CHOICES: usize = 16;
 
 pub struct ServeOptions {
     pub models: Vec<String>,
+    pub served_names: Vec<String>,
     pub dtype: Option<DType>,
     pub limits: Limits,
     pub devices: DeviceOptions,
@@ -55,7 +56,7 @@ pub struct Limits {
     )]
     pub max_prompt_tokens: Option<usize>,
 
-    /// The most output tokens that a request may ask for
+    /// The most tokens in an answer, whatever a request asks for
     #[arg(
         long,
         env = "CRYNUX_LAUNCH_MAX_OUTPUT_TOKENS",

@@ -66,8 +66,13 @@ impl Params {
         self.values.swap_remove(name).filter(|value| !value.is_null())
     }
 
+    /// Looks at a parameter without reading it.
+    pub fn peek(&self, name: &str) -> Option<&Value> {
+        self.values.get(name).filter(|value| !value.is_null())
+    }
+
     pub fn is_list(&self, name: &str) -> bool {
-        self.values.get(name).is_some_and(Value::is_array)
+        self.peek(name).is_some_and(Value::is_array)
     }
 
     /// `kind` says what a `T` is in JSON.

@@ -17,7 +17,7 @@ pub fn keep_a_model_loaded(
     state: &ServerState,
     catalog: &Catalog,
 ) -> Result<HaltReason, EngineError> {
-    let (events, models) = (state.engine.events(), state.models.len());
+    let (events, models) = (state.engine.events(), state.names.count());
     // All of these start over once a model has been loaded.
     let (mut failed, mut attempts, mut logged) = (BTreeSet::new(), 0, BTreeSet::new());
     let (mut is_unloaded, mut lacks_usable_model) = (true, false);

@@ -7,7 +7,7 @@ use tokio::sync::SetOnce;
 
 use super::Limits;
 use super::admission::RequestQueue;
-use super::catalog::Catalog;
+use super::catalog::{Catalog, ModelNames};
 use crate::engine::Engine;
 use crate::web::status::StatusTracker;
 
@@ -17,7 +17,7 @@ pub struct ServerState {
     pub queue: RequestQueue,
     /// Set once the models are fetched and planned. Requests wait for that.
     pub catalog: SetOnce<Catalog>,
-    pub models: Vec<String>,
+    pub names: ModelNames,
     pub limits: Limits,
     pub engine: Engine,
     pub tracker: StatusTracker,

@@ -121,6 +121,18 @@ impl Message {
         Self::new(role, [Part::Text(text.into())])
     }
 
+    /// A tool's answer to a call.
+    pub fn result(call_id: Option<String>, parts: impl IntoIterator<Item = Part>) -> Self {
+        Self { call_id, ..Self::new(Role::Tool, parts) }
+    }
+
+    pub fn add_reasoning(&mut self, text: String) {
+        match &mut self.reasoning {
+            Some(earlier) => earlier.extend(["\n\n", &text]),
+            None => self.reasoning = Some(text),
+        }
+    }
+
     /// Adjacent text parts are joined by line breaks.
     pub fn extend(&mut self, parts: impl IntoIterator<Item = Part>) {
         for part in parts {

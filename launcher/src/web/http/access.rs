@@ -6,10 +6,14 @@ use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, ToSocketAddrs};
 
 use axum::http::header::{AUTHORIZATION, HOST, ORIGIN};
-use axum::http::{HeaderMap, StatusCode};
+use axum::http::{HeaderMap, HeaderName, StatusCode};
 
 use super::ApiError;
+use super::cors::{AllowedOrigins, parse_origin};
 use super::key::{ApiKey, KeyError, KeyOptions};
+
+/// Anthropic's clients send the key in this header.
+const API_KEY: HeaderName = HeaderName::from_static("x-api-key");
 
 #[derive(clap::Args, Clone)]
 pub struct AccessOptions {
@@ -23,6 +27,16 @@ pub struct AccessOptions {
     /// A name that clients or a proxy reach this server by, besides localhost and IP addresses
     #[arg(long, env = "CRYNUX_LAUNCH_ALLOW_HOST", value_name = "NAME", value_delimiter = ',')]
     allow_host: Vec<String>,
+
+    /// Let web pages from this origin use the server (CORS), such as http://localhost:3000; * is any
+    #[arg(
+        long,
+        env = "CRYNUX_LAUNCH_ALLOW_ORIGIN",
+        value_name = "ORIGIN",
+        value_delimiter = ',',
+        value_parser = parse_origin
+    )]
+    allow_origin: Vec<String>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -42,14 +56,15 @@ pub struct Access {
     key: Option<ApiKey>,
     no_api_key: bool,
     allow_host: Vec<String>,
+    pub(super) origins: AllowedOrigins,
 }
 
 impl AccessOptions {
     /// Reads the key, and refuses an address that lacks one before any work is done. An address
     /// that does not resolve is for [`super::Server::bind`] to report.
     pub fn for_listener(self, listen: &str) -> Result<Access, AccessError> {
-        let Self { key, no_api_key, allow_host } = self;
-        let access = Access { key: key.read()?, no_api_key, allow_host };
+        let Self { key, no_api_key, allow_host, allow_origin } = self;
+        let access = Access { key: key.read()?, no_api_key, allow_host, origins: AllowedOrigins(allow_origin) };
         access.check_listen_addresses(&resolve(listen).unwrap_or_default())?;
         Ok(access)
     }
@@ -78,14 +93,19 @@ impl Access {
         self.key.is_none() && !address.ip().to_canonical().is_loopback()
     }
 
+    pub(super) fn is_open_to_any_page(&self) -> bool {
+        self.key.is_none() && self.origins.allows_any()
+    }
+
     pub(super) fn check(&self, path: &str, headers: &HeaderMap) -> Result<(), ApiError> {
         let text = |name| headers.get(name).map(|value| value.to_str().unwrap_or("?"));
         let host = text(HOST).unwrap_or("localhost");
         if let Some(origin) = text(ORIGIN) {
             let authority = origin.split_once("://").map_or(origin, |(_, rest)| rest);
-            if !authority.eq_ignore_ascii_case(host) && !self.allows_host(authority) {
-                let why = "a page on another origin may not use this server; \
-                           behind a proxy, give its name to --allow-host";
+            let is_own = authority.eq_ignore_ascii_case(host) || self.allows_host(authority);
+            if !is_own && !self.origins.allows(origin.as_bytes()) {
+                let why = "a page on another origin may not use this server; give that origin to \
+                           --allow-origin, or a proxy's name to --allow-host";
                 return Err(ApiError::new(StatusCode::FORBIDDEN, "origin_not_allowed", why));
             }
         }
@@ -93,7 +113,7 @@ impl Access {
             return Ok(());
         }
         match &self.key {
-            Some(key) => check_key(key, text(AUTHORIZATION)),
+            Some(key) => check_key(key, text(AUTHORIZATION), text(API_KEY)),
             // DNS rebinding: a name's owner can point it at this machine and be the same origin.
             None if is_localhost_or_ip(host_name(host)) || self.allows_host(host) => Ok(()),
             None => Err(ApiError::new(
@@ -113,13 +133,15 @@ impl Access {
     }
 }
 
-fn check_key(key: &ApiKey, header: Option<&str>) -> Result<(), ApiError> {
-    let given = header.and_then(|header| header.split_once(' '));
-    let given = given.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
-    let why = match given {
-        Some((_, given)) if key.matches(given) => return Ok(()),
-        Some(_) => "the API key is wrong",
-        None => "this server needs its API key, as \"Authorization: Bearer KEY\"",
+fn check_key(key: &ApiKey, authorization: Option<&str>, api_key: Option<&str>) -> Result<(), ApiError> {
+    let bearer = authorization.and_then(|header| header.split_once(' '));
+    let bearer = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
+    let why = match [bearer.map(|(_, given)| given), api_key] {
+        given if given.iter().flatten().any(|given| key.matches(given)) => return Ok(()),
+        [None, None] => {
+            "this server needs its API key, as \"Authorization: Bearer KEY\" or \"x-api-key: KEY\""
+        }
+        _ => "the API key is wrong",
     };
     Err(ApiError::new(StatusCode::UNAUTHORIZED, "invalid_api_key", why))
 }
@@ -204,6 +226,10 @@ mod tests {
         ] {
             let headers = [("host", "any.example"), ("authorization", header)];
             assert_eq!(outcome(&access, "/metrics", &headers), expected, "{header}");
+        }
+        for (key, expected) in [("secret", "allowed"), ("secre", "invalid_api_key")] {
+            let headers = [("authorization", "Bearer other"), ("x-api-key", key)];
+            assert_eq!(outcome(&access, "/v1/messages", &headers), expected, "{key}");
         }
     }
 }

@@ -1,8 +1,10 @@
-//! JSON responses, and errors in OpenAI's shape.
+//! JSON responses, and errors in OpenAI's shape or Anthropic's.
 
 use std::fmt::Display;
 
-use axum::http::header::{CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
+use axum::extract::Request;
+use axum::middleware::Next;
+use axum::http::header::{CONTENT_LENGTH, CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
 use axum::http::{HeaderName, HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
@@ -60,6 +62,35 @@ impl ApiError {
         let Self { message, param, code, .. } = self;
         json!({"error": {"message": message, "type": kind, "param": param, "code": code}})
     }
+
+    pub fn anthropic_body(&self) -> Value {
+        let kind = match self.status {
+            StatusCode::UNAUTHORIZED => "authentication_error",
+            StatusCode::FORBIDDEN => "permission_error",
+            StatusCode::NOT_FOUND => "not_found_error",
+            StatusCode::PAYLOAD_TOO_LARGE => "request_too_large",
+            StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
+            StatusCode::SERVICE_UNAVAILABLE => "overloaded_error",
+            status if status.is_server_error() => "api_error",
+            _ => "invalid_request_error",
+        };
+        // Claude Code looks for these words, and then compacts its history.
+        let words = if self.code == "context_length_exceeded" { "prompt is too long: " } else { "" };
+        let message = format!("{words}{}", self.message);
+        json!({"type": "error", "error": {"type": kind, "message": message}})
+    }
+}
+
+/// Gives an error Anthropic's shape if the request is for that API, whichever layer has refused it.
+pub async fn reshape_for_anthropic(request: Request, next: Next) -> Response {
+    let is_anthropic = request.uri().path().starts_with("/v1/messages")
+        || request.headers().contains_key("anthropic-version");
+    let mut response = next.run(request).await;
+    if let Some(error) = response.extensions().get::<ApiError>().filter(|_| is_anthropic) {
+        *response.body_mut() = error.anthropic_body().to_string().into();
+        response.headers_mut().remove(CONTENT_LENGTH);
+    }
+    response
 }
 
 impl IntoResponse for ApiError {

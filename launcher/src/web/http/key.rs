@@ -14,7 +14,7 @@ const FILE_LIMIT: u64 = 64 << 10;
 
 #[derive(clap::Args, Clone)]
 pub struct KeyOptions {
-    /// Require "Authorization: Bearer KEY". The variable keeps it out of the process list
+    /// Require "Authorization: Bearer KEY" or "x-api-key: KEY". The variable keeps it out of the process list
     // clap would quote a value that it refuses, so it checks nothing.
     #[arg(long, env = KEY_VARIABLE, value_name = "KEY", hide_env_values = true)]
     api_key: Option<OsString>,

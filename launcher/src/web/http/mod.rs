@@ -3,6 +3,7 @@
 mod access;
 mod body_deadline;
 mod connections;
+mod cors;
 mod error;
 mod in_flight;
 mod key;

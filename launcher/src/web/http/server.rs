@@ -24,7 +24,7 @@ use tokio::runtime::Runtime;
 use tokio::sync::{Semaphore, watch};
 
 use super::connections::{self, ConnectionActivity, Connections};
-use super::{Access, ApiError, access, in_flight, request_log};
+use super::{Access, ApiError, access, error, in_flight, request_log};
 use crate::util::os;
 
 /// With std's 128, a burst of connections has the kernel drop a probe's first packet.
@@ -90,13 +90,19 @@ impl Server {
         if access.is_public_without_key(address) {
             tracing::warn!("with --no-api-key, anyone who can reach {address} may use it");
         }
+        if access.is_open_to_any_page() {
+            tracing::warn!("with --allow-origin '*' and no key, any web page that you open may use it");
+        }
+        let cors = access.origins.layer();
         let permits = Arc::new(Semaphore::new(in_flight::work_limit(limit)));
         let router = router
             .fallback(no_route)
             .method_not_allowed_fallback(wrong_method)
             .layer(middleware::from_fn_with_state(permits, in_flight::track))
             .layer(middleware::from_fn_with_state(Arc::new(access), guard))
-            .layer(middleware::from_fn(request_log::record));
+            .layer(middleware::from_fn(request_log::record))
+            .layer(middleware::from_fn(error::reshape_for_anthropic));
+        let router = cors.into_iter().fold(router, Router::layer);
         let ((open, closed), (end, ended)) = (watch::channel(()), mpsc::channel());
         thread::spawn(move || {
             runtime.block_on(accept(listener, Connections::new(limit), router, closed));

@@ -1,5 +1,6 @@
 //! The models that requests may name. A name is only ever looked up here.
 
+mod names;
 mod served;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -7,20 +8,23 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use anyhow::Context;
 use axum::http::StatusCode;
 
+pub use self::names::ModelNames;
 use self::served::{Opener, ServedModel};
 pub use self::served::{ServedLlm, ServedPipeline};
 use super::ServeOptions;
+use super::params::Params;
 use crate::crynux::task::ModelKey;
 use crate::devices::Machine;
 use crate::engine::{Engine, EngineMonitor, PlannedModel, Residency};
 use crate::models::hub;
-use crate::web::http::ApiError;
+use crate::web::http::{ApiError, RequestLog};
 use crate::web::status::StatusTracker;
 
 pub struct Catalog {
     opener: Opener,
+    names: ModelNames,
     engine: EngineMonitor,
-    /// In the order of `options.models`. One whose files have changed is replaced.
+    /// In the order of `names`. One whose files have changed is replaced.
     models: Mutex<Vec<ServedModel>>,
     /// The same models as Crynux tasks need them, where that is another dtype or other arithmetic.
     for_tasks: Mutex<Vec<Arc<ServedLlm>>>,
@@ -28,44 +32,35 @@ pub struct Catalog {
     reopening: Mutex<()>,
 }
 
-/// The name's index in `models`. The Crynux network writes names in lower case.
-pub fn position(models: &[String], name: &str) -> Result<usize, ApiError> {
-    let exact = models.iter().position(|model| model == name);
-    exact.or_else(|| models.iter().position(|model| model.eq_ignore_ascii_case(name))).ok_or_else(
-        || {
-            let why = format!("that model is not served here; use {}", models.join(" or "));
-            ApiError::new(StatusCode::NOT_FOUND, "model_not_found", why).about("model")
-        },
-    )
-}
-
 impl Catalog {
     /// Fetches, plans and checks every model, so that none can fail its first request.
     pub fn open(
+        names: ModelNames,
         options: ServeOptions,
         machine: Machine,
         tracker: StatusTracker,
         engine: EngineMonitor,
     ) -> anyhow::Result<Self> {
         let opener = Opener { options, machine, tracker };
-        let open = |name: &String| {
-            let model = hub::is_pipeline(name, &opener.options.hub)
+        let open = |index| {
+            let source = names.source(index);
+            let model = hub::is_pipeline(source, &opener.options.hub)
                 .map_err(anyhow::Error::from)
-                .and_then(|is_pipeline| opener.open(name, name, is_pipeline));
-            model.with_context(|| format!("cannot serve {name}"))
+                .and_then(|is_pipeline| opener.open(names.name(index), source, is_pipeline));
+            model.with_context(|| format!("cannot serve {source}"))
         };
-        let models = opener.options.models.iter().map(open).collect::<Result<Vec<_>, _>>()?;
+        let models = (0..names.count()).map(open).collect::<Result<Vec<_>, _>>()?;
         // Beside a language model, a pipeline leaves these options to it.
         if models.iter().all(ServedModel::is_pipeline) {
             opener.options.plan.check_for_images()?;
         }
         let (for_tasks, reopening) = Default::default();
-        Ok(Self { opener, engine, models: models.into(), for_tasks, reopening })
+        Ok(Self { opener, names, engine, models: models.into(), for_tasks, reopening })
     }
 
     /// Starts loading a model as its files now are, fetching any that the cache has lost.
     pub fn preload(&self, index: usize, engine: &Engine) -> anyhow::Result<()> {
-        match self.reopen_if_changed(index, |_| self.opener.options.models[index].clone())? {
+        match self.reopen_if_changed(index, |_| self.names.source(index).into())? {
             ServedModel::Llm(served) => engine.preload(&served.llm.model),
             ServedModel::Pipeline(pipeline) => engine.preload(&pipeline.image_model.model),
         }
@@ -94,13 +89,17 @@ impl Catalog {
         self.model(index).into_llm().map(|served| served.llm.model.plan().context)
     }
 
-    pub fn find(&self, name: Option<&str>) -> Result<Arc<ServedLlm>, ApiError> {
-        let index = self.choose(name, false)?;
+    /// The language model that a request's `model` names.
+    pub fn find_requested(&self, params: &mut Params, log: &RequestLog) -> Result<Arc<ServedLlm>, ApiError> {
+        self.current_llm(self.choose(params, false, log)?)
+    }
+
+    fn current_llm(&self, index: usize) -> Result<Arc<ServedLlm>, ApiError> {
         self.current(index)?.into_llm().ok_or_else(|| wrong_kind(false))
     }
 
-    pub fn find_pipeline(&self, name: Option<&str>) -> Result<Arc<ServedPipeline>, ApiError> {
-        match self.current(self.choose(name, true)?)? {
+    pub fn find_pipeline(&self, params: &mut Params, log: &RequestLog) -> Result<Arc<ServedPipeline>, ApiError> {
+        match self.current(self.choose(params, true, log)?)? {
             ServedModel::Pipeline(pipeline) => Ok(pipeline),
             ServedModel::Llm(_) => Err(wrong_kind(true)),
         }
@@ -110,8 +109,8 @@ impl Catalog {
     /// in the task's dtype or else its own, and quantised as the task says. The key's revision is not
     /// looked at.
     pub fn find_for_task(&self, key: &ModelKey) -> Result<Arc<ServedLlm>, ApiError> {
-        let name = key.name.as_str();
-        let configured = self.model(self.choose(Some(name), false)?).into_llm();
+        let index = self.names.position_of_source(&key.name)?;
+        let configured = self.model(index).into_llm();
         let configured = configured.ok_or_else(|| wrong_kind(false))?;
         if configured.llm.is_gguf() {
             return Err(ApiError::invalid("model", "is a GGUF model, which a task cannot use"));
@@ -125,7 +124,7 @@ impl Catalog {
                 && served.stock.quantization == key.quantization
         };
         if is_match(&&configured)
-            && let Some(current) = [self.find(Some(name))?].iter().find(is_match)
+            && let Some(current) = [self.current_llm(index)?].iter().find(is_match)
             // This tokenizer is read only now, which fails if the files have changed under the
             // loaded model.
             && current.stock.tokenizer().is_ok()
@@ -158,19 +157,22 @@ impl Catalog {
         Ok(opened)
     }
 
-    /// A request may leave the name out where only one model is of the kind that it needs.
-    fn choose(&self, name: Option<&str>, wants_pipeline: bool) -> Result<usize, ApiError> {
+    /// Where only one model is of the kind that a request needs, an unknown name or none reaches it.
+    /// Many clients send a name of their own.
+    fn choose(&self, params: &mut Params, wants_pipeline: bool, log: &RequestLog) -> Result<usize, ApiError> {
+        let named = match params.optional::<String>("model", "a string")? {
+            Some(name) => self.names.position(&name),
+            None => Err(ApiError::invalid("model", "is required")),
+        };
         let models = lock(&self.models);
         let is_of_kind = |&index: &usize| models[index].is_pipeline() == wants_pipeline;
         let mut all = (0..models.len()).filter(is_of_kind);
-        let chosen = match name {
-            Some(name) => Some(position(&self.opener.options.models, name)?).filter(is_of_kind),
-            None => match (all.next(), all.next()) {
-                (_, Some(_)) => return Err(ApiError::invalid("model", "is required")),
-                (only, None) => only,
-            },
+        let chosen = match (named, all.next(), all.next()) {
+            (Ok(index), ..) => Some(index).filter(is_of_kind),
+            (Err(error), _, Some(_)) => return Err(error),
+            (Err(_), only, None) => only,
         };
-        chosen.ok_or_else(|| wrong_kind(wants_pipeline))
+        chosen.inspect(|&index| log.add(self.names.name(index))).ok_or_else(|| wrong_kind(wants_pipeline))
     }
 
     /// A language model stays in use for as long as it is loaded, whatever becomes of its files.
@@ -199,7 +201,7 @@ impl Catalog {
         source: impl FnOnce(&ServedModel) -> String,
     ) -> anyhow::Result<ServedModel> {
         let _guard = lock(&self.reopening);
-        let (name, model) = (&self.opener.options.models[index], self.model(index));
+        let (name, model) = (self.names.name(index), self.model(index));
         let Err(change) = model.files().check() else { return Ok(model) };
         let reopened = self.opener.open(name, &source(&model), model.is_pipeline());
         let reopened = reopened.with_context(|| format!("cannot serve {name}"))?;

@@ -15,7 +15,7 @@ mod tasks;
 
 pub use logprobs::{Logprob, MAX_TOP_LOGPROBS, TokenLogprobs};
 pub use params::GenerationParams;
-pub use reply::{Block, BlockEvent, BlockKind, Reply};
+pub use reply::{BlockEvent, BlockKind, Reply};
 pub use request::{Input, ParamNames, Prompt, encode_conversation, encode_text};
 pub use response::{Endpoint, EventStream, Metadata, Update, generate};
 pub use tasks::Usage;

@@ -38,6 +38,13 @@ pub enum BlockEvent {
     Closed(usize),
 }
 
+impl BlockEvent {
+    pub fn block(&self) -> usize {
+        let (Self::Opened(index) | Self::Extended(index, _) | Self::Closed(index)) = self;
+        *index
+    }
+}
+
 impl Reply {
     pub fn push(&mut self, deltas: Vec<ReplyDelta>, end: Option<FinishReason>) -> Vec<BlockEvent> {
         let mut events = Vec::new();

@@ -128,8 +128,7 @@ fn submit<E: Endpoint>(
     log: &RequestLog,
 ) -> Result<(E, Metadata, bool, Generation), ApiError> {
     let mut params = Params::of_body(body)?;
-    let served = catalog.find(params.optional::<String>("model", "a string")?.as_deref())?;
-    log.add(&served.name);
+    let served = catalog.find_requested(&mut params, log)?;
     let (endpoint, input, generation_params) = E::read(&mut params)?;
     params.finish_and_log(log)?;
     let jobs = request::prepare(input, &generation_params, &served, &state.limits)?;

@@ -2,7 +2,8 @@
 
 use std::ops::RangeInclusive;
 
-use serde_json::json;
+use crynux_protocol::job::Token;
+use serde_json::Value;
 
 use crate::frontends::serve::params::Params;
 use crate::frontends::serve::random_u64;
@@ -14,24 +15,88 @@ use crate::web::http::ApiError;
 const MIN_TEMPERATURE: f64 = 1e-5;
 /// A negative seed wraps around.
 const SEEDS: RangeInclusive<i128> = i64::MIN as i128..=u64::MAX as i128;
+const MAX_BIAS: f64 = 100.0;
+
+/// llama.cpp's other samplers, with the values that turn them off.
+const ABSENT_SAMPLERS: [(&str, i32); 8] = [
+    ("dry_multiplier", 0),
+    ("dynatemp_range", 0),
+    ("min_keep", 0),
+    ("mirostat", 0),
+    ("n_probs", 0),
+    ("tfs_z", 1),
+    ("top_n_sigma", -1),
+    ("xtc_probability", 0),
+];
+/// Their settings, which do nothing while they are off.
+const ABSENT_SETTINGS: &[&str] = &[
+    "dry_allowed_length",
+    "dry_base",
+    "dry_penalty_last_n",
+    "dry_sequence_breakers",
+    "dynatemp_exponent",
+    "mirostat_eta",
+    "mirostat_tau",
+    "xtc_threshold",
+];
 
 pub fn read(params: &mut Params) -> Result<SamplingParams, ApiError> {
-    params.only("frequency_penalty", json!(0))?;
-    params.only("presence_penalty", json!(0))?;
-    params.only("logit_bias", json!({}))?;
+    ABSENT_SAMPLERS.into_iter().try_for_each(|(name, off)| params.only(name, off.into()))?;
+    params.skip(ABSENT_SETTINGS);
     let temperature = params.number("temperature", 0.0..=2.0)?;
-    // Other servers take -1 for "all".
+    // Other servers take -1 for "all", and for a random seed.
     let top_k = params.integer("top_k", -1..=u32::MAX.into())?;
+    let seed = params.integer("seed", SEEDS)?.filter(|&seed| seed != -1);
     Ok(SamplingParams {
         temperature: temperature.map(|it| if it < MIN_TEMPERATURE { 0.0 } else { it }),
         top_k: top_k.map(|count| count.max(0)),
         top_p: params.number("top_p", 0.0..=1.0)?,
         min_p: params.number("min_p", 0.0..=1.0)?,
-        typical_p: params.number("typical_p", 0.001..=1.0)?,
-        repetition_penalty: params.number("repetition_penalty", 0.01..=100.0)?,
-        seed: params.integer("seed", SEEDS)?.map_or_else(random_u64, |seed| seed as u64),
+        typical_p: either(params, ["typical_p", "typ_p"], 0.001..=1.0)?,
+        repetition_penalty: repetition_penalty(params)?,
+        presence_penalty: params.number("presence_penalty", -2.0..=2.0)?,
+        frequency_penalty: params.number("frequency_penalty", -2.0..=2.0)?,
+        logit_bias: logit_bias(params)?,
+        min_tokens: params.count("min_tokens", 0..=u32::MAX as usize)?,
+        seed: seed.map_or_else(random_u64, |seed| seed as u64),
         ..SamplingParams::default()
     })
+}
+
+/// A number under transformers' name or llama.cpp's.
+fn either(
+    params: &mut Params,
+    names: [&str; 2],
+    range: RangeInclusive<f64>,
+) -> Result<Option<f64>, ApiError> {
+    let first = params.number(names[0], range.clone())?;
+    Ok(first.or(params.number(names[1], range)?))
+}
+
+/// llama.cpp applies it to the last `repeat_last_n` tokens. We apply it to all, or for 0 to none.
+fn repetition_penalty(params: &mut Params) -> Result<Option<f64>, ApiError> {
+    let penalty = either(params, ["repetition_penalty", "repeat_penalty"], 0.01..=100.0)?;
+    let window = params.integer("repeat_last_n", -1..=u32::MAX.into())?;
+    Ok(if window == Some(0) { Some(1.0) } else { penalty })
+}
+
+/// OpenAI's object, or llama.cpp's list of pairs, in which `false` bans a token.
+fn logit_bias(params: &mut Params) -> Result<Vec<(Token, f32)>, ApiError> {
+    let entry = |token: Option<Token>, bias: Value| {
+        let bias = if bias == false { -MAX_BIAS } else { bias.as_f64()? };
+        Some((token?, bias as f32)).filter(|_| bias.abs() <= MAX_BIAS)
+    };
+    let entries = match params.value("logit_bias") {
+        None => Some(Vec::new()),
+        Some(Value::Object(biases)) => {
+            biases.into_iter().map(|(token, bias)| entry(token.parse().ok(), bias)).collect()
+        }
+        Some(pairs) => serde_json::from_value::<Vec<_>>(pairs)
+            .ok()
+            .and_then(|pairs| pairs.into_iter().map(|(token, bias)| entry(token, bias)).collect()),
+    };
+    let rule = format!("must map token ids to numbers from -{MAX_BIAS} to {MAX_BIAS}");
+    entries.ok_or_else(|| params.invalid("logit_bias", rule))
 }
 
 /// Replaces transformers' defaults with OpenAI's: sample unless the temperature is 0, never search

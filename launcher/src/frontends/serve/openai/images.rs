@@ -1,5 +1,6 @@
 //! `/v1/images/generations`.
 
+use axum::Extension;
 use axum::extract::{Request, State};
 use axum::http::StatusCode;
 use axum::response::Response;
@@ -15,7 +16,7 @@ use crate::imagegen::{
     GeneratedImages, ImageRequest, ImageSize, MAX_GUIDANCE, MAX_IMAGES, MAX_SEED, MAX_STEPS,
     RunningImageTask, SchedulerSpec,
 };
-use crate::web::http::{self, ApiError};
+use crate::web::http::{self, ApiError, RequestLog};
 use crate::web::status::TaskRecorder;
 
 struct Submitted {
@@ -25,15 +26,16 @@ struct Submitted {
     metadata: Value,
 }
 
-pub async fn generate(State(state): AppState, request: Request) -> Result<Response, ApiError> {
+pub async fn generate(State(state): AppState, Extension(log): Extension<RequestLog>, request: Request) -> Result<Response, ApiError> {
+    let submit = move |body: &str, catalog: &Catalog, state: &ServerState| submit(body, catalog, state, &log);
     let (permit, submitted) = admit(&state, request, submit).await?;
     submitted.respond(permit).await
 }
 
-fn submit(body: &str, catalog: &Catalog, state: &ServerState) -> Result<Submitted, ApiError> {
+fn submit(body: &str, catalog: &Catalog, state: &ServerState, log: &RequestLog) -> Result<Submitted, ApiError> {
     let mut params = Params::of_body(body)?;
     let pipeline =
-        catalog.find_pipeline(params.optional::<String>("model", "a string")?.as_deref())?;
+        catalog.find_pipeline(&mut params, log)?;
     let request = read(params, &pipeline)?;
     let prepared = pipeline
         .image_model

@@ -5,6 +5,7 @@ mod choices;
 mod completions;
 mod images;
 mod models;
+mod responses;
 
 use std::sync::Arc;
 
@@ -20,6 +21,7 @@ pub fn routes() -> Router<Arc<ServerState>> {
     Router::new()
         .route("/v1/chat/completions", post(generate::<chat::ChatCompletions>))
         .route("/v1/completions", post(generate::<completions::Completions>))
+        .route("/v1/responses", post(generate::<responses::Responses>))
         .route("/v1/images/generations", post(images::generate))
         .route("/v1/models", get(models::list))
         .route("/v1/models/{*name}", get(models::retrieve))

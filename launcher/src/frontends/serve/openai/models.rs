@@ -1,17 +1,17 @@
-//! `/v1/models`.
+//! `/v1/models`. Anthropic's API has the same routes, so the answers have its keys too.
 
 use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, State};
 use axum::response::{IntoResponse, Response};
+use chrono::DateTime;
 use serde_json::{Value, json};
 
-use crate::frontends::serve::catalog;
 use crate::frontends::serve::state::{AppState, ServerState};
 use crate::web::http;
 
 pub async fn list(State(state): AppState) -> Response {
-    let all = (0..state.models.len()).map(|index| describe(&state, index));
-    http::json(&json!({"object": "list", "data": all.collect::<Value>()}))
+    let all = state.names.listed().map(|(name, index)| describe(&state, name, index));
+    http::json(&json!({"object": "list", "data": all.collect::<Value>(), "has_more": false}))
 }
 
 pub async fn retrieve(
@@ -19,16 +19,22 @@ pub async fn retrieve(
     name: Result<Path<String>, PathRejection>,
 ) -> Response {
     let name = name.map(|Path(name)| name).unwrap_or_default();
-    let index = catalog::position(&state.models, &name);
-    index.map(|index| http::json(&describe(&state, index))).into_response()
+    let index = if state.names.count() == 1 { Ok(0) } else { state.names.position(&name) };
+    index.map(|index| http::json(&describe(&state, state.names.name(index), index))).into_response()
 }
 
-fn describe(state: &ServerState, index: usize) -> Value {
+fn describe(state: &ServerState, name: &str, index: usize) -> Value {
+    let context = state.catalog.get().and_then(|catalog| catalog.context(index));
     json!({
-        "id": state.models[index],
+        "id": name,
         "object": "model",
         "created": state.started,
         "owned_by": "crynux-launch",
-        "max_model_len": state.catalog.get().and_then(|catalog| catalog.context(index)),
+        "max_model_len": context,
+        "type": "model",
+        "display_name": name,
+        "created_at": DateTime::from_timestamp(state.started, 0).map(|time| time.to_rfc3339()),
+        "lifecycle": "active",
+        "max_input_tokens": context,
     })
 }

@@ -183,6 +183,11 @@ impl Tokenizer {
         self.backend.get_vocab(true).into_values().max().map_or(0, |id| id as usize + 1)
     }
 
+    /// Keeps special tokens, so that the text encodes to the same tokens.
+    pub fn decode_with_special(&self, tokens: &[Token]) -> Result<String, TokenizerError> {
+        self.backend.decode(tokens, false).map_err(|_| TokenizerError::Failed("decode"))
+    }
+
     pub fn id_to_token(&self, token: Token) -> Option<String> {
         self.backend.id_to_token(token)
     }
