@@ -36,6 +36,17 @@ pub struct Args {
     )]
     models: Vec<String>,
 
+    /// What clients call each --model, in order. A single model may have several names
+    #[arg(
+        long = "served-model-name",
+        env = "CRYNUX_LAUNCH_SERVED_MODEL_NAME",
+        value_name = "NAME",
+        value_delimiter = ',',
+        num_args = 1..,
+        alias = "alias"
+    )]
+    served_names: Vec<String>,
+
     /// float32, float16, bfloat16, or auto for each checkpoint's own
     #[arg(long, env = "CRYNUX_LAUNCH_DTYPE", value_name = "D", default_value = "auto")]
     dtype: DTypeChoice,
@@ -75,6 +86,7 @@ pub fn main(args: Args) -> Result<()> {
     let Args {
         model_argument,
         models,
+        served_names,
         dtype: DTypeChoice(dtype),
         listen,
         access,
@@ -92,7 +104,8 @@ pub fn main(args: Args) -> Result<()> {
     // Only the first machine listens, so only it needs the key.
     let access = access.for_listener(&listen).map_err(Failure::from)?;
     let SharedOptions { devices, plan, engine, hub } = shared;
-    let options = ServeOptions { models, dtype, limits, devices, plan, engine, hub, trace };
+    let options =
+        ServeOptions { models, served_names, dtype, limits, devices, plan, engine, hub, trace };
     let halt = serve::serve(&listen, &access, options, || coordinator.discover_devices(replicas))?;
     Err(Failure::from(EngineError::Halted(halt)).into())
 }

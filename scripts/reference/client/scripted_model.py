@@ -123,7 +123,9 @@ def _write_weights(folder: Path, successors: dict[int, int]) -> None:
     save_file({f"{name}.weight": t for name, t in tensors.items()}, folder / "model.safetensors")
 
 
-def write_scripted_model(folder: Path, scripts: dict[str, str], template: str) -> None:
+def write_scripted_model(
+    folder: Path, scripts: dict[str, str], template: str, context: int = 4096
+) -> None:
     symbols = byte_symbols()
     taken: set[bytes] = set()
     spellings: dict[str, int] = {}
@@ -140,7 +142,7 @@ def write_scripted_model(folder: Path, scripts: dict[str, str], template: str) -
     settings = read_json(folder / "tokenizer_config.json")
     write_json(folder / "tokenizer_config.json", {**settings, "chat_template": template})
     sizes = dict.fromkeys(["vocab_size", "hidden_size", "intermediate_size"], _SIZE)
-    sizes |= {"num_hidden_layers": 1, "num_key_value_heads": 8}
+    sizes |= {"num_hidden_layers": 1, "num_key_value_heads": 8, "max_position_embeddings": context}
     write_json(folder / "config.json", {**TINY["llama"].config, **sizes})
     _write_weights(folder, successors)
 

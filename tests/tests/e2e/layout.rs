@@ -55,7 +55,9 @@ fn launcher_modules_use_only_those_declared_after_them() {
 fn openai_s_routes_do_not_go_through_crynux_s_schema() {
     let serve = workspace().join("launcher/src/frontends/serve");
     assert!(serve.join("openai").is_dir() && !uses(&serve, "crate::crynux").is_empty());
-    assert_eq!(uses(&serve.join("openai"), "crate::crynux"), [""; 0]);
+    for folder in ["openai", "anthropic", "generation"] {
+        assert_eq!(uses(&serve.join(folder), "crate::crynux"), [""; 0]);
+    }
 }
 
 #[test]

@@ -56,7 +56,10 @@ pub fn serve(
         tracker: tracker.clone(),
         engine,
     });
-    let apis = openai::routes().merge(anthropic::routes()).merge(tokenize::routes()).merge(crynux::routes());
+    let apis = openai::routes()
+        .merge(anthropic::routes())
+        .merge(tokenize::routes())
+        .merge(crynux::routes());
     let router = apis.with_state(state.clone()).merge(status::routes(tracker.clone()));
     let running = Arc::new(Mutex::new(Some(server.spawn(router))));
     // Both a drain and a halt may come here, and the second must wait for the first.

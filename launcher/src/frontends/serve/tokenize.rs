@@ -22,7 +22,8 @@ use crate::web::http::{self, ApiError, RequestLog};
 type Handler = fn(Params, &ServedLlm, &Limits) -> Result<Value, ApiError>;
 
 pub fn routes() -> Router<Arc<ServerState>> {
-    let route = |handler: Handler| post(move |state, log, request| answer(handler, state, log, request));
+    let route =
+        |handler: Handler| post(move |state, log, request| answer(handler, state, log, request));
     Router::new().route("/tokenize", route(tokenize)).route("/detokenize", route(detokenize))
 }
 

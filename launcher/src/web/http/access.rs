@@ -64,7 +64,12 @@ impl AccessOptions {
     /// that does not resolve is for [`super::Server::bind`] to report.
     pub fn for_listener(self, listen: &str) -> Result<Access, AccessError> {
         let Self { key, no_api_key, allow_host, allow_origin } = self;
-        let access = Access { key: key.read()?, no_api_key, allow_host, origins: AllowedOrigins(allow_origin) };
+        let access = Access {
+            key: key.read()?,
+            no_api_key,
+            allow_host,
+            origins: AllowedOrigins(allow_origin),
+        };
         access.check_listen_addresses(&resolve(listen).unwrap_or_default())?;
         Ok(access)
     }
@@ -133,7 +138,11 @@ impl Access {
     }
 }
 
-fn check_key(key: &ApiKey, authorization: Option<&str>, api_key: Option<&str>) -> Result<(), ApiError> {
+fn check_key(
+    key: &ApiKey,
+    authorization: Option<&str>,
+    api_key: Option<&str>,
+) -> Result<(), ApiError> {
     let bearer = authorization.and_then(|header| header.split_once(' '));
     let bearer = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
     let why = match [bearer.map(|(_, given)| given), api_key] {

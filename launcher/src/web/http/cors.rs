@@ -14,7 +14,8 @@ pub struct AllowedOrigins(pub Vec<String>);
 /// Reads an origin as it is copied from a browser's address bar, and gives it as browsers send it.
 pub fn parse_origin(text: &str) -> Result<String, &'static str> {
     let origin = text.trim().trim_end_matches('/').to_ascii_lowercase();
-    let is_bare = |uri: Uri| uri.scheme().is_some() && uri.path_and_query().is_none_or(|it| it == "/");
+    let is_bare =
+        |uri: Uri| uri.scheme().is_some() && uri.path_and_query().is_none_or(|it| it == "/");
     if origin != ANY && (origin.contains(ANY) || !origin.parse().is_ok_and(is_bare)) {
         return Err("expected an origin such as http://localhost:3000, or * for all");
     }
@@ -60,7 +61,9 @@ mod tests {
         ] {
             assert_eq!(parse_origin(text).as_deref(), Ok(origin));
         }
-        for text in ["", "localhost:3000", "chat.example", "https://*.example", "http://a.test/chat"] {
+        for text in
+            ["", "localhost:3000", "chat.example", "https://*.example", "http://a.test/chat"]
+        {
             assert!(parse_origin(text).is_err(), "{text}");
         }
     }

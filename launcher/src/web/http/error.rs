@@ -3,9 +3,9 @@
 use std::fmt::Display;
 
 use axum::extract::Request;
-use axum::middleware::Next;
 use axum::http::header::{CONTENT_LENGTH, CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
 use axum::http::{HeaderName, HeaderValue, StatusCode};
+use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
 
@@ -75,7 +75,8 @@ impl ApiError {
             _ => "invalid_request_error",
         };
         // Claude Code looks for these words, and then compacts its history.
-        let words = if self.code == "context_length_exceeded" { "prompt is too long: " } else { "" };
+        let words =
+            if self.code == "context_length_exceeded" { "prompt is too long: " } else { "" };
         let message = format!("{words}{}", self.message);
         json!({"type": "error", "error": {"type": kind, "message": message}})
     }

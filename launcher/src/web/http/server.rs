@@ -91,7 +91,9 @@ impl Server {
             tracing::warn!("with --no-api-key, anyone who can reach {address} may use it");
         }
         if access.is_open_to_any_page() {
-            tracing::warn!("with --allow-origin '*' and no key, any web page that you open may use it");
+            tracing::warn!(
+                "with --allow-origin '*' and no key, any web page that you open may use it"
+            );
         }
         let cors = access.origins.layer();
         let permits = Arc::new(Semaphore::new(in_flight::work_limit(limit)));

@@ -17,21 +17,30 @@ fn what_cannot_be_honoured_is_refused_by_name() {
     let served = Served::start(launch("llama", 1).args(limits));
     let user = |content: Value| json!([{"role": "user", "content": content}]);
     let tool = |function: Value| json!([{"type": "function", "function": function}]);
+    let schema = |schema: Value| json!({"type": "json_schema", "json_schema": {"schema": schema}});
     for (key, value, param) in [
-        ("frequency_penalty", json!(0.5), "frequency_penalty"),
-        ("logit_bias", json!({"5": 1}), "logit_bias"),
-        ("response_format", json!({"type": "json_object"}), "response_format"),
-        ("reasoning_effort", json!("high"), "reasoning_effort"),
+        ("frequency_penalty", json!(2.5), "frequency_penalty"),
+        ("logit_bias", json!({"bird": 1}), "logit_bias"),
+        ("logit_bias", json!({"5": 101}), "logit_bias"),
+        ("stop_token_ids", json!([320]), "stop_token_ids"),
+        ("mirostat", json!(2), "mirostat"),
+        ("response_format", json!({"type": "xml"}), "response_format.type"),
+        (
+            "response_format",
+            schema(json!({"type": "array", "uniqueItems": true})),
+            "response_format",
+        ),
+        ("reasoning_effort", json!("utmost"), "reasoning_effort"),
         ("tool_choice", json!("required"), "tool_choice"),
-        ("tools", tool(json!({"name": "f"})), "tools"),
-        ("tools", tool(json!({"name": "f", "strict": true})), "tools[0].function.strict"),
+        ("tools", tool(json!({"description": "f"})), "tools[0].function.name"),
+        ("tools", tool(json!({"name": "f", "strict": true, "parameters": {"not": {}}})), "tools"),
         ("temperature", json!(-1), "temperature"),
         ("temperature", json!("hot"), "temperature"),
         ("n", json!(17), "n"),
         ("n", json!(1.5), "n"),
         ("top_k", json!(0.5), "top_k"),
         ("chat_template_kwargs", json!({"truncation": true}), "chat_template_kwargs.truncation"),
-        ("max_tokens", json!(51), "max_tokens"),
+        ("max_tokens", json!(0), "max_tokens"),
         ("stop", json!([""]), "stop"),
         ("top_logprobs", json!(3), "top_logprobs"),
         ("stream_options", json!({"other": 1}), "stream_options.other"),
@@ -52,9 +61,6 @@ fn what_cannot_be_honoured_is_refused_by_name() {
     let neutral = json!({"frequency_penalty": 0.0, "stop": null, "user": "me", "audio": null});
     answer(&served, CHAT, &chat(neutral));
 
-    let tagged =
-        json!({"messages": user("<tool_call>".into()), "tools": tool(json!({"name": "f"}))});
-    assert_eq!(refusal(served.post(CHAT, &chat(tagged))).1["param"], "tools");
     let own = json!({"chat_template": "{{ 1 }}"});
     let task = json!({"model": name("llama"), "messages": user("Hi".into()), "template_args": own});
     assert_eq!(refusal(served.post("/v1/tasks", &task)).1["param"], "template_args.chat_template");
@@ -68,22 +74,17 @@ fn what_cannot_be_honoured_is_refused_by_name() {
 }
 
 #[test]
-fn an_answer_has_a_limited_number_of_logprobs() {
-    let request = json!({"n": 16, "logprobs": true, "top_logprobs": 20, "max_tokens": 781});
-    let (status, error) = refusal(serve("llama").post(CHAT, &chat(request)));
-    assert_eq!((status, &error["param"]), (400, &json!("max_tokens")));
-}
-
-#[test]
 fn a_request_can_name_only_the_models_given() {
     let served = serve("llama");
+    let own = answer(&served, CHAT, &chat(json!({})));
     for model in [name("qwen3"), "HuggingFaceTB/SmolLM2-135M-Instruct".into(), name("llama") + "/."]
     {
         let task = json!({"model": model, "messages": [{"role": "user", "content": "Hi"}]});
-        for path in [CHAT, "/v1/tasks"] {
-            let (status, error) = refusal(served.post(path, &task));
-            assert_eq!((status, &error["code"]), (404, &json!("model_not_found")));
-        }
+        let (status, error) = refusal(served.post("/v1/tasks", &task));
+        assert_eq!((status, &error["code"]), (404, &json!("model_not_found")));
+        // A chat may say any name, and gets the one model.
+        let reply = answer(&served, CHAT, &chat(json!({"model": model})));
+        assert_eq!((&reply["model"], content(&reply)), (&json!(name("llama")), content(&own)));
     }
     assert_eq!(served.get("/v1/models").json()["data"][0]["id"], name("llama"));
     assert_eq!(served.get(&format!("/v1/models/{}", name("llama"))).json()["id"], name("llama"));

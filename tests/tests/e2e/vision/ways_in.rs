@@ -22,7 +22,7 @@ fn task(model: &Path, image: Option<&str>, settings: Value) -> Value {
 }
 
 fn chat(url: &str) -> Value {
-    let parts = json!([{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": QUESTION}]);
+    let parts = json!([{"type": "image_url", "image_url": {"url": url, "detail": "low"}}, {"type": "text", "text": QUESTION}]);
     json!({"messages": [{"role": "user", "content": parts}], "temperature": 0, "max_tokens": 12})
 }
 
@@ -72,6 +72,18 @@ fn only_a_task_ignores_the_orientation() {
             Some(&*text),
             "{answer}"
         );
+        let image = json!({"type": "input_image", "image_url": data_url(name), "detail": "high"});
+        let input =
+            json!([{"role": "user", "content": [image, {"type": "input_text", "text": QUESTION}]}]);
+        let request = json!({"input": input, "temperature": 0, "max_output_tokens": 12});
+        let response = served.post("/v1/responses", &request).json();
+        let source = json!({"type": "base64", "data": BASE64_STANDARD.encode(file(name))});
+        let mut request = chat("");
+        request["messages"][0]["content"][0] = json!({"type": "image", "source": source});
+        let message = served.post("/v1/messages", &request).json();
+        for said in [&response["output"][0]["content"][0]["text"], &message["content"][0]["text"]] {
+            assert_eq!(*said, answer["choices"][0]["message"]["content"], "{response} {message}");
+        }
     }
 
     let rows = json!({"max_new_tokens": 2, "do_sample": true, "num_return_sequences": 2});

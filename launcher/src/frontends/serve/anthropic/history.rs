@@ -41,7 +41,9 @@ impl History {
     fn add_tool(&mut self, params: &mut Params) -> Result<String, ApiError> {
         // Anthropic's own tools have no schema. Left out, a search would be answered from memory.
         if params.value("type").is_some_and(|kind| kind != "custom") {
-            return Err(params.unsupported("type", "must be custom, since this server runs no tool"));
+            return Err(
+                params.unsupported("type", "must be custom, since this server runs no tool")
+            );
         }
         let is_deferred = params.flag("defer_loading")?.unwrap_or(false);
         let tool = conversation::tool(params, "input_schema")?;
@@ -67,7 +69,11 @@ impl History {
     }
 
     /// Returns a block that is content. Any other goes into `message` or the history.
-    fn read_block(&mut self, block: &mut Params, message: &mut Message) -> Result<Option<Part>, ApiError> {
+    fn read_block(
+        &mut self,
+        block: &mut Params,
+        message: &mut Message,
+    ) -> Result<Option<Part>, ApiError> {
         match block.required::<String>("type", "a string")?.as_str() {
             "thinking" => message.add_reasoning(block.required("thinking", "a string")?),
             "redacted_thinking" => {}
@@ -81,7 +87,8 @@ impl History {
                 let has_failed = block.flag("is_error")?.unwrap_or(false);
                 let failure = has_failed.then(|| Part::Text("Error:".into()));
                 let parts = failure.into_iter().chain(parts.unwrap_or_default());
-                self.messages.push(Message::result(block.optional("tool_use_id", "a string")?, parts));
+                self.messages
+                    .push(Message::result(block.optional("tool_use_id", "a string")?, parts));
             }
             kind @ ("tool_addition" | "tool_removal") => {
                 let mut tool = block.required_object("tool")?;

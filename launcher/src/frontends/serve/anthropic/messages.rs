@@ -52,7 +52,9 @@ impl Endpoint for Messages {
                     let block = block(metadata, kind, None);
                     json!({"type": "content_block_start", "index": index, "content_block": block})
                 }
-                (BlockEvent::Extended(_, text), BlockKind::Text) => delta("text_delta", "text", text),
+                (BlockEvent::Extended(_, text), BlockKind::Text) => {
+                    delta("text_delta", "text", text)
+                }
                 (BlockEvent::Extended(_, text), BlockKind::Reasoning) => {
                     delta("thinking_delta", "thinking", text)
                 }
@@ -81,8 +83,7 @@ impl Endpoint for Messages {
             Ok(usage) => message(metadata, Vec::new(), replies[0].finish_reason.as_ref(), usage),
             Err(error) => return stream.typed(&error.anthropic_body()),
         };
-        let delta =
-            json!({"stop_reason": message["stop_reason"], "stop_sequence": message["stop_sequence"]});
+        let delta = json!({"stop_reason": message["stop_reason"], "stop_sequence": message["stop_sequence"]});
         stream.typed(&json!({"type": "message_delta", "delta": delta, "usage": message["usage"]}));
         stream.typed(&json!({"type": "message_stop"}));
     }
@@ -101,7 +102,9 @@ fn block(metadata: &Metadata, kind: &BlockKind, text: Option<&str>) -> Value {
     let (signature, text) = (text.map_or("", |_| SIGNATURE), text.unwrap_or_default());
     match kind {
         BlockKind::Text => json!({"type": "text", "text": text}),
-        BlockKind::Reasoning => json!({"type": "thinking", "thinking": text, "signature": signature}),
+        BlockKind::Reasoning => {
+            json!({"type": "thinking", "thinking": text, "signature": signature})
+        }
         BlockKind::Call { index, name } => json!({
             "type": "tool_use",
             "id": format!("toolu_{}_{index}", metadata.id),

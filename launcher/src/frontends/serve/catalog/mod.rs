@@ -90,7 +90,11 @@ impl Catalog {
     }
 
     /// The language model that a request's `model` names.
-    pub fn find_requested(&self, params: &mut Params, log: &RequestLog) -> Result<Arc<ServedLlm>, ApiError> {
+    pub fn find_requested(
+        &self,
+        params: &mut Params,
+        log: &RequestLog,
+    ) -> Result<Arc<ServedLlm>, ApiError> {
         self.current_llm(self.choose(params, false, log)?)
     }
 
@@ -98,7 +102,11 @@ impl Catalog {
         self.current(index)?.into_llm().ok_or_else(|| wrong_kind(false))
     }
 
-    pub fn find_pipeline(&self, params: &mut Params, log: &RequestLog) -> Result<Arc<ServedPipeline>, ApiError> {
+    pub fn find_pipeline(
+        &self,
+        params: &mut Params,
+        log: &RequestLog,
+    ) -> Result<Arc<ServedPipeline>, ApiError> {
         match self.current(self.choose(params, true, log)?)? {
             ServedModel::Pipeline(pipeline) => Ok(pipeline),
             ServedModel::Llm(_) => Err(wrong_kind(true)),
@@ -159,7 +167,12 @@ impl Catalog {
 
     /// Where only one model is of the kind that a request needs, an unknown name or none reaches it.
     /// Many clients send a name of their own.
-    fn choose(&self, params: &mut Params, wants_pipeline: bool, log: &RequestLog) -> Result<usize, ApiError> {
+    fn choose(
+        &self,
+        params: &mut Params,
+        wants_pipeline: bool,
+        log: &RequestLog,
+    ) -> Result<usize, ApiError> {
         let named = match params.optional::<String>("model", "a string")? {
             Some(name) => self.names.position(&name),
             None => Err(ApiError::invalid("model", "is required")),
@@ -172,7 +185,9 @@ impl Catalog {
             (Err(error), _, Some(_)) => return Err(error),
             (Err(_), only, None) => only,
         };
-        chosen.inspect(|&index| log.add(self.names.name(index))).ok_or_else(|| wrong_kind(wants_pipeline))
+        chosen
+            .inspect(|&index| log.add(self.names.name(index)))
+            .ok_or_else(|| wrong_kind(wants_pipeline))
     }
 
     /// A language model stays in use for as long as it is loaded, whatever becomes of its files.

@@ -30,7 +30,10 @@ impl ModelNames {
             sources.len()
         );
         let last = sources.len() - 1;
-        Ok(Self { sources, listed: names.into_iter().zip(0..).map(|(it, at)| (it, last.min(at))).collect() })
+        Ok(Self {
+            sources,
+            listed: names.into_iter().zip(0..).map(|(it, at)| (it, last.min(at))).collect(),
+        })
     }
 
     pub fn count(&self) -> usize {

@@ -90,12 +90,15 @@ fn sampling(
         let why = format!("has {token}, and the model has only {vocabulary} tokens");
         return Err(ApiError::invalid("stop_token_ids", why));
     }
-    let with_logprobs =
-        params.logprobs.map(|top| MAX_LOGPROBS / (prompts * params.choices * (1 + top)).max(1));
-    let ceilings = params.max_tokens.into_iter().chain(with_logprobs);
-    let max_new_tokens = Some(ceilings.fold(limits.max_output_tokens, usize::min) as i128);
+    let max_new_tokens = Some(max_new_tokens(params, prompts, limits.max_output_tokens) as i128);
     let sampling = SamplingParams { max_new_tokens, ..params.sampling.clone() };
     with_openai_defaults(sampling, &served.llm).map_err(ApiError::internal)
+}
+
+fn max_new_tokens(params: &GenerationParams, prompts: usize, limit: usize) -> usize {
+    let with_logprobs =
+        params.logprobs.map(|top| MAX_LOGPROBS / (prompts * params.choices * (1 + top)).max(1));
+    params.max_tokens.into_iter().chain(with_logprobs).fold(limit, usize::min)
 }
 
 pub fn encode_text(text: &str, served: &ServedLlm, limits: &Limits) -> Result<Encoded, ApiError> {
@@ -135,5 +138,20 @@ fn prompt_error(error: PromptError, param: &str) -> ApiError {
         }
         PromptError::Tokenizer(_) | PromptError::Settings(_) => ApiError::internal(error),
         _ => ApiError::invalid(param, format!("cannot be used: {error}")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::frontends::serve::params::Params;
+
+    #[test]
+    fn an_answer_has_a_limited_number_of_logprobs() {
+        let mut body = Params::of_body(r#"{"max_tokens": 781}"#).unwrap();
+        let params = GenerationParams::read(&mut body, &["max_tokens"], "stop").unwrap();
+        assert_eq!(max_new_tokens(&params, 1, 1000), 781);
+        let params = GenerationParams { choices: 16, logprobs: Some(20), ..params };
+        assert_eq!(max_new_tokens(&params, 1, 1000), 780);
     }
 }

@@ -26,16 +26,26 @@ struct Submitted {
     metadata: Value,
 }
 
-pub async fn generate(State(state): AppState, Extension(log): Extension<RequestLog>, request: Request) -> Result<Response, ApiError> {
-    let submit = move |body: &str, catalog: &Catalog, state: &ServerState| submit(body, catalog, state, &log);
+pub async fn generate(
+    State(state): AppState,
+    Extension(log): Extension<RequestLog>,
+    request: Request,
+) -> Result<Response, ApiError> {
+    let submit = move |body: &str, catalog: &Catalog, state: &ServerState| {
+        submit(body, catalog, state, &log)
+    };
     let (permit, submitted) = admit(&state, request, submit).await?;
     submitted.respond(permit).await
 }
 
-fn submit(body: &str, catalog: &Catalog, state: &ServerState, log: &RequestLog) -> Result<Submitted, ApiError> {
+fn submit(
+    body: &str,
+    catalog: &Catalog,
+    state: &ServerState,
+    log: &RequestLog,
+) -> Result<Submitted, ApiError> {
     let mut params = Params::of_body(body)?;
-    let pipeline =
-        catalog.find_pipeline(&mut params, log)?;
+    let pipeline = catalog.find_pipeline(&mut params, log)?;
     let request = read(params, &pipeline)?;
     let prepared = pipeline
         .image_model

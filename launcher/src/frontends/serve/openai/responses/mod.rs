@@ -110,6 +110,7 @@ fn echo(params: &Params) -> JsonObject {
         ("tools", json!([])),
         ("top_p", Value::Null),
     ];
-    let sent = |(name, default): (&str, _)| (name.into(), params.peek(name).cloned().unwrap_or(default));
+    let sent =
+        |(name, default): (&str, _)| (name.into(), params.peek(name).cloned().unwrap_or(default));
     defaults.into_iter().map(sent).collect()
 }

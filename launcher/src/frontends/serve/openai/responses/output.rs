@@ -66,7 +66,12 @@ impl Responses {
         response
     }
 
-    pub(super) fn finished_response(&self, metadata: &Metadata, reply: &Reply, usage: Usage) -> Value {
+    pub(super) fn finished_response(
+        &self,
+        metadata: &Metadata,
+        reply: &Reply,
+        usage: Usage,
+    ) -> Value {
         let mut response = self.response(metadata, "completed");
         if is_cut_off(reply) {
             response["status"] = "incomplete".into();
@@ -120,7 +125,9 @@ impl Item<'_> {
     fn json(&self, status: &str, text: Option<&str>) -> Value {
         let parts = || text.iter().map(|text| self.part(text)).collect::<Value>();
         let mut item = match &self.kind {
-            ItemKind::Message => json!({"type": "message", "role": "assistant", "content": parts()}),
+            ItemKind::Message => {
+                json!({"type": "message", "role": "assistant", "content": parts()})
+            }
             ItemKind::Reasoning => json!({"type": "reasoning", "summary": [], "content": parts()}),
             ItemKind::Summary => json!({"type": "reasoning", "summary": parts()}),
             ItemKind::Call(origin) => self.call_json(origin, text.unwrap_or_default()),
@@ -131,9 +138,12 @@ impl Item<'_> {
     }
 
     fn call_json(&self, origin: &Origin, arguments: &str) -> Value {
-        let (name, parsed) = (&origin.name, || serde_json::from_str(arguments).unwrap_or(json!({})));
+        let (name, parsed) =
+            (&origin.name, || serde_json::from_str(arguments).unwrap_or(json!({})));
         let mut call = match origin.kind {
-            ToolKind::Function => json!({"type": "function_call", "name": name, "arguments": arguments}),
+            ToolKind::Function => {
+                json!({"type": "function_call", "name": name, "arguments": arguments})
+            }
             ToolKind::Custom => {
                 // The tool itself is the one to say what is wrong with any other arguments.
                 let parsed = parsed();

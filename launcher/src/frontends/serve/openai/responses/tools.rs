@@ -50,11 +50,16 @@ impl Toolset {
 
     /// A model may call a function that it was never offered.
     pub fn origin(&self, function: &str) -> Origin {
-        let unknown = || Origin { kind: ToolKind::Function, namespace: None, name: function.into() };
+        let unknown =
+            || Origin { kind: ToolKind::Function, namespace: None, name: function.into() };
         self.origins.get(function).cloned().unwrap_or_else(unknown)
     }
 
-    fn add(&mut self, params: &mut Params, namespace: Option<&str>) -> Result<Vec<String>, ApiError> {
+    fn add(
+        &mut self,
+        params: &mut Params,
+        namespace: Option<&str>,
+    ) -> Result<Vec<String>, ApiError> {
         let (kind, mut tool) = match params.required::<String>("type", "a string")?.as_str() {
             "function" => (ToolKind::Function, conversation::tool(params, "parameters")?),
             "custom" => (ToolKind::Custom, custom(params)?),
@@ -64,15 +69,21 @@ impl Toolset {
             }
             SEARCH if params.value("execution").is_some_and(|it| it == "client") => {
                 let description = params.optional("description", "a string")?;
-                (ToolKind::Search, Tool::new(SEARCH.into(), description, params.value("parameters")))
+                (
+                    ToolKind::Search,
+                    Tool::new(SEARCH.into(), description, params.value("parameters")),
+                )
             }
             // Codex offers these unasked. Left out, they are simply never called.
-            kind if kind.starts_with("web_search") || [SEARCH, "image_generation"].contains(&kind) => {
+            kind if kind.starts_with("web_search")
+                || [SEARCH, "image_generation"].contains(&kind) =>
+            {
                 return Ok(Vec::new());
             }
             _ => return Err(params.unsupported("type", "must be function, custom or namespace")),
         };
-        let origin = Origin { kind, namespace: namespace.map(Into::into), name: tool.name().into() };
+        let origin =
+            Origin { kind, namespace: namespace.map(Into::into), name: tool.name().into() };
         let function = function_name(namespace, &origin.name);
         if self.origins.insert(function.clone(), origin).is_none() {
             tool.function["name"] = function.as_str().into();
