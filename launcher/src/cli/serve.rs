@@ -36,14 +36,12 @@ pub struct Args {
     )]
     models: Vec<String>,
 
-    /// What clients call each --model, in order. A single model may have several names
+    /// What clients call each --model, in order, as in a,b. A single model may have several names
     #[arg(
         long = "served-model-name",
         env = "CRYNUX_LAUNCH_SERVED_MODEL_NAME",
         value_name = "NAME",
-        value_delimiter = ',',
-        num_args = 1..,
-        alias = "alias"
+        value_delimiter = ','
     )]
     served_names: Vec<String>,
 

@@ -29,7 +29,7 @@ class Errors(Case):
             "temperature": -1,
             "n": 0,
             "messages": [],
-            "response_format": {"type": "xml"},
+            "response_format": "xml",
             "extra_body": {"colour": "blue"},
         }
         for name, value in refused.items():

@@ -13,6 +13,7 @@ pub const DIALECT: Dialect = Dialect {
         ("-c --ctx-size", "--max-model-len"),
         ("-m -hf -hfr --hf-repo", "--model"),
         ("-t", "--threads"),
+        ("-a --alias", "--served-model-name"),
         ("--device-ids", "--gpus"),
         ("--download-dir", "--cache-dir"),
         ("--kv-cache-dtype", "--kv-cache"),

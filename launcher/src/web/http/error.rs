@@ -78,7 +78,8 @@ impl ApiError {
         let words =
             if self.code == "context_length_exceeded" { "prompt is too long: " } else { "" };
         let message = format!("{words}{}", self.message);
-        json!({"type": "error", "error": {"type": kind, "message": message}})
+        let error = json!({"type": kind, "message": message, "details": {"error_code": self.code}});
+        json!({"type": "error", "error": error})
     }
 }
 

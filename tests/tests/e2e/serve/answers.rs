@@ -73,7 +73,7 @@ fn logprobs_are_the_softmax_of_the_models_logits() {
 fn each_prompt_of_a_list_is_completed_as_it_is_alone() {
     let served = serve("llama");
     let complete = |prompt: Value| {
-        let request = json!({"prompt": prompt, "n": 2, "seed": -1, "logprobs": 1});
+        let request = json!({"prompt": prompt, "n": 2, "seed": -2, "logprobs": 1});
         let mut choices = answer(&served, COMPLETIONS, &request)["choices"].take();
         let choices = choices.as_array_mut().unwrap().iter_mut().enumerate();
         let numbered = |(index, choice): (usize, &mut Value)| {

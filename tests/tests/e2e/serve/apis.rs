@@ -9,7 +9,7 @@ const SECRET: &str = "Quelimane";
 
 #[test]
 fn every_api_gives_one_answer_and_logs_no_text() {
-    let mut served = Served::start(launch("llama", 1).args(["--served-model-name", "a", "b"]));
+    let mut served = Served::start(launch("llama", 1).args(["--served-model-name", "a,b"]));
     let user = json!({"role": "user", "content": SECRET});
     let common = |mut request: Value| {
         (request["seed"], request["ignore_eos"], request["model"]) =

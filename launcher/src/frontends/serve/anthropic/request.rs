@@ -1,6 +1,6 @@
 //! Reads a request's conversation and what it asks of the reply.
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::history::History;
 use crate::frontends::serve::conversation;
@@ -15,6 +15,12 @@ pub const NAMES: ParamNames =
 pub fn read(params: &mut Params) -> Result<Conversation, ApiError> {
     params.ignore_unknown();
     params.only("mcp_servers", json!([]))?;
+    if params.value("thread").is_some() {
+        // On this code, Anthropic's client sends the whole history instead.
+        let refusal = params.unsupported("thread", "is not supported, since nothing is stored");
+        return Err(ApiError { code: "thread_unsupported_request", ..refusal });
+    }
+    params.only("compaction", Value::Null)?;
     // Advice on a cache and a history that the client need not manage here.
     params.skip(&["cache_control", "context_management"]);
     let (messages, tools) = History::read(params)?;
