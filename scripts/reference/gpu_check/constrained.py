@@ -20,6 +20,7 @@ from reference.gpu_check.harness import CheckError, Harness
 from reference.gpu_check.server import Server, on_ranks, serve
 from reference.gpu_check.speed import against_target
 from reference.gpu_check.streams import Stream
+from reference.processes import Command
 from reference.rank_memory import children_of
 from reference.shapes import STOP, Json
 from reference.tokenizer import byte_symbols
@@ -99,7 +100,7 @@ def _complete(server: Server, tokens: int, seed: int, options: Json) -> Json:
 
 def _answers(harness: Harness, server: Server, with_a_kill: bool) -> list[object]:
     """One after another, or all together while the last rank is killed."""
-    cases = [
+    cases: list[Json] = [
         _constrained(_LABEL) | {"n": 3},
         _constrained(_ORDERS) | {"n": 2, "top_k": 40, "top_p": 0.9, "presence_penalty": 1},
         _constrained(_ORDERS) | {"temperature": 0, "logprobs": True, "top_logprobs": 2},
@@ -131,7 +132,16 @@ def _answers(harness: Harness, server: Server, with_a_kill: bool) -> list[object
 def _equality(harness: Harness, model: Path, numerics: str) -> str:
     def run(ranks: int, mode: str, with_a_kill: bool) -> list[object]:
         name = f"constrained-{numerics}-{ranks}-{mode}{'-killed' * with_a_kill}"
-        options = ["--model", model, "--numerics", numerics, "--mode", mode, "--context", 512]
+        options: Command = [
+            "--model",
+            model,
+            "--numerics",
+            numerics,
+            "--mode",
+            mode,
+            "--context",
+            512,
+        ]
         with serve(harness, name, [*options, *on_ranks(harness, ranks)]) as server:
             return _answers(harness, server, with_a_kill)
 
