@@ -1,8 +1,9 @@
 //! What `serve` makes of replies with tool calls, from models with scripted replies.
 
 use std::fs;
+use std::path::Path;
 
-use crynux_tests::{Launch, Served, Tiny, python, shared};
+use crynux_tests::{Launch, Served, python, shared};
 use serde_json::{Value, json};
 
 const CHAT: &str = "/v1/chat/completions";
@@ -21,36 +22,60 @@ fn request(model: &str) -> Value {
 /// Of a whole answer's choice, or of a stream's.
 fn essence<'a>(choices: impl Iterator<Item = &'a Value>, key: &str) -> Value {
     let (mut reasoning, mut content) = (String::new(), String::new());
-    let (mut calls, mut finish) = (Vec::<Value>::new(), &Value::Null);
+    let (mut calls, mut finish) = (Vec::<String>::new(), &Value::Null);
     for choice in choices {
         let message = &choice[key];
         reasoning += message["reasoning_content"].as_str().unwrap_or_default();
         content += message["content"].as_str().unwrap_or_default();
         for call in message["tool_calls"].as_array().into_iter().flatten() {
-            assert_eq!(call["function"]["name"], "save");
-            calls.push(
-                serde_json::from_str(call["function"]["arguments"].as_str().unwrap()).unwrap(),
-            );
+            if let Some(name) = call["function"]["name"].as_str() {
+                assert_eq!(name, "save");
+                calls.push(String::new());
+            }
+            *calls.last_mut().unwrap() +=
+                call["function"]["arguments"].as_str().unwrap_or_default();
         }
         finish = &choice["finish_reason"];
     }
+    // Unfinished arguments stay text.
+    let calls =
+        calls.into_iter().map(|text| serde_json::from_str(&text).unwrap_or(Value::from(text)));
+    let calls: Vec<_> = calls.collect();
     json!({"reasoning": reasoning, "content": content, "calls": calls, "finish": finish})
 }
 
+fn use_template(model: &Path, name: &str) {
+    let template = fs::read_to_string(shared("chat-templates").join(format!("{name}.jinja")));
+    // The script follows a line break, with which only Mistral's prompt does not end.
+    let cue = if name.starts_with("Mistral") { "{{ '\\n' }}" } else { "" };
+    fs::write(model.join("chat_template.jinja"), template.unwrap() + cue).unwrap();
+    let path = model.join("config.json");
+    let mut config: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
+    config["max_position_embeddings"] = 2048.into();
+    fs::write(path, config.to_string()).unwrap();
+}
+
 /// A case has what the model `says`, whether the prompt opens its `thinking`, any `stop` strings,
-/// and the right `reasoning`, `content` and `calls`.
+/// and the right `reasoning`, `content` and `calls`. It may name a real `template`, and have a
+/// `tool_choice`.
 fn assert_answers(cases: &[Value]) {
     let folder = tempfile::tempdir().unwrap();
     let python = python::launch("reference.client.scripted_model").arg(folder.path());
     let says = cases.iter().map(|case| format!("--says={}", case["says"].as_str().unwrap()));
     python.args(says).succeeds();
     let model = |index: usize| format!("{}/{index}", folder.path().display());
+    for (index, case) in cases.iter().enumerate() {
+        if let Some(name) = case["template"].as_str() {
+            use_template(model(index).as_ref(), name);
+        }
+    }
     let models = (0..cases.len()).flat_map(|index| ["--model".into(), model(index)]);
     let served = Served::start(Launch::new("serve").on_cpu(1).args(models));
 
     for (index, case) in cases.iter().enumerate() {
         let mut request = request(&model(index));
         request["stop"] = case["stop"].clone();
+        request["tool_choice"] = case["tool_choice"].clone();
         request["chat_template_kwargs"] = json!({"open_thinking": case["thinking"] == true});
         let whole = served.post(CHAT, &request).json();
         let calls = case["calls"].as_array().unwrap();
@@ -83,7 +108,9 @@ fn hermes_calls_survive_missing_tags_thinking_and_stop_strings() {
     let (one, two) = (json!({"path": "1"}), json!({"path": "2", "text": "</tool_call>"}));
     let [first, second] = [&one, &two].map(|it| json!({"name": "save", "arguments": it}));
     let draft = format!("Maybe\n\n<tool_call>\n{first}\n</tool_call>");
+    let broken = r#"<tool_call>{"name": "save", "arguments": {"path": "1"}}, "text": "a"}}"#;
     assert_answers(&[
+        json!({"says": broken, "content": broken, "calls": [r#"{"path": "1""#]}),
         json!({"says": format!("<tool_call>\n{first}\n<tool_call>\n{second}"), "calls": [one, two]}),
         json!({"says": format!("Now.\n{first}\n</tool_call>"), "content": "Now.", "calls": [one]}),
         json!({"thinking": true, "says": draft, "reasoning": "Maybe", "calls": [one]}),
@@ -96,34 +123,27 @@ fn hermes_calls_survive_missing_tags_thinking_and_stop_strings() {
 
 #[test]
 #[ignore = "needs ../shared"]
-fn tools_are_taken_only_under_the_real_templates_whose_calls_we_parse() {
-    let folder = shared("chat-templates");
-    let paths = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
-    let mut paths: Vec<_> = paths.filter(|it| it.extension() == Some("jinja".as_ref())).collect();
-    paths.sort();
-    let models: Vec<_> = paths.iter().map(|_| Tiny::get().copy_of("llama")).collect();
-    let mut launch = Launch::new("serve").on_cpu(1);
-    for (model, template) in models.iter().zip(&paths) {
-        fs::copy(template, model.path().join("chat_template.jinja")).unwrap();
-        launch = launch.option("--model", model.path());
-    }
-    let served = Served::start(launch);
-
-    let takes_tools = |&(model, _): &(&tempfile::TempDir, _)| {
-        let mut request = request(model.path().to_str().unwrap());
-        request["tools"][0]["function"]["description"] = "Saves".into();
-        request["max_tokens"] = 1.into();
-        let answer = served.post(CHAT, &request).json();
-        let error = &answer["error"];
-        // The tiny model's context is too short for most of these prompts.
-        let is_taken = error.is_null() || error["code"] == "context_length_exceeded";
-        assert!(is_taken || error["param"] == "tools", "{answer}");
-        is_taken
-    };
-    let taken = models.iter().zip(&paths).filter(takes_tools);
-    let taken: Vec<_> = taken.map(|(_, path)| path.file_stem().unwrap()).collect();
-    assert_eq!(
-        taken,
-        ["Hermes-3-Llama-3.1-8B-tool_use", "Qwen2.5-7B-Instruct", "Qwen3.5", "Qwen3"]
+fn each_family_s_call_is_read_under_its_real_template() {
+    let (arguments, calls) = (r#"{"path": "a.txt"}"#, json!([{"path": "a.txt"}]));
+    let object = |key| format!(r#"{{"name": "save", "{key}": {arguments}}}"#);
+    let case = |template, says: String, tool_choice| json!({"template": template, "says": says, "tool_choice": tool_choice, "calls": calls});
+    let mut deepseek = case(
+        "DeepSeek-R1-Distill-Qwen-32B",
+        format!(
+            "Yes.\n</think>\n\n<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>save\n\
+             ```json\n{arguments}\n```<｜tool▁call▁end｜><｜tool▁calls▁end｜>"
+        ),
+        "required",
     );
+    deepseek["reasoning"] = "Yes.".into();
+    assert_answers(&[
+        case("Llama-3.1-8B-Instruct", object("parameters"), "auto"),
+        case(
+            "Mistral-Nemo-Instruct-2407",
+            format!("[TOOL_CALLS][{}]", object("arguments")),
+            "auto",
+        ),
+        case("Gemma-3", format!("<tool_call>\n{}\n</tool_call>", object("arguments")), "required"),
+        deepseek,
+    ]);
 }

@@ -1,13 +1,15 @@
-//! From a conversation to its prompt, and the parser of its reply.
+//! From a conversation to its prompt, and the grammar and parser of its reply.
 
-use serde_json::json;
-
-use super::tool_format::supports_tool_calls;
-use super::{Conversation, Part, ToolChoice, render};
+use super::grammar::constrain;
+use super::render::{Rendered, render};
+use super::template::Template;
+use super::{ChatFormat, Conversation, Part, Tool};
 use crate::text::generation::{PreparedJob, SamplingParams, TokenizedPrompt};
+use crate::text::grammar::Grammar;
 use crate::text::llm::{Llm, LoadError, PrepareError};
-use crate::text::prompt::{ChatError, TemplateInput, TextTooLong, check_text_length};
-use crate::text::reply::ReplyParser;
+use crate::text::prompt::{ChatError, TextTooLong, check_text_length};
+use crate::text::reply::format::THINK;
+use crate::text::reply::{Constraint, ReplyParser, ReplyStart, ReplySyntax, ToolSchema};
 use crate::text::vision_input::PromptError;
 
 #[derive(Debug, thiserror::Error)]
@@ -35,6 +37,7 @@ pub enum ConversationError {
 pub struct ChatPrompt {
     pub prompt: TokenizedPrompt,
     parser: ReplyParser,
+    grammar: Option<Grammar>,
 }
 
 impl Llm {
@@ -57,29 +60,21 @@ impl Llm {
                 return Err(ConversationError::NoVision("this model reads only text".into()));
             }
         }
-        let templates = encoder.templates().ok_or(ConversationError::NoTemplate)?;
-        let (messages, images) = render::messages(conversation.messages, encoder);
-        let offered = conversation.tools.into_iter();
-        let tools: Vec<_> = offered
-            .filter(|_| conversation.tool_choice != ToolChoice::None)
-            .map(|tool| json!({"type": "function", "function": tool.function}))
-            .collect();
-        let tool_entries: Vec<_> = tools.iter().cloned().map(render::entries).collect();
-        let text = templates.render(&TemplateInput {
-            tool_choice: None,
-            messages: &messages,
-            tools: Some(&tool_entries[..]).filter(|tools| !tools.is_empty()),
-            arguments: &conversation.template_arguments,
-            now: chrono::Local::now().naive_local(),
-        })?;
-        if !tools.is_empty() && !supports_tool_calls(templates) {
-            let why = "the model's template has neither the Hermes nor the Qwen format";
-            return Err(ConversationError::Tools(why.into()));
-        }
+        let template = Template::of(encoder).ok_or(ConversationError::NoTemplate)?;
+        let tokenizer = self.tokenizer()?;
+        let format = self.chat_format.get_or_init(|| ChatFormat::detect(template, tokenizer));
+        let Rendered { text, images, start, may_think } =
+            render(&mut conversation, template, format)?;
         check_text_length(text.len(), max_tokens)?;
-        let mut parser = ReplyParser::new(&text, &tools);
-        parser.is_single_call = conversation.is_single_call;
-        Ok(ChatPrompt { prompt: encoder.encode(&text, images, max_tokens)?, parser })
+        let prompt = encoder.encode(&text, images, max_tokens)?;
+
+        let mut syntax = conversation.reply_syntax(format, start);
+        let grammar = conversation.needs_grammar().then(|| {
+            let vocabulary =
+                self.grammar_vocabulary().map_err(|error| conversation.grammar_error(error))?;
+            constrain(&conversation, may_think, &mut syntax, tokenizer, vocabulary)
+        });
+        Ok(ChatPrompt { prompt, grammar: grammar.transpose()?, parser: ReplyParser::new(syntax) })
     }
 
     /// The job, and the parser for a [`crate::text::reply::ReplyDecoder`].
@@ -88,6 +83,28 @@ impl Llm {
         chat: ChatPrompt,
         params: &SamplingParams,
     ) -> Result<(PreparedJob, ReplyParser), PrepareError> {
-        Ok((self.prepare(chat.prompt, params)?, chat.parser))
+        let mut prepared = self.prepare(chat.prompt, params)?;
+        prepared.grammar = chat.grammar;
+        Ok((prepared, chat.parser))
+    }
+}
+
+impl Conversation {
+    pub(super) fn reply_syntax(&self, format: &ChatFormat, start: ReplyStart) -> ReplySyntax {
+        ReplySyntax {
+            calls: format.calls,
+            think: format.think.unwrap_or(&THINK),
+            tools: self.offered_tools().iter().map(Tool::schema).collect(),
+            start,
+            constraint: Constraint::None,
+            is_single_call: self.is_single_call,
+        }
+    }
+}
+
+impl Tool {
+    pub(super) fn schema(&self) -> ToolSchema {
+        let parameters = self.parameters().cloned().unwrap_or_default();
+        ToolSchema { name: self.name().into(), parameters, is_enforced: false }
     }
 }

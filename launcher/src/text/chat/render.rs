@@ -1,66 +1,103 @@
-//! A conversation's messages, as chat templates expect them.
+//! From a conversation to the text of its prompt.
 
-use serde_json::{Value, json};
-
-use super::{Message, Part, ToolCall};
-use crate::text::llm::{ChatEncoder, ContentPart};
-use crate::text::prompt::{Entries, Json};
+use super::abilities::Abilities;
+use super::detect::ChatFormat;
+use super::repair::{repair, with_one_system_prompt};
+use super::template::Template;
+use super::thinking::{self, Prefill};
+use super::{Conversation, Message, Part, ResponseFormat, Tool, ToolChoice, tool_text};
+use crate::text::prompt::{ChatError, Entries, TemplateError};
+use crate::text::reply::ReplyStart;
 use crate::text::vision_input::ImageFile;
 
-/// The messages, and their images in order.
-pub fn messages(messages: Vec<Message>, encoder: ChatEncoder) -> (Vec<Entries>, Vec<ImageFile>) {
-    let mut images = Vec::new();
-    let messages = messages.into_iter().map(|it| message(it, encoder, &mut images)).collect();
-    (with_one_system_prompt(messages).into_iter().map(entries).collect(), images)
+pub(super) struct Rendered {
+    pub text: String,
+    /// In the order in which the text has them.
+    pub images: Vec<ImageFile>,
+    pub start: ReplyStart,
+    /// False if the model does not think, or the prompt has closed its reasoning.
+    pub may_think: bool,
 }
 
-/// Merges leading system messages. Templates allow only one, and clients often send two.
-fn with_one_system_prompt(mut messages: Vec<Value>) -> Vec<Value> {
-    let leading = messages.iter().take_while(|message| message["role"] == "system").count();
-    if leading > 1 {
-        let contents = messages.drain(..leading).map(|mut message| message["content"].take());
-        let contents: Vec<_> = contents.collect();
-        let content = match contents.iter().map(Value::as_str).collect::<Option<Vec<_>>>() {
-            Some(texts) => texts.join("\n\n").into(),
-            None => {
-                contents.iter().filter_map(Value::as_array).flatten().cloned().collect::<Value>()
-            }
-        };
-        messages.insert(0, json!({"role": "system", "content": content}));
+impl Conversation {
+    /// The tools that the model is shown, and may call.
+    pub(super) fn offered_tools(&self) -> &[Tool] {
+        if self.tool_choice == ToolChoice::None { &[] } else { &self.tools }
     }
-    messages
 }
 
-fn message(message: Message, encoder: ChatEncoder, images: &mut Vec<ImageFile>) -> Value {
-    let Message { role, content, name, reasoning, calls, call_id } = message;
-    let parts = content.into_iter().map(|part| match part {
-        Part::Text(text) => ContentPart::Text(text),
-        Part::Image(file) => {
-            images.push(file);
-            ContentPart::Image
+/// Takes the conversation's messages.
+pub(super) fn render(
+    conversation: &mut Conversation,
+    template: Template,
+    format: &ChatFormat,
+) -> Result<Rendered, ChatError> {
+    let messages = std::mem::take(&mut conversation.messages);
+    let mut messages = with_one_system_prompt(messages, template.encoder.takes_images());
+    let continues = conversation.continues_last_message;
+    let prefill = continues.then(|| Prefill::take(&mut messages, format)).flatten();
+    let (effort, explicit) = (conversation.reasoning_effort, &conversation.template_arguments);
+    let thinks = thinking::wanted(effort, prefill.as_ref(), explicit);
+    let mut arguments = explicit.clone();
+    arguments.extend(thinks.into_iter().flat_map(thinking::switches));
+
+    let tools = conversation.offered_tools();
+    let attempt = |abilities: &Abilities, arguments: &Entries| {
+        let (listed, taught) =
+            if abilities.lists_tools { (tools, &[][..]) } else { (&[][..], tools) };
+        let taught = (!taught.is_empty()).then(|| tool_text::instructions(format.calls, taught));
+        let instructions = taught.into_iter().chain(format_instructions(conversation));
+        let instructions: Vec<_> = instructions.collect();
+        let messages = repair(messages.clone(), &instructions, abilities, format.calls);
+        template.render(&messages, listed, arguments).map(|text| (text, messages))
+    };
+    let abilities = if tools.is_empty() { &format.without_tools } else { &format.with_tools };
+    let effort = effort.and_then(|effort| thinking::effort_argument(effort, explicit));
+    let outcome = match effort {
+        // A template may know only some of the efforts.
+        Some(effort) => {
+            let outcome = attempt(abilities, &[&arguments[..], &[effort]].concat());
+            or_retry(outcome, || attempt(abilities, &arguments))
         }
-    });
-    // Templates search and join the content even beside tool calls.
-    let mut message = json!({"role": role.name(), "content": encoder.content(parts.collect())});
-    for (key, text) in [("name", name), ("tool_call_id", call_id), ("reasoning_content", reasoning)]
-    {
-        if let Some(text) = text {
-            message[key] = text.into();
+        None => attempt(abilities, &arguments),
+    };
+    // Something that no probe has tried, such as a tool's schema, may still make it raise.
+    let (mut text, messages) = or_retry(outcome, || attempt(&Abilities::default(), &arguments))?;
+
+    let start = thinking::start_reply(&mut text, format, thinks, prefill);
+    let may_think = start != ReplyStart::MidAnswer
+        && format.think.is_some_and(|tags| !text.trim_end().ends_with(tags.close));
+    Ok(Rendered { images: images(messages), text, start, may_think })
+}
+
+/// If the second try fails too, the first error stands.
+fn or_retry<T>(
+    outcome: Result<T, ChatError>,
+    retry: impl FnOnce() -> Result<T, ChatError>,
+) -> Result<T, ChatError> {
+    use TemplateError::{Failed, Raised, Type};
+    match outcome {
+        Err(error @ ChatError::Template(Raised { .. } | Type { .. } | Failed { .. })) => {
+            retry().map_err(|_| error)
         }
+        other => other,
     }
-    if !calls.is_empty() {
-        message["tool_calls"] = calls.into_iter().map(call).collect();
-    }
-    message
 }
 
-fn call(ToolCall { id, name, arguments }: ToolCall) -> Value {
-    json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}})
+/// A grammar only forbids tokens. A model that has not seen the schema knows neither its
+/// descriptions nor which keys are still to come.
+fn format_instructions(conversation: &Conversation) -> Option<String> {
+    match &conversation.response_format {
+        ResponseFormat::Text => None,
+        ResponseFormat::Json => Some("Give your final answer as a JSON object.".into()),
+        ResponseFormat::Schema(schema) => Some(format!(
+            "Give your final answer as JSON that follows this schema:\n{}",
+            tool_text::json(schema)
+        )),
+    }
 }
 
-pub fn entries(object: Value) -> Entries {
-    match object.into() {
-        Json::Object(entries) => entries,
-        _ => Entries::new(),
-    }
+fn images(messages: Vec<Message>) -> Vec<ImageFile> {
+    let parts = messages.into_iter().flat_map(|message| message.content);
+    parts.filter_map(|part| if let Part::Image(file) = part { Some(file) } else { None }).collect()
 }

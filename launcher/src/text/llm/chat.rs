@@ -24,6 +24,11 @@ pub struct ChatEncoder<'a> {
 }
 
 impl<'a> ChatEncoder<'a> {
+    #[cfg(test)]
+    pub fn of(tokenizer: &'a Tokenizer) -> Self {
+        Self { tokenizer, processor: None }
+    }
+
     pub fn takes_images(self) -> bool {
         self.processor.is_some()
     }

@@ -21,6 +21,7 @@ use crate::engine::{Model, OpenError};
 use crate::models::hub::{self, FetchScope, GgufFiles, HubOptions};
 use crate::models::{FamilyCompat, FileSet, MissingVisionTower, ModelConfig};
 use crate::planner::{self, PlanError, PlanOptions};
+use crate::text::chat::ChatFormat;
 use crate::text::generation::{
     GenerationDefaults, GenerationError, PreparedJob, SamplingParams, StopCriteria, TokenizedPrompt,
 };
@@ -95,6 +96,8 @@ pub struct Llm {
     pub transformers: Transformers,
     folder: PathBuf,
     preprocessor: Preprocessor,
+    /// It is detected on first use.
+    pub(super) chat_format: OnceLock<ChatFormat>,
     grammar_vocabulary: OnceLock<Result<GrammarVocabulary, GrammarError>>,
 }
 
@@ -161,6 +164,7 @@ impl Llm {
             is_on_gpus: machine.is_cuda(),
             transformers: options.transformers,
             preprocessor: Preprocessor::new(TokenizerMode::TokenizerJson),
+            chat_format: OnceLock::new(),
             grammar_vocabulary: OnceLock::new(),
         })
     }

@@ -62,6 +62,11 @@ impl ChatTemplates {
         Self { by_name: sources.into_iter().map(compile).collect(), is_named, special_tokens }
     }
 
+    /// Whether the source of any of them has this text.
+    pub fn mentions(&self, text: &str) -> bool {
+        self.by_name.values().flatten().any(|template| template.source().contains(text))
+    }
+
     /// After a type error the stock worker tries the arguments one at a time, and then none.
     pub fn render(&self, conversation: &TemplateInput) -> Result<String, ChatError> {
         let is_type_error = |outcome: &Result<String, ChatError>| {

@@ -4,24 +4,8 @@ use std::sync::Arc;
 
 use crynux_protocol::job::Token;
 
-use super::{IncrementalDetokenizer, Piece, ReplyParser, StopReason};
-use crate::text::prompt::{DecoderKind, TokenByteDecoder, Tokenizer, TokenizerError};
-
-/// Some tokenizers mark these tags as special, so that decoding would drop them.
-const TAGS: [&str; 4] = ["<think>", "</think>", "<tool_call>", "</tool_call>"];
-
-/// No text in one is empty.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum ReplyDelta {
-    Reasoning(String),
-    Content(String),
-    /// Opens a call.
-    ToolCall {
-        name: String,
-    },
-    /// More of the JSON text of the call that the last delta opened or added to.
-    Arguments(String),
-}
+use super::{IncrementalDetokenizer, ReplyDelta, ReplyParser, StopReason};
+use crate::text::prompt::{DecoderKind, Tokenizer, TokenizerError};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum FinishReason {
@@ -33,14 +17,13 @@ pub enum FinishReason {
 }
 
 pub struct ReplyDecoder {
-    tokenizer: Tokenizer,
-    byte_decoder: TokenByteDecoder,
+    /// The special tokens that the parser needs, and that decoding would drop.
+    markers: Vec<(Token, &'static str)>,
     eos_tokens: Vec<Token>,
     /// `None` once the reply has ended.
     text: Option<IncrementalDetokenizer>,
     parser: ReplyParser,
-    is_chat: bool,
-    calls: usize,
+    has_call: bool,
     /// A SentencePiece vocabulary puts a space before a reply's first word.
     drops_space: bool,
     characters: usize,
@@ -55,16 +38,16 @@ impl ReplyDecoder {
         parser: Option<ReplyParser>,
         stops: Arc<[String]>,
     ) -> Self {
-        let is_chat = parser.is_some();
+        let parser = parser.unwrap_or_default().with_stops(stops);
+        let special = |marker| Some((tokenizer.special_token(marker)?, marker));
         Self {
-            tokenizer: tokenizer.clone(),
-            byte_decoder: tokenizer.byte_decoder(),
+            markers: parser.markers().filter_map(special).collect(),
             eos_tokens: eos_tokens.into(),
             text: Some(IncrementalDetokenizer::verbatim(tokenizer)),
-            parser: parser.unwrap_or_default().with_stops(stops),
-            is_chat,
-            calls: 0,
-            drops_space: is_chat && tokenizer.decoder_kind() == DecoderKind::SentencePiece,
+            has_call: false,
+            drops_space: parser.starts_message()
+                && tokenizer.decoder_kind() == DecoderKind::SentencePiece,
+            parser,
             characters: 0,
             finish_reason: None,
         }
@@ -87,13 +70,12 @@ impl ReplyDecoder {
         if self.eos_tokens.contains(&token) {
             return self.end(deltas, StopReason::Eos);
         }
-        let mut text = stream.push(token)?;
-        if self.is_chat && self.tokenizer.non_special_piece(token).is_none() {
-            let name = self.byte_decoder.bytes(token);
-            text.extend(TAGS.into_iter().find(|tag| tag.as_bytes() == name));
-        }
+        let text = match self.markers.iter().find(|marker| marker.0 == token) {
+            Some((_, marker)) => stream.flush() + marker,
+            None => stream.push(token)?,
+        };
         self.parse(&text, &mut deltas);
-        match self.parser.matched_stop().is_some() || self.has_all_calls() {
+        match self.parser.is_stopped() {
             true => self.end(deltas, StopReason::StopString),
             false => Ok(deltas),
         }
@@ -104,10 +86,6 @@ impl ReplyDecoder {
         self.end(Vec::new(), StopReason::Length)
     }
 
-    fn has_all_calls(&self) -> bool {
-        self.parser.is_single_call && self.calls > 0
-    }
-
     fn end(
         &mut self,
         mut deltas: Vec<ReplyDelta>,
@@ -116,10 +94,10 @@ impl ReplyDecoder {
         let Some(stream) = self.text.take() else { return Ok(deltas) };
         self.parse(&stream.finish()?, &mut deltas);
         let rest = self.parser.finish(ending);
-        self.add_pieces(rest, &mut deltas);
+        self.add_deltas(rest, &mut deltas);
         self.finish_reason = Some(match self.parser.matched_stop() {
             None if ending == StopReason::Length => FinishReason::Length,
-            _ if self.calls > 0 => FinishReason::ToolCalls,
+            _ if self.has_call => FinishReason::ToolCalls,
             Some(string) => FinishReason::StopString(string.into()),
             None => FinishReason::Eos,
         });
@@ -131,22 +109,12 @@ impl ReplyDecoder {
             text = text.strip_prefix(' ').unwrap_or(text);
         }
         self.characters += text.chars().count();
-        let pieces = self.parser.push(text);
-        self.add_pieces(pieces, deltas);
+        let new = self.parser.push(text);
+        self.add_deltas(new, deltas);
     }
 
-    fn add_pieces(&mut self, pieces: Vec<Piece>, deltas: &mut Vec<ReplyDelta>) {
-        for piece in pieces {
-            match piece {
-                _ if self.has_all_calls() => {}
-                Piece::Reasoning(text) => deltas.push(ReplyDelta::Reasoning(text)),
-                Piece::Content(text) => deltas.push(ReplyDelta::Content(text)),
-                Piece::ToolCall { name, arguments } => {
-                    deltas
-                        .extend([ReplyDelta::ToolCall { name }, ReplyDelta::Arguments(arguments)]);
-                    self.calls += 1;
-                }
-            }
-        }
+    fn add_deltas(&mut self, new: Vec<ReplyDelta>, deltas: &mut Vec<ReplyDelta>) {
+        self.has_call |= new.iter().any(|delta| matches!(delta, ReplyDelta::ToolCall { .. }));
+        deltas.extend(new);
     }
 }

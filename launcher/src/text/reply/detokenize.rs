@@ -63,13 +63,21 @@ impl IncrementalDetokenizer {
         Ok(self.strip(&text))
     }
 
+    /// Returns the bytes that are waiting, so that a special token's text can come after them.
+    pub fn flush(&mut self) -> String {
+        let text = match self.tokenizer.decoder_kind() {
+            DecoderKind::SentencePiece => self.take_byte_run(),
+            _ => String::from_utf8_lossy(&mem::take(&mut self.bytes)).into_owned(),
+        };
+        self.strip(&text)
+    }
+
     /// Returns the rest of the text.
     pub fn finish(mut self) -> Result<String, TokenizerError> {
-        let text = match self.tokenizer.decoder_kind() {
-            DecoderKind::ByteLevel => String::from_utf8_lossy(&self.bytes).into_owned(),
-            DecoderKind::SentencePiece => self.take_byte_run(),
-            DecoderKind::Other => self.tokenizer.decode(&self.tokens)?,
-        };
+        if self.tokenizer.decoder_kind() != DecoderKind::Other {
+            return Ok(self.flush());
+        }
+        let text = self.tokenizer.decode(&self.tokens)?;
         Ok(self.strip(&text))
     }
 

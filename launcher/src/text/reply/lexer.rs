@@ -2,23 +2,17 @@
 
 use std::mem::take;
 
-/// Limits how much text is buffered for a tag with a name.
-const MAX_TAG_BYTES: usize = 256;
+use super::ReplySyntax;
 
-pub(super) const THINK: &str = "<think>";
-pub(super) const THINK_END: &str = "</think>";
-pub(super) const TOOL_CALL_END: &str = "</tool_call>";
+/// Limits how much text is buffered for a tag with a name.
+pub(super) const MAX_TAG_BYTES: usize = 256;
+
 pub(super) const PARAMETER_END: &str = "</parameter>";
 
-const PLAIN: [(&str, Tag); 6] = [
-    (THINK, Tag::Think),
-    (THINK_END, Tag::ThinkEnd),
-    ("<tool_call>", Tag::ToolCall),
-    (TOOL_CALL_END, Tag::ToolCallEnd),
-    ("</function>", Tag::FunctionEnd),
-    (PARAMETER_END, Tag::ParameterEnd),
-];
-const NAMED: [(&str, Tag); 2] = [("<function=", Tag::Function), ("<parameter=", Tag::Parameter)];
+const XML: [(&str, Tag); 2] =
+    [("</function>", Tag::FunctionEnd), (PARAMETER_END, Tag::ParameterEnd)];
+const XML_NAMED: [(&str, Tag); 2] =
+    [("<function=", Tag::Function), ("<parameter=", Tag::Parameter)];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Tag {
@@ -64,15 +58,27 @@ pub(super) fn name_in(tag: &str) -> &str {
     tag.split_once('=').map_or("", |(_, name)| name.trim_end_matches('>').trim())
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 pub(super) struct Lexer {
+    /// No tag has its first character anywhere else in it.
+    plain: Vec<(&'static str, Tag)>,
+    named: &'static [(&'static str, Tag)],
     /// Buffered text that may be the start of a tag.
     buffer: String,
 }
 
 impl Lexer {
-    pub fn all(text: &str) -> Vec<Lexeme> {
-        let mut lexer = Self::default();
+    pub fn new(ReplySyntax { calls, think, .. }: &ReplySyntax) -> Self {
+        let mut plain = vec![(think.open, Tag::Think), (think.close, Tag::ThinkEnd)];
+        plain.extend(calls.openers.iter().map(|&marker| (marker, Tag::ToolCall)));
+        plain.extend(calls.closers.iter().map(|&marker| (marker, Tag::ToolCallEnd)));
+        plain.extend(XML.into_iter().filter(|_| calls.reads_xml()));
+        let named: &[_] = if calls.reads_xml() { &XML_NAMED } else { &[] };
+        Self { plain, named, buffer: String::new() }
+    }
+
+    pub fn all(text: &str, syntax: &ReplySyntax) -> Vec<Lexeme> {
+        let mut lexer = Self::new(syntax);
         let mut lexemes = lexer.push(text);
         lexemes.extend(lexer.finish());
         lexemes
@@ -81,7 +87,7 @@ impl Lexer {
     pub fn push(&mut self, text: &str) -> Vec<Lexeme> {
         let mut lexemes = Vec::new();
         for character in text.chars() {
-            if character == '<' {
+            if self.plain.iter().any(|it| it.0.starts_with(character)) {
                 lexemes.extend(self.finish());
             } else if self.buffer.is_empty() {
                 lexemes.push(Lexeme::Char(character));
@@ -103,15 +109,16 @@ impl Lexer {
     }
 
     fn whole_tag(&self) -> Option<Tag> {
-        let buffer = Some(self.buffer.as_str()).filter(|buffer| buffer.ends_with('>'))?;
-        let named = NAMED.iter().find(|it| buffer.starts_with(it.0) && !name_in(buffer).is_empty());
-        PLAIN.iter().find(|it| it.0 == buffer).or(named).map(|it| it.1)
+        let buffer = self.buffer.as_str();
+        let has_name = || buffer.ends_with('>') && !name_in(buffer).is_empty();
+        let named = self.named.iter().find(|it| buffer.starts_with(it.0) && has_name());
+        self.plain.iter().find(|it| it.0 == buffer).or(named).map(|it| it.1)
     }
 
     fn may_become_tag(&self) -> bool {
         let buffer = self.buffer.as_str();
         let may_be_name = !buffer.ends_with(['>', '\n']) && buffer.len() < MAX_TAG_BYTES;
-        PLAIN.iter().chain(&NAMED).any(|it| it.0.starts_with(buffer))
-            || (may_be_name && NAMED.iter().any(|it| buffer.starts_with(it.0)))
+        self.plain.iter().chain(self.named).any(|it| it.0.starts_with(buffer))
+            || (may_be_name && self.named.iter().any(|it| buffer.starts_with(it.0)))
     }
 }

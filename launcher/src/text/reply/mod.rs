@@ -1,16 +1,20 @@
 //! Turns generated tokens into a reply: its text, stop strings, reasoning and tool calls.
 //!
-//! - `detokenize` turns tokens into text as they come.
+//! - `decoder` does all of that for one row, and `detokenize` turns tokens into text as they come.
 //! - `stop_strings` finds stop strings in tokens, as transformers does, and `stop_decoded` in a
 //!   row's decoded text. `stop_filter` finds them in a stream and cuts them off, as OpenAI's API
 //!   does.
+//! - `format` describes how each family writes calls and reasoning.
 //! - `parser` splits the text: `reasoning` takes the reasoning off the front, `stop_filter` cuts
-//!   the rest, and `scanner` finds the tool calls in that, in the `hermes` or `xml` format. Each
-//!   reads a character or a whole tag at a time, so token boundaries cannot change the result.
+//!   the rest, and `answer` streams the calls that `scanner` finds in that, with the `json` or the
+//!   `xml` reader. Each reads a character or a whole tag at a time, so token boundaries cannot
+//!   change the result.
 
+mod answer;
 mod decoder;
 mod detokenize;
-mod hermes;
+pub mod format;
+mod json;
 mod lexer;
 mod parser;
 mod reasoning;
@@ -18,14 +22,17 @@ mod scanner;
 mod stop_decoded;
 mod stop_filter;
 mod stop_strings;
+mod syntax;
 #[cfg(test)]
 mod tests;
 mod tool_call;
 mod whitespace;
 mod xml;
 
-pub use decoder::{FinishReason, ReplyDecoder, ReplyDelta};
+pub use decoder::{FinishReason, ReplyDecoder};
 pub use detokenize::IncrementalDetokenizer;
-pub use parser::{Piece, ReplyParser, StopReason};
+pub use parser::{ReplyDelta, ReplyParser, StopReason};
 pub use stop_decoded::DecodedStopStrings;
 pub use stop_strings::StopStringCriteria;
+pub use syntax::{Constraint, ReplyStart, ReplySyntax, ToolSchema};
+pub use xml::form as xml_form;

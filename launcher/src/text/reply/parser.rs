@@ -2,24 +2,37 @@
 
 use std::sync::Arc;
 
-use serde_json::Value;
-
-use super::lexer::{Lexeme, Lexer};
+use super::answer::AnswerParser;
 use super::reasoning::{ReasoningParser, ReasoningSplit};
-use super::scanner::{Segment, ToolCallScanner};
-use super::tool_call::ToolCall;
-use super::whitespace::WhitespaceTrimmer;
-use crate::text::reply::stop_filter::StopFilter;
+use super::stop_filter::StopFilter;
+use super::{ReplyStart, ReplySyntax};
 
+/// No text in one is empty.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Piece {
+pub enum ReplyDelta {
     Reasoning(String),
     Content(String),
-    /// A whole call. `arguments` is the text of a JSON object.
+    /// Opens a call. The next delta is the start of its arguments.
     ToolCall {
         name: String,
-        arguments: String,
     },
+    /// More of the JSON text of the call that the last delta opened or added to. Together they are
+    /// valid JSON unless the call is broken or cut off.
+    Arguments(String),
+}
+
+impl ReplyDelta {
+    /// Joins it to the last delta, if that is of the same kind.
+    pub fn add_to(self, deltas: &mut Vec<Self>) {
+        match (deltas.last_mut(), self) {
+            (_, Self::Reasoning(text) | Self::Content(text) | Self::Arguments(text))
+                if text.is_empty() => {}
+            (Some(Self::Reasoning(last)), Self::Reasoning(text))
+            | (Some(Self::Content(last)), Self::Content(text))
+            | (Some(Self::Arguments(last)), Self::Arguments(text)) => last.push_str(&text),
+            (_, delta) => deltas.push(delta),
+        }
+    }
 }
 
 /// Why a reply ended. Missing closing tags are certain only after EOS: otherwise they might still
@@ -36,25 +49,21 @@ pub enum StopReason {
 /// a plain completion needs.
 #[derive(Clone, Debug, Default)]
 pub struct ReplyParser {
+    syntax: Option<Arc<ReplySyntax>>,
     reasoning_parser: Option<ReasoningParser>,
     stops: StopFilter,
-    lexer: Lexer,
     /// `None` without tools.
-    scanner: Option<ToolCallScanner>,
-    trimmer: WhitespaceTrimmer,
-    /// Whether the reply ends with its first call.
-    pub is_single_call: bool,
+    answer_parser: Option<AnswerParser>,
 }
 
 impl ReplyParser {
-    /// `prompt` is the rendered prompt, whose template may have opened `<think>`. `tools` are
-    /// OpenAI's tool objects; without any, no call is looked for.
-    pub fn new(prompt: &str, tools: &[Value]) -> Self {
-        let tools: Arc<[Value]> = tools.into();
+    pub fn new(syntax: ReplySyntax) -> Self {
+        let syntax = Arc::new(syntax);
         Self {
-            scanner: (!tools.is_empty()).then(|| ToolCallScanner::new(tools.clone())),
-            reasoning_parser: Some(ReasoningParser::after(prompt, tools)),
-            ..Self::default()
+            reasoning_parser: Some(ReasoningParser::new(&syntax)),
+            stops: StopFilter::default(),
+            answer_parser: (!syntax.tools.is_empty()).then(|| AnswerParser::new(syntax.clone())),
+            syntax: Some(syntax),
         }
     }
 
@@ -67,8 +76,23 @@ impl ReplyParser {
         self.stops.matched()
     }
 
+    /// Whether a stop string, or the only call that is allowed, has ended the reply.
+    pub fn is_stopped(&self) -> bool {
+        self.matched_stop().is_some() || self.answer_parser.as_ref().is_some_and(|it| it.is_done)
+    }
+
+    /// Whether the reply is a chat's, and continues no text.
+    pub(super) fn starts_message(&self) -> bool {
+        let start = self.syntax.as_ref().map(|syntax| syntax.start);
+        matches!(start, Some(ReplyStart::Fresh | ReplyStart::Reasoning))
+    }
+
+    pub(super) fn markers(&self) -> impl Iterator<Item = &'static str> {
+        self.syntax.iter().flat_map(|syntax| syntax.markers())
+    }
+
     /// Returns the deltas that `text` makes final.
-    pub fn push(&mut self, text: &str) -> Vec<Piece> {
+    pub fn push(&mut self, text: &str) -> Vec<ReplyDelta> {
         let split = match &mut self.reasoning_parser {
             Some(reasoning_parser) => reasoning_parser.push(text),
             None => ReasoningSplit { answer: text.into(), ..ReasoningSplit::default() },
@@ -78,75 +102,39 @@ impl ReplyParser {
 
     /// Returns what was buffered, once the reply has ended. A matched stop string overrides
     /// `reason`.
-    pub fn finish(&mut self, reason: StopReason) -> Vec<Piece> {
+    pub fn finish(&mut self, reason: StopReason) -> Vec<ReplyDelta> {
         let split = self
             .reasoning_parser
             .take()
             .map(|mut reasoning_parser| reasoning_parser.finish(reason));
         let mut deltas = self.read(split.unwrap_or_default());
         let held = self.stops.finish();
-        self.read_content(&held, &mut deltas);
-        let lexemes = self.lexer.finish();
-        self.scan(&lexemes, &mut deltas);
-        if let Some(mut scanner) = self.scanner.take() {
-            let mut segments = Vec::new();
-            scanner.finish(
-                if self.matched_stop().is_some() { StopReason::StopString } else { reason },
-                &mut segments,
-            );
-            self.emit_segments(segments, &mut deltas);
+        self.read_answer(held, &mut deltas);
+        let reason = if self.matched_stop().is_some() { StopReason::StopString } else { reason };
+        if let Some(mut answer_parser) = self.answer_parser.take() {
+            answer_parser.finish(reason, &mut deltas);
         }
-        add_content(&mut deltas, self.trimmer.finish());
         deltas
     }
 
-    fn read(&mut self, ReasoningSplit { reasoning, calls, answer }: ReasoningSplit) -> Vec<Piece> {
-        let reasoning = (!reasoning.is_empty()).then_some(Piece::Reasoning(reasoning));
-        let mut deltas = reasoning.into_iter().chain(calls.into_iter().map(Piece::from)).collect();
+    fn read(
+        &mut self,
+        ReasoningSplit { reasoning, calls, answer }: ReasoningSplit,
+    ) -> Vec<ReplyDelta> {
+        let mut deltas = Vec::new();
+        ReplyDelta::Reasoning(reasoning).add_to(&mut deltas);
+        if let Some(answer_parser) = &mut self.answer_parser {
+            calls.into_iter().for_each(|call| answer_parser.add_call(call, &mut deltas));
+        }
         let certain = self.stops.push(&answer);
-        self.read_content(&certain, &mut deltas);
+        self.read_answer(certain, &mut deltas);
         deltas
     }
 
-    fn read_content(&mut self, text: &str, deltas: &mut Vec<Piece>) {
-        if self.scanner.is_none() {
-            return add_content(deltas, text.into());
+    fn read_answer(&mut self, text: String, deltas: &mut Vec<ReplyDelta>) {
+        match &mut self.answer_parser {
+            Some(answer_parser) => answer_parser.push(&text, deltas),
+            None => ReplyDelta::Content(text).add_to(deltas),
         }
-        let lexemes = self.lexer.push(text);
-        self.scan(&lexemes, deltas);
-    }
-
-    fn scan(&mut self, lexemes: &[Lexeme], deltas: &mut Vec<Piece>) {
-        let mut segments = Vec::new();
-        if let Some(scanner) = &mut self.scanner {
-            lexemes.iter().for_each(|lexeme| scanner.read(lexeme, &mut segments));
-        }
-        self.emit_segments(segments, deltas);
-    }
-
-    fn emit_segments(&mut self, segments: Vec<Segment>, deltas: &mut Vec<Piece>) {
-        for segment in segments {
-            match segment {
-                Segment::Text(text) => add_content(deltas, self.trimmer.push(&text)),
-                Segment::Markup(_, call) => {
-                    self.trimmer.on_tag();
-                    deltas.extend(call.map(Piece::from));
-                }
-            }
-        }
-    }
-}
-
-impl From<ToolCall> for Piece {
-    fn from(ToolCall { name, arguments }: ToolCall) -> Self {
-        Self::ToolCall { name, arguments }
-    }
-}
-
-fn add_content(deltas: &mut Vec<Piece>, text: String) {
-    match deltas.last_mut() {
-        _ if text.is_empty() => {}
-        Some(Piece::Content(last)) => last.push_str(&text),
-        _ => deltas.push(Piece::Content(text)),
     }
 }

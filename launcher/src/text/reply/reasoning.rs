@@ -1,15 +1,13 @@
-//! Splits the reasoning, between `<think>` and `</think>`, off the front of a reply.
+//! Splits the reasoning, between `<think>` and `</think>` or their like, off the front of a reply.
 
 use std::mem::take;
 use std::sync::Arc;
 
-use serde_json::Value;
-
-use super::StopReason;
-use super::lexer::{Lexeme, Lexer, THINK, THINK_END, Tag};
+use super::lexer::{Lexeme, Lexer, Tag};
 use super::scanner::{Segment, ToolCallScanner};
 use super::tool_call::ToolCall;
 use super::whitespace::WhitespaceTrimmer;
+use super::{ReplyStart, ReplySyntax, StopReason};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum ReasoningState {
@@ -34,6 +32,7 @@ pub(super) struct ReasoningSplit {
 
 #[derive(Clone, Debug)]
 pub(super) struct ReasoningParser {
+    syntax: Arc<ReplySyntax>,
     state: ReasoningState,
     lexer: Lexer,
     scanner: ToolCallScanner,
@@ -48,15 +47,21 @@ pub(super) struct ReasoningParser {
 }
 
 impl ReasoningParser {
-    /// Starts a reply to `prompt`, whose template may already have opened `<think>`.
-    pub fn after(prompt: &str, tools: Arc<[Value]>) -> Self {
-        let is_open = prompt.trim_end().ends_with(THINK);
-        let (lexer, trimmer, after_line_break, buffer, calls, split) = Default::default();
-        let (state, scanner) = (
-            if is_open { ReasoningState::Opened } else { ReasoningState::Start },
-            ToolCallScanner::new(tools),
-        );
-        Self { state, lexer, scanner, trimmer, after_line_break, buffer, calls, split }
+    pub fn new(syntax: &Arc<ReplySyntax>) -> Self {
+        let state = match syntax.start {
+            ReplyStart::Fresh => ReasoningState::Start,
+            ReplyStart::Reasoning => ReasoningState::Opened,
+            ReplyStart::MidReasoning => ReasoningState::Inside,
+            ReplyStart::MidAnswer => ReasoningState::Answer,
+        };
+        // A grammar leaves the reasoning free, so nothing in it may be taken for a call.
+        let syntax = match syntax.is_constrained() {
+            true => Arc::new(ReplySyntax { think: syntax.think, ..ReplySyntax::default() }),
+            false => syntax.clone(),
+        };
+        let (lexer, scanner) = (Lexer::new(&syntax), ToolCallScanner::new(syntax.clone()));
+        let (trimmer, after_line_break, buffer, calls, split) = Default::default();
+        Self { syntax, state, lexer, scanner, trimmer, after_line_break, buffer, calls, split }
     }
 
     pub fn push(&mut self, text: &str) -> ReasoningSplit {
@@ -118,7 +123,7 @@ impl ReasoningParser {
         let mut segments = Vec::new();
         if closes {
             self.scanner.finish(StopReason::Length, &mut segments);
-            segments.push(Segment::Text(THINK_END.into()));
+            segments.push(Segment::Text(self.syntax.think.close.into()));
         } else {
             self.scanner.read(lexeme, &mut segments);
         }
@@ -147,7 +152,7 @@ impl ReasoningParser {
                 Segment::Text(text) if !self.calls.is_empty() && text.trim().is_empty() => {
                     self.buffer += &text;
                 }
-                Segment::Text(text) => match text.split_once(THINK_END) {
+                Segment::Text(text) => match text.split_once(self.syntax.think.close) {
                     Some((last, rest)) => {
                         self.push_reasoning(last);
                         (self.state, after) = (ReasoningState::Closed, rest.into());
@@ -160,7 +165,7 @@ impl ReasoningParser {
             let mut unread = Vec::new();
             self.scanner.finish(StopReason::Length, &mut unread);
             after.extend(unread.into_iter().map(|(Segment::Text(it) | Segment::Markup(it, _))| it));
-            Lexer::all(&after).iter().for_each(|lexeme| self.read(lexeme));
+            Lexer::all(&after, &self.syntax).iter().for_each(|lexeme| self.read(lexeme));
         }
     }
 

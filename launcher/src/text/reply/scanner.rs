@@ -3,13 +3,12 @@
 use std::mem::take;
 use std::sync::Arc;
 
-use serde_json::Value;
-
-use super::StopReason;
-use super::hermes::HermesReader;
-use super::lexer::{Lexeme, Lexer, TOOL_CALL_END, Tag, name_in};
-use super::tool_call::{ParseOutcome, ToolCall, find_tool};
-use super::xml::XmlReader;
+use super::format::CallBody;
+use super::json::{JsonReader, Opening};
+use super::lexer::{Lexeme, Lexer, Tag, name_in};
+use super::tool_call::{ParseOutcome, PartialCall, ToolCall};
+use super::xml::{ExactXmlReader, XmlReader};
+use super::{Constraint, ReplySyntax, StopReason};
 
 pub(super) enum Segment {
     Text(String),
@@ -19,28 +18,30 @@ pub(super) enum Segment {
 
 #[derive(Clone, Debug)]
 enum Reader {
-    Hermes(HermesReader),
+    Json(JsonReader),
     Xml(XmlReader),
+    ExactXml(ExactXmlReader),
 }
 
 /// What came last, ignoring whitespace.
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Context {
+    Start,
     Text,
-    /// A call, whose `<tool_call>` may still be open for another.
+    /// A call, whose opening marker may still stand for another.
     ToolCall {
         is_open: bool,
     },
-    /// Text inside a `<tool_call>`, no part of which may be taken for a bare call.
+    /// Text after an opening marker, no part of which may be taken for a bare call.
     Malformed,
 }
 
 #[derive(Clone, Debug)]
 pub(super) struct ToolCallScanner {
-    tools: Arc<[Value]>,
+    syntax: Arc<ReplySyntax>,
     context: Context,
     starts_line: bool,
-    /// One or more `<tool_call>` tags, and the whitespace after them.
+    /// One or more opening markers, and the whitespace and punctuation after them.
     opening: String,
     reader: Option<Reader>,
     /// The text that the reader has been given.
@@ -49,26 +50,39 @@ pub(super) struct ToolCallScanner {
 
 impl ToolCallScanner {
     /// Without tools, everything is text.
-    pub fn new(tools: Arc<[Value]>) -> Self {
+    pub fn new(syntax: Arc<ReplySyntax>) -> Self {
         let (opening, reader, body) = Default::default();
-        Self { tools, context: Context::Text, starts_line: true, opening, reader, body }
+        Self { syntax, context: Context::Start, starts_line: true, opening, reader, body }
     }
 
     /// Whether a tag here would be part of an argument.
     pub fn is_in_value(&self) -> bool {
         match &self.reader {
-            Some(Reader::Hermes(reader)) => reader.is_in_value(),
+            Some(Reader::Json(reader)) => reader.is_in_value(),
             Some(Reader::Xml(reader)) => reader.is_in_value(),
-            None => false,
+            Some(Reader::ExactXml(_)) | None => false,
+        }
+    }
+
+    /// The call that is being written, once it is clearly meant as one. The next segment ends it.
+    pub fn partial_call(&self) -> Option<PartialCall<'_>> {
+        match self.reader.as_ref()? {
+            Reader::Json(reader) => reader.partial_call(&self.body),
+            Reader::Xml(reader) => reader.partial_call(),
+            Reader::ExactXml(reader) => Some(reader.partial_call()),
         }
     }
 
     pub fn read(&mut self, lexeme: &Lexeme, segments: &mut Vec<Segment>) {
         let start = self.body.len();
         lexeme.append_to(&mut self.body);
+        if self.reader.is_none() {
+            self.reader = self.json_opening(lexeme).map(JsonReader::new).map(Reader::Json);
+        }
         let outcome = match &mut self.reader {
-            Some(Reader::Hermes(reader)) => reader.read(lexeme, &self.body, start, &self.tools),
-            Some(Reader::Xml(reader)) => reader.read(lexeme, &self.body, start, &self.tools),
+            Some(Reader::Json(reader)) => reader.read(lexeme, &self.body, start, &self.syntax),
+            Some(Reader::Xml(reader)) => reader.read(lexeme, &self.body, start, &self.syntax),
+            Some(Reader::ExactXml(reader)) => reader.read(lexeme, &self.body, start, &self.syntax),
             None => return self.read_outside(lexeme, segments),
         };
         if let Some(outcome) = outcome {
@@ -79,36 +93,60 @@ impl ToolCallScanner {
     pub fn finish(&mut self, reason: StopReason, segments: &mut Vec<Segment>) {
         while let Some(reader) = &mut self.reader {
             let outcome = match reader {
-                Reader::Hermes(reader) => reader.finish(&self.body, reason, &self.tools),
-                Reader::Xml(reader) => reader.finish(&self.body, reason, &self.tools),
+                Reader::Json(reader) => reader.finish(&self.body, reason, &self.syntax),
+                Reader::Xml(reader) => reader.finish(&self.body, reason, &self.syntax),
+                Reader::ExactXml(_) => ParseOutcome::text(self.body.len()),
             };
             self.apply_outcome(outcome, segments);
         }
         segments.push(Segment::Text(take(&mut self.opening)));
     }
 
+    /// Why `lexeme` may begin a call with JSON arguments, if it may.
+    fn json_opening(&self, lexeme: &Lexeme) -> Option<Opening> {
+        let (&Lexeme::Char(character), format) = (lexeme, self.syntax.calls) else { return None };
+        if let CallBody::Named { .. } = format.body {
+            let is_name = !character.is_whitespace() && !self.opening.is_empty();
+            return is_name.then_some(Opening::Marker);
+        }
+        match character {
+            '{' if self.is_wrapped() => Some(Opening::Marker),
+            '{' if self.syntax.tools.is_empty() => None,
+            '{' if format.is_bare() && self.context == Context::Start => Some(Opening::Start),
+            '{' if self.may_lack_marker() && !format.closers.is_empty() => Some(Opening::Missing),
+            _ => None,
+        }
+    }
+
     /// `self.body` is the lexeme's text.
     fn read_outside(&mut self, lexeme: &Lexeme, segments: &mut Vec<Segment>) {
         let is_wrapped = self.is_wrapped();
-        let may_be_bare = self.context != Context::Malformed;
         let follows_call =
             matches!(self.context, Context::ToolCall { .. }) && self.opening.is_empty();
+        let is_punctuation = matches!(*lexeme, Lexeme::Char(character)
+            if is_wrapped && self.syntax.calls.has_punctuation(character));
         match lexeme {
-            _ if self.tools.is_empty() => self.emit_text(segments),
-            Lexeme::Tag(Tag::ToolCall, _) => self.opening += &take(&mut self.body),
-            _ if lexeme.is_space() && !self.opening.is_empty() => {
+            _ if self.syntax.tools.is_empty() => self.emit_text(segments),
+            Lexeme::Tag(Tag::ToolCall, marker) if self.may_open_with(marker) => {
+                self.opening += &take(&mut self.body);
+            }
+            _ if (lexeme.is_space() || is_punctuation) && !self.opening.is_empty() => {
                 self.opening += &take(&mut self.body);
             }
             _ if lexeme.is_space() => {
                 self.starts_line |= self.body == "\n";
                 segments.push(Segment::Text(take(&mut self.body)));
             }
-            Lexeme::Char('{') if is_wrapped || may_be_bare => {
-                self.reader = Some(Reader::Hermes(HermesReader::new(is_wrapped)));
+            _ if is_punctuation => {
+                self.context = Context::ToolCall { is_open: self.body != "]" };
+                segments.push(Segment::Markup(take(&mut self.body), None));
+            }
+            Lexeme::Tag(Tag::Function, tag) if is_wrapped && self.syntax.is_constrained() => {
+                self.reader = Some(Reader::ExactXml(ExactXmlReader::new(name_in(tag))));
             }
             Lexeme::Tag(Tag::Function, tag)
                 if is_wrapped
-                    || (may_be_bare && find_tool(&self.tools, name_in(tag)).is_some()) =>
+                    || (self.may_lack_marker() && self.syntax.tool(name_in(tag)).is_some()) =>
             {
                 let reader = XmlReader::new(name_in(tag), is_wrapped, self.starts_line);
                 self.reader = Some(Reader::Xml(reader));
@@ -125,6 +163,21 @@ impl ToolCallScanner {
         !self.opening.is_empty() || self.context == Context::ToolCall { is_open: true }
     }
 
+    fn may_lack_marker(&self) -> bool {
+        self.context != Context::Malformed && !self.syntax.is_constrained()
+    }
+
+    /// Under a grammar, only the marker that the grammar acts on opens the calls.
+    fn may_open_with(&self, marker: &str) -> bool {
+        let is_first = marker == self.syntax.calls.openers[0];
+        match (self.syntax.constraint, self.context) {
+            (Constraint::None, _) | (_, Context::ToolCall { .. }) => true,
+            _ if !self.opening.is_empty() => true,
+            (Constraint::TextThenCalls, _) => is_first,
+            (Constraint::JsonOrCalls, context) => is_first && context == Context::Start,
+        }
+    }
+
     fn apply_outcome(
         &mut self,
         ParseOutcome { call, length }: ParseOutcome,
@@ -133,18 +186,19 @@ impl ToolCallScanner {
         let rest = self.body.split_off(length);
         self.reader = None;
         if call.is_some() {
-            let is_open = self.is_wrapped() && !self.has_closed_call();
+            let is_open =
+                (self.is_wrapped() || self.syntax.calls.is_bare()) && !self.has_closed_call();
             (self.context, self.starts_line) = (Context::ToolCall { is_open }, true);
             segments.push(Segment::Markup(take(&mut self.opening) + &take(&mut self.body), call));
         } else {
             self.emit_text(segments);
         }
         // An outcome comes no later than the next call's first tag, so this stays linear.
-        Lexer::all(&rest).iter().for_each(|lexeme| self.read(lexeme, segments));
+        Lexer::all(&rest, &self.syntax).iter().for_each(|lexeme| self.read(lexeme, segments));
     }
 
     fn has_closed_call(&self) -> bool {
-        self.body.ends_with(TOOL_CALL_END)
+        self.syntax.calls.closers.iter().any(|marker| self.body.ends_with(marker))
     }
 
     fn emit_text(&mut self, segments: &mut Vec<Segment>) {

@@ -1,12 +1,17 @@
-//! The types that both tool call formats share.
-
-use serde_json::Value;
+//! The types that the readers of all formats share.
 
 #[derive(Clone, Debug)]
 pub(super) struct ToolCall {
     pub name: String,
     /// The text of a JSON object.
     pub arguments: String,
+}
+
+/// The part of a call that is certain, provided that the call turns out whole. Its arguments only
+/// ever grow, and lack at least their last `}`.
+pub(super) struct PartialCall<'a> {
+    pub name: &'a str,
+    pub arguments: &'a str,
 }
 
 /// What the first `length` bytes of a possible call turned out to be. The rest is parsed again.
@@ -20,9 +25,4 @@ impl ParseOutcome {
     pub fn text(length: usize) -> Self {
         Self { call: None, length }
     }
-}
-
-/// The `function` of that name among OpenAI's tool objects.
-pub(super) fn find_tool<'a>(tools: &'a [Value], name: &str) -> Option<&'a Value> {
-    tools.iter().map(|tool| &tool["function"]).find(|function| function["name"] == name)
 }

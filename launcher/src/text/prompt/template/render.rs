@@ -59,6 +59,10 @@ impl ChatTemplate {
         Ok(Self { environment, source: source.into() })
     }
 
+    pub fn source(&self) -> &str {
+        &self.source
+    }
+
     /// `now` is the local time that `strftime_now` prints.
     pub fn render<'a, V: Serialize + 'a>(
         &self,

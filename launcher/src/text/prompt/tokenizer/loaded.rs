@@ -192,6 +192,15 @@ impl Tokenizer {
         self.backend.id_to_token(token)
     }
 
+    pub fn token_to_id(&self, piece: &str) -> Option<Token> {
+        self.backend.token_to_id(piece)
+    }
+
+    /// The token of this name, if it is one that decoding skips.
+    pub fn special_token(&self, name: &str) -> Option<Token> {
+        self.token_to_id(name).filter(|&token| self.non_special_piece(token).is_none())
+    }
+
     /// A token's entry in the vocabulary, unless decoding skips it.
     pub fn non_special_piece(&self, token: Token) -> Option<String> {
         let added = self.backend.get_added_vocabulary();

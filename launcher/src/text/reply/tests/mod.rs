@@ -1,19 +1,28 @@
 //! Tests of splitting replies into reasoning, content and tool calls.
 
+mod formats;
 mod properties;
 mod repairs;
+mod streaming;
 
 use serde_json::{Value, json};
 
 use super::*;
 
-const PROMPT: &str = "<|im_start|>assistant\n";
-const THINKING_PROMPT: &str = "<|im_start|>assistant\n<think>\n";
+const PROMPT: ReplyStart = ReplyStart::Fresh;
+const THINKING_PROMPT: ReplyStart = ReplyStart::Reasoning;
 const HERMES: &str = "<tool_call>\n{\"name\": \"f\", \"arguments\": {\"count\": 1}}\n</tool_call>";
 const XML: &str =
     "<tool_call>\n<function=f>\n<parameter=count>\n1\n</parameter>\n</function>\n</tool_call>";
 
-fn tools() -> Vec<Value> {
+#[derive(Clone, Debug, PartialEq)]
+enum Piece {
+    Reasoning(String),
+    Content(String),
+    ToolCall { name: String, arguments: String },
+}
+
+fn tools() -> Vec<ToolSchema> {
     let parameters = json!({
         "properties": {
             "text": {"type": "string"},
@@ -25,14 +34,36 @@ fn tools() -> Vec<Value> {
         },
         "$defs": {"code": {"oneOf": [{"enum": ["1", "2"]}, {"$ref": "#/$defs/code"}]}},
     });
-    vec![json!({"type": "function", "function": {"name": "f", "parameters": parameters}})]
+    vec![ToolSchema { name: "f".into(), parameters, is_enforced: false }]
 }
 
-/// The deltas of a reply that comes in `parts`, with neighbours of one kind joined.
-fn joined(mut parser: ReplyParser, parts: &[&str], reason: StopReason) -> Vec<Piece> {
+fn parser(start: ReplyStart) -> ReplyParser {
+    ReplyParser::new(ReplySyntax { start, tools: tools(), ..ReplySyntax::default() })
+}
+
+/// What a client has after a reply that comes in `parts`.
+fn received(mut parser: ReplyParser, parts: &[&str], reason: StopReason) -> Vec<Piece> {
     let mut deltas: Vec<_> = parts.iter().flat_map(|part| parser.push(part)).collect();
     deltas.extend(parser.finish(reason));
-    deltas.dedup_by(|next, last| match (last, next) {
+    let mut pieces = Vec::new();
+    for delta in deltas {
+        match (pieces.last_mut(), delta) {
+            (Some(Piece::ToolCall { arguments, .. }), ReplyDelta::Arguments(text)) => {
+                *arguments += &text;
+            }
+            (_, ReplyDelta::Arguments(text)) => panic!("{text} follows no call"),
+            (_, ReplyDelta::Reasoning(text)) => pieces.push(Piece::Reasoning(text)),
+            (_, ReplyDelta::Content(text)) => pieces.push(Piece::Content(text)),
+            (_, ReplyDelta::ToolCall { name }) => {
+                pieces.push(Piece::ToolCall { name, arguments: String::new() });
+            }
+        }
+    }
+    with_neighbours_joined(pieces)
+}
+
+fn with_neighbours_joined(mut pieces: Vec<Piece>) -> Vec<Piece> {
+    pieces.dedup_by(|next, last| match (last, next) {
         (Piece::Reasoning(last), Piece::Reasoning(next))
         | (Piece::Content(last), Piece::Content(next)) => {
             last.push_str(next);
@@ -40,20 +71,32 @@ fn joined(mut parser: ReplyParser, parts: &[&str], reason: StopReason) -> Vec<Pi
         }
         _ => false,
     });
-    deltas
+    pieces
 }
 
-fn split(prompt: &str, text: &str) -> Vec<Piece> {
-    joined(ReplyParser::new(prompt, &tools()), &[text], StopReason::Eos)
+/// The same without the calls that were left unfinished, which no client can run.
+fn joined(parser: ReplyParser, parts: &[&str], reason: StopReason) -> Vec<Piece> {
+    let mut pieces = received(parser, parts, reason);
+    pieces.retain(|piece| match piece {
+        Piece::ToolCall { arguments, .. } => {
+            assert!(arguments.starts_with('{'), "{arguments}");
+            serde_json::from_str::<Value>(arguments).is_ok()
+        }
+        _ => true,
+    });
+    with_neighbours_joined(pieces)
 }
 
-fn cut_off(prompt: &str, text: &str) -> Vec<Piece> {
-    joined(ReplyParser::new(prompt, &tools()), &[text], StopReason::Length)
+fn split(start: ReplyStart, text: &str) -> Vec<Piece> {
+    joined(parser(start), &[text], StopReason::Eos)
 }
 
-fn stopped(prompt: &str, text: &str, stop: &str) -> Vec<Piece> {
-    let parser = ReplyParser::new(prompt, &tools()).with_stops([stop.to_owned()].into());
-    joined(parser, &[text], StopReason::Eos)
+fn cut_off(start: ReplyStart, text: &str) -> Vec<Piece> {
+    joined(parser(start), &[text], StopReason::Length)
+}
+
+fn stopped(start: ReplyStart, text: &str, stop: &str) -> Vec<Piece> {
+    joined(parser(start).with_stops([stop.to_owned()].into()), &[text], StopReason::Eos)
 }
 
 fn reasoning(text: &str) -> Piece {
@@ -78,7 +121,13 @@ fn thinking_is_opened_by_the_answer_or_the_prompt() {
     assert_eq!(split(PROMPT, "\n<think>\na\n\nb\n</think>\n\nc \n"), both);
     assert_eq!(split(THINKING_PROMPT, "a\n\nb\n</think>\n\nc \n"), both);
     assert_eq!(split(PROMPT, "<think>\n\n</think>\n\nc"), [content("c")]);
-    assert_eq!(split("<think>\n\n</think>\n\n", "c"), [content("c")]);
+    assert_eq!(split(PROMPT, "c"), [content("c")]);
+}
+
+#[test]
+fn a_continued_message_keeps_its_first_spaces() {
+    assert_eq!(split(ReplyStart::MidReasoning, " a</think> b"), [reasoning(" a"), content("b")]);
+    assert_eq!(split(ReplyStart::MidAnswer, " <think>a"), [content(" <think>a")]);
 }
 
 #[test]
@@ -143,10 +192,10 @@ fn stop_strings_apply_to_the_answer_alone() {
     assert_eq!(stopped(THINKING_PROMPT, "a</think>bc", "ab"), [reasoning("a"), content("bc")]);
     assert_eq!(stopped(THINKING_PROMPT, &format!("a\n{XML}"), "\n"), [reasoning("a"), counted()]);
 
-    let mut parser = ReplyParser::new(THINKING_PROMPT, &[]).with_stops(["b".to_owned()].into());
+    let mut parser = parser(THINKING_PROMPT).with_stops(["b".to_owned()].into());
     for (text, is_stopped) in [("ab", false), ("</think>a", false), ("b", true)] {
         parser.push(text);
-        assert_eq!(parser.matched_stop().is_some(), is_stopped);
+        assert_eq!(parser.is_stopped(), is_stopped);
     }
 }
 
@@ -161,10 +210,10 @@ fn a_stop_string_leaves_a_whole_call_or_none() {
     for whole in [HERMES, XML] {
         assert_eq!(stopped(PROMPT, whole, "</tool_call>"), [counted()]);
         assert_eq!(stopped(PROMPT, &format!("{whole}\n\n{whole}"), "\n\n"), [counted()]);
-        assert_eq!(stopped(PROMPT, whole, "1"), [content(whole.split('1').next().unwrap())]);
+        assert_eq!(stopped(PROMPT, whole, "1"), []);
     }
     let start = "<tool_call>\n<function=f>\n<parameter=text>\n<function>\n</function>";
-    assert_eq!(stopped(PROMPT, &format!("{start}\n\nmore"), "\n\n"), [content(start)]);
+    assert_eq!(stopped(PROMPT, &format!("{start}\n\nmore"), "\n\n"), []);
 }
 
 #[test]
@@ -172,7 +221,7 @@ fn tags_out_of_place_are_content() {
     for text in [" a <think>b</think> ", "</think>a", "a </tool_call>", "<thin", " \n"] {
         assert_eq!(split(PROMPT, text), [content(text)]);
     }
-    let without_tools = ReplyParser::new(PROMPT, &[]);
+    let without_tools = ReplyParser::new(ReplySyntax::default());
     assert_eq!(joined(without_tools, &[HERMES], StopReason::Eos), [content(HERMES)]);
 }
 
@@ -235,26 +284,4 @@ fn a_malformed_call_is_content_and_spares_the_next() {
     ] {
         assert_eq!(split(PROMPT, &format!("{broken}\n{HERMES}")), [content(broken), counted()]);
     }
-}
-
-#[test]
-fn a_call_that_is_cut_off_is_content() {
-    for whole in [HERMES, XML] {
-        for end in 0..whole.len() {
-            let text = format!("a\n{}", &whole[..end]);
-            assert_eq!(cut_off(PROMPT, &text), [content(&text)]);
-        }
-    }
-}
-
-#[test]
-fn only_what_may_start_a_tag_is_held_back() {
-    let mut parser = ReplyParser::new(PROMPT, &tools());
-    assert_eq!(parser.push("<think>a </th"), [reasoning("a")]);
-    assert_eq!(parser.push("e"), [reasoning(" </the")]);
-    assert_eq!(parser.push("</think>b <"), [content("b")]);
-    assert_eq!(parser.push("tool_call> c"), [content(" <tool_call> c")]);
-    assert_eq!(parser.push(HERMES), [counted()]);
-    assert_eq!(parser.push(r#"{"a": "#), [content(r#"{"a":"#)]);
-    assert_eq!(ReplyParser::new(PROMPT, &[]).push("a <tool "), [content("a <tool ")]);
 }

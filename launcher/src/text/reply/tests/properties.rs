@@ -6,12 +6,14 @@ use proptest::test_runner::RngSeed;
 
 use super::repairs::xml;
 use super::*;
+use crate::text::reply::lexer::Lexer;
+use crate::text::reply::scanner::{Segment, ToolCallScanner};
 
 fn answers() -> impl Strategy<Value = String> {
     let tags = "<think>|</think>|<tool_call>|</tool_call>|<function=f>|</function>|</parameter>";
     let scraps =
         "<parameter=text>|<parameter=count>\n|{\"name\": \"f\"}|<|</t|{|}|\"|\\| |\n|\n|a|é";
-    let calls = [HERMES, XML, &XML[..45], &XML[12..], &XML[44..], &HERMES[..35]];
+    let calls = [HERMES, XML, &XML[..45], &XML[12..], &XML[44..], &HERMES[..35], &XML[..25]];
     let part = select(tags.split('|').chain(scraps.split('|')).chain(calls).collect::<Vec<_>>());
     prop::collection::vec(part, 0..16).prop_map(|parts| parts.concat())
 }
@@ -37,10 +39,27 @@ proptest! {
         cuts in prop::collection::vec(any::<bool>(), 1..20),
     ) {
         let stops = stops.into_iter().map(String::from).collect();
-        let parser = ReplyParser::new(prompt, &tools()).with_stops(stops);
+        let parser = parser(prompt).with_stops(stops);
         let mut cuts = cuts.into_iter().cycle();
         let parts: Vec<_> = text.split_inclusive(|_| cuts.next().unwrap()).collect();
-        prop_assert_eq!(joined(parser.clone(), &parts, reason), joined(parser, &[&text], reason));
+        prop_assert_eq!(received(parser.clone(), &parts, reason), received(parser, &[&text], reason));
+    }
+
+    /// The scanner judges a call only by its whole text.
+    #[test]
+    fn streaming_a_call_does_not_change_it(text in answers(), reason in endings()) {
+        let text = format!("a{text}");
+        let syntax = ReplySyntax { tools: tools(), ..ReplySyntax::default() };
+        let (mut scanner, mut segments) = (ToolCallScanner::new(syntax.clone().into()), Vec::new());
+        Lexer::all(&text, &syntax).iter().for_each(|lexeme| scanner.read(lexeme, &mut segments));
+        scanner.finish(reason, &mut segments);
+        let whole = segments.into_iter().filter_map(|segment| match segment {
+            Segment::Markup(_, Some(it)) => Some(Piece::ToolCall { name: it.name, arguments: it.arguments }),
+            _ => None,
+        });
+        let mut streamed = joined(parser(PROMPT), &[&text], reason);
+        streamed.retain(|piece| matches!(piece, Piece::ToolCall { .. }));
+        prop_assert_eq!(streamed, whole.collect::<Vec<_>>());
     }
 
     #[test]
@@ -73,7 +92,7 @@ proptest! {
         });
         let text = xml(&words.take(kept).collect::<Vec<_>>().join(" "));
         let meant = [("a", "b"), ("c", "d"), ("e", "f")].map(|(text, maybe)| json!({"text": text, "maybe": maybe}));
-        for delta in joined(ReplyParser::new(PROMPT, &tools()), &[&text], reason) {
+        for delta in joined(parser(PROMPT), &[&text], reason) {
             if let Piece::ToolCall { arguments, .. } = delta {
                 prop_assert!(meant.contains(&serde_json::from_str(&arguments).unwrap()), "{arguments} in {text}");
             }

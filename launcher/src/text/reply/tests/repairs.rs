@@ -134,7 +134,10 @@ fn what_could_be_read_in_two_ways_is_content() {
 fn a_call_quoted_in_one_that_is_cut_off_is_no_call() {
     let whole = xml("[ ( text= [ ( text= a ; ) ] [ ( text= b ; ) ] c ; ) ]");
     for end in 1..whole.len() {
-        assert_eq!(cut_off(PROMPT, &whole[..end]), [content(&whole[..end])]);
+        // Until the first parameter, nothing has been streamed.
+        let has_begun = whole[..end].contains("<parameter=text>");
+        let expected = Vec::from_iter((!has_begun).then(|| content(&whole[..end])));
+        assert_eq!(cut_off(PROMPT, &whole[..end]), expected);
     }
 }
 
@@ -146,6 +149,9 @@ fn a_long_run_of_tags_is_read_once() {
     for (start, repeated, calls) in [
         (xml("[ ( text= a "), xml("; "), 0),
         (xml("[ ( text= a "), xml("[ ( text= "), 0),
+        (xml("[ ( text= a "), "b \n".into(), 0),
+        (xml("[ ( list= "), "[ ".into(), 0),
+        (HERMES[..40].into(), r#""a": {"#.into(), 0),
         (String::new(), xml("[ "), 0),
         (String::new(), r#"{"name": "#.into(), 0),
         (String::new(), format!("a {one_line}{} ", xml(" b ; )")), REPEATS),

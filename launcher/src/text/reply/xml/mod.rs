@@ -2,10 +2,17 @@
 //! Qwen3-Coder and Qwen3.5.
 //!
 //! Nothing in a value is escaped, and models drop and repeat tags, so a tag is judged by what is
-//! around it. `reader` finds where a call ends, and `parameters` then splits it.
+//! around it. `reader` finds where a call ends, and `parameters` then splits it. Until then,
+//! `preview` gives what is certain. Under a grammar none of that is needed, and `exact` reads the
+//! call instead.
 
+mod exact;
+pub mod form;
 mod parameters;
+mod preview;
 mod reader;
 mod schema;
+mod writer;
 
+pub(super) use exact::ExactXmlReader;
 pub(super) use reader::XmlReader;

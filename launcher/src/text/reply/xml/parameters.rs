@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use serde_json::Value;
 
-use super::schema;
+use super::schema::{as_json, parameter_types};
 use crate::text::reply::lexer::{PARAMETER_END, Tag, name_in};
 
 /// This also matches the tags of other XML, and misspelt ones.
@@ -26,7 +26,7 @@ impl TagSpan {
         text[self.span.end..].starts_with(['\r', '\n'])
     }
 
-    fn name<'a>(&self, text: &'a str) -> &'a str {
+    pub fn name<'a>(&self, text: &'a str) -> &'a str {
         name_in(&text[self.span.clone()])
     }
 }
@@ -59,7 +59,8 @@ pub(super) fn parse(text: &str, tags: &[TagSpan], schema: &Value) -> Option<Stri
     for &Parameter { key, value, .. } in &parameters {
         match given.insert(key, value) {
             None => {
-                members.push(format!("{}: {}", Value::from(key), schema::typed(key, value, schema)))
+                let value = as_json(value, &parameter_types(key, schema));
+                members.push(format!("{}: {value}", Value::from(key)));
             }
             Some(earlier) if earlier == value => {}
             Some(_) => return None,
@@ -71,13 +72,16 @@ pub(super) fn parse(text: &str, tags: &[TagSpan], schema: &Value) -> Option<Stri
     (!is_ambiguous).then(|| format!("{{{}}}", members.join(", ")))
 }
 
+/// The template puts a value on lines of its own; any other whitespace belongs to it.
+pub(super) fn without_line_breaks(value: &str) -> &str {
+    let value = value.strip_prefix('\n').unwrap_or(value);
+    value.strip_suffix('\n').unwrap_or(value)
+}
+
 fn split<'a>(text: &'a str, tags: &'a [TagSpan], inner_tag: InnerTag) -> Vec<Parameter<'a>> {
     let parameter = |open: usize, close: usize, is_closed| {
         let end = tags.get(close).map_or(text.len(), |tag_span| tag_span.span.start);
-        let value = &text[tags[open].span.end..end];
-        // The template puts a value on lines of its own; any other whitespace belongs to it.
-        let value = value.strip_prefix('\n').unwrap_or(value);
-        let value = value.strip_suffix('\n').unwrap_or(value);
+        let value = without_line_breaks(&text[tags[open].span.end..end]);
         Parameter { key: tags[open].name(text), value, tags: &tags[open + 1..close], is_closed }
     };
     let can_close = can_close(text, tags);

@@ -2,12 +2,11 @@
 
 use std::mem::{replace, take};
 
-use serde_json::Value;
-
 use super::parameters::{self, TagSpan};
-use crate::text::reply::StopReason;
+use super::preview::Preview;
 use crate::text::reply::lexer::{Lexeme, Tag, name_in};
-use crate::text::reply::tool_call::{ParseOutcome, ToolCall, find_tool};
+use crate::text::reply::tool_call::{ParseOutcome, PartialCall, ToolCall};
+use crate::text::reply::{ReplySyntax, StopReason};
 
 /// Closing tags in their order, with only whitespace between them.
 #[derive(Clone, Copy, Debug, Default)]
@@ -64,6 +63,7 @@ pub(in crate::text::reply) struct XmlReader {
     nested_depth: usize,
     /// Whether a value has opened a call, to which closing tags may belong.
     has_nested_call: bool,
+    preview: Preview,
 }
 
 impl XmlReader {
@@ -76,19 +76,40 @@ impl XmlReader {
         !self.tags.is_empty() && self.closing.is_none() && self.likely_end.is_none()
     }
 
+    /// A call without `<tool_call>` may yet turn out to be an example, so it waits for its end.
+    pub fn partial_call(&self) -> Option<PartialCall<'_>> {
+        let arguments = self.preview.arguments();
+        (self.is_wrapped && !arguments.is_empty())
+            .then_some(PartialCall { name: &self.name, arguments })
+    }
+
     /// `text` is everything read so far. It ends with `lexeme`, which begins at `start`.
     pub fn read(
         &mut self,
         lexeme: &Lexeme,
         text: &str,
         start: usize,
-        tools: &[Value],
+        syntax: &ReplySyntax,
     ) -> Option<ParseOutcome> {
         if lexeme.is_space() {
             self.has_line_break |= text.ends_with('\n');
             return None;
         }
-        let is_known_tool = || find_tool(tools, name_in(&text[start..])).is_some();
+        let outcome = self.read_word(lexeme, text, start, syntax);
+        if outcome.is_none() && !self.tags.is_empty() {
+            self.preview.advance(text, &self.tags, || syntax.parameters(&self.name));
+        }
+        outcome
+    }
+
+    fn read_word(
+        &mut self,
+        lexeme: &Lexeme,
+        text: &str,
+        start: usize,
+        syntax: &ReplySyntax,
+    ) -> Option<ParseOutcome> {
+        let is_known_tool = || syntax.tool(name_in(&text[start..])).is_some();
         let tag = lexeme.tag().filter(|tag| match tag {
             Tag::Think | Tag::ThinkEnd => false,
             // After a value's words, only a tool's name outside prose may begin a call.
@@ -108,7 +129,7 @@ impl XmlReader {
         if last_tag == Some(Tag::Function) && matches!(tag, Some(Tag::Parameter | Tag::FunctionEnd))
         {
             if let Some(end) = self.likely_end {
-                return Some(self.outcome(self.before_prose(end), text, tools));
+                return Some(self.outcome(self.before_prose(end), text, syntax));
             }
             self.nested_depth += 1;
         }
@@ -131,10 +152,10 @@ impl XmlReader {
             }
         };
         self.tags.push(tag_span);
-        end.map(|end| self.outcome(end, text, tools))
+        end.map(|end| self.outcome(end, text, syntax))
     }
 
-    pub fn finish(&mut self, text: &str, reason: StopReason, tools: &[Value]) -> ParseOutcome {
+    pub fn finish(&mut self, text: &str, reason: StopReason, syntax: &ReplySyntax) -> ParseOutcome {
         let is_enough = |closing: &ClosingTags| match reason {
             StopReason::Eos => closing.function || closing.call,
             StopReason::StopString => closing.count() >= 2,
@@ -144,9 +165,9 @@ impl XmlReader {
         // If the reply was cut off, the real end might still have come.
         let earlier = self.likely_end.filter(|it| reason == StopReason::Eos || it.is_complete());
         match last {
-            Some(end) if end.starts_line || end.count() >= 2 => self.outcome(end, text, tools),
+            Some(end) if end.starts_line || end.count() >= 2 => self.outcome(end, text, syntax),
             _ => earlier.map_or(ParseOutcome::text(text.len()), |end| {
-                self.outcome(self.before_prose(end), text, tools)
+                self.outcome(self.before_prose(end), text, syntax)
             }),
         }
     }
@@ -259,8 +280,8 @@ impl XmlReader {
         self.tags.first().is_some_and(|first| !first.ends_line(text))
     }
 
-    fn outcome(&self, end: ClosingTags, text: &str, tools: &[Value]) -> ParseOutcome {
-        let schema = find_tool(tools, &self.name).map_or(&Value::Null, |it| &it["parameters"]);
+    fn outcome(&self, end: ClosingTags, text: &str, syntax: &ReplySyntax) -> ParseOutcome {
+        let schema = syntax.parameters(&self.name);
         let count = self.tags.partition_point(|tag_span| tag_span.span.end <= end.parameters_end);
         // Without either closing tag, more parameters may have been intended.
         let arguments = (end.function || end.call)

@@ -4,13 +4,21 @@ use std::collections::HashSet;
 
 use serde_json::Value;
 
-/// A parameter's text as JSON. `schema` describes the tool's parameters.
-pub(super) fn typed(key: &str, text: &str, schema: &Value) -> String {
-    as_json(text, &types_of(&schema["properties"][key], schema))
+/// Names of JSON types, with integers as numbers. None at all stands for any.
+pub(super) type Types = HashSet<&'static str>;
+
+const TYPES: [&str; 6] = ["null", "boolean", "number", "string", "array", "object"];
+
+/// `schema` describes the tool's parameters.
+pub(super) fn parameter_types(key: &str, schema: &Value) -> Types {
+    let named = types_of(&schema["properties"][key], schema);
+    // A type that JSON lacks leaves the value a string.
+    let known = |name| TYPES.into_iter().find(|&it| it == name).unwrap_or("string");
+    named.into_iter().map(known).collect()
 }
 
 /// A value is a string unless it reads as another of `types`, or as any other if none is known.
-fn as_json(text: &str, types: &HashSet<&str>) -> String {
+pub(super) fn as_json(text: &str, types: &Types) -> String {
     // The template shows the model earlier calls with Python's literals.
     let literal = match text.trim() {
         "True" => "true",

@@ -1,0 +1,174 @@
+//! The grammar of a reply that has a response format, strict tools or a forced call.
+//!
+//! `reply` writes the rules of the whole, `call` those of one tool's call, and `xml` the parameters
+//! of Qwen's XML. The parser, told of the constraint, reads back whatever they allow.
+
+mod call;
+mod lark;
+mod reply;
+mod subschema;
+mod xml;
+
+use std::collections::HashSet;
+
+use serde_json::json;
+
+use self::call::CallWriter;
+use self::lark::Lark;
+use self::reply::ReplyShape;
+use super::{Conversation, ConversationError, ResponseFormat, Tool, ToolChoice};
+use crate::text::grammar::{Grammar, GrammarError, GrammarVocabulary, json_rule};
+use crate::text::prompt::Tokenizer;
+use crate::text::reply::{Constraint, ReplyStart, ReplySyntax};
+
+/// After a failure each tool is compiled alone, so their number is bounded.
+const MAX_TOOLS: usize = 1024;
+
+impl Conversation {
+    pub(super) fn needs_grammar(&self) -> bool {
+        self.response_format != ResponseFormat::Text
+            || self.forces_call()
+            || self.offered_tools().iter().any(|tool| tool.is_strict)
+    }
+
+    fn forces_call(&self) -> bool {
+        matches!(self.tool_choice, ToolChoice::Required | ToolChoice::Named(_))
+    }
+
+    /// Blames what asked for the grammar.
+    pub(super) fn grammar_error(&self, error: GrammarError) -> ConversationError {
+        match self.response_format {
+            _ if self.forces_call() => ConversationError::ToolChoice(error.to_string()),
+            ResponseFormat::Text => ConversationError::Tools(error.to_string()),
+            _ => ConversationError::ResponseFormat(error.to_string()),
+        }
+    }
+
+    /// The tools that the reply may call. Of two with one name, the parser knows the first.
+    fn callable_tools(&self) -> Result<Vec<&Tool>, ConversationError> {
+        let mut names = HashSet::new();
+        let mut tools: Vec<_> = self.offered_tools().iter().collect();
+        tools.retain(|tool| names.insert(tool.name()));
+        match &self.tool_choice {
+            ToolChoice::Named(name) if !names.contains(name.as_str()) => {
+                return Err(ConversationError::ToolChoice(format!("no tool is named `{name}`")));
+            }
+            ToolChoice::Named(name) => tools.retain(|tool| tool.name() == name),
+            ToolChoice::Required if tools.is_empty() => {
+                let why = "a call is required, but there are no tools";
+                return Err(ConversationError::ToolChoice(why.into()));
+            }
+            _ => {}
+        }
+        if tools.len() > MAX_TOOLS {
+            let why = format!("a constrained reply can have at most {MAX_TOOLS} tools");
+            return Err(ConversationError::Tools(why));
+        }
+        Ok(tools)
+    }
+}
+
+/// Compiles the grammar, and tells `syntax` what it enforces.
+pub(super) fn constrain(
+    conversation: &Conversation,
+    may_think: bool,
+    syntax: &mut ReplySyntax,
+    tokenizer: &Tokenizer,
+    vocabulary: &GrammarVocabulary,
+) -> Result<Grammar, ConversationError> {
+    let tools = conversation.callable_tools()?;
+    let answer = answer_rule(conversation, syntax.start)?;
+    let shape = ReplyShape {
+        may_think,
+        allows_text: answer.is_none() && !conversation.forces_call(),
+        is_single_call: syntax.is_single_call
+            || matches!(conversation.tool_choice, ToolChoice::Named(_)),
+        json: answer.as_deref(),
+    };
+    let lark = Lark::new(syntax, tokenizer);
+    let mut writer = CallWriter::new(syntax.calls, &lark, answer.is_some());
+    let mut calls = Vec::new();
+    for &tool in &tools {
+        calls.push(match writer.enforced(tool) {
+            Ok(rule) => Call { tool, rule, is_enforced: true },
+            Err(error) => Call::relaxed(tool, error, &writer)?,
+        });
+    }
+    let compile = |shape: &ReplyShape, calls: &[Call]| {
+        let calls: Vec<_> = calls.iter().map(|call| call.rule.as_str()).collect();
+        Grammar::with_vocabulary(vocabulary, &shape.write(&calls, syntax, &lark))
+    };
+
+    // Some faults show only in compiling, and then the parts are tried one by one.
+    let mut grammar = compile(&shape, &calls);
+    if matches!(grammar, Err(GrammarError::Invalid(_))) && !calls.is_empty() {
+        if shape.json.is_some() {
+            compile(&shape, &[]).map_err(|error| conversation.grammar_error(error))?;
+        }
+        let alone = ReplyShape { json: None, allows_text: false, ..shape };
+        for call in calls.iter_mut().filter(|call| call.is_enforced) {
+            if let Err(error) = compile(&alone, std::slice::from_ref(call)) {
+                *call = Call::relaxed(call.tool, error, &writer)?;
+            }
+        }
+        grammar = compile(&shape, &calls);
+    }
+    // Schemas that compile alone may be too much together.
+    if let Err(error) = &grammar
+        && calls.iter().any(|call| call.is_enforced && !call.tool.is_strict)
+    {
+        for call in calls.iter_mut().filter(|call| !call.tool.is_strict) {
+            *call = Call::relaxed(call.tool, error.clone(), &writer)?;
+        }
+        grammar = compile(&shape, &calls);
+    }
+    let grammar = grammar.map_err(|error| match calls.is_empty() {
+        true => conversation.grammar_error(error),
+        false => ConversationError::Tools(format!("with all tools together, {error}")),
+    })?;
+
+    syntax.constraint =
+        if answer.is_some() { Constraint::JsonOrCalls } else { Constraint::TextThenCalls };
+    for tool in &mut syntax.tools {
+        tool.is_enforced = calls.iter().any(|it| it.is_enforced && it.tool.name() == tool.name);
+    }
+    Ok(grammar)
+}
+
+struct Call<'a> {
+    tool: &'a Tool,
+    rule: String,
+    /// Whether the rule follows the tool's schema, and not just any object.
+    is_enforced: bool,
+}
+
+impl<'a> Call<'a> {
+    /// For a tool whose schema has this `error`, which is the end of a strict one.
+    fn relaxed(
+        tool: &'a Tool,
+        error: GrammarError,
+        writer: &CallWriter,
+    ) -> Result<Self, ConversationError> {
+        let rule = if tool.is_strict { Err(error) } else { writer.with_any_arguments(tool) };
+        let refusal = |error| ConversationError::Tools(format!("tool `{}`: {error}", tool.name()));
+        Ok(Self { tool, rule: rule.map_err(refusal)?, is_enforced: false })
+    }
+}
+
+/// The rule of a JSON answer, if the reply may be one.
+fn answer_rule(
+    conversation: &Conversation,
+    start: ReplyStart,
+) -> Result<Option<String>, ConversationError> {
+    let rule = match &conversation.response_format {
+        _ if conversation.forces_call() => return Ok(None),
+        ResponseFormat::Text => return Ok(None),
+        _ if start == ReplyStart::MidAnswer => {
+            let why = "a message that is continued cannot be held to a format";
+            return Err(ConversationError::ResponseFormat(why.into()));
+        }
+        ResponseFormat::Json => json_rule(&json!({"type": "object"})),
+        ResponseFormat::Schema(schema) => json_rule(schema),
+    };
+    rule.map(Some).map_err(|error| conversation.grammar_error(error))
+}

@@ -1,0 +1,116 @@
+//! Repairs of the calls and results in a history.
+
+use std::collections::{HashMap, VecDeque};
+use std::mem::take;
+
+use serde_json::json;
+
+use super::{append, wrapped};
+use crate::text::chat::abilities::Abilities;
+use crate::text::chat::{Message, Part, Role, tool_text};
+use crate::text::reply::format::CallFormat;
+
+/// What Mistral's templates demand.
+const ID_LENGTH: usize = 9;
+
+pub(super) fn repair(
+    mut messages: Vec<Message>,
+    abilities: &Abilities,
+    format: &CallFormat,
+) -> Vec<Message> {
+    if abilities.writes_calls {
+        repair_arguments(&mut messages, abilities);
+        if !abilities.takes_any_id {
+            number_ids(&mut messages);
+        }
+        if !abilities.takes_parallel_calls {
+            messages = one_call_a_turn(messages);
+        }
+    } else {
+        for message in messages.iter_mut().filter(|message| !message.calls.is_empty()) {
+            let text = tool_text::calls(format, &message.calls);
+            append(&mut message.content, "\n", [Part::Text(text)]);
+            // A template that writes results may look their calls up.
+            message.calls.retain(|_| abilities.writes_results);
+        }
+    }
+    if abilities.writes_results { messages } else { write_results(messages, format) }
+}
+
+fn repair_arguments(messages: &mut [Message], abilities: &Abilities) {
+    for call in messages.iter_mut().flat_map(|message| &mut message.calls) {
+        if abilities.needs_arguments_as_text {
+            call.arguments = tool_text::unquoted(&call.arguments).into();
+        } else if !call.arguments.is_object() && !abilities.takes_broken_arguments {
+            call.arguments = json!({"invalid_arguments": tool_text::unquoted(&call.arguments)});
+        }
+    }
+}
+
+/// Numbers the calls in their order, so that the prompt stays the same even if their ids change.
+fn number_ids(messages: &mut [Message]) {
+    let fits = |id: &Option<String>| id.as_ref().is_some_and(|id| id.chars().count() == ID_LENGTH);
+    let mut numbers = (1..).map(|number| Some(format!("c{number:08}")));
+    // For each of the client's ids, the calls that have no result yet.
+    let mut unanswered: HashMap<Option<String>, VecDeque<Option<String>>> = HashMap::new();
+    for message in messages {
+        if !message.calls.is_empty() {
+            unanswered = HashMap::new();
+        }
+        for call in message.calls.iter_mut().filter(|call| !fits(&call.id)) {
+            let id = numbers.next().flatten();
+            unanswered
+                .entry(std::mem::replace(&mut call.id, id.clone()))
+                .or_default()
+                .push_back(id);
+        }
+        if message.role == Role::Tool && !fits(&message.call_id) {
+            let id = unanswered.get_mut(&message.call_id).and_then(VecDeque::pop_front);
+            message.call_id = id.or_else(|| numbers.next()).flatten();
+        }
+    }
+}
+
+/// Turns parallel calls into a turn for each, followed by its result.
+fn one_call_a_turn(messages: Vec<Message>) -> Vec<Message> {
+    let (mut messages, mut turns) = (messages.into_iter().peekable(), Vec::new());
+    while let Some(mut message) = messages.next() {
+        if message.calls.len() < 2 {
+            turns.push(message);
+            continue;
+        }
+        let calls = take(&mut message.calls);
+        let places: HashMap<_, _> = calls.iter().map(|call| call.id.clone()).zip(0..).collect();
+        let mut results = vec![Vec::new(); calls.len()];
+        let following = std::iter::from_fn(|| messages.next_if(|next| next.role == Role::Tool));
+        for (index, result) in following.enumerate() {
+            // Ids that are missing or repeated say nothing, and then the order decides.
+            let place = places.get(&result.call_id).filter(|_| places.len() == calls.len());
+            results[place.map_or(index.min(calls.len() - 1), |&place| place)].push(result);
+        }
+        let mut first = Some(message);
+        for (call, results) in calls.into_iter().zip(results) {
+            let turn = first.take().unwrap_or_else(|| Message::new(Role::Assistant, []));
+            turns.push(Message { calls: vec![call], ..turn });
+            turns.extend(results);
+        }
+    }
+    turns
+}
+
+/// Each run of results becomes one message of the user's.
+fn write_results(messages: Vec<Message>, format: &CallFormat) -> Vec<Message> {
+    let (mut turns, mut follows_result) = (Vec::<Message>::new(), false);
+    for message in messages {
+        let is_result = message.role == Role::Tool;
+        match turns.last_mut() {
+            _ if !is_result => turns.push(message),
+            Some(last) if follows_result => {
+                append(&mut last.content, "\n", wrapped(format.result, message.content));
+            }
+            _ => turns.push(Message::new(Role::User, wrapped(format.result, message.content))),
+        }
+        follows_result = is_result;
+    }
+    turns
+}

@@ -1,0 +1,198 @@
+//! What the grammar of a reply allows, and what it refuses.
+
+use super::*;
+use crate::text::reply::format::*;
+
+fn forced(tools: &[Tool]) -> Conversation {
+    Conversation { tools: tools.into(), tool_choice: ToolChoice::Required, ..Default::default() }
+}
+
+fn counter() -> Tool {
+    let properties = json!({"n": {"type": "integer"}});
+    strict(
+        "count",
+        json!({"properties": properties, "required": ["n"], "additionalProperties": false}),
+    )
+}
+
+fn each_model() -> impl Iterator<Item = Model> {
+    CALL_FORMATS
+        .into_iter()
+        .flat_map(|calls| [false, true].map(|it| Model::writing(calls, &THINK, it)))
+}
+
+fn written(model: &Model, calls: &[(&str, Value)]) -> String {
+    let calls: Vec<_> = calls.iter().map(|(name, it)| call("", name, it.clone())).collect();
+    tool_text::calls(model.format.calls, &calls)
+}
+
+#[test]
+fn only_formats_strict_tools_and_forced_calls_need_a_grammar() {
+    let free = Conversation {
+        tools: vec![tool("f", json!({}))],
+        is_single_call: true,
+        ..Default::default()
+    };
+    assert!(!free.needs_grammar());
+    assert!(Conversation { tools: vec![counter()], ..free.clone() }.needs_grammar());
+    assert!(Conversation { response_format: ResponseFormat::Json, ..free.clone() }.needs_grammar());
+    assert!(Conversation { tool_choice: ToolChoice::Required, ..free }.needs_grammar());
+}
+
+#[test]
+fn a_response_format_leaves_only_the_thinking_free() {
+    let response_format =
+        ResponseFormat::Schema(json!({"type": "array", "items": {"type": "string"}}));
+    let conversation = Conversation { response_format, ..Conversation::default() };
+    for is_special in [false, true] {
+        let model = Model::writing(&HERMES, &THINK, is_special);
+        for (start, may_think, text, is_allowed) in [
+            (ReplyStart::Fresh, false, r#"["a"]"#, true),
+            (ReplyStart::Fresh, false, "[1]", false),
+            (ReplyStart::Fresh, false, "<think>a</think>[]", false),
+            (ReplyStart::Fresh, true, "[]", true),
+            (ReplyStart::Fresh, true, "<think>\n[1] <tool_call>\n</think>\n\n[]", true),
+            (ReplyStart::Fresh, true, "<think>a", false),
+            (ReplyStart::Reasoning, true, "a\n</think>\n\n[]", true),
+            (ReplyStart::Reasoning, true, "[]", false),
+            (ReplyStart::Reasoning, true, "a</think>b</think>[]", false),
+        ] {
+            let (grammar, _) = model.constrain(&conversation, start, may_think).unwrap();
+            assert_eq!(grammar.accepts(&model.tokens(text)), is_allowed, "{text}");
+        }
+    }
+}
+
+#[test]
+fn each_choice_allows_its_own_replies_in_every_format() {
+    let tools = vec![counter(), tool("count_all", json!({}))];
+    let auto = Conversation { tools, ..Conversation::default() };
+    let with = |tool_choice| Conversation { tool_choice, ..auto.clone() };
+    let conversations = [
+        auto.clone(),
+        with(ToolChoice::Required),
+        with(ToolChoice::Named("count".into())),
+        Conversation { is_single_call: true, ..auto.clone() },
+        Conversation { response_format: ResponseFormat::Json, ..auto.clone() },
+    ];
+    for model in each_model() {
+        let (one, other) = (("count", json!({"n": 1})), ("count_all", json!({"a": "b"})));
+        let marked = match model.format.calls.is_bare() {
+            true => model.format.calls.openers[0],
+            false => "",
+        };
+        let call = written(&model, std::slice::from_ref(&one));
+        // For each of the conversations, whether it allows the reply.
+        let replies = [
+            (call.clone(), "yyyyy"),
+            (format!("<think>\n{call}</think>\n\n{call}"), "yyyyy"),
+            (written(&model, std::slice::from_ref(&other)), "yy-yy"),
+            (written(&model, &[one, other]), "yy--y"),
+            (format!("Let me see.\n{marked}{call}"), "y--y-"),
+            ("Words, with {braces}.".into(), "y--y-"),
+            (r#"{"name": "Bob"}"#.into(), if marked.is_empty() { "y--yy" } else { "----y" }),
+            (format!("{marked}{}", written(&model, &[("count", json!({"n": "a"}))])), "-----"),
+            (format!("{marked}{}", written(&model, &[("other", json!({}))])), "-----"),
+        ];
+        for (index, conversation) in conversations.iter().enumerate() {
+            let (grammar, _) = model.constrain(conversation, ReplyStart::Fresh, true).unwrap();
+            for (text, allowed) in &replies {
+                let is_allowed = allowed.as_bytes()[index] == b'y';
+                assert_eq!(grammar.accepts(&model.tokens(text)), is_allowed, "{index}: {text}");
+            }
+        }
+    }
+}
+
+#[test]
+fn xml_strings_have_quotes_only_if_their_schema_has_rules() {
+    let properties = json!({
+        "text": {"type": "string"},
+        "mode": {"anyOf": [{"$ref": "#/$defs/mode"}, {"type": "null"}]},
+        "code": {"type": "string", "pattern": "^[0-9]+$"},
+        "list": {"type": "array", "items": {"$ref": "#/$defs/mode"}},
+        "size": {"type": "number"},
+    });
+    let schema = json!({"properties": properties, "$defs": {"mode": {"enum": ["1", "r"]}}});
+    let model = Model::writing(&QWEN_XML, &THINK, false);
+    let (grammar, parser) =
+        model.constrain(&forced(&[strict("f", schema)]), ReplyStart::Fresh, false).unwrap();
+    let tags = "a </parameter>\n</function>\n</tool_call>\n<parameter=size>\n";
+    for (key, text, value) in [
+        ("text", "7", Some(json!("7"))),
+        ("text", "", Some(json!(""))),
+        ("text", tags, Some(json!(tags))),
+        ("mode", "1", Some(json!("1"))),
+        ("mode", "None", Some(json!(null))),
+        ("mode", "w", None),
+        ("code", "\"12\"", Some(json!("12"))),
+        ("code", "12", None),
+        ("list", r#"["r", "1"]"#, Some(json!(["r", "1"]))),
+        ("list", r#"["w"]"#, None),
+        ("size", "1.5", Some(json!(1.5))),
+        ("other", "a", None),
+    ] {
+        let tokens = model.tokens(&written(&model, &[("f", json!({key: text}))]));
+        assert_eq!(grammar.accepts(&tokens), value.is_some(), "{key}: {text}");
+        if let Some(value) = value {
+            let arguments = &model.read(&parser, &tokens).calls[0].1;
+            assert_eq!(serde_json::from_str::<Value>(arguments).unwrap(), json!({key: value}));
+        }
+    }
+}
+
+#[test]
+fn a_schema_that_cannot_be_enforced_is_refused_only_for_a_strict_tool() {
+    let unsupported = json!({"properties": {"a": {"type": "array", "uniqueItems": true}}});
+    let impossible = json!({"type": "integer", "minimum": 2, "maximum": 1});
+    let impossible = json!({"properties": {"a": impossible}, "required": ["a"]});
+    for calls in [&HERMES, &QWEN_XML] {
+        let model = Model::writing(calls, &THINK, false);
+        for (schema, cause) in [(&unsupported, "uniqueItems"), (&impossible, "Unsatisfiable")] {
+            let constrain =
+                |odd| model.constrain(&forced(&[counter(), odd]), ReplyStart::Fresh, false);
+            let Err(ConversationError::Tools(why)) = constrain(strict("odd", schema.clone()))
+            else {
+                panic!("{schema}")
+            };
+            assert!(why.starts_with("tool `odd`: ") && why.contains(cause), "{why}");
+
+            let (grammar, _) = constrain(tool("odd", schema.clone())).unwrap();
+            let accepts = |name| {
+                grammar.accepts(&model.tokens(&written(&model, &[(name, json!({"b": true}))])))
+            };
+            assert!(accepts("odd") && !accepts("count"));
+        }
+    }
+}
+
+#[test]
+fn an_error_says_which_parameter_is_at_fault() {
+    use ConversationError as Error;
+    let model = Model::writing(&QWEN_XML, &THINK, false);
+    let error = |it: Conversation, start| model.constrain(&it, start, false).err().unwrap();
+    let fresh = |it| error(it, ReplyStart::Fresh);
+    let formatted = |schema| Conversation {
+        response_format: ResponseFormat::Schema(schema),
+        tools: vec![counter()],
+        ..Conversation::default()
+    };
+    let named = Conversation { tool_choice: ToolChoice::Named("g".into()), ..forced(&[counter()]) };
+    assert!(matches!(fresh(named), Error::ToolChoice(why) if why.contains("`g`")));
+    assert!(matches!(fresh(forced(&[])), Error::ToolChoice(_)));
+    for schema in
+        [json!({"not": {"type": "null"}}), json!({"type": "integer", "minimum": 2, "maximum": 1})]
+    {
+        assert!(matches!(fresh(formatted(schema)), Error::ResponseFormat(_)));
+    }
+    assert!(matches!(error(formatted(json!({})), ReplyStart::MidAnswer), Error::ResponseFormat(_)));
+    for odd in [
+        strict("a>b", json!({})),
+        strict("f", json!({"anyOf": [{}]})),
+        strict("f", json!({"type": "string"})),
+    ] {
+        assert!(matches!(fresh(forced(&[odd])), Error::Tools(why) if why.starts_with("tool `")));
+    }
+    let many: Vec<_> = (0..1025).map(|index| tool(&format!("f{index}"), json!({}))).collect();
+    assert!(matches!(fresh(forced(&many)), Error::Tools(why) if why.contains("1024")));
+}

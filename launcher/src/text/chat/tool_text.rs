@@ -1,0 +1,63 @@
+//! Writes tools, calls and results as text, for a template that cannot.
+
+use serde_json::{Value, json};
+
+use super::{Tool, ToolCall};
+use crate::text::reply::format::{CallBody, CallFormat};
+
+/// What the system prompt says about the tools.
+pub(super) fn instructions(format: &CallFormat, tools: &[Tool]) -> String {
+    let arguments = json!({"PARAMETER": "VALUE"});
+    let example = calls(format, &[ToolCall { id: None, name: "NAME".into(), arguments }]);
+    let list = json(&tools.iter().map(|tool| Value::from(tool.function.clone())).collect());
+    let (open, close) = format.tools;
+    format!(
+        "You can call the tools that are listed below. To call one, write exactly this, with the \
+         tool's name and your arguments:\n{example}\nThen end your message, and the next message \
+         will have the result. If you need no tool, answer as usual.\n{open}{list}{close}"
+    )
+}
+
+pub(super) fn calls(format: &CallFormat, calls: &[ToolCall]) -> String {
+    let call = |it| [format.call.0, &body(&format.body, it), format.call.1].concat();
+    let (open, between, close) = format.list;
+    [open, &calls.iter().map(call).collect::<Vec<_>>().join(between), close].concat()
+}
+
+fn body(body: &CallBody, ToolCall { name, arguments, .. }: &ToolCall) -> String {
+    match body {
+        CallBody::Object { keys } => {
+            format!(r#"{{"name": {}, "{}": {}}}"#, json!(name), keys[0], unquoted(arguments))
+        }
+        CallBody::Named { before, after } => {
+            format!("{before}{name}{after}{}", unquoted(arguments))
+        }
+        CallBody::Xml => {
+            let parameter =
+                |(key, value)| format!("<parameter={key}>\n{}\n</parameter>\n", unquoted(value));
+            let parameters = match arguments.as_object() {
+                Some(all) => all.iter().map(parameter).collect(),
+                None => unquoted(arguments) + "\n",
+            };
+            format!("<function={name}>\n{parameters}</function>")
+        }
+    }
+}
+
+/// A string as it is, and any other value as JSON.
+pub(super) fn unquoted(value: &Value) -> String {
+    value.as_str().map_or_else(|| json(value), String::from)
+}
+
+/// With the spaces that Python puts in, and so the models do too.
+pub(super) fn json(value: &Value) -> String {
+    let joined = |items: Vec<String>| items.join(", ");
+    match value {
+        Value::Array(items) => format!("[{}]", joined(items.iter().map(json).collect())),
+        Value::Object(members) => {
+            let member = |(key, value)| format!("{}: {}", json!(key), json(value));
+            format!("{{{}}}", joined(members.iter().map(member).collect()))
+        }
+        scalar => scalar.to_string(),
+    }
+}

@@ -1,0 +1,102 @@
+//! Turns what follows the reasoning into content and calls, whose arguments stream.
+//!
+//! What has been streamed cannot be taken back. So a call gets its last `}` only once it is known
+//! to be whole, and the arguments of one that is broken or cut off are never valid JSON.
+
+use std::sync::Arc;
+
+use super::lexer::{Lexeme, Lexer};
+use super::scanner::{Segment, ToolCallScanner};
+use super::tool_call::ToolCall;
+use super::whitespace::WhitespaceTrimmer;
+use super::{ReplyDelta, ReplySyntax, StopReason};
+
+#[derive(Clone, Debug)]
+pub(super) struct AnswerParser {
+    lexer: Lexer,
+    scanner: ToolCallScanner,
+    trimmer: WhitespaceTrimmer,
+    /// What has been sent of the open call.
+    sent: Option<ToolCall>,
+    is_single_call: bool,
+    /// Whether the one call that was allowed has ended.
+    pub is_done: bool,
+}
+
+impl AnswerParser {
+    pub fn new(syntax: Arc<ReplySyntax>) -> Self {
+        Self {
+            lexer: Lexer::new(&syntax),
+            is_single_call: syntax.is_single_call,
+            scanner: ToolCallScanner::new(syntax),
+            trimmer: WhitespaceTrimmer::default(),
+            sent: None,
+            is_done: false,
+        }
+    }
+
+    pub fn push(&mut self, text: &str, deltas: &mut Vec<ReplyDelta>) {
+        self.lexer.push(text).iter().for_each(|lexeme| self.read(lexeme, deltas));
+    }
+
+    pub fn finish(&mut self, reason: StopReason, deltas: &mut Vec<ReplyDelta>) {
+        let mut segments = Vec::new();
+        self.lexer.finish().iter().for_each(|lexeme| self.scanner.read(lexeme, &mut segments));
+        self.scanner.finish(reason, &mut segments);
+        // A call that was cut off is not malformed, so its text is not repeated as content.
+        let is_cut_off = reason != StopReason::Eos && self.sent.is_some();
+        if is_cut_off && segments.iter().all(|it| matches!(it, Segment::Text(_))) {
+            return;
+        }
+        segments.into_iter().for_each(|segment| self.add_segment(segment, deltas));
+        if !self.is_done {
+            ReplyDelta::Content(self.trimmer.finish()).add_to(deltas);
+        }
+    }
+
+    /// Adds a call that came whole, or completes the open one.
+    pub fn add_call(&mut self, call: ToolCall, deltas: &mut Vec<ReplyDelta>) {
+        self.add_segment(Segment::Markup(String::new(), Some(call)), deltas);
+    }
+
+    fn read(&mut self, lexeme: &Lexeme, deltas: &mut Vec<ReplyDelta>) {
+        let mut segments = Vec::new();
+        self.scanner.read(lexeme, &mut segments);
+        segments.into_iter().for_each(|segment| self.add_segment(segment, deltas));
+        let Some(call) = self.scanner.partial_call().filter(|_| !self.is_done) else { return };
+        let sent = self.sent.get_or_insert_with(|| {
+            deltas.push(ReplyDelta::ToolCall { name: call.name.into() });
+            ToolCall { name: call.name.into(), arguments: String::new() }
+        });
+        let new = &call.arguments[sent.arguments.len()..];
+        sent.arguments += new;
+        ReplyDelta::Arguments(new.into()).add_to(deltas);
+    }
+
+    fn add_segment(&mut self, segment: Segment, deltas: &mut Vec<ReplyDelta>) {
+        if self.is_done {
+            return;
+        }
+        let sent = self.sent.take();
+        let ends_call = sent.is_some() || matches!(segment, Segment::Markup(_, Some(_)));
+        self.is_done = ends_call && self.is_single_call;
+        match (segment, sent) {
+            (Segment::Markup(_, call), None) => {
+                self.trimmer.on_tag();
+                if let Some(ToolCall { name, arguments }) = call {
+                    deltas
+                        .extend([ReplyDelta::ToolCall { name }, ReplyDelta::Arguments(arguments)]);
+                }
+            }
+            (Segment::Markup(_, Some(call)), Some(sent))
+                if call.name == sent.name && call.arguments.starts_with(&sent.arguments) =>
+            {
+                self.trimmer.on_tag();
+                ReplyDelta::Arguments(call.arguments[sent.arguments.len()..].into()).add_to(deltas);
+            }
+            (Segment::Text(text) | Segment::Markup(text, _), _) => {
+                ReplyDelta::Content(self.trimmer.push(&text)).add_to(deltas);
+            }
+        }
+    }
+}

@@ -1,0 +1,11 @@
+//! Parses the calls whose arguments are JSON, which is every format but Qwen's XML.
+//!
+//! `reader` follows a call as it is written, with the help of `cursor`, and `validate` checks it
+//! once it has ended.
+
+mod cursor;
+mod reader;
+mod validate;
+
+pub(super) use cursor::JsonCursor;
+pub(super) use reader::{JsonReader, Opening};
