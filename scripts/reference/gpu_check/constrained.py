@@ -30,6 +30,7 @@ _SHARE, _ROUNDS, _CLIENTS = 0.9, 3, (1, 16)
 _TIMED_TOKENS = {"cuda": 512, "cpu": 64}
 _COMPARED_TOKENS, _BEFORE_KILL = 400, 80
 _MESSAGES = [{"role": "user", "content": "List the orders."}]
+_CONTEXT = ["--context", "2048"]
 _RUNS = [(1, "device-map"), (2, "tensor-parallel"), (2, "device-map")]
 
 
@@ -132,17 +133,8 @@ def _answers(harness: Harness, server: Server, with_a_kill: bool) -> list[object
 def _equality(harness: Harness, model: Path, numerics: str) -> str:
     def run(ranks: int, mode: str, with_a_kill: bool) -> list[object]:
         name = f"constrained-{numerics}-{ranks}-{mode}{'-killed' * with_a_kill}"
-        options: Command = [
-            "--model",
-            model,
-            "--numerics",
-            numerics,
-            "--mode",
-            mode,
-            "--context",
-            512,
-        ]
-        with serve(harness, name, [*options, *on_ranks(harness, ranks)]) as server:
+        options: Command = ["--model", model, "--numerics", numerics, "--mode", mode]
+        with serve(harness, name, [*options, *_CONTEXT, *on_ranks(harness, ranks)]) as server:
             return _answers(harness, server, with_a_kill)
 
     runs = _RUNS if numerics == "invariant" else _RUNS[:1]
@@ -167,8 +159,13 @@ def _tokens_per_s(server: Server, clients: int, tokens: int, options: Json) -> f
 
 
 def _speed(harness: Harness, server: Server, clients: int) -> str:
-    free = {"ignore_eos": True}
-    kinds = {"free": free, "schema": _constrained(_ORDERS), "penalties": _PENALTIES | free}
+    schema = _constrained(_ORDERS)
+    # The prompt shows the schema, so the others are made as long. A byte is a token there.
+    long, short = (_complete(server, 1, 0, it)["usage"]["prompt_tokens"] for it in (schema, {}))
+    message = {"role": "user", "content": _MESSAGES[0]["content"] + "." * (long - short)}
+    free = {"messages": [message], "ignore_eos": True}
+    kinds = {"free": free, "schema": schema, "penalties": _PENALTIES | free}
+    harness.figures.setdefault("constrained", {})["prompt_tokens"] = long
     tokens = _TIMED_TOKENS[harness.device]
     for options in kinds.values():
         _tokens_per_s(server, clients, tokens // 8, options)
@@ -176,7 +173,7 @@ def _speed(harness: Harness, server: Server, clients: int) -> str:
         {kind: _tokens_per_s(server, clients, tokens, options) for kind, options in kinds.items()}
         for _ in range(_ROUNDS)
     ]
-    harness.figures.setdefault("constrained", {})[clients] = rounds
+    harness.figures["constrained"][f"{clients} at once"] = rounds
     rates = {kind: median(each[kind] for each in rounds) for kind in kinds}
     shares = {kind: rate / rates["free"] for kind, rate in rates.items()}
     detail = ", ".join(f"{kind} {rates[kind]:.1f} tokens/s ({shares[kind]:.1%})" for kind in kinds)
@@ -193,7 +190,8 @@ def run(harness: Harness) -> None:
                 harness.check(name, _equality, harness, model, numerics)
     if whole:
         model = _with_vocabulary(harness, whole.result(), "constrained-whole")
-        with serve(harness, "constrained-speed", ["--model", model, "--ranks", 1]) as server:
+        options: Command = ["--model", model, "--ranks", 1, *_CONTEXT]
+        with serve(harness, "constrained-speed", options) as server:
             for clients in _CLIENTS:
                 name = f"constrained: speed, {clients} at {_SHARE:.0%} of free decoding"
                 harness.check(name, _speed, harness, server, clients)
