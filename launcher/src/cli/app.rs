@@ -8,8 +8,8 @@ use clap::error::ErrorKind;
 use clap::{Arg, CommandFactory, Parser, Subcommand};
 
 use super::{
-    bench, compat, completions, doctor, download, examples, exec, exit, gpus, image, logging, node,
-    plan, run, serve, setup, verify,
+    bench, chat, compat, completions, doctor, download, examples, exec, exit, gpus, image, logging,
+    node, plan, run, serve, setup, verify,
 };
 
 /// Turns a machine's identical GPUs into one inference engine.
@@ -30,6 +30,9 @@ enum Command {
     /// Answer a prompt, or run Crynux tasks
     #[command(after_help = examples::RUN)]
     Run(run::Args),
+    /// Hold a conversation in the terminal
+    #[command(after_help = examples::CHAT)]
+    Chat(chat::Args),
     /// Generate images from a prompt with Stable Diffusion
     #[command(after_help = examples::IMAGE)]
     Image(image::Args),
@@ -95,6 +98,7 @@ pub fn main() -> ExitCode {
     let handled = crate::util::process::handle_signals(crate::util::process::SignalHooks {
         pass_on: crate::ranks::cluster::forward_signal,
         before_exit: || {
+            chat::restore_terminal();
             crate::util::atomic_file::wait_for_writes();
             crate::crynux::node::before_exit();
             crate::ranks::cluster::shut_down_followers(None);
@@ -107,6 +111,7 @@ pub fn main() -> ExitCode {
     warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
     exit::exit_code(handled.map_err(Into::into).and_then(|()| match cli.command {
         Command::Run(args) => run::main(&args),
+        Command::Chat(args) => chat::main(&args),
         Command::Image(args) => image::main(&args),
         Command::Serve(args) => serve::main(args),
         Command::Node(args) => node::main(args, cli.log),

@@ -3,15 +3,25 @@
 pub const FIRST_STEPS: &str = r#"Examples:
   crynux-launch setup
   crynux-launch run --prompt "What is the capital of France?"
+  crynux-launch chat
   crynux-launch help run"#;
 
 pub const RUN: &str = r#"Examples:
   # Ask the small default model, on the GPUs or else the CPU
   crynux-launch run --prompt "What is the capital of France?"
+  # With a system prompt, and sampled
+  crynux-launch run --system "Answer in French." --temperature 0.7 --prompt "Name a bird."
   # Get the same bytes as transformers
   crynux-launch run --model Qwen/Qwen3-8B --numerics reference --seed 7 --prompt "Name a bird."
   # Run a Crynux task into results/0.json, or results/0.png and so on
   crynux-launch run --task task.json --output-dir results"#;
+
+pub const CHAT: &str = r#"Examples:
+  # With the small default model; /help lists the commands
+  crynux-launch chat
+  crynux-launch chat Qwen/Qwen3-8B --system "Answer briefly." --reasoning-effort none
+  # Each line of a file is a turn
+  cat questions.txt | crynux-launch chat Qwen/Qwen3-8B --temperature 0 > answers.txt"#;
 
 pub const IMAGE: &str = r#"Examples:
   crynux-launch image --model stabilityai/sdxl-turbo --prompt "a lighthouse at dusk"

@@ -10,6 +10,9 @@ use super::log_file::LogFile;
 use crate::crynux::node::LogSettings;
 
 static FILE: OnceLock<Mutex<LogFile>> = OnceLock::new();
+static WRITE_LINE: OnceLock<WriteLine> = OnceLock::new();
+
+type WriteLine = fn(&[u8]) -> io::Result<()>;
 
 #[derive(clap::ValueEnum, Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Level {
@@ -51,6 +54,11 @@ pub fn start(level: Option<Level>, file: Option<&LogSettings>) {
     }
 }
 
+/// From now on each line goes to `write_line` in place of stderr.
+pub fn write_with(write_line: WriteLine) {
+    let _ = WRITE_LINE.set(write_line);
+}
+
 /// Logs the error that ends the process, which is printed on stderr separately.
 pub fn to_file_only(error: impl Display) {
     let now = Utc::now().to_rfc3339_opts(SecondsFormat::Micros, true);
@@ -70,7 +78,11 @@ struct LogWriter;
 impl Write for LogWriter {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
         append(line);
-        io::stderr().write_all(line).map(|()| line.len())
+        match WRITE_LINE.get() {
+            Some(write_line) => write_line(line)?,
+            None => io::stderr().write_all(line)?,
+        }
+        Ok(line.len())
     }
 
     fn flush(&mut self) -> io::Result<()> {

@@ -1,7 +1,9 @@
 //! The command line, with a file for each command. Results go to stdout, and all else to stderr.
 
+mod answer_options;
 mod app;
 mod bench;
+mod chat;
 mod compat;
 mod completions;
 mod coordinator;
@@ -17,6 +19,7 @@ mod logging;
 mod node;
 mod options;
 mod plan;
+mod printable;
 mod progress;
 mod run;
 mod serve;

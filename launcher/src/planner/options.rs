@@ -25,7 +25,7 @@ pub struct PlanOptions {
     pub context: Option<usize>,
 
     /// reference is bit-identical to transformers; invariant is faster, and gives identical results
-    /// on any number of ranks [default: invariant for serve, run --prompt and whatever is
+    /// on any number of ranks [default: invariant for serve, chat, run --prompt and whatever is
     /// quantised; else, and on GPUs before the RTX 30 series, reference]
     #[arg(
         long,

@@ -3,7 +3,7 @@
 use std::ffi::CStr;
 use std::fs::File;
 use std::io;
-use std::os::fd::{BorrowedFd, RawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::time::Duration;
@@ -151,6 +151,30 @@ pub fn is_ignored(signal: i32) -> bool {
         let mut action: libc::sigaction = std::mem::zeroed();
         libc::sigaction(signal, std::ptr::null(), &mut action) == 0
             && action.sa_sigaction == libc::SIG_IGN
+    }
+}
+
+/// A terminal's settings, such as whether it echoes.
+pub struct TerminalMode(libc::termios);
+
+impl TerminalMode {
+    pub fn of(terminal: BorrowedFd<'_>) -> io::Result<Self> {
+        // SAFETY: zeros are a valid `termios`, and the call only fills it in.
+        let (status, mode) = unsafe {
+            let mut mode: libc::termios = std::mem::zeroed();
+            (libc::tcgetattr(terminal.as_raw_fd(), &mut mode), mode)
+        };
+        if status == 0 { Ok(Self(mode)) } else { Err(io::Error::last_os_error()) }
+    }
+
+    /// Does nothing in a background job, which the call would stop.
+    pub fn restore(&self, terminal: BorrowedFd<'_>) -> bool {
+        let terminal = terminal.as_raw_fd();
+        // SAFETY: the calls only read their arguments.
+        unsafe {
+            libc::tcgetpgrp(terminal) == libc::getpgrp()
+                && libc::tcsetattr(terminal, libc::TCSANOW, &self.0) == 0
+        }
     }
 }
 

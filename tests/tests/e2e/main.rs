@@ -5,6 +5,7 @@ mod beams;
 mod bench_serve;
 mod bitsandbytes;
 mod chaos;
+mod chat;
 mod chat_model;
 mod clients;
 mod damaged_cache;

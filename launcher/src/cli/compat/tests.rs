@@ -87,7 +87,7 @@ fn the_dialects_name_real_options_and_hide_none() {
         let advice = dialect.refused.iter().flat_map(|row| row.1.split([' ', ';', ',']));
         let advised = advice.filter(|word| word.starts_with("--"));
         for ours in dialect.renamed.iter().map(|row| row.1).chain(advised) {
-            assert!(has(ours) || ours == "--allow-origin", "{ours}");
+            assert!(has(ours), "{ours}");
         }
         let ignored = dialect.ignored.iter().map(|row| row.0);
         let others = dialect.renamed.iter().chain(dialect.refused).map(|row| row.0);

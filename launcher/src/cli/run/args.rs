@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 
 use super::{logits, outputs, prompt, report, tasks};
+use crate::cli::answer_options::AnswerOptions;
 use crate::cli::options::{ModelChoice, SharedOptions};
 use crate::cli::stdin;
 use crate::devices::{Machine, Replicas};
@@ -27,20 +28,13 @@ pub struct Args {
     #[command(flatten)]
     pub model: ModelChoice,
 
-    /// The most tokens to generate [default: 256]
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
-    pub max_new_tokens: Option<u32>,
-
-    /// The seed, for a model that samples by default [default: 0]
-    #[arg(long, value_name = "N")]
-    pub seed: Option<u32>,
-
     /// Run a Crynux LLM or image task (- is stdin); repeat it to run several at once
     #[arg(
         long,
         value_name = "FILE",
         group = "input",
-        conflicts_with_all = ["model", "dtype", "max_new_tokens", "seed"]
+        conflicts_with_all = ["model", "dtype"],
+        conflicts_with_all = AnswerOptions::ids()
     )]
     pub task: Vec<PathBuf>,
 
@@ -68,6 +62,9 @@ pub struct Args {
 
     #[command(flatten)]
     pub trace: TraceOption,
+
+    #[command(flatten, next_help_heading = "Answers")]
+    pub answer: AnswerOptions,
 
     #[command(flatten)]
     pub shared: SharedOptions,

@@ -11,3 +11,4 @@ mod trace;
 
 pub use args::{Args, log_plan, main};
 pub use outputs::{check as check_destination, check_writable};
+pub use prompt::read_image;

@@ -1,7 +1,7 @@
 //! `run --prompt`: streams one answer to stdout.
 
 use std::fs::File;
-use std::io::{self, Read};
+use std::io::{self, IsTerminal, Read};
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -12,7 +12,8 @@ use super::report::FinishedTask;
 use super::trace::Trace;
 use crate::cli::coordinator::Coordinator;
 use crate::cli::exit::Failure;
-use crate::cli::options::print;
+use crate::cli::options;
+use crate::cli::printable::printable;
 use crate::cli::stdin::is_stdin;
 use crate::engine::{Finish, TaskEvent};
 use crate::models::hub::FetchScope;
@@ -40,12 +41,10 @@ pub fn run(args: &Args, coordinator: &Coordinator, text: &str) -> Result<Finishe
     engine.preload(&llm.model);
 
     let params = SamplingParams {
-        max_new_tokens: args.max_new_tokens.map(i128::from),
-        seed: args.seed.unwrap_or(0).into(),
         num_beams: num_beams(&llm)?,
-        ..SamplingParams::default()
+        ..args.answer.sampling(llm.generation_defaults()?)?
     };
-    let mut prepared = llm.prepare_message(text, images, &params)?;
+    let mut prepared = llm.prepare_message(args.answer.conversation(), text, images, &params)?;
     let tokenizer = llm.tokenizer()?;
     enable_recording(args, &mut prepared.job, &llm.model)?;
     let mut task = engine.submit(&llm.model, prepared.take_request())?;
@@ -75,7 +74,7 @@ pub fn run(args: &Args, coordinator: &Coordinator, text: &str) -> Result<Finishe
     let completion = outcome.map_err(Failure::from)?;
     match completion.finish {
         Finish::Context => tracing::warn!("the answer was cut off, since the context is full"),
-        Finish::MaxNewTokens if args.max_new_tokens.is_none() => {
+        Finish::MaxNewTokens if args.answer.max_new_tokens.is_none() => {
             tracing::info!("the answer was cut off; --max-new-tokens allows a longer one");
         }
         _ => {}
@@ -83,6 +82,14 @@ pub fn run(args: &Args, coordinator: &Coordinator, text: &str) -> Result<Finishe
     let (prompt, completion_tokens) =
         (prepared.job.prompt, completion.rows.iter().map(Vec::len).sum());
     Ok(FinishedTask { prompt_tokens: prompt.len(), completion_tokens, prompt, completion })
+}
+
+/// A file or a pipe gets the model's very bytes.
+fn print(text: &str) -> Result<()> {
+    match io::stdout().is_terminal() {
+        true => options::print(&printable(text)),
+        false => options::print(text),
+    }
 }
 
 /// Overrides a model's default of beam search where the numerics have none, as `serve` does.
@@ -99,7 +106,7 @@ fn num_beams(llm: &Llm) -> Result<Option<i128>> {
     Ok(Some(1))
 }
 
-fn read_image(path: &Path) -> Result<ImageFile> {
+pub fn read_image(path: &Path) -> Result<ImageFile> {
     let mut bytes = Vec::new();
     let mut read =
         |source: &mut dyn Read| source.take(MAX_FILE_BYTES as u64 + 1).read_to_end(&mut bytes);

@@ -90,6 +90,7 @@ impl From<PrepareError> for TaskError {
             PrepareError::Template(error) => error.into(),
             PrepareError::Images(error) => error.into(),
             PrepareError::Tokenizer(_)
+            | PrepareError::Conversation(_)
             | PrepareError::MissingVisionTower(_)
             | PrepareError::TextOnly
             | PrepareError::NoProcessorTemplate

@@ -4,8 +4,9 @@ use crynux_protocol::job::Token;
 use serde_json::{Value, json};
 
 use super::{Llm, LoadError, PrepareError};
+use crate::text::chat::{Conversation, Message, Part, Role};
 use crate::text::generation::TokenizedPrompt;
-use crate::text::prompt::{ChatTemplates, Encoded, TemplateInput, Tokenizer};
+use crate::text::prompt::{ChatTemplates, Encoded, Tokenizer};
 use crate::text::vision_input::{ImageFile, Processor, PromptError};
 
 /// A part of a message's content.
@@ -98,9 +99,10 @@ impl Llm {
         }
     }
 
-    /// A model with no chat template gets the text as it is.
+    /// A model with no chat template gets the text as it is, and can have no message before it.
     pub(super) fn encode_message(
         &self,
+        mut opening: Conversation,
         text: &str,
         images: Vec<ImageFile>,
     ) -> Result<TokenizedPrompt, PrepareError> {
@@ -111,20 +113,10 @@ impl Llm {
             templates.ok_or(PrepareError::NoProcessorTemplate)?;
         }
         let encoder = self.chat_encoder()?;
-        let prompt = if let Some(templates) = encoder.templates() {
-            let parts = images.iter().map(|_| ContentPart::Image);
-            let content = encoder.content(parts.chain([ContentPart::Text(text.into())]).collect());
-            let message =
-                vec![("role".into(), json!("user").into()), ("content".into(), content.into())];
-            let now = chrono::Local::now().naive_local();
-            let conversation = TemplateInput {
-                messages: &[message],
-                tools: None,
-                tool_choice: None,
-                arguments: &[],
-                now,
-            };
-            encoder.encode(&templates.render(&conversation)?, images, self.model.plan().context)?
+        let prompt = if encoder.templates().is_some() || !opening.messages.is_empty() {
+            let parts = images.into_iter().map(Part::Image).chain([Part::Text(text.into())]);
+            opening.messages.push(Message::new(Role::User, parts));
+            self.encode_conversation(opening, self.model.plan().context)?.prompt
         } else {
             let Encoded { plain, with_special } = encoder.tokenizer.encode(text)?;
             TokenizedPrompt::from(if plain.is_empty() { plain } else { with_special })

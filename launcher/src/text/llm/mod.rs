@@ -21,7 +21,7 @@ use crate::engine::{Model, OpenError};
 use crate::models::hub::{self, FetchScope, GgufFiles, HubOptions};
 use crate::models::{FamilyCompat, FileSet, MissingVisionTower, ModelConfig};
 use crate::planner::{self, PlanError, PlanOptions};
-use crate::text::chat::ChatFormat;
+use crate::text::chat::{ChatFormat, Conversation, ConversationError};
 use crate::text::generation::{
     GenerationDefaults, GenerationError, PreparedJob, SamplingParams, StopCriteria, TokenizedPrompt,
 };
@@ -38,6 +38,8 @@ pub enum PrepareError {
     Generation(#[from] GenerationError),
     #[error(transparent)]
     Template(#[from] ChatError),
+    #[error(transparent)]
+    Conversation(#[from] ConversationError),
     #[error(transparent)]
     Tokenizer(#[from] TokenizerError),
     #[error(transparent)]
@@ -216,15 +218,16 @@ impl Llm {
         Ok(prepared)
     }
 
-    /// Makes the job for one user message, with the images before the text. It obeys the model's
-    /// own stop strings, and its images are decoded.
+    /// Makes the job for one user message after `opening`, with the images before the text. It
+    /// obeys the model's own stop strings, and its images are decoded.
     pub fn prepare_message(
         &self,
+        opening: Conversation,
         text: &str,
         images: Vec<ImageFile>,
         params: &SamplingParams,
     ) -> Result<PreparedJob, PrepareError> {
-        let prompt = self.encode_message(text, images)?;
+        let prompt = self.encode_message(opening, text, images)?;
         let (tokenizer, defaults) = (self.tokenizer()?, self.generation_defaults()?);
         let stop_criteria = StopCriteria::new(None, params, defaults, tokenizer, &prompt.tokens)?;
         let mut prepared = self.prepare(prompt, params)?;

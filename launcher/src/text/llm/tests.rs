@@ -27,7 +27,9 @@ fn job(template: Value, generation_config: impl ToString) -> Result<Job, Prepare
         Llm::new(path, files, config, Weights::Random, dtype, &machine, &options).unwrap();
     let tokenizer = fixtures::byte_level(json!({"chat_template": template}));
     llm.preprocessor = Preprocessor::of(tokenizer, GenerationDefaults::load(folder.path())?);
-    Ok(llm.prepare_message("hi", Vec::new(), &SamplingParams::default())?.job)
+    Ok(llm
+        .prepare_message(Conversation::default(), "hi", Vec::new(), &SamplingParams::default())?
+        .job)
 }
 
 #[test]

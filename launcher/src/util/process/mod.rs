@@ -9,5 +9,6 @@ mod signals;
 pub use child::{Child, Output};
 pub use exit::Exit;
 pub use signals::{
-    GRACE, SignalHooks, drain_on_sigterm, end_on, handle_signals, linger_on_sigterm,
+    GRACE, SignalHooks, drain_on_sigterm, end_on, handle_signals, intercept_sigint,
+    linger_on_sigterm,
 };

@@ -1,7 +1,7 @@
 //! Shuts down on a signal, and reaps orphans when the launcher is a container's PID 1.
 
 use std::io;
-use std::sync::{Mutex, OnceLock};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
 use rustix::process::Signal;
@@ -22,6 +22,11 @@ static DRAIN: OnceLock<(Box<dyn Fn() + Send + Sync>, i32)> = OnceLock::new();
 
 static HOOKS: OnceLock<SignalHooks> = OnceLock::new();
 
+/// What to run on SIGINT, in place of ending the process.
+static ON_SIGINT: Mutex<Option<Handler>> = Mutex::new(None);
+
+type Handler = Box<dyn Fn() + Send>;
+
 pub struct SignalHooks {
     /// Runs just before the children get the signal.
     pub pass_on: fn(i32),
@@ -36,6 +41,23 @@ pub fn drain_on_sigterm(drain: impl Fn() + Send + Sync + 'static) {
 /// Like [`drain_on_sigterm`], but the exit code is still SIGTERM's.
 pub fn linger_on_sigterm(wait: impl Fn() + Send + Sync + 'static) {
     let _ = DRAIN.set((Box::new(wait), 128 + SIGTERM));
+}
+
+/// Until the guard is dropped, SIGINT only runs `handler`. Children are in process groups of their
+/// own, so a terminal's Ctrl-C does not reach them either.
+pub fn intercept_sigint(handler: impl Fn() + Send + 'static) -> impl Drop {
+    struct Guard;
+    impl Drop for Guard {
+        fn drop(&mut self) {
+            *on_sigint() = None;
+        }
+    }
+    *on_sigint() = Some(Box::new(handler));
+    Guard
+}
+
+fn on_sigint() -> MutexGuard<'static, Option<Handler>> {
+    ON_SIGINT.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// From now on SIGTERM, SIGINT and SIGHUP end every child and exit with 128 plus the signal's
@@ -60,6 +82,8 @@ pub fn handle_signals(hooks: SignalHooks) -> io::Result<()> {
         for signal in &mut signals {
             if signal == SIGCHLD {
                 child::reap_orphans();
+            } else if let (SIGINT, None, Some(handler)) = (signal, first, &*on_sigint()) {
+                handler();
             } else if let Some((earlier, at)) = first {
                 if signal != earlier || at.elapsed() > DUPLICATE_WINDOW {
                     child::stop_all(Signal::KILL, Duration::ZERO);

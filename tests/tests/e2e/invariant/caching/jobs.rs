@@ -50,7 +50,12 @@ pub fn with_a_picture(llm: &Llm, seed: u64, new_tokens: usize) -> Job {
     let writer = png::Encoder::new(&mut file, 120, 120).write_header();
     writer.unwrap().write_image_data(&pixels).unwrap();
     let image = ImageFile::open(file, DecodeMode::Displayed).unwrap();
-    let prepared = llm.prepare_message(&"Why? ".repeat(26), vec![image], &Default::default());
+    let prepared = llm.prepare_message(
+        Default::default(),
+        &"Why? ".repeat(26),
+        vec![image],
+        &Default::default(),
+    );
     let message = prepared.unwrap().job;
 
     // A message starts with its images, so the text before them is added here.
