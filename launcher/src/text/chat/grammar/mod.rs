@@ -78,9 +78,11 @@ pub(super) fn constrain(
 ) -> Result<Grammar, ConversationError> {
     let tools = conversation.callable_tools()?;
     let answer = answer_rule(conversation, syntax.start)?;
+    let allows_text = answer.is_none() && !conversation.forces_call();
     let shape = ReplyShape {
-        may_think,
-        allows_text: answer.is_none() && !conversation.forces_call(),
+        // Where text is free, so is a thought, which a system prompt may ask any model for.
+        may_think: may_think || (allows_text && syntax.start == ReplyStart::Fresh),
+        allows_text,
         is_single_call: syntax.is_single_call
             || matches!(conversation.tool_choice, ToolChoice::Named(_)),
         json: answer.as_deref(),

@@ -105,6 +105,18 @@ fn each_choice_allows_its_own_replies_in_every_format() {
 }
 
 #[test]
+fn where_text_is_free_any_model_may_think() {
+    let model = Model::new(PLAIN, &[]);
+    let tokens = model
+        .tokens(&format!("<think>a</think>{}", written(&model, &[("count", json!({"n": 1}))])));
+    for (tool_choice, is_allowed) in [(ToolChoice::Auto, true), (ToolChoice::Required, false)] {
+        let conversation = Conversation { tool_choice, ..forced(&[counter()]) };
+        let (grammar, _) = model.constrain(&conversation, ReplyStart::Fresh, false).unwrap();
+        assert_eq!(grammar.accepts(&tokens), is_allowed);
+    }
+}
+
+#[test]
 fn xml_strings_have_quotes_only_if_their_schema_has_rules() {
     let properties = json!({
         "text": {"type": "string"},
