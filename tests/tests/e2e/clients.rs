@@ -1,7 +1,10 @@
 //! The official `openai` and `anthropic` packages, pydantic-ai and a JSON Schema validator judge
 //! `serve`. Their cases are in `scripts/reference/client`.
 
+use std::fs;
+
 use crynux_tests::{Finished, Launch, Served, Tiny, python};
+use serde_json::Value;
 
 const KEY: &str = "sesame";
 
@@ -38,8 +41,13 @@ fn the_official_clients_pass() {
 /// Random weights take the oddest paths through a grammar.
 #[test]
 fn answers_pass_an_outside_validator() {
-    let model = Tiny::get().model("llama");
-    let served = Served::start(Launch::new("serve").on_cpu(1).option("--model", model));
+    let model = Tiny::get().copy_of("llama");
+    // The prompt holds the schema, at a token for each byte.
+    let path = model.path().join("config.json");
+    let mut config: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
+    config["max_position_embeddings"] = 4096.into();
+    fs::write(path, config.to_string()).unwrap();
+    let served = Served::start(Launch::new("serve").on_cpu(1).option("--model", model.path()));
     let check = python::launch("reference.client.validate").arg(&served.url);
     check.args(["--count", "40", "--max-tokens", "300", "--no-tools"]).succeeds();
 }
