@@ -167,6 +167,9 @@ def _speed(harness: Harness, server: Server, clients: int) -> str:
     kinds = {"free": free, "schema": schema, "penalties": _PENALTIES | free}
     harness.figures.setdefault("constrained", {})["prompt_tokens"] = long
     tokens = _TIMED_TOKENS[harness.device]
+    # Masks within one long string would all come from llguidance's cache, so this is worth a look.
+    [choice] = _complete(server, tokens, 0, schema)["choices"]
+    harness.figures["constrained"]["answer"] = choice["message"]["content"]
     for options in kinds.values():
         _tokens_per_s(server, clients, tokens // 8, options)
     rounds = [
