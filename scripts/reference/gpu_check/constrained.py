@@ -63,7 +63,7 @@ def _constrained(schema: Json) -> Json:
     described = {"name": "answer", "strict": True, "schema": schema}
     return {
         "response_format": {"type": "json_schema", "json_schema": described},
-        "logit_bias": {str(ord('"')): 11},
+        "logit_bias": {str(ord('"')): 13},
         "ignore_eos": False,
     }
 
