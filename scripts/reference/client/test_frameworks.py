@@ -70,7 +70,7 @@ class Defaults(unittest.TestCase):
         self.assertEqual(answer.parsed_output, Place(**PLACE))
 
     def test_pydantic_ai(self):
-        for model in ("openai:gpt-5", "openai-chat:gpt-5", "anthropic:claude-sonnet-4-5"):
+        for model in ("openai:local", "openai-chat:local", "anthropic:local"):
             with self.subTest(model):
                 answer = Agent(model, tools=[weather]).run_sync("Use weather.")
                 self.assertEqual(answer.output, FORECAST)

@@ -104,6 +104,12 @@ class Messages(unittest.TestCase):
         self.assertEqual(stopped.content[0].text, GREETING.split(" ")[0])
         self.assertEqual(self.ask(user(text("Hi")), max_tokens=1).stop_reason, "max_tokens")
 
+    def test_a_call_that_is_cut_is_not_offered_for_running(self):
+        request = {"model": "m", "max_tokens": 99, "tools": [WEATHER], "stop_sequences": ["slo"]}
+        answer = self.client.messages.create(messages=[user(text("Use weather."))], **request)
+        self.assertEqual(answer.content[0].input, {"invalid_arguments": '{"city": "O'})
+        self.assertEqual(answer.stop_reason, "end_turn")
+
     def test_a_last_assistant_message_is_continued(self):
         # The script that its last character cues.
         answer = self.ask(user(text("Hi")), {"role": "assistant", "content": "Say F"})

@@ -116,6 +116,12 @@ class Responses(unittest.TestCase):
         result = {"type": "function_call_output", "call_id": "1", "output": output}
         self.assertEqual(self.ask(message("user", "Hi"), call, result).output_text, FORECAST)
 
+    def test_a_reference_to_reasoning_is_left_out(self):
+        question = message("user", "Use weather.")
+        first = self.ask(question)
+        second = self.ask({"type": "item_reference", "id": first.output[0].id}, question)
+        self.assertEqual(second.usage.input_tokens, first.usage.input_tokens)
+
     def test_a_cut_answer_is_incomplete(self):
         answer = self.ask(message("user", "Hi"), max_output_tokens=2)
         self.assertEqual((answer.status, answer.output[0].status), ("incomplete", "incomplete"))

@@ -98,8 +98,7 @@ fn a_history_as_agent_frameworks_send_it_means_what_the_plain_one_does() {
         {"role": "developer", "content": "b"},
         {"role": "assistant", "reasoning": "c", "provider_specific_fields": {}, "tool_calls": [call]},
     ]);
-    let plain =
-        json!([{"role": "system", "content": "a\n\nb"}, {"role": "assistant", "content": ""}]);
+    let plain = json!([{"role": "system", "content": "a\n\nb"}, {"role": "assistant", "content": "", "reasoning_content": "c", "tool_calls": [call]}]);
     assert_eq!(said(decorated), said(plain));
 }
 

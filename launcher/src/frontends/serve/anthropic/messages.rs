@@ -1,5 +1,6 @@
 //! `/v1/messages`.
 
+use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
 use super::request;
@@ -29,7 +30,7 @@ impl Endpoint for Messages {
 
     fn whole(&self, metadata: &Metadata, replies: &[Reply], usage: Usage) -> Value {
         let blocks = replies[0].blocks.iter().map(|it| block(metadata, &it.kind, Some(&it.text)));
-        message(metadata, blocks.collect(), replies[0].finish_reason.as_ref(), usage)
+        message(metadata, blocks.collect(), Some(&replies[0]), usage)
     }
 
     /// How much of the prompt is cached is not known yet, so `message_delta` corrects the usage.
@@ -80,7 +81,7 @@ impl Endpoint for Messages {
         stream: &mut EventStream,
     ) {
         let message = match outcome {
-            Ok(usage) => message(metadata, Vec::new(), replies[0].finish_reason.as_ref(), usage),
+            Ok(usage) => message(metadata, Vec::new(), Some(&replies[0]), usage),
             Err(error) => return stream.typed(&error.anthropic_body()),
         };
         let delta = json!({"stop_reason": message["stop_reason"], "stop_sequence": message["stop_sequence"]});
@@ -109,22 +110,29 @@ fn block(metadata: &Metadata, kind: &BlockKind, text: Option<&str>) -> Value {
             "type": "tool_use",
             "id": format!("toolu_{}_{index}", metadata.id),
             "name": name,
-            // It must be an object, even if the model's arguments are broken or cut off.
-            "input": serde_json::from_str(text).ok().filter(Value::is_object).unwrap_or(json!({})),
+            "input": match text {
+                "" => json!({}),
+                // It must be an object, and an empty one could pass for a call with defaults.
+                _ => serde_json::from_str(text).unwrap_or(json!({"invalid_arguments": text})),
+            },
         }),
     }
 }
 
-fn message(
-    metadata: &Metadata,
-    content: Vec<Value>,
-    finish_reason: Option<&FinishReason>,
-    usage: Usage,
-) -> Value {
-    let (stop_reason, stop_sequence) = match finish_reason {
+fn has_broken_call(reply: &Reply) -> bool {
+    let mut calls = reply.blocks.iter().filter(|it| matches!(it.kind, BlockKind::Call { .. }));
+    calls.any(|call| serde_json::from_str::<IgnoredAny>(&call.text).is_err())
+}
+
+fn message(metadata: &Metadata, content: Vec<Value>, reply: Option<&Reply>, usage: Usage) -> Value {
+    let (stop_reason, stop_sequence) = match reply.and_then(|reply| reply.finish_reason.as_ref()) {
         None => (None, None),
         Some(FinishReason::Eos) => (Some("end_turn"), None),
         Some(FinishReason::StopString(string)) => (Some("stop_sequence"), Some(string)),
+        // Anthropic's client would mend the streamed JSON, and run the tool with what there is.
+        Some(FinishReason::ToolCalls) if reply.is_some_and(has_broken_call) => {
+            (Some("end_turn"), None)
+        }
         Some(FinishReason::ToolCalls) => (Some("tool_use"), None),
         Some(FinishReason::Length) => (Some("max_tokens"), None),
     };

@@ -3,6 +3,7 @@
 use serde_json::json;
 
 use super::NOTHING_IS_STORED;
+use super::output::is_reasoning_id;
 use super::tools::{self, Toolset};
 use crate::frontends::serve::conversation::{self, content, image_url, text};
 use crate::frontends::serve::params::Params;
@@ -67,6 +68,8 @@ fn add_item(
         "additional_tools" => drop(tools.read(item)?),
         // Another server ran these, and its answer follows them.
         "web_search_call" | "image_generation_call" => {}
+        // Vercel's AI SDK refers to earlier reasoning unasked, and a model can do without it.
+        "item_reference" if item.value("id").is_some_and(|id| is_reasoning_id(&id)) => {}
         "item_reference" => {
             return Err(item.unsupported("type", format!("item_reference {NOTHING_IS_STORED}")));
         }

@@ -8,6 +8,8 @@ use crate::frontends::serve::generation::{BlockKind, Metadata, Reply, Usage};
 use crate::text::reply::FinishReason;
 use crate::web::http::ApiError;
 
+const REASONING_PREFIX: &str = "rs";
+
 /// What a block is in this API.
 pub enum ItemKind {
     Message,
@@ -36,7 +38,7 @@ impl Responses {
         };
         let prefix = match kind {
             ItemKind::Message => "msg",
-            ItemKind::Reasoning | ItemKind::Summary => "rs",
+            ItemKind::Reasoning | ItemKind::Summary => REASONING_PREFIX,
             ItemKind::Call(_) => "fc",
         };
         Item {
@@ -97,6 +99,10 @@ impl Responses {
         response["error"] = json!({"code": code, "message": error.message});
         response
     }
+}
+
+pub fn is_reasoning_id(id: &Value) -> bool {
+    id.as_str().is_some_and(|id| id.starts_with(REASONING_PREFIX))
 }
 
 fn is_cut_off(reply: &Reply) -> bool {
