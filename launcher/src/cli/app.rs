@@ -36,7 +36,7 @@ enum Command {
     /// Generate images from a prompt with Stable Diffusion
     #[command(after_help = examples::IMAGE)]
     Image(image::Args),
-    /// Serve an OpenAI-compatible API and a status page
+    /// Serve OpenAI's and Anthropic's APIs, and a status page
     Serve(serve::Args),
     /// Run as the worker of a Crynux node
     #[command(after_help = examples::NODE, mut_arg("revision", refused_by_node))]

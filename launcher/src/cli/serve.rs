@@ -1,4 +1,4 @@
-//! `serve`: the OpenAI-compatible HTTP server.
+//! `serve`: the HTTP server.
 
 use anyhow::Result;
 
