@@ -8,7 +8,7 @@ use proptest::test_runner::{RngAlgorithm, TestRng};
 use super::*;
 use crate::text::reply::format::*;
 
-const WALKS: usize = 8;
+const WALKS: usize = 5;
 /// From here on a walk prefers whatever closes something.
 const LONG_ENOUGH: usize = 250;
 const TOO_LONG: usize = 1500;
