@@ -15,7 +15,7 @@ pub enum EngineError {
     UnknownToken { token: u32, vocab: usize },
     #[error("logit_bias names token {token}, and the model's vocabulary has {vocab}")]
     UnknownBiasToken { token: u32, vocab: usize },
-    #[error("logit_bias bans every token that could come next")]
+    #[error("logit_bias or stop_token_ids leaves no token that could come next")]
     AllTokensBanned,
     #[error("the answer cannot follow its schema or grammar: {0}")]
     Grammar(String),

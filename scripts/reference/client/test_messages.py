@@ -107,8 +107,18 @@ class Messages(unittest.TestCase):
     def test_a_call_that_is_cut_is_not_offered_for_running(self):
         request = {"model": "m", "max_tokens": 99, "tools": [WEATHER], "stop_sequences": ["slo"]}
         answer = self.client.messages.create(messages=[user(text("Use weather."))], **request)
-        self.assertEqual(answer.content[0].input, {"invalid_arguments": '{"city": "O'})
-        self.assertEqual(answer.stop_reason, "end_turn")
+        self.assertEqual([block.type for block in answer.content], ["text"])
+        self.assertTrue(answer.content[0].text.endswith('{"city": "O'))
+        self.assertEqual(answer.stop_reason, "stop_sequence")
+
+    def test_what_comes_with_a_result_starts_no_turn_and_ends_no_session(self):
+        call = {"type": "tool_use", "id": "1", "name": "weather", "input": PLACE}
+        history = [user(text("Hi")), {"role": "assistant", "content": [call]}]
+        note = text("<system-reminder>9 degrees</system-reminder>")
+        pdf = {"type": "document", "source": {"type": "base64", "data": "JVBERg=="}}
+        svg = {"type": "image", "source": {"type": "base64", "data": "PHN2Zy8+"}}
+        answer = self.ask(*history, user(result("1", [svg, pdf]), pdf, note))
+        self.assertEqual(answer.content[0].text, FORECAST)
 
     def test_a_last_assistant_message_is_continued(self):
         # The script that its last character cues.

@@ -113,6 +113,7 @@ class Responses(unittest.TestCase):
             {"type": "input_text", "text": "9 degrees"},
             {"type": "input_image", "image_url": gif},
         ]
+        output.append({"type": "input_file", "file_data": "data:application/pdf;base64,JVBERg=="})
         result = {"type": "function_call_output", "call_id": "1", "output": output}
         self.assertEqual(self.ask(message("user", "Hi"), call, result).output_text, FORECAST)
 
@@ -127,6 +128,15 @@ class Responses(unittest.TestCase):
         self.assertEqual((answer.status, answer.output[0].status), ("incomplete", "incomplete"))
         self.assertEqual(answer.incomplete_details.reason, "max_output_tokens")
 
+    def test_a_call_that_is_cut_is_incomplete_in_a_stream_and_otherwise_text(self):
+        request = {"model": "o3", "input": "Use weather.", "tools": [WEATHER]}
+        request |= {"reasoning": {"effort": "none"}, "extra_body": {"stop": "slo"}}
+        *_, last = self.client.responses.create(**request, stream=True)
+        call, text = last.response.output
+        self.assertEqual((call.status, call.arguments), ("incomplete", '{"city": "O'))
+        (whole,) = self.client.responses.create(**request).output
+        self.assertEqual(whole.content, text.content)
+
     def test_the_clients_own_helper_follows_the_stream(self):
         with self.client.responses.stream(model="o3", input="Use weather.", tools=[WEATHER]) as it:
             self.assertEqual(json.loads(it.get_final_response().output[1].arguments), PLACE)
@@ -137,6 +147,7 @@ class Responses(unittest.TestCase):
             "background": {"background": True},
             "input[0].type": {"input": [{"type": "item_reference", "id": "msg_1"}]},
             "tools[0].type": {"tools": [{"type": "code_interpreter"}]},
+            "tools[0].name": {"tools": [MAPS | {"name": "n" * 257}]},
             "input": {"input": "a" * 5000},
         }.items():
             with self.subTest(param), self.assertRaises(openai.BadRequestError) as caught:

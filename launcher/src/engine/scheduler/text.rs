@@ -219,7 +219,7 @@ impl Scheduler for TextScheduler {
     fn schedule(&mut self) -> Option<Work> {
         let computing = self.in_flight.iter().filter(|step| step.runs_the_model).count();
         self.receive_masks();
-        if self.outbox.is_empty() && !self.awaits_masks(computing > 0) {
+        if self.outbox.is_empty() && !self.wait_for_masks(computing > 0) {
             self.sample_held_logits();
             // A pipeline's batch would part if its other tasks went on before these have tokens.
             let is_ending = self.limits.is_pipelined()
@@ -283,7 +283,7 @@ impl Scheduler for TextScheduler {
     }
 
     fn take_mask_jobs(&mut self) -> Vec<MaskJob> {
-        self.due_mask_jobs()
+        self.running.iter_mut().filter_map(|task| task.masks.as_mut()?.take_job()).collect()
     }
 
     fn next_pictures_to_decode(&mut self) -> Option<(TaskId, PictureSource)> {

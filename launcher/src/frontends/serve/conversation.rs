@@ -27,6 +27,19 @@ const RESERVED_ARGUMENTS: &[&str] = &[
     "truncation",
 ];
 
+/// A namespace is copied into the name of each of its tools.
+const MAX_NAME_BYTES: usize = 256;
+
+/// Reads the name of a tool or of a namespace.
+pub fn name(params: &mut Params, key: &str) -> Result<String, ApiError> {
+    match params.required::<String>(key, "a string")? {
+        name if name.len() > MAX_NAME_BYTES => {
+            Err(params.invalid(key, format!("may have {MAX_NAME_BYTES} bytes at most")))
+        }
+        name => Ok(name),
+    }
+}
+
 pub fn role(params: &mut Params) -> Result<Role, ApiError> {
     match params.required::<String>("role", "a string")?.as_str() {
         "system" | "developer" => Ok(Role::System),
@@ -47,6 +60,23 @@ pub fn content(
         return Ok(Some(params.each(name, read)?.into_iter().flatten().collect()));
     }
     Ok(params.optional(name, "a string or a list of parts")?.map(|text| vec![Part::Text(text)]))
+}
+
+/// Reads a part that a tool has returned. An agent cannot take it out of its history, so refusing
+/// an attachment would end the session.
+pub fn returned(
+    params: &mut Params,
+    read: impl FnOnce(&mut Params) -> Result<Option<Part>, ApiError>,
+) -> Result<Option<Part>, ApiError> {
+    let kind = params.peek("type").and_then(Value::as_str);
+    let is_attachment =
+        kind.is_some_and(|kind| !kind.ends_with("text") && !kind.starts_with("tool"));
+    match read(params) {
+        Err(_) if is_attachment => {
+            Ok(Some(Part::Text("[An attachment, which you cannot read.]".into())))
+        }
+        outcome => outcome,
+    }
 }
 
 pub fn text(params: &mut Params, name: &str) -> Result<Option<Part>, ApiError> {
@@ -74,7 +104,7 @@ pub fn image(base64: &str, param: &str) -> Result<Part, ApiError> {
 
 /// A tool whose keys stand side by side, with its JSON Schema under `schema_name`.
 pub fn tool(params: &mut Params, schema_name: &str) -> Result<Tool, ApiError> {
-    let name: String = params.required("name", "a string")?;
+    let name = name(params, "name")?;
     let description = params.optional("description", "a string")?;
     let parameters = params.optional::<JsonObject>(schema_name, "an object")?.map(Value::from);
     let is_strict = params.flag("strict")?.unwrap_or(false);
@@ -96,8 +126,12 @@ pub fn response_format(format: Option<Params>) -> Result<ResponseFormat, ApiErro
     let mut nested = format.object("json_schema")?;
     let holder = nested.as_mut().unwrap_or(&mut format);
     // A schema is always enforced.
-    holder.skip(&["name", "description", "strict"]);
-    let read = match (kind.as_str(), holder.value("schema")) {
+    holder.skip(&["name", "strict"]);
+    let (mut schema, description) = (holder.value("schema"), holder.value("description"));
+    if let (Some(Value::Object(schema)), Some(description)) = (&mut schema, description) {
+        schema.entry("description").or_insert(description);
+    }
+    let read = match (kind.as_str(), schema) {
         ("text", _) => ResponseFormat::Text,
         // llama.cpp takes a schema beside json_object.
         ("json_object" | "json_schema", Some(schema)) => ResponseFormat::Schema(schema),

@@ -20,6 +20,7 @@ mod offload;
 mod params;
 mod prompt_limits;
 mod state;
+mod without_job;
 
 // The process.
 mod lifecycle;

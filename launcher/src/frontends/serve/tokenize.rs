@@ -2,43 +2,22 @@
 
 use std::sync::Arc;
 
-use axum::extract::{Request, State};
-use axum::response::Response;
-use axum::routing::post;
-use axum::{Extension, Router};
+use axum::Router;
 use crynux_protocol::job::Token;
 use serde_json::{Value, json};
 
 use super::Limits;
-use super::admission::admit;
 use super::catalog::ServedLlm;
 use super::generation::{encode_conversation, encode_text};
 use super::openai::chat::messages;
 use super::params::Params;
 use super::prompt_limits::check_length;
-use super::state::{AppState, ServerState};
-use crate::web::http::{self, ApiError, RequestLog};
-
-type Handler = fn(Params, &ServedLlm, &Limits) -> Result<Value, ApiError>;
+use super::state::ServerState;
+use super::without_job::route;
+use crate::web::http::ApiError;
 
 pub fn routes() -> Router<Arc<ServerState>> {
-    let route =
-        |handler: Handler| post(move |state, log, request| answer(handler, state, log, request));
     Router::new().route("/tokenize", route(tokenize)).route("/detokenize", route(detokenize))
-}
-
-async fn answer(
-    handler: Handler,
-    State(state): AppState,
-    Extension(log): Extension<RequestLog>,
-    request: Request,
-) -> Result<Response, ApiError> {
-    let admitted = admit(&state, request, move |body, catalog, state| {
-        let mut params = Params::of_body(body)?;
-        let served = catalog.find_requested(&mut params, &log)?;
-        Ok(http::json(&handler(params, &served, &state.limits)?))
-    });
-    Ok(admitted.await?.1)
 }
 
 fn tokenize(mut params: Params, served: &ServedLlm, limits: &Limits) -> Result<Value, ApiError> {

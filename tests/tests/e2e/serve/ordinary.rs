@@ -39,6 +39,24 @@ fn ordinary_requests_do_what_they_ask() {
     assert_eq!(said(json!({"repeat_penalty": 9, "repeat_last_n": 0})), said(json!({})));
     assert_ne!(said(json!({"seed": -1})), said(json!({"seed": -1})));
 
+    let unused =
+        json!({"stop": [""], "grammar": "", "samplers": ["top_k"], "enable_thinking": false});
+    assert_eq!(said(unused), said(json!({})));
+
+    let prompt = |request: Value| answer(&served, "/tokenize", &request)["tokens"].take();
+    let tool = |name| json!({"type": "function", "function": {"name": name}});
+    let with_system =
+        |text| json!([{"role": "system", "content": text}, {"role": "user", "content": ""}]);
+    let allowed =
+        json!({"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [tool("g")]}});
+    let billed = with_system("x-anthropic-billing-header: cch=1;\nBe brief.");
+    assert_eq!(
+        prompt(
+            json!({"messages": billed, "tools": [tool("f"), tool("g")], "tool_choice": allowed})
+        ),
+        prompt(json!({"messages": with_system("Be brief."), "tools": [tool("g")]}))
+    );
+
     let whole = chat(json!({"messages": [{"role": "user", "content": "a\u{fffd}"}]}));
     let half = whole.to_string().replace('\u{fffd}', r"\ud83d");
     let reply = Reply::from(served.send(&format!("POST {CHAT}"), &[], half.as_bytes())).json();

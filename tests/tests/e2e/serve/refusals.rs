@@ -41,7 +41,8 @@ fn what_cannot_be_honoured_is_refused_by_name() {
         ("top_k", json!(0.5), "top_k"),
         ("chat_template_kwargs", json!({"truncation": true}), "chat_template_kwargs.truncation"),
         ("max_tokens", json!(0), "max_tokens"),
-        ("stop", json!([""]), "stop"),
+        ("stop", json!(["a".repeat(257)]), "stop"),
+        ("tools", tool(json!({"name": "f".repeat(257)})), "tools[0].function.name"),
         ("top_logprobs", json!(3), "top_logprobs"),
         ("stream_options", json!({"other": 1}), "stream_options.other"),
         (

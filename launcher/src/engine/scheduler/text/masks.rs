@@ -28,7 +28,8 @@ enum Progress {
     Due(RowMatchers, Vec<Token>),
     Computing(Receiver<ComputedMasks>),
     Ready(RowMatchers, Vec<TokenMask>),
-    Failed,
+    /// Only while it changes from one of those to another.
+    Taken,
 }
 
 impl MaskState {
@@ -37,7 +38,7 @@ impl MaskState {
     }
 
     fn update(&mut self, change: impl FnOnce(Progress) -> Progress) {
-        self.progress = change(std::mem::replace(&mut self.progress, Progress::Failed));
+        self.progress = change(std::mem::replace(&mut self.progress, Progress::Taken));
     }
 
     /// Takes the tokens of a new step.
@@ -48,7 +49,7 @@ impl MaskState {
         });
     }
 
-    fn take_job(&mut self) -> Option<MaskJob> {
+    pub fn take_job(&mut self) -> Option<MaskJob> {
         let mut job = None;
         self.update(|progress| {
             let Progress::Due(matchers, tokens) = progress else { return progress };
@@ -87,7 +88,7 @@ impl MaskState {
 
 impl TextTaskState {
     /// Its state, if it holds logits whose masks are not there yet.
-    fn unmasked(&mut self) -> Option<&mut MaskState> {
+    fn awaited_masks(&mut self) -> Option<&mut MaskState> {
         let state = self.masks.as_mut().filter(|state| state.held_steps > 0)?;
         (!state.covers(self.steps_sent, &self.token_log)).then_some(state)
     }
@@ -104,10 +105,6 @@ impl TextTaskState {
 }
 
 impl TextScheduler {
-    pub(super) fn due_mask_jobs(&mut self) -> Vec<MaskJob> {
-        self.running.iter_mut().filter_map(|task| task.masks.as_mut()?.take_job()).collect()
-    }
-
     pub(super) fn receive_masks(&mut self) {
         let receive = |it: &mut TextTaskState| Some((it.id, it.masks.as_mut()?.receive().err()?));
         for (id, error) in Vec::from_iter(self.running.iter_mut().filter_map(receive)) {
@@ -117,9 +114,9 @@ impl TextScheduler {
 
     /// Whether to send nothing until more masks have come, so that the tasks stay in one batch.
     /// That lasts only while the ranks have work. Then the others go on, and a late task follows.
-    pub(super) fn awaits_masks(&mut self, are_ranks_busy: bool) -> bool {
+    pub(super) fn wait_for_masks(&mut self, are_ranks_busy: bool) -> bool {
         let mut awaits = false;
-        for state in self.running.iter_mut().filter_map(TextTaskState::unmasked) {
+        for state in self.running.iter_mut().filter_map(TextTaskState::awaited_masks) {
             state.is_late |= !are_ranks_busy;
             awaits |= !state.is_late;
         }

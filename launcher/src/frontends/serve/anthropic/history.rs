@@ -4,14 +4,13 @@ use std::collections::HashMap;
 
 use serde_json::json;
 
-use crate::frontends::serve::conversation::{self, content, image, image_url, text};
+use crate::frontends::serve::conversation::{self, content, image, image_url, returned, text};
 use crate::frontends::serve::params::Params;
 use crate::text::chat::{Message, Part, Role, Tool, ToolCall};
 use crate::web::http::ApiError;
 
-/// Claude Code starts its system prompt with this line. It changes between requests, so nothing
-/// after it would be found in the prefix cache.
-const BILLING_HEADER: &str = "x-anthropic-billing-header:";
+/// Claude Code puts its own notes in these tags, beside a tool's result.
+const REMINDER: &str = "<system-reminder>";
 
 #[derive(Default)]
 pub struct History {
@@ -26,7 +25,7 @@ impl History {
         let mut history = Self::default();
         params.each("tools", |tool| history.add_tool(tool))?;
         let system = content(params, "system", |block| text(block, "text"))?.unwrap_or_default();
-        history.push(Message::new(Role::System, system.into_iter().filter_map(without_billing)));
+        history.push(Message::new(Role::System, system));
         if params.each("messages", |message| history.add_message(message))?.is_empty() {
             return Err(params.invalid("messages", "must hold a message"));
         }
@@ -55,8 +54,20 @@ impl History {
 
     fn add_message(&mut self, params: &mut Params) -> Result<(), ApiError> {
         let mut message = Message::new(conversation::role(params)?, []);
-        let parts = content(params, "content", |block| self.read_block(block, &mut message))?;
-        message.extend(parts.ok_or_else(|| params.invalid("content", "is required"))?);
+        let earlier = self.messages.len();
+        let parts = content(params, "content", |block| match self.messages.len() > earlier {
+            // Claude Code returns a PDF after the result that announces it.
+            true => returned(block, |block| self.read_block(block, &mut message)),
+            false => self.read_block(block, &mut message),
+        })?;
+        let mut parts = parts.ok_or_else(|| params.invalid("content", "is required"))?;
+        // As a user's turn, a note would make Qwen's templates drop the reasoning in the prefix cache.
+        if let Some(result) = self.messages[earlier..].last_mut() {
+            let is_note =
+                |part: &mut Part| matches!(part, Part::Text(text) if text.starts_with(REMINDER));
+            result.extend(parts.extract_if(.., is_note));
+        }
+        message.extend(parts);
         self.push(message);
         Ok(())
     }
@@ -83,7 +94,8 @@ impl History {
                 arguments: ToolCall::parse_arguments(block.value("input")),
             }),
             "tool_result" => {
-                let parts = content(block, "content", |block| self.read_result(block))?;
+                let parts =
+                    content(block, "content", |block| returned(block, |it| self.read_result(it)))?;
                 let has_failed = block.flag("is_error")?.unwrap_or(false);
                 let failure = has_failed.then(|| Part::Text("Error:".into()));
                 let parts = failure.into_iter().chain(parts.unwrap_or_default());
@@ -110,10 +122,6 @@ impl History {
                 self.is_offered.insert(name.clone(), true);
                 Ok(Some(conversation::found_tools(&[name])))
             }
-            // The client cannot take a result out of its history, so a refusal would end its session.
-            "document" if block.peek("source").is_some_and(|source| source["type"] != "text") => {
-                Ok(Some(Part::Text("[A document, which you cannot read.]".into())))
-            }
             kind => part(kind, block),
         }
     }
@@ -138,14 +146,5 @@ fn part(kind: &str, block: &mut Params) -> Result<Option<Part>, ApiError> {
             let why = "must be text, image, document, thinking, tool_use or tool_result";
             Err(block.unsupported("type", why))
         }
-    }
-}
-
-fn without_billing(part: Part) -> Option<Part> {
-    match &part {
-        Part::Text(text) if text.starts_with(BILLING_HEADER) => {
-            text.split_once('\n').map(|(_, rest)| Part::Text(rest.into()))
-        }
-        _ => Some(part),
     }
 }

@@ -1,6 +1,5 @@
 //! `/v1/messages`.
 
-use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
 use super::request;
@@ -112,7 +111,7 @@ fn block(metadata: &Metadata, kind: &BlockKind, text: Option<&str>) -> Value {
             "name": name,
             "input": match text {
                 "" => json!({}),
-                // It must be an object, and an empty one could pass for a call with defaults.
+                // Only a number beyond a float fails, and {} could pass for a call with defaults.
                 _ => serde_json::from_str(text).unwrap_or(json!({"invalid_arguments": text})),
             },
         }),
@@ -120,8 +119,7 @@ fn block(metadata: &Metadata, kind: &BlockKind, text: Option<&str>) -> Value {
 }
 
 fn has_broken_call(reply: &Reply) -> bool {
-    let mut calls = reply.blocks.iter().filter(|it| matches!(it.kind, BlockKind::Call { .. }));
-    calls.any(|call| serde_json::from_str::<IgnoredAny>(&call.text).is_err())
+    reply.blocks.iter().any(|block| block.is_broken)
 }
 
 fn message(metadata: &Metadata, content: Vec<Value>, reply: Option<&Reply>, usage: Usage) -> Value {

@@ -5,6 +5,7 @@
 //! and `response` has the endpoint write them, whole or streamed.
 
 mod choice;
+mod endpoint;
 mod logprobs;
 mod params;
 mod reply;
@@ -13,9 +14,10 @@ mod response;
 mod sampling;
 mod tasks;
 
+pub use endpoint::{Endpoint, EventStream, Metadata, Update};
 pub use logprobs::{Logprob, MAX_TOP_LOGPROBS, TokenLogprobs};
 pub use params::GenerationParams;
 pub use reply::{BlockEvent, BlockKind, Reply};
 pub use request::{Input, ParamNames, Prompt, encode_conversation, encode_text};
-pub use response::{Endpoint, EventStream, Metadata, Update, generate};
+pub use response::generate;
 pub use tasks::Usage;

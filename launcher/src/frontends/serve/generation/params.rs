@@ -33,6 +33,8 @@ impl GenerationParams {
         // Labels, and advice on caching. No answer depends on the cache.
         params.skip(&["user", "metadata", "safety_identifier", "service_tier", "id_slot"]);
         params.skip(&["prompt_cache_key", "prompt_cache_retention", "cache_prompt", "n_keep"]);
+        params.skip(&["timings_per_token", "return_progress", "samplers"]);
+        params.only("grammar", json!(""))?;
         params.only("skip_special_tokens", json!(true))?;
         params.only("include_stop_str_in_output", json!(false))?;
         let limits = limits.iter().filter_map(|name| max_tokens(params, name).transpose());
@@ -66,9 +68,11 @@ fn stops(params: &mut Params, name: &str) -> Result<Vec<String>, ApiError> {
         Some(list) => serde_json::from_value(list).ok(),
         None => Some(Vec::new()),
     };
-    let fits = |stop: &String| (1..=MAX_STOP_BYTES).contains(&stop.len());
+    // A form with an empty field sends an empty string.
+    let stops = stops.map(|stops| Vec::from_iter(stops.into_iter().filter(|it| !it.is_empty())));
+    let fits = |stop: &String| stop.len() <= MAX_STOP_BYTES;
     stops.filter(|stops| stops.len() <= MAX_STOPS && stops.iter().all(fits)).ok_or_else(|| {
-        let rule = format!("must be up to {MAX_STOPS} strings of 1 to {MAX_STOP_BYTES} bytes");
+        let rule = format!("must be up to {MAX_STOPS} strings of at most {MAX_STOP_BYTES} bytes");
         params.invalid(name, rule)
     })
 }

@@ -17,6 +17,8 @@ pub struct Block {
     pub kind: BlockKind,
     /// A call's is the JSON of its arguments.
     pub text: String,
+    /// Set on a call whose arguments will never be whole. Its text follows as the next block.
+    pub is_broken: bool,
 }
 
 #[derive(PartialEq)]
@@ -53,6 +55,10 @@ impl Reply {
                 ReplyDelta::Reasoning(text) => (Some(BlockKind::Reasoning), text),
                 ReplyDelta::Content(text) => (Some(BlockKind::Text), text),
                 ReplyDelta::Arguments(text) => (None, text),
+                ReplyDelta::BrokenCall => {
+                    self.blocks.last_mut().into_iter().for_each(|call| call.is_broken = true);
+                    continue;
+                }
                 ReplyDelta::ToolCall { name } => {
                     self.calls += 1;
                     (Some(BlockKind::Call { index: self.calls - 1, name }), String::new())
@@ -62,7 +68,7 @@ impl Reply {
             if let Some(kind) = kind.filter(|kind| Some(kind) != open) {
                 events.extend(self.last_index().map(BlockEvent::Closed));
                 events.push(BlockEvent::Opened(self.blocks.len()));
-                self.blocks.push(Block { kind, text: String::new() });
+                self.blocks.push(Block { kind, text: String::new(), is_broken: false });
             }
             if let Some(index) = self.last_index().filter(|_| !text.is_empty()) {
                 self.blocks[index].text += &text;
@@ -74,6 +80,16 @@ impl Reply {
             self.finish_reason = end;
         }
         events
+    }
+
+    /// For a reply that is sent whole. A stream has sent their beginnings already.
+    pub fn drop_broken_calls(&mut self) {
+        self.blocks.retain(|block| !block.is_broken);
+        self.blocks.dedup_by(|next, last| {
+            let are_text = last.kind == BlockKind::Text && next.kind == BlockKind::Text;
+            last.text.extend(are_text.then_some(next.text.as_str()));
+            are_text
+        });
     }
 
     /// The text of all blocks of one kind.

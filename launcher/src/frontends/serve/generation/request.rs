@@ -8,7 +8,7 @@ use crate::frontends::serve::catalog::ServedLlm;
 use crate::frontends::serve::error::context_length_exceeded;
 use crate::frontends::serve::options::{Limits, MAX_CHOICES};
 use crate::frontends::serve::prompt_limits::{check_length, check_text, max_prompt_tokens};
-use crate::text::chat::{ChatPrompt, Conversation, ConversationError};
+use crate::text::chat::{ChatPrompt, Conversation, ConversationError, Message, Part, Role};
 use crate::text::generation::{PreparedJob, SamplingParams};
 use crate::text::prompt::{Encoded, TokenizerError};
 use crate::text::reply::ReplyParser;
@@ -108,12 +108,13 @@ pub fn encode_text(text: &str, served: &ServedLlm, limits: &Limits) -> Result<En
 }
 
 pub fn encode_conversation(
-    conversation: Conversation,
+    mut conversation: Conversation,
     names: ParamNames,
     served: &ServedLlm,
     limits: &Limits,
 ) -> Result<ChatPrompt, ApiError> {
     use ConversationError::*;
+    drop_billing_header(&mut conversation.messages);
     let encoded = served.llm.encode_conversation(conversation, max_prompt_tokens(served, limits));
     let unusable = |param, why| ApiError::unsupported(param, format!("cannot be used: {why}"));
     encoded.map_err(|error| match error {
@@ -129,6 +130,17 @@ pub fn encode_conversation(
         ToolChoice(why) => unusable("tool_choice", why),
         ResponseFormat(why) => unusable(names.response_format, why),
     })
+}
+
+/// Claude Code starts its system prompt with this line, which a proxy may pass on to any API. It
+/// changes between requests, so nothing after it would be found in the prefix cache.
+fn drop_billing_header(messages: &mut [Message]) {
+    let system = messages.first_mut().filter(|first| first.role == Role::System);
+    if let Some(Part::Text(text)) = system.and_then(|system| system.content.first_mut())
+        && text.starts_with("x-anthropic-billing-header:")
+    {
+        text.drain(..text.find('\n').map_or(text.len(), |end| end + 1));
+    }
 }
 
 fn prompt_error(error: PromptError, param: &str) -> ApiError {

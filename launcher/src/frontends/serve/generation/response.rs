@@ -1,7 +1,6 @@
 //! Runs a request, and responds with JSON or with server-sent events.
 
 use std::convert::Infallible;
-use std::fmt::{Display, Write};
 use std::time::Duration;
 
 use axum::Extension;
@@ -10,12 +9,11 @@ use axum::extract::{Request, State};
 use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE};
 use axum::response::{IntoResponse, Response};
 use futures_util::{StreamExt, stream};
-use serde_json::Value;
 use tokio::sync::mpsc::UnboundedReceiver;
 
 use super::choice::Delta;
 use super::tasks::{Event, Generation};
-use super::{BlockEvent, GenerationParams, Input, Reply, TokenLogprobs, Usage, request};
+use super::{Endpoint, EventStream, Metadata, Reply, Update, request};
 use crate::frontends::serve::admission::admit;
 use crate::frontends::serve::catalog::Catalog;
 use crate::frontends::serve::offload::offload;
@@ -29,68 +27,6 @@ const KEEP_ALIVE: Duration = Duration::from_secs(15);
 
 /// About what one log-probability takes in JSON.
 const LOGPROB_BYTES: usize = 64;
-
-/// One API's translation of a request, and of its replies. A value holds what it must remember of
-/// the request.
-pub trait Endpoint: Sized + Send + 'static {
-    /// The request's kind on the status page.
-    const KIND: &str;
-
-    /// Reads every parameter but `model`.
-    fn read(params: &mut Params) -> Result<(Self, Input, GenerationParams), ApiError>;
-    /// The body of a response that is not streamed.
-    fn whole(&self, metadata: &Metadata, replies: &[Reply], usage: Usage) -> Value;
-    /// Called once the request is queued.
-    fn stream_start(&mut self, _: &Metadata, _: &mut EventStream) {}
-    fn stream_update(&mut self, metadata: &Metadata, update: Update, stream: &mut EventStream);
-    fn stream_end(
-        &mut self,
-        metadata: &Metadata,
-        replies: &[Reply],
-        outcome: Result<Usage, ApiError>,
-        stream: &mut EventStream,
-    );
-    /// Called when nothing has been sent for a while.
-    fn stream_keep_alive(&mut self, _: &Metadata, stream: &mut EventStream) {
-        stream.0 += ":\n\n";
-    }
-}
-
-pub struct Metadata {
-    /// Unique to the response.
-    pub id: String,
-    /// In seconds since the Unix epoch.
-    pub created: i64,
-    pub model: String,
-    pub fingerprint: String,
-    pub prompt_tokens: usize,
-}
-
-/// What one token has done to a choice's reply.
-pub struct Update<'a> {
-    pub choice: usize,
-    pub is_first: bool,
-    /// The reply after the events.
-    pub reply: &'a Reply,
-    pub events: Vec<BlockEvent>,
-    pub logprobs: Option<Vec<TokenLogprobs>>,
-}
-
-/// Server-sent events that have yet to be sent.
-#[derive(Default)]
-pub struct EventStream(String);
-
-impl EventStream {
-    pub fn data(&mut self, data: impl Display) {
-        let _ = write!(self.0, "data: {data}\n\n");
-    }
-
-    /// An event that is named by its data's `type`.
-    pub fn typed(&mut self, data: &Value) {
-        let _ = writeln!(self.0, "event: {}", data["type"].as_str().unwrap_or_default());
-        self.data(data);
-    }
-}
 
 struct Responder<E> {
     endpoint: E,
@@ -160,6 +96,7 @@ impl<E: Endpoint> Responder<E> {
                 Event::Ended(outcome) => break outcome?,
             }
         };
+        self.replies.iter_mut().for_each(Reply::drop_broken_calls);
         let write = move || http::json(&self.endpoint.whole(&self.metadata, &self.replies, usage));
         offload(logprobs * LOGPROB_BYTES, write).await
     }

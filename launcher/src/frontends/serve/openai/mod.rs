@@ -6,16 +6,15 @@ mod completions;
 mod images;
 mod models;
 mod responses;
+mod tool_choice;
 
 use std::sync::Arc;
 
 use axum::Router;
 use axum::routing::{get, post};
-use serde_json::Value;
 
 use super::generation::generate;
 use super::state::ServerState;
-use crate::text::chat::ToolChoice;
 
 pub fn routes() -> Router<Arc<ServerState>> {
     Router::new()
@@ -25,14 +24,4 @@ pub fn routes() -> Router<Arc<ServerState>> {
         .route("/v1/images/generations", post(images::generate))
         .route("/v1/models", get(models::list))
         .route("/v1/models/{*name}", get(models::retrieve))
-}
-
-/// A `tool_choice` that names no tool.
-fn tool_mode(choice: &Value) -> Option<ToolChoice> {
-    match choice.as_str()? {
-        "auto" => Some(ToolChoice::Auto),
-        "none" => Some(ToolChoice::None),
-        "required" => Some(ToolChoice::Required),
-        _ => None,
-    }
 }

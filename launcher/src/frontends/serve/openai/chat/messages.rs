@@ -2,12 +2,12 @@
 
 use serde_json::{Value, json};
 
-use crate::frontends::serve::conversation::{self, content, image_url, text};
+use crate::frontends::serve::conversation::{self, content, image_url, returned, text};
 use crate::frontends::serve::generation::ParamNames;
-use crate::frontends::serve::openai::tool_mode;
+use crate::frontends::serve::openai::tool_choice;
 use crate::frontends::serve::params::Params;
 use crate::text::chat::{
-    Conversation, Message, Part, ResponseFormat, Role, Tool, ToolCall, ToolChoice,
+    Conversation, Message, Part, ReasoningEffort, ResponseFormat, Role, Tool, ToolCall,
 };
 use crate::text::prompt::JsonObject;
 use crate::web::http::ApiError;
@@ -26,25 +26,35 @@ pub fn read(params: &mut Params) -> Result<Conversation, ApiError> {
     }
     params.only("add_generation_prompt", json!(!continues_last_message))?;
     let response_format = conversation::response_format(params.object("response_format")?)?;
+    let mut tools = params.each("tools", tool)?;
     Ok(Conversation {
         messages,
         continues_last_message,
-        tools: params.each("tools", tool)?,
-        tool_choice: tool_choice(params)?,
+        tool_choice: tool_choice::read(params, &mut tools, function_name)?,
+        tools,
         is_single_call: params.flag("parallel_tool_calls")? == Some(false),
         // The first is llama.cpp's spelling.
         response_format: params
             .value("json_schema")
             .map_or(response_format, ResponseFormat::Schema),
-        reasoning_effort: conversation::effort(params, "reasoning_effort")?,
+        reasoning_effort: reasoning_effort(params)?,
         template_arguments: conversation::template_arguments(params)?,
     })
 }
 
 fn message(params: &mut Params) -> Result<Message, ApiError> {
     let role = conversation::role(params)?;
-    let mut message = match content(params, "content", part)? {
-        None if role != Role::Assistant => return Err(params.invalid("content", "is required")),
+    let read = |params: &mut Params| match role {
+        Role::Tool => {
+            params.ignore_unknown();
+            returned(params, part)
+        }
+        _ => part(params),
+    };
+    let mut message = match content(params, "content", read)? {
+        None if matches!(role, Role::System | Role::User) => {
+            return Err(params.invalid("content", "is required"));
+        }
         parts => Message::new(role, parts.unwrap_or_default()),
     };
     message.extend(params.optional("refusal", "a string")?.map(Part::Text));
@@ -65,6 +75,9 @@ fn part(params: &mut Params) -> Result<Option<Part>, ApiError> {
     match params.optional::<String>("type", "a string")?.as_deref() {
         None | Some("text") => text(params, "text"),
         Some("refusal") => text(params, "refusal"),
+        Some("image_url") if params.peek("image_url").is_some_and(Value::is_string) => {
+            image_url(params, "image_url").map(Some)
+        }
         Some("image_url") => {
             let mut image = params.required_object("image_url")?;
             let part = image_url(&mut image, "url")?;
@@ -94,13 +107,24 @@ fn tool(params: &mut Params) -> Result<Tool, ApiError> {
     Ok(Tool { function, ..conversation::tool(&mut checked, "parameters")? })
 }
 
-fn tool_choice(params: &mut Params) -> Result<ToolChoice, ApiError> {
-    let choice = params.value("tool_choice").unwrap_or("auto".into());
-    let name = choice.pointer("/function/name").and_then(Value::as_str);
-    let named = name.map(|name| ToolChoice::Named(name.into()));
-    named.or_else(|| tool_mode(&choice)).ok_or_else(|| {
-        let rule =
-            r#"must be auto, none, required, or {"type": "function", "function": {"name": …}}"#;
-        params.invalid("tool_choice", rule)
+fn function_name(params: &mut Params) -> Result<String, ApiError> {
+    params.required_object("function")?.required("name", "a string")
+}
+
+/// Besides OpenAI's spelling there are OpenRouter's, DeepSeek's and Qwen's.
+fn reasoning_effort(params: &mut Params) -> Result<Option<ReasoningEffort>, ApiError> {
+    let mut effort = conversation::effort(params, "reasoning_effort")?;
+    let mut is_on = params.flag("enable_thinking")?;
+    if let Some(mut reasoning) = params.object("reasoning")? {
+        effort = effort.or(conversation::effort(&mut reasoning, "effort")?);
+        is_on = is_on.or(reasoning.flag("enabled")?);
+    }
+    if let Some(mut thinking) = params.object("thinking")? {
+        is_on = Some(thinking.required::<String>("type", "a string")? != "disabled");
+    }
+    Ok(match is_on {
+        Some(false) => Some(ReasoningEffort::None),
+        Some(true) => effort.or(Some(ReasoningEffort::Medium)),
+        None => effort,
     })
 }

@@ -25,11 +25,7 @@ impl ChoiceFormat for Chat {
     fn read(params: &mut Params, generation: &mut GenerationParams) -> Result<Input, ApiError> {
         generation.logprobs = read_logprobs(params)?;
         params.only("modalities", json!(["text"]))?;
-        params.skip(&["store", "verbosity", "prediction"]);
-        // llama.cpp's names for what we always do.
-        if params.value("reasoning_format").is_some_and(|it| it != "auto" && it != "deepseek") {
-            return Err(params.unsupported("reasoning_format", "is supported only as auto"));
-        }
+        params.skip(&["store", "verbosity", "prediction", "reasoning_format"]);
         Ok(Input::Chat(messages::read(params)?, messages::NAMES))
     }
 

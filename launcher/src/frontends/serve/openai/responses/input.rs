@@ -5,7 +5,7 @@ use serde_json::json;
 use super::NOTHING_IS_STORED;
 use super::output::is_reasoning_id;
 use super::tools::{self, Toolset};
-use crate::frontends::serve::conversation::{self, content, image_url, text};
+use crate::frontends::serve::conversation::{self, content, image_url, returned, text};
 use crate::frontends::serve::params::Params;
 use crate::text::chat::{Message, Part, Role, ToolCall};
 use crate::web::http::ApiError;
@@ -34,7 +34,8 @@ fn add_item(
     match item.optional::<String>("type", "a string")?.as_deref().unwrap_or("message") {
         "message" => {
             let role = conversation::role(item)?;
-            let parts = required_content(item, "content")?;
+            let parts = content(item, "content", part)?
+                .ok_or_else(|| item.invalid("content", "is required"))?;
             match role {
                 Role::Assistant => assistant(messages).extend(parts),
                 _ => messages.push(Message::new(role, parts)),
@@ -58,7 +59,7 @@ fn add_item(
             assistant(messages).calls.push(ToolCall { id, name, arguments });
         }
         "function_call_output" | "custom_tool_call_output" => {
-            let parts = required_content(item, "output")?;
+            let parts = content(item, "output", |it| returned(it, part))?.unwrap_or_default();
             messages.push(Message::result(item.optional("call_id", "a string")?, parts));
         }
         "tool_search_output" => {
@@ -87,10 +88,6 @@ fn assistant(messages: &mut Vec<Message>) -> &mut Message {
         messages.push(Message::new(Role::Assistant, []));
     }
     messages.last_mut().expect("there is one by now")
-}
-
-fn required_content(item: &mut Params, name: &str) -> Result<Vec<Part>, ApiError> {
-    content(item, name, part)?.ok_or_else(|| item.invalid(name, "is required"))
 }
 
 fn part(params: &mut Params) -> Result<Option<Part>, ApiError> {

@@ -8,6 +8,7 @@ mod tools;
 use serde_json::{Value, json};
 
 use self::tools::Toolset;
+use super::tool_choice;
 use crate::frontends::serve::conversation;
 use crate::frontends::serve::generation::{
     Endpoint, EventStream, GenerationParams, Input, Metadata, ParamNames, Reply, Update, Usage,
@@ -53,11 +54,12 @@ impl Endpoint for Responses {
         let mut reasoning = params.object("reasoning")?;
         let effort = reasoning.as_mut().map(|it| conversation::effort(it, "effort")).transpose()?;
         let summary = reasoning.and_then(|mut reasoning| reasoning.value("summary"));
+        let mut offered = tools.take_offered();
         let conversation = Conversation {
             messages,
             continues_last_message: false,
-            tool_choice: tools::choice(params)?,
-            tools: tools.take_offered(),
+            tool_choice: tool_choice::read(params, &mut offered, tools::read_name)?,
+            tools: offered,
             is_single_call: params.flag("parallel_tool_calls")? == Some(false),
             response_format: conversation::response_format(format.flatten())?,
             reasoning_effort: effort.flatten(),

@@ -24,7 +24,7 @@ pub struct Item<'a> {
     pub id: String,
     call_id: String,
     pub text: &'a str,
-    is_cut_off: bool,
+    is_incomplete: bool,
 }
 
 impl Responses {
@@ -46,7 +46,8 @@ impl Responses {
             id: format!("{prefix}_{}_{index}", metadata.id),
             call_id: format!("call_{}_{index}", metadata.id),
             text: &block.text,
-            is_cut_off: is_cut_off(reply) && index + 1 == reply.blocks.len(),
+            is_incomplete: block.is_broken
+                || (is_cut_off(reply) && index + 1 == reply.blocks.len()),
         }
     }
 
@@ -116,7 +117,7 @@ impl Item<'_> {
     }
 
     pub fn finished(&self) -> Value {
-        self.json(if self.is_cut_off { "incomplete" } else { "completed" }, Some(self.text))
+        self.json(if self.is_incomplete { "incomplete" } else { "completed" }, Some(self.text))
     }
 
     /// The one part of a message or of reasoning.

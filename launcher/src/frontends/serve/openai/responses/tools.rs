@@ -5,9 +5,8 @@ use std::collections::HashMap;
 use serde_json::{Value, json};
 
 use crate::frontends::serve::conversation;
-use crate::frontends::serve::openai::tool_mode;
 use crate::frontends::serve::params::Params;
-use crate::text::chat::{Tool, ToolChoice};
+use crate::text::chat::Tool;
 use crate::web::http::ApiError;
 
 /// The name of the function that stands for a client's search for more tools.
@@ -48,6 +47,19 @@ impl Toolset {
         std::mem::take(&mut self.offered)
     }
 
+    /// Its description goes before that of its first tool.
+    fn add_namespace(&mut self, params: &mut Params) -> Result<Vec<String>, ApiError> {
+        let (name, first) = (conversation::name(params, "name")?, self.offered.len());
+        let functions = params.each("tools", |tool| self.add(tool, Some(&name)))?.concat();
+        let description = params.optional::<String>("description", "a string")?;
+        if let Some((tool, description)) = self.offered.get_mut(first).zip(description) {
+            let own = tool.function["description"].as_str().unwrap_or_default();
+            tool.function["description"] =
+                format!("The {name} tools: {description}\n\n{own}").into();
+        }
+        Ok(functions)
+    }
+
     /// A model may call a function that it was never offered.
     pub fn origin(&self, function: &str) -> Origin {
         let unknown =
@@ -63,10 +75,7 @@ impl Toolset {
         let (kind, mut tool) = match params.required::<String>("type", "a string")?.as_str() {
             "function" => (ToolKind::Function, conversation::tool(params, "parameters")?),
             "custom" => (ToolKind::Custom, custom(params)?),
-            "namespace" if namespace.is_none() => {
-                let name: String = params.required("name", "a string")?;
-                return Ok(params.each("tools", |tool| self.add(tool, Some(&name)))?.concat());
-            }
+            "namespace" if namespace.is_none() => return self.add_namespace(params),
             SEARCH if params.value("execution").is_some_and(|it| it == "client") => {
                 let description = params.optional("description", "a string")?;
                 (
@@ -102,14 +111,14 @@ fn custom(params: &mut Params) -> Result<Tool, ApiError> {
     };
     let input = json!({"type": "string", "description": description});
     let parameters = json!({"type": "object", "properties": {INPUT: input}, "required": [INPUT]});
-    let name = params.required("name", "a string")?;
+    let name = conversation::name(params, "name")?;
     Ok(Tool::new(name, params.optional("description", "a string")?, Some(parameters)))
 }
 
 /// Reads the function that an item or a `tool_choice` names.
 pub fn read_name(params: &mut Params) -> Result<String, ApiError> {
     let namespace: Option<String> = params.optional("namespace", "a string")?;
-    Ok(function_name(namespace.as_deref(), &params.required::<String>("name", "a string")?))
+    Ok(function_name(namespace.as_deref(), &conversation::name(params, "name")?))
 }
 
 fn function_name(namespace: Option<&str>, name: &str) -> String {
@@ -117,15 +126,4 @@ fn function_name(namespace: Option<&str>, name: &str) -> String {
         Some(namespace) => format!("{}__{name}", namespace.trim_end_matches('_')),
         None => name.into(),
     }
-}
-
-pub fn choice(params: &mut Params) -> Result<ToolChoice, ApiError> {
-    let choice = params.value("tool_choice").unwrap_or("auto".into());
-    if matches!(choice["type"].as_str(), Some("function" | "custom")) {
-        return read_name(&mut Params::of("tool_choice", choice)?).map(ToolChoice::Named);
-    }
-    tool_mode(&choice).ok_or_else(|| {
-        let rule = r#"must be auto, none, required, or {"type": "function", "name": …}"#;
-        params.invalid("tool_choice", rule)
-    })
 }
