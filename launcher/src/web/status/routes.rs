@@ -40,6 +40,7 @@ const FILES: &[(&str, &str, &str)] = &[
     asset!("dom.js", SCRIPT),
     asset!("fault.js", SCRIPT),
     asset!("format.js", SCRIPT),
+    asset!("formula.js", SCRIPT),
     asset!("generate.js", SCRIPT),
     asset!("inline.js", SCRIPT),
     asset!("key.js", SCRIPT),

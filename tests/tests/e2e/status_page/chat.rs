@@ -121,6 +121,7 @@ fn a_double_click_acts_once_and_keeps_the_focus(browser: &mut Browser, api: &Scr
 fn a_turn_without_an_answer_gives_its_message_back(browser: &mut Browser, api: &ScriptedApi) {
     browser.say("wait");
     browser.type_into("#prompt", "typed meanwhile");
+    browser.on("#prompt", "it.blur()");
     browser.call("Input.dispatchKeyEvent", json!({"type": "rawKeyDown", "key": "Escape"}));
     wait_for_the_end(browser);
     assert_eq!([draft(browser), browser.text("#turns")], ["wait\n\ntyped meanwhile", ""]);

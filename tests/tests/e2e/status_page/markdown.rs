@@ -29,6 +29,12 @@ const CASES: &[(&str, &str)] = &[
     ("<mailto:a@b.test>", "p([a<mailto:a@b.test>(mailto:a@b.test)])"),
     ("[http://a.test](http://b.test)", "p([a<http://b.test/>(http://a.test)])"),
     ("![a](http://b.test/c.png)", "p([a<http://b.test/c.png>(a)])"),
+    ("$5 and **$6**, *7$* or *8$*", "p([$5 and strong($6), em(7$) or em(8$)])"),
+    ("$A *b* `$C` **$d_*$**", "p([$A em(b) code($C) strong($d_*$)])"),
+    ("- $$$\n- *a*: $$\n- *b*", "ul(li(p([$$$]))li(p([em(a): $$]))li(p([em(b)])))"),
+    ("$$\n- a \\\\\n# *b*\n$$ *c*\n- d", r"p([$$][- a \\][# *b*][$$ em(c)])ul(li(p([d])))"),
+    ("- *a* \\[\n  + \\{b\\}\n  \\]\n- c", r"ul(li(p([em(a) \[][+ \{b\}][\]]))li(p([c])))"),
+    ("\\[ *a*\n\n*b*", r"p([\[ *a*])p([em(b)])"),
 ];
 
 /// Each stays as it is written.
@@ -37,6 +43,7 @@ const PLAIN_TEXT: &[&str] = &[
     "[a](javascript:alert(1)) [a](JaVaScRiPt:alert(1)) <javascript:alert(1)>",
     "[a](data:text/html,b) ![a](data:image/png;base64,AAAA) [a](file:///b)",
     "[a](/status) [a](//b.test) ![a](assets/icon.svg)",
+    r"\(x^2\) \[ a_1 \\[2pt] *b* \] $\hat{y}_{i} = w_{1}$ $a^*b^*$ $$\{x\}$$ $ \{a\}_{*b*} $",
 ];
 
 fn check(browser: &mut Browser, function: &str, argument: Value) -> Value {
@@ -67,6 +74,7 @@ fn markdown_is_safe_and_the_same_however_it_is_streamed() {
         ["", "a line\n"],
         ["```\n", "code\n"],
         ["```\n", "code"],
+        ["$$\n", "a + b\n"],
         ["", "1. item\n"],
         ["", "> - item\n"],
         ["a|b\n-|-\n", "c|d\n"],

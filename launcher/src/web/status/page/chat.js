@@ -149,10 +149,10 @@ prompt.addEventListener("keydown", (event) => {
   if (!event.repeat) send();
 });
 
-byId("chat").addEventListener("keydown", (event) => {
+document.addEventListener("keydown", (event) => {
   if (event.key !== "Escape" || isComposing(event)) return;
   if (!byId("settings").open) conversation.stop();
-  prompt.focus();
+  if (byId("chat").contains(event.target)) prompt.focus();
 });
 
 prompt.addEventListener("focus", () => byId("settings").removeAttribute("open"));

@@ -1,12 +1,13 @@
-// Markdown within one line: code spans, emphasis and links. It takes one pass, and builds nodes.
+// Markdown within one line: code spans, formulas, emphasis and links, in one pass.
 
 import { make } from "./dom.js";
+import { formulaAt } from "./formula.js";
 
 /** Bounds both the nesting and the search for an opener. */
 const MAX_OPENERS = 16;
 const LINK_SCHEMES = ["http:", "https:", "mailto:"];
 
-const MARKUP = /\\[!-/:-@[-`{-~]|`+|\*+|_+|~+|!?\[|\]|<|https?:\/\//g;
+const MARKUP = /\\[!-/:-@[-`{-~]|`+|\*+|_+|~+|!?\[|\]|<|\$+|https?:\/\//g;
 const DESTINATION = /\(<?((?:[^\s()<>]|\([^\s()<>]*\))+)>?(?: "[^"]*")?\)/y;
 const BRACKETED_URL = /([^\s<>]+)>/y;
 const REST_OF_URL = /[^\s<>[\]`"*，。；：！？、（）「」]*/y;
@@ -43,7 +44,8 @@ class InlineParser {
       this.#nodes.push(this.#text.slice(start, found?.index));
       if (!found) return joinStrings(this.#nodes);
       const [token] = found;
-      if (token[0] === "\\") this.#nodes.push(token[1]);
+      if (/^(?:\$|\\[([])/.test(token)) this.#formula(token, found.index);
+      else if (token[0] === "\\") this.#nodes.push(token[1]);
       else if (token[0] === "`") this.#codeSpan(token);
       else if (token.endsWith("[")) this.#open({ mark: "[" }, token);
       else if (token === "]") this.#link();
@@ -69,6 +71,12 @@ class InlineParser {
 
   #takeAfter(opener) {
     return joinStrings(this.#nodes.splice(opener.index + 1));
+  }
+
+  #formula(opener, start) {
+    const text = formulaAt(this.#text, start, opener) ?? opener;
+    this.#nodes.push(text);
+    this.#position = start + text.length;
   }
 
   #codeSpan(run) {

@@ -5,6 +5,7 @@
 // on how the text was divided. For the same reason, emphasis and code spans end with their line.
 
 import { make } from "./dom.js";
+import { unclosedFormula } from "./formula.js";
 import { inline } from "./inline.js";
 
 /** A longer line is rendered in pieces. */
@@ -27,7 +28,7 @@ export class Markdown {
   // Both are replaced and never changed, so that undoing only has to put them back.
   /** The open quotes and list items, outermost first. */
   #containers = [];
-  /** The open paragraph, fence or table. */
+  /** The open paragraph, fence or table. A paragraph has a `closer` while a formula is open. */
   #leaf = null;
   /** Whether the next text is the rest of a line that was too long. */
   #isMidLine = false;
@@ -71,6 +72,8 @@ export class Markdown {
     const { rest, depth } = this.#continueContainers(line);
     const isContinued = depth === this.#containers.length;
     if (isContinued && this.#leaf?.fence) return this.#continueFence(rest, ending);
+    // As in TeX, a formula holds no blank line.
+    if (this.#leaf?.closer && rest.trim()) return this.#addText(rest);
 
     const [outer, leaf] = [this.#containers, this.#leaf];
     [this.#containers, this.#leaf] = [outer.slice(0, depth), null];
@@ -177,8 +180,9 @@ export class Markdown {
 
   #addText(text) {
     const paragraph = this.#leaf?.paragraph ?? this.#addBlock(make("p"));
-    this.#add(paragraph, make("span.line", ...inline(text)));
-    this.#leaf = { paragraph, lastLine: text };
+    const { nodes, closer } = lineNodes(text, this.#leaf?.closer);
+    this.#add(paragraph, make("span.line", ...nodes));
+    this.#leaf = { paragraph, lastLine: text, closer };
   }
 
   #addCode(text) {
@@ -203,6 +207,17 @@ export class Markdown {
     const element = parent.removeChild(parent.lastChild);
     this.#undo.push(() => parent.append(element));
   }
+}
+
+/** `closer` ends the formula that is open before the line, and in the result the one after it. */
+function lineNodes(text, closer) {
+  if (closer && !text.includes(closer)) return { nodes: [text], closer };
+  const end = closer ? text.indexOf(closer) + closer.length : 0;
+  const rest = text.slice(end);
+  const next = unclosedFormula(rest);
+  const start = next?.start ?? rest.length;
+  const nodes = [text.slice(0, end), ...inline(rest.slice(0, start)), rest.slice(start)];
+  return { nodes: nodes.filter(Boolean), closer: next?.closer };
 }
 
 /** A piece ends with a sentence or a word if it can, and never within a character. */
