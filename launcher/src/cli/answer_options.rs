@@ -6,12 +6,8 @@ use anyhow::Result;
 use clap::{Args, Command, Id};
 
 use crate::text::chat::{Conversation, Message, ReasoningEffort, Role};
-use crate::text::generation::{GenerationDefaults, SamplingParams};
+use crate::text::generation::{GenerationDefaults, SamplingParams, ranges};
 
-/// Below this a division overflows, and a draw would be the likeliest token anyway.
-const MIN_TEMPERATURE: f64 = 1e-5;
-
-/// The ranges are those of the HTTP API.
 #[derive(Args)]
 pub struct AnswerOptions {
     /// The system prompt
@@ -32,7 +28,7 @@ pub struct AnswerOptions {
 
     /// Sample at this temperature, up to 2; 0 always takes the likeliest token [default: the
     /// model's]
-    #[arg(long, alias = "temp", value_name = "T", value_parser = within(0.0..=2.0))]
+    #[arg(long, alias = "temp", value_name = "T", value_parser = within(ranges::TEMPERATURE))]
     temperature: Option<f64>,
 
     /// Sample among the K likeliest tokens; 0 is all
@@ -40,27 +36,42 @@ pub struct AnswerOptions {
     top_k: Option<u32>,
 
     /// Sample among the likeliest tokens that together have this probability
-    #[arg(long, value_name = "P", value_parser = within(0.0..=1.0))]
+    #[arg(long, value_name = "P", value_parser = within(ranges::TOP_P))]
     top_p: Option<f64>,
 
     /// Sample among the tokens that are at least P times as likely as the likeliest
-    #[arg(long, value_name = "P", value_parser = within(0.0..=1.0))]
+    #[arg(long, value_name = "P", value_parser = within(ranges::MIN_P))]
     min_p: Option<f64>,
 
     /// Sample among the most typical tokens that together have this probability
-    #[arg(long, value_name = "P", value_parser = within(0.001..=1.0))]
+    #[arg(long, value_name = "P", value_parser = within(ranges::TYPICAL_P))]
     typical_p: Option<f64>,
 
     /// Weaken the logit of every token in the prompt or the answer by this factor; 1 is none
-    #[arg(long, alias = "repeat-penalty", value_name = "F", value_parser = within(0.01..=100.0))]
+    #[arg(
+        long,
+        alias = "repeat-penalty",
+        value_name = "F",
+        value_parser = within(ranges::REPETITION_PENALTY)
+    )]
     repetition_penalty: Option<f64>,
 
     /// Subtract this, from -2 to 2, from the logit of every token that the answer has used
-    #[arg(long, value_name = "X", value_parser = within(-2.0..=2.0), allow_negative_numbers = true)]
+    #[arg(
+        long,
+        value_name = "X",
+        value_parser = within(ranges::PRESENCE_PENALTY),
+        allow_negative_numbers = true
+    )]
     presence_penalty: Option<f64>,
 
     /// The same, once for each time that the answer has used the token
-    #[arg(long, value_name = "X", value_parser = within(-2.0..=2.0), allow_negative_numbers = true)]
+    #[arg(
+        long,
+        value_name = "X",
+        value_parser = within(ranges::FREQUENCY_PENALTY),
+        allow_negative_numbers = true
+    )]
     frequency_penalty: Option<f64>,
 }
 
@@ -105,7 +116,7 @@ impl AnswerOptions {
         let numbers = [self.temperature, self.top_p, self.min_p, self.typical_p];
         if self.top_k.is_some() || numbers.iter().any(Option::is_some) {
             let temperature = defaults.resolve(self.temperature, "temperature")?;
-            params.do_sample = Some(temperature.is_none_or(|it| it >= MIN_TEMPERATURE));
+            params.do_sample = Some(temperature.is_none_or(|it| it >= ranges::MIN_TEMPERATURE));
             // transformers would add a top-k of 50 that nobody has asked for.
             params.top_k = defaults.resolve(params.top_k, "top_k")?.or(Some(0));
         }

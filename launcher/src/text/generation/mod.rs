@@ -8,6 +8,7 @@ mod job;
 mod offsets;
 mod params;
 mod prepared;
+pub mod ranges;
 mod stop;
 
 pub use defaults::GenerationDefaults;

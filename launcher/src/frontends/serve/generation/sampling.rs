@@ -7,12 +7,10 @@ use serde_json::Value;
 
 use crate::frontends::serve::params::Params;
 use crate::frontends::serve::random_u64;
-use crate::text::generation::SamplingParams;
+use crate::text::generation::{SamplingParams, ranges};
 use crate::text::llm::{Llm, PrepareError};
 use crate::web::http::ApiError;
 
-/// Below this a division overflows, and a draw would be the likeliest token anyway.
-const MIN_TEMPERATURE: f64 = 1e-5;
 /// A negative seed wraps around.
 const SEEDS: RangeInclusive<i128> = i64::MIN as i128..=u64::MAX as i128;
 const MAX_BIAS: f64 = 100.0;
@@ -43,19 +41,19 @@ const ABSENT_SETTINGS: &[&str] = &[
 pub fn read(params: &mut Params) -> Result<SamplingParams, ApiError> {
     ABSENT_SAMPLERS.into_iter().try_for_each(|(name, off)| params.only(name, off.into()))?;
     params.skip(ABSENT_SETTINGS);
-    let temperature = params.number("temperature", 0.0..=2.0)?;
+    let temperature = params.number("temperature", ranges::TEMPERATURE)?;
     // Other servers take -1 for "all", and for a random seed.
     let top_k = params.integer("top_k", -1..=u32::MAX.into())?;
     let seed = params.integer("seed", SEEDS)?.filter(|&seed| seed != -1);
     Ok(SamplingParams {
-        temperature: temperature.map(|it| if it < MIN_TEMPERATURE { 0.0 } else { it }),
+        temperature: temperature.map(|it| if it < ranges::MIN_TEMPERATURE { 0.0 } else { it }),
         top_k: top_k.map(|count| count.max(0)),
-        top_p: params.number("top_p", 0.0..=1.0)?,
-        min_p: params.number("min_p", 0.0..=1.0)?,
-        typical_p: either(params, ["typical_p", "typ_p"], 0.001..=1.0)?,
+        top_p: params.number("top_p", ranges::TOP_P)?,
+        min_p: params.number("min_p", ranges::MIN_P)?,
+        typical_p: either(params, ["typical_p", "typ_p"], ranges::TYPICAL_P)?,
         repetition_penalty: repetition_penalty(params)?,
-        presence_penalty: params.number("presence_penalty", -2.0..=2.0)?,
-        frequency_penalty: params.number("frequency_penalty", -2.0..=2.0)?,
+        presence_penalty: params.number("presence_penalty", ranges::PRESENCE_PENALTY)?,
+        frequency_penalty: params.number("frequency_penalty", ranges::FREQUENCY_PENALTY)?,
         logit_bias: logit_bias(params)?,
         min_tokens: params.count("min_tokens", 0..=u32::MAX as usize)?,
         seed: seed.map_or_else(random_u64, |seed| seed as u64),
@@ -75,7 +73,8 @@ fn either(
 
 /// llama.cpp applies it to the last `repeat_last_n` tokens. We apply it to all, or for 0 to none.
 fn repetition_penalty(params: &mut Params) -> Result<Option<f64>, ApiError> {
-    let penalty = either(params, ["repetition_penalty", "repeat_penalty"], 0.01..=100.0)?;
+    let penalty =
+        either(params, ["repetition_penalty", "repeat_penalty"], ranges::REPETITION_PENALTY)?;
     let window = params.integer("repeat_last_n", -1..=u32::MAX.into())?;
     Ok(if window == Some(0) { Some(1.0) } else { penalty })
 }
