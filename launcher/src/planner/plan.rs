@@ -95,7 +95,7 @@ fn faster_mode(
 pub(super) fn replicas_note(machine: &Machine) -> String {
     match machine.replicas {
         1 => String::new(),
-        replicas => format!("; there are {replicas} such replicas"),
+        replicas => format!("; this is one of the {replicas} replicas that the ranks form"),
     }
 }
 
