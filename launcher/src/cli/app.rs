@@ -4,7 +4,7 @@ use std::env;
 use std::ffi::OsString;
 use std::process::ExitCode;
 
-use clap::error::ErrorKind;
+use clap::error::{ContextKind, ErrorKind};
 use clap::{Arg, CommandFactory, Parser, Subcommand};
 
 use super::{
@@ -37,6 +37,7 @@ enum Command {
     #[command(after_help = examples::IMAGE)]
     Image(image::Args),
     /// Serve OpenAI's and Anthropic's APIs, and a status page
+    #[command(args_override_self = true)]
     Serve(serve::Args),
     /// Run as the worker of a Crynux node
     #[command(after_help = examples::NODE, mut_arg("revision", refused_by_node))]
@@ -52,6 +53,7 @@ enum Command {
     Plan(plan::Args),
     /// Run any program once per selected device, as torchrun does
     #[command(after_help = examples::EXEC, mut_arg("nnodes", with_torchrun_ranges))]
+    #[command(args_override_self = true)]
     Exec(exec::Args),
     /// Compare results with the stock Crynux worker's, and record a pass for node
     #[command(after_help = examples::VERIFY)]
@@ -80,15 +82,30 @@ fn with_torchrun_ranges(nnodes: Arg) -> Arg {
     nnodes.value_parser(compat::parse_nnodes)
 }
 
-/// Also gives a warning for each option that is ignored.
 fn parse(
     words: impl IntoIterator<Item = impl Into<OsString>>,
-) -> Result<(Cli, Vec<String>), clap::Error> {
+) -> Result<(Cli, compat::Rewritten), clap::Error> {
     let rewritten = compat::rewrite(&Cli::command(), words.into_iter().map(Into::into));
     let rewritten = rewritten.map_err(|errors| {
         clap::Error::raw(ErrorKind::UnknownArgument, errors.replace('\n', "\nerror: ") + "\n")
     })?;
-    Ok((Cli::try_parse_from(rewritten.words)?, rewritten.warnings))
+    Ok((Cli::try_parse_from(&rewritten.words).map_err(without_misleading_tips)?, rewritten))
+}
+
+/// For an unknown option, clap may advise passing it as the model or the program, or an option
+/// that looks like it and would open the server to everyone.
+fn without_misleading_tips(mut error: clap::Error) -> clap::Error {
+    for (tip, text) in [
+        (ContextKind::Suggested, "as a value"),
+        (ContextKind::SuggestedArg, "--no-api-key"),
+        (ContextKind::Usage, "--no-api-key"),
+    ] {
+        let misleads = error.get(tip).is_some_and(|it| it.to_string().contains(text));
+        if misleads && error.kind() == ErrorKind::UnknownArgument {
+            error.remove(tip);
+        }
+    }
+    error
 }
 
 pub fn main() -> ExitCode {
@@ -104,21 +121,21 @@ pub fn main() -> ExitCode {
             crate::ranks::cluster::shut_down_followers(None);
         },
     });
-    let (cli, warnings) = parse(env::args_os()).unwrap_or_else(|error| error.exit());
+    let (cli, rewritten) = parse(env::args_os()).unwrap_or_else(|error| error.exit());
     if !matches!(cli.command, Command::Node(_)) {
         logging::start(cli.log, None);
     }
-    warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+    rewritten.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
     exit::exit_code(handled.map_err(Into::into).and_then(|()| match cli.command {
         Command::Run(args) => run::main(&args),
-        Command::Chat(args) => chat::main(&args),
+        Command::Chat(args) => chat::main(args),
         Command::Image(args) => image::main(&args),
         Command::Serve(args) => serve::main(args),
         Command::Node(args) => node::main(args, cli.log),
         Command::Gpus(args) => gpus::main(&args),
         Command::Doctor(args) => doctor::main(&args),
         Command::Plan(args) => plan::main(&args),
-        Command::Exec(args) => exec::main(&args),
+        Command::Exec(args) => exec::main(&args, rewritten.has_separator),
         Command::Verify(args) => verify::main(&args),
         Command::Bench(command) => bench::main(&command),
         Command::Download(args) => download::main(&args),
@@ -144,6 +161,17 @@ mod tests {
     #[test]
     fn no_two_options_clash() {
         Cli::command().debug_assert();
+    }
+
+    #[test]
+    fn an_unknown_option_gets_only_a_tip_that_helps() {
+        let error = |option| parse(["x", "serve", option]).err().unwrap().to_string();
+        for option in ["--no-api", "--no-warmup", "--zzz", "-z"] {
+            let error = error(option);
+            assert!(error.contains(&format!("unexpected argument '{option}'")), "{error}");
+            assert!(!error.contains("--no-api-key") && !error.contains("'-- "), "{error}");
+        }
+        assert!(error("--listn").contains("'--listen'"));
     }
 
     /// Splits the line as a shell would, up to any redirection.

@@ -34,10 +34,8 @@ pub struct Args {
     cluster: ClusterOptions,
 }
 
-pub fn main(args: &Args) -> Result<()> {
-    // clap does not say whether it has seen a `--`.
-    let before_command = std::env::args_os().rev().nth(args.command.len());
-    let command = args.torchrun.command(&args.command, before_command.is_some_and(|it| it == "--"));
+pub fn main(args: &Args, follows_separator: bool) -> Result<()> {
+    let command = args.torchrun.command(&args.command, follows_separator);
     let (name, arguments) = command.split_first().context("no program was given")?;
     let program = Program {
         name: name.clone(),
@@ -50,6 +48,14 @@ pub fn main(args: &Args) -> Result<()> {
     let machine = Machine::discover(&args.torchrun.devices(&args.devices)?)?;
     let ranks = count(machine.slots.len(), if machine.is_cuda() { "GPU rank" } else { "CPU rank" });
     tracing::info!("{ranks} ({})", machine.slots[0].name);
+    let (shown, last) = (&program.job.shown_local_ranks, machine.slots.len() - 1);
+    if let Some(absent) = shown.iter().find(|&&rank| rank > last) {
+        let hides_all = shown.iter().all(|&rank| rank > last);
+        tracing::warn!(
+            "--local-ranks-filter names rank {absent}, but the last on this machine is {last}{}",
+            if hides_all { ", so no output is shown" } else { "" }
+        );
+    }
     if machine.is_cuda() && machine.slots.len() > 1 {
         host::shared_memory_warning().inspect(|warning| tracing::warn!("{warning}"));
     }

@@ -1,5 +1,19 @@
 //! Keeps a model's text from commanding a terminal.
 
+use std::io::{self, IsTerminal};
+
+use anyhow::Result;
+
+use super::options::print;
+
+/// A file or a pipe gets the model's very bytes.
+pub fn print_answer(text: &str) -> Result<()> {
+    match io::stdout().is_terminal() {
+        true => print(&printable(text)),
+        false => print(text),
+    }
+}
+
 /// Spells out control characters, other than line breaks and tabs, as in `\u{1b}`.
 pub fn printable(text: &str) -> String {
     let mut shown = String::with_capacity(text.len());

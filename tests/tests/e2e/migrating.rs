@@ -56,6 +56,9 @@ fn a_script_or_a_module_runs_in_python_with_its_own_options() {
     let _taken = TcpListener::bind(("127.0.0.1", port)).unwrap();
     let refused = exec(&format!("--master-port {port} train.py"));
     refused.fails_with(&[&format!("--master-port {port}"), "in use"]);
+    assert_exit(&exec("--nproc_per_node 1 -- train.py").finish(), 127, &["drop the --"]);
+    let hidden = exec("--nproc_per_node 2 --local-ranks-filter 5 true").finish();
+    assert!(hidden.status.success() && hidden.stderr.contains("no output is shown"), "{hidden:?}");
     assert_exit(&exec("--log_dir logs train.py").finish(), 2, &["--log_dir is not supported"]);
 }
 

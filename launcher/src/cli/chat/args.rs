@@ -7,6 +7,7 @@ use anyhow::{Result, ensure};
 use super::session::Session;
 use super::{interactive, piped, screen};
 use crate::cli::answer_options::AnswerOptions;
+use crate::cli::compat::ReplicaOptions;
 use crate::cli::options::{ModelChoice, SharedOptions};
 use crate::cli::run::log_plan;
 use crate::devices::Replicas;
@@ -30,14 +31,19 @@ pub struct Args {
 
     #[command(flatten, next_help_heading = "Several machines")]
     cluster: ClusterOptions,
+
+    #[command(flatten, next_help_heading = "As in vLLM and llama.cpp")]
+    compat: ReplicaOptions,
 }
 
-pub fn main(args: &Args) -> Result<()> {
+pub fn main(mut args: Args) -> Result<()> {
+    let mut replicas = Replicas::ONE;
+    args.compat.apply(&mut args.shared, None, &mut replicas, &args.cluster)?;
     let (name, shared) = (args.model_argument.as_ref().unwrap_or(&args.model.model), &args.shared);
     let Some(coordinator) = shared.lead_or_follow(&args.cluster, vec![name.clone()])? else {
         return Ok(());
     };
-    let devices = coordinator.discover_devices(Replicas::ONE)?;
+    let devices = coordinator.discover_devices(replicas)?;
     let plan = shared.plan.preferring_invariant(&devices.machine);
     let devices = devices.with_measured_links(&plan, &shared.engine);
     let llm = Llm::open(name, args.model.dtype.0, &devices.machine, &plan, &shared.hub)?;

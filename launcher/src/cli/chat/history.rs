@@ -45,9 +45,13 @@ impl History {
         let kept =
             largest(0, all, |turns| with_last(turns).is_ok_and(|it| length(&it) <= context / 2));
         let chat = with_last(kept)?;
+        let cause = match self.opening.messages.is_empty() {
+            true => "this message alone makes",
+            false => "--system and this message make",
+        };
         ensure!(
             length(&chat) <= context,
-            "this message alone makes a prompt of {} tokens, and the context holds {context}",
+            "{cause} a prompt of {} tokens, and the context holds {context}",
             length(&chat)
         );
         Ok((chat, all - kept))

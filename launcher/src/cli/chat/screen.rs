@@ -7,8 +7,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError, mpsc};
 use anyhow::Result;
 
 use crate::cli::logging;
-use crate::cli::options::print;
-use crate::cli::printable::printable;
+use crate::cli::printable::{print_answer, printable};
 
 const DIM: &str = "\x1b[2m";
 const RESET: &str = "\x1b[0m";
@@ -67,20 +66,18 @@ pub fn while_editing<T>(printer: Option<mpsc::Sender<String>>, edit: impl FnOnce
     edited
 }
 
-/// A file or a pipe gets the model's very bytes.
 pub fn answer(text: &str) -> Result<()> {
     let mut screen = screen();
     if screen.open_line == Some(Text::Reasoning) {
         screen.end_line();
         let _ = writeln!(io::stderr());
     }
-    if !io::stdout().is_terminal() {
+    match io::stdout().is_terminal() {
+        true => screen.wrote(Text::Answer, text),
         // A slow reader must not hold up the log.
-        drop(screen);
-        return print(text);
+        false => drop(screen),
     }
-    screen.wrote(Text::Answer, text);
-    print(&printable(text))
+    print_answer(text)
 }
 
 /// Only a terminal shows reasoning, since a log should hold nothing of a conversation.

@@ -19,6 +19,8 @@ use crate::util::units::count;
 
 /// The engine lowers it to what fits.
 const UNLIMITED_TOKENS: u32 = u32::MAX;
+const GREEDY: &str = "Decoding is greedy, so the answer will be the same. \
+                      To sample, start the chat with --temperature 0.7, for example.";
 
 pub struct Session<'a> {
     llm: &'a Llm,
@@ -67,11 +69,27 @@ impl<'a> Session<'a> {
         self.run_turn(question, stop)
     }
 
-    /// Replaces the last answer.
+    /// Replaces the last answer, which stays if no other comes.
     pub fn retry(&mut self, stop: impl Future<Output = ()>) -> Result<()> {
-        let question = self.unanswered.take().or_else(|| Some(self.history.turns.pop()?.question));
         self.retries += 1;
-        self.run_turn(question.context("there is no message to answer again")?, stop)
+        if let Some(question) = self.unanswered.take() {
+            return self.run_turn(question, stop);
+        }
+        if !self.history.turns.is_empty() && self.is_greedy()? {
+            screen::note(GREEDY);
+        }
+        let last = self.history.turns.pop().context("there is no message to answer again")?;
+        let outcome = self.run_turn(last.question.clone(), stop);
+        if self.unanswered.take().is_some() {
+            self.history.turns.push(last);
+            screen::note("The earlier answer stays.");
+        }
+        outcome
+    }
+
+    fn is_greedy(&self) -> Result<bool> {
+        let defaults = self.llm.generation_defaults()?;
+        Ok(defaults.resolve(self.options.sampling(defaults)?.do_sample, "do_sample")? != Some(true))
     }
 
     fn run_turn(&mut self, question: Message, stop: impl Future<Output = ()>) -> Result<()> {

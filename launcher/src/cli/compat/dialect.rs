@@ -5,6 +5,8 @@ pub struct Dialect {
     pub command: &'static str,
     /// Their spellings, and our option.
     pub renamed: &'static [(&'static str, &'static str)],
+    /// Our options for which they have other values.
+    pub translated: &'static [(&'static str, Translate)],
     /// Options that are safe to drop, and why.
     pub ignored: &'static [(&'static str, Value, &'static str)],
     /// Options that we cannot honour, and what to do instead.
@@ -13,6 +15,9 @@ pub struct Dialect {
     /// command line override an environment variable.
     pub conflicts: &'static [(&'static str, &'static str)],
 }
+
+/// Gives our spelling of a value, or `None` if it asks for the default.
+pub type Translate = fn(&str) -> Option<String>;
 
 /// Whether an option is followed by a value.
 #[derive(Clone, Copy)]
@@ -30,6 +35,10 @@ fn lists(spellings: &str, name: &str) -> bool {
 impl Dialect {
     pub fn renamed(&self, name: &str) -> Option<&'static str> {
         self.renamed.iter().find(|row| lists(row.0, name)).map(|row| row.1)
+    }
+
+    pub fn translated(&self, ours: &str) -> Option<Translate> {
+        self.translated.iter().find(|row| row.0 == ours).map(|row| row.1)
     }
 
     pub fn ignored(&self, name: &str) -> Option<(Value, &'static str)> {

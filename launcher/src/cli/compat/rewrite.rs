@@ -5,20 +5,26 @@ use std::ffi::{OsStr, OsString};
 use std::iter::Peekable;
 use std::os::unix::ffi::OsStrExt;
 
-use clap::{Arg, ArgAction, Command};
+use clap::{Arg, Command};
 
 use super::DIALECTS;
 use super::dialect::{Dialect, Value};
+
+/// vLLM lets several values follow this option.
+const NAMES_OPTION: &str = "--served-model-name";
+const MODEL_IDS: [&str; 2] = ["model_argument", "models"];
 
 #[derive(Default)]
 pub struct Rewritten {
     pub words: Vec<OsString>,
     /// One for each option that was dropped.
     pub warnings: Vec<String>,
+    /// Whether a `--` ended the options, which clap does not tell.
+    pub has_separator: bool,
 }
 
-/// Option values, and a program's own arguments, pass unchanged. An error has a line for each
-/// option that is refused, and quotes no value.
+/// A program's own arguments pass unchanged, and no value is taken for an option. An error has a
+/// line for each option that is refused, and quotes no value.
 pub fn rewrite(
     root: &Command,
     words: impl IntoIterator<Item = OsString>,
@@ -29,8 +35,9 @@ pub fn rewrite(
         command: root,
         dialect: None,
         given: Vec::new(),
+        further_names: Vec::new(),
         errors: Vec::new(),
-        rewritten: Rewritten { words: words.next().into_iter().collect(), warnings: Vec::new() },
+        rewritten: Rewritten { words: words.next().into_iter().collect(), ..Rewritten::default() },
     };
     while let Some(word) = words.next() {
         if word.len() > 1 && word.as_bytes().starts_with(b"-") && word != "--" {
@@ -39,6 +46,7 @@ pub fn rewrite(
             break;
         }
     }
+    rewriter.mark_further_names();
     rewriter.rewritten.words.extend(words);
     match rewriter.errors.is_empty() {
         true => Ok(rewriter.rewritten),
@@ -58,6 +66,8 @@ struct Rewriter<'a> {
     dialect: Option<&'static Dialect>,
     /// The arguments so far, each as it was typed.
     given: Vec<(&'a Arg, String)>,
+    /// The positions of the words that follow the first value of [`NAMES_OPTION`].
+    further_names: Vec<usize>,
     errors: Vec<String>,
     rewritten: Rewritten,
 }
@@ -66,6 +76,7 @@ impl<'a> Rewriter<'a> {
     fn positional(&mut self, word: OsString) -> Next {
         let mut next = Next::Options;
         if word == "--" {
+            self.rewritten.has_separator = true;
             next = Next::Verbatim;
         } else if let Some(command) = self.command.find_subcommand(&word) {
             self.dialect = DIALECTS.into_iter().find(|it| it.command == command.get_name());
@@ -89,10 +100,13 @@ impl<'a> Rewriter<'a> {
 
         if let Some(arg) = self.find(ours) {
             self.check_conflicts(arg, &typed);
-            let word = [ours.as_bytes(), attached].concat();
-            self.rewritten.words.push(OsStr::from_bytes(&word).into());
-            if attached.is_empty() && arg.get_action().takes_values() {
-                self.rewritten.words.extend(rest.next());
+            let takes_next = attached.is_empty() && arg.get_action().takes_values();
+            self.push_option(ours, attached, rest.next_if(|_| takes_next));
+            let is_name =
+                |next: &OsString| ours == NAMES_OPTION && !next.as_bytes().starts_with(b"-");
+            while let Some(name) = rest.next_if(is_name) {
+                self.further_names.push(self.rewritten.words.len());
+                self.rewritten.words.push(name);
             }
         } else if let Some((value, why)) = self.dialect.and_then(|it| it.ignored(&name)) {
             self.rewritten.warnings.push(format!("{typed} is ignored: {why}"));
@@ -111,6 +125,30 @@ impl<'a> Rewriter<'a> {
         }
     }
 
+    /// The value is either `attached`, with its `=`, or the `next` word.
+    fn push_option(&mut self, ours: &str, attached: &[u8], next: Option<OsString>) {
+        let value = attached.get(1..).map(OsStr::from_bytes).or(next.as_deref());
+        let translate = self.dialect.and_then(|dialect| dialect.translated(ours));
+        let words = &mut self.rewritten.words;
+        if let Some((translate, value)) = translate.zip(value.and_then(OsStr::to_str)) {
+            words.extend(translate(value).map(|value| format!("{ours}={value}").into()));
+        } else {
+            words.push(OsStr::from_bytes(&[ours.as_bytes(), attached].concat()).into());
+            words.extend(next);
+        }
+    }
+
+    /// They are names if the model is given elsewhere. If not, the last one is the model.
+    fn mark_further_names(&mut self) {
+        if !self.given.iter().any(|(arg, _)| MODEL_IDS.contains(&arg.get_id().as_str())) {
+            self.further_names.pop();
+        }
+        for &position in &self.further_names {
+            let word = &mut self.rewritten.words[position];
+            *word = [NAMES_OPTION.as_ref(), word.as_os_str()].join(OsStr::new("="));
+        }
+    }
+
     fn find(&self, name: &str) -> Option<&'a Arg> {
         let is_named = |arg: &&Arg| match name.strip_prefix("--") {
             Some(long) => {
@@ -125,10 +163,7 @@ impl<'a> Rewriter<'a> {
     fn check_conflicts(&mut self, arg: &'a Arg, typed: &str) {
         for (earlier, spelling) in &self.given {
             let (id, earlier) = (arg.get_id().as_str(), earlier.get_id().as_str());
-            let is_respelled = id == earlier
-                && spelling != typed
-                && !matches!(arg.get_action(), ArgAction::Append);
-            if is_respelled || self.dialect.is_some_and(|it| it.conflict(id, earlier)) {
+            if self.dialect.is_some_and(|it| it.conflict(id, earlier)) {
                 self.errors.push(format!("{spelling} and {typed} set the same thing; give one"));
             }
         }

@@ -1,6 +1,7 @@
 //! What `serve` does with the options of `vllm serve` and `llama-server`.
 
 use super::dialect::{Dialect, Value};
+use super::replica_options::parse_tokens;
 
 const ALWAYS_ON: &str = "that is always on";
 
@@ -19,6 +20,11 @@ pub const DIALECT: Dialect = Dialect {
         ("--kv-cache-dtype", "--kv-cache"),
         ("--max-num-batched-tokens -ub --ubatch-size", "--chunk-tokens"),
         ("--no-enable-prefix-caching --no-cache-prompt", "--no-prefix-cache"),
+    ],
+    translated: &[
+        ("--kv-cache", |it| Some(if it == "fp8_e4m3" { "fp8" } else { it }.into())),
+        ("--chunk-tokens", |it| Some(parse_tokens(it).map_or(it.into(), |it| it.to_string()))),
+        ("--threads", |it| (it != "-1").then(|| it.into())),
     ],
     ignored: &[
         ("--enable-auto-tool-choice --jinja --metrics", Value::None, ALWAYS_ON),
@@ -39,6 +45,14 @@ pub const DIALECT: Dialect = Dialect {
             "-fa --flash-attn",
             Value::OneOf(&["on", "off", "auto"]),
             "there is no choice of attention kernel",
+        ),
+        ("--mmap --no-mmap --mlock", Value::None, "there is no choice of how weights are read"),
+        ("-ep --enable-expert-parallel", Value::None, "the plan decides how experts are split"),
+        ("--swap-space", Value::Required, "the KV cache is never swapped out"),
+        (
+            "--disable-log-requests --no-enable-log-requests --disable-log-stats",
+            Value::None,
+            "prompts are never logged, and --log sets how much else is",
         ),
     ],
     refused: &[
@@ -63,6 +77,9 @@ pub const DIALECT: Dialect = Dialect {
         ("-hft --hf-token", "set HF_TOKEN"),
         ("--allowed-origins --cors-origins", "give --allow-origin for each origin"),
         ("--master-addr --master-port", "use --rendezvous HOST:PORT"),
+        ("--tokenizer", "the model's own tokenizer is always used"),
+        ("--limit-mm-per-prompt", "leave it out; the limit on a request's images is fixed"),
+        ("--speculative-config -md --model-draft", "leave it out; a draft model cannot be used"),
         ("--enforce-eager", "leave it out; CUDA graphs cannot be turned off"),
         (
             "--cpu-offload-gb -cmoe --cpu-moe -ncmoe --n-cpu-moe -ot --override-tensor",

@@ -47,6 +47,13 @@ fn options_are_respelled_and_values_and_programs_are_not() {
         ),
         ("exec --node_rank 0 -m a --nproc 2", "exec --node-rank 0 -m a --nproc 2"),
         ("exec --role serve -- --log_dir", "exec --role serve -- --log_dir"),
+        ("serve --no-mmap --swap-space 4 -ep --disable-log-requests m", "serve m"),
+        (
+            "serve --kv-cache-dtype fp8_e4m3 --max-num-batched-tokens=8k -t -1 m",
+            "serve --kv-cache=fp8 --chunk-tokens=8000 m",
+        ),
+        ("serve -t 3 -ub x --kv-cache", "serve --threads=3 --chunk-tokens=x --kv-cache"),
+        ("chat -m a -tp 2 -c 8K", "chat --model a --tensor-parallel-size 2 --max-model-len 8K"),
         ("run --prompt --top_k -tp", "run --prompt --top_k -tp"),
     ] {
         assert_eq!(rewritten(line), wanted);
@@ -65,13 +72,39 @@ fn every_refusal_and_conflict_is_reported_as_it_was_typed() {
         ("serve a --model b", "the model as an argument and --model"),
         ("serve --listen a:1 --port=2", "--listen and --port"),
         ("serve -tp 2 --ranks 2", "-tp and --ranks"),
-        ("serve -c 1 --max_model_len 1", "-c and --max_model_len"),
+        ("chat -tp 2 --mode auto", "-tp and --mode"),
         ("serve --context 1 -c 1", "--context and -c"),
         ("exec --ranks 2 --nproc_per_node 2 a.py", "--ranks and --nproc_per_node"),
     ] {
         assert_eq!(rewritten(line), format!("{pair} set the same thing; give one"));
     }
     assert_eq!(rewritten("serve -m a --model b"), "serve --model a --model b");
+}
+
+#[test]
+fn several_names_follow_one_option_and_only_a_missing_model_is_taken_from_them() {
+    for (line, names, model) in [
+        ("m --served-model-name a b c --port 1", "a b c", Some("m")),
+        ("--served_model_name a b --model m", "a b", None),
+        ("--served-model-name a,b m", "a b", Some("m")),
+        ("--served-model-name a b m --port 1", "a b", Some("m")),
+    ] {
+        let matches = parse(&format!("serve {line}")).unwrap();
+        let given: Vec<String> = matches.get_many("served_names").unwrap().cloned().collect();
+        assert_eq!(given.join(" "), names, "{line}");
+        assert_eq!(matches.get_one("model_argument").map(String::as_str), model, "{line}");
+    }
+}
+
+#[test]
+fn the_last_of_a_repeated_option_counts() {
+    let line =
+        "exec --master_port 1 --local-ranks-filter 1 --master-port=2 --local_ranks_filter= a";
+    let job = read::<TorchrunOptions>(&parse(line).unwrap()).job();
+    assert_eq!((job.master_port, job.shown_local_ranks), (Some(2), vec![]));
+    let options: ServerOptions = read(&parse("serve --port 1 --port 2").unwrap());
+    assert_eq!(options.address("a:3".into()), "a:2");
+    assert_eq!(planned("-c 1 --max_model_len 2").unwrap(), "None 1 Auto Some(2)");
 }
 
 #[test]
@@ -86,7 +119,8 @@ fn the_dialects_name_real_options_and_hide_none() {
         };
         let advice = dialect.refused.iter().flat_map(|row| row.1.split([' ', ';', ',']));
         let advised = advice.filter(|word| word.starts_with("--"));
-        for ours in dialect.renamed.iter().map(|row| row.1).chain(advised) {
+        let translated = dialect.translated.iter().map(|row| row.0);
+        for ours in dialect.renamed.iter().map(|row| row.1).chain(translated).chain(advised) {
             assert!(has(ours), "{ours}");
         }
         let ignored = dialect.ignored.iter().map(|row| row.0);

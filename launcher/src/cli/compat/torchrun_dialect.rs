@@ -6,6 +6,7 @@ pub const DIALECT: Dialect = Dialect {
     command: "exec",
     // torchrun takes any unique prefix of an option, and these two are common in scripts.
     renamed: &[("--nproc", "--nproc-per-node"), ("--nnode", "--nnodes")],
+    translated: &[],
     ignored: &[
         ("--monitor-interval", Value::Required, "a rank's exit is seen at once"),
         ("--start-method", Value::Required, "every rank is a new process"),

@@ -51,8 +51,8 @@ pub struct TorchrunOptions {
     role: Option<String>,
 
     /// Show the output of only these ranks of each machine, as in 0,1
-    #[arg(long, value_name = "LIST", value_delimiter = ',', hide_short_help = true)]
-    local_ranks_filter: Vec<usize>,
+    #[arg(long, value_name = "LIST", value_parser = parse_ranks, hide_short_help = true)]
+    local_ranks_filter: Option<Box<[usize]>>,
 
     /// Run PROGRAM as a Python module, as python -m does
     #[arg(short, long, conflicts_with = "no_python")]
@@ -79,6 +79,12 @@ fn parse_processes(text: &str) -> Result<Processes, String> {
         (_, Ok(count @ 1..=MAX_RANKS)) => Ok(Processes::Count(count)),
         _ => Err(format!("it must be a number from 1 to {MAX_RANKS}, gpu, cpu or auto")),
     }
+}
+
+/// The list may be empty, as it is by default in torchrun.
+fn parse_ranks(text: &str) -> Result<Box<[usize]>, &'static str> {
+    let ranks = text.split_terminator(',').map(|rank| rank.trim().parse().ok());
+    ranks.collect::<Option<_>>().ok_or("it must be a list of ranks, such as 0,1")
 }
 
 /// `N`, or torchrun's `MIN:MAX` with both the same.
@@ -113,7 +119,7 @@ impl TorchrunOptions {
             master_port: self.master_port.filter(|&port| port != 0 && !self.standalone),
             run_id: self.rdzv_id.clone(),
             role: self.role.clone(),
-            shown_local_ranks: self.local_ranks_filter.clone(),
+            shown_local_ranks: self.local_ranks_filter.clone().unwrap_or_default().into(),
         }
     }
 

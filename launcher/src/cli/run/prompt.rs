@@ -1,7 +1,7 @@
 //! `run --prompt`: streams one answer to stdout.
 
 use std::fs::File;
-use std::io::{self, IsTerminal, Read};
+use std::io::{self, Read};
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -12,8 +12,7 @@ use super::report::FinishedTask;
 use super::trace::Trace;
 use crate::cli::coordinator::Coordinator;
 use crate::cli::exit::Failure;
-use crate::cli::options;
-use crate::cli::printable::printable;
+use crate::cli::printable::print_answer;
 use crate::cli::stdin::is_stdin;
 use crate::engine::{Finish, TaskEvent};
 use crate::models::hub::FetchScope;
@@ -57,7 +56,7 @@ pub fn run(args: &Args, coordinator: &Coordinator, text: &str) -> Result<Finishe
             TaskEvent::Tokens(tokens) => {
                 let piece = stream.push(tokens[0])?;
                 line_is_open |= !piece.is_empty();
-                print(&piece)?;
+                print_answer(&piece)?;
             }
             TaskEvent::CachedTokens(_) | TaskEvent::Logprobs(_) | TaskEvent::Denoised(_) => {}
             TaskEvent::Ended(outcome) => break outcome,
@@ -65,11 +64,11 @@ pub fn run(args: &Args, coordinator: &Coordinator, text: &str) -> Result<Finishe
     };
     if let (Ok(completion), Some(_)) = (&outcome, prepared.job.sampling.beams) {
         for &token in &completion.rows[0] {
-            print(&stream.push(token)?)?;
+            print_answer(&stream.push(token)?)?;
         }
     }
     if outcome.is_ok() || line_is_open {
-        print(&(stream.finish()? + "\n"))?;
+        print_answer(&(stream.finish()? + "\n"))?;
     }
     let completion = outcome.map_err(Failure::from)?;
     match completion.finish {
@@ -82,14 +81,6 @@ pub fn run(args: &Args, coordinator: &Coordinator, text: &str) -> Result<Finishe
     let (prompt, completion_tokens) =
         (prepared.job.prompt, completion.rows.iter().map(Vec::len).sum());
     Ok(FinishedTask { prompt_tokens: prompt.len(), completion_tokens, prompt, completion })
-}
-
-/// A file or a pipe gets the model's very bytes.
-fn print(text: &str) -> Result<()> {
-    match io::stdout().is_terminal() {
-        true => options::print(&printable(text)),
-        false => options::print(text),
-    }
 }
 
 /// Overrides a model's default of beam search where the numerics have none, as `serve` does.

@@ -33,6 +33,7 @@ pub fn explain(program: &Program, error: &io::Error) -> ExecError {
     let (is_file, is_path) =
         (Path::new(&program).is_file(), program.as_encoded_bytes().contains(&b'/'));
     let is_command_line = program.as_encoded_bytes().contains(&b' ');
+    let is_script = is_file && Path::new(&program).extension() == Some("py".as_ref());
     match error.kind() {
         io::ErrorKind::NotFound => {
             let why = match (is_path, is_file) {
@@ -41,10 +42,18 @@ pub fn explain(program: &Program, error: &io::Error) -> ExecError {
                     "there is no such program; give its arguments as separate words, or use sh -c"
                 }
                 (true, false) => "there is no such file",
+                (false, true) if is_script => {
+                    "it is not on PATH; to run it with Python, drop the -- (or --no-python) before it"
+                }
                 (false, true) => "it is not on PATH; put ./ or an interpreter (python) before it",
                 (false, false) => "it is not on PATH",
             };
             ExecError::NotFound { program, why }
+        }
+        io::ErrorKind::PermissionDenied if is_script => {
+            let why = "it is not executable; to run it with Python, drop the -- (or --no-python) \
+                       before it";
+            ExecError::CannotRun { program, why: why.into() }
         }
         io::ErrorKind::PermissionDenied if is_file => {
             let why = "it is not executable; put an interpreter (python) before it".into();

@@ -44,7 +44,7 @@ fn a_conversation_is_typed_edited_and_kept() {
     assert_eq!(user.ask("w6"), second);
 
     let retried = user.ask("/retry");
-    assert!(retried != second && !retried.contains("error"), "{retried:?}");
+    assert!(!retried.ends_with(&second) && !retried.contains("error"), "{retried:?}");
     assert!(user.ask("w9").starts_with("\x1b[2m"), "reasoning is dimmed");
     user.enter("/exit");
     assert!(launch.finish().status.success() && user.is_cooked());
@@ -82,6 +82,59 @@ fn ctrl_c_stops_the_answer_and_nothing_else() {
 
     user.press(CTRL_D);
     assert!(launch.finish().status.success() && user.is_cooked());
+}
+
+#[test]
+fn no_line_is_lost_and_those_typed_during_an_answer_are_one_message() {
+    let rig = chat_model(&[]);
+    let Terminal { mut launch, keyboard: mut user } = Terminal::start(|it| chat(&rig, it));
+    user.response();
+    let alone = [user.ask("w4"), user.ask("w5"), user.ask("w6")];
+    user.ask("/clear");
+    // A paste that the terminal does not mark.
+    user.press("w4\rw5\rw6\r");
+    let answers = alone.each_ref().map(|_| {
+        user.until("\x1b[?2004l");
+        user.response()
+    });
+    assert_eq!(answers, alone);
+
+    user.ask("/clear");
+    user.ask("w4");
+    let together = user.ask("w5 w6 w7 w8");
+    user.ask("/clear");
+    let [rank] = launch.descendants()[..] else { panic!("there is one rank") };
+    rank.signal(libc::SIGSTOP);
+    launch.wait_until(|_| rank.status("State").is_some_and(|state| state.starts_with('T')));
+    user.enter("w4");
+    user.press("w5\rw6\tw7\r\rw8\r");
+    user.until("w8\r\n");
+    rank.signal(libc::SIGCONT);
+    for _ in 0..4 {
+        user.until("\x1b[?2004l");
+    }
+    assert_eq!(user.response(), together);
+}
+
+#[test]
+fn a_retry_that_gives_no_answer_keeps_the_earlier_one() {
+    let rig = chat_model(&[]);
+    let Terminal { mut launch, keyboard: mut user } = Terminal::start(|it| chat(&rig, it));
+    user.response();
+    user.ask("w4");
+    let second = user.ask("w5");
+    user.ask("/clear");
+    user.ask("w4");
+
+    let [rank] = launch.descendants()[..] else { panic!("there is one rank") };
+    rank.signal(libc::SIGSTOP);
+    launch.wait_until(|_| rank.status("State").is_some_and(|state| state.starts_with('T')));
+    user.enter("/retry");
+    user.until("Decoding is greedy");
+    user.press(CTRL_C);
+    assert!(user.response().contains("The earlier answer stays."));
+    rank.signal(libc::SIGCONT);
+    assert_eq!(user.ask("w5"), second);
 }
 
 #[test]

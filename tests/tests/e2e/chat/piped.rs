@@ -64,6 +64,14 @@ fn stdout_has_a_line_for_each_answer_until_the_first_error() {
 }
 
 #[test]
+fn a_system_prompt_that_is_too_long_is_named() {
+    let rig = chat_model(&[]);
+    let launch = chat(&rig, Launch::of(launcher())).option("--system", "w4 ".repeat(70));
+    let finished = launch.stdin("w4\n").finish();
+    assert_exit(&finished, 1, &["--system and this message make", "holds 64"]);
+}
+
+#[test]
 fn what_cannot_work_is_refused() {
     let base_model = Rig::new(&[]);
     chat(&base_model, Launch::of(launcher())).fails_with(&["no chat template"]);
@@ -74,6 +82,7 @@ fn what_cannot_work_is_refused() {
         ("run --task a.json --system a", "--system"),
         ("chat --temperature nan", "from 0 to 2"),
         ("chat a --model b", "--model"),
+        ("chat -m a -tp 2 -pp 2", "split in only one way"),
     ] {
         assert_exit(&Launch::of(launcher()).args(line.split(' ')).finish(), 2, &[cause]);
     }
