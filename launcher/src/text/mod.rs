@@ -3,6 +3,7 @@
 pub mod chat;
 pub mod generation;
 pub mod grammar;
+mod json_type;
 pub mod llm;
 pub mod prompt;
 pub mod reply;

@@ -57,7 +57,7 @@ fn use_template(model: &Path, name: &str) {
 
 /// A case has what the model `says`, whether the prompt opens its `thinking`, any `stop` strings,
 /// and the right `reasoning`, `content` and `calls`. It may name a real `template`, and have a
-/// `tool_choice`.
+/// `tool_choice`. `streamed_calls` are the calls of a stream, if some are broken.
 fn assert_answers(cases: &[Value]) {
     let folder = tempfile::tempdir().unwrap();
     let python = python::launch("reference.client.scripted_model").arg(folder.path());
@@ -79,7 +79,7 @@ fn assert_answers(cases: &[Value]) {
         request["chat_template_kwargs"] = json!({"open_thinking": case["thinking"] == true});
         let whole = served.post(CHAT, &request).json();
         let calls = case["calls"].as_array().unwrap();
-        let expected = json!({
+        let mut expected = json!({
             "reasoning": case["reasoning"].as_str().unwrap_or_default(),
             "content": case["content"].as_str().unwrap_or_default(),
             "calls": calls,
@@ -90,7 +90,13 @@ fn assert_answers(cases: &[Value]) {
         request["stream"] = true.into();
         let events = served.post(CHAT, &request).events();
         let chunks = events.iter().filter_map(|event| event.pointer("/choices/0"));
-        assert_eq!(essence(chunks, "delta"), expected);
+        let mut streamed = essence(chunks, "delta");
+        match case.get("streamed_calls") {
+            Some(calls) => expected["calls"] = calls.clone(),
+            // The recorded cases do not say how much of a broken call is sent.
+            None => streamed["calls"].as_array_mut().unwrap().retain(Value::is_object),
+        }
+        assert_eq!(streamed, expected);
     }
 }
 
@@ -110,7 +116,12 @@ fn hermes_calls_survive_missing_tags_thinking_and_stop_strings() {
     let draft = format!("Maybe\n\n<tool_call>\n{first}\n</tool_call>");
     let broken = r#"<tool_call>{"name": "save", "arguments": {"path": "1"}}, "text": "a"}}"#;
     assert_answers(&[
-        json!({"says": broken, "content": broken, "calls": [r#"{"path": "1""#]}),
+        json!({"says": broken, "content": broken, "calls": [], "streamed_calls": [r#"{"path": "1""#]}),
+        json!({
+            "says": broken, "stop": "1", "content": broken.split_once('1').unwrap().0,
+            "calls": [], "streamed_calls": [r#"{"path": ""#],
+        }),
+        json!({"says": format!("<tool_call>{first}").replace('1', "a\n\tb"), "calls": [{"path": "a\n\tb"}]}),
         json!({"says": format!("<tool_call>\n{first}\n<tool_call>\n{second}"), "calls": [one, two]}),
         json!({"says": format!("Now.\n{first}\n</tool_call>"), "content": "Now.", "calls": [one]}),
         json!({"thinking": true, "says": draft, "reasoning": "Maybe", "calls": [one]}),

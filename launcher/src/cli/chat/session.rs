@@ -187,7 +187,8 @@ impl Reply {
                     self.content += &text;
                 }
                 // No tool is offered.
-                ReplyDelta::ToolCall { .. } | ReplyDelta::Arguments(_) => {}
+                ReplyDelta::ToolCall { .. } | ReplyDelta::Arguments(_) | ReplyDelta::BrokenCall => {
+                }
             }
         }
         Ok(())

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::Role::{Assistant, System, Tool as Result, User};
+use super::Role::{Assistant, System, User};
 use super::probe::{self, CITY, ID, OTHER_CITY};
 use super::template::Template;
 use super::{Message, Role, Tool};
@@ -63,8 +63,9 @@ impl Abilities {
             takes_broken_arguments: !writes_calls || shows(ID, &[CITY.into()], &[], CITY),
             takes_any_id: !writes_calls || shows("call_of_another_length", &calls[..1], &[], CITY),
             // A template that knows nothing of tools may print any role, which its model never saw.
-            writes_results: (lists_tools || writes_calls) && shows(ID, &calls[..1], &[Result], ""),
-            takes_user_after_result: shows(ID, &calls[..1], &[Result, User], ""),
+            writes_results: (lists_tools || writes_calls)
+                && shows(ID, &calls[..1], &[Role::Tool], ""),
+            takes_user_after_result: shows(ID, &calls[..1], &[Role::Tool, User], ""),
             takes_system: takes(&[System, User]),
             takes_system_in_any_turn: takes(&[System, User, Assistant]),
             takes_late_system: takes(&[System, User, Assistant, System, User]),

@@ -10,7 +10,7 @@ use crate::text::prompt::Tokenizer;
 use crate::text::reply::format::{
     CALL_FORMATS, CallBody, CallFormat, HERMES, MISTRAL_THINK, QWEN_XML, THINK, ThinkTags,
 };
-use crate::text::reply::{ReplyDelta, ReplyParser, ReplySyntax, StopReason};
+use crate::text::reply::{ReplyDelta, ReplyEnd, ReplyParser, ReplySyntax};
 
 const XML_START: &str = "<function=";
 
@@ -106,7 +106,7 @@ fn parses_back(format: &'static CallFormat, history: &str, prompt: &str) -> bool
     let tools = vec![probe::tool().schema()];
     let mut parser = ReplyParser::new(ReplySyntax { calls: format, tools, ..Default::default() });
     let mut deltas = parser.push(reply);
-    parser.finish(StopReason::Eos).into_iter().for_each(|delta| delta.add_to(&mut deltas));
+    parser.finish(ReplyEnd::Eos).into_iter().for_each(|delta| delta.add_to(&mut deltas));
     let [ReplyDelta::ToolCall { name }, ReplyDelta::Arguments(arguments), ..] = &deltas[..] else {
         return false;
     };

@@ -20,7 +20,7 @@ pub(super) struct Rendered {
 }
 
 impl Conversation {
-    /// The tools that the model is shown, and may call.
+    /// The tools whose calls are read.
     pub(super) fn offered_tools(&self) -> &[Tool] {
         if self.tool_choice == ToolChoice::None { &[] } else { &self.tools }
     }
@@ -41,7 +41,9 @@ pub(super) fn render(
     let mut arguments = explicit.clone();
     arguments.extend(thinks.into_iter().flat_map(thinking::switches));
 
-    let tools = conversation.offered_tools();
+    // Hiding the tools in the middle of an agent's work would lose its whole cached prefix.
+    let has_calls = messages.iter().any(|message| !message.calls.is_empty());
+    let tools = if has_calls { &conversation.tools } else { conversation.offered_tools() };
     let attempt = |abilities: &Abilities, arguments: &Entries| {
         let (listed, taught) =
             if abilities.lists_tools { (tools, &[][..]) } else { (&[][..], tools) };

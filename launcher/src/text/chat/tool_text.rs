@@ -10,18 +10,17 @@ pub(super) fn instructions(format: &CallFormat, tools: &[Tool]) -> String {
     let arguments = json!({"PARAMETER": "VALUE"});
     let example = calls(format, &[ToolCall { id: None, name: "NAME".into(), arguments }]);
     let list = json(&tools.iter().map(|tool| Value::from(tool.function.clone())).collect());
-    let (open, close) = format.tools;
+    let list = format.tools.around(&list);
     format!(
         "You can call the tools that are listed below. To call one, write exactly this, with the \
          tool's name and your arguments:\n{example}\nThen end your message, and the next message \
-         will have the result. If you need no tool, answer as usual.\n{open}{list}{close}"
+         will have the result. If you need no tool, answer as usual.\n{list}"
     )
 }
 
 pub(super) fn calls(format: &CallFormat, calls: &[ToolCall]) -> String {
-    let call = |it| [format.call.0, &body(&format.body, it), format.call.1].concat();
-    let (open, between, close) = format.list;
-    [open, &calls.iter().map(call).collect::<Vec<_>>().join(between), close].concat()
+    let call = |it| format.call.around(&body(&format.body, it));
+    format.list.around(&calls.iter().map(call).collect::<Vec<_>>().join(format.between_calls))
 }
 
 fn body(body: &CallBody, ToolCall { name, arguments, .. }: &ToolCall) -> String {

@@ -9,8 +9,6 @@ use llguidance::api::{StopReason, TopLevelGrammar};
 
 use super::{GrammarError, GrammarVocabulary};
 use crate::engine::TokenMatcher;
-use crate::text::llm::Llm;
-use crate::text::prompt::Tokenizer;
 
 /// For all of a request's schemas together, without their annotations.
 const MAX_LARK_BYTES: usize = 1 << 20;
@@ -30,22 +28,8 @@ impl fmt::Debug for Grammar {
 }
 
 impl Grammar {
-    /// It blocks: for milliseconds, and for about a second in a model's first call.
-    pub fn compile(llm: &Llm, lark: &str) -> Result<Self, GrammarError> {
-        Self::with_vocabulary(llm.grammar_vocabulary()?, lark)
-    }
-
-    /// The same without a model. The tokenizer's own EOS token ends an answer.
-    pub fn for_tokenizer(tokenizer: &Tokenizer, lark: &str) -> Result<Self, GrammarError> {
-        let eos_tokens = Vec::from_iter(tokenizer.eos_token());
-        let vocabulary = GrammarVocabulary::new(tokenizer, tokenizer.id_limit(), &eos_tokens)?;
-        Self::with_vocabulary(&vocabulary, lark)
-    }
-
-    pub fn with_vocabulary(
-        vocabulary: &GrammarVocabulary,
-        lark: &str,
-    ) -> Result<Self, GrammarError> {
+    /// It blocks, usually for milliseconds.
+    pub fn compile(vocabulary: &GrammarVocabulary, lark: &str) -> Result<Self, GrammarError> {
         if lark.len() > MAX_LARK_BYTES {
             return Err(GrammarError::TooLarge { limit: MAX_LARK_BYTES, unit: "bytes of grammar" });
         }
@@ -64,6 +48,14 @@ impl Grammar {
         compiled.map_err(GrammarError::Invalid)
     }
 
+    /// For a job that ends at `eos_tokens`.
+    pub fn matcher(&self, eos_tokens: &[Token]) -> Box<dyn TokenMatcher> {
+        Box::new(RowMatcher { matcher: (*self.0).clone(), eos_tokens: eos_tokens.into() })
+    }
+}
+
+#[cfg(test)]
+impl Grammar {
     /// Whether an answer may be these tokens and then end. They need not include the EOS token.
     pub fn accepts(&self, tokens: &[Token]) -> bool {
         self.after(tokens).is_some_and(|mut row| row.is_complete())
@@ -82,11 +74,6 @@ impl Grammar {
             (word >> (token % 32) & 1 == 1).then(|| row.advance(token))?.ok()?;
         }
         Some(row)
-    }
-
-    /// For a job that ends at `eos_tokens`.
-    pub fn matcher(&self, eos_tokens: &[Token]) -> Box<dyn TokenMatcher> {
-        Box::new(RowMatcher { matcher: (*self.0).clone(), eos_tokens: eos_tokens.into() })
     }
 }
 

@@ -11,8 +11,13 @@ fn byte_level() -> GrammarVocabulary {
     GrammarVocabulary::new(&fixtures::byte_level(json!({})), 300, &[EOS]).unwrap()
 }
 
+fn for_tokenizer(tokenizer: &Tokenizer, lark: &str) -> Result<Grammar, GrammarError> {
+    let eos_tokens = Vec::from_iter(tokenizer.eos_token());
+    Grammar::compile(&GrammarVocabulary::new(tokenizer, tokenizer.id_limit(), &eos_tokens)?, lark)
+}
+
 fn of_schema(vocabulary: &GrammarVocabulary, schema: &Value) -> Result<Grammar, GrammarError> {
-    Grammar::with_vocabulary(vocabulary, &format!("start: {}", json_rule(schema)?))
+    Grammar::compile(vocabulary, &format!("start: {}", json_rule(schema)?))
 }
 
 #[track_caller]
@@ -75,6 +80,7 @@ fn what_libraries_write_is_enforced() {
     let map = |names| json!({"type": "object", "propertyNames": names, "additionalProperties": {"type": "null"}});
     let tuple = json!({"type": "array", "items": [{"const": 1}], "additionalItems": false});
     let long = json!({"type": "integer", "minimum": i64::MIN, "maximum": i64::MAX});
+    let range = |min: f64, max: f64| json!({"type": "number", "minimum": min, "maximum": max});
     let tagged =
         [object(json!({"a": true})), object(json!({"b": true})), json!({"enum": [1, "c"]})];
     for (schema, valid, invalid) in [
@@ -95,6 +101,12 @@ fn what_libraries_write_is_enforced() {
         (json!({"properties": {"not": {"const": 1}}}), r#"{"not":1,"x":2}"#, r#"{"\u006eot":2}"#),
         (map(json!({"minLength": 1})), r#"{"k":null}"#, r#"{"":null}"#),
         (json!({"const": "a\0b"}), r#""a\u0000b""#, r#""ab""#),
+        (json!({"type": "string", "minLength": 1.0}), r#""a""#, r#""""#),
+        (range(f64::MIN, f64::MAX), "-12.5", "null"),
+        (range(1e-9, 1e21), "0.000000001", "0.0000000009"),
+        (range(5e-324, 1.0), "0.001", "0"),
+        (range(-5e-324, 1.0), "0", "-0.001"),
+        (range(1.2345678901234567e-30, 1e300), "1.5", "0"),
         (tuple, "[1]", "[1,1]"),
         (long, "-12", "9223372036854775808"),
         (json!(true), r#"{"a":[null]}"#, "{a}"),
@@ -117,6 +129,11 @@ fn what_cannot_be_enforced_is_refused_by_name() {
         (json!({"minProperties": 2}), "minProperties"),
         (json!({"propertyNames": {"format": "uuid"}}), "propertyNames"),
         (json!({"enum": [u64::MAX]}), "enum"),
+        (json!({"type": "str"}), "type"),
+        (json!({"minLength": 1.5}), "minLength"),
+        (json!({"minimum": 1e21}), "minimum"),
+        (json!({"maximum": "1"}), "maximum"),
+        (json!({"required": true}), "required"),
     ] {
         let message = refusal(object(json!({"a/b": schema})));
         let expected = format!("the schema's `{keyword}` at #/properties/a~1b ");
@@ -154,6 +171,29 @@ fn a_large_schema_is_refused_by_its_limit() {
     check(wide(500), &[r#"{"p0":null,"p499":null}"#], &[r#"{"p7":1}"#]);
 }
 
+#[test]
+fn a_long_text_cannot_be_copied_without_limit() {
+    let (long, named) = ("k".repeat(100_000), json!({"$ref": "#/$defs/k"}));
+    let many = |schema: &Value| vec![schema.clone(); 400];
+    let with = |definition: Value, mut schema: Value| {
+        schema["$defs"] = json!({"k": definition});
+        schema
+    };
+    let (copied, expanded) = ("bytes with references expanded", "subschemas with references");
+    let tagged = json!({"oneOf": many(&named), "discriminator": {"propertyName": long}});
+    let keyed = json!({"anyOf": many(&json!({"propertyNames": named}))});
+    for (schema, limit) in [
+        (with(json!({"enum": [long]}), keyed), copied),
+        (with(json!({"type": "object"}), tagged), copied),
+        (with(json!({"const": long}), json!({"anyOf": many(&named)})), expanded),
+        (json!({"required": [long], "anyOf": many(&json!({}))}), expanded),
+        (json!({"properties": {&long: true}, "anyOf": many(&json!({}))}), expanded),
+    ] {
+        let message = refusal(schema);
+        assert!(message.contains(limit), "{message}");
+    }
+}
+
 fn with_added_token() -> (Tokenizer, Token) {
     let added = json!({"262": {"content": "<say \"x\">", "special": false}});
     let tokenizer = fixtures::byte_level(json!({"added_tokens_decoder": added}));
@@ -164,7 +204,7 @@ fn with_added_token() -> (Tokenizer, Token) {
 #[test]
 fn an_added_token_is_its_text_and_a_special_one_has_none() {
     let (tokenizer, added) = with_added_token();
-    let grammar = |lark: &str| Grammar::for_tokenizer(&tokenizer, lark).unwrap();
+    let grammar = |lark: &str| for_tokenizer(&tokenizer, lark).unwrap();
     let spelled = bytes("<say \"x\">");
 
     let by_text = grammar(r#"start: "<say \"x\">""#);
@@ -185,10 +225,10 @@ fn an_added_token_is_its_text_and_a_special_one_has_none() {
 
 #[test]
 fn sentencepiece_tokens_are_their_decoded_bytes() {
-    let grammar = Grammar::for_tokenizer(&fixtures::sentencepiece(json!({})), r#"start: "é a""#);
+    let grammar = for_tokenizer(&fixtures::sentencepiece(json!({})), r#"start: "é a""#);
     let grammar = grammar.unwrap();
     assert!(grammar.accepts(&[0xc3, 0xa9, SPACED_A]) && grammar.accepts(&bytes("é a")));
-    let refused = Grammar::for_tokenizer(&fixtures::word_level(), r#"start: "it""#);
+    let refused = for_tokenizer(&fixtures::word_level(), r#"start: "it""#);
     assert!(matches!(refused, Err(GrammarError::Model(_))));
 }
 
@@ -197,7 +237,7 @@ fn every_eos_token_ends_only_a_complete_answer() {
     let (text_eos, of_job) = (Token::from(b'b'), 299);
     let tokenizer = fixtures::byte_level(json!({}));
     let vocabulary = GrammarVocabulary::new(&tokenizer, 300, &[EOS, text_eos, 5000]).unwrap();
-    let grammar = Grammar::with_vocabulary(&vocabulary, "start: /[ab]/").unwrap();
+    let grammar = Grammar::compile(&vocabulary, "start: /[ab]/").unwrap();
     let mut row = grammar.matcher(&[EOS, text_eos, of_job]).fork();
     for (expected, next) in [(vec![97], 97), (vec![text_eos, EOS, of_job], EOS)] {
         let words = row.allowed().unwrap();
@@ -210,8 +250,7 @@ fn every_eos_token_ends_only_a_complete_answer() {
 #[test]
 fn a_dead_end_is_an_error_that_quotes_no_text() {
     let vocabulary = GrammarVocabulary::new(&fixtures::byte_level(json!({})), 100, &[0]).unwrap();
-    let mut row =
-        Grammar::with_vocabulary(&vocabulary, r#"start: "az""#).unwrap().matcher(&[0]).fork();
+    let mut row = Grammar::compile(&vocabulary, r#"start: "az""#).unwrap().matcher(&[0]).fork();
     row.advance(97).unwrap();
     assert_eq!(row.allowed().unwrap_err(), "no token of the vocabulary can continue the answer");
 }

@@ -7,9 +7,9 @@ use std::sync::Arc;
 
 use super::lexer::{Lexeme, Lexer};
 use super::scanner::{Segment, ToolCallScanner};
-use super::tool_call::ToolCall;
+use super::tool_call::ParsedCall;
 use super::whitespace::WhitespaceTrimmer;
-use super::{ReplyDelta, ReplySyntax, StopReason};
+use super::{ReplyDelta, ReplyEnd, ReplySyntax};
 
 #[derive(Clone, Debug)]
 pub(super) struct AnswerParser {
@@ -17,9 +17,9 @@ pub(super) struct AnswerParser {
     scanner: ToolCallScanner,
     trimmer: WhitespaceTrimmer,
     /// What has been sent of the open call.
-    sent: Option<ToolCall>,
+    sent: Option<ParsedCall>,
     is_single_call: bool,
-    /// Whether the one call that was allowed has ended.
+    /// Whether the one call that was allowed is whole.
     pub is_done: bool,
 }
 
@@ -39,15 +39,10 @@ impl AnswerParser {
         self.lexer.push(text).iter().for_each(|lexeme| self.read(lexeme, deltas));
     }
 
-    pub fn finish(&mut self, reason: StopReason, deltas: &mut Vec<ReplyDelta>) {
+    pub fn finish(&mut self, reason: ReplyEnd, deltas: &mut Vec<ReplyDelta>) {
         let mut segments = Vec::new();
         self.lexer.finish().iter().for_each(|lexeme| self.scanner.read(lexeme, &mut segments));
         self.scanner.finish(reason, &mut segments);
-        // A call that was cut off is not malformed, so its text is not repeated as content.
-        let is_cut_off = reason != StopReason::Eos && self.sent.is_some();
-        if is_cut_off && segments.iter().all(|it| matches!(it, Segment::Text(_))) {
-            return;
-        }
         segments.into_iter().for_each(|segment| self.add_segment(segment, deltas));
         if !self.is_done {
             ReplyDelta::Content(self.trimmer.finish()).add_to(deltas);
@@ -55,7 +50,7 @@ impl AnswerParser {
     }
 
     /// Adds a call that came whole, or completes the open one.
-    pub fn add_call(&mut self, call: ToolCall, deltas: &mut Vec<ReplyDelta>) {
+    pub fn add_call(&mut self, call: ParsedCall, deltas: &mut Vec<ReplyDelta>) {
         self.add_segment(Segment::Markup(String::new(), Some(call)), deltas);
     }
 
@@ -66,7 +61,7 @@ impl AnswerParser {
         let Some(call) = self.scanner.partial_call().filter(|_| !self.is_done) else { return };
         let sent = self.sent.get_or_insert_with(|| {
             deltas.push(ReplyDelta::ToolCall { name: call.name.into() });
-            ToolCall { name: call.name.into(), arguments: String::new() }
+            ParsedCall { name: call.name.into(), arguments: String::new() }
         });
         let new = &call.arguments[sent.arguments.len()..];
         sent.arguments += new;
@@ -77,13 +72,11 @@ impl AnswerParser {
         if self.is_done {
             return;
         }
-        let sent = self.sent.take();
-        let ends_call = sent.is_some() || matches!(segment, Segment::Markup(_, Some(_)));
-        self.is_done = ends_call && self.is_single_call;
-        match (segment, sent) {
+        match (segment, self.sent.take()) {
             (Segment::Markup(_, call), None) => {
                 self.trimmer.on_tag();
-                if let Some(ToolCall { name, arguments }) = call {
+                if let Some(ParsedCall { name, arguments }) = call {
+                    self.is_done = self.is_single_call;
                     deltas
                         .extend([ReplyDelta::ToolCall { name }, ReplyDelta::Arguments(arguments)]);
                 }
@@ -92,9 +85,11 @@ impl AnswerParser {
                 if call.name == sent.name && call.arguments.starts_with(&sent.arguments) =>
             {
                 self.trimmer.on_tag();
+                self.is_done = self.is_single_call;
                 ReplyDelta::Arguments(call.arguments[sent.arguments.len()..].into()).add_to(deltas);
             }
-            (Segment::Text(text) | Segment::Markup(text, _), _) => {
+            (Segment::Text(text) | Segment::Markup(text, _), sent) => {
+                deltas.extend(sent.map(|_| ReplyDelta::BrokenCall));
                 ReplyDelta::Content(self.trimmer.push(&text)).add_to(deltas);
             }
         }

@@ -4,14 +4,14 @@ use std::sync::Arc;
 
 use crynux_protocol::job::Token;
 
-use super::{IncrementalDetokenizer, ReplyDelta, ReplyParser, StopReason};
+use super::{IncrementalDetokenizer, ReplyDelta, ReplyEnd, ReplyParser};
 use crate::text::prompt::{DecoderKind, Tokenizer, TokenizerError};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum FinishReason {
     Eos,
     StopString(String),
-    /// It ended of itself or at a stop string, after a call.
+    /// It ended of itself or at a stop string, after a whole call.
     ToolCalls,
     Length,
 }
@@ -23,7 +23,8 @@ pub struct ReplyDecoder {
     /// `None` once the reply has ended.
     text: Option<IncrementalDetokenizer>,
     parser: ReplyParser,
-    has_call: bool,
+    /// How many calls are whole, or still open.
+    calls: usize,
     /// A SentencePiece vocabulary puts a space before a reply's first word.
     drops_space: bool,
     characters: usize,
@@ -44,7 +45,7 @@ impl ReplyDecoder {
             markers: parser.markers().filter_map(special).collect(),
             eos_tokens: eos_tokens.into(),
             text: Some(IncrementalDetokenizer::verbatim(tokenizer)),
-            has_call: false,
+            calls: 0,
             drops_space: parser.starts_message()
                 && tokenizer.decoder_kind() == DecoderKind::SentencePiece,
             parser,
@@ -68,7 +69,7 @@ impl ReplyDecoder {
         let mut deltas = Vec::new();
         let Some(stream) = &mut self.text else { return Ok(deltas) };
         if self.eos_tokens.contains(&token) {
-            return self.end(deltas, StopReason::Eos);
+            return self.end(deltas, ReplyEnd::Eos);
         }
         let text = match self.markers.iter().find(|marker| marker.0 == token) {
             Some((_, marker)) => stream.flush() + marker,
@@ -76,28 +77,28 @@ impl ReplyDecoder {
         };
         self.parse(&text, &mut deltas);
         match self.parser.is_stopped() {
-            true => self.end(deltas, StopReason::StopString),
+            true => self.end(deltas, ReplyEnd::StopString),
             false => Ok(deltas),
         }
     }
 
     /// Ends the reply because no more tokens will come.
     pub fn finish(&mut self) -> Result<Vec<ReplyDelta>, TokenizerError> {
-        self.end(Vec::new(), StopReason::Length)
+        self.end(Vec::new(), ReplyEnd::Length)
     }
 
     fn end(
         &mut self,
         mut deltas: Vec<ReplyDelta>,
-        ending: StopReason,
+        ending: ReplyEnd,
     ) -> Result<Vec<ReplyDelta>, TokenizerError> {
         let Some(stream) = self.text.take() else { return Ok(deltas) };
         self.parse(&stream.finish()?, &mut deltas);
         let rest = self.parser.finish(ending);
         self.add_deltas(rest, &mut deltas);
         self.finish_reason = Some(match self.parser.matched_stop() {
-            None if ending == StopReason::Length => FinishReason::Length,
-            _ if self.has_call => FinishReason::ToolCalls,
+            None if ending == ReplyEnd::Length => FinishReason::Length,
+            _ if self.calls > 0 => FinishReason::ToolCalls,
             Some(string) => FinishReason::StopString(string.into()),
             None => FinishReason::Eos,
         });
@@ -114,7 +115,13 @@ impl ReplyDecoder {
     }
 
     fn add_deltas(&mut self, new: Vec<ReplyDelta>, deltas: &mut Vec<ReplyDelta>) {
-        self.has_call |= new.iter().any(|delta| matches!(delta, ReplyDelta::ToolCall { .. }));
+        for delta in &new {
+            match delta {
+                ReplyDelta::ToolCall { .. } => self.calls += 1,
+                ReplyDelta::BrokenCall => self.calls -= 1,
+                _ => {}
+            }
+        }
         deltas.extend(new);
     }
 }

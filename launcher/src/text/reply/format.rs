@@ -1,12 +1,13 @@
 //! How each family writes its tool calls and its reasoning. The parser, the grammar and our own
 //! instructions all follow from these descriptions.
 
-/// A reply's calls are `list.0`, each call with `list.1` between them, and `list.2`. A call is
-/// `call.0`, its body and `call.1`.
 #[derive(Debug, PartialEq)]
 pub struct CallFormat {
-    pub list: (&'static str, &'static str, &'static str),
-    pub call: (&'static str, &'static str),
+    /// Around all of a reply's calls.
+    pub list: Delimiters,
+    pub between_calls: &'static str,
+    /// Around each call's body.
+    pub call: Delimiters,
     pub body: CallBody,
     /// The markers that begin a call, or the list. A reply's calls start with the first.
     pub openers: &'static [&'static str],
@@ -14,9 +15,23 @@ pub struct CallFormat {
     /// The markers inside a call's body.
     pub separators: &'static [&'static str],
     /// Around the list of tools, where the template does not show it.
-    pub tools: (&'static str, &'static str),
+    pub tools: Delimiters,
     /// Around a call's result, where the template cannot write one.
-    pub result: (&'static str, &'static str),
+    pub result: Delimiters,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Delimiters {
+    pub open: &'static str,
+    pub close: &'static str,
+}
+
+impl Delimiters {
+    const NONE: Self = Self { open: "", close: "" };
+
+    pub fn around(self, text: &str) -> String {
+        [self.open, text, self.close].concat()
+    }
 }
 
 #[derive(Debug, PartialEq)]
@@ -32,22 +47,24 @@ pub enum CallBody {
 
 /// Hermes, Qwen2.5 and Qwen3, and what we teach a model that has no format of its own.
 pub const HERMES: CallFormat = CallFormat {
-    list: ("", "\n", ""),
-    call: ("<tool_call>\n", "\n</tool_call>"),
+    list: Delimiters::NONE,
+    between_calls: "\n",
+    call: Delimiters { open: "<tool_call>\n", close: "\n</tool_call>" },
     body: CallBody::Object { keys: &["arguments"] },
     openers: &["<tool_call>"],
     closers: &["</tool_call>"],
     separators: &[],
-    tools: ("<tools>", "</tools>"),
-    result: ("<tool_response>\n", "\n</tool_response>"),
+    tools: Delimiters { open: "<tools>", close: "</tools>" },
+    result: Delimiters { open: "<tool_response>\n", close: "\n</tool_response>" },
 };
 
 /// Qwen3-Coder and Qwen3.5.
 pub const QWEN_XML: CallFormat = CallFormat { body: CallBody::Xml, ..HERMES };
 
 pub const LLAMA: CallFormat = CallFormat {
-    list: ("", "; ", ""),
-    call: ("", ""),
+    list: Delimiters::NONE,
+    between_calls: "; ",
+    call: Delimiters::NONE,
     body: CallBody::Object { keys: &["parameters", "arguments"] },
     openers: &["<|python_tag|>"],
     closers: &[],
@@ -56,8 +73,9 @@ pub const LLAMA: CallFormat = CallFormat {
 
 /// Up to Mistral Small 3.1.
 pub const MISTRAL_LIST: CallFormat = CallFormat {
-    list: ("[TOOL_CALLS][", ", ", "]"),
-    call: ("", ""),
+    list: Delimiters { open: "[TOOL_CALLS][", close: "]" },
+    between_calls: ", ",
+    call: Delimiters::NONE,
     openers: &["[TOOL_CALLS]"],
     closers: &[],
     ..HERMES
@@ -65,28 +83,33 @@ pub const MISTRAL_LIST: CallFormat = CallFormat {
 
 /// From Mistral Small 3.2 on.
 pub const MISTRAL_ARGS: CallFormat = CallFormat {
-    list: ("", "", ""),
-    call: ("[TOOL_CALLS]", ""),
+    list: Delimiters::NONE,
+    between_calls: "",
+    call: Delimiters { open: "[TOOL_CALLS]", close: "" },
     body: CallBody::Named { before: "", after: "[ARGS]" },
     separators: &["[ARGS]", "[CALL_ID]"],
     ..MISTRAL_LIST
 };
 
 pub const PHI_4_MINI: CallFormat = CallFormat {
-    list: ("<|tool_call|>[", ", ", "]<|/tool_call|>"),
-    call: ("", ""),
+    list: Delimiters { open: "<|tool_call|>[", close: "]<|/tool_call|>" },
+    between_calls: ", ",
+    call: Delimiters::NONE,
     body: CallBody::Object { keys: &["arguments", "parameters"] },
     openers: &["<|tool_call|>"],
     closers: &["<|/tool_call|>"],
     separators: &[],
-    tools: ("<|tool|>", "<|/tool|>"),
-    result: ("<|tool_response|>", ""),
+    tools: Delimiters { open: "<|tool|>", close: "<|/tool|>" },
+    result: Delimiters { open: "<|tool_response|>", close: "" },
 };
 
 /// DeepSeek-R1 and its distilled models.
 pub const DEEPSEEK_R1: CallFormat = CallFormat {
-    list: ("<｜tool▁calls▁begin｜>", "\n", "<｜tool▁calls▁end｜>"),
-    call: ("<｜tool▁call▁begin｜>", "\n```<｜tool▁call▁end｜>"),
+    list: Delimiters { open: "<｜tool▁calls▁begin｜>", close: "<｜tool▁calls▁end｜>" },
+    between_calls: "\n",
+    call: Delimiters {
+        open: "<｜tool▁call▁begin｜>", close: "\n```<｜tool▁call▁end｜>"
+    },
     body: CallBody::Named { before: "function<｜tool▁sep｜>", after: "\n```json\n" },
     // Most distilled models have no tokens for these, and misspell the first.
     openers: &[
@@ -97,13 +120,15 @@ pub const DEEPSEEK_R1: CallFormat = CallFormat {
     ],
     closers: &["<｜tool▁call▁end｜>", "<｜tool▁calls▁end｜>"],
     separators: &["<｜tool▁sep｜>"],
-    result: ("<｜tool▁output▁begin｜>", "<｜tool▁output▁end｜>"),
+    result: Delimiters {
+        open: "<｜tool▁output▁begin｜>", close: "<｜tool▁output▁end｜>"
+    },
     ..HERMES
 };
 
 pub const DEEPSEEK_V3_1: CallFormat = CallFormat {
-    list: (DEEPSEEK_R1.list.0, "", DEEPSEEK_R1.list.2),
-    call: (DEEPSEEK_R1.call.0, "<｜tool▁call▁end｜>"),
+    between_calls: "",
+    call: Delimiters { open: DEEPSEEK_R1.call.open, close: "<｜tool▁call▁end｜>" },
     body: CallBody::Named { before: "", after: "<｜tool▁sep｜>" },
     ..DEEPSEEK_R1
 };
@@ -138,7 +163,7 @@ impl CallFormat {
 
     /// Whether a call needs no marker at the start of an answer.
     pub fn is_bare(&self) -> bool {
-        self.list.0.is_empty() && self.call.0.is_empty()
+        self.list.open.is_empty() && self.call.open.is_empty()
     }
 
     /// Qwen's models write either of their two formats inside the same tags.
@@ -148,7 +173,7 @@ impl CallFormat {
 
     /// Whether the format has this character between its markers and a call's body.
     pub(super) fn has_punctuation(&self, character: char) -> bool {
-        let parts = [self.list.0, self.list.1, self.list.2, self.call.1];
+        let parts = [self.list.open, self.between_calls, self.list.close, self.call.close];
         "[],;`".contains(character) && parts.iter().any(|part| part.contains(character))
     }
 }

@@ -31,7 +31,7 @@ mod xml;
 
 pub use decoder::{FinishReason, ReplyDecoder};
 pub use detokenize::IncrementalDetokenizer;
-pub use parser::{ReplyDelta, ReplyParser, StopReason};
+pub use parser::{ReplyDelta, ReplyEnd, ReplyParser};
 pub use stop_decoded::DecodedStopStrings;
 pub use stop_strings::StopStringCriteria;
 pub use syntax::{Constraint, ReplyStart, ReplySyntax, ToolSchema};

@@ -17,8 +17,11 @@ pub enum ReplyDelta {
         name: String,
     },
     /// More of the JSON text of the call that the last delta opened or added to. Together they are
-    /// valid JSON unless the call is broken or cut off.
+    /// valid JSON unless `BrokenCall` follows.
     Arguments(String),
+    /// The open call will never be whole, being malformed, ambiguous or cut off. All of its text
+    /// follows as content.
+    BrokenCall,
 }
 
 impl ReplyDelta {
@@ -38,7 +41,7 @@ impl ReplyDelta {
 /// Why a reply ended. Missing closing tags are certain only after EOS: otherwise they might still
 /// have come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum StopReason {
+pub enum ReplyEnd {
     Eos,
     StopString,
     Length,
@@ -102,7 +105,7 @@ impl ReplyParser {
 
     /// Returns what was buffered, once the reply has ended. A matched stop string overrides
     /// `reason`.
-    pub fn finish(&mut self, reason: StopReason) -> Vec<ReplyDelta> {
+    pub fn finish(&mut self, reason: ReplyEnd) -> Vec<ReplyDelta> {
         let split = self
             .reasoning_parser
             .take()
@@ -110,7 +113,7 @@ impl ReplyParser {
         let mut deltas = self.read(split.unwrap_or_default());
         let held = self.stops.finish();
         self.read_answer(held, &mut deltas);
-        let reason = if self.matched_stop().is_some() { StopReason::StopString } else { reason };
+        let reason = if self.matched_stop().is_some() { ReplyEnd::StopString } else { reason };
         if let Some(mut answer_parser) = self.answer_parser.take() {
             answer_parser.finish(reason, &mut deltas);
         }

@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use super::lexer::{Lexeme, Lexer, Tag};
 use super::scanner::{Segment, ToolCallScanner};
-use super::tool_call::ToolCall;
+use super::tool_call::ParsedCall;
 use super::whitespace::WhitespaceTrimmer;
-use super::{ReplyStart, ReplySyntax, StopReason};
+use super::{ReplyEnd, ReplyStart, ReplySyntax};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum ReasoningState {
@@ -26,7 +26,7 @@ enum ReasoningState {
 pub(super) struct ReasoningSplit {
     pub reasoning: String,
     /// The calls that a reply ends with, if it never closes its reasoning.
-    pub calls: Vec<ToolCall>,
+    pub calls: Vec<ParsedCall>,
     pub answer: String,
 }
 
@@ -42,7 +42,7 @@ pub(super) struct ReasoningParser {
     buffer: String,
     /// The calls that the reasoning so far ends with. If it continues or closes, they were only
     /// mentioned.
-    calls: Vec<ToolCall>,
+    calls: Vec<ParsedCall>,
     split: ReasoningSplit,
 }
 
@@ -75,7 +75,7 @@ impl ReasoningParser {
         take(&mut self.split)
     }
 
-    pub fn finish(&mut self, reason: StopReason) -> ReasoningSplit {
+    pub fn finish(&mut self, reason: ReplyEnd) -> ReasoningSplit {
         self.lexer.finish().iter().for_each(|lexeme| self.read(lexeme));
         if self.state == ReasoningState::Inside {
             self.finish_scanner(reason);
@@ -83,7 +83,7 @@ impl ReasoningParser {
         match self.state {
             ReasoningState::Start => self.split.answer += &take(&mut self.buffer),
             // A reply that was cut off might still have closed its reasoning.
-            ReasoningState::Inside if reason == StopReason::Eos && !self.calls.is_empty() => {
+            ReasoningState::Inside if reason == ReplyEnd::Eos && !self.calls.is_empty() => {
                 self.split.calls = take(&mut self.calls);
             }
             ReasoningState::Inside => {
@@ -122,7 +122,7 @@ impl ReasoningParser {
             lexeme.tag() == Some(Tag::ThinkEnd) && (starts_line || !self.scanner.is_in_value());
         let mut segments = Vec::new();
         if closes {
-            self.scanner.finish(StopReason::Length, &mut segments);
+            self.scanner.finish(ReplyEnd::Length, &mut segments);
             segments.push(Segment::Text(self.syntax.think.close.into()));
         } else {
             self.scanner.read(lexeme, &mut segments);
@@ -130,7 +130,7 @@ impl ReasoningParser {
         self.route_segments(segments);
     }
 
-    fn finish_scanner(&mut self, reason: StopReason) {
+    fn finish_scanner(&mut self, reason: ReplyEnd) {
         let mut segments = Vec::new();
         self.scanner.finish(reason, &mut segments);
         self.route_segments(segments);
@@ -163,7 +163,7 @@ impl ReasoningParser {
         }
         if self.state != ReasoningState::Inside {
             let mut unread = Vec::new();
-            self.scanner.finish(StopReason::Length, &mut unread);
+            self.scanner.finish(ReplyEnd::Length, &mut unread);
             after.extend(unread.into_iter().map(|(Segment::Text(it) | Segment::Markup(it, _))| it));
             Lexer::all(&after, &self.syntax).iter().for_each(|lexeme| self.read(lexeme));
         }

@@ -6,14 +6,14 @@ use std::sync::Arc;
 use super::format::CallBody;
 use super::json::{JsonReader, Opening};
 use super::lexer::{Lexeme, Lexer, Tag, name_in};
-use super::tool_call::{ParseOutcome, PartialCall, ToolCall};
+use super::tool_call::{ParseOutcome, ParsedCall, PartialCall};
 use super::xml::{ExactXmlReader, XmlReader};
-use super::{Constraint, ReplySyntax, StopReason};
+use super::{Constraint, ReplyEnd, ReplySyntax};
 
 pub(super) enum Segment {
     Text(String),
     /// A call's text. Closing tags that follow it come without a call.
-    Markup(String, Option<ToolCall>),
+    Markup(String, Option<ParsedCall>),
 }
 
 #[derive(Clone, Debug)]
@@ -67,7 +67,7 @@ impl ToolCallScanner {
     /// The call that is being written, once it is clearly meant as one. The next segment ends it.
     pub fn partial_call(&self) -> Option<PartialCall<'_>> {
         match self.reader.as_ref()? {
-            Reader::Json(reader) => reader.partial_call(&self.body),
+            Reader::Json(reader) => reader.partial_call(),
             Reader::Xml(reader) => reader.partial_call(),
             Reader::ExactXml(reader) => Some(reader.partial_call()),
         }
@@ -90,7 +90,7 @@ impl ToolCallScanner {
         }
     }
 
-    pub fn finish(&mut self, reason: StopReason, segments: &mut Vec<Segment>) {
+    pub fn finish(&mut self, reason: ReplyEnd, segments: &mut Vec<Segment>) {
         while let Some(reader) = &mut self.reader {
             let outcome = match reader {
                 Reader::Json(reader) => reader.finish(&self.body, reason, &self.syntax),

@@ -1,7 +1,7 @@
 //! The types that the readers of all formats share.
 
 #[derive(Clone, Debug)]
-pub(super) struct ToolCall {
+pub(super) struct ParsedCall {
     pub name: String,
     /// The text of a JSON object.
     pub arguments: String,
@@ -17,7 +17,7 @@ pub(super) struct PartialCall<'a> {
 /// What the first `length` bytes of a possible call turned out to be. The rest is parsed again.
 pub(super) struct ParseOutcome {
     /// `None` is plain text.
-    pub call: Option<ToolCall>,
+    pub call: Option<ParsedCall>,
     pub length: usize,
 }
 

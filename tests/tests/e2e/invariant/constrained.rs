@@ -44,7 +44,8 @@ impl Rig {
         let params = SamplingParams { seed, max_new_tokens, ..params };
         let prompt = Vec::from_iter((0..70).map(|index| (index * 3 + seed as Token) % 200));
         let mut prepared = self.llm.prepare(prompt.into(), &params).unwrap();
-        prepared.grammar = lark.map(|lark| Grammar::compile(&self.llm, lark).unwrap());
+        prepared.grammar = lark
+            .map(|lark| Grammar::compile(self.llm.grammar_vocabulary().unwrap(), lark).unwrap());
         (prepared.job.digest, prepared.job.logprobs) = (true, Some(2));
         prepared.take_request()
     }

@@ -1,9 +1,11 @@
 //! The grammar of a reply that has a response format, strict tools or a forced call.
 //!
 //! `reply` writes the rules of the whole, `call` those of one tool's call, and `xml` the parameters
-//! of Qwen's XML. The parser, told of the constraint, reads back whatever they allow.
+//! of Qwen's XML. `compiler` chooses which schemas are enforced. The parser, told of the constraint,
+//! reads back whatever the rules allow.
 
 mod call;
+mod compiler;
 mod lark;
 mod reply;
 mod subschema;
@@ -13,7 +15,7 @@ use std::collections::HashSet;
 
 use serde_json::json;
 
-use self::call::CallWriter;
+use self::compiler::Compiler;
 use self::lark::Lark;
 use self::reply::ReplyShape;
 use super::{Conversation, ConversationError, ResponseFormat, Tool, ToolChoice};
@@ -88,73 +90,15 @@ pub(super) fn constrain(
         json: answer.as_deref(),
     };
     let lark = Lark::new(syntax, tokenizer);
-    let mut writer = CallWriter::new(syntax.calls, &lark, answer.is_some());
-    let mut calls = Vec::new();
-    for &tool in &tools {
-        calls.push(match writer.enforced(tool) {
-            Ok(rule) => Call { tool, rule, is_enforced: true },
-            Err(error) => Call::relaxed(tool, error, &writer)?,
-        });
-    }
-    let compile = |shape: &ReplyShape, calls: &[Call]| {
-        let calls: Vec<_> = calls.iter().map(|call| call.rule.as_str()).collect();
-        Grammar::with_vocabulary(vocabulary, &shape.write(&calls, syntax, &lark))
-    };
-
-    // Some faults show only in compiling, and then the parts are tried one by one.
-    let mut grammar = compile(&shape, &calls);
-    if matches!(grammar, Err(GrammarError::Invalid(_))) && !calls.is_empty() {
-        if shape.json.is_some() {
-            compile(&shape, &[]).map_err(|error| conversation.grammar_error(error))?;
-        }
-        let alone = ReplyShape { json: None, allows_text: false, ..shape };
-        for call in calls.iter_mut().filter(|call| call.is_enforced) {
-            if let Err(error) = compile(&alone, std::slice::from_ref(call)) {
-                *call = Call::relaxed(call.tool, error, &writer)?;
-            }
-        }
-        grammar = compile(&shape, &calls);
-    }
-    // Schemas that compile alone may be too much together.
-    if let Err(error) = &grammar
-        && calls.iter().any(|call| call.is_enforced && !call.tool.is_strict)
-    {
-        for call in calls.iter_mut().filter(|call| !call.tool.is_strict) {
-            *call = Call::relaxed(call.tool, error.clone(), &writer)?;
-        }
-        grammar = compile(&shape, &calls);
-    }
-    let grammar = grammar.map_err(|error| match calls.is_empty() {
-        true => conversation.grammar_error(error),
-        false => ConversationError::Tools(format!("with all tools together, {error}")),
-    })?;
+    let compiler = Compiler { conversation, shape, syntax, lark: &lark, vocabulary };
+    let (grammar, enforced) = compiler.compile(&tools)?;
 
     syntax.constraint =
         if answer.is_some() { Constraint::JsonOrCalls } else { Constraint::TextThenCalls };
     for tool in &mut syntax.tools {
-        tool.is_enforced = calls.iter().any(|it| it.is_enforced && it.tool.name() == tool.name);
+        tool.is_enforced = enforced.contains(tool.name.as_str());
     }
     Ok(grammar)
-}
-
-struct Call<'a> {
-    tool: &'a Tool,
-    rule: String,
-    /// Whether the rule follows the tool's schema, and not just any object.
-    is_enforced: bool,
-}
-
-impl<'a> Call<'a> {
-    /// For a tool whose schema has this `error`, which is the end of a strict one.
-    fn relaxed(
-        tool: &'a Tool,
-        error: GrammarError,
-        writer: &CallWriter,
-    ) -> Result<Self, ConversationError> {
-        let rule = if tool.is_strict { Err(error) } else { writer.with_any_arguments(tool) };
-        let refusal = |error| ConversationError::Tools(format!("tool `{}`: {error}", tool.name()));
-        Ok(Self { tool, rule: rule.map_err(refusal)?, is_enforced: false })
-    }
 }
 
 /// The rule of a JSON answer, if the reply may be one.

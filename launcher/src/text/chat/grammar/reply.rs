@@ -46,16 +46,19 @@ impl ReplyShape<'_> {
 
     /// `calls` is all that follows the first opener.
     fn call_rules(&self, calls: &[&str], format: &CallFormat, lark: &Lark) -> Vec<String> {
-        let ((open, between, close), (before, after)) = (format.list, format.call);
-        let start = [open, before].concat();
+        let CallFormat { list, between_calls, call, .. } = format;
+        let start = [list.open, call.open].concat();
         let start = start.strip_prefix(format.openers[0]).unwrap_or_default();
         // A SentencePiece model writes a space before its list.
         let space = if start == "[" { "SPACE?" } else { "" };
         let more = match self.is_single_call {
             true => String::new(),
-            false => format!("({} call)*", lark.literal(&[after, between, before].concat())),
+            false => format!(
+                "({} call)*",
+                lark.literal(&[call.close, between_calls, call.open].concat())
+            ),
         };
-        let end = [after, close].concat();
+        let end = [call.close, list.close].concat();
         // A line break after a call must not force another.
         let end = match end.is_empty() {
             true => String::new(),

@@ -34,6 +34,16 @@ impl Subschemas {
         Ok(schema)
     }
 
+    /// For anything of a definition that goes into a parameter's rule.
+    pub fn count_copy(&mut self, bytes: usize) -> Result<(), GrammarError> {
+        self.copied_bytes += bytes;
+        if self.copied_bytes > MAX_COPIED_BYTES {
+            let unit = "bytes, with a copy of its definitions for each parameter";
+            return Err(GrammarError::TooLarge { limit: MAX_COPIED_BYTES, unit });
+        }
+        Ok(())
+    }
+
     fn copy(&mut self, schema: &Value, targets: &mut Targets) -> Result<Value, GrammarError> {
         let mut copy = match schema {
             Value::Object(keywords) => {
@@ -43,11 +53,7 @@ impl Subschemas {
             }
             other => other.clone(),
         };
-        self.copied_bytes += copy.to_string().len();
-        if self.copied_bytes > MAX_COPIED_BYTES {
-            let unit = "bytes, with a copy of its definitions for each parameter";
-            return Err(GrammarError::TooLarge { limit: MAX_COPIED_BYTES, unit });
-        }
+        self.count_copy(copy.to_string().len())?;
         targets.renumber(&mut copy)?;
         Ok(copy)
     }

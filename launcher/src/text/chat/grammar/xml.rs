@@ -27,7 +27,7 @@ const UNSUPPORTED: [&str; 10] = [
 ];
 
 pub(super) fn shared_rules() -> String {
-    let parameter = r"ANY_PARAMETER: /<parameter=[A-Za-z0-9_.-]{1,64}>\n/";
+    let parameter = r"ANY_PARAMETER: /<parameter=[^\s<>]{1,60}>\n/";
     format!("{parameter}\nxml_text[lazy]: /{ANY}/ {}", quoted(END))
 }
 
@@ -49,9 +49,11 @@ pub(super) fn parameters(
     if !required.iter().filter_map(Value::as_str).all(|key| properties.contains_key(key)) {
         return Err(refusal("required", "can only name properties that are listed"));
     }
-    if schema.get("properties").is_none() {
+    if properties.is_empty() {
         return match schema.get("additionalProperties") {
             Some(Value::Bool(false)) => Ok(String::new()),
+            // This is how a tool without parameters is written.
+            None if schema.get("properties").is_some() => Ok(String::new()),
             Some(values) if ValueForm::of(values, root) != ValueForm::Any => {
                 Err(refusal("additionalProperties", "needs `properties`"))
             }
@@ -83,6 +85,7 @@ fn value(
         ValueForm::Text { choices: Some(mut choices), is_nullable } => {
             // The template shows the model earlier calls with Python's literals.
             choices.extend(["null", "None"].into_iter().filter(|_| is_nullable));
+            subschemas.count_copy(choices.iter().map(|choice| choice.len() + END.len()).sum())?;
             let closed = choices.into_iter().map(|choice| quoted(&format!("{choice}{END}")));
             format!("({})", closed.collect::<Vec<_>>().join(" | "))
         }

@@ -7,7 +7,7 @@ use serde_json::json;
 
 use super::{append, wrapped};
 use crate::text::chat::abilities::Abilities;
-use crate::text::chat::{Message, Part, Role, tool_text};
+use crate::text::chat::{Message, Part, Role, ToolCall, tool_text};
 use crate::text::reply::format::CallFormat;
 
 /// What Mistral's templates demand.
@@ -18,6 +18,8 @@ pub(super) fn repair(
     abilities: &Abilities,
     format: &CallFormat,
 ) -> Vec<Message> {
+    messages.iter_mut().for_each(|message| drop_text_of_broken_calls(message, format));
+    sort_results(&mut messages);
     if abilities.writes_calls {
         repair_arguments(&mut messages, abilities);
         if !abilities.takes_any_id {
@@ -35,6 +37,43 @@ pub(super) fn repair(
         }
     }
     if abilities.writes_results { messages } else { write_results(messages, format) }
+}
+
+/// A stream gives a broken call both as a call and as text, and clients send both back. The call
+/// stays, since a result answers it and some templates show no text beside calls.
+fn drop_text_of_broken_calls(message: &mut Message, format: &CallFormat) {
+    let Some(broken) = message.calls.iter().find(|call| call.arguments.is_string()) else { return };
+    for part in &mut message.content {
+        let Part::Text(text) = part else { continue };
+        let bare = (format.is_bare() && text.trim_start().starts_with('{')).then_some(0);
+        let marked = format.openers.iter().filter_map(|opener| text.find(opener));
+        let Some(start) = marked.chain(bare).min() else { continue };
+        let (before, rest) = text.split_at(start);
+        if rest.contains(&broken.name) {
+            let last_call = format.openers.iter().filter_map(|opener| rest.rfind(opener)).max();
+            let last_call = &rest[last_call.unwrap_or(0)..];
+            let ends = format.closers.iter().filter_map(|closer| last_call.rsplit_once(closer));
+            let after = ends.map(|(_, after)| after).min_by_key(|after| after.len());
+            *text = [before.trim_end(), after.unwrap_or_default()].concat().trim().into();
+        }
+    }
+}
+
+/// Most templates show no ids, so only its place says which call a result answers.
+fn sort_results(messages: &mut [Message]) {
+    for run in messages.chunk_by_mut(|_, next| next.role == Role::Tool) {
+        let Some((caller, results)) = run.split_first_mut() else { continue };
+        let places = places(&caller.calls);
+        if results.iter().all(|result| places.contains_key(&result.call_id)) {
+            results.sort_by_cached_key(|result| places[&result.call_id]);
+        }
+    }
+}
+
+/// The index of the call with each id. It is empty if ids are repeated, since they then say nothing.
+fn places(calls: &[ToolCall]) -> HashMap<Option<String>, usize> {
+    let places: HashMap<_, _> = calls.iter().map(|call| call.id.clone()).zip(0..).collect();
+    if places.len() == calls.len() { places } else { HashMap::new() }
 }
 
 fn repair_arguments(messages: &mut [Message], abilities: &Abilities) {
@@ -80,12 +119,12 @@ fn one_call_a_turn(messages: Vec<Message>) -> Vec<Message> {
             continue;
         }
         let calls = take(&mut message.calls);
-        let places: HashMap<_, _> = calls.iter().map(|call| call.id.clone()).zip(0..).collect();
+        let places = places(&calls);
         let mut results = vec![Vec::new(); calls.len()];
         let following = std::iter::from_fn(|| messages.next_if(|next| next.role == Role::Tool));
         for (index, result) in following.enumerate() {
-            // Ids that are missing or repeated say nothing, and then the order decides.
-            let place = places.get(&result.call_id).filter(|_| places.len() == calls.len());
+            // Without an id, the order decides.
+            let place = places.get(&result.call_id);
             results[place.map_or(index.min(calls.len() - 1), |&place| place)].push(result);
         }
         let mut first = Some(message);

@@ -1,14 +1,15 @@
 //! Rewrites a conversation into one that its template takes.
 //!
-//! What a template takes is left alone. A repair depends on the template and on the messages next
-//! to the fault, so that a conversation's prompt still starts with its earlier prompts.
+//! What a template takes is left alone, unless it would mislead the model. A repair depends on the
+//! template and on the messages next to the fault, so that a conversation's prompt still starts with
+//! its earlier prompts.
 
 mod calls;
 mod roles;
 
 use super::abilities::Abilities;
 use super::{Message, Part};
-use crate::text::reply::format::CallFormat;
+use crate::text::reply::format::{CallFormat, Delimiters};
 
 pub(super) use roles::with_one_system_prompt;
 
@@ -40,7 +41,7 @@ fn append(content: &mut Vec<Part>, gap: &str, parts: impl IntoIterator<Item = Pa
     content.extend(parts);
 }
 
-fn wrapped((open, close): (&str, &str), parts: Vec<Part>) -> Vec<Part> {
+fn wrapped(Delimiters { open, close }: Delimiters, parts: Vec<Part>) -> Vec<Part> {
     let mut content = vec![Part::Text(open.into())];
     append(&mut content, "", parts);
     append(&mut content, "", [Part::Text(close.into())]);

@@ -5,10 +5,11 @@ use std::mem::take;
 use super::{append, wrapped};
 use crate::text::chat::abilities::Abilities;
 use crate::text::chat::{Message, Part, Role};
+use crate::text::reply::format::Delimiters;
 
 const PARAGRAPH: &str = "\n\n";
 /// Sets a system message apart from the message that it has joined.
-const SYSTEM_TAGS: (&str, &str) = ("<system>\n", "\n</system>");
+const SYSTEM_TAGS: Delimiters = Delimiters { open: "<system>\n", close: "\n</system>" };
 /// For a template that needs the assistant to have answered a tool's result.
 const ACKNOWLEDGEMENT: &str = "OK.";
 

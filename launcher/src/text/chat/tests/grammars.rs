@@ -208,3 +208,45 @@ fn an_error_says_which_parameter_is_at_fault() {
     let many: Vec<_> = (0..1025).map(|index| tool(&format!("f{index}"), json!({}))).collect();
     assert!(matches!(fresh(forced(&many)), Error::Tools(why) if why.contains("1024")));
 }
+
+#[test]
+fn a_tool_that_is_not_strict_follows_its_schema_only_in_a_forced_call() {
+    let properties = json!({"path": {"type": "string"}, "$text": {"type": "string"}});
+    let tools = [counter(), tool("save", json!({"properties": properties}))];
+    let arguments = json!({"$text": "a", "path": "7"});
+    for model in [&HERMES, &QWEN_XML].map(|calls| Model::writing(calls, &THINK, false)) {
+        let tokens = model.tokens(&written(&model, &[("save", arguments.clone())]));
+        let (grammar, _) = model.constrain(&forced(&tools), ReplyStart::Fresh, false).unwrap();
+        assert!(!grammar.accepts(&tokens));
+
+        let auto = Conversation { tool_choice: ToolChoice::Auto, ..forced(&tools) };
+        let (grammar, parser) = model.constrain(&auto, ReplyStart::Fresh, false).unwrap();
+        assert!(grammar.accepts(&tokens));
+        assert_eq!(model.read(&parser, &tokens).calls[0].1, tool_text::json(&arguments));
+    }
+}
+
+#[test]
+fn xml_allows_any_parameters_where_the_schema_asks_for_them() {
+    let model = Model::writing(&QWEN_XML, &THINK, false);
+    let tokens = model.tokens(&written(&model, &[("f", json!({"a": 1}))]));
+    for (schema, is_allowed) in [
+        (json!({"properties": {}, "additionalProperties": true}), true),
+        (json!({"properties": {}, "additionalProperties": false}), false),
+        (json!({"properties": {}}), false),
+    ] {
+        let conversation = forced(&[strict("f", schema)]);
+        let (grammar, _) = model.constrain(&conversation, ReplyStart::Fresh, false).unwrap();
+        assert_eq!(grammar.accepts(&tokens), is_allowed);
+    }
+}
+
+#[test]
+fn xml_parameters_cannot_copy_a_long_choice_without_limit() {
+    let properties = (0..100).map(|index| (format!("p{index}"), json!({"$ref": "#/$defs/k"})));
+    let definitions = json!({"k": {"const": "k".repeat(100_000)}});
+    let schema = json!({"properties": Value::from_iter(properties), "$defs": definitions});
+    let model = Model::writing(&QWEN_XML, &THINK, false);
+    let outcome = model.constrain(&forced(&[strict("f", schema)]), ReplyStart::Fresh, false);
+    assert!(outcome.is_err_and(|error| error.to_string().contains("for each parameter")));
+}

@@ -81,6 +81,7 @@ impl Model {
                 ReplyDelta::Content(text) => reply.content += &text,
                 ReplyDelta::ToolCall { name } => reply.calls.push((name, String::new())),
                 ReplyDelta::Arguments(text) => reply.calls.last_mut().unwrap().1 += &text,
+                ReplyDelta::BrokenCall => panic!("a grammar has allowed a broken call: {reply:?}"),
             }
         }
         reply

@@ -160,7 +160,7 @@ fn what_a_template_takes_as_it_is_gets_no_repair() {
         vec![system("@s"), user("@a"), assistant("@b"), system("@t"), user("@c")],
         vec![user("@a"), assistant("@b"), system("@t"), user("@c")],
         vec![user("@a"), calling([read("abcdefghi")]), result("abcdefghi", "@r")],
-        vec![user("@a"), calling([read("1"), read("2")]), result("2", "@r"), result("1", "@t")],
+        vec![user("@a"), calling([read("1"), read("2")]), result("1", "@r"), result("2", "@t")],
     ];
     let mut compared = 0;
     for (name, _, lists_tools, _) in TEMPLATES {
@@ -183,4 +183,15 @@ fn what_a_template_takes_as_it_is_gets_no_repair() {
         }
     }
     assert!(compared > 70, "{compared}");
+}
+
+#[test]
+#[ignore = "needs ../shared"]
+fn results_are_shown_in_the_order_of_their_calls() {
+    for (name, ..) in TEMPLATES {
+        let (model, mut history) = (model(name), history("call_a"));
+        let in_order = model.prompt(&history, &tools());
+        history.swap(5, 6);
+        assert_eq!(model.prompt(&history, &tools()), in_order, "{name}");
+    }
 }

@@ -1,6 +1,7 @@
 //! Prompts under small templates, each with one way of its own.
 
 use super::*;
+use crate::text::reply::format::{CALL_FORMATS, THINK};
 
 /// Raises unless the user and the assistant take turns, and so for any system message.
 const ALTERNATING: &str = "{% for it in messages %}\
@@ -153,4 +154,47 @@ fn a_template_s_own_refusal_stands() {
     let mut conversation = Conversation { messages: vec![user("q")], ..Default::default() };
     let outcome = render(&mut conversation, template_of(&model.tokenizer), &model.format);
     assert!(outcome.is_err_and(|error| error.to_string().ends_with("Never")));
+}
+
+#[test]
+fn tool_choice_none_keeps_the_prompt_of_a_history_with_calls() {
+    let (model, tools) = (Model::new(PLAIN, &[]), vec![strict("f", json!({}))]);
+    let messages = vec![user("q"), calling([call("1", "f", json!({}))]), result("1", "x")];
+    let expected = model.prompt(&messages, &tools);
+    let conversation =
+        Conversation { messages, tools, tool_choice: ToolChoice::None, ..Default::default() };
+    assert_eq!(model.render(&conversation).text, expected);
+    assert!(conversation.reply_syntax(&model.format, ReplyStart::Fresh).tools.is_empty());
+}
+
+#[test]
+fn results_are_sorted_only_where_the_ids_allow() {
+    for (calls, results, is_swapped) in [
+        (["1", "2"], ["2", "1"], true),
+        (["1", "1"], ["1", "1"], false),
+        (["1", "2"], ["3", "1"], false),
+    ] {
+        let calls = calling(calls.map(|id| call(id, "f", json!({}))));
+        let messages = [user("q"), calls, result(results[0], "@a"), result(results[1], "@b")];
+        let prompt = Model::new(PLAIN, &[]).prompt(&messages, &[]);
+        assert_eq!(prompt.find("@b").unwrap() < prompt.find("@a").unwrap(), is_swapped);
+    }
+}
+
+#[test]
+fn a_broken_call_that_comes_back_twice_is_shown_once() {
+    for format in CALL_FORMATS {
+        let model = Model::writing(format, &THINK, false);
+        let prompt = |text: &str, calls: &[ToolCall]| {
+            model.prompt(&[user("q"), Message { calls: calls.into(), ..assistant(text) }], &[])
+        };
+        let broken = [call("1", "save", r#"{"path": "@oops"#.into())];
+        let words = if format.is_bare() { "" } else { "Now." };
+        let whole_text = format!("{words}\n{}", tool_text::calls(format, &broken));
+        for text in [&whole_text[..], whole_text.split_inclusive("@oops").next().unwrap()] {
+            assert_eq!(prompt(text, &broken), prompt(words, &broken));
+            // An unstreamed answer has it only as text, perhaps beside a whole call.
+            assert!(prompt(text, &[call("2", "save", json!({}))]).contains(text));
+        }
+    }
 }

@@ -3,12 +3,12 @@
 use serde_json::{Map, Value, json};
 
 use super::normalize::{Result, Walk, within};
+use super::numbers::{bound, count, is_inexact};
 use super::size::ExpandedSize;
 use super::strings::FORMATS;
+use crate::text::json_type::type_named;
 
 const MAX_PROPERTIES: usize = 500;
-/// llguidance holds numbers as floats, which have every integer up to this one.
-const MAX_EXACT_INTEGER: i64 = (1 << 53) - 1;
 
 type Keywords = Map<String, Value>;
 
@@ -19,6 +19,7 @@ impl Walk<'_> {
         // Drafts before 2020 write a tuple as an array of `items`.
         let is_old_tuple = all.get("items").is_some_and(Value::is_array);
         for (keyword, value) in all {
+            self.count_copy(keyword.len())?;
             let name = match keyword.as_str() {
                 "items" if is_old_tuple => "prefixItems",
                 "additionalItems" if is_old_tuple => "items",
@@ -38,7 +39,12 @@ impl Walk<'_> {
                     (value, Vec::new())
                 }
                 _ => match self.assertion(all, name, value)? {
-                    Some(value) => (value, Vec::new()),
+                    Some(value) => {
+                        let bytes = value.to_string().len();
+                        self.count_copy(bytes)?;
+                        own = own.with_text(bytes);
+                        (value, Vec::new())
+                    }
                     None => continue,
                 },
             };
@@ -64,8 +70,9 @@ impl Walk<'_> {
             let (schema, size) = self.child(&[keyword, name], schema)?;
             let is_pattern = keyword == "patternProperties";
             let name = if is_pattern { self.pattern(keyword, Some(name))? } else { name.clone() };
+            self.count_copy(name.len())?;
+            sizes.push(size.with_text(name.len()));
             kept.insert(name, schema);
-            sizes.push(size);
         }
         Ok((kept.into(), sizes))
     }
@@ -81,6 +88,7 @@ impl Walk<'_> {
             return self.reference(value);
         }
         if ["enum", "const"].contains(&keyword) {
+            self.count_copy(value.to_string().len())?;
             let unusable =
                 || self.refuse(keyword, "has an integer beyond 2^53, or too many properties");
             let size = match value.as_array().filter(|_| keyword == "enum") {
@@ -95,7 +103,7 @@ impl Walk<'_> {
         let (mut options, sizes) = self.children(keyword, value)?;
         if keyword == "oneOf" {
             let tag = all.get("discriminator").and_then(|it| it["propertyName"].as_str());
-            self.add_choice(&mut options, tag);
+            self.add_choice(&mut options, tag)?;
         }
         let size = match keyword {
             "allOf" => sizes.into_iter().fold(ExpandedSize::ONE, ExpandedSize::all_of),
@@ -110,25 +118,27 @@ impl Walk<'_> {
         let is_closed = all.get("additionalProperties") == Some(&json!(false))
             && !all.contains_key("patternProperties");
         Ok(Some(match keyword {
-            "minProperties" if !is_closed && value.as_u64() > Some(required as u64 + 1) => {
+            "minProperties" if !is_closed && count(value) > Some(required as u64 + 1) => {
                 return Err(self.refuse(keyword, "cannot be enforced, since free keys may repeat"));
             }
+            "required" if !value.is_array() => return Err(self.refuse(keyword, "must be an array")),
             "required" => {
                 within(required, MAX_PROPERTIES, "properties in one object")?;
                 value.clone()
             }
-            "type" | "minItems" | "maxItems" | "minLength" | "maxLength" | "minProperties"
-            | "maxProperties" | "multipleOf" => value.clone(),
-            "minimum" | "exclusiveMinimum" | "maximum" | "exclusiveMaximum"
-                if is_inexact(value) =>
-            {
-                let is_lower = keyword.ends_with("inimum");
-                if is_lower != (value.as_f64() < Some(0.0)) {
-                    return Err(self.refuse(keyword, "is an integer beyond 2^53"));
-                }
-                json!(if is_lower { -MAX_EXACT_INTEGER } else { MAX_EXACT_INTEGER })
+            "type" if !names_types(value) => {
+                let problem = "must be null, boolean, integer, number, string, array or object";
+                return Err(self.refuse(keyword, problem));
             }
-            "minimum" | "exclusiveMinimum" | "maximum" | "exclusiveMaximum" => value.clone(),
+            "type" | "multipleOf" => value.clone(),
+            "minItems" | "maxItems" | "minLength" | "maxLength" | "minProperties"
+            | "maxProperties" => {
+                let problem = "must be a whole number, and not negative";
+                count(value).ok_or_else(|| self.refuse(keyword, problem))?.into()
+            }
+            "minimum" | "exclusiveMinimum" | "maximum" | "exclusiveMaximum" => {
+                bound(keyword, value).map_err(|problem| self.refuse(keyword, problem))?
+            }
             "pattern" => self.pattern(keyword, value.as_str())?.into(),
             // zod gives a format's own pattern with it, and both together can be too much work.
             "format" if FORMATS.iter().any(|it| value == it) && !all.contains_key("pattern") => {
@@ -161,6 +171,7 @@ impl Walk<'_> {
     fn property_names(&mut self, names: &Value, kept: &mut Keywords) -> Result<ExpandedSize> {
         let (names, _) = self.child(&["propertyNames"], names)?;
         let names = self.resolved(&names).clone();
+        self.count_copy(names.to_string().len())?;
         let rules = names.as_object().into_iter().flatten();
         let rules =
             Vec::from_iter(rules.filter(|&(key, value)| key != "type" || value != "string"));
@@ -188,19 +199,20 @@ impl Walk<'_> {
             }
         };
         within(keys.len(), MAX_PROPERTIES, "properties in one object")?;
+        self.count_subschemas(keys.len())?;
         if keyword == "patternProperties" {
             self.pattern("propertyNames", keys.first().copied())?;
         }
         let values = self.define(kept.get("additionalProperties").cloned().unwrap_or(json!(true)));
         kept.insert(keyword.into(), keys.iter().map(|&key| (key, values.clone())).collect());
         kept.insert("additionalProperties".into(), json!(false));
-        Ok(ExpandedSize::any_of(keys.iter().map(|_| ExpandedSize::ONE)))
+        Ok(ExpandedSize::any_of(keys.iter().map(|key| ExpandedSize::ONE.with_text(key.len()))))
     }
 }
 
-fn is_inexact(value: &Value) -> bool {
-    let magnitude = value.as_u64().or(value.as_i64().map(i64::unsigned_abs));
-    magnitude > Some(MAX_EXACT_INTEGER as u64 + 1)
+fn names_types(value: &Value) -> bool {
+    let names = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+    names.iter().all(|name| name.as_str().and_then(type_named).is_some())
 }
 
 /// `None` if it holds a number that llguidance would round, or an object that is too large.
@@ -208,6 +220,8 @@ fn size_of_constant(value: &Value) -> Option<ExpandedSize> {
     let items = value.as_array().into_iter().flatten();
     let mut parts = items.chain(value.as_object().into_iter().flat_map(Map::values));
     let is_too_wide = value.as_object().is_some_and(|it| it.len() > MAX_PROPERTIES);
-    let own = (!is_inexact(value) && !is_too_wide).then_some(ExpandedSize::ONE)?;
+    let keys = value.as_object().into_iter().flat_map(Map::keys).map(String::as_str);
+    let own = ExpandedSize::ONE.with_text(keys.chain(value.as_str()).map(str::len).sum());
+    let own = (!is_inexact(value) && !is_too_wide).then_some(own)?;
     parts.try_fold(own, |size, part| Some(size.with_child(size_of_constant(part)?)))
 }

@@ -3,6 +3,7 @@
 
 mod keywords;
 mod normalize;
+mod numbers;
 mod one_of;
 mod size;
 mod strings;

@@ -12,6 +12,8 @@ use crate::text::grammar::GrammarError;
 
 const MAX_SUBSCHEMAS: usize = 10_000;
 const MAX_EXPANDED_SUBSCHEMAS: usize = 200_000;
+/// A short schema can name one long text many times.
+const MAX_COPIED_BYTES: usize = 4 << 20;
 const MAX_NESTING: usize = 128;
 const MAX_PATTERN_BYTES: usize = 64 << 10;
 /// llguidance compares every pair of them.
@@ -54,6 +56,7 @@ pub(super) struct Walk<'a> {
     /// Whether a nested `$id` has changed what references are relative to.
     is_rebased: bool,
     subschemas: usize,
+    copied_bytes: usize,
     pattern_bytes: usize,
     key_patterns: usize,
     definitions: Vec<Value>,
@@ -68,6 +71,17 @@ pub(super) struct Walk<'a> {
 impl Walk<'_> {
     pub(super) fn refuse(&self, keyword: &str, problem: &str) -> GrammarError {
         refusal(keyword, &self.at, problem)
+    }
+
+    pub(super) fn count_subschemas(&mut self, count: usize) -> Result<()> {
+        self.subschemas += count;
+        within(self.subschemas, MAX_SUBSCHEMAS, "subschemas")
+    }
+
+    /// For all text that goes into the result.
+    pub(super) fn count_copy(&mut self, bytes: usize) -> Result<()> {
+        self.copied_bytes += bytes;
+        within(self.copied_bytes, MAX_COPIED_BYTES, "bytes with references expanded")
     }
 
     pub(super) fn child(&mut self, path: &[&str], schema: &Value) -> Result<(Value, ExpandedSize)> {
@@ -94,9 +108,8 @@ impl Walk<'_> {
         // A required property that is not listed is as much work as one that is.
         let required =
             schema["required"].as_array().into_iter().flatten().filter_map(Value::as_str);
-        self.subschemas +=
-            1 + required.filter(|name| schema["properties"].get(name).is_none()).count();
-        within(self.subschemas, MAX_SUBSCHEMAS, "subschemas")?;
+        let unlisted = required.filter(|name| schema["properties"].get(name).is_none());
+        self.count_subschemas(1 + unlisted.count())?;
         let keywords = match schema {
             Value::Bool(_) => return Ok((schema.clone(), ExpandedSize::ONE)),
             // zod writes this for a value that is absent.
@@ -155,12 +168,14 @@ impl Walk<'_> {
 
     /// Keeps a `oneOf` for its proof. pydantic leaves a tag that has a default out of `required`,
     /// and yet cannot read a value without it.
-    pub(super) fn add_choice(&mut self, options: &mut [Value], tag: Option<&str>) {
+    pub(super) fn add_choice(&mut self, options: &mut [Value], tag: Option<&str>) -> Result<()> {
+        self.count_copy(options.len() * tag.map_or(0, str::len))?;
         for (option, tag) in options.iter_mut().filter_map(|option| Some((option, tag?))) {
             self.tags.extend(definition_index(option).map(|index| (index, tag.into())));
             require(option, tag);
         }
         self.choices.push((shortened(&self.at), options.into()));
+        Ok(())
     }
 
     pub(super) fn pattern(&mut self, keyword: &str, pattern: Option<&str>) -> Result<String> {
@@ -179,9 +194,11 @@ fn definition_index(schema: &Value) -> Option<usize> {
 
 fn require(schema: &mut Value, property: &str) {
     if schema["properties"].get(property).is_some() {
-        let mut required = schema["required"].as_array().cloned().unwrap_or_default();
-        required.extend(Some(json!(property)).filter(|name| !required.contains(name)));
-        schema["required"] = required.into();
+        match &mut schema["required"] {
+            Value::Array(names) if names.iter().any(|name| name == property) => {}
+            Value::Array(names) => names.push(property.into()),
+            absent => *absent = json!([property]),
+        }
     }
 }
 

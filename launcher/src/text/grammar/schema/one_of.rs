@@ -3,7 +3,8 @@
 
 use serde_json::Value;
 
-const TYPES: [&str; 6] = ["null", "boolean", "number", "string", "array", "object"];
+use crate::text::json_type::{TYPES, type_named, type_of};
+
 const OBJECT: u8 = 1 << 5;
 /// How many comparisons all the proofs of one schema may take.
 const FUEL: usize = 2_000_000;
@@ -92,20 +93,11 @@ fn may_be_equal(one: &Value, other: &Value) -> bool {
 /// A bit for each of [`TYPES`] that a value of the schema may have.
 fn types(schema: &Value) -> u8 {
     let bit = |name: &str| {
-        let name = if name == "integer" { "number" } else { name };
-        TYPES.iter().position(|&known| known == name).map_or(0, |index| 1 << index)
-    };
-    let of_value = |value: &Value| match value {
-        Value::Null => "null",
-        Value::Bool(_) => "boolean",
-        Value::Number(_) => "number",
-        Value::String(_) => "string",
-        Value::Array(_) => "array",
-        Value::Object(_) => "object",
+        TYPES.iter().position(|&it| Some(it) == type_named(name)).map_or(0, |index| 1 << index)
     };
     match (constants(schema), &schema["type"]) {
         _ if *schema == false => 0,
-        (Some(values), _) => values.iter().fold(0, |all, value| all | bit(of_value(value))),
+        (Some(values), _) => values.iter().fold(0, |all, value| all | bit(type_of(value))),
         (None, Value::String(name)) => bit(name),
         (None, Value::Array(names)) => {
             names.iter().filter_map(Value::as_str).fold(0, |all, name| all | bit(name))

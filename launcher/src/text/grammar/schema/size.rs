@@ -1,6 +1,9 @@
 //! How large a schema can become in llguidance, which copies what a `$ref` names and multiplies
 //! choices out. Its own limits do not count those copies, and a short schema can make billions.
 
+/// How much text counts as one subschema.
+const BYTES_PER_SUBSCHEMA: usize = 64;
+
 #[derive(Clone, Copy)]
 pub struct ExpandedSize {
     pub subschemas: usize,
@@ -9,6 +12,11 @@ pub struct ExpandedSize {
 
 impl ExpandedSize {
     pub const ONE: Self = Self { subschemas: 1, choices: 1 };
+
+    /// With a constant, a key or a pattern, which is copied along with its subschema.
+    pub fn with_text(self, bytes: usize) -> Self {
+        Self { subschemas: self.subschemas.saturating_add(bytes / BYTES_PER_SUBSCHEMA), ..self }
+    }
 
     /// With a subschema for a part of the value.
     pub fn with_child(self, child: Self) -> Self {

@@ -7,5 +7,5 @@ mod cursor;
 mod reader;
 mod validate;
 
-pub(super) use cursor::JsonCursor;
+pub(super) use cursor::{JsonCursor, escape_controls};
 pub(super) use reader::{JsonReader, Opening};

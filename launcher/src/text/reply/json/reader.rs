@@ -3,11 +3,12 @@
 use std::mem::take;
 use std::ops::Range;
 
-use super::{JsonCursor, validate};
+use super::cursor::ControlEscaper;
+use super::{JsonCursor, escape_controls, validate};
 use crate::text::reply::format::CallBody;
 use crate::text::reply::lexer::{Lexeme, MAX_TAG_BYTES, Tag};
-use crate::text::reply::tool_call::{ParseOutcome, PartialCall, ToolCall};
-use crate::text::reply::{ReplySyntax, StopReason};
+use crate::text::reply::tool_call::{ParseOutcome, ParsedCall, PartialCall};
+use crate::text::reply::{ReplyEnd, ReplySyntax};
 
 /// What says that the text is a call.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -33,6 +34,8 @@ pub(in crate::text::reply) struct JsonReader {
     /// Where the arguments' `{` and `}` are, if they come after the name.
     arguments_start: Option<usize>,
     arguments_end: Option<usize>,
+    /// What has been read of them, without that `}`.
+    arguments: ControlEscaper,
     /// The length of the text, once the outermost object has closed.
     end: Option<usize>,
     /// Whether a list's comma has followed that.
@@ -48,8 +51,8 @@ impl JsonReader {
         self.cursor.is_in_string
     }
 
-    pub fn partial_call<'a>(&'a self, text: &'a str) -> Option<PartialCall<'a>> {
-        let arguments = &text[self.arguments_start?..self.arguments_end.unwrap_or(text.len())];
+    pub fn partial_call(&self) -> Option<PartialCall<'_>> {
+        let arguments = self.arguments_start.map(|_| self.arguments.json.as_str())?;
         let name = self.name.as_deref().filter(|_| self.opening != Opening::Missing)?;
         Some(PartialCall { name, arguments })
     }
@@ -63,6 +66,7 @@ impl JsonReader {
         syntax: &ReplySyntax,
     ) -> Option<ParseOutcome> {
         if !self.cursor.is_in_string && lexeme.is_space() {
+            self.copy_arguments(text);
             return None;
         }
         if let Some(end) = self.end {
@@ -71,20 +75,37 @@ impl JsonReader {
                 false => ParseOutcome::text(end),
             });
         }
-        let may_be_call = (self.cursor.is_in_string || lexeme.tag().is_none())
+        let may_be_call = self.may_hold(lexeme, &text[..start])
             && text[start..].char_indices().all(|(at, character)| {
                 self.step(character, &text[..start + at + character.len_utf8()], syntax)
             });
+        self.copy_arguments(text);
         (!may_be_call).then_some(ParseOutcome::text(start))
     }
 
-    pub fn finish(&self, text: &str, reason: StopReason, syntax: &ReplySyntax) -> ParseOutcome {
-        let is_certain = reason != StopReason::Length || syntax.is_constrained();
+    pub fn finish(&self, text: &str, reason: ReplyEnd, syntax: &ReplySyntax) -> ParseOutcome {
+        let is_certain = reason != ReplyEnd::Length || syntax.is_constrained();
         match self.end {
             Some(end) if is_certain && self.opening != Opening::Missing => {
                 self.outcome(&text[..end], syntax)
             }
             _ => ParseOutcome::text(text.len()),
+        }
+    }
+
+    fn copy_arguments(&mut self, text: &str) {
+        if let Some(arguments_start) = self.arguments_start {
+            self.arguments.extend(&text[arguments_start..self.arguments_end.unwrap_or(text.len())]);
+        }
+    }
+
+    /// A tag can only be part of a string. A call's marker at the start of a line shows rather that
+    /// a quote is missing, which must not swallow the calls that follow.
+    fn may_hold(&self, lexeme: &Lexeme, before: &str) -> bool {
+        match lexeme.tag() {
+            None => true,
+            Some(Tag::ToolCall | Tag::ToolCallEnd) if before.ends_with('\n') => false,
+            Some(_) => self.cursor.is_in_string,
         }
     }
 
@@ -133,9 +154,8 @@ impl JsonReader {
         let was_in_string = self.cursor.is_in_string;
         self.cursor.step(character);
         match (was_in_string, self.cursor.is_in_string) {
-            // JSON strings have no raw newlines, so a missing quote does not swallow the calls that
-            // follow.
-            (true, true) => character != '\n',
+            // Outside the arguments, a line break in a string means a missing quote.
+            (true, true) => character != '\n' || self.cursor.objects >= arguments_depth(syntax),
             (true, false) => self.cursor.objects > 1 || self.read_outer_string(text, syntax),
             (false, true) => {
                 self.string_start = at;
@@ -169,10 +189,6 @@ impl JsonReader {
     fn read_structure(&mut self, character: char, text: &str, syntax: &ReplySyntax) -> bool {
         let at = text.len() - character.len_utf8();
         let follows_colon = std::mem::replace(&mut self.follows_colon, character == ':');
-        let arguments_depth = match syntax.calls.body {
-            CallBody::Named { .. } => 1,
-            _ => 2,
-        };
         match character {
             '{' if self.cursor.objects == 2
                 && follows_colon
@@ -181,7 +197,9 @@ impl JsonReader {
             {
                 self.arguments_start.get_or_insert(at);
             }
-            '}' if self.cursor.objects < arguments_depth && self.arguments_start.is_some() => {
+            '}' if self.cursor.objects < arguments_depth(syntax)
+                && self.arguments_start.is_some() =>
+            {
                 self.arguments_end.get_or_insert(at);
             }
             _ => {}
@@ -193,17 +211,27 @@ impl JsonReader {
     }
 
     fn outcome(&self, text: &str, syntax: &ReplySyntax) -> ParseOutcome {
-        let followed = self
-            .partial_call(text)
-            .map(|it| ToolCall { name: it.name.into(), arguments: format!("{}}}", it.arguments) });
+        let followed = self.partial_call().map(|it| ParsedCall {
+            name: it.name.into(),
+            arguments: format!("{}}}", it.arguments),
+        });
         let call = match syntax.calls.body {
             _ if syntax.is_constrained() => followed,
             CallBody::Named { .. } => followed.filter(|it| validate::is_arguments(&it.arguments)),
-            _ => validate::call(text, keys(syntax)),
+            _ => validate::call(&escape_controls(text), keys(syntax)),
         };
-        let is_intended =
-            |call: &ToolCall| self.opening == Opening::Marker || syntax.tool(&call.name).is_some();
+        let is_intended = |call: &ParsedCall| {
+            self.opening == Opening::Marker || syntax.tool(&call.name).is_some()
+        };
         ParseOutcome { call: call.filter(is_intended), length: text.len() }
+    }
+}
+
+/// How many objects are open directly inside the arguments.
+fn arguments_depth(syntax: &ReplySyntax) -> usize {
+    match syntax.calls.body {
+        CallBody::Named { .. } => 1,
+        _ => 2,
     }
 }
 

@@ -1,15 +1,14 @@
-//! Checks a call that has ended. Its arguments stay exactly as the model wrote them, so long
-//! numbers keep their digits.
+//! Checks a call that has ended. Its arguments keep their text, and so long numbers their digits.
 
 use std::collections::HashSet;
 
 use serde::de::IgnoredAny;
 use serde_json::{Deserializer, Map, Value};
 
-use crate::text::reply::tool_call::ToolCall;
+use crate::text::reply::tool_call::ParsedCall;
 
 /// Reads `{"name": …}`, with the arguments under one of `keys`.
-pub(super) fn call(object: &str, keys: &[&str]) -> Option<ToolCall> {
+pub(super) fn call(object: &str, keys: &[&str]) -> Option<ParsedCall> {
     let call: Map<String, Value> = serde_json::from_str(object).ok()?;
     let name = call.get("name")?.as_str().filter(|name| !name.is_empty())?;
     let raw_members = members(object)?;
@@ -24,7 +23,7 @@ pub(super) fn call(object: &str, keys: &[&str]) -> Option<ToolCall> {
         None if call.len() == 1 => "{}",
         None => return None,
     };
-    Some(ToolCall { name: name.into(), arguments: arguments.into() })
+    Some(ParsedCall { name: name.into(), arguments: arguments.into() })
 }
 
 pub(super) fn is_arguments(text: &str) -> bool {

@@ -16,8 +16,8 @@ fn syntax(calls: &'static CallFormat) -> ReplySyntax {
 fn read(calls: &'static CallFormat, text: &str) -> Vec<Piece> {
     let (parser, text) = (ReplyParser::new(syntax(calls)), text.replace('@', ARGUMENTS));
     let characters: Vec<_> = text.split_inclusive(|_| true).collect();
-    let whole = received(parser.clone(), &[&text], StopReason::Eos);
-    assert_eq!(received(parser, &characters, StopReason::Eos), whole, "{text}");
+    let whole = received(parser.clone(), &[&text], ReplyEnd::Eos);
+    assert_eq!(received(parser, &characters, ReplyEnd::Eos), whole, "{text}");
     whole
 }
 
@@ -65,7 +65,7 @@ fn words_and_reasoning_may_come_first() {
 
     let parser = ReplyParser::new(ReplySyntax { think: &MISTRAL_THINK, ..syntax(&MISTRAL_ARGS) });
     let parts = ["[THINK]a[/THI", "NK]b[TOOL_CALLS]f[ARGS]", ARGUMENTS];
-    assert_eq!(received(parser, &parts, StopReason::Eos), expected);
+    assert_eq!(received(parser, &parts, ReplyEnd::Eos), expected);
 }
 
 #[test]
@@ -110,4 +110,23 @@ fn markers_that_are_special_tokens_reach_the_parser() {
     let (name, arguments) = ("f".into(), ReplyDelta::Arguments("{}".into()));
     assert_eq!(deltas, [ReplyDelta::Content("é".into()), ReplyDelta::ToolCall { name }, arguments]);
     assert_eq!(decoder.finish_reason(), Some(&FinishReason::ToolCalls));
+}
+
+#[test]
+fn only_a_whole_call_is_a_reason_to_finish() {
+    let tokenizer = fixtures::byte_level(json!({}));
+    let (whole, broken) = ("[TOOL_CALLS]f[ARGS]{\"text\": \"a\nb\"}", "[TOOL_CALLS]f[ARGS]{1}");
+    for (text, expected) in [
+        (whole.to_owned(), FinishReason::ToolCalls),
+        (broken.to_owned(), FinishReason::Eos),
+        (format!("{whole}{broken}"), FinishReason::ToolCalls),
+        (whole.replace('b', "!"), FinishReason::StopString("!".into())),
+    ] {
+        let (parser, stops) = (ReplyParser::new(syntax(&MISTRAL_ARGS)), ["!".to_owned()].into());
+        let mut decoder = ReplyDecoder::new(&tokenizer, &[fixtures::EOS], Some(parser), stops);
+        for token in fixtures::bytes(&text).into_iter().chain([fixtures::EOS]) {
+            decoder.push(token).unwrap();
+        }
+        assert_eq!(decoder.finish_reason(), Some(&expected), "{text}");
+    }
 }

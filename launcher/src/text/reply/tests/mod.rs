@@ -42,21 +42,31 @@ fn parser(start: ReplyStart) -> ReplyParser {
 }
 
 /// What a client has after a reply that comes in `parts`.
-fn received(mut parser: ReplyParser, parts: &[&str], reason: StopReason) -> Vec<Piece> {
+fn received(mut parser: ReplyParser, parts: &[&str], reason: ReplyEnd) -> Vec<Piece> {
     let mut deltas: Vec<_> = parts.iter().flat_map(|part| parser.push(part)).collect();
     deltas.extend(parser.finish(reason));
-    let mut pieces = Vec::new();
-    for delta in deltas {
+    let (mut pieces, mut broken) = (Vec::new(), Vec::new());
+    for (index, delta) in deltas.iter().cloned().enumerate() {
         match (pieces.last_mut(), delta) {
             (Some(Piece::ToolCall { arguments, .. }), ReplyDelta::Arguments(text)) => {
                 *arguments += &text;
             }
-            (_, ReplyDelta::Arguments(text)) => panic!("{text} follows no call"),
+            (Some(Piece::ToolCall { .. }), ReplyDelta::BrokenCall) => {
+                assert!(matches!(deltas[index + 1], ReplyDelta::Content(_)), "{deltas:?}");
+                broken.push(pieces.len() - 1);
+            }
+            (_, ReplyDelta::Arguments(_) | ReplyDelta::BrokenCall) => panic!("{deltas:?}"),
             (_, ReplyDelta::Reasoning(text)) => pieces.push(Piece::Reasoning(text)),
             (_, ReplyDelta::Content(text)) => pieces.push(Piece::Content(text)),
             (_, ReplyDelta::ToolCall { name }) => {
                 pieces.push(Piece::ToolCall { name, arguments: String::new() });
             }
+        }
+    }
+    for (index, piece) in pieces.iter().enumerate() {
+        if let Piece::ToolCall { arguments, .. } = piece {
+            let is_whole = serde_json::from_str::<Value>(arguments).is_ok();
+            assert_eq!(is_whole, !broken.contains(&index), "{arguments}");
         }
     }
     with_neighbours_joined(pieces)
@@ -75,7 +85,7 @@ fn with_neighbours_joined(mut pieces: Vec<Piece>) -> Vec<Piece> {
 }
 
 /// The same without the calls that were left unfinished, which no client can run.
-fn joined(parser: ReplyParser, parts: &[&str], reason: StopReason) -> Vec<Piece> {
+fn joined(parser: ReplyParser, parts: &[&str], reason: ReplyEnd) -> Vec<Piece> {
     let mut pieces = received(parser, parts, reason);
     pieces.retain(|piece| match piece {
         Piece::ToolCall { arguments, .. } => {
@@ -88,15 +98,15 @@ fn joined(parser: ReplyParser, parts: &[&str], reason: StopReason) -> Vec<Piece>
 }
 
 fn split(start: ReplyStart, text: &str) -> Vec<Piece> {
-    joined(parser(start), &[text], StopReason::Eos)
+    joined(parser(start), &[text], ReplyEnd::Eos)
 }
 
 fn cut_off(start: ReplyStart, text: &str) -> Vec<Piece> {
-    joined(parser(start), &[text], StopReason::Length)
+    joined(parser(start), &[text], ReplyEnd::Length)
 }
 
 fn stopped(start: ReplyStart, text: &str, stop: &str) -> Vec<Piece> {
-    joined(parser(start).with_stops([stop.to_owned()].into()), &[text], StopReason::Eos)
+    joined(parser(start).with_stops([stop.to_owned()].into()), &[text], ReplyEnd::Eos)
 }
 
 fn reasoning(text: &str) -> Piece {
@@ -202,7 +212,7 @@ fn stop_strings_apply_to_the_answer_alone() {
 #[test]
 fn a_plain_completion_has_no_thinking() {
     let parser = ReplyParser::default().with_stops(["b".to_owned()].into());
-    assert_eq!(joined(parser, &[" <think>a b"], StopReason::Length), [content(" <think>a ")]);
+    assert_eq!(joined(parser, &[" <think>a b"], ReplyEnd::Length), [content(" <think>a ")]);
 }
 
 #[test]
@@ -210,10 +220,10 @@ fn a_stop_string_leaves_a_whole_call_or_none() {
     for whole in [HERMES, XML] {
         assert_eq!(stopped(PROMPT, whole, "</tool_call>"), [counted()]);
         assert_eq!(stopped(PROMPT, &format!("{whole}\n\n{whole}"), "\n\n"), [counted()]);
-        assert_eq!(stopped(PROMPT, whole, "1"), []);
+        assert_eq!(stopped(PROMPT, whole, "1"), [content(whole.split_once('1').unwrap().0)]);
     }
     let start = "<tool_call>\n<function=f>\n<parameter=text>\n<function>\n</function>";
-    assert_eq!(stopped(PROMPT, &format!("{start}\n\nmore"), "\n\n"), []);
+    assert_eq!(stopped(PROMPT, &format!("{start}\n\nmore"), "\n\n"), [content(start)]);
 }
 
 #[test]
@@ -222,7 +232,7 @@ fn tags_out_of_place_are_content() {
         assert_eq!(split(PROMPT, text), [content(text)]);
     }
     let without_tools = ReplyParser::new(ReplySyntax::default());
-    assert_eq!(joined(without_tools, &[HERMES], StopReason::Eos), [content(HERMES)]);
+    assert_eq!(joined(without_tools, &[HERMES], ReplyEnd::Eos), [content(HERMES)]);
 }
 
 #[test]
@@ -280,6 +290,7 @@ fn a_malformed_call_is_content_and_spares_the_next() {
         "<tool_call>{\"name\": \"f\", \"parameters\": {\"count\": 1}}</tool_call>",
         "<tool_call><function=f>a</function></tool_call>",
         "<tool_call><function=></function></tool_call>",
+        "<tool_call>\n{\"name\": \"f\", \"arguments\": {\"text\": \"a}}\n</tool_call>",
         "<tool_call></tool_call>",
     ] {
         assert_eq!(split(PROMPT, &format!("{broken}\n{HERMES}")), [content(broken), counted()]);

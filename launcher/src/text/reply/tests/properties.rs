@@ -18,8 +18,8 @@ fn answers() -> impl Strategy<Value = String> {
     prop::collection::vec(part, 0..16).prop_map(|parts| parts.concat())
 }
 
-fn endings() -> impl Strategy<Value = StopReason> {
-    select(vec![StopReason::Eos, StopReason::Length])
+fn endings() -> impl Strategy<Value = ReplyEnd> {
+    select(vec![ReplyEnd::Eos, ReplyEnd::Length])
 }
 
 proptest! {

@@ -134,10 +134,7 @@ fn what_could_be_read_in_two_ways_is_content() {
 fn a_call_quoted_in_one_that_is_cut_off_is_no_call() {
     let whole = xml("[ ( text= [ ( text= a ; ) ] [ ( text= b ; ) ] c ; ) ]");
     for end in 1..whole.len() {
-        // Until the first parameter, nothing has been streamed.
-        let has_begun = whole[..end].contains("<parameter=text>");
-        let expected = Vec::from_iter((!has_begun).then(|| content(&whole[..end])));
-        assert_eq!(cut_off(PROMPT, &whole[..end]), expected);
+        assert_eq!(cut_off(PROMPT, &whole[..end]), [content(&whole[..end])]);
     }
 }
 

@@ -45,18 +45,17 @@ fn xml_arguments_stream_as_json() {
 }
 
 #[test]
-fn a_call_that_is_cut_off_is_content_or_unfinished() {
+fn a_call_that_is_cut_off_is_content() {
     for (whole, begins_with) in [(HERMES, "\"arguments\": {"), (XML, "<parameter=count>")] {
         for end in 0..whole.len() {
             let text = format!("a\n{}", &whole[..end]);
-            let pieces = received(parser(PROMPT), &[&text], StopReason::Length);
+            let pieces = received(parser(PROMPT), &[&text], ReplyEnd::Length);
             if !text.contains(begins_with) {
                 assert_eq!(pieces, [content(&text)]);
                 continue;
             }
-            let [first, Piece::ToolCall { arguments, .. }] = &pieces[..] else { panic!("{text}") };
-            assert_eq!(*first, content("a"));
-            assert!(serde_json::from_str::<Value>(arguments).is_err(), "{arguments}");
+            let [first, Piece::ToolCall { .. }, rest] = &pieces[..] else { panic!("{text}") };
+            assert_eq!([first, rest], [&content("a"), &content(&text[1..])]);
         }
     }
 }
@@ -68,7 +67,7 @@ fn a_call_that_breaks_stays_unfinished_and_is_also_content() {
         (xml("[ ( text= a ; text= b ; ) ]"), r#"{"text": "a"#),
         (xml("[ ( list= [1]} ; ) ]"), r#"{"list": [1]"#),
     ] {
-        let pieces = received(parser(PROMPT), &[&text], StopReason::Eos);
+        let pieces = received(parser(PROMPT), &[&text], ReplyEnd::Eos);
         assert_eq!(pieces, [call(arguments), content(&text)]);
     }
 }
@@ -79,7 +78,7 @@ fn a_reply_with_a_single_call_ends_after_it() {
         let syntax = ReplySyntax { tools: tools(), is_single_call: true, ..Default::default() };
         let mut parser = ReplyParser::new(syntax);
         let text = format!("{whole}\n{whole}\nb");
-        assert_eq!(received(parser.clone(), &[&text], StopReason::Eos), [counted()]);
+        assert_eq!(received(parser.clone(), &[&text], ReplyEnd::Eos), [counted()]);
         parser.push(&whole[..whole.find("\n</").unwrap()]);
         assert!(!parser.is_stopped());
         parser.push(&text[whole.find("\n</").unwrap()..]);
@@ -98,4 +97,25 @@ fn only_what_may_start_a_tag_is_held_back() {
     assert_eq!(parser.push(HERMES).len(), 2);
     assert_eq!(parser.push(r#"{"a": "#), content(r#"{"a":"#));
     assert_eq!(ReplyParser::new(ReplySyntax::default()).push("a <tool "), content("a <tool "));
+}
+
+#[test]
+fn raw_control_characters_in_strings_are_escaped() {
+    let (raw, escaped) = ("a\n\tb\r\u{1} \\\nc", r"a\n\tb\r\u0001 \\\nc");
+    let arguments = |text| format!("{{\n\"list\": [\"{text}\"]}}");
+    let start = format!("<tool_call>\n{{\"name\": \"f\", \"arguments\": {}", arguments(raw));
+    assert_eq!(sent(&start) + "}", arguments(escaped));
+    assert_eq!(split(PROMPT, &format!("{start}}}\n</tool_call>")), [call(&arguments(escaped))]);
+    let name_last = format!("<tool_call>{{\"arguments\": {}, \"name\": \"f\"}}", arguments(raw));
+    assert_eq!(split(PROMPT, &name_last), [call(&arguments(escaped))]);
+    let list = xml("[ ( list= @ ; ) ]").replace('@', &format!("[\"{raw}\"]"));
+    assert_eq!(split(PROMPT, &list), [call(&format!(r#"{{"list": ["{escaped}"]}}"#))]);
+}
+
+#[test]
+fn a_broken_call_is_not_the_single_one() {
+    let syntax = ReplySyntax { tools: tools(), is_single_call: true, ..Default::default() };
+    let broken = HERMES.replace("}}", r#"}}, "text": "a"}}"#);
+    let pieces = joined(ReplyParser::new(syntax), &[&broken, HERMES, HERMES], ReplyEnd::Eos);
+    assert_eq!(pieces, [content(&broken), counted()]);
 }

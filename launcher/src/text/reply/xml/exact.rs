@@ -6,7 +6,7 @@ use super::schema::{Types, parameter_types};
 use super::writer::ArgumentsWriter;
 use crate::text::reply::ReplySyntax;
 use crate::text::reply::lexer::{Lexeme, Tag, name_in};
-use crate::text::reply::tool_call::{ParseOutcome, PartialCall, ToolCall};
+use crate::text::reply::tool_call::{ParseOutcome, ParsedCall, PartialCall};
 
 /// Scans the text after `<function=NAME>`.
 #[derive(Clone, Debug)]
@@ -52,7 +52,7 @@ impl ExactXmlReader {
             }
             (None, Some(Tag::FunctionEnd)) => {
                 let arguments = format!("{}}}", self.partial_call().arguments);
-                let call = ToolCall { name: self.name.clone(), arguments };
+                let call = ParsedCall { name: self.name.clone(), arguments };
                 return Some(ParseOutcome { call: Some(call), length: text.len() });
             }
             (None, _) => return Some(ParseOutcome::text(start)),

@@ -5,8 +5,8 @@ use std::mem::{replace, take};
 use super::parameters::{self, TagSpan};
 use super::preview::Preview;
 use crate::text::reply::lexer::{Lexeme, Tag, name_in};
-use crate::text::reply::tool_call::{ParseOutcome, PartialCall, ToolCall};
-use crate::text::reply::{ReplySyntax, StopReason};
+use crate::text::reply::tool_call::{ParseOutcome, ParsedCall, PartialCall};
+use crate::text::reply::{ReplyEnd, ReplySyntax};
 
 /// Closing tags in their order, with only whitespace between them.
 #[derive(Clone, Copy, Debug, Default)]
@@ -155,15 +155,15 @@ impl XmlReader {
         end.map(|end| self.outcome(end, text, syntax))
     }
 
-    pub fn finish(&mut self, text: &str, reason: StopReason, syntax: &ReplySyntax) -> ParseOutcome {
+    pub fn finish(&mut self, text: &str, reason: ReplyEnd, syntax: &ReplySyntax) -> ParseOutcome {
         let is_enough = |closing: &ClosingTags| match reason {
-            StopReason::Eos => closing.function || closing.call,
-            StopReason::StopString => closing.count() >= 2,
-            StopReason::Length => closing.count() >= 2 && closing.call,
+            ReplyEnd::Eos => closing.function || closing.call,
+            ReplyEnd::StopString => closing.count() >= 2,
+            ReplyEnd::Length => closing.count() >= 2 && closing.call,
         };
         let last = self.closing.filter(|&it| is_enough(&it) && self.overrides_likely_end(it));
         // If the reply was cut off, the real end might still have come.
-        let earlier = self.likely_end.filter(|it| reason == StopReason::Eos || it.is_complete());
+        let earlier = self.likely_end.filter(|it| reason == ReplyEnd::Eos || it.is_complete());
         match last {
             Some(end) if end.starts_line || end.count() >= 2 => self.outcome(end, text, syntax),
             _ => earlier.map_or(ParseOutcome::text(text.len()), |end| {
@@ -191,7 +191,7 @@ impl XmlReader {
                     Some(ClosingTags { parameter, function, end, ..ClosingTags::default() });
             }
             (Tag::ToolCallEnd, _) | (Tag::ToolCall | Tag::Function, true) => {
-                let call = ToolCall { name: self.name.clone(), arguments: "{}".into() };
+                let call = ParsedCall { name: self.name.clone(), arguments: "{}".into() };
                 return Some(ParseOutcome { call: Some(call), length: start });
             }
             _ => return Some(ParseOutcome::text(start)),
@@ -287,7 +287,7 @@ impl XmlReader {
         let arguments = (end.function || end.call)
             .then(|| parameters::parse(&text[..end.parameters_end], &self.tags[..count], schema))
             .flatten();
-        let call = arguments.map(|arguments| ToolCall { name: self.name.clone(), arguments });
+        let call = arguments.map(|arguments| ParsedCall { name: self.name.clone(), arguments });
         ParseOutcome { call, length: end.end }
     }
 }

@@ -4,17 +4,15 @@ use std::collections::HashSet;
 
 use serde_json::Value;
 
+use crate::text::json_type::{type_named, type_of};
+use crate::text::reply::json::escape_controls;
+
 /// Names of JSON types, with integers as numbers. None at all stands for any.
 pub(super) type Types = HashSet<&'static str>;
 
-const TYPES: [&str; 6] = ["null", "boolean", "number", "string", "array", "object"];
-
 /// `schema` describes the tool's parameters.
 pub(super) fn parameter_types(key: &str, schema: &Value) -> Types {
-    let named = types_of(&schema["properties"][key], schema);
-    // A type that JSON lacks leaves the value a string.
-    let known = |name| TYPES.into_iter().find(|&it| it == name).unwrap_or("string");
-    named.into_iter().map(known).collect()
+    types_of(&schema["properties"][key], schema)
 }
 
 /// A value is a string unless it reads as another of `types`, or as any other if none is known.
@@ -26,23 +24,23 @@ pub(super) fn as_json(text: &str, types: &Types) -> String {
         "None" => "null",
         other => other,
     };
-    match serde_json::from_str(literal).as_ref().map(type_of) {
-        Ok(found) if found != "string" && (types.is_empty() || types.contains(found)) => {
-            literal.into()
-        }
+    let literal = escape_controls(literal);
+    match serde_json::from_str(&literal).as_ref().map(type_of) {
+        Ok(found) if found != "string" && (types.is_empty() || types.contains(found)) => literal,
         _ => Value::from(text).to_string(),
     }
 }
 
 /// The types that `schema` allows, with integers as numbers. References point into `root`.
-fn types_of<'a>(schema: &'a Value, root: &'a Value) -> HashSet<&'a str> {
+fn types_of<'a>(schema: &'a Value, root: &'a Value) -> Types {
     let items = |list: &'a Value| list.as_array().into_iter().flatten();
     let mut types = HashSet::new();
     let mut followed = HashSet::new();
     let mut schemas = vec![schema];
     while let Some(schema) = schemas.pop() {
         let named = items(&schema["type"]).chain([&schema["type"]]).filter_map(Value::as_str);
-        types.extend(named.map(|name| if name == "integer" { "number" } else { name }));
+        // A type that JSON lacks leaves the value a string.
+        types.extend(named.map(|name| type_named(name).unwrap_or("string")));
         for value in items(&schema["enum"]).chain(schema.get("const")) {
             types.insert(type_of(value));
         }
@@ -54,15 +52,4 @@ fn types_of<'a>(schema: &'a Value, root: &'a Value) -> HashSet<&'a str> {
         }
     }
     types
-}
-
-fn type_of(value: &Value) -> &'static str {
-    match value {
-        Value::Null => "null",
-        Value::Bool(_) => "boolean",
-        Value::Number(_) => "number",
-        Value::String(_) => "string",
-        Value::Array(_) => "array",
-        Value::Object(_) => "object",
-    }
 }

@@ -59,8 +59,7 @@ impl ArgumentsWriter {
             }
             Kind::Container(cursor) => {
                 for character in new.chars() {
-                    cursor.step(character);
-                    self.json.push(character);
+                    cursor.copy(character, &mut self.json);
                     // Anything more could close the arguments.
                     if cursor.objects + cursor.lists == 0 && !cursor.is_in_string {
                         self.kind = Kind::Held;
