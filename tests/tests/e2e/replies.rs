@@ -90,13 +90,10 @@ fn assert_answers(cases: &[Value]) {
         request["stream"] = true.into();
         let events = served.post(CHAT, &request).events();
         let chunks = events.iter().filter_map(|event| event.pointer("/choices/0"));
-        let mut streamed = essence(chunks, "delta");
-        match case.get("streamed_calls") {
-            Some(calls) => expected["calls"] = calls.clone(),
-            // The recorded cases do not say how much of a broken call is sent.
-            None => streamed["calls"].as_array_mut().unwrap().retain(Value::is_object),
+        if let Some(calls) = case.get("streamed_calls") {
+            expected["calls"] = calls.clone();
         }
-        assert_eq!(streamed, expected);
+        assert_eq!(essence(chunks, "delta"), expected);
     }
 }
 
