@@ -28,7 +28,9 @@ fn chats_have_the_lengths_that_were_asked_for() {
     for part in ["3 clients, 4 chats of 2 turns", "160 tokens", "later turns", "between tokens"] {
         assert!(text.contains(part), "no {part:?} in:\n{text}");
     }
-    bench(&served.url, "--model other").fails_with(&["404", "not served here"]);
+    // With one model, any name would reach it.
+    let with_two = Served::start(serve().option("--model", Tiny::get().model("qwen3")));
+    bench(&with_two.url, "--model other").fails_with(&["404", "not served here"]);
     bench(&served.url, "--prompt-tokens 600").fails_with(&["400", "the limit is 512"]);
 }
 
