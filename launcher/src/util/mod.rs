@@ -8,6 +8,7 @@ pub mod http_client;
 pub mod os;
 pub mod process;
 pub mod python_json;
+mod random;
 pub mod search;
 pub mod secrets;
 pub mod surrogates;
@@ -16,3 +17,4 @@ pub mod text_file;
 pub mod units;
 
 pub use cache_dir::cache_dir;
+pub use random::random_u64;

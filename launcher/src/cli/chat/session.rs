@@ -1,7 +1,6 @@
 //! Runs a turn: from a message to its answer on the screen and in the history.
 
 use std::future::poll_fn;
-use std::hash::{BuildHasher, RandomState};
 
 use anyhow::{Context, Result};
 use tokio::runtime::{self, Runtime};
@@ -15,6 +14,7 @@ use crate::text::chat::{Message, Role};
 use crate::text::generation::SamplingParams;
 use crate::text::llm::Llm;
 use crate::text::reply::{ReplyDecoder, ReplyDelta};
+use crate::util::random_u64;
 use crate::util::units::count;
 
 /// The engine lowers it to what fits.
@@ -133,7 +133,7 @@ impl<'a> Session<'a> {
         let seed = self.options.seed.map(|seed| u64::from(seed) + self.retries);
         let params = SamplingParams {
             max_new_tokens: Some(max_new_tokens.into()),
-            seed: seed.unwrap_or_else(|| RandomState::new().hash_one(())),
+            seed: seed.unwrap_or_else(random_u64),
             // A beam search could show nothing until its end.
             num_beams: Some(1),
             ..self.options.sampling(defaults)?

@@ -1,7 +1,6 @@
 //! Starts, stops and restarts the program, on one machine or as the leader of several.
 
 use std::collections::BTreeMap;
-use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::net::{Ipv4Addr, TcpListener};
 use std::sync::{Arc, mpsc};
@@ -14,6 +13,7 @@ use crate::ranks::cluster::{
     Attempt, ClusterSlots, FollowerEvent, FollowerInfo, FollowerMessage, Leader, LeaderMessage,
 };
 use crate::ranks::supervisor::program::{Action, Group};
+use crate::util::random_u64;
 
 enum Input {
     Local(Event),
@@ -58,7 +58,7 @@ pub fn run(
 
 impl Driver<'_> {
     fn run(mut self, job: &JobOptions) -> Result<(), ExecError> {
-        let random_id = format!("{:016x}", RandomState::new().hash_one(std::process::id()));
+        let random_id = format!("{:016x}", random_u64());
         let run_id = job.run_id.clone().unwrap_or(random_id);
         let mut port = 0;
         loop {

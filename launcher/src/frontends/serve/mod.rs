@@ -29,8 +29,3 @@ mod reload;
 
 pub use lifecycle::serve;
 pub use options::{Limits, ServeOptions};
-
-fn random_u64() -> u64 {
-    use std::hash::{BuildHasher, RandomState};
-    RandomState::new().hash_one(())
-}

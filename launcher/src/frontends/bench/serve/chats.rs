@@ -1,6 +1,5 @@
 //! Runs the chats, on a thread for each client.
 
-use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
@@ -16,6 +15,7 @@ use super::report::Outcome;
 use super::words::{Purpose, message};
 use super::{ApiClient, Load, ServeBenchError, ServeReport};
 use crate::util::os;
+use crate::util::random_u64;
 
 /// For open files other than the clients' connections.
 const SPARE_DESCRIPTORS: u64 = 64;
@@ -26,7 +26,7 @@ pub fn serve(
     model: Option<String>,
     load: Load,
 ) -> Result<ServeReport, ServeBenchError> {
-    let seed = load.seed.unwrap_or_else(|| RandomState::new().hash_one(()) as u32);
+    let seed = load.seed.unwrap_or_else(|| random_u64() as u32);
     let clients = load.clients.min(load.chats());
     let load = Load { clients, chats: Some(load.chats()), seed: Some(seed), ..load };
     os::raise_descriptor_limit(u64::from(clients) + SPARE_DESCRIPTORS);

@@ -18,8 +18,8 @@ use crate::frontends::serve::admission::admit;
 use crate::frontends::serve::catalog::Catalog;
 use crate::frontends::serve::offload::offload;
 use crate::frontends::serve::params::Params;
-use crate::frontends::serve::random_u64;
 use crate::frontends::serve::state::{AppState, ServerState};
+use crate::util::random_u64;
 use crate::web::http::{self, ApiError, RequestLog};
 
 /// Proxies close a stream that is silent for long, as a queued request's is.

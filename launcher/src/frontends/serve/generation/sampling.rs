@@ -6,9 +6,9 @@ use crynux_protocol::job::Token;
 use serde_json::Value;
 
 use crate::frontends::serve::params::Params;
-use crate::frontends::serve::random_u64;
 use crate::text::generation::{SamplingParams, ranges};
 use crate::text::llm::{Llm, PrepareError};
+use crate::util::random_u64;
 use crate::web::http::ApiError;
 
 /// A negative seed wraps around.

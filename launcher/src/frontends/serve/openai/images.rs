@@ -10,12 +10,12 @@ use serde_json::{Value, json};
 use crate::frontends::serve::admission::{Permit, admit};
 use crate::frontends::serve::catalog::{Catalog, ServedPipeline};
 use crate::frontends::serve::params::Params;
-use crate::frontends::serve::random_u64;
 use crate::frontends::serve::state::{AppState, ServerState};
 use crate::imagegen::{
     GeneratedImages, ImageRequest, ImageSize, MAX_GUIDANCE, MAX_IMAGES, MAX_SEED, MAX_STEPS,
     RunningImageTask, SchedulerSpec,
 };
+use crate::util::random_u64;
 use crate::web::http::{self, ApiError, RequestLog};
 use crate::web::status::TaskRecorder;
 
