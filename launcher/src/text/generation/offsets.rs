@@ -1,19 +1,18 @@
 //! Checks OpenAI's penalties and `logit_bias`. No generation config has them.
 
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 
 use crynux_protocol::job::LogitOffsets;
 
 use super::job::out_of_range;
+use super::ranges::{FREQUENCY_PENALTY, MAX_BIAS, MAX_BIASED_TOKENS, PRESENCE_PENALTY};
 use super::{GenerationError, SamplingParams};
 
-const MAX_PENALTY: f64 = 2.0;
-const MAX_BIAS: f32 = 100.0;
-const MAX_BIASED_TOKENS: usize = 16_384;
-
 pub fn offsets(params: &SamplingParams) -> Result<LogitOffsets, GenerationError> {
-    let penalty = |name, value: Option<f64>| match value.unwrap_or(0.0) {
-        value if value.abs() <= MAX_PENALTY => Ok(value as f32),
+    let penalty = |name, value: Option<f64>, range: RangeInclusive<f64>| match value.unwrap_or(0.0)
+    {
+        value if range.contains(&value) => Ok(value as f32),
         value => Err(out_of_range(name, "from -2 to 2", value)),
     };
     if params.logit_bias.len() > MAX_BIASED_TOKENS {
@@ -28,8 +27,12 @@ pub fn offsets(params: &SamplingParams) -> Result<LogitOffsets, GenerationError>
         bias.insert(token, if value == -MAX_BIAS { f32::NEG_INFINITY } else { value });
     }
     Ok(LogitOffsets {
-        presence_penalty: penalty("presence_penalty", params.presence_penalty)?,
-        frequency_penalty: penalty("frequency_penalty", params.frequency_penalty)?,
+        presence_penalty: penalty("presence_penalty", params.presence_penalty, PRESENCE_PENALTY)?,
+        frequency_penalty: penalty(
+            "frequency_penalty",
+            params.frequency_penalty,
+            FREQUENCY_PENALTY,
+        )?,
         bias: bias.into_iter().collect(),
     })
 }

@@ -13,3 +13,7 @@ pub const TYPICAL_P: RangeInclusive<f64> = 0.001..=1.0;
 pub const REPETITION_PENALTY: RangeInclusive<f64> = 0.01..=100.0;
 pub const PRESENCE_PENALTY: RangeInclusive<f64> = -2.0..=2.0;
 pub const FREQUENCY_PENALTY: RangeInclusive<f64> = -2.0..=2.0;
+
+/// A `logit_bias` lies between this and its negative, which bans the token.
+pub const MAX_BIAS: f32 = 100.0;
+pub const MAX_BIASED_TOKENS: usize = 16_384;

@@ -22,6 +22,7 @@ fn what_cannot_be_honoured_is_refused_by_name() {
         ("frequency_penalty", json!(2.5), "frequency_penalty"),
         ("logit_bias", json!({"bird": 1}), "logit_bias"),
         ("logit_bias", json!({"5": 101}), "logit_bias"),
+        ("logit_bias", json!(vec![[5, 1]; 16_385]), "logit_bias"),
         ("stop_token_ids", json!([320]), "stop_token_ids"),
         ("mirostat", json!(2), "mirostat"),
         ("response_format", json!({"type": "xml"}), "response_format.type"),

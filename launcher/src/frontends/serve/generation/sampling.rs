@@ -13,7 +13,6 @@ use crate::web::http::ApiError;
 
 /// A negative seed wraps around.
 const SEEDS: RangeInclusive<i128> = i64::MIN as i128..=u64::MAX as i128;
-const MAX_BIAS: f64 = 100.0;
 
 /// llama.cpp's other samplers, with the values that turn them off.
 const ABSENT_SAMPLERS: [(&str, i32); 8] = [
@@ -81,9 +80,10 @@ fn repetition_penalty(params: &mut Params) -> Result<Option<f64>, ApiError> {
 
 /// OpenAI's object, or llama.cpp's list of pairs, in which `false` bans a token.
 fn logit_bias(params: &mut Params) -> Result<Vec<(Token, f32)>, ApiError> {
+    let (max_bias, max_tokens) = (f64::from(ranges::MAX_BIAS), ranges::MAX_BIASED_TOKENS);
     let entry = |token: Option<Token>, bias: Value| {
-        let bias = if bias == false { -MAX_BIAS } else { bias.as_f64()? };
-        Some((token?, bias as f32)).filter(|_| bias.abs() <= MAX_BIAS)
+        let bias = if bias == false { -max_bias } else { bias.as_f64()? };
+        Some((token?, bias as f32)).filter(|_| bias.abs() <= max_bias)
     };
     let entries = match params.value("logit_bias") {
         None => Some(Vec::new()),
@@ -94,8 +94,11 @@ fn logit_bias(params: &mut Params) -> Result<Vec<(Token, f32)>, ApiError> {
             .ok()
             .and_then(|pairs| pairs.into_iter().map(|(token, bias)| entry(token, bias)).collect()),
     };
-    let rule = format!("must map token ids to numbers from -{MAX_BIAS} to {MAX_BIAS}");
-    entries.ok_or_else(|| params.invalid("logit_bias", rule))
+    let rule =
+        format!("must map up to {max_tokens} token ids to numbers from -{max_bias} to {max_bias}");
+    entries
+        .filter(|entries| entries.len() <= max_tokens)
+        .ok_or_else(|| params.invalid("logit_bias", rule))
 }
 
 /// Replaces transformers' defaults with OpenAI's: sample unless the temperature is 0, never search
