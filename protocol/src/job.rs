@@ -26,6 +26,8 @@ pub struct Job {
     pub digest: bool,
     /// Whether to send every step's logits back.
     pub keep_logits: bool,
+    /// The same for a drafter's logits.
+    pub keep_draft_logits: bool,
     /// Asks for each token's logprob, and for this many top logprobs.
     pub logprobs: Option<usize>,
 }
@@ -135,6 +137,7 @@ impl Job {
             pad_token: 0,
             digest: false,
             keep_logits: false,
+            keep_draft_logits: false,
             logprobs: None,
         }
     }

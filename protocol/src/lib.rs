@@ -7,6 +7,7 @@ pub mod bitsandbytes;
 pub mod codec;
 pub mod description;
 pub mod diffusion;
+pub mod draft;
 pub mod failure;
 pub mod frames;
 pub mod images;

@@ -138,6 +138,7 @@ pub enum StepKind {
     Prefill,
     Decode,
     Sample,
+    Draft,
     #[serde(rename = "paint")]
     Image,
     Admit,
@@ -152,6 +153,7 @@ impl StepKind {
             Self::Prefill => "prefill",
             Self::Decode => "decode",
             Self::Sample => "sample",
+            Self::Draft => "draft",
             Self::Image => "paint",
             Self::Admit => "admit",
             Self::Copy => "copy",
@@ -167,6 +169,7 @@ impl From<&Work> for StepKind {
             Work::Spans(spans) if spans.iter().any(Span::is_prompt) => Self::Prefill,
             Work::Decode(_) | Work::Spans(_) => Self::Decode,
             Work::Sample(_) => Self::Sample,
+            Work::Draft(_) => Self::Draft,
             Work::Admit { .. } => Self::Admit,
             Work::Copy(_) => Self::Copy,
             Work::Image { .. } => Self::Image,

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::description::Description;
 use crate::diffusion::Pipeline;
+use crate::draft::Drafter;
 use crate::failure::Failure;
 use crate::links::{LinkCheck, LinkOptions};
 use crate::measure::{MeasureRequest, Measurement, Timeline};
@@ -111,6 +112,8 @@ pub struct LoadRequest<D = Description> {
     pub weights: Weights,
     pub plan: Plan,
     pub rank: usize,
+    /// The drafter, if the plan has one.
+    pub drafter: Option<Drafter>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -40,6 +40,11 @@ pub enum SpanKind {
     Decode,
     /// The same, where the launcher has the outputs already, and so wants no logits or logprobs.
     Replay,
+    /// The same as `Decode` for a task of one row, where every input but the first is a draft. A
+    /// draft is *accepted* if it and those before it equal the tokens that were sampled for their
+    /// positions. Outputs from the first other draft on mean nothing, and leave no trace: the
+    /// task's next span starts at that draft's position.
+    Verify,
 }
 
 /// Consecutive entries of one row's table for one pool. A row's state is entry 0.
@@ -69,7 +74,7 @@ impl Span {
     pub fn outputs(&self) -> usize {
         match self.kind {
             SpanKind::Prompt { length, .. } => usize::from(self.positions.end == length),
-            SpanKind::Decode | SpanKind::Replay => self.positions.len(),
+            SpanKind::Decode | SpanKind::Replay | SpanKind::Verify => self.positions.len(),
         }
     }
 }

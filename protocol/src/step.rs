@@ -6,6 +6,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::diffusion::{ImageOutput, ImageWork};
+use crate::draft::DraftRequest;
 use crate::job::{Job, Token};
 use crate::mask::TaskMasks;
 use crate::span::{BlockCopy, Span, SpanKind};
@@ -48,6 +49,8 @@ pub enum Work {
     Spans(Vec<Span>),
     /// Samples the logits that these tasks hold. Each needs this before its next pass.
     Sample(Vec<TaskMasks>),
+    /// Under `invariant`, runs the drafter.
+    Draft(Vec<DraftRequest>),
     /// Under `invariant`, copies blocks of the cache.
     Copy(Vec<BlockCopy>),
     /// Advances an image task.
@@ -79,7 +82,8 @@ pub struct DecodeInput {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct TaskOutput {
     pub task: TaskId,
-    /// A token a row, or `None` if the probabilities were not finite.
+    /// A token a row, or `None` if the probabilities were not finite. A [`Work::Draft`] gives the
+    /// drafts instead.
     pub tokens: Option<Vec<Token>>,
     pub beams: Option<BeamStep>,
     /// The SHA-256 of the task's float32 logits up to this step, if the job asked for it.
@@ -161,6 +165,7 @@ impl Work {
             | Self::Release(task) => vec![*task],
             Self::Spans(spans) => spans.iter().map(|span| span.task).collect(),
             Self::Sample(tasks) => tasks.iter().map(|masks| masks.task).collect(),
+            Self::Draft(requests) => requests.iter().map(|request| request.task).collect(),
             Self::Copy(copies) => {
                 copies.chunk_by(|one, next| one.task == next.task).map(|run| run[0].task).collect()
             }
@@ -179,6 +184,9 @@ impl Work {
             }
             Self::Sample(tasks) => {
                 tasks.iter().flat_map(|masks| repeat_n(masks.task, masks.positions)).collect()
+            }
+            Self::Draft(requests) => {
+                requests.iter().filter(|it| it.count > 0).map(|request| request.task).collect()
             }
             Self::Admit { .. } | Self::Copy(_) | Self::Release(_) => Vec::new(),
         }
@@ -202,7 +210,7 @@ impl Work {
         };
         whole.into_iter().chain(spans.iter().filter_map(|span| match span.kind {
             SpanKind::Prompt { length, cost } => Some([length, cost]),
-            SpanKind::Decode | SpanKind::Replay => None,
+            SpanKind::Decode | SpanKind::Replay | SpanKind::Verify => None,
         }))
     }
 }

@@ -7,7 +7,7 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use crynux_protocol::diffusion::{ImageJob, Pipeline};
-use crynux_protocol::job::Job;
+use crynux_protocol::job::{Job, Token};
 use crynux_protocol::links::Transport;
 use crynux_protocol::measure::{
     CollectiveResult, CollectiveTest, DeviceLimits, MeasureRequest, Measurement, Timeline,
@@ -110,12 +110,15 @@ pub struct Request {
     pub cache_salt: Option<String>,
     /// Whether running tasks wait for its whole prefill. A benchmark's tasks then decode together.
     pub stalls_streams: bool,
+    /// For a benchmark, the draft of each generated token, in place of any other source.
+    pub scripted_drafts: Option<Vec<Token>>,
 }
 
 impl From<Job> for Request {
     fn from(job: Job) -> Self {
-        let (stop_condition, grammar, pictures, cache_salt) = Default::default();
-        Self { job, stop_condition, grammar, pictures, cache_salt, stalls_streams: false }
+        let (stop_condition, grammar, pictures, cache_salt, scripted_drafts) = Default::default();
+        let stalls_streams = false;
+        Self { job, stop_condition, grammar, pictures, cache_salt, stalls_streams, scripted_drafts }
     }
 }
 

@@ -37,6 +37,6 @@ pub use open_error::OpenError;
 pub use planned_model::PlannedModel;
 pub use scheduler::SchedulerLimits;
 pub use status::{RankStatus, ReplayProgress, Status};
-pub use task::{Completion, Finish, StopCondition, Task, TaskEvent};
+pub use task::{Completion, DraftCounts, DraftLogits, Finish, StopCondition, Task, TaskEvent};
 pub use trace::{TraceError, TraceOption};
 pub use transport_report::{TransportReport, Unusable};

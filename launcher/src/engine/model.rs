@@ -79,7 +79,7 @@ impl Model<()> {
     /// An empty model on every slot, for a group that only measures its links.
     pub fn links_only(machine: &Machine, numerics: Numerics) -> Arc<Self> {
         let (kind, plan) = (ModelKind::Nothing, planner::plan_links(machine, numerics));
-        let deployment = Deployment { kind, weights: Weights::Random, plan };
+        let deployment = Deployment { kind, weights: Weights::Random, plan, drafter: None };
         Self::from_deployment((), deployment, &PlanOptions::default())
     }
 }
@@ -96,7 +96,11 @@ impl Model<Pipeline> {
     ) -> Result<Arc<Self>, PlanError> {
         let plan = planner::plan_pipeline(&pipeline, dtype, pixels, machine, options)?;
         let kind = ModelKind::Pipeline(pipeline.clone().into());
-        Ok(Self::from_deployment(pipeline, Deployment { kind, weights, plan }, options))
+        Ok(Self::from_deployment(
+            pipeline,
+            Deployment { kind, weights, plan, drafter: None },
+            options,
+        ))
     }
 }
 
@@ -110,7 +114,11 @@ impl Model {
     ) -> Result<Arc<Self>, PlanError> {
         let plan = planner::plan(&description, dtype, machine, options)?;
         let kind = ModelKind::Decoder(description.clone().into());
-        Ok(Self::from_deployment(description, Deployment { kind, weights, plan }, options))
+        Ok(Self::from_deployment(
+            description,
+            Deployment { kind, weights, plan, drafter: None },
+            options,
+        ))
     }
 
     /// The first rank of an `invariant` tensor-parallel plan alone, to time it without its peers.

@@ -8,7 +8,7 @@ use tokio::sync::mpsc::UnboundedSender;
 
 use super::model::LengthLimit;
 use super::scheduler::TaskUpdate;
-use super::{Completion, EngineError, Finish, Status, TaskEvent};
+use super::{Completion, DraftCounts, DraftLogits, EngineError, Finish, Status, TaskEvent};
 
 const MAX_TASKS: usize = 4096;
 
@@ -20,6 +20,8 @@ struct OpenTask {
     length_limit: LengthLimit,
     admitted: Option<Instant>,
     cached_tokens: Option<usize>,
+    drafts: DraftCounts,
+    draft_logits: Vec<DraftLogits>,
     token_times: Vec<Instant>,
 }
 
@@ -35,8 +37,17 @@ impl OutputProcessor {
             let _ = events.send(TaskEvent::Ended(Err(EngineError::QueueFull(MAX_TASKS))));
             return false;
         }
-        let (admitted, cached_tokens, token_times) = Default::default();
-        self.0.insert(id, OpenTask { events, length_limit, admitted, cached_tokens, token_times });
+        let (admitted, cached_tokens, drafts, draft_logits, token_times) = Default::default();
+        let task = OpenTask {
+            events,
+            length_limit,
+            admitted,
+            cached_tokens,
+            drafts,
+            draft_logits,
+            token_times,
+        };
+        self.0.insert(id, task);
         true
     }
 
@@ -73,6 +84,8 @@ impl OutputProcessor {
             TaskUpdate::Logprobs(logprobs) => TaskEvent::Logprobs(logprobs),
             TaskUpdate::Tokens(tokens) => TaskEvent::Tokens(tokens),
             TaskUpdate::BeamStep | TaskUpdate::Preempted => return,
+            TaskUpdate::Drafts(drafts) => return task.drafts = task.drafts.plus(drafts),
+            TaskUpdate::DraftLogits(logits) => return task.draft_logits.push(logits),
             TaskUpdate::Denoised(steps) => TaskEvent::Denoised(steps),
             TaskUpdate::Failed(error) => TaskEvent::Ended(Err(error)),
             TaskUpdate::Images(images) => {
@@ -110,6 +123,8 @@ impl OpenTask {
             logits_sha256: None,
             logits: Vec::new(),
             cached_tokens: self.cached_tokens.unwrap_or(0),
+            drafts: self.drafts,
+            draft_logits: std::mem::take(&mut self.draft_logits),
             admitted: self.admitted.unwrap_or_else(Instant::now),
             token_times: std::mem::take(&mut self.token_times),
             status: Box::new(status),

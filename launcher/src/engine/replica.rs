@@ -13,7 +13,7 @@ use super::image_decoding::{DecodedPictures, PictureSource};
 use super::load_failures::LoadFailures;
 use super::masks::MaskJob;
 use super::scheduler::{self, Scheduler, TaskState, TaskUpdate};
-use super::{EngineError, EngineOptions, PlannedModel, RankStatus, Status};
+use super::{DraftCounts, EngineError, EngineOptions, PlannedModel, RankStatus, Status};
 use crate::devices::Machine;
 use crate::ranks::cluster::Hosts;
 use crate::ranks::host::{self, RankEnvironment};
@@ -62,6 +62,7 @@ pub struct Replica {
     orphaned: Vec<OrphanedTasks>,
     pub load_failures: LoadFailures,
     preemptions: u64,
+    drafts: DraftCounts,
 }
 
 impl Replica {
@@ -90,6 +91,7 @@ impl Replica {
             orphaned,
             load_failures,
             preemptions: 0,
+            drafts: DraftCounts::default(),
         }
     }
 
@@ -225,6 +227,7 @@ impl Replica {
                 }
                 TaskUpdate::Failed(_) => self.on_dropped(*id),
                 TaskUpdate::Preempted => self.preemptions += 1,
+                TaskUpdate::Drafts(drafts) => self.drafts = self.drafts.plus(*drafts),
                 _ => {}
             }
         }
@@ -382,6 +385,7 @@ impl Replica {
             restarts: supervisor.restarts(),
             cache: self.active.as_ref().and_then(|active| active.scheduler.cache_usage()),
             preemptions: self.preemptions,
+            drafts: self.drafts,
             replay: self.active.as_ref().and_then(|active| active.scheduler.replay()),
             nccl: supervisor.nccl_settings(),
             links: supervisor.link_checks(),

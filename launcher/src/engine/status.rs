@@ -7,7 +7,7 @@ use crynux_protocol::message::Device;
 use crynux_protocol::plan::RankPlan;
 use serde::Serialize;
 
-use super::CacheUsage;
+use super::{CacheUsage, DraftCounts};
 use crate::ranks::host::NcclSettings;
 use crate::ranks::supervisor::{Deployment, Fault, GroupState, Phase, RankState};
 
@@ -30,6 +30,8 @@ pub struct Status {
     pub cache: Option<CacheUsage>,
     /// How often a task has given up its part of a full cache.
     pub preemptions: u64,
+    /// Over all tasks since the engine started.
+    pub drafts: DraftCounts,
     pub replay: Option<ReplayProgress>,
     /// Differs from the default once a link check has had to fall back.
     pub nccl: NcclSettings,
@@ -93,6 +95,7 @@ impl Status {
             restarts: groups.iter().map(|group| group.restarts).sum(),
             cache: groups.iter().filter_map(|group| group.cache).reduce(CacheUsage::plus),
             preemptions: groups.iter().map(|group| group.preemptions).sum(),
+            drafts: groups.iter().fold(DraftCounts::default(), |sum, it| sum.plus(it.drafts)),
             replay: groups.iter().filter_map(|group| group.replay).reduce(ReplayProgress::plus),
             groups,
             ..best

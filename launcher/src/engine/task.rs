@@ -7,6 +7,7 @@ use std::time::Instant;
 use crynux_protocol::diffusion::Image;
 use crynux_protocol::job::Token;
 use crynux_protocol::step::{Logprobs, TaskId};
+use serde::Serialize;
 use tokio::sync::mpsc::UnboundedReceiver;
 
 use super::driver::Input;
@@ -52,12 +53,42 @@ pub struct Completion {
     pub logits: Vec<u8>,
     /// How many of the prompt's tokens came from the prefix cache.
     pub cached_tokens: usize,
+    pub drafts: DraftCounts,
+    /// What the ranks' drafter gave, if the job asked to keep its logits.
+    pub draft_logits: Vec<DraftLogits>,
     /// When its prefill went to the ranks.
     pub admitted: Instant,
     /// When each step's tokens, or each denoising step, first came back. There is at least one.
     pub token_times: Vec<Instant>,
     /// The group's status when the task ended.
     pub status: Box<Status>,
+}
+
+/// How many drafts were checked, and how many of them were right. Unlike the tokens themselves,
+/// these depend on the batch and on timing.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+pub struct DraftCounts {
+    pub drafted_tokens: u64,
+    pub accepted_tokens: u64,
+}
+
+/// The drafts of one step.
+#[derive(Clone, Debug, PartialEq)]
+pub struct DraftLogits {
+    /// How many tokens had been generated.
+    pub after: usize,
+    pub drafts: Vec<Token>,
+    /// `[drafts, the drafter's vocab]` in little-endian float32.
+    pub logits: Vec<u8>,
+}
+
+impl DraftCounts {
+    pub fn plus(self, other: Self) -> Self {
+        Self {
+            drafted_tokens: self.drafted_tokens + other.drafted_tokens,
+            accepted_tokens: self.accepted_tokens + other.accepted_tokens,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -40,6 +40,7 @@ pub fn plan_pipeline(
         token_capacity: pixels,
         row_capacity: None,
         paging: None,
+        speculation: Default::default(),
         fingerprint,
     })
 }

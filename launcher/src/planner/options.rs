@@ -4,6 +4,7 @@ use clap::builder::{
     BoolishValueParser, PossibleValuesParser, RangedU64ValueParser, TypedValueParser,
 };
 use crynux_protocol::description::Quantize;
+use crynux_protocol::draft::{MAX_DRAFTS, Speculation};
 use crynux_protocol::plan::{CacheDType, Numerics, Transformers};
 
 /// A longer chunk is no faster, and would stall every other task for seconds.
@@ -47,6 +48,11 @@ pub struct PlanOptions {
         value_parser = cache_dtype_by_name()
     )]
     pub kv_cache: CacheDType,
+
+    /// How many drafted tokens a pass checks under invariant numerics, which changes no result:
+    /// auto (as many as save time), off, or always N [default: auto; off for bench]
+    #[arg(long, env = "CRYNUX_LAUNCH_SPECULATE", value_name = "auto|off|N", value_parser = speculation)]
+    pub speculate: Option<Speculation>,
 
     /// The most tokens in the KV cache, over all tasks [default: what fits]
     #[arg(
@@ -135,6 +141,15 @@ fn cache_dtype_by_name() -> impl TypedValueParser<Value = CacheDType> {
         .map(|name| if name == "auto" { CacheDType::Model } else { CacheDType::Fp8 })
 }
 
+fn speculation(text: &str) -> Result<Speculation, String> {
+    match (text, text.parse()) {
+        ("auto", _) => Ok(Speculation::Auto),
+        ("off", _) | (_, Ok(0)) => Ok(Speculation::Off),
+        (_, Ok(drafts @ ..=MAX_DRAFTS)) => Ok(Speculation::Fixed(drafts)),
+        _ => Err(format!("it must be auto, off, or a number of drafts up to {MAX_DRAFTS}")),
+    }
+}
+
 fn tokens_up_to(most: u64) -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(1..=most)
 }
@@ -142,6 +157,10 @@ fn tokens_up_to(most: u64) -> RangedU64ValueParser<usize> {
 impl PlanOptions {
     pub fn numerics(&self) -> Numerics {
         self.numerics.unwrap_or_default()
+    }
+
+    pub fn speculation(&self) -> Speculation {
+        self.speculate.unwrap_or(Speculation::Auto)
     }
 
     /// `invariant` has one arithmetic, whichever release is asked for.

@@ -1,6 +1,7 @@
 //! The planner's entry points for text models, and its errors.
 
 use crynux_protocol::description::{DType, Description};
+use crynux_protocol::draft::Speculation;
 use crynux_protocol::links::LinkSpeed;
 use crynux_protocol::plan::{Mode, Numerics, Plan, RankPlan, Transformers};
 
@@ -113,6 +114,7 @@ pub fn plan_links(machine: &Machine, numerics: Numerics) -> Plan {
         token_capacity: 0,
         row_capacity: None,
         paging: None,
+        speculation: Speculation::Off,
         fingerprint: format!("{} links", machine.slots.len()),
     }
 }
@@ -197,6 +199,7 @@ fn place_group(
         token_capacity,
         row_capacity,
         paging,
+        speculation: paging.map_or(Speculation::Off, |_| options.speculation()),
         fingerprint,
     })
 }

@@ -58,6 +58,10 @@ pub struct Description {
     pub bitsandbytes: Option<Bitsandbytes>,
     /// Whether the head is the embedding matrix.
     pub tied_head: bool,
+    /// Whether it is the multi-token prediction head of another model, whose embedding and LM head
+    /// it uses. Its input at a position is a projection of two norms side by side: of the next
+    /// token's embedding, and of that model's hidden state after its final norm.
+    pub is_prediction_head: bool,
     /// Whether transformers has a tensor-parallel plan for the family.
     pub has_tp_plan: bool,
     /// Whether that plan names the head. Most vision-language models' do not, and keep it whole.

@@ -95,7 +95,7 @@ impl Description {
         let is_multiplied = match tensor.id.part {
             Embedding | Head | Query | Key | Value | QueryKeyValue | AttentionOutput => true,
             LinearQuery | LinearKey | LinearValue | LinearGate | LinearOutput => true,
-            Beta | TimeStep | Gate | Up | Down => true,
+            Beta | TimeStep | Gate | Up | Down | InputProjection => true,
             part => part.is_of_expert(),
         };
         is_multiplied && !tensor.id.bias && self.depth_of(tensor).is_multiple_of(CHUNK_COLUMNS)

@@ -55,6 +55,10 @@ pub enum Part {
     Vision,
     /// One of [`crate::diffusion::Pipeline::tensors`], whose unit is the layer.
     Pipeline,
+    /// See [`Description::is_prediction_head`].
+    EmbeddingNorm,
+    HiddenNorm,
+    InputProjection,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -117,14 +121,20 @@ impl Description {
         for (item, (_, shape)) in self.vision.iter().flat_map(Vision::tensors).enumerate() {
             list.tensors.push(TensorSpec { id: TensorId::item(None, Part::Vision, item), shape });
         }
-        list.weight(Part::Embedding, &[self.vocab, self.hidden]);
+        if self.is_prediction_head {
+            list.norm(Part::EmbeddingNorm);
+            list.norm(Part::HiddenNorm);
+            list.weight(Part::InputProjection, &[self.hidden, 2 * self.hidden]);
+        } else {
+            list.weight(Part::Embedding, &[self.vocab, self.hidden]);
+        }
         if self.positions == Positions::Learned {
             list.weight(Part::PositionEmbedding, &[self.max_positions, self.hidden]);
         }
         layers.for_each(|layer| list.add_layer(layer));
         list.layer = None;
         list.norm(Part::FinalNorm);
-        if !self.tied_head {
+        if !self.tied_head && !self.is_prediction_head {
             list.weight(Part::Head, &[self.vocab, self.hidden]);
         }
         list.tensors

@@ -15,6 +15,7 @@ pub use self::numerics::{KvCache, Numerics, Transformers};
 pub use self::paging::{CacheDType, Paging, PerPool, Pool, SLAB_PAGES};
 pub use self::shards::Shard;
 use crate::description::{DType, Description};
+use crate::draft::{DrafterKind, DrafterShard, Speculation};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -54,6 +55,8 @@ pub struct Plan {
     pub row_capacity: Option<usize>,
     /// The blocks of the cache, for a decoder under `invariant`.
     pub paging: Option<Paging>,
+    /// Always off without `paging`.
+    pub speculation: Speculation,
     /// A hash of the choices in the plan that change results. It leaves out the weights, the build
     /// and the libraries: with the same of those, plans with one fingerprint give the same bytes.
     pub fingerprint: String,
@@ -88,6 +91,7 @@ pub struct RankPlan {
     pub embeds: bool,
     /// Whether the rank holds the final norm and the head, and samples.
     pub samples: bool,
+    pub drafter: Option<Box<DrafterShard>>,
     /// All the memory that the planner expects the rank to take, weights included.
     pub memory_bytes: u64,
     /// What that is the sum of.
@@ -142,6 +146,10 @@ impl Plan {
 }
 
 impl RankPlan {
+    pub fn has_prediction_head(&self) -> bool {
+        self.drafter.as_ref().is_some_and(|drafter| drafter.kind == DrafterKind::PredictionHead)
+    }
+
     /// The plan of a rank that runs the model alone.
     pub fn whole(model: &Description) -> Self {
         Self {
@@ -158,6 +166,7 @@ impl RankPlan {
             block: Block::WHOLE,
             embeds: true,
             samples: true,
+            drafter: None,
             memory_bytes: 0,
             memory_parts: MemoryParts::default(),
         }

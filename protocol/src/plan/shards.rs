@@ -44,7 +44,9 @@ impl RankPlan {
     fn holds(&self, model: &Description, id: TensorId) -> bool {
         match (id.layer, id.part) {
             (Some(_), _) => true,
-            (None, Part::Embedding) => self.embeds || (self.samples && model.tied_head),
+            (None, Part::Embedding) => {
+                self.embeds || (self.samples && model.tied_head) || self.has_prediction_head()
+            }
             (None, Part::PositionEmbedding | Part::Vision) => self.embeds,
             (None, _) => self.samples,
         }
@@ -94,6 +96,7 @@ impl RankPlan {
             Part::Gate | Part::Up => self.intermediate.clone(),
             Part::ExpertGate | Part::ExpertUp => self.expert_intermediate.clone(),
             Part::Head => self.vocab.clone(),
+            Part::InputProjection => self.hidden.clone(),
             Part::Embedding if model.tied_head && numerics == Numerics::Reference => {
                 self.vocab.clone()
             }

@@ -54,6 +54,11 @@ impl Rules {
         }
     }
 
+    /// Takes back each row's last `count` tokens.
+    pub fn forget(&mut self, count: usize) {
+        self.histories.iter_mut().for_each(|history| history.truncate(history.len() - count));
+    }
+
     /// Each row takes over the history of its parent.
     pub fn reorder(&mut self, parents: &[i64]) {
         self.histories = parents.iter().map(|&row| self.histories[row as usize].clone()).collect();

@@ -98,6 +98,18 @@ impl<'a> Loader<'a> {
         })
     }
 
+    /// Runs `load` with the loader of another model on the same device, and counts its bytes too.
+    pub fn with_other<T>(
+        &mut self,
+        request: &LoadRequest,
+        load: impl FnOnce(&mut Loader) -> Result<T>,
+    ) -> Result<T> {
+        let mut other = Loader::new(self.target.device, request, self.target.progress)?;
+        let loaded = load(&mut other)?;
+        self.loaded_bytes += other.loaded_bytes;
+        Ok(loaded)
+    }
+
     pub fn loaded_bytes(&self) -> u64 {
         self.loaded_bytes
     }

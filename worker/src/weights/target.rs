@@ -13,7 +13,7 @@ pub const BLOCK_BYTES: usize = 32 << 20;
 const MAX_THREADS: usize = 16;
 
 pub struct Target<'a> {
-    device: Device,
+    pub device: Device,
     pub progress: &'a ProgressRecord,
     /// Kept for the whole load, since a block takes only about a millisecond.
     pub threads: ThreadPool,

@@ -49,6 +49,7 @@ impl Features {
             pad_token: _,
             digest: _,
             keep_logits: _,
+            keep_draft_logits: _,
             logprobs: _,
         } = job;
         let SamplingFilters { temperature, top_k, top_p, min_p, typical_p } =

@@ -15,7 +15,7 @@ pub use self::text::{SchedulerLimits, TextTaskState};
 use super::image_decoding::{DecodedPictures, PictureSource};
 use super::kv_cache::CacheUsage;
 use super::masks::MaskJob;
-use super::{EngineError, Finish, ReplayProgress};
+use super::{DraftCounts, DraftLogits, EngineError, Finish, ReplayProgress};
 use crate::ranks::supervisor::{Deployment, ModelKind, TaskFault};
 
 /// A task and its progress, while no scheduler holds it.
@@ -38,6 +38,9 @@ pub enum TaskUpdate {
     /// The task is admitted, with this many of its prompt's tokens from the prefix cache.
     CachedTokens(usize),
     Preempted,
+    /// The outcome of one span's drafts.
+    Drafts(DraftCounts),
+    DraftLogits(DraftLogits),
     Logprobs(Vec<Logprobs>),
     Tokens(Vec<Token>),
     /// A step of a beam search. Its tokens are not streamed, since their beams may yet be dropped.

@@ -63,6 +63,7 @@ fn describe(config: Fields) -> Result<Description, Unsupported> {
         formats: Default::default(),
         bitsandbytes: None,
         tied_head: config.flag("tie_word_embeddings", true)?,
+        is_prediction_head: false,
         has_tp_plan: false,
         head_in_tp_plan: false,
         declares_tied_head: false,

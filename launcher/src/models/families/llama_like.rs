@@ -66,6 +66,7 @@ pub fn describe_partial_rotary(config: Fields) -> Result<Description, Unsupporte
         formats: Default::default(),
         bitsandbytes: None,
         tied_head,
+        is_prediction_head: false,
         has_tp_plan: true,
         head_in_tp_plan: true,
         declares_tied_head: tied_head,

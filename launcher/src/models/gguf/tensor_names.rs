@@ -116,6 +116,8 @@ fn plain_name(model: &Description, part: Part) -> &'static str {
         MlpResultNorm => "post_ffw_norm",
         FinalNorm => "output_norm",
         Head => "output",
-        Vision | Pipeline => unreachable!("a GGUF model is only a decoder"),
+        Vision | Pipeline | EmbeddingNorm | HiddenNorm | InputProjection => {
+            unreachable!("a GGUF model is only a decoder")
+        }
     }
 }

@@ -2,6 +2,7 @@
 
 use crynux_protocol::description::Description;
 use crynux_protocol::diffusion::Pipeline;
+use crynux_protocol::draft::Drafter;
 use crynux_protocol::message::{Command, LoadRequest};
 use crynux_protocol::plan::Plan;
 use crynux_protocol::weights::Weights;
@@ -12,6 +13,8 @@ pub struct Deployment {
     pub kind: ModelKind,
     pub weights: Weights,
     pub plan: Plan,
+    /// The drafter, if the plan has one.
+    pub drafter: Option<Drafter>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -32,7 +35,7 @@ impl Deployment {
     }
 
     pub(super) fn load(&self, load_id: u64, rank: usize) -> Option<Command> {
-        let Self { kind, weights, plan } = self.clone();
+        let Self { kind, weights, plan, drafter } = self.clone();
         Some(match kind {
             ModelKind::Decoder(model) => Command::Load(Box::new(LoadRequest {
                 load_id,
@@ -40,9 +43,11 @@ impl Deployment {
                 weights,
                 plan,
                 rank,
+                drafter,
             })),
             ModelKind::Pipeline(pipeline) => {
-                let request = LoadRequest { load_id, description: *pipeline, weights, plan, rank };
+                let request =
+                    LoadRequest { load_id, description: *pipeline, weights, plan, rank, drafter };
                 Command::LoadPipeline(Box::new(request))
             }
             ModelKind::Nothing => return None,

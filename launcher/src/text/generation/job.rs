@@ -79,6 +79,7 @@ pub fn build_job(
         eos_tokens,
         digest: false,
         keep_logits: false,
+        keep_draft_logits: false,
         logprobs: None,
     })
 }

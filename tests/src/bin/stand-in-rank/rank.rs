@@ -99,6 +99,7 @@ impl Rank {
             Work::Decode(_)
             | Work::Spans(_)
             | Work::Sample(_)
+            | Work::Draft(_)
             | Work::Copy(_)
             | Work::Image { .. } => {}
             Work::Release(task) => {

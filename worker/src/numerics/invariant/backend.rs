@@ -143,6 +143,14 @@ impl<State> Row<State> {
     pub fn recurrent_state(&self) -> Option<&Tensor> {
         self.blocks[Pool::States].first()?.as_deref()
     }
+
+    /// Clears the recurrent state before a prompt's first chunk.
+    pub fn prepare_for(&self, chunk: &Range<usize>) -> Result<()> {
+        if let Some(state) = self.recurrent_state().filter(|_| chunk.start == 0) {
+            let _ = state.shallow_clone().f_zero_()?;
+        }
+        Ok(())
+    }
 }
 
 /// Consecutive positions of one row, each of which samples a token.
@@ -153,14 +161,47 @@ pub struct RowSpan<'a, State> {
     pub tokens: Vec<Token>,
     /// Each position's constraints.
     pub constraints: Vec<TokenConstraints>,
-    /// Whether the sampler passes over it, which leaves its tokens undefined and its state as it is.
-    pub holds_logits: bool,
+    pub draw: Draw,
+    /// Whether every input but the first is a draft, as in `SpanKind::Verify`. Each position is
+    /// computed and sampled as if the inputs before it were right. The row's penalties take only
+    /// the tokens up to the first that differs from the next input. Its recurrent state takes only
+    /// the positions before its next span, whose inputs are always given.
+    pub has_drafts: bool,
 }
 
-/// The logits and sampled tokens of a pass, span by span. The next pass may overwrite both.
-pub struct SampledBatch {
-    /// `[positions, vocab]` in float32, before any filter.
+/// What the sampler does with a span.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Draw {
+    /// Draws its tokens, and records them in the row's state.
+    Recorded,
+    /// Draws the token of its only position, and leaves the row's state as it is.
+    Trial,
+    /// Passes over it, which leaves its tokens undefined.
+    Skipped,
+}
+
+/// What a pass takes besides its rows.
+#[derive(Clone, Copy, Default)]
+pub struct PassOptions<'a> {
+    /// Only for a prompt's chunk.
+    pub images: Option<PassImages<'a>>,
+    /// For a prediction head, the hidden state that goes with each token.
+    pub hidden: Option<&'a Tensor>,
+    /// Whether the pass ends once the last layer has filled its cache, and gives no output.
+    pub only_fills_cache: bool,
+}
+
+/// What a pass gives on a rank that samples. The next pass may overwrite it.
+pub struct PassOutput {
+    /// `[positions, vocab]` in float32, before any filter. A prompt's chunk has only its last.
     pub logits: Tensor,
+    /// Every position's hidden state after the final norm, if [`Stage::gives_hidden_states`].
+    pub hidden: Option<Tensor>,
+}
+
+/// The output and the sampled tokens of a pass, span by span. The next pass may overwrite both.
+pub struct SampledBatch {
+    pub output: PassOutput,
     /// `[positions]` in int64, on the device. -1 marks NaN logits, or a draw from probabilities that
     /// are not finite.
     pub tokens: Tensor,
@@ -173,16 +214,15 @@ pub trait Backend: Sized {
 
     fn new(stage: &Stage) -> Result<Self>;
     fn state(&self, stage: &Stage, job: &Job) -> Result<Self::State>;
-    /// Runs a chunk of the prompt, which starts on a page. A rank that samples returns the
-    /// `[1, vocab]` logits of its last position.
+    /// Runs a chunk of the prompt, which starts on a page.
     fn prefill(
         &mut self,
         stage: &Stage,
         group: &Group,
         row: &mut Row<Self::State>,
         positions: &Range<usize>,
-        images: Option<PassImages>,
-    ) -> Result<Option<Tensor>>;
+        options: PassOptions,
+    ) -> Result<Option<PassOutput>>;
     /// Samples the logits of at most `BATCH_ROWS` positions. Returns [`SampledBatch::tokens`].
     fn sample(
         &mut self,
@@ -196,6 +236,7 @@ pub trait Backend: Sized {
         stage: &Stage,
         group: &Group,
         spans: &mut [RowSpan<Self::State>],
+        options: PassOptions,
     ) -> Result<Option<SampledBatch>>;
     /// Drops whatever holds the generation's communicator.
     fn end_generation(&mut self) {}

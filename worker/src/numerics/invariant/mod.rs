@@ -2,12 +2,14 @@
 //!
 //! Every matrix is split by its outputs, so no sum crosses ranks, and the order of every sum
 //! depends on the model and the phase alone. `pass` is the decoder's blocks over a backend's
-//! kernels, and `model` runs the launcher's steps on the tasks in flight.
+//! kernels, and `model` runs the launcher's steps on the tasks in flight. A `drafter` is a second,
+//! smaller decoder over the same kernels.
 
 mod backend;
 mod blocks;
 mod cpu;
 mod cuda;
+mod drafter;
 mod fp8_cache;
 mod images;
 mod layer;
@@ -17,5 +19,6 @@ mod pass;
 mod rope;
 mod stage;
 mod task;
+mod tensors;
 
 pub use model::load;

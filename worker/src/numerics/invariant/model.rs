@@ -2,18 +2,21 @@
 
 use std::collections::BTreeMap;
 
+use crynux_protocol::draft::DraftRequest;
 use crynux_protocol::mask::TaskMasks;
 use crynux_protocol::message::LoadRequest;
-use crynux_protocol::span::Span;
+use crynux_protocol::span::{NewBlocks, Span};
 use crynux_protocol::step::{BATCH_ROWS, TaskId, Work};
 use tch::{Kind, Tensor};
 
-use super::backend::{Backend, RowSpan, SampledBatch};
+use super::backend::{Backend, PassOptions, RowSpan};
 use super::blocks::BlockStore;
 use super::cpu::Cpu;
 use super::cuda::Cuda;
+use super::drafter::{DraftPosition, Drafter};
 use super::stage::Stage;
 use super::task::InvariantTask;
+use super::tensors::{copy_of, stack};
 use crate::collective::Group;
 use crate::decoder::{Model, SampledTokens};
 use crate::device::Device;
@@ -24,9 +27,12 @@ use crate::weights::Loader;
 pub fn load(device: Device, request: &LoadRequest, loader: &mut Loader) -> Result<Box<dyn Model>> {
     let (stage, tower) =
         (Stage::load(device, request, loader)?, Tower::load(device, request, loader)?);
+    let load_drafter =
+        |request| loader.with_other(&request, |loader| stage.load_drafter(&request, loader));
+    let drafter = request.of_drafter().map(load_drafter).transpose()?;
     match device {
-        Device::Cpu { .. } => Invariant::<Cpu>::boxed(stage, tower),
-        Device::Cuda { .. } => Invariant::<Cuda>::boxed(stage, tower),
+        Device::Cpu { .. } => Invariant::<Cpu>::boxed(stage, tower, drafter),
+        Device::Cuda { .. } => Invariant::<Cuda>::boxed(stage, tower, drafter),
     }
 }
 
@@ -36,52 +42,98 @@ struct Invariant<B: Backend> {
     backend: B,
     store: BlockStore,
     tasks: BTreeMap<TaskId, InvariantTask<B>>,
+    drafter: Option<Drafter<B>>,
 }
+
+/// The tokens and logits of some positions.
+type Drawn = [Tensor; 2];
 
 /// A task that is out of the map while its span runs.
 type Running<'a, B> = (&'a Span, InvariantTask<B>);
 
 impl<B: Backend + 'static> Invariant<B> {
-    fn boxed(stage: Stage, tower: Option<Tower>) -> Result<Box<dyn Model>> {
+    fn boxed(stage: Stage, tower: Option<Tower>, drafter: Option<Stage>) -> Result<Box<dyn Model>> {
+        let drafter = drafter.map(Drafter::new).transpose()?;
         let (backend, (store, tasks)) = (B::new(&stage)?, Default::default());
-        Ok(Box::new(Self { stage, tower, backend, store, tasks }))
+        Ok(Box::new(Self { stage, tower, backend, store, tasks, drafter }))
     }
 
     fn take(&mut self, task: TaskId) -> Result<InvariantTask<B>> {
-        self.tasks.remove(&task).ok_or_else(|| Error::fault(format!("task {task} is unknown")))
+        self.tasks.remove(&task).ok_or_else(|| unknown(task))
+    }
+
+    fn add_blocks(&mut self, id: TaskId, new_blocks: &[NewBlocks]) -> Result<()> {
+        let task = self.tasks.get_mut(&id).ok_or_else(|| unknown(id))?;
+        task.add_blocks(&self.stage, &mut self.store, new_blocks)?;
+        self.drafter.as_mut().map_or(Ok(()), |drafter| drafter.add_blocks(id, new_blocks))
     }
 
     fn begin<'a>(&mut self, span: &'a Span) -> Result<Running<'a, B>> {
-        let mut task = self.take(span.task)?;
-        task.add_blocks(&self.stage, &mut self.store, span)?;
-        Ok((span, task))
+        self.add_blocks(span.task, &span.new_blocks)?;
+        Ok((span, self.take(span.task)?))
     }
 
     fn prefill(&mut self, group: &Group, span: &Span) -> Result<Vec<SampledTokens>> {
         let (_, mut task) = self.begin(span)?;
         let (row, positions) = (&mut task.rows[0], &span.positions);
-        if let Some(state) = row.recurrent_state().filter(|_| positions.start == 0) {
-            let _ = state.shallow_clone().f_zero_()?;
-        }
+        row.prepare_for(positions)?;
         let pictures = task.pictures.as_mut().zip(self.tower.as_ref());
         let images = pictures.map(|(pictures, tower)| pictures.encode(tower, group, positions));
-        let logits =
-            self.backend.prefill(&self.stage, group, row, positions, images.transpose()?)?;
+        let options = PassOptions { images: images.transpose()?, ..Default::default() };
+        let output = self.backend.prefill(&self.stage, group, row, positions, options)?;
+        if let Some((drafter, output)) = self.drafter.as_mut().zip(output.as_ref()) {
+            drafter.prefill(group, span.task, positions, output.hidden.as_ref())?;
+        }
         task.pictures = task.pictures.take().and_then(|pictures| pictures.after(positions.end));
         if span.outputs() == 0 {
             self.tasks.insert(span.task, task);
             return Ok(Vec::new());
         }
         self.sample(vec![(span, task)], |backend, stage, rows| {
-            let Some(logits) = &logits else { return Ok(None) };
-            let logits = logits.f_expand([rows.len() as i64, -1], false)?.f_contiguous()?;
-            Ok(Some(SampledBatch { tokens: backend.sample(stage, &logits, rows)?, logits }))
+            let Some(output) = &output else { return Ok(None) };
+            let logits = output.logits.f_expand([rows.len() as i64, -1], false)?.f_contiguous()?;
+            Ok(Some([backend.sample(stage, &logits, rows)?, logits]))
         })
     }
 
     fn decode(&mut self, group: &Group, spans: &[Span]) -> Result<Vec<SampledTokens>> {
-        let tasks = spans.iter().map(|span| self.begin(span)).collect::<Result<_>>()?;
-        self.sample(tasks, |backend, stage, rows| backend.decode(stage, group, rows))
+        let tasks = spans.iter().map(|span| self.begin(span)).collect::<Result<Vec<_>>>()?;
+        let (rows, mut hidden) = (Vec::from_iter(tasks.iter().map(|it| it.1.rows.len())), vec![]);
+        let sampled = self.sample(tasks, |backend, stage, rows| {
+            let batch = backend.decode(stage, group, rows, PassOptions::default())?;
+            let Some(batch) = batch else { return Ok(None) };
+            hidden.extend(batch.output.hidden.as_ref().map(copy_of).transpose()?);
+            Ok(Some([batch.tokens, batch.output.logits]))
+        })?;
+        if let Some((drafter, hidden)) = self.drafter.as_mut().zip(stack(hidden)?) {
+            let mut first = 0;
+            for (Span { task, positions, .. }, rows) in spans.iter().zip(rows) {
+                let own = hidden.f_narrow(0, first as i64, positions.len() as i64)?;
+                drafter.keep_hidden_states(*task, positions.start, own)?;
+                first += rows * positions.len();
+            }
+        }
+        Ok(sampled)
+    }
+
+    /// The drafts are drawn by each task's own sampler, with the random numbers that it will use
+    /// for their positions. So they are right wherever the two models are close.
+    fn draft(&mut self, group: &Group, requests: &[DraftRequest]) -> Result<Vec<SampledTokens>> {
+        requests.iter().try_for_each(|it| self.add_blocks(it.task, &it.new_blocks))?;
+        let Self { stage, backend, tasks, drafter, .. } = self;
+        let Some(drafter) = drafter else { return Ok(Vec::new()) };
+        drafter.draft(group, requests, |positions: &[DraftPosition], logits| {
+            let mut all = BTreeMap::from_iter(tasks.iter_mut());
+            let span = |(id, position): &DraftPosition| {
+                Ok(all.remove(id).ok_or_else(|| unknown(*id))?.trial_span(*position))
+            };
+            let mut spans = positions.iter().map(span).collect::<Result<Vec<_>>>()?;
+            let logits = match stage.model.vocab as i64 - logits.size2()?.1 {
+                0 => logits.shallow_clone(),
+                missing => logits.f_pad([0, missing], "constant", f64::NEG_INFINITY)?,
+            };
+            Ok(backend.sample(stage, &logits, &mut spans)?.f_to(tch::Device::Cpu)?.try_into()?)
+        })
     }
 
     fn sample_held(&mut self, all: &[TaskMasks]) -> Result<Vec<SampledTokens>> {
@@ -98,7 +150,7 @@ impl<B: Backend + 'static> Invariant<B> {
             let positions = rows.iter().map(|row| row.positions.len() as i64).sum();
             let logits = held.f_narrow(0, first, positions)?;
             first += positions;
-            Ok(Some(SampledBatch { tokens: backend.sample(stage, &logits, rows)?, logits }))
+            Ok(Some([backend.sample(stage, &logits, rows)?, logits]))
         })
     }
 
@@ -106,7 +158,7 @@ impl<B: Backend + 'static> Invariant<B> {
     fn sample(
         &mut self,
         mut tasks: Vec<Running<B>>,
-        mut pass: impl FnMut(&mut B, &Stage, &mut [RowSpan<B::State>]) -> Result<Option<SampledBatch>>,
+        mut pass: impl FnMut(&mut B, &Stage, &mut [RowSpan<B::State>]) -> Result<Option<Drawn>>,
     ) -> Result<Vec<SampledTokens>> {
         let needs_logits = tasks.iter().any(|(span, task)| task.needs_logits(span));
         let mut rows =
@@ -115,13 +167,11 @@ impl<B: Backend + 'static> Invariant<B> {
         while !rest.is_empty() {
             let batch;
             (batch, rest) = rest.split_at_mut(batch_length(rest)?);
-            let Some(sampled) = pass(&mut self.backend, &self.stage, batch)? else { continue };
-            let kept = |tensor: Tensor| match rest.is_empty() {
-                true => Ok(tensor),
-                false => tensor.f_to_device_(tensor.device(), tensor.kind(), true, true),
-            };
-            tokens.push(kept(sampled.tokens)?);
-            logits.extend(needs_logits.then(|| kept(sampled.logits)).transpose()?);
+            let drawn = pass(&mut self.backend, &self.stage, batch)?;
+            let Some([own_tokens, own_logits]) = drawn else { continue };
+            let kept = |tensor| if rest.is_empty() { Ok(tensor) } else { copy_of(&tensor) };
+            tokens.push(kept(own_tokens)?);
+            logits.extend(needs_logits.then(|| kept(own_logits)).transpose()?);
         }
         let sampled = match stack(tokens)? {
             Some(tokens) => self.split_by_task(&mut tasks, tokens, stack(logits)?)?,
@@ -178,8 +228,8 @@ fn batch_length<State>(rows: &[RowSpan<State>]) -> Result<usize> {
     Some(fitting.count()).filter(|&rows| rows > 0).ok_or_else(|| Error::fault("a span is too long"))
 }
 
-fn stack(mut parts: Vec<Tensor>) -> Result<Option<Tensor>> {
-    Ok(if parts.len() > 1 { Some(Tensor::f_cat(&parts, 0)?) } else { parts.pop() })
+fn unknown(task: TaskId) -> Error {
+    Error::fault(format!("task {task} is unknown"))
 }
 
 impl<B: Backend + 'static> Model for Invariant<B> {
@@ -188,6 +238,7 @@ impl<B: Backend + 'static> Model for Invariant<B> {
         match work {
             Work::Admit { task, job } => {
                 self.tasks.insert(*task, InvariantTask::new(&self.stage, &self.backend, job)?);
+                self.drafter.as_mut().map(|drafter| drafter.admit(*task, job)).transpose()?;
             }
             Work::Spans(spans) => {
                 for spans in spans.chunk_by(|span, next| !span.is_prompt() && !next.is_prompt()) {
@@ -199,10 +250,17 @@ impl<B: Backend + 'static> Model for Invariant<B> {
             }
             Work::Sample(tasks) if self.stage.shard.samples => sampled = self.sample_held(tasks)?,
             Work::Sample(_) => {}
+            Work::Draft(requests) => sampled = self.draft(group, requests)?,
             Work::Copy(copies) => {
-                copies.iter().try_for_each(|&copy| self.store.copy(&self.stage, copy))?;
+                for &copy in copies {
+                    self.store.copy(&self.stage, copy)?;
+                    self.drafter.as_mut().map(|drafter| drafter.copy(copy)).transpose()?;
+                }
             }
-            Work::Release(task) => drop(self.tasks.remove(task)),
+            Work::Release(task) => {
+                self.tasks.remove(task);
+                self.drafter.iter_mut().for_each(|drafter| drafter.release(*task));
+            }
             Work::Prefill { .. } | Work::Decode(_) | Work::Image { .. } => {
                 return Err(Error::fault("the step is for another kind of model"));
             }
@@ -214,5 +272,6 @@ impl<B: Backend + 'static> Model for Invariant<B> {
         self.tasks.clear();
         self.store = BlockStore::default();
         self.backend.end_generation();
+        self.drafter.iter_mut().for_each(Drafter::end_generation);
     }
 }

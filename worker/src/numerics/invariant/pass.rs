@@ -6,10 +6,9 @@ use crynux_protocol::plan::RankPlan;
 use crynux_protocol::step::PAGE_TOKENS;
 use tch::Tensor;
 
-use super::backend::{Epilogue, Kernels, NextMatmul};
-use super::images::PassImages;
+use super::backend::{Epilogue, Kernels, NextMatmul, PassOptions, PassOutput};
 use super::layer::{Experts, Linear, Mlp, Params};
-use super::stage::Stage;
+use super::stage::{InputProjection, Stage};
 use crate::collective::{Columns, Group};
 use crate::decoder::{Blocks, forward};
 use crate::error::{Error, Result};
@@ -19,21 +18,27 @@ use crate::error::{Error, Result};
 const SLICE_TOKENS: usize = 512;
 const QUANTIZED_SLICE_TOKENS: usize = 1024;
 
-/// Returns the logits, on a rank that samples.
 pub fn run(
     stage: &Stage,
     group: &Group,
     kernels: &impl Kernels,
-    images: Option<PassImages>,
-) -> Result<Option<Tensor>> {
-    forward(&mut Pass { stage, group, kernels, images }, &stage.shard, group)
+    options: PassOptions,
+) -> Result<Option<PassOutput>> {
+    let mut pass = Pass { stage, group, kernels, options, hidden_states: None };
+    if options.only_fills_cache {
+        return pass.fill_cache().map(|()| None);
+    }
+    let logits = forward(&mut pass, &stage.shard, group)?;
+    Ok(logits.map(|logits| PassOutput { logits, hidden: pass.hidden_states }))
 }
 
 struct Pass<'a, K> {
     stage: &'a Stage,
     group: &'a Group,
     kernels: &'a K,
-    images: Option<PassImages<'a>>,
+    options: PassOptions<'a>,
+    /// See [`PassOutput::hidden`].
+    hidden_states: Option<Tensor>,
 }
 
 /// A matmul's input, with the norm that comes first if there is one.
@@ -166,6 +171,29 @@ impl<K: Kernels> Pass<'_, K> {
         Ok((routes, picks, shared))
     }
 
+    fn project_input(&self, embeddings: &Tensor, weights: &InputProjection) -> Result<Tensor> {
+        let hidden = self.options.hidden;
+        let hidden = hidden.ok_or_else(|| Error::fault("the head has no hidden states"))?;
+        let halves = [
+            self.kernels.norm(embeddings, &weights.embedding_norm)?,
+            self.kernels.norm(hidden, &weights.hidden_norm)?,
+        ];
+        let (input, matrix) = (Tensor::f_cat(&halves, 1)?, &weights.projection);
+        let next = self.stage.layers.first().and_then(|layer| next(&layer.qkv));
+        self.matmul((&input, None), (matrix, Epilogue::Identity), &self.hidden_columns(), next)
+    }
+
+    /// For a stage that has the whole model.
+    fn fill_cache(&mut self) -> Result<()> {
+        let (mut hidden, last) = (self.embed()?, self.stage.layers.len() - 1);
+        for layer in 0..last {
+            self.group.tick()?;
+            hidden = self.attention(layer, hidden)?;
+            hidden = self.mlp(layer, hidden)?;
+        }
+        self.attend(last, &hidden).map(drop)
+    }
+
     /// The first matmul after a layer, if it is on this rank.
     fn after(&self, index: usize) -> Option<NextMatmul<'_>> {
         let head = self.stage.head.as_ref().map(|head| &head.projection);
@@ -185,8 +213,11 @@ impl<K: Kernels> Blocks for Pass<'_, K> {
 
     fn embed(&mut self) -> Result<Tensor> {
         let hidden = self.kernels.embed()?;
-        self.images.map_or(Ok(()), |images| images.replace_embeddings(&hidden))?;
-        Ok(hidden)
+        self.options.images.map_or(Ok(()), |images| images.replace_embeddings(&hidden))?;
+        match &self.stage.input_projection {
+            Some(weights) => self.project_input(&hidden, weights),
+            None => Ok(hidden),
+        }
     }
 
     fn receive(&mut self, from: usize) -> Result<Tensor> {
@@ -229,7 +260,7 @@ impl<K: Kernels> Blocks for Pass<'_, K> {
             }
             (None, None) => return Err(Error::fault("a layer has neither experts nor an MLP")),
         };
-        self.images.map_or(Ok(()), |images| images.add_after(index, &hidden))?;
+        self.options.images.map_or(Ok(()), |images| images.add_after(index, &hidden))?;
         Ok(hidden)
     }
 
@@ -240,6 +271,9 @@ impl<K: Kernels> Blocks for Pass<'_, K> {
     fn head(&mut self, hidden: Tensor) -> Result<Tensor> {
         let head = self.stage.head.as_ref();
         let head = head.ok_or_else(|| Error::fault("the last stage has no head"))?;
+        if self.stage.gives_hidden_states() {
+            self.hidden_states = Some(self.kernels.norm(&hidden, &head.norm)?);
+        }
         let input = (&self.kernels.last_tokens(hidden)?, Some(&head.norm));
         let columns = self.columns(self.stage.model.vocab, |rank| rank.vocab.len());
         self.matmul(input, (&head.projection, Epilogue::Logits), &columns, None)

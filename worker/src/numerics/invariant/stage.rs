@@ -28,6 +28,17 @@ pub struct Stage {
     pub rope_tables: Vec<RopeTable>,
     pub layers: Vec<Layer>,
     pub head: Option<Head>,
+    /// Only a prediction head has it.
+    pub input_projection: Option<InputProjection>,
+    /// Whether it drafts for another stage, which draws the tokens from its logits.
+    pub is_drafter: bool,
+}
+
+/// See [`Description::is_prediction_head`].
+pub struct InputProjection {
+    pub embedding_norm: Params,
+    pub hidden_norm: Params,
+    pub projection: Linear,
 }
 
 pub struct Head {
@@ -37,18 +48,41 @@ pub struct Head {
 
 impl Stage {
     pub fn load(device: Device, request: &LoadRequest, loader: &mut Loader) -> Result<Self> {
+        Self::load_for(None, device, request, loader)
+    }
+
+    /// `request` is from [`LoadRequest::of_drafter`].
+    pub fn load_drafter(&self, request: &LoadRequest, loader: &mut Loader) -> Result<Self> {
+        Self::load_for(Some(self), self.device, request, loader)
+    }
+
+    fn load_for(
+        target: Option<&Self>,
+        device: Device,
+        request: &LoadRequest,
+        loader: &mut Loader,
+    ) -> Result<Self> {
         let LoadRequest { description: model, plan, rank, .. } = request;
         let shard = plan.ranks[*rank].clone();
         let [table, head] =
             [Part::Embedding, Part::Head].map(|part| Rows::all(TensorId::weight(None, part)));
-        let embedding = loader.has(table.id).then(|| loader.matrix(&[table], false)).transpose()?;
+        let owner = target.filter(|_| model.is_prediction_head);
+        let view = |matrix: &Matrix| matrix.slice(&(0..matrix.rows()));
+        let embedding = match owner {
+            Some(owner) => owner.embedding.as_ref().map(view),
+            None => loader.has(table.id).then(|| loader.matrix(&[table], false)),
+        };
+        let embedding = embedding.transpose()?;
+        let input_projection = owner.map(|_| InputProjection::load(loader)).transpose()?;
         let position_embedding = loader.take(TensorId::weight(None, Part::PositionEmbedding))?;
         let layers = shard.layers.clone().map(|layer| Layer::load(model, &shard, layer, loader));
         let layers = layers.collect::<Result<_>>()?;
         let head = shard.samples.then(|| -> Result<_> {
-            let projection = match embedding.as_ref().filter(|_| model.tied_head) {
-                Some(all) => Linear { weight: all.slice(&shard.vocab)?, bias: None },
-                None => Linear::load(&[head], false, loader)?,
+            let shared = owner.and_then(|owner| owner.head.as_ref());
+            let projection = match (shared, embedding.as_ref().filter(|_| model.tied_head)) {
+                (Some(head), _) => Linear { weight: view(&head.projection.weight)?, bias: None },
+                (None, Some(all)) => Linear { weight: all.slice(&shard.vocab)?, bias: None },
+                (None, None) => Linear::load(&[head], false, loader)?,
             };
             Ok(Head { norm: Params::load(None, Part::FinalNorm, loader)?, projection })
         });
@@ -68,7 +102,18 @@ impl Stage {
             position_embedding,
             rope_tables: rope_tables.collect::<Result<_>>()?,
             layers,
+            input_projection,
+            is_drafter: target.is_some(),
         })
+    }
+
+    pub fn draws_tokens(&self) -> bool {
+        self.shard.samples && !self.is_drafter
+    }
+
+    /// Whether a prediction head takes its hidden states. That head's own are its next input.
+    pub fn gives_hidden_states(&self) -> bool {
+        self.shard.has_prediction_head() || self.model.is_prediction_head
     }
 
     /// An uninitialised matrix in the model's dtype.
@@ -79,7 +124,9 @@ impl Stage {
     /// The layout of each packed matrix, with repeats.
     pub fn packed_layouts(&self) -> impl Iterator<Item = Tiles> {
         let head = self.head.iter().map(|head| &head.projection.weight);
-        let all = self.layers.iter().flat_map(Layer::matrices).chain(&self.embedding).chain(head);
+        let input = self.input_projection.iter().map(|input| &input.projection.weight);
+        let layers = self.layers.iter().flat_map(Layer::matrices);
+        let all = layers.chain(&self.embedding).chain(head).chain(input);
         all.flat_map(|matrix| &matrix.segments).filter_map(|segment| match segment {
             Segment::Dense(_) => None,
             Segment::Packed(packed) => Some(packed.tiles),
@@ -122,6 +169,17 @@ impl Stage {
 
     pub fn layers_in(&self, pool: Pool) -> usize {
         (0..self.layers.len()).filter(|&layer| self.pool_of(layer) == pool).count()
+    }
+}
+
+impl InputProjection {
+    fn load(loader: &mut Loader) -> Result<Self> {
+        let rows = Rows::all(TensorId::weight(None, Part::InputProjection));
+        Ok(Self {
+            embedding_norm: Params::load(None, Part::EmbeddingNorm, loader)?,
+            hidden_norm: Params::load(None, Part::HiddenNorm, loader)?,
+            projection: Linear::load(&[rows], false, loader)?,
+        })
     }
 }
 

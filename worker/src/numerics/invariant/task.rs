@@ -6,15 +6,17 @@ use std::sync::Arc;
 
 use crynux_protocol::job::Job;
 use crynux_protocol::mask::TokenMask;
-use crynux_protocol::span::{Span, SpanKind};
+use crynux_protocol::span::{NewBlocks, Span, SpanKind};
 use tch::Tensor;
 
-use super::backend::{Backend, Row, RowSpan};
+use super::backend::{Backend, Draw, Row, RowSpan};
 use super::blocks::BlockStore;
 use super::images::PromptPictures;
 use super::stage::Stage;
+use super::tensors::copy_of;
 use crate::decoder::{LogitsRecorder, Rules, SampledTokens, TokenConstraints};
 use crate::error::{Error, Result};
+use crate::sys::host_memory::i64_values;
 
 pub struct InvariantTask<B: Backend> {
     pub rows: Vec<Row<B::State>>,
@@ -46,8 +48,13 @@ impl<B: Backend> InvariantTask<B> {
         })
     }
 
-    pub fn add_blocks(&mut self, stage: &Stage, store: &mut BlockStore, span: &Span) -> Result<()> {
-        for new in &span.new_blocks {
+    pub fn add_blocks(
+        &mut self,
+        stage: &Stage,
+        store: &mut BlockStore,
+        new_blocks: &[NewBlocks],
+    ) -> Result<()> {
+        for new in new_blocks {
             let row = self.rows.get_mut(new.row).ok_or_else(|| Error::fault("a row is unknown"))?;
             store.extend(stage, &mut row.blocks[new.pool], new)?;
         }
@@ -60,7 +67,7 @@ impl<B: Backend> InvariantTask<B> {
 
     /// Keeps a copy of the logits, which the next pass would overwrite.
     pub fn hold(&mut self, span: &Span, logits: &Tensor) -> Result<()> {
-        let logits = logits.f_to_device_(logits.device(), logits.kind(), true, true)?;
+        let logits = copy_of(logits)?;
         match self.held.replace((Span { holds_logits: false, ..span.clone() }, logits)) {
             Some(_) => Err(Error::fault("a task has run again before it was sampled")),
             None => Ok(()),
@@ -96,9 +103,23 @@ impl<B: Backend> InvariantTask<B> {
             row,
             positions: positions.clone(),
             constraints,
-            holds_logits: span.holds_logits,
+            draw: if span.holds_logits { Draw::Skipped } else { Draw::Recorded },
+            has_drafts: span.kind == SpanKind::Verify,
         });
         row_spans.collect()
+    }
+
+    /// For drawing a draft at a position of the only row.
+    pub fn trial_span(&mut self, position: usize) -> RowSpan<'_, B::State> {
+        let constraints = self.rules.as_ref().map(|rules| rules.next(0, position + 1));
+        RowSpan {
+            row: &mut self.rows[0],
+            positions: position..position + 1,
+            tokens: Vec::new(),
+            constraints: vec![constraints.unwrap_or_default()],
+            draw: Draw::Trial,
+            has_drafts: false,
+        }
     }
 
     /// An output for each position that sampled. `tokens`, which the device is still copying to the
@@ -111,13 +132,21 @@ impl<B: Backend> InvariantTask<B> {
         logits: Option<Tensor>,
     ) -> Result<Vec<SampledTokens>> {
         let (rows, is_replay) = (self.rows.len() as i64, span.kind == SpanKind::Replay);
-        if let Some(rules) = self.rules.as_mut().filter(|rules| rules.reads_history()) {
+        let rules = self.rules.as_mut().filter(|rules| rules.reads_history());
+        // The launcher finds the rejected drafts for itself, so most tasks need not wait.
+        let mut rejected = 0;
+        if rules.is_some() || self.logits_recorder.is_enabled(is_replay) {
             stage.device.synchronize()?;
-            rules.push(&Vec::<i64>::try_from(tokens.f_narrow(0, -rows, rows)?)?);
+            rejected = rejected_drafts(span, tokens);
+        }
+        let valid = (span.outputs() - rejected) as i64;
+        if let Some(rules) = rules {
+            rules.forget(rejected);
+            rules.push(&Vec::<i64>::try_from(tokens.f_narrow(0, (valid - 1) * rows, rows)?)?);
         }
         let output = |offset: i64| {
             let own = |all: &Tensor| all.f_narrow(0, offset * rows, rows);
-            let recorded = match &logits {
+            let recorded = match logits.as_ref().filter(|_| offset < valid) {
                 Some(logits) => self.logits_recorder.record(&own(logits)?, is_replay)?,
                 None => Default::default(),
             };
@@ -125,6 +154,12 @@ impl<B: Backend> InvariantTask<B> {
         };
         (0..span.outputs() as i64).map(output).collect()
     }
+}
+
+fn rejected_drafts(span: &Span, tokens: &Tensor) -> usize {
+    let drafts = if span.kind == SpanKind::Verify { &span.tokens[1..] } else { &[] };
+    let pairs = drafts.iter().zip(i64_values(tokens));
+    pairs.skip_while(|&(&draft, token)| i64::from(draft) == token).count()
 }
 
 fn sampled_positions(span: &Span) -> Range<usize> {

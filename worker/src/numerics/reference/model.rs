@@ -236,7 +236,11 @@ impl Model for Reference {
                 return tasks.iter().filter_map(|it| self.sample_held(it).transpose()).collect();
             }
             Work::Release(task) => self.tasks.remove(task).and(None),
-            Work::Admit { .. } | Work::Spans(_) | Work::Copy(_) | Work::Image { .. } => {
+            Work::Admit { .. }
+            | Work::Spans(_)
+            | Work::Draft(_)
+            | Work::Copy(_)
+            | Work::Image { .. } => {
                 return Err(Error::fault("the step is for another kind of model"));
             }
         };

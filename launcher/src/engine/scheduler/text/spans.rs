@@ -91,7 +91,7 @@ impl TextScheduler {
         let needs_tokens = match kind {
             SpanKind::Prompt { .. } => false,
             SpanKind::Decode => self.limits.is_pipelined(),
-            SpanKind::Replay => true,
+            SpanKind::Replay | SpanKind::Verify => true,
         };
         let state = self.find(task)?;
         let tokens = if needs_tokens { state.inputs(&positions) } else { Vec::new() };

@@ -58,8 +58,9 @@ pub struct TextTaskState {
 
 impl TextTaskState {
     pub fn new(id: TaskId, request: Request) -> Self {
-        let Request { mut job, stop_condition, grammar, pictures, cache_salt, stalls_streams } =
-            request;
+        let Request {
+            mut job, stop_condition, grammar, pictures, cache_salt, stalls_streams, ..
+        } = request;
         let masks = grammar.map(|grammar| MaskState::new(RowMatchers::new(grammar, &mut job)));
         let held =
             job.images.iter().flat_map(|images| &images.pictures).filter(|_| pictures.is_none());

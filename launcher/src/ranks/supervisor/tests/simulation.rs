@@ -128,12 +128,14 @@ impl Simulation {
             token_capacity: 1 << 16,
             row_capacity: None,
             paging: None,
+            speculation: Default::default(),
             fingerprint: String::new(),
         };
         let deployment = Arc::new(Deployment {
             kind: crate::ranks::supervisor::ModelKind::Decoder(description.into()),
             weights: Weights::Random,
             plan,
+            drafter: None,
         });
         self.call(|supervisor, now| supervisor.deploy(deployment, now));
     }

@@ -6,14 +6,14 @@ use crynux_protocol::job::{Job, Token};
 use half::{bf16, f16};
 use tch::{Kind, Tensor};
 
-use super::super::backend::{Backend, Row, RowSpan, SampledBatch};
-use super::super::images::PassImages;
+use super::super::backend::{Backend, Draw, PassOptions, PassOutput, Row, RowSpan, SampledBatch};
 use super::super::pass;
 use super::super::stage::Stage;
 use super::avx2::Avx2;
 use super::element::elements;
 use super::input::{Input, Span};
 use super::kernels::CpuKernels;
+use super::linear_attention::UnconfirmedInputs;
 use super::sampler::{SampleInput, Sampler};
 use super::simd::{Portable, Simd};
 use super::thread_pool::ThreadPool;
@@ -27,8 +27,13 @@ pub struct Cpu {
     cores: usize,
 }
 
+pub struct RowState {
+    sampler: Sampler,
+    unconfirmed: UnconfirmedInputs,
+}
+
 impl Cpu {
-    fn run(&self, stage: &Stage, group: &Group, input: &Input) -> Result<Option<Tensor>> {
+    fn run(&self, stage: &Stage, group: &Group, input: &Input) -> Result<Option<PassOutput>> {
         self.threads.allow_spinning(group.world_size() * self.threads.count() <= self.cores);
         match self.avx2 {
             Some(avx2) => self.run_in(avx2, stage, group, input),
@@ -42,33 +47,33 @@ impl Cpu {
         stage: &Stage,
         group: &Group,
         input: &Input,
-    ) -> Result<Option<Tensor>> {
+    ) -> Result<Option<PassOutput>> {
         let threads = &self.threads;
         match stage.kind {
             Kind::BFloat16 => pass::run(
                 stage,
                 group,
                 &CpuKernels::<S, bf16>::new(simd, threads, stage, input),
-                input.images,
+                input.options,
             ),
             Kind::Half => pass::run(
                 stage,
                 group,
                 &CpuKernels::<S, f16>::new(simd, threads, stage, input),
-                input.images,
+                input.options,
             ),
             _ => pass::run(
                 stage,
                 group,
                 &CpuKernels::<S, f32>::new(simd, threads, stage, input),
-                input.images,
+                input.options,
             ),
         }
     }
 }
 
 impl Backend for Cpu {
-    type State = Sampler;
+    type State = RowState;
 
     fn new(stage: &Stage) -> Result<Self> {
         let avx2 = Avx2::detect();
@@ -78,49 +83,56 @@ impl Backend for Cpu {
         Ok(Self { avx2, threads: ThreadPool::new(stage.device.threads())?, cores: Device::cores() })
     }
 
-    fn state(&self, stage: &Stage, job: &Job) -> Result<Sampler> {
-        Ok(Sampler::new(job, stage.model.vocab))
+    fn state(&self, stage: &Stage, job: &Job) -> Result<RowState> {
+        let sampler = Sampler::new(job, stage.model.vocab);
+        Ok(RowState { sampler, unconfirmed: UnconfirmedInputs::default() })
     }
 
     fn prefill(
         &mut self,
         stage: &Stage,
         group: &Group,
-        row: &mut Row<Sampler>,
+        row: &mut Row<RowState>,
         positions: &Range<usize>,
-        images: Option<PassImages>,
-    ) -> Result<Option<Tensor>> {
+        options: PassOptions,
+    ) -> Result<Option<PassOutput>> {
         let (tokens, spans) =
             (&row.job.prompt[positions.clone()], &[Span::of(row, positions.clone())]);
-        self.run(stage, group, &Input { is_prefill: true, tokens, spans, images })
+        self.run(stage, group, &Input { is_prefill: true, tokens, spans, options })
     }
 
     fn sample(
         &mut self,
         stage: &Stage,
         logits: &Tensor,
-        spans: &mut [RowSpan<Sampler>],
+        spans: &mut [RowSpan<RowState>],
     ) -> Result<Tensor> {
         let mut logits = elements::<f32>(logits).chunks(stage.model.vocab);
-        let rows = spans.iter_mut().map(
-            |RowSpan { row, positions, constraints, holds_logits, .. }| {
-                let Row { job, index, state, .. } = &mut **row;
-                let (job, row): (&Job, _) = (job, *index);
-                let inputs = positions.clone().zip(&*constraints).zip(&mut logits);
-                let inputs = inputs.map(|((position, constraints), logits)| {
-                    (SampleInput { job, row, position, constraints, logits }, None)
-                });
-                (Some(state).filter(|_| !*holds_logits), Vec::from_iter(inputs))
-            },
-        );
+        let rows = spans.iter_mut().map(|span| {
+            let RowSpan { row, positions, tokens, constraints, draw, has_drafts } = span;
+            let Row { job, index, state, .. } = &mut **row;
+            let (job, row): (&Job, _) = (job, *index);
+            let inputs = positions.clone().zip(&*constraints).zip(&mut logits);
+            let inputs = inputs.map(|((position, constraints), logits)| {
+                (SampleInput { job, row, position, constraints, logits }, None)
+            });
+            let drafts = if *has_drafts { &tokens[1..] } else { &[] };
+            ((&mut state.sampler, *draw, drafts), Vec::from_iter(inputs))
+        });
         let mut rows: Vec<_> = rows.collect();
-        self.threads.for_each_mut(&mut rows, |(sampler, inputs)| {
-            let Some(sampler) = sampler else { return };
-            for (input, token) in inputs {
+        self.threads.for_each_mut(&mut rows, |((sampler, draw, drafts), inputs)| {
+            for (offset, (input, token)) in inputs.iter_mut().enumerate() {
                 *token = match self.avx2 {
-                    Some(avx2) => sampler.choose(avx2, input),
-                    None => sampler.choose(Portable, input),
+                    _ if *draw == Draw::Skipped => return,
+                    Some(avx2) => sampler.draw(avx2, input),
+                    None => sampler.draw(Portable, input),
                 };
+                if let (Some(token), Draw::Recorded) = (*token, *draw) {
+                    sampler.record(input.job, token);
+                }
+                if drafts.get(offset).is_some_and(|&draft| Some(draft) != *token) {
+                    return;
+                }
             }
         });
         let sampled = rows.iter().flat_map(|(_, inputs)| inputs);
@@ -131,17 +143,21 @@ impl Backend for Cpu {
         &mut self,
         stage: &Stage,
         group: &Group,
-        row_spans: &mut [RowSpan<Sampler>],
+        row_spans: &mut [RowSpan<RowState>],
+        options: PassOptions,
     ) -> Result<Option<SampledBatch>> {
         let inputs = row_spans.iter().flat_map(|RowSpan { row, tokens, .. }| {
-            tokens.iter().copied().chain(tokens.is_empty().then(|| row.state.last()))
+            tokens.iter().copied().chain(tokens.is_empty().then(|| row.state.sampler.last()))
         });
         // A pad token need not be in the vocabulary, and nobody reads what follows it.
         let tokens = Vec::from_iter(inputs.map(|token| token.min(stage.model.vocab as Token - 1)));
-        let spans =
-            Vec::from_iter(row_spans.iter().map(|it| Span::of(it.row, it.positions.clone())));
-        let input = Input { is_prefill: false, tokens: &tokens, spans: &spans, images: None };
-        let Some(logits) = self.run(stage, group, &input)? else { return Ok(None) };
-        Ok(Some(SampledBatch { tokens: self.sample(stage, &logits, row_spans)?, logits }))
+        let spans = Vec::from_iter(row_spans.iter().map(|it| Span {
+            has_drafts: it.has_drafts,
+            unconfirmed: Some(&it.row.state.unconfirmed),
+            ..Span::of(it.row, it.positions.clone())
+        }));
+        let input = Input { is_prefill: false, tokens: &tokens, spans: &spans, options };
+        let Some(output) = self.run(stage, group, &input)? else { return Ok(None) };
+        Ok(Some(SampledBatch { tokens: self.sample(stage, &output.logits, row_spans)?, output }))
     }
 }

@@ -6,18 +6,18 @@ use crynux_protocol::job::{Job, Token};
 use crynux_protocol::plan::PerPool;
 use tch::Tensor;
 
-use super::super::backend::Row;
+use super::super::backend::{PassOptions, Row};
 use super::super::blocks::BlockTable;
-use super::super::images::PassImages;
 use super::super::rope::RopeTable;
 use super::element::elements;
+use super::linear_attention::UnconfirmedInputs;
 
 pub struct Input<'a> {
     pub is_prefill: bool,
     pub tokens: &'a [Token],
     /// The rows that the tokens belong to, in order.
     pub spans: &'a [Span<'a>],
-    pub images: Option<PassImages<'a>>,
+    pub options: PassOptions<'a>,
 }
 
 pub struct Span<'a> {
@@ -25,6 +25,9 @@ pub struct Span<'a> {
     pub job: &'a Job,
     pub blocks: &'a PerPool<BlockTable>,
     pub recurrent_state: Option<&'a Tensor>,
+    pub has_drafts: bool,
+    /// `None` for a prompt.
+    pub unconfirmed: Option<&'a UnconfirmedInputs>,
 }
 
 impl<'a> Span<'a> {
@@ -34,6 +37,8 @@ impl<'a> Span<'a> {
             job: &row.job,
             blocks: &row.blocks,
             recurrent_state: row.recurrent_state(),
+            has_drafts: false,
+            unconfirmed: None,
         }
     }
 }

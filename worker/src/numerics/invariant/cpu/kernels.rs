@@ -8,6 +8,7 @@ use tch::{Device, Kind, Tensor};
 use super::super::backend::{Epilogue, Kernels};
 use super::super::layer::{Linear, Params};
 use super::super::stage::Stage;
+use super::super::tensors::copy_of;
 use super::element::{AlignedFloats, Element, add_to, elements, elements_mut, narrow, widen};
 use super::experts::Routes;
 use super::input::Input;
@@ -200,13 +201,23 @@ impl<S: Simd, E: Element> Kernels for CpuKernels<'_, S, E> {
         for span in self.input.spans {
             let recurrent_state =
                 span.recurrent_state.ok_or_else(|| Error::fault("a row has no recurrent state"))?;
-            let mut recurrent_state = recurrent_state.f_select(0, self.stage.slot(layer) as i64)?;
+            let mut state = recurrent_state.f_select(0, self.stage.slot(layer) as i64)?;
+            let advance = |qkv: &Tensor, state: &mut Tensor, mut rows: Tensor| {
+                let (state, rows) = (elements_mut(state), elements_mut::<E>(&mut rows));
+                rule.advance(self.simd, self.threads, &self.widened(qkv), state, rows, width);
+            };
+            if let Some((start, earlier)) = span.unconfirmed.and_then(|it| it.take(layer)) {
+                let accepted = span.positions.start - start;
+                let unused = self.stage.matrix(accepted, width)?;
+                advance(&earlier.f_narrow(0, 0, accepted as i64)?, &mut state, unused);
+            }
             let count = span.positions.len() as i64;
-            let own = self.widened(&qkv.f_narrow(0, first, count)?);
-            let mut rows = result.f_narrow(0, first, count)?;
-            let (recurrent_state, rows) =
-                (elements_mut(&mut recurrent_state), elements_mut::<E>(&mut rows));
-            rule.advance(self.simd, self.threads, &own, recurrent_state, rows, width);
+            let own = qkv.f_narrow(0, first, count)?;
+            if let Some(unconfirmed) = span.unconfirmed.filter(|_| span.has_drafts) {
+                unconfirmed.keep(layer, span.positions.start, own.shallow_clone());
+                state = copy_of(&state)?;
+            }
+            advance(&own, &mut state, result.f_narrow(0, first, count)?);
             first += count;
         }
         Ok(result)

@@ -1,6 +1,10 @@
 //! Linear attention: a causal convolution, and then the gated delta rule, a token at a time.
 
+use std::collections::BTreeMap;
+use std::sync::Mutex;
+
 use crynux_protocol::description::{Activation, LinearAttention, Norm, NormKind};
+use tch::Tensor;
 
 use super::super::linear_attention::{L2_NORM_EPSILON, LinearAttentionShard};
 use super::element::{AlignedFloats, Element, narrow};
@@ -8,6 +12,21 @@ use super::math;
 use super::simd::Simd;
 use super::thread_pool::ThreadPool;
 use super::views::DisjointMut;
+
+/// By layer, the first position and the projections of a row's last span, if that had drafts. The
+/// recurrent state takes them once the next span has shown how many were accepted.
+#[derive(Default)]
+pub struct UnconfirmedInputs(Mutex<BTreeMap<usize, (usize, Tensor)>>);
+
+impl UnconfirmedInputs {
+    pub fn keep(&self, layer: usize, first: usize, projected: Tensor) {
+        self.0.lock().expect("a panic ends the rank").insert(layer, (first, projected));
+    }
+
+    pub fn take(&self, layer: usize) -> Option<(usize, Tensor)> {
+        self.0.lock().expect("a panic ends the rank").remove(&layer)
+    }
+}
 
 /// One layer, with its weights in float32.
 pub struct DeltaRule {

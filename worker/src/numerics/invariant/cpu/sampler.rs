@@ -43,14 +43,13 @@ impl Sampler {
     }
 
     /// `None` for NaN logits, or a draw from probabilities that are not finite.
-    pub fn choose<S: Simd>(&mut self, simd: S, input: &SampleInput) -> Option<Token> {
+    pub fn draw<S: Simd>(&self, simd: S, input: &SampleInput) -> Option<Token> {
         let job = input.job;
         if self.has_ended {
-            self.last = job.pad_token;
-            return Some(self.last);
+            return Some(job.pad_token);
         }
         let scores = self.scores(input);
-        self.last = simd.vectorize(
+        simd.vectorize(
             #[inline(always)]
             || match &job.sampling.draw {
                 None => greedy(simd, &scores),
@@ -59,7 +58,14 @@ impl Sampler {
                     Some(Candidates::filtered(simd, scores.into_owned(), draw)?.pick(random))
                 }
             },
-        )?;
+        )
+    }
+
+    pub fn record(&mut self, job: &Job, token: Token) {
+        self.last = token;
+        if self.has_ended {
+            return;
+        }
         self.has_ended = job.eos_tokens.contains(&self.last);
         if job.sampling.repetition_penalty.is_some()
             && let Err(index) = self.seen.binary_search(&self.last)
@@ -69,7 +75,6 @@ impl Sampler {
         if job.sampling.offsets.counts_tokens() {
             *self.counts.entry(self.last).or_default() += 1;
         }
-        Some(self.last)
     }
 
     fn scores<'a>(&self, input: &SampleInput<'a>) -> Cow<'a, [f32]> {

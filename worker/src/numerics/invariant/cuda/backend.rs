@@ -16,18 +16,17 @@ use super::rows::{RowState, SequenceTable};
 use crate::collective::{CapturedCollectives, Group};
 use crate::device::Device;
 use crate::error::{Error, Result};
-use crate::numerics::invariant::backend::{Backend, Row, RowSpan, SampledBatch};
-use crate::numerics::invariant::images::PassImages;
+use crate::numerics::invariant::backend::{
+    Backend, PassOptions, PassOutput, Row, RowSpan, SampledBatch,
+};
 use crate::numerics::invariant::pass;
 use crate::numerics::invariant::stage::Stage;
 use crate::sys::cuda::Stream;
 use crate::sys::torch::Graph;
 
 pub struct Cuda {
-    /// The captured graphs by number of rows. That is a power of two, since each graph takes time
-    /// to capture and keeps its logits. They share one memory pool, and must be dropped before the
-    /// kernels that they run.
-    graphs: BTreeMap<usize, DecodeGraph>,
+    /// They share one memory pool, and must be dropped before the kernels that they run.
+    graphs: BTreeMap<GraphKey, DecodeGraph>,
     stream: Stream,
     narrow: Scheduler,
     programs: Programs,
@@ -36,7 +35,16 @@ pub struct Cuda {
     pub(super) table: SequenceTable,
     /// `[BATCH_ROWS, vocab]` floats on a rank that samples.
     sampler_scratch: Tensor,
+    /// Where the graphs of a prediction head read [`PassOptions::hidden`].
+    hidden_input: Option<Tensor>,
     longest_chunk: usize,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct GraphKey {
+    /// A power of two, since each graph takes time to capture and keeps its logits.
+    rows: usize,
+    only_fills_cache: bool,
 }
 
 /// A whole decode step, sampling included.
@@ -69,15 +77,19 @@ impl Cuda {
         }
     }
 
-    fn capture(&self, stage: &Stage, group: &Group, rows: usize) -> Result<DecodeGraph> {
+    fn capture(&self, stage: &Stage, group: &Group, key: GraphKey) -> Result<DecodeGraph> {
+        let GraphKey { rows, only_fills_cache } = key;
+        let hidden = self.hidden_input.as_ref().map(|all| all.f_narrow(0, 0, rows as i64));
+        let hidden = hidden.transpose()?;
+        let options = PassOptions { images: None, hidden: hidden.as_ref(), only_fills_cache };
         // A capture cannot take back what the allocator has cached.
         stage.device.release_cached_memory()?;
         let kernels = CudaKernels { group: Some(group), ..self.pass(stage, rows, None) };
         let capture = group.begin_capture(self.graphs.values().next().map(|step| &step.graph))?;
-        let sampled = match pass::run(stage, group, &kernels, None)? {
-            Some(logits) => Some(SampledBatch {
-                tokens: kernels.sample(&logits, &self.sampler_scratch)?,
-                logits,
+        let sampled = match pass::run(stage, group, &kernels, options)? {
+            Some(output) => Some(SampledBatch {
+                tokens: kernels.sample(&output.logits, &self.sampler_scratch)?,
+                output,
             }),
             None => None,
         };
@@ -93,8 +105,11 @@ impl Backend for Cuda {
         let Device::Cuda { card, stream } = stage.device else {
             return Err(Error::fault("CUDA kernels need a card"));
         };
-        let scratch = if stage.shard.samples { BATCH_ROWS * stage.model.vocab } else { 0 };
+        let scratch = if stage.draws_tokens() { BATCH_ROWS * stage.model.vocab } else { 0 };
+        let hidden_input =
+            || -> Result<_> { Ok(stage.matrix(BATCH_ROWS, stage.model.hidden)?.f_zero_()?) };
         Ok(Self {
+            hidden_input: stage.model.is_prediction_head.then(hidden_input).transpose()?,
             sampler_scratch: Tensor::f_empty(
                 [scratch as i64],
                 (Kind::Float, stage.device.torch()),
@@ -120,8 +135,8 @@ impl Backend for Cuda {
         group: &Group,
         row: &mut Row<RowState>,
         positions: &Range<usize>,
-        images: Option<PassImages>,
-    ) -> Result<Option<Tensor>> {
+        options: PassOptions,
+    ) -> Result<Option<PassOutput>> {
         let chunk = stage.device.upload(row.job.prompt[positions.clone()].iter().copied())?;
         let tokens = positions.len().next_multiple_of(PAGE_TOKENS);
         if tokens > self.longest_chunk {
@@ -130,7 +145,7 @@ impl Backend for Cuda {
             self.longest_chunk = tokens;
         }
         self.table.write_chunk(row, positions)?;
-        pass::run(stage, group, &self.pass(stage, tokens, Some(&chunk)), images)
+        pass::run(stage, group, &self.pass(stage, tokens, Some(&chunk)), options)
     }
 
     fn sample(
@@ -149,20 +164,27 @@ impl Backend for Cuda {
         stage: &Stage,
         group: &Group,
         spans: &mut [RowSpan<RowState>],
+        options: PassOptions,
     ) -> Result<Option<SampledBatch>> {
         let positions: usize = spans.iter().map(|span| span.positions.len()).sum();
         let rows = positions.next_power_of_two();
-        if !self.graphs.contains_key(&rows) {
-            let step = self.capture(stage, group, rows)?;
-            self.graphs.insert(rows, step);
+        let key = GraphKey { rows, only_fills_cache: options.only_fills_cache };
+        if !self.graphs.contains_key(&key) {
+            let step = self.capture(stage, group, key)?;
+            self.graphs.insert(key, step);
         }
-        let DecodeGraph { graph, collectives, sampled } = &self.graphs[&rows];
+        let DecodeGraph { graph, collectives, sampled } = &self.graphs[&key];
+        let unpadded = |all: &Tensor| all.f_narrow(0, 0, positions as i64);
+        if let Some((input, hidden)) = self.hidden_input.as_ref().zip(options.hidden) {
+            unpadded(input)?.f_copy_(hidden)?;
+        }
         self.table.write_spans(spans, rows)?;
         group.before_replay(collectives)?;
         graph.replay()?;
-        let Some(SampledBatch { logits, tokens }) = sampled else { return Ok(None) };
-        let unpadded = |all: &Tensor| all.f_narrow(0, 0, positions as i64);
-        Ok(Some(SampledBatch { logits: unpadded(logits)?, tokens: unpadded(tokens)? }))
+        let Some(SampledBatch { output, tokens }) = sampled else { return Ok(None) };
+        let hidden = output.hidden.as_ref().map(unpadded).transpose()?;
+        let output = PassOutput { logits: unpadded(&output.logits)?, hidden };
+        Ok(Some(SampledBatch { output, tokens: unpadded(tokens)? }))
     }
 
     fn end_generation(&mut self) {

@@ -12,7 +12,7 @@ use super::abi::Sequence;
 use crate::decoder::TokenConstraints;
 use crate::device::Device;
 use crate::error::Result;
-use crate::numerics::invariant::backend::{Row, RowSpan};
+use crate::numerics::invariant::backend::{Draw, Row, RowSpan};
 use crate::sys::cuda::Stream;
 use crate::sys::kernel::Address;
 
@@ -109,7 +109,7 @@ impl SequenceTable {
         let mut masks = self.write_masks(spans)?.into_iter();
 
         let (mut sequences, mut next_named) = (Vec::with_capacity(rows), 0);
-        for RowSpan { row, positions, tokens, constraints, holds_logits } in spans {
+        for RowSpan { row, positions, tokens, constraints, draw, .. } in spans {
             let sequence = self.describe(row, positions)?;
             for (offset, TokenConstraints { mask, forced, banned }) in
                 constraints.iter().enumerate()
@@ -124,7 +124,7 @@ impl SequenceTable {
                     forced_count: forced.len() as i32,
                     banned_count: banned.len() as i32,
                     mask: mask.as_ref().and_then(|_| masks.next()).unwrap_or(Address::NULL),
-                    holds_logits: (*holds_logits).into(),
+                    holds_logits: (*draw == Draw::Skipped).into(),
                     ..sequence
                 });
                 next_named += forced.len() + banned.len();

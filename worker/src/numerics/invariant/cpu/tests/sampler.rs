@@ -8,7 +8,7 @@ use proptest::prelude::*;
 
 use super::super::filters::Candidates;
 use super::super::sampler::{SampleInput, Sampler};
-use super::super::simd::Portable;
+use super::super::simd::{Portable, Simd};
 use super::support::*;
 use crate::decoder::TokenConstraints;
 
@@ -33,6 +33,12 @@ fn job(draw: Option<SamplingFilters>) -> Job {
 
 fn input<'a>(job: &'a Job, logits: &'a [f32]) -> SampleInput<'a> {
     SampleInput { job, row: 0, position: 2, constraints: UNCONSTRAINED, logits }
+}
+
+impl Sampler {
+    fn choose<S: Simd>(&mut self, simd: S, input: &SampleInput) -> Option<Token> {
+        self.draw(simd, input).inspect(|&token| self.record(input.job, token))
+    }
 }
 
 fn first_choice(input: &SampleInput) -> Option<Token> {

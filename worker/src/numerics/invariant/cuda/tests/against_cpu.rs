@@ -121,6 +121,8 @@ fn stage(device: Device, model: &Description, kind: tch::Kind) -> Stage {
             .collect(),
         layers: Vec::new(),
         head: None,
+        input_projection: None,
+        is_drafter: false,
     };
     let (linear, none) = (stage.linear().unwrap(), || Params { weight: Tensor::new(), bias: None });
     let layers = model.layers.iter().map(|settings| layer::Layer {
@@ -251,7 +253,7 @@ fn compare<E: Element>(model: &Description) {
                 is_prefill: true,
                 tokens,
                 spans: &[Span::of(host_row, positions)],
-                images: None,
+                options: Default::default(),
             };
             check(&cuda, &input, PAGE_TOKENS, Some(&chunk.unwrap()), 10 * index + first);
         }
@@ -273,7 +275,7 @@ fn compare<E: Element>(model: &Description) {
             is_prefill: false,
             tokens: &tokens,
             spans: &Vec::from_iter(spans),
-            images: None,
+            options: Default::default(),
         };
         check(&cuda, &input, padded, None, 100 * count);
     }

@@ -75,6 +75,8 @@ fn stage(device: Device, model: &Description, kind: Kind, bias: Option<&Tensor>)
         position_embedding: None,
         layers: vec![layer],
         head: None,
+        input_projection: None,
+        is_drafter: false,
     }
 }
 
@@ -91,8 +93,12 @@ fn on_cpu<E: Element>(stage: &Stage, qkv: &Tensor, chunk: usize) -> Tensor {
     let passes = passes.zip((0..).step_by(chunk)).map(|(qkv, first)| {
         let positions = first..length.min(first + chunk);
         let tokens = &row.job.prompt[positions.clone()];
-        let input =
-            Input { is_prefill: true, tokens, spans: &[Span::of(&row, positions)], images: None };
+        let input = Input {
+            is_prefill: true,
+            tokens,
+            spans: &[Span::of(&row, positions)],
+            options: Default::default(),
+        };
         let kernels = CpuKernels::<_, E>::new(Portable, &threads, stage, &input);
         kernels.attention(0, qkv, stage.shard.heads.len() * stage.model.head_dim).unwrap()
     });

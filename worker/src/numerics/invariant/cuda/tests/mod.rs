@@ -54,6 +54,7 @@ fn model(window: Option<usize>) -> Description {
         qk_norm: true,
         biases: Biases::default(),
         tied_head: false,
+        is_prediction_head: false,
         has_tp_plan: true,
         head_in_tp_plan: true,
         declares_tied_head: false,
@@ -99,6 +100,8 @@ impl Rig {
             position_embedding: None,
             layers: vec![layer],
             head: None,
+            input_projection: None,
+            is_drafter: false,
         };
         Self { cuda: Cuda::new(&stage).unwrap(), stage }
     }

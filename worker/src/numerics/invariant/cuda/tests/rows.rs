@@ -8,7 +8,7 @@ use crynux_protocol::plan::{CacheDType, Paging, PerPool, Pool};
 use crynux_protocol::span::NewBlocks;
 use crynux_protocol::step::PAGE_TOKENS;
 
-use crate::numerics::invariant::backend::{Row, RowSpan};
+use crate::numerics::invariant::backend::{Draw, Row, RowSpan};
 use crate::numerics::invariant::blocks::{BlockStore, BlockTable};
 use crate::numerics::invariant::stage::Stage;
 
@@ -47,5 +47,5 @@ pub fn span<State>(
 ) -> RowSpan<'_, State> {
     let (tokens, constraints) =
         (vec![input; positions.len()], vec![Default::default(); positions.len()]);
-    RowSpan { row, positions, tokens, constraints, holds_logits: false }
+    RowSpan { row, positions, tokens, constraints, draw: Draw::Recorded, has_drafts: false }
 }

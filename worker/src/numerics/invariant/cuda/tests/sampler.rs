@@ -3,6 +3,7 @@
 use crynux_protocol::job::{LogitOffsets, Token};
 use crynux_protocol::mask::TokenMask;
 
+use super::super::super::backend::Draw;
 use super::*;
 use crate::decoder::TokenConstraints;
 use crate::numerics::invariant::backend::RowSpan;
@@ -34,7 +35,8 @@ fn decode<B: Backend>(stage: &Stage, job: &Job, logits: &Tensor, length: usize) 
                 let masked =
                     |step| TokenConstraints { mask: mask(row.index, step), ..Default::default() };
                 let constraints = (first..first + length).map(masked).collect();
-                RowSpan { constraints, holds_logits, ..span(row, first..first + length, 0) }
+                let draw = if holds_logits { Draw::Skipped } else { Draw::Recorded };
+                RowSpan { constraints, draw, ..span(row, first..first + length, 0) }
             }));
             let sampled = backend.sample(stage, &logits, &mut spans).unwrap();
             let sampled = Vec::<i64>::try_from(sampled).unwrap();
