@@ -99,7 +99,9 @@ pub const BENCH_SCALING: &str = "Examples:
 pub const BENCH_DECODE: &str = "Examples:
   crynux-launch bench decode --model Qwen/Qwen3-8B
   # Sixteen tasks at once
-  crynux-launch bench decode --model Qwen/Qwen3-8B --numerics invariant --tasks 16 --json";
+  crynux-launch bench decode --model Qwen/Qwen3-8B --numerics invariant --tasks 16 --json
+  # Speculation, with scripted drafts of which 70% are right
+  crynux-launch bench decode --model Qwen/Qwen3-8B --numerics invariant --scripted-drafts 0.7";
 
 pub const DOWNLOAD: &str = "Examples:
   crynux-launch download Qwen/Qwen3-8B

@@ -1,13 +1,14 @@
 //! `bench decode`: times prefill and decode on random weights.
 
 use anyhow::{Result, ensure};
+use crynux_protocol::draft::Speculation;
 use crynux_protocol::weights::Weights;
 
 use crate::cli::options::{ModelChoice, OutputFormat, SharedOptions};
 use crate::devices::{MAX_RANKS, Replicas};
 use crate::engine::Model;
-use crate::frontends::bench::{self, ShardExchanges, Workload};
-use crate::planner::ModeChoice;
+use crate::frontends::bench::{self, ShardExchanges, Speculating, Workload};
+use crate::planner::{ModeChoice, PlanOptions};
 use crate::ranks::cluster::ClusterOptions;
 use crate::ranks::supervisor::ExchangeChoice;
 
@@ -20,6 +21,10 @@ pub struct Args {
     /// Time the first rank's shard of N such devices, with peers that answer at once (invariant only)
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(2..=MAX_RANKS as i64))]
     shard_of: Option<u16>,
+    /// Speculate with a plain run's own tokens as drafts, each right with this probability
+    /// (invariant only)
+    #[arg(long, value_name = "FRACTION", value_parser = fraction)]
+    scripted_drafts: Option<f64>,
     #[command(flatten)]
     format: OutputFormat,
     #[command(flatten)]
@@ -48,7 +53,12 @@ pub fn main(args: &Args) -> Result<()> {
         options.mode = ModeChoice::TensorParallel;
         machine.slots = vec![machine.slots[0].clone(); ranks.into()];
     }
-    let mut model = Model::new(description, Weights::Random, dtype, machine, &options)?;
+    let speculates = args.speculates(&options)?;
+    let plan = |options: &PlanOptions| {
+        Model::new(description.clone(), Weights::Random, dtype, machine, options)
+    };
+    let mut model = plan(&super::without_speculation(&options))?;
+    let mut speculating = speculates.then(|| plan(&options)).transpose()?;
     let shard = args.shard_of.map(|_| ShardExchanges::of(&model));
     if let Some(ranks) = args.shard_of {
         let plan = model.plan();
@@ -58,9 +68,29 @@ pub fn main(args: &Args) -> Result<()> {
             plan.reason
         );
         model = model.first_shard();
+        speculating = speculating.map(|model| model.first_shard());
         machine.slots.truncate(1);
     }
+    let scripted_drafts = args.scripted_drafts;
+    let speculating = speculating.map(|model| Speculating { model, scripted_drafts });
     let engine = args.shared.start_engine(&devices);
-    let report = bench::decode(&engine, &devices.machine, &model, args.workload, shard);
+    let (machine, speculating) = (&devices.machine, speculating.as_ref());
+    let report = bench::decode(&engine, machine, &model, args.workload, shard, speculating);
     args.format.print(&report.map_err(super::with_exit_code)?)
+}
+
+impl Args {
+    fn speculates(&self, options: &PlanOptions) -> Result<bool> {
+        let is_scripted = self.scripted_drafts.is_some();
+        let speculates = options.speculate.map_or(is_scripted, |it| it != Speculation::Off);
+        ensure!(speculates || !is_scripted, "--scripted-drafts cannot go with --speculate off");
+        let is_invariant = options.numerics().is_split_invariant();
+        ensure!(is_invariant || !speculates, "speculation needs --numerics invariant");
+        Ok(speculates)
+    }
+}
+
+fn fraction(text: &str) -> Result<f64, &'static str> {
+    let share = text.parse().ok().filter(|share| (0.0..=1.0).contains(share));
+    share.ok_or("it must be a number from 0 to 1")
 }

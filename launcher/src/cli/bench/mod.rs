@@ -6,12 +6,14 @@ mod report;
 mod scaling;
 mod serve;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
+use crynux_protocol::draft::Speculation;
 
 use super::examples;
 use super::exit::Failure;
 use crate::engine::EngineError;
 use crate::frontends::bench::BenchError;
+use crate::planner::PlanOptions;
 use crate::ranks::supervisor::HaltReason;
 
 #[derive(clap::Subcommand)]
@@ -41,6 +43,17 @@ pub fn main(command: &Command) -> Result<()> {
         Command::Scaling(args) => scaling::main(args),
         Command::Serve(args) => serve::main(args),
     }
+}
+
+fn without_speculation(options: &PlanOptions) -> PlanOptions {
+    PlanOptions { speculate: Some(Speculation::Off), ..options.clone() }
+}
+
+/// For a benchmark that compares splits by their plain steps.
+fn plain_steps_only(options: &PlanOptions) -> Result<PlanOptions> {
+    let is_asked = options.speculate.is_some_and(|it| it != Speculation::Off);
+    ensure!(!is_asked, "this benchmark times plain steps; bench decode times speculation");
+    Ok(without_speculation(options))
 }
 
 /// Fails with the exit code of broken links if a benchmark has found `wrong` bytes.

@@ -45,7 +45,7 @@ pub fn main(args: &Args) -> Result<()> {
     let machine = Machine::discover(&args.devices)?;
     let name = args.model.as_deref().unwrap_or(default_model(&machine));
     let model = ModelChoice { model: name.into(), dtype: args.dtype };
-    let plan = args.plan.preferring_invariant(&machine);
+    let plan = super::plain_steps_only(&args.plan)?.preferring_invariant(&machine);
     let (description, dtype) = model.describe(&machine, &plan, &args.hub)?;
     let plan = plan.for_model(&description)?;
     let benchmark = RigBenchmark {

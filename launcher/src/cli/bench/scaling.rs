@@ -40,7 +40,7 @@ pub fn main(args: &Args) -> Result<()> {
     check_destination(html, "the report")?;
     let devices = coordinator.discover_devices(Replicas::ONE)?;
     let (description, dtype) = model.describe(&devices.machine, &shared.plan, &shared.hub)?;
-    let plan = shared.plan.for_model(&description)?;
+    let plan = super::plain_steps_only(&shared.plan)?.for_model(&description)?;
     let benchmark = ScalingBenchmark {
         name: &model.model,
         description,

@@ -8,7 +8,7 @@ use crynux_protocol::plan::{Mode, Numerics};
 use serde::Serialize;
 
 use super::workload::Timing;
-use super::{BenchError, ShardExchanges, Workload};
+use super::{BenchError, ShardExchanges, Speculating, SpeculationReport, Workload};
 use crate::devices::Machine;
 use crate::engine::{Engine, Model, SchedulerLimits};
 use crate::planner::{QuantizationReport, RankCost};
@@ -43,20 +43,28 @@ pub struct DecodeReport {
     pub limit_tokens_per_s: f64,
     #[serde(rename = "share_of_floor")]
     pub share_of_limit: f64,
+    /// Present if the speeds above are those with speculation.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub speculation: Option<SpeculationReport>,
 }
 
+/// `model` must be planned for plain steps.
 pub fn decode(
     engine: &Engine,
     machine: &Machine,
     model: &Arc<Model>,
     workload: Workload,
     shard: Option<ShardExchanges>,
+    speculating: Option<&Speculating>,
 ) -> Result<DecodeReport, BenchError> {
     let (description, plan) = (model.description(), model.plan());
     let (prompt, new) = (workload.prompt_tokens as usize, workload.new_tokens as usize);
     workload.check(model)?;
-    let Timing { prefill_ms, tokens_per_s: decode_tokens_per_s } =
-        workload.median_run(engine, model)?;
+    let (timing, speculation) = match speculating {
+        Some(it) => it.measure(engine, model, workload).map(|(own, report)| (own, Some(report)))?,
+        None => (workload.median_run(engine, model)?, None),
+    };
+    let Timing { prefill_ms, tokens_per_s: decode_tokens_per_s } = timing;
     let limits = engine.measure()?;
     let exchange = engine.status()?.links.first().map(|link| link.transport);
     let shard = shard.map(|shard| ShardExchanges { exchange, ..shard });
@@ -92,6 +100,7 @@ pub fn decode(
         matrix_flops_per_s: limits.flops_per_s,
         limit_tokens_per_s,
         share_of_limit: decode_tokens_per_s / limit_tokens_per_s,
+        speculation,
     })
 }
 
@@ -130,6 +139,7 @@ impl fmt::Display for DecodeReport {
             Bytes(self.bytes_per_step),
             self.memory_bytes_per_s / 1e9
         )?;
+        self.speculation.iter().try_for_each(|speculation| write!(f, "\n{speculation}"))?;
         self.shard.map_or(Ok(()), |shard| write!(f, "\n{shard}"))
     }
 }

@@ -20,6 +20,8 @@ pub enum BenchError {
     TooManyTasks { tasks: u32, most: usize },
     #[error("a task ended before the last had begun to decode; raise --new-tokens")]
     NoOverlap,
+    #[error("with speculation, token {token} of task {task} differs from that of plain decoding")]
+    SpeculationDiffers { task: usize, token: usize },
     #[error("a rank has the memory to check messages of {room}, and --sizes asks for {size}")]
     ExceedsMemory { size: Bytes, room: Bytes },
     #[error("{0}")]

@@ -7,6 +7,7 @@ mod rig;
 mod scaling;
 mod serve;
 mod shard;
+mod speculation;
 mod workload;
 
 pub use collectives::{CollectiveSweep, CollectivesReport, collectives};
@@ -16,6 +17,7 @@ pub use rig::{RigBenchmark, RigReport};
 pub use scaling::{ScalingBenchmark, ScalingMode, ScalingReport};
 pub use serve::{ApiClient, ApiUrl, Load, ServeBenchError, ServeReport, serve};
 pub use shard::ShardExchanges;
+pub use speculation::{Speculating, SpeculationReport};
 pub use workload::Workload;
 
 /// Takes the upper middle value of an even count. `values` must not be empty.

@@ -1,5 +1,6 @@
 //! The tasks that a benchmark runs, and how they are timed.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
@@ -33,6 +34,23 @@ pub struct Workload {
 pub struct Timing {
     pub prefill_ms: f64,
     pub tokens_per_s: f64,
+}
+
+impl Timing {
+    pub(super) fn of(tasks: &[Completion]) -> Result<Self, BenchError> {
+        let mut by_replica = BTreeMap::<_, Vec<_>>::new();
+        for task in tasks {
+            by_replica.entry(task.status.replica).or_default().push(task.token_times.clone());
+        }
+        let rate: Option<_> = by_replica.values().map(|arrivals| steady_rate(arrivals)).sum();
+        let tokens_per_s = rate.ok_or(BenchError::NoOverlap)?;
+        Ok(Self { prefill_ms: tasks[0].prefill_ms(), tokens_per_s })
+    }
+
+    pub(super) fn median(runs: &[Self]) -> Self {
+        let of = |figure: fn(&Self) -> f64| median(runs.iter().map(figure).collect());
+        Self { prefill_ms: of(|run| run.prefill_ms), tokens_per_s: of(|run| run.tokens_per_s) }
+    }
 }
 
 impl Workload {
@@ -69,17 +87,7 @@ impl Workload {
     }
 
     pub(super) fn run(self, engine: &Engine, model: &Arc<Model>) -> Result<Timing, BenchError> {
-        let mut done = self.complete(engine, model)?;
-        let prefill_ms = done[0].prefill_ms();
-        done.sort_by_key(|task| task.status.replica);
-        let replicas = done.chunk_by(|one, other| one.status.replica == other.status.replica);
-        let rates = replicas.map(|tasks| {
-            steady_rate(&Vec::from_iter(tasks.iter().map(|task| task.token_times.clone())))
-        });
-        Ok(Timing {
-            prefill_ms,
-            tokens_per_s: rates.sum::<Option<_>>().ok_or(BenchError::NoOverlap)?,
-        })
+        Timing::of(&self.complete(engine, model, None)?)
     }
 
     /// The medians of the timed runs, after one to warm up.
@@ -89,10 +97,16 @@ impl Workload {
         model: &Arc<Model>,
     ) -> Result<Timing, BenchError> {
         self.run(engine, model)?;
+        self.median_of_warm_runs(engine, model)
+    }
+
+    pub(super) fn median_of_warm_runs(
+        self,
+        engine: &Engine,
+        model: &Arc<Model>,
+    ) -> Result<Timing, BenchError> {
         let runs = (0..self.runs).map(|_| self.run(engine, model));
-        let runs = runs.map(|run| run.map(|timing| (timing.prefill_ms, timing.tokens_per_s)));
-        let (prefills, rates): (Vec<_>, Vec<_>) = runs.collect::<Result<_, _>>()?;
-        Ok(Timing { prefill_ms: median(prefills), tokens_per_s: median(rates) })
+        Ok(Timing::median(&runs.collect::<Result<Vec<_>, _>>()?))
     }
 
     /// Prompt tokens a second in a stream of prefills, timed from the end of the first round,
@@ -103,21 +117,48 @@ impl Workload {
         model: &Arc<Model>,
     ) -> Result<f64, BenchError> {
         let stream = Self { tasks: self.tasks * (self.runs + 1), new_tokens: 1, ..self };
-        let done = stream.complete(engine, model)?;
+        let done = stream.complete(engine, model, None)?;
         let mut ends: Vec<_> = done.iter().map(|task| task.token_times[0]).collect();
         ends.sort();
         let seconds = (ends[ends.len() - 1] - ends[self.tasks as usize - 1]).as_secs_f64();
         Ok(f64::from(self.tasks * self.runs) * f64::from(self.prompt_tokens) / seconds)
     }
 
-    fn complete(self, engine: &Engine, model: &Arc<Model>) -> Result<Vec<Completion>, BenchError> {
-        let jobs: Vec<_> = (0..self.tasks).map(|task| self.job(model, task)).collect();
+    /// `scripts` has each task's scripted drafts.
+    pub(super) fn complete(
+        self,
+        engine: &Engine,
+        model: &Arc<Model>,
+        scripts: Option<&[Vec<Token>]>,
+    ) -> Result<Vec<Completion>, BenchError> {
         // A prompt that came from the prefix cache would time no prefill.
         static SUBMITTED: AtomicU64 = AtomicU64::new(0);
         let salt = || Some(SUBMITTED.fetch_add(1, Ordering::Relaxed).to_string());
-        let requests = jobs.into_iter().map(|job| Request {
-            cache_salt: salt(),
+        self.submit_and_wait(engine, model, scripts, salt)
+    }
+
+    /// The same for a run that is not timed, whose prompts may come from the prefix cache.
+    pub(super) fn complete_cached(
+        self,
+        engine: &Engine,
+        model: &Arc<Model>,
+        scripts: Option<&[Vec<Token>]>,
+    ) -> Result<Vec<Completion>, BenchError> {
+        self.submit_and_wait(engine, model, scripts, || None)
+    }
+
+    fn submit_and_wait(
+        self,
+        engine: &Engine,
+        model: &Arc<Model>,
+        scripts: Option<&[Vec<Token>]>,
+        cache_salt: impl Fn() -> Option<String>,
+    ) -> Result<Vec<Completion>, BenchError> {
+        let jobs: Vec<_> = (0..self.tasks).map(|task| self.job(model, task)).collect();
+        let requests = jobs.into_iter().enumerate().map(|(task, job)| Request {
+            cache_salt: cache_salt(),
             stalls_streams: true,
+            scripted_drafts: scripts.map(|scripts| scripts[task].clone()),
             ..job.into()
         });
         let tasks = requests.map(|request| engine.submit(model, request));
