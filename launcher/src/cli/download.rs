@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use super::options::print;
 use crate::imagegen::{PipelineConfig, PipelineSpec};
 use crate::models::hub::{self, Download, FetchScope, GgufFiles, HubOptions, Update};
-use crate::text::llm;
+use crate::text::llm::{self, Outline};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -59,6 +59,6 @@ fn fetch(args: &Args, options: &HubOptions) -> Result<PathBuf> {
     if let Some(files) = GgufFiles::find(&args.model, options)? {
         return Ok(llm::fetch_gguf(files)?);
     }
-    llm::describe(&args.model, FetchScope::Config, options)?;
+    Outline::read(&args.model, FetchScope::Config, options)?;
     Ok(hub::fetch(&args.model, FetchScope::Model, options)?)
 }

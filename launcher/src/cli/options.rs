@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::io::{self, Write};
 use std::str::FromStr;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use crynux_protocol::description::{DType, Description};
 use serde::Serialize;
 
@@ -14,7 +14,7 @@ use crate::engine::{Engine, EngineDevices, EngineOptions};
 use crate::models::hub::{FetchScope, HubOptions};
 use crate::planner::{self, PlanOptions};
 use crate::ranks::cluster::{ClusterOptions, RankSetup};
-use crate::text::llm;
+use crate::text::llm::{self, Outline};
 
 pub const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 /// Where `serve` listens, and `bench serve` looks for it.
@@ -38,9 +38,10 @@ impl SharedOptions {
     pub fn lead_or_follow(
         &self,
         cluster: &ClusterOptions,
-        models: Vec<String>,
+        mut models: Vec<String>,
     ) -> Result<Option<Coordinator>> {
         let revision_check = self.hub.check_revision(&models);
+        models.extend(self.plan.draft.clone());
         let setup =
             RankSetup { program: self.engine.rank_program.path(), hub: self.hub.clone(), models };
         let coordinator = Coordinator::lead_or_follow(cluster, &self.devices, setup)?;
@@ -75,8 +76,34 @@ impl ModelChoice {
         plan: &PlanOptions,
         hub: &HubOptions,
     ) -> Result<(Description, DType)> {
+        ensure!(plan.draft.is_none(), "--draft is for run, chat, serve, plan and bench decode");
+        self.apply_precision(self.outline(hub)?, machine, plan)
+    }
+
+    /// The same, with the drafter that these options give the model.
+    pub fn describe_with_drafter(
+        &self,
+        machine: &Machine,
+        plan: &PlanOptions,
+        hub: &HubOptions,
+    ) -> Result<(Description, Option<Description>, DType)> {
+        let mut outline = self.outline(hub)?;
+        let drafter = llm::describe_drafter(&mut outline, plan, hub)?;
+        let (description, dtype) = self.apply_precision(outline, machine, plan)?;
+        Ok((description, drafter, dtype))
+    }
+
+    fn outline(&self, hub: &HubOptions) -> Result<Outline> {
         hub.check_revision(&[&self.model])?;
-        let (folder, config) = llm::describe(&self.model, FetchScope::Config, hub)?;
+        Ok(Outline::read(&self.model, FetchScope::Config, hub)?)
+    }
+
+    fn apply_precision(
+        &self,
+        Outline { folder, config, .. }: Outline,
+        machine: &Machine,
+        plan: &PlanOptions,
+    ) -> Result<(Description, DType)> {
         let auto_dtype = config.auto_dtype(&folder);
         Ok(planner::apply_precision(config.description, self.dtype.0, auto_dtype, machine, plan)?)
     }

@@ -71,7 +71,10 @@ pub fn main(args: &Args) -> Result<()> {
         let plan = config.plan(size, &machine, &args.plan)?;
         return args.format.print(&PlanReport::of_pipeline(&plan, &config.pipeline, &machine));
     }
-    let (description, dtype) = args.model.describe(&machine, &args.plan, &args.hub)?;
+    let for_serve = args.plan.preferring_invariant(&machine);
+    let (description, drafter, dtype) =
+        args.model.describe_with_drafter(&machine, &for_serve, &args.hub)?;
+    let drafter = drafter.as_ref();
     ensure!(args.size.is_none(), "--size is only for image pipelines");
     let mut options = args.plan.for_model(&description)?;
     // The links decide nothing under `reference`.
@@ -83,8 +86,8 @@ pub fn main(args: &Args) -> Result<()> {
     let machine = args.with_links(machine, &PlanOptions { numerics, ..options.clone() })?;
     let report = |numerics| -> Result<_, PlanError> {
         let options = PlanOptions { numerics, ..options.clone() };
-        let plan = planner::plan(&description, dtype, &machine, &options)?;
-        Ok(PlanReport::new(&plan, &description, &machine))
+        let plan = planner::plan_with_drafter(&description, drafter, dtype, &machine, &options)?;
+        Ok(PlanReport::new(&plan, &description, &machine).with_drafter(&plan, drafter))
     };
     if is_one_plan || machine.architecture_before_ampere().is_some() {
         return args.format.print(&report(options.numerics)?);

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use crynux_protocol::description::{DType, Description, RopeScaling};
 use crynux_protocol::diffusion::Pipeline;
+use crynux_protocol::draft::Drafter;
 use crynux_protocol::job::Job;
 use crynux_protocol::plan::{Numerics, Plan};
 use crynux_protocol::weights::Weights;
@@ -12,7 +13,7 @@ use crynux_protocol::weights::Weights;
 use super::kv_cache::KvCacheBudget;
 use super::{EngineError, Finish, PlannedModel};
 use crate::devices::Machine;
-use crate::planner::{self, PlanError, PlanOptions};
+use crate::planner::{self, DraftsReport, PlanError, PlanOptions};
 use crate::ranks::supervisor::{Deployment, ModelKind};
 
 /// The most tokens, over all beams, that libtorch's `multinomial` draws from.
@@ -60,6 +61,15 @@ impl<D> Model<D> {
 
     pub fn plan(&self) -> &Plan {
         &self.planned.deployment.plan
+    }
+
+    /// Logs where drafts come from, if the ranks have a drafter.
+    pub fn log_drafter(&self) {
+        if let Some(drafter) = &self.planned.deployment.drafter
+            && let Some(drafts) = DraftsReport::new(self.plan(), Some(&drafter.description))
+        {
+            tracing::info!("drafts: {drafts}");
+        }
     }
 
     /// The engine identifies a model by this pointer.
@@ -112,13 +122,35 @@ impl Model {
         machine: &Machine,
         options: &PlanOptions,
     ) -> Result<Arc<Self>, PlanError> {
-        let plan = planner::plan(&description, dtype, machine, options)?;
+        Self::with_drafter(description, weights, None, dtype, machine, options)
+    }
+
+    /// A model and its drafter with random weights, for benchmarks.
+    pub fn random(
+        description: Description,
+        drafter: Option<Description>,
+        dtype: DType,
+        machine: &Machine,
+        options: &PlanOptions,
+    ) -> Result<Arc<Self>, PlanError> {
+        let drafter = drafter.map(|description| Drafter { description, weights: Weights::Random });
+        Self::with_drafter(description, Weights::Random, drafter, dtype, machine, options)
+    }
+
+    /// See [`planner::plan_with_drafter`].
+    pub fn with_drafter(
+        description: Description,
+        weights: Weights,
+        drafter: Option<Drafter>,
+        dtype: DType,
+        machine: &Machine,
+        options: &PlanOptions,
+    ) -> Result<Arc<Self>, PlanError> {
+        let offered = drafter.as_ref().map(|drafter| &drafter.description);
+        let plan = planner::plan_with_drafter(&description, offered, dtype, machine, options)?;
         let kind = ModelKind::Decoder(description.clone().into());
-        Ok(Self::from_deployment(
-            description,
-            Deployment { kind, weights, plan, drafter: None },
-            options,
-        ))
+        let drafter = drafter.filter(|_| plan.drafter_kind().is_some());
+        Ok(Self::from_deployment(description, Deployment { kind, weights, plan, drafter }, options))
     }
 
     /// The first rank of an `invariant` tensor-parallel plan alone, to time it without its peers.

@@ -17,4 +17,7 @@ pub enum OpenError {
     Checkpoint(#[from] CheckpointError),
     #[error(transparent)]
     Changed(#[from] UnreadableFile),
+    /// The engine knows nothing of tokenizers, so the cause is in words.
+    #[error("cannot draft with {name}: {cause}")]
+    Draft { name: String, cause: String },
 }

@@ -4,6 +4,8 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use crynux_protocol::description::Description;
+use crynux_protocol::draft::Speculation;
 use crynux_protocol::plan::{Mode, Plan};
 
 use crate::devices::Machine;
@@ -20,8 +22,7 @@ impl PlannedModel {
     /// The same model, planned for other amounts of free memory on the same devices. `None` if it
     /// does not fit, or if its results would change.
     pub fn with_memory_of(&self, machine: &Machine) -> Option<Arc<Self>> {
-        let deployment =
-            Deployment { plan: self.replan(machine).ok()?, ..(*self.deployment).clone() };
+        let deployment = self.deployment.with_plan(self.replan(machine).ok()?);
         let planned = Self { deployment: Arc::new(deployment), options: self.options.clone() };
         planned.has_results_of(self).then(|| Arc::new(planned))
     }
@@ -56,7 +57,7 @@ impl PlannedModel {
             }
         };
         plan.ranks.iter_mut().for_each(|rank| rank.slot = remaining[rank.slot]);
-        Ok(Arc::new(Deployment { plan, ..(*self.deployment).clone() }))
+        Ok(Arc::new(self.deployment.with_plan(plan)))
     }
 
     fn plan_on_slots(&self, machine: &Machine, remaining: &[usize]) -> Result<Plan, String> {
@@ -83,7 +84,7 @@ impl PlannedModel {
             options.mode = ModeChoice::Auto;
         }
         match kind {
-            ModelKind::Decoder(model) => planner::plan(model, original.dtype, machine, &options),
+            ModelKind::Decoder(model) => self.replan_decoder(model, machine, options),
             ModelKind::Pipeline(pipeline) => planner::plan_pipeline(
                 pipeline,
                 original.dtype,
@@ -93,5 +94,26 @@ impl PlannedModel {
             ),
             ModelKind::Nothing => Ok(planner::plan_links(machine, original.numerics)),
         }
+    }
+
+    /// Tasks may be counting on the whole context, so the drafter and then all speculation give way
+    /// to it.
+    fn replan_decoder(
+        &self,
+        model: &Description,
+        machine: &Machine,
+        options: PlanOptions,
+    ) -> Result<Plan, PlanError> {
+        let Deployment { plan: original, drafter, .. } = &*self.deployment;
+        let drafter = drafter.as_ref().map(|drafter| &drafter.description);
+        let options = PlanOptions { draft: None, numerics: Some(original.numerics), ..options };
+        let plan = |drafter, speculation| {
+            let options = PlanOptions { speculate: Some(speculation), ..options.clone() };
+            planner::plan_with_drafter(model, drafter, original.dtype, machine, &options)
+        };
+        let plain = plan(None, Speculation::Off)?;
+        let context = plain.context.min(original.context);
+        let mut others = [drafter, None].into_iter().flat_map(|it| plan(it, original.speculation));
+        Ok(others.find(|plan| plan.context >= context).unwrap_or(plain))
     }
 }

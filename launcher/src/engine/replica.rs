@@ -345,7 +345,7 @@ impl Replica {
         } else if scheduler.task_count() == 0 && self.measure_requests.is_empty() {
             tracing::warn!("the model cannot be loaded: {why}");
         }
-        let error = match model.deployment.weights.files().iter().all(|it| it.check().is_ok()) {
+        let error = match model.deployment.files().all(|it| it.check().is_ok()) {
             true => EngineError::Refused(why),
             false => EngineError::FilesChanged(why),
         };

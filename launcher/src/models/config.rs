@@ -3,12 +3,13 @@
 use std::path::{Path, PathBuf};
 
 use crynux_protocol::description::{DType, Description, Vision};
-use crynux_protocol::weights::{Checkpoint, Encoding};
+use crynux_protocol::weights::Checkpoint;
 use serde_json::{Map, Value};
 
 use super::checkpoint::{self, CheckpointError, CheckpointProbe, FileProblem, WeightFiles};
-use super::families::{Family, FamilyCompat};
+use super::families::{Family, FamilyCompat, PREDICTION_HEAD};
 use super::fields::{Fields, Unsupported};
+use super::prediction_head::HeadSetting;
 use super::quantization::{self, Quantization};
 
 pub(super) const CONFIG_LIMIT: u64 = 16 << 20;
@@ -47,10 +48,11 @@ pub struct ModelConfig {
     /// The dtype in `text_config`, which transformers ignores. It predicts the dtype of weights
     /// that are not downloaded yet.
     text_dtype: Option<DType>,
+    pub(super) head_setting: HeadSetting,
     /// Whether the configuration names remote code, which the stock worker runs and we do not.
     pub has_remote_code: bool,
     family: &'static Family,
-    quantization: Option<Quantization>,
+    pub(super) quantization: Option<Quantization>,
     /// The weight file or index that the configuration names in place of the standard ones.
     weights_file: Option<String>,
 }
@@ -91,6 +93,7 @@ impl ModelConfig {
             missing_tower: None,
             dtype: dtype(config)?,
             text_dtype: text.and_then(|text| dtype(text).ok().flatten()),
+            head_setting: HeadSetting::read(family, config),
             has_remote_code,
             family,
             quantization: None,
@@ -108,10 +111,14 @@ impl ModelConfig {
 
     fn predict_formats(&mut self, quantization: Option<Quantization>) {
         if let Some(settings) = &quantization {
-            let dtype = self.dtype.or(self.text_dtype).unwrap_or(DType::BFloat16);
+            let dtype = self.dtype_before_quantization();
             settings.predict(&mut self.description, &self.family.names, dtype);
         }
         self.quantization = quantization;
+    }
+
+    pub(super) fn dtype_before_quantization(&self) -> DType {
+        self.dtype.or(self.text_dtype).unwrap_or(DType::BFloat16)
     }
 
     pub fn compat(&self) -> FamilyCompat {
@@ -157,23 +164,21 @@ impl ModelConfig {
     }
 
     fn take_formats(&mut self, checkpoint: &Checkpoint) {
-        self.description.set_formats(|tensor| match checkpoint.encoded.get(&tensor.id)? {
-            Encoding::Quantized(matrix) => Some(matrix.format),
-            Encoding::Gguf(_) => None,
-        });
+        self.description.set_formats(|tensor| checkpoint.format_of(tensor.id));
         let is_left_over = |it: &mut Quantization| checkpoint.encoded.is_empty() && !it.is_declared;
         self.quantization.take_if(is_left_over);
     }
 
-    fn weight_files(&self, folder: &Path) -> Result<WeightFiles, CheckpointError> {
+    pub(super) fn weight_files(&self, folder: &Path) -> Result<WeightFiles, CheckpointError> {
         WeightFiles::find(folder, self.weights_file.as_deref())
     }
 
     /// Finds and checks every tensor. It reads only headers and a quantised matrix's small
     /// tensors, unless a tied head is stored beside the embedding, when it also compares the two.
     pub fn checkpoint(&self, folder: &Path) -> Result<Checkpoint, CheckpointError> {
-        let (files, settings) = (self.weight_files(folder)?, self.quantization.as_ref());
-        checkpoint::locate(&self.description, &self.family.names, files, settings)
+        // A file that holds only the prediction head is not the model's.
+        let files = self.weight_files(folder)?.with_only(|name| !PREDICTION_HEAD.covers(name));
+        checkpoint::locate(&self.description, &self.family.names, files, self.quantization.as_ref())
     }
 
     /// What `dtype="auto"` means: the configuration's, else the checkpoint's, else float32. A

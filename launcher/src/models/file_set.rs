@@ -14,23 +14,35 @@ pub struct FileSet {
     list_settings: Arc<dyn Fn() -> Vec<PathBuf> + Send + Sync>,
     settings: Vec<StampedFile>,
     weights: Vec<StampedFile>,
+    /// A drafter's files change no result, and so are no part of the digest.
+    drafter: Option<Box<FileSet>>,
 }
 
 impl FileSet {
     /// Call this before any of the files is read. `list_settings` lists all files but the weights.
     pub fn of_settings(list_settings: impl Fn() -> Vec<PathBuf> + Send + Sync + 'static) -> Self {
         let settings = list_settings().into_iter().flat_map(StampedFile::now).collect();
-        Self { list_settings: Arc::new(list_settings), settings, weights: Vec::new() }
+        Self {
+            list_settings: Arc::new(list_settings),
+            settings,
+            weights: Vec::new(),
+            drafter: None,
+        }
     }
 
     pub fn with_weights(self, weights: &Weights) -> Self {
         Self { weights: weights.files().into(), ..self }
     }
 
+    pub fn with_drafter(self, drafter: Self) -> Self {
+        Self { drafter: Some(drafter.into()), ..self }
+    }
+
     /// Fails if a file has been changed, removed or added.
     pub fn check(&self) -> Result<(), UnreadableFile> {
         self.check_settings()?;
-        self.weights.iter().try_for_each(check)
+        self.weights.iter().try_for_each(check)?;
+        self.drafter.iter().try_for_each(|drafter| drafter.check())
     }
 
     /// Like [`Self::check`], but skips the weights, which ranks check as they read them.

@@ -133,8 +133,11 @@ impl CacheRules<'_> {
         // One of the rows runs its prompt.
         let window_pages =
             (rows / 2 - 1) * paging.window_pages_per_row() + paging.window_pages_in_prefill();
+        let of_drafter = self.options.drafter.iter().flat_map(|drafter| &drafter.layers);
+        let of_drafter = of_drafter.map(|layer| paging.of_drafter().pool_of(layer));
+        let used = layers.iter().map(|layer| paging.pool_of(layer)).chain(of_drafter);
         let blocks = PerPool::from_fn(|pool| match pool {
-            _ if layers.iter().all(|layer| paging.pool_of(layer) != pool) => 0,
+            _ if used.clone().all(|other| other != pool) => 0,
             Pool::Pages => pages,
             Pool::WindowPages => window_pages.min(pages),
             Pool::States => rows,

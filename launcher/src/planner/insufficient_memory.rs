@@ -25,6 +25,8 @@ pub struct InsufficientMemory {
     pub is_quantized: bool,
     pub context: usize,
     pub weight_bytes: u64,
+    /// Those of a drafter, without which the model fits.
+    pub drafter_weight_bytes: Option<u64>,
     /// Summed over the ranks that lack memory.
     pub missing_bytes: u64,
     /// Each suggestion is enough by itself.
@@ -93,7 +95,7 @@ impl InsufficientMemory {
             suggestions.extend(number.map(|number| Suggestion::Cards { number, free_bytes: most }));
         }
 
-        let slots = machine.slots.len();
+        let (slots, drafter) = (machine.slots.len(), options.drafter.as_ref());
         let each = if slots > 1 { " each" } else { "" };
         let (least, most) = (Bytes(least).to_string(), Bytes(most).to_string());
         let free = if least == most { most } else { format!("{least} to {most}") };
@@ -104,6 +106,7 @@ impl InsufficientMemory {
             is_quantized: !model.formats.is_empty(),
             context,
             weight_bytes: weight_bytes(model, dtype, numerics),
+            drafter_weight_bytes: drafter.map(|drafter| weight_bytes(drafter, dtype, numerics)),
             missing_bytes: placer.missing_bytes(context),
             suggestions,
             devices: format!("{} with {free} free{each}", parallelism::devices(machine, slots)),
@@ -170,11 +173,18 @@ impl fmt::Display for InsufficientMemory {
         let Self { mode, dtype, context, devices, .. } = self;
         let (weights, missing) = (Bytes(self.weight_bytes), Bytes(self.missing_bytes));
         let kind = if self.is_quantized { "quantised".into() } else { dtype.to_string() };
-        write!(
-            f,
-            "the model does not fit on {devices} ({mode}): {weights} of {kind} weights and a \
-             context of {context} tokens leave it {missing} short; "
-        )?;
+        match self.drafter_weight_bytes.map(Bytes) {
+            None => write!(
+                f,
+                "the model does not fit on {devices} ({mode}): {weights} of {kind} weights and a \
+                 context of {context} tokens leave it {missing} short; "
+            )?,
+            Some(drafter) => write!(
+                f,
+                "the model fits on {devices} ({mode}) only without --draft: the draft model's \
+                 {drafter} of weights and a context of {context} tokens leave it {missing} short; "
+            )?,
+        }
         if self.suggestions.is_empty() {
             return f.write_str("free that much memory, or use a smaller model");
         }

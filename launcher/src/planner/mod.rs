@@ -5,10 +5,12 @@
 //! (`cost`) then settles the context (`context`), the stages (`placement`) and the cache
 //! (`cache`), or explains why the model does not fit (`insufficient_memory`). Where both modes
 //! give the same results, the speed of the `links` and each rank's `work` choose between them.
+//! `speculation` then plans again with what drafts take, as far as that fits.
 
 mod cache;
 mod context;
 mod cost;
+mod drafts_report;
 mod fingerprint;
 mod image_pipeline;
 mod insufficient_memory;
@@ -21,15 +23,17 @@ mod precision;
 mod quantization_report;
 mod report;
 mod sharding;
+mod speculation;
 mod work;
 
+pub use drafts_report::DraftsReport;
 pub use image_pipeline::plan_pipeline;
 pub use insufficient_memory::{InsufficientMemory, LowerPrecision, Suggestion};
 pub use links::{Traffic, assumed_link_speed};
 pub use options::{ModeChoice, PlanOptions, TpFallback, numerics_by_name};
 pub use parallelism::calls_for_tensor_parallel;
-pub use plan::{PlanError, plan, plan_links};
-pub use precision::{PrecisionError, apply_precision};
+pub use plan::{PlanError, plan, plan_links, plan_with_drafter};
+pub use precision::{PrecisionError, apply_precision, as_drafter};
 pub use quantization_report::{FormatReport, QuantizationReport};
 pub use report::{PagingReport, PlanReport, RankReport};
 pub use work::RankCost;

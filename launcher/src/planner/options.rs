@@ -1,9 +1,12 @@
 //! The planner's command-line options.
 
+use std::sync::Arc;
+
 use clap::builder::{
-    BoolishValueParser, PossibleValuesParser, RangedU64ValueParser, TypedValueParser,
+    BoolishValueParser, NonEmptyStringValueParser, PossibleValuesParser, RangedU64ValueParser,
+    TypedValueParser,
 };
-use crynux_protocol::description::Quantize;
+use crynux_protocol::description::{Description, Quantize};
 use crynux_protocol::draft::{MAX_DRAFTS, Speculation};
 use crynux_protocol::plan::{CacheDType, Numerics, Transformers};
 
@@ -54,6 +57,16 @@ pub struct PlanOptions {
     #[arg(long, env = "CRYNUX_LAUNCH_SPECULATE", value_name = "auto|off|N", value_parser = speculation)]
     pub speculate: Option<Speculation>,
 
+    /// A smaller model with the same tokens, which drafts for the model in place of its own
+    /// prediction head: a hub id, a folder or a GGUF model. It changes no result
+    #[arg(
+        long,
+        env = "CRYNUX_LAUNCH_DRAFT",
+        value_name = "M",
+        value_parser = NonEmptyStringValueParser::new()
+    )]
+    pub draft: Option<String>,
+
     /// The most tokens in the KV cache, over all tasks [default: what fits]
     #[arg(
         long,
@@ -99,6 +112,15 @@ pub struct PlanOptions {
     /// Set by the planner, for a model that fits only if fewer rows run at once.
     #[arg(skip)]
     pub has_few_rows: bool,
+
+    /// Set by the planner, to the drafter that a plan must have.
+    #[arg(skip)]
+    pub drafter: Option<Arc<Description>>,
+
+    /// Set by the planner, to each stage's slot and number of layers, if a device map must have
+    /// those.
+    #[arg(skip)]
+    pub stages: Vec<(usize, usize)>,
 }
 
 #[derive(clap::ValueEnum, Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -160,7 +182,10 @@ impl PlanOptions {
     }
 
     pub fn speculation(&self) -> Speculation {
-        self.speculate.unwrap_or(Speculation::Auto)
+        match self.numerics() {
+            Numerics::Invariant => self.speculate.unwrap_or(Speculation::Auto),
+            Numerics::Reference => Speculation::Off,
+        }
     }
 
     /// `invariant` has one arithmetic, whichever release is asked for.

@@ -93,18 +93,23 @@ fn tensor_parallel(
     }
 }
 
-/// Under `invariant` a rank needs only one head, and one row of each matrix.
-fn invariant_world_size(model: &Description, machine: &Machine) -> Result<(usize, String), String> {
-    let slots = machine.slots.len();
-    let all = devices(machine, slots);
+/// Under `invariant` a rank needs only one head, and one row of each matrix. Returns the most ranks
+/// that can have those, and what limits them.
+pub fn most_invariant_ranks(model: &Description) -> (usize, String) {
     let expert_rows = model.experts.map_or(usize::MAX, |experts| experts.intermediate);
     let rows = model.hidden.min(model.intermediate).min(model.vocab).min(expert_rows);
     let heads = model.heads.min(model.linear_attention.map_or(usize::MAX, |it| it.value_heads));
-    let (most, limit) = if rows < heads {
+    if rows < heads {
         (rows, format!("a matrix of only {}", count(rows, "row")))
     } else {
         (heads, format!("only {}", count(heads, "attention head")))
-    };
+    }
+}
+
+fn invariant_world_size(model: &Description, machine: &Machine) -> Result<(usize, String), String> {
+    let slots = machine.slots.len();
+    let all = devices(machine, slots);
+    let (most, limit) = most_invariant_ranks(model);
     match most {
         1 => Err(format!("the model has {limit}")),
         _ if most < slots => {

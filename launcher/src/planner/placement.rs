@@ -3,13 +3,14 @@
 use std::cmp::Reverse;
 
 use crynux_protocol::description::{DType, Description};
+use crynux_protocol::draft::Speculation;
 use crynux_protocol::plan::{Paging, RankPlan};
 
 use super::cache::{CacheRules, Concurrency};
 use super::cost::{CacheSize, LayerSpan, MemoryModel, RankShard, Role, Workload};
 use super::options::PlanOptions;
 use super::parallelism::Parallelism;
-use super::sharding::shard_layer;
+use super::sharding::{shard_drafter, shard_layer};
 use crate::devices::Machine;
 use crate::util::search::largest;
 
@@ -63,6 +64,10 @@ impl<'a> Placer<'a> {
                 shard_layer(model, options, world_size),
                 vec![sorted(&by_free_memory[..world_size])],
             ),
+            Parallelism::DeviceMap if !options.stages.is_empty() => {
+                let slots = options.stages.iter().map(|&(slot, _)| slot);
+                (vec![RankPlan::whole(model)], vec![slots.collect()])
+            }
             Parallelism::DeviceMap => {
                 by_free_memory.truncate(max_stages(model));
                 (vec![RankPlan::whole(model)], stage_orders(&by_free_memory))
@@ -78,6 +83,7 @@ impl<'a> Placer<'a> {
                 let shard = if is_tensor_parallel { rank } else { 0 };
                 let min_layers = match rank {
                     _ if is_tensor_parallel => model.layers.len(),
+                    _ if !options.stages.is_empty() => options.stages[rank].1,
                     0 => min_first_stage_layers(model),
                     _ => 1,
                 };
@@ -99,10 +105,20 @@ impl<'a> Placer<'a> {
             numerics,
             is_cuda,
             is_before_ampere: machine.architecture_before_ampere().is_some(),
+            checks_drafts: options.speculation() != Speculation::Off,
             group,
             rank_plan,
         };
-        let costs = group.iter().map(|rank_plan| MemoryModel::new(&shard(rank_plan))).collect();
+        let drafter = options.drafter.as_deref().map(|it| (it, shard_drafter(it, group.len())));
+        let costs = group.iter().enumerate().map(|(rank, rank_plan)| {
+            let shard = shard(rank_plan);
+            let drafter = drafter.as_ref().map(|(model, group)| {
+                let rank_plan = group.get(rank).unwrap_or(&group[0]);
+                RankShard { model, group, rank_plan, checks_drafts: false, ..shard }
+            });
+            MemoryModel::new(&shard, drafter.as_ref())
+        });
+        let costs = costs.collect();
         let candidates = orders.into_iter().map(specs_for).collect();
         Self { model, parallelism, options, is_cuda, rank_plans, costs, candidates }
     }
@@ -138,8 +154,10 @@ impl<'a> Placer<'a> {
 
         let cache = self.largest_cache(group, &spans, &least);
         for ((rank, spec), span) in ranks.iter_mut().zip(group).zip(&spans) {
-            let parts = self.costs[spec.shard].parts(spec.role, span, &Workload { context, cache });
+            let (costs, workload) = (&self.costs[spec.shard], Workload { context, cache });
+            let parts = costs.parts(spec.role, span, &workload);
             (rank.memory_parts, rank.memory_bytes) = (parts, parts.total());
+            rank.drafter = costs.drafter_shard(spec.role, &workload).map(Box::new);
         }
         let token_capacity = self.cache_rules(group, context).token_capacity(&cache);
         let paging = if let CacheSize::Paged(paging) = cache { Some(paging) } else { None };
@@ -184,15 +202,21 @@ impl<'a> Placer<'a> {
             // The prefix cache fills every pool in time, and the host has other uses for memory.
             let is_halved = !self.is_cuda && matches!(least.cache, CacheSize::Paged(_));
             let room = if is_halved { parts.cache.max(remaining / 2) } else { remaining };
-            (&costs.layers, span, room)
+            (costs, spec.role, span, room)
         };
         let ranks: Vec<_> = group.iter().zip(spans).map(room).collect();
         self.cache_rules(group, least.context).largest(
             least.cache,
             |paging, pool| {
-                ranks.iter().map(|(layers, span, _)| layers.block_bytes(span, paging, pool)).sum()
+                let each = ranks.iter();
+                each.map(|&(costs, role, span, _)| costs.block_bytes(role, span, paging, pool))
+                    .sum()
             },
-            |cache| ranks.iter().all(|(layers, span, room)| layers.cache(span, &cache) <= *room),
+            |cache| {
+                ranks
+                    .iter()
+                    .all(|&(costs, role, span, room)| costs.cache(role, span, &cache) <= room)
+            },
         )
     }
 

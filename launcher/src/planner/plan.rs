@@ -15,6 +15,7 @@ use super::options::{ModeChoice, PlanOptions};
 use super::parallelism::{self, Parallelism};
 use super::placement::{Placement, Placer, max_stages};
 use super::precision::{PrecisionError, check_architecture, check_dtype};
+use super::speculation::Group;
 use crate::devices::{Machine, ring_order_matters};
 use crate::models::MAX_POSITIONS;
 use crate::util::units::count;
@@ -27,6 +28,11 @@ pub enum PlanError {
     ContextOutOfRange(usize),
     #[error("--context {requested} is past the {learned} positions that this model has learned")]
     ContextPastLearnedPositions { requested: usize, learned: usize },
+    #[error(
+        "the draft model has learned only {learned} positions, and the context is {context} \
+         tokens; use --context {learned}, or another --draft"
+    )]
+    ContextPastDraftPositions { context: usize, learned: usize },
     #[error(
         "--cache-tokens {cache} is less than --context {context}; the cache must hold one whole \
          context"
@@ -53,10 +59,23 @@ pub fn plan(
     machine: &Machine,
     options: &PlanOptions,
 ) -> Result<Plan, PlanError> {
+    plan_with_drafter(model, None, dtype, machine, options)
+}
+
+/// The drafter is from [`as_drafter`](super::as_drafter). The plan may leave it out, unless
+/// `--draft` asks for it.
+pub fn plan_with_drafter(
+    model: &Description,
+    drafter: Option<&Description>,
+    dtype: DType,
+    machine: &Machine,
+    options: &PlanOptions,
+) -> Result<Plan, PlanError> {
     let options = options.for_model(model)?;
     check_dtype(model, dtype, machine)?;
     check_architecture(machine, &options)?;
-    let mut plan = plan_group(model, dtype, &machine.one_replica(), machine.links, &options)?;
+    let group = Group { model, dtype, machine: &machine.one_replica(), links: machine.links };
+    let mut plan = group.plan_with_speculation(drafter, &options)?;
     let follows_ring = ring_order_matters(plan.numerics, plan.mode, plan.world_size());
     if machine.replicas > 1 && machine.is_cuda() && follows_ring {
         return Err(PlanError::ReplicasMayDiffer(plan.world_size()));
@@ -119,7 +138,7 @@ pub fn plan_links(machine: &Machine, numerics: Numerics) -> Plan {
     }
 }
 
-fn plan_group(
+pub(super) fn plan_group(
     model: &Description,
     dtype: DType,
     machine: &Machine,
@@ -143,7 +162,7 @@ fn plan_group(
     }
 }
 
-fn place_group(
+pub(super) fn place_group(
     model: &Description,
     dtype: DType,
     machine: &Machine,
@@ -199,7 +218,7 @@ fn place_group(
         token_capacity,
         row_capacity,
         paging,
-        speculation: paging.map_or(Speculation::Off, |_| options.speculation()),
+        speculation: options.speculation(),
         fingerprint,
     })
 }

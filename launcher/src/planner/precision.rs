@@ -1,6 +1,8 @@
-//! What `--quantize`, `--kv-cache` and a quantised checkpoint mean for the numerics and the dtype.
+//! What `--quantize`, `--kv-cache`, `--draft` and a quantised checkpoint mean for the numerics and
+//! the dtype.
 
 use crynux_protocol::description::{DType, Description};
+use crynux_protocol::draft::Speculation;
 use crynux_protocol::plan::{CacheDType, Numerics};
 
 use super::options::PlanOptions;
@@ -13,6 +15,10 @@ pub enum PrecisionError {
     NeedsInvariant(&'static str),
     #[error("{0} cannot be used for Crynux tasks, whose results must be the stock worker's")]
     NotForTasks(&'static str),
+    #[error("--draft cannot be used for Crynux tasks")]
+    DraftForTasks,
+    #[error("--draft has no use with --speculate off; drop one of them")]
+    DraftWithoutSpeculation,
     #[error("{0} is only for language models")]
     NotForImages(&'static str),
     #[error("this checkpoint is already quantised; drop --quantize, or use its 16-bit original")]
@@ -52,6 +58,16 @@ pub fn apply_precision(
     Ok((stored, dtype.unwrap_or(auto_dtype)))
 }
 
+/// A draft model or a prediction head as it is planned and loaded. `stored` describes its
+/// checkpoint.
+pub fn as_drafter(stored: Description, options: &PlanOptions) -> Description {
+    let mut drafter = Description { vision: None, ..stored };
+    if let Some(quantize) = options.quantize.filter(|_| drafter.formats.is_empty()) {
+        drafter.quantize(quantize);
+    }
+    drafter
+}
+
 /// A card multiplies packed matrices on its tensor cores.
 pub(super) fn check_dtype(
     model: &Description,
@@ -86,7 +102,10 @@ impl PlanOptions {
     /// These options with the numerics that the model needs, if it needs any.
     pub fn for_model(&self, model: &Description) -> Result<Self, PrecisionError> {
         let checkpoint = (!model.formats.is_empty()).then_some("a quantised checkpoint");
-        match (self.precision_option().or(checkpoint), self.numerics) {
+        match (self.invariant_option().or(checkpoint), self.numerics) {
+            _ if self.draft.is_some() && self.speculate == Some(Speculation::Off) => {
+                Err(PrecisionError::DraftWithoutSpeculation)
+            }
             (None, Some(Numerics::Invariant)) if model.bitsandbytes.is_some() => {
                 Err(PrecisionError::BitsandbytesNeedsReference)
             }
@@ -102,7 +121,8 @@ impl PlanOptions {
     /// These options for Crynux tasks. Nothing quantised then has a plan, unless the numerics that
     /// were asked for already give up the stock worker's results.
     pub fn for_tasks(&self) -> Result<Self, PrecisionError> {
-        match self.precision_option() {
+        match self.invariant_option() {
+            _ if self.draft.is_some() => Err(PrecisionError::DraftForTasks),
             _ if !self.numerics().matches_transformers() => Ok(self.clone()),
             Some(option) => Err(PrecisionError::NotForTasks(option)),
             None => Ok(Self { is_for_tasks: true, ..self.clone() }),
@@ -110,12 +130,12 @@ impl PlanOptions {
     }
 
     pub fn check_for_images(&self) -> Result<(), PrecisionError> {
-        self.precision_option().map_or(Ok(()), |option| Err(PrecisionError::NotForImages(option)))
+        self.invariant_option().map_or(Ok(()), |option| Err(PrecisionError::NotForImages(option)))
     }
 
-    /// An option that lowers the precision, if one is given.
-    fn precision_option(&self) -> Option<&'static str> {
+    /// An option that only `invariant` has, if one is given.
+    fn invariant_option(&self) -> Option<&'static str> {
         let cache = (self.kv_cache == CacheDType::Fp8).then_some("--kv-cache fp8");
-        self.quantize.map(|_| "--quantize").or(cache)
+        self.quantize.map(|_| "--quantize").or(cache).or(self.draft.as_ref().map(|_| "--draft"))
     }
 }

@@ -9,7 +9,7 @@ use crynux_protocol::plan::{MemoryParts, Mode, Numerics, Paging, Plan, Pool};
 use crynux_protocol::step::PAGE_TOKENS;
 use serde::Serialize;
 
-use super::QuantizationReport;
+use super::{DraftsReport, QuantizationReport};
 use crate::devices::Machine;
 use crate::util::units::{Bytes, Parameters, count};
 
@@ -31,6 +31,8 @@ pub struct PlanReport {
     /// Only for a text model under `invariant`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub paging: Option<PagingReport>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub drafts: Option<DraftsReport>,
     pub fingerprint: String,
     pub ranks: Vec<RankReport>,
     /// An image pipeline's parts, which its ranks' `layers` count. Its context is in pixels.
@@ -68,6 +70,11 @@ impl PlanReport {
         let weight_bytes = |rank| plan.weight_bytes(model, rank);
         let report = Self::of(plan, &model.family, model.parameters(), weight_bytes, machine);
         Self { quantization: QuantizationReport::new(model, plan), ..report }
+    }
+
+    /// `drafter` is the one that the plan was offered.
+    pub fn with_drafter(self, plan: &Plan, drafter: Option<&Description>) -> Self {
+        Self { drafts: DraftsReport::new(plan, drafter), ..self }
     }
 
     pub fn of_pipeline(plan: &Plan, pipeline: &Pipeline, machine: &Machine) -> Self {
@@ -112,6 +119,7 @@ impl PlanReport {
             context: plan.context,
             token_capacity: plan.token_capacity,
             paging: plan.paging.map(PagingReport::new),
+            drafts: DraftsReport::new(plan, None),
             fingerprint: plan.fingerprint.clone(),
             ranks: ranks.collect(),
             units: Vec::new(),
@@ -205,6 +213,9 @@ impl fmt::Display for PlanReport {
                 writeln!(f, "cache        {}", paging.pools())?;
                 writeln!(f, "prefill      chunks of {chunk} tokens; the prefix cache is {reuse}")?;
             }
+        }
+        if let Some(drafts) = &self.drafts {
+            writeln!(f, "drafts       {drafts}")?;
         }
         writeln!(f, "numerics     {numerics}")?;
         writeln!(f, "fingerprint  {}", self.fingerprint)?;

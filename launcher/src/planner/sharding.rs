@@ -6,6 +6,7 @@ use crynux_protocol::description::{Description, Layout};
 use crynux_protocol::plan::{Block, Numerics, RankPlan, Transformers};
 
 use super::options::PlanOptions;
+use super::parallelism::most_invariant_ranks;
 
 /// The matmul kernels take this many of a matrix's rows at a time.
 const ROW_TILE: usize = 16;
@@ -18,6 +19,15 @@ pub fn shard_layer(model: &Description, options: &PlanOptions, world_size: usize
             .map(|block| reference_shard(model, options.transformers(), block))
             .collect(),
         Numerics::Invariant => invariant_shards(model, world_size),
+    }
+}
+
+/// The drafter's shards for ranks that split the model's layers, or the one whole drafter that each
+/// of them holds. A prediction head has its model's sizes, and so gets the same ranges.
+pub fn shard_drafter(drafter: &Description, world_size: usize) -> Vec<RankPlan> {
+    match world_size <= most_invariant_ranks(drafter).0 {
+        true => invariant_shards(drafter, world_size),
+        false => vec![RankPlan::whole(drafter)],
     }
 }
 

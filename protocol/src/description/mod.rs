@@ -169,6 +169,20 @@ impl Description {
         }
     }
 
+    /// The prediction head that such a model may have: one more layer, with full attention.
+    pub fn prediction_head(&self) -> Self {
+        let last = self.layers.last().map(|&it| Layer { window: None, is_linear: false, ..it });
+        Self {
+            layers: Vec::from_iter(last),
+            linear_attention: None,
+            vision: None,
+            formats: Formats::default(),
+            tied_head: false,
+            is_prediction_head: true,
+            ..self.clone()
+        }
+    }
+
     /// Whether a layer has the matrices of a dense MLP.
     pub fn has_dense_mlp(&self, layer: usize) -> bool {
         !self.layers[layer].is_sparse || self.experts.is_some_and(|experts| experts.has_shared)

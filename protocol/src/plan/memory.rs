@@ -1,5 +1,7 @@
 //! Where the memory of a rank's budget goes.
 
+use std::ops::Add;
+
 use serde::{Deserialize, Serialize};
 
 /// The parts of [`super::RankPlan::memory_bytes`], in bytes.
@@ -15,6 +17,21 @@ pub struct MemoryParts {
     pub sampling: u64,
     /// The CUDA context, the libraries, and what the allocator adds to the weights.
     pub reserve: u64,
+}
+
+impl Add for MemoryParts {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self {
+            weights: self.weights + other.weights,
+            cache: self.cache + other.cache,
+            activations: self.activations + other.activations,
+            vision: self.vision + other.vision,
+            sampling: self.sampling + other.sampling,
+            reserve: self.reserve + other.reserve,
+        }
+    }
 }
 
 impl MemoryParts {

@@ -92,7 +92,7 @@ pub struct RankPlan {
     /// Whether the rank holds the final norm and the head, and samples.
     pub samples: bool,
     pub drafter: Option<Box<DrafterShard>>,
-    /// All the memory that the planner expects the rank to take, weights included.
+    /// All the memory that the planner expects the rank to take, its drafter's share included.
     pub memory_bytes: u64,
     /// What that is the sum of.
     pub memory_parts: MemoryParts,
@@ -139,9 +139,12 @@ impl Plan {
         self.mode == Mode::DeviceMap && self.ranks.iter().all(|rank| rank.embeds && rank.samples)
     }
 
+    /// With those of the rank's drafter.
     pub fn weight_bytes(&self, model: &Description, rank: usize) -> u64 {
-        let shards = self.ranks[rank].shards(model, self.numerics);
-        shards.iter().map(|shard| shard.bytes(model, self.dtype)).sum()
+        let rank = &self.ranks[rank];
+        let own = rank.shards(model, self.numerics).into_iter();
+        let drafter = rank.drafter.iter().map(|drafter| drafter.plan.memory_parts.weights);
+        own.map(|shard| shard.bytes(model, self.dtype)).chain(drafter).sum()
     }
 }
 

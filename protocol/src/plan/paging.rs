@@ -75,7 +75,8 @@ impl CacheDType {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Paging {
     pub dtype: CacheDType,
-    /// How many blocks each pool has. It is 0 exactly where the model has no layer for the pool.
+    /// How many blocks each pool has. It is 0 exactly where neither the model nor its drafter has
+    /// a layer for the pool.
     pub blocks: PerPool<usize>,
     /// The widest sliding window. `None` puts sliding-window layers in [`Pool::Pages`].
     pub window: Option<usize>,

@@ -11,7 +11,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use crate::description::{DType, TensorId};
+use crate::description::{DType, Format, TensorId};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Weights {
@@ -34,6 +34,16 @@ pub struct Checkpoint {
 pub enum Encoding {
     Gguf(gguf::GgufTensor),
     Quantized(quantized::QuantizedTensor),
+}
+
+impl Checkpoint {
+    /// `None` for a tensor of floats.
+    pub fn format_of(&self, id: TensorId) -> Option<Format> {
+        match self.encoded.get(&id)? {
+            Encoding::Gguf(tensor) => tensor.format(),
+            Encoding::Quantized(matrix) => Some(matrix.format),
+        }
+    }
 }
 
 impl Weights {

@@ -118,4 +118,5 @@ pub fn log_plan<D>(model: &Model<D>, machine: &Machine) {
         plan.mode,
         plan.reason
     );
+    model.log_drafter();
 }

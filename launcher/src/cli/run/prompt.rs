@@ -17,7 +17,7 @@ use crate::cli::stdin::is_stdin;
 use crate::engine::{Finish, TaskEvent};
 use crate::models::hub::FetchScope;
 use crate::text::generation::SamplingParams;
-use crate::text::llm::{self, Llm};
+use crate::text::llm::{Llm, Outline};
 use crate::text::reply::IncrementalDetokenizer;
 use crate::text::vision_input::{DecodeMode, ImageFile, MAX_FILE_BYTES, MAX_IMAGES, PromptError};
 
@@ -30,7 +30,11 @@ pub fn run(args: &Args, coordinator: &Coordinator, text: &str) -> Result<Finishe
     let images = args.image.iter().map(|path| read_image(path)).collect::<Result<Vec<_>>>()?;
     ensure!(
         images.is_empty()
-            || llm::describe(name, FetchScope::Config, &shared.hub)?.1.description.vision.is_some(),
+            || Outline::read(name, FetchScope::Config, &shared.hub)?
+                .config
+                .description
+                .vision
+                .is_some(),
         "{name} reads only text; --image needs a vision model, such as {SMALL_VISION_MODEL}"
     );
     let plan = shared.plan.preferring_invariant(&devices.machine);

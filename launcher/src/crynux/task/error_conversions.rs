@@ -27,7 +27,9 @@ impl From<OpenError> for TaskError {
             OpenError::Hub(HubError::Unchecked(_)) => "the model's files are still being checked",
             OpenError::Hub(_) => "the model's files cannot be fetched",
             OpenError::Config(_) => "the model's configuration is unreadable or not supported",
-            OpenError::Plan(_) => "the model cannot be placed on these devices",
+            OpenError::Plan(_) | OpenError::Draft { .. } => {
+                "the model cannot be placed on these devices"
+            }
             OpenError::Checkpoint(_) => "the model's weights cannot be used",
             OpenError::Changed(_) => FILES_CHANGED,
         };

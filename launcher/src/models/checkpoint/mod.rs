@@ -11,7 +11,7 @@ mod weight_files;
 pub use file::{FileProblem, file_names, open as open_file, read_json};
 pub use locate::{CheckpointError, locate, open_weights, stamp_weights};
 pub use probe::CheckpointProbe;
-pub use weight_files::WeightFiles;
+pub use weight_files::{INDEX, WeightFiles};
 
 #[cfg(test)]
 mod tests;

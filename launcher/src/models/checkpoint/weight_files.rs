@@ -13,7 +13,7 @@ use super::locate::CheckpointError;
 use crate::models::quantization::lone_quantized_file;
 
 const SINGLE_FILE: &str = "model.safetensors";
-const INDEX: &str = "model.safetensors.index.json";
+pub const INDEX: &str = "model.safetensors.index.json";
 const INDEX_SUFFIX: &str = ".safetensors.index.json";
 const INDEX_LIMIT: u64 = 64 << 20;
 
@@ -62,6 +62,24 @@ impl WeightFiles {
             files: names.iter().map(|name| inside(folder, name)).collect::<Result<_, _>>()?,
             weight_map: Some(tensor_files.collect()),
             declared_dtype: index.metadata["dtype"].as_str().and_then(|name| name.parse().ok()),
+        })
+    }
+
+    /// The files that hold a tensor whose name is `wanted`, as far as an index tells.
+    pub fn with_only(self, wanted: impl Fn(&str) -> bool) -> Self {
+        let Some(mut weight_map) = self.weight_map else { return self };
+        weight_map.retain(|name, _| wanted(name));
+        let kept = Vec::from_iter(BTreeSet::from_iter(weight_map.values().copied()));
+        weight_map.values_mut().for_each(|file| *file = kept.partition_point(|it| it < file));
+        let files = kept.iter().map(|&file| self.files[file].clone()).collect();
+        Self { files, weight_map: Some(weight_map), ..self }
+    }
+
+    /// The stored tensors' names, unless they are in a file that cannot be read.
+    pub fn names(&self) -> Option<Vec<String>> {
+        Some(match &self.weight_map {
+            Some(weight_map) => weight_map.keys().cloned().collect(),
+            None => header::read(&self.source).ok()?.into_keys().collect(),
         })
     }
 

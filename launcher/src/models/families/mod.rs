@@ -18,7 +18,7 @@ mod vision_language;
 
 pub use common::{activation, attention_scale};
 pub use registry::{Family, FamilyCompat};
-pub use tensor_names::{TensorLocator, TensorNames, TensorSource};
+pub use tensor_names::{PREDICTION_HEAD, TensorLocator, TensorNames, TensorSource};
 
 #[cfg(test)]
 mod tests;

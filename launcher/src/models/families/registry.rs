@@ -57,6 +57,11 @@ impl FamilyCompat {
 }
 
 impl Family {
+    /// Whether its checkpoints may have a prediction head that we can run.
+    pub fn has_prediction_head(&self) -> bool {
+        self.model_type.starts_with(qwen3_5::DENSE.model_type)
+    }
+
     pub fn of(config: Fields) -> Result<&'static Self, Unsupported> {
         let model_type = config.get("model_type").and_then(Value::as_str);
         let Some(family) = FAMILIES.iter().find(|family| Some(family.model_type) == model_type)

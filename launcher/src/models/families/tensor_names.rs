@@ -63,6 +63,9 @@ pub const LLAMA: TensorNames = TensorNames {
         (Part::SharedGate, "mlp.shared_expert_gate"),
         (Part::MlpResultNorm, "post_feedforward_layernorm"),
         (Part::FinalNorm, "norm"),
+        (Part::EmbeddingNorm, "pre_fc_norm_embedding"),
+        (Part::HiddenNorm, "pre_fc_norm_hidden"),
+        (Part::InputProjection, "fc"),
     ],
 };
 
@@ -75,6 +78,12 @@ pub const NESTED: TensorNames = TensorNames {
         "model.",
         "",
     ],
+    ..LLAMA
+};
+
+/// The names of Qwen3.5's prediction head.
+pub const PREDICTION_HEAD: TensorNames = TensorNames {
+    prefixes: &["mtp.", "model.mtp.", "model.language_model.mtp.", "language_model.mtp."],
     ..LLAMA
 };
 
@@ -95,6 +104,11 @@ pub const GPT2: TensorNames = TensorNames {
 };
 
 impl TensorNames {
+    /// Whether a stored tensor's name has one of the prefixes.
+    pub fn covers(&self, name: &str) -> bool {
+        self.prefixes.iter().any(|prefix| name.starts_with(prefix))
+    }
+
     pub fn of<'a>(&'a self, model: &'a Description) -> TensorLocator<'a> {
         let tower = model.vision.iter().flat_map(|vision| vision.tensors());
         TensorLocator { names: self, model, tower: tower.map(|(name, _)| name).collect() }

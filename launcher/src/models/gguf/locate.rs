@@ -11,16 +11,52 @@ use super::parts::Parts;
 use super::rope;
 use super::tensor_names::{StoredAs, ways_to_store};
 
+pub type Tensors = BTreeMap<TensorId, GgufTensor>;
+
 /// A tensor that the model has no use for is refused, since llama.cpp may have one.
-pub fn locate(
+pub fn locate(model: &Description, parts: &Parts) -> Result<Tensors, GgufError> {
+    let (located, mut used) = locate_from(0, model, parts)?;
+    used.extend(rope::TENSORS);
+    let has_draft_layers = parts.metadata.keys().any(|key| key.ends_with(".nextn_predict_layers"));
+    let predicts_further_tokens =
+        |name: &str| has_draft_layers && block_of(name) >= Some(model.layers.len());
+    let is_unknown = |name: &str| !used.contains(name) && !predicts_further_tokens(name);
+    match parts.tensors.iter().find(|(name, _)| is_unknown(name)) {
+        Some((name, (file, _))) => Err(parts.error(*file, Problem::UnknownTensor(name.clone()))),
+        None => Ok(located),
+    }
+}
+
+/// The prediction head in the block after the model's last, if there is such a block. Copies of the
+/// embedding and the LM head that it may have there are not used.
+pub fn locate_head(
     model: &Description,
     parts: &Parts,
-) -> Result<BTreeMap<TensorId, GgufTensor>, GgufError> {
-    let (mut located, mut used) = (BTreeMap::new(), BTreeSet::from(rope::TENSORS));
+) -> Result<Option<(Description, Tensors)>, GgufError> {
+    let (mut head, block) = (model.prediction_head(), model.layers.len());
+    if parts.tensors.keys().all(|name| block_of(name) != Some(block)) {
+        return Ok(None);
+    }
+    let (tensors, _) = locate_from(block, &head, parts)?;
+    head.set_formats(|tensor| tensors[&tensor.id].format());
+    Ok(Some((head, tensors)))
+}
+
+fn block_of(name: &str) -> Option<usize> {
+    name.strip_prefix("blk.")?.split('.').next()?.parse().ok()
+}
+
+/// Also returns the names of the stored tensors that it has used.
+fn locate_from<'a>(
+    first_block: usize,
+    model: &Description,
+    parts: &'a Parts,
+) -> Result<(Tensors, BTreeSet<&'a str>), GgufError> {
+    let (mut located, mut used) = (BTreeMap::new(), BTreeSet::new());
     // Layer by layer, so that metadata that lies about their number is refused early.
     let layers = (0..model.layers.len()).flat_map(|layer| model.tensors_with(layer..layer + 1));
     for tensor in layers {
-        let mut ways = ways_to_store(model, &tensor);
+        let mut ways = ways_to_store(model, first_block, &tensor);
         let Some((way, (file, entry))) =
             ways.iter().find_map(|way| Some((way, parts.tensors.get(&way.name)?)))
         else {
@@ -28,18 +64,9 @@ pub fn locate(
         };
         let found = check(model, &tensor, way, *file, entry);
         located.insert(tensor.id, found.map_err(|problem| parts.error(*file, problem))?);
-        used.insert(&entry.name);
+        used.insert(entry.name.as_str());
     }
-    let has_draft_layers = parts.metadata.keys().any(|key| key.ends_with(".nextn_predict_layers"));
-    let predicts_further_tokens = |name: &str| {
-        let layer = name.strip_prefix("blk.").and_then(|rest| rest.split('.').next()?.parse().ok());
-        has_draft_layers && layer.is_some_and(|layer: usize| layer >= model.layers.len())
-    };
-    let is_unknown = |name: &str| !used.contains(name) && !predicts_further_tokens(name);
-    match parts.tensors.iter().find(|(name, _)| is_unknown(name)) {
-        Some((name, (file, _))) => Err(parts.error(*file, Problem::UnknownTensor(name.clone()))),
-        None => Ok(located),
-    }
+    Ok((located, used))
 }
 
 fn check(
@@ -99,7 +126,9 @@ fn transform(model: &Description, part: Part) -> Option<Transform> {
     match part {
         Decay => Some(Transform::NegativeExp),
         AttentionNorm | QueryNorm | KeyNorm | AttentionResultNorm | MlpNorm | MlpResultNorm
-        | FinalNorm => (model.norm.kind == NormKind::RmsFromOne).then_some(Transform::PlusOne),
+        | FinalNorm | EmbeddingNorm | HiddenNorm => {
+            (model.norm.kind == NormKind::RmsFromOne).then_some(Transform::PlusOne)
+        }
         _ => None,
     }
 }

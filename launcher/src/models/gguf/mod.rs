@@ -13,7 +13,7 @@ mod tensor_names;
 mod vocabulary;
 
 pub use error::GgufError;
-pub use model::GgufModel;
+pub use model::{GgufHead, GgufModel};
 pub use source::Source;
 pub(super) use source::is_gguf_file;
 pub use vocabulary::{PreTokenizer, TokenKind, TokenizerModel, Vocabulary};

@@ -1,15 +1,15 @@
 //! A GGUF model, as its headers describe it.
 
-use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use crynux_protocol::description::{DType, Part, TensorId};
+use crynux_protocol::description::{DType, Description, Part, TensorId};
+use crynux_protocol::draft::Drafter;
 use crynux_protocol::weights::gguf::GgufTensor;
-use crynux_protocol::weights::{Checkpoint, Encoding, Location, StampedFile};
+use crynux_protocol::weights::{Checkpoint, Encoding, Location, StampedFile, Weights};
 
 use super::config::{EMBEDDING, config_json};
 use super::error::{GgufError, Problem};
-use super::locate::locate;
+use super::locate::{Tensors, locate, locate_head};
 use super::parts::Parts;
 use super::source::{LocalFile, Source};
 use super::vocabulary::Vocabulary;
@@ -19,7 +19,22 @@ pub struct GgufModel {
     pub config: ModelConfig,
     /// A model can be planned and timed without one.
     pub vocabulary: Result<Vocabulary, GgufError>,
-    tensors: BTreeMap<TensorId, GgufTensor>,
+    /// A model runs without one.
+    pub head: Result<Option<GgufHead>, GgufError>,
+    tensors: Tensors,
+}
+
+/// A prediction head, whose tensors lie in its model's files.
+pub struct GgufHead {
+    pub description: Description,
+    tensors: Tensors,
+}
+
+impl GgufHead {
+    pub fn into_drafter(self, files: &[StampedFile]) -> Drafter {
+        let checkpoint = checkpoint(&self.description, &self.tensors, files.into());
+        Drafter { description: self.description, weights: Weights::Checkpoint(checkpoint) }
+    }
 }
 
 impl GgufModel {
@@ -38,7 +53,13 @@ impl GgufModel {
             return Err(parts.error(0, Problem::bad_tensor(EMBEDDING, problem)));
         }
         let vocabulary = Vocabulary::new(&parts.metadata, lists).map_err(|it| parts.error(0, it));
-        Ok(Self { config, vocabulary, tensors })
+        let head = match config.may_have_prediction_head() {
+            true => locate_head(&config.description, &parts),
+            false => Ok(None),
+        };
+        let head =
+            head.map(|it| it.map(|(description, tensors)| GgufHead { description, tensors }));
+        Ok(Self { config, vocabulary, head, tensors })
     }
 
     /// Also returns where ranks find the tensors, in the versions of the files that were read.
@@ -52,30 +73,29 @@ impl GgufModel {
         let opened = paths.iter().map(|path| open(path).map_err(GgufError::at(path)));
         let (stamped, files): (_, Vec<_>) = opened.collect::<Result<_, _>>()?;
         let model = Self::read(&Vec::from_iter(files.iter().map(|file| file as &dyn Source)))?;
-        let checkpoint = model.checkpoint(stamped);
+        let checkpoint = checkpoint(&model.config.description, &model.tensors, stamped);
         Ok((model, checkpoint))
-    }
-
-    fn checkpoint(&self, files: Vec<StampedFile>) -> Checkpoint {
-        let (model, mut checkpoint) =
-            (&self.config.description, Checkpoint { files, ..Checkpoint::default() });
-        for spec in model.tensors() {
-            let tensor = self.tensors[&spec.id];
-            let GgufTensor { file, offset, row_order, column_order, transform, .. } = tensor;
-            let is_unchanged = (row_order, column_order, transform) == (None, None, None)
-                && !model.is_transposed(&spec);
-            if let Some(dtype) = tensor.block_type.dtype().filter(|_| is_unchanged) {
-                checkpoint.tensors.insert(spec.id, Location { file, offset, dtype });
-            } else {
-                checkpoint.encoded.insert(spec.id, Encoding::Gguf(tensor));
-            }
-        }
-        checkpoint
     }
 }
 
+fn checkpoint(model: &Description, tensors: &Tensors, files: Vec<StampedFile>) -> Checkpoint {
+    let mut checkpoint = Checkpoint { files, ..Checkpoint::default() };
+    for spec in model.tensors() {
+        let tensor = tensors[&spec.id];
+        let GgufTensor { file, offset, row_order, column_order, transform, .. } = tensor;
+        let is_unchanged = (row_order, column_order, transform) == (None, None, None)
+            && !model.is_transposed(&spec);
+        if let Some(dtype) = tensor.block_type.dtype().filter(|_| is_unchanged) {
+            checkpoint.tensors.insert(spec.id, Location { file, offset, dtype });
+        } else {
+            checkpoint.encoded.insert(spec.id, Encoding::Gguf(tensor));
+        }
+    }
+    checkpoint
+}
+
 /// A file of floats runs in its embedding's dtype, since its vectors are always float32.
-fn auto_dtype(family: &str, tensors: &BTreeMap<TensorId, GgufTensor>) -> DType {
+fn auto_dtype(family: &str, tensors: &Tensors) -> DType {
     let is_quantized = tensors.values().any(|tensor| tensor.format().is_some());
     match tensors[&TensorId::weight(None, Part::Embedding)].block_type.dtype() {
         // Gemma's activations overflow float16. llama.cpp keeps them in float32.

@@ -11,8 +11,13 @@ pub struct StoredAs {
     pub first_row: usize,
 }
 
-/// The usual way comes first, and there is at least one.
-pub fn ways_to_store(model: &Description, tensor: &TensorSpec) -> Vec<StoredAs> {
+/// The usual way comes first, and there is at least one. The model's layers are the file's blocks
+/// from `first_block` on, and all of a prediction head lies in one block.
+pub fn ways_to_store(
+    model: &Description,
+    first_block: usize,
+    tensor: &TensorSpec,
+) -> Vec<StoredAs> {
     use Part::*;
     let TensorId { layer, part, bias, item } = tensor.id;
     let mut shape = tensor.shape.clone();
@@ -20,7 +25,11 @@ pub fn ways_to_store(model: &Description, tensor: &TensorSpec) -> Vec<StoredAs> 
         shape.reverse();
     }
     let full_name = |name: &str| {
-        let layer = layer.map_or(String::new(), |layer| format!("blk.{layer}."));
+        let layer = match layer {
+            Some(layer) => format!("blk.{}.", first_block + layer),
+            None if model.is_prediction_head => format!("blk.{first_block}.nextn."),
+            None => String::new(),
+        };
         match part {
             Decay => format!("{layer}{name}"),
             _ if bias || part == TimeStepBias => format!("{layer}{name}.bias"),
@@ -114,10 +123,12 @@ fn plain_name(model: &Description, part: Part) -> &'static str {
         Router => "ffn_gate_inp",
         SharedGate => "ffn_gate_inp_shexp",
         MlpResultNorm => "post_ffw_norm",
+        FinalNorm if model.is_prediction_head => "shared_head_norm",
         FinalNorm => "output_norm",
+        EmbeddingNorm => "enorm",
+        HiddenNorm => "hnorm",
+        InputProjection => "eh_proj",
         Head => "output",
-        Vision | Pipeline | EmbeddingNorm | HiddenNorm | InputProjection => {
-            unreachable!("a GGUF model is only a decoder")
-        }
+        Vision | Pipeline => unreachable!("a GGUF model is only a decoder"),
     }
 }

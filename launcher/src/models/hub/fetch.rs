@@ -17,7 +17,9 @@ pub enum FetchScope {
     /// `config.json`, the weights' index and any quantisation config: enough to plan a model, or to
     /// reject it before its weights are downloaded.
     Config,
-    /// The tokenizer, the chat templates, the generation settings and the weights as well.
+    /// The tokenizer, the chat templates and the generation settings as well.
+    Tokenizer,
+    /// The weights as well.
     Model,
 }
 
@@ -103,7 +105,11 @@ fn check_folder(folder: &Path, scope: FetchScope, settings: &HubSettings) -> Res
         return Ok(());
     }
     integrity::check(llm_files::settings_files(folder), settings)?;
+    if scope == FetchScope::Tokenizer {
+        return Ok(());
+    }
     let entry = llm_files::weights_entry_point(folder, &entries);
+    check(llm_files::head_files(folder, &entries))?;
     check(entry.and_then(|entry| llm_files::weight_files(folder, &entry).ok()).unwrap_or_default())
 }
 
@@ -144,7 +150,11 @@ fn download_scope(
     for name in QUANTIZATION_FILES.into_iter().filter(|name| !names.contains(*name)) {
         snapshot.mark_no_exist(name);
     }
-    if scope == FetchScope::Model { download_model(client, snapshot, names) } else { Ok(()) }
+    match scope {
+        FetchScope::Config => Ok(()),
+        FetchScope::Tokenizer => ensure_cached(client, snapshot, llm_files::auxiliary_files(names)),
+        FetchScope::Model => download_model(client, snapshot, names),
+    }
 }
 
 fn download_model(
@@ -165,5 +175,9 @@ fn download_model(
     }
     // The weights come last, so that a snapshot that has them has everything.
     ensure_cached(client, snapshot, llm_files::auxiliary_files(listing))?;
+    if !llm_files::is_index(&entry) {
+        ensure_cached(client, snapshot, llm_files::head_index(&snapshot.folder, listing))?;
+        ensure_cached(client, snapshot, llm_files::head_files(&snapshot.folder, listing))?;
+    }
     ensure_cached(client, snapshot, llm_files::weight_files(&snapshot.folder, &entry)?)
 }

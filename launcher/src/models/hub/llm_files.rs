@@ -6,6 +6,8 @@ use std::path::{Path, PathBuf};
 use super::cache::{self, FileNames, Snapshot};
 use super::{HubError, validate};
 use crate::models::QUANTIZATION_FILES;
+use crate::models::checkpoint::INDEX;
+use crate::models::families::PREDICTION_HEAD;
 use crate::models::quantization::lone_quantized_file;
 
 pub(super) const CONFIG: &str = "config.json";
@@ -76,7 +78,7 @@ pub(super) fn weights_entry_point(folder: &Path, listing: &FileNames) -> Option<
     if let Some(name) = config["transformers_weights"].as_str() {
         return is_weights(name.trim_end_matches(".index.json")).then(|| name.into());
     }
-    let standard = ["model.safetensors", "model.safetensors.index.json"];
+    let standard = ["model.safetensors", INDEX];
     let indexes = listing.iter().filter(|name| name.ends_with(INDEX_SUFFIX));
     let indexes: Vec<_> =
         indexes.filter(|name| !name.contains('/') && validate::is_file_name(name)).collect();
@@ -109,6 +111,23 @@ pub(super) fn weight_files(folder: &Path, entry: &str) -> Result<FileNames, HubE
         _ => Err(unusable(format!("{value} is not a safetensors file in the model's folder"))),
     };
     map.ok_or_else(|| unusable("it has no weight_map".into()))?.values().map(file).collect()
+}
+
+/// The index, if it may name the file of a prediction head. One may lie beside a single weight file.
+pub(super) fn head_index(folder: &Path, listing: &FileNames) -> Option<String> {
+    let config = cache::read_json(&folder.join(CONFIG)).ok()?;
+    let declares_head = |it: &serde_json::Value| it["mtp_num_hidden_layers"].as_u64() > Some(0);
+    let is_declared = declares_head(&config) || declares_head(&config["text_config"]);
+    listing.get(INDEX).filter(|_| is_declared).cloned()
+}
+
+/// The files of `listing` in which [`head_index`] puts a prediction head.
+pub(super) fn head_files(folder: &Path, listing: &FileNames) -> FileNames {
+    let index = head_index(folder, listing).and_then(|it| cache::read_json(&folder.join(it)).ok());
+    let tensors = index.iter().filter_map(|index| index["weight_map"].as_object()).flatten();
+    let files = tensors.filter(|(name, _)| PREDICTION_HEAD.covers(name));
+    let files = files.filter_map(|(_, file)| listing.get(file.as_str()?));
+    files.filter(|name| is_weights(name)).cloned().collect()
 }
 
 /// Whether a snapshot that has `config.json` is enough to plan from. Cached weights show whether

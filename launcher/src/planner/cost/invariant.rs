@@ -11,7 +11,7 @@ use super::{FLOAT32, INVARIANT_ROWS, RankShard};
 /// The most rows in a decode pass.
 const PASS_ROWS: u64 = BATCH_ROWS as u64;
 /// A card has a graph for each power of two, and one cannot use the blocks of a smaller one.
-const GRAPH_ROWS: u64 = 2 * PASS_ROWS - 1;
+pub const GRAPH_ROWS: u64 = 2 * PASS_ROWS - 1;
 /// Decode attention on a card cuts a row's keys into this many parts.
 const ATTENTION_SPLITS: usize = 32;
 /// The graphs' pool rounds each graph's large tensors up, and has segments that are partly filled.
@@ -22,6 +22,9 @@ pub struct InvariantScratch {
     packed: PackedScratch,
     /// The private pool of the decode graphs, without their logits.
     graphs: u64,
+    /// Those of the decode passes.
+    pub logits: u64,
+    /// The logits, and the sampler's memory.
     pub sampling: u64,
 }
 
@@ -45,6 +48,7 @@ impl InvariantScratch {
             per_prompt_token: with_fragmentation(per_token),
             packed,
             graphs: if is_cuda { graphs } else { 0 },
+            logits: rows * logits,
             sampling: rows * logits + copies + seen,
         }
     }
@@ -59,13 +63,35 @@ impl InvariantScratch {
     }
 }
 
+/// What a card keeps of one layer of linear attention while it checks drafts: the inputs of their
+/// positions until they are accepted, and the scratch in which a state then takes them.
+pub fn kept_linear_inputs(shard: &RankShard) -> u64 {
+    let per_column = PASS_ROWS * (2 * shard.element_bytes() + FLOAT32);
+    if shard.is_cuda && shard.checks_drafts { linear_columns(shard) as u64 * per_column } else { 0 }
+}
+
+/// The width of linear attention's projections: queries and keys, and for each value head its
+/// values, its gates, a beta and a time step.
+fn linear_columns(&RankShard { model, rank_plan, .. }: &RankShard) -> usize {
+    let Some(linear) = model.linear_attention else { return 0 };
+    let keys = rank_plan.linear_key_heads.len() * linear.key_dim;
+    2 * keys + rank_plan.linear_heads.len() * (2 * linear.value_dim + 2)
+}
+
 /// Peaks are in bytes per token, and leave out a step's input.
 struct Pass<'a>(&'a RankShard<'a>);
 
 impl Pass<'_> {
     fn peak(&self) -> u64 {
         let residual = self.row(self.0.model.hidden);
-        residual + self.attention().max(self.linear_attention()).max(self.feed_forward())
+        let layer = self.attention().max(self.linear_attention()).max(self.feed_forward());
+        residual + layer.max(self.input_projection())
+    }
+
+    /// A prediction head's two norms, their joined copy, and its matmul.
+    fn input_projection(&self) -> u64 {
+        let (model, depth) = (self.0.model, 2 * self.0.model.hidden);
+        if model.is_prediction_head { self.row(depth) + self.output(depth) } else { 0 }
     }
 
     fn row(&self, columns: usize) -> u64 {
@@ -122,12 +148,9 @@ impl Pass<'_> {
     }
 
     fn linear_attention(&self) -> u64 {
-        let RankShard { model, rank_plan, .. } = *self.0;
-        let Some(linear) = model.linear_attention else { return 0 };
-        let keys = rank_plan.linear_key_heads.len() * linear.key_dim;
-        // Each value head has values, gates, a beta and a time step. The kernels' float32 scratch
-        // is as wide, with outputs in place of the gates.
-        let qkv = 2 * keys + rank_plan.linear_heads.len() * (2 * linear.value_dim + 2);
+        let Some(linear) = self.0.model.linear_attention else { return 0 };
+        // The kernels' float32 scratch is as wide, with outputs in place of the gates.
+        let qkv = linear_columns(self.0);
         self.mixer(qkv, qkv as u64 * FLOAT32, linear.value_heads * linear.value_dim, |rank| {
             rank.linear_heads.len() * linear.value_dim
         })

@@ -7,6 +7,7 @@ use crynux_protocol::plan::{Numerics, Paging, Pool, SLAB_PAGES};
 use crynux_protocol::step::PAGE_TOKENS;
 
 use super::allocator::allocated;
+use super::invariant::kept_linear_inputs;
 use super::weights::{Weights, first_alike_layers};
 use super::{CacheSize, FLOAT32, REFERENCE_ROWS, RankShard};
 
@@ -49,6 +50,8 @@ pub struct LayerCosts {
     kv_bytes_per_token: u64,
     /// One row's state in one layer of linear attention.
     state_bytes: u64,
+    /// What one such layer keeps while drafts are checked.
+    kept_input_bytes: u64,
 }
 
 impl LayerCosts {
@@ -71,6 +74,7 @@ impl LayerCosts {
             layers,
             kv_bytes_per_token: (2 * rank_plan.kv_heads.len() * head_bytes) as u64,
             state_bytes: state_bytes(shard),
+            kept_input_bytes: kept_linear_inputs(shard),
         }
     }
 
@@ -89,14 +93,23 @@ impl LayerCosts {
     }
 
     fn total(&self, span: &LayerSpan, cache: &CacheSize) -> u64 {
-        span.weights.allocated + self.cache(span, cache)
+        span.weights.allocated + self.cache(span, cache) + self.kept_inputs(span)
+    }
+
+    pub fn kept_inputs(&self, span: &LayerSpan) -> u64 {
+        span.linear * self.kept_input_bytes
+    }
+
+    /// One row's state in linear attention.
+    pub fn state(&self, span: &LayerSpan) -> u64 {
+        span.linear * self.state_bytes
     }
 
     pub fn cache(&self, span: &LayerSpan, cache: &CacheSize) -> u64 {
         match cache {
             CacheSize::Contiguous { tokens } => {
                 // A decode graph has its own copy of a row's states.
-                let states = (REFERENCE_ROWS as u64 + 1) * span.linear * self.state_bytes;
+                let states = (REFERENCE_ROWS as u64 + 1) * self.state(span);
                 span.attention * self.kv_bytes_per_token * *tokens as u64 + states
             }
             CacheSize::Paged(paging) => {
@@ -112,7 +125,7 @@ impl LayerCosts {
             (Pool::Pages, Some(_)) => span.full * page_bytes,
             (Pool::WindowPages, None) => 0,
             (Pool::WindowPages, Some(_)) => span.windowed * page_bytes,
-            (Pool::States, _) => span.linear * self.state_bytes,
+            (Pool::States, _) => self.state(span),
         }
     }
 

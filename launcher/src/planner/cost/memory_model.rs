@@ -1,9 +1,11 @@
 //! Adds up the parts of a rank's budget.
 
 use crynux_protocol::description::{DType, Description, Part, Vision};
-use crynux_protocol::plan::{CacheDType, MemoryParts, Numerics, Paging, RankPlan};
+use crynux_protocol::draft::DrafterShard;
+use crynux_protocol::plan::{CacheDType, MemoryParts, Numerics, Paging, Pool, RankPlan};
 
 use super::allocator::{MIB, with_fragmentation};
+use super::drafter::DrafterCosts;
 use super::invariant::InvariantScratch;
 use super::layers::{LayerCosts, LayerSpan};
 use super::reference::ReferenceScratch;
@@ -30,6 +32,7 @@ pub struct RankShard<'a> {
     pub numerics: Numerics,
     pub is_cuda: bool,
     pub is_before_ampere: bool,
+    pub checks_drafts: bool,
     /// The ranks that split a layer, this one included.
     pub group: &'a [RankPlan],
     pub rank_plan: &'a RankPlan,
@@ -64,7 +67,7 @@ pub struct Workload {
 
 impl Workload {
     /// The most tokens in one pass.
-    fn pass_tokens(&self) -> usize {
+    pub(super) fn pass_tokens(&self) -> usize {
         match self.cache {
             CacheSize::Contiguous { .. } => self.context,
             CacheSize::Paged(paging) => paging.chunk_tokens,
@@ -90,10 +93,12 @@ pub struct MemoryModel {
     input_weights: Weights,
     /// The final norm, and the head unless it is tied.
     output_weights: Weights,
+    /// What the rank holds of the drafter if it samples.
+    drafter: Option<DrafterCosts>,
 }
 
 impl MemoryModel {
-    pub fn new(shard: &RankShard) -> Self {
+    pub fn new(shard: &RankShard, drafter: Option<&RankShard>) -> Self {
         Self {
             layers: LayerCosts::new(shard),
             scratch: match shard.numerics {
@@ -107,27 +112,56 @@ impl MemoryModel {
             embedding: Weights::of_parts(shard, &[Part::Embedding]),
             input_weights: Weights::of_parts(shard, &[Part::PositionEmbedding, Part::Vision]),
             output_weights: Weights::of_parts(shard, &[Part::FinalNorm, Part::Head]),
+            drafter: drafter.map(DrafterCosts::new),
         }
     }
 
     pub fn parts(&self, role: Role, span: &LayerSpan, workload: &Workload) -> MemoryParts {
         let when = |is_held: bool, weights| if is_held { weights } else { Weights::default() };
+        let drafter = self.drafter(role);
+        let has_prediction_head = drafter.is_some_and(DrafterCosts::is_prediction_head);
+        let embeds = role.embeds || (role.samples && self.tied_head) || has_prediction_head;
         let weights = span.weights
-            + when(role.embeds || (role.samples && self.tied_head), self.embedding)
+            + when(embeds, self.embedding)
             + when(role.embeds, self.input_weights)
             + when(role.samples, self.output_weights);
-        let tokens = workload.pass_tokens();
-        let (prefill, decode, sampling) = match &self.scratch {
-            Scratch::Reference(it) => (it.prefill(tokens), it.decode(), it.sampling),
-            Scratch::Invariant(it) => (it.prefill(tokens), it.decode(), it.sampling),
-        };
-        MemoryParts {
+        let (prefill, decode, sampling) = self.scratch(workload);
+        let own = MemoryParts {
             weights: weights.bytes,
             cache: self.layers.cache(span, &workload.cache),
-            activations: prefill + decode,
+            activations: prefill + decode + self.layers.kept_inputs(span),
             vision: if role.embeds { self.vision(workload, prefill) } else { 0 },
             sampling: if role.samples { sampling } else { 0 },
             reserve: reserve(self.is_cuda, role.has_peers) + weights.allocated - weights.bytes,
+        };
+        drafter.map_or(own, |drafter| own + drafter.parts(workload, prefill))
+    }
+
+    /// Its memory is its share of [`Self::parts`].
+    pub fn drafter_shard(&self, role: Role, workload: &Workload) -> Option<DrafterShard> {
+        Some(self.drafter(role)?.shard(workload, self.scratch(workload).0))
+    }
+
+    /// With the drafter's, as in [`Self::parts`].
+    pub fn cache(&self, role: Role, span: &LayerSpan, cache: &CacheSize) -> u64 {
+        self.layers.cache(span, cache) + self.drafter(role).map_or(0, |it| it.cache(cache))
+    }
+
+    pub fn block_bytes(&self, role: Role, span: &LayerSpan, paging: &Paging, pool: Pool) -> u64 {
+        let of_drafter = self.drafter(role).map_or(0, |it| it.block_bytes(paging, pool));
+        self.layers.block_bytes(span, paging, pool) + of_drafter
+    }
+
+    fn drafter(&self, role: Role) -> Option<&DrafterCosts> {
+        self.drafter.as_ref().filter(|_| role.samples)
+    }
+
+    /// For a prefill, for decoding and for sampling.
+    fn scratch(&self, workload: &Workload) -> (u64, u64, u64) {
+        let tokens = workload.pass_tokens();
+        match &self.scratch {
+            Scratch::Reference(it) => (it.prefill(tokens), it.decode(), it.sampling),
+            Scratch::Invariant(it) => (it.prefill(tokens), it.decode(), it.sampling),
         }
     }
 

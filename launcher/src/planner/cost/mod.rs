@@ -3,6 +3,7 @@
 
 mod allocator;
 mod bitsandbytes;
+mod drafter;
 mod invariant;
 mod layers;
 mod memory_model;

@@ -112,8 +112,7 @@ impl Hosts {
         {
             leader::require_same_cards();
         }
-        let load = weight_files::files_to_load(&mut command)
-            .map(|(load_id, files)| (load_id, files.clone()));
+        let load = weight_files::listed_files(&mut command);
         self.forward(slot, &LeaderMessage::Send { slot, command });
         if let (Some((load_id, files)), Ok(link)) = (load, member.link.clone()) {
             std::thread::spawn(move || {

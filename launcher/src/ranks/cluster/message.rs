@@ -22,7 +22,7 @@ pub struct Hello {
     pub boot: String,
     pub slots: Vec<Slot>,
     pub may_share_a_card: bool,
-    /// The models given with `--model`, a folder by its absolute path.
+    /// The models given with `--model` and `--draft`, a folder by its absolute path.
     pub models: Vec<String>,
 }
 

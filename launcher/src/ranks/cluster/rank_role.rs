@@ -63,9 +63,8 @@ impl RankRole {
     }
 
     fn queue_command(&mut self, slot: usize, mut command: Command) {
-        if let Some((load_id, theirs)) = weight_files::files_to_load(&mut command) {
-            let (theirs, resolver, sender) =
-                (theirs.clone(), self.resolver.clone(), self.sender.clone());
+        if let Some((load_id, theirs)) = weight_files::listed_files(&mut command) {
+            let (resolver, sender) = (self.resolver.clone(), self.sender.clone());
             std::thread::spawn(move || {
                 let own = resolver.local_copies(&theirs);
                 let local_files =

@@ -36,7 +36,7 @@ impl WeightCheck {
                 return None;
             }
             match compare(self.local.remove(&load_id)?, self.leader_digests.remove(&load_id)?) {
-                Ok(local) => *files = local,
+                Ok(local) => files.into_iter().zip(local).for_each(|(file, own)| *file = own),
                 Err(why) => return self.queue.pop_front().map(|_| Err((load_id, why))),
             }
         }

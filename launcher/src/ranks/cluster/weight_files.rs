@@ -11,17 +11,30 @@ use crate::models::gguf::file_names::is_gguf;
 use crate::models::hub::{self, FetchScope, GgufFiles, HubError, HubOptions};
 use crate::util::digests::{self, UnreadableFile};
 
-/// The id and the files of a load command that reads any.
-pub fn files_to_load(command: &mut Command) -> Option<(u64, &mut Vec<StampedFile>)> {
-    let (load_id, weights) = match command {
-        Command::Load(request) => (request.load_id, &mut request.weights),
-        Command::LoadPipeline(request) => (request.load_id, &mut request.weights),
+/// The id and the files of a load command that reads any: the model's, and then those of the rank's
+/// drafter.
+pub fn files_to_load(command: &mut Command) -> Option<(u64, Vec<&mut StampedFile>)> {
+    let (load_id, weights, drafter) = match command {
+        Command::Load(request) => {
+            let drafts =
+                request.plan.ranks.get(request.rank).is_some_and(|it| it.drafter.is_some());
+            (request.load_id, &mut request.weights, request.drafter.as_mut().filter(|_| drafts))
+        }
+        Command::LoadPipeline(request) => (request.load_id, &mut request.weights, None),
         _ => return None,
     };
-    match weights {
-        Weights::Checkpoint(checkpoint) => Some((load_id, &mut checkpoint.files)),
-        Weights::Random => None,
-    }
+    let all = [weights].into_iter().chain(drafter.map(|drafter| &mut drafter.weights));
+    let files = Vec::from_iter(all.flat_map(|weights| match weights {
+        Weights::Checkpoint(checkpoint) => checkpoint.files.as_mut_slice(),
+        Weights::Random => &mut [],
+    }));
+    (!files.is_empty()).then_some((load_id, files))
+}
+
+/// Copies of [`files_to_load`].
+pub fn listed_files(command: &mut Command) -> Option<(u64, Vec<StampedFile>)> {
+    let (load_id, files) = files_to_load(command)?;
+    Some((load_id, files.into_iter().map(|file| file.clone()).collect()))
 }
 
 /// Fails for a file that has changed, since ranks may hold its earlier contents.

@@ -5,7 +5,7 @@ use crynux_protocol::diffusion::Pipeline;
 use crynux_protocol::draft::Drafter;
 use crynux_protocol::message::{Command, LoadRequest};
 use crynux_protocol::plan::Plan;
-use crynux_protocol::weights::Weights;
+use crynux_protocol::weights::{StampedFile, Weights};
 
 /// A model, and the plan that places it on the machine's slots.
 #[derive(Clone, Debug, PartialEq)]
@@ -26,6 +26,17 @@ pub enum ModelKind {
 }
 
 impl Deployment {
+    /// The same model under another plan, which may have left the drafter out.
+    pub fn with_plan(&self, plan: Plan) -> Self {
+        let drafter = plan.drafter_kind().and(self.drafter.clone());
+        Self { kind: self.kind.clone(), weights: self.weights.clone(), plan, drafter }
+    }
+
+    /// The model's weight files, and then the drafter's.
+    pub fn files(&self) -> impl Iterator<Item = &StampedFile> {
+        self.weights.files().iter().chain(self.drafter.iter().flat_map(|it| it.weights.files()))
+    }
+
     pub fn weight_bytes(&self, rank: usize) -> u64 {
         match &self.kind {
             ModelKind::Decoder(model) => self.plan.weight_bytes(model, rank),

@@ -1,8 +1,11 @@
 //! A language model by name: its files, its plan and its tokenizer, ready for requests.
 
 mod chat;
-mod gguf;
+mod drafter;
+mod outline;
 mod preprocessor;
+mod same_tokens;
+mod stored;
 #[cfg(test)]
 mod tests;
 
@@ -11,16 +14,20 @@ use std::sync::{Arc, OnceLock};
 
 use crynux_protocol::description::{DType, Vision};
 use crynux_protocol::plan::Transformers;
-use crynux_protocol::weights::Weights;
 
 pub use self::chat::{ChatEncoder, ContentPart};
-pub use self::gguf::fetch_gguf;
+pub use self::drafter::describe_drafter;
+use self::drafter::{DraftModel, StoredDrafter};
+pub use self::outline::Outline;
+use self::outline::check_fit;
 pub use self::preprocessor::{LoadError, Preprocessor};
+use self::stored::StoredModel;
+pub use self::stored::fetch_gguf;
 use crate::devices::Machine;
 use crate::engine::{Model, OpenError};
-use crate::models::hub::{self, FetchScope, GgufFiles, HubOptions};
+use crate::models::hub::HubOptions;
 use crate::models::{FamilyCompat, FileSet, MissingVisionTower, ModelConfig};
-use crate::planner::{self, PlanError, PlanOptions};
+use crate::planner::{self, PlanOptions};
 use crate::text::chat::{ChatFormat, Conversation, ConversationError};
 use crate::text::generation::{
     GenerationDefaults, GenerationError, PreparedJob, SamplingParams, StopCriteria, TokenizedPrompt,
@@ -54,34 +61,6 @@ pub enum PrepareError {
     EmptyPrompt,
 }
 
-/// Reads a model's configuration, and fetches no more than `scope` says. Of a GGUF model it reads
-/// only the headers.
-pub fn describe(
-    name: &str,
-    scope: FetchScope,
-    hub: &HubOptions,
-) -> Result<(PathBuf, ModelConfig), OpenError> {
-    if let Some(files) = GgufFiles::find(name, hub)? {
-        return Ok((files.paths()[0].clone(), files.describe()?.config));
-    }
-    let folder = hub::fetch(name, scope, hub)?;
-    let config = ModelConfig::load(&folder)?;
-    Ok((folder, config))
-}
-
-/// Plans a model whose weights may not be here yet.
-fn check_fit(
-    config: ModelConfig,
-    dtype: Option<DType>,
-    machine: &Machine,
-    options: &PlanOptions,
-) -> Result<(), PlanError> {
-    let likely_dtype = config.dtype.unwrap_or(DType::Float16);
-    let (model, likely_dtype) =
-        planner::apply_precision(config.description, dtype, likely_dtype, machine, options)?;
-    planner::plan(&model, likely_dtype, machine, options).map(drop)
-}
-
 pub struct Llm {
     pub model: Arc<Model>,
     pub files: FileSet,
@@ -96,6 +75,8 @@ pub struct Llm {
     pub is_on_gpus: bool,
     /// The release of transformers that it was opened to match.
     pub transformers: Transformers,
+    /// Like [`Self::folder`], for the model that `--draft` names.
+    pub draft_folder: Option<PathBuf>,
     folder: PathBuf,
     preprocessor: Preprocessor,
     /// It is detected on first use.
@@ -104,7 +85,7 @@ pub struct Llm {
 }
 
 impl Llm {
-    /// Plans the model and checks its files. `None` is the checkpoint's own dtype.
+    /// Plans the model with its drafter, and checks their files. `None` is the checkpoint's own dtype.
     pub fn open(
         name: &str,
         dtype: Option<DType>,
@@ -112,14 +93,18 @@ impl Llm {
         options: &PlanOptions,
         hub: &HubOptions,
     ) -> Result<Self, OpenError> {
-        match GgufFiles::find(name, hub)? {
-            Some(files) => Self::open_gguf(files, dtype, machine, options),
-            None => Self::open_safetensors(name, dtype, machine, options, hub, |config| config),
-        }
+        let draft = DraftModel::check(name, dtype, machine, options, hub)?;
+        let check = |config| check_fit(config, None, dtype, machine, options);
+        let mut stored = StoredModel::fetch(name, hub, check)?;
+        let drafter = match draft {
+            Some(draft) => Some(draft.fetch()?),
+            None => StoredDrafter::head_of(&mut stored, options),
+        };
+        Self::with_drafter(stored, drafter, dtype, machine, options)
     }
 
-    /// The same, but only for a model that transformers would load by this name, and with `adapt`
-    /// applied to its configuration.
+    /// The same, but only for a model that transformers would load by this name, with `adapt`
+    /// applied to its configuration, and with no drafter.
     pub fn open_safetensors(
         name: &str,
         dtype: Option<DType>,
@@ -128,24 +113,28 @@ impl Llm {
         hub: &HubOptions,
         adapt: impl Fn(ModelConfig) -> ModelConfig,
     ) -> Result<Self, OpenError> {
-        // What is not supported or cannot fit is refused before any weights are downloaded.
-        let config = adapt(ModelConfig::load(&hub::fetch(name, FetchScope::Config, hub)?)?);
-        check_fit(config, dtype, machine, options)?;
-
-        let folder = hub::fetch(name, FetchScope::Model, hub)?;
-        let listed = folder.clone();
-        let files = FileSet::of_settings(move || hub::settings_files(&listed));
-        // Read it again, since the download may have brought another revision.
-        let config = adapt(ModelConfig::load(&folder)?);
-        let weights = Weights::Checkpoint(config.checkpoint(&folder)?);
-        Self::new(folder, files, config, weights, dtype, machine, options)
+        let check = |config| check_fit(config, None, dtype, machine, options);
+        let stored = StoredModel::fetch_safetensors(name, hub, check, adapt)?;
+        Self::with_drafter(stored, None, dtype, machine, options)
     }
 
+    #[cfg(test)]
     pub(crate) fn new(
         folder: PathBuf,
         settings: FileSet,
         config: ModelConfig,
-        weights: Weights,
+        weights: crynux_protocol::weights::Weights,
+        dtype: Option<DType>,
+        machine: &Machine,
+        options: &PlanOptions,
+    ) -> Result<Self, OpenError> {
+        let stored = StoredModel { folder, settings, config, weights, gguf: None };
+        Self::with_drafter(stored, None, dtype, machine, options)
+    }
+
+    fn with_drafter(
+        StoredModel { folder, settings, config, weights, gguf }: StoredModel,
+        drafter: Option<StoredDrafter>,
         dtype: Option<DType>,
         machine: &Machine,
         options: &PlanOptions,
@@ -154,21 +143,35 @@ impl Llm {
         let (auto_dtype, compat) = (config.auto_dtype(&folder), config.compat());
         let (model, dtype) =
             planner::apply_precision(config.description, dtype, auto_dtype, machine, options)?;
+        let (mut files, mut draft_folder) = (settings.with_weights(&weights), None);
+        if let Some(drafter) = &drafter {
+            files = files.with_drafter(drafter.files.clone());
+            draft_folder.clone_from(&drafter.folder);
+        }
+        let drafter = drafter.map(|it| it.into_drafter(options));
         Ok(Self {
             is_quantized,
-            files: settings.with_weights(&weights),
+            files,
             auto_dtype,
             folder,
+            draft_folder,
             has_remote_code: config.has_remote_code,
             compat,
             missing_tower: config.missing_tower,
-            model: Model::new(model, weights, dtype, machine, options)?,
+            model: Model::with_drafter(model, weights, drafter, dtype, machine, options)?,
             is_on_gpus: machine.is_cuda(),
             transformers: options.transformers,
-            preprocessor: Preprocessor::new(TokenizerMode::TokenizerJson),
+            preprocessor: match gguf {
+                Some(gguf) => Preprocessor::of_gguf(gguf.vocabulary),
+                None => Preprocessor::new(TokenizerMode::TokenizerJson),
+            },
             chat_format: OnceLock::new(),
             grammar_vocabulary: OnceLock::new(),
         })
+    }
+
+    pub fn is_gguf(&self) -> bool {
+        self.preprocessor.is_of_gguf()
     }
 
     /// For a GGUF model, its first file.

@@ -3,6 +3,7 @@
 use std::fs;
 
 use crynux_protocol::job::Job;
+use crynux_protocol::weights::Weights;
 use serde_json::{Value, json};
 
 use super::*;

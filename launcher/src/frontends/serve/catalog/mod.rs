@@ -9,7 +9,7 @@ use anyhow::Context;
 use axum::http::StatusCode;
 
 pub use self::names::ModelNames;
-use self::served::{Opener, ServedModel};
+use self::served::{Opener, ServedModel, Sources};
 pub use self::served::{ServedLlm, ServedPipeline};
 use super::ServeOptions;
 use super::params::Params;
@@ -42,11 +42,17 @@ impl Catalog {
         engine: EngineMonitor,
     ) -> anyhow::Result<Self> {
         let opener = Opener { options, machine, tracker };
+        // `--draft` is for the first language model.
+        let mut draft = opener.options.plan.draft.clone();
         let open = |index| {
             let source = names.source(index);
             let model = hub::is_pipeline(source, &opener.options.hub)
                 .map_err(anyhow::Error::from)
-                .and_then(|is_pipeline| opener.open(names.name(index), source, is_pipeline));
+                .and_then(|is_pipeline| {
+                    let draft = draft.take_if(|_| !is_pipeline);
+                    let sources = Sources { model: source.into(), draft };
+                    opener.open(names.name(index), sources, is_pipeline)
+                });
             model.with_context(|| format!("cannot serve {source}"))
         };
         let models = (0..names.count()).map(open).collect::<Result<Vec<_>, _>>()?;
@@ -60,7 +66,11 @@ impl Catalog {
 
     /// Starts loading a model as its files now are, fetching any that the cache has lost.
     pub fn preload(&self, index: usize, engine: &Engine) -> anyhow::Result<()> {
-        match self.reopen_if_changed(index, |_| self.names.source(index).into())? {
+        let names = |model: &ServedModel| Sources {
+            model: self.names.source(index).into(),
+            draft: model.folders().draft.and(self.opener.options.plan.draft.clone()),
+        };
+        match self.reopen_if_changed(index, names)? {
             ServedModel::Llm(served) => engine.preload(&served.llm.model),
             ServedModel::Pipeline(pipeline) => engine.preload(&pipeline.image_model.model),
         }
@@ -77,7 +87,7 @@ impl Catalog {
         };
         models.iter().any(is_usable)
             || (0..models.len())
-                .any(|index| self.reopen_if_changed(index, ServedModel::folder).is_ok())
+                .any(|index| self.reopen_if_changed(index, ServedModel::folders).is_ok())
     }
 
     pub fn index_of(&self, planned: &Arc<PlannedModel>) -> Option<usize> {
@@ -203,7 +213,7 @@ impl Catalog {
             return Ok(model);
         }
         // Reopen it by its folder, so that a request starts no download.
-        match self.reopen_if_changed(index, ServedModel::folder) {
+        match self.reopen_if_changed(index, ServedModel::folders) {
             Err(_) if residency == Residency::Some => Ok(model),
             reopened => reopened.map_err(|error| unavailable(&error)),
         }
@@ -213,12 +223,12 @@ impl Catalog {
     fn reopen_if_changed(
         &self,
         index: usize,
-        source: impl FnOnce(&ServedModel) -> String,
+        sources: impl FnOnce(&ServedModel) -> Sources,
     ) -> anyhow::Result<ServedModel> {
         let _guard = lock(&self.reopening);
         let (name, model) = (self.names.name(index), self.model(index));
         let Err(change) = model.files().check() else { return Ok(model) };
-        let reopened = self.opener.open(name, &source(&model), model.is_pipeline());
+        let reopened = self.opener.open(name, sources(&model), model.is_pipeline());
         let reopened = reopened.with_context(|| format!("cannot serve {name}"))?;
         tracing::warn!("{change}; serving {name} as its files are now");
         lock(&self.models)[index] = reopened.clone();

@@ -1,5 +1,6 @@
 //! One model as it is served, and how it is opened.
 
+use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -50,10 +51,17 @@ pub(super) struct Opener {
     pub tracker: StatusTracker,
 }
 
+/// A model and its draft model: their names, or the folders that those have led to.
+pub(super) struct Sources {
+    pub model: String,
+    pub draft: Option<String>,
+}
+
 impl Opener {
-    /// `source` is the name, or the folder that it has led to.
-    pub fn open(&self, name: &str, source: &str, is_pipeline: bool) -> Result<ServedModel> {
+    pub fn open(&self, name: &str, sources: Sources, is_pipeline: bool) -> Result<ServedModel> {
         let ServeOptions { dtype, plan, hub, .. } = &self.options;
+        let (source, plan) =
+            (&sources.model, &PlanOptions { draft: sources.draft, ..plan.clone() });
         let model = if is_pipeline {
             ServedModel::Pipeline(self.open_pipeline(name, source)?.into())
         } else {
@@ -67,6 +75,9 @@ impl Opener {
         };
         let Plan { dtype, numerics, mode, reason, .. } = &model.planned().deployment.plan;
         tracing::info!("{name}: {dtype} {numerics} numerics, {mode}: {reason}");
+        if let ServedModel::Llm(served) = &model {
+            served.llm.model.log_drafter();
+        }
         Ok(model)
     }
 
@@ -74,6 +85,7 @@ impl Opener {
         let plan = PlanOptions {
             numerics: Some(Numerics::Reference),
             quantize: None,
+            draft: None,
             kv_cache: CacheDType::Model,
             is_for_tasks: true,
             ..self.options.plan.clone()
@@ -140,12 +152,13 @@ impl ServedModel {
         }
     }
 
-    pub fn folder(&self) -> String {
-        let folder = match self {
-            Self::Llm(served) => served.llm.folder(),
-            Self::Pipeline(pipeline) => &pipeline.image_model.config.sources.base,
+    pub fn folders(&self) -> Sources {
+        let (model, draft) = match self {
+            Self::Llm(served) => (served.llm.folder(), served.llm.draft_folder.as_deref()),
+            Self::Pipeline(pipeline) => (&*pipeline.image_model.config.sources.base, None),
         };
-        folder.to_string_lossy().into_owned()
+        let text = |folder: &Path| folder.to_string_lossy().into_owned();
+        Sources { model: text(model), draft: draft.map(text) }
     }
 }
 

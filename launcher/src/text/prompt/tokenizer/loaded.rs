@@ -196,6 +196,11 @@ impl Tokenizer {
         self.backend.token_to_id(piece)
     }
 
+    /// Whether it was added to the trained vocabulary, special or not.
+    pub fn is_added(&self, token: Token) -> bool {
+        self.backend.get_added_vocabulary().get_added_tokens_decoder().contains_key(&token)
+    }
+
     /// The token of this name, if it is one that decoding skips.
     pub fn special_token(&self, name: &str) -> Option<Token> {
         self.token_to_id(name).filter(|&token| self.non_special_piece(token).is_none())

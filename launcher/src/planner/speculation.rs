@@ -1,0 +1,102 @@
+//! Adds speculation to a plan: room to check drafts, and a drafter. Neither changes the fingerprint.
+
+use std::sync::Arc;
+
+use crynux_protocol::description::{DType, Description, Positions};
+use crynux_protocol::draft::Speculation;
+use crynux_protocol::links::LinkSpeed;
+use crynux_protocol::plan::{Mode, Plan};
+
+use super::options::PlanOptions;
+use super::parallelism::Parallelism;
+use super::plan::{PlanError, place_group, plan_group};
+use super::precision::check_dtype;
+use crate::devices::Machine;
+
+/// A model, and the devices of one replica.
+#[derive(Clone, Copy)]
+pub struct Group<'a> {
+    pub model: &'a Description,
+    pub dtype: DType,
+    pub machine: &'a Machine,
+    pub links: Option<LinkSpeed>,
+}
+
+impl Group<'_> {
+    /// Where there is a plan without speculation, only `--draft` can make this fail.
+    pub fn plan_with_speculation(
+        self,
+        drafter: Option<&Description>,
+        options: &PlanOptions,
+    ) -> Result<Plan, PlanError> {
+        let off = PlanOptions { speculate: Some(Speculation::Off), ..options.clone() };
+        let plain = plan_group(self.model, self.dtype, self.machine, self.links, &off)?;
+        if options.speculation() == Speculation::Off {
+            return Ok(plain);
+        }
+        if let Some(drafter) = drafter.filter(|_| options.draft.is_some()) {
+            return self.with_drafter(drafter, &plain, options);
+        }
+        let without = match if_affordable(self.with_results_of(&plain, options), &plain) {
+            Ok(plan) => plan,
+            Err(why) => return Ok(noted(plain, format!("speculation is off, as {why}"))),
+        };
+        let Some(drafter) = drafter else { return Ok(without) };
+        let name = if drafter.is_prediction_head { "prediction head" } else { "draft model" };
+        Ok(match if_affordable(self.with_drafter(drafter, &plain, options), &plain) {
+            Ok(plan) => plan,
+            Err(why) => noted(without, format!("the {name} is left out, as {why}")),
+        })
+    }
+
+    fn with_drafter(
+        self,
+        drafter: &Description,
+        plain: &Plan,
+        options: &PlanOptions,
+    ) -> Result<Plan, PlanError> {
+        check_dtype(drafter, self.dtype, self.machine)?;
+        let options = PlanOptions { drafter: Some(Arc::new(drafter.clone())), ..options.clone() };
+        let plan = self.with_results_of(plain, &options)?;
+        let (context, learned) = (plan.context, drafter.max_positions);
+        match drafter.positions == Positions::Learned && context > learned {
+            true => Err(PlanError::ContextPastDraftPositions { context, learned }),
+            false => Ok(plan),
+        }
+    }
+
+    /// Cards of different models round differently, so each of those keeps its part of `plain`.
+    fn with_results_of(self, plain: &Plan, options: &PlanOptions) -> Result<Plan, PlanError> {
+        let Self { model, dtype, machine, links } = self;
+        let best = plan_group(model, dtype, machine, links, options)?;
+        if best.fingerprint == plain.fingerprint {
+            return Ok(best);
+        }
+        let (parallelism, stages) = match plain.mode {
+            Mode::TensorParallel => {
+                (Parallelism::TensorParallel { world_size: plain.world_size() }, Vec::new())
+            }
+            Mode::DeviceMap => {
+                let stages = plain.ranks.iter().map(|rank| (rank.slot, rank.layers.len()));
+                (Parallelism::DeviceMap, stages.collect())
+            }
+        };
+        let reason = "GPUs of different models keep the parts that they have without speculation";
+        let options = PlanOptions { stages, ..options.clone() };
+        place_group(model, dtype, machine, &options, (parallelism, reason.into()))
+    }
+}
+
+/// What was not asked for may cost a third of the context at most. The error says why not.
+fn if_affordable(plan: Result<Plan, PlanError>, plain: &Plan) -> Result<Plan, String> {
+    match plan {
+        Ok(plan) if 3 * plan.context >= 2 * plain.context => Ok(plan),
+        Ok(plan) => Err(format!("it would shorten the context to {} tokens", plan.context)),
+        Err(PlanError::DoesNotFit(_)) => Err("the model does not fit with it".into()),
+        Err(error) => Err(error.to_string()),
+    }
+}
+
+fn noted(plan: Plan, note: String) -> Plan {
+    Plan { reason: format!("{}; {note}", plan.reason), ..plan }
+}
