@@ -15,7 +15,7 @@ use std::ops::Range;
 use crynux_protocol::description::{BlockLayout, CHUNK_COLUMNS, Codes, RowFactor, TILE_ROWS};
 
 use crate::tiles::Tiles;
-pub use avx2::has_avx2;
+pub use avx2::{has_avx2, has_avx512};
 use inputs::run_columns;
 pub use inputs::{Inputs, TILE_TOKENS};
 
@@ -29,16 +29,18 @@ pub struct Kernel {
     /// How many columns are summed before a scale is applied. It divides the format's group.
     group_columns: usize,
     uses_avx2: bool,
+    uses_vnni: bool,
 }
 
 impl Kernel {
-    /// In AVX2 if `allows_avx2` and the processor has it.
+    /// In AVX2, and in part AVX-512, if `allows_avx2` and the processor has them.
     pub fn new(tiles: Tiles, allows_avx2: bool) -> Self {
         let columns = tiles.format.groups.map_or(tiles.layout.columns, |groups| groups.columns);
         // A sum of floats has one order, so short ones are needed to keep the multipliers busy.
         let limit = if tiles.format.codes == Codes::E4m3 { CHUNK_COLUMNS } else { columns };
         let uses_avx2 = allows_avx2 && has_avx2();
-        Self { tiles, group_columns: columns.min(limit), uses_avx2 }
+        let uses_vnni = uses_avx2 && has_avx512() && avx2::has_vnni();
+        Self { tiles, group_columns: columns.min(limit), uses_avx2, uses_vnni }
     }
 
     /// Prepares up to [`TILE_TOKENS`] tokens. `values` is `[tokens, depth]`.

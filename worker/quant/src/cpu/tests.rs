@@ -24,13 +24,16 @@ impl Matrix {
 
     /// `[tokens, rows]`
     fn multiply(&self, values: &[f32], allows_avx2: bool) -> Vec<f32> {
+        self.multiply_with(Kernel::new(self.tiles, allows_avx2), values)
+    }
+
+    fn multiply_with(&self, kernel: Kernel, values: &[f32]) -> Vec<f32> {
         let Self { rows, tiles } = self;
         let mut bytes = vec![0; rows.len() / TILE_ROWS * tiles.tile_bytes()];
         for (tile, rows) in bytes.chunks_mut(tiles.tile_bytes()).zip(rows.chunks(TILE_ROWS)) {
             rows.iter().enumerate().for_each(|(index, row)| tiles.pack(row, index, tile));
         }
         let factors = Vec::from_iter(rows.iter().map(|row| row.factor));
-        let kernel = Kernel::new(*tiles, allows_avx2);
         let inputs = values.chunks(TILE_TOKENS * tiles.depth).map(|values| kernel.inputs(values));
         let mut sums = vec![0.0; values.len() / tiles.depth * rows.len()];
         kernel.multiply(&bytes, &factors, &Vec::from_iter(inputs), &mut sums, rows.len());
@@ -76,12 +79,15 @@ fn assert_close(matrix: &Matrix, values: &[f32], sums: &[f32]) {
 fn packed_matmuls_are_close_to_float64_and_equal_in_every_instruction_set() {
     for (format, depth) in SAMPLE_FORMATS.into_iter().flat_map(|it| DEPTHS.map(|depth| (it, depth)))
     {
-        let (matrix, values) = (Matrix::random(format, 2, depth), random_inputs(8 * depth));
+        let (matrix, values) = (Matrix::random(format, 2, depth), random_inputs(12 * depth));
         let portable = matrix.multiply(&values, false);
         assert_close(&matrix, &values, &portable);
-        for tokens in 1..=8 {
-            let fast = matrix.multiply(&values[..tokens * depth], true);
-            assert!(bits(&fast) == bits(&portable[..fast.len()]), "{format:?}, {tokens} x {depth}");
+        let best = Kernel::new(matrix.tiles, true);
+        for kernel in [best, Kernel { uses_vnni: false, ..best }] {
+            for tokens in 1..=12 {
+                let fast = bits(&matrix.multiply_with(kernel, &values[..tokens * depth]));
+                assert!(fast == bits(&portable[..fast.len()]), "{format:?}, {tokens} x {depth}");
+            }
         }
     }
 }
@@ -110,7 +116,7 @@ fn the_largest_codes_and_inputs_do_not_overflow() {
         row.offsets.fill([0.0, 255.0][index % 2]);
     }
     for value in [2f32.next_down(), -2f32.next_down(), 1e30, 1e-25, 0.0] {
-        for (tokens, allows_avx2) in [(1, false), (1, true), (2, true)] {
+        for (tokens, allows_avx2) in [(1, false), (1, true), (2, true), (13, true)] {
             let values = vec![value; tokens * 256];
             assert_close(&matrix, &values, &matrix.multiply(&values, allows_avx2));
         }

@@ -1,4 +1,4 @@
-//! The kernel for several tokens. A panel of weights is unpacked once, into the first-level cache.
+//! The kernel for many tokens. A panel of weights is unpacked once, into the first-level cache.
 
 use std::arch::x86_64::*;
 use std::ops::Range;
@@ -10,17 +10,20 @@ use super::super::{Kernel, STEP_COLUMNS};
 use super::codes::{Chunk, Decoder, for_terms};
 use super::scales::Scales;
 use super::vectors::{HALVES, add_products, load_floats, prefetch, store_floats};
+use super::vnni;
 
 /// One run of inputs is multiplied by this many tiles while it is in the cache.
 const BAND_TILES: usize = 4;
 
 /// A run's columns of one tile.
-struct Panel {
+#[repr(C, align(64))]
+pub struct Panel {
     /// Without their zero points.
-    weights: [[__m256i; HALVES]; RUN_TERMS],
-    scales: Scales,
-    groups: usize,
-    group_terms: usize,
+    pub weights: [[__m256i; HALVES]; RUN_TERMS],
+    pub scales: Scales,
+    pub groups: usize,
+    pub group_terms: usize,
+    uses_vnni: bool,
 }
 
 #[target_feature(enable = "avx2,fma,f16c")]
@@ -37,6 +40,7 @@ pub fn gemm<const BITS: usize, const IS_INTEGER: bool, const IS_FP8: bool>(
         scales: Scales::new(kernel, decoder.zero),
         groups: 0,
         group_terms: kernel.group_columns * RUN_TERMS / run_columns(IS_FP8),
+        uses_vnni: kernel.uses_vnni,
     };
     for (band, tiles) in tiles.chunks(BAND_TILES * tile_bytes).enumerate() {
         for (run, columns) in kernel.runs().enumerate() {
@@ -100,6 +104,10 @@ impl Panel {
         sums: &mut [f32],
         stride: usize,
     ) {
+        if self.uses_vnni {
+            // SAFETY: the processor has the features.
+            return unsafe { vnni::tile::<TOKENS, IS_FP8>(self, runs, sums, stride) };
+        }
         let runs = &runs[..TOKENS];
         let mut own = [[_mm256_setzero_ps(); HALVES]; TOKENS];
         for token in 0..TOKENS {

@@ -13,9 +13,10 @@ use super::vectors::{HALVES, load, load_8, load_16};
 type Floats = [__m256; HALVES];
 
 /// What applies to each group of a run.
+#[repr(C, align(64))]
 pub struct Scales {
-    scales: [Floats; RUN_GROUPS],
-    minimums: [Floats; RUN_GROUPS],
+    pub scales: [Floats; RUN_GROUPS],
+    pub minimums: [Floats; RUN_GROUPS],
     /// The operand that stands for zero.
     pub zeros: [[__m256i; HALVES]; RUN_GROUPS],
     pub has_minimums: bool,
