@@ -151,6 +151,12 @@ impl AlignedFloats {
         storage.truncate(start + count);
         Self { storage, start }
     }
+
+    pub fn copy_of(values: &[f32]) -> Self {
+        let mut copy = Self::zeros(values.len());
+        copy.copy_from_slice(values);
+        copy
+    }
 }
 
 impl Deref for AlignedFloats {

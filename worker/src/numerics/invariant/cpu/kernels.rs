@@ -8,7 +8,6 @@ use tch::{Device, Kind, Tensor};
 use super::super::backend::{Epilogue, Kernels};
 use super::super::layer::{Linear, Params};
 use super::super::stage::Stage;
-use super::super::tensors::copy_of;
 use super::element::{AlignedFloats, Element, add_to, elements, elements_mut, narrow, widen};
 use super::experts::Routes;
 use super::input::Input;
@@ -197,28 +196,18 @@ impl<S: Simd, E: Element> Kernels for CpuKernels<'_, S, E> {
             norm: self.widened(&weights.norm),
             epsilon: self.stage.model.norm.epsilon,
         };
-        let (result, mut first) = (self.stage.matrix(self.tokens(), width)?.f_zero_()?, 0);
+        let (mut result, qkv) =
+            (self.stage.matrix(self.tokens(), width)?.f_zero_()?, self.widened(&qkv));
+        let (columns, mut first) = (qkv.len() / self.tokens(), 0);
         for span in self.input.spans {
             let recurrent_state =
                 span.recurrent_state.ok_or_else(|| Error::fault("a row has no recurrent state"))?;
             let mut state = recurrent_state.f_select(0, self.stage.slot(layer) as i64)?;
-            let advance = |qkv: &Tensor, state: &mut Tensor, mut rows: Tensor| {
-                let (state, rows) = (elements_mut(state), elements_mut::<E>(&mut rows));
-                rule.advance(self.simd, self.threads, &self.widened(qkv), state, rows, width);
-            };
-            if let Some((start, earlier)) = span.unconfirmed.and_then(|it| it.take(layer)) {
-                let accepted = span.positions.start - start;
-                let unused = self.stage.matrix(accepted, width)?;
-                advance(&earlier.f_narrow(0, 0, accepted as i64)?, &mut state, unused);
-            }
-            let count = span.positions.len() as i64;
-            let own = qkv.f_narrow(0, first, count)?;
-            if let Some(unconfirmed) = span.unconfirmed.filter(|_| span.has_drafts) {
-                unconfirmed.keep(layer, span.positions.start, own.shallow_clone());
-                state = copy_of(&state)?;
-            }
-            advance(&own, &mut state, result.f_narrow(0, first, count)?);
-            first += count;
+            let (state, end) = (elements_mut(&mut state), first + span.positions.len());
+            let rows = &mut elements_mut::<E>(&mut result)[first * width..end * width];
+            let projected = &qkv[first * columns..end * columns];
+            rule.run_span(self.simd, self.threads, (span, layer), projected, state, rows);
+            first = end;
         }
         Ok(result)
     }
