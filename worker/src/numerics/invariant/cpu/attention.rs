@@ -6,6 +6,7 @@
 
 use std::ops::Range;
 
+use crynux_protocol::draft::MAX_DRAFTS;
 use crynux_protocol::step::PAGE_TOKENS;
 
 use super::element::{AlignedFloats, Element, narrow};
@@ -17,8 +18,8 @@ use super::views::DisjointMut;
 use super::weighted_sum::WeightedSum;
 
 const SEGMENT_TOKENS: usize = 4 * PAGE_TOKENS;
-/// How many of a prompt's tokens share one reading of the cache.
-const BLOCK_TOKENS: usize = 8;
+/// How many of a row's tokens share one reading of the cache. A span with drafts has no more.
+const BLOCK_TOKENS: usize = MAX_DRAFTS + 1;
 /// With fewer blocks than this for each thread, the threads divide the segments instead.
 const MIN_BLOCKS_PER_THREAD: usize = 4;
 
@@ -127,7 +128,8 @@ impl Attention<'_> {
             let heads = own(in_model * self.heads_per_kv)..own((in_model + 1) * self.heads_per_kv);
             let mut first_token = 0;
             for sequence in sequences {
-                for positions in cut_at_multiples(sequence.positions.clone(), BLOCK_TOKENS) {
+                for first in sequence.positions.clone().step_by(BLOCK_TOKENS) {
+                    let positions = first..sequence.positions.end.min(first + BLOCK_TOKENS);
                     let (tokens, heads) = (positions.len(), heads.clone());
                     blocks.push(Block { sequence, first_token, positions, kv_head, heads });
                     first_token += tokens;

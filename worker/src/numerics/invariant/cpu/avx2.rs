@@ -3,16 +3,37 @@
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
+use crynux_quant::cpu::{has_avx2, has_avx512};
 use half::{bf16, f16};
 
+use super::avx512::Avx512;
 use super::simd::{LANES, Simd};
 
 #[derive(Clone, Copy)]
-pub struct Avx2(());
+pub struct Avx2 {
+    has_avx512: bool,
+}
 
 impl Avx2 {
     pub fn detect() -> Option<Self> {
-        crynux_quant::cpu::has_avx2().then_some(Self(()))
+        has_avx2().then(|| Self { has_avx512: has_avx512() })
+    }
+
+    #[cfg(test)]
+    pub fn without_avx512(self) -> Self {
+        Self { has_avx512: false }
+    }
+
+    /// The byte shuffle that widens a vector of bfloat16, from a copy in each half of a register.
+    #[inline(always)]
+    pub fn to_high_halves(self) -> __m256i {
+        // SAFETY: `self` proves the features.
+        unsafe {
+            _mm256_setr_epi16(
+                -1, 0x100, -1, 0x302, -1, 0x504, -1, 0x706, -1, 0x908, -1, 0xb0a, -1, 0xd0c, -1,
+                0xf0e,
+            )
+        }
     }
 }
 
@@ -54,11 +75,7 @@ impl Simd for Avx2 {
         // SAFETY: `self` proves the features, and the array has the 16 bytes.
         unsafe {
             let twice = _mm256_broadcastsi128_si256(_mm_loadu_si128(values.as_ptr().cast()));
-            let to_high_halves = _mm256_setr_epi16(
-                -1, 0x100, -1, 0x302, -1, 0x504, -1, 0x706, -1, 0x908, -1, 0xb0a, -1, 0xd0c, -1,
-                0xf0e,
-            );
-            _mm256_castsi256_ps(_mm256_shuffle_epi8(twice, to_high_halves))
+            _mm256_castsi256_ps(_mm256_shuffle_epi8(twice, self.to_high_halves()))
         }
     }
 
@@ -127,5 +144,11 @@ impl Simd for Avx2 {
     fn prefetch(self, address: *const u8) {
         // SAFETY: a prefetch never faults.
         unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+    }
+
+    #[inline(always)]
+    fn avx512(self) -> Option<Avx512> {
+        // SAFETY: the processor has the features.
+        self.has_avx512.then(|| unsafe { Avx512::new(self) })
     }
 }

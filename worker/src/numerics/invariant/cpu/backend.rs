@@ -6,7 +6,7 @@ use crynux_protocol::job::{Job, Token};
 use half::{bf16, f16};
 use tch::{Kind, Tensor};
 
-use super::super::backend::{Backend, Draw, PassOptions, PassOutput, Row, RowSpan, SampledBatch};
+use super::super::backend::{Backend, PassOptions, PassOutput, Row, RowSpan, SampledBatch};
 use super::super::pass;
 use super::super::stage::Stage;
 use super::avx2::Avx2;
@@ -113,30 +113,25 @@ impl Backend for Cpu {
             let Row { job, index, state, .. } = &mut **row;
             let (job, row): (&Job, _) = (job, *index);
             let inputs = positions.clone().zip(&*constraints).zip(&mut logits);
-            let inputs = inputs.map(|((position, constraints), logits)| {
-                (SampleInput { job, row, position, constraints, logits }, None)
+            let inputs = inputs.map(|((position, constraints), logits)| SampleInput {
+                job,
+                row,
+                position,
+                constraints,
+                logits,
             });
             let drafts = if *has_drafts { &tokens[1..] } else { &[] };
-            ((&mut state.sampler, *draw, drafts), Vec::from_iter(inputs))
+            ((&mut state.sampler, *draw, drafts, Vec::from_iter(inputs)), Vec::new())
         });
         let mut rows: Vec<_> = rows.collect();
-        self.threads.for_each_mut(&mut rows, |((sampler, draw, drafts), inputs)| {
-            for (offset, (input, token)) in inputs.iter_mut().enumerate() {
-                *token = match self.avx2 {
-                    _ if *draw == Draw::Skipped => return,
-                    Some(avx2) => sampler.draw(avx2, input),
-                    None => sampler.draw(Portable, input),
-                };
-                if let (Some(token), Draw::Recorded) = (*token, *draw) {
-                    sampler.record(input.job, token);
-                }
-                if drafts.get(offset).is_some_and(|&draft| Some(draft) != *token) {
-                    return;
-                }
-            }
+        self.threads.for_each_mut(&mut rows, |((sampler, draw, drafts, inputs), tokens)| {
+            *tokens = match self.avx2 {
+                Some(avx2) => sampler.sample_span(avx2, *draw, inputs, drafts),
+                None => sampler.sample_span(Portable, *draw, inputs, drafts),
+            };
         });
-        let sampled = rows.iter().flat_map(|(_, inputs)| inputs);
-        stage.device.upload(sampled.map(|(_, token)| token.map_or(-1, i64::from)))
+        let sampled = rows.iter().flat_map(|(_, tokens)| tokens);
+        stage.device.upload(sampled.map(|token| token.map_or(-1, i64::from)))
     }
 
     fn decode(

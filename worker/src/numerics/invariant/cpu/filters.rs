@@ -4,15 +4,20 @@
 use crynux_protocol::job::{SamplingFilters, Token};
 
 use super::math;
+use super::noise::{Noise, exponential};
 use super::simd::Simd;
 
 /// The mass of the likeliest token. Masses are integers, so the order of a sum does not matter.
 const MAX_MASS: f32 = (1u64 << 40) as f32;
+/// A token further than this below the likeliest has no mass.
+const MAX_GAP: f32 = 28.0;
+/// Masses are computed this many at a time, unless none of the tokens is kept.
+const CHUNK_TOKENS: usize = 64;
 
-/// The tokens that pass the filters, in order of id. There is always one.
+/// The tokens that have mass and pass the filters, in order of id. There is always one.
 pub struct Candidates(Vec<Candidate>);
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 struct Candidate {
     token: Token,
     /// How far its score is below the largest.
@@ -40,11 +45,7 @@ impl Candidates {
             return None;
         }
         let least = top_k.map_or(f32::MIN, |k| kth_largest(&scores, k).max(f32::MIN));
-        let kept = (0..).zip(scores).filter(|&(_, score)| score >= least);
-        let mut candidates = Self(Vec::from_iter(kept.map(|(token, score)| {
-            let gap = (largest - score).min(f32::MAX);
-            Candidate { token, gap, mass: (math::exp(-gap) * MAX_MASS) as u64 }
-        })));
+        let mut candidates = Self::at_least(&scores, least.max(largest - MAX_GAP), largest);
         if let Some(p) = top_p {
             candidates.keep_nearest(p, |candidate| candidate.gap);
         }
@@ -61,16 +62,45 @@ impl Candidates {
         Some(candidates)
     }
 
-    /// The token at `random / 2^64` of the way through the mass.
-    pub fn pick(&self, random: u64) -> Token {
-        let mut before = ((u128::from(random) * u128::from(self.mass())) >> 64) as u64;
-        for candidate in &self.0 {
-            match before.checked_sub(candidate.mass) {
-                Some(rest) => before = rest,
-                None => return candidate.token,
+    #[inline(always)]
+    fn at_least(scores: &[f32], least: f32, largest: f32) -> Self {
+        let (mut candidates, mut masses) = (Vec::new(), [0.0; CHUNK_TOKENS]);
+        for (first, scores) in (0..).step_by(CHUNK_TOKENS).zip(scores.chunks(CHUNK_TOKENS)) {
+            if !scores.iter().fold(false, |found, &score| found | (score >= least)) {
+                continue;
+            }
+            for (mass, score) in masses.iter_mut().zip(scores) {
+                *mass = math::exp(score - largest) * MAX_MASS;
+            }
+            // Each token is written and only some are counted, since a branch would be mispredicted.
+            let mut count = candidates.len();
+            candidates.resize(count + scores.len(), Candidate::default());
+            for ((token, &score), mass) in (first..).zip(scores).zip(masses) {
+                candidates[count] = Candidate { token, gap: largest - score, mass: mass as u64 };
+                count += usize::from((score >= least) & (mass >= 1.0));
+            }
+            candidates.truncate(count);
+        }
+        Self(candidates)
+    }
+
+    /// Draws by Gumbel-max: the token whose exponential noise, divided by its mass, is least. Each
+    /// token has noise of its own, so similar distributions mostly give the same token.
+    pub fn pick(&self, noise: Noise) -> Token {
+        let (mut winner, mut least) = (0, f64::INFINITY);
+        for &Candidate { token, mass, .. } in &self.0 {
+            let (uniform, mass) = (noise.uniform(token), mass as i64 as f64);
+            // The exponential noise is larger than the uniform, so few tokens need a logarithm.
+            if uniform < least * mass && exponential(uniform) / mass < least {
+                (winner, least) = (token, exponential(uniform) / mass);
             }
         }
-        self.0[0].token
+        winner
+    }
+
+    #[cfg(test)]
+    pub fn tokens(&self) -> Vec<Token> {
+        self.0.iter().map(|candidate| candidate.token).collect()
     }
 
     fn mass(&self) -> u64 {

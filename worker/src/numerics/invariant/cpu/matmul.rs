@@ -7,7 +7,7 @@ use crynux_quant::cpu::{Inputs, TILE_TOKENS};
 
 use super::element::{AlignedFloats, Element, add_to, narrow, widen};
 use super::gemm::{self, PANEL_ROWS};
-use super::gemv::gemv;
+use super::gemv::GemvInputs;
 use super::math;
 use super::simd::{LANES, Simd};
 use super::thread_pool::ThreadPool;
@@ -66,7 +66,8 @@ pub struct Matmul<'a, E> {
 
 /// A segment, and the input as its kernel takes it.
 enum Operands<'a, E> {
-    Dense(&'a [E], AlignedFloats),
+    Gemv(&'a [E], GemvInputs),
+    Gemm(&'a [E], AlignedFloats),
     Packed(&'a PackedWeights<'a>, Vec<Inputs>),
 }
 
@@ -79,7 +80,10 @@ impl<E: Element> Matmul<'_, E> {
             result[token * width..][columns..width].fill(R::default());
         }
         let operands = Vec::from_iter(self.weights.iter().map(|weights| match weights {
-            Weights::Dense(dense) => Operands::Dense(dense, self.widen_input(simd, threads)),
+            Weights::Dense(dense) if self.order == SumOrder::Gemv => {
+                Operands::Gemv(dense, GemvInputs::new(simd, threads, self.input, self.length))
+            }
+            Weights::Dense(dense) => Operands::Gemm(dense, self.widen_input(simd, threads)),
             Weights::Packed(it) => Operands::Packed(it, it.prepare(simd, threads, self.input)),
         }));
         let result = DisjointMut::new(result, width);
@@ -218,15 +222,18 @@ impl<E: Element> Matmul<'_, E> {
     ) -> (AlignedFloats, usize) {
         let (length, count) = (self.length, self.order.padded_tokens(tokens.len()));
         match operands {
-            Operands::Dense(weights, wide) => {
+            Operands::Gemv(weights, inputs) => {
+                let (own, stride) = (rows.start * length..rows.end * length, stride_of(rows));
+                let mut sums = AlignedFloats::zeros(count * stride);
+                inputs.multiply(simd, &weights[own], tokens.start, &mut sums, stride);
+                (sums, 0)
+            }
+            Operands::Gemm(weights, wide) => {
                 let (stride, input_stride) = (stride_of(rows), length.next_multiple_of(LANES));
                 let inputs = &wide[tokens.start * input_stride..][..count * input_stride];
                 let rows = &weights[rows.start * length..rows.end * length];
                 let mut sums = AlignedFloats::zeros(count * stride);
-                match self.order {
-                    SumOrder::Gemv => gemv(simd, rows, length, inputs, &mut sums, stride),
-                    SumOrder::Gemm => gemm::gemm(simd, rows, length, inputs, &mut sums, stride),
-                }
+                gemm::gemm(simd, rows, length, inputs, &mut sums, stride);
                 (sums, 0)
             }
             Operands::Packed(weights, inputs) => {

@@ -6,6 +6,7 @@
 
 mod attention;
 mod avx2;
+mod avx512;
 mod backend;
 mod element;
 mod experts;
@@ -19,7 +20,9 @@ mod kernels;
 mod linear_attention;
 mod math;
 mod matmul;
+mod noise;
 mod pages;
+mod registers;
 mod sampler;
 mod simd;
 #[cfg(test)]

@@ -5,12 +5,15 @@ use std::collections::BTreeMap;
 
 use crynux_protocol::job::{Job, LogitOffsets, Token};
 
+use super::super::backend::Draw;
 use super::filters::Candidates;
 use super::math;
+use super::noise::Noise;
 use super::simd::Simd;
 use crate::decoder::TokenConstraints;
 
 /// What is kept of a row between steps.
+#[cfg_attr(test, derive(Debug, PartialEq))]
 pub struct Sampler {
     last: Token,
     has_ended: bool,
@@ -42,6 +45,28 @@ impl Sampler {
         self.last
     }
 
+    /// A token for each of a span's positions. Those after a wrong draft, which is the next
+    /// position's input, are not drawn.
+    pub fn sample_span<S: Simd>(
+        &mut self,
+        simd: S,
+        draw: Draw,
+        inputs: &[SampleInput],
+        drafts: &[Token],
+    ) -> Vec<Option<Token>> {
+        let mut tokens = vec![None; inputs.len()];
+        for (offset, input) in inputs.iter().enumerate().filter(|_| draw != Draw::Skipped) {
+            tokens[offset] = self.draw(simd, input);
+            if let (Some(token), Draw::Recorded) = (tokens[offset], draw) {
+                self.record(input.job, token);
+            }
+            if drafts.get(offset).is_some_and(|&draft| Some(draft) != tokens[offset]) {
+                break;
+            }
+        }
+        tokens
+    }
+
     /// `None` for NaN logits, or a draw from probabilities that are not finite.
     pub fn draw<S: Simd>(&self, simd: S, input: &SampleInput) -> Option<Token> {
         let job = input.job;
@@ -54,8 +79,8 @@ impl Sampler {
             || match &job.sampling.draw {
                 None => greedy(simd, &scores),
                 Some(draw) => {
-                    let random = random(job.seed, input.row, input.position);
-                    Some(Candidates::filtered(simd, scores.into_owned(), draw)?.pick(random))
+                    let noise = Noise::new(job.seed, input.row, input.position);
+                    Some(Candidates::filtered(simd, scores.into_owned(), draw)?.pick(noise))
                 }
             },
         )
@@ -114,14 +139,4 @@ impl Sampler {
 fn greedy<S: Simd>(simd: S, scores: &[f32]) -> Option<Token> {
     let largest = (!math::has_nan(scores)).then(|| math::largest(simd, scores))?;
     scores.iter().position(|&score| score == largest).map(|best| best as Token)
-}
-
-/// A hash of the seed, row and position, each mixed in by a round of SplitMix64.
-fn random(seed: u64, row: usize, position: usize) -> u64 {
-    [seed, row as u64, position as u64].into_iter().fold(0, |state: u64, word| {
-        let bits = state.wrapping_add(word.wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15));
-        let bits = (bits ^ bits >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-        let bits = (bits ^ bits >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
-        bits ^ bits >> 31
-    })
 }

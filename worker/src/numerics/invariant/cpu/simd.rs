@@ -4,6 +4,8 @@ use std::array::from_fn;
 
 use half::{bf16, f16};
 
+use super::avx512::Avx512;
+
 pub const LANES: usize = 8;
 pub const CACHE_LINE: usize = 64;
 
@@ -31,6 +33,10 @@ pub trait Simd: Copy + Send + Sync {
     fn transpose(self, rows: [Self::Vector; LANES]) -> [Self::Vector; LANES];
     /// This is only a hint, so any address will do.
     fn prefetch(self, _address: *const u8) {}
+    /// Wider registers, if the processor has them too.
+    fn avx512(self) -> Option<Avx512> {
+        None
+    }
 }
 
 #[inline(always)]

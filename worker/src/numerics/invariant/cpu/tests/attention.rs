@@ -8,6 +8,7 @@ use proptest::prelude::*;
 use tch::Tensor;
 
 use super::super::attention::{Attention, PagedSequence, store};
+use super::super::avx2::Avx2;
 use super::super::element::{Element, elements, elements_mut};
 use super::super::simd::{Portable, Simd};
 use super::super::thread_pool::ThreadPool;
@@ -123,6 +124,9 @@ impl Case {
     fn check_portable<E: Element>(&self) {
         let best = with_best_simd!(|simd| self.whole::<E>(simd));
         assert_same_bits(&self.whole::<E>(Portable), &best);
+        if let Some(avx2) = Avx2::detect() {
+            assert_same_bits(&self.whole::<E>(avx2.without_avx512()), &best);
+        }
     }
 }
 
@@ -160,5 +164,26 @@ proptest! {
         case.check_portable::<f32>();
         case.check_portable::<f16>();
         case.check_portable::<bf16>();
+    }
+}
+
+/// The spans cross a page and a segment, and these heads are wide enough for AVX-512.
+#[test]
+fn a_span_of_any_length_has_the_bits_of_single_positions() {
+    fn check<E: Element>(case: &Case) {
+        let single = Vec::from_iter((250..266).map(|position| position..position + 1));
+        let single = case.part::<E>(Portable, 1, &single, &case.heads());
+        for count in 2..=16 {
+            let span = 250..250 + count;
+            let spans = std::slice::from_ref(&span);
+            let found = with_best_simd!(|simd| case.part::<E>(simd, 2, spans, &case.heads()));
+            assert_same_bits(&found, &cut(&single, 0, &(0..count)));
+        }
+    }
+    for (heads_per_kv, head_dim, window) in [(1, 128, None), (3, 64, Some(70))] {
+        let case = Case { kv_heads: 2, heads_per_kv, head_dim, window, length: 266 };
+        check::<f32>(&case);
+        check::<f16>(&case);
+        check::<bf16>(&case);
     }
 }

@@ -7,6 +7,7 @@ use half::{bf16, f16};
 use proptest::prelude::*;
 use tch::Tensor;
 
+use super::super::avx2::Avx2;
 use super::super::element::{Element, elements, elements_mut};
 use super::super::matmul::{Matmul, SliceEpilogue, SumOrder};
 use super::super::simd::{Portable, Simd};
@@ -127,6 +128,10 @@ impl Case {
     fn check_portable<E: Element>(&self) {
         let portable = self.part::<E>(Portable, 1, &(0..self.tokens), &(0..self.columns));
         assert_same_bits(&portable, &self.whole::<E>());
+        if let Some(avx2) = Avx2::detect().map(Avx2::without_avx512) {
+            let narrow = self.part::<E>(avx2, 1, &(0..self.tokens), &(0..self.columns));
+            assert_same_bits(&portable, &narrow);
+        }
     }
 }
 
@@ -158,6 +163,18 @@ proptest! {
         case.check_portable::<f32>();
         case.check_portable::<f16>();
         case.check_portable::<bf16>();
+    }
+}
+
+#[test]
+fn a_span_of_any_length_has_the_bits_of_single_positions() {
+    let (order, kind) = (SumOrder::Gemv, EpilogueKind::Gate);
+    let case = Case { order, kind, has_bias: false, tokens: 17, length: 109, columns: 23 };
+    // Float32 shows a sum's bits unrounded.
+    let part = |tokens| with_best_simd!(|simd| case.part::<f32>(simd, 1, &tokens, &(0..23)));
+    let single = Tensor::cat(&Vec::from_iter((0..17).map(|token| part(token..token + 1))), 0);
+    for tokens in 2..=17 {
+        assert_same_bits(&part(0..tokens), &cut(&single, 0, &(0..tokens)));
     }
 }
 

@@ -1,6 +1,8 @@
 //! Tests of the CPU kernels.
 
 mod attention;
+mod draws;
+mod linear_attention;
 mod math;
 mod matmul;
 mod packed;

@@ -1,28 +1,24 @@
 //! Tests of the sampler and its filters.
 
-use std::collections::BTreeSet;
-
 use crynux_protocol::job::{Job, LogitOffsets, SamplingFilters, Token};
 use crynux_protocol::mask::TokenMask;
 use proptest::prelude::*;
 
+use super::super::super::backend::Draw;
 use super::super::filters::Candidates;
 use super::super::sampler::{SampleInput, Sampler};
 use super::super::simd::{Portable, Simd};
 use super::support::*;
 use crate::decoder::TokenConstraints;
 
-const PLAIN: SamplingFilters =
+pub const PLAIN: SamplingFilters =
     SamplingFilters { temperature: None, top_k: None, top_p: None, min_p: None, typical_p: None };
 const UNCONSTRAINED: &TokenConstraints =
     &TokenConstraints { mask: None, forced: Vec::new(), banned: Vec::new() };
 
-/// Every token that some draw gives, if none is rarer than one in a thousand.
 fn survivors(weights: &[f32], draw: SamplingFilters) -> Vec<Token> {
     let logits = weights.iter().map(|weight| weight.ln()).collect();
-    let candidates = Candidates::filtered(Portable, logits, &draw).unwrap();
-    let draws = (0..=1000).map(|step| candidates.pick(u64::MAX / 1000 * step));
-    BTreeSet::from_iter(draws).into_iter().collect()
+    Candidates::filtered(Portable, logits, &draw).unwrap().tokens()
 }
 
 fn job(draw: Option<SamplingFilters>) -> Job {
@@ -156,6 +152,30 @@ fn a_draw_depends_neither_on_earlier_ones_nor_on_the_instruction_set() {
     for position in 0..50 {
         let input = SampleInput { position, ..input(&job, &logits) };
         assert_eq!(sampler.choose(Portable, &input), first_choice(&input));
+    }
+}
+
+#[test]
+fn a_span_with_drafts_leaves_the_sampler_as_plain_steps_do() {
+    let mut job = job(Some(PLAIN));
+    job.sampling.repetition_penalty = Some(1.5);
+    job.sampling.offsets.frequency_penalty = 0.5;
+    let logits = Vec::from_iter((0..6 * 9).map(|index| (index as f32).sin()));
+    let at = |(position, logits)| SampleInput { position, ..input(&job, logits) };
+    let inputs = Vec::from_iter(logits.chunks(9).enumerate().map(at));
+    let plain = |steps: usize| {
+        let mut sampler = Sampler::new(&job, 9);
+        let tokens = Vec::from_iter(inputs[..steps].iter().map(|it| sampler.choose(Portable, it)));
+        (sampler, tokens)
+    };
+    for right in 0..inputs.len() {
+        let mut drafts = Vec::from_iter(plain(inputs.len() - 1).1.into_iter().flatten());
+        drafts.iter_mut().skip(right).take(1).for_each(|draft| *draft += 1);
+        let mut sampler = Sampler::new(&job, 9);
+        let trial = sampler.sample_span(Portable, Draw::Trial, &inputs[..1], &[]);
+        assert_eq!(trial, plain(1).1);
+        let tokens = sampler.sample_span(Portable, Draw::Recorded, &inputs, &drafts);
+        assert_eq!((sampler, tokens[..=right].to_vec()), plain(right + 1));
     }
 }
 
