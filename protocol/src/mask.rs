@@ -36,6 +36,15 @@ impl TokenMask {
         Self::Only(tokens.collect())
     }
 
+    pub fn allows(&self, token: Token) -> bool {
+        match self {
+            Self::Only(tokens) => tokens.contains(&token),
+            Self::Bits(bytes) => {
+                bytes.get(token as usize / 8).is_some_and(|byte| byte >> (token % 8) & 1 == 1)
+            }
+        }
+    }
+
     /// As many words as a vocabulary takes.
     pub fn words(&self, vocab: usize) -> Vec<u32> {
         let mut words = vec![0; vocab.div_ceil(32)];
@@ -72,6 +81,8 @@ mod tests {
         assert!(matches!(TokenMask::from_words(&many), TokenMask::Bits(_)));
         for words in [few, many] {
             assert_eq!(TokenMask::from_words(&words).words(90), words);
+            let mask = TokenMask::from_words(&words);
+            assert!((0..100).map(|token| mask.allows(token)).eq(mask.flags(100)));
         }
         assert!(TokenMask::Only(vec![1, 7]).flags(3).eq([false, true, false]));
     }

@@ -70,6 +70,10 @@ impl Span {
         matches!(self.kind, SpanKind::Prompt { .. })
     }
 
+    pub fn drafts(&self) -> &[Token] {
+        if self.kind == SpanKind::Verify { &self.tokens[1..] } else { &[] }
+    }
+
     /// How many of its positions sample, each of which gives an output.
     pub fn outputs(&self) -> usize {
         match self.kind {

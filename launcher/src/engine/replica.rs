@@ -200,7 +200,7 @@ impl Replica {
             self.load_failures.remove(&active.model);
         }
         while self.supervisor.phase() == Phase::Serving
-            && let Some(work) = self.with_scheduler(|it| it.schedule()).flatten()
+            && let Some(work) = self.with_scheduler(|it| it.schedule(Instant::now())).flatten()
         {
             if let Work::Prefill { task, .. }
             | Work::Admit { task, .. }
@@ -275,7 +275,7 @@ impl Replica {
                 Action::Kill { slot } => shared.hosts.kill(slot),
                 Action::Probe { slot } => shared.hosts.probe(slot),
                 Action::Stepped(outputs) => {
-                    self.with_scheduler(|scheduler| scheduler.on_step_finished(outputs));
+                    self.with_scheduler(|it| it.on_step_finished(outputs, Instant::now()));
                 }
                 Action::Interrupted => {
                     self.with_scheduler(|it| it.on_interrupted());

@@ -166,6 +166,13 @@ impl BlockManager {
         next.map_or(task.prompt_tokens, |pages| pages * PAGE_TOKENS)
     }
 
+    /// Whether drafts may run on into a new page, without taking one that another task needs next.
+    pub fn has_a_page_for_every_row(&self) -> bool {
+        let rows = self.tasks.values().map(|task| task.rows).sum();
+        let mut pools = [Pool::Pages, Pool::WindowPages].into_iter();
+        pools.all(|pool| !self.has(pool) || self.unpromised(pool) >= rows)
+    }
+
     /// Gives a task the blocks for its positions up to `end`, or nothing if there are too few.
     /// [`Self::take_copies`] must run before its span, and [`Self::advance`] follow the whole step.
     pub fn extend(&mut self, id: TaskId, end: usize) -> Option<Vec<NewBlocks>> {
@@ -199,8 +206,8 @@ impl BlockManager {
         Some(new_blocks)
     }
 
-    /// Records that a task's positions up to `end` are scheduled. What its prompt has filled joins
-    /// the prefix cache, and the pages behind its window are released.
+    /// Records that a task's positions up to `end` are scheduled, which must not include a draft's.
+    /// What its prompt has filled joins the prefix cache, and the pages behind its window are released.
     pub fn advance(&mut self, id: TaskId, end: usize) {
         let Some(task) = self.tasks.get_mut(&id) else { return };
         let filled = std::mem::replace(&mut task.position, end) / PAGE_TOKENS..end / PAGE_TOKENS;

@@ -56,7 +56,7 @@ impl Tables {
     /// How many blocks [`Self::grow`] would allocate.
     pub fn missing(&self, rows: usize, end: usize) -> usize {
         let forks = rows - self.rows.len();
-        let growth = self.rows.iter().map(|table| end - table.end()).sum::<usize>();
+        let growth = self.rows.iter().map(|table| end.saturating_sub(table.end())).sum::<usize>();
         growth + forks * end.saturating_sub(self.shared)
     }
 

@@ -4,6 +4,7 @@
 
 use std::collections::VecDeque;
 use std::ops::Range;
+use std::time::Instant;
 
 use crynux_protocol::diffusion::{Image, ImageJob, ImageOutput, ImageWork};
 use crynux_protocol::plan::Plan;
@@ -179,7 +180,7 @@ impl Scheduler for ImageScheduler {
         std::mem::take(&mut self.updates)
     }
 
-    fn schedule(&mut self) -> Option<Work> {
+    fn schedule(&mut self, _: Instant) -> Option<Work> {
         if let Some(id) = self.releases.pop_front() {
             self.in_flight.push_back(None);
             return Some(Work::Release(id));
@@ -191,7 +192,7 @@ impl Scheduler for ImageScheduler {
         Some(Work::Image { task: task.id, work })
     }
 
-    fn on_step_finished(&mut self, outputs: Vec<TaskOutput>) {
+    fn on_step_finished(&mut self, outputs: Vec<TaskOutput>, _: Instant) {
         let Some((id, cursor)) = self.in_flight.pop_front().flatten() else { return };
         let Some(task) = self.tasks.front_mut().filter(|task| task.id == id) else { return };
         let outputs = outputs.into_iter().filter_map(|it| it.image);
@@ -328,13 +329,13 @@ mod tests {
             (0..2).for_each(|id| scheduler.add_task(TaskState::Image(ImageTaskState::new(id, job(images, steps)).into())));
             let (mut ranks, mut sent, mut turn) = (Ranks::default(), VecDeque::new(), 0);
             while !scheduler.is_idle() {
-                sent.extend(std::iter::from_fn(|| scheduler.schedule()));
+                sent.extend(std::iter::from_fn(|| scheduler.schedule(Instant::now())));
                 match faults.get(&turn) {
                     Some(&images_per_round) => {
                         scheduler.on_interrupted();
                         (ranks, sent, scheduler.images_per_round) = (Ranks::default(), VecDeque::new(), images_per_round);
                     }
-                    None => scheduler.on_step_finished(ranks.run(sent.pop_front().unwrap(), scheduler.images_per_round)),
+                    None => scheduler.on_step_finished(ranks.run(sent.pop_front().unwrap(), scheduler.images_per_round), Instant::now()),
                 }
                 turn += 1;
             }

@@ -4,6 +4,8 @@
 mod image;
 mod text;
 
+use std::time::Instant;
+
 use crynux_protocol::diffusion::Image;
 use crynux_protocol::job::Token;
 use crynux_protocol::step::{Logprobs, TaskId, TaskOutput, Work};
@@ -57,7 +59,7 @@ pub enum TaskUpdate {
     Failed(EngineError),
 }
 
-/// A scheduler does no I/O and reads no clock. It alone decides when a task ends.
+/// A scheduler does no I/O, and is told the time. It alone decides when a task ends.
 pub trait Scheduler: Send {
     /// Switches to another plan of the same model. No task may be running.
     fn replan(&mut self, deployment: &Deployment);
@@ -85,8 +87,8 @@ pub trait Scheduler: Send {
     fn take_updates(&mut self) -> Vec<(TaskId, TaskUpdate)>;
     /// The next step, if one can be sent now. Each must be followed by [`Self::on_step_finished`]
     /// in order, or all by one [`Self::on_interrupted`].
-    fn schedule(&mut self) -> Option<Work>;
-    fn on_step_finished(&mut self, outputs: Vec<TaskOutput>);
+    fn schedule(&mut self, now: Instant) -> Option<Work>;
+    fn on_step_finished(&mut self, outputs: Vec<TaskOutput>, now: Instant);
     /// The ranks have dropped every task. The running ones go to the front of the queue for replay.
     fn on_interrupted(&mut self);
     /// Fails a task that is known to have caused the fault. The step's other tasks then run alone.

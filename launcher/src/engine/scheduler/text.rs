@@ -13,10 +13,13 @@ mod pacing;
 mod per_task;
 mod pictures;
 mod spans;
+mod speculation;
+mod step_queue;
 mod task;
 mod token_log;
 
 use std::collections::{BTreeMap, VecDeque};
+use std::time::Instant;
 
 use crynux_protocol::description::{Description, Vision};
 use crynux_protocol::job::Job;
@@ -25,6 +28,8 @@ use crynux_protocol::step::{TaskId, TaskOutput, Work};
 use self::costs::Costs;
 pub use self::limits::SchedulerLimits;
 use self::pacing::Pacing;
+use self::speculation::Timings;
+use self::step_queue::StepQueue;
 pub use self::task::TextTaskState;
 use super::{Scheduler, TaskState, TaskUpdate};
 use crate::engine::image_decoding::{DecodedPictures, PictureSource};
@@ -43,9 +48,7 @@ pub struct TextScheduler {
     waiting: VecDeque<TextTaskState>,
     /// Ordered by how long each task has waited for a step, longest first.
     running: VecDeque<TextTaskState>,
-    /// Steps that are decided, and go out in this order.
-    outbox: VecDeque<Work>,
-    in_flight: VecDeque<StepInFlight>,
+    steps: StepQueue,
     /// The pixel count of each task whose pictures are being decoded. A cancel does not stop the
     /// decoding, so an entry may outlive its task.
     decoding: BTreeMap<TaskId, usize>,
@@ -56,16 +59,10 @@ pub struct TextScheduler {
 struct PagedState {
     blocks: BlockManager,
     pacing: Pacing,
+    timings: Timings,
     vision: Option<Vision>,
     /// How many spans have run to catch up.
     passes: usize,
-}
-
-/// A step that the ranks have not finished.
-struct StepInFlight {
-    runs_the_model: bool,
-    samples_held_logits: bool,
-    pixels: usize,
 }
 
 impl PagedState {
@@ -74,6 +71,7 @@ impl PagedState {
         Some(Self {
             blocks: BlockManager::new(paging),
             pacing: Pacing::new(paging.chunk_tokens, model.map(Costs::of).unwrap_or_default()),
+            timings: Timings::default(),
             passes: 0,
             vision: model.and_then(|model| model.vision.clone()),
         })
@@ -90,9 +88,9 @@ impl PagedState {
 
 impl TextScheduler {
     pub fn new(limits: SchedulerLimits) -> Self {
-        let (waiting, running, outbox, in_flight, decoding, updates) = Default::default();
+        let (waiting, running, steps, decoding, updates) = Default::default();
         let paged = PagedState::of(&limits, None);
-        Self { limits, paged, waiting, running, outbox, in_flight, decoding, updates }
+        Self { limits, paged, waiting, running, steps, decoding, updates }
     }
 
     #[cfg(test)]
@@ -135,7 +133,7 @@ impl TextScheduler {
     fn release(&mut self, id: TaskId) -> Option<TextTaskState> {
         let task = self.take_running(id)?;
         self.paged.iter_mut().for_each(|paged| paged.blocks.release(id));
-        self.outbox.push_back(Work::Release(id));
+        self.steps.queue(Work::Release(id));
         Some(task)
     }
 
@@ -152,6 +150,10 @@ impl TextScheduler {
 
     fn find(&mut self, id: TaskId) -> Option<&mut TextTaskState> {
         self.running.iter_mut().chain(&mut self.waiting).find(|task| task.id == id)
+    }
+
+    fn running_task(&self, id: TaskId) -> &TextTaskState {
+        self.running.iter().find(|task| task.id == id).expect("a batch has only running tasks")
     }
 
     fn fail(&mut self, id: TaskId, error: EngineError) {
@@ -209,23 +211,23 @@ impl Scheduler for TextScheduler {
 
     fn is_idle(&self) -> bool {
         let no_tasks = self.waiting.is_empty() && self.running.is_empty();
-        no_tasks && self.outbox.is_empty() && self.in_flight.is_empty()
+        no_tasks && self.steps.is_empty()
     }
 
     fn take_updates(&mut self) -> Vec<(TaskId, TaskUpdate)> {
         std::mem::take(&mut self.updates)
     }
 
-    fn schedule(&mut self) -> Option<Work> {
-        let computing = self.in_flight.iter().filter(|step| step.runs_the_model).count();
+    fn schedule(&mut self, now: Instant) -> Option<Work> {
+        let computing = self.steps.in_flight().filter(|step| step.runs_the_model).count();
         self.receive_masks();
-        if self.outbox.is_empty() && !self.wait_for_masks(computing > 0) {
+        if !self.steps.has_unsent() && !self.wait_for_masks(computing > 0) {
             self.sample_held_logits();
             // A pipeline's batch would part if its other tasks went on before these have tokens.
             let is_ending = self.limits.is_pipelined()
-                && self.in_flight.front().is_some_and(|step| step.samples_held_logits);
+                && self.steps.in_flight().next().is_some_and(|step| step.samples_held_logits);
             let has_room = computing + usize::from(is_ending) < self.limits.max_steps_in_flight();
-            if self.outbox.is_empty() && has_room {
+            if !self.steps.has_unsent() && has_room {
                 self.fail_oversized_tasks();
                 match self.limits.kv_cache {
                     KvCacheBudget::Contiguous { tokens } => self.schedule_per_task(tokens),
@@ -233,17 +235,17 @@ impl Scheduler for TextScheduler {
                 }
             }
         }
-        let work = self.outbox.pop_front()?;
-        self.in_flight.push_back(StepInFlight {
-            runs_the_model: matches!(work, Work::Prefill { .. } | Work::Decode(_) | Work::Spans(_)),
-            samples_held_logits: matches!(work, Work::Sample(_)),
-            pixels: work.job().map_or(0, |job| job.pixels()),
-        });
-        Some(work)
+        self.steps.send(now)
     }
 
-    fn on_step_finished(&mut self, outputs: Vec<TaskOutput>) {
-        self.in_flight.pop_front();
+    fn on_step_finished(&mut self, outputs: Vec<TaskOutput>, now: Instant) {
+        let Some((step, time)) = self.steps.finish(now, self.limits.is_pipelined()) else { return };
+        if let Some(shape) = step.shape {
+            self.paged().timings.record(shape, time);
+        }
+        if let Some(batch) = step.drafts_for {
+            return self.on_drafted(&batch, outputs);
+        }
         for output in outputs {
             let id = output.task;
             // A step that was sent before the task ended is ignored.
@@ -264,8 +266,7 @@ impl Scheduler for TextScheduler {
             self.waiting.push_front(task);
         }
         self.paged.iter_mut().for_each(|it| it.blocks = BlockManager::new(*it.blocks.paging()));
-        self.outbox.clear();
-        self.in_flight.clear();
+        self.steps = StepQueue::default();
         self.waiting.iter_mut().for_each(|task| task.stale_steps = 0);
     }
 
@@ -283,7 +284,7 @@ impl Scheduler for TextScheduler {
     }
 
     fn take_mask_jobs(&mut self) -> Vec<MaskJob> {
-        self.running.iter_mut().filter_map(|task| task.masks.as_mut()?.take_job()).collect()
+        self.running.iter_mut().filter_map(TextTaskState::take_mask_job).collect()
     }
 
     fn next_pictures_to_decode(&mut self) -> Option<(TaskId, PictureSource)> {

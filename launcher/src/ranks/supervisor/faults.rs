@@ -231,6 +231,7 @@ impl Supervisor {
             }
             Some(step) if step.kind == StepKind::Image => "while generating an image".to_owned(),
             Some(step) if step.kind == StepKind::Admit => "while admitting a task".to_owned(),
+            Some(step) if step.kind == StepKind::Draft => "while drafting tokens".to_owned(),
             Some(step) if step.kind == StepKind::Copy => "while copying in its cache".to_owned(),
             Some(_) => "while decoding".to_owned(),
             None if self.is_measuring() => "while measuring".to_owned(),

@@ -278,9 +278,10 @@ impl Supervisor {
             return self
                 .on_protocol_error(slot, &format!("it answered step {number} for other tasks"));
         }
+        // Ranks need not agree on drafts, since those are checked.
         if step.outputs.is_empty() || is_image {
             step.outputs.extend(outputs);
-        } else if !outputs.is_empty() && step.outputs != outputs {
+        } else if !outputs.is_empty() && step.outputs != outputs && step.kind != StepKind::Draft {
             let text = format!("{} sampled different tokens than its peers", self.name(slot));
             return self.rejoin_unexplained(text);
         }

@@ -157,8 +157,7 @@ impl<B: Backend> InvariantTask<B> {
 }
 
 fn rejected_drafts(span: &Span, tokens: &Tensor) -> usize {
-    let drafts = if span.kind == SpanKind::Verify { &span.tokens[1..] } else { &[] };
-    let pairs = drafts.iter().zip(i64_values(tokens));
+    let pairs = span.drafts().iter().zip(i64_values(tokens));
     pairs.skip_while(|&(&draft, token)| i64::from(draft) == token).count()
 }
 

@@ -35,7 +35,7 @@ impl TextScheduler {
             };
             let job = task.take_job_after(cached, paged.vision.as_ref());
             self.updates.push((task.id, TaskUpdate::CachedTokens(cached)));
-            self.outbox.push_back(Work::Admit { task: task.id, job: job.into() });
+            self.steps.queue(Work::Admit { task: task.id, job: job.into() });
             if let Some(task) = self.start(index) {
                 task.shared_memory |= !was_cache_empty;
             }

@@ -1,5 +1,5 @@
-//! How long a pass takes. The scheduler reads no clock, so it is estimated from the arithmetic, in
-//! the time that one token takes at the start of a prompt.
+//! How long a pass of a prompt takes. It is estimated from the arithmetic, in the time that one
+//! token takes at the start of a prompt.
 
 use crynux_protocol::description::Description;
 

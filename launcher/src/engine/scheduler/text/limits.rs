@@ -1,5 +1,6 @@
 //! The limits that a plan sets on the text scheduler: tasks, batch size, steps in flight and memory.
 
+use crynux_protocol::draft::{DrafterKind, Speculation};
 use crynux_protocol::plan::Plan;
 use crynux_protocol::step::{BATCH_ROWS, MAX_RUNNING_TASKS};
 
@@ -17,6 +18,8 @@ pub struct SchedulerLimits {
     pub stages: usize,
     /// See [`Plan::row_capacity`].
     pub row_capacity: Option<usize>,
+    pub speculation: Speculation,
+    pub drafter: Option<DrafterKind>,
 }
 
 impl From<&Plan> for SchedulerLimits {
@@ -25,6 +28,8 @@ impl From<&Plan> for SchedulerLimits {
             kv_cache: plan.into(),
             stages: if plan.is_pipelined() { plan.world_size() } else { 1 },
             row_capacity: plan.row_capacity,
+            speculation: plan.speculation,
+            drafter: plan.drafter_kind(),
         }
     }
 }

@@ -8,98 +8,80 @@ use crynux_protocol::job::Token;
 use crynux_protocol::mask::{TaskMasks, TokenMask};
 use crynux_protocol::step::Work;
 
-use super::token_log::TokenLog;
 use super::{TextScheduler, TextTaskState};
 use crate::engine::EngineError;
-use crate::engine::masks::{ComputedMasks, MaskJob, RowMatchers};
+use crate::engine::masks::{MaskJob, NextMasks, RowMatchers};
 
-/// A task's masks for the first step that no run has finished. A replay needs no others, since its
+/// A task's masks from the first step that no run has finished. A replay needs no others, since its
 /// masks allow only the tokens that are known.
 pub struct MaskState {
-    progress: Progress,
+    /// `None` while a job has them.
+    next: Option<NextMasks>,
+    computing: Option<Receiver<NextMasks>>,
     /// How many of the steps sent in this run wait for their masks.
     pub held_steps: usize,
     /// Whether the ranks have run out of work while these masks were awaited.
     is_late: bool,
 }
 
-enum Progress {
-    /// With the tokens of the step before.
-    Due(RowMatchers, Vec<Token>),
-    Computing(Receiver<ComputedMasks>),
-    Ready(RowMatchers, Vec<TokenMask>),
-    /// Only while it changes from one of those to another.
-    Taken,
-}
-
 impl MaskState {
     pub fn new(matchers: RowMatchers) -> Self {
-        Self { progress: Progress::Due(matchers, Vec::new()), held_steps: 0, is_late: false }
+        Self { next: Some(matchers.into()), computing: None, held_steps: 0, is_late: false }
     }
 
-    fn update(&mut self, change: impl FnOnce(Progress) -> Progress) {
-        self.progress = change(std::mem::replace(&mut self.progress, Progress::Taken));
-    }
-
-    /// Takes the tokens of a new step.
-    pub fn on_tokens(&mut self, tokens: &[Token]) {
-        self.update(|progress| match progress {
-            Progress::Ready(matchers, _) => Progress::Due(matchers, tokens.into()),
-            _ => unreachable!("a new step was sampled without its masks"),
-        });
-    }
-
-    pub fn take_job(&mut self) -> Option<MaskJob> {
-        let mut job = None;
-        self.update(|progress| {
-            let Progress::Due(matchers, tokens) = progress else { return progress };
-            let (new, computed) = MaskJob::new(matchers, tokens);
-            job = Some(new);
-            Progress::Computing(computed)
-        });
-        job
+    /// Takes the tokens of a new step. Fails if the grammar had no masks for it.
+    pub fn on_tokens(&mut self, tokens: &[Token]) -> Result<(), EngineError> {
+        self.next.as_mut().expect("a new step was sampled without its masks").advance(tokens)
     }
 
     fn receive(&mut self) -> Result<(), EngineError> {
-        let Progress::Computing(computed) = &self.progress else { return Ok(()) };
-        let (matchers, masks) = match computed.try_recv() {
-            Ok(computed) => computed?,
-            Err(TryRecvError::Empty) => return Ok(()),
-            Err(TryRecvError::Disconnected) => {
+        match self.computing.as_ref().map(Receiver::try_recv) {
+            Some(Ok(next)) => (self.next, self.computing) = (Some(next), None),
+            Some(Err(TryRecvError::Disconnected)) => {
                 return Err(EngineError::Grammar("its masks could not be computed".into()));
             }
-        };
-        self.progress = Progress::Ready(matchers, masks);
-        Ok(())
-    }
-
-    /// Whether there are masks for all of the first `steps` steps.
-    fn covers(&self, steps: usize, log: &TokenLog) -> bool {
-        steps <= log.steps() + usize::from(matches!(self.progress, Progress::Ready(..)))
-    }
-
-    fn masks_of(&self, step: usize, log: &TokenLog) -> Vec<TokenMask> {
-        match &self.progress {
-            Progress::Ready(_, masks) if step == log.steps() => masks.clone(),
-            _ => log.tokens(step).iter().map(|&token| TokenMask::Only(vec![token])).collect(),
+            Some(Err(TryRecvError::Empty)) | None => {}
         }
+        self.error().map_or(Ok(()), |error| Err(error.clone()))
+    }
+
+    pub fn error(&self) -> Option<&EngineError> {
+        self.next.as_ref()?.error()
     }
 }
 
 impl TextTaskState {
+    pub(super) fn take_mask_job(&mut self) -> Option<MaskJob> {
+        let (state, drafts) = (self.masks.as_mut()?, self.drafts.unchecked());
+        let (job, computed) = MaskJob::new(state.next.take_if(|it| !it.covers(drafts))?, drafts);
+        state.computing = Some(computed);
+        Some(job)
+    }
+
+    /// Whether there are masks for all the steps that have been sent.
+    fn has_masks(&self) -> bool {
+        let (drafts, next) = (self.drafts.unchecked(), self.masks.as_ref().map(|it| &it.next));
+        let is_covered = matches!(next, Some(Some(next)) if next.covers(drafts));
+        self.steps_sent <= self.token_log.steps() + if is_covered { 1 + drafts.len() } else { 0 }
+    }
+
     /// Its state, if it holds logits whose masks are not there yet.
     fn awaited_masks(&mut self) -> Option<&mut MaskState> {
-        let state = self.masks.as_mut().filter(|state| state.held_steps > 0)?;
-        (!state.covers(self.steps_sent, &self.token_log)).then_some(state)
+        let awaits = self.held_steps() > 0 && !self.has_masks();
+        self.masks.as_mut().filter(|_| awaits)
     }
 
     /// The masks for the logits that it holds, if they are there.
     fn take_masks(&mut self) -> Option<TaskMasks> {
-        let (end, log) = (self.steps_sent, &self.token_log);
-        let state = self.masks.as_mut().filter(|it| it.held_steps > 0 && it.covers(end, log))?;
+        let is_due = self.held_steps() > 0 && self.has_masks();
+        let (state, log) = (self.masks.as_mut().filter(|_| is_due)?, &self.token_log);
         let positions = std::mem::take(&mut state.held_steps);
         state.is_late = false;
-        let masks = (end - positions..end).flat_map(|step| state.masks_of(step, log)).collect();
+        let masks_of = |step: usize| match step.checked_sub(log.steps()).zip(state.next.as_ref()) {
+            Some((drafts, next)) => next.after(drafts),
+            None => log.tokens(step).iter().map(|&token| TokenMask::Only(vec![token])).collect(),
+        };
+        let masks = (self.steps_sent - positions..self.steps_sent).flat_map(masks_of).collect();
         Some(TaskMasks { task: self.id, positions, masks })
     }
 }
@@ -125,6 +107,8 @@ impl TextScheduler {
 
     pub(super) fn sample_held_logits(&mut self) {
         let tasks = Vec::from_iter(self.running.iter_mut().filter_map(TextTaskState::take_masks));
-        self.outbox.extend((!tasks.is_empty()).then_some(Work::Sample(tasks)));
+        if !tasks.is_empty() {
+            self.steps.queue(Work::Sample(tasks));
+        }
     }
 }

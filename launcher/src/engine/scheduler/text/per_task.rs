@@ -9,7 +9,7 @@ impl TextScheduler {
     /// `capacity` is the cache's size in tokens.
     pub(super) fn schedule_per_task(&mut self, capacity: usize) {
         let work = self.prefill(capacity).or_else(|| self.decode_one());
-        self.outbox.extend(work);
+        work.into_iter().for_each(|work| self.steps.queue(work));
     }
 
     fn prefill(&mut self, capacity: usize) -> Option<Work> {

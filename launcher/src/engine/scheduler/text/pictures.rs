@@ -16,7 +16,7 @@ impl TextScheduler {
             task.undecoded_source().is_some() && !self.decoding.contains_key(&task.id)
         };
         let index = self.waiting.iter().position(is_due)?;
-        let sent = self.in_flight.iter().map(|step| step.pixels);
+        let sent = self.steps.in_flight().map(|step| step.pixels);
         let in_progress: usize = sent.chain(self.decoding.values().copied()).sum();
         let decoded = self.waiting.iter().filter(|task| task.has_decoded_pictures());
         let prefetched = in_progress + decoded.map(|task| task.job.pixels()).sum::<usize>();

@@ -4,9 +4,10 @@
 use std::ops::Range;
 
 use crynux_protocol::span::{Span, SpanKind};
-use crynux_protocol::step::{TaskId, Work};
+use crynux_protocol::step::{BATCH_ROWS, TaskId, Work};
 
 use super::catch_up::CatchUp;
+use super::speculation::{Shape, StepShape};
 use super::{PagedState, TextScheduler};
 use crate::engine::scheduler::TaskUpdate;
 
@@ -30,38 +31,61 @@ impl TextScheduler {
             if is_running && let Some(span) = self.allocate(span, &[]) {
                 self.paged().pacing.on_pass(cost);
                 self.paged().passes += 1;
-                return self.send(vec![span]);
+                return self.send(vec![span], None);
             }
         }
         self.decode_batch();
     }
 
-    fn paged(&mut self) -> &mut PagedState {
+    pub(super) fn paged(&mut self) -> &mut PagedState {
         self.paged.as_mut().expect("only a paged cache has spans")
     }
 
-    /// Sends a decode step for the tasks that have waited longest. Returns whether there were any.
+    /// Sends a decode step for the tasks that have waited longest. Returns whether there were any,
+    /// or will be once a step in flight has ended.
     fn decode_batch(&mut self) -> bool {
+        if self.awaits_drafts() {
+            return true;
+        }
         let is_pipelined = self.limits.is_pipelined();
         let streams = self.running.iter().filter(|task| task.has_caught_up());
         let max_rows = self.limits.batch_rows(streams.clone().map(|task| task.job.rows).sum());
-        let ready = streams.filter(|task| task.can_decode(is_pipelined)).map(|task| task.id);
-        let (mut spans, mut rows) = (Vec::new(), 0);
-        for id in Vec::from_iter(ready) {
+        let ready = streams.filter(|task| task.can_decode(is_pipelined));
+        let ready = Vec::from_iter(ready.map(|task| (task.id, task.job.rows)));
+        let fits = |rows: usize, more: usize| rows == 0 || rows + more <= max_rows;
+
+        // The batch, unless some task finds no blocks.
+        let (mut batch, mut rows) = (Vec::new(), 0);
+        for &(id, own_rows) in &ready {
+            if fits(rows, own_rows) {
+                batch.push(id);
+                rows += own_rows;
+            }
+        }
+        let Some(mut drafts) = self.drafts_for(&batch, rows) else { return true };
+
+        let (mut spans, mut rows, mut positions) = (Vec::new(), 0, 0);
+        for (id, own_rows) in ready {
             let Some(task) = self.running.iter().find(|task| task.id == id) else { continue };
-            let (position, with_task) = (task.next_position(), rows + task.job.rows);
-            let request =
-                SpanRequest { task: id, kind: SpanKind::Decode, positions: position..position + 1 };
-            if (rows == 0 || with_task <= max_rows)
-                && let Some(span) = self.allocate(request, &spans)
+            let (first, drafts) = (task.next_position(), drafts.remove(&id));
+            let length = 1 + drafts.as_ref().map_or(0, |(_, drafts)| drafts.len());
+            let kind = if drafts.is_some() { SpanKind::Verify } else { SpanKind::Decode };
+            let request = SpanRequest { task: id, kind, positions: first..first + length };
+            if fits(rows, own_rows)
+                && (rows == 0 || positions + own_rows * length <= BATCH_ROWS)
+                && let Some(mut span) = self.allocate(request, &spans)
+                && let Some(task) = self.find(id)
             {
+                span.tokens.extend(drafts.iter().flat_map(|(_, drafts)| drafts));
+                task.drafts.on_span_sent(drafts);
                 spans.push(span);
-                rows = with_task;
+                (rows, positions) = (rows + own_rows, positions + own_rows * length);
             }
         }
         if rows > 0 {
+            let work = if positions > rows { Shape::Verify { positions } } else { Shape::Plain };
             self.paged().pacing.on_decode();
-            self.send(spans);
+            self.send(spans, Some(StepShape { rows, work }));
         }
         rows > 0
     }
@@ -88,31 +112,35 @@ impl TextScheduler {
             self.updates.push((id, TaskUpdate::Preempted));
             self.requeue(id);
         };
-        let needs_tokens = match kind {
-            SpanKind::Prompt { .. } => false,
-            SpanKind::Decode => self.limits.is_pipelined(),
-            SpanKind::Replay | SpanKind::Verify => true,
-        };
         let state = self.find(task)?;
-        let tokens = if needs_tokens { state.inputs(&positions) } else { Vec::new() };
+        let tokens = match kind {
+            SpanKind::Replay => state.inputs(&positions),
+            SpanKind::Decode | SpanKind::Verify if state.steps_in_flight() == 0 => {
+                state.inputs(&(positions.start..positions.start + 1))
+            }
+            _ => Vec::new(),
+        };
         let holds_logits = state.job.sampling.is_masked;
         Some(Span { task, kind, positions, tokens, new_blocks, holds_logits })
     }
 
-    fn send(&mut self, spans: Vec<Span>) {
+    fn send(&mut self, spans: Vec<Span>, shape: Option<StepShape>) {
         self.send_copies();
+        self.catch_up_prediction_head(&spans);
         for span in &spans {
-            self.paged().blocks.advance(span.task, span.positions.end);
+            self.paged().blocks.advance(span.task, span.positions.end - span.drafts().len());
             let Some(mut task) = self.take_running(span.task) else { continue };
             task.on_steps_sent(span.outputs());
             self.running.push_back(task);
         }
-        self.outbox.push_back(Work::Spans(spans));
+        self.steps.queue_timed(Work::Spans(spans), shape);
         self.send_copies();
     }
 
     pub(super) fn send_copies(&mut self) {
         let copies = self.paged().blocks.take_copies();
-        self.outbox.extend((!copies.is_empty()).then_some(Work::Copy(copies)));
+        if !copies.is_empty() {
+            self.steps.queue(Work::Copy(copies));
+        }
     }
 }

@@ -10,6 +10,7 @@ use crynux_protocol::step::{BeamHypothesis, DecodeInput, TaskId, TaskOutput};
 
 use super::blame::Suspicion;
 use super::masks::MaskState;
+use super::speculation::TaskDrafts;
 use super::token_log::{Replay, StepTokens, TokenLog};
 use crate::engine::image_decoding::Pictures;
 use crate::engine::kv_cache::{PictureDigest, PrefixKeys, picture_digest};
@@ -29,7 +30,7 @@ pub struct TextTaskState {
     pub job: Job,
     /// Steps sent in this run. A step is one token of each row, and the prefill gives the first.
     pub steps_sent: usize,
-    /// Steps of abandoned runs whose outputs are still to come.
+    /// Steps of abandoned runs, or after a rejected draft, whose outputs are still to come.
     pub stale_steps: usize,
     /// Whether other tasks, or the prompts that they left, have held memory in this run.
     pub shared_memory: bool,
@@ -41,6 +42,7 @@ pub struct TextTaskState {
     pub(super) token_log: TokenLog,
     /// `None` without a grammar.
     pub(super) masks: Option<MaskState>,
+    pub(super) drafts: TaskDrafts,
     /// For each row, whether it has reached an EOS token.
     ended: Vec<bool>,
     stop_condition: Option<StopCondition>,
@@ -59,7 +61,13 @@ pub struct TextTaskState {
 impl TextTaskState {
     pub fn new(id: TaskId, request: Request) -> Self {
         let Request {
-            mut job, stop_condition, grammar, pictures, cache_salt, stalls_streams, ..
+            mut job,
+            stop_condition,
+            grammar,
+            pictures,
+            cache_salt,
+            stalls_streams,
+            scripted_drafts,
         } = request;
         let masks = grammar.map(|grammar| MaskState::new(RowMatchers::new(grammar, &mut job)));
         let held =
@@ -81,6 +89,7 @@ impl TextTaskState {
             max_steps_sent: 0,
             token_log: TokenLog::default(),
             masks,
+            drafts: TaskDrafts::new(scripted_drafts),
             logits: Vec::new(),
             source: pictures,
             decoded_pictures: None,
@@ -172,7 +181,7 @@ impl TextTaskState {
     }
 
     /// How many of the steps in flight have yet to be sampled by another.
-    fn held_steps(&self) -> usize {
+    pub(super) fn held_steps(&self) -> usize {
         self.masks.as_ref().map_or(0, |masks| masks.held_steps)
     }
 
@@ -183,7 +192,8 @@ impl TextTaskState {
     /// Ranks of a pipeline that do not sample need the tokens of the last step.
     pub fn can_decode(&self, is_pipelined: bool) -> bool {
         let unfinished = if is_pipelined { self.steps_in_flight() } else { self.held_steps() };
-        self.has_steps_left() && unfinished == 0
+        let awaits_drafts = self.drafts.awaits_drafter || !self.drafts.unchecked().is_empty();
+        self.has_steps_left() && unfinished == 0 && !awaits_drafts
     }
 
     /// The position of the next generated input. The prefill must have been sent.
@@ -232,6 +242,7 @@ impl TextTaskState {
         self.masks.iter_mut().for_each(|masks| masks.held_steps = 0);
         self.max_steps_sent = self.max_steps_sent.max(std::mem::take(&mut self.steps_sent));
         self.token_log.rewind();
+        self.drafts.rewind();
     }
 
     /// Records a step's output, and returns the updates for the task's handle.
@@ -242,6 +253,10 @@ impl TextTaskState {
         if self.stale_steps > 0 {
             self.stale_steps -= 1;
             return Vec::new();
+        }
+        // A position that a failed grammar had no masks for must not fail in another way.
+        if let Some(error) = self.masks.as_ref().and_then(MaskState::error) {
+            return vec![TaskUpdate::Failed(error.clone())];
         }
         let Some(tokens) = tokens.filter(|tokens| tokens.len() == self.job.rows) else {
             return vec![TaskUpdate::Failed(EngineError::NotFinite)];
@@ -254,7 +269,9 @@ impl TextTaskState {
             Replay::Diverged => return vec![TaskUpdate::Failed(EngineError::Diverged(steps))],
             Replay::New => self.logits.extend(logits),
         }
-        self.masks.iter_mut().for_each(|masks| masks.on_tokens(&tokens));
+        if let Some(Err(error)) = self.masks.as_mut().map(|masks| masks.on_tokens(&tokens)) {
+            return vec![TaskUpdate::Failed(error)];
+        }
         if let Some(beams) = self.job.sampling.beams {
             let mut hypotheses = hypotheses.flatten();
             hypotheses.iter_mut().for_each(|best| best.truncate(beams.answers));
@@ -274,6 +291,11 @@ impl TextTaskState {
             }
             steps => (steps == self.job.max_new_tokens).then_some(Finish::MaxNewTokens),
         };
+        if let Some(counts) = self.drafts.on_token(tokens[0], finish.is_some()) {
+            let rejected = (counts.drafted_tokens - counts.accepted_tokens) as usize;
+            (self.steps_sent, self.stale_steps) = (self.steps_sent - rejected, rejected);
+            updates.push(TaskUpdate::Drafts(counts));
+        }
         updates.push(TaskUpdate::Tokens(tokens));
         if let Some(finish) = finish {
             let (rows, logits) = (self.token_log.rows(), std::mem::take(&mut self.logits));

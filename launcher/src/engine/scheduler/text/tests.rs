@@ -6,9 +6,12 @@ mod chunks;
 mod masks;
 mod prefix_cache;
 mod ranks;
+mod speculation;
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
+use crynux_protocol::draft::{DrafterKind, Speculation};
 use crynux_protocol::job::{Job, Token};
 use crynux_protocol::plan::{Paging, PerPool};
 use crynux_protocol::span::{Span, SpanKind};
@@ -54,7 +57,8 @@ fn expected_steps(job: &Job) -> Vec<Vec<Token>> {
 }
 
 fn contiguous(tokens: usize, stages: usize) -> SchedulerLimits {
-    SchedulerLimits { kv_cache: KvCacheBudget::Contiguous { tokens }, stages, row_capacity: None }
+    let (kv_cache, speculation) = (KvCacheBudget::Contiguous { tokens }, Speculation::Off);
+    SchedulerLimits { kv_cache, stages, row_capacity: None, speculation, drafter: None }
 }
 
 fn paging(blocks: [usize; 3]) -> Paging {
@@ -64,7 +68,7 @@ fn paging(blocks: [usize; 3]) -> Paging {
 }
 
 fn paged(blocks: [usize; 3], stages: usize) -> SchedulerLimits {
-    SchedulerLimits { kv_cache: KvCacheBudget::Paged(paging(blocks)), stages, row_capacity: None }
+    SchedulerLimits { kv_cache: KvCacheBudget::Paged(paging(blocks)), ..contiguous(0, stages) }
 }
 
 struct Harness {
@@ -76,26 +80,33 @@ struct Harness {
     /// How many of the next mask jobs wait in `delayed` and do not run at once.
     slow_jobs: usize,
     delayed: Vec<MaskJob>,
+    now: Instant,
+    /// The milliseconds that a step takes.
+    time_of: fn(&Work) -> f64,
 }
 
 impl Harness {
     fn new(limits: SchedulerLimits) -> Self {
         let (sent, delivered, executed, delayed) = Default::default();
         let (scheduler, ranks) = (TextScheduler::new(limits), Ranks::new(limits));
-        Self { scheduler, ranks, sent, delivered, executed, slow_jobs: 0, delayed }
+        let (now, time_of) = (Instant::now(), speculation::on_a_card);
+        Self { scheduler, ranks, sent, delivered, executed, slow_jobs: 0, delayed, now, time_of }
     }
 
     /// Sends what can be sent, and finishes the oldest step. False if there was none.
     fn turn(&mut self) -> bool {
-        self.sent.extend(std::iter::from_fn(|| self.scheduler.schedule()));
+        self.sent.extend(std::iter::from_fn(|| self.scheduler.schedule(self.now)));
         let mut jobs = self.scheduler.take_mask_jobs();
         let slow = self.slow_jobs.min(jobs.len());
         self.slow_jobs -= slow;
         self.delayed.extend(jobs.drain(..slow));
         jobs.into_iter().for_each(MaskJob::run);
-        self.sent.extend(std::iter::from_fn(|| self.scheduler.schedule()));
+        self.sent.extend(std::iter::from_fn(|| self.scheduler.schedule(self.now)));
         let work = self.sent.pop_front();
-        work.iter().for_each(|work| self.scheduler.on_step_finished(self.ranks.run(work)));
+        if let Some(work) = &work {
+            self.now += Duration::from_secs_f64((self.time_of)(work) / 1e3);
+            self.scheduler.on_step_finished(self.ranks.run(work), self.now);
+        }
         self.executed.extend(work.clone());
         for (id, update) in self.scheduler.take_updates() {
             self.delivered.entry(id).or_default().push(update);
@@ -160,7 +171,7 @@ impl Harness {
 }
 
 fn is_decode(work: &Work) -> bool {
-    matches!(work, Work::Spans(spans) if spans[0].kind == SpanKind::Decode)
+    matches!(work, Work::Spans(spans) if matches!(spans[0].kind, SpanKind::Decode | SpanKind::Verify))
 }
 
 #[derive(Clone, Debug)]
@@ -198,6 +209,26 @@ fn tight_limits() -> impl Strategy<Value = SchedulerLimits> {
     )
 }
 
+fn speculating(
+    limits: impl Strategy<Value = SchedulerLimits>,
+) -> impl Strategy<Value = SchedulerLimits> {
+    let speculation = prop_oneof![
+        Just(Speculation::Off),
+        Just(Speculation::Auto),
+        (1..16usize).prop_map(Speculation::Fixed)
+    ];
+    let drafter = prop::sample::select(vec![
+        None,
+        Some(DrafterKind::Model),
+        Some(DrafterKind::PredictionHead),
+    ]);
+    (limits, speculation, drafter).prop_map(|(limits, speculation, drafter)| {
+        let KvCacheBudget::Paged(paging) = limits.kv_cache else { return limits };
+        let drafter = drafter.filter(|_| paging.blocks.0[0] > 0 && speculation != Speculation::Off);
+        SchedulerLimits { speculation, drafter, ..limits }
+    })
+}
+
 fn event() -> impl Strategy<Value = Event> {
     prop_oneof![
         3 => (0..99u64, 1..3usize, 1..12usize).prop_map(|(seed, rows, tokens)| Event::Submit(job(seed, rows, tokens).into())),
@@ -215,7 +246,7 @@ proptest! {
 
     #[test]
     fn every_task_reads_only_its_own_blocks_and_gets_each_token_once(
-        limits in tight_limits(),
+        limits in speculating(tight_limits()),
         history in prop::collection::vec(event(), 0..100),
     ) {
         let mut harness = Harness::new(limits);

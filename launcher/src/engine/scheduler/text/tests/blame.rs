@@ -10,7 +10,7 @@ fn run_with_faults(
 ) -> usize {
     for faults in 0..20 {
         let work = loop {
-            harness.sent.extend(std::iter::from_fn(|| harness.scheduler.schedule()));
+            harness.sent.extend(std::iter::from_fn(|| harness.scheduler.schedule(harness.now)));
             if let Some(work) = harness.sent.front().filter(|work| fails(harness, work)) {
                 break work.clone();
             }

@@ -10,6 +10,12 @@ pub struct HistoryMatcher {
     fails_after: Option<usize>,
 }
 
+impl HistoryMatcher {
+    pub fn failing_after(tokens: usize) -> Self {
+        Self { fails_after: Some(tokens), ..Self::default() }
+    }
+}
+
 pub fn mask_after(tokens: &[Token]) -> u32 {
     let hash = tokens.iter().fold(0, |hash, token| (hash * 7 + token + 1) % 19);
     0x7ff | 0x800 << hash
@@ -80,7 +86,7 @@ fn a_slow_grammar_holds_up_only_its_own_task() {
 #[test]
 fn a_grammar_that_fails_or_is_left_no_token_fails_only_its_task() {
     let mut harness = Harness::new(paged(DENSE, 1));
-    let failing = HistoryMatcher { fails_after: Some(3), ..Default::default() };
+    let failing = HistoryMatcher::failing_after(3);
     let mut banned = long_job(1, 1, 5, 9);
     banned.sampling.offsets.bias = (0..32).map(|token| (token, f32::NEG_INFINITY)).collect();
     harness.submit_masked(0, long_job(0, 2, 5, 9), failing);

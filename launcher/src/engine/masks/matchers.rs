@@ -1,20 +1,11 @@
-//! Computes the masks of tasks that have a grammar, on other threads than the engine's.
+//! A task's place in its grammar, and the masks that follow from it.
 
-use std::cell::OnceCell;
-use std::panic::{self, AssertUnwindSafe};
-use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::Arc;
 
 use crynux_protocol::job::{Job, Token};
 use crynux_protocol::mask::TokenMask;
-use rayon::{ThreadPool, ThreadPoolBuilder};
 
-use super::EngineError;
-use super::driver::Input;
-
-/// A task takes one thread at most, so even on one core a slow grammar leaves some to the others.
-const MIN_THREADS: usize = 4;
-const MAX_THREADS: usize = 16;
-const STACK_BYTES: usize = 16 << 20;
+use crate::engine::EngineError;
 
 /// One row's place in a grammar. Its results may depend only on the tokens that it was given, and
 /// its errors quote none of them.
@@ -30,11 +21,12 @@ pub trait TokenMatcher: Send {
 /// A task's matchers, and its bans. Those are applied here and not on the ranks, since only here
 /// can it be seen that they leave no token.
 pub struct RowMatchers {
-    start: Box<dyn TokenMatcher>,
+    /// Until the first mask.
+    start: Option<Box<dyn TokenMatcher>>,
     row_count: usize,
     /// Forked for the first mask. A row that has ended has none.
     rows: Vec<Option<Box<dyn TokenMatcher>>>,
-    banned: Vec<Token>,
+    banned: Arc<[Token]>,
     eos_tokens: Vec<Token>,
     /// How many more tokens must come before an EOS token, if the grammar has any to give.
     min_tokens: usize,
@@ -48,7 +40,7 @@ impl RowMatchers {
         let rules = std::mem::take(&mut job.sampling.rules);
         job.sampling.is_masked = true;
         Self {
-            start,
+            start: Some(start),
             row_count: job.rows,
             rows: Vec::new(),
             banned,
@@ -57,9 +49,18 @@ impl RowMatchers {
         }
     }
 
+    /// A copy of matchers that have given a mask.
+    pub(super) fn fork(&self) -> Self {
+        let rows = self.rows.iter().map(|row| row.as_ref().map(|row| row.fork())).collect();
+        let (banned, eos_tokens) = (self.banned.clone(), self.eos_tokens.clone());
+        Self { start: None, rows, banned, eos_tokens, ..*self }
+    }
+
     /// Each row's next mask. `tokens` are those of the step before, and none for the first.
-    fn next_masks(&mut self, tokens: &[Token]) -> Result<Vec<TokenMask>, EngineError> {
-        self.rows.resize_with(self.row_count, || Some(self.start.fork()));
+    pub(super) fn next_masks(&mut self, tokens: &[Token]) -> Result<Vec<TokenMask>, EngineError> {
+        if let Some(start) = self.start.take() {
+            self.rows.resize_with(self.row_count, || Some(start.fork()));
+        }
         self.min_tokens = self.min_tokens.saturating_sub(tokens.len().min(1));
         for (row, token) in self.rows.iter_mut().zip(tokens) {
             row.take_if(|_| self.eos_tokens.contains(token));
@@ -86,51 +87,4 @@ fn without(mut words: Vec<u32>, tokens: &[Token]) -> Option<Vec<u32>> {
         }
     }
     words.iter().any(|&word| word != 0).then_some(words)
-}
-
-pub type ComputedMasks = Result<(RowMatchers, Vec<TokenMask>), EngineError>;
-
-/// The work for a task's next masks. They go straight to its state, whichever group has it by then.
-pub struct MaskJob {
-    matchers: RowMatchers,
-    tokens: Vec<Token>,
-    reply: Sender<ComputedMasks>,
-}
-
-impl MaskJob {
-    pub fn new(matchers: RowMatchers, tokens: Vec<Token>) -> (Self, Receiver<ComputedMasks>) {
-        let (reply, computed) = mpsc::channel();
-        (Self { matchers, tokens, reply }, computed)
-    }
-
-    pub fn run(mut self) {
-        let masks = self.matchers.next_masks(&self.tokens);
-        let _ = self.reply.send(masks.map(|masks| (self.matchers, masks)));
-    }
-}
-
-/// The threads start with the first grammar.
-#[derive(Default)]
-pub struct MaskWorkers(OnceCell<Option<ThreadPool>>);
-
-impl MaskWorkers {
-    /// Wakes the engine once the job has run. One that panics or finds no thread is dropped, which
-    /// fails its task.
-    pub fn spawn(&self, job: MaskJob, engine: &Sender<Input>) {
-        let start = || {
-            let cores = std::thread::available_parallelism().map_or(1, usize::from);
-            let pool = ThreadPoolBuilder::new().num_threads(cores.clamp(MIN_THREADS, MAX_THREADS));
-            pool.thread_name(|_| "masks".into()).stack_size(STACK_BYTES).build().ok()
-        };
-        let engine = engine.clone();
-        let wake = move || drop(engine.send(Input::MasksComputed));
-        let Some(pool) = self.0.get_or_init(start) else {
-            drop(job);
-            return wake();
-        };
-        pool.spawn_fifo(move || {
-            let _ = panic::catch_unwind(AssertUnwindSafe(|| job.run()));
-            wake();
-        });
-    }
 }
