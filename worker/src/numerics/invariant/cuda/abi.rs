@@ -29,6 +29,8 @@ kernel_struct! {
         pub banned_count: i32,
         pub bias_count: i32,
         pub holds_logits: i32,
+        pub is_trial: i32,
+        pub has_drafts: i32,
         pub draws: i32,
         pub top_k: i32,
         pub penalty: f32,
@@ -39,6 +41,7 @@ kernel_struct! {
         pub min_p: f32,
         pub typical_p: f32,
         pub recurrent_state: Address,
+        pub state_updates: Address,
         pub mrope_positions: Address,
         pub rope_position: i32,
         pub uses_long_rope: i32,
@@ -66,7 +69,10 @@ kernel_struct! {
 
 kernel_struct! {
     pub struct LinearHeadLayout {
-        pub offset: i32,
+        pub layer: i32,
+        pub layers: i32,
+        pub state_size: i32,
+        pub update_size: i32,
         pub key_count: i32,
         pub value_count: i32,
         pub group_offset: i32,

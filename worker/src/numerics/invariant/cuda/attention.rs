@@ -1,5 +1,6 @@
 //! Launches the kernels of attention over the cache.
 
+use crynux_protocol::draft::MAX_DRAFTS;
 use crynux_protocol::plan::{CacheDType, Pool};
 use tch::{Kind, Tensor};
 
@@ -21,6 +22,26 @@ pub fn with_cache(build: Build, dtype: CacheDType) -> Build {
             .define("FP8_CACHE", 1)
             .define("MIN_SCALE_EXPONENT", EXPONENTS.start())
             .define("MAX_SCALE_EXPONENT", EXPONENTS.end()),
+    }
+}
+
+/// What decode attention may assume of a pass's spans. No choice changes a result.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum SpanLayout {
+    /// A few spans of one position each, so attention can apply RoPE itself.
+    FewPositions,
+    /// One span, as a task with drafts has. Its queries fill their tiles, so few blocks are needed.
+    OneSpan,
+    Any,
+}
+
+impl SpanLayout {
+    pub fn of(spans: usize, positions: usize) -> Self {
+        match spans {
+            _ if spans == positions && positions <= NARROW_TOKENS => Self::FewPositions,
+            1 if positions <= MAX_DRAFTS + 1 => Self::OneSpan,
+            _ => Self::Any,
+        }
     }
 }
 
@@ -62,14 +83,19 @@ impl CudaKernels<'_> {
                 prefill.launch(self.stream, [count, pages, 1], 128, whole)?;
             }
             Attention::TensorCores { decode, decode_with_rope, merge, .. } => {
-                let decode = match self.tokens <= NARROW_TOKENS {
-                    true => decode_with_rope,
-                    false => rope_and_cache().map(|()| decode)?,
+                let decode = match self.spans {
+                    SpanLayout::FewPositions => decode_with_rope,
+                    _ => rope_and_cache().map(|()| decode)?,
+                };
+                let tiles = |tokens: usize| (tokens * model.heads_per_kv()).div_ceil(16);
+                let block_rows = match self.spans {
+                    SpanLayout::OneSpan => tiles(self.tokens).div_ceil(tiles(1)),
+                    _ => self.tokens,
                 };
                 let scratch =
                     self.empty(Kind::Float, self.tokens * count * SPLITS, model.head_dim + 2)?;
                 let (partials, put) = (Address::of(&scratch), self.put(&attended));
-                let grid = [kv_count * model.heads_per_kv().div_ceil(16), self.tokens, SPLITS];
+                let grid = [kv_count * tiles(1), block_rows, SPLITS];
                 let arguments: &[&dyn Argument] = &[&batch, &heads, &rope, &queries, &partials];
                 decode.launch(self.stream, grid, 128, arguments)?;
                 let (grid, threads) =

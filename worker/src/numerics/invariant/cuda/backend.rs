@@ -7,6 +7,7 @@ use crynux_protocol::job::Job;
 use crynux_protocol::step::{BATCH_ROWS, PAGE_TOKENS};
 use tch::{Kind, Tensor};
 
+use super::attention::SpanLayout;
 use super::kernels::CudaKernels;
 use super::narrow::Scheduler;
 use super::packed::PackedPrograms;
@@ -44,6 +45,7 @@ pub struct Cuda {
 struct GraphKey {
     /// A power of two, since each graph takes time to capture and keeps its logits.
     rows: usize,
+    spans: SpanLayout,
     only_fills_cache: bool,
 }
 
@@ -71,20 +73,33 @@ impl Cuda {
             sequences: self.table.address(),
             tokens,
             prompt,
+            spans: SpanLayout::Any,
             narrow: self.narrow,
             group: None,
             sent_columns: None,
         }
     }
 
+    /// Queues what a decode pass of `rows` rows needs before its kernels.
+    pub(super) fn begin_decode(
+        &mut self,
+        stage: &Stage,
+        spans: &mut [RowSpan<RowState>],
+        rows: usize,
+    ) -> Result<()> {
+        let kernels = self.pass(stage, rows, None);
+        spans.iter_mut().try_for_each(|span| kernels.prepare_recurrent_state(span))?;
+        self.table.write_spans(spans, rows)
+    }
+
     fn capture(&self, stage: &Stage, group: &Group, key: GraphKey) -> Result<DecodeGraph> {
-        let GraphKey { rows, only_fills_cache } = key;
+        let GraphKey { rows, spans, only_fills_cache } = key;
         let hidden = self.hidden_input.as_ref().map(|all| all.f_narrow(0, 0, rows as i64));
         let hidden = hidden.transpose()?;
         let options = PassOptions { images: None, hidden: hidden.as_ref(), only_fills_cache };
         // A capture cannot take back what the allocator has cached.
         stage.device.release_cached_memory()?;
-        let kernels = CudaKernels { group: Some(group), ..self.pass(stage, rows, None) };
+        let kernels = CudaKernels { spans, group: Some(group), ..self.pass(stage, rows, None) };
         let capture = group.begin_capture(self.graphs.values().next().map(|step| &step.graph))?;
         let sampled = match pass::run(stage, group, &kernels, options)? {
             Some(output) => Some(SampledBatch {
@@ -168,17 +183,19 @@ impl Backend for Cuda {
     ) -> Result<Option<SampledBatch>> {
         let positions: usize = spans.iter().map(|span| span.positions.len()).sum();
         let rows = positions.next_power_of_two();
-        let key = GraphKey { rows, only_fills_cache: options.only_fills_cache };
+        let (layout, only_fills_cache) =
+            (SpanLayout::of(spans.len(), positions), options.only_fills_cache);
+        let key = GraphKey { rows, spans: layout, only_fills_cache };
         if !self.graphs.contains_key(&key) {
             let step = self.capture(stage, group, key)?;
             self.graphs.insert(key, step);
         }
+        self.begin_decode(stage, spans, rows)?;
         let DecodeGraph { graph, collectives, sampled } = &self.graphs[&key];
         let unpadded = |all: &Tensor| all.f_narrow(0, 0, positions as i64);
         if let Some((input, hidden)) = self.hidden_input.as_ref().zip(options.hidden) {
             unpadded(input)?.f_copy_(hidden)?;
         }
-        self.table.write_spans(spans, rows)?;
         group.before_replay(collectives)?;
         graph.replay()?;
         let Some(SampledBatch { output, tokens }) = sampled else { return Ok(None) };

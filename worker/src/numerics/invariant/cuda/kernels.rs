@@ -3,6 +3,7 @@
 use tch::{Kind, Tensor};
 
 use super::abi::{self, Batch, EpilogueArgs, NormArgs};
+use super::attention::SpanLayout;
 use super::experts::Routes;
 use super::narrow::{NARROW_TOKENS, Scheduler};
 use super::packed::PackedPrograms;
@@ -33,6 +34,7 @@ pub struct CudaKernels<'a> {
     pub tokens: usize,
     /// The token ids of a prompt's chunk, or `None` in a decode pass.
     pub prompt: Option<&'a Tensor>,
+    pub spans: SpanLayout,
     pub narrow: Scheduler,
     pub group: Option<&'a Group>,
     /// The rank's columns of the result, if the kernel that computes them may also send them.

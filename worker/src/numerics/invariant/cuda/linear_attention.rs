@@ -1,16 +1,89 @@
 //! Launches the kernels of `linear_attention.cu`.
 
+use crynux_protocol::plan::Pool;
 use tch::{Kind, Tensor};
 
 use super::abi::LinearHeadLayout;
+use super::attention::SpanLayout;
 use super::kernels::{CudaKernels, THREADS, WARPS};
-use super::programs::TEAM;
+use super::programs::{LinearAttentionKernels, TEAM};
+use super::rows::RowState;
 use crate::error::{Error, Result};
+use crate::numerics::invariant::backend::RowSpan;
+use crate::numerics::invariant::linear_attention::LinearAttentionShard;
 use crate::sys::kernel::Address;
 
 const RULE_THREADS: usize = 128;
 
+/// What a span with drafts would do to its row's recurrent state. It waits for the row's next span,
+/// whose start shows how many of the drafts were accepted.
+pub struct UnconfirmedUpdates {
+    first_position: usize,
+    /// The kernels' `StateUpdate`s, as `[positions, layers × update_size]` floats.
+    updates: Tensor,
+}
+
+impl UnconfirmedUpdates {
+    pub fn address(&self) -> Address {
+        Address::of(&self.updates)
+    }
+}
+
+/// The blocks that have a team for each value.
+fn rule_blocks(shard: &LinearAttentionShard) -> usize {
+    (shard.values() * TEAM).div_ceil(RULE_THREADS)
+}
+
 impl CudaKernels<'_> {
+    /// Brings the row's recurrent state up to the span's start, and makes room for the span's updates
+    /// if it has drafts.
+    pub(super) fn prepare_recurrent_state(&self, span: &mut RowSpan<RowState>) -> Result<()> {
+        let state = span.row.recurrent_state().map(Address::of);
+        let Some((shard, state)) = self.stage.linear().zip(state) else { return Ok(()) };
+        let heads = self.linear_heads(&shard, 0);
+        let layers = heads.layers as usize;
+        let unconfirmed = &mut span.row.state.unconfirmed;
+        if let Some(UnconfirmedUpdates { first_position, updates }) = unconfirmed.take() {
+            let accepted = span.positions.start.checked_sub(first_position);
+            let accepted = accepted.filter(|&count| count as i64 <= updates.size()[0]);
+            let accepted =
+                accepted.ok_or_else(|| Error::fault("a span does not follow its drafts"));
+            self.linear_kernels()?.apply_updates.launch(
+                self.stream,
+                [rule_blocks(&shard), layers, 1],
+                RULE_THREADS,
+                &[&heads, &state, &Address::of(&updates), &(accepted? as i32)],
+            )?;
+        }
+        if span.has_drafts {
+            let (positions, size) = (&span.positions, layers * heads.update_size as usize);
+            let updates = self.empty(Kind::Float, positions.len(), size)?;
+            *unconfirmed = Some(UnconfirmedUpdates { first_position: positions.start, updates });
+        }
+        Ok(())
+    }
+
+    fn linear_kernels(&self) -> Result<&LinearAttentionKernels> {
+        let kernels = self.programs.linear.as_ref();
+        kernels.ok_or_else(|| Error::fault("the model has no linear attention"))
+    }
+
+    fn linear_heads(&self, shard: &LinearAttentionShard, slot: usize) -> LinearHeadLayout {
+        let input_bytes = shard.channels() * self.stage.kind.elt_size_in_bytes();
+        let floats = shard.keys() + shard.values() + shard.value_heads;
+        LinearHeadLayout {
+            layer: slot as i32,
+            layers: self.stage.layers_in(Pool::States) as i32,
+            state_size: shard.state_size() as i32,
+            // Keys are loaded four at a time.
+            update_size: (floats + input_bytes.div_ceil(size_of::<f32>())).next_multiple_of(4)
+                as i32,
+            key_count: shard.key_heads as i32,
+            value_count: shard.value_heads as i32,
+            group_offset: shard.group_offset as i32,
+        }
+    }
+
     pub(super) fn launch_linear_attention(
         &self,
         layer: usize,
@@ -18,14 +91,8 @@ impl CudaKernels<'_> {
         width: usize,
     ) -> Result<Tensor> {
         let (shard, weights) = self.stage.linear_attention(layer)?;
-        let kernels = self.programs.linear.as_ref();
-        let kernels = kernels.ok_or_else(|| Error::fault("the model has no linear attention"))?;
-        let heads = LinearHeadLayout {
-            offset: (self.stage.slot(layer) * shard.state_size()) as i32,
-            key_count: shard.key_heads as i32,
-            value_count: shard.value_heads as i32,
-            group_offset: shard.group_offset as i32,
-        };
+        let (kernels, heads) =
+            (self.linear_kernels()?, self.linear_heads(&shard, self.stage.slot(layer)));
         let floats = |columns| self.empty(Kind::Float, self.tokens, columns);
         let scratch =
             [floats(shard.channels())?, floats(2 * shard.value_heads)?, floats(shard.values())?];
@@ -42,10 +109,11 @@ impl CudaKernels<'_> {
             THREADS,
             &[&batch, &heads, &qkv, &conv_weight, &dt_bias, &a_log, &conv_out, &rates],
         )?;
-        let sequences = if self.prompt.is_some() { 1 } else { self.tokens };
+        let is_one_span = self.prompt.is_some() || self.spans == SpanLayout::OneSpan;
+        let sequences = if is_one_span { 1 } else { self.tokens };
         kernels.delta_rule.launch(
             self.stream,
-            [(shard.values() * TEAM).div_ceil(RULE_THREADS), sequences, 1],
+            [rule_blocks(&shard), sequences, 1],
             RULE_THREADS,
             &[&batch, &heads, &qkv, &conv_out, &rates, &output],
         )?;

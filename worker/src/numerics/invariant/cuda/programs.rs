@@ -99,6 +99,7 @@ pub struct ExpertMatmuls {
 pub struct LinearAttentionKernels {
     pub causal_conv: Kernel,
     pub delta_rule: Kernel,
+    pub apply_updates: Kernel,
     pub gated_norm: Kernel,
 }
 
@@ -257,6 +258,7 @@ impl LinearAttentionKernels {
         Ok(Self {
             causal_conv: module.kernel("causal_conv")?,
             delta_rule: module.kernel("delta_rule")?,
+            apply_updates: module.kernel("apply_updates")?,
             gated_norm: module.kernel("gated_norm")?,
         })
     }

@@ -9,6 +9,7 @@ use crynux_protocol::step::{BATCH_ROWS, PAGE_TOKENS};
 use tch::{Kind, Tensor};
 
 use super::abi::Sequence;
+use super::linear_attention::UnconfirmedUpdates;
 use crate::decoder::TokenConstraints;
 use crate::device::Device;
 use crate::error::Result;
@@ -31,6 +32,7 @@ pub struct RowState {
     /// The addresses of the row's pages, and how many are listed, for each of [`PAGED_POOLS`].
     page_tables: [(Tensor, usize); 2],
     mrope_positions: Option<Tensor>,
+    pub unconfirmed: Option<UnconfirmedUpdates>,
 }
 
 impl RowState {
@@ -52,10 +54,11 @@ impl RowState {
         Ok(Self {
             counts: offsets.counts_tokens().then(counts).transpose()?,
             biases: (!offsets.bias.is_empty()).then(biases).transpose()?,
-            token_state: device.upload([0, 0].iter().chain(eos_tokens(job)).copied())?,
+            token_state: device.upload([0; 3].iter().chain(eos_tokens(job)).copied())?,
             seen: seen.transpose()?,
             page_tables: [(page_table()?, 0), (page_table()?, 0)],
             mrope_positions: mrope_positions.transpose()?,
+            unconfirmed: None,
         })
     }
 }
@@ -109,15 +112,17 @@ impl SequenceTable {
         let mut masks = self.write_masks(spans)?.into_iter();
 
         let (mut sequences, mut next_named) = (Vec::with_capacity(rows), 0);
-        for RowSpan { row, positions, tokens, constraints, draw, .. } in spans {
+        for RowSpan { row, positions, tokens, constraints, draw, has_drafts } in spans {
             let sequence = self.describe(row, positions)?;
             for (offset, TokenConstraints { mask, forced, banned }) in
                 constraints.iter().enumerate()
             {
-                let named = self.constrained_tokens.as_ref();
+                let (named, position) =
+                    (self.constrained_tokens.as_ref(), positions.start + offset);
+                let unconfirmed = row.state.unconfirmed.as_ref().filter(|_| *has_drafts);
                 sequences.push(Sequence {
-                    position: (positions.start + offset) as i32,
-                    rope_position: row.job.positions_at(positions.start + offset)[0] as i32,
+                    position: position as i32,
+                    rope_position: row.job.positions_at(position)[0] as i32,
                     input_token: tokens.get(offset).map_or(-1, |&token| token as i32),
                     constrained_tokens: named
                         .map_or(Address::NULL, |all| Address::of_element(all, next_named)),
@@ -125,6 +130,9 @@ impl SequenceTable {
                     banned_count: banned.len() as i32,
                     mask: mask.as_ref().and_then(|_| masks.next()).unwrap_or(Address::NULL),
                     holds_logits: (*draw == Draw::Skipped).into(),
+                    is_trial: (*draw == Draw::Trial).into(),
+                    has_drafts: (*has_drafts).into(),
+                    state_updates: unconfirmed.map_or(Address::NULL, |it| it.address()),
                     ..sequence
                 });
                 next_named += forced.len() + banned.len();

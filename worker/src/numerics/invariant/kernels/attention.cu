@@ -113,16 +113,19 @@ struct Queries {
     }
 };
 
-// The warp attends to KEYS keys of each page, from `offset` on.
-template <int KEYS>
-__device__ inline void attend(Queries& queries, Pages& pages, int offset) {
+// The warp attends to KEYS keys of each page, from `offset` on. `inspect(page, values)` sees their
+// values first.
+template <int KEYS, class Inspect>
+__device__ inline void attend(Queries& queries, Pages& pages, int offset, Inspect inspect) {
     for (int page = pages.first; page <= pages.last; page += pages.step) {
         float scores[KEYS / 8][4] = {};
         queries.score<KEYS>(scores, pages.acquire(KEY_TILE, page) + offset * PITCH);
         pages.release(KEY_TILE, page);
         queries.mask<KEYS>(scores, page * PAGE_TOKENS + offset, pages.heads);
         queries.update_softmax<KEYS>(scores, pages.heads.scale);
-        queries.add<KEYS>(scores, pages.acquire(VALUE_TILE, page) + offset * PITCH);
+        Value* values = pages.acquire(VALUE_TILE, page) + offset * PITCH;
+        inspect(page, values);
+        queries.add<KEYS>(scores, values);
         pages.release(VALUE_TILE, page);
     }
     queries.join_totals();
@@ -142,7 +145,7 @@ prefill_attention(Batch batch, HeadLayout heads, const Value* qkv, Value* attend
     const int position = page * PAGE_TOKENS + threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4, token = position - first;
     const Value* upper = qkv + (size_t)token * heads.qkv_width() + head * HEAD_DIM;
     Queries queries(upper, upper + 8 * heads.qkv_width(), position, position + 8);
-    attend<PAGE_TOKENS>(queries, pages, 0);
+    attend<PAGE_TOKENS>(queries, pages, 0, [](int, Value*) {});
 
 #pragma unroll
     for (int row = 0; row < 2; row++) {
@@ -163,47 +166,45 @@ struct Partial {
     float total;
 };
 
-struct Merged {
-    float sum, largest, total;
-};
-
-// One dimension of the softmax over all the keys of `count` partials, added in their order.
-__device__ inline Merged merge(const Partial* partials, int count, int dimension) {
-    Merged all = {0.f, -INFINITE, 0.f};
-#pragma unroll 8
-    for (int i = 0; i < count; i++) all.largest = fmaxf(all.largest, partials[i].largest);
-#pragma unroll 8
-    for (int i = 0; i < count; i++) {
-        const float weight = Queries::power_of_two(partials[i].largest - all.largest);
-        all.sum = fmaf(weight, partials[i].sums[dimension], all.sum);
-        all.total = fmaf(weight, partials[i].total, all.total);
+// The softmax over all the keys of four partials, added in their order, by eight threads.
+__device__ inline void merge_warps(const Partial* partials, Partial& result) {
+    float largest = -INFINITE, total = 0.f, sums[HEAD_DIM / 8] = {};
+#pragma unroll
+    for (int i = 0; i < 4; i++) largest = fmaxf(largest, partials[i].largest);
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+        const float weight = Queries::power_of_two(partials[i].largest - largest);
+        total = fmaf(weight, partials[i].total, total);
+#pragma unroll
+        for (int j = 0; j < HEAD_DIM / 8; j++) sums[j] = fmaf(weight, partials[i].sums[j * 8 + threadIdx.x % 8], sums[j]);
     }
-    return all;
+#pragma unroll
+    for (int j = 0; j < HEAD_DIM / 8; j++) result.sums[j * 8 + threadIdx.x % 8] = sums[j];
+    if (threadIdx.x % 8 > 0) return;
+    result.largest = largest;
+    result.total = total;
 }
 
 constexpr int TILES_PER_KV = (HEADS_PER_KV + 15) / 16;
 
-// What `rope_and_cache` does for one block of a decode step: its queries go to `queries`, and the
-// keys and values of its span go to those pages that it reads. Several blocks may write the same.
-__device__ inline void rope_own_heads(const Batch& batch, const TokenRope& rope, const Pages& pages, const Value* qkv,
-                                      int first_head, int count, Value* queries) {
+// What `rope_and_cache` does for one block of a decode step: its queries go to `queries`, and its
+// token's key and value go to the cache if it reads that page. Several blocks may write the same.
+__device__ inline void rope_own_heads(const TokenRope& rope, const Pages& pages, const Value* qkv, int first_head, int count,
+                                      Value* queries) {
     const HeadLayout& heads = pages.heads;
-    const int token = blockIdx.y, warp = threadIdx.x / 32;
-    auto reads = [&](int position) {
-        return position / PAGE_TOKENS >= pages.first && (position / PAGE_TOKENS - pages.first) % SPLITS == 0;
-    };
+    const int warp = threadIdx.x / 32;
     // Jobs 0 and 1 are the key and the value, and the queries follow.
     auto kv_head = [&](int job) { return job * heads.kv_count + pages.kv_head; };
-    auto load = [&](int token, int job) {
+    auto load = [&](int job) {
         const int head = job < 2 ? heads.count + kv_head(job) : first_head + job - 2;
-        return TokenRope::load(qkv + token * heads.qkv_width() + head * HEAD_DIM);
+        return TokenRope::load(qkv + head * HEAD_DIM);
     };
     constexpr int JOBS = ((HEADS_PER_KV < 16 ? HEADS_PER_KV : 16) + 2 + 3) / 4;
-    auto is_due = [&](int job) { return job < 2 ? reads(pages.position) : job - 2 < count; };
+    auto is_due = [&](int job) { return job < 2 ? (pages.last - pages.first) % SPLITS == 0 : job - 2 < count; };
     TokenRope::Head loaded[JOBS];
 #pragma unroll
     for (int i = 0; i < JOBS; i++) {
-        if (is_due(4 * i + warp)) loaded[i] = load(token, 4 * i + warp);
+        if (is_due(4 * i + warp)) loaded[i] = load(4 * i + warp);
     }
 #pragma unroll
     for (int i = 0; i < JOBS; i++) {
@@ -211,25 +212,68 @@ __device__ inline void rope_own_heads(const Batch& batch, const TokenRope& rope,
         if (is_due(job) && job < 2) rope.store_in_cache(loaded[i], kv_head(job));
         if (is_due(job) && job >= 2) rope.store_query(loaded[i], queries + (job - 2) * HEAD_DIM);
     }
-    for (int back = 1 + warp / 2; back <= batch.offset(token); back += 2) {
-        if (!reads(pages.position - back)) continue;
-        TokenRope(batch, heads, rope.args, token - back).store_in_cache(load(token - back, warp % 2), kv_head(warp % 2));
-    }
     __syncthreads();
 }
 
-// In a decode step the visible pages are assigned round-robin to SPLITS blocks. A block's queries
-// are the heads that share a KV head, and its warps take a quarter of each page. `partials` is
-// [tokens, heads, SPLITS].
+// The queries of a block, which share a KV head. A span's are counted position by position, and cut
+// into tiles of 16. Each token has TILES_PER_KV rows of blocks, which take its span's tiles in order.
+template <bool HAS_SPANS>
+struct QueryTile {
+    int first_token, first_position, first_head, heads, first_query, count;
+
+    __device__ QueryTile(const Sequence& sequence, const HeadLayout& layout, int kv_head) {
+        const int group = kv_head * HEADS_PER_KV - layout.group_offset;
+        const int offset = HAS_SPANS ? sequence.position - sequence.first : 0;
+        first_token = blockIdx.y - offset;
+        first_position = sequence.first;
+        first_head = max(group, 0);
+        heads = min(group + HEADS_PER_KV, layout.count) - first_head;
+        first_query = (offset * TILES_PER_KV + blockIdx.x % TILES_PER_KV) * 16;
+        count = min((HAS_SPANS ? sequence.last - sequence.first + 1 : 1) * heads - first_query, 16);
+    }
+
+    // A row past `count` repeats the last.
+    __device__ int query(int row) const { return first_query + min(row, count - 1); }
+    __device__ int offset(int row) const { return HAS_SPANS ? query(row) / heads : 0; }
+    __device__ int token(int row) const { return first_token + offset(row); }
+    __device__ int position(int row) const { return first_position + offset(row); }
+    __device__ int head(int row) const { return first_head + query(row) - offset(row) * heads; }
+};
+
+// A weight of 0 hides a later position's value from a query only if that value is finite, which a
+// wrong draft's need not be. So this clears any other among the warp's 16, from `first_key` on, and
+// makes the queries that do see it NaN.
+__device__ inline void clear_infinite_values(Queries& queries, Value* values, int first_key, int after, int last) {
+#pragma unroll 1
+    for (int key = max(first_key, after + 1); key <= min(first_key + 15, last); key++) {
+        Value* row = values + (key - first_key) * PITCH;
+        bool is_finite = true;
+        const int own = threadIdx.x % 32 * 8 % HEAD_DIM;
+        const Pack<8> pack = Pack<8>::at(row + own);
+        for (int i = 0; i < 8; i++) is_finite &= fabsf(pack[i]) < INFINITE;
+        if (__all_sync(ALL_LANES, is_finite)) continue;
+        if (threadIdx.x % 32 * 8 < HEAD_DIM) Pack<8>{}.store(row + own);
+        for (int i = 0; i < 2; i++) queries.totals[i] += queries.positions[i] >= key ? INFINITE - INFINITE : 0.f;
+        __syncwarp();
+    }
+}
+
+// In a decode step a query's visible pages are assigned round-robin to SPLITS splits. A block takes
+// every SPLITS-th page for a tile of queries, and its warps take a quarter of each page. A page that
+// a query cannot see leaves its sums as they are. `partials` is [tokens, heads, SPLITS].
 template <bool APPLIES_ROPE>
 __device__ inline void decode_split(const Batch& batch, const HeadLayout& heads, const RopeArgs& rope_args,
                                     const Value* qkv, Partial* partials) {
     launch_dependents();
-    const int kv_head = blockIdx.x / TILES_PER_KV, token = blockIdx.y, split = blockIdx.z;
-    const Sequence& sequence = batch.sequence(token);
-    const int position = sequence.position, first_page = heads.first_visible(position) / PAGE_TOKENS;
-    Pages pages = {heads.pages(sequence), heads, position, kv_head, first_page + split, position / PAGE_TOKENS, SPLITS};
-    if (pages.first > pages.last || sequence.is_padding) return;
+    const int kv_head = blockIdx.x / TILES_PER_KV;
+    const Sequence& sequence = batch.sequence(blockIdx.y);
+    const QueryTile<!APPLIES_ROPE> tile(sequence, heads, kv_head);
+    const int count = tile.count;
+    if (count <= 0 || sequence.is_padding) return;
+    auto first_page = [&](int row) { return heads.first_visible(tile.position(row)) / PAGE_TOKENS; };
+    const int earliest = tile.position(0), latest = tile.position(15);
+    Pages pages = {heads.pages(sequence), heads, latest, kv_head, first_page(0) + (int)blockIdx.z, latest / PAGE_TOKENS, SPLITS};
+    if (pages.first > pages.last) return;
     // Any page of the span is yet to be written.
     const bool is_written = pages.first < sequence.first / PAGE_TOKENS;
     if (is_written) {
@@ -242,24 +286,30 @@ __device__ inline void decode_split(const Batch& batch, const HeadLayout& heads,
     }
 
     const int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
-    const int group = kv_head * HEADS_PER_KV - heads.group_offset;
-    const int first_head = max(group, 0) + blockIdx.x % TILES_PER_KV * 16;
-    const int count = min(min(group + HEADS_PER_KV, heads.count) - first_head, 16);
-    if (count <= 0) return await_own_copies<0>();
-    const Value* first_query = qkv + token * heads.qkv_width() + first_head * HEAD_DIM;
+    // Where each query's partial goes. Attention leaves no register for this.
+    __shared__ int results[16];
+    if (const int row = threadIdx.x; row < count) {
+        const int split = (u32)(pages.first - first_page(row)) % SPLITS;
+        results[row] = (tile.token(row) * heads.count + tile.head(row)) * SPLITS + split;
+    }
+    const Value* own_queries[2];
     if constexpr (APPLIES_ROPE) {
         __shared__ __align__(16) Value rotated[(HEADS_PER_KV < 16 ? HEADS_PER_KV : 16) * HEAD_DIM];
-        const TokenRope rope(batch, heads, rope_args, token);
+        const TokenRope rope(batch, heads, rope_args, blockIdx.y);
         await_inputs();
-        rope_own_heads(batch, rope, pages, qkv, first_head, count, rotated);
-        first_query = rotated;
+        rope_own_heads(rope, pages, qkv + blockIdx.y * heads.qkv_width(), tile.head(0), count, rotated);
+        for (int i = 0; i < 2; i++) own_queries[i] = rotated + min(g + 8 * i, count - 1) * HEAD_DIM;
     } else {
+        for (int i = 0; i < 2; i++) {
+            own_queries[i] = qkv + tile.token(g + 8 * i) * heads.qkv_width() + tile.head(g + 8 * i) * HEAD_DIM;
+        }
         await_inputs();
     }
     if (!is_written) pages.begin();
-    auto query = [&](int row) { return first_query + min(row, count - 1) * HEAD_DIM; };
-    Queries queries(query(g), query(g + 8), position, position);
-    attend<16>(queries, pages, warp * 16);
+    Queries queries(own_queries[0], own_queries[1], tile.position(g), tile.position(g + 8));
+    attend<16>(queries, pages, warp * 16, [&](int page, Value* values) {
+        if (!APPLIES_ROPE) clear_infinite_values(queries, values, page * PAGE_TOKENS + warp * 16, earliest, latest);
+    });
 
     // [16 queries, 4 warps], over the tiles.
     Partial* of_warps = (Partial*)shared;
@@ -275,15 +325,8 @@ __device__ inline void decode_split(const Batch& batch, const HeadLayout& heads,
         }
     }
     __syncthreads();
-    for (int i = threadIdx.x; i < count * HEAD_DIM; i += 128) {
-        const Merged merged = merge(of_warps + i / HEAD_DIM * 4, 4, i % HEAD_DIM);
-        Partial& result = partials[(token * heads.count + first_head + i / HEAD_DIM) * SPLITS + split];
-        result.sums[i % HEAD_DIM] = merged.sum;
-        if (i % HEAD_DIM == 0) {
-            result.largest = merged.largest;
-            result.total = merged.total;
-        }
-    }
+    // Eight threads merge each query.
+    if (const int row = threadIdx.x / 8; row < count) merge_warps(of_warps + row * 4, partials[results[row]]);
 }
 
 extern "C" __global__ void __launch_bounds__(128, HEAD_DIM <= 128 ? 3 : 1)
@@ -291,7 +334,7 @@ decode_attention(Batch batch, HeadLayout heads, RopeArgs rope, const Value* qkv,
     decode_split<false>(batch, heads, rope, qkv, partials);
 }
 
-// For a few tokens, whose step would otherwise wait for `rope_and_cache`.
+// For a few spans of one position, whose step would otherwise wait for `rope_and_cache`.
 extern "C" __global__ void __launch_bounds__(128, HEAD_DIM <= 128 ? 2 : 1)
 decode_attention_with_rope(Batch batch, HeadLayout heads, RopeArgs rope, const Value* qkv, Partial* partials) {
     decode_split<true>(batch, heads, rope, qkv, partials);

@@ -2,10 +2,24 @@
 // No sum crosses heads or rows.
 #include "sequence.cuh"
 
+// All that one token does to one layer's state. A span with drafts only stores these, and
+// `apply_updates` later takes those of the accepted tokens.
+struct StateUpdate {
+    float* keys;
+    float* deltas;
+    float* decays;
+    // The channels before the convolution.
+    Value* inputs;
+};
+
 // The heads that this rank holds, in one layer.
 struct LinearHeadLayout {
-    // Where the layer starts in a row's recurrent state.
-    int offset;
+    // The layer's index among those of a row's recurrent state.
+    int layer;
+    int layers;
+    // How many floats a layer's state has, and a `StateUpdate`.
+    int state_size;
+    int update_size;
     int key_count;
     int value_count;
     // The first value head's index among those that share its key head.
@@ -18,9 +32,14 @@ struct LinearHeadLayout {
     // After the channels come the gates, each head's beta, and each head's dt.
     __device__ int qkv_width() const { return channels() + values() + 2 * value_count; }
     // [values, KEY_DIM]
-    __device__ float* matrices(const Sequence& sequence) const { return sequence.recurrent_state + offset; }
+    __device__ float* matrices(float* state) const { return state + (size_t)layer * state_size; }
     // [TAPS - 1, channels], the oldest position first.
-    __device__ float* conv_state(const Sequence& sequence) const { return matrices(sequence) + values() * KEY_DIM; }
+    __device__ float* conv_state(float* state) const { return matrices(state) + values() * KEY_DIM; }
+    __device__ int key_head_of(int value_head) const { return (value_head + group_offset) / VALUES_PER_KEY; }
+    __device__ StateUpdate update(float* of_span, int offset) const {
+        float *own = of_span + (offset * layers + layer) * update_size, *decays = own + keys() + values();
+        return {own, own + keys(), decays, (Value*)(decays + value_count)};
+    }
 };
 
 // A token's decay and beta for one head.
@@ -50,7 +69,8 @@ extern "C" __global__ void causal_conv(Batch batch, LinearHeadLayout heads, cons
         }
     };
 
-    const float* conv_state = heads.conv_state(batch.sequence(token));
+    const Sequence& sequence = batch.sequence(token);
+    const float* conv_state = heads.conv_state(sequence.recurrent_state);
     const int offset = batch.offset(token);
     float values[PER_LANE], squares = 0.f;
     each([&](int i, int channel) {
@@ -68,13 +88,21 @@ extern "C" __global__ void causal_conv(Batch batch, LinearHeadLayout heads, cons
     float factor = is_value ? 1.f : rsqrtf(warp_sum(squares) + L2_NORM_EPSILON);
     if (head < heads.key_count) factor *= rsqrtf((float)KEY_DIM);
     each([&](int i, int channel) { conv_out[(size_t)token * channels + channel] = values[i] * factor; });
+    const StateUpdate update = heads.update(sequence.state_updates, offset);
+    if (sequence.state_updates) {
+        each([&](int i, int channel) {
+            update.inputs[channel] = qkv[(size_t)token * heads.qkv_width() + channel];
+            if (!is_value && head >= heads.key_count) update.keys[channel - heads.keys()] = values[i] * factor;
+        });
+    }
 
     if (!is_value || lane > 0) return;
     const Value* scalars = qkv + (size_t)token * heads.qkv_width() + channels + heads.values();
     const float raw = widen(scalars[heads.value_count + value_head]) + widen(dt_bias[value_head]);
     const float dt = fmaxf(raw, 0.f) + log1pf(expf(-fabsf(raw)));
-    rates[(size_t)token * heads.value_count + value_head] = {
-        expf(-expf(widen(a_log[value_head])) * dt), sigmoid(widen(scalars[value_head]))};
+    const float decay = expf(-expf(widen(a_log[value_head])) * dt);
+    rates[(size_t)token * heads.value_count + value_head] = {decay, sigmoid(widen(scalars[value_head]))};
+    if (sequence.state_updates) update.decays[value_head] = decay;
 }
 
 // Each value has KEY_DIM cells of the matrix, which no other value reads. A team of TEAM lanes
@@ -108,6 +136,11 @@ struct Fragment {
 
     __device__ float& operator[](int i) { return runs[i / RUN].values[i % RUN]; }
 
+    __device__ void update(Fragment& key, float delta, float decay) {
+#pragma unroll
+        for (int i = 0; i < RUNS * RUN; i++) (*this)[i] = fmaf(key[i], delta, decay * (*this)[i]);
+    }
+
     // The whole team gets the same sum.
     __device__ float dot(Fragment& other) {
         float sum = 0.f;
@@ -120,16 +153,17 @@ struct Fragment {
     }
 };
 
-// Shifts the `count` tokens of a span, which `qkv` starts with, into the convolution's state.
-__device__ inline void advance_conv_state(const LinearHeadLayout& heads, float* conv_state, const Value* qkv, int count) {
+// Shifts the channels of `count` tokens, which are `pitch` apart, into the convolution's state.
+__device__ inline void advance_conv_state(const LinearHeadLayout& heads, float* state, const Value* inputs, size_t pitch,
+                                          int count) {
     const int channels = heads.channels();
+    float* conv_state = heads.conv_state(state);
     for (int channel = blockIdx.x * blockDim.x + threadIdx.x; channel < channels; channel += gridDim.x * blockDim.x) {
         float kept[TAPS];
 #pragma unroll
         for (int tap = 0; tap < TAPS - 1; tap++) {
             const int token = tap + count - (TAPS - 1);
-            kept[tap] = token < 0 ? conv_state[(tap + count) * channels + channel]
-                                  : widen(qkv[(size_t)token * heads.qkv_width() + channel]);
+            kept[tap] = token < 0 ? conv_state[(tap + count) * channels + channel] : widen(inputs[token * pitch + channel]);
         }
 #pragma unroll
         for (int tap = 0; tap < TAPS - 1; tap++) conv_state[tap * channels + channel] = kept[tap];
@@ -148,9 +182,9 @@ delta_rule(Batch batch, LinearHeadLayout heads, const Value* qkv, const float* c
     const int team = (blockIdx.x * blockDim.x + threadIdx.x) / TEAM;
     // A surplus team stays for the shuffles, and writes nothing.
     const bool exists = team < heads.values();
-    const int column = exists ? team : 0, head = column / VALUE_DIM;
-    const int key_head = (head + heads.group_offset) / VALUES_PER_KEY;
-    float* state_cells = heads.matrices(sequence) + (size_t)column * KEY_DIM;
+    const int column = exists ? team : 0, head = column / VALUE_DIM, key_head = heads.key_head_of(head);
+    float* updates = sequence.state_updates;
+    float* state_cells = heads.matrices(sequence.recurrent_state) + (size_t)column * KEY_DIM;
     for (int cell = threadIdx.x % TEAM * 16; cell < KEY_DIM; cell += TEAM * 16) prefetch(state_cells + cell);
     await_inputs();
 
@@ -171,13 +205,38 @@ delta_rule(Batch batch, LinearHeadLayout heads, const Value* qkv, const float* c
         Token now = next;
         if (token < last) next = fetch(token + 1);
         const float delta = (now.value - now.rates.decay * cells.dot(now.key)) * now.rates.beta;
-#pragma unroll
-        for (int i = 0; i < RUNS * RUN; i++) cells[i] = fmaf(now.key[i], delta, now.rates.decay * cells[i]);
+        cells.update(now.key, delta, now.rates.decay);
         const float result = cells.dot(now.query);
-        if (exists && threadIdx.x % TEAM == 0) output[(size_t)token * heads.values() + column] = result;
+        if (!exists || threadIdx.x % TEAM > 0) continue;
+        output[(size_t)token * heads.values() + column] = result;
+        if (updates) heads.update(updates, token - first).deltas[column] = delta;
     }
+    if (updates) return;
     if (exists) cells.store(state_cells);
-    advance_conv_state(heads, heads.conv_state(sequence), qkv + (size_t)first * heads.qkv_width(), last - first + 1);
+    const size_t pitch = heads.qkv_width();
+    advance_conv_state(heads, sequence.recurrent_state, qkv + first * pitch, pitch, last - first + 1);
+}
+
+// Takes the first `count` tokens of a span's updates into its row's state, with a row of blocks for
+// each layer.
+extern "C" __global__ void __launch_bounds__(128)
+apply_updates(LinearHeadLayout heads, float* state, float* updates, int count) {
+    await_inputs();
+    heads.layer = blockIdx.y;
+    if (const int column = (blockIdx.x * blockDim.x + threadIdx.x) / TEAM; column < heads.values()) {
+        const int head = column / VALUE_DIM;
+        float* state_cells = heads.matrices(state) + (size_t)column * KEY_DIM;
+        Fragment cells = Fragment::at(state_cells);
+#pragma unroll 2
+        for (int token = 0; token < count; token++) {
+            const StateUpdate update = heads.update(updates, token);
+            Fragment key = Fragment::at(update.keys + heads.key_head_of(head) * KEY_DIM);
+            cells.update(key, update.deltas[column], update.decays[head]);
+        }
+        cells.store(state_cells);
+    }
+    const size_t pitch = heads.layers * heads.update_size * sizeof(float) / sizeof(Value);
+    advance_conv_state(heads, state, heads.update(updates, 0).inputs, pitch, count);
 }
 
 // One warp per value head of a token. Padding, which the kernels above skip, becomes zeros.

@@ -61,7 +61,7 @@ struct Pages {
         return byte;
     }
 
-    __device__ const Value* acquire(Half half, int page) {
+    __device__ Value* acquire(Half half, int page) {
         await_own_copies<1>();
         const float factor = scale_of(exponents[half]) * EXPONENT_GAP;
         const u32 factors = narrow_pair(factor, factor);
@@ -77,7 +77,7 @@ struct Pages {
         });
         __syncthreads();
         fetch(half, page + step);
-        return (const Value*)shared;
+        return (Value*)shared;
     }
 
     __device__ void release(Half, int) { __syncthreads(); }
@@ -86,18 +86,22 @@ struct Pages {
 
     __device__ void fetch(Half half, int page) {
         if (page <= last) {
-            const Value* from = in_cache(half, page);
-            const int written = position + 1 - page * PAGE_TOKENS;
+            // A thread keeps to 8 dimensions, so that its addresses differ by constants and need no registers.
+            constexpr int PER_KEY = HEAD_DIM / 8, AT_ONCE = 128 / PER_KEY;
+            const int own = threadIdx.x / PER_KEY, dimension = threadIdx.x % PER_KEY * 8;
+            const Value* from = in_cache(half, page) + own * HEAD_DIM + dimension;
+            const u32 to = shared_address(tile(half) + own * PITCH + dimension);
+            const int written = position + 1 - page * PAGE_TOKENS - own;
 #pragma unroll
-            for (int i = 0; i < PAGE_TOKENS * HEAD_DIM; i += 128 * 8) {
-                const int element = i + threadIdx.x * 8, key = element / HEAD_DIM;
-                copy_async(tile(half) + key * PITCH + element % HEAD_DIM, from + element, key < written);
+            for (int key = 0; key < PAGE_TOKENS; key += AT_ONCE) {
+                if (128 % PER_KEY != 0 && (own >= AT_ONCE || key + own >= PAGE_TOKENS)) continue;
+                copy_async(to + key * PITCH * sizeof(Value), from + key * HEAD_DIM, key < written);
             }
         }
         commit_copies();
     }
 
-    __device__ const Value* acquire(Half half, int) {
+    __device__ Value* acquire(Half half, int) {
         await_copies<1>();
         return tile(half);
     }

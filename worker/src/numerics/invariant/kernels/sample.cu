@@ -170,24 +170,60 @@ __device__ inline int choose(const Sequence& sequence, const float* scores) {
     }).token;
 }
 
+// The drafts up to a position's input, which its penalties count on top of the row's own tokens.
+struct Drafts {
+    const Sequence* first;
+    int count;
+
+    __device__ int operator[](int index) const { return first[index].input_token; }
+
+    // A bit for each draft that is this token.
+    __device__ u32 matching(int token) const {
+        u32 bits = 0;
+        for (int i = 0; i < count; i++) bits |= (u32)((*this)[i] == token) << i;
+        return bits;
+    }
+};
+
+__device__ inline void apply_counts(const Sequence& sequence, const Drafts& drafts, float* scores) {
+    auto apply = [&](int token, int count) {
+        // Rounded at each step, as on the CPU.
+        scores[token] -= __fadd_rn(__fmul_rn(count, sequence.frequency_penalty), sequence.presence_penalty);
+    };
+    __shared__ u32 listed_drafts;
+    if (threadIdx.x == 0) listed_drafts = 0;
+    __syncthreads();
+    for (int i = threadIdx.x; i < sequence.counts[0].count; i += THREADS) {
+        const TokenCount entry = sequence.counts[1 + i];
+        const u32 matching = drafts.matching(entry.token);
+        if (matching) atomicOr(&listed_drafts, matching);
+        apply(entry.token, entry.count + __popc(matching));
+    }
+    __syncthreads();
+    if (threadIdx.x >= drafts.count) return;
+    const u32 unlisted = drafts.matching(drafts[threadIdx.x]) & ~listed_drafts;
+    if (__ffs(unlisted) == threadIdx.x + 1) apply(drafts[threadIdx.x], __popc(unlisted));
+}
+
 // Applies the penalties, the biases and the constraints to a copy, and returns where the scores are.
-__device__ inline const float* constrain_scores(const Sequence& sequence, const float* logits, float* copy) {
+__device__ inline const float* constrain_scores(const Sequence& sequence, const Drafts& drafts, const float* logits,
+                                                float* copy) {
     const int forced = sequence.forced_count, banned = sequence.banned_count;
     const bool* seen = sequence.seen;
     const u32* mask = sequence.mask;
     if (!seen && !mask && !sequence.counts && sequence.bias_count + forced + banned == 0) return logits;
     const float penalty = sequence.penalty;
-    for_each_score(logits, [&](int token, float score) {
-        if (seen && seen[token]) score = score < 0.f ? score * penalty : score / penalty;
+    auto copy_score = [&](int token, float score, bool is_seen) {
+        if (is_seen) score = score < 0.f ? score * penalty : score / penalty;
         const bool is_masked = mask && !(__ldg(mask + token / 32) >> token % 32 & 1);
         copy[token] = forced > 0 || is_masked ? -INFINITE : score;
-    });
+    };
+    for_each_score(logits, [&](int token, float score) { copy_score(token, score, seen && seen[token]); });
     __syncthreads();
-    for (int i = threadIdx.x; sequence.counts && i < sequence.counts[0].count; i += THREADS) {
-        const TokenCount entry = sequence.counts[1 + i];
-        // Rounded at each step, as on the CPU.
-        copy[entry.token] -= __fadd_rn(__fmul_rn(entry.count, sequence.frequency_penalty), sequence.presence_penalty);
+    if (const int own = threadIdx.x; seen && own < drafts.count && __ffs(drafts.matching(drafts[own])) == own + 1) {
+        copy_score(drafts[own], logits[drafts[own]], true);
     }
+    if (sequence.counts) apply_counts(sequence, drafts, copy);
     __syncthreads();
     for (int i = threadIdx.x; i < sequence.bias_count; i += THREADS) {
         copy[sequence.biases[i].token] += sequence.biases[i].bias;
@@ -214,32 +250,56 @@ __device__ inline void count_token(TokenCount* counts, int token) {
     counts[0].count = length + 1;
 }
 
-// Pads a row that has ended, and records its token.
-__device__ inline int finish(const Sequence& sequence, int token) {
+// Pads a row that has ended, and records its token. Only the first thread gets the result.
+__device__ inline int record(const Sequence& sequence, int token, bool is_last) {
+    if (sequence.counts) count_token(sequence.counts, max(token, 0));
+    if (threadIdx.x > 0) return token;
     i64* state = sequence.state;
     if (state[1]) token = sequence.pad_token;
-    for (int i = 0; i < sequence.eos_count; i++) state[1] |= token == state[2 + i];
+    for (int i = 0; i < sequence.eos_count; i++) state[1] |= token == state[3 + i];
     // The next step may already be queued, and must find a token of the vocabulary.
-    if (sequence.position == sequence.last) state[0] = max(token, 0);
+    if (is_last) state[0] = max(token, 0);
     if (sequence.seen) sequence.seen[max(token, 0)] = true;
     return token;
+}
+
+// Each block of a span with drafts calls this once it has stored its token. The last to do so knows
+// that no other still reads the row's state, and records the tokens up to the first wrong draft.
+__device__ inline void record_accepted(const Sequence* span, const i64* tokens) {
+    const int length = span->last - span->first + 1;
+    u64* finished = (u64*)span->state + 2;
+    __threadfence();
+    if (!__syncthreads_or(threadIdx.x == 0 && atomicAdd(finished, 1) == length - 1)) return;
+    __threadfence();
+    const int lane = threadIdx.x % 32, own = __ldcg(tokens + min(lane, length - 1));
+    const int count = __ffs(__ballot_sync(ALL_LANES, lane + 1 >= length || span[lane + 1].input_token != own));
+    if (threadIdx.x == 0) *finished = 0;
+    for (int offset = span->seen || span->counts ? 0 : count - 1; offset < count; offset++) {
+        record(*span, __shfl_sync(ALL_LANES, own, offset), offset == count - 1);
+        __syncthreads();
+    }
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
 sample(const Sequence* sequences, const float* logits, float* scratch, i64* tokens) {
     Sequence sequence = sequences[blockIdx.x];
-    // Where a draw depends on those before it, the first block of a span takes them all.
-    const bool is_serial = sequence.seen || sequence.counts || sequence.eos_count > 0;
-    if (sequence.is_padding || (is_serial && sequence.position > sequence.first)) return;
+    const int offset = sequence.position - sequence.first, first_slot = blockIdx.x - offset;
+    // Where a draw depends on those before it, and no drafts stand in for them, the first block of a
+    // span takes them all.
+    const bool is_serial = !sequence.has_drafts && (sequence.seen || sequence.counts || sequence.eos_count > 0);
+    if (sequence.is_padding || (is_serial && offset > 0)) return;
     // Even with nothing to sample, the kernel must not end before the logits are complete.
     await_inputs();
     if (sequence.holds_logits) return;
+    const Drafts drafts = {sequences + first_slot + 1, sequence.has_drafts ? offset : 0};
     for (int slot = blockIdx.x;; sequence = sequences[++slot]) {
         const size_t row = (size_t)slot * VOCAB;
-        const int token = choose(sequence, constrain_scores(sequence, logits + row, scratch + row));
-        if (sequence.counts) count_token(sequence.counts, max(token, 0));
-        if (threadIdx.x == 0) tokens[slot] = finish(sequence, token);
-        if (!is_serial || sequence.position == sequence.last) return;
+        const bool is_last = sequence.position == sequence.last;
+        int token = choose(sequence, constrain_scores(sequence, drafts, logits + row, scratch + row));
+        if (!sequence.has_drafts && !sequence.is_trial) token = record(sequence, token, is_last);
+        if (threadIdx.x == 0) tokens[slot] = token;
+        if (!is_serial || is_last) break;
         __syncthreads();
     }
+    if (sequence.has_drafts) record_accepted(sequences + first_slot, tokens + first_slot);
 }

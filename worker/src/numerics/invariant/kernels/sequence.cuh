@@ -25,7 +25,8 @@ struct Sequence {
     Cached* const* pages;
     // Those of sliding-window layers. An entry behind the window must not be read.
     Cached* const* window_pages;
-    // The last token, whether the row has ended, and then the EOS tokens.
+    // The last token, whether the row has ended, how many blocks of a span with drafts have sampled,
+    // and then the EOS tokens.
     i64* state;
     // For each token of the vocabulary, whether the row holds it. Null without a penalty.
     bool* seen;
@@ -55,6 +56,10 @@ struct Sequence {
     int bias_count;
     // Whether a later launch samples it, once its mask is known.
     int holds_logits;
+    // Whether its token leaves the row's state as it is.
+    int is_trial;
+    // Whether the span's inputs after the first are drafts.
+    int has_drafts;
     int draws;
     // A filter that is off has the value 0, or for `top_p` and `typical_p` 1.
     int top_k;
@@ -67,6 +72,8 @@ struct Sequence {
     float typical_p;
     // The row's state in linear attention.
     float* recurrent_state;
+    // With drafts, the span's `StateUpdate`s as [positions, layers], which the state does not take yet.
+    float* state_updates;
     // The time, row and column of each of the prompt's tokens. Null where they are its position.
     const i64* mrope_positions;
     // A decode step's RoPE position, on every axis.

@@ -9,6 +9,8 @@ use half::{bf16, f16};
 use tch::Tensor;
 
 use super::super::Cuda;
+use super::super::attention::SpanLayout;
+use super::super::kernels::CudaKernels;
 use super::rows::{PAGING, new_row, span};
 use super::{ROPE, assert_close, card, model, no_matrix, wide};
 use crate::device::Device;
@@ -92,7 +94,7 @@ pub fn uneven() -> Description {
 }
 
 /// The same values on any device.
-fn random(stage: &Stage, seed: usize, shape: &[usize]) -> Tensor {
+pub fn random(stage: &Stage, seed: usize, shape: &[usize]) -> Tensor {
     let shape = Vec::from_iter(shape.iter().map(|&size| size as i64));
     let indices =
         Tensor::arange(shape.iter().product::<i64>(), tch::kind::DOUBLE_CPU) + seed as f64 / 8.0;
@@ -104,7 +106,7 @@ fn random(stage: &Stage, seed: usize, shape: &[usize]) -> Tensor {
 }
 
 /// A shard that starts in the middle of a KV head and of a key head, with no dense matrices.
-fn stage(device: Device, model: &Description, kind: tch::Kind) -> Stage {
+pub fn stage(device: Device, model: &Description, kind: tch::Kind) -> Stage {
     let shard =
         RankPlan { heads: 2..5, linear_heads: 1..4, hidden: 16..147, ..RankPlan::whole(model) };
     let mut stage = Stage {
@@ -233,7 +235,9 @@ fn compare<E: Element>(model: &Description) {
         |cuda: &Cuda, input: &Input, padded: usize, prompt: Option<&Tensor>, seed: usize| {
             let (tokens, cpu) =
                 (input.tokens.len(), CpuKernels::<_, E>::new(Portable, &threads, &host, input));
-            let actual = results(&stage, &cuda.pass(&stage, padded, prompt), tokens, seed);
+            let spans = SpanLayout::of(input.spans.len(), tokens);
+            let pass = CudaKernels { spans, ..cuda.pass(&stage, padded, prompt) };
+            let actual = results(&stage, &pass, tokens, seed);
             for ((name, actual), (_, expected)) in
                 actual.iter().zip(results(&host, &cpu, tokens, seed))
             {

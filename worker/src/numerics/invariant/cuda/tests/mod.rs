@@ -2,6 +2,7 @@
 
 mod against_cpu;
 mod compile;
+mod drafts;
 mod fp8_cache;
 mod packed;
 mod rows;
@@ -15,6 +16,8 @@ use tch::{Kind, Tensor};
 
 use self::rows::{PAGING, new_row, span};
 use super::Cuda;
+use super::attention::SpanLayout;
+use super::kernels::CudaKernels;
 use super::rows::RowState;
 use crate::kernels::test_support::{assert_close, card, wide};
 use crate::numerics::invariant::backend::{Backend, Epilogue, Kernels, Row};
@@ -265,6 +268,7 @@ fn attention(rig: &mut Rig, qkv: &Tensor, prompt: usize, [chunk, spanned]: [usiz
             }
         }
         let pass = rig.cuda.pass(&rig.stage, padded, is_prompt.then_some(&tokens));
+        let pass = CudaKernels { spans: SpanLayout::of(1, count), ..pass };
         pass.attention(0, input, width).unwrap().narrow(0, 0, count as i64)
     });
     Tensor::cat(&Vec::from_iter(passes), 0)
