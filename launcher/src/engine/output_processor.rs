@@ -84,7 +84,10 @@ impl OutputProcessor {
             TaskUpdate::Logprobs(logprobs) => TaskEvent::Logprobs(logprobs),
             TaskUpdate::Tokens(tokens) => TaskEvent::Tokens(tokens),
             TaskUpdate::BeamStep | TaskUpdate::Preempted => return,
-            TaskUpdate::Drafts(drafts) => return task.drafts = task.drafts.plus(drafts),
+            TaskUpdate::Drafts(drafts) => {
+                task.drafts = task.drafts.plus(drafts);
+                TaskEvent::Drafts(drafts)
+            }
             TaskUpdate::DraftLogits(logits) => return task.draft_logits.push(logits),
             TaskUpdate::Denoised(steps) => TaskEvent::Denoised(steps),
             TaskUpdate::Failed(error) => TaskEvent::Ended(Err(error)),

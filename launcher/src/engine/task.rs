@@ -1,5 +1,6 @@
 //! The handle through which a front end reads a task's output, and cancels it.
 
+use std::fmt;
 use std::sync::mpsc;
 use std::task::{Context, Poll};
 use std::time::Instant;
@@ -30,6 +31,8 @@ pub struct Task {
 pub enum TaskEvent {
     /// How many of the prompt's tokens came from the prefix cache. It comes at most once, first.
     CachedTokens(usize),
+    /// The outcome of one pass's drafts.
+    Drafts(DraftCounts),
     /// The logprobs of the next [`Self::Tokens`], if the job asked for them.
     Logprobs(Vec<Logprobs>),
     /// The next token of each row. A fault neither repeats one nor skips one. A beam search
@@ -88,6 +91,12 @@ impl DraftCounts {
             drafted_tokens: self.drafted_tokens + other.drafted_tokens,
             accepted_tokens: self.accepted_tokens + other.accepted_tokens,
         }
+    }
+}
+
+impl fmt::Display for DraftCounts {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} of {} drafted tokens accepted", self.accepted_tokens, self.drafted_tokens)
     }
 }
 

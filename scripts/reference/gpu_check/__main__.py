@@ -36,6 +36,7 @@ from reference.gpu_check import (
     scaling,
     serving,
     shards,
+    speculation,
     speed,
     transformers_5_19,
 )
@@ -64,6 +65,7 @@ _ALONE: dict[str, Callable[[Harness], None]] = {
     "caching": caching.run,
     "serving": serving.run,
     "constrained": constrained.run,
+    "speculation": speculation.run,
     "shards": shards.run,
     "large": large.run,
     "images": images.run,
@@ -101,7 +103,8 @@ def _arguments() -> argparse.Namespace:
         metavar="MODEL",
         help="a name as in a verdict or a pattern, for modern, transformers-5.19, large, images, "
         "budget, caching, quantized, sanitizer, serving, shards and nf4; "
-        "digests, faults or report, for exchanges; equality or speed, for constrained",
+        "digests, faults or report, for exchanges; equality or speed, for constrained; "
+        "equality, head, speed, clients or editing, for speculation",
     )
     args = parser.parse_args()
     if unknown := [name for name in args.sections if name not in _SECTIONS]:

@@ -10,8 +10,6 @@ import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import replace
-from http.client import HTTPConnection
 from pathlib import Path
 from statistics import median
 
@@ -91,10 +89,9 @@ def _with_vocabulary(harness: Harness, model: Path, name: str) -> Path:
 
 
 def _complete(server: Server, tokens: int, seed: int, options: Json) -> Json:
-    shared = server.connection
+    own = server.with_new_connection()
     request = {"messages": _MESSAGES, "max_tokens": tokens, "temperature": 1, "seed": seed}
-    with closing(HTTPConnection(shared.host, shared.port, shared.timeout)) as connection:
-        own = replace(server, connection=connection)
+    with closing(own.connection):
         answer: Json = json.load(own.post("/v1/chat/completions", request | options))
     return answer
 

@@ -51,6 +51,9 @@ class Models:
         """The folder that a maker such as `reference.modern` fills."""
         return self._make(maker, ["--tasks-only"], f"reference.{maker}")
 
+    def with_head(self, name: str) -> Path:
+        return self._make("heads", [], "reference.vision.prediction_head") / f"{name}-head"
+
     def quantized(self, cases: Sequence[str]) -> Path:
         return self._make("quantized", cases, "reference.quantized") / "models"
 

@@ -4,6 +4,7 @@ from reference.files import write_json
 from reference.fixtures import maker_arguments, write_expected
 from reference.vision.folder import write_model
 from reference.vision.models import FULL_TILES, MODELS
+from reference.vision.prediction_head import write_models_with_heads
 from reference.vision.tasks import write_model_tasks
 
 
@@ -18,6 +19,7 @@ def main() -> None:
         sharded += tasks if model.has_tp_plan else []
 
     write_model(folder / "models" / "full-tiles", FULL_TILES)
+    write_models_with_heads(folder / "models")
 
     if tasks_only:
         write_json(folder / "tasks.json", [list(map(str, tasks)) for tasks in (whole, sharded)])

@@ -165,7 +165,7 @@ impl Reply {
                 TaskEvent::CachedTokens(tokens) => {
                     tracing::debug!("the prefix cache had {tokens} tokens of the prompt");
                 }
-                TaskEvent::Logprobs(_) | TaskEvent::Denoised(_) => {}
+                TaskEvent::Drafts(_) | TaskEvent::Logprobs(_) | TaskEvent::Denoised(_) => {}
                 TaskEvent::Ended(outcome) => {
                     self.show(decoder.finish()?)?;
                     return Ok(outcome.map_err(classified)?.finish);

@@ -56,6 +56,11 @@ pub struct Args {
     #[arg(long, value_name = "FILE")]
     pub logits: Option<PathBuf>,
 
+    /// For tests: write the logits of each of the drafter's tokens, as float32 [drafts, vocabulary].
+    /// The report then has their `draft_rounds`
+    #[arg(long, value_name = "FILE", hide = true, conflicts_with = "task")]
+    pub draft_logits: Option<PathBuf>,
+
     /// Write one image task's final latents, as float32 [images, channels, height, width]
     #[arg(long, value_name = "FILE", conflicts_with_all = ["prompt", "logits"])]
     pub latents: Option<PathBuf>,
@@ -99,6 +104,9 @@ pub fn main(args: &Args) -> Result<()> {
     };
     if let Some(path) = &args.logits {
         logits::write(path, &finished[0])?;
+    }
+    if let Some(path) = &args.draft_logits {
+        logits::write_drafts(path, &finished[0])?;
     }
     if let Some(path) = &args.latents {
         logits::write_latents(path, &finished[0])?;

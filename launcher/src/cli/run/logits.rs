@@ -1,9 +1,10 @@
-//! `run --logits`, `--digest` and `--latents`.
+//! `run --logits`, `--draft-logits`, `--digest` and `--latents`.
 
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use crynux_protocol::codec::MAX_FRAME_BYTES;
+use crynux_protocol::draft::{MAX_DRAFTS, Speculation};
 use crynux_protocol::job::Job;
 
 use super::args::Args;
@@ -35,11 +36,41 @@ pub fn enable_recording(args: &Args, job: &mut Job, model: &Model) -> Result<()>
         MAX_BYTES.0 / step.0
     );
     (job.digest, job.keep_logits) = (args.digest, keep_logits);
+    if args.draft_logits.is_some() {
+        check_draft_logits(job, model)?;
+        job.keep_draft_logits = true;
+    }
+    Ok(())
+}
+
+/// Every token may be followed by a whole round of drafts.
+fn check_draft_logits(job: &Job, model: &Model) -> Result<()> {
+    let drafter = model.planned().deployment.drafter.as_ref();
+    let drafter = drafter.context("--draft-logits needs a prediction head or --draft")?;
+    let drafts = match model.plan().speculation {
+        Speculation::Fixed(drafts) => drafts,
+        _ => MAX_DRAFTS,
+    };
+    let round = (drafts * drafter.description.vocab * size_of::<f32>()) as u64;
+    let total = Bytes(round.saturating_mul(job.max_new_tokens as u64));
+    ensure!(
+        total <= MAX_BYTES,
+        "--draft-logits keeps at most {MAX_BYTES}, and {} new tokens may make {total}; ask for {} \
+         or fewer",
+        job.max_new_tokens,
+        MAX_BYTES.0 / round
+    );
     Ok(())
 }
 
 pub fn write(path: &Path, task: &FinishedTask) -> Result<()> {
     write_atomically(path, &task.completion.logits)
+        .with_context(|| format!("cannot write {}", path.display()))
+}
+
+pub fn write_drafts(path: &Path, task: &FinishedTask) -> Result<()> {
+    let rounds = Vec::from_iter(task.completion.draft_logits.iter().map(|it| &it.logits[..]));
+    write_atomically(path, &rounds.concat())
         .with_context(|| format!("cannot write {}", path.display()))
 }
 

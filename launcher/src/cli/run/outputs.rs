@@ -71,6 +71,7 @@ pub fn prepare(args: &Args) -> Result<()> {
     let outputs = (results.iter().map(|path| (path, "a result")))
         .chain(args.report.iter().map(|path| (path, "the report")))
         .chain(args.logits.iter().map(|path| (path, "the logits")))
+        .chain(args.draft_logits.iter().map(|path| (path, "the drafts' logits")))
         .chain(args.latents.iter().map(|path| (path, "the latents")))
         .chain(args.trace.trace.iter().map(|path| (path, "the trace")));
     for (path, what) in outputs {

@@ -62,7 +62,10 @@ pub fn run(args: &Args, coordinator: &Coordinator, text: &str) -> Result<Finishe
                 line_is_open |= !piece.is_empty();
                 print_answer(&piece)?;
             }
-            TaskEvent::CachedTokens(_) | TaskEvent::Logprobs(_) | TaskEvent::Denoised(_) => {}
+            TaskEvent::CachedTokens(_)
+            | TaskEvent::Drafts(_)
+            | TaskEvent::Logprobs(_)
+            | TaskEvent::Denoised(_) => {}
             TaskEvent::Ended(outcome) => break outcome,
         }
     };
@@ -81,6 +84,9 @@ pub fn run(args: &Args, coordinator: &Coordinator, text: &str) -> Result<Finishe
             tracing::info!("the answer was cut off; --max-new-tokens allows a longer one");
         }
         _ => {}
+    }
+    if completion.drafts.drafted_tokens > 0 {
+        tracing::info!("speculation: {}", completion.drafts);
     }
     let (prompt, completion_tokens) =
         (prepared.job.prompt, completion.rows.iter().map(Vec::len).sum());

@@ -8,7 +8,7 @@ use crynux_protocol::job::Token;
 use crynux_protocol::plan::{Mode, Numerics};
 use serde::Serialize;
 
-use crate::engine::Completion;
+use crate::engine::{Completion, DraftCounts};
 use crate::util::atomic_file::write_atomically;
 
 const VERSION: u32 = 1;
@@ -44,6 +44,15 @@ struct Report<'a> {
 struct TokenIds<'a> {
     prompt_ids: &'a [Token],
     completion_ids: &'a [Vec<Token>],
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    draft_rounds: Vec<DraftRound<'a>>,
+}
+
+#[derive(Serialize)]
+struct DraftRound<'a> {
+    /// How many tokens had been generated.
+    after: usize,
+    drafts: &'a [Token],
 }
 
 #[derive(Serialize)]
@@ -66,6 +75,8 @@ struct TaskStats {
     /// How many of the prompt's tokens came from the prefix cache.
     cached_tokens: usize,
     completion_tokens: usize,
+    #[serde(flatten)]
+    drafts: DraftCounts,
     prefill_ms: f64,
     decode_tokens_per_s: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -105,6 +116,7 @@ impl TaskStats {
             prompt_tokens,
             cached_tokens: completion.cached_tokens,
             completion_tokens,
+            drafts: completion.drafts,
             prefill_ms: completion.prefill_ms(),
             decode_tokens_per_s: completion.decode_tokens_per_s().filter(|_| images.is_none()),
             logits_sha256: completion.logits_sha256.map(hex),
@@ -125,6 +137,8 @@ pub fn write(path: &Path, tasks: &[FinishedTask]) -> Result<()> {
         weight_bytes: status.weight_bytes,
         peak_rss_bytes: status.peak_rss_bytes,
     });
+    let Completion { logits, draft_logits, rows, .. } = &first.completion;
+    let rounds = draft_logits.iter().map(|it| DraftRound { after: it.after, drafts: &it.drafts });
     let report = Report {
         version: VERSION,
         mode: plan.mode,
@@ -137,9 +151,10 @@ pub fn write(path: &Path, tasks: &[FinishedTask]) -> Result<()> {
         restarts: tasks.iter().map(|task| task.completion.status.restarts).max().unwrap_or(0),
         first: TaskStats::new(first),
         tasks: tasks.iter().map(TaskStats::new).collect(),
-        tokens: (!first.completion.logits.is_empty()).then_some(TokenIds {
+        tokens: (!logits.is_empty() || !draft_logits.is_empty()).then_some(TokenIds {
             prompt_ids: &first.prompt,
-            completion_ids: &first.completion.rows,
+            completion_ids: rows,
+            draft_rounds: rounds.collect(),
         }),
     };
     let json = serde_json::to_string_pretty(&report)? + "\n";

@@ -108,6 +108,10 @@ fn register_tasks(registry: &mut Registry, snapshot: &Snapshot) {
         tasks.cached_tokens,
     );
     registry.register("generated_tokens", "Tokens generated", tasks.generated_tokens);
+    let drafted = ConstCounter::new(snapshot.drafts.drafted_tokens);
+    registry.register("drafted_tokens", "Drafted tokens that a pass checked", drafted);
+    let accepted = ConstCounter::new(snapshot.drafts.accepted_tokens);
+    registry.register("accepted_tokens", "Drafted tokens that were right", accepted);
     let help = "From a task's arrival to its first token";
     registry.register("first_token_seconds", help, tasks.first_token_seconds);
     let help = "From a task's arrival to its success";

@@ -10,7 +10,7 @@ use super::Routing;
 use super::fault::FaultView;
 use super::hardware::MachineView;
 use super::task_stats::TasksView;
-use crate::engine::{CacheUsage, MonitorError, ReplayProgress, Status};
+use crate::engine::{CacheUsage, DraftCounts, MonitorError, ReplayProgress, Status};
 use crate::ranks::supervisor::{Deployment, GroupState, ModelKind, RankState};
 
 #[derive(Debug, Serialize)]
@@ -33,6 +33,8 @@ pub(super) struct Snapshot {
     /// Each replica's state.
     pub replicas: Vec<State>,
     pub tasks: TasksView,
+    #[serde(flatten)]
+    pub drafts: DraftCounts,
     pub replay: Option<ReplayProgress>,
     #[serde(skip)]
     pub cache: Option<CacheUsage>,

@@ -10,7 +10,9 @@ use super::snapshot::{PlanView, Snapshot, State};
 use super::task_stats::{TaskStats, truncated};
 use super::{Routing, TaskRecorder, lock};
 use crate::devices::{DeviceOptions, Machine};
-use crate::engine::{Engine, EngineMonitor, Model, MonitorError, PlannedModel, Status};
+use crate::engine::{
+    DraftCounts, Engine, EngineMonitor, Model, MonitorError, PlannedModel, Status,
+};
 use crate::planner::PlanOptions;
 use crate::ranks::supervisor::Deployment;
 
@@ -44,6 +46,8 @@ struct EnginePoll {
     engine_number: u64,
     earlier_restarts: u32,
     restarts: u32,
+    earlier_drafts: DraftCounts,
+    drafts: DraftCounts,
 }
 
 impl StatusTracker {
@@ -62,6 +66,8 @@ impl StatusTracker {
             engine_number: 0,
             earlier_restarts: 0,
             restarts: 0,
+            earlier_drafts: DraftCounts::default(),
+            drafts: DraftCounts::default(),
         };
         Self(Arc::new(Shared {
             created_at,
@@ -152,6 +158,7 @@ impl StatusTracker {
             other_plans: other_models.iter().filter_map(plan_of).collect(),
             replicas: groups.map(|group| State::of(Ok(group.state), false)).collect(),
             tasks: lock(&self.0.stats).view(),
+            drafts: poll.drafts,
             replay: status.and_then(|status| status.replay),
             cache: status.and_then(|status| status.cache),
             preemptions: status.map_or(0, |status| status.preemptions),
@@ -179,10 +186,14 @@ impl StatusTracker {
         if let Some((number, monitor)) = monitor.filter(|_| poll.polled_at <= called) {
             if number != poll.engine_number {
                 (poll.engine_number, poll.earlier_restarts) = (number, poll.restarts);
+                poll.earlier_drafts = poll.drafts;
             }
             (poll.polled_at, poll.status) = (Instant::now(), monitor.status(ENGINE_TIMEOUT));
             if let Ok(status) = &poll.status {
-                poll.restarts = poll.earlier_restarts + status.restarts;
+                (poll.restarts, poll.drafts) = (
+                    poll.earlier_restarts + status.restarts,
+                    poll.earlier_drafts.plus(status.drafts),
+                );
             }
         }
         poll.clone()

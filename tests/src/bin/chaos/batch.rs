@@ -93,7 +93,7 @@ fn read(mut task: Task, steps: &AtomicUsize) -> Finished {
     let mut streamed = Vec::new();
     loop {
         match task.next_event() {
-            TaskEvent::CachedTokens(_) => continue,
+            TaskEvent::CachedTokens(_) | TaskEvent::Drafts(_) => continue,
             TaskEvent::Logprobs(_) | TaskEvent::Denoised(_) => {}
             TaskEvent::Tokens(tokens) => streamed.push(tokens),
             TaskEvent::Ended(outcome) => {

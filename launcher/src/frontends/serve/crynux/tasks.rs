@@ -77,7 +77,7 @@ impl Submitted {
         let result = async {
             loop {
                 match poll_fn(|context| running.poll_event(context)).await {
-                    TaskEvent::Logprobs(_) | TaskEvent::Denoised(_) => {}
+                    TaskEvent::Drafts(_) | TaskEvent::Logprobs(_) | TaskEvent::Denoised(_) => {}
                     TaskEvent::CachedTokens(tokens) => entry.cached_tokens(tokens),
                     TaskEvent::Tokens(tokens) => entry.tokens(tokens.len()),
                     TaskEvent::Ended(outcome) => {

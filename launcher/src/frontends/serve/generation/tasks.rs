@@ -10,7 +10,7 @@ use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 
 use super::GenerationParams;
 use super::choice::{Choice, Delta};
-use crate::engine::{Engine, Request, Task, TaskEvent};
+use crate::engine::{DraftCounts, Engine, Request, Task, TaskEvent};
 use crate::frontends::serve::admission::Permit;
 use crate::text::generation::PreparedJob;
 use crate::text::llm::Llm;
@@ -41,6 +41,7 @@ pub struct Generation {
     choices: Vec<Choice>,
     prompt_tokens: usize,
     cached_tokens: usize,
+    drafts: DraftCounts,
     first_token: Option<Instant>,
 }
 
@@ -73,7 +74,8 @@ impl Generation {
             let task = engine.submit(&llm.model, salted)?;
             prompts.push(PromptTask { task, choices: own, logprobs: Vec::new() });
         }
-        Ok(Self { prompts, choices, prompt_tokens, cached_tokens: 0, first_token: None })
+        let (cached_tokens, drafts, first_token) = Default::default();
+        Ok(Self { prompts, choices, prompt_tokens, cached_tokens, drafts, first_token })
     }
 
     pub fn usage(&self) -> Usage {
@@ -119,6 +121,9 @@ impl Generation {
         let Usage { prompt_tokens, cached_tokens, completion_tokens, .. } = self.usage();
         log.add(format_args!("{prompt_tokens} prompt tokens ({cached_tokens} cached)"));
         log.add(format_args!("{completion_tokens} generated"));
+        if self.drafts.drafted_tokens > 0 {
+            log.add(self.drafts);
+        }
         let Some(first_token) = self.first_token else { return };
         log.add(format_args!("first after {:.2} s", (first_token - log.started()).as_secs_f64()));
         if let decoded @ 1.. = completion_tokens.saturating_sub(self.choices.len()) {
@@ -148,6 +153,10 @@ impl Generation {
                 TaskEvent::CachedTokens(tokens) => {
                     entry.cached_tokens(tokens);
                     self.cached_tokens += tokens;
+                    continue;
+                }
+                TaskEvent::Drafts(drafts) => {
+                    self.drafts = self.drafts.plus(drafts);
                     continue;
                 }
                 TaskEvent::Denoised(_) => continue,

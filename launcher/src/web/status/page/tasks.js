@@ -1,15 +1,16 @@
 // The figures at the top, and the latest tasks.
 
 import { describeReplay } from "./activity.js";
-import { badge, make, setChildren, setNotice, setText, styled, table } from "./dom.js";
+import { badge, byId, make, setChildren, setNotice, setText, styled, table } from "./dom.js";
 import { capitalise, clock, compact, duration, integer, NONE, percent, rate } from "./format.js";
 
 const AVERAGED_SECONDS = 5;
 const TONES = { running: "busy", succeeded: "good", failed: "bad" };
 
-export function showTasks({ tasks, replay }) {
+export function showTasks({ tasks, replay, drafted_tokens, accepted_tokens }) {
   setNotice("replay", replay ? describeReplay(replay) : "", "busy");
   showRate(tasks.tokens_by_second);
+  showDrafts(drafted_tokens, accepted_tokens);
   setText("in-flight", integer(tasks.in_flight));
   setText("refused", `${integer(tasks.refused)} refused`);
   setText("succeeded", compact(tasks.succeeded));
@@ -28,6 +29,12 @@ function showRate(bySecond) {
   const bar = (tokens) =>
     tokens ? styled(make("div"), { height: percent(tokens, peak) }) : make("div.none");
   setChildren("history", ...bySecond.map(bar));
+}
+
+function showDrafts(drafted, accepted) {
+  byId("drafts").hidden = !drafted;
+  const counts = `${integer(accepted)} of ${integer(drafted)} drafted tokens accepted`;
+  setText("drafts", drafted ? `Speculation: ${counts} (${integer((100 * accepted) / drafted)}%)` : "");
 }
 
 const orNone = (value, format) => (value === null ? NONE : format(value));

@@ -127,7 +127,7 @@ fn read(mut task: Task) -> (Answer, usize) {
         match task.next_event() {
             TaskEvent::Tokens(tokens) => streamed.push(tokens),
             TaskEvent::Logprobs(step) => logprobs.push(step),
-            TaskEvent::CachedTokens(_) | TaskEvent::Denoised(_) => {}
+            TaskEvent::CachedTokens(_) | TaskEvent::Drafts(_) | TaskEvent::Denoised(_) => {}
             TaskEvent::Ended(outcome) => {
                 let completion = outcome.unwrap();
                 let (rows, finish) = (completion.rows, completion.finish);

@@ -1,0 +1,1 @@
+"""Speculative decoding's speed on real weights."""
