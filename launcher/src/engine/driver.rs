@@ -267,8 +267,9 @@ impl Driver {
     fn collect_updates(&mut self) -> bool {
         let mut has_changed = false;
         for replica in &mut self.replicas {
+            let now = Instant::now();
             for (id, update) in replica.take_updates(&mut self.shared) {
-                self.output_processor.process(id, update, || replica.status(&self.shared));
+                self.output_processor.process(id, update, now, || replica.status(&self.shared));
                 has_changed = true;
             }
             for task in replica.drain_during_outage().into_iter().rev() {

@@ -68,12 +68,18 @@ impl OutputProcessor {
         }
     }
 
-    /// `status` gives the status of the group that runs the task.
-    pub fn process(&mut self, id: TaskId, update: TaskUpdate, status: impl FnOnce() -> Status) {
+    /// `status` gives the status of the group that runs the task. One step's updates share `now`.
+    pub fn process(
+        &mut self,
+        id: TaskId,
+        update: TaskUpdate,
+        now: Instant,
+        status: impl FnOnce() -> Status,
+    ) {
         let Some(task) = self.0.get_mut(&id) else { return };
         if matches!(update, TaskUpdate::Tokens(_) | TaskUpdate::BeamStep | TaskUpdate::Denoised(_))
         {
-            task.token_times.push(Instant::now());
+            task.token_times.push(now);
         }
         let event = match update {
             // A task that resumes may find its own pages.

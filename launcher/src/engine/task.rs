@@ -62,6 +62,7 @@ pub struct Completion {
     /// When its prefill went to the ranks.
     pub admitted: Instant,
     /// When each step's tokens, or each denoising step, first came back. There is at least one.
+    /// The tokens of a pass with drafts each have an entry, with the same time.
     pub token_times: Vec<Instant>,
     /// The group's status when the task ended.
     pub status: Box<Status>,
@@ -140,7 +141,7 @@ impl Completion {
     pub fn decode_tokens_per_s(&self) -> Option<f64> {
         let decoded: usize = self.rows.iter().map(|row| row.len().saturating_sub(1)).sum();
         let [first, .., last] = self.token_times[..] else { return None };
-        Some(decoded as f64 / (last - first).as_secs_f64())
+        (last > first).then(|| decoded as f64 / (last - first).as_secs_f64())
     }
 
     pub fn prefill_ms(&self) -> f64 {

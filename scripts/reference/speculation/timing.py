@@ -37,7 +37,8 @@ def chat(tokens: int, **options: object) -> list[Json]:
 
 
 def _ask(server: Server, request: Json) -> _Answer:
-    pieces, arrivals, usage = [], [], {}
+    pieces, arrivals = [], []
+    usage: Json = {}
     for chunk in server.chunks(request | {"stream_options": {"include_usage": True}}):
         usage = chunk.get("usage") or usage
         if text := "".join(choice["delta"].get("content") or "" for choice in chunk["choices"]):

@@ -2,7 +2,6 @@
 
 use anyhow::{Result, ensure};
 use crynux_protocol::draft::Speculation;
-use crynux_protocol::weights::Weights;
 
 use crate::cli::options::{ModelChoice, OutputFormat, SharedOptions};
 use crate::devices::{MAX_RANKS, Replicas};
@@ -38,9 +37,14 @@ pub fn main(args: &Args) -> Result<()> {
         return Ok(());
     };
     let mut devices = coordinator.discover_devices(Replicas::ONE)?;
-    let (description, dtype) =
-        args.model.describe(&devices.machine, &args.shared.plan, &args.shared.hub)?;
+    let (speculates, plain) = (args.speculates()?, super::without_speculation(&args.shared.plan));
+    let has_drafter = speculates && args.scripted_drafts.is_none();
+    let described = if has_drafter { &args.shared.plan } else { &plain };
+    let (description, drafter, dtype) =
+        args.model.describe_with_drafter(&devices.machine, described, &args.shared.hub)?;
     let mut options = args.shared.plan.for_model(&description)?;
+    let is_invariant = options.numerics().is_split_invariant();
+    ensure!(is_invariant || !speculates, "speculation needs --numerics invariant");
     if args.shard_of.is_none() {
         devices = devices.with_measured_links(&options, &args.shared.engine);
     }
@@ -48,17 +52,20 @@ pub fn main(args: &Args) -> Result<()> {
     if let Some(ranks) = args.shard_of {
         let is_nccl = args.shared.engine.exchange == ExchangeChoice::Nccl;
         ensure!(!is_nccl, "--shard-of cannot time --exchange nccl, which needs real peers");
-        ensure!(options.numerics().is_split_invariant(), "--shard-of needs --numerics invariant");
+        ensure!(is_invariant, "--shard-of needs --numerics invariant");
         ensure!(options.allows_tensor_parallel(), "--shard-of cannot time --mode device-map");
+        ensure!(drafter.is_none(), "--shard-of cannot time a drafter; use --scripted-drafts");
         options.mode = ModeChoice::TensorParallel;
         machine.slots = vec![machine.slots[0].clone(); ranks.into()];
     }
-    let speculates = args.speculates(&options)?;
-    let plan = |options: &PlanOptions| {
-        Model::new(description.clone(), Weights::Random, dtype, machine, options)
+    let plan = |drafter, options: &PlanOptions| {
+        Model::random(description.clone(), drafter, dtype, machine, options)
     };
-    let mut model = plan(&super::without_speculation(&options))?;
-    let mut speculating = speculates.then(|| plan(&options)).transpose()?;
+    let mut model = plan(None, &super::without_speculation(&options))?;
+    let mut speculating = speculates.then(|| plan(drafter, &options)).transpose()?;
+    if let Some(plan) = speculating.as_ref().map(|model| model.plan()) {
+        ensure!(plan.speculation != Speculation::Off, "cannot speculate: {}", plan.reason);
+    }
     let shard = args.shard_of.map(|_| ShardExchanges::of(&model));
     if let Some(ranks) = args.shard_of {
         let plan = model.plan();
@@ -80,12 +87,12 @@ pub fn main(args: &Args) -> Result<()> {
 }
 
 impl Args {
-    fn speculates(&self, options: &PlanOptions) -> Result<bool> {
-        let is_scripted = self.scripted_drafts.is_some();
-        let speculates = options.speculate.map_or(is_scripted, |it| it != Speculation::Off);
+    fn speculates(&self) -> Result<bool> {
+        let PlanOptions { speculate, draft, .. } = &self.shared.plan;
+        let (is_scripted, has_draft) = (self.scripted_drafts.is_some(), draft.is_some());
+        ensure!(!(is_scripted && has_draft), "--scripted-drafts cannot go with --draft");
+        let speculates = speculate.map_or(is_scripted || has_draft, |it| it != Speculation::Off);
         ensure!(speculates || !is_scripted, "--scripted-drafts cannot go with --speculate off");
-        let is_invariant = options.numerics().is_split_invariant();
-        ensure!(is_invariant || !speculates, "speculation needs --numerics invariant");
         Ok(speculates)
     }
 }

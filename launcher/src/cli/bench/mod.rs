@@ -46,12 +46,12 @@ pub fn main(command: &Command) -> Result<()> {
 }
 
 fn without_speculation(options: &PlanOptions) -> PlanOptions {
-    PlanOptions { speculate: Some(Speculation::Off), ..options.clone() }
+    PlanOptions { speculate: Some(Speculation::Off), draft: None, ..options.clone() }
 }
 
 /// For a benchmark that compares splits by their plain steps.
 fn plain_steps_only(options: &PlanOptions) -> Result<PlanOptions> {
-    let is_asked = options.speculate.is_some_and(|it| it != Speculation::Off);
+    let is_asked = options.speculate.map_or(options.draft.is_some(), |it| it != Speculation::Off);
     ensure!(!is_asked, "this benchmark times plain steps; bench decode times speculation");
     Ok(without_speculation(options))
 }

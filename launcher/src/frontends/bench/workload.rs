@@ -174,7 +174,9 @@ fn steady_rate(tasks: &[Vec<Instant>]) -> Option<f64> {
     let rate = |arrivals: &Vec<Instant>| {
         let steady: Vec<_> = arrivals.iter().filter(|time| (start..=end).contains(time)).collect();
         let seconds = (**steady.last()? - *steady[0]).as_secs_f64();
-        (seconds > 0.0).then(|| (steady.len() - 1) as f64 / seconds)
+        // All the tokens of the first pass came before those seconds.
+        let tokens = steady.iter().filter(|&&time| time > steady[0]).count();
+        (seconds > 0.0).then(|| tokens as f64 / seconds)
     };
     tasks.iter().map(rate).sum()
 }
@@ -194,6 +196,7 @@ mod tests {
         let (early, late) = (at(&[0, 1, 2, 6, 8, 10]), at(&[4, 6, 8, 10, 11, 12]));
         assert_eq!(steady_rate(&[early, late]), Some(1.0));
         assert_eq!(steady_rate(&[at(&[0, 1, 2])]), Some(1.0));
+        assert_eq!(steady_rate(&[at(&[0, 1, 1, 1, 2, 2, 2]), at(&[1, 2])]), Some(4.0));
         assert_eq!(steady_rate(&[at(&[0, 1]), at(&[2, 3])]), None);
     }
 }

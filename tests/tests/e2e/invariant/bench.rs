@@ -33,8 +33,30 @@ fn a_shard_is_reported_with_what_it_leaves_out() {
 }
 
 #[test]
+fn speculation_is_timed_only_when_asked_and_scripted_drafts_are_labelled() {
+    assert!(bench("invariant", "20").json().get("speculation").is_none());
+    let scripted = |right| {
+        let launch =
+            bench("invariant", "20").args(["--speculate", "7", "--scripted-drafts", right]);
+        launch.json()["speculation"].take()
+    };
+    let (never, always) = (scripted("0"), scripted("1"));
+    assert_eq!([&never["source"], &always["source"]], ["scripted"; 2]);
+    // Of 199 decoded tokens each pass gives one of its own, and the last passes have fewer drafts.
+    assert_eq!([&never["drafted_tokens"], &never["accepted_tokens"]], [192 * 7 + 21, 0]);
+    assert_eq!([&always["drafted_tokens"], &always["accepted_tokens"]], [199 - 25; 2]);
+    assert_eq!([&never["tokens_per_pass"], &always["tokens_per_pass"]], [1.0, 199.0 / 25.0]);
+
+    let drafted = bench("invariant", "20").option("--draft", Tiny::get().model("qwen3")).json();
+    assert_eq!(drafted["speculation"]["source"], "draft_model");
+}
+
+#[test]
 fn what_cannot_be_timed_is_refused() {
     bench("reference", "20").option("--shard-of", "2").fails_with(&["--numerics invariant"]);
     bench("invariant", "20").option("--shard-of", "9").fails_with(&["only 8 attention heads"]);
     bench("invariant", "400").fails_with(&["--prompt-tokens 400", "--new-tokens 200", "512"]);
+    let scripted = |numerics| bench(numerics, "20").option("--scripted-drafts", "0.7");
+    scripted("reference").fails_with(&["--numerics invariant"]);
+    scripted("invariant").option("--speculate", "off").fails_with(&["--speculate off"]);
 }

@@ -9,4 +9,5 @@ mod golden;
 mod logits;
 mod precision;
 mod rig;
+mod speculation;
 mod splits;

@@ -1,5 +1,5 @@
 //! No answer depends on chunks, a cache hit, an eviction, a preemption or a kill.
 
 mod families;
-mod jobs;
-mod rig;
+pub mod jobs;
+pub mod rig;

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::Duration;
 
-use crynux_launch::engine::{Finish, Request, Task, TaskEvent};
+use crynux_launch::engine::{DraftCounts, Finish, Request, Task, TaskEvent};
 use crynux_launch::planner::PlanOptions;
 use crynux_launch::text::llm::Llm;
 use crynux_protocol::description::DType;
@@ -19,6 +19,13 @@ pub struct Answer {
     streamed: Vec<Vec<Token>>,
     logprobs: Vec<Vec<Logprobs>>,
     digest: [u8; 32],
+}
+
+/// How a task came by its answer.
+#[derive(Debug)]
+pub struct Counts {
+    cached_tokens: usize,
+    pub drafts: DraftCounts,
 }
 
 /// Jobs, and what each gives alone on one rank, in one chunk and without a prefix cache.
@@ -38,6 +45,12 @@ pub struct Rig<'a> {
 
 pub fn group(ranks: usize, mode: Mode) -> CpuGroup {
     CpuGroup::start(ranks, mode, Duration::from_secs(300))
+}
+
+impl Expected {
+    fn requests(&self) -> Vec<Request> {
+        self.jobs.iter().cloned().map(Request::from).collect()
+    }
 }
 
 impl<'a> Rig<'a> {
@@ -64,25 +77,37 @@ impl<'a> Rig<'a> {
 
     /// Call it on a [cold](Self::cold) rig.
     pub fn expect(&self, jobs: Vec<Job>) -> Expected {
-        let alone = |job: &Job| {
-            let (answer, cached) = read(self.submit(job.clone().into()));
-            assert_eq!(cached, 0, "{}", self.name);
-            answer
-        };
-        Expected { answers: jobs.iter().map(alone).collect(), jobs }
+        Expected { answers: jobs.iter().map(|job| self.alone(job.clone().into())).collect(), jobs }
+    }
+
+    /// Call it on a [cold](Self::cold) rig.
+    pub fn alone(&self, request: Request) -> Answer {
+        let (answer, counts) = read(self.submit(request));
+        assert_eq!(counts.cached_tokens, 0, "{}", self.name);
+        answer
     }
 
     /// Runs the jobs together, and compares their answers. Returns each one's cached tokens.
     #[track_caller]
     pub fn check(&self, expected: &Expected) -> Vec<usize> {
-        self.check_requests(expected.jobs.iter().cloned().map(Request::from).collect(), expected)
+        let counts = self.check_requests(expected.requests(), &expected.answers);
+        counts.iter().map(|it| it.cached_tokens).collect()
     }
 
     /// The same, and the last rank is killed when the last job has so many tokens.
     #[track_caller]
     pub fn check_with_a_kill(&self, expected: &Expected, after_tokens: usize) {
+        self.check_requests_with_a_kill(expected.requests(), &expected.answers, after_tokens);
+    }
+
+    #[track_caller]
+    pub fn check_requests_with_a_kill(
+        &self,
+        mut requests: Vec<Request>,
+        expected: &[Answer],
+        after_tokens: usize,
+    ) -> Vec<Counts> {
         let (victim, restarts) = (self.group.ranks().pop().unwrap(), self.group.status().restarts);
-        let mut requests = Vec::from_iter(expected.jobs.iter().cloned().map(Request::from));
         let mut tokens = 0;
         // This runs on the engine's thread, so no further step is sent before the signal is.
         requests.last_mut().unwrap().stop_condition = Some(Box::new(move |_| {
@@ -92,8 +117,9 @@ impl<'a> Rig<'a> {
             }
             false
         }));
-        self.check_requests(requests, expected);
+        let counts = self.check_requests(requests, expected);
         assert_eq!(self.group.status().restarts, restarts + 1, "{}", self.name);
+        counts
     }
 
     pub fn preemptions(&self) -> u64 {
@@ -101,18 +127,18 @@ impl<'a> Rig<'a> {
     }
 
     #[track_caller]
-    fn check_requests(&self, requests: Vec<Request>, expected: &Expected) -> Vec<usize> {
+    pub fn check_requests(&self, requests: Vec<Request>, expected: &[Answer]) -> Vec<Counts> {
         // No task gets far before the last is queued, however slow this thread is.
         let ranks = self.group.ranks();
         ranks.iter().for_each(|rank| rank.freeze());
         let tasks = Vec::from_iter(requests.into_iter().map(|request| self.submit(request)));
         ranks.iter().for_each(|rank| rank.signal(libc::SIGCONT));
 
-        let (answers, hits): (Vec<_>, Vec<_>) = tasks.into_iter().map(read).unzip();
-        for (index, (answer, cold)) in answers.iter().zip(&expected.answers).enumerate() {
-            assert_eq!(answer, cold, "job {index} of {}, with hits of {hits:?}", self.name);
+        let (answers, counts): (Vec<_>, Vec<_>) = tasks.into_iter().map(read).unzip();
+        for (index, (answer, cold)) in answers.iter().zip(expected).enumerate() {
+            assert_eq!(answer, cold, "job {index} of {}, with {counts:?}", self.name);
         }
-        hits
+        counts
     }
 
     fn submit(&self, request: Request) -> Task {
@@ -120,8 +146,7 @@ impl<'a> Rig<'a> {
     }
 }
 
-/// Also returns the task's cached tokens.
-fn read(mut task: Task) -> (Answer, usize) {
+fn read(mut task: Task) -> (Answer, Counts) {
     let (mut streamed, mut logprobs) = (Vec::new(), Vec::new());
     loop {
         match task.next_event() {
@@ -133,7 +158,8 @@ fn read(mut task: Task) -> (Answer, usize) {
                 let (rows, finish) = (completion.rows, completion.finish);
                 let digest = completion.logits_sha256.unwrap();
                 let answer = Answer { rows, finish, streamed, logprobs, digest };
-                return (answer, completion.cached_tokens);
+                let (cached_tokens, drafts) = (completion.cached_tokens, completion.drafts);
+                return (answer, Counts { cached_tokens, drafts });
             }
         }
     }
