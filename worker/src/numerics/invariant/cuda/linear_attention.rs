@@ -31,7 +31,7 @@ impl UnconfirmedUpdates {
 
 /// The blocks that have a team for each value.
 fn rule_blocks(shard: &LinearAttentionShard) -> usize {
-    (shard.values() * TEAM).div_ceil(RULE_THREADS)
+    shard.value_heads * (shard.model.value_dim * TEAM).div_ceil(RULE_THREADS)
 }
 
 impl CudaKernels<'_> {

@@ -170,6 +170,42 @@ __device__ inline void advance_conv_state(const LinearHeadLayout& heads, float* 
     }
 }
 
+// A block has a team for each of some values of one head.
+constexpr int TEAMS = 128 / TEAM, BLOCKS_PER_HEAD = (VALUE_DIM + TEAMS - 1) / TEAMS;
+
+// What a block needs of a run of tokens, so that it waits for memory once for them all.
+struct TokenRun {
+    static constexpr int TOKENS = KEY_DIM <= 256 ? 16 : 4;
+
+    Fragment::Run queries_and_keys[TOKENS][2][KEY_DIM / RUN];
+    float values[TOKENS][TEAMS];
+    Rates rates[TOKENS];
+
+    // `conv_out` and `all_rates` start at the run's first token.
+    __device__ void load(const LinearHeadLayout& heads, const float* conv_out, const Rates* all_rates, int count) {
+        constexpr int PER_KEY = KEY_DIM / RUN;
+        const int head = blockIdx.x / BLOCKS_PER_HEAD, channels = heads.channels();
+        for (int i = threadIdx.x; i < count * 2 * PER_KEY; i += 128) {
+            const int token = i / (2 * PER_KEY), is_key = i / PER_KEY % 2;
+            const float* own = conv_out + token * channels + is_key * heads.keys() + heads.key_head_of(head) * KEY_DIM;
+            copy(queries_and_keys[token][is_key][i % PER_KEY], (const Fragment::Run*)own + i % PER_KEY);
+        }
+        for (int i = threadIdx.x; i < count * TEAMS; i += 128) {
+            const int dimension = min(blockIdx.x % BLOCKS_PER_HEAD * TEAMS + i % TEAMS, VALUE_DIM - 1);
+            copy(values[i / TEAMS][i % TEAMS], conv_out + i / TEAMS * channels + 2 * heads.keys() + head * VALUE_DIM + dimension);
+        }
+        if (threadIdx.x < count) copy(rates[threadIdx.x], all_rates + threadIdx.x * heads.value_count + head);
+        asm volatile("cp.async.wait_all;" ::: "memory");
+        __syncthreads();
+    }
+
+    template <class T>
+    __device__ static void copy(T& to, const T* from) {
+        asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"((u32)__cvta_generic_to_shared(&to)), "l"(from), "n"(sizeof(T))
+                     : "memory");
+    }
+};
+
 // The row of blocks of a span's first token takes all its tokens in order. `output` is
 // [tokens, values].
 extern "C" __global__ void __launch_bounds__(128)
@@ -179,37 +215,32 @@ delta_rule(Batch batch, LinearHeadLayout heads, const Value* qkv, const float* c
     const Sequence& sequence = batch.sequence(blockIdx.y);
     const int first = blockIdx.y, last = first + sequence.last - sequence.first;
     if (batch.is_padding(first) || batch.offset(first) > 0) return;
-    const int team = (blockIdx.x * blockDim.x + threadIdx.x) / TEAM;
+    const int team = threadIdx.x / TEAM, dimension = blockIdx.x % BLOCKS_PER_HEAD * TEAMS + team;
     // A surplus team stays for the shuffles, and writes nothing.
-    const bool exists = team < heads.values();
-    const int column = exists ? team : 0, head = column / VALUE_DIM, key_head = heads.key_head_of(head);
+    const bool exists = dimension < VALUE_DIM;
+    const int column = blockIdx.x / BLOCKS_PER_HEAD * VALUE_DIM + min(dimension, VALUE_DIM - 1);
     float* updates = sequence.state_updates;
     float* state_cells = heads.matrices(sequence.recurrent_state) + (size_t)column * KEY_DIM;
     for (int cell = threadIdx.x % TEAM * 16; cell < KEY_DIM; cell += TEAM * 16) prefetch(state_cells + cell);
     await_inputs();
 
-    struct Token {
-        Fragment query, key;
-        float value;
-        Rates rates;
-    };
-    auto fetch = [&](int token) {
-        const float* own = conv_out + (size_t)token * heads.channels();
-        return Token{Fragment::at(own + key_head * KEY_DIM), Fragment::at(own + heads.keys() + key_head * KEY_DIM),
-                     own[2 * heads.keys() + column], rates[(size_t)token * heads.value_count + head]};
-    };
+    __shared__ TokenRun run;
     Fragment cells = Fragment::at(state_cells);
-    Token next = fetch(first);
-    for (int token = first; token <= last; token++) {
-        // The next token's loads run beside this one's sums.
-        Token now = next;
-        if (token < last) next = fetch(token + 1);
-        const float delta = (now.value - now.rates.decay * cells.dot(now.key)) * now.rates.beta;
-        cells.update(now.key, delta, now.rates.decay);
-        const float result = cells.dot(now.query);
-        if (!exists || threadIdx.x % TEAM > 0) continue;
-        output[(size_t)token * heads.values() + column] = result;
-        if (updates) heads.update(updates, token - first).deltas[column] = delta;
+    for (int start = first; start <= last; start += run.TOKENS) {
+        const int count = min(last + 1 - start, run.TOKENS);
+        if (start > first) __syncthreads();
+        run.load(heads, conv_out + (size_t)start * heads.channels(), rates + (size_t)start * heads.value_count, count);
+#pragma unroll 2
+        for (int i = 0; i < count; i++) {
+            Fragment query = Fragment::at(run.queries_and_keys[i][0]->values), key = Fragment::at(run.queries_and_keys[i][1]->values);
+            const Rates own = run.rates[i];
+            const float delta = (run.values[i][team] - own.decay * cells.dot(key)) * own.beta;
+            cells.update(key, delta, own.decay);
+            const float result = cells.dot(query);
+            if (!exists || threadIdx.x % TEAM > 0) continue;
+            output[(size_t)(start + i) * heads.values() + column] = result;
+            if (updates) heads.update(updates, start + i - first).deltas[column] = delta;
+        }
     }
     if (updates) return;
     if (exists) cells.store(state_cells);
