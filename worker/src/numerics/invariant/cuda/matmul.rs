@@ -4,7 +4,7 @@ use tch::Tensor;
 
 use super::abi::EpilogueArgs;
 use super::kernels::{CudaKernels, THREADS, WARPS};
-use super::narrow::{MAX_KEPT_BYTES, NARROW_TOKENS, Shape};
+use super::narrow::{MAX_KEPT_BYTES, NARROW_TOKENS, Shape, fits_registers};
 use super::programs::Matmuls;
 use super::segments::Matmul;
 use super::tiling::Tiling;
@@ -84,9 +84,19 @@ impl CudaKernels<'_> {
         let arguments: &[&dyn Argument] =
             &[&Address::of(input), &Address::of(matrix), &(tokens as i32), &(depth as i32), args];
         let tokens = tokens as usize;
+        let kept = Some(byte_size(input)).filter(|&bytes| bytes <= MAX_KEPT_BYTES);
+        let in_registers = match tokens {
+            ..=MAX_NORMALIZED_TOKENS => false,
+            ..=NARROW_TOKENS => kept.is_none(),
+            _ => fits_registers(self.stage.model.hidden, tokens),
+        };
         match matmuls {
+            Some(Matmuls { register_8, register_16, .. }) if in_registers => {
+                let launch = self.narrow.register_launch(&shape_of(matrix, args)?, tokens);
+                let kernel = if tokens <= NARROW_TOKENS { register_8 } else { register_16 };
+                launch.queue(kernel, self.stream, 1, &[arguments, &[&launch.schedule]].concat())
+            }
             Some(matmuls) if tokens <= NARROW_TOKENS => {
-                let kept = Some(byte_size(input)).filter(|&bytes| bytes <= MAX_KEPT_BYTES);
                 let launch =
                     self.narrow.launch(&shape_of(matrix, args)?, tokens, kept.unwrap_or(0));
                 let keeps_input = i32::from(kept.is_some());

@@ -33,6 +33,22 @@ pub fn stages(architecture: u32) -> usize {
     if max_shared_bytes(architecture) >= shared_bytes(5) { 5 } else { 2 }
 }
 
+/// The same for a block whose input is in registers. It loads that through L1, which has what shared
+/// memory leaves.
+pub fn register_stages(architecture: u32) -> usize {
+    stages(architecture).min(4)
+}
+
+/// How many steps of the input of 8 or 16 tokens a block has in registers.
+pub fn register_steps(hidden: usize, tokens: usize) -> usize {
+    hidden.div_ceil(STEP_COLUMNS).min(if tokens <= NARROW_TOKENS { 5 } else { 4 })
+}
+
+/// Whether registers hold all of a hidden state of so many tokens.
+pub fn fits_registers(hidden: usize, tokens: usize) -> bool {
+    tokens <= 2 * NARROW_TOKENS && hidden <= register_steps(hidden, tokens) * STEP_COLUMNS
+}
+
 /// The most shared memory that a block takes.
 pub fn shared_bytes(stages: usize) -> usize {
     stages * TILE_ROWS * STEP_ROW_BYTES + HELD_SUMS * HELD_SUM_BYTES + MAX_KEPT_BYTES
@@ -68,8 +84,9 @@ impl Launch {
 
 #[derive(Clone, Copy)]
 pub struct Scheduler {
-    multiprocessors: usize,
+    pub multiprocessors: usize,
     stages: usize,
+    register_stages: usize,
     /// A long matmul's block takes at least this much shared memory, so that it has its SM to itself.
     /// Where kernels overlap, two would otherwise share one SM, and leave another idle.
     exclusive_bytes: usize,
@@ -80,18 +97,35 @@ impl Scheduler {
         let (multiprocessors, architecture) =
             (card.multiprocessors()? as usize, card.architecture()?);
         let exclusive_bytes = max_shared_bytes(architecture) / 2 + 1024;
-        Ok(Self { multiprocessors, stages: stages(architecture), exclusive_bytes })
+        let (stages, register_stages) = (stages(architecture), register_stages(architecture));
+        Ok(Self { multiprocessors, stages, register_stages, exclusive_bytes })
     }
 
     pub fn launch(&self, shape: &Shape, tokens: usize, kept_bytes: usize) -> Launch {
+        self.launch_with(shape, tokens, kept_bytes, [self.stages, HELD_SUMS])
+    }
+
+    /// With the input in registers, more sums take its place in shared memory.
+    pub fn register_launch(&self, shape: &Shape, tokens: usize) -> Launch {
+        let held_sums = HELD_SUMS + MAX_KEPT_BYTES / HELD_SUM_BYTES;
+        self.launch_with(shape, tokens, 0, [self.register_stages, held_sums])
+    }
+
+    fn launch_with(
+        &self,
+        shape: &Shape,
+        tokens: usize,
+        kept_bytes: usize,
+        [most_stages, held_sums]: [usize; 2],
+    ) -> Launch {
         let block_outputs = self.block_outputs(shape.matrices, shape.outputs);
         let tiles = block_outputs.div_ceil(TILE_ROWS / shape.halves);
         let (tile_outputs, held_tiles) =
-            (block_outputs.div_ceil(tiles), tiles.min(HELD_SUMS / tokens));
-        let stages = self.stages.min(tiles * shape.depth.div_ceil(STEP_COLUMNS));
+            (block_outputs.div_ceil(tiles), tiles.min(held_sums / tokens));
+        let stages = most_stages.min(tiles * shape.depth.div_ceil(STEP_COLUMNS));
         let ring_bytes = stages * shape.halves * tile_outputs * STEP_ROW_BYTES;
         let sum_bytes = tokens * held_tiles * HELD_SUM_BYTES;
-        let least_bytes = if stages == self.stages { self.exclusive_bytes } else { 0 };
+        let least_bytes = if stages == most_stages { self.exclusive_bytes } else { 0 };
         Launch {
             schedule: Schedule {
                 block_outputs: block_outputs as i32,

@@ -69,6 +69,8 @@ pub struct Programs {
 pub struct Matmuls {
     pub decode_8: Kernel,
     pub norm_8: Kernel,
+    pub register_8: Kernel,
+    pub register_16: Kernel,
     pub tiled: Vec<(Tiling, Kernel)>,
     pub prefill: Kernel,
     pub epilogue_by_8: Kernel,
@@ -133,6 +135,9 @@ pub fn build(model: &Description, kind: Kind, architecture: u32) -> Build {
         .define("PAGE_TOKENS", PAGE_TOKENS)
         .define("MATMUL_WARPS", MATMUL_WARPS)
         .define("NARROW_STAGES", narrow::stages(architecture))
+        .define("REGISTER_STAGES", narrow::register_stages(architecture))
+        .define("REGISTER_STEPS_8", narrow::register_steps(model.hidden, 8))
+        .define("REGISTER_STEPS_16", narrow::register_steps(model.hidden, 16))
         .define("TILED_KERNELS", tiled_kernels.join(" "))
         .define("NORM_THREADS", NORM_THREADS)
         .define("SPLITS", SPLITS)
@@ -195,6 +200,10 @@ impl Programs {
             Ok(Matmuls {
                 decode_8: matmul.kernel("decode_matmul_8")?.with_shared_memory(narrow_bytes)?,
                 norm_8: matmul.kernel("norm_matmul_8")?.with_shared_memory(narrow_bytes)?,
+                register_8: matmul.kernel("register_matmul_8")?.with_shared_memory(narrow_bytes)?,
+                register_16: matmul
+                    .kernel("register_matmul_16")?
+                    .with_shared_memory(narrow_bytes)?,
                 tiled: tiled.collect::<Result<_>>()?,
                 prefill: prefill.kernel("prefill_matmul")?,
                 epilogue_by_8: prefill.kernel("epilogue_by_8")?,

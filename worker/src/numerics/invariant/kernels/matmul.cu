@@ -1,4 +1,4 @@
-// The decode matmul of up to 8 tokens on tensor cores, and the fallback matmul without them.
+// The decode matmuls of up to 16 tokens on tensor cores, and the fallback matmul without them.
 #include "matmul.cuh"
 #include "norm.cuh"
 
@@ -22,6 +22,28 @@ decode_matmul_8(const Value* input, const Value* matrix, int tokens, int depth, 
         __syncthreads();
         return kept;
     });
+}
+
+// For an input that is too large for shared memory, which would otherwise come from L2 for every tile.
+template <int TOKENS, int AHEAD>
+__device__ inline void register_matmul(const Value* input, const Value* matrix, int tokens, int depth,
+                                       const EpilogueArgs& epilogue, const Schedule& schedule) {
+    matmul<TOKENS, AHEAD, REGISTER_STAGES>(matrix, AllTokens{}, tokens, depth, schedule, epilogue, [&](Value*) {
+        await_inputs();
+        launch_dependents();
+        return input;
+    });
+}
+
+// Its registers leave room on the SM for a block of `normalize`.
+extern "C" __global__ void __maxnreg__(96)
+register_matmul_8(const Value* input, const Value* matrix, int tokens, int depth, EpilogueArgs epilogue, Schedule schedule) {
+    register_matmul<8, REGISTER_STEPS_8>(input, matrix, tokens, depth, epilogue, schedule);
+}
+
+extern "C" __global__ void __launch_bounds__(WARPS * 32, 1)
+register_matmul_16(const Value* input, const Value* matrix, int tokens, int depth, EpilogueArgs epilogue, Schedule schedule) {
+    register_matmul<16, REGISTER_STEPS_16>(input, matrix, tokens, depth, epilogue, schedule);
 }
 
 // Each block normalises the input for itself, which is quicker than waiting for a kernel that does.

@@ -1,4 +1,4 @@
-// Matmuls of up to 8 tokens with a matrix of [outputs, depth], which is read once at memory speed.
+// Matmuls of up to 16 tokens with a matrix of [outputs, depth], which is read once at memory speed.
 //
 // The order of every sum depends on `depth` alone: not on the other tokens, and not on which other
 // rows of the matrix this rank holds. `tiled_matmul.cuh` keeps the same order for more tokens.
@@ -15,7 +15,7 @@ struct Schedule {
     int block_outputs;
     // A tile has up to 16 rows, which are those of so many outputs.
     int tile_outputs;
-    // How many steps' weights shared memory holds. It is NARROW_STAGES, unless a block has fewer.
+    // How many steps' weights shared memory holds. It is the kernel's STAGES, unless a block has fewer.
     int stages;
     // How many tiles' sums it holds.
     int held_tiles;
@@ -42,6 +42,7 @@ __device__ inline uint4 load_shared(u32 address) {
 
 // A warp's runs of a block's tiles, on their way through shared memory. A lane copies 8 columns of
 // every fourth row.
+template <int STAGES>
 struct WeightRing {
     u32 stage_bytes, first_stage, end;
     // The lane's place in the oldest stage. It is not kept as an offset that the whole warp shares,
@@ -72,7 +73,7 @@ struct WeightRing {
         // Weights are used once, so they are the first to leave L2.
         asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
 #pragma unroll 1
-        for (int i = 0; i < NARROW_STAGES; i++) {
+        for (int i = 0; i < STAGES; i++) {
             if (i < schedule.stages) fetch();
             if (i >= schedule.stages) commit_copies();
         }
@@ -88,7 +89,7 @@ struct WeightRing {
 
     // Reads two rows of the oldest stage, and starts to fill it again.
     __device__ void take(u32 upper, uint4 (&up)[2], u32 lower, uint4 (&low)[2]) {
-        await_own_copies<NARROW_STAGES - 1>();
+        await_own_copies<STAGES - 1>();
         __syncwarp();
 #pragma unroll
         for (int half = 0; half < 2; half++) {
@@ -120,7 +121,10 @@ struct WeightRing {
 
 // `await_input(spare)` waits for the kernel before this one, and gives the input, which it may keep
 // in that shared memory. `depth` must be a multiple of 8.
-template <class Rows, class AwaitInput>
+//
+// A lane loads its input AHEAD steps before it needs it, or with 0 at that step. If the depth has no
+// more steps than that, the input stays in registers for all the block's tiles.
+template <int TOKENS = SLOTS, int AHEAD = 0, int STAGES = NARROW_STAGES, class Rows, class AwaitInput>
 __device__ inline void matmul(const Value* matrix, Rows slots, int tokens, int depth, const Schedule& schedule,
                               const EpilogueArgs& epilogue, AwaitInput await_input) {
     const int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
@@ -128,11 +132,11 @@ __device__ inline void matmul(const Value* matrix, Rows slots, int tokens, int d
     const int tile_outputs = schedule.tile_outputs, rows = paired ? 2 * tile_outputs : tile_outputs;
     const int first_output = blockIdx.x * schedule.block_outputs;
     const int outputs = min(schedule.block_outputs, epilogue.outputs - first_output);
-    WeightRing ring(matrix + (size_t)first_output * depth, outputs, paired ? epilogue.outputs : 0, depth, schedule);
+    WeightRing<STAGES> ring(matrix + (size_t)first_output * depth, outputs, paired ? epilogue.outputs : 0, depth, schedule);
     // A row that the tile lacks repeats another, and its sum is dropped.
     const u32 upper = ring.reader(min(g, rows - 1)), lower = ring.reader(min(g + (paired ? tile_outputs : 8), rows - 1));
     float* held_sums = (float*)narrow_memory + WARPS * schedule.stages * rows * 32;
-    // The lane's sums are those of tokens 2t and 2t + 1.
+    // The lane's sums are those of tokens 2t and 2t + 1 of each 8.
     float* own_sums = held_sums + (2 * t * schedule.held_tiles * WARPS + warp) * 16 + g;
     // A thread later adds up the warps' sums of one row of one tile of one token.
     const int sum = threadIdx.x / 16, row = threadIdx.x % 16, token = opaque(sum / schedule.held_tiles);
@@ -140,34 +144,56 @@ __device__ inline void matmul(const Value* matrix, Rows slots, int tokens, int d
 
     // A lane takes 8 neighbouring columns, of the matrix and of its token alike. Which place of the
     // tensor core's 16 each column takes does not matter, as long as both sides agree.
-    const bool has_token = g < tokens && slots.has(g);
-    const int columns = opaque(has_token ? depth - warp * RUN - t * 8 : 0);
+    constexpr int N = TOKENS / 8, STEPS = AHEAD > 0 ? AHEAD : 1;
+    int columns[N], starts[N];
+#pragma unroll
+    for (int n = 0; n < N; n++) {
+        const bool has_token = 8 * n + g < tokens && slots.has(8 * n + g);
+        columns[n] = opaque(has_token ? depth - warp * RUN - t * 8 : 0);
+        starts[n] = (has_token ? slots.input_row(8 * n + g) * depth : 0) + warp * RUN + t * 8;
+    }
     const Value* input = await_input((Value*)(held_sums + tokens * schedule.held_tiles * WARPS * 16));
-    input += (has_token ? slots.input_row(g) * depth : 0) + warp * RUN + t * 8;
+    uint4 x[STEPS][N][2];
+    auto load_input = [&](int step, int column) {
+#pragma unroll
+        for (int i = 0; i < 2 * N; i++) {
+            const int n = i / 2, own = column + i % 2 * 32;
+            x[step][n][i % 2] = own < columns[n] ? *(const uint4*)(input + starts[n] + own) : uint4{};
+        }
+    };
+#pragma unroll
+    for (int step = 0; step < AHEAD; step++) load_input(step, step * ROUND);
 
 #pragma unroll 1
     for (int first = 0; first < outputs; first += schedule.held_tiles * tile_outputs) {
         if (first > 0) __syncthreads();
 #pragma unroll 1
         for (int held = 0; held < schedule.held_tiles && first + held * tile_outputs < outputs; held++) {
-            float sums[4] = {};
+            float sums[N][4] = {};
 #pragma unroll 1
-            for (int column = 0; column < depth; column += ROUND) {
-                uint4 x[2] = {}, up[2], low[2];
+            for (int start = 0; start < depth; start += STEPS * ROUND) {
 #pragma unroll
-                for (int half = 0; half < 2; half++) {
-                    if (column + half * 32 < columns) x[half] = *(const uint4*)(input + column + half * 32);
-                }
-                ring.take(upper, up, lower, low);
+                for (int step = 0; step < STEPS; step++) {
+                    const int column = start + step * ROUND, later = column + AHEAD * ROUND;
+                    if (step > 0 && column >= depth) break;
+                    if (AHEAD == 0) load_input(0, column);
+                    uint4 up[2], low[2];
+                    ring.take(upper, up, lower, low);
 #pragma unroll
-                for (int half = 0; half < 2; half++) {
-                    mma(sums, {up[half].x, low[half].x, up[half].y, low[half].y}, x[half].x, x[half].y);
-                    mma(sums, {up[half].z, low[half].z, up[half].w, low[half].w}, x[half].z, x[half].w);
+                    for (int i = 0; i < 2 * N; i++) {
+                        const int half = i % 2;
+                        const uint4 own = x[step][i / 2][half];
+                        mma(sums[i / 2], {up[half].x, low[half].x, up[half].y, low[half].y}, own.x, own.y);
+                        mma(sums[i / 2], {up[half].z, low[half].z, up[half].w, low[half].w}, own.z, own.w);
+                    }
+                    if (AHEAD > 0 && depth > AHEAD * ROUND) load_input(step, later < depth ? later : step * ROUND);
                 }
             }
 #pragma unroll
-            for (int i = 0; i < 4; i++) {
-                if (2 * t + i % 2 < tokens) own_sums[(i % 2 * schedule.held_tiles + held) * WARPS * 16 + i / 2 * 8] = sums[i];
+            for (int i = 0; i < 4 * N; i++) {
+                const int slot = i / 4 * 8 + i % 2;
+                if (2 * t + slot >= tokens) continue;
+                own_sums[(slot * schedule.held_tiles + held) * WARPS * 16 + i % 4 / 2 * 8] = sums[i / 4][i % 4];
             }
         }
         __syncthreads();

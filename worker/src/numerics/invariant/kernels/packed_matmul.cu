@@ -1,6 +1,7 @@
 // The decode matmuls with a packed matrix, as a kernel for each tiling that `cuda/packed/tiling.rs`
 // lists.
 #include "packed_narrow.cuh"
+#include "packed_persistent.cuh"
 #include "packed_wide.cuh"
 
 #define NARROW(name, SHARED_BYTES, BLOCKS_PER_SM, ...)                                            \
@@ -10,6 +11,15 @@
         launch_dependents();                                                                      \
         auto& shared = shared_memory<name##_tiling, SHARED_BYTES>();                              \
         name##_tiling::matmul(shared, input, matrix, TokensFrom{0}, tokens, blockIdx.y, epilogue); \
+    }
+
+#define PERSISTENT(name, SHARED_BYTES, BLOCKS_PER_SM, ...)                                        \
+    using name##_tiling = Persistent<__VA_ARGS__>;                                                \
+    extern "C" __global__ void __launch_bounds__(name##_tiling::THREADS, BLOCKS_PER_SM)           \
+    name(const Value* input, PackedMatrix matrix, int tokens, EpilogueArgs epilogue, int parts) { \
+        launch_dependents();                                                                      \
+        auto& shared = shared_memory<name##_tiling, SHARED_BYTES>();                              \
+        name##_tiling::matmul(shared, input, matrix, tokens, parts, epilogue);                    \
     }
 
 // Blocks with the same matrix rows are neighbours, so they run together and share their weights in

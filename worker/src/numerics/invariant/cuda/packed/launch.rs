@@ -10,7 +10,7 @@ use super::super::experts::Routes;
 use super::super::kernels::{CudaKernels, THREADS, WARPS};
 use super::super::prefill_matmul::{self, TILE_OUTPUTS, TILE_TOKENS};
 use super::programs::ADDED_TILES;
-use super::tiling::{choose, partials};
+use super::tiling::{Family, choose, partials};
 use crate::error::{Error, Result};
 use crate::sys::kernel::{Address, Argument, Kernel};
 use crate::weights::Packed;
@@ -46,15 +46,22 @@ impl CudaKernels<'_> {
             (self.packed.of(&packed.tiles)?, self.permuted(input, packed, None)?);
         let (tokens, halves, tiles) =
             (input.size2()?.0 as usize, packed.halves, packed.tiles_per_half());
-        let (tiling, kernel) = choose(&kernels.decode, tokens, halves, tiles);
+        let multiprocessors = self.narrow.multiprocessors;
+        let (tiling, kernel) = choose(&kernels.decode, tokens, [halves, tiles], multiprocessors);
         let (input, matrix, count) =
             (Address::of(&input), PackedMatrix::from(packed), tokens as i32);
         let (batches, parts) = (tokens.div_ceil(tiling.tokens), tiling.parts(halves, tiles));
         let launch = |splits, arguments: &[&dyn Argument]| {
             kernel.launch(self.stream, [batches, parts, splits], tiling.threads(), arguments)
         };
-        if !tiling.is_wide() {
-            return launch(1, &[&input, &matrix, &count, args]);
+        match tiling.family {
+            Family::Narrow => return launch(1, &[&input, &matrix, &count, args]),
+            Family::Persistent { .. } => {
+                let grid = [1, parts.div_ceil(parts.div_ceil(multiprocessors)), 1];
+                let arguments: &[&dyn Argument] = &[&input, &matrix, &count, args, &(parts as i32)];
+                return kernel.launch(self.stream, grid, tiling.threads(), arguments);
+            }
+            Family::Wide { .. } => {}
         }
         let (splits, rows) = (partials(&packed.tiles), halves * tiles * TILE_ROWS);
         let has_room = splits * tokens * rows * size_of::<f32>() <= MAX_PARTIAL_SUM_BYTES;
@@ -128,7 +135,8 @@ impl CudaKernels<'_> {
             return kernels.prefill.launch(self.stream, grid, prefill_matmul::THREADS, arguments);
         }
         let (halves, tiles) = (packed.halves, packed.tiles_per_half());
-        let (tiling, kernel) = choose(&kernels.decode, self.tokens, halves, tiles);
+        let (tiling, kernel) =
+            choose(&kernels.decode, self.tokens, [halves, tiles], self.narrow.multiprocessors);
         let grid = [tiling.parts(halves, tiles), picks.min(packed.experts), 1];
         let chosen = Address::of(&routes.experts);
         let arguments: &[&dyn Argument] = &[

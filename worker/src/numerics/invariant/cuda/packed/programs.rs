@@ -18,10 +18,11 @@ use crate::sys::kernel::{Kernel, Module};
 /// How many tiles a block of `add_partials` takes.
 pub const ADDED_TILES: usize = 16;
 
-const HEADERS: [Source; 5] = [
+const HEADERS: [Source; 6] = [
     source!("../../kernels/", "packed.cuh", abi::PackedMatrix),
     source!("../../kernels/", "packed_sums.cuh"),
     source!("../../kernels/", "packed_narrow.cuh"),
+    source!("../../kernels/", "packed_persistent.cuh"),
     source!("../../kernels/", "packed_wide.cuh"),
     source!("../../kernels/", "packed_prefill.cuh"),
 ];

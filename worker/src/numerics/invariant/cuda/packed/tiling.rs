@@ -18,9 +18,26 @@ const MANY_TILES: usize = 512;
 /// The tiles and tokens of a block of `packed_narrow.cuh`.
 const NARROW: [[usize; 2]; 6] = [[1, 1], [2, 1], [1, 4], [2, 4], [1, 8], [2, 8]];
 const NARROW_FOR_EXPERTS: [[usize; 2]; 2] = [[2, 1], [2, 8]];
-/// The same for `packed_wide.cuh`, and then a warp's share of them.
+/// The tiles of a block of `packed_persistent.cuh`, and a warp's share of them.
+const PERSISTENT: [[usize; 2]; 3] = [[3, 1], [4, 2], [6, 3]];
+/// With half as many, the input is too small to hold the narrow tilings back.
+const PERSISTENT_TOKENS: usize = 8;
+/// They take most of an SM's shared memory on the cards that have this much.
+const PERSISTENT_BYTES: usize = 227 << 10;
+/// The tiles and tokens of a block of `packed_wide.cuh`, and then a warp's share of them.
 /// Two blocks of 32 tokens are faster than one of 64.
 const WIDE: [[[usize; 2]; 2]; 2] = [[[8, 16], [2, 16]], [[8, 32], [2, 32]]];
+
+/// The kernels, which differ in what a warp takes of its block's work.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Family {
+    /// One partial sum of it all.
+    Narrow,
+    /// One partial sum of some tiles.
+    Persistent { warp_tiles: usize },
+    /// Every partial sum of some tiles and tokens.
+    Wide { warp_tiles: usize, warp_tokens: usize },
+}
 
 #[derive(Clone, Copy)]
 pub struct PackedTiling {
@@ -28,8 +45,7 @@ pub struct PackedTiling {
     /// A block's tiles of the matrix, and its tokens.
     pub tiles: usize,
     pub tokens: usize,
-    /// A warp's share of them. In a narrow tiling each warp takes them all, for one partial sum.
-    warp_share: Option<[usize; 2]>,
+    pub family: Family,
     /// How many blocks of the depth a ring in shared memory holds.
     stages: usize,
     /// Limits a thread's registers, so that this many blocks fit.
@@ -51,8 +67,10 @@ impl PackedTiling {
     /// By rising number of tokens.
     pub fn all(layout: Tiles, architecture: u32) -> Vec<Self> {
         let narrow = NARROW.map(|block| Self::narrow(layout, block, architecture));
+        let persistent =
+            PERSISTENT.into_iter().filter_map(|it| Self::persistent(layout, it, architecture));
         let wide = WIDE.into_iter().filter_map(|it| Self::wide(layout, it, architecture));
-        narrow.into_iter().chain(wide).collect()
+        narrow.into_iter().chain(persistent).chain(wide).collect()
     }
 
     pub fn for_experts(layout: Tiles, architecture: u32) -> Vec<Self> {
@@ -61,14 +79,27 @@ impl PackedTiling {
 
     fn narrow(layout: Tiles, [tiles, tokens]: [usize; 2], architecture: u32) -> Self {
         let blocks_per_sm = BLOCKS_PER_SM;
-        let most = Self { layout, tiles, tokens, warp_share: None, stages: 6, blocks_per_sm };
+        let most = Self { layout, tiles, tokens, family: Family::Narrow, stages: 6, blocks_per_sm };
         most.fitted_to(architecture).unwrap_or(Self { stages: 1, blocks_per_sm: 1, ..most })
     }
 
+    fn persistent(
+        layout: Tiles,
+        [tiles, warp_tiles]: [usize; 2],
+        architecture: u32,
+    ) -> Option<Self> {
+        let (tokens, family) = (PERSISTENT_TOKENS, Family::Persistent { warp_tiles });
+        let tiling = Self { layout, tiles, tokens, family, stages: 2, blocks_per_sm: 1 };
+        tiling
+            .fitted_to(architecture)
+            .filter(|_| max_shared_bytes(architecture) >= PERSISTENT_BYTES)
+    }
+
     fn wide(layout: Tiles, [block, warp]: [[usize; 2]; 2], architecture: u32) -> Option<Self> {
-        let ([tiles, tokens], warp_share) = (block, Some(warp));
+        let ([tiles, tokens], [warp_tiles, warp_tokens]) = (block, warp);
+        let family = Family::Wide { warp_tiles, warp_tokens };
         let blocks_per_sm = BLOCKS_PER_SM + usize::from(tokens <= 16);
-        Self { layout, tiles, tokens, warp_share, stages: 3, blocks_per_sm }.fitted_to(architecture)
+        Self { layout, tiles, tokens, family, stages: 3, blocks_per_sm }.fitted_to(architecture)
     }
 
     /// Gives up stages down to two, and then blocks, until an SM holds them.
@@ -85,18 +116,23 @@ impl PackedTiling {
         Some(self)
     }
 
-    pub fn is_wide(&self) -> bool {
-        self.warp_share.is_some()
-    }
-
     pub fn name(&self) -> String {
-        let kind = if self.is_wide() { "wide" } else { "narrow" };
-        format!("packed_{kind}_{}x{}", self.tokens, self.tiles * TILE_ROWS)
+        let family = match self.family {
+            Family::Narrow => "narrow",
+            Family::Persistent { .. } => "persistent",
+            Family::Wide { .. } => "wide",
+        };
+        format!("packed_{family}_{}x{}", self.tokens, self.tiles * TILE_ROWS)
     }
 
     pub fn threads(&self) -> usize {
-        let warps = |[tiles, tokens]: [usize; 2]| self.tiles / tiles * (self.tokens / tokens);
-        32 * self.warp_share.map_or(partials(&self.layout), warps)
+        32 * match self.family {
+            Family::Narrow => partials(&self.layout),
+            Family::Persistent { warp_tiles } => self.tiles / warp_tiles * partials(&self.layout),
+            Family::Wide { warp_tiles, warp_tokens } => {
+                self.tiles / warp_tiles * (self.tokens / warp_tokens)
+            }
+        }
     }
 
     /// The size of the kernel's `Shared`, which checks it.
@@ -111,9 +147,10 @@ impl PackedTiling {
         let numbers = if format.offset() == Offset::Minimum { 2 } else { 1 };
         let scales = groups.unwrap_or(1) * TILE_ROWS * numbers * size_of::<f32>();
         let sums = |padding| tokens * (tiles * TILE_ROWS + padding) * size_of::<f32>();
-        match self.warp_share {
-            None => warps * (ring.max(sums(0)) + tiles * scales),
-            Some([own_tiles, _]) => ring.max(sums(4)) + warps * own_tiles * scales,
+        match self.family {
+            Family::Narrow => warps * (ring.max(sums(0)) + tiles * scales),
+            Family::Persistent { .. } => partials(&self.layout) * (ring + sums(4) + tiles * scales),
+            Family::Wide { warp_tiles, .. } => ring.max(sums(4)) + warps * warp_tiles * scales,
         }
     }
 
@@ -128,16 +165,29 @@ impl PackedTiling {
     }
 }
 
-/// The first tiling that takes all the tokens, or else the widest.
+/// The persistent tiling that ends soonest, if one keeps three quarters of the SMs busy. Otherwise
+/// the first that takes all the tokens, or else the widest.
 pub fn choose<T>(
     all: &[(PackedTiling, T)],
     tokens: usize,
-    halves: usize,
-    tiles_per_half: usize,
+    [halves, tiles_per_half]: [usize; 2],
+    multiprocessors: usize,
 ) -> &(PackedTiling, T) {
+    let is_persistent = |tiling: &PackedTiling| matches!(tiling.family, Family::Persistent { .. });
+    let turns = |it: &PackedTiling| it.parts(halves, tiles_per_half).div_ceil(multiprocessors);
+    let persistent = all.iter().filter(|(it, _)| {
+        is_persistent(it)
+            && tokens.next_power_of_two() == it.tokens
+            && it.tiles.is_multiple_of(halves)
+            && 4 * halves * tiles_per_half >= 3 * turns(it) * it.tiles * multiprocessors
+    });
+    // A part's input costs about as much as another tile.
+    let persistent = persistent.min_by_key(|(it, _)| turns(it) * (it.tiles + 1));
     let tiles = if tiles_per_half >= MANY_TILES { 2 } else { halves };
-    let suits = |(tiling, _): &&(PackedTiling, T)| tiling.tokens >= tokens && tiling.tiles >= tiles;
-    all.iter().find(suits).unwrap_or(&all[all.len() - 1])
+    let suits = |(it, _): &&(PackedTiling, T)| {
+        !is_persistent(it) && it.tokens >= tokens && it.tiles >= tiles
+    };
+    persistent.or_else(|| all.iter().find(suits)).unwrap_or(&all[all.len() - 1])
 }
 
 /// A call of the macro that defines its kernel.
@@ -146,9 +196,14 @@ impl fmt::Display for PackedTiling {
         let Self { tiles, tokens, stages, blocks_per_sm, .. } = self;
         let (name, bytes) = (self.name(), self.shared_bytes());
         let common = format!("{name}, {bytes}, {blocks_per_sm}, {tiles}, {tokens}, {stages}");
-        match self.warp_share {
-            None => write!(formatter, "NARROW({common})"),
-            Some([tiles, tokens]) => write!(formatter, "WIDE({common}, {tiles}, {tokens})"),
+        match self.family {
+            Family::Narrow => write!(formatter, "NARROW({common})"),
+            Family::Persistent { warp_tiles } => {
+                write!(formatter, "PERSISTENT({common}, {warp_tiles})")
+            }
+            Family::Wide { warp_tiles, warp_tokens } => {
+                write!(formatter, "WIDE({common}, {warp_tiles}, {warp_tokens})")
+            }
         }
     }
 }

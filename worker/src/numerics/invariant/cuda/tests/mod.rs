@@ -184,7 +184,7 @@ fn matmuls_are_right_and_ignore_other_tokens_and_rows() {
                 Tensor::cat(&Vec::from_iter(results), 1)
             };
             let alone = Tensor::cat(&Vec::from_iter((0..64).map(|token| matmuls(token, 1))), 0);
-            for tokens in [9, 16, 17, 32, 33, 64] {
+            for tokens in [3, 8, 9, 16, 17, 32, 33, 64] {
                 assert!(
                     matmuls(0, tokens).equal(&alone.narrow(0, 0, tokens)),
                     "{kind:?}, {tokens} tokens by [{rows}, {depth}]"

@@ -127,6 +127,29 @@ fn packed_steps_are_right_and_ignore_other_tokens_and_rows() {
     }
 }
 
+/// On an H100 these sizes reach each persistent tiling, with one part to a block and with several.
+#[test]
+#[ignore = "needs a GPU"]
+fn large_packed_matrices_ignore_other_tokens() {
+    let shapes = [[1, 5003], [1, 16_480], [2, 17_401], [2, 4100]];
+    for (turn, (rig, depth)) in rigs().enumerate() {
+        let input = rig.random(&[8, depth as i64]);
+        for (format, [halves, rows]) in formats().zip(shapes.into_iter().cycle().skip(turn)) {
+            let matrix = linear([random(&rig, Tiles::new(format, depth), [1, halves], 0..rows).0]);
+            let epilogue = if halves == 2 { Epilogue::Activate } else { Epilogue::Logits };
+            let matmul = |first, tokens: i64| {
+                let pass = rig.cuda.pass(&rig.stage, tokens as usize, None);
+                pass.matmul(&input.narrow(0, first, tokens), &matrix, epilogue, rows).unwrap()
+            };
+            let alone = Tensor::cat(&Vec::from_iter((0..8).map(|token| matmul(token, 1))), 0);
+            for tokens in [5, 8] {
+                let what = format!("{format:?}, {tokens} tokens by [{halves}, {rows}, {depth}]");
+                assert!(matmul(0, tokens).equal(&alone.narrow(0, 0, tokens)), "{what}");
+            }
+        }
+    }
+}
+
 #[test]
 #[ignore = "needs a GPU"]
 fn packed_prompts_and_embeddings_have_the_bits_of_the_dequantised_matrix() {
