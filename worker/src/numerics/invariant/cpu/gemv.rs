@@ -2,9 +2,11 @@
 //!
 //! Term `i` of a sum goes to lane `i % LANES`, in order, and the lanes are totalled at the end.
 
+use std::hint::black_box;
+
 use super::avx512::Avx512;
 use super::element::{AlignedFloats, Element, padded};
-use super::registers::{OneVector, Registers};
+use super::registers::{OneVector, Registers, unrolled};
 use super::simd::{CACHE_LINE, LANES, Simd};
 use super::thread_pool::ThreadPool;
 use super::views::ZippedRows;
@@ -145,7 +147,6 @@ impl<S: Simd, E: Element> Gemv<'_, S, E> {
     }
 
     #[inline(always)]
-    #[expect(clippy::needless_range_loop, reason = "the indices name registers")]
     fn compute<R: Registers, const GROUPS: usize>(
         &self,
         registers: R,
@@ -165,48 +166,48 @@ impl<S: Simd, E: Element> Gemv<'_, S, E> {
         });
         let mut lanes = [[registers.splat(0.0); TILE_ROWS]; GROUPS];
         for line in 0..lines {
-            for row in 0..TILE_ROWS {
-                self.prefetch(rows[row], ahead);
-                if size_of::<E>() == 4 {
-                    self.prefetch(rows[row], ahead + step / 2);
+            for row in rows {
+                self.prefetch(row, ahead);
+                if size_of::<E>() == size_of::<f32>() {
+                    self.prefetch(row, ahead + step / 2);
                 }
             }
             ahead += step;
-            for vector in 0..LINE_VECTORS {
+            unrolled!(vector in LINE_VECTORS => {
                 let at = vector * R::VECTORS;
-                for row in 0..TILE_ROWS {
+                let (input_line, at) = (line * R::VECTORS + at / LINE_VECTORS, at % LINE_VECTORS);
+                unrolled!(row in TILE_ROWS => {
                     let weights = registers.repeat(&row_lines.at(row, line)[vector]);
-                    for group in 0..GROUPS {
-                        let values = input_lines.at(group, line * R::VECTORS + at / LINE_VECTORS);
-                        let values = registers.load(&values[at % LINE_VECTORS..]);
+                    unrolled!(group in GROUPS => {
+                        let values = registers.load(&input_lines.at(group, input_line)[at..]);
                         lanes[group][row] = registers.mul_add(weights, values, lanes[group][row]);
-                    }
-                }
-            }
+                    });
+                });
+            });
         }
         for vector in lines * LINE_VECTORS..vectors {
-            for row in 0..TILE_ROWS {
+            unrolled!(row in TILE_ROWS => {
                 let weights = registers.repeat(&padded(&rows[row][vector * LANES..]));
-                for group in 0..GROUPS {
+                unrolled!(group in GROUPS => {
                     let values = registers.load(&inputs(group)[vector * R::VECTORS..]);
                     lanes[group][row] = registers.mul_add(weights, values, lanes[group][row]);
-                }
-            }
+                });
+            });
         }
-        for group in 0..GROUPS {
-            for index in 0..R::VECTORS {
+        // `totals` can use only 16 of AVX-512's registers, and would confine the loops to those.
+        let lanes = if R::VECTORS > 1 { black_box(lanes) } else { lanes };
+        // The last group may lack an input.
+        let mut sums = sums[first_group * R::VECTORS * self.stride..].chunks_mut(self.stride);
+        unrolled!(group in GROUPS => {
+            for (index, sums) in (0..R::VECTORS).zip(&mut sums) {
                 let mut own = [simd.splat(0.0); TILE_ROWS];
-                for row in 0..TILE_ROWS {
+                unrolled!(row in TILE_ROWS => {
                     own[row] = simd.load_f32(&registers.vector(lanes[group][row], index));
-                }
-                let first = ((first_group + group) * R::VECTORS + index) * self.stride;
-                // The last group may lack an input.
-                if first < sums.len() {
-                    for (row, total) in simd.totals(own).into_iter().enumerate() {
-                        sums[first + first_row + row * apart] = total;
-                    }
+                });
+                for (row, total) in simd.totals(own).into_iter().enumerate() {
+                    sums[first_row + row * apart] = total;
                 }
             }
-        }
+        });
     }
 }

@@ -59,3 +59,19 @@ impl<S: Simd> Registers for OneVector<S> {
         self.0.to_f32(register)
     }
 }
+
+/// A `for` over at most four indices of an array of registers, written out. The compiler does not
+/// always unroll a loop, and then the whole array stays in memory.
+macro_rules! unrolled {
+    ($index:ident in $count:expr => $body:block) => {
+        const { assert!($count <= 4) };
+        unrolled!($index in $count => $body, 0 1 2 3)
+    };
+    ($index:ident in $count:expr => $body:block, $($value:literal)*) => {
+        $(if const { $value < $count } {
+            let $index: usize = $value;
+            $body
+        })*
+    };
+}
+pub(super) use unrolled;

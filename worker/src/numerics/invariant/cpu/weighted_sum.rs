@@ -3,7 +3,7 @@
 //! A page's rows are summed in order, and that is added to the sum so far.
 
 use super::element::{Element, padded};
-use super::registers::{OneVector, Registers};
+use super::registers::{OneVector, Registers, unrolled};
 use super::simd::{LANES, Simd};
 use super::views::ZippedRows;
 
@@ -80,7 +80,6 @@ impl<E: Element> WeightedSum<'_, E> {
 
     /// Only a tile of one vector may reach past the end of a row.
     #[inline(always)]
-    #[expect(clippy::needless_range_loop, reason = "the indices name registers")]
     fn tile<S: Simd, R: Registers, const QUERIES: usize, const COUNT: usize>(
         &self,
         (simd, registers): (S, R),
@@ -100,23 +99,23 @@ impl<E: Element> WeightedSum<'_, E> {
             }
             let row = &row[column..];
             let row = if columns == LANES { &padded(row) } else { &row[..columns] };
-            for register in 0..COUNT {
+            unrolled!(register in COUNT => {
                 let values = registers.load(&row.as_chunks().0[register * R::VECTORS..]);
-                for query in 0..QUERIES {
-                    let (weight, sum) = (*weights.at(query, index), &mut page[query][register]);
-                    *sum = registers.mul_add(values, registers.splat(weight), *sum);
-                }
-            }
+                unrolled!(query in QUERIES => {
+                    let (weight, sum) = (*weights.at(query, index), page[query][register]);
+                    page[query][register] = registers.mul_add(values, registers.splat(weight), sum);
+                });
+            });
         }
-        for query in 0..QUERIES {
+        unrolled!(query in QUERIES => {
             let sums = sums[query * stride + column..][..columns].as_chunks_mut().0;
-            for register in 0..COUNT {
+            unrolled!(register in COUNT => {
                 for index in 0..R::VECTORS {
                     let own = simd.load_f32(&registers.vector(page[query][register], index));
                     let sum = &mut sums[register * R::VECTORS + index];
                     *sum = simd.to_f32(simd.add(simd.load_f32(sum), own));
                 }
-            }
-        }
+            });
+        });
     }
 }

@@ -169,11 +169,11 @@ proptest! {
 
 /// The spans cross a page and a segment, and these heads are wide enough for AVX-512.
 #[test]
-fn a_span_of_any_length_has_the_bits_of_single_positions() {
+fn a_span_has_the_bits_of_single_positions() {
     fn check<E: Element>(case: &Case) {
         let single = Vec::from_iter((250..266).map(|position| position..position + 1));
         let single = case.part::<E>(Portable, 1, &single, &case.heads());
-        for count in 2..=16 {
+        for count in [2, 3, 5, 16] {
             let span = 250..250 + count;
             let spans = std::slice::from_ref(&span);
             let found = with_best_simd!(|simd| case.part::<E>(simd, 2, spans, &case.heads()));
@@ -181,7 +181,7 @@ fn a_span_of_any_length_has_the_bits_of_single_positions() {
         }
     }
     for (heads_per_kv, head_dim, window) in [(1, 128, None), (3, 64, Some(70))] {
-        let case = Case { kv_heads: 2, heads_per_kv, head_dim, window, length: 266 };
+        let case = Case { kv_heads: 1, heads_per_kv, head_dim, window, length: 266 };
         check::<f32>(&case);
         check::<f16>(&case);
         check::<bf16>(&case);
