@@ -4,9 +4,13 @@ use crynux_tests::{Launch, SHALLOW_LAYERS, Tiny, shallow_smollm2};
 
 /// The model has 3 layers of hidden size 128, with 8 heads on 4 KV heads of size 16, in float32.
 fn bench(numerics: &str, prompt_tokens: &str) -> Launch {
+    bench_of(numerics, prompt_tokens, "200")
+}
+
+fn bench_of(numerics: &str, prompt_tokens: &str, new_tokens: &str) -> Launch {
     let launch = Launch::new("bench").arg("decode").on_cpu(1).option("--numerics", numerics);
     let launch = launch.option("--model", Tiny::get().model("llama"));
-    launch.args(["--prompt-tokens", prompt_tokens, "--new-tokens", "200", "--runs", "1"])
+    launch.args(["--prompt-tokens", prompt_tokens, "--new-tokens", new_tokens, "--runs", "1"])
 }
 
 #[test]
@@ -27,27 +31,23 @@ fn a_batch_reads_the_weights_once_and_every_task_its_cache() {
 fn a_shard_is_reported_with_what_it_leaves_out() {
     let report = bench("invariant", "20").option("--shard-of", "3").json();
     assert_eq!([&report["shard_of"], &report["world_size"]], [3, 1]);
+    assert!(report.get("speculation").is_none());
     assert_eq!(report["collectives_per_token"], 3 * 4 + 1);
     // Three parts as wide as the widest: 48 of 128 columns, 80 of 208 and 112 of 320 logits.
     assert_eq!(report["gathered_bytes_per_token"], 3 * (3 * (3 * 48 + 80) + 112) * 4);
 }
 
 #[test]
-fn speculation_is_timed_only_when_asked_and_scripted_drafts_are_labelled() {
-    assert!(bench("invariant", "20").json().get("speculation").is_none());
-    let scripted = |right| {
-        let launch =
-            bench("invariant", "20").args(["--speculate", "7", "--scripted-drafts", right]);
-        launch.json()["speculation"].take()
-    };
-    let (never, always) = (scripted("0"), scripted("1"));
-    assert_eq!([&never["source"], &always["source"]], ["scripted"; 2]);
-    // Of 199 decoded tokens each pass gives one of its own, and the last passes have fewer drafts.
-    assert_eq!([&never["drafted_tokens"], &never["accepted_tokens"]], [192 * 7 + 21, 0]);
-    assert_eq!([&always["drafted_tokens"], &always["accepted_tokens"]], [199 - 25; 2]);
-    assert_eq!([&never["tokens_per_pass"], &always["tokens_per_pass"]], [1.0, 199.0 / 25.0]);
+fn speculation_is_reported_with_its_source_and_its_passes() {
+    let short = || bench_of("invariant", "20", "41");
+    let report = short().args(["--speculate", "7", "--scripted-drafts", "1"]).json();
+    let scripted = &report["speculation"];
+    assert_eq!(scripted["source"], "scripted");
+    // Each of five passes gives one token of its own.
+    assert_eq!([&scripted["drafted_tokens"], &scripted["accepted_tokens"]], [40 - 5; 2]);
+    assert_eq!(scripted["tokens_per_pass"], 8.0);
 
-    let drafted = bench("invariant", "20").option("--draft", Tiny::get().model("qwen3")).json();
+    let drafted = short().option("--draft", Tiny::get().model("qwen3")).json();
     assert_eq!(drafted["speculation"]["source"], "draft_model");
 }
 

@@ -55,8 +55,8 @@ impl Requests {
             (Kind::Greedy, with_penalties(with_letters(job(3, NEW_TOKENS)))),
             (Kind::Greedy, with_history_rules(with_letters(job(4, NEW_TOKENS)))),
             (Kind::Sampled, with_history_rules(sampled(with_letters(job(5, NEW_TOKENS)), 2.0))),
-            (Kind::Grammar, with_penalties(job(6, NEW_TOKENS))),
-            (Kind::Grammar, sampled(job(7, NEW_TOKENS), 2.0)),
+            (Kind::Grammar, with_penalties(with_letters(job(6, NEW_TOKENS)))),
+            (Kind::Grammar, sampled(with_letters(job(7, NEW_TOKENS)), 2.0)),
             (Kind::Ends(Cause::Eos), Job { eos_tokens, ..hot.clone() }),
             (Kind::Ends(Cause::StopCondition), hot.clone()),
             (Kind::Ends(Cause::Length), Job { max_new_tokens: EARLY_END, ..hot.clone() }),
@@ -67,7 +67,7 @@ impl Requests {
             let picture = with_a_picture(&plain.llm, 1, NEW_TOKENS);
             jobs.push((
                 Kind::Picture,
-                with_letters(Job { sampling: Default::default(), ..picture }),
+                sampled(with_letters(Job { sampling: Default::default(), ..picture }), 4.0),
             ));
         }
         jobs.push((Kind::Sampled, with_penalties(sampled(with_letters(job(9, 100)), 2.0))));
@@ -90,7 +90,7 @@ impl Requests {
         let request = |(kind, job): &(Kind, Job)| {
             let mut request = Request::from(job.clone());
             if *kind == Kind::Grammar {
-                let lark = r#"start: (("ab" | "ba" | "ccc") ",")+"#;
+                let lark = r#"start: ("ab" | "ba" | "bb" | "ccc")+"#;
                 let grammar = Grammar::compile(llm.grammar_vocabulary().unwrap(), lark).unwrap();
                 request.grammar = Some(grammar.matcher(&job.eos_tokens));
             }
