@@ -112,6 +112,8 @@ class _Case:
         model = _with_generation(model, self._folder("letters"), {"suppress_tokens": others})
         options: Command = ["--model", model, *_OPTIONS, "--prompt", text_of(80), "--seed", 1]
         options = [*options, "--temperature", "1.5", "--max-new-tokens", 200]
+        # A drafter does not count its own drafts, so even the model itself is sometimes wrong.
+        options = [*options, "--frequency-penalty", "0.3"]
         sources: dict[str, Command] = {"off": ["--speculate", "off"], "on": self._source()}
         plain, own = (
             run_prompt(self.harness, f"{self.name}-{kind}", ONE_RANK, [*options, *source])

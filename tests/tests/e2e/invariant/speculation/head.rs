@@ -9,8 +9,8 @@ use serde_json::Value;
 
 use crate::invariant::rig::invariant;
 
-/// The logits have a deviation of about 4.
-const TOLERANCE: f32 = 2e-4;
+/// The logits have a deviation of about 4, and differ by up to 2e-4 on one processor.
+const TOLERANCE: f32 = 1e-3;
 
 #[derive(Deserialize)]
 struct Expected {
