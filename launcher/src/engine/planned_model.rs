@@ -117,3 +117,27 @@ impl PlannedModel {
         Ok(others.find(|plan| plan.context >= context).unwrap_or(plain))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use crynux_protocol::description::DType;
+
+    use super::*;
+    use crate::engine::Model;
+    use crate::planner::tests::fixtures::{cards, dense, invariant};
+
+    #[test]
+    fn a_draft_model_stays_after_a_loss_only_if_the_context_does_too() {
+        let machine = cards(&[26; 4]);
+        let (draft, context) = (Some("draft".into()), Some(32_768));
+        let options = PlanOptions { draft, context, ..invariant() };
+        let model = Model::random(dense(), Some(dense()), DType::BFloat16, &machine, &options);
+        let planned = model.unwrap().planned().clone();
+        for (lost, has_drafter) in [(2, true), (3, false)] {
+            let placed = planned.place(&machine, 0..4, |slot| slot < lost).unwrap();
+            assert_eq!(placed.plan.context, 32_768);
+            assert_eq!(placed.plan.drafter_kind().is_some(), has_drafter);
+            assert_eq!(placed.drafter.is_some(), has_drafter);
+        }
+    }
+}

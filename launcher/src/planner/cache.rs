@@ -3,6 +3,7 @@
 use std::iter::{once, successors};
 
 use crynux_protocol::description::Description;
+use crynux_protocol::draft::Speculation;
 use crynux_protocol::plan::{KvCache, Paging, PerPool, Pool};
 use crynux_protocol::step::PAGE_TOKENS;
 
@@ -41,7 +42,8 @@ impl Concurrency {
 }
 
 /// The options to try in turn: as they were given, with ever shorter chunks, and then with room for
-/// fewer rows. Those take less memory and change no result.
+/// fewer rows. Those take less memory and change no result. Speculation that nobody asked for is not
+/// worth fewer rows.
 pub fn with_less_memory(options: &PlanOptions, is_cuda: bool) -> Vec<PlanOptions> {
     let may_shorten = is_cuda && options.chunk_tokens.is_none();
     let halves = successors(Some(CHUNK_TOKENS_ON_CARDS / 2), |tokens| Some(tokens / 2));
@@ -49,7 +51,10 @@ pub fn with_less_memory(options: &PlanOptions, is_cuda: bool) -> Vec<PlanOptions
     let chunks = once(options.chunk_tokens).chain(shorter.map(Some));
     let mut all =
         Vec::from_iter(chunks.map(|chunk_tokens| PlanOptions { chunk_tokens, ..options.clone() }));
-    all.extend(all.last().cloned().map(|shortest| PlanOptions { has_few_rows: true, ..shortest }));
+    if options.speculation() == Speculation::Off || options.draft.is_some() {
+        let shortest = all.last().cloned();
+        all.extend(shortest.map(|shortest| PlanOptions { has_few_rows: true, ..shortest }));
+    }
     all
 }
 

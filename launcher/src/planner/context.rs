@@ -36,7 +36,8 @@ pub fn wanted_context(model: &Description, options: &PlanOptions) -> usize {
 
 /// The context that must fit for there to be a plan.
 pub fn min_context(model: &Description, options: &PlanOptions) -> usize {
-    options.context.unwrap_or(wanted_context(model, options).min(MIN_DEFAULT_CONTEXT))
+    let least = MIN_DEFAULT_CONTEXT.max(options.least_context);
+    options.context.unwrap_or(wanted_context(model, options).min(least))
 }
 
 /// A context that has to be shortened gives up at most a quarter more, for the states and window

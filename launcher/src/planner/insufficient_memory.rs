@@ -88,8 +88,9 @@ impl InsufficientMemory {
         let (least, most) = (free().min().unwrap_or_default(), free().max().unwrap_or_default());
         // More CPU ranks, or more ranks on one card, would bring no more memory.
         if machine.is_cuda() && !machine.shares_a_card() {
+            let options = PlanOptions { stages: Vec::new(), ..options.clone() };
             let enough = |&number: &usize| {
-                fits(model, dtype, &with_card_count(machine, number, most), options)
+                fits(model, dtype, &with_card_count(machine, number, most), &options)
             };
             let number = (1..=MAX_CARDS_SUGGESTED).find(enough);
             suggestions.extend(number.map(|number| Suggestion::Cards { number, free_bytes: most }));

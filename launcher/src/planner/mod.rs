@@ -39,4 +39,4 @@ pub use report::{PagingReport, PlanReport, RankReport};
 pub use work::RankCost;
 
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;

@@ -3,8 +3,7 @@
 use std::sync::Arc;
 
 use clap::builder::{
-    BoolishValueParser, NonEmptyStringValueParser, PossibleValuesParser, RangedU64ValueParser,
-    TypedValueParser,
+    BoolishValueParser, PossibleValuesParser, RangedU64ValueParser, TypedValueParser,
 };
 use crynux_protocol::description::{Description, Quantize};
 use crynux_protocol::draft::{MAX_DRAFTS, Speculation};
@@ -63,7 +62,7 @@ pub struct PlanOptions {
         long,
         env = "CRYNUX_LAUNCH_DRAFT",
         value_name = "M",
-        value_parser = NonEmptyStringValueParser::new()
+        value_parser = draft_model
     )]
     pub draft: Option<String>,
 
@@ -112,6 +111,10 @@ pub struct PlanOptions {
     /// Set by the planner, for a model that fits only if fewer rows run at once.
     #[arg(skip)]
     pub has_few_rows: bool,
+
+    /// Set by the planner, to the context that speculation must leave without `--context`.
+    #[arg(skip)]
+    pub least_context: usize,
 
     /// Set by the planner, to the drafter that a plan must have.
     #[arg(skip)]
@@ -169,6 +172,14 @@ fn speculation(text: &str) -> Result<Speculation, String> {
         ("off", _) | (_, Ok(0)) => Ok(Speculation::Off),
         (_, Ok(drafts @ ..=MAX_DRAFTS)) => Ok(Speculation::Fixed(drafts)),
         _ => Err(format!("it must be auto, off, or a number of drafts up to {MAX_DRAFTS}")),
+    }
+}
+
+/// llama.cpp once had a `--draft` for the number of drafts.
+fn draft_model(name: &str) -> Result<String, &'static str> {
+    match name.bytes().all(|byte| byte.is_ascii_digit()) {
+        true => Err("it must name a model; --speculate takes a number of drafts"),
+        false => Ok(name.into()),
     }
 }
 

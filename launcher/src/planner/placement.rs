@@ -105,7 +105,7 @@ impl<'a> Placer<'a> {
             numerics,
             is_cuda,
             is_before_ampere: machine.architecture_before_ampere().is_some(),
-            checks_drafts: options.speculation() != Speculation::Off,
+            speculates: options.speculation() != Speculation::Off,
             group,
             rank_plan,
         };
@@ -114,7 +114,7 @@ impl<'a> Placer<'a> {
             let shard = shard(rank_plan);
             let drafter = drafter.as_ref().map(|(model, group)| {
                 let rank_plan = group.get(rank).unwrap_or(&group[0]);
-                RankShard { model, group, rank_plan, checks_drafts: false, ..shard }
+                RankShard { model, group, rank_plan, ..shard }
             });
             MemoryModel::new(&shard, drafter.as_ref())
         });

@@ -6,7 +6,9 @@ use crynux_protocol::description::{DType, Description, Positions};
 use crynux_protocol::draft::Speculation;
 use crynux_protocol::links::LinkSpeed;
 use crynux_protocol::plan::{Mode, Plan};
+use crynux_protocol::step::PAGE_TOKENS;
 
+use super::context::wanted_context;
 use super::options::PlanOptions;
 use super::parallelism::Parallelism;
 use super::plan::{PlanError, place_group, plan_group};
@@ -37,15 +39,40 @@ impl Group<'_> {
         if let Some(drafter) = drafter.filter(|_| options.draft.is_some()) {
             return self.with_drafter(drafter, &plain, options);
         }
-        let without = match if_affordable(self.with_results_of(&plain, options), &plain) {
+        let look_up = |options: &PlanOptions| self.with_results_of(&plain, options);
+        let without = match self.if_affordable(&plain, options, look_up) {
             Ok(plan) => plan,
             Err(why) => return Ok(noted(plain, format!("speculation is off, as {why}"))),
         };
         let Some(drafter) = drafter else { return Ok(without) };
         let name = if drafter.is_prediction_head { "prediction head" } else { "draft model" };
-        Ok(match if_affordable(self.with_drafter(drafter, &plain, options), &plain) {
+        let with_drafter = |options: &PlanOptions| self.with_drafter(drafter, &plain, options);
+        Ok(match self.if_affordable(&without, options, with_drafter) {
             Ok(plan) => plan,
             Err(why) => noted(without, format!("the {name} is left out, as {why}")),
+        })
+    }
+
+    /// What was not asked for may cost a third of the context at most. The error says why not.
+    fn if_affordable(
+        self,
+        without: &Plan,
+        options: &PlanOptions,
+        plan: impl Fn(&PlanOptions) -> Result<Plan, PlanError>,
+    ) -> Result<Plan, String> {
+        let with_least = |least_context| plan(&PlanOptions { least_context, ..options.clone() });
+        // A context that is shortened at all loses up to a quarter more, so a whole one is tried
+        // first.
+        let is_whole = without.context == wanted_context(self.model, options);
+        if is_whole && let Ok(plan) = with_least(without.context) {
+            return Ok(plan);
+        }
+        let two_thirds = (2 * without.context).div_ceil(3).next_multiple_of(PAGE_TOKENS);
+        with_least(two_thirds.min(without.context)).map_err(|error| match error {
+            PlanError::DoesNotFit(it) => {
+                format!("it does not fit beside a context of {} tokens", it.context)
+            }
+            error => error.to_string(),
         })
     }
 
@@ -65,11 +92,13 @@ impl Group<'_> {
         }
     }
 
-    /// Cards of different models round differently, so each of those keeps its part of `plain`.
+    /// Only `--draft` is worth another mode than `plain`'s, which was chosen for its speed. Cards of
+    /// different models round differently, so each of those also keeps its layers.
     fn with_results_of(self, plain: &Plan, options: &PlanOptions) -> Result<Plan, PlanError> {
         let Self { model, dtype, machine, links } = self;
         let best = plan_group(model, dtype, machine, links, options)?;
-        if best.fingerprint == plain.fingerprint {
+        let is_fast = best.mode == plain.mode || options.draft.is_some();
+        if is_fast && best.fingerprint == plain.fingerprint {
             return Ok(best);
         }
         let (parallelism, stages) = match plain.mode {
@@ -81,19 +110,10 @@ impl Group<'_> {
                 (Parallelism::DeviceMap, stages.collect())
             }
         };
-        let reason = "GPUs of different models keep the parts that they have without speculation";
+        // What follows its first clause is about memory.
+        let reason = plain.reason.split("; ").next().unwrap_or_default();
         let options = PlanOptions { stages, ..options.clone() };
         place_group(model, dtype, machine, &options, (parallelism, reason.into()))
-    }
-}
-
-/// What was not asked for may cost a third of the context at most. The error says why not.
-fn if_affordable(plan: Result<Plan, PlanError>, plain: &Plan) -> Result<Plan, String> {
-    match plan {
-        Ok(plan) if 3 * plan.context >= 2 * plain.context => Ok(plan),
-        Ok(plan) => Err(format!("it would shorten the context to {} tokens", plan.context)),
-        Err(PlanError::DoesNotFit(_)) => Err("the model does not fit with it".into()),
-        Err(error) => Err(error.to_string()),
     }
 }
 

@@ -11,6 +11,7 @@ mod clients;
 mod damaged_cache;
 mod ddp;
 mod doctor;
+mod drafters;
 mod earlier_results;
 mod exec;
 mod families;

@@ -9,6 +9,10 @@ pub const DIALECT: Dialect = Dialect {
         ("-pp", "--pipeline-parallel-size"),
         ("-c --ctx-size", "--max-model-len"),
         ("-m -hf -hfr --hf-repo", "--model"),
+        (
+            "-md --model-draft --spec-draft-model -hfd -hfrd --hf-repo-draft --spec-draft-hf",
+            "--draft",
+        ),
     ],
     translated: &[],
     ignored: &[],

@@ -9,6 +9,7 @@ mod replica_options;
 mod rewrite;
 mod server_dialect;
 mod server_options;
+mod speculation_options;
 #[cfg(test)]
 mod tests;
 mod torchrun_dialect;

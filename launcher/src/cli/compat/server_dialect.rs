@@ -13,6 +13,11 @@ pub const DIALECT: Dialect = Dialect {
         ("-dp", "--data-parallel-size"),
         ("-c --ctx-size", "--max-model-len"),
         ("-m -hf -hfr --hf-repo", "--model"),
+        (
+            "-md --model-draft --spec-draft-model -hfd -hfrd --hf-repo-draft --spec-draft-hf",
+            "--draft",
+        ),
+        ("-sc", "--speculative-config"),
         ("-t", "--threads"),
         ("-a --alias", "--served-model-name"),
         ("--device-ids", "--gpus"),
@@ -37,7 +42,8 @@ pub const DIALECT: Dialect = Dialect {
         ),
         ("--trust-remote-code", Value::None, "a model's own code is never run"),
         (
-            "-ngl --gpu-layers --n-gpu-layers",
+            "-ngl --gpu-layers --n-gpu-layers -ngld --gpu-layers-draft --n-gpu-layers-draft \
+             --spec-draft-ngl",
             Value::Required,
             "every layer runs on the GPUs, or with --device cpu on the CPU",
         ),
@@ -48,6 +54,13 @@ pub const DIALECT: Dialect = Dialect {
         ),
         ("--mmap --no-mmap --mlock", Value::None, "there is no choice of how weights are read"),
         ("-ep --enable-expert-parallel", Value::None, "the plan decides how experts are split"),
+        (
+            "--draft-max --draft-n --spec-draft-n-max --draft-min --draft-n-min --spec-draft-n-min \
+             --draft-p-min --spec-draft-p-min --num-speculative-tokens",
+            Value::Required,
+            "each task gets as many drafts as save time, unless --speculate gives a number",
+        ),
+        ("-cd --ctx-size-draft", Value::Required, "the draft model has the model's context"),
         ("--swap-space", Value::Required, "the KV cache is never swapped out"),
         (
             "--disable-log-requests --no-enable-log-requests --disable-log-stats",
@@ -69,6 +82,11 @@ pub const DIALECT: Dialect = Dialect {
             "a quantised checkpoint is recognised, and --quantize int8 or int4 quantises another",
         ),
         ("-ctk -ctv --cache-type-k --cache-type-v", "use --kv-cache fp8"),
+        (
+            "-ctkd -ctvd --cache-type-k-draft --cache-type-v-draft --spec-draft-type-k \
+             --spec-draft-type-v",
+            "--kv-cache fp8 applies to the draft model too",
+        ),
         ("-b --batch-size", "use --chunk-tokens"),
         ("-n --predict --n-predict", "use --max-output-tokens"),
         ("-sm --split-mode", "use --mode tensor-parallel or --mode device-map"),
@@ -79,7 +97,11 @@ pub const DIALECT: Dialect = Dialect {
         ("--master-addr --master-port", "use --rendezvous HOST:PORT"),
         ("--tokenizer", "the model's own tokenizer is always used"),
         ("--limit-mm-per-prompt", "leave it out; the limit on a request's images is fixed"),
-        ("--speculative-config -md --model-draft", "leave it out; a draft model cannot be used"),
+        ("--speculative-model", "use --draft for a draft model; look-up needs no option"),
+        (
+            "-devd --device-draft --spec-draft-device",
+            "leave it out; the plan places the draft model",
+        ),
         ("--enforce-eager", "leave it out; CUDA graphs cannot be turned off"),
         (
             "--cpu-offload-gb -cmoe --cpu-moe -ncmoe --n-cpu-moe -ot --override-tensor",
@@ -104,6 +126,8 @@ pub const DIALECT: Dialect = Dialect {
         ("host", "listen"),
         ("port", "listen"),
         ("max_model_len", "context"),
+        ("speculative_config", "draft"),
+        ("spec_type", "speculate"),
         ("tensor_parallel_size", "ranks"),
         ("tensor_parallel_size", "mode"),
         ("pipeline_parallel_size", "ranks"),

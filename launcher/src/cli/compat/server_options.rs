@@ -4,6 +4,7 @@
 //! beside a Service that is named `crynux-launch`.
 
 use super::replica_options::{ReplicaOptions, sizes};
+use super::speculation_options::SpeculationOptions;
 use crate::cli::exit::Failure;
 use crate::cli::options::SharedOptions;
 use crate::devices::Replicas;
@@ -25,6 +26,9 @@ pub struct ServerOptions {
     /// Run N replicas, each on one rank unless -tp or -pp gives it more (also -dp)
     #[arg(long, value_name = "N", value_parser = sizes())]
     data_parallel_size: Option<usize>,
+
+    #[command(flatten)]
+    speculation: SpeculationOptions,
 }
 
 impl ServerOptions {
@@ -50,6 +54,7 @@ impl ServerOptions {
         replicas: &mut Replicas,
         cluster: &ClusterOptions,
     ) -> Result<(), Failure> {
+        self.speculation.apply(&mut shared.plan);
         self.replica.apply(shared, self.data_parallel_size, replicas, cluster)
     }
 }

@@ -177,6 +177,38 @@ fn vllm_s_sizes_give_the_ranks_the_replicas_and_the_mode() {
 }
 
 #[test]
+fn other_programs_sources_of_drafts_become_ours_or_are_refused_by_name() {
+    let source = |options: &str| -> Result<String, String> {
+        let matches = parse(&format!("serve {options}"))?;
+        let mut shared: SharedOptions = read(&matches);
+        let options: ServerOptions = read(&matches);
+        assert!(options.apply(&mut shared, &mut read(&matches), &read(&matches)).is_ok());
+        Ok(format!("{:?} {:?}", shared.plan.draft, shared.plan.speculate))
+    };
+    for (options, wanted) in [
+        ("-md a.gguf --draft-max 16 -ngld 99", r#"Some("a.gguf") None"#),
+        ("-hfd a/b:Q8_0 --spec-type draft-simple,ngram-mod", r#"Some("a/b:Q8_0") Some(Auto)"#),
+        ("--spec-type none", "None Some(Off)"),
+        (r#"-sc {"model":"a/b","num_speculative_tokens":5}"#, r#"Some("a/b") None"#),
+        (r#"--speculative_config {"method":"qwen3_next_mtp","model":"a/b"}"#, "None None"),
+        (r#"-sc {"model":"ngram","method":null}"#, "None None"),
+    ] {
+        assert_eq!(source(options).as_deref(), Ok(wanted), "{options}");
+    }
+    for (options, wanted) in [
+        (r#"-sc {"method":"eagle3","model":"a/b"}"#, "the method eagle3 is not supported"),
+        (r#"-sc {"model":"a/b","revision":"v2"}"#, "its revision is not supported"),
+        (r#"-sc {"model":"a/b"} --draft c"#, "set the same thing"),
+        ("-sc ngram", "must be a JSON object"),
+        ("--spec-type draft-mtp,draft-dflash", "draft-dflash is not supported"),
+        ("--draft 16", "--speculate takes a number"),
+    ] {
+        let error = source(options).unwrap_err();
+        assert!(error.contains(wanted), "{error}");
+    }
+}
+
+#[test]
 fn host_and_port_each_replace_their_part_of_the_address() {
     for (options, listen, wanted) in [
         ("--port 9", "0.0.0.0:8000", "0.0.0.0:9"),

@@ -10,14 +10,20 @@ use super::header::TensorEntry;
 use super::parts::Parts;
 use super::rope;
 use super::tensor_names::{StoredAs, ways_to_store};
+use crate::models::Unsupported;
 
 pub type Tensors = BTreeMap<TensorId, GgufTensor>;
 
 /// A tensor that the model has no use for is refused, since llama.cpp may have one.
 pub fn locate(model: &Description, parts: &Parts) -> Result<Tensors, GgufError> {
+    let has_draft_layers = parts.metadata.keys().any(|key| key.ends_with(".nextn_predict_layers"));
+    if has_draft_layers && !has_block(parts, 0) && has_block(parts, model.layers.len()) {
+        let why = "use a file that has the model and its head together, which needs no --draft";
+        let head_alone = Unsupported::new("a prediction head in a file of its own", why);
+        return Err(parts.error(0, head_alone));
+    }
     let (located, mut used) = locate_from(0, model, parts)?;
     used.extend(rope::TENSORS);
-    let has_draft_layers = parts.metadata.keys().any(|key| key.ends_with(".nextn_predict_layers"));
     let predicts_further_tokens =
         |name: &str| has_draft_layers && block_of(name) >= Some(model.layers.len());
     let is_unknown = |name: &str| !used.contains(name) && !predicts_further_tokens(name);
@@ -34,12 +40,16 @@ pub fn locate_head(
     parts: &Parts,
 ) -> Result<Option<(Description, Tensors)>, GgufError> {
     let (mut head, block) = (model.prediction_head(), model.layers.len());
-    if parts.tensors.keys().all(|name| block_of(name) != Some(block)) {
+    if !has_block(parts, block) {
         return Ok(None);
     }
     let (tensors, _) = locate_from(block, &head, parts)?;
     head.set_formats(|tensor| tensors[&tensor.id].format());
     Ok(Some((head, tensors)))
+}
+
+fn has_block(parts: &Parts, block: usize) -> bool {
+    parts.tensors.keys().any(|name| block_of(name) == Some(block))
 }
 
 fn block_of(name: &str) -> Option<usize> {

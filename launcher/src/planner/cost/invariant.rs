@@ -1,6 +1,7 @@
 //! The temporary memory of a rank under `invariant`. It counts the tensors that the rank's
 //! `numerics::invariant` holds at once.
 
+use crynux_protocol::draft::MAX_DRAFTS;
 use crynux_protocol::plan::RankPlan;
 use crynux_protocol::step::BATCH_ROWS;
 
@@ -12,6 +13,11 @@ use super::{FLOAT32, INVARIANT_ROWS, RankShard};
 const PASS_ROWS: u64 = BATCH_ROWS as u64;
 /// A card has a graph for each power of two, and one cannot use the blocks of a smaller one.
 pub const GRAPH_ROWS: u64 = 2 * PASS_ROWS - 1;
+/// Short passes have further graphs for spans of several positions: up to 16 rows for one such span,
+/// and up to 8 for more.
+const DRAFT_GRAPH_ROWS: u64 = 3 * (MAX_DRAFTS as u64 + 1);
+/// The positions with drafts that may wait for their tasks' next spans.
+const UNCONFIRMED_ROWS: u64 = 2 * PASS_ROWS;
 /// Decode attention on a card cuts a row's keys into this many parts.
 const ATTENTION_SPLITS: usize = 32;
 /// The graphs' pool rounds each graph's large tensors up, and has segments that are partly filled.
@@ -44,6 +50,7 @@ impl InvariantScratch {
         // A card marks the tokens that each row has seen, for its repetition penalty.
         let (rows, seen) =
             if is_cuda { (GRAPH_ROWS, INVARIANT_ROWS as u64 * vocab) } else { (PASS_ROWS, 0) };
+        let rows = rows + if is_cuda && shard.speculates { DRAFT_GRAPH_ROWS } else { 0 };
         Self {
             per_prompt_token: with_fragmentation(per_token),
             packed,
@@ -63,19 +70,18 @@ impl InvariantScratch {
     }
 }
 
-/// What a card keeps of one layer of linear attention while it checks drafts: the inputs of their
-/// positions until they are accepted, and the scratch in which a state then takes them.
-pub fn kept_linear_inputs(shard: &RankShard) -> u64 {
-    let per_column = PASS_ROWS * (2 * shard.element_bytes() + FLOAT32);
-    if shard.is_cuda && shard.checks_drafts { linear_columns(shard) as u64 * per_column } else { 0 }
-}
-
-/// The width of linear attention's projections: queries and keys, and for each value head its
-/// values, its gates, a beta and a time step.
-fn linear_columns(&RankShard { model, rank_plan, .. }: &RankShard) -> usize {
-    let Some(linear) = model.linear_attention else { return 0 };
-    let keys = rank_plan.linear_key_heads.len() * linear.key_dim;
-    2 * keys + rank_plan.linear_heads.len() * (2 * linear.value_dim + 2)
+/// What a card keeps for one layer of linear attention until drafts are confirmed. Each position has
+/// its keys, its values and a decay for each head in float32, and the convolution's input.
+pub fn unconfirmed_updates(shard: &RankShard) -> u64 {
+    let RankShard { model, rank_plan, is_cuda, speculates, .. } = *shard;
+    let Some(linear) = model.linear_attention.filter(|_| is_cuda && speculates) else {
+        return 0;
+    };
+    let heads = rank_plan.linear_heads.len();
+    let (keys, values) =
+        (rank_plan.linear_key_heads.len() * linear.key_dim, heads * linear.value_dim);
+    let input = (2 * keys + values) as u64 * shard.element_bytes();
+    with_fragmentation(UNCONFIRMED_ROWS * ((keys + values + heads) as u64 * FLOAT32 + input))
 }
 
 /// Peaks are in bytes per token, and leave out a step's input.
@@ -148,9 +154,12 @@ impl Pass<'_> {
     }
 
     fn linear_attention(&self) -> u64 {
-        let Some(linear) = self.0.model.linear_attention else { return 0 };
-        // The kernels' float32 scratch is as wide, with outputs in place of the gates.
-        let qkv = linear_columns(self.0);
+        let RankShard { model, rank_plan, .. } = *self.0;
+        let Some(linear) = model.linear_attention else { return 0 };
+        let keys = rank_plan.linear_key_heads.len() * linear.key_dim;
+        // Each value head has values, gates, a beta and a time step. The kernels' float32 scratch
+        // is as wide, with outputs in place of the gates.
+        let qkv = 2 * keys + rank_plan.linear_heads.len() * (2 * linear.value_dim + 2);
         self.mixer(qkv, qkv as u64 * FLOAT32, linear.value_heads * linear.value_dim, |rank| {
             rank.linear_heads.len() * linear.value_dim
         })

@@ -7,7 +7,7 @@ use crynux_protocol::plan::{Numerics, Paging, Pool, SLAB_PAGES};
 use crynux_protocol::step::PAGE_TOKENS;
 
 use super::allocator::allocated;
-use super::invariant::kept_linear_inputs;
+use super::invariant::unconfirmed_updates;
 use super::weights::{Weights, first_alike_layers};
 use super::{CacheSize, FLOAT32, REFERENCE_ROWS, RankShard};
 
@@ -50,8 +50,8 @@ pub struct LayerCosts {
     kv_bytes_per_token: u64,
     /// One row's state in one layer of linear attention.
     state_bytes: u64,
-    /// What one such layer keeps while drafts are checked.
-    kept_input_bytes: u64,
+    /// What one such layer keeps until drafts are confirmed.
+    update_bytes: u64,
 }
 
 impl LayerCosts {
@@ -74,7 +74,7 @@ impl LayerCosts {
             layers,
             kv_bytes_per_token: (2 * rank_plan.kv_heads.len() * head_bytes) as u64,
             state_bytes: state_bytes(shard),
-            kept_input_bytes: kept_linear_inputs(shard),
+            update_bytes: unconfirmed_updates(shard),
         }
     }
 
@@ -93,11 +93,11 @@ impl LayerCosts {
     }
 
     fn total(&self, span: &LayerSpan, cache: &CacheSize) -> u64 {
-        span.weights.allocated + self.cache(span, cache) + self.kept_inputs(span)
+        span.weights.allocated + self.cache(span, cache) + self.unconfirmed_updates(span)
     }
 
-    pub fn kept_inputs(&self, span: &LayerSpan) -> u64 {
-        span.linear * self.kept_input_bytes
+    pub fn unconfirmed_updates(&self, span: &LayerSpan) -> u64 {
+        span.linear * self.update_bytes
     }
 
     /// One row's state in linear attention.

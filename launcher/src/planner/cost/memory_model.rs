@@ -32,7 +32,7 @@ pub struct RankShard<'a> {
     pub numerics: Numerics,
     pub is_cuda: bool,
     pub is_before_ampere: bool,
-    pub checks_drafts: bool,
+    pub speculates: bool,
     /// The ranks that split a layer, this one included.
     pub group: &'a [RankPlan],
     pub rank_plan: &'a RankPlan,
@@ -129,7 +129,7 @@ impl MemoryModel {
         let own = MemoryParts {
             weights: weights.bytes,
             cache: self.layers.cache(span, &workload.cache),
-            activations: prefill + decode + self.layers.kept_inputs(span),
+            activations: prefill + decode + self.layers.unconfirmed_updates(span),
             vision: if role.embeds { self.vision(workload, prefill) } else { 0 },
             sampling: if role.samples { sampling } else { 0 },
             reserve: reserve(self.is_cuda, role.has_peers) + weights.allocated - weights.bytes,

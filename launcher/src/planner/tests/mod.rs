@@ -1,6 +1,7 @@
 //! The planner's tests.
 
 mod budget;
+mod drafters;
 pub mod fixtures;
 mod hardware;
 mod precision;

@@ -1,6 +1,7 @@
 //! The memory of quantised weights and of the FP8 cache, and when they are suggested.
 
 use crynux_protocol::description::{Codes, DType, Description, Format, Part, Quantize};
+use crynux_protocol::draft::Speculation;
 use crynux_protocol::plan::{CacheDType, MemoryParts, Mode, Numerics, Pool};
 use serde_json::json;
 
@@ -17,6 +18,11 @@ fn llama_70b() -> Description {
         "num_hidden_layers": 80, "num_attention_heads": 64, "num_key_value_heads": 8,
         "vocab_size": 128_256, "max_position_embeddings": 131_072,
     }))
+}
+
+/// Speculation would give way first.
+fn without_drafts(context: usize) -> PlanOptions {
+    PlanOptions { speculate: Some(Speculation::Off), ..with_context(context) }
 }
 
 fn with_context(tokens: usize) -> PlanOptions {
@@ -93,7 +99,8 @@ fn chunks_are_shortened_only_where_nothing_else_fits() {
     let on = |free_bytes, chunk_tokens| {
         let mut machine = cards(&[0]);
         machine.slots[0].free_bytes = free_bytes;
-        let options = PlanOptions { chunk_tokens, cache_tokens: Some(4096), ..with_context(4096) };
+        let options =
+            PlanOptions { chunk_tokens, cache_tokens: Some(4096), ..without_drafts(4096) };
         plan_stored(&dense(), DType::BFloat16, &machine, &options)
     };
     let mut free_bytes = u64::from(u32::MAX) << 5;
@@ -114,7 +121,7 @@ fn states_are_given_up_only_where_nothing_else_fits() {
         let mut machine = cards(&[0]);
         machine.slots[0].free_bytes = free_bytes;
         let (chunk_tokens, cache_tokens) = (Some(512), Some(4096));
-        let options = PlanOptions { chunk_tokens, cache_tokens, ..with_context(4096) };
+        let options = PlanOptions { chunk_tokens, cache_tokens, ..without_drafts(4096) };
         plan_stored(&model, DType::BFloat16, &machine, &options)
     };
     let usual = on(u64::from(u32::MAX) << 5).unwrap();

@@ -30,7 +30,7 @@ const FAMILIES: &[&str] = &[
 ];
 
 prop_compose! {
-    fn models()(
+    pub fn models()(
         family in select(FAMILIES),
         layers in 1..12,
         kv_heads in select(vec![1, 2, 3, 4, 8, 24]),
@@ -55,7 +55,7 @@ prop_compose! {
 }
 
 prop_compose! {
-    fn options()(
+    pub fn options()(
         mode in select(vec![ModeChoice::Auto, ModeChoice::DeviceMap]),
         tp_fallback in select(vec![TpFallback::DeviceMap, TpFallback::ReduceGpus]),
         context in proptest::option::of(1..100_000usize),
@@ -144,7 +144,7 @@ fn assert_cache_is_within_limits(model: &Description, options: &PlanOptions, pla
 }
 
 /// The sizes of the tensors that a rank allocates for a full cache.
-fn cache_tensors(model: &Description, plan: &Plan, rank: &RankPlan) -> Vec<usize> {
+pub fn cache_tensors(model: &Description, plan: &Plan, rank: &RankPlan) -> Vec<usize> {
     let layers = || model.layers[rank.layers.clone()].iter();
     let is_fp8 = plan.paging.is_some_and(|paging| paging.dtype == CacheDType::Fp8);
     let head = if is_fp8 { model.head_dim + 1 } else { model.head_dim * plan.dtype.bytes() };

@@ -3,6 +3,7 @@
 mod commands;
 mod converted;
 mod fuzz;
+mod prediction_head;
 mod refusals;
 
 use std::fs;

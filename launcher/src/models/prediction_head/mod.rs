@@ -3,6 +3,9 @@
 //! Converters drop it or leave it unquantised without saying so in `config.json`, so its tensors
 //! decide wherever they are known.
 
+#[cfg(test)]
+mod tests;
+
 use std::path::Path;
 
 use crynux_protocol::description::Description;
