@@ -53,6 +53,8 @@ def main():
     print("Low stock:", inventory.low_stock())
 '''
 
+# SmolLM2-1.7B does this. The 135M model writes the whole file too, but with changes of its own in
+# place of this one.
 EDIT = (
     f"Here is a Python file:\n\n```python\n{_SOURCE}```\n\n"
     "Rename the class Inventory to Stock. Write the whole file again, with no other change."

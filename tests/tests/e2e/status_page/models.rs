@@ -14,6 +14,7 @@ fn a_real_model_answers_and_its_heads_are_drawn() {
     let served = Served::start(
         (Launch::new("serve").on_cpu(3).option("--model", SMOLLM2))
             .option("--mode", "tensor-parallel")
+            .option("--speculate", "3")
             .option("--max-output-tokens", "16"),
     );
     browser.open(&served.url);
@@ -28,6 +29,12 @@ fn a_real_model_answers_and_its_heads_are_drawn() {
     assert_eq!(browser.text(".turn + .turn .answer"), "The capital of Italy is Rome.");
     browser.wait_for("#tasks", "Succeeded");
     assert_eq!(browser.text("#plan h3"), SMOLLM2);
+    // Both answers take words from their prompts.
+    let status = served.get("/status").json();
+    let [accepted, drafted] = ["accepted", "drafted"].map(|it| &status[format!("{it}_tokens")]);
+    let share = (100.0 * accepted.as_f64().unwrap() / drafted.as_f64().unwrap()).round();
+    let counts = format!("{accepted} of {drafted} drafted tokens accepted ({share}%)");
+    browser.wait_for("#drafts", &counts);
     let bands = "[...it.children].map(({style}) => [parseInt(style.top), style.width])";
     assert_eq!(browser.on(".grid", bands), json!([[0, "100%"], [33, "100%"], [66, "100%"]]));
 }

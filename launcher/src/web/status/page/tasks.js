@@ -34,7 +34,10 @@ function showRate(bySecond) {
 function showDrafts(drafted, accepted) {
   byId("drafts").hidden = !drafted;
   const counts = `${integer(accepted)} of ${integer(drafted)} drafted tokens accepted`;
-  setText("drafts", drafted ? `Speculation: ${counts} (${integer((100 * accepted) / drafted)}%)` : "");
+  setText(
+    "drafts",
+    drafted ? `Speculation: ${counts} (${integer((100 * accepted) / drafted)}%)` : "",
+  );
 }
 
 const orNone = (value, format) => (value === null ? NONE : format(value));
