@@ -149,7 +149,7 @@ fn dense_and_expert_models_keep_their_plain_answers() {
     let experts = Cases::new(&groups, Tiny::modern().model("qwen3-moe"));
     experts.check(Source::LookUp, 2, 2);
     experts.check(Source::Scripted, MAX_DRAFTS, 0);
-    experts.check(draft(&blunted(Tiny::modern(), "qwen3-moe")), 4, 1);
+    experts.check(draft(blunted(Tiny::modern(), "qwen3-moe").path()), 4, 1);
 }
 
 #[test]
@@ -163,7 +163,7 @@ fn hybrid_and_windowed_models_keep_their_plain_answers() {
 
     let windows = Cases::new(&groups, Tiny::modern().model("gemma3"));
     windows.check(Source::Scripted, MAX_DRAFTS, 1);
-    windows.check(draft(&blunted(Tiny::modern(), "gemma3")), 5, 0);
+    windows.check(draft(blunted(Tiny::modern(), "gemma3").path()), 5, 0);
 }
 
 /// These are hybrids that also get a picture.
