@@ -17,6 +17,9 @@ use crate::weights::Weights;
 pub const MAX_DRAFTS: usize = 15;
 /// The most tasks for which one step drafts tokens.
 pub const MAX_DRAFTING_TASKS: usize = 16;
+/// With linear attention, a rank keeps a span with drafts until its task's next span. Over all tasks
+/// these have at most this many positions.
+pub const MAX_UNCONFIRMED_POSITIONS: usize = BATCH_ROWS;
 /// A rank keeps the hidden states of this many of a task's positions for a prediction head.
 pub const KEPT_HIDDEN_STATES: usize = BATCH_ROWS;
 

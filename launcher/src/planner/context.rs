@@ -40,6 +40,17 @@ pub fn min_context(model: &Description, options: &PlanOptions) -> usize {
     options.context.unwrap_or(wanted_context(model, options).min(least))
 }
 
+/// How much of a plan's `context` speculation should leave. One that memory alone has set is no
+/// number that users count on, so it may lose a tenth.
+pub fn context_to_keep(model: &Description, options: &PlanOptions, context: usize) -> usize {
+    let most = (context / 10 * 9).next_multiple_of(PAGE_TOKENS).min(context);
+    match context {
+        _ if context == wanted_context(model, options) => context,
+        LONG_CONTEXT.. => most.max(LONG_CONTEXT),
+        _ => most,
+    }
+}
+
 /// A context that has to be shortened gives up at most a quarter more, for the states and window
 /// pages of more rows.
 pub fn choose_context(
@@ -54,6 +65,7 @@ pub fn choose_context(
     }
     let floor = (longest / 4 * 3).next_multiple_of(PAGE_TOKENS).min(longest);
     let floor = if longest >= LONG_CONTEXT { floor.max(LONG_CONTEXT) } else { floor };
+    let floor = floor.max(options.kept_context.min(longest));
     let preferred = placer.longest_context(longest, Concurrency::PREFERRED);
     let context = preferred.max(floor).max(min_context(model, options));
     let fits = |rows| placer.fits(context, Concurrency(rows));

@@ -116,6 +116,10 @@ pub struct PlanOptions {
     #[arg(skip)]
     pub least_context: usize,
 
+    /// Set by the planner, to the context for which speculation gives up spare rows and long chunks.
+    #[arg(skip)]
+    pub kept_context: usize,
+
     /// Set by the planner, to the drafter that a plan must have.
     #[arg(skip)]
     pub drafter: Option<Arc<Description>>,

@@ -8,7 +8,7 @@ use crynux_protocol::links::LinkSpeed;
 use crynux_protocol::plan::{Mode, Plan};
 use crynux_protocol::step::PAGE_TOKENS;
 
-use super::context::wanted_context;
+use super::context::context_to_keep;
 use super::options::PlanOptions;
 use super::parallelism::Parallelism;
 use super::plan::{PlanError, place_group, plan_group};
@@ -36,43 +36,22 @@ impl Group<'_> {
         if options.speculation() == Speculation::Off {
             return Ok(plain);
         }
+        let kept_context = context_to_keep(self.model, options, plain.context);
+        let options = &PlanOptions { kept_context, ..options.clone() };
         if let Some(drafter) = drafter.filter(|_| options.draft.is_some()) {
             return self.with_drafter(drafter, &plain, options);
         }
         let look_up = |options: &PlanOptions| self.with_results_of(&plain, options);
-        let without = match self.if_affordable(&plain, options, look_up) {
+        let without = match if_affordable(&plain, options, look_up) {
             Ok(plan) => plan,
             Err(why) => return Ok(noted(plain, format!("speculation is off, as {why}"))),
         };
         let Some(drafter) = drafter else { return Ok(without) };
         let name = if drafter.is_prediction_head { "prediction head" } else { "draft model" };
         let with_drafter = |options: &PlanOptions| self.with_drafter(drafter, &plain, options);
-        Ok(match self.if_affordable(&without, options, with_drafter) {
+        Ok(match if_affordable(&plain, options, with_drafter) {
             Ok(plan) => plan,
             Err(why) => noted(without, format!("the {name} is left out, as {why}")),
-        })
-    }
-
-    /// What was not asked for may cost a third of the context at most. The error says why not.
-    fn if_affordable(
-        self,
-        without: &Plan,
-        options: &PlanOptions,
-        plan: impl Fn(&PlanOptions) -> Result<Plan, PlanError>,
-    ) -> Result<Plan, String> {
-        let with_least = |least_context| plan(&PlanOptions { least_context, ..options.clone() });
-        // A context that is shortened at all loses up to a quarter more, so a whole one is tried
-        // first.
-        let is_whole = without.context == wanted_context(self.model, options);
-        if is_whole && let Ok(plan) = with_least(without.context) {
-            return Ok(plan);
-        }
-        let two_thirds = (2 * without.context).div_ceil(3).next_multiple_of(PAGE_TOKENS);
-        with_least(two_thirds.min(without.context)).map_err(|error| match error {
-            PlanError::DoesNotFit(it) => {
-                format!("it does not fit beside a context of {} tokens", it.context)
-            }
-            error => error.to_string(),
         })
     }
 
@@ -115,6 +94,25 @@ impl Group<'_> {
         let options = PlanOptions { stages, ..options.clone() };
         place_group(model, dtype, machine, &options, (parallelism, reason.into()))
     }
+}
+
+/// What was not asked for may cost a third of the context at most. The error says why not.
+fn if_affordable(
+    plain: &Plan,
+    options: &PlanOptions,
+    plan: impl Fn(&PlanOptions) -> Result<Plan, PlanError>,
+) -> Result<Plan, String> {
+    let with_least = |least_context| plan(&PlanOptions { least_context, ..options.clone() });
+    let whole = plain.context;
+    let two_thirds = (2 * whole).div_ceil(3).next_multiple_of(PAGE_TOKENS).min(whole);
+    with_least(options.kept_context).or_else(|_| with_least(two_thirds)).map_err(
+        |error| match error {
+            PlanError::DoesNotFit(it) => {
+                format!("it does not fit beside a context of {} tokens", it.context)
+            }
+            error => error.to_string(),
+        },
+    )
 }
 
 fn noted(plan: Plan, note: String) -> Plan {

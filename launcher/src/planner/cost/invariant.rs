@@ -1,7 +1,7 @@
 //! The temporary memory of a rank under `invariant`. It counts the tensors that the rank's
 //! `numerics::invariant` holds at once.
 
-use crynux_protocol::draft::MAX_DRAFTS;
+use crynux_protocol::draft::{MAX_DRAFTS, MAX_UNCONFIRMED_POSITIONS};
 use crynux_protocol::plan::RankPlan;
 use crynux_protocol::step::BATCH_ROWS;
 
@@ -16,8 +16,6 @@ pub const GRAPH_ROWS: u64 = 2 * PASS_ROWS - 1;
 /// Short passes have further graphs for spans of several positions: up to 16 rows for one such span,
 /// and up to 8 for more.
 const DRAFT_GRAPH_ROWS: u64 = 3 * (MAX_DRAFTS as u64 + 1);
-/// The positions with drafts that may wait for their tasks' next spans.
-const UNCONFIRMED_ROWS: u64 = 2 * PASS_ROWS;
 /// Decode attention on a card cuts a row's keys into this many parts.
 const ATTENTION_SPLITS: usize = 32;
 /// The graphs' pool rounds each graph's large tensors up, and has segments that are partly filled.
@@ -81,7 +79,8 @@ pub fn unconfirmed_updates(shard: &RankShard) -> u64 {
     let (keys, values) =
         (rank_plan.linear_key_heads.len() * linear.key_dim, heads * linear.value_dim);
     let input = (2 * keys + values) as u64 * shard.element_bytes();
-    with_fragmentation(UNCONFIRMED_ROWS * ((keys + values + heads) as u64 * FLOAT32 + input))
+    let position = (keys + values + heads) as u64 * FLOAT32 + input;
+    with_fragmentation(MAX_UNCONFIRMED_POSITIONS as u64 * position)
 }
 
 /// Peaks are in bytes per token, and leave out a step's input.

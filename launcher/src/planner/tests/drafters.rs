@@ -85,7 +85,6 @@ proptest! {
         let off = PlanOptions { speculate: Some(Speculation::Off), ..options.clone() };
         let Ok(plain) = plan(&model, DTYPE, &machine, &off) else { return Ok(()) };
 
-        let look_up = plan(&model, DTYPE, &machine, &options).unwrap();
         let options = PlanOptions { draft: name, ..options };
         let planned = match plan_with_drafter(&model, Some(&drafter), DTYPE, &machine, &options) {
             Ok(planned) => planned,
@@ -98,7 +97,7 @@ proptest! {
         for rank in &planned.ranks {
             prop_assert!(rank.memory_bytes <= machine.slots[rank.slot].free_bytes);
         }
-        prop_assert!(!drafter.is_prediction_head || 3 * planned.context >= 2 * look_up.context);
+        prop_assert!(!drafter.is_prediction_head || 3 * planned.context >= 2 * plain.context);
         prop_assert!(!drafter.is_prediction_head || planned.mode == plain.mode);
         match planned.drafter_kind() {
             Some(_) => assert_drafter_is_budgeted(&model, &drafter, &planned),

@@ -88,7 +88,9 @@ impl Cuda {
         rows: usize,
     ) -> Result<()> {
         let kernels = self.pass(stage, rows, None);
-        spans.iter_mut().try_for_each(|span| kernels.prepare_recurrent_state(span))?;
+        // The plan has memory for the old updates or the new, and not for both.
+        spans.iter_mut().try_for_each(|span| kernels.confirm_updates(span))?;
+        spans.iter_mut().try_for_each(|span| kernels.reserve_updates(span))?;
         self.table.write_spans(spans, rows)
     }
 

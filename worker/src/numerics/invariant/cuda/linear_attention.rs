@@ -35,31 +35,38 @@ fn rule_blocks(shard: &LinearAttentionShard) -> usize {
 }
 
 impl CudaKernels<'_> {
-    /// Brings the row's recurrent state up to the span's start, and makes room for the span's updates
-    /// if it has drafts.
-    pub(super) fn prepare_recurrent_state(&self, span: &mut RowSpan<RowState>) -> Result<()> {
+    /// Brings the row's recurrent state up to the span's start, if its last span had drafts.
+    pub(super) fn confirm_updates(&self, span: &mut RowSpan<RowState>) -> Result<()> {
+        let Some(UnconfirmedUpdates { first_position, updates }) =
+            span.row.state.unconfirmed.take()
+        else {
+            return Ok(());
+        };
         let state = span.row.recurrent_state().map(Address::of);
-        let Some((shard, state)) = self.stage.linear().zip(state) else { return Ok(()) };
+        let accepted = span.positions.start.checked_sub(first_position);
+        let accepted = accepted.filter(|&count| count as i64 <= updates.size()[0]);
+        let (Some(shard), Some(state), Some(accepted)) = (self.stage.linear(), state, accepted)
+        else {
+            return Err(Error::fault("a span does not follow its drafts"));
+        };
         let heads = self.linear_heads(&shard, 0);
-        let layers = heads.layers as usize;
-        let unconfirmed = &mut span.row.state.unconfirmed;
-        if let Some(UnconfirmedUpdates { first_position, updates }) = unconfirmed.take() {
-            let accepted = span.positions.start.checked_sub(first_position);
-            let accepted = accepted.filter(|&count| count as i64 <= updates.size()[0]);
-            let accepted =
-                accepted.ok_or_else(|| Error::fault("a span does not follow its drafts"));
-            self.linear_kernels()?.apply_updates.launch(
-                self.stream,
-                [rule_blocks(&shard), layers, 1],
-                RULE_THREADS,
-                &[&heads, &state, &Address::of(&updates), &(accepted? as i32)],
-            )?;
-        }
-        if span.has_drafts {
-            let (positions, size) = (&span.positions, layers * heads.update_size as usize);
-            let updates = self.empty(Kind::Float, positions.len(), size)?;
-            *unconfirmed = Some(UnconfirmedUpdates { first_position: positions.start, updates });
-        }
+        self.linear_kernels()?.apply_updates.launch(
+            self.stream,
+            [rule_blocks(&shard), heads.layers as usize, 1],
+            RULE_THREADS,
+            &[&heads, &state, &Address::of(&updates), &(accepted as i32)],
+        )
+    }
+
+    /// Makes room for the updates of a span with drafts.
+    pub(super) fn reserve_updates(&self, span: &mut RowSpan<RowState>) -> Result<()> {
+        let has_updates = span.has_drafts && span.row.recurrent_state().is_some();
+        let Some(shard) = self.stage.linear().filter(|_| has_updates) else { return Ok(()) };
+        let heads = self.linear_heads(&shard, 0);
+        let size = heads.layers as usize * heads.update_size as usize;
+        let updates = self.empty(Kind::Float, span.positions.len(), size)?;
+        let first_position = span.positions.start;
+        span.row.state.unconfirmed = Some(UnconfirmedUpdates { first_position, updates });
         Ok(())
     }
 

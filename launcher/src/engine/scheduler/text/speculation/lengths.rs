@@ -1,7 +1,6 @@
 //! Chooses each task's source and number of drafts, for the most expected tokens in a given time.
 
 use crynux_protocol::draft::{MAX_DRAFTING_TASKS, MAX_DRAFTS};
-use crynux_protocol::step::BATCH_ROWS;
 
 use super::timings::DraftCosts;
 
@@ -32,9 +31,10 @@ pub struct Choice<'a> {
     pub count: usize,
 }
 
-/// `tasks` has each task's offers. Tasks that get no drafts are left out.
-pub fn fastest<'a>(tasks: &'a [Vec<Offer>], costs: &DraftCosts) -> Vec<Choice<'a>> {
-    let verify_costs = Vec::from_iter((1..=costs.max_drafts()).map(|drafts| costs.verify(drafts)));
+/// At most `room` drafts in all, from each task's offers. Tasks that get none are left out.
+pub fn fastest<'a>(tasks: &'a [Vec<Offer>], room: usize, costs: &DraftCosts) -> Vec<Choice<'a>> {
+    let verify_costs =
+        Vec::from_iter((1..=costs.max_drafts().min(room)).map(|drafts| costs.verify(drafts)));
     let has_drafter = tasks.iter().flatten().any(|offer| !offer.is_ready);
     let (mut best_speedup, mut best) = (MIN_SPEEDUP, Vec::new());
     for rounds in 0..=if has_drafter { MAX_DRAFTS } else { 0 } {
@@ -80,9 +80,8 @@ fn best_offers(tasks: &[Vec<Offer>], rounds: usize) -> Vec<Choice<'_>> {
     best.collect()
 }
 
-/// `count` drafts from each task's last offer, as far as a pass of `rows` has room.
-pub fn fixed(tasks: &[Vec<Offer>], rows: usize, count: usize) -> Vec<Choice<'_>> {
-    let mut room = BATCH_ROWS.saturating_sub(rows);
+/// `count` drafts from each task's last offer, up to `room` in all.
+pub fn fixed(tasks: &[Vec<Offer>], mut room: usize, count: usize) -> Vec<Choice<'_>> {
     let choices = tasks.iter().enumerate().filter_map(|(task, offers)| {
         let offer = offers.last()?;
         let count = count.min(offer.chances.len()).min(room);

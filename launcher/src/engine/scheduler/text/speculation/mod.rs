@@ -14,9 +14,11 @@ mod timings;
 use std::collections::BTreeMap;
 
 use crynux_protocol::draft::{
-    DraftRequest, DrafterKind, KEPT_HIDDEN_STATES, MAX_DRAFTS, Speculation,
+    DraftRequest, DrafterKind, KEPT_HIDDEN_STATES, MAX_DRAFTS, MAX_UNCONFIRMED_POSITIONS,
+    Speculation,
 };
 use crynux_protocol::job::Token;
+use crynux_protocol::plan::Pool;
 use crynux_protocol::span::Span;
 use crynux_protocol::step::{BATCH_ROWS, PAGE_TOKENS, TaskId, TaskOutput, Work};
 
@@ -65,15 +67,16 @@ impl TextScheduler {
     /// The drafts for a batch of tasks with this many rows. `None` if it must wait for a step.
     pub(super) fn drafts_for(&mut self, batch: &[TaskId], rows: usize) -> Option<BatchDrafts> {
         let costs = self.paged().timings.costs(rows);
+        let room = self.free_positions(batch).saturating_sub(rows);
         let fixed_count = match self.limits.speculation {
-            Speculation::Auto if rows < BATCH_ROWS && costs.is_some() => None,
+            Speculation::Auto if room > 0 && costs.is_some() => None,
             Speculation::Fixed(count) => Some(count),
             Speculation::Auto | Speculation::Off => return Some(BatchDrafts::new()),
         };
         let (ids, offers) = self.offers(batch);
         let choices = match fixed_count {
-            Some(count) => lengths::fixed(&offers, rows, count),
-            None => lengths::fastest(&offers, &costs?),
+            Some(count) => lengths::fixed(&offers, room, count),
+            None => lengths::fastest(&offers, room, &costs?),
         };
         // Drafts follow the latest token. Until it is known, they were rated without it.
         let is_behind = |id: TaskId| self.running_task(id).steps_in_flight() > 0;
@@ -91,6 +94,16 @@ impl TextScheduler {
             (!drafts.is_empty()).then_some((ids[task], (offer.source, drafts)))
         });
         Some(drafts.collect())
+    }
+
+    /// The most positions that a pass with drafts may have.
+    fn free_positions(&mut self, batch: &[TaskId]) -> usize {
+        if self.paged().blocks.paging().blocks[Pool::States] == 0 {
+            return BATCH_ROWS;
+        }
+        let others = self.running.iter().filter(|task| !batch.contains(&task.id));
+        let unconfirmed = others.map(|task| task.drafts.unconfirmed_positions).sum();
+        MAX_UNCONFIRMED_POSITIONS.saturating_sub(unconfirmed)
     }
 
     /// The tasks of a batch that may draft, and each one's offers.

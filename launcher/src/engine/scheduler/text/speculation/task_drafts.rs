@@ -18,6 +18,8 @@ pub struct TaskDrafts {
     pub sent_to_drafter: usize,
     /// Whether the ranks are drafting for the task's batch.
     pub awaits_drafter: bool,
+    /// The length of its last span, if that had drafts.
+    pub unconfirmed_positions: usize,
     check: Option<Check>,
 }
 
@@ -34,8 +36,17 @@ impl TaskDrafts {
             Some(tokens) => (Box::new(Script::new(tokens)), None),
             None => (Box::new(Lookup::default()), Some(RankDrafter::default())),
         };
-        let (text, sent_to_drafter, awaits_drafter, check) = Default::default();
-        Self { text, in_launcher, on_ranks, sent_to_drafter, awaits_drafter, check }
+        let (text, sent_to_drafter, awaits_drafter, unconfirmed_positions, check) =
+            Default::default();
+        Self {
+            text,
+            in_launcher,
+            on_ranks,
+            sent_to_drafter,
+            awaits_drafter,
+            unconfirmed_positions,
+            check,
+        }
     }
 
     fn source(&mut self, source: Source) -> Option<(&mut dyn DraftSource, &Text)> {
@@ -81,6 +92,7 @@ impl TaskDrafts {
     /// Takes the drafts of the task's next span, which may be none.
     pub fn on_span_sent(&mut self, drafts: Option<(Source, Vec<Token>)>) {
         self.on_ranks.iter_mut().for_each(|drafter| drafter.delivered = None);
+        self.unconfirmed_positions = drafts.as_ref().map_or(0, |(_, drafts)| 1 + drafts.len());
         self.check = drafts.map(|(source, drafts)| Check { source, drafts, accepted: 0 });
     }
 

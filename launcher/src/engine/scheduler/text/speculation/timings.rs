@@ -6,8 +6,6 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
-use crynux_protocol::step::BATCH_ROWS;
-
 /// A time is the median of the last few, since any one may include a graph's capture or a stall.
 const MIN_SAMPLES: usize = 3;
 const MAX_SAMPLES: usize = 5;
@@ -126,7 +124,7 @@ impl DraftCosts {
     /// The most drafts that a pass may have, so that a first try costs little if they are dear.
     pub fn max_drafts(&self) -> usize {
         let longest = self.verify.last().map_or(0, |&(positions, _)| positions);
-        (2 * longest).max(self.rows + FIRST_DRAFTS).min(BATCH_ROWS).saturating_sub(self.rows)
+        (2 * longest).max(self.rows + FIRST_DRAFTS) - self.rows
     }
 
     /// A pass with this many drafts over all its rows.

@@ -153,3 +153,16 @@ fn drafts_take_no_page_that_another_task_needs_next() {
     }
     assert_eq!(harness.admissions(1), 1);
 }
+
+#[test]
+fn the_batches_of_a_pipeline_share_the_memory_for_unconfirmed_drafts() {
+    let limits = SchedulerLimits { speculation: Speculation::Fixed(15), ..paged(HYBRID, 4) };
+    let (mut harness, mut last_spans) = (Harness::new(limits), BTreeMap::new());
+    (0..8).for_each(|id| harness.submit_scripted(id, 400, |_| false));
+    (0..100).for_each(|_| assert!(harness.turn()));
+    let totals = harness.spans().map(|span| {
+        last_spans.insert(span.task, span.positions.len() * span.drafts().len().min(1));
+        last_spans.values().sum::<usize>()
+    });
+    assert_eq!(totals.max(), Some(crynux_protocol::draft::MAX_UNCONFIRMED_POSITIONS));
+}
