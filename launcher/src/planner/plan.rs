@@ -96,13 +96,14 @@ fn faster_mode(
     let rate = link.bytes_per_s / 1e9;
     let on_links = format!("on links of {rate:.0$} GB/s", if rate < 0.1 { 3 } else { 1 });
     let choice = (Parallelism::DeviceMap, format!("tensor parallel would be slower {on_links}"));
-    let Ok(stages) = place_group(model, split.dtype, machine, options, choice) else {
+    let any_context = PlanOptions { least_context: 0, ..options.clone() };
+    let Ok(stages) = place_group(model, split.dtype, machine, &any_context, choice) else {
         return split;
     };
     let is_short = |plan: &Plan, other: &Plan| 10 * plan.context < 9 * other.context;
     let (context, is_faster) = (stages.context, is_faster(model, &stages, &split, link));
     let note = match is_faster {
-        true if !is_short(&stages, &split) => return stages,
+        true if !is_short(&stages, &split) && context >= options.least_context => return stages,
         true => format!("faster {on_links}, but has a context of only {context} tokens"),
         false if is_short(&split, &stages) => {
             format!("slower {on_links}, but has a context of {context} tokens")
