@@ -28,8 +28,10 @@ pub type QueuedCommand = (Command, Arc<AbortHandle>);
 pub fn run(commands: &Receiver<QueuedCommand>, outbox: Outbox, progress: Arc<ProgressRecord>) {
     // The no-grad mode is per thread.
     let _no_gradients = tch::no_grad_guard();
-    let mut executor = None;
-    for (command, abort_handle) in commands {
+    let mut executor: Option<Executor> = None;
+    loop {
+        let polled = executor.as_mut().and_then(|executor| executor.reporter.poll(commands));
+        let Some((command, abort_handle)) = polled.or_else(|| commands.recv().ok()) else { return };
         let during = activity(&command);
         let outcome = match (&mut executor, command) {
             (None, Command::Open(wanted)) => Device::open(&wanted).and_then(|(device, runtime)| {
@@ -63,6 +65,15 @@ fn activity(command: &Command) -> Activity {
             Activity::Step { generation, number: step.number }
         }
         Command::Measure(_) => Activity::Measuring,
+    }
+}
+
+/// Whether the step makes or checks drafts, on which the launcher's next step depends.
+fn is_awaited(work: &Work) -> bool {
+    match work {
+        Work::Spans(spans) => spans.iter().any(|span| !span.drafts().is_empty()),
+        Work::Draft(requests) => requests.iter().any(|request| request.count > 0),
+        _ => false,
     }
 }
 
@@ -225,6 +236,7 @@ impl Executor {
             generation,
             step.number,
             output,
+            is_awaited(&step.work),
             timings,
             abort_handle.clone(),
         )?;

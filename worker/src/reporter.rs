@@ -1,7 +1,11 @@
 //! Reports each step when the device has finished it, so that the compute thread never waits.
+//!
+//! The launcher sends nothing ahead of a step with drafts, so the card idles from its end until the
+//! next command. To spare that time two wake-ups, the compute thread polls for both.
 
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
+use std::time::{Duration, Instant};
 
 use crynux_protocol::diffusion::ImageOutput;
 use crynux_protocol::job::Token;
@@ -20,6 +24,9 @@ use crate::stopwatch::StepTimings;
 use crate::sys::cuda::{Card, Event};
 use crate::sys::host_memory::i64_values;
 
+/// How long after an awaited step's report the compute thread still polls for a command.
+const POLLING_TIME: Duration = Duration::from_millis(1);
+
 pub enum StepOutput {
     Tokens(Vec<SampledTokens>),
     Image(TaskId, Option<ImageOutput>),
@@ -33,6 +40,9 @@ pub struct Reporter {
     /// Freeing pinned memory records an event on the stream, so it is left to the compute thread,
     /// which knows that it is not capturing.
     reported: Receiver<(StepOutput, Option<(StepKind, StepTimings)>)>,
+    /// How many steps the reporter's thread has, all of which come before `awaited`.
+    queued: usize,
+    awaited: Option<Queued>,
 }
 
 struct Queued {
@@ -57,14 +67,16 @@ impl Reporter {
             }
         };
         control::spawn("reporter", report_all).map_err(|error| Error::fault(error.to_string()))?;
-        Ok(Self { device, outbox, progress, queue, reported })
+        Ok(Self { device, outbox, progress, queue, reported, queued: 0, awaited: None })
     }
 
+    /// `is_awaited` says that the launcher's next step is likely to depend on this one's report.
     pub fn when_finished(
-        &self,
+        &mut self,
         generation: Generation,
         number: u64,
         output: StepOutput,
+        is_awaited: bool,
         timings: Option<(StepKind, StepTimings)>,
         abort_handle: Arc<AbortHandle>,
     ) -> Result<()> {
@@ -82,9 +94,41 @@ impl Reporter {
             step.report(&self.outbox, &self.progress);
             return Ok(());
         };
-        self.reported.try_iter().for_each(drop);
+        self.queued -= self.reported.try_iter().count();
         step.event = Some((card, stream.event()?));
-        self.queue.send(step).map_err(|_| Error::fault("the reporter has ended"))
+        match is_awaited {
+            true => self.awaited = Some(step),
+            false => self.hand_over(step),
+        }
+        Ok(())
+    }
+
+    /// Must be called after every command. If that was an awaited step, polls for the next one.
+    pub fn poll<Command>(&mut self, commands: &Receiver<Command>) -> Option<Command> {
+        let mut step = self.awaited.take()?;
+        while self.queued > 0 || step.event.as_ref().is_some_and(|(_, event)| event.is_pending()) {
+            if let Ok(command) = commands.try_recv() {
+                self.hand_over(step);
+                return Some(command);
+            }
+            std::thread::yield_now();
+            self.queued -= self.reported.try_iter().count();
+        }
+        step.report(&self.outbox, &self.progress);
+        drop(step);
+        let reported = Instant::now();
+        while reported.elapsed() < POLLING_TIME {
+            if let Ok(command) = commands.try_recv() {
+                return Some(command);
+            }
+            std::thread::yield_now();
+        }
+        None
+    }
+
+    fn hand_over(&mut self, step: Queued) {
+        self.queued += 1;
+        self.queue.send(step).expect("a panic of the reporter ends the rank");
     }
 }
 

@@ -226,6 +226,12 @@ pub struct Event(sys::CUevent);
 unsafe impl Send for Event {}
 
 impl Event {
+    /// After a failure it is not, and [`Self::wait`] returns the error.
+    pub fn is_pending(&self) -> bool {
+        // SAFETY: the event is live.
+        unsafe { sys::cuEventQuery(self.0) == sys::CUresult::CUDA_ERROR_NOT_READY }
+    }
+
     pub fn wait(&self) -> Result<()> {
         // SAFETY: the event is live.
         Ok(unsafe { result::event::synchronize(self.0) }?)
