@@ -329,7 +329,7 @@ __device__ inline void decode_split(const Batch& batch, const HeadLayout& heads,
     if (const int row = threadIdx.x / 8; row < count) merge_warps(of_warps + row * 4, partials[results[row]]);
 }
 
-extern "C" __global__ void __launch_bounds__(128, HEAD_DIM <= 128 ? 3 : 1)
+extern "C" __global__ void __launch_bounds__(128, HEAD_DIM <= 128 ? 4 : 1)
 decode_attention(Batch batch, HeadLayout heads, RopeArgs rope, const Value* qkv, Partial* partials) {
     decode_split<false>(batch, heads, rope, qkv, partials);
 }
