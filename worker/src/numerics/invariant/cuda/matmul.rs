@@ -85,10 +85,9 @@ impl CudaKernels<'_> {
             &[&Address::of(input), &Address::of(matrix), &(tokens as i32), &(depth as i32), args];
         let tokens = tokens as usize;
         let kept = Some(byte_size(input)).filter(|&bytes| bytes <= MAX_KEPT_BYTES);
-        let in_registers = match tokens {
-            ..=MAX_NORMALIZED_TOKENS => false,
-            ..=NARROW_TOKENS => kept.is_none(),
-            _ => fits_registers(self.stage.model.hidden, tokens),
+        let in_registers = match tokens <= NARROW_TOKENS {
+            true => tokens > MAX_NORMALIZED_TOKENS && kept.is_none(),
+            false => fits_registers(self.stage.model.hidden, tokens),
         };
         match matmuls {
             Some(Matmuls { register_8, register_16, .. }) if in_registers => {

@@ -90,9 +90,10 @@ impl PackedTiling {
     ) -> Option<Self> {
         let (tokens, family) = (PERSISTENT_TOKENS, Family::Persistent { warp_tiles });
         let tiling = Self { layout, tiles, tokens, family, stages: 2, blocks_per_sm: 1 };
-        tiling
-            .fitted_to(architecture)
-            .filter(|_| max_shared_bytes(architecture) >= PERSISTENT_BYTES)
+        // With four partial sums and one tile to a warp, the narrow tilings are faster.
+        let pays = partials(&layout) > 4 || warp_tiles > 1;
+        let has_room = max_shared_bytes(architecture) >= PERSISTENT_BYTES;
+        tiling.fitted_to(architecture).filter(|_| pays && has_room)
     }
 
     fn wide(layout: Tiles, [block, warp]: [[usize; 2]; 2], architecture: u32) -> Option<Self> {
