@@ -102,6 +102,19 @@ impl Device {
         self.stream().map_or(Ok(()), Stream::synchronize)
     }
 
+    /// The values of an int64 tensor that is nearly ready. It polls, since the card idles while a
+    /// sleeping thread wakes.
+    pub fn download(&self, tensor: &Tensor) -> Result<Vec<i64>> {
+        let copy = tensor.f_to_device_(tch::Device::Cpu, Kind::Int64, true, false)?;
+        if let Some(event) = self.stream().map(Stream::event).transpose()? {
+            while event.is_pending() {
+                std::thread::yield_now();
+            }
+            event.wait()?;
+        }
+        Ok(copy.try_into()?)
+    }
+
     pub fn release_cached_memory(&self) -> Result<()> {
         if self.stream().is_some() {
             return torch::release_cached_memory();

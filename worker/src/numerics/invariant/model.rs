@@ -132,7 +132,7 @@ impl<B: Backend + 'static> Invariant<B> {
                 0 => logits.shallow_clone(),
                 missing => logits.f_pad([0, missing], "constant", f64::NEG_INFINITY)?,
             };
-            Ok(backend.sample(stage, &logits, &mut spans)?.f_to(tch::Device::Cpu)?.try_into()?)
+            stage.device.download(&backend.sample(stage, &logits, &mut spans)?)
         })
     }
 
