@@ -25,10 +25,11 @@ pub const TEAM: usize = 8;
 
 const MAX_TENSOR_CORE_HEAD_DIM: usize = 256;
 
-const HEADERS: [Source; 12] = [
+const HEADERS: [Source; 13] = [
     source!("../kernels/", "sequence.cuh", abi::Sequence, abi::Batch, abi::HeadLayout),
     source!("../kernels/", "fp8_cache.cuh"),
     source!("../kernels/", "page_tiles.cuh"),
+    source!("../kernels/", "queries.cuh"),
     source!("../kernels/", "epilogue.cuh", abi::EpilogueArgs, abi::EpilogueKind),
     source!("../kernels/", "tensor_core.cuh"),
     source!("../kernels/", "norm.cuh", abi::NormArgs),
