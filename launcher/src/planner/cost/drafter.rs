@@ -5,7 +5,7 @@ use crynux_protocol::draft::{DrafterKind, DrafterShard, KEPT_HIDDEN_STATES, MAX_
 use crynux_protocol::plan::{MemoryParts, Paging, Pool, RankPlan};
 use crynux_protocol::step::BATCH_ROWS;
 
-use super::invariant::{GRAPH_ROWS, InvariantScratch};
+use super::invariant::{DRAFT_GRAPH_ROWS, GRAPH_ROWS, InvariantScratch};
 use super::layers::{LayerCosts, LayerSpan};
 use super::weights::Weights;
 use super::{CacheSize, FLOAT32, RankShard, Workload};
@@ -59,8 +59,11 @@ impl DrafterCosts {
     pub fn parts(&self, workload: &Workload, model_prefill: u64) -> MemoryParts {
         let tokens = workload.pass_tokens();
         let prefill = self.scratch.prefill(tokens).saturating_sub(model_prefill);
-        // It has graphs that give logits, and others that only fill the cache.
-        let graphs = 2 * self.scratch.decode();
+        // Beside the graphs that only fill the cache, it has short ones that give logits. A head's
+        // have one position for each task.
+        let with_spans = if self.is_prediction_head() { 0 } else { DRAFT_GRAPH_ROWS };
+        let rows = 2 * MAX_DRAFTING_TASKS as u64 - 1 + with_spans;
+        let graphs = self.scratch.decode() + (DRAFT_GRAPH_ROWS + rows) * self.scratch.per_row;
         // The model's graphs give hidden states, and the head's take and give them.
         let hidden_rows = KEPT_HIDDEN_ROWS + tokens as u64 + 3 * GRAPH_ROWS;
         let state_copies = MAX_DRAFTING_TASKS as u64 * self.layers.state(&self.span);
@@ -69,7 +72,7 @@ impl DrafterCosts {
             cache: self.cache(&workload.cache),
             activations: prefill + graphs + hidden_rows * self.hidden_bytes + state_copies,
             vision: 0,
-            sampling: self.scratch.logits + self.drawn_logits,
+            sampling: rows * self.scratch.logits_per_row + self.drawn_logits,
             reserve: self.weights.allocated - self.weights.bytes,
         }
     }

@@ -15,7 +15,7 @@ const PASS_ROWS: u64 = BATCH_ROWS as u64;
 pub const GRAPH_ROWS: u64 = 2 * PASS_ROWS - 1;
 /// Short passes have further graphs for spans of several positions: up to 16 rows for one such span,
 /// and up to 8 for more.
-const DRAFT_GRAPH_ROWS: u64 = 3 * (MAX_DRAFTS as u64 + 1);
+pub const DRAFT_GRAPH_ROWS: u64 = 3 * (MAX_DRAFTS as u64 + 1);
 /// Decode attention on a card cuts a row's keys into this many parts.
 const ATTENTION_SPLITS: usize = 32;
 /// The graphs' pool rounds each graph's large tensors up, and has segments that are partly filled.
@@ -26,8 +26,9 @@ pub struct InvariantScratch {
     packed: PackedScratch,
     /// The private pool of the decode graphs, without their logits.
     graphs: u64,
-    /// Those of the decode passes.
-    pub logits: u64,
+    /// What one row of a decode pass takes, and its logits.
+    pub per_row: u64,
+    pub logits_per_row: u64,
     /// The logits, and the sampler's memory.
     pub sampling: u64,
 }
@@ -53,7 +54,8 @@ impl InvariantScratch {
             per_prompt_token: with_fragmentation(per_token),
             packed,
             graphs: if is_cuda { graphs } else { 0 },
-            logits: rows * logits,
+            per_row,
+            logits_per_row: logits,
             sampling: rows * logits + copies + seen,
         }
     }

@@ -1,6 +1,6 @@
 //! A `Work::Draft`: the drafter catches up, and then drafts a token for each task in every round.
 
-use crynux_protocol::draft::{DraftRequest, MAX_DRAFTS};
+use crynux_protocol::draft::{DraftRequest, MAX_DRAFTING_TASKS};
 use crynux_protocol::job::Token;
 use crynux_protocol::plan::Pool;
 use crynux_protocol::step::{BATCH_ROWS, TaskId};
@@ -61,10 +61,12 @@ impl<B: Backend> Drafter<B> {
         Ok(Drafting { id, task, inputs, position, hidden, wanted, drafts, logits, state })
     }
 
-    /// Runs all inputs but those of the first round, which share one pass.
+    /// Runs all inputs but those of the first round. Each of those gets logits, which take memory
+    /// and time, but for a draft model they are cheaper than another pass.
     fn catch_up(&mut self, group: &Group, all: &mut [Drafting<B>]) -> Result<()> {
         let tasks = all.iter().filter(|it| it.wanted > 0).count();
-        let share = (BATCH_ROWS / tasks.max(1)).min(MAX_DRAFTS + 1);
+        let is_head = self.stage.model.is_prediction_head;
+        let share = if is_head { 1 } else { MAX_DRAFTING_TASKS / tasks.max(1) };
         let backlog = |it: &Drafting<B>| it.inputs.len().saturating_sub(share * it.wanted.min(1));
         while all.iter().any(|it| backlog(it) > 0) {
             let mut room = BATCH_ROWS;
