@@ -226,6 +226,10 @@ impl Driver {
 
     /// Assigns tasks, sends steps and passes results on, until nothing more can happen now.
     fn dispatch(&mut self) {
+        // Waking the front ends takes time, in which the ranks could be running their next step.
+        for replica in self.replicas.iter_mut().filter(|it| it.has_only_new_tokens()) {
+            replica.advance(&mut self.shared, |id| self.output_processor.mark_admitted(id));
+        }
         self.collect_updates();
         loop {
             self.assign_tasks();

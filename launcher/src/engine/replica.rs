@@ -217,6 +217,10 @@ impl Replica {
         }
     }
 
+    pub fn has_only_new_tokens(&self) -> bool {
+        self.active.as_ref().is_some_and(|active| active.scheduler.has_only_new_tokens())
+    }
+
     pub fn take_updates(&mut self, shared: &mut SharedResources) -> Vec<(TaskId, TaskUpdate)> {
         let mut updates = std::mem::take(&mut self.leftover_updates);
         updates.extend(self.with_scheduler(|it| it.take_updates()).unwrap_or_default());

@@ -83,6 +83,10 @@ pub trait Scheduler: Send {
     fn cancel(&mut self, id: TaskId);
     /// Whether there is no task, and the ranks have nothing left to do.
     fn is_idle(&self) -> bool;
+    /// Whether there are updates, and none that could change what runs next.
+    fn has_only_new_tokens(&self) -> bool {
+        false
+    }
     /// What has happened to tasks since the last call.
     fn take_updates(&mut self) -> Vec<(TaskId, TaskUpdate)>;
     /// The next step, if one can be sent now. Each must be followed by [`Self::on_step_finished`]

@@ -214,6 +214,12 @@ impl Scheduler for TextScheduler {
         no_tasks && self.steps.is_empty()
     }
 
+    fn has_only_new_tokens(&self) -> bool {
+        use TaskUpdate::{Drafts, Logprobs, Tokens};
+        let mut updates = self.updates.iter().map(|(_, update)| update);
+        updates.len() > 0 && updates.all(|it| matches!(it, Drafts(_) | Logprobs(_) | Tokens(_)))
+    }
+
     fn take_updates(&mut self) -> Vec<(TaskId, TaskUpdate)> {
         std::mem::take(&mut self.updates)
     }
