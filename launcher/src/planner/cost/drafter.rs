@@ -63,7 +63,7 @@ impl DrafterCosts {
         // have one position for each task.
         let with_spans = if self.is_prediction_head() { 0 } else { DRAFT_GRAPH_ROWS };
         let rows = 2 * MAX_DRAFTING_TASKS as u64 - 1 + with_spans;
-        let graphs = self.scratch.decode() + (DRAFT_GRAPH_ROWS + rows) * self.scratch.per_row;
+        let graphs = self.scratch.decode() + rows * self.scratch.per_row;
         // The model's graphs give hidden states, and the head's take and give them.
         let hidden_rows = KEPT_HIDDEN_ROWS + tokens as u64 + 3 * GRAPH_ROWS;
         let state_copies = MAX_DRAFTING_TASKS as u64 * self.layers.state(&self.span);

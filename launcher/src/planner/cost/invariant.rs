@@ -40,7 +40,8 @@ impl InvariantScratch {
         let per_token = Pass(shard).peak() + packed.permuted_input;
         let partials = rank_plan.heads.len() * ATTENTION_SPLITS * (model.head_dim + 2);
         let per_row = per_token + partials as u64 * FLOAT32;
-        let graphs = GRAPH_ROWS * per_row + packed.partial_sums + GRAPH_POOL_SLACK;
+        let graph_rows = GRAPH_ROWS + if shard.speculates { DRAFT_GRAPH_ROWS } else { 0 };
+        let graphs = graph_rows * per_row + packed.partial_sums + GRAPH_POOL_SLACK;
 
         let vocab = model.vocab as u64;
         let logits = Pass(shard).gathered(model.vocab, |rank| rank.vocab.len()) * FLOAT32;
@@ -48,8 +49,7 @@ impl InvariantScratch {
         let copies = 2 * PASS_ROWS * vocab * FLOAT32;
         // A card marks the tokens that each row has seen, for its repetition penalty.
         let (rows, seen) =
-            if is_cuda { (GRAPH_ROWS, INVARIANT_ROWS as u64 * vocab) } else { (PASS_ROWS, 0) };
-        let rows = rows + if is_cuda && shard.speculates { DRAFT_GRAPH_ROWS } else { 0 };
+            if is_cuda { (graph_rows, INVARIANT_ROWS as u64 * vocab) } else { (PASS_ROWS, 0) };
         Self {
             per_prompt_token: with_fragmentation(per_token),
             packed,
