@@ -34,7 +34,7 @@ def _arguments() -> argparse.Namespace:
 
 
 def _measure(args: argparse.Namespace, harness: Harness) -> None:
-    cases = {"editing, greedy": timing.editing()}
+    cases = timing.editing()
     if args.case == "chat":
         cases = {
             "chat, greedy": timing.chat(args.chat_tokens),

@@ -59,6 +59,8 @@ EDIT = (
     f"Here is a Python file:\n\n```python\n{_SOURCE}```\n\n"
     "Rename the class Inventory to Stock. Write the whole file again, with no other change."
 )
+# From here on the 135M model finishes the edit, and changes only two lines besides.
+EDIT_BEGUN = f"```python\n{_SOURCE[: _SOURCE.index('class Inventory')]}class Stock:"
 
 QUESTIONS = [
     "Why is the sky blue?",

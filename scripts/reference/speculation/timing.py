@@ -10,7 +10,7 @@ from reference.gpu_check.harness import CheckError, Harness
 from reference.gpu_check.server import Server, serve
 from reference.processes import Command
 from reference.shapes import Json
-from reference.speculation.prompts import EDIT, QUESTIONS
+from reference.speculation.prompts import EDIT, EDIT_BEGUN, QUESTIONS
 
 _EDIT_TOKENS, _WARM_UP_TOKENS = 700, 48
 
@@ -28,8 +28,13 @@ def _request(prompt: str, tokens: int, **options: object) -> Json:
     return {"messages": messages, "max_tokens": tokens, "temperature": 0, **options}
 
 
-def editing() -> list[Json]:
-    return [_request(EDIT, _EDIT_TOKENS)]
+def editing() -> dict[str, list[Json]]:
+    """The whole answer, and the rest of the file once the edit has been begun for the model."""
+    rest = _request(
+        EDIT, _EDIT_TOKENS, stop="```", continue_final_message=True, add_generation_prompt=False
+    )
+    rest["messages"].append({"role": "assistant", "content": EDIT_BEGUN})
+    return {"whole answer": [_request(EDIT, _EDIT_TOKENS)], "begun answer": [rest]}
 
 
 def chat(tokens: int, **options: object) -> list[Json]:

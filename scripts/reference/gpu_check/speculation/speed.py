@@ -103,9 +103,12 @@ def _editing(harness: Harness) -> str:
         raise CheckError(f"{_SMOLLM2} must name a folder with SmolLM2-135M-Instruct")
     options: Command = ["--model", Path(os.environ[_SMOLLM2]).resolve()]
     with timing.servers(harness, "speculation-editing", options, []) as servers:
-        figures = servers.compare(timing.editing(), 5 if harness.device == "cuda" else 1)
-    harness.figures.setdefault("speculation", {})["editing"] = figures
-    return against_target(harness, figures["speed_up"] >= _EDITING_GAIN, timing.summary(figures))
+        rounds = 7 if harness.device == "cuda" else 1
+        cases = {name: servers.compare(it, rounds) for name, it in timing.editing().items()}
+    harness.figures.setdefault("speculation", {})["editing"] = cases
+    is_met = all(figures["speed_up"] >= _EDITING_GAIN for figures in cases.values())
+    detail = ". ".join(f"{name}: {timing.summary(figures)}" for name, figures in cases.items())
+    return against_target(harness, is_met, detail)
 
 
 def run(harness: Harness) -> None:
